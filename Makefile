@@ -1,0 +1,38 @@
+# Every target sets up what it needs in .venv, without root.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint lock clean
+
+demo: .venv/installed
+	rm -rf build/demo && mkdir -p build && cp -R examples/dags/demo build/demo
+	cd build/demo && $(BIN)/dag submit demo.dag
+	@echo && cat build/demo/published/report.txt
+	@echo && echo "The run and its files are in build/demo."
+
+test: .venv/installed-for-tests
+	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
+
+lint: .venv/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs uv.
+lock:
+	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
+		pyproject.toml --output-file requirements.lock
+
+clean:
+	rm -rf .venv build
+
+.venv/installed: pyproject.toml requirements.lock
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable .
+	touch $@
+
+.venv/installed-for-tests: .venv/installed
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[test,lint]'
+	touch $@

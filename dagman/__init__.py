@@ -1,0 +1,1 @@
+"""Run DAGMan workflows on a laptop, Slurm, SSH hosts or HTCondor."""

@@ -1,0 +1,214 @@
+"""The contract between the manager and a place where jobs run.
+
+A backend is a subclass of `Backend`, named by an entry point in the group `dagman.backends`. It is handed
+launches, and answers with events. Throttles, retries and job policy are not its business.
+
+Every launch gets exactly one last event: `Ended`, `Stopped`, `Interrupted` or `Refused`. While a backend
+cannot ask (a silent controller, an unreachable host, a submit limit) it sends `Waiting` and keeps trying.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple
+
+from dagman.job import NOTHING, Job
+from dagman.problems import Problem
+
+
+class Context(NamedTuple):
+    """What a backend knows of the run that it serves."""
+
+    run_id: str  # unique across runs and machines, and unchanged by a restart of the manager
+    folder: str  # absolute, for its own files; it outlives the manager and may not exist yet
+    settings: Mapping[str, Any]  # its table of dagman.toml, with flags such as --cpus laid over it
+    site: Mapping[str, Any]  # the whole of dagman.toml
+    ignore_requirements: bool = False
+
+
+@dataclass(slots=True)
+class Launch:
+    """One attempt to run one job. The manager journals the tag before a backend sees it."""
+
+    tag: str  # unique within the run; letters, digits and dots
+    job: Job
+    node: str
+    category: str | None = None
+    cluster: int = 0
+    process: int = 0  # launches with the same cluster and process are the same job, and share checkpoints
+    order: tuple[int, int] = (0, 0)  # of the launches that wait, the lowest should start first
+    dag_id: int = 0  # DAGManJobId
+    queued_at: float = 0.0  # QDate
+    # Job ad attributes that change from launch to launch, as ClassAd text: NumJobStarts and its kin.
+    history: Mapping[str, str] = NOTHING
+
+
+class HoldCode(IntEnum):
+    """HTCondor's values of HoldReasonCode."""
+
+    USER_REQUEST = 1
+    JOB_POLICY = 3
+    CANNOT_START = 6
+    CANNOT_OPEN_OUTPUT = 7
+    CANNOT_OPEN_INPUT = 8
+    OUTPUT_TRANSFER = 12
+    INPUT_TRANSFER = 13
+    BAD_FOLDER = 14
+    SUBMITTED_ON_HOLD = 15
+    MISSED_DEFERRAL = 20
+    MATCH_MACRO = 0
+    OUT_OF_RESOURCES = 34
+    BAD_CONTAINER = 35
+    JOB_DURATION = 46
+    EXECUTE_DURATION = 47
+
+
+MEMORY_SUBCODE = 102  # HoldReasonSubCode of OUT_OF_RESOURCES
+
+
+class Started(NamedTuple):
+    """The program began. After `adopt` this may be told a second time."""
+
+    time: float
+    tag: str
+    host: str = ""
+    backend_id: str = ""  # what the backend's own tools call it: a process id, a Slurm job id
+
+
+class Ended(NamedTuple):
+    """The program ran to its own end, and its files are back."""
+
+    time: float
+    tag: str
+    code: int  # the exit code, or minus the signal
+    cpu_seconds: float = 0.0
+    peak_memory_kib: int = 0
+    bytes_moved: int = 0
+    reason: str = ""  # why it failed, where the code alone does not say
+    stderr: str = ""  # the last lines, after a failure
+
+
+class Stopped(NamedTuple):
+    """The job could not start, or broke a limit, for a cause that HTCondor answers with a hold."""
+
+    time: float
+    tag: str
+    code: int  # a HoldCode
+    reason: str
+    subcode: int = 0
+    peak_memory_kib: int = 0
+    stderr: str = ""
+
+
+class Interrupted(NamedTuple):
+    """The launch is over through no fault of the job, and nothing of it still runs.
+
+    cancelled: `cancel` was called. evicted: the system took its place away. lost: it vanished, and its
+    outcome cannot be known. unsent: `adopt` is certain that it never began.
+    """
+
+    time: float
+    tag: str
+    how: Literal["cancelled", "evicted", "lost", "unsent"]
+    reason: str = ""
+
+
+class Refused(NamedTuple):
+    """The backend will never run this job as it stands: it fits nowhere, or is invalid there."""
+
+    time: float
+    tag: str
+    reason: str
+
+
+class Waiting(NamedTuple):
+    """Why a launch does not get on, in words for `dag status`. An empty reason takes that back."""
+
+    time: float
+    tag: str
+    reason: str
+    backend_id: str = ""
+
+
+class Progress(NamedTuple):
+    """A sample from a running job or transfer."""
+
+    time: float
+    tag: str
+    memory_kib: int = 0
+    cpu_seconds: float = 0.0
+    bytes_done: int = 0
+    bytes_total: int = 0
+
+
+class HeldThere(NamedTuple):
+    """A backend that applies job policy itself has put the job on hold. The launch goes on."""
+
+    time: float
+    tag: str
+    code: int
+    reason: str
+    subcode: int = 0
+    may_clear: bool = False  # whether the job's own policy may yet release or remove it
+
+
+class ReleasedThere(NamedTuple):
+    """The job that was `HeldThere` waits to run again."""
+
+    time: float
+    tag: str
+
+
+class Notice(NamedTuple):
+    """Something that the user should hear, and that concerns no single job."""
+
+    time: float
+    text: str
+
+
+Event = Started | Ended | Stopped | Interrupted | Refused | Waiting | Progress | HeldThere | ReleasedThere | Notice
+
+
+class Backend(ABC):
+    """Called from one thread. No method but `close` may block: slow work belongs in a thread or process."""
+
+    #: How many launches it wants to have waiting. The engine keeps the rest, in order of priority.
+    queue_length: int = 1000
+    #: True if it takes the submit description whole: the engine then leaves policy and the `log` file to it.
+    applies_policy: bool = False
+    #: True if its jobs survive a power cut on this machine: the journal is then synced before `submit`.
+    outlives_host: bool = True
+
+    def __init__(self, context: Context) -> None:
+        """Check the settings, raising `InvalidInput`. Start nothing yet: `dag check` makes backends too."""
+        self.context = context
+
+    @abstractmethod
+    def submit(self, launches: Sequence[Launch]) -> None:
+        """Run each launch, once."""
+
+    @abstractmethod
+    def cancel(self, tags: Sequence[str]) -> None:
+        """End these launches with all their processes. One that has already ended keeps its own last event."""
+
+    @abstractmethod
+    def adopt(self, launches: Sequence[Launch]) -> None:
+        """Find by tag what an earlier manager submitted, or was about to, and report on it as usual, what
+        happened meanwhile included. Called at most once, before any `submit`."""
+
+    @abstractmethod
+    def fileno(self) -> int:
+        """A descriptor that is readable when `events` has something to say. The same one until `close`."""
+
+    @abstractmethod
+    def events(self) -> list[Event]:
+        """What has happened since the last call, in order."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go. Launches that are not over run on, for a later `adopt`; with none, leave nothing behind."""
+
+    def check(self, job: Job) -> list[Problem]:
+        """All that can be known beforehand to keep this job from working here."""
+        return []

@@ -1,0 +1,1 @@
+"""The `dag` command. Parsing and printing only."""

@@ -1,0 +1,1 @@
+"""The compact graph, its checks, and its way to and from networkx."""

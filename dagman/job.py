@@ -1,0 +1,101 @@
+"""A job as a submit file describes it, with every macro expanded and every path absolute.
+
+The parts are immutable, so that all the jobs of a submit file share the ones that do not vary.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple
+
+NOTHING: Mapping[str, str] = MappingProxyType({})
+
+
+class Resources(NamedTuple):
+    """What a job asks for. Zero memory or disk means that it did not say."""
+
+    cpus: int = 1
+    memory_mib: int = 0
+    disk_kib: int = 0
+    gpus: int = 0
+
+
+class Transfer(NamedTuple):
+    """What travels in and out of a sandbox. Paths are as written, relative to the job's folder, or URLs."""
+
+    sandbox: bool = False  # whether the job gets one even where it could run in place
+    executable: bool = True
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] | None = None  # None: whatever is new or changed at the top of the sandbox
+    remaps: tuple[tuple[str, str], ...] = ()
+    destination: str | None = None
+    preserve_paths: bool = False
+    only_on_exit_code: int | None = None  # ON_SUCCESS: files come back only after this code
+    checkpoint_files: tuple[str, ...] | None = None
+    stream_output: bool = False
+    stream_error: bool = False
+
+
+class Supervision(NamedTuple):
+    """What the worker watches for while the program runs."""
+
+    kill_signal: int = 15
+    kill_grace_seconds: float | None = None  # None: the backend's own
+    execute_seconds: float | None = None  # allowed_execute_duration
+    job_seconds: float | None = None  # allowed_job_duration, which counts file transfer too
+    checkpoint_exit_code: int | None = None
+    enforce_memory: bool = False
+    report_usage: bool = False  # its policy reads MemoryUsage or the like
+    expected_outputs: tuple[str, ...] = ()  # exit 0 without these files is a failure
+
+
+class Policy(NamedTuple):
+    """The engine's part in a job's life. Expressions stand in `Job.attributes` under HTCondor's names
+    (OnExitRemove, OnExitHold, PeriodicHold, PeriodicRelease, PeriodicRemove, their reasons and subcodes,
+    DeferralTime, DeferralWindow, IsNoopJob, NoopJobExitCode); `max_retries` and its kin are folded into
+    OnExitRemove, as condor_submit does."""
+
+    starts_held: bool = False
+    retry_memory_mib: tuple[int, ...] = ()  # the rising sizes to try after each memory kill
+
+
+class Container(NamedTuple):
+    image: str  # a URL such as docker://debian, or an absolute path
+    target_folder: str | None = None
+
+
+class DataFile(NamedTuple):
+    """The work of a DATA node: a Stork submit file, and the node's VARS."""
+
+    path: str
+    variables: Mapping[str, str]
+
+
+@dataclass(slots=True)
+class Job:
+    executable: str
+    arguments: Sequence[str]
+    folder: str  # initialdir
+    environment: Mapping[str, str] = NOTHING
+    input: str | None = None
+    output: str | None = None
+    error: str | None = None
+    log: str | None = None
+    # vanilla (containers too), local or scheduler; script for PRE, POST and HOLD; data for a DATA node; or
+    # one that only HTCondor runs. Local, scheduler and script jobs take no CPU slot.
+    universe: str = "vanilla"
+    priority: int = 0
+    resources: Resources = Resources()
+    transfer: Transfer = Transfer()
+    supervision: Supervision = Supervision()
+    policy: Policy | None = None  # None: the first exit is final, and nothing is checked periodically
+    container: Container | None = None
+    data: DataFile | None = None
+    backend: str | None = None  # the submit command dag_backend
+    # What the description adds to the job ad, as ClassAd text: +Attr lines, Requirements, Rank, policy
+    # expressions, and requests that are expressions. The rest of the ad follows from the fields above.
+    attributes: Mapping[str, str] = NOTHING
+    # Whether it holds $$() or a request that is an expression, which `dagman.matching` settles per launch.
+    needs_match: bool = False
+    # Every line of the description by lower-case name, expanded when asked for.
+    commands: Mapping[str, str] = NOTHING

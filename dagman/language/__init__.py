@@ -1,0 +1,1 @@
+"""Text to values, with file and line: DAG files, submit files, ClassAds, settings."""

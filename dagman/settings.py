@@ -1,0 +1,56 @@
+"""What can be set for a run, and for each DAG in it."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
+
+_EMPTY: Mapping[str, Any] = MappingProxyType({})
+
+Order = Literal["breadth-first", "depth-first", "critical-path"]
+
+
+class Settings(NamedTuple):
+    """The behaviour of one DAG; a sub-DAG has its own. A limit of 0 means none."""
+
+    max_jobs: int = 0
+    max_idle: int = 1000
+    max_pre: int = 20
+    max_post: int = 20
+    max_hold_scripts: int = 20
+    starts_per_second: float = 0
+    order: Order = "breadth-first"
+    priority: int = 0  # added to every node's
+    always_run_post: bool = False
+    retry_first: bool = False  # a node to be retried goes ahead of those that wait
+    retry_delay: float = 0  # seconds before a node's first retry; doubled for each further one
+    max_job_holds: int = 100
+    remove_jobs_on_failure: bool = True  # when one job of a node fails, remove its others
+    append_vars: bool = False
+    auto_rescue: bool = True
+    max_rescue_number: int = 100
+    reset_retries_upon_rescue: bool = True
+    strictness: int = 1  # DAGMAN_USE_STRICT
+    report_metrics: bool = True
+
+
+class Options(NamedTuple):
+    """What the user asked of one `dag submit`, by flags or from Python."""
+
+    files: tuple[str, ...]
+    overrides: Mapping[str, Any] = _EMPTY  # fields of Settings; they beat every file
+    config: str | None = None
+    force: bool = False
+    rescue_from: int | None = None
+    rescue_file: str | None = None
+    load_save: str | None = None
+    salvage: bool = False  # -DoRecovery: go on from a journal that is damaged in the middle
+    use_dag_dir: bool = False
+    import_env: bool = False
+    include_env: tuple[str, ...] = ()
+    insert_env: Mapping[str, str] = _EMPTY
+    job_commands: Mapping[str, str] = _EMPTY  # submit commands for every job: batch_name, accounting_group
+    backend: str | None = None
+    backend_settings: Mapping[str, Mapping[str, Any]] = _EMPTY  # by backend, laid over dagman.toml: --cpus
+    transfer: Literal["always", "if-needed"] | None = None
+    ignore_requirements: bool = False
+    notify: str | None = None  # a shell line to call when the run ends or needs attention

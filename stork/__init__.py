@@ -1,0 +1,1 @@
+"""A persistent, retrying queue of data transfers."""
