@@ -1,0 +1,23 @@
+# What the `run` script of a case can call. The runner makes `submit` one of the two submit_to_* functions.
+
+marked() { grep -E '^(DONE|RETRY) ' "$1" | sort; }
+
+submit_to_dag() {
+  dag submit $FLAGS "$@" </dev/null >>"$LOG" 2>&1
+  echo "exit $?"
+}
+
+submit_to_dagman() {
+  local answer cluster events
+  if ! answer=$(condor_submit_dag "$@" 2>&1); then
+    echo "$answer" >>"$LOG"
+    echo "exit 1"
+    return
+  fi
+  cluster=$(sed -n 's/.*submitted to cluster \([0-9]*\).*/\1/p' <<<"$answer")
+  events=$(sed -n 's/^Log of the life of condor_dagman itself *: //p' <<<"$answer")
+  trap "condor_rm $cluster &>/dev/null; exit" TERM
+  until grep -qE "^00[459] \(0*$cluster\." "$events"; do sleep 0.2; done
+  condor_rm "$cluster" &>/dev/null # HTCondor starts a DAGMan again if it exits with more than 2
+  echo "exit $(grep -A6 -E "^00[45] \(0*$cluster\." "$events" | sed -n 's/.*(return value \([0-9]*\)).*/\1/p' | head -n 1)"
+}

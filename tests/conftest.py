@@ -1,0 +1,40 @@
+"""Keep every test away from the real home folder, the site's settings and cloud metadata services."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+XDG_FOLDERS = {
+    "XDG_CACHE_HOME": ".cache",
+    "XDG_CONFIG_HOME": ".config",
+    "XDG_DATA_HOME": ".local/share",
+    "XDG_STATE_HOME": ".local/state",
+}
+
+
+def live_in(home, patch):
+    patch.setenv("HOME", str(home))
+    for name, folder in XDG_FOLDERS.items():
+        patch.setenv(name, str(home / folder))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_session(tmp_path_factory):
+    """Comes before every other fixture, so that those of wide scope are isolated too."""
+    with pytest.MonkeyPatch.context() as patch:
+        live_in(tmp_path_factory.mktemp("home"), patch)
+        patch.delenv("DAGMAN_SETTINGS", raising=False)
+        patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def isolated_home(isolated_session, tmp_path_factory):
+    """An empty home folder for each test, so that none sees the history or settings of another."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        live_in(home, patch)
+        yield home
