@@ -105,7 +105,7 @@ class Interrupted(NamedTuple):
     """The launch is over through no fault of the job, and nothing of it still runs.
 
     cancelled: `cancel` was called. evicted: the system took its place away. lost: it vanished, and its
-    outcome cannot be known. unsent: `adopt` is certain that it never began.
+    outcome cannot be known. unsent: it is certain never to have begun.
     """
 
     time: float
@@ -191,6 +191,10 @@ class Backend(ABC):
     @abstractmethod
     def cancel(self, tags: Sequence[str]) -> None:
         """End these launches with all their processes. One that has already ended keeps its own last event."""
+
+    @abstractmethod
+    def withdraw(self, tags: Sequence[str]) -> None:
+        """Take back, as `unsent`, those of these launches that have not begun. Leave the others alone."""
 
     @abstractmethod
     def adopt(self, launches: Sequence[Launch]) -> None:
