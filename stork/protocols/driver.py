@@ -1,0 +1,251 @@
+"""What the copy loop asks of a protocol."""
+
+import errno
+import hashlib
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from dagman.language.site import Site
+from stork.errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
+from stork.urls import Url
+
+CHUNK = 1 << 20
+Chunks = Iterator[bytes]
+Token = dict[str, Any]
+
+_SLOWEST_DISK = 5 << 20  # bytes a second
+_LASTING = {
+    errno.EACCES,
+    errno.EEXIST,
+    errno.EFBIG,
+    errno.EILSEQ,
+    errno.EINVAL,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.ENOTDIR,
+    errno.ENOTEMPTY,
+    errno.EPERM,
+    errno.EROFS,
+}
+
+
+class Info(NamedTuple):
+    """Fresh facts about a file or folder. None is what the server does not tell."""
+
+    size: int | None = None
+    modified: float | None = None
+    version: str | None = None  # differs once the content does; without it nothing is resumed
+    is_folder: bool = False
+    md5: str | None = None
+    mode: int | None = None  # permission bits
+
+
+FOLDER = Info(is_folder=True)
+
+
+class Download(NamedTuple):
+    info: Info
+    offset: int  # where the chunks start
+    chunks: Chunks
+
+
+class Driver(ABC):
+    """One connection to one server, used by one thread at a time; only `interrupt` comes from another.
+
+    Methods raise a TransferError, or whatever their library raises, for `explain` to class. A driver that
+    has raised is closed, unless the error was NotFound."""
+
+    def __init__(self, url: Url, site: Site) -> None:
+        self.traffic = 0  # bytes sent and received, which the watchdog reads
+        self.silent_until = 0.0  # on the monotonic clock
+        self.connecting = False  # so that silence means the host is down
+
+    @abstractmethod
+    def stat(self, url: Url) -> Info:
+        """Raises NotFound only on the server's own word."""
+
+    @abstractmethod
+    def entries(self, folder: Url) -> Iterable[tuple[str, Info]]:
+        """The names in a folder, unchecked. An Info may be empty but for `is_folder`. Links to folders
+        are left out, since they can form a loop."""
+
+    @abstractmethod
+    def read(self, url: Url, offset: int = 0, version: str | None = None) -> Download:
+        """From `offset` if the file is still that `version` and the server can; otherwise from the start."""
+
+    @abstractmethod
+    def upload(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> "Upload":
+        """The way to the name `url`. It may keep notes in `token`, which last once it calls `save`."""
+
+    @abstractmethod
+    def remove(self, url: Url) -> None:
+        """Delete one file. It may or may not raise NotFound if there is none."""
+
+    @abstractmethod
+    def remove_folder(self, url: Url) -> None:
+        """Delete a folder that is empty."""
+
+    def is_link(self, url: Url) -> bool:
+        return False
+
+    def links_to_folders(self, folder: Url) -> Iterable[str]:
+        """The names that `entries` leaves out."""
+        return ()
+
+    def free_space(self, folder: Url) -> int | None:
+        return None
+
+    def digest(self, url: Url, algorithm: str) -> str:
+        return digest_of(self.read(url).chunks, algorithm)
+
+    def find(self, url: Url) -> Info | None:
+        try:
+            return self.stat(url)
+        except NotFound:
+            return None
+
+    def expect_silence(self, size: int) -> None:
+        """Tell the watchdog that a disk is about to work through `size` bytes; 0 when it has."""
+        self.silent_until = time.monotonic() + size / _SLOWEST_DISK
+
+    def explain(self, error: Exception) -> TransferError | None:
+        """Class a library's error by its remedy. None means a fault of ours, which is passed on."""
+        if isinstance(error, EOFError):
+            return TransientError("the server closed the connection")
+        if isinstance(error, UnicodeError):
+            return PermanentError("the name cannot be written in the encoding that this protocol needs")
+        return explain_os_error(error) if isinstance(error, OSError) else None
+
+    def is_alive(self) -> bool:
+        """Whether it is worth using after lying idle. Does not wait."""
+        return True
+
+    def interrupt(self) -> None:  # noqa: B027
+        """Make the call in progress, and every later one, fail soon."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the connection, without waiting for the server."""
+
+
+class Upload(ABC):
+    """A file on its way, which nobody sees under its final name before `publish`."""
+
+    unsynced: str | None = None  # a local file that `publish` left for `make_durable`
+
+    @abstractmethod
+    def held(self) -> int:
+        """How many bytes of an earlier attempt can be built on."""
+
+    @abstractmethod
+    def write(self, chunks: Chunks, offset: int, source: Info) -> None:
+        """Store all of `chunks` from `offset`, which is 0 or at most `held()`."""
+
+    @abstractmethod
+    def publish(self, replace: bool) -> None:
+        """Without `replace`, a store that can do so atomically refuses a file that has turned up."""
+
+    @abstractmethod
+    def discard(self) -> None: ...
+
+    def read_back(self, offset: int) -> Chunks | None:
+        """None, here and in `digest`, from a store that hides unfinished files and checks each part."""
+        return None
+
+    def digest(self, algorithm: str) -> str | None:
+        return None
+
+
+class RenamingDriver(Driver):
+    """A store in which a file is written under another name in its folder, and then renamed."""
+
+    can_resume = True
+
+    @abstractmethod
+    def write(self, url: Url, chunks: Chunks, offset: int, source: Info) -> None:
+        """Make missing folders, and return once the server has confirmed that it holds every byte."""
+
+    @abstractmethod
+    def rename(self, old: Url, new: Url, replace: bool) -> None: ...
+
+    def upload(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> Upload:
+        return RenamedUpload(self, url, tag)
+
+
+class RenamedUpload(Upload):
+    def __init__(self, driver: RenamingDriver, url: Url, tag: str) -> None:
+        self._driver = driver
+        self._url = url
+        folder, _, name = url.written_path.rpartition("/")
+        # The name follows from the tag, so even a partial file that no token mentions can be found.
+        unique = hashlib.blake2s(os.fsencode(f"{tag}/{name}"), digest_size=10).hexdigest()
+        self._partial = url.with_path(f"{folder}/stork-{unique}.part")
+
+    def held(self) -> int:
+        info = self._driver.find(self._partial) if self._driver.can_resume else None
+        return (info and info.size) or 0
+
+    def write(self, chunks: Chunks, offset: int, source: Info) -> None:
+        self._driver.write(self._partial, chunks, offset, source)
+
+    def publish(self, replace: bool) -> None:
+        self._driver.rename(self._partial, self._url, replace)
+
+    def discard(self) -> None:
+        with suppress(NotFound):
+            self._driver.remove(self._partial)
+
+    def read_back(self, offset: int) -> Chunks:
+        version = self._driver.stat(self._partial).version
+        download = self._driver.read(self._partial, offset, version)
+        return download.chunks if download.offset == offset else iter(())
+
+    def digest(self, algorithm: str) -> str:
+        return self._driver.digest(self._partial, algorithm)
+
+
+def is_partial(name: str) -> bool:
+    return len(name) == 31 and name.startswith("stork-") and name.endswith(".part")
+
+
+def start_of(info: Info, offset: int, version: str | None) -> int:
+    """Where a read starts that was asked to go on from `offset` of `version`."""
+    return offset if version and info.version == version and offset <= (info.size or 0) else 0
+
+
+def source_changed() -> TransientError:
+    return TransientError("the file changed while it was being read")
+
+
+def not_a_file() -> PermanentError:
+    return PermanentError("is a folder, not a file. End its name with / to copy the files in it.")
+
+
+def already_there() -> PermanentError:
+    return PermanentError("a different file is already there. Remove it, or let the transfer replace it.")
+
+
+def digest_of(chunks: Chunks, algorithm: str) -> str:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def reason_of(error: Exception) -> str:
+    reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return reason[0].lower() + reason[1:] if reason[1:2].islower() else reason
+
+
+def explain_os_error(error: OSError) -> TransferError:
+    if isinstance(error, FileNotFoundError):
+        return NotFound()
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return NoSpace(reason_of(error))
+    if error.errno in _LASTING or isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError):
+        return PermanentError(reason_of(error))
+    return TransientError(reason_of(error))

@@ -1,0 +1,40 @@
+"""What can be asked of one transfer."""
+
+import re
+from typing import Literal, NamedTuple
+
+from stork.errors import PermanentError
+
+IfExists = Literal["replace", "skip", "fail"]
+
+_ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}  # by the number of digits
+
+
+class Options(NamedTuple):
+    """All fields are JSON values. Times are seconds."""
+
+    # Bytes moved are always compared with the source's size. This also refuses a source that gives no
+    # way to tell its end from a cut connection.
+    verify_size: bool = False
+    # Compare checksums of both ends before publishing. An end that cannot compute one is read again.
+    verify_checksum: bool = False
+    checksum: str | None = None  # what the content must be; see `parse_checksum`
+    # Leave alone a destination of the same size that is not older; with either checksum option, one
+    # with the same checksum.
+    sync_only: bool = False
+    if_exists: IfExists = "replace"  # "fail" spares a destination whose content is the source's
+    stall_seconds: float = 120  # the longest silence
+    trickle_seconds: float = 600  # the longest time in which to move `trickle_bytes`
+    trickle_bytes: int = 64 << 10
+    restart_in: float | None = None  # the longest attempt; the next one resumes
+
+
+def parse_checksum(text: str) -> tuple[str, str]:
+    """The algorithm and lower-case digits of `sha256:HEX`, or of bare digits; else PermanentError."""
+    found = re.fullmatch(r"(?:([a-z0-9-]+)\s*[:=]\s*)?([0-9a-f]+)", text.strip().lower())
+    algorithm = _ALGORITHMS.get(len(found[2])) if found else None
+    if not found or not algorithm or (found[1] or algorithm).replace("-", "") != algorithm:
+        raise PermanentError(
+            f"{text[:140]!r} is not a checksum. Write md5:, sha1:, sha256: or sha512: and all of its digits."
+        )
+    return algorithm, found[2]

@@ -1,0 +1,195 @@
+"""Connections that are kept for the next transfer, and the watchdog over those in use."""
+
+import threading
+import time
+from types import TracebackType
+from typing import Self
+
+from dagman.language.site import Site
+from stork.errors import HostDown, NotFound, TransferError, TransientError
+from stork.protocols import new_driver
+from stork.protocols.driver import Driver
+from stork.transfer.options import Options
+from stork.urls import Url
+
+_IDLE_SECONDS = 60  # after which a firewall may have forgotten the connection
+_FRESH_SECONDS = 0.05  # within which it is not worth asking whether it is still open
+_PATROL_SECONDS = 0.1
+
+_Server = tuple[str, str, int | None, str]
+
+
+class Pool:
+    """Thread-safe. It sets no limit: it holds as many connections as were lately in use at once."""
+
+    def __init__(self, site: Site | None = None) -> None:
+        self._site = site or {}
+        self._lock = threading.Lock()
+        self._idle: dict[_Server, list[tuple[Driver, float]]] = {}
+        self._leases: set[Lease] = set()
+        self._closed = threading.Event()
+        threading.Thread(target=self._patrol, name="stork watchdog", daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End every connection. Calls in progress fail with a TransientError."""
+        self._closed.set()
+        for lease in self._leases.copy():
+            lease.end(TransientError("the transfers were stopped"))
+        self._close_idle(before=float("inf"))
+
+    def _take(self, url: Url) -> Driver:
+        while True:
+            with self._lock:
+                if not (idle := self._idle.get(_server(url))):
+                    break
+                driver, since = idle.pop()
+            if time.monotonic() - since < _FRESH_SECONDS or driver.is_alive():
+                return driver
+            driver.close()
+        return new_driver(url, self._site)
+
+    def _keep(self, url: Url, driver: Driver) -> None:
+        driver.silent_until = 0
+        with self._lock:
+            if not self._closed.is_set():
+                self._idle.setdefault(_server(url), []).append((driver, time.monotonic()))
+                return
+        driver.close()
+
+    def _close_idle(self, before: float) -> None:
+        with self._lock:
+            old = [driver for idle in self._idle.values() for driver, since in idle if since < before]
+            if old:
+                kept = {key: [one for one in idle if one[1] >= before] for key, idle in self._idle.items()}
+                self._idle = {key: idle for key, idle in kept.items() if idle}
+        for driver in old:
+            driver.close()
+
+    def _patrol(self) -> None:
+        while not self._closed.wait(_PATROL_SECONDS):
+            now = time.monotonic()
+            for lease in self._leases.copy():
+                lease.inspect(now)
+            self._close_idle(before=now - _IDLE_SECONDS)
+
+
+class Lease:
+    """Drivers on loan for one piece of work, under the watchdog. On leaving its `with` block they go back
+    to the pool, or are closed if the work failed."""
+
+    def __init__(self, pool: Pool, options: Options) -> None:
+        self._pool = pool
+        self._options = options
+        self._lock = threading.Lock()
+        self._ends: list[End] = []
+        self.verdict: TransferError | None = None  # why it was ended from outside
+        self.paused = False  # while the caller, not a server, is taking the time
+        self._traffic = self._traffic_at_mark = 0
+        self._silent = self._since_mark = 0.0
+
+    def __enter__(self) -> Self:
+        self._began = self._inspected = time.monotonic()
+        self._pool._leases.add(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._pool._leases.discard(self)
+        with self._lock:
+            ends, self._ends = self._ends, []
+        for end in ends:
+            refused = isinstance(error, NotFound) and len(ends) == 1
+            if self.verdict is None and (error is None or refused):
+                self._pool._keep(end.url, end.driver)
+            else:
+                end.driver.close()
+        if self.verdict and isinstance(error, Exception):
+            raise self.verdict from None
+
+    def borrow(self, url: Url) -> "End":
+        try:
+            end = End(url, self._pool._take(url))
+        except TransferError as error:
+            error.url = error.url or url
+            raise
+        with self._lock:
+            self._ends.append(end)
+        if self.verdict:
+            raise self.verdict
+        return end
+
+    def renew(self, end: "End") -> "End":
+        """Swap a driver that was left in the middle of a read for another."""
+        with self._lock:
+            self._ends[self._ends.index(end)] = fresh = End(end.url, new_driver(end.url, self._pool._site))
+        end.driver.close()
+        return fresh
+
+    def end(self, verdict: TransferError) -> None:
+        """Make the work fail with `verdict`, from any thread."""
+        with self._lock:
+            self.verdict = self.verdict or verdict
+            for end in self._ends:
+                end.driver.interrupt()
+
+    def inspect(self, now: float) -> None:
+        # A gap in the patrol is this process having been stopped or starved, and no fault of a server.
+        passed, self._inspected = min(now - self._inspected, 5 * _PATROL_SECONDS), now
+        options, ends = self._options, self._ends
+        traffic = sum(end.driver.traffic for end in ends)
+        if traffic != self._traffic:
+            self._traffic, self._silent = traffic, 0
+        elif self.paused or any(now < end.driver.silent_until for end in ends):
+            passed = 0
+        else:
+            self._silent += passed
+        if traffic - self._traffic_at_mark >= options.trickle_bytes:
+            self._traffic_at_mark, self._since_mark = traffic, 0
+        elif not self.paused:
+            self._since_mark += passed
+
+        if self.verdict:
+            self.end(self.verdict)  # again, for a connection that was opened since
+        elif self._silent > options.stall_seconds:
+            self._give_up(f"no answer for {options.stall_seconds:g} s")
+        elif self._since_mark > options.trickle_seconds:
+            self._give_up(f"under {options.trickle_bytes} bytes moved in {options.trickle_seconds:g} s")
+        elif options.restart_in and now - self._began > options.restart_in:
+            self.end(TransientError(f"not finished within restart_in, {options.restart_in:g} s"))
+
+    def _give_up(self, reason: str) -> None:
+        waited_for = max(self._ends, key=lambda end: end.depth, default=None)
+        kind = HostDown if waited_for and waited_for.driver.connecting else TransientError
+        self.end(kind(reason, waited_for.url if waited_for else None))
+
+
+class End:
+    """One end of a transfer. `with end as driver` classes what goes wrong inside, and names this end."""
+
+    def __init__(self, url: Url, driver: Driver) -> None:
+        self.url = url
+        self.driver = driver
+        self.depth = 0  # of `with` blocks; the watchdog blames the first of the deepest
+
+    def __enter__(self) -> Driver:
+        self.depth += 1
+        return self.driver
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.depth -= 1
+        if isinstance(error, TransferError):
+            error.url = error.url or self.url
+        elif isinstance(error, Exception) and (explained := self.driver.explain(error)):
+            if self.driver.connecting and type(explained) is TransientError:
+                explained = HostDown(f"cannot connect: {explained.reason}")
+            explained.url = self.url
+            raise explained from None  # a library's own text may hold a secret
+
+
+def _server(url: Url) -> _Server:
+    return url.scheme, url.host, url.port, url.login

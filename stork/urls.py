@@ -1,0 +1,149 @@
+"""The two ends of a transfer, parsed once."""
+
+import os
+import re
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from stork.errors import PermanentError
+
+WEB_SCHEMES = ("http", "https", "webdav", "webdavs")
+_PORTS = {"http": 80, "https": 443, "webdav": 80, "webdavs": 443, "ftp": 21, "sftp": 22}
+_ALIASES = {"dav": "webdav", "davs": "webdavs", "ssh": "sftp", "s3a": "s3"}
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://([^/]*)(.*)", re.DOTALL)
+_HOST_AND_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|(\w[\w.-]*))(?::([0-9]{0,5}))?")
+_ESCAPING = "Write /, ? and # in a password as %2F, %3F and %23."
+
+
+class Url(NamedTuple):
+    """A file or folder. `str()` and `repr()` are safe to show; `text` is not, and parses back to an equal."""
+
+    scheme: str  # in lower case; "file" for a plain path
+    written_path: str  # with its %XX escapes, in the schemes that have them
+    host: str = ""  # the bucket, in S3
+    port: int | None = None
+    login: str = ""  # what stands before the @, still escaped
+    query: str = ""  # with its "?"; in web schemes only
+
+    @staticmethod
+    def parse(text: str, folder: str | None = None) -> "Url":
+        """Read a URL or a plain path, or raise PermanentError. A relative path starts from `folder`, or
+        else from the current one. %XX is an escape in http(s), webdav(s), ftp and sftp only."""
+        if not text or "\0" in text:
+            raise PermanentError("a path or URL cannot be empty or hold a NUL character")
+        if text[:5].lower() == "file:":
+            return _local(re.sub(r"^//(localhost(?=/))?", "", text[5:]), folder)
+        if not (found := _URL.fullmatch(text)):
+            return _local(text, folder)
+        scheme = found[1].lower()
+        return _remote(_ALIASES.get(scheme, scheme), found[2], found[3])
+
+    @property
+    def text(self) -> str:
+        """The whole URL, secrets included: for storage that only its owner can read."""
+        return self._spelled(self.login, self.query)
+
+    def __str__(self) -> str:
+        if self.is_local:
+            return self.written_path
+        user, has_password, _ = self.login.partition(":")
+        # On the web, a name without a password is usually a token.
+        is_token = self.scheme not in ("ftp", "sftp") and not has_password
+        shown = self._spelled("" if is_token else user, "?..." if self.query else "")
+        return shown if self.scheme in (*_PORTS, "s3") else re.sub(r"(?s)\?.*|(?<=://)[^/]*@", "", shown)
+
+    def __repr__(self) -> str:
+        return f"Url({str(self)!r})"
+
+    @property
+    def is_local(self) -> bool:
+        return self.scheme == "file"
+
+    @property
+    def host_key(self) -> str:
+        """What limits and outages apply to: `host:port`, or `scheme://bucket`; empty for a local file."""
+        if self.scheme in _PORTS:
+            return f"{self.host.lower()}:{self.port or _PORTS[self.scheme]}"
+        return "" if self.is_local else f"{self.scheme}://{self.host}"
+
+    @property
+    def user(self) -> str:
+        return unquote(self.login.partition(":")[0])
+
+    @property
+    def password(self) -> str | None:
+        _, has_password, password = self.login.partition(":")
+        return unquote(password) if has_password else None
+
+    @property
+    def path(self) -> str:
+        """The path as the store knows it, without escapes."""
+        if self.scheme in _PORTS:
+            return unquote(self.written_path, errors="surrogateescape")
+        return self.written_path
+
+    @property
+    def name(self) -> str:
+        """The last part of the path, whether or not a slash follows it."""
+        return self.path.rstrip("/").rpartition("/")[2]
+
+    @property
+    def is_folder(self) -> bool:
+        """Whether it is written as a folder, with a slash at the end."""
+        return self.written_path.endswith("/")
+
+    @property
+    def has_wildcard(self) -> bool:
+        return "*" in self.written_path
+
+    @property
+    def parent(self) -> "Url":
+        return self.with_path(self.written_path.rstrip("/").rpartition("/")[0] + "/")
+
+    def child(self, name: str) -> "Url":
+        """The entry `name` of this folder. Raises PermanentError for a name that would lead elsewhere."""
+        if name in ("", ".", "..") or "/" in name or "\0" in name:
+            raise PermanentError(f"refused the name {name!r}, which would lead out of the folder", self)
+        if self.scheme in _PORTS:
+            name = quote(name, safe="", errors="surrogateescape")
+        return self.with_path(f"{self.written_path.removesuffix('/')}/{name}")
+
+    def with_path(self, written_path: str) -> "Url":
+        return Url(self.scheme, written_path, self.host, self.port, self.login, self.query)
+
+    def with_scheme(self, scheme: str) -> "Url":
+        """The same host and path by another protocol, for `alt_protocols`. The port and the login belong
+        to the old protocol, and stay only where the new one talks to the same server (http and webdav)."""
+        scheme = _ALIASES.get(scheme.lower(), scheme.lower())
+        if scheme == self.scheme or _PORTS.get(scheme, 0) == _PORTS.get(self.scheme):
+            return self._replace(scheme=scheme)
+        path = quote(self.path, safe="/*", errors="surrogateescape") if scheme in _PORTS else self.path
+        return Url(scheme, path, "" if scheme == "file" else self.host)
+
+    def _spelled(self, login: str, query: str) -> str:
+        host = f"[{self.host}]" if ":" in self.host and self.scheme in _PORTS else self.host
+        port = f":{self.port}" if self.port else ""
+        return f"{self.scheme}://{login}{'@' if login else ''}{host}{port}{self.written_path}{query}"
+
+
+def _local(path: str, folder: str | None) -> Url:
+    if not path.startswith("/"):
+        path = os.path.join(os.path.abspath(folder or "."), os.path.expanduser(path))
+    # ".." stays, since it may follow a symbolic link.
+    return Url("file", re.sub(r"/(?:\.?/)+|/\.$", "/", path))
+
+
+def _remote(scheme: str, authority: str, path: str) -> Url:
+    query = ""
+    if scheme in WEB_SCHEMES:
+        address, mark, query = (authority + path).partition("#")[0].partition("?")
+        authority, slash, path = address.partition("/")
+        path, query = slash + path, mark + query
+    login, _, address = authority.rpartition("@")
+    if scheme not in _PORTS and scheme != "s3":
+        return Url(scheme, path, address, None, login)
+    found = _HOST_AND_PORT.fullmatch(address)
+    if not found or int(found[3] or 0) > 65535:
+        # The text is not repeated: a password is the likely cause.
+        raise PermanentError(f"a {scheme}:// URL has no valid host and port. {_ESCAPING}")
+    return Url(scheme, path or "/", found[1] or found[2], int(found[3] or 0) or None, login, query)
