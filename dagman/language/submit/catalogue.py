@@ -1,0 +1,134 @@
+"""Every submit command, and what becomes of it. docs/submit-files.md has the same table."""
+
+from enum import Enum
+
+
+class Treatment(Enum):
+    RUN = "run"
+    PASSED_ON = "passed on"  # tunes a pool; elsewhere the job means the same without it
+    NO_EFFECT = "accepted without effect"  # passed on too, but elsewhere the user would miss it: warn
+    REFUSED = "refused"  # belongs to a universe that only HTCondor runs
+
+
+# Each command that is run, then its other spellings. `my.` marks an attribute that overrides it.
+_RUN = """
+    executable
+    arguments args
+    shell
+    environment env
+    getenv get_env
+    input stdin
+    output stdout
+    error stderr
+    log userlog
+    initialdir iwd initial_dir job_iwd
+    universe jobuniverse
+    priority jobprio prio my.jobprio
+    batch_name jobbatchname
+    request_cpus requestcpus my.requestcpus
+    request_memory requestmemory my.requestmemory
+    request_disk requestdisk my.requestdisk
+    request_gpus requestgpus my.requestgpus
+    retry_request_memory
+    retry_request_memory_increase
+    retry_request_memory_max
+    requirements
+    should_transfer_files shouldtransferfiles
+    when_to_transfer_output whentotransferoutput
+    transfer_executable transferexecutable
+    transfer_input_files transferinputfiles my.transferinput
+    transfer_output_files transferoutputfiles my.transferoutput
+    transfer_output_remaps transferoutputremaps my.transferoutputremaps
+    transfer_checkpoint_files transfercheckpoint
+    public_input_files publicinputfiles
+    output_destination outputdestination
+    preserve_relative_paths preserverelativepaths
+    stream_output streamout
+    stream_error streamerr
+    checkpoint_exit_code successcheckpointexitcode my.successcheckpointexitcode
+    allowed_execute_duration allowedexecuteduration my.allowedexecuteduration
+    allowed_job_duration allowedjobduration my.allowedjobduration
+    max_retries jobmaxretries
+    retry_until
+    success_exit_code jobsuccessexitcode
+    hold
+    on_exit_hold onexithold
+    on_exit_hold_reason onexitholdreason
+    on_exit_hold_subcode onexitholdsubcode
+    on_exit_remove onexitremove
+    periodic_hold periodichold
+    periodic_hold_reason periodicholdreason
+    periodic_hold_subcode periodicholdsubcode
+    periodic_release periodicrelease
+    periodic_remove periodicremove
+    deferral_time deferraltime
+    deferral_window deferralwindow cron_window cronwindow
+    noop_job isnoopjob
+    noop_job_exit_code noopjobexitcode
+    noop_job_exit_signal noopjobexitsignal
+    kill_sig killsig
+    remove_kill_sig removekillsig
+    kill_sig_timeout killsigtimeout
+    job_max_vacate_time jobmaxvacatetime
+    container_image containerimage
+    docker_image dockerimage
+    container_target_dir containertargetdir
+    dag_backend
+    dag_expected_outputs
+"""
+_PASSED_ON = """
+    accounting_group accounting_group_user batch_extra_submit_args batch_project batch_queue batch_runtime
+    container_is_common copy_to_spool coresize cron_prep_time dagman_log deferral_prep_time description
+    dont_encrypt_input_files dont_encrypt_output_files email_attributes hold_kill_sig image_size
+    job_ad_information_attrs job_lease_duration job_machine_attrs job_machine_attrs_history_length
+    keep_claim_idle leave_in_queue load_profile match_list_length max_idle max_job_retirement_time
+    max_materialize next_job_start_delay nice_user notification notify_user rank remote_initialdir
+    rendezvousdir run_as_owner skip_filechecks starter_debug starter_log stream_input submit_event_notes
+    submit_event_user_notes transfer_container transfer_error transfer_input transfer_output
+    ulog_execute_attrs want_graceful_removal want_io_proxy
+"""
+_NO_EFFECT = """
+    aws_access_key_id_file aws_region aws_secret_access_key_file checkpoint_destination concurrency_limits
+    concurrency_limits_expr container_service_names cron_day_of_month cron_day_of_week cron_hour cron_minute
+    cron_month cuda_version delegate_job_gsi_credentials_lifetime docker_network_type
+    docker_override_entrypoint docker_pull_policy encrypt_execute_directory encrypt_input_files
+    encrypt_output_files erase_output_and_error_on_restart gpus_maximum_capability gpus_minimum_capability
+    gpus_minimum_memory gpus_minimum_runtime gs_access_key_id_file gs_secret_access_key_file log_xml manifest
+    manifest_dir max_transfer_input_mb max_transfer_output_mb mount_under_scratch output_directory
+    periodic_vacate primary_unix_group require_gpus scitokens_file skip_if_dataflow stack_size
+    transfer_plugins use_oauth_services use_scitokens use_x509userproxy want_job_networking x509userproxy
+    request_* *_container_port *_oauth_permissions* *_oauth_resource*
+"""
+_REFUSED = """
+    grid_resource jar_files java_vm_args machine_count wantnametag
+    arc_* azure_* cloud_label_* ec2_* gce_* vm_* xen_*
+"""
+
+_SPELLINGS = [line.split() for line in _RUN.strip().splitlines()]
+
+# Each spelling of a command that is run: the command, and its rank (the lowest wins).
+ALIASES = {
+    name: (names[0], -1 if name.startswith("my.") else rank)
+    for names in _SPELLINGS
+    for rank, name in enumerate(names)
+}
+COMMANDS = {
+    **{names[0]: Treatment.RUN for names in _SPELLINGS},
+    **dict.fromkeys(_PASSED_ON.split(), Treatment.PASSED_ON),
+    **dict.fromkeys(_NO_EFFECT.split(), Treatment.NO_EFFECT),
+    **dict.fromkeys(_REFUSED.split(), Treatment.REFUSED),
+}
+_FAMILIES = [name for name in COMMANDS if "*" in name]
+
+
+def treatment(name: str) -> Treatment | None:
+    """What becomes of a lower-case name, or None if it is only a macro."""
+    if name in ALIASES:
+        return Treatment.RUN
+    if name in COMMANDS:
+        return COMMANDS[name]
+    for family in _FAMILIES:
+        stem = family.strip("*")
+        if stem in name if family[0] == "*" else name.startswith(stem):
+            return COMMANDS[family]
+    return None

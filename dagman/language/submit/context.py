@@ -1,0 +1,16 @@
+"""What a node brings to its submit description."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+
+class NodeContext(NamedTuple):
+    """Names are in lower case, except that an attribute comes as `my.Name`."""
+
+    folder: str  # absolute: where the node is submitted from
+    cluster: int
+    before: Mapping[str, str]  # set before the description is read
+    after: Mapping[str, str]  # set after it, so these win
+    builtin: Callable[[str], str | None]  # asked only for names that nothing else defines
+    environment: Mapping[str, str]  # the manager's; one object for a whole DAG
+    seed: str  # the same seed and cluster give the same $RANDOM_* values

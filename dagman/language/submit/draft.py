@@ -1,0 +1,119 @@
+"""A job in the making: its commands, and the parts that are built from them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, TypeVar
+
+from dagman.language.submit.catalogue import ALIASES, treatment
+from dagman.language.submit.context import NodeContext
+from dagman.language.submit.definitions import Definition, Origin, Table
+from dagman.language.submit.scope import Scope
+from dagman.language.submit.syntax import BLANKS
+from dagman.language.submit.templates import BadValue
+from dagman.problems import InvalidInput, Place, Problem
+
+T = TypeVar("T")
+TransferMode = Literal["always", "if-needed"] | None
+
+
+class Form:
+    """What the jobs of one table, folder and environment share."""
+
+    def __init__(self, table: Table, file: str, transfer_mode: TransferMode) -> None:
+        self.table = table
+        self.file = file
+        self.transfer_mode = transfer_mode
+        self.commands = _commands(table)
+        # The parts that read nothing of a particular job, each with whether it waits for a match.
+        self.constants: dict[Callable[[Draft], Any], tuple[Any, bool]] = {}
+
+
+def _commands(table: Table) -> dict[str, Definition]:
+    """The winning spelling of each command. What a node sets last beats any spelling in the file."""
+    spelled = [
+        (definition.origin is Origin.AFTER, -ALIASES[name][1], name)
+        for name, definition in table.items()
+        if name in ALIASES
+    ]
+    return {ALIASES[name][0]: table[name] for *_, name in sorted(spelled)}
+
+
+class Draft(Scope):
+    __slots__ = ("form", "needs_match")
+
+    def __init__(self, form: Form, context: NodeContext) -> None:
+        Scope.__init__(self, form.table, form.file, context)
+        self.form = form
+        self.needs_match = False
+
+    def part(self, build: Callable[["Draft"], T]) -> T:
+        """Build a part of the job, or take it from an earlier job if it cannot differ."""
+        value: T
+        if known := self.form.constants.get(build):
+            value, needs_match = known
+            self.needs_match |= needs_match
+            return value
+        varied, needed_match = self.varies, self.needs_match
+        self.varies = self.needs_match = False
+        value = build(self)
+        if not self.varies:
+            self.form.constants[build] = (value, self.needs_match)
+        self.varies |= varied
+        self.needs_match |= needed_match
+        return value
+
+    def text(self, command: str) -> str:
+        """The value of a command; empty if it is not given."""
+        definition = self.form.commands.get(command)
+        return self.text_of(definition) if definition else ""
+
+    def text_of(self, definition: Definition) -> str:
+        text = self.value(definition).strip(BLANKS)
+        if "$$(" in text:
+            self.needs_match = True
+        return text
+
+    def read(self, command: str, convert: Callable[[str], T]) -> T | None:
+        """The converted value of a command, or None if it is empty or not given."""
+        definition = self.form.commands.get(command)
+        return self.read_from(definition, convert) if definition else None
+
+    def read_from(self, definition: Definition, convert: Callable[[str], T]) -> T | None:
+        text = self.text_of(definition)
+        try:
+            return convert(text) if text else None
+        except BadValue as error:
+            raise self.refusal(
+                definition, BadValue(f"{definition.name}: {error.message}", error.hint)
+            ) from None
+
+    def fault(self, command: str, message: str, hint: str) -> InvalidInput:
+        if definition := self.form.commands.get(command):
+            return self.refusal(definition, BadValue(message, hint))
+        return InvalidInput(Problem(message, Place(self.file), hint))
+
+
+class Lines(Mapping[str, str]):
+    """`Job.commands`. Names are in lower case, or `my.Name`, and are looked up in any case."""
+
+    __slots__ = ("_scope",)
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __getitem__(self, name: str) -> str:
+        definition = self._scope.table[name.lower()]
+        try:
+            return self._scope.value(definition).strip(BLANKS)
+        except InvalidInput:
+            if treatment(name.lower()):
+                raise
+            return self._scope.raw(definition)  # a macro that nothing uses may hold anything
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name.lower() in self._scope.table
+
+    def __iter__(self) -> Iterator[str]:
+        return (definition.name for definition in self._scope.table.values())
+
+    def __len__(self) -> int:
+        return len(self._scope.table)

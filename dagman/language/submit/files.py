@@ -1,0 +1,72 @@
+"""The way in: the jobs of a node, from its description."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+from dagman.graph.spec import Inline
+from dagman.job import Job
+from dagman.language.submit import advice
+from dagman.language.submit.cache import remember
+from dagman.language.submit.context import NodeContext
+from dagman.language.submit.draft import TransferMode
+from dagman.language.submit.items import queued_items
+from dagman.language.submit.plan import Plan
+from dagman.language.submit.reading import Outside, Reading
+from dagman.language.submit.scope import Scope
+from dagman.problems import InvalidInput, Problem
+
+_MOST_WARNINGS = 200
+
+
+class SubmitFiles:
+    """Describes nodes, and keeps what they have in common.
+
+    `transfer` decides on a sandbox for the descriptions that say neither YES nor NO. `warn` hears each
+    message once. Without `run_programs`, a description that needs a program's output may give no jobs.
+    """
+
+    def __init__(
+        self, *, transfer: TransferMode = None, warn: Callable[[Problem], None], run_programs: bool = True
+    ) -> None:
+        self._transfer = transfer
+        self._warn = warn
+        self._warned: set[str] = set()
+        self._outside = Outside(self._warn_once, run_programs)
+        self._plans: dict[Hashable, Plan] = {}
+
+    def describe(self, source: str | Inline, context: NodeContext) -> Sequence[Job]:
+        """One job for each process. A file's name is absolute, or relative to the node's folder."""
+        outside = self._outside
+        outside.skipped_a_program = False
+        try:
+            plan = self._plan(source, context)
+            if plan.queue is None:
+                return [plan.job(context)]
+            scope = Scope(plan.form.table, plan.form.file, context)
+            return plan.jobs(queued_items(plan.queue, scope, outside), context)
+        except InvalidInput:
+            if outside.skipped_a_program:  # whose output may supply what is missing
+                return []
+            raise
+
+    def _plan(self, source: str | Inline, context: NodeContext) -> Plan:
+        sources = self._outside.sources
+        description = (
+            sources.load(source, context.folder) if isinstance(source, str) else sources.parse(source)
+        )
+        key: tuple[Hashable, ...]
+        key = (description, context.folder, id(context.environment), *context.before, None, *context.after)
+        reading = None
+        if not description.is_straight:
+            reading = Reading(description, context, self._outside)
+            key += (None, *reading.path)
+        if plan := self._plans.get(key):
+            return plan
+        reading = reading or Reading(description, context, self._outside)
+        for problem in advice.warnings(reading, context):
+            self._warn_once(problem)
+        return remember(self._plans, key, Plan(reading, context, self._transfer))
+
+    def _warn_once(self, problem: Problem) -> None:
+        if problem.message not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(problem.message)
+            self._warn(problem)

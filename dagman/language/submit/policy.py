@@ -1,0 +1,106 @@
+"""The parts of a job that follow from its ad: first resources, and what engine and worker watch for."""
+
+import signal
+from collections.abc import Mapping
+
+from dagman.job import Policy, Resources, Supervision
+from dagman.language.submit import expressions, requests, words
+from dagman.language.submit.attributes import attributes
+from dagman.language.submit.draft import Draft
+from dagman.language.submit.templates import BadValue
+
+_NEVER = ("false", "0", "undefined")
+# Each attribute that the engine evaluates, with the texts that ask nothing of it.
+_CHECKS = {
+    "onexitremove": ("true", "1", "undefined"),
+    "onexithold": _NEVER,
+    "periodichold": _NEVER,
+    "periodicrelease": _NEVER,
+    "periodicremove": _NEVER,
+    "isnoopjob": _NEVER,
+    "deferraltime": ("undefined",),
+}
+_USAGE = {
+    "cpususage",
+    "diskusage",
+    "diskusage_raw",
+    "imagesize",
+    "imagesize_raw",
+    "memoryusage",
+    "proportionalsetsizekb",
+    "remotesyscpu",
+    "remoteusercpu",
+    "residentsetsize",
+    "residentsetsize_raw",
+}
+
+
+def resources(draft: Draft) -> Resources:
+    stated = draft.part(requests.stated)
+    reads_ad = any(isinstance(quantity, str) for quantity in stated.values())
+    return requests.first_values(stated, draft.part(attributes) if reads_ad else {})
+
+
+def policy(draft: Draft) -> Policy | None:
+    held = bool(draft.read("hold", expressions.boolean))
+    sizes = draft.part(_memory_retries)
+    return Policy(held, sizes or ()) if held or sizes or draft.part(_checks) else None
+
+
+def _memory_retries(draft: Draft) -> tuple[int, ...] | None:
+    """None if the job does not ask for them."""
+    if not any(draft.text(f"retry_request_memory{ending}") for ending in ("", "_increase", "_max")):
+        return None
+    return requests.memory_retries(draft, draft.part(resources).memory_mib, draft.part(attributes))
+
+
+def _checks(draft: Draft) -> list[str]:
+    """The expressions that the engine has to evaluate."""
+    commands = draft.form.commands
+    may_have_some = any(f"my.{name}" in draft.table for name in _CHECKS) or any(
+        name.startswith(("on_exit_", "periodic_", "noop_", "deferral_", "max_retries", "retry_", "success_"))
+        for name in commands
+    )
+    ad = draft.part(attributes) if may_have_some else {}
+    return [text for name, text in ad.items() if text not in _CHECKS.get(name.lower(), (text,))]
+
+
+def _reads_usage(checks: list[str], ad: Mapping[str, str]) -> bool:
+    """Follows the job's own attributes, as in `+TooBig = MemoryUsage > 100`."""
+    unread = {name.lower(): text for name, text in ad.items()}
+    texts = list(checks)
+    while texts:
+        names = expressions.references(texts.pop())
+        if names & _USAGE:
+            return True
+        texts += [unread.pop(name) for name in names if name in unread]
+    return False
+
+
+def supervision(draft: Draft) -> Supervision:
+    checks = draft.part(_checks)
+    graces = [draft.read(command, _seconds) for command in ("job_max_vacate_time", "kill_sig_timeout")]
+    return Supervision(
+        kill_signal=draft.read("kill_sig", _signal) or draft.read("remove_kill_sig", _signal) or 15,
+        kill_grace_seconds=next((grace for grace in graces if grace is not None), None),
+        execute_seconds=draft.read("allowed_execute_duration", _seconds),
+        job_seconds=draft.read("allowed_job_duration", _seconds),
+        checkpoint_exit_code=draft.read("checkpoint_exit_code", expressions.integer),
+        enforce_memory=draft.part(_memory_retries) is not None,
+        report_usage=bool(checks) and _reads_usage(checks, draft.part(attributes)),
+        expected_outputs=tuple(draft.read("dag_expected_outputs", words.quoted_words) or ()),
+    )
+
+
+def _seconds(text: str) -> float:
+    if (seconds := expressions.number(text)) < 0:
+        raise BadValue(f'"{text[:60]}" is negative', "Give a number of seconds.")
+    return seconds
+
+
+def _signal(text: str) -> int:
+    name = words.unquoted(text).upper()
+    for known in signal.Signals:
+        if name in (known.name, known.name[3:], str(known.value)):
+            return known.value
+    raise BadValue(f'there is no signal "{text[:60]}"', "Give a name such as SIGTERM, or its number.")

@@ -1,0 +1,136 @@
+"""The lines of a description, as statements. Nothing is expanded or judged here."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dagman.problems import Place, Problem, nearest
+
+BLANKS = " \t\r\n\f\v"
+
+_ASSIGNMENT = re.compile(r"([-+]?[\w.]+)[ \t]*(@?=)[ \t]*(.*)", re.ASCII | re.DOTALL)
+_KEYWORD = re.compile(r"(queue|if|elif|else[ \t]+if|else|endif)(?:[ \t]+|$)(.*)", re.I | re.DOTALL)
+_DIRECTIVE = re.compile(r"@?(include|error|warning|use)\b([^:=]*):(.*)", re.I | re.DOTALL)
+_MENTION = re.compile(r"\$[A-Za-z_]*\(([^$()]*)|defined[ \t]+([\w.]+)", re.I)
+
+
+class Assignment(NamedTuple):
+    name: str  # in lower case, or `my.Name`
+    text: str
+    place: Place
+
+
+class Directive(NamedTuple):
+    keyword: str  # if, elif, else, endif, include, error or warning
+    text: str
+    place: Place
+    options: str = ""  # what stands before the colon
+
+
+class Queue(NamedTuple):
+    text: str
+    place: Place
+    rows: tuple[str, ...] | None = None  # the lines under an open parenthesis
+
+
+# A faulty line counts only if it is reached: not in a branch that is passed over, nor after `queue`.
+Statement = Assignment | Directive | Queue | Problem
+Lines = Iterator[tuple[int, str]]
+
+
+class Description:
+    """One parsed text. It is compared by identity, so it is cheap in a key."""
+
+    __slots__ = ("file", "is_straight", "mentions", "statements")
+
+    def __init__(self, text: str, file: str, first_line: int = 1) -> None:
+        self.file = file
+        lines = logical_lines(text, first_line)
+        self.statements = [_statement(line, Place(file, number, text=line), lines) for number, line in lines]
+        self.is_straight = not any(isinstance(statement, Directive) for statement in self.statements)
+        self.mentions = mentioned_names(text)
+
+
+def mentioned_names(text: str) -> set[str]:
+    """The names that a text may read as macros."""
+    inside = " ".join(part for found in _MENTION.findall(text) for part in found)
+    return set(re.findall(r"[\w.]+", inside.lower()))
+
+
+def logical_lines(text: str, first_line: int = 1, *, comments: bool = True) -> Lines:
+    """Trimmed lines that are not blank, with their numbers. A backslash at the end joins the next one."""
+    pieces: list[str] = []
+    start = first_line
+    for number, raw in enumerate([*text.split("\n"), ""], first_line):
+        line = raw.strip(BLANKS)
+        if comments and line.startswith("#"):
+            continue
+        if not pieces:
+            start = number
+        if line.endswith("\\"):
+            pieces.append(line[:-1])
+            continue
+        if pieces:
+            line = "".join([*pieces, line]).strip(BLANKS)
+            pieces.clear()
+        if line:
+            yield start, line
+
+
+def _statement(line: str, place: Place, following: Lines) -> Statement:
+    if found := _ASSIGNMENT.fullmatch(line):
+        name, operator, text = found.groups()
+        if operator == "=":
+            return _assignment(name, text, place)
+        body = _lines_up_to(re.compile(rf"@{re.escape(text)}(?!\w)"), following)
+        if body is None:
+            return Problem("this value is never closed", place, f"End it with a line that says @{text}.")
+        return _assignment(name, "\n".join(body), place)
+    if found := _KEYWORD.fullmatch(line):
+        keyword, text = " ".join(found[1].lower().split()), found[2]
+        if keyword == "queue":
+            return _queue(text, place, following)
+        if keyword == "else if":
+            return Problem('"else if" would be read as a plain "else"', place, 'Write "elif".')
+        return Directive(keyword, text, place)
+    if found := _DIRECTIVE.fullmatch(line):
+        if found[1].lower() == "use":
+            hint = "Write out the commands that the template stands for, or include a file that has them."
+            return Problem('"use" names a template from the configuration of a pool', place, hint)
+        return Directive(found[1].lower(), found[3].strip(BLANKS), place, found[2].strip(BLANKS))
+    return _unreadable(line, place)
+
+
+def _assignment(name: str, text: str, place: Place) -> Assignment:
+    if name[0] in "+-":
+        return Assignment(f"my.{name[1:]}", text if name[0] == "+" else "", place)
+    lower = name.lower()
+    return Assignment(f"my.{name[3:]}" if lower.startswith("my.") else lower, text, place)
+
+
+def _queue(text: str, place: Place, following: Lines) -> Statement:
+    if text.count("(") <= text.count(")"):
+        return Queue(text, place)
+    rows = _lines_up_to(re.compile(r"\)"), following)
+    if rows is None:
+        return Problem("this list is never closed", place, 'End it with a line that starts with ")".')
+    return Queue(text, place, tuple(rows))
+
+
+def _lines_up_to(end: re.Pattern[str], following: Lines) -> list[str] | None:
+    body: list[str] = []
+    for _, line in following:
+        if end.match(line):
+            return body
+        body.append(line)
+    return None
+
+
+def _unreadable(line: str, place: Place) -> Problem:
+    name, equals, _ = line.partition("=")
+    if equals:
+        hint = "A name holds only the letters A to Z, digits, dots and underscores."
+        return Problem(f'"{name.strip(BLANKS)[:60]}" cannot be the name of a command or macro', place, hint)
+    keyword = nearest(line.partition(" ")[0], ["queue", "endif", "else", "elif"])
+    hint = f'Did you mean "{keyword}"?' if keyword else 'Write "name = value", or start a comment with "#".'
+    return Problem("this line is not a submit command", place, hint)

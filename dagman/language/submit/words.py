@@ -1,0 +1,90 @@
+"""Splitting arguments, environments and lists. A `$$(...)` stays whole, to be filled in at launch."""
+
+import re
+
+from dagman.language.submit.syntax import BLANKS
+from dagman.language.submit.templates import BadValue
+
+_LATE = r"\$\$\((?:\[(?:(?!\$\$\().)*?\]|[^()]*)\)"
+_BLANK = r" \t\r\n"
+_OLD_WORD = re.compile(rf"(?:{_LATE}|[^{_BLANK}])+")
+_NEW_TOKEN = re.compile(rf"({_LATE}|[^{_BLANK}'])|'((?:{_LATE}|''|[^'])*+)'|([{_BLANK}]+)|'")
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
+_LIST_ITEM = re.compile(rf"(?:{_LATE}|[^,\n])+")
+_OLD_ENTRY = re.compile(rf"(?:{_LATE}|[^;\n])+")
+_REMAP = re.compile(rf"(?:{_LATE}|\\.|[^;])+")
+_REMAP_SIDES = re.compile(r"((?:\\.|[^=])*+)=(.*)", re.DOTALL)
+
+
+def arguments(text: str) -> list[str]:
+    """Either syntax: the new one if the text starts with a double quote."""
+    if '"' not in text:
+        return text.split() if text.isprintable() and "$$(" not in text else _OLD_WORD.findall(text)
+    if text[0] == '"':
+        return quoted_words(text)
+    if text.count('"') > text.count('\\"'):
+        hint = "To group words, put double quotes around the whole value and single quotes around the group."
+        raise BadValue("a double quote stands inside unquoted arguments", hint)
+    return _OLD_WORD.findall(text.replace('\\"', '"'))
+
+
+def quoted_words(text: str) -> list[str]:
+    """The new syntax, in which single quotes group. The double quotes around it all may be left out."""
+    if text.startswith('"'):
+        found = _QUOTED.fullmatch(text)
+        if not found:
+            hint = 'The value must end with a double quote, and any inside it must be doubled ("").'
+            raise BadValue("the double quotes do not match", hint)
+        text = found[1].replace('""', '"')
+    if "'" not in text and "$$(" not in text and text.isprintable():
+        return text.split()
+    words: list[list[str]] = [[]]
+    for token in _NEW_TOKEN.finditer(text):
+        plain, grouped, blank = token.groups()
+        if blank:
+            words.append([])
+        elif plain or grouped is not None:
+            words[-1].append(plain or grouped.replace("''", "'"))
+        else:
+            raise BadValue("a single quote is never closed", "Close it. Inside a group, write '' for one.")
+    return ["".join(word) for word in words if word]
+
+
+def environment(text: str) -> dict[str, str]:
+    if text.startswith('"'):
+        entries = quoted_words(text)
+    else:
+        entries = [entry.lstrip(BLANKS) for entry in _OLD_ENTRY.findall(text) if entry.strip(BLANKS)]
+    variables = {}
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if not name or not equals:
+            # The entry may be the second half of a secret that holds a blank, so it is not repeated.
+            hint = "Write NAME=value. Inside double quotes, a value with blanks needs single quotes."
+            raise BadValue(f"entry {entries.index(entry) + 1} of the environment has no NAME=", hint)
+        variables[name] = value
+    return variables
+
+
+def file_list(text: str) -> tuple[str, ...]:
+    """Names between commas, which may hold blanks."""
+    text = unquoted(text)
+    items = _LIST_ITEM.findall(text) if "$$(" in text or "\n" in text else text.split(",")
+    return tuple(name for item in items if (name := item.strip(BLANKS)))
+
+
+def remaps(text: str) -> tuple[tuple[str, str], ...]:
+    pairs = []
+    for entry in _REMAP.findall(unquoted(text)):
+        if found := _REMAP_SIDES.fullmatch(entry):
+            name, target = (re.sub(r"\\([;=\\])", r"\1", side.strip(BLANKS)) for side in found.groups())
+            if name and target:
+                pairs.append((name, target))
+        elif entry.strip(BLANKS):
+            hint = 'Write "name = new name", with semicolons between pairs.'
+            raise BadValue(f'"{entry.strip(BLANKS)[:60]}" is not a pair of names', hint)
+    return tuple(pairs)
+
+
+def unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] == '"' else text
