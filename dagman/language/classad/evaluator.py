@@ -51,7 +51,10 @@ class Ad:
         self._entries[name.lower()] = (name, expression_of(value))
 
     def evaluate(self, name: str, target: "Ad | None" = None, now: float | None = None) -> Value:
-        return UNDEFINED if name not in self else evaluate(tree.Name(name), self, target, now=now)
+        expr = self.lookup(name.lower())
+        if isinstance(expr, tree.Constant):
+            return expr.value
+        return evaluate(tree.Name(name), self, target, now=now) if expr else UNDEFINED
 
     def texts(self) -> dict[str, str]:
         """Every attribute as ClassAd text, the parent's included."""
@@ -99,7 +102,7 @@ def evaluate(
 
 
 class Scope:
-    """Where names are looked up: in an ad, in the records around it, and then in the other ad of the match."""
+    """Where names are looked up: in an ad, in the records around it, then in the other ad of the match."""
 
     __slots__ = ("ad", "target")
 
@@ -236,7 +239,8 @@ class Evaluation:
             return UNDEFINED if base is UNDEFINED else ERROR
         if key in tree.SCOPE_NAMES:
             return self._name(tree.Name(key), scope.inside(base))
-        if not base.lookup(key) and key != "currenttime":
+        # MY.Name and TARGET.Name do not look in the other ad.
+        if not (base.lookup(key) or Scope(base, None).find(key) or key == "currenttime"):
             return UNDEFINED
         return self._attribute(key, scope.inside(base))
 

@@ -9,7 +9,7 @@ from dagman.language.classad.values import ERROR, MAX_LENGTH, SMALLEST_INTEGER, 
 
 MAX_NESTING = 150
 KEYWORDS: dict[str, Scalar] = {"true": True, "false": False, "undefined": UNDEFINED, "error": ERROR}
-WORD_OPERATORS = ("is", "isnt")
+WORD_OPERATORS = {"is": "=?=", "isnt": "=!="}
 
 _LOOSEST_FIRST = (
     "||",
@@ -90,7 +90,8 @@ class _Parser:
         while (level := self.precedence()) >= loosest:
             rest = []
             while self.precedence() == level:
-                rest.append((self.advance().text.lower(), self.binary(level + 1)))
+                operator = self.advance().text.lower()
+                rest.append((WORD_OPERATORS.get(operator, operator), self.binary(level + 1)))
             left = tree.Chain(left, rest)
         self.depth -= 1
         return left

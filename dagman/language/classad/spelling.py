@@ -52,6 +52,11 @@ def expression_of(value: object) -> Expr:
     raise TypeError(f"a ClassAd cannot hold a {type(value).__name__}")
 
 
+def string_in_ad_file(text: str) -> str:
+    """Backslashes stand as they are. Line breaks do not, because they would forge an attribute."""
+    return '"' + text.replace('"', '\\"').replace("\n", "\\n").replace("\r", "\\r") + '"'
+
+
 def _canonical(value: Scalar) -> str:
     if isinstance(value, str):
         return _quoted(value, '"')
@@ -65,8 +70,8 @@ def _canonical(value: Scalar) -> str:
 
 
 def _in_ad_file(value: Scalar) -> str:
-    if isinstance(value, str):  # a line break would forge an attribute
-        return '"' + value.replace('"', '\\"').replace("\n", "\\n").replace("\r", "\\r") + '"'
+    if isinstance(value, str):
+        return string_in_ad_file(value)
     if isinstance(value, float) and math.isfinite(value):
         text = f"{value:.16G}"
         return text if "." in text or "E" in text else text + ".0"

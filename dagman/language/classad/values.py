@@ -1,7 +1,7 @@
 """What an expression can evaluate to."""
 
 from enum import Enum
-from typing import TYPE_CHECKING, Final, TypeAlias
+from typing import TYPE_CHECKING, Final, TypeAlias, Union
 
 if TYPE_CHECKING:
     from dagman.language.classad.evaluator import Ad
@@ -22,7 +22,7 @@ UNDEFINED: Final = Special.UNDEFINED
 ERROR: Final = Special.ERROR
 
 Scalar: TypeAlias = bool | int | float | str | Special
-Value: TypeAlias = "Scalar | list[Value] | Ad"
+Value: TypeAlias = Union[Scalar, list["Value"], "Ad"]
 
 
 class LimitPassed(Exception):

@@ -1,0 +1,135 @@
+"""The job ad: what policy expressions, requirements and the job itself can know about a launch.
+
+The environment stays out of it, because it may hold secrets.
+"""
+
+import os
+import pwd
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+
+from dagman.backend import Launch
+from dagman.language.classad import Ad, ClassAdSyntaxError, literal, parse
+from dagman.language.classad.spelling import string_in_ad_file, unparse_for_ad_file
+from dagman.language.classad.words import join_words
+
+_UNIVERSES = {"scheduler": 7, "grid": 9, "java": 10, "parallel": 11, "local": 12, "vm": 13}
+_VANILLA = 5
+_RUNNING = "2"
+_UNSTATED_MEMORY = "ifthenelse(MemoryUsage =!= undefined,MemoryUsage,(ImageSize + 1023) / 1024)"
+_UNSTATED_DISK = "DiskUsage"
+
+_AT_SUBMISSION = {
+    "MyType": '"Job"',
+    "JobStatus": "1",
+    "NumJobStarts": "0",
+    "NumJobCompletions": "0",
+    "NumRestarts": "0",
+    "NumSystemHolds": "0",
+    "NumCkpts": "0",
+    "TotalSuspensions": "0",
+    "CumulativeSuspensionTime": "0",
+    "CommittedTime": "0",
+    "RemoteUserCpu": "0.0",
+    "RemoteSysCpu": "0.0",
+    "RemoteWallClockTime": "0.0",
+    "ExitBySignal": "false",
+    "ExitStatus": "0",
+    "ImageSize": "1",
+    "DiskUsage": "1",
+    "Requirements": "true",
+    "Rank": "0.0",
+}
+# The names of what `_own_values` gives, in its order.
+_OWN_NAMES = (
+    *("ClusterId", "ProcId", "DAGManJobId", "DAGNodeName", "QDate", "EnteredCurrentStatus"),
+    *("Cmd", "Args", "Arguments", "Iwd", "In", "Out", "Err", "UserLog", "JobUniverse", "JobPrio"),
+    *("RequestCpus", "RequestMemory", "RequestDisk", "RequestGPUs"),
+)
+
+
+def _user_name() -> str:
+    try:
+        return os.environ.get("USER") or pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # a container's user often has no name
+        return str(os.getuid())
+
+
+_AT_SUBMISSION["Owner"] = literal(_user_name())
+
+
+def job_attributes(launch: Launch) -> dict[str, str]:
+    """Every attribute as ClassAd text."""
+    own = zip(_OWN_NAMES, _own_values(launch, literal), strict=True)
+    stated = {name: str(value) for name, value in own if value is not None}
+    return _overlaid(_AT_SUBMISSION, stated, launch.job.attributes, launch.history)
+
+
+def job_ad(launch: Launch) -> Ad:
+    return Ad(job_attributes(launch))
+
+
+def ad_file_text(attributes: Mapping[str, str]) -> str:
+    """The `Name = value` lines of $_CONDOR_JOB_AD or $_CONDOR_MACHINE_AD."""
+    return "".join([_ad_file_line(name, text) for name, text in attributes.items()])
+
+
+def job_ad_text(launch: Launch) -> str:
+    """The job's ad as the running job reads it. Every job pays for this, so it fills in a ready template."""
+    job = launch.job
+    added = {**job.attributes, **launch.history}
+    template, names = _template(tuple(added), job.log is None, job.resources.gpus == 0)
+    text = template % _own_values(launch, string_in_ad_file)
+    return text + "".join([_ad_file_line(name, added[name]) for name in names])
+
+
+def _own_values(launch: Launch, quote: Callable[[str], str]) -> tuple[str | int | None, ...]:
+    job = launch.job
+    cpus, memory, disk, gpus = job.resources
+    queued_at = int(launch.queued_at)
+    return (
+        launch.cluster,
+        launch.process,
+        launch.dag_id,
+        quote(launch.node),
+        queued_at,
+        queued_at,
+        quote(job.executable),
+        quote(" ".join(job.arguments)),
+        quote(join_words(job.arguments)),
+        quote(job.folder),
+        quote(job.input) if job.input else '"/dev/null"',
+        quote(job.output) if job.output else '"/dev/null"',
+        quote(job.error) if job.error else '"/dev/null"',
+        None if job.log is None else quote(job.log),
+        _UNIVERSES.get(job.universe, _VANILLA),
+        job.priority,
+        cpus,
+        memory or _UNSTATED_MEMORY,
+        disk or _UNSTATED_DISK,
+        gpus or None,
+    )
+
+
+@lru_cache(maxsize=256)
+def _template(added: tuple[str, ...], no_log: bool, no_gpus: bool) -> tuple[str, list[str]]:
+    """A format for `_own_values` without the lines that `added` replaces, and which of `added` count."""
+    last_spelling = {name.lower(): name for name in added}
+    left_out = {*last_spelling, "userlog" if no_log else "", "requestgpus" if no_gpus else ""}
+    fixed = _AT_SUBMISSION | {"JobStatus": _RUNNING}
+    head = ad_file_text({name: text for name, text in fixed.items() if name.lower() not in left_out})
+    lines = ["%.0s" if name.lower() in left_out else f"{name} = %s\n" for name in _OWN_NAMES]
+    return head.replace("%", "%%") + "".join(lines), [*last_spelling.values()]
+
+
+@lru_cache(maxsize=1024)
+def _ad_file_line(name: str, text: str) -> str:
+    try:
+        return f"{name} = {unparse_for_ad_file(parse(text))}\n"
+    except ClassAdSyntaxError:
+        return f"{name} = error\n"
+
+
+def _overlaid(*layers: Mapping[str, str]) -> dict[str, str]:
+    """Later layers win, in whatever letter case they spell a name."""
+    return dict({name.lower(): (name, text) for layer in layers for name, text in layer.items()}.values())

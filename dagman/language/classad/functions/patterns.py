@@ -1,0 +1,90 @@
+"""Functions that take a regular expression."""
+
+import re
+
+from dagman.language.classad.functions.regex import Groups, Regex, compile_regex
+from dagman.language.classad.functions.stringlists import DELIMITERS, items_of
+from dagman.language.classad.functions.table import (
+    Site,
+    Unusable,
+    a_list,
+    a_string,
+    builtin,
+    check_length,
+    defined,
+)
+from dagman.language.classad.values import UNDEFINED, Value, from_bytes, to_bytes
+
+
+def _compiled(site: Site, pattern: Value, options: Value) -> Regex:
+    text = a_string(pattern)
+    site.evaluation.spend(len(text))
+    regex = compile_regex(to_bytes(text), a_string(options).lower())
+    if not regex:
+        raise Unusable
+    return regex
+
+
+def _found(site: Site, regex: Regex, text: Value) -> bool:
+    return regex.search(to_bytes(a_string(text)), site.evaluation.spend) is not None
+
+
+@builtin("regexp")
+def regexp(site: Site, pattern: Value, text: Value, options: Value = "") -> Value:
+    defined(pattern, text, options)
+    return _found(site, _compiled(site, pattern, options), text)
+
+
+@builtin("regexpMember")
+def regexp_member(site: Site, pattern: Value, items: Value, options: Value = "") -> Value:
+    defined(pattern, items, options)
+    regex = _compiled(site, pattern, options)
+    if any(_found(site, regex, item) for item in a_list(items) if item is not UNDEFINED):
+        return True
+    return UNDEFINED if UNDEFINED in a_list(items) else False
+
+
+@builtin("stringList_regexpMember")
+def regexp_string_list_member(
+    site: Site, pattern: Value, text: Value, delimiters: Value = DELIMITERS, options: Value = ""
+) -> Value:
+    regex, items = _compiled(site, pattern, options), items_of(site, text, delimiters)
+    return any(_found(site, regex, item) for item in items) if items else UNDEFINED
+
+
+def _enter_substitution(name: str, implied_options: str) -> None:
+    @builtin(name)
+    def substitute(site: Site, pattern: Value, text: Value, template: Value, options: Value = "") -> Value:
+        defined(pattern, text, template, options)
+        regex = _compiled(site, pattern, options)
+        chosen = implied_options or a_string(options).lower()
+        return _substituted(site, regex, to_bytes(a_string(text)), to_bytes(a_string(template)), chosen)
+
+
+_enter_substitution("regexps", "")
+_enter_substitution("replace", "f")
+_enter_substitution("replaceAll", "fg")
+
+
+def _substituted(site: Site, regex: Regex, text: bytes, template: bytes, options: str) -> str:
+    """The option f keeps the text around the matches, and g goes on after the first."""
+    result = bytearray()
+    kept = start = 0
+    while start <= len(text) and (groups := regex.search(text, site.evaluation.spend, start)):
+        begin, end = groups[:2]
+        if "f" in options:
+            result += text[kept:begin]
+        site.evaluation.spend(len(template))
+        for index, piece in enumerate(re.split(rb"\\(\d)", template)):
+            result += _group(text, groups, int(piece)) if index % 2 else piece
+            check_length(len(result))
+        kept, start = end, max(end, begin + 1)
+        if "g" not in options:
+            break
+    return from_bytes(bytes(result) + (text[kept:] if "f" in options else b""))
+
+
+def _group(text: bytes, groups: Groups, number: int) -> bytes:
+    if max(groups[2 * number :], default=-1) < 0:  # past the last group that matched
+        raise Unusable
+    return text[groups[2 * number] : groups[2 * number + 1]]

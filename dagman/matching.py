@@ -1,0 +1,320 @@
+"""Jobs against machines: whether one fits, how well, and what it is given there."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from dagman.backend import Launch
+from dagman.job import NOTHING, Job, Resources
+from dagman.jobad import job_ad
+from dagman.language import classad
+from dagman.language.classad import ERROR, UNDEFINED, Ad, ClassAdSyntaxError, Expr, Value, literal
+from dagman.language.classad.lexer import tokenize, unquoted
+from dagman.language.classad.spelling import expression_of, unparse_for_ad_file
+from dagman.language.classad.tree import attribute_reads
+from dagman.problems import DagmanError, printable
+
+# For each field of Resources: the machine's attribute, the submit command, and the unit.
+_RESOURCES = (
+    ("Cpus", "request_cpus", "CPUs"),
+    ("Memory", "request_memory", "MiB of memory"),
+    ("Disk", "request_disk", "KiB of disk"),
+    ("GPUs", "request_gpus", "GPUs"),
+)
+_SLOTLESS_UNIVERSES = ("local", "scheduler", "script", "data")
+_MEMORY_STEP_MIB = 128
+_DISK_STEP_KIB = 1024
+
+_SYSTEMS = {"Darwin": "macOS"}
+_ARCHITECTURES = {"x86_64": "X86_64", "amd64": "X86_64", "i386": "INTEL", "i686": "INTEL"}
+_DISTRIBUTIONS = {
+    "almalinux": "AlmaLinux",
+    "amzn": "AmazonLinux",
+    "centos": "CentOS",
+    "opensuse-leap": "openSUSE",
+    "rhel": "RedHat",
+    "scientific": "SL",
+    "sles": "SLES",
+}
+
+# A macro that is never closed matches to the end, so that it is scanned only once.
+_MACRO = (
+    r"(?s)\$\$\((?:\[(?P<expression>.*?)(?:\]|\Z)|(?P<name>[\w.]+)(?::(?P<default>[^)]*))?)(?P<end>\)|\Z)"
+)
+_BREAK = "\0"  # stands between the items of a list, none of which can hold it
+_SHOWN_LENGTH = 200
+_SHOWN_VALUES = 6
+
+
+class UnsettledMacro(DagmanError):
+    """A `$$()` or a request has no value on this machine. HTCondor holds such a job."""
+
+
+def machine_ad(
+    *,
+    name: str,
+    cpus: int,
+    memory_mib: int,
+    disk_kib: int,
+    gpus: int,
+    system: str,
+    machine: str,
+    extra: Mapping[str, str] = NOTHING,
+    os_release: Mapping[str, str] = NOTHING,
+) -> Ad:
+    """A whole machine. `system` and `machine` are as uname gives them, `os_release` is /etc/os-release, and
+    `extra` is ClassAd text that is laid over the rest."""
+    values: dict[str, object] = {
+        "MyType": "Machine",
+        "Name": f"slot1@{name}",
+        "Machine": name,
+        "OpSys": _SYSTEMS.get(system, system.upper()),
+        "Arch": _ARCHITECTURES.get(machine, machine),
+        "FileSystemDomain": name,
+        "UidDomain": name,
+        "HasFileTransfer": True,
+        "HasJobDeferral": True,
+        "HasSelfCheckpointTransfers": True,
+        "SlotID": 1,
+        "SlotType": "Partitionable",
+        "PartitionableSlot": True,
+        "DetectedCpus": cpus,
+        "DetectedMemory": memory_mib,
+        **_distribution(os_release),
+    }
+    for (attribute, _, _), amount in zip(_RESOURCES, (cpus, memory_mib, disk_kib, gpus), strict=True):
+        values |= dict.fromkeys((attribute, f"Total{attribute}", f"TotalSlot{attribute}"), amount)
+    return Ad({**{attribute: literal(value) for attribute, value in values.items()}, **extra})
+
+
+def _distribution(os_release: Mapping[str, str]) -> dict[str, object]:
+    if "ID" not in os_release:
+        return {}
+    name = _DISTRIBUTIONS.get(os_release["ID"], os_release["ID"].capitalize())
+    major, minor, *_ = (*map(int, re.findall(r"\d{1,9}", os_release.get("VERSION_ID", ""))), 0, 0)
+    return {
+        "OpSysName": name,
+        "OpSysShortName": name,
+        "OpSysLongName": os_release.get("PRETTY_NAME", name),
+        "OpSysAndVer": f"{name}{major or ''}",
+        "OpSysMajorVer": major,
+        "OpSysVer": major * 100 + minor,
+    }
+
+
+def mismatch(launch: Launch, machine: Ad, *, ignore_requirements: bool = False) -> str | None:
+    """Why the job can never run on this machine, and what to do about it; None if it can."""
+    job = launch.job
+    if job.universe not in _SLOTLESS_UNIVERSES:
+        try:
+            request = _request(launch, machine) if job.needs_match else job.resources
+        except UnsettledMacro as error:
+            return str(error)
+        if excess := _excess(request, machine):
+            return excess
+    if ignore_requirements or not _states(launch, "requirements"):
+        return None
+    return _failing_clause(job_ad(launch), machine)
+
+
+def rank(launch: Launch, machine: Ad) -> float:
+    """How much the job likes this machine: higher is better, and 0 where Rank is no number."""
+    value = job_ad(launch).evaluate("Rank", machine) if _states(launch, "rank") else 0
+    return float(value) if isinstance(value, (int, float)) and not math.isnan(value) else 0.0
+
+
+def settle(launch: Launch, machine: Ad) -> Launch:
+    """The launch as it runs on this machine, with its requests as numbers and every `$$()` replaced."""
+    job = launch.job
+    if not job.needs_match:
+        return launch
+    request = _request(launch, machine)
+    slot = slot_ad(machine, request)
+    # A job that is told $$(Memory) must be free to use it all. Its ad still says what it asked for.
+    granted = request._replace(memory_mib=_amount(slot, "Memory") if request.memory_mib else 0)
+    asked = {
+        f"Request{name}": str(amount)
+        for (name, _, _), amount in zip(_RESOURCES, request, strict=True)
+        if amount
+    }
+    settled = _Macros(job_ad(launch), slot).in_job(job)
+    settled.attributes = Ad({**settled.attributes, **asked}).texts()
+    settled.resources, settled.needs_match = granted, False
+    return replace(launch, job=settled)
+
+
+def slot_ad(machine: Ad, request: Resources) -> Ad:
+    """The part of a machine that a request is given. Memory and disk are rounded up as HTCondor does."""
+    slot = Ad({"DynamicSlot": "true", "PartitionableSlot": "undefined", "SlotType": '"Dynamic"'}, machine)
+    steps = (1, _MEMORY_STEP_MIB, _DISK_STEP_KIB, 0)
+    for (name, _, _), amount, step in zip(_RESOURCES, request, steps, strict=True):
+        rounded = max(1, math.ceil(amount / step)) * step if step else amount
+        share = max(amount, min(rounded, _amount(machine, name)))
+        slot.set(name, share)
+        slot.set(f"TotalSlot{name}", share)
+    return slot
+
+
+def _states(launch: Launch, key: str) -> bool:
+    return key in map(str.lower, launch.job.attributes) or key in map(str.lower, launch.history)
+
+
+def _amount(machine: Ad, name: str) -> int:
+    value = machine.evaluate(name)
+    return int(value) if isinstance(value, (int, float)) and math.isfinite(value) else 0
+
+
+def _request(launch: Launch, machine: Ad) -> Resources:
+    ad = job_ad(launch)
+    amounts = []
+    for (name, command, _), amount in zip(_RESOURCES, launch.job.resources, strict=True):
+        key = f"request{name.lower()}"
+        value = ad.evaluate(key, machine) if _states(launch, key) else amount
+        if not isinstance(value, (int, float)) or not 0 <= value < math.inf:
+            account = _account(ad.lookup(key) or expression_of(value), ad, machine)
+            raise UnsettledMacro(f"{command} must give a number, 0 or more, but {account}. Change {command}.")
+        amounts.append(math.ceil(value))
+    return Resources(*amounts)
+
+
+def _excess(request: Resources, machine: Ad) -> str | None:
+    for index, amount in enumerate(request):
+        name, command, unit = _RESOURCES[index]
+        if amount and amount > (most := _amount(machine, name)):
+            return (
+                f"the job asks for {amount:,} {unit if amount > 1 else unit.removesuffix('s')}, but "
+                f"{_machine_name(machine)} has {f'only {most:,}' if most else 'none'}. "
+                f"Lower {command}, or run it on a larger machine."
+            )
+    return None
+
+
+def _failing_clause(ad: Ad, machine: Ad) -> str | None:
+    requirements = ad.lookup("requirements")
+    if not requirements or classad.is_true(ad.evaluate("Requirements", machine)):
+        return None
+    clauses = classad.clauses(requirements)
+    failing = (clause for clause in clauses if not classad.is_true(classad.evaluate(clause, ad, machine)))
+    return (
+        f"its requirements do not match {_machine_name(machine)}: "
+        f"{_account(next(failing, requirements), ad, machine)}. "
+        "Change the requirements, or pass --ignore-requirements to run it anyway."
+    )
+
+
+def _account(expr: Expr, ad: Ad, machine: Ad) -> str:
+    """An expression, its value, and the values of the attributes that it reads."""
+
+    def told(part: Expr) -> str:
+        value = literal(classad.evaluate(part, ad, machine))
+        return f"{_shown(classad.unparse(part))} is {_shown(value)}"
+
+    reads = {classad.unparse(read).lower(): read for read in attribute_reads(expr) if read is not expr}
+    values = ", ".join(map(told, [*reads.values()][:_SHOWN_VALUES]))
+    return f"{told(expr)}, where {values}" if values else told(expr)
+
+
+def _machine_name(machine: Ad) -> str:
+    name = machine.evaluate("Machine")
+    return _shown(name) if isinstance(name, str) else "this machine"
+
+
+def _shown(text: str) -> str:
+    return printable(text if len(text) <= _SHOWN_LENGTH else text[:_SHOWN_LENGTH] + "...")
+
+
+class _Macros:
+    """Replaces `$$(Name)`, `$$(Name:default)` and `$$([expression])` for one job in one slot."""
+
+    def __init__(self, ad: Ad, slot: Ad) -> None:
+        self.ad, self.slot = ad, slot
+
+    def in_job(self, job: Job) -> Job:
+        transfer = job.transfer
+        return replace(
+            job,
+            executable=self.in_text(job.executable),
+            arguments=self.in_list(job.arguments, " ", r"\s+"),
+            folder=self.in_text(job.folder),
+            environment={name: self.in_text(value) for name, value in job.environment.items()},
+            input=job.input and self.in_text(job.input),
+            output=job.output and self.in_text(job.output),
+            error=job.error and self.in_text(job.error),
+            transfer=transfer._replace(
+                inputs=self.in_files(transfer.inputs),
+                outputs=transfer.outputs and self.in_files(transfer.outputs),
+                checkpoint_files=transfer.checkpoint_files and self.in_files(transfer.checkpoint_files),
+                remaps=tuple((self.in_text(old), self.in_text(new)) for old, new in transfer.remaps),
+                destination=transfer.destination and self.in_text(transfer.destination),
+            ),
+            container=job.container and job.container._replace(image=self.in_text(job.container.image)),
+            attributes={name: self.in_attribute(text) for name, text in job.attributes.items()},
+        )
+
+    def in_text(self, text: str) -> str:
+        return re.sub(_MACRO, self.value, text) if "$$(" in text else text
+
+    def in_files(self, files: Sequence[str]) -> tuple[str, ...]:
+        return self.in_list(files, ",", r"\s*,\s*")
+
+    def in_list(self, items: Sequence[str], separator: str, separators: str) -> tuple[str, ...]:
+        """HTCondor replaces first and splits afterwards, so a macro may span items, and give any number."""
+        empty = "\0\1\0"  # keeps an item that was empty from the start
+
+        def pieces(found: re.Match[str]) -> str:
+            return re.sub(separators, _BREAK, self.value(found, separator)) if found["end"] else found[0]
+
+        text = re.sub(_MACRO, pieces, _BREAK.join(item or empty for item in items))
+        return tuple("" if item == empty[1] else item for item in text.split(_BREAK) if item)
+
+    def in_attribute(self, text: str) -> str:
+        """A macro can only stand in a string there."""
+        if "$$(" not in text:
+            return text
+        tokens, written = tokenize(text), []
+        while (token := next(tokens)).kind != "end":
+            written.append(literal(self.in_text(unquoted(token))) if token.kind == "string" else token.text)
+        return classad.unparse(classad.parse(" ".join(written)))
+
+    def value(self, found: re.Match[str], separator: str = " ") -> str:
+        if not found["end"]:
+            return found[0]
+        if found["name"]:
+            return self.named(found["name"], found["default"] and found["default"].replace(_BREAK, separator))
+        return self.computed(found["expression"].replace(_BREAK, separator))
+
+    def named(self, name: str, default: str | None) -> str:
+        if name.upper() == "DOLLARDOLLAR":
+            return "$$"
+        value = self.slot.evaluate(name, self.ad)
+        if value is not UNDEFINED:
+            return _as_text(value)
+        if default is not None:
+            return default
+        name = _shown(name)
+        hint = (
+            f"Write $$([{name}]) for the job's own"
+            if name in self.ad
+            else f"Give a default, as in $$({name}:none)"
+        )
+        raise UnsettledMacro(
+            f"Cannot expand $$({name}): {_machine_name(self.slot)} has no such attribute. {hint}."
+        )
+
+    def computed(self, text: str) -> str:
+        start = f"Cannot expand $$ expression ([{_shown(text)}])"
+        try:
+            expr = classad.parse(text, submit_strings=True)
+        except ClassAdSyntaxError as error:
+            raise UnsettledMacro(f"{start}: {error.message}. Correct it in the submit file.") from None
+        value = classad.evaluate(expr, self.ad, self.slot)
+        if value is UNDEFINED or value is ERROR:
+            raise UnsettledMacro(
+                f"{start}: {_account(expr, self.ad, self.slot)}. Correct it in the submit file."
+            )
+        return _as_text(value)
+
+
+def _as_text(value: Value) -> str:
+    return value if isinstance(value, str) else unparse_for_ad_file(expression_of(value))
