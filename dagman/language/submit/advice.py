@@ -2,37 +2,48 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 
-from dagman.language.submit.catalogue import COMMANDS, Treatment, treatment
+from dagman.language.submit.catalogue import ALIASES, COMMANDS, Treatment, treatment
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.reading import Reading
-from dagman.language.submit.syntax import mentioned_names
+from dagman.language.submit.syntax import COMMENT_HINT, has_comment, mentioned_names
 from dagman.language.submit.templates import odd_default
 from dagman.problems import Problem, nearest
 
 _NAMES = [name for name in COMMANDS if "*" not in name]
 _SHORT_FORMS = {"out": "output", "err": "error", "in": "input", "exe": "executable", "cmd": "executable"}
 _BACKEND_PREFIX = "slurm_"
+_MOST_NAMES = 500  # finding a near spelling takes a millisecond
 
 
 def warnings(reading: Reading, context: NodeContext) -> Iterator[Problem]:
-    used = reading.mentions | mentioned_names(" ".join([*context.before.values(), *context.after.values()]))
-    for name, definition in reading.table.items():
-        text, place = definition.text, definition.place
-        if text and (odd := odd_default(text)):
-            message = f"{odd[:60]} stays as it is, as under HTCondor, because of a character in its default"
-            yield Problem(message, place, "Put the default in a macro: $(name:$(fallback)).", warning=True)
-        if name in used or name.startswith(("my.", _BACKEND_PREFIX)):
-            continue
-        treated = treatment(name)
-        if treated in (Treatment.RUN, Treatment.PASSED_ON):
-            continue
-        if text is not None and name not in COMMANDS and (meant := _meant(name, treated)):
-            message = f'"{name}" is not a submit command, and nothing uses it as a macro'
-            yield Problem(message, place, f'Did you mean "{meant}"?', warning=True)
-        elif treated and (text is not None or name in COMMANDS):
-            message = f'"{name}" has an effect only on an HTCondor pool'
-            yield Problem(message, place, "On any other backend the job runs without it.", warning=True)
+    used = mentioned_names(" ".join([*context.before.values(), *context.after.values()]))
+    used.update(*(description.mentions for description in reading.descriptions))
+    for name, definition in islice(reading.table.items(), _MOST_NAMES):
+        notes = list(_about_text(name, definition.text or ""))
+        if name not in used and not name.startswith(("my.", _BACKEND_PREFIX)):
+            notes += _about_name(name, is_in_file=definition.text is not None)
+        yield from (Problem(message, definition.place, hint, warning=True) for message, hint in notes)
+
+
+def _about_text(name: str, text: str) -> Iterator[tuple[str, str]]:
+    if odd := odd_default(text):
+        message = f"{odd[:60]} stays as it is, as under HTCondor, because of a character in its default"
+        yield message, "Put the default in a macro: $(name:$(fallback))."
+    if name in ALIASES and name != "shell" and has_comment(text):
+        yield f'the value of "{name}" includes the "#" and what follows it', COMMENT_HINT
+
+
+def _about_name(name: str, is_in_file: bool) -> Iterator[tuple[str, str]]:
+    """A node's variables often serve several descriptions, so one that this does not use is no mistake."""
+    treated = treatment(name)
+    if treated in (Treatment.RUN, Treatment.PASSED_ON):
+        return
+    if is_in_file and name not in COMMANDS and (meant := _meant(name, treated)):
+        yield f'"{name}" is not a submit command, and nothing uses it as a macro', f'Did you mean "{meant}"?'
+    elif treated and (is_in_file or name in COMMANDS):
+        yield f'"{name}" has an effect only on an HTCondor pool', "Anywhere else the job runs without it."
 
 
 @lru_cache(maxsize=1024)

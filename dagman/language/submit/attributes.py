@@ -33,7 +33,7 @@ _STRINGS = {"accounting_group": "AcctGroup", "accounting_group_user": "AcctGroup
 
 def attributes(draft: Draft) -> Mapping[str, str]:
     """Built from pieces, so that one attribute that varies does not have the others parsed again."""
-    ad = {**draft.part(_from_commands), **draft.part(_labels)}
+    ad = {**draft.part(from_commands), **draft.part(_labels)}
     if custom := draft.part(_custom_parts):
         spelled = {name.lower(): name for name in ad}
         for name, build in custom:
@@ -71,7 +71,7 @@ def _labels(draft: Draft) -> dict[str, str]:
     return {name: expressions.quoted(words.unquoted(text)) for name, text in labels.items() if text}
 
 
-def _from_commands(draft: Draft) -> dict[str, str]:
+def from_commands(draft: Draft) -> dict[str, str]:
     ad = {
         attribute: text
         for command, attribute in _EXPRESSIONS.items()
@@ -86,8 +86,8 @@ def _from_commands(draft: Draft) -> dict[str, str]:
 
 def _time(text: str) -> str:
     expression = expressions.canonical(text)
-    if not expressions.references(expression) and expressions.number(text) < 0:
-        raise BadValue(f'"{text[:60]}" is negative', "Give a number of seconds.")
+    if not expressions.references(expression):
+        expressions.seconds(text)
     return expression
 
 

@@ -118,6 +118,10 @@ COMMANDS = {
     **dict.fromkeys(_NO_EFFECT.split(), Treatment.NO_EFFECT),
     **dict.fromkeys(_REFUSED.split(), Treatment.REFUSED),
 }
+# A command may be spelled as its attribute, which is mostly its name without the underscores.
+_BY_ATTRIBUTE = {
+    name.replace("_", ""): treated for name, treated in COMMANDS.items() if treated != Treatment.RUN
+}
 _FAMILIES = [name for name in COMMANDS if "*" in name]
 
 
@@ -125,8 +129,8 @@ def treatment(name: str) -> Treatment | None:
     """What becomes of a lower-case name, or None if it is only a macro."""
     if name in ALIASES:
         return Treatment.RUN
-    if name in COMMANDS:
-        return COMMANDS[name]
+    if treated := COMMANDS.get(name) or _BY_ATTRIBUTE.get(name):
+        return treated
     for family in _FAMILIES:
         stem = family.strip("*")
         if stem in name if family[0] == "*" else name.startswith(stem):

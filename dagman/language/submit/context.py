@@ -11,6 +11,6 @@ class NodeContext(NamedTuple):
     cluster: int
     before: Mapping[str, str]  # set before the description is read
     after: Mapping[str, str]  # set after it, so these win
-    builtin: Callable[[str], str | None]  # asked only for names that nothing else defines
+    builtin: Callable[[str], str | None]  # asked for names that nothing else defines, as late as Job.commands
     environment: Mapping[str, str]  # the manager's; one object for a whole DAG
     seed: str  # the same seed and cluster give the same $RANDOM_* values

@@ -18,9 +18,10 @@ TransferMode = Literal["always", "if-needed"] | None
 class Form:
     """What the jobs of one table, folder and environment share."""
 
-    def __init__(self, table: Table, file: str, transfer_mode: TransferMode) -> None:
+    def __init__(self, table: Table, file: str, source: str, transfer_mode: TransferMode) -> None:
         self.table = table
         self.file = file
+        self.source = source
         self.transfer_mode = transfer_mode
         self.commands = _commands(table)
         # The parts that read nothing of a particular job, each with whether it waits for a match.
@@ -41,7 +42,7 @@ class Draft(Scope):
     __slots__ = ("form", "needs_match")
 
     def __init__(self, form: Form, context: NodeContext) -> None:
-        Scope.__init__(self, form.table, form.file, context)
+        Scope.__init__(self, form.table, form.source, context)
         self.form = form
         self.needs_match = False
 
@@ -89,7 +90,7 @@ class Draft(Scope):
     def fault(self, command: str, message: str, hint: str) -> InvalidInput:
         if definition := self.form.commands.get(command):
             return self.refusal(definition, BadValue(message, hint))
-        return InvalidInput(Problem(message, Place(self.file), hint))
+        return InvalidInput(Problem(message, Place(self.form.file), hint))
 
 
 class Lines(Mapping[str, str]):

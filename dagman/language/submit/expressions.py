@@ -68,6 +68,12 @@ def integer(text: str) -> int:
     return int(number(text))
 
 
+def seconds(text: str) -> float:
+    if (value := number(text)) < 0:
+        raise BadValue(f'"{text[:60]}" is negative', "Give a number of seconds.")
+    return value
+
+
 def is_integer(text: str) -> bool:
     return type(_evaluate(text)) is int
 

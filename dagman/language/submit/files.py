@@ -41,7 +41,7 @@ class SubmitFiles:
             plan = self._plan(source, context)
             if plan.queue is None:
                 return [plan.job(context)]
-            scope = Scope(plan.form.table, plan.form.file, context)
+            scope = Scope(plan.form.table, plan.form.source, context)
             return plan.jobs(queued_items(plan.queue, scope, outside), context)
         except InvalidInput:
             if outside.skipped_a_program:  # whose output may supply what is missing
@@ -50,18 +50,19 @@ class SubmitFiles:
 
     def _plan(self, source: str | Inline, context: NodeContext) -> Plan:
         sources = self._outside.sources
-        description = (
-            sources.load(source, context.folder) if isinstance(source, str) else sources.parse(source)
-        )
+        if isinstance(source, str):
+            name, description = source, sources.load(source, context.folder)
+        else:
+            name, description = source.file, sources.parse(source)
         key: tuple[Hashable, ...]
         key = (description, context.folder, id(context.environment), *context.before, None, *context.after)
         reading = None
         if not description.is_straight:
-            reading = Reading(description, context, self._outside)
+            reading = Reading(description, name, context, self._outside)
             key += (None, *reading.path)
         if plan := self._plans.get(key):
             return plan
-        reading = reading or Reading(description, context, self._outside)
+        reading = reading or Reading(description, name, context, self._outside)
         for problem in advice.warnings(reading, context):
             self._warn_once(problem)
         return remember(self._plans, key, Plan(reading, context, self._transfer))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from dagman.language.submit import expressions
 from dagman.language.submit.scope import Scope
-from dagman.language.submit.templates import BadValue, reference
+from dagman.language.submit.templates import BadValue, Endless, reference
 
 # Text, one printf conversion of a bounded width, and text.
 _FORMAT = re.compile(r"((?:[^%]|%%)*+)(%[-+ #0]{0,5}\d{0,3}(?:\.\d{0,3})?)[lh]{0,2}([a-zA-Z])((?:[^%]|%%)*+)")
@@ -19,9 +19,9 @@ def call(function: str, inside: str, scope: Scope) -> str:
         if function.startswith("F"):
             return _path_parts(function[1:].lower(), _named(inside, scope), scope.context.folder)
         return _FUNCTIONS[function](inside, scope)
+    except Endless:
+        raise
     except BadValue as error:
-        if error.message.startswith(("$", "macros")):
-            raise
         raise BadValue(f"${function}({inside[:60]}): {error.message}", error.hint) from None
 
 
@@ -33,8 +33,15 @@ def _named(word: str, scope: Scope) -> str:
     return "" if word.strip().lower() in scope.table else word.strip()
 
 
+def _expression(word: str, scope: Scope) -> str:
+    text = _named(word, scope)
+    if "(" in text or "currenttime" in text.lower():  # time() and random() differ from job to job
+        scope.varies = True
+    return text
+
+
 def _integer(word: str, scope: Scope) -> int:
-    return expressions.integer(_named(word, scope))
+    return expressions.integer(_expression(word, scope))
 
 
 def _environment(inside: str, scope: Scope) -> str:
@@ -71,20 +78,20 @@ def _int(inside: str, scope: Scope) -> str:
 
 def _real(inside: str, scope: Scope) -> str:
     word, pattern = _with_format(inside)
-    number = float(expressions.number(_named(word, scope)))
+    number = float(expressions.number(_expression(word, scope)))
     text = _printf(pattern or "%.16G", "feEgG", number)
     return f"{text}.0" if pattern and "." not in text and math.isfinite(number) else text
 
 
 def _string(inside: str, scope: Scope) -> str:
     word, pattern = _with_format(inside)
-    text = _named(word, scope)
+    text = _expression(word, scope)
     string = expressions.string(text)
     return _printf(pattern or "%s", "s", text if string is None else string)
 
 
 def _eval(inside: str, scope: Scope) -> str:
-    return expressions.shown(_named(inside, scope))
+    return expressions.shown(_expression(inside, scope))
 
 
 def _substring(inside: str, scope: Scope) -> str:

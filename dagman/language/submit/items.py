@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,24 +10,25 @@ from dagman.language.submit import expressions, limits
 from dagman.language.submit.reading import Outside
 from dagman.language.submit.scope import Scope
 from dagman.language.submit.sources import read_text
-from dagman.language.submit.syntax import BLANKS, Queue, logical_lines
+from dagman.language.submit.syntax import BLANKS, Queue, logical_lines, standard_name
 from dagman.language.submit.templates import BadValue
-from dagman.problems import InvalidInput, Problem
+from dagman.problems import Problem
 
 _KEYWORD = re.compile(r"(?:^|(?<=[\s,]))(in|from|matching)(?=[\s(\[]|$)", re.I)
 _NAME = re.compile(r"\+?[A-Za-z_][\w.]*", re.A)
 _KIND = re.compile(r"\s*(?:(files?|dirs?|any|table)(?=[\s(\[]))?\s*", re.I)
-_BOUND = r"\s*(-?[0-9]{1,18})?\s*"
-_SLICE = re.compile(rf"\[{_BOUND}(?::{_BOUND})?(?::{_BOUND})?\]\s*".replace(r"\s*", r"\s*+"))
+_BOUND = r"\s*+(-?[0-9]{1,18})?\s*+"
+_SLICE = re.compile(rf"\[{_BOUND}(?::{_BOUND})?(?::{_BOUND})?\]\s*")
 _ITEM = re.compile(r"[^, \t\n]+")
 _FIELD_GAP = re.compile(r"[ \t]*+,[ \t]*|[ \t]+")
+_COMMA = re.compile(",")
 _UNIT_SEPARATOR = "\x1f"
 
 
 class Items(NamedTuple):
     repeats: int  # jobs for each row
     names: tuple[str, ...] = ()
-    rows: Iterable[tuple[int, str]] = ((0, ""),)  # each with its place in the whole list
+    rows: Sequence[tuple[int, str]] = ((0, ""),)  # each with its place in the whole list
     separator: re.Pattern[str] = _FIELD_GAP
 
     def variables(self, row: str) -> dict[str, str]:
@@ -35,17 +36,18 @@ class Items(NamedTuple):
         if len(self.names) < 2:
             return dict.fromkeys(self.names, row)
         if _UNIT_SEPARATOR in row:
-            fields = [field.strip(BLANKS) for field in row.split(_UNIT_SEPARATOR)]
+            fields = row.split(_UNIT_SEPARATOR)
         else:
             fields = self.separator.split(row, len(self.names) - 1)
-        return dict.fromkeys(self.names, "") | dict(zip(self.names, fields, strict=False))
+        given = {name: field.strip(BLANKS) for name, field in zip(self.names, fields, strict=False)}
+        return dict.fromkeys(self.names, "") | given
 
 
 def queued_items(queue: Queue, scope: Scope, outside: Outside) -> Items:
     try:
         return _items(queue, scope, outside)
     except BadValue as error:
-        raise InvalidInput(Problem(error.message, queue.place, error.hint)) from None
+        raise error.at(queue.place) from None
 
 
 def _items(queue: Queue, scope: Scope, outside: Outside) -> Items:
@@ -68,7 +70,7 @@ def _items(queue: Queue, scope: Scope, outside: Outside) -> Items:
         return Items(1, names or ("item",))
     separator = _FIELD_GAP
     if kind == "table":
-        separator = re.compile(r"[ \t]*+,[ \t]*")
+        separator = _COMMA
         header = next(lines, "")
         names = names or _count_and_names(header)[1]
     if keyword != "from":
@@ -90,7 +92,7 @@ def _count_and_names(head: str) -> tuple[str, tuple[str, ...]]:
     for word in reversed(list(_ITEM.finditer(head))):
         if not _NAME.fullmatch(word[0]):
             break
-        names.append(f"my.{word[0][1:]}" if word[0][0] == "+" else word[0].lower())
+        names.append(standard_name(word[0]))
         end = word.start()
     return head[:end].strip(BLANKS), tuple(reversed(names))
 

@@ -5,13 +5,14 @@ from dataclasses import fields
 from typing import Any
 
 from dagman.job import Job
-from dagman.language.submit import attributes, policy, program, transfer
+from dagman.language.submit import attributes, limits, policy, program, transfer
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.definitions import Origin, declare
 from dagman.language.submit.draft import Draft, Form, Lines, TransferMode
 from dagman.language.submit.items import Items
 from dagman.language.submit.reading import Reading
-from dagman.problems import InvalidInput, Problem
+from dagman.language.submit.templates import BadValue
+from dagman.problems import InvalidInput, Place, Problem
 
 _PARTS: dict[str, Callable[[Draft], Any]] = {
     "executable": program.executable,
@@ -29,6 +30,7 @@ _PARTS: dict[str, Callable[[Draft], Any]] = {
     "policy": policy.policy,
     "supervision": policy.supervision,
 }
+_SAMPLE_CHARACTERS = 2 * limits.MACRO_CHARACTERS  # enough to foresee what the rest of a queue will cost
 _POSITIONS = {field.name: position for position, field in enumerate(fields(Job))}
 _DEFAULTS = [
     field.default_factory() if callable(field.default_factory) else field.default for field in fields(Job)
@@ -39,7 +41,7 @@ class Plan:
     """How to make the jobs of all the nodes that read a description alike and set the same names."""
 
     def __init__(self, reading: Reading, context: NodeContext, mode: TransferMode) -> None:
-        self.form = Form(reading.table, reading.file, mode)
+        self.form = Form(reading.table, reading.file, reading.source, mode)
         queue = reading.queue
         self.queue = queue if queue and queue.text not in ("", "1") else None  # None: just one job
         self._environment = context.environment  # plans are found by its id, which must stay taken
@@ -52,20 +54,31 @@ class Plan:
     def jobs(self, items: Items, context: NodeContext) -> list[Job]:
         assembler = self._assembler_for(items.names)
         jobs: list[Job] = []
+        effort, count = 0, len(items.rows) * items.repeats
         for row, text in items.rows:
             variables = items.variables(text)
             for step in range(items.repeats):
                 draft = Draft(assembler.form, context)
                 draft.process, draft.row, draft.step, draft.item = len(jobs), row, step, variables
                 jobs.append(assembler.job(draft))
+                effort += draft.effort
+                if effort > _SAMPLE_CHARACTERS and effort * count > limits.NODE_CHARACTERS * len(jobs):
+                    message = (
+                        f"the macros of these jobs come to more than {limits.NODE_CHARACTERS:,} characters"
+                    )
+                    raise BadValue(message, "Put long lists in files.").at(self._queue_place())
         return jobs
 
+    def _queue_place(self) -> Place:
+        assert self.queue
+        return self.queue.place
+
     def _assembler_for(self, names: tuple[str, ...]) -> "Assembler":
+        """The variables of `queue` may be commands, so they make a form of their own."""
         if names != self._with_items[0]:
-            assert self.queue
-            table = dict(self.form.table)
-            declare(table, names, Origin.QUEUE, self.queue.place)
-            self._with_items = (names, Assembler(Form(table, self.form.file, self.form.transfer_mode)))
+            form, table = self.form, dict(self.form.table)
+            declare(table, names, Origin.QUEUE, self._queue_place())
+            self._with_items = (names, Assembler(Form(table, form.file, form.source, form.transfer_mode)))
         return self._with_items[1]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from dagman.job import Policy, Resources, Supervision
 from dagman.language.submit import expressions, requests, words
-from dagman.language.submit.attributes import attributes
+from dagman.language.submit.attributes import attributes, from_commands
 from dagman.language.submit.draft import Draft
 from dagman.language.submit.templates import BadValue
 
@@ -56,12 +56,8 @@ def _memory_retries(draft: Draft) -> tuple[int, ...] | None:
 
 def _checks(draft: Draft) -> list[str]:
     """The expressions that the engine has to evaluate."""
-    commands = draft.form.commands
-    may_have_some = any(f"my.{name}" in draft.table for name in _CHECKS) or any(
-        name.startswith(("on_exit_", "periodic_", "noop_", "deferral_", "max_retries", "retry_", "success_"))
-        for name in commands
-    )
-    ad = draft.part(attributes) if may_have_some else {}
+    is_overridden = any(f"my.{name}" in draft.table for name in _CHECKS)
+    ad = draft.part(attributes if is_overridden else from_commands)
     return [text for name, text in ad.items() if text not in _CHECKS.get(name.lower(), (text,))]
 
 
@@ -79,23 +75,19 @@ def _reads_usage(checks: list[str], ad: Mapping[str, str]) -> bool:
 
 def supervision(draft: Draft) -> Supervision:
     checks = draft.part(_checks)
-    graces = [draft.read(command, _seconds) for command in ("job_max_vacate_time", "kill_sig_timeout")]
+    graces = [
+        draft.read(command, expressions.seconds) for command in ("job_max_vacate_time", "kill_sig_timeout")
+    ]
     return Supervision(
         kill_signal=draft.read("kill_sig", _signal) or draft.read("remove_kill_sig", _signal) or 15,
         kill_grace_seconds=next((grace for grace in graces if grace is not None), None),
-        execute_seconds=draft.read("allowed_execute_duration", _seconds),
-        job_seconds=draft.read("allowed_job_duration", _seconds),
+        execute_seconds=draft.read("allowed_execute_duration", expressions.seconds),
+        job_seconds=draft.read("allowed_job_duration", expressions.seconds),
         checkpoint_exit_code=draft.read("checkpoint_exit_code", expressions.integer),
         enforce_memory=draft.part(_memory_retries) is not None,
         report_usage=bool(checks) and _reads_usage(checks, draft.part(attributes)),
         expected_outputs=tuple(draft.read("dag_expected_outputs", words.quoted_words) or ()),
     )
-
-
-def _seconds(text: str) -> float:
-    if (seconds := expressions.number(text)) < 0:
-        raise BadValue(f'"{text[:60]}" is negative', "Give a number of seconds.")
-    return seconds
 
 
 def _signal(text: str) -> int:

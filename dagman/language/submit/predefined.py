@@ -22,7 +22,7 @@ _DISTRIBUTIONS = {
 
 class _Job(Protocol):
     context: NodeContext
-    file: str
+    source: str
     submitted_at: float
     process: int
     row: int
@@ -57,7 +57,7 @@ PREDEFINED: dict[str, Callable[[_Job], str]] = {
     "step": lambda job: str(job.step),
     "jobid": lambda job: f"{job.context.cluster}.{job.process}",
     "dollar": lambda _: "$",
-    "submit_file": lambda job: job.file,
+    "submit_file": lambda job: job.source,
     "submit_time": lambda job: str(int(job.submitted_at)),
     "year": _date("%Y"),
     "month": _date("%m"),

@@ -40,7 +40,8 @@ class Outside:
 
     def output_of(self, command: str, context: NodeContext, place: Place) -> str | None:
         """What a command line prints, or None if programs are not to be run."""
-        program = words.quoted_words(command)
+        line = command.strip()
+        program = words.quoted_words(line) if line.startswith('"') else line.split()
         if not program:
             raise BadValue("no program is named", 'Put a command before the "|".')
         if self.run_programs:
@@ -62,16 +63,17 @@ class _Branch:
 class Reading:
     """The definitions in force at `queue`, for one node."""
 
-    def __init__(self, description: Description, context: NodeContext, outside: Outside) -> None:
+    def __init__(self, description: Description, source: str, context: NodeContext, outside: Outside) -> None:
         self.file = description.file
+        self.source = source
         self.table: Table = {}
         self.queue: Queue | None = None
-        self.mentions = description.mentions
+        self.descriptions = [description]  # and those that it includes
         # Readings of one description with equal paths have equal tables.
         self.path: list[Hashable] = []
         self._outside = outside
-        self._scope = Scope(self.table, self.file, context)
-        self._includes = self._copied = 0
+        self._scope = Scope(self.table, source, context)
+        self._includes = self._included_lines = self._copied = 0
         declare(self.table, context.before, Origin.BEFORE, Place(self.file))
         self._run([description])
         declare(self.table, context.after, Origin.AFTER, Place(self.file))
@@ -99,7 +101,8 @@ class Reading:
                     self._pass_over(statements if not branches else iter(()))
                     return
             except BadValue as error:
-                raise InvalidInput(Problem(error.message, statement.place, error.hint)) from None
+                assert statement.place
+                raise error.at(statement.place) from None
         if branches:
             raise InvalidInput(Problem('this "if" is never closed', branches[-1].place, 'Add "endif".'))
 
@@ -161,16 +164,22 @@ class Reading:
             raise BadValue(text or "the description refuses to run", "This message is the description's own.")
         if statement.keyword == "warning":
             self._outside.warn(Problem(text, statement.place, warning=True))
-            return
+        else:
+            self._include(text, statement, files)
+
+    def _include(self, target: str, statement: Directive, files: list[Description]) -> None:
         self._includes += 1
         if self._includes > limits.INCLUDES or len(files) > limits.INCLUDE_DEPTH:
             message = f"more than {limits.INCLUDES:,} includes, or more than {limits.INCLUDE_DEPTH} deep"
             circle = " -> ".join(one.file for one in files[:4])
             raise BadValue(message, f"Look for a file that includes itself: {circle} ...")
-        included = self._included(text, statement)
+        included = self._included(target, statement)
         self.path.append(included)
         if included:
-            self.mentions = self.mentions | included.mentions
+            self._included_lines += len(included.statements)
+            if self._included_lines > limits.LINES:
+                raise BadValue(f"more than {limits.LINES:,} lines are included", "Include each file once.")
+            self.descriptions.append(included)
             self._run([*files, included])
 
     def _included(self, target: str, statement: Directive) -> Description | None:

@@ -11,6 +11,7 @@ from dagman.language.submit.predefined import PREDEFINED
 from dagman.language.submit.templates import (
     BadValue,
     Call,
+    Endless,
     Reference,
     Template,
     compile_template,
@@ -19,9 +20,10 @@ from dagman.language.submit.templates import (
     too_deep,
     too_long,
 )
-from dagman.problems import InvalidInput, Place, Problem
+from dagman.problems import InvalidInput, Place
 
 _BEFORE, _AFTER = Origin.BEFORE, Origin.AFTER  # looking a member up costs as much as a short macro
+_STEP_CHARACTERS = 50
 
 
 class Scope:
@@ -34,24 +36,26 @@ class Scope:
         "_steps",
         "context",
         "draws",
-        "file",
+        "effort",
         "item",
         "process",
         "row",
+        "source",
         "step",
         "submitted_at",
         "table",
         "varies",
     )
 
-    def __init__(self, table: Table, file: str, context: NodeContext) -> None:
+    def __init__(self, table: Table, source: str, context: NodeContext) -> None:
         self.table = table
-        self.file = file
+        self.source = source  # the file, as the node names it
         self.context = context
         self.submitted_at = time.time()
         self.process = self.row = self.step = 0
         self.item: Mapping[str, str] = NOTHING  # the variables of `queue`
         self.varies = False
+        self.effort = 0  # what expanding has cost so far, in characters
 
     def value(self, definition: Definition) -> str:
         """The expanded text of a definition."""
@@ -63,9 +67,11 @@ class Scope:
         self._open = [definition]
         self._characters = self._steps = self._depth = self.draws = 0
         try:
-            return self._render(definition.template or _template(definition, text))
+            text = self._render(definition.template or _template(definition, text))
         except BadValue as error:
             raise self.refusal(self._open[-1], error) from None
+        self.effort += self._characters + self._steps * _STEP_CHARACTERS
+        return text
 
     def expand(self, text: str, place: Place) -> str:
         """Expand a text that defines nothing, such as a condition."""
@@ -80,10 +86,9 @@ class Scope:
         return source[definition.name]
 
     def refusal(self, definition: Definition, error: BadValue) -> InvalidInput:
-        message = error.message
         if definition.origin in (_BEFORE, _AFTER):
-            message += f" (the node sets {definition.name} = {self.raw(definition)[:100]})"
-        return InvalidInput(Problem(message, definition.place, error.hint))
+            error = BadValue(f"{error.message} (the node sets {definition.name}, as with VARS)", error.hint)
+        return error.at(definition.place)
 
     def is_defined(self, name: str) -> bool:
         definition = self.table.get(name)
@@ -97,7 +102,7 @@ class Scope:
             if self._open[-1].name.lower() != name:
                 circle = [one.name for one in self._open[self._open.index(definition) :]]
                 hint = "Give one of them a value that does not use the others."
-                raise BadValue(f"macros are defined in a circle: {' -> '.join([*circle, name])}", hint)
+                raise Endless(f"macros are defined in a circle: {' -> '.join([*circle, name])}", hint)
             definition = self._open[-1].hidden
         if definition is None:
             return self._automatic(name) or None

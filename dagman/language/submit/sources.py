@@ -126,8 +126,8 @@ def _checked(text: str, name: str) -> str:
         place = Place(name, text.count("\n", 0, position) + 1)
         message = "this is not plain text: it is binary, or was saved as UTF-16"
         raise InvalidInput(Problem(message, place, "Check the name, or save the file as UTF-8."))
-    if len(text) > limits.FILE_CHARACTERS:
-        message = f"this is longer than {limits.FILE_CHARACTERS:,} characters"
+    if len(text) > limits.FILE_CHARACTERS or text.count("\n") > limits.LINES:
+        message = f"this is longer than {limits.FILE_CHARACTERS:,} characters or {limits.LINES:,} lines"
         raise InvalidInput(Problem(message, Place(name), "Check the name, or share the work among nodes."))
     return text
 

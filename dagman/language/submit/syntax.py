@@ -7,6 +7,7 @@ from typing import NamedTuple
 from dagman.problems import Place, Problem, nearest
 
 BLANKS = " \t\r\n\f\v"
+COMMENT_HINT = 'A comment needs a line of its own: after a value, "#" is part of it.'
 
 _ASSIGNMENT = re.compile(r"([-+]?[\w.]+)[ \t]*(@?=)[ \t]*(.*)", re.ASCII | re.DOTALL)
 _KEYWORD = re.compile(r"(queue|if|elif|else[ \t]+if|else|endif)(?:[ \t]+|$)(.*)", re.I | re.DOTALL)
@@ -57,6 +58,11 @@ def mentioned_names(text: str) -> set[str]:
     return set(re.findall(r"[\w.]+", inside.lower()))
 
 
+def has_comment(text: str) -> bool:
+    """Whether a line seems to end in a comment, which this language does not have."""
+    return re.search(r"[ \t]#", text.rpartition('"')[2]) is not None
+
+
 def logical_lines(text: str, first_line: int = 1, *, comments: bool = True) -> Lines:
     """Trimmed lines that are not blank, with their numbers. A backslash at the end joins the next one."""
     pieces: list[str] = []
@@ -102,10 +108,14 @@ def _statement(line: str, place: Place, following: Lines) -> Statement:
 
 
 def _assignment(name: str, text: str, place: Place) -> Assignment:
+    return Assignment(standard_name(name), "" if name[0] == "-" else text, place)
+
+
+def standard_name(name: str) -> str:
+    """A name in lower case, or `my.Name` for an attribute."""
     if name[0] in "+-":
-        return Assignment(f"my.{name[1:]}", text if name[0] == "+" else "", place)
-    lower = name.lower()
-    return Assignment(f"my.{name[3:]}" if lower.startswith("my.") else lower, text, place)
+        return f"my.{name[1:]}"
+    return f"my.{name[3:]}" if name[:3].lower() == "my." else name.lower()
 
 
 def _queue(text: str, place: Place, following: Lines) -> Statement:

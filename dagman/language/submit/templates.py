@@ -5,14 +5,24 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dagman.language.submit import limits
+from dagman.language.submit.syntax import COMMENT_HINT, has_comment
+from dagman.problems import InvalidInput, Place, Problem
 
 
 class BadValue(Exception):
-    """A text cannot be used. Whoever knows where it was written makes a `Problem` of this."""
+    """A text cannot be used. Whoever knows where it was written calls `at`."""
 
     def __init__(self, message: str, hint: str) -> None:
         super().__init__(message)
         self.message, self.hint = message, hint
+
+    def at(self, place: Place) -> InvalidInput:
+        hint = f"{self.hint} {COMMENT_HINT}" if has_comment(place.text) else self.hint
+        return InvalidInput(Problem(self.message, place, hint))
+
+
+class Endless(BadValue):
+    """An expansion would not end, or passes a limit."""
 
 
 class Reference(NamedTuple):
@@ -38,6 +48,7 @@ _NAME = r"[A-Za-z0-9_./]*"
 _DEFAULT = r"(?:[A-Za-z0-9_./$ ,\\:]|\([^()]*\))*+"
 _INSIDE = re.compile(rf"({_NAME})(?::({_DEFAULT}))?")
 _NAME_AND_COLON = re.compile(rf"{_NAME}:")
+_PLAIN_REFERENCE = re.compile(rf"(?<!\$)\$\((?={_INSIDE.pattern}(\)))")
 _ODD_DEFAULT = re.compile(rf"(?<!\$)\$(?:ENV)?\({_NAME}:{_DEFAULT}[^()][^()]*\)")
 _CACHED_LENGTH = 2_000
 
@@ -99,8 +110,10 @@ def reference(inside: str) -> Reference | None:
 
 def name_before_default(inside: Template) -> str | None:
     """The name in `$(name:...)`, whose default need not be expanded if the name has a value."""
-    found = _NAME_AND_COLON.match(inside[0]) if isinstance(inside[0], str) else None
-    return found[0][:-1].lower() if found else None
+    if not (isinstance(inside[0], str) and _NAME_AND_COLON.match(inside[0])):
+        return None
+    target = reference("".join(piece for piece in inside if isinstance(piece, str)))
+    return target.name if target else None
 
 
 def odd_default(text: str) -> str | None:
@@ -112,25 +125,24 @@ def odd_default(text: str) -> str | None:
 def with_earlier_value(name: str, text: str, earlier: str) -> str:
     """A new definition of `name`, in which its own name stands for the text that it had."""
 
-    size = len(text)
-
-    def replace(found: re.Match[str]) -> str:
-        nonlocal size
-        size += len(earlier)
-        if size > limits.MACRO_CHARACTERS:
-            raise too_long()
-        return earlier or found[1] or ""
-
-    return re.sub(rf"(?<!\$)\$\({re.escape(name)}(?::({_DEFAULT}))?\)", replace, text, flags=re.I)
-
-
-def too_deep() -> BadValue:
-    return BadValue(f"macros are nested more than {limits.MACRO_DEPTH} deep", "Define them in fewer steps.")
+    pieces: list[str] = []
+    end = 0
+    for found in _PLAIN_REFERENCE.finditer(text):
+        if found.start() >= end and found[1].lower() == name.lower():
+            pieces += [text[end : found.start()], earlier or found[2] or ""]
+            end = found.end(3)
+    if len(text) + len(earlier) * len(pieces) // 2 > limits.MACRO_CHARACTERS:
+        raise too_long()
+    return "".join([*pieces, text[end:]])
 
 
-def too_long() -> BadValue:
+def too_deep() -> Endless:
+    return Endless(f"macros are nested more than {limits.MACRO_DEPTH} deep", "Define them in fewer steps.")
+
+
+def too_long() -> Endless:
     message = (
         f"macros expand without end: past {limits.MACRO_CHARACTERS:,} characters "
         f"or {limits.MACRO_STEPS:,} references"
     )
-    return BadValue(message, "Look for macros that each repeat the one before.")
+    return Endless(message, "Look for macros that each repeat the one before.")

@@ -8,7 +8,7 @@ from dagman.language.submit.templates import BadValue
 _LATE = r"\$\$\((?:\[(?:(?!\$\$\().)*?\]|[^()]*)\)"
 _BLANK = r" \t\r\n"
 _OLD_WORD = re.compile(rf"(?:{_LATE}|[^{_BLANK}])+")
-_NEW_TOKEN = re.compile(rf"({_LATE}|[^{_BLANK}'])|'((?:{_LATE}|''|[^'])*+)'|([{_BLANK}]+)|'")
+_NEW_TOKEN = re.compile(rf"({_LATE}|[^{_BLANK}'$]+|\$)|'((?:{_LATE}|''|[^'])*+)'|([{_BLANK}]+)|'")
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 _LIST_ITEM = re.compile(rf"(?:{_LATE}|[^,\n])+")
 _OLD_ENTRY = re.compile(rf"(?:{_LATE}|[^;\n])+")
@@ -80,9 +80,6 @@ def remaps(text: str) -> tuple[tuple[str, str], ...]:
             name, target = (re.sub(r"\\([;=\\])", r"\1", side.strip(BLANKS)) for side in found.groups())
             if name and target:
                 pairs.append((name, target))
-        elif entry.strip(BLANKS):
-            hint = 'Write "name = new name", with semicolons between pairs.'
-            raise BadValue(f'"{entry.strip(BLANKS)[:60]}" is not a pair of names', hint)
     return tuple(pairs)
 
 
