@@ -16,11 +16,13 @@ from dagman.language.classad.words import join_words
 _UNIVERSES = {"scheduler": 7, "grid": 9, "java": 10, "parallel": 11, "local": 12, "vm": 13}
 _VANILLA = 5
 _RUNNING = "2"
-_UNSTATED_MEMORY = "ifthenelse(MemoryUsage =!= undefined,MemoryUsage,(ImageSize + 1023) / 1024)"
-_UNSTATED_DISK = "DiskUsage"
+# What HTCondor puts in the ad of a job that does not say.
+UNSTATED_MEMORY_MIB = 128
+UNSTATED_DISK_KIB = 1024 * 1024
 
 _AT_SUBMISSION = {
     "MyType": '"Job"',
+    "TargetType": '"Machine"',
     "JobStatus": "1",
     "NumJobStarts": "0",
     "NumJobCompletions": "0",
@@ -35,6 +37,7 @@ _AT_SUBMISSION = {
     "RemoteWallClockTime": "0.0",
     "ExitBySignal": "false",
     "ExitStatus": "0",
+    "ExecutableSize": "1",
     "ImageSize": "1",
     "DiskUsage": "1",
     "Requirements": "true",
@@ -105,8 +108,8 @@ def _own_values(launch: Launch, quote: Callable[[str], str]) -> tuple[str | int 
         _UNIVERSES.get(job.universe, _VANILLA),
         job.priority,
         cpus,
-        memory or _UNSTATED_MEMORY,
-        disk or _UNSTATED_DISK,
+        memory or UNSTATED_MEMORY_MIB,
+        disk or UNSTATED_DISK_KIB,
         gpus or None,
     )
 

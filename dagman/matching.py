@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from dagman.backend import Launch
 from dagman.job import NOTHING, Job, Resources
-from dagman.jobad import job_ad
+from dagman.jobad import UNSTATED_DISK_KIB, UNSTATED_MEMORY_MIB, job_ad
 from dagman.language import classad
-from dagman.language.classad import ERROR, UNDEFINED, Ad, ClassAdSyntaxError, Expr, Value, literal
+from dagman.language.classad import ERROR, UNDEFINED, Ad, ClassAdSyntaxError, Expr, literal
 from dagman.language.classad.lexer import tokenize, unquoted
-from dagman.language.classad.spelling import expression_of, unparse_for_ad_file
+from dagman.language.classad.spelling import expression_of, unparse_for_ad_file, unparse_for_string
 from dagman.language.classad.tree import attribute_reads
 from dagman.problems import DagmanError, printable
 
@@ -43,6 +43,7 @@ _MACRO = (
     r"(?s)\$\$\((?:\[(?P<expression>.*?)(?:\]|\Z)|(?P<name>[\w.]+)(?::(?P<default>[^)]*))?)(?P<end>\)|\Z)"
 )
 _BREAK = "\0"  # stands between the items of a list, none of which can hold it
+_EMPTY = "\ud800"  # stands for an item that was empty from the start; no file can hold it
 _SHOWN_LENGTH = 200
 _SHOWN_VALUES = 6
 
@@ -147,10 +148,13 @@ def settle(launch: Launch, machine: Ad) -> Launch:
 def slot_ad(machine: Ad, request: Resources) -> Ad:
     """The part of a machine that a request is given. Memory and disk are rounded up as HTCondor does."""
     slot = Ad({"DynamicSlot": "true", "PartitionableSlot": "undefined", "SlotType": '"Dynamic"'}, machine)
-    steps = (1, _MEMORY_STEP_MIB, _DISK_STEP_KIB, 0)
-    for (name, _, _), amount, step in zip(_RESOURCES, request, steps, strict=True):
-        rounded = max(1, math.ceil(amount / step)) * step if step else amount
-        share = max(amount, min(rounded, _amount(machine, name)))
+    rounded = request._replace(
+        memory_mib=math.ceil((request.memory_mib or UNSTATED_MEMORY_MIB) / _MEMORY_STEP_MIB)
+        * _MEMORY_STEP_MIB,
+        disk_kib=math.ceil((request.disk_kib or UNSTATED_DISK_KIB) / _DISK_STEP_KIB) * _DISK_STEP_KIB,
+    )
+    for (name, _, _), asked, offered in zip(_RESOURCES, request, rounded, strict=True):
+        share = max(asked, min(offered, _amount(machine, name)))
         slot.set(name, share)
         slot.set(f"TotalSlot{name}", share)
     return slot
@@ -260,13 +264,12 @@ class _Macros:
 
     def in_list(self, items: Sequence[str], separator: str, separators: str) -> tuple[str, ...]:
         """HTCondor replaces first and splits afterwards, so a macro may span items, and give any number."""
-        empty = "\0\1\0"  # keeps an item that was empty from the start
 
         def pieces(found: re.Match[str]) -> str:
             return re.sub(separators, _BREAK, self.value(found, separator)) if found["end"] else found[0]
 
-        text = re.sub(_MACRO, pieces, _BREAK.join(item or empty for item in items))
-        return tuple("" if item == empty[1] else item for item in text.split(_BREAK) if item)
+        text = re.sub(_MACRO, pieces, _BREAK.join(item or _EMPTY for item in items))
+        return tuple("" if item == _EMPTY else item for item in text.split(_BREAK) if item)
 
     def in_attribute(self, text: str) -> str:
         """A macro can only stand in a string there."""
@@ -289,7 +292,7 @@ class _Macros:
             return "$$"
         value = self.slot.evaluate(name, self.ad)
         if value is not UNDEFINED:
-            return _as_text(value)
+            return value if isinstance(value, str) else unparse_for_ad_file(expression_of(value))
         if default is not None:
             return default
         name = _shown(name)
@@ -313,8 +316,4 @@ class _Macros:
             raise UnsettledMacro(
                 f"{start}: {_account(expr, self.ad, self.slot)}. Correct it in the submit file."
             )
-        return _as_text(value)
-
-
-def _as_text(value: Value) -> str:
-    return value if isinstance(value, str) else unparse_for_ad_file(expression_of(value))
+        return value if isinstance(value, str) else unparse_for_string(expression_of(value))

@@ -62,7 +62,8 @@ class Ad:
         return {name: source if isinstance(source, str) else unparse(source) for name, source in entries}
 
     def as_record(self) -> tree.RecordOf:
-        entries = self._all_entries().items()
+        """In the order in which HTCondor writes one: short names first."""
+        entries = sorted(self._all_entries().items(), key=lambda entry: (len(entry[0]), entry[0]))
         return tree.RecordOf({key: (name, _parsed(source)) for key, (name, source) in entries})
 
     def lookup(self, key: str) -> Expr | None:
@@ -102,12 +103,13 @@ def evaluate(
 
 
 class Scope:
-    """Where names are looked up: in an ad, in the records around it, then in the other ad of the match."""
+    """Where names are looked up: in an ad, then the other ad; or in a record, then those around it."""
 
-    __slots__ = ("ad", "target")
+    __slots__ = ("ad", "fallback", "target")
 
     def __init__(self, ad: Ad, target: Ad | None) -> None:
         self.ad, self.target = ad, target
+        self.fallback = None if ad.enclosure else target
 
     def outermost(self) -> Ad:
         ad = self.ad
@@ -127,8 +129,8 @@ class Scope:
             if expr := scope.ad.lookup(key):
                 return expr, scope
             scope = scope.ad.enclosure
-        if self.target and (expr := self.target.lookup(key)):
-            return expr, self.inside(self.target)
+        if self.fallback and (expr := self.fallback.lookup(key)):
+            return expr, self.inside(self.fallback)
         return None
 
     def named_ad(self, key: str) -> Ad | None:
@@ -161,6 +163,13 @@ class Evaluation:
 
     def spend_on_text(self, length: int) -> None:
         self.spend(length // _CHARACTERS_PER_STEP)
+
+    def whole_value(self, expr: Expr, scope: Scope) -> Value:
+        """A value that may be written out. An ad is cheap to name, so its text is paid for here."""
+        value = self.value(expr, scope)
+        if isinstance(value, Ad):
+            self.spend(len(unparse(value.as_record())) // 4)
+        return value
 
     def value(self, expr: Expr, scope: Scope) -> Value:
         self._steps_left -= 1
@@ -218,13 +227,10 @@ class Evaluation:
 
     def _conditional(self, expr: tree.Conditional, scope: Scope) -> Value:
         for condition, result in expr.arms:
-            value = self.value(condition, scope)
-            if result is None:
-                if value is not UNDEFINED:
-                    return value
-            elif isinstance(holds := truth(value), Special):
+            holds = truth(self.value(condition, scope))
+            if isinstance(holds, Special):
                 return holds
-            elif holds:
+            if holds:
                 return self.value(result, scope)
         return self.value(expr.otherwise, scope)
 
@@ -240,7 +246,7 @@ class Evaluation:
         if key in tree.SCOPE_NAMES:
             return self._name(tree.Name(key), scope.inside(base))
         # MY.Name and TARGET.Name do not look in the other ad.
-        if not (base.lookup(key) or Scope(base, None).find(key) or key == "currenttime"):
+        if not Scope(base, None).find(key) and key != "currenttime":
             return UNDEFINED
         return self._attribute(key, scope.inside(base))
 
@@ -260,7 +266,7 @@ class Evaluation:
         return _builtins()(self, expr, scope)
 
     def _list(self, expr: tree.ListOf, scope: Scope) -> Value:
-        return [self.value(item, scope) for item in expr.items]
+        return [self.whole_value(item, scope) for item in expr.items]
 
     def _record(self, expr: tree.RecordOf, scope: Scope) -> Value:
         self.spend(len(expr.entries))

@@ -17,7 +17,7 @@ _TOKEN = r"""(?:\s++|//[^\n]*+|/\*.*?\*/)*+(?:
   | (?P<string>%s)
   | (?P<quoted_name>'(?:[^'\\]++|\\.)*+')
   | (?P<unclosed>["']|/\*)
-  | (?P<symbol>=[?!]=|>>>|<<|>>|[<>=!]=|&&|\|\||\?:|.)
+  | (?P<symbol>=[?!]=|>>>|<<|>>|[<>=!]=|&&|\|\||\?\s*+:|.)
   | (?P<end>\Z))"""
 _ESCAPED = {b"a": b"\a", b"b": b"\b", b"f": b"\f", b"n": b"\n", b"r": b"\r", b"t": b"\t", b"v": b"\v"}
 _SHOWN_LENGTH = 40
@@ -41,6 +41,8 @@ class Token(NamedTuple):
 
     def unexpected(self, wanted: str) -> ClassAdSyntaxError:
         found = "the end" if self.kind == "end" else f'"{printable(self.text[:_SHOWN_LENGTH])}"'
+        if self.kind == "symbol" and not self.text.isascii():  # such as a no-break space or a curly quote
+            found += f" (U+{ord(self.text):04X})"
         return ClassAdSyntaxError(f"expected {wanted}, but found {found}", self.offset)
 
 
@@ -54,7 +56,8 @@ def tokenize(text: str, submit_strings: bool = False) -> Iterator[Token]:
         if kind == "unclosed":
             what = "comment" if found[kind] == "/*" else "quote"
             raise ClassAdSyntaxError(f"this {what} is never closed", offset)
-        yield Token(kind, found[kind], offset)
+        spelled = found[kind]
+        yield Token(kind, "?:" if spelled[:1] == "?" and len(spelled) > 1 else spelled, offset)
 
 
 def unquoted(token: Token, submit_strings: bool = False) -> str:

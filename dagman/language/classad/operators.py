@@ -69,7 +69,7 @@ def _real_quotient(left: float, right: float) -> float:
     return left / right if right else left * math.copysign(math.inf, right)
 
 
-def _quotient(left: int, right: int) -> int:
+def quotient(left: int, right: int) -> int:
     """Rounded towards zero."""
     magnitude = abs(left) // abs(right)
     return magnitude if (left < 0) == (right < 0) else -magnitude
@@ -93,8 +93,8 @@ _ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
-    "/": _quotient,
-    "%": lambda left, right: left - right * _quotient(left, right),
+    "/": quotient,
+    "%": lambda left, right: left - right * quotient(left, right),
 }
 _ON_BITS: dict[str, Callable[[int, int], int]] = {
     "&": operator.and_,

@@ -71,14 +71,12 @@ class _Parser:
         return expr
 
     def expression(self) -> Expr:
-        arms: list[tuple[Expr, Expr | None]] = []
+        arms = []
         last = self.binary(0)
         while self.accept("?"):
-            result = None
-            if self.token.text != ":":
-                self.descend()
-                result = self.expression()
-                self.depth -= 1
+            self.descend()
+            result = self.expression()
+            self.depth -= 1
             self.expect(":")
             arms.append((last, result))
             last = self.binary(0)

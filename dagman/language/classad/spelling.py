@@ -129,7 +129,7 @@ def _layout(expr: Expr) -> list[Expr | str]:
                 pieces += [f" {operator} ", operand]
         case tree.Conditional():
             for condition, result in expr.arms:
-                pieces += [condition, " ? ", result, " : "] if result else [condition, " ? : "]
+                pieces += [condition, " ? ", result, " : "]
             pieces += [expr.otherwise]
         case tree.Call():
             pieces += [_name(expr.name), "(", *_with_commas(expr), ")"]

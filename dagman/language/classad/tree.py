@@ -65,15 +65,15 @@ class Chain(Expr):
 
 
 class Conditional(Expr):
-    """`a ? b : c ? d : e`. An arm with no result, `a ? : b`, gives its condition unless that is undefined."""
+    """`a ? b : c ? d : e`."""
 
     __slots__ = ("arms", "otherwise")
 
-    def __init__(self, arms: Sequence[tuple[Expr, Expr | None]], otherwise: Expr) -> None:
+    def __init__(self, arms: Sequence[tuple[Expr, Expr]], otherwise: Expr) -> None:
         self.arms, self.otherwise = arms, otherwise
 
     def parts(self) -> Iterable[Expr]:
-        return (*(part for arm in self.arms for part in arm if part), self.otherwise)
+        return (*(part for arm in self.arms for part in arm), self.otherwise)
 
 
 class Select(Expr):

@@ -88,9 +88,12 @@ def count_matches(site: Site, expr: Expr, contexts: Expr) -> Value:
 def _in_each(site: Site, expr: Expr, ads: list[Value]) -> list[Value]:
     if isinstance(expr, (tree.Name, tree.Select)):  # as in countMatches(RequireGPUs, AvailableGPUs)
         expr = _definition(site, expr)[0] or expr
-    return [
-        site.evaluation.value(expr, site.scope.inside(ad))
-        if isinstance(ad, Ad)
-        else (UNDEFINED if ad is UNDEFINED else ERROR)
-        for ad in ads
-    ]
+    return [_in_context(site, expr, ad) for ad in ads]
+
+
+def _in_context(site: Site, expr: Expr, ad: Value) -> Value:
+    if not isinstance(ad, Ad):
+        return UNDEFINED if ad is UNDEFINED else ERROR
+    scope = site.scope.inside(ad)
+    scope.fallback = scope.target
+    return site.evaluation.value(expr, scope)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 
 from dagman.language.classad.functions.table import Unusable, builtin
+from dagman.language.classad.operators import quotient
 from dagman.language.classad.values import ERROR, SMALLEST_INTEGER, UNDEFINED, Special, Value, truth, wrapped
 
 _LEADING_NUMBER = re.compile(
@@ -99,7 +100,7 @@ def _next_multiple(value: Value, step: Value) -> Value:
     if abs(size) <= 1e-8:
         return value
     if type(value) is int and type(step) is int:
-        return wrapped(-(-value // step) * step)
+        return wrapped(quotient(value + step - 1, step) * step)
     times = as_real(value) / size
     return (math.copysign(math.ceil(times), times) if math.isfinite(times) else times) * size
 

@@ -13,13 +13,19 @@ from dagman.language.classad.functions.table import (
     check_length,
     defined,
 )
-from dagman.language.classad.values import UNDEFINED, Value, from_bytes, to_bytes
+from dagman.language.classad.values import ERROR, UNDEFINED, Value, from_bytes, to_bytes
+
+_STEPS_PER_CHARACTER = 2  # of a pattern
+
+
+def _compiled_or_none(site: Site, pattern: Value, options: Value) -> Regex | None:
+    text = a_string(pattern)
+    site.evaluation.spend(len(text) * _STEPS_PER_CHARACTER)
+    return compile_regex(to_bytes(text), a_string(options).lower())
 
 
 def _compiled(site: Site, pattern: Value, options: Value) -> Regex:
-    text = a_string(pattern)
-    site.evaluation.spend(len(text))
-    regex = compile_regex(to_bytes(text), a_string(options).lower())
+    regex = _compiled_or_none(site, pattern, options)
     if not regex:
         raise Unusable
     return regex
@@ -38,8 +44,9 @@ def regexp(site: Site, pattern: Value, text: Value, options: Value = "") -> Valu
 @builtin("regexpMember")
 def regexp_member(site: Site, pattern: Value, items: Value, options: Value = "") -> Value:
     defined(pattern, items, options)
-    regex = _compiled(site, pattern, options)
-    if any(_found(site, regex, item) for item in a_list(items) if item is not UNDEFINED):
+    regex = _compiled_or_none(site, pattern, options)  # here alone, a faulty pattern just matches nothing
+    texts = (a_string(item) for item in a_list(items) if item is not UNDEFINED)
+    if any(regex and _found(site, regex, text) for text in texts):
         return True
     return UNDEFINED if UNDEFINED in a_list(items) else False
 
@@ -55,6 +62,8 @@ def regexp_string_list_member(
 def _enter_substitution(name: str, implied_options: str) -> None:
     @builtin(name)
     def substitute(site: Site, pattern: Value, text: Value, template: Value, options: Value = "") -> Value:
+        if ERROR in (pattern, text, template, options):
+            return ERROR
         defined(pattern, text, template, options)
         regex = _compiled(site, pattern, options)
         chosen = implied_options or a_string(options).lower()

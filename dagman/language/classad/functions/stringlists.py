@@ -66,7 +66,7 @@ def _enter_set_tests(infix: str, fold: bool) -> None:
     @builtin(f"stringList{infix}SubsetMatch")
     def subset(site: Site, part: Value, text: Value, delimiters: Value = DELIMITERS) -> Value:
         one, other, marks = _strings(part, text, delimiters, fold)
-        return set(items_of(site, one, marks)) <= set(items_of(site, other, marks))
+        return not one or set() < set(items_of(site, one, marks)) <= set(items_of(site, other, marks))
 
 
 _enter_set_tests("", fold=False)

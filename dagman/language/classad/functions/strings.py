@@ -3,6 +3,7 @@
 import pwd
 import re
 from collections.abc import Sequence
+from itertools import dropwhile
 
 from dagman.language.classad.functions.table import (
     Site,
@@ -33,7 +34,14 @@ def join(first: Value, *values: Value) -> Value:
         items = values[0]
     between = "" if separator is UNDEFINED else as_string(separator)
     present = [item for item in items if item is not UNDEFINED]
-    return UNDEFINED if items and not present else _joined(between, present)
+    if not present and (items or separator is UNDEFINED):
+        return UNDEFINED
+    return _joined(between, [*dropwhile(_is_empty, present)])
+
+
+def _is_empty(value: Value) -> bool:
+    """HTCondor writes no separator while it has written nothing else."""
+    return value == ""
 
 
 def _joined(separator: str, values: Sequence[Value]) -> str:
@@ -92,6 +100,8 @@ builtin("versionEQ")(lambda left, right: compare_versions(left, right) == 0)
 @builtin("version_in_range")
 def version_in_range(version: Value, lowest: Value, highest: Value) -> Value:
     defined(lowest, highest)
+    if version is UNDEFINED:
+        return ERROR
     above, below = compare_versions(version, lowest), compare_versions(version, highest)
     return above >= 0 >= below
 

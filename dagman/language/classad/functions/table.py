@@ -61,7 +61,7 @@ def call(evaluation: Evaluation, expr: tree.Call, scope: Scope) -> Value:
         return ERROR
     arguments: list[object] = [Site(evaluation, scope)] if entry.takes_site else []
     for argument in expr.arguments:
-        arguments.append(argument if entry.lazy else evaluation.value(argument, scope))
+        arguments.append(argument if entry.lazy else evaluation.whole_value(argument, scope))
     try:
         result = entry.function(*arguments)
     except Unusable as unusable:
