@@ -5,6 +5,7 @@ The environment stays out of it, because it may hold secrets.
 
 import os
 import pwd
+import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 
@@ -16,6 +17,8 @@ from dagman.language.classad.words import join_words
 _UNIVERSES = {"scheduler": 7, "grid": 9, "java": 10, "parallel": 11, "local": 12, "vm": 13}
 _VANILLA = 5
 _RUNNING = "2"
+# Plain integers and strings, which tend to differ from job to job, need no parsing.
+_SPELLED_ALIKE = re.compile(r'[1-9][0-9]{0,17}|"[^"\\\n\r]*"')
 # What HTCondor puts in the ad of a job that does not say.
 UNSTATED_MEMORY_MIB = 128
 UNSTATED_DISK_KIB = 1024 * 1024
@@ -125,12 +128,16 @@ def _template(added: tuple[str, ...], no_log: bool, no_gpus: bool) -> tuple[str,
     return head.replace("%", "%%") + "".join(lines), [*last_spelling.values()]
 
 
-@lru_cache(maxsize=1024)
 def _ad_file_line(name: str, text: str) -> str:
+    return f"{name} = {text if _SPELLED_ALIKE.fullmatch(text) else _respelled(text)}\n"
+
+
+@lru_cache(maxsize=1024)
+def _respelled(text: str) -> str:
     try:
-        return f"{name} = {unparse_for_ad_file(parse(text))}\n"
+        return unparse_for_ad_file(parse(text))
     except ClassAdSyntaxError:
-        return f"{name} = error\n"
+        return "error"
 
 
 def _overlaid(*layers: Mapping[str, str]) -> dict[str, str]:

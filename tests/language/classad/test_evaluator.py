@@ -80,6 +80,10 @@ def test_versions_are_in_the_order_of_the_manual():
         assert evaluate(parse(f'versionLT("{one}", "{other}")')) == (i < j)
 
 
+def test_an_everyday_pattern_on_a_long_text_stays_within_the_limit():
+    assert Ad({"a": 'regexp(".*memory.*limit.*", b)', "b": literal("memory " * 1000)}).evaluate("a") is False
+
+
 def test_the_counted_matcher_finds_what_re_finds():
     random = Random(1)
     atoms = ["a", "b", ".", "[ab]", "(a|bc)", "(b*)", "(?:ab?)", "(?>a+)"]

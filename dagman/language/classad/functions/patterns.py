@@ -12,8 +12,9 @@ from dagman.language.classad.functions.table import (
     builtin,
     check_length,
     defined,
+    sound,
 )
-from dagman.language.classad.values import ERROR, UNDEFINED, Value, from_bytes, to_bytes
+from dagman.language.classad.values import UNDEFINED, Value, from_bytes, to_bytes
 
 _STEPS_PER_CHARACTER = 2  # of a pattern
 
@@ -37,7 +38,7 @@ def _found(site: Site, regex: Regex, text: Value) -> bool:
 
 @builtin("regexp")
 def regexp(site: Site, pattern: Value, text: Value, options: Value = "") -> Value:
-    defined(pattern, text, options)
+    sound(pattern, text, options)
     return _found(site, _compiled(site, pattern, options), text)
 
 
@@ -62,9 +63,7 @@ def regexp_string_list_member(
 def _enter_substitution(name: str, implied_options: str) -> None:
     @builtin(name)
     def substitute(site: Site, pattern: Value, text: Value, template: Value, options: Value = "") -> Value:
-        if ERROR in (pattern, text, template, options):
-            return ERROR
-        defined(pattern, text, template, options)
+        sound(pattern, text, template, options)
         regex = _compiled(site, pattern, options)
         chosen = implied_options or a_string(options).lower()
         return _substituted(site, regex, to_bytes(a_string(text)), to_bytes(a_string(template)), chosen)

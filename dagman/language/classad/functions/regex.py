@@ -16,6 +16,8 @@ Spend: TypeAlias = Callable[[int], None]
 Node: TypeAlias = tuple[str, Any]
 Todo: TypeAlias = "tuple[Node, Todo] | None"  # what is left to match, as a linked list
 State: TypeAlias = tuple[Todo, int, Groups]
+# Loops that were tried at a position, by the identity of what follows, which the value keeps alive.
+Failures: TypeAlias = dict[tuple[int, int, int], Todo]
 
 _OPTIONS = {"i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
 # PCRE's spellings that `re` lacks, or reads otherwise.
@@ -39,6 +41,7 @@ _SPELLINGS = {
     b"(?<": b"(?P<",
 }
 _SPELLING = re.compile(rb"(?s)\\Q(.*?)(?:\\E|\Z)|\\.|\[:[a-z]++:\]|\(\?<(?![=!])")
+_OPEN_ENDED = 10**8  # turns of a loop: more than any string has bytes
 _WITHOUT_CHOICE = ("LITERAL", "NOT_LITERAL", "ANY", "IN", "AT")
 
 
@@ -60,12 +63,14 @@ def _respelled(found: re.Match[bytes]) -> bytes:
 class Regex:
     def __init__(self, parsed: Any) -> None:
         self._unmatched: Groups = (-1,) * (2 * parsed.state.groups)
+        self._refers_back = False
         self._program = _linked([("mark", 0), *self._nodes(parsed, parsed.state.flags), ("mark", 1)], None)
 
     def search(self, text: bytes, spend: Spend, start: int = 0) -> Groups | None:
         matcher = _Matcher(text, spend)
+        failed: Failures | None = None if self._refers_back else {}
         for position in range(start, len(text) + 1):
-            if end := matcher.run((self._program, position, self._unmatched)):
+            if end := matcher.run((self._program, position, self._unmatched), failed):
                 return end[2]
         return None
 
@@ -108,6 +113,7 @@ class Regex:
                 if shortest == longest:
                     return [("look", (self._nodes(body, flags), shortest, kind == "ASSERT"))]
             case "GROUPREF":
+                self._refers_back = True
                 return [("again", (parts, flags & re.IGNORECASE))]
             case "FAILURE":
                 return [("either", [])]
@@ -120,11 +126,24 @@ def _linked(nodes: Sequence[Node], rest: Todo) -> Todo:
     return rest
 
 
+def _tried_before(node: Node, rest: Todo, position: int, failed: Failures) -> bool:
+    """An open-ended loop that failed here fails again. Knowing so keeps .*a.*b linear."""
+    if node[0] != "repeat":
+        return False
+    body, fewest, most, _, last_position = node[1]
+    if fewest > 0 or most < _OPEN_ENDED or position == last_position:
+        return False
+    key = (id(body), id(rest), position)
+    known = key in failed
+    failed[key] = rest
+    return known
+
+
 class _Matcher:
     def __init__(self, text: bytes, spend: Spend) -> None:
         self.text, self.spend = text, spend
 
-    def run(self, first: State) -> State | None:
+    def run(self, first: State, failed: Failures | None = None) -> State | None:
         """The first state that has nothing left to match."""
         untried = [first]
         while untried:
@@ -132,7 +151,8 @@ class _Matcher:
             if todo is None:
                 return state
             self.spend(1)
-            untried += reversed([*self.successors(*todo, position, groups)])
+            if failed is None or not _tried_before(*todo, position, failed):
+                untried += reversed([*self.successors(*todo, position, groups)])
         return None
 
     def successors(self, node: Node, rest: Todo, position: int, groups: Groups) -> Iterator[State]:

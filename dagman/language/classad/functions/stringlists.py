@@ -2,7 +2,7 @@
 
 from dagman.language.classad.functions.lists import extreme
 from dagman.language.classad.functions.numbers import leading_number, whole
-from dagman.language.classad.functions.table import Site, a_string, builtin, defined
+from dagman.language.classad.functions.table import Site, a_string, builtin, defined, sound
 from dagman.language.classad.values import UNDEFINED, Value, from_bytes, to_bytes
 
 DELIMITERS = ", "
@@ -75,5 +75,5 @@ _enter_set_tests("I", fold=True)
 
 @builtin("stringListsIntersect")
 def intersect(site: Site, one: Value, other: Value, delimiters: Value = DELIMITERS) -> Value:
-    defined(one, other, delimiters)
+    sound(one, other, delimiters)
     return not set(items_of(site, one, delimiters)).isdisjoint(items_of(site, other, delimiters))

@@ -85,6 +85,13 @@ def defined(*values: Value) -> None:
         raise Unusable(UNDEFINED)
 
 
+def sound(*values: Value) -> None:
+    """As `defined`, but an error among them comes first."""
+    if any(value is ERROR for value in values):
+        raise Unusable
+    defined(*values)
+
+
 def a_string(value: Value) -> str:
     if not isinstance(value, str):
         raise Unusable
