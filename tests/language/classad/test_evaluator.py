@@ -42,7 +42,7 @@ def test_a_cycle_is_undefined_and_the_same_text_twice_is_no_cycle():
         ('eval("{0}")', "1", 2000),
         ("{0}", "1", 2000),
         ("size({{" + "MY," * 20_000 + "{0}}})", "1", 1),
-        ('regexp("(x+)+y", {0})', literal("x" * 60), 1),
+        (r'regexp("(x+)+\\1y", {0})', literal("x" * 60), 1),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -100,7 +100,7 @@ def _next_multiple(value: Value, step: Value) -> Value:
     if abs(size) <= 1e-8:
         return value
     if type(value) is int and type(step) is int:
-        return wrapped(quotient(value + step - 1, step) * step)
+        return wrapped(quotient(wrapped(value + step - 1), step) * step)
     times = as_real(value) / size
     return (math.copysign(math.ceil(times), times) if math.isfinite(times) else times) * size
 
