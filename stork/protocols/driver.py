@@ -43,6 +43,7 @@ class Info(NamedTuple):
     is_folder: bool = False
     md5: str | None = None
     mode: int | None = None  # permission bits
+    open_ended: bool = False  # of a download: a cut connection would look like its end
 
 
 FOLDER = Info(is_folder=True)
@@ -93,8 +94,8 @@ class Driver(ABC):
     def is_link(self, url: Url) -> bool:
         return False
 
-    def links_to_folders(self, folder: Url) -> Iterable[str]:
-        """The names that `entries` leaves out."""
+    def unlisted(self, folder: Url) -> Iterable[str]:
+        """What is left in a folder once its `entries` are deleted."""
         return ()
 
     def free_space(self, folder: Url) -> int | None:
@@ -171,6 +172,24 @@ class RenamingDriver(Driver):
 
     @abstractmethod
     def rename(self, old: Url, new: Url, replace: bool) -> None: ...
+
+    @abstractmethod
+    def make_folder(self, url: Url) -> None:
+        """Its parent exists. It is no error if another transfer has made it meanwhile."""
+
+    def make_folders(self, folder: Url) -> None:
+        for missing in self.missing_folders(folder)[1]:
+            self.make_folder(missing)
+
+    def missing_folders(self, folder: Url) -> tuple[Url, list[Url]]:
+        """The deepest folder that exists on the way to `folder`, and those to make below it."""
+        missing: list[Url] = []
+        while folder.name and not (found := self.find(folder)):
+            missing.insert(0, folder)
+            folder = folder.parent
+        if folder.name and found and not found.is_folder:
+            raise PermanentError(f"{folder.name} is a file, not a folder")
+        return folder, missing
 
     def upload(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> Upload:
         return RenamedUpload(self, url, tag)

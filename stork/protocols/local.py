@@ -51,7 +51,7 @@ class LocalDriver(RenamingDriver):
     def is_link(self, url: Url) -> bool:
         return os.path.islink(url.path.rstrip("/"))
 
-    def links_to_folders(self, folder: Url) -> list[str]:
+    def unlisted(self, folder: Url) -> list[str]:
         return os.listdir(folder.path)
 
     def read(self, url: Url, offset: int = 0, version: str | None = None) -> Download:
@@ -82,7 +82,7 @@ class LocalDriver(RenamingDriver):
         return _LocalUpload(self, url, tag)
 
     def write(self, url: Url, chunks: Chunks, offset: int, source: Info) -> None:
-        file = _create(url.path, offset, source)
+        file = self._create(url, offset, source)
         try:
             flushed = offset
             for chunk in chunks:
@@ -100,6 +100,20 @@ class LocalDriver(RenamingDriver):
         finally:
             os.close(file)
 
+    def _create(self, url: Url, offset: int, source: Info) -> int:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (0 if offset else os.O_TRUNC)
+        # A private file stays private and a program stays a program; the owner must be able to resume.
+        mode = 0o666 if source.mode is None else source.mode | 0o600
+        try:
+            return os.open(url.path, flags, mode)
+        except FileNotFoundError:
+            self.make_folders(url.parent)
+            return os.open(url.path, flags, mode)
+
+    def make_folder(self, url: Url) -> None:
+        with suppress(FileExistsError):
+            os.mkdir(url.path)
+
     def rename(self, old: Url, new: Url, replace: bool) -> None:
         if not replace and os.path.lexists(new.path):
             raise already_there()
@@ -115,10 +129,7 @@ class LocalDriver(RenamingDriver):
         os.rmdir(url.path)
 
     def free_space(self, folder: Url) -> int:
-        path = folder.path
-        while not os.path.exists(path):
-            path = os.path.dirname(path)
-        space = os.statvfs(path)
+        space = os.statvfs(self.missing_folders(folder)[0].path)
         return space.f_bavail * space.f_frsize
 
     def interrupt(self) -> None:
@@ -156,17 +167,6 @@ def sync(path: str) -> None:
         os.fsync(file)
     finally:
         os.close(file)
-
-
-def _create(path: str, offset: int, source: Info) -> int:
-    flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (0 if offset else os.O_TRUNC)
-    # A private file stays private and a program stays a program; the owner must be able to resume.
-    mode = 0o666 if source.mode is None else source.mode | 0o600
-    try:
-        return os.open(path, flags, mode)
-    except FileNotFoundError:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        return os.open(path, flags, mode)
 
 
 def _info(status: os.stat_result) -> Info:

@@ -87,7 +87,7 @@ def _remove(pool: Pool, url: Url, recursive: bool) -> None:
                     with suppress(NotFound):
                         driver.remove(folder.child(name))
         for folder, _ in reversed(folders):
-            for name in driver.links_to_folders(folder):
+            for name in driver.unlisted(folder):
                 driver.remove(folder.child(name))
             with suppress(NotFound):
                 driver.remove_folder(folder)

@@ -1,0 +1,154 @@
+"""SFTP version 3 requests and replies, many in flight at once.
+
+paramiko's own client takes a failure to send for the end of the file, drops the errors of pipelined
+writes, and costs a round trip for each request of a small file.
+"""
+
+import stat
+import struct
+from enum import IntEnum
+
+from stork.errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
+from stork.protocols.driver import FOLDER, Info
+from stork.protocols.net import Stream
+
+Field = bytes | int  # a string, or 32 bits
+
+_LARGEST_PACKET = 4 << 20
+_VERSION, _STATUS = 2, 101
+_OK, _END, _NO_SUCH_FILE = 0, 1, 2
+_LASTING = {3: "permission denied", 5: "not a valid name", 8: "the server does not support this"}
+_FULL = (14, 15)
+
+
+class Ask(IntEnum):
+    INIT = 1
+    OPEN = 3
+    CLOSE = 4
+    READ = 5
+    WRITE = 6
+    LSTAT = 7
+    FSTAT = 8
+    SETSTAT = 9
+    OPENDIR = 11
+    READDIR = 12
+    REMOVE = 13
+    MKDIR = 14
+    RMDIR = 15
+    STAT = 17
+    RENAME = 18
+    EXTENDED = 200
+
+
+class Failure(TransientError):
+    """The one code that stands for a full disk, a name that is taken, and all else."""
+
+
+def wide(number: int) -> tuple[int, int]:
+    """A 64-bit field."""
+    return divmod(number, 1 << 32)
+
+
+class Reply:
+    def __init__(self, kind: int, data: bytes) -> None:
+        self.kind = kind
+        self._data = data
+        self._at = 0
+
+    @property
+    def has_more(self) -> bool:
+        return self._at < len(self._data)
+
+    def number(self, width: int = 4) -> int:
+        return int.from_bytes(self._take(width))
+
+    def string(self) -> bytes:
+        return self._take(self.number())
+
+    def attributes(self) -> tuple[Info, bool]:
+        """A file's facts, and whether it is an ordinary file or folder."""
+        flags = self.number()
+        size = self.number(8) if flags & 1 else None
+        self._take(8 if flags & 2 else 0)  # the owner
+        mode = self.number() if flags & 4 else 0o666
+        modified = self.number(8) & 0xFFFFFFFF if flags & 8 else None
+        for _ in range(2 * self.number() if flags >> 31 else 0):
+            self.string()
+        if stat.S_ISDIR(mode):
+            return FOLDER, True
+        version = None if modified is None else f"{size} {modified}"
+        return Info(size, modified, version, mode=mode & 0o777), stat.S_IFMT(mode) in (0, stat.S_IFREG)
+
+    def _take(self, size: int) -> bytes:
+        start, self._at = self._at, self._at + size
+        if self._at > len(self._data):
+            raise TransientError("the server's answer is cut short")
+        return self._data[start : self._at]
+
+
+class Session:
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._unsent: list[bytes] = []
+        self._early: dict[int, Reply] = {}
+        self._unwanted: set[int] = set()
+        self._last_id = 2  # the first request's id stands where its version belongs
+        self.extensions: set[bytes] = set()
+
+    def greet(self) -> None:
+        self.ask(Ask.INIT)
+        self.flush()
+        size, kind, _ = struct.unpack(">IBI", self._stream.exactly(9))
+        if kind != _VERSION or size > _LARGEST_PACKET:
+            raise PermanentError("the server does not speak SFTP. Do your shell's start-up files print text?")
+        reply = Reply(kind, self._stream.exactly(size - 5))
+        while reply.has_more:
+            self.extensions.add(reply.string())
+            reply.string()
+
+    def ask(self, kind: Ask, *fields: Field) -> int:
+        """Queue a request, which goes out when any answer is awaited."""
+        self._last_id = (self._last_id + 1) & 0xFFFFFFFF
+        pieces: list[bytes] = []
+        for field in fields:
+            pieces += (field.to_bytes(4),) if isinstance(field, int) else (len(field).to_bytes(4), field)
+        self._unsent += (struct.pack(">IBI", 5 + sum(map(len, pieces)), kind, self._last_id), *pieces)
+        return self._last_id
+
+    def flush(self) -> None:
+        if self._unsent:
+            data, self._unsent = b"".join(self._unsent), []
+            self._stream.send(data)
+
+    def ignore(self, request: int) -> None:
+        if self._early.pop(request, None) is None:
+            self._unwanted.add(request)
+
+    def answer(self, request: int) -> Reply:
+        """Raises the server's refusal. The end of a file or folder is a reply with nothing in it."""
+        self.flush()
+        while request not in self._early:
+            size, kind, answered = struct.unpack(">IBI", self._stream.exactly(9))
+            if not 5 <= size <= _LARGEST_PACKET:
+                raise TransientError("the server's answer is not valid SFTP")
+            self._early[answered] = Reply(kind, self._stream.exactly(size - 5))
+            if answered in self._unwanted:
+                self._unwanted.remove(answered)
+                del self._early[answered]
+        reply = self._early.pop(request)
+        if reply.kind != _STATUS:
+            return reply
+        if (code := reply.number()) in (_OK, _END):
+            return Reply(_STATUS, b"")
+        raise _refusal(code, reply.string().decode(errors="replace")[:200] if reply.has_more else "")
+
+    def call(self, kind: Ask, *fields: Field) -> Reply:
+        return self.answer(self.ask(kind, *fields))
+
+
+def _refusal(code: int, message: str) -> TransferError:
+    if code == _NO_SUCH_FILE:
+        return NotFound()
+    if code in _LASTING:
+        return PermanentError(_LASTING[code])
+    return (NoSpace if code in _FULL else Failure)(f"the server answered: {message or code}")
