@@ -1,0 +1,121 @@
+"""The local pool: jobs run on this machine, under a worker that outlives the manager."""
+
+import sys
+import time
+from collections.abc import Sequence
+from functools import cached_property
+
+from backends.host_settings import gpu_ids, read_host_settings
+from backends.tasks import Tasks, ad_of_survey, event_of
+from backends.worker import containers, machine
+from backends.worker.client import Client
+from backends.worker.records import NewerRecords
+from backends.worker.task import LAST, Config, Task
+from dagman.backend import Backend, Context, Event, Launch, Refused, Stopped
+from dagman.job import Job
+from dagman.problems import InvalidInput, Place, Problem
+
+
+class LocalBackend(Backend):
+    outlives_host = False
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        settings = self._settings = read_host_settings(context.settings, "[local]")
+        self._config = Config(
+            cpus=settings.cpus or machine.usable_cpus(),
+            memory_mib=settings.memory or machine.usable_memory_mib(),
+            gpus=None if settings.gpus is None else gpu_ids(settings.gpus, machine.find_gpus),
+            scratch=settings.scratch,
+            kill_grace=settings.kill_grace,
+            enforce_memory=settings.enforce_memory,
+            python=sys.executable,
+        )
+        self.queue_length = 120 + 4 * self._config.cpus
+        self._delivered: list[str] = []  # the tags of the last events that `events` gave last time
+
+    @cached_property
+    def _client(self) -> Client:
+        return Client(self.context.folder, self.context.run_id, self._config)
+
+    @cached_property
+    def _tasks(self) -> Tasks:
+        config = self._config
+        survey = machine.survey(config.scratch) | {"cpus": config.cpus, "memory_mib": config.memory_mib}
+        return Tasks(self.context, ad_of_survey(survey, len(config.gpus or ()), self._settings.attributes))
+
+    def submit(self, launches: Sequence[Launch]) -> None:
+        tasks = []
+        for launch in launches:
+            outcome = self._match(launch)
+            if isinstance(outcome, Task):
+                tasks.append(outcome)
+            else:
+                self._client.end([type(outcome).__name__.lower(), *outcome])
+        if tasks:
+            try:
+                self._client.run(tasks)
+            except NewerRecords as error:
+                raise _too_new(error) from None
+
+    def cancel(self, tags: Sequence[str]) -> None:
+        self._client.cancel(tags)
+
+    def withdraw(self, tags: Sequence[str]) -> None:
+        self._client.withdraw(tags)
+
+    def adopt(self, launches: Sequence[Launch]) -> None:
+        try:
+            self._client.adopt([launch.tag for launch in launches])
+        except NewerRecords as error:
+            raise _too_new(error) from None
+
+    def fileno(self) -> int:
+        return self._client.fileno()
+
+    def events(self) -> list[Event]:
+        if self._delivered:
+            self._client.forget(self._delivered)
+        reports = self._client.receive()
+        self._delivered = [report[2] for report in reports if report[0] in LAST]
+        return [event_of(report) for report in reports]
+
+    def close(self) -> None:
+        if "_client" in vars(self):
+            self._client.forget(self._delivered)
+            self._client.close()
+            del self._client
+
+    def check(self, job: Job) -> list[Problem]:
+        self._find_gpus_for(job)
+        reasons = [self._tasks.why_not(Launch("", job, "")), _container_fault(job)]
+        return [Problem(reason) for reason in reasons if reason]
+
+    def _match(self, launch: Launch) -> Task | Refused | Stopped:
+        job = launch.job
+        if job.resources.gpus or job.needs_match:
+            self._find_gpus_for(job)
+        if job.container and (reason := _container_fault(job)):
+            return Refused(time.time(), launch.tag, reason)
+        return self._tasks.match(launch)
+
+    def _find_gpus_for(self, job: Job) -> None:
+        """Looking can take seconds, so it waits until a job asks."""
+        if self._config.gpus is None and (
+            job.resources.gpus or "requestgpus" in map(str.lower, job.attributes)
+        ):
+            self._config = self._config._replace(gpus=machine.find_gpus())
+            vars(self).pop("_tasks", None)
+            if "_client" in vars(self):
+                self._client.configure(self._config)
+
+
+def _container_fault(job: Job) -> str | None:
+    if not job.container or containers.find_runtime(job.container.image):
+        return None
+    return containers.why_no_runtime(job.container.image)
+
+
+def _too_new(error: NewerRecords) -> InvalidInput:
+    message = "these records were written by a newer version of dagman"
+    return InvalidInput(Problem(message, Place(str(error)), "Upgrade dagman to go on with this run."))

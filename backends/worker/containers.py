@@ -1,0 +1,125 @@
+"""Turning a job's command into one that runs it in a container."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple, Sequence
+
+from .task import BAD_CONTAINER, Hold, Shape
+
+_APPTAINERS = ("apptainer", "singularity")
+_ENGINES = ("podman", "docker")
+
+
+class Command(NamedTuple):
+    words: list[str]
+    environment: dict[str, str]
+
+
+def find_runtime(image: str = "docker://") -> str | None:
+    """The first program on PATH that can run this image. Only Apptainer runs files and folders."""
+    for name in _APPTAINERS + (_ENGINES if image.startswith("docker://") else ()):
+        for folder in os.get_exec_path():
+            path = os.path.abspath(os.path.join(folder, name))
+            if os.access(path, os.X_OK) and os.path.isfile(path):
+                return path
+    return None
+
+
+def why_no_runtime(image: str) -> str:
+    able = "Apptainer, Podman or Docker" if image.startswith("docker://") else "Apptainer"
+    return f"the image {image} needs {able}, and there is none on PATH. Install it, or load its module."
+
+
+class Container:
+    def __init__(self, shape: Shape, mark: str) -> None:
+        assert shape.image
+        runtime = find_runtime(shape.image)
+        if not runtime:
+            raise Hold(BAD_CONTAINER, why_no_runtime(shape.image))
+        if "://" not in shape.image and not os.path.exists(shape.image):
+            raise Hold(BAD_CONTAINER, f"the image {shape.image} does not exist. Check container_image.")
+        self.runtime = runtime
+        self._shape = shape
+        self._image = shape.image
+        self._mark = mark
+        self._kind = os.path.basename(runtime)
+
+    def wrap(self, command: Command, scratch: str, folder: str, gpus: Sequence[str]) -> Command:
+        """The container sees the scratch folder and the working folder, under their own paths unless the job
+        names another for the first."""
+        inside = self._shape.image_folder or scratch
+        mounts = {folder: folder, scratch: inside}
+        words = [command.words[0].replace(scratch, inside), *command.words[1:]]
+        environment = {name: value.replace(scratch, inside) for name, value in command.environment.items()}
+        wrap = self._for_apptainer if self._kind in _APPTAINERS else self._for_engine
+        return wrap(Command(words, environment), mounts, mounts[folder], gpus)
+
+    def failed_to_start(self, code: int, stderr: str) -> bool:
+        if self._kind in _APPTAINERS:
+            return code == 255 and "FATAL:" in stderr
+        return code in (125, 126, 127) and ("docker:" in stderr or "Error:" in stderr)
+
+    def _for_apptainer(
+        self, inner: Command, mounts: dict[str, str], folder: str, gpus: Sequence[str]
+    ) -> Command:
+        words = [
+            self.runtime,
+            "--silent",
+            "exec" if inner.words[0] else "run",
+            "--cleanenv",
+            "--no-eval",
+            "--no-home",
+        ]
+        for source, target in mounts.items():
+            words += ["--mount", _mount(source, target)]
+        words += ["--pwd", folder, *(["--nv"] if gpus else []), self._image]
+        prefix = f"{self._kind.upper()}ENV_"
+        passed = {prefix + name: value for name, value in inner.environment.items()}
+        return Command(words + inner.words[0 if inner.words[0] else 1 :], {**os.environ, **passed})
+
+    def _for_engine(
+        self, inner: Command, mounts: dict[str, str], folder: str, gpus: Sequence[str]
+    ) -> Command:
+        words = [
+            self.runtime,
+            "run",
+            "--rm",
+            "--interactive",
+            "--init",
+            "--name",
+            self._mark,
+            "--workdir",
+            folder,
+        ]
+        words += (
+            ["--userns=keep-id"] if self._kind == "podman" else ["--user", f"{os.getuid()}:{os.getgid()}"]
+        )
+        for source, target in mounts.items():
+            words += ["--mount", _mount(source, target)]
+        environment = dict(inner.environment)
+        if gpus:
+            del environment["CUDA_VISIBLE_DEVICES"]  # the container has these cards only, numbered afresh
+            by_podman = [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus]
+            words += by_podman if self._kind == "podman" else ["--gpus", f'"device={",".join(gpus)}"']
+        # Values go by the environment, where `ps` does not show them, unless the client needs its own.
+        own = {**os.environ, "TMPDIR": os.environ.get("TMPDIR", "/tmp")}
+        for name, value in environment.items():
+            words += ["--env", name if own.get(name, value) == value else f"{name}={value}"]
+        words.append(self._image[len("docker://") :])
+        return Command(words + inner.words[0 if inner.words[0] else 1 :], {**environment, **own})
+
+
+def remove(runtime: str, mark: str) -> None:
+    """End a container that belongs to a daemon, and so lives on when its client is killed."""
+    if os.path.basename(runtime) in _ENGINES:
+        import subprocess
+        from contextlib import suppress
+
+        with suppress(OSError, subprocess.TimeoutExpired):
+            subprocess.run([runtime, "rm", "--force", mark], capture_output=True, timeout=60)
+
+
+def _mount(source: str, target: str) -> str:
+    fields = (f"source={source}", f"destination={target}")
+    return ",".join(["type=bind", *('"' + field.replace('"', '""') + '"' for field in fields)])

@@ -1,0 +1,188 @@
+"""Finding, measuring and ending the processes of a job."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import Callable, Collection, Iterable, NamedTuple
+
+#: Set for every job. It tells whose a process is once it has left both its parent and its process group.
+MARK = "_DAGMAN_LAUNCH"
+
+LINUX = sys.platform.startswith("linux")
+_TICKS = os.sysconf("SC_CLK_TCK")
+_PAGE_KIB = os.sysconf("SC_PAGE_SIZE") // 1024
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    session: int
+    age: float
+    memory_kib: int
+    cpu_seconds: float
+
+
+def table() -> list[Process]:
+    """Every process that has not yet exited."""
+    if not LINUX:
+        return table_from_ps()
+    uptime = float(read_proc("uptime").split()[0])
+    processes = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        fields = _status(name)
+        if fields:
+            parent, group, session = map(int, fields[1:4])
+            age, cpu = uptime - int(fields[19]) / _TICKS, sum(map(int, fields[11:15])) / _TICKS
+            processes.append(
+                Process(int(name), parent, group, session, age, int(fields[21]) * _PAGE_KIB, cpu)
+            )
+    return processes
+
+
+def table_from_ps() -> list[Process]:
+    processes = []
+    for row in _ps("-A", "-o", "pid=,ppid=,pgid=,etime=,rss=,time=,state=").splitlines():
+        pid, parent, group, age, memory, cpu, state = row.split()
+        with suppress(OSError):
+            if not state.startswith("Z"):
+                ids = int(pid), int(parent), int(group), os.getsid(int(pid))
+                processes.append(Process(*ids, _seconds(age), int(memory), _seconds(cpu)))
+    return processes
+
+
+def identity(pid: int) -> str | None:
+    """What tells a live process from any other that had or will have its id."""
+    if LINUX:
+        fields = _status(str(pid))
+        return f"{boot_id()} {fields[19].decode()}" if fields else None
+    state, _, started = _ps("-o", "state=,lstart=", "-p", str(pid)).strip().partition(" ")
+    return started.strip() if state and not state.startswith("Z") else None
+
+
+def boot_id() -> str:
+    if LINUX:
+        return read_proc("sys/kernel/random/boot_id").decode().strip()
+    return identity(1) or ""
+
+
+def mark_of(pid: int) -> str | None:
+    _, found, rest = (b"\0" + read_proc(f"{pid}/environ")).partition(f"\0{MARK}=".encode())
+    return os.fsdecode(rest.partition(b"\0")[0]) if found else None
+
+
+def shared_out_memory_kib(process: Process) -> int:
+    """Its memory with shared pages counted in part, so that forked workers add up to what they really use."""
+    _, found, rest = read_proc(f"{process.pid}/smaps_rollup").partition(b"\nPss:")
+    return int(rest.split()[0]) if found else process.memory_kib
+
+
+class Families:
+    """A table of processes, arranged for walking down from some of them."""
+
+    def __init__(self, processes: Iterable[Process]) -> None:
+        self._by_parent: dict[int, list[Process]] = {}
+        self._by_group: dict[int, list[Process]] = {}
+        self._by_pid: dict[int, Process] = {}
+        for process in processes:
+            self._by_parent.setdefault(process.parent, []).append(process)
+            self._by_group.setdefault(process.group, []).append(process)
+            self._by_pid[process.pid] = process
+
+    def of(self, pids: Iterable[int]) -> list[Process]:
+        """These processes, the groups that they lead or led, and all their descendants."""
+        found: dict[int, Process] = {}
+        ahead = list(pids)
+        seen = set(ahead)
+        while ahead:
+            pid = ahead.pop()
+            if pid in self._by_pid:
+                found[pid] = self._by_pid[pid]
+            kin = {process.pid for process in self._by_parent.get(pid, []) + self._by_group.get(pid, [])}
+            ahead += kin - seen
+            seen |= kin
+        return list(found.values())
+
+
+def send(pid: int, number: int) -> None:
+    """Signal a process, or with a negative id a group, if it is still there."""
+    try:  # noqa: SIM105 - this runs for every job, and `suppress` costs more than the call
+        os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        pass
+
+
+def kill_families(roots: Callable[[list[Process]], Collection[int]], patience: float = 0) -> None:
+    """Kill the families of the processes that `roots` picks, and whatever they fork meanwhile. With
+    `patience`, wait up to that many seconds for them to be gone."""
+    deadline = time.monotonic() + patience
+    killed: set[int] = set()
+    while True:
+        processes = table()
+        alive = {process.pid for process in Families(processes).of(roots(processes))} - {os.getpid()}
+        if alive <= killed:
+            if not alive or time.monotonic() >= deadline:
+                return
+            time.sleep(0.01)
+        for pid in alive - killed:
+            send(pid, signal.SIGKILL)
+        killed |= alive
+
+
+class Orphans:
+    """On Linux, makes this process the parent of whatever its descendants abandon, and lists those."""
+
+    def __init__(self) -> None:
+        self._children: int | None = None
+        with suppress(ImportError, OSError):  # some builds of Python lack ctypes, and some kernels the list
+            if LINUX:
+                import ctypes
+
+                self._children = os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
+                ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    def of(self, group: int, mark: str, own: Collection[int]) -> list[int]:
+        """Those that a job left, given the children that this process started itself."""
+        if self._children is None:
+            return []
+        listed = part = os.pread(self._children, 1 << 16, 0)
+        while len(part) > 2048:  # the kernel gives about a page at a time
+            part = os.pread(self._children, 1 << 16, len(listed))
+            listed += part
+        if listed.count(b" ") == len(own):
+            return []
+        strangers = (pid for pid in map(int, listed.split()) if pid not in own)
+        return [pid for pid in strangers if _status(str(pid))[2:3] == [b"%d" % group] or mark_of(pid) == mark]
+
+
+def read_proc(name: str) -> bytes:
+    try:
+        with open(f"/proc/{name}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _status(pid: str) -> list[bytes]:
+    """The fields of /proc/PID/stat after the name, or none if it has exited."""
+    fields = read_proc(f"{pid}/stat").rpartition(b")")[2].split()
+    exited = not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1)  # a zombie may still have threads
+    return [] if exited else fields
+
+
+def _ps(*options: str) -> str:
+    import subprocess
+
+    environment = {"PATH": "/bin:/usr/bin", "LC_ALL": "C", "TZ": "UTC"}
+    return subprocess.run(["ps", *options], capture_output=True, text=True, env=environment).stdout
+
+
+def _seconds(text: str) -> float:
+    """The value of [[days-]hours:]minutes:seconds."""
+    parts = reversed(text.replace("-", ":").split(":"))
+    return sum(float(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400)))

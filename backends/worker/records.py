@@ -1,0 +1,150 @@
+"""A pool's records: one file of JSON lines, which tells what the pool did to whoever comes after it.
+
+    ["dagman-pool", VERSION, {...}]     who the pool is; written by the client before it starts the pool
+    ["process", time, pid, identity]    the pool itself
+    ["folder", time, path]              a temporary folder of its own
+    ["begin", time, tag, runtime]       written before any process of that task exists
+    ["helper", time, tag, pid]          a process that moves the task's files
+    ["unknown", time, tag]              the answer to `adopt` for a task that never reached it
+    ["closed", time]                    it ended in good order
+
+and every report of a start or an end. Lines are only added, until most of them concern tasks that the
+manager has told the pool to forget: then the rest is written to a new file that takes this one's place.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+from .task import LAST, VERSION, Report
+
+FORMAT = "dagman-pool"
+SUFFIX = ".jsonl"
+_REWRITE_BYTES = 1 << 20
+
+
+class NewerRecords(Exception):
+    """The file at this path comes from a later version."""
+
+
+def inbox_of(path: str) -> str:
+    """The file that takes messages from a client which cannot reach the pool's socket."""
+    return path[: -len(SUFFIX)] + ".inbox"
+
+
+def log_of(path: str) -> str:
+    return path[: -len(SUFFIX)] + ".log"
+
+
+def remove(path: str) -> None:
+    for name in (inbox_of(path), log_of(path), f"{path}.new", path):
+        with suppress(OSError):
+            os.unlink(name)
+
+
+class Writer:
+    """What cannot be written, on a full disk, waits here in order."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.unwritten = b""
+        self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND)
+        self._live = {"": os.pread(self._descriptor, 1 << 16, 0)}  # by tag; the pool's own lines have none
+        self._size = len(self._live[""])
+        self._rewrite_at = _REWRITE_BYTES
+
+    def add(self, tag: str, line: bytes) -> None:
+        self._live[tag] = self._live.get(tag, b"") + line
+        self.unwritten += line
+
+    def forget(self, tag: str) -> None:
+        self._live.pop(tag, None)
+
+    def flush(self) -> None:
+        while self.unwritten:
+            written = os.write(self._descriptor, self.unwritten)
+            self.unwritten = self.unwritten[written:]
+            self._size += written
+        if self._size > self._rewrite_at:
+            self._rewrite()
+
+    def show_life(self) -> bool:
+        """Let other hosts see the records, and that the pool lives. False if the file has been removed."""
+        with suppress(OSError):
+            os.utime(self._descriptor)
+            os.fsync(self._descriptor)
+            if os.fstat(self._descriptor).st_nlink == 0:
+                return False
+        try:
+            os.stat(self.path)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return True
+
+    def _rewrite(self) -> None:
+        data, new_path = b"".join(self._live.values()), f"{self.path}.new"
+        with suppress(OSError):  # the old file is still right
+            with open(new_path, "wb") as file:
+                file.write(data)
+            descriptor = os.open(new_path, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.rename(new_path, self.path)
+                descriptor, self._descriptor, self._size = self._descriptor, descriptor, len(data)
+            finally:
+                os.close(descriptor)
+        self._rewrite_at = 2 * self._size + _REWRITE_BYTES
+
+
+class Records:
+    """A file of records as it stands."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.header: dict[str, Any] = {}
+        self.pid = 0
+        self.identity: str | None = None
+        self.folders: list[str] = []
+        self.begun: dict[str, list[Report]] = {}  # the `begin` and `helper` records of each task
+        self.started: dict[str, Report] = {}
+        self.last: dict[str, Report] = {}
+        self.unknown: set[str] = set()
+        self.closed = False
+        self.damaged = False  # then a task without a record may have begun all the same
+        try:
+            with open(path, "rb") as file:
+                lines = file.read().split(b"\n")
+        except FileNotFoundError:
+            self.damaged = True
+            return
+        self.damaged = b"\0" in lines.pop()  # a torn last line was never acted on
+        for text in lines:
+            try:
+                self._take(json.loads(text))
+            except (ValueError, LookupError, TypeError, RecursionError):
+                self.damaged = True
+
+    def _take(self, record: Report) -> None:
+        kind = record[0]
+        if kind == FORMAT:
+            if record[1] > VERSION:
+                raise NewerRecords(self.path)
+            self.header = {key: record[2][key] for key in ("name", "run", "host", "boot", "socket")}
+        elif kind == "process":
+            self.pid, self.identity = record[2:]
+        elif kind == "folder":
+            self.folders.append(record[2])
+        elif kind in ("begin", "helper"):
+            self.begun.setdefault(record[2], []).append(record)
+        elif kind == "started":
+            self.started[record[2]] = record
+        elif kind in LAST:
+            self.last[record[2]] = record
+        elif kind == "unknown":
+            self.unknown.add(record[2])
+        elif kind == "closed":
+            self.closed = True
+        else:
+            self.damaged = True

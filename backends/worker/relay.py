@@ -1,0 +1,72 @@
+"""A pool's client behind stdin and stdout, for a manager at the other end of an SSH connection."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+
+from . import processes
+from .client import Client
+from .machine import survey
+from .records import NewerRecords
+from .task import VERSION, Config, Decoder, Lines, line
+
+
+def main(folder: str, run_id: str) -> None:
+    folder = os.path.abspath(os.path.expanduser(folder))
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    own_file = os.path.join(folder, "relay")
+    _take_over(own_file)
+    client = Client(folder, run_id, Config())
+    try:
+        with suppress(BrokenPipeError):
+            _write(line(("hello", VERSION, survey())))
+            _relay(client)
+    except NewerRecords as error:
+        sys.exit(f"dagman: {error} was written by a newer version of dagman")
+    with suppress(OSError):
+        os.unlink(own_file)
+    client.close()
+
+
+def _take_over(path: str) -> None:
+    """End the relay of a connection that broke unnoticed, which might yet pass on tasks."""
+    with suppress(FileNotFoundError, ValueError), open(path, encoding="ascii") as file:
+        number, identity = file.read().split(" ", 1)
+        while processes.identity(int(number)) == identity:
+            processes.send(int(number), signal.SIGKILL)
+            time.sleep(0.005)
+    with open(path, "w", encoding="ascii") as file:
+        file.write(f"{os.getpid()} {processes.identity(os.getpid())}")
+
+
+def _relay(client: Client) -> None:
+    lines, decoder = Lines(), Decoder()
+    actions = {
+        "adopt": client.adopt,
+        "cancel": client.cancel,
+        "withdraw": client.withdraw,
+        "forget": client.forget,
+    }
+    while True:
+        if 0 in select.select([0, client.fileno()], [], [])[0]:
+            data = os.read(0, 1 << 16)
+            if not data:
+                return
+            for kind, body in lines.feed(data):
+                if kind == "run":
+                    client.run(decoder.decode(body))
+                elif kind == "configure":
+                    client.configure(Config(*body))
+                else:
+                    actions[kind](body)
+        _write(b"".join(map(line, client.receive())))
+
+
+def _write(data: bytes) -> None:
+    while data:
+        data = data[os.write(1, data) :]

@@ -1,0 +1,92 @@
+"""Settling what a pool left behind when it ended."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Iterable
+
+from . import containers, processes, records
+from .links import is_alive, is_here, reap
+from .records import Records
+from .scratch import end_of_file, last_lines, remove_tree
+from .task import Report
+
+_SPAWN_SECONDS = 30  # the longest that a process may take to appear after its `begin` record
+_PATIENCE_SECONDS = 30
+
+
+def settle(path: str, tags: Iterable[str], child: int) -> list[Report]:
+    """End what still runs of the pool's tasks, and report on these. It takes time, and can be done twice."""
+    crash = _last_words(path) if child and reap(child, wait=True) else ""
+    found = Records(path)
+    here = bool(found.header) and is_here(found)
+    same_boot = here and found.header["boot"] == processes.boot_id()
+    if same_boot:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while is_alive(found) and time.monotonic() < deadline:  # its socket closes a moment before it is gone
+            time.sleep(0.002)
+        found = Records(path)
+        if not found.closed:
+            _end_processes(found)
+    if here:
+        for folder in (*found.folders, os.path.dirname(found.header["socket"])):
+            if os.path.basename(folder).startswith(found.header["name"]):
+                remove_tree(folder)
+    if crash and not found.begun:  # the next pool would fare no better
+        return [["refused", time.time(), tag, f"the pool does not start: {crash}"] for tag in tags]
+    # After a power cut, or from another host, the last records may be missing.
+    complete = not found.damaged and (found.closed or same_boot or not found.header)
+    cause = f"the pool crashed: {crash}" if crash else _cause(found, here, same_boot)
+    return [report for tag in tags for report in _reports(found, tag, complete, cause)]
+
+
+def _reports(found: Records, tag: str, complete: bool, cause: str) -> list[Report]:
+    started = [found.started[tag]] if tag in found.started else []
+    if tag in found.last:
+        return [*started, found.last[tag]]
+    if tag in found.begun or not (complete or tag in found.unknown):
+        return [*started, ["interrupted", time.time(), tag, "lost", cause]]
+    return [["unknown", time.time(), tag]]
+
+
+def _cause(found: Records, here: bool, same_boot: bool) -> str:
+    if found.damaged:
+        return f"the pool's records in {found.path} are damaged or gone"
+    if not here:
+        return f"the pool on {found.header.get('host')} has gone silent"
+    return "the pool's process ended while the job ran" if same_boot else "the machine was restarted"
+
+
+def _last_words(path: str) -> str:
+    """The last line of the traceback of a pool that crashed."""
+    return last_lines(end_of_file(records.log_of(path))).rpartition("\n")[2] or "it gave no reason"
+
+
+def _end_processes(found: Records) -> None:
+    """A process id alone proves nothing, for it may have been reused. A process is a lost task's if it bears
+    the task's mark, or is in the pool's session and in a group that the task was known to have or to be making."""
+    lost = {tag: begun for tag, begun in found.begun.items() if tag not in found.last}
+    marks = {f"{found.header['name']}-{tag}" for tag in lost}
+    steps = [record for begun in lost.values() for record in begun]
+    groups = {int(found.started[tag][4]) for tag in lost if tag in found.started}
+    groups.update(record[3] for record in steps if record[0] == "helper")
+    unnamed = [begun[-1][1] for tag, begun in lost.items() if tag not in found.started or len(begun) > 1]
+
+    def roots(table: list[processes.Process]) -> list[int]:
+        session = found.pid if all(process.pid != found.pid for process in table) else None
+        now = time.time()
+
+        def is_lost(process: processes.Process) -> bool:
+            if process.session == session:
+                just_spawned = any(-2 < now - process.age - begun < _SPAWN_SECONDS for begun in unnamed)
+                if process.group in groups or (just_spawned and process.group == process.pid):
+                    return True
+            return processes.mark_of(process.pid) in marks
+
+        return [process.pid for process in table if is_lost(process)]
+
+    if lost:
+        processes.kill_families(roots, _PATIENCE_SECONDS)
+    for tag, runtime in {(record[2], record[3]) for record in steps if record[0] == "begin" and record[3]}:
+        containers.remove(runtime, f"{found.header['name']}-{tag}")

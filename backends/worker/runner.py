@@ -1,0 +1,178 @@
+"""What the executions on one host share, whether a pool or a batch script starts them."""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+import time
+from contextlib import suppress
+from typing import Callable
+
+from . import processes
+from .execution import Execution
+from .loop import Loop
+from .machine import scratch_base
+from .scratch import Scratch, Tail, remove_tree
+from .task import CANNOT_START, MEMORY_SUBCODE, OUT_OF_RESOURCES, Config, Hold, Report
+
+_SAMPLE_SECONDS = 0.5
+_SAMPLE_SHARE = 0.002  # of a core, at most: a host with many processes is sampled less often
+_PROGRESS_SECONDS = 30
+
+
+class Runner:
+    def __init__(self, name: str, config: Config) -> None:
+        self.name = name  # unique to this process, on any host
+        self.config = config
+        self.host = os.uname().nodename
+        self.loop = Loop(self.terminate)
+        self.meter = Meter(self)
+        self._orphans = processes.Orphans()
+        self._scratch_root: str | None = None
+        self._scratches_made = 0
+        self._clean: list[Scratch] = []
+        self._returned: list[Scratch] = []
+        self._tails: list[Tail] = []
+
+    # A batch system cleans up after its jobs, so only a pool needs the next three.
+
+    def begin(self, tag: str, container_runtime: str | None) -> None:
+        """Put on record that this task is about to start a process, or raise OSError."""
+
+    def report(self, report: Report) -> None:
+        """Pass on a report that is not the task's last."""
+
+    def note(self, record: Report) -> None:
+        """Put on record what would have to be cleaned up if this process were killed."""
+
+    def concluded(self, execution: Execution, report: Report) -> None:
+        """Take the last report of an execution."""
+        raise NotImplementedError
+
+    def terminate(self) -> None:
+        """This process was told to end."""
+        raise NotImplementedError
+
+    def helping(self, tag: str, pid: int) -> None:
+        self.note(["helper", time.time(), tag, pid])
+
+    def finish(self, execution: Execution, report: Report) -> None:
+        self.meter.discard(execution)
+        if execution.scratch:
+            self._returned.append(execution.scratch)
+        if execution.tail and execution.scratch:
+            self._tails.append(execution.tail)
+            execution.tail.clear()
+        elif execution.tail:
+            execution.tail.close()
+        self.concluded(execution, report)
+
+    def lend_scratch(self) -> Scratch:
+        self.check_scratches()
+        while self._clean:
+            scratch = self._clean.pop()
+            if scratch.is_fresh():
+                return scratch
+            scratch.remove()
+        try:
+            if not (self._scratch_root and os.path.isdir(self._scratch_root)):
+                base = os.path.realpath(scratch_base(self.config.scratch))
+                os.makedirs(base, exist_ok=True)
+                root = f"{base}/{self.name}-{os.urandom(3).hex()}"
+                self.note(["folder", time.time(), root])
+                os.mkdir(root, 0o700)
+                self._scratch_root = root
+            self._scratches_made += 1
+            return Scratch(f"{self._scratch_root}/slot{self._scratches_made}")
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            advice = "Set `scratch` in dagman.toml to a folder that you can write."
+            reason = f"cannot make the scratch folder {error.filename}: {error.strerror}. {advice}"
+            raise Hold(CANNOT_START, reason, error.errno) from None
+
+    def check_scratches(self) -> None:
+        """Keep the returned scratch folders that are clean, and remove the others."""
+        while self._returned:
+            scratch = self._returned.pop()
+            if scratch.is_clean():
+                self._clean.append(scratch)
+            else:
+                self.tidy(scratch.remove)
+
+    def lend_tail(self) -> Tail:
+        if self._tails:
+            return self._tails.pop()
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < soft < 3 * len(self.loop.children) + 64:  # only when needed, because jobs inherit the limit
+            with suppress(ValueError, OSError):
+                resource.setrlimit(
+                    resource.RLIMIT_NOFILE, (min(4 * soft, hard) if hard > 0 else 4 * soft, hard)
+                )
+        return Tail(self.loop)
+
+    def kill_leftovers(self, group: int, mark: str, thoroughly: bool) -> None:
+        roots = self._orphans.of(group, mark, self.loop.children)
+        if roots:
+            processes.kill_families(lambda _: [group, *roots], patience=0.1 if thoroughly else 0)
+        processes.send(-group, signal.SIGKILL)
+
+    def tidy(self, work: Callable[[], None]) -> None:
+        try:
+            self.loop.aside(work)
+        except OSError:
+            work()
+
+    def clean_up(self) -> None:
+        while self.loop.children:
+            self.loop.turn()
+        if self._scratch_root:
+            remove_tree(self._scratch_root)
+
+
+class Meter:
+    """Samples the jobs whose usage is wanted, and stops those that take more memory than they may."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._told: dict[Execution, tuple[float, int]] = {}  # when progress was last told, and what memory
+        self._ticking = False
+
+    def add(self, execution: Execution) -> None:
+        self._told[execution] = 0.0, 0
+        if not self._ticking:
+            self._ticking = True
+            self._runner.loop.after(_SAMPLE_SECONDS, self._tick)
+
+    def discard(self, execution: Execution) -> None:
+        self._told.pop(execution, None)
+
+    def _tick(self) -> None:
+        self._ticking = bool(self._told)
+        if not self._ticking:
+            return
+        began = time.process_time()
+        with suppress(OSError):  # out of descriptors: the next sample will do
+            families = processes.Families(processes.table())
+            for execution in list(self._told):
+                if execution.pid:
+                    self._sample(execution, families.of([execution.pid]))
+        self._runner.loop.after(
+            max(_SAMPLE_SECONDS, (time.process_time() - began) / _SAMPLE_SHARE), self._tick
+        )
+
+    def _sample(self, execution: Execution, family: list[processes.Process]) -> None:
+        shape, now = execution.task.shape, time.time()
+        memory = sum(process.memory_kib for process in family)
+        limit = shape.memory_mib * 1024 if shape.enforce_memory or self._runner.config.enforce_memory else 0
+        if 0 < limit < memory:
+            memory = sum(map(processes.shared_out_memory_kib, family))
+        execution.peak_memory_kib = max(execution.peak_memory_kib, memory)
+        told_at, told_memory = self._told[execution]
+        if shape.report_usage and (memory > told_memory * 1.1 or now - told_at > _PROGRESS_SECONDS):
+            self._told[execution] = now, memory
+            cpu_seconds = sum(process.cpu_seconds for process in family)
+            self._runner.report(["progress", now, execution.task.tag, memory, cpu_seconds])
+        if 0 < limit < memory:
+            used = f"the job used {-(-memory // 1024)} MiB of memory, and asked for {shape.memory_mib}"
+            execution.stop(Hold(OUT_OF_RESOURCES, f"{used}. Raise request_memory.", MEMORY_SUBCODE))
+            execution.kill()  # a grace period would let it grow on

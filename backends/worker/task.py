@@ -1,0 +1,149 @@
+"""Tasks and reports, and how they travel: one JSON list to a line."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, Iterable, List, NamedTuple, Sequence
+
+VERSION = 1  # of the messages and of the records
+
+Report = List[Any]
+LAST = frozenset(("ended", "stopped", "interrupted", "refused"))
+
+# HTCondor's values of HoldReasonCode.
+CANNOT_START = 6
+CANNOT_OPEN_OUTPUT = 7
+CANNOT_OPEN_INPUT = 8
+OUTPUT_TRANSFER = 12
+INPUT_TRANSFER = 13
+BAD_FOLDER = 14
+OUT_OF_RESOURCES = 34
+BAD_CONTAINER = 35
+JOB_DURATION = 46
+EXECUTE_DURATION = 47
+MEMORY_SUBCODE = 102
+
+_SHAPES_KEPT = 256
+
+
+class Hold(Exception):
+    """The job cannot go on, for a cause that the user must mend."""
+
+    def __init__(self, code: int, reason: str, subcode: int | None = 0) -> None:
+        super().__init__(code, reason, subcode or 0)
+
+
+class Config(NamedTuple):
+    """What a host offers. A single task does not look at `cpus` and `memory_mib`."""
+
+    cpus: int = 1
+    memory_mib: int = 0
+    gpus: Sequence[str] | None = None  # ids for CUDA_VISIBLE_DEVICES; None: found when a task asks
+    scratch: str | None = None  # where scratch folders go; None: $TMPDIR or /tmp
+    kill_grace: float = 10.0
+    enforce_memory: bool = False
+    python: str = "python3"  # an interpreter that can import stork, for URLs other than file://
+
+
+class Shape(NamedTuple):
+    """What many tasks have in common, sent once. The fields mean what they do in `dagman.job`."""
+
+    executable: str
+    folder: str
+    environment: dict[str, str]
+    universe: str = "vanilla"
+    machine_ad: str = ""
+    cpus: int = 1
+    memory_mib: int = 0
+    gpus: int = 0
+    sandbox: bool = False
+    transfer_executable: bool = True
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] | None = None
+    remaps: Sequence[Sequence[str]] = ()
+    destination: str | None = None
+    preserve_paths: bool = False
+    only_on_exit_code: int | None = None
+    checkpoint_files: Sequence[str] | None = None
+    kill_signal: int = 15
+    kill_grace_seconds: float | None = None
+    execute_seconds: float | None = None
+    job_seconds: float | None = None
+    checkpoint_exit_code: int | None = None
+    enforce_memory: bool = False
+    report_usage: bool = False
+    expected_outputs: Sequence[str] = ()
+    image: str | None = None
+    image_folder: str | None = None  # where the container sees its scratch folder
+
+
+class Task(NamedTuple):
+    shape: Shape
+    tag: str
+    arguments: Sequence[str] = ()
+    input: str | None = None
+    output: str | None = None
+    error: str | None = None
+    job_ad: str = ""
+    order: Sequence[int] = (0, 0)
+    checkpoints: str | None = None  # the folder that keeps this job's checkpoint between launches
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def line(message: Sequence[Any]) -> bytes:
+    return (_encode(message) + "\n").encode()
+
+
+class Lines:
+    """Cuts a stream into messages. A line that never ends is never a message."""
+
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        whole, newline, rest = data.rpartition(b"\n")
+        if not newline:
+            self._unfinished += rest
+            return []
+        text = (self._unfinished + whole).decode()
+        self._unfinished[:] = rest
+        messages: list[Any] = json.loads("[" + text.replace("\n", ",") + "]")
+        return messages
+
+
+class Encoder:
+    """Writes tasks for one connection, each shape before its first use."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[int, Shape]] = {}  # by id; holding the shape keeps its id its own
+
+    def encode(self, tasks: Iterable[Task]) -> bytes:
+        items: list[Any] = []
+        for task in tasks:
+            shape = task.shape
+            known = self._known.get(id(shape))
+            if known:
+                items.append((known[0], None, task[1:]))
+                continue
+            if len(self._known) == _SHAPES_KEPT:
+                self._known.clear()
+            items.append((len(self._known), shape, task[1:]))
+            self._known[id(shape)] = len(self._known), shape
+        return line(("run", items))
+
+
+class Decoder:
+    """Reads the body of a `run` message."""
+
+    def __init__(self) -> None:
+        self._shapes: dict[int, Shape] = {}
+
+    def decode(self, items: list[Any]) -> list[Task]:
+        tasks = []
+        for number, shape, rest in items:
+            if shape:
+                self._shapes[number] = Shape(*shape)
+            tasks.append(Task(self._shapes[number], *rest))
+        return tasks
