@@ -11,14 +11,6 @@ from dagman.language.submit.context import NodeContext
 
 HTCONDOR_VERSION = (25, 7, 2)  # what `if version` compares with
 
-_DISTRIBUTIONS = {
-    "almalinux": "AlmaLinux",
-    "centos": "CentOS",
-    "opensuse-leap": "openSUSE",
-    "rhel": "RedHat",
-    "sles": "SLES",
-}
-
 
 class _Job(Protocol):
     context: NodeContext
@@ -30,20 +22,31 @@ class _Job(Protocol):
 
 
 @cache
-def _release() -> tuple[str, int, int]:
-    """The operating system's name, and its major and minor version."""
+def _of_this_machine(attribute: str) -> str:
     import platform
 
-    if sys.platform == "darwin":
-        name, version = "macOS", platform.mac_ver()[0]
-    else:
-        try:
-            facts = platform.freedesktop_os_release()
-        except OSError:
-            facts = {"ID": "linux"}
-        name, version = _DISTRIBUTIONS.get(facts["ID"], facts["ID"].title()), facts.get("VERSION_ID", "")
-    major, minor, *_ = (int(part) if part.isdecimal() else 0 for part in f"{version}.0".split("."))
-    return name, major, minor
+    from dagman.matching import machine_ad
+
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        release = {}
+    system, name, *_, machine = os.uname()
+    ad = machine_ad(
+        name=name,
+        cpus=0,
+        memory_mib=0,
+        disk_kib=0,
+        gpus=0,
+        system=system,
+        machine=machine,
+        os_release=release,
+    )
+    return str(ad.evaluate(attribute)) if attribute in ad else ""
+
+
+def _machine(attribute: str) -> Callable[[_Job], str]:
+    return lambda _: _of_this_machine(attribute)
 
 
 def _date(pattern: str) -> Callable[[_Job], str]:
@@ -62,11 +65,7 @@ PREDEFINED: dict[str, Callable[[_Job], str]] = {
     "year": _date("%Y"),
     "month": _date("%m"),
     "day": _date("%d"),
-    "arch": lambda _: os.uname().machine.replace("x86_64", "X86_64"),
-    "opsys": lambda _: "macOS" if sys.platform == "darwin" else "LINUX",
-    "opsysandver": lambda _: "{}{}".format(*_release()),
-    "opsysmajorver": lambda _: str(_release()[1]),
-    "opsysver": lambda _: str(_release()[1] * 100 + _release()[2]),
+    **{name: _machine(name) for name in ("arch", "opsys", "opsysandver", "opsysmajorver", "opsysver")},
     "islinux": lambda _: str(int(sys.platform == "linux")),
     "iswindows": lambda _: "0",
 }

@@ -147,5 +147,5 @@ def _cause(error: Exception) -> str:
 def _unreadable(path: str, error: Exception, asker: Place | None) -> InvalidInput:
     hint = "Check the name. A relative one starts from the node's folder."
     if asker:
-        return InvalidInput(Problem(f"cannot read {_shown(path)}: {_cause(error)}", asker, hint))
+        return InvalidInput(Problem(f"cannot read {_shown(path)[:300]}: {_cause(error)}", asker, hint))
     return InvalidInput(Problem(f"cannot read the submit file: {_cause(error)}", Place(_shown(path)), hint))

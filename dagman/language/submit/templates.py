@@ -42,7 +42,7 @@ class Call(NamedTuple):
 Template = tuple[str | Reference | Call, ...]
 
 _FUNCTIONS = "ENV|INT|REAL|STRING|EVAL|SUBSTR|CHOICE|RANDOM_CHOICE|RANDOM_INTEGER|DIRNAME|BASENAME"
-_TOKEN = re.compile(rf"\$\$\(|\$({_FUNCTIONS}|F(?i:[fpdnxbqauw]*)|)\(|[()]")
+_TOKEN = re.compile(rf"\$\$\(?|\$({_FUNCTIONS}|F(?i:[fpdnxbqauw]*)|)\(|[()]")
 _NAME = r"[A-Za-z0-9_./]*"
 # HTCondor takes no other characters in a default, and leaves the whole reference as text if it meets one.
 _DEFAULT = r"(?:[A-Za-z0-9_./$ ,\\:]|\([^()]*\))*+"
@@ -65,12 +65,12 @@ def _compile(text: str) -> Template:
         if token.start() > end:
             pieces.append(text[end : token.start()])
         end = token.end()
-        if token[0] != ")":
+        if token[0][-1] == "(":
             opened.append((token[1], len(pieces)))
             depth += token[1] is not None
             if depth > limits.MACRO_DEPTH:
                 raise too_deep()
-        elif opened:
+        elif token[0] == ")" and opened:
             function, start = opened.pop()
             if function is not None:
                 depth -= 1
