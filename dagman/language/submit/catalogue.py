@@ -97,6 +97,7 @@ _NO_EFFECT = """
     manifest_dir max_transfer_input_mb max_transfer_output_mb mount_under_scratch output_directory
     periodic_vacate primary_unix_group require_gpus scitokens_file skip_if_dataflow stack_size
     transfer_plugins use_oauth_services use_scitokens use_x509userproxy want_job_networking x509userproxy
+    s3_access_key_id_file s3_secret_access_key_file
     request_* *_container_port *_oauth_permissions* *_oauth_resource*
 """
 _REFUSED = """

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Mapping
 
 from dagman.job import Policy, Resources, Supervision
-from dagman.language.submit import expressions, requests, words
+from dagman.language.submit import expressions, program, requests, words
 from dagman.language.submit.attributes import attributes, from_commands
 from dagman.language.submit.draft import Draft
 from dagman.language.submit.templates import BadValue
@@ -74,15 +74,25 @@ def _reads_usage(checks: list[str], ad: Mapping[str, str]) -> bool:
 
 
 def supervision(draft: Draft) -> Supervision:
+    def seconds(text: str) -> float:
+        expression = expressions.canonical(text)
+        amount = (
+            expressions.amount(expression, draft.part(attributes))
+            if expressions.references(expression)
+            else None
+        )
+        return expressions.seconds(text if amount is None else str(amount))
+
     checks = draft.part(_checks)
-    graces = [
-        draft.read(command, expressions.seconds) for command in ("job_max_vacate_time", "kill_sig_timeout")
-    ]
+    graces = [draft.read(command, seconds) for command in ("job_max_vacate_time", "kill_sig_timeout")]
+    on_removal = draft.read("remove_kill_sig", _signal)
+    is_scheduler_job = on_removal and draft.part(program.universe) == "scheduler"
     return Supervision(
-        kill_signal=draft.read("kill_sig", _signal) or draft.read("remove_kill_sig", _signal) or 15,
+        kill_signal=(on_removal if is_scheduler_job else draft.read("kill_sig", _signal))
+        or signal.SIGTERM.value,
         kill_grace_seconds=next((grace for grace in graces if grace is not None), None),
-        execute_seconds=draft.read("allowed_execute_duration", expressions.seconds),
-        job_seconds=draft.read("allowed_job_duration", expressions.seconds),
+        execute_seconds=draft.read("allowed_execute_duration", seconds),
+        job_seconds=draft.read("allowed_job_duration", seconds),
         checkpoint_exit_code=draft.read("checkpoint_exit_code", expressions.integer),
         enforce_memory=draft.part(_memory_retries) is not None,
         report_usage=bool(checks) and _reads_usage(checks, draft.part(attributes)),

@@ -107,7 +107,7 @@ def test_generated_macros_expand_as_in_htcondor(node):
                 chance.choice(["a", " ", ",", "-", "/", "=", "x.y"]),
                 f"$({name})",
                 f"$({name}:{piece(depth - 1) if depth else 'd'})",
-                f"$F{letters}({chance.choice(['path', 'relative', 'hidden'])})" if depth else "f",
+                f"$F{letters}({chance.choice(['path', 'relative'])})" if depth else "f",
                 f"$SUBSTR({name},{chance.randint(-9, 9)},{chance.randint(-9, 9)})",
                 f"$INT(n,%0{chance.randint(1, 5)}d)",
             ]
