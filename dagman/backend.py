@@ -9,7 +9,7 @@ cannot ask (a silent controller, an unreachable host, a submit limit) it sends `
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
@@ -41,7 +41,7 @@ class Launch:
     dag_id: int = 0  # DAGManJobId
     queued_at: float = 0.0  # QDate
     # Job ad attributes that change from launch to launch, as ClassAd text: NumJobStarts and its kin.
-    history: Mapping[str, str] = NOTHING
+    history: Mapping[str, str] = field(default_factory=lambda: NOTHING)
 
 
 class HoldCode(IntEnum):
@@ -65,6 +65,7 @@ class HoldCode(IntEnum):
 
 
 MEMORY_SUBCODE = 102  # HoldReasonSubCode of OUT_OF_RESOURCES
+JOB_REMOVED = -1002  # the code of `Ended` when a backend that applies policy has removed the job
 
 
 class Started(NamedTuple):

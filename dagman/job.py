@@ -4,7 +4,7 @@ The parts are immutable, so that all the jobs of a submit file share the ones th
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -76,7 +76,7 @@ class Job:
     executable: str
     arguments: Sequence[str]
     folder: str  # initialdir
-    environment: Mapping[str, str] = NOTHING
+    environment: Mapping[str, str] = field(default_factory=lambda: NOTHING)
     input: str | None = None
     output: str | None = None
     error: str | None = None
@@ -94,8 +94,8 @@ class Job:
     backend: str | None = None  # the submit command dag_backend
     # What the description adds to the job ad, as ClassAd text: +Attr lines, Requirements, Rank, policy
     # expressions, and requests that are expressions. The rest of the ad follows from the fields above.
-    attributes: Mapping[str, str] = NOTHING
+    attributes: Mapping[str, str] = field(default_factory=lambda: NOTHING)
     # Whether it holds $$() or a request that is an expression, which `dagman.matching` settles per launch.
     needs_match: bool = False
     # Every line of the description by lower-case name, expanded when asked for.
-    commands: Mapping[str, str] = NOTHING
+    commands: Mapping[str, str] = field(default_factory=lambda: NOTHING)

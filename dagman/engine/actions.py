@@ -1,0 +1,48 @@
+"""What the engine asks of the manager.
+
+An action is a decision, which the manager journals and applies as a fact, or one of the errands below. Each
+must be dealt with before the next action is asked for.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from dagman.engine.facts import Fact
+
+if TYPE_CHECKING:
+    from dagman.engine.cluster import Cluster
+    from dagman.engine.dag import DagState
+
+
+class Submit(NamedTuple):
+    """Read the node's file. Answer with `Submitted` and `describe`, with `DagOpened`, or with `SubmitFailed`."""
+
+    dag: "DagState"
+    node: int
+
+
+class Describe(NamedTuple):
+    """Read a submit file again, after a restart or an edit. Answer with `describe` or `cannot_describe`."""
+
+    cluster: "Cluster"
+
+
+class Cancel(NamedTuple):
+    backend: str
+    tag: str
+
+
+class Withdraw(NamedTuple):
+    backend: str
+    tag: str
+
+
+class Close(NamedTuple):
+    """Write the rescue file if `rescue` says so, then answer with `DagClosed`."""
+
+    dag: "DagState"
+    code: int
+    reason: str
+    rescue: bool
+
+
+Action = Fact | Submit | Describe | Cancel | Withdraw | Close

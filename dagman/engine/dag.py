@@ -1,0 +1,485 @@
+"""The state of one DAG or sub-DAG, and how facts move its nodes through PRE, job and POST.
+
+Nothing is decided here. A node that needs a decision is put in a queue, and `planner` takes it from there.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from dagman.backend import JOB_REMOVED, Ended, Interrupted, Refused, Stopped
+from dagman.engine.actions import Cancel
+from dagman.engine.agenda import Agenda
+from dagman.engine.attempt import Attempt, ScriptRun, exit_words, failure_of, spec_script
+from dagman.engine.cluster import JOB_SKIPPED, NOT_SUBMITTED, Cluster
+from dagman.engine.dispatch import MAX_LOSSES
+from dagman.engine.facts import (
+    DagClosed,
+    DagOpened,
+    DagStopping,
+    NodeDone,
+    NodeFailed,
+    NodeRetried,
+    ScriptKind,
+    ScriptLaunched,
+    StopKind,
+    SubmitFailed,
+    Submitted,
+)
+from dagman.engine.jobs import JobTable
+from dagman.engine.nodes import ACTIVE, DONE, FAILED, POST, PRE, READY, SUBMITTED, WAITING, NodeTable
+from dagman.engine.ready import ReadyQueue, Throttle, make_ticket, rank_of
+from dagman.graph.model import Dag
+from dagman.graph.spec import Kind, NodeSpec, Role
+from dagman.settings import Settings
+
+SEVERITY: dict[StopKind, int] = {"drained": 1, "halted": 1, "aborted": 2, "removed": 2, "killed": 3}
+_STATUS_CODES: dict[StopKind, int] = {"aborted": 3, "drained": 4, "removed": 4, "killed": 4, "halted": 6}
+_NODE_FAILED_STATUS = 2
+_SCRIPT_DID_NOT_RUN = 127
+
+
+class DagState:
+    def __init__(
+        self,
+        opened: DagOpened,
+        dag: Dag,
+        settings: Settings,
+        parent: "DagState | None",
+        jobs: JobTable,
+        agenda: Agenda,
+        work_behind: Sequence[int] | None = None,
+    ) -> None:
+        self.id = opened.dag
+        self.opened = opened
+        self.dag = dag
+        self.graph = graph = dag.graph
+        self.settings = settings
+        self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.path: str = (
+            f"{parent.path}{opened.node}/" if parent else ""
+        )  # what its nodes' names follow, for people
+        self.specs: Sequence[NodeSpec] = graph.specs
+        self.jobs = jobs
+        self.agenda = agenda
+        self._work_behind = work_behind
+
+        self.throttles = {name: Throttle(name, limit) for name, limit in dag.category_limits.items()}
+        self.services: list[int] = []
+        self.final: int | None = None
+        self.provisioner: int | None = None
+        throttle_of = self._survey_nodes()
+        self.nodes = NodeTable(graph, throttle_of)
+        self.attempts: dict[int, Attempt] = {}
+        self.retries_used: dict[int, int] = {}
+        self.failures: dict[int, NodeFailed] = {}
+        self.inner_failures: dict[int, list[tuple[str, NodeFailed]]] = {}  # of sub-DAGs that have closed
+        self.inners: dict[int, DagState] = {}
+        self.scripts: dict[str, ScriptRun] = {}
+        self.scripts_running: dict[ScriptKind, int] = {"pre": 0, "post": 0, "hold": 0}
+        self.idle_jobs = self.jobs_submitted = self.jobs_failed = 0
+        self.next_start = 0.0  # under a limit on starts per second
+
+        self.stop: DagStopping | None = None
+        self.stop_owed: DagStopping | None = (
+            None  # an abort, or its parent's stop; the time is filled in later
+        )
+        self.halted = self.winding_up = self.provisioned = False
+        self.max_jobs = settings.max_jobs
+        self.held_nodes: set[int] = set()
+        self.edits: dict[int, dict[str, str]] = {}
+        self.reset_nodes: set[int] = set()  # sub-DAGs among these ignore their rescue files
+        self.steered_categories: set[str] = set()
+
+        # A node in PRE, READY or POST that has nothing running is in one of these.
+        self.tickets: list[int | None] = [None] * self.nodes.size
+        self.ready_jobs = ReadyQueue(self.tickets, throttle_of)
+        self.ready_others = ReadyQueue(self.tickets, throttle_of)  # these are not held back by idle jobs
+        self.ready_pre = ReadyQueue(self.tickets)
+        self.ready_post = ReadyQueue(self.tickets)
+        self.delayed: dict[int, float] = {}
+        self.set_aside: set[int] = set()  # held by the user
+        self.verdicts_owed: OrderedDict[int, None] = OrderedDict()
+        self.hold_scripts_owed: deque[int] = deque()
+
+        self._take_up_earlier_work()
+        self._start_first_nodes()
+
+    # Questions
+
+    def count(self, *states: int) -> int:
+        """Its nodes in these states. Services do not count."""
+        total = sum(self.nodes.counts[state] for state in states)
+        return total - sum(self.nodes.states[node] in states for node in self.services)
+
+    @property
+    def status_code(self) -> int:
+        """DAGMan's DAG_STATUS."""
+        if self.stop:
+            return _STATUS_CODES[self.stop.how] if self.stop.code else 0
+        return _NODE_FAILED_STATUS if self.failures else 0
+
+    def stops(self, node: int) -> bool:
+        return self.stop is not None and (node != self.final or self.stop.how == "killed")
+
+    def fails_fast(self, node: int) -> bool:
+        tolerance = self.specs[node].tolerance
+        if tolerance and tolerance.fail_fast is not None:
+            return tolerance.fail_fast
+        return self.settings.remove_jobs_on_failure
+
+    def priority(self, node: int) -> int:
+        return self.settings.priority + self.specs[node].priority
+
+    # Facts about a node
+
+    def script_launched(self, node: int, fact: ScriptLaunched) -> None:
+        self.scripts[fact.tag] = ScriptRun(self, node, fact.kind, fact.time)
+        self.scripts_running[fact.kind] += 1
+        if fact.kind != "hold":
+            self._begin_part(node, PRE if fact.kind == "pre" else POST).script_tag = fact.tag
+        elif node in self.hold_scripts_owed:
+            self.hold_scripts_owed.remove(node)
+
+    def script_ended(self, fact: Ended | Stopped | Refused | Interrupted) -> None:
+        _, node, kind, _ = self.scripts.pop(fact.tag)
+        self.scripts_running[kind] -= 1
+        self.agenda.script_cancels.pop(fact.tag, None)
+        self.agenda.dags[self] = None
+        attempt = self.attempts.get(node)
+        if attempt is None or attempt.script_tag != fact.tag:
+            return
+        attempt.script_tag = None
+        state = self.nodes.states[node]
+        script = spec_script(self.specs[node], kind)
+        attempt.script_losses += isinstance(fact, Interrupted) and fact.how == "lost"
+        if isinstance(fact, Interrupted) and attempt.script_losses < MAX_LOSSES:
+            self._enter(node, state)
+        elif not isinstance(fact, Ended):
+            self._script_exited(node, kind, _SCRIPT_DID_NOT_RUN, f"{kind.upper()} script: {fact.reason}", "")
+        elif script and fact.code == script.defer_status:
+            self._enter(node, state, not_before=fact.time + script.defer_seconds)
+        else:
+            reason = f"{kind.upper()} script {script.program if script else ''}: {exit_words(fact.code)}"
+            self._script_exited(node, kind, fact.code, reason, fact.stderr)
+
+    def submitted(self, node: int, fact: Submitted) -> Cluster:
+        rank = rank_of(self.tickets[node] or 0)
+        cluster = self._begin_part(node, SUBMITTED).cluster = Cluster(self, node, fact, rank)
+        self._count_start(fact.time)
+        self.jobs_submitted += fact.jobs
+        if fact.jobs:
+            self.jobs.add(cluster)
+        else:
+            self.jobs_ended(cluster)
+        return cluster
+
+    def submit_failed(self, node: int, fact: SubmitFailed) -> None:
+        attempt = self._begin_part(node, SUBMITTED)
+        attempt.number = self.retries_used.get(node, 0) + 1
+        if not fact.bad_dag:
+            self.retries_used[node] = self.specs[
+                node
+            ].retries  # as under DAGMan: no retry, and $RETRY says so
+        attempt.end_part(1 if fact.bad_dag else NOT_SUBMITTED, fact.reason)
+        self._job_part_ended(node, attempt)
+
+    def inner_opened(self, node: int, fact: DagOpened) -> None:
+        self._begin_part(node, SUBMITTED).inner_id = fact.dag
+        self.reset_nodes.discard(node)
+        self._count_start(fact.time)
+
+    def inner_closed(self, node: int, fact: DagClosed) -> None:
+        attempt = self.attempts.get(node)
+        inner = self.inners.pop(node, None)
+        if attempt is None or attempt.inner_id != fact.dag:
+            return
+        self.inner_failures[node] = list(inner.all_failures()) if inner and fact.code else []
+        attempt.called_off |= bool(fact.code) and self.stops(node)
+        attempt.end_part(fact.code, fact.reason)
+        self._job_part_ended(node, attempt)
+
+    def node_done(self, node: int, fact: NodeDone) -> None:
+        if self.nodes.states[node] != DONE:
+            self._close_attempt(node)
+            self._free(self.nodes.succeed(node))
+            if node == self.final:
+                self._call_off_services()
+
+    def node_failed(self, node: int, fact: NodeFailed) -> None:
+        if self.nodes.states[node] not in (DONE, FAILED):
+            self._close_attempt(node)
+            self.failures[node] = fact
+            self._free(self.nodes.fail(node))
+            if node == self.final:
+                self._call_off_services()
+
+    def node_retried(self, node: int, fact: NodeRetried) -> None:
+        self._close_attempt(node)
+        self.retries_used[node] = self.retries_used.get(node, 0) + 1
+        state = PRE if self.specs[node].pre else READY
+        self._enter(node, state, fact.delay and fact.time + fact.delay, first=self.settings.retry_first)
+
+    # Facts about the whole DAG
+
+    def stopping(self, fact: DagStopping) -> None:
+        if self.stop_owed and SEVERITY[self.stop_owed.how] <= SEVERITY[fact.how]:
+            self.stop_owed = None
+        if self.stop and SEVERITY[self.stop.how] >= SEVERITY[fact.how]:
+            return
+        self.stop = fact
+        self.hold_scripts_owed.clear()
+        for node in [node for state in ACTIVE for node in self.nodes.having(state) if self.stops(node)]:
+            if SEVERITY[fact.how] > SEVERITY["drained"]:
+                self.call_off(node, fact.reason)
+            else:
+                self._drain(node, fact)
+        for tag, script in self.scripts.items():
+            if script.kind == "hold":
+                self.agenda.script_cancels[tag] = Cancel("local", tag)
+
+    def open_to_all(self) -> None:
+        self.provisioned = True
+        self._free(self.nodes.free_nodes())
+
+    def wind_up(self) -> None:
+        self.winding_up = True
+        if self.final is not None:
+            self._free([self.final] if self.nodes.states[self.final] == WAITING else [])
+        if self.final is None or self.nodes.states[self.final] not in ACTIVE or self.status_code:
+            self._call_off_services()
+
+    # What the job table tells it
+
+    def count_idle(self, cluster: Cluster, change: int) -> None:
+        if self.specs[cluster.node].kind is Kind.JOB:
+            if self.idle_jobs >= self.settings.max_idle:
+                self.agenda.dags[self] = None
+            self.idle_jobs += change
+
+    def job_held(self, node: int) -> None:
+        if self.specs[node].hold and not self.stops(node):
+            self.hold_scripts_owed.append(node)
+            self.agenda.dags[self] = None
+
+    def jobs_ended(self, cluster: Cluster) -> None:
+        self.jobs_failed += cluster.failures
+        attempt = self.attempts.get(cluster.node)
+        if attempt is None or attempt.cluster is not cluster:
+            return
+        if (job := cluster.first_failure) and cluster.failed:
+            attempt.given_up = bool(job.removal and job.removal.give_up)
+            attempt.called_off |= job.code == JOB_REMOVED and self.stops(cluster.node)
+            error_file = cluster.descriptions[job.process].error if cluster.descriptions else None
+            attempt.end_part(job.code, *failure_of(job), error_file or "")
+        self._job_part_ended(cluster.node, attempt)
+
+    # Moves that steering uses too
+
+    def enqueue(self, node: int, first: bool = False) -> None:
+        """Queue it for the part that its state names."""
+        state = self.nodes.states[node]
+        self.agenda.dags[self] = None
+        if node in self.held_nodes and state != POST:
+            self.tickets[node] = None
+            self.set_aside.add(node)
+            return
+        arrival = next(self.agenda.arrivals)
+        if state == READY:
+            spec = self.specs[node]
+            if first or self.settings.order == "depth-first":
+                arrival = -arrival
+            work = self._work_behind[node] if self._work_behind else None
+            ticket = make_ticket(node, spec.priority, arrival, work)
+            queue = self.ready_jobs if spec.kind is Kind.JOB else self.ready_others
+        else:
+            ticket = make_ticket(node, 0, arrival, None)
+            queue = self.ready_pre if state == PRE else self.ready_post
+        self.tickets[node] = ticket
+        queue.push(ticket)
+
+    def call_off(self, node: int, reason: str, *, discard: bool = False) -> None:
+        """End whatever it is doing. It goes back to waiting, unless it turns out to have finished."""
+        attempt = self.attempts.get(node)
+        if attempt is None:
+            self._abandon(node)
+            return
+        attempt.called_off = True
+        attempt.discarded |= discard
+        if attempt.script_tag:
+            self.agenda.script_cancels[attempt.script_tag] = Cancel("local", attempt.script_tag)
+        elif inner := self.inners.get(node):
+            inner.owe_stop("killed" if self.stop and self.stop.how == "killed" else "removed", reason)
+        elif attempt.cluster and attempt.cluster.unfinished:
+            self.jobs.doom(attempt.cluster, reason)
+        elif discard or node not in self.verdicts_owed:
+            self._abandon(node)
+
+    def owe_stop(self, how: StopKind, reason: str, code: int = 1) -> None:
+        if all(stop is None or SEVERITY[stop.how] < SEVERITY[how] for stop in (self.stop, self.stop_owed)):
+            self.stop_owed = DagStopping(0, self.id, how, reason, code)
+            self.agenda.dags[self] = None
+
+    def respecify(self, nodes: Iterable[int], **changes: int) -> None:
+        if self.specs is self.graph.specs:
+            self.specs = list(self.specs)
+        assert isinstance(self.specs, list)
+        changed: dict[NodeSpec, NodeSpec] = {}
+        for node in nodes:
+            spec = self.specs[node]
+            if spec not in changed:
+                changed[spec] = spec._replace(**changes)  # type: ignore[arg-type]
+            self.specs[node] = changed[spec]
+
+    def all_failures(self) -> Iterable[tuple[str, NodeFailed]]:
+        """Each failed node by its full name. A failed sub-DAG stands for the nodes that failed inside it."""
+        for node, failure in self.failures.items():
+            yield from self.inner_failures.get(node) or [(self.path + failure.node, failure)]
+
+    # The way of a node
+
+    def _survey_nodes(self) -> list[Throttle | None] | None:
+        throttle_of: list[Throttle | None] | None = None
+        for node, spec in enumerate(self.specs):
+            if (name := spec.category) is not None:
+                throttle_of = throttle_of or [None] * len(self.specs)
+                throttle_of[node] = self.throttles.get(name) or self.throttles.setdefault(
+                    name, Throttle(name, None)
+                )
+            if spec.role is Role.SERVICE:
+                self.services.append(node)
+            elif spec.role is Role.FINAL:
+                self.final = node
+            elif spec.role is Role.PROVISIONER:
+                self.provisioner = node
+        return throttle_of
+
+    def _take_up_earlier_work(self) -> None:
+        index = self.graph.index
+        done = {node for node, spec in enumerate(self.specs) if spec.done}
+        done.update(index[name] for name in self.opened.done if name in index)
+        for node in done:
+            self.nodes.succeed(node)
+        self.done_at_start = len(done)
+        for name, retries in (self.opened.retries or {}).items():
+            if name in index:
+                self.respecify([index[name]], retries=retries)
+
+    def _start_first_nodes(self) -> None:
+        first = self.services if self.provisioner is None else [*self.services, self.provisioner]
+        for node in first:
+            if self.nodes.states[node] == WAITING:
+                self._enter(node, PRE if self.specs[node].pre else READY)
+        if self.provisioner is None or self.nodes.states[self.provisioner] == DONE:
+            self.open_to_all()
+        self.agenda.dags[self] = None
+
+    def _free(self, nodes: Iterable[int]) -> None:
+        for node in nodes:
+            if (node == self.final) == self.winding_up:
+                self._enter(node, PRE if self.specs[node].pre else READY)
+
+    def _enter(self, node: int, state: int, not_before: float = 0, *, first: bool = False) -> None:
+        if (self.attempts and (attempt := self.attempts.get(node)) and attempt.called_off) or (self.stop and self.stops(node) and state != POST):
+            self._abandon(node)
+        else:
+            self.nodes.move(node, state)
+            if not_before:
+                self.delayed[node] = not_before
+                self.agenda.at(not_before, partial(self._wake, node, not_before))
+                self.agenda.dags[self] = None
+            else:
+                self.enqueue(node, first)
+
+    def _wake(self, node: int, due: float) -> None:
+        if self.delayed.get(node) == due:
+            del self.delayed[node]
+            self.enqueue(node)
+
+    def _leave_queues(self, node: int) -> None:
+        self.tickets[node] = None
+        self.agenda.dags[self] = None
+        if self.delayed or self.set_aside or self.verdicts_owed:
+            self.delayed.pop(node, None)
+            self.set_aside.discard(node)
+            self.verdicts_owed.pop(node, None)
+
+    def _begin_part(self, node: int, state: int) -> Attempt:
+        self._leave_queues(node)
+        self.nodes.move(node, state)
+        return self.attempts.get(node) or self.attempts.setdefault(node, Attempt())
+
+    def _close_attempt(self, node: int) -> None:
+        self._leave_queues(node)
+        self.attempts.pop(node, None)
+
+    def _abandon(self, node: int) -> None:
+        self._close_attempt(node)
+        self.nodes.move(node, WAITING)
+        if not (self.stop or self.winding_up or self.nodes.unmet[node]):
+            self._free([node])
+
+    def _count_start(self, time: float) -> None:
+        if self.settings.starts_per_second:
+            self.next_start = time + 1 / self.settings.starts_per_second
+
+    def _script_exited(self, node: int, kind: ScriptKind, code: int, reason: str, stderr: str) -> None:
+        attempt, spec = self.attempts[node], self.specs[node]
+        if kind == "post":
+            attempt.end_part(code, reason, stderr)
+            self._conclude(node, attempt)
+            return
+        attempt.pre_code = code
+        skipped = code == spec.pre_skip
+        attempt.end_part(0 if skipped else code, reason, stderr)
+        aborts = self._check_abort(node, attempt.code)
+        if not code and not skipped:
+            self._enter(node, READY)
+        elif spec.post and self.settings.always_run_post and not (skipped or aborts):
+            attempt.job_code = JOB_SKIPPED
+            self._enter(node, POST)
+        else:
+            self._conclude(node, attempt)
+
+    def _job_part_ended(self, node: int, attempt: Attempt) -> None:
+        attempt.job_code = attempt.code
+        if self.specs[node].post and not attempt.given_up:
+            self._enter(node, POST)
+        else:
+            self._conclude(node, attempt)
+
+    def _conclude(self, node: int, attempt: Attempt) -> None:
+        if attempt.discarded or (attempt.called_off and attempt.code):
+            self._abandon(node)
+        else:
+            self._check_abort(node, attempt.code)
+            self.verdicts_owed[node] = None
+            self.agenda.dags[self] = None
+
+    def _check_abort(self, node: int, code: int) -> bool:
+        spec = self.specs[node]
+        if code != spec.abort_on:
+            return False
+        reason = f'node "{self.graph.names[node]}" ended with {code}, its ABORT-DAG-ON value'
+        self.owe_stop("aborted", reason, code % 256 if spec.abort_return is None else spec.abort_return)
+        return True
+
+    def _drain(self, node: int, fact: DagStopping) -> None:
+        attempt = self.attempts.get(node)
+        if inner := self.inners.get(node):
+            inner.owe_stop("drained", fact.reason)
+        elif attempt and attempt.cluster and attempt.cluster.unfinished:
+            for job in attempt.cluster.jobs:
+                if not job.finished and not attempt.cluster.begun:
+                    self.jobs.recall(job)
+            self.jobs.review(attempt.cluster)
+        elif self.nodes.states[node] != POST and not (
+            attempt and (attempt.script_tag or node in self.verdicts_owed)
+        ):
+            self._abandon(node)
+
+    def _call_off_services(self) -> None:
+        for node in self.services:
+            if self.nodes.states[node] in ACTIVE:
+                self.call_off(node, "the DAG has ended")

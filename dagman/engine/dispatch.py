@@ -1,0 +1,168 @@
+"""Decisions about jobs: what follows each change, and which job goes to its backend next."""
+
+from collections.abc import Sequence
+from functools import partial
+from heapq import heappop, heappush
+
+from dagman.backend import MEMORY_SUBCODE, Ended, HeldThere, HoldCode, Launch, Stopped
+from dagman.engine import policy
+from dagman.engine.actions import Action, Cancel, Describe, Withdraw
+from dagman.engine.agenda import Agenda
+from dagman.engine.cluster import HELD, HELD_BY_USER, IDLE, Cluster, JobState, Venue
+from dagman.engine.facts import JobFact, JobHeld, JobReleased, JobRemoved, JobRequeued, Launched
+from dagman.job import Job
+
+MAX_LOSSES = 5
+_NO_HOLD_CODE = 0
+_CHECK_SECONDS = (1.0, 60.0)  # the least and most between two checks of periodic expressions
+
+
+class Dispatcher:
+    def __init__(self, agenda: Agenda) -> None:
+        self._agenda = agenda
+        self._venues: dict[Venue, None] = {}
+
+    def describe(self, cluster: Cluster, descriptions: Sequence[Job], venue: Venue) -> None:
+        cluster.descriptions, cluster.venue = descriptions, venue
+        self._venues[venue] = None
+
+    def next_launch(self, now: float) -> Launched | None:
+        for venue in self._venues:
+            while venue.heap and venue.waiting < venue.queue_length:
+                job = heappop(venue.heap)[-1]
+                job.queued = False
+                cluster = job.cluster
+                if cluster.venue is venue and _may_launch(job) and job not in self._agenda.jobs:
+                    tag = f"{cluster.submitted.cluster}.{job.process}.{job.launches + 1}"
+                    return Launched(now, tag, venue.backend)
+                if not job.finished:
+                    self._agenda.jobs[job] = None
+        return None
+
+    def review(self, job: JobState, now: float) -> Action | None:
+        """The next thing that this job needs. It is asked again until it needs nothing."""
+        cluster = job.cluster
+        if job.tag is not None:
+            if job.cancel_owed:
+                job.cancel_owed = False
+                return Cancel(job.backend, job.tag)
+            if job.withdraw_owed:
+                job.withdraw_owed = False
+                return Withdraw(job.backend, job.tag)
+            if job.removal:
+                return None
+        if not isinstance(job.outcome, Ended) and (order := _by_order(job, now)):
+            return order
+        if cluster.descriptions is None:
+            return _without_description(job, now)
+        if job.outcome:
+            return _after_launch(job, job.outcome, now)
+        if cluster.submitted.policy and (verdict := self._by_policy(job, now)):
+            return verdict
+        if job.refusal and not (cluster.submitted.policy and policy.may_clear(job, now)):
+            return JobRemoved(*_where(job, now), job.refusal)
+        if not job.queued and _may_launch(job) and (job.start_at or 0) <= now:
+            assert cluster.venue is not None
+            job.queued = True
+            order_key = (-job.description.priority, cluster.rank)
+            heappush(cluster.venue.heap, (order_key, cluster.submitted.cluster, job.process, job))
+        return None
+
+    def _by_policy(self, job: JobState, now: float) -> JobFact | None:
+        if _may_launch(job) and not job.queued:
+            deferred_before = job.start_at is not None
+            if verdict := policy.before_launch(job, now):
+                return verdict
+            if job.start_at is not None and not deferred_before:
+                self._review_at(job, job.start_at)
+        if not policy.is_periodic(job):
+            return None
+        # Checks thin out as a job stays the same, so that a long wait costs next to nothing.
+        least, most = _CHECK_SECONDS
+        pause = min(max(least, (now - job.entered) / 10), most)
+        due = job.entered + least / 2 <= now and 0 < job.check_at <= now
+        if job.check_at <= now or job.check_at > now + pause:
+            job.check_at = now + pause
+            self._review_at(job, job.check_at)
+        return policy.periodic(job, now) if due else None
+
+    def _review_at(self, job: JobState, due: float) -> None:
+        self._agenda.at(due, partial(self._agenda.jobs.setdefault, job, None))
+
+
+def launch_of(job: JobState) -> Launch:
+    """What its backend is handed. A job whose file cannot be read any more can still be found by its tag."""
+    assert job.tag is not None
+    if job.cluster.descriptions is None:
+        return job.as_launch(job.tag, Job("", (), job.cluster.dag.dag.folder))
+    launch = job.as_launch(job.tag, job.description)
+    if job.starts or job.holds:
+        launch.history = policy.history_text(job)
+    return launch
+
+
+def _may_launch(job: JobState) -> bool:
+    return job.status == IDLE and not (job.tag or job.refusal or job.outcome or job.cluster.doom)
+
+
+def _where(job: JobState, now: float) -> tuple[float, int, int]:
+    return now, job.cluster.submitted.cluster, job.process
+
+
+def _by_order(job: JobState, now: float) -> JobFact | None:
+    """What the DAG or the user wants of it, whatever its own policy says."""
+    cluster = job.cluster
+    dag = cluster.dag
+    if cluster.doom:
+        return JobRemoved(*_where(job, now), cluster.doom)
+    if dag.stop and dag.stops(cluster.node) and (job.status == HELD or not (cluster.begun or job.tag)):
+        return JobRemoved(*_where(job, now), dag.stop.reason)
+    if job.release_owed:
+        return JobReleased(*_where(job, now), "released by dag release")
+    if job.status == HELD:
+        if (
+            0 < dag.settings.max_job_holds <= job.holds
+            and job.hold
+            and job.hold.code != HoldCode.USER_REQUEST
+        ):
+            reason = f"held {job.holds} times (DAGMAN_MAX_JOB_HOLDS), the last because: {job.hold.reason}"
+            return JobRemoved(*_where(job, now), reason)
+    elif dag.held_nodes and cluster.node in dag.held_nodes:
+        return JobHeld(*_where(job, now), HoldCode.USER_REQUEST, HELD_BY_USER)
+    elif job.losses >= MAX_LOSSES:
+        reason = f"it was lost {job.losses} times: something kills the pool or the machine while it runs"
+        return JobHeld(*_where(job, now), _NO_HOLD_CODE, reason)
+    return None
+
+
+def _without_description(job: JobState, now: float) -> Action | None:
+    cluster = job.cluster
+    if not cluster.unreadable:
+        return Describe(cluster)
+    if job.tag is None and job.status != HELD:
+        return JobHeld(*_where(job, now), _NO_HOLD_CODE, cluster.unreadable)
+    return None
+
+
+def _after_launch(job: JobState, outcome: Ended | Stopped, now: float) -> JobFact:
+    if isinstance(outcome, Ended):
+        return policy.on_exit(job, outcome, now)
+    description = job.description
+    if description.policy and (outcome.code, outcome.subcode) == (HoldCode.OUT_OF_RESOURCES, MEMORY_SUBCODE):
+        for memory_mib in description.policy.retry_memory_mib:
+            if memory_mib > description.resources.memory_mib:
+                return JobRequeued(*_where(job, now), outcome.reason, memory_mib)
+    return JobHeld(*_where(job, now), outcome.code, outcome.reason, outcome.subcode)
+
+
+def may_clear(job: JobState, now: float) -> bool:
+    """Whether a held or refused job can move on without being given up."""
+    if job.status == HELD and job.hold:
+        if job.hold.code == HoldCode.USER_REQUEST:
+            return True
+        if isinstance(job.hold, HeldThere):
+            return job.hold.may_clear
+    if job.tag is not None:
+        return True
+    cluster = job.cluster
+    return cluster.submitted.policy and cluster.descriptions is not None and policy.may_clear(job, now)

@@ -1,0 +1,244 @@
+"""The engine's front: facts in through `apply`, actions out through `next_action` and `next_launch`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dagman import backend
+from dagman.engine import facts
+from dagman.engine.actions import Action
+from dagman.engine.agenda import Agenda
+from dagman.engine.attempt import ScriptRun
+from dagman.engine.cluster import HELD, RUNNING, Cluster, JobState, Venue
+from dagman.engine.dag import DagState
+from dagman.engine.dispatch import Dispatcher
+from dagman.engine.facts import Fact
+from dagman.engine.jobs import JobTable
+from dagman.engine.planner import plan
+from dagman.engine.steering import steer
+from dagman.graph.model import Dag
+from dagman.job import Job
+from dagman.settings import Settings
+
+# What a fact turned out to be about. None if the engine does not know it, as after an edit of the DAG file.
+Subject = DagState | Cluster | JobState | ScriptRun | None
+
+
+class Engine:
+    """A run: its DAG, the sub-DAGs that are open, and their jobs and scripts.
+
+    It does no I/O and is told the time. Its state changes only by facts, so applying a journal's facts to a
+    new engine, without asking for actions, brings back the state of the run that wrote them.
+    """
+
+    def __init__(self) -> None:
+        self._agenda = Agenda()
+        self._dispatcher = Dispatcher(self._agenda)
+        self.jobs = jobs = JobTable(self._agenda)
+        self.root: DagState | None = None
+        self.closed: facts.DagClosed | None = None
+        self.dags: dict[int, DagState] = {}  # those that are open
+        self.scripts: dict[str, ScriptRun] = {}  # by tag
+        self.paused = False
+        self._scripts_launched = 0
+        self._homes: dict[int, tuple[DagState, int]] = {}  # of each open sub-DAG: its parent and node
+
+        def on_node(method: Callable[[DagState, int, Any], Cluster | None]) -> Callable[[Any], Subject]:
+            def apply(fact: facts.NodeFact) -> Subject:
+                dag = self.dags.get(fact.dag)
+                if dag is None or (node := dag.graph.index.get(fact.node)) is None:
+                    return None
+                return method(dag, node, fact) or dag
+
+            return apply
+
+        def on_job(method: Callable[[JobState, Any], None]) -> Callable[[Any], Subject]:
+            def apply(fact: facts.JobFact) -> Subject:
+                if job := jobs.find(fact.cluster, fact.process):
+                    method(job, fact)
+                return job
+
+            return apply
+
+        def on_launch(
+            method: Callable[[JobState, Any], None], *, last: bool = False
+        ) -> Callable[[Any], Subject]:
+            def apply(fact: Any) -> Subject:
+                if job := jobs.live.get(fact.tag):
+                    method(job, fact)
+                    return job
+                if last and (script := self.scripts.pop(fact.tag, None)):
+                    script.dag.script_ended(fact)
+                    return script
+                return None
+
+            return apply
+
+        self._appliers: dict[type, Callable[[Any], Subject]] = {
+            facts.RunStarted: lambda _: None,
+            facts.ManagerStarted: lambda _: None,
+            backend.Notice: lambda _: None,
+            facts.Paused: self._paused,
+            facts.DagOpened: self._dag_opened,
+            facts.DagClosed: self._dag_closed,
+            **dict.fromkeys(facts.DagFact.__args__ + facts.SteeringFact.__args__, self._dag_changed),
+            facts.ScriptLaunched: self._script_launched,
+            facts.Submitted: on_node(DagState.submitted),
+            facts.SubmitFailed: on_node(DagState.submit_failed),
+            facts.NodeDone: on_node(DagState.node_done),
+            facts.NodeRetried: on_node(DagState.node_retried),
+            facts.NodeFailed: on_node(DagState.node_failed),
+            facts.Launched: self._launched,
+            facts.JobHeld: on_job(jobs.held),
+            facts.JobReleased: on_job(jobs.released),
+            facts.JobRequeued: on_job(jobs.requeued),
+            facts.JobCompleted: on_job(jobs.completed),
+            facts.JobRemoved: on_job(jobs.removed),
+            backend.Started: on_launch(jobs.started),
+            backend.Waiting: on_launch(jobs.waiting),
+            backend.Progress: on_launch(jobs.progressed),
+            backend.HeldThere: on_launch(jobs.held),
+            backend.ReleasedThere: on_launch(jobs.released),
+            backend.Ended: on_launch(jobs.ended, last=True),
+            backend.Stopped: on_launch(jobs.stopped, last=True),
+            backend.Interrupted: on_launch(jobs.interrupted, last=True),
+            backend.Refused: on_launch(jobs.refused, last=True),
+        }
+
+    # In
+
+    def apply(self, fact: Fact) -> Subject:
+        return self._appliers[type(fact)](fact)
+
+    def load(
+        self, opened: facts.DagOpened, dag: Dag, settings: Settings, work_behind: Sequence[int] | None = None
+    ) -> DagState:
+        """Give it the DAG that `opened` speaks of, before that fact is applied. A replay may leave out a sub-DAG
+        that has closed since: the facts about its nodes are then passed over."""
+        parent = self.dags.get(opened.parent)
+        state = DagState(opened, dag, settings, parent, self.jobs, self._agenda, work_behind)
+        self.dags[state.id] = state
+        if parent is None:
+            self.root = state
+        else:
+            parent.inners[parent.graph.index[opened.node]] = state
+        return state
+
+    def describe(self, cluster: Cluster, jobs: Sequence[Job], venue: Venue) -> None:
+        self._dispatcher.describe(cluster, jobs, venue)
+        self._agenda.dags[cluster.dag] = None
+
+    def cannot_describe(self, cluster: Cluster, reason: str) -> None:
+        cluster.unreadable = reason
+
+    def is_news(self, event: backend.Event) -> bool:
+        """Whether it tells anything new. A backend may repeat itself after a restart."""
+        if isinstance(event, backend.Notice):
+            return True
+        job = self.jobs.live.get(event.tag)
+        if job is None:
+            return event.tag in self.scripts and not isinstance(event, backend.Started | backend.Progress)
+        match event:
+            case backend.Started():
+                return job.status != RUNNING
+            case backend.Waiting():
+                return (event.reason, event.backend_id or job.backend_id) != (
+                    job.waiting_reason,
+                    job.backend_id,
+                )
+            case backend.HeldThere():
+                return job.status != HELD
+            case backend.ReleasedThere():
+                return job.status == HELD and isinstance(job.hold, backend.HeldThere)
+        return True
+
+    # Out
+
+    def next_action(self, now: float) -> Action | None:
+        agenda = self._agenda
+        if agenda.timers:
+            agenda.ring(now)
+        if agenda.script_cancels:
+            return agenda.script_cancels.popitem()[1]
+        while agenda.jobs:
+            job = next(iter(agenda.jobs))
+            if not job.finished and (action := self._dispatcher.review(job, now)):
+                return action
+            del agenda.jobs[job]
+        while agenda.dags:
+            dag = next(iter(agenda.dags))
+            if dag.id in self.dags and (action := plan(dag, now, self._scripts_launched + 1, self.paused)):
+                return action
+            del agenda.dags[dag]
+        return None
+
+    def next_launch(self, now: float) -> facts.Launched | None:
+        """Ask once there is no other action, so that jobs that got ready together go out by priority."""
+        return None if self.paused else self._dispatcher.next_launch(now)
+
+    @property
+    def busy(self) -> bool:
+        """Whether `next_action` may have more, with no new fact and no time passing."""
+        return bool(self._agenda.jobs or self._agenda.dags or self._agenda.script_cancels)
+
+    @property
+    def next_timer(self) -> float | None:
+        return self._agenda.timers[0][0] if self._agenda.timers else None
+
+    # Facts that concern more than one DAG or job
+
+    def _paused(self, fact: facts.Paused) -> None:
+        self.paused = fact.paused
+        self._agenda.dags.update(dict.fromkeys(self.dags.values()))
+        for job in self.jobs.live.values() if fact.paused else ():
+            self.jobs.recall(job)
+
+    def _dag_opened(self, fact: facts.DagOpened) -> Subject:
+        parent = self.dags.get(fact.parent)
+        if parent and (node := parent.graph.index.get(fact.node)) is not None:
+            self._homes[fact.dag] = parent, node
+            parent.inner_opened(node, fact)
+        return self.dags.get(fact.dag)
+
+    def _dag_closed(self, fact: facts.DagClosed) -> Subject:
+        dag = self.dags.pop(fact.dag, None)
+        if home := self._homes.pop(fact.dag, None):
+            home[0].inner_closed(home[1], fact)
+        elif dag and dag is self.root:
+            self.closed = fact
+        return dag
+
+    def _dag_changed(self, fact: facts.DagFact | facts.SteeringFact) -> Subject:
+        # `dag rerun` can reset nodes after the end of the run.
+        dag = self.root if self.closed and self.closed.dag == fact.dag else self.dags.get(fact.dag)
+        if dag is None:
+            return None
+        self._agenda.dags[dag] = None
+        match fact:
+            case facts.DagStopping():
+                dag.stopping(fact)
+                if dag is self.root and self.paused:
+                    self._paused(facts.Paused(fact.time, False))  # or the FINAL node could not run
+            case facts.DagHalted():
+                dag.halted = fact.halted
+            case facts.DagProvisioned():
+                dag.open_to_all()
+            case facts.DagWindingUp():
+                dag.wind_up()
+            case _:
+                steer(dag, fact)
+        return dag
+
+    def _script_launched(self, fact: facts.ScriptLaunched) -> Subject:
+        self._scripts_launched = int(fact.tag.removeprefix("s"))
+        dag = self.dags.get(fact.dag)
+        if dag is None or (node := dag.graph.index.get(fact.node)) is None:
+            return None
+        dag.script_launched(node, fact)
+        script = self.scripts[fact.tag] = dag.scripts[fact.tag]
+        return script
+
+    def _launched(self, fact: facts.Launched) -> Subject:
+        cluster, process, _ = fact.tag.split(".")
+        if job := self.jobs.find(int(cluster), int(process)):
+            self.jobs.launched(job, fact)
+        return job

@@ -1,0 +1,237 @@
+"""Facts: the only things that change the engine's state, and the records of the journal.
+
+A fact is something observed (a backend's event, a user's command) or something decided (start this, that
+node is done). Decisions are facts too, so a replay repeats them even if the settings or the DAG have changed.
+
+The names of these classes and fields are the journal's format. Nodes go by name, and DAGs by their id.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from dagman.backend import Event
+from dagman.job import NOTHING
+
+ScriptKind = Literal["pre", "post", "hold"]
+
+# drained, halted: what has begun may finish. aborted, removed: all but the FINAL node is ended. killed: that too.
+StopKind = Literal["drained", "halted", "aborted", "removed", "killed"]
+
+
+class RunStarted(NamedTuple):
+    time: float
+    version: int  # of the journal's format
+    run_id: str
+    folder: str
+    options: Mapping[str, Any]
+
+
+class ManagerStarted(NamedTuple):
+    """Once at the start of a run, and again after each crash."""
+
+    time: float
+    host: str
+    pid: int
+
+
+class DagOpened(NamedTuple):
+    time: float
+    dag: int  # its DAGManJobId
+    files: Sequence[str]
+    folder: str
+    nodes: int
+    parent: int = 0  # the DAG and node that it runs for, if it is a sub-DAG
+    node: str = ""
+    rescue_read: int = 0
+    rescue_next: int = 0  # the number of the rescue file to write, if it comes to that
+    done: Sequence[str] = ()  # before this run
+    retries: Mapping[str, int] | None = None  # left from an earlier run
+
+
+class DagStopping(NamedTuple):
+    time: float
+    dag: int
+    how: StopKind
+    reason: str
+    code: int = 1
+
+
+class DagHalted(NamedTuple):
+    """Its halt file has appeared, or gone."""
+
+    time: float
+    dag: int
+    halted: bool
+
+
+class DagProvisioned(NamedTuple):
+    """Its PROVISIONER node has said that the others may start."""
+
+    time: float
+    dag: int
+
+
+class DagWindingUp(NamedTuple):
+    """No ordinary node can do more: the FINAL node runs, and services are removed."""
+
+    time: float
+    dag: int
+
+
+class DagClosed(NamedTuple):
+    time: float
+    dag: int
+    code: int
+    reason: str = ""
+    rescue_file: str = ""
+
+
+class ScriptLaunched(NamedTuple):
+    time: float
+    dag: int
+    node: str
+    kind: ScriptKind
+    tag: str
+
+
+class Submitted(NamedTuple):
+    time: float
+    dag: int
+    node: str
+    cluster: int
+    jobs: int = 1
+    policy: bool = False  # whether an exit awaits a decision; if not, it is final
+    output: str = ""  # of its first job, for those who look for its logs
+    error: str = ""
+    requests: Sequence[int] = ()  # its Resources, if they are not the default
+
+
+class SubmitFailed(NamedTuple):
+    time: float
+    dag: int
+    node: str
+    reason: str
+    bad_dag: bool = False  # DAGMan counts a sub-DAG with a fault in it as one that ran and failed
+
+
+class NodeDone(NamedTuple):
+    time: float
+    dag: int
+    node: str
+
+
+class NodeRetried(NamedTuple):
+    time: float
+    dag: int
+    node: str
+    code: int
+    reason: str
+    delay: float = 0
+
+
+class NodeFailed(NamedTuple):
+    time: float
+    dag: int
+    node: str
+    code: int
+    reason: str
+    attempts: int = 1
+    stderr: str = ""
+    error_file: str = ""
+    held: bool = False  # given up on, because nothing could release it
+
+
+class Launched(NamedTuple):
+    time: float
+    tag: str  # CLUSTER.PROCESS.N, for that job's Nth launch
+    backend: str = "local"
+
+
+class JobHeld(NamedTuple):
+    time: float
+    cluster: int
+    process: int
+    code: int
+    reason: str
+    subcode: int = 0
+
+
+class JobReleased(NamedTuple):
+    time: float
+    cluster: int
+    process: int
+    reason: str
+
+
+class JobRequeued(NamedTuple):
+    time: float
+    cluster: int
+    process: int
+    reason: str
+    memory_mib: int = 0  # a larger request for the next launch
+
+
+class JobCompleted(NamedTuple):
+    time: float
+    cluster: int
+    process: int
+    code: int
+
+
+class JobRemoved(NamedTuple):
+    """If a launch is live, the job is gone only when that has ended."""
+
+    time: float
+    cluster: int
+    process: int
+    reason: str
+    give_up: bool = False  # its node fails too, with no POST script and no retry
+
+
+class Paused(NamedTuple):
+    time: float
+    paused: bool
+
+
+class Throttled(NamedTuple):
+    time: float
+    dag: int
+    max_jobs: int | None = None
+    categories: Mapping[str, int] | None = None
+
+
+class NodesHeld(NamedTuple):
+    time: float
+    dag: int
+    nodes: Sequence[str]
+
+
+class NodesReleased(NamedTuple):
+    time: float
+    dag: int
+    nodes: Sequence[str]
+
+
+class NodesEdited(NamedTuple):
+    time: float
+    dag: int
+    nodes: Sequence[str]
+    commands: Mapping[str, str] = NOTHING
+    priority: int | None = None
+    retries: int | None = None
+
+
+class NodesReset(NamedTuple):
+    """These nodes are to run again, whatever they have done."""
+
+    time: float
+    dag: int
+    nodes: Sequence[str]
+
+
+NodeFact = ScriptLaunched | Submitted | SubmitFailed | NodeDone | NodeRetried | NodeFailed
+JobFact = JobHeld | JobReleased | JobRequeued | JobCompleted | JobRemoved
+DagFact = DagStopping | DagHalted | DagProvisioned | DagWindingUp
+SteeringFact = Throttled | NodesHeld | NodesReleased | NodesEdited | NodesReset
+RunFact = RunStarted | ManagerStarted | Paused
+Fact = RunFact | DagOpened | DagClosed | DagFact | NodeFact | Launched | JobFact | SteeringFact | Event

@@ -1,0 +1,193 @@
+"""How facts move a job between idle, running, held, removed and completed."""
+
+from dagman.backend import (
+    JOB_REMOVED,
+    Ended,
+    HeldThere,
+    HoldCode,
+    Interrupted,
+    Progress,
+    Refused,
+    ReleasedThere,
+    Started,
+    Stopped,
+    Waiting,
+)
+from dagman.engine.agenda import Agenda
+from dagman.engine.cluster import COMPLETED, HELD, IDLE, REMOVED, RUNNING, Cluster, JobState
+from dagman.engine.facts import JobCompleted, JobHeld, JobReleased, JobRemoved, JobRequeued, Launched
+
+
+class JobTable:
+    """Every unfinished job of a run. Each method named for a fact applies it."""
+
+    def __init__(self, agenda: Agenda) -> None:
+        self._agenda = agenda
+        self.clusters: dict[int, Cluster] = {}
+        self.live: dict[str, JobState] = {}  # by tag
+        self.stuck: dict[JobState, None] = {}  # held or refused
+
+    def add(self, cluster: Cluster) -> None:
+        self.clusters[cluster.submitted.cluster] = cluster
+        cluster.dag.count_idle(cluster, len(cluster.jobs))
+        self.review(cluster)
+
+    def find(self, cluster: int, process: int) -> JobState | None:
+        found = self.clusters.get(cluster)
+        return found.jobs[process] if found and not found.jobs[process].finished else None
+
+    def review(self, cluster: Cluster) -> None:
+        for job in cluster.jobs:
+            if not job.finished:
+                self._agenda.jobs[job] = None
+
+    def doom(self, cluster: Cluster, reason: str) -> None:
+        if not cluster.doom:
+            cluster.doom = reason
+            self.review(cluster)
+
+    def recall(self, job: JobState) -> None:
+        """Get it back from its backend, unless it has begun."""
+        job.withdraw_owed = job.tag is not None and job.status == IDLE
+        self._agenda.jobs[job] = None
+
+    def launched(self, job: JobState, fact: Launched) -> None:
+        job.tag, job.backend = fact.tag, fact.backend
+        job.launches = int(fact.tag.rpartition(".")[2])
+        self.live[fact.tag] = job
+        if venue := job.cluster.venue:
+            venue.waiting += 1
+            job.counted_in = venue
+
+    def started(self, job: JobState, fact: Started) -> None:
+        job.starts += 1
+        job.started, job.host, job.backend_id = fact.time, fact.host, fact.backend_id
+        job.first_started = job.first_started or fact.time
+        job.cluster.begun = True
+        job.waiting_reason = ""
+        _leave_queue(job)
+        if job.status == IDLE:
+            self._move(job, RUNNING, fact.time)
+
+    def ended(self, job: JobState, fact: Ended) -> None:
+        self._land(job)
+        job.ended = fact
+        job.completions += 1
+        job.peak_memory_kib = fact.peak_memory_kib
+        if job.cluster.submitted.policy:
+            job.outcome = fact
+        else:
+            # This holds even if its removal was under way: work that finished is not thrown away.
+            self._finish(job, COMPLETED, fact.code, fact.time)
+
+    def stopped(self, job: JobState, fact: Stopped) -> None:
+        job.outcome = fact if job.status != HELD else None
+        job.hold_stderr = fact.stderr
+        job.peak_memory_kib = fact.peak_memory_kib
+        self._land_without_exit(job, fact.time)
+
+    def interrupted(self, job: JobState, fact: Interrupted) -> None:
+        job.losses += fact.how == "lost"
+        self._land_without_exit(job, fact.time)
+
+    def refused(self, job: JobState, fact: Refused) -> None:
+        job.refusal = fact.reason
+        self.stuck[job] = None
+        self._land_without_exit(job, fact.time)
+
+    def waiting(self, job: JobState, fact: Waiting) -> None:
+        job.waiting_reason = fact.reason
+        job.backend_id = fact.backend_id or job.backend_id
+
+    def progressed(self, job: JobState, fact: Progress) -> None:
+        job.progress = fact
+        job.peak_memory_kib = max(job.peak_memory_kib, fact.memory_kib)
+
+    def held(self, job: JobState, fact: JobHeld | HeldThere) -> None:
+        job.hold, job.outcome = fact, None
+        job.holds += 1
+        job.cancel_owed = job.tag is not None and isinstance(fact, JobHeld)
+        if job.ended and not job.hold_stderr:
+            job.hold_stderr = job.ended.stderr
+        _leave_queue(job)
+        self._move(job, HELD, fact.time)
+        self.stuck[job] = None
+        if fact.code != HoldCode.SUBMITTED_ON_HOLD:
+            job.cluster.dag.job_held(job.cluster.node)
+
+    def released(self, job: JobState, fact: JobReleased | ReleasedThere) -> None:
+        # A job that its backend holds is launched afresh, so that edits reach it.
+        job.cancel_owed = job.tag is not None and isinstance(fact, JobReleased)
+        job.release_owed = False
+        job.losses = 0
+        job.refusal = job.hold_stderr = job.cluster.unreadable = ""
+        self.stuck.pop(job, None)
+        self._move(job, IDLE, fact.time)
+
+    def requeued(self, job: JobState, fact: JobRequeued) -> None:
+        job.outcome = None
+        if fact.memory_mib:
+            job.memory_mib, job.static_ad = fact.memory_mib, None
+        if job.removal:
+            self._finish(job, REMOVED, JOB_REMOVED, fact.time)
+        else:
+            self.stuck.pop(job, None)
+            self._move(job, IDLE, fact.time)
+
+    def completed(self, job: JobState, fact: JobCompleted) -> None:
+        self._finish(job, COMPLETED, fact.code, fact.time)
+
+    def removed(self, job: JobState, fact: JobRemoved) -> None:
+        job.removal = fact
+        if job.tag is None:
+            self._finish(job, REMOVED, JOB_REMOVED, fact.time)
+        else:
+            job.cancel_owed = True
+            self._agenda.jobs[job] = None
+
+    def _land(self, job: JobState) -> None:
+        """Its launch is over."""
+        assert job.tag is not None
+        del self.live[job.tag]
+        job.tag = job.progress = job.start_at = None
+        job.cancel_owed = job.withdraw_owed = False
+        job.waiting_reason = ""
+        _leave_queue(job)
+        self._agenda.jobs[job] = None
+
+    def _land_without_exit(self, job: JobState, time: float) -> None:
+        self._land(job)
+        if job.removal:
+            self._finish(job, REMOVED, JOB_REMOVED, time)
+        elif job.status == RUNNING:
+            self._move(job, IDLE, time)
+
+    def _move(self, job: JobState, status: int, time: float) -> None:
+        # As under DAGMan a held job counts as idle, so a fault that holds every job stops the submits.
+        if change := (status in (IDLE, HELD)) - (job.status in (IDLE, HELD)):
+            job.cluster.dag.count_idle(job.cluster, change)
+        job.status, job.entered = status, time
+        if status != RUNNING or job.cluster.submitted.policy:
+            self._agenda.jobs[job] = None
+
+    def _finish(self, job: JobState, status: int, code: int, time: float) -> None:
+        self._move(job, status, time)
+        del self._agenda.jobs[job]
+        self.stuck.pop(job, None)
+        job.code, job.outcome = code, None
+        cluster = job.cluster
+        cluster.unfinished -= 1
+        if code:
+            cluster.failures += 1
+            cluster.first_failure = cluster.first_failure or job
+        if not cluster.unfinished:
+            del self.clusters[cluster.submitted.cluster]
+            cluster.dag.jobs_ended(cluster)
+        elif code and cluster.failed and cluster.dag.fails_fast(cluster.node):
+            self.doom(cluster, "another job of its node failed")
+
+
+def _leave_queue(job: JobState) -> None:
+    if venue := job.counted_in:
+        venue.waiting -= 1
+        job.counted_in = None

@@ -1,0 +1,157 @@
+"""Job policy: what a job's own expressions say should become of it, by HTCondor's rules."""
+
+from collections.abc import Iterator
+
+from dagman.backend import Ended, HoldCode
+from dagman.engine.cluster import HELD, RUNNING, JobState
+from dagman.engine.facts import JobCompleted, JobFact, JobHeld, JobReleased, JobRemoved, JobRequeued
+from dagman.jobad import job_ad
+from dagman.language.classad import Ad, is_true, literal
+
+# A job that will only be removed is not worth a longer wait than this.
+_REMOVAL_PATIENCE_SECONDS = 600
+_RELEASE_PATIENCE_SECONDS = 10 * 365 * 86400
+
+
+def history_text(job: JobState) -> dict[str, str]:
+    """The attributes that its life so far adds to its ad, for the next launch."""
+    return {name: literal(value) for name, value in _history(job)}
+
+
+def before_launch(job: JobState, now: float) -> JobFact | None:
+    """Whether it is held or done with no launch at all. Sets `start_at` if it is deferred."""
+    ad, where = _ad(job), (now, job.cluster.submitted.cluster, job.process)
+    policy = job.description.policy
+    if policy and policy.starts_held and not job.holds:
+        return JobHeld(*where, HoldCode.SUBMITTED_ON_HOLD, "submitted on hold at user's request")
+    if is_true(ad.evaluate("IsNoopJob", now=now)):
+        return JobCompleted(*where, int(_number(ad, "NoopJobExitCode", now) or 0))
+    if job.start_at is None and "DeferralTime" in ad:
+        start_at = _number(ad, "DeferralTime", now)
+        if start_at is None:
+            return JobHeld(*where, HoldCode.MISSED_DEFERRAL, "deferral_time does not give a time")
+        if int(now) > start_at + (_number(ad, "DeferralWindow", now) or 0):
+            reason = "the job missed its deferral_time; a wider deferral_window would let it start late"
+            return JobHeld(*where, HoldCode.MISSED_DEFERRAL, reason)
+        job.start_at = start_at
+    return None
+
+
+def on_exit(job: JobState, ended: Ended, now: float) -> JobFact:
+    if verdict := periodic(job, now):
+        return verdict
+    ad, where = _ad(job), (now, job.cluster.submitted.cluster, job.process)
+    if is_true(ad.evaluate("OnExitHold", now=now)):
+        return _hold(job, ad, "OnExitHold", now)
+    leaves = ad.evaluate("OnExitRemove", now=now)
+    if isinstance(leaves, int | float) and not leaves:
+        return JobRequeued(*where, _because(ad, "OnExitRemove", "FALSE"))
+    return JobCompleted(*where, ended.code)
+
+
+def periodic(job: JobState, now: float) -> JobFact | None:
+    ad, where = _ad(job), (now, job.cluster.submitted.cluster, job.process)
+    if job.status != HELD and is_true(ad.evaluate("PeriodicHold", now=now)):
+        return _hold(job, ad, "PeriodicHold", now)
+    if _releasable(job) and is_true(ad.evaluate("PeriodicRelease", now=now)):
+        return JobReleased(*where, _because(ad, "PeriodicRelease"))
+    if is_true(ad.evaluate("PeriodicRemove", now=now)):
+        return JobRemoved(*where, _because(ad, "PeriodicRemove"))
+    return None
+
+
+def is_periodic(job: JobState) -> bool:
+    ad = _ad(job)
+    return "PeriodicRemove" in ad or ("PeriodicRelease" if job.status == HELD else "PeriodicHold") in ad
+
+
+def may_clear(job: JobState, now: float) -> bool:
+    """Whether time alone will move a job that cannot run. Nothing else in its ad changes, so we try the future."""
+    ad = _ad(job)
+    patience = {"PeriodicRemove": _REMOVAL_PATIENCE_SECONDS}
+    if _releasable(job):
+        patience["PeriodicRelease"] = _RELEASE_PATIENCE_SECONDS
+    return any(
+        is_true(ad.evaluate(name, now=now + wait))
+        for name, seconds in patience.items()
+        if name in ad
+        for wait in _waits_up_to(seconds)
+    )
+
+
+def _waits_up_to(seconds: int) -> Iterator[float]:
+    wait = 0.0
+    while wait < seconds:
+        yield wait
+        wait = wait * 1.25 + 1
+    yield seconds
+
+
+def _releasable(job: JobState) -> bool:
+    """Only the user lifts the user's hold."""
+    return job.status == HELD and job.hold is not None and job.hold.code != HoldCode.USER_REQUEST
+
+
+def _hold(job: JobState, ad: Ad, name: str, now: float) -> JobHeld:
+    reason = ad.evaluate(f"{name}Reason", now=now)
+    return JobHeld(
+        now,
+        job.cluster.submitted.cluster,
+        job.process,
+        HoldCode.JOB_POLICY,
+        reason if isinstance(reason, str) and reason else _because(ad, name),
+        int(_number(ad, f"{name}SubCode", now) or 0),
+    )
+
+
+def _because(ad: Ad, name: str, value: str = "TRUE") -> str:
+    text = next((text for key, text in ad.texts().items() if key.lower() == name.lower()), "")
+    return f"The job attribute {name} expression '{text}' evaluated to {value}"
+
+
+def _number(ad: Ad, name: str, now: float) -> float | None:
+    value = ad.evaluate(name, now=now)
+    return value if isinstance(value, int | float) and abs(value) < 2**63 else None
+
+
+def _ad(job: JobState) -> Ad:
+    if job.static_ad is None:
+        job.static_ad = job_ad(job.as_launch("", job.description))
+    ad = Ad({}, parent=job.static_ad)
+    for name, value in _history(job):
+        ad.set(name, value)
+    return ad
+
+
+def _history(job: JobState) -> Iterator[tuple[str, bool | int | float | str]]:
+    yield "JobStatus", job.status
+    yield "EnteredCurrentStatus", int(job.entered)
+    yield "NumJobStarts", job.starts
+    yield "NumJobCompletions", job.completions
+    if job.launches:
+        yield "NumShadowStarts", job.launches
+        yield "NumJobMatches", job.launches
+        yield "JobRunCount", job.launches
+    if job.starts:
+        yield "JobStartDate", int(job.first_started)
+        yield "JobCurrentStartDate", int(job.started)
+        yield "JobCurrentStartExecutingDate", int(job.started)
+        yield "RemoteHost" if job.status == RUNNING else "LastRemoteHost", job.host
+        yield "MachineAttrMachine0", job.host
+    if job.peak_memory_kib:
+        yield "ResidentSetSize", job.peak_memory_kib
+        yield "ImageSize", job.peak_memory_kib
+        yield "MemoryUsage", -(-job.peak_memory_kib // 1024)
+    if job.progress:
+        yield "RemoteUserCpu", job.progress.cpu_seconds
+    if ended := job.ended:
+        yield "ExitBySignal", ended.code < 0
+        yield ("ExitSignal", -ended.code) if ended.code < 0 else ("ExitCode", ended.code)
+        yield "RemoteUserCpu", ended.cpu_seconds
+        yield "RemoteWallClockTime", max(0.0, ended.time - job.started)
+    if hold := job.hold:
+        prefix = "" if job.status == HELD else "Last"
+        yield "NumHolds", job.holds
+        yield f"{prefix}HoldReason", hold.reason
+        yield f"{prefix}HoldReasonCode", int(hold.code)
+        yield f"{prefix}HoldReasonSubCode", hold.subcode

@@ -1,0 +1,159 @@
+"""All that can be known to be wrong with a DAG without running it."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from dagman.engine.dag import DagState
+from dagman.engine.engine import Engine
+from dagman.engine.facts import DagOpened
+from dagman.graph.model import Dag
+from dagman.graph.spec import Kind
+from dagman.job import Job
+from dagman.problems import InvalidInput, Problem
+from dagman.run.backends import Backends
+from dagman.run.describing import Describer
+from dagman.run.folder import RunFolder, shown
+from dagman.run.loading import Loaded, Loader, node_folder
+from dagman.run.replay import load_into
+
+NODES_IN_FULL = 5000  # past these, each submit file is tried with one node's VARS
+_JOBS_PER_NODE = 20
+_MOST_PROBLEMS = 200
+_PREFLIGHT_FILES = 100
+
+
+class Checked(NamedTuple):
+    dag: Dag | None  # None if it cannot be read
+    problems: list[Problem]
+    sampled: bool = False
+
+
+def check_dag(loader: Loader) -> Checked:
+    try:
+        loaded = loader.root()
+        checker = _Checker(loader)
+    except InvalidInput as error:
+        return Checked(None, list(error.problems))
+    checker.check(loaded)
+    return Checked(loaded.dag, list(checker.problems.values()), len(loaded.dag.graph.names) > NODES_IN_FULL)
+
+
+def refuse_what_cannot_run(loader: Loader, loaded: Loaded) -> None:
+    """A glance before a run, for containers that nothing here can start. Other faults fail only their own node."""
+    if not loader.options.ignore_requirements:
+        _Checker(loader).refuse_containers(loaded)
+
+
+class _Checker:
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._engine = Engine()
+        self._backends = Backends(loader.options, loader.site, RunFolder(loader.files[0]), run_id="check")
+        self._backends.check_settings()
+        self._describer = Describer(loader, "check", self._note, run_programs=False)
+        self._inner_files: set[str] = set()
+        self.problems: dict[object, Problem] = {}
+
+    def check(self, loaded: Loaded) -> None:
+        unchecked = [self._open(loaded)]
+        while unchecked and len(self.problems) < _MOST_PROBLEMS:
+            dag = unchecked.pop()
+            for node in _sample(dag, NODES_IN_FULL):
+                if len(self.problems) < _MOST_PROBLEMS and not dag.specs[node].done:
+                    unchecked += self._check_node(dag, node)
+
+    def refuse_containers(self, loaded: Loaded) -> None:
+        dag = self._open(loaded)
+        for node in _sample(dag, 0)[:_PREFLIGHT_FILES]:
+            spec = dag.specs[node]
+            if spec.kind is not Kind.JOB or spec.noop or spec.done:
+                continue
+            try:
+                job = self._describer.jobs(dag, node, 1)[0]
+            except InvalidInput:
+                continue
+            if job.container:
+                plain = Job(job.executable, (), job.folder, universe=job.universe, backend=job.backend)
+                without = self._problems_of(dag, node, plain)
+                plain.container = job.container
+                errors = [
+                    each
+                    for each in self._problems_of(dag, node, plain)
+                    if not each.warning and each not in without
+                ]
+                if errors:
+                    raise InvalidInput(*errors)
+
+    def _open(self, loaded: Loaded, parent: int = 0, node: str = "") -> DagState:
+        dag = loaded.dag
+        opened = DagOpened(
+            0, len(self._engine.dags) + 1, dag.files, dag.folder, len(dag.graph.names), parent, node
+        )
+        load_into(self._engine, self._loader, opened, loaded)
+        for warning in dag.warnings:
+            self._note(warning)
+        return self._engine.dags[opened.dag]
+
+    def _check_node(self, dag: DagState, node: int) -> Iterator[DagState]:
+        """Yields its sub-DAG, if it has one that is new to us."""
+        spec, source, folder = dag.specs[node], dag.graph.sources[node], node_folder(dag, node)
+        for script in filter(None, (spec.pre, spec.post, spec.hold)):
+            path = os.path.join(folder, script.program)
+            if self._is_there(dag, node, "script", path) and not os.access(path, os.X_OK):
+                hint = f"Run: chmod +x {shown(path)}"
+                self._note(
+                    Problem(f"the script {shown(path)} is not executable", dag.graph.place(node), hint)
+                )
+        path = os.path.join(folder, source) if isinstance(source, str) else None
+        if spec.noop or (path and not self._is_there(dag, node, "file", path)):
+            return
+        try:
+            if spec.kind is not Kind.SUBDAG:
+                self._check_jobs(dag, node, self._describer.jobs(dag, node, 1))
+            elif path and path not in self._inner_files:
+                self._inner_files.add(path)
+                yield self._open(self._loader.inner(dag, node), dag.id, dag.graph.names[node])
+        except InvalidInput as error:
+            for problem in error.problems:
+                self._note(problem)
+
+    def _check_jobs(self, dag: DagState, node: int, jobs: Sequence[Job]) -> None:
+        for job in jobs[:_JOBS_PER_NODE]:
+            for problem in self._problems_of(dag, node, job):
+                self._note(problem)
+
+    def _problems_of(self, dag: DagState, node: int, job: Job) -> Iterable[Problem]:
+        backend = self._backends.get(self._backends.venue(job, dag.specs[node].category).backend)
+        problems = [each for each in backend.check(job) if (each.message, each.place) not in self.problems]
+        return [each._replace(place=each.place or dag.graph.place(node)) for each in problems]
+
+    def _is_there(self, dag: DagState, node: int, what: str, path: str) -> bool:
+        if os.path.exists(path):
+            return True
+        if path not in self.problems:
+            may_come = bool(
+                dag.graph.parent_counts[node] or dag.parent or (what == "file" and dag.specs[node].pre)
+            )
+            hint = (
+                "That is fine if an earlier node or a PRE script writes it."
+                if may_come
+                else "Check the name and DIR."
+            )
+            message = f'the {what} {shown(path)} of the node "{dag.graph.names[node]}" does not exist'
+            self.problems[path] = Problem(message, dag.graph.place(node), hint, warning=may_come)
+        return False
+
+    def _note(self, problem: Problem) -> None:
+        # What is wrong with a submit file is said once, not for each node that uses it.
+        in_dag_file = problem.place is not None and problem.place.file.endswith(
+            os.path.basename(self._loader.files[0])
+        )
+        self.problems.setdefault((problem.message, None if in_dag_file else problem.place), problem)
+
+
+def _sample(dag: DagState, in_full: int) -> list[int]:
+    """The first nodes, and one for each further file."""
+    sources = dag.graph.sources
+    one_of_each = dict(zip(reversed(sources), range(len(sources) - 1, -1, -1), strict=True))
+    return sorted({*range(min(in_full, len(sources))), *one_of_each.values()})

@@ -1,0 +1,84 @@
+"""From a node to what a backend can run: its jobs, or one of its scripts."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from dagman.backend import Launch
+from dagman.engine.attempt import ScriptRun, spec_script
+from dagman.engine.dag import DagState
+from dagman.engine.macros import script_arguments, submit_macro
+from dagman.graph.spec import Kind
+from dagman.job import NOTHING, DataFile, Job
+from dagman.language.submit import NodeContext, SubmitFiles
+from dagman.problems import InvalidInput, Place, Problem
+from dagman.run.folder import RunFolder
+from dagman.run.loading import Loader, node_folder
+from dagman.run.reports.debug import debug_captures
+
+
+class Describer:
+    def __init__(
+        self, loader: Loader, run_id: str, warn: Callable[[Problem], None], *, run_programs: bool = True
+    ) -> None:
+        self._loader = loader
+        self._run_id = run_id
+        self._files = SubmitFiles(transfer=loader.options.transfer, warn=warn, run_programs=run_programs)
+
+    def jobs(
+        self, dag: DagState, node: int, cluster: int, trial: Mapping[str, str] = NOTHING
+    ) -> Sequence[Job]:
+        """Raises `InvalidInput` if its file is missing or wrong."""
+        before, after = self._variables(dag, node)
+        if trial:
+            after = {**after, **trial}
+        folder, source = node_folder(dag, node), dag.graph.sources[node]
+        if dag.specs[node].kind is Kind.DATA:
+            assert isinstance(source, str)
+            builtin = {name: submit_macro(dag, node, name) or "" for name in ("job", "retry")}
+            data = DataFile(os.path.join(folder, source), {**builtin, **before, **after})
+            return [Job("", (), folder, universe="data", priority=dag.priority(node), data=data)]
+        environment = self._loader.environments[dag.id]
+        seed = f"{self._run_id}.{cluster}"
+        context = NodeContext(
+            folder, cluster, before, after, partial(submit_macro, dag, node), environment, seed
+        )
+        jobs = self._files.describe(source, context)
+        if not jobs:
+            place = Place(source if isinstance(source, str) else source.file)
+            raise InvalidInput(
+                Problem("its queue line gives no job", place, "Use NOOP for a node that runs nothing.")
+            )
+        return jobs
+
+    def script(self, run: ScriptRun, tag: str) -> Launch:
+        dag, node = run.dag, run.node
+        spec, folder = dag.specs[node], node_folder(dag, node)
+        job = Job("", (), folder, self._loader.environments[dag.id], universe="script")
+        # An edit of the DAG may have removed a script that is still running, and must be found by its tag.
+        if script := spec_script(spec, run.kind):
+            job.executable = os.path.join(folder, script.program)
+            job.arguments = script_arguments(dag, node, script)
+            if script.debug_file:
+                job.output, job.error = debug_captures(RunFolder(self._loader.files[0]), tag, script)
+        return Launch(tag, job, dag.graph.names[node], spec.category, dag_id=dag.id, queued_at=run.began)
+
+    def _variables(self, dag: DagState, node: int) -> tuple[Mapping[str, str], Mapping[str, str]]:
+        before = dict(self._loader.options.job_commands)
+        after: dict[str, str] = {}
+        if priority := dag.priority(node):
+            before["priority"] = str(priority)
+        for name, value, append in dag.graph.variables(node):
+            side = after if (dag.settings.append_vars if append is None else append) else before
+            side[macro_key(name)] = value
+        if dag.edits:
+            after.update(dag.edits.get(node, NOTHING))
+        return before, after
+
+
+def macro_key(name: str) -> str:
+    """Macros ignore case, but an attribute keeps its spelling for the job ad."""
+    key = name.lower()
+    if key.startswith(("my.", "+")):
+        return f"my.{name[1:] if key[0] == '+' else name[3:]}"
+    return key

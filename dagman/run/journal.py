@@ -1,0 +1,168 @@
+"""The journal: every fact of every run of a DAG, in one append-only file with one writer."""
+
+import mmap
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from dagman.engine.facts import DagClosed, DagOpened, Fact, RunStarted
+from dagman.problems import InvalidInput, Place, Problem
+from dagman.run.records import VERSION, decode, encode, opening_of
+
+_SYNC_SECONDS = 0.5
+
+
+class JournalWriter:
+    """Facts reach the file at `flush`, so they survive the manager. They reach the disk in groups."""
+
+    def __init__(self, path: str, sound_length: int) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        os.ftruncate(self._descriptor, sound_length)
+        self.length = self._synced = sound_length
+        self._pending = bytearray()
+        self._closing = threading.Event()
+        self._syncer = threading.Thread(target=self._keep_synced, name="journal", daemon=True)
+        self._syncer.start()
+
+    def add(self, fact: Fact) -> None:
+        self._pending += encode(fact)
+
+    def flush(self) -> None:
+        """After an error such as a full disk, calling it again goes on where it stopped."""
+        while self._pending:
+            written = os.pwrite(self._descriptor, self._pending, self.length)
+            self.length += written
+            del self._pending[:written]
+
+    def sync(self) -> None:
+        self.flush()
+        self._sync_written()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._syncer.join()
+        with suppress(OSError):
+            self._sync_written()
+        os.close(self._descriptor)
+
+    def _sync_written(self) -> None:
+        if (length := self.length) > self._synced:
+            os.fsync(self._descriptor)
+            self._synced = length
+
+    def _keep_synced(self) -> None:
+        while not self._closing.wait(_SYNC_SECONDS):
+            with suppress(OSError):  # the next round tries again, and `sync` reports it
+                self._sync_written()
+
+
+class LastRun(NamedTuple):
+    """What can be learned of a journal's newest run without replaying it."""
+
+    started: RunStarted
+    opened: DagOpened
+    offset: int
+    closed_dags: dict[int, DagClosed]
+
+    @property
+    def ended(self) -> DagClosed | None:
+        return self.closed_dags.get(self.opened.dag)
+
+
+class Survey(NamedTuple):
+    last_run: LastRun | None = None
+    sound_length: int = 0  # up to the end of the last sound record
+    torn_bytes: int = 0
+
+
+def survey(path: str) -> Survey:
+    """Find the newest run and a torn tail. A journal from a newer version is refused."""
+    try:
+        with open(path, "rb") as file:
+            if not os.fstat(file.fileno()).st_size:
+                return Survey()
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+                _refuse_newer(path, text)
+                length = _sound_length(text)
+                return Survey(_last_run(text, length), length, len(text) - length)
+    except FileNotFoundError:
+        return Survey()
+
+
+def read_facts(
+    path: str, offset: int = 0, on_damage: Callable[[Problem], None] | None = None
+) -> Iterator[Fact]:
+    """The facts from `offset` on. A torn tail is left out; damage before a sound record is an error, or is
+    told to `on_damage`. The writer is never in the way, nor are we in its."""
+    damage_at: int | None = None
+    with open(path, "rb") as file:
+        file.seek(offset)
+        for line in file:
+            fact = decode(line)
+            if fact is None:
+                damage_at = file.tell() - len(line) if damage_at is None else damage_at
+                if not line.endswith(b"\n"):
+                    return  # its rest may be on the way, and must not pass for a line of its own
+                continue
+            if damage_at is not None:
+                problem = _damage(path, damage_at)
+                if on_damage is None:
+                    raise InvalidInput(problem)
+                on_damage(problem)
+                damage_at = None
+            yield fact
+
+
+def _damage(path: str, offset: int) -> Problem:
+    with open(path, "rb") as file:
+        line = 1 + sum(1 for _ in iter(lambda: file.readline() if file.tell() < offset else b"", b""))
+    hint = (
+        'Nothing was changed. "dag submit -DoRecovery" goes on from the sound records, and may repeat work that'
+        ' the damaged ones told of; "dag submit -force" starts over.'
+    )
+    return Problem("the journal is damaged here", Place(path, line), hint)
+
+
+def _refuse_newer(path: str, text: mmap.mmap) -> None:
+    start = text.rfind(b'{"e":"RunStarted"')
+    found = re.search(rb'"version":(\d+)', text[start : start + 200]) if start >= 0 else None
+    if found and int(found[1]) > VERSION:
+        message = f"this journal has format {int(found[1])}, and this dagman reads up to {VERSION}"
+        raise InvalidInput(Problem(message, Place(path), "Upgrade dagman. The journal was not touched."))
+
+
+def _sound_length(text: mmap.mmap) -> int:
+    end = text.rfind(b"\n") + 1
+    while end:
+        start = text.rfind(b"\n", 0, end - 1) + 1
+        if decode(text[start:end]):
+            break
+        end = start
+    return end
+
+
+def _records(text: mmap.mmap, kind: type, start: int, end: int) -> Iterator[Fact]:
+    # Quotes inside a string are escaped, so a user's text cannot pass for the opening of a record.
+    while (start := text.find(opening_of(kind), start, end)) >= 0:
+        line_end = text.find(b"\n", start, end) + 1
+        if fact := decode(text[start:line_end]):
+            yield fact
+        start = line_end
+
+
+def _last_run(text: mmap.mmap, length: int) -> LastRun | None:
+    """A run begins when its DAG is open: one that died before that has done nothing."""
+    end = length
+    while (offset := text.rfind(opening_of(RunStarted), 0, end)) >= 0:
+        started = decode(text[offset : text.find(b"\n", offset) + 1])
+        opened = next(_records(text, DagOpened, offset, end), None)
+        if isinstance(started, RunStarted) and isinstance(opened, DagOpened) and not opened.parent:
+            closings = _records(text, DagClosed, offset, end)
+            return LastRun(
+                started, opened, offset, {each.dag: each for each in closings if isinstance(each, DagClosed)}
+            )
+        end = offset
+    return None

@@ -1,0 +1,61 @@
+"""Reading a DAG or sub-DAG, with its settings and environment."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dagman.engine.dag import DagState
+from dagman.engine.macros import check_script_macros
+from dagman.graph.model import Dag
+from dagman.language.config import manager_environment, resolve_settings
+from dagman.language.dag import read_dag
+from dagman.language.site import Site, read_site
+from dagman.problems import InvalidInput, Place, Problem
+from dagman.settings import Options, Settings
+
+MAX_SUBDAG_DEPTH = 100
+
+
+class Loaded(NamedTuple):
+    dag: Dag
+    settings: Settings
+    environment: Mapping[str, str]  # what scripts get, and what getenv and $ENV see
+    work_behind: Sequence[int] | None  # by node, under critical-path order
+
+
+class Loader:
+    def __init__(self, options: Options, folder: str) -> None:
+        self.options = options
+        self.folder = folder
+        self.files = tuple(os.path.normpath(os.path.join(folder, file)) for file in options.files)
+        self.site: Site = read_site(os.path.dirname(self.files[0]))
+        self.environments: dict[int, Mapping[str, str]] = {}  # of the open DAGs, by id
+
+    def root(self) -> Loaded:
+        dag = read_dag(self.options.files, self.folder, use_dag_dir=self.options.use_dag_dir)
+        settings = resolve_settings(dag.config, self.options, self.site, os.environ)
+        return self._finish(dag, settings, manager_environment(dag, self.options, os.environ))
+
+    def inner(self, parent: DagState, node: int) -> Loaded:
+        if parent.depth >= MAX_SUBDAG_DEPTH:
+            message = f"sub-DAGs are nested more than {MAX_SUBDAG_DEPTH} deep"
+            raise InvalidInput(Problem(message, Place(parent.dag.files[0]), "Does this DAG run itself?"))
+        file = parent.graph.sources[node]
+        assert isinstance(file, str)
+        dag = read_dag([file], node_folder(parent, node), use_dag_dir=self.options.use_dag_dir)
+        environ = self.environments[parent.id]
+        settings = resolve_settings(dag.config, self.options, self.site, os.environ, parent=parent.settings)
+        settings = settings._replace(priority=parent.priority(node))
+        return self._finish(dag, settings, manager_environment(dag, self.options, environ))
+
+    def _finish(self, dag: Dag, settings: Settings, environment: Mapping[str, str]) -> Loaded:
+        problems = list(check_script_macros(dag.graph, strict=settings.strictness > 0))
+        if any(not problem.warning for problem in problems):
+            raise InvalidInput(*problems)
+        dag.warnings += problems
+        return Loaded(dag, settings, environment, None)
+
+
+def node_folder(dag: DagState, node: int) -> str:
+    folder = dag.specs[node].folder
+    return os.path.normpath(os.path.join(dag.dag.folder, folder)) if folder else dag.dag.folder

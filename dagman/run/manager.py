@@ -1,0 +1,199 @@
+"""The manager's loop: decide, write the journal, hand out work, wait for news."""
+
+import json
+import os
+import select
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Literal
+
+from dagman.backend import Backend, Notice, Progress
+from dagman.engine import facts
+from dagman.engine.dag import DagState
+from dagman.engine.stall import way_out
+from dagman.run.commands import interpret
+from dagman.run.conductor import Conductor, halt_file
+from dagman.run.folder import replace_file
+from dagman.run.inbox import Inbox, Reply
+from dagman.run.lock import Lock
+from dagman.run.notify import Notifier
+from dagman.run.summary import Summary, summarize
+
+_ACTIONS_PER_TURN = 5000  # so that a million NOOP nodes do not keep news and commands waiting
+_CHORE_SECONDS = 0.25
+_PUBLISH_SECONDS = 1.0
+_MOST_BUSY = 0.05  # the share of our time that summaries may take
+
+Request = Literal["interrupt", "leave"]
+
+
+class Doorbell:
+    """How a signal handler or another thread reaches the loop."""
+
+    def __init__(self) -> None:
+        self.requests: deque[Request] = deque()
+        self.descriptor, self._button = os.pipe()
+        os.set_blocking(self._button, False)
+
+    def ring(self, request: Request) -> None:
+        self.requests.append(request)
+        with suppress(BlockingIOError):
+            os.write(self._button, b".")
+
+    def __del__(self) -> None:
+        os.close(self.descriptor)
+        os.close(self._button)
+
+
+class Manager:
+    def __init__(
+        self, conductor: Conductor, lock: Lock, doorbell: Doorbell, notifier: Notifier, *, wait_for_user: bool
+    ) -> None:
+        """With `wait_for_user`, held jobs stay held for ever, instead of being given up when nothing else moves."""
+        self._conductor = conductor
+        self._engine = conductor.engine
+        self._lock = lock
+        self._doorbell = doorbell
+        self._notifier = notifier
+        self._wait_for_user = wait_for_user
+        self._inbox = Inbox(conductor.folder)
+        self._poll = select.poll()
+        self._poll.register(doorbell.descriptor, select.POLLIN)
+        self._backends: dict[int, Backend] = {}
+        self._chores_due = self._publish_due = 0.0
+        self._published_length = self._stall_checked_length = -1
+        self._progressed = self._leaving = False
+        self._summary = self._publish(time.time())
+        conductor.on_trouble = notifier.attention
+        conductor.backends.on_first_use = self._listen_to
+        for outbox in conductor.backends.outboxes.values():
+            self._listen_to(outbox.backend)
+
+    def run(self) -> Summary:
+        """Returns when the run is over, or when asked to leave it to a later manager."""
+        conductor, engine = self._conductor, self._engine
+        conductor.watcher.began(self._summary)
+        while not self._leaving:
+            now = time.time()
+            if now >= self._chores_due:
+                self._do_chores(now)
+            self._decide(now)
+            self._send()
+            if engine.closed:
+                break
+            self._wait()
+        conductor.patiently(conductor.journal.sync)
+        conductor.backends.close()
+        return self._publish(time.time())
+
+    def _decide(self, now: float) -> None:
+        engine, perform = self._engine, self._conductor.perform
+        if engine.root and not engine.closed:
+            self._look_for_halt_file(engine.root, now)  # a job that has just ended may have made it
+        for _ in range(_ACTIONS_PER_TURN):
+            action = engine.next_action(now)
+            if action is None:
+                break
+            perform(action, now)
+        while launched := engine.next_launch(now):
+            perform(launched, now)
+
+    def _send(self) -> None:
+        """Nothing reaches a backend before the journal has it."""
+        conductor = self._conductor
+        self._lock.confirm()
+        outboxes = conductor.backends.outboxes.values()
+        must_sync = any(outbox.launches and outbox.backend.outlives_host for outbox in outboxes)
+        conductor.patiently(conductor.journal.sync if must_sync else conductor.journal.flush)
+        conductor.reports.flush()
+        for outbox in outboxes:
+            outbox.send()
+
+    def _wait(self) -> None:
+        engine = self._engine
+        until = min(self._chores_due, engine.next_timer or self._chores_due)
+        seconds = 0 if engine.busy else min(max(0, until - time.time()), _CHORE_SECONDS)
+        for descriptor, _ in self._poll.poll(seconds * 1000):
+            if backend := self._backends.get(descriptor):
+                self._hear(backend)
+            else:
+                self._answer_door()
+
+    def _listen_to(self, backend: Backend) -> None:
+        self._backends[backend.fileno()] = backend
+        self._poll.register(backend.fileno(), select.POLLIN)
+
+    def _hear(self, backend: Backend) -> None:
+        engine, record = self._engine, self._conductor.record
+        for event in backend.events():
+            if type(event) is Progress:
+                engine.apply(event)  # samples stay out of the journal, so that waiting adds nothing to it
+                self._progressed = True
+            elif engine.is_news(event):
+                record(event)
+                if type(event) is Notice:
+                    self._notifier.attention(event.text, event.time)
+
+    def _answer_door(self) -> None:
+        os.read(self._doorbell.descriptor, 1024)
+        root = self._engine.root
+        while self._doorbell.requests and root:
+            if self._doorbell.requests.popleft() == "leave" or (root.stop and root.stop.how == "killed"):
+                self._leaving = True
+            else:
+                again = root.winding_up or (root.stop is not None and root.stop.how == "removed")
+                self._conductor.record(
+                    facts.DagStopping(time.time(), root.id, "killed" if again else "removed", "interrupted")
+                )
+
+    def _do_chores(self, now: float) -> None:
+        conductor = self._conductor
+        self._chores_due = now + _CHORE_SECONDS
+        self._obey_commands(now)
+        length = conductor.journal.length
+        if not (self._wait_for_user or self._engine.busy) and length != self._stall_checked_length:
+            self._stall_checked_length = length
+            for fact in way_out(self._engine, now):
+                conductor.record(fact)
+        if now >= self._publish_due:
+            for dag in self._engine.dags.values():
+                self._look_for_halt_file(dag, now)
+            conductor.reports.refresh(now)
+            self._notifier.refresh(now)
+            if length != self._published_length or self._progressed:
+                self._summary = self._publish(now)
+            self._publish_due = max(self._publish_due, now + _PUBLISH_SECONDS)
+            conductor.watcher.refreshed(self._summary)
+
+    def _obey_commands(self, now: float) -> None:
+        conductor = self._conductor
+        for address, command in self._inbox.take():
+            if command is None:
+                reply = Reply("the manager runs another version of dagman. Use that one.", error=True)
+            else:
+                changes, reply = interpret(self._engine, command, now, conductor.try_edit)
+                if changes and not command.dry_run:
+                    for fact in changes:
+                        conductor.record(fact)
+                    conductor.patiently(conductor.journal.sync)
+                    self._publish_due = 0
+            with suppress(OSError):  # the sender notices, and the run must not suffer
+                self._inbox.answer(address, reply)
+
+    def _look_for_halt_file(self, dag: DagState, now: float) -> None:
+        if os.access(halt_file(dag.dag.files[0]), os.F_OK) != dag.halted:
+            self._conductor.record(facts.DagHalted(now, dag.id, not dag.halted))
+
+    def _publish(self, now: float) -> Summary:
+        conductor = self._conductor
+        began = time.monotonic()
+        conductor.patiently(conductor.journal.flush)
+        summary = summarize(self._engine, conductor.started, conductor.backends.default, now)
+        self._published_length, self._progressed = conductor.journal.length, False
+        with suppress(OSError):  # readers see that it is behind, and fold the journal themselves
+            replace_file(
+                conductor.folder.status, [json.dumps({"journal_length": self._published_length, **summary})]
+            )
+        self._publish_due = now + (time.monotonic() - began) / _MOST_BUSY
+        return summary

@@ -1,0 +1,38 @@
+"""SCRIPT DEBUG: a script's output, appended to a shared file in one piece under a header."""
+
+import os
+from contextlib import suppress
+
+from dagman.backend import Ended
+from dagman.engine.attempt import ScriptRun, spec_script
+from dagman.engine.macros import script_arguments
+from dagman.graph.spec import Script
+from dagman.run.folder import RunFolder
+from dagman.run.loading import node_folder
+
+
+def debug_captures(folder: RunFolder, tag: str, script: Script) -> tuple[str | None, str | None]:
+    """Where its output and error gather while it runs."""
+    stem = os.path.join(folder.path, tag)
+    return (
+        None if script.debug_streams == "STDERR" else f"{stem}.out",
+        None if script.debug_streams == "STDOUT" else f"{stem}.err",
+    )
+
+
+def append_debug_output(folder: RunFolder, run: ScriptRun, ended: Ended) -> None:
+    dag, node = run.dag, run.node
+    script = spec_script(dag.specs[node], run.kind)
+    if script is None or script.debug_file is None:
+        return
+    import shutil
+
+    status = f"ExitCode={ended.code}" if ended.code >= 0 else f"ExitSignal={-ended.code}"
+    command = " ".join([script.program, *script_arguments(dag, node, script)])
+    header = f"*** Node={dag.graph.names[node]} Type={run.kind.upper()} {status} Completion={int(ended.time)}"
+    with open(os.path.join(node_folder(dag, node), script.debug_file), "ab") as file:
+        file.write(os.fsencode(f"{header} Cmd='{command}'\n"))
+        for path in filter(None, debug_captures(folder, ended.tag, script)):
+            with suppress(FileNotFoundError), open(path, "rb") as capture:
+                shutil.copyfileobj(capture, file)
+                os.unlink(path)

@@ -1,0 +1,91 @@
+"""NODE_STATUS_FILE: a ClassAd for the DAG, one for each node, and one to end."""
+
+import os
+import time
+from collections.abc import Iterator
+
+from dagman.backend import JOB_REMOVED
+from dagman.engine.cluster import HELD, NOT_SUBMITTED, RUNNING
+from dagman.engine.dag import DagState
+from dagman.engine.facts import DagClosed
+from dagman.engine.nodes import DONE, FAILED, FUTILE, POST, PRE, READY, SUBMITTED, WAITING
+from dagman.engine.steering import live_cluster
+from dagman.graph.model import StatusFile
+from dagman.language.classad import literal
+
+_NAMES = ("NOT_READY", "READY", "PRERUN", "SUBMITTED", "POSTRUN", "DONE", "ERROR", "FUTILE")
+_COUNTS = {
+    "Done": DONE,
+    "Pre": PRE,
+    "Queued": SUBMITTED,
+    "Post": POST,
+    "Ready": READY,
+    "Unready": WAITING,
+    "Futile": FUTILE,
+    "Failed": FAILED,
+}
+
+
+def node_status_text(dag: DagState, wish: StatusFile, now: float, closed: DagClosed | None) -> Iterator[str]:
+    def record(*fields: str) -> str:
+        return "[\n" + "".join(f"  {field}\n" for field in fields) + "]\n"
+
+    files = ",\n    ".join(literal(os.path.relpath(file, dag.dag.folder)) for file in dag.dag.files)
+    yield record(
+        'Type = "DagStatus";',
+        f"DagFiles = {{\n    {files}\n  }};",
+        _moment("Timestamp", now),
+        _dag_status(dag, closed),
+        f"NodesTotal = {dag.nodes.size - len(dag.services)};",
+        *(f"Nodes{name} = {dag.count(state)};" for name, state in _COUNTS.items()),
+        f"JobProcsHeld = {sum(job.status == HELD and job.cluster.dag is dag for job in dag.jobs.stuck)};",
+        f"JobProcsIdle = {dag.idle_jobs}; /* includes held */",
+    )
+    for node, name in enumerate(dag.graph.names):
+        if node not in dag.services:
+            state, cluster = dag.nodes.states[node], live_cluster(dag, node)
+            yield record(
+                'Type = "NodeStatus";',
+                f"Node = {literal(name)};",
+                f'NodeStatus = {state}; /* "STATUS_{_NAMES[state]}" */',
+                f"StatusDetails = {literal(_details(dag, node))};",
+                f"RetryCount = {dag.retries_used.get(node, 0)};",
+                f"JobProcsQueued = {cluster.unfinished if cluster else int(node in dag.inners)};",
+                f"JobProcsHeld = {sum(job.status == HELD for job in cluster.jobs) if cluster else 0};",
+            )
+    next_update = 'NextUpdate = 0; /* "none" */' if closed else _moment("NextUpdate", now + wish.min_seconds)
+    yield record('Type = "StatusEnd";', _moment("EndTime", now), next_update)
+
+
+def _moment(name: str, when: float) -> str:
+    return f'{name} = {int(when)}; /* "{time.ctime(when)}" */'
+
+
+def _dag_status(dag: DagState, closed: DagClosed | None) -> str:
+    if closed is None:
+        state, words = SUBMITTED, ""
+    elif not closed.code:
+        state, words = DONE, "success"
+    else:
+        state, words = (
+            FAILED,
+            "failed" if not dag.stop else "aborted" if dag.stop.how == "aborted" else "removed",
+        )
+    return f'DagStatus = {state}; /* "STATUS_{_NAMES[state]} ({words})" */'
+
+
+def _details(dag: DagState, node: int) -> str:
+    state = dag.nodes.states[node]
+    if state == FUTILE:
+        return "Had an ancestor node fail"
+    if state == DONE and dag.specs[node].done:
+        return "User defined as DONE"
+    if state == SUBMITTED:
+        cluster = live_cluster(dag, node)
+        return "idle" if cluster and not any(job.status == RUNNING for job in cluster.jobs) else "not_idle"
+    if state != FAILED:
+        return ""
+    failure = dag.failures[node]
+    words = {NOT_SUBMITTED: "Job submit failed", JOB_REMOVED: f"Job was removed: {failure.reason}"}
+    retries = f" (after {failure.attempts - 1} node retries)" if failure.attempts > 1 else ""
+    return words.get(failure.code, failure.reason) + retries

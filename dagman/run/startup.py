@@ -1,0 +1,153 @@
+"""How a run begins: afresh, from a rescue file, or from the journal of a manager that died."""
+
+import os
+import select
+import time
+from contextlib import ExitStack, suppress
+
+from dagman.backend import Launch
+from dagman.engine import facts
+from dagman.engine.dispatch import launch_of
+from dagman.engine.engine import Engine
+from dagman.job import Job
+from dagman.problems import DagmanError, Problem
+from dagman.run import rescue
+from dagman.run.backends import LOCAL, Backends
+from dagman.run.conductor import Conductor
+from dagman.run.folder import RunFolder, shown
+from dagman.run.journal import JournalWriter, LastRun, Survey
+from dagman.run.loading import Loaded, Loader
+from dagman.run.records import VERSION
+from dagman.run.replay import (
+    LAST_EVENTS,
+    copy_dag,
+    differences,
+    options_for_journal,
+    replay,
+    unfinished_launches,
+)
+from dagman.run.space import Patience
+from dagman.run.watcher import Watcher
+
+_ABANDON_SECONDS = 120
+
+
+class Startup:
+    """The caller holds the lock. What must be closed afterwards goes on `cleanup`."""
+
+    def __init__(self, found: Survey, watcher: Watcher, patiently: Patience, cleanup: ExitStack) -> None:
+        self._found = found
+        self._watcher = watcher
+        self._patiently = patiently
+        self._cleanup = cleanup
+
+    def afresh(self, loader: Loader, loaded: Loaded) -> Conductor:
+        folder, now = RunFolder(loader.files[0]), time.time()
+        inheritance = rescue.inherit(loaded.dag, loaded.settings, loader.options)
+        options = options_for_journal(loader.options)
+        started = facts.RunStarted(now, VERSION, os.urandom(6).hex(), loader.folder, options)
+        conductor = self._conductor(Engine(), started, loader)
+        if (last := self._found.last_run) and not last.ended:
+            self._abandon(folder, last, loader)
+        conductor.record(started)
+        conductor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid()))
+        conductor.open(loaded, inheritance, now)
+        with suppress(OSError):  # it serves only to show differences
+            copy_dag(folder, loader.files)
+        return conductor
+
+    def recovered(self, loader: Loader, run: LastRun) -> Conductor:
+        """Replay the journal and take over what its manager left running."""
+        folder, now, say = RunFolder(loader.files[0]), time.time(), self._watcher.said
+
+        def pass_over(damage: Problem) -> None:
+            say(damage._replace(warning=True, hint="Going on without the damaged records."))
+
+        engine, unfinished, last_id = replay(
+            folder, run, loader, on_damage=pass_over if loader.options.salvage else None
+        )
+        conductor = self._conductor(engine, run.started, loader)
+        conductor.ids.skip_past(last_id)
+        say(
+            f"The last manager of {shown(folder.dag_file)} did not finish. Taking over its run, with {len(unfinished)} jobs out."
+        )
+        if changes := differences(folder, loader.files):
+            say("The DAG was edited meanwhile. Nodes are matched by name, and those that are done stay done:")
+            for line in changes:
+                say(f"  {line}")
+            with suppress(OSError):
+                copy_dag(folder, loader.files)
+        conductor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid()))
+        for dag in engine.dags.values():
+            conductor.reports.follow(dag, now)
+        self._adopt(conductor, unfinished)
+        return conductor
+
+    def _conductor(self, engine: Engine, started: facts.RunStarted, loader: Loader) -> Conductor:
+        folder = RunFolder(loader.files[0])
+        backends = Backends(loader.options, loader.site, folder, started.run_id)
+        backends.check_settings()
+        if self._found.torn_bytes:
+            message = f"the last {self._found.torn_bytes} bytes of the journal were not whole records, and are dropped"
+            self._watcher.said(
+                Problem(
+                    message, hint="What they told of is asked of the backends, or done again.", warning=True
+                )
+            )
+        journal = JournalWriter(folder.journal, self._found.sound_length)
+        self._cleanup.callback(journal.close)
+        return Conductor(engine, started, loader, backends, journal, self._watcher, self._patiently)
+
+    def _adopt(self, conductor: Conductor, unfinished: dict[str, str]) -> None:
+        engine = conductor.engine
+        for cluster in engine.jobs.clusters.values():
+            if any(job.tag or job.outcome for job in cluster.jobs):
+                conductor.describe_again(cluster)
+        launches: dict[str, list[Launch]] = {}
+        for tag, backend in unfinished.items():
+            if job := engine.jobs.live.get(tag):
+                launch = launch_of(job)
+            elif script := engine.scripts.get(tag):
+                launch = conductor.describer.script(script, tag)
+            else:
+                launch = _stray(tag, conductor.loader)
+                conductor.backends.outbox(backend).cancels.append(tag)
+                self._watcher.said(f"Removing job {tag}, whose node is no longer in the DAG.")
+            launches.setdefault(backend, []).append(launch)
+        # The local pool is asked even with nothing out, since it may be there still.
+        for backend, theirs in {LOCAL: [], **launches}.items():
+            conductor.backends.outbox(backend).backend.adopt(theirs)
+
+    def _abandon(self, folder: RunFolder, run: LastRun, loader: Loader) -> None:
+        """Starting over must not leave the jobs of a crashed run going beside the new ones."""
+        unfinished = unfinished_launches(folder, run)
+        self._watcher.said(
+            f"Starting over. The last run did not finish: removing the {len(unfinished)} jobs it had out."
+        )
+        backends = Backends(loader.options, loader.site, folder, run.started.run_id)
+        deadline = time.monotonic() + _ABANDON_SECONDS
+        for name in set(unfinished.values()):
+            _remove(
+                backends,
+                name,
+                {tag for tag, backend in unfinished.items() if backend == name},
+                loader,
+                deadline,
+            )
+        backends.close()
+
+
+def _stray(tag: str, loader: Loader) -> Launch:
+    return Launch(tag, Job("", (), loader.folder), node="")
+
+
+def _remove(backends: Backends, name: str, tags: set[str], loader: Loader, deadline: float) -> None:
+    backend = backends.outbox(name).backend
+    backend.adopt([_stray(tag, loader) for tag in tags])
+    backend.cancel(list(tags))
+    while tags:
+        if not select.select([backend], [], [], max(0, deadline - time.monotonic()))[0]:
+            raise DagmanError(
+                f"error: {len(tags)} jobs of the last run on {name} could not be removed yet. Try again later."
+            )
+        tags -= {event.tag for event in backend.events() if isinstance(event, LAST_EVENTS)}

@@ -1,0 +1,117 @@
+"""`dag submit` without the terminal: one call that takes a DAG from its file to its end."""
+
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from dagman.engine.facts import DagStopping
+from dagman.problems import DagmanError, InvalidInput, Place, Problem
+from dagman.run.check import refuse_what_cannot_run
+from dagman.run.folder import RunFolder, shown
+from dagman.run.journal import LastRun, Survey, survey
+from dagman.run.loading import Loader
+from dagman.run.lock import Lock
+from dagman.run.manager import Doorbell, Manager
+from dagman.run.notify import Notifier
+from dagman.run.space import Patience
+from dagman.run.startup import Startup
+from dagman.run.summary import Summary
+from dagman.run.watcher import Watcher
+from dagman.settings import Options
+
+
+def run_dag(
+    options: Options,
+    folder: str,
+    watcher: Watcher,
+    doorbell: Doorbell,
+    *,
+    wait_for_user: bool = False,
+    stop: DagStopping | None = None,
+) -> Summary:
+    """Run, or go on with, the DAG, from the working folder `folder`. With `stop`, a crashed run is taken over only
+    to be stopped. Raises `DagmanError` if the input is wrong or the DAG is running already."""
+    loader = Loader(options, folder)
+    run_folder = RunFolder(loader.files[0])
+    notifier = Notifier(options.notify or _site_notify(loader), run_folder.dag_file, watcher.said)
+    patiently = Patience(lambda text: _alert(text, watcher, notifier), lambda: bool(doorbell.requests))
+    with ExitStack() as cleanup:
+        with _explaining(run_folder), _without_collection():
+            # A DAG with faults in it should leave nothing behind, so it is read before the folder is made.
+            loaded = None if run_folder.has_run() else loader.root()
+            lock = Lock(run_folder)
+            cleanup.callback(lock.release)
+            found = survey(run_folder.journal)
+            startup = Startup(found, watcher, patiently, cleanup)
+            if crashed := _to_recover(found, options):
+                conductor = startup.recovered(_as_it_was_run(options, crashed), crashed)
+            elif stop:
+                raise DagmanError(f"error: {shown(run_folder.dag_file)} has ended meanwhile.")
+            else:
+                loaded = loaded or loader.root()
+                refuse_what_cannot_run(loader, loaded)
+                conductor = startup.afresh(loader, loaded)
+            if stop:
+                conductor.record(stop)
+            manager = Manager(conductor, lock, doorbell, notifier, wait_for_user=wait_for_user)
+        summary = manager.run()
+    watcher.ended(summary)
+    if summary["exit_code"] is not None:
+        notifier.ended(summary["state"], summary["exit_code"], summary["reason"] or "all nodes are done")
+    return summary
+
+
+def _to_recover(found: Survey, options: Options) -> LastRun | None:
+    if found.last_run is None or found.last_run.ended:
+        return None
+    starts = ("rescue_from", "rescue_file", "load_save")
+    asks_for_other_start = any(
+        getattr(options, name) not in (None, found.last_run.started.options.get(name)) for name in starts
+    )
+    return None if options.force or asks_for_other_start else found.last_run
+
+
+def _as_it_was_run(options: Options, run: LastRun) -> Loader:
+    """Limits may change at a restart. What the DAG is, where it runs, and on which backend, should not by accident."""
+    then = run.started.options
+    same = {"files": tuple(then["files"]), "use_dag_dir": then.get("use_dag_dir", False)}
+    return Loader(
+        options._replace(**same, backend=options.backend or then.get("backend")), run.started.folder
+    )
+
+
+def _site_notify(loader: Loader) -> str | None:
+    command = loader.site.get("notify")
+    if command is not None and not isinstance(command, str):
+        raise InvalidInput(
+            Problem("notify must be a shell line", Place("dagman.toml"), 'Write notify = "COMMAND".')
+        )
+    return command
+
+
+def _alert(text: str, watcher: Watcher, notifier: Notifier) -> None:
+    watcher.said(text)
+    notifier.attention(text, time.time())
+
+
+@contextmanager
+def _explaining(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        hint = "A run keeps its records beside the DAG file, so that folder must be writable and have room."
+        place = Place(shown(error.filename or folder.path))
+        raise InvalidInput(Problem(f"cannot start the run: {error.strerror}", place, hint)) from error
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Loading makes millions of objects and no garbage, so looking for some would only take time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,225 @@
+"""A run in a few lines: the one record behind the live view, `dag status` and its `--json`."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, NotRequired, TypedDict
+
+from dagman.engine.dag import DagState
+from dagman.engine.engine import Engine
+from dagman.engine.facts import NodeFailed, RunStarted
+from dagman.engine.nodes import DONE, FAILED, FUTILE, POST, PRE, READY, WAITING
+from dagman.engine.standing import Standing, Word, standing, why_not_started, why_waiting
+from dagman.engine.steering import live_cluster
+from dagman.graph.spec import Kind
+
+VERSION = 1
+_MOST_NAMES = 5
+_MOST_ROWS = 20
+
+RunState = Literal["running", "paused", "stopping", "succeeded", "failed", "stopped", "dead"]
+
+
+class Group(TypedDict):
+    """Nodes that are in one state for one reason."""
+
+    state: Word
+    reason: str
+    count: int
+    nodes: list[str]  # the first few
+    until: NotRequired[float]
+    attempts: NotRequired[int]  # this and the two below: of the first that failed
+    stderr: NotRequired[str]
+    error_file: NotRequired[str]
+
+
+class Running(TypedDict):
+    node: str
+    since: float
+    detail: str
+    transfer: bool
+    bytes_done: int
+    bytes_total: int
+
+
+class Category(TypedDict):
+    name: str
+    limit: int | None
+    used: int
+    waiting: int
+
+
+class SubDag(TypedDict):
+    node: str
+    total: int
+    done: int
+    failed: int
+
+
+class Summary(TypedDict):
+    version: int
+    file: str
+    run_id: str
+    state: RunState
+    reason: str
+    exit_code: int | None
+    rescue_file: str | None
+    backend: str
+    started: float
+    updated: float
+    seconds_left: float | None
+    total: int
+    counts: dict[Word, int]
+    groups: list[Group]
+    running: list[Running]
+    categories: list[Category]
+    subdags: list[SubDag]
+
+
+class _Groups:
+    def __init__(self) -> None:
+        self.by_cause: dict[tuple[Word, str], Group] = {}
+
+    def add(self, state: Word, reason: str, names: Iterable[str] = (), count: int = 1) -> Group:
+        names = list(names)
+        # Like causes differ only in the node's name, as when each node has files of its own.
+        cause = reason.replace(names[0].rpartition("/")[2], "") if names and len(names[0]) > 2 else reason
+        group = self.by_cause.setdefault((state, cause), Group(state=state, reason=reason, count=0, nodes=[]))
+        group["count"] += count
+        group["nodes"] += names[: _MOST_NAMES - len(group["nodes"])]
+        return group
+
+    def add_failure(self, name: str, failure: NodeFailed) -> None:
+        group = self.add("failed", failure.reason, [name])
+        if group["count"] == 1:
+            group["attempts"], group["stderr"], group["error_file"] = (
+                failure.attempts,
+                failure.stderr,
+                failure.error_file,
+            )
+
+    def ranked(self) -> list[Group]:
+        """The most pressing first. Past the limit of rows, the rest of a state's causes make one group."""
+        ranked: list[Group] = []
+        for state in ("failed", "held", "retrying", "queued", "ready", "waiting", "blocked"):
+            groups = sorted(
+                (each for each in self.by_cause.values() if each["state"] == state),
+                key=lambda each: -each["count"],
+            )
+            ranked += groups[:_MOST_ROWS]
+            if rest := groups[_MOST_ROWS:]:
+                count = sum(group["count"] for group in rest)
+                ranked.append(
+                    Group(state=rest[0]["state"], reason="other causes", count=count, nodes=rest[0]["nodes"])
+                )
+        return ranked
+
+
+def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> Summary:
+    """Takes time in step with the nodes that are under way, held or failed, whatever the size of the DAG."""
+    root, closed = engine.root, engine.closed
+    assert root is not None
+    dags = list(engine.dags.values()) or [root]
+    groups = _Groups()
+    running: list[Running] = []
+    counts, *_ = (_survey(dag, engine.paused, groups, running) for dag in dags)
+    running.sort(key=lambda each: each["since"])
+    throttles = [(dag, each) for dag in dags for each in dag.throttles.values() if each.used or each.waiting]
+    return Summary(
+        version=VERSION,
+        file=root.dag.files[0],
+        run_id=started.run_id,
+        state=_state(engine, root),
+        reason=closed.reason if closed else root.stop.reason if root.stop else "",
+        exit_code=closed.code if closed else None,
+        rescue_file=(closed.rescue_file or None) if closed else None,
+        backend=backend,
+        started=started.time,
+        updated=closed.time if closed else now,
+        seconds_left=None if closed else _seconds_left(root, now),
+        total=root.nodes.size - len(root.services),
+        counts=dict(+counts),
+        groups=groups.ranked(),
+        running=running[:_MOST_ROWS],
+        categories=[
+            Category(name=dag.path + each.name, limit=each.limit, used=each.used, waiting=each.waiting)
+            for dag, each in throttles[:_MOST_ROWS]
+        ],
+        subdags=[
+            SubDag(node=dag.path[:-1], total=dag.nodes.size, done=dag.count(DONE), failed=dag.count(FAILED))
+            for dag in dags[1 : _MOST_ROWS + 1]
+        ],
+    )
+
+
+def _state(engine: Engine, root: DagState) -> RunState:
+    if engine.closed:
+        if not engine.closed.code:
+            return "succeeded"
+        return "stopped" if root.stop and root.stop.how != "aborted" else "failed"
+    return "stopping" if root.stop else "paused" if engine.paused or root.halted else "running"
+
+
+def _survey(dag: DagState, paused: bool, groups: _Groups, running: list[Running]) -> Counter[Word]:
+    """Look at each node that is under way. The many others are known by their counts."""
+    counts: Counter[Word] = Counter(done=dag.count(DONE), failed=dag.count(FAILED), blocked=dag.count(FUTILE))
+    unseen = {state: dag.count(state) for state in (WAITING, READY, PRE, POST)}
+    in_category = {name: throttle.waiting for name, throttle in dag.throttles.items() if throttle.waiting}
+    for node in {**dag.attempts, **dag.delayed, **dict.fromkeys(dag.held_nodes)}:
+        state, now = dag.nodes.states[node], standing(dag, node)
+        if state in (DONE, FAILED, FUTILE) or node in dag.services:
+            continue
+        counts[now.word] += 1
+        if state in unseen:
+            unseen[state] -= 1
+        if state == READY and (category := dag.specs[node].category) is not None:
+            in_category[category] -= 1
+        if now.word != "running":
+            reason = "the run is paused" if paused and now.word in ("queued", "ready") else now.reason
+            group = groups.add(now.word, reason, [dag.path + dag.graph.names[node]])
+            if now.since:
+                group["until"] = min(now.since, group.get("until", now.since))
+        elif node not in dag.inners:
+            running.append(_running(dag, node, now))
+    counts["waiting"] += unseen[WAITING]
+    counts["ready"] += unseen[READY] + unseen[PRE] + unseen[POST]
+    for name, failure in dag.all_failures():
+        groups.add_failure(name, failure)
+    for word, reason, count in _waits(dag, unseen, in_category):
+        if count > 0:
+            groups.add(word, "the run is paused" if paused and word == "ready" else reason, count=count)
+    return counts
+
+
+def _waits(
+    dag: DagState, unseen: dict[int, int], in_category: dict[str, int]
+) -> Iterable[tuple[Word, str, int]]:
+    for category, count in in_category.items():
+        yield "ready", why_not_started(dag, category), count
+    yield "ready", why_not_started(dag, None), unseen[READY] - sum(in_category.values())
+    yield "ready", "their scripts wait for their turn (-maxpre, -maxpost)", unseen[PRE] + unseen[POST]
+    yield "waiting", why_waiting(dag), unseen[WAITING]
+    if dag.failures:
+        first, others = next(iter(dag.failures.values())).node, len(dag.failures) - 1
+        yield (
+            "blocked",
+            f"by {dag.path}{first}" + (f" or {others} other failed" if others else ""),
+            dag.count(FUTILE),
+        )
+
+
+def _running(dag: DagState, node: int, now: Standing) -> Running:
+    cluster = live_cluster(dag, node)
+    transfer = cluster is not None and dag.specs[node].kind is Kind.DATA
+    progress = cluster.jobs[0].progress if cluster and transfer else None
+    done, total = (progress.bytes_done, progress.bytes_total) if progress else (0, 0)
+    name = dag.path + dag.graph.names[node]
+    return Running(
+        node=name, since=now.since, detail=now.reason, transfer=transfer, bytes_done=done, bytes_total=total
+    )
+
+
+def _seconds_left(dag: DagState, now: float) -> float | None:
+    """By the pace so far."""
+    finished = dag.count(DONE, FAILED) - dag.done_at_start
+    left = dag.nodes.size - len(dag.services) - dag.count(DONE, FAILED, FUTILE)
+    return (now - dag.opened.time) * left / finished if finished > 0 else None
