@@ -153,7 +153,7 @@ class Client:
             try:
                 self._use(links.start(self._folder, self._run_id))
             except OSError as error:
-                reason = f"cannot start the pool: {error.strerror} ({error.filename or self._folder}); trying again"
+                reason = f"cannot start the pool: {error.filename or self._folder}: {error.strerror}"
                 waiting = {task.tag for task in self._unplaced}
                 self._tell(
                     ["waiting", time.time(), task.tag, reason] for task in tasks if task.tag not in waiting
@@ -232,7 +232,7 @@ class Client:
             self._settle(found.path, set())
         elif found.header and not found.closed and (not here or links.is_alive(found)):
             followed = Followed(found)
-            followed.tags, followed.unsent = set(tags), message
+            followed.tags, followed.unsent = set(tags), b"\n" + message
             self._followed.append(followed)
             self._soon(self._poll)
             reason = f"following the pool on {followed.host} through its records"

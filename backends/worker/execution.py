@@ -89,7 +89,6 @@ class Execution:
         shape, runner = self._shape, self._runner
         if shape.image:
             self._container = Container(shape, self.mark)
-        runner.begin(self.task.tag, self._container and self._container.runtime)
         if shape.universe != "script":
             self.scratch = self.scratch or runner.lend_scratch()
             self.scratch.write_ads(self.task.job_ad, shape.machine_ad)
@@ -135,8 +134,6 @@ class Execution:
 
     def _spawn(self, interpreter: Sequence[str] = ()) -> None:
         shape, runner = self._shape, self._runner
-        if self._sandbox or self._announced:
-            runner.begin(self.task.tag, self._container and self._container.runtime)
         folder = self.scratch.path if self.scratch and shape.sandbox else shape.folder
         program.enter(folder)
         words, environment = self._command([*interpreter, self._executable, *self.task.arguments], folder)
@@ -144,6 +141,7 @@ class Execution:
             self.tail = self.tail or runner.lend_tail()
         streams = program.open_streams(*self._streams, self._appending or not self.scratch)
         try:
+            runner.begin(self.task.tag, self._container.runtime if self._container else None)
             self.pid = program.spawn(
                 words, environment, {2: self.tail.writing, **streams} if self.tail else streams
             )

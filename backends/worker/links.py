@@ -123,8 +123,9 @@ def start(folder: str, run_id: str) -> Attached:
             listener.bind(address)
             listener.listen(64)
             connection.connect(address)
-            with open(path, "xb") as file:
+            with open(f"{path}.new", "xb") as file:
                 file.write(line((records.FORMAT, VERSION, header)))
+            os.rename(f"{path}.new", path)
             return Attached(path, connection, _spawn(listener, path))
     except OSError:
         connection.close()

@@ -114,6 +114,10 @@ class Loop:
         # First, so that a job which the same signal has killed is not taken to have failed.
         if signal.SIGTERM in numbers or signal.SIGINT in numbers:
             self._on_terminate()
+        self.reap()
+
+    def reap(self) -> None:
+        """Deal with the children that have exited."""
         while True:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import json
 import os
 import signal
 import socket
@@ -17,7 +19,7 @@ from .machine import find_gpus
 from .packing import Packer
 from .runner import Runner
 from .scratch import remove_tree
-from .task import Config, Decoder, Lines, Report, Task, line
+from .task import Config, Decoder, Report, Task, line
 
 HEARTBEAT_SECONDS = 3.0  # while no client is attached
 _BATCH_SECONDS = 0.03
@@ -96,14 +98,13 @@ class Pool(Runner):
         execution.start()
 
     def begin(self, tag: str, container_runtime: str | None) -> None:
-        if self._retry:
-            self._records.flush()  # adding a line for each try would only make things worse
-        self._records.add(tag, line(("begin", time.time(), tag, container_runtime)))
         try:
+            if self._retry:
+                self._records.flush()  # adding a line for each try would only make things worse
+            self._records.add(tag, line(("begin", time.time(), tag, container_runtime)))
             self._records.flush()
-        except OSError as error:
-            error.filename = self._records.path
-            raise
+        except OSError as error:  # whatever is wrong with the disk, it is not the job's fault
+            raise OSError(errno.EAGAIN, error.strerror, self._records.path) from None
 
     def note(self, record: Report) -> None:
         self._records.add(record[2] if record[0] == "helper" else "", line(record))
@@ -149,6 +150,7 @@ class Pool(Runner):
         elif kind == "forget":
             self._forget(body)
         elif kind == "cancel":
+            self.loop.reap()  # a job that is already over keeps its result
             self._interrupt(body, "cancelled", "")
         elif kind == "withdraw":
             self._interrupt([tag for tag in body if tag in self._packer.waiting], "unsent", "")
@@ -247,6 +249,7 @@ class Pool(Runner):
         while self._channel and self._read():
             pass
         self._detach()
+        self._read_inbox()
         self._channel = Channel(connection)
         self._decoder = Decoder()
         self.loop.watch(self._channel.fileno, self._serve_client)
@@ -279,20 +282,23 @@ class Pool(Runner):
         self._heartbeat = None
         if self._channel:
             return
-        with suppress(OSError, ValueError), open(records.inbox_of(self._records.path), "rb") as inbox:
-            inbox.seek(self._inbox_read)
-            whole = inbox.read().rpartition(b"\n")[0]
-            self._inbox_read += len(whole) + bool(whole)
-            for kind, body in Lines().feed(whole + b"\n"):
-                self._obey(kind, body)
+        self._read_inbox()
         self._flush_records()
         if not self._records.show_life():  # the run was removed, or has given this pool up for dead
             self._adopt([])
         self._heartbeat = self.loop.after(HEARTBEAT_SECONDS, self._beat)
 
+    def _read_inbox(self) -> None:
+        with suppress(OSError), open(records.inbox_of(self._records.path), "rb") as inbox:
+            inbox.seek(self._inbox_read)
+            for text in inbox.read().split(b"\n")[:-1]:
+                self._inbox_read += len(text) + 1
+                with suppress(ValueError):  # from a client that died as it wrote
+                    self._obey(*json.loads(text))
+
 
 def main(path: str) -> None:
-    """Standard input is the listening socket. The terminal's signals are blocked until there is no terminal."""
+    """Standard input is the listening socket. The terminal's signals come blocked."""
     os.setsid()
     for number in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
         signal.signal(number, signal.SIG_IGN)  # drops one that is pending

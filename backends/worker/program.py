@@ -141,7 +141,7 @@ def _cause(path: str, error: OSError) -> str:
     if error.errno == errno.ENOEXEC:
         if _first_line(path).startswith(b"\xef\xbb\xbf#!"):
             return "a byte order mark stands before its #!. Save it as UTF-8 without one."
-        return "it has the wrong format. Start a script with a line such as #!/bin/sh, or build it for this machine."
+        return "it has the wrong format. Begin a script with #!/bin/sh, or build a program for this machine."
     interpreter = interpreter_of(path)[:1]
     if interpreter and not (os.path.isfile(interpreter[0]) and os.access(interpreter[0], os.X_OK)):
         return f"its interpreter {interpreter[0]} is missing or not executable. Mend the #! line."

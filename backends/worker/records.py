@@ -119,7 +119,7 @@ class Records:
         except FileNotFoundError:
             self.damaged = True
             return
-        self.damaged = b"\0" in lines.pop()  # a torn last line was never acted on
+        self.damaged = b"\0" in lines.pop() or not lines  # a torn last line was never acted on
         for text in lines:
             try:
                 self._take(json.loads(text))
@@ -137,6 +137,7 @@ class Records:
         elif kind == "folder":
             self.folders.append(record[2])
         elif kind in ("begin", "helper"):
+            self.last.pop(record[2], None)
             self.begun.setdefault(record[2], []).append(record)
         elif kind == "started":
             self.started[record[2]] = record

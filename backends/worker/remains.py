@@ -36,7 +36,7 @@ def settle(path: str, tags: Iterable[str], child: int) -> list[Report]:
     if crash and not found.begun:  # the next pool would fare no better
         return [["refused", time.time(), tag, f"the pool does not start: {crash}"] for tag in tags]
     # After a power cut, or from another host, the last records may be missing.
-    complete = not found.damaged and (found.closed or same_boot or not found.header)
+    complete = not found.damaged and (found.closed or same_boot)
     cause = f"the pool crashed: {crash}" if crash else _cause(found, here, same_boot)
     return [report for tag in tags for report in _reports(found, tag, complete, cause)]
 
@@ -64,8 +64,8 @@ def _last_words(path: str) -> str:
 
 
 def _end_processes(found: Records) -> None:
-    """A process id alone proves nothing, for it may have been reused. A process is a lost task's if it bears
-    the task's mark, or is in the pool's session and in a group that the task was known to have or to be making."""
+    """A process id alone proves nothing, for it may have been reused. A process is a lost task's if it
+    bears the task's mark, or is both in the pool's session and in a group that the task had or was making."""
     lost = {tag: begun for tag, begun in found.begun.items() if tag not in found.last}
     marks = {f"{found.header['name']}-{tag}" for tag in lost}
     steps = [record for begun in lost.values() for record in begun]

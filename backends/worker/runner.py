@@ -113,7 +113,8 @@ class Runner:
     def kill_leftovers(self, group: int, mark: str, thoroughly: bool) -> None:
         roots = self._orphans.of(group, mark, self.loop.children)
         if roots:
-            processes.kill_families(lambda _: [group, *roots], patience=0.1 if thoroughly else 0)
+            with suppress(OSError):  # out of descriptors
+                processes.kill_families(lambda _: [group, *roots], patience=0.1 if thoroughly else 0)
         processes.send(-group, signal.SIGKILL)
 
     def tidy(self, work: Callable[[], None]) -> None:

@@ -81,7 +81,7 @@ class Sandbox:
                     self._send(written, path if _URL.match(path) else self._target(os.path.basename(path)))
             self._fetch_urls(OUTPUT_TRANSFER)
         if missing and insist:
-            reason = f"the job did not make {', '.join(missing[:10])}. Check its stderr, and transfer_output_files."
+            reason = f"the job did not make {', '.join(missing[:10])}. Check transfer_output_files."
             raise Hold(OUTPUT_TRANSFER, reason, errno.ENOENT)
         return self._moved
 
@@ -128,7 +128,7 @@ class Sandbox:
         return name if _URL.match(name) else os.path.join(self._shape.folder, name)
 
     def _arrives_as(self, name: str) -> str:
-        """The relative name of a listed file at the other end. A trailing slash asks for a folder's contents."""
+        """A listed file's name at the other end. A trailing slash asks for a folder's contents."""
         if self._shape.preserve_paths and not _URL.match(name) and _stays_inside(name):
             return os.path.normpath(name)
         return _last_name(name)

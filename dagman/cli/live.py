@@ -1,0 +1,78 @@
+"""The live view of a run on a terminal."""
+
+import time
+
+from rich.console import Console, Group, RenderableType
+from rich.filesize import decimal
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from dagman.problems import printable
+from dagman.run.summary import Running, Summary
+from dagman.views.status import group_line, headline, totals
+from dagman.views.words import span
+
+_MOST_RUNNING = 8
+_MOST_GROUPS = 8
+_COLOURS = {"failed": "red", "held": "yellow", "retrying": "yellow", "waiting": "dim", "blocked": "dim"}
+
+
+class LiveView:
+    def __init__(self, summary: Summary) -> None:
+        # No thread of its own: it is drawn when there is a summary to show.
+        self._live = Live(
+            console=Console(),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._live.start()
+        self.show(summary)
+
+    def show(self, summary: Summary) -> None:
+        self._live.update(render(summary), refresh=True)
+
+    def print_above(self, line: str) -> None:
+        self._live.console.print(Text(line), soft_wrap=True)
+
+    def close(self) -> None:
+        self._live.stop()
+
+
+def render(summary: Summary) -> RenderableType:
+    bar = ProgressBar(total=max(summary["total"], 1), completed=summary["counts"].get("done", 0), width=30)
+    rows: list[RenderableType] = [
+        _line(headline(summary), "bold"),
+        _side_by_side(bar, _line(totals(summary))),
+    ]
+    rows += map(_running, summary["running"][:_MOST_RUNNING])
+    rows += (
+        _line(group_line(group), _COLOURS.get(group["state"], ""))
+        for group in summary["groups"][:_MOST_GROUPS]
+    )
+    return Group(*rows)
+
+
+def _running(node: Running) -> RenderableType:
+    seconds = time.time() - node["since"]
+    label = _line(f"running   {node['node']:<12}  {span(seconds)} {node['detail']}".rstrip(), "cyan")
+    done, total = node["bytes_done"], node["bytes_total"]
+    if not done:
+        return label
+    rate = done / max(seconds, 1e-3)
+    left = f" of {decimal(total)}, {span((total - done) / rate)} left" if total else ""
+    bar = ProgressBar(total=max(total, done), completed=done, width=20)
+    return _side_by_side(label, bar, _line(f"{decimal(done)}{left}, {decimal(int(rate))}/s"))
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text(printable(text), style, no_wrap=True, overflow="ellipsis")
+
+
+def _side_by_side(*cells: RenderableType) -> Table:
+    grid = Table.grid(padding=(0, 1))
+    grid.add_row(*cells)
+    return grid

@@ -1,0 +1,51 @@
+"""The `dag` command. Each module of commands imports what it needs only when it runs, to keep start-up short."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from dagman.cli import check, graph, status, steer, submit
+from dagman.problems import DagmanError
+
+app = typer.Typer(
+    help="Run DAGMan workflows on this machine, Slurm, SSH hosts or HTCondor.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+_TAKES_CONDOR_FLAGS = {"ignore_unknown_options": True}
+app.command(context_settings=_TAKES_CONDOR_FLAGS, epilog=submit.EPILOG)(submit.submit)
+app.command(context_settings=_TAKES_CONDOR_FLAGS)(check.check)
+for command in (graph.graph, status.status, status.wait, *steer.COMMANDS):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"dagman {version('dagman')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="dag")
+    except DagmanError as error:
+        print(error, file=sys.stderr)
+        sys.exit(1)
+    except OSError as error:
+        print(f"error: {error.filename or os.getcwd()}: {error.strerror}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,65 @@
+"""The flags that `dag submit` and `dag check` share, and how they become `Options`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from dagman.problems import InvalidInput
+
+if TYPE_CHECKING:
+    from dagman.cli.condor_flags import CondorRequest
+
+Words = Annotated[
+    list[str],
+    typer.Argument(metavar="FILE...", help="DAG files, and condor_submit_dag's flags.", show_default=False),
+]
+BackendName = Annotated[
+    str | None,
+    typer.Option(
+        "--backend", metavar="NAME", help="Where jobs run: local (the default), slurm, ssh or htcondor."
+    ),
+]
+Cpus = Annotated[
+    int | None,
+    typer.Option("--cpus", min=1, metavar="N", help="CPUs of the local pool. Default: all that we may use."),
+]
+Memory = Annotated[
+    str | None, typer.Option("--memory", metavar="SIZE", help="Memory of the local pool, such as 8G.")
+]
+TransferMode = Annotated[
+    Literal["always", "if-needed"] | None,
+    typer.Option("--transfer", help="Whether jobs get a sandbox, for files written for one kind of pool."),
+]
+IgnoreRequirements = Annotated[
+    bool, typer.Option("--ignore-requirements", help="Run jobs whose requirements no machine meets.")
+]
+
+
+def request_from(
+    words: list[str], cpus: int | None, memory: str | None, overrides: dict[str, Any], **fields: Any
+) -> "CondorRequest":
+    from dagman.cli.condor_flags import parse_condor_flags
+
+    try:
+        request = parse_condor_flags(words)
+    except InvalidInput as error:
+        # A bad flag of DAGMan's kind gets DAGMan's exit code, and one of our kind gets ours.
+        if any(word.startswith("--") and word.partition("=")[0] in str(error) for word in words):
+            print(error, file=sys.stderr)
+            raise typer.Exit(2) from None
+        raise
+    if not request.options.files:
+        raise typer.BadParameter("name a DAG file.")
+    for warning in request.warnings:
+        print(warning, file=sys.stderr)
+    options = request.options._replace(
+        overrides={**request.options.overrides, **_given(overrides)},
+        backend_settings={"local": _given({"cpus": cpus, "memory": memory})},
+        **fields,
+    )
+    return request._replace(options=options)
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

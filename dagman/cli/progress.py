@@ -1,0 +1,145 @@
+"""What `dag submit` prints while a run goes on: a live view on a terminal, plain lines in a pipe."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, TextIO
+
+from dagman.backend import HeldThere, Interrupted, Notice, Refused
+from dagman.engine import facts
+from dagman.engine.cluster import HELD_BY_USER, JobState
+from dagman.engine.dag import DagState
+from dagman.engine.engine import Subject
+from dagman.engine.facts import Fact
+from dagman.problems import Problem, printable
+from dagman.run.detach import redirect_output
+from dagman.run.folder import RunFolder, shown
+from dagman.run.summary import Summary
+from dagman.run.watcher import Watcher
+from dagman.views.status import ending_lines, totals
+from dagman.views.words import plural
+
+if TYPE_CHECKING:
+    from dagman.cli.live import LiveView
+
+_SMALL_DAG = 100  # up to this size, a pipe gets a line for each node
+_TOTALS_SECONDS = (5.0, 600.0)  # between two lines of totals: at first, and at most
+_MOST_TROUBLE_LINES = 20  # between two lines of totals
+
+
+class Progress(Watcher):
+    def __init__(self, on_begin: Callable[[], None], on_detached: Callable[[], None] | None) -> None:
+        self._on_begin = on_begin
+        self._on_detached = on_detached
+        self._live: LiveView | None = None
+        self._output_file = ""
+        self._name_each_node = False
+        self._last_totals = ""
+        self._totals_due = time.time() + _TOTALS_SECONDS[0]
+        self._trouble_lines = 0
+
+    def began(self, summary: Summary) -> None:
+        self._on_begin()
+        name = shown(summary["file"])
+        self._output_file = RunFolder(summary["file"]).output
+        if self._on_detached:
+            self._print(
+                f'{name} runs in the background. See "dag status --watch {name}" or "dag wait {name}".'
+            )
+            redirect_output(self._output_file)
+            self._on_detached()
+        if sys.stdout.isatty():
+            from dagman.cli.live import LiveView
+
+            self._live = LiveView(summary)
+        else:
+            self._name_each_node = summary["total"] <= _SMALL_DAG
+            self._print(f"{name}: {plural(summary['total'], 'node')} on {summary['backend']}")
+
+    def lose_terminal(self) -> None:
+        """The run goes on, and what it prints goes to a file."""
+        redirect_output(self._output_file)
+        self._live = None
+
+    def noted(self, fact: Fact, subject: Subject) -> None:
+        if type(fact) is facts.NodeDone:
+            if self._name_each_node and isinstance(subject, DagState):
+                self._print(f"done      {subject.path}{fact.node}")
+        elif type(fact) in _TROUBLES and (line := _trouble(fact, subject)):
+            self._trouble_lines += 1
+            if self._trouble_lines <= _MOST_TROUBLE_LINES or self._name_each_node:
+                self._print(line, sys.stderr)
+
+    def said(self, message: str | Problem) -> None:
+        for line in str(message).split("\n") if isinstance(message, Problem) else [message]:
+            self._print(line, sys.stderr)
+
+    def refreshed(self, summary: Summary) -> None:
+        if self._live:
+            with suppress(OSError):  # the terminal is closing, and its signal is on the way
+                self._live.show(summary)
+        now = time.time()
+        if now >= self._totals_due:
+            least, most = _TOTALS_SECONDS
+            self._totals_due, self._trouble_lines = (
+                now + min(max(least, (now - summary["started"]) / 10), most),
+                0,
+            )
+            if not (self._live or self._name_each_node) and (line := totals(summary)) != self._last_totals:
+                self._last_totals = line
+                self._print(line)
+
+    def ended(self, summary: Summary) -> None:
+        self.close()
+        for line in ending_lines(summary):
+            self._print(line, sys.stdout if summary["exit_code"] == 0 else sys.stderr)
+
+    def close(self) -> None:
+        if live := self._live:
+            self._live = None
+            with suppress(OSError):
+                live.close()
+
+    def _print(self, line: str, stream: TextIO | None = None) -> None:
+        stream = stream or sys.stdout
+        # A reader that has gone, or a full disk under our output, must not end the run.
+        with suppress(OSError):
+            if self._live and stream.isatty():
+                self._live.print_above(printable(line))
+            else:
+                print(printable(line), file=stream, flush=True)
+
+
+_TROUBLES = {
+    facts.NodeFailed,
+    facts.NodeRetried,
+    facts.JobHeld,
+    facts.DagStopping,
+    HeldThere,
+    Refused,
+    Interrupted,
+    Notice,
+}
+
+
+def _trouble(fact: Fact, subject: Subject) -> str | None:
+    name = ""
+    if isinstance(subject, JobState):
+        name = subject.cluster.dag.path + subject.cluster.submitted.node
+    match fact:
+        case facts.NodeFailed() | facts.NodeRetried() if isinstance(subject, DagState):
+            word = "failed" if isinstance(fact, facts.NodeFailed) else "retrying"
+            return f"{word:<9} {subject.path}{fact.node}: {fact.reason}"
+        case facts.JobHeld() | HeldThere() if fact.reason != HELD_BY_USER:
+            return f"held      {name}: {fact.reason}"
+        case Refused() if isinstance(subject, JobState) and subject.cluster.submitted.policy:
+            return f"unmatched {name}: {fact.reason}"
+        case Interrupted(how="lost" | "evicted") if name:
+            return f"{fact.how:<9} {name}: {fact.reason or 'it vanished'}; it runs again, and that spends no RETRY"
+        case facts.DagStopping(how="removed") if isinstance(subject, DagState) and not subject.parent:
+            final = " Then the FINAL node runs; Ctrl-C again skips it." if subject.final is not None else ""
+            return f"Removing the jobs ({fact.reason}).{final}"
+        case Notice():
+            return fact.text
+    return None

@@ -1,0 +1,222 @@
+"""The commands that steer a run."""
+
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from dagman.cli.common import AsJson, RunFile, print_json, print_lines
+from dagman.problems import DagmanError, printable
+
+if TYPE_CHECKING:
+    from dagman.run.folder import RunFolder
+    from dagman.run.inbox import Command, Reply
+
+_NAMES_SHOWN = 20
+
+FileAndNodes = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[FILE] [NODES]...",
+        help="The DAG file, then names or patterns such as 'align_*'. A node of a sub-DAG is OUTER/INNER.",
+        show_default=False,
+    ),
+]
+InCategory = Annotated[
+    str | None, typer.Option("--category", metavar="NAME", help="Only nodes of this category.")
+]
+InState = Annotated[
+    str | None,
+    typer.Option("--state", metavar="STATE", help='Only nodes in this state, as "dag status" names it.'),
+]
+HeldFor = Annotated[
+    str | None,
+    typer.Option("--reason", metavar="TEXT", help="Only nodes held with this code, or for these words."),
+]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Show which nodes it would touch, and change nothing.")
+]
+
+
+def stop(
+    file: RunFile = None,
+    drain: Annotated[bool, typer.Option("--drain", help="Let the jobs that run finish first.")] = False,
+    skip_final: Annotated[
+        bool, typer.Option("--skip-final", help="Do not run the FINAL node, or end it.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """End a run: remove its jobs and write a rescue file. Waits for the end, unless it drains."""
+    from dagman.run.inbox import Command
+    from dagman.run.lock import holder_of
+
+    folder = _folder(file)
+    holder = holder_of(folder)
+    _tell(_send(folder, Command("kill" if skip_final else "drain" if drain else "stop")), as_json)
+    while holder and not drain and holder_of(folder) == holder:
+        time.sleep(0.05)
+
+
+def pause(file: RunFile = None, as_json: AsJson = False) -> None:
+    """Start nothing new. Jobs that run are left alone."""
+    from dagman.run.inbox import Command
+
+    _tell(_send(_folder(file), Command("pause")), as_json)
+
+
+def resume(file: RunFile = None, as_json: AsJson = False) -> None:
+    """Go on after "dag pause". To go on with a run that has ended, use "dag submit"."""
+    from dagman.run.inbox import Command
+
+    _tell(_send(_folder(file), Command("resume")), as_json)
+
+
+def throttle(
+    file: RunFile = None,
+    maxjobs: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Nodes with jobs at one time; 0 for no limit.")
+    ] = None,
+    category: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N", help="A category's limit; 0 starts none.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change the limits of a live run. Lowering one removes no job."""
+    from dagman.run.inbox import Command
+
+    if any("=" not in each for each in category or ()):
+        raise typer.BadParameter("--category takes NAME=N.")
+    limits = {name: limit for name, _, limit in (each.rpartition("=") for each in category or ())}
+    _tell(_send(_folder(file), Command("throttle", settings=limits, max_jobs=maxjobs)), as_json)
+
+
+def hold(
+    words: FileAndNodes = None,
+    category: InCategory = None,
+    state: InState = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Keep nodes from starting. A job of theirs that runs is stopped, and starts again when released."""
+    _tell(_send(*_about_nodes("hold", words, category, state, None, dry_run)), as_json, dry_run)
+
+
+def release(
+    words: FileAndNodes = None,
+    category: InCategory = None,
+    state: InState = None,
+    reason: HeldFor = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Let held nodes go on."""
+    _tell(_send(*_about_nodes("release", words, category, state, reason, dry_run)), as_json, dry_run)
+
+
+def edit(
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[FILE] [NODES]... NAME=VALUE...",
+            help="As for hold, then the changes.",
+            show_default=False,
+        ),
+    ],
+    category: InCategory = None,
+    state: InState = None,
+    reason: HeldFor = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Change a submit command, the priority or the retry count of nodes, for the rest of this run.
+
+    \b
+    Examples:
+      dag edit survey.dag --reason memory request_memory=8G
+      dag edit survey.dag 'align_*' priority=10 retry=3
+    """
+    changes = {
+        name.strip(): value for name, _, value in (word.partition("=") for word in words if "=" in word)
+    }
+    folder, command = _about_nodes(
+        "edit", [word for word in words if "=" not in word], category, state, reason, dry_run
+    )
+    _tell(_send(folder, command._replace(settings=changes)), as_json, dry_run)
+
+
+def rerun(
+    words: FileAndNodes = None,
+    category: InCategory = None,
+    state: InState = None,
+    dry_run: DryRun = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask before results are discarded.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run nodes again, with all their descendants. With no nodes named, those that failed."""
+    folder, command = _about_nodes("rerun", words, category, state, None, dry_run)
+    if not any(command.selection):
+        command = command._replace(selection=command.selection._replace(state="failed"))
+    if not (yes or dry_run) and (preview := _send(folder, command._replace(dry_run=True))).discards:
+        _tell(preview, as_json, dry_run=True)
+        question = f"This discards the results or running jobs of {preview.discards} of them."
+        if not sys.stdin.isatty():
+            raise DagmanError(f"error: nothing was changed. {question} Add --yes to go ahead.")
+        typer.confirm(f"{question} Go ahead?", abort=True, err=True)
+    _tell(_send(folder, command), as_json, dry_run)
+
+
+COMMANDS = (stop, pause, resume, throttle, hold, release, edit, rerun)
+
+
+def split_file(words: list[str] | None) -> "tuple[RunFolder, list[str]]":
+    """The run that the words name, or the only one here, and the words that are left."""
+    first, *rest = words or [""]
+    if os.path.isdir(f"{first}.run") or first.endswith(".dag"):
+        return _folder(first), rest
+    return _folder(None), words or []
+
+
+def _folder(file: str | None) -> "RunFolder":
+    from dagman.run.folder import RunFolder
+
+    return RunFolder.find(file)
+
+
+def _about_nodes(
+    verb: Literal["hold", "release", "edit", "rerun"],
+    words: list[str] | None,
+    category: str | None,
+    state: str | None,
+    reason: str | None,
+    dry_run: bool,
+) -> "tuple[RunFolder, Command]":
+    from dagman.run.inbox import Command, Selection
+
+    folder, patterns = split_file(words)
+    return folder, Command(verb, Selection(patterns, category, state, reason), dry_run=dry_run)
+
+
+def _send(folder: "RunFolder", command: "Command") -> "Reply":
+    from dagman.run.inbox import ask
+    from dagman.run.lock import holder_of
+
+    reply = ask(folder, command) if holder_of(folder) else None
+    if reply is None:
+        from dagman.run.unattended import steer_unattended
+
+        reply = steer_unattended(folder, command)
+    if reply.error:
+        raise DagmanError(f"error: {printable(reply.message)}")
+    return reply
+
+
+def _tell(reply: "Reply", as_json: bool, dry_run: bool = False) -> None:
+    if as_json:
+        print_json({"message": reply.message, "nodes": reply.nodes, "dry_run": dry_run})
+        return
+    names = reply.nodes if dry_run else reply.nodes[:_NAMES_SHOWN]
+    more = [f"  and {len(reply.nodes) - len(names)} more"] if len(names) < len(reply.nodes) else []
+    message = f"Nothing is changed yet. It would say: {reply.message}" if dry_run else reply.message
+    print_lines([printable(message), *(f"  {printable(name)}" for name in names), *more])

@@ -1,0 +1,106 @@
+"""`dag submit`."""
+
+import os
+import signal
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from dagman.cli.options import (
+    BackendName,
+    Cpus,
+    IgnoreRequirements,
+    Memory,
+    TransferMode,
+    Words,
+    request_from,
+)
+
+if TYPE_CHECKING:
+    from dagman.settings import Options
+
+EPILOG = """\b
+condor_submit_dag's flags work in its own spelling. The common ones:
+  -maxjobs N, -maxidle N, -maxpre N, -maxpost N    limits
+  -force                  start over, and set rescue files aside
+  -DoRescueFrom N, -AutoRescue 0, -load_save FILE  where to start from
+  -priority N, -config FILE, -import_env, -usedagdir
+
+\b
+Examples:
+  dag submit survey.dag                       # run it here, or go on after a failure or crash
+  dag submit -maxjobs 50 --backend slurm --detach survey.dag
+"""
+_LEFT_RUNNING = 128 + signal.SIGTERM
+
+
+def submit(
+    words: Words,
+    backend: BackendName = None,
+    cpus: Cpus = None,
+    memory: Memory = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help='Run in the background; "dag wait" comes back to it.')
+    ] = False,
+    order: Annotated[
+        Literal["breadth-first", "depth-first", "critical-path"] | None,
+        typer.Option(help="Which of the ready nodes of equal priority start first."),
+    ] = None,
+    starts_per_second: Annotated[
+        float | None, typer.Option(min=0, metavar="N", help="Start at most N nodes a second.")
+    ] = None,
+    retry_delay: Annotated[
+        float | None,
+        typer.Option(
+            min=0, metavar="SECONDS", help="Wait this long before a retry, and twice as long each time."
+        ),
+    ] = None,
+    notify: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Call this when the run ends or needs attention.")
+    ] = None,
+    transfer: TransferMode = None,
+    ignore_requirements: IgnoreRequirements = False,
+) -> None:
+    """Run a DAG, or go on from its rescue file or after a crash.
+
+    Exits with 0 if the DAG succeeds, 1 if it fails or cannot be read, or with the code of an ABORT-DAG-ON.
+    Ctrl-C removes the jobs and writes a rescue file.
+    """
+    overrides = {"order": order, "starts_per_second": starts_per_second, "retry_delay": retry_delay}
+    fields = {
+        "backend": backend,
+        "transfer": transfer,
+        "ignore_requirements": ignore_requirements,
+        "notify": notify,
+    }
+    request = request_from(words, cpus, memory, overrides, **fields)
+    if request.no_submit:
+        from dagman.cli.check import report_on
+
+        raise typer.Exit(report_on(request.options, as_json=False))
+    raise typer.Exit(_run(request.options, detach))
+
+
+def _run(options: "Options", detach: bool) -> int:
+    from dagman.cli.progress import Progress
+    from dagman.run.detach import fork_manager
+    from dagman.run.manager import Doorbell
+    from dagman.run.submit import run_dag
+
+    ready = fork_manager() if detach else None
+    if isinstance(ready, int):
+        return ready
+    doorbell = Doorbell()
+
+    def take_signals() -> None:
+        """Until the run has begun there is nothing to tidy up, and signals do what they always do."""
+        signal.signal(signal.SIGINT, lambda *_: doorbell.ring("interrupt"))
+        signal.signal(signal.SIGTERM, lambda *_: doorbell.ring("leave"))
+        signal.signal(signal.SIGHUP, lambda *_: progress.lose_terminal())
+
+    progress = Progress(on_begin=take_signals, on_detached=ready)
+    try:
+        code = run_dag(options, os.getcwd(), progress, doorbell, wait_for_user=detach)["exit_code"]
+    finally:
+        progress.close()
+    return _LEFT_RUNNING if code is None else code

@@ -1,0 +1,3 @@
+from stork.cli.main import main
+
+main()

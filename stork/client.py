@@ -1,0 +1,217 @@
+"""One process's line to a queue: it posts orders, reads, listens, and sees that a scheduler runs."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from dagman.language.site import Site
+from stork.requests import Request
+from stork.state import database, inbox, lease, reports
+from stork.state.bells import Bell
+from stork.state.database import Connection, Row
+from stork.state.files import names_in, open_private
+from stork.state.folder import Folder, QueueError
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.25  # for news that no bell brings: a scheduler that has died, or is on another machine
+_LOG_LIMIT = 2**20
+
+
+class Client:
+    """Making one touches nothing. `settings` are the stated fields of `Settings`."""
+
+    def __init__(self, queue: str, site: Site, settings: dict[str, Any], working_folder: str) -> None:
+        self.folder = Folder(queue)
+        self._site, self._settings, self._working_folder = site, settings, working_folder
+        self._lock = threading.Lock()
+        self._bell: Bell | None = None
+        self._child: Popen[bytes] | None = None
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise QueueError(f"cannot use the queue {self.folder.path}: {error.strerror}") from None
+
+    def listen(self) -> Bell:
+        """Ours is rung after each commit. While it hangs there, an idle scheduler stays a little."""
+        with self._lock, self.explaining():
+            if self._bell is None:
+                self.folder.create()
+                self._bell = Bell(self.folder.listeners)
+            return self._bell
+
+    def close(self) -> None:
+        with self._lock:
+            bell, self._bell = self._bell, None
+        if bell:
+            bell.close()
+            self.scheduler(wake=True)
+
+    def submit(self, batches: dict[str, list[Request]], owner: str = "", run: str = "") -> str:
+        """Post requests by key. A key that the queue knows already adds nothing."""
+        stored = {key: [request.stored() for request in requests] for key, requests in batches.items()}
+        site = {name: table for name, table in self._site.items() if name != "stork"}
+        return self.post("submit", batches=stored, owner=owner, run=run, site=site, settings=self._settings)
+
+    def configure(self) -> str:
+        return self.post("configure", settings=self._settings)
+
+    def post(self, action: str, **details: object) -> str:
+        self.listen()
+        with self.explaining():
+            return inbox.post(self.folder, {"action": action, **details})
+
+    def await_orders(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            while inbox.is_pending(path):
+                self.summon(wake=True)
+                self.listen().wait(POLL_SECONDS)
+
+    def pending_orders(self) -> list[str]:
+        with self.explaining():
+            return [os.path.join(self.folder.inbox, name) for name in names_in(self.folder.inbox)]
+
+    def scheduler(self, *, wake: bool = False) -> lease.Holder | None:
+        with self.explaining():
+            return lease.holder(self.folder.leases, wake=wake)
+
+    def summon(self, *, wake: bool = False) -> None:
+        """Start a scheduler unless one lives. Raises QueueError if the last that we started gave up."""
+        if self.scheduler(wake=wake):
+            return
+        with self._lock, self.explaining():
+            child = self._child
+            if child and child.poll() is None:
+                return
+            self._child = None
+            if child and child.returncode > 0:
+                raise QueueError(f"the scheduler cannot run: {self._last_words()} (see {self.folder.log})")
+            self._child = self._spawn()
+
+    def await_exit(self, seconds: float) -> None:
+        """Give a scheduler that we started the time to end, as it does once idle and alone."""
+        deadline = time.monotonic() + seconds
+        while self._child and self._child.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def _spawn(self) -> "Popen[bytes]":
+        import subprocess
+
+        self.folder.create()
+        with open(self.folder.log, "ab", opener=open_private) as log:
+            if log.tell() > _LOG_LIMIT:
+                log.truncate(0)
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "stork.scheduler", self.folder.path],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self._working_folder if os.path.isdir(self._working_folder) else "/",
+                start_new_session=True,
+            )
+        threading.Thread(target=child.wait, daemon=True).start()  # or it would linger as a zombie
+        return child
+
+    def _last_words(self) -> str:
+        with open(self.folder.log, encoding="utf-8", errors="replace") as log:
+            return log.read().strip().rpartition("\n")[2]
+
+    def read(self, query: Callable[[Connection], T]) -> T | None:
+        """Run a short query on one committed state. None if the queue has no database yet."""
+        pause = 0.0005
+        while True:
+            try:
+                with self.explaining():
+                    return database.read(self.folder, query)
+            except database.Torn:
+                if pause > 0.01:
+                    self.summon()  # only a scheduler may undo the commit of one that was killed
+                time.sleep(pause)
+                pause = min(pause * 1.5, 0.02)
+
+    def rows(self, column: str, wanted: Sequence[object]) -> list[Row]:
+        found: list[Row] = []
+        for start in range(0, len(wanted), reports.PAGE):
+            found += self.read(_among(column, wanted[start : start + reports.PAGE])) or []
+        return found
+
+    def scan(self, column: str, after: int, condition: str = "true") -> Iterator[Row]:
+        """The requests whose `column`, which no two share, is greater than `after`, a page at a time."""
+        where = f"{column} > ? AND {condition} ORDER BY {column} LIMIT {reports.PAGE}"
+        while page := self.read(_select(where, after)):
+            yield from page
+            after = page[-1][column]
+
+    def last_change(self) -> int:
+        query = "SELECT max(changed) FROM requests"
+        return self.read(lambda connection: connection.execute(query).fetchone()[0]) or 0
+
+    def live(self) -> reports.Live:
+        return reports.read_live(self.folder) if self.scheduler() else {}
+
+
+def _among(column: str, wanted: Sequence[object]) -> Callable[[Connection], list[Row]]:
+    return lambda connection: reports.among(connection, column, wanted)
+
+
+def _select(where: str, *arguments: object) -> Callable[[Connection], list[Row]]:
+    return lambda connection: reports.select(connection, where, arguments)
+
+
+class Watch:
+    """Follows some requests, at a cost that goes with what happens and not with their number."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._seen = client.last_change()
+        self._holds: set[tuple[str, str]] = set()
+        self._running: set[int] = set()
+        self._rows: dict[int, Row] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._rows)
+
+    def add(self, rows: list[Row]) -> list[reports.Status]:
+        """Follow these, which were read since the last `poll`, until they finish."""
+        return self._update(rows, self._client.live())
+
+    def forget(self, number: int) -> None:
+        self._rows.pop(number, None)
+
+    def poll(self) -> list[reports.Status]:
+        """The requests that may have changed."""
+        live = self._client.live()
+        fresh = {}
+        for row in self._client.scan("changed", self._seen):
+            self._seen = row["changed"]
+            fresh[row["id"]] = row
+        query = "SELECT lane, reason FROM holds"
+        holds = self._client.read(lambda connection: set(map(tuple, connection.execute(query)))) or set()
+        if lanes := {lane for lane, _ in holds ^ self._holds}:
+            held = [number for number, row in self._rows.items() if row["lane"] in lanes]
+            fresh.update((row["id"], row) for row in self._client.rows("id", held))
+        running = set(map(int, live))
+        rows = {number: self._rows[number] for number in running | self._running if number in self._rows}
+        rows.update((number, row) for number, row in fresh.items() if number in self._rows)
+        self._holds, self._running = holds, running
+        return self._update(list(rows.values()), live)
+
+    def _update(self, rows: list[Row], live: reports.Live) -> list[reports.Status]:
+        statuses = [reports.status_of(row, live) for row in rows]
+        for row, status in zip(rows, statuses, strict=True):
+            self._rows[status.id] = row
+            if row["hold"]:
+                self._holds.add((row["lane"], row["hold"]))
+            if status.finished:
+                self.forget(status.id)
+        return statuses

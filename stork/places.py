@@ -1,0 +1,30 @@
+"""Where space is reserved, whatever the protocol that reaches it.
+
+A place is `/a/folder/` on this machine or `host/a/folder/` on another, so that one lies within another
+exactly when it starts with it.
+"""
+
+import os
+import posixpath
+import re
+
+from dagman.problems import printable
+from stork.urls import Url
+
+_HOST_NAME = re.compile(r"[\w-]+(\.[\w-]+)+", re.ASCII)
+
+
+def place_of(url: Url) -> str:
+    path = os.path.realpath(url.path) if url.is_local else url.host.lower() + posixpath.normpath(url.path)
+    return printable(path.rstrip("/") + "/")
+
+
+def read_place(text: str, folder: str) -> tuple[str, Url | None]:
+    """The place that a URL, a path or a bare host name stands for, and where to ask for its free space."""
+    if not os.path.exists(os.path.join(folder, text.partition("\0")[0])):
+        if text.lower() in ("localhost", os.uname().nodename.lower()):
+            return "/", Url.parse(folder)
+        if _HOST_NAME.fullmatch(text):
+            return f"{text.lower()}/", None
+    url = Url.parse(text, folder)
+    return place_of(url), url

@@ -1,0 +1,205 @@
+"""The queue, as Python programs and the `stork` command use it."""
+
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Self
+
+from dagman.language.site import read_site
+from stork.client import POLL_SECONDS, Client, Watch
+from stork.requests import Request, make_request
+from stork.settings import default_queue, read_settings
+from stork.state import reports
+from stork.state.database import Row
+from stork.state.files import token
+from stork.state.folder import QueueError
+from stork.state.reports import Status, Summary
+
+Path = str | os.PathLike[str]
+Ids = int | Iterable[int]
+
+_SHOWN_OF_EACH_STATE = 10
+
+
+class Queue:
+    """A queue of transfers, kept in `folder`: by default the one that `dagman.toml` names, or the user's.
+
+    A call that adds a request returns its id once it is safely on the disk. The work is done by a
+    scheduler process, which starts when needed and outlives this one. Keyword arguments are the attributes
+    of a submit file. `settings` are laid over the `[stork]` table.
+
+        with Queue() as queue:
+            status = queue.wait(queue.copy("https://example.org/a.dat", "data/"))[0]
+
+    Bad input raises `InvalidInput`, and a queue that cannot be used `QueueError`.
+    """
+
+    def __init__(self, folder: Path | None = None, settings: Mapping[str, object] | None = None) -> None:
+        here = os.getcwd()
+        site = read_site(here)
+        named, stated = read_settings(site.get("stork", {}), here)
+        stated |= read_settings(settings or {}, here)[1]
+        self._client = Client(os.fspath(folder or named or default_queue()), site, stated, here)
+        self.folder = self._client.folder.path
+        weakref.finalize(self, self._client.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Let an idle scheduler end at once. Unfinished requests go on."""
+        self._client.close()
+
+    def copy(self, source: Path, destination: Path, **attributes: object) -> int:
+        """Transfer a file, all that is in a folder, or what `*` matches."""
+        ends = [os.path.join(end, "") if os.path.isdir(end) else end for end in (source, destination)]
+        return self._one("transfer", attributes, src_url=ends[0], dest_url=ends[1])
+
+    def reserve(self, place: Path, size: str | float, reserve_id: str, **attributes: object) -> int:
+        """Take a lot of `size`, such as "20 GB", in a folder. The request is done once there is room."""
+        return self._one("reserve", attributes, dest_host=place, reserve_size=size, reserve_id=reserve_id)
+
+    def release(self, reserve_id: str, **attributes: object) -> int:
+        """Free a lot, once the transfers into it are over."""
+        return self._one("release", attributes, reserve_id=reserve_id)
+
+    def delete(self, url: Path, **attributes: object) -> int:
+        """Delete files: a request of the type `remove`."""
+        return self._one("remove", attributes, dest_url=url)
+
+    def submit(
+        self, requests: Path | Iterable[Mapping[str, object]], variables: Mapping[str, str] | None = None
+    ) -> list[int]:
+        """Queue all the requests of a submit file, or of a list of attributes, or else none of them."""
+        if not isinstance(requests, (str, os.PathLike)):
+            here = os.getcwd()
+            return self._add([make_request(attributes, here) for attributes in requests])
+        from stork.submit_file import SubmitFile
+
+        by_lower_case = {name.lower(): str(value) for name, value in (variables or {}).items()}
+        parsed, problems = SubmitFile.read(os.fspath(requests)).requests(os.getcwd(), by_lower_case)
+        for problem in problems:
+            warnings.warn(str(problem), stacklevel=2)
+        return self._add(parsed)
+
+    def status(self, ids: Ids | None = None) -> list[Status]:
+        """These requests as they stand, or all that the queue has ever had."""
+        self._revive()
+        live = self._client.live()
+        rows = self._client.scan("id", 0) if ids is None else self._rows(ids)
+        return [reports.status_of(row, live) for row in rows]
+
+    def summary(self) -> Summary:
+        """Totals, lots, and the requests that are worth a look."""
+        self._revive()
+        live = self._client.live()
+        holder = self._client.scheduler()
+        scheduler = f"{holder.pid}@{holder.host}" if holder else None
+        totals, rows, lots = self._client.read(
+            lambda database: (
+                reports.totals(database),
+                reports.noteworthy(database, live, _SHOWN_OF_EACH_STATE),
+                reports.lots(database),
+            )
+        ) or (dict.fromkeys(("unfinished", "done", "failed", "removed"), 0), [], [])
+        return Summary(scheduler, totals, [reports.status_of(row, live) for row in rows], lots)
+
+    def failures(self, request: int, limit: int = 100) -> list[str]:
+        """Why each failed file of a request failed."""
+        return self._client.read(lambda database: reports.failures(database, request, limit)) or []
+
+    def wait(
+        self,
+        ids: Ids | None = None,
+        timeout: float | None = None,
+        watch: Callable[[list[Status]], object] | None = None,
+    ) -> list[Status]:
+        """Wait until these requests, or all that are unfinished, are over, and return how they ended.
+        `watch` is called several times a second with those that changed. Raises TimeoutError."""
+        return self._follow(ids, lambda status: status.finished, timeout, watch)
+
+    def remove(self, ids: Ids) -> list[Status]:
+        """Stop these requests, delete their partial files, and free the lots that they reserved. Where a
+        host cannot be reached the state stays `removing`, and the scheduler keeps trying."""
+        numbers = self._order("remove", ids, cause="removed by its owner")
+        return self._follow(numbers, lambda status: status.finished or bool(status.next_try))
+
+    def retry(self, ids: Ids) -> list[Status]:
+        """Give the failed files of these requests new attempts, and try those that wait at once."""
+        return self.status(self._order("retry", ids))
+
+    def serve(self) -> None:
+        """Be the scheduler, idle or not, until interrupted. Raises QueueError if there is one."""
+        from stork.scheduler.loop import serve
+
+        self._client.configure()
+        self._client.close()
+        if not serve(self._client.folder, forever=True):
+            holder = self._client.scheduler()
+            named = f": process {holder.pid} on {holder.host}" if holder else ""
+            raise QueueError(f"{self.folder} has a scheduler already{named}")
+
+    def _one(self, kind: str, attributes: dict[str, object], **needed: object) -> int:
+        return self.submit([{**attributes, **needed, "dap_type": kind}])[0]
+
+    def _add(self, requests: list[Request]) -> list[int]:
+        key = token()
+        self._client.await_orders([self._client.submit({key: requests})])
+        return [row["id"] for row in self._client.scan("id", 0, f"key = '{key}'")]
+
+    def _order(self, action: str, ids: Ids, **details: object) -> list[int]:
+        numbers = [row["id"] for row in self._rows(ids)]
+        if numbers:
+            self._client.await_orders([self._client.post(action, ids=numbers, **details)])
+        return numbers
+
+    def _rows(self, ids: Ids) -> list[Row]:
+        numbers = [ids] if isinstance(ids, int) else list(ids)
+        storable = [number for number in numbers if 0 < number < 2**63]
+        found = {row["id"]: row for row in self._client.rows("id", storable)}
+        for number in numbers:
+            if number not in found:
+                raise QueueError(f"the queue {self.folder} has no request {number}")
+        return [found[number] for number in numbers]
+
+    def _revive(self) -> None:
+        """After a reboot, the first look at a queue with work left sets it going again."""
+        totals = self._client.read(reports.totals)
+        if self._client.pending_orders() or (totals and totals["unfinished"]):
+            self._client.summon()
+
+    def _follow(
+        self,
+        ids: Ids | None,
+        is_over: Callable[[Status], bool],
+        timeout: float | None = None,
+        tell: Callable[[list[Status]], object] | None = None,
+    ) -> list[Status]:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        client = self._client
+        if ids is None:
+            client.await_orders(client.pending_orders())
+        watch = Watch(client)
+        rows = list(client.scan("id", 0, "state IN ('queued', 'removing')")) if ids is None else self._rows(ids)
+        latest = {}
+        news = watch.add(rows)
+        while True:
+            for status in news:
+                latest[status.id] = status
+                if is_over(status):
+                    watch.forget(status.id)
+            if tell:
+                tell(news)
+            if not watch:
+                return [latest[row["id"]] for row in rows]
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"the requests are not over after {timeout:g} s")
+            bell = client.listen()
+            client.summon()
+            bell.wait(min(left, POLL_SECONDS))
+            news = watch.poll()

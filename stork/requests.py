@@ -1,0 +1,206 @@
+"""What a user asks of the queue, checked alike whether it comes from a file, a flag or Python."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from dagman.problems import InvalidInput, Place, Problem, nearest
+from stork import values
+from stork.errors import PermanentError
+from stork.places import read_place
+from stork.units import MIB
+from stork.urls import Url
+
+MAX_ROUTES = 60  # the scheduler keeps one bit for each
+
+
+class Request(NamedTuple):
+    """Fields are JSON values, named as in a submit file. URLs are absolute, and may hold secrets."""
+
+    dap_type: str
+    src_url: str = ""
+    dest_url: str = ""  # what a remove deletes; where the free space of a reserve is measured
+    mirrors: tuple[str, ...] = ()
+    alt_protocols: tuple[tuple[str, str], ...] = ()
+    max_retry: int | None = None
+    restart_in: float | None = None
+    verify_filesize: bool = False
+    verify_checksum: bool = False
+    checksum: str | None = None
+    sync_only: bool = False
+    recursive_copy: bool = False
+    if_exists: Literal["replace", "skip", "fail"] = "replace"
+    priority: int = 0
+    log: str | None = None
+    reserve_id: str | None = None
+    reserve_size: int = 0
+    duration: float | None = None
+    output_file: str | None = None
+    dest_host: str = ""  # a place; see `stork.places`
+
+    def stored(self) -> dict[str, Any]:
+        defaults = self._field_defaults
+        return {name: value for name, value in self._asdict().items() if value != defaults.get(name)}
+
+    def shown(self) -> tuple[str, str]:
+        """Its source and destination, without secrets."""
+        if self.dap_type in ("reserve", "release"):
+            return "", self.dest_host
+        return str(Url.parse(self.src_url)) if self.src_url else "", str(Url.parse(self.dest_url))
+
+
+_FOR_ALL = {"priority", "log", "max_retry"}
+_ATTRIBUTES = {
+    "transfer": {
+        *("src_url", "dest_url", "mirrors", "alt_protocols", "restart_in", "verify_filesize"),
+        *("verify_checksum", "checksum", "sync_only", "recursive_copy", "if_exists", "reserve_id"),
+    },
+    "reserve": {"dest_host", "reserve_size", "duration", "reserve_id", "output_file"},
+    "release": {"dest_host", "reserve_id"},
+    "remove": {"dest_url", "recursive_copy"},
+}
+_NEEDED = {
+    "transfer": ("src_url", "dest_url"),
+    "reserve": ("dest_host",),
+    "release": ("reserve_id",),
+    "remove": ("dest_url",),
+}
+_SPELLINGS_IN_REMOVE = {"url": "dest_url", "src_url": "dest_url", "recursive": "recursive_copy"}
+# The original's attributes for its external modules, which are of no use here.
+_OBSOLETE = {"arguments", "input", "output", "err", "log_xml", "x509proxy", "spool_proxy", "cred_name"}
+
+Locate = Callable[[str], Place | None]
+
+
+def make_request(attributes: Mapping[str, object], folder: str) -> Request:
+    """For callers with no file to point at, who are better served by an error than by a warning."""
+    request, problems = read_request(attributes, folder, lambda name: None)
+    if request is None or problems:
+        raise InvalidInput(*(problem._replace(warning=False) for problem in problems))
+    return request
+
+
+def read_request(
+    attributes: Mapping[str, object], folder: str, locate: Locate
+) -> tuple[Request | None, list[Problem]]:
+    """The request, unless it has errors, and all that is wrong with it. Names are in lower case."""
+    kind = str(attributes.get("dap_type", "")).lower()
+    if kind not in _ATTRIBUTES:
+        message = f'there is no dap_type "{kind[:40]}"' if kind else "dap_type is missing"
+        return None, [Problem(message, locate("dap_type"), "Write transfer, reserve, release or remove.")]
+    known = _ATTRIBUTES[kind] | _FOR_ALL
+    fields: dict[str, Any] = {}
+    problems = []
+    for written, value in attributes.items():
+        name = _SPELLINGS_IN_REMOVE.get(written, written) if kind == "remove" else written
+        if name in fields:
+            problems.append(Problem(f"{written} says {name} a second time", locate(written), "Keep one."))
+        elif name in known and value is not None:
+            fields[name] = None
+            try:
+                fields[name] = _READERS[name](value, folder)
+            except (ValueError, PermanentError) as error:
+                joint = " " if isinstance(error, ValueError) else ": "
+                problems.append(Problem(f"{written}{joint}{error}", locate(written)))
+        elif name != "dap_type" and name not in known:
+            problems.append(_unknown(name, kind, known, locate(written)))
+    for name in _NEEDED[kind]:
+        if name not in fields:
+            problems.append(Problem(f"a {kind} needs {name}", locate(name), f'Add {name} = "...";'))
+    if all(problem.warning for problem in problems):
+        if "dest_host" in fields:
+            fields["dest_host"], fields["dest_url"] = fields["dest_host"]
+        if kind == "transfer" and fields["src_url"].endswith("/"):
+            fields.setdefault("recursive_copy", True)
+        request = Request(kind, **fields)
+        if not (conflict := _conflict(request)):
+            return request, problems
+        problems.append(Problem(conflict[1], locate(conflict[0])))
+    return None, problems
+
+
+def _unknown(name: str, kind: str, known: set[str], place: Place | None) -> Problem:
+    if name in _OBSOLETE:
+        return Problem(f"{name} has no effect", place, "Transfers run inside the scheduler.", warning=True)
+    guess = nearest(name, known)
+    hint = f"Did you mean {guess}?" if guess else ""
+    return Problem(f"{name[:40]} means nothing in a {kind}", place, hint, warning=True)
+
+
+def _conflict(request: Request) -> tuple[str, str] | None:
+    """The attribute that does not go with the others, and why."""
+    if (1 + len(request.mirrors)) * (1 + len(request.alt_protocols)) > MAX_ROUTES:
+        return "mirrors", f"mirrors and alt_protocols make more than {MAX_ROUTES} ways to try"
+    if request.checksum or request.mirrors:
+        source = Url.parse(request.src_url)
+        if request.checksum and (source.is_folder or source.has_wildcard):
+            return "checksum", "checksum is for one file; use verify_checksum for several"
+        if any(Url.parse(mirror).has_wildcard != source.has_wildcard for mirror in request.mirrors):
+            return "mirrors", "a mirror must have a * if, and only if, src_url has one"
+    return None
+
+
+def _url(value: object, folder: str) -> str:
+    return Url.parse(values.text(value), folder).text
+
+
+def _path(value: object, folder: str) -> str:
+    url = Url.parse(values.text(value), folder)
+    if not url.is_local:
+        raise ValueError("must be a file on this machine")
+    return url.path
+
+
+def _mirrors(value: object, folder: str) -> tuple[str, ...]:
+    if not isinstance(value, (list, tuple)):
+        # A comma may be part of a URL, so only one before another URL divides them.
+        value = re.split(r",\s*(?=[A-Za-z][A-Za-z0-9+.-]{0,20}:/|/)", values.text(value))
+        value = [mirror.strip() for mirror in value]
+    return tuple(_url(mirror, folder) for mirror in value)
+
+
+def _protocol_pairs(value: object, folder: str) -> tuple[tuple[str, str], ...]:
+    texts = value if isinstance(value, (list, tuple)) else [value]
+    words = " ".join(map(values.text, texts)).lower().replace(",", " ").split()
+    pairs = [re.fullmatch(r"([a-z][a-z0-9+]*)-([a-z][a-z0-9+]*)", word) for word in words]
+    if not all(pairs):
+        raise ValueError('must list pairs of protocols, such as "ftp-file, http-file"')
+    return tuple((pair[1], pair[2]) for pair in pairs if pair)
+
+
+def _checksum(value: object, folder: str) -> str:
+    from stork.transfer import parse_checksum
+
+    return ":".join(parse_checksum(values.text(value)))
+
+
+def _policy(value: object, folder: str) -> str:
+    if (policy := values.text(value).lower()) not in ("replace", "skip", "fail"):
+        raise ValueError('must be "replace", "skip" or "fail"')
+    return policy
+
+
+def _destination_host(value: object, folder: str) -> tuple[str, str]:
+    place, url = read_place(values.text(value), folder)
+    return place, url.text if url else ""
+
+
+_READERS: dict[str, Callable[[object, str], object]] = {
+    "src_url": _url,
+    "dest_url": _url,
+    "dest_host": _destination_host,
+    "mirrors": _mirrors,
+    "alt_protocols": _protocol_pairs,
+    "checksum": _checksum,
+    "if_exists": _policy,
+    "log": _path,
+    "output_file": _path,
+    "reserve_id": lambda value, _: values.text(value),
+    "max_retry": lambda value, _: max(1, values.count(value)),
+    "priority": lambda value, _: values.integer(value),
+    "restart_in": lambda value, _: values.duration(value) or None,
+    "duration": lambda value, _: values.duration(value, bare=60) or None,
+    "reserve_size": lambda value, _: values.size(value, bare=MIB),
+} | dict.fromkeys(
+    ("verify_filesize", "verify_checksum", "sync_only", "recursive_copy"), lambda value, _: values.flag(value)
+)

@@ -1,0 +1,13 @@
+"""How a client starts the scheduler. The last line that it prints is shown to the client's user."""
+
+import sqlite3
+import sys
+
+from dagman.problems import DagmanError
+from stork.scheduler.loop import serve
+from stork.state.folder import Folder
+
+try:
+    serve(Folder(sys.argv[1]), forever=False)
+except (DagmanError, OSError, sqlite3.Error) as error:
+    sys.exit(str(error))

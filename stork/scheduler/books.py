@@ -1,0 +1,123 @@
+"""One transaction: the requests that it touches, their states, and their event logs."""
+
+import os
+import sys
+import time
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from dagman.language import eventlog
+from dagman.language.eventlog import LogEvent
+from dagman.problems import printable
+from stork.state.database import Connection, Row
+
+
+class Books:
+    def __init__(self, database: Connection) -> None:
+        self.database = database
+        self.now = time.time()
+        self.touched: set[int] = set()  # requests
+        self.touched_lots: set[int] = set()
+        self.fresh_lanes: set[str] = set()  # where tasks have become ready
+        self._events: list[tuple[bytes, int, LogEvent]] = []
+        self._logged: set[tuple[bytes, int, LogEvent]] = set()
+        self._change: int = self.value("SELECT max(changed) FROM requests") or 0
+
+    def begin(self) -> None:
+        self.now = time.time()
+        self.touched, self.touched_lots, self.fresh_lanes, self._events = set(), set(), set(), []
+        self.database.execute("BEGIN")
+
+    def commit(self) -> None:
+        # Logs come first: a crash may then repeat an event, but cannot lose one that a reader waits for.
+        self._write_logs()
+        self.database.execute("COMMIT")
+        self._logged.clear()
+
+    def run(self, statement: str, *arguments: object) -> list[Row]:
+        return self.database.execute(statement, arguments).fetchall()
+
+    def first(self, query: str, *arguments: object) -> Row | None:
+        row: Row | None = self.database.execute(query, arguments).fetchone()
+        return row
+
+    def value(self, query: str, *arguments: object) -> Any:
+        row = self.first(query, *arguments)
+        return row[0] if row else None
+
+    def distinct(self, table: str, column: str, condition: str) -> list[str]:
+        """In one step of the index for each value, where DISTINCT would take one for each row."""
+        query = f"SELECT {column} FROM {table} WHERE {condition} AND {column} > ? ORDER BY {column} LIMIT 1"
+        found = [""]
+        while (following := self.value(query, found[-1])) is not None:
+            found.append(following)
+        return found[1:]
+
+    def request(self, number: int) -> Row:
+        return self.run("SELECT * FROM requests WHERE id = ?", number)[0]
+
+    def update(self, number: int, assignments: str, *arguments: object) -> None:
+        self.run(f"UPDATE requests SET {assignments} WHERE id = ?", *arguments, number)
+        self.touched.add(number)
+
+    def make_ready(self, condition: str, *arguments: object) -> None:
+        for request, lane in self.run(f"SELECT DISTINCT request, lane FROM tasks WHERE {condition}", *arguments):
+            self.fresh_lanes.add(lane)
+            self.update(request, "lane = ?", lane)
+        self.run(f"UPDATE tasks SET state = 'ready', due = NULL WHERE {condition}", *arguments)
+
+    def fail_tasks(self, reason: str, condition: str, *arguments: object) -> None:
+        """For tasks that are not with the dispatcher."""
+        query = f"SELECT request, total(action = 'copy') FROM tasks WHERE {condition} GROUP BY request"
+        for request, files in self.run(query, *arguments):
+            self.update(request, "files_failed = files_failed + ?", int(files))
+        self.run(f"UPDATE tasks SET state = 'failed', error = ? WHERE {condition}", printable(reason), *arguments)
+
+    def note(self, log: bytes | None, number: int, event: LogEvent) -> None:
+        if log:
+            self._events.append((log, number, event))
+
+    def settle(self) -> None:
+        """Give each touched request the state that its tasks call for, and its place in the list of changes."""
+        for number in sorted(self.touched):
+            self._change += 1
+            state, log = self.run("SELECT state, log FROM requests WHERE id = ?", number)[0]
+            # Of a task's states, "failed" comes first in the alphabet.
+            last = self.first("SELECT state, error FROM tasks WHERE request = ? ORDER BY state DESC", number)
+            if state in ("queued", "removing") and (not last or last["state"] == "failed"):
+                self._end(number, log, state == "removing", last["error"] if last else None)
+            else:
+                due = "(SELECT min(due) FROM tasks WHERE request = ?2 AND state = 'later')"
+                self.run(f"UPDATE requests SET changed = ?1, next_try = {due} WHERE id = ?2", self._change, number)
+
+    def _end(self, number: int, log: bytes | None, is_removed: bool, failure: str | None) -> None:
+        ending = "changed = ?, ended = ?, next_try = NULL, lane = ''"
+        if is_removed:
+            self.update(number, f"{ending}, state = 'removed', spec = NULL", self._change, self.now)
+            self.note(log, number, eventlog.aborted("removed from the Stork queue"))
+        elif failure is not None:
+            self.update(number, f"{ending}, state = 'failed', error = ?", self._change, self.now, failure)
+            self.note(log, number, eventlog.terminated(1))
+        else:
+            self.update(number, f"{ending}, state = 'done', error = '', spec = NULL", self._change, self.now)
+            self.note(log, number, eventlog.terminated(0))
+
+    def _write_logs(self) -> None:
+        texts = defaultdict(list)
+        for entry in self._events:
+            if entry not in self._logged:  # by a transaction that then failed
+                log, number, event = entry
+                texts[os.fsdecode(log)].append(event.render(number, 0, self.now))
+        self._logged.update(self._events)
+        for path, parts in texts.items():
+            try:
+                eventlog.append(path, "".join(parts))
+            except OSError as error:
+                complain(f"cannot write the log {path}: {error.strerror}")
+
+
+def complain(message: str) -> None:
+    """To the scheduler's own log, which may be on the very disk that is full."""
+    with suppress(OSError):
+        os.write(sys.stderr.fileno(), f"{time.strftime('%F %T')} {printable(message)}\n".encode())

@@ -1,0 +1,245 @@
+"""Which task starts next, within the limits. A thread that ends one task goes straight on to another."""
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from stork.errors import Cancelled, PermanentError
+from stork.scheduler.outages import Outage, Outages
+from stork.scheduler.tasks import Began, Errand, Finished, News, Outcome, Route, Setback, Task, Work
+from stork.settings import Settings
+from stork.units import spell_duration
+
+_FIRST_WINDOW, _WIDEST_WINDOW = 16, 4096
+
+Holds = dict[str, tuple[str, float | None]]  # by lane: why nothing in it starts, and until when
+
+
+class Lane:
+    """The first of the ready tasks that need the same hosts. The window widens while it keeps running dry."""
+
+    def __init__(self, first: Task) -> None:
+        self.tasks: deque[Task] = deque()
+        self.window = _FIRST_WINDOW
+        self.ways = [first.routes[index].hosts for index in first.open_routes()]
+        self.has_backlog = False
+
+
+class Dispatcher:
+    """Thread-safe. `perform` runs a task to its outcome, and `wake` asks for the news to be collected."""
+
+    def __init__(self, perform: Callable[[Task], Outcome], wake: Callable[[], None]) -> None:
+        self.settings = Settings()
+        self._perform, self._wake = perform, wake
+        self._lock = threading.Lock()
+        self._lanes: dict[str, Lane] = {}
+        self._running: set[Task] = set()
+        self._on_host: Counter[str] = Counter()
+        self._uploads = self._downloads = 0
+        self._outages = Outages()
+        self._news: list[News] = []
+        self._woken = self._stopped = False
+
+    def wanted(self, name: str) -> tuple[int, int | None]:
+        """How many more tasks a lane has use for, and the lowest priority among those that it has."""
+        with self._lock:
+            if not (lane := self._lanes.get(name)) or not lane.tasks:
+                return (min(2 * lane.window, _WIDEST_WINDOW) if lane else _FIRST_WINDOW), None
+            is_low = len(lane.tasks) <= lane.window // 2
+            room = min(2 * lane.window, _WIDEST_WINDOW) - len(lane.tasks) if is_low else 0
+            return room, -lane.tasks[-1].rank[0]
+
+    def add(self, name: str, tasks: list[Task], has_backlog: bool) -> None:
+        """Tasks come in order. `start` sets them going."""
+        with self._lock:
+            lane = self._lanes.get(name) or self._lanes.setdefault(name, Lane(tasks[0]))
+            in_order = not lane.tasks or lane.tasks[-1].rank < tasks[0].rank
+            lane.tasks.extend(tasks)
+            if not in_order:
+                lane.tasks = deque(sorted(lane.tasks, key=attrgetter("rank")))
+            lane.window = min(max(lane.window, len(lane.tasks)), _WIDEST_WINDOW)
+            lane.has_backlog = has_backlog
+
+    def start(self) -> None:
+        """Start whatever new tasks, new settings or the passing of time allow."""
+        with self._lock:
+            now = time.time()
+            self._outages.forget_old(now)
+            for name, lane in list(self._lanes.items()):
+                if outage := self._outage_of(lane):
+                    self._give_up(lane, outage, now)
+                elif not lane.tasks and not lane.has_backlog and not self._running:
+                    del self._lanes[name]
+            self._start_threads()
+
+    def collect(self) -> list[News]:
+        with self._lock:
+            news, self._news, self._woken = self._news, [], False
+            return news
+
+    def running(self) -> list[Task]:
+        with self._lock:
+            return list(self._running)
+
+    def holds(self) -> Holds:
+        with self._lock:
+            outages = ((name, self._outage_of(lane)) for name, lane in self._lanes.items())
+            return {name: (outage.reason, outage.next_probe) for name, outage in outages if outage}
+
+    def next_probe(self, now: float) -> float:
+        with self._lock:
+            times = (outage.next_probe for outage in self._outages.values())
+            return min((when for when in times if when > now), default=float("inf"))
+
+    def probe_now(self) -> None:
+        with self._lock:
+            self._outages.probe_now(time.time())
+
+    def host_answers(self, task: Task) -> None:
+        with self._lock:
+            self._outages.answered(task)
+            self._start_threads()
+
+    def ask(self, run: Callable[[], Any]) -> Any:
+        """From a task's thread: have `run` called in the next transaction, and wait for its commit."""
+        errand = Errand(run)
+        with self._lock:
+            self._tell(errand, urgent=True)
+        errand.committed.wait()
+        return errand.answer
+
+    def withdraw(self, works: list[Work]) -> bool:
+        """Mark these as removed, unless any has started."""
+        with self._lock:
+            if any(work.started for work in works):
+                return False
+            for work in works:
+                work.removed = True
+            return True
+
+    def drop_removed(self) -> None:
+        """Stop the tasks of removed requests. Each comes back as news."""
+        with self._lock:
+            for lane in self._lanes.values():
+                for task in lane.tasks:
+                    if task.is_unwanted:
+                        self._tell(Setback(task, Cancelled("removed"), 0), urgent=True)
+                lane.tasks = deque(task for task in lane.tasks if not task.is_unwanted)
+            for task in self._running:
+                if task.is_unwanted and (attempt := task.attempt):
+                    attempt.cancel()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            for task in self._running:
+                if attempt := task.attempt:
+                    attempt.cancel()
+
+    def _work(self, task: Task | None) -> None:
+        while task:
+            outcome = self._perform(task)
+            with self._lock:
+                self._end(task, outcome)
+                # A file of a folder is no news to anyone, unless it was the last.
+                urgent = not task.name or isinstance(outcome, Setback)
+                task = self._take()
+                self._tell(outcome, urgent or not task)
+                if task:
+                    self._start_threads()
+
+    def _start_threads(self) -> None:
+        while task := self._take():
+            threading.Thread(target=self._work, args=[task], daemon=True).start()
+
+    def _tell(self, news: News, urgent: bool) -> None:
+        self._news.append(news)
+        if urgent:
+            self._wake_once()
+
+    def _wake_once(self) -> None:
+        if not self._woken and not self._stopped:
+            self._woken = True
+            self._wake()
+
+    def _take(self) -> Task | None:
+        if self._stopped or len(self._running) >= self.settings.max_transfers:
+            return None
+        best = None
+        for lane in self._lanes.values():
+            if lane.tasks and (not best or lane.tasks[0].rank < best.tasks[0].rank) and self._can_go(lane):
+                best = lane
+        if not best:
+            return None
+        task = self._prober(best) if self._outages else None
+        task = task or best.tasks.popleft()
+        self._count(task.routes[task.route], 1)
+        self._running.add(task)
+        if not task.work.started and not task.work.removed:
+            task.work.started = True
+            self._tell(Began(task.work, time.time()), urgent=False)
+        if best.has_backlog and len(best.tasks) <= best.window // 2:
+            best.has_backlog = False
+            self._wake_once()
+        return task
+
+    def _can_go(self, lane: Lane) -> bool:
+        """Whether the first task may start, by the route that this chooses for it."""
+        task, limits = lane.tasks[0], self.settings
+        if self._outages:
+            now = time.time()
+            routes = (i for i in task.open_routes() if not self._outages.barring(task.routes[i].hosts, now))
+            if (index := next(routes, None)) is None:
+                return False
+            task.route = index
+        route = task.routes[task.route]
+        for host in route.hosts:
+            if 0 < limits.max_per_host <= self._on_host[host]:
+                return False
+        return not (
+            (0 < limits.max_uploads <= self._uploads and route.uploads)
+            or (0 < limits.max_downloads <= self._downloads and route.downloads)
+        )
+
+    def _prober(self, lane: Lane) -> Task | None:
+        """Where the first task would be a probe, the one whose turn it is: a probe can cost an attempt."""
+        first = lane.tasks[0]
+        hosts = first.routes[first.route].hosts
+        if not any(host in self._outages for host in hosts):
+            return None
+        task = min(lane.tasks, key=lambda one: one.history.failures) if len(lane.ways) == 1 else first
+        lane.tasks.remove(task)
+        self._outages.send_probe(task, hosts)
+        return task
+
+    def _end(self, task: Task, outcome: Outcome) -> None:
+        self._running.remove(task)
+        self._count(task.routes[task.route], -1)
+        if not isinstance(outcome, Finished):
+            self._outages.failed(task, outcome.error, self.settings.retry_delay, time.time())
+        elif task.probes:
+            self._outages.answered(task)
+
+    def _count(self, route: Route, step: int) -> None:
+        for host in route.hosts:
+            self._on_host[host] += step
+        self._uploads += step * route.uploads
+        self._downloads += step * route.downloads
+
+    def _outage_of(self, lane: Lane) -> Outage | None:
+        """An outage on its first way, if every way has one."""
+        if not self._outages:
+            return None
+        found = [next(filter(None, map(self._outages.get, hosts)), None) for hosts in lane.ways]
+        return found[0] if all(found) else None
+
+    def _give_up(self, lane: Lane, outage: Outage, now: float) -> None:
+        oldest_kept = now - self.settings.host_patience
+        if outage.is_down and outage.since < oldest_kept:
+            error = PermanentError(f"{outage.reason} (for {spell_duration(now - outage.since)})")
+            for task in [task for task in lane.tasks if task.work.submitted < oldest_kept]:
+                lane.tasks.remove(task)
+                self._tell(Setback(task, error, None), urgent=True)

@@ -1,0 +1,190 @@
+"""Tasks on their way out of the database and back into it."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from weakref import WeakValueDictionary
+
+from dagman.language import eventlog
+from stork.errors import Cancelled
+from stork.scheduler.books import Books
+from stork.scheduler.lots import Lots
+from stork.scheduler.tasks import FRESH_HISTORY, TASK_COLUMNS, Began, Errand, Finished, News, Setback, Task, Work, lane_of
+from stork.state.files import this_host, token
+
+CLEANUP_PRIORITY = 2**40  # above any that a user can give
+
+
+class Ledger:
+    """For the scheduler's main thread. A transaction may fail and be repeated, so nothing here changes a task
+    that has been handed out."""
+
+    def __init__(self, books: Books, lots: Lots) -> None:
+        self._books = books
+        self.lots = lots
+        self._works: WeakValueDictionary[int, Work] = WeakValueDictionary()
+
+    def work(self, number: int) -> Work:
+        return self._works.get(number) or self._works.setdefault(number, Work.of(self._books.request(number)))
+
+    def recover(self) -> None:
+        """Any task that the last scheduler had in memory may have begun."""
+        books = self._books
+        query = "SELECT DISTINCT request FROM tasks INDEXED BY tasks_loaded WHERE state = 'loaded'"
+        requests = [number for (number,) in books.run(query)]
+        books.run("UPDATE tasks SET state = 'ready', touched = action IN ('copy', 'discard') WHERE state = 'loaded'")
+        for number in requests:
+            if books.request(number)["state"] == "removing":
+                self.clean_up(self.work(number))
+
+    def load(self, lane: str, limit: int, above: int | None = None) -> list[Task]:
+        """The first ready tasks of a lane; with `above`, only those of a higher priority."""
+        rows = self._books.run(
+            f"SELECT {TASK_COLUMNS} FROM tasks WHERE state = 'ready' AND lane = ? AND priority > ? "
+            "ORDER BY priority DESC, id LIMIT ?",
+            *(lane, -CLEANUP_PRIORITY if above is None else above, limit),
+        )
+        works = {number: self.work(number) for number in {row[1] for row in rows}}
+        tasks = [Task(row, works[row[1]]) for row in rows]
+        self._books.database.executemany(
+            "UPDATE tasks SET state = 'loaded' WHERE id = ?", [(task.id,) for task in tasks]
+        )
+        for task in tasks:
+            if task.lot is not None and task.listed_size and task.action == "copy":
+                task.claimed = self.lots.claim(task, task.listed_size, task.listed_size)[0]
+        return tasks
+
+    def save_token(self, task: Task) -> None:
+        statement = "UPDATE tasks SET token = ?, history = ? WHERE id = ?"
+        self._books.run(statement, _stored(task.token), json.dumps(task.history), task.id)
+
+    def add_listed(self, lister: Task, files: list[tuple[bytes, int | None]], is_first: bool) -> None:
+        number, prefix = lister.work.id, token()
+        if is_first:
+            self._forget_listed(number)
+        shared = (number, lane_of(lister.work.routes), -lister.rank[0], lister.lot)
+        self._books.database.executemany(
+            "INSERT INTO tasks (name, size, tag, request, lane, priority, lot, action, state) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, 'copy', 'listed')",
+            [(name, size, f"{prefix}{index}", *shared) for index, (name, size) in enumerate(files)],
+        )
+
+    def inherit_leftovers(self, work: Work) -> None:
+        """Have new tasks resume the partial files of failed ones, as when a DAG retries a node."""
+        books = self._books
+        if not books.first("SELECT 1 FROM tasks WHERE target IS NOT NULL"):
+            return
+        query = "SELECT id, name FROM tasks WHERE request = ? AND action = 'copy'"
+        for number, name in books.run(query, work.id):
+            target = _target(work, os.fsdecode(name))
+            if old := books.first("SELECT id, tag, token FROM tasks WHERE target = ?", target):
+                statement = "UPDATE tasks SET tag = ?, token = ?, touched = ?, target = NULL WHERE id = ?"
+                books.run(statement, old["tag"], old["token"], True, number)
+                books.run(statement, token(), None, False, old["id"])
+
+    def clean_up(self, work: Work) -> None:
+        """Of a removed request's tasks that are not in memory, keep those with a partial file to delete."""
+        books = self._books
+        idle = "request = ? AND state != 'loaded' AND action != 'discard'"
+        self.lots.abandon(work, books.run(f"SELECT lot, name, action FROM tasks WHERE {idle} AND lot", work.id))
+        books.run(f"DELETE FROM tasks WHERE {idle} AND NOT touched", work.id)
+        lane = lane_of([work.cleanup_route]) if work.routes else ""
+        books.run(
+            "UPDATE tasks SET action = 'discard', state = 'ready', lane = ?, priority = ?, lot = NULL, "
+            f"target = NULL, history = {FRESH_HISTORY} WHERE {idle}",
+            *(lane, CLEANUP_PRIORITY, work.id),
+        )
+        books.fresh_lanes.add(lane)
+        books.update(work.id, "lane = ?", lane)
+
+    def record(self, news: list[News]) -> None:
+        sums: defaultdict[Work, Counter[str]] = defaultdict(Counter)
+        finished = []
+        for item in news:
+            if isinstance(item, Finished):
+                finished.append((item.task.id,))
+                self._finished(item, sums[item.task.work])
+            elif isinstance(item, Setback):
+                self._set_back(item, sums[item.task.work])
+            elif isinstance(item, Began):
+                self._books.update(item.work.id, "started = ?", item.time)
+                self._note(item.work, eventlog.executing(this_host()))
+            elif isinstance(item, Errand):
+                item.answer = item.run()
+        self._books.database.executemany("DELETE FROM tasks WHERE id = ?", finished)
+        for work, added in sums.items():
+            assignments = ", ".join(f"{column} = {column} + ?" for column in added)
+            self._books.update(work.id, assignments, *added.values())
+            if work.removed:
+                self.clean_up(work)
+
+    def _finished(self, finished: Finished, sums: Counter[str]) -> None:
+        task, result = finished
+        self._count_attempts(task, sums, successes=task.action in ("copy", "remove"))
+        if result:
+            sums["files_done"] += 1
+            sums["bytes_done"] += result.size
+            sums["bytes_total"] += result.size - task.listed_size
+            if task.lot is not None:
+                self.lots.land(task, result.size)
+        elif task.action == "list":
+            self._listed(task, sums)
+        elif task.action == "remove":
+            self.lots.refund(task.destination())
+
+    def _listed(self, task: Task, sums: Counter[str]) -> None:
+        listed = "request = ? AND state = 'listed'"
+        files, size = self._books.run(f"SELECT count(*), total(size) FROM tasks WHERE {listed}", task.work.id)[0]
+        sums.update(files=files, bytes_total=int(size))
+        self._books.make_ready(listed, task.work.id)
+        self.inherit_leftovers(task.work)
+
+    def _set_back(self, setback: Setback, sums: Counter[str]) -> None:
+        task, error, due = setback
+        books, work = self._books, task.work
+        self._count_attempts(task, sums, successes=0)
+        if task.action == "discard":
+            if due is None:
+                books.run("DELETE FROM tasks WHERE id = ?", task.id)
+                books.update(work.id, "error = error || ?", f"; a partial file may be left: {error}")
+                return
+        elif not isinstance(error, Cancelled) and not work.removed:
+            books.update(work.id, "error = ?", str(error))
+        lane = lane_of(task.routes[index] for index in sorted(task.open_routes())) or task.lane
+        state = "failed" if due is None else "later" if due else "ready"
+        target = _target(work, task.name) if due is None and task.token else None
+        books.run(
+            "UPDATE tasks SET state = ?, lane = ?, due = ?, touched = ?, history = ?, token = ?, target = ?, "
+            "error = ? WHERE id = ?",
+            *(state, lane, due, task.touched, json.dumps(task.history), _stored(task.token), target),
+            *(str(error), task.id),
+        )
+        books.fresh_lanes.add(lane)
+        if task.action == "list":
+            self._forget_listed(work.id)
+        if due is None and task.action == "copy":
+            sums["files_failed"] += 1
+            if task.lot is not None and not task.touched:
+                self.lots.unclaim(task.lot, task.destination())
+
+    def _count_attempts(self, task: Task, sums: Counter[str], successes: int) -> None:
+        sums["attempts"] += len(task.errors) + successes
+        sums["bytes_moved"] += task.moved
+        if task.lot is not None:
+            self._books.touched_lots.add(task.lot)
+        for error in task.errors:
+            self._note(task.work, eventlog.generic(f"Attempt failed: {error.reason}"))
+
+    def _forget_listed(self, number: int) -> None:
+        self._books.run("DELETE FROM tasks WHERE request = ? AND state = 'listed'", number)
+
+    def _note(self, work: Work, event: eventlog.LogEvent) -> None:
+        self._books.note(os.fsencode(work.request.log or ""), work.id, event)
+
+
+def _target(work: Work, name: str) -> bytes:
+    return os.fsencode(str(work.destination(work.routes[0], name)))
+
+
+def _stored(token: dict[str, object] | None) -> str | None:
+    return json.dumps(token) if token else None

@@ -1,0 +1,253 @@
+"""The scheduler's life: take the lease, turn until there is nothing to do, and let go."""
+
+import json
+import os
+import signal
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from stork.errors import TransferError
+from stork.scheduler import progress, retries
+from stork.scheduler.books import Books, complain
+from stork.scheduler.dispatcher import Holds
+from stork.scheduler.ledger import Ledger
+from stork.scheduler.lots import Lots
+from stork.scheduler.orders import Orders
+from stork.scheduler.space import Space
+from stork.scheduler.tasks import Errand, Finished, News, Task
+from stork.scheduler.worker import Worker
+from stork.state import bells, database, inbox, lease
+from stork.state.files import discard, names_in
+from stork.state.folder import Folder
+from stork.transfer import Pool, make_durable
+
+_POLL_SECONDS = 0.5  # for orders from other machines
+_LINGER_SECONDS = 5.0  # when idle, for a client that is still there and may have more
+_GATHER_SECONDS = 0.02  # between commits under load: groups grow, and readers get their turn
+_ORDERS_AT_ONCE = 200
+_URGENT_AT_ONCE = 256
+
+Loaded = list[tuple[str, list[Task], bool]]  # a lane, tasks for it, and whether it has more
+
+
+def serve(folder: Folder, forever: bool) -> bool:
+    """Be the queue's scheduler. False if another process is."""
+    if not forever and not folder.exists():
+        return False
+    folder.create()
+    served = False
+    while held := lease.acquire(folder.leases):
+        served = True
+        try:
+            with closing(database.open_for_writing(folder)) as connection:
+                scheduler = Scheduler(folder, held, connection)
+                scheduler.run(forever)
+        except sqlite3.OperationalError:
+            raise
+        except sqlite3.DatabaseError as error:
+            raise folder.damaged(str(error)) from None
+        finally:
+            held.release()
+        # A client that posted while we were leaving saw a live scheduler, and started none.
+        if scheduler.is_stopping or not scheduler.new_orders():
+            break
+    return served
+
+
+class Scheduler:
+    def __init__(self, folder: Folder, held: lease.Lease, connection: database.Connection) -> None:
+        self._folder, self._lease = folder, held
+        self._books = books = Books(connection)
+        lots = Lots(books)
+        self._ledger = Ledger(books, lots)
+        self._worker = Worker(self._ledger, held.bell.ring)
+        self._dispatcher = self._worker.dispatcher
+        self._space = Space(books, lots, self._pool, held.bell.ring)
+        self._orders = Orders(books, self._ledger, self._space, self._dispatcher)
+        self._progress = progress.Progress(folder.progress, books)
+        self._news: list[News] = []  # collected, and not committed yet
+        self._backlog: set[str] = set()  # lanes that may have ready tasks in the database
+        self._holds: Holds | None = None  # as committed; None before the first commit
+        self._foreign_orders: set[str] = set()
+        self._trouble = ""
+        self.is_stopping = False
+
+    def run(self, forever: bool) -> None:
+        self._orders.apply_settings()
+        busy_at = time.monotonic()
+        with self._heartbeat(), self._stopping_on_signals():
+            try:
+                while not self.is_stopping:
+                    if self._turn() or self._has_work():
+                        busy_at = time.monotonic()
+                    if not forever and not self._has_work() and not self._is_expected_to_stay(busy_at):
+                        return
+                    self._lease.bell.wait(self._patience())
+                self._dispatcher.stop()
+                self._turn()
+            finally:
+                self._dispatcher.stop()
+                self._progress.clear()
+                for pool in self._worker.pools.values():
+                    pool.close()
+
+    def new_orders(self) -> list[str]:
+        paths = (os.path.join(self._folder.inbox, name) for name in names_in(self._folder.inbox))
+        return [path for path in paths if path not in self._foreign_orders]
+
+    def _has_work(self) -> bool:
+        query = "SELECT total(requests) FROM totals WHERE state IN ('queued', 'removing')"
+        return bool(self._trouble or self._books.value(query) or self.new_orders())
+
+    def _is_expected_to_stay(self, busy_at: float) -> bool:
+        return time.monotonic() - busy_at < _LINGER_SECONDS and bells.anyone_listens(self._folder.listeners)
+
+    def _patience(self) -> float:
+        if self._trouble:
+            return _POLL_SECONDS
+        now = time.time()
+        due = self._books.value("SELECT min(due) FROM tasks WHERE state = 'later'") or float("inf")
+        longest = progress.INTERVAL if self._dispatcher.running() else _POLL_SECONDS
+        return min(longest, due - now, self._dispatcher.next_probe(now) - now)
+
+    def _turn(self) -> bool:
+        """Commit all that has gathered, and act on it. Whether there was anything."""
+        self._check_lease()
+        self._news += self._made_durable(self._dispatcher.collect())
+        paths = self.new_orders()[:_ORDERS_AT_ONCE]
+        connection = self._books.database
+        changes = connection.total_changes
+        try:
+            loaded, holds = self._transact(paths)
+        except sqlite3.OperationalError as error:
+            self._weather(error)
+            return False
+        news, self._news, self._holds, self._trouble = self._news, [], holds, ""
+        for errand in news:
+            if isinstance(errand, Errand):
+                errand.committed.set()
+        for lane, tasks, has_more in loaded:
+            if tasks:
+                self._dispatcher.add(lane, tasks, has_more)
+            if not has_more:
+                self._backlog.discard(lane)
+        self._dispatcher.start()
+        for path in set(paths) - self._foreign_orders:
+            discard(path)
+        self._progress.publish(self._dispatcher.running(), time.time())
+        if len(paths) == _ORDERS_AT_ONCE:
+            self._lease.bell.ring()
+        if has_changed := bool(paths) or connection.total_changes != changes:
+            bells.ring_all(self._folder.listeners)
+        if len(news) > 2 * self._dispatcher.settings.max_transfers and self._dispatcher.running():
+            time.sleep(_GATHER_SECONDS)
+        return has_changed
+
+    def _transact(self, paths: list[str]) -> tuple[Loaded, Holds]:
+        books = self._books
+        books.begin()
+        if self._holds is None:
+            self._ledger.recover()
+            self._backlog.update(books.distinct("tasks", "lane", "state = 'ready'"))
+        self._ledger.record(self._news)
+        self._space.expire()
+        for path in paths:
+            self._carry_out(path)
+        books.make_ready("state = 'later' AND due <= ?", books.now)
+        holds = self._space.grant() | self._dispatcher.holds()
+        if holds != self._holds:
+            books.run("DELETE FROM holds")
+            for lane, (reason, until) in holds.items():
+                books.run("INSERT INTO holds VALUES (?, ?, ?)", lane, reason, until)
+        self._backlog |= books.fresh_lanes
+        loaded = [self._load(lane) for lane in self._backlog]
+        books.settle()
+        self._check_lease()
+        books.commit()
+        return loaded, holds
+
+    def _carry_out(self, path: str) -> None:
+        try:
+            order = inbox.read(path)
+        except (OSError, ValueError) as error:
+            self._foreign_orders.add(path)
+            complain(f"left {path} alone: {error}")
+        else:
+            self._orders.carry_out(order)
+
+    def _load(self, lane: str) -> tuple[str, list[Task], bool]:
+        room, lowest = self._dispatcher.wanted(lane)
+        tasks = self._ledger.load(lane, room) if room else []
+        has_more = len(tasks) == room
+        if has_more and lowest is not None and lane in self._books.fresh_lanes:
+            tasks += self._ledger.load(lane, _URGENT_AT_ONCE, above=lowest)
+        for site in {task.work.site for task in tasks}:
+            self._pool(site)
+        return lane, tasks, has_more
+
+    def _pool(self, site: int) -> Pool:
+        pools = self._worker.pools
+        if site not in pools:
+            pools[site] = Pool(json.loads(self._books.value("SELECT tables FROM sites WHERE id = ?", site)))
+        return pools[site]
+
+    def _made_durable(self, news: list[News]) -> list[News]:
+        """A file is not called done while a power cut could still take it."""
+        try:
+            make_durable(item.result for item in news if isinstance(item, Finished) and item.result)
+        except TransferError as error:
+            return [
+                retries.judge(item.task, error, self._dispatcher.settings, time.time())
+                if isinstance(item, Finished) and item.result and item.result.unsynced
+                else item
+                for item in news
+            ]
+        return news
+
+    def _weather(self, error: sqlite3.OperationalError) -> None:
+        """The queue's own disk is full or failing. All is kept, to be committed when it can be."""
+        if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+            raise error
+        self._books.database.rollback()
+        self._orders.apply_settings()
+        if self._trouble != str(error):
+            self._trouble = str(error)
+            complain(f"cannot write {self._folder.database}: {error}. Waiting until it can be written.")
+
+    def _check_lease(self) -> None:
+        if not self._lease.renew():
+            # Threads that write partial files must stop with us, at once: a successor has their tasks.
+            complain("the queue is gone, or another scheduler has taken it over")
+            os._exit(0)
+
+    @contextmanager
+    def _heartbeat(self) -> Iterator[None]:
+        """On a thread of its own, since syncing a large file can keep the main one for minutes."""
+        ended = threading.Event()
+
+        def beat() -> None:
+            while not ended.wait(lease.HEARTBEAT_SECONDS):
+                self._check_lease()
+
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    @contextmanager
+    def _stopping_on_signals(self) -> Iterator[None]:
+        def stop(*_: object) -> None:
+            self.is_stopping = True
+            self._lease.bell.ring()
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, stop) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,0 +1,153 @@
+"""Carrying out what clients have left in the inbox."""
+
+import json
+import os
+
+from dagman.language import eventlog
+from dagman.problems import printable
+from stork.errors import PermanentError
+from stork.requests import Request
+from stork.scheduler.books import Books
+from stork.scheduler.dispatcher import Dispatcher
+from stork.scheduler.ledger import Ledger
+from stork.scheduler.space import Space
+from stork.scheduler.tasks import FRESH_HISTORY, Work, lane_of
+from stork.settings import Settings
+from stork.state.database import Row
+from stork.state.files import token
+from stork.state.inbox import Order
+
+
+class Orders:
+    def __init__(self, books: Books, ledger: Ledger, space: Space, dispatcher: Dispatcher) -> None:
+        self._books, self._ledger, self._space, self._dispatcher = books, ledger, space, dispatcher
+
+    def carry_out(self, order: Order) -> None:
+        action = order["action"]
+        if action in ("submit", "configure"):
+            self._configure(order["settings"])
+        if action == "submit":
+            self._submit(order)
+        elif action == "retry":
+            for number in order["ids"]:
+                self._retry(self._books.request(number))
+            self._dispatcher.probe_now()
+        elif action == "remove":
+            for number in order["ids"]:
+                self._remove(self._books.request(number), order["cause"])
+        elif action in ("cancel", "withdraw"):
+            for key in order["keys"]:
+                self._cancel(key, order["cause"], only_unstarted=action == "withdraw")
+        if action in ("remove", "cancel", "withdraw"):
+            self._dispatcher.drop_removed()
+
+    def apply_settings(self) -> None:
+        self._dispatcher.settings = settings = Settings(**self._stated_settings())
+        self._space.quotas = settings.quotas
+
+    def _stated_settings(self) -> Order:
+        stated: Order = json.loads(self._books.value("SELECT value FROM facts WHERE name = 'settings'") or "{}")
+        return stated
+
+    def _configure(self, stated: Order) -> None:
+        """While there is work or a lot, a client with no opinion does not lift the limits of the others."""
+        books, before = self._books, self._stated_settings()
+        if books.first("SELECT 1 FROM requests WHERE state = 'queued'") or books.first(
+            "SELECT 1 FROM lots WHERE state = 'held'"
+        ):
+            quotas = before.get("quotas", {}) | stated.get("quotas", {})
+            stated = before | stated | ({"quotas": quotas} if quotas else {})
+        if stated != before:
+            books.run("REPLACE INTO facts VALUES ('settings', ?)", json.dumps(stated))
+            self.apply_settings()
+            if stated.get("quotas") != before.get("quotas"):
+                self._space.redraw_areas()
+
+    def _submit(self, order: Order) -> None:
+        books, tables = self._books, json.dumps(order["site"], sort_keys=True)
+        books.run("INSERT OR IGNORE INTO sites (tables) VALUES (?)", tables)
+        site = books.value("SELECT id FROM sites WHERE tables = ?", tables)
+        for key, stored in order["batches"].items():
+            if not books.first("SELECT 1 FROM requests WHERE key = ?", key):
+                for fields in stored:
+                    self._admit(fields, key, printable(order["owner"]), order["run"], site)
+        self._dispatcher.probe_now()
+
+    def _admit(self, fields: Order, key: str, owner: str, run: str, site: int) -> None:
+        books, request = self._books, Request(**fields)
+        work = Work(0, request, site, books.now)
+        action = "list" if work.needs_listing else "copy" if request.dap_type == "transfer" else request.dap_type
+        lane, log = lane_of(work.routes), os.fsencode(request.log) if request.log else None
+        books.run(
+            "INSERT INTO requests (key, owner, run, site, spec, log, kind, source, destination, reserve_id, "
+            "lane, submitted, files) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            *(key, owner, run, site, json.dumps(fields), log, request.dap_type, *map(printable, request.shown())),
+            *(request.reserve_id and printable(request.reserve_id), lane, books.now, action == "copy"),
+        )
+        work.id = books.value("SELECT last_insert_rowid()")
+        books.run(
+            "INSERT INTO tasks (request, action, tag, lane, priority, state) VALUES (?, ?, ?, ?, ?, 'ready')",
+            *(work.id, action, token(), lane, request.priority),
+        )
+        books.touched.add(work.id)
+        books.note(log, work.id, eventlog.submitted())
+        if action == "copy":
+            self._ledger.inherit_leftovers(work)
+        self._tie_to_lot(work, owner, run)
+
+    def _tie_to_lot(self, work: Work, owner: str, run: str) -> None:
+        """Have the request's ready tasks wait for their lot, if it names one."""
+        books, request, ready = self._books, work.request, "request = ? AND state = 'ready'"
+        books.fresh_lanes.add(lane_of(work.routes))
+        try:
+            if request.dap_type == "reserve":
+                lot, state = self._space.reserve(work, owner), "reserving"
+                books.update(work.id, "reserve_id = coalesce(reserve_id, CAST(id AS TEXT))")
+            elif request.reserve_id is None:
+                return
+            elif request.dap_type == "release":
+                if not (lot := self._space.lot_to_release(request.reserve_id, request.dest_host, owner) or 0):
+                    books.run("DELETE FROM tasks WHERE request = ?", work.id)
+                state = "releasing"
+            else:
+                lot, state = self._space.lot_to_fill(work, owner, run) or 0, "held"
+        except PermanentError as error:
+            books.fail_tasks(str(error), ready, work.id)
+            return
+        if lot:
+            books.run(f"UPDATE tasks SET state = ?, lot = ? WHERE {ready}", state, lot, work.id)
+            books.touched_lots.add(lot)
+
+    def _retry(self, row: Row) -> None:
+        books, number = self._books, row["id"]
+        books.make_ready("request = ? AND state = 'later'", number)
+        failed = "request = ? AND state = 'failed'"
+        if row["state"] in ("queued", "failed") and books.first(f"SELECT 1 FROM tasks WHERE {failed}", number):
+            work = self._ledger.work(number)
+            work.submitted, lane = books.now, lane_of(work.routes)
+            books.run(
+                "UPDATE tasks SET state = 'ready', lane = ?, lot = NULL, target = NULL, "
+                f"history = {FRESH_HISTORY} WHERE {failed}",
+                *(lane, number),
+            )
+            assignments = "state = 'queued', ended = NULL, error = '', files_failed = 0, lane = ?, submitted = ?"
+            books.update(number, assignments, lane, books.now)
+            self._tie_to_lot(work, row["owner"], row["run"])
+
+    def _cancel(self, key: str, cause: str, only_unstarted: bool) -> None:
+        rows = self._books.run("SELECT * FROM requests WHERE key = ?", key)
+        queued = [row for row in rows if row["state"] == "queued"]
+        works = [self._ledger.work(row["id"]) for row in queued]
+        if not only_unstarted or (len(queued) == len(rows) and self._dispatcher.withdraw(works)):
+            for row in reversed(queued):
+                self._remove(row, cause)
+
+    def _remove(self, row: Row, cause: str) -> None:
+        if row["state"] in ("queued", "failed"):
+            work = self._ledger.work(row["id"])
+            work.removed = True
+            self._books.update(work.id, "state = 'removing', error = ?", cause)
+            self._ledger.clean_up(work)
+        elif (row["state"], row["kind"]) == ("done", "reserve"):
+            self._books.update(row["id"], "state = 'removed', error = ?", cause)
+            self._space.give_back(row["reserve_id"], row["destination"], row["owner"])

@@ -1,0 +1,59 @@
+"""What a failure means for a task: another attempt, when, and by which route."""
+
+import random
+
+from stork.errors import Cancelled, HostDown, NoSpace, PermanentError, TransferError, TransientError
+from stork.scheduler.tasks import Setback, Task
+from stork.settings import Settings
+
+LONGEST_WAIT = 600.0
+LONGEST_WAIT_FOR_ROOM = 60.0
+LONGEST_RETRY_AFTER = 86400.0
+
+
+def back_off(first: float, factor: int, count: int, longest: float) -> float:
+    """With jitter, so that what failed together does not come back together."""
+    return min(first * float(factor ** min(count, 30)), max(first, longest)) * random.uniform(0.5, 1)
+
+
+def attempts_allowed(task: Task, settings: Settings) -> int:
+    own = task.work.request.max_retry if task.action != "discard" else None
+    return own or settings.max_retry
+
+
+def asked_wait(error: TransferError) -> float:
+    asked = error.retry_after if isinstance(error, TransientError) else None
+    return min(asked or 0, LONGEST_RETRY_AFTER)
+
+
+def judge(task: Task, error: TransferError, settings: Settings, now: float) -> Setback:
+    """Write the failure into the task's history, and say when it may go again."""
+    if isinstance(error, Cancelled):
+        return Setback(task, error, 0)
+    task.errors.append(error)
+    history = task.history
+    if task.token and task.position > history.furthest and task.moved:
+        # A link that breaks every few minutes still gets a large file through.
+        history = history._replace(failures=0, waits=0, furthest=task.position)
+    elif _counts(task, error):
+        history = history._replace(failures=history.failures + 1)
+    if isinstance(error, PermanentError):
+        history = history._replace(spent=history.spent | 1 << task.route)
+    task.history = history._replace(route=task.route + (not isinstance(error, NoSpace)))
+    routes = task.open_routes()
+    task.history = task.history._replace(route=routes[0] if routes else 0)
+    if not routes or history.failures >= attempts_allowed(task, settings):
+        return Setback(task, error, None)
+    if isinstance(error, (HostDown, PermanentError)) or routes[0] > task.route:
+        return Setback(task, error, 0)
+    longest = LONGEST_WAIT_FOR_ROOM if isinstance(error, NoSpace) else LONGEST_WAIT
+    wait = back_off(settings.retry_delay, 3, history.waits, longest)
+    task.history = task.history._replace(waits=history.waits + 1)
+    return Setback(task, error, now + max(wait, asked_wait(error)))
+
+
+def _counts(task: Task, error: TransferError) -> bool:
+    if isinstance(error, HostDown):
+        # An outage is nobody's fault, but whoever sets max_retry on a request means it to end.
+        return bool(task.probes and task.work.request.max_retry and task.action != "discard")
+    return isinstance(error, TransientError)

@@ -1,0 +1,259 @@
+"""Reserving and releasing lots.
+
+Lots compete within an area: the place of a quota, or else one disk or host, whose free space is measured.
+They are granted by priority and then in order, so that small ones cannot starve a large one.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from dagman.language import eventlog
+from dagman.problems import printable
+from stork.errors import PermanentError, TransferError
+from stork.places import place_of
+from stork.scheduler.books import Books
+from stork.scheduler.dispatcher import Holds
+from stork.scheduler.lots import Lots
+from stork.scheduler.tasks import Work
+from stork.state.database import Row
+from stork.state.files import this_host
+from stork.transfer import Pool, free_space
+from stork.units import spell_size
+from stork.urls import Url
+
+_READING_SECONDS = 2.0  # how long a figure for free space is good
+_WAITING_FOR_LOT = "lot = ? AND state IN ('held', 'reserving')"
+_UNDER_WAY = "'ready', 'loaded', 'later', 'listed'"
+
+
+class Reading(NamedTuple):
+    time: float
+    free: int | TransferError
+    landed: int  # of the lots in the area, before it was taken
+
+
+class Space:
+    def __init__(self, books: Books, lots: Lots, pool: Callable[[int], Pool], wake: Callable[[], None]) -> None:
+        self._books, self._lots, self._pool, self._wake = books, lots, pool, wake
+        self.quotas: Mapping[str, int] = {}
+        self._readings: dict[str, Reading] = {}
+        self._measuring: set[str] = set()
+
+    def redraw_areas(self) -> None:
+        """After a change of quotas."""
+        for (place, url) in self._books.run("SELECT DISTINCT place, url FROM lots"):
+            self._books.run("UPDATE lots SET area = ? WHERE place = ?", self._area(place, url), place)
+
+    def reserve(self, work: Work, owner: str) -> int:
+        """The lot to wait for. To reserve one again is to renew it, as a node that is run again does."""
+        books, request = self._books, work.request
+        name, place = request.reserve_id or str(work.id), request.dest_host
+        same = (one for one in self._lots.named(name, owner) if (one["owner"], one["place"]) == (owner, place))
+        if lot := next(same, None):
+            number: int = lot["id"]
+        else:
+            books.run("INSERT INTO lots (owner, name, place) VALUES (?, ?, ?)", owner, printable(name), place)
+            number = books.value("SELECT last_insert_rowid()")
+        is_covered = lot and lot["state"] == "held" and lot["size"] >= request.reserve_size
+        url = os.fsencode(request.dest_url)
+        books.run(
+            "UPDATE lots SET url = ?, site = ?, area = ?, size = ?, duration = ?, priority = ?, state = ?, "
+            "expires = NULL WHERE id = ?",
+            *(url, work.site, self._area(place, url), request.reserve_size, request.duration),
+            *(request.priority, "held" if is_covered else "waiting", number),
+        )
+        return number
+
+    def lot_to_release(self, name: str, place: str, owner: str) -> int | None:
+        """None if there is nothing to free. Raises PermanentError where several could be meant."""
+        lots = [lot for lot in self._lots.named(name, owner) if lot["state"] != "released"]
+        if len(lots) > 1 and place:
+            within = [lot for lot in lots if lot["place"].startswith(place)]
+            lots = [lot for lot in within if lot["place"] == place] or within
+        if len(lots) > 1:
+            raise PermanentError(f'several lots are named "{name}". Say which one with dest_host.')
+        return lots[0]["id"] if lots else None
+
+    def lot_to_fill(self, work: Work, owner: str, run: str) -> int | None:
+        """The lot that a transfer names, or None if it only reads from it. One that has expired, or that an
+        earlier run of the DAG released, is reserved again."""
+        name, (source, destination, _) = work.request.reserve_id or "", work.routes[0]
+        lots = [one for one in self._lots.named(name, owner) if one["state"] != "released" or one["released_in"] != run]
+        if not lots:
+            raise PermanentError(f'there is no lot "{name}". Reserve it first, and release it last.')
+        around = [lot for lot in lots if place_of(destination).startswith(lot["place"])]
+        if not around:
+            if source and any(place_of(source).startswith(lot["place"]) for lot in lots):
+                return None
+            raise PermanentError(f'is outside the lot "{name}", which is in {lots[0]["place"]}', destination)
+        lot = max(around, key=lambda one: len(one["place"]))
+        if lot["state"] != "held":
+            self._books.run("UPDATE lots SET state = 'waiting' WHERE id = ?", lot["id"])
+        number: int = lot["id"]
+        return number
+
+    def give_back(self, name: str, place: str, owner: str) -> None:
+        """A reserve is removed. Its lot goes once no transfer is writing into it."""
+        for lot in self._lots.named(name, owner):
+            if (lot["owner"], lot["place"]) == (owner, place) and lot["state"] in ("waiting", "held"):
+                self._books.fail_tasks(f'the lot "{name}" was removed', _WAITING_FOR_LOT, lot["id"])
+                if self._has_tasks(lot["id"], _UNDER_WAY):
+                    self._books.run("UPDATE lots SET expires = ? WHERE id = ?", self._books.now, lot["id"])
+                else:
+                    self._free(lot, run="")
+
+    def expire(self) -> None:
+        for (number,) in self._books.run("SELECT id FROM lots WHERE expires <= ?", self._books.now):
+            if not self._has_tasks(number, _UNDER_WAY):
+                self._books.run("UPDATE lots SET state = 'expired', expires = NULL WHERE id = ?", number)
+
+    def grant(self) -> Holds:
+        """Free what can be freed, grant what fits, and say why the rest waits."""
+        books = self._books
+        while True:
+            while books.touched_lots:
+                self._attend_to(books.touched_lots.pop())
+            areas = books.distinct("lots", "area", "state = 'waiting'")
+            reasons = {area: self._grant_in(area) for area in areas}
+            if not books.touched_lots:
+                return {_lane(area): (reason, None) for area, reason in reasons.items() if reason}
+
+    def _attend_to(self, number: int) -> None:
+        books = self._books
+        if not (lot := books.first("SELECT * FROM lots WHERE id = ?", number)):
+            return
+        if lot["state"] == "held":
+            for (request,) in books.run("SELECT request FROM tasks WHERE lot = ? AND state = 'reserving'", number):
+                self._confirm(Work.of(books.request(request)), lot)
+            books.make_ready("lot = ? AND state = 'held'", number)
+        elif lot["state"] == "waiting":
+            query = f"SELECT DISTINCT request FROM tasks WHERE {_WAITING_FOR_LOT}"
+            waiting = books.run(query, number)
+            for (request,) in waiting:
+                books.update(request, "lane = ?", _lane(lot["area"]))
+            if not waiting:
+                books.run("UPDATE lots SET state = 'expired' WHERE id = ?", number)
+        releases = books.run("SELECT request FROM tasks WHERE lot = ? AND state = 'releasing'", number)
+        if releases and not self._has_tasks(number, f"{_UNDER_WAY}, 'held', 'reserving'"):
+            row = books.request(releases[0][0])
+            self._complete(Work.of(row))
+            self._free(lot, row["run"])
+
+    def _confirm(self, work: Work, lot: Row) -> None:
+        books = self._books
+        books.run("UPDATE lots SET expires = ? + duration WHERE id = ?", books.now, lot["id"])
+        if path := work.request.output_file:
+            try:
+                _describe(lot, path)
+            except OSError as error:
+                books.fail_tasks(f"cannot write {path}: {error.strerror}", "request = ?", work.id)
+                return
+        self._complete(work)
+
+    def _complete(self, work: Work) -> None:
+        self._books.run("DELETE FROM tasks WHERE request = ?", work.id)
+        self._books.update(work.id, "started = ?, attempts = 1", self._books.now)
+        self._books.note(os.fsencode(work.request.log or ""), work.id, eventlog.executing(this_host()))
+
+    def _free(self, lot: Row, run: str) -> None:
+        books, number = self._books, lot["id"]
+        books.run("DELETE FROM claims WHERE lot = ?", number)
+        books.run("UPDATE tasks SET lot = NULL WHERE lot = ? AND state = 'failed'", number)
+        books.run("UPDATE lots SET state = 'released', expires = NULL, released_in = ? WHERE id = ?", run, number)
+        if not lot["owner"] and not self._has_tasks(number, "'releasing'"):
+            books.run("DELETE FROM lots WHERE id = ?", number)
+        books.touched_lots.add(number)
+        self._readings.pop(lot["area"], None)
+
+    def _grant_in(self, area: str) -> str:
+        """The text does not name amounts that change: each change is told to everyone who waits."""
+        books = self._books
+        query = "SELECT total(size), total(landed) FROM lots WHERE state = 'held' AND area = ?"
+        promised, landed = books.run(query, area)[0]
+        first = "SELECT * FROM lots WHERE state = 'waiting' AND area = ? AND {} ORDER BY priority DESC, id"
+        if (quota := self.quotas.get(area)) is not None:
+            while lot := books.first(first.format("true"), area):
+                if lot["size"] > quota:
+                    self._refuse(lot, f"{spell_size(lot['size'])} is over the quota of {spell_size(quota)} on {area}")
+                elif (promised := promised + lot["size"]) > quota:
+                    return f"no room in {area}: other lots hold its quota of {spell_size(quota)}"
+                else:
+                    self._hold(lot)
+            return ""
+        head = books.first(first.format("true"), area)
+        assert head
+        if not (reading := self._reading(head, int(landed))):
+            return ""
+        if isinstance(reading.free, TransferError):
+            if isinstance(reading.free, PermanentError):
+                del self._readings[area]
+                self._refuse(head, str(reading.free))
+            return f"cannot learn the free space: {reading.free}"
+        most = reading.free + min(landed, reading.landed)
+        # A lot that would not fit even alone holds up no other.
+        while (lot := books.first(first.format("size - landed <= ?"), area, most)) and (
+            promised := promised + lot["size"] - lot["landed"]
+        ) <= most:
+            self._hold(lot)
+        return f"no room in {area}: its free space, less what other lots have yet to use, is too small"
+
+    def _hold(self, lot: Row) -> None:
+        statement = "UPDATE lots SET state = 'held', expires = ? + duration WHERE id = ?"
+        self._books.run(statement, self._books.now, lot["id"])
+        self._books.touched_lots.add(lot["id"])
+
+    def _refuse(self, lot: Row, reason: str) -> None:
+        self._books.fail_tasks(reason, _WAITING_FOR_LOT, lot["id"])
+        self._free(lot, run="")
+
+    def _has_tasks(self, lot: int, states: str) -> bool:
+        return bool(self._books.first(f"SELECT 1 FROM tasks WHERE lot = ? AND state IN ({states})", lot))
+
+    def _area(self, place: str, url: bytes) -> str:
+        if quotas := [area for area in self.quotas if place.startswith(area)]:
+            return max(quotas, key=len)
+        if not place.startswith("/"):
+            return f"{place.partition('/')[0]}:"
+        disk = os.path.realpath(Url.parse(os.fsdecode(url)).path)
+        while not os.path.ismount(disk):
+            disk = os.path.dirname(disk)
+        return printable(f"the disk at {disk}")
+
+    def _reading(self, lot: Row, landed: int) -> Reading | None:
+        """The last figure for the area. A server may be slow to give the next, so a thread asks for it."""
+        area = lot["area"]
+        reading = self._readings.get(area)
+        age = time.monotonic() - reading.time if reading else float("inf")
+        if age > _READING_SECONDS and area not in self._measuring:
+            self._measuring.add(area)
+            arguments = [self._pool(lot["site"]), lot, landed]
+            threading.Thread(target=self._measure, args=arguments, daemon=True).start()
+        return reading if age < 3 * _READING_SECONDS else None
+
+    def _measure(self, pool: Pool, lot: Row, landed: int) -> None:
+        free: int | TransferError | None
+        try:
+            free = free_space(pool, Url.parse(os.fsdecode(lot["url"]))) if lot["url"] else None
+        except TransferError as error:
+            free = error
+        if free is None:
+            free = PermanentError(f"{lot['place']} cannot tell its free space. Give it a quota in [stork.quotas].")
+        self._readings[lot["area"]] = Reading(time.monotonic(), free, landed)
+        self._measuring.discard(lot["area"])
+        self._wake()
+
+
+def _lane(area: str) -> str:
+    return f"space {area}"
+
+
+def _describe(lot: Row, path: str) -> None:
+    """A record that `$read_from_file` can take the lot's name from."""
+    from dagman.language.classad import literal
+
+    name, place = literal(lot["name"]), literal(lot["place"])
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(f"[ lot_id = {name}; reserve_id = {name}; place = {place}; bytes = {lot['size']}; ]\n")

@@ -1,0 +1,202 @@
+"""Requests and tasks while they are in memory, and what can come of running one."""
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from threading import Event
+from typing import Any, NamedTuple
+
+from dagman.problems import printable
+from stork.errors import PermanentError, TransferError
+from stork.requests import Request
+from stork.state.database import Row
+from stork.transfer import Attempt, Result
+from stork.urls import Url
+
+
+class Route(NamedTuple):
+    """One way to carry a request out. A removal has only a destination."""
+
+    source: Url | None
+    destination: Url
+    hosts: tuple[str, ...]  # whose limits it counts against; this machine is ""
+
+    @staticmethod
+    def between(source: Url | None, destination: Url) -> "Route":
+        hosts = {url.host_key for url in (source, destination) if url and not url.is_local}
+        return Route(source, destination, tuple(sorted(hosts)) or ("",))
+
+    @property
+    def downloads(self) -> bool:
+        return self.source is not None and not self.source.is_local
+
+    @property
+    def uploads(self) -> bool:
+        return self.source is not None and not self.destination.is_local
+
+
+def lane_of(routes: Iterable[Route]) -> str:
+    """Tasks of one lane need the same hosts, so none has to wait behind another that cannot start."""
+    ways = (f"{route.source.host_key if route.source else '-'}>{route.destination.host_key}" for route in routes)
+    return printable(" ".join(dict.fromkeys(ways)))
+
+
+class Work:
+    """A request, shared by its tasks."""
+
+    def __init__(self, number: int, request: Request, site: int, submitted: float) -> None:
+        self.id = number
+        self.request = request
+        self.site = site
+        self.submitted = submitted
+        self.started = self.removed = False
+        self.routes = _routes(request)
+
+    @classmethod
+    def of(cls, row: Row) -> "Work":
+        work = cls(row["id"], Request(**json.loads(row["spec"])), row["site"], row["submitted"])
+        work.started = row["started"] is not None
+        return work
+
+    @property
+    def needs_listing(self) -> bool:
+        source = self.routes[0].source
+        return source is not None and (source.is_folder or source.has_wildcard or self.request.recursive_copy)
+
+    @property
+    def cleanup_route(self) -> Route:
+        return Route.between(None, self.routes[0].destination)
+
+    def source(self, route: Route, name: str) -> Url:
+        """Where to read the file that a listing named, or with no name the request's own."""
+        assert route.source
+        return _below(_fixed_part(route.source), name) if name else route.source
+
+    def destination(self, route: Route, name: str) -> Url:
+        if name:
+            return _below(route.destination, name)
+        if route.destination.is_folder and (source := self.routes[0].source):
+            with suppress(PermanentError):  # a source with no name, which the attempt will refuse
+                return route.destination.child(source.name)
+        return route.destination
+
+
+def _routes(request: Request) -> list[Route]:
+    if request.dap_type in ("reserve", "release"):
+        return []
+    destination = Url.parse(request.dest_url)
+    if request.dap_type == "remove":
+        return [Route.between(None, destination)]
+    sources = [Url.parse(text) for text in (request.src_url, *request.mirrors)]
+    routes = [Route.between(source, destination) for source in sources]
+    for reading, writing in request.alt_protocols:
+        routes += [Route.between(one.with_scheme(reading), destination.with_scheme(writing)) for one in sources]
+    return list(dict.fromkeys(routes))
+
+
+def _fixed_part(source: Url) -> Url:
+    if not source.has_wildcard:
+        return source
+    return source.with_path(source.written_path.partition("*")[0].rpartition("/")[0] + "/")
+
+
+def _below(folder: Url, name: str) -> Url:
+    for part in name.split("/"):
+        folder = folder.child(part)
+    return folder
+
+
+class History(NamedTuple):
+    """What the failures of a task leave behind for its next attempt."""
+
+    failures: int = 0  # those that count against max_retry
+    waits: int = 0  # each is longer than the last
+    route: int = 0  # the one to try next
+    spent: int = 0  # a bit for each route that has failed for good
+    furthest: int = 0  # bytes
+    scheme: str = ""  # by which the partial file was written
+
+
+_NO_HISTORY = History()
+FRESH_HISTORY = "json_array(0, 0, 0, 0, 0, coalesce(json_extract(history, '$[5]'), ''))"  # keeps the scheme
+
+
+class Task:
+    """One thing to do on a thread. Its action is list, copy, remove, or discard for a partial file."""
+
+    __slots__ = (
+        *("action", "attempt", "began", "claimed", "errors", "history", "id", "lane", "listed_size", "lot"),
+        *("moved", "name", "position", "probes", "rank", "route", "routes", "size", "tag", "token"),
+        *("touched", "work"),
+    )
+
+    def __init__(self, row: Row, work: Work) -> None:
+        number, _, action, name, size, tag, lane, priority, lot, touched, history, token = row
+        self.id: int = number
+        self.work = work
+        self.action: str = action
+        self.name = os.fsdecode(name)
+        self.listed_size: int = size or 0
+        self.size: int | None = size
+        self.tag: str = tag
+        self.lane: str = lane
+        self.rank: tuple[int, int] = (-priority, number)
+        self.lot: int | None = lot
+        self.touched = bool(touched)  # whether a partial file may exist
+        self.history = History(*json.loads(history)) if history else _NO_HISTORY
+        self.token: dict[str, Any] | None = json.loads(token) if token else None
+        self.routes = [work.cleanup_route] if action == "discard" else work.routes
+        self.route = self.history.route
+        self.probes: tuple[str, ...] = ()  # the hosts, thought to be down, that it tries for all
+        self.attempt: Attempt | None = None
+        self.errors: list[TransferError] = []
+        self.began = 0.0
+        self.position = self.moved = self.claimed = 0
+
+    @property
+    def is_unwanted(self) -> bool:
+        return self.work.removed and self.action != "discard"
+
+    def destination(self) -> Url:
+        return self.work.destination(self.work.routes[self.route], self.name)
+
+    def open_routes(self) -> list[int]:
+        """The routes that may yet work, starting with the one whose turn it is."""
+        count, history = len(self.routes), self.history
+        turns = ((history.route + step) % count for step in range(count))
+        return [index for index in turns if not history.spent >> index & 1]
+
+
+TASK_COLUMNS = "id, request, action, name, size, tag, lane, priority, lot, touched, history, token"
+
+
+class Began(NamedTuple):
+    """The first task of a request has started."""
+
+    work: Work
+    time: float
+
+
+class Finished(NamedTuple):
+    task: Task
+    result: Result | None = None  # of a copy
+
+
+class Setback(NamedTuple):
+    task: Task
+    error: TransferError
+    due: float | None  # when to try again; 0 for as soon as its hosts allow; None for never
+
+
+class Errand:
+    """Something that a thread needs in the database before it can go on."""
+
+    def __init__(self, run: Callable[[], Any]) -> None:
+        self.run = run
+        self.answer: Any = None
+        self.committed = Event()
+
+
+Outcome = Finished | Setback
+News = Began | Outcome | Errand

@@ -1,0 +1,208 @@
+"""Running one task on its thread."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import count, islice
+
+from stork import transfer
+from stork.errors import Cancelled, HostDown, PermanentError, TransferError, TransientError
+from stork.scheduler import retries
+from stork.scheduler.dispatcher import Dispatcher
+from stork.scheduler.ledger import Ledger
+from stork.scheduler.tasks import Finished, Outcome, Setback, Task, Work
+from stork.transfer import Attempt, Options, Pool, Result, Token
+from stork.urls import Url
+
+_LISTED_AT_ONCE = 5000
+_BRIEF_RETRIES, _BRIEF_SECONDS = 2, 2.0
+_PROOF_OF_LIFE_SECONDS = 1.0  # a small upload is read whole before its host is even called
+
+
+class Bandwidth:
+    """A cap over all threads: each books the time that its bytes take, and waits for that time to pass."""
+
+    _SAVED_UP = 0.1  # seconds, so that the pauses between files are not lost
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._booked_until = 0.0
+
+    def spend(self, size: int, rate: int, is_cancelled: Callable[[], bool]) -> None:
+        with self._lock:
+            start = max(self._booked_until, time.monotonic() - self._SAVED_UP)
+            self._booked_until = until = start + size / rate
+        while (left := until - time.monotonic()) > 0:
+            if is_cancelled():
+                with self._lock:
+                    self._booked_until -= min(left, size / rate)
+                return
+            time.sleep(min(left, 0.1))
+
+
+class Worker:
+    """Shared by all threads. It reaches the ledger only through `Dispatcher.ask`."""
+
+    def __init__(self, ledger: Ledger, wake: Callable[[], None]) -> None:
+        self.dispatcher = Dispatcher(self._perform, wake)
+        self.pools: dict[int, Pool] = {}  # by site
+        self._ledger = ledger
+        self._bandwidth = Bandwidth()
+        self._actions = {"copy": self._copy, "list": self._list, "remove": self._remove, "discard": self._discard}
+
+    def _perform(self, task: Task) -> Outcome:
+        task.began = time.monotonic()
+        outcome = self._try(task)
+        if self._is_worth_a_brief_retry(outcome):
+            outcome = self._retry_briefly(task)
+        if isinstance(outcome, Setback) and outcome.due is None and task.action == "copy":
+            can_be_resumed = task.token and not isinstance(outcome.error, PermanentError)
+            if task.touched and not can_be_resumed:
+                with suppress(TransferError):
+                    self._discard(task)
+        return outcome
+
+    def _try(self, task: Task) -> Outcome:
+        try:
+            if task.is_unwanted:
+                raise Cancelled("removed")
+            return Finished(task, self._actions[task.action](task))
+        except TransferError as error:
+            failure = error.with_traceback(None)
+        except Exception as error:
+            failure = _unexpected(error)
+        return retries.judge(task, failure, self.dispatcher.settings, time.time())
+
+    def _is_worth_a_brief_retry(self, outcome: Outcome) -> bool:
+        """Half of the attempts are kept for trouble that lasts."""
+        if isinstance(outcome, Finished) or not outcome.due:
+            return False
+        task, error = outcome.task, outcome.error
+        return (
+            type(error) is TransientError
+            and not retries.asked_wait(error)
+            and len(task.routes) == 1
+            and task.history.waits <= 1
+            and task.history.failures < retries.attempts_allowed(task, self.dispatcher.settings) // 2
+            and time.monotonic() - task.began < _BRIEF_SECONDS
+        )
+
+    def _retry_briefly(self, task: Task) -> Outcome:
+        import tenacity
+
+        def again() -> Outcome:
+            task.history = task.history._replace(waits=0)
+            return self._try(task)
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_result(self._is_worth_a_brief_retry),
+            stop=tenacity.stop_after_attempt(_BRIEF_RETRIES),
+            wait=tenacity.wait_random_exponential(self.dispatcher.settings.retry_delay / 4, max=0.5),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
+        return retrying(again)
+
+    def _copy(self, task: Task) -> Result:
+        work = task.work
+        source, destination = work.source(work.routes[task.route], task.name), task.destination()
+        if len(work.routes) > 1:
+            self._change_protocol(task, destination)
+        task.position = 0
+        task.attempt = Attempt(
+            self.pools[work.site],
+            source,
+            destination,
+            self._options(work),
+            tag=task.tag,
+            token=task.token,
+            save=partial(self._save, task),
+            progress=partial(self._progress, task),
+        )
+        try:
+            if work.removed:  # since `_try` looked, and before there was an attempt to cancel
+                raise Cancelled("removed")
+            return task.attempt.run()
+        except TransferError as error:
+            task.touched |= error.url != source and not isinstance(error, (HostDown, PermanentError))
+            raise
+        finally:
+            task.attempt = None
+
+    def _options(self, work: Work) -> Options:
+        request, settings = work.request, self.dispatcher.settings
+        return Options(
+            verify_size=request.verify_filesize,
+            verify_checksum=request.verify_checksum,
+            checksum=request.checksum,
+            sync_only=request.sync_only,
+            if_exists=request.if_exists,
+            stall_seconds=settings.stall_timeout,
+            trickle_seconds=settings.trickle_timeout,
+            trickle_bytes=settings.trickle_size,
+            restart_in=request.restart_in,
+        )
+
+    def _change_protocol(self, task: Task, destination: Url) -> None:
+        """What was written by one protocol is not built on by another, which may lead to another store."""
+        if task.history.scheme not in ("", destination.scheme):
+            with suppress(TransferError):
+                self._discard(task)
+            task.token = None
+        task.history = task.history._replace(scheme=destination.scheme)
+
+    def _save(self, task: Task, token: Token) -> None:
+        task.token = token or None
+        self.dispatcher.ask(partial(self._ledger.save_token, task))
+
+    def _progress(self, task: Task, position: int, size: int | None, moved: int) -> None:
+        task.touched = True
+        if task.lot is not None and (needed := max(position, size or 0)) > task.claimed:
+            wished = needed if size else 2 * needed
+            task.claimed, refusal = self.dispatcher.ask(partial(self._ledger.lots.claim, task, needed, wished))
+            if refusal:
+                raise PermanentError(refusal, task.destination())
+        if moved and (rate := self.dispatcher.settings.bandwidth):
+            self._bandwidth.spend(moved, rate, lambda: task.is_unwanted)
+        task.position, task.size = position, size
+        task.moved += moved
+        if task.probes and moved and time.monotonic() - task.began > _PROOF_OF_LIFE_SECONDS:
+            self.dispatcher.host_answers(task)
+
+    def _list(self, task: Task) -> None:
+        """The names go to the database in parts, and become tasks when the listing is whole."""
+        work = task.work
+        source, destination, _ = work.routes[task.route]
+        assert source
+        prefix = len(destination.path.rstrip("/")) + 1
+        pairs = transfer.expand(self.pools[work.site], source, destination, work.request.recursive_copy)
+        for part in count():
+            files = [
+                (b"" if pair.source is source else os.fsencode(pair.destination.path[prefix:]), pair.size)
+                for pair in islice(pairs, _LISTED_AT_ONCE)
+            ]
+            self.dispatcher.ask(partial(self._ledger.add_listed, task, files, part == 0))
+            if work.removed or len(files) < _LISTED_AT_ONCE:
+                return
+
+    def _remove(self, task: Task) -> None:
+        work = task.work
+        transfer.remove(self.pools[work.site], work.routes[0].destination, work.request.recursive_copy)
+
+    def _discard(self, task: Task) -> None:
+        work = task.work
+        scheme = task.history.scheme
+        route = next((one for one in work.routes if one.destination.scheme == scheme), work.routes[0])
+        transfer.discard(self.pools[work.site], work.destination(route, task.name), task.tag, task.token)
+        task.touched, task.token = False, None
+
+
+def _unexpected(error: Exception) -> TransferError:
+    """Only its type and place are told: its text may hold a secret."""
+    import traceback
+
+    print(*traceback.format_tb(error.__traceback__), type(error).__name__, sep="", file=sys.stderr, flush=True)
+    return TransientError(f"an unexpected {type(error).__name__}; the scheduler's log says where")

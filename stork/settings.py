@@ -1,0 +1,91 @@
+"""The `[stork]` table of `dagman.toml`."""
+
+import os
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from dagman.language.site import FILE_NAME
+from dagman.problems import InvalidInput, Place, Problem, nearest
+from stork import values
+from stork.errors import PermanentError
+from stork.places import read_place
+from stork.units import MIB
+
+
+class Settings(NamedTuple):
+    """A limit of 0 means none. Sizes are bytes, and times are seconds."""
+
+    max_transfers: int = 10
+    max_per_host: int = 4
+    max_uploads: int = 0
+    max_downloads: int = 0
+    bandwidth: int = 0  # a second, over all transfers
+    max_retry: int = 10
+    retry_delay: float = 1
+    host_patience: float = 86400
+    stall_timeout: float = 120
+    trickle_timeout: float = 600
+    trickle_size: int = 64 * 2**10
+    quotas: Mapping[str, int] = MappingProxyType({})  # by place
+
+
+def read_settings(table: object, folder: str) -> tuple[str | None, dict[str, Any]]:
+    """The queue that the table names, if any, and the fields of `Settings` that it states."""
+    where = Place(os.environ.get("DAGMAN_SETTINGS") or FILE_NAME)
+    if not isinstance(table, Mapping):
+        raise InvalidInput(Problem("stork must be a table", where, "Write [stork] on a line of its own."))
+    stated: dict[str, Any] = {}
+    problems = []
+    for name, value in table.items():
+        try:
+            if name in _READERS:
+                stated[name] = _READERS[name](value)
+            elif name == "quotas":
+                stated[name] = _quotas(value, folder)
+            elif name == "queue":
+                stated[name] = os.path.join(folder, os.path.expanduser(values.text(value)))
+            else:
+                guess = nearest(name, ["queue", *Settings._fields])
+                hint = f"Did you mean {guess}?" if guess else ""
+                problems.append(Problem(f"[stork] has no setting {name}", where, hint))
+        except (ValueError, PermanentError) as error:
+            problems.append(Problem(f"{name} under [stork] {error}", where))
+    if problems:
+        raise InvalidInput(*problems)
+    return stated.pop("queue", None), stated
+
+
+def default_queue() -> str:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(state, "dagman", "stork")
+
+
+def _quotas(table: object, folder: str) -> dict[str, int]:
+    if not isinstance(table, Mapping):
+        raise ValueError('must be a table such as { "/scratch/me" = "500 GB" }')
+    return {read_place(place, folder)[0]: values.size(size, bare=MIB) for place, size in table.items()}
+
+
+def _positive(read: Callable[[object], float]) -> Callable[[object], float]:
+    def checked(value: object) -> float:
+        if not (amount := read(value)):
+            raise ValueError("must be more than zero")
+        return amount
+
+    return checked
+
+
+_READERS: dict[str, Callable[[object], object]] = {
+    "max_transfers": _positive(values.count),
+    "max_per_host": values.count,
+    "max_uploads": values.count,
+    "max_downloads": values.count,
+    "bandwidth": lambda value: values.size(str(value).removesuffix("/s")),
+    "max_retry": _positive(values.count),
+    "retry_delay": _positive(values.duration),
+    "host_patience": _positive(values.duration),
+    "stall_timeout": _positive(values.duration),
+    "trickle_timeout": _positive(values.duration),
+    "trickle_size": values.size,
+}

@@ -1,0 +1,75 @@
+"""Named pipes by which the processes of one machine wake each other.
+
+A pipe also tells whether its listener lives: the kernel closes it however the process ends, so neither a
+reboot nor a reused process id can mislead. Pipes do not reach other machines, whose processes poll.
+"""
+
+import os
+import select
+import threading
+from contextlib import suppress
+
+from stork.state.files import discard, names_in, this_host, token
+
+
+class Bell:
+    """Something to wait on, which other threads and processes can ring."""
+
+    def __init__(self, folder: str) -> None:
+        self.name = f"{token()}@{this_host()}"
+        self._path = os.path.join(folder, self.name)
+        # It gets its name only once it is open, or it would pass for a dead listener's.
+        draft = os.path.join(folder, f".{self.name}")
+        os.mkfifo(draft, 0o600)
+        self._reading = os.open(draft, os.O_RDONLY | os.O_NONBLOCK)
+        self._writing = os.open(draft, os.O_WRONLY | os.O_NONBLOCK)
+        os.rename(draft, self._path)
+        self._lock = threading.RLock()  # a signal handler may ring
+        self._is_open = True
+
+    def ring(self) -> None:
+        with self._lock, suppress(BlockingIOError):
+            if self._is_open:
+                os.write(self._writing, b"!")
+
+    def wait(self, seconds: float) -> None:
+        # select cannot take a high descriptor, which a process with many files open would give it.
+        poller = select.poll()
+        poller.register(self._reading, select.POLLIN)
+        if poller.poll(max(seconds, 0) * 1000):
+            with suppress(BlockingIOError):
+                os.read(self._reading, 2**16)
+
+    def close(self) -> None:
+        discard(self._path)
+        with self._lock:
+            self._is_open = False
+            os.close(self._reading)
+            os.close(self._writing)
+
+
+def has_listener(path: str, *, ring: bool = False) -> bool:
+    """Whether a process of this machine listens to the bell."""
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        if ring:
+            with suppress(BlockingIOError, BrokenPipeError):
+                os.write(descriptor, b"!")
+    finally:
+        os.close(descriptor)
+    return True
+
+
+def anyone_listens(folder: str) -> bool:
+    return any(has_listener(os.path.join(folder, name)) for name in names_in(folder))
+
+
+def ring_all(folder: str) -> None:
+    """Wake everyone who listens here. Bells that this machine's dead left behind go."""
+    for name in names_in(folder):
+        path = os.path.join(folder, name)
+        if not has_listener(path, ring=True) and name.endswith(f"@{this_host()}"):
+            discard(path)

@@ -1,0 +1,60 @@
+"""The layout of a queue's folder."""
+
+import os
+
+from dagman.problems import DagmanError, printable
+
+FORMAT = 1  # of everything in the folder
+
+
+class QueueError(DagmanError):
+    """The queue cannot be used, or has no such request."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self.path = os.path.abspath(path)
+        self.database = os.path.join(self.path, "queue.db")
+        self.journal = f"{self.database}-journal"
+        self.inbox = os.path.join(self.path, "inbox")
+        self.leases = os.path.join(self.path, "scheduler")
+        self.listeners = os.path.join(self.path, "listeners")
+        self.progress = os.path.join(self.path, "progress.json")
+        self.log = os.path.join(self.path, "scheduler.log")
+
+    def exists(self) -> bool:
+        return os.path.isdir(self.inbox)
+
+    def header(self) -> bytes:
+        """The start of the database, which holds its version and counts its commits. Empty if it has none.
+        Raises QueueError for a file that this version must leave alone."""
+        try:
+            with open(self.database, "rb", buffering=0) as file:
+                header = file.read(64)
+        except FileNotFoundError:
+            return b""
+        if header and not header.startswith(b"SQLite format 3\0"):
+            raise self.damaged("it is not a database")
+        if (version := int.from_bytes(header[60:])) > FORMAT:
+            raise QueueError(
+                f"{self.path} is a queue of format {version}, and this Stork knows only {FORMAT}. "
+                "Upgrade dagman, or use another queue."
+            )
+        return header if version else b""
+
+    def damaged(self, how: str) -> QueueError:
+        return QueueError(f"{self.database} is damaged: {how}. Move the folder away and submit again.")
+
+    def create(self) -> None:
+        """Make whatever is missing, for the owner alone."""
+        self.header()
+        os.makedirs(self.path, 0o700, exist_ok=True)
+        if not os.listdir(self.path):
+            os.chmod(self.path, 0o700)
+        for part in (self.leases, self.listeners, self.inbox):
+            os.makedirs(part, 0o700, exist_ok=True)
+            if os.stat(part).st_uid != os.geteuid() != 0:
+                raise QueueError(f"the queue {self.path} belongs to another user. Name one of your own.")

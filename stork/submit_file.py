@@ -1,0 +1,149 @@
+"""Stork submit files: records of ClassAd attributes, one for each request."""
+
+import os
+import re
+from bisect import bisect_right
+from collections.abc import Mapping
+from functools import cached_property
+
+from dagman.language.classad import UNDEFINED, ClassAdSyntaxError, Field, Record, evaluate, parse_records
+from dagman.problems import InvalidInput, Place, Problem, nearest
+from stork.requests import Request, read_request
+
+MAX_LENGTH = 64 * 2**20
+_MAX_ERRORS = 50
+_MAX_VALUE_LENGTH = 100_000
+_VARIABLE = re.compile(r"\$\(([\w.]{1,200})\)")
+_FROM_FILE = re.compile(r"\$read_from_file\(([^,]*),([^,]*)\)")
+_BARE_WORD = re.compile(r"(?:[\w./ \t+-]|\$\([\w.]+\))++")
+# Whatever may be a password, a token or the signature in a query, even in a URL that is broken.
+_SECRET = re.compile(r'(?<=://)[^"\s]{0,2000}@|(?<=\?)[^"\s]+')
+
+
+class SubmitFile:
+    """A parsed file. Its requests depend on the folder and the variables that it is used with."""
+
+    def __init__(self, text: str, name: str) -> None:
+        self._text, self._name = text, name
+        if len(text) > MAX_LENGTH:
+            raise InvalidInput(Problem("the file is larger than 64 MiB", Place(name), "Split it."))
+        try:
+            self._records = parse_records(text)
+        except ClassAdSyntaxError as error:
+            hint = 'A request looks like [ dap_type = transfer; src_url = "..."; dest_url = "..."; ]'
+            raise InvalidInput(Problem(_hide(error.message), self._place(error.offset), hint)) from None
+        if not self._records:
+            raise InvalidInput(Problem("the file holds no request", Place(name), "Add a record in [ ]."))
+
+    @classmethod
+    def read(cls, path: str) -> "SubmitFile":
+        try:
+            with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+                return cls(file.read(MAX_LENGTH + 1), path)
+        except OSError as error:
+            problem = Problem(f"cannot read the file: {error.strerror}", Place(path), "Check the path.")
+            raise InvalidInput(problem) from None
+
+    def requests(self, folder: str, variables: Mapping[str, str]) -> tuple[list[Request], list[Problem]]:
+        """The requests and the warnings. With any error it raises InvalidInput, so that none is queued."""
+        requests: list[Request] = []
+        warnings: dict[str, Problem] = {}
+        errors: list[Problem] = []
+        for record in self._records:
+            request, problems = self._request(record, folder, variables)
+            requests += [request] if request else []
+            for problem in problems:
+                if problem.warning:
+                    warnings.setdefault(problem.message, problem)
+                else:
+                    errors.append(problem)
+            if len(errors) >= _MAX_ERRORS:
+                break
+        if errors:
+            raise InvalidInput(*errors[:_MAX_ERRORS], *warnings.values())
+        return requests, list(warnings.values())
+
+    def _request(
+        self, record: Record, folder: str, variables: Mapping[str, str]
+    ) -> tuple[Request | None, list[Problem]]:
+        def locate(name: str) -> Place:
+            field = record.fields.get(name)
+            return self._place(field.offset, len(field.name)) if field else self._place(record.offset)
+
+        attributes, problems = {}, []
+        for name, field in record.fields.items():
+            try:
+                attributes[name] = _filled(_value(field), folder, variables)
+            except ValueError as error:
+                problems.append(Problem(error.args[0], locate(name), *error.args[1:]))
+        return (None, problems) if problems else read_request(attributes, folder, locate)
+
+    def value_of(self, name: str) -> object:
+        field = self._records[0].fields.get(name.lower())
+        return _value(field) if field else None
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *(found.end() for found in re.finditer("\n", self._text))]
+
+    def _place(self, offset: int, width: int = 1) -> Place:
+        line = bisect_right(self._line_starts, offset)
+        start = self._line_starts[line - 1]
+        end = self._line_starts[line] if line < len(self._line_starts) else len(self._text)
+        shown = _hide(self._text[start:end].rstrip("\r\n")) if end - start < 5000 else ""
+        return Place(self._name, line, offset - start + 1, width, shown)
+
+
+def _hide(text: str) -> str:
+    """As long as before, so that columns stay right."""
+    return _SECRET.sub(lambda found: re.sub(r"[^@]", "*", found[0]), text)
+
+
+def _value(field: Field) -> object:
+    """Stork's own samples leave words unquoted: `transfer`, `100 MB`, `ftp-file`."""
+    value = evaluate(field.expr) if field.expr else UNDEFINED
+    if isinstance(value, (str, int, float, list)):
+        return value
+    if field.text.lower() == "undefined":
+        return None
+    return field.text if _BARE_WORD.fullmatch(field.text) else value
+
+
+def _filled(value: object, folder: str, variables: Mapping[str, str]) -> object:
+    """Variables go in after parsing, so that no quote or bracket in one can change the record."""
+    if isinstance(value, list):
+        return [_filled(item, folder, variables) if isinstance(item, str) else item for item in value]
+    if not isinstance(value, str) or "$" not in value:
+        return value
+    if found := _FROM_FILE.fullmatch(value):
+        path, name = (_with_variables(part.strip(), variables) for part in found.groups())
+        return _from_file(os.path.join(folder, path), name)
+    return _with_variables(value, variables)
+
+
+def _with_variables(text: str, variables: Mapping[str, str]) -> str:
+    length = len(text)
+
+    def replace(found: re.Match[str]) -> str:
+        nonlocal length
+        name = found[1].lower()
+        if name not in variables and name != "dollar":
+            guess = nearest(name, variables)
+            hint = f"Did you mean $({guess})?" if guess else "Give it in a VARS line, or write $(dollar) for $."
+            raise ValueError(f"{found[0]} has no value", hint)
+        value = variables.get(name, "$")
+        if (length := length + len(value)) > _MAX_VALUE_LENGTH:
+            raise ValueError(f"this value grows past {_MAX_VALUE_LENGTH} characters")
+        return value
+
+    return _VARIABLE.sub(replace, text)
+
+
+def _from_file(path: str, name: str) -> object:
+    try:
+        value = SubmitFile.read(path).value_of(name)
+    except InvalidInput as error:
+        raise ValueError(f"$read_from_file: {path}: {error.problems[0].message}") from None
+    if value is None:
+        raise ValueError(f"$read_from_file: {path} has no attribute {name}")
+    return value
