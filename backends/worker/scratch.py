@@ -23,17 +23,20 @@ class Scratch:
     def __init__(self, path: str) -> None:
         os.mkdir(path, 0o700)
         self.path = path
+        self.prepared: tuple[object, dict[bytes, bytes]] | None = None  # the last shape, and its environment
+        self._job_ad_path = f"{path}/{JOB_AD}"
+        self._machine_ad_path = f"{path}/{MACHINE_AD}"
         self._machine_ad: str | None = None
         self._found_clean_at = 0.0
-        self._job_ad_path = f"{path}/{JOB_AD}"
-        self.prepared: tuple[object, dict[bytes, bytes]] | None = (
-            None  # the last shape here, and its environment
-        )
 
     def write_ads(self, job_ad: str, machine_ad: str) -> None:
-        _overwrite(self._job_ad_path, job_ad)
+        try:
+            _overwrite(self._job_ad_path, job_ad)
+        except PermissionError:  # the last job changed its mode
+            os.unlink(self._job_ad_path)
+            _overwrite(self._job_ad_path, job_ad)
         if machine_ad != self._machine_ad:
-            _overwrite(f"{self.path}/{MACHINE_AD}", machine_ad)
+            _overwrite(self._machine_ad_path, machine_ad)
             self._machine_ad = machine_ad
 
     def is_fresh(self) -> bool:
@@ -46,7 +49,9 @@ class Scratch:
     def is_clean(self) -> bool:
         self._found_clean_at = time.time()
         try:
-            return sorted(os.listdir(self.path)) == [JOB_AD, MACHINE_AD]
+            with os.scandir(self.path) as entries:
+                found = {entry.name: entry.is_file(follow_symlinks=False) for entry in entries}
+            return found == {JOB_AD: True, MACHINE_AD: True}
         except OSError:
             return False
 
