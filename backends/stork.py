@@ -4,12 +4,11 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
+from typing import Literal
 
+from backends.threaded import ThreadedBackend
 from dagman.backend import (
-    Backend,
     Context,
     Ended,
     Event,
@@ -27,165 +26,144 @@ from stork.client import POLL_SECONDS, Client, Watch
 from stork.requests import Request
 from stork.settings import read_settings
 from stork.state import inbox
+from stork.state.bells import Bell
 from stork.state.folder import QueueError
 from stork.state.reports import Status
 from stork.submit_file import SubmitFile
 
-_CANCELLED, _WITHDRAWN = "cancelled by its DAG", "withdrawn by its DAG"
+Removal = Literal["cancel", "withdraw"]
+
+# The queue keeps these as the cause of a removal, so that a later manager can tell the two apart.
+_CAUSES: dict[Removal, str] = {"withdraw": "withdrawn by its DAG", "cancel": "cancelled by its DAG"}
+_OUTCOMES: dict[Removal, Literal["unsent", "cancelled"]] = {"withdraw": "unsent", "cancel": "cancelled"}
 _PROGRESS_SECONDS = 0.5
+_TROUBLE_SECONDS = 2.0
 _EXIT_SECONDS = 2.0
 
 
-class StorkBackend(Backend):
-    """Its methods hand chores to one thread, which does all that touches a file."""
+class StorkBackend(ThreadedBackend):
+    """The manager's calls are noted, and `step` posts them: the queue's disk may be full for a while."""
 
     # Reserves that wait for room must never keep out the releases that would make it.
     queue_length = 10**9
-    # A transfer that is found in the queue without a record in the journal would be run twice.
-    outlives_host = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         here = os.getcwd()
         shared, settings = read_settings(context.settings, here)
         self._is_shared = shared is not None
-        self._client = Client(shared or os.path.join(context.folder, "queue"), dict(context.site), settings, here)
-        self._chores: deque[Callable[[], None]] = deque()
-        self._events: deque[Event] = deque()
-        self._pipe: tuple[int, int] | None = None
-        self._thread: threading.Thread | None = None
-        self._poked = threading.Event()
-        self._is_closing = False
-        self._orders: deque[tuple[str, list[str]]] = deque()  # posted, with the tags that each submits
+        self._client = Client(shared or os.path.join(context.folder, "queue"), context.site, settings, here)
+        try:
+            self._client.check()
+        except QueueError as error:
+            raise InvalidInput(Problem(str(error))) from None
+        self._to_find: list[str] = []
+        self._to_submit: dict[str, list[Request]] = {}  # by tag
+        self._to_remove: dict[Removal, list[str]] = {"withdraw": [], "cancel": []}
+        self._posted: deque[tuple[str, list[str]]] = deque()  # orders, with the tags to follow after each
         self._nodes: dict[int, _Node] = {}  # by request
         self._watch: Watch | None = None
+        self._listener: threading.Thread | None = None
+        self._is_closing = False
+        self._trouble = ""
 
     def check(self, job: Job) -> list[Problem]:
+        assert job.data
         try:
-            return _read(job)[1]
+            return _parsed(job.data.path).check(job.folder, job.data.variables)
         except InvalidInput as error:
             return list(error.problems)
 
-    def submit(self, launches: Sequence[Launch]) -> None:
-        batches: dict[str, list[Request]] = {}
-        self._do(partial(self._prepare, list(launches), batches), partial(self._post_batches, batches))
-
-    def cancel(self, tags: Sequence[str]) -> None:
-        self._do(partial(self._post_removal, "cancel", list(tags), _CANCELLED))
-
-    def withdraw(self, tags: Sequence[str]) -> None:
-        self._do(partial(self._post_removal, "withdraw", list(tags), _WITHDRAWN))
-
-    def adopt(self, launches: Sequence[Launch]) -> None:
-        if launches:
-            self._do(partial(self._adopt, [launch.tag for launch in launches]))
-
-    def fileno(self) -> int:
-        if self._pipe is None:
-            self._pipe = os.pipe()
-            for end in self._pipe:
-                os.set_blocking(end, False)
-        return self._pipe[0]
-
-    def events(self) -> list[Event]:
-        with suppress(BlockingIOError):
-            os.read(self.fileno(), 2**16)
-        return [self._events.popleft() for _ in range(len(self._events))]
-
-    def close(self) -> None:
-        if self._thread:
-            self._is_closing = True
-            self._poke()
-            self._thread.join()
-            self._client.close()
-            if not (self._is_shared or self._nodes or self._orders):
-                self._client.await_exit(_EXIT_SECONDS)
-        for end in self._pipe or ():
-            os.close(end)
-        self._pipe = self._thread = None
-
-    def _do(self, *chores: Callable[[], None]) -> None:
-        self._chores.extend(chores)
-        if not self._thread:
-            self.fileno()
-            self._thread = threading.Thread(target=self._serve, name="stork adapter", daemon=True)
-            self._thread.start()
-        self._poke()
-
-    def _poke(self) -> None:
-        self._poked.set()
-        self._client.interrupt()
-
-    def _tell(self, *events: Event) -> None:
-        if events and self._pipe:
-            self._events.extend(events)
-            with suppress(BlockingIOError):
-                os.write(self._pipe[1], b"!")
-
-    def _serve(self) -> None:
-        """A chore that fails is kept and tried again: the queue's disk may be full for a while."""
-        trouble = ""
-        while True:
-            self._poked.clear()
-            is_last_round = self._is_closing
+    def on_submit(self, launches: list[Launch]) -> None:
+        for launch in sorted(launches, key=lambda launch: launch.order):
+            job = launch.job
+            assert job.data
             try:
-                while self._chores:
-                    self._chores[0]()
-                    self._chores.popleft()
-                self._look()
-                trouble = ""
-            except QueueError as error:
-                if trouble != (trouble := str(error)):
-                    self._tell(Notice(time.time(), f"transfers wait: {trouble}"))
-            if is_last_round:
-                return
-            if trouble or not (self._nodes or self._orders):
-                self._poked.wait(2.0 if trouble else None)
-            elif not self._poked.is_set():
-                self._client.listen().wait(POLL_SECONDS)
+                requests, _ = _parsed(job.data.path).requests(job.folder, job.data.variables)
+            except InvalidInput as error:
+                self.emit(Refused(time.time(), launch.tag, str(error)))
+            else:
+                self._to_submit[launch.tag] = [
+                    one._replace(priority=one.priority + job.priority, node=launch.node) for one in requests
+                ]
+
+    def on_cancel(self, tags: list[str]) -> None:
+        self._note_removal("cancel", tags)
+
+    def on_withdraw(self, tags: list[str]) -> None:
+        self._note_removal("withdraw", tags)
+
+    def on_adopt(self, launches: list[Launch]) -> None:
+        self._to_find += [launch.tag for launch in launches]
+
+    def step(self) -> float | None:
+        try:
+            self._post()
+            self._look()
+        except QueueError as error:
+            if str(error) != self._trouble:
+                self._trouble = str(error)
+                self.emit(Notice(time.time(), f"transfers wait: {error}"))
+            return _TROUBLE_SECONDS
+        self._trouble = ""
+        return POLL_SECONDS if self._nodes or self._posted else None
+
+    def on_close(self) -> None:
+        self.step()
+        if self._listener:
+            self._is_closing = True
+            self._client.listen().ring()
+            self._listener.join()
+        self._client.close()
+        if not (self._is_shared or self._nodes or self._posted):
+            self._client.await_exit(_EXIT_SECONDS)
 
     def _key(self, tag: str) -> str:
         return f"{self.context.run_id}/{tag}"
 
-    def _prepare(self, launches: list[Launch], batches: dict[str, list[Request]]) -> None:
-        for launch in sorted(launches, key=lambda launch: launch.order):
-            try:
-                requests = _read(launch.job)[0]
-            except InvalidInput as error:
-                self._tell(Refused(time.time(), launch.tag, str(error)))
-            else:
-                raised = launch.job.priority
-                batches[launch.tag] = [one._replace(priority=one.priority + raised) for one in requests]
+    def _note_removal(self, action: Removal, tags: list[str]) -> None:
+        for tag in tags:
+            if self._to_submit.pop(tag, None):
+                self.emit(Interrupted(time.time(), tag, _OUTCOMES[action]))
+            elif self._nodes or self._posted or self._to_find:
+                self._to_remove[action].append(tag)
 
-    def _post_batches(self, batches: dict[str, list[Request]]) -> None:
-        if batches:
-            by_key = {self._key(tag): requests for tag, requests in batches.items()}
+    def _post(self) -> None:
+        if self._to_find:
+            # What the last manager posted may still be in the inbox. Once our own order is gone, that is too.
+            self._posted.append((self._client.configure(), self._to_find))
+            self._to_find = []
+        if self._to_submit:
+            by_key = {self._key(tag): requests for tag, requests in self._to_submit.items()}
             # The folder is the same in every run of the DAG, so a rescued run finds the lots of the last.
-            path = self._client.submit(by_key, owner=self.context.folder, run=self.context.run_id)
-            self._orders.append((path, list(batches)))
-            self._client.scheduler(wake=True)
-
-    def _post_removal(self, action: str, tags: list[str], cause: str) -> None:
-        if self._nodes or self._orders:
-            self._orders.append((self._client.post(action, keys=list(map(self._key, tags)), cause=cause), []))
-            self._client.scheduler(wake=True)
-
-    def _adopt(self, tags: list[str]) -> None:
-        # What the last manager posted may still be in the inbox. Once our own order is gone, that is too.
-        self._orders.append((self._client.configure(), tags))
-        self._client.scheduler(wake=True)
+            order = self._client.submit(by_key, owner=self.context.folder, run=self.context.run_id)
+            self._posted.append((order, list(self._to_submit)))
+            self._to_submit = {}
+        for action, tags in self._to_remove.items():
+            if tags:
+                order = self._client.post(action, keys=list(map(self._key, tags)), cause=_CAUSES[action])
+                self._posted.append((order, []))
+                tags.clear()
 
     def _look(self) -> None:
-        if not (self._nodes or self._orders):
+        if not (self._nodes or self._posted):
             return
-        self._client.listen()
+        if self._listener is None:
+            self._listener = threading.Thread(target=self._listen, args=[self._client.listen()], daemon=True)
+            self._listener.start()
         self._client.summon()
         if self._watch is None:
             self._watch = Watch(self._client)
-        while self._orders and not inbox.is_pending(self._orders[0][0]):
-            self._follow(self._watch, self._orders[0][1])
-            self._orders.popleft()
-        self._report(self._watch.poll())
+        while self._posted and not inbox.is_pending(self._posted[0][0]):
+            self._follow(self._watch, self._posted[0][1])
+            self._posted.popleft()
+        self._report(self._watch, self._watch.poll())
+
+    def _listen(self, bell: Bell) -> None:
+        """Have a step follow each of the scheduler's commits."""
+        while not self._is_closing:
+            bell.wait(None)
+            self.call_soon(lambda: None)
 
     def _follow(self, watch: Watch, tags: list[str]) -> None:
         nodes = {self._key(tag): _Node(tag) for tag in tags}
@@ -194,22 +172,22 @@ class StorkBackend(Backend):
         for row, status in zip(rows, statuses, strict=True):
             self._nodes[status.id] = node = nodes[row["key"]]
             node.requests[status.id] = status
-        self._tell(*(Interrupted(time.time(), node.tag, "unsent") for node in nodes.values() if not node.requests))
-        self._report(statuses)
+        unknown = [node.tag for node in nodes.values() if not node.requests]
+        self.emit(*(Interrupted(time.time(), tag, "unsent") for tag in unknown))
+        self._report(watch, statuses)
 
-    def _report(self, statuses: list[Status]) -> None:
+    def _report(self, watch: Watch, statuses: list[Status]) -> None:
         changed = {}
         for status in statuses:
             if node := self._nodes.get(status.id):
                 node.requests[status.id] = status
                 changed[node.tag] = node
         for node in changed.values():
-            self._tell(*node.news(time.time()))
+            self.emit(*node.news(time.time()))
             if node.is_over:
                 for number in node.requests:
                     del self._nodes[number]
-                    assert self._watch is not None
-                    self._watch.forget(number)
+                    watch.forget(number)
 
 
 class _Node:
@@ -258,10 +236,9 @@ class _Node:
     def _last_event(self, statuses: list[Status], now: float) -> Event:
         ended = max(status.ended or now for status in statuses)
         removed = [status for status in statuses if status.state in ("removing", "removed")]
-        if any(status.cause == _WITHDRAWN for status in removed):
-            return Interrupted(ended, self.tag, "unsent")
-        if any(status.cause == _CANCELLED for status in removed):
-            return Interrupted(ended, self.tag, "cancelled")
+        for action, cause in _CAUSES.items():
+            if any(status.error.startswith(cause) for status in removed):
+                return Interrupted(ended, self.tag, _OUTCOMES[action])
         failures = [status for status in statuses if not status.ok]
         reason = failures[0].error if failures else ""
         if (others := sum(status.files_failed or 1 for status in failures) - 1) > 0:
@@ -270,15 +247,13 @@ class _Node:
         return Ended(ended, self.tag, 1 if failures else 0, bytes_moved=moved, reason=reason)
 
 
-def _read(job: Job) -> tuple[list[Request], list[Problem]]:
+def _parsed(path: str) -> SubmitFile:
     """A file is parsed once for all its nodes, but looked at for each: a PRE script may rewrite it."""
-    assert job.data
     try:
-        found = os.stat(job.data.path)
-        parsed = _parse(job.data.path, (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+        found = os.stat(path)
     except OSError:
-        parsed = SubmitFile.read(job.data.path)
-    return parsed.requests(job.folder, job.data.variables)
+        return SubmitFile.read(path)  # which says what is wrong
+    return _parse(path, (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
 
 
 @lru_cache(maxsize=64)

@@ -4,16 +4,15 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dagman.language.site import Site
 from stork.requests import Request
 from stork.state import database, inbox, lease, reports
 from stork.state.bells import Bell
 from stork.state.database import Connection, Row
-from stork.state.files import names_in, open_private
+from stork.state.files import open_private
 from stork.state.folder import Folder, QueueError
 
 if TYPE_CHECKING:
@@ -28,7 +27,9 @@ _LOG_LIMIT = 2**20
 class Client:
     """Making one touches nothing. `settings` are the stated fields of `Settings`."""
 
-    def __init__(self, queue: str, site: Site, settings: dict[str, Any], working_folder: str) -> None:
+    def __init__(
+        self, queue: str, site: Mapping[str, Any], settings: dict[str, Any], working_folder: str
+    ) -> None:
         self.folder = Folder(queue)
         self._site, self._settings, self._working_folder = site, settings, working_folder
         self._lock = threading.Lock()
@@ -41,6 +42,11 @@ class Client:
             yield
         except OSError as error:
             raise QueueError(f"cannot use the queue {self.folder.path}: {error.strerror}") from None
+
+    def check(self) -> None:
+        """Raises QueueError for a queue that this version must leave alone."""
+        with self.explaining():
+            self.folder.header()
 
     def listen(self) -> Bell:
         """Ours is rung after each commit. While it hangs there, an idle scheduler stays a little."""
@@ -69,25 +75,27 @@ class Client:
     def post(self, action: str, **details: object) -> str:
         self.listen()
         with self.explaining():
-            return inbox.post(self.folder, {"action": action, **details})
+            path = inbox.post(self.folder, {"action": action, **details})
+        self.scheduler(wake=True)
+        return path
 
     def await_orders(self, paths: Sequence[str]) -> None:
         for path in paths:
             while inbox.is_pending(path):
-                self.summon(wake=True)
+                self.summon()
                 self.listen().wait(POLL_SECONDS)
 
     def pending_orders(self) -> list[str]:
         with self.explaining():
-            return [os.path.join(self.folder.inbox, name) for name in names_in(self.folder.inbox)]
+            return inbox.pending(self.folder)
 
     def scheduler(self, *, wake: bool = False) -> lease.Holder | None:
         with self.explaining():
             return lease.holder(self.folder.leases, wake=wake)
 
-    def summon(self, *, wake: bool = False) -> None:
+    def summon(self) -> None:
         """Start a scheduler unless one lives. Raises QueueError if the last that we started gave up."""
-        if self.scheduler(wake=wake):
+        if self.scheduler():
             return
         with self._lock, self.explaining():
             child = self._child

@@ -150,7 +150,10 @@ class Queue:
     def _add(self, requests: list[Request]) -> list[int]:
         key = token()
         self._client.await_orders([self._client.submit({key: requests})])
-        return [row["id"] for row in self._client.scan("id", 0, f"key = '{key}'")]
+        ids = [row["id"] for row in self._client.scan("id", 0, f"key = '{key}'")]
+        if len(ids) != len(requests):
+            raise QueueError(f"the scheduler did not take the requests: see {self._client.folder.log}")
+        return ids
 
     def _order(self, action: str, ids: Ids, **details: object) -> list[int]:
         numbers = [row["id"] for row in self._rows(ids)]
@@ -185,7 +188,9 @@ class Queue:
         if ids is None:
             client.await_orders(client.pending_orders())
         watch = Watch(client)
-        rows = list(client.scan("id", 0, "state IN ('queued', 'removing')")) if ids is None else self._rows(ids)
+        rows = (
+            list(client.scan("id", 0, "state IN ('queued', 'removing')")) if ids is None else self._rows(ids)
+        )
         latest = {}
         news = watch.add(rows)
         while True:

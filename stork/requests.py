@@ -37,6 +37,7 @@ class Request(NamedTuple):
     duration: float | None = None
     output_file: str | None = None
     dest_host: str = ""  # a place; see `stork.places`
+    node: str = ""  # the DATA node that it serves
 
     def stored(self) -> dict[str, Any]:
         defaults = self._field_defaults

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import islice
 
 from dagman.language.classad import UNDEFINED, ClassAdSyntaxError, Field, Record, evaluate, parse_records
 from dagman.problems import InvalidInput, Place, Problem, nearest
@@ -63,6 +64,12 @@ class SubmitFile:
             raise InvalidInput(*errors[:_MAX_ERRORS], *warnings.values())
         return requests, list(warnings.values())
 
+    def check(self, folder: str, variables: Mapping[str, str]) -> list[Problem]:
+        """All that is wrong, ahead of time: a file that `$read_from_file` names may be written later."""
+        records = [one for one in self._records if not any(map(_reads_a_file, one.fields.values()))]
+        problems = (problem for one in records for problem in self._request(one, folder, variables)[1])
+        return list(islice(problems, _MAX_ERRORS))
+
     def _request(
         self, record: Record, folder: str, variables: Mapping[str, str]
     ) -> tuple[Request | None, list[Problem]]:
@@ -109,6 +116,10 @@ def _value(field: Field) -> object:
     return field.text if _BARE_WORD.fullmatch(field.text) else value
 
 
+def _reads_a_file(field: Field) -> bool:
+    return "$read_from_file(" in field.text
+
+
 def _filled(value: object, folder: str, variables: Mapping[str, str]) -> object:
     """Variables go in after parsing, so that no quote or bracket in one can change the record."""
     if isinstance(value, list):
@@ -129,7 +140,9 @@ def _with_variables(text: str, variables: Mapping[str, str]) -> str:
         name = found[1].lower()
         if name not in variables and name != "dollar":
             guess = nearest(name, variables)
-            hint = f"Did you mean $({guess})?" if guess else "Give it in a VARS line, or write $(dollar) for $."
+            hint = (
+                f"Did you mean $({guess})?" if guess else "Give it in a VARS line, or write $(dollar) for $."
+            )
             raise ValueError(f"{found[0]} has no value", hint)
         value = variables.get(name, "$")
         if (length := length + len(value)) > _MAX_VALUE_LENGTH:

@@ -72,7 +72,9 @@ def picture(statuses: list[Status], more: int) -> "RenderableType":
     for status in statuses:
         parts.append(Text(f"{status.id} {words.subject(status)}", no_wrap=True, overflow="ellipsis"))
         row = Table.grid(padding=(0, 1))
-        bar = ProgressBar(total=status.bytes_total or 1, completed=status.bytes_done * bool(status.bytes_total), width=24)
+        bar = ProgressBar(
+            total=status.bytes_total or 1, completed=status.bytes_done * bool(status.bytes_total), width=24
+        )
         row.add_row(" ", bar, Text(f"{status.state}  {words.amounts(status)}"))
         parts.append(row)
         if status.error:

@@ -82,7 +82,9 @@ def copy(
     source: Annotated[str, Argument(metavar="SRC")],
     destination: Annotated[str, Argument(metavar="DEST")],
     wait: Wait = False,
-    recursive: Annotated[bool, Option("--recursive", "-r", help="SRC may be a folder, though it has no /.")] = False,
+    recursive: Annotated[
+        bool, Option("--recursive", "-r", help="SRC may be a folder, though it has no /.")
+    ] = False,
     sync_only: Annotated[bool, Option("--sync-only", help="Leave files that are there already.")] = False,
     if_exists: Annotated[str, Option(metavar="replace|skip|fail", help="When DEST exists.")] = "replace",
     verify_filesize: Annotated[bool, Option("--verify-filesize", help="Insist on a known size.")] = False,

@@ -1,15 +1,16 @@
 """One transaction: the requests that it touches, their states, and their event logs."""
 
 import os
-import sys
 import time
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from dagman.language import eventlog
 from dagman.language.eventlog import LogEvent
 from dagman.problems import printable
+from stork.scheduler.complaints import complain
 from stork.state.database import Connection, Row
 
 
@@ -34,6 +35,20 @@ class Books:
         self._write_logs()
         self.database.execute("COMMIT")
         self._logged.clear()
+
+    @contextmanager
+    def undoing_on_error(self) -> Iterator[None]:
+        """What fails inside is taken back, and the rest of the transaction stands."""
+        touched, events = set(self.touched), len(self._events)
+        self.run("SAVEPOINT part")
+        try:
+            yield
+        except Exception:
+            if self.database.in_transaction:  # a full disk ends it
+                self.run("ROLLBACK TO part")
+            self.touched, self._events = touched, self._events[:events]
+            raise
+        self.run("RELEASE part")
 
     def run(self, statement: str, *arguments: object) -> list[Row]:
         return self.database.execute(statement, arguments).fetchall()
@@ -62,7 +77,9 @@ class Books:
         self.touched.add(number)
 
     def make_ready(self, condition: str, *arguments: object) -> None:
-        for request, lane in self.run(f"SELECT DISTINCT request, lane FROM tasks WHERE {condition}", *arguments):
+        for request, lane in self.run(
+            f"SELECT DISTINCT request, lane FROM tasks WHERE {condition}", *arguments
+        ):
             self.fresh_lanes.add(lane)
             self.update(request, "lane = ?", lane)
         self.run(f"UPDATE tasks SET state = 'ready', due = NULL WHERE {condition}", *arguments)
@@ -72,7 +89,9 @@ class Books:
         query = f"SELECT request, total(action = 'copy') FROM tasks WHERE {condition} GROUP BY request"
         for request, files in self.run(query, *arguments):
             self.update(request, "files_failed = files_failed + ?", int(files))
-        self.run(f"UPDATE tasks SET state = 'failed', error = ? WHERE {condition}", printable(reason), *arguments)
+        self.run(
+            f"UPDATE tasks SET state = 'failed', error = ? WHERE {condition}", printable(reason), *arguments
+        )
 
     def note(self, log: bytes | None, number: int, event: LogEvent) -> None:
         if log:
@@ -89,7 +108,9 @@ class Books:
                 self._end(number, log, state == "removing", last["error"] if last else None)
             else:
                 due = "(SELECT min(due) FROM tasks WHERE request = ?2 AND state = 'later')"
-                self.run(f"UPDATE requests SET changed = ?1, next_try = {due} WHERE id = ?2", self._change, number)
+                self.run(
+                    f"UPDATE requests SET changed = ?1, next_try = {due} WHERE id = ?2", self._change, number
+                )
 
     def _end(self, number: int, log: bytes | None, is_removed: bool, failure: str | None) -> None:
         ending = "changed = ?, ended = ?, next_try = NULL, lane = ''"
@@ -115,9 +136,3 @@ class Books:
                 eventlog.append(path, "".join(parts))
             except OSError as error:
                 complain(f"cannot write the log {path}: {error.strerror}")
-
-
-def complain(message: str) -> None:
-    """To the scheduler's own log, which may be on the very disk that is full."""
-    with suppress(OSError):
-        os.write(sys.stderr.fileno(), f"{time.strftime('%F %T')} {printable(message)}\n".encode())

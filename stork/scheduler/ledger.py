@@ -9,7 +9,18 @@ from dagman.language import eventlog
 from stork.errors import Cancelled
 from stork.scheduler.books import Books
 from stork.scheduler.lots import Lots
-from stork.scheduler.tasks import FRESH_HISTORY, TASK_COLUMNS, Began, Errand, Finished, News, Setback, Task, Work, lane_of
+from stork.scheduler.tasks import (
+    FRESH_HISTORY,
+    TASK_COLUMNS,
+    Began,
+    Errand,
+    Finished,
+    News,
+    Setback,
+    Task,
+    Work,
+    lane_of,
+)
 from stork.state.files import this_host, token
 
 CLEANUP_PRIORITY = 2**40  # above any that a user can give
@@ -32,7 +43,9 @@ class Ledger:
         books = self._books
         query = "SELECT DISTINCT request FROM tasks INDEXED BY tasks_loaded WHERE state = 'loaded'"
         requests = [number for (number,) in books.run(query)]
-        books.run("UPDATE tasks SET state = 'ready', touched = action IN ('copy', 'discard') WHERE state = 'loaded'")
+        books.run(
+            "UPDATE tasks SET state = 'ready', touched = action IN ('copy', 'discard') WHERE state = 'loaded'"
+        )
         for number in requests:
             if books.request(number)["state"] == "removing":
                 self.clean_up(self.work(number))
@@ -86,7 +99,9 @@ class Ledger:
         """Of a removed request's tasks that are not in memory, keep those with a partial file to delete."""
         books = self._books
         idle = "request = ? AND state != 'loaded' AND action != 'discard'"
-        self.lots.abandon(work, books.run(f"SELECT lot, name, action FROM tasks WHERE {idle} AND lot", work.id))
+        self.lots.abandon(
+            work, books.run(f"SELECT lot, name, action FROM tasks WHERE {idle} AND lot", work.id)
+        )
         books.run(f"DELETE FROM tasks WHERE {idle} AND NOT touched", work.id)
         lane = lane_of([work.cleanup_route]) if work.routes else ""
         books.run(
@@ -134,7 +149,9 @@ class Ledger:
 
     def _listed(self, task: Task, sums: Counter[str]) -> None:
         listed = "request = ? AND state = 'listed'"
-        files, size = self._books.run(f"SELECT count(*), total(size) FROM tasks WHERE {listed}", task.work.id)[0]
+        files, size = self._books.run(
+            f"SELECT count(*), total(size) FROM tasks WHERE {listed}", task.work.id
+        )[0]
         sums.update(files=files, bytes_total=int(size))
         self._books.make_ready(listed, task.work.id)
         self.inherit_leftovers(task.work)

@@ -11,7 +11,8 @@ from contextlib import closing, contextmanager
 
 from stork.errors import TransferError
 from stork.scheduler import progress, retries
-from stork.scheduler.books import Books, complain
+from stork.scheduler.books import Books
+from stork.scheduler.complaints import complain, describe_fault
 from stork.scheduler.dispatcher import Holds
 from stork.scheduler.ledger import Ledger
 from stork.scheduler.lots import Lots
@@ -20,7 +21,7 @@ from stork.scheduler.space import Space
 from stork.scheduler.tasks import Errand, Finished, News, Task
 from stork.scheduler.worker import Worker
 from stork.state import bells, database, inbox, lease
-from stork.state.files import discard, names_in
+from stork.state.files import discard
 from stork.state.folder import Folder
 from stork.transfer import Pool, make_durable
 
@@ -52,7 +53,7 @@ def serve(folder: Folder, forever: bool) -> bool:
         finally:
             held.release()
         # A client that posted while we were leaving saw a live scheduler, and started none.
-        if scheduler.is_stopping or not scheduler.new_orders():
+        if scheduler.is_stopping or not inbox.pending(folder):
             break
     return served
 
@@ -71,7 +72,6 @@ class Scheduler:
         self._news: list[News] = []  # collected, and not committed yet
         self._backlog: set[str] = set()  # lanes that may have ready tasks in the database
         self._holds: Holds | None = None  # as committed; None before the first commit
-        self._foreign_orders: set[str] = set()
         self._trouble = ""
         self.is_stopping = False
 
@@ -94,13 +94,9 @@ class Scheduler:
                 for pool in self._worker.pools.values():
                     pool.close()
 
-    def new_orders(self) -> list[str]:
-        paths = (os.path.join(self._folder.inbox, name) for name in names_in(self._folder.inbox))
-        return [path for path in paths if path not in self._foreign_orders]
-
     def _has_work(self) -> bool:
         query = "SELECT total(requests) FROM totals WHERE state IN ('queued', 'removing')"
-        return bool(self._trouble or self._books.value(query) or self.new_orders())
+        return bool(self._trouble or self._books.value(query) or inbox.pending(self._folder))
 
     def _is_expected_to_stay(self, busy_at: float) -> bool:
         return time.monotonic() - busy_at < _LINGER_SECONDS and bells.anyone_listens(self._folder.listeners)
@@ -117,7 +113,7 @@ class Scheduler:
         """Commit all that has gathered, and act on it. Whether there was anything."""
         self._check_lease()
         self._news += self._made_durable(self._dispatcher.collect())
-        paths = self.new_orders()[:_ORDERS_AT_ONCE]
+        paths = inbox.pending(self._folder)[:_ORDERS_AT_ONCE]
         connection = self._books.database
         changes = connection.total_changes
         try:
@@ -135,7 +131,7 @@ class Scheduler:
             if not has_more:
                 self._backlog.discard(lane)
         self._dispatcher.start()
-        for path in set(paths) - self._foreign_orders:
+        for path in paths:
             discard(path)
         self._progress.publish(self._dispatcher.running(), time.time())
         if len(paths) == _ORDERS_AT_ONCE:
@@ -171,12 +167,13 @@ class Scheduler:
 
     def _carry_out(self, path: str) -> None:
         try:
-            order = inbox.read(path)
-        except (OSError, ValueError) as error:
-            self._foreign_orders.add(path)
-            complain(f"left {path} alone: {error}")
-        else:
-            self._orders.carry_out(order)
+            with self._books.undoing_on_error():
+                self._orders.carry_out(inbox.read(path))
+        except (sqlite3.DatabaseError, OSError):
+            raise
+        except Exception as error:
+            inbox.set_aside(path)
+            complain(f"cannot carry out {path}: {describe_fault(error)}")
 
     def _load(self, lane: str) -> tuple[str, list[Task], bool]:
         room, lowest = self._dispatcher.wanted(lane)
@@ -244,7 +241,9 @@ class Scheduler:
             self.is_stopping = True
             self._lease.bell.ring()
 
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = (
+            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        )
         before = {number: signal.signal(number, stop) for number in numbers}
         try:
             yield

@@ -46,7 +46,9 @@ class Orders:
         self._space.quotas = settings.quotas
 
     def _stated_settings(self) -> Order:
-        stated: Order = json.loads(self._books.value("SELECT value FROM facts WHERE name = 'settings'") or "{}")
+        stated: Order = json.loads(
+            self._books.value("SELECT value FROM facts WHERE name = 'settings'") or "{}"
+        )
         return stated
 
     def _configure(self, stated: Order) -> None:
@@ -76,12 +78,23 @@ class Orders:
     def _admit(self, fields: Order, key: str, owner: str, run: str, site: int) -> None:
         books, request = self._books, Request(**fields)
         work = Work(0, request, site, books.now)
-        action = "list" if work.needs_listing else "copy" if request.dap_type == "transfer" else request.dap_type
+        action = (
+            "list" if work.needs_listing else "copy" if request.dap_type == "transfer" else request.dap_type
+        )
         lane, log = lane_of(work.routes), os.fsencode(request.log) if request.log else None
         books.run(
             "INSERT INTO requests (key, owner, run, site, spec, log, kind, source, destination, reserve_id, "
             "lane, submitted, files) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            *(key, owner, run, site, json.dumps(fields), log, request.dap_type, *map(printable, request.shown())),
+            *(
+                key,
+                owner,
+                run,
+                site,
+                json.dumps(fields),
+                log,
+                request.dap_type,
+                *map(printable, request.shown()),
+            ),
             *(request.reserve_id and printable(request.reserve_id), lane, books.now, action == "copy"),
         )
         work.id = books.value("SELECT last_insert_rowid()")
@@ -90,7 +103,7 @@ class Orders:
             *(work.id, action, token(), lane, request.priority),
         )
         books.touched.add(work.id)
-        books.note(log, work.id, eventlog.submitted())
+        books.note(log, work.id, eventlog.submitted(*([f"DAG Node: {request.node}"] if request.node else [])))
         if action == "copy":
             self._ledger.inherit_leftovers(work)
         self._tie_to_lot(work, owner, run)
@@ -122,7 +135,9 @@ class Orders:
         books, number = self._books, row["id"]
         books.make_ready("request = ? AND state = 'later'", number)
         failed = "request = ? AND state = 'failed'"
-        if row["state"] in ("queued", "failed") and books.first(f"SELECT 1 FROM tasks WHERE {failed}", number):
+        if row["state"] in ("queued", "failed") and books.first(
+            f"SELECT 1 FROM tasks WHERE {failed}", number
+        ):
             work = self._ledger.work(number)
             work.submitted, lane = books.now, lane_of(work.routes)
             books.run(
@@ -130,7 +145,9 @@ class Orders:
                 f"history = {FRESH_HISTORY} WHERE {failed}",
                 *(lane, number),
             )
-            assignments = "state = 'queued', ended = NULL, error = '', files_failed = 0, lane = ?, submitted = ?"
+            assignments = (
+                "state = 'queued', ended = NULL, error = '', files_failed = 0, lane = ?, submitted = ?"
+            )
             books.update(number, assignments, lane, books.now)
             self._tie_to_lot(work, row["owner"], row["run"])
 

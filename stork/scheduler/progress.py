@@ -39,7 +39,9 @@ class Progress:
             figures[number] = [done, total, round(samples[number][1])]
         self._written, self._samples = now, samples
         with suppress(OSError):  # a full disk
-            write_whole(self._path, json.dumps({"format": FORMAT, "running": figures}).encode(), durable=False)
+            write_whole(
+                self._path, json.dumps({"format": FORMAT, "running": figures}).encode(), durable=False
+            )
 
     def clear(self) -> None:
         self._samples = {}

@@ -36,7 +36,9 @@ class Reading(NamedTuple):
 
 
 class Space:
-    def __init__(self, books: Books, lots: Lots, pool: Callable[[int], Pool], wake: Callable[[], None]) -> None:
+    def __init__(
+        self, books: Books, lots: Lots, pool: Callable[[int], Pool], wake: Callable[[], None]
+    ) -> None:
         self._books, self._lots, self._pool, self._wake = books, lots, pool, wake
         self.quotas: Mapping[str, int] = {}
         self._readings: dict[str, Reading] = {}
@@ -44,14 +46,16 @@ class Space:
 
     def redraw_areas(self) -> None:
         """After a change of quotas."""
-        for (place, url) in self._books.run("SELECT DISTINCT place, url FROM lots"):
+        for place, url in self._books.run("SELECT DISTINCT place, url FROM lots"):
             self._books.run("UPDATE lots SET area = ? WHERE place = ?", self._area(place, url), place)
 
     def reserve(self, work: Work, owner: str) -> int:
         """The lot to wait for. To reserve one again is to renew it, as a node that is run again does."""
         books, request = self._books, work.request
         name, place = request.reserve_id or str(work.id), request.dest_host
-        same = (one for one in self._lots.named(name, owner) if (one["owner"], one["place"]) == (owner, place))
+        same = (
+            one for one in self._lots.named(name, owner) if (one["owner"], one["place"]) == (owner, place)
+        )
         if lot := next(same, None):
             number: int = lot["id"]
         else:
@@ -81,7 +85,11 @@ class Space:
         """The lot that a transfer names, or None if it only reads from it. One that has expired, or that an
         earlier run of the DAG released, is reserved again."""
         name, (source, destination, _) = work.request.reserve_id or "", work.routes[0]
-        lots = [one for one in self._lots.named(name, owner) if one["state"] != "released" or one["released_in"] != run]
+        lots = [
+            one
+            for one in self._lots.named(name, owner)
+            if one["state"] != "released" or one["released_in"] != run
+        ]
         if not lots:
             raise PermanentError(f'there is no lot "{name}". Reserve it first, and release it last.')
         around = [lot for lot in lots if place_of(destination).startswith(lot["place"])]
@@ -126,7 +134,9 @@ class Space:
         if not (lot := books.first("SELECT * FROM lots WHERE id = ?", number)):
             return
         if lot["state"] == "held":
-            for (request,) in books.run("SELECT request FROM tasks WHERE lot = ? AND state = 'reserving'", number):
+            for (request,) in books.run(
+                "SELECT request FROM tasks WHERE lot = ? AND state = 'reserving'", number
+            ):
                 self._confirm(Work.of(books.request(request)), lot)
             books.make_ready("lot = ? AND state = 'held'", number)
         elif lot["state"] == "waiting":
@@ -162,7 +172,9 @@ class Space:
         books, number = self._books, lot["id"]
         books.run("DELETE FROM claims WHERE lot = ?", number)
         books.run("UPDATE tasks SET lot = NULL WHERE lot = ? AND state = 'failed'", number)
-        books.run("UPDATE lots SET state = 'released', expires = NULL, released_in = ? WHERE id = ?", run, number)
+        books.run(
+            "UPDATE lots SET state = 'released', expires = NULL, released_in = ? WHERE id = ?", run, number
+        )
         if not lot["owner"] and not self._has_tasks(number, "'releasing'"):
             books.run("DELETE FROM lots WHERE id = ?", number)
         books.touched_lots.add(number)
@@ -177,7 +189,9 @@ class Space:
         if (quota := self.quotas.get(area)) is not None:
             while lot := books.first(first.format("true"), area):
                 if lot["size"] > quota:
-                    self._refuse(lot, f"{spell_size(lot['size'])} is over the quota of {spell_size(quota)} on {area}")
+                    self._refuse(
+                        lot, f"{spell_size(lot['size'])} is over the quota of {spell_size(quota)} on {area}"
+                    )
                 elif (promised := promised + lot["size"]) > quota:
                     return f"no room in {area}: other lots hold its quota of {spell_size(quota)}"
                 else:
@@ -240,7 +254,9 @@ class Space:
         except TransferError as error:
             free = error
         if free is None:
-            free = PermanentError(f"{lot['place']} cannot tell its free space. Give it a quota in [stork.quotas].")
+            free = PermanentError(
+                f"{lot['place']} cannot tell its free space. Give it a quota in [stork.quotas]."
+            )
         self._readings[lot["area"]] = Reading(time.monotonic(), free, landed)
         self._measuring.discard(lot["area"])
         self._wake()

@@ -38,7 +38,9 @@ class Route(NamedTuple):
 
 def lane_of(routes: Iterable[Route]) -> str:
     """Tasks of one lane need the same hosts, so none has to wait behind another that cannot start."""
-    ways = (f"{route.source.host_key if route.source else '-'}>{route.destination.host_key}" for route in routes)
+    ways = (
+        f"{route.source.host_key if route.source else '-'}>{route.destination.host_key}" for route in routes
+    )
     return printable(" ".join(dict.fromkeys(ways)))
 
 
@@ -91,7 +93,9 @@ def _routes(request: Request) -> list[Route]:
     sources = [Url.parse(text) for text in (request.src_url, *request.mirrors)]
     routes = [Route.between(source, destination) for source in sources]
     for reading, writing in request.alt_protocols:
-        routes += [Route.between(one.with_scheme(reading), destination.with_scheme(writing)) for one in sources]
+        routes += [
+            Route.between(one.with_scheme(reading), destination.with_scheme(writing)) for one in sources
+        ]
     return list(dict.fromkeys(routes))
 
 

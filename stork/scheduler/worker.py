@@ -1,7 +1,6 @@
 """Running one task on its thread."""
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from itertools import count, islice
 from stork import transfer
 from stork.errors import Cancelled, HostDown, PermanentError, TransferError, TransientError
 from stork.scheduler import retries
+from stork.scheduler.complaints import complain, describe_fault
 from stork.scheduler.dispatcher import Dispatcher
 from stork.scheduler.ledger import Ledger
 from stork.scheduler.tasks import Finished, Outcome, Setback, Task, Work
@@ -52,7 +52,12 @@ class Worker:
         self.pools: dict[int, Pool] = {}  # by site
         self._ledger = ledger
         self._bandwidth = Bandwidth()
-        self._actions = {"copy": self._copy, "list": self._list, "remove": self._remove, "discard": self._discard}
+        self._actions = {
+            "copy": self._copy,
+            "list": self._list,
+            "remove": self._remove,
+            "discard": self._discard,
+        }
 
     def _perform(self, task: Task) -> Outcome:
         task.began = time.monotonic()
@@ -74,7 +79,8 @@ class Worker:
         except TransferError as error:
             failure = error.with_traceback(None)
         except Exception as error:
-            failure = _unexpected(error)
+            complain(f"request {task.work.id}: {describe_fault(error)}")
+            failure = TransientError(f"an unexpected {type(error).__name__}; the scheduler's log says where")
         return retries.judge(task, failure, self.dispatcher.settings, time.time())
 
     def _is_worth_a_brief_retry(self, outcome: Outcome) -> bool:
@@ -162,7 +168,9 @@ class Worker:
         task.touched = True
         if task.lot is not None and (needed := max(position, size or 0)) > task.claimed:
             wished = needed if size else 2 * needed
-            task.claimed, refusal = self.dispatcher.ask(partial(self._ledger.lots.claim, task, needed, wished))
+            task.claimed, refusal = self.dispatcher.ask(
+                partial(self._ledger.lots.claim, task, needed, wished)
+            )
             if refusal:
                 raise PermanentError(refusal, task.destination())
         if moved and (rate := self.dispatcher.settings.bandwidth):
@@ -198,11 +206,3 @@ class Worker:
         route = next((one for one in work.routes if one.destination.scheme == scheme), work.routes[0])
         transfer.discard(self.pools[work.site], work.destination(route, task.name), task.tag, task.token)
         task.touched, task.token = False, None
-
-
-def _unexpected(error: Exception) -> TransferError:
-    """Only its type and place are told: its text may hold a secret."""
-    import traceback
-
-    print(*traceback.format_tb(error.__traceback__), type(error).__name__, sep="", file=sys.stderr, flush=True)
-    return TransientError(f"an unexpected {type(error).__name__}; the scheduler's log says where")

@@ -32,11 +32,11 @@ class Bell:
             if self._is_open:
                 os.write(self._writing, b"!")
 
-    def wait(self, seconds: float) -> None:
+    def wait(self, seconds: float | None) -> None:
         # select cannot take a high descriptor, which a process with many files open would give it.
         poller = select.poll()
         poller.register(self._reading, select.POLLIN)
-        if poller.poll(max(seconds, 0) * 1000):
+        if poller.poll(None if seconds is None else max(seconds, 0) * 1000):
             with suppress(BlockingIOError):
                 os.read(self._reading, 2**16)
 

@@ -6,10 +6,12 @@ import os
 import time
 from typing import Any
 
-from stork.state.files import token, write_whole
+from stork.state.files import names_in, token, write_whole
 from stork.state.folder import FORMAT, Folder
 
 Order = dict[str, Any]
+
+_SUFFIX = f".v{FORMAT}.json"  # an order of another format is left for a scheduler that knows it
 
 _last_stamp = 0
 
@@ -18,18 +20,24 @@ def post(folder: Folder, order: Order) -> str:
     """The path of the order's file. Names sort in the order of posting."""
     global _last_stamp
     _last_stamp = stamp = max(time.time_ns(), _last_stamp + 1)
-    path = os.path.join(folder.inbox, f"{stamp:020}-{token()}.json")
-    write_whole(path, json.dumps({"format": FORMAT, **order}, default=str).encode(), durable=True)
+    path = os.path.join(folder.inbox, f"{stamp:020}-{token()}{_SUFFIX}")
+    write_whole(path, json.dumps(order, default=str).encode(), durable=True)
     return path
 
 
+def pending(folder: Folder) -> list[str]:
+    return [os.path.join(folder.inbox, name) for name in names_in(folder.inbox) if name.endswith(_SUFFIX)]
+
+
 def read(path: str) -> Order:
-    """Raises ValueError for a file that is no order of ours."""
     with open(path, "rb") as file:
-        order = json.load(file)
-    if not isinstance(order, dict) or order.get("format") != FORMAT:
-        raise ValueError("it is not an order of a format that this Stork knows")
+        order: Order = json.load(file)
     return order
+
+
+def set_aside(path: str) -> None:
+    """For an order that cannot be carried out, and would otherwise stop every scheduler in turn."""
+    os.rename(path, f"{path}.refused")
 
 
 def is_pending(path: str) -> bool:

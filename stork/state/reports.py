@@ -126,7 +126,10 @@ def status_of(row: Row, live: Live) -> Status:
         fields.update(bytes_done=max(done, row["bytes_done"]), bytes_total=max(total, row["bytes_total"]))
     elif row["state"] in ("queued", "removing"):
         if row["hold"]:
-            fields.update(error=row["hold"], next_try=max(row["hold_ends"] or 0, row["next_try"] or 0) or None)
+            cause = f"{fields['error']}; " if row["state"] == "removing" else ""
+            fields.update(
+                error=cause + row["hold"], next_try=max(row["hold_ends"] or 0, row["next_try"] or 0) or None
+            )
         if row["state"] == "queued" and (row["hold"] or row["next_try"]):
             fields["state"] = "waiting"
     return Status(**fields)
