@@ -16,6 +16,7 @@ _DRIVERS = {
     "sftp": "sftp.SftpDriver",
     "s3": "s3.S3Driver",
 }
+SCHEMES = tuple(_DRIVERS)
 
 
 def new_driver(url: Url, site: Site) -> Driver:

@@ -7,6 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from dagman.language.site import Site
@@ -113,6 +114,14 @@ class Driver(ABC):
     def expect_silence(self, size: int) -> None:
         """Tell the watchdog that a disk is about to work through `size` bytes; 0 when it has."""
         self.silent_until = time.monotonic() + size / _SLOWEST_DISK
+
+    def then_silence(self, chunks: Chunks) -> Chunks:
+        """The same chunks, for a server that may copy or sync them all before it answers."""
+        size = 0
+        for chunk in chunks:
+            size += len(chunk)
+            yield chunk
+        self.expect_silence(size)
 
     def explain(self, error: Exception) -> TransferError | None:
         """Class a library's error by its remedy. None means a fault of ours, which is passed on."""
@@ -253,6 +262,16 @@ def digest_of(chunks: Chunks, algorithm: str) -> str:
     for chunk in chunks:
         digest.update(chunk)
     return digest.hexdigest()
+
+
+@lru_cache(maxsize=256)  # the files of a folder often share their second
+def seconds_of(date: str) -> float | None:
+    """The time that a date in an HTTP header stands for."""
+    from email.utils import mktime_tz, parsedate_tz
+
+    with suppress(ValueError, OverflowError):
+        return mktime_tz(parts) if (parts := parsedate_tz(date)) else None
+    return None
 
 
 def reason_of(error: Exception) -> str:

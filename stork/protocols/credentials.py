@@ -1,0 +1,90 @@
+"""Passwords, tokens and trusted certificates, from where users keep them."""
+
+import netrc
+import os
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from dagman.language.site import FILE_NAME, Site
+from dagman.problems import nearest
+from stork.errors import PermanentError
+from stork.protocols.driver import reason_of
+from stork.urls import Url
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+
+class WebSettings(NamedTuple):
+    """The `[http]` table of `dagman.toml`."""
+
+    ca_file: str | None
+    token_files: dict[str, str]  # by host, or host:port
+
+    @staticmethod
+    def of(site: Site) -> "WebSettings":
+        table = site.get("http", {})
+        if not isinstance(table, dict):
+            raise PermanentError(f"http in {FILE_NAME} must be a table. Start it with the line [http].")
+        for name in table.keys() - set(WebSettings._fields):
+            guess = nearest(name, WebSettings._fields) or " or ".join(WebSettings._fields)
+            raise PermanentError(f"[http] in {FILE_NAME} has no setting {name}. Did you mean {guess}?")
+        ca_file, token_files = table.get("ca_file"), table.get("token_files", {})
+        if not isinstance(ca_file, str | None):
+            raise PermanentError(f"ca_file under [http] in {FILE_NAME} must be a path in quotes")
+        if not isinstance(token_files, dict) or not all(isinstance(one, str) for one in token_files.values()):
+            raise PermanentError(
+                f'token_files under [http] in {FILE_NAME} must be like {{ "data.example.org" = "~/token" }}'
+            )
+        return WebSettings(ca_file, {host.lower(): path for host, path in token_files.items()})
+
+
+def login_for(url: Url, any_host: bool = True) -> tuple[str, str] | None:
+    """The user and password in the URL, or else in `.netrc`, whose `default` counts only if `any_host`."""
+    if url.password is not None:
+        return url.user, url.password
+    path = os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")
+    try:
+        hosts = {host.lower(): entry for host, entry in netrc.netrc(path).hosts.items()}
+    except FileNotFoundError:
+        hosts = {}
+    except netrc.NetrcParseError as error:
+        # Its own message quotes the word at fault, which may be a password.
+        raise PermanentError(f"cannot understand {path}, near line {error.lineno}") from None
+    except OSError as error:
+        raise PermanentError(f"cannot read {path}: {reason_of(error)}") from None
+    entry = hosts.get(url.host.lower()) or (hosts.get("default") if any_host else None)
+    if entry and url.user in ("", entry[0]):
+        return entry[0], entry[2] or ""
+    return (url.user, "") if url.user else None
+
+
+def read_token(path: str) -> str:
+    """Read for each request, since an agent may renew it every few minutes."""
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig", errors="replace") as file:
+            token = file.read(1 << 16).strip()
+    except OSError as error:
+        raise PermanentError(f"cannot read the token file {path}: {reason_of(error)}") from None
+    if not (token and token.isascii() and token.isprintable()):
+        raise PermanentError(f"the token file {path} must hold one line: the token")
+    return token
+
+
+def tls_context(ca_file: str | None) -> "SSLContext":
+    """It trusts the system's authorities, and those in the file or folder `ca_file`."""
+    return _tls_context(ca_file, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+
+@lru_cache(maxsize=8)
+def _tls_context(ca_file: str | None, *_read_by_openssl: str | None) -> "SSLContext":
+    import ssl
+
+    context = ssl.create_default_context()
+    if ca_file:
+        path = os.path.expanduser(ca_file)
+        try:
+            context.load_verify_locations(*((None, path) if os.path.isdir(path) else (path,)))
+        except OSError as error:
+            raise PermanentError(f"cannot use the certificates in {path}: {reason_of(error)}") from None
+    return context
