@@ -64,12 +64,17 @@ def has_listener(path: str, *, ring: bool = False) -> bool:
 
 
 def anyone_listens(folder: str) -> bool:
-    return any(has_listener(os.path.join(folder, name)) for name in names_in(folder))
+    return any(has_listener(os.path.join(folder, name)) for name in _bells_in(folder))
 
 
 def ring_all(folder: str) -> None:
     """Wake everyone who listens here. Bells that this machine's dead left behind go."""
-    for name in names_in(folder):
+    for name in _bells_in(folder):
         path = os.path.join(folder, name)
         if not has_listener(path, ring=True) and name.endswith(f"@{this_host()}"):
             discard(path)
+
+
+def _bells_in(folder: str) -> list[str]:
+    """Leases lie beside them, and ringing one would write into it."""
+    return [name for name in names_in(folder) if "@" in name]
