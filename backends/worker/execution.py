@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, Sequence
 from . import containers, processes, program
 from .containers import Command, Container
 from .loop import GIVE_UP
-from .scratch import Scratch, Tail, end_of_file, last_lines, remove_tree
+from .scratch import Scratch, Tail, end_of_file, last_lines
 from .task import (
     BAD_CONTAINER,
     CANNOT_START,
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .transfer import Sandbox
 
 _RETRY_SECONDS = 1.0
+_MARK = processes.MARK.encode()
 _MAXRSS_PER_KIB = 1 if processes.LINUX else 1024
 
 
@@ -38,6 +39,7 @@ class Execution:
     # Most jobs never change these, and setting them for each would cost time.
     pid = 0  # of the program, while it runs
     peak_memory_kib = 0
+    is_metered = False
     scratch: Scratch | None = None
     tail: Tail | None = None
     _helper = 0  # the process that moves its files, while there is one
@@ -139,7 +141,8 @@ class Execution:
         words, environment = self._command([*interpreter, self._executable, *self.task.arguments], folder)
         if not self._streams[2]:
             self.tail = self.tail or runner.lend_tail()
-        streams = program.open_streams(*self._streams, self._appending or not self.scratch)
+        appending = self._appending or not self.scratch
+        streams = program.open_streams(*self._streams, appending) if any(self._streams) else {}
         try:
             runner.begin(self.task.tag, self._container.runtime if self._container else None)
             self.pid = program.spawn(
@@ -160,6 +163,7 @@ class Execution:
         if shape.report_usage or (
             shape.memory_mib and (shape.enforce_memory or runner.config.enforce_memory)
         ):
+            self.is_metered = True
             runner.meter.add(self)
 
     def _command(self, words: list[str], folder: str) -> tuple[list[str], dict[bytes, bytes]]:
@@ -178,7 +182,7 @@ class Execution:
         if not scratch.prepared or scratch.prepared[0] is not shape:
             scratch.prepared = shape, program.encoded(program.environment_of(shape, scratch.path))
         environment = scratch.prepared[1]
-        environment[processes.MARK.encode()] = self.mark.encode()
+        environment[_MARK] = self.mark.encode()
         return words, environment
 
     def _spawn_failed(self, error: OSError, forgiven: bool) -> None:
@@ -203,7 +207,10 @@ class Execution:
             self._run_limit.cancel()
         if self.scratch or self._verdict:
             self._runner.kill_leftovers(pid, self.mark, thoroughly=bool(self._verdict))
-        self._attempt(self._wind_up)
+        if code or self._sandbox or self._shape.checkpoint_exit_code is not None:
+            self._attempt(self._wind_up)
+        else:
+            self._conclude()
 
     # After the program
 
@@ -267,9 +274,8 @@ class Execution:
         else:
             report = ["interrupted", now, tag, *verdict]
         self._runner.finish(self, report)
-        checkpoints = self.task.checkpoints
-        if checkpoints and verdict is None:
-            self._runner.tidy(lambda: remove_tree(checkpoints))
+        if self.task.checkpoints and verdict is None:
+            self._runner.discard(self.task.checkpoints)
 
     def _missing_outputs(self) -> str:
         missing = []

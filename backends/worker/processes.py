@@ -111,10 +111,8 @@ class Families:
 
 def send(pid: int, number: int) -> None:
     """Signal a process, or with a negative id a group, if it is still there."""
-    try:  # noqa: SIM105 - this runs for every job, and `suppress` costs more than the call
+    with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
-    except (ProcessLookupError, PermissionError):
-        pass
 
 
 def kill_families(roots: Callable[[list[Process]], Collection[int]], patience: float = 0) -> None:
@@ -143,11 +141,12 @@ class Orphans:
             if LINUX:
                 import ctypes
 
-                self._children = os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
-                ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+                if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0:
+                    self._children = os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
 
-    def of(self, group: int, mark: str, own: Collection[int]) -> list[int]:
-        """Those that a job left, given the children that this process started itself."""
+    def of(self, group: int, mark: str, own: Collection[int]) -> list[int] | None:
+        """Those that a job left, given the children that this process started itself. None if it is certain
+        that nothing of the job remains."""
         if self._children is None:
             return []
         listed = part = os.pread(self._children, 1 << 16, 0)
@@ -155,7 +154,7 @@ class Orphans:
             part = os.pread(self._children, 1 << 16, len(listed))
             listed += part
         if listed.count(b" ") == len(own):
-            return []
+            return None
         strangers = (pid for pid in map(int, listed.split()) if pid not in own)
         return [pid for pid in strangers if _status(str(pid))[2:3] == [b"%d" % group] or mark_of(pid) == mark]
 

@@ -7,7 +7,6 @@ import resource
 import signal
 import time
 from contextlib import suppress
-from typing import Callable
 
 from . import processes
 from .execution import Execution
@@ -58,7 +57,8 @@ class Runner:
         self.note(["helper", time.time(), tag, pid])
 
     def finish(self, execution: Execution, report: Report) -> None:
-        self.meter.discard(execution)
+        if execution.is_metered:
+            self.meter.discard(execution)
         if execution.scratch:
             self._returned.append(execution.scratch)
         if execution.tail and execution.scratch:
@@ -69,12 +69,15 @@ class Runner:
         self.concluded(execution, report)
 
     def lend_scratch(self) -> Scratch:
-        self.check_scratches()
+        if self._returned:
+            self.check_scratches()
         while self._clean:
             scratch = self._clean.pop()
-            if scratch.is_fresh():
+            if time.time() < scratch.fresh_until:
                 return scratch
-            scratch.remove()
+            scratch.close()
+            remove_tree(scratch.path)
+        self._allow_descriptors()
         try:
             if not (self._scratch_root and os.path.isdir(self._scratch_root)):
                 base = os.path.realpath(scratch_base(self.config.scratch))
@@ -97,35 +100,44 @@ class Runner:
             if scratch.is_clean():
                 self._clean.append(scratch)
             else:
-                self.tidy(scratch.remove)
+                scratch.close()
+                self.discard(scratch.path)
 
     def lend_tail(self) -> Tail:
         if self._tails:
             return self._tails.pop()
+        self._allow_descriptors()
+        return Tail(self.loop)
+
+    def _allow_descriptors(self) -> None:
+        """Raise the limit on open files, but only when needed, because jobs inherit it."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 < soft < 3 * len(self.loop.children) + 64:  # only when needed, because jobs inherit the limit
+        if 0 < soft < 4 * len(self.loop.children) + 64:
             with suppress(ValueError, OSError):
                 resource.setrlimit(
                     resource.RLIMIT_NOFILE, (min(4 * soft, hard) if hard > 0 else 4 * soft, hard)
                 )
-        return Tail(self.loop)
 
     def kill_leftovers(self, group: int, mark: str, thoroughly: bool) -> None:
         roots = self._orphans.of(group, mark, self.loop.children)
+        if roots is None:
+            return
         if roots:
             with suppress(OSError):  # out of descriptors
                 processes.kill_families(lambda _: [group, *roots], patience=0.1 if thoroughly else 0)
         processes.send(-group, signal.SIGKILL)
 
-    def tidy(self, work: Callable[[], None]) -> None:
+    def discard(self, folder: str) -> None:
         try:
-            self.loop.aside(work)
+            self.loop.aside(lambda: remove_tree(folder))
         except OSError:
-            work()
+            remove_tree(folder)
 
     def clean_up(self) -> None:
         while self.loop.children:
             self.loop.turn()
+        for scratch in (*self._clean, *self._returned):
+            scratch.close()
         if self._scratch_root:
             remove_tree(self._scratch_root)
 

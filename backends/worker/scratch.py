@@ -5,55 +5,79 @@ Making these anew would double the cost of a short job, so one that is left clea
 
 from __future__ import annotations
 
+import io
 import os
 import stat
 import time
 from contextlib import suppress
 
-from .loop import Loop, read_available
+from .loop import Loop
 
 JOB_AD = ".job.ad"
 MACHINE_AD = ".machine.ad"
 _TAIL_BYTES = 4096
 _TAIL_LINES = 20
+_PIPE_BYTES = 1 << 16
 _FRESH_SECONDS = 600
+_BACKDATE_SECONDS = 60  # far more than a tick of any file system's clock
 
 
 class Scratch:
+    """The folder is given an old date, so that one `stat` tells whether a job has added or removed anything.
+    The ads are read-only, and the job ad is rewritten through a descriptor that stays open."""
+
     def __init__(self, path: str) -> None:
         os.mkdir(path, 0o700)
         self.path = path
         self.prepared: tuple[object, dict[bytes, bytes]] | None = None  # the last shape, and its environment
-        self._job_ad_path = f"{path}/{JOB_AD}"
-        self._machine_ad_path = f"{path}/{MACHINE_AD}"
+        self.fresh_until = 0.0  # sites clear out temporary files that lie idle
+        self._job_ad = _create(f"{path}/{JOB_AD}")
         self._machine_ad: str | None = None
-        self._found_clean_at = 0.0
+        self._untouched: tuple[int, int] | None = None
+        self._inodes: dict[str, int] = {}
 
     def write_ads(self, job_ad: str, machine_ad: str) -> None:
-        try:
-            _overwrite(self._job_ad_path, job_ad)
-        except PermissionError:  # the last job changed its mode
-            os.unlink(self._job_ad_path)
-            _overwrite(self._job_ad_path, job_ad)
+        _overwrite(self._job_ad, job_ad)
         if machine_ad != self._machine_ad:
-            _overwrite(self._machine_ad_path, machine_ad)
+            self._machine_ad = None
+            with suppress(FileNotFoundError):
+                os.unlink(f"{self.path}/{MACHINE_AD}")
+            descriptor = _create(f"{self.path}/{MACHINE_AD}")
+            try:
+                _overwrite(descriptor, machine_ad)
+            finally:
+                os.close(descriptor)
+            self._inodes = self._listing()
+            self._backdate()
             self._machine_ad = machine_ad
 
-    def is_fresh(self) -> bool:
-        """Whether it was seen lately. Sites clear out temporary files that lie idle."""
-        return time.time() - self._found_clean_at < _FRESH_SECONDS
-
-    def remove(self) -> None:
-        remove_tree(self.path)
-
     def is_clean(self) -> bool:
-        self._found_clean_at = time.time()
+        self.fresh_until = time.time() + _FRESH_SECONDS
         try:
-            with os.scandir(self.path) as entries:
-                found = {entry.name: entry.is_file(follow_symlinks=False) for entry in entries}
-            return found == {JOB_AD: True, MACHINE_AD: True}
+            status = os.stat(self.path)
+            if (status.st_mtime_ns, status.st_mode) == self._untouched:
+                return True
+            if self._listing() != self._inodes:
+                return False
+            self._machine_ad = None  # it may have been replaced by a file with the same inode
+            os.chmod(self.path, 0o700)
         except OSError:
             return False
+        return True
+
+    def close(self) -> None:
+        """Before the folder is removed: on NFS, an open file would keep it."""
+        os.close(self._job_ad)
+
+    def _listing(self) -> dict[str, int]:
+        with os.scandir(self.path) as entries:
+            return {entry.name: entry.inode() if entry.is_file() else 0 for entry in entries}
+
+    def _backdate(self) -> None:
+        earlier = time.time() - _BACKDATE_SECONDS
+        os.utime(self.path, (earlier, earlier))
+        status = os.stat(self.path)
+        self._untouched = status.st_mtime_ns, status.st_mode
 
 
 class Tail:
@@ -61,39 +85,36 @@ class Tail:
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._reading, self.writing = os.pipe()
+        reading, self.writing = os.pipe()
+        os.set_blocking(reading, False)
+        self._pipe = io.FileIO(reading)
         self._kept = b""
-        os.set_blocking(self._reading, False)
-        loop.watch(self._reading, self._read)
+        loop.watch(reading, self._read)
 
     def peek(self) -> bytes:
         self._read()
         return self._kept
 
     def clear(self) -> None:
-        self._read()
+        self._pipe.read(_PIPE_BYTES)
         self._kept = b""
 
     def close(self) -> None:
         """Close it, in a way that does not hurt a script's background children, which may write on."""
-        reading, self._reading = self._reading, -1
+        reading = self._pipe.fileno()
         self._loop.unwatch(reading)
         os.close(self.writing)
-        try:
-            os.read(reading, 1 << 16)
-            still_written = bool(os.read(reading, 1))
-        except BlockingIOError:
-            still_written = True
-        if still_written:
+        self.clear()
+        if self._pipe.read(1) != b"":  # someone still holds the other end
             os.set_blocking(reading, True)
             with suppress(OSError):
                 actions = [(os.POSIX_SPAWN_DUP2, reading, 0), (os.POSIX_SPAWN_DUP2, 1, 2)]
                 os.posix_spawnp("cat", ["cat"], {}, file_actions=actions)
-        os.close(reading)
+        self._pipe.close()
 
     def _read(self) -> None:
-        if self._reading >= 0:
-            self._kept = (self._kept + read_available(self._reading))[-_TAIL_BYTES:]
+        if not self._pipe.closed:
+            self._kept = (self._kept + (self._pipe.read(_PIPE_BYTES) or b""))[-_TAIL_BYTES:]
 
 
 def end_of_file(path: str) -> bytes:
@@ -126,15 +147,15 @@ def remove_tree(path: str) -> None:
             os.rmdir(folder)
 
 
-def _overwrite(path: str, text: str) -> None:
-    # Not O_TRUNC: ext4 flushes a file that was emptied and written again.
-    data = text.encode(errors="surrogateescape")
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
-    try:
-        written = os.write(descriptor, data)
-        while written < len(data):
-            written += os.write(descriptor, data[written:])
-        if os.lseek(descriptor, 0, os.SEEK_END) != written:
-            os.ftruncate(descriptor, written)
-    finally:
-        os.close(descriptor)
+def _create(path: str) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444)
+
+
+def _overwrite(descriptor: int, text: str) -> None:
+    # Emptying it first would be slow: ext4 flushes a file that was emptied and written again.
+    data = text.encode("utf-8", "surrogateescape")
+    written = os.pwrite(descriptor, data, 0)
+    while written < len(data):
+        written += os.pwrite(descriptor, data[written:], written)
+    if os.lseek(descriptor, 0, os.SEEK_END) != written:
+        os.ftruncate(descriptor, written)

@@ -89,11 +89,14 @@ class Task(NamedTuple):
     checkpoints: str | None = None  # the folder that keeps this job's checkpoint between launches
 
 
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# What `json.dumps` builds anew at each call, which takes longer than encoding a report does.
+_encode = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, None, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
+)
 
 
 def line(message: Sequence[Any]) -> bytes:
-    return (_encode(message) + "\n").encode()
+    return ("".join(_encode(message, 0)) + "\n").encode()
 
 
 class Lines:
