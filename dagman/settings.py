@@ -30,7 +30,11 @@ class Settings(NamedTuple):
     max_rescue_number: int = 100
     reset_retries_upon_rescue: bool = True
     strictness: int = 1  # DAGMAN_USE_STRICT
-    report_metrics: bool = True
+    failure_tolerance: int = 0  # how many of a node's jobs may fail, where it has no TOLERANCE line
+    prohibit_multi_jobs: bool = False
+    suppress_job_logs: bool = False
+    record_retry: bool = False  # whether job ads have DAGManNodeRetry
+    config: str | None = None  # the file that these were read from
 
 
 class Options(NamedTuple):

@@ -51,8 +51,6 @@ def request_from(
         raise
     if not request.options.files:
         raise typer.BadParameter("name a DAG file.")
-    for warning in request.warnings:
-        print(warning, file=sys.stderr)
     options = request.options._replace(
         overrides={**request.options.overrides, **_given(overrides)},
         backend_settings={"local": _given({"cpus": cpus, "memory": memory})},

@@ -36,6 +36,14 @@ class Withdraw(NamedTuple):
     tag: str
 
 
+class Steer(NamedTuple):
+    """Hold or release a launch at a backend that applies policy."""
+
+    backend: str
+    tag: str
+    hold: bool
+
+
 class Close(NamedTuple):
     """Write the rescue file if `rescue` says so, then answer with `DagClosed`."""
 
@@ -45,4 +53,4 @@ class Close(NamedTuple):
     rescue: bool
 
 
-Action = Fact | Submit | Describe | Cancel | Withdraw | Close
+Action = Fact | Submit | Describe | Cancel | Withdraw | Steer | Close

@@ -62,7 +62,7 @@ class Cluster:
     def failed(self) -> bool:
         tolerance = self.dag.specs[self.node].tolerance
         if tolerance is None:
-            return self.failures > 0
+            return self.failures > self.dag.settings.failure_tolerance
         return self.failures > (
             len(self.jobs) * tolerance.amount // 100 if tolerance.percent else tolerance.amount
         )
@@ -89,6 +89,7 @@ class JobState:
     progress: Progress | None = None
     peak_memory_kib = 0
     memory_mib = 0  # replaces its request, after a memory kill
+    outdated = False  # its description was edited after its live launch was made
 
     # Errands that are owed, and cleared when they are handed out.
     cancel_owed = withdraw_owed = release_owed = False

@@ -6,6 +6,7 @@ Nothing is decided here. A node that needs a decision is put in a queue, and `pl
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 from dagman.backend import JOB_REMOVED, Ended, Interrupted, Refused, Stopped
 from dagman.engine.actions import Cancel
@@ -57,19 +58,18 @@ class DagState:
         self.settings = settings
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
-        self.path: str = (
-            f"{parent.path}{opened.node}/" if parent else ""
-        )  # what its nodes' names follow, for people
+        # What its nodes' names follow, for people.
+        self.path: str = f"{parent.path}{opened.node}/" if parent else ""
         self.specs: Sequence[NodeSpec] = graph.specs
         self.jobs = jobs
         self.agenda = agenda
         self._work_behind = work_behind
 
         self.throttles = {name: Throttle(name, limit) for name, limit in dag.category_limits.items()}
-        self.services: list[int] = []
-        self.final: int | None = None
-        self.provisioner: int | None = None
-        throttle_of = self._survey_nodes()
+        self.services = graph.with_role(Role.SERVICE)
+        self.final = next(iter(graph.with_role(Role.FINAL)), None)
+        self.provisioner = next(iter(graph.with_role(Role.PROVISIONER)), None)
+        throttle_of = self._assign_throttles()
         self.nodes = NodeTable(graph, throttle_of)
         self.attempts: dict[int, Attempt] = {}
         self.retries_used: dict[int, int] = {}
@@ -82,9 +82,7 @@ class DagState:
         self.next_start = 0.0  # under a limit on starts per second
 
         self.stop: DagStopping | None = None
-        self.stop_owed: DagStopping | None = (
-            None  # an abort, or its parent's stop; the time is filled in later
-        )
+        self.stop_owed: DagStopping | None = None  # an abort, or its parent's stop, as yet without a time
         self.halted = self.winding_up = self.provisioned = False
         self.max_jobs = settings.max_jobs
         self.held_nodes: set[int] = set()
@@ -179,9 +177,8 @@ class DagState:
         attempt = self._begin_part(node, SUBMITTED)
         attempt.number = self.retries_used.get(node, 0) + 1
         if not fact.bad_dag:
-            self.retries_used[node] = self.specs[
-                node
-            ].retries  # as under DAGMan: no retry, and $RETRY says so
+            # As under DAGMan there is no retry, and $RETRY says so.
+            self.retries_used[node] = self.specs[node].retries
         attempt.end_part(1 if fact.bad_dag else NOT_SUBMITTED, fact.reason)
         self._job_part_ended(node, attempt)
 
@@ -321,7 +318,7 @@ class DagState:
             self.stop_owed = DagStopping(0, self.id, how, reason, code)
             self.agenda.dags[self] = None
 
-    def respecify(self, nodes: Iterable[int], **changes: int) -> None:
+    def respecify(self, nodes: Iterable[int], **changes: Any) -> None:
         if self.specs is self.graph.specs:
             self.specs = list(self.specs)
         assert isinstance(self.specs, list)
@@ -329,7 +326,7 @@ class DagState:
         for node in nodes:
             spec = self.specs[node]
             if spec not in changed:
-                changed[spec] = spec._replace(**changes)  # type: ignore[arg-type]
+                changed[spec] = spec._replace(**changes)
             self.specs[node] = changed[spec]
 
     def all_failures(self) -> Iterable[tuple[str, NodeFailed]]:
@@ -339,26 +336,17 @@ class DagState:
 
     # The way of a node
 
-    def _survey_nodes(self) -> list[Throttle | None] | None:
-        throttle_of: list[Throttle | None] | None = None
-        for node, spec in enumerate(self.specs):
-            if (name := spec.category) is not None:
-                throttle_of = throttle_of or [None] * len(self.specs)
-                throttle_of[node] = self.throttles.get(name) or self.throttles.setdefault(
-                    name, Throttle(name, None)
-                )
-            if spec.role is Role.SERVICE:
-                self.services.append(node)
-            elif spec.role is Role.FINAL:
-                self.final = node
-            elif spec.role is Role.PROVISIONER:
-                self.provisioner = node
-        return throttle_of
+    def _assign_throttles(self) -> list[Throttle | None] | None:
+        categories = {self.specs[node].category for node in self.graph.samples} - {None}
+        for name in filter(None, categories - self.throttles.keys()):
+            self.throttles[name] = Throttle(name, None)
+        return [self.throttles.get(spec.category or "") for spec in self.specs] if categories else None
 
     def _take_up_earlier_work(self) -> None:
         index = self.graph.index
-        done = {node for node, spec in enumerate(self.specs) if spec.done}
-        done.update(index[name] for name in self.opened.done if name in index)
+        done = {index[name] for name in self.opened.done if name in index}
+        if any(self.specs[node].done for node in self.graph.samples):
+            done.update(node for node, spec in enumerate(self.specs) if spec.done)
         for node in done:
             self.nodes.succeed(node)
         self.done_at_start = len(done)
@@ -381,7 +369,8 @@ class DagState:
                 self._enter(node, PRE if self.specs[node].pre else READY)
 
     def _enter(self, node: int, state: int, not_before: float = 0, *, first: bool = False) -> None:
-        if (self.attempts and (attempt := self.attempts.get(node)) and attempt.called_off) or (self.stop and self.stops(node) and state != POST):
+        attempt = self.attempts.get(node)
+        if (attempt and attempt.called_off) or (self.stop and self.stops(node) and state != POST):
             self._abandon(node)
         else:
             self.nodes.move(node, state)

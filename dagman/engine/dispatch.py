@@ -10,10 +10,13 @@ from dagman.engine.actions import Action, Cancel, Describe, Withdraw
 from dagman.engine.agenda import Agenda
 from dagman.engine.cluster import HELD, HELD_BY_USER, IDLE, Cluster, JobState, Venue
 from dagman.engine.facts import JobFact, JobHeld, JobReleased, JobRemoved, JobRequeued, Launched
+from dagman.graph.model import Graph
 from dagman.job import Job
+from dagman.language.classad import literal
 
 MAX_LOSSES = 5
 _NO_HOLD_CODE = 0
+_MOST_PARENTS_NAMED = 200
 _CHECK_SECONDS = (1.0, 60.0)  # the least and most between two checks of periodic expressions
 
 
@@ -96,9 +99,21 @@ def launch_of(job: JobState) -> Launch:
     if job.cluster.descriptions is None:
         return job.as_launch(job.tag, Job("", (), job.cluster.dag.dag.folder))
     launch = job.as_launch(job.tag, job.description)
-    if job.starts or job.holds:
-        launch.history = policy.history_text(job)
+    history = policy.history_text(job) if job.starts or job.holds else {}
+    history["DAGParentNodeNames"] = literal(_parent_names(job.cluster.dag.graph, job.cluster.node))
+    launch.history = history
     return launch
+
+
+def _parent_names(graph: Graph, node: int) -> str:
+    """Like DAGMan we leave out a long list, which would make a line of m parents and n children cost m times n."""
+    if not 0 < graph.parent_counts[node] <= _MOST_PARENTS_NAMED:
+        return ""
+    if graph.junctions:
+        junctions = (vertex for vertex in graph.predecessors(node) if vertex >= len(graph.names))
+        if sum(graph.parent_counts[vertex] for vertex in junctions) > _MOST_PARENTS_NAMED:
+            return ""
+    return ",".join([graph.names[parent] for parent in graph.parents(node)])
 
 
 def _may_launch(job: JobState) -> bool:

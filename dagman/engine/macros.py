@@ -75,9 +75,8 @@ def submit_macro(dag: "DagState", node: int, name: str) -> str | None:
 
 def check_script_macros(graph: Graph, *, strict: bool) -> Iterator[Problem]:
     """DAGMan dies on these when the script's turn comes. We know before anything runs."""
-    first_node = dict(zip(map(id, reversed(graph.specs)), range(len(graph.specs) - 1, -1, -1), strict=True))
     seen: set[tuple[str, str]] = set()
-    for node in sorted(first_node.values()):
+    for node in graph.samples:
         spec = graph.specs[node]
         for kind, script in (("PRE", spec.pre), ("POST", spec.post), ("HOLD", spec.hold)):
             known = _ANY_SCRIPT.keys() if kind == "PRE" else _ANY_SCRIPT.keys() | _AFTER_THE_JOB.keys()

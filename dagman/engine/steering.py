@@ -76,6 +76,7 @@ def _edit(dag: DagState, nodes: list[int], fact: NodesEdited) -> None:
                 if not job.finished:
                     job.static_ad, job.refusal, job.queued = None, "", False
                     job.memory_mib = 0 if "request_memory" in commands else job.memory_mib
+                    job.outdated = job.tag is not None
                     dag.jobs.recall(job)
                     if job.status != HELD:
                         dag.jobs.stuck.pop(job, None)

@@ -16,6 +16,7 @@ from dagman.run.describing import Describer
 from dagman.run.folder import RunFolder, shown
 from dagman.run.loading import Loaded, Loader, node_folder
 from dagman.run.replay import load_into
+from dagman.settings import Options
 
 NODES_IN_FULL = 5000  # past these, each submit file is tried with one node's VARS
 _JOBS_PER_NODE = 20
@@ -29,8 +30,9 @@ class Checked(NamedTuple):
     sampled: bool = False
 
 
-def check_dag(loader: Loader) -> Checked:
+def check_dag(options: Options, folder: str) -> Checked:
     try:
+        loader = Loader(options, folder)
         loaded = loader.root()
         checker = _Checker(loader)
     except InvalidInput as error:
@@ -99,12 +101,10 @@ class _Checker:
         """Yields its sub-DAG, if it has one that is new to us."""
         spec, source, folder = dag.specs[node], dag.graph.sources[node], node_folder(dag, node)
         for script in filter(None, (spec.pre, spec.post, spec.hold)):
-            path = os.path.join(folder, script.program)
-            if self._is_there(dag, node, "script", path) and not os.access(path, os.X_OK):
-                hint = f"Run: chmod +x {shown(path)}"
-                self._note(
-                    Problem(f"the script {shown(path)} is not executable", dag.graph.place(node), hint)
-                )
+            program = os.path.join(folder, script.program)
+            if self._is_there(dag, node, "script", program) and not os.access(program, os.X_OK):
+                message = f"the script {shown(program)} is not executable"
+                self._note(Problem(message, dag.graph.place(node), f"Run: chmod +x {shown(program)}"))
         path = os.path.join(folder, source) if isinstance(source, str) else None
         if spec.noop or (path and not self._is_there(dag, node, "file", path)):
             return

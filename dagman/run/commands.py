@@ -18,7 +18,7 @@ from dagman.run.selection import Chosen, select, with_descendants, with_inner_no
 
 Outcome = tuple[list[Fact], Reply]
 
-_STOPS: dict[str, tuple[StopKind, str]] = {
+STOPS: dict[str, tuple[StopKind, str]] = {
     "drain": (
         "drained",
         "Nothing new starts. The run ends, with a rescue file, when what has begun is over.",
@@ -36,7 +36,7 @@ def interpret(
     try:
         match command.verb:
             case "stop" | "drain" | "kill":
-                how, message = _STOPS[command.verb]
+                how, message = STOPS[command.verb]
                 return [facts.DagStopping(now, engine.root.id, how, "stopped by dag stop")], Reply(message)
             case "pause":
                 return [facts.Paused(now, True)], Reply('Paused: nothing new starts until "dag resume".')

@@ -49,6 +49,9 @@ class Describer:
             raise InvalidInput(
                 Problem("its queue line gives no job", place, "Use NOOP for a node that runs nothing.")
             )
+        if len(jobs) > 1 and dag.settings.prohibit_multi_jobs:
+            message = f"it gives {len(jobs)} jobs, and DAGMAN_PROHIBIT_MULTI_JOBS allows a node only one"
+            raise InvalidInput(Problem(message, dag.graph.place(node), "Give each job a node of its own."))
         return jobs
 
     def script(self, run: ScriptRun, tag: str) -> Launch:
@@ -71,6 +74,10 @@ class Describer:
         for name, value, append in dag.graph.variables(node):
             side = after if (dag.settings.append_vars if append is None else append) else before
             side[macro_key(name)] = value
+        if dag.settings.suppress_job_logs:
+            after["log"] = ""
+        if dag.settings.record_retry:
+            after["my.DAGManNodeRetry"] = str(dag.retries_used.get(node, 0))
         if dag.edits:
             after.update(dag.edits.get(node, NOTHING))
         return before, after

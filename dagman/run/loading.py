@@ -7,8 +7,9 @@ from typing import NamedTuple
 from dagman.engine.dag import DagState
 from dagman.engine.macros import check_script_macros
 from dagman.graph.model import Dag
-from dagman.language.config import manager_environment, resolve_settings
+from dagman.language.config import resolve_settings
 from dagman.language.dag import read_dag
+from dagman.language.environment import manager_environment
 from dagman.language.site import Site, read_site
 from dagman.problems import InvalidInput, Place, Problem
 from dagman.settings import Options, Settings
@@ -33,8 +34,8 @@ class Loader:
 
     def root(self) -> Loaded:
         dag = read_dag(self.options.files, self.folder, use_dag_dir=self.options.use_dag_dir)
-        settings = resolve_settings(dag.config, self.options, self.site, os.environ)
-        return self._finish(dag, settings, manager_environment(dag, self.options, os.environ))
+        settings = resolve_settings(dag, self.options, self.site, os.environ)
+        return self._finish(dag, settings, manager_environment(dag, self.options, os.environ, {}))
 
     def inner(self, parent: DagState, node: int) -> Loaded:
         if parent.depth >= MAX_SUBDAG_DEPTH:
@@ -43,10 +44,11 @@ class Loader:
         file = parent.graph.sources[node]
         assert isinstance(file, str)
         dag = read_dag([file], node_folder(parent, node), use_dag_dir=self.options.use_dag_dir)
-        environ = self.environments[parent.id]
-        settings = resolve_settings(dag.config, self.options, self.site, os.environ, parent=parent.settings)
+        settings = resolve_settings(dag, self.options, self.site, os.environ, parent=parent.settings)
         settings = settings._replace(priority=parent.priority(node))
-        return self._finish(dag, settings, manager_environment(dag, self.options, environ))
+        return self._finish(
+            dag, settings, manager_environment(dag, self.options, os.environ, self.environments[parent.id])
+        )
 
     def _finish(self, dag: Dag, settings: Settings, environment: Mapping[str, str]) -> Loaded:
         problems = list(check_script_macros(dag.graph, strict=settings.strictness > 0))

@@ -9,6 +9,7 @@ from dagman.problems import DagmanError
 
 T = TypeVar("T")
 _RETRY_SECONDS = 0.5
+_NEXT_STEP = 'Nothing is lost: jobs run on, and the same "dag submit" takes them up once that is mended.'
 
 
 class Patience:
@@ -27,8 +28,7 @@ class Patience:
             except OSError as error:
                 cause = f"Cannot write {error.filename or 'the journal'}: {error.strerror}."
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT) or self._is_interrupted():
-                    next_step = 'Nothing is lost: jobs run on, and the same "dag submit" takes them up once that is mended.'
-                    raise DagmanError(f"error: {cause} {next_step}") from error
+                    raise DagmanError(f"error: {cause} {_NEXT_STEP}") from error
                 if not complained:
                     self._say(f"{cause} Nothing new starts; the run goes on by itself once there is room.")
                 complained = True

@@ -68,9 +68,7 @@ class Startup:
         )
         conductor = self._conductor(engine, run.started, loader)
         conductor.ids.skip_past(last_id)
-        say(
-            f"The last manager of {shown(folder.dag_file)} did not finish. Taking over its run, with {len(unfinished)} jobs out."
-        )
+        say(f"The last manager did not finish. Taking over its run, with {len(unfinished)} jobs out.")
         if changes := differences(folder, loader.files):
             say("The DAG was edited meanwhile. Nodes are matched by name, and those that are done stay done:")
             for line in changes:

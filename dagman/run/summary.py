@@ -161,7 +161,8 @@ def _state(engine: Engine, root: DagState) -> RunState:
 
 def _survey(dag: DagState, paused: bool, groups: _Groups, running: list[Running]) -> Counter[Word]:
     """Look at each node that is under way. The many others are known by their counts."""
-    counts: Counter[Word] = Counter(done=dag.count(DONE), failed=dag.count(FAILED), blocked=dag.count(FUTILE))
+    counts: Counter[Word] = Counter()
+    counts["done"], counts["failed"], counts["blocked"] = map(dag.count, (DONE, FAILED, FUTILE))
     unseen = {state: dag.count(state) for state in (WAITING, READY, PRE, POST)}
     in_category = {name: throttle.waiting for name, throttle in dag.throttles.items() if throttle.waiting}
     for node in {**dag.attempts, **dag.delayed, **dict.fromkeys(dag.held_nodes)}:

@@ -9,7 +9,7 @@ from dagman.engine.nodes import DONE
 from dagman.graph.spec import Kind
 from dagman.problems import DagmanError, InvalidInput
 from dagman.run import rescue
-from dagman.run.commands import interpret, rerun
+from dagman.run.commands import STOPS, interpret, rerun
 from dagman.run.folder import RunFolder, shown
 from dagman.run.inbox import Command, Reply
 from dagman.run.journal import JournalWriter, LastRun, survey
@@ -32,7 +32,7 @@ def steer_unattended(folder: RunFolder, command: Command) -> Reply:
             return _too_late(command, name)
         if run.ended:
             return _rerun_later(folder, run, command)
-        if command.verb not in ("stop", "drain", "kill"):
+        if command.verb not in STOPS:
             engine = replay(folder, run, loader_for(run)).engine
             changes, reply = interpret(engine, command, time.time(), lambda *_: None)
             if changes and not command.dry_run:
@@ -49,7 +49,7 @@ def steer_unattended(folder: RunFolder, command: Command) -> Reply:
 
 
 def _too_late(command: Command, name: str) -> Reply:
-    if command.verb in ("stop", "drain", "kill"):
+    if command.verb in STOPS:
         return Reply(f"{name} has ended already.")
     return Reply(
         f'{name} is not running. Change its files or flags instead, and go on with "dag submit {name}".',
@@ -60,7 +60,7 @@ def _too_late(command: Command, name: str) -> Reply:
 def _stop_crashed(run: LastRun, command: Command) -> Reply:
     """Its jobs may still run, and only a manager can find them."""
     loader = loader_for(run)
-    how = "drained" if command.verb == "drain" else "killed" if command.verb == "kill" else "removed"
+    how, _ = STOPS[command.verb]
     stop = DagStopping(time.time(), run.opened.dag, how, "stopped by dag stop")
     run_dag(loader.options._replace(force=False), loader.folder, Watcher(), Doorbell(), stop=stop)
     return Reply("Its manager was dead, so this command took the run over and ended it.")

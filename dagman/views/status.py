@@ -53,7 +53,7 @@ def _folded(folder: RunFolder) -> Summary:
 def headline(summary: Summary, now: float | None = None) -> str:
     name, state = shown(summary["file"]), summary["state"]
     if state == "dead":
-        return f"{name}  not running: its manager died or left, {span(time.time() - summary['updated'])} after its last word"
+        return f"{name}  not running: its manager died or left {span(time.time() - summary['updated'])} ago"
     if summary["exit_code"] is not None:
         return f"{name}  {state} after {span(summary['updated'] - summary['started'])}"
     left = (
@@ -62,7 +62,8 @@ def headline(summary: Summary, now: float | None = None) -> str:
         else ""
     )
     since = span((now or time.time()) - summary["started"])
-    return f"{name}  {state}{' for' if state == 'running' else ', begun'} {since}{'' if state == 'running' else ' ago'} on {summary['backend']}{left}"
+    age = f" for {since}" if state == "running" else f", begun {since} ago"
+    return f"{name}  {state}{age} on {summary['backend']}{left}"
 
 
 def totals(summary: Summary) -> str:
@@ -131,7 +132,9 @@ def ending_lines(summary: Summary) -> Iterator[str]:
 def next_step(summary: Summary) -> str:
     name, state = printable(shown(summary["file"])), summary["state"]
     if state == "dead":
-        return f'Jobs that were handed out run on. "dag submit {name}" takes them up and goes on; "dag stop {name}" removes them.'
+        return (
+            f'Its jobs run on. "dag submit {name}" takes them up and goes on; "dag stop {name}" removes them.'
+        )
     if state == "paused":
         return f'"dag resume {name}" goes on.'
     if rescue_file := summary["rescue_file"]:

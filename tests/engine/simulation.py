@@ -35,7 +35,9 @@ class Simulation:
 
     def open(self, dag, parent=0, node=""):
         self.last_id += 1
-        opened = facts.DagOpened(self.now, self.last_id, dag.files, dag.folder, len(dag.graph.names), parent, node)
+        opened = facts.DagOpened(
+            self.now, self.last_id, dag.files, dag.folder, len(dag.graph.names), parent, node
+        )
         self.engine.load(opened, dag, self.settings)
         self.record(opened)
 
@@ -68,7 +70,9 @@ class Simulation:
                 self.last_id += 1
                 jobs = self.jobs_of(dag, node)
                 policy = any(job.policy for job in jobs)
-                fact = facts.Submitted(self.now, dag.id, dag.graph.names[node], self.last_id, len(jobs), policy)
+                fact = facts.Submitted(
+                    self.now, dag.id, dag.graph.names[node], self.last_id, len(jobs), policy
+                )
                 self.engine.describe(self.record(fact), jobs, self.venue)
             case actions.Describe(cluster):
                 self.engine.describe(cluster, self.jobs_of(cluster.dag, cluster.node), self.venue)
@@ -142,12 +146,29 @@ def state_of(engine):
         return job.status, job.tag, job.code, job.outcome, job.removal, counters
 
     def of_dag(dag):
-        attempts = {node: (each.code, each.script_tag, each.called_off) for node, each in dag.attempts.items()}
+        attempts = {
+            node: (each.code, each.script_tag, each.called_off) for node, each in dag.attempts.items()
+        }
         throttles = {name: (each.limit, each.used, each.waiting) for name, each in dag.throttles.items()}
         queued = {node for node, ticket in enumerate(dag.tickets) if ticket is not None} | dag.delayed.keys()
-        nodes = (bytes(dag.nodes.states), dag.nodes.counts, list(dag.nodes.unmet), dag.retries_used, set(dag.failures))
+        nodes = (
+            bytes(dag.nodes.states),
+            dag.nodes.counts,
+            list(dag.nodes.unmet),
+            dag.retries_used,
+            set(dag.failures),
+        )
         steering = (dag.held_nodes, dag.set_aside, dag.max_jobs, dag.stop, dag.stop_owed, dag.winding_up)
-        return nodes, attempts, throttles, queued, steering, dag.idle_jobs, dag.scripts_running, list(dag.verdicts_owed)
+        return (
+            nodes,
+            attempts,
+            throttles,
+            queued,
+            steering,
+            dag.idle_jobs,
+            dag.scripts_running,
+            list(dag.verdicts_owed),
+        )
 
     jobs = {number: [of_job(job) for job in cluster.jobs] for number, cluster in engine.jobs.clusters.items()}
     dags = {dag.id: of_dag(dag) for dag in (engine.root, *engine.dags.values())}

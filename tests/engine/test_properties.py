@@ -34,7 +34,9 @@ class World:
         lines = [line for name in names for line in self.node_lines(name)]
         for _ in range(chance.randint(0, len(names)) if len(names) > 1 else 0):
             cut = chance.randrange(1, len(names))
-            parents, children = (chance.choices(side, k=chance.randint(1, 3)) for side in (names[:cut], names[cut:]))
+            parents, children = (
+                chance.choices(side, k=chance.randint(1, 3)) for side in (names[:cut], names[cut:])
+            )
             weak = chance.random() < 0.2
             lines.append(f"{'WEAK ' * weak}PARENT {' '.join(parents)} CHILD {' '.join(children)}")
             for child in children:
@@ -42,14 +44,19 @@ class World:
         lines += [f"MAXJOBS {category} {chance.randint(1, 3)}" for category in "ab"]
         lines += ["FINAL last j"] * (chance.random() < 0.2) + ["SERVICE aside j"] * (chance.random() < 0.1)
         settings = Settings(
-            **{limit: chance.choice([0, 1, 2, 3]) for limit in ("max_jobs", "max_idle", "max_pre", "max_post")},
+            **{
+                limit: chance.choice([0, 1, 2, 3])
+                for limit in ("max_jobs", "max_idle", "max_pre", "max_post")
+            },
             order=chance.choice(["breadth-first", "depth-first"]),
             starts_per_second=chance.choice([0, 0, 2]),
             retry_delay=chance.choice([0, 0, 3]),
             always_run_post=chance.random() < 0.3,
         )
         jobs = {name: self.jobs() for name in names if chance.random() < 0.3}
-        self.simulation = Simulation(folder, "\n".join(lines), settings, jobs=jobs, inner=INNER, queue_length=3)
+        self.simulation = Simulation(
+            folder, "\n".join(lines), settings, jobs=jobs, inner=INNER, queue_length=3
+        )
         self.simulation.before_action = self.check_action
         self.last_start = {}
 
@@ -109,7 +116,9 @@ class World:
         if not (root.stop or root.winding_up):
             choices.append(facts.NodesReset(now, root.id, [root.graph.names[node] for node in below]))
         if chance.random() < 0.1:
-            choices = [facts.DagStopping(now, root.id, chance.choice(["drained", "removed", "killed"]), "test")]
+            choices = [
+                facts.DagStopping(now, root.id, chance.choice(["drained", "removed", "killed"]), "test")
+            ]
         simulation.record(chance.choice(choices))
 
     def let_go(self):
@@ -121,7 +130,9 @@ class World:
     def startable(self, dag):
         """The ready nodes that no limit holds back, found the slow way."""
         states, engine = dag.nodes.states, self.simulation.engine
-        submitted = [node for node in range(dag.nodes.size) if states[node] == SUBMITTED and node not in dag.services]
+        submitted = [
+            node for node in range(dag.nodes.size) if states[node] == SUBMITTED and node not in dag.services
+        ]
         used = Counter(dag.specs[node].category for node in submitted)
         idle = sum(
             job.status in (IDLE, HELD)
@@ -131,7 +142,9 @@ class World:
         )
         if engine.paused or 0 < dag.max_jobs <= len(submitted):
             return []
-        limits = {name: throttle.limit for name, throttle in dag.throttles.items() if throttle.limit is not None}
+        limits = {
+            name: throttle.limit for name, throttle in dag.throttles.items() if throttle.limit is not None
+        }
         return [
             node
             for node, spec in enumerate(dag.specs)
@@ -178,7 +191,9 @@ class World:
             for state, kind in ((PRE, "pre"), (POST, "post")):
                 waiting = [node for node in dag.nodes.having(state) if dag.tickets[node] is not None]
                 limit = getattr(dag.settings, f"max_{kind}")
-                assert not waiting or 0 < limit <= dag.scripts_running[kind] or (engine.paused and kind == "pre")
+                assert (
+                    not waiting or 0 < limit <= dag.scripts_running[kind] or (engine.paused and kind == "pre")
+                )
         jobs = [job for cluster in engine.jobs.clusters.values() for job in cluster.jobs]
         if any(job.status == IDLE and job.tag is None for job in jobs):
             assert engine.paused or len(simulation.queued) >= simulation.queue_length
@@ -194,7 +209,9 @@ class World:
             doomed = any(state[parent] in (FAILED, FUTILE) for parent in self.strong[name]) or any(
                 state[parent] == FUTILE for parent in self.weak[name]
             )
-            assert state[name] in ((FUTILE, DONE) if doomed else (DONE, FAILED)), "a failure stops only descendants"
+            assert state[name] in ((FUTILE, DONE) if doomed else (DONE, FAILED)), (
+                "a failure stops only descendants"
+            )
         if root.final is None:
             assert self.simulation.engine.closed.code == int(set(state.values()) != {DONE})
 

@@ -38,14 +38,26 @@ def test_weak_child_runs_after_a_failure_but_not_after_a_futile_parent(tmp_path)
     simulation = Simulation(tmp_path, nodes + edges)
     assert simulation.words()["weak"] == "waiting"
     simulation.finish("a", 1)
-    assert simulation.words() == {"a": "failed", "weak": "queued", "strong": "blocked", "both": "blocked", "below": "blocked"}
+    assert simulation.words() == {
+        "a": "failed",
+        "weak": "queued",
+        "strong": "blocked",
+        "both": "blocked",
+        "below": "blocked",
+    }
     simulation.finish("weak")
     assert simulation.engine.closed.code == 1
 
 
 @pytest.mark.parametrize(
     ("tolerance", "failures", "word"),
-    [("1", 1, "done"), ("1 WAIT", 2, "failed"), ("50%", 2, "done"), ("49% WAIT", 2, "failed"), ("4", 4, "done")],
+    [
+        ("1", 1, "done"),
+        ("1 WAIT", 2, "failed"),
+        ("50%", 2, "done"),
+        ("49% WAIT", 2, "failed"),
+        ("4", 4, "done"),
+    ],
 )
 def test_tolerance_counts_failed_jobs(tmp_path, tolerance, failures, word):
     simulation = Simulation(tmp_path, f"JOB a j\nTOLERANCE a {tolerance}", jobs={"a": [PLAIN] * 4})
@@ -87,7 +99,9 @@ def test_retries_are_spaced_ever_wider(tmp_path):
 
 
 def test_memory_kill_climbs_the_sizes_then_holds(tmp_path):
-    job = Job("/bin/true", (), "/", resources=Resources(memory_mib=100), policy=Policy(retry_memory_mib=(200, 400)))
+    job = Job(
+        "/bin/true", (), "/", resources=Resources(memory_mib=100), policy=Policy(retry_memory_mib=(200, 400))
+    )
     simulation = Simulation(tmp_path, "JOB a j", jobs={"a": [job]})
     asked = []
     while simulation.words() == {"a": "queued"}:

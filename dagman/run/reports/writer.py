@@ -35,7 +35,8 @@ class _Wishes:
     def __init__(self, dag: DagState) -> None:
         path = dag.dag.jobstate_log
         self.jobstate = JobstateLog(dag, path) if path else None
-        self.unsaved = {node: spec.save_point for node, spec in enumerate(dag.specs) if spec.save_point}
+        specs = dag.specs if any(dag.specs[node].save_point for node in dag.graph.samples) else ()
+        self.unsaved = {node: spec.save_point for node, spec in enumerate(specs) if spec.save_point}
         self.dot_numbers = itertools.count()
         self.dot_stale = self.status_stale = False
         self.dot_due = self.status_due = 0.0
@@ -82,8 +83,7 @@ class ReportWriter:
 
     def closing(self, dag: DagState, closed: DagClosed) -> None:
         """The last word in each file, written before the journal says that the DAG is over."""
-        if dag.settings.report_metrics:
-            self._replace(f"{dag.dag.files[0]}.metrics", [metrics_text(dag, closed)])
+        self._replace(f"{dag.dag.files[0]}.metrics", [metrics_text(dag, closed)])
         if wishes := self._wishes.pop(dag, None):
             if wishes.jobstate:
                 line = wishes.jobstate.internal(closed.time, f"DAGMAN_FINISHED {closed.code}")
@@ -174,5 +174,5 @@ def _whose(
     if not isinstance(subject, DagState):
         return subject.dag, subject.node
     if isinstance(fact, facts.DagOpened | facts.DagClosed):
-        return subject.parent, subject.parent and subject.parent.graph.index[subject.opened.node]
+        return subject.parent, subject.parent.graph.index[subject.opened.node] if subject.parent else None
     return subject, subject.graph.index[fact.node] if isinstance(fact, facts.NodeFact) else None

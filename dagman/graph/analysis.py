@@ -1,0 +1,75 @@
+"""Questions about a graph's shape. Each costs its nodes and edges, and none recurses."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from operator import le, lt
+from typing import NamedTuple
+
+from dagman.graph.model import Graph
+
+
+class Shape(NamedTuple):
+    nodes: int
+    edges: int  # as stated; a line with m parents and n children counts m times n
+    depth: int  # nodes on the longest chain
+    width: int  # nodes on the fullest level
+
+
+def topological_order(graph: Graph) -> Sequence[int]:
+    """Nodes and junctions, each after all that it waits for. Those on or below a cycle are left out."""
+    if _declared_in_order(graph):
+        return range(graph.vertices)
+    unmet = array("i", graph.parent_counts)
+    order = array("i", (vertex for vertex, parents in enumerate(unmet) if not parents))
+    successors = graph.successors if graph.weak_edges else graph.children
+    for vertex in order:
+        for child in successors(vertex):
+            unmet[child] = left = unmet[child] - 1
+            if not left:
+                order.append(child)
+    return order
+
+
+def find_cycle(graph: Graph) -> list[int]:
+    """The nodes of one cycle, each a parent of the next, or nothing."""
+    order = topological_order(graph)
+    if len(order) == graph.vertices:
+        return []
+    tangled = bytearray(b"\1") * graph.vertices
+    for vertex in order:
+        tangled[vertex] = 0
+    # Whatever is left waits for something else that is left, so walking upward must come round.
+    steps: dict[int, int] = {}
+    vertex = tangled.index(1)
+    while vertex not in steps:
+        steps[vertex] = len(steps)
+        vertex = next(parent for parent in graph.predecessors(vertex) if tangled[parent])
+    cycle = [each for each in reversed([*steps][steps[vertex] :]) if each < len(graph.names)]
+    start = cycle.index(min(cycle))
+    return cycle[start:] + cycle[:start]
+
+
+def shape_of(graph: Graph) -> Shape:
+    size = len(graph.names)
+    levels = [0] * graph.vertices
+    edges: Iterable[tuple[int, int]]
+    if _declared_in_order(graph) and all(map(le, graph.heads, islice(graph.heads, 1, None))):
+        edges = zip(graph.tails, graph.heads, strict=True)
+    else:
+        edges = ((tail, head) for tail in topological_order(graph) for head in graph.successors(tail))
+    for tail, head in edges:
+        if levels[head] <= levels[tail]:
+            levels[head] = levels[tail] + (head < size)
+    widths = Counter(islice(levels, size))
+    stated = len(graph.tails)
+    for junction in range(size, graph.vertices):
+        parents, children = graph.parent_counts[junction], len(graph.children(junction))
+        stated += parents * children - parents - children
+    return Shape(size, stated, len(widths), max(widths.values(), default=0))
+
+
+def _declared_in_order(graph: Graph) -> bool:
+    """Generated DAGs mostly are, and then need no search."""
+    return all(map(lt, graph.tails, graph.heads))

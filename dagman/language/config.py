@@ -1,0 +1,161 @@
+"""A DAG's `Settings`: from flags, then its CONFIG file, then `_CONDOR_` variables, then `dagman.toml`."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from typing import Any, get_args
+
+from dagman.graph.model import Dag
+from dagman.language.dag.lines import is_comment, read_blocks
+from dagman.language.site import FILE_NAME, Site
+from dagman.problems import InvalidInput, Place, Problem, nearest
+from dagman.settings import Options, Order, Settings
+
+_ASSIGNMENT = re.compile(r"\s*(?:DAGMAN\.)?([\w.]+)\s*=\s*(.*?)\s*", re.IGNORECASE)
+_MACRO = re.compile(r"\$\((\w+)(?::([^()]*))?\)")
+_LONGEST_VALUE = 10_000
+_ENVIRONMENT_PREFIX = "_CONDOR_"
+
+
+def _flag(text: str) -> bool:
+    if text.lower() in ("true", "t", "yes", "false", "f", "no"):
+        return text.lower()[0] in "ty"
+    return _whole(text, "true or false") != 0
+
+
+def _whole(text: str, wanted: str = "a whole number") -> int:
+    if re.fullmatch(r"[+-]?[0-9]{1,10}", text):
+        return int(text)
+    from dagman.language.classad import Ad, ClassAdSyntaxError
+
+    try:
+        value = Ad({"Value": text}).evaluate("Value")
+    except ClassAdSyntaxError:
+        value = None
+    if isinstance(value, int):
+        return int(value)
+    raise ValueError(wanted)
+
+
+def _count(text: str) -> int:
+    return max(_whole(text), 0)
+
+
+_SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "DAGMAN_MAX_JOBS_SUBMITTED": ("max_jobs", _count),
+    "DAGMAN_MAX_JOBS_IDLE": ("max_idle", _count),
+    "DAGMAN_MAX_PRE_SCRIPTS": ("max_pre", _count),
+    "DAGMAN_MAX_POST_SCRIPTS": ("max_post", _count),
+    "DAGMAN_MAX_HOLD_SCRIPTS": ("max_hold_scripts", _count),
+    "DAGMAN_MAX_JOB_HOLDS": ("max_job_holds", _count),
+    "DAGMAN_MAX_RESCUE_NUM": ("max_rescue_number", lambda text: min(_count(text), 999)),
+    "DAGMAN_SUBMIT_DELAY": ("starts_per_second", lambda text: _count(text) and 1 / _count(text)),
+    "DAGMAN_SUBMIT_DEPTH_FIRST": ("order", lambda text: "depth-first" if _flag(text) else "breadth-first"),
+    "DAGMAN_DEFAULT_PRIORITY": ("priority", _whole),
+    "DAGMAN_ALWAYS_RUN_POST": ("always_run_post", _flag),
+    "DAGMAN_RETRY_NODE_FIRST": ("retry_first", _flag),
+    "DAGMAN_REMOVE_JOB_LIST_ON_FAILURE": ("remove_jobs_on_failure", _flag),
+    "DAGMAN_NODE_JOB_FAILURE_TOLERANCE": ("failure_tolerance", _count),
+    "DAGMAN_PROHIBIT_MULTI_JOBS": ("prohibit_multi_jobs", _flag),
+    "DAGMAN_SUPPRESS_JOB_LOGS": ("suppress_job_logs", _flag),
+    "DAGMAN_NODE_RECORD_INFO": ("record_retry", lambda text: "retry" in text.lower()),
+    "DAGMAN_DEFAULT_APPEND_VARS": ("append_vars", _flag),
+    "DAGMAN_AUTO_RESCUE": ("auto_rescue", _flag),
+    "DAGMAN_RESET_RETRIES_UPON_RESCUE": ("reset_retries_upon_rescue", _flag),
+    "DAGMAN_USE_STRICT": ("strictness", _count),
+}
+_PER_INTERVAL, _INTERVAL = "DAGMAN_MAX_SUBMITS_PER_INTERVAL", "DAGMAN_USER_LOG_SCAN_INTERVAL"
+# These would change what a DAG does, and we do not follow them. All others tune DAGMan's own workings.
+_NOT_FOLLOWED = {
+    "DAGMAN_PUT_FAILED_JOBS_ON_HOLD": 'A failed node fails. "dag rerun" starts it again while the DAG runs on.',
+    "DAGMAN_ALLOW_ANY_NODE_NAME_CHARACTERS": 'A node\'s name cannot hold "+".',
+    "DAGMAN_REMOVE_JOBS_AFTER_LIMIT_CHANGE": "Lowering a limit kills nothing.",
+}
+_SITE_KEYS = ("max_jobs", "max_idle", "max_pre", "max_post", "starts_per_second", "retry_delay", "order")
+_REACH_SUBDAGS = ("auto_rescue", "order", "retry_delay", "starts_per_second")
+
+
+def resolve_settings(
+    dag: Dag, options: Options, site: Site, environ: Mapping[str, str], *, parent: Settings | None = None
+) -> Settings:
+    """A sub-DAG without a CONFIG line has its parent's file, and few of the flags. Warnings go to the DAG."""
+    config = (dag.config or parent.config) if parent else _one_config(dag, options)
+    overrides = {
+        name: value for name, value in options.overrides.items() if not parent or name in _REACH_SUBDAGS
+    }
+    texts = {
+        name[len(_ENVIRONMENT_PREFIX) :].upper(): (text, Place(f"the variable {name}"))
+        for name, text in environ.items()
+        if name.upper().startswith(f"{_ENVIRONMENT_PREFIX}DAGMAN_")
+    }
+    if config:
+        _read_file(config, texts)
+    return Settings(**{**_of_site(site), **dict(_converted(texts, dag.warnings)), **overrides}, config=config)
+
+
+def _one_config(dag: Dag, options: Options) -> str | None:
+    flagged = options.config and os.path.normpath(os.path.join(dag.folder, options.config))
+    if flagged and dag.config and flagged != dag.config:
+        message = f"a DAG has one file of settings, but -config names {flagged} and CONFIG names {dag.config}"
+        raise InvalidInput(Problem(message, hint="Leave out one of them, or merge the two files."))
+    return flagged or dag.config
+
+
+def _read_file(path: str, texts: dict[str, tuple[str, Place]]) -> None:
+    def expand(macro: re.Match[str]) -> str:
+        return texts[macro[1].upper()][0] if macro[1].upper() in texts else macro[2] or ""
+
+    name = os.path.relpath(path)
+    for number, line in enumerate(chain.from_iterable(read_blocks(path, name)), 1):
+        place = Place(name, number, text=line)
+        if found := _ASSIGNMENT.fullmatch(line[:_LONGEST_VALUE]):
+            texts[found[1].upper()] = _MACRO.sub(expand, found[2])[:_LONGEST_VALUE], place
+        elif line.strip() and not is_comment(line):
+            raise InvalidInput(Problem("this is not a setting", place, "Write NAME = value."))
+
+
+def _converted(texts: Mapping[str, tuple[str, Place]], warnings: list[Problem]) -> Iterator[tuple[str, Any]]:
+    def value_of(name: str, convert: Callable[[str], Any]) -> Any:
+        text, place = texts[name]
+        try:
+            return convert(text)
+        except ValueError as wanted:
+            raise InvalidInput(
+                Problem(f'{name} must be {wanted}, not "{text}"', place, "Mend the value.")
+            ) from None
+
+    given = [name for name, (text, _) in texts.items() if text]
+    if _PER_INTERVAL in given:
+        seconds = value_of(_INTERVAL, _count) if _INTERVAL in given else 1
+        yield "starts_per_second", value_of(_PER_INTERVAL, _count) / max(seconds, 1)
+    for name in given:
+        place = texts[name][1]
+        if name in _SETTINGS:
+            field, convert = _SETTINGS[name]
+            if (value := value_of(name, convert)) or name != "DAGMAN_SUBMIT_DELAY":
+                yield field, value
+        elif name in _NOT_FOLLOWED and value_of(name, _flag):
+            warnings.append(Problem(f"{name} has no effect here", place, _NOT_FOLLOWED[name], warning=True))
+
+
+def _of_site(site: Site) -> dict[str, Any]:
+    def fault(message: str, hint: str) -> InvalidInput:
+        return InvalidInput(Problem(message, Place(FILE_NAME), hint))
+
+    table = site.get("dag", {})
+    if not isinstance(table, dict):
+        raise fault('"dag" must be a table', "Write its keys under [dag].")
+    for key, value in table.items():
+        if key not in _SITE_KEYS:
+            guess = nearest(key, _SITE_KEYS)
+            raise fault(
+                f'[dag] has no setting "{key}"',
+                f"Did you mean {guess}?" if guess else f"It has {', '.join(_SITE_KEYS)}.",
+            )
+        if key == "order":
+            if value not in get_args(Order):
+                raise fault(f"there is no order {value!r}", f"Use one of {', '.join(get_args(Order))}.")
+        elif type(value) not in ((int,) if key.startswith("max_") else (int, float)) or not value >= 0:
+            raise fault(f"{key} must be a number, 0 or more", f"Write {key} = 10.")
+    return table

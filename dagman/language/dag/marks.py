@@ -1,0 +1,35 @@
+"""Rescue and save point files, which hold only DONE and RETRY lines."""
+
+import os
+from itertools import chain
+from typing import NamedTuple
+
+from dagman.language.dag.lines import is_comment, read_blocks
+from dagman.language.dag.settings import read_change
+from dagman.language.dag.words import Line
+
+
+class Marks(NamedTuple):
+    done: dict[str, int]  # with the number of the line
+    retries: dict[str, int]
+
+
+def read_marks(path: str) -> Marks:
+    marks, name = Marks({}, {}), os.path.relpath(path)
+    for number, text in enumerate(chain.from_iterable(read_blocks(path, name)), 1):
+        words = text.split()
+        if len(words) == 2 and words[0] == "DONE":
+            marks.done[words[1]] = number
+        elif len(words) == 3 and words[0] == "RETRY" and words[2].isdecimal() and len(words[2]) < 10:
+            marks.retries[words[1]] = int(words[2])
+        elif words and not is_comment(text):
+            line = Line(name, number, text)
+            if line.command not in ("DONE", "RETRY"):
+                hint = 'Mend or delete this line, or start over with "dag submit -force".'
+                raise line.error("a rescue file holds only DONE and RETRY lines", hint)
+            target, fields = read_change(line, "")
+            if line.command == "DONE":
+                marks.done[target] = number
+            else:
+                marks.retries[target] = fields[0][1]
+    return marks

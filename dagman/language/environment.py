@@ -1,0 +1,32 @@
+"""The environment that a DAG's scripts get, and that `getenv` and `$ENV` see."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import translate
+
+from dagman.graph.model import Dag
+from dagman.settings import Options
+
+# What condor_submit_dag lets through unasked.
+_ALWAYS = (
+    *("CONDOR_CONFIG", "_CONDOR_*", "PATH", "PYTHONPATH", "PERL*", "PEGASUS_*", "TZ", "HOME", "USER", "LANG"),
+    *("LC_ALL", "BEARER_TOKEN", "BEARER_TOKEN_FILE", "XDG_RUNTIME_DIR"),
+)
+
+
+def manager_environment(
+    dag: Dag, options: Options, environ: Mapping[str, str], outer: Mapping[str, str]
+) -> dict[str, str]:
+    """`environ` is the submitting shell's, and `outer` what this gave for the DAG around a sub-DAG."""
+    wanted = re.compile("|".join(map(translate, (*_ALWAYS, *options.include_env, *dag.env_get))))
+    taken = {name: value for name, value in environ.items() if options.import_env or wanted.match(name)}
+    return {**taken, **outer, **dag.env_set, **options.insert_env}
+
+
+def read_assignments(text: str) -> dict[str, str] | None:
+    """`a=1;b=2`, or `|a=1;2|b=3` with a separator of its own in front. None if it is neither."""
+    separator = text[0] if text[:1] in tuple("!#$%&*+,-/:;<>?@^`|~") else ";"
+    pairs = [entry.lstrip().partition("=") for entry in text.split(separator) if entry.strip()]
+    if not pairs or not all(name and equals for name, equals, _ in pairs):
+        return None
+    return {name.rstrip(): value for name, _, value in pairs}
