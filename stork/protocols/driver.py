@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from dagman.language.site import Site
 from stork.errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
@@ -48,6 +48,12 @@ class Info(NamedTuple):
 
 
 FOLDER = Info(is_folder=True)
+
+
+class Hash(Protocol):
+    def update(self, data: bytes, /) -> None: ...
+
+    def hexdigest(self) -> str: ...
 
 
 class Download(NamedTuple):
@@ -169,6 +175,10 @@ class Upload(ABC):
     def digest(self, algorithm: str) -> str | None:
         return None
 
+    def is_copy_of(self, chunks: Chunks) -> bool:
+        """Where there is no `digest`: whether the stored parts agree with `chunks`, all of which it takes."""
+        raise NotImplementedError
+
 
 class RenamingDriver(Driver):
     """A store in which a file is written under another name in its folder, and then renamed."""
@@ -236,6 +246,26 @@ class RenamedUpload(Upload):
         return self._driver.digest(self._partial, algorithm)
 
 
+class Cutter:
+    """Chunks, dealt out in runs of a given size."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self._left_over = b""
+
+    def take(self, size: int) -> Chunks:
+        """The next `size` bytes, or all that remain."""
+        while size and (chunk := self._left_over or next(self._chunks, b"")):
+            chunk, self._left_over = chunk[:size], chunk[size:]
+            size -= len(chunk)
+            yield chunk
+
+    def rest(self) -> Chunks:
+        if self._left_over:
+            yield self._left_over
+        yield from self._chunks
+
+
 def is_partial(name: str) -> bool:
     return len(name) == 31 and name.startswith("stork-") and name.endswith(".part")
 
@@ -255,6 +285,12 @@ def not_a_file() -> PermanentError:
 
 def already_there() -> PermanentError:
     return PermanentError("a different file is already there. Remove it, or let the transfer replace it.")
+
+
+def hashed(chunks: Chunks, digest: Hash) -> Chunks:
+    for chunk in chunks:
+        digest.update(chunk)
+        yield chunk
 
 
 def digest_of(chunks: Chunks, algorithm: str) -> str:

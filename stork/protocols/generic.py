@@ -48,11 +48,12 @@ class FsspecDriver(RenamingDriver):
         self._class = _class_of(url.scheme)
         self._url = url
         table = site.get("fsspec", {})
-        self._options = table.get(url.scheme, {}) if isinstance(table, dict) else None
-        if not isinstance(self._options, dict):
+        options = table.get(url.scheme, {}) if isinstance(table, dict) else None
+        if not isinstance(options, dict):
             raise PermanentError(
                 f"options for {url.scheme} belong under [fsspec.{url.scheme}] in {FILE_NAME}"
             )
+        self._options: dict[str, Any] = options
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._changed = threading.Event()
         self._interrupted = False

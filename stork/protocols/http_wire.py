@@ -9,15 +9,18 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stork.errors import HostDown, NoSpace, NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.credentials import tls_context
 from stork.protocols.driver import CHUNK, Chunks, Driver, reason_of, seconds_of
 from stork.protocols.net import Sockets, Stream, is_readable
 from stork.urls import Url
+
+if TYPE_CHECKING:
+    from xml.etree.ElementTree import Element
 
 Headers = dict[str, str]
 
@@ -102,6 +105,31 @@ class Response:
             if len(content) > limit:
                 break
         return bytes(content[:limit])
+
+    def elements(self, name: str) -> Iterator["Element"]:
+        """The elements of XML content that have this name in any namespace, one in memory at a time."""
+        for element in self._parsed():
+            if element.tag.rpartition("}")[2] == name:
+                yield element
+                element.clear()
+
+    def document(self) -> "Element":
+        """The root of XML content."""
+        *_, root = self._parsed()
+        return root
+
+    def _parsed(self) -> Iterator["Element"]:
+        from xml.etree.ElementTree import ParseError, XMLPullParser
+
+        parser: Any = XMLPullParser()
+        try:
+            for chunk in self.chunks():
+                parser.feed(chunk)
+                yield from (element for _, element in parser.read_events())
+            parser.close()
+            yield from (element for _, element in parser.read_events())
+        except ParseError as error:
+            raise TransientError(f"the server's answer is not valid XML: {error}") from None
 
     def drain(self) -> None:
         """Skip content that is short enough to be cheaper than a new connection."""

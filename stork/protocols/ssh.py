@@ -154,10 +154,11 @@ class Child(Channel):
     def __init__(self, arguments: list[str]) -> None:
         self.socket, theirs = socket.socketpair()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - a pipe would need a thread to drain it
+        talk = theirs.fileno()
         try:
             # In a session of its own it has no terminal to wait at, and its helpers end with it.
             self._process = subprocess.Popen(
-                arguments, stdin=theirs, stdout=theirs, stderr=self._errors, start_new_session=True
+                arguments, stdin=talk, stdout=talk, stderr=self._errors, start_new_session=True
             )
         except OSError as error:
             self.socket.close()

@@ -141,12 +141,15 @@ class HttpDriver(RenamingDriver):
             raise response.refusal()
         return response
 
-    def _check_change(self, response: Response) -> None:
+    def _check_webdav(self, response: Response) -> Response:
         if response.status in (405, 501):
-            raise PermanentError(f"{response.refusal().reason}. Writing needs a server that speaks WebDAV.")
+            raise PermanentError(f"{response.refusal().reason}. This needs a server that speaks WebDAV.")
+        return self._check(response)
+
+    def _check_change(self, response: Response) -> None:
         if response.status == 207:  # a list of what went wrong
             raise PermanentError("the server refused a part of the change")
-        self._check(response).drain()
+        self._check_webdav(response).drain()
 
     def _follow(
         self, method: str, url: Url, headers: Headers | None = None, body: bytes | Body | None = None

@@ -5,7 +5,19 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stork.errors import Cancelled, PermanentError, TransientError
-from stork.protocols.driver import CHUNK, Chunks, Download, Info, Token, Upload, already_there, not_a_file
+from stork.protocols.driver import (
+    CHUNK,
+    Chunks,
+    Cutter,
+    Download,
+    Hash,
+    Info,
+    Token,
+    Upload,
+    already_there,
+    hashed,
+    not_a_file,
+)
 from stork.transfer.options import Options, parse_checksum
 from stork.transfer.pool import Lease, Pool
 from stork.urls import Url
@@ -61,7 +73,8 @@ class Attempt:
         self._token = dict(token or {})
         self._save = save
         self._progress = progress
-        self._hashes: dict[str, hashlib._Hash] = {}  # of the stream, when it is the whole file
+        self._hash: Hash | None = None  # of the stream, when it is the whole file
+        self._source_digests: dict[str, str] = {}  # by algorithm
         self._position = 0
 
     def run(self) -> Result:
@@ -150,9 +163,9 @@ class Attempt:
             if download.offset == 0:
                 return self._start(upload, download)
             # Sizes and times can miss a change, and a power cut can leave a file longer than its content.
-            chunks = _first(download.chunks, len(overlap))
-            if next(chunks) == overlap:
-                return Download(download.info, held, chunks)
+            cutter = Cutter(download.chunks)
+            if b"".join(cutter.take(len(overlap))) == overlap:
+                return Download(download.info, held, cutter.rest())
         self._source = self._lease.renew(self._source)
         return None
 
@@ -160,16 +173,19 @@ class Attempt:
         with self._source as driver:
             download = download or driver.read(self._source.url)
         info = download.info
+        if info.open_ended and self._options.verify_size and not self._wanted:
+            raise PermanentError(
+                "the server tells no size to verify. Give a checksum, or do without verify_filesize.",
+                self._source.url,
+            )
         if self._token:
             # Before the token names the new version, or a kill would leave it beside the old bytes.
             self._throw_away(upload)
         if info.version and (info.size or 0) >= _WORTH_RESUMING:
             self._token.update(source=str(self._source.url), version=info.version)
             self._save_token()
-        algorithms = [self._wanted[0]] if self._wanted else []
-        if self._options.verify_checksum and self._source.url.is_local:
-            algorithms.append(self._algorithm(info))
-        self._hashes = {name: hashlib.new(name, usedforsecurity=False) for name in algorithms}
+        if self._wanted or (self._options.verify_checksum and self._source.url.is_local):
+            self._hash = hashlib.new(self._algorithm(info), usedforsecurity=False)
         return download
 
     def _stream(self, info: Info, offset: int, chunks: Chunks) -> Chunks:
@@ -185,27 +201,42 @@ class Attempt:
             self._tell(self._progress, self._position, info.size, len(chunk))
             if self._lease.verdict:
                 raise self._lease.verdict
-            for digest in self._hashes.values():
-                digest.update(chunk)
+            if self._hash:
+                self._hash.update(chunk)
             yield chunk
 
     def _verify(self, upload: Upload, info: Info) -> None:
-        if self._options.verify_checksum:
-            algorithm = self._algorithm(info)
-            with self._destination:
-                stored = upload.digest(algorithm)
-            if stored and stored != self._source_digest(info, algorithm):
-                self._throw_away(upload)
-                raise TransientError("the copy's checksum differs from the source's", self._destination.url)
-        if self._wanted:
-            algorithm, wanted = self._wanted
-            with self._destination:
-                found = self._hashes[algorithm].hexdigest() if self._hashes else upload.digest(algorithm)
-            if (found := found or self._source_digest(info, algorithm)) != wanted:
-                self._throw_away(upload)
-                # A file that was put together from several attempts gets another chance, in one piece.
-                kind = PermanentError if self._hashes else TransientError
-                raise kind(f"its {algorithm} is {found}, not {wanted}", self._source.url)
+        if not (self._options.verify_checksum or self._wanted):
+            return
+        algorithm = self._algorithm(info)
+        is_resumed = self._hash is None
+        found = self._hash.hexdigest() if self._hash else None
+        if found and self._source.url.is_local:
+            self._source_digests[algorithm] = found
+        if self._options.verify_checksum or not found:
+            found = self._stored_digest(upload, algorithm)
+        # A copy that has the user's checksum needs no other witness.
+        is_right = found == (self._wanted[1] if self._wanted else self._source_digest(info, algorithm))
+        if is_right:
+            return
+        self._throw_away(upload)
+        if not self._wanted or not found:
+            raise TransientError("the copy's checksum differs from the source's", self._destination.url)
+        # Only a source that is wrong itself is hopeless: damage on the way deserves another attempt.
+        if is_resumed or (found := self._source_digest(info, algorithm)) == self._wanted[1]:
+            raise TransientError(f"the copy's {algorithm} is not {self._wanted[1]}", self._destination.url)
+        raise PermanentError(f"its {algorithm} is {found}, not {self._wanted[1]}", self._source.url)
+
+    def _stored_digest(self, upload: Upload, algorithm: str) -> str | None:
+        """None if the upload cannot be read, and its parts disagree with the source."""
+        with self._destination:
+            if stored := upload.digest(algorithm):
+                return stored
+        digest = hashlib.new(algorithm, usedforsecurity=False)
+        with self._source as driver:
+            is_copy = upload.is_copy_of(hashed(driver.read(self._source.url).chunks, digest))
+        self._source_digests[algorithm] = digest.hexdigest()
+        return digest.hexdigest() if is_copy else None
 
     def _algorithm(self, info: Info) -> str:
         return self._wanted[0] if self._wanted else "md5" if info.md5 else "sha256"
@@ -213,10 +244,8 @@ class Attempt:
     def _source_digest(self, info: Info, algorithm: str) -> str:
         if algorithm == "md5" and info.md5:
             return info.md5
-        if self._source.url.is_local and algorithm in self._hashes:
-            return self._hashes[algorithm].hexdigest()
         with self._source as driver:
-            return driver.digest(self._source.url, algorithm)
+            return self._source_digests.get(algorithm) or driver.digest(self._source.url, algorithm)
 
     def _throw_away(self, upload: Upload) -> None:
         with self._destination:
@@ -246,14 +275,3 @@ def discard(pool: Pool, destination: Url, tag: str, token: Token | None = None) 
 
 def not_a_file_at(url: Url) -> PermanentError:
     return PermanentError(not_a_file().reason, url)
-
-
-def _first(chunks: Chunks, size: int) -> Chunks:
-    """The same bytes, with the first `size` of them as a chunk of their own."""
-    head = b""
-    while len(head) < size and (chunk := next(chunks, None)) is not None:
-        head += chunk
-    yield head[:size]
-    if head[size:]:
-        yield head[size:]
-    yield from chunks

@@ -1,0 +1,398 @@
+"""The real servers of `tests/testbed/storage`, and a proxy that does to connections what networks do.
+
+    from tests.stork.servers import Fault, storage  # noqa: F401
+
+    def test_it(storage, tmp_path):
+        ftp = storage.store("ftp", proxied=True)   # an empty folder of its own, deleted afterwards
+        ftp.put("a", b"...")                       # behind the back of the product and the proxy
+        ftp.proxy.inject(Fault("cut", after=1000))
+        ... ftp.url("a"), Pool(storage.site) ...   # commands find the same settings in the environment
+
+Outside pytest: `with Storage(folder) as storage`, and give `storage.environment` to each process.
+"""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import socket
+import struct
+import subprocess
+import threading
+import time
+import uuid
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, urlsplit
+
+import pytest
+
+PROTOCOLS = ("file", "http", "webdav", "ftp", "sftp", "s3")  # "https" and "webdavs" are there too
+TESTBED = Path(__file__).parents[1] / "testbed" / "storage"
+
+
+class Fault(NamedTuple):
+    """What befalls a connection once `after` bytes have passed in `direction`: "down", "up" or "any".
+
+    cut: a reset.  close: a clean end for the receiver, while the sender notices nothing.  stall: silence.
+    trickle: `rate` bytes a second.  damage: one byte is changed."""
+
+    kind: str
+    after: int = 0
+    direction: str = "any"
+    rate: float = 20
+
+
+class FaultProxy:
+    """Forwards a loopback port. `inject` arms one fault, which counts bytes over all connections.
+    `plan`, if set, is called for each new connection and returns a Fault for that one alone, or None."""
+
+    def __init__(self, port, is_ftp=False):
+        self.plan = None
+        self.bytes = {"up": 0, "down": 0}
+        self.connections = self.faults = 0
+        self._is_ftp = is_ftp
+        self._target = port
+        self._armed = _Fuse(None)
+        self._lock = threading.Lock()
+        self._links = set()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        # Bound by its number, a socket keeps the port while it does not listen.
+        self._listener = socket.create_server(("127.0.0.1", self.port))
+        self.come_up()
+
+    def inject(self, fault):
+        self._armed = _Fuse(fault)
+
+    def go_down(self):
+        """As a server that has stopped: connections break, and new ones are refused until `come_up`."""
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
+        self.cut_all()
+
+    def come_up(self):
+        self._listener.listen(128)
+        self._acceptor = _start(self._accept)
+
+    def cut_all(self):
+        for link in self._links.copy():
+            link.cut()
+
+    def close(self):
+        self.go_down()
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                self._join(self._listener.accept()[0], self._target, self._is_ftp)
+                self.connections += 1
+
+    def _join(self, client, port, is_control):
+        try:
+            link = _Link(client, socket.create_connection(("127.0.0.1", port)))
+        except OSError:
+            client.close()
+            return
+        self._links.add(link)
+        _start(self._carry, link, _Fuse(self.plan and self.plan()), is_control)
+
+    def _carry(self, link, fuse, is_control):
+        upward = _start(self._pump, link, link.client, link.server, "up", fuse, False)
+        self._pump(link, link.server, link.client, "down", fuse, is_control)
+        upward.join()
+        self._links.discard(link)
+        link.client.close()
+        link.server.close()
+
+    def _pump(self, link, source, sink, direction, fuse, is_control):
+        try:
+            while data := source.recv(1 << 18):
+                data = re.sub(rb"(?<=\(\|\|\|)\d+(?=\|\))", self._data_port, data) if is_control else data
+                with self._lock:
+                    fault, good = self._armed.burn(direction, data) or fuse.burn(direction, data) or (None, 0)
+                    self.faults += bool(fault)
+                if fault:
+                    self._send(sink, data[:good], direction)
+                    data = self._strike(fault, link, source, sink, data[good:])
+                while link.rate and data and not link.is_cut.wait(0.05):
+                    step = max(1, int(link.rate * 0.05))
+                    self._send(sink, data[:step], direction)
+                    data = data[step:]
+                if link.is_stalled or link.is_cut.is_set():
+                    link.is_cut.wait()
+                    return
+                self._send(sink, data, direction)
+            if not link.is_cut.is_set():
+                sink.shutdown(socket.SHUT_WR)
+        except OSError:
+            link.cut()
+
+    def _send(self, sink, data, direction):
+        with self._lock:
+            self.bytes[direction] += len(data)
+        if data:
+            sink.sendall(data)
+
+    def _strike(self, fault, link, source, sink, data):
+        if fault.kind == "damage":
+            return bytes([data[0] ^ 1]) + data[1:]
+        if fault.kind == "close":
+            sink.shutdown(socket.SHUT_WR)
+            while source.recv(1 << 18):
+                pass
+            return b""
+        if fault.kind == "cut":
+            link.cut()
+        link.is_stalled = fault.kind == "stall"
+        link.rate = fault.rate if fault.kind == "trickle" else 0
+        return data
+
+    def _data_port(self, found):
+        """FTP's data goes through us too: the port in a reply to EPSV becomes one of ours."""
+        listener = socket.create_server(("127.0.0.1", 0))
+        listener.settimeout(60)
+
+        def accept_once():
+            with listener, suppress(OSError):
+                self._join(listener.accept()[0], int(found[0]), False)
+
+        port = listener.getsockname()[1]
+        _start(accept_once)
+        return b"%d" % port
+
+
+class _Fuse:
+    def __init__(self, fault):
+        self._fault = fault
+        self._left = fault.after if fault else 0
+
+    def burn(self, direction, data):
+        """The fault and the number of good bytes before it, if it falls within `data`."""
+        if not self._fault or self._fault.direction not in (direction, "any"):
+            return None
+        if self._left >= len(data):
+            self._left -= len(data)
+            return None
+        fault, self._fault = self._fault, None
+        return fault, self._left
+
+
+class _Link:
+    def __init__(self, client, server):
+        self.client, self.server = client, server
+        self.is_cut = threading.Event()
+        self.is_stalled = False
+        self.rate = 0
+        for end in (client, server):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def cut(self):
+        self.is_cut.set()
+        for end in (self.client, self.server):
+            with suppress(OSError):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                end.shutdown(socket.SHUT_RDWR)
+
+
+def _start(target, *arguments):
+    thread = threading.Thread(target=target, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+class FolderStore:
+    """A folder that a server serves. `url` is the way for the product; all else goes straight to the disk."""
+
+    proxy = None
+
+    def __init__(self, protocol, base, folder):
+        self.protocol, self.base, self.folder = protocol, base, folder
+        self._make(folder)
+
+    def url(self, name=""):
+        return f"{self.base}/{name if self.protocol == 'file' else quote(name, safe='/*')}"
+
+    def put(self, name, content):
+        """A file that is replaced gets a later time, as it would if the test were not so quick."""
+        path = self.folder / name
+        self._make(path.parent)
+        earlier = path.stat().st_mtime if path.exists() else 0
+        path.write_bytes(content)
+        path.chmod(0o666)
+        if earlier > time.time() - 2:
+            os.utime(path, (earlier + 2, earlier + 2))
+
+    def get(self, name):
+        """None if there is no such file."""
+        with suppress(FileNotFoundError):
+            return (self.folder / name).read_bytes()
+
+    def names(self):
+        """Every file below, partial ones too."""
+        walk = os.walk(self.folder)
+        return sorted(
+            str(Path(top, name).relative_to(self.folder)) for top, _, files in walk for name in files
+        )
+
+    def delete(self):
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _make(self, folder):
+        if not folder.exists():
+            self._make(folder.parent)
+            folder.mkdir()
+            folder.chmod(0o777)  # the servers run as another user
+
+
+class BucketStore:
+    """The same for a prefix in a bucket, by botocore's client."""
+
+    protocol = "s3"
+    proxy = None
+
+    def __init__(self, bucket, prefix):
+        self.client, self.bucket, self.prefix = _s3_client(), bucket, f"{prefix}/"
+        self.base = f"s3://{bucket}/{prefix}"
+
+    def url(self, name=""):
+        return f"{self.base}/{name}"
+
+    def put(self, name, content):
+        self.client.put_object(Bucket=self.bucket, Key=self.prefix + name, Body=content)
+
+    def get(self, name):
+        with suppress(self.client.exceptions.NoSuchKey):
+            return self.client.get_object(Bucket=self.bucket, Key=self.prefix + name)["Body"].read()
+
+    def names(self):
+        """An unfinished multipart upload shows as `NAME.upload`."""
+        keys = self._keys() + [f"{upload['Key']}.upload" for upload in self._uploads()]
+        return sorted(key.removeprefix(self.prefix) for key in keys if not key.endswith("/"))
+
+    def delete(self):
+        for upload in self._uploads():
+            self.client.abort_multipart_upload(
+                Bucket=self.bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+            )
+        keys = [{"Key": key} for key in self._keys()]
+        for start in range(0, len(keys), 1000):
+            self.client.delete_objects(Bucket=self.bucket, Delete={"Objects": keys[start : start + 1000]})
+
+    def _keys(self):
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=self.prefix)
+        return [entry["Key"] for page in pages for entry in page.get("Contents", [])]
+
+    def _uploads(self):
+        uploads = self.client.list_multipart_uploads(Bucket=self.bucket).get("Uploads", [])
+        return [upload for upload in uploads if upload["Key"].startswith(self.prefix)]
+
+
+@cache
+def bed():
+    """What `tests/testbed/storage env` prints, or None if its servers do not run or are not ours to use."""
+    printed = subprocess.run(["bash", TESTBED, "env"], capture_output=True, text=True).stdout
+    values = dict(word.split("=", 1) for word in shlex.split(printed) if "=" in word)
+    with suppress(OSError, KeyError):
+        socket.create_connection(("127.0.0.1", urlsplit(values["HTTP_URL"]).port)).close()
+        return values if os.access(values["SSH_KEY"], os.R_OK) else None
+    return None
+
+
+@cache
+def _s3_client():
+    import botocore.session
+    from botocore.config import Config
+
+    return botocore.session.Session().create_client(
+        "s3",
+        region_name="us-east-1",
+        endpoint_url=bed()["AWS_ENDPOINT_URL"],
+        aws_access_key_id=bed()["AWS_ACCESS_KEY_ID"],
+        aws_secret_access_key=bed()["AWS_SECRET_ACCESS_KEY"],
+        config=Config(request_checksum_calculation="when_required", proxies={}),
+    )
+
+
+class Storage(ExitStack):
+    """Makes stores, and holds the settings that reach them: as `site`, and in the file `DAGMAN_SETTINGS`."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.bed = values = bed()
+        self._folder = Path(folder)
+        self._s3_proxy = None
+        ssh_config = self._folder / "ssh_config"
+        known_as = f"[127.0.0.1]:{urlsplit(values['SFTP_URL']).port}"  # whichever port leads to it
+        ssh_config.write_text(
+            Path(values["SSH_CONFIG_FILE"]).read_text() + f"Host 127.0.0.1\nHostKeyAlias {known_as}\n"
+            f"IdentityFile {values['SSH_KEY']}\nIdentitiesOnly yes\nUserKnownHostsFile {values['SSH_KNOWN_HOSTS']}\n"
+        )
+        self.site = {
+            "ssh": {"config_file": str(ssh_config)},
+            "http": {"ca_file": values["HTTPS_CA"]},
+            "s3": {"endpoint_url": values["AWS_ENDPOINT_URL"]},
+        }
+        self.environment = {name: value for name, value in values.items() if name.startswith("AWS_")}
+        self.environment["DAGMAN_SETTINGS"] = str(self._folder / "dagman.toml")
+        self.configure()
+
+    def configure(self, **tables):
+        """Add settings, such as `stork={"stall_timeout": 1}`."""
+        for name, table in tables.items():
+            self.site.setdefault(name, {}).update(table)
+        lines = [
+            f"{name}.{key} = {json.dumps(value)}\n"
+            for name in self.site
+            for key, value in self.site[name].items()
+        ]
+        Path(self.environment["DAGMAN_SETTINGS"]).write_text("".join(lines))
+
+    def store(self, protocol, proxied=False):
+        """A store with a proxy of its own in `.proxy`, if `proxied`. All S3 stores share one."""
+        name = f"test-{uuid.uuid4().hex[:12]}"
+        if protocol == "file":
+            store = FolderStore(protocol, str(self._folder / name), self._folder / name)
+        elif protocol == "s3":
+            store = BucketStore(self.bed["S3_URL"].removeprefix("s3://"), name)
+            if proxied and not self._s3_proxy:
+                self._s3_proxy, endpoint = self._proxy(self.bed["AWS_ENDPOINT_URL"])
+                self.configure(s3={"endpoint_url": endpoint})
+            store.proxy = self._s3_proxy
+        else:
+            base, folder = self._served(protocol)
+            proxy, base = self._proxy(base) if proxied else (None, base)
+            store = FolderStore(protocol, f"{base}/{name}", Path(folder, name))
+            store.proxy = proxy
+        self.callback(store.delete)
+        return store
+
+    def _served(self, protocol):
+        values = self.bed
+        if protocol in ("ftp", "sftp"):
+            return values[f"{protocol.upper()}_URL"], values[f"{protocol.upper()}_DIR"]
+        address = urlsplit(values["HTTPS_URL" if protocol.endswith("s") else "HTTP_URL"]).netloc
+        return f"{protocol}://{values['STORAGE_USER']}:{values['STORAGE_PASSWORD']}@{address}", values[
+            "HTTP_DIR"
+        ]
+
+    def _proxy(self, url):
+        port = urlsplit(url).port
+        proxy = FaultProxy(port, is_ftp=url.startswith("ftp:"))
+        self.callback(proxy.close)
+        return proxy, url.replace(f"127.0.0.1:{port}", f"127.0.0.1:{proxy.port}")
+
+
+@pytest.fixture
+def storage(tmp_path_factory, monkeypatch):
+    if not bed():
+        pytest.skip("no storage servers for this user: start them with `sudo tests/testbed/storage start`")
+    with Storage(tmp_path_factory.mktemp("storage")) as made:
+        for name, value in made.environment.items():
+            monkeypatch.setenv(name, value)
+        yield made
