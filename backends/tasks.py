@@ -132,6 +132,7 @@ class Tasks:
             **job.supervision._asdict(),
             image=job.container and job.container.image,
             image_folder=job.container and job.container.target_folder,
+            site_folder=self._context.site_folder,
         )
 
 

@@ -25,6 +25,7 @@ class Context(NamedTuple):
     settings: Mapping[str, Any]  # its table of dagman.toml, with flags such as --cpus laid over it
     site: Mapping[str, Any]  # the whole of dagman.toml
     ignore_requirements: bool = False
+    site_folder: str = "/"  # the DAG's folder, for a process that has to read dagman.toml itself
 
 
 @dataclass(slots=True)
@@ -42,6 +43,7 @@ class Launch:
     queued_at: float = 0.0  # QDate
     # Job ad attributes that change from launch to launch, as ClassAd text: NumJobStarts and its kin.
     history: Mapping[str, str] = field(default_factory=lambda: NOTHING)
+    has_children: bool = False  # whether other nodes wait for it; told only to a backend that applies policy
 
 
 class HoldCode(IntEnum):
@@ -161,6 +163,14 @@ class ReleasedThere(NamedTuple):
     tag: str
 
 
+class RequeuedThere(NamedTuple):
+    """A backend that applies job policy itself will start the job again. The launch goes on."""
+
+    time: float
+    tag: str
+    reason: str
+
+
 class Notice(NamedTuple):
     """Something that the user should hear, and that concerns no single job."""
 
@@ -168,7 +178,8 @@ class Notice(NamedTuple):
     text: str
 
 
-Event = Started | Ended | Stopped | Interrupted | Refused | Waiting | Progress | HeldThere | ReleasedThere | Notice
+PolicyEvent = HeldThere | ReleasedThere | RequeuedThere
+Event = Started | Ended | Stopped | Interrupted | Refused | Waiting | Progress | PolicyEvent | Notice
 
 
 class Backend(ABC):
@@ -213,6 +224,15 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None:
         """Let go. Launches that are not over run on, for a later `adopt`; with none, leave nothing behind."""
+
+    def hold(self, tags: Sequence[str]) -> None:
+        """Asked only of a backend that applies policy: stop these launches, and keep them until `release`.
+        If it cancels them instead, they are launched afresh on release."""
+        self.cancel(tags)
+
+    def release(self, tags: Sequence[str]) -> None:
+        """Asked only of a backend that applies policy: let these held launches go on."""
+        self.cancel(tags)
 
     def check(self, job: Job) -> list[Problem]:
         """All that can be known beforehand to keep this job from working here."""

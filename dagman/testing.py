@@ -1,11 +1,11 @@
 """The tests that every backend must pass. They need pytest, and a folder that both jobs and tests can see.
 
-    from dagman.testing import BackendContract
+from dagman.testing import BackendContract
 
-    class TestMyBackend(BackendContract):
-        @pytest.fixture
-        def make_backend(self):
-            return lambda context: MyBackend(context._replace(settings={"queue": "short"}))
+class TestMyBackend(BackendContract):
+    @pytest.fixture
+    def make_backend(self):
+        return lambda context: MyBackend(context._replace(settings={"queue": "short"}))
 """
 
 import os
@@ -44,7 +44,9 @@ _Kind = TypeVar("_Kind")
 class Driver:
     """Plays the manager: it makes launches, hands them to a backend, and waits for events."""
 
-    def __init__(self, make_backend: Callable[[Context], Backend], folder: Path, patience: float = 60) -> None:
+    def __init__(
+        self, make_backend: Callable[[Context], Backend], folder: Path, patience: float = 60
+    ) -> None:
         self.folder = folder
         self.context = Context(os.urandom(6).hex(), str(folder / "backend"), {}, {})
         self.backend = make_backend(self.context)
@@ -195,7 +197,9 @@ class BackendContract:
 
     def test_streams_are_connected(self, driver: Driver) -> None:
         (driver.folder / "input").write_text("fed\n")
-        driver.run("cat; echo complained >&2", **{n: str(driver.folder / n) for n in ("input", "output", "error")})
+        driver.run(
+            "cat; echo complained >&2", **{n: str(driver.folder / n) for n in ("input", "output", "error")}
+        )
         assert (driver.lines("output"), driver.lines("error")) == (["fed"], ["complained"])
 
     def test_files_travel_through_a_sandbox(self, driver: Driver) -> None:

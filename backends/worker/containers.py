@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import NamedTuple, Sequence
 
 from .task import BAD_CONTAINER, Hold, Shape
 
 _APPTAINERS = ("apptainer", "singularity")
 _ENGINES = ("podman", "docker")
+# Apptainer pads the word, and its starter, which gives up with 1, always colours it.
+_APPTAINER_FAULT = r"(?m)^(?:FATAL:   |\x1b\[91mERROR  : )(.+)"
+_ENGINE_FAULT = r"(?m)^(?:docker|Error): (.+)"
 
 
 class Command(NamedTuple):
@@ -55,10 +59,16 @@ class Container:
         wrap = self._for_apptainer if self._kind in _APPTAINERS else self._for_engine
         return wrap(Command(words, environment), mounts, mounts[folder], gpus)
 
-    def failed_to_start(self, code: int, stderr: str) -> bool:
+    def start_fault(self, code: int, stderr: str) -> Hold | None:
+        """The runtime's own complaint, if the failure is the runtime's and not the program's."""
         if self._kind in _APPTAINERS:
-            return code == 255 and "FATAL:" in stderr
-        return code in (125, 126, 127) and ("docker:" in stderr or "Error:" in stderr)
+            found = re.search(_APPTAINER_FAULT, stderr) if code in (1, 255) else None
+        else:
+            found = re.search(_ENGINE_FAULT, stderr) if code in (125, 126, 127) else None
+        if not found:
+            return None
+        cause = found.group(1).rstrip(". ")
+        return Hold(BAD_CONTAINER, f"cannot run the job in {self._image}: {cause}. Check the image.")
 
     def _for_apptainer(
         self, inner: Command, mounts: dict[str, str], folder: str, gpus: Sequence[str]
@@ -66,11 +76,14 @@ class Container:
         words = [
             self.runtime,
             "--silent",
+            "--nocolor",
             "exec" if inner.words[0] else "run",
             "--cleanenv",
             "--no-eval",
             "--no-home",
         ]
+        if os.getuid() == 0:
+            words.append("--no-privs")  # or it asks for every capability, which root often lacks
         for source, target in mounts.items():
             words += ["--mount", _mount(source, target)]
         words += ["--pwd", folder, *(["--nv"] if gpus else []), self._image]

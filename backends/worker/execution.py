@@ -248,11 +248,8 @@ class Execution:
 
     def _hidden_start_fault(self) -> Hold | None:
         """A failure that came from `env` or the container runtime, before the job's own program began."""
-        if self._container and self._container.failed_to_start(self._code, self._stderr()):
-            cause = self._stderr().rpartition("\n")[2]
-            return Hold(
-                BAD_CONTAINER, f"cannot run the job in {self._shape.image}: {cause}. Check the image."
-            )
+        if self._container and (fault := self._container.start_fault(self._code, self._stderr())):
+            return fault
         return program.crlf_fault(self._shape.executable) if self._code == 127 else None
 
     def _emptied(self, moved: int) -> None:

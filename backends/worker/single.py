@@ -34,6 +34,14 @@ def read_reports(folder: str, tag: str) -> list[Report]:
     return reports[::-1]
 
 
+def read_progress(folder: str, tag: str) -> Report | None:
+    """The latest sample of a task whose shape has `report_usage`."""
+    with suppress(OSError, ValueError), open(_record_path(folder, tag, "progress"), encoding="ascii") as file:
+        report: Report = _checked(json.load(file))[0]
+        return report
+    return None
+
+
 def claim(folder: str, tag: str, report: Report) -> bool:
     """Write the task's start record, unless there is one. A manager may do this to make sure that a task
     which it cannot find never runs."""
@@ -66,12 +74,15 @@ class Single(Runner):
         offered = (find_gpus() if config.gpus is None else config.gpus) if task.shape.gpus else []
         self._execution = Execution(self, task, offered[: task.shape.gpus])
 
-    def run(self) -> None:
+    def run(self, task_file: str) -> None:
         tag = self._execution.task.tag
         if not claim(
             self._folder, tag, ["started", time.time(), tag, self.host, os.environ.get("SLURM_JOB_ID", "")]
         ):
             sys.exit(f"dagman: {tag} has been started before, and is not run again")
+        # A manager that has given the task up removes its file first, and its own claim after that.
+        with open(task_file, "rb"):
+            pass
         self._execution.start()
         while not self._result:
             self.loop.turn()
@@ -88,6 +99,12 @@ class Single(Runner):
                     raise
                 time.sleep(_RETRY_SECONDS)
 
+    def report(self, report: Report) -> None:
+        if report[0] == "progress":
+            path = _record_path(self._folder, report[2], "progress")
+            with suppress(OSError):
+                os.replace(_draft(path, report), path)
+
     def concluded(self, execution: Execution, report: Report) -> None:
         self._result = report
 
@@ -103,7 +120,12 @@ def main(task_file: str, folder: str) -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
     os.dup2(nothing, 1)
-    Single(Config(*config), Task(Shape(*shape), *rest), os.path.abspath(folder)).run()
+    task = Task(Shape(*shape), *rest)
+    # With these the job can call srun. That it is part of an array is none of its business.
+    for name, value in os.environ.items():
+        if name.startswith("SLURM_") and not name.startswith("SLURM_ARRAY_"):
+            task.shape.environment.setdefault(name, value)
+    Single(Config(*config), task, os.path.abspath(folder)).run(task_file)
 
 
 def _checked(stored: Report) -> Report:

@@ -75,6 +75,7 @@ class Shape(NamedTuple):
     expected_outputs: Sequence[str] = ()
     image: str | None = None
     image_folder: str | None = None  # where the container sees its scratch folder
+    site_folder: str = "/"  # where the transfer of a URL looks for dagman.toml
 
 
 class Task(NamedTuple):

@@ -180,12 +180,26 @@ class Sandbox:
             return
         import subprocess
 
-        # Not from the job's folder, where a file of the user's could pass for a module.
-        command, pairs = [self._python, "-m", "stork.fetch"], json.dumps(self._urls).encode()
-        result = subprocess.run(command, input=pairs, capture_output=True, cwd="/")
-        if result.returncode:
-            cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise Hold(hold_code, cause or f"the transfer ended with status {result.returncode}", 1)
+        folder = self._shape.site_folder
+        with subprocess.Popen(
+            [self._python, "-m", "stork.fetch"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            cwd=folder if os.path.isdir(folder) else "/",
+            env={**os.environ, "PYTHONSAFEPATH": "1"},  # no file of the user's may pass for a module
+        ) as fetch:
+            try:
+                complaint = fetch.communicate(json.dumps(self._urls).encode())[1]
+            finally:
+                fetch.terminate()  # if this work is given up, so that it removes its partial files
+        if fetch.returncode:
+            cause = complaint.decode(errors="replace").strip().rpartition("\n")[2]
+            if "No module named 'stork'" in cause:
+                cause = (
+                    f"a URL needs dagman on this host, and {self._python} cannot import it. Install it there."
+                )
+            raise Hold(hold_code, cause or f"the transfer ended with status {fetch.returncode}", 1)
         self._moved += sum(os.path.getsize(end) for pair in self._urls for end in pair if os.path.isfile(end))
 
 

@@ -1,5 +1,6 @@
 """The backends of a run: found by entry point, made when first needed, and handed their work in batches."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,11 +26,16 @@ class Outbox:
         self.launches: list[Launch] = []
         self.withdrawals: list[str] = []
         self.cancels: list[str] = []
+        self.holds: dict[str, bool] = {}  # by tag; False for a release
 
     def send(self) -> None:
         if self.launches:
             launches, self.launches = self.launches, []
             self.backend.submit(launches)
+        if self.holds:
+            holds, self.holds = self.holds, {}
+            self.backend.hold([tag for tag, held in holds.items() if held])
+            self.backend.release([tag for tag, held in holds.items() if not held])
         if self.withdrawals:
             withdrawals, self.withdrawals = self.withdrawals, []
             self.backend.withdraw(withdrawals)
@@ -62,9 +68,8 @@ class Backends:
             settings = {**_table(self._site, name), **self._options.backend_settings.get(name, {})}
             kind = _find(str(settings.pop("type", name)))
             folder = self._folder.of_backend(name)
-            self._made[name] = kind(
-                Context(self._run_id, folder, settings, self._site, self._options.ignore_requirements)
-            )
+            ignoring, beside = self._options.ignore_requirements, os.path.dirname(self._folder.dag_file)
+            self._made[name] = kind(Context(self._run_id, folder, settings, self._site, ignoring, beside))
         return self._made[name]
 
     def outbox(self, name: str) -> Outbox:

@@ -13,7 +13,10 @@ from dagman.job import Resources, Supervision
 from tests.backends.local.pools import is_alive, pid_in
 
 linux_only = pytest.mark.skipif(not LINUX, reason="needs /proc")
-HOG = {"executable": sys.executable, "arguments": ["-c", "import time; a = b'x' * (90 << 20); time.sleep(60)"]}
+HOG = {
+    "executable": sys.executable,
+    "arguments": ["-c", "import time; a = b'x' * (90 << 20); time.sleep(60)"],
+}
 
 
 def environment_of(driver, **fields):
@@ -63,9 +66,29 @@ def test_a_used_scratch_folder_is_removed_and_never_lent_again(driver):
     driver.until(lambda: not os.path.exists(driver.lines("where")[0]))
 
 
-def test_a_job_that_spoils_its_ad_does_not_hurt_the_next(driver):
-    driver.run('rm "$_CONDOR_JOB_AD"; mkdir "$_CONDOR_JOB_AD"')
-    assert driver.run('grep -q node2 "$_CONDOR_JOB_AD"').code == 0
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        "rm -f .job.ad; mkdir .job.ad",
+        "echo mine >new; mv -f new .job.ad",
+        "rm -f .machine.ad; echo mine >.machine.ad",
+        "chmod u+w .job.ad; seq 1000 >>.job.ad; echo mine >>.job.ad",
+        "chmod 500 .",
+        'rm -rf "$PWD"',
+    ],
+)
+def test_a_job_that_spoils_its_scratch_folder_does_not_hurt_the_next(driver, spoil):
+    assert driver.run(f'cd "$TMPDIR"; {spoil}').code == 0
+    assert driver.run('cat "$_CONDOR_JOB_AD" "$_CONDOR_MACHINE_AD" >ads; ls -ld "$TMPDIR" >mode').code == 0
+    assert {'DAGNodeName = "node2"', "Cpus = 1"} <= set(driver.lines("ads"))
+    assert "mine" not in driver.lines("ads")
+    assert driver.lines("mode")[0].startswith("drwx------")
+
+
+def test_a_scratch_folder_that_is_left_clean_serves_again(driver):
+    for script in ("", ': >"$TMPDIR/a"; rm "$TMPDIR/a"', ""):
+        driver.run(f'{script}\necho "$TMPDIR" >>where')
+    assert len(set(driver.lines("where"))) == 1
 
 
 def test_the_end_of_stderr_is_kept_without_an_error_file(driver):
@@ -153,7 +176,9 @@ def test_time_limits(driver, limit, code):
 
 def test_the_kill_signal_comes_first_and_kill_after_the_grace(driver):
     supervision = Supervision(kill_signal=signal.SIGUSR1, kill_grace_seconds=2)
-    launch = driver.launch("trap ': >got' USR1; echo $$ >pid; while :; do sleep 0.05; done", supervision=supervision)
+    launch = driver.launch(
+        "trap ': >got' USR1; echo $$ >pid; while :; do sleep 0.05; done", supervision=supervision
+    )
     driver.submit(launch)
     pid = pid_in(driver, "pid")
     driver.backend.cancel([launch.tag])
@@ -163,13 +188,17 @@ def test_the_kill_signal_comes_first_and_kill_after_the_grace(driver):
 
 
 def test_memory_is_enforced_when_asked(driver):
-    stopped = driver.run(**HOG, resources=Resources(memory_mib=40), supervision=Supervision(enforce_memory=True))
+    stopped = driver.run(
+        **HOG, resources=Resources(memory_mib=40), supervision=Supervision(enforce_memory=True)
+    )
     assert (stopped.code, stopped.subcode) == (HoldCode.OUT_OF_RESOURCES, MEMORY_SUBCODE)
     assert stopped.peak_memory_kib > 40 * 1024
 
 
 def test_usage_is_sampled_and_memory_otherwise_not_enforced(driver):
-    launch = driver.launch(**HOG, resources=Resources(memory_mib=40), supervision=Supervision(report_usage=True))
+    launch = driver.launch(
+        **HOG, resources=Resources(memory_mib=40), supervision=Supervision(report_usage=True)
+    )
     driver.submit(launch)
     events = driver.seen.setdefault(launch.tag, [])
     driver.until(lambda: any(isinstance(event, Progress) and event.memory_kib > 90_000 for event in events))

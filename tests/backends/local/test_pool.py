@@ -1,5 +1,9 @@
 """Settings, and what starts when."""
 
+import os
+import resource
+from itertools import accumulate
+
 import pytest
 
 from dagman.backend import Ended, Refused, Started
@@ -41,7 +45,9 @@ def test_what_can_never_run_is_refused_and_checked(pool, fields, words):
     refused = driver.run(**fields)
     assert isinstance(refused, Refused)
     assert words in refused.reason
-    assert [problem.message for problem in driver.backend.check(driver.launch(**fields).job)] == [refused.reason]
+    assert [problem.message for problem in driver.backend.check(driver.launch(**fields).job)] == [
+        refused.reason
+    ]
 
 
 def test_launches_start_in_their_order(pool):
@@ -52,6 +58,32 @@ def test_launches_start_in_their_order(pool):
     driver.submit(*launches)
     driver.last(launches[2])
     assert driver.lines("ran") == ["3", "1", "4", "0", "2"]
+
+
+@pytest.mark.parametrize(("resources", "at_once"), [(Resources(), 4), (Resources(memory_mib=400), 2)])
+def test_a_hundred_jobs_queue_within_cores_and_memory(pool, resources, at_once):
+    driver = pool(cpus=4, memory=1024)
+    launches = [
+        driver.launch(executable="/bin/sleep", arguments=["0.005"], resources=resources) for _ in range(100)
+    ]
+    too_large = driver.launch(resources=Resources(cpus=5))
+    driver.submit(*launches, too_large)
+    changes = [(driver.last(launch).time, -1) for launch in launches]
+    changes += [(driver.wait_for(launch, Started).time, 1) for launch in launches]
+    assert max(accumulate(change for _, change in sorted(changes))) == at_once
+    assert driver.wait_for(too_large, Refused).time < driver.last(launches[-1]).time
+
+
+def test_a_low_limit_on_open_files_does_not_bound_the_pool(pool):
+    driver = pool(cpus=100)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 100, limits[1]))
+    try:
+        launches = [driver.launch(executable="/bin/sleep", arguments=["600"]) for _ in range(100)]
+        driver.submit(*launches)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert len({driver.wait_for(launch, Started).backend_id for launch in launches}) == 100
 
 
 def test_scripts_and_local_jobs_take_no_cpu(pool):

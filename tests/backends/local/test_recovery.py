@@ -158,7 +158,9 @@ def test_a_reused_process_id_is_left_alone(driver):
 
         def meanwhile():
             kill_pool(driver)
-            text = Path(found.path).read_text().replace(f'"{pid_in(driver, "gate.ran")}"', f'"{stranger.pid}"')
+            text = (
+                Path(found.path).read_text().replace(f'"{pid_in(driver, "gate.ran")}"', f'"{stranger.pid}"')
+            )
             Path(found.path).write_text(text.replace(f",{found.pid},", f",{stranger.pid},"))
 
         driver.restart(launch, meanwhile=meanwhile)

@@ -8,8 +8,10 @@ from dataclasses import replace
 
 import pytest
 
+from backends.local import LocalBackend
 from dagman.backend import HoldCode, Started
 from dagman.job import Supervision, Transfer
+from dagman.testing import Driver
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
@@ -41,7 +43,9 @@ def test_a_later_launch_goes_on_from_the_checkpoint(driver):
         {driver.gate("gate")}; cp state result"""
     transfer = Transfer(sandbox=True, outputs=("result",), checkpoint_files=("state",))
     supervision = Supervision(checkpoint_exit_code=85)
-    first = driver.launch(script, transfer=transfer, supervision=supervision, output=str(driver.folder / "out"))
+    first = driver.launch(
+        script, transfer=transfer, supervision=supervision, output=str(driver.folder / "out")
+    )
     driver.submit(first)
     driver.until(lambda: driver.lines("gate.ran"))
     driver.backend.cancel([first.tag])
@@ -64,6 +68,15 @@ def test_urls_go_through_stork(driver, server):
     assert "absent" in stopped.reason
 
 
+def test_urls_heed_the_settings_beside_the_dag_and_none_of_its_modules(tmp_path, server):
+    (tmp_path / "dagman.toml").write_text("not TOML")
+    (tmp_path / "tenacity.py").write_text("raise SystemExit('the wrong module')")
+    driver = Driver(lambda context: LocalBackend(context._replace(site_folder=str(tmp_path))), tmp_path)
+    stopped = driver.run(transfer=Transfer(sandbox=True, inputs=(f"{server.url}/data",)))
+    driver.finish()
+    assert "not valid TOML" in stopped.reason
+
+
 def test_a_stuck_transfer_stops_nothing_else_and_can_be_cancelled(driver, server):
     stuck = driver.launch(transfer=Transfer(sandbox=True, inputs=(f"{server.url}/stuck",)))
     driver.submit(stuck)
@@ -75,7 +88,9 @@ def test_a_stuck_transfer_stops_nothing_else_and_can_be_cancelled(driver, server
 
 def test_the_job_duration_counts_the_transfer(driver, server):
     transfer = Transfer(sandbox=True, inputs=(f"{server.url}/stuck",))
-    assert driver.run(transfer=transfer, supervision=Supervision(job_seconds=0.3)).code == HoldCode.JOB_DURATION
+    assert (
+        driver.run(transfer=transfer, supervision=Supervision(job_seconds=0.3)).code == HoldCode.JOB_DURATION
+    )
 
 
 def test_a_loop_of_links_is_an_error(driver):
