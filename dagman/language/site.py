@@ -19,7 +19,7 @@ def read_site(folder: str) -> Site:
     site: Site = {}
     for path in (os.path.join(config_home, "dagman", FILE_NAME), os.path.join(folder, FILE_NAME)):
         if os.path.exists(path):
-            site = _overlay(site, _read(path))
+            site = overlay(site, _read(path))
     return site
 
 
@@ -36,9 +36,9 @@ def _read(path: str) -> Site:
     raise InvalidInput(problem)
 
 
-def _overlay(below: Site, above: Site) -> Site:
+def overlay(below: Site, above: Site) -> Site:
     merged = dict(below)
     for key, value in above.items():
         both_tables = isinstance(value, dict) and isinstance(below.get(key), dict)
-        merged[key] = _overlay(below[key], value) if both_tables else value
+        merged[key] = overlay(below[key], value) if both_tables else value
     return merged
