@@ -1,0 +1,16 @@
+"""Slurm: each launch is a batch job, or a task of a job array, whose script runs the worker.
+
+What a job did is told by the records that the worker leaves in the run's folder. Slurm is asked only for
+what they cannot tell: why a job waits, that it is over, and who ended it.
+
+    backend      the contract, and the pace of work
+    settings     the table of dagman.toml
+    options      from a job to the options of sbatch
+    spool        the files that the manager and the jobs share
+    tickets      what is known of each launch
+    submitter    when, and in what arrays, launches go to sbatch
+    watcher      from records and squeue to events
+    verdicts     what Slurm's states, reasons and errors mean
+    canceller    ending jobs
+    commands     running Slurm's commands, and reading their output
+"""

@@ -1,0 +1,155 @@
+"""The Slurm backend: the contract's calls, and the pace at which its parts work."""
+
+import os
+import shutil
+import time
+from dataclasses import replace
+from functools import cached_property, partial
+
+from backends.slurm.canceller import Canceller
+from backends.slurm.commands import Lane, is_inherited
+from backends.slurm.options import misspellings, request_of
+from backends.slurm.settings import read_settings
+from backends.slurm.spool import Spool
+from backends.slurm.submitter import Submitter
+from backends.slurm.tickets import Stage, Ticket, Tickets
+from backends.slurm.watcher import Watcher
+from backends.tasks import Tasks, ad_of_survey
+from backends.threaded import ThreadedBackend
+from backends.worker import containers, machine
+from backends.worker.task import Task
+from dagman.backend import Context, Event, Interrupted, Launch, Refused, Stopped
+from dagman.job import Job
+from dagman.problems import InvalidInput, Problem
+
+# Whether a request fits some node is for Slurm to say.
+_BOUNDLESS = {"cpus": 2**16, "memory_mib": 2**30, "disk_kib": 2**44}
+_BOUNDLESS_GPUS = 2**10
+_STEP_SECONDS = (0.03, 5.0)  # the least and most between two looks at the records
+_STEP_SHARE = 0.05  # of the time, at most, goes into looking
+_CLOSING_SECONDS = 5
+
+
+class SlurmBackend(ThreadedBackend):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._name = os.path.basename(context.folder)
+        settings = self._settings = read_settings(context.settings, self._name)
+        self.queue_length = settings.max_pending
+        self._tickets = Tickets(Spool(context, settings), self.emit)
+        wake = partial(self.call_soon, lambda: None)
+        self._asking, self._sending, self._ending = (Lane(settings.cluster, wake) for _ in range(3))
+        self._watcher = Watcher(self._tickets, self._asking, settings)
+        self._submitter = Submitter(self._tickets, self._sending, settings.poll_interval)
+        self._canceller = Canceller(self._tickets, self._ending, settings.kill_grace)
+        self._has_failed_to_adopt = False
+
+    def check(self, job: Job) -> list[Problem]:
+        reasons = [self._tasks.why_not(Launch("", job, "")), self._missing_program(job)]
+        problems = [*(Problem(reason) for reason in reasons if reason), *misspellings(job)]
+        try:
+            request_of(job, None, self._settings)
+        except InvalidInput as error:
+            problems += error.problems
+        return problems
+
+    def on_submit(self, launches: list[Launch]) -> None:
+        for launch in launches:
+            outcome = self._ticket(launch)
+            if isinstance(outcome, Ticket):
+                self._tickets.add(outcome)
+            else:
+                self.emit(outcome)
+
+    def on_cancel(self, tags: list[str]) -> None:
+        self._canceller.cancel(self._tickets.named(tags))
+        self._tickets.touch()
+
+    def on_withdraw(self, tags: list[str]) -> None:
+        for ticket in self._tickets.named(tags):
+            self._tickets.rule_out(ticket, Interrupted(time.time(), ticket.tag, "unsent"))
+
+    def on_adopt(self, launches: list[Launch]) -> None:
+        self._has_failed_to_adopt = True
+        unfound = {launch.tag: launch for launch in launches}
+        for batch in list(self._tickets.spool.found()):
+            for position, tag in enumerate(batch.tags):
+                if launch := unfound.pop(tag, None):
+                    batch.remembered += 1
+                    self._tickets.add(
+                        Ticket(launch, Stage.SENT, time.monotonic(), batch=batch, position=position)
+                    )
+        self.emit(*(Interrupted(time.time(), tag, "unsent") for tag in unfound))
+        self._has_failed_to_adopt = False
+
+    def on_journalled(self, events: list[Event]) -> None:
+        self._tickets.journalled(events)
+
+    def step(self) -> float | None:
+        tickets, began = self._tickets, time.monotonic()
+        for lane in (self._sending, self._asking, self._ending):
+            lane.collect()
+        for part in (self._watcher, self._canceller, self._submitter):
+            part.step(time.monotonic())
+        if not (tickets.live or tickets.strays):
+            return None
+        # Looks thin out while nothing happens, so that a long job costs the file server next to nothing.
+        now, (least, most) = time.monotonic(), _STEP_SECONDS
+        pause = min((now - tickets.changed_at) / 10, most, self._settings.poll_interval / 4)
+        return max(least, pause, min((now - began) / _STEP_SHARE, most))
+
+    def on_close(self) -> None:
+        self._asking.finish(0)
+        for lane in (self._sending, self._ending):
+            lane.finish(_CLOSING_SECONDS)
+            lane.collect()
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        while (left := deadline - time.monotonic()) > 0 and self._canceller.send(time.monotonic()):
+            self._ending.finish(left)
+            self._ending.collect()
+        if not (self._tickets.live or self._tickets.concluded or self._has_failed_to_adopt):
+            self._tickets.spool.remove()
+
+    @cached_property
+    def _tasks(self) -> Tasks:
+        """The compute nodes are taken to be like this machine."""
+        survey = machine.survey() | _BOUNDLESS | {"name": self._name}
+        return Tasks(self.context, ad_of_survey(survey, _BOUNDLESS_GPUS, self._settings.attributes))
+
+    @cached_property
+    def _has_sbatch(self) -> bool:
+        return shutil.which("sbatch") is not None
+
+    @cached_property
+    def _inherited(self) -> set[tuple[str, str]]:
+        return {(name, value) for name, value in os.environ.items() if is_inherited(name)}
+
+    def _ticket(self, launch: Launch) -> Ticket | Refused | Stopped:
+        if reason := self._missing_program(launch.job):
+            return Refused(time.time(), launch.tag, reason)
+        task = self._tasks.match(launch)
+        if not isinstance(task, Task):
+            return task
+        shape = task.shape
+        if self._inherited:  # which `getenv` has copied
+            environment = dict(item for item in shape.environment.items() if item not in self._inherited)
+            task = task._replace(shape=shape._replace(environment=environment))
+        settled = launch.job.resources._replace(cpus=shape.cpus, memory_mib=shape.memory_mib, gpus=shape.gpus)
+        if settled != launch.job.resources:
+            launch = replace(launch, job=replace(launch.job, resources=settled))
+        try:
+            request = request_of(launch.job, launch.category, self._settings)
+        except InvalidInput as error:
+            problem = error.problems[0]
+            return Refused(time.time(), launch.tag, f"{problem.message}. {problem.hint}")
+        return Ticket(launch, Stage.UNSENT, time.monotonic(), request, task)
+
+    def _missing_program(self, job: Job) -> str | None:
+        if not self._has_sbatch:
+            return (
+                "there is no sbatch on PATH. Run dag on a login node of the cluster, or use another backend."
+            )
+        if job.container and not self._settings.setup and not containers.find_runtime(job.container.image):
+            advice = f"If only the compute nodes have it, give setup in [{self._name}] of dagman.toml."
+            return f"{containers.why_no_runtime(job.container.image)} {advice}"
+        return None

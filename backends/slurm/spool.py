@@ -1,0 +1,195 @@
+"""The files that the manager and its jobs share, in a folder of the run that the compute nodes can see.
+
+    worker-HASH/           the worker
+    batches/NAME.sh        the script of one or more like launches
+    batches/NAME.json      [VERSION, where it went, the launches' tags]; on disk before sbatch is called
+    batches/NAME.N.task    what the Nth of them runs
+    batches/NAME.N.log     what Slurm and the worker said of it
+    records/TAG.start      made once only: by the worker before it runs the job, or by us to rule that out
+    records/TAG.result     the worker's last report
+    records/TAG.progress   its latest sample
+    records/TAG.cancel     it was we who ended it
+
+The files of a launch go as soon as the journal has its last event.
+"""
+
+import hashlib
+import io
+import json
+import os
+import shlex
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from backends.slurm.settings import SlurmSettings
+from backends.worker import bundle, single
+from backends.worker.scratch import end_of_file, last_lines, remove_tree
+from backends.worker.task import Config, Report, Task
+from dagman.backend import Context
+from dagman.problems import InvalidInput, Place, Problem
+
+VERSION = 1
+
+
+@dataclass(eq=False)
+class Batch:
+    name: str
+    owner: str  # the cluster and the user, which decide whether squeue shows its jobs
+    tags: list[str]
+    remembered: int  # how many of its launches still have their files
+
+
+class Spool:
+    def __init__(self, context: Context, settings: SlurmSettings) -> None:
+        self._settings = settings
+        self._top = Path(context.folder, context.run_id)
+        self._records = self._top / "records"
+        self.batches = self._top / "batches"
+        #: The name of each batch of this run begins with it.
+        self.mark = _digest(os.fsencode(f"{context.run_id} {os.path.basename(context.folder)}"))
+        self._config = Config(
+            scratch=settings.scratch, kill_grace=settings.kill_grace, python=settings.python
+        )
+
+    def write(self, owner: str, tasks: Sequence[Task]) -> Batch:
+        batch = Batch(f"{self.mark}-{os.urandom(6).hex()}", owner, [task.tag for task in tasks], len(tasks))
+        try:
+            self._records.mkdir(parents=True, exist_ok=True)
+            self.batches.mkdir(exist_ok=True)
+            for position, task in enumerate(tasks):
+                _write(self._file(batch, f"{position}.task"), single.task_text(self._config, task))
+            _write(self.script(batch), self._script_text(batch))
+            _write(self._file(batch, "part"), json.dumps([VERSION, owner, batch.tags]), durable=True)
+            self._file(batch, "part").rename(self._file(batch, "json"))
+            _sync(self.batches)
+        except OSError:
+            for path in self.batches.glob(f"{batch.name}.*"):
+                _remove(path)
+            raise
+        return batch
+
+    def found(self) -> Iterator[Batch]:
+        """The batches that earlier managers wrote."""
+        for path in self.batches.glob("*.json"):
+            try:
+                version, *fields = json.loads(path.read_bytes())
+                if version > VERSION:
+                    raise _too_new(path)
+                owner, tags = fields
+            except (ValueError, TypeError):
+                hint = "Make sure with squeue that none of this run's jobs is left, then remove the file."
+                raise InvalidInput(Problem("this list of jobs is damaged", Place(str(path)), hint)) from None
+            yield Batch(path.stem, owner, tags, 0)
+
+    def script(self, batch: Batch) -> Path:
+        return self._file(batch, "sh")
+
+    def record_names(self) -> set[str]:
+        """Listing a folder also makes an NFS client look at it afresh."""
+        try:
+            return set(os.listdir(self._records))
+        except OSError:
+            return set()
+
+    def reports(self, tag: str) -> list[Report]:
+        try:
+            return single.read_reports(str(self._records), tag)
+        except (OSError, json.JSONDecodeError, UnicodeError):
+            return []  # a stale handle passes, and a record that a node's crash tore counts as none
+        except ValueError:
+            raise _too_new(self._records / f"{tag}.start") from None
+
+    def progress(self, tag: str) -> Report | None:
+        return single.read_progress(str(self._records), tag)
+
+    def rule_out(self, last: Report) -> bool:
+        """Make sure that a launch never begins, and leave this as its last report. False if it has begun.
+        The file server decides this, so no cache can mislead us."""
+        self._records.mkdir(parents=True, exist_ok=True)
+        return single.claim(str(self._records), last[2], last)
+
+    def note_cancel(self, tag: str) -> None:
+        with suppress(OSError):
+            (self._records / f"{tag}.cancel").touch()
+
+    def log(self, batch: Batch, position: int) -> str:
+        return last_lines(end_of_file(str(self._file(batch, f"{position}.log"))))
+
+    def forget(self, batch: Batch, position: int) -> None:
+        # The task goes first: a job that starts late looks for it again once it has made its start record.
+        if _remove(self._file(batch, f"{position}.task")):
+            for kind in ("start", "result", "progress", "cancel"):
+                _remove(self._records / f"{batch.tags[position]}.{kind}")
+        _remove(self._file(batch, f"{position}.log"))
+        batch.remembered -= 1
+        if not batch.remembered:
+            _remove(self.script(batch))
+            _remove(self._file(batch, "json"))
+
+    def remove(self) -> None:
+        remove_tree(str(self.batches))
+        remove_tree(str(self._top))
+        for folder in (self._top.parent / "checkpoints", self._top.parent):
+            with suppress(OSError):
+                folder.rmdir()
+
+    def _file(self, batch: Batch, ending: str) -> Path:
+        return self.batches / f"{batch.name}.{ending}"
+
+    def _script_text(self, batch: Batch) -> str:
+        task = shlex.quote(str(self.batches / batch.name)) + '."${SLURM_ARRAY_TASK_ID:-0}".task'
+        worker, records = shlex.quote(str(self._worker)), shlex.quote(str(self._records))
+        # With `exec` the worker is the process that Slurm signals.
+        return (
+            f"#!/bin/bash\nset -e\n{self._settings.setup}\n"
+            f"exec {shlex.quote(self._settings.python)} -I -S {worker} single {task} {records}\n"
+        )
+
+    @cached_property
+    def _worker(self) -> Path:
+        """A copy, so that an upgrade does not reach queued jobs; unpacked, so that Python compiles it once."""
+        packed = bundle.zip_bytes()
+        folder = self._top / f"worker-{_digest(packed)}"
+        if not folder.exists():
+            zipfile.ZipFile(io.BytesIO(packed)).extractall(folder.with_suffix(".part"))
+            folder.with_suffix(".part").rename(folder)
+        return folder
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
+
+
+def _write(path: Path, text: str, durable: bool = False) -> None:
+    """For the user alone, as a job's environment may hold secrets."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(os.fsencode(text))
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _sync(folder: Path) -> None:
+    with suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove(path: Path) -> bool:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError:
+        return False
+    return True
+
+
+def _too_new(path: Path) -> InvalidInput:
+    message = "this was written by a newer version of dagman"
+    return InvalidInput(Problem(message, Place(str(path)), "Upgrade dagman to go on with this run."))

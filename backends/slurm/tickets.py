@@ -1,0 +1,120 @@
+"""What is known of each launch, from its arrival until the journal has its last event.
+
+Times here are by the monotonic clock.
+"""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from backends.slurm.commands import Cluster, Row
+from backends.slurm.options import Request
+from backends.slurm.spool import Batch, Spool
+from backends.worker.task import Report, Task
+from dagman.backend import Ended, Event, Interrupted, Launch, Notice, Refused, Started, Stopped, Waiting
+
+Last = Ended | Stopped | Interrupted | Refused
+
+_NOTICE_SECONDS = 3600  # before the same notice is given again
+
+
+class Stage(Enum):
+    UNSENT = auto()
+    SENDING = auto()
+    UNSURE = auto()  # sbatch failed in a way that leaves open whether Slurm took the job
+    SENT = auto()  # or adopted
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    launch: Launch
+    stage: Stage
+    since: float  # when it reached that stage
+    request: Request | None = None  # neither this nor the task is known of an adopted launch
+    task: Task | None = None
+    batch: Batch | None = None
+    position: int = 0
+    job_id: str = ""
+    seen_at: float | None = None  # when Slurm last showed that it has the job
+    waiting: str = ""  # the reason that the manager has been told
+
+    begun_at: float | None = None  # when we learnt that it has a start record
+    started: Started | None = None
+    progress: Report | None = None
+    result: Last | None = None  # the worker's word, which Slurm's may overrule
+    result_at: float = 0
+
+    over_at: float | None = None  # when we learnt that Slurm is done with it
+    fate: Row | None = None  # how; None if Slurm knows it no more
+    cancelled_at: float | None = None
+
+    @property
+    def tag(self) -> str:
+        return self.launch.tag
+
+
+class Tickets:
+    def __init__(self, spool: Spool, emit: Callable[[Event], None]) -> None:
+        self.spool = spool
+        self.emit = emit
+        self.live: dict[str, Ticket] = {}
+        self.concluded: dict[str, Ticket] = {}  # until the journal has their last event
+        self.cluster: Cluster | None = None  # once Slurm has told
+        self.strays: set[str] = set()  # the ids of jobs that are still queued for launches that are over
+        self.bad_nodes: dict[str, float] = {}  # each with the time when it was set aside
+        self.changed_at = time.monotonic()
+        self._noticed_at: dict[str, float] = {}
+
+    def add(self, ticket: Ticket) -> None:
+        self.live[ticket.tag] = ticket
+        self.touch()
+
+    def named(self, tags: Iterable[str]) -> list[Ticket]:
+        return [self.live[tag] for tag in dict.fromkeys(tags) if tag in self.live]
+
+    def touch(self) -> None:
+        """Something has happened, so more is likely to."""
+        self.changed_at = time.monotonic()
+
+    def tell_waiting(self, ticket: Ticket, reason: str) -> None:
+        if reason != ticket.waiting and ticket.tag in self.live:
+            ticket.waiting = reason
+            self.emit(Waiting(time.time(), ticket.tag, reason, ticket.job_id))
+
+    def notice(self, text: str) -> None:
+        now = time.monotonic()
+        if text not in self._noticed_at or now - self._noticed_at[text] > _NOTICE_SECONDS:
+            self._noticed_at[text] = now
+            self.emit(Notice(time.time(), text))
+
+    def conclude(self, ticket: Ticket, last: Last) -> None:
+        self.concluded[ticket.tag] = self.live.pop(ticket.tag)
+        self.emit(last)
+        self.touch()
+
+    def rule_out(self, ticket: Ticket, last: Last) -> bool:
+        """End a launch so that it never begins. False if it is too late, or if the disk forbids it for now."""
+        if ticket.begun_at is not None:
+            return False
+        if ticket.batch:
+            try:
+                if not self.spool.rule_out([type(last).__name__.lower(), *last]):
+                    ticket.begun_at, ticket.stage = time.monotonic(), Stage.SENT
+                    return False
+            except OSError as error:
+                self.tell_waiting(ticket, cannot_write(error))
+                return False
+        if ticket.job_id and ticket.over_at is None:
+            self.strays.add(ticket.job_id)
+        self.conclude(ticket, last)
+        return True
+
+    def journalled(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if isinstance(event, Last) and (ticket := self.concluded.pop(event.tag, None)) and ticket.batch:
+                self.spool.forget(ticket.batch, ticket.position)
+
+
+def cannot_write(error: OSError) -> str:
+    return f"cannot write to the run's folder: {error.strerror}; trying again"

@@ -1,0 +1,254 @@
+"""From the workers' records and Slurm's queue to events."""
+
+import os
+import time
+from contextlib import suppress
+from functools import partial
+
+from backends.slurm import verdicts
+from backends.slurm.commands import CONFIG_QUERY, QUEUE_QUERY, Answer, Lane, Pace, Row, cluster_in, rows_in
+from backends.slurm.settings import SlurmSettings
+from backends.slurm.tickets import Last, Stage, Ticket, Tickets
+from backends.tasks import event_of
+from dagman.backend import Ended, HoldCode, Interrupted, Refused, Started, Stopped
+from dagman.problems import InvalidInput, Problem, printable
+
+_FIRST_GAP_SECONDS = 2  # between queries; it doubles up to poll_interval
+_HURRY = 6  # how many times as often to ask while a launch waits for the answer
+_QUERY_BURST = 12
+_LEAST_GAP_SECONDS = 0.2
+_FRESH_SECONDS = 300  # Slurm's usual MinJobAge: a job seen more lately than this cannot have been forgotten
+_MOST_BAD_NODES = 20
+
+
+class Watcher:
+    def __init__(self, tickets: Tickets, lane: Lane, settings: SlurmSettings) -> None:
+        self._tickets = tickets
+        self._spool = tickets.spool
+        self._lane = lane
+        self._settings = settings
+        self._pace = Pace(settings.poll_interval / _HURRY, _QUERY_BURST)
+        self._gap = min(_FIRST_GAP_SECONDS, settings.poll_interval)
+        self._answered_at = float("-inf")
+        self._silence = ""  # why the last query failed
+        self._good_nodes: set[str] = set()
+
+    def step(self, now: float) -> None:
+        self._read_records(now)
+        if self._tickets.live and not self._lane.busy and self._pace.allows(now) and self._is_due(now):
+            self._pace.spend(now)
+            if self._tickets.cluster:
+                self._lane.run(QUEUE_QUERY, partial(self._queue_told, now))
+            else:
+                self._lane.run(CONFIG_QUERY, self._config_told)
+
+    # Records
+
+    def _read_records(self, now: float) -> None:
+        names, folders = self._spool.record_names(), set[str]()
+        settled: list[Ticket] = []
+        for ticket in list(self._tickets.live.values()):
+            tag = ticket.tag
+            if not ticket.result and f"{tag}.{'result' if ticket.started else 'start'}" in names:
+                self._read(ticket, now)
+                if ticket.result:
+                    job = ticket.launch.job
+                    folders.update((job.folder, *map(os.path.dirname, filter(None, (job.output, job.error)))))
+            if ticket.started and not ticket.result and f"{tag}.progress" in names:
+                self._read_progress(ticket)
+            if ticket.cancelled_at is None and f"{tag}.cancel" in names:
+                ticket.cancelled_at = now
+            if ticket.result or ticket.over_at is not None:
+                settled.append(ticket)
+        for folder in folders:
+            with suppress(OSError):
+                os.scandir(folder).close()  # an NFS client then sees the job's new files, for POST scripts
+        for ticket in settled:
+            self._settle(ticket, now)
+
+    def _read(self, ticket: Ticket, now: float) -> None:
+        for event in map(event_of, self._spool.reports(ticket.tag)):
+            if isinstance(event, Last):
+                ticket.result, ticket.result_at = event, now
+            elif isinstance(event, Started) and not ticket.started:
+                ticket.started, ticket.waiting = event, ""
+                ticket.begun_at = ticket.begun_at or now
+                self._good_nodes.add(event.host.partition(".")[0])
+                self._tickets.emit(event._replace(backend_id=ticket.job_id or event.backend_id))
+            else:
+                continue
+            self._tickets.touch()
+
+    def _read_progress(self, ticket: Ticket) -> None:
+        if (report := self._spool.progress(ticket.tag)) and report != ticket.progress:
+            ticket.progress = report
+            self._tickets.emit(event_of(report))
+
+    # The last event
+
+    def _settle(self, ticket: Ticket, now: float) -> None:
+        result, tickets = ticket.result, self._tickets
+        # Success needs no word from Slurm, nor does a launch that an earlier manager ruled out. But a failure
+        # may be Slurm's doing, which the worker cannot always see.
+        if result and (not ticket.started or (isinstance(result, Ended) and result.code == 0)):
+            tickets.conclude(ticket, result)
+        elif result and ticket.cancelled_at is not None:
+            tickets.conclude(ticket, _cancelled(ticket) if isinstance(result, Interrupted) else result)
+        elif ticket.over_at is None:
+            return
+        elif ticket.begun_at is None:
+            tickets.rule_out(ticket, self._never_begun(ticket, now))
+        elif result or now - ticket.over_at >= self._settings.file_wait:
+            if ticket.fate and ticket.fate.state in verdicts.QUEUED:
+                tickets.strays.add(ticket.fate.id)
+            tickets.conclude(ticket, self._after_start(ticket))
+        else:
+            tickets.tell_waiting(ticket, "it is over in Slurm, and its result is not yet visible here")
+
+    def _after_start(self, ticket: Ticket) -> Last:
+        if ticket.cancelled_at is not None:
+            return _cancelled(ticket)
+        log = self._log(ticket)
+        if last := verdicts.by_cause(ticket, verdicts.cause_of(ticket.fate, log)) or ticket.result:
+            return last
+        state = f"ended as {ticket.fate.state}" if ticket.fate else "is gone"
+        reason = f"Slurm's {verdicts.job_name(ticket)} {state}, and left no result{_last_words(log)}"
+        return Interrupted(time.time(), ticket.tag, "lost", reason)
+
+    def _never_begun(self, ticket: Ticket, now: float) -> Last:
+        tag, fate, log, job = ticket.tag, ticket.fate, self._log(ticket), verdicts.job_name(ticket)
+        if last := verdicts.by_cause(ticket, verdicts.cause_of(fate, log)):
+            return last
+        if not fate and not log:
+            if ticket.seen_at is None or now - ticket.seen_at > _FRESH_SECONDS:
+                return Interrupted(time.time(), tag, "unsent", "Slurm does not know it, and it never began")
+            # Slurm keeps no trace of an array's task that is cancelled while it is queued.
+            return Refused(
+                time.time(), tag, f"Slurm's {job} left the queue before it began, as after scancel"
+            )
+        failed = f"Slurm's {job} failed before the program could start{_last_words(log)}"
+        if fate and self._set_aside(ticket, fate.nodes, failed):
+            return Interrupted(time.time(), tag, "unsent", failed)
+        advice = "The compute nodes must see the DAG's folder; check also python and setup in dagman.toml."
+        return Stopped(time.time(), tag, HoldCode.CANNOT_START, f"{failed}. {advice}")
+
+    def _set_aside(self, ticket: Ticket, node: str, failed: str) -> bool:
+        """Whether to blame the node, and try elsewhere: so it is if jobs have started on others, and not there."""
+        bad = self._tickets.bad_nodes
+        if node in bad:
+            return ticket.since < bad[node]  # or else the user's own options send it there
+        if not node or not self._good_nodes or node in self._good_nodes or len(bad) >= _MOST_BAD_NODES:
+            return False
+        bad[node] = time.monotonic()
+        self._tickets.notice(f"{failed}. Further jobs keep off {printable(node)}.")
+        return True
+
+    def _log(self, ticket: Ticket) -> str:
+        assert ticket.batch
+        return self._spool.log(ticket.batch, ticket.position)
+
+    # Slurm
+
+    def _is_due(self, now: float) -> bool:
+        idle = now - self._answered_at
+        if not self._tickets.cluster or self._silence:
+            return idle >= (self._gap if self._silence else 0)
+        is_any_sent = False
+        for ticket in self._tickets.live.values():
+            if ticket.over_at is not None or ticket.stage in (Stage.UNSENT, Stage.SENDING):
+                continue
+            is_any_sent = is_any_sent or now - ticket.since >= _LEAST_GAP_SECONDS
+            if ticket.seen_at is None or ticket.stage is Stage.UNSURE:
+                return True
+            asked_for = ticket.result_at if ticket.result else ticket.cancelled_at
+            # The longer an answer fails to come, the less often it is asked for.
+            if asked_for is not None and (age := now - asked_for) > _LEAST_GAP_SECONDS and idle > age / 2:
+                return True
+        return is_any_sent and idle >= self._gap
+
+    def _config_told(self, answer: Answer) -> None:
+        cluster = cluster_in(answer.output)
+        if not self._is_sound(answer, cluster is not None) or not cluster:
+            return
+        for ticket in self._tickets.live.values():
+            if ticket.batch and ticket.batch.owner != cluster.owner:
+                message = f"this run has Slurm jobs of {ticket.batch.owner}, and you are {cluster.owner}"
+                raise InvalidInput(Problem(message, hint="Go on with it there, so that no job runs twice."))
+        self._tickets.cluster = cluster
+
+    def _queue_told(self, asked_at: float, answer: Answer) -> None:
+        if not self._is_sound(answer, answer.code == 0):
+            return
+        # An sbatch whose outcome was unsure can leave two jobs for one launch, of which only one runs it.
+        rows: dict[tuple[str, int], list[Row]] = {}
+        for row in rows_in(answer.output):
+            if row.batch.startswith(self._spool.mark):
+                rows.setdefault((row.batch, row.position), []).append(row)
+        for ticket in self._tickets.live.values():
+            if ticket.batch:
+                own = rows.pop((ticket.batch.name, ticket.position), [])
+                if ticket.stage in (Stage.SENT, Stage.UNSURE) and ticket.since <= asked_at:
+                    self._update(ticket, min(own, key=partial(_doubt, ticket), default=None), asked_at)
+        self._tickets.strays.update(
+            row.id for own in rows.values() for row in own if row.state in verdicts.QUEUED
+        )
+
+    def _is_sound(self, answer: Answer, is_sound: bool) -> bool:
+        """A failed query says nothing of any job."""
+        tickets, before = self._tickets, self._silence
+        self._answered_at = time.monotonic()
+        self._gap = min(
+            _FIRST_GAP_SECONDS / 2 if is_sound == bool(before) else 2 * self._gap,
+            self._settings.poll_interval,
+        )
+        self._silence = "" if is_sound else f"Slurm does not answer: {answer.complaint}"
+        if self._silence:
+            tickets.notice(f"{self._silence}. Jobs keep their state until it does.")
+        if self._silence or before:
+            for ticket in tickets.live.values():
+                tickets.tell_waiting(ticket, self._silence)
+        return is_sound
+
+    def _update(self, ticket: Ticket, row: Row | None, asked_at: float) -> None:
+        tickets, now = self._tickets, time.monotonic()
+        if not row and ticket.stage is Stage.UNSURE and ticket.begun_at is None:
+            ticket.stage = Stage.UNSENT
+            return
+        ticket.stage = Stage.SENT
+        if row:
+            ticket.job_id, ticket.seen_at = row.id, now
+        if ticket.fate:
+            return
+        if not row or self._is_over(ticket, row, asked_at):
+            if ticket.over_at is None:
+                ticket.over_at = now
+                tickets.touch()
+            ticket.fate = row
+            return
+        ticket.over_at = None
+        if not (ticket.started and row.state == "PENDING"):  # it started after the question was put
+            tickets.tell_waiting(ticket, verdicts.why_waiting(row))
+        if advice := verdicts.lasting_trouble(row):
+            tickets.notice(
+                f"A job is queued in Slurm that will not start as it is ({printable(row.reason)}). {advice}"
+            )
+
+    def _is_over(self, ticket: Ticket, row: Row, asked_at: float) -> bool:
+        if row.state in verdicts.QUEUED:  # requeued in spite of --no-requeue, if it had begun before we asked
+            return ticket.begun_at is not None and ticket.begun_at <= asked_at
+        if row.state == "COMPLETING":  # which a sick node can keep up for hours
+            return bool(ticket.result) and asked_at - ticket.result_at > self._settings.file_wait
+        return row.state in verdicts.ENDS
+
+
+def _doubt(ticket: Ticket, row: Row) -> tuple[bool, bool]:
+    """Least for the job that runs the launch, or else for one that yet may."""
+    return not (ticket.started and ticket.started.backend_id == row.number), row.state in verdicts.ENDS
+
+
+def _cancelled(ticket: Ticket) -> Interrupted:
+    return Interrupted(time.time(), ticket.tag, "cancelled")
+
+
+def _last_words(log: str) -> str:
+    return f": {printable(log.splitlines()[-1][:300].rstrip('.'))}" if log else ""

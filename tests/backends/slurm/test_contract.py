@@ -1,0 +1,10 @@
+import pytest
+
+from backends.slurm.backend import SlurmBackend
+from dagman.testing import BackendContract
+
+
+class TestSlurmBackend(BackendContract):
+    @pytest.fixture
+    def make_backend(self, calls):
+        return lambda context: SlurmBackend(context._replace(settings={"poll_interval": 2}))
