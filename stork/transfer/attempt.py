@@ -89,6 +89,11 @@ class Attempt:
         """From any thread, even before `run`, which then soon raises Cancelled unless it has published."""
         self._lease.end(Cancelled("the transfer was cancelled"))
 
+    @property
+    def has_reached_destination(self) -> bool:
+        """After HostDown there: whether its server had been talked to, so that a partial file may exist."""
+        return self._destination.driver.traffic > 0
+
     def _run(self) -> Result:
         source, destination = self._urls
         if destination.is_folder:
