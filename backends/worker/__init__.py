@@ -23,7 +23,7 @@ its client. The client starts the pool, finds it again, and settles what a dead 
 `python3 worker.zip relay FOLDER RUN_ID` is that client behind stdin and stdout, for use over SSH. FOLDER must
 be for that host alone. A new relay ends the one before it, and then writes the line
 `["hello", VERSION, machine.survey()]`; wait for it, since a login script may print first. All further lines
-are reports. Send it these lines, made by `task.line` and `task.Encoder`, starting with the first two:
+are reports, or `["alive"]`. Send it these lines, made by `task.line` and `task.Encoder`, starting with the first two:
 
     ["configure", CONFIG]     at any time again
     ["adopt", [TAG, ...]]     every task sent through an earlier relay that has had no last report
@@ -38,6 +38,7 @@ The modules
 -----------
     task, records                         what is sent, and what is written down
     client, links, remains, relay         the manager's end of a pool
+    depot                                 files to and from a host that shares no folder
     pool, packing, single                 who starts which task when
     runner, execution                     the life of one task
     program, containers, scratch, transfer   its environment, streams and files

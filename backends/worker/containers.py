@@ -20,9 +20,14 @@ class Command(NamedTuple):
     environment: dict[str, str]
 
 
+def runtimes_for(image: str) -> tuple[str, ...]:
+    """Only Apptainer runs files and folders."""
+    return _APPTAINERS + (_ENGINES if image.startswith("docker://") else ())
+
+
 def find_runtime(image: str = "docker://") -> str | None:
-    """The first program on PATH that can run this image. Only Apptainer runs files and folders."""
-    for name in _APPTAINERS + (_ENGINES if image.startswith("docker://") else ()):
+    """The first program on PATH that can run this image."""
+    for name in runtimes_for(image):
         for folder in os.get_exec_path():
             path = os.path.abspath(os.path.join(folder, name))
             if os.access(path, os.X_OK) and os.path.isfile(path):

@@ -261,7 +261,8 @@ class Execution:
             timer.cancel()
         verdict, now, tag = self._verdict, time.time(), self.task.tag
         if verdict is None:
-            reason = self._missing_outputs() if self._shape.expected_outputs and not self._code else ""
+            expected = self._shape.expected_outputs
+            reason = missing_outputs(expected, self._shape.folder) if expected and not self._code else ""
             code = 1 if reason else self._code
             usage = round(self._cpu_seconds, 6), self.peak_memory_kib, self._moved
             report = ["ended", now, tag, code, *usage, reason, self._stderr() if code else ""]
@@ -273,14 +274,6 @@ class Execution:
         self._runner.finish(self, report)
         if self.task.checkpoints and verdict is None:
             self._runner.discard(self.task.checkpoints)
-
-    def _missing_outputs(self) -> str:
-        missing = []
-        for name in self._shape.expected_outputs:
-            path = os.path.join(self._shape.folder, name)
-            if not os.path.exists(path):
-                missing.append(name)
-        return f"it exited with 0 but did not make {', '.join(missing[:10])}" if missing else ""
 
     def _stderr(self) -> str:
         path = self._streams[2]
@@ -351,6 +344,12 @@ class Execution:
         timer = self._runner.loop.after(seconds, callback)
         self._timers = (*(kept for kept in self._timers if kept.callback), timer)
         return timer
+
+
+def missing_outputs(names: Sequence[str], folder: str) -> str:
+    """Why a job that exited with 0 has failed all the same, if it has."""
+    missing = [name for name in names if not os.path.exists(os.path.join(folder, name))]
+    return f"it exited with 0 but did not make {', '.join(missing[:10])}" if missing else ""
 
 
 def _words(error: Exception) -> str:

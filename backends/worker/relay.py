@@ -15,6 +15,8 @@ from .machine import survey
 from .records import NewerRecords
 from .task import VERSION, Config, Decoder, Lines, line
 
+ALIVE_SECONDS = 15.0  # the longest that it is silent, so that the manager can tell a dead connection
+
 
 def main(folder: str, run_id: str) -> None:
     folder = os.path.abspath(os.path.expanduser(folder))
@@ -52,8 +54,12 @@ def _relay(client: Client) -> None:
         "withdraw": client.withdraw,
         "forget": client.forget,
     }
+    alive_due = time.monotonic() + ALIVE_SECONDS
     while True:
-        if 0 in select.select([0, client.fileno()], [], [])[0]:
+        if time.monotonic() >= alive_due:
+            alive_due = time.monotonic() + ALIVE_SECONDS
+            _write(line(["alive"]))
+        if 0 in select.select([0, client.fileno()], [], [], max(0, alive_due - time.monotonic()))[0]:
             data = os.read(0, 1 << 16)
             if not data:
                 return

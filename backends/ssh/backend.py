@@ -1,0 +1,200 @@
+"""The SSH backend as the manager sees it."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import cached_property
+
+from backends.ssh.choosing import Queue
+from backends.ssh.ferry import TRANSIT
+from backends.ssh.host import Host
+from backends.ssh.machine import Amount, Machine, in_one_reason
+from backends.ssh.placements import Placement, Placements
+from backends.ssh.session import Session
+from backends.ssh.settings import read_targets
+from backends.threaded import ThreadedBackend
+from backends.worker.scratch import remove_tree
+from dagman.backend import Context, Ended, Event, Interrupted, Launch, Notice, Refused, Stopped
+from dagman.job import Job
+from dagman.problems import Problem
+from stork.errors import PermanentError, TransferError
+
+CHORE_SECONDS = 1.0
+_GATHER_SECONDS = 3.0  # for which the first launches wait until every host has answered, so that rank counts
+_SURVEY_SECONDS = 20.0
+_CLOSE_SECONDS = 12.0
+
+
+class SshBackend(ThreadedBackend):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._targets = read_targets(context)
+        self._hosts = {target.name: Host(target, context, self) for target in self._targets}
+        self._queue = Queue(list(self._hosts.values()), self.emit)
+        self._placements = Placements(context)
+        self._has_read = self._must_review = False
+        self._began = 0.0  # when the placements were first written
+        self._chores_due = self._blocked_until = 0.0
+        self._set_aside: set[Host] = set()
+
+    def check(self, job: Job) -> list[Problem]:
+        machines = [found for found in self._survey.values() if isinstance(found, Machine)]
+        faults = {name: found for name, found in self._survey.items() if isinstance(found, TransferError)}
+        may_come = not all(isinstance(fault, PermanentError) for fault in faults.values())
+        problems = [
+            Problem(f"cannot use {name}: {fault}", warning=bool(machines) or may_come)
+            for name, fault in faults.items()
+        ]
+        offers = [machine.offer(Launch("", job, "")) for machine in machines]
+        reasons = [offer for offer in offers if isinstance(offer, str)]
+        if machines and len(reasons) == len(machines):
+            problems.append(Problem(in_one_reason(reasons), warning=may_come))
+        return problems
+
+    @cached_property
+    def _survey(self) -> dict[str, Machine | TransferError]:
+        """Ask every host what it has. With no run to look for, its folders are taken to be shared."""
+
+        def ask(session: Session) -> dict[str, object] | TransferError:
+            try:
+                return {**session.open("survey"), "shared": True}
+            except TransferError as error:
+                return error
+
+        sessions = [Session(target, self.context) for target in self._targets]
+        with ThreadPoolExecutor(len(sessions)) as threads:
+            answers = [threads.submit(ask, session) for session in sessions]
+            try:
+                late = wait(answers, _SURVEY_SECONDS).not_done
+            finally:
+                for session in sessions:
+                    session.close()
+        found: dict[str, Machine | TransferError] = {}
+        for target, answer in zip(self._targets, answers, strict=True):
+            facts = TransferError("it did not answer in time") if answer in late else answer.result()
+            found[target.name] = Machine(target, self.context, facts) if isinstance(facts, dict) else facts
+        return found
+
+    def on_adopt(self, launches: list[Launch]) -> None:
+        self._has_read = True
+        self._placements.read(launch.tag for launch in launches)
+        for launch in launches:
+            placement = self._placements.live.get(launch.tag)
+            if placement and placement.host in self._hosts:
+                self._hosts[placement.host].adopt(launch, placement.travels)
+            elif placement:
+                reason = f"its host {placement.host} is no longer in dagman.toml"
+                self.emit(
+                    Notice(time.time(), f"{launch.node} is given up: {reason}. It may still run there."),
+                    Interrupted(time.time(), launch.tag, "lost", reason),
+                )
+            elif self._placements.is_damaged:
+                self.emit(Interrupted(time.time(), launch.tag, "lost", f"{self._placements.path} is damaged"))
+            else:
+                self.emit(Interrupted(time.time(), launch.tag, "unsent"))
+
+    def on_submit(self, launches: list[Launch]) -> None:
+        if not self._has_read:
+            self.on_adopt([])  # a newer version's file must be left untouched
+        self._queue.add(launches)
+
+    def on_cancel(self, tags: list[str]) -> None:
+        self.emit(*(Interrupted(time.time(), tag, "cancelled") for tag in self._queue.remove(tags)))
+        for host, theirs in self._by_host(tags).items():
+            host.recall("cancel", theirs)
+
+    def on_withdraw(self, tags: list[str]) -> None:
+        self.emit(*(Interrupted(time.time(), tag, "unsent") for tag in self._queue.remove(tags)))
+        for host, theirs in self._by_host(tags).items():
+            host.recall("withdraw", theirs)
+
+    def on_journalled(self, events: list[Event]) -> None:
+        tags = [event.tag for event in events if isinstance(event, Ended | Stopped | Interrupted | Refused)]
+        for host, theirs in self._by_host(tags).items():
+            host.forget(theirs)
+        for tag in tags:
+            self._placements.live.pop(tag, None)
+
+    def host_changed(self, unsent: list[Launch]) -> None:
+        self._queue.add(unsent)
+        self._must_review = True
+
+    def step(self) -> float | None:
+        now, hosts = time.monotonic(), self._hosts.values()
+        if not (self._began or self._record({}, now)):
+            return CHORE_SECONDS
+        self._began = self._began or now
+        if now >= self._chores_due:
+            self._chores_due = now + CHORE_SECONDS
+            for host in hosts:
+                host.tend(now, has_company=len(hosts) > 1)
+        if self._must_review:
+            self._must_review = False
+            self._queue.review()
+        self._name_failing_hosts()
+        is_gathering = now < self._began + _GATHER_SECONDS and any(host.is_untried for host in hosts)
+        if self._queue and not is_gathering and now >= self._blocked_until:
+            self._place(now)
+        return min(self._chores_due, *(host.connect_if_due(now) for host in hosts)) - now
+
+    def on_close(self) -> None:
+        hosts = self._hosts.values()
+        for host in hosts:
+            host.let_go()
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for host in hosts:
+            host.finish(deadline)
+        self._placements.close()
+        if self._began:
+            remove_tree(os.path.join(self.context.folder, TRANSIT))
+            for folder in (os.path.join(self.context.folder, "checkpoints"), self.context.folder):
+                with suppress(OSError):
+                    os.rmdir(folder)
+
+    def _by_host(self, tags: list[str]) -> dict[Host, list[str]]:
+        found: dict[Host, list[str]] = {}
+        for tag in tags:
+            if (placement := self._placements.live.get(tag)) and (host := self._hosts.get(placement.host)):
+                found.setdefault(host, []).append(tag)
+        return found
+
+    def _place(self, now: float) -> None:
+        shares: dict[Host, list[tuple[Launch, Amount]]] = {}
+        for launch, host, need in self._queue.choose(now):
+            shares.setdefault(host, []).append((launch, need))
+        placed: dict[str, Placement] = {}
+        for host, share in shares.items():
+            assert host.machine
+            placement = Placement(host.name, not host.machine.is_shared)
+            placed.update((launch.tag, placement) for launch, _ in share)
+        if placed and not self._record(placed, now):
+            self._queue.add(launch for share in shares.values() for launch, _ in share)
+            return
+        for host, share in shares.items():
+            host.run(share, now)
+
+    def _record(self, placed: dict[str, Placement], now: float) -> bool:
+        try:
+            self._placements.add(placed)
+        except OSError as error:
+            if not self._blocked_until:
+                cause = f"cannot write {self._placements.path}: {error.strerror}"
+                self.emit(Notice(time.time(), f"{cause}. No job goes to an SSH host until that is mended."))
+            self._blocked_until = now + CHORE_SECONDS
+            return False
+        self._blocked_until = 0
+        return True
+
+    def _name_failing_hosts(self) -> None:
+        failing = {host for host in self._hosts.values() if host.health.is_failing}
+        for host in self._set_aside - failing:
+            self.emit(Notice(time.time(), f"{host.name} has run a job well, and is in use again"))
+        self._set_aside &= failing
+        if failing and any(host.is_up and not host.health.failures for host in self._hosts.values()):
+            for host in failing - self._set_aside:
+                cause = (
+                    f"{host.health.failures} jobs in a row failed there (last, {host.health.last_failure})"
+                )
+                self.emit(Notice(time.time(), f"{host.name} is set aside: {cause}. It is tried again later."))
+            self._set_aside = failing

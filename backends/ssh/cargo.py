@@ -1,0 +1,228 @@
+"""The files of one launch, on their way to and from a host that shares no folder with the manager.
+
+The worker's own `Sandbox` decides what travels and where it ends up, at both ends. Here it fills the launch's
+stage on the host in place of a scratch folder, and later empties a copy of that stage; there it runs a task
+whose files all lie in the stage:
+
+    in/  out/  stdout  stderr  checkpoints/  image/
+"""
+
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from backends.worker import depot
+from backends.worker.depot import CHECKPOINTS, Wire
+from backends.worker.program import SHORTAGES
+from backends.worker.scratch import remove_tree
+from backends.worker.task import BAD_CONTAINER, CANNOT_OPEN_OUTPUT, INPUT_TRANSFER, Hold, Task
+from backends.worker.transfer import Sandbox
+from dagman.job import Job
+
+_STREAMS = ("stdout", "stderr")
+
+
+class Cargo:
+    def __init__(self, task: Task, job: Job, stages: str, transit: str) -> None:
+        """`stages` is a folder on the host, and `transit` one on this machine."""
+        self._task = task
+        self._job = job
+        self._stage = f"{stages}/{task.tag}"
+        self._transit = f"{transit}/{task.tag}"
+        self._lock = threading.Lock()  # the errand of a connection that is gone may not have noticed yet
+        self._fetched = dict.fromkeys(_STREAMS, 0)
+        places = Sandbox(task, f"{self._transit}/out", sys.executable).streams()[1:]
+        # Where each stream is written on this machine. Both in one file are one stream.
+        self._places = {name: path for name, path in zip(_STREAMS, places, strict=True) if path}
+        if task.output == task.error:
+            self._places.pop("stderr", None)
+        wanted = job.transfer.stream_output, job.transfer.stream_error
+        self._followed = [
+            name
+            for name, path, streamed in zip(_STREAMS, (task.output, task.error), wanted, strict=True)
+            if path and self._places.get(name) == path and (streamed or task.checkpoints)
+        ]
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether something is to be fetched while the job runs."""
+        return bool(self._followed or self._task.checkpoints)
+
+    def in_own_words(self, text: str) -> str:
+        """A message from the host, without the stage's paths."""
+        return text.replace(f"{self._stage}/in/", "").replace(f"{self._stage}/image/", "")
+
+    def send(self, wire: Wire) -> Task:
+        """Fill the stage, and return the task for the host. Raises Hold, or OSError for the host's fault."""
+        with self._in_transit():
+            self._open_streams()
+            outbound = _Outbound(self._task, self._transit, wire)
+            wire.say("put", self._task.tag)
+            wire.say("folder", "out")
+            try:
+                outbound.fill()
+                outbound.send_downloads()
+                image = self._send_image(wire)
+                self._send_checkpoint(wire)
+            except OSError as error:
+                reason = f"cannot transfer {error.filename}: {error.strerror}"
+                raise Hold(INPUT_TRANSFER, reason, error.errno) from None
+            finally:
+                wire.say("end")
+                depot.receive(wire, self._transit)
+        return self._staged(outbound, image)
+
+    def follow(self, wire: Wire) -> None:
+        """Fetch a new checkpoint, and what the followed streams have gained."""
+        with self._in_transit():
+            self._fetch(wire, self._followed, with_checkpoint=True)
+
+    def collect(self, wire: Wire, is_finished: bool) -> None:
+        """Bring back all that the launch has left. Raises Hold, or OSError where the stage or a disk is at fault."""
+        task = self._task
+        with self._in_transit():
+            self._fetch(wire, [*self._places, "out"], with_checkpoint=not is_finished)
+            arrived = f"{self._transit}/out"
+            names = sorted(os.listdir(arrived))
+            outputs = [name for name in names if f"{arrived}/{name}" not in self._places.values()]
+            has_run = all(os.path.exists(path) for path in self._places.values())
+            task = task if has_run else task._replace(output=None, error=None)
+            shape = task.shape._replace(outputs=outputs, preserve_paths=False)
+            _Inbound(task._replace(shape=shape), arrived, sys.executable).empty({}, True, False)
+
+    @contextmanager
+    def _in_transit(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                os.mkdir(self._transit)
+            except OSError:
+                remove_tree(self._transit)
+                os.makedirs(self._transit)
+            try:
+                yield
+            finally:
+                remove_tree(self._transit)
+
+    # On the way out
+
+    def _open_streams(self) -> None:
+        """Find out now, and not when the work is done, whether its output can be kept."""
+        for name, path in self._places.items():
+            if not path.startswith((self._transit, "/dev/")):
+                with _stream_fault(name, path):
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    open(path, "ab").close()
+
+    def _send_image(self, wire: Wire) -> str | None:
+        image = self._task.shape.image
+        stays = self._job.commands.get("transfer_container", "").lower() in ("false", "f", "no", "0")
+        if not image or stays or image.startswith("/cvmfs/") or not os.path.isfile(image):
+            return image
+        name = f"image/{os.path.basename(image)}"
+        try:
+            depot.send(wire, image, name, cached=True)
+        except OSError as error:
+            raise Hold(BAD_CONTAINER, f"cannot read the image {image}: {error.strerror}") from None
+        return f"{self._stage}/{name}"
+
+    def _send_checkpoint(self, wire: Wire) -> None:
+        folder = self._task.checkpoints
+        if folder and (generation := depot.newest_generation(folder)):
+            depot.send(wire, f"{folder}/{generation}", f"{CHECKPOINTS}/{generation}")
+            for name in self._followed:  # the job adds to them
+                if os.path.isfile(self._places[name]):
+                    depot.send(wire, self._places[name], name)
+
+    def _staged(self, outbound: "_Outbound", image: str | None) -> Task:
+        task, stage = self._task, self._stage
+        executable, input = task.shape.executable, task.input
+        if task.shape.transfer_executable and executable:
+            executable = f"{stage}/in/{os.path.basename(executable)}"
+        if input and not input.startswith("/dev/"):
+            input = f"{stage}/in/{os.path.basename(outbound.streams()[0] or '')}"
+        inputs = [f"{stage}/in/{name}" for name in sorted(outbound.names)]
+        shape = task.shape._replace(
+            executable=executable,
+            folder=f"{stage}/out",
+            inputs=[path for path in inputs if path not in (executable, input)],
+            remaps=(),
+            destination=None,
+            expected_outputs=(),
+            image=image,
+        )
+        return task._replace(
+            shape=shape,
+            input=input,
+            output=task.output and f"{stage}/stdout",
+            error=task.error and f"{stage}/{_STREAMS[task.error != task.output]}",
+            checkpoints=task.checkpoints and f"{stage}/{CHECKPOINTS}",
+        )
+
+    # On the way back
+
+    def _fetch(self, wire: Wire, names: list[str], with_checkpoint: bool) -> None:
+        folder = self._task.checkpoints if with_checkpoint else None
+        known = depot.newest_generation(folder) if folder else None
+        wire.say("get", self._task.tag, {name: self._fetched.get(name, 0) for name in names}, known)
+        depot.receive(wire, self._transit)
+        if folder and (generation := depot.newest_generation(f"{self._transit}/{CHECKPOINTS}")):
+            os.makedirs(folder, exist_ok=True)
+            older = os.listdir(folder)
+            os.rename(f"{self._transit}/{CHECKPOINTS}/{generation}", f"{folder}/{generation}")
+            for name in older:
+                remove_tree(f"{folder}/{name}")
+        for name, path in self._places.items():
+            if os.path.exists(piece := f"{self._transit}/{name}"):
+                offset = self._fetched[name]
+                self._fetched[name] = 0  # should the write fail half way
+                with _stream_fault(name, path):
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    with open(piece, "rb") as source, open(path, "ab" if offset else "wb") as target:
+                        shutil.copyfileobj(source, target)
+                self._fetched[name] = offset + os.path.getsize(piece)
+
+
+@contextmanager
+def _stream_fault(name: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in SHORTAGES:
+            raise
+        command = "output" if name == "stdout" else "error"
+        reason = f"cannot open {path}: {error.strerror}. Check `{command}` in the submit file."
+        raise Hold(CANNOT_OPEN_OUTPUT, reason, error.errno) from None
+
+
+class _Outbound(Sandbox):
+    """A sandbox whose files go down the wire. Only downloads from URLs rest in its folder."""
+
+    def __init__(self, task: Task, path: str, wire: Wire) -> None:
+        super().__init__(task._replace(checkpoints=None), path, sys.executable)
+        self.names: set[str] = set()  # of what lies at its top
+        self._wire = wire
+
+    def fetch_executable(self) -> None:
+        self._copy(self._shape.executable, self.executable)
+
+    def send_downloads(self) -> None:
+        self._copy(self._path, self._path)
+
+    def _copy(self, source: str, target: str) -> None:
+        name = os.path.relpath(target, self._path)
+        self.names.update(os.listdir(source) if name == "." else [name.partition("/")[0]])
+        depot.send(self._wire, source, os.path.normpath(f"in/{name}"), cached=True)
+
+
+class _Inbound(Sandbox):
+    """A sandbox that is thrown away afterwards, so its files may be moved."""
+
+    def _copy(self, source: str, target: str) -> None:
+        if os.path.isfile(target) or not os.path.lexists(target):
+            with suppress(OSError):  # it is on another file system, or its folder is yet to be made
+                os.rename(source, os.path.realpath(target))
+                return
+        super()._copy(source, target)

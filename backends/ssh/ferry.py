@@ -1,0 +1,192 @@
+"""The launches of one host whose files travel: what is on its way, and what follows when it has arrived.
+
+All in the backend's thread. `cargo` does the moving, in the threads of `movers`.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from backends.ssh.cargo import Cargo
+from backends.ssh.machine import Machine, in_a_sandbox
+from backends.ssh.movers import Errand, Movers
+from backends.ssh.session import Session
+from backends.tasks import checkpoint_folder
+from backends.worker import depot
+from backends.worker.execution import missing_outputs
+from backends.worker.program import SHORTAGES
+from backends.worker.scratch import remove_tree
+from backends.worker.task import Hold, Task
+from dagman.backend import Context, Ended, HoldCode, Interrupted, Launch, Refused, Stopped, Waiting
+
+if TYPE_CHECKING:
+    from backends.ssh.host import Host, Owner
+
+FOLLOW_SECONDS = 2.0
+TRANSIT = "transit"  # in the backend's folder
+
+Last = Ended | Stopped | Interrupted | Refused
+
+
+@dataclass(slots=True)
+class _Shipment:
+    launch: Launch  # as it runs on the host
+    cargo: Cargo
+    errand: Errand | None = None
+    last: Last | None = None  # what the pool said, until the files are back
+    due: float = 0.0
+    reason: str = ""  # why it waits, as last told
+
+
+class Ferry:
+    def __init__(
+        self, host: "Host", context: Context, owner: "Owner", new_session: Callable[[], Session]
+    ) -> None:
+        self._host = host
+        self._context = context
+        self._owner = owner
+        self._new_session = new_session
+        self._movers = Movers(new_session)
+        self._shipments: dict[str, _Shipment] = {}
+        self._undropped: list[str] = []
+
+    def open(self, machine: Machine) -> None:
+        """The host is connected, and has dropped the stages that nobody needs."""
+        self._movers, self._undropped = Movers(self._new_session), []
+        for tag, placed in self._host.placed.items():
+            if placed.travels and not placed.is_told and tag not in self._shipments:
+                launch = machine.settled(in_a_sandbox(placed.launch))
+                self._add(launch, machine.tasks.make(launch), machine)
+        for shipment in self._shipments.values():
+            if shipment.last:
+                self._fetch_last(shipment)
+
+    def close(self) -> None:
+        self._movers.close()
+        for shipment in self._shipments.values():
+            shipment.errand = None
+
+    def join(self, deadline: float) -> None:
+        self._movers.join(deadline)
+
+    def send(self, launch: Launch) -> Refused | Stopped | None:
+        """Have its files sent, and then the task. Returns the last event of a launch that cannot run."""
+        machine = self._host.machine
+        assert machine
+        launch = in_a_sandbox(launch)
+        task = machine.tasks.match(launch)
+        if not isinstance(task, Task):
+            return task
+        shipment = self._add(machine.settled(launch), task, machine)
+        self._start(shipment, shipment.cargo.send, self._sent)
+        return None
+
+    def collect(self, launch: Launch, last: Last) -> None:
+        """Have its files fetched, and then this event told."""
+        shipment = self._shipments[launch.tag]
+        shipment.last = last._replace(reason=shipment.cargo.in_own_words(last.reason))
+        if not shipment.errand:
+            self._fetch_last(shipment)
+
+    def abandon(self, tag: str) -> None:
+        shipment = self._shipments.pop(tag, None)
+        if shipment and shipment.errand:
+            self._movers.abandon(shipment.errand)
+            shipment.errand = None
+
+    def drop(self, tags: list[str]) -> None:
+        self._undropped += tags
+
+    def tend(self, now: float) -> None:
+        if self._undropped:
+            self._movers.add(Errand(partial(_drop, self._undropped), lambda _: None))
+            self._undropped = []
+        for tag, shipment in self._shipments.items():
+            if shipment.errand or now < shipment.due:
+                continue
+            if shipment.last:
+                self._fetch_last(shipment)
+            elif shipment.cargo.is_followed and self._host.placed[tag].started_at:
+                self._start(shipment, shipment.cargo.follow, self._followed)
+
+    def _add(self, launch: Launch, task: Task, machine: Machine) -> _Shipment:
+        cargo = Cargo(task, launch.job, machine.stages, os.path.join(self._context.folder, TRANSIT))
+        shipment = self._shipments[launch.tag] = _Shipment(launch, cargo)
+        return shipment
+
+    def _start(
+        self, shipment: _Shipment, work: Callable[[depot.Wire], Any], then: Callable[[_Shipment, Any], None]
+    ) -> None:
+        def done(outcome: Any) -> None:
+            if shipment.errand is errand:
+                shipment.errand = None
+                shipment.due = time.monotonic() + FOLLOW_SECONDS
+                if isinstance(outcome, Exception) and not isinstance(outcome, Hold | OSError):
+                    raise outcome
+                then(shipment, outcome)
+
+        def delayed(reason: str) -> None:
+            if shipment.errand is errand:
+                self._explain(shipment, f"its files wait for {self._host.name}: {reason}")
+
+        soon = self._owner.call_soon
+        errand = shipment.errand = Errand(
+            work, lambda outcome: soon(partial(done, outcome)), lambda reason: soon(partial(delayed, reason))
+        )
+        self._movers.add(errand)
+
+    def _explain(self, shipment: _Shipment, reason: str) -> None:
+        if reason != shipment.reason:
+            shipment.reason = reason
+            self._owner.emit(Waiting(time.time(), shipment.launch.tag, reason))
+
+    def _sent(self, shipment: _Shipment, outcome: Task | Hold | OSError) -> None:
+        now, tag = time.time(), shipment.launch.tag
+        if isinstance(outcome, Task):
+            self._explain(shipment, "")
+            self._host.send([outcome])
+        elif isinstance(outcome, Hold):
+            self._host.conclude(Stopped(now, tag, *outcome.args), is_suspect=False)
+        else:
+            reason = (
+                f"cannot send its files to {self._host.name}: {outcome.filename}: {outcome.strerror}. "
+                "Make room, or set `folder` for the host in dagman.toml."
+            )
+            self._host.conclude(Stopped(now, tag, HoldCode.INPUT_TRANSFER, reason, outcome.errno or 0))
+
+    def _followed(self, shipment: _Shipment, _: object) -> None:
+        """A fault here is met again at the end, where it counts."""
+        if shipment.last:
+            self._fetch_last(shipment)
+
+    def _fetch_last(self, shipment: _Shipment) -> None:
+        work = partial(shipment.cargo.collect, is_finished=isinstance(shipment.last, Ended))
+        self._start(shipment, work, self._collected)
+
+    def _collected(self, shipment: _Shipment, outcome: Hold | OSError | None) -> None:
+        last, job = shipment.last, shipment.launch.job
+        assert last
+        if isinstance(outcome, OSError) and outcome.errno in SHORTAGES:  # finished work is worth waiting for
+            self._explain(shipment, f"cannot bring back its files: {outcome.strerror}; trying again")
+        elif not isinstance(last, Ended):
+            self._host.conclude(last)
+        elif isinstance(outcome, Hold):
+            self._host.conclude(Stopped(time.time(), last.tag, *outcome.args), is_suspect=False)
+        elif outcome:
+            reason = f"cannot fetch its files from {self._host.name}: {outcome.filename}: {outcome.strerror}"
+            self._host.conclude(
+                Stopped(time.time(), last.tag, HoldCode.OUTPUT_TRANSFER, reason, outcome.errno or 0)
+            )
+        else:
+            if job.supervision.checkpoint_exit_code is not None:
+                remove_tree(checkpoint_folder(self._context, shipment.launch))
+            reason = "" if last.code else missing_outputs(job.supervision.expected_outputs, job.folder)
+            self._host.conclude(last._replace(code=1, reason=reason) if reason else last)
+
+
+def _drop(tags: list[str], wire: depot.Wire) -> None:
+    wire.say("drop", tags)
+    wire.hear()

@@ -1,0 +1,125 @@
+"""The few logins that carry a host's files, so that a large file never holds up news from its pool."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from backends.ssh.session import Session
+from backends.worker.depot import Broken, Wire
+from stork.errors import PermanentError, TransferError
+
+MOST_LOGINS = 3
+_PAUSE_SECONDS = (0.25, 30.0)
+
+
+@dataclass(slots=True, eq=False)
+class Errand:
+    """`work` is done again from its start after a lost connection. The others are called in its thread."""
+
+    work: Callable[[Wire], Any]
+    done: Callable[[Any], None]  # with what `work` returned or raised
+    delayed: Callable[[str], None] = lambda reason: None
+    abandoned: bool = False
+    session: Session | None = None  # while it is at work
+
+
+class Movers:
+    def __init__(self, new_session: Callable[[], Session]) -> None:
+        self._new_session = new_session
+        self._errands: deque[Errand] = deque()
+        self._changed = threading.Condition()
+        self._threads: list[threading.Thread] = []
+        self._sessions: set[Session] = set()
+        self._idle = 0
+        self._closed = threading.Event()
+
+    def add(self, errand: Errand) -> None:
+        with self._changed:
+            self._errands.append(errand)
+            if len(self._errands) > self._idle and len(self._threads) < MOST_LOGINS:
+                self._threads.append(threading.Thread(target=self._serve, daemon=True))
+                self._threads[-1].start()
+            self._changed.notify()
+
+    def abandon(self, errand: Errand) -> None:
+        with self._changed:
+            errand.abandoned = True
+            if errand.session:
+                errand.session.close()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed.set()
+            self._changed.notify_all()
+            for session in self._sessions:
+                session.close()
+
+    def join(self, deadline: float) -> None:
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _serve(self) -> None:
+        session, pause = None, _PAUSE_SECONDS[0]
+        while errand := self._next():
+            try:
+                session = session or self._log_in()
+                self._do(errand, session)
+                pause = _PAUSE_SECONDS[0]
+            except (TransferError, Broken) as fault:
+                self._discard(session)
+                session = None
+                if errand.abandoned:
+                    continue
+                with self._changed:  # another login may fare better meanwhile
+                    self._errands.appendleft(errand)
+                    self._changed.notify()
+                if pause > 4 * _PAUSE_SECONDS[0] or isinstance(fault, PermanentError):
+                    errand.delayed(str(fault) or "the connection was lost")
+                # Refused logins, many in a row, get a user banned.
+                self._closed.wait(10 * _PAUSE_SECONDS[1] if isinstance(fault, PermanentError) else pause)
+                pause = min(2 * pause, _PAUSE_SECONDS[1])
+
+    def _next(self) -> Errand | None:
+        with self._changed:
+            self._idle += 1
+            self._changed.wait_for(lambda: self._errands or self._closed.is_set())
+            self._idle -= 1
+            return None if self._closed.is_set() else self._errands.popleft()
+
+    def _log_in(self) -> Session:
+        session = self._new_session()
+        with self._changed:
+            if self._closed.is_set():
+                raise Broken
+            self._sessions.add(session)
+        try:
+            session.open("files")
+        except TransferError:
+            self._discard(session)
+            raise
+        return session
+
+    def _discard(self, session: Session | None) -> None:
+        if session:
+            session.close()
+            with self._changed:
+                self._sessions.discard(session)
+
+    def _do(self, errand: Errand, session: Session) -> None:
+        with self._changed:
+            if errand.abandoned:
+                return
+            errand.session = session
+        try:
+            outcome = errand.work(session.wire)
+        except Broken:
+            raise
+        except Exception as error:  # it is for the backend's thread to judge
+            outcome = error
+        finally:
+            with self._changed:
+                errand.session = None
+        errand.done(outcome)

@@ -1,0 +1,99 @@
+"""One login to a host, with a part of the worker running at its other end."""
+
+import base64
+import hashlib
+import json
+import re
+import time
+from functools import cache
+from importlib.resources import files
+from typing import Any, Literal
+
+from backends.ssh.boot import GREETING
+from backends.ssh.placements import path_of
+from backends.ssh.settings import Target
+from backends.worker import bundle
+from backends.worker.depot import Broken, Wire
+from backends.worker.task import line
+from dagman.backend import Context
+from stork.errors import HostDown, PermanentError, TransferError
+from stork.protocols.ssh import Channel, connection_to
+
+# Short, and quoted in a way that sh, csh and fish all read alike.
+_PYTHON_FLAGS = (
+    """-I -S -X utf8 -c 'import json,sys;o=json.loads(sys.stdin.readline());exec(o["boot"]);main(o)'"""
+)
+
+Mode = Literal["survey", "pool", "files"]
+
+
+class Session:
+    channel: Channel
+    wire: Wire
+
+    def __init__(self, target: Target, context: Context) -> None:
+        self._target = target
+        self._context = context
+        self._connection = connection_to(target.name, target.site)
+
+    def open(self, mode: Mode, stages: tuple[str, ...] = ()) -> dict[str, Any]:
+        """Log in, and return what the host says of itself. A pool drops every stage but `stages`.
+        Raises TransferError."""
+        self._connection.open()
+        self.channel = self._connection.run(f"{self._target.python} {_PYTHON_FLAGS}")
+        self.wire = Wire(self.channel.recv, self.channel.sendall)
+        try:
+            self.channel.sendall(line(self._order(mode, stages)))
+            while not (text := self.wire.read_line()).startswith(GREETING.encode()):
+                pass
+        except (Broken, OSError, EOFError):
+            raise self._why_silent() from None
+        facts: dict[str, Any] = json.loads(text[len(GREETING) :])
+        if "fault" in facts:
+            raise PermanentError(f"{facts['fault']} in dagman.toml.")
+        return {**facts, "heard": time.time()}
+
+    def last_words(self) -> str:
+        return self.channel.error_text().strip().rpartition("\n")[2].strip()
+
+    def close(self) -> None:
+        """From any thread. It ends every call that waits."""
+        self._connection.close()
+
+    def _order(self, mode: Mode, stages: tuple[str, ...]) -> Any:
+        target, context = self._target, self._context
+        # Hosts may share a home, and two backends of one run may share a host.
+        owner = hashlib.sha256(f"{context.folder.rpartition('/')[2]} {target.name}".encode()).hexdigest()[:8]
+        return {
+            **_programs(),
+            "mode": mode,
+            "folder": target.folder,
+            "run_folder": f"{context.run_id}-{re.sub(r'[^A-Za-z0-9.]', '-', target.name)[:60]}-{owner}",
+            "run_id": context.run_id,
+            "marker": path_of(context),
+            "scratch": target.worker.scratch,
+            "find_gpus": target.worker.gpus != 0 and not isinstance(target.worker.gpus, list),
+            "stages": stages,
+        }
+
+    def _why_silent(self) -> TransferError:
+        try:
+            status = self.channel.exit_status()
+        except (OSError, EOFError):
+            return HostDown("the connection was lost")
+        if status is None:
+            return self.channel.failure()
+        cause = self.last_words() or f"it ended with status {status}"
+        return PermanentError(
+            f"{self._target.python} does not start there: {cause}. Set `python` for this host in dagman.toml."
+        )
+
+
+@cache
+def _programs() -> dict[str, str]:
+    worker = bundle.zip_bytes()
+    return {
+        "boot": files("backends.ssh").joinpath("boot.py").read_text(encoding="utf-8"),
+        "worker": base64.b64encode(worker).decode(),
+        "digest": hashlib.sha256(worker).hexdigest()[:16],
+    }
