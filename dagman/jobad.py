@@ -6,11 +6,11 @@ The environment stays out of it, because it may hold secrets.
 import os
 import pwd
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 
 from dagman.backend import Launch
-from dagman.language.classad import Ad, ClassAdSyntaxError, literal, parse
+from dagman.language.classad import Ad, ClassAdSyntaxError, is_true, literal, parse
 from dagman.language.classad.spelling import string_in_ad_file, unparse_for_ad_file
 from dagman.language.classad.words import join_words
 
@@ -22,6 +22,9 @@ _SPELLED_ALIKE = re.compile(r'[1-9][0-9]{0,17}|"[^"\\\n\r]*"')
 # What HTCondor puts in the ad of a job that does not say.
 UNSTATED_MEMORY_MIB = 128
 UNSTATED_DISK_KIB = 1024 * 1024
+# A job that will only be removed is not worth a longer wait than this.
+_REMOVAL_PATIENCE_SECONDS = 600
+_RELEASE_PATIENCE_SECONDS = 10 * 365 * 86400
 
 _AT_SUBMISSION = {
     "MyType": '"Job"',
@@ -73,6 +76,27 @@ def job_attributes(launch: Launch) -> dict[str, str]:
 
 def job_ad(launch: Launch) -> Ad:
     return Ad(job_attributes(launch))
+
+
+def clears_in_time(ad: Ad, now: float, *, releasable: bool) -> bool:
+    """Whether its policy will move a job that cannot run. Nothing else in its ad changes, so we try the future."""
+    patience = {"PeriodicRemove": _REMOVAL_PATIENCE_SECONDS}
+    if releasable:
+        patience["PeriodicRelease"] = _RELEASE_PATIENCE_SECONDS
+    return any(
+        is_true(ad.evaluate(name, now=now + wait))
+        for name, seconds in patience.items()
+        if name in ad
+        for wait in _waits_up_to(seconds)
+    )
+
+
+def _waits_up_to(seconds: int) -> Iterator[float]:
+    wait = 0.0
+    while wait < seconds:
+        yield wait
+        wait = wait * 1.25 + 1
+    yield seconds
 
 
 def ad_file_text(attributes: Mapping[str, str]) -> str:

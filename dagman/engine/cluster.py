@@ -1,7 +1,8 @@
 """A node's jobs, as the engine knows them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from dagman.backend import Ended, HeldThere, Launch, Progress, Stopped
@@ -38,7 +39,18 @@ class Cluster:
     """The jobs of one attempt of a node."""
 
     __slots__ = (
-        *("begun", "dag", "descriptions", "doom", "failures", "first_failure", "jobs", "node", "rank"),
+        *(
+            "begun",
+            "dag",
+            "descriptions",
+            "doom",
+            "failures",
+            "first_failure",
+            "holds",
+            "jobs",
+            "node",
+            "rank",
+        ),
         *("submitted", "unfinished", "unreadable", "venue"),
     )
 
@@ -49,7 +61,7 @@ class Cluster:
         self.rank = rank
         self.jobs = [JobState(self, process, submitted.time) for process in range(submitted.jobs)]
         self.unfinished = submitted.jobs
-        self.failures = 0
+        self.failures = self.holds = 0
         self.first_failure: JobState | None = None
         self.begun = False
         self.doom = ""  # why the rest of its jobs must be removed
@@ -82,6 +94,7 @@ class JobState:
     outcome: Ended | Stopped | None = None  # the end of a launch, until it is decided what follows
     code = 0
     hold: JobHeld | HeldThere | None = None  # the latest
+    hold_codes: Mapping[int, int] = MappingProxyType({})  # how often it was held for each
     hold_stderr = ""
     removal: JobRemoved | None = None
     refusal = ""

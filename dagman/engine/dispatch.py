@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 
 from dagman.backend import MEMORY_SUBCODE, Ended, HeldThere, HoldCode, Launch, Stopped
 from dagman.engine import policy
-from dagman.engine.actions import Action, Cancel, Describe, Withdraw
+from dagman.engine.actions import Action, Cancel, Describe, Steer, Withdraw
 from dagman.engine.agenda import Agenda
 from dagman.engine.cluster import HELD, HELD_BY_USER, IDLE, Cluster, JobState, Venue
 from dagman.engine.facts import JobFact, JobHeld, JobReleased, JobRemoved, JobRequeued, Launched
@@ -48,6 +48,9 @@ class Dispatcher:
         if job.tag is not None:
             if job.cancel_owed:
                 job.cancel_owed = False
+                # Where the backend can hold it, it keeps its history and checkpoints. An edit needs a new launch.
+                if cluster.venue and cluster.venue.applies_policy and not (job.removal or job.outdated):
+                    return Steer(job.backend, job.tag, hold=job.status == HELD)
                 return Cancel(job.backend, job.tag)
             if job.withdraw_owed:
                 job.withdraw_owed = False
@@ -102,6 +105,8 @@ def launch_of(job: JobState) -> Launch:
     history = policy.history_text(job) if job.starts or job.holds else {}
     history["DAGParentNodeNames"] = literal(_parent_names(job.cluster.dag.graph, job.cluster.node))
     launch.history = history
+    if (venue := job.cluster.venue) and venue.applies_policy:
+        launch.has_children = bool(job.cluster.dag.graph.children(job.cluster.node))
     return launch
 
 
@@ -135,16 +140,10 @@ def _by_order(job: JobState, now: float) -> JobFact | None:
     if job.release_owed:
         return JobReleased(*_where(job, now), "released by dag release")
     if job.status == HELD:
-        if (
-            0 < dag.settings.max_job_holds <= job.holds
-            and job.hold
-            and job.hold.code != HoldCode.USER_REQUEST
-        ):
-            reason = f"held {job.holds} times (DAGMAN_MAX_JOB_HOLDS), the last because: {job.hold.reason}"
-            return JobRemoved(*_where(job, now), reason)
-    elif dag.held_nodes and cluster.node in dag.held_nodes:
+        return None
+    if dag.held_nodes and cluster.node in dag.held_nodes:
         return JobHeld(*_where(job, now), HoldCode.USER_REQUEST, HELD_BY_USER)
-    elif job.losses >= MAX_LOSSES:
+    if job.losses >= MAX_LOSSES:
         reason = f"it was lost {job.losses} times: something kills the pool or the machine while it runs"
         return JobHeld(*_where(job, now), _NO_HOLD_CODE, reason)
     return None

@@ -98,6 +98,7 @@ class Engine:
             backend.Progress: on_launch(jobs.progressed),
             backend.HeldThere: on_launch(jobs.held),
             backend.ReleasedThere: on_launch(jobs.released),
+            backend.RequeuedThere: on_launch(jobs.requeued_there),
             backend.Ended: on_launch(jobs.ended, last=True),
             backend.Stopped: on_launch(jobs.stopped, last=True),
             backend.Interrupted: on_launch(jobs.interrupted, last=True),
@@ -149,6 +150,8 @@ class Engine:
                 return job.status != HELD
             case backend.ReleasedThere():
                 return job.status == HELD and isinstance(job.hold, backend.HeldThere)
+            case backend.RequeuedThere():
+                return job.status == RUNNING
         return True
 
     # Out

@@ -9,6 +9,7 @@ from dagman.backend import (
     Progress,
     Refused,
     ReleasedThere,
+    RequeuedThere,
     Started,
     Stopped,
     Waiting,
@@ -67,6 +68,7 @@ class JobTable:
         job.waiting_reason = ""
         _leave_queue(job)
         if job.status == IDLE:
+            job.cancel_owed &= job.removal is not None  # a release has been carried out
             self._move(job, RUNNING, fact.time)
 
     def ended(self, job: JobState, fact: Ended) -> None:
@@ -78,7 +80,7 @@ class JobTable:
             job.outcome = fact
         else:
             # This holds even if its removal was under way: work that finished is not thrown away.
-            self._finish(job, COMPLETED, fact.code, fact.time)
+            self._finish(job, REMOVED if fact.code == JOB_REMOVED else COMPLETED, fact.code, fact.time)
 
     def stopped(self, job: JobState, fact: Stopped) -> None:
         job.outcome = fact if job.status != HELD else None
@@ -106,18 +108,24 @@ class JobTable:
     def held(self, job: JobState, fact: JobHeld | HeldThere) -> None:
         job.hold, job.outcome = fact, None
         job.holds += 1
-        job.cancel_owed = job.tag is not None and isinstance(fact, JobHeld)
+        job.hold_codes = {**job.hold_codes, fact.code: job.hold_codes.get(fact.code, 0) + 1}
+        job.cluster.holds += fact.code != HoldCode.USER_REQUEST
+        job.cancel_owed = job.tag is not None and (isinstance(fact, JobHeld) or job.removal is not None)
         if job.ended and not job.hold_stderr:
             job.hold_stderr = job.ended.stderr
         _leave_queue(job)
         self._move(job, HELD, fact.time)
         self.stuck[job] = None
+        cluster = job.cluster
         if fact.code != HoldCode.SUBMITTED_ON_HOLD:
-            job.cluster.dag.job_held(job.cluster.node)
+            cluster.dag.job_held(cluster.node)
+        if 0 < cluster.dag.settings.max_job_holds <= cluster.holds:
+            self.doom(
+                cluster, f"held {cluster.holds} times (DAGMAN_MAX_JOB_HOLDS), the last because: {fact.reason}"
+            )
 
     def released(self, job: JobState, fact: JobReleased | ReleasedThere) -> None:
-        # A job that its backend holds is launched afresh, so that edits reach it.
-        job.cancel_owed = job.tag is not None and isinstance(fact, JobReleased)
+        job.cancel_owed = job.tag is not None and (isinstance(fact, JobReleased) or job.removal is not None)
         job.release_owed = False
         job.losses = 0
         job.refusal = job.hold_stderr = job.cluster.unreadable = ""
@@ -133,6 +141,10 @@ class JobTable:
         else:
             self.stuck.pop(job, None)
             self._move(job, IDLE, fact.time)
+
+    def requeued_there(self, job: JobState, fact: RequeuedThere) -> None:
+        job.waiting_reason = fact.reason
+        self._move(job, IDLE, fact.time)
 
     def completed(self, job: JobState, fact: JobCompleted) -> None:
         self._finish(job, COMPLETED, fact.code, fact.time)
@@ -150,7 +162,7 @@ class JobTable:
         assert job.tag is not None
         del self.live[job.tag]
         job.tag = job.progress = job.start_at = None
-        job.cancel_owed = job.withdraw_owed = False
+        job.cancel_owed = job.withdraw_owed = job.outdated = False
         job.waiting_reason = ""
         _leave_queue(job)
         self._agenda.jobs[job] = None

@@ -5,17 +5,30 @@ from collections.abc import Iterator
 from dagman.backend import Ended, HoldCode
 from dagman.engine.cluster import HELD, RUNNING, JobState
 from dagman.engine.facts import JobCompleted, JobFact, JobHeld, JobReleased, JobRemoved, JobRequeued
-from dagman.jobad import job_ad
+from dagman.jobad import clears_in_time, job_ad
 from dagman.language.classad import Ad, is_true, literal
 
-# A job that will only be removed is not worth a longer wait than this.
-_REMOVAL_PATIENCE_SECONDS = 600
-_RELEASE_PATIENCE_SECONDS = 10 * 365 * 86400
+_REASON_NAMES: dict[int, str] = {
+    HoldCode.USER_REQUEST: "UserRequest",
+    HoldCode.JOB_POLICY: "JobPolicy",
+    HoldCode.CANNOT_START: "FailedToCreateProcess",
+    HoldCode.CANNOT_OPEN_OUTPUT: "UnableToOpenOutput",
+    HoldCode.CANNOT_OPEN_INPUT: "UnableToOpenInput",
+    HoldCode.OUTPUT_TRANSFER: "TransferOutputError",
+    HoldCode.INPUT_TRANSFER: "TransferInputError",
+    HoldCode.BAD_FOLDER: "IwdError",
+    HoldCode.SUBMITTED_ON_HOLD: "SubmittedOnHold",
+    HoldCode.MISSED_DEFERRAL: "MissedDeferredExecutionTime",
+    HoldCode.OUT_OF_RESOURCES: "JobOutOfResources",
+    HoldCode.BAD_CONTAINER: "InvalidDockerImage",
+    HoldCode.JOB_DURATION: "JobDurationExceeded",
+    HoldCode.EXECUTE_DURATION: "JobExecuteExceeded",
+}
 
 
 def history_text(job: JobState) -> dict[str, str]:
     """The attributes that its life so far adds to its ad, for the next launch."""
-    return {name: literal(value) for name, value in _history(job)}
+    return {name: literal(value) for name, value in _history(job)} | _holds_by_reason(job)
 
 
 def before_launch(job: JobState, now: float) -> JobFact | None:
@@ -66,25 +79,8 @@ def is_periodic(job: JobState) -> bool:
 
 
 def may_clear(job: JobState, now: float) -> bool:
-    """Whether time alone will move a job that cannot run. Nothing else in its ad changes, so we try the future."""
-    ad = _ad(job)
-    patience = {"PeriodicRemove": _REMOVAL_PATIENCE_SECONDS}
-    if _releasable(job):
-        patience["PeriodicRelease"] = _RELEASE_PATIENCE_SECONDS
-    return any(
-        is_true(ad.evaluate(name, now=now + wait))
-        for name, seconds in patience.items()
-        if name in ad
-        for wait in _waits_up_to(seconds)
-    )
-
-
-def _waits_up_to(seconds: int) -> Iterator[float]:
-    wait = 0.0
-    while wait < seconds:
-        yield wait
-        wait = wait * 1.25 + 1
-    yield seconds
+    """Whether time alone will move a job that cannot run."""
+    return clears_in_time(_ad(job), now, releasable=_releasable(job))
 
 
 def _releasable(job: JobState) -> bool:
@@ -117,10 +113,15 @@ def _number(ad: Ad, name: str, now: float) -> float | None:
 def _ad(job: JobState) -> Ad:
     if job.static_ad is None:
         job.static_ad = job_ad(job.as_launch("", job.description))
-    ad = Ad({}, parent=job.static_ad)
+    ad = Ad(_holds_by_reason(job), parent=job.static_ad)
     for name, value in _history(job):
         ad.set(name, value)
     return ad
+
+
+def _holds_by_reason(job: JobState) -> dict[str, str]:
+    counts = [f"{_REASON_NAMES.get(code, 'Unspecified')} = {count}" for code, count in job.hold_codes.items()]
+    return {"NumHoldsByReason": f"[{'; '.join(counts)}]"} if counts else {}
 
 
 def _history(job: JobState) -> Iterator[tuple[str, bool | int | float | str]]:

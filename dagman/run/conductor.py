@@ -62,6 +62,9 @@ class Conductor:
             actions.Withdraw: lambda action, _: backends.outbox(action.backend).withdrawals.append(
                 action.tag
             ),
+            actions.Steer: lambda action, _: backends.outbox(action.backend).holds.update(
+                {action.tag: action.hold}
+            ),
             actions.Close: self._close,
             facts.Launched: self._launch,
             facts.ScriptLaunched: self._launch_script,

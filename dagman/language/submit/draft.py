@@ -94,7 +94,9 @@ class Draft(Scope):
 
 
 class Lines(Mapping[str, str]):
-    """`Job.commands`. Names are in lower case, or `my.Name`, and are looked up in any case."""
+    """`Job.commands`. Names are in lower case, or `my.Name`, and are looked up in any case.
+
+    Of the spellings of one command, the one that counts comes last."""
 
     __slots__ = ("_scope",)
 
@@ -114,7 +116,9 @@ class Lines(Mapping[str, str]):
         return isinstance(name, str) and name.lower() in self._scope.table
 
     def __iter__(self) -> Iterator[str]:
-        return (definition.name for definition in self._scope.table.values())
+        table = self._scope.table
+        winners = [definition.name for definition in _commands(table).values()]
+        return iter([each.name for each in table.values() if each.name not in winners] + winners)
 
     def __len__(self) -> int:
         return len(self._scope.table)

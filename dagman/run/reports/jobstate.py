@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from dagman.backend import Ended, HeldThere, Refused, ReleasedThere, Started, Stopped
+from dagman.backend import Ended, HeldThere, Refused, ReleasedThere, RequeuedThere, Started, Stopped
 from dagman.engine import facts
 from dagman.engine.attempt import ScriptRun
 from dagman.engine.cluster import COMPLETED, Cluster, JobState
@@ -50,10 +50,13 @@ class JobstateLog:
             yield from (("SUBMIT", each) for each in ids)
         elif isinstance(fact, facts.SubmitFailed):
             yield "SUBMIT_FAILURE", "-"
-        elif isinstance(fact, facts.Submitted | facts.NodeDone) and self._dag.specs[node].noop:
-            if node not in self._job_ids:
-                self._job_ids[node] = _NO_JOB
-                yield from (("SUBMIT", _NO_JOB), ("JOB_TERMINATED", _NO_JOB), _outcome(0))
+        elif (
+            isinstance(fact, facts.Submitted | facts.NodeDone)
+            and self._dag.specs[node].noop
+            and node not in self._job_ids
+        ):
+            self._job_ids[node] = _NO_JOB
+            yield from (("SUBMIT", _NO_JOB), ("JOB_TERMINATED", _NO_JOB), _outcome(0))
 
     def _script_steps(self, script: ScriptRun, fact: Fact) -> Iterator[tuple[str, object]]:
         if script.kind == "hold":
@@ -85,7 +88,7 @@ def _job_steps(job: JobState, fact: Fact) -> Iterator[tuple[str, object]]:
         yield "JOB_HELD", job_id
     elif isinstance(fact, facts.JobReleased | ReleasedThere):
         yield "JOB_RELEASED", job_id
-    elif isinstance(fact, facts.JobRequeued):
+    elif isinstance(fact, facts.JobRequeued | RequeuedThere):
         yield "JOB_EVICTED", job_id
 
 

@@ -1,0 +1,360 @@
+"""What to do next: follow the log, pass on orders, submit, and check the log against the queue."""
+
+import shutil
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+from backends.htcondor import holds
+from backends.htcondor.description import (
+    RUN_ATTRIBUTE,
+    TAG_ATTRIBUTE,
+    Submission,
+    clusters_of,
+    commands_of,
+    text_of,
+)
+from backends.htcondor.folder import Folder
+from backends.htcondor.ledger import HELD, Entry, Ledger
+from backends.htcondor.log import Code, Record
+from backends.htcondor.schedd import MaybeSubmitted, NoAnswer, Order, OverLimit, Rejected, Schedd
+from backends.htcondor.settings import read_settings
+from backends.threaded import ThreadedBackend
+from dagman.backend import JOB_REMOVED, Context, Ended, Event, HoldCode, Interrupted, Launch, Notice, Refused
+from dagman.language.classad import literal
+from dagman.problems import InvalidInput, Problem
+
+_LOG_SECONDS = (0.02, 1.0)  # the least and most between two looks at the log
+_FIRST_RETRY_SECONDS = 0.5
+_LAG_SECONDS = 10  # by which log, queue and history may lag behind each other
+
+
+class _Closing(Exception):
+    """The manager is leaving, and waits for no tool."""
+
+
+class _Chore:
+    """Work that needs the schedd."""
+
+    def __init__(self, work: Callable[[], None], is_needed: Callable[[], object]) -> None:
+        self.work = work
+        self._is_needed = is_needed
+        self._not_before = 0.0
+        self.backoff = 0.0  # seconds; 0 unless it failed last time
+
+    def is_due(self) -> bool:
+        return bool(self._is_needed()) and time.monotonic() >= self._not_before
+
+    def rest(self, seconds: float) -> None:
+        self._not_before = time.monotonic() + seconds
+
+
+class HTCondorBackend(ThreadedBackend):
+    applies_policy = True
+    queue_length = 1_000_000  # the schedd is a queue itself, and -maxidle keeps it short
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        settings = self._settings = read_settings(context.settings)
+        if not shutil.which("condor_submit"):
+            hint = "Run this on a pool's access point, with HTCondor's tools on PATH."
+            raise InvalidInput(Problem("the htcondor backend needs condor_submit, and finds none", hint=hint))
+        batch_name = context.folder.rpartition("/")[0].rpartition("/")[2].removesuffix(".run")
+        self._defaults = {"batch_name": batch_name, **settings.commands}
+        self._lag = min(_LAG_SECONDS, settings.check_interval)
+        self._folder = Folder(context.folder, context.run_id, settings.schedd)
+        self._ledger = Ledger(self.emit)
+        self._schedd = Schedd(settings, context.run_id, self._while_a_tool_runs)
+        self._unsent: dict[str, Submission] = {}
+        self._fresh: list[Submission] = []  # those of the unsent that are in no cluster yet
+        self._clusters: deque[list[Submission]] = deque()
+        self._doubtful: dict[str, Submission] = {}  # condor_submit failed, and may have submitted them
+        self._ordering, self._judging, self._checking, self._submitting = self._chores = (
+            _Chore(self._pass_on_orders, lambda: self._ledger.orders),
+            _Chore(self._judge_holds, lambda: self._ledger.untold_holds),
+            _Chore(self._check, lambda: self._ledger.entries),
+            _Chore(self._submit_next, lambda: self._unsent),
+        )
+        self._news_at = 0.0
+        self._closing = False
+
+    # In the manager's thread
+
+    def submit(self, launches: Sequence[Launch]) -> None:
+        super().submit([launch for launch in map(self._expanded, launches) if launch])
+
+    def adopt(self, launches: Sequence[Launch]) -> None:
+        self._folder.check_origin()
+        super().adopt(launches)
+
+    def hold(self, tags: Sequence[str]) -> None:
+        self.call_soon(partial(self._give, "hold", list(tags)))
+
+    def release(self, tags: Sequence[str]) -> None:
+        self.call_soon(partial(self._give, "release", list(tags)))
+
+    def close(self) -> None:
+        self._closing = True
+        super().close()
+
+    def _expanded(self, launch: Launch) -> Launch | None:
+        """Macros read the engine's state, so the other thread must not be the one to expand them."""
+        try:
+            return replace(launch, job=replace(launch.job, commands=dict(launch.job.commands)))
+        except InvalidInput as error:
+            self.fileno()
+            self.emit(Refused(time.time(), launch.tag, error.problems[0].message))
+            return None
+
+    # In the backend's thread
+
+    def on_submit(self, launches: list[Launch]) -> None:
+        if not self._ledger.entries:
+            self._checking.rest(self._settings.check_interval)
+        for launch in launches:
+            submission = Submission(launch, commands_of(launch, self._defaults))
+            if self.context.ignore_requirements:
+                submission.commands.pop("requirements", "")
+            self._ledger.entries[launch.tag] = Entry(launch)
+            self._line_up(submission)
+
+    def on_cancel(self, tags: list[str]) -> None:
+        self._give("cancel", tags)
+
+    def on_withdraw(self, tags: list[str]) -> None:
+        self._give("withdraw", tags)
+
+    def on_adopt(self, launches: list[Launch]) -> None:
+        self._ledger.entries |= {launch.tag: Entry(launch, adopted=True) for launch in launches}
+        self._folder.adopt({launch.tag for launch in launches})
+        with self._ledger.catching_up():
+            self._follow_log()
+
+    def on_journalled(self, events: list[Event]) -> None:
+        if over := {event.tag for event in events if isinstance(event, Ended | Interrupted | Refused)}:
+            self._folder.forget(over)
+
+    def on_close(self) -> None:
+        if not self._ledger.entries and not any(self._folder.logs.values()):
+            self._folder.clear()
+
+    def step(self) -> float | None:
+        self._follow_log()
+        try:
+            for chore in self._chores:
+                if chore.is_due():
+                    self._do(chore)
+        except _Closing:
+            return None
+        if not self._ledger.entries:
+            return None
+        least, most = _LOG_SECONDS
+        pause = min(max(least, (time.monotonic() - self._news_at) / 50), most)
+        return 0 if self._submitting.is_due() else pause
+
+    def _do(self, chore: _Chore) -> None:
+        """Each chore backs off by itself, so that one tool that fails does not stop the others."""
+        was_well = not any(each.backoff for each in self._chores)
+        try:
+            chore.work()
+        except NoAnswer as error:
+            chore.backoff = min(chore.backoff * 2 or _FIRST_RETRY_SECONDS, self._settings.check_interval)
+            chore.rest(chore.backoff)
+            if was_well:
+                self.emit(Notice(time.time(), f"Waiting for HTCondor; jobs keep their state. {error}"))
+            for tag in (*self._unsent, *self._doubtful) if chore is self._submitting else ():
+                if entry := self._ledger.entries.get(tag):
+                    self._ledger.wait(entry, f"waiting for HTCondor: {error}")
+        else:
+            had_failed, chore.backoff = chore.backoff, 0
+            if had_failed and not any(each.backoff for each in self._chores):
+                self.emit(Notice(time.time(), "HTCondor serves us again."))
+
+    def _while_a_tool_runs(self) -> None:
+        if self._closing:
+            raise _Closing
+        self._follow_log()
+
+    def _follow_log(self) -> None:
+        ledger = self._ledger
+        for log in self._folder.logs:
+            for event in log.read():
+                self._news_at = time.monotonic()
+                ledger.note_event(event)
+        for entry in list(ledger.untold_holds.values()):
+            if (
+                time.monotonic() - entry.held_at > _LAG_SECONDS
+            ):  # the user should not have to wait for condor_q
+                ledger.tell_hold(entry, may_clear=True)
+
+    # Orders
+
+    def _give(self, order: Order, tags: list[str]) -> None:
+        ledger = self._ledger
+        for tag in tags:
+            entry = ledger.entries.get(tag)
+            if entry is None or entry.order == "cancel" or (order == "withdraw" and tag in ledger.orders):
+                continue
+            if tag not in self._unsent:
+                entry.order = ledger.orders[tag] = order
+            elif order != "release":
+                del self._unsent[tag]
+                ledger.end(Interrupted(time.time(), tag, "cancelled" if order == "cancel" else "unsent"))
+
+    def _pass_on_orders(self) -> None:
+        ledger = self._ledger
+        for cluster in list(ledger.factories):
+            # After a restart we do not know which factory is to make a job.
+            its_jobs = [
+                entry
+                for entry in ledger.entries.values()
+                if entry.cluster == cluster or (entry.adopted and entry.cluster is None)
+            ]
+            if {entry.order for entry in its_jobs} == {"cancel"}:
+                self._schedd.remove_factory(cluster)
+                self._checking.rest(0)  # the jobs that it never made get no event
+        for order in set(ledger.orders.values()):
+            tags = [tag for tag, owed in ledger.orders.items() if owed == order]
+            for tag in tags:
+                del ledger.orders[tag]  # first, as a job that appears meanwhile is owed it again
+            try:
+                self._schedd.order(order, tags)
+            except NoAnswer:
+                ledger.orders |= {tag: order for tag in tags if tag in ledger.entries}
+                raise
+        self._news_at = time.monotonic()
+
+    # Submitting
+
+    def _line_up(self, submission: Submission) -> None:
+        self._unsent[submission.launch.tag] = submission
+        self._fresh.append(submission)
+
+    def _submit_next(self) -> None:
+        """One cluster at a time, so that orders do not wait for a long line of them."""
+        self._clusters += clusters_of(self._fresh)
+        self._fresh = []
+        while not (cluster := [each for each in self._clusters.popleft() if each.launch.tag in self._unsent]):
+            pass
+        while True:
+            try:
+                self._submit(cluster)
+                return
+            except Rejected as error:
+                if half := len(cluster) // 2:  # to find the one that is wrong, or how many there is room for
+                    self._clusters.appendleft(cluster[half:])
+                    cluster = cluster[:half]
+                elif isinstance(error, OverLimit):
+                    self._clusters.appendleft(cluster)
+                    raise NoAnswer(str(error)) from None
+                else:
+                    del self._unsent[cluster[0].launch.tag]
+                    self._ledger.end(Refused(time.time(), cluster[0].launch.tag, str(error)))
+                    return
+
+    def _submit(self, cluster: list[Submission]) -> None:
+        try:
+            number = self._run_condor_submit(cluster)
+        except MaybeSubmitted:
+            self._doubtful |= {each.launch.tag: self._unsent.pop(each.launch.tag) for each in cluster}
+            self._checking.rest(0)
+            raise
+        except NoAnswer:
+            self._clusters.appendleft(cluster)
+            raise
+        self._news_at = time.monotonic()
+        self._follow_log()  # which tells whether the cluster is a factory
+        for process, (launch, _) in enumerate(cluster):
+            del self._unsent[launch.tag]
+            if entry := self._ledger.entries.get(launch.tag):
+                self._ledger.accepted(entry, number, process)
+
+    def _run_condor_submit(self, cluster: list[Submission]) -> int:
+        shared = {
+            f"my.{RUN_ATTRIBUTE}": literal(self.context.run_id),
+            "my.DAGManNodesMask": literal(",".join(str(code.value) for code in Code)),
+        }
+        # The environment is spelled out, so condor_submit would not see that it goes against the pool's rule.
+        if self._configuration.get("SUBMIT_ALLOW_GETENV", "").lower() == "false":
+            shared["getenv"] = cluster[0].launch.job.commands.get("getenv", "")
+        try:
+            shared["dagman_log"] = self._folder.log_for([each.launch.tag for each in cluster])
+            with self._folder.submit_lock() as lock:
+                return self._schedd.submit(text_of(cluster, shared), lock)
+        except OSError as error:
+            raise NoAnswer(f"cannot write in {self.context.folder}: {error.strerror}") from None
+
+    # Asking
+
+    @cached_property
+    def _configuration(self) -> dict[str, str]:
+        return self._schedd.configuration("SUBMIT_ALLOW_GETENV", *holds.POOL_POLICY.values())
+
+    def _judge_holds(self) -> None:
+        ledger = self._ledger
+        for entry in list(ledger.untold_holds.values()):
+            if entry.hold and entry.hold.code == HoldCode.USER_REQUEST:
+                ledger.tell_hold(entry, may_clear=True)
+        configuration = self._configuration
+        for ad in self._schedd.whole_ads(list(ledger.untold_holds)):
+            if ad.get("JobStatus") == HELD and (held := ledger.untold_holds.get(ad[TAG_ATTRIBUTE])):
+                ledger.tell_hold(held, holds.may_clear(ad, configuration))
+        if ledger.untold_holds:  # the log has it before the queue does
+            self._judging.rest(_FIRST_RETRY_SECONDS)
+
+    def _check(self) -> None:
+        """Compare what we believe with the queue, and look in the history for what is not there.
+
+        A job moves from a factory to the queue to the history, so by asking in that order we cannot miss it.
+        """
+        ledger, began = self._ledger, time.monotonic()
+        unknown = [entry for entry in ledger.entries.values() if entry.adopted and entry.cluster is None]
+        if unknown and self._folder.is_submitting():
+            self._checking.rest(_FIRST_RETRY_SECONDS)
+            for entry in unknown:
+                ledger.wait(entry, "the last manager's condor_submit is still running")
+            return
+        sent = [entry for tag, entry in ledger.entries.items() if tag not in self._unsent]
+        factories = self._schedd.factories() if any(entry.process is None for entry in sent) else set()
+        missing = self._not_among(self._schedd.queue(), [entry.launch.tag for entry in sent], began)
+        missing = self._not_among(self._schedd.history(missing), missing, began)
+        self._checking.rest(self._settings.check_interval)
+        for tag in missing:
+            entry = ledger.entries[tag]
+            may_be_to_come = factories and entry.process is None and entry.cluster in (None, *factories)
+            if not may_be_to_come:
+                self._not_found(entry)
+        self._doubtful = {
+            tag: submission
+            for tag, submission in self._doubtful.items()
+            if tag in ledger.entries and ledger.entries[tag].cluster is None and tag not in self._unsent
+        }
+
+    def _not_among(self, ads: list[Record], tags: list[str], asked_at: float) -> list[str]:
+        """Take in the ads, after what the log has by now. Returns the launches that are still unaccounted for."""
+        self._follow_log()
+        for ad in ads:
+            self._ledger.note_ad(ad, settled_before=asked_at - self._lag)
+        found = {ad.get(TAG_ATTRIBUTE) for ad in ads}
+        return [tag for tag in tags if tag in self._ledger.entries and tag not in found]
+
+    def _not_found(self, entry: Entry) -> None:
+        tag, ledger = entry.launch.tag, self._ledger
+        if entry.order == "cancel":
+            ledger.end(Interrupted(time.time(), tag, "cancelled"))
+        elif entry.cluster is None and tag in self._doubtful and entry.order in (None, "release"):
+            self._line_up(self._doubtful[tag])
+        elif entry.cluster is None:
+            ledger.end(Interrupted(time.time(), tag, "unsent"))
+        elif not entry.missed:
+            entry.missed = True
+            self._checking.rest(self._lag)
+        elif entry.process is None:
+            reason = "removed: its cluster left the queue before HTCondor had made this job"
+            ledger.end(Ended(time.time(), tag, JOB_REMOVED, reason=reason))
+        else:
+            reason = f"HTCondor job {entry.id} is in neither queue nor history, and its log tells of no end"
+            self.emit(Notice(time.time(), f"{entry.launch.node}: {reason}. It runs again."))
+            ledger.end(Interrupted(time.time(), tag, "lost", reason))

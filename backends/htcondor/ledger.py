@@ -1,0 +1,276 @@
+"""What is known of each launch, and the events that follow from its log entries and its ad."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+from backends.htcondor.description import TAG_ATTRIBUTE, TAG_IN_NOTES
+from backends.htcondor.log import Code, Record
+from backends.htcondor.schedd import CANCELLED, WITHDRAWN, Order
+from backends.worker.scratch import end_of_file, last_lines
+from dagman.backend import (
+    JOB_REMOVED,
+    Ended,
+    Event,
+    HeldThere,
+    HoldCode,
+    Interrupted,
+    Launch,
+    Progress,
+    Refused,
+    ReleasedThere,
+    RequeuedThere,
+    Started,
+    Waiting,
+)
+
+IDLE, RUNNING, REMOVED, COMPLETED, HELD = range(1, 6)  # JobStatus
+
+_IN_QUEUE = "idle in HTCondor's queue"
+_PASSING_STATES: Mapping[int, str] = {
+    Code.SUSPENDED: "suspended by the machine that runs it",
+    Code.UNSUSPENDED: "",
+    Code.DISCONNECTED: "HTCondor is trying to reach its machine again",
+    Code.RECONNECTED: "",
+}
+_REQUEUES: Mapping[int, str] = {
+    Code.EVICTED: "evicted or requeued",
+    Code.SHADOW_EXCEPTION: "HTCondor could not run it",
+    Code.RECONNECT_FAILED: "its machine could not be reached again",
+}
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    launch: Launch
+    adopted: bool = False
+    cluster: int | None = None  # HTCondor's own; None until the schedd is known to have taken it
+    process: int | None = None  # None until it has been seen, which in a factory's cluster can take long
+    status: int = IDLE
+    order: Order | None = None  # the latest
+    start: Started | None = None  # the latest, like the hold
+    hold: HeldThere | None = None
+    waiting: tuple[str, str] = ("", "")  # what `wait` told last
+    peak_memory_kib: int = 0
+    heard_at: float = 0.0  # when the log last spoke of it
+    held_at: float = 0.0
+    missed: bool = False  # by the last look at queue and history
+
+    @property
+    def id(self) -> str:
+        return "" if self.process is None else f"{self.cluster}.{self.process}"
+
+
+class Ledger:
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        self._emit = emit
+        self.entries: dict[str, Entry] = {}  # of the launches that are not over, by tag
+        self.orders: dict[str, Order] = {}  # those that the schedd has yet to hear
+        self.factories: set[int] = set()  # the clusters whose jobs enter the queue bit by bit
+        # Holds are told together with whether they may clear, and that takes a look at the job's ad.
+        self.untold_holds: dict[str, Entry] = {}
+        self._by_id: dict[tuple[int, int], Entry] = {}
+        self._catching_up = False
+
+    def note_event(self, event: Record) -> None:
+        code, cluster, process = event["EventTypeNumber"], event["Cluster"], event["Proc"]
+        if code == Code.FACTORY_MADE:
+            self.factories.add(cluster)
+        elif code == Code.FACTORY_REMOVED:
+            self.factories.discard(cluster)
+        elif code == Code.SUBMITTED:
+            found = TAG_IN_NOTES.search(event.get("UserNotes", ""))
+            if found and (entry := self.entries.get(found[1])):
+                self._seen(entry, cluster, process)
+        elif entry := self._by_id.get((cluster, process)):
+            entry.heard_at = time.monotonic()
+            self._follow(entry, code, event, _time_of(event))
+
+    def note_ad(self, ad: Record, settled_before: float) -> None:
+        """Make up for what the log has not told. The queue lags behind the log, so a job that the log has spoken
+        of since `settled_before` can only be found to have ended."""
+        entry = self.entries.get(ad.get(TAG_ATTRIBUTE, ""))
+        if entry is None:
+            return
+        entry.missed = False
+        self._seen(entry, ad["ClusterId"], ad["ProcId"])
+        status, now = ad.get("JobStatus"), time.time()
+        if status == COMPLETED:
+            code = -ad.get("ExitSignal", 1) if ad.get("ExitBySignal") else ad.get("ExitCode", 0)
+            self._exited(entry, now, code, ad.get("RemoteUserCpu", 0) + ad.get("RemoteSysCpu", 0))
+        elif status == REMOVED:
+            self._removed(entry, now, ad.get("RemoveReason", ""))
+        elif entry.heard_at < settled_before:
+            self._agree_with(entry, ad, now)
+
+    def accepted(self, entry: Entry, cluster: int, process: int) -> None:
+        entry.cluster = cluster
+        if cluster not in self.factories:
+            self._seen(entry, cluster, process)
+        elif entry.process is None:
+            self.wait(entry, "HTCondor adds its node's jobs to the queue a few at a time")
+
+    def wait(self, entry: Entry, reason: str) -> None:
+        if (reason, entry.id) != entry.waiting:
+            entry.waiting = (reason, entry.id)
+            self._tell(Waiting(time.time(), entry.launch.tag, reason, entry.id))
+
+    def tell_hold(self, entry: Entry, may_clear: bool) -> None:
+        if self.untold_holds.pop(entry.launch.tag, None) and entry.hold:
+            self._tell(entry.hold._replace(may_clear=may_clear))
+
+    def end(self, event: Ended | Interrupted | Refused) -> None:
+        entry = self.entries.pop(event.tag)
+        self.tell_hold(entry, may_clear=True)
+        self.orders.pop(event.tag, None)
+        if entry.cluster is not None and entry.process is not None:
+            del self._by_id[entry.cluster, entry.process]
+        if self._catching_up and entry.start:
+            self._emit(entry.start)
+        self._emit(event)
+
+    @contextmanager
+    def catching_up(self) -> Iterator[None]:
+        """While old events are read, tell only where they lead: the last manager has counted most of them."""
+        self._catching_up = True
+        yield
+        self._catching_up = False
+        for tag, entry in self.entries.items():
+            entry.waiting = ("", "")
+            if entry.status != HELD and entry.hold:
+                self._emit(ReleasedThere(time.time(), tag))
+            if entry.start and entry.status != HELD:
+                self._emit(
+                    entry.start if entry.status == RUNNING else RequeuedThere(time.time(), tag, _IN_QUEUE)
+                )
+
+    def _tell(self, event: Event) -> None:
+        if not self._catching_up:
+            self._emit(event)
+
+    def _seen(self, entry: Entry, cluster: int, process: int) -> None:
+        if entry.process is not None:
+            return
+        entry.cluster, entry.process, entry.heard_at = cluster, process, time.monotonic()
+        self._by_id[cluster, process] = entry
+        self.wait(entry, _IN_QUEUE)
+        launch = entry.launch
+        if entry.order:  # it may have been given when there was nothing for it to reach
+            self.orders[launch.tag] = entry.order
+        starts_held = launch.job.policy and launch.job.policy.starts_held
+        if starts_held and (entry.adopted or "NumHolds" not in launch.history):
+            reason = "submitted on hold at user's request"  # for which HTCondor logs no event
+            self._held(
+                entry, time.time(), {"HoldReason": reason, "HoldReasonCode": HoldCode.SUBMITTED_ON_HOLD}
+            )
+
+    def _follow(self, entry: Entry, code: int, event: Record, when: float) -> None:
+        if code == Code.EXECUTING:
+            address = event.get("ExecuteHost", "")
+            found = re.search(r"[?&]alias=([^&>]+)", address) or re.match(r"<([^?>]+):", address)
+            self._started(entry, when, found[1] if found else address)
+        elif code == Code.TERMINATED and event.keys() & {"ReturnValue", "TerminatedBySignal"}:
+            exit_code = event["ReturnValue"] if "ReturnValue" in event else -event["TerminatedBySignal"]
+            moved = event.get("TotalSentBytes", 0) + event.get("TotalReceivedBytes", 0)
+            self._exited(entry, when, exit_code, _cpu_seconds(event.get("RunRemoteUsage", "")), int(moved))
+        elif code == Code.ABORTED:
+            self._removed(entry, when, event.get("Reason", ""))
+        elif code == Code.HELD:
+            self._held(entry, when, event)
+        elif code == Code.RELEASED:
+            self._released(entry, when)
+        elif code in _REQUEUES:
+            self._requeued(entry, when, ": ".join(filter(None, [_REQUEUES[code], event.get("Message")])))
+        elif code in _PASSING_STATES:
+            self.wait(entry, _PASSING_STATES[code])
+        elif code == Code.IMAGE_SIZE and (memory_kib := event.get("ResidentSetSize", 0)):
+            entry.peak_memory_kib = max(entry.peak_memory_kib, memory_kib)
+            self._tell(Progress(when, entry.launch.tag, memory_kib))
+
+    def _agree_with(self, entry: Entry, ad: Record, now: float) -> None:
+        status = ad.get("JobStatus")
+        if entry.order == "cancel":  # it is still there, so condor_rm has not done it
+            self.orders[entry.launch.tag] = "cancel"
+        if status == HELD:
+            self._held(entry, now, ad)
+        elif status == RUNNING and entry.status != RUNNING:
+            self._started(entry, now, ad.get("RemoteHost", "").rpartition("@")[2])
+        elif status == IDLE:
+            self._released(entry, now)
+            if entry.status == RUNNING:
+                self._requeued(entry, now, _REQUEUES[Code.EVICTED])
+            elif rejection := ad.get("LastRejMatchReason", "").strip():
+                self.wait(entry, f'{_IN_QUEUE}: {rejection} ("condor_q -better-analyze" says why)')
+            else:
+                self.wait(entry, _IN_QUEUE)
+
+    def _started(self, entry: Entry, when: float, host: str) -> None:
+        self._released(entry, when)
+        entry.status, entry.start = RUNNING, Started(when, entry.launch.tag, host, entry.id)
+        entry.waiting = ("", entry.id)
+        self._tell(entry.start)
+
+    def _requeued(self, entry: Entry, when: float, reason: str) -> None:
+        if entry.status == RUNNING:
+            entry.status = IDLE
+            self._tell(RequeuedThere(when, entry.launch.tag, f"{_IN_QUEUE} again ({reason})"))
+        elif entry.status == IDLE:
+            self.wait(entry, f"{_IN_QUEUE} again ({reason})")
+
+    def _held(self, entry: Entry, when: float, record: Record) -> None:
+        if entry.status != HELD:
+            code, subcode = record.get("HoldReasonCode", 0), record.get("HoldReasonSubCode", 0)
+            entry.status, entry.held_at = HELD, time.monotonic()
+            entry.hold = HeldThere(when, entry.launch.tag, code, record.get("HoldReason", ""), subcode)
+            self.untold_holds[entry.launch.tag] = entry
+
+    def _released(self, entry: Entry, when: float) -> None:
+        if entry.status == HELD:
+            self.tell_hold(entry, may_clear=True)
+            entry.status = IDLE
+            self._tell(ReleasedThere(when, entry.launch.tag))
+
+    def _exited(self, entry: Entry, when: float, code: int, cpu_seconds: float, moved: int = 0) -> None:
+        job, reason = entry.launch.job, ""
+        expected = () if code else job.supervision.expected_outputs
+        if missing := [name for name in expected if not os.path.exists(os.path.join(job.folder, name))]:
+            code, reason = 1, f"it exited with 0 but did not make {', '.join(missing[:10])}"
+        when = max(when, entry.start.time) if entry.start else when
+        usage = (cpu_seconds, entry.peak_memory_kib, moved)
+        self.end(Ended(when, entry.launch.tag, code, *usage, reason, _stderr(entry) if code else ""))
+
+    def _removed(self, entry: Entry, when: float, reason: str) -> None:
+        tag = entry.launch.tag
+        if reason.startswith(WITHDRAWN):
+            self.end(Interrupted(when, tag, "unsent"))
+        elif reason.startswith(CANCELLED):
+            self.end(Interrupted(when, tag, "cancelled"))
+        else:
+            reason = f"removed: {reason or 'HTCondor gives no reason'}"
+            if entry.status == HELD and entry.hold:
+                reason = f"held: {entry.hold.reason}; then {reason}"
+            self.end(Ended(when, tag, JOB_REMOVED, reason=reason, stderr=_stderr(entry)))
+
+
+def _stderr(entry: Entry) -> str:
+    path = entry.launch.job.error
+    return last_lines(end_of_file(path)) if path else ""
+
+
+def _cpu_seconds(usage: str) -> float:
+    """Of `Usr 0 00:01:05, Sys 0 00:00:02`."""
+    spans = (map(int, span) for span in re.findall(r"(\d+) (\d\d):(\d\d):(\d\d)", usage))
+    return sum(((days * 24 + hours) * 60 + minutes) * 60 + seconds for days, hours, minutes, seconds in spans)
+
+
+def _time_of(event: Record) -> float:
+    """The log counts in whole seconds, and its old format has no year. For fresh news our own clock is better."""
+    now = time.time()
+    with suppress(ValueError):
+        stated = datetime.fromisoformat(event.get("EventTime", "")).timestamp()
+        return stated if stated < now - 2 else now
+    return now

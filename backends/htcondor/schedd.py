@@ -1,0 +1,201 @@
+"""HTCondor's command-line tools, aimed at the jobs of one run."""
+
+import errno
+import json
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from backends.htcondor.description import RUN_ATTRIBUTE, TAG_ATTRIBUTE
+from backends.htcondor.log import Record
+from backends.htcondor.settings import Settings
+from dagman.language.classad import literal
+
+Order = Literal["cancel", "withdraw", "hold", "release"]
+
+# The reasons come back in the log, so a later manager too can tell who removed a job, and why.
+CANCELLED = "removed by dag"
+WITHDRAWN = "taken back by dag before it began"
+_ORDERS: dict[Order, tuple[str, str, str]] = {
+    "cancel": ("condor_rm", CANCELLED, "true"),
+    "withdraw": ("condor_rm", WITHDRAWN, "JobStatus == 1 && (NumJobStarts ?: 0) == 0"),
+    "hold": ("condor_hold", "held by dag hold", "JobStatus != 5"),
+    "release": ("condor_release", "released by dag release", "JobStatus == 5"),
+}
+_STATE = (
+    f"{TAG_ATTRIBUTE},ClusterId,ProcId,JobStatus,RemoteHost,LastRejMatchReason,HoldReason,HoldReasonCode,"
+    "HoldReasonSubCode,RemoveReason,ExitBySignal,ExitCode,ExitSignal,RemoteUserCpu,RemoteSysCpu"
+)
+_TAGS_AT_ONCE = 2000  # an argument may hold 128 KiB
+_PATIENCE_SECONDS = 600
+_GLANCE_SECONDS = 0.05
+
+_NEVER_CONNECTED = re.compile(r"Can't find address of|Failed to connect to (?:local )?queue manager")
+_OVER_A_LIMIT = re.compile(r"would exceed MAX_JOBS_\w+")
+# What condor_submit says when the connection breaks. If the schedd refuses, a further line gives its reason.
+_CUT_OFF = re.compile(
+    r"(?:\s*ERROR: Failed (?:to (?:commit job submission|create cluster|create proc|queue job)|submission for).*"
+    rf"|\s*ERROR: Failed to set .*\({errno.ETIMEDOUT}\)"
+    r"|\s*(?:CEDAR|SECMAN|AUTHENTICATE):.*)*\s*"
+)
+# condor_rm and its kin say this when they cannot connect, too, but then not only this.
+_NO_SUCH_JOB = re.compile(r"(?:\s*(?:Couldn't find/\w+ all jobs|.*There are no jobs in the queue).*)+\s*")
+
+
+class NoAnswer(Exception):
+    """The schedd could not be asked. What we asked for was not done, or can safely be asked again."""
+
+
+class MaybeSubmitted(NoAnswer):
+    """The schedd may have taken the jobs all the same."""
+
+
+class Rejected(Exception):
+    """None of the jobs was taken, because of at least one of them."""
+
+
+class OverLimit(Rejected):
+    """There is no room for so many jobs now."""
+
+
+class _Answer(NamedTuple):
+    code: int
+    printed: str
+    complaint: str
+
+    @property
+    def words(self) -> str:
+        text = self.complaint.partition("Extra Info:")[0] or self.printed
+        return " ".join(text.replace("ERROR: ", "").split())[:1000] or f"it ended with code {self.code}"
+
+
+class Schedd:
+    def __init__(self, settings: Settings, run_id: str, meanwhile: Callable[[], object]) -> None:
+        """`meanwhile` is called again and again while a tool runs. If it raises, the tool is left to finish."""
+        self._address = [
+            *(("-name", settings.schedd) if settings.schedd else ()),
+            *(("-pool", settings.pool) if settings.pool else ()),
+        ]
+        self._ours = f"{RUN_ATTRIBUTE} =?= {literal(run_id)}"
+        self._meanwhile = meanwhile
+
+    def submit(self, text: str, lock: int) -> int:
+        """Returns the cluster. condor_submit inherits the descriptor `lock`."""
+        # As under DAGMan, a missing input holds its job when that starts, so that it can be mended.
+        command = ["condor_submit", *self._address, "-terse", "-disable", "-allow-crlf-script", "-"]
+        answer = self._run(command, text, (lock,))
+        if found := re.search(r"^(\d+)\.\d+ - \d+\.\d+$", answer.printed, re.M):
+            return int(found[1])
+        if _NEVER_CONNECTED.search(answer.complaint):
+            raise NoAnswer(f"condor_submit: {answer.words}")
+        if found := _OVER_A_LIMIT.search(answer.complaint):
+            raise OverLimit(f"The schedd takes no more jobs for now: they {found[0]}.")
+        errors = re.sub(r"(?m)^WARNING.*", "", answer.complaint)
+        if answer.code != 1 or _CUT_OFF.fullmatch(errors):
+            raise MaybeSubmitted(f"condor_submit: {answer.words}")
+        raise Rejected(f"condor_submit refused it: {answer._replace(complaint=errors).words}")
+
+    def order(self, order: Order, tags: Sequence[str]) -> None:
+        program, reason, condition = _ORDERS[order]
+        for chosen, _ in _choose(tags):
+            # A factory's own ad has the tag of its first job, and to remove that would remove them all.
+            self._act(program, reason, f"ProcId >= 0 && {condition} && {chosen}")
+
+    def remove_factory(self, cluster: int) -> None:
+        self._act("condor_rm", CANCELLED, f"ClusterId == {cluster}")
+
+    def queue(self) -> list[Record]:
+        return self._ask(["condor_q", "-attributes", _STATE], "true")
+
+    def whole_ads(self, tags: Sequence[str]) -> list[Record]:
+        return [ad for chosen, _ in _choose(tags) for ad in self._ask(["condor_q"], chosen)]
+
+    def factories(self) -> set[int]:
+        """The clusters that are still to add jobs to the queue."""
+        return {
+            ad["ClusterId"] for ad in self._ask(["condor_q", "-factory", "-attributes", "ClusterId"], "true")
+        }
+
+    def history(self, tags: Sequence[str]) -> list[Record]:
+        ads = []
+        for chosen, count in _choose(tags):
+            try:
+                ads += self._ask(["condor_history", "-attributes", _STATE, "-match", str(count)], chosen)
+            except NoAnswer as error:
+                if not re.search(r"HISTORY is (?:unset|not defined)|[Nn]o history file", str(error)):
+                    raise
+        return ads
+
+    def configuration(self, *patterns: str) -> dict[str, str]:
+        """This machine's settings whose names hold one of the patterns."""
+        answer = self._run(["condor_config_val", "-dump", "-expand", *patterns])
+        return {name.upper(): text for name, text in re.findall(r"(?m)^([\w.]+) = (.+)$", answer.printed)}
+
+    def _act(self, program: str, reason: str, constraint: str) -> None:
+        answer = self._run(
+            [program, *self._address, "-reason", reason, "-constraint", f"{self._ours} && {constraint}"]
+        )
+        if answer.code and not _NO_SUCH_JOB.fullmatch(answer.complaint + answer.printed):
+            raise NoAnswer(f"{program}: {answer.words}")
+
+    def _ask(self, command: list[str], constraint: str) -> list[Record]:
+        answer = self._run(
+            [*command, *self._address, "-json", "-constraint", f"{self._ours} && {constraint}"]
+        )
+        if not answer.code and "Failed to fetch ads" not in answer.complaint:
+            with suppress(ValueError):
+                return list(json.loads(answer.printed.strip() or "[]", strict=False))
+        raise NoAnswer(f"{command[0]}: {answer.words}")
+
+    def _run(self, command: list[str], text: str = "", inherited: tuple[int, ...] = ()) -> _Answer:
+        """Files stand in for pipes, so that a tool that outlives us neither reads half its input nor dies writing."""
+        try:
+            with (
+                tempfile.TemporaryFile() as given,
+                tempfile.TemporaryFile() as printed,
+                tempfile.TemporaryFile() as complaint,
+            ):
+                given.write(os.fsencode(text))
+                given.seek(0)
+                tool = subprocess.Popen(
+                    command,
+                    stdin=given,
+                    stdout=printed,
+                    stderr=complaint,
+                    pass_fds=inherited,
+                    start_new_session=True,
+                )
+                in_time = self._wait_for(tool)
+                printed.seek(0)
+                complaint.seek(0)
+                said = [file.read().decode(errors="replace") for file in (printed, complaint)]
+        except OSError as error:
+            failure = MaybeSubmitted if text else NoAnswer
+            raise failure(f"cannot run {command[0]}: {error.strerror}") from None
+        return _Answer(
+            tool.returncode, said[0], said[1] if in_time else f"no answer in {_PATIENCE_SECONDS} s"
+        )
+
+    def _wait_for(self, tool: subprocess.Popen[bytes]) -> bool:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(subprocess.TimeoutExpired):
+                tool.wait(_GLANCE_SECONDS)
+                return True
+            self._meanwhile()
+        os.killpg(tool.pid, signal.SIGKILL)
+        tool.wait()
+        return False
+
+
+def _choose(tags: Sequence[str]) -> Iterator[tuple[str, int]]:
+    """Constraints that together match these launches, each with how many it matches."""
+    for start in range(0, len(tags), _TAGS_AT_ONCE):
+        some = tags[start : start + _TAGS_AT_ONCE]
+        yield f'stringListMember({TAG_ATTRIBUTE}, "{",".join(some)}")', len(some)

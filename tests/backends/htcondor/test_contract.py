@@ -1,0 +1,14 @@
+import pytest
+
+from backends.htcondor import HTCondorBackend
+from dagman.testing import BackendContract
+
+
+class TestHTCondor(BackendContract):
+    @pytest.fixture
+    def make_backend(self):
+        return HTCondorBackend
+
+    @pytest.fixture
+    def folder(self, folder):
+        return folder
