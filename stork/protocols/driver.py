@@ -316,6 +316,8 @@ def reason_of(error: Exception) -> str:
 
 
 def explain_os_error(error: OSError) -> TransferError:
+    if type(error).__module__ == "ssl":  # its numbers are not the system's
+        return TransientError(f"the secure connection broke: {reason_of(error)}")
     if isinstance(error, FileNotFoundError):
         return NotFound()
     if error.errno in (errno.ENOSPC, errno.EDQUOT):

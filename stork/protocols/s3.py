@@ -43,7 +43,12 @@ class S3Driver(Driver):
     def stat(self, url: Url) -> Info:
         if not url.is_folder and (response := self.request("HEAD", url)).status != 404:
             return _info(self.check(response), response.size)
-        page = self._list(url, {"max-keys": "1"})
+        try:
+            page = self._list(url, {"max-keys": "1"})
+        except PermanentError:
+            if url.is_folder:
+                raise
+            raise NotFound from None  # the right to read an object does not bring the right to list
         if url.name and page.find("{*}Contents") is None and page.find("{*}CommonPrefixes") is None:
             raise NotFound
         return FOLDER
@@ -84,8 +89,8 @@ class S3Driver(Driver):
                 return self.read(url)
             return Download(_info(response, offset + response.size), offset, response.chunks())
         # Some stores keep real folders, and serve them as empty files.
-        is_folder = "directory" in response.headers.get("content-type", "") and not response.size
-        if is_folder or (response.status == 404 and self.stat(url).is_folder):
+        is_no_object = response.status == 404 or response.headers.get("etag") == '""'
+        if is_no_object and self.stat(url).is_folder:
             raise not_a_file()
         return Download(_info(self.check(response), response.size), 0, response.chunks())
 

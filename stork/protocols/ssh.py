@@ -22,7 +22,7 @@ import tempfile
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from dagman.language.site import FILE_NAME, Site
@@ -199,7 +199,7 @@ class Child(Channel):
 
     def close(self) -> None:
         self.error_text()
-        with self._closing, suppress(OSError), self._errors, self.socket:
+        with self._closing, suppress(OSError), closing(self._errors), closing(self.socket):
             if self.is_running:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()

@@ -5,6 +5,7 @@ from xml.etree.ElementTree import Element
 
 from stork.errors import NotFound, TransientError
 from stork.protocols.driver import FOLDER, Info, seconds_of
+from stork.protocols.http_wire import Response
 from stork.protocols.web import HttpDriver, as_folder, resolve
 from stork.urls import Url
 
@@ -17,8 +18,8 @@ class WebDavDriver(HttpDriver):
         return _info(self._describe_one(url, _FACTS))
 
     def entries(self, folder: Url) -> Iterator[tuple[str, Info]]:
-        base, described = self._describe(as_folder(folder), _FACTS, depth=1)
-        for element in described:
+        response, base = self._describe(as_folder(folder), _FACTS, depth=1)
+        for element in response.elements("response"):
             url = resolve(base, element.findtext("{DAV:}href", "").strip())
             if url and url.path.rstrip("/") != base.path.rstrip("/"):
                 yield url.name, _info(element)
@@ -28,12 +29,12 @@ class WebDavDriver(HttpDriver):
         return _number(described, "quota-available-bytes")
 
     def _describe_one(self, url: Url, properties: str) -> Element:
-        described = list(self._describe(url, properties, depth=0)[1])
-        if not described or " 404 " in described[0].findtext("{DAV:}status", ""):
+        described = self._describe(url, properties, depth=0)[0].document().find("{DAV:}response")
+        if described is None or " 404 " in described.findtext("{DAV:}status", ""):
             raise NotFound
-        return described[0]
+        return described
 
-    def _describe(self, url: Url, properties: str, depth: int) -> tuple[Url, Iterator[Element]]:
+    def _describe(self, url: Url, properties: str, depth: int) -> tuple[Response, Url]:
         body = f'<?xml version="1.0"?><propfind xmlns="DAV:"><prop>{properties}</prop></propfind>'
         headers = {"Depth": str(depth), "Content-Type": "application/xml"}
         response, found_at = self._follow("PROPFIND", url, headers, body.encode())
@@ -42,7 +43,7 @@ class WebDavDriver(HttpDriver):
             raise TransientError(
                 f"the server answered {response.status} {response.reason}, which is not WebDAV"
             )
-        return found_at, response.elements("response")
+        return response, found_at
 
 
 def _info(described: Element) -> Info:

@@ -1,0 +1,70 @@
+"""What the transfer tests share."""
+
+import hashlib
+import random
+import time
+from functools import cache
+
+from stork.transfer import Attempt, Options, discard, expand
+from stork.urls import Url
+
+MIB = 1 << 20
+REMOTE = ("http", "webdav", "ftp", "sftp", "s3")
+
+
+@cache
+def content(size, seed=0):
+    return random.Random(seed).randbytes(size)
+
+
+def sha256(data):
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+class Transfer:
+    """Attempts at one copy, each of which is given the token of the last, as by the queue."""
+
+    def __init__(self, pool, source, destination, **options):
+        self.pool, self.options = pool, Options(**options)
+        self.source, self.destination = Url.parse(str(source)), Url.parse(str(destination))
+        self.token = None
+
+    def attempt(self, progress=None):
+        def save(token):
+            self.token = token
+
+        ends = (self.pool, self.source, self.destination, self.options)
+        return Attempt(*ends, tag="test", token=self.token, save=save, progress=progress)
+
+    def run(self, progress=None):
+        return self.attempt(progress).run()
+
+    def stop_at(self, limit):
+        def progress(position, size, moved):
+            if position > limit:
+                raise InterruptedError
+
+        try:
+            self.run(progress)
+        except InterruptedError:
+            return
+        raise AssertionError("the transfer ended before it could be stopped")
+
+    def discard(self):
+        discard(self.pool, self.destination, "test", self.token)
+
+
+def copy(pool, source, destination, **options):
+    return Transfer(pool, source, destination, **options).run()
+
+
+def copy_tree(pool, source, destination, recursive=True):
+    for pair in expand(pool, Url.parse(str(source)), Url.parse(str(destination)), recursive):
+        Attempt(pool, pair.source, pair.destination, Options(), tag="test").run()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)

@@ -1,0 +1,102 @@
+"""URLs, local files, and `python -m stork.fetch`: none needs a real server."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from stork.errors import Cancelled, PermanentError
+from stork.transfer import make_durable, parse_checksum
+from stork.urls import Url
+from tests.stork.transfer.copying import Transfer, copy, copy_tree
+from tests.stork.transfer.scripted import WebServer, reply
+
+
+@pytest.mark.parametrize(
+    ("text", "path", "shown"),
+    [
+        ("a::b %41?", "/work/a::b %41?", "/work/a::b %41?"),
+        ("FILE://localhost/a/./b", "/a/b", "/a/b"),
+        ("file:/a", "/a", "/a"),
+        ("ftp://ana:p%2Fw@host/a%20b?c", "/a b?c", "ftp://ana@host/a%20b?c"),
+        ("HTTPS://token@host:8443/a?sig=x#part", "/a", "https://host:8443/a?..."),
+        ("ssh://ana@[::1]:22/~/a", "/~/a", "sftp://ana@[::1]:22/~/a"),
+        ("s3://bucket/a%20b#c", "/a%20b#c", "s3://bucket/a%20b#c"),
+        ("other://ana:pw@host/a?key=x", "/a?key=x", "other://host/a"),
+    ],
+)
+def test_urls_are_parsed_once_and_shown_without_secrets(text, path, shown):
+    url = Url.parse(text, "/work")
+    assert (url.path, str(url), Url.parse(url.text)) == (path, shown, url)
+
+
+@pytest.mark.parametrize("text", ["", "a\0", "http://", "ftp://ana:s3cr3t/x@host/a", "sftp://host:99999/a"])
+def test_bad_urls_are_refused_without_being_repeated(text):
+    with pytest.raises(PermanentError) as caught:
+        Url.parse(text)
+    assert "s3cr3t" not in str(caught.value)
+
+
+def test_checksums_as_users_write_them():
+    assert parse_checksum(f" SHA-256: {'AB' * 32}\n") == parse_checksum("ab" * 32) == ("sha256", "ab" * 32)
+    for text in ("", "md5:" + "a" * 64, "a" * 33):
+        with pytest.raises(PermanentError, match="not a checksum"):
+            parse_checksum(text)
+
+
+def test_mode_and_time_are_kept(bare_pool, tmp_path):
+    (tmp_path / "a").write_text("x")
+    (tmp_path / "a").chmod(0o700)
+    os.utime(tmp_path / "a", (1e9, 1e9))
+    make_durable([copy(bare_pool, tmp_path / "a", tmp_path / f"b{number}") for number in range(20)])
+    status = (tmp_path / "b0").stat()
+    assert (status.st_mode & 0o777, status.st_mtime) == (0o700, 1e9)
+
+
+def test_a_pipe_is_neither_read_nor_replaced(bare_pool, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "a").write_text("x")
+    for source, destination in (("pipe", "b"), ("a", "pipe")):
+        with pytest.raises(PermanentError, match="device or a pipe"):
+            copy(bare_pool, tmp_path / source, tmp_path / destination)
+
+
+def test_a_folder_is_not_copied_into_its_own_copy(bare_pool, tmp_path):
+    (tmp_path / "a").write_text("x")
+    for _ in range(2):
+        copy_tree(bare_pool, tmp_path, tmp_path / "copy")
+    assert sorted(os.listdir(tmp_path / "copy")) == ["a"]
+
+
+def test_an_attempt_can_be_cancelled_before_it_runs(bare_pool, tmp_path):
+    (tmp_path / "a").write_text("x")
+    attempt = Transfer(bare_pool, tmp_path / "a", tmp_path / "b").attempt()
+    attempt.cancel()
+    with pytest.raises(Cancelled):
+        attempt.run()
+    assert os.listdir(tmp_path) == ["a"]
+
+
+def fetch(folder, pairs):
+    command = [sys.executable, "-m", "stork.fetch"]
+    done = subprocess.run(command, input=json.dumps(pairs), cwd=folder, capture_output=True, text=True)
+    return done.returncode, done.stderr
+
+
+def test_fetch_retries_briefly_and_tells_what_failed(serve, tmp_path):
+    answers = [reply(404), reply(200, b"data"), reply(200, b"da", content_length=4)]
+    url = serve(WebServer(lambda _: answers.pop())).url
+    assert fetch(tmp_path, [[f"{url}/a", "in/"], [f"{url}/b", "in/"]]) == (
+        1,
+        f"{url}/b: no such file or folder\n",
+    )
+    assert {path.name: path.read_text() for path in (tmp_path / "in").iterdir()} == {"a": "data"}
+
+
+def test_fetch_refuses_bad_input(tmp_path):
+    assert fetch(tmp_path, [["a"]]) == (
+        1,
+        "standard input must be JSON of the form [[source, destination], ...]\n",
+    )

@@ -1,0 +1,117 @@
+"""Reaching a host as the user's own `ssh` would."""
+
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from stork.errors import PermanentError
+from stork.protocols.ssh import connection_to
+from stork.transfer import Pool
+from stork.urls import Url
+from tests.stork.transfer.copying import MIB, content, copy, wait_until
+
+BOTH_CLIENTS = pytest.mark.parametrize("client", [{}, {"ssh_command": "ssh"}], ids=["paramiko", "ssh"])
+
+
+@pytest.fixture
+def fetch(storage, tmp_path):
+    """Download a file from `host`, with `lines` put before the test bed's ssh configuration."""
+    store = storage.store("sftp")
+    store.put("a", b"x")
+
+    def fetched(host, *lines, client=None, base=None):
+        base = Path(storage.bed["SSH_CONFIG_FILE"]).read_text() if base is None else base
+        (tmp_path / "config").write_text("\n".join([*lines, base]))
+        with Pool({"ssh": {"config_file": str(tmp_path / "config"), **(client or {})}}) as pool:
+            return copy(pool, f"sftp://{host}{store.folder}/a", tmp_path / "a").size == 1
+
+    return fetched
+
+
+@BOTH_CLIENTS
+@pytest.mark.parametrize("alias", ["store", "store-jump"])
+def test_aliases_jump_hosts_and_includes(fetch, storage, client, alias):
+    assert fetch(alias, client=client, base=f"Include {storage.bed['SSH_CONFIG_FILE']}")
+
+
+def test_a_proxy_command(fetch, storage):
+    assert fetch("store", f"ProxyCommand ssh -F {storage.bed['SSH_CONFIG_FILE']} -W %h:%p store")
+
+
+@BOTH_CLIENTS
+@pytest.mark.parametrize("is_known", [True, False])
+def test_a_host_key_that_is_wrong_or_unknown_is_refused(fetch, storage, tmp_path, client, is_known):
+    name = Path(storage.bed["SSH_KNOWN_HOSTS"]).read_text().split()[0]
+    (tmp_path / "known").write_text(f"{name} {Path(storage.bed['SSH_KEY'] + '.pub').read_text()}" * is_known)
+    with pytest.raises(PermanentError, match="(?i)host key"):
+        fetch("store", f"UserKnownHostsFile {tmp_path}/known", client=client)
+
+
+def test_hashed_names_and_authorities_in_known_hosts(fetch, storage, tmp_path):
+    known = shutil.copy(storage.bed["SSH_KNOWN_HOSTS"], tmp_path / "known")
+    subprocess.run(["ssh-keygen", "-H", "-f", known], check=True, capture_output=True)
+    known.write_text(f"@cert-authority *.example.org ssh-ed25519 AAAA\n{known.read_text()}")
+    assert fetch("store", f"UserKnownHostsFile {known}")
+
+
+def test_a_key_in_the_agent(fetch, storage, tmp_path_factory, monkeypatch):
+    address = tmp_path_factory.mktemp("a") / "s"
+    monkeypatch.setenv("SSH_AUTH_SOCK", str(address))
+    lines = Path(storage.bed["SSH_CONFIG_FILE"]).read_text().splitlines()
+    without_key = "\n".join(line for line in lines if not line.startswith("Identit"))
+    with subprocess.Popen(["ssh-agent", "-D", "-a", address], stdout=subprocess.DEVNULL) as agent:
+        try:
+            wait_until(address.exists)
+            with pytest.raises(PermanentError, match="login refused"):
+                fetch("store", base=without_key)
+            subprocess.run(["ssh-add", "-q", storage.bed["SSH_KEY"]], check=True)
+            assert fetch("store", base=without_key)
+        finally:
+            agent.terminate()
+
+
+@BOTH_CLIENTS
+def test_a_large_file_both_ways_with_a_checksum_from_the_far_side(pool, here, storage, client):
+    storage.configure(ssh=client)
+    store = storage.store("sftp", proxied=True)
+    here.put("a", content(12 * MIB))
+    copy(pool, here.url("a"), store.url("it's a"), verify_checksum=True)
+    assert store.proxy.bytes["down"] < MIB
+    copy(pool, store.url("it's a"), here.url("b"))
+    assert here.get("b") == content(12 * MIB)
+
+
+def test_more_logins_at_once_than_sshd_allows(pool, here, storage):
+    store = storage.store("sftp")
+    store.put("a", b"x")
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(lambda number: copy(pool, store.url("a"), here.url(str(number))), range(16)))
+    assert len(here.names()) == 16
+
+
+def test_a_write_that_the_server_refuses_is_not_dropped(pool, here, storage):
+    store = storage.store("sftp")
+    store.folder.chmod(0o755)
+    here.put("a", b"x")
+    with pytest.raises(PermanentError, match="permission denied"):
+        copy(pool, here.url("a"), store.url("a"))
+
+
+@BOTH_CLIENTS
+def test_a_commands_end_is_learned_past_unread_output(storage, client):
+    storage.configure(ssh=client)
+    with closing(connection_to("store", storage.site)) as connection:
+        connection.open()
+        channel = connection.run("head -c 10000000 /dev/zero; echo oops >&2; exit 3")
+        assert (channel.exit_status(), channel.error_text()) == (3, "oops\n")
+        channel.close()
+
+
+def test_a_user_name_is_no_shell_command(bare_pool, tmp_path):
+    url = Url("sftp", "/a", "127.0.0.1", 1, "%24(id)")
+    with pytest.raises(PermanentError, match="not allowed"):
+        copy(bare_pool, url.text, tmp_path / "a")
