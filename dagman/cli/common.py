@@ -1,6 +1,7 @@
 """Arguments that several commands share, and how results are printed."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable
 from typing import Annotated
@@ -22,3 +23,10 @@ def print_lines(lines: Iterable[str]) -> None:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def write_result(path: str, text: str, inputs: Iterable[str]) -> None:
+    if os.path.realpath(path) in map(os.path.realpath, inputs):
+        raise typer.BadParameter(f"{path} is the DAG file itself. Name another file to write.")
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(text)

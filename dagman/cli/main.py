@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dagman.cli import check, status, steer, submit
+from dagman.cli import check, graph, status, steer, submit
 from dagman.problems import DagmanError
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
 _TAKES_CONDOR_FLAGS = {"ignore_unknown_options": True}
 app.command(context_settings=_TAKES_CONDOR_FLAGS, epilog=submit.EPILOG)(submit.submit)
 app.command(context_settings=_TAKES_CONDOR_FLAGS)(check.check)
-for command in (status.status, status.wait, *steer.COMMANDS):
+for command in (graph.graph, status.status, status.wait, *steer.COMMANDS):
     app.command()(command)
 
 

@@ -51,7 +51,8 @@ def find_cycle(graph: Graph) -> list[int]:
     return cycle[start:] + cycle[:start]
 
 
-def shape_of(graph: Graph) -> Shape:
+def levels_of(graph: Graph) -> list[int]:
+    """By node or junction: how many nodes stand before it on the longest chain to it."""
     size = len(graph.names)
     levels = [0] * graph.vertices
     edges: Iterable[tuple[int, int]]
@@ -62,12 +63,37 @@ def shape_of(graph: Graph) -> Shape:
     for tail, head in edges:
         if levels[head] <= levels[tail]:
             levels[head] = levels[tail] + (head < size)
-    widths = Counter(islice(levels, size))
+    return levels
+
+
+def shape_of(graph: Graph) -> Shape:
+    size = len(graph.names)
+    widths = Counter(islice(levels_of(graph), size))
     stated = len(graph.tails)
     for junction in range(size, graph.vertices):
         parents, children = graph.parent_counts[junction], len(graph.children(junction))
         stated += parents * children - parents - children
     return Shape(size, stated, len(widths), max(widths.values(), default=0))
+
+
+def work_behind(graph: Graph, costs: Sequence[float]) -> list[float]:
+    """By node: its own cost, and that of the costliest chain that waits for it."""
+    work = [*costs, *[0.0] * graph.junctions]
+    for vertex in reversed(topological_order(graph)):
+        work[vertex] += max(map(work.__getitem__, graph.successors(vertex)), default=0)
+    return work[: len(costs)]
+
+
+def last_chain(graph: Graph, ends: Sequence[float]) -> list[int]:
+    """The critical path of a run: the node that ended last, after the parent of it that ended last, and so on.
+    `ends` is by node, and 0 for one that did not run."""
+    size, chain = len(ends), []
+    # Of equal ends the deepest counts, since a node that takes no time ends with its parent.
+    candidates = [node for node in reversed(topological_order(graph)) if node < size]
+    while candidates and ends[node := max(candidates, key=ends.__getitem__)]:
+        chain.append(node)
+        candidates = graph.parents(node)
+    return chain[::-1]
 
 
 def _declared_in_order(graph: Graph) -> bool:
