@@ -123,7 +123,7 @@ def test_a_file_never_replaces_a_folder(pool, here, storage, protocol):
     store = storage.store(protocol)
     store.put("d/precious", b"x")
     here.put("a", b"new")
-    with pytest.raises(PermanentError, match="folder|directory"):
+    with pytest.raises(PermanentError, match=r"folder|directory"):
         copy(pool, here.url("a"), store.url("d"))
     assert store.get("d/precious") == b"x"
 
@@ -226,6 +226,6 @@ def test_a_refused_login_fails_for_good_and_shows_no_secret(pool, here, storage,
     url = Url.parse(storage.store(protocol).url("a"))
     user = "anonymous" if protocol == "ftp" else "nobody"
     here.put("a", b"x")
-    with pytest.raises(PermanentError, match="login refused|access denied") as caught:
+    with pytest.raises(PermanentError, match=r"login refused|access denied") as caught:
         copy(pool, here.url("a"), url._replace(login=f"{user}:s3cr3t").text)
     assert "s3cr3t" not in f"{caught.value} {caught.value!r} {caught.value.url!r}"

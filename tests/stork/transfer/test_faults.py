@@ -144,7 +144,7 @@ def test_damage_on_the_way_is_found_and_tried_again(prepare, protocol, direction
 def test_s3_uploads_are_checked_without_being_asked(prepare, size):
     transfer, proxy, _, destination = prepare("s3", "up", size)
     proxy.inject(Fault("damage", 20_000, "up"))
-    with pytest.raises(TransientError, match="damaged|Digest"):
+    with pytest.raises(TransientError, match=r"damaged|Digest"):
         transfer.run()
     assert destination.get("b") is None
 
@@ -206,7 +206,7 @@ def test_a_server_that_accepts_and_never_greets_is_down(prepare, protocol):
 def test_a_trickle_is_ended(prepare, protocol):
     transfer, proxy, _, _ = prepare(protocol, "down", trickle_seconds=0.5)
     proxy.inject(Fault("trickle", MIB, "down", rate=100))
-    with pytest.raises(TransientError, match="under 65536 bytes moved in 0.5 s"):
+    with pytest.raises(TransientError, match=r"under 65536 bytes moved in 0.5 s"):
         transfer.run()
 
 

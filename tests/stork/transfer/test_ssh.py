@@ -47,7 +47,7 @@ def test_a_proxy_command(fetch, storage):
 def test_a_host_key_that_is_wrong_or_unknown_is_refused(fetch, storage, tmp_path, client, is_known):
     name = Path(storage.bed["SSH_KNOWN_HOSTS"]).read_text().split()[0]
     (tmp_path / "known").write_text(f"{name} {Path(storage.bed['SSH_KEY'] + '.pub').read_text()}" * is_known)
-    with pytest.raises(PermanentError, match="(?i)host key"):
+    with pytest.raises(PermanentError, match=r"(?i)host key"):
         fetch("store", f"UserKnownHostsFile {tmp_path}/known", client=client)
 
 

@@ -244,7 +244,7 @@ def test_the_environments_token_is_given_when_asked_for_and_never_in_the_clear(
 
 def test_certificates_are_checked(bare_pool, serve, target, certificate, monkeypatch):
     url = f"{serve(WebServer(lambda _: reply(200, b'x'), certificate[1])).url}/a"
-    with pytest.raises(PermanentError, match="bad certificate: self.signed"):
+    with pytest.raises(PermanentError, match=r"bad certificate: self.signed"):
         copy(bare_pool, url, target)
     monkeypatch.setenv("SSL_CERT_FILE", certificate[0])
     with pytest.raises(PermanentError, match="bad certificate: Hostname mismatch"):

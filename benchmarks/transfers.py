@@ -1,0 +1,183 @@
+#!/usr/bin/env python3
+"""Measure Stork's transfers on the servers of `tests/testbed/storage`, which must be running.
+
+    transfers.py large [CASE...]     one file of 2 GiB, beside rclone
+    transfers.py small [CASE...]     10,000 files of 4 KiB, four at a time, beside rclone
+    transfers.py memory [CASE...]    ten files at once, of 20 MiB and then of 200 MiB
+    transfers.py resume [CASE...]    kill -9 at 80% of 1 GiB, and count what the next run moves
+
+A case is `file`, or a protocol and a direction such as `sftp-up`; the default is all of them.
+
+Each time is that of a whole command, `stork copy --wait` with a new queue or `rclone copy`, and counts only
+if every file arrived whole. Both use one stream for a file, compare sizes, and hash only what they send to
+S3. Stork also records each file in its queue and syncs what it writes to the local disk; rclone does neither.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from tests.stork.servers import Storage, bed
+from tests.stork.transfer.killing import RESUMABLE, STORK, share_moved_after_a_kill
+
+MIB = 1 << 20
+CASES = ["file", "http-down", "https-down"]
+CASES += [f"{protocol}-{way}" for protocol in ("webdav", "ftp", "sftp", "s3") for way in ("down", "up")]
+RCLONE_FLAGS = """--config /dev/null --quiet --transfers 4 --multi-thread-streams 0 --no-check-dest --ignore-checksum
+    --http-no-head --sftp-disable-hashcheck --sftp-set-modtime=false --sftp-shell-type none --use-server-modtime
+    --s3-upload-concurrency 1 --s3-chunk-size 16M --s3-no-check-bucket --s3-no-head --s3-disable-checksum"""
+
+# A small process, since a child's peak memory starts at its parent's. It adopts the detached scheduler.
+LAUNCHER = """
+import contextlib, ctypes, json, os, resource, subprocess, sys, time
+ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+seconds = time.perf_counter() - began
+with contextlib.suppress(ChildProcessError):
+    while True:
+        os.wait()
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(json.dumps([seconds, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024]))
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_mib: float  # of the largest process
+
+
+def content(size):
+    block = random.Random(0).randbytes(min(size, MIB + 1))  # an odd length, so that no two chunks are alike
+    return (block * (size // len(block) + 1))[:size]
+
+
+def rclone_place(store):
+    """The store's folder as one of rclone's connection strings."""
+    values, url = bed(), urlsplit(store.base)
+    if store.protocol == "file":
+        return store.base
+    if store.protocol == "s3":
+        return (
+            f":s3,provider=SeaweedFS,env_auth,endpoint='{values['AWS_ENDPOINT_URL']}':{url.netloc}{url.path}"
+        )
+    server = f"host=127.0.0.1,port={url.port},user={url.username}"
+    if store.protocol == "sftp":
+        return f":sftp,{server},key_file={values['SSH_KEY']},known_hosts_file={values['SSH_KNOWN_HOSTS']}:{url.path}"
+    if store.protocol.startswith("http"):
+        return f":http,url='{url.scheme}://127.0.0.1:{url.port}':{url.path}/"
+    password = subprocess.check_output([values["STORAGE_RCLONE"], "obscure", url.password], text=True).strip()
+    if store.protocol == "ftp":
+        return f":ftp,{server},pass={password}:{url.path}"
+    return f":webdav,url='{values['HTTP_URL']}',user={url.username},pass={password}:{url.path}"
+
+
+def run_once(tool, storage, source, protocol, names, digest):
+    destination = storage.store(protocol)
+    with tempfile.TemporaryDirectory() as queue:
+        if tool == "stork":
+            command = [*STORK, "copy", "--wait", "--queue", queue, source.url(), destination.url()]
+        else:
+            command = [bed()["STORAGE_RCLONE"], "copy", *RCLONE_FLAGS.split(), "--ca-cert", bed()["HTTPS_CA"]]
+            command += [rclone_place(source), rclone_place(destination)]
+        environment = os.environ | storage.environment
+        environment.pop("AWS_CA_BUNDLE", None)  # rclone refuses it
+        os.sync()
+        printed = subprocess.check_output([sys.executable, "-c", LAUNCHER, *command], env=environment)
+    assert destination.names() == names, f"{tool} left other files than it was given"
+    # Reading 10,000 objects back would take longer than the runs.
+    checked = names if protocol != "s3" else names[:: len(names) // 200 + 1]
+    assert all(hashlib.sha256(destination.get(name)).digest() == digest for name in checked), (
+        f"{tool} is wrong"
+    )
+    destination.delete()
+    return Cost(*json.loads(printed))
+
+
+def measure(case, tools, count, size, runs, at_once=4):
+    """The median cost for each tool, from runs that take turns."""
+    protocol, _, direction = case.partition("-")
+    ends = ("file", protocol) if direction == "up" else (protocol, "file")
+    with tempfile.TemporaryDirectory() as folder, Storage(folder) as storage:
+        storage.configure(stork={"max_transfers": at_once, "max_per_host": at_once})
+        source, data = storage.store(ends[0]), content(size)
+        names, digest = [f"f{number:05}" for number in range(count)], hashlib.sha256(data).digest()
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(source.put, names, [data] * count))
+        del data
+        rounds = [
+            [run_once(tool, storage, source, ends[1], names, digest) for tool in tools] for _ in range(runs)
+        ]
+    return [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*rounds, strict=True)]
+
+
+def compare(cases, count, size, runs):
+    print(f"{count} x {size} bytes, median of {runs}")
+    print(
+        f"{'':12}{'stork s':>9}{'CPU s':>7}{'MiB':>6}{'rclone s':>10}{'CPU s':>7}{'MiB':>6}{'our speed':>11}"
+    )
+    for case in cases:
+        ours, theirs = measure(case, ["stork", "rclone"], count, size, runs)
+        figures = "{:9.2f}{:7.2f}{:6.0f} ".format
+        print(f"{case:12}{figures(*ours)}{figures(*theirs)}{theirs.seconds / ours.seconds:10.2f}", flush=True)
+
+
+def memory(cases, size):
+    for case in cases:
+        sizes = (size // 10, size)
+        peaks = {one: measure(case, ["stork"], 10, one, runs=1, at_once=10)[0].peak_mib for one in sizes}
+        print(
+            f"{case:12}",
+            *(f"{peak:5.0f} MiB for 10 x {one // MIB} MiB" for one, peak in peaks.items()),
+            flush=True,
+        )
+
+
+def resume(cases, size):
+    data = content(size)
+    for protocol, direction in RESUMABLE:
+        if f"{protocol}-{direction}" in cases:
+            with tempfile.TemporaryDirectory() as folder, Storage(folder) as storage:
+                share = share_moved_after_a_kill(storage, Path(folder, "queue"), protocol, direction, data)
+            print(f"{f'{protocol}-{direction}':12} the next run moved {share:.1%}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("what", choices=["large", "small", "memory", "resume"])
+    parser.add_argument("cases", nargs="*", metavar="CASE", default=CASES)
+    parser.add_argument("--mib", type=int, help="another size for a large file")
+    parser.add_argument("--files", type=int, default=10_000, help="another number of small files")
+    parser.add_argument("--runs", type=int, default=3)
+    given = parser.parse_args()
+    if unknown := set(given.cases) - set(CASES):
+        parser.error(f"no case is named {unknown.pop()}; choose from {', '.join(CASES)}")
+    if not bed():
+        parser.error("start the servers first: sudo tests/testbed/storage start")
+    if given.what == "large":
+        compare(given.cases, 1, (given.mib or 2048) * MIB, given.runs)
+    elif given.what == "small":
+        compare(given.cases, given.files, 4096, given.runs)
+    elif given.what == "memory":
+        memory(given.cases, (given.mib or 200) * MIB)
+    else:
+        resume(given.cases, (given.mib or 1024) * MIB)
+
+
+if __name__ == "__main__":
+    main()
