@@ -7,15 +7,15 @@ from contextlib import suppress
 from functools import cached_property
 
 from backends.ssh.choosing import Queue
-from backends.ssh.ferry import TRANSIT
-from backends.ssh.host import Host
+from backends.ssh.ferry import TRANSIT, Last
+from backends.ssh.host import Host, given_up
 from backends.ssh.machine import Amount, Machine, in_one_reason
 from backends.ssh.placements import Placement, Placements
 from backends.ssh.session import Session
 from backends.ssh.settings import read_targets
 from backends.threaded import ThreadedBackend
 from backends.worker.scratch import remove_tree
-from dagman.backend import Context, Ended, Event, Interrupted, Launch, Notice, Refused, Stopped
+from dagman.backend import Context, Event, Interrupted, Launch, Notice
 from dagman.job import Job
 from dagman.problems import Problem
 from stork.errors import PermanentError, TransferError
@@ -85,10 +85,7 @@ class SshBackend(ThreadedBackend):
                 self._hosts[placement.host].adopt(launch, placement.travels)
             elif placement:
                 reason = f"its host {placement.host} is no longer in dagman.toml"
-                self.emit(
-                    Notice(time.time(), f"{launch.node} is given up: {reason}. It may still run there."),
-                    Interrupted(time.time(), launch.tag, "lost", reason),
-                )
+                self.emit(given_up([launch], reason), Interrupted(time.time(), launch.tag, "lost", reason))
             elif self._placements.is_damaged:
                 self.emit(Interrupted(time.time(), launch.tag, "lost", f"{self._placements.path} is damaged"))
             else:
@@ -110,7 +107,7 @@ class SshBackend(ThreadedBackend):
             host.recall("withdraw", theirs)
 
     def on_journalled(self, events: list[Event]) -> None:
-        tags = [event.tag for event in events if isinstance(event, Ended | Stopped | Interrupted | Refused)]
+        tags = [event.tag for event in events if isinstance(event, Last)]
         for host, theirs in self._by_host(tags).items():
             host.forget(theirs)
         for tag in tags:
@@ -125,6 +122,7 @@ class SshBackend(ThreadedBackend):
         if not (self._began or self._record({}, now)):
             return CHORE_SECONDS
         self._began = self._began or now
+        due = min(host.connection.keep_up(now) for host in hosts)
         if now >= self._chores_due:
             self._chores_due = now + CHORE_SECONDS
             for host in hosts:
@@ -136,7 +134,7 @@ class SshBackend(ThreadedBackend):
         is_gathering = now < self._began + _GATHER_SECONDS and any(host.is_untried for host in hosts)
         if self._queue and not is_gathering and now >= self._blocked_until:
             self._place(now)
-        return min(self._chores_due, *(host.connect_if_due(now) for host in hosts)) - now
+        return min(self._chores_due, due) - now
 
     def on_close(self) -> None:
         hosts = self._hosts.values()
@@ -191,7 +189,9 @@ class SshBackend(ThreadedBackend):
         for host in self._set_aside - failing:
             self.emit(Notice(time.time(), f"{host.name} has run a job well, and is in use again"))
         self._set_aside &= failing
-        if failing and any(host.is_up and not host.health.failures for host in self._hosts.values()):
+        if failing and any(
+            host.connection.is_up and not host.health.failures for host in self._hosts.values()
+        ):
             for host in failing - self._set_aside:
                 cause = (
                     f"{host.health.failures} jobs in a row failed there (last, {host.health.last_failure})"

@@ -50,7 +50,7 @@ class Queue:
 
     def choose(self, now: float) -> list[tuple[Launch, Host, Amount]]:
         """Take out the launches that a host has room for."""
-        rooms = {host: host.room(now) for host in self._hosts if host.is_up}
+        rooms = {host: host.room(now) for host in self._hosts if host.connection.is_up}
         open_hosts = {host for host, room in rooms.items() if room.is_open}
         if open_hosts and not self._is_sorted:
             self._entries = dict(sorted(self._entries.items(), key=lambda item: item[1].launch.order))
@@ -59,7 +59,9 @@ class Queue:
         for entry in self._entries.values():
             if not open_hosts:
                 break
-            offers = [(host, offer) for host, offer in _least_doubted(entry, rooms, now) if host.is_up]
+            offers = [
+                (host, offer) for host, offer in _least_doubted(entry, rooms, now) if host.connection.is_up
+            ]
             if not offers:
                 continue
             host, offer = max(offers, key=partial(_appeal, entry.launch, rooms)) if offers[1:] else offers[0]
@@ -90,16 +92,16 @@ class Queue:
             if isinstance(verdict, str):
                 reasons.append(verdict)
             elif host.is_barred:
-                reasons.append(host.fault)
+                reasons.append(host.connection.fault)
             else:
                 awaited.append(host)
                 entry.offers += [(host, verdict)] if verdict else []
         if not awaited:
             del self._entries[launch.tag]
             self._emit(Refused(time.time(), launch.tag, in_one_reason(reasons)))
-        elif all(host.fault for host in awaited):
+        elif all(host.connection.fault for host in awaited):
             others = f" (and {len(awaited) - 1} more that might suit it)" if awaited[1:] else ""
-            self._explain(entry, f"{awaited[0].fault}{others}")
+            self._explain(entry, f"{awaited[0].connection.fault}{others}")
         else:
             self._explain(entry, "")
 

@@ -56,7 +56,7 @@ class Link:
                 self._tell(self, [report for report in reports if report[0] != "alive"])
         except TransferError as error:
             self._tell(self, error)
-        except (Broken, ValueError):  # a login script's background job may write among the reports
+        except Broken:
             self._tell(self, HostDown(session.last_words() or "the connection was lost"))
         finally:
             self.close()

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from backends.ssh.connection import pause_after
 from backends.ssh.session import Session
 from backends.worker.depot import Broken, Wire
 from stork.errors import PermanentError, TransferError
 
 MOST_LOGINS = 3
-_PAUSE_SECONDS = (0.25, 30.0)
+_QUIET_TRIES = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -62,12 +63,12 @@ class Movers:
             thread.join(max(0, deadline - time.monotonic()))
 
     def _serve(self) -> None:
-        session, pause = None, _PAUSE_SECONDS[0]
+        session, tries = None, 0
         while errand := self._next():
             try:
                 session = session or self._log_in()
                 self._do(errand, session)
-                pause = _PAUSE_SECONDS[0]
+                tries = 0
             except (TransferError, Broken) as fault:
                 self._discard(session)
                 session = None
@@ -76,11 +77,10 @@ class Movers:
                 with self._changed:  # another login may fare better meanwhile
                     self._errands.appendleft(errand)
                     self._changed.notify()
-                if pause > 4 * _PAUSE_SECONDS[0] or isinstance(fault, PermanentError):
+                tries += 1
+                if tries >= _QUIET_TRIES or isinstance(fault, PermanentError):
                     errand.delayed(str(fault) or "the connection was lost")
-                # Refused logins, many in a row, get a user banned.
-                self._closed.wait(10 * _PAUSE_SECONDS[1] if isinstance(fault, PermanentError) else pause)
-                pause = min(2 * pause, _PAUSE_SECONDS[1])
+                self._closed.wait(pause_after(tries, fault))
 
     def _next(self) -> Errand | None:
         with self._changed:

@@ -34,8 +34,10 @@ def read_targets(context: Context) -> list[Target]:
         raise _fault("the SSH backend has no hosts", "Add a table for each, such as [ssh.hosts.node1].")
     _check_keys(table, "[ssh]", ("hosts", *_CONNECTION_KEYS))
     common = {key: value for key, value in table.items() if key in _HOST_KEYS}
-    inherited = context.site.get("ssh", {})
-    site = {"ssh": {**inherited, **table} if isinstance(inherited, Mapping) else inherited}
+    reach = {**context.site.get("ssh", {}), **table}  # a backend of another name connects as `[ssh]` says
+    if reach.get("config_file") == "~/.ssh/config":  # the default, which need not exist
+        del reach["config_file"]
+    site = {"ssh": reach}
     _read_target("", site, common, "[ssh]")
     targets = []
     for name, own in hosts.items():

@@ -19,8 +19,8 @@ import json
 import os
 import shutil
 import time
-from contextlib import suppress
-from typing import Any, Callable, Iterable
+from contextlib import contextmanager, suppress
+from typing import Any, Callable, Iterable, Iterator
 
 from .scratch import remove_tree
 from .task import Lines, line
@@ -64,11 +64,13 @@ class Wire:
         return self.read(self._unread.index(b"\n") + 1)
 
     def hear(self) -> Any:
-        return json.loads(self.read_line())
+        with _garbled():
+            return json.loads(self.read_line())
 
     def hear_many(self) -> list[Any]:
         """All the messages that have come, and at least one."""
-        return Lines().feed(self.read_line() + self.read(self._unread.rfind(b"\n") + 1))
+        with _garbled():
+            return Lines().feed(self.read_line() + self.read(self._unread.rfind(b"\n") + 1))
 
     def read(self, size: int) -> bytes:
         while len(self._unread) < size:
@@ -86,6 +88,14 @@ class Wire:
         if not data:
             raise Broken
         self._unread += data
+
+
+@contextmanager
+def _garbled() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:  # a login script's background job has written among the messages
+        raise Broken from error
 
 
 def send(wire: Wire, source: str, name: str, offset: int = 0, cached: bool = False) -> int:

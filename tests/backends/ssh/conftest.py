@@ -1,6 +1,6 @@
 import pytest
 
-from backends.ssh import SshBackend
+from backends.ssh import SshBackend, backend, ferry
 from dagman.backend import Notice
 from dagman.testing import Driver
 from tests.backends.ssh.servers import Server, can_hide_folders, why_no_server
@@ -49,6 +49,12 @@ class Listening(SshBackend):
         return events
 
 
+@pytest.fixture(autouse=True)
+def brisk_chores(monkeypatch):
+    monkeypatch.setattr(backend, "CHORE_SECONDS", 0.1)
+    monkeypatch.setattr(ferry, "FOLLOW_SECONDS", 0.1)
+
+
 @pytest.fixture
 def drive(tmp_path):
     """Makes a driver for these hosts. Its `settings` may be changed before a restart."""
@@ -61,6 +67,7 @@ def drive(tmp_path):
             "hosts": hosts or {"node": {}},
             **common,
         }
+        settings = {key.removesuffix("_there"): value for key, value in settings.items() if value is not None}
         notices = []
         driver = Driver(lambda context: Listening(context._replace(settings=settings), notices), folder)
         driver.settings, driver.notices = settings, notices

@@ -65,7 +65,7 @@ class Server:
             f"PermitOpen 127.0.0.1:{self.port}",
             f"SetEnv HOME={self.home} PATH={self.bin}:/usr/bin:/bin",
             *("AuthenticationMethods publickey", "PidFile none", "StrictModes no", "UsePAM no"),
-            *("PermitUserRC no", "Subsystem sftp internal-sftp", *options),
+            *("PermitUserRC no", "LogLevel VERBOSE", "Subsystem sftp internal-sftp", *options),
         ]
         command = f'{prelude}\nexec sh -c "$SSH_ORIGINAL_COMMAND"'
         if hidden:
@@ -101,11 +101,13 @@ class Server:
 
     def signal_connections(self, number):
         """Signal the processes of sshd that serve a connection, and none that a login started."""
-        table, parents = processes.table(), {self._process.pid}
+        table, parents, found = processes.table(), {self._process.pid}, set()
         while parents:
             parents = {each.pid for each in table if each.parent in parents and _is_sshd(each.pid)}
-            for pid in parents:
-                processes.send(pid, number)
+            found |= parents
+        for pid in found:
+            processes.send(pid, number)
+        return found
 
     def drop_connections(self):
         self.signal_connections(signal.SIGKILL)
