@@ -10,8 +10,10 @@ from dagman.backend import Interrupted
 
 _CALL_SECONDS, _CALL_BURST = 1, 10
 _IDS_PER_CALL = 1000
+_FROZEN = ("SUSPENDED", "STOPPED")
 _WIND_UP_SECONDS = 20  # for the worker, after the job's grace period
 _AGAIN_SECONDS = 30
+_SIGNAL_SECONDS = 15  # scancel keeps trying for minutes to signal a job that is suspended
 
 
 class Canceller:
@@ -30,7 +32,7 @@ class Canceller:
             if ticket not in self._force_at and not self._rule_out(ticket):
                 ticket.cancelled_at = time.monotonic()
                 self._tickets.spool.note_cancel(ticket.tag)
-                self._force_at[ticket] = None
+                self._force_at[ticket] = 0 if ticket.state in _FROZEN else None
 
     def step(self, now: float) -> None:
         for ticket in list(self._force_at):
@@ -64,7 +66,7 @@ class Canceller:
                 "--signal=TERM",
                 *_folded(each.job_id for each in fresh),
             ]
-            self._lane.run(words, partial(self._signalled, fresh))
+            self._lane.run(words, partial(self._signalled, fresh), _SIGNAL_SECONDS)
         return self._lane.busy
 
     def _signalled(self, tickets: list[Ticket], answer: Answer) -> None:

@@ -108,7 +108,9 @@ class Lane:
     def busy(self) -> bool:
         return self._then is not None
 
-    def run(self, words: Sequence[str], then: Callable[[Answer], None]) -> None:
+    def run(
+        self, words: Sequence[str], then: Callable[[Answer], None], timeout: float = _TIMEOUT_SECONDS
+    ) -> None:
         self._then = then
         try:
             self._process = subprocess.Popen(
@@ -124,7 +126,7 @@ class Lane:
             self._answer = Answer(-1, "", f"cannot run {words[0]}: {error.strerror}")
             self._wake()
             return
-        self._thread = threading.Thread(target=self._listen, args=[self._process], daemon=True)
+        self._thread = threading.Thread(target=self._listen, args=[self._process, timeout], daemon=True)
         self._thread.start()
 
     def collect(self) -> None:
@@ -140,9 +142,9 @@ class Lane:
             _kill(self._process)
             self._thread.join()
 
-    def _listen(self, process: "subprocess.Popen[str]") -> None:
+    def _listen(self, process: "subprocess.Popen[str]", timeout: float) -> None:
         try:
-            output, errors = process.communicate(timeout=_TIMEOUT_SECONDS)
+            output, errors = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
             _kill(process)
             output, errors = process.communicate()

@@ -88,6 +88,16 @@ class Spool:
     def script(self, batch: Batch) -> Path:
         return self._file(batch, "sh")
 
+    @property
+    def allows_arrays(self) -> bool:
+        """A backslash anywhere in --output turns its patterns off, and each task needs a log of its own."""
+        return "\\" not in str(self.batches)
+
+    def log_pattern(self, batch: Batch) -> str:
+        special = "%" if self.allows_arrays else "\\"
+        stem = str(self.batches / batch.name).replace(special, 2 * special)
+        return f"{stem}.{'%a' if len(batch.tags) > 1 else 0}.log"
+
     def record_names(self) -> set[str]:
         """Listing a folder also makes an NFS client look at it afresh."""
         try:

@@ -79,7 +79,7 @@ class Submitter:
         request, cluster, spool = like[0].request, self._tickets.cluster, self._tickets.spool
         assert request and cluster
         gate = self._gate(request)
-        like = like[: min(gate.size, cluster.array_size)]
+        like = like[: min(gate.size, cluster.array_size) if spool.allows_arrays else 1]
         try:
             batch = like[0].batch or spool.write(cluster.owner, [each.task for each in like if each.task])
         except OSError as error:
@@ -102,7 +102,7 @@ class Submitter:
             "--parsable",
             "--no-requeue",  # the manager is the only one to run a job again
             f"--chdir={spool.batches}",
-            f"--output={batch.name}.{'%a' if is_array else 0}.log",  # relative, as % in a path is a pattern
+            f"--output={spool.log_pattern(batch)}",
             *([f"--array={_ranges(sorted(ticket.position for ticket in like))}"] if is_array else []),
             str(spool.script(batch)),
         ]

@@ -37,6 +37,7 @@ class Ticket:
     position: int = 0
     job_id: str = ""
     seen_at: float | None = None  # when Slurm last showed that it has the job
+    state: str = ""  # as it showed it then
     waiting: str = ""  # the reason that the manager has been told
 
     begun_at: float | None = None  # when we learnt that it has a start record

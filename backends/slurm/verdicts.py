@@ -26,8 +26,9 @@ ENDS = frozenset(
 QUEUED = frozenset(("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"))
 
 _UNSURE = re.compile(
-    r"(?i)timed out|unable to contact|communication|connection|socket|message (send|receive)|zero (bytes|length)"
-    r"|unexpected message|authentication|standby|configuration source|internal error|unable to connect"
+    r"(?i)timed out|unable to (contact|connect)|communication \w+ failure|connection (refused|reset)|missing socket"
+    r"|message (send|receive|length)|(entire|unexpected|zero length) message|zero bytes|header lengths"
+    r"|authentication|standby|configuration source|internal error"
 )
 _LIMIT = re.compile(
     r"SubmitJob|temporarily|try again|nodes are busy|submissions disabled|I/O error writing"

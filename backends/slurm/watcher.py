@@ -216,7 +216,7 @@ class Watcher:
             return
         ticket.stage = Stage.SENT
         if row:
-            ticket.job_id, ticket.seen_at = row.id, now
+            ticket.job_id, ticket.state, ticket.seen_at = row.id, row.state, now
         if ticket.fate:
             return
         if not row or self._is_over(ticket, row, asked_at):

@@ -1,0 +1,255 @@
+"""Settings, submit files and Slurm's words, without a cluster."""
+
+import pytest
+
+from backends.slurm import verdicts
+from backends.slurm.backend import SlurmBackend
+from backends.slurm.commands import Answer, Pace, Row, cluster_in, job_id_in, rows_in
+from backends.slurm.options import request_of
+from backends.slurm.settings import read_settings
+from dagman.backend import Context, Launch, Refused
+from dagman.job import Container, Job, Resources, Supervision
+from dagman.problems import InvalidInput
+from dagman.testing import Driver
+
+
+def job(**fields):
+    return Job("/bin/true", (), "/", **fields)
+
+
+def options(table=None, category=None, **fields):
+    request = request_of(job(**fields), category, read_settings(table or {}, "slurm"))
+    return [*request.queue, *request.rest]
+
+
+def problems(job, **settings):
+    return [str(each) for each in SlurmBackend(Context("r", "/x/slurm", settings, {})).check(job)]
+
+
+@pytest.fixture
+def only_sbatch(tmp_path, monkeypatch):
+    (tmp_path / "sbatch").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+def test_requests_become_options():
+    asked = options({"gpu_type": "a100"}, resources=Resources(4, 2048, 10, 2))
+    assert asked == ["--nodes=1", "--cpus-per-task=4", "--mem=2048M", "--gres=gpu:a100:2"]
+
+
+def test_nothing_is_ever_asked_for_as_zero():
+    assert options(resources=Resources(0, 0)) == ["--nodes=1", "--cpus-per-task=1"]
+    assert "--mem=128M" in options(resources=Resources(1, 1))
+    assert "--time=1" in options(commands={"batch_runtime": "0"})
+
+
+@pytest.mark.parametrize(
+    ("time", "minutes"),
+    [(90, 90), ("90", 90), (0.1, 1), ("5s", 1), ("2h", 120), ("1.5 Days", 2160), ("10:01", 11), (" 1:00:00", 60),
+     ("2-3", 3060), ("2-3:04", 3064), ("2-03:04:05", 3065)],
+)  # fmt: skip
+def test_times_are_read_as_slurm_reads_them_and_rounded_up(time, minutes):
+    assert options({"time": time})[-1] == f"--time={minutes}"
+
+
+def test_the_submit_file_beats_the_category_which_beats_the_table():
+    table = {
+        "partition": "all",
+        "account": "lab",
+        "qos": "low",
+        "options": ["--nice=1"],
+        "categories": {"big": {"partition": "fat", "qos": "long", "options": "-C 'a&b'"}},
+    }
+    commands = {"batch_queue": "ignored", "slurm_partition": "mine", "slurm_options": "--nice=2"}
+    assert options(table, "other")[:3] == ["--partition=all", "--account=lab", "--qos=low"]
+    asked = options(table, "big", commands=commands)
+    assert asked[:3] == ["--partition=mine", "--account=lab", "--qos=long"]
+    assert asked[-4:] == ["--nice=1", "-C", "a&b", "--nice=2"]
+
+
+def test_htcondors_own_commands_for_batch_systems_are_read():
+    commands = {
+        "batch_queue": "q",
+        "batch_project": "p",
+        "batch_runtime": "61",
+        "batch_extra_submit_args": "-H",
+    }
+    asked = options(commands=commands)
+    assert (asked[:2], asked[-2:]) == (["--partition=q", "--account=p"], ["--time=2", "-H"])
+
+
+def test_an_allowed_duration_gives_the_time_limit():
+    assert options({"time": 5}, supervision=Supervision(execute_seconds=3600))[-1] == "--time=61"
+    checkpointing = Supervision(execute_seconds=3600, checkpoint_exit_code=85)
+    assert options({"time": 5}, supervision=checkpointing)[-1] == "--time=5"
+
+
+def test_options_that_clash_with_ours_replace_them():
+    asked = options({"options": "--mem-per-cpu=1G --gpus-per-node=1"}, resources=Resources(1, 500, 0, 1))
+    assert asked[2:] == ["--mem-per-cpu=1G", "--gpus-per-node=1"]
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [
+        ({"partiton": "x"}, 'Did you mean "partition"'),
+        ({"partition": ""}, "the name of a partition"),
+        ({"account": "a\nb"}, "the name of an account"),
+        ({"time": 0}, "above zero"),
+        ({"time": "00:00:00"}, "above zero"),
+        ({"time": "soon"}, "above zero"),
+        ({"time": True}, "above zero"),
+        ({"options": "--array=1-3"}, "other than --array"),
+        ({"options": ["-oout"]}, "other than --array"),
+        ({"options": "--requeue"}, "--requeue"),
+        ({"options": "exclusive"}, "options of sbatch"),
+        ({"options": "--comment='open"}, "options of sbatch"),
+        ({"cluster": "a,b"}, "one cluster"),
+        ({"poll_interval": 0}, "above zero"),
+        ({"categories": {"big": 3}}, "a table for each category"),
+        ({"categories": {"big": {"python": "x"}}}, '[slurm.categories.big] has no setting "python"'),
+    ],
+)
+def test_a_bad_setting_is_named(table, words):
+    with pytest.raises(InvalidInput) as caught:
+        read_settings(table, "slurm")
+    assert words in str(caught.value)
+
+
+def test_check_finds_what_cannot_work(only_sbatch):
+    assert problems(job(resources=Resources(512, 2**22, 0, 8))) == []
+    assert "slurm_time in the submit file" in problems(job(commands={"slurm_time": "x"}))[0]
+    assert '"slurm_partition"?' in problems(job(commands={"slurm_partiton": "x"}))[0]
+    assert "only HTCondor" in problems(job(universe="grid"))[0]
+    picky = job(attributes={"Requirements": 'Site == "lab"'})
+    assert "Site is undefined" in problems(picky)[0]
+    assert problems(picky, attributes={"Site": "lab"}) == []
+
+
+def test_a_container_needs_a_runtime_or_a_way_to_one(only_sbatch):
+    contained = job(container=Container("docker://debian"))
+    assert "needs Apptainer, Podman or Docker" in problems(contained)[0]
+    assert problems(contained, setup="module load apptainer") == []
+
+
+def test_without_slurm_a_job_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "no sbatch on PATH" in problems(job())[0]
+    driver = Driver(SlurmBackend, tmp_path)
+    assert isinstance(driver.run(), Refused)
+    driver.finish()
+
+
+@pytest.mark.parametrize(("text", "words"), [('[2, "", []]', "newer version"), ("\0\0", "damaged")])
+def test_a_list_of_jobs_that_cannot_be_read_is_left_alone(tmp_path, text, words):
+    driver = Driver(SlurmBackend, tmp_path)
+    path = tmp_path / "backend" / driver.context.run_id / "batches" / "x.json"
+    path.parent.mkdir(parents=True)
+    path.write_text(text)
+    driver.backend.adopt([Launch("1.0.1", job(), "node")])
+    with pytest.raises(InvalidInput, match=words):
+        driver.backend.close()
+    assert path.read_text() == text
+
+
+def test_rows_are_read_whatever_the_folder_is_called():
+    output = (
+        "CLUSTER: test\n"
+        "7|5_2|RUNNING|1:00|n1|None|/a|b\nc/batches/ab-12.sh\n"
+        "8|8|PENDING|UNLIMITED||ReqNodeNotAvail, UnavailableNodes:n[1-2]|/x/cd-34.sh\n"
+        "9|9|RUNNING|1:00|n1|None|bash\n"
+    )
+    assert rows_in(output) == [
+        Row("7", "5_2", 2, "RUNNING", "1:00", "n1", "None", "ab-12"),
+        Row("8", "8", 0, "PENDING", "UNLIMITED", "", "ReqNodeNotAvail, UnavailableNodes:n[1-2]", "cd-34"),
+    ]
+
+
+def test_an_id_is_found_with_or_without_its_cluster():
+    assert [job_id_in(text) for text in ("12\n", "12;big\n", "Welcome\n12\n", "")] == ["12", "12", "12", None]
+
+
+@pytest.mark.parametrize(
+    ("lines", "size"),
+    [
+        ("MaxArraySize = 1001", 1001),
+        ("MaxArraySize = 0", 1),
+        ("MaxArraySize = 1001\nSchedulerParameters = defer,max_array_tasks=50", 50),
+    ],
+)
+def test_the_largest_array_is_read(lines, size):
+    assert cluster_in(f"ClusterName     = big\n{lines}\n")[:2] == ("big", size)
+
+
+POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
+
+
+@pytest.mark.parametrize(
+    ("errors", "failure"),
+    [
+        ("Socket timed out on send/recv operation", "UNSURE"),
+        ("Unable to contact slurm controller (connect failure)", "UNSURE"),
+        ("Zero Bytes were transmitted or received", "UNSURE"),
+        ("Protocol authentication error", "UNSURE"),
+        ("Resource temporarily unavailable", "LIMIT"),
+        ("Required partition not available (inactive or drain)", "LIMIT"),
+        ("System submissions disabled", "LIMIT"),
+        (f"QOSMaxSubmitJobPerUserLimit\n{POLICY}", "LIMIT"),
+        (f"AssocMaxSubmitJobLimit\n{POLICY}", "LIMIT"),
+        (f"AssocGrpSubmitJobsLimit\n{POLICY}", "LIMIT"),
+        (f"MaxSubmitJobsPerAccount\n{POLICY}", "LIMIT"),
+        (POLICY, "LIMIT"),
+        (f"QOSMaxWallDurationPerJobLimit\n{POLICY}", "FINAL"),
+        (f"AssocMaxCpuPerJobLimit\n{POLICY}", "FINAL"),
+        (f"QOSMinGRES\n{POLICY}", "FINAL"),
+        ("Invalid account or account/partition combination specified", "FINAL"),
+        ("Requested node configuration is not available", "FINAL"),
+        ("unrecognized option '--cores-per-sockets=2'", "FINAL"),
+        ("Socket count per node can not be satisfied", "FINAL"),
+    ],
+)
+def test_errors_of_sbatch_are_told_apart(errors, failure):
+    assert verdicts.failure_of(Answer(1, "", f"sbatch: error: {errors}\n"), 1).name == failure
+
+
+@pytest.mark.parametrize(
+    ("reason", "lasts"),
+    [
+        *(
+            (reason, False)
+            for reason in ("Priority", "Resources", "QOSMaxJobsPerUserLimit", "AssocGrpCpuLimit")
+        ),
+        *((reason, True) for reason in ("PartitionTimeLimit", "QOSMaxCpuPerJobLimit", "AssocMaxMemPerNode")),
+        *((reason, True) for reason in ("JobHeldAdmin", "JobHoldMaxRequeue", "launch failed requeued held")),
+    ],
+)
+def test_reasons_that_will_not_clear_are_flagged(reason, lasts):
+    said = verdicts.why_waiting(Row("1", "1", 0, "PENDING", "", "", reason, "b"))
+    assert reason in said
+    assert ("will not start" in said) == lasts
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("Detected 1 oom-kill event(s) in StepId=4.batch. Some of your processes", "OUT_OF_MEMORY"),
+        ("Detected 1 oom_kill event in StepId=4.batch. Some of the step tasks", "OUT_OF_MEMORY"),
+        ("*** JOB 4 ON n1 CANCELLED AT 2026-01-02T03:04:05 DUE TO TIME LIMIT ***", "TIMEOUT"),
+        ("*** JOB 4 ON n1 CANCELLED AT 2026-01-02T03:04:05 DUE TO PREEMPTION ***", "PREEMPTED"),
+        ("*** JOB 4 ON n1 CANCELLED AT 2026-01-02T03:04:05 DUE TO NODE FAILURE, SEE", "NODE_FAIL"),
+        ("*** JOB 4 ON n1 CANCELLED AT 2026-01-02T03:04:05 DUE TO JOB REQUEUE ***", "REQUEUED"),
+        ("*** JOB 4 ON n1 CANCELLED AT 2026-01-02T03:04:05 ***", "CANCELLED"),
+        ("something else", ""),
+    ],
+)
+def test_the_log_tells_the_cause_once_slurm_has_forgotten(line, cause):
+    assert verdicts.cause_of(None, f"slurmstepd: error: {line}") == cause
+
+
+def test_calls_are_paced_after_a_burst():
+    pace, made = Pace(5, burst=3), []
+    for now in range(21):
+        if pace.allows(now):
+            pace.spend(now)
+            made.append(now)
+    assert made == [0, 1, 2, 5, 10, 15, 20]

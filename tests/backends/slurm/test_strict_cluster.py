@@ -1,0 +1,211 @@
+"""On a second real cluster, which the tests may stop, fill and break, and whose limits are tight."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+
+import pytest
+
+from backends.slurm.backend import SlurmBackend
+from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Started, Stopped
+from dagman.job import Resources
+from dagman.testing import Driver
+from tests.backends.slurm.clusters import QUICK, Cluster, told
+
+pytestmark = pytest.mark.xdist_group("strict-slurm")
+
+RULES = """
+MaxArraySize=3
+MaxJobCount=40
+MinJobAge=2
+MessageTimeout=2
+JobAcctGatherType=jobacct_gather/linux
+JobAcctGatherFrequency=1
+JobAcctGatherParams=OverMemoryKill
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=brief Nodes=ALL MaxTime=1 Hidden=YES
+PartitionName=urgent Nodes=ALL PriorityTier=10
+"""
+
+
+def free_ports():
+    """The first of two in a row, below those that the system hands out."""
+    for port in range(16820, 17000, 2):
+        with socket.socket() as first, socket.socket() as second:
+            if first.connect_ex(("127.0.0.1", port)) and second.connect_ex(("127.0.0.1", port + 1)):
+                return port
+    raise AssertionError("no port is free")
+
+
+@pytest.fixture(scope="module")
+def cluster(slurm_bed):
+    top = tempfile.mkdtemp(prefix="slurm-")  # a socket's path must be short
+    cluster = Cluster(TESTBED=top, PORT=str(free_ports()), MORE_CONFIG=RULES)
+    try:
+        cluster.bed("start")
+        yield cluster
+    finally:
+        cluster.bed("stop")
+        shutil.rmtree(top)
+
+
+def running(driver, **fields):
+    """A launch that waits at the gate, and its job's id."""
+    launch = driver.launch(driver.gate("gate"), **fields)
+    driver.submit(launch)
+    driver.until(lambda: driver.lines("gate.ran"))
+    return launch, driver.wait_for(launch, Started).backend_id
+
+
+@pytest.fixture(scope="module", autouse=True)
+def overdue(slurm_bed, tmp_path_factory):
+    """A job on the test bed that has run out of time. Slurm looks at limits only twice a minute, so the
+    other tests run meanwhile."""
+    driver = Driver(
+        lambda context: SlurmBackend(context._replace(settings=QUICK)),
+        tmp_path_factory.mktemp("overdue"),
+        120,
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", slurm_bed.config)
+        launch, job_id = running(driver, commands={"slurm_time": "1"})
+        slurm_bed.call("scontrol", "update", f"job={job_id}", "EndTime=now+1")
+        driver.backend.close()
+        yield driver, launch
+        slurm_bed.call("scancel", "--quiet", job_id)
+
+
+def test_arrays_are_split_at_the_clusters_limit(driver, calls):
+    launches = [driver.launch() for _ in range(7)]
+    driver.submit(*launches)
+    assert [driver.wait_for(launch, Ended).code for launch in launches] == [0] * 7
+    assert calls.options("--array") == ["0-2", "0-2", None]
+
+
+def test_a_job_beyond_a_hidden_partitions_limit_is_flagged(driver):
+    launch = driver.launch(commands={"slurm_partition": "brief", "slurm_time": "2h"})
+    driver.submit(launch)
+    assert "will not start as it is" in told(driver, launch, "PartitionTimeLimit").reason
+
+
+def test_a_kill_for_memory_is_told_as_that(driver):
+    arguments = ["-c", "import time; kept = b'x' * 300 * 2**20; time.sleep(600)"]
+    stopped = driver.run(executable=sys.executable, arguments=arguments, resources=Resources(1, 150))
+    assert (type(stopped), stopped.code, stopped.subcode) == (
+        Stopped,
+        HoldCode.OUT_OF_RESOURCES,
+        MEMORY_SUBCODE,
+    )
+    assert "150 MiB" in stopped.reason
+
+
+def test_preemption_is_an_eviction_and_slurm_does_not_rerun_the_job(driver, cluster):
+    launch, job_id = running(driver)
+    cluster.call("sbatch", "-p", "urgent", "-c", "8", "-o", os.devnull, "--wrap", "true")
+    evicted = driver.wait_for(launch, Interrupted)
+    assert (evicted.how, "preempted" in evicted.reason) == ("evicted", True)
+    assert cluster.field(job_id, "T") in ("PREEMPTED", None)
+
+
+def test_a_requeue_that_the_site_forces_does_not_run_the_job_again(driver, cluster):
+    launch, job_id = running(driver)
+    cluster.call("scontrol", "update", f"job={job_id}", "Requeue=1")
+    cluster.call("scontrol", "requeue", job_id)
+    evicted = driver.wait_for(launch, Interrupted)
+    assert (evicted.how, "requeued" in evicted.reason) == ("evicted", True)
+    driver.until(lambda: cluster.field(job_id, "T") in ("CANCELLED", None))
+    assert len(driver.lines("gate.ran")) == 1
+
+
+def test_a_node_failure_is_an_eviction(driver, cluster):
+    launch, job_id = running(driver)
+    node = f"node={cluster.field(job_id, 'N')}"
+    cluster.call("scontrol", "update", node, "state=down", "reason=test")
+    try:
+        evicted = driver.wait_for(launch, Interrupted)
+    finally:
+        if "down" in cluster.call("sinfo", "-h", "-o", "%T"):
+            cluster.call("scontrol", "update", node, "state=resume")
+    assert (evicted.how, "the node of" in evicted.reason) == ("evicted", True)
+
+
+def test_a_suspended_job_lives_and_can_be_cancelled(driver, cluster):
+    launch, job_id = running(driver)
+    cluster.call("scontrol", "suspend", job_id)
+    told(driver, launch, "suspended in Slurm")
+    driver.backend.cancel([launch.tag])
+    assert driver.last(launch).how == "cancelled"
+
+
+def test_a_frozen_controller_is_a_wait(driver, cluster):
+    first, _ = running(driver)
+    second = driver.launch(f"echo once >>{driver.path('ran')}")
+    os.kill(cluster.controller(), signal.SIGSTOP)
+    try:
+        driver.submit(second)
+        told(driver, second, "sbatch failed, and will be tried again")
+        told(driver, first, "Slurm does not answer")
+    finally:
+        os.kill(cluster.controller(), signal.SIGCONT)
+    driver.open_gate("gate")
+    assert (driver.last(first).code, driver.last(second).code) == (0, 0)
+    assert driver.lines("ran") == ["once"]
+
+
+def test_a_job_that_slurm_has_forgotten_is_told_by_its_files(driver, cluster):
+    launches = [driver.launch(f"{driver.gate('gate')}; {end}") for end in ("exit 6", "kill -KILL $PPID")]
+    driver.submit(*launches)
+    ids = [driver.wait_for(launch, Started).backend_id for launch in launches]
+
+    def let_them_be_forgotten():
+        driver.open_gate("gate")
+        driver.until(lambda: not any(cluster.field(each, "T") for each in ids), listening=False)
+
+    driver.restart(*launches, meanwhile=let_them_be_forgotten)
+    assert (driver.last(launches[0]).code, driver.last(launches[1]).how) == (6, "lost")
+
+
+@contextmanager
+def filled(cluster):
+    """Take every place that MaxJobCount allows."""
+    words = ["sbatch", "--hold", "--job-name=filler", "--wrap=true"]
+    with subprocess.Popen(
+        ["sh", "-c", 'while "$@"; do :; done', "-", *words],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as filler:
+        try:
+            assert "sleeping and retrying" in filler.stderr.readline()
+            yield
+        finally:
+            os.killpg(filler.pid, signal.SIGKILL)
+            cluster.call("scancel", "--name=filler")
+
+
+def test_calls_are_served_while_sbatch_sleeps_on_a_full_controller(driver, cluster, monkeypatch):
+    monkeypatch.setattr("backends.slurm.backend._CLOSING_SECONDS", 0)
+    monkeypatch.setattr("backends.slurm.submitter._SLOW_SECONDS", 0.5)
+    first, _ = running(driver)
+    with filled(cluster):
+        second = driver.launch()
+        driver.submit(second)
+        told(driver, second, "Slurm is busy, or full")
+        driver.backend.cancel([first.tag, second.tag])
+        assert (driver.last(first).how, driver.last(second).how) == ("cancelled", "cancelled")
+
+
+def test_the_time_limit_holds_the_job(overdue):
+    driver, launch = overdue
+    driver.restart(launch)
+    stopped = driver.wait_for(launch, Stopped)
+    driver.finish()
+    assert stopped.code == HoldCode.JOB_DURATION
+    assert "at its time limit" in stopped.reason
