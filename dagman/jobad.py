@@ -83,6 +83,8 @@ def clears_in_time(ad: Ad, now: float, *, releasable: bool) -> bool:
     patience = {"PeriodicRemove": _REMOVAL_PATIENCE_SECONDS}
     if releasable:
         patience["PeriodicRelease"] = _RELEASE_PATIENCE_SECONDS
+    elif ad.evaluate("JobStatus") == 1:  # idle
+        patience["PeriodicHold"] = _REMOVAL_PATIENCE_SECONDS
     return any(
         is_true(ad.evaluate(name, now=now + wait))
         for name, seconds in patience.items()

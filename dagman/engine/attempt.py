@@ -17,6 +17,15 @@ class ScriptRun(NamedTuple):
     began: float
 
 
+class Parts(NamedTuple):
+    """How each part of an attempt ended. A PRE script that did not run has -1, as in DAGMan's macros."""
+
+    pre: int
+    job: int
+    post: int | None
+    job_id: str
+
+
 class Attempt:
     """The last part that ran gives it its `code`."""
 
@@ -26,6 +35,7 @@ class Attempt:
     error_file = ""
     pre_code = -1
     job_code = 0
+    post_code: int | None = None
     cluster: Cluster | None = None
     inner_id = 0  # of the sub-DAG that it runs
     script_tag: str | None = None
@@ -34,6 +44,12 @@ class Attempt:
     given_up = False
     called_off = False  # only an outright success still counts
     discarded = False  # not even that
+
+    @property
+    def parts(self) -> Parts:
+        job = self.cluster and self.cluster.first_failure
+        job_id = f"{job.cluster.submitted.cluster}.{job.process}" if job else f"{self.inner_id}.0"
+        return Parts(self.pre_code, self.job_code, self.post_code, job_id)
 
     def end_part(self, code: int, reason: str = "", stderr: str = "", error_file: str = "") -> None:
         if code and self.code:

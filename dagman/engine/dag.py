@@ -11,7 +11,7 @@ from typing import Any
 from dagman.backend import JOB_REMOVED, Ended, Interrupted, Refused, Stopped
 from dagman.engine.actions import Cancel
 from dagman.engine.agenda import Agenda
-from dagman.engine.attempt import Attempt, ScriptRun, exit_words, failure_of, spec_script
+from dagman.engine.attempt import Attempt, Parts, ScriptRun, exit_words, failure_of, spec_script
 from dagman.engine.cluster import JOB_SKIPPED, NOT_SUBMITTED, Cluster
 from dagman.engine.dispatch import MAX_LOSSES
 from dagman.engine.facts import (
@@ -74,6 +74,8 @@ class DagState:
         self.attempts: dict[int, Attempt] = {}
         self.retries_used: dict[int, int] = {}
         self.failures: dict[int, NodeFailed] = {}
+        self.failed_parts: dict[int, Parts] = {}
+        self.cut_short: set[int] = set()  # by a stop; they are waiting again
         self.inner_failures: dict[int, list[tuple[str, NodeFailed]]] = {}  # of sub-DAGs that have closed
         self.inners: dict[int, DagState] = {}
         self.scripts: dict[str, ScriptRun] = {}
@@ -206,6 +208,7 @@ class DagState:
 
     def node_failed(self, node: int, fact: NodeFailed) -> None:
         if self.nodes.states[node] not in (DONE, FAILED):
+            self.failed_parts[node] = self.attempts.get(node, Attempt()).parts
             self._close_attempt(node)
             self.failures[node] = fact
             self._free(self.nodes.fail(node))
@@ -404,6 +407,9 @@ class DagState:
         self.attempts.pop(node, None)
 
     def _abandon(self, node: int) -> None:
+        attempt = self.attempts.get(node)
+        if self.stop and attempt and attempt.called_off and node not in self.services:
+            self.cut_short.add(node)
         self._close_attempt(node)
         self.nodes.move(node, WAITING)
         if not (self.stop or self.winding_up or self.nodes.unmet[node]):
@@ -416,6 +422,7 @@ class DagState:
     def _script_exited(self, node: int, kind: ScriptKind, code: int, reason: str, stderr: str) -> None:
         attempt, spec = self.attempts[node], self.specs[node]
         if kind == "post":
+            attempt.post_code = code
             attempt.end_part(code, reason, stderr)
             self._conclude(node, attempt)
             return
@@ -448,7 +455,7 @@ class DagState:
 
     def _check_abort(self, node: int, code: int) -> bool:
         spec = self.specs[node]
-        if code != spec.abort_on:
+        if code != spec.abort_on or code in (NOT_SUBMITTED, JOB_REMOVED):
             return False
         reason = f'node "{self.graph.names[node]}" ended with {code}, its ABORT-DAG-ON value'
         self.owe_stop("aborted", reason, code % 256 if spec.abort_return is None else spec.abort_return)

@@ -76,6 +76,7 @@ class Engine:
         self._appliers: dict[type, Callable[[Any], Subject]] = {
             facts.RunStarted: lambda _: None,
             facts.ManagerStarted: lambda _: None,
+            facts.RunReported: lambda _: None,
             backend.Notice: lambda _: None,
             facts.Paused: self._paused,
             facts.DagOpened: self._dag_opened,

@@ -34,6 +34,12 @@ class ManagerStarted(NamedTuple):
     pid: int
 
 
+class RunReported(NamedTuple):
+    """The user has been told how the run ended. Until then, a new submit tells it instead of starting over."""
+
+    time: float
+
+
 class DagOpened(NamedTuple):
     time: float
     dag: int  # its DAGManJobId
@@ -233,5 +239,5 @@ NodeFact = ScriptLaunched | Submitted | SubmitFailed | NodeDone | NodeRetried | 
 JobFact = JobHeld | JobReleased | JobRequeued | JobCompleted | JobRemoved
 DagFact = DagStopping | DagHalted | DagProvisioned | DagWindingUp
 SteeringFact = Throttled | NodesHeld | NodesReleased | NodesEdited | NodesReset
-RunFact = RunStarted | ManagerStarted | Paused
+RunFact = RunStarted | ManagerStarted | RunReported | Paused
 Fact = RunFact | DagOpened | DagClosed | DagFact | NodeFact | Launched | JobFact | SteeringFact | Event

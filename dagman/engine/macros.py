@@ -46,7 +46,6 @@ _AFTER_THE_JOB: dict[str, Callable[[Attempt], object]] = {
 _SUBMIT_FILE: dict[str, Callable[["DagState", int], object]] = {
     "job": _ANY_SCRIPT["$NODE"],
     "node_name": _ANY_SCRIPT["$NODE"],
-    "dag_node_name": _ANY_SCRIPT["$NODE"],
     "retry": _ANY_SCRIPT["$RETRY"],
     "dagmanjobid": _ANY_SCRIPT["$DAGID"],
     "dag_status": _ANY_SCRIPT["$DAG_STATUS"],

@@ -10,7 +10,7 @@ from dagman.settings import Options
 # What condor_submit_dag lets through unasked.
 _ALWAYS = (
     *("CONDOR_CONFIG", "_CONDOR_*", "PATH", "PYTHONPATH", "PERL*", "PEGASUS_*", "TZ", "HOME", "USER", "LANG"),
-    *("LC_ALL", "BEARER_TOKEN", "BEARER_TOKEN_FILE", "XDG_RUNTIME_DIR"),
+    *("LC_ALL", "BEARER_TOKEN", "BEARER_TOKEN_FILE", "XDG_RUNTIME_DIR", "ASAN_OPTIONS", "LSAN_OPTIONS"),
 )
 
 

@@ -68,7 +68,9 @@ class Describer:
 
     def _variables(self, dag: DagState, node: int) -> tuple[Mapping[str, str], Mapping[str, str]]:
         before = dict(self._loader.options.job_commands)
-        after: dict[str, str] = {}
+        after = {
+            "dag_node_name": dag.graph.names[node].replace("$", "$(DOLLAR)")
+        }  # nothing overrides this one
         if priority := dag.priority(node):
             before["priority"] = str(priority)
         for name, value, append in dag.graph.variables(node):

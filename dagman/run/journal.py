@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from dagman.engine.facts import DagClosed, DagOpened, Fact, RunStarted
+from dagman.engine.facts import DagClosed, DagOpened, Fact, RunReported, RunStarted
 from dagman.problems import InvalidInput, Place, Problem
 from dagman.run.records import VERSION, decode, encode, opening_of
 
@@ -66,6 +66,7 @@ class LastRun(NamedTuple):
     opened: DagOpened
     offset: int
     closed_dags: dict[int, DagClosed]
+    reported: bool = False
 
     @property
     def ended(self) -> DagClosed | None:
@@ -161,8 +162,9 @@ def _last_run(text: mmap.mmap, length: int) -> LastRun | None:
         opened = next(_records(text, DagOpened, offset, end), None)
         if isinstance(started, RunStarted) and isinstance(opened, DagOpened) and not opened.parent:
             closings = _records(text, DagClosed, offset, end)
+            closed = {each.dag: each for each in closings if isinstance(each, DagClosed)}
             return LastRun(
-                started, opened, offset, {each.dag: each for each in closings if isinstance(each, DagClosed)}
+                started, opened, offset, closed, text.rfind(opening_of(RunReported), offset, end) >= 0
             )
         end = offset
     return None

@@ -85,7 +85,12 @@ class Manager:
             self._wait()
         conductor.patiently(conductor.journal.sync)
         conductor.backends.close()
-        return self._publish(time.time())
+        summary = self._summarize(time.time())
+        conductor.watcher.ended(summary)
+        if engine.closed:
+            conductor.record(facts.RunReported(time.time()))
+        self._store(summary)
+        return summary
 
     def _decide(self, now: float) -> None:
         engine, perform = self._engine, self._conductor.perform
@@ -186,14 +191,19 @@ class Manager:
             self._conductor.record(facts.DagHalted(now, dag.id, not dag.halted))
 
     def _publish(self, now: float) -> Summary:
-        conductor = self._conductor
         began = time.monotonic()
+        self._store(summary := self._summarize(now))
+        self._publish_due = now + (time.monotonic() - began) / _MOST_BUSY
+        return summary
+
+    def _summarize(self, now: float) -> Summary:
+        return summarize(self._engine, self._conductor.started, self._conductor.backends.default, now)
+
+    def _store(self, summary: Summary) -> None:
+        conductor = self._conductor
         conductor.patiently(conductor.journal.flush)
-        summary = summarize(self._engine, conductor.started, conductor.backends.default, now)
         self._published_length, self._progressed = conductor.journal.length, False
         with suppress(OSError):  # readers see that it is behind, and fold the journal themselves
             replace_file(
                 conductor.folder.status, [json.dumps({"journal_length": self._published_length, **summary})]
             )
-        self._publish_due = now + (time.monotonic() - began) / _MOST_BUSY
-        return summary

@@ -14,7 +14,7 @@ from dagman.problems import DagmanError, Problem
 from dagman.run import rescue
 from dagman.run.backends import LOCAL, Backends
 from dagman.run.conductor import Conductor
-from dagman.run.folder import RunFolder, shown
+from dagman.run.folder import RunFolder
 from dagman.run.journal import JournalWriter, LastRun, Survey
 from dagman.run.loading import Loaded, Loader
 from dagman.run.records import VERSION
@@ -68,7 +68,12 @@ class Startup:
         )
         conductor = self._conductor(engine, run.started, loader)
         conductor.ids.skip_past(last_id)
-        say(f"The last manager did not finish. Taking over its run, with {len(unfinished)} jobs out.")
+        if engine.closed:
+            say(
+                "The last manager died just as its run had ended. Nothing runs this time, and this is how it ended."
+            )
+        else:
+            say(f"The last manager did not finish. Taking over its run, with {len(unfinished)} jobs out.")
         if changes := differences(folder, loader.files):
             say("The DAG was edited meanwhile. Nodes are matched by name, and those that are done stay done:")
             for line in changes:

@@ -56,14 +56,13 @@ def run_dag(
                 conductor.record(stop)
             manager = Manager(conductor, lock, doorbell, notifier, wait_for_user=wait_for_user)
         summary = manager.run()
-    watcher.ended(summary)
     if summary["exit_code"] is not None:
         notifier.ended(summary["state"], summary["exit_code"], summary["reason"] or "all nodes are done")
     return summary
 
 
 def _to_recover(found: Survey, options: Options) -> LastRun | None:
-    if found.last_run is None or found.last_run.ended:
+    if found.last_run is None or found.last_run.reported:
         return None
     starts = ("rescue_from", "rescue_file", "load_save")
     asks_for_other_start = any(

@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack
 
 from dagman.engine.dag import DagState
-from dagman.engine.facts import DagStopping
+from dagman.engine.facts import DagStopping, RunReported
 from dagman.engine.nodes import DONE
 from dagman.graph.spec import Kind
 from dagman.problems import DagmanError, InvalidInput
@@ -91,6 +91,7 @@ def _rerun_later(folder: RunFolder, run: LastRun, command: Command) -> Reply:
     try:
         for fact in rerun({dag: sorted(nodes)}, time.time())[0]:
             journal.add(fact)
+        journal.add(RunReported(time.time()))
         path = rescue.write_rescue(dag, number, without=nodes)
         journal.sync()
     finally:

@@ -150,7 +150,10 @@ def state_of(engine):
             node: (each.code, each.script_tag, each.called_off) for node, each in dag.attempts.items()
         }
         throttles = {name: (each.limit, each.used, each.waiting) for name, each in dag.throttles.items()}
-        queued = {node for node, ticket in enumerate(dag.tickets) if ticket is not None} | dag.delayed.keys()
+        queued = {node for node, ticket in enumerate(dag.tickets) if ticket is not None} | {
+            *dag.delayed,
+            *dag.set_aside,
+        }
         nodes = (
             bytes(dag.nodes.states),
             dag.nodes.counts,
@@ -158,7 +161,7 @@ def state_of(engine):
             dag.retries_used,
             set(dag.failures),
         )
-        steering = (dag.held_nodes, dag.set_aside, dag.max_jobs, dag.stop, dag.stop_owed, dag.winding_up)
+        steering = (dag.held_nodes, dag.max_jobs, dag.stop, dag.stop_owed, dag.winding_up)
         return (
             nodes,
             attempts,

@@ -126,10 +126,11 @@ class FileReader:
                 else "Is this a DAG file? A comment begins with #."
             )
             raise line.error(f'"{line.text.split()[0][:60]}" is not a DAG command', hint)
-        elif self._scope.outer is None:
-            extras.READERS[command](self._reader.dag, line, self._folder)
+        elif self._scope.outer or (command in extras.OUTERMOST_ONLY and len(self._includers) > 1):
+            message = f"{command} has no effect in {'a splice' if self._scope.outer else 'an included file'}"
+            self._reader.warn(Problem(message, line.place, "Move it to the DAG's own file.", warning=True))
         else:
-            self._reader.warn(Problem(f"{command} has no effect inside a splice", line.place, warning=True))
+            extras.READERS[command](self._reader.dag, line, self._folder)
 
     def _declare(self, line: Line) -> None:
         scope, graph, spec = self._scope, self._graph, _NODE_COMMANDS[line.command]
@@ -167,6 +168,10 @@ class FileReader:
         graph = self._graph
         graph.special.append(node)
         if role is Role.SERVICE:
+            if self._scope.outer:
+                graph.specs[node] = graph.specs[node]._replace(done=True)
+                message = "a SERVICE node in a splice does not run"
+                self._reader.warn(Problem(message, line.place, "Move it to the outer DAG.", warning=True))
             return
         if self._scope.outer:
             raise line.error(f"a splice cannot hold a {role.name} node", "Move it to the outer DAG.")
@@ -192,11 +197,13 @@ class FileReader:
             raise line.error("expected { or @=tag")
         description, last = self._inline(line, closer)
         last.end()
-        if self._scope.descriptions.setdefault(name, description) is not description:
+        if (earlier := self._reader.descriptions.get(name)) and earlier.text != description.text:
             line.point_at(name)
-            self._reader.warn(
-                Problem(f'"{name}" is described twice, and the first counts', line.place, warning=True)
+            message = (
+                f'"{name}" is described at {earlier.file}:{earlier.first_line - 1} too, and this one wins'
             )
+            self._reader.warn(Problem(message, line.place, "Give one of them another name.", warning=True))
+        self._reader.descriptions[name] = description
 
     def _change(self, line: Line) -> None:
         change = settings.read_change(line, self._scope.category_prefix)
@@ -314,8 +321,6 @@ def _with_options(spec: NodeSpec, line: Line) -> NodeSpec:
             spec = spec._replace(folder=os.path.join(outer_folder, line.path("the folder")))
         elif word == "NOOP":
             spec = spec._replace(noop=True)
-        elif spec.role is Role.FINAL:
-            raise line.error("a FINAL node always runs, and cannot be DONE", "Use NOOP.")
-        else:
+        elif spec.role is not Role.FINAL:  # which always runs
             spec = spec._replace(done=True)
     return spec

@@ -76,6 +76,7 @@ def _file(line: Line, folder: str) -> str:
     return os.path.normpath(os.path.join(folder, line.path("the file")))
 
 
+OUTERMOST_ONLY = ("CONFIG", "ENV")  # condor_submit_dag reads these, and follows no INCLUDE
 READERS: dict[str, Callable[[Dag, Line, str], None]] = {
     "CONFIG": _config,
     "ENV": _environment,

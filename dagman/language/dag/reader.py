@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from dagman.graph.analysis import find_cycle
 from dagman.graph.model import Dag, Graph
+from dagman.graph.spec import Inline, Kind
 from dagman.language.dag import limits
 from dagman.language.dag.commands import FileReader
 from dagman.language.dag.lines import read_blocks
@@ -49,6 +50,7 @@ class Reader:
         paths = tuple(os.path.normpath(os.path.join(folder, file)) for file in files)
         self.dag = Dag(paths, folder, self._graph)
         self.problems: dict[Problem, None] = {}
+        self.descriptions: dict[str, Inline] = {}  # one set of names for all files and splices
         self._warned: set[Problem] = set()
         self._files_read = 0
         self._shared: dict[Hashable, Hashable] = {}
@@ -74,6 +76,10 @@ class Reader:
         self._variables.exempt = set(graph.special)
         graph.index.update((graph.names[node], node) for node in graph.special)
         graph.seal()
+        if self.descriptions:
+            for node, source in enumerate(graph.sources):
+                if source in self.descriptions and graph.specs[node].kind is Kind.JOB:
+                    graph.sources[node] = self.descriptions[cast(str, source)]
         if cycle := find_cycle(graph):
             names = [graph.names[node] for node in (*cycle, cycle[0])]
             shown = (
@@ -155,9 +161,7 @@ class Reader:
         scope.own = range(first_node, len(graph.names))
         scope.edges.append(range(first_edge, len(graph.tails)))
         self.check_size(copies * len(scope.own), asker)
-        self._variables.share(scope.own, list(scope.shared_variables.values()))
-        if scope.outer and scope.outer.descriptions:
-            scope.descriptions = scope.outer.descriptions | scope.descriptions
+        self._variables.share(scope.all_nodes, list(scope.shared_variables.values()))
 
     def _finish_scope(self, scope: Scope) -> None:
         first_edge = len(self._graph.tails)

@@ -1,11 +1,12 @@
 """One DAG file, or one copy of a splice: the names that it knows, and the lines that wait for a name."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from dagman.graph.model import Graph
-from dagman.graph.spec import Inline, Kind, NodeSpec, Role
+from dagman.graph.spec import NodeSpec, Role
 from dagman.language.dag.settings import ONE_NODE_ONLY, Change, check_role
 from dagman.language.dag.variables import VariableTable
 from dagman.language.dag.words import Line
@@ -41,7 +42,6 @@ class Scope:
         self.nodes: dict[str, int] = {} if prefix else graph.index  # the ordinary ones, by their plain names
         self.others: dict[str, int | Scope] = {}  # splices, and nodes with a special role
         self.own = range(0)
-        self.descriptions: dict[str, Inline] = {}
         self.limits: dict[str, int] = {}
         self.pins: dict[str, dict[int, list[int]]] = {"PIN_IN": {}, "PIN_OUT": {}}
         self.shared_variables: dict[str, int] = {}  # the number of each VARS ALL_NODES line, by its text
@@ -57,6 +57,11 @@ class Scope:
     @property
     def splices(self) -> list["Scope"]:
         return [each for each in self.others.values() if isinstance(each, Scope)]
+
+    @property
+    def all_nodes(self) -> range:
+        """What ALL_NODES means: as under DAGMan, those of earlier DAG files too, but never those of its splices."""
+        return self.own if self.outer else range(self.own.stop)
 
     # Names
 
@@ -88,7 +93,11 @@ class Scope:
         return found
 
     def _find(self, line: Line, name: str) -> "int | Scope":
-        found = self.nodes.get(name, self.others.get(name, self.graph.index.get(self.prefix + name)))
+        found = self.nodes.get(name, self.others.get(name))
+        if "+" in name and isinstance(self.others.get(name.partition("+")[0]), Scope):
+            line.point_at(name)
+            hint = "Name the whole splice, move the line into its file, or use PIN_IN and PIN_OUT."
+            raise line.error("a node of a splice cannot be named from outside", hint)
         if found is None:
             line.point_at(name)
             raise line.error(f'no node is named "{name[:100]}"', self._guess(name))
@@ -191,10 +200,11 @@ class Scope:
 
     def finish(self) -> None:
         graph = self.graph
-        special = {each for each in self.others.values() if isinstance(each, int)}
+        special = set(graph.special[bisect_left(graph.special, self.all_nodes.start) :])
         for fields, _, overridden in self._for_all.values():
-            self._apply((node for node in self.own if node not in overridden and node not in special), fields)
-        self._use_descriptions()
+            self._apply(
+                (node for node in self.all_nodes if node not in overridden and node not in special), fields
+            )
         if self.outer:
             ordinary = [node for node in self.own if node not in special]
             tails, heads = (
@@ -209,10 +219,3 @@ class Scope:
                 node for node in chain(ordinary, *(each.exits for each in inner)) if node not in tails
             ]
         self.others.clear()
-
-    def _use_descriptions(self) -> None:
-        if self.descriptions:
-            sources, named = self.graph.sources, self.descriptions
-            for node in self.own:
-                if isinstance(source := sources[node], str) and self.graph.specs[node].kind is Kind.JOB:
-                    sources[node] = named.get(source, source)

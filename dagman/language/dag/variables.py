@@ -50,6 +50,7 @@ class VariableTable:
         self._bundles: list[str] = []
         self._starts: list[int] = []
         self._shared: list[tuple[range, Collection[int]]] = []
+        self._from_the_start: list[tuple[range, Collection[int]]] = []
         self.exempt: Collection[int] = ()  # from ALL_NODES
 
     def add(self, text: str) -> int:
@@ -61,8 +62,10 @@ class VariableTable:
         self.owners[number] = node + 1
 
     def share(self, nodes: range, numbers: Collection[int]) -> None:
-        """Give these lines to all of these nodes. The ranges must come in rising order."""
-        if numbers and nodes:
+        """Give these lines to all of these nodes. A range starts at 0, or after all those before it."""
+        if numbers and nodes and not nodes.start:
+            self._from_the_start.append((nodes, numbers))
+        elif numbers and nodes:
             self._starts.append(nodes.start)
             self._shared.append((nodes, numbers))
 
@@ -74,8 +77,8 @@ class VariableTable:
 
     def of(self, node: int) -> list[Variable]:
         numbers = self._by_owner.of(node + 1) if node < self._last_owner else []
-        if stretch := bisect_right(self._starts, node):
-            nodes, shared = self._shared[stretch - 1]
+        stretch = bisect_right(self._starts, node)
+        for nodes, shared in self._from_the_start + self._shared[max(stretch - 1, 0) : stretch]:
             if node in nodes and node not in self.exempt:
                 numbers = sorted([*numbers, *shared])
         variables: list[Variable] = []

@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterator
 
 from dagman.backend import JOB_REMOVED
-from dagman.engine.cluster import HELD, NOT_SUBMITTED, RUNNING
+from dagman.engine.attempt import Parts
+from dagman.engine.cluster import HELD, JOB_SKIPPED, NOT_SUBMITTED, RUNNING
 from dagman.engine.dag import DagState
 from dagman.engine.facts import DagClosed
 from dagman.engine.nodes import DONE, FAILED, FUTILE, POST, PRE, READY, SUBMITTED, WAITING
@@ -30,6 +31,8 @@ def node_status_text(dag: DagState, wish: StatusFile, now: float, closed: DagClo
     def record(*fields: str) -> str:
         return "[\n" + "".join(f"  {field}\n" for field in fields) + "]\n"
 
+    # DAGMan shows the nodes that a stop cut short as failed.
+    moved = {WAITING: -len(dag.cut_short), FAILED: len(dag.cut_short)}
     files = ",\n    ".join(literal(os.path.relpath(file, dag.dag.folder)) for file in dag.dag.files)
     yield record(
         'Type = "DagStatus";',
@@ -37,13 +40,16 @@ def node_status_text(dag: DagState, wish: StatusFile, now: float, closed: DagClo
         _moment("Timestamp", now),
         _dag_status(dag, closed),
         f"NodesTotal = {dag.nodes.size - len(dag.services)};",
-        *(f"Nodes{name} = {dag.count(state)};" for name, state in _COUNTS.items()),
+        *(f"Nodes{name} = {dag.count(state) + moved.get(state, 0)};" for name, state in _COUNTS.items()),
         f"JobProcsHeld = {sum(job.status == HELD and job.cluster.dag is dag for job in dag.jobs.stuck)};",
         f"JobProcsIdle = {dag.idle_jobs}; /* includes held */",
     )
     for node, name in enumerate(dag.graph.names):
         if node not in dag.services:
-            state, cluster = dag.nodes.states[node], live_cluster(dag, node)
+            state, cluster = (
+                FAILED if node in dag.cut_short else dag.nodes.states[node],
+                live_cluster(dag, node),
+            )
             yield record(
                 'Type = "NodeStatus";',
                 f"Node = {literal(name)};",
@@ -85,7 +91,23 @@ def _details(dag: DagState, node: int) -> str:
         return "idle" if cluster and not any(job.status == RUNNING for job in cluster.jobs) else "not_idle"
     if state != FAILED:
         return ""
-    failure = dag.failures[node]
-    words = {NOT_SUBMITTED: "Job submit failed", JOB_REMOVED: f"Job was removed: {failure.reason}"}
-    retries = f" (after {failure.attempts - 1} node retries)" if failure.attempts > 1 else ""
-    return words.get(failure.code, failure.reason) + retries
+    attempts = dag.failures[node].attempts
+    return _cause(dag.failed_parts[node]) + (f" (after {attempts - 1} node retries)" if attempts > 1 else "")
+
+
+def _cause(parts: Parts) -> str:
+    """In DAGMan's words, which programs read."""
+
+    def ending(code: int, verb: str = "failed") -> str:
+        return f"{verb} with status {code}" if code >= 0 else f"died on signal {-code}"
+
+    if parts.post is not None:
+        job = {NOT_SUBMITTED: "submit failed", JOB_REMOVED: "was removed", JOB_SKIPPED: "was skipped"}
+        return f"Job {job.get(parts.job) or ending(parts.job, 'exited')} and POST Script {ending(parts.post)}"
+    if parts.job == NOT_SUBMITTED:
+        return "Job submit failed"
+    if parts.job == JOB_REMOVED:
+        return f"HTCondor reported ULOG_JOB_ABORTED event for job proc ({parts.job_id}.0)"
+    return (
+        f"Job proc ({parts.job_id}.0) {ending(parts.job)}" if parts.job else f"PRE Script {ending(parts.pre)}"
+    )

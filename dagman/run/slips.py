@@ -1,0 +1,41 @@
+"""A run's part in the user's history: one small file, which `dag history` takes in later.
+
+So a run never opens the database, and cannot be held up by it.
+"""
+
+import json
+import os
+import time
+from contextlib import suppress
+
+from dagman.engine.facts import RunStarted
+from dagman.run.folder import RunFolder, replace_file
+from dagman.run.ids import state_folder
+from dagman.run.journal import read_facts
+
+VERSION = 1
+_FOLDED_BYTES_PER_SECOND = 10e6
+_UNNOTICED_SECONDS = 0.005
+_UNNOTICED_SHARE = 0.01
+
+
+def slip_folder() -> str:
+    return os.path.join(state_folder(), "new-runs")
+
+
+def announce(folder: RunFolder, started: RunStarted, account: object = None) -> None:
+    with suppress(OSError):  # a full or read-only home folder must not stop a run
+        os.makedirs(slip_folder(), exist_ok=True)
+        slip = {"version": VERSION, "file": folder.dag_file, "started": started.time, "account": account}
+        replace_file(os.path.join(slip_folder(), f"{started.run_id}.json"), [json.dumps(slip)])
+
+
+def settle(folder: RunFolder, started: RunStarted, offset: int) -> None:
+    """Put the account of the run that begins at `offset` on its slip, so that it outlives the run's folder.
+    After a great many very short jobs the delay would show, and that is left to `dag history`."""
+    with suppress(OSError):
+        cost = (os.path.getsize(folder.journal) - offset) / _FOLDED_BYTES_PER_SECOND
+        if cost <= max(_UNNOTICED_SECONDS, (time.time() - started.time) * _UNNOTICED_SHARE):
+            from dagman.run.accounts import account_of
+
+            announce(folder, started, account_of(read_facts(folder.journal, offset, lambda _: None)))

@@ -1,0 +1,39 @@
+"""The examples that need no server. The others are run beside their backends."""
+
+import re
+from collections import Counter
+
+import pytest
+
+from tests.examples import run_example
+
+
+def test_diamond(tmp_path):
+    assert "\n5050\n" in run_example("diamond", tmp_path)
+
+
+def test_categories_keep_to_their_limits(tmp_path):
+    run_example("categories", tmp_path)
+    busiest = {
+        kind: int(most) for kind, most in map(str.split, (tmp_path / "busiest.txt").read_text().splitlines())
+    }
+    assert 1 <= busiest["big"] <= 2
+    assert 1 <= busiest["small"] <= 5
+    assert not (tmp_path / "work").exists()
+
+
+def test_a_mended_run_repeats_only_what_failed(tmp_path):
+    said = run_example("rescue", tmp_path)
+    assert "factor.txt: No such file" in said
+    assert Counter((tmp_path / "ran.txt").read_text().split()) == {
+        "measure": 1,
+        "scale": 2,
+        "sort": 1,
+        "publish": 1,
+    }
+    assert (tmp_path / "result.txt").read_text() == "1\t30\n2\t10\n3\t20\n"
+
+
+def test_the_demo_finds_the_periods_that_the_curves_were_made_with(tmp_path):
+    periods = [float(text) for text in re.findall(r"([\d.]+) days", run_example("demo", tmp_path))]
+    assert periods == pytest.approx([0.57, 5.37, 2.87, 1.21, 3.52, 7.9], abs=0.08)
