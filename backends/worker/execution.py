@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .transfer import Sandbox
 
 _RETRY_SECONDS = 1.0
+_GRACE_POLL_SECONDS = 0.05
 _MARK = processes.MARK.encode()
 _MAXRSS_PER_KIB = 1 if processes.LINUX else 1024
 
@@ -49,7 +50,7 @@ class Execution:
     _verdict: Hold | tuple[str, str] | None = None  # why it is being stopped: a hold, or `how` and a reason
     _timers: tuple[Timer, ...] = ()
     _run_limit: Timer | None = None
-    _announced = _appending = _waiting = False
+    _announced = _appending = _waiting = _grace_is_over = False
     _cpu_seconds = 0.0
     _moved = 0
     _code = 0
@@ -82,6 +83,7 @@ class Execution:
             self._conclude()
 
     def kill(self) -> None:
+        self._grace_is_over = True
         if self.pid:
             processes.send(self.pid, signal.SIGKILL)  # the rest go as its leftovers
 
@@ -205,12 +207,23 @@ class Execution:
         self.peak_memory_kib = max(self.peak_memory_kib, usage.ru_maxrss // _MAXRSS_PER_KIB)
         if self._run_limit:
             self._run_limit.cancel()
-        if self.scratch or self._verdict:
-            self._runner.kill_leftovers(pid, self.mark, thoroughly=bool(self._verdict))
+        if self._verdict:
+            self._await_rest(pid, self._runner.warn_strays(pid, self.mark, self._shape.kill_signal))
+            return
+        if self.scratch:
+            self._runner.kill_leftovers(pid, self.mark, thoroughly=False)
         if code or self._sandbox or self._shape.checkpoint_exit_code is not None:
             self._attempt(self._wind_up)
         else:
             self._conclude()
+
+    def _await_rest(self, group: int, strays: list[int]) -> None:
+        """A wrapper script dies of the signal at once. The grace period is for the program inside it."""
+        if not self._grace_is_over and any(map(processes.exists, [-group, *strays])):
+            self._after(_GRACE_POLL_SECONDS, lambda: self._await_rest(group, strays))
+        else:
+            self._runner.kill_leftovers(group, self.mark, thoroughly=True)
+            self._attempt(self._wind_up)
 
     # After the program
 

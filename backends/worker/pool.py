@@ -55,8 +55,8 @@ class Pool(Runner):
             self.loop.turn()
             while not self._ending and (task := self._packer.take()):
                 self._start(task)
-            self._flush_records()
             self._send()
+            self._flush_records()
             self.check_scratches()
         self.loop.unwatch(self._listener.fileno())
         self.clean_up()

@@ -115,6 +115,22 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def exists(pid: int) -> bool:
+    """Whether there is such a process of ours, or with a negative id a group."""
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def group_of(pid: int) -> int | None:
+    try:
+        return os.getpgid(pid)
+    except ProcessLookupError:
+        return None
+
+
 def kill_families(roots: Callable[[list[Process]], Collection[int]], patience: float = 0) -> None:
     """Kill the families of the processes that `roots` picks, and whatever they fork meanwhile. With
     `patience`, wait up to that many seconds for them to be gone."""
@@ -137,6 +153,7 @@ class Orphans:
 
     def __init__(self) -> None:
         self._children: int | None = None
+        self._marks: dict[int, str | None] = {}  # kept, since a thousand jobs may each ask about them all
         with suppress(ImportError, OSError):  # some builds of Python lack ctypes, and some kernels the list
             if LINUX:
                 import ctypes
@@ -154,9 +171,12 @@ class Orphans:
             part = os.pread(self._children, 1 << 16, len(listed))
             listed += part
         if listed.count(b" ") == len(own):
+            self._marks = {}
             return None
         strangers = (pid for pid in map(int, listed.split()) if pid not in own)
-        return [pid for pid in strangers if _status(str(pid))[2:3] == [b"%d" % group] or mark_of(pid) == mark]
+        self._marks = {pid: self._marks.get(pid) or mark_of(pid) for pid in strangers}
+        ours = (pid for pid, found in self._marks.items() if found == mark or group_of(pid) == group)
+        return [pid for pid in ours if _status(str(pid))]
 
 
 def read_proc(name: str) -> bytes:

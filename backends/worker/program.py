@@ -31,7 +31,9 @@ _THREAD_COUNTS = (
 def environment_of(shape: Shape, scratch: str) -> dict[str, str]:
     """What HTCondor's starter would give the job, which is no PATH and no HOME."""
     defaults = {"BATCH_SYSTEM": "HTCondor", "APPTAINER_CACHEDIR": scratch, "SINGULARITY_CACHEDIR": scratch}
+    cards = {}
     if shape.universe == "vanilla":
+        cards["CUDA_VISIBLE_DEVICES"] = ""
         defaults.update(dict.fromkeys(_THREAD_COUNTS, str(max(shape.cpus, 1))))
     temporary = () if shape.universe == "scheduler" else ("TMPDIR", "TMP", "TEMP")
     return {
@@ -43,7 +45,7 @@ def environment_of(shape: Shape, scratch: str) -> dict[str, str]:
         "_CONDOR_MACHINE_AD": f"{scratch}/{MACHINE_AD}",
         "_CONDOR_JOB_IWD": scratch if shape.sandbox else shape.folder,
         "_CONDOR_SLOT": os.path.basename(scratch),
-        "CUDA_VISIBLE_DEVICES": "",
+        **cards,
     }
 
 

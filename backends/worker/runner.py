@@ -118,6 +118,14 @@ class Runner:
                     resource.RLIMIT_NOFILE, (min(4 * soft, hard) if hard > 0 else 4 * soft, hard)
                 )
 
+    def warn_strays(self, group: int, mark: str, number: int) -> list[int]:
+        """Signal the orphans of a job that have left its process group, and so missed its signal."""
+        orphans = self._orphans.of(group, mark, self.loop.children) or []
+        strays = [pid for pid in orphans if processes.group_of(pid) != group]
+        for pid in strays:
+            processes.send(-pid if processes.group_of(pid) == pid else pid, number)
+        return strays
+
     def kill_leftovers(self, group: int, mark: str, thoroughly: bool) -> None:
         roots = self._orphans.of(group, mark, self.loop.children)
         if roots is None:

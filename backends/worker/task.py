@@ -94,6 +94,7 @@ class Task(NamedTuple):
 _encode = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
     None, None, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
 )
+_decode = json.JSONDecoder().raw_decode
 
 
 def line(message: Sequence[Any]) -> bytes:
@@ -113,7 +114,7 @@ class Lines:
             return []
         text = (self._unfinished + whole).decode()
         self._unfinished[:] = rest
-        messages: list[Any] = json.loads("[" + text.replace("\n", ",") + "]")
+        messages: list[Any] = _decode("[" + text.replace("\n", ",") + "]")[0]
         return messages
 
 

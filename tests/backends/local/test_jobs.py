@@ -1,6 +1,7 @@
 """What a job sees, how it is watched, and why it would not start."""
 
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -35,6 +36,7 @@ def test_a_job_gets_its_own_environment_and_the_starters(driver, monkeypatch):
     assert seen["TMPDIR"] == seen["_CONDOR_SCRATCH_DIR"]
     assert seen["_CONDOR_JOB_IWD"] == str(driver.folder)
     assert environment_of(driver)["OMP_NUM_THREADS"] == "1"
+    assert not {"OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"} & set(environment_of(driver, universe="local"))
 
 
 def test_a_script_gets_exactly_its_environment(driver):
@@ -185,6 +187,28 @@ def test_the_kill_signal_comes_first_and_kill_after_the_grace(driver):
     assert driver.wait_for(launch, Interrupted).how == "cancelled"
     assert (driver.folder / "got").exists()
     assert not is_alive(pid)
+
+
+@pytest.mark.parametrize("way", ["", pytest.param("setsid", marks=linux_only)])
+def test_the_program_inside_a_wrapper_gets_the_grace_period_too(pool, way):
+    driver = pool(kill_grace=600)
+    inner = "trap 'sleep 0.2; : >saved; exit' TERM; echo $$ >pid; while :; do sleep 0.05; done"
+    launch = driver.launch(f"{way} sh -c {shlex.quote(inner)} & wait")
+    driver.submit(launch)
+    pid_in(driver, "pid")
+    driver.backend.cancel([launch.tag])
+    assert driver.last(launch).how == "cancelled"
+    assert (driver.folder / "saved").exists()
+
+
+def test_a_child_that_ignores_the_signal_is_killed_after_the_grace(pool):
+    driver = pool(kill_grace=0.2)
+    launch = driver.launch("""sh -c 'trap "" TERM; echo $$ >pid; exec sleep 600' & wait""")
+    driver.submit(launch)
+    pid = pid_in(driver, "pid")
+    driver.backend.cancel([launch.tag])
+    assert driver.last(launch).how == "cancelled"
+    driver.until(lambda: not is_alive(pid))
 
 
 def test_memory_is_enforced_when_asked(driver):
