@@ -66,6 +66,7 @@ class StorkBackend(ThreadedBackend):
         self._listener: threading.Thread | None = None
         self._is_closing = False
         self._trouble = ""
+        self._warned: set[Problem] = set()
 
     def check(self, job: Job) -> list[Problem]:
         assert job.data
@@ -79,10 +80,12 @@ class StorkBackend(ThreadedBackend):
             job = launch.job
             assert job.data
             try:
-                requests, _ = _parsed(job.data.path).requests(job.folder, job.data.variables)
+                requests, warnings = _parsed(job.data.path).requests(job.folder, job.data.variables)
             except InvalidInput as error:
                 self.emit(Refused(time.time(), launch.tag, str(error)))
             else:
+                self.emit(*(Notice(time.time(), str(one)) for one in warnings if one not in self._warned))
+                self._warned.update(warnings)
                 self._to_submit[launch.tag] = [
                     one._replace(priority=one.priority + job.priority, node=launch.node) for one in requests
                 ]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from stork import access
 from stork.requests import Request
 from stork.state import database, inbox, lease, reports
 from stork.state.bells import Bell
@@ -66,11 +67,17 @@ class Client:
     def submit(self, batches: dict[str, list[Request]], owner: str = "", run: str = "") -> str:
         """Post requests by key. A key that the queue knows already adds nothing."""
         stored = {key: [request.stored() for request in requests] for key, requests in batches.items()}
-        site = {name: table for name, table in self._site.items() if name != "stork"}
-        return self.post("submit", batches=stored, owner=owner, run=run, site=site, settings=self._settings)
+        return self.post("submit", batches=stored, owner=owner, run=run, **self._circumstances())
+
+    def retry(self, ids: list[int]) -> str:
+        return self.post("retry", ids=ids, **self._circumstances())
 
     def configure(self) -> str:
-        return self.post("configure", settings=self._settings)
+        return self.post("configure", **self._circumstances())
+
+    def _circumstances(self) -> dict[str, object]:
+        site = access.tables_of(self._site, self._working_folder)
+        return {"settings": self._settings, "site": site, "credentials": access.credentials()}
 
     def post(self, action: str, **details: object) -> str:
         self.listen()
@@ -125,6 +132,7 @@ class Client:
                 stdout=log,
                 stderr=log,
                 cwd=self._working_folder if os.path.isdir(self._working_folder) else "/",
+                env=access.scheduler_environment(),
                 start_new_session=True,
             )
         threading.Thread(target=child.wait, daemon=True).start()  # or it would linger as a zombie

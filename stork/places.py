@@ -15,7 +15,8 @@ _HOST_NAME = re.compile(r"[\w-]+(\.[\w-]+)+", re.ASCII)
 
 
 def place_of(url: Url) -> str:
-    path = os.path.realpath(url.path) if url.is_local else url.host.lower() + posixpath.normpath(url.path)
+    remote = url.host.lower() + posixpath.normpath(url.path or "/")
+    path = os.path.realpath(url.path) if url.is_local else remote
     return printable(path.rstrip("/") + "/")
 
 

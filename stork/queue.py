@@ -5,6 +5,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Self
 
 from dagman.language.site import read_site
@@ -21,6 +22,7 @@ Path = str | os.PathLike[str]
 Ids = int | Iterable[int]
 
 _SHOWN_OF_EACH_STATE = 10
+_TO_WAIT_FOR = "(state IN ('queued', 'removing') OR (state = 'failed' AND NOT told AND owner = ''))"
 
 
 class Queue:
@@ -119,19 +121,31 @@ class Queue:
         timeout: float | None = None,
         watch: Callable[[list[Status]], object] | None = None,
     ) -> list[Status]:
-        """Wait until these requests, or all that are unfinished, are over, and return how they ended.
+        """Wait until these requests are over, and return how they ended. Without ids: all that are unfinished,
+        and those that failed while nobody waited for them.
+
         `watch` is called several times a second with those that changed. Raises TimeoutError."""
-        return self._follow(ids, lambda status: status.finished, timeout, watch)
+        statuses = self._follow(ids, lambda status: status.finished, timeout, watch)
+        if failed := [status.id for status in statuses if status.state == "failed"]:
+            with suppress(QueueError):  # a full disk must not hide the outcome
+                self._client.post("told", ids=failed)
+        return statuses
 
     def remove(self, ids: Ids) -> list[Status]:
         """Stop these requests, delete their partial files, and free the lots that they reserved. Where a
         host cannot be reached the state stays `removing`, and the scheduler keeps trying."""
-        numbers = self._order("remove", ids, cause="removed by its owner")
+        if numbers := self._numbers(ids):
+            self._client.await_orders(
+                [self._client.post("remove", ids=numbers, cause="removed by its owner")]
+            )
         return self._follow(numbers, lambda status: status.finished or bool(status.next_try))
 
     def retry(self, ids: Ids) -> list[Status]:
-        """Give the failed files of these requests new attempts, and try those that wait at once."""
-        return self.status(self._order("retry", ids))
+        """Give the failed files of these requests new attempts, and try those that wait at once.
+        The settings and credentials of this process are laid over those that they had."""
+        if numbers := self._numbers(ids):
+            self._client.await_orders([self._client.retry(numbers)])
+        return self.status(numbers)
 
     def serve(self) -> None:
         """Be the scheduler, idle or not, until interrupted. Raises QueueError if there is one."""
@@ -155,11 +169,8 @@ class Queue:
             raise QueueError(f"the scheduler did not take the requests: see {self._client.folder.log}")
         return ids
 
-    def _order(self, action: str, ids: Ids, **details: object) -> list[int]:
-        numbers = [row["id"] for row in self._rows(ids)]
-        if numbers:
-            self._client.await_orders([self._client.post(action, ids=numbers, **details)])
-        return numbers
+    def _numbers(self, ids: Ids) -> list[int]:
+        return [row["id"] for row in self._rows(ids)]
 
     def _rows(self, ids: Ids) -> list[Row]:
         numbers = [ids] if isinstance(ids, int) else list(ids)
@@ -188,9 +199,7 @@ class Queue:
         if ids is None:
             client.await_orders(client.pending_orders())
         watch = Watch(client)
-        rows = (
-            list(client.scan("id", 0, "state IN ('queued', 'removing')")) if ids is None else self._rows(ids)
-        )
+        rows = list(client.scan("id", 0, _TO_WAIT_FOR)) if ids is None else self._rows(ids)
         latest = {}
         news = watch.add(rows)
         while True:

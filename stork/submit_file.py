@@ -12,6 +12,7 @@ from dagman.problems import InvalidInput, Place, Problem, nearest
 from stork.requests import Request, read_request
 
 MAX_LENGTH = 64 * 2**20
+_MAX_DEPTH = 30
 _MAX_ERRORS = 50
 _MAX_VALUE_LENGTH = 100_000
 _VARIABLE = re.compile(r"\$\(([\w.]{1,200})\)")
@@ -83,7 +84,8 @@ class SubmitFile:
                 attributes[name] = _filled(_value(field), folder, variables)
             except ValueError as error:
                 problems.append(Problem(error.args[0], locate(name), *error.args[1:]))
-        return (None, problems) if problems else read_request(attributes, folder, locate)
+        request, problems = (None, problems) if problems else read_request(attributes, folder, locate)
+        return request, [problem._replace(message=_hide(problem.message)) for problem in problems]
 
     def value_of(self, name: str) -> object:
         field = self._records[0].fields.get(name.lower())
@@ -133,23 +135,29 @@ def _filled(value: object, folder: str, variables: Mapping[str, str]) -> object:
 
 
 def _with_variables(text: str, variables: Mapping[str, str]) -> str:
-    length = len(text)
+    """A value may name other variables, as it may in a job's submit file."""
+    known = {"dollar": "$"}
 
-    def replace(found: re.Match[str]) -> str:
-        nonlocal length
-        name = found[1].lower()
-        if name not in variables and name != "dollar":
-            guess = nearest(name, variables)
-            hint = (
-                f"Did you mean $({guess})?" if guess else "Give it in a VARS line, or write $(dollar) for $."
-            )
-            raise ValueError(f"{found[0]} has no value", hint)
-        value = variables.get(name, "$")
-        if (length := length + len(value)) > _MAX_VALUE_LENGTH:
-            raise ValueError(f"this value grows past {_MAX_VALUE_LENGTH} characters")
-        return value
+    def expand(text: str, within: tuple[str, ...]) -> str:
+        length = len(text)
 
-    return _VARIABLE.sub(replace, text)
+        def replace(found: re.Match[str]) -> str:
+            nonlocal length
+            if (name := found[1].lower()) not in known:
+                if name not in variables:
+                    guess = nearest(name, variables)
+                    hint = f"Did you mean $({guess})?" if guess else "Give it with VARS or --var."
+                    raise ValueError(f"{found[0]} has no value", hint)
+                if name in within or len(within) >= _MAX_DEPTH:
+                    raise ValueError(f"{found[0]} is defined by itself, or more than {_MAX_DEPTH} steps deep")
+                known[name] = expand(variables[name], (*within, name))
+            if (length := length + len(known[name])) > _MAX_VALUE_LENGTH:
+                raise ValueError(f"this value grows past {_MAX_VALUE_LENGTH} characters")
+            return known[name]
+
+        return _VARIABLE.sub(replace, text)
+
+    return expand(text, ())
 
 
 def _from_file(path: str, name: str) -> object:

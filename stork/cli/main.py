@@ -57,7 +57,7 @@ def submit(
 ) -> None:
     """Queue the requests in Stork submit files.
 
-    A file with any error adds nothing.
+    A file with any error adds nothing. The name - means standard input.
 
     \b
       stork submit fetch.stork --wait
@@ -70,7 +70,7 @@ def submit(
         ids: list[int] = []
         try:
             for file in files:
-                ids += opened.submit(file, variables)
+                ids += opened.submit("/dev/stdin" if file == "-" else file, variables)
         except InvalidInput:
             _print(opened.status(ids), as_json=False)
             raise
@@ -162,7 +162,8 @@ def status(
 def wait(ids: SomeIds = None, queue: Folder = None, as_json: Json = False) -> None:
     """Wait for the given requests, or for all that are unfinished.
 
-    Exits 1 unless all went well. Ctrl-C ends the wait, and not the transfers.
+    Exits 1 unless all went well; without ids, also for a request that failed while nobody waited for it.
+    Ctrl-C ends the wait, and not the transfers.
     """
     with Queue(queue) as opened:
         _wait(opened, ids or None, as_json)

@@ -9,6 +9,7 @@ from dagman.language import eventlog
 from stork.errors import Cancelled
 from stork.scheduler.books import Books
 from stork.scheduler.lots import Lots
+from stork.scheduler.pools import Pools
 from stork.scheduler.tasks import (
     FRESH_HISTORY,
     TASK_COLUMNS,
@@ -30,13 +31,17 @@ class Ledger:
     """For the scheduler's main thread. A transaction may fail and be repeated, so nothing here changes a task
     that has been handed out."""
 
-    def __init__(self, books: Books, lots: Lots) -> None:
+    def __init__(self, books: Books, lots: Lots, pools: Pools) -> None:
         self._books = books
-        self.lots = lots
+        self.lots, self.pools = lots, pools
         self._works: WeakValueDictionary[int, Work] = WeakValueDictionary()
 
     def work(self, number: int) -> Work:
-        return self._works.get(number) or self._works.setdefault(number, Work.of(self._books.request(number)))
+        if not (work := self._works.get(number)):
+            row = self._books.request(number)
+            self._works[number] = work = Work.of(row)
+            work.pool = self.pools.of(row["site"])
+        return work
 
     def recover(self) -> None:
         """Any task that the last scheduler had in memory may have begun."""

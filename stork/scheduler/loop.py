@@ -1,6 +1,5 @@
 """The scheduler's life: take the lease, turn until there is nothing to do, and let go."""
 
-import json
 import os
 import signal
 import sqlite3
@@ -17,13 +16,14 @@ from stork.scheduler.dispatcher import Holds
 from stork.scheduler.ledger import Ledger
 from stork.scheduler.lots import Lots
 from stork.scheduler.orders import Orders
+from stork.scheduler.pools import Pools
 from stork.scheduler.space import Space
 from stork.scheduler.tasks import Errand, Finished, News, Task
 from stork.scheduler.worker import Worker
 from stork.state import bells, database, inbox, lease
 from stork.state.files import discard
 from stork.state.folder import Folder
-from stork.transfer import Pool, make_durable
+from stork.transfer import make_durable
 
 _POLL_SECONDS = 0.5  # for orders from other machines
 _LINGER_SECONDS = 5.0  # when idle, for a client that is still there and may have more
@@ -63,10 +63,10 @@ class Scheduler:
         self._folder, self._lease = folder, held
         self._books = books = Books(connection)
         lots = Lots(books)
-        self._ledger = Ledger(books, lots)
-        self._worker = Worker(self._ledger, held.bell.ring)
-        self._dispatcher = self._worker.dispatcher
-        self._space = Space(books, lots, self._pool, held.bell.ring)
+        self._pools = Pools(books)
+        self._ledger = Ledger(books, lots, self._pools)
+        self._dispatcher = Worker(self._ledger, held.bell.ring).dispatcher
+        self._space = Space(books, lots, self._pools.of, held.bell.ring)
         self._orders = Orders(books, self._ledger, self._space, self._dispatcher)
         self._progress = progress.Progress(folder.progress, books)
         self._news: list[News] = []  # collected, and not committed yet
@@ -77,6 +77,7 @@ class Scheduler:
 
     def run(self, forever: bool) -> None:
         self._orders.apply_settings()
+        self._orders.recall_credentials()
         busy_at = time.monotonic()
         with self._heartbeat(), self._stopping_on_signals():
             try:
@@ -84,6 +85,8 @@ class Scheduler:
                     if self._turn() or self._has_work():
                         busy_at = time.monotonic()
                     if not forever and not self._has_work() and not self._is_expected_to_stay(busy_at):
+                        self._orders.forget_credentials()
+                        database.drop_journal(self._books.database)
                         return
                     self._lease.bell.wait(self._patience())
                 self._dispatcher.stop()
@@ -91,8 +94,7 @@ class Scheduler:
             finally:
                 self._dispatcher.stop()
                 self._progress.clear()
-                for pool in self._worker.pools.values():
-                    pool.close()
+                self._pools.close()
 
     def _has_work(self) -> bool:
         query = "SELECT total(requests) FROM totals WHERE state IN ('queued', 'removing')"
@@ -181,15 +183,7 @@ class Scheduler:
         has_more = len(tasks) == room
         if has_more and lowest is not None and lane in self._books.fresh_lanes:
             tasks += self._ledger.load(lane, _URGENT_AT_ONCE, above=lowest)
-        for site in {task.work.site for task in tasks}:
-            self._pool(site)
         return lane, tasks, has_more
-
-    def _pool(self, site: int) -> Pool:
-        pools = self._worker.pools
-        if site not in pools:
-            pools[site] = Pool(json.loads(self._books.value("SELECT tables FROM sites WHERE id = ?", site)))
-        return pools[site]
 
     def _made_durable(self, news: list[News]) -> list[News]:
         """A file is not called done while a power cut could still take it."""

@@ -1,7 +1,8 @@
 """Lots: which one a request means, and what the files in each have claimed of it.
 
 A lot is `waiting`, `held`, `expired` or `released`. Its owner is the DAG that reserved it, across all its
-runs, or nobody for a shell's. `space` decides when one is granted.
+runs, or nobody for a shell's. One that waits to grow keeps what it was `granted` before.
+`space` decides when one is granted.
 """
 
 import os
@@ -31,7 +32,7 @@ class Lots:
     def claim(self, task: Task, needed: int, wished: int) -> tuple[int, str]:
         """How much of its lot the task's file may fill, at least `needed`; or else 0 and why not."""
         books, place = self._books, place_of(task.destination())
-        lot = books.run("SELECT name, size, claimed FROM lots WHERE id = ?", task.lot)[0]
+        lot = books.run("SELECT name, granted AS size, claimed FROM lots WHERE id = ?", task.lot)[0]
         own, landed = self._claim(task.lot, place)
         left = max(lot["size"] - lot["claimed"] + own, 0)
         if needed > left:

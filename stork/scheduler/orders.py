@@ -4,7 +4,9 @@ import json
 import os
 
 from dagman.language import eventlog
+from dagman.language.site import Site, overlay
 from dagman.problems import printable
+from stork import access
 from stork.errors import PermanentError
 from stork.requests import Request
 from stork.scheduler.books import Books
@@ -24,14 +26,18 @@ class Orders:
 
     def carry_out(self, order: Order) -> None:
         action = order["action"]
-        if action in ("submit", "configure"):
+        if action in ("submit", "retry", "configure"):
             self._configure(order["settings"])
+            self._adopt_credentials(order["credentials"])
+            self._dispatcher.probe_now()
         if action == "submit":
             self._submit(order)
         elif action == "retry":
             for number in order["ids"]:
-                self._retry(self._books.request(number))
-            self._dispatcher.probe_now()
+                self._retry(self._books.request(number), order["site"])
+        elif action == "told":
+            for number in order["ids"]:
+                self._books.run("UPDATE requests SET told = true WHERE id = ? AND state = 'failed'", number)
         elif action == "remove":
             for number in order["ids"]:
                 self._remove(self._books.request(number), order["cause"])
@@ -42,18 +48,30 @@ class Orders:
             self._dispatcher.drop_removed()
 
     def apply_settings(self) -> None:
-        self._dispatcher.settings = settings = Settings(**self._stated_settings())
+        self._dispatcher.settings = settings = Settings(**self._fact("settings"))
         self._space.quotas = settings.quotas
 
-    def _stated_settings(self) -> Order:
-        stated: Order = json.loads(
-            self._books.value("SELECT value FROM facts WHERE name = 'settings'") or "{}"
-        )
-        return stated
+    def recall_credentials(self) -> None:
+        """Those of the last scheduler fill in what this one's own environment lacks."""
+        own = access.credentials()
+        access.adopt(self._fact("credentials"))
+        access.adopt(own)
+
+    def forget_credentials(self) -> None:
+        self._books.run("DELETE FROM facts WHERE name = 'credentials'")
+
+    def _adopt_credentials(self, given: Order) -> None:
+        access.adopt(given)
+        if access.credentials() != self._fact("credentials"):
+            self._books.run("REPLACE INTO facts VALUES ('credentials', ?)", json.dumps(access.credentials()))
+
+    def _fact(self, name: str) -> Order:
+        fact: Order = json.loads(self._books.value("SELECT value FROM facts WHERE name = ?", name) or "{}")
+        return fact
 
     def _configure(self, stated: Order) -> None:
         """While there is work or a lot, a client with no opinion does not lift the limits of the others."""
-        books, before = self._books, self._stated_settings()
+        books, before = self._books, self._fact("settings")
         if books.first("SELECT 1 FROM requests WHERE state = 'queued'") or books.first(
             "SELECT 1 FROM lots WHERE state = 'held'"
         ):
@@ -66,18 +84,15 @@ class Orders:
                 self._space.redraw_areas()
 
     def _submit(self, order: Order) -> None:
-        books, tables = self._books, json.dumps(order["site"], sort_keys=True)
-        books.run("INSERT OR IGNORE INTO sites (tables) VALUES (?)", tables)
-        site = books.value("SELECT id FROM sites WHERE tables = ?", tables)
+        books, site = self._books, self._ledger.pools.number_of(order["site"])
         for key, stored in order["batches"].items():
             if not books.first("SELECT 1 FROM requests WHERE key = ?", key):
                 for fields in stored:
                     self._admit(fields, key, printable(order["owner"]), order["run"], site)
-        self._dispatcher.probe_now()
 
     def _admit(self, fields: Order, key: str, owner: str, run: str, site: int) -> None:
         books, request = self._books, Request(**fields)
-        work = Work(0, request, site, books.now)
+        work = Work(0, request, books.now)
         action = (
             "list" if work.needs_listing else "copy" if request.dap_type == "transfer" else request.dap_type
         )
@@ -114,7 +129,7 @@ class Orders:
         books.fresh_lanes.add(lane_of(work.routes))
         try:
             if request.dap_type == "reserve":
-                lot, state = self._space.reserve(work, owner), "reserving"
+                lot, state = self._space.reserve(work, owner, books.request(work.id)["site"]), "reserving"
                 books.update(work.id, "reserve_id = coalesce(reserve_id, CAST(id AS TEXT))")
             elif request.reserve_id is None:
                 return
@@ -131,8 +146,13 @@ class Orders:
             books.run(f"UPDATE tasks SET state = ?, lot = ? WHERE {ready}", state, lot, work.id)
             books.touched_lots.add(lot)
 
-    def _retry(self, row: Row) -> None:
+    def _retry(self, row: Row, mended: Site) -> None:
         books, number = self._books, row["id"]
+        if row["state"] in ("queued", "failed"):
+            pools = self._ledger.pools
+            site = pools.number_of(overlay(pools.tables(row["site"]), mended))
+            self._ledger.work(number).pool = pools.of(site)
+            books.update(number, "site = ?, told = false", site)
         books.make_ready("request = ? AND state = 'later'", number)
         failed = "request = ? AND state = 'failed'"
         if row["state"] in ("queued", "failed") and books.first(
@@ -167,4 +187,5 @@ class Orders:
             self._ledger.clean_up(work)
         elif (row["state"], row["kind"]) == ("done", "reserve"):
             self._books.update(row["id"], "state = 'removed', error = ?", cause)
-            self._space.give_back(row["reserve_id"], row["destination"], row["owner"])
+        if row["kind"] == "reserve" and row["state"] in ("queued", "done"):
+            self._space.give_back(row)

@@ -30,6 +30,10 @@ def judge(task: Task, error: TransferError, settings: Settings, now: float) -> S
     """Write the failure into the task's history, and say when it may go again."""
     if isinstance(error, Cancelled):
         return Setback(task, error, 0)
+    if isinstance(error, HostDown) and not (
+        error.url and error.url.host_key in task.routes[task.route].hosts
+    ):
+        error = TransientError(error.reason, error.url)  # as after a redirect: no outage would hold it back
     task.errors.append(error)
     history = task.history
     if task.token and task.position > history.furthest and task.moved:
@@ -55,5 +59,5 @@ def judge(task: Task, error: TransferError, settings: Settings, now: float) -> S
 def _counts(task: Task, error: TransferError) -> bool:
     if isinstance(error, HostDown):
         # An outage is nobody's fault, but whoever sets max_retry on a request means it to end.
-        return bool(task.probes and task.work.request.max_retry and task.action != "discard")
+        return bool(task.work.request.max_retry and task.action != "discard")
     return isinstance(error, TransientError)

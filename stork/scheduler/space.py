@@ -46,10 +46,10 @@ class Space:
 
     def redraw_areas(self) -> None:
         """After a change of quotas."""
-        for place, url in self._books.run("SELECT DISTINCT place, url FROM lots"):
-            self._books.run("UPDATE lots SET area = ? WHERE place = ?", self._area(place, url), place)
+        for (place,) in self._books.run("SELECT DISTINCT place FROM lots"):
+            self._books.run("UPDATE lots SET area = ? WHERE place = ?", self._area(place), place)
 
-    def reserve(self, work: Work, owner: str) -> int:
+    def reserve(self, work: Work, owner: str, site: int) -> int:
         """The lot to wait for. To reserve one again is to renew it, as a node that is run again does."""
         books, request = self._books, work.request
         name, place = request.reserve_id or str(work.id), request.dest_host
@@ -61,14 +61,15 @@ class Space:
         else:
             books.run("INSERT INTO lots (owner, name, place) VALUES (?, ?, ?)", owner, printable(name), place)
             number = books.value("SELECT last_insert_rowid()")
-        is_covered = lot and lot["state"] == "held" and lot["size"] >= request.reserve_size
         url = os.fsencode(request.dest_url)
         books.run(
-            "UPDATE lots SET url = ?, site = ?, area = ?, size = ?, duration = ?, priority = ?, state = ?, "
-            "expires = NULL WHERE id = ?",
-            *(url, work.site, self._area(place, url), request.reserve_size, request.duration),
-            *(request.priority, "held" if is_covered else "waiting", number),
+            "UPDATE lots SET url = ?, site = ?, area = ?, size = ?, duration = ?, priority = ?, "
+            "state = 'waiting', expires = NULL WHERE id = ?",
+            *(url, site, self._area(place), request.reserve_size, request.duration),
+            *(request.priority, number),
         )
+        if lot and lot["granted"] >= max(request.reserve_size, 1):
+            self._hold(number)
         return number
 
     def lot_to_release(self, name: str, place: str, owner: str) -> int | None:
@@ -98,25 +99,30 @@ class Space:
                 return None
             raise PermanentError(f'is outside the lot "{name}", which is in {lots[0]["place"]}', destination)
         lot = max(around, key=lambda one: len(one["place"]))
-        if lot["state"] != "held":
+        if lot["state"] in ("expired", "released"):
             self._books.run("UPDATE lots SET state = 'waiting' WHERE id = ?", lot["id"])
         number: int = lot["id"]
         return number
 
-    def give_back(self, name: str, place: str, owner: str) -> None:
-        """A reserve is removed. Its lot goes once no transfer is writing into it."""
-        for lot in self._lots.named(name, owner):
-            if (lot["owner"], lot["place"]) == (owner, place) and lot["state"] in ("waiting", "held"):
-                self._books.fail_tasks(f'the lot "{name}" was removed', _WAITING_FOR_LOT, lot["id"])
-                if self._has_tasks(lot["id"], _UNDER_WAY):
-                    self._books.run("UPDATE lots SET expires = ? WHERE id = ?", self._books.now, lot["id"])
-                else:
-                    self._free(lot, run="")
+    def give_back(self, reserve: Row) -> None:
+        """A reserve is removed. If it was granted, its lot goes once no transfer is writing into it."""
+        name, home = reserve["reserve_id"], (reserve["owner"], reserve["destination"])
+        for lot in self._lots.named(name, reserve["owner"]):
+            if (lot["owner"], lot["place"]) != home or lot["state"] not in ("waiting", "held"):
+                continue
+            if reserve["state"] != "done" and (lot["granted"] or self._has_tasks(lot["id"], "'reserving'")):
+                continue  # the lot is another reserve's
+            self._books.fail_tasks(f'the lot "{name}" was removed', _WAITING_FOR_LOT, lot["id"])
+            if self._has_tasks(lot["id"], _UNDER_WAY):
+                self._books.run("UPDATE lots SET expires = ? WHERE id = ?", self._books.now, lot["id"])
+            else:
+                self._free(lot, run="")
 
     def expire(self) -> None:
         for (number,) in self._books.run("SELECT id FROM lots WHERE expires <= ?", self._books.now):
-            if not self._has_tasks(number, _UNDER_WAY):
-                self._books.run("UPDATE lots SET state = 'expired', expires = NULL WHERE id = ?", number)
+            if not self._has_tasks(number, f"{_UNDER_WAY}, 'held', 'reserving'"):
+                statement = "UPDATE lots SET state = 'expired', granted = 0, expires = NULL WHERE id = ?"
+                self._books.run(statement, number)
 
     def grant(self) -> Holds:
         """Free what can be freed, grant what fits, and say why the rest waits."""
@@ -145,7 +151,7 @@ class Space:
             for (request,) in waiting:
                 books.update(request, "lane = ?", _lane(lot["area"]))
             if not waiting:
-                books.run("UPDATE lots SET state = 'expired' WHERE id = ?", number)
+                self._stop_waiting(lot)
         releases = books.run("SELECT request FROM tasks WHERE lot = ? AND state = 'releasing'", number)
         if releases and not self._has_tasks(number, f"{_UNDER_WAY}, 'held', 'reserving'"):
             row = books.request(releases[0][0])
@@ -154,7 +160,6 @@ class Space:
 
     def _confirm(self, work: Work, lot: Row) -> None:
         books = self._books
-        books.run("UPDATE lots SET expires = ? + duration WHERE id = ?", books.now, lot["id"])
         if path := work.request.output_file:
             try:
                 _describe(lot, path)
@@ -173,7 +178,9 @@ class Space:
         books.run("DELETE FROM claims WHERE lot = ?", number)
         books.run("UPDATE tasks SET lot = NULL WHERE lot = ? AND state = 'failed'", number)
         books.run(
-            "UPDATE lots SET state = 'released', expires = NULL, released_in = ? WHERE id = ?", run, number
+            "UPDATE lots SET state = 'released', granted = 0, expires = NULL, released_in = ? WHERE id = ?",
+            run,
+            number,
         )
         if not lot["owner"] and not self._has_tasks(number, "'releasing'"):
             books.run("DELETE FROM lots WHERE id = ?", number)
@@ -183,21 +190,19 @@ class Space:
     def _grant_in(self, area: str) -> str:
         """The text does not name amounts that change: each change is told to everyone who waits."""
         books = self._books
-        query = "SELECT total(size), total(landed) FROM lots WHERE state = 'held' AND area = ?"
+        query = "SELECT total(granted), total(landed) FROM lots WHERE granted AND area = ?"
         promised, landed = books.run(query, area)[0]
-        first = "SELECT * FROM lots WHERE state = 'waiting' AND area = ? AND {} ORDER BY priority DESC, id"
         if (quota := self.quotas.get(area)) is not None:
-            while lot := books.first(first.format("true"), area):
+            while lot := self._first_waiting(area):
                 if lot["size"] > quota:
-                    self._refuse(
-                        lot, f"{spell_size(lot['size'])} is over the quota of {spell_size(quota)} on {area}"
-                    )
-                elif (promised := promised + lot["size"]) > quota:
+                    size, whole = spell_size(lot["size"]), spell_size(quota)
+                    self._refuse(lot, f"{size} is over the quota of {whole} on {area}")
+                elif (promised := promised + lot["size"] - lot["granted"]) > quota:
                     return f"no room in {area}: other lots hold its quota of {spell_size(quota)}"
                 else:
-                    self._hold(lot)
+                    self._hold(lot["id"])
             return ""
-        head = books.first(first.format("true"), area)
+        head = self._first_waiting(area)
         assert head
         if not (reading := self._reading(head, int(landed))):
             return ""
@@ -208,33 +213,46 @@ class Space:
             return f"cannot learn the free space: {reading.free}"
         most = reading.free + min(landed, reading.landed)
         # A lot that would not fit even alone holds up no other.
-        while (lot := books.first(first.format("size - landed <= ?"), area, most)) and (
-            promised := promised + lot["size"] - lot["landed"]
-        ) <= most:
-            self._hold(lot)
+        while (lot := self._first_waiting(area, most)) and (promised := promised + lot["lacking"]) <= most:
+            self._hold(lot["id"])
         return f"no room in {area}: its free space, less what other lots have yet to use, is too small"
 
-    def _hold(self, lot: Row) -> None:
-        statement = "UPDATE lots SET state = 'held', expires = ? + duration WHERE id = ?"
-        self._books.run(statement, self._books.now, lot["id"])
-        self._books.touched_lots.add(lot["id"])
+    def _first_waiting(self, area: str, most: float = float("inf")) -> Row | None:
+        return self._books.first(
+            "SELECT *, size - max(granted, landed) AS lacking FROM lots "
+            "WHERE state = 'waiting' AND area = ? AND lacking <= ? ORDER BY priority DESC, id LIMIT 1",
+            *(area, most),
+        )
+
+    def _hold(self, lot: int) -> None:
+        statement = "UPDATE lots SET state = 'held', granted = size, expires = ? + duration WHERE id = ?"
+        self._books.run(statement, self._books.now, lot)
+        self._books.touched_lots.add(lot)
 
     def _refuse(self, lot: Row, reason: str) -> None:
         self._books.fail_tasks(reason, _WAITING_FOR_LOT, lot["id"])
-        self._free(lot, run="")
+        self._stop_waiting(lot)
+
+    def _stop_waiting(self, lot: Row) -> None:
+        if lot["granted"]:
+            self._books.run("UPDATE lots SET size = granted WHERE id = ?", lot["id"])
+            self._hold(lot["id"])
+        else:
+            self._books.run("UPDATE lots SET state = 'expired' WHERE id = ?", lot["id"])
+            self._books.touched_lots.add(lot["id"])
 
     def _has_tasks(self, lot: int, states: str) -> bool:
         return bool(self._books.first(f"SELECT 1 FROM tasks WHERE lot = ? AND state IN ({states})", lot))
 
-    def _area(self, place: str, url: bytes) -> str:
+    def _area(self, place: str) -> str:
         if quotas := [area for area in self.quotas if place.startswith(area)]:
             return max(quotas, key=len)
         if not place.startswith("/"):
             return f"{place.partition('/')[0]}:"
-        disk = os.path.realpath(Url.parse(os.fsdecode(url)).path)
+        disk = os.path.normpath(place)
         while not os.path.ismount(disk):
             disk = os.path.dirname(disk)
-        return printable(f"the disk at {disk}")
+        return f"the disk at {disk}"
 
     def _reading(self, lot: Row, landed: int) -> Reading | None:
         """The last figure for the area. A server may be slow to give the next, so a thread asks for it."""

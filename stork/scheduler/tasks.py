@@ -11,7 +11,7 @@ from dagman.problems import printable
 from stork.errors import PermanentError, TransferError
 from stork.requests import Request
 from stork.state.database import Row
-from stork.transfer import Attempt, Result
+from stork.transfer import Attempt, Pool, Result
 from stork.urls import Url
 
 
@@ -47,23 +47,24 @@ def lane_of(routes: Iterable[Route]) -> str:
 class Work:
     """A request, shared by its tasks."""
 
-    def __init__(self, number: int, request: Request, site: int, submitted: float) -> None:
+    pool: Pool  # set before a task is handed out
+
+    def __init__(self, number: int, request: Request, submitted: float) -> None:
         self.id = number
         self.request = request
-        self.site = site
         self.submitted = submitted
         self.started = self.removed = False
         self.routes = _routes(request)
 
     @classmethod
     def of(cls, row: Row) -> "Work":
-        work = cls(row["id"], Request(**json.loads(row["spec"])), row["site"], row["submitted"])
+        work = cls(row["id"], Request(**json.loads(row["spec"])), row["submitted"])
         work.started = row["started"] is not None
         return work
 
     @property
     def needs_listing(self) -> bool:
-        source = self.routes[0].source
+        source = self.routes[0].source if self.routes else None
         return source is not None and (source.is_folder or source.has_wildcard or self.request.recursive_copy)
 
     @property

@@ -9,13 +9,13 @@ from functools import partial
 from itertools import count, islice
 
 from stork import transfer
-from stork.errors import Cancelled, HostDown, PermanentError, TransferError, TransientError
+from stork.errors import Cancelled, HostDown, NotFound, PermanentError, TransferError, TransientError
 from stork.scheduler import retries
 from stork.scheduler.complaints import complain, describe_fault
 from stork.scheduler.dispatcher import Dispatcher
 from stork.scheduler.ledger import Ledger
 from stork.scheduler.tasks import Finished, Outcome, Setback, Task, Work
-from stork.transfer import Attempt, Options, Pool, Result, Token
+from stork.transfer import Attempt, Options, Result, Token
 from stork.urls import Url
 
 _LISTED_AT_ONCE = 5000
@@ -49,7 +49,6 @@ class Worker:
 
     def __init__(self, ledger: Ledger, wake: Callable[[], None]) -> None:
         self.dispatcher = Dispatcher(self._perform, wake)
-        self.pools: dict[int, Pool] = {}  # by site
         self._ledger = ledger
         self._bandwidth = Bandwidth()
         self._actions = {
@@ -64,11 +63,10 @@ class Worker:
         outcome = self._try(task)
         if self._is_worth_a_brief_retry(outcome):
             outcome = self._retry_briefly(task)
-        if isinstance(outcome, Setback) and outcome.due is None and task.action == "copy":
-            can_be_resumed = task.token and not isinstance(outcome.error, PermanentError)
-            if task.touched and not can_be_resumed:
-                with suppress(TransferError):
-                    self._discard(task)
+        has_failed = isinstance(outcome, Setback) and outcome.due is None
+        if has_failed and task.action == "copy" and task.touched and not _is_worth_keeping(task):
+            with suppress(TransferError):
+                self._discard(task)
         return outcome
 
     def _try(self, task: Task) -> Outcome:
@@ -117,9 +115,9 @@ class Worker:
         source, destination = work.source(work.routes[task.route], task.name), task.destination()
         if len(work.routes) > 1:
             self._change_protocol(task, destination)
-        task.position = 0
+        task.position, was_touched = 0, task.touched
         task.attempt = Attempt(
-            self.pools[work.site],
+            work.pool,
             source,
             destination,
             self._options(work),
@@ -133,7 +131,10 @@ class Worker:
                 raise Cancelled("removed")
             return task.attempt.run()
         except TransferError as error:
-            task.touched |= error.url != source and not isinstance(error, (HostDown, PermanentError))
+            if isinstance(error, HostDown) and error.url == destination:
+                task.touched = was_touched or task.attempt.has_reached_destination
+            elif error.url != source and not isinstance(error, PermanentError):
+                task.touched = True
             raise
         finally:
             task.attempt = None
@@ -186,7 +187,7 @@ class Worker:
         source, destination, _ = work.routes[task.route]
         assert source
         prefix = len(destination.path.rstrip("/")) + 1
-        pairs = transfer.expand(self.pools[work.site], source, destination, work.request.recursive_copy)
+        pairs = transfer.expand(work.pool, source, destination, work.request.recursive_copy)
         for part in count():
             files = [
                 (b"" if pair.source is source else os.fsencode(pair.destination.path[prefix:]), pair.size)
@@ -198,11 +199,20 @@ class Worker:
 
     def _remove(self, task: Task) -> None:
         work = task.work
-        transfer.remove(self.pools[work.site], work.routes[0].destination, work.request.recursive_copy)
+        transfer.remove(work.pool, work.routes[0].destination, work.request.recursive_copy)
 
     def _discard(self, task: Task) -> None:
         work = task.work
         scheme = task.history.scheme
         route = next((one for one in work.routes if one.destination.scheme == scheme), work.routes[0])
-        transfer.discard(self.pools[work.site], work.destination(route, task.name), task.tag, task.token)
+        transfer.discard(work.pool, work.destination(route, task.name), task.tag, task.token)
         task.touched, task.token = False, None
+
+
+def _is_worth_keeping(failed: Task) -> bool:
+    """Whether a retry could build on its partial file, as after an outage or a token that has expired."""
+    error = failed.errors[-1]
+    is_hopeless = isinstance(error, NotFound) or (
+        isinstance(error, PermanentError) and error.url == failed.destination()
+    )
+    return bool(failed.token) and not is_hopeless

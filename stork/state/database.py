@@ -28,7 +28,7 @@ CREATE TABLE requests (
     state TEXT DEFAULT 'queued', submitted REAL, started REAL, ended REAL, changed INTEGER,
     files INTEGER DEFAULT 0, files_done INTEGER DEFAULT 0, files_failed INTEGER DEFAULT 0,
     bytes_total INTEGER DEFAULT 0, bytes_done INTEGER DEFAULT 0, bytes_moved INTEGER DEFAULT 0,
-    attempts INTEGER DEFAULT 0, error TEXT DEFAULT '', next_try REAL);
+    attempts INTEGER DEFAULT 0, error TEXT DEFAULT '', next_try REAL, told INTEGER DEFAULT 0);
 CREATE INDEX requests_by_key ON requests (key);
 CREATE INDEX requests_by_state ON requests (state);
 CREATE INDEX requests_by_change ON requests (changed);
@@ -58,9 +58,10 @@ CREATE TABLE holds (lane TEXT PRIMARY KEY, reason TEXT, next_try REAL) WITHOUT R
 CREATE TABLE lots (
     id INTEGER PRIMARY KEY, owner TEXT, name TEXT, place TEXT, url BLOB, site INTEGER, area TEXT,
     size INTEGER, duration REAL, priority INTEGER, state TEXT, expires REAL, released_in TEXT,
-    claimed INTEGER DEFAULT 0, landed INTEGER DEFAULT 0);
+    granted INTEGER DEFAULT 0, claimed INTEGER DEFAULT 0, landed INTEGER DEFAULT 0);
 CREATE INDEX lots_by_name ON lots (name);
 CREATE INDEX lots_by_area ON lots (state, area, priority DESC, id);
+CREATE INDEX lots_granted ON lots (area) WHERE granted;
 CREATE INDEX lots_by_expiry ON lots (expires) WHERE expires IS NOT NULL;
 
 CREATE TABLE claims (
@@ -84,12 +85,17 @@ def open_for_writing(folder: Folder) -> Connection:
     # The journal keeps its blocks, so that work can still be recorded on a disk that has filled.
     database.executescript(
         "PRAGMA journal_mode = PERSIST; PRAGMA journal_size_limit = 4194304; PRAGMA synchronous = FULL;"
-        "PRAGMA cache_size = -16384; PRAGMA temp_store = MEMORY;"
+        "PRAGMA cache_size = -16384; PRAGMA temp_store = MEMORY; PRAGMA secure_delete = ON;"
     )
     if not database.execute("PRAGMA user_version").fetchone()[0]:
         database.executescript(_SCHEMA)
     threading.Thread(target=_warn_off_strangers, args=[folder.database], daemon=True).start()
     return database
+
+
+def drop_journal(database: Connection) -> None:
+    """Its old pages hold the passwords of requests that are over."""
+    database.execute("PRAGMA journal_mode = DELETE")
 
 
 def _warn_off_strangers(path: str) -> None:

@@ -103,8 +103,8 @@ def noteworthy(database: Connection, live: Live, each: int) -> list[Row]:
 
 def lots(database: Connection) -> list[Lot]:
     rows = database.execute(
-        "SELECT name, place, size, claimed, expires FROM lots "
-        "WHERE state = 'held' AND (expires IS NULL OR expires > ?) LIMIT ?",
+        "SELECT name, place, granted, claimed, expires FROM lots "
+        "WHERE state IN ('held', 'waiting') AND (state = 'held' OR granted) AND coalesce(expires > ?, true) LIMIT ?",
         [time.time(), PAGE],
     )
     return [Lot(*row) for row in rows]

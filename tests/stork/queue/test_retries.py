@@ -1,0 +1,214 @@
+"""Getting there: failures that pass, hosts that are down, other routes, and limits."""
+
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.stork.queue.support import (
+    MIB,
+    PATIENCE,
+    Cut,
+    Gate,
+    end_of,
+    kill_scheduler,
+    noise,
+    partial_files,
+    put,
+    tree,
+    until,
+    when,
+    when_waiting,
+)
+from tests.stork.servers import Fault, storage  # noqa: F401
+
+
+def test_a_passing_error_waits_and_shows_why_and_until_when(open_queue, web):
+    queue = open_queue(retry_delay="1 hour", max_retry=3)
+    number = queue.copy(web.offer("a", b"x", 500), "a")
+    status = when_waiting(queue, number)
+    assert "500" in status.error
+    assert status.next_try > time.time() + 600
+    assert number in [one.id for one in queue.summary().requests]
+    queue.retry(number)
+    status = end_of(queue, number)
+    assert (status.state, status.attempts, status.error, status.next_try) == ("done", 2, "", None)
+
+
+def test_max_retry_counts_all_attempts(open_queue, web):
+    queue = open_queue(max_retry=4, retry_delay=0.001)
+    by_setting = queue.copy(web.offer("a", b"x", *[500] * 20), "a")
+    by_request = queue.copy(web.offer("b", b"x", *[500] * 20), "b", max_retry=2)
+    statuses = queue.wait([by_setting, by_request], timeout=PATIENCE)
+    assert [(status.state, status.attempts) for status in statuses] == [("failed", 4), ("failed", 2)]
+    assert sorted(web.asked_for()) == list("aaaabb")
+
+
+def test_retry_after_is_honoured(queue, web):
+    assert end_of(queue, queue.copy(web.offer("a", b"x", (429, {"Retry-After": 1})), "a")).ok
+    first, second = (moment for _, _, moment in web.gets)
+    assert second - first >= 1
+
+
+def test_a_link_that_keeps_breaking_still_gets_a_large_file_through(queue, web):
+    content = noise(12 * MIB)
+    status = end_of(queue, queue.copy(web.offer("a", content, *[Cut(2 * MIB)] * 5), "a", max_retry=2))
+    assert status.ok
+    assert Path("a").read_bytes() == content
+    assert web.sent["a"] < 1.5 * len(content)
+
+
+def test_silence_ends_an_attempt_and_frees_its_slot(open_queue, web):
+    queue = open_queue(stall_timeout=0.5, max_transfers=1)
+    silent = queue.copy(web.offer("a", b"xx", Gate(after=1)), "a", max_retry=1)
+    assert end_of(queue, queue.copy(web.offer("b"), "b")).ok
+    assert "no answer for 0.5 s" in end_of(queue, silent).error
+    assert not Path("a").exists()
+    assert not partial_files(".")
+
+
+def test_restart_in_begins_an_attempt_again(queue, web):
+    status = end_of(queue, queue.copy(web.offer("a", b"xx", Gate(after=1)), "a", restart_in="0.5 s"))
+    assert status.ok
+    assert status.attempts >= 2
+
+
+def test_a_new_request_resumes_what_a_failed_one_left(open_queue, web):
+    queue, content = open_queue(), noise(8 * MIB)
+    url = web.offer("a", content, Cut(6 * MIB), 500)
+    assert end_of(queue, queue.copy(url, "out/a", max_retry=1)).state == "failed"
+    assert end_of(queue, queue.copy(url, "out/a")).bytes_moved < 4 * MIB
+    assert tree("out") == {"a": content}
+
+
+def test_a_login_that_expires_half_way_loses_nothing(queue, web):
+    number = queue.copy(web.offer("a", noise(8 * MIB), Cut(6 * MIB), 403), "out/a")
+    assert end_of(queue, number).state == "failed"
+    queue.retry(number)
+    assert end_of(queue, number).bytes_moved < 10 * MIB
+    assert tree("out") == {"a": noise(8 * MIB)}
+
+
+def test_a_source_that_vanishes_half_way_leaves_nothing(queue, web):
+    assert not end_of(queue, queue.copy(web.offer("a", noise(4 * MIB), Cut(3 * MIB), 404), "out/a")).ok
+    assert tree("out") == {}
+
+
+def test_rm_of_a_failed_request_deletes_its_partial_file(queue, web):
+    number = queue.copy(web.offer("a", noise(4 * MIB), Cut(3 * MIB), 500), "out/a", max_retry=1)
+    assert end_of(queue, number).state == "failed"
+    assert partial_files("out")
+    assert queue.remove(number)[0].state == "removed"
+    assert tree("out") == {}
+
+
+def test_a_host_that_is_down_holds_back_only_its_own_and_spends_no_attempts(open_queue, new_web, web):
+    queue, down = open_queue(max_retry=2, max_transfers=2), new_web()
+    ids = queue.submit(
+        {"dap_type": "transfer", "src_url": down.offer(f"f{number}"), "dest_url": "out/"}
+        for number in range(50)
+    )
+    assert f"{down.host} is down" in when_waiting(queue, ids[-1]).error
+    assert end_of(queue, queue.copy(web.offer("a"), "a")).ok
+    until(lambda: sum(status.attempts for status in queue.status(ids)) >= 6)
+    statuses = queue.status(ids)
+    assert not any(status.finished for status in statuses)
+    assert sum(status.attempts for status in statuses) < 25
+    down.start()
+    queue.retry(ids[0])
+    assert all(status.ok for status in queue.wait(ids, timeout=PATIENCE))
+
+
+def test_a_host_that_stays_down_ends_its_requests_at_last(open_queue, new_web):
+    queue, down = open_queue(host_patience=0.3), new_web()
+    statuses = queue.wait([queue.copy(down.url(name), name) for name in "abc"], timeout=PATIENCE)
+    assert all(status.state == "failed" and f"{down.host} is down" in status.error for status in statuses)
+
+
+def test_a_requests_own_max_retry_ends_it_on_a_host_that_is_down(queue, new_web):
+    status = end_of(queue, queue.copy(new_web().url("a"), "a", max_retry=3))
+    assert (status.state, status.attempts) == ("failed", 3)
+    assert "refused" in status.error
+
+
+def test_a_redirect_to_a_host_that_is_down_is_not_tried_without_pause(open_queue, new_web, web):
+    queue = open_queue(retry_delay="1 hour")
+    number = queue.copy(web.offer("a", b"", *[(302, {"Location": new_web().url("a")})] * 1000), "a")
+    when_waiting(queue, number)
+    assert len(web.gets) <= 3
+
+
+def test_rm_needs_no_host_that_was_never_reached(queue, new_web):
+    put("a")
+    down = new_web()
+    ids = [queue.copy("a", f"webdav://{down.host}/a"), queue.copy(down.url("a"), "b")]
+    for number in ids:
+        when_waiting(queue, number)
+    assert [status.state for status in queue.remove(ids)] == ["removed", "removed"]
+
+
+@pytest.mark.parametrize("protocol", ["ftp", "sftp", "s3"])
+def test_rm_deletes_an_upload_once_its_host_is_back(storage, open_queue, protocol):  # noqa: F811
+    store = storage.store(protocol, proxied=True)
+    queue = open_queue()
+    put("a").open("r+b").truncate(200 * MIB)
+    store.proxy.inject(Fault("stall", after=2 * MIB, direction="up"))
+    number = queue.copy("a", store.url("a"))
+    until(lambda: store.proxy.faults and store.names())
+    store.proxy.go_down()
+    (status,) = queue.remove(number)
+    assert (status.state, status.error.startswith("removed by its owner")) == ("removing", True)
+    kill_scheduler(queue.folder)
+    store.proxy.come_up()
+    assert end_of(queue, number).state == "removed"
+    assert store.names() == []
+
+
+def test_mirrors_are_tried_in_turn(queue, new_web, web):
+    mirrors = [web.url("missing"), web.offer("busy", b"x", 500), web.offer("good", b"x")]
+    status = end_of(queue, queue.copy(new_web().url("a"), "out/", mirrors=mirrors))
+    assert (status.state, status.attempts) == ("done", 4)
+    assert web.asked_for() == ["missing", "busy", "good"]
+    assert tree("out") == {"a": b"x"}
+
+
+def test_a_request_fails_only_when_every_mirror_has(queue, web):
+    status = end_of(queue, queue.copy(web.url("a"), "a", mirrors=[web.url("b"), web.url("c")]))
+    assert (status.state, web.asked_for()) == ("failed", ["a", "b", "c"])
+
+
+def test_the_mirror_of_a_folder_is_a_folder(queue):
+    put("mirror/sub/a")
+    assert end_of(queue, queue.copy("missing/", "out", mirrors=["mirror/"])).ok
+    assert tree("out") == {"sub/a": b"content"}
+
+
+def test_alt_protocols_keep_the_path(queue, web, tmp_path):
+    put("a")
+    status = end_of(queue, queue.copy(f"http://{web.host}{tmp_path}/a", "b", alt_protocols="file-file"))
+    assert (status.state, status.attempts, Path("b").read_text()) == ("done", 2, "content")
+
+
+def test_limits_are_shared_by_all_who_use_a_queue(open_queue, web):
+    strict, other = open_queue(max_per_host=2), open_queue()
+    gates = [Gate() for _ in range(4)]
+    ids = [
+        queue.copy(web.offer(f"f{number}", b"x", gates[number]), "out/")
+        for number, queue in enumerate([strict, other, other, other])
+    ]
+    when(other, ids[1], lambda status: status.state == "running")
+    put("a")
+    assert end_of(other, other.copy("a", "b")).ok
+    assert [status.state for status in other.status(ids[2:])] == ["queued", "queued"]
+    gates[0].set()
+    assert gates[2].reached.wait(PATIENCE)
+    assert not gates[3].reached.is_set()
+
+
+def test_the_bandwidth_cap_holds_over_all_transfers(open_queue):
+    queue = open_queue(bandwidth="8 MB/s", stall_timeout=0.2)
+    for name in "abcd":
+        put(f"in/{name}", noise(2 * MIB))
+    status = end_of(queue, queue.copy("in", "out"))
+    assert (status.state, status.attempts) == ("done", 4)
+    assert status.ended - status.started >= 0.85
