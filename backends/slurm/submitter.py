@@ -112,6 +112,7 @@ class Submitter:
     def _answered(self, gate: _Gate, is_array: bool, answer: Answer) -> None:
         like, self._sending = self._sending, []
         tickets, now = self._tickets, time.monotonic()
+        tickets.touch()
         if answer.code == 0 and (job_id := job_id_in(answer.output)):
             gate.size, gate.pause = min(2 * gate.size, _LARGEST_ARRAY), _FIRST_PAUSE_SECONDS
             for ticket in like:

@@ -54,6 +54,15 @@ class Ticket:
     def tag(self) -> str:
         return self.launch.tag
 
+    def note_begun(self, now: float) -> None:
+        if self.begun_at is None:
+            self.begun_at = now
+        if self.stage is Stage.UNSENT:  # an sbatch that seemed to have failed did get through
+            self.stage = Stage.SENT
+
+    def is_run_by(self, row: Row) -> bool:
+        return self.started is not None and self.started.backend_id == row.number
+
 
 class Tickets:
     def __init__(self, spool: Spool, emit: Callable[[Event], None]) -> None:
@@ -101,7 +110,7 @@ class Tickets:
         if ticket.batch:
             try:
                 if not self.spool.rule_out([type(last).__name__.lower(), *last]):
-                    ticket.begun_at, ticket.stage = time.monotonic(), Stage.SENT
+                    ticket.note_begun(time.monotonic())
                     return False
             except OSError as error:
                 self.tell_waiting(ticket, cannot_write(error))

@@ -50,7 +50,7 @@ _LOGGED_CAUSES = {
     r"DUE TO TIME LIMIT": "TIMEOUT",
     r"DUE TO PREEMPTION": "PREEMPTED",
     r"DUE TO NODE FAILURE": "NODE_FAIL",
-    r"DUE TO JOB REQUEUE|has been started before": "REQUEUED",
+    r"DUE TO JOB REQUEUE": "REQUEUED",
     r"\*\*\* JOB .* CANCELLED AT": "CANCELLED",
 }
 _EVICTIONS = {
@@ -97,9 +97,9 @@ def why_waiting(row: Row) -> str:
 def cause_of(fate: Row | None, log: str) -> str:
     """The state that tells best why a job is over, or nothing."""
     state = "" if not fate else "REQUEUED" if fate.state in QUEUED else fate.state
-    if state in ("", "COMPLETED", "COMPLETING", "FAILED", "CANCELLED"):
-        return next((cause for pattern, cause in _LOGGED_CAUSES.items() if re.search(pattern, log)), state)
-    return state
+    if state in ("OUT_OF_MEMORY", "TIMEOUT", "DEADLINE", *_EVICTIONS):
+        return state
+    return next((cause for pattern, cause in _LOGGED_CAUSES.items() if re.search(pattern, log)), state)
 
 
 def by_cause(ticket: Ticket, cause: str) -> Last | None:

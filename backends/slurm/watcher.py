@@ -72,7 +72,7 @@ class Watcher:
                 ticket.result, ticket.result_at = event, now
             elif isinstance(event, Started) and not ticket.started:
                 ticket.started, ticket.waiting = event, ""
-                ticket.begun_at = ticket.begun_at or now
+                ticket.note_begun(now)
                 self._good_nodes.add(event.host.partition(".")[0])
                 self._tickets.emit(event._replace(backend_id=ticket.job_id or event.backend_id))
             else:
@@ -93,7 +93,8 @@ class Watcher:
         if result and (not ticket.started or (isinstance(result, Ended) and result.code == 0)):
             tickets.conclude(ticket, result)
         elif result and ticket.cancelled_at is not None:
-            tickets.conclude(ticket, _cancelled(ticket) if isinstance(result, Interrupted) else result)
+            is_own = not isinstance(result, Interrupted) and not verdicts.cause_of(None, self._log(ticket))
+            tickets.conclude(ticket, result if is_own else _cancelled(ticket))
         elif ticket.over_at is None:
             return
         elif ticket.begun_at is None:
@@ -235,15 +236,15 @@ class Watcher:
 
     def _is_over(self, ticket: Ticket, row: Row, asked_at: float) -> bool:
         if row.state in verdicts.QUEUED:  # requeued in spite of --no-requeue, if it had begun before we asked
-            return ticket.begun_at is not None and ticket.begun_at <= asked_at
-        if row.state == "COMPLETING":  # which a sick node can keep up for hours
-            return bool(ticket.result) and asked_at - ticket.result_at > self._settings.file_wait
-        return row.state in verdicts.ENDS
+            return ticket.is_run_by(row) and ticket.begun_at is not None and ticket.begun_at <= asked_at
+        # A sick node can keep a job COMPLETING for hours after its worker is done.
+        is_stuck = ticket.result is not None and asked_at - ticket.result_at > self._settings.file_wait
+        return row.state in verdicts.ENDS or is_stuck
 
 
 def _doubt(ticket: Ticket, row: Row) -> tuple[bool, bool]:
     """Least for the job that runs the launch, or else for one that yet may."""
-    return not (ticket.started and ticket.started.backend_id == row.number), row.state in verdicts.ENDS
+    return not ticket.is_run_by(row), row.state in verdicts.ENDS
 
 
 def _cancelled(ticket: Ticket) -> Interrupted:

@@ -52,7 +52,7 @@ class Calls:
             path.write_text(
                 f"#!/bin/bash\ncd '{folder}'\nreal={shutil.which(name)}\n"
                 f"(IFS=$'\\t'; echo \"$*\") >>{name}.calls\n"
-                f'[ -e {name}.fault ] && . ./{name}.fault\nexec "$real" "$@"\n'
+                f'[ -e {name}.fault ] && . ./{name}.fault\ncd "$OLDPWD"\nexec "$real" "$@"\n'
             )
             path.chmod(0o755)
 

@@ -32,7 +32,7 @@ def test_a_job_accepted_despite_a_timeout_is_found_and_not_sent_again(driver, ca
 
 def test_a_job_that_arrives_after_it_was_sent_again_does_not_run(driver, calls, cluster):
     calls.spoil("sbatch", failing(TIMED_OUT), once=True)
-    launch = driver.launch(driver.gate("gate"))
+    launch = driver.launch(driver.gate("gate") + "; exit 3")
     driver.submit(launch)
     driver.wait_for(launch, Started)
     late = cluster.call("sbatch", *calls.of("sbatch")[0])
@@ -40,8 +40,17 @@ def test_a_job_that_arrives_after_it_was_sent_again_does_not_run(driver, calls, 
     asked = len(calls.of("squeue"))
     driver.until(lambda: len(calls.of("squeue")) > asked)
     driver.open_gate("gate")
-    assert driver.last(launch).code == 0
+    assert driver.last(launch).code == 3
     assert len(driver.lines("gate.ran")) == 1
+
+
+def test_a_job_that_arrives_while_a_limit_holds_back_its_second_sending_is_followed(driver, calls, cluster):
+    calls.spoil("sbatch", failing("AssocMaxSubmitJobLimit", POLICY))
+    launch = driver.launch("exit 3")
+    driver.submit(launch)
+    told(driver, launch, "AssocMaxSubmitJobLimit")
+    cluster.call("sbatch", *calls.of("sbatch")[0])
+    assert driver.last(launch).code == 3
 
 
 def test_an_sbatch_that_outlives_its_manager_runs_nothing(driver, calls, cluster, monkeypatch):
@@ -175,6 +184,23 @@ def test_jobs_are_not_given_up_from_another_cluster(driver, calls):
         driver.last(launch)
     driver.restart(launch)
     told(driver, launch, "JobHeld")
+
+
+def test_every_command_goes_to_the_named_cluster(slurm, calls):
+    for name in ("scontrol", "sbatch", "squeue", "scancel"):  # without a database, Slurm refuses the option
+        calls.spoil(name, '[ "$1" = --clusters=big ] || exit 1; shift')
+    driver = slurm(cluster="big")
+    launch = driver.launch(commands=HELD)
+    driver.submit(launch)
+    told(driver, launch, "JobHeld")
+    driver.backend.cancel([launch.tag])
+    driver.until(lambda: calls.of("scancel"))
+    assert calls.of("scancel")[0][0] == "--clusters=big"
+
+
+def test_a_failure_is_told_though_its_job_never_finishes_completing(driver, calls):
+    calls.spoil("squeue", '"$real" "$@" | sed "s/|COMPLETED|/|COMPLETING|/"; exit')
+    assert driver.run("exit 3").code == 3
 
 
 def test_records_that_the_file_system_shows_late_are_waited_for(slurm, monkeypatch):

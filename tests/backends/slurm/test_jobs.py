@@ -1,6 +1,7 @@
 """On the test bed as it is."""
 
 import os
+import shutil
 import signal
 import stat
 from dataclasses import replace
@@ -10,6 +11,7 @@ import pytest
 
 from dagman.backend import Ended, Interrupted, Progress, Refused, Started
 from dagman.job import Resources, Supervision
+from tests.backends.local.test_containers import image, needs_apptainer  # noqa: F401
 from tests.backends.slurm.clusters import told
 
 HELD = {"slurm_options": "--hold"}
@@ -113,6 +115,18 @@ def test_scancel_from_outside_reaches_the_program_and_removes_the_job(driver, cl
     for launch in (running, queued[0]):
         assert "scancel" in driver.wait_for(launch, Refused).reason
     assert driver.lines("out") == ["tidied"]
+
+
+def test_a_job_can_start_steps_with_srun(driver):
+    script = f"{shutil.which('srun')} /bin/sh -c 'echo $SLURM_PROCID' >{driver.path('ranks')}"
+    ended = driver.run(script, commands={"slurm_options": "--ntasks=2"})
+    assert (ended.code, sorted(driver.lines("ranks"))) == (0, ["0", "1"]), ended
+
+
+@needs_apptainer
+def test_a_job_runs_in_a_container(driver, image):  # noqa: F811
+    ended = driver.run("cat /only-in-the-image", container=image, output=str(driver.folder / "out"))
+    assert (ended.code, driver.lines("out")) == (0, ["inside"]), ended
 
 
 def test_usage_is_told_to_a_policy_that_reads_it(driver):
