@@ -1,10 +1,10 @@
 """The `[ssh]` table of dagman.toml. A host's setting that stands in `[ssh]` itself holds for every host."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from backends.host_settings import HostSettings, read_host_settings
+from backends.host_settings import READERS, HostSettings, Readers, read_table, required
 from dagman.backend import Context
 from dagman.language.site import FILE_NAME, Site
 from dagman.problems import InvalidInput, Place, Problem, nearest
@@ -12,7 +12,7 @@ from stork.errors import TransferError
 from stork.protocols.ssh import connection_to
 from stork.units import parse_duration
 
-_CONNECTION_KEYS = ("config_file", "ssh_command")
+_DEFAULT_CONFIG = "~/.ssh/config"
 
 
 class Target(NamedTuple):
@@ -28,85 +28,64 @@ class Target(NamedTuple):
 
 
 def read_targets(context: Context) -> list[Target]:
-    table = context.settings
-    hosts = table.get("hosts")
-    if not hosts or not isinstance(hosts, Mapping):
+    common = read_table(context.settings, "[ssh]", {**_OF_ALL, **_OF_A_HOST})
+    if not common.get("hosts"):
         raise _fault("the SSH backend has no hosts", "Add a table for each, such as [ssh.hosts.node1].")
-    _check_keys(table, "[ssh]", ("hosts", *_CONNECTION_KEYS))
-    common = {key: value for key, value in table.items() if key in _HOST_KEYS}
-    reach = {**context.site.get("ssh", {}), **table}  # a backend of another name connects as `[ssh]` says
-    if reach.get("config_file") == "~/.ssh/config":  # the default, which need not exist
+    reach = {**context.site.get("ssh", {}), **common}  # a backend of another name connects as `[ssh]` says
+    if reach.get("config_file") == _DEFAULT_CONFIG:  # which need not exist
         del reach["config_file"]
-    site = {"ssh": reach}
-    _read_target("", site, common, "[ssh]")
-    targets = []
-    for name, own in hosts.items():
-        where = f"[ssh.hosts.{name}]" if name.replace("-", "_").isidentifier() else f'[ssh.hosts."{name}"]'
-        if not isinstance(own, Mapping):
-            raise _fault(f"the host {name} must be a table", f"Write its settings under {where}.")
-        _check_keys(own, where, ())
-        target = _read_target(name, site, {**common, **own}, where)
-        shared_attributes = read_host_settings(
-            {"attributes": common.get("attributes", {})}, "[ssh]"
-        ).attributes
-        attributes = {**shared_attributes, **target.worker.attributes}
-        targets.append(target._replace(worker=target.worker._replace(attributes=attributes)))
-        try:
-            connection_to(name, site)  # which checks the name, and opens nothing
-        except TransferError as error:
-            raise _fault(f"cannot use {where}: {error}") from None
-    return targets
+    return [_read_target(name, table, common, {"ssh": reach}) for name, table in common["hosts"].items()]
 
 
-def _check_keys(table: Mapping[str, Any], where: str, also: tuple[str, ...]) -> None:
-    known = (*also, *_HOST_KEYS)
-    for key, value in table.items():
-        if key in known:
-            continue
-        if isinstance(value, Mapping) and not also and not nearest(key, known):
-            hint = 'Put a name with dots in quotes, as in [ssh.hosts."node1.example.org"].'
-        elif key in _CONNECTION_KEYS:
-            hint = "It belongs under [ssh]."
-        elif guess := nearest(key, known):
-            hint = f'Did you mean "{guess}"?'
-        else:
-            hint = f"The settings are {', '.join(known)}. User, port and keys go in the ssh configuration."
-        raise _fault(f'{where} has no setting "{key}"', hint)
-
-
-def _read_target(name: str, site: Site, table: Mapping[str, Any], where: str) -> Target:
-    own = {}
-    for key, (read, wanted) in _READERS.items():
-        if key in table:
-            own[key] = read(table[key])
-            if own[key] is None:
-                raise _fault(f"{key} in {where} cannot be {table[key]!r}", f"Give {wanted}.")
-    worker = read_host_settings({key: table[key] for key in table if key not in _READERS}, where)
-    return Target(name, site, worker, **own)
-
-
-def _duration(value: Any) -> float | None:
+def _read_target(name: str, table: Mapping[str, Any], common: Mapping[str, Any], site: Site) -> Target:
+    where = f"[ssh.hosts.{name}]" if name.replace("-", "_").isidentifier() else f'[ssh.hosts."{name}"]'
+    for key in table.keys() - _OF_A_HOST.keys():
+        if hint := _where_it_belongs(key, table[key]):
+            raise _fault(f'{where} has no setting "{key}"', hint)
+    values = {**common, **read_table(table, where, _OF_A_HOST)}
+    values["attributes"] = {**common.get("attributes", {}), **values.get("attributes", {})}
     try:
-        return math.inf if value == "never" else parse_duration(str(value)) or None
-    except ValueError:
-        return None
+        connection_to(name, site)  # which checks the name, and opens nothing
+    except TransferError as error:
+        raise _fault(f"cannot use {where}: {error}") from None
+    worker = HostSettings(**{key: values[key] for key in READERS if key in values})
+    return Target(name, site, worker, **{key: values[key] for key in Target._field_defaults if key in values})
+
+
+def _where_it_belongs(key: str, value: Any) -> str:
+    if key in _OF_ALL:
+        return "It belongs under [ssh]."
+    if key.lower() in ("user", "port", "hostname", "identityfile", "proxyjump"):
+        return f"Write it in {_DEFAULT_CONFIG}, as for ssh itself."
+    if isinstance(value, Mapping) and not nearest(key, _OF_A_HOST):
+        return 'Put a name with dots in quotes, as in [ssh.hosts."node1.example.org"].'
+    return ""
+
+
+def _duration(value: Any) -> float:
+    seconds = math.inf if value == "never" else parse_duration(str(value))
+    return float(required(seconds, seconds > 0))
+
+
+def _hosts(value: Any) -> Any:
+    return required(value, isinstance(value, dict) and all(isinstance(each, dict) for each in value.values()))
 
 
 def _fault(message: str, hint: str = "") -> InvalidInput:
     return InvalidInput(Problem(message, Place(FILE_NAME), hint))
 
 
-# Each gives None for a value that it cannot take.
-_READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "shared_filesystem": (lambda value: value if isinstance(value, bool) else None, "true or false"),
-    "folder": (
-        lambda value: value if isinstance(value, str) and value[:1] in ("/", "~") else None,
-        "the full path of a folder on the host",
-    ),
+_OF_ALL: Readers = {
+    "hosts": (_hosts, "a table for each host, such as [ssh.hosts.node1]"),
+    **dict.fromkeys(("config_file", "ssh_command"), (lambda value: value, "")),  # `connection_to` checks them
+}
+_OF_A_HOST: Readers = {
+    **READERS,
+    "shared_filesystem": READERS["enforce_memory"],
+    "folder": READERS["scratch"],
     "python": (
-        lambda value: value if isinstance(value, str) and value.strip() else None,
+        lambda value: required(value, isinstance(value, str) and value.isprintable() and bool(value.strip())),
         'the command that starts Python on the host, such as "/opt/python/bin/python3"',
     ),
     "lost_after": (_duration, 'a time such as "2 hours", or "never"'),
 }
-_HOST_KEYS = (*HostSettings._fields, *_READERS)

@@ -3,6 +3,7 @@
 import getpass
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -45,13 +46,15 @@ class Server:
     def __init__(self, folder, options=(), hidden=None, prelude=""):
         self.folder = Path(folder)
         self.home = self.folder / "home"
-        self.bin = self.folder / "bin"  # first on the PATH of its logins
+        self.bin = self.folder / "bin"  # the PATH of its logins, so they find no container runtime or GPU
         self.config_file = self.folder / "ssh_config"
         self.known_hosts = self.folder / "known_hosts"
         self._process = None
         for each in (self.home, self.bin):
             each.mkdir(parents=True)
         (self.bin / "python3").symlink_to(os.path.realpath(sys.executable))
+        for program in filter(None, map(shutil.which, ("sh", "cat", "mount", "unshare"))):
+            (self.bin / os.path.basename(program)).symlink_to(program)
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self.known_hosts.write_text(f"[127.0.0.1]:{self.port} {new_key(self.folder / 'host_key')}")
@@ -63,7 +66,7 @@ class Server:
             f"AuthorizedKeysFile {self.folder}/key.pub",
             f"AllowUsers {getpass.getuser()}",
             f"PermitOpen 127.0.0.1:{self.port}",
-            f"SetEnv HOME={self.home} PATH={self.bin}:/usr/bin:/bin",
+            f"SetEnv HOME={self.home} PATH={self.bin}",
             *("AuthenticationMethods publickey", "PidFile none", "StrictModes no", "UsePAM no"),
             *("PermitUserRC no", "LogLevel VERBOSE", "Subsystem sftp internal-sftp", *options),
         ]
@@ -82,6 +85,15 @@ class Server:
             f"Host {names}\nHostName 127.0.0.1\nPort {self.port}\nIdentityFile {self.folder}/key\n"
             f"IdentitiesOnly yes\nUserKnownHostsFile {self.known_hosts}\nStrictHostKeyChecking yes\n"
         )
+
+    def add_program(self, name, script):
+        (self.bin / name).write_text(f"#!/bin/sh\n{script}\n")
+        (self.bin / name).chmod(0o755)
+
+    def settings(self, **hosts):
+        """Text for dagman.toml. Each host is given with its own lines."""
+        tables = (f"[ssh.hosts.{name}]\n{lines}\n" for name, lines in hosts.items())
+        return f'[ssh]\nconfig_file = "{self.config_file}"\n{"".join(tables)}'
 
     def start(self):
         log = self.folder / "log"

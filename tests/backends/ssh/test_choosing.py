@@ -30,11 +30,6 @@ def meet_all(driver):
     return driver
 
 
-def program(server, name, script):
-    (server.bin / name).write_text(f"#!/bin/sh\n{script}\n")
-    (server.bin / name).chmod(0o755)
-
-
 def test_requirements_requests_and_rank_choose_the_host(drive, server):
     driver = meet_all(drive(server, TWO))
     wishes = [
@@ -76,7 +71,7 @@ def test_a_job_that_matches_nowhere_names_the_clause_for_each_host(drive, server
 
 def test_cpus_memory_and_gpus_are_found_out_and_each_job_sees_its_own(drive, new_server):
     server = new_server()
-    program(server, "nvidia-smi", "echo GPU-a; echo GPU-b")
+    server.add_program("nvidia-smi", "echo GPU-a; echo GPU-b")
     driver = drive(server, cpus=None)
     driver.run("cat $_CONDOR_MACHINE_AD >ad")
     totals = {f"TotalCpus = {machine.usable_cpus()}", f"TotalMemory = {machine.usable_memory_mib()}"}
@@ -95,7 +90,7 @@ def test_cpus_memory_and_gpus_are_found_out_and_each_job_sees_its_own(drive, new
 
 def test_a_container_job_goes_where_there_is_a_runtime(drive, server, new_server, tmp_path):
     equipped = new_server()
-    program(equipped, "apptainer", 'for last; do :; done; exec "$last"')
+    equipped.add_program("apptainer", 'for last; do :; done; exec "$last"')
     (tmp_path / "image.sif").touch()
     container = Container(str(tmp_path / "image.sif"))
     bare = drive(server)

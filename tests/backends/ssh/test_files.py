@@ -132,8 +132,7 @@ def test_a_large_input_is_sent_once_until_it_changes(driver, folder, monkeypatch
 
 def test_an_image_file_travels(drive, new_server, folder):
     server = new_server(hidden=folder)
-    (server.bin / "apptainer").write_text('#!/bin/sh\nwhile [ $# -gt 2 ]; do shift; done; cat "$1" >seen\n')
-    (server.bin / "apptainer").chmod(0o755)
+    server.add_program("apptainer", 'while [ $# -gt 2 ]; do shift; done; cat "$1" >seen')
     write(folder, {"tool.sif": "image\n"})
     driver = drive(server, folder=folder)
     assert driver.run(container=Container(str(folder / "tool.sif"))).code == 0

@@ -40,10 +40,10 @@ def test_the_default_config_file_need_not_exist():
     [
         ("", "has no hosts"),
         ('[ssh]\nhosts = ["a"]', "[ssh.hosts.node1]"),
-        ("[ssh.hosts]\na = 8", "under [ssh.hosts.a]"),
+        ("[ssh.hosts]\na = 8", "a table for each host"),
         ("[ssh.hosts.a.example.org]", "with dots in quotes"),
         ("[ssh.hosts.a]\nshared_file_system = true", 'Did you mean "shared_filesystem"'),
-        ("[ssh.hosts.a]\nuser = 'ana'", "go in the ssh configuration"),
+        ("[ssh.hosts.a]\nuser = 'ana'", "in ~/.ssh/config"),
         ("[ssh.hosts.a]\nssh_command = 'ssh'", "belongs under [ssh]"),
         ("[ssh.hosts.a]\nshared_filesystem = 'no'", "true or false"),
         ("[ssh.hosts.a]\nlost_after = -1", '"2 hours"'),

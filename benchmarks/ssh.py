@@ -1,0 +1,82 @@
+#!/usr/bin/env python3
+"""Time short jobs on an SSH host beside the local pool. It starts an sshd of its own, on loopback.
+
+Each time is that of a whole `dag submit`, login included, and counts only if every job made its file. The
+host is this machine, so it shares its cores with the manager and with both ends of the encryption.
+"""
+
+import argparse
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from tests.backends.ssh.servers import Server, why_no_server
+
+# For each: the backend, and the lines that go into [ssh].
+WAYS = {
+    "local": ("local", ""),
+    "ssh": ("ssh", ""),
+    "ssh-command": ("ssh", 'ssh_command = "ssh"'),
+    "ssh-unshared": ("ssh", "shared_filesystem = false"),
+}
+
+
+def run(way: str, options: argparse.Namespace, server: Server) -> tuple[float, float]:
+    """The seconds that it took, and the CPU seconds of the manager and its children."""
+    backend, lines = WAYS[way]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "dagman.toml").write_text(
+            f"{server.settings()}{lines}\n[ssh.hosts.node]\ncpus = {options.cpus}\n"
+        )
+        (folder / "j.sub").write_text(
+            "executable = /usr/bin/touch\ntransfer_executable = false\narguments = $(JOB).done\nqueue\n"
+        )
+        nodes = [f"JOB n{number} j.sub\n" for number in range(options.jobs)]
+        edges = [f"PARENT n{number - 1} CHILD n{number}\n" for number in range(1, options.jobs)]
+        (folder / "w.dag").write_text("".join(nodes + edges * options.chain))
+        command = ["dag", "submit", "--backend", backend, "--cpus", str(options.cpus), "w.dag"]
+        environment = {**os.environ, "DAGMAN_SETTINGS": str(folder / "dagman.toml"), "XDG_STATE_HOME": name}
+        began, used = time.perf_counter(), cpu_seconds()
+        subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
+        seconds = time.perf_counter() - began
+        assert len(list(folder.glob("*.done"))) == options.jobs
+    return seconds, cpu_seconds() - used
+
+
+def cpu_seconds() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ways", nargs="*", default=list(WAYS), help=", ".join(WAYS))
+    parser.add_argument("--jobs", type=int, default=2000)
+    parser.add_argument("--cpus", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chain", action="store_true", help="each job waits for the one before")
+    options = parser.parse_args()
+    if reason := why_no_server():
+        sys.exit(reason)
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(folder).start()
+        try:
+            rounds = [{way: run(way, options, server) for way in options.ways} for _ in range(options.rounds)]
+        finally:
+            server.stop()
+    print(f"{options.jobs} jobs on {options.cpus} CPUs, median of {options.rounds}")
+    for way in options.ways:
+        seconds, cpu = map(statistics.median, zip(*(each[way] for each in rounds), strict=True))
+        ratio = statistics.median(each[way][0] / each[options.ways[0]][0] for each in rounds)
+        print(f"{way:13} {seconds:6.2f} s  {ratio:5.2f} x {options.ways[0]}  ({cpu:.2f} s of CPU under dag)")
+
+
+if __name__ == "__main__":
+    main()
