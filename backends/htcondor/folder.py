@@ -57,7 +57,9 @@ class Folder:
             if not self.logs:
                 with open(f"{self._stem}.json", "w", encoding="utf-8") as file:
                     json.dump(self._origin, file)
-            self._newest, self._room = Log(f"{self._stem}.{os.urandom(4).hex()}.log"), _JOBS_PER_LOG
+            path = f"{self._stem}.{os.urandom(4).hex()}.log"
+            open(path, "xb").close()  # a later manager must find it before HTCondor has written to it
+            self._newest, self._room = Log(path), _JOBS_PER_LOG
             self.logs[self._newest] = set()
         self._room -= len(tags)
         self.logs[self._newest].update(tags)

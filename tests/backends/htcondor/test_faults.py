@@ -1,6 +1,7 @@
 """The backend against a real pool, when the log, the tools or the schedd let it down."""
 
 import fcntl
+import time
 from dataclasses import replace
 
 import pytest
@@ -27,6 +28,7 @@ NOT_CONNECTED = "echo 'ERROR: Failed to connect to local queue manager' >&2; exi
 CUT_OFF = "echo 'ERROR: Failed to commit job submission into the queue.' >&2; exit 1"
 OVER_LIMIT = """printf '%s\\n' 'ERROR: Failed to create proc' \\
     'Number of submitted jobs would exceed MAX_JOBS_PER_OWNER' >&2; exit 1"""
+ONLY_THE_TEST_IS_ANSWERED = f'case "$*" in *-json*) {UNREACHABLE};; esac; real "$@"'
 WITHOUT_LOG = "sed '/^dagman_log/d'"
 
 
@@ -58,15 +60,24 @@ def like_launches(driver, count, **commands):
     ]
 
 
+def is_queued(tools, job_id):
+    return bool(tools.run("condor_q", job_id, "-af", "ProcId"))
+
+
 def reasons(driver, launch):
     return [event.reason for event in driver.seen.get(launch.tag, []) if isinstance(event, Waiting)]
 
 
 def test_an_end_that_never_reaches_the_log_is_found_in_queue_and_history(driver, tools):
     tools.spoil("condor_submit", f'{WITHOUT_LOG} | real "$@"')
+    tools.spoil("condor_q", ONLY_THE_TEST_IS_ANSWERED)
     exits, is_killed = driver.launch("exit 7"), driver.launch("kill -KILL $$")
     is_held = driver.launch(commands={"on_exit_hold": "true", "on_exit_hold_reason": '"too soon"'})
     driver.submit(exits, is_killed, is_held)
+    for job_id in [driver.wait_for(launch, Waiting).backend_id for launch in (exits, is_killed)]:
+        while is_queued(tools, job_id):
+            time.sleep(0.2)
+    tools.mend("condor_q")
     assert [driver.wait_for(launch, Ended).code for launch in (exits, is_killed)] == [7, -9]
     assert driver.wait_for(is_held, HeldThere).reason == "too soon"
 
@@ -74,8 +85,13 @@ def test_an_end_that_never_reaches_the_log_is_found_in_queue_and_history(driver,
 def test_a_job_is_lost_only_if_the_history_answers_and_does_not_know_it(driver, tools, notices):
     tools.spoil("condor_submit", f'{WITHOUT_LOG} | real "$@"')
     tools.spoil("condor_history", UNREACHABLE)
-    launch = driver.launch(commands={"noop_job": "true"})
+    tools.spoil("condor_q", ONLY_THE_TEST_IS_ANSWERED)
+    launch = driver.launch(commands={"requirements": "false"})
     driver.submit(launch)
+    job_id = driver.wait_for(launch, Waiting).backend_id
+    tools.run("condor_rm", job_id)
+    driver.until(lambda: not is_queued(tools, job_id))
+    tools.mend("condor_q")
     driver.until(lambda: tools.calls("condor_history") >= 3)
     assert not any(isinstance(event, Interrupted) for event in driver.seen[launch.tag])
     tools.spoil("condor_history", '_CONDOR_HISTORY= real "$@"')
