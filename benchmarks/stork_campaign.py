@@ -142,7 +142,7 @@ class Campaign:
         for server in cycle(SERVERS):
             if self.is_over.wait(pause * 2):
                 return
-            restart_server(server, [store.proxy for store in self.stores(SERVERS[server])])
+            restart_server(server, {store.proxy for store in self.stores(SERVERS[server])})
             self.counts["restarts"] += 1
 
     def watch(self):

@@ -220,7 +220,7 @@ class Dispatcher:
         self._count(task.routes[task.route], -1)
         if not isinstance(outcome, Finished):
             self._outages.failed(task, outcome.error, self.settings.retry_delay, time.time())
-        elif task.probes:
+        else:
             self._outages.answered(task)
 
     def _count(self, route: Route, step: int) -> None:

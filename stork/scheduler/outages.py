@@ -1,13 +1,16 @@
 """Hosts that are down, or have asked to be left alone. One task at a time finds out whether that is over."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from dagman.problems import printable
-from stork.errors import HostDown, TransferError
+from stork.errors import HostDown, TransferError, TransientError
 from stork.scheduler.retries import asked_wait, back_off
 from stork.scheduler.tasks import Task
 
 LONGEST_PAUSE = 60.0
+# A host that takes connections, and then fails this many different files in a row, is as good as down.
+_FAILURES_IN_A_ROW = 5
 _FORGOTTEN_AFTER = 600.0  # seconds without a probe: nothing has wanted the host
 
 
@@ -24,6 +27,9 @@ class Outage:
 class Outages(dict[str, Outage]):
     """By host. The dispatcher's lock guards it."""
 
+    def __init__(self) -> None:
+        self._failing: defaultdict[str, set[int]] = defaultdict(set)  # by host: tasks, since its last success
+
     def barring(self, hosts: Iterable[str], now: float) -> Outage | None:
         for host in hosts:
             if (outage := self.get(host)) and (outage.prober or now < outage.next_probe):
@@ -36,19 +42,27 @@ class Outages(dict[str, Outage]):
             self[host].prober = task
 
     def answered(self, task: Task) -> None:
-        """The hosts that the task probes are back."""
-        for host in task.probes:
-            self.pop(host, None)
-        task.probes = ()
+        """The task's hosts work, and those that it probes are back."""
+        for host in task.routes[task.route].hosts:
+            self._failing.pop(host, None)
+        self._end_probes(task)
 
     def failed(self, task: Task, error: TransferError, first_pause: float, now: float) -> None:
-        is_down = isinstance(error, HostDown)
         host = error.url.host_key if error.url else ""
+        is_passing = host and isinstance(error, TransientError)
+        if is_passing and len(self._failing[host]) < _FAILURES_IN_A_ROW:
+            self._failing[host].add(task.id)
+        is_down = isinstance(error, HostDown) or (
+            len(self._failing.get(host, ())) >= _FAILURES_IN_A_ROW and not asked_wait(error)
+        )
         for probed in task.probes:
             self[probed].prober = None
-        if not host or not (is_down or asked_wait(error)):
+        if not is_passing:
             if not task.is_unwanted:
                 self.answered(task)
+            return
+        if not (is_down or asked_wait(error)):
+            self._end_probes(task)
             return
         if host in self and host not in task.probes:
             return  # it set out before the news came
@@ -58,6 +72,11 @@ class Outages(dict[str, Outage]):
         pause = asked_wait(error) or back_off(first_pause, 2, outage.failed_probes, LONGEST_PAUSE)
         outage.next_probe = now + min(pause, LONGEST_PAUSE)
         outage.failed_probes += 1
+
+    def _end_probes(self, task: Task) -> None:
+        for host in task.probes:
+            self.pop(host, None)
+        task.probes = ()
 
     def probe_now(self, now: float) -> None:
         for outage in self.values():

@@ -12,8 +12,10 @@ LONGEST_RETRY_AFTER = 86400.0
 
 
 def back_off(first: float, factor: int, count: int, longest: float) -> float:
-    """With jitter, so that what failed together does not come back together."""
-    return min(first * float(factor ** min(count, 30)), max(first, longest)) * random.uniform(0.5, 1)
+    """With jitter, so that what failed together does not come back together. A first wait of under a
+    second shortens the longest in proportion."""
+    ceiling = max(first, longest * min(first, 1))
+    return min(first * float(factor ** min(count, 30)), ceiling) * random.uniform(0.5, 1)
 
 
 def attempts_allowed(task: Task, settings: Settings) -> int:

@@ -90,6 +90,7 @@ class Worker:
             type(error) is TransientError
             and not retries.asked_wait(error)
             and len(task.routes) == 1
+            and not task.probes
             and task.history.waits <= 1
             and task.history.failures < retries.attempts_allowed(task, self.dispatcher.settings) // 2
             and time.monotonic() - task.began < _BRIEF_SECONDS

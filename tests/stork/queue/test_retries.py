@@ -113,10 +113,27 @@ def test_a_host_that_is_down_holds_back_only_its_own_and_spends_no_attempts(open
     until(lambda: sum(status.attempts for status in queue.status(ids)) >= 6)
     statuses = queue.status(ids)
     assert not any(status.finished for status in statuses)
-    assert sum(status.attempts for status in statuses) < 25
+    assert sum(status.attempts for status in statuses) < len(ids)
     down.start()
     queue.retry(ids[0])
     assert all(status.ok for status in queue.wait(ids, timeout=PATIENCE))
+
+
+def test_a_host_that_fails_everything_counts_as_down(open_queue, web):
+    queue = open_queue(max_retry=3)
+    urls = [web.offer(f"f{number}", b"x", *[503] * 3) for number in range(200)]
+    ids = queue.submit({"dap_type": "transfer", "src_url": url, "dest_url": "out/"} for url in urls)
+    assert f"{web.host} is down" in when_waiting(queue, ids[-1]).error
+    assert len(web.gets) < 100
+    web.cues.clear()
+    assert all(status.ok for status in queue.wait(ids, timeout=PATIENCE))
+
+
+def test_some_files_that_always_fail_do_not_close_their_host(open_queue, web):
+    queue = open_queue(max_retry=3)
+    urls = [web.offer(f"f{number}", b"x", *[500] * 3 * (number < 8)) for number in range(12)]
+    ids = queue.submit({"dap_type": "transfer", "src_url": url, "dest_url": "out/"} for url in urls)
+    assert [status.ok for status in queue.wait(ids, timeout=PATIENCE)] == [False] * 8 + [True] * 4
 
 
 def test_a_host_that_stays_down_ends_its_requests_at_last(open_queue, new_web):
