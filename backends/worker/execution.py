@@ -211,7 +211,7 @@ class Execution:
             self._await_rest(pid, self._runner.warn_strays(pid, self.mark, self._shape.kill_signal))
             return
         if self.scratch:
-            self._runner.kill_leftovers(pid, self.mark, thoroughly=False)
+            self._runner.kill_leftovers(pid, self.mark)
         if code or self._sandbox or self._shape.checkpoint_exit_code is not None:
             self._attempt(self._wind_up)
         else:
@@ -222,7 +222,7 @@ class Execution:
         if not self._grace_is_over and any(map(processes.exists, [-group, *strays])):
             self._after(_GRACE_POLL_SECONDS, lambda: self._await_rest(group, strays))
         else:
-            self._runner.kill_leftovers(group, self.mark, thoroughly=True)
+            self._runner.kill_leftovers(group, self.mark)
             self._attempt(self._wind_up)
 
     # After the program

@@ -117,17 +117,19 @@ class Loop:
         self.reap()
 
     def reap(self) -> None:
-        """Deal with the children that have exited."""
-        while True:
-            try:
+        """Deal with the children that have exited. All are reaped first, so that none passes for a leftover."""
+        exits = []
+        try:
+            while True:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
-            except ChildProcessError:
-                return
-            if not pid:
-                return
-            on_exit = self.children.pop(pid, None)
-            if on_exit:
-                on_exit(-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status), usage)
+                if not pid:
+                    break
+                if pid in self.children:
+                    exits.append((self.children.pop(pid), status, usage))
+        except ChildProcessError:
+            pass
+        for on_exit, status, usage in exits:
+            on_exit(-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status), usage)
 
 
 def read_available(descriptor: int) -> bytes:

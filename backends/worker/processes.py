@@ -131,9 +131,9 @@ def group_of(pid: int) -> int | None:
         return None
 
 
-def kill_families(roots: Callable[[list[Process]], Collection[int]], patience: float = 0) -> None:
-    """Kill the families of the processes that `roots` picks, and whatever they fork meanwhile. With
-    `patience`, wait up to that many seconds for them to be gone."""
+def kill_families(roots: Callable[[list[Process]], Collection[int]], patience: float) -> None:
+    """Kill the families of the processes that `roots` picks, and whatever they fork meanwhile. Wait up to
+    `patience` seconds for them to be gone."""
     deadline = time.monotonic() + patience
     killed: set[int] = set()
     while True:
@@ -146,6 +146,18 @@ def kill_families(roots: Callable[[list[Process]], Collection[int]], patience: f
         for pid in alive - killed:
             send(pid, signal.SIGKILL)
         killed |= alive
+
+
+def kill_trees(roots: Iterable[int]) -> None:
+    """On Linux, kill these processes and their descendants, at a cost that others on the host do not add to."""
+    found = list(roots)
+    for pid in found:
+        send(pid, signal.SIGSTOP)  # so that it neither forks nor lets go of its children
+        with suppress(OSError):
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                found += map(int, read_proc(f"{pid}/task/{thread}/children").split())
+    for pid in found:
+        send(pid, signal.SIGKILL)
 
 
 class Orphans:

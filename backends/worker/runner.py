@@ -126,14 +126,11 @@ class Runner:
             processes.send(-pid if processes.group_of(pid) == pid else pid, number)
         return strays
 
-    def kill_leftovers(self, group: int, mark: str, thoroughly: bool) -> None:
-        roots = self._orphans.of(group, mark, self.loop.children)
-        if roots is None:
-            return
-        if roots:
-            with suppress(OSError):  # out of descriptors
-                processes.kill_families(lambda _: [group, *roots], patience=0.1 if thoroughly else 0)
-        processes.send(-group, signal.SIGKILL)
+    def kill_leftovers(self, group: int, mark: str) -> None:
+        orphans = self._orphans.of(group, mark, self.loop.children)
+        if orphans is not None:
+            processes.kill_trees(orphans)
+            processes.send(-group, signal.SIGKILL)
 
     def discard(self, folder: str) -> None:
         try:

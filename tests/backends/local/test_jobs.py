@@ -243,6 +243,13 @@ def test_leftovers_are_killed_but_not_those_of_another_job(driver, way):
     driver.until(lambda: not is_alive(others))
 
 
+@linux_only
+def test_a_leftover_that_has_shed_its_group_and_environment_is_killed_with_its_parent(driver):
+    inner = "setsid env -i /bin/sh -c 'echo $$ >pid; exec /bin/sleep 600' & wait"
+    driver.run(f"({inner}) & until [ -s pid ]; do sleep 0.02; done")
+    driver.until(lambda: not is_alive(pid_in(driver, "pid")))
+
+
 def test_a_scripts_background_child_lives_on_and_may_write(driver):
     driver.run(f"({driver.gate('gate')}; echo late >&2; : >survived) &", universe="script")
     driver.restart()
