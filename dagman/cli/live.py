@@ -1,9 +1,6 @@
 """The live view of a run on a terminal."""
 
-import time
-
 from rich.console import Console, Group, RenderableType
-from rich.filesize import decimal
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -11,8 +8,7 @@ from rich.text import Text
 
 from dagman.problems import printable
 from dagman.run.summary import Running, Summary
-from dagman.views.status import group_line, headline, totals
-from dagman.views.words import span
+from dagman.views.status import group_line, headline, part_lines, running_line, totals, transfer_progress
 
 _MOST_RUNNING = 8
 _MOST_GROUPS = 8
@@ -53,19 +49,16 @@ def render(summary: Summary) -> RenderableType:
         _line(group_line(group), _COLOURS.get(group["state"], ""))
         for group in summary["groups"][:_MOST_GROUPS]
     )
+    rows += (_line(line, "dim") for line in part_lines(summary))
     return Group(*rows)
 
 
 def _running(node: Running) -> RenderableType:
-    seconds = time.time() - node["since"]
-    label = _line(f"running   {node['node']:<12}  {span(seconds)} {node['detail']}".rstrip(), "cyan")
-    done, total = node["bytes_done"], node["bytes_total"]
-    if not done:
+    label = _line(running_line(node), "cyan")
+    if not (done := node["bytes_done"]):
         return label
-    rate = done / max(seconds, 1e-3)
-    left = f" of {decimal(total)}, {span((total - done) / rate)} left" if total else ""
-    bar = ProgressBar(total=max(total, done), completed=done, width=20)
-    return _side_by_side(label, bar, _line(f"{decimal(done)}{left}, {decimal(int(rate))}/s"))
+    bar = ProgressBar(total=max(node["bytes_total"], done), completed=done, width=20)
+    return _side_by_side(label, bar, _line(transfer_progress(node)))
 
 
 def _line(text: str, style: str = "") -> Text:

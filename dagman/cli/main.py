@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dagman.cli import check, graph, status, steer, submit
+from dagman.cli import check, explain, graph, report, status, steer, submit
 from dagman.problems import DagmanError
 
 app = typer.Typer(
@@ -19,7 +19,8 @@ app = typer.Typer(
 _TAKES_CONDOR_FLAGS = {"ignore_unknown_options": True}
 app.command(context_settings=_TAKES_CONDOR_FLAGS, epilog=submit.EPILOG)(submit.submit)
 app.command(context_settings=_TAKES_CONDOR_FLAGS)(check.check)
-for command in (graph.graph, status.status, status.wait, *steer.COMMANDS):
+_VIEWS = (graph.graph, status.status, status.wait, explain.why, explain.logs, report.report, report.history)
+for command in (*_VIEWS, *steer.COMMANDS):
     app.command()(command)
 
 

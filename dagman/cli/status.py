@@ -25,10 +25,11 @@ def status(
 ) -> None:
     """Show a run's totals, and what needs attention."""
     from dagman.run.folder import RunFolder
-    from dagman.views.status import read_status, status_lines
+    from dagman.views.status import read_status, status_lines, with_forecast
 
     folder = RunFolder.find(file)
     summary = _watch(folder) if watch and not as_json else _follow(folder) if watch else read_status(folder)
+    summary = with_forecast(summary, folder)
     if as_json:
         print_json(summary)
     else:

@@ -60,6 +60,10 @@ def submit(
     ] = None,
     transfer: TransferMode = None,
     ignore_requirements: IgnoreRequirements = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Start nothing: show what would run, and how long it would take.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print JSON.")] = False,
 ) -> None:
     """Run a DAG, or go on from its rescue file or after a crash.
 
@@ -74,6 +78,12 @@ def submit(
         "notify": notify,
     }
     request = request_from(words, cpus, memory, overrides, **fields)
+    if dry_run:
+        from dagman.cli.forecast import show_forecast
+
+        raise typer.Exit(show_forecast(request.options, as_json))
+    if as_json:
+        raise typer.BadParameter('--json goes with --dry-run. For a run, use "dag status --json".')
     if request.no_submit:
         from dagman.cli.check import report_on
 

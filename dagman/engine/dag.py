@@ -63,7 +63,7 @@ class DagState:
         self.specs: Sequence[NodeSpec] = graph.specs
         self.jobs = jobs
         self.agenda = agenda
-        self._work_behind = work_behind
+        self.work_behind = work_behind
 
         self.throttles = {name: Throttle(name, limit) for name, limit in dag.category_limits.items()}
         self.services = graph.with_role(Role.SERVICE)
@@ -290,7 +290,7 @@ class DagState:
             spec = self.specs[node]
             if first or self.settings.order == "depth-first":
                 arrival = -arrival
-            work = self._work_behind[node] if self._work_behind else None
+            work = self.work_behind[node] if self.work_behind else None
             ticket = make_ticket(node, spec.priority, arrival, work)
             queue = self.ready_jobs if spec.kind is Kind.JOB else self.ready_others
         else:
@@ -383,6 +383,11 @@ class DagState:
                 self.agenda.dags[self] = None
             else:
                 self.enqueue(node, first)
+
+    def postpone(self, node: int, until: float) -> None:
+        """It gives up its turn for now. No fact tells of this, so after a restart it is simply asked again."""
+        self.tickets[node] = None
+        self._enter(node, self.nodes.states[node], until)
 
     def _wake(self, node: int, due: float) -> None:
         if self.delayed.get(node) == due:

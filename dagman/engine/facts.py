@@ -110,6 +110,7 @@ class Submitted(NamedTuple):
     output: str = ""  # of its first job, for those who look for its logs
     error: str = ""
     requests: Sequence[int] = ()  # its Resources, if they are not the default
+    category: str = ""  # for the accounts, which must not need the DAG file
 
 
 class SubmitFailed(NamedTuple):

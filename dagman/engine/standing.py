@@ -37,6 +37,8 @@ def standing(dag: DagState, node: int) -> Standing:
         return Standing("waiting", why_waiting(dag))
     part = "PRE" if state == PRE else "POST"
     if due := dag.delayed.get(node):
+        if state == READY and (attempt or node not in dag.retries_used):
+            return Standing("ready", "its file is not to be seen yet", due)
         if attempt:
             return Standing("ready", f"its {part} script asked to be run later", due)
         return Standing(

@@ -77,11 +77,21 @@ def shape_of(graph: Graph) -> Shape:
 
 
 def work_behind(graph: Graph, costs: Sequence[float]) -> list[float]:
-    """By node: its own cost, and that of the costliest chain that waits for it."""
+    """By node or junction: its own cost, and that of the costliest chain that waits for it."""
     work = [*costs, *[0.0] * graph.junctions]
     for vertex in reversed(topological_order(graph)):
         work[vertex] += max(map(work.__getitem__, graph.successors(vertex)), default=0)
-    return work[: len(costs)]
+    return work
+
+
+def longest_chain(graph: Graph, costs: Sequence[float]) -> list[int]:
+    """The nodes of the costliest chain, first to last."""
+    work, chain = work_behind(graph, costs), []
+    candidates: Sequence[int] = range(len(costs))
+    while candidates and work[vertex := max(candidates, key=work.__getitem__)]:
+        chain.append(vertex)
+        candidates = graph.successors(vertex)
+    return [vertex for vertex in chain if vertex < len(costs)]
 
 
 def last_chain(graph: Graph, ends: Sequence[float]) -> list[int]:

@@ -100,7 +100,9 @@ class AttemptFold:
             **dict.fromkeys((facts.NodeDone, facts.NodeFailed, facts.NodeRetried), self._judged),
             **dict.fromkeys(_JOB_WORDS, self._job_changed),
             **dict.fromkeys((backend.HeldThere, backend.RequeuedThere), self._sent_back),
-            **dict.fromkeys((backend.Ended, backend.Stopped, backend.Interrupted, backend.Refused), self._landed),
+            **dict.fromkeys(
+                (backend.Ended, backend.Stopped, backend.Interrupted, backend.Refused), self._landed
+            ),
         }
 
     def note(self, fact: Fact) -> None:
@@ -161,12 +163,18 @@ class AttemptFold:
             asked = Resources(*submitted.requests)
             memory_mib = self._raised_memory.get((cluster, process), asked.memory_mib)
             queued = submitted.time if launch == 1 else fact.time
-            self._begin(attempt, Step("job", fact.tag, fact.backend, queued, 0, 0, process, asked.cpus, memory_mib))
+            self._begin(
+                attempt, Step("job", fact.tag, fact.backend, queued, 0, 0, process, asked.cpus, memory_mib)
+            )
 
     def _started(self, fact: backend.Started) -> None:
         if live := self._live.get(fact.tag):
             step = live[1]
-            step.started, step.host, step.backend_id = fact.time, fact.host, fact.backend_id or step.backend_id
+            step.started, step.host, step.backend_id = (
+                fact.time,
+                fact.host,
+                fact.backend_id or step.backend_id,
+            )
 
     def _waiting(self, fact: backend.Waiting) -> None:
         if fact.backend_id and (live := self._live.get(fact.tag)):
@@ -206,9 +214,13 @@ class AttemptFold:
         else:
             self._landed(backend.Interrupted(fact.time, fact.tag, "evicted", fact.reason))
         asked = (step.process, step.cpus, step.memory_mib)
-        self._begin(attempt, Step("job", step.tag, step.backend, fact.time, 0, 0, *asked, "", step.backend_id))
+        self._begin(
+            attempt, Step("job", step.tag, step.backend, fact.time, 0, 0, *asked, "", step.backend_id)
+        )
 
-    def _job_changed(self, fact: facts.JobHeld | facts.JobReleased | facts.JobRequeued | facts.JobRemoved) -> None:
+    def _job_changed(
+        self, fact: facts.JobHeld | facts.JobReleased | facts.JobRequeued | facts.JobRemoved
+    ) -> None:
         if attempt := self._clusters.get(fact.cluster):
             attempt.notes += ((fact.time, f"{_JOB_WORDS[type(fact)]}: {without_passwords(fact.reason)}"),)
         if isinstance(fact, facts.JobRequeued) and fact.memory_mib:

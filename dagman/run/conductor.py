@@ -22,6 +22,7 @@ from dagman.run.describing import Describer
 from dagman.run.folder import RunFolder, shown
 from dagman.run.ids import ClusterIds
 from dagman.run.journal import JournalWriter
+from dagman.run.late_files import LOOK_AGAIN_SECONDS, LateFiles
 from dagman.run.loading import Loaded, Loader, node_folder
 from dagman.run.replay import load_into
 from dagman.run.reports.writer import ReportWriter
@@ -52,6 +53,7 @@ class Conductor:
         self.patiently = patiently
         self.folder = RunFolder(loader.files[0])
         self.ids = ClusterIds()
+        self.late_files = LateFiles()
         self.describer = Describer(loader, started.run_id, watcher.said)
         self.reports = ReportWriter(self.folder, watcher.said)
         self.on_trouble: Callable[[str, float], None] = lambda message, now: None
@@ -134,6 +136,9 @@ class Conductor:
 
     def _submit(self, action: actions.Submit, now: float) -> None:
         dag, node = action
+        if self.late_files.is_awaited(dag, node, now):
+            dag.postpone(node, now + LOOK_AGAIN_SECONDS)
+            return
         if dag.specs[node].kind is Kind.SUBDAG:
             self._open_inner(dag, node, now)
             return
@@ -147,8 +152,9 @@ class Conductor:
         policy = not venue.applies_policy and any(job.policy for job in jobs)
         requests = () if first.resources == _USUAL_REQUESTS else first.resources
         streams = (first.output or "", first.error or "")
+        category = dag.specs[node].category or ""
         cluster = self.record(
-            facts.Submitted(now, dag.id, name, number, len(jobs), policy, *streams, requests)
+            facts.Submitted(now, dag.id, name, number, len(jobs), policy, *streams, requests, category)
         )
         assert isinstance(cluster, Cluster)
         self.engine.describe(cluster, jobs, venue)

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from dagman.engine.dag import DagState
 from dagman.engine.macros import check_script_macros
@@ -12,7 +13,11 @@ from dagman.language.dag import read_dag
 from dagman.language.environment import manager_environment
 from dagman.language.site import Site, read_site
 from dagman.problems import InvalidInput, Place, Problem
+from dagman.run.folder import RunFolder
 from dagman.settings import Options, Settings
+
+if TYPE_CHECKING:
+    from dagman.run.durations import Durations
 
 MAX_SUBDAG_DEPTH = 100
 
@@ -46,16 +51,37 @@ class Loader:
         dag = read_dag([file], node_folder(parent, node), use_dag_dir=self.options.use_dag_dir)
         settings = resolve_settings(dag, self.options, self.site, os.environ, parent=parent.settings)
         settings = settings._replace(priority=parent.priority(node))
-        return self._finish(
-            dag, settings, manager_environment(dag, self.options, os.environ, self.environments[parent.id])
-        )
+        environment = manager_environment(dag, self.options, os.environ, self.environments[parent.id])
+        return self._finish(dag, settings, environment, (parent, node))
 
-    def _finish(self, dag: Dag, settings: Settings, environment: Mapping[str, str]) -> Loaded:
+    @cached_property
+    def durations(self) -> "Durations":
+        from dagman.run.durations import Durations
+
+        return Durations.of_dag(RunFolder(self.files[0]))
+
+    def work_behind(self, dag: Dag, home: tuple[DagState, int] | None) -> Sequence[int] | None:
+        """What waits for a sub-DAG's node waits for every node in it."""
+        if home is None:
+            return self.durations.ranks(dag.graph, "", 0)
+        parent, node = home
+        ranks = parent.work_behind
+        later = max((ranks[child] for child in parent.graph.successors(node)), default=0) if ranks else 0
+        return self.durations.ranks(dag.graph, f"{parent.path}{parent.graph.names[node]}/", later)
+
+    def _finish(
+        self,
+        dag: Dag,
+        settings: Settings,
+        environment: Mapping[str, str],
+        home: tuple[DagState, int] | None = None,
+    ) -> Loaded:
         problems = list(check_script_macros(dag.graph, strict=settings.strictness > 0))
         if any(not problem.warning for problem in problems):
             raise InvalidInput(*problems)
         dag.warnings += problems
-        return Loaded(dag, settings, environment, None)
+        work = self.work_behind(dag, home) if settings.order == "critical-path" else None
+        return Loaded(dag, settings, environment, work)
 
 
 def node_folder(dag: DagState, node: int) -> str:

@@ -131,6 +131,8 @@ class Manager:
 
     def _hear(self, backend: Backend) -> None:
         engine, record = self._engine, self._conductor.record
+        if backend.outlives_host:
+            self._conductor.late_files.heard_from_afar(time.time())
         for event in backend.events():
             if type(event) is Progress:
                 engine.apply(event)  # samples stay out of the journal, so that waiting adds nothing to it

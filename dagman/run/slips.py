@@ -26,7 +26,7 @@ def slip_folder() -> str:
 def announce(folder: RunFolder, started: RunStarted, account: object = None) -> None:
     with suppress(OSError):  # a full or read-only home folder must not stop a run
         os.makedirs(slip_folder(), exist_ok=True)
-        slip = {"version": VERSION, "file": folder.dag_file, "started": started.time, "account": account}
+        slip = {"version": VERSION, "file": folder.dag_file, "account": account}
         replace_file(os.path.join(slip_folder(), f"{started.run_id}.json"), [json.dumps(slip)])
 
 

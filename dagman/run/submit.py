@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from dagman.engine.facts import DagStopping
 from dagman.problems import DagmanError, InvalidInput, Place, Problem
+from dagman.run import slips
 from dagman.run.check import refuse_what_cannot_run
 from dagman.run.folder import RunFolder, shown
 from dagman.run.journal import LastRun, Survey, survey
@@ -55,7 +56,10 @@ def run_dag(
             if stop:
                 conductor.record(stop)
             manager = Manager(conductor, lock, doorbell, notifier, wait_for_user=wait_for_user)
+        slips.announce(run_folder, conductor.started)
         summary = manager.run()
+        if summary["exit_code"] is not None:
+            slips.settle(run_folder, conductor.started, crashed.offset if crashed else found.sound_length)
     if summary["exit_code"] is not None:
         notifier.ended(summary["state"], summary["exit_code"], summary["reason"] or "all nodes are done")
     return summary

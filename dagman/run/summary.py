@@ -1,5 +1,6 @@
 """A run in a few lines: the one record behind the live view, `dag status` and its `--json`."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Literal, NotRequired, TypedDict
@@ -11,10 +12,13 @@ from dagman.engine.nodes import DONE, FAILED, FUTILE, POST, PRE, READY, WAITING
 from dagman.engine.standing import Standing, Word, standing, why_not_started, why_waiting
 from dagman.engine.steering import live_cluster
 from dagman.graph.spec import Kind
+from dagman.problems import without_passwords
 
 VERSION = 1
 _MOST_NAMES = 5
 _MOST_ROWS = 20
+_NUMBER = re.compile(r"(?<!exit )(?<!signal )(?<!\d)\d+")
+_PLAIN_WORD = re.compile(r"(?<!\S)[A-Za-z]+(?=[:,]?(?!\S))")
 
 RunState = Literal["running", "paused", "stopping", "succeeded", "failed", "stopped", "dead"]
 
@@ -79,21 +83,25 @@ class _Groups:
     def __init__(self) -> None:
         self.by_cause: dict[tuple[Word, str], Group] = {}
 
-    def add(self, state: Word, reason: str, names: Iterable[str] = (), count: int = 1) -> Group:
+    def add(
+        self, state: Word, reason: str, names: Iterable[str] = (), count: int = 1, stderr: str = ""
+    ) -> Group:
         names = list(names)
-        # Like causes differ only in the node's name, as when each node has files of its own.
-        cause = reason.replace(names[0].rpartition("/")[2], "") if names and len(names[0]) > 2 else reason
-        group = self.by_cause.setdefault((state, cause), Group(state=state, reason=reason, count=0, nodes=[]))
+        cause = _gist(reason, names[0], stderr) if state in ("failed", "held", "retrying") else reason
+        group = self.by_cause.get((state, cause))
+        if group is None:
+            group = Group(state=state, reason=without_passwords(reason), count=0, nodes=[])
+            self.by_cause[state, cause] = group
         group["count"] += count
         group["nodes"] += names[: _MOST_NAMES - len(group["nodes"])]
         return group
 
     def add_failure(self, name: str, failure: NodeFailed) -> None:
-        group = self.add("failed", failure.reason, [name])
+        group = self.add("failed", failure.reason, [name], stderr=failure.stderr)
         if group["count"] == 1:
             group["attempts"], group["stderr"], group["error_file"] = (
                 failure.attempts,
-                failure.stderr,
+                without_passwords(failure.stderr),
                 failure.error_file,
             )
 
@@ -114,6 +122,19 @@ class _Groups:
         return ranked
 
 
+def _gist(reason: str, name: str, stderr: str) -> str:
+    """What like causes share. They differ in the node's name and in numbers, as when each node has files of its
+    own. One exit code can have many causes, and then the first words of the last line of stderr tell them apart."""
+    own_name = name.rpartition("/")[2]
+    reason = reason.replace(own_name, "") if len(own_name) > 2 else reason
+    last_line = stderr.rstrip().rpartition("\n")[2].replace(f"{own_name}:", "")
+    return " ".join([_NUMBER.sub("", reason), *_PLAIN_WORD.findall(last_line)[:3]])
+
+
+def without_manager(summary: Summary) -> Summary:
+    return {**summary, "state": "dead", "seconds_left": None} if summary["exit_code"] is None else summary
+
+
 def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> Summary:
     """Takes time in step with the nodes that are under way, held or failed, whatever the size of the DAG."""
     root, closed = engine.root, engine.closed
@@ -129,7 +150,7 @@ def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> 
         file=root.dag.files[0],
         run_id=started.run_id,
         state=_state(engine, root),
-        reason=closed.reason if closed else root.stop.reason if root.stop else "",
+        reason=without_passwords(closed.reason if closed else root.stop.reason if root.stop else ""),
         exit_code=closed.code if closed else None,
         rescue_file=(closed.rescue_file or None) if closed else None,
         backend=backend,
@@ -213,9 +234,9 @@ def _running(dag: DagState, node: int, now: Standing) -> Running:
     transfer = cluster is not None and dag.specs[node].kind is Kind.DATA
     progress = cluster.jobs[0].progress if cluster and transfer else None
     done, total = (progress.bytes_done, progress.bytes_total) if progress else (0, 0)
-    name = dag.path + dag.graph.names[node]
+    name, detail = dag.path + dag.graph.names[node], without_passwords(now.reason)
     return Running(
-        node=name, since=now.since, detail=now.reason, transfer=transfer, bytes_done=done, bytes_total=total
+        node=name, since=now.since, detail=detail, transfer=transfer, bytes_done=done, bytes_total=total
     )
 
 

@@ -1,0 +1,82 @@
+"""`dag why` and `dag logs`."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from dagman.cli.common import AsJson, print_json, print_lines
+from dagman.problems import printable, without_passwords
+
+FileAndNode = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[FILE] [NODE]",
+        help="The DAG file may be left out where only one has run. A node of a sub-DAG is OUTER/INNER.",
+        show_default=False,
+    ),
+]
+
+
+def why(words: FileAndNode = None, as_json: AsJson = False) -> None:
+    """Tell why a node waits or failed, and its story. With no node, why the run ended or stands still."""
+    from dagman.run.folder import RunFolder
+    from dagman.views.status import read_status
+    from dagman.views.why import why_lines, why_node, why_run
+
+    file, node = _file_and_node(words or [])
+    if file and os.path.isfile(file) and not RunFolder(os.path.abspath(file)).has_run():
+        from dagman.run.loading import Loader
+        from dagman.settings import Options
+
+        Loader(Options((file,)), os.getcwd()).root()  # a fault in it is why it has not run
+    folder = RunFolder.find(file)
+    summary = None if node else read_status(folder)
+    answer = why_run(summary) if summary else why_node(folder, node)
+    if as_json:
+        print_json(answer)
+    else:
+        print_lines(map(printable, why_lines(answer, summary)))
+
+
+def logs(
+    words: FileAndNode = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing, through its retries, until the node ends.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object for each line.")] = False,
+) -> None:
+    """Print what a node's latest attempt wrote: its scripts, and its jobs' stdout and stderr."""
+    import json
+
+    from dagman.run.folder import RunFolder, shown
+    from dagman.views.logs import Logs
+
+    file, node = _file_and_node(words or [])
+    if not node:
+        raise typer.BadParameter("name a node.")
+    log, heading = Logs(RunFolder.find(file), node), None
+    for line in log.follow() if follow else log.lines():
+        text = without_passwords(line.text)
+        if as_json:
+            print(json.dumps(line._replace(text=text)._asdict()), flush=follow)
+        else:
+            if heading != line[:2]:
+                print(printable(f"==> {line.source}{f': {shown(line.file)}' if line.file else ''} <=="))
+            print(printable(text), flush=follow)
+        heading = line[:2]
+    if heading is None:
+        print(printable(log.why_empty()), file=sys.stderr)
+
+
+def _file_and_node(words: list[str]) -> tuple[str | None, str]:
+    from dagman.run.folder import SUFFIX
+
+    if len(words) > 2:
+        raise typer.BadParameter("name one DAG file and one node.")
+    if len(words) == 2:
+        return words[0], words[1]
+    if words and (words[0].rstrip("/").endswith((".dag", SUFFIX)) or os.path.isdir(words[0] + SUFFIX)):
+        return words[0], ""
+    return None, "".join(words)

@@ -1,0 +1,71 @@
+"""`dag report` and `dag history`."""
+
+import os
+import sys
+from datetime import datetime
+from typing import Annotated, Literal
+
+import typer
+
+from dagman.cli.common import AsJson, RunFile, print_json, print_lines, write_result
+from dagman.problems import printable
+
+
+def report(
+    file: RunFile = None,
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="PATH", help="Default: FILE.html, or FILE.trace.json."),
+    ] = None,
+    trace: Annotated[
+        bool, typer.Option("--trace", help="Write the Chrome trace format instead, for Perfetto.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write the latest run, live or finished, as one HTML page that needs no network."""
+    import gc
+
+    from dagman.run.folder import RunFolder, shown
+    from dagman.views.report.findings import findings_of, gather
+    from dagman.views.report.page import page_of
+    from dagman.views.report.trace import trace_of
+
+    if as_json and (trace or output):
+        raise typer.BadParameter("--json prints the report's figures, and writes no file.")
+    gc.disable()  # folding makes millions of objects and no garbage
+    folder = RunFolder.find(file)
+    run = gather(folder)
+    if as_json:
+        print_json(findings_of(run))
+        return
+    path = output or folder.dag_file + (".trace.json" if trace else ".html")
+    write_result(path, trace_of(run) if trace else page_of(run), run.past.loader.files)
+    print(printable(shown(path)))
+
+
+def history(
+    files: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE]...", help="Only these DAGs.", show_default=False)
+    ] = None,
+    by: Annotated[Literal["run", "category", "backend"], typer.Option(help="What a row stands for.")] = "run",
+    since: Annotated[
+        datetime | None,
+        typer.Option(
+            formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="Only runs begun on this day or later."
+        ),
+    ] = None,
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="Read the journals again: those of FILE, or all that are known.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List your past runs and what they cost, with time lost to the system apart from your own failures."""
+    from dagman.views.history import history_lines, read_history
+
+    paths = list(map(os.path.abspath, files or ()))
+    start = since.timestamp() if since else 0
+    rows = read_history(by, paths, start, lambda problem: print(problem, file=sys.stderr), rebuild=rebuild)
+    if as_json:
+        print_json(rows)
+    else:
+        print_lines(map(printable, history_lines(rows, by)))

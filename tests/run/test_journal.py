@@ -1,0 +1,96 @@
+import json
+
+import pytest
+
+from dagman.engine.nodes import DONE
+from dagman.run.folder import RunFolder
+from dagman.run.journal import survey
+from dagman.run.manager import Doorbell
+from dagman.run.replay import loader_for, replay
+from dagman.run.submit import run_dag
+from dagman.run.watcher import Watcher
+from dagman.settings import Options
+
+
+@pytest.fixture
+def finished(project):
+    """A run that has succeeded: the records of its journal."""
+    project.write("inner.dag", "JOB X gate.sub\n")
+    project.dag(
+        "AB",
+        "SCRIPT POST A gate.sh post",
+        "SUBDAG EXTERNAL S inner.dag",
+        "PARENT A CHILD S",
+        "PARENT S CHILD B",
+    )
+    project.open("all")
+    project.submit()
+    (project.folder / "ledger").write_text("")
+    return project.journal.read_bytes().splitlines(keepends=True)
+
+
+def steps_that_ended(records):
+    steps, ended = {}, set()
+    for record in map(json.loads, records):
+        if record["e"] == "Submitted":
+            steps[str(record["cluster"])] = record["node"]
+        elif record["e"] == "ScriptLaunched":
+            steps[record["tag"]] = record["kind"]
+        elif record["e"] == "Ended":
+            ended.add(steps[record["tag"].partition(".")[0]])
+    return ended
+
+
+def test_a_cut_at_any_byte_keeps_exactly_the_whole_records(project, finished):
+    folder = RunFolder(str(project.folder / "d.dag"))
+    for count, torn in enumerate(finished):
+        sound = b"".join(finished[:count])
+        done = {record["node"] for record in map(json.loads, finished[:count]) if record["e"] == "NodeDone"}
+        for length in range(len(torn)):
+            project.journal.write_bytes(sound + torn[:length])
+            run, sound_length, torn_bytes = survey(folder.journal)
+            assert (sound_length, torn_bytes) == (len(sound), length)
+            assert (run is not None) == (b"DagOpened" in sound)
+            if run:
+                root = replay(folder, run, loader_for(run)).engine.root
+                assert {root.graph.names[node] for node in root.nodes.having(DONE)} == done - {"X"}
+
+
+def test_after_a_cut_in_any_record_the_run_does_just_what_is_left(project, finished):
+    for count, torn in enumerate(finished):
+        project.journal.write_bytes(b"".join(finished[:count]) + torn[:30])
+        (project.folder / "ledger").write_text("")
+        summary = run_dag(Options(("d.dag",)), str(project.folder), Watcher(), Doorbell())
+        assert summary["exit_code"] == 0
+        assert project.ran == dict.fromkeys({"A", "post", "X", "B"} - steps_that_ended(finished[:count]), 1)
+
+
+def test_a_zeroed_tail_costs_only_its_records_and_is_reported(project, finished):
+    project.journal.write_bytes(b"".join(finished[:-3]) + bytes(4096))
+    assert "the last 4096 bytes of the journal" in project.submit()
+    assert not project.ran
+
+
+def test_damage_in_the_middle_is_never_read_as_success(project):
+    project.dag("AB")
+    project.write("A.fails")
+    project.open("A")
+    project.start()
+    project.await_records("NodeFailed")
+    project.crash()
+    project.open("B")
+    damaged = project.journal.read_bytes().replace(b'"code":3', b'"code":0', 1)
+    project.journal.write_bytes(damaged)
+    assert "the journal is damaged here" in project.submit(exits=1)
+    assert project.journal.read_bytes() == damaged
+    project.submit("-DoRecovery", exits=1)
+    assert project.marked_done() == {"B"}
+
+
+def test_a_journal_from_a_newer_version_is_refused_and_left_alone(project, finished):
+    newer = b"".join(finished).replace(b'"version":1', b'"version":2')
+    project.journal.write_bytes(newer)
+    (project.journal.parent / "status.json").unlink()
+    for command in (["submit", "-force"], ["status"], ["rerun"]):
+        assert "Upgrade dagman" in project.run(*command, "d.dag", exits=1)
+    assert project.journal.read_bytes() == newer

@@ -1,0 +1,167 @@
+import json
+import os
+
+from backends.worker.processes import identity
+from tests.waiting import until
+
+
+def test_pause_survives_a_restart_and_resume_ends_it(project):
+    project.dag("AB", "PARENT A CHILD B")
+    project.start()
+    project.await_start("A")
+    assert "Paused" in project.run("pause")
+    project.crash()
+    project.open("all")
+    manager = project.start()
+    project.await_records("NodeDone")
+    assert (project.status()["state"], project.ran) == ("paused", {"A": 1})
+    project.run("resume")
+    assert (manager.wait(), project.ran) == (0, {"A": 1, "B": 1})
+
+
+def test_the_halt_file_ends_the_run_once_nothing_runs(project):
+    project.dag("AB", "PARENT A CHILD B")
+    manager = project.start()
+    project.await_start("A")
+    project.write("d.dag.halt")
+    project.open("all")
+    assert (manager.wait(), project.marked_done(), project.ran) == (1, {"A"}, {"A": 1})
+    project.submit()
+    assert project.ran == {"A": 1, "B": 1}
+
+
+def test_stop_removes_the_jobs_and_drain_lets_them_finish(project):
+    project.dag("AB", "PARENT A CHILD B")
+    manager = project.start()
+    job, _ = project.pids_of("A")
+    project.run("stop")
+    assert (manager.wait(), identity(job), project.marked_done()) == (1, None, set())
+    manager = project.start()
+    project.await_records("Started", 2)
+    project.run("stop", "--drain")
+    project.open("all")
+    assert (manager.wait(), project.marked_done(2), project.ran) == (1, {"A"}, {"A": 2})
+
+
+def test_stop_reaches_the_jobs_of_a_dead_manager(project):
+    project.dag("A")
+    project.start()
+    job, _ = project.pids_of("A")
+    project.crash()
+    assert "Its manager was dead" in project.run("stop")
+    assert (identity(job), project.status()["state"]) == (None, "stopped")
+
+
+def test_limits_change_live_survive_a_restart_and_kill_nothing(project):
+    project.dag("ABCD", "CATEGORY ALL_NODES c", "MAXJOBS c 1")
+    project.start()
+    project.await_start("A")
+    assert "limited to 3 (was 1)" in project.run("throttle", "--category", "c=3")
+    project.await_start("B", "C")
+    project.run("throttle", "--maxjobs", "1")
+    project.crash()
+    manager = project.start()
+    project.open("A", "B")
+    project.await_records("NodeDone", 2)
+    assert len(project.records("Submitted")) == 3
+    project.open("all")
+    assert (manager.wait(), project.ran) == (0, dict.fromkeys("ABCD", 1))
+
+
+def test_held_nodes_are_edited_and_released_by_their_reason(project):
+    project.write("d.dag", "JOB A in.sub\nJOB B in.sub\n")
+    project.write("in.sub", "executable = /bin/cat\ninput = absent\noutput = $(JOB).out\nqueue\n")
+    project.write("present", "mended")
+    project.submit("--detach")
+    project.await_records("JobHeld", 2)
+    assert "nothing was changed" in project.run("edit", "A", "request_memory=8 elephants(", exits=1)
+    assert "2 nodes edited" in project.run("edit", "--reason", "absent", "input=present")
+    assert json.loads(project.run("release", "--state", "held", "--json"))["nodes"] == ["A", "B"]
+    project.run("wait")
+    assert (project.folder / "B.out").read_text() == "mended"
+
+
+def test_hold_stops_a_running_job_and_release_starts_it_again(project):
+    project.dag(["fit_1", "fit_2", "other"])
+    manager = project.start()
+    job, _ = project.pids_of("fit_1")
+    project.await_start("fit_2", "other")
+    assert 'Did you mean "fit_' in project.run("hold", "fti_1", exits=1)
+    project.run("hold", "d.dag", "fit_*")
+    project.await_records("Interrupted", 2)
+    assert identity(job) is None
+    project.open("all")
+    project.await_records("NodeDone")
+    project.run("release", "fit_*")
+    assert (manager.wait(), project.ran) == (0, {"fit_1": 2, "fit_2": 2, "other": 1})
+
+
+def test_an_edited_priority_and_retry_count_take_effect(project):
+    project.dag("ABC")
+    project.write("C.fails")
+    manager = project.start("-maxjobs", "1")
+    project.await_start("A")
+    project.run("edit", "C", "priority=5", "retry=1")
+    project.open("all")
+    assert manager.wait() == 1
+    assert (project.folder / "ledger").read_text().split() == list("ACCB")
+
+
+def test_failed_nodes_run_again_while_the_rest_runs_on(project):
+    project.dag("ABL", "PARENT A CHILD B")
+    broken = project.write("A.fails")
+    project.open("A", "B")
+    manager = project.start()
+    project.await_records("NodeFailed")
+    os.unlink(broken)
+    project.run("rerun")
+    project.await_files("ended", "B")
+    project.open("L")
+    assert (manager.wait(), project.ran) == (0, {"A": 2, "B": 1, "L": 1})
+
+
+def test_rerunning_finished_work_shows_it_first_live_and_after_the_end(project):
+    project.dag("ABCL", "PARENT A CHILD B", "PARENT B CHILD C")
+    project.open(*"ABC")
+    manager = project.start()
+    project.await_records("NodeDone", 3)
+    assert json.loads(project.run("rerun", "B", "--dry-run", "--json"))["nodes"] == ["B", "C"]
+    assert "Add --yes" in project.run("rerun", "B", exits=1)
+    assert not project.records("NodesReset")
+    project.run("rerun", "B", "--yes")
+    until(lambda: project.ran["C"] == 2)
+    project.open("L")
+    assert manager.wait() == 0
+    project.run("rerun", "C", "--yes")
+    project.submit()
+    assert project.ran == {"A": 1, "B": 2, "C": 3, "L": 1}
+
+
+def test_a_node_inside_a_sub_dag_is_steered_by_its_path(project):
+    project.write("inner.dag", "JOB X gate.sub\nJOB Y gate.sub\nPARENT X CHILD Y\n")
+    project.dag("", "SUBDAG EXTERNAL S inner.dag")
+    manager = project.start()
+    project.await_start("X")
+    project.run("hold", "S/Y")
+    project.open("all")
+    until(
+        lambda: (
+            [group["nodes"] for group in project.status()["groups"] if group["state"] == "held"] == [["S/Y"]]
+            and project.records("NodeDone")
+        )
+    )
+    assert project.ran == {"X": 1}
+    project.run("release", "S")
+    assert manager.wait() == 0
+
+
+def test_a_command_to_a_dead_manager_waits_in_the_journal(project):
+    project.dag("AB", "PARENT A CHILD B")
+    project.start()
+    project.await_start("A")
+    project.crash()
+    assert "goes on with this" in project.run("edit", "B", "arguments=edited")
+    project.open("all")
+    project.submit()
+    assert project.ran == {"A": 1, "edited": 1}
+    assert "is not running" in project.run("pause", exits=1)
