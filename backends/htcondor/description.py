@@ -93,8 +93,8 @@ def text_of(cluster: Sequence[Submission], shared: Mapping[str, str]) -> str:
     first = cluster[0].commands
     differing = [name for name in first if any(each.commands[name] != first[name] for each in cluster)]
     differing.sort(key=lambda name: name != f"my.{TAG_ATTRIBUTE}")  # so that no row starts with "#" or ")"
-    # condor_submit takes digits at the end of a name for a count.
-    columns = {name: f"dag_{number}_column" for number, name in enumerate(differing)}
+    # condor_submit takes digits after an underscore for a count.
+    columns = {name: f"dag{number}_column" for number, name in enumerate(differing)}
     lines = [
         f"{name} = $({columns[name]})" if name in columns else _assignment(name, text)
         for name, text in {**first, **shared}.items()

@@ -197,7 +197,7 @@ class Ledger:
             self.orders[entry.launch.tag] = "cancel"
         if status == HELD:
             self._held(entry, now, ad)
-        elif status == RUNNING and entry.status != RUNNING:
+        elif status == RUNNING and entry.status != RUNNING and not ad.get("TransferringInput"):
             self._started(entry, now, ad.get("RemoteHost", "").rpartition("@")[2])
         elif status == IDLE:
             self._released(entry, now)

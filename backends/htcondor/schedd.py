@@ -30,7 +30,7 @@ _ORDERS: dict[Order, tuple[str, str, str]] = {
 }
 _STATE = (
     f"{TAG_ATTRIBUTE},ClusterId,ProcId,JobStatus,RemoteHost,LastRejMatchReason,HoldReason,HoldReasonCode,"
-    "HoldReasonSubCode,RemoveReason,ExitBySignal,ExitCode,ExitSignal,RemoteUserCpu,RemoteSysCpu"
+    "HoldReasonSubCode,RemoveReason,ExitBySignal,ExitCode,ExitSignal,RemoteUserCpu,RemoteSysCpu,TransferringInput"
 )
 _TAGS_AT_ONCE = 2000  # an argument may hold 128 KiB
 _PATIENCE_SECONDS = 600

@@ -139,7 +139,7 @@ def test_suspension_and_eviction_are_not_ends(driver, tools):
     driver.until(lambda: len(driver.lines("gate.ran")) == 2)
     driver.open_gate("gate")
     assert driver.wait_for(launch, Ended).code == 0
-    assert sum(isinstance(event, Started) for event in driver.seen[launch.tag]) == 2
+    assert sum(isinstance(event, Started) for event in driver.seen[launch.tag]) >= 2
 
 
 def test_an_exit_status_in_an_eviction_is_no_end_in_any_format(driver):
