@@ -12,7 +12,7 @@ from backends.worker.client import Client
 from backends.worker.records import NewerRecords
 from backends.worker.task import LAST, Config, Task
 from dagman.backend import Backend, Context, Event, Launch, Refused, Stopped
-from dagman.job import Job
+from dagman.job import Job, Resources
 from dagman.problems import InvalidInput, Place, Problem
 
 
@@ -85,6 +85,9 @@ class LocalBackend(Backend):
             self._client.forget(self._delivered)
             self._client.close()
             del self._client
+
+    def capacity(self) -> Resources:
+        return Resources(self._config.cpus, self._config.memory_mib)
 
     def check(self, job: Job) -> list[Problem]:
         self._find_gpus_for(job)

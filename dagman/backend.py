@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
-from dagman.job import NOTHING, Job
+from dagman.job import NOTHING, Job, Resources
 from dagman.problems import Problem
 
 
@@ -233,6 +233,10 @@ class Backend(ABC):
     def release(self, tags: Sequence[str]) -> None:
         """Asked only of a backend that applies policy: let these held launches go on."""
         self.cancel(tags)
+
+    def capacity(self) -> Resources | None:
+        """The CPUs and memory that the run's jobs share, for forecasts. None where that cannot be known."""
+        return None
 
     def check(self, job: Job) -> list[Problem]:
         """All that can be known beforehand to keep this job from working here."""

@@ -61,7 +61,8 @@ def submit(
     transfer: TransferMode = None,
     ignore_requirements: IgnoreRequirements = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Start nothing: show what would run, and how long it would take.")
+        bool,
+        typer.Option("--dry-run", help="Start nothing: show what would run, and how long it would take."),
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print JSON.")] = False,
 ) -> None:

@@ -4,17 +4,14 @@ from dagman.engine.standing import standing
 from dagman.graph.model import Dag
 from dagman.run.folder import RunFolder
 from dagman.run.journal import survey
-from dagman.run.replay import loader_for, replay
-
-_DRAWN_AS = {"queued": "ready", "retrying": "ready"}
+from dagman.views.past import read_past
 
 
 def node_states(dag: Dag) -> list[str] | None:
-    """None if it has not run."""
+    """By node of `dag`, in the words of `dag status`. None if it has not run."""
     folder = RunFolder(dag.files[0])
-    run = survey(folder.journal).last_run
-    if run is None or (root := replay(folder, run, loader_for(run)).engine.root) is None:
+    if survey(folder.journal).last_run is None:
         return None
+    root = read_past(folder).root
     nodes = map(root.graph.index.get, dag.graph.names)
-    words = ("waiting" if node is None else standing(root, node).word for node in nodes)
-    return [_DRAWN_AS.get(word, word) for word in words]
+    return ["waiting" if node is None else standing(root, node).word for node in nodes]

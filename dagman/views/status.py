@@ -2,25 +2,56 @@
 
 import json
 import os
+import shlex
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
+from dagman.engine.standing import Word
 from dagman.problems import DagmanError, printable
 from dagman.run.folder import RunFolder, shown
 from dagman.run.lock import holder_of
-from dagman.run.summary import VERSION, Group, Summary
-from dagman.views.words import plural, span
+from dagman.run.summary import VERSION, Group, Running, Summary, without_manager
+from dagman.views.words import plural, size, span
 
-_COUNT_ORDER = ("running", "queued", "ready", "retrying", "held", "waiting", "failed", "blocked")
+_COUNT_ORDER: tuple[Word, ...] = (
+    "running",
+    "queued",
+    "ready",
+    "retrying",
+    "held",
+    "waiting",
+    "failed",
+    "blocked",
+)
 _STDERR_LINES = 10
+_MOST_ROWS = 5
+_QUOTED_WIDTH = 80
+_MOST_NODES_TO_FORECAST = 2000
+_MOST_BYTES_TO_FORECAST = 3_000_000
 
 
 def read_status(folder: RunFolder) -> Summary:
     """The manager's latest summary, or a fold of the journal where that is out of date."""
     alive = holder_of(folder) is not None
-    summary = _published(folder, trust=alive) or _folded(folder)
-    if summary["exit_code"] is None and not alive:
-        summary["state"], summary["seconds_left"] = "dead", None
+    if summary := _published(folder, trust=alive):
+        return summary if alive else without_manager(summary)
+    from dagman.views.past import read_past
+
+    return read_past(folder).summary()
+
+
+def with_forecast(summary: Summary, folder: RunFolder) -> Summary:
+    """The manager goes by the pace so far. Where it takes but a moment, simulate the rest of the run instead."""
+    is_small = (
+        summary["total"] <= _MOST_NODES_TO_FORECAST
+        and os.path.getsize(folder.journal) <= _MOST_BYTES_TO_FORECAST
+    )
+    if summary["state"] == "running" and is_small:
+        from dagman.views.forecast import seconds_left
+
+        with suppress(DagmanError):  # its files are being edited
+            return {**summary, "seconds_left": seconds_left(folder)}
     return summary
 
 
@@ -34,20 +65,6 @@ def _published(folder: RunFolder, *, trust: bool) -> Summary | None:
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
     return summary if usable else None
-
-
-def _folded(folder: RunFolder) -> Summary:
-    from dagman.run.journal import survey
-    from dagman.run.replay import loader_for, replay
-    from dagman.run.summary import summarize
-
-    run = survey(folder.journal).last_run
-    if run is None:
-        raise DagmanError(printable(f"error: no run of {shown(folder.dag_file)} has begun yet."))
-    loader = loader_for(run)
-    engine = replay(folder, run, loader).engine
-    backend = loader.options.backend or loader.site.get("backend", "local")
-    return summarize(engine, run.started, backend, os.path.getmtime(folder.journal))
 
 
 def headline(summary: Summary, now: float | None = None) -> str:
@@ -68,39 +85,87 @@ def headline(summary: Summary, now: float | None = None) -> str:
 
 def totals(summary: Summary) -> str:
     counts = summary["counts"]
-    rest = ", ".join(f"{count} {word}" for word in _COUNT_ORDER if (count := counts.get(word)))  # type: ignore[call-overload]
+    words = {"running": "last seen running"} if summary["state"] == "dead" else {}
+    rest = ", ".join(f"{counts[word]} {words.get(word, word)}" for word in _COUNT_ORDER if counts.get(word))
     return f"{counts.get('done', 0)} of {summary['total']} done" + (f": {rest}" if rest else "")
 
 
-def group_line(group: Group) -> str:
+def group_subject(group: Group) -> str:
     names = group["nodes"]
     if group["count"] == 1 and names:
-        who = names[0]
-    else:
-        who = plural(group["count"], "node") + (
-            f" ({names[0]}, ...)" if names and group["state"] in ("failed", "held") else ""
-        )
+        return names[0]
+    example = f" ({names[0]}, ...)" if names and group["state"] in ("failed", "held") else ""
+    return plural(group["count"], "node") + example
+
+
+def group_line(group: Group) -> str:
     notes = [group["reason"]]
     if group.get("attempts", 1) > 1:
         notes.append(f"after {group['attempts']} attempts")
     if "until" in group:
         notes.append(f"in {span(group['until'] - time.time())}")
-    return printable(f"{group['state']:<9} {who:<12}  {', '.join(notes)}")
+    last_words = group.get("stderr", "").strip().rpartition("\n")[2][:_QUOTED_WIDTH]
+    return _row(
+        group["state"], group_subject(group), ", ".join(notes) + (f" | {last_words}" if last_words else "")
+    )
+
+
+def transfer_progress(node: Running) -> str:
+    done, total = node["bytes_done"], node["bytes_total"]
+    rate = done / max(time.time() - node["since"], 1e-3)
+    left = f" of {size(total)}, {span((total - done) / rate)} left" if total else ""
+    return f"{size(done)}{left}, {size(rate)}/s"
+
+
+def running_line(node: Running) -> str:
+    notes = ", ".join(filter(None, [f"for {span(time.time() - node['since'])}", node["detail"]]))
+    return _row("transfer" if node["transfer"] else "running", node["node"], notes)
+
+
+def part_lines(summary: Summary) -> Iterator[str]:
+    """The sub-DAGs and categories that are at work."""
+    for inner in summary["subdags"][:_MOST_ROWS]:
+        failed = f", {inner['failed']} failed" if inner["failed"] else ""
+        yield _row("sub-DAG", inner["node"], f"{inner['done']} of {inner['total']} done{failed}")
+    for category in summary["categories"][:_MOST_ROWS]:
+        limit = "" if category["limit"] is None else f" of {category['limit']}"
+        waiting = f", {category['waiting']} waiting" if category["waiting"] else ""
+        yield _row("category", category["name"], f"{category['used']}{limit} in use{waiting}")
+
+
+def _row(word: str, who: str, what: str) -> str:
+    return printable(f"{word:<9} {who:<12}  {what}")
 
 
 def status_lines(summary: Summary) -> Iterator[str]:
     yield printable(headline(summary))
     yield totals(summary)
-    if summary["groups"] or summary["running"]:
+    troubles = [group for group in summary["groups"] if group["state"] in ("failed", "held", "retrying")]
+    rows = list(map(group_line, troubles))
+    if summary["state"] != "dead":
+        for transfers in (False, True):
+            for each in [each for each in summary["running"] if each["transfer"] == transfers][:_MOST_ROWS]:
+                rows.append(
+                    running_line(each) + (f", {transfer_progress(each)}" if each["bytes_done"] else "")
+                )
+        rows += map(group_line, summary["groups"][len(troubles) :])
+        rows += part_lines(summary)
+    if rows:
         yield ""
-    for each in summary["running"][:5] if summary["state"] != "dead" else ():
-        yield printable(
-            f"running   {each['node']:<12}  for {span(time.time() - each['since'])} {each['detail']}".rstrip()
-        )
-    yield from map(group_line, summary["groups"])
-    if step := next_step(summary):
+        yield from rows
+    step, name = next_step(summary), shlex.quote(shown(summary["file"]))
+    if step or troubles:
         yield ""
+    if step:
         yield step
+    if troubles:
+        yield printable(f"More: dag why {name} {shlex.quote(troubles[0]['nodes'][0])}")
+
+
+def stderr_lines(stderr: str, file: str) -> Iterator[str]:
+    yield from (f"  | {printable(line)}" for line in stderr.splitlines()[-_STDERR_LINES:])
+    if file and stderr:
+        yield printable(f"  All of its stderr is in {shown(file)}.")
 
 
 def ending_lines(summary: Summary) -> Iterator[str]:
@@ -114,11 +179,7 @@ def ending_lines(summary: Summary) -> Iterator[str]:
         )
         tries = f", after {group['attempts']} attempts" if group.get("attempts", 1) > 1 else ""
         yield printable(f"error: {group['nodes'][0]} failed: {group['reason']}{tries}{more}")
-        yield from (
-            f"  | {printable(line)}" for line in group.get("stderr", "").splitlines()[-_STDERR_LINES:]
-        )
-        if group.get("error_file") and group.get("stderr"):
-            yield printable(f"  All of its stderr is in {shown(group['error_file'])}.")
+        yield from stderr_lines(group.get("stderr", ""), group.get("error_file", ""))
     if summary["reason"] and (summary["state"] == "stopped" or summary["reason"].startswith("aborted")):
         yield printable(f"{summary['reason'][0].upper()}{summary['reason'][1:]}.")
     if summary["exit_code"] is None:

@@ -1,5 +1,7 @@
 """Numbers as people say them."""
 
+import time
+
 
 def span(seconds: float) -> str:
     seconds = max(seconds, 0)
@@ -17,3 +19,26 @@ def span(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def abridged(items: list[str], most: int) -> list[str]:
+    """The first and the last, if there are too many."""
+    if len(items) <= most:
+        return items
+    side = (most - 1) // 2
+    return [*items[:side], f"({len(items) - 2 * side:,} more)", *items[-side:]]
+
+
+def size(amount: float) -> str:
+    """Of bytes that were moved."""
+    from rich.filesize import decimal
+
+    return decimal(int(amount))
+
+
+def memory(mib: float) -> str:
+    return f"{mib:,.0f} MiB" if mib < 1024 else f"{mib / 1024:,.1f} GiB"
+
+
+def moment(when: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))

@@ -1,0 +1,136 @@
+"""`dag submit --dry-run`, and the time that a live run has left."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TypedDict
+
+from dagman.engine.cluster import RUNNING
+from dagman.engine.facts import Throttled
+from dagman.engine.nodes import DONE
+from dagman.graph.folding import likeness
+from dagman.problems import Problem
+from dagman.run.durations import Durations
+from dagman.run.folder import RunFolder, shown
+from dagman.run.journal import survey
+from dagman.run.loading import Loader
+from dagman.run.replay import loader_for
+from dagman.settings import Options
+from dagman.views.past import Past, read_past
+from dagman.views.simulation import HeadStart, Simulation
+from dagman.views.words import abridged, plural, span
+
+_NOTICEABLE = 1.05  # a limit binds if the run takes this much longer than its critical path
+_MOST_ROWS = 12
+_MOST_FAILURES = 5
+
+
+class Timed(TypedDict):
+    node: str
+    seconds: float | None
+
+
+class Forecast(TypedDict):
+    file: str
+    already_done: int
+    would_run: list[Timed]  # with when each would start
+    would_not_run: int
+    would_fail: dict[str, str]
+    timed: int  # how many of those that would run have succeeded before
+    seconds: float | None
+    critical_path: list[Timed]  # with how long each would take
+    binding_limit: str | None
+    assumed_unlimited: list[str]
+
+
+def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
+    """With the faults of the files that could not be read. Changes nothing on disk."""
+    loader = Loader(options, folder)
+    loaded, durations, run_folder = loader.root(), loader.durations, RunFolder(loader.files[0])
+    last = survey(run_folder.journal).last_run
+    goes_on = last and not (last.ended or options.force or options.rescue_from or options.load_save)
+    simulation = Simulation(loader, durations, _head_start(read_past(run_folder)) if goes_on else None)
+    root = simulation.run(loaded)
+
+    def timed(pairs: list[tuple[str, float]]) -> list[Timed]:
+        return [Timed(node=node, seconds=round(each, 3) if durations.seen else None) for node, each in pairs]
+
+    is_limited = simulation.now > _NOTICEABLE * sum(seconds for _, seconds in simulation.critical_path)
+    limits = simulation.seconds_full.most_common(1) if is_limited else []
+    result = Forecast(
+        file=run_folder.dag_file,
+        already_done=simulation.already_done,
+        would_run=timed(simulation.started),
+        would_not_run=root.nodes.size - len(root.services) - root.count(DONE),
+        would_fail={name: failure.reason for name, failure in root.all_failures()},
+        timed=sum(name in durations.seen for name, _ in simulation.started),
+        seconds=round(simulation.now, 3) if durations.seen else None,
+        critical_path=timed(simulation.critical_path),
+        binding_limit=limits[0][0] if limits else None,
+        assumed_unlimited=sorted(simulation.unbounded),
+    )
+    return result, list(simulation.problems.values())
+
+
+def seconds_left(folder: RunFolder) -> float | None:
+    """The forecast for the rest of a live run. None until some node has succeeded."""
+    durations = Durations()
+    past = read_past(folder, durations.add, earlier_runs=True)
+    if not durations.seen:
+        return None
+    loader = loader_for(past.run)
+    simulation = Simulation(loader, durations, _head_start(past))
+    simulation.run(loader.root())
+    return simulation.now
+
+
+def _head_start(past: Past) -> HeadStart:
+    dags, root = past.engine.dags.values(), past.root
+    limits = {name: each.limit for name, each in root.throttles.items() if each.limit is not None}
+    return HeadStart(
+        done={dag.path: [dag.graph.names[node] for node in dag.nodes.having(DONE)] for dag in dags},
+        failed={dag.path + failure.node for dag in dags for failure in dag.failures.values()},
+        seconds_run={
+            job.cluster.dag.path + job.cluster.submitted.node: past.now - job.started
+            for job in past.engine.jobs.live.values()
+            if job.status == RUNNING
+        },
+        limits=Throttled(0, 0, root.max_jobs, limits) if past.alive else None,
+    )
+
+
+def forecast_lines(result: Forecast) -> Iterator[str]:
+    names = [each["node"] for each in result["would_run"]]
+    done = f", and {result['already_done']:,} are done already" if result["already_done"] else ""
+    yield f"{shown(result['file'])}: {plural(len(names), 'node')} would run{done}. Nothing was started."
+    yield from _what_would_run(names)
+    for name, reason in list(result["would_fail"].items())[:_MOST_FAILURES]:
+        yield f"{name} would fail: {reason}."
+    if result["would_not_run"]:
+        yield f'{plural(result["would_not_run"], "node")} could not finish. See "dag check" and the MAXJOBS lines.'
+    if not names:
+        return
+    yield ""
+    path, seconds = result["critical_path"], result["seconds"]
+    if seconds is None:
+        yield "Time:           not known until a node has run once. Below, all count as equally long."
+    else:
+        guessed = len(names) - result["timed"]
+        rest = f"; {guessed:,} have not run yet, and count as like nodes do" if guessed else ""
+        yield f"Time:           about {span(seconds)}, by earlier runs{rest}"
+    if path:
+        length = "" if seconds is None else f", {span(sum(each['seconds'] or 0 for each in path))}"
+        chain = " > ".join(abridged([each["node"] for each in path], 7))
+        yield f"Critical path:  {plural(len(path), 'node')}{length}: {chain}"
+    yield f"Limited by:     {result['binding_limit'] or 'the critical path: higher limits would not help'}"
+    for backend in result["assumed_unlimited"]:
+        yield f"This assumes that {backend} has room for every job. Time in its queue comes on top."
+
+
+def _what_would_run(names: list[str]) -> Iterator[str]:
+    if len(names) <= _MOST_ROWS:
+        yield from (f"  {name}" for name in names)
+        return
+    groups = Counter(map(likeness, names))
+    examples = dict(zip(map(likeness, names), names, strict=True))
+    rows = [f"{like} ({size:,})" if size > 1 else examples[like] for like, size in groups.items()]
+    yield from (f"  {row}" for row in abridged(rows, _MOST_ROWS))

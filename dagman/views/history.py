@@ -1,0 +1,205 @@
+"""`dag history`: the accounts of the user's runs, in an SQLite file that the journals can rebuild."""
+
+import json
+import os
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import groupby
+from typing import Any, Literal
+
+from dagman.engine.facts import Fact, RunStarted
+from dagman.problems import InvalidInput, Place, Problem
+from dagman.run import slips
+from dagman.run.accounts import SHARES, Account, account_of
+from dagman.run.folder import RunFolder, shown
+from dagman.run.ids import state_folder
+from dagman.run.journal import read_facts, survey
+from dagman.run.lock import holder_of
+from dagman.views.words import moment, size, span
+
+VERSION = 1
+_WAIT_SECONDS = 60
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS runs (
+    run_id TEXT PRIMARY KEY, file TEXT NOT NULL, host TEXT NOT NULL, started REAL NOT NULL, updated REAL NOT NULL,
+    state TEXT NOT NULL, exit_code INTEGER, nodes INTEGER NOT NULL, done INTEGER NOT NULL, failed INTEGER NOT NULL
+);
+CREATE TABLE IF NOT EXISTS usage (
+    run_id TEXT NOT NULL REFERENCES runs, category TEXT NOT NULL, backend TEXT NOT NULL, starts INTEGER NOT NULL,
+    useful_core_seconds REAL NOT NULL, failed_core_seconds REAL NOT NULL, lost_core_seconds REAL NOT NULL,
+    cancelled_core_seconds REAL NOT NULL, cpu_seconds REAL NOT NULL, bytes_moved INTEGER NOT NULL,
+    PRIMARY KEY (run_id, category, backend)
+);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+_SUMS = ", ".join(
+    f"coalesce(sum({column}), 0) AS {column}" for column in ("starts", *SHARES, "cpu_seconds", "bytes_moved")
+)
+
+Grouping = Literal["run", "category", "backend"]
+Warn = Callable[[Problem], None]
+
+
+def history_file() -> str:
+    return os.path.join(state_folder(), "history.sqlite")
+
+
+def read_history(
+    by: Grouping, files: list[str], since: float, warn: Warn, *, rebuild: bool = False
+) -> list[dict[str, Any]]:
+    """Brings the database up to date first. With `files`, only the runs of those DAGs count."""
+    with _database() as database:
+        _take_in_slips(database, warn)
+        if rebuild:
+            known = [file for (file,) in database.execute("SELECT DISTINCT file FROM runs")]
+            for file in files or known:
+                _store(database, _accounts_in(RunFolder(file), warn))
+        columns, key, order = ("runs.*", "run_id", "started") if by == "run" else (by, by, by)
+        rows = database.execute(
+            f"SELECT {columns}, {_SUMS} FROM runs {'LEFT' if by == 'run' else ''} JOIN usage USING (run_id)"
+            f" WHERE started >= ? AND (? OR file IN ({', '.join('?' * len(files))})) GROUP BY {key} ORDER BY {order}",
+            [since, not files, *map(_storable, files)],
+        )
+        return list(map(dict, rows))
+
+
+def history_lines(rows: list[dict[str, Any]], by: Grouping) -> Iterator[str]:
+    if not rows:
+        yield 'No runs yet. "dag history --rebuild FILE" takes in those of a DAG from its journal.'
+        return
+    left = ["STARTED", "DAG", "STATE"] if by == "run" else [by.upper()]
+    right = ["TOOK", "DONE"] * (by == "run") + [
+        "STARTS",
+        "CORE-HOURS",
+        "OWN FAILURES",
+        "LOST TO SYSTEM",
+        "MOVED",
+    ]
+    table = [left + right]
+    for row in rows:
+        if by == "run":
+            cells = [moment(row["started"])[:-3], shown(row["file"]), row["state"]]
+            cells += [span(row["updated"] - row["started"]), f"{row['done']}/{row['nodes']}"]
+        else:
+            cells = [row[by] or "(none)"]
+        table.append(cells + _cost_cells([row]))
+    if len(rows) > 1:
+        costs = _cost_cells(rows)
+        table.append(["total", *[""] * (len(table[0]) - len(costs) - 1), *costs])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        yield "  ".join(
+            cell.ljust(widths[column]) if column < len(left) else cell.rjust(widths[column])
+            for column, cell in enumerate(cells)
+        )
+
+
+def _cost_cells(rows: list[dict[str, Any]]) -> list[str]:
+    def total(*columns: str) -> float:
+        return sum(row[column] for row in rows for column in columns)
+
+    hours = (total(*SHARES), total("failed_core_seconds"), total("lost_core_seconds"))
+    return [f"{total('starts'):,}", *(f"{each / 3600:,.2f}" for each in hours), size(total("bytes_moved"))]
+
+
+@contextmanager
+def _database() -> Iterator[sqlite3.Connection]:
+    path = history_file()
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    try:
+        with closing(sqlite3.connect(path, _WAIT_SECONDS)) as database:
+            database.row_factory = sqlite3.Row
+            version = database.execute("PRAGMA user_version").fetchone()[0]
+            if version > VERSION:
+                message = f"this history has format {version}, and this dagman reads up to {VERSION}"
+                raise InvalidInput(Problem(message, Place(path), "Upgrade dagman. The file was not touched."))
+            if not version:
+                database.executescript(_SCHEMA)
+            yield database
+    except sqlite3.Error as error:
+        hint = 'If it is damaged, move it away; "dag history --rebuild FILE..." makes a new one from the journals.'
+        raise InvalidInput(Problem(f"cannot use the history: {error}", Place(path), hint)) from None
+
+
+def _take_in_slips(database: sqlite3.Connection, warn: Warn) -> None:
+    """A slip stays for as long as its run may change, or its journal may be on a disk that is not mounted here."""
+    journals: dict[str, list[Account]] = {}
+    for path, slip in _slips():
+        run_id, file = os.path.basename(path).removesuffix(".json"), slip["file"]
+        if not slip["account"] and file not in journals:
+            journals[file] = _accounts_in(RunFolder(file), warn)
+        accounts = [slip["account"]] if slip["account"] else journals[file]
+        ours = [account for account in accounts if account["run_id"] == run_id]
+        _store(database, ours)
+        if not ours:
+            with database:
+                database.execute(
+                    "UPDATE runs SET state = 'dead' WHERE run_id = ? AND state = 'running'", [run_id]
+                )
+        elif ours[0]["exit_code"] is not None or ours[0] is not accounts[-1]:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+
+
+def _slips() -> Iterator[tuple[str, dict[str, Any]]]:
+    """Those of a newer version are left for it."""
+    folder = slips.slip_folder()
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        path, slip = os.path.join(folder, name), None
+        with suppress(FileNotFoundError, ValueError), open(path, encoding="utf-8") as file:
+            slip = json.load(file)
+        if name.endswith(".json") and isinstance(slip, dict) and slip.get("version") == slips.VERSION:
+            yield path, slip
+
+
+def _accounts_in(folder: RunFolder, warn: Warn) -> list[Account]:
+    runs = 0
+
+    def run_of(fact: Fact) -> int:
+        nonlocal runs
+        runs += type(fact) is RunStarted
+        return runs
+
+    def pass_over(damage: Problem) -> None:
+        warn(damage._replace(warning=True, hint="Its accounts lack what the damaged records told of."))
+
+    try:
+        alive = holder_of(folder) is not None
+        if survey(folder.journal).last_run is None:
+            return []
+        every = (account_of(run) for _, run in groupby(read_facts(folder.journal, 0, pass_over), run_of))
+        accounts = [account for account in every if account["file"] and account["run_id"]]
+    except InvalidInput as error:
+        warn(error.problems[0]._replace(warning=True))
+        return []
+    except OSError as error:
+        warn(Problem(f"cannot read the journal: {error.strerror}", Place(folder.journal), warning=True))
+        return []
+    for account in accounts:
+        account["file"] = folder.dag_file  # it may have been moved since
+        if account["exit_code"] is None and not (alive and account is accounts[-1]):
+            account["state"] = "dead"
+    return accounts
+
+
+def _store(database: sqlite3.Connection, accounts: Iterable[Account]) -> None:
+    def insert(table: str, row: dict[str, Any]) -> None:
+        marks = ", ".join("?" * len(row))
+        database.execute(
+            f"INSERT OR REPLACE INTO {table} ({', '.join(row)}) VALUES ({marks})",
+            list(map(_storable, row.values())),
+        )
+
+    with database:
+        for account in accounts:
+            insert("runs", {key: value for key, value in account.items() if key != "usage"})
+            for usage in account["usage"]:
+                insert("usage", {"run_id": account["run_id"], **usage})
+
+
+def _storable(value: Any) -> Any:
+    """SQLite takes no name that is not UTF-8."""
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value

@@ -1,0 +1,254 @@
+"""The figures of a report, which are also its `--json`."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypedDict
+
+from dagman.backend import HoldCode
+from dagman.engine.facts import Fact, ManagerStarted, Throttled
+from dagman.engine.standing import standing
+from dagman.graph.analysis import last_chain
+from dagman.graph.folding import Folded, fold, likeness
+from dagman.problems import InvalidInput, without_passwords
+from dagman.run.accounts import Tally, Usage
+from dagman.run.attempts import Attempt, Step
+from dagman.run.backends import STORK, Backends
+from dagman.run.folder import RunFolder
+from dagman.run.summary import Summary
+from dagman.views.past import Past, read_past
+from dagman.views.report.series import Stretch, binned, peak
+
+_MOST_CATEGORIES = 12
+_MOST_GROUPS = 60
+_MEMORY_MARGIN = 1.25
+_SHORTEST_SAMPLE = 1.0  # seconds: the share of CPUs that a shorter job used says nothing
+_CPU_SLACK = 0.2
+
+
+class Node(NamedTuple):
+    name: str
+    state: str
+    reason: str
+    box: int  # of the folded graph; for a node of a sub-DAG, that of the sub-DAG
+    attempts: list[Attempt]
+
+
+@dataclass
+class Run:
+    past: Past
+    summary: Summary
+    folded: Folded
+    nodes: list[Node]  # those of the DAG in their order, then those of its sub-DAGs
+    critical_path: list[Node] = field(default_factory=list)
+    throttled: list[Throttled] = field(default_factory=list)
+    pool_cpus: int | None = None
+
+    @property
+    def span(self) -> tuple[float, float]:
+        return self.summary["started"], max(self.past.now, self.summary["started"] + 1e-3)
+
+    def jobs(self) -> Iterator[tuple[Node, Step]]:
+        """Every start of a job or transfer."""
+        for node in self.nodes:
+            for attempt in node.attempts:
+                yield from ((node, step) for step in attempt.steps if step.part == "job" and step.started)
+
+
+class Throttle(TypedDict):
+    name: str
+    limit: list[float] | None  # by bin, like `in_use`
+    in_use: list[float]
+    peak: float
+
+
+class Transfers(TypedDict):
+    count: int
+    bytes: int
+    bytes_per_second: list[float]
+
+
+class Demand(TypedDict):
+    """Of like nodes. Memory is in MiB, and what was used is the most of any job."""
+
+    nodes: str
+    jobs: int
+    requested_cpus: int
+    used_cpus: float | None
+    suggested_cpus: int
+    requested_memory: int | None
+    used_memory: float
+    suggested_memory: int
+    killed_for_memory: int
+
+
+def gather(folder: RunFolder) -> Run:
+    attempts: defaultdict[str, list[Attempt]] = defaultdict(list)
+    throttled: list[Throttled] = []
+    hosts: list[str] = []
+
+    def note(fact: Fact) -> None:
+        if type(fact) is Throttled:
+            throttled.append(fact)
+        elif type(fact) is ManagerStarted:
+            hosts.append(fact.host)
+
+    past = read_past(folder, lambda attempt: attempts[attempt.node].append(attempt), note)
+    root = past.root
+    standings = [standing(root, node) for node in range(root.nodes.size)]
+    folded = fold(root.graph, [each.word for each in standings])
+    box_of = {node: number for number, box in enumerate(folded.boxes) for node in box.nodes}
+    nodes = [
+        Node(name, now.word, without_passwords(now.reason), box_of[node], attempts.pop(name, []))
+        for node, (name, now) in enumerate(zip(root.graph.names, standings, strict=True))
+    ]
+    path = last_chain(
+        root.graph, [(each.attempts[-1].ended or past.now) if each.attempts else 0 for each in nodes]
+    )
+    nodes += _inner_nodes(past, attempts, box_of)
+    run = Run(past, past.summary(), folded, nodes, [nodes[node] for node in path], throttled)
+    if hosts[-1:] == [os.uname().nodename]:  # another machine's pool may be of any size
+        with suppress(InvalidInput):
+            backends = Backends(past.loader.options, past.loader.site, folder, "report")
+            size = backends.get(backends.default).capacity()
+            run.pool_cpus = size.cpus if size else None
+    return run
+
+
+def _inner_nodes(past: Past, attempts: dict[str, list[Attempt]], box_of: dict[int, int]) -> Iterator[Node]:
+    known = {
+        dag.path + name: standing(dag, node)[:2]
+        for dag in past.dags.values()
+        if dag.parent
+        for node, name in enumerate(dag.graph.names)
+    }
+    for name in dict.fromkeys([*known, *attempts]):
+        own = attempts.get(name, [])
+        ended = own and own[-1].verdict in ("done", "failed")
+        state, reason = known.get(name) or ((own[-1].verdict, own[-1].reason) if ended else ("waiting", ""))
+        outer = past.root.graph.index.get(name.partition("/")[0], -1)
+        yield Node(name, state, without_passwords(reason), box_of.get(outer, -1), own)
+
+
+def findings_of(run: Run) -> dict[str, Any]:
+    return {
+        "summary": run.summary,
+        "critical_path": [node.name for node in run.critical_path],
+        "throttles": throttles_of(run),
+        "transfers": transfers_of(run),
+        "resources": demands_of(run),
+        "usage": usage_of(run),
+        "nodes": [row_of(run, node) for node in run.nodes],
+    }
+
+
+def row_of(run: Run, node: Node) -> dict[str, Any]:
+    """Times, host and use are those of its latest attempt."""
+    last = node.attempts[-1] if node.attempts else None
+    steps = [step for step in last.steps if step.started] if last else []
+    jobs = [step for step in steps if step.part == "job"]
+    now = run.past.now
+    return {
+        "node": node.name,
+        "state": node.state,
+        "reason": node.reason,
+        "attempts": len(node.attempts),
+        "started": steps[0].started if steps else None,
+        "seconds": round(max(step.ended or now for step in steps) - steps[0].started, 3) if steps else None,
+        "host": jobs[-1].host if jobs else "",
+        "cpu_seconds": sum(step.cpu_seconds for step in jobs),
+        "peak_memory_kib": max((step.peak_memory_kib for step in jobs), default=0),
+    }
+
+
+def usage_of(run: Run) -> list[Usage]:
+    tally = Tally()
+    for node in run.nodes:
+        for attempt in node.attempts:
+            tally.add(attempt, run.past.now)
+    return tally.rows()
+
+
+def throttles_of(run: Run) -> list[Throttle]:
+    root, now = run.past.root, run.past.now
+    submitted: list[Stretch] = []
+    by_category: defaultdict[str, list[Stretch]] = defaultdict(list)
+    for node, spec in zip(run.nodes, root.graph.specs, strict=False):
+        for attempt in node.attempts:
+            if steps := [step for step in attempt.steps if step.part in ("job", "subdag")]:
+                submitted.append((steps[0].queued, max(step.ended or now for step in steps), 1))
+                if spec.category is not None:
+                    by_category[spec.category].append(submitted[-1])
+    changes = [fact for fact in run.throttled if fact.dag == root.id]
+
+    def throttle(name: str, stretches: list[Stretch], limits: list[tuple[float, int | None]]) -> Throttle:
+        known = [(since, limit) for since, limit in limits if limit is not None]
+        ends = [since for since, _ in known[1:]] + [math.inf]
+        limit = binned(
+            ((since, end, each) for (since, each), end in zip(known, ends, strict=False)), *run.span
+        )
+        in_use = binned(stretches, *run.span)
+        return Throttle(name=name, limit=limit if any(limit) else None, in_use=in_use, peak=peak(stretches))
+
+    cpus: list[Stretch] = [
+        (step.started, step.ended or now, step.cpus) for _, step in run.jobs() if step.backend != STORK
+    ]
+    found = [throttle("CPUs in use", cpus, [(0, run.pool_cpus)])] if cpus else []
+    if root.settings.max_jobs or any(fact.max_jobs for fact in changes):
+        limits = [(0, root.settings.max_jobs), *((fact.time, fact.max_jobs) for fact in changes)]
+        found.append(throttle("-maxjobs", submitted, limits))
+    for name in sorted(by_category, key=lambda each: -len(by_category[each]))[:_MOST_CATEGORIES]:
+        limits = [(0, root.dag.category_limits.get(name))]
+        limits += ((fact.time, (fact.categories or {}).get(name)) for fact in changes)
+        found.append(throttle(f"category {name}", by_category[name], limits))
+    return found
+
+
+def transfers_of(run: Run) -> Transfers:
+    """A transfer's bytes are spread evenly over its time: the journal keeps no samples."""
+    steps = [step for _, step in run.jobs() if step.backend == STORK and step.bytes_moved]
+    lengths = [max(step.seconds(run.past.now), 1e-3) for step in steps]
+    rates = (
+        (step.ended - length, step.ended, step.bytes_moved / length)
+        for step, length in zip(steps, lengths, strict=True)
+    )
+    total = sum(step.bytes_moved for step in steps)
+    return Transfers(count=len(steps), bytes=total, bytes_per_second=binned(rates, *run.span))
+
+
+def demands_of(run: Run) -> list[Demand]:
+    groups: defaultdict[str, list[tuple[str, Step]]] = defaultdict(list)
+    boxes = run.folded.boxes
+    for node, step in run.jobs():
+        if step.peak_memory_kib:
+            in_crowd = node.name in run.past.root.graph.index and len(boxes[node.box].nodes) > 1
+            groups[boxes[node.box].label if in_crowd else likeness(node.name)].append((node.name, step))
+    largest = sorted(groups.items(), key=lambda item: -sum(step.seconds(0) for _, step in item[1]))
+    return [
+        _demand(like if len({name for name, _ in jobs}) > 1 else jobs[0][0], [step for _, step in jobs])
+        for like, jobs in largest[:_MOST_GROUPS]
+    ]
+
+
+def _demand(nodes: str, steps: list[Step]) -> Demand:
+    samples = [step for step in steps if step.cpu_seconds and step.seconds(0) >= _SHORTEST_SAMPLE]
+    used_cpus = max((step.cpu_seconds / step.seconds(0) for step in samples), default=None)
+    cpus, used_memory = max(step.cpus for step in steps), max(step.peak_memory_kib for step in steps) / 1024
+    killed = [step for step in steps if step.outcome == "stopped" and step.code == HoldCode.OUT_OF_RESOURCES]
+    # A job that was killed never showed how much it needs.
+    needed = max([used_memory * _MEMORY_MARGIN, *(2 * step.memory_mib for step in killed)])
+    unit = 32 if needed < 1024 else 256
+    return Demand(
+        nodes=nodes,
+        jobs=len(steps),
+        requested_cpus=cpus,
+        used_cpus=None if used_cpus is None else round(used_cpus, 2),
+        suggested_cpus=cpus if used_cpus is None else max(math.ceil(used_cpus - _CPU_SLACK), 1),
+        requested_memory=max(step.memory_mib for step in steps) or None,
+        used_memory=round(used_memory, 1),
+        suggested_memory=math.ceil(needed / unit) * unit,
+        killed_for_memory=len(killed),
+    )

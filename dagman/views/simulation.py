@@ -1,0 +1,271 @@
+"""The real engine on a simulated clock: every job succeeds, after as long as it took before."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count
+from typing import NamedTuple
+
+from dagman.backend import Ended, Interrupted, Refused, Started
+from dagman.engine import actions, facts
+from dagman.engine.actions import Action
+from dagman.engine.attempt import ScriptRun, spec_script
+from dagman.engine.cluster import Cluster, JobState, Venue
+from dagman.engine.dag import DagState
+from dagman.engine.engine import Engine
+from dagman.engine.nodes import READY, SUBMITTED
+from dagman.graph.analysis import longest_chain
+from dagman.graph.spec import Kind
+from dagman.job import NOTHING, Job, Resources
+from dagman.problems import InvalidInput, Problem
+from dagman.run import rescue
+from dagman.run.backends import Backends
+from dagman.run.describing import Describer
+from dagman.run.durations import Durations
+from dagman.run.folder import RunFolder
+from dagman.run.loading import Loaded, Loader
+from dagman.run.replay import load_into
+from dagman.settings import Options
+
+
+class HeadStart(NamedTuple):
+    """How far a run has come."""
+
+    done: Mapping[str, Sequence[str]]  # by the path of their DAG
+    failed: Collection[str] = ()
+    seconds_run: Mapping[str, float] = NOTHING  # type: ignore[assignment]
+    limits: facts.Throttled | None = None
+
+
+class _Pool:
+    def __init__(self, name: str, size: Resources) -> None:
+        self.size = size
+        self.cpus, self.memory_mib = size.cpus, size.memory_mib  # that are free
+        self.queue: list[tuple[tuple[int, int], int, str]] = []
+        self.cpu_limit = f"the {name} pool's CPUs ({size.cpus})"
+        self.memory_limit = f"the {name} pool's memory ({size.memory_mib:,} MiB)"
+
+
+class Simulation:
+    def __init__(self, loader: Loader, durations: Durations, head_start: HeadStart | None = None) -> None:
+        self.engine = Engine()
+        self.now = 0.0
+        self.started: list[tuple[str, float]] = []  # each node as its first job starts
+        self.already_done = 0
+        self.problems: dict[str, Problem] = {}  # by message
+        self.seconds_full: Counter[str] = Counter()  # by limit: for how long it held nodes back
+        self.unbounded: set[str] = set()  # backends that are taken to have room for all
+        self.critical_path: list[tuple[str, float]] = []
+        self._loader, self._durations, self._head_start = loader, durations, head_start
+        self._backends = Backends(loader.options, loader.site, RunFolder(loader.files[0]), "forecast")
+        self._backends.check_settings()
+        self._describer = Describer(loader, "forecast", lambda _: None, run_programs=False)
+        self._ids = count(1)
+        self._events: list[tuple[float, int, str, Callable[[], object]]] = []
+        self._pools: dict[Venue, _Pool | None] = {}
+        self._taken: dict[str, tuple[_Pool, Resources]] = {}
+        self._costs: dict[int, defaultdict[int, float]] = {}  # by DAG and node, were there no limits
+
+    def run(self, loaded: Loaded) -> DagState:
+        engine = self.engine
+        root = self._open(loaded, self._loader.options, None, "")
+        if self._head_start and self._head_start.limits:
+            engine.apply(self._head_start.limits._replace(dag=root.id))
+        while not engine.closed:
+            while action := engine.next_action(self.now) or engine.next_launch(self.now):
+                self._perform(action)
+            if any(self._fill(pool) for pool in self._pools.values() if pool and pool.queue):
+                continue  # a start makes room in the queues behind it
+            if not engine.closed and not self._advance():
+                break
+        return root
+
+    # The engine's actions
+
+    def _perform(self, action: Action) -> None:
+        engine = self.engine
+        if isinstance(action, actions.Submit):
+            self._submit(*action)
+        elif isinstance(action, actions.Close):
+            self._close(action)
+        elif isinstance(action, actions.Cancel | actions.Withdraw | actions.Steer):
+            self._end(Interrupted(self.now, action.tag, "cancelled"))
+        else:
+            assert not isinstance(action, actions.Describe)
+            subject = engine.apply(action)
+            if isinstance(action, facts.Launched) and isinstance(subject, JobState):
+                self._launch(subject, action.tag)
+            elif isinstance(action, facts.ScriptLaunched) and isinstance(subject, ScriptRun):
+                self._run_script(subject, action.tag)
+
+    def _open(self, loaded: Loaded, options: Options, parent: DagState | None, node: str) -> DagState:
+        dag = loaded.dag
+        done = (
+            self._head_start.done.get(f"{parent.path}{node}/" if parent else "") if self._head_start else None
+        )
+        if done is None:
+            done = rescue.inherit(dag, loaded.settings, options).done
+        place = (parent.id if parent else 0, node)
+        opened = facts.DagOpened(self.now, next(self._ids), dag.files, dag.folder, 0, *place, done=done)
+        load_into(self.engine, self._loader, opened, loaded)
+        self.engine.apply(opened)
+        state = self.engine.dags[opened.dag]
+        self.already_done += state.done_at_start
+        self._costs[state.id] = defaultdict(float)
+        if not state.provisioned:
+            self.engine.apply(facts.DagProvisioned(self.now, state.id))
+        return state
+
+    def _close(self, action: actions.Close) -> None:
+        dag = action.dag
+        costs = self._costs.pop(dag.id)
+        by_node = [costs.get(node, 0) for node in range(dag.nodes.size)]
+        nodes = filter(costs.__contains__, longest_chain(dag.graph, by_node))  # not those that were done
+        chain = [(dag.graph.names[node], by_node[node]) for node in nodes]
+        if dag.parent:
+            self._costs[dag.parent.id][dag.parent.graph.index[dag.opened.node]] += sum(
+                each for _, each in chain
+            )
+        else:
+            self.critical_path = chain
+        self.engine.apply(facts.DagClosed(self.now, dag.id, action.code, action.reason))
+
+    def _submit(self, dag: DagState, node: int) -> None:
+        name, number = dag.graph.names[node], next(self._ids)
+        if self._head_start and dag.path + name in self._head_start.failed:
+            self.engine.apply(facts.NodeFailed(self.now, dag.id, name, 1, "it has failed"))
+            return
+        is_subdag = dag.specs[node].kind is Kind.SUBDAG
+        # What cannot be read may yet be written by an earlier node. It stands as one job.
+        jobs: Sequence[Job] = [Job("", (), "", universe="local" if is_subdag else "vanilla")]
+        try:
+            if not is_subdag:
+                jobs = self._describer.jobs(dag, node, number)
+            elif not _runs_inside(dag, (inner := self._loader.inner(dag, node)).dag.files):
+                self._open(inner, Options((), force=self._loader.options.force), dag, name)
+                return
+        except InvalidInput as error:
+            self.problems.setdefault(error.problems[0].message, error.problems[0])
+        cluster = self.engine.apply(facts.Submitted(self.now, dag.id, name, number, len(jobs)))
+        assert isinstance(cluster, Cluster)
+        self.engine.describe(cluster, jobs, self._backends.venue(jobs[0], dag.specs[node].category))
+
+    def _run_script(self, run: ScriptRun, tag: str) -> None:
+        dag, spec = run.dag, run.dag.specs[run.node]
+        timing = self._durations.of(dag.path + dag.graph.names[run.node])
+        seconds = timing.pre if run.kind == "pre" else timing.post
+        self._costs[dag.id][run.node] += seconds
+        script = spec_script(spec, run.kind)
+        code = (spec.pre_skip or 1) if script and script.defer_status == 0 else 0
+        self._after(seconds, tag, partial(self._end, Ended(self.now + seconds, tag, code)))
+
+    # The backends
+
+    def _launch(self, job: JobState, tag: str) -> None:
+        venue, asked = job.cluster.venue, job.description.resources
+        assert venue
+        if venue not in self._pools:
+            takes_slot = job.description.universe not in ("local", "scheduler", "data")
+            size = self._backends.get(venue.backend).capacity() if takes_slot else None
+            self._pools[venue] = _Pool(venue.backend, size) if size else None
+            self.unbounded.update([venue.backend] if takes_slot and not size else [])
+        pool = self._pools[venue]
+        if pool is None:
+            self._after(self._durations.latency.get(venue.backend, 0), tag, partial(self._start, tag))
+        elif asked.cpus > pool.size.cpus or asked.memory_mib > pool.size.memory_mib:
+            limit = pool.cpu_limit if asked.cpus > pool.size.cpus else pool.memory_limit
+            self._end(Refused(self.now, tag, f"it asks for more than {limit}"))
+        else:
+            heappush(pool.queue, ((-job.description.priority, job.cluster.rank), next(self._ids), tag))
+
+    def _fill(self, pool: _Pool) -> bool:
+        """Start what fits, best first. True if anything did."""
+        passed_over, any_started = [], False
+        while pool.queue and pool.cpus:
+            entry = heappop(pool.queue)
+            if not (job := self.engine.jobs.live.get(entry[-1])):
+                continue
+            asked = job.description.resources
+            if asked.cpus > pool.cpus or asked.memory_mib > pool.memory_mib:
+                passed_over.append(entry)
+                continue
+            pool.cpus, pool.memory_mib = pool.cpus - asked.cpus, pool.memory_mib - asked.memory_mib
+            self._taken[entry[-1]], any_started = (pool, asked), True
+            self._start(entry[-1])
+        for entry in passed_over:
+            heappush(pool.queue, entry)
+        return any_started
+
+    def _start(self, tag: str) -> None:
+        if not (job := self.engine.jobs.live.get(tag)):
+            return
+        cluster, dag = job.cluster, job.cluster.dag
+        name = dag.path + cluster.submitted.node
+        known = self._durations.of(name).jobs
+        spent = self._head_start.seconds_run.get(name, 0) if self._head_start else 0
+        if not cluster.begun:
+            self.started.append((name, self.now))
+            latency = 0 if tag in self._taken else self._durations.latency.get(job.backend, 0)
+            self._costs[dag.id][cluster.node] += latency + max(max(known) - spent, 0)
+        self.engine.apply(Started(self.now, tag))
+        if cluster.node in dag.services or cluster.node == dag.provisioner:
+            self._costs[dag.id][cluster.node] = 0
+        if cluster.node not in dag.services:
+            seconds = max(known[job.process % len(known)] - spent, 0)
+            self._after(seconds, tag, partial(self._end, Ended(self.now + seconds, tag, 0)))
+
+    def _end(self, event: Ended | Interrupted | Refused) -> None:
+        if taken := self._taken.pop(event.tag, None):
+            pool, asked = taken
+            pool.cpus, pool.memory_mib = pool.cpus + asked.cpus, pool.memory_mib + asked.memory_mib
+        self.engine.apply(event)
+
+    # The clock
+
+    def _after(self, seconds: float, tag: str, happen: Callable[[], object]) -> None:
+        heappush(self._events, (self.now + seconds, next(self._ids), tag, happen))
+
+    def _advance(self) -> bool:
+        """False if nothing more will ever happen."""
+        timer = self.engine.next_timer
+        if timer is not None and not (self._events and self._events[0][0] <= timer):
+            self.seconds_full["--starts-per-second"] += timer - self.now  # type: ignore[assignment]
+            self.now = timer
+            return True
+        if not self._events:
+            return False
+        due, _, tag, happen = heappop(self._events)
+        if limit := self._limit_behind(tag):
+            self.seconds_full[limit] += due - self.now  # type: ignore[assignment]
+        self.now = due
+        happen()
+        return True
+
+    def _limit_behind(self, tag: str) -> str:
+        """The limit under which others wait for this launch to end. While the pool is full, no other matters."""
+        engine = self.engine
+        for pool in self._pools.values():
+            if pool and pool.queue and (first := engine.jobs.live.get(pool.queue[0][-1])):
+                return pool.cpu_limit if first.description.resources.cpus > pool.cpus else pool.memory_limit
+        if script := engine.scripts.get(tag):
+            queue = script.dag.ready_pre if script.kind == "pre" else script.dag.ready_post
+            return f"-max{script.kind}" if queue.peek() else ""
+        job = engine.jobs.live.get(tag)
+        dag, node = (job.cluster.dag, job.cluster.node) if job else (None, 0)
+        while dag:
+            throttle = dag.throttles.get(dag.specs[node].category or "")
+            if dag.max_jobs and dag.count(SUBMITTED) >= dag.max_jobs and dag.count(READY):
+                return f"-maxjobs {dag.max_jobs}"
+            if throttle and throttle.full and throttle.waiting:
+                return f'the category "{throttle.name}" (MAXJOBS {throttle.limit})'
+            node = dag.parent.graph.index[dag.opened.node] if dag.parent else 0
+            dag = dag.parent
+        return ""
+
+
+def _runs_inside(dag: DagState | None, files: tuple[str, ...]) -> bool:
+    """A DAG that runs itself ends by something that only its jobs know."""
+    while dag and dag.dag.files != files:
+        dag = dag.parent
+    return dag is not None

@@ -1,0 +1,244 @@
+"""`dag why`: the root cause first, then the next step, then the story."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypedDict
+
+from dagman.engine.dag import DagState
+from dagman.engine.nodes import DONE, FAILED, FUTILE, WAITING
+from dagman.engine.standing import standing
+from dagman.problems import DagmanError, nearest, printable, without_passwords
+from dagman.run.attempts import Attempt
+from dagman.run.folder import RunFolder, shown
+from dagman.run.summary import Summary
+from dagman.views.advice import remedy
+from dagman.views.jobs import command_for
+from dagman.views.past import Past, read_past
+from dagman.views.status import group_subject, headline, next_step, stderr_lines, totals
+from dagman.views.story import record_of, story_lines
+from dagman.views.words import plural, span
+
+_URGENCY = ("failed", "held", "retrying", "ready", "queued", "running", "waiting", "blocked", "done")
+_MOST_OTHERS = 5
+
+
+class Cause(NamedTuple):
+    node: str
+    state: str
+    reason: str
+
+
+class Why(TypedDict):
+    node: str | None  # None for the run as a whole
+    state: str
+    answer: str
+    next_step: str
+    causes: list[dict[str, str]]  # the nodes at the root of it, the most pressing first
+    stderr: str
+    error_file: str
+    command: str | None
+    attempts: list[dict[str, Any]]
+
+
+def why_run(summary: Summary) -> Why:
+    state, groups = summary["state"], summary["groups"]
+    first = next((group for group in groups if group["state"] not in ("waiting", "blocked")), None)
+    if state == "dead":
+        answer, first = headline(summary), None
+    elif summary["reason"].startswith("aborted") or state in ("stopped", "stopping"):
+        answer, first = f"{headline(summary)}: {summary['reason']}", None
+    elif first:
+        answer = f"{group_subject(first)} {_is(first['state'], first['count'])}: {first['reason']}"
+    elif summary["running"]:
+        longest = summary["running"][0]
+        answer = f"All is well. {longest['node']} has run longest, for {span(summary['updated'] - longest['since'])}."
+    else:
+        answer = headline(summary) + (f": {summary['reason']}" if summary["reason"] else "")
+    node = first["nodes"][0] if first and first["nodes"] else ""
+    advice = remedy(summary, first["state"], first["reason"], node) if first else ""
+    return Why(
+        node=None,
+        state=state,
+        answer=answer,
+        next_step=_joined(advice, next_step(summary)),
+        causes=[
+            Cause(name, group["state"], group["reason"])._asdict()
+            for group in groups
+            for name in group["nodes"][:1]
+        ],
+        stderr=first.get("stderr", "") if first else "",
+        error_file=first.get("error_file", "") if first else "",
+        command=None,
+        attempts=[],
+    )
+
+
+def why_node(folder: RunFolder, name: str) -> Why:
+    own: list[Attempt] = []
+    failures: dict[str, Attempt] = {}
+
+    def keep(attempt: Attempt) -> None:
+        if attempt.node == name:
+            own.append(attempt)
+        if attempt.verdict == "failed":
+            failures[attempt.node] = attempt
+        elif failures:
+            failures.pop(attempt.node, None)
+
+    past = read_past(folder, keep, earlier_runs=True)
+    summary, place = past.summary(), past.find(name)
+    failures = {node: each for node, each in failures.items() if each.run == past.run.started}
+    if place:
+        itself = _cause(past, *place)
+        causes = _causes_of(past, *place)
+    else:
+        itself = _outside_the_graph(past, name, own)
+        causes = [itself]
+    by_dag = {each.dag: each for each in reversed(failures.values())}
+    causes = [_innermost(cause, failures, by_dag) for cause in causes]
+    root = causes[0]
+    failure = failures.get(root.node) if root.state == "failed" else None
+    stderr = failure.stderr if failure else own[-1].steps[-1].stderr if own and own[-1].steps else ""
+    if not stderr and itself.state == "held":
+        stderr = next((step.stderr for step in reversed(own[-1].steps) if step.stderr), "") if own else ""
+    return Why(
+        node=name,
+        state=itself.state,
+        answer=_answer(itself, causes, summary, ran=bool(own) and own[-1].run == past.run.started),
+        next_step=_joined(
+            remedy(summary, root.state, root.reason, root.node),
+            "" if itself.state == "done" else next_step(summary),
+        ),
+        causes=[cause._asdict() for cause in causes],
+        stderr=stderr,
+        error_file=failure.submitted.error if failure and failure.submitted else "",
+        command=command_for(past, own[-1]) if own else None,
+        attempts=list(map(record_of, own)),
+    )
+
+
+def why_lines(why: Why, summary: Summary | None = None) -> Iterator[str]:
+    yield why["answer"]
+    yield from stderr_lines(why["stderr"], why["error_file"])
+    if why["next_step"]:
+        yield why["next_step"]
+    if others := why["causes"][1:]:
+        yield ""
+        for cause in others[:_MOST_OTHERS]:
+            yield f"Also: {_sentence(Cause(**cause))}"
+        if len(others) > _MOST_OTHERS:
+            yield f"And {len(others) - _MOST_OTHERS:,} more."
+    if summary:
+        yield ""
+        yield (
+            totals(summary)
+            if why["answer"].startswith(headline(summary))
+            else f"{headline(summary)}. {totals(summary)}."
+        )
+    yield from story_lines(why["attempts"])
+    if why["command"]:
+        yield ""
+        yield "To repeat it by hand:"
+        yield f"  {why['command']}"
+
+
+def unknown_node(past: Past, name: str) -> DagmanError:
+    guess = nearest(
+        name, (path + each for path, dag in past.dags.items() for each in dag.graph.names[:10_000])
+    )
+    hint = f'Did you mean "{guess}"?' if guess else "A node of a sub-DAG is OUTER/INNER, once that has begun."
+    return DagmanError(
+        printable(f'error: the run of {shown(past.folder.dag_file)} has no node "{name}". {hint}')
+    )
+
+
+def _cause(past: Past, dag: DagState, node: int) -> Cause:
+    word, reason, since = standing(dag, node)
+    if word in ("ready", "queued") and past.engine.paused:
+        reason = "the run is paused"
+    elif word == "running" and since:
+        reason = ", ".join(filter(None, [reason, f"for {span(past.now - since)}"]))
+    elif since:
+        reason += f", in {span(since - past.now)}"
+    elif word == "waiting" and node == dag.final and not dag.stop:
+        reason = "it is the FINAL node, and runs when the others have ended"
+    elif word == "waiting" and dag.stop:
+        reason += f" ({dag.stop.reason})"
+    return Cause(dag.path + dag.graph.names[node], word, without_passwords(reason))
+
+
+def _causes_of(past: Past, dag: DagState, node: int) -> list[Cause]:
+    """Walk up through the nodes that only wait, and down into running sub-DAGs, to those that do something."""
+    found, seen, stack = [], {(dag, node)}, [(dag, node)]
+    blocked = standing(dag, node).word == "blocked"
+    while stack:
+        owner, vertex = stack.pop()
+        states = owner.nodes.states
+        if inner := owner.inners.get(vertex):
+            nearer = [(inner, each) for each in range(inner.nodes.size) if inner.nodes.states[each] != DONE]
+        elif states[vertex] in (WAITING, FUTILE):
+            parents = owner.graph.predecessors(vertex)
+            nearer = [(owner, each) for each in parents if _is_in_the_way(owner, each, vertex)]
+        else:
+            nearer = []
+        if not nearer and vertex < owner.nodes.size:
+            found.append(_cause(past, owner, vertex))
+        stack += [each for each in reversed(nearer) if each not in seen]
+        seen.update(nearer)
+    found = [cause for cause in found if not blocked or cause.state == "failed"] or [_cause(past, dag, node)]
+    return sorted(found, key=lambda cause: _URGENCY.index(cause.state))
+
+
+def _is_in_the_way(dag: DagState, parent: int, child: int) -> bool:
+    state = dag.nodes.states[parent]
+    return state != DONE and not (state == FAILED and child not in dag.graph.children(parent))
+
+
+def _outside_the_graph(past: Past, name: str, own: list[Attempt]) -> Cause:
+    """A node of a sub-DAG that has closed, or one that only an earlier run had."""
+    if not own:
+        raise unknown_node(past, name)
+    last = own[-1]
+    if last.verdict in ("done", "failed"):
+        return Cause(name, last.verdict, last.reason)
+    return Cause(name, "waiting", "its DAG ended first")
+
+
+def _innermost(cause: Cause, failures: dict[str, Attempt], by_dag: dict[int, Attempt]) -> Cause:
+    """A sub-DAG fails because a node in it did."""
+    attempt = failures.get(cause.node) if cause.state == "failed" else None
+    while attempt and attempt.inner in by_dag:
+        attempt = by_dag[attempt.inner]
+        cause = Cause(attempt.node, "failed", attempt.reason)
+    return cause
+
+
+def _answer(itself: Cause, causes: list[Cause], summary: Summary, *, ran: bool) -> str:
+    root = causes[0]
+    if summary["state"] == "dead" and itself.state not in ("done", "failed", "blocked"):
+        return f"{headline(summary)}. The last that it knew: {_sentence(root)}"
+    if itself.state == "done":
+        return f"{itself.node} is done" + ("." if ran else ", and was before this run began.")
+    if root.node == itself.node:
+        return _sentence(root)
+    effect = {"failed": "failed", "blocked": "cannot run", "running": "is not done yet"}.get(
+        itself.state, "waits"
+    )
+    others = (
+        f", and for {plural(len(causes) - 1, 'other node')}" if len(causes) > 1 and effect == "waits" else ""
+    )
+    return f"{_sentence(root).rstrip('.')}. So {itself.node} {effect}{f' for it{others}' if effect == 'waits' else ''}."
+
+
+def _sentence(cause: Cause) -> str:
+    return f"{cause.node} {_is(cause.state, 1)}" + (f": {cause.reason}" if cause.reason else "")
+
+
+def _is(state: str, count: int) -> str:
+    if state == "failed":
+        return state
+    word = "ready, but not started" if state == "ready" else state
+    return f"{'is' if count == 1 else 'are'} {word}"
+
+
+def _joined(*sentences: str) -> str:
+    return " ".join(filter(None, sentences))
