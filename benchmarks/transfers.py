@@ -10,7 +10,8 @@ A case is `file`, or a protocol and a direction such as `sftp-up`; the default i
 
 Each time is that of a whole command, `stork copy --wait` with a new queue or `rclone copy`, and counts only
 if every file arrived whole. Both use one stream for a file, compare sizes, and hash only what they send to
-S3. Stork also records each file in its queue and syncs what it writes to the local disk; rclone does neither.
+S3. Stork syncs what it writes to the local disk, so the same is done for rclone by a `sync` after its end;
+the last column leaves that out, and sets our durable copy against one that is still in memory.
 """
 
 import argparse
@@ -36,26 +37,30 @@ MIB = 1 << 20
 CASES = ["file", "http-down", "https-down"]
 CASES += [f"{protocol}-{way}" for protocol in ("webdav", "ftp", "sftp", "s3") for way in ("down", "up")]
 RCLONE_FLAGS = """--config /dev/null --quiet --transfers 4 --multi-thread-streams 0 --no-check-dest --ignore-checksum
-    --http-no-head --sftp-disable-hashcheck --sftp-set-modtime=false --sftp-shell-type none --use-server-modtime
+    --webdav-pacer-min-sleep 0 --http-no-head --sftp-disable-hashcheck --sftp-set-modtime=false --sftp-shell-type none --use-server-modtime
     --s3-upload-concurrency 1 --s3-chunk-size 16M --s3-no-check-bucket --s3-no-head --s3-disable-checksum"""
+BYTECODE = os.path.join(tempfile.gettempdir(), f"stork-benchmark-{os.getuid()}")
 
 # A small process, since a child's peak memory starts at its parent's. It adopts the detached scheduler.
 LAUNCHER = """
 import contextlib, ctypes, json, os, resource, subprocess, sys, time
 ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER
 began = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+subprocess.run(sys.argv[2:], check=True, stdout=subprocess.DEVNULL)
 seconds = time.perf_counter() - began
+subprocess.run(["sync", *json.loads(sys.argv[1])], check=True)
+synced = time.perf_counter() - began
 with contextlib.suppress(ChildProcessError):
     while True:
         os.wait()
 used = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(json.dumps([seconds, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024]))
+print(json.dumps([seconds, synced, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024]))
 """
 
 
 class Cost(NamedTuple):
     seconds: float
+    synced_seconds: float
     cpu_seconds: float
     peak_mib: float  # of the largest process
 
@@ -95,8 +100,12 @@ def run_once(tool, storage, source, protocol, names, digest):
             command += [rclone_place(source), rclone_place(destination)]
         environment = os.environ | storage.environment
         environment.pop("AWS_CA_BUNDLE", None)  # rclone refuses it
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
+        environment["PYTHONPYCACHEPREFIX"] = BYTECODE
+        written = [destination.url(names[0])] if len(names) == 1 else ["--file-system", destination.url()]
+        launcher = [sys.executable, "-c", LAUNCHER, json.dumps(written if protocol == "file" else [])]
         os.sync()
-        printed = subprocess.check_output([sys.executable, "-c", LAUNCHER, *command], env=environment)
+        printed = subprocess.check_output([*launcher, *command], env=environment)
     assert destination.names() == names, f"{tool} left other files than it was given"
     # Reading 10,000 objects back would take longer than the runs.
     checked = names if protocol != "s3" else names[:: len(names) // 200 + 1]
@@ -125,14 +134,15 @@ def measure(case, tools, count, size, runs, at_once=4):
 
 
 def compare(cases, count, size, runs):
-    print(f"{count} x {size} bytes, median of {runs}")
-    print(
-        f"{'':12}{'stork s':>9}{'CPU s':>7}{'MiB':>6}{'rclone s':>10}{'CPU s':>7}{'MiB':>6}{'our speed':>11}"
-    )
+    print(f"{count} x {size} bytes, median of {runs}; a speed above 1 is ours being faster")
+    print(f"{'':12}  stork s  CPU s   MiB  rclone s  CPU s   MiB     speed  unsynced")
+    figures = "{:9.2f}{:7.2f}{:6.0f} ".format
     for case in cases:
+        measure(case, ["stork"], 1, 1, runs=1)  # compiles the bytecode
         ours, theirs = measure(case, ["stork", "rclone"], count, size, runs)
-        figures = "{:9.2f}{:7.2f}{:6.0f} ".format
-        print(f"{case:12}{figures(*ours)}{figures(*theirs)}{theirs.seconds / ours.seconds:10.2f}", flush=True)
+        alike = theirs.seconds if case.endswith("-up") else theirs.synced_seconds
+        speeds = f"{alike / ours.seconds:9.2f}{theirs.seconds / ours.seconds:10.2f}"
+        print(f"{case:12}{figures(ours.seconds, *ours[2:])}{figures(alike, *theirs[2:])}{speeds}", flush=True)
 
 
 def memory(cases, size):

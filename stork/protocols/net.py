@@ -120,10 +120,12 @@ class Stream:
         pieces = [self.some(limit)]
         left = limit - len(pieces[0])
         deadline = time.monotonic() + _GATHER_SECONDS
+        receive, meter, size = self._receive, self._meter, len(pieces[0])
         try:
-            while left and pieces[-1] and time.monotonic() < deadline:
-                pieces.append(self.some(left))
-                left -= len(pieces[-1])
+            while left and size and time.monotonic() < deadline:
+                pieces.append(piece := receive(left))
+                meter.traffic += (size := len(piece))
+                left -= size
         except OSError as error:
             self._failure = error  # what came before it is good
         return b"".join(pieces)
