@@ -19,25 +19,26 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.backends.ssh.servers import Server, why_no_server
 
-# For each: the backend, and the lines that go into [ssh].
+# For each: the backend, the lines that go into [ssh], and those that go into the submit file.
 WAYS = {
-    "local": ("local", ""),
-    "ssh": ("ssh", ""),
-    "ssh-command": ("ssh", 'ssh_command = "ssh"'),
-    "ssh-unshared": ("ssh", "shared_filesystem = false"),
+    "local": ("local", "", ""),
+    "ssh": ("ssh", "", ""),
+    "ssh-command": ("ssh", 'ssh_command = "ssh"', ""),
+    "local-sandbox": ("local", "", "should_transfer_files = YES"),
+    "ssh-unshared": ("ssh", "shared_filesystem = false", ""),
 }
 
 
 def run(way: str, options: argparse.Namespace, server: Server) -> tuple[float, float]:
     """The seconds that it took, and the CPU seconds of the manager and its children."""
-    backend, lines = WAYS[way]
+    backend, lines, commands = WAYS[way]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "dagman.toml").write_text(
             f"{server.settings()}{lines}\n[ssh.hosts.node]\ncpus = {options.cpus}\n"
         )
         (folder / "j.sub").write_text(
-            "executable = /usr/bin/touch\ntransfer_executable = false\narguments = $(JOB).done\nqueue\n"
+            f"executable = /usr/bin/touch\ntransfer_executable = false\narguments = $(JOB).done\n{commands}\nqueue\n"
         )
         nodes = [f"JOB n{number} j.sub\n" for number in range(options.jobs)]
         edges = [f"PARENT n{number - 1} CHILD n{number}\n" for number in range(1, options.jobs)]

@@ -1,6 +1,6 @@
 """The first program on a host. It arrives as text, puts the worker in place, greets, and runs a part of it.
 
-It must be readable to any Python 3, so that an old one can say that it is too old.
+Python 3.6 must be able to read it, so as to say that it is too old.
 """
 
 import base64
@@ -34,12 +34,14 @@ def main(order: "dict[str, Any]") -> None:
         advice = ". Make room there, or set `folder` to one that you can write" if error.errno else ""
         _greet({"fault": ": ".join(filter(None, (error.filename, error.strerror))) + advice})
         return
-    _greet(facts)
-    if order["mode"] == "files":
-        _worker("depot").serve(folder + "/files")
-    elif order["mode"] == "pool":
-        _worker("relay").main(folder + "/pool", order["run_id"])
-        if not os.path.exists(folder + "/pool"):  # no task is left
+    try:
+        _greet(facts)
+        if order["mode"] == "files":
+            _worker("depot").serve(folder + "/files")
+        elif order["mode"] == "pool":
+            _worker("relay").main(folder + "/pool", order["run_id"])
+    finally:
+        if order["mode"] == "pool" and not os.path.exists(folder + "/pool"):  # no task is left
             _worker("scratch").remove_tree(folder + "/files")
             with suppress(OSError):
                 os.rmdir(folder)
@@ -47,7 +49,7 @@ def main(order: "dict[str, Any]") -> None:
 
 def _install(base: str, order: "dict[str, Any]") -> str:
     """Unpack the worker, unless this version is there. Hosts that share a home may do so at the same time."""
-    path = os.path.join(base, "worker-" + order["digest"])
+    path = os.path.join(base, f"worker-{os.getuid()}-{order['digest']}")
     if not os.path.exists(path + "/worker/main.py"):
         os.makedirs(base, mode=0o700, exist_ok=True)
         draft = path + "." + os.urandom(4).hex()
@@ -60,6 +62,8 @@ def _install(base: str, order: "dict[str, Any]") -> str:
             shutil.rmtree(draft, ignore_errors=True)
             if not os.path.exists(path + "/worker/main.py"):
                 raise OSError(error.errno, error.strerror, base) from None
+    if os.stat(path).st_uid != os.getuid():
+        raise OSError(0, "it belongs to another user. Set `folder` to one of your own", path)
     return path
 
 

@@ -55,8 +55,12 @@ class Cargo:
         """A message from the host, without the stage's paths."""
         return text.replace(f"{self._stage}/in/", "").replace(f"{self._stage}/image/", "")
 
+    def is_here(self, fault: OSError) -> bool:
+        """Whether it was this machine's disk that failed, and not the host's."""
+        return fault.filename in self._places.values() or str(fault.filename).startswith(self._transit)
+
     def send(self, wire: Wire) -> Task:
-        """Fill the stage, and return the task for the host. Raises Hold, or OSError for the host's fault."""
+        """Fill the stage, and return the task for the host. Raises Hold, or OSError where a disk is at fault."""
         with self._in_transit():
             self._open_streams()
             outbound = _Outbound(self._task, self._transit, wire)
@@ -182,7 +186,8 @@ class Cargo:
                     os.makedirs(os.path.dirname(path), exist_ok=True)
                     with open(piece, "rb") as source, open(path, "ab" if offset else "wb") as target:
                         shutil.copyfileobj(source, target)
-                self._fetched[name] = offset + os.path.getsize(piece)
+                if name in self._followed:
+                    self._fetched[name] = offset + os.path.getsize(piece)
 
 
 @contextmanager

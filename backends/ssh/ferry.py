@@ -109,6 +109,8 @@ class Ferry:
                 continue
             if shipment.last:
                 self._fetch_last(shipment)
+            elif not self._host.placed[tag].is_sent:
+                self._start(shipment, shipment.cargo.send, self._sent)
             elif shipment.cargo.is_followed and self._host.placed[tag].started_at:
                 self._start(shipment, shipment.cargo.follow, self._followed)
 
@@ -150,6 +152,8 @@ class Ferry:
             self._host.send([outcome])
         elif isinstance(outcome, Hold):
             self._host.conclude(Stopped(now, tag, *outcome.args), is_suspect=False)
+        elif shipment.cargo.is_here(outcome):
+            self._explain(shipment, f"{outcome.filename}: {outcome.strerror}; trying again")
         else:
             reason = (
                 f"cannot send its files to {self._host.name}: {outcome.filename}: {outcome.strerror}. "

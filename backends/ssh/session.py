@@ -3,7 +3,9 @@
 import base64
 import hashlib
 import json
+import math
 import re
+import threading
 import time
 from functools import cache
 from importlib.resources import files
@@ -27,6 +29,27 @@ _PYTHON_FLAGS = (
 Mode = Literal["survey", "pool", "files"]
 
 
+class _Pace:
+    """Spreads logins out. Many hosts may lie behind one jump host, whose sshd drops some once ten are under way."""
+
+    _AT_ONCE, _SECONDS_APART = 5, 0.06
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._last = -math.inf
+
+    def wait_turn(self) -> None:
+        with self._lock:
+            now = time.monotonic()
+            turn = self._last = (
+                max(self._last, now - self._AT_ONCE * self._SECONDS_APART) + self._SECONDS_APART
+            )
+        time.sleep(max(0, turn - now))
+
+
+_pace = _Pace()
+
+
 class Session:
     channel: Channel
     wire: Wire
@@ -39,6 +62,7 @@ class Session:
     def open(self, mode: Mode, stages: tuple[str, ...] = ()) -> dict[str, Any]:
         """Log in, and return what the host says of itself. A pool drops every stage but `stages`.
         Raises TransferError."""
+        _pace.wait_turn()
         self._connection.open()
         self.channel = self._connection.run(f"{self._target.python} {_PYTHON_FLAGS}")
         self.wire = Wire(self.channel.recv, self.channel.sendall)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.backends.slurm.clusters import Cluster
-from tests.campaign.kills import Plan, campaign
+from tests.backends.ssh import kills
 from tests.waiting import until
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "dags"
@@ -85,8 +85,7 @@ def test_status_shows_an_unknown_job_after_the_manager_was_killed(new_server, tm
     assert (second.returncode, (tmp_path / "ran").read_text()) == (0, "\n")
 
 
-def test_killing_the_manager_repeats_nothing(server, tmp_path, monkeypatch):
-    (tmp_path / "site.toml").write_text(server.settings(node1="cpus = 4", node2="cpus = 4"))
-    monkeypatch.setenv("DAGMAN_SETTINGS", str(tmp_path / "site.toml"))
-    totals = campaign(Plan(kills=4, backend="ssh", pause=0.8, size=15), tmp_path)
-    assert totals["steps"] > 15 and totals["repeated"] == 0
+def test_killing_the_manager_repeats_no_job_and_loses_no_file(unshared, tmp_path):
+    server, hidden = unshared
+    (hidden / "kills").mkdir()
+    assert kills.campaign(server, hidden / "kills", tmp_path / "ledger", kills=3, length=8) > 0
