@@ -64,7 +64,7 @@ class HTCondorBackend(ThreadedBackend):
         batch_name = context.folder.rpartition("/")[0].rpartition("/")[2].removesuffix(".run")
         self._defaults = {"batch_name": batch_name, **settings.commands}
         self._lag = min(_LAG_SECONDS, settings.check_interval)
-        self._folder = Folder(context.folder, context.run_id, settings.schedd)
+        self._folder = Folder(context.folder, context.run_id)
         self._ledger = Ledger(self.emit)
         self._schedd = Schedd(settings, context.run_id, self._while_a_tool_runs)
         self._unsent: dict[str, Submission] = {}
@@ -86,7 +86,7 @@ class HTCondorBackend(ThreadedBackend):
         super().submit([launch for launch in map(self._expanded, launches) if launch])
 
     def adopt(self, launches: Sequence[Launch]) -> None:
-        self._folder.check_origin()
+        self._folder.check_origin(self._schedd_name)
         super().adopt(launches)
 
     def hold(self, tags: Sequence[str]) -> None:
@@ -280,7 +280,9 @@ class HTCondorBackend(ThreadedBackend):
         if self._configuration.get("SUBMIT_ALLOW_GETENV", "").lower() == "false":
             shared["getenv"] = cluster[0].launch.job.commands.get("getenv", "")
         try:
-            shared["dagman_log"] = self._folder.log_for([each.launch.tag for each in cluster])
+            shared["dagman_log"] = self._folder.log_for(
+                [each.launch.tag for each in cluster], self._schedd_name
+            )
             with self._folder.submit_lock() as lock:
                 return self._schedd.submit(text_of(cluster, shared), lock)
         except OSError as error:
@@ -290,7 +292,12 @@ class HTCondorBackend(ThreadedBackend):
 
     @cached_property
     def _configuration(self) -> dict[str, str]:
-        return self._schedd.configuration("SUBMIT_ALLOW_GETENV", *holds.POOL_POLICY.values())
+        return self._schedd.configuration("SCHEDD_HOST", "SUBMIT_ALLOW_GETENV", *holds.POOL_POLICY.values())
+
+    @property
+    def _schedd_name(self) -> str | None:
+        """None for the schedd of this machine."""
+        return self._settings.schedd or self._configuration.get("SCHEDD_HOST")
 
     def _judge_holds(self) -> None:
         ledger = self._ledger

@@ -17,15 +17,14 @@ _LONGEST_SUBMIT_SECONDS = 120
 
 
 class Folder:
-    def __init__(self, path: str, run_id: str, schedd: str | None) -> None:
+    def __init__(self, path: str, run_id: str) -> None:
         self._path = path
         self._stem = os.path.join(path, run_id)
-        self._origin = {"version": _VERSION, "host": os.uname().nodename, "schedd": schedd}
         self.logs: dict[Log, set[str]] = {}  # each with the launches that may still need it
         self._newest: Log | None = None
         self._room = 0
 
-    def check_origin(self) -> None:
+    def check_origin(self, schedd: str | None) -> None:
         """Another schedd would not know our jobs, and we would take them for lost and run them again."""
         path = f"{self._stem}.json"
         try:
@@ -36,12 +35,12 @@ class Folder:
         if origin["version"] > _VERSION:
             message = "this file was written by a newer version of dagman"
             raise InvalidInput(Problem(message, Place(path), "Upgrade dagman to go on with this run."))
-        if origin["schedd"] and origin["schedd"] != self._origin["schedd"]:
+        if origin["schedd"] and origin["schedd"] != schedd:
             hint = f'Set schedd = "{origin["schedd"]}" under [htcondor] again, until this run is over.'
             raise InvalidInput(
                 Problem(f"the jobs of this run went to the schedd {origin['schedd']}", hint=hint)
             )
-        if not self._origin["schedd"] and origin["host"] != self._origin["host"]:
+        if not schedd and origin["host"] != os.uname().nodename:
             hint = 'Go on there, or give that schedd\'s name under [htcondor], as schedd = "NAME".'
             raise InvalidInput(
                 Problem(f"the jobs of this run went to the schedd of {origin['host']}", hint=hint)
@@ -51,12 +50,12 @@ class Folder:
         for path in glob.glob(f"{glob.escape(self._stem)}.*.log"):
             self.logs[Log(path)] = set(tags)
 
-    def log_for(self, tags: list[str]) -> str:
+    def log_for(self, tags: list[str], schedd: str | None) -> str:
         if self._newest is None or self._room <= 0:
             os.makedirs(self._path, exist_ok=True)
             if not self.logs:
                 with open(f"{self._stem}.json", "w", encoding="utf-8") as file:
-                    json.dump(self._origin, file)
+                    json.dump({"version": _VERSION, "host": os.uname().nodename, "schedd": schedd}, file)
             path = f"{self._stem}.{os.urandom(4).hex()}.log"
             open(path, "xb").close()  # a later manager must find it before HTCondor has written to it
             self._newest, self._room = Log(path), _JOBS_PER_LOG

@@ -16,6 +16,7 @@ from backends.htcondor.description import RUN_ATTRIBUTE, TAG_ATTRIBUTE
 from backends.htcondor.log import Record
 from backends.htcondor.settings import Settings
 from dagman.language.classad import literal
+from dagman.problems import DagmanError
 
 Order = Literal["cancel", "withdraw", "hold", "release"]
 
@@ -23,9 +24,9 @@ Order = Literal["cancel", "withdraw", "hold", "release"]
 CANCELLED = "removed by dag"
 WITHDRAWN = "taken back by dag before it began"
 _ORDERS: dict[Order, tuple[str, str, str]] = {
-    "cancel": ("condor_rm", CANCELLED, "true"),
+    "cancel": ("condor_rm", CANCELLED, "!member(JobStatus, {3, 4})"),
     "withdraw": ("condor_rm", WITHDRAWN, "JobStatus == 1 && (NumJobStarts ?: 0) == 0"),
-    "hold": ("condor_hold", "held by dag hold", "JobStatus != 5"),
+    "hold": ("condor_hold", "held by dag hold", "!member(JobStatus, {3, 4, 5})"),
     "release": ("condor_release", "released by dag release", "JobStatus == 5"),
 }
 _STATE = (
@@ -36,7 +37,10 @@ _TAGS_AT_ONCE = 2000  # an argument may hold 128 KiB
 _PATIENCE_SECONDS = 600
 _GLANCE_SECONDS = 0.05
 
-_NEVER_CONNECTED = re.compile(r"Can't find address of|Failed to connect to (?:local )?queue manager")
+_NEVER_CONNECTED = re.compile(
+    r"Can't find address of|Failed to connect to (?:local )?queue manager"
+    r"|Failed to process job credential|proxy has expired"
+)
 _OVER_A_LIMIT = re.compile(r"would exceed MAX_JOBS_\w+")
 # What condor_submit says when the connection breaks. If the schedd refuses, a further line gives its reason.
 _CUT_OFF = re.compile(
@@ -44,11 +48,9 @@ _CUT_OFF = re.compile(
     rf"|\s*ERROR: Failed to set .*\({errno.ETIMEDOUT}\)"
     r"|\s*(?:CEDAR|SECMAN|AUTHENTICATE):.*)*\s*"
 )
-# condor_rm and its kin say this when they cannot connect, too, but then not only this.
-_NO_SUCH_JOB = re.compile(r"(?:\s*(?:Couldn't find/\w+ all jobs|.*There are no jobs in the queue).*)+\s*")
 
 
-class NoAnswer(Exception):
+class NoAnswer(DagmanError):
     """The schedd could not be asked. What we asked for was not done, or can safely be asked again."""
 
 
@@ -141,7 +143,7 @@ class Schedd:
         answer = self._run(
             [program, *self._address, "-reason", reason, "-constraint", f"{self._ours} && {constraint}"]
         )
-        if answer.code and not _NO_SUCH_JOB.fullmatch(answer.complaint + answer.printed):
+        if answer.code:  # that no job matches is no failure
             raise NoAnswer(f"{program}: {answer.words}")
 
     def _ask(self, command: list[str], constraint: str) -> list[Record]:

@@ -1,0 +1,129 @@
+"""Whole runs of `dag` on the pool, and the commands that steer them."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.conformance.runner import sections, unpack
+from tests.examples import run_example
+from tests.waiting import until
+
+GATED = """
+-- d.dag --
+JOB A j.sub
+-- j.sub --
+executable = j.sh
+arguments = first
+queue
+-- j.sh --
+#!/bin/sh
+echo "$1" >>ran
+until [ -e gate ]; do sleep 0.1; done
+"""
+LACKS_INPUT = """
+-- d.dag --
+JOB A j.sub
+JOB Other wait.sub
+-- j.sub --
+executable = /bin/cat
+arguments = data
+output = out
+should_transfer_files = YES
+transfer_input_files = data
+queue
+-- wait.sub --
+universe = local
+executable = /bin/sh
+arguments = "-c 'until [ -s out ]; do sleep 0.1; done'"
+queue
+"""
+
+
+class Run:
+    def __init__(self, folder, tools):
+        self.folder, self.tools, self.manager = folder, tools, None
+
+    def start(self, files=""):
+        unpack(sections(files), self.folder)
+        with open(self.folder / "said", "a") as said:
+            command = ["dag", "submit", "--backend", "htcondor", "d.dag"]
+            self.manager = subprocess.Popen(command, cwd=self.folder, stdout=said, stderr=said)
+
+    def dag(self, *words):
+        return subprocess.run(["dag", *words], cwd=self.folder, capture_output=True, text=True)
+
+    def steer(self, *words):
+        done = self.dag(words[0], "d.dag", *words[1:])
+        assert done.returncode == 0, done.stderr
+
+    def held_because(self):
+        groups = json.loads(self.dag("status", "--json").stdout or "{}").get("groups", [])
+        return next((group["reason"] for group in groups if group["state"] == "held"), None)
+
+    def in_queue(self, *attributes):
+        return self.tools.run("condor_q", "-constraint", f'Iwd == "{self.folder}"', "-af", *attributes)
+
+    def lines(self, name):
+        return (self.folder / name).read_text().splitlines() if (self.folder / name).exists() else []
+
+    def exit_code(self):
+        return self.manager.wait(120)
+
+
+@pytest.fixture
+def run(folder, tools):
+    run = Run(folder, tools)
+    yield run
+    run.manager.terminate()
+    run.exit_code()
+
+
+def test_the_example(folder):
+    run_example("htcondor", folder)
+    assert (folder / "ranking.txt").read_text() == "8 the\n6 job\n4 a\n"
+
+
+def test_hold_release_and_a_killed_manager_leave_it_the_same_job(run):
+    run.start(GATED)
+    until(lambda: run.lines("ran"))
+    job = run.in_queue("ClusterId", "JobBatchName", "DAGNodeName")
+    assert job.split()[1:] == ["d.dag", "A"]
+    run.steer("hold", "A")
+    until(lambda: run.in_queue("JobStatus", "HoldReasonCode") == "5 1")
+    run.steer("release", "A")
+    until(lambda: len(run.lines("ran")) == 2)
+    run.manager.kill()
+    run.exit_code()
+    assert run.in_queue("ClusterId") == job.split()[0]
+    run.start()
+    (run.folder / "gate").touch()
+    assert run.exit_code() == 0
+    assert (run.lines("ran"), run.tools.calls("condor_submit")) == (["first", "first"], 1)
+    assert not (run.folder / "d.dag.run" / "htcondor").exists()
+
+
+def test_stop_removes_the_jobs(run):
+    run.start(GATED)
+    until(lambda: run.lines("ran"))
+    run.steer("stop")
+    assert run.exit_code() == 1
+    until(lambda: not run.in_queue("ClusterId"))
+    assert (run.folder / "d.dag.rescue001").exists()
+
+
+def test_a_hold_shows_with_its_reason_and_an_edit_reaches_the_job(run):
+    run.start(LACKS_INPUT)
+    assert "data" in until(run.held_because)
+    (run.folder / "other").write_text("mended\n")
+    run.steer("edit", "--reason", "13", "transfer_input_files=other", "args=other")
+    run.steer("release", "A")
+    assert run.exit_code() == 0
+    assert run.lines("out") == ["mended"]
+
+
+def test_a_hold_that_nothing_will_clear_ends_a_run_in_the_foreground(run):
+    run.start(LACKS_INPUT.replace("JOB Other wait.sub\n", ""))
+    assert run.exit_code() == 1
+    assert any("Transfer input files failure" in line for line in run.lines("said"))
+    until(lambda: not run.in_queue("ClusterId"))
