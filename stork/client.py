@@ -122,6 +122,8 @@ class Client:
     def _spawn(self) -> "Popen[bytes]":
         import subprocess
 
+        if not os.path.isdir(self.folder.path):
+            raise QueueError(f"the queue {self.folder.path} has been deleted, with its requests")
         self.folder.create()
         with open(self.folder.log, "ab", opener=open_private) as log:
             if log.tell() > _LOG_LIMIT:

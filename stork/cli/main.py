@@ -1,5 +1,6 @@
 """Commands and flags. The work is `Queue`'s."""
 
+import io
 import json
 import os
 import shlex
@@ -40,9 +41,11 @@ SomeIds = Annotated[list[int] | None, Argument(metavar="[ID]...", show_default=F
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale cannot spell
     try:
         app(prog_name="stork")
-    except DagmanError as error:
+    except (DagmanError, OSError) as error:
         print(error if isinstance(error, InvalidInput) else f"error: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT)
 

@@ -13,6 +13,8 @@ from dagman.problems import printable
 from stork.scheduler.complaints import complain
 from stork.state.database import Connection, Row
 
+_SUCCEEDED, _FAILED = eventlog.terminated(0), eventlog.terminated(1)
+
 
 class Books:
     def __init__(self, database: Connection) -> None:
@@ -119,10 +121,10 @@ class Books:
             self.note(log, number, eventlog.aborted("removed from the Stork queue"))
         elif failure is not None:
             self.update(number, f"{ending}, state = 'failed', error = ?", self._change, self.now, failure)
-            self.note(log, number, eventlog.terminated(1))
+            self.note(log, number, _FAILED)
         else:
             self.update(number, f"{ending}, state = 'done', error = '', spec = NULL", self._change, self.now)
-            self.note(log, number, eventlog.terminated(0))
+            self.note(log, number, _SUCCEEDED)
 
     def _write_logs(self) -> None:
         texts = defaultdict(list)

@@ -76,6 +76,7 @@ class Scheduler:
         self.is_stopping = False
 
     def run(self, forever: bool) -> None:
+        self._orders.is_served = forever
         self._orders.apply_settings()
         self._orders.recall_credentials()
         busy_at = time.monotonic()

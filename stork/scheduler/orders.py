@@ -23,11 +23,12 @@ from stork.state.inbox import Order
 class Orders:
     def __init__(self, books: Books, ledger: Ledger, space: Space, dispatcher: Dispatcher) -> None:
         self._books, self._ledger, self._space, self._dispatcher = books, ledger, space, dispatcher
+        self.is_served = False  # by `stork serve`, whose limits stand while the queue is idle too
 
     def carry_out(self, order: Order) -> None:
         action = order["action"]
         if action in ("submit", "retry", "configure"):
-            self._configure(order["settings"])
+            self._configure(order["settings"], self.is_served and action != "configure")
             self._adopt_credentials(order["credentials"])
             self._dispatcher.probe_now()
         if action == "submit":
@@ -69,12 +70,13 @@ class Orders:
         fact: Order = json.loads(self._books.value("SELECT value FROM facts WHERE name = ?", name) or "{}")
         return fact
 
-    def _configure(self, stated: Order) -> None:
+    def _configure(self, stated: Order, keep: bool) -> None:
         """While there is work or a lot, a client with no opinion does not lift the limits of the others."""
         books, before = self._books, self._fact("settings")
-        if books.first("SELECT 1 FROM requests WHERE state = 'queued'") or books.first(
-            "SELECT 1 FROM lots WHERE state = 'held'"
-        ):
+        in_use = (
+            "SELECT 1 FROM requests WHERE state = 'queued' UNION ALL SELECT 1 FROM lots WHERE state = 'held'"
+        )
+        if keep or books.first(f"{in_use} LIMIT 1"):
             quotas = before.get("quotas", {}) | stated.get("quotas", {})
             stated = before | stated | ({"quotas": quotas} if quotas else {})
         if stated != before:

@@ -106,6 +106,11 @@ def test_a_name_cannot_steer_the_terminal():
     assert "\x1b" not in failed.stdout + failed.stderr + stork("status").stdout
 
 
+def test_a_name_that_the_locale_cannot_spell(queue):
+    queue.copy("café", "b")
+    assert "caf\\xe9" in stork("status", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
+
+
 def test_a_terminal_gets_bars_and_ctrl_c_leaves_the_transfer_running(queue):
     put("big").open("r+b").truncate(900 * MIB)
     put("dagman.toml", Path("dagman.toml").read_text() + 'bandwidth = "8 MB/s"\n')

@@ -184,6 +184,21 @@ def test_a_scheduler_ends_when_its_queue_is_deleted(queue):
     assert not os.path.exists(queue.folder)
 
 
+def test_a_wait_ends_when_its_queue_is_deleted(queue):
+    number = queue.reserve(".", "900 PB", "never")
+    with pytest.raises(QueueError, match=r"has been deleted|cannot use the queue"):
+        queue.wait(
+            number, PATIENCE, lambda _: os.path.exists("deleted") or os.rename(queue.folder, "deleted")
+        )
+    until(lambda: not scheduler_of("deleted"))
+
+
+def test_the_limits_of_serve_stand_for_clients_that_state_none(queue):
+    put("dagman.toml", '[stork.quotas]\nscratch = "1 MB"')
+    with serving(queue):
+        assert "over the quota" in end_of(queue, queue.reserve("scratch", "2 MB", "a")).error
+
+
 def test_a_scheduler_that_cannot_run_says_why(queue):
     put("a")
     end_of(queue, queue.copy("a", "b"))

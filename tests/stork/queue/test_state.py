@@ -102,7 +102,7 @@ def test_a_queues_files_are_its_owners_alone_and_hold_no_secret_once_it_is_done(
 def test_a_queue_of_format_1_goes_on(queue):
     """See the README beside the sample."""
     shutil.copytree(SAMPLE, queue.folder)
-    queue.wait([3, 6], timeout=PATIENCE)
+    queue.wait(timeout=PATIENCE)
     assert [(one.id, one.kind, one.state) for one in queue.status()] == [
         (1, "transfer", "done"),
         (2, "transfer", "failed"),
