@@ -44,6 +44,7 @@ class Fault(NamedTuple):
     after: int = 0
     direction: str = "any"
     rate: float = 20
+    lasts: float | None = None  # seconds until a stall or trickle ends in a cut, as by the server's timeout
 
 
 class FaultProxy:
@@ -149,6 +150,8 @@ class FaultProxy:
             return b""
         if fault.kind == "cut":
             link.cut()
+        if fault.lasts:
+            _start(lambda: link.is_cut.wait(fault.lasts) or link.cut())
         link.is_stalled = fault.kind == "stall"
         link.rate = fault.rate if fault.kind == "trickle" else 0
         return data
