@@ -37,7 +37,8 @@ MIB = 1 << 20
 CASES = ["file", "http-down", "https-down"]
 CASES += [f"{protocol}-{way}" for protocol in ("webdav", "ftp", "sftp", "s3") for way in ("down", "up")]
 RCLONE_FLAGS = """--config /dev/null --quiet --transfers 4 --multi-thread-streams 0 --no-check-dest --ignore-checksum
-    --webdav-pacer-min-sleep 0 --http-no-head --sftp-disable-hashcheck --sftp-set-modtime=false --sftp-shell-type none --use-server-modtime
+    --webdav-pacer-min-sleep 0 --http-no-head --sftp-disable-hashcheck --sftp-set-modtime=false
+    --sftp-shell-type none --use-server-modtime
     --s3-upload-concurrency 1 --s3-chunk-size 16M --s3-no-check-bucket --s3-no-head --s3-disable-checksum"""
 BYTECODE = os.path.join(tempfile.gettempdir(), f"stork-benchmark-{os.getuid()}")
 

@@ -12,6 +12,7 @@ _PORTS = {"http": 80, "https": 443, "webdav": 80, "webdavs": 443, "ftp": 21, "sf
 _ALIASES = {"dav": "webdav", "davs": "webdavs", "ssh": "sftp", "s3a": "s3"}
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://([^/]*)(.*)", re.DOTALL)
 _HOST_AND_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|(\w[\w.-]*))(?::([0-9]{0,5}))?")
+_NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9_.~-]")
 _ESCAPING = "Write /, ? and # in a password as %2F, %3F and %23."
 
 
@@ -104,7 +105,7 @@ class Url(NamedTuple):
         """The entry `name` of this folder. Raises PermanentError for a name that would lead elsewhere."""
         if name in ("", ".", "..") or "/" in name or "\0" in name:
             raise PermanentError(f"refused the name {name!r}, which would lead out of the folder", self)
-        if self.scheme in _PORTS:
+        if self.scheme in _PORTS and _NEEDS_ESCAPE.search(name):
             name = quote(name, safe="", errors="surrogateescape")
         return self.with_path(f"{self.written_path.removesuffix('/')}/{name}")
 

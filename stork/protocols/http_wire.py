@@ -11,6 +11,7 @@ import socket
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stork.errors import HostDown, NoSpace, NotFound, PermanentError, TransferError, TransientError
@@ -37,8 +38,7 @@ class Origin(NamedTuple):
 
     @staticmethod
     def of(url: Url) -> "Origin":
-        is_secure = url.scheme.endswith("s")
-        return Origin(is_secure, url.host.lower(), url.port or (443 if is_secure else 80))
+        return _origin(url.scheme, url.host, url.port)
 
     @property
     def address(self) -> str:
@@ -48,6 +48,12 @@ class Origin(NamedTuple):
     @property
     def authority(self) -> str:
         return self.address.removesuffix(":443" if self.is_secure else ":80")
+
+
+@lru_cache(maxsize=64)
+def _origin(scheme: str, host: str, port: int | None) -> Origin:
+    is_secure = scheme.endswith("s")
+    return Origin(is_secure, host.lower(), port or (443 if is_secure else 80))
 
 
 class Body(NamedTuple):

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from html import unescape
 from urllib.parse import quote, urljoin
 
 from dagman.language.site import Site
@@ -28,6 +29,8 @@ _MAX_REDIRECTS = 20
 _MAX_CONNECTIONS = 4  # to the hosts that redirects lead to
 _LARGEST_INDEX = 64 << 20
 _UNSAFE = re.compile(r"[^\w!$&'()*+,;=:@/?%~.-]+|%(?![0-9A-Fa-f]{2})", re.ASCII)
+_LINK = re.compile(r"""(?i)<a\s(?:[^<>]{0,1000}?\s)?href\s*=\s*(?:"([^"<]+)"|'([^'<]+)'|([^\s"'<>]+))""")
+_PLAIN_NAME = re.compile(r"[\w-][\w.-]*/?")
 _RANGE = re.compile(r"bytes +([0-9]{1,19})-[0-9]+/([0-9]{1,19})")
 
 
@@ -59,10 +62,10 @@ class HttpDriver(RenamingDriver):
                 "the server shows no index of this folder. Name its files, or use webdav://."
             )
         found: dict[str, Info] = {}
-        for link in _links(page.decode(errors="surrogateescape")):
-            url = resolve(base, link)
-            is_entry = url and url.name and not url.query and url.parent.path == base.path
-            if url and is_entry and Origin.of(url) == Origin.of(base):
+        origin, path = Origin.of(base), base.path
+        for link in _LINK.finditer(page.decode(errors="surrogateescape")):
+            url = resolve(base, unescape(link[1] or link[2] or link[3]))
+            if url and not url.query and Origin.of(url) == origin and url.parent.path == path != url.path:
                 found[url.name] = FOLDER if url.is_folder else Info()
         yield from found.items()
 
@@ -193,7 +196,7 @@ class HttpDriver(RenamingDriver):
         """Each host gets only what is meant for it, wherever a redirect leads."""
         is_home = origin == self._home
         files = self._settings.token_files
-        token_file = files.get(url.host_key) or (files.get(origin.host) if origin.is_secure else None)
+        token_file = files and (files.get(url.host_key) or (origin.is_secure and files.get(origin.host)))
         if token_file and not url.login:
             return f"Bearer {read_token(token_file)}"
         if origin not in self._logins:
@@ -212,6 +215,9 @@ def as_folder(url: Url) -> Url:
 
 def resolve(base: Url, link: str) -> Url | None:
     """Where a link on the page `base` leads, if that is on the web."""
+    # Nearly every link in a listing, for a tenth of the cost.
+    if base.is_folder and _PLAIN_NAME.fullmatch(name := link.removeprefix(base.written_path)):
+        return Url(base.scheme, base.written_path + name, base.host, base.port)
     origin = Origin.of(base)
     try:
         joined = urljoin(f"http{'s' * origin.is_secure}://{origin.authority}{base.written_path}", link)
@@ -234,16 +240,3 @@ def _info(response: Response, size: int | None) -> Info:
     validator = modified if not etag or etag.startswith("W/") else etag
     version = f"{size} {validator}" if validator and size is not None else None
     return Info(size, seconds_of(modified), version, open_ended=response.open_ended)
-
-
-def _links(page: str) -> list[str]:
-    from html.parser import HTMLParser
-
-    links: list[str] = []
-
-    class Reader(HTMLParser):
-        def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-            links.extend(value for name, value in attrs if (tag, name) == ("a", "href") and value)
-
-    Reader().feed(page)
-    return links
