@@ -99,7 +99,7 @@ class Execution:
         if shape.job_seconds:
             self._limit(shape.job_seconds, JOB_DURATION, "allowed_job_duration")
         if shape.sandbox:
-            self._aside(self._open_sandbox().fill, self._filled, INPUT_TRANSFER)
+            self._move(self._open_sandbox().fill, self._filled, INPUT_TRANSFER)
         elif shape.image and shape.transfer_executable and self._is_hidden_from_container():
             self._run_a_copy()
         else:
@@ -253,7 +253,7 @@ class Execution:
         if sandbox and shape.sandbox and not self._verdict:
             wanted = shape.only_on_exit_code in (None, self._code)
             # A job that a signal killed has failed for that, and not for the outputs that it did not make.
-            self._aside(
+            self._move(
                 lambda: sandbox.empty(self._before, wanted, self._code >= 0), self._emptied, OUTPUT_TRANSFER
             )
         else:
@@ -320,6 +320,17 @@ class Execution:
         )
         self._verdict = self._verdict or hold
         self._conclude()
+
+    def _move(self, work: Callable[[], Any], then: Callable[[Any], None], hold_code: int) -> None:
+        from .transfer import TooSlow
+
+        assert self._sandbox
+        try:
+            outcome = self._sandbox.if_small(work)
+        except (TooSlow, Hold, OSError):  # a fault shows again there, where it is dealt with
+            self._aside(work, then, hold_code)
+        else:
+            then(outcome)
 
     def _aside(self, work: Callable[[], Any], then: Callable[[Any], None], hold_code: int) -> None:
         stopped_before = bool(self._verdict)

@@ -94,10 +94,10 @@ class Runner:
             raise Hold(CANNOT_START, reason, error.errno) from None
 
     def check_scratches(self) -> None:
-        """Keep the returned scratch folders that are clean, and remove the others."""
+        """Keep the returned scratch folders that can be swept, and remove the others."""
         while self._returned:
             scratch = self._returned.pop()
-            if scratch.is_clean():
+            if scratch.sweep():
                 self._clean.append(scratch)
             else:
                 scratch.close()

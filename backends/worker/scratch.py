@@ -1,6 +1,6 @@
 """What a running job borrows: a scratch folder, and a pipe that keeps the end of its stderr.
 
-Making these anew would double the cost of a short job, so one that is left clean serves the next job too.
+Making these anew would double the cost of a short job, so one that is left clean, or nearly, serves the next job too.
 """
 
 from __future__ import annotations
@@ -15,6 +15,9 @@ from .loop import Loop
 
 JOB_AD = ".job.ad"
 MACHINE_AD = ".machine.ad"
+# Up to this much, copying or removing files takes less time than forking a process to do it.
+FEW_FILES = 32
+FEW_BYTES = 1 << 20
 _TAIL_BYTES = 4096
 _TAIL_LINES = 20
 _PIPE_BYTES = 1 << 16
@@ -34,7 +37,6 @@ class Scratch:
         self._job_ad = _create(f"{path}/{JOB_AD}")
         self._machine_ad: str | None = None
         self._untouched: tuple[int, int] | None = None
-        self._inodes: dict[str, int] = {}
 
     def write_ads(self, job_ad: str, machine_ad: str) -> None:
         _overwrite(self._job_ad, job_ad)
@@ -47,20 +49,29 @@ class Scratch:
                 _overwrite(descriptor, machine_ad)
             finally:
                 os.close(descriptor)
-            self._inodes = self._listing()
             self._backdate()
             self._machine_ad = machine_ad
 
-    def is_clean(self) -> bool:
+    def sweep(self) -> bool:
+        """Make it fit for the next job, if that is quickly done."""
         self.fresh_until = time.time() + _FRESH_SECONDS
         try:
-            status = os.stat(self.path)
+            status = os.lstat(self.path)
             if (status.st_mtime_ns, status.st_mode) == self._untouched:
                 return True
-            if self._listing() != self._inodes:
+            if not stat.S_ISDIR(status.st_mode):
                 return False
-            self._machine_ad = None  # it may have been replaced by a file with the same inode
             os.chmod(self.path, 0o700)
+            found = os.listdir(self.path)
+            has_job_ad = os.path.samestat(os.lstat(f"{self.path}/{JOB_AD}"), os.fstat(self._job_ad))
+            if len(found) > FEW_FILES or not has_job_ad:
+                return False
+            left = [f"{self.path}/{name}" for name in found if name != JOB_AD]
+            if sum(os.lstat(path).st_size for path in left) > FEW_BYTES:
+                return False
+            self._machine_ad = self._untouched = None
+            for path in left:
+                os.unlink(path)  # fails for a folder
         except OSError:
             return False
         return True
@@ -68,10 +79,6 @@ class Scratch:
     def close(self) -> None:
         """Before the folder is removed: on NFS, an open file would keep it."""
         os.close(self._job_ad)
-
-    def _listing(self) -> dict[str, int]:
-        with os.scandir(self.path) as entries:
-            return {entry.name: entry.inode() if entry.is_file() else 0 for entry in entries}
 
     def _backdate(self) -> None:
         earlier = time.time() - _BACKDATE_SECONDS

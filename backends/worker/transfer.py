@@ -1,4 +1,4 @@
-"""Files into and out of a sandbox, and checkpoints. All of it is slow, and runs in a process aside."""
+"""Files into and out of a sandbox, and checkpoints. All but the smallest moves run in a process aside."""
 
 from __future__ import annotations
 
@@ -9,14 +9,18 @@ import re
 import shutil
 import stat
 from contextlib import contextmanager, suppress
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from .program import SHORTAGES
-from .scratch import JOB_AD, MACHINE_AD, remove_tree
+from .scratch import FEW_BYTES, FEW_FILES, JOB_AD, MACHINE_AD, remove_tree
 from .task import INPUT_TRANSFER, OUTPUT_TRANSFER, Hold, Task
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _STREAM_FILES = ("_condor_stdout", "_condor_stderr")
+
+
+class TooSlow(Exception):
+    """The work does not belong in the worker's own process."""
 
 
 class Sandbox:
@@ -27,6 +31,21 @@ class Sandbox:
         self._python = python
         self._urls: list[tuple[str, str]] = []
         self._moved = 0
+        self._allowance: tuple[int, int] | None = None  # the files and bytes that `if_small` has left
+
+    def if_small(self, work: Callable[[], Any]) -> Any:
+        """Do the work of another method here and now, or raise TooSlow. It can then be done again."""
+        self._allowance = FEW_FILES, FEW_BYTES
+        try:
+            return work()
+        finally:
+            self._allowance, self._urls, self._moved = None, [], 0
+
+    def _spend(self, size: int) -> None:
+        if self._allowance:
+            self._allowance = self._allowance[0] - 1, self._allowance[1] - size
+            if min(self._allowance) < 0:
+                raise TooSlow
 
     @property
     def executable(self) -> str:
@@ -108,7 +127,10 @@ class Sandbox:
 
     def _listing(self) -> dict[str, list[int]]:
         """The size and time of each file at the top."""
-        files = (entry for entry in os.scandir(self._path) if os.path.isfile(entry.path))
+        entries = list(os.scandir(self._path))
+        if self._allowance and len(entries) > FEW_FILES:
+            raise TooSlow
+        files = (entry for entry in entries if os.path.isfile(entry.path))
         return {entry.name: [entry.stat().st_size, entry.stat().st_mtime_ns] for entry in files}
 
     def _outputs(self, before: dict[str, Any]) -> list[str]:
@@ -158,11 +180,14 @@ class Sandbox:
             if not is_folder:
                 self._send(path, target)
             elif not _URL.match(target):
+                self._spend(0)
                 os.makedirs(target, exist_ok=True)
 
     def _send(self, source: str, target: str) -> None:
         source, target = _local(source), _local(target)
         if _URL.match(source) or _URL.match(target):
+            if self._allowance:
+                raise TooSlow
             self._urls.append((source, target))
         else:
             self._copy(source, target)
@@ -170,6 +195,7 @@ class Sandbox:
     def _copy(self, source: str, target: str) -> None:
         for path, below, is_folder in _walk(source):
             copy = os.path.join(target, below) if below else target
+            self._spend(0 if is_folder else os.path.getsize(path))
             if is_folder:
                 os.makedirs(copy, exist_ok=True)
             else:

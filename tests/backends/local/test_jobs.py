@@ -87,6 +87,12 @@ def test_a_job_that_spoils_its_scratch_folder_does_not_hurt_the_next(driver, spo
     assert driver.lines("mode")[0].startswith("drwx------")
 
 
+def test_a_scratch_folder_that_a_job_moved_away_and_linked_keeps_its_files(driver):
+    driver.run('echo mine >"$TMPDIR/result"; mv "$TMPDIR" kept; ln -s "$PWD/kept" "$TMPDIR"')
+    assert driver.run('[ ! -L "$TMPDIR" ]').code == 0
+    assert driver.lines("kept/result") == ["mine"]
+
+
 def test_a_scratch_folder_that_is_left_clean_serves_again(driver):
     for script in ("", ': >"$TMPDIR/a"; rm "$TMPDIR/a"', ""):
         driver.run(f'{script}\necho "$TMPDIR" >>where')

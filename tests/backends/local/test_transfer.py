@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from backends.local import LocalBackend
+from backends.worker.scratch import FEW_BYTES, FEW_FILES
 from dagman.backend import HoldCode, Started
 from dagman.job import Supervision, Transfer
 from dagman.testing import Driver
@@ -91,6 +92,19 @@ def test_the_job_duration_counts_the_transfer(driver, server):
     assert (
         driver.run(transfer=transfer, supervision=Supervision(job_seconds=0.3)).code == HoldCode.JOB_DURATION
     )
+
+
+@pytest.mark.parametrize(("files", "size"), [(3, 10), (FEW_FILES + 5, 10), (3, FEW_BYTES // 2)])
+def test_few_or_many_files_travel_alike_and_are_counted_once(driver, files, size):
+    (driver.folder / "in").mkdir()
+    for number in range(files):
+        (driver.folder / f"in/{number}").write_bytes(bytes([number]) * size)
+    transfer = Transfer(sandbox=True, executable=False, inputs=("in/",))
+    ended = driver.run('for name in *; do cp "$name" "copy$name"; done', transfer=transfer)
+    assert (ended.code, ended.bytes_moved) == (0, 2 * files * size)
+    assert all((driver.folder / f"copy{n}").read_bytes() == bytes([n]) * size for n in range(files))
+    driver.run(f"ls >{driver.path('listing')}", transfer=transfer._replace(inputs=()))
+    assert driver.lines("listing") == []
 
 
 def test_a_loop_of_links_is_an_error(driver):
