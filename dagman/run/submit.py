@@ -11,7 +11,7 @@ from dagman.run import slips
 from dagman.run.check import refuse_what_cannot_run
 from dagman.run.folder import RunFolder, shown
 from dagman.run.journal import LastRun, Survey, survey
-from dagman.run.loading import Loader
+from dagman.run.loading import Loaded, Loader
 from dagman.run.lock import Lock
 from dagman.run.manager import Doorbell, Manager
 from dagman.run.notify import Notifier
@@ -30,9 +30,11 @@ def run_dag(
     *,
     wait_for_user: bool = False,
     stop: DagStopping | None = None,
+    lock: Lock | None = None,
 ) -> Summary:
     """Run, or go on with, the DAG, from the working folder `folder`. With `stop`, a crashed run is taken over only
-    to be stopped. Raises `DagmanError` if the input is wrong or the DAG is running already."""
+    to be stopped. A caller that holds the `lock` already keeps it. Raises `DagmanError` if the input is wrong or
+    the DAG is running already."""
     loader = Loader(options, folder)
     run_folder = RunFolder(loader.files[0])
     notifier = Notifier(options.notify or _site_notify(loader), run_folder.dag_file, watcher.said)
@@ -40,9 +42,10 @@ def run_dag(
     with ExitStack() as cleanup:
         with _explaining(run_folder), _without_collection():
             # A DAG with faults in it should leave nothing behind, so it is read before the folder is made.
-            loaded = None if run_folder.has_run() else loader.root()
-            lock = Lock(run_folder)
-            cleanup.callback(lock.release)
+            loaded = None if run_folder.has_run() else _load(loader)
+            if lock is None:
+                lock = Lock(run_folder)
+                cleanup.callback(lock.release)
             found = survey(run_folder.journal)
             startup = Startup(found, watcher, patiently, cleanup)
             if crashed := _to_recover(found, options):
@@ -50,9 +53,7 @@ def run_dag(
             elif stop:
                 raise DagmanError(f"error: {shown(run_folder.dag_file)} has ended meanwhile.")
             else:
-                loaded = loaded or loader.root()
-                refuse_what_cannot_run(loader, loaded)
-                conductor = startup.afresh(loader, loaded)
+                conductor = startup.afresh(loader, loaded or _load(loader))
             if stop:
                 conductor.record(stop)
             manager = Manager(conductor, lock, doorbell, notifier, wait_for_user=wait_for_user)
@@ -63,6 +64,12 @@ def run_dag(
     if summary["exit_code"] is not None:
         notifier.ended(summary["state"], summary["exit_code"], summary["reason"] or "all nodes are done")
     return summary
+
+
+def _load(loader: Loader) -> Loaded:
+    loaded = loader.root()
+    refuse_what_cannot_run(loader, loaded)
+    return loaded
 
 
 def _to_recover(found: Survey, options: Options) -> LastRun | None:
