@@ -29,7 +29,6 @@ def main(order: "dict[str, Any]") -> None:
         facts = _survey(folder, order) if order["mode"] != "files" else {}
         if order["mode"] == "pool":
             os.makedirs(folder, mode=0o700, exist_ok=True)
-            _worker("depot").keep_only(folder + "/files", order["stages"])
     except OSError as error:
         advice = ". Make room there, or set `folder` to one that you can write" if error.errno else ""
         _greet({"fault": ": ".join(filter(None, (error.filename, error.strerror))) + advice})
@@ -39,12 +38,21 @@ def main(order: "dict[str, Any]") -> None:
         if order["mode"] == "files":
             _worker("depot").serve(folder + "/files")
         elif order["mode"] == "pool":
-            _worker("relay").main(folder + "/pool", order["run_id"])
+            _relay(folder, order["run_id"])
     finally:
-        if order["mode"] == "pool" and not os.path.exists(folder + "/pool"):  # no task is left
-            _worker("scratch").remove_tree(folder + "/files")
+        if order["mode"] == "pool":
             with suppress(OSError):
                 os.rmdir(folder)
+
+
+def _relay(folder: str, run_id: str) -> None:
+    # A manager that has gone does not answer, so a login that took long cannot disturb a later one.
+    answer = sys.stdin.readline()
+    if answer.endswith("\n"):
+        _worker("depot").keep_only(folder + "/files", json.loads(answer))
+        _worker("relay").main(folder + "/pool", run_id)
+        if not os.path.exists(folder + "/pool"):  # no task is left
+            _worker("scratch").remove_tree(folder + "/files")
 
 
 def _install(base: str, order: "dict[str, Any]") -> str:

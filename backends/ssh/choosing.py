@@ -15,13 +15,16 @@ from dagman.backend import Event, Launch, Refused, Waiting
 
 
 class _Entry:
-    __slots__ = ("launch", "offers", "reason", "verdicts")
+    __slots__ = ("launch", "needs", "offers", "reason", "verdicts")
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.reason = ""  # why it waits, as last told
         self.verdicts: dict[Machine, Offer | str] = {}
         self.offers: list[tuple[Host, Offer]] = []
+        self.needs: frozenset[tuple[Host, Amount]] = (
+            frozenset()
+        )  # alike for launches that fit the same places
 
 
 class Queue:
@@ -30,6 +33,7 @@ class Queue:
         self._emit = emit
         self._entries: dict[str, _Entry] = {}
         self._is_sorted = True
+        self._last_order = (0, 0)  # no launch here comes after it
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -38,7 +42,8 @@ class Queue:
         for launch in launches:
             entry = self._entries[launch.tag] = _Entry(launch)
             self._vet(entry)
-        self._is_sorted = False
+            self._is_sorted &= launch.order >= self._last_order
+            self._last_order = max(self._last_order, launch.order)
 
     def remove(self, tags: Iterable[str]) -> list[str]:
         return [tag for tag in tags if self._entries.pop(tag, None)]
@@ -56,22 +61,22 @@ class Queue:
             self._entries = dict(sorted(self._entries.items(), key=lambda item: item[1].launch.order))
             self._is_sorted = True
         chosen = []
+        blocked: set[frozenset[tuple[Host, Amount]]] = set()
         for entry in self._entries.values():
             if not open_hosts:
                 break
-            offers = [
-                (host, offer) for host, offer in _least_doubted(entry, rooms, now) if host.connection.is_up
-            ]
-            if not offers:
+            if entry.needs in blocked:
                 continue
-            host, offer = max(offers, key=partial(_appeal, entry.launch, rooms)) if offers[1:] else offers[0]
-            room = rooms[host]
-            if room.takes(offer.need):
-                room.take(offer.need)
-                chosen.append((entry.launch, host, offer.need))
+            host, need = _best(entry, rooms, now)
+            if host and rooms[host].takes(need):
+                rooms[host].take(need)
+                chosen.append((entry.launch, host, need))
             else:
-                room.put_by(offer.need)
-            if not room.is_open:
+                if host:
+                    rooms[host].put_by(need)
+                if not any(each.health.has_let_down(entry.launch) for each, _ in entry.offers):
+                    blocked.add(entry.needs)  # its like will fare no better
+            if host and not rooms[host].is_open:
                 open_hosts.discard(host)
         for launch, _, _ in chosen:
             self._explain(self._entries.pop(launch.tag), "")
@@ -96,6 +101,7 @@ class Queue:
             else:
                 awaited.append(host)
                 entry.offers += [(host, verdict)] if verdict else []
+        entry.needs = frozenset((host, offer.need) for host, offer in entry.offers)
         if not awaited:
             del self._entries[launch.tag]
             self._emit(Refused(time.time(), launch.tag, in_one_reason(reasons)))
@@ -109,6 +115,14 @@ class Queue:
         if reason != entry.reason:
             entry.reason = reason
             self._emit(Waiting(time.time(), entry.launch.tag, reason))
+
+
+def _best(entry: _Entry, rooms: dict[Host, Room], now: float) -> tuple[Host | None, Amount]:
+    offers = [(host, offer) for host, offer in _least_doubted(entry, rooms, now) if host in rooms]
+    if not offers:
+        return None, (0, 0, 0)
+    host, offer = max(offers, key=partial(_appeal, entry.launch, rooms)) if offers[1:] else offers[0]
+    return host, offer.need
 
 
 def _least_doubted(entry: _Entry, rooms: dict[Host, Room], now: float) -> list[tuple[Host, Offer]]:

@@ -46,7 +46,8 @@ class Link:
     def _read(self, stages: tuple[str, ...]) -> None:
         session = self._session
         try:
-            facts = session.open("pool", stages)
+            facts = session.open("pool")
+            session.wire.say(*stages)  # it drops every other
             session.wire.hear()  # the relay's hello
             threading.Thread(target=self._write, daemon=True).start()
             self._tell(self, facts)

@@ -59,15 +59,14 @@ class Session:
         self._context = context
         self._connection = connection_to(target.name, target.site)
 
-    def open(self, mode: Mode, stages: tuple[str, ...] = ()) -> dict[str, Any]:
-        """Log in, and return what the host says of itself. A pool drops every stage but `stages`.
-        Raises TransferError."""
+    def open(self, mode: Mode) -> dict[str, Any]:
+        """Log in, and return what the host says of itself. Raises TransferError."""
         _pace.wait_turn()
         self._connection.open()
         self.channel = self._connection.run(f"{self._target.python} {_PYTHON_FLAGS}")
         self.wire = Wire(self.channel.recv, self.channel.sendall)
         try:
-            self.channel.sendall(line(self._order(mode, stages)))
+            self.channel.sendall(line(self._order(mode)))
             while not (text := self.wire.read_line()).startswith(GREETING.encode()):
                 pass
         except (Broken, OSError, EOFError):
@@ -84,7 +83,7 @@ class Session:
         """From any thread. It ends every call that waits."""
         self._connection.close()
 
-    def _order(self, mode: Mode, stages: tuple[str, ...]) -> Any:
+    def _order(self, mode: Mode) -> Any:
         target, context = self._target, self._context
         # Hosts may share a home, and two backends of one run may share a host.
         owner = hashlib.sha256(f"{context.folder.rpartition('/')[2]} {target.name}".encode()).hexdigest()[:8]
@@ -97,7 +96,6 @@ class Session:
             "marker": path_of(context),
             "scratch": target.worker.scratch,
             "find_gpus": target.worker.gpus != 0 and not isinstance(target.worker.gpus, list),
-            "stages": stages,
         }
 
     def _why_silent(self) -> TransferError:
