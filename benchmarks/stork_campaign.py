@@ -128,7 +128,9 @@ class Campaign:
 
     def fault(self):
         kind = self.chance.choices([None, "cut", "close", "stall", "trickle"], [10, 4, 2, 2, 2])[0]
-        return kind and Fault(kind, after=int(2 ** self.chance.uniform(5, 24)))
+        # A server gives up on a dead connection too, only later. Until then vsftpd keeps the file locked.
+        lasts = 2 * SETTINGS["trickle_timeout"]
+        return kind and Fault(kind, after=int(2 ** self.chance.uniform(5, 24)), lasts=lasts)
 
     def kill_scheduler(self):
         summary = self.queue.summary()

@@ -103,7 +103,7 @@ def copy(
     queue: Folder = None,
     as_json: Json = False,
 ) -> None:
-    """Queue one transfer: of a file, of all in a folder, or of what * matches.
+    """Queue the transfer of a file, a folder, or what * matches.
 
     It goes on in the background, through outages and after you log out.
 

@@ -27,7 +27,8 @@ class Lots:
         """The lots that an owner can mean by a name. A DAG sees a shell's, and a shell anyone's."""
         lots = self._books.run(f"SELECT * FROM lots WHERE name = ? AND {_NOT_CLOSING}", printable(name))
         own = [lot for lot in lots if lot["owner"] == owner]
-        return own or [lot for lot in lots if "" in (owner, lot["owner"]) and lot["state"] != "released"]
+        others = [lot for lot in lots if "" in (owner, lot["owner"]) and lot["state"] != "released"]
+        return own if any(lot["state"] != "released" for lot in own) else own + others
 
     def claim(self, task: Task, needed: int, wished: int) -> tuple[int, str]:
         """How much of its lot the task's file may fill, at least `needed`; or else 0 and why not."""

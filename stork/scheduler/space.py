@@ -73,7 +73,9 @@ class Space:
         return number
 
     def lot_to_release(self, name: str, place: str, owner: str) -> int | None:
-        """None if there is nothing to free. Raises PermanentError where several could be meant."""
+        """None if it is free already. Raises PermanentError unless one lot is meant."""
+        if not self._books.first("SELECT 1 FROM lots WHERE name = ?", printable(name)):
+            raise PermanentError(f'no lot was ever named "{name}". Give the reserve_id of its reserve.')
         lots = [lot for lot in self._lots.named(name, owner) if lot["state"] != "released"]
         if len(lots) > 1 and place:
             within = [lot for lot in lots if lot["place"].startswith(place)]
@@ -182,8 +184,8 @@ class Space:
             run,
             number,
         )
-        if not lot["owner"] and not self._has_tasks(number, "'releasing'"):
-            books.run("DELETE FROM lots WHERE id = ?", number)
+        if not lot["owner"]:  # only a DAG's can be wanted again, and the URL may hold a password
+            books.run("UPDATE lots SET url = x'' WHERE id = ?", number)
         books.touched_lots.add(number)
         self._readings.pop(lot["area"], None)
 

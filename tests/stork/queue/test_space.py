@@ -180,9 +180,21 @@ def test_rm_of_a_reserve_frees_its_lot_and_fails_what_waits_for_it(queue):
 
 def test_reserving_and_releasing_can_be_repeated(queue):
     ids = [queue.reserve("scratch", 10, "a"), queue.reserve("scratch", 10, "a")]
-    ids += [queue.release("a"), queue.release("a"), queue.release("never-was")]
+    ids += [queue.release("a"), queue.release("a")]
     assert all(status.ok for status in queue.wait(ids, timeout=PATIENCE))
     assert lots(queue) == {}
+
+
+def test_a_release_of_a_misspelt_name_fails(queue):
+    assert 'no lot was ever named "nroth"' in end_of(queue, queue.release("nroth")).error
+
+
+def test_a_name_can_be_used_again_after_its_release(queue):
+    put("a", noise(MIB))
+    for place in ("scratch/x", "scratch/y", "scratch/x"):
+        ids = [queue.reserve(place, 1, "a"), queue.copy("a", f"{place}/", reserve_id="a"), queue.release("a")]
+        assert all(status.ok for status in queue.wait(ids, timeout=PATIENCE))
+    assert 'there is no lot "a"' in end_of(queue, queue.copy("a", "scratch/x/", reserve_id="a")).error
 
 
 def test_a_lot_that_waits_to_grow_keeps_what_it_holds(queue):

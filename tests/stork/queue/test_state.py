@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from stork import Queue, QueueError
-from stork.state import database, lease
+from stork.state import bells, database, lease
 from stork.state.folder import FORMAT, Folder
 from tests.stork.queue.support import PATIENCE, Gate, end_of, put, scheduler_of, stork, tree, until
 
@@ -44,6 +44,18 @@ def test_a_scheduler_on_another_machine_lives_until_it_falls_silent(folder):
     assert ours.renew()
     assert not lease.Lease(str(theirs), ours.bell).renew()
     ours.release()
+
+
+def test_a_client_on_another_machine_uses_the_same_scheduler(queue, web, monkeypatch):
+    running = queue.copy(web.offer("a", b"x", Gate()), "a")
+    scheduler = scheduler_of(queue.folder)
+    put("b")
+    with monkeypatch.context() as login2, Queue(queue.folder) as remote:
+        login2.setattr(lease, "this_host", lambda: "login2")
+        login2.setattr(bells, "has_listener", lambda *_, **__: False)  # a pipe does not reach across NFS
+        assert end_of(remote, remote.copy("b", "c")).ok
+        assert remote.remove(running)[0].state == "removed"
+        assert remote.summary().scheduler.startswith(f"{scheduler}@")
 
 
 def test_a_read_that_a_commit_overtakes_is_not_believed(folder):
@@ -102,7 +114,8 @@ def test_a_queues_files_are_its_owners_alone_and_hold_no_secret_once_it_is_done(
 def test_a_queue_of_format_1_goes_on(queue):
     """See the README beside the sample."""
     shutil.copytree(SAMPLE, queue.folder)
-    queue.wait(timeout=PATIENCE)
+    end_of(queue, 3)
+    end_of(queue, 6)
     assert [(one.id, one.kind, one.state) for one in queue.status()] == [
         (1, "transfer", "done"),
         (2, "transfer", "failed"),
