@@ -10,7 +10,7 @@ from dagman.graph.looks import LOOKS, lines_of, look_of, state_of
 from dagman.graph.model import Graph
 
 _MARGIN = 22
-_PAGE = (1100, 700)  # the picture flows down or to the right, whichever has to shrink less to fit this
+_PAGE = (1100, 420)  # the picture flows down or to the right, whichever has to shrink less to fit this
 _LONGEST_LABEL = 40
 _LETTER_WIDTHS = (8.0, 6.5)  # of the first and second line
 _EDGE = "#8b93a1"

@@ -12,7 +12,7 @@ _REMEDIES = {
     r"exit 127": "A shell exits with 127 when it cannot find a command. Check PATH in the job's environment.",
     r"^(PRE|POST) script .*: (exit|killed)": 'See what the script printed with "dag logs {file} {node}".',
     r"^(job \d+ of \d+: )?(exit|killed by)": 'See what it printed with "dag logs {file} {node}".',
-    r"asks for more than|requirements": "Ask for less in its submit file, or use a larger pool or another --backend.",
+    r"asks for more than": "Ask for less in its submit file, or use a larger pool or another --backend.",
     r"://.*(denied|refused|forbidden|unauthorized|not allowed|40[13])": "Check the address, and your access to it.",
     r'category "(?P<category>.*)" is full': 'Wait, or raise the limit: "dag throttle {file} --category {category}=N".',
     r"-maxjobs is reached": 'Wait, or raise the limit: "dag throttle {file} --maxjobs N".',

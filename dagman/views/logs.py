@@ -72,8 +72,9 @@ class Logs:
                 under_way = next((each for each in fold.open.values() if each.node == self._name), None)
                 is_over = not under_way and bool(ended) and ended[-1].verdict in ("done", "failed")
                 # An attempt's files are those of the next one too, so of the past only the last can be read.
-                self.attempt = under_way or (ended[-1] if ended else None)
-                yield from self.lines(growing=alive and bool(under_way))
+                has_begun = under_way and any(step.started for step in under_way.steps)
+                self.attempt = ended[-1] if ended and not has_begun else under_way
+                yield from self.lines(growing=alive and bool(has_begun))
                 if is_over or not alive:
                     return
                 time.sleep(_LOOK_SECONDS)

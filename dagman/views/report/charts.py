@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from html import escape
+from itertools import compress
 
 from dagman.problems import printable
 from dagman.run.attempts import Step
@@ -36,7 +37,8 @@ _TICKS = (
     43200,
 )
 _UNITS = ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
-_MOST_TICKS = 6
+_MOST_TICKS = 7
+_LETTER_PERCENT = 0.8  # of the chart's width
 _LOOKS = {"succeeded": "done", "": "running", "evicted": "held", "lost": "held", "cancelled": "blocked"}
 
 
@@ -106,16 +108,14 @@ def _box_lane(run: Run, label: str, nodes: int, steps: list[tuple[str, Step]]) -
     stretches: list[Stretch] = [(step.started, step.ended or now, 1) for _, step in steps]
     if nodes == 1 and len(steps) <= _MOST_BARS and peak(stretches) <= 1:
         return lane(label, "", "".join(bar for name, step in steps for bar in _bars(run, name, step)))
-    wasted = [
-        each
-        for each, (_, step) in zip(stretches, steps, strict=True)
-        if step.outcome not in ("succeeded", "")
-    ]
-    note = f"{nodes:,} nodes, " * (nodes > 1) + f"up to {peak(stretches):,.0f} at once"
+    looks = [_LOOKS.get(step.outcome, "failed") for _, step in steps]
+    # Each layer lies over the one before, which therefore includes it.
+    stacked = {"done": set(looks), "held": {"held", "failed"}, "failed": {"failed"}}
     layers: dict[str, Sequence[float]] = {
-        "done": binned(stretches, *run.span),
-        "failed": binned(wasted, *run.span),
+        kind: binned(compress(stretches, map(included.__contains__, looks)), *run.span)
+        for kind, included in stacked.items()
     }
+    note = f"{nodes:,} nodes, " * (nodes > 1) + f"up to {peak(stretches):,.0f} at once"
     return lane(label, note, area(layers, f"{label}: {note}"), "crowd")
 
 
@@ -133,7 +133,7 @@ def _bar(run: Run, kind: str, began: float, ended: float, title: str, words: str
     left, width = (100 * each / (end - start) for each in (began - start, seconds))
     return (
         f'<i class="bar {kind}" style="left:{left:.2f}%;width:{width:.2f}%" title="{text(title)}, {span(seconds)}">'
-        f"{text(words) if width > len(words) else ''}</i>"
+        f"{text(words) if width > _LETTER_PERCENT * len(words) else ''}</i>"
     )
 
 
@@ -145,8 +145,8 @@ def _critical_lane(run: Run) -> str:
         nodes = path[at : at + stride]
         first, last = nodes[0].attempts[0], nodes[-1].attempts[-1]
         began = next((step.started for step in first.steps if step.started), first.began)
-        if at:
-            bars.append(_bar(run, "wait", path[at - 1].attempts[-1].ended, began, f"{nodes[0].name} waited"))
+        ready = path[at - 1].attempts[-1].ended if at else run.span[0]
+        bars.append(_bar(run, "wait", ready, began, f"{nodes[0].name} waited for a slot"))
         name = nodes[0].name if len(nodes) == 1 else f"{nodes[0].name} to {nodes[-1].name}"
         bars.append(_bar(run, "critical", began, last.ended, name, name))
     return lane("Critical path ◆", plural(len(path), "node"), "".join(bars), "path")
