@@ -81,7 +81,8 @@ def clusters_of(submissions: Sequence[Submission]) -> list[list[Submission]]:
             or any(map(_READS_JOB_ID.search, commands.values()))
         )
         shape = frozenset((name, _must_agree(name, text)) for name, text in commands.items())
-        groups.setdefault((launch.cluster if is_alone else None, shape), []).append(submission)
+        variables = frozenset(launch.job.environment)  # a job would get those of its cluster's first, too
+        groups.setdefault((launch.cluster if is_alone else None, shape, variables), []).append(submission)
     return [
         group[start : start + _MOST_JOBS]
         for group in groups.values()

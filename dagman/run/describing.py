@@ -11,6 +11,7 @@ from dagman.engine.macros import script_arguments, submit_macro
 from dagman.graph.spec import Kind
 from dagman.job import NOTHING, DataFile, Job
 from dagman.language.submit import NodeContext, SubmitFiles
+from dagman.language.submit.advice import ONLY_ON_HTCONDOR
 from dagman.problems import InvalidInput, Place, Problem
 from dagman.run.folder import RunFolder
 from dagman.run.loading import Loader, node_folder
@@ -23,7 +24,12 @@ class Describer:
     ) -> None:
         self._loader = loader
         self._run_id = run_id
-        self._files = SubmitFiles(transfer=loader.options.transfer, warn=warn, run_programs=run_programs)
+        on_htcondor = (loader.options.backend or loader.site.get("backend")) == "htcondor"
+        self._files = SubmitFiles(
+            transfer=loader.options.transfer,
+            warn=lambda problem: None if on_htcondor and problem.hint == ONLY_ON_HTCONDOR else warn(problem),
+            run_programs=run_programs,
+        )
 
     def jobs(
         self, dag: DagState, node: int, cluster: int, trial: Mapping[str, str] = NOTHING

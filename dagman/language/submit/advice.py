@@ -14,6 +14,7 @@ from dagman.problems import Problem, nearest
 _NAMES = [name for name in COMMANDS if "*" not in name]
 _SHORT_FORMS = {"out": "output", "err": "error", "in": "input", "exe": "executable", "cmd": "executable"}
 _BACKEND_PREFIX = "slurm_"
+ONLY_ON_HTCONDOR = "Anywhere else the job runs without it."
 _MOST_NAMES = 500  # finding a near spelling takes a millisecond
 
 
@@ -43,7 +44,7 @@ def _about_name(name: str, is_in_file: bool) -> Iterator[tuple[str, str]]:
     if is_in_file and name not in COMMANDS and (meant := _meant(name, treated)):
         yield f'"{name}" is not a submit command, and nothing uses it as a macro', f'Did you mean "{meant}"?'
     elif treated and (is_in_file or name in COMMANDS):
-        yield f'"{name}" has an effect only on an HTCondor pool', "Anywhere else the job runs without it."
+        yield f'"{name}" has an effect only on an HTCondor pool', ONLY_ON_HTCONDOR
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,7 @@
 """The backend against a real pool, when the log, the tools or the schedd let it down."""
 
 import fcntl
+import json
 import time
 from dataclasses import replace
 
@@ -274,3 +275,40 @@ def test_jobs_that_share_a_cluster_keep_their_own_words(driver, tools):
     assert [driver.lines(f"o{n}") for n in range(len(words))] == [[word, word] for word in words]
     assert driver.lines("quoted") == ["a b", ""]
     assert tools.calls("condor_submit") == 2
+
+
+def test_a_job_has_the_same_ad_in_a_shared_cluster_as_alone(driver, tools, folder):
+    (folder / "sub").mkdir()
+    (folder / "big").write_bytes(bytes(3 << 20))
+    (folder / "small").touch()
+    base = {
+        **{"arguments": "a", "input": "small", "output": "o", "error": "e", "log": "l", "priority": "1"},
+        **{"transfer_input_files": "big", "transfer_output_files": "x", "transfer_output_remaps": '"x=y"'},
+        **{"my.Mine": "1", "should_transfer_files": "YES", "hold": "true"},
+    }
+    changes = [
+        {},
+        *({name: "/dev/null"} for name in ("input", "output", "error")),
+        {"output": "sub/o", "error": "sub/o", "log": "sub/l", "input": "big"},
+        {"arguments": '"b"'},
+        {"priority": "0", "my.Mine": "undefined"},
+        {"transfer_input_files": "small"},
+        {"transfer_input_files": "file:///absent"},
+        {"transfer_output_files": '""', "transfer_output_remaps": '""'},
+        {"transfer_output_remaps": '"x=file:///absent"'},
+    ]
+    variants = [{"commands": base | change, "environment": {"A": "1"}} for change in changes]
+    variants += [{"commands": base, "environment": {name: "2"}} for name in "AB"]
+    together, alone = ([driver.launch(executable="/bin/true", **each) for each in variants] for _ in range(2))
+    driver.submit(*together)
+    for launch in alone:
+        driver.submit(launch)
+        driver.wait_for(launch, Waiting)
+    found = json.loads(tools.run("condor_q", "-json", "-constraint", f'Iwd == "{folder}"'))
+    own = ("Id", "Date", "Status", "Notes", "Name", "Procs", "Time", "DagLaunch")
+    ads = {
+        ad["DagLaunch"]: {name: value for name, value in ad.items() if not name.endswith(own)} for ad in found
+    }
+    assert len({ad["ClusterId"] for ad in found}) < len(found) - 3
+    for one, other in zip(together, alone, strict=True):
+        assert ads[one.tag] == ads[other.tag], one.job.commands

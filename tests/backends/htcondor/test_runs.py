@@ -103,6 +103,14 @@ def test_hold_release_and_a_killed_manager_leave_it_the_same_job(run):
     assert not (run.folder / "d.dag.run" / "htcondor").exists()
 
 
+def test_commands_and_universes_that_only_htcondor_knows_reach_it(run):
+    description = "universe = grid\ngrid_resource = batch slurm\nconcurrency_limits = db\nhold = true\nqueue"
+    run.start(LACKS_INPUT.replace("queue", description, 1))
+    assert "submitted on hold" in until(run.held_because)
+    assert run.in_queue("JobUniverse", "GridResource", "ConcurrencyLimits") == "9 batch slurm db"
+    assert not any("warning" in line for line in run.lines("said"))
+
+
 def test_stop_removes_the_jobs(run):
     run.start(GATED)
     until(lambda: run.lines("ran"))
