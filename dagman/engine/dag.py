@@ -93,7 +93,7 @@ class DagState:
         self.steered_categories: set[str] = set()
 
         # A node in PRE, READY or POST that has nothing running is in one of these.
-        self.tickets: list[int | None] = [None] * self.nodes.size
+        self.tickets: list[int | None] = []
         self.ready_jobs = ReadyQueue(self.tickets, throttle_of)
         self.ready_others = ReadyQueue(self.tickets, throttle_of)  # these are not held back by idle jobs
         self.ready_pre = ReadyQueue(self.tickets)
@@ -102,9 +102,7 @@ class DagState:
         self.set_aside: set[int] = set()  # held by the user
         self.verdicts_owed: OrderedDict[int, None] = OrderedDict()
         self.hold_scripts_owed: deque[int] = deque()
-
-        self._take_up_earlier_work()
-        self._start_first_nodes()
+        self.done_at_start = 0
 
     # Questions
 
@@ -222,6 +220,11 @@ class DagState:
         self._enter(node, state, fact.delay and fact.time + fact.delay, first=self.settings.retry_first)
 
     # Facts about the whole DAG
+
+    def begin(self) -> None:
+        self.tickets += [None] * self.nodes.size
+        self._take_up_earlier_work()
+        self._start_first_nodes()
 
     def stopping(self, fact: DagStopping) -> None:
         if self.stop_owed and SEVERITY[self.stop_owed.how] <= SEVERITY[fact.how]:

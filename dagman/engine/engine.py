@@ -201,7 +201,9 @@ class Engine:
         if parent and (node := parent.graph.index.get(fact.node)) is not None:
             self._homes[fact.dag] = parent, node
             parent.inner_opened(node, fact)
-        return self.dags.get(fact.dag)
+        if dag := self.dags.get(fact.dag):
+            dag.begin()
+        return dag
 
     def _dag_closed(self, fact: facts.DagClosed) -> Subject:
         dag = self.dags.pop(fact.dag, None)

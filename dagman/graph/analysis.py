@@ -4,7 +4,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from operator import le, lt
+from operator import le
 from typing import NamedTuple
 
 from dagman.graph.model import Graph
@@ -19,7 +19,7 @@ class Shape(NamedTuple):
 
 def topological_order(graph: Graph) -> Sequence[int]:
     """Nodes and junctions, each after all that it waits for. Those on or below a cycle are left out."""
-    if _declared_in_order(graph):
+    if graph.is_in_order:
         return range(graph.vertices)
     unmet = array("i", graph.parent_counts)
     order = array("i", (vertex for vertex, parents in enumerate(unmet) if not parents))
@@ -56,7 +56,7 @@ def levels_of(graph: Graph) -> list[int]:
     size = len(graph.names)
     levels = [0] * graph.vertices
     edges: Iterable[tuple[int, int]]
-    if _declared_in_order(graph) and all(map(le, graph.heads, islice(graph.heads, 1, None))):
+    if graph.is_in_order and all(map(le, graph.heads, islice(graph.heads, 1, None))):
         edges = zip(graph.tails, graph.heads, strict=True)
     else:
         edges = ((tail, head) for tail in topological_order(graph) for head in graph.successors(tail))
@@ -104,8 +104,3 @@ def last_chain(graph: Graph, ends: Sequence[float]) -> list[int]:
         chain.append(node)
         candidates = graph.parents(node)
     return chain[::-1]
-
-
-def _declared_in_order(graph: Graph) -> bool:
-    """Generated DAGs mostly are, and then need no search."""
-    return all(map(lt, graph.tails, graph.heads))

@@ -1,8 +1,10 @@
 """Integers sorted into numbered groups, in two flat arrays."""
 
 from array import array
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, islice
+from operator import le
 
 
 def count(keys: Iterable[int], size: int) -> "array[int]":
@@ -12,17 +14,15 @@ def count(keys: Iterable[int], size: int) -> "array[int]":
     return array("i", counts)
 
 
-class Groups:
-    def __init__(self, keys: Sequence[int], values: Sequence[int], size: int) -> None:
-        # Each group fills from its end, which leaves `bounds` holding the starts.
-        bounds = array("i", accumulate(count(keys, size)))
-        members = array("i", bytes(4 * len(keys)))
-        for key, value in zip(reversed(keys), reversed(values), strict=True):
-            bounds[key] = slot = bounds[key] - 1
-            members[slot] = value
-        bounds.append(len(keys))
-        self._bounds, self._members = bounds, members
-
-    def of(self, key: int) -> list[int]:
-        """The values that came with this key, lowest first."""
-        return sorted(self._members[self._bounds[key] : self._bounds[key + 1]])
+def grouped(keys: Sequence[int], values: Sequence[int], size: int) -> Callable[[int], list[int]]:
+    """A function that gives the values that came with a key, lowest first. Keys are below `size`."""
+    if all(map(le, keys, islice(keys, 1, None))):
+        return lambda key: sorted(values[(start := bisect_left(keys, key)) : bisect_right(keys, key, start)])
+    # Each group fills from its end, which leaves `bounds` holding the starts.
+    bounds = array("i", accumulate(count(keys, size)))
+    members = array("i", bytes(4 * len(keys)))
+    for key, value in zip(reversed(keys), reversed(values), strict=True):
+        bounds[key] = slot = bounds[key] - 1
+        members[slot] = value
+    bounds.append(len(keys))
+    return lambda key: sorted(members[bounds[key] : bounds[key + 1]])

@@ -5,9 +5,10 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import lt
 from typing import NamedTuple
 
-from dagman.graph.groups import Groups, count
+from dagman.graph.groups import count, grouped
 from dagman.graph.spec import Inline, NodeSpec, Role, Variable
 from dagman.problems import Place, Problem
 
@@ -63,6 +64,11 @@ class Graph:
         return len(self.names) + self.junctions
 
     @cached_property
+    def is_in_order(self) -> bool:
+        """Whether parents are declared before their children. Generated DAGs mostly are, and then need no search."""
+        return all(map(lt, self.tails, self.heads))
+
+    @cached_property
     def parent_counts(self) -> Sequence[int]:
         """By node or junction: the edges into it, strong and weak."""
         return count(self.heads, self.vertices)
@@ -74,7 +80,7 @@ class Graph:
         if self.weak_edges:
             strong = [edge for edge in range(len(tails)) if edge not in self.weak_edges]
             tails, heads = (array("i", map(ends.__getitem__, strong)) for ends in (tails, heads))
-        return Groups(tails, heads, self.vertices).of
+        return grouped(tails, heads, self.vertices)
 
     @cached_property
     def weak_children(self) -> dict[int, list[int]]:
@@ -92,7 +98,7 @@ class Graph:
     @cached_property
     def predecessors(self) -> Callable[[int], Sequence[int]]:
         """The nodes and junctions that it waits for, strong or weak."""
-        return Groups(self.heads, self.tails, self.vertices).of
+        return grouped(self.heads, self.tails, self.vertices)
 
     def parents(self, node: int) -> list[int]:
         """The nodes that it waits for, strong or weak, through junctions, each once."""

@@ -42,9 +42,13 @@ def check_dag(options: Options, folder: str) -> Checked:
 
 
 def refuse_what_cannot_run(loader: Loader, loaded: Loaded) -> None:
-    """A glance before a run, for containers that nothing here can start. Other faults fail only their own node."""
+    """A glance before a run, for bad settings and containers that nothing here can start.
+
+    Other faults fail only their own node.
+    """
+    checker = _Checker(loader)  # which checks the settings of the backends
     if not loader.options.ignore_requirements:
-        _Checker(loader).refuse_containers(loaded)
+        checker.refuse_containers(loaded)
 
 
 class _Checker:
@@ -92,7 +96,7 @@ class _Checker:
         opened = DagOpened(
             0, len(self._engine.dags) + 1, dag.files, dag.folder, len(dag.graph.names), parent, node
         )
-        load_into(self._engine, self._loader, opened, loaded)
+        load_into(self._engine, self._loader, opened, loaded)  # never applied, so no node is queued
         for warning in dag.warnings:
             self._note(warning)
         return self._engine.dags[opened.dag]

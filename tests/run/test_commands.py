@@ -23,7 +23,7 @@ def test_check_lists_all_that_cannot_work_and_runs_nothing(project):
     )
     said = project.run("check", "d.dag", exits=1)
     for words in (
-        "100000",
+        "100,000",
         "arguments",
         "absent.sub",
         "chmod +x gate.sub",

@@ -52,52 +52,43 @@ class FileReader:
         graph.files.append((len(graph.names), self._name))
         nodes, others, prefix, declarations = scope.nodes, scope.others, scope.prefix, self._declarations
         names, index, tails, heads = graph.names, graph.index, graph.tails, graph.heads
-        specs, sources, lines, texts, owners = (
-            graph.specs,
-            graph.sources,
-            graph.lines,
-            variables.recent,
-            variables.owners,
-        )
+        specs, sources, lines = graph.specs, graph.sources, graph.lines
+        texts, owners = variables.recent, variables.owners
         self._lines = enumerate(chain.from_iterable(self._blocks(asker)), 1)
         for number, text in self._lines:
             words = text.split(None, 2)
-            if len(words) == 3:
+            try:
                 command, name, rest = words
                 if command in _JOB:
-                    known = declarations.get(rest)
-                    if known and not (
-                        name in nodes or name in others or "+" in name or name.upper() in RESERVED
-                    ):
-                        nodes[name] = len(names)
+                    source, spec = declarations[rest]
+                    is_allowed = not (name in others or "+" in name or name.upper() in RESERVED)
+                    if is_allowed and nodes.setdefault(name, node := len(names)) == node:
                         if prefix:
-                            index[name := prefix + name] = len(names)
+                            index[name := prefix + name] = node
                         names.append(name)
-                        sources.append(known[0])
-                        specs.append(known[1])
+                        sources.append(source)
+                        specs.append(spec)
                         lines.append(number)
                         continue
                 elif command in _VARS:
-                    if name in nodes and is_sound(rest):
-                        texts.append(rest)
+                    if is_sound(rest):
                         owners.append(nodes[name] + 1)
+                        texts.append(rest)
                         continue
                 elif command in _PARENT:
-                    match rest.split():
-                        case [word, last] if word in _CHILD and name in nodes and last in nodes:
-                            tails.append(nodes[name])
-                            heads.append(nodes[last])
-                            continue
-                        case [other, word, last] if (
-                            word in _CHILD and name in nodes and other in nodes and last in nodes
-                        ):
-                            tails.append(nodes[name])
-                            tails.append(nodes[other])
-                            heads.append(child := nodes[last])
+                    more = rest.split()
+                    if more[-2] in _CHILD and len(more) <= 3:
+                        parent, child = nodes[name], nodes[more[-1]]
+                        if len(more) == 3:
+                            tails.append(nodes[more[0]])
                             heads.append(child)
-                            continue
-                elif (fields := self._changes.get((command, rest))) and scope.change_at_once(name, fields):
+                        tails.append(parent)
+                        heads.append(child)
+                        continue
+                elif scope.change_at_once(name, self._changes[command, rest]):
                     continue
+            except (ValueError, LookupError):
+                pass  # too few words, or one that is new
             if words and not is_comment(words[0]):
                 self._reader.attempt(self._command, Line(self._name, number, text))
 

@@ -3,10 +3,10 @@
 import re
 from array import array
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property
 
-from dagman.graph.groups import Groups
+from dagman.graph.groups import grouped
 from dagman.graph.spec import Variable
 from dagman.language.dag.words import Line
 
@@ -76,7 +76,7 @@ class VariableTable:
         del recent[:whole]
 
     def of(self, node: int) -> list[Variable]:
-        numbers = self._by_owner.of(node + 1) if node < self._last_owner else []
+        numbers = self._by_owner(node + 1) if node < self._last_owner else []
         stretch = bisect_right(self._starts, node)
         for nodes, shared in self._from_the_start + self._shared[max(stretch - 1, 0) : stretch]:
             if node in nodes and node not in self.exempt:
@@ -95,8 +95,8 @@ class VariableTable:
         return max(self.owners, default=NO_OWNER)
 
     @cached_property
-    def _by_owner(self) -> Groups:
-        return Groups(self.owners, range(len(self.owners)), self._last_owner + 1)
+    def _by_owner(self) -> Callable[[int], list[int]]:
+        return grouped(self.owners, range(len(self.owners)), self._last_owner + 1)
 
 
 def _parse(text: str) -> list[Variable]:

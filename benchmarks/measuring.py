@@ -1,0 +1,53 @@
+"""Timing one whole process."""
+
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Cost(NamedTuple):
+    seconds: float
+    mib: float  # the peak memory of the largest process
+
+
+@contextmanager
+def new_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR", "/var/tmp")) as folder:
+        yield Path(folder)
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    with open(path, "w") as file:
+        file.writelines(f"{line}\n" for line in lines)
+
+
+def bare_environment(folder: Path) -> dict[str, str]:
+    """As DAG jobs get: loading a locale would slow the other tools' jobs."""
+    places = {"PATH": os.environ["PATH"], "HOME": str(folder), "PYTHONPATH": str(folder)}
+    return places | {"LC_ALL": "C", "CONDOR_CONFIG": "ONLY_ENV"}
+
+
+def measure(command: str, folder: Path) -> Cost:
+    """Ends the benchmark if the command fails."""
+    with tempfile.TemporaryFile("w+") as errors:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": errors}
+        start = time.perf_counter()
+        child = subprocess.Popen(shlex.split(command), cwd=folder, env=bare_environment(folder), **streams)
+        _, child.returncode, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - start
+        if child.returncode:
+            errors.seek(0)
+            sys.exit(f"{errors.read()[-2000:]}\n{command}: wait status {child.returncode}")
+    return Cost(seconds, usage.ru_maxrss / 1024)
+
+
+def median(costs: Iterable[Cost]) -> Cost:
+    return Cost(*map(statistics.median, zip(*costs, strict=True)))

@@ -1,0 +1,182 @@
+#!/usr/bin/env python3
+"""Print the tables of docs/benchmarks.md. `make bench` installs the peers and runs this.
+
+table.py             every section
+table.py jobs start  some of them: jobs, plan, noop, start, idle, held, shapes
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import peers
+import shapes
+from measuring import Cost, bare_environment, measure, median, new_folder, write_lines
+
+Row = list[str]
+
+
+def times(ours: float, theirs: float, name: str, unit: str = "s") -> str:
+    return f"{ours / theirs:.2f} × {name} ({theirs:{'.3g' if unit == 's' else '.0f'}} {unit})"  # noqa: RUF001
+
+
+def beside(title: str, costs: dict[str, Cost]) -> Row:
+    ours = costs.pop("dag").seconds
+    return [
+        title,
+        f"{ours:.3g} s",
+        ", ".join(times(ours, cost.seconds, name) for name, cost in costs.items()),
+    ]
+
+
+def installed(*tools: str) -> list[str]:
+    return [tool for tool in tools if shutil.which((peers.TOOLS[tool][2] or tool).split()[0])]
+
+
+def jobs() -> Iterator[Row]:
+    for shape, size in (("wide", 10_000), ("grid", 10_000), ("chain", 3000)):
+        yield beside(
+            f"`{shape} {size}`", peers.compare(shape, size, installed("dag", "make", "ninja", "doit"))
+        )
+    yield beside(
+        "`grid 1000`", peers.compare("grid", 1000, installed("dag", "snakemake", "luigi", "makeflow"))
+    )
+
+
+def plan() -> Iterator[Row]:
+    costs = peers.compare("grid", 1_000_000, installed("dag", "dagman"), plan=True)
+    ours, theirs, name = costs["dag"], costs.get("dagman"), "DAGMan's checker"
+    ratios = (
+        theirs
+        and f"{times(ours.seconds, theirs.seconds, name)}, {times(ours.mib, theirs.mib, 'its memory', 'MiB')}"
+    )
+    yield ["`dag check`, a million nodes", f"{ours.seconds:.3g} s, {ours.mib:.0f} MiB", ratios or ""]
+    large = peers.once("dag", "grid", 10_000_000, plan=True)
+    yield [
+        "`dag check`, ten million",
+        f"{large.seconds:.3g} s, {large.mib:.0f} MiB",
+        times(large.seconds, ours.seconds, "a million"),
+    ]
+
+
+def noop() -> Iterator[Row]:
+    with new_folder() as folder:
+        peers.write_files("dag", "grid", 1_000_000, folder)
+        (folder / "w.dag").write_text((folder / "w.dag").read_text().replace(" j.sub\n", " j.sub NOOP\n"))
+        check, run, status = (
+            measure(f"dag {verb} w.dag", folder).seconds for verb in ("check", "submit", "status")
+        )
+        # As if the manager had died a few records before the end.
+        journal = folder / "w.dag.run" / "journal"
+        os.truncate(journal, journal.stat().st_size - 1000)
+        recovery = measure("dag submit w.dag", folder).seconds
+        assert journal.read_bytes().count(b'"RunStarted"') == 1
+    yield ["A million NOOP nodes, run to the end", f"{run:.3g} s", times(run, check, "`dag check`")]
+    yield ["Recovery of that run", f"{recovery:.3g} s", times(recovery, run, "the run")]
+    yield ["`dag status` on that run", f"{status:.3g} s", times(status, check, "`dag check`")]
+
+
+def start() -> Iterator[Row]:
+    commands = [f"{sys.executable} -c 'import typer'", "dag --help", "dag submit w.dag"]
+    with new_folder() as folder:
+        peers.write_files("dag", "wide", 1, folder)
+        rounds = [[measure(command, folder) for command in commands] for _ in range(15)]
+    typer, *ours = (median(costs).seconds for costs in zip(*rounds, strict=True))
+    for title, seconds in zip(("`dag --help`", "`dag submit` of one job"), ours, strict=True):
+        yield [title, f"{seconds:.3g} s", times(seconds, typer, "`import typer`")]
+
+
+@contextmanager
+def live_run(folder: Path, state: str, count: int, *flags: str) -> Iterator[None]:
+    """A detached run, from when that many nodes are in that state."""
+
+    def counts() -> dict[str, int]:
+        return json.loads(
+            subprocess.check_output(["dag", "status", "--json"], cwd=folder, env=bare_environment(folder))
+        )["counts"]
+
+    measure(f"dag submit --detach {' '.join(flags)} w.dag", folder)
+    try:
+        while counts().get(state) != count:
+            time.sleep(1)
+        yield
+    finally:
+        measure("dag stop", folder)
+
+
+def idle() -> Iterator[Row]:
+    def cpu_seconds() -> float:
+        """Of the manager and the pool, which are the Python processes that name this run. Needs Linux."""
+        nanoseconds = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if (
+                    f"HOME={folder}\0".encode() in (process / "environ").read_bytes()
+                    and b"python" in (process / "cmdline").read_bytes()
+                ):
+                    nanoseconds += [
+                        int(each.read_text().split()[0]) for each in process.glob("task/*/schedstat")
+                    ]
+        assert nanoseconds
+        return sum(nanoseconds) / 1e9
+
+    with new_folder() as folder:
+        write_lines(
+            folder / "j.sub", ["executable = /bin/sleep", "arguments = 3600", "request_memory = 1", "queue"]
+        )
+        write_lines(folder / "w.dag", (f"JOB n{number} j.sub" for number in range(1000)))
+        with live_run(folder, "running", 1000, "--cpus 1000"):
+            before, seconds = cpu_seconds(), 30
+            time.sleep(seconds)
+            share = (cpu_seconds() - before) / seconds
+    yield ["1,000 sleeping jobs, manager and pool", f"{share:.2%} of a core", ""]
+
+
+def held() -> Iterator[Row]:
+    with new_folder() as folder:
+        peers.write_files("dag", "wide", 100_000, folder)
+        (folder / "j.sub").write_text("hold = true\n" + (folder / "j.sub").read_text())
+        check = median(measure("dag check w.dag", folder) for _ in range(3)).seconds
+        with live_run(folder, "held", 100_000, "--cpus 1", "-maxidle 0"):
+            commands = ("dag edit --state held request_memory=200", "dag release --state held")
+            seconds = sum(measure(command, folder).seconds for command in commands)
+    yield [
+        "Editing and releasing 100,000 held jobs",
+        f"{seconds:.3g} s",
+        times(seconds, check, "`dag check`"),
+    ]
+
+
+def print_table(header: Row, rows: Iterator[Row]) -> None:
+    for cells in (header, ["---"] * len(header)):
+        print(f"| {' | '.join(cells)} |")
+    for cells in rows:
+        print(f"| {' | '.join(cells)} |", flush=True)
+    print()
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (jobs, plan, noop, start, idle, held)}
+    wanted = sys.argv[1:] or [*sections, "shapes"]
+    if not {*wanted} <= {*sections, "shapes"}:
+        sys.exit(__doc__)
+    if missing := set(peers.TOOLS) - set(installed(*peers.TOOLS)):
+        print(f"Not on PATH, and left out: {', '.join(sorted(missing))}\n", file=sys.stderr)
+    print_table(
+        ["Work", "dagman", "Beside"], (row for name in wanted if name in sections for row in sections[name]())
+    )
+    if "shapes" in wanted:
+        print_table(
+            ["Shape", "This size", "Ten times the size", "Growth of time, memory", "Files kept"],
+            shapes.rows(),
+        )
+
+
+if __name__ == "__main__":
+    main()
