@@ -169,11 +169,10 @@ class Host:
             self._give_up_overdue(now)
             return
         self._ferry.tend(now)
-        if has_company:
+        if has_company and self.room(now).is_overbooked:
             waiting = [placed for placed in self._unstarted.values() if placed.is_sent and not placed.recall]
-            if self.room(now).is_overbooked:
-                stale = [placed for placed in waiting if now - placed.placed_at > STALE_SECONDS]
-                self.recall("withdraw", [placed.launch.tag for placed in stale])
+            stale = [placed.launch.tag for placed in waiting if now - placed.placed_at > STALE_SECONDS]
+            self.recall("withdraw", stale)
 
     def _add(self, placed: Placed) -> Placed:
         self.placed[placed.launch.tag] = self._unstarted[placed.launch.tag] = placed
@@ -188,8 +187,10 @@ class Host:
 
     def _judge(self, launch: Launch, event: Last) -> None:
         if isinstance(event, Interrupted):
-            if event.how in ("evicted", "lost"):
+            if event.how == "evicted":
                 self.health.let_down(launch)
+            elif event.how == "lost":
+                self.health.failed(launch, event.reason, time.monotonic())
         elif isinstance(event, Ended) and not event.code:
             self.health.succeeded()
         elif isinstance(event, Ended):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from backends.worker.task import line
 from dagman.backend import Context
 from dagman.problems import InvalidInput, Place, Problem
+from stork.state.files import sync_folder
 
 _FORMAT = "dagman-ssh"
 _VERSION = 1
@@ -95,7 +96,8 @@ class Placements:
             if descriptor >= 0:
                 os.close(descriptor)
         for each in (folder, os.path.dirname(folder)):
-            _sync_folder(each)
+            with suppress(OSError):  # not every file system can
+                sync_folder(each)
         self._room = _REWRITE_BYTES + size
 
 
@@ -111,12 +113,3 @@ def _write(descriptor: int, data: bytes) -> int:
         file.write(data)
     os.fsync(descriptor)
     return len(data)
-
-
-def _sync_folder(path: str) -> None:
-    with suppress(OSError):  # not every file system can
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from backends.ssh import connection
+from backends.ssh import connection, host
 from backends.worker import processes
 from backends.worker.records import Records
 from dagman.backend import Ended, Interrupted, Refused, Started, Waiting
@@ -169,6 +169,21 @@ def test_at_the_deadline_a_job_is_lost_and_is_ended_when_its_host_returns(drive,
     assert processes.identity(pid)
     server.start()
     driver.until(lambda: not processes.identity(pid))
+
+
+def test_a_cancel_does_not_wait_for_the_deadline(drive, new_server, monkeypatch):
+    monkeypatch.setattr(host, "CANCEL_SECONDS", 0)
+    server = new_server()
+    driver = drive(server, lost_after="never")
+    launch = running(driver)
+    server.stop()
+    driver.until(lambda: reason_of(driver, launch))
+    driver.backend.cancel([launch.tag])
+    last = driver.last(launch)
+    driver.open_gate("gate")
+    assert last.how == "lost" and any(
+        "Giving up node1, which may still run" in text for text in driver.notices
+    )
 
 
 def test_a_cancel_reaches_a_host_that_was_away(drive, new_server):
