@@ -84,7 +84,11 @@ class Schedd:
             *(("-name", settings.schedd) if settings.schedd else ()),
             *(("-pool", settings.pool) if settings.pool else ()),
         ]
-        self._ours = f"{RUN_ATTRIBUTE} =?= {literal(run_id)}"
+        # The job router and the grid universe make copies of a job, with our attributes, and look after them.
+        self._ours = (
+            f"{RUN_ATTRIBUTE} =?= {literal(run_id)}"
+            " && isUndefined(RoutedFromJobId) && isUndefined(SubmitterGlobalJobId)"
+        )
         self._meanwhile = meanwhile
 
     def submit(self, text: str, lock: int) -> int:

@@ -234,6 +234,19 @@ def test_a_condor_submit_that_outlives_its_manager_is_awaited(driver, tools, mon
     assert driver.lines("ran") == ["once"]
 
 
+def test_a_routers_copy_of_a_job_is_not_taken_for_the_job(driver, tools):
+    # The copy has no log, and stays in the queue as a job that has ended.
+    copy = """sed '/^dagman_log/d; s/^queue/noop_job = true\\nleave_in_queue = time() - QDate < 10\\nmy.RoutedFromJobId = "1.0"\\nqueue/'"""
+    tools.spoil(
+        "condor_submit", f'text=$(cat); echo "$text" | {copy} | real "$@" >&2; echo "$text" | real "$@"'
+    )
+    launch = driver.launch(driver.gate("gate") + "; exit 4")
+    driver.submit(launch)
+    driver.until(lambda: tools.calls("condor_q") >= 2)
+    driver.open_gate("gate")
+    assert driver.wait_for(launch, Ended).code == 4
+
+
 def test_a_job_that_the_user_removes_by_hand_has_failed(driver, tools, folder):
     launch = driver.launch(commands={"requirements": "false"})
     driver.submit(launch)
@@ -282,9 +295,18 @@ def test_a_job_has_the_same_ad_in_a_shared_cluster_as_alone(driver, tools, folde
     (folder / "big").write_bytes(bytes(3 << 20))
     (folder / "small").touch()
     base = {
-        **{"arguments": "a", "input": "small", "output": "o", "error": "e", "log": "l", "priority": "1"},
-        **{"transfer_input_files": "big", "transfer_output_files": "x", "transfer_output_remaps": '"x=y"'},
-        **{"my.Mine": "1", "should_transfer_files": "YES", "hold": "true"},
+        "arguments": "a",
+        "input": "small",
+        "output": "o",
+        "error": "e",
+        "log": "l",
+        "priority": "1",
+        "transfer_input_files": "big",
+        "transfer_output_files": "x",
+        "transfer_output_remaps": '"x=y"',
+        "my.Mine": "1",
+        "should_transfer_files": "YES",
+        "hold": "true",
     }
     changes = [
         {},
