@@ -22,14 +22,12 @@ class Record(NamedTuple):
     fields: dict[str, Field]  # by lower-case name; of two with one name, the later
 
 
-def parse_records(text: str) -> list[Record]:
+def parse_records(text: str) -> Iterator[Record]:
     tokens = tokenize(text)
-    records = []
     while (opening := next(tokens)).kind != "end":
         if opening.text != "[":
             raise opening.unexpected('"[" to begin a record')
-        records.append(Record(opening.offset, _fields(text, tokens, opening)))
-    return records
+        yield Record(opening.offset, _fields(text, tokens, opening))
 
 
 def _fields(text: str, tokens: Iterator[Token], opening: Token) -> dict[str, Field]:

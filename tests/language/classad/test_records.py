@@ -38,6 +38,6 @@ def test_records_keep_the_source_of_each_value(text):
 )
 def test_a_fault_is_named_and_placed(text, message, offset):
     with pytest.raises(ClassAdSyntaxError) as caught:
-        parse_records(text)
+        list(parse_records(text))
     assert message in caught.value.message
     assert caught.value.offset == offset
