@@ -22,7 +22,7 @@ Path = str | os.PathLike[str]
 Ids = int | Iterable[int]
 
 _SHOWN_OF_EACH_STATE = 10
-_TO_WAIT_FOR = "(state IN ('queued', 'removing') OR (state = 'failed' AND NOT told AND owner = ''))"
+_TO_WAIT_FOR = ("state = 'queued'", "state = 'removing'", "state = 'failed' AND NOT told AND owner = ''")
 
 
 class Queue:
@@ -181,6 +181,11 @@ class Queue:
                 raise QueueError(f"the queue {self.folder} has no request {number}")
         return [found[number] for number in numbers]
 
+    def _rows_to_wait_for(self) -> list[Row]:
+        """One state at a time, which an index gives in order."""
+        found = {row["id"]: row for state in _TO_WAIT_FOR for row in self._client.scan("id", 0, state)}
+        return [found[number] for number in sorted(found)]
+
     def _revive(self) -> None:
         """After a reboot, the first look at a queue with work left sets it going again."""
         totals = self._client.read(reports.totals)
@@ -199,7 +204,7 @@ class Queue:
         if ids is None:
             client.await_orders(client.pending_orders())
         watch = Watch(client)
-        rows = list(client.scan("id", 0, _TO_WAIT_FOR)) if ids is None else self._rows(ids)
+        rows = self._rows_to_wait_for() if ids is None else self._rows(ids)
         latest = {}
         news = watch.add(rows)
         while True:

@@ -3,7 +3,7 @@
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 
@@ -12,6 +12,7 @@ from dagman.problems import InvalidInput, Place, Problem, nearest
 from stork.requests import Request, read_request
 
 MAX_LENGTH = 64 * 2**20
+_KEPT_LENGTH = 2**18
 _MAX_DEPTH = 30
 _MAX_ERRORS = 50
 _MAX_VALUE_LENGTH = 100_000
@@ -29,13 +30,24 @@ class SubmitFile:
         self._text, self._name = text, name
         if len(text) > MAX_LENGTH:
             raise InvalidInput(Problem("the file is larger than 64 MiB", Place(name), "Split it."))
+        # A DAG uses a short file for many nodes. A long one is used once, and would fill the memory.
+        self._kept = list(self._parse()) if len(text) <= _KEPT_LENGTH else None
+
+    def _records(self) -> Iterator[Record]:
+        return iter(self._kept or self._parse())
+
+    def _parse(self) -> Iterator[Record]:
+        record = None
         try:
-            self._records = parse_records(text)
+            for record in parse_records(self._text):
+                yield record
         except ClassAdSyntaxError as error:
             hint = 'A request looks like [ dap_type = transfer; src_url = "..."; dest_url = "..."; ]'
             raise InvalidInput(Problem(_hide(error.message), self._place(error.offset), hint)) from None
-        if not self._records:
-            raise InvalidInput(Problem("the file holds no request", Place(name), "Add a record in [ ]."))
+        if not record:
+            raise InvalidInput(
+                Problem("the file holds no request", Place(self._name), "Add a record in [ ].")
+            )
 
     @classmethod
     def read(cls, path: str) -> "SubmitFile":
@@ -51,7 +63,7 @@ class SubmitFile:
         requests: list[Request] = []
         warnings: dict[str, Problem] = {}
         errors: list[Problem] = []
-        for record in self._records:
+        for record in self._records():
             request, problems = self._request(record, folder, variables)
             requests += [request] if request else []
             for problem in problems:
@@ -67,7 +79,7 @@ class SubmitFile:
 
     def check(self, folder: str, variables: Mapping[str, str]) -> list[Problem]:
         """All that is wrong, ahead of time: a file that `$read_from_file` names may be written later."""
-        records = [one for one in self._records if not any(map(_reads_a_file, one.fields.values()))]
+        records = (one for one in self._records() if not any(map(_reads_a_file, one.fields.values())))
         problems = (problem for one in records for problem in self._request(one, folder, variables)[1])
         return list(islice(problems, _MAX_ERRORS))
 
@@ -88,7 +100,7 @@ class SubmitFile:
         return request, [problem._replace(message=_hide(problem.message)) for problem in problems]
 
     def value_of(self, name: str) -> object:
-        field = self._records[0].fields.get(name.lower())
+        field = next(self._records()).fields.get(name.lower())
         return _value(field) if field else None
 
     @cached_property

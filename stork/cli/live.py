@@ -24,12 +24,12 @@ def watcher() -> AbstractContextManager[Watcher]:
 
 
 def _complaints() -> Watcher:
-    told: dict[int, str] = {}
+    told: set[str] = set()  # thousands may wait for the same host
 
     def watch(changed: list[Status]) -> None:
         for status in changed:
-            if status.state == "waiting" and told.get(status.id) != status.error:
-                told[status.id] = status.error
+            if status.state == "waiting" and status.error not in told:
+                told.add(status.error)
                 print(f"{status.id} waits: {words.trouble(status)}", file=sys.stderr, flush=True)
 
     return watch

@@ -1,7 +1,6 @@
 """Commands and flags. The work is `Queue`'s."""
 
 import io
-import json
 import os
 import shlex
 import sys
@@ -153,7 +152,7 @@ def status(
         if as_json:
             lots = [lot._asdict() for lot in summary.lots]
             more = {"queue": opened.folder, "scheduler": summary.scheduler, "totals": summary.totals}
-            print(json.dumps(words.as_json(summary.requests, **more, lots=lots)))
+            print(words.as_json(summary.requests, **more, lots=lots))
         elif ids:
             _print(summary.requests, as_json)
             _explain_failures(opened, summary.requests)
@@ -250,7 +249,7 @@ def _wait(queue: Queue, ids: list[int] | None, as_json: bool) -> NoReturn:
 
 def _print(statuses: list[Status], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(words.as_json(statuses)))
+        print(words.as_json(statuses))
     elif statuses:
         print(*(line for status in statuses for line in words.lines(status)), sep="\n", flush=True)
 

@@ -1,7 +1,7 @@
 """Requests and queues as plain lines and as JSON."""
 
+import json
 import time
-from typing import Any
 
 from stork.state.reports import Status, Summary
 from stork.units import spell_duration, spell_size
@@ -63,5 +63,7 @@ def summary_lines(folder: str, summary: Summary) -> list[str]:
     return shown
 
 
-def as_json(statuses: list[Status], **more: object) -> dict[str, Any]:
-    return {"format": JSON_FORMAT, **more, "requests": [status._asdict() for status in statuses]}
+def as_json(statuses: list[Status], **more: object) -> str:
+    requests = ", ".join(json.dumps(status._asdict()) for status in statuses)  # one dict at a time
+    head = json.dumps({"format": JSON_FORMAT, **more}).removesuffix("}")
+    return f'{head}, "requests": [{requests}]}}'

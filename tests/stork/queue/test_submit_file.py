@@ -70,6 +70,13 @@ def test_records_follow_one_another():
     assert read(FETCH * 3)[0] == [FETCHED] * 3
 
 
+def test_a_long_file_is_read_alike():
+    comment = f"/*{' ' * MIB}*/"
+    assert read(FETCH + comment + FETCH)[0] == [FETCHED] * 2
+    assert "a.stork:9:" in error_of(FETCH + comment + "[")
+    assert "holds no request" in error_of(comment)
+
+
 @pytest.mark.parametrize(
     ("kind", "attributes", "field", "value"),
     [
