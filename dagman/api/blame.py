@@ -1,0 +1,50 @@
+"""Errors that point at the user's line."""
+
+import linecache
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+
+from dagman.problems import InvalidInput, Place, Problem, nearest
+from dagman.run.folder import shown
+
+_OURS = os.path.dirname(__file__) + os.sep
+
+
+def users_frame() -> FrameType:
+    """The innermost frame outside this package."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_OURS) and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def place_at(file: str, line: int) -> Place:
+    text = linecache.getline(file, line).strip()
+    return Place(shown(file) if os.path.isabs(file) else file, line, text=text)
+
+
+def refusal(message: str, hint: str = "") -> InvalidInput:
+    """An error about the call that is being made."""
+    frame = users_frame()
+    return InvalidInput(Problem(message, place_at(frame.f_code.co_filename, frame.f_lineno), hint))
+
+
+def refuse_unknown(given: Mapping[str, object], known: frozenset[str], what: str) -> None:
+    for name in given.keys() - known:
+        guess = nearest(name, known)
+        hint = f"Did you mean {guess}?" if guess else f"There are: {', '.join(sorted(known))}."
+        raise refusal(f'there is no {what} "{name}"', hint)
+
+
+@contextmanager
+def explained(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        hint = "A workflow keeps its files in its folder, which must be writable and have room."
+        raise InvalidInput(
+            Problem(str(error.strerror or error), Place(shown(error.filename or folder)), hint)
+        ) from error

@@ -1,0 +1,152 @@
+"""Running a prepared workflow: in this process, or in one of its own."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+from dagman.api.blame import explained
+from dagman.api.ledger import Ledger, start_of
+from dagman.api.stamps import Stamp, glance
+from dagman.engine.engine import Subject
+from dagman.engine.facts import DagOpened, Fact
+from dagman.problems import DagmanError, Problem
+from dagman.run.folder import RunFolder
+from dagman.run.lock import Lock
+from dagman.run.manager import Doorbell
+from dagman.run.submit import run_dag
+from dagman.run.summary import Summary
+from dagman.run.watcher import Watcher
+from dagman.settings import Options
+
+
+class Order(NamedTuple):
+    """All that a manager needs."""
+
+    options: Options
+    folder: str
+    reasons: dict[str, str] | None  # None for a DAG file that runs as it is, with no ledger
+
+    @property
+    def run_folder(self) -> RunFolder:
+        return RunFolder(os.path.normpath(os.path.join(self.folder, self.options.files[0])))
+
+
+class _Witness(Watcher):
+    """Notes what each node's inputs are when it begins, and passes everything on."""
+
+    def __init__(
+        self, inner: Watcher, ledger: Ledger, folder: str, on_begin: Callable[[Summary], None]
+    ) -> None:
+        self._inner, self._records, self._folder, self._on_begin = inner, ledger.records, folder, on_begin
+        self._root = ledger.root
+        self.seen: dict[str, dict[str, Stamp | None]] = {}
+
+    def began(self, summary: Summary) -> None:
+        self._on_begin(summary)
+        self._inner.began(summary)
+
+    def noted(self, fact: Fact, subject: Subject) -> None:
+        if start := start_of(fact):
+            record = self._records.get(start[1]) if start[0] == self._root else None
+            if record and record.inputs and not (record.kind == "subdag" and start[1] in self.seen):
+                self.seen[start[1]] = {
+                    path: glance(os.path.join(self._folder, path)) for path in record.inputs
+                }
+        elif type(fact) is DagOpened:
+            self._root = fact.dag
+        self._inner.noted(fact, subject)
+
+    def said(self, message: str | Problem) -> None:
+        self._inner.said(message)
+
+    def refreshed(self, summary: Summary) -> None:
+        self._inner.refreshed(summary)
+
+    def ended(self, summary: Summary) -> None:
+        self._inner.ended(summary)
+
+
+def conduct(
+    order: Order, lock: Lock, watcher: Watcher, on_begin: Callable[[Summary], None] | None = None
+) -> bool:
+    """Run it to its end, and say whether Ctrl-C was pressed. With `on_begin` it runs unattended."""
+    ledger, doorbell = Ledger(order.run_folder), Doorbell()
+    if order.reasons is not None:
+        ledger.read()
+    interrupts = []
+
+    def interrupt(*_: object) -> None:
+        interrupts.append(True)
+        doorbell.ring("interrupt")
+
+    with ExitStack() as cleanup:
+
+        def begin(summary: Summary) -> None:
+            if threading.current_thread() is threading.main_thread():
+                cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
+            if on_begin:
+                signal.signal(signal.SIGTERM, lambda *_: doorbell.ring("leave"))
+                on_begin(summary)
+
+        witness = _Witness(watcher, ledger, order.folder, begin)
+        run_dag(order.options, order.folder, witness, doorbell, wait_for_user=bool(on_begin), lock=lock)
+        with explained(order.folder):
+            ledger.settle(order.folder, witness.seen)
+    return bool(interrupts)
+
+
+def detach(order: Order) -> tuple["subprocess.Popen[bytes]", Summary]:
+    """Start a manager that outlives this process. Returns when its run has begun, or raises why it has not."""
+    installed_in = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    program = f"import sys; sys.path.append({installed_in!r}); from {__name__} import serve; serve()"
+    manager = subprocess.Popen(
+        [sys.executable, "-P", "-c", program],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    assert manager.stdin and manager.stdout
+    answer: object = DagmanError("error: the manager ended before the run began.")
+    with manager.stdin, suppress(BrokenPipeError):
+        pickle.dump(order._replace(options=_plain(order.options)), manager.stdin)
+    with manager.stdout, suppress(EOFError):
+        answer = pickle.load(manager.stdout)
+    if isinstance(answer, DagmanError):
+        manager.wait()
+        raise answer
+    return manager, answer  # type: ignore[return-value]
+
+
+def _plain(options: Options) -> Options:
+    return options._replace(insert_env=dict(options.insert_env), job_commands=dict(options.job_commands))
+
+
+def serve() -> None:
+    """The other end of `detach`."""
+    from dagman.api.display import Display
+    from dagman.run.detach import redirect_output
+
+    order: Order = pickle.load(sys.stdin.buffer)
+    caller = os.fdopen(os.dup(1), "wb")
+
+    def answer(message: object) -> None:
+        with suppress(BrokenPipeError), caller:
+            pickle.dump(message, caller)
+
+    try:
+        lock = Lock(order.run_folder)
+        try:
+            redirect_output(order.run_folder.output)
+            conduct(order, lock, Display(order.reasons), answer)
+        finally:
+            lock.release()
+    except DagmanError as error:
+        if caller.closed:
+            sys.exit(str(error))
+        answer(error)

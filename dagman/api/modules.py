@@ -1,0 +1,138 @@
+"""Telling the user's own modules from installed ones, and taking their source along."""
+
+import ast
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from hashlib import sha256
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, resolve_name
+from typing import NamedTuple
+
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+_first_seen: dict[str, tuple[ModuleSpec, bytes]] = {}
+
+
+class Source(NamedTuple):
+    """A module as it is on disk."""
+
+    name: str
+    origin: str | None
+    folders: tuple[str, ...] | None  # of a package
+    text: bytes | None  # None for compiled code
+    digest: bytes  # blind to comments and layout
+    imports: tuple[str, ...]
+
+
+def is_installed(name: str | None) -> bool:
+    """Whether a module belongs to Python or to a library. Code in these is known by its name alone."""
+    if name is None or name == "__main__":
+        return False
+    spec = _spec_of(name) if name in sys.modules else None
+    if spec is None:
+        return name.partition(".")[0] in sys.stdlib_module_names
+    return _is_installed(spec)
+
+
+def _is_installed(spec: ModuleSpec) -> bool:
+    path = spec.origin if spec.has_location else next(iter(spec.submodule_search_locations or ()), None)
+    if path is None or spec.name.partition(".")[0] in ("dagman", "stork"):
+        return True
+    return path.startswith(_STANDARD_LIBRARY) or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def _spec_of(name: str) -> ModuleSpec | None:
+    """Found without running anything."""
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__spec__", None)
+    package = name.rpartition(".")[0]
+    if not package:
+        return find_spec(name)
+    outer = _spec_of(package)
+    if outer and outer.submodule_search_locations and not _is_installed(outer):
+        with suppress(KeyError):  # a folder without __init__.py, in a package that is not imported
+            return PathFinder.find_spec(name, list(outer.submodule_search_locations))
+    return None
+
+
+def source_of(name: str, *, installed: bool = False) -> Source | None:
+    """None if there is no such module, or if it is installed and that was not asked for."""
+    spec = _spec_of(name) if name != "__main__" else None
+    if spec is None or (_is_installed(spec) and not installed):
+        return None
+    locations = spec.submodule_search_locations
+    folders = None if locations is None else tuple(locations)
+    if not (spec.has_location and spec.origin):
+        return Source(name, None, folders, b"", b"", ())
+    try:
+        status = os.stat(spec.origin)
+        return _read(name, spec.origin, folders, (status.st_size, status.st_ctime_ns))
+    except OSError:  # in an archive, or deleted
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _read(name: str, origin: str, folders: tuple[str, ...] | None, _version: object) -> Source:
+    with open(origin, "rb") as file:
+        text = file.read()
+    if not origin.endswith(".py"):
+        return Source(name, origin, folders, None, sha256(text).digest(), ())
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError):  # the job that imports it will say so
+        return Source(name, origin, folders, text, sha256(text).digest(), ())
+    package = name if folders is not None else name.rpartition(".")[0]
+    imports = tuple(dict.fromkeys(_imports(tree, package)))
+    return Source(name, origin, folders, text, sha256(ast.dump(tree).encode()).digest(), imports)
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    for statement in ast.walk(tree):
+        if isinstance(statement, ast.Import):
+            yield from (each.name for each in statement.names)
+        elif isinstance(statement, ast.ImportFrom):
+            names = [each.name for each in statement.names]
+            yield from imported_by(statement.module or "", statement.level, names, package)
+
+
+def imported_by(module: str, level: int, names: Iterable[str], package: str | None) -> list[str]:
+    """The modules that `from module import names` may mean."""
+    try:
+        module = resolve_name("." * level + module, package)
+    except ImportError:
+        return []
+    return [module, *(f"{module}.{name}" for name in names)]
+
+
+def with_imports(names: Iterable[str]) -> dict[str, Source]:
+    """Those of these modules that are the user's, with all of the user's that they import."""
+    found: dict[str, Source] = {}
+    unseen, seen = list(names), set()
+    while unseen:
+        if (name := unseen.pop()) and name not in seen:
+            seen.add(name)
+            unseen.append(name.rpartition(".")[0])
+            if source := source_of(name):
+                found[name] = source
+                unseen += source.imports
+    return found
+
+
+def has_drifted(source: Source) -> bool:
+    """Whether its file was edited while this process holds the old code, as happens in a notebook."""
+    spec = getattr(sys.modules.get(source.name), "__spec__", None)
+    if spec is None:
+        return False
+    if _first_seen.get(source.name, (None,))[0] is not spec:  # a reload makes a new one
+        _first_seen[source.name] = spec, source.digest
+    return _first_seen[source.name][1] != source.digest
+
+
+def search_path() -> list[str]:
+    """Where this process finds the user's modules."""
+    folders = (os.path.join(os.path.abspath(entry), "") for entry in sys.path)
+    own = (each for each in folders if os.path.isdir(each) and not each.startswith(_STANDARD_LIBRARY))
+    return [each[:-1] for each in own if "/site-packages/" not in each and "/dist-packages/" not in each]

@@ -1,0 +1,310 @@
+"""A run, as the script sees it. All that it tells is read from the journal and the workflow's folder."""
+
+import io
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from dagman.api.blame import refusal
+from dagman.api.calls import script_classes
+from dagman.api.job.call import NewerFormat, Raised, read_outcome
+from dagman.api.launch import Order
+from dagman.api.ledger import start_of
+from dagman.api.nodes import Node
+from dagman.api.places import Places
+from dagman.api.stamps import Stamp, glance
+from dagman.api.wiring import Wiring
+from dagman.engine.dag import DagState
+from dagman.engine.engine import Subject
+from dagman.engine.facts import Fact, NodeRetried, Submitted
+from dagman.engine.standing import Standing, Word, standing
+from dagman.problems import DagmanError, printable
+from dagman.run.folder import shown
+from dagman.run.journal import survey
+from dagman.run.replay import loader_for, replay
+from dagman.run.watcher import Watcher
+from dagman.views.status import read_status
+
+_KEPT_BYTES = 64 * 2**20  # of stored values, the smallest first, are read when the run ends
+_REFRESH_SECONDS = 0.25
+
+
+class NodeError(DagmanError):
+    """A node has no value: it failed without a Python exception to show for it, or it has not run."""
+
+
+class _JobTraceback(Exception):
+    """The cause of an exception that was raised in a job, so that Python prints where."""
+
+
+class Snapshot(NamedTuple):
+    """The run as it stood when its journal had this length."""
+
+    length: int
+    dag: DagState
+    code: int | None
+    attempts: dict[str, int]
+    streams: dict[str, tuple[str, str]]
+
+
+class Run:
+    """What `Workflow.run` and `Workflow.start` return. Its methods take a node or the name of one."""
+
+    def __init__(
+        self,
+        wiring: Wiring,
+        places: Places,
+        order: Order,
+        find: Callable[[Node | str], Node],
+        manager: "subprocess.Popen[bytes] | None" = None,
+        run_id: str | None = None,
+    ) -> None:
+        self._wiring, self._places, self._order, self._find = wiring, places, order, find
+        self._manager, self._run_id = manager, run_id
+        self._latest: Snapshot | None = None
+        self._stamps: dict[str, Stamp | None] | None = None  # of the files with values, once the run is over
+        self._kept: dict[str, bytes] = {}
+        if manager is None:
+            self._conclude()
+
+    @property
+    def file(self) -> str:
+        """The DAG file, for `dag status` and the other commands."""
+        return self._order.run_folder.dag_file
+
+    @property
+    def reasons(self) -> Mapping[str, str]:
+        """By name, the nodes that this run set out to run, and why. The others were up to date."""
+        return self._order.reasons or {}
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run is over. It does not wait."""
+        return self._manager is None or self._manager.poll() is not None
+
+    @property
+    def ok(self) -> bool:
+        """Whether the workflow succeeded. Waits for its end."""
+        return self.wait(quiet=True)._snapshot().code == 0
+
+    def wait(self, timeout: float | None = None, *, quiet: bool = False) -> "Run":
+        """Wait for the end, and show progress meanwhile. Raises `TimeoutError` if `timeout` seconds pass first.
+        Ctrl-C ends the waiting, and not the run."""
+        if self._manager and self._stamps is None:
+            if not self.finished:
+                self._watch(
+                    self._manager, time.monotonic() + (float("inf") if timeout is None else timeout), quiet
+                )
+            self._conclude()
+        return self
+
+    def stop(self) -> "Run":
+        """Remove the jobs, and wait until they are gone. A later run goes on from here."""
+        if self._manager:
+            self._manager.send_signal(signal.SIGINT)
+        return self.wait(quiet=True)
+
+    def state(self, node: Node | str) -> Word:
+        """One of waiting, ready, queued, running, retrying, held, done, failed and blocked."""
+        return self._standing(self._own(node)[0]).word
+
+    def attempts(self, node: Node | str) -> int:
+        """How often this run has started the node: 0 if it was up to date."""
+        return self._snapshot().attempts.get(self._name(self._own(node)[0]), 0)
+
+    def stdout(self, node: Node | str) -> str:
+        """What the node's latest job has printed so far."""
+        return self._stream(node, 0)
+
+    def stderr(self, node: Node | str) -> str:
+        """The same for its errors."""
+        return self._stream(node, 1)
+
+    def __getitem__(self, node: Node | str) -> Any:
+        """The node's value: what its function returned, what its command printed, or the destination of its
+        transfer. Waits for the end of the run. If the node failed, this raises the function's exception, or else
+        `NodeError`."""
+        self.wait(quiet=True)
+        own, inner, places = self._own(node)
+        how, what = places.value(inner)
+        word = self._standing(own).word
+        if how == "pickle" and (word == "done" or (word == "failed" and self._stamps and self._stamps[what])):
+            outcome = self._outcome(inner, what)
+            if isinstance(outcome, Raised):
+                cause = _JobTraceback(f'in the node "{inner.name}":\n\n{outcome.traceback.rstrip()}')
+                raise (outcome.error or self._error(own)) from cause
+            if word == "done":
+                return outcome
+        if word != "done":
+            raise self._error(own)
+        return os.fsdecode(self._bytes(inner, what)) if how == "text" else what
+
+    def __repr__(self) -> str:
+        state = "running" if not self.finished else "succeeded" if self.ok else "did not succeed"
+        return f"<Run of {shown(self.file)}: {state}>"
+
+    def _repr_svg_(self) -> str:
+        from dagman.graph.svg import draw_svg
+
+        return draw_svg(self._wiring.graph, [self.state(node) for node in self._wiring.nodes])
+
+    # Nodes
+
+    def _own(self, node: Node | str) -> tuple[Node, Node, Places]:
+        """The node that the engine knows. Then the one that is meant, which may lie in that sub-DAG, and its files."""
+        if isinstance(node, Node) and (found := _in_subdags(self._wiring, self._places, node)):
+            return found
+        own, nodes = self._find(node), self._wiring.nodes
+        if own.index >= len(nodes):
+            raise refusal(f'"{own.name}" was added after this run began', "Run the workflow again.")
+        return own, own, self._places
+
+    def _name(self, node: Node) -> str:
+        """A loaded DAG that runs as it is has the nodes in the same order, but spells those of splices with +."""
+        return node.name if self._order.reasons is not None else self._snapshot().dag.graph.names[node.index]
+
+    def _standing(self, node: Node) -> Standing:
+        dag = self._snapshot().dag
+        return standing(dag, dag.graph.index[self._name(node)])
+
+    def _error(self, node: Node) -> NodeError:
+        dag, now = self._snapshot().dag, self._standing(node)
+        index = dag.graph.index[self._name(node)]
+        if now.word == "blocked":
+            name = dag.graph.names[_failed_ancestor(dag, index)]
+            return NodeError(f'"{node.name}" did not run, because "{name}" failed')
+        if now.word != "failed":
+            return NodeError(
+                printable(f'"{node.name}" did not finish: {now.reason or "its manager is gone"}')
+            )
+        name, failure = next(iter(dag.inner_failures.get(index, ())), (node.name, dag.failures[index]))
+        lines = [
+            f'"{name}" failed: {failure.reason}',
+            *(f"  | {line}" for line in failure.stderr.splitlines()),
+        ]
+        return NodeError("\n".join(map(printable, lines)))
+
+    # Files
+
+    def _stream(self, node: Node | str, which: int) -> str:
+        own, inner, places = self._own(node)
+        path = self._snapshot().streams.get(self._name(own), ("", ""))[which]
+        path = path or os.path.join(self._order.folder, places.logs, f"{inner.name}.{('out', 'err')[which]}")
+        with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as file:
+            return file.read()
+        return ""
+
+    def _outcome(self, node: Node, path: str) -> Any:
+        try:
+            return read_outcome(io.BytesIO(self._bytes(node, path)), script_classes)
+        except NewerFormat as error:
+            raise NodeError(f'the value of "{node.name}" cannot be read: {error}. Upgrade dagman.') from None
+        except NodeError:
+            raise
+        except Exception as error:
+            hint = f"If {path} is damaged, delete it and run the workflow again."
+            raise NodeError(f'the value of "{node.name}" cannot be read: {error}. {hint}') from error
+
+    def _bytes(self, node: Node, path: str) -> bytes:
+        if path in self._kept:
+            return self._kept[path]
+        assert self._stamps is not None
+        then, now = self._stamps[path], glance(full := os.path.join(self._order.folder, path))
+        if not (then and now and now[:2] == then[:2]):
+            raise NodeError(
+                f'the value of "{node.name}" has been replaced or deleted. Run the workflow again.'
+            )
+        with open(full, "rb") as file:
+            return file.read()
+
+    def _conclude(self) -> None:
+        """A later run writes to the same files, and must not change what this one tells."""
+        self._snapshot()
+        files = _value_files(self._wiring, self._places)
+        self._stamps = {path: glance(os.path.join(self._order.folder, path)) for path in files}
+        room = _KEPT_BYTES
+        for size, path in sorted((stamp.size, path) for path, stamp in self._stamps.items() if stamp):
+            if (room := room - size) >= 0:
+                with open(os.path.join(self._order.folder, path), "rb") as file:
+                    self._kept[path] = file.read()
+
+    # The journal
+
+    def _snapshot(self) -> Snapshot:
+        folder = self._order.run_folder
+        if self._latest and (
+            self._stamps is not None or self._latest.length == os.path.getsize(folder.journal)
+        ):
+            return self._latest
+        found = survey(folder.journal)
+        run = found.last_run
+        if run is None or self._run_id not in (None, run.started.run_id):
+            raise DagmanError(f"error: {shown(self.file)} has been run again since. Ask that run.")
+        attempts: dict[str, int] = {}
+        streams: dict[str, tuple[str, str]] = {}
+        retries: dict[str, int] = {}
+
+        def listen(fact: Fact, _: Subject) -> None:
+            if (start := start_of(fact)) and start[0] == run.opened.dag:
+                attempts[start[1]] = retries.get(start[1], 0) + 1
+                if type(fact) is Submitted:
+                    streams[fact.node] = fact.output, fact.error
+            elif type(fact) is NodeRetried and fact.dag == run.opened.dag:
+                retries[fact.node] = retries.get(fact.node, 0) + 1
+
+        engine = replay(folder, run, loader_for(run), on_damage=lambda _: None, listener=listen).engine
+        assert engine.root
+        code = engine.closed.code if engine.closed else None
+        self._latest = Snapshot(found.sound_length, engine.root, code, attempts, streams)
+        return self._latest
+
+    def _watch(self, manager: "subprocess.Popen[bytes]", deadline: float, quiet: bool) -> None:
+        from dagman.api.display import display_for
+
+        display = None if quiet else display_for(self._order.reasons)
+        watcher = display or Watcher()
+        watcher.began(read_status(self._order.run_folder))
+        try:
+            while manager.poll() is None:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError(f"{shown(self.file)} is still running")
+                with suppress(subprocess.TimeoutExpired):
+                    manager.wait(min(left, _REFRESH_SECONDS))
+                if display:
+                    display.refreshed(read_status(self._order.run_folder))
+            watcher.ended(read_status(self._order.run_folder))
+        finally:
+            if display:
+                display.close()
+
+
+def _in_subdags(wiring: Wiring, places: Places, wanted: Node) -> tuple[Node, Node, Places] | None:
+    found = []
+    for node, inner in wiring.subdags:
+        if copy := inner.blueprint.copies.get(wanted):
+            found.append((node, copy, places.inner(node)))
+        elif deeper := _in_subdags(inner, places.inner(node), wanted):
+            found.append((node, *deeper[1:]))
+    if len(found) > 1:
+        raise refusal(f'"{wanted.name}" is in several sub-DAGs', "Give each sub-DAG a workflow of its own.")
+    return found[0] if found else None
+
+
+def _value_files(wiring: Wiring, places: Places) -> list[str]:
+    files = [what for how, what in map(places.value, wiring.nodes) if how != "constant"]
+    for node, inner in wiring.subdags:
+        files += _value_files(inner, places.inner(node))
+    return files
+
+
+def _failed_ancestor(dag: DagState, node: int) -> int:
+    unseen, seen = [node], {node}
+    while unseen and (node := unseen.pop()) not in dag.failures:
+        parents = set(dag.graph.parents(node)) - seen
+        seen |= parents
+        unseen += parents
+    return node

@@ -1,0 +1,69 @@
+"""From a workflow to its run, under the lock of its DAG."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from dagman.api.blame import explained
+from dagman.api.display import display_for
+from dagman.api.launch import Order, conduct, detach
+from dagman.api.ledger import Ledger
+from dagman.api.nodes import Node
+from dagman.api.places import Places
+from dagman.api.planning import prepare
+from dagman.api.run import Run
+from dagman.api.wiring import Wiring
+from dagman.api.writing import Writing, refuse_to_overwrite
+from dagman.run.lock import Lock
+from dagman.run.watcher import Watcher
+from dagman.settings import Options
+
+
+class Plan(NamedTuple):
+    wiring: Wiring
+    places: Places
+    python: str | None
+    options: Options
+    runs_as_it_is: bool  # a DAG file that was loaded and not changed
+    find: Callable[[Node | str], Node]
+
+
+def run_here(plan: Plan, quiet: bool) -> Run:
+    with _prepared(plan) as (order, lock):
+        display = None if quiet else display_for(order.reasons)
+        try:
+            if conduct(order, lock, display or Watcher()):
+                raise KeyboardInterrupt
+        finally:
+            if display:
+                display.close()
+        return Run(plan.wiring, plan.places, order, plan.find)
+
+
+def run_detached(plan: Plan) -> Run:
+    with _prepared(plan) as (order, _):
+        pass
+    manager, summary = detach(order)
+    return Run(plan.wiring, plan.places, order, plan.find, manager, summary["run_id"])
+
+
+@contextmanager
+def _prepared(plan: Plan) -> Iterator[tuple[Order, Lock]]:
+    wiring, folder = plan.wiring, plan.wiring.folder
+    order, writing = Order(plan.options, folder, None), None
+    with explained(folder):
+        if not plan.runs_as_it_is:
+            wiring.refuse_missing_inputs(folder)
+            writing = Writing(wiring, plan.places, plan.python)
+            refuse_to_overwrite(os.path.join(folder, plan.places.dag))
+            Ledger(order.run_folder).refuse_newer()
+        lock = Lock(order.run_folder)
+    try:
+        if writing:
+            with explained(folder):
+                options, reasons = prepare(wiring, plan.places, writing, plan.options)
+            order = Order(options, folder, reasons)
+        yield order, lock
+    finally:
+        lock.release()

@@ -1,0 +1,67 @@
+"""The keywords of `Workflow.run` and `Workflow.start`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict, get_args
+
+from dagman.api.blame import refusal, refuse_unknown
+from dagman.api.options import Text, Word, macros_from, whole_number, word_of
+from dagman.settings import Options, Order, Settings
+
+
+class RunSettings(TypedDict, total=False):
+    """Each is the flag of `dag submit` with that name."""
+
+    backend: str | None
+    cpus: int | None
+    memory: int | str | None
+    force: bool
+    salvage: bool
+    max_jobs: int
+    max_idle: int
+    max_pre: int
+    max_post: int
+    priority: int
+    order: Order
+    starts_per_second: float
+    retry_delay: float
+    always_run_post: bool
+    config: Text | None
+    import_env: bool
+    include_env: Sequence[str]
+    insert_env: Mapping[str, Word]
+    job_commands: Mapping[str, Word]
+    transfer: Literal["always", "if-needed"] | None
+    ignore_requirements: bool
+    notify: str | None
+
+
+_OF_THE_DAG = set(Settings._fields) - {"config"}
+_CHOICES = {"order": get_args(Order), "transfer": ("always", "if-needed")}
+_LEAST = {"cpus": 1, "max_jobs": 0, "max_idle": 0, "max_pre": 0, "max_post": 0, "priority": -(2**31) + 1}
+
+
+def options_from(dag_file: str, settings: Mapping[str, Any]) -> Options:
+    refuse_unknown(settings, RunSettings.__optional_keys__, "setting")
+    given = {name: _checked(name, value) for name, value in settings.items() if value is not None}
+    return Options(
+        (dag_file,),
+        overrides={name: given.pop(name) for name in given.keys() & _OF_THE_DAG},
+        backend_settings={"local": {name: given.pop(name) for name in given.keys() & {"cpus", "memory"}}},
+        **given,
+    )
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name in _LEAST:
+        return whole_number(name, value, _LEAST[name])
+    if name in _CHOICES and value not in _CHOICES[name]:
+        raise refusal(f"{name} cannot be {value!r:.40}", f"Write {' or '.join(map(repr, _CHOICES[name]))}.")
+    if name in ("starts_per_second", "retry_delay") and not (isinstance(value, int | float) and value >= 0):
+        raise refusal(f"{name} must be a number, 0 or more")
+    if name == "include_env":
+        return (value,) if isinstance(value, str) else tuple(value)
+    if name == "insert_env":
+        return {key: word_of(each) for key, each in value.items()}
+    if name == "job_commands":
+        return {key.lower(): text for key, text in macros_from(value)}
+    return word_of(value) if name in ("config", "memory") else value

@@ -1,0 +1,340 @@
+"""`Workflow`: the front of this package."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, Unpack
+
+from dagman.api import transfers
+from dagman.api.blame import refusal
+from dagman.api.builder import Builder
+from dagman.api.calls import Packer
+from dagman.api.nodes import After, Described, Edges, Node, Part, Request, check_name, name_of_call
+from dagman.api.options import (
+    PLAIN,
+    JobOptions,
+    NodeOptions,
+    Paths,
+    Text,
+    Word,
+    category_name,
+    literal,
+    macros_from,
+    setup_from,
+    whole_number,
+    word_of,
+)
+from dagman.api.places import Places
+from dagman.api.settings import RunSettings, options_from
+from dagman.api.transfers import TransferOptions, base_name, location
+from dagman.api.writing import write_folder
+from dagman.graph.spec import Kind, Variable
+
+if TYPE_CHECKING:
+    import networkx
+
+    from dagman.api.run import Run
+    from dagman.api.running import Plan
+
+
+class Workflow:
+    """A graph of jobs, built by calling methods, and then run or written to files.
+
+    Every method that adds a node takes `name`, `after` (nodes to wait for), and the options of DAG commands, such
+    as `retry`, `priority` and `category`. A node also waits for those that make its `inputs`, and fails if it does
+    not make its `outputs`.
+    """
+
+    def __init__(self, name: str, folder: Text = ".", *, python: Text | None = None) -> None:
+        """Jobs run in `folder`, relative paths start there, and it gets the files NAME.dag, NAME.files/ and
+        NAME.dag.run/. `python` is the interpreter for Python nodes, if not the one that runs this."""
+        check_name(name, "workflow")
+        self.name = name
+        self.folder = Path(os.path.abspath(folder))
+        self._python = word_of(python) if python else None
+        self._builder = Builder(str(self.folder))
+        self._packer = Packer()
+        self._origin: tuple[str, object] | None = None  # the file that was loaded, and the extent of it
+
+    # Nodes
+
+    def shell(
+        self,
+        command: str | Sequence[Word],
+        *,
+        name: str | None = None,
+        after: After = (),
+        inputs: Paths = (),
+        outputs: Paths = (),
+        **options: Unpack[JobOptions],
+    ) -> Node:
+        """Add a line for /bin/sh, or a list of a program and its arguments, which no shell interprets. The node's
+        value is what it prints."""
+        work = command if type(command) is str else _command(command)
+        if name is None:
+            name = self._builder.default_name(work if isinstance(work, str) else " ".join(work))
+        return self._builder.add(
+            work, setup_from(options) if options else PLAIN, name, after, inputs, outputs
+        )
+
+    def python(
+        self,
+        function: Callable[..., object],
+        /,
+        *args: object,
+        kwargs: Mapping[str, object] | None = None,
+        name: str | None = None,
+        after: After = (),
+        inputs: Paths = (),
+        outputs: Paths = (),
+        **options: Unpack[JobOptions],
+    ) -> Node:
+        """Add the call `function(*args, **kwargs)`, as a job. The function and its arguments are taken as they are
+        now. A node among them, at any depth, is waited for and arrives as its value."""
+        builder = self._builder
+        call = self._packer.call(function, args, kwargs or {})
+        if call.nodes:
+            call = call.with_nodes(builder.find)
+            after = [after, call.nodes] if after else call.nodes
+        if name is None:
+            name = builder.default_name(name_of_call(function, [*args, *(kwargs or {}).values()]))
+        return builder.add(call, setup_from(options) if options else PLAIN, name, after, inputs, outputs)
+
+    def submit(
+        self,
+        file: Text,
+        variables: Mapping[str, Word] | None = None,
+        *,
+        name: str | None = None,
+        after: After = (),
+        inputs: Paths = (),
+        outputs: Paths = (),
+        **options: Unpack[JobOptions],
+    ) -> Node:
+        """Add the job of an HTCondor submit file, in which `$(x)` gives the text of `variables["x"]`."""
+        path, pairs = word_of(file), macros_from(variables or {})
+        work = Described(path, tuple([Variable(key, literal(value)) for key, value in pairs]))
+        if name is None:
+            name = self._builder.default_name(" ".join([Path(path).stem, *(value for _, value in pairs)]))
+        return self._builder.add(
+            work, setup_from(options) if options else PLAIN, name, after, inputs, outputs
+        )
+
+    def transfer(
+        self,
+        source: Text,
+        destination: Text,
+        *,
+        into: Node | None = None,
+        name: str | None = None,
+        after: After = (),
+        **options: Unpack[TransferOptions],
+    ) -> Node:
+        """Add a copy between two URLs or paths, which Stork makes and retries. They count as its input and its
+        output. `into` is a `reserve` node whose space it fills. The node's value is the destination."""
+        builder, start = self._builder, location(source)
+        lot = into and transfers.checked_lot(builder.find(into))
+        work = transfers.transfer(start, location(destination), lot, transfers.take_attributes(options))
+        made = work.value or ""
+        name = builder.default_name(f"transfer {base_name(made)}") if name is None else name
+        return builder.add(work, setup_from(options, Kind.DATA), name, [after, lot or ()], start, made)
+
+    def reserve(
+        self,
+        place: Text,
+        size: int | str,
+        *,
+        duration: str | None = None,
+        name: str | None = None,
+        after: After = (),
+        **options: Unpack[NodeOptions],
+    ) -> Node:
+        """Add a node that waits until there is room in a folder or on a host, and holds it. `size` is a number of
+        MiB, or a text such as "20 GB"."""
+        pairs = macros_from({"dest_host": location(place), "reserve_size": size})
+        work = Request("reserve", pairs + ((("duration", word_of(duration)),) if duration else ()))
+        name = self._builder.default_name(f"reserve {base_name(pairs[0][1])}") if name is None else name
+        return self._builder.add(work, setup_from(options, Kind.DATA), name, after, (), ())
+
+    def release(
+        self, reserve: Node, *, name: str | None = None, after: After = (), **options: Unpack[NodeOptions]
+    ) -> Node:
+        """Add a node that gives reserved space back, after the transfers into it."""
+        builder = self._builder
+        lot = transfers.checked_lot(builder.find(reserve))
+        name = builder.default_name(f"release {lot.name.removeprefix('reserve_')}") if name is None else name
+        return builder.add(
+            Request("release", (), lot=lot), setup_from(options, Kind.DATA), name, [after, lot], (), ()
+        )
+
+    def remove(
+        self,
+        target: Text,
+        *,
+        recursive: bool = False,
+        name: str | None = None,
+        after: After = (),
+        **options: Unpack[NodeOptions],
+    ) -> Node:
+        """Add a node that deletes a path or URL, after the nodes that make or read it. That it is gone is then no
+        reason to run them again."""
+        place = location(target)
+        work = Request("remove", (("dest_url", place), ("recursive_copy", str(recursive))), removes=place)
+        name = self._builder.default_name(f"remove {base_name(place)}") if name is None else name
+        return self._builder.add(work, setup_from(options, Kind.DATA), name, after, (), ())
+
+    def splice(self, workflow: "Workflow", *, name: str | None = None, after: After = ()) -> Part:
+        """Add a copy of each node of another workflow, named NAME.NODE. Its limits count for each splice alone."""
+        name = workflow.name if name is None else name
+        check_name(name, "splice")
+        return Part(self._builder.take(workflow._builder, f"{name}.", self._builder.find_all(after)))
+
+    def subdag(
+        self,
+        workflow: "Workflow | Text",
+        *,
+        name: str | None = None,
+        after: After = (),
+        inputs: Paths = (),
+        outputs: Paths = (),
+        **options: Unpack[NodeOptions],
+    ) -> Node:
+        """Add another workflow as one node, which is retried and repeated as a whole. It may also be a DAG file,
+        which is read when its turn comes."""
+        builder, setup = self._builder, setup_from(options, Kind.SUBDAG)
+        if not isinstance(workflow, Workflow):
+            name = builder.default_name(Path(workflow).stem) if name is None else name
+            return builder.add(Described(word_of(workflow)), setup, name, after, inputs, outputs)
+        inner = Builder(builder.folder)
+        inner.take(workflow._builder, "", ())
+        inner.preamble = workflow._builder.preamble
+        work = inner.wiring()
+        name = builder.default_name(workflow.name) if name is None else name
+        node = builder.add(work, setup, name, after, inputs, outputs)
+        node.inputs += tuple(path for path in work.outside if not work.remover_of(path))
+        node.outputs += tuple(
+            path for each in work.nodes for path in each.outputs if not work.remover_of(path)
+        )
+        return node
+
+    # Edges and limits
+
+    def edge(self, parents: After, children: After, *, weak: bool = False) -> None:
+        """Make nodes that exist already wait for others. Over a `weak` edge they run even if those fail."""
+        above, below = self._builder.find_all(parents), self._builder.find_all(children)
+        if above and below:
+            self._builder.edges.append(Edges(above, below, weak))
+
+    def limit(self, category: str, jobs: int) -> None:
+        """Let at most this many nodes of a category run at a time."""
+        self._builder.limits[category_name(category)] = whole_number("the limit", jobs, 1)
+
+    # Looking at it
+
+    def __len__(self) -> int:
+        return len(self._builder.nodes)
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(list(self._builder.nodes.values()))
+
+    def __contains__(self, node: object) -> bool:
+        nodes = self._builder.nodes
+        return nodes.get(node.name) is node if isinstance(node, Node) else node in nodes
+
+    def __getitem__(self, name: str) -> Node:
+        return self._builder.find(name)
+
+    def __repr__(self) -> str:
+        return f"<Workflow {self.name} with {len(self)} node{'s' * (len(self) != 1)}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"it uses the workflow {self.name}, which exists only in the script")
+
+    def _repr_svg_(self) -> str:
+        from dagman.graph.svg import draw_svg
+
+        return draw_svg(self._builder.wiring().graph)
+
+    def to_networkx(self) -> "networkx.DiGraph[str]":
+        """Its nodes by name, each with the `Node` as its attribute `node`, and all edges, those of files too."""
+        from dagman.graph.networkx import to_networkx
+
+        graph = to_networkx(self._builder.wiring().graph)
+        graph.graph.update(name=self.name, limits=dict(self._builder.limits))
+        for node in self:
+            graph.nodes[node.name]["node"] = node
+        return graph
+
+    @classmethod
+    def from_networkx(
+        cls, graph: "networkx.DiGraph[Any]", name: str | None = None, folder: Text = "."
+    ) -> "Workflow":
+        """A node's attributes say what it does: `shell`, `python` with `args`, `submit` with `variables`, or
+        `node`. With none of them it does nothing. Attributes such as `retry` and `outputs` are its options."""
+        from dagman.api.networks import add_graph
+
+        workflow = cls(name or graph.graph.get("name") or "graph", folder)
+        add_graph(workflow, workflow._builder, graph)
+        return workflow
+
+    # Files
+
+    @classmethod
+    def load(cls, file: Text, folder: Text | None = None) -> "Workflow":
+        """Read a DAG file. Its relative paths start from `folder`, which by default is the file's own."""
+        from dagman.api.loading import load_into
+
+        path = os.path.abspath(file)
+        start = os.path.dirname(path) if folder is None else folder
+        workflow = cls(Builder("").default_name(Path(path).stem), start)
+        path = os.path.relpath(path, workflow.folder)
+        load_into(workflow._builder, path)
+        workflow._origin = path, workflow._extent()
+        return workflow
+
+    def write(self, folder: Text) -> Path:
+        """Write NAME.dag and NAME.files/ into a folder, with a copy of the inputs that have relative paths, and
+        return the DAG file. It is to be submitted from that folder, which may be moved first."""
+        places, target = Places(self.name), os.path.abspath(folder)
+        write_folder(self._builder.wiring(), places, self._python, target, tidy=self._origin is None)
+        return Path(target, places.dag)
+
+    # Running
+
+    def run(self, *, quiet: bool = False, **settings: Unpack[RunSettings]) -> "Run":
+        """Run the nodes that are not up to date, and wait for the end. The settings are the flags of `dag submit`.
+
+        A node that fails raises nothing here: look at `ok`. Ctrl-C removes the jobs, and then raises
+        `KeyboardInterrupt`.
+        """
+        from dagman.api.running import run_here
+
+        return run_here(self._plan(settings), quiet)
+
+    def start(self, **settings: Unpack[RunSettings]) -> "Run":
+        """As `run`, but return as soon as the run has begun. It goes on when this script or notebook has ended."""
+        from dagman.api.running import run_detached
+
+        return run_detached(self._plan(settings))
+
+    def _plan(self, settings: Mapping[str, Any]) -> "Plan":
+        from dagman.api.running import Plan
+
+        file, extent = self._origin or (None, None)
+        is_untouched = extent == self._extent()
+        places = Places(f"{self.name}-extended" if file and not is_untouched else self.name)
+        options = options_from(file if file and is_untouched else places.dag, settings)
+        return Plan(self._builder.wiring(), places, self._python, options, is_untouched, self._builder.find)
+
+    def _extent(self) -> object:
+        builder = self._builder
+        return len(builder.nodes), len(builder.edges), dict(builder.limits)
+
+
+def _command(command: str | Sequence[Word]) -> str | list[str]:
+    if isinstance(command, str):
+        return str.__str__(command)
+    words = [word_of(word) for word in (command if isinstance(command, list | tuple) else [command])]
+    if not (words and words[0]):
+        raise refusal("the command names no program")
+    return words
