@@ -7,7 +7,7 @@
     batches/NAME.N.log     what Slurm and the worker said of it
     records/TAG.start      made once only: by the worker before it runs the job, or by us to rule that out
     records/TAG.result     the worker's last report
-    records/TAG.progress   its latest sample
+    records/TAG.KIND       its latest report of each other kind: started, waiting, progress
     records/TAG.cancel     it was we who ended it
 
 The files of a launch go as soon as the journal has its last event.
@@ -113,8 +113,8 @@ class Spool:
         except ValueError:
             raise _too_new(self._records / f"{tag}.start") from None
 
-    def progress(self, tag: str) -> Report | None:
-        return single.read_progress(str(self._records), tag)
+    def latest(self, tag: str, kind: str) -> Report | None:
+        return single.read_latest(str(self._records), tag, kind)
 
     def rule_out(self, last: Report) -> bool:
         """Make sure that a launch never begins, and leave this as its last report. False if it has begun.
@@ -132,7 +132,7 @@ class Spool:
     def forget(self, batch: Batch, position: int) -> None:
         # The task goes first: a job that starts late looks for it again once it has made its start record.
         if _remove(self._file(batch, f"{position}.task")):
-            for kind in ("start", "result", "progress", "cancel"):
+            for kind in ("start", "result", "started", "waiting", "progress", "cancel"):
                 _remove(self._records / f"{batch.tags[position]}.{kind}")
         _remove(self._file(batch, f"{position}.log"))
         batch.remembered -= 1

@@ -41,8 +41,10 @@ class Ticket:
     waiting: str = ""  # the reason that the manager has been told
 
     begun_at: float | None = None  # when we learnt that it has a start record
-    started: Started | None = None
+    started: Started | None = None  # that record, which the worker makes before it fetches the job's files
+    is_announced: bool = False  # whether the manager has been told that the program runs
     progress: Report | None = None
+    shortage: str = ""  # what the worker waits for
     result: Last | None = None  # the worker's word, which Slurm's may overrule
     result_at: float = 0
 

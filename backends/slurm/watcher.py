@@ -54,8 +54,8 @@ class Watcher:
                 if ticket.result:
                     job = ticket.launch.job
                     folders.update((job.folder, *map(os.path.dirname, filter(None, (job.output, job.error)))))
-            if ticket.started and not ticket.result and f"{tag}.progress" in names:
-                self._read_progress(ticket)
+            if ticket.started:
+                self._read_news(ticket, names)
             if ticket.cancelled_at is None and f"{tag}.cancel" in names:
                 ticket.cancelled_at = now
             if ticket.result or ticket.over_at is not None:
@@ -71,18 +71,38 @@ class Watcher:
             if isinstance(event, Last):
                 ticket.result, ticket.result_at = event, now
             elif isinstance(event, Started) and not ticket.started:
-                ticket.started, ticket.waiting = event, ""
+                ticket.started = event
                 ticket.note_begun(now)
                 self._good_nodes.add(event.host.partition(".")[0])
-                self._tickets.emit(event._replace(backend_id=ticket.job_id or event.backend_id))
             else:
                 continue
             self._tickets.touch()
 
-    def _read_progress(self, ticket: Ticket) -> None:
-        if (report := self._spool.progress(ticket.tag)) and report != ticket.progress:
+    def _read_news(self, ticket: Ticket, names: set[str]) -> None:
+        tickets, tag, claim = self._tickets, ticket.tag, ticket.started
+        assert claim
+        if not ticket.is_announced and (ticket.result or f"{tag}.started" in names):
+            report = self._spool.latest(tag, "started")
+            if report or isinstance(ticket.result, Ended):
+                ticket.is_announced, ticket.waiting = True, ""
+                began = report[1] if report else claim.time
+                tickets.emit(Started(began, tag, claim.host, ticket.job_id or claim.backend_id))
+        if ticket.result:
+            return
+        if (
+            f"{tag}.waiting" in names
+            and (report := self._spool.latest(tag, "waiting"))
+            and report[3] != ticket.shortage
+        ):
+            ticket.shortage = report[3]
+            tickets.tell_waiting(ticket, ticket.shortage)
+        if (
+            f"{tag}.progress" in names
+            and (report := self._spool.latest(tag, "progress"))
+            and report != ticket.progress
+        ):
             ticket.progress = report
-            self._tickets.emit(event_of(report))
+            tickets.emit(event_of(report))
 
     # The last event
 
@@ -228,7 +248,7 @@ class Watcher:
             return
         ticket.over_at = None
         if not (ticket.started and row.state == "PENDING"):  # it started after the question was put
-            tickets.tell_waiting(ticket, verdicts.why_waiting(row))
+            tickets.tell_waiting(ticket, verdicts.why_waiting(row) or ticket.shortage)
         if advice := verdicts.lasting_trouble(row):
             tickets.notice(
                 f"A job is queued in Slurm that will not start as it is ({printable(row.reason)}). {advice}"

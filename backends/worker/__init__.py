@@ -14,8 +14,9 @@ Three ways to run it
 --------------------
 `python3 worker.zip single TASK_FILE RECORDS_FOLDER` runs the one task in a file that holds
 `single.task_text(config, task)`. It writes `TAG.start`, and later `TAG.result`, into the folder, each whole
-or not at all; `single.read_reports(folder, tag)` reads them. It runs no tag twice. TERM is passed on to the
-job, which is then reported as evicted. It exits with 0 once there is a result, whatever the job's own code.
+or not at all; `single.read_reports(folder, tag)` reads them, and `single.read_latest` the reports in between.
+It runs no tag twice. TERM is passed on to the job, which is then reported as evicted.
+It exits with 0 once there is a result, whatever the job's own code.
 
 `client.Client(folder, run_id, config)` drives a pool: a detached process that serves many tasks and outlives
 its client. The client starts the pool, finds it again, and settles what a dead one left behind.

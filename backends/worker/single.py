@@ -34,9 +34,9 @@ def read_reports(folder: str, tag: str) -> list[Report]:
     return reports[::-1]
 
 
-def read_progress(folder: str, tag: str) -> Report | None:
-    """The latest sample of a task whose shape has `report_usage`."""
-    with suppress(OSError, ValueError), open(_record_path(folder, tag, "progress"), encoding="ascii") as file:
+def read_latest(folder: str, tag: str, kind: str) -> Report | None:
+    """The latest report of a kind that is not a last one. `started` tells that the program itself began."""
+    with suppress(OSError, ValueError), open(_record_path(folder, tag, kind), encoding="ascii") as file:
         report: Report = _checked(json.load(file))[0]
         return report
     return None
@@ -100,10 +100,9 @@ class Single(Runner):
                 time.sleep(_RETRY_SECONDS)
 
     def report(self, report: Report) -> None:
-        if report[0] == "progress":
-            path = _record_path(self._folder, report[2], "progress")
-            with suppress(OSError):
-                os.replace(_draft(path, report), path)
+        path = _record_path(self._folder, report[2], report[0])
+        with suppress(OSError):
+            os.replace(_draft(path, report), path)
 
     def concluded(self, execution: Execution, report: Report) -> None:
         self._result = report

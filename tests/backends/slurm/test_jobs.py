@@ -129,6 +129,14 @@ def test_a_job_runs_in_a_container(driver, image):  # noqa: F811
     assert (ended.code, driver.lines("out")) == (0, ["inside"]), ended
 
 
+def test_a_shortage_on_the_node_is_told(driver):
+    launch = driver.launch()
+    with open(launch.job.executable, "a"):  # a program that is being written cannot be run
+        driver.submit(launch)
+        told(driver, launch, "Text file busy")
+    assert driver.last(launch).code == 0
+
+
 def test_usage_is_told_to_a_policy_that_reads_it(driver):
     launch = driver.launch(driver.gate("gate"), supervision=Supervision(report_usage=True))
     driver.submit(launch)
