@@ -39,7 +39,7 @@ class LiveView:
 
 
 def render(summary: Summary) -> RenderableType:
-    bar = ProgressBar(total=max(summary["total"], 1), completed=summary["counts"].get("done", 0), width=30)
+    bar = _bar(summary["counts"].get("done", 0), summary["total"], 24, "green")
     rows: list[RenderableType] = [
         _line(headline(summary), "bold"),
         _side_by_side(bar, _line(totals(summary))),
@@ -57,8 +57,12 @@ def _running(node: Running) -> RenderableType:
     label = _line(running_line(node), "cyan")
     if not (done := node["bytes_done"]):
         return label
-    bar = ProgressBar(total=max(node["bytes_total"], done), completed=done, width=20)
+    bar = _bar(done, node["bytes_total"], 20, "cyan")
     return _side_by_side(label, bar, _line(transfer_progress(node)))
+
+
+def _bar(done: int, total: int, width: int, colour: str) -> ProgressBar:
+    return ProgressBar(max(total, done, 1), done, width, complete_style=colour)
 
 
 def _line(text: str, style: str = "") -> Text:

@@ -193,9 +193,9 @@ class Manager:
             self._conductor.record(facts.DagHalted(now, dag.id, not dag.halted))
 
     def _publish(self, now: float) -> Summary:
-        began = time.monotonic()
+        began = time.thread_time()  # by the clock, one stall of the disk would freeze the view for long
         self._store(summary := self._summarize(now))
-        self._publish_due = now + (time.monotonic() - began) / _MOST_BUSY
+        self._publish_due = now + (time.thread_time() - began) / _MOST_BUSY
         return summary
 
     def _summarize(self, now: float) -> Summary:
