@@ -3,7 +3,10 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint lock clean
+# Without byte code, each of the thousands of commands that the tests start would compile the project.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bench docs lock clean
 
 demo: .venv/installed
 	rm -rf build/demo && mkdir -p build && cp -R examples/dags/demo build/demo
@@ -19,6 +22,17 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The peers stay out of our own environment. Makeflow and DAGMan's checker are not on PyPI.
+bench: .venv/installed build/peers
+	PATH="$$PATH:$(CURDIR)/build/peers/bin:$(CURDIR)/build/conda/bin" $(BIN)/python benchmarks/table.py $(ARGS)
+
+build/peers:
+	$(PYTHON) -m venv $@ && $@/bin/pip install --quiet doit luigi ninja snakemake
+	-micromamba create --quiet --yes --prefix $(CURDIR)/build/conda -c conda-forge ndcctools htcondor-utils
+
+docs: .venv/installed-for-tests
+	$(BIN)/python -m tests.docs.reference > docs/commands.md
 
 # Needs uv.
 lock:

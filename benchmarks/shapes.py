@@ -1,4 +1,4 @@
-"""DAGs of awkward shapes, each at two sizes that are a factor of ten apart. Nodes are NOOP unless the shape needs a job."""
+"""DAGs of awkward shapes, each at two sizes. Nodes are NOOP unless the shape needs a job."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -43,6 +43,7 @@ _AT_SUBMISSION = {
     "RemoteWallClockTime": "0.0",
     "ExitBySignal": "false",
     "ExitStatus": "0",
+    "DAG_Status": "0",
     "ExecutableSize": "1",
     "ImageSize": "1",
     "DiskUsage": "1",

@@ -104,6 +104,8 @@ def launch_of(job: JobState) -> Launch:
     launch = job.as_launch(job.tag, job.description)
     history = policy.history_text(job) if job.starts or job.holds else {}
     history["DAGParentNodeNames"] = literal(_parent_names(job.cluster.dag.graph, job.cluster.node))
+    if status := job.cluster.dag.status_code:
+        history["DAG_Status"] = str(status)
     launch.history = history
     if (venue := job.cluster.venue) and venue.applies_policy:
         launch.has_children = bool(job.cluster.dag.graph.children(job.cluster.node))

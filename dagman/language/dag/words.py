@@ -90,8 +90,8 @@ class Line:
     def keyword(self, choices: Collection[str], *, required: bool = False) -> str:
         """The next word in capitals, which must be one of these, or nothing at the end of the line."""
         word = self.word(" or ".join(choices)) if required else self.optional()
-        if not word or word.upper() in choices:
-            return word.upper()
+        if not word or (keyword := word.upper().replace("_", "-")) in choices:
+            return word and keyword
         if word.startswith("#"):
             raise self.error("a comment cannot follow a command", "Give the comment a line of its own.")
         guess = nearest(word, choices)
