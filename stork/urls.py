@@ -90,8 +90,8 @@ class Url(NamedTuple):
 
     @property
     def is_folder(self) -> bool:
-        """Whether it is written as a folder, with a slash at the end."""
-        return self.written_path.endswith("/")
+        """Whether it is written as a folder, with a slash at the end. `https://host/get/?id=7` is a file."""
+        return self.written_path.endswith("/") and not (self.query and self.scheme.startswith("http"))
 
     @property
     def has_wildcard(self) -> bool:

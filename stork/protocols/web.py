@@ -52,12 +52,12 @@ class HttpDriver(RenamingDriver):
         if response.status in (400, 403, 405, 501):  # a signed URL is good for one method
             response, found_at = self._follow("GET", url)
         self._check(response)
-        return FOLDER if _is_folder(url, found_at) else _info(response, response.size)
+        return FOLDER if _is_index(response, url, found_at) else _info(response, response.size)
 
     def entries(self, folder: Url) -> Iterator[tuple[str, Info]]:
         response, base = self._follow("GET", as_folder(folder))
         page = self._check(response).read(_LARGEST_INDEX)
-        if not response.is_read or "html" not in response.headers.get("content-type", ""):
+        if not response.is_read or not _is_page(response):
             raise PermanentError(
                 "the server shows no index of this folder. Name its files, or use webdav://."
             )
@@ -81,7 +81,7 @@ class HttpDriver(RenamingDriver):
             return self.read(url)  # the file has changed, and the server has not looked at If-Range
         if self._check(response).status not in (200, 203):
             raise TransientError(f"the server answered {response.status} {response.reason}, and sent no file")
-        if _is_folder(url, found_at):
+        if _is_index(response, url, found_at):
             raise not_a_file()
         return Download(_info(response, response.size), 0, self._chunks(response, found_at))
 
@@ -119,19 +119,26 @@ class HttpDriver(RenamingDriver):
         target = f"http{'s' * origin.is_secure}://{origin.authority}{_escaped(new.written_path)}"
         response = self._follow("MOVE", old, {"Destination": target, "Overwrite": "F"})[0]
         if response.status in (409, 412):
-            # Told to overwrite, a server deletes even a folder that has the name, with all in it.
-            if (there := self.find(new)) and there.is_folder:
-                raise not_a_file()
-            if there and not replace:
+            self._spare_folder(new)
+            if not replace and self.find(new):
                 raise already_there()
             response = self._follow("MOVE", old, {"Destination": target, "Overwrite": "T"})[0]
         self._check_change(response)
 
     def remove(self, url: Url) -> None:
+        self._spare_folder(url)
         self._check_change(self._follow("DELETE", url)[0])
 
     def remove_folder(self, url: Url) -> None:
-        self.remove(as_folder(url))
+        self._check_change(self._follow("DELETE", as_folder(url))[0])
+
+    def _spare_folder(self, url: Url) -> None:
+        """Told to delete or overwrite what we take for a file, a server would do it to a whole folder."""
+        response = self._follow("PROPFIND", url, {"Depth": "0"}, b"")[0]
+        if response.status >= 500 and response.status != 501:
+            raise response.refusal()
+        if response.status == 207 and response.document().find(".//{DAV:}collection") is not None:
+            raise not_a_file()
 
     def interrupt(self) -> None:
         self._sockets.interrupt()
@@ -210,7 +217,7 @@ class HttpDriver(RenamingDriver):
 
 
 def as_folder(url: Url) -> Url:
-    return url if url.is_folder else url.with_path(url.written_path + "/")
+    return url.with_path(url.written_path.removesuffix("/") + "/")
 
 
 def resolve(base: Url, link: str) -> Url | None:
@@ -231,8 +238,13 @@ def _escaped(text: str) -> str:
     return _UNSAFE.sub(lambda found: quote(found[0], safe="", errors="surrogateescape"), text)
 
 
-def _is_folder(asked: Url, found_at: Url) -> bool:
-    return found_at.is_folder and found_at.name == asked.name and not found_at.query
+def _is_index(response: Response, asked: Url, found_at: Url) -> bool:
+    """Servers redirect to a folder's name with its slash, but some do that with every name."""
+    return found_at.is_folder and found_at.name == asked.name and _is_page(response)
+
+
+def _is_page(response: Response) -> bool:
+    return "html" in response.headers.get("content-type", "")
 
 
 def _info(response: Response, size: int | None) -> Info:

@@ -2,6 +2,7 @@
 
 import threading
 import uuid
+import zipfile
 
 import fsspec
 import pytest
@@ -47,6 +48,16 @@ def test_a_tree_goes_there_and_back_and_is_removed(bare_pool, tmp_path, folder):
     assert sorted(path.read_text() for path in found) == ["a1", "d/b"]
     remove(bare_pool, Url.parse(f"memory:/{folder}/tree"), recursive=True)
     assert memory.find(folder) == [f"{folder}/a"]
+
+
+def test_a_store_that_can_only_be_read(tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("d/a", "x")
+    with Pool({"fsspec": {"zip": {"fo": str(tmp_path / "all.zip")}}}) as pool:
+        copy_tree(pool, "zip:///d", tmp_path / "out")
+        with pytest.raises(NotFound):
+            copy(pool, "zip:///d/b", tmp_path / "b")
+    assert (tmp_path / "out/a").read_text() == "x"
 
 
 def test_a_copy_that_raises_half_way_publishes_nothing(bare_pool, folder):

@@ -3,6 +3,9 @@
 import os
 
 import pytest
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 
 from stork.errors import NotFound, PermanentError, TransientError
 from stork.protocols import s3_upload
@@ -65,6 +68,20 @@ def test_a_profile_gives_the_keys_and_the_endpoint_and_is_read_again_once_mended
 def test_the_address_of_a_bucket_at_aws(bucket, expected):
     account = Account(Url.parse(f"s3://key:secret@{bucket}/a"), {"s3": {"region": "eu-west-1"}})
     assert account.bucket_url().text == expected
+
+
+def test_the_signature_is_botocores_with_a_session_token_too(bare_pool, scripted, tmp_path, monkeypatch):
+    server = scripted(lambda _: reply(200, b"x"))
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "t")
+    copy(bare_pool, "s3://b/größe +%~/a", tmp_path / "a")
+    sent = server.requests[0]
+    headers = {name: value for name, value in sent.headers.items() if name.startswith("x-amz-")}
+    request = AWSRequest("GET", server.url + sent.target, headers)
+    request.context["timestamp"] = headers["x-amz-date"]
+    signer = S3SigV4Auth(Credentials("a", "b", "t"), "s3", "us-east-1")
+    expected = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
+    assert headers["x-amz-security-token"] == "t"
+    assert sent.headers["authorization"].endswith(f"Signature={expected}")
 
 
 def test_a_bucket_in_another_region_is_followed(bare_pool, scripted, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from stork.errors import HostDown, NoSpace, NotFound, PermanentError, TransientError
 from stork.protocols.http_wire import basic
-from stork.transfer import Pool, expand, stat
+from stork.transfer import Pool, expand, remove, stat
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree, sha256
 from tests.stork.transfer.scripted import WebServer, reply
@@ -171,6 +171,27 @@ def test_a_redirect_carries_cookies_back_and_no_login_away(bare_pool, serve, tar
 def test_redirects_that_lead_nowhere(bare_pool, serve, target, location, said):
     with pytest.raises(PermanentError, match=said):
         copy(bare_pool, f"{serve(WebServer(lambda _: reply(301, location=location))).url}/a", target)
+
+
+@pytest.mark.parametrize("path", ["/get", "/get/?id=7"])
+def test_a_slash_does_not_make_a_download_a_folder(bare_pool, serve, target, path):
+    def answer(request):
+        return reply(301, location="/get/") if request.target == "/get" else reply(200, b"data")
+
+    copy_tree(bare_pool, serve(WebServer(answer)).url + path, target)
+    assert target.read_bytes() == b"data"
+
+
+def test_a_folder_that_passes_for_a_file_is_neither_replaced_nor_deleted(bare_pool, serve, tmp_path):
+    folder = reply(207, b'<multistatus xmlns="DAV:"><response><collection/></response></multistatus>')
+    answers = {"PROPFIND": folder, "MOVE": reply(412)}
+    server = serve(WebServer(lambda request: answers.get(request.method, reply(200))))
+    (tmp_path / "a").write_text("x")
+    with pytest.raises(PermanentError, match="is a folder"):
+        copy(bare_pool, tmp_path / "a", f"{server.url}/d")
+    with pytest.raises(PermanentError, match="is a folder"):
+        remove(bare_pool, Url.parse(f"{server.url}/d"))
+    assert not any(one.method == "DELETE" or one.headers["overwrite"] == "T" for one in server.requests)
 
 
 def test_a_large_upload_is_refused_before_it_is_sent(pool, here, storage):
