@@ -7,6 +7,7 @@ import json
 import os
 import time
 from contextlib import suppress
+from itertools import takewhile
 
 from dagman.engine.facts import RunStarted
 from dagman.run.folder import RunFolder, replace_file
@@ -17,6 +18,7 @@ VERSION = 1
 _FOLDED_BYTES_PER_SECOND = 10e6
 _UNNOTICED_SECONDS = 0.005
 _UNNOTICED_SHARE = 0.01
+_LONGEST_DELAY_SECONDS = 6
 
 
 def slip_folder() -> str:
@@ -32,10 +34,13 @@ def announce(folder: RunFolder, started: RunStarted, account: object = None) -> 
 
 def settle(folder: RunFolder, started: RunStarted, offset: int) -> None:
     """Put the account of the run that begins at `offset` on its slip, so that it outlives the run's folder.
-    After a great many very short jobs the delay would show, and that is left to `dag history`."""
+    After a great many jobs, or very short ones, the delay would show, and that is left to `dag history`."""
     with suppress(OSError):
         cost = (os.path.getsize(folder.journal) - offset) / _FOLDED_BYTES_PER_SECOND
-        if cost <= max(_UNNOTICED_SECONDS, (time.time() - started.time) * _UNNOTICED_SHARE):
+        unnoticed = max(_UNNOTICED_SECONDS, (time.time() - started.time) * _UNNOTICED_SHARE)
+        if cost <= min(unnoticed, _LONGEST_DELAY_SECONDS):
             from dagman.run.accounts import account_of
 
-            announce(folder, started, account_of(read_facts(folder.journal, offset, lambda _: None)))
+            facts = read_facts(folder.journal, offset, lambda _: None)
+            own = takewhile(lambda fact: type(fact) is not RunStarted or fact.run_id == started.run_id, facts)
+            announce(folder, started, account_of(own))

@@ -59,10 +59,9 @@ def run_dag(
             manager = Manager(conductor, lock, doorbell, notifier, wait_for_user=wait_for_user)
         slips.announce(run_folder, conductor.started)
         summary = manager.run()
-        if summary["exit_code"] is not None:
-            slips.settle(run_folder, conductor.started, crashed.offset if crashed else found.sound_length)
     if summary["exit_code"] is not None:
         notifier.ended(summary["state"], summary["exit_code"], summary["reason"] or "all nodes are done")
+        slips.settle(run_folder, conductor.started, crashed.offset if crashed else found.sound_length)
     return summary
 
 

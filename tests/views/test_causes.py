@@ -149,7 +149,7 @@ def test_a_failure_three_sub_dags_deep(project):
     assert project.view("why", "a/b/c/Y").startswith("a/b/c/X failed: exit 3. So a/b/c/Y cannot run.")
     assert project.view("why", "a/b/c/X").endswith("/gate.sh X\n")
     os.unlink("d.dag.run/status.json")
-    assert project.view("status").splitlines()[3].split() == "failed a/b/c/X exit 3 | X is broken".split()
+    assert project.view("status").splitlines()[3] == "failed    a/b/c/X       exit 3 | X is broken"
     for name in ("a.dag", "b.dag", "c.dag"):
         os.unlink(name)
     for asked in ("last", "a", "a/b", "a/b/c/X"):

@@ -38,10 +38,19 @@ def test_lost_time_is_apart_from_own_failures(project):
         ("local", 4),
         ("stork", 1),
     ]
-    assert (
-        project.view("history").splitlines()[1].split()[2:]
-        == "d.dag succeeded 2h 15m 3/3 5 3.75 0.25 0.50 5.0 MB".split()
-    )
+    assert project.view("history").splitlines()[1].split()[2:] == [
+        "d.dag",
+        "succeeded",
+        "2h",
+        "15m",
+        "3/3",
+        "5",
+        "3.75",
+        "0.25",
+        "0.50",
+        "5.0",
+        "MB",
+    ]
     assert project.data("history", "--since", "2999-01-01") == project.data("history", "other.dag") == []
 
 
