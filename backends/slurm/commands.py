@@ -29,7 +29,9 @@ QUEUE_QUERY = (
     "-o",
     _FORMAT,
 )
-_ROW = re.compile(r"(\d+)\|(\d+(?:_(\d+))?)\|([^|]*)\|([^|]*)\|([^|]*)\|([^|]*)\|.*/([\w-]+)\.sh", re.DOTALL)
+_ROW = re.compile(
+    r"(\d+)\|(\d+(?:_(\d+))?)\|([^|]*)\|([^|]*)\|([^|]*)\|([^|]*)\|(?:.*/([\w-]+)\.sh|.*)", re.DOTALL
+)
 
 
 class Answer(NamedTuple):
@@ -53,7 +55,7 @@ class Row(NamedTuple):
     time_limit: str
     nodes: str
     reason: str
-    batch: str  # the name of its script
+    batch: str  # the name of its script, if that could be one of ours
 
 
 class Cluster(NamedTuple):
@@ -67,10 +69,12 @@ class Cluster(NamedTuple):
 
 
 def rows_in(output: str) -> list[Row]:
-    """Lines of jobs whose script cannot be one of ours are left out. A path may hold line breaks."""
+    """The path of a script may hold line breaks."""
     found = (_ROW.fullmatch(text) for text in re.split(r"\n(?=\d+\|)", output.rstrip("\n")))
     return [
-        Row(row[1], row[2], int(row[3] or 0), row[4], row[5], row[6], row[7], row[8]) for row in found if row
+        Row(row[1], row[2], int(row[3] or 0), row[4], row[5], row[6], row[7], row[8] or "")
+        for row in found
+        if row
     ]
 
 

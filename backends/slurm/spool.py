@@ -98,11 +98,15 @@ class Spool:
         stem = str(self.batches / batch.name).replace(special, 2 * special)
         return f"{stem}.{'%a' if len(batch.tags) > 1 else 0}.log"
 
-    def record_names(self) -> set[str]:
-        """Listing a folder also makes an NFS client look at it afresh."""
+    def record_names(self, afresh: bool) -> set[str]:
+        """Listing a folder makes most NFS clients look at it afresh, and changing it makes all of them."""
+        if afresh:
+            with suppress(OSError):
+                (self._records / "nudge").touch()
+                (self._records / "nudge").unlink()
         try:
             return set(os.listdir(self._records))
-        except OSError:
+        except FileNotFoundError:
             return set()
 
     def reports(self, tag: str) -> list[Report]:

@@ -45,9 +45,15 @@ class Watcher:
     # Records
 
     def _read_records(self, now: float) -> None:
-        names, folders = self._spool.record_names(), set[str]()
+        live = list(self._tickets.live.values())
+        try:
+            names = self._spool.record_names(afresh=any(each.over_at and not each.result for each in live))
+        except OSError as error:
+            self._tickets.notice(f"Cannot read the results of Slurm jobs: {error.strerror}. Trying again.")
+            return
+        folders: set[str] = set()
         settled: list[Ticket] = []
-        for ticket in list(self._tickets.live.values()):
+        for ticket in live:
             tag = ticket.tag
             if not ticket.result and f"{tag}.{'result' if ticket.started else 'start'}" in names:
                 self._read(ticket, now)
@@ -202,12 +208,19 @@ class Watcher:
             return
         # An sbatch whose outcome was unsure can leave two jobs for one launch, of which only one runs it.
         rows: dict[tuple[str, int], list[Row]] = {}
+        # Some sites wrap sbatch so that Slurm never sees our script's path. A job is then known by the id that
+        # sbatch has just given, or by id and node together.
+        others: dict[str | tuple[str, str], list[Row]] = {}
         for row in rows_in(answer.output):
             if row.batch.startswith(self._spool.mark):
                 rows.setdefault((row.batch, row.position), []).append(row)
+            else:
+                others[row.id] = others[row.number, row.nodes] = [row]
         for ticket in self._tickets.live.values():
             if ticket.batch:
-                own = rows.pop((ticket.batch.name, ticket.position), [])
+                own = rows.pop((ticket.batch.name, ticket.position), []) or others.get(ticket.job_id, [])
+                if not own and (started := ticket.started):
+                    own = others.get((started.backend_id, started.host.partition(".")[0]), [])
                 if ticket.stage in (Stage.SENT, Stage.UNSURE) and ticket.since <= asked_at:
                     self._update(ticket, min(own, key=partial(_doubt, ticket), default=None), asked_at)
         self._tickets.strays.update(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 BED = Path(__file__).parents[2] / "testbed" / "slurm"
 COMMANDS = ("sbatch", "squeue", "scancel", "scontrol", "sacct")
-QUICK = {"poll_interval": 1, "file_wait": 1}
+QUICK = {"poll_interval": 0.5, "file_wait": 1}
 
 
 class Cluster:

@@ -1,5 +1,7 @@
 """On the test bed, with faults put between the backend and Slurm's commands or the file system."""
 
+import errno
+
 import pytest
 
 from backends.slurm.spool import Spool
@@ -22,6 +24,12 @@ def each_ran_once(driver, launches):
     assert sorted(map(int, driver.lines("ran"))) == list(range(len(launches)))
 
 
+def wait_for_queries(driver, calls):
+    """Until one has been asked and answered, which the start of the next shows."""
+    asked = len(calls.of("squeue"))
+    driver.until(lambda: len(calls.of("squeue")) > asked + 1)
+
+
 def test_a_job_accepted_despite_a_timeout_is_found_and_not_sent_again(driver, calls):
     calls.spoil("sbatch", f'"$real" "$@" >/dev/null; {failing(TIMED_OUT)}', once=True)
     launches = counting(driver, 2)
@@ -37,8 +45,7 @@ def test_a_job_that_arrives_after_it_was_sent_again_does_not_run(driver, calls, 
     driver.wait_for(launch, Started)
     late = cluster.call("sbatch", *calls.of("sbatch")[0])
     driver.until(lambda: cluster.field(late, "T") == "FAILED")
-    asked = len(calls.of("squeue"))
-    driver.until(lambda: len(calls.of("squeue")) > asked)
+    wait_for_queries(driver, calls)
     driver.open_gate("gate")
     assert driver.last(launch).code == 3
     assert len(driver.lines("gate.ran")) == 1
@@ -124,8 +131,7 @@ def test_while_squeue_fails_jobs_are_unknown_and_results_still_arrive(driver, ca
     calls.spoil("squeue", "echo 'slurm_load_jobs error: Unable to contact slurm controller' >&2; exit 1")
     driver.restart(launch)
     told(driver, launch, "Slurm does not answer")
-    asked = len(calls.of("squeue"))
-    driver.until(lambda: len(calls.of("squeue")) > asked + 1)
+    wait_for_queries(driver, calls)
     driver.open_gate("gate")
     assert driver.last(launch).code == 0
 
@@ -207,15 +213,44 @@ def test_records_that_the_file_system_shows_late_are_waited_for(slurm, monkeypat
     driver = slurm(file_wait=600)
     launch = driver.launch("exit 3")
     with monkeypatch.context() as stale:
-        stale.setattr(Spool, "record_names", lambda _: set())
+        stale.setattr(Spool, "record_names", lambda _, afresh: set())
         driver.submit(launch)
         told(driver, launch, "not yet visible")
     assert driver.wait_for(launch, Ended).code == 3
 
 
+def test_no_job_is_given_up_while_its_records_cannot_be_read(slurm, calls, cluster, monkeypatch):
+    def stale(*_, **__):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    driver = slurm(file_wait=0.01)
+    launch = driver.launch(driver.gate("gate"))
+    driver.submit(launch, driver.launch(commands=HELD))  # which keeps the queries coming
+    job_id = driver.wait_for(launch, Started).backend_id
+    with monkeypatch.context() as patch:
+        patch.setattr(Spool, "record_names", stale)
+        driver.open_gate("gate")
+        driver.until(lambda: cluster.field(job_id, "T") == "COMPLETED")
+        wait_for_queries(driver, calls)
+    assert driver.last(launch).code == 0
+
+
+def test_a_job_is_followed_where_the_site_hides_its_script_from_slurm(slurm, calls):
+    calls.spoil("sbatch", 'exec "$real" "${@:1:$#-1}" <"${@: -1}"')
+    driver = slurm(file_wait=0.01)
+    launch = driver.launch(driver.gate("gate"))
+    driver.submit(launch)
+    driver.wait_for(launch, Started)
+    for _ in ("by the id from sbatch", "by its start record"):
+        wait_for_queries(driver, calls)
+        driver.restart(launch)
+    driver.open_gate("gate")
+    assert driver.last(launch).code == 0
+
+
 def test_a_full_disk_is_a_wait(driver, monkeypatch):
     def full(*_, **__):
-        raise OSError(28, "No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     launches = counting(driver)
     with monkeypatch.context() as patch:

@@ -162,6 +162,7 @@ def test_rows_are_read_whatever_the_folder_is_called():
     assert rows_in(output) == [
         Row("7", "5_2", 2, "RUNNING", "1:00", "n1", "None", "ab-12"),
         Row("8", "8", 0, "PENDING", "UNLIMITED", "", "ReqNodeNotAvail, UnavailableNodes:n[1-2]", "cd-34"),
+        Row("9", "9", 0, "RUNNING", "1:00", "n1", "None", ""),
     ]
 
 

@@ -105,6 +105,18 @@ def test_a_kill_for_memory_is_told_as_that(driver):
     assert "150 MiB" in stopped.reason
 
 
+def test_a_kill_for_memory_leads_to_the_next_size_and_spends_no_retry(calls, tmp_path):
+    (tmp_path / "dagman.toml").write_text("[slurm]\npoll_interval = 0.5\nfile_wait = 1\n")
+    (tmp_path / "greedy.py").write_text(
+        "import os, time\nkept = b'x' * 300 * 2**20\n"
+        "time.sleep(600 if os.environ['SLURM_MEM_PER_NODE'] == '150' else 0)\n"
+    )
+    commands = f"executable = {sys.executable}\narguments = greedy.py\nrequest_memory = 150\nretry_request_memory = 600"
+    (tmp_path / "w.dag").write_text(f"JOB greedy {{\n{commands}\n}}\n")
+    subprocess.run(["dag", "submit", "--backend", "slurm", "w.dag"], cwd=tmp_path, check=True)
+    assert calls.options("--mem") == ["150M", "600M"]
+
+
 def test_preemption_is_an_eviction_and_slurm_does_not_rerun_the_job(driver, cluster):
     launch, job_id = running(driver)
     cluster.call("sbatch", "-p", "urgent", "-c", "8", "-o", os.devnull, "--wrap", "true")
