@@ -47,6 +47,9 @@ class _Chore:
     def is_due(self) -> bool:
         return bool(self._is_needed()) and time.monotonic() >= self._not_before
 
+    def is_failing(self) -> bool:
+        return bool(self.backoff and self._is_needed())
+
     def rest(self, seconds: float) -> None:
         self._not_before = time.monotonic() + seconds
 
@@ -156,7 +159,7 @@ class HTCondorBackend(ThreadedBackend):
 
     def _do(self, chore: _Chore) -> None:
         """Each chore backs off by itself, so that one tool that fails does not stop the others."""
-        was_well = not any(each.backoff for each in self._chores)
+        was_well = not any(each.is_failing() for each in self._chores)
         try:
             chore.work()
         except NoAnswer as error:
@@ -169,7 +172,7 @@ class HTCondorBackend(ThreadedBackend):
                     self._ledger.wait(entry, f"waiting for HTCondor: {error}")
         else:
             had_failed, chore.backoff = chore.backoff, 0
-            if had_failed and not any(each.backoff for each in self._chores):
+            if had_failed and not any(each.is_failing() for each in self._chores):
                 self.emit(Notice(time.time(), "HTCondor serves us again."))
 
     def _while_a_tool_runs(self) -> None:
@@ -183,10 +186,9 @@ class HTCondorBackend(ThreadedBackend):
             for event in log.read():
                 self._news_at = time.monotonic()
                 ledger.note_event(event)
+        # The user should not have to wait for a silent condor_q to hear of a hold.
         for entry in list(ledger.untold_holds.values()):
-            if (
-                time.monotonic() - entry.held_at > _LAG_SECONDS
-            ):  # the user should not have to wait for condor_q
+            if time.monotonic() - entry.held_at > _LAG_SECONDS:
                 ledger.tell_hold(entry, may_clear=True)
 
     # Orders
@@ -277,8 +279,10 @@ class HTCondorBackend(ThreadedBackend):
             "my.DAGManNodesMask": literal(",".join(str(code.value) for code in Code)),
         }
         # The environment is spelled out, so condor_submit would not see that it goes against the pool's rule.
-        if self._configuration.get("SUBMIT_ALLOW_GETENV", "").lower() == "false":
-            shared["getenv"] = cluster[0].launch.job.commands.get("getenv", "")
+        if self._configuration.get("SUBMIT_ALLOW_GETENV", "").lower() == "false" and any(
+            each.launch.job.commands.get("getenv", "").lower() == "true" for each in cluster
+        ):
+            shared["getenv"] = "true"
         try:
             shared["dagman_log"] = self._folder.log_for(
                 [each.launch.tag for each in cluster], self._schedd_name

@@ -236,7 +236,8 @@ def test_a_condor_submit_that_outlives_its_manager_is_awaited(driver, tools, mon
 
 def test_a_routers_copy_of_a_job_is_not_taken_for_the_job(driver, tools):
     # The copy has no log, and stays in the queue as a job that has ended.
-    copy = """sed '/^dagman_log/d; s/^queue/noop_job = true\\nleave_in_queue = time() - QDate < 10\\nmy.RoutedFromJobId = "1.0"\\nqueue/'"""
+    lines = r'noop_job = true\nleave_in_queue = time() - QDate < 10\nmy.RoutedFromJobId = "1.0"\n'
+    copy = f"sed '/^dagman_log/d; s/^queue/{lines}queue/'"
     tools.spoil(
         "condor_submit", f'text=$(cat); echo "$text" | {copy} | real "$@" >&2; echo "$text" | real "$@"'
     )
@@ -245,6 +246,11 @@ def test_a_routers_copy_of_a_job_is_not_taken_for_the_job(driver, tools):
     driver.until(lambda: tools.calls("condor_q") >= 2)
     driver.open_gate("gate")
     assert driver.wait_for(launch, Ended).code == 4
+
+
+def test_a_pool_that_forbids_getenv_is_obeyed(driver, monkeypatch):
+    monkeypatch.setenv("_CONDOR_SUBMIT_ALLOW_GETENV", "false")
+    assert "SUBMIT_ALLOW_GETENV" in driver.run(commands={"getenv": "True"}).reason
 
 
 def test_a_job_that_the_user_removes_by_hand_has_failed(driver, tools, folder):

@@ -75,8 +75,9 @@ class Run:
 def run(folder, tools):
     run = Run(folder, tools)
     yield run
-    run.manager.terminate()
-    run.exit_code()
+    if run.manager:
+        run.dag("stop")
+        run.exit_code()
 
 
 def test_the_example(folder):
