@@ -3,12 +3,13 @@
 import functools
 import io
 import linecache
+import marshal
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import is_
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -17,7 +18,7 @@ import cloudpickle
 from dagman.api.blame import refusal, users_frame
 from dagman.api.fingerprint import SCALARS, Fingerprinter, digest_of_plain, references
 from dagman.api.job.call import value_of_node
-from dagman.api.modules import Source, is_installed, with_imports
+from dagman.api.modules import Source, home_of_method, is_installed, with_imports
 from dagman.api.nodes import Node
 
 _MOST_REMEMBERED = 1000
@@ -66,6 +67,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Node:
             return value_of_node, (self._nodes.setdefault(obj, len(self._nodes)),)
+        if type(obj) is CodeType:
+            return marshal.loads, (
+                marshal.dumps(obj, 2),
+            )  # cloudpickle would drop its file, which tracebacks need
+        if home := home_of_method(obj):
+            return getattr, (home, obj.__name__)
         if type(obj) is _CACHED_FUNCTION and not is_installed(obj.__module__):
             # Pickle would name it, and the job has no script to look it up in.
             unbounded = obj.cache_parameters()["maxsize"] is None
@@ -132,7 +139,9 @@ class Packer:
             fingerprinter = fingerprinter or Fingerprinter(script)
             digest = fingerprinter.digest(value) + fingerprinter.of_drifted_modules()
         except (pickle.PicklingError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            hint = "Make files, locks and connections inside the function, and look at the globals that it uses."
+            hint = (
+                "Make files, locks and connections inside the function, and look at the globals that it uses."
+            )
             raise refusal(f"{what} cannot be sent to a job: {error}", hint) from None
         script_classes.update(table)
         files = {each.__code__.co_filename for each in fingerprinter.functions}

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
-from dagman.api.modules import has_drifted, imported_by, is_installed, source_of, with_imports
+from dagman.api.modules import has_drifted, home_of_method, imported_by, is_installed, source_of, with_imports
 from dagman.api.nodes import Node
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
@@ -172,6 +172,8 @@ class Fingerprinter:
                 return "installed", value.__module__, value.__qualname__
             self._note_module(value.__module__)
             return self._of_function(value) if kind is FunctionType else self._of_class(value)
+        if home := home_of_method(value):
+            return "installed", home.__name__, value.__name__
         return self._of_object(value)
 
     def _note_module(self, name: str | None) -> None:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from hashlib import sha256
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import NamedTuple
 
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
@@ -35,6 +36,16 @@ def is_installed(name: str | None) -> bool:
     if spec is None:
         return name.partition(".")[0] in sys.stdlib_module_names
     return _is_installed(spec)
+
+
+def home_of_method(value: object) -> ModuleType | None:
+    """The library that offers this method as a function. `random.gauss` is one: sending its object along would
+    give every job the same numbers."""
+    if isinstance(value, MethodType | BuiltinMethodType) and not isinstance(value.__self__, ModuleType):
+        home = sys.modules.get(name := type(value.__self__).__module__)
+        if getattr(home, value.__name__, None) is value and is_installed(name):
+            return home
+    return None
 
 
 def _is_installed(spec: ModuleSpec) -> bool:

@@ -79,6 +79,9 @@ def setup_from(options: Mapping[str, Any], kind: Kind = Kind.JOB) -> Setup:
 def _setup(kind: Kind, /, **options: Any) -> Setup:
     refuse_unknown(options, (JobOptions if kind is Kind.JOB else NodeOptions).__optional_keys__, "option")
     given = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() & {"env", "commands"}:
+        if not isinstance(given[name], Mapping):
+            raise refusal(f"{name} must be a dict of names and values")
     commands = {_COMMANDS[name]: given[name] for name in given if name in _COMMANDS} | dict(
         given.get("commands", {})
     )

@@ -7,7 +7,9 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+from weakref import WeakSet
 
 from dagman.api.blame import refusal
 from dagman.api.calls import script_classes
@@ -16,7 +18,7 @@ from dagman.api.launch import Order
 from dagman.api.ledger import start_of
 from dagman.api.nodes import Node
 from dagman.api.places import Places
-from dagman.api.stamps import Stamp, glance
+from dagman.api.stamps import glance
 from dagman.api.wiring import Wiring
 from dagman.engine.dag import DagState
 from dagman.engine.engine import Subject
@@ -29,8 +31,11 @@ from dagman.run.replay import loader_for, replay
 from dagman.run.watcher import Watcher
 from dagman.views.status import read_status
 
-_KEPT_BYTES = 64 * 2**20  # of stored values, the smallest first, are read when the run ends
+_KEPT_BYTES = 64 * 2**20  # of stored values, the smallest first, are read before a later run can replace them
 _REFRESH_SECONDS = 0.25
+
+
+_runs: "WeakSet[Run]" = WeakSet()
 
 
 class NodeError(DagmanError):
@@ -66,8 +71,9 @@ class Run:
         self._wiring, self._places, self._order, self._find = wiring, places, order, find
         self._manager, self._run_id = manager, run_id
         self._latest: Snapshot | None = None
-        self._stamps: dict[str, Stamp | None] | None = None  # of the files with values, once the run is over
+        self._ended_ns = 0  # by the file system's clock. A value that is newer belongs to a later run
         self._kept: dict[str, bytes] = {}
+        _runs.add(self)
         if manager is None:
             self._conclude()
 
@@ -94,7 +100,7 @@ class Run:
     def wait(self, timeout: float | None = None, *, quiet: bool = False) -> "Run":
         """Wait for the end, and show progress meanwhile. Raises `TimeoutError` if `timeout` seconds pass first.
         Ctrl-C ends the waiting, and not the run."""
-        if self._manager and self._stamps is None:
+        if self._manager and not self._ended_ns:
             if not self.finished:
                 self._watch(
                     self._manager, time.monotonic() + (float("inf") if timeout is None else timeout), quiet
@@ -132,7 +138,7 @@ class Run:
         own, inner, places = self._own(node)
         how, what = places.value(inner)
         word = self._standing(own).word
-        if how == "pickle" and (word == "done" or (word == "failed" and self._stamps and self._stamps[what])):
+        if how == "pickle" and (word == "done" or (word == "failed" and self._has(what))):
             outcome = self._outcome(inner, what)
             if isinstance(outcome, Raised):
                 cause = _JobTraceback(f'in the node "{inner.name}":\n\n{outcome.traceback.rstrip()}')
@@ -146,6 +152,9 @@ class Run:
     def __repr__(self) -> str:
         state = "running" if not self.finished else "succeeded" if self.ok else "did not succeed"
         return f"<Run of {shown(self.file)}: {state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("it uses a run, which exists only in the script")
 
     def _repr_svg_(self) -> str:
         from dagman.graph.svg import draw_svg
@@ -209,36 +218,36 @@ class Run:
             hint = f"If {path} is damaged, delete it and run the workflow again."
             raise NodeError(f'the value of "{node.name}" cannot be read: {error}. {hint}') from error
 
-    def _bytes(self, node: Node, path: str) -> bytes:
+    def _has(self, path: str) -> bool:
+        """Whether this run's version of the file is at hand."""
         if path in self._kept:
-            return self._kept[path]
-        assert self._stamps is not None
-        then, now = self._stamps[path], glance(full := os.path.join(self._order.folder, path))
-        if not (then and now and now[:2] == then[:2]):
-            raise NodeError(
-                f'the value of "{node.name}" has been replaced or deleted. Run the workflow again.'
-            )
-        with open(full, "rb") as file:
-            return file.read()
+            return True
+        stamp = glance(os.path.join(self._order.folder, path))
+        return stamp is not None and min(stamp.modified_ns, stamp.changed_ns) <= self._ended_ns
+
+    def _bytes(self, node: Node, path: str) -> bytes:
+        if not self._has(path):
+            hint = 'Ask the latest run, or have "dag rerun" repeat the node.'
+            raise NodeError(f'the value of "{node.name}", in {path}, has been deleted or replaced. {hint}')
+        return self._kept[path] if path in self._kept else Path(self._order.folder, path).read_bytes()
 
     def _conclude(self) -> None:
-        """A later run writes to the same files, and must not change what this one tells."""
         self._snapshot()
-        files = _value_files(self._wiring, self._places)
-        self._stamps = {path: glance(os.path.join(self._order.folder, path)) for path in files}
+        self._ended_ns = os.stat(self._order.run_folder.journal).st_ctime_ns
+
+    def _keep_values(self) -> None:
+        _runs.discard(self)
+        paths = filter(self._has, _value_files(self._wiring, self._places))
         room = _KEPT_BYTES
-        for size, path in sorted((stamp.size, path) for path, stamp in self._stamps.items() if stamp):
+        for size, path in sorted((Path(self._order.folder, path).stat().st_size, path) for path in paths):
             if (room := room - size) >= 0:
-                with open(os.path.join(self._order.folder, path), "rb") as file:
-                    self._kept[path] = file.read()
+                self._kept[path] = Path(self._order.folder, path).read_bytes()
 
     # The journal
 
     def _snapshot(self) -> Snapshot:
         folder = self._order.run_folder
-        if self._latest and (
-            self._stamps is not None or self._latest.length == os.path.getsize(folder.journal)
-        ):
+        if self._latest and (self._ended_ns or self._latest.length == os.path.getsize(folder.journal)):
             return self._latest
         found = survey(folder.journal)
         run = found.last_run
@@ -256,6 +265,8 @@ class Run:
             elif type(fact) is NodeRetried and fact.dag == run.opened.dag:
                 retries[fact.node] = retries.get(fact.node, 0) + 1
 
+        # A sub-DAG that has failed is read too, for the sake of the nodes that failed inside it.
+        run = run._replace(closed_dags={dag: each for dag, each in run.closed_dags.items() if not each.code})
         engine = replay(folder, run, loader_for(run), on_damage=lambda _: None, listener=listen).engine
         assert engine.root
         code = engine.closed.code if engine.closed else None
@@ -280,6 +291,14 @@ class Run:
         finally:
             if display:
                 display.close()
+
+
+def preserve_earlier_runs(dag_file: str) -> None:
+    """The next run writes to the same files, and must not change what those that are still in use tell."""
+    for run in list(_runs):
+        if run.file == dag_file and run.finished:
+            with suppress(DagmanError, OSError):  # another process has run it since, or deleted it
+                run.wait(quiet=True)._keep_values()
 
 
 def _in_subdags(wiring: Wiring, places: Places, wanted: Node) -> tuple[Node, Node, Places] | None:

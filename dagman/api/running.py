@@ -12,7 +12,7 @@ from dagman.api.ledger import Ledger
 from dagman.api.nodes import Node
 from dagman.api.places import Places
 from dagman.api.planning import prepare
-from dagman.api.run import Run
+from dagman.api.run import Run, preserve_earlier_runs
 from dagman.api.wiring import Wiring
 from dagman.api.writing import Writing, refuse_to_overwrite
 from dagman.run.lock import Lock
@@ -60,6 +60,7 @@ def _prepared(plan: Plan) -> Iterator[tuple[Order, Lock]]:
             Ledger(order.run_folder).refuse_newer()
         lock = Lock(order.run_folder)
     try:
+        preserve_earlier_runs(order.run_folder.dag_file)
         if writing:
             with explained(folder):
                 options, reasons = prepare(wiring, plan.places, writing, plan.options)

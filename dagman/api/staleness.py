@@ -133,7 +133,7 @@ class Assessment:
             if path not in record.inputs:
                 return f"it has a new input, {path}"
             if not (self._was_removed(path) or self._stamper.is_as(path, record.inputs[path])):
-                return f"its input {path} changed"
+                return f"its input {path} {'is gone' if self._stamper.quick(path) is ABSENT else 'changed'}"
         for path in fresh.outputs if record.done else ():
             if not (self._exists(path) or self._wiring.remover_of(path)):
                 return f"its output {path} is gone"

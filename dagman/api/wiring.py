@@ -206,6 +206,8 @@ class Wiring:
                 parents += [
                     each for tool in self.tools_of(node) for each in self.makers_of(tool) if each is not node
                 ]
+            if isinstance(node.work, Described) and not (parents or node.after or self.blueprint.edges):
+                self._require_source(node, node.work)
             if parents:
                 implied.setdefault(node, []).extend(parents)
             for path in (*node.inputs, *node.outputs) if self.removers else ():
@@ -224,6 +226,16 @@ class Wiring:
                 self._may_have_cycle = self._may_have_cycle or any(
                     each.index >= node.index for each in parents
                 )
+
+    def _require_source(self, node: Node, work: Described) -> None:
+        """For a node that nothing comes before, and so nothing can write the file of."""
+        spec = node.setup.spec
+        if (
+            isinstance(work.source, str)
+            and spec.role is Role.NORMAL
+            and not (spec.pre or spec.noop or spec.done)
+        ):
+            self.outside.setdefault(os.path.normpath(os.path.join(spec.folder, work.source)), node)
 
     def _refuse_impossible_edges(self) -> None:
         if apart := {node for node in self._special if node.setup.spec.role is not Role.NORMAL}:

@@ -24,6 +24,7 @@ from dagman.run.folder import RunFolder, shown
 from dagman.run.lock import refuse_if_held
 
 FIRST_LINE = b"# Written by dagman from a Python workflow. Edits will be overwritten.\n"
+_MOST_LISTED = 1000  # values that a job is sent one by one; for more, it gets their whole folder
 _JOB = Path(__file__).with_name("job")
 _NAMED_BY_CONTENT = re.compile(r"[a-z]+-[0-9a-f]{12}\.(sub|stork|pack)")
 _FINDS_PYTHON = 'python=$1; [ -x "$1" ] || python=$2; shift 2; exec "$python" "$@"'
@@ -133,7 +134,11 @@ class Writing:
 
     def _call(self, node: Node, call: Call) -> str:
         source, value = self._sources.get("python") or self._python_file(), self._places.value
-        needs = [*node.inputs, *(what for how, what in map(value, call.nodes) if how != "constant")]
+        values = [what for how, what in map(value, call.nodes) if how != "constant"]
+        needs = [
+            *node.inputs,
+            *(values if len(values) < _MOST_LISTED else sorted(set(map(os.path.dirname, values)))),
+        ]
         makes = (*node.outputs, *filter(None, value(node)[1:]))
         return self._job(node, source, f'call="{self._offsets[node]}"', needs, makes)
 
@@ -180,6 +185,7 @@ class Writing:
         pairs = request.attributes
         if lot := node if request.kind == "reserve" else request.lot:
             pairs += (("reserve_id", lot.name),)
+        pairs = tuple([(name, text.replace("$(", "$(DOLLAR)(")) for name, text in pairs])
         key = request.kind, *(name for name, _ in pairs)
         if key not in self._sources:
             fields = "".join(f'  {name} = "$({name})";\n' for name, _ in pairs)

@@ -73,7 +73,10 @@ def read_value(how: str, what: Any, classes: Classes) -> Any:
     if how == "constant":
         return what
     with open(what, "rb") as file:
-        return os.fsdecode(file.read()) if how == "text" else read_outcome(file, classes)
+        value = os.fsdecode(file.read()) if how == "text" else read_outcome(file, classes)
+    if isinstance(value, Raised):  # its POST script has forgiven that
+        raise ValueError(f"{os.path.basename(what)} has no value, because it raised an exception")
+    return value
 
 
 def _dump(value: object, file: IO[bytes], classes: Classes) -> None:
@@ -177,6 +180,8 @@ def main(path: str, offset: str) -> int:
     pack = _Pack(path)
     context_offset, target, function, arguments, pieces = pack.read(int(offset))
     context, target = pack.read(context_offset), os.path.abspath(target)
+    if os.path.exists(target):  # from an earlier attempt
+        os.unlink(target)
     _prepare(pack, context)
     try:
         called = pack.piece(*function)

@@ -1,0 +1,46 @@
+"""Python and shell nodes are ordinary jobs, wherever they run."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from dagman import Workflow
+from tests.backends.htcondor.conftest import folder, pool  # noqa: F401
+from tests.backends.slurm.conftest import slurm_bed  # noqa: F401
+from tests.backends.ssh.conftest import new_server, unshared  # noqa: F401
+
+
+def check(where, backend, **options):
+    """Files and values flow from job to job. Returns the environment and the folder of one."""
+
+    def look(text):
+        Path("out/double").write_text(2 * Path("made/é x").read_text())
+        return text, dict(os.environ), os.getcwd()
+
+    (where / "seed").write_text("ab")
+    wf = Workflow("w", where)
+    said = wf.shell("tee 'made/é x' < seed", inputs="seed", outputs="made/é x", **options)
+    looked = wf.python(look, said, inputs="made/é x", outputs="out/double", **options)
+    broken = wf.python(int, "x", **options)
+    run = wf.run(backend=backend, quiet=True)
+    text, environment, cwd = run[looked]
+    assert (text, (where / "out/double").read_text()) == ("ab", "abab")
+    with pytest.raises(ValueError, match="invalid literal"):
+        run[broken]
+    return environment, cwd
+
+
+def test_slurm(slurm_bed, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("SLURM_CONF", slurm_bed.config)
+    assert "SLURM_JOB_ID" in check(tmp_path, "slurm")[0]
+
+
+def test_an_ssh_host_that_does_not_share_the_folder(unshared):  # noqa: F811
+    server, hidden = unshared
+    (hidden / "dagman.toml").write_text(f'[ssh]\nconfig_file = "{server.config_file}"\n[ssh.hosts.node]\n')
+    assert check(hidden, "ssh")[1] != str(hidden)
+
+
+def test_htcondor_in_a_sandbox(folder):  # noqa: F811
+    assert "dir_" in check(folder, "htcondor", commands={"should_transfer_files": "YES"})[1]
