@@ -162,6 +162,8 @@ class S3Driver(Driver):
             return NoSpace(f"the server answered {said}")
         if code in _PASSING and response.status < 500:
             return TransientError(f"the server answered {said}")
+        if response.status == 400 and not code and "x-amz-request-id" not in response.headers:
+            return TransientError("the server got a broken request")  # cut short on its way, before S3 saw it
         if response.status == 403 and self._account.is_anonymous:
             return PermanentError("access denied, and no AWS keys were found. Set AWS_PROFILE or the keys.")
         return response.refusal(said)
