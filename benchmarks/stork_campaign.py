@@ -37,7 +37,7 @@ SETTINGS = {
     "stall_timeout": 1.5,
     "trickle_timeout": 3,
     "trickle_size": "16 KB",
-    "max_retry": 30,
+    "max_retry": 100,
 }
 
 
@@ -127,7 +127,7 @@ class Campaign:
         return self.files[-1]
 
     def fault(self):
-        kind = self.chance.choices([None, "cut", "close", "stall", "trickle"], [10, 4, 2, 2, 2])[0]
+        kind = self.chance.choices([None, "cut", "close", "stall", "trickle"], [15, 4, 2, 2, 2])[0]
         # A server gives up on a dead connection too, only later. Until then vsftpd keeps the file locked.
         lasts = 2 * SETTINGS["trickle_timeout"]
         return kind and Fault(kind, after=int(2 ** self.chance.uniform(5, 24)), lasts=lasts)

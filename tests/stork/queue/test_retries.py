@@ -181,6 +181,16 @@ def test_rm_deletes_an_upload_once_its_host_is_back(storage, open_queue, protoco
     assert store.names() == []
 
 
+@pytest.mark.parametrize("protocol", ["http", "s3"])
+def test_a_request_that_is_cut_short_on_its_way_is_tried_again(storage, open_queue, protocol):  # noqa: F811
+    store = storage.store(protocol, proxied=True)
+    store.put("a", b"x")
+    store.proxy.inject(Fault("close", after=60, direction="up"))
+    queue = open_queue()
+    assert end_of(queue, queue.copy(store.url("a"), "a")).ok
+    assert store.proxy.faults == 1
+
+
 def test_mirrors_are_tried_in_turn(queue, new_web, web):
     mirrors = [web.url("missing"), web.offer("busy", b"x", 500), web.offer("good", b"x")]
     status = end_of(queue, queue.copy(new_web().url("a"), "out/", mirrors=mirrors))
