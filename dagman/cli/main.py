@@ -1,5 +1,7 @@
 """The `dag` command. Each module of commands imports what it needs only when it runs, to keep start-up short."""
 
+import atexit
+import gc
 import os
 import sys
 from typing import Annotated
@@ -16,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _TAKES_CONDOR_FLAGS = {"ignore_unknown_options": True}
 app.command(context_settings=_TAKES_CONDOR_FLAGS, epilog=submit.EPILOG)(submit.submit)
 app.command(context_settings=_TAKES_CONDOR_FLAGS)(check.check)
@@ -42,6 +45,15 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # or Python would search all that we made for garbage, only to exit
+    # typer prepares every command that it knows, and one is enough.
+    if asked := [
+        each
+        for each in app.registered_commands
+        if [each.callback and each.callback.__name__] == sys.argv[1:2]
+    ]:
+        app.registered_commands = asked
     try:
         app(prog_name="dag")
     except DagmanError as error:

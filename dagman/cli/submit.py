@@ -1,5 +1,6 @@
 """`dag submit`."""
 
+import gc
 import os
 import signal
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -103,13 +104,14 @@ def _run(options: "Options", detach: bool) -> int:
         return ready
     doorbell = Doorbell()
 
-    def take_signals() -> None:
+    def settle_in() -> None:
         """Until the run has begun there is nothing to tidy up, and signals do what they always do."""
+        gc.freeze()  # the graph stays for good, and need not be searched for garbage
         signal.signal(signal.SIGINT, lambda *_: doorbell.ring("interrupt"))
         signal.signal(signal.SIGTERM, lambda *_: doorbell.ring("leave"))
         signal.signal(signal.SIGHUP, lambda *_: progress.lose_terminal())
 
-    progress = Progress(on_begin=take_signals, on_detached=ready)
+    progress = Progress(on_begin=settle_in, on_detached=ready)
     try:
         code = run_dag(options, os.getcwd(), progress, doorbell, wait_for_user=detach)["exit_code"]
     finally:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any
 
 from dagman.backend import Backend, Context, Launch
@@ -97,6 +98,10 @@ class Backends:
 
 
 def _find(name: str) -> type[Backend]:
+    if name == LOCAL:
+        # Every run needs this one, and reading the entry points of all that is installed would slow each start.
+        bundled: type[Backend] = import_module("backends.local").LocalBackend
+        return bundled
     from importlib.metadata import entry_points
 
     known = entry_points(group=_ENTRY_POINTS)

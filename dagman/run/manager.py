@@ -23,7 +23,7 @@ from dagman.run.summary import Summary, summarize
 _ACTIONS_PER_TURN = 5000  # so that a million NOOP nodes do not keep news and commands waiting
 _CHORE_SECONDS = 0.25
 _PUBLISH_SECONDS = 1.0
-_MOST_BUSY = 0.05  # the share of our time that summaries may take
+_MOST_BUSY = 0.02  # the share of our time that summaries may take
 
 Request = Literal["interrupt", "leave"]
 

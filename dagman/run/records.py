@@ -6,6 +6,8 @@ Fields that have their default value are left out.
 """
 
 import json
+from collections.abc import Callable
+from functools import cache
 from typing import Any, get_args
 from zlib import crc32
 
@@ -14,15 +16,8 @@ from dagman.engine.facts import Fact
 VERSION = 1
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Fact)}
-_NO_DEFAULT = object()
-_LAYOUTS = {
-    kind: (
-        f'{{"e":"{name}","time":',
-        [(f',"{field}":', kind._field_defaults.get(field, _NO_DEFAULT)) for field in kind._fields[1:]],
-    )
-    for name, kind in _KINDS.items()
-}
 _SEAL = b',"crc":"%08x"}\n'
+_SPELLERS = {str: "_quote({})", int: "'%d' % {}", float: "'%.6f' % {}"}
 _SEAL_LENGTH = len(_SEAL % 0)
 _quote = json.encoder.encode_basestring_ascii
 _dump = json.JSONEncoder(separators=(",", ":"), default=dict).encode
@@ -31,20 +26,28 @@ _load = json.JSONDecoder().raw_decode
 
 def opening_of(kind: type) -> bytes:
     """How the records of a kind begin, for finding them without reading the others."""
-    return _LAYOUTS[kind][0].encode()
+    return f'{{"e":"{kind.__name__}","time":'.encode()
 
 
 def encode(fact: Fact) -> bytes:
-    # Spelled out, because json.dumps on a dict takes three times as long, five times for every job.
-    opening, fields = _LAYOUTS[type(fact)]
-    values = iter(fact)
-    text = f"{opening}{next(values):.3f}"
-    for (key, default), value in zip(fields, values, strict=True):
-        if value != default:
-            kind = type(value)
-            text += key + (_quote(value) if kind is str else str(value) if kind is int else _dump(value))  # type: ignore[arg-type]
-    body = text.encode()
+    body = _writer_of(type(fact))(*fact).encode()
     return body + _SEAL % crc32(body)
+
+
+@cache
+def _writer_of(kind: Any) -> Callable[..., str]:
+    """A function of the kind's fields, made as namedtuple makes its own. A job has five records, and json.dumps on a
+    dict, or a loop over the fields, would be a quarter of all that it costs the manager."""
+    parts = [f"{opening_of(kind).decode()!r} + '%.3f' % time"]
+    for field in kind._fields[1:]:
+        spell = _SPELLERS.get(kind.__annotations__[field], "_dump({})").format(field)
+        part = f"""',"{field}":' + {spell}"""
+        if field in kind._field_defaults:
+            part = f"('' if {field} == defaults[{field!r}] else {part})"
+        parts.append(part)
+    names = {"_quote": _quote, "_dump": _dump, "defaults": kind._field_defaults}
+    writer: Callable[..., str] = eval(f"lambda {', '.join(kind._fields)}: {' + '.join(parts)}", names)
+    return writer
 
 
 def decode(line: bytes) -> Fact | None:
