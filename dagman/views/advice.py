@@ -8,9 +8,9 @@ from dagman.run.summary import Summary
 
 # Causes that name their own remedy, as those of the worker and the submit language do, need no entry.
 _REMEDIES = {
+    r"^(PRE|POST) script .*: (exit|killed)": 'See what the script printed with "dag logs {file} {node}".',
     r"killed by SIGKILL": "The system does that to a job when memory runs out: try a larger request_memory.",
     r"exit 127": "A shell exits with 127 when it cannot find a command. Check PATH in the job's environment.",
-    r"^(PRE|POST) script .*: (exit|killed)": 'See what the script printed with "dag logs {file} {node}".',
     r"^(job \d+ of \d+: )?(exit|killed by)": 'See what it printed with "dag logs {file} {node}".',
     r"asks for more than": "Ask for less in its submit file, or use a larger pool or another --backend.",
     r"://.*(denied|refused|forbidden|unauthorized|not allowed|40[13])": "Check the address, and your access to it.",

@@ -1,6 +1,7 @@
 """`dag why`: the root cause first, then the next step, then the story."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple, TypedDict
 
 from dagman.engine.dag import DagState
@@ -95,11 +96,13 @@ def why_node(folder: RunFolder, name: str) -> Why:
         causes = [itself]
     by_dag = {each.dag: each for each in reversed(failures.values())}
     causes = [_innermost(cause, failures, by_dag) for cause in causes]
+    if itself.state == "retrying" and own:
+        itself = causes[0] = itself._replace(reason=f"{own[-1].reason}; next comes {itself.reason}")
     root = causes[0]
     failure = failures.get(root.node) if root.state == "failed" else None
-    stderr = failure.stderr if failure else own[-1].steps[-1].stderr if own and own[-1].steps else ""
-    if not stderr and itself.state == "held":
-        stderr = next((step.stderr for step in reversed(own[-1].steps) if step.stderr), "") if own else ""
+    stderr = failure.stderr if failure else ""
+    if own and itself.state in ("held", "retrying"):
+        stderr = next((step.stderr for step in reversed(own[-1].steps) if step.stderr), "")
     return Why(
         node=name,
         state=itself.state,
@@ -121,7 +124,9 @@ def why_lines(why: Why, summary: Summary | None = None) -> Iterator[str]:
     yield from stderr_lines(why["stderr"], why["error_file"])
     if why["next_step"]:
         yield why["next_step"]
-    if others := why["causes"][1:]:
+    causes, answer = why["causes"], why["answer"]
+    is_told = causes and causes[0]["node"] in answer and causes[0]["reason"].rstrip(".") in answer
+    if others := causes[1:] if is_told else causes:
         yield ""
         for cause in others[:_MOST_OTHERS]:
             yield f"Also: {_sentence(Cause(**cause))}"
@@ -169,15 +174,20 @@ def _cause(past: Past, dag: DagState, node: int) -> Cause:
 def _causes_of(past: Past, dag: DagState, node: int) -> list[Cause]:
     """Walk up through the nodes that only wait, and down into running sub-DAGs, to those that do something."""
     found, seen, stack = [], {(dag, node)}, [(dag, node)]
-    blocked = standing(dag, node).word == "blocked"
+    blocked = dag.nodes.states[node] == FUTILE
+    strong_children = cache(lambda owner, parent: set(owner.graph.children(parent)))
     while stack:
         owner, vertex = stack.pop()
         states = owner.nodes.states
         if inner := owner.inners.get(vertex):
             nearer = [(inner, each) for each in range(inner.nodes.size) if inner.nodes.states[each] != DONE]
-        elif states[vertex] in (WAITING, FUTILE):
-            parents = owner.graph.predecessors(vertex)
-            nearer = [(owner, each) for each in parents if _is_in_the_way(owner, each, vertex)]
+        elif states[vertex] == FUTILE or (states[vertex] == WAITING and not owner.stop):
+            # A failed parent is in the way only of the children that need it to succeed.
+            nearer = [
+                (owner, each)
+                for each in owner.graph.predecessors(vertex)
+                if states[each] != DONE and (states[each] != FAILED or vertex in strong_children(owner, each))
+            ]
         else:
             nearer = []
         if not nearer and vertex < owner.nodes.size:
@@ -186,11 +196,6 @@ def _causes_of(past: Past, dag: DagState, node: int) -> list[Cause]:
         seen.update(nearer)
     found = [cause for cause in found if not blocked or cause.state == "failed"] or [_cause(past, dag, node)]
     return sorted(found, key=lambda cause: _URGENCY.index(cause.state))
-
-
-def _is_in_the_way(dag: DagState, parent: int, child: int) -> bool:
-    state = dag.nodes.states[parent]
-    return state != DONE and not (state == FAILED and child not in dag.graph.children(parent))
 
 
 def _outside_the_graph(past: Past, name: str, own: list[Attempt]) -> Cause:

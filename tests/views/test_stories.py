@@ -102,6 +102,26 @@ def test_a_failed_weak_parent_is_no_cause(project):
     assert [cause["node"] for cause in project.data("why", "C")["causes"]] == ["B"]
 
 
+def test_an_aborted_run_names_the_node_and_its_cause(project):
+    text = "JOB A j.sub\nJOB B j.sub\nJOB C j.sub\nABORT-DAG-ON A 3\nPARENT B CHILD C\n"
+    record_run(project.folder, text, lambda *_: Fate(code=3), max_jobs=1)
+    said = project.view("why")
+    assert 'aborted: node "A" ended with 3' in said.splitlines()[0]
+    assert "Also: A failed: exit 3" in said
+    assert project.view("why", "C").startswith("C is waiting: the run was stopped first")
+
+
+def test_a_node_that_waits_for_its_retry_tells_why_it_failed(project):
+    project.dag("A", "RETRY A 2")
+    project.open("all")
+    project.write("A.fails")
+    project.start("--retry-delay", "3000")
+    project.await_records("NodeRetried")
+    first, second = project.view("why", "A").splitlines()[:2]
+    assert first.startswith("A is retrying: exit 3; next comes attempt 2 of 3, in ")
+    assert second == "  | A is broken"
+
+
 def test_a_misspelled_node_gets_a_suggestion(project):
     survey(project.folder, 2)
     for command in ("why", "logs"):
