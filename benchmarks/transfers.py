@@ -175,7 +175,7 @@ def main():
     parser.add_argument("--mib", type=int, help="another size for a large file")
     parser.add_argument("--files", type=int, default=10_000, help="another number of small files")
     parser.add_argument("--runs", type=int, default=3)
-    given = parser.parse_args()
+    given = parser.parse_intermixed_args()
     if unknown := set(given.cases) - set(CASES):
         parser.error(f"no case is named {unknown.pop()}; choose from {', '.join(CASES)}")
     if not bed():
