@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import is_
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MappingProxyType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -21,6 +21,7 @@ from dagman.api.job.call import value_of_node
 from dagman.api.modules import Source, home_of_method, is_installed, with_imports
 from dagman.api.nodes import Node
 
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 _MOST_REMEMBERED = 1000
 _LONGEST_INLINE = 1000  # a longer text is stored once, however many nodes get it
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -103,7 +104,10 @@ class Packer:
         for slots, keys in ((positional, range(len(args))), (named, kwargs)):
             for key in keys:
                 value = slots[key]
-                if type(value) not in SCALARS or (
+                if type(value) is Node:
+                    slots[key] = None
+                    pieces.append((key, _of_node(value)))
+                elif type(value) not in SCALARS or (
                     isinstance(value, str | bytes) and len(value) > _LONGEST_INLINE
                 ):
                     slots[key] = None
@@ -162,6 +166,14 @@ def _pickled(value: object, nodes: dict[Node, int]) -> tuple[bytes, list[type]]:
     pickler = _Pickler(file, nodes)
     pickler.dump(value)
     return file.getvalue(), pickler.classes
+
+
+_JUST_A_NODE = _pickled(Node(), {})[0]
+
+
+def _of_node(node: Node) -> Piece:
+    """The commonest argument, without the cost of pickling it."""
+    return Piece(_JUST_A_NODE, b"", node.name.encode(), (node,), _NOTHING, _NOTHING)
 
 
 def _are_identical(now: list[object], then: list[object]) -> bool:

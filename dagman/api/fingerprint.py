@@ -27,8 +27,9 @@ _MEANINGFUL_FLAGS = (
 ) | inspect.CO_ASYNC_GENERATOR
 _BOOKKEEPING = frozenset(
     {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
-    | {"_value2member_map_", "__annotations_cache__"}
+    | {"_value2member_map_", "__annotations_cache__", "__annotate_func__", "__static_attributes__"}
 )
+_REACH_ANY_GLOBAL = ("globals", "eval", "exec")
 _UNBOUND = "not bound to anything"
 
 
@@ -186,6 +187,10 @@ class Fingerprinter:
         yield from references(function, self.modules)
         if not is_installed(function.__globals__.get("__name__")):
             package = function.__globals__.get("__package__")
+            if any(chain[0] in _REACH_ANY_GLOBAL for chain in _read(function.__code__).globals):
+                yield from self._of_sources(
+                    [function.__module__] if function.__module__ in self.modules else []
+                )
             for module, level, names in _read(function.__code__).imports:
                 yield from self._of_sources(imported_by(module, level, names, package))
 

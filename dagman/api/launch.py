@@ -19,7 +19,7 @@ from dagman.problems import DagmanError, Problem
 from dagman.run.folder import RunFolder
 from dagman.run.lock import Lock
 from dagman.run.manager import Doorbell
-from dagman.run.submit import run_dag
+from dagman.run.submit import run_dag, without_collection
 from dagman.run.summary import Summary
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
@@ -78,7 +78,8 @@ def conduct(
     """Run it to its end, and say whether Ctrl-C was pressed. With `on_begin` it runs unattended."""
     ledger, doorbell = Ledger(order.run_folder), Doorbell()
     if order.reasons is not None:
-        ledger.read()
+        with without_collection():
+            ledger.read()
     interrupts = []
 
     def interrupt(*_: object) -> None:

@@ -16,6 +16,7 @@ from dagman.api.run import Run, preserve_earlier_runs
 from dagman.api.wiring import Wiring
 from dagman.api.writing import Writing, refuse_to_overwrite
 from dagman.run.lock import Lock
+from dagman.run.submit import without_collection
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
 
@@ -62,7 +63,7 @@ def _prepared(plan: Plan) -> Iterator[tuple[Order, Lock]]:
     try:
         preserve_earlier_runs(order.run_folder.dag_file)
         if writing:
-            with explained(folder):
+            with explained(folder), without_collection():
                 options, reasons = prepare(wiring, plan.places, writing, plan.options)
             order = Order(options, folder, reasons)
         yield order, lock

@@ -109,6 +109,8 @@ class Wiring:
     def tools_of(self, node: Node) -> list[str]:
         """The files that a node runs, and that the user has no need to list as inputs."""
         spec, work = node.setup.spec, node.work
+        if type(work) is str and not (spec.pre or spec.post or spec.hold):
+            return []
         paths = [script.program for script in (spec.pre, spec.post, spec.hold) if script]
         if isinstance(work, Wiring):
             return paths + list(
@@ -151,7 +153,8 @@ class Wiring:
             if isinstance(node.work, Described) and (job := self.sample_job(node)):
                 named = (job.input, *job.transfer.inputs)
                 paths += [self.key(os.path.join(job.folder, path)) for path in named if path]
-            yield from (path for path in paths if not self.makers_of(path))
+            if paths:
+                yield from (path for path in paths if not self.makers_of(path))
 
     def refuse_missing_inputs(self, *folders: str) -> None:
         """An input is there if one of the folders has it."""
@@ -202,10 +205,8 @@ class Wiring:
                 parents += (makers := self.makers_of(path))
                 if not (makers or is_url(path)):
                     self.outside.setdefault(path, node)
-            if self._makers and (node.setup is not PLAIN or type(node.work) is not str):
-                parents += [
-                    each for tool in self.tools_of(node) for each in self.makers_of(tool) if each is not node
-                ]
+            for tool in self.tools_of(node) if self._makers else ():
+                parents += (each for each in self.makers_of(tool) if each is not node)
             if isinstance(node.work, Described) and not (parents or node.after or self.blueprint.edges):
                 self._require_source(node, node.work)
             if parents:

@@ -93,9 +93,10 @@ class Workflow:
         now. A node among them, at any depth, is waited for and arrives as its value."""
         builder = self._builder
         call = self._packer.call(function, args, kwargs or {})
-        if call.nodes:
-            call = call.with_nodes(builder.find)
-            after = [after, call.nodes] if after else call.nodes
+        if given := call.nodes:
+            if (own := list(map(builder.find, given))) != given:
+                call = call.with_nodes(builder.find)
+            after = [after, own] if after else own
         if name is None:
             name = builder.default_name(name_of_call(function, [*args, *(kwargs or {}).values()]))
         return builder.add(call, setup_from(options) if options else PLAIN, name, after, inputs, outputs)

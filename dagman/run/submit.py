@@ -40,7 +40,7 @@ def run_dag(
     notifier = Notifier(options.notify or _site_notify(loader), run_folder.dag_file, watcher.said)
     patiently = Patience(lambda text: _alert(text, watcher, notifier), lambda: bool(doorbell.requests))
     with ExitStack() as cleanup:
-        with _explaining(run_folder), _without_collection():
+        with _explaining(run_folder), without_collection():
             # A DAG with faults in it should leave nothing behind, so it is read before the folder is made.
             loaded = None if run_folder.has_run() else _load(loader)
             if lock is None:
@@ -115,7 +115,7 @@ def _explaining(folder: RunFolder) -> Iterator[None]:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Loading makes millions of objects and no garbage, so looking for some would only take time."""
     was_enabled = gc.isenabled()
     gc.disable()
