@@ -7,14 +7,15 @@ Every job is `touch out/N`, and a run counts only if every file was made. The to
 
     sbatch      one bare `sbatch --array`, until squeue, asked five times a second, shows none of its tasks
     dag         `dag submit --backend slurm`, with the default settings
-    snakemake   `snakemake --executor slurm`, told to use arrays and to look at the queue after one second
+    snakemake   `snakemake --executor slurm`, told to look at the queue after one second in place of forty
 
-They come from PATH. Install snakemake and snakemake-executor-plugin-slurm outside the project's environment.
+A tool that takes longer than --patience is interrupted, and what it has done by then is shown.
+The tools come from PATH. Install snakemake and its Slurm plugin outside the project's environment.
 """
 
 import argparse
 import os
-import statistics
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,30 +26,21 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.backends.slurm.clusters import Cluster
 
-SNAKEMAKE_FLAGS = """--executor slurm --slurm-no-account --slurm-status-command squeue --slurm-array-jobs all
+SNAKEMAKE_FLAGS = """--executor slurm --slurm-no-account --slurm-status-command squeue
     --slurm-init-seconds-before-status-checks 1 --seconds-between-status-checks 1"""
 
 
-def run(words, folder):
-    done = subprocess.run(words, cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{words[0]} failed:\n{done.stderr[-3000:]}")
-    return done.stdout
-
-
 def sbatch(count, folder):
-    script = "--wrap=/usr/bin/touch out/$SLURM_ARRAY_TASK_ID"
-    job = run(
-        ["sbatch", "--parsable", "--output=/dev/null", f"--array=0-{count - 1}", script], folder
-    ).strip()
-    while run(["squeue", "--noheader", f"--jobs={job}"], folder):  # sbatch --wait looks far less often
-        time.sleep(0.2)
+    (folder / "job.sh").write_text("#!/bin/sh\n/usr/bin/touch out/$SLURM_ARRAY_TASK_ID\n")
+    # sbatch --wait looks far less often.
+    return f"""job=$(sbatch --parsable -o /dev/null --array=0-{count - 1} job.sh)
+        while [ -n "$(squeue --noheader --jobs="$job")" ]; do sleep 0.2; done"""
 
 
 def dag(count, folder):
     (folder / "j.sub").write_text("executable = /usr/bin/touch\narguments = out/$(JOB)\nqueue\n")
     (folder / "w.dag").write_text("".join(f"JOB {number} j.sub\n" for number in range(count)))
-    run(["dag", "submit", "--backend", "slurm", "w.dag"], folder)
+    return "exec dag submit --backend slurm w.dag"
 
 
 def snakemake(count, folder):
@@ -56,22 +48,40 @@ def snakemake(count, folder):
         f"rule all:\n    input: expand('out/{{n}}', n=range({count}))\n"
         "rule touch:\n    output: 'out/{n}'\n    resources: mem_mb=500\n    shell: '/usr/bin/touch {output}'\n"
     )
-    run(["snakemake", "--jobs", str(count), *SNAKEMAKE_FLAGS.split()], folder)
+    # Its plugin hides SLURM_CONF from srun, which then cannot find the test bed.
+    srun = folder / "srun"
+    srun.write_text(f'#!/bin/sh\nSLURM_CONF={os.environ["SLURM_CONF"]} exec {shutil.which("srun")} "$@"\n')
+    srun.chmod(0o755)
+    return f"PATH=$PWD:$PATH exec snakemake --jobs {count} {' '.join(SNAKEMAKE_FLAGS.split())}"
 
 
 TOOLS = {tool.__name__: tool for tool in (sbatch, dag, snakemake)}
 
 
-def timed(name, count):
-    with tempfile.TemporaryDirectory(prefix="slurm-benchmark-") as top:
-        out = Path(top, "out")
+def timed(name, count, patience, bed):
+    """The seconds that it took, and how many files it had made by then."""
+    with tempfile.TemporaryDirectory(prefix="slurm-benchmark-", ignore_cleanup_errors=True) as top:
+        out, log = Path(top, "out"), Path(top, "log")
         out.mkdir()
+        command = TOOLS[name](count, Path(top))
         began = time.monotonic()
-        TOOLS[name](count, Path(top))
+        with (
+            log.open("w") as said,
+            subprocess.Popen(command, shell=True, cwd=top, stdout=said, stderr=said) as tool,
+        ):
+            try:
+                code = tool.wait(patience)
+            except subprocess.TimeoutExpired:
+                made = len(os.listdir(out))
+                tool.kill()
+                rows = (row.split(" ", 1) for row in bed.call("squeue", "-h", "-o", "%F %Z").splitlines())
+                if left := {job for job, folder in rows if folder.startswith(top)}:
+                    bed.call("scancel", *left)
+                return patience, made
         seconds = time.monotonic() - began
-        if len(os.listdir(out)) != count:
-            sys.exit(f"{name} made {len(os.listdir(out))} of {count} files")
-        return seconds
+        if code or len(os.listdir(out)) != count:
+            sys.exit(f"{name} failed:\n{log.read_text()[-3000:]}")
+        return seconds, count
 
 
 def main():
@@ -80,7 +90,7 @@ def main():
     )
     parser.add_argument("count", type=int)
     parser.add_argument("tools", nargs="+", choices=TOOLS)
-    parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("--patience", type=float, metavar="SECONDS")
     options = parser.parse_args()
     bed = Cluster()
     if not bed.is_running():
@@ -88,9 +98,10 @@ def main():
     os.environ["SLURM_CONF"] = bed.config
     first = None
     for name in options.tools:
-        seconds = statistics.median(timed(name, options.count) for _ in range(options.runs))
+        seconds, made = timed(name, options.count, options.patience, bed)
         first = first or seconds
-        print(f"{name:10} {seconds:7.1f} s {seconds / first:6.2f}x", flush=True)
+        note = f"  interrupted with {made} of {options.count} done" if seconds == options.patience else ""
+        print(f"{name:10} {seconds:7.1f} s {seconds / first:6.2f}x{note}", flush=True)
 
 
 if __name__ == "__main__":
