@@ -51,6 +51,8 @@ def login_for(url: Url, any_host: bool = True) -> tuple[str, str] | None:
     except netrc.NetrcParseError as error:
         # Its own message quotes the word at fault, which may be a password.
         raise PermanentError(f"cannot understand {path}, near line {error.lineno}") from None
+    except UnicodeError:
+        raise PermanentError(f"cannot read {path}. Save it as UTF-8.") from None
     except OSError as error:
         raise PermanentError(f"cannot read {path}: {reason_of(error)}") from None
     entry = hosts.get(url.host.lower()) or (hosts.get("default") if any_host else None)

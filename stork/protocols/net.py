@@ -134,7 +134,7 @@ class Stream:
         pieces = []
         while size:
             if not self.has_unread:
-                self._fill(CHUNK // 4)
+                self._fill(CHUNK)  # paramiko moves the rest of its buffer up after each read
             pieces.append(self.some(size))
             size -= len(pieces[-1])
         return b"".join(pieces)

@@ -26,7 +26,7 @@ from stork.protocols.sftp_wire import Ask, Failure, Session, wide
 from stork.protocols.ssh import Address, connection_to
 from stork.urls import Url
 
-_IN_FLIGHT = 4 << 20  # bytes; enough for 200 MiB/s at a round trip of 20 ms
+_IN_FLIGHT = 3 << 20  # bytes; enough for 150 MiB/s at a round trip of 20 ms
 _SAFE_BLOCK = 32 << 10  # what every server takes
 _WORTH_A_COMMAND = 4 << 20
 _READ, _WRITE, _CREATE, _TRUNCATE = 1, 2, 8, 16

@@ -160,7 +160,6 @@ def _keys(config: Config, agent: paramiko.Agent, unusable: list[str]) -> Iterato
 class _ParamikoChannel(Channel):
     def __init__(self, channel: paramiko.Channel, drain_errors: bool) -> None:
         self._channel = channel
-        self._received = memoryview(b"")
         self._errors = b""
         # Unread errors would use up the window and stop the output too.
         self._drain = threading.Thread(target=self._keep_errors, daemon=True) if drain_errors else None
@@ -182,14 +181,10 @@ class _ParamikoChannel(Channel):
         return sent
 
     def recv(self, limit: int) -> bytes:
-        if not self._received:
-            try:
-                # All that it has, since paramiko moves the rest of its buffer up after each read.
-                self._received = memoryview(self._channel.recv(_WINDOW))
-            except paramiko.SSHException:
-                raise EOFError from None
-        data, self._received = self._received[:limit], self._received[limit:]
-        return bytes(data)
+        try:
+            return self._channel.recv(limit)
+        except paramiko.SSHException:
+            raise EOFError from None
 
     def close_input(self) -> None:
         self._channel.shutdown_write()

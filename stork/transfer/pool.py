@@ -112,11 +112,14 @@ class Lease:
             raise self.verdict from None
 
     def borrow(self, url: Url) -> "End":
+        self.paused = True  # a driver's first import can take seconds, from a busy NFS home
         try:
             end = End(url, self._pool._take(url))
         except TransferError as error:
             error.url = error.url or url
             raise
+        finally:
+            self.paused = False
         with self._lock:
             self._ends.append(end)
         if self.verdict:
