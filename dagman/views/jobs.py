@@ -9,29 +9,29 @@ from dagman.job import Job
 from dagman.problems import InvalidInput, without_passwords
 from dagman.run.attempts import Attempt
 from dagman.run.describing import Describer
-from dagman.views.past import Past
+from dagman.views.rereading import Rereader
 
 _SHORTEST_SECRET = 8
 _MOST_VARIABLES = 8
 
 
-def jobs_of(past: Past, attempt: Attempt) -> Sequence[Job]:
+def jobs_of(loader: Rereader, attempt: Attempt) -> Sequence[Job]:
     """Empty if they cannot be known any more."""
-    place = past.reopen(attempt.node)
+    place = loader.locate(attempt.node)
     if place is None or attempt.submitted is None or place[0].specs[place[1]].kind is Kind.SUBDAG:
         return ()
     dag, node = place
     dag.retries_used[node] = attempt.number - 1
-    describer = Describer(past.loader, attempt.run.run_id, lambda _: None, run_programs=False)
+    describer = Describer(loader, attempt.run.run_id, lambda _: None, run_programs=False)
     try:
         return describer.jobs(dag, node, attempt.submitted.cluster)
     except InvalidInput:
         return ()
 
 
-def command_for(past: Past, attempt: Attempt) -> str | None:
+def command_for(loader: Rereader, attempt: Attempt) -> str | None:
     """For its first job that failed, or else its first. Variables are named, but never their values."""
-    jobs = jobs_of(past, attempt)
+    jobs = jobs_of(loader, attempt)
     failed = (step.process for step in attempt.steps if step.outcome in ("failed", "stopped"))
     if (process := next(failed, 0)) >= len(jobs):
         return None
@@ -40,7 +40,7 @@ def command_for(past: Past, attempt: Attempt) -> str | None:
     if job.data:
         pairs = (f"--var={name}={value}" for name, value in job.data.variables.items())
         command = ["stork", "submit", "--wait", job.data.path, *pairs]
-    ours = {name: value for each in past.loader.environments.values() for name, value in each.items()}
+    ours = {name: value for each in loader.environments.values() for name, value in each.items()}
     words = [_quoted(without_passwords(word), ours) for word in command]
     if job.input:
         words += ["<", shlex.quote(job.input)]

@@ -1,23 +1,26 @@
 """`dag logs`: what a node's jobs and scripts printed."""
 
+import json
 import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 from dagman.engine.attempt import spec_script
-from dagman.engine.standing import standing
+from dagman.engine.dag import DagState
+from dagman.engine.facts import DagOpened, RunStarted, ScriptLaunched, Submitted
 from dagman.run.attempts import Attempt, AttemptFold, Step
 from dagman.run.folder import RunFolder, shown
 from dagman.run.loading import node_folder
 from dagman.run.lock import holder_of
-from dagman.run.records import decode
+from dagman.run.records import decode, opening_of
 from dagman.views.jobs import jobs_of
-from dagman.views.past import read_past
-from dagman.views.why import unknown_node
+from dagman.views.rereading import Rereader
 
 _LOOK_SECONDS = 0.25
+_OPENINGS = (opening_of(RunStarted), opening_of(DagOpened))
 _LONGEST_LINE = 1 << 20  # a longer one comes in pieces
 
 
@@ -28,16 +31,27 @@ class Line(NamedTuple):
 
 
 class Logs:
+    """Reads only the node's own stretches of the journal, and the DAG only where those do not say enough."""
+
     def __init__(self, folder: RunFolder, name: str) -> None:
         self._folder, self._name = folder, name
-        self.attempt: Attempt | None = None  # its latest
-        self._past = read_past(folder, self._keep, earlier_runs=True)
-        self._place = self._past.reopen(name)
-        if not (self._place or self.attempt):
-            raise unknown_node(self._past, name)
+        self._loader = Rereader(folder)
+        self._fold = AttemptFold(self._note_end)
+        self._read_to = 0
+        self._last: Attempt | None = None  # of those that have ended
+        self._under_way: Attempt | None = None
+        self._read_journal()
+        if not (self.attempt or self._place):
+            raise self._loader.unknown_node(name)
         self._streams: dict[int, list[tuple[str, str]]] = {}  # by cluster
         self._positions: dict[tuple[str, str], int] = {}  # by tag and file
         self._told: set[str] = set()  # the tags of the scripts and lost files that are shown
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The latest. Until one has begun, the files still hold the output of the one before."""
+        has_begun = self._under_way and any(step.started for step in self._under_way.steps)
+        return self._under_way if has_begun else self._last or self._under_way
 
     def lines(self, *, growing: bool = False) -> Iterator[Line]:
         """What has not been shown yet of the latest attempt, in the order in which its parts ran."""
@@ -53,31 +67,20 @@ class Logs:
 
     def follow(self) -> Iterator[Line]:
         """Through its retries, until the node or the run is over."""
-        found = self._past.find(self._name)
-        if not self._past.alive or (found and standing(*found).word in ("done", "failed", "blocked")):
-            yield from self.lines()
-            return
-        ended: list[Attempt] = []
-        fold = AttemptFold(lambda attempt: ended.append(attempt) if attempt.node == self._name else None)
-        with open(self._folder.journal, "rb") as journal:
-            journal.seek(self._past.run.offset)
-            while True:
-                alive = holder_of(self._folder) is not None
-                for text in journal:
-                    if not text.endswith(b"\n"):
-                        journal.seek(-len(text), os.SEEK_CUR)
-                        break
-                    if fact := decode(text):
-                        fold.note(fact)
-                under_way = next((each for each in fold.open.values() if each.node == self._name), None)
-                is_over = not under_way and bool(ended) and ended[-1].verdict in ("done", "failed")
-                # An attempt's files are those of the next one too, so of the past only the last can be read.
-                has_begun = under_way and any(step.started for step in under_way.steps)
-                self.attempt = ended[-1] if ended and not has_begun else under_way
-                yield from self.lines(growing=alive and bool(has_begun))
-                if is_over or not alive:
-                    return
-                time.sleep(_LOOK_SECONDS)
+        run = self._loader.run
+        done_before = self._name in run.opened.done
+        while True:
+            alive = holder_of(self._folder) is not None
+            self._read_journal()
+            attempt = self.attempt
+            is_of_this_run = attempt is not None and attempt.run == run.started
+            has_verdict = attempt is not None and is_of_this_run and attempt.verdict in ("done", "failed")
+            if not alive or (not self._under_way and (has_verdict or done_before)):
+                yield from self.lines()
+                return
+            if is_of_this_run:
+                yield from self.lines(growing=attempt is self._under_way)
+            time.sleep(_LOOK_SECONDS)
 
     def why_empty(self) -> str:
         if not self.attempt:
@@ -91,16 +94,38 @@ class Logs:
             return f"{self._name} has left nothing in {' or '.join(files[:2])}."
         return f"What {self._name} printed was not kept. Set `output` and `error` in its submit file."
 
-    def _keep(self, attempt: Attempt) -> None:
+    @cached_property
+    def _place(self) -> tuple[DagState, int] | None:
+        return self._loader.locate(self._name)
+
+    def _read_journal(self) -> None:
+        """From where it stopped last time."""
+        ending = json.dumps(self._name.rpartition("/")[2])[1:].encode()
+        with open(self._folder.journal, "rb") as journal:
+            journal.seek(self._read_to)
+            for line in journal:
+                if not line.endswith(b"\n"):
+                    break
+                self._read_to += len(line)
+                if (self._under_way or ending in line or line.startswith(_OPENINGS)) and (
+                    fact := decode(line)
+                ):
+                    self._fold.note(fact)
+                    if isinstance(fact, ScriptLaunched | Submitted | DagOpened):
+                        key = fact.parent if isinstance(fact, DagOpened) else fact.dag, fact.node
+                        if (attempt := self._fold.open.get(key)) and attempt.node == self._name:
+                            self._under_way = attempt
+
+    def _note_end(self, attempt: Attempt) -> None:
         if attempt.node == self._name:
-            self.attempt = attempt
+            self._last, self._under_way = attempt, None
 
     def _files(self, attempt: Attempt) -> list[tuple[str, str]]:
         """The journal knows those of the first job, and the submit file those of the others."""
         if not (submitted := attempt.submitted):
             return []
         if submitted.cluster not in self._streams:
-            others = jobs_of(self._past, attempt)[1:] if submitted.jobs > 1 else ()
+            others = jobs_of(self._loader, attempt)[1:] if submitted.jobs > 1 else ()
             pairs = [(submitted.output, submitted.error), *((job.output, job.error) for job in others)]
             sources: dict[str, str] = {}
             for process, pair in enumerate(pairs):

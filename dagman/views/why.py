@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypedDict
 from dagman.engine.dag import DagState
 from dagman.engine.nodes import DONE, FAILED, FUTILE, WAITING
 from dagman.engine.standing import standing
-from dagman.problems import DagmanError, nearest, printable, without_passwords
+from dagman.problems import without_passwords
 from dagman.run.attempts import Attempt
-from dagman.run.folder import RunFolder, shown
+from dagman.run.folder import RunFolder
 from dagman.run.summary import Summary
 from dagman.views.advice import remedy
 from dagman.views.jobs import command_for
@@ -114,7 +114,7 @@ def why_node(folder: RunFolder, name: str) -> Why:
         causes=[cause._asdict() for cause in causes],
         stderr=stderr,
         error_file=failure.submitted.error if failure and failure.submitted else "",
-        command=command_for(past, own[-1]) if own else None,
+        command=command_for(past.loader, own[-1]) if own else None,
         attempts=list(map(record_of, own)),
     )
 
@@ -144,16 +144,6 @@ def why_lines(why: Why, summary: Summary | None = None) -> Iterator[str]:
         yield ""
         yield "To repeat it by hand:"
         yield f"  {why['command']}"
-
-
-def unknown_node(past: Past, name: str) -> DagmanError:
-    guess = nearest(
-        name, (path + each for path, dag in past.dags.items() for each in dag.graph.names[:10_000])
-    )
-    hint = f'Did you mean "{guess}"?' if guess else "A node of a sub-DAG is OUTER/INNER, once that has begun."
-    return DagmanError(
-        printable(f'error: the run of {shown(past.folder.dag_file)} has no node "{name}". {hint}')
-    )
 
 
 def _cause(past: Past, dag: DagState, node: int) -> Cause:
@@ -201,7 +191,7 @@ def _causes_of(past: Past, dag: DagState, node: int) -> list[Cause]:
 def _outside_the_graph(past: Past, name: str, own: list[Attempt]) -> Cause:
     """A node of a sub-DAG that has closed, or one that only an earlier run had."""
     if not own:
-        raise unknown_node(past, name)
+        raise past.loader.unknown_node(name)
     last = own[-1]
     if last.verdict in ("done", "failed"):
         return Cause(name, last.verdict, last.reason)

@@ -17,7 +17,7 @@ from dagman.views.advice import remedy
 from dagman.views.report.charts import area, lane, text, timeline, with_axis
 from dagman.views.report.findings import Demand, Run, demands_of, row_of, throttles_of, transfers_of, usage_of
 from dagman.views.status import next_step
-from dagman.views.words import memory, moment, plural, size, span
+from dagman.views.words import memory, moment, size, span
 
 MOST_ROWS = 200_000
 _STDERR_LINES = 6
@@ -157,7 +157,7 @@ def _transfers(run: Run) -> str:
         return ""
     rates = transfers["bytes_per_second"]
     note = f"peak {size(max(rates))}/s"
-    about = f"<p>{plural(transfers['count'], 'transfer')} moved {size(transfers['bytes'])}.</p>"
+    about = f"<p>Transfers: {transfers['count']:,}, which moved {size(transfers['bytes'])}.</p>"
     return about + with_axis(run, [lane("Rate", note, area({"queued": rates}, note), "tall")])
 
 

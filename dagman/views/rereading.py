@@ -1,0 +1,116 @@
+"""The DAG of the latest run, as that run read it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+
+from dagman.engine.agenda import Agenda
+from dagman.engine.dag import DagState
+from dagman.engine.facts import DagOpened, NodeFact
+from dagman.engine.jobs import JobTable
+from dagman.graph.model import Dag, Graph
+from dagman.graph.spec import Kind, NodeSpec
+from dagman.language.config import resolve_settings
+from dagman.language.dag import read_dag
+from dagman.language.environment import manager_environment
+from dagman.problems import DagmanError, InvalidInput, nearest, printable
+from dagman.run.folder import RunFolder, shown
+from dagman.run.journal import survey
+from dagman.run.loading import Loaded, Loader
+from dagman.run.replay import facts_of, loader_for
+from dagman.settings import Settings
+
+_MOST_GUESSES = 10_000
+
+
+class Rereader(Loader):
+    """Reads the DAG as the run did, whatever has become of its files."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        run = survey(folder.journal).last_run
+        if run is None:
+            raise DagmanError(printable(f"error: no run of {shown(folder.dag_file)} has begun yet."))
+        super().__init__(loader_for(run).options, run.started.folder)
+        self._run_folder, self.run = folder, run
+
+    def root(self) -> Loaded:
+        return self._root
+
+    def locate(self, name: str) -> tuple[DagState, int] | None:
+        """A node by its full name, with no replay: in a DAG that stands as if the run had just begun."""
+        dag = self._open(self.root(), None, "")
+        while (node := dag.graph.index.get(rest := name[len(dag.path) :])) is None:
+            outer = rest.partition("/")[0]
+            home = dag.graph.index.get(outer)
+            if home is None or dag.specs[home].kind is not Kind.SUBDAG:
+                return None
+            dag = self._open(self.inner(dag, home), dag, outer)
+        return dag, node
+
+    def unknown_node(self, name: str) -> DagmanError:
+        guess = nearest(name, self.root().dag.graph.names[:_MOST_GUESSES])
+        hint = (
+            f'Did you mean "{guess}"?'
+            if guess
+            else "A node of a sub-DAG is OUTER/INNER, once that has begun."
+        )
+        return DagmanError(
+            printable(f'error: the run of {shown(self.files[0])} has no node "{name}". {hint}')
+        )
+
+    def _open(self, loaded: Loaded, parent: DagState | None, node: str) -> DagState:
+        dag, agenda = loaded.dag, Agenda()
+        opened = (
+            DagOpened(0, -1 - parent.depth, dag.files, dag.folder, 0, 0, node) if parent else self.run.opened
+        )
+        self.environments[opened.dag] = loaded.environment
+        return DagState(opened, dag, loaded.settings, parent, JobTable(agenda), agenda)
+
+    @cached_property
+    def _root(self) -> Loaded:
+        dag = self._root_dag()
+        dag.files = self.files
+        try:
+            settings = resolve_settings(dag, self.options, self.site, os.environ)
+        except InvalidInput:
+            settings = Settings(**self.options.overrides)
+        return Loaded(dag, settings, manager_environment(dag, self.options, os.environ, {}), None)
+
+    def inner(self, parent: DagState, node: int) -> Loaded:
+        try:
+            return super().inner(parent, node)
+        except InvalidInput:
+            return Loaded(self._bare(()), parent.settings, {}, None)
+
+    def work_behind(self, *_: object) -> None:
+        """A view starts nothing, so it needs no order."""
+
+    def _root_dag(self) -> Dag:
+        unlike = []
+        for dag in self._readings():
+            if len(dag.graph.names) == self.run.opened.nodes:
+                return dag
+            unlike.append(dag)
+        names = dict.fromkeys(self.run.opened.done)
+        for fact in facts_of(self._run_folder, self.run, None):
+            if isinstance(fact, NodeFact) and fact.dag == self.run.opened.dag:
+                names[fact.node] = None
+        return next((dag for dag in unlike if names.keys() <= dag.graph.index.keys()), None) or self._bare(
+            names
+        )
+
+    def _readings(self) -> Iterator[Dag]:
+        if len(self.files) == 1 and not self.options.use_dag_dir:
+            with suppress(InvalidInput):
+                yield read_dag([self._run_folder.dag_copy], self.folder)
+        with suppress(InvalidInput):
+            yield read_dag(self.options.files, self.folder, use_dag_dir=self.options.use_dag_dir)
+
+    def _bare(self, names: Iterable[str]) -> Dag:
+        """The nodes that the journal names, with no edges."""
+        graph = Graph(lambda _: [])
+        graph.names = list(names)
+        graph.index = {name: node for node, name in enumerate(graph.names)}
+        graph.specs, graph.sources = [NodeSpec()] * len(graph.names), [""] * len(graph.names)
+        return Dag(self.files, self.folder, graph)
