@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from backends.host_settings import read_table
 from backends.slurm.settings import REQUESTS, SlurmSettings, minutes_of
 from dagman.job import Job
+from dagman.language.submit.words import unquoted
 from dagman.problems import Problem, nearest
 from stork.units import parse_duration
 
@@ -72,6 +73,7 @@ def _asked_by(job: Job) -> Iterator[tuple[str, Any]]:
     seconds = limits.job_seconds or (limits.checkpoint_exit_code is None and limits.execute_seconds)
     if seconds:
         yield "time", minutes_of(seconds + _MARGIN_SECONDS)
-    given = {name: text for name in _COMMANDS if name in job.commands and (text := job.commands[name])}
+    written = {name: job.commands[name] for name in _COMMANDS if name in job.commands}
+    given = {name: unquoted(text) for name, text in written.items() if text}
     for name, value in read_table(given, "the submit file", _READERS).items():
         yield _COMMANDS[name], value

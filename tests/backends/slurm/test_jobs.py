@@ -31,6 +31,18 @@ def test_like_jobs_share_an_array_and_go_in_order_of_priority(driver, calls, clu
     assert calls.options("--priority") == calls.options("--nice") == [None, None]
 
 
+def test_while_many_like_jobs_are_pending_new_ones_gather(slurm, calls):
+    driver = slurm(poll_interval=600)
+    like = [driver.launch(commands=HELD) for _ in range(10)]
+    driver.submit(*like[:8])
+    driver.until(lambda: calls.of("sbatch"))
+    driver.submit(like[8], driver.launch(commands=HELD, resources=Resources(2)))
+    driver.until(lambda: len(calls.of("sbatch")) == 2)
+    driver.submit(like[9])
+    driver.until(lambda: len(calls.of("sbatch")) == 3)
+    assert calls.options("--array") == ["0-7", None, "0-1"]
+
+
 def test_one_query_covers_all_jobs_at_the_set_pace(slurm, calls):
     driver = slurm(poll_interval=30)
     launches = [driver.launch(commands=HELD, resources=Resources(1, 200 + n)) for n in range(6)]

@@ -78,6 +78,11 @@ def test_htcondors_own_commands_for_batch_systems_are_read():
     assert (asked[:2], asked[-2:]) == (["--partition=q", "--account=p"], ["--time=2", "-H"])
 
 
+def test_quotes_around_a_value_in_the_submit_file_are_dropped():
+    asked = options(commands={"slurm_partition": '"gpu"', "slurm_options": '"-H --nice=1"', "slurm_qos": ""})
+    assert asked == ["--partition=gpu", "--nodes=1", "--cpus-per-task=1", "-H", "--nice=1"]
+
+
 def test_an_allowed_duration_gives_the_time_limit():
     assert options({"time": 5}, supervision=Supervision(execute_seconds=3600))[-1] == "--time=61"
     checkpointing = Supervision(execute_seconds=3600, checkpoint_exit_code=85)

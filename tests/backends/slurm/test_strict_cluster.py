@@ -46,7 +46,7 @@ def free_ports():
 @pytest.fixture(scope="module")
 def cluster(slurm_bed):
     top = tempfile.mkdtemp(prefix="slurm-")  # a socket's path must be short
-    cluster = Cluster(TESTBED=top, PORT=str(free_ports()), MORE_CONFIG=RULES)
+    cluster = Cluster(TESTBED=top, FIRST_PORT=str(free_ports()), MORE_CONFIG=RULES)
     try:
         cluster.bed("start")
         yield cluster
