@@ -256,13 +256,14 @@ class Run:
         attempts: dict[str, int] = {}
         streams: dict[str, tuple[str, str]] = {}
         retries: dict[str, int] = {}
+        root = run.opened.dag
 
         def listen(fact: Fact, _: Subject) -> None:
-            if (start := start_of(fact)) and start[0] == run.opened.dag:
+            if (start := start_of(fact)) and start[0] == root:
                 attempts[start[1]] = retries.get(start[1], 0) + 1
                 if type(fact) is Submitted:
                     streams[fact.node] = fact.output, fact.error
-            elif type(fact) is NodeRetried and fact.dag == run.opened.dag:
+            elif type(fact) is NodeRetried and fact.dag == root:
                 retries[fact.node] = retries.get(fact.node, 0) + 1
 
         # A sub-DAG that has failed is read too, for the sake of the nodes that failed inside it.

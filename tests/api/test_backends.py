@@ -38,7 +38,7 @@ def test_slurm(slurm_bed, tmp_path, monkeypatch):  # noqa: F811
 
 def test_an_ssh_host_that_does_not_share_the_folder(unshared):  # noqa: F811
     server, hidden = unshared
-    (hidden / "dagman.toml").write_text(f'[ssh]\nconfig_file = "{server.config_file}"\n[ssh.hosts.node]\n')
+    (hidden / "dagman.toml").write_text(server.settings(node=""))
     assert check(hidden, "ssh")[1] != str(hidden)
 
 

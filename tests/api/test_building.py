@@ -49,7 +49,8 @@ def test_default_names_follow_the_work_and_not_the_order(wf):
     ("build", "message"),
     [
         (lambda wf: (wf.shell("a", outputs="x"), wf.shell("b", outputs="./x")), '"b" makes x, and so does "a"'),
-        (lambda wf: (wf.shell("a", inputs="x", outputs="y"), wf.shell("b", inputs="y", outputs="x")), "cycle: a .* -> b .* -> a"),
+        (lambda wf: (wf.shell("a", inputs="x", outputs="y"), wf.shell("b", inputs="y", outputs="x")),
+         "cycle: a .* -> b .* -> a"),
         (lambda wf: wf.shell("a", inputs="x", outputs="x"), "waits for itself"),
         (lambda wf: wf.edge(wf.shell("b", after=wf.shell("a")), wf["a"]), "cycle"),
         (lambda wf: wf.shell("a", inputs="nowhere"), "nowhere .* is not there, and no node makes it"),
@@ -102,8 +103,12 @@ def test_options_become_the_commands_of_the_dag(wf, tmp_path):
     assert dag.graph.specs[0] == NodeSpec(category="big", retries=2, noop=True, **scripts, **numbers)
     assert dag.category_limits == {"big": 4}
     assert {name: value for name, value, append in dag.graph.variables(1) if append} == {
-        **{"request_cpus": "2", "request_memory": "3GB", "request_disk": "10", "request_gpus": "1"},
-        **{"dag_backend": "slurm", "My.Project": '"x"'},
+        "request_cpus": "2",
+        "request_memory": "3GB",
+        "request_disk": "10",
+        "request_gpus": "1",
+        "dag_backend": "slurm",
+        "My.Project": '"x"',
     }
 
 
@@ -115,7 +120,7 @@ def test_the_files_do_not_grow_in_number_and_shared_things_are_stored_once():
             wf.python(max, table, kwargs={"default": i}, after=first)
         for i in range(size):
             wf.transfer(f"out/{i}/x", f"s3://bucket/{i}")
-        return [path for path in wf.write(str(size)).parent.rglob("*")]
+        return list(wf.write(str(size)).parent.rglob("*"))
 
     few, many = written(2), written(200)
     assert len(few) == len(many) < 12

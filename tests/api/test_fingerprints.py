@@ -134,6 +134,7 @@ def module(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     Path("beside.py").write_text(
         "import threading\nLOCK = threading.Lock()\ndef f():\n    with LOCK:\n        return 1\n"
+        "def by_name():\n    return globals()['f']()\n"
     )
     yield Path("beside.py")
     sys.modules.pop("beside", None)
@@ -144,6 +145,7 @@ def module(tmp_path, monkeypatch):
     "program",
     [
         "from beside import f as main",
+        "from beside import by_name as main",
         "import beside\ndef main(): return beside.f()",
         "import beside\ndef main(): return getattr(beside, 'f')()",
         "def main():\n    from beside import f\n    return f()",

@@ -46,7 +46,7 @@ def test_the_same_in_a_notebook(tmp_path, script):
     definition, rest = WORDS.split("wf = ")
     again = f"wf = {rest}{STARTED}"
     edit = "Path('books/b.txt').write_text('One Two Three')"
-    failing = "def broken():\n    return 1 / 0\nother = Workflow('other')\nnode = other.python(broken)\nother.run()[node]"
+    failing = "def broken():\n    return 1 / 0\nw = Workflow('w')\nnode = w.python(broken)\nw.run()[node]"
     sources = [definition, again, WORDS + STARTED, edit, again, EDITED + STARTED, "wf", "run", failing]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
     nbclient.NotebookClient(notebook, kernel_name="python3", allow_errors=True, startup_timeout=200).execute()
