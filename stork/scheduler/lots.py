@@ -25,7 +25,9 @@ class Lots:
 
     def named(self, name: str, owner: str) -> list[Row]:
         """The lots that an owner can mean by a name. A DAG sees a shell's, and a shell anyone's."""
-        lots = self._books.run(f"SELECT * FROM lots WHERE name = ? AND {_NOT_CLOSING}", printable(name))
+        # A reserve that comes while its lot is being released starts another, which then stands for both.
+        query = f"SELECT * FROM lots WHERE name = ? AND {_NOT_CLOSING} ORDER BY state != 'released', id"
+        lots = {(lot["owner"], lot["place"]): lot for lot in self._books.run(query, printable(name))}.values()
         own = [lot for lot in lots if lot["owner"] == owner]
         others = [lot for lot in lots if "" in (owner, lot["owner"]) and lot["state"] != "released"]
         return own if any(lot["state"] != "released" for lot in own) else own + others

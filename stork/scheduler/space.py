@@ -26,6 +26,8 @@ from stork.urls import Url
 
 _READING_SECONDS = 2.0  # how long a figure for free space is good
 _WAITING_FOR_LOT = "lot = ? AND state IN ('held', 'reserving')"
+_WAITING_IN_AREA = "state = 'waiting' AND area = ?"
+_IN_TURN = "ORDER BY priority DESC, id LIMIT 1"
 _UNDER_WAY = "'ready', 'loaded', 'later', 'listed'"
 
 
@@ -53,6 +55,9 @@ class Space:
         """The lot to wait for. To reserve one again is to renew it, as a node that is run again does."""
         books, request = self._books, work.request
         name, place = request.reserve_id or str(work.id), request.dest_host
+        area = self._area(place)
+        if refusal := self._over_quota(request.reserve_size, area):
+            raise PermanentError(refusal)
         same = (
             one for one in self._lots.named(name, owner) if (one["owner"], one["place"]) == (owner, place)
         )
@@ -65,7 +70,7 @@ class Space:
         books.run(
             "UPDATE lots SET url = ?, site = ?, area = ?, size = ?, duration = ?, priority = ?, "
             "state = 'waiting', expires = NULL WHERE id = ?",
-            *(url, site, self._area(place), request.reserve_size, request.duration),
+            *(url, site, area, request.reserve_size, request.duration),
             *(request.priority, number),
         )
         if lot and lot["granted"] >= max(request.reserve_size, 1):
@@ -195,17 +200,9 @@ class Space:
         query = "SELECT total(granted), total(landed) FROM lots WHERE granted AND area = ?"
         promised, landed = books.run(query, area)[0]
         if (quota := self.quotas.get(area)) is not None:
-            while lot := self._first_waiting(area):
-                if lot["size"] > quota:
-                    size, whole = spell_size(lot["size"]), spell_size(quota)
-                    self._refuse(lot, f"{size} is over the quota of {whole} on {area}")
-                elif (promised := promised + lot["size"] - lot["granted"]) > quota:
-                    return f"no room in {area}: other lots hold its quota of {spell_size(quota)}"
-                else:
-                    self._hold(lot["id"])
-            return ""
-        head = self._first_waiting(area)
-        assert head
+            self._fill(area, quota - promised, "size - granted", float("inf"))
+            return f"no room in {area}: other lots hold its quota of {spell_size(quota)}"
+        head = books.run(f"SELECT * FROM lots WHERE {_WAITING_IN_AREA} {_IN_TURN}", area)[0]
         if not (reading := self._reading(head, int(landed))):
             return ""
         if isinstance(reading.free, TransferError):
@@ -214,16 +211,32 @@ class Space:
                 self._refuse(head, str(reading.free))
             return f"cannot learn the free space: {reading.free}"
         most = reading.free + min(landed, reading.landed)
-        # A lot that would not fit even alone holds up no other.
-        while (lot := self._first_waiting(area, most)) and (promised := promised + lot["lacking"]) <= most:
-            self._hold(lot["id"])
+        self._fill(area, most - promised, "size - max(granted, landed)", most)
         return f"no room in {area}: its free space, less what other lots have yet to use, is too small"
 
-    def _first_waiting(self, area: str, most: float = float("inf")) -> Row | None:
-        return self._books.first(
-            "SELECT *, size - max(granted, landed) AS lacking FROM lots "
-            "WHERE state = 'waiting' AND area = ? AND lacking <= ? ORDER BY priority DESC, id LIMIT 1",
-            *(area, most),
+    def _fill(self, area: str, room: float, lacking: str, most: float) -> None:
+        """Grant lots in turn. One that lacks more than `most` would not fit even alone, and holds up no other.
+        One that grows skips the line, since those before it may be waiting for what it has."""
+        books, columns = self._books, f"*, {lacking} AS lacking"
+        for grower in books.run(
+            f"SELECT {columns} FROM lots INDEXED BY lots_granted WHERE granted AND {_WAITING_IN_AREA}", area
+        ):
+            if grower["lacking"] <= room:
+                room -= grower["lacking"]
+                self._hold(grower["id"])
+        in_turn = f"SELECT {columns} FROM lots WHERE {_WAITING_IN_AREA} AND lacking <= ? {_IN_TURN}"
+        while lot := books.first(in_turn, area, most):
+            if refusal := self._over_quota(lot["size"], area):  # which has shrunk since
+                self._refuse(lot, refusal)
+            elif (room := room - lot["lacking"]) >= 0:
+                self._hold(lot["id"])
+            else:
+                return
+
+    def _over_quota(self, size: int, area: str) -> str:
+        quota = self.quotas.get(area, size)
+        return (
+            f"{spell_size(size)} is over the quota of {spell_size(quota)} on {area}" if size > quota else ""
         )
 
     def _hold(self, lot: int) -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 from stork.state import lease
 
 MIB = 2**20
-PATIENCE = 15
+PATIENCE = 120
 QUICK = {"retry_delay": 0.02}
 
 

@@ -205,6 +205,13 @@ def test_a_lot_that_waits_to_grow_keeps_what_it_holds(queue):
     assert lots(queue) == {"a": (4, 0), "b": (6, 0)}
 
 
+def test_a_lot_grows_past_one_that_waits_for_its_release(queue):
+    queue.reserve("scratch", 4, "a")
+    when_waiting(queue, queue.reserve("scratch", 8, "b", priority=1))
+    assert end_of(queue, queue.reserve("scratch", 6, "a")).ok
+    assert lots(queue) == {"a": (6, 0)}
+
+
 def test_a_later_file_reads_the_name_of_a_lot_from_the_output_file(queue):
     put(
         "reserve.stork",
