@@ -49,16 +49,18 @@ def test_folders_and_wildcards(queue):
             queue.copy("in/*.fq", "some"),
             queue.copy("in/a.fq", "there"),
             queue.copy("empty", "nothing"),
+            queue.copy("in/a.fq", "renamed/b", recursive_copy=True),
         ],
         timeout=PATIENCE,
     )
     assert [(one.state, one.files, one.files_done) for one in statuses] == [
-        ("done", count, count) for count in (4, 3, 2, 1, 0)
+        ("done", count, count) for count in (4, 3, 2, 1, 0, 1)
     ]
     assert statuses[0].bytes_done == statuses[0].bytes_total == 7
     assert tree("all") == files
     assert tree("top").keys() == files.keys() - {"sub/d.fq"}
     assert tree("some").keys() == {"a.fq", "b c.fq"}
+    assert tree("renamed") == {"b": b"1"}
     assert tree("there") == {"a.fq": b"1"}
 
 

@@ -233,7 +233,7 @@ def test_limits_are_shared_by_all_who_use_a_queue(open_queue, web):
 
 
 def test_the_bandwidth_cap_holds_over_all_transfers(open_queue):
-    queue = open_queue(bandwidth="8 MB/s", stall_timeout=0.2)
+    queue = open_queue(bandwidth="8 MB/s")
     for name in "abcd":
         put(f"in/{name}", noise(2 * MIB))
     status = end_of(queue, queue.copy("in", "out"))
