@@ -24,7 +24,7 @@ from typing import Any, Callable, Iterable, Iterator
 
 from .scratch import remove_tree
 from .task import Lines, line
-from .transfer import _walk as walk
+from .transfer import generations_in, walk
 
 CHECKPOINTS = "checkpoints"
 _CACHE = "cache"  # no tag is spelled like this
@@ -204,9 +204,7 @@ class _Unpacker:
 
 
 def newest_generation(folder: str) -> int:
-    """The number of the last whole checkpoint in a job's folder of checkpoints, or 0."""
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    return max((int(name) for name in names if name.isdigit()), default=0)
+    return max(generations_in(folder), default=0)
 
 
 def keep_only(root: str, tags: Iterable[str]) -> None:

@@ -82,7 +82,7 @@ class Sandbox:
                 self._send(self._outside(name), os.path.join(self._path, self._arrives_as(name)))
             self._fetch_urls(INPUT_TRANSFER)
             before = self._listing()
-            generations = self._generations()
+            generations = generations_in(self._task.checkpoints)
             if generations:
                 self._copy(f"{self._task.checkpoints}/{generations[-1]}", self._path)
         return {"before": before, "moved": self._moved, "resumed": bool(generations)}
@@ -106,7 +106,7 @@ class Sandbox:
 
     def save_checkpoint(self, before: dict[str, Any]) -> None:
         """The last checkpoint stays until the next one is whole."""
-        folder, older = self._task.checkpoints, self._generations()
+        folder, older = self._task.checkpoints, generations_in(self._task.checkpoints)
         if not folder:
             return
         names = self._shape.checkpoint_files
@@ -119,11 +119,6 @@ class Sandbox:
             os.rename(f"{folder}/new", f"{folder}/{max(older, default=0) + 1}")
         for generation in older:
             remove_tree(f"{folder}/{generation}")
-
-    def _generations(self) -> list[int]:
-        folder = self._task.checkpoints
-        names = os.listdir(folder) if folder and os.path.isdir(folder) else []
-        return sorted(int(name) for name in names if name.isdigit())
 
     def _listing(self) -> dict[str, list[int]]:
         """The size and time of each file at the top."""
@@ -174,7 +169,7 @@ class Sandbox:
         return f"{base}/{name}"
 
     def _deliver(self, source: str, name: str) -> None:
-        for path, below, is_folder in _walk(source):
+        for path, below, is_folder in walk(source):
             relative = os.path.normpath(os.path.join(name, below))
             target = _local(self._target(relative))
             if not is_folder:
@@ -193,7 +188,7 @@ class Sandbox:
             self._copy(source, target)
 
     def _copy(self, source: str, target: str) -> None:
-        for path, below, is_folder in _walk(source):
+        for path, below, is_folder in walk(source):
             copy = os.path.join(target, below) if below else target
             self._spend(0 if is_folder else os.path.getsize(path))
             if is_folder:
@@ -245,7 +240,13 @@ def _holding(code: int, advice: str) -> Iterator[None]:
         ) from None
 
 
-def _walk(top: str) -> Iterator[tuple[str, str, bool]]:
+def generations_in(folder: str | None) -> list[int]:
+    """The numbers of the whole checkpoints in a job's folder of checkpoints, oldest first."""
+    names = os.listdir(folder) if folder and os.path.isdir(folder) else []
+    return sorted(int(name) for name in names if name.isdigit())
+
+
+def walk(top: str) -> Iterator[tuple[str, str, bool]]:
     """Each path in and under `top`, its name below `top`, and whether it is a folder. Links are followed."""
     ahead: list[tuple[str, str, tuple[tuple[int, int], ...]]] = [(top, "", ())]
     while ahead:
