@@ -58,6 +58,8 @@ class Run:
         assert done.returncode == 0, done.stderr
 
     def held_because(self):
+        if not any(line.startswith("held") for line in self.lines("said")):
+            return None  # asking is costly
         groups = json.loads(self.dag("status", "--json").stdout or "{}").get("groups", [])
         return next((group["reason"] for group in groups if group["state"] == "held"), None)
 
