@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from dagman.engine.facts import DagClosed, DagOpened, Fact, RunReported, RunStarted
 from dagman.problems import InvalidInput, Place, Problem
+from dagman.run.folder import SUFFIX
 from dagman.run.records import VERSION, decode, encode, opening_of
 
 _SYNC_SECONDS = 0.5
@@ -88,9 +89,28 @@ def survey(path: str) -> Survey:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
                 _refuse_newer(path, text)
                 length = _sound_length(text)
-                return Survey(_last_run(text, length), length, len(text) - length)
+                run = _last_run(text, length)
+                return Survey(run and _relocated(run, path), length, len(text) - length)
     except FileNotFoundError:
         return Survey()
+
+
+def _relocated(run: LastRun, path: str) -> LastRun:
+    """Where the DAG's folder was moved or copied, or is mounted elsewhere on this host, the run's paths follow it."""
+    then, now = run.opened.files[0], os.path.abspath(os.path.dirname(path)).removesuffix(SUFFIX)
+    if then == now or not os.path.dirname(path).endswith(SUFFIX):
+        return run
+
+    def moved(old: str) -> str:
+        return os.path.normpath(
+            os.path.join(os.path.dirname(now), os.path.relpath(old, os.path.dirname(then)))
+        )
+
+    folder = moved(run.started.folder)
+    files = [os.path.relpath(file, folder) for file in (now, *map(moved, run.opened.files[1:]))]
+    return run._replace(
+        started=run.started._replace(folder=folder, options={**run.started.options, "files": files})
+    )
 
 
 def read_facts(

@@ -1,6 +1,7 @@
 """`dag submit` without the terminal: one call that takes a DAG from its file to its end."""
 
 import gc
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,7 @@ from dagman.run.check import refuse_what_cannot_run
 from dagman.run.folder import RunFolder, shown
 from dagman.run.journal import LastRun, Survey, survey
 from dagman.run.loading import Loaded, Loader
-from dagman.run.lock import Lock
+from dagman.run.lock import Lock, holder_of
 from dagman.run.manager import Doorbell, Manager
 from dagman.run.notify import Notifier
 from dagman.run.space import Patience
@@ -47,6 +48,7 @@ def run_dag(
                 lock = Lock(run_folder)
                 cleanup.callback(lock.release)
             found = survey(run_folder.journal)
+            _refuse_copy_of_live_run(run_folder, found)
             startup = Startup(found, watcher, patiently, cleanup)
             if crashed := _to_recover(found, options):
                 conductor = startup.recovered(_as_it_was_run(options, crashed), crashed)
@@ -69,6 +71,18 @@ def _load(loader: Loader) -> Loaded:
     loaded = loader.root()
     refuse_what_cannot_run(loader, loaded)
     return loaded
+
+
+def _refuse_copy_of_live_run(folder: RunFolder, found: Survey) -> None:
+    """Taking it over, or starting over, would take the original's jobs away from their manager."""
+    if found.last_run is None or found.last_run.ended:
+        return
+    original = RunFolder(found.last_run.opened.files[0])
+    if original.has_run() and not os.path.samefile(original.path, folder.path) and holder_of(original):
+        message = f"this is a copy of the run of {original.dag_file}, which still goes on"
+        raise InvalidInput(
+            Problem(message, Place(shown(folder.path)), "Delete this copy to start a run here.")
+        )
 
 
 def _to_recover(found: Survey, options: Options) -> LastRun | None:

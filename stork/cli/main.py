@@ -23,7 +23,6 @@ _FAILURES_SHOWN = 10
 app = typer.Typer(
     help="A queue of data transfers that are resumed, verified and limited.",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -36,6 +35,23 @@ Folder = Annotated[
 Wait = Annotated[bool, Option("--wait", help="Wait for the end, and exit 1 unless all went well.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 SomeIds = Annotated[list[int] | None, Argument(metavar="[ID]...", show_default=False)]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"stork, of dagman {version('dagman')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

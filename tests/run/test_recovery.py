@@ -1,6 +1,7 @@
 """The manager or the pool dies, and the same `dag submit` goes on."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 
 from backends.worker.processes import identity
 from dagman.engine.dispatch import MAX_LOSSES
+from tests.run.project import Project
 from tests.waiting import until
 
 
@@ -131,3 +133,17 @@ def test_force_after_a_crash_removes_the_old_jobs_first(project):
     assert identity(old) is None
     project.open("A")
     assert manager.wait() == 0
+
+
+def test_a_copied_run_goes_on_where_it_is_now_unless_the_original_still_runs(project, tmp_path_factory):
+    project.open("all")
+    project.write("B.sub", "executable = gate.sh\narguments = B\nhold = true\nqueue\n")
+    project.write("d.dag", "JOB A gate.sub\nJOB B B.sub\nPARENT A CHILD B\n")
+    project.submit("--detach")
+    project.await_records("JobHeld")
+    copy = Project(shutil.copytree(project.folder, tmp_path_factory.mktemp("elsewhere") / "copy"))
+    assert "which still goes on" in copy.submit("-force", exits=1)
+    project.run("stop")
+    copy.run("release", "B")
+    copy.submit()
+    assert (project.ran, copy.ran) == ({"A": 1}, {"A": 1, "B": 1})

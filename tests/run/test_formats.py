@@ -1,0 +1,45 @@
+"""What the first release stored still opens."""
+
+import json
+import shutil
+
+import pytest
+
+from dagman.run.records import decode
+from tests.examples import ROOT
+
+SAMPLE = ROOT / "tests" / "formats" / "journal-1"
+
+
+@pytest.fixture
+def sample(project):
+    shutil.copytree(SAMPLE, project.folder, dirs_exist_ok=True)
+    return project
+
+
+def test_every_kind_of_record_keeps_its_fields():
+    for line in (SAMPLE / "every-record").read_bytes().splitlines(keepends=True):
+        fact, stored = decode(line), json.loads(line)
+        assert type(fact).__name__ == stored.pop("e")
+        del stored["crc"]
+        assert {name: getattr(fact, name) for name in stored} == stored
+
+
+def test_a_stored_run_tells_its_story_and_goes_on(sample):
+    (sample.folder / "survey.dag.run").mkdir()
+    shutil.copy(SAMPLE / "journal", sample.folder / "survey.dag.run")
+    assert (sample.status()["state"], sample.status()["counts"]["done"]) == ("dead", 2)
+    attempts = json.loads(sample.run("why", "flaky", "--json"))["attempts"]
+    assert [attempt["verdict"] for attempt in attempts] == ["retried", "failed", "done"]
+    sample.run("submit", "survey.dag")
+    assert (sample.folder / "ran").read_text().split() == ["y", "last-edited"]
+
+
+def test_a_stored_rescue_file_is_taken_up_and_a_newer_one_refused(sample):
+    text = (SAMPLE / "rescue").read_text()
+    newer = sample.write("survey.dag.rescue001", text.replace("version: 2.0.1", "version: 3.0.0"))
+    assert "Upgrade dagman" in sample.run("submit", "survey.dag", exits=1)
+    assert "version: 3.0.0" in newer.read_text()
+    newer.write_text(text)
+    sample.run("submit", "survey.dag")
+    assert (sample.folder / "ran").read_text().split() == ["flaky", "x", "y", "last"]
