@@ -105,7 +105,7 @@ class ParamikoConnection(Connection):
             for jump in jumps.split(","):
                 via = self._log_in(Address.parse(jump.strip()), via, None, depth + 1)
         if via:
-            return via.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=CONNECT_SECONDS)
+            return _tunnel(via, host, port)
         if command := config.get("proxycommand"):
             self._proxies.append(Child(["/bin/sh", "-c", f"exec {command}"]))
             return self._sockets.adopt(self._proxies[-1].socket)
@@ -113,6 +113,19 @@ class ParamikoConnection(Connection):
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # paramiko never looks for answers to its keep-alives
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 4000 * KEEPALIVE_SECONDS)
         return sock
+
+
+def _tunnel(via: paramiko.Transport, host: str, port: int) -> paramiko.Channel:
+    tunnel = via.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=CONNECT_SECONDS)
+    close = tunnel.close
+
+    def close_quietly() -> None:
+        """The thread of the inner connection calls it last of all, and would die with a traceback."""
+        with suppress(*_LOST):
+            close()
+
+    tunnel.close = close_quietly  # type: ignore[method-assign]
+    return tunnel
 
 
 def _authenticate(transport: paramiko.Transport, config: Config, password: str | None) -> None:

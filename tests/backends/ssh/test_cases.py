@@ -6,7 +6,7 @@ from tests.conformance.batch import Batch, each_case
 from tests.conformance.runner import CASES, Player
 
 SAMPLE = (
-    "policy/kill-sig",
+    "policy/leftover-children-are-killed",
     "real/small-project-style",
     "rescue/diamond-rerun",
     "submit/match-time-macros",

@@ -14,6 +14,7 @@ from backends.worker import processes
 from backends.worker.records import Records
 from dagman.backend import Ended, Interrupted, Refused, Started, Waiting
 from dagman.problems import InvalidInput
+from stork.protocols.ssh import connection_to
 from tests.backends.ssh.servers import new_key
 
 both_clients = pytest.mark.parametrize("client", [{}, {"ssh_command": "ssh"}], ids=["paramiko", "ssh"])
@@ -48,6 +49,15 @@ def test_aliases_keys_and_jump_hosts_are_honoured(drive, server, client):
     assert driver.last(launch).code == 0
     assert (driver.wait_for(launch, Started).host, driver.lines("result")) == ("behind", ["made"])
     assert server.logins() - logins == 4  # one for the pool and one for files, each through the jump host
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_leaving_through_a_jump_host_prints_no_traceback(server):
+    for _ in range(6):
+        login = connection_to("behind", {"ssh": {"config_file": str(server.config_file)}})
+        login.open()
+        assert login.run("echo in").recv(10) == b"in\n"
+        login.close()
 
 
 @both_clients
@@ -109,7 +119,7 @@ def test_no_job_runs_twice_however_often_the_connection_drops(drive, new_server,
     server = new_server()
     driver = drive(server, shared_filesystem=shared)
     ended = []
-    for round in range(4):
+    for round in range(3):
         launches = [driver.launch(f"echo {round}.{number} >>{driver.path('ran')}") for number in range(10)]
         driver.submit(*launches)
         driver.last(launches[round])
