@@ -12,7 +12,7 @@ from dagman.engine.cluster import HELD_BY_USER, JobState
 from dagman.engine.dag import DagState
 from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact
-from dagman.problems import Problem, printable
+from dagman.problems import Problem, printable, without_passwords
 from dagman.run.detach import redirect_output
 from dagman.run.folder import RunFolder, shown
 from dagman.run.summary import Summary
@@ -102,7 +102,7 @@ class Progress(Watcher):
                 live.close()
 
     def _print(self, line: str, stream: TextIO | None = None) -> None:
-        stream = stream or sys.stdout
+        stream, line = stream or sys.stdout, without_passwords(line)
         # A reader that has gone, or a full disk under our output, must not end the run.
         with suppress(OSError):
             if self._live and stream.isatty():
