@@ -40,7 +40,7 @@ def way_out(engine: Engine, now: float) -> list[Fact]:
 
 def _has_jobs_under_way(engine: Engine) -> bool:
     return any(
-        not job.finished and job not in engine.jobs.stuck
+        not job.finished and (job.removal or job not in engine.jobs.stuck)  # a removal can take a while
         for cluster in engine.jobs.clusters.values()
         if cluster.node not in cluster.dag.services
         for job in cluster.jobs

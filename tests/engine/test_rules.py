@@ -191,6 +191,16 @@ def test_releasing_a_job_that_its_backend_holds_launches_it_afresh(tmp_path):
     assert simulation.tag_of("a") != first
 
 
+def test_a_held_job_whose_removal_is_under_way_is_not_given_up(tmp_path):
+    simulation = Simulation(tmp_path, "JOB a j", settings=Settings(max_job_holds=1))
+    simulation.settle()
+    tag = simulation.tag_of("a")
+    simulation.record(HeldThere(simulation.now, tag, 13, "no input"))
+    simulation.settle()
+    assert simulation.cancelled == {tag}
+    assert way_out(simulation.engine, simulation.now) == []
+
+
 def test_rerun_discards_a_descendant_that_finishes_on_old_input(tmp_path):
     simulation = Simulation(tmp_path, "JOB a j\nJOB b j\nPARENT a CHILD b")
     simulation.finish("a")
