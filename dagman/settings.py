@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     suppress_job_logs: bool = False
     record_retry: bool = False  # whether job ads have DAGManNodeRetry
     config: str | None = None  # the file that these were read from
+    inherited: Mapping[str, str] = _EMPTY  # the submit commands that SET_JOB_ATTR gives every job
 
 
 class Options(NamedTuple):

@@ -61,6 +61,7 @@ def _preamble(dag: Dag) -> Iterator[str]:
     for name, value in dag.env_set.items():
         separator = next(each for each in ("", *"|!%&*,/:<>?@^~") if (each or ";") not in name + value)
         yield f"ENV SET {separator}{name}={value}"
+    yield from (f"SET_JOB_ATTR {name} = {value}" for name, value in dag.attributes.items())
     if dot := dag.dot:
         include = f" INCLUDE {dag_path(dot.include)}" if dot.include else ""
         yield f"DOT {near(dot.path)}{' UPDATE' * dot.update}{' DONT-OVERWRITE' * (not dot.overwrite)}{include}"

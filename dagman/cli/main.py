@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import sys
 from typing import Annotated
@@ -47,6 +48,8 @@ def _options(
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # or Python would search all that we made for garbage, only to exit
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     # typer prepares every command that it knows, and one is enough.
     if asked := [
         each

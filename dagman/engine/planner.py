@@ -125,7 +125,7 @@ def close(dag: DagState) -> Close:
     rescue = code != 0
     if final_done:
         # The FINAL node has the last word, but cannot turn work that was cut short into a success.
-        cut_short = (stop is not None and not aborted) or any(
+        cut_short = (stop is not None and stop.how not in ("aborted", "halted")) or any(
             failure.held for failure in dag.failures.values()
         )
         code = code if cut_short else 0

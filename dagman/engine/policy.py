@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dagman.backend import Ended, HoldCode
 from dagman.engine.cluster import HELD, RUNNING, JobState
 from dagman.engine.facts import JobCompleted, JobFact, JobHeld, JobReleased, JobRemoved, JobRequeued
-from dagman.jobad import clears_in_time, job_ad
+from dagman.jobad import UNSTATED_DISK_KIB, UNSTATED_MEMORY_MIB, clears_in_time, job_ad
 from dagman.language.classad import Ad, is_true, literal
 
 _REASON_NAMES: dict[int, str] = {
@@ -139,6 +139,10 @@ def _history(job: JobState) -> Iterator[tuple[str, bool | int | float | str]]:
         yield "JobCurrentStartExecutingDate", int(job.started)
         yield "RemoteHost" if job.status == RUNNING else "LastRemoteHost", job.host
         yield "MachineAttrMachine0", job.host
+        cpus, memory_mib, disk_kib, _ = job.description.resources
+        yield "CpusProvisioned", cpus
+        yield "MemoryProvisioned", memory_mib or UNSTATED_MEMORY_MIB
+        yield "DiskProvisioned", disk_kib or UNSTATED_DISK_KIB
     if job.peak_memory_kib:
         yield "ResidentSetSize", job.peak_memory_kib
         yield "ImageSize", job.peak_memory_kib

@@ -153,4 +153,5 @@ class Dag:
     jobstate_log: str | None = None
     env_get: list[str] = field(default_factory=list)
     env_set: dict[str, str] = field(default_factory=dict)
+    attributes: dict[str, str] = field(default_factory=dict)  # of SET_JOB_ATTR, by lower-case name
     warnings: list[Problem] = field(default_factory=list)

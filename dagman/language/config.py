@@ -3,18 +3,25 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain
 from typing import Any, get_args
 
 from dagman.graph.model import Dag
-from dagman.language.dag.lines import is_comment, read_blocks
 from dagman.language.site import FILE_NAME, Site
+from dagman.language.submit import NodeContext, expressions
+from dagman.language.submit.reading import Outside, Reading
+from dagman.language.submit.scope import Scope
+from dagman.language.submit.sources import read_text
+from dagman.language.submit.syntax import Description
+from dagman.language.submit.templates import BadValue
 from dagman.problems import InvalidInput, Place, Problem, nearest
 from dagman.settings import Options, Order, Settings
 
-_ASSIGNMENT = re.compile(r"\s*(?:DAGMAN\.)?([\w.]+)\s*=\s*(.*?)\s*", re.IGNORECASE)
-_MACRO = re.compile(r"\$\((\w+)(?::([^()]*))?\)")
-_LONGEST_VALUE = 10_000
+_Texts = dict[str, tuple[str, Place]]  # by the setting's name in capitals
+
+# Where a file of settings differs from a submit file: headings, a pool's templates, and two spellings.
+_PASSED_OVER = re.compile(r"^[ \t]*+(?:\[|//|use[ \t]++\w++[ \t]*+:).*", re.I | re.M)
+_PREFIX = re.compile(r"^[ \t]*+DAGMAN\.", re.I | re.M)
+_COLON = re.compile(r"^([ \t]*+DAGMAN_\w++[ \t]*+):", re.I | re.M)
 _ENVIRONMENT_PREFIX = "_CONDOR_"
 
 
@@ -25,17 +32,10 @@ def _flag(text: str) -> bool:
 
 
 def _whole(text: str, wanted: str = "a whole number") -> int:
-    if re.fullmatch(r"[+-]?[0-9]{1,10}", text):
-        return int(text)
-    from dagman.language.classad import Ad, ClassAdSyntaxError
-
     try:
-        value = Ad({"Value": text}).evaluate("Value")
-    except ClassAdSyntaxError:
-        value = None
-    if isinstance(value, int):
-        return int(value)
-    raise ValueError(wanted)
+        return expressions.integer(text)
+    except BadValue:
+        raise ValueError(wanted) from None
 
 
 def _count(text: str) -> int:
@@ -67,11 +67,27 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
 }
 _PER_INTERVAL, _INTERVAL = "DAGMAN_MAX_SUBMITS_PER_INTERVAL", "DAGMAN_USER_LOG_SCAN_INTERVAL"
 # These would change what a DAG does, and we do not follow them. All others tune DAGMan's own workings.
+# Each has the values that ask for what we do anyway, and what happens instead.
+_OFF, _ON = ("false", "f", "no", "0"), ("true", "t", "yes", "1")
 _NOT_FOLLOWED = {
-    "DAGMAN_PUT_FAILED_JOBS_ON_HOLD": 'A failed node fails. "dag rerun" starts it again while the DAG runs on.',
-    "DAGMAN_ALLOW_ANY_NODE_NAME_CHARACTERS": 'A node\'s name cannot hold "+".',
-    "DAGMAN_REMOVE_JOBS_AFTER_LIMIT_CHANGE": "Lowering a limit kills nothing.",
+    "DAGMAN_PUT_FAILED_JOBS_ON_HOLD": (
+        _OFF,
+        'A failed node fails. "dag rerun" starts it again while the DAG runs on.',
+    ),
+    "DAGMAN_ALLOW_ANY_NODE_NAME_CHARACTERS": (_OFF, 'A node\'s name cannot hold "+".'),
+    "DAGMAN_REMOVE_JOBS_AFTER_LIMIT_CHANGE": (_OFF, "Lowering a limit kills nothing."),
+    "DAGMAN_MUNGE_NODE_NAMES": (_ON, "The nodes of several DAG files get a number before their names."),
+    "DAGMAN_REPORT_GRAPH_METRICS": (_OFF, '"dag check" gives the size and shape of the graph.'),
+    "DAGMAN_METRICS_FILE_VERSION": (("2",), "The metrics file has the keys of version 2."),
+    "DAGMAN_DEFAULT_NODE_LOG": ((), 'Name that file with "log" in the submit files.'),
 }
+_INHERIT, _INHERIT_PREFIX = "DAGMAN_INHERIT_ATTRS", "DAGMAN_INHERIT_ATTRS_PREFIX"
+_ALWAYS_INHERITED = {
+    "batch_name": "jobbatchname",
+    "accounting_group": "acctgroup",
+    "accounting_group_user": "acctgroupuser",
+}
+_KNOWN = {*_SETTINGS, *_NOT_FOLLOWED, _PER_INTERVAL, _INTERVAL, _INHERIT, _INHERIT_PREFIX}
 _SITE_KEYS = ("max_jobs", "max_idle", "max_pre", "max_post", "starts_per_second", "retry_delay", "order")
 _REACH_SUBDAGS = ("auto_rescue", "order", "retry_delay", "starts_per_second")
 
@@ -90,8 +106,10 @@ def resolve_settings(
         if name.upper().startswith(f"{_ENVIRONMENT_PREFIX}DAGMAN_")
     }
     if config:
-        _read_file(config, texts)
-    return Settings(**{**_of_site(site), **dict(_converted(texts, dag.warnings)), **overrides}, config=config)
+        texts |= _read_file(config, texts, dag, environ)
+    inherited = {**(parent.inherited if parent else {}), **dict(_inherited(dag, texts))}
+    fields = {**_of_site(site), **dict(_converted(texts, dag.warnings)), **overrides}
+    return Settings(**fields, config=config, inherited=inherited)
 
 
 def _one_config(dag: Dag, options: Options) -> str | None:
@@ -102,27 +120,41 @@ def _one_config(dag: Dag, options: Options) -> str | None:
     return flagged or dag.config
 
 
-def _read_file(path: str, texts: dict[str, tuple[str, Place]]) -> None:
-    def expand(macro: re.Match[str]) -> str:
-        return texts[macro[1].upper()][0] if macro[1].upper() in texts else macro[2] or ""
+def _read_file(path: str, texts: _Texts, dag: Dag, environ: Mapping[str, str]) -> _Texts:
+    """HTCondor reads settings as it reads submit files, with the same macros, conditions and includes."""
+    name, earlier = os.path.relpath(path), {key.lower(): text for key, (text, _) in texts.items()}
+    text = _COLON.sub(r"\1=", _PREFIX.sub("", _PASSED_OVER.sub("", read_text(path, Place(name)))))
+    context = NodeContext(os.path.dirname(path), 0, earlier, {}, lambda _: None, environ, "")
+    reading = Reading(
+        Description(text, name), name, context, Outside(dag.warnings.append, run_programs=False)
+    )
+    if reading.queue:
+        raise InvalidInput(Problem("this is not a setting", reading.queue.place, "Is this a submit file?"))
+    scope = Scope(reading.table, name, context)
+    return {
+        key.upper(): (scope.value(definition).strip(), definition.place)
+        for key, definition in reading.table.items()
+        if key.upper() in _KNOWN and definition.text is not None
+    }
 
-    name = os.path.relpath(path)
-    for number, line in enumerate(chain.from_iterable(read_blocks(path, name)), 1):
-        place = Place(name, number, text=line)
-        if found := _ASSIGNMENT.fullmatch(line[:_LONGEST_VALUE]):
-            texts[found[1].upper()] = _MACRO.sub(expand, found[2])[:_LONGEST_VALUE], place
-        elif line.strip() and not is_comment(line):
-            raise InvalidInput(Problem("this is not a setting", place, "Write NAME = value."))
+
+def _inherited(dag: Dag, texts: _Texts) -> Iterator[tuple[str, str]]:
+    """SET_JOB_ATTR labels DAGMan's own job, and these labels pass on to the nodes."""
+    listed, prefix = (texts[name][0] if name in texts else "" for name in (_INHERIT, _INHERIT_PREFIX))
+    wanted = {f"my.{prefix}{name}": name.lower() for name in listed.replace(",", " ").split()}
+    for command, name in (_ALWAYS_INHERITED | wanted).items():
+        if name in dag.attributes:
+            yield command, dag.attributes[name].replace("$", "$(DOLLAR)")
 
 
-def _converted(texts: Mapping[str, tuple[str, Place]], warnings: list[Problem]) -> Iterator[tuple[str, Any]]:
+def _converted(texts: _Texts, warnings: list[Problem]) -> Iterator[tuple[str, Any]]:
     def value_of(name: str, convert: Callable[[str], Any]) -> Any:
         text, place = texts[name]
         try:
             return convert(text)
         except ValueError as wanted:
             raise InvalidInput(
-                Problem(f'{name} must be {wanted}, not "{text}"', place, "Mend the value.")
+                Problem(f'{name} must be {wanted}, not "{text[:60]}"', place, "Mend the value.")
             ) from None
 
     given = [name for name, (text, _) in texts.items() if text]
@@ -135,8 +167,10 @@ def _converted(texts: Mapping[str, tuple[str, Place]], warnings: list[Problem]) 
             field, convert = _SETTINGS[name]
             if (value := value_of(name, convert)) or name != "DAGMAN_SUBMIT_DELAY":
                 yield field, value
-        elif name in _NOT_FOLLOWED and value_of(name, _flag):
-            warnings.append(Problem(f"{name} has no effect here", place, _NOT_FOLLOWED[name], warning=True))
+        elif name in _NOT_FOLLOWED and texts[name][0].lower() not in _NOT_FOLLOWED[name][0]:
+            warnings.append(
+                Problem(f"{name} has no effect here", place, _NOT_FOLLOWED[name][1], warning=True)
+            )
 
 
 def _of_site(site: Site) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import os
 import time
 from typing import NamedTuple
 
+from dagman.language.text import open_to_append
 from dagman.problems import printable
 
 # Readers want an address here. Nothing listens on it.
@@ -22,14 +23,13 @@ class LogEvent(NamedTuple):
 
 def append(path: str, text: str) -> None:
     """Add rendered events in one write, so that several writers can share a log."""
-    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
     try:
-        descriptor = os.open(path, flags, 0o666)
+        log = open_to_append(path)
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, flags, 0o666)
-    with open(descriptor, "wb") as log:
-        log.write(text.encode())
+        log = open_to_append(path)
+    with log:
+        log.write(text.encode(errors="surrogateescape"))
 
 
 def submitted(*notes: str) -> LogEvent:

@@ -55,7 +55,7 @@ class Conductor:
         self.ids = ClusterIds()
         self.late_files = LateFiles()
         self.describer = Describer(loader, started.run_id, watcher.said)
-        self.reports = ReportWriter(self.folder, watcher.said)
+        self.reports = ReportWriter(loader, watcher.said)
         self.on_trouble: Callable[[str, float], None] = lambda message, now: None
         self._performers: dict[type, Callable[[Any, float], object]] = {
             actions.Submit: self._submit,
@@ -145,6 +145,8 @@ class Conductor:
         name, number = dag.graph.names[node], self.ids.take()
         try:
             jobs, venue = self._read(dag, node, number)
+            if jobs[0].folder != dag.dag.folder and venue.backend == LOCAL:
+                _require_folder(jobs[0].folder)
         except InvalidInput as error:
             self.record(facts.SubmitFailed(now, dag.id, name, in_one_line(error)))
             return
@@ -217,6 +219,14 @@ class Conductor:
             )
         elif isinstance(subject, DagState) and isinstance(fact, facts.NodeFailed):
             self.on_trouble(f"{subject.path}{fact.node} failed: {fact.reason}", now)
+
+
+def _require_folder(path: str) -> None:
+    """As under DAGMan, a job without its folder is not submitted, so that its POST script hears of it."""
+    if "$$(" not in path and not os.path.isdir(path):
+        raise InvalidInput(
+            Problem(f"its folder {shown(path)} does not exist", hint="Check initialdir and DIR.")
+        )
 
 
 def halt_file(dag_file: str) -> str:

@@ -73,7 +73,7 @@ class Describer:
         return Launch(tag, job, dag.graph.names[node], spec.category, dag_id=dag.id, queued_at=run.began)
 
     def _variables(self, dag: DagState, node: int) -> tuple[Mapping[str, str], Mapping[str, str]]:
-        before = dict(self._loader.options.job_commands)
+        before = {**dag.settings.inherited, **self._loader.options.job_commands}
         after = {
             "dag_node_name": dag.graph.names[node].replace("$", "$(DOLLAR)")
         }  # nothing overrides this one

@@ -40,16 +40,23 @@ def test_dagmans_pacing_becomes_a_rate(resolve, config, rate):
     assert resolve(config)[0].starts_per_second == rate
 
 
-def test_a_setting_that_we_do_not_follow_is_named(resolve):
-    (warning,) = resolve("DAGMAN_VERBOSITY = 4\nDAGMAN_PUT_FAILED_JOBS_ON_HOLD = true")[1]
+@pytest.mark.parametrize("line", ["PUT_FAILED_JOBS_ON_HOLD = true", "MUNGE_NODE_NAMES = False"])
+def test_a_setting_that_we_do_not_follow_is_named(resolve, line):
+    (warning,) = resolve(f"DAGMAN_VERBOSITY = 4\nDAGMAN_{line}\nDAGMAN_METRICS_FILE_VERSION = 2")[1]
     assert warning.place.line == 2
+
+
+def test_a_pools_own_lines_are_passed_over(resolve):
+    assert resolve("use FEATURE : GPUs\nX = $(X\nDAGMAN.DAGMAN_MAX_JOBS_IDLE = 7")[0].max_idle == 7
 
 
 @pytest.mark.parametrize(
     ("config", "site", "words"),
     [
         ("DAGMAN_MAX_JOBS_IDLE = many", {}, "c:1: error: DAGMAN_MAX_JOBS_IDLE must be a whole number"),
-        ("\nDAGMAN_ALWAYS_RUN_POST", {}, "c:2: error: this is not a setting"),
+        ("\nDAGMAN_ALWAYS_RUN_POST", {}, "c:2: error: this line is not a command or setting"),
+        ("A = $(B)\nB = $(A)\nDAGMAN_MAX_JOBS_IDLE = $(A)", {}, "defined in a circle"),
+        ("include : c", {}, "includes itself"),
         ("", {"dag": {"maxjobs": 1}}, "Did you mean max_jobs?"),
         ("", {"dag": {"max_jobs": "1"}}, "must be a number"),
     ],

@@ -90,7 +90,9 @@ class FileReader:
             except (ValueError, LookupError):
                 pass  # too few words, or one that is new
             if words and not is_comment(words[0]):
-                self._reader.attempt(self._command, Line(self._name, number, text))
+                self._reader.attempt(self._command, line := Line(self._name, number, text))
+                for warning in line.warnings:
+                    self._reader.warn(warning)
 
     def _blocks(self, asker: Place | None) -> Iterator[list[str]]:
         for block in read_blocks(self._path, self._name, asker):
@@ -179,7 +181,7 @@ class FileReader:
                 last = Line(self._name, number, text)
                 last.command = opener.command
                 return Inline("\n".join(body), self._name, opener.number + 1), last
-            body.append(text)
+            body.append("#" if is_comment(text) else text)
         raise opener.error("this description is never closed", f"End it with a line that holds {closer}.")
 
     def _description(self, line: Line) -> None:

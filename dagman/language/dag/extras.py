@@ -30,16 +30,17 @@ def _environment(dag: Dag, line: Line, _: str) -> None:
 
 
 def _job_attribute(dag: Dag, line: Line, _: str) -> None:
-    """It labels DAGMan's own job in the queue, and our manager is no such job."""
-    if "=" not in line.rest():
+    name, equals, value = line.rest().partition("=")
+    if not equals:
         raise line.error("expected name = value")
+    dag.attributes[name.strip().lower()] = value.strip()
 
 
-def _dot(dag: Dag, line: Line, folder: str) -> None:
-    dot = DotFile(_file(line, folder))
+def _dot(dag: Dag, line: Line, _: str) -> None:
+    dot = DotFile(_file(line, dag.folder))
     while word := line.keyword(("UPDATE", "DONT-UPDATE", "OVERWRITE", "DONT-OVERWRITE", "INCLUDE")):
         if word == "INCLUDE":
-            dot = dot._replace(include=_file(line, folder))
+            dot = dot._replace(include=_file(line, dag.folder))
         elif word.endswith("UPDATE"):
             dot = dot._replace(update=word == "UPDATE")
         else:
@@ -47,8 +48,8 @@ def _dot(dag: Dag, line: Line, folder: str) -> None:
     dag.dot = dot
 
 
-def _status_file(dag: Dag, line: Line, folder: str) -> None:
-    wish = StatusFile(_file(line, folder))
+def _status_file(dag: Dag, line: Line, _: str) -> None:
+    wish = StatusFile(_file(line, dag.folder))
     while word := line.optional():
         if word.upper() == "ALWAYS-UPDATE":
             wish = wish._replace(always_update=True)
@@ -60,8 +61,8 @@ def _status_file(dag: Dag, line: Line, folder: str) -> None:
     dag.status_file = dag.status_file or wish
 
 
-def _jobstate_log(dag: Dag, line: Line, folder: str) -> None:
-    path = _file(line, folder)
+def _jobstate_log(dag: Dag, line: Line, _: str) -> None:
+    path = _file(line, dag.folder)
     _warn_of_second(dag, line, dag.jobstate_log)
     dag.jobstate_log = dag.jobstate_log or path
     line.end()

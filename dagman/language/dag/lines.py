@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from dagman.language.dag import limits
+from dagman.language.text import open_text
 from dagman.problems import InvalidInput, Place, Problem
 
 _BLOCK = 1 << 18
@@ -18,7 +19,7 @@ def read_blocks(path: str, name: str, asker: Place | None = None) -> Iterator[li
     """Lists of lines. One that is continued stands whole in the place of its first part, with blanks for the rest."""
     unfinished: list[str] = []
     try:
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        with open_text(path) as file:
             lines_before = 0
             while block := file.read(_BLOCK):
                 if "\0" not in block:

@@ -79,7 +79,7 @@ class Reader:
         if self.descriptions:
             for node, source in enumerate(graph.sources):
                 if source in self.descriptions and graph.specs[node].kind is Kind.JOB:
-                    graph.sources[node] = self.descriptions[cast(str, source)]
+                    graph.sources[node] = self.descriptions[source]
         if cycle := find_cycle(graph):
             names = [graph.names[node] for node in (*cycle, cycle[0])]
             shown = (

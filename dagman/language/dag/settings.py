@@ -99,7 +99,7 @@ _READERS: dict[str, Callable[[Line, str], dict[str, Any]]] = {
     "ABORT_DAG_ON": _abort,
     "TOLERANCE": _tolerance,
     "SAVE_POINT_FILE": _save_point,
-    "PRE_SKIP": lambda line, _: {"pre_skip": line.integer("the exit code") or None},
+    "PRE_SKIP": lambda line, _: {"pre_skip": line.integer("the exit code", 0, 255) or None},
     "PRIORITY": lambda line, _: {"priority": line.integer("the priority")},
     "DONE": lambda line, _: {"done": True},
 }

@@ -11,10 +11,12 @@ from dagman.graph.spec import Variable
 from dagman.language.dag.words import Line
 
 _NAME = r"""(?![Qq][Uu][Ee][Uu][Ee])\+?[^\s="'+]++"""
-_VALUE = r"""(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"|'[^'\\]*+(?:\\.[^'\\]*+)*+'|[^\s"']++)"""
+_QUOTED = r""""[^"\\]*+(?:\\.[^"\\]*+)*+"|'[^'\\]*+(?:\\.[^'\\]*+)*+'"""
+_VALUE = rf"""(?:{_QUOTED}|[^\s"']++(?:{_QUOTED}|[^\s"']++)*+)"""
 _SIDE = re.compile(r"(PREPEND|APPEND)\s++(?!=)", re.IGNORECASE)
 _PAIR = re.compile(rf"({_NAME})\s*+=\s*+({_VALUE})(?:\s++|\Z)")
 _ESCAPE = re.compile(r"\\(.)")
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 _LINES_PER_BUNDLE = 16
 
 is_sound = re.compile(rf"(?:(?i:{_SIDE.pattern}))?+(?:{_NAME}\s*+=\s*+{_VALUE}(?:\s++|\Z))++").fullmatch
@@ -27,7 +29,7 @@ def read_assignments(line: Line) -> str:
     if is_sound(text):
         return text
     position = side.end() if (side := _SIDE.match(text)) else 0
-    while pair := _PAIR.match(text, position):
+    while (pair := _PAIR.match(text, position)) and pair[2][0] not in _CURLY_QUOTES:
         position = pair.end()
     line.narrow(position)
     fault = text[position:]
@@ -35,6 +37,10 @@ def read_assignments(line: Line) -> str:
         raise line.error('the name of a variable cannot begin with "queue"', "Choose another name.")
     if fault.startswith("#"):
         raise line.error("a comment cannot follow a command", "Give the comment a line of its own.")
+    if re.match(rf"{_NAME}\s*=\s*(?:{_QUOTED})[,;]", fault):
+        raise line.error("only blanks separate variables", "Remove the mark after this value.")
+    if re.match(rf"{_NAME}\s*=\s*[{_CURLY_QUOTES}]", fault):
+        raise line.error("these are a word processor's curly quotes", 'Write plain ones: name="value".')
     if re.match(rf'{_NAME}\s*=\s*"', fault):
         hint = 'End it with a quote and a blank. Inside it, write \\" for a quote and \\\\ for a backslash.'
         raise line.error("this value's quotes do not match", hint)

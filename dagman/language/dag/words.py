@@ -43,18 +43,19 @@ USAGE = {
 
 _WORD = re.compile(r"\S+")
 _PATH = re.compile(r"""(["'])(.*?)\1(?!\S)""")
-_INTEGER = re.compile(r"[+-]?[0-9]{1,10}")
+_INTEGER = re.compile(r"[+-]?[0-9]{1,10}(?![0-9])")
 _LARGEST = 2**31 - 1
 
 
 class Line:
     """`place` and `error` speak of the word that was taken last."""
 
-    __slots__ = ("_end", "_start", "command", "file", "number", "text")
+    __slots__ = ("_end", "_start", "command", "file", "number", "text", "warnings")
 
     def __init__(self, file: str, number: int, text: str) -> None:
         self.file, self.number, self.text = file, number, text
         self._start = self._end = 0
+        self.warnings: tuple[Problem, ...] = ()
         self.command = self.optional().upper().replace("-", "_")
 
     def optional(self) -> str:
@@ -82,10 +83,14 @@ class Line:
         return self.as_integer(self.word(what), what, least, most)
 
     def as_integer(self, word: str, what: str, least: int = -_LARGEST, most: int = _LARGEST) -> int:
-        if not _INTEGER.fullmatch(word) or not least <= int(word) <= most:
+        found = _INTEGER.match(word)
+        if not found or not least <= int(found[0]) <= most:
             bounds = f" from {least} to {most}" if most < _LARGEST else f", {least} or more" * (least >= 0)
             raise self.error(f'{what} must be a whole number{bounds}, not "{word[:60]}"')
-        return int(word)
+        if word[found.end() :] not in ("", ".0"):
+            message = f'"{word[:60]}" is read as {found[0]}, as under DAGMan'
+            self.warnings += (Problem(message, self.place, "Write a whole number.", warning=True),)
+        return int(found[0])
 
     def keyword(self, choices: Collection[str], *, required: bool = False) -> str:
         """The next word in capitals, which must be one of these, or nothing at the end of the line."""

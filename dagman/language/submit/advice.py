@@ -14,6 +14,7 @@ from dagman.problems import Problem, nearest
 _NAMES = [name for name in COMMANDS if "*" not in name]
 _SHORT_FORMS = {"out": "output", "err": "error", "in": "input", "exe": "executable", "cmd": "executable"}
 _BACKEND_PREFIX = "slurm_"
+_STARTER_HOOKS = ("my.precmd", "my.postcmd")  # attributes that name programs to run around the job
 ONLY_ON_HTCONDOR = "Anywhere else the job runs without it."
 _MOST_NAMES = 500  # finding a near spelling takes a millisecond
 
@@ -23,7 +24,9 @@ def warnings(reading: Reading, context: NodeContext) -> Iterator[Problem]:
     used.update(*(description.mentions for description in reading.descriptions))
     for name, definition in islice(reading.table.items(), _MOST_NAMES):
         notes = list(_about_text(name, definition.text or ""))
-        if name not in used and not name.startswith(("my.", _BACKEND_PREFIX)):
+        if name in _STARTER_HOOKS:
+            notes.append((f'"{definition.name[3:]}" runs only on an HTCondor pool', ONLY_ON_HTCONDOR))
+        elif name not in used and not name.startswith(("my.", _BACKEND_PREFIX)):
             notes += _about_name(name, is_in_file=definition.text is not None)
         yield from (Problem(message, definition.place, hint, warning=True) for message, hint in notes)
 

@@ -71,10 +71,15 @@ def folder(draft: Draft) -> str:
     return absolute(f"{path}/", draft.context.folder).rstrip("/") or "/" if path else draft.context.folder
 
 
+def _unless_false(text: str) -> bool:
+    """HTCondor looks only at the first letter of this command, so a comment may follow it."""
+    return text[0] not in "Ff" and expressions.maybe_boolean(text) is not False
+
+
 def transfers_executable(draft: Draft) -> bool:
     if draft.text("shell"):
         return False
-    chosen = draft.read("transfer_executable", expressions.boolean)
+    chosen = draft.read("transfer_executable", _unless_false)
     if chosen is not None:
         return chosen
     # In a container, a full path names a program of the image.
@@ -98,6 +103,10 @@ def executable(draft: Draft) -> str:
 def arguments(draft: Draft) -> Sequence[str]:
     if "shell" in draft.form.commands and (line := draft.text("shell")):
         return ("-c", line)
+    if attribute := draft.table.get("my.arguments"):
+        return tuple(
+            draft.read_from(attribute, lambda text: words.quoted_words(expressions.string(text) or "")) or ()
+        )
     return tuple(draft.read("arguments", words.arguments) or ())
 
 

@@ -1,7 +1,6 @@
 """Where text comes from: files, inline descriptions and programs."""
 
 import os
-import stat
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,6 +10,7 @@ from dagman.graph.spec import Inline
 from dagman.language.submit import limits
 from dagman.language.submit.cache import remember
 from dagman.language.submit.syntax import Description
+from dagman.language.text import open_text
 from dagman.problems import InvalidInput, Place, Problem
 
 # How long a file must keep its times before a change is sure to alter them.
@@ -63,9 +63,7 @@ class Sources:
 def read_text(path: str, asker: Place | None) -> str:
     """The text of a file. `asker` is the line that names it."""
     try:
-        if stat.S_ISFIFO(os.stat(path).st_mode):
-            raise ValueError("it is a pipe, which can be read only once")
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        with open_text(path) as file:
             # Asking for the whole limit at once would allocate it, even for a small file.
             text = file.read(_USUAL_SIZE)
             if len(text) == _USUAL_SIZE:

@@ -86,6 +86,8 @@ def logical_lines(text: str, first_line: int = 1, *, comments: bool = True) -> L
 def _statement(line: str, place: Place, following: Lines) -> Statement:
     if found := _ASSIGNMENT.fullmatch(line):
         name, operator, text = found.groups()
+        if name.lower() == "queue":
+            return Problem('"queue" takes no equals sign', place, f'Write "queue {text[:60]}".')
         if operator == "=":
             return _assignment(name, text, place)
         body = _lines_up_to(re.compile(rf"@{re.escape(text)}(?!\w)"), following)
@@ -143,4 +145,4 @@ def _unreadable(line: str, place: Place) -> Problem:
         return Problem(f'"{name.strip(BLANKS)[:60]}" cannot be the name of a command or macro', place, hint)
     keyword = nearest(line.partition(" ")[0], ["queue", "endif", "else", "elif"])
     hint = f'Did you mean "{keyword}"?' if keyword else 'Write "name = value", or start a comment with "#".'
-    return Problem("this line is not a submit command", place, hint)
+    return Problem("this line is not a command or setting", place, hint)

@@ -58,6 +58,22 @@ def transfer(draft: Draft) -> Transfer:
     )
 
 
+def written_stream(command: str) -> Callable[[Draft], str | None]:
+    """Where `output` or `error` ends up. A remap moves it only if it is named without a folder."""
+    stated = program.stream(command)
+
+    def path(draft: Draft) -> str | None:
+        if "transfer_output_remaps" in draft.form.commands:
+            moves = draft.part(transfer)
+            name = draft.text(command)
+            target = dict(moves.remaps).get(name)
+            if target and "/" not in name and moves.sandbox and not moves.destination:
+                return program.absolute(target + name * target.endswith("/"), draft.part(program.folder))
+        return stated(draft)
+
+    return path
+
+
 def _has_sandbox(whether: str | None, names_files: bool, mode: str | None) -> bool:
     if whether in ("YES", "NO"):
         return whether == "YES"

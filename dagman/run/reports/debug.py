@@ -7,6 +7,7 @@ from dagman.backend import Ended
 from dagman.engine.attempt import ScriptRun, spec_script
 from dagman.engine.macros import script_arguments
 from dagman.graph.spec import Script
+from dagman.language.text import open_to_append
 from dagman.run.folder import RunFolder
 from dagman.run.loading import node_folder
 
@@ -30,7 +31,7 @@ def append_debug_output(folder: RunFolder, run: ScriptRun, ended: Ended) -> None
     status = f"ExitCode={ended.code}" if ended.code >= 0 else f"ExitSignal={-ended.code}"
     command = " ".join([script.program, *script_arguments(dag, node, script)])
     header = f"*** Node={dag.graph.names[node]} Type={run.kind.upper()} {status} Completion={int(ended.time)}"
-    with open(os.path.join(node_folder(dag, node), script.debug_file), "ab") as file:
+    with open_to_append(os.path.join(node_folder(dag, node), script.debug_file)) as file:
         file.write(os.fsencode(f"{header} Cmd='{command}'\n"))
         for path in filter(None, debug_captures(folder, ended.tag, script)):
             with suppress(FileNotFoundError), open(path, "rb") as capture:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dagman.engine.dag import DagState
 from dagman.engine.nodes import DONE, FAILED, POST, PRE, SUBMITTED
 from dagman.graph.model import DotFile
+from dagman.language.text import open_text
 
 _LOOKS = {
     PRE: ("ellipse", "Pre", " style=dotted"),
@@ -22,7 +23,7 @@ def dot_text(dag: DagState, wish: DotFile, now: float, states: bytes | bytearray
     names += (f"_join{number}" for number in range(len(states) - len(names)))
     yield f'digraph DAG {{\n    label="DAGMan Job status at {time.ctime(now)}";\n\n'
     if wish.include:
-        with open(wish.include, encoding="utf-8-sig", errors="surrogateescape") as file:
+        with open_text(wish.include) as file:
             yield f"{file.read()}\n"
     for vertex, name in enumerate(names):
         if vertex >= dag.nodes.size:

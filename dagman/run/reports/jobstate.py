@@ -9,18 +9,25 @@ from dagman.engine.attempt import ScriptRun
 from dagman.engine.cluster import COMPLETED, Cluster, JobState
 from dagman.engine.dag import DagState
 from dagman.engine.facts import Fact
+from dagman.graph.spec import Kind
+from dagman.job import NOTHING
+from dagman.problems import InvalidInput
+from dagman.run.describing import Describer, macro_key
+from dagman.run.loading import Loader
 
 _NO_JOB = "0.2147483647"
 _TAIL_BYTES = 1 << 16
 
 
 class JobstateLog:
-    def __init__(self, dag: DagState, path: str) -> None:
+    def __init__(self, dag: DagState, path: str, loader: Loader) -> None:
         self._dag = dag
+        self._describer = Describer(loader, "", lambda _: None, run_programs=False)
         self.path = path
         self._last_number = _last_number(path)
         self._numbers: dict[int, int] = {}  # of the attempts under way, by node
         self._job_ids: dict[int, str] = {}
+        self._tags: dict[int, str] = {}
 
     def internal(self, time: float, words: str) -> str:
         return f"{int(time)} INTERNAL *** {words} ***\n"
@@ -29,10 +36,25 @@ class JobstateLog:
         for event, value in self._steps(node, fact, subject):
             if node not in self._numbers:
                 self._numbers[node] = self._last_number = self._last_number + 1
-            yield f"{int(fact.time)} {self._dag.graph.names[node]} {event} {value} - - {self._numbers[node]}\n"
+                self._tags[node] = self._tag(node)
+            name, tag, number = self._dag.graph.names[node], self._tags[node], self._numbers[node]
+            yield f"{int(fact.time)} {name} {event} {value} {tag} - {number}\n"
         if isinstance(fact, facts.NodeDone | facts.NodeFailed | facts.NodeRetried):
             self._numbers.pop(node, None)
             self._job_ids.pop(node, None)
+            self._tags.pop(node, None)
+
+    def _tag(self, node: int) -> str:
+        """The command that +job_tag_name names, or else Pegasus's site. Even a PRE script's lines carry it."""
+        if self._dag.specs[node].kind is not Kind.JOB:
+            return "-"
+        try:
+            jobs = self._describer.jobs(self._dag, node, 0)
+            commands = jobs[0].commands if jobs else NOTHING
+            name = commands.get("my.job_tag_name", "+pegasus_site").strip('"')
+            return "_".join(commands.get(macro_key(name), "").strip('"').split()) or "-"
+        except InvalidInput:
+            return "-"
 
     def _steps(self, node: int, fact: Fact, subject: object) -> Iterator[tuple[str, object]]:
         if isinstance(fact, facts.DagOpened):
@@ -98,6 +120,8 @@ def _outcome(code: int) -> tuple[str, int]:
 
 def _last_number(path: str) -> int:
     """Attempts are numbered on from where an earlier run stopped."""
+    if not os.path.isfile(path):
+        return 0
     try:
         with open(path, "rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))

@@ -14,6 +14,13 @@ def metrics_text(dag: DagState, closed: DagClosed) -> str:
     inner = Counter(states[node] for node, spec in enumerate(dag.specs) if spec.kind is Kind.SUBDAG)
     services = Counter(states[node] for node in dag.services)
     plain = Counter(dict(enumerate(dag.nodes.counts))) - inner - services
+    # DAGMan counts a job for each NOOP node and sub-DAG that has had its turn.
+    names, done_before = dag.graph.names, set(dag.opened.done)
+    jobless = Counter(
+        states[node]
+        for node, spec in enumerate(dag.specs)
+        if (spec.noop or spec.kind is Kind.SUBDAG) and not spec.done and names[node] not in done_before
+    )
     metrics: dict[str, object] = {
         "client": "dagman",
         "type": "metrics",
@@ -33,9 +40,9 @@ def metrics_text(dag: DagState, closed: DagClosed) -> str:
         "provisioner_nodes": int(dag.provisioner is not None),
         "total_nodes": dag.nodes.size,
         "total_nodes_run": dag.nodes.counts[DONE] + dag.nodes.counts[FAILED],
-        "jobs_submitted": dag.jobs_submitted,
-        "jobs_succeeded": dag.jobs_submitted - dag.jobs_failed,
-        "jobs_failed": dag.jobs_failed,
+        "jobs_submitted": dag.jobs_submitted + jobless[DONE] + inner[FAILED],
+        "jobs_succeeded": dag.jobs_submitted - dag.jobs_failed + jobless[DONE],
+        "jobs_failed": dag.jobs_failed + inner[FAILED],
         "DagStatus": dag.status_code,
     }
     return json.dumps(metrics, indent=4, separators=(",", ":")) + "\n"

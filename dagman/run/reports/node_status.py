@@ -29,6 +29,8 @@ _COUNTS = {
 
 def node_status_text(dag: DagState, wish: StatusFile, now: float, closed: DagClosed | None) -> Iterator[str]:
     def record(*fields: str) -> str:
+        if wish.compact:
+            return f"[ {' '.join(fields)} ]".replace("\n", "") + "\n"
         return "[\n" + "".join(f"  {field}\n" for field in fields) + "]\n"
 
     # DAGMan shows the nodes that a stop cut short as failed.

@@ -1,5 +1,6 @@
 """Which of DAGMan's files a fact touches, and when they are written."""
 
+import errno
 import itertools
 import os
 import time
@@ -16,6 +17,7 @@ from dagman.engine.facts import DagClosed, Fact
 from dagman.language import eventlog
 from dagman.problems import Place, Problem
 from dagman.run.folder import RunFolder, replace_file, shown
+from dagman.run.loading import Loader
 from dagman.run.reports import joblog
 from dagman.run.reports.debug import append_debug_output
 from dagman.run.reports.dot import dot_text
@@ -32,9 +34,9 @@ _MOST_BUSY = 0.05  # the share of our time that rewriting a large DAG's files ma
 class _Wishes:
     """What one DAG has asked for, beyond the files that every DAG gets."""
 
-    def __init__(self, dag: DagState) -> None:
+    def __init__(self, dag: DagState, loader: Loader) -> None:
         path = dag.dag.jobstate_log
-        self.jobstate = JobstateLog(dag, path) if path else None
+        self.jobstate = JobstateLog(dag, path, loader) if path else None
         specs = dag.specs if any(dag.specs[node].save_point for node in dag.graph.samples) else ()
         self.unsaved = {node: spec.save_point for node, spec in enumerate(specs) if spec.save_point}
         self.dot_numbers = itertools.count()
@@ -43,8 +45,9 @@ class _Wishes:
 
 
 class ReportWriter:
-    def __init__(self, folder: RunFolder, warn: Callable[[Problem], None]) -> None:
-        self._folder = folder
+    def __init__(self, loader: Loader, warn: Callable[[Problem], None]) -> None:
+        self._loader = loader
+        self._folder = RunFolder(loader.files[0])
         self._warn = warn
         self._wishes: dict[DagState, _Wishes] = {}
         self._appends: dict[str, list[str]] = {}
@@ -52,7 +55,7 @@ class ReportWriter:
 
     def follow(self, dag: DagState, now: float) -> None:
         """A DAG has opened, or has been recovered."""
-        wishes = _Wishes(dag)
+        wishes = _Wishes(dag, self._loader)
         for node in (*dag.attempts, *dag.retries_used):
             wishes.unsaved.pop(node, None)
         if wishes.jobstate or wishes.unsaved or dag.dag.dot or dag.dag.status_file:
@@ -143,7 +146,10 @@ class ReportWriter:
         """Returns how long to wait before writing it again."""
         began = time.monotonic()
         with self._attempt(path):
-            replace_file(path, parts)
+            if os.path.isfile(path) or not os.path.exists(path):
+                replace_file(os.path.realpath(path), parts)
+            elif path != os.devnull:  # renaming would put a file in the place of a device
+                raise OSError(errno.EINVAL, "it is not a plain file")
         return max(_LEAST_SECONDS, (time.monotonic() - began) / _MOST_BUSY)
 
     def _log(self, path: str, job: JobState, event: eventlog.LogEvent, when: float) -> None:

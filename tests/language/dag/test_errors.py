@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from dagman.language.dag import limits
@@ -35,6 +37,8 @@ def test_a_cycle_is_shown_in_full_at_one_of_its_lines(problems):
         ("JOB B {\nexecutable = x", "never closed"),
         ("SUBDAG B b.dag", "does not belong here"),
         ('VARS A x="1', "quotes do not match"),
+        ('VARS A x="1", y="2"', "only blanks separate"),
+        ("VARS A x=\u201c1 2\u201d", "curly quotes"),
         ("VARS A x", 'expected name="value"'),
         ("TOLERANCE A 101%", "from 0 to 100"),
         ("RETRY A 99999999999", "whole number"),
@@ -59,6 +63,16 @@ def test_binary_junk_is_one_error(problems, junk):
 
 def test_an_endless_file_is_refused(problems):
     assert "not plain text" in problems("INCLUDE /dev/zero")[0].message
+
+
+def test_a_pipe_is_refused_without_waiting_for_its_writer(problems, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert "it is a pipe" in problems("INCLUDE pipe")[0].message
+
+
+def test_a_number_that_loses_its_tail_gets_a_warning(read):
+    (warning,) = read("JOB A j\nRETRY A 2.0\nPRIORITY A 1e+03").warnings
+    assert warning.message.startswith('"1e+03" is read as 1')
 
 
 def test_reading_stops_after_many_errors(problems):

@@ -70,7 +70,7 @@ def test_what_is_not_reached_may_be_anything(node):
         ("if true\nelse\nelif true\nendif", 4, 'cannot follow "else"'),
         ("if true\nelse if true\nendif", 3, 'plain "else"'),
         ("if maybe\nendif", 2, "not a condition"),
-        ("\n# note\nqeueu", 4, "not a submit command"),
+        ("\n# note\nqeueu", 4, "not a command or setting"),
         ("request-cpus = 2", 2, "cannot be the name"),
         ("text @=end\nline", 2, "never closed"),
         ("use feature : GPUs", 2, "template"),
@@ -179,3 +179,8 @@ def test_no_warning_for_what_is_used_or_harmless(node):
     )
     node.job(text, before={"label": "$(logs)", "errors": "3"})
     assert node.warnings == []
+
+
+def test_a_program_that_only_htcondor_runs_around_the_job_is_named(node):
+    node.job('MY.PostCmd = "tidy.sh"')
+    assert [warning.message for warning in node.warnings] == ['"PostCmd" runs only on an HTCondor pool']
