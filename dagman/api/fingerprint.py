@@ -10,6 +10,7 @@ import inspect
 import marshal
 import sys
 from collections.abc import Iterable, Iterator
+from enum import Enum
 from functools import lru_cache, reduce
 from hashlib import sha256
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -164,6 +165,13 @@ class Fingerprinter:
             return "code", _read(value).digest
         if kind is Node:
             return "node", value.name
+        if isinstance(value, Enum):  # some versions of Python pickle it by its name alone
+            return (
+                kind,
+                value.name,
+                value.value,
+                {key: each for key, each in vars(value).items() if key[0] != "_"},
+            )
         if kind is TypeVar:
             return "type variable", value.__name__
         if isinstance(value, ModuleType):
