@@ -15,7 +15,6 @@ the last column leaves that out, and sets our durable copy against one that is s
 """
 
 import argparse
-import hashlib
 import json
 import os
 import random
@@ -24,6 +23,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -34,6 +34,7 @@ from tests.stork.servers import Storage, bed
 from tests.stork.transfer.killing import RESUMABLE, STORK, share_moved_after_a_kill
 
 MIB = 1 << 20
+BLOCK = random.Random(0).randbytes(MIB + 1)  # an odd length, so that no two chunks of a file are alike
 CASES = ["file", "http-down", "https-down"]
 CASES += [f"{protocol}-{way}" for protocol in ("webdav", "ftp", "sftp", "s3") for way in ("down", "up")]
 RCLONE_FLAGS = """--config /dev/null --quiet --transfers 4 --multi-thread-streams 0 --no-check-dest --ignore-checksum
@@ -66,9 +67,25 @@ class Cost(NamedTuple):
     peak_mib: float  # of the largest process
 
 
-def content(size):
-    block = random.Random(0).randbytes(min(size, MIB + 1))  # an odd length, so that no two chunks are alike
-    return (block * (size // len(block) + 1))[:size]
+def blocks(size):
+    return (BLOCK[: size - start] for start in range(0, size, len(BLOCK)))
+
+
+def put(store, name, size):
+    with tempfile.TemporaryFile() if store.protocol == "s3" else open(store.folder / name, "wb") as file:
+        file.writelines(blocks(size))
+        if store.protocol == "s3":
+            file.seek(0)
+            store.put(name, file)
+
+
+def is_whole(store, name, size):
+    if store.protocol == "s3":
+        file = store.client.get_object(Bucket=store.bucket, Key=store.prefix + name)["Body"]
+    else:
+        file = open(store.folder / name, "rb")  # noqa: SIM115
+    with closing(file):
+        return all(file.read(len(block)) == block for block in blocks(size)) and not file.read()
 
 
 def rclone_place(store):
@@ -91,7 +108,7 @@ def rclone_place(store):
     return f":webdav,url='{values['HTTP_URL']}',user={url.username},pass={password}:{url.path}"
 
 
-def run_once(tool, storage, source, protocol, names, digest):
+def run_once(tool, storage, source, protocol, names, size):
     destination = storage.store(protocol)
     with tempfile.TemporaryDirectory() as queue:
         if tool == "stork":
@@ -110,9 +127,7 @@ def run_once(tool, storage, source, protocol, names, digest):
     assert destination.names() == names, f"{tool} left other files than it was given"
     # Reading 10,000 objects back would take longer than the runs.
     checked = names if protocol != "s3" else names[:: len(names) // 200 + 1]
-    assert all(hashlib.sha256(destination.get(name)).digest() == digest for name in checked), (
-        f"{tool} is wrong"
-    )
+    assert all(is_whole(destination, name, size) for name in checked), f"{tool} made a wrong file"
     destination.delete()
     return Cost(*json.loads(printed))
 
@@ -123,13 +138,11 @@ def measure(case, tools, count, size, runs, at_once=4):
     ends = ("file", protocol) if direction == "up" else (protocol, "file")
     with tempfile.TemporaryDirectory() as folder, Storage(folder) as storage:
         storage.configure(stork={"max_transfers": at_once, "max_per_host": at_once})
-        source, data = storage.store(ends[0]), content(size)
-        names, digest = [f"f{number:05}" for number in range(count)], hashlib.sha256(data).digest()
+        source, names = storage.store(ends[0]), [f"f{number:05}" for number in range(count)]
         with ThreadPoolExecutor(4) as threads:
-            list(threads.map(source.put, names, [data] * count))
-        del data
+            list(threads.map(lambda name: put(source, name, size), names))
         rounds = [
-            [run_once(tool, storage, source, ends[1], names, digest) for tool in tools] for _ in range(runs)
+            [run_once(tool, storage, source, ends[1], names, size) for tool in tools] for _ in range(runs)
         ]
     return [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*rounds, strict=True)]
 
@@ -158,7 +171,7 @@ def memory(cases, size):
 
 
 def resume(cases, size):
-    data = content(size)
+    data = b"".join(blocks(size))
     for protocol, direction in RESUMABLE:
         if f"{protocol}-{direction}" in cases:
             with tempfile.TemporaryDirectory() as folder, Storage(folder) as storage:
