@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dagman.graph.model import Graph
 from dagman.graph.spec import NodeSpec, Role
-from dagman.language.dag.settings import ONE_NODE_ONLY, Change, check_role
+from dagman.language.dag.settings import ONE_NODE_ONLY, Change, category_named, check_role
 from dagman.language.dag.variables import VariableTable
 from dagman.language.dag.words import Line
 from dagman.problems import InvalidInput, Problem, nearest
@@ -43,6 +43,7 @@ class Scope:
         self.others: dict[str, int | Scope] = {}  # splices, and nodes with a special role
         self.own = range(0)
         self.limits: dict[str, int] = {}
+        self._categories: set[str] = set()  # that its CATEGORY lines give
         self.pins: dict[str, dict[int, list[int]]] = {"PIN_IN": {}, "PIN_OUT": {}}
         self.shared_variables: dict[str, int] = {}  # the number of each VARS ALL_NODES line, by its text
         self.deferred: list[Callable[[], object]] = []
@@ -118,6 +119,8 @@ class Scope:
 
     def change(self, line: Line, change: Change) -> None:
         name, fields, turn = *change, self._turn
+        if line.command == "CATEGORY":
+            self._categories.add(fields[0][1])
         if name.upper() == ALL_NODES:
             if line.command in ONE_NODE_ONLY:
                 raise line.error(f"{line.command} cannot take ALL_NODES", "Name the node.")
@@ -138,11 +141,26 @@ class Scope:
         return True
 
     def _change_late(self, line: Line, name: str, fields: Fields, turn: int) -> None:
+        if line.command == "CATEGORY" and self._takes_as_limit(line, name):
+            return
         node = self.node(line, name)
         check_role(line, name, self.graph.specs[node].role)
         self._apply((node,), fields)
         if (shared := self._for_all.get(fields[0][0])) and turn >= shared.turn:
             shared.overridden.add(node)
+
+    def _takes_as_limit(self, line: Line, name: str) -> bool:
+        """htcondor2.dags writes `CATEGORY name 2` where it means MAXJOBS."""
+        category, limit = category_named(name, self.category_prefix), line.text.split()[-1]
+        if (
+            name in self.nodes
+            or name in self.others
+            or category not in self._categories
+            or not limit.isdecimal()
+        ):
+            return False
+        self.limits.setdefault(category, line.as_integer(limit, "the limit", 0))
+        return True
 
     def _apply(self, nodes: Iterable[int], fields: Fields) -> None:
         """Nodes that were alike stay one object. The cache holds what it has the ids of, so none is reused."""

@@ -39,7 +39,10 @@ def read_change(line: Line, category_prefix: str) -> Change:
 
 
 def read_category(line: Line, prefix: str) -> str:
-    name = line.word("the category")
+    return category_named(line.word("the category"), prefix)
+
+
+def category_named(name: str, prefix: str) -> str:
     return name if name.startswith("+") else prefix + name
 
 

@@ -39,6 +39,7 @@ def test_a_cycle_is_shown_in_full_at_one_of_its_lines(problems):
         ('VARS A x="1', "quotes do not match"),
         ('VARS A x="1", y="2"', "only blanks separate"),
         ("VARS A x=\u201c1 2\u201d", "curly quotes"),
+        ("CATEGORY unused 2", "no node is named"),
         ("VARS A x", 'expected name="value"'),
         ("TOLERANCE A 101%", "from 0 to 100"),
         ("RETRY A 99999999999", "whole number"),
