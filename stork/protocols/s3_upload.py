@@ -81,6 +81,8 @@ class S3Upload(Upload):
 
     def _begin(self) -> None:
         self._parts = []
+        self._token["asked"] = True  # the answer may never come
+        self._save()
         begun = self._driver.document("POST", self._url, {"uploads": ""}, body=b"")
         self._token["upload"] = begun.findtext("{*}UploadId", "")
         self._save()
@@ -124,8 +126,26 @@ class S3Upload(Upload):
 
     def discard(self) -> None:
         if "upload" in self._token:
-            with suppress(NotFound):
-                self._found(self._driver.request("DELETE", self._url, self._id)).drain()
+            self._abort(self._id)
+        elif "asked" in self._token:
+            with suppress(PermanentError):  # the keys may lack the right to list uploads
+                self._abort_empty_uploads()
+
+    def _abort(self, upload: dict[str, str]) -> None:
+        with suppress(NotFound):
+            self._found(self._driver.request("DELETE", self._url, upload)).drain()
+
+    def _abort_empty_uploads(self) -> None:
+        """Ours, whose id we never learned, is among those to this key that have no part."""
+        key = self._url.path[1:]
+        listed = self._driver.document("GET", self._url.with_path("/"), {"prefix": key, "uploads": ""})
+        for found in listed.findall("{*}Upload"):
+            upload = {"uploadId": found.findtext("{*}UploadId", "")}
+            if found.findtext("{*}Key") == key:
+                with suppress(NotFound):
+                    parts = self._found(self._driver.request("GET", self._url, upload)).document()
+                    if parts.find("{*}Part") is None:
+                        self._abort(upload)
 
     @property
     def _id(self) -> dict[str, str]:

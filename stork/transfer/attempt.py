@@ -45,7 +45,7 @@ class Attempt:
     transfer to that destination: it names the partial file.
 
     `save(token)` hands over a small JSON object without secrets, to give to the next attempt as `token` and
-    to `discard`. It is called two or three times for a file of 1 MiB or more, and not for a smaller one.
+    to `discard`. It is called up to four times for a file of 1 MiB or more, and not for a smaller one.
     It should return only once the token is stored, or a kill can orphan an S3 multipart upload. The next
     attempt may use another source, such as a mirror; it then starts over.
 
