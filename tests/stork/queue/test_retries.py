@@ -191,6 +191,20 @@ def test_a_request_that_is_cut_short_on_its_way_is_tried_again(storage, open_que
     assert store.proxy.faults == 1
 
 
+def test_a_multipart_upload_whose_id_was_lost_on_its_way_is_not_left_behind(storage, open_queue):  # noqa: F811
+    store = storage.store("s3", proxied=True)
+    busy = {"Bucket": store.bucket, "Key": store.prefix + "a"}
+    busy["UploadId"] = store.client.create_multipart_upload(**busy)["UploadId"]
+    store.client.upload_part(**busy, PartNumber=1, Body=b"somebody else's")
+    store.client.create_multipart_upload(Bucket=store.bucket, Key=store.prefix + "ab")
+    store.proxy.inject(Fault("cut", direction="down"))
+    queue = open_queue()
+    put("a", noise(3 * MIB))
+    assert end_of(queue, queue.copy("a", store.url("a"))).ok
+    assert (store.proxy.faults, store.names()) == (1, ["a", "a.upload", "ab.upload"])
+    assert store.client.list_parts(**busy)["Parts"]
+
+
 def test_mirrors_are_tried_in_turn(queue, new_web, web):
     mirrors = [web.url("missing"), web.offer("busy", b"x", 500), web.offer("good", b"x")]
     status = end_of(queue, queue.copy(new_web().url("a"), "out/", mirrors=mirrors))
