@@ -48,6 +48,9 @@ def _options(
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # or Python would search all that we made for garbage, only to exit
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by the caller, and the journal must not get its descriptor
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
     # typer prepares every command that it knows, and one is enough.
@@ -63,5 +66,5 @@ def main() -> None:
         print(error, file=sys.stderr)
         sys.exit(1)
     except OSError as error:
-        print(f"error: {error.filename or os.getcwd()}: {error.strerror}", file=sys.stderr)
+        print(f"error: {error.filename or 'the working folder'}: {error.strerror}", file=sys.stderr)
         sys.exit(1)

@@ -1,5 +1,6 @@
 """What `dag submit` prints while a run goes on: a live view on a terminal, plain lines in a pipe."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -100,6 +101,15 @@ class Progress(Watcher):
             self._live = None
             with suppress(OSError):
                 live.close()
+
+    @staticmethod
+    def drop_unwritten() -> None:
+        """Python would try again at exit what a stream did not take, and spoil the run's exit code."""
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
     def _print(self, line: str, stream: TextIO | None = None) -> None:
         stream, line = stream or sys.stdout, without_passwords(line)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dagman.run.inbox import Command, Reply
 
 _NAMES_SHOWN = 20
+_BUSY_SECONDS = 120
 
 FileAndNodes = Annotated[
     list[str] | None,
@@ -200,13 +201,18 @@ def _about_nodes(
 
 def _send(folder: "RunFolder", command: "Command") -> "Reply":
     from dagman.run.inbox import ask
-    from dagman.run.lock import holder_of
+    from dagman.run.lock import Busy, holder_of
 
-    reply = ask(folder, command) if holder_of(folder) else None
-    if reply is None:
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while (reply := ask(folder, command) if holder_of(folder) else None) is None:
         from dagman.run.unattended import steer_unattended
 
-        reply = steer_unattended(folder, command)
+        try:
+            reply = steer_unattended(folder, command)
+            break
+        except Busy:  # another command, or a new manager, was quicker
+            if time.monotonic() > deadline:
+                raise
     if reply.error:
         raise DagmanError(f"error: {printable(reply.message)}")
     return reply

@@ -116,4 +116,5 @@ def _run(options: "Options", detach: bool) -> int:
         code = run_dag(options, os.getcwd(), progress, doorbell, wait_for_user=detach)["exit_code"]
     finally:
         progress.close()
+        progress.drop_unwritten()
     return _LEFT_RUNNING if code is None else code

@@ -90,6 +90,7 @@ class DagState:
         self.held_nodes: set[int] = set()
         self.edits: dict[int, dict[str, str]] = {}
         self.reset_nodes: set[int] = set()  # sub-DAGs among these ignore their rescue files
+        self.opened_nodes: set[int] = set()  # sub-DAGs whose rescue files, if any, are of this run
         self.steered_categories: set[str] = set()
 
         # A node in PRE, READY or POST that has nothing running is in one of these.
@@ -120,6 +121,16 @@ class DagState:
 
     def stops(self, node: int) -> bool:
         return self.stop is not None and (node != self.final or self.stop.how == "killed")
+
+    def unless_done(self, name: str) -> int | None:
+        """The node of a fact that begins a part, unless an edit of the DAG took it out or marked it DONE."""
+        node = self.graph.index.get(name)
+        return None if node is None or self.nodes.states[node] == DONE else node
+
+    def starts_over(self, node: int) -> bool:
+        """Whether this sub-DAG node is to ignore its rescue files."""
+        is_first_try = node not in self.opened_nodes and not self.retries_used.get(node)
+        return node in self.reset_nodes or (self.opened.forced and is_first_try)
 
     def fails_fast(self, node: int) -> bool:
         tolerance = self.specs[node].tolerance
@@ -185,6 +196,7 @@ class DagState:
     def inner_opened(self, node: int, fact: DagOpened) -> None:
         self._begin_part(node, SUBMITTED).inner_id = fact.dag
         self.reset_nodes.discard(node)
+        self.opened_nodes.add(node)
         self._count_start(fact.time)
 
     def inner_closed(self, node: int, fact: DagClosed) -> None:

@@ -13,8 +13,9 @@ from dagman.engine.dag import DagState
 from dagman.engine.dispatch import Dispatcher
 from dagman.engine.facts import Fact
 from dagman.engine.jobs import JobTable
+from dagman.engine.nodes import DONE
 from dagman.engine.planner import plan
-from dagman.engine.steering import steer
+from dagman.engine.steering import LastingEdits, steer
 from dagman.graph.model import Dag
 from dagman.job import Job
 from dagman.settings import Settings
@@ -40,6 +41,7 @@ class Engine:
         self.scripts: dict[str, ScriptRun] = {}  # by tag
         self.paused = False
         self._scripts_launched = 0
+        self._edits = LastingEdits()
         self._homes: dict[int, tuple[DagState, int]] = {}  # of each open sub-DAG: its parent and node
 
         def on_node(method: Callable[[DagState, int, Any], Cluster | None]) -> Callable[[Any], Subject]:
@@ -47,6 +49,8 @@ class Engine:
                 dag = self.dags.get(fact.dag)
                 if dag is None or (node := dag.graph.index.get(fact.node)) is None:
                     return None
+                if dag.nodes.states[node] == DONE:
+                    return None  # the DAG file marks it so since the fact was written
                 return method(dag, node, fact) or dag
 
             return apply
@@ -179,6 +183,10 @@ class Engine:
         """Ask once there is no other action, so that jobs that got ready together go out by priority."""
         return None if self.paused else self._dispatcher.next_launch(now)
 
+    def hollow_nodes(self) -> dict[int, tuple[DagState, int]]:
+        """After a replay: the nodes that wait for a sub-DAG that was not loaded, by the id of that."""
+        return {inner: home for inner, home in self._homes.items() if inner not in self.dags}
+
     @property
     def busy(self) -> bool:
         """Whether `next_action` may have more, with no new fact and no time passing."""
@@ -198,11 +206,12 @@ class Engine:
 
     def _dag_opened(self, fact: facts.DagOpened) -> Subject:
         parent = self.dags.get(fact.parent)
-        if parent and (node := parent.graph.index.get(fact.node)) is not None:
+        if parent and (node := parent.unless_done(fact.node)) is not None:
             self._homes[fact.dag] = parent, node
             parent.inner_opened(node, fact)
         if dag := self.dags.get(fact.dag):
             dag.begin()
+            self._edits.apply_to(dag)
         return dag
 
     def _dag_closed(self, fact: facts.DagClosed) -> Subject:
@@ -222,6 +231,9 @@ class Engine:
         match fact:
             case facts.DagStopping():
                 dag.stopping(fact)
+                if dag.final in dag.held_nodes and fact.how in ("drained", "removed"):
+                    # The stop waits for the FINAL node, and would wait for ever.
+                    steer(dag, facts.NodesReleased(fact.time, dag.id, [dag.graph.names[dag.final]]))
                 if dag is self.root and self.paused:
                     self._paused(facts.Paused(fact.time, False))  # or the FINAL node could not run
             case facts.DagHalted():
@@ -230,6 +242,9 @@ class Engine:
                 dag.open_to_all()
             case facts.DagWindingUp():
                 dag.wind_up()
+            case facts.NodesEdited():
+                self._edits.note(dag, fact)
+                steer(dag, fact)
             case _:
                 steer(dag, fact)
         return dag
@@ -237,7 +252,7 @@ class Engine:
     def _script_launched(self, fact: facts.ScriptLaunched) -> Subject:
         self._scripts_launched = int(fact.tag.removeprefix("s"))
         dag = self.dags.get(fact.dag)
-        if dag is None or (node := dag.graph.index.get(fact.node)) is None:
+        if dag is None or (node := dag.unless_done(fact.node)) is None:
             return None
         dag.script_launched(node, fact)
         script = self.scripts[fact.tag] = dag.scripts[fact.tag]

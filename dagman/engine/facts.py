@@ -32,6 +32,7 @@ class ManagerStarted(NamedTuple):
     time: float
     host: str
     pid: int
+    options: Mapping[str, Any] | None = None  # the run's from now on, if a restart changed them
 
 
 class RunReported(NamedTuple):
@@ -52,6 +53,7 @@ class DagOpened(NamedTuple):
     rescue_next: int = 0  # the number of the rescue file to write, if it comes to that
     done: Sequence[str] = ()  # before this run
     retries: Mapping[str, int] | None = None  # left from an earlier run
+    forced: bool = False  # it started over, and so do its sub-DAGs
 
 
 class DagStopping(NamedTuple):
@@ -226,6 +228,7 @@ class NodesEdited(NamedTuple):
     commands: Mapping[str, str] = NOTHING
     priority: int | None = None
     retries: int | None = None
+    inside: str = ""  # the path from this DAG to the sub-DAG that has the nodes, if that is closed now
 
 
 class NodesReset(NamedTuple):

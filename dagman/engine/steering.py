@@ -1,9 +1,12 @@
 """How the user's commands change a DAG's state."""
 
+from collections.abc import Collection
+
 from dagman.engine.cluster import HELD, Cluster
 from dagman.engine.dag import DagState
 from dagman.engine.facts import NodesEdited, NodesHeld, NodesReleased, NodesReset, SteeringFact, Throttled
 from dagman.engine.nodes import ACTIVE, POST, WAITING
+from dagman.graph.spec import Kind
 
 
 def steer(dag: DagState, fact: SteeringFact) -> None:
@@ -18,7 +21,7 @@ def steer(dag: DagState, fact: SteeringFact) -> None:
             _hold(dag, nodes)
         case NodesReleased():
             _release(dag, nodes)
-        case NodesEdited():
+        case NodesEdited(inside=""):
             _edit(dag, nodes, fact)
         case NodesReset():
             _reset(dag, nodes)
@@ -27,6 +30,44 @@ def steer(dag: DagState, fact: SteeringFact) -> None:
 def live_cluster(dag: DagState, node: int) -> Cluster | None:
     attempt = dag.attempts.get(node)
     return attempt.cluster if attempt and attempt.cluster and attempt.cluster.unfinished else None
+
+
+def outdated_subdags(dag: DagState, rerun: Collection[int]) -> list[int]:
+    """Those of the nodes to run again whose inner progress is void. One that failed goes on where it was,
+    unless its input is about to change."""
+    again = set(rerun)
+    return [
+        node
+        for node in rerun
+        if dag.specs[node].kind is Kind.SUBDAG
+        and (node not in dag.failures or not again.isdisjoint(dag.graph.parents(node)))
+    ]
+
+
+class LastingEdits:
+    """A sub-DAG is read afresh each time that it opens, and edits of its nodes must last for the whole run."""
+
+    def __init__(self) -> None:
+        self._by_path: dict[str, list[NodesEdited]] = {}  # with no nodes, an edit is for all of them
+
+    def note(self, dag: DagState, fact: NodesEdited) -> None:
+        if path := dag.path + fact.inside:
+            self._by_path.setdefault(path, []).append(fact)
+        if not fact.inside:
+            self._pass_down(dag, fact)
+
+    def apply_to(self, dag: DagState) -> None:
+        for edit in sorted(self._by_path.get(dag.path, ()), key=lambda each: each.time):
+            fact = edit._replace(nodes=edit.nodes or dag.graph.names, inside="")
+            steer(dag, fact)
+            self._pass_down(dag, fact)
+
+    def _pass_down(self, dag: DagState, fact: NodesEdited) -> None:
+        index = dag.graph.index
+        for name in fact.nodes if fact.commands else ():
+            if name in index and dag.specs[index[name]].kind is Kind.SUBDAG:
+                edit = NodesEdited(fact.time, fact.dag, (), fact.commands)
+                self._by_path.setdefault(f"{dag.path}{name}/", []).append(edit)
 
 
 def _throttle(dag: DagState, fact: Throttled) -> None:
@@ -84,11 +125,11 @@ def _edit(dag: DagState, nodes: list[int], fact: NodesEdited) -> None:
 
 def _reset(dag: DagState, nodes: list[int]) -> None:
     active = [node for node in nodes if dag.nodes.states[node] in ACTIVE]
+    dag.reset_nodes.update(outdated_subdags(dag, nodes))
     for node in nodes:
         dag.retries_used.pop(node, None)
         dag.inner_failures.pop(node, None)
-        if dag.failures.pop(node, None) is None:
-            dag.reset_nodes.add(node)
+        dag.failures.pop(node, None)
         if dag.nodes.states[node] not in ACTIVE:
             dag.nodes.move(node, WAITING)
     dag.nodes.recount()

@@ -1,7 +1,8 @@
 """What a user's command comes to: the facts that carry it out, and the reply that says what they do."""
 
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from dagman.engine import facts
 from dagman.engine.dag import DagState
@@ -12,9 +13,10 @@ from dagman.engine.standing import standing
 from dagman.engine.steering import live_cluster
 from dagman.graph.spec import Kind
 from dagman.problems import DagmanError, nearest
+from dagman.run.conductor import halt_file
 from dagman.run.describing import macro_key
 from dagman.run.inbox import Command, Reply
-from dagman.run.selection import Chosen, select, with_descendants, with_inner_nodes
+from dagman.run.selection import Chosen, select, select_apart, with_descendants, with_inner_nodes
 
 Outcome = tuple[list[Fact], Reply]
 
@@ -39,21 +41,25 @@ def interpret(
                 how, message = STOPS[command.verb]
                 return [facts.DagStopping(now, engine.root.id, how, "stopped by dag stop")], Reply(message)
             case "pause":
+                if engine.root.stop:
+                    raise DagmanError('the run is stopping already. "dag stop --skip-final" ends it at once.')
                 return [facts.Paused(now, True)], Reply('Paused: nothing new starts until "dag resume".')
             case "resume":
-                return [facts.Paused(now, False)], Reply(
-                    "Resumed." if engine.paused else "It was not paused."
-                )
+                message = "Resumed." if engine.paused else "It was not paused."
+                if engine.root.halted:
+                    halt = os.path.basename(halt_file(engine.root.dag.files[0]))
+                    message = f"Nothing starts while {halt} is there. Remove that file to go on."
+                return [facts.Paused(now, False)], Reply(message)
             case "throttle":
                 return _throttle(engine, engine.root, command, now)
+            case "edit":
+                return _edit(engine, command, now, try_edit)
         chosen = select(engine.dags.values(), command.selection)
         match command.verb:
             case "hold":
                 return _hold(with_inner_nodes(chosen), now)
             case "release":
                 return _release(with_inner_nodes(chosen), now)
-            case "edit":
-                return _edit(with_inner_nodes(chosen), command.settings, now, try_edit)
             case _:
                 if any(dag.stop or dag.winding_up for dag in chosen):
                     raise DagmanError("that DAG is about to end. Wait for its end, then try again.")
@@ -112,19 +118,20 @@ def _release(chosen: Chosen, now: float) -> Outcome:
 
 
 def _edit(
-    chosen: Chosen,
-    settings: Mapping[str, str],
+    engine: Engine,
+    command: Command,
     now: float,
     try_edit: Callable[[DagState, int, Mapping[str, str]], None],
 ) -> Outcome:
-    commands = {macro_key(name): value for name, value in settings.items()}
+    chosen, closed = select_apart(engine.dags.values(), command.selection)
+    commands = {macro_key(name): value for name, value in command.settings.items()}
     if not commands:
         raise DagmanError("give a change, such as request_memory=8G, priority=10 or retry=3.")
     if strange := next((name for name in commands if not re.fullmatch(r"[A-Za-z_][\w.]*", name)), None):
         raise DagmanError(f'"{strange}" cannot be the name of a submit command.')
     priority = _number("priority", commands.pop("priority")) if "priority" in commands else None
     retries = _number("retry", commands.pop("retry"), least=0) if "retry" in commands else None
-    chosen = _only(chosen, lambda dag, node: dag.nodes.states[node] != DONE)
+    chosen = _only(with_inner_nodes(chosen), lambda dag, node: dag.nodes.states[node] != DONE)
     for dag, nodes in chosen.items() if commands else ():
         # One trial for each submit file catches a bad value before it holds a hundred thousand jobs.
         samples = {dag.graph.sources[node]: node for node in nodes if dag.specs[node].kind is Kind.JOB}
@@ -134,7 +141,10 @@ def _edit(
         facts.NodesEdited(now, dag.id, _names(dag, nodes), commands, priority, retries)
         for dag, nodes in chosen.items()
     ]
-    reply = _reply("edited", chosen)
+    for name, dag in closed.items():
+        path, _, own = name.removeprefix(dag.path).rpartition("/")
+        changes.append(facts.NodesEdited(now, dag.id, [own], commands, priority, retries, f"{path}/"))
+    reply = _reply("edited", chosen, closed)
     if commands and any(
         (cluster := live_cluster(dag, node)) and cluster.begun
         for dag, nodes in chosen.items()
@@ -160,8 +170,9 @@ def _names(dag: DagState, nodes: list[int]) -> list[str]:
     return [names[node] for node in nodes]
 
 
-def _reply(what: str, chosen: Chosen) -> Reply:
+def _reply(what: str, chosen: Chosen, others: Iterable[str] = ()) -> Reply:
     names = [dag.path + name for dag, nodes in chosen.items() for name in _names(dag, nodes)]
+    names += others
     return Reply(f"{len(names) or 'No'} node{'' if len(names) == 1 else 's'} {what}.", names)
 
 

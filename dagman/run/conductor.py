@@ -89,7 +89,14 @@ class Conductor:
             self.record(action)  # type: ignore[arg-type]
 
     def open(
-        self, loaded: Loaded, found: rescue.Inheritance, now: float, parent: int = 0, node: str = ""
+        self,
+        loaded: Loaded,
+        found: rescue.Inheritance,
+        now: float,
+        parent: int = 0,
+        node: str = "",
+        *,
+        forced: bool,
     ) -> None:
         dag = loaded.dag
         for warning in (*dag.warnings, *found.warnings):
@@ -102,7 +109,7 @@ class Conductor:
             self.watcher.said(
                 f"Going on from {shown(found.file)}: {len(found.done)} of {size} nodes are done."
             )
-        inheritance = (found.number, found.next_number, found.done, found.retries or None)
+        inheritance = (found.number, found.next_number, found.done, found.retries or None, forced)
         opened = facts.DagOpened(
             now, self.ids.take(), dag.files, dag.folder, size, parent, node, *inheritance
         )
@@ -168,9 +175,7 @@ class Conductor:
 
     def _open_inner(self, dag: DagState, node: int, now: float) -> None:
         name, asked = dag.graph.names[node], self.loader.options
-        force = not dag.retries_used.get(node) and (
-            bool(self.started.options.get("force")) or node in dag.reset_nodes
-        )
+        force = dag.starts_over(node)
         try:
             loaded = self.loader.inner(dag, node)
             found = rescue.inherit(
@@ -180,7 +185,7 @@ class Conductor:
             is_there = os.path.exists(os.path.join(node_folder(dag, node), str(dag.graph.sources[node])))
             self.record(facts.SubmitFailed(now, dag.id, name, in_one_line(error), bad_dag=is_there))
         else:
-            self.open(loaded, found, now, dag.id, name)
+            self.open(loaded, found, now, dag.id, name, forced=force)
 
     def _launch(self, fact: facts.Launched, now: float) -> None:
         job = self.record(fact)

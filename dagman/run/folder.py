@@ -82,5 +82,8 @@ def replace_file(path: str, parts: Iterable[str], *, durable: bool = False) -> N
 
 def shown(path: str) -> str:
     """A path as the user would type it from here."""
-    relative = os.path.relpath(path)
+    try:
+        relative = os.path.relpath(path)
+    except FileNotFoundError:  # our working folder was deleted
+        return path
     return path if relative.startswith("..") else relative

@@ -89,7 +89,11 @@ class Inbox:
 
     def take(self) -> Iterator[tuple[str, Command | None]]:
         """Each waiting command with its reply's address, oldest first. None stands for one that we cannot read."""
-        for name in sorted(os.listdir(self._path)):
+        try:
+            names = os.listdir(self._path)
+        except FileNotFoundError:
+            return  # a sweep of empty folders took it, and the next sender makes it again
+        for name in sorted(names):
             if name.endswith(".command"):
                 path = os.path.join(self._path, name)
                 try:

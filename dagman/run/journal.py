@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from dagman.engine.facts import DagClosed, DagOpened, Fact, RunReported, RunStarted
+from dagman.engine.facts import DagClosed, DagOpened, Fact, ManagerStarted, RunReported, RunStarted
 from dagman.problems import InvalidInput, Place, Problem
 from dagman.run.folder import SUFFIX
 from dagman.run.records import VERSION, decode, encode, opening_of
@@ -181,6 +181,9 @@ def _last_run(text: mmap.mmap, length: int) -> LastRun | None:
         started = decode(text[offset : text.find(b"\n", offset) + 1])
         opened = next(_records(text, DagOpened, offset, end), None)
         if isinstance(started, RunStarted) and isinstance(opened, DagOpened) and not opened.parent:
+            for manager in _records(text, ManagerStarted, offset, end):
+                if isinstance(manager, ManagerStarted) and manager.options:
+                    started = started._replace(options=manager.options)
             closings = _records(text, DagClosed, offset, end)
             closed = {each.dag: each for each in closings if isinstance(each, DagClosed)}
             return LastRun(

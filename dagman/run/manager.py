@@ -159,7 +159,8 @@ class Manager:
         self._chores_due = now + _CHORE_SECONDS
         self._obey_commands(now)
         length = conductor.journal.length
-        if not (self._wait_for_user or self._engine.busy) and length != self._stall_checked_length:
+        waits = self._wait_for_user and not (self._engine.root and self._engine.root.stop)
+        if not (waits or self._engine.busy) and length != self._stall_checked_length:
             self._stall_checked_length = length
             for fact in way_out(self._engine, now):
                 conductor.record(fact)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from dagman.problems import Problem
+from dagman.problems import Problem, without_passwords
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -51,7 +51,7 @@ class Notifier:
             return
         import subprocess
 
-        variables["DAG_MESSAGE"] = variables["DAG_MESSAGE"].replace("\0", "")[:10_000]
+        variables["DAG_MESSAGE"] = without_passwords(variables["DAG_MESSAGE"]).replace("\0", "")[:10_000]
         environment = {**os.environ, "DAG_FILE": self._dag_file, **variables}
         try:
             self._calls.append(

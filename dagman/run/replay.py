@@ -1,14 +1,18 @@
 """Bringing a run's state back from its journal, for a restart or for a view."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
+from functools import reduce
 from itertools import islice
+from operator import and_
 from typing import Any, NamedTuple
 
 from dagman.backend import Ended, Interrupted, Refused, Stopped
 from dagman.engine.engine import Engine, Subject
 from dagman.engine.facts import DagOpened, Fact, Launched, RunStarted, ScriptLaunched, Submitted
-from dagman.problems import Problem
+from dagman.graph.spec import Kind
+from dagman.problems import InvalidInput, Problem
 from dagman.run.backends import LOCAL
 from dagman.run.folder import RunFolder
 from dagman.run.journal import LastRun, read_facts
@@ -16,6 +20,7 @@ from dagman.run.loading import Loaded, Loader
 from dagman.settings import Options
 
 _MOST_DIFFERENCES = 10
+_VARIABLE_VALUES = re.compile(r"(\bENV\s+SET\s[^=]*=|\benvironment\s*=).*", re.IGNORECASE)
 LAST_EVENTS = (Ended, Stopped, Interrupted, Refused)
 
 
@@ -28,17 +33,22 @@ class Replayed(NamedTuple):
 def options_for_journal(options: Options) -> dict[str, Any]:
     """Values of variables stay out: they may be secrets."""
     fields = options._replace(insert_env={}, notify=None)._asdict()
+    fields |= {"inserted_names": sorted(options.insert_env), "notifies": bool(options.notify)}
     return {name: value for name, value in fields.items() if value}
 
 
 def loader_for(run: LastRun) -> Loader:
     """Reads the DAG the way that the run did."""
+    return Loader(options_of(run), run.started.folder)
+
+
+def options_of(run: LastRun) -> Options:
     fields: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in run.started.options.items()
         if name in Options._fields
     }
-    return Loader(Options(**fields), run.started.folder)
+    return Options(**fields)
 
 
 def load_into(engine: Engine, loader: Loader, opened: DagOpened, loaded: Loaded) -> None:
@@ -103,13 +113,27 @@ def _reload(engine: Engine, loader: Loader, opened: DagOpened, run: LastRun) -> 
     if not opened.parent:
         load_into(engine, loader, opened, loader.root())
     elif opened.dag not in run.closed_dags and (parent := engine.dags.get(opened.parent)):
-        node = parent.graph.index.get(opened.node)
-        if node is not None:
-            load_into(engine, loader, opened, loader.inner(parent, node))
+        node = parent.unless_done(opened.node)
+        if node is not None and parent.specs[node].kind is Kind.SUBDAG:
+            try:
+                loaded = loader.inner(parent, node)
+            except InvalidInput as error:
+                message = (
+                    f'the sub-DAG of "{parent.path}{opened.node}" is under way, and cannot be read any more'
+                )
+                hint = (
+                    "Put its file right, or mark the node DONE, or take it out of the DAG. No work is lost."
+                )
+                raise InvalidInput(
+                    *error.problems, Problem(message, parent.graph.place(node), hint)
+                ) from None
+            load_into(engine, loader, opened, loaded)
 
 
 def copy_dag(folder: RunFolder, files: tuple[str, ...]) -> None:
     with open(folder.dag_copy, "wb") as copy:
+        # A DAG may hold secrets, so whoever cannot read all its files cannot read the copy.
+        os.fchmod(copy.fileno(), reduce(and_, (os.stat(path).st_mode for path in files), 0o666) | 0o600)
         for path in files:
             with open(path, "rb") as file:
                 while block := file.read(1 << 20):
@@ -126,7 +150,8 @@ def differences(folder: RunFolder, files: tuple[str, ...]) -> list[str]:
         f"+ {line}" for line in now if line not in then
     ]
     more = len(lines) - _MOST_DIFFERENCES
-    return lines[:_MOST_DIFFERENCES] + ([f"and {more} more lines"] if more > 0 else [])
+    shown = [_VARIABLE_VALUES.sub(r"\1...", line) for line in lines[:_MOST_DIFFERENCES]]
+    return shown + ([f"and {more} more lines"] if more > 0 else [])
 
 
 def _commands(paths: tuple[str, ...]) -> dict[str, None]:

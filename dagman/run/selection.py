@@ -30,6 +30,22 @@ def select(dags: Iterable[DagState], selection: Selection) -> Chosen:
     return {dag: nodes for dag, nodes in chosen.items() if nodes}
 
 
+def select_apart(dags: Iterable[DagState], selection: Selection) -> tuple[Chosen, dict[str, DagState]]:
+    """As `select`, but the failed nodes of closed sub-DAGs that it names do not stand for their whole sub-DAG.
+    They come apart, by full name, with the open DAG around them."""
+    dags = list(dags)
+    failed = {
+        name: dag
+        for dag in dags
+        for node, failures in dag.inner_failures.items()
+        if node not in dag.inners
+        for name, _ in failures
+    }
+    closed = {name: failed[name] for name in selection.patterns if name in failed}
+    rest = [pattern for pattern in selection.patterns if pattern not in closed]
+    return {} if closed and not rest else select(dags, selection._replace(patterns=rest)), closed
+
+
 def with_inner_nodes(chosen: Chosen) -> Chosen:
     """A sub-DAG node stands for all the nodes that run inside it too."""
     widened = dict(chosen)

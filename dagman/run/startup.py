@@ -1,11 +1,14 @@
 """How a run begins: afresh, from a rescue file, or from the journal of a manager that died."""
 
+import json
 import os
 import select
 import time
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from typing import Any
 
-from dagman.backend import Launch
+from dagman.backend import Event, Launch
 from dagman.engine import facts
 from dagman.engine.dispatch import launch_of
 from dagman.engine.engine import Engine
@@ -51,7 +54,7 @@ class Startup:
             self._abandon(folder, last, loader)
         conductor.record(started)
         conductor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid()))
-        conductor.open(loaded, inheritance, now)
+        conductor.open(loaded, inheritance, now, forced=loader.options.force)
         with suppress(OSError):  # it serves only to show differences
             copy_dag(folder, loader.files)
         return conductor
@@ -80,9 +83,13 @@ class Startup:
                 say(f"  {line}")
             with suppress(OSError):
                 copy_dag(folder, loader.files)
-        conductor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid()))
+        options = _options_from_now_on(run, loader)
+        conductor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid(), options))
         for dag in engine.dags.values():
             conductor.reports.follow(dag, now)
+        for inner, (dag, node) in engine.hollow_nodes().items():
+            conductor.record(facts.NodesReset(now, dag.id, [dag.graph.names[node]]))
+            conductor.record(facts.DagClosed(now, inner, 1, "its node is no longer a sub-DAG"))
         self._adopt(conductor, unfinished)
         return conductor
 
@@ -115,7 +122,7 @@ class Startup:
             else:
                 launch = _stray(tag, conductor.loader)
                 conductor.backends.outbox(backend).cancels.append(tag)
-                self._watcher.said(f"Removing job {tag}, whose node is no longer in the DAG.")
+                self._watcher.said(f"Removing job {tag}, whose node is gone from the DAG, or marked DONE.")
             launches.setdefault(backend, []).append(launch)
         # The local pool is asked even with nothing out, since it may be there still.
         for backend, theirs in {LOCAL: [], **launches}.items():
@@ -127,24 +134,44 @@ class Startup:
         self._watcher.said(
             f"Starting over. The last run did not finish: removing the {len(unfinished)} jobs it had out."
         )
-        backends = Backends(loader.options, loader.site, folder, run.started.run_id)
-        deadline = time.monotonic() + _ABANDON_SECONDS
-        for name in set(unfinished.values()):
-            _remove(
-                backends,
-                name,
-                {tag for tag, backend in unfinished.items() if backend == name},
-                loader,
-                deadline,
-            )
-        backends.close()
+        remove_launches(folder, run, loader, unfinished, lambda _: None)
+
+
+def remove_launches(
+    folder: RunFolder,
+    run: LastRun,
+    loader: Loader,
+    unfinished: Mapping[str, str],
+    record: Callable[[list[Event]], None],
+) -> None:
+    """End a crashed run's jobs by their tags alone, with no DAG. `record` is told how they ended."""
+    backends = Backends(loader.options, loader.site, folder, run.started.run_id)
+    deadline = time.monotonic() + _ABANDON_SECONDS
+    for name in set(unfinished.values()):
+        tags = {tag for tag, backend in unfinished.items() if backend == name}
+        _remove(backends, name, tags, loader, deadline, record)
+    backends.close()
+
+
+def _options_from_now_on(run: LastRun, loader: Loader) -> dict[str, Any] | None:
+    """What a later restart is to remember, if this one was given something new."""
+    given = options_for_journal(loader.options._replace(salvage=False))
+    options: dict[str, Any] = json.loads(json.dumps({**run.started.options, **given}, default=dict))
+    return None if options == run.started.options else options
 
 
 def _stray(tag: str, loader: Loader) -> Launch:
     return Launch(tag, Job("", (), loader.folder), node="")
 
 
-def _remove(backends: Backends, name: str, tags: set[str], loader: Loader, deadline: float) -> None:
+def _remove(
+    backends: Backends,
+    name: str,
+    tags: set[str],
+    loader: Loader,
+    deadline: float,
+    record: Callable[[list[Event]], None],
+) -> None:
     backend = backends.outbox(name).backend
     backend.adopt([_stray(tag, loader) for tag in tags])
     backend.cancel(list(tags))
@@ -153,4 +180,6 @@ def _remove(backends: Backends, name: str, tags: set[str], loader: Loader, deadl
             raise DagmanError(
                 f"error: {len(tags)} jobs of the last run on {name} could not be removed yet. Try again later."
             )
-        tags -= {event.tag for event in backend.events() if isinstance(event, LAST_EVENTS)}
+        ends = [event for event in backend.events() if isinstance(event, LAST_EVENTS)]
+        record([*ends])
+        tags -= {event.tag for event in ends}

@@ -1,6 +1,5 @@
 """`dag submit` without the terminal: one call that takes a DAG from its file to its end."""
 
-import gc
 import os
 import time
 from collections.abc import Iterator
@@ -10,17 +9,21 @@ from dagman.engine.facts import DagStopping
 from dagman.problems import DagmanError, InvalidInput, Place, Problem
 from dagman.run import slips
 from dagman.run.check import refuse_what_cannot_run
+from dagman.run.collector import without_collection
 from dagman.run.folder import RunFolder, shown
 from dagman.run.journal import LastRun, Survey, survey
 from dagman.run.loading import Loaded, Loader
 from dagman.run.lock import Lock, holder_of
 from dagman.run.manager import Doorbell, Manager
 from dagman.run.notify import Notifier
+from dagman.run.replay import options_of
 from dagman.run.space import Patience
 from dagman.run.startup import Startup
 from dagman.run.summary import Summary
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
+
+_REMEMBERED = ("backend", "config", "ignore_requirements", "import_env", "include_env", "transfer")
 
 
 def run_dag(
@@ -48,10 +51,12 @@ def run_dag(
                 lock = Lock(run_folder)
                 cleanup.callback(lock.release)
             found = survey(run_folder.journal)
-            _refuse_copy_of_live_run(run_folder, found)
+            refuse_copy_of_live_run(run_folder, found.last_run)
             startup = Startup(found, watcher, patiently, cleanup)
             if crashed := _to_recover(found, options):
-                conductor = startup.recovered(_as_it_was_run(options, crashed), crashed)
+                if not (stop or crashed.ended):
+                    _ask_for_what_was_not_kept(options, crashed, watcher)
+                conductor = startup.recovered(as_it_was_run(options, crashed), crashed)
             elif stop:
                 raise DagmanError(f"error: {shown(run_folder.dag_file)} has ended meanwhile.")
             else:
@@ -73,11 +78,11 @@ def _load(loader: Loader) -> Loaded:
     return loaded
 
 
-def _refuse_copy_of_live_run(folder: RunFolder, found: Survey) -> None:
+def refuse_copy_of_live_run(folder: RunFolder, run: LastRun | None) -> None:
     """Taking it over, or starting over, would take the original's jobs away from their manager."""
-    if found.last_run is None or found.last_run.ended:
+    if run is None or run.ended:
         return
-    original = RunFolder(found.last_run.opened.files[0])
+    original = RunFolder(run.opened.files[0])
     if original.has_run() and not os.path.samefile(original.path, folder.path) and holder_of(original):
         message = f"this is a copy of the run of {original.dag_file}, which still goes on"
         raise InvalidInput(
@@ -95,13 +100,34 @@ def _to_recover(found: Survey, options: Options) -> LastRun | None:
     return None if options.force or asks_for_other_start else found.last_run
 
 
-def _as_it_was_run(options: Options, run: LastRun) -> Loader:
-    """Limits may change at a restart. What the DAG is, where it runs, and on which backend, should not by accident."""
-    then = run.started.options
-    same = {"files": tuple(then["files"]), "use_dag_dir": then.get("use_dag_dir", False)}
-    return Loader(
-        options._replace(**same, backend=options.backend or then.get("backend")), run.started.folder
+def as_it_was_run(options: Options, run: LastRun) -> Loader:
+    """A flag that a restart leaves out keeps its value. What the DAG is, and where it runs, cannot change."""
+    then = options_of(run)
+    backend_settings = {
+        name: {**then.backend_settings.get(name, {}), **options.backend_settings.get(name, {})}
+        for name in {*then.backend_settings, *options.backend_settings}
+    }
+    merged = options._replace(
+        files=then.files,
+        use_dag_dir=then.use_dag_dir,
+        overrides={**then.overrides, **options.overrides},
+        job_commands={**then.job_commands, **options.job_commands},
+        backend_settings=backend_settings,
+        **{name: getattr(options, name) or getattr(then, name) for name in _REMEMBERED},
     )
+    return Loader(merged, run.started.folder)
+
+
+def _ask_for_what_was_not_kept(options: Options, run: LastRun, watcher: Watcher) -> None:
+    then = run.started.options
+    if missing := [name for name in then.get("inserted_names", ()) if name not in options.insert_env]:
+        message = (
+            f"this run was started with -insert_env {', '.join(missing)}, and such values are not stored"
+        )
+        hint = "Give -insert_env again, so that its jobs get the same environment. Nothing was changed."
+        raise InvalidInput(Problem(message, hint=hint))
+    if then.get("notifies") and not options.notify:
+        watcher.said(Problem("this run was started with --notify, and goes on without it", warning=True))
 
 
 def _site_notify(loader: Loader) -> str | None:
@@ -126,15 +152,3 @@ def _explaining(folder: RunFolder) -> Iterator[None]:
         hint = "A run keeps its records beside the DAG file, so that folder must be writable and have room."
         place = Place(shown(error.filename or folder.path))
         raise InvalidInput(Problem(f"cannot start the run: {error.strerror}", place, hint)) from error
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """Loading makes millions of objects and no garbage, so looking for some would only take time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

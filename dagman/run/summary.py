@@ -15,6 +15,7 @@ from dagman.graph.spec import Kind
 from dagman.problems import without_passwords
 
 VERSION = 1
+HALTED = "its halt file is there"
 _MOST_NAMES = 5
 _MOST_ROWS = 20
 _NUMBER = re.compile(r"(?<!exit )(?<!signal )(?<!\d)\d+")
@@ -150,7 +151,9 @@ def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> 
         file=root.dag.files[0],
         run_id=started.run_id,
         state=_state(engine, root),
-        reason=without_passwords(closed.reason if closed else root.stop.reason if root.stop else ""),
+        reason=without_passwords(
+            closed.reason if closed else root.stop.reason if root.stop else HALTED * root.halted
+        ),
         exit_code=closed.code if closed else None,
         rescue_file=(closed.rescue_file or None) if closed else None,
         backend=backend,

@@ -1,51 +1,57 @@
 """Commands to a run that has no manager: one that crashed, or one that has ended."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
 
 from dagman.engine.dag import DagState
-from dagman.engine.facts import DagStopping, RunReported
-from dagman.engine.nodes import DONE
+from dagman.engine.facts import DagOpened, DagStopping, Fact, RunReported
+from dagman.engine.steering import outdated_subdags
 from dagman.graph.spec import Kind
 from dagman.problems import DagmanError, InvalidInput
 from dagman.run import rescue
 from dagman.run.commands import STOPS, interpret, rerun
+from dagman.run.conductor import in_one_line
 from dagman.run.folder import RunFolder, shown
 from dagman.run.inbox import Command, Reply
 from dagman.run.journal import JournalWriter, LastRun, survey
 from dagman.run.loading import Loader
 from dagman.run.lock import Lock
 from dagman.run.manager import Doorbell
-from dagman.run.replay import loader_for, replay
+from dagman.run.replay import loader_for, replay, unfinished_launches
 from dagman.run.selection import select
-from dagman.run.submit import run_dag
+from dagman.run.startup import remove_launches
+from dagman.run.submit import refuse_copy_of_live_run, run_dag
 from dagman.run.watcher import Watcher
 
 
 def steer_unattended(folder: RunFolder, command: Command) -> Reply:
     name = shown(folder.dag_file)
     with ExitStack() as cleanup:
-        cleanup.callback(Lock(folder).release)
-        found = survey(folder.journal)
-        run = found.last_run
+        lock = Lock(folder)
+        cleanup.callback(lock.release)
+        run = survey(folder.journal).last_run
         if run is None or (run.ended and command.verb != "rerun"):
             return _too_late(command, name)
         if run.ended:
             return _rerun_later(folder, run, command)
-        if command.verb not in STOPS:
-            engine = replay(folder, run, loader_for(run)).engine
-            changes, reply = interpret(engine, command, time.time(), lambda *_: None)
-            if changes and not command.dry_run:
-                journal = JournalWriter(folder.journal, found.sound_length)
-                cleanup.callback(journal.close)
-                for fact in changes:
-                    journal.add(fact)
-                journal.sync()
-                return reply._replace(
-                    message=f'{reply.message} Its manager is dead: "dag submit {name}" goes on with this.'
-                )
+        if command.verb in ("stop", "kill"):
+            return _stop_crashed(folder, run, command, lock)
+        engine = replay(folder, run, loader_for(run)).engine
+        changes, reply = interpret(engine, command, time.time(), lambda *_: None)
+        if not changes or command.dry_run:
             return reply
-    return _stop_crashed(run, command)
+        _append(folder, changes)
+        return reply._replace(
+            message=f'{reply.message} Its manager is dead: "dag submit {name}" goes on with this.'
+        )
+
+
+def _append(folder: RunFolder, facts: Iterable[Fact]) -> None:
+    with closing(JournalWriter(folder.journal, survey(folder.journal).sound_length)) as journal:
+        for fact in facts:
+            journal.add(fact)
+        journal.sync()
 
 
 def _too_late(command: Command, name: str) -> Reply:
@@ -57,12 +63,24 @@ def _too_late(command: Command, name: str) -> Reply:
     )
 
 
-def _stop_crashed(run: LastRun, command: Command) -> Reply:
+def _stop_crashed(folder: RunFolder, run: LastRun, command: Command, lock: Lock) -> Reply:
     """Its jobs may still run, and only a manager can find them."""
     loader = loader_for(run)
     how, _ = STOPS[command.verb]
     stop = DagStopping(time.time(), run.opened.dag, how, "stopped by dag stop")
-    run_dag(loader.options._replace(force=False), loader.folder, Watcher(), Doorbell(), stop=stop)
+    refuse_copy_of_live_run(folder, run)
+    try:
+        run_dag(
+            loader.options._replace(force=False), loader.folder, Watcher(), Doorbell(), stop=stop, lock=lock
+        )
+    except InvalidInput as error:
+        # A fault in the DAG or the journal must not keep jobs running. Those that finished are still collected.
+        unfinished = unfinished_launches(folder, run)
+        remove_launches(folder, run, loader, unfinished, lambda ends: _append(folder, ends) if ends else None)
+        return Reply(
+            f"Its manager was dead, and its jobs are removed. No rescue file is written: {in_one_line(error)}"
+            f' Once that is mended, "dag submit {shown(folder.dag_file)}" goes on, and skips finished nodes.'
+        )
     return Reply("Its manager was dead, so this command took the run over and ended it.")
 
 
@@ -83,19 +101,11 @@ def _rerun_later(folder: RunFolder, run: LastRun, command: Command) -> Reply:
         return Reply(
             "this DAG takes up no rescue files, so all its nodes run at the next submit anyway.", error=True
         )
-    for node in nodes:
-        if dag.specs[node].kind is Kind.SUBDAG and dag.nodes.states[node] == DONE:
-            _forget_inner_progress(loader, dag, node)
+    for node in outdated_subdags(dag, nodes):
+        _forget_inner_progress(loader, dag, node)
+    path = rescue.write_rescue(dag, number, without=nodes)
     # The journal has it too, so that a second `dag rerun` adds to this one.
-    journal = JournalWriter(folder.journal, survey(folder.journal).sound_length)
-    try:
-        for fact in rerun({dag: sorted(nodes)}, time.time())[0]:
-            journal.add(fact)
-        journal.add(RunReported(time.time()))
-        path = rescue.write_rescue(dag, number, without=nodes)
-        journal.sync()
-    finally:
-        journal.close()
+    _append(folder, [*rerun({dag: sorted(nodes)}, time.time())[0], RunReported(time.time())])
     return reply._replace(
         message=f'{reply.message} "dag submit {shown(folder.dag_file)}" runs them, by {shown(path)}.'
     )
@@ -104,7 +114,14 @@ def _rerun_later(folder: RunFolder, run: LastRun, command: Command) -> Reply:
 def _forget_inner_progress(loader: Loader, dag: DagState, node: int) -> None:
     """A sub-DAG that once failed has a rescue file still, and would do only the rest again."""
     try:
-        files = loader.inner(dag, node).dag.files
+        loaded = loader.inner(dag, node)
     except InvalidInput:
         return
+    files = loaded.dag.files
     rescue.set_aside([rescue.rescue_path(files, number) for number in rescue.rescue_numbers(files)])
+    opened = DagOpened(0, -1 - dag.depth, files, loaded.dag.folder, 0, dag.id, dag.graph.names[node])
+    loader.environments[opened.dag] = loaded.environment
+    inner = DagState(opened, loaded.dag, loaded.settings, dag, dag.jobs, dag.agenda)
+    for each, spec in enumerate(inner.specs):
+        if spec.kind is Kind.SUBDAG:
+            _forget_inner_progress(loader, inner, each)

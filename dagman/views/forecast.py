@@ -14,6 +14,7 @@ from dagman.run.folder import RunFolder, shown
 from dagman.run.journal import survey
 from dagman.run.loading import Loader
 from dagman.run.replay import loader_for
+from dagman.run.submit import as_it_was_run
 from dagman.settings import Options
 from dagman.views.past import Past, read_past
 from dagman.views.simulation import HeadStart, Simulation
@@ -45,9 +46,12 @@ class Forecast(TypedDict):
 def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
     """With the faults of the files that could not be read. Changes nothing on disk."""
     loader = Loader(options, folder)
-    loaded, durations, run_folder = loader.root(), loader.durations, RunFolder(loader.files[0])
+    run_folder = RunFolder(loader.files[0])
     last = survey(run_folder.journal).last_run
     goes_on = last and not (last.ended or options.force or options.rescue_from or options.load_save)
+    if last and goes_on:
+        loader = as_it_was_run(options, last)
+    loaded, durations = loader.root(), loader.durations
     simulation = Simulation(loader, durations, _head_start(read_past(run_folder)) if goes_on else None)
     root = simulation.run(loaded)
 

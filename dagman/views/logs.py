@@ -73,7 +73,7 @@ class Logs:
             alive = holder_of(self._folder) is not None
             self._read_journal()
             attempt = self.attempt
-            is_of_this_run = attempt is not None and attempt.run == run.started
+            is_of_this_run = attempt is not None and attempt.run.run_id == run.started.run_id
             has_verdict = attempt is not None and is_of_this_run and attempt.verdict in ("done", "failed")
             if not alive or (not self._under_way and (has_verdict or done_before)):
                 yield from self.lines()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dagman.engine.dag import DagState
 from dagman.engine.engine import Engine, Subject
-from dagman.engine.facts import DagOpened, Fact
+from dagman.engine.facts import DagOpened, Fact, RunStarted
 from dagman.run.attempts import Attempt, AttemptFold
 from dagman.run.folder import RunFolder
 from dagman.run.journal import LastRun, read_facts
@@ -53,7 +53,8 @@ def read_past(
     attempts = AttemptFold(on_attempt) if on_attempt else None
     if attempts and earlier_runs:
         for fact in takewhile(
-            lambda each: each != run.started, read_facts(folder.journal, 0, lambda _: None)
+            lambda each: type(each) is not RunStarted or each.run_id != run.started.run_id,
+            read_facts(folder.journal, 0, lambda _: None),
         ):
             attempts.note(fact)
     dags: dict[str, DagState] = {}

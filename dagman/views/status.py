@@ -11,7 +11,7 @@ from dagman.engine.standing import Word
 from dagman.problems import DagmanError, printable
 from dagman.run.folder import RunFolder, shown
 from dagman.run.lock import holder_of
-from dagman.run.summary import VERSION, Group, Running, Summary, without_manager
+from dagman.run.summary import HALTED, VERSION, Group, Running, Summary, without_manager
 from dagman.views.words import plural, size, span
 
 _COUNT_ORDER: tuple[Word, ...] = (
@@ -196,6 +196,8 @@ def next_step(summary: Summary) -> str:
         return (
             f'Its jobs run on. "dag submit {name}" takes them up and goes on; "dag stop {name}" removes them.'
         )
+    if summary["reason"] == HALTED:
+        return f"Remove {name}.halt to go on. Otherwise the run ends, with a rescue file, once nothing runs."
     if state == "paused":
         return f'"dag resume {name}" goes on.'
     if rescue_file := summary["rescue_file"]:

@@ -87,7 +87,8 @@ def why_node(folder: RunFolder, name: str) -> Why:
 
     past = read_past(folder, keep, earlier_runs=True)
     summary, place = past.summary(), past.find(name)
-    failures = {node: each for node, each in failures.items() if each.run == past.run.started}
+    run_id = past.run.started.run_id
+    failures = {node: each for node, each in failures.items() if each.run.run_id == run_id}
     if place:
         itself = _cause(past, *place)
         causes = _causes_of(past, *place)
@@ -106,7 +107,7 @@ def why_node(folder: RunFolder, name: str) -> Why:
     return Why(
         node=name,
         state=itself.state,
-        answer=_answer(itself, causes, summary, ran=bool(own) and own[-1].run == past.run.started),
+        answer=_answer(itself, causes, summary, ran=bool(own) and own[-1].run.run_id == run_id),
         next_step=_joined(
             remedy(summary, root.state, root.reason, root.node),
             "" if itself.state == "done" else next_step(summary),

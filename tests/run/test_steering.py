@@ -165,3 +165,62 @@ def test_a_command_to_a_dead_manager_waits_in_the_journal(project):
     project.submit()
     assert project.ran == {"A": 1, "edited": 1}
     assert "is not running" in project.run("pause", exits=1)
+
+
+def test_a_sub_dag_goes_on_if_it_failed_and_starts_over_if_its_input_changes(project):
+    project.write("deep.dag", "JOB X gate.sub\nJOB Y gate.sub\nPARENT X CHILD Y\n")
+    project.write("inner.dag", "SUBDAG EXTERNAL T deep.dag\n")
+    project.dag("PL", "SUBDAG EXTERNAL S inner.dag", "PARENT P CHILD S")
+    project.write("Y.fails")
+    project.open(*"PXY")
+    manager = project.start("-force")
+    project.await_records("NodeFailed", 3)
+    project.run("rerun")
+    project.await_records("NodeFailed", 6)
+    assert (project.ran["X"], project.ran["Y"]) == (1, 2)
+    project.run("rerun", "P", "--yes")
+    project.open("L")
+    assert (manager.wait(), project.ran["X"]) == (1, 2)
+    project.run("rerun", "P", "--yes")
+    project.submit(exits=1)
+    assert project.ran["X"] == 3
+
+
+def test_edits_reach_a_sub_dag_that_has_failed_or_not_begun(project):
+    project.write("inner.dag", "JOB X gate.sub\nJOB Y gate.sub\nPARENT X CHILD Y\n")
+    project.write("later.dag", "JOB Z gate.sub\n")
+    project.dag("L", "SUBDAG EXTERNAL S inner.dag", "SUBDAG EXTERNAL T later.dag", "PARENT L CHILD T")
+    project.write("X.fails")
+    project.open("X")
+    project.start()
+    project.await_records("NodeFailed", 2)
+    assert project.run("edit", "S/X", "arguments=mended").split()[-1] == "S/X"
+    project.run("edit", "T", "arguments=edited")
+    project.run("rerun")
+    project.crash()
+    project.open("all")
+    project.submit()
+    assert project.ran == dict.fromkeys(["L", "X", "mended", "Y", "edited"], 1)
+
+
+def test_a_halted_run_says_so_and_a_stop_gets_past_a_held_final_node(project):
+    project.dag("A", "FINAL F gate.sub")
+    project.open("F")
+    manager = project.start()
+    project.await_start("A")
+    (project.journal.parent / "inbox").rmdir()
+    project.write("d.dag.halt")
+    project.await_records("DagHalted")
+    assert "while d.dag.halt is there" in project.run("resume")
+    until(lambda: "Remove d.dag.halt" in project.run("status"))
+    project.run("hold", "*")
+    project.run("stop")
+    assert (manager.wait(), project.ran) == (1, {"A": 1, "F": 1})
+
+
+def test_a_stop_of_a_detached_run_gives_up_on_a_final_job_that_cannot_start(project):
+    project.dag("A", "FINAL F {\nexecutable = /bin/cat\ninput = absent\n}")
+    project.submit("--detach")
+    project.await_start("A")
+    project.run("stop")
+    assert project.status()["state"] == "stopped"
