@@ -27,6 +27,17 @@ def shell_nodes(pairs, folder):
     wf.write(folder)
 
 
+def argument_lists(pairs, folder):
+    from dagman import Workflow
+
+    yield
+    wf = Workflow("bench")
+    for i in range(pairs):
+        first = wf.shell(["echo", "first", str(i)], name=f"first_{i}")
+        wf.shell(["echo", "second", str(i)], name=f"second_{i}", after=first)
+    wf.write(folder)
+
+
 def nodes_with_files(pairs, folder):
     from dagman import Workflow
 
@@ -65,7 +76,24 @@ def htcondor2_dags(pairs, folder):
     dags.write_dag(dag, folder)
 
 
-WAYS = {way.__name__: way for way in (htcondor2_dags, shell_nodes, nodes_with_files, python_nodes)}
+def htcondor2_files(pairs, folder):
+    """It lists the files for transfer, and is told the edges."""
+    from htcondor2 import Submit, dags
+
+    yield
+    files = {"transfer_input_files": "$(needs)", "transfer_output_files": "$(makes)"}
+    dag, job = dags.DAG(), Submit({"shell": "$(line)", **files})
+    lines = [{"line": f"echo {i} > a/{i}", "makes": f"a/{i}"} for i in range(pairs)]
+    first = dag.layer(name="first", submit_description=job, vars=lines)
+    lines = [{"line": f"cp a/{i} b/{i}", "needs": f"a/{i}", "makes": f"b/{i}"} for i in range(pairs)]
+    first.child_layer(name="second", submit_description=job, vars=lines, edge=dags.OneToOne(), retries=2)
+    dags.write_dag(dag, folder)
+
+
+WAYS = {
+    way.__name__: way
+    for way in (htcondor2_dags, shell_nodes, argument_lists, htcondor2_files, nodes_with_files, python_nodes)
+}
 
 
 def measure(way, nodes):
@@ -85,7 +113,7 @@ def compare(sizes):
     for nodes in sizes:
         results = {way: [] for way in WAYS}
         for repeat in range(REPEATS if nodes <= 100_000 else 1):
-            for way in list(WAYS)[: 2 if repeat or nodes > 100_000 else None]:
+            for way in list(WAYS)[: 3 if nodes > 100_000 else -1 if repeat else None]:
                 command = [sys.executable, "-W", "ignore", __file__, "--one", way, str(nodes)]
                 results[way].append(tuple(map(float, subprocess.check_output(command).split())))
         for way, runs in results.items():

@@ -6,7 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from dagman.api.blame import refusal
 from dagman.api.calls import Call
-from dagman.api.nodes import RESERVED, After, Described, Edges, Namer, Node, Request, Setup, Work, check_name
+from dagman.api.nodes import (
+    RESERVED,
+    After,
+    Described,
+    Edges,
+    Namer,
+    Node,
+    Request,
+    Setup,
+    Work,
+    check_name,
+    place_of,
+)
 from dagman.api.options import Paths, is_url, paths_from
 from dagman.api.wiring import Blueprint, Wiring
 from dagman.graph.spec import Role
@@ -31,7 +43,7 @@ class Builder:
             check_name(name, "node")
         if name in nodes:
             raise refusal(
-                f'there is a node "{name}" already, from {nodes[name].place}', "Choose another name."
+                f'there is a node "{name}" already, from {place_of(nodes[name])}', "Choose another name."
             )
         node = Node()
         if type(after) is Node:
@@ -61,7 +73,7 @@ class Builder:
         if node in self.copies:
             raise refusal(f'"{node.name}" was spliced in several times', "Choose one with part[node].")
         hint = "Splice that workflow into this one. In a notebook, run the cell that makes the node again."
-        raise refusal(f'"{node.name}" belongs to another workflow ({node.place})', hint)
+        raise refusal(f'"{node.name}" belongs to another workflow ({place_of(node)})', hint)
 
     def find_all(self, given: After) -> tuple[Node, ...]:
         """Equal lists in a row give one tuple, and so one line of the DAG file."""

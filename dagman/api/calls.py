@@ -53,7 +53,12 @@ class Call(NamedTuple):
 
     def with_nodes(self, replace: Callable[[Node], Node]) -> "Call":
         def replaced(piece: Piece) -> Piece:
-            return piece._replace(nodes=tuple(map(replace, piece.nodes))) if piece.nodes else piece
+            if not piece.nodes:
+                return piece
+            # The digest has the old names, which the nodes of two splices may share.
+            names = [replace(node).name for node in sorted(piece.nodes, key=lambda node: node.name)]
+            digest = digest_of_plain((piece.digest, names))
+            return piece._replace(nodes=tuple(map(replace, piece.nodes)), digest=digest)
 
         pieces = tuple((slot, replaced(piece)) for slot, piece in self.pieces)
         return self._replace(function=replaced(self.function), pieces=pieces)
@@ -78,6 +83,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Pickle would name it, and the job has no script to look it up in.
             unbounded = obj.cache_parameters()["maxsize"] is None
             return functools.cache if unbounded else functools.lru_cache, (obj.__wrapped__,)
+        if type(obj) is functools.cached_property:  # which holds a lock up to Python 3.11
+            return type(obj), (obj.func,), {"attrname": obj.attrname}
         recipe = super().reducer_override(obj)
         if recipe is not NotImplemented and isinstance(obj, type) and obj.__module__ != "builtins":
             self.classes.append(obj)
@@ -90,6 +97,7 @@ class Packer:
     def __init__(self) -> None:
         self._pieces: dict[tuple[bytes, tuple[Node, ...]], Piece] = {}
         self._unchanging: dict[int, tuple[object, Piece, list[tuple[FunctionType, list[object]]]]] = {}
+        self._changeable: set[int] = set()
         self._texts: dict[str, str] = {}
 
     def call(
@@ -98,6 +106,8 @@ class Packer:
         if not callable(function):
             hint = "Write wf.python(f, x), and not wf.python(f(x))."
             raise refusal(f"{function!r:.60} is not a function", hint)
+        if not isinstance(kwargs, Mapping):
+            raise refusal("kwargs must be a dict of names and values")
         positional, named = list(args), dict(kwargs)
         pieces: list[tuple[int | str, Piece]] = []
         slots: Any
@@ -120,9 +130,15 @@ class Packer:
             _, piece, bindings = known
             if all(_are_identical(references(each), then) for each, then in bindings):
                 return piece
+        if (
+            id(function) in self._changeable
+        ):  # its pickle tells whether it has changed, in a third of the time
+            return self._piece(function, "the function")
         fingerprinter = Fingerprinter(_script())
         piece = self._piece(function, "the function", fingerprinter)
-        if not fingerprinter.met_mutable:
+        if fingerprinter.met_mutable:
+            self._changeable.add(id(function))
+        else:
             if len(self._unchanging) > _MOST_REMEMBERED:
                 self._unchanging.clear()
             bindings = [(each, references(each)) for each in fingerprinter.functions]

@@ -11,7 +11,7 @@ import marshal
 import sys
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from hashlib import sha256
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
@@ -172,6 +172,8 @@ class Fingerprinter:
                 value.value,
                 {key: each for key, each in vars(value).items() if key[0] != "_"},
             )
+        if kind is cached_property:
+            return "cached property", value.func
         if kind is TypeVar:
             return "type variable", value.__name__
         if isinstance(value, ModuleType):

@@ -16,10 +16,11 @@ from dagman.api.stamps import Stamp, glance
 from dagman.engine.engine import Subject
 from dagman.engine.facts import DagOpened, Fact
 from dagman.problems import DagmanError, Problem
+from dagman.run.collector import without_collection
 from dagman.run.folder import RunFolder
 from dagman.run.lock import Lock
 from dagman.run.manager import Doorbell
-from dagman.run.submit import run_dag, without_collection
+from dagman.run.submit import run_dag
 from dagman.run.summary import Summary
 from dagman.run.watcher import Watcher
 from dagman.settings import Options

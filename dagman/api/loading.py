@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dagman.api.blame import users_frame
 from dagman.api.builder import Builder
-from dagman.api.nodes import Described, Edges, Node, Setup
+from dagman.api.nodes import Described, Edges, Node, Setup, fault
 from dagman.api.quoting import dag_path
 from dagman.graph.model import Dag
 from dagman.graph.spec import Variable
@@ -30,7 +30,7 @@ def load_into(builder: Builder, file: str) -> None:
         node.setup, node.after, node.inputs, node.outputs = setups[id(spec)], (), (), ()
         node.code, node.offset = caller.f_code, caller.f_lasti
         if builder.nodes.setdefault(node.name, node) is not node:
-            raise node.fault(f'two nodes of {file} would both be named "{node.name}"', "Rename one of them.")
+            raise fault(node, f'two nodes of {file} would both be named "{node.name}"', "Rename one of them.")
         nodes.append(node)
     for vertex, node in enumerate(nodes):
         for weak, ends in ((False, graph.children(vertex)), (True, graph.weak_children.get(vertex, ()))):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from zlib import crc32
@@ -84,13 +84,19 @@ class Node:
         )
         raise refusal(f'the node "{self.name}" cannot be part of a text', hint)
 
-    @property
-    def place(self) -> Place:
-        line = next((line for start, end, line in self.code.co_lines() if start <= self.offset < end), 0)
-        return place_at(self.code.co_filename, line or 0)
+    def __dir__(self) -> list[str]:
+        """What a notebook offers to complete. The other attributes are this package's own."""
+        return ["inputs", "name", "outputs"]
 
-    def fault(self, message: str, hint: str = "") -> InvalidInput:
-        return InvalidInput(Problem(message, self.place, hint))
+
+def place_of(node: Node) -> Place:
+    line = next((line for start, end, line in node.code.co_lines() if start <= node.offset < end), 0)
+    return place_at(node.code.co_filename, line or 0)
+
+
+def fault(node: Node, message: str, hint: str = "") -> InvalidInput:
+    """An error about the call that made the node."""
+    return InvalidInput(Problem(message, place_of(node), hint))
 
 
 class Part:
@@ -129,21 +135,37 @@ def check_name(name: object, what: str) -> None:
 class Namer:
     """Default names follow from what a node does, so that adding one node does not rename the others."""
 
-    def __init__(self, taken: Container[str]) -> None:
+    def __init__(self, taken: Mapping[str, Node]) -> None:
         self._taken = taken
         self._repeats: dict[str, int] = {}
 
-    def name(self, text: str) -> str:
+    def name(self, text: str, work: "Work | None" = None, setup: Setup | None = None) -> str:
+        """Nodes with one text are told apart by what differs in their work, and only then by their order."""
         if "://" in text:
             text = _SECRETS_OF_A_URL.sub("", text)
         stem = _NO_PART_OF_A_NAME.sub("_", text).strip("_.-") or "node"
         if len(stem) > _LONGEST_DEFAULT_NAME:
             stem = f"{stem[: _LONGEST_DEFAULT_NAME - 9]}_{crc32(stem.encode()):08x}"
+        if work and setup and (first := self._taken.get(stem)):
+            pairs = zip(_traits(work, setup), _traits(first.work, first.setup), strict=True)
+            if different := [own for own, other in pairs if own != other]:
+                stem += f"_{crc32(ascii(different).encode()):08x}"
         name = stem
         while name in self._taken or name.upper() in RESERVED:
             self._repeats[stem] = number = self._repeats.get(stem, 1) + 1
             name = f"{stem}_{number}"
         return name
+
+
+def _traits(work: Work, setup: Setup) -> tuple[object, object, object]:
+    from dagman.api.calls import Call
+
+    if isinstance(work, Call):
+        arguments = work.digest, [piece.digest for _, piece in work.pieces]
+        return work.function.digest, arguments, setup.environment
+    if isinstance(work, Request):
+        return work.value, work.removes, setup.environment
+    return work if isinstance(work, str | list | Described) else None, None, setup.environment
 
 
 def name_of_call(function: object, arguments: Iterable[object]) -> str:

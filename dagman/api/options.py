@@ -34,6 +34,7 @@ _COMMANDS = {
 _ONLY_FOR_ORDINARY = ("retry", "priority", "category", "abort_on")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _MACRO_NAME = re.compile(r"(?!queue)\+?[A-Za-z_][\w.]*", re.ASCII | re.IGNORECASE)
+_is_normal_path = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)*").fullmatch
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*://")
 
 
@@ -166,6 +167,8 @@ def literal(text: str) -> str:
 def word_of(value: object) -> str:
     if type(value) is str:
         return value
+    if type(value) is int:
+        return str(value)
     if isinstance(value, bytes | os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, str) or hasattr(value, "__float__"):
@@ -175,17 +178,21 @@ def word_of(value: object) -> str:
 
 
 def paths_from(given: Paths) -> tuple[str, ...]:
-    paths = []
-    for each in (given,) if isinstance(given, str | os.PathLike | Node) else given:
-        if isinstance(each, Node):
-            raise refusal(
-                f'the node "{each.name}" is not a file', "Give its outputs here, or put it in after=."
-            )
-        path = word_of(each)
-        if not path or "\0" in path:
-            raise refusal("a path cannot be empty or hold a NUL character")
-        paths.append(path if is_url(path) else os.path.normpath(path))
-    return tuple(paths)
+    listed: Any = given
+    if type(given) is not list and (isinstance(given, str | bytes) or not isinstance(given, Iterable)):
+        listed = [given]
+    return tuple([each if type(each) is str and _is_normal_path(each) else _path(each) for each in listed])
+
+
+def _path(given: object) -> str:
+    if isinstance(given, Node):
+        raise refusal(f'the node "{given.name}" is not a file', "Give its outputs here, or put it in after=.")
+    path = word_of(given)
+    if not path or "\0" in path:
+        raise refusal("a path cannot be empty or hold a NUL character")
+    if is_url(path):
+        return path
+    return os.path.normpath(os.path.expanduser(path) if path.startswith("~/") else path)
 
 
 def is_url(text: str) -> bool:

@@ -3,9 +3,10 @@
 import glob
 import os
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from dagman.api.calls import Call
+from dagman.api.keeping import keep_foreign_outputs
 from dagman.api.ledger import Ledger
 from dagman.api.nodes import Described, Node
 from dagman.api.places import Places
@@ -16,6 +17,7 @@ from dagman.engine.dag import DagState
 from dagman.engine.facts import NodesReset
 from dagman.engine.nodes import ACTIVE, DONE, WAITING
 from dagman.graph.spec import Kind, Role
+from dagman.problems import InvalidInput
 from dagman.run import rescue
 from dagman.run.folder import RunFolder, replace_file
 from dagman.run.journal import JournalWriter, Survey, survey
@@ -36,8 +38,13 @@ def prepare(
     run_folder = RunFolder(os.path.join(folder, places.dag))
     found = survey(run_folder.journal)
     ledger = Ledger(run_folder)
-    if not options.force:
-        ledger.read().settle(folder, {})
+    with suppress(InvalidInput) if options.force else nullcontext():
+        ledger.read()
+    own = {path for record in ledger.records.values() for path in record.outputs}
+    keep_foreign_outputs(wiring, own, folder, places)
+    if options.force:
+        ledger = Ledger(run_folder)
+    ledger.settle(folder, {})
     writing.save(folder)
     _remove_rescue_files(run_folder.dag_file)
     crashed = None if options.force else _crashed_dag(run_folder, found, options)

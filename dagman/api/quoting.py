@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # The submit language has no way to write a newline or `$$(`. So the words for job/start.sh spell these, and
 # all that might pass for a macro, as octal escapes, which it undoes.
@@ -35,6 +35,13 @@ def _octal(found: re.Match[str]) -> str:
 def in_single_quotes(text: str) -> str:
     """For a place between single quotes, in a submit command's value that stands between double ones."""
     return text.replace("'", "''").replace('"', '""')
+
+
+def plain_words(words: Sequence[str]) -> str | None:
+    """Joined by blanks, if none of them needs quoting of any kind."""
+    line = " ".join(words)
+    is_plain = is_plain_line(line) and line.count(" ") == len(words) - 1 and "--" not in words and all(words)
+    return line if is_plain else None
 
 
 def start_words(words: Iterable[str]) -> str:

@@ -15,8 +15,8 @@ from dagman.api.planning import prepare
 from dagman.api.run import Run, preserve_earlier_runs
 from dagman.api.wiring import Wiring
 from dagman.api.writing import Writing, refuse_to_overwrite
+from dagman.run.collector import without_collection
 from dagman.run.lock import Lock
-from dagman.run.submit import without_collection
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
 

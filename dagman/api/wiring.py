@@ -6,7 +6,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from dagman.api.nodes import Described, Edges, Node, Request
+from dagman.api.makers import Makers, folders_above
+from dagman.api.nodes import Described, Edges, Node, Request, fault, place_of
 from dagman.api.options import PLAIN, is_url
 from dagman.graph.analysis import find_cycle
 from dagman.graph.model import Graph
@@ -36,13 +37,16 @@ class Wiring:
         self.parents = [node.after for node in self.nodes]
         self.outside: dict[str, Node] = {}  # the inputs that no node makes, each with its first reader
         self.removers: dict[str, Node] = {}
-        self._makers: dict[str, list[Node]] = {}
+        self._makers = Makers()
         self._samples: dict[object, Job | None] = {}
         self._may_have_cycle = bool(blueprint.edges)
-        self._special = [
+        self._special = [  # all but bare commands, which nothing below needs to look at
             node
             for node in self.nodes
-            if node.inputs or node.outputs or node.setup is not PLAIN or type(node.work) is not str
+            if node.inputs
+            or node.outputs
+            or node.setup is not PLAIN
+            or not (type(node.work) is str or (type(node.work) is list and "/" not in node.work[0]))
         ]
         self._find_makers()
         self._follow_files()
@@ -86,25 +90,27 @@ class Wiring:
 
     def key(self, path: str) -> str:
         """The same for every way to write a path."""
+        if path[0] not in "./" and path[-1] != "/":
+            return path
         if path.startswith(".."):
             path = os.path.normpath(os.path.join(self.folder, path))
         return path.removeprefix(self._inside).rstrip("/")
 
     def makers_of(self, path: str) -> Sequence[Node]:
-        """The nodes that make this file, the folder that it is in, or files inside it."""
-        key = self.key(path)
-        if exact := self._makers.get(key):
-            return exact
-        if not self._makers:
+        """By its name or else, since links give a file several, by where it really is."""
+        if not self._makers.by_path:
             return ()
-        around = next(filter(None, map(self._makers.get, _folders_above(key))), [])
-        return around + self._makers_below.get(
-            os.path.dirname(key.partition("*")[0]) if "*" in key else key, []
-        )
+        if (found := self._makers.of(self.key(path))) or is_url(path):
+            return found
+        return self._real_makers.of(os.path.realpath(os.path.join(self.folder, path)))
+
+    @cached_property
+    def _real_makers(self) -> Makers:
+        return self._makers.through_links(self.folder)
 
     def remover_of(self, path: str) -> Node | None:
         key = self.key(path)
-        return next(filter(None, map(self.removers.get, (key, *_folders_above(key)))), None)
+        return next(filter(None, map(self.removers.get, (key, *folders_above(key)))), None)
 
     def tools_of(self, node: Node) -> list[str]:
         """The files that a node runs, and that the user has no need to list as inputs."""
@@ -163,7 +169,7 @@ class Wiring:
             if not (self.remover_of(path) or any(matches(folder, path) for folder in folders)):
                 message = f'the input {path} of "{node.name}" is not there, and no node makes it'
                 hint = f"Check the name, or list it in the outputs of a node. Paths start from {folders[0]}."
-                problems.append(Problem(message, node.place, hint))
+                problems.append(Problem(message, place_of(node), hint))
                 if len(problems) == _MOST_PROBLEMS:
                     break
         if problems:
@@ -171,8 +177,11 @@ class Wiring:
 
     def _find_makers(self) -> None:
         for node in self._special:
+            if ("." in node.inputs or "." in node.outputs) and not isinstance(node.work, Request | Wiring):
+                message = f'the workflow\'s own folder cannot be an input or output of "{node.name}"'
+                raise fault(node, message, "Every run changes it. Name files or folders inside it.")
             for path in node.outputs:
-                makers = self._makers.setdefault(self.key(path), [])
+                makers = self._makers.by_path.setdefault(self.key(path), [])
                 if (
                     makers
                     and makers[0] is not node
@@ -180,20 +189,12 @@ class Wiring:
                 ):
                     first = makers[0]
                     message = (
-                        f'"{node.name}" makes {_shown(path)}, and so does "{first.name}" ({first.place})'
+                        f'"{node.name}" makes {_shown(path)}, and so does "{first.name}" ({place_of(first)})'
                     )
-                    raise node.fault(message, "Give each its own file.")
+                    raise fault(node, message, "Give each its own file.")
                 makers.append(node)
             if isinstance(node.work, Request) and node.work.removes:
                 self.removers[self.key(node.work.removes)] = node
-
-    @cached_property
-    def _makers_below(self) -> dict[str, list[Node]]:
-        below: dict[str, list[Node]] = {}
-        for key, makers in self._makers.items():
-            for folder in _folders_above(key):
-                below.setdefault(folder, []).extend(makers)
-        return below
 
     def _follow_files(self) -> None:
         implied: dict[Node, list[Node]] = {}
@@ -205,7 +206,7 @@ class Wiring:
                 parents += (makers := self.makers_of(path))
                 if not (makers or is_url(path)):
                     self.outside.setdefault(path, node)
-            for tool in self.tools_of(node) if self._makers else ():
+            for tool in self.tools_of(node) if self._makers.by_path else ():
                 parents += (each for each in self.makers_of(tool) if each is not node)
             if isinstance(node.work, Described) and not (parents or node.after or self.blueprint.edges):
                 self._require_source(node, node.work)
@@ -245,16 +246,18 @@ class Wiring:
                     message = (
                         f'the {node.setup.spec.role.value} node "{node.name}" can have no parents or children'
                     )
-                    raise children[0].fault(message, "It has its own time to run. Remove this edge.")
+                    raise fault(children[0], message, "It has its own time to run. Remove this edge.")
         if self._may_have_cycle and (cycle := [self.nodes[index] for index in find_cycle(self.graph)]):
             if len(cycle) == 1:
-                raise cycle[0].fault(
-                    f'"{cycle[0].name}" waits for itself', "No file can be its input and its output."
+                raise fault(
+                    cycle[0],
+                    f'"{cycle[0].name}" waits for itself',
+                    "No output can be one of its inputs, or lie inside one. Write to another place.",
                 )
-            steps = [f"{node.name} ({node.place})" for node in cycle[:_MOST_PROBLEMS]]
+            steps = [f"{node.name} ({place_of(node)})" for node in cycle[:_MOST_PROBLEMS]]
             way = " -> ".join([*steps, *["..."] * (len(cycle) > len(steps)), cycle[0].name])
             message = f"these nodes wait for each other in a cycle: {way}"
-            raise cycle[-1].fault(message, "Look at their inputs, outputs and after.")
+            raise fault(cycle[-1], message, "Look at their inputs, outputs and after.")
 
 
 def matches(folder: str, path: str) -> Iterable[str]:
@@ -266,11 +269,6 @@ def matches(folder: str, path: str) -> Iterable[str]:
     return (
         sorted(glob.glob("*".join(map(glob.escape, path.split("*"))), root_dir=folder)) if "*" in path else []
     )
-
-
-def _folders_above(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
 
 
 def _fills_folder(node: Node) -> bool:

@@ -29,6 +29,8 @@ from dagman.api.settings import RunSettings, options_from
 from dagman.api.transfers import TransferOptions, base_name, location
 from dagman.api.writing import write_folder
 from dagman.graph.spec import Kind, Variable
+from dagman.problems import nearest
+from dagman.run.collector import without_collection
 
 if TYPE_CHECKING:
     import networkx
@@ -71,11 +73,10 @@ class Workflow:
         """Add a line for /bin/sh, or a list of a program and its arguments, which no shell interprets. The node's
         value is what it prints."""
         work = command if type(command) is str else _command(command)
+        setup = setup_from(options) if options else PLAIN
         if name is None:
-            name = self._builder.default_name(work if isinstance(work, str) else " ".join(work))
-        return self._builder.add(
-            work, setup_from(options) if options else PLAIN, name, after, inputs, outputs
-        )
+            name = self._builder.default_name(work if isinstance(work, str) else " ".join(work), work, setup)
+        return self._builder.add(work, setup, name, after, inputs, outputs)
 
     def python(
         self,
@@ -92,14 +93,21 @@ class Workflow:
         """Add the call `function(*args, **kwargs)`, as a job. The function and its arguments are taken as they are
         now. A node among them, at any depth, is waited for and arrives as its value."""
         builder = self._builder
+        for unknown in options.keys() - JobOptions.__optional_keys__ if options else ():
+            if not nearest(unknown, JobOptions.__optional_keys__):
+                hint = f'If it is for the function, write kwargs={{"{unknown}": ...}}.'
+                raise refusal(f'there is no option "{unknown}"', hint)
+        setup = setup_from(options) if options else PLAIN
         call = self._packer.call(function, args, kwargs or {})
         if given := call.nodes:
             if (own := list(map(builder.find, given))) != given:
                 call = call.with_nodes(builder.find)
             after = [after, own] if after else own
         if name is None:
-            name = builder.default_name(name_of_call(function, [*args, *(kwargs or {}).values()]))
-        return builder.add(call, setup_from(options) if options else PLAIN, name, after, inputs, outputs)
+            name = builder.default_name(
+                name_of_call(function, [*args, *(kwargs or {}).values()]), call, setup
+            )
+        return builder.add(call, setup, name, after, inputs, outputs)
 
     def submit(
         self,
@@ -115,11 +123,11 @@ class Workflow:
         """Add the job of an HTCondor submit file, in which `$(x)` gives the text of `variables["x"]`."""
         path, pairs = word_of(file), macros_from(variables or {})
         work = Described(path, tuple([Variable(key, literal(value)) for key, value in pairs]))
+        setup = setup_from(options) if options else PLAIN
         if name is None:
-            name = self._builder.default_name(" ".join([Path(path).stem, *(value for _, value in pairs)]))
-        return self._builder.add(
-            work, setup_from(options) if options else PLAIN, name, after, inputs, outputs
-        )
+            text = " ".join([Path(path).stem, *(value for _, value in pairs)])
+            name = self._builder.default_name(text, work, setup)
+        return self._builder.add(work, setup, name, after, inputs, outputs)
 
     def transfer(
         self,
@@ -136,9 +144,9 @@ class Workflow:
         builder, start = self._builder, location(source)
         lot = into and transfers.checked_lot(builder.find(into))
         work = transfers.transfer(start, location(destination), lot, transfers.take_attributes(options))
-        made = work.value or ""
-        name = builder.default_name(f"transfer {base_name(made)}") if name is None else name
-        return builder.add(work, setup_from(options, Kind.DATA), name, [after, lot or ()], start, made)
+        made, setup = work.value or "", setup_from(options, Kind.DATA)
+        name = builder.default_name(f"transfer {base_name(made)}", work, setup) if name is None else name
+        return builder.add(work, setup, name, [after, lot or ()], start, made)
 
     def reserve(
         self,
@@ -181,8 +189,9 @@ class Workflow:
         reason to run them again."""
         place = location(target)
         work = Request("remove", (("dest_url", place), ("recursive_copy", str(recursive))), removes=place)
-        name = self._builder.default_name(f"remove {base_name(place)}") if name is None else name
-        return self._builder.add(work, setup_from(options, Kind.DATA), name, after, (), ())
+        setup = setup_from(options, Kind.DATA)
+        name = self._builder.default_name(f"remove {base_name(place)}", work, setup) if name is None else name
+        return self._builder.add(work, setup, name, after, (), ())
 
     def splice(self, workflow: "Workflow", *, name: str | None = None, after: After = ()) -> Part:
         """Add a copy of each node of another workflow, named NAME.NODE. Its limits count for each splice alone."""
@@ -297,7 +306,8 @@ class Workflow:
         """Write NAME.dag and NAME.files/ into a folder, with a copy of the inputs that have relative paths, and
         return the DAG file. It is to be submitted from that folder, which may be moved first."""
         places, target = Places(self.name), os.path.abspath(folder)
-        write_folder(self._builder.wiring(), places, self._python, target, tidy=self._origin is None)
+        with without_collection():
+            write_folder(self._builder.wiring(), places, self._python, target, tidy=self._origin is None)
         return Path(target, places.dag)
 
     # Running
@@ -335,7 +345,8 @@ class Workflow:
 def _command(command: str | Sequence[Word]) -> str | list[str]:
     if isinstance(command, str):
         return str.__str__(command)
-    words = [word_of(word) for word in (command if isinstance(command, list | tuple) else [command])]
+    listed = command if isinstance(command, (list, tuple)) else [command]
+    words = [word if type(word) is str else word_of(word) for word in listed]
     if not (words and words[0]):
         raise refusal("the command names no program")
     return words

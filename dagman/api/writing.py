@@ -1,5 +1,6 @@
 """A workflow as files: NAME.dag, and a handful in NAME.files/ however many nodes it has."""
 
+import filecmp
 import os
 import re
 import shutil
@@ -12,11 +13,12 @@ from typing import Any
 from dagman.api import quoting
 from dagman.api.blame import explained, refusal
 from dagman.api.calls import Call
-from dagman.api.nodes import Described, Node, Pairs, Request, Setup
+from dagman.api.keeping import keep_foreign_outputs
+from dagman.api.nodes import Described, Node, Pairs, Request, Setup, fault
 from dagman.api.options import PLAIN, is_url
 from dagman.api.pack import Pack
 from dagman.api.places import Places
-from dagman.api.quoting import Unwritable, is_listable, is_plain_line, start_words, vars_value
+from dagman.api.quoting import Unwritable, is_listable, is_plain_line, plain_words, start_words, vars_value
 from dagman.api.statements import assignments, node_template, variable_lines
 from dagman.api.wiring import Wiring, matches
 from dagman.graph.spec import Inline, Kind
@@ -90,23 +92,23 @@ class Writing:
             Request: self._request,
             Wiring: self._subdag,
         }
-        shell = ""
+        shell = program = ""
         for node in blueprint.nodes:
             work = node.work
-            if (
-                type(work) is str
-                and node.setup is PLAIN
-                and not (node.inputs or node.outputs)
-                and is_plain_line(work)
-            ):
-                # As `_shell` would write it, in a quarter of the time.
-                shell = shell or self._shell_file()
-                add(f'JOB {node.name} {shell}\nVARS {node.name} line="{work}"\n')
-                continue
+            # The commonest nodes, as `_shell` and `_program` would write them, in a quarter of the time.
+            if node.setup is PLAIN and not (node.inputs or node.outputs):
+                if type(work) is str and is_plain_line(work):
+                    shell = shell or self._shell_file()
+                    add(f'JOB {node.name} {shell}\nVARS {node.name} line="{work}"\n')
+                    continue
+                if type(work) is list and "/" not in work[0] and (words := plain_words(work)):
+                    program = program or self._program_file()
+                    add(f'JOB {node.name} {program}\nVARS {node.name} words="{words}"\n')
+                    continue
             try:
                 add(writers[type(work)](node, work))
             except Unwritable as error:
-                raise node.fault(f'"{node.name}" cannot be written: {error}') from None
+                raise fault(node, f'"{node.name}" cannot be written: {error}') from None
         for parents, children, weak in self._wiring.edges():
             above = parents[0].name if len(parents) == 1 else " ".join([each.name for each in parents])
             below = children[0].name if len(children) == 1 else " ".join([each.name for each in children])
@@ -121,16 +123,23 @@ class Writing:
     # Each kind of work
 
     def _shell(self, node: Node, line: str) -> str:
-        text = line if is_plain_line(line) else quoting.in_single_quotes(quoting.escaped(line))
-        return self._job(node, self._shell_file(), f"line={vars_value(text)}", node.inputs, node.outputs)
+        text = (
+            f'"{line}"'
+            if is_plain_line(line)
+            else vars_value(quoting.in_single_quotes(quoting.escaped(line)))
+        )
+        return self._job(node, self._shell_file(), f"line={text}", node.inputs, node.outputs)
 
     def _shell_file(self) -> str:
         return self._sources.get("shell") or self._submit_file("shell", "/bin/sh -c '$(line)'")
 
+    def _program_file(self) -> str:
+        return self._sources.get("program") or self._submit_file("program", "$(words)")
+
     def _program(self, node: Node, words: list[str]) -> str:
-        source = self._sources.get("program") or self._submit_file("program", "$(words)")
         needs = (*node.inputs, os.path.normpath(words[0])) if "/" in words[0] else node.inputs
-        return self._job(node, source, f"words={vars_value(start_words(words))}", needs, node.outputs)
+        text = plain_words(words) or start_words(words)
+        return self._job(node, self._program_file(), f"words={vars_value(text)}", needs, node.outputs)
 
     def _call(self, node: Node, call: Call) -> str:
         source, value = self._sources.get("python") or self._python_file(), self._places.value
@@ -251,11 +260,16 @@ def write_folder(wiring: Wiring, places: Places, python: str | None, folder: str
         refuse_to_overwrite(run_folder.dag_file)
         if has_run := run_folder.has_run():
             refuse_if_held(run_folder)
+        is_first = not os.path.exists(run_folder.dag_file)
+        if is_first:
+            keep_foreign_outputs(wiring, (), folder, places)
+        if not all(map(os.path.exists, (folder, wiring.folder))) or not os.path.samefile(
+            folder, wiring.folder
+        ):
+            _copy_own_files(wiring, folder, _copy_beside if is_first else shutil.copy2)
         writing.save(folder)
         if tidy and not has_run:
             writing.remove_leftovers(folder)
-        if not os.path.exists(wiring.folder) or not os.path.samefile(folder, wiring.folder):
-            _copy_own_files(wiring, folder)
 
 
 def refuse_to_overwrite(dag_file: str) -> None:
@@ -266,16 +280,25 @@ def refuse_to_overwrite(dag_file: str) -> None:
                 raise refusal(message, "Move it away, or give the workflow another name.")
 
 
-def _copy_own_files(wiring: Wiring, folder: str) -> None:
+def _copy_own_files(wiring: Wiring, folder: str, copy: Callable[[str, str], object]) -> None:
     """What the workflow reads by relative paths goes along, so that the written folder is complete."""
     for pattern in dict.fromkeys(wiring.own_files()):
         for path in () if pattern.startswith(("/", "..")) else matches(wiring.folder, pattern):
             source, target = os.path.normpath(os.path.join(wiring.folder, path)), os.path.join(folder, path)
             os.makedirs(os.path.dirname(target), exist_ok=True)
             if not os.path.isdir(source):
-                shutil.copy2(source, target)
+                copy(source, target)
             elif not folder.startswith(os.path.join(source, "")):
-                shutil.copytree(source, target, dirs_exist_ok=True)
+                shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True)
+
+
+def _copy_beside(source: str, target: str) -> None:
+    """Into a folder that the workflow is new to, and where all that is there is somebody else's."""
+    if not os.path.exists(target):
+        shutil.copy2(source, target)
+    elif not filecmp.cmp(source, target):
+        message = f"{shown(target)} exists, and is not the same as the input {shown(source)}"
+        raise refusal(message, "Move it away, or write the workflow to another folder.")
 
 
 def _own_commands(setup: Setup) -> Pairs:

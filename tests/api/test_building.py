@@ -31,6 +31,38 @@ def test_edges_come_from_after_from_files_and_from_arguments(wf, tmp_path):
     ]
 
 
+def test_edges_follow_patterns_and_links(wf):
+    os.mkdir("real"), os.symlink("real", "link")
+    for name, path in {"top": "a.txt", "text": "real/b.txt", "run": "runs/1", "home": "~/c"}.items():
+        wf.shell("make", name=name, outputs=path)
+    wf.shell("cat", name="join", inputs="real/*.txt", outputs="real/all.csv")
+    reads = {"stars": "*.txt", "linked": "link/b.txt", "deep": "runs/*/result", "tilde": Path.home() / "c"}
+    for name, path in reads.items():
+        wf.shell("cat", name=name, inputs=path)
+    assert edges(wf) == ["home>tilde", "run>deep", "text>join", "text>linked", "top>stars"]
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda wf, n: wf.python(len, {"n": n}),
+        lambda wf, n: wf.python(lambda: n),
+        lambda wf, n: wf.shell("simulate", env={"SEED": n}),
+        lambda wf, n: wf.transfer(f"{n}/data", f"copy/{n}/data"),
+    ],
+)
+def test_a_new_point_in_a_sweep_does_not_rename_the_others(add):
+    def names(points):
+        wf = Workflow("w")
+        return {n: add(wf, n).name for n in points}
+
+    assert names([1, 3, 4]).items() < names([1, 2, 3, 4]).items()
+
+
+def test_a_node_shows_only_its_public_names(wf):
+    assert dir(wf.shell("true")) == ["inputs", "name", "outputs"]
+
+
 def test_default_names_follow_the_work_and_not_the_order(wf):
     first = wf.python(pow, 2, 0.5)
     wf.python(round, first)
@@ -67,6 +99,10 @@ def test_default_names_follow_the_work_and_not_the_order(wf):
         (lambda wf: wf.shell(f"echo {wf.python(int)}"), "cannot be part of a text"),
         (lambda wf: wf.shell(["echo", wf.python(int)]), "Only Python functions"),
         (lambda wf: wf.shell([]), "no program"),
+        (lambda wf: wf.shell("a", inputs="."), "own folder"),
+        (lambda wf: wf.shell("a", inputs=3), "the input 3"),
+        (lambda wf: wf.python(sorted, [], reverse=True), 'write kwargs={"reverse"'),
+        (lambda wf: wf.python(sorted, kwargs=[1]), "must be a dict"),
         (lambda wf: wf.python(3), "not a function"),
         (lambda wf: wf.python(id, threading.Lock()), "an argument cannot be sent to a job"),
         (lambda wf: wf.python(lambda: len(wf)), "uses the workflow w"),

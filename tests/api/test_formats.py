@@ -64,4 +64,5 @@ def test_a_damaged_record_is_named_and_force_starts_over():
     with pytest.raises(InvalidInput, match=r"sample.dag.run/python.*damaged"):
         run_script()
     script.write_text(script.read_text().replace("quiet=", "force=True, quiet="))
-    assert run_script()["Length"] == 6
+    with pytest.warns(UserWarning, match="copy.txt"):  # nothing says any more who made it
+        assert run_script()["Length"] == 6

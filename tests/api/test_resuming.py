@@ -1,5 +1,6 @@
 """What runs again, and that no stale value is ever given out."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -225,3 +226,40 @@ def test_functions_of_a_module_beside_the_script_are_told_apart(script):
         Path("steps.py").write_text(version)
         seen.append(script(text))
     assert seen == ["True other box_2 lambda", "True other box_2"]
+
+
+def test_the_script_that_a_command_begins_with_is_an_input(wf):
+    Path("fit.sh").touch(0o755)
+    nodes = [wf.shell("sh -e fit.sh | cat"), wf.shell(["sh", "fit.sh"]), wf.shell("./fit.sh;")]
+    for word in ("one", "two"):
+        Path("fit.sh").write_text(f"printf {word}")
+        run = wf.run(quiet=True)
+        assert [run[node] for node in nodes] == [word] * 3
+    assert wf.run(quiet=True).reasons == {}
+
+
+def test_nodes_of_one_name_in_two_splices_are_told_apart():
+    def joined(order):
+        wf, words = Workflow("w"), {}
+        for word in "ab":
+            part = Workflow(word)
+            words[word] = part.shell(f"printf {word}", name="word")
+            wf.splice(part)
+        node = wf.python("".join, [words[word] for word in order], name="join")
+        return wf.run(quiet=True)[node]
+
+    assert [joined("ab"), joined("ba")] == ["ab", "ba"]
+
+
+def test_a_class_with_a_cached_property_travels_and_counts():
+    def area(side):
+        class Square:
+            @functools.cached_property
+            def area(self):
+                return side**2
+
+        wf = Workflow("w")
+        node = wf.python(lambda: Square().area)
+        return wf.run(quiet=True)[node]
+
+    assert [area(2), area(3)] == [4, 9]

@@ -105,6 +105,7 @@ def test_failures_come_back_with_their_cause(wf, capsys):
             run[node]
 
 
+@pytest.mark.filterwarnings("ignore:.*will replace")
 def test_an_old_output_does_not_pass_for_a_new_one(wf):
     Path("out").write_text("old"), Path("odd\nout").write_text("old")
     nodes = [wf.shell("true", outputs=name) for name in ("out", "odd\nout")]
