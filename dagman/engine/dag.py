@@ -66,11 +66,11 @@ class DagState:
         self.work_behind = work_behind
 
         self.throttles = {name: Throttle(name, limit) for name, limit in dag.category_limits.items()}
-        self.services = graph.with_role(Role.SERVICE)
+        self.services = dict.fromkeys(graph.with_role(Role.SERVICE))
         self.final = next(iter(graph.with_role(Role.FINAL)), None)
         self.provisioner = next(iter(graph.with_role(Role.PROVISIONER)), None)
         throttle_of = self._assign_throttles()
-        self.nodes = NodeTable(graph, throttle_of)
+        self.nodes = NodeTable(graph, throttle_of, self.services)
         self.attempts: dict[int, Attempt] = {}
         self.retries_used: dict[int, int] = {}
         self.failures: dict[int, NodeFailed] = {}
@@ -109,8 +109,7 @@ class DagState:
 
     def count(self, *states: int) -> int:
         """Its nodes in these states. Services do not count."""
-        total = sum(self.nodes.counts[state] for state in states)
-        return total - sum(self.nodes.states[node] in states for node in self.services)
+        return sum(self.nodes.counts[state] - self.nodes.service_counts[state] for state in states)
 
     @property
     def status_code(self) -> int:
@@ -373,7 +372,7 @@ class DagState:
                 self.respecify([index[name]], retries=retries)
 
     def _start_first_nodes(self) -> None:
-        first = self.services if self.provisioner is None else [*self.services, self.provisioner]
+        first = [*self.services] if self.provisioner is None else [*self.services, self.provisioner]
         for node in first:
             if self.nodes.states[node] == WAITING:
                 self._enter(node, PRE if self.specs[node].pre else READY)

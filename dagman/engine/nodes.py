@@ -1,7 +1,7 @@
 """The state of each node, and how an outcome reaches its descendants."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from enum import IntEnum
 
 from dagman.engine.ready import Throttle
@@ -27,12 +27,16 @@ ACTIVE = (READY, PRE, SUBMITTED, POST)
 
 
 class NodeTable:
-    def __init__(self, graph: Graph, throttles: list[Throttle | None] | None) -> None:
+    def __init__(
+        self, graph: Graph, throttles: list[Throttle | None] | None, services: Collection[int]
+    ) -> None:
         self._graph = graph
         self._throttles = throttles
         self.size = len(graph.names)
         self.states = bytearray(len(graph.parent_counts))  # of nodes, then of junctions
         self.counts = [self.size] + [0] * FUTILE  # of nodes, by state
+        self._services = services
+        self.service_counts = [len(services)] + [0] * FUTILE
         self.unmet = array("i", graph.parent_counts)
 
     def move(self, node: int, state: int) -> None:
@@ -41,6 +45,9 @@ class NodeTable:
         self.states[node] = state
         self.counts[before] -= 1
         self.counts[state] += 1
+        if node in self._services:
+            self.service_counts[before] -= 1
+            self.service_counts[state] += 1
         if self._throttles and (throttle := self._throttles[node]):
             throttle.waiting += (state == READY) - (before == READY)
             throttle.used += (state == SUBMITTED) - (before == SUBMITTED)

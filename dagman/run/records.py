@@ -7,7 +7,6 @@ Fields that have their default value are left out.
 
 import json
 from collections.abc import Callable
-from functools import cache
 from typing import Any, get_args
 from zlib import crc32
 
@@ -19,6 +18,7 @@ _KINDS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Fact)}
 _SEAL = b',"crc":"%08x"}\n'
 _SPELLERS = {str: "_quote({})", int: "'%d' % {}", float: "'%.6f' % {}"}
 _SEAL_LENGTH = len(_SEAL % 0)
+_writers: dict[type, Callable[..., str]] = {}
 _quote = json.encoder.encode_basestring_ascii
 _dump = json.JSONEncoder(separators=(",", ":"), default=dict).encode
 _load = json.JSONDecoder().raw_decode
@@ -30,11 +30,11 @@ def opening_of(kind: type) -> bytes:
 
 
 def encode(fact: Fact) -> bytes:
-    body = _writer_of(type(fact))(*fact).encode()
+    write = _writers.get(kind := type(fact)) or _writers.setdefault(kind, _writer_of(kind))
+    body = write(*fact).encode()
     return body + _SEAL % crc32(body)
 
 
-@cache
 def _writer_of(kind: Any) -> Callable[..., str]:
     """A function of the kind's fields, made as namedtuple makes its own. A job has five records, and json.dumps on a
     dict, or a loop over the fields, would be a quarter of all that it costs the manager."""
