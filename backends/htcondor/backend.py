@@ -19,7 +19,7 @@ from backends.htcondor.description import (
 from backends.htcondor.folder import Folder
 from backends.htcondor.ledger import HELD, Entry, Ledger
 from backends.htcondor.log import Code, Record
-from backends.htcondor.schedd import MaybeSubmitted, NoAnswer, Order, OverLimit, Rejected, Schedd
+from backends.htcondor.schedd import TOOLS, MaybeSubmitted, NoAnswer, Order, OverLimit, Rejected, Schedd
 from backends.htcondor.settings import read_settings
 from backends.threaded import ThreadedBackend
 from dagman.backend import JOB_REMOVED, Context, Ended, Event, HoldCode, Interrupted, Launch, Notice, Refused
@@ -61,9 +61,9 @@ class HTCondorBackend(ThreadedBackend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         settings = self._settings = read_settings(context.settings)
-        if not shutil.which("condor_submit"):
+        if missing := next((tool for tool in TOOLS if not shutil.which(tool)), None):
             hint = "Run this on a pool's access point, with HTCondor's tools on PATH."
-            raise InvalidInput(Problem("the htcondor backend needs condor_submit, and finds none", hint=hint))
+            raise InvalidInput(Problem(f"the htcondor backend needs {missing}, and finds none", hint=hint))
         batch_name = context.folder.rpartition("/")[0].rpartition("/")[2].removesuffix(".run")
         self._defaults = {"batch_name": batch_name, **settings.commands}
         self._lag = min(_LAG_SECONDS, settings.check_interval)
@@ -81,16 +81,13 @@ class HTCondorBackend(ThreadedBackend):
             _Chore(self._submit_next, lambda: self._unsent),
         )
         self._news_at = 0.0
+        self._is_origin_in_doubt = False
         self._closing = False
 
     # In the manager's thread
 
     def submit(self, launches: Sequence[Launch]) -> None:
         super().submit([launch for launch in map(self._expanded, launches) if launch])
-
-    def adopt(self, launches: Sequence[Launch]) -> None:
-        self._folder.check_origin(self._schedd_name)
-        super().adopt(launches)
 
     def hold(self, tags: Sequence[str]) -> None:
         self.call_soon(partial(self._give, "hold", list(tags)))
@@ -131,6 +128,7 @@ class HTCondorBackend(ThreadedBackend):
 
     def on_adopt(self, launches: list[Launch]) -> None:
         self._ledger.entries |= {launch.tag: Entry(launch, adopted=True) for launch in launches}
+        self._is_origin_in_doubt = True
         self._folder.adopt({launch.tag for launch in launches})
         with self._ledger.catching_up():
             self._follow_log()
@@ -146,6 +144,9 @@ class HTCondorBackend(ThreadedBackend):
     def step(self) -> float | None:
         self._follow_log()
         try:
+            if self._is_origin_in_doubt:
+                self._folder.check_origin(self._schedd_name)
+                self._is_origin_in_doubt = False
             for chore in self._chores:
                 if chore.is_due():
                     self._do(chore)
@@ -331,6 +332,8 @@ class HTCondorBackend(ThreadedBackend):
         factories = self._schedd.factories() if any(entry.process is None for entry in sent) else set()
         missing = self._not_among(self._schedd.queue(), [entry.launch.tag for entry in sent], began)
         missing = self._not_among(self._schedd.history(missing), missing, began)
+        if missing and (fault := next((log.fault for log in self._folder.logs if log.fault), "")):
+            raise NoAnswer(fault)  # their ends may stand there
         self._checking.rest(self._settings.check_interval)
         for tag in missing:
             entry = ledger.entries[tag]

@@ -55,15 +55,20 @@ _FIRST_LINE_IS = {Code.HELD: "HoldReason", Code.ABORTED: "Reason", Code.SHADOW_E
 class Log:
     def __init__(self, path: str) -> None:
         self.path = path
+        self.fault = ""  # why it could not be read last time, though it is there
         self._offset = 0
 
     def read(self) -> Iterator[Record]:
         """The whole events that are new. Damaged ones are passed over: the queue and history make up for them."""
+        self.fault = ""
         try:
             with open(self.path, "rb") as file:  # NFS shows what others wrote only to a new open
                 file.seek(self._offset)
                 data = file.read()
-        except OSError:
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            self.fault = f"cannot read {self.path}: {error.strerror}"
             return
         start = 0
         for end in _END.finditer(data):

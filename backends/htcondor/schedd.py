@@ -20,6 +20,8 @@ from dagman.problems import DagmanError
 
 Order = Literal["cancel", "withdraw", "hold", "release"]
 
+TOOLS = tuple(f"condor_{name}" for name in ("submit", "q", "history", "rm", "hold", "release", "config_val"))
+
 # The reasons come back in the log, so a later manager too can tell who removed a job, and why.
 CANCELLED = "removed by dag"
 WITHDRAWN = "taken back by dag before it began"
@@ -99,7 +101,9 @@ class Schedd:
         if found := re.search(r"^(\d+)\.\d+ - \d+\.\d+$", answer.printed, re.M):
             return int(found[1])
         if _NEVER_CONNECTED.search(answer.complaint):
-            raise NoAnswer(f"condor_submit: {answer.words}")
+            # HTCondor has the same words for a schedd that is down and for one that does not exist.
+            hint = " (if this lasts, check schedd and pool in dagman.toml)" if self._address else ""
+            raise NoAnswer(f"condor_submit: {answer.words}{hint}")
         if found := _OVER_A_LIMIT.search(answer.complaint):
             raise OverLimit(f"The schedd takes no more jobs for now: they {found[0]}.")
         errors = re.sub(r"(?m)^WARNING.*", "", answer.complaint)

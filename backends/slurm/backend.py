@@ -22,6 +22,7 @@ from dagman.backend import Context, Event, Interrupted, Launch, Refused, Stopped
 from dagman.job import Job
 from dagman.problems import InvalidInput, Problem
 
+_COMMANDS = ("sbatch", "squeue", "scancel", "scontrol")
 # Whether a request fits some node is for Slurm to say.
 _BOUNDLESS = {"cpus": 2**16, "memory_mib": 2**30, "disk_kib": 2**44}
 _BOUNDLESS_GPUS = 2**10
@@ -117,8 +118,8 @@ class SlurmBackend(ThreadedBackend):
         return Tasks(self.context, ad_of_survey(survey, _BOUNDLESS_GPUS, self._settings.attributes))
 
     @cached_property
-    def _has_sbatch(self) -> bool:
-        return shutil.which("sbatch") is not None
+    def _missing_command(self) -> str | None:
+        return next((name for name in _COMMANDS if not shutil.which(name)), None)
 
     @cached_property
     def _inherited(self) -> set[tuple[str, str]]:
@@ -145,10 +146,9 @@ class SlurmBackend(ThreadedBackend):
         return Ticket(launch, Stage.UNSENT, time.monotonic(), request, task)
 
     def _missing_program(self, job: Job) -> str | None:
-        if not self._has_sbatch:
-            return (
-                "there is no sbatch on PATH. Run dag on a login node of the cluster, or use another backend."
-            )
+        if self._missing_command:
+            advice = "Run dag on a login node of the cluster, or use another backend."
+            return f"there is no {self._missing_command} on PATH. {advice}"
         if job.container and not self._settings.setup and not containers.find_runtime(job.container.image):
             advice = f"If only the compute nodes have it, give setup in [{self._name}] of dagman.toml."
             return f"{containers.why_no_runtime(job.container.image)} {advice}"

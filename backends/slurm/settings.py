@@ -13,8 +13,11 @@ from dagman.job import NOTHING
 from stork.units import parse_duration
 
 # dagman cannot follow a job if these are changed.
-_RESERVED_NAMES = "array|chdir|clusters|error|input|open-mode|output|quiet|requeue|test-only|wait|wrap"
-_RESERVED = re.compile(rf"-[aDeiMoQW].*|--({_RESERVED_NAMES})(=.*)?")
+_RESERVED = (
+    *("--array", "--chdir", "--clusters", "--error", "--help", "--input", "--open-mode", "--output"),
+    *("--quiet", "--requeue", "--test-only", "--usage", "--version", "--wait", "--wrap"),
+)
+_RESERVED_LETTERS = re.compile(r"-[HOsv]*[aDehiMoQVW]")  # alone, or behind those that take no value
 _CLOCK_TIME = re.compile(r"(?:(\d{1,5})-)?(\d{1,6})(?::(\d{1,2}))?(?::(\d{1,2}))?", re.ASCII)
 
 
@@ -69,10 +72,17 @@ def _name(value: Any) -> str:
     return str(required(text, text.isprintable() and bool(text.strip())))
 
 
+def _is_reserved(word: str) -> bool:
+    """sbatch takes the beginning of an option's name for the option."""
+    name = word.partition("=")[0]
+    is_long = name.startswith("--") and any(option.startswith(name) for option in _RESERVED)
+    return is_long or bool(_RESERVED_LETTERS.match(word))
+
+
 def _options(value: Any) -> tuple[str, ...]:
     words = shlex.split(value) if isinstance(value, str) else required(value, isinstance(value, list))
     for word in words:
-        required(word, isinstance(word, str) and word.isprintable() and not _RESERVED.fullmatch(word))
+        required(word, isinstance(word, str) and word.isprintable() and not _is_reserved(word))
     return tuple(required(words, not words or words[0].startswith("-")))
 
 
@@ -93,14 +103,13 @@ REQUESTS: Readers = {
     "time": (_minutes, 'a time above zero, such as "90m", "12:00:00" or "2-00:00:00"'),
     "options": (
         _options,
-        'options of sbatch, such as "--constraint=avx2 --nice=10", other than --'
-        + _RESERVED_NAMES.replace("|", ", --"),
+        'options of sbatch, such as "--constraint=avx2 --nice=10", other than ' + ", ".join(_RESERVED),
     ),
 }
 _OTHERS: Readers = {
     "categories": (_tables, "a table for each category, such as [slurm.categories.heavy]"),
     "cluster": (lambda value: required(_name(value), "," not in str(value)), "the name of one cluster"),
-    "python": (_name, "the path of a Python on the compute nodes"),
+    "python": (lambda value: os.path.expanduser(_name(value)), "the path of a Python on the compute nodes"),
     "setup": (
         lambda value: required(value, isinstance(value, str) and "\0" not in value).replace("\r\n", "\n"),
         'shell commands, such as "module load apptainer"',

@@ -110,10 +110,11 @@ class Spool:
             return set()
 
     def reports(self, tag: str) -> list[Report]:
+        """Raises OSError for records that are there, and cannot be read now."""
         try:
             return single.read_reports(str(self._records), tag)
-        except (OSError, json.JSONDecodeError, UnicodeError):
-            return []  # a stale handle passes, and a record that a node's crash tore counts as none
+        except (json.JSONDecodeError, UnicodeError):
+            return []  # a record that a node's crash tore counts as none
         except ValueError:
             raise _too_new(self._records / f"{tag}.start") from None
 

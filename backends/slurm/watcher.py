@@ -19,6 +19,8 @@ _QUERY_BURST = 12
 _LEAST_GAP_SECONDS = 0.2
 _FRESH_SECONDS = 300  # Slurm's usual MinJobAge: a job seen more lately than this cannot have been forgotten
 _MOST_BAD_NODES = 20
+# Slurm has the same words for a cluster that is down and for one that does not exist.
+_NEVER_ANSWERED = "If this lasts, check cluster in dagman.toml, and that squeue works on this machine."
 
 
 class Watcher:
@@ -49,14 +51,18 @@ class Watcher:
         try:
             names = self._spool.record_names(afresh=any(each.over_at and not each.result for each in live))
         except OSError as error:
-            self._tickets.notice(f"Cannot read the results of Slurm jobs: {error.strerror}. Trying again.")
+            self._tickets.notice(_cannot_read(error))
             return
         folders: set[str] = set()
         settled: list[Ticket] = []
         for ticket in live:
             tag = ticket.tag
             if not ticket.result and f"{tag}.{'result' if ticket.started else 'start'}" in names:
-                self._read(ticket, now)
+                try:
+                    self._read(ticket, now)
+                except OSError as error:  # its result may be there, so it must not be given up
+                    self._tickets.notice(_cannot_read(error))
+                    continue
                 if ticket.result:
                     job = ticket.launch.job
                     folders.update((job.folder, *map(os.path.dirname, filter(None, (job.output, job.error)))))
@@ -204,7 +210,8 @@ class Watcher:
         self._tickets.cluster = cluster
 
     def _queue_told(self, asked_at: float, answer: Answer) -> None:
-        if not self._is_sound(answer, answer.code == 0):
+        # A site's script around squeue can lose its exit code, and an empty queue would mean that all is lost.
+        if not self._is_sound(answer, answer.code == 0 and "slurm_load_jobs error" not in answer.errors):
             return
         # An sbatch whose outcome was unsure can leave two jobs for one launch, of which only one runs it.
         rows: dict[tuple[str, int], list[Row]] = {}
@@ -237,7 +244,8 @@ class Watcher:
         )
         self._silence = "" if is_sound else f"Slurm does not answer: {answer.complaint}"
         if self._silence:
-            tickets.notice(f"{self._silence}. Jobs keep their state until it does.")
+            hint = "" if tickets.cluster else f" {_NEVER_ANSWERED}"
+            tickets.notice(f"{self._silence}. Jobs keep their state until it does.{hint}")
         if self._silence or before:
             for ticket in tickets.live.values():
                 tickets.tell_waiting(ticket, self._silence)
@@ -278,6 +286,10 @@ class Watcher:
 def _doubt(ticket: Ticket, row: Row) -> tuple[bool, bool]:
     """Least for the job that runs the launch, or else for one that yet may."""
     return not ticket.is_run_by(row), row.state in verdicts.ENDS
+
+
+def _cannot_read(error: OSError) -> str:
+    return f"Cannot read the results of Slurm jobs: {error.strerror}. Trying again."
 
 
 def _cancelled(ticket: Ticket) -> Interrupted:

@@ -2,6 +2,8 @@
 
 import json
 import os
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -10,10 +12,12 @@ from backends.htcondor.description import Submission, clusters_of, commands_of
 from backends.htcondor.folder import Folder
 from backends.htcondor.ledger import Entry, Ledger
 from backends.htcondor.log import Log
+from backends.htcondor.schedd import TOOLS
 from backends.htcondor.settings import read_settings
 from dagman.backend import Context, Ended, HeldThere, Launch, ReleasedThere, RequeuedThere, Started, Waiting
 from dagman.job import Job, Supervision
 from dagman.problems import InvalidInput
+from tests.waiting import until
 
 NOW = "2026-03-01 10:00:00"
 SUBMITTED = f"000 (012.000.000) {NOW} Job submitted from host: <10.0.0.1:9618>\n    dag launch 1.0.1\n...\n"
@@ -170,7 +174,49 @@ def test_bad_settings_are_named(table):
         read_settings(table)
 
 
-def test_without_the_tools_it_says_so_before_the_run(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(InvalidInput, match="needs condor_submit"):
+@pytest.fixture
+def stand_ins(tmp_path, monkeypatch):
+    """The folder of tools that know of no job, which is all of PATH."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    for name in TOOLS:
+        (folder / name).write_text("#!/bin/sh\n")
+        (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["condor_submit", "condor_q", "condor_rm"])
+def test_a_missing_tool_is_named_before_the_run(tmp_path, stand_ins, name):
+    (stand_ins / name).unlink()
+    with pytest.raises(InvalidInput, match=f"needs {name},"):
         HTCondorBackend(Context("run", str(tmp_path), {}, {}))
+
+
+def adopting(folder):
+    backend = HTCondorBackend(Context("run", str(folder), {}, {}))
+    backend.adopt([Launch("1.0.1", Job("/bin/true", (), "/"), "A")])
+    return closing(backend)
+
+
+def test_adopt_waits_for_no_tool_and_keeps_the_files_of_another_schedd(tmp_path, stand_ins):
+    log = Folder(str(tmp_path), "run").log_for(["1.0.1"], "ap7")
+    os.mkfifo(gate := tmp_path / "gate")
+    (stand_ins / "condor_config_val").write_text(f"#!/bin/sh\nread line <'{gate}'\n")
+    with adopting(tmp_path) as backend:
+        gate.write_text("\n")
+        with pytest.raises(InvalidInput, match="schedd ap7"):
+            until(backend.events)
+    assert os.path.exists(log)
+
+
+def test_no_job_is_given_up_while_its_log_cannot_be_read(tmp_path, stand_ins):
+    log = Path(Folder(str(tmp_path), "run").log_for(["1.0.1"], None))
+    log.unlink()
+    log.symlink_to(tmp_path)
+    with adopting(tmp_path) as backend:
+        [notice] = until(backend.events)
+        assert "cannot read" in notice.text
+        (tmp_path / "whole").write_text(SUBMITTED + TERMINATED)
+        (tmp_path / "whole").rename(log)
+        assert until(lambda: [event.code for event in backend.events() if isinstance(event, Ended)]) == [3]

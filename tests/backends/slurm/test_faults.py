@@ -128,9 +128,11 @@ def test_while_squeue_fails_jobs_are_unknown_and_results_still_arrive(driver, ca
     launch = driver.launch(driver.gate("gate"))
     driver.submit(launch)
     driver.wait_for(launch, Started)
-    calls.spoil("squeue", "echo 'slurm_load_jobs error: Unable to contact slurm controller' >&2; exit 1")
+    calls.spoil("squeue", "echo 'slurm_load_jobs error: Unable to contact slurm controller' >&2; exit 0")
     driver.restart(launch)
-    told(driver, launch, "Slurm does not answer")
+    told(driver, launch, "Slurm does not answer: slurm_load_jobs")
+    calls.spoil("squeue", "exit 1")
+    told(driver, launch, "Slurm does not answer: it gave no answer")
     wait_for_queries(driver, calls)
     driver.open_gate("gate")
     assert driver.last(launch).code == 0
@@ -219,7 +221,8 @@ def test_records_that_the_file_system_shows_late_are_waited_for(slurm, monkeypat
     assert driver.wait_for(launch, Ended).code == 3
 
 
-def test_no_job_is_given_up_while_its_records_cannot_be_read(slurm, calls, cluster, monkeypatch):
+@pytest.mark.parametrize("reader", ["slurm.spool.Spool.record_names", "worker.single.read_reports"])
+def test_no_job_is_given_up_while_its_records_cannot_be_read(slurm, calls, cluster, monkeypatch, reader):
     def stale(*_, **__):
         raise OSError(errno.ESTALE, "Stale file handle")
 
@@ -228,7 +231,7 @@ def test_no_job_is_given_up_while_its_records_cannot_be_read(slurm, calls, clust
     driver.submit(launch, driver.launch(commands=HELD))  # which keeps the queries coming
     job_id = driver.wait_for(launch, Started).backend_id
     with monkeypatch.context() as patch:
-        patch.setattr(Spool, "record_names", stale)
+        patch.setattr(f"backends.{reader}", stale)
         driver.open_gate("gate")
         driver.until(lambda: cluster.field(job_id, "T") == "COMPLETED")
         wait_for_queries(driver, calls)

@@ -12,6 +12,8 @@ from dagman.job import Container, Job, Resources, Supervision
 from dagman.problems import InvalidInput
 from dagman.testing import Driver
 
+NEEDED = ("sbatch", "squeue", "scancel", "scontrol")
+
 
 def job(**fields):
     return Job("/bin/true", (), "/", **fields)
@@ -27,8 +29,9 @@ def problems(job, **settings):
 
 
 @pytest.fixture
-def only_sbatch(tmp_path, monkeypatch):
-    (tmp_path / "sbatch").touch(0o755)
+def only_slurm(tmp_path, monkeypatch):
+    for name in NEEDED:
+        (tmp_path / name).touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
 
 
@@ -106,6 +109,9 @@ def test_options_that_clash_with_ours_replace_them():
         ({"time": True}, "above zero"),
         ({"options": "--array=1-3"}, "other than --array"),
         ({"options": ["-oout"]}, "other than --array"),
+        ({"options": "--arr=1-3"}, "other than --array"),
+        ({"options": "-vW"}, "--wait"),
+        ({"options": "--version"}, "--version"),
         ({"options": "--requeue"}, "--requeue"),
         ({"options": "exclusive"}, "options of sbatch"),
         ({"options": "--comment='open"}, "options of sbatch"),
@@ -121,7 +127,7 @@ def test_a_bad_setting_is_named(table, words):
     assert words in str(caught.value)
 
 
-def test_check_finds_what_cannot_work(only_sbatch):
+def test_check_finds_what_cannot_work(only_slurm):
     assert problems(job(resources=Resources(512, 2**22, 0, 8))) == []
     assert "slurm_time in the submit file" in problems(job(commands={"slurm_time": "x"}))[0]
     assert '"slurm_partition"?' in problems(job(commands={"slurm_partiton": "x"}))[0]
@@ -131,10 +137,25 @@ def test_check_finds_what_cannot_work(only_sbatch):
     assert problems(picky, attributes={"Site": "lab"}) == []
 
 
-def test_a_container_needs_a_runtime_or_a_way_to_one(only_sbatch):
+def test_a_container_needs_a_runtime_or_a_way_to_one(only_slurm):
     contained = job(container=Container("docker://debian"))
     assert "needs Apptainer, Podman or Docker" in problems(contained)[0]
     assert problems(contained, setup="module load apptainer") == []
+
+
+@pytest.mark.parametrize("name", NEEDED)
+def test_each_command_that_is_missing_is_named(only_slurm, tmp_path, name):
+    (tmp_path / name).unlink()
+    assert f"no {name} on PATH" in problems(job())[0]
+
+
+def test_options_that_only_begin_like_reserved_ones_pass():
+    given = ["--wait-all-nodes=1", "--cluster-constraint=x", "-Amine", "-Hv"]
+    assert options({"options": given})[2:] == given
+
+
+def test_python_may_be_under_the_home_folder(isolated_home):
+    assert read_settings({"python": "~/bin/python"}, "slurm").python == f"{isolated_home}/bin/python"
 
 
 def test_without_slurm_a_job_is_refused(tmp_path, monkeypatch):
