@@ -15,7 +15,7 @@ from dagman.engine.facts import Fact
 from dagman.engine.jobs import JobTable
 from dagman.engine.nodes import DONE
 from dagman.engine.planner import plan
-from dagman.engine.steering import LastingEdits, steer
+from dagman.engine.steering import StandingOrders, steer
 from dagman.graph.model import Dag
 from dagman.job import Job
 from dagman.settings import Settings
@@ -41,7 +41,7 @@ class Engine:
         self.scripts: dict[str, ScriptRun] = {}  # by tag
         self.paused = False
         self._scripts_launched = 0
-        self._edits = LastingEdits()
+        self._orders = StandingOrders()
         self._homes: dict[int, tuple[DagState, int]] = {}  # of each open sub-DAG: its parent and node
 
         def on_node(method: Callable[[DagState, int, Any], Cluster | None]) -> Callable[[Any], Subject]:
@@ -205,13 +205,14 @@ class Engine:
             self.jobs.recall(job)
 
     def _dag_opened(self, fact: facts.DagOpened) -> Subject:
+        self._orders.opened(fact)
         parent = self.dags.get(fact.parent)
         if parent and (node := parent.unless_done(fact.node)) is not None:
             self._homes[fact.dag] = parent, node
             parent.inner_opened(node, fact)
         if dag := self.dags.get(fact.dag):
             dag.begin()
-            self._edits.apply_to(dag)
+            self._orders.apply_to(dag)
         return dag
 
     def _dag_closed(self, fact: facts.DagClosed) -> Subject:
@@ -223,6 +224,8 @@ class Engine:
         return dag
 
     def _dag_changed(self, fact: facts.DagFact | facts.SteeringFact) -> Subject:
+        if isinstance(fact, facts.SteeringFact):
+            self._orders.note(fact)
         # `dag rerun` can reset nodes after the end of the run.
         dag = self.root if self.closed and self.closed.dag == fact.dag else self.dags.get(fact.dag)
         if dag is None:
@@ -242,9 +245,6 @@ class Engine:
                 dag.open_to_all()
             case facts.DagWindingUp():
                 dag.wind_up()
-            case facts.NodesEdited():
-                self._edits.note(dag, fact)
-                steer(dag, fact)
             case _:
                 steer(dag, fact)
         return dag

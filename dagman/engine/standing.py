@@ -52,6 +52,8 @@ def standing(dag: DagState, node: int) -> Standing:
 def why_waiting(dag: DagState) -> str:
     if dag.stop:
         return "the run was stopped first"
+    if dag.winding_up:
+        return 'it is left for the next "dag submit"'
     return "parents still to finish" if dag.provisioned else "the PROVISIONER node is not ready"
 
 

@@ -1,10 +1,19 @@
 """How the user's commands change a DAG's state."""
 
+import itertools
 from collections.abc import Collection
 
 from dagman.engine.cluster import HELD, Cluster
 from dagman.engine.dag import DagState
-from dagman.engine.facts import NodesEdited, NodesHeld, NodesReleased, NodesReset, SteeringFact, Throttled
+from dagman.engine.facts import (
+    DagOpened,
+    NodesEdited,
+    NodesHeld,
+    NodesReleased,
+    NodesReset,
+    SteeringFact,
+    Throttled,
+)
 from dagman.engine.nodes import ACTIVE, POST, WAITING
 from dagman.graph.spec import Kind
 
@@ -44,30 +53,39 @@ def outdated_subdags(dag: DagState, rerun: Collection[int]) -> list[int]:
     ]
 
 
-class LastingEdits:
-    """A sub-DAG is read afresh each time that it opens, and edits of its nodes must last for the whole run."""
+class StandingOrders:
+    """A sub-DAG is read afresh each time that it opens, but edits, holds and limits last for the whole run.
+
+    They are kept by path, from the facts alone, because a replay does not load the sub-DAGs that have closed."""
 
     def __init__(self) -> None:
-        self._by_path: dict[str, list[NodesEdited]] = {}  # with no nodes, an edit is for all of them
+        self._paths: dict[int, str] = {}
+        self._by_path: dict[str, list[tuple[int, SteeringFact, frozenset[str]]]] = {}
+        self._numbers = itertools.count()
 
-    def note(self, dag: DagState, fact: NodesEdited) -> None:
-        if path := dag.path + fact.inside:
-            self._by_path.setdefault(path, []).append(fact)
-        if not fact.inside:
-            self._pass_down(dag, fact)
+    def opened(self, fact: DagOpened) -> None:
+        self._paths[fact.dag] = f"{self._paths.get(fact.parent, '')}{fact.node}/" if fact.parent else ""
+
+    def note(self, fact: SteeringFact) -> None:
+        if fact.dag in self._paths and not isinstance(fact, NodesReset):
+            path = self._paths[fact.dag]
+            if isinstance(fact, NodesEdited):
+                path, fact = path + fact.inside, fact._replace(inside="")
+            names = frozenset(() if isinstance(fact, Throttled) else fact.nodes)
+            self._by_path.setdefault(path, []).append((next(self._numbers), fact, names))
 
     def apply_to(self, dag: DagState) -> None:
-        for edit in sorted(self._by_path.get(dag.path, ()), key=lambda each: each.time):
-            fact = edit._replace(nodes=edit.nodes or dag.graph.names, inside="")
-            steer(dag, fact)
-            self._pass_down(dag, fact)
-
-    def _pass_down(self, dag: DagState, fact: NodesEdited) -> None:
-        index = dag.graph.index
-        for name in fact.nodes if fact.commands else ():
-            if name in index and dag.specs[index[name]].kind is Kind.SUBDAG:
-                edit = NodesEdited(fact.time, fact.dag, (), fact.commands)
-                self._by_path.setdefault(f"{dag.path}{name}/", []).append(edit)
+        orders = {number: fact for number, fact, _ in self._by_path.get(dag.path, ())}
+        inner, everyone = dag, dag.graph.names
+        while outer := inner.parent:  # what was done to a node around it counts for all of its own
+            for number, fact, names in self._by_path.get(outer.path, ()):
+                if inner.opened.node in names and isinstance(fact, NodesEdited):
+                    orders[number] = NodesEdited(fact.time, dag.id, everyone, fact.commands)
+                elif inner.opened.node in names and isinstance(fact, NodesReleased):
+                    orders[number] = NodesReleased(fact.time, dag.id, everyone)
+            inner = outer
+        for number in sorted(orders):
+            steer(dag, orders[number])
 
 
 def _throttle(dag: DagState, fact: Throttled) -> None:

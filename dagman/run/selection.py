@@ -9,6 +9,7 @@ from dagman.engine.cluster import HELD
 from dagman.engine.dag import DagState
 from dagman.engine.standing import Word, standing
 from dagman.engine.steering import live_cluster
+from dagman.graph.spec import Kind
 from dagman.problems import DagmanError, nearest
 from dagman.run.inbox import Selection
 
@@ -81,6 +82,10 @@ def _by_name(dags: list[DagState], patterns: Iterable[str]) -> dict[DagState, It
     for pattern in patterns:
         matches = _exactly(dags, pattern) or _by_glob(dags, pattern)
         if not matches:
+            if outer := _closed_sub_dag(dags, pattern):
+                raise DagmanError(
+                    f'the sub-DAG "{outer}" is not running, so its nodes cannot be chosen singly. Name "{outer}".'
+                )
             guess = nearest(pattern, (dag.path + name for dag in dags for name in dag.graph.names[:10_000]))
             raise DagmanError(
                 f'no node is named "{pattern}".' + (f' Did you mean "{guess}"?' if guess else "")
@@ -104,6 +109,13 @@ def _exactly(dags: list[DagState], name: str) -> list[tuple[DagState, int]]:
         for node, failures in dag.inner_failures.items()
         if node not in dag.inners and any(name == failed for failed, _ in failures)
     ]
+
+
+def _closed_sub_dag(dags: list[DagState], name: str) -> str | None:
+    while name := name.rpartition("/")[0]:
+        for dag, node in _exactly(dags, name):
+            return name if dag.specs[node].kind is Kind.SUBDAG and node not in dag.inners else None
+    return None
 
 
 def _by_glob(dags: list[DagState], pattern: str) -> list[tuple[DagState, int]]:

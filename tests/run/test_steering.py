@@ -15,6 +15,7 @@ def test_pause_survives_a_restart_and_resume_ends_it(project):
     manager = project.start()
     project.await_records("NodeDone")
     assert (project.status()["state"], project.ran) == ("paused", {"A": 1})
+    assert project.run("why", "B").count("dag resume") == 1
     project.run("resume")
     assert (manager.wait(), project.ran) == (0, {"A": 1, "B": 1})
 
@@ -133,6 +134,7 @@ def test_rerunning_finished_work_shows_it_first_live_and_after_the_end(project):
     project.open("L")
     assert manager.wait() == 0
     project.run("rerun", "C", "--yes")
+    assert 'left for the next "dag submit"' in project.run("why", "C")
     project.submit()
     assert project.ran == {"A": 1, "B": 2, "C": 3, "L": 1}
 
@@ -195,12 +197,31 @@ def test_edits_reach_a_sub_dag_that_has_failed_or_not_begun(project):
     project.start()
     project.await_records("NodeFailed", 2)
     assert project.run("edit", "S/X", "arguments=mended").split()[-1] == "S/X"
+    assert 'Name "T"' in project.run("edit", "T/Z", "arguments=edited", exits=1)
     project.run("edit", "T", "arguments=edited")
     project.run("rerun")
     project.crash()
     project.open("all")
     project.submit()
     assert project.ran == dict.fromkeys(["L", "X", "mended", "Y", "edited"], 1)
+
+
+def test_holds_and_edits_inside_a_sub_dag_outlast_its_retry_and_a_crash(project):
+    project.write("inner.dag", "JOB X gate.sub\nJOB Y gate.sub\nPARENT X CHILD Y\n")
+    project.dag("", "SUBDAG EXTERNAL S inner.dag", "RETRY S 1")
+    project.write("X.fails")
+    project.start()
+    project.await_start("X")
+    project.run("hold", "S/Y")
+    project.run("edit", "S", "arguments=new$(JOB)")
+    project.open("X")
+    project.await_start("newX")
+    project.crash()
+    project.open("all")
+    manager = project.start()
+    project.await_records("NodeDone")
+    assert "1 node released" in project.run("release", "S/Y")
+    assert (manager.wait(), project.ran) == (0, {"X": 1, "newX": 1, "newY": 1})
 
 
 def test_a_halted_run_says_so_and_a_stop_gets_past_a_held_final_node(project):
