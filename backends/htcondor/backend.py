@@ -15,6 +15,7 @@ from backends.htcondor.description import (
     clusters_of,
     commands_of,
     text_of,
+    why_unwritable,
 )
 from backends.htcondor.folder import Folder
 from backends.htcondor.ledger import HELD, Entry, Ledger
@@ -23,6 +24,7 @@ from backends.htcondor.schedd import TOOLS, MaybeSubmitted, NoAnswer, Order, Ove
 from backends.htcondor.settings import read_settings
 from backends.threaded import ThreadedBackend
 from dagman.backend import JOB_REMOVED, Context, Ended, Event, HoldCode, Interrupted, Launch, Notice, Refused
+from dagman.job import Job
 from dagman.language.classad import literal
 from dagman.problems import InvalidInput, Problem
 
@@ -86,6 +88,10 @@ class HTCondorBackend(ThreadedBackend):
 
     # In the manager's thread
 
+    def check(self, job: Job) -> list[Problem]:
+        reason = why_unwritable(job, self.context.folder)
+        return [Problem(reason)] if reason else []
+
     def submit(self, launches: Sequence[Launch]) -> None:
         super().submit([launch for launch in map(self._expanded, launches) if launch])
 
@@ -114,6 +120,9 @@ class HTCondorBackend(ThreadedBackend):
         if not self._ledger.entries:
             self._checking.rest(self._settings.check_interval)
         for launch in launches:
+            if reason := why_unwritable(launch.job, self.context.folder):
+                self.emit(Refused(time.time(), launch.tag, reason))
+                continue
             submission = Submission(launch, commands_of(launch, self._defaults))
             if self.context.ignore_requirements:
                 submission.commands.pop("requirements", "")

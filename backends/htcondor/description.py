@@ -32,6 +32,8 @@ _MAY_DIFFER = frozenset(
         *("submit_event_notes", "submit_event_user_notes"),
     )
 )
+# condor_submit trims a path, and folds its line breaks and any slashes and backslashes that stand together.
+_CHANGED_IN_A_PATH = re.compile(r"[\n\r]|[ \t]\Z|\\[\\/]|/\\")
 _READS_JOB_ID = re.compile(r"\b(?:ProcId|ClusterId)\b", re.I)
 _LIMITS_OF_A_CLUSTER = frozenset(("max_materialize", "max_idle", "materialize_max_idle", "machine_count"))
 
@@ -66,6 +68,15 @@ def commands_of(launch: Launch, defaults: Mapping[str, str]) -> dict[str, str]:
     if "NumHolds" in launch.history:  # it has been released once already
         commands.pop("hold", "")
     return {name: text for name, text in commands.items() if text}
+
+
+def why_unwritable(job: Job, own_folder: str) -> str | None:
+    """A path that HTCondor would change names another folder, where the job would run or its events go unheard.
+    `$$(` in a job's own folder may be meant."""
+    for path in (own_folder, job.folder):
+        if found := _CHANGED_IN_A_PATH.search(path) or re.search(r"\$\$\(", own_folder):
+            return f"HTCondor cannot name the folder {path!r}, because of its {found[0]!r}. Rename it."
+    return None
 
 
 def clusters_of(submissions: Sequence[Submission]) -> list[list[Submission]]:

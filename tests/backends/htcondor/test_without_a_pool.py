@@ -14,7 +14,17 @@ from backends.htcondor.ledger import Entry, Ledger
 from backends.htcondor.log import Log
 from backends.htcondor.schedd import TOOLS
 from backends.htcondor.settings import read_settings
-from dagman.backend import Context, Ended, HeldThere, Launch, ReleasedThere, RequeuedThere, Started, Waiting
+from dagman.backend import (
+    Context,
+    Ended,
+    HeldThere,
+    Launch,
+    Refused,
+    ReleasedThere,
+    RequeuedThere,
+    Started,
+    Waiting,
+)
 from dagman.job import Job, Supervision
 from dagman.problems import InvalidInput
 from tests.waiting import until
@@ -191,6 +201,19 @@ def test_a_missing_tool_is_named_before_the_run(tmp_path, stand_ins, name):
     (stand_ins / name).unlink()
     with pytest.raises(InvalidInput, match=f"needs {name},"):
         HTCondorBackend(Context("run", str(tmp_path), {}, {}))
+
+
+@pytest.mark.parametrize(
+    ("own", "jobs"), [("a\\/run", "/"), ("$$(x)", "/"), ("run", "/a\nb"), ("run", "/a "), ("run", "/\\a")]
+)
+def test_a_folder_that_htcondor_would_take_for_another_is_refused(tmp_path, stand_ins, own, jobs):
+    job = Job("/bin/true", (), jobs)
+    with closing(HTCondorBackend(Context("run", f"{tmp_path}/{own}", {}, {}))) as backend:
+        [problem] = backend.check(job)
+        backend.submit([Launch("1.0.1", job, "A")])
+        [refused] = until(backend.events)
+    assert (type(refused), refused.reason) == (Refused, problem.message)
+    assert "cannot name the folder" in refused.reason
 
 
 def adopting(folder):
