@@ -50,6 +50,7 @@ def test_status_says_why_slurm_keeps_a_job_waiting(calls, tmp_path):
     (tmp_path / "w.dag").write_text(
         "JOB late {\nexecutable = /bin/true\nslurm_options = --begin=now+1day\n}\n"
     )
+    (tmp_path / "dagman.toml").write_text("[slurm]\npoll_interval = 0.5\n")
     dag("submit", "--backend", "slurm", "--detach", "w.dag")
     try:
         until(lambda: "pending in Slurm (BeginTime)" in dag("status"))

@@ -16,6 +16,7 @@ from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Started
 from dagman.job import Resources
 from dagman.testing import Driver
 from tests.backends.slurm.clusters import QUICK, Cluster, told
+from tests.waiting import until
 
 pytestmark = pytest.mark.xdist_group("strict-slurm")
 
@@ -55,6 +56,10 @@ def cluster(slurm_bed):
         shutil.rmtree(top)
 
 
+def module_driver(folder):
+    return Driver(lambda context: SlurmBackend(context._replace(settings=QUICK)), folder, 120)
+
+
 def running(driver, **fields):
     """A launch that waits at the gate, and its job's id."""
     launch = driver.launch(driver.gate("gate"), **fields)
@@ -67,11 +72,7 @@ def running(driver, **fields):
 def overdue(slurm_bed, tmp_path_factory):
     """A job on the test bed that has run out of time. Slurm looks at limits only twice a minute, so the
     other tests run meanwhile."""
-    driver = Driver(
-        lambda context: SlurmBackend(context._replace(settings=QUICK)),
-        tmp_path_factory.mktemp("overdue"),
-        120,
-    )
+    driver = module_driver(tmp_path_factory.mktemp("overdue"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SLURM_CONF", slurm_bed.config)
         launch, job_id = running(driver, commands={"slurm_time": "1"})
@@ -79,6 +80,22 @@ def overdue(slurm_bed, tmp_path_factory):
         driver.backend.close()
         yield driver, launch
         slurm_bed.call("scancel", "--quiet", job_id)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forgotten(cluster, tmp_path_factory):
+    """Two jobs that have ended with no manager there. Slurm clears out such jobs only every ten seconds, so
+    the other tests run meanwhile."""
+    driver = module_driver(tmp_path_factory.mktemp("forgotten"))
+    launches = [driver.launch(f"{driver.gate('gate')}; {end}") for end in ("exit 6", "kill -KILL $PPID")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", cluster.config)
+        driver.submit(*launches)
+        ids = [driver.wait_for(launch, Started).backend_id for launch in launches]
+        driver.backend.close()
+    driver.open_gate("gate")
+    until(lambda: all(cluster.field(each, "T") != "RUNNING" for each in ids))
+    return driver, launches, ids
 
 
 def test_arrays_are_split_at_the_clusters_limit(driver, calls):
@@ -170,17 +187,13 @@ def test_a_frozen_controller_is_a_wait(driver, cluster):
     assert driver.lines("ran") == ["once"]
 
 
-def test_a_job_that_slurm_has_forgotten_is_told_by_its_files(driver, cluster):
-    launches = [driver.launch(f"{driver.gate('gate')}; {end}") for end in ("exit 6", "kill -KILL $PPID")]
-    driver.submit(*launches)
-    ids = [driver.wait_for(launch, Started).backend_id for launch in launches]
-
-    def let_them_be_forgotten():
-        driver.open_gate("gate")
-        driver.until(lambda: not any(cluster.field(each, "T") for each in ids), listening=False)
-
-    driver.restart(*launches, meanwhile=let_them_be_forgotten)
-    assert (driver.last(launches[0]).code, driver.last(launches[1]).how) == (6, "lost")
+def test_a_job_that_slurm_has_forgotten_is_told_by_its_files(forgotten, cluster, calls):
+    driver, launches, ids = forgotten
+    until(lambda: not any(cluster.field(each, "T") for each in ids))
+    driver.restart(*launches)
+    exited, killed = map(driver.last, launches)
+    driver.finish()
+    assert (exited.code, killed.how) == (6, "lost")
 
 
 @contextmanager
