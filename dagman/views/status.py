@@ -193,6 +193,8 @@ def ending_lines(summary: Summary) -> Iterator[str]:
 def next_step(summary: Summary) -> str:
     name, state = printable(shown(summary["file"])), summary["state"]
     if state == "dead":
+        if not summary["running"]:
+            return f'"dag submit {name}" takes the run up and goes on; "dag stop {name}" ends it.'
         return (
             f'Its jobs run on. "dag submit {name}" takes them up and goes on; "dag stop {name}" removes them.'
         )

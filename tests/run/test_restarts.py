@@ -59,6 +59,7 @@ def test_stop_removes_jobs_and_keeps_results_though_the_dag_cannot_be_read(proje
     assert 'the sub-DAG of "S" is under way' in project.submit(exits=1)
     assert "its jobs are removed" in project.run("stop")
     assert identity(running) is None
+    assert "run on" not in project.run("status")
     (project.folder / "away").rename(inner)
     project.open("all")
     project.submit()
