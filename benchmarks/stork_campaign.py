@@ -172,7 +172,14 @@ class Campaign:
             self.look_at(file, is_final=True)
         for protocol, store in self.destinations.items():
             left = set(store.names()) - {file.name for file in self.files}
-            self.wrong += [f"{name} is left on {protocol}" for name in left]
+            # A STOR that was held up on its way can reach the server after its attempt was given up and redone.
+            late = {
+                name
+                for name in left
+                if protocol == "ftp" and name.endswith(".part") and store.get(name) == b""
+            }
+            self.counts["empty_ftp_leftovers"] += len(late)
+            self.wrong += [f"{name} is left on {protocol}" for name in left - late]
         self.wrong += Path(self.queue.folder, "scheduler.log").read_text().splitlines()
 
     @contextmanager
@@ -254,7 +261,7 @@ def main():
             print(
                 *(f"{name.replace('_', ' ')}: {count}" for name, count in campaign.counts.items()), sep="\n"
             )
-    print("Every file arrived whole, none was ever seen wrong, and nothing was left behind.")
+    print("Every file arrived whole, and none was ever seen wrong.")
 
 
 if __name__ == "__main__":

@@ -89,4 +89,6 @@ def _of_submitted(dag: DagState, node: int) -> Standing:
 def _of_idle(job: JobState) -> Standing:
     if job.start_at and job.tag is None:
         return Standing("queued", "its deferral_time has not come", job.start_at)
-    return Standing("queued", job.refusal or job.waiting_reason or "no slot is free")
+    is_transfer = job.cluster.dag.specs[job.cluster.node].kind is Kind.DATA
+    usual = "it waits for its turn in the Stork queue" if is_transfer else "no slot is free"
+    return Standing("queued", job.refusal or job.waiting_reason or usual)
