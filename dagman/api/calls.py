@@ -56,8 +56,10 @@ class Call(NamedTuple):
             if not piece.nodes:
                 return piece
             # The digest has the old names, which the nodes of two splices may share.
-            names = [replace(node).name for node in sorted(piece.nodes, key=lambda node: node.name)]
-            digest = digest_of_plain((piece.digest, names))
+            old = sorted(piece.nodes, key=lambda node: node.name)
+            names = [replace(node).name for node in old]
+            is_renamed = names != [node.name for node in old]
+            digest = digest_of_plain((piece.digest, names)) if is_renamed else piece.digest
             return piece._replace(nodes=tuple(map(replace, piece.nodes)), digest=digest)
 
         pieces = tuple((slot, replaced(piece)) for slot, piece in self.pieces)

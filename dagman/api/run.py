@@ -142,7 +142,8 @@ class Run:
             outcome = self._outcome(inner, what)
             if isinstance(outcome, Raised):
                 cause = _JobTraceback(f'in the node "{inner.name}":\n\n{outcome.traceback.rstrip()}')
-                raise (outcome.error or self._error(own)) from cause
+                # A job's SystemExit would end the script without a word.
+                raise (outcome.error if isinstance(outcome.error, Exception) else self._error(own)) from cause
             if word == "done":
                 return outcome
         if word != "done":

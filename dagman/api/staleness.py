@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 from collections.abc import Callable, Iterator
 
 from dagman.api.calls import Call
@@ -13,7 +12,7 @@ from dagman.api.nodes import Described, Node, Request
 from dagman.api.options import is_url
 from dagman.api.places import Places
 from dagman.api.stamps import ABSENT, UNKNOWN, Stamper
-from dagman.api.wiring import Wiring
+from dagman.api.wiring import Wiring, scripts_of
 from dagman.graph.analysis import topological_order
 from dagman.graph.spec import Kind, Role
 
@@ -23,11 +22,6 @@ NEW = "it has not run before"
 _TUNING = (
     *("request_", "retry_request_", "batch_", "periodic_", "accounting_", "allowed_", "requirements", "rank"),
     *("dag_backend", "max_retr", "priority", "restart_in", "mirrors", "alt_protocols", "duration"),
-)
-_SCRIPT = re.compile(
-    r"\s*(?:(?:\S*/)?(?:python[\d.]*|Rscript|julia|perl|ruby|node|bash|sh)"
-    r"(?: +-[\w-]+)* +(?P<given>[\w./][\w./-]*\.\w+)"
-    r"|(?P<run>[\w.-]+/[\w./-]+))(?![^\s;&|<>])"
 )
 _SUBJECTS: dict[type, str] = {Call: "function", Described: "file", Request: "request", Wiring: "workflow"}
 
@@ -57,18 +51,6 @@ def definition_of(node: Node) -> str:
     commands = tuple(pair for pair in commands if _matters(pair[0]))
     settings = environment, commands, scripts, spec.noop, spec.folder, spec.pre_skip
     return " ".join([digest_of_plain(part)[:12].hex() for part in (what, arguments, settings)])
-
-
-def _scripts_of(node: Node) -> Iterator[str]:
-    """The one that a command begins with. Users forget to list it, and it is the file that they edit most."""
-    work = node.work
-    if isinstance(work, Wiring):
-        scripts = (path for inner in work.nodes for path in _scripts_of(inner))
-        yield from (path for path in scripts if not work.makers_of(path))
-    elif isinstance(work, str | list) and (
-        found := _SCRIPT.match(work if isinstance(work, str) else " ".join(work))
-    ):
-        yield os.path.normpath(found["given"] or found["run"])
 
 
 def _matters(name: str) -> bool:
@@ -126,7 +108,7 @@ class Assessment:
 
     def _new_record(self, node: Node) -> Record:
         spec, wiring = node.setup.spec, self._wiring
-        read = *node.inputs, *wiring.tools_of(node), *_scripts_of(node)
+        read = *node.inputs, *wiring.tools_of(node), *sorted(scripts_of([node]))
         inputs = dict.fromkeys([path for path in read if not is_url(path)], UNKNOWN)
         outputs = [wiring.key(path) for path in node.outputs if not (spec.noop or is_url(path))]
         record = Record(definition_of(node), "job", inputs, outputs)

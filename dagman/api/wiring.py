@@ -1,6 +1,7 @@
 """A workflow as it stands at one moment, with the edges that its files imply."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -16,6 +17,11 @@ from dagman.job import Job
 from dagman.problems import InvalidInput, Problem
 
 _MOST_PROBLEMS = 20
+_SCRIPT = re.compile(
+    r"\s*(?:(?:\S*/)?(?:python[\d.]*|Rscript|julia|perl|ruby|node|bash|sh)"
+    r"(?: +-[\w-]+)* +(?P<given>[\w./][\w./-]*\.\w+)"
+    r"|(?P<run>[\w.-]+/[\w./-]+))(?![^\s;&|<>])"
+)
 
 
 class Blueprint(NamedTuple):
@@ -152,6 +158,7 @@ class Wiring:
     def own_files(self) -> Iterator[str]:
         """All that the workflow is known to need from its folder, and does not make."""
         yield from self.outside
+        yield from (path for path in scripts_of(self.nodes) if not self.makers_of(path))
         for node in self._special:
             if isinstance(node.work, Wiring):
                 yield from (path for path in node.work.own_files() if not self.makers_of(path))
@@ -258,6 +265,19 @@ class Wiring:
             way = " -> ".join([*steps, *["..."] * (len(cycle) > len(steps)), cycle[0].name])
             message = f"these nodes wait for each other in a cycle: {way}"
             raise fault(cycle[-1], message, "Look at their inputs, outputs and after.")
+
+
+def scripts_of(nodes: Iterable[Node]) -> set[str]:
+    """Those that commands begin with. Users forget to list them as inputs, and edit no file more often."""
+    paths = set()
+    for node in nodes:
+        work = node.work
+        if type(work) is str or type(work) is list:
+            if found := _SCRIPT.match(work if type(work) is str else " ".join(work)):
+                paths.add(found["given"] or found["run"])
+        elif isinstance(work, Wiring):
+            paths.update(path for path in scripts_of(work.nodes) if not work.makers_of(path))
+    return set(map(os.path.normpath, paths))
 
 
 def matches(folder: str, path: str) -> Iterable[str]:

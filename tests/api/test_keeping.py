@@ -56,7 +56,8 @@ def test_an_input_that_is_a_link_to_the_output_is_refused(wf):
 
 
 def test_write_replaces_only_its_own_copies_of_inputs(wf):
-    wf.shell("cat data", inputs="data")
+    Path("fit.sh").touch()
+    wf.shell("sh fit.sh data", inputs="data")
     wf.write("own"), os.mkdir("other"), Path("other/data").write_text("theirs")
     Path("data").write_text("edited")
     wf.write("own")
@@ -64,3 +65,4 @@ def test_write_replaces_only_its_own_copies_of_inputs(wf):
         with pytest.raises(InvalidInput, match="other/data exists"):
             wf.write("other")
     assert (Path("own/data").read_text(), Path("other/data").read_text()) == ("edited", "theirs")
+    assert os.path.exists("own/fit.sh")

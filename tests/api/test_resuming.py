@@ -238,6 +238,12 @@ def test_the_script_that_a_command_begins_with_is_an_input(wf):
     assert wf.run(quiet=True).reasons == {}
 
 
+def test_the_way_through_networkx_repeats_nothing(wf):
+    wf.python(len, [wf.shell("true")])
+    wf.run(quiet=True)
+    assert Workflow.from_networkx(wf.to_networkx()).run(quiet=True).reasons == {}
+
+
 def test_nodes_of_one_name_in_two_splices_are_told_apart():
     def joined(order):
         wf, words = Workflow("w"), {}

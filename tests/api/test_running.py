@@ -200,3 +200,9 @@ def test_ctrl_c_in_a_terminal_removes_the_jobs_and_ends_the_script():
     Path("go").touch()
     assert subprocess.check_output([sys.executable, "script.py"], text=True).endswith("\nslow\n")
     assert Path("quick").read_text() == "\n"
+
+
+def test_a_function_that_exits_does_not_end_the_script(wf):
+    node = wf.python(sys.exit, 3)
+    with pytest.raises(NodeError, match="exit 3"):
+        wf.run(quiet=True)[node]
