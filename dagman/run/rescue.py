@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Collection, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from dagman.engine.dag import DagState
@@ -17,6 +18,7 @@ from dagman.settings import Options, Settings
 
 _DAGMAN_JOIN_NODE = re.compile(r"(.*[+.])?_condor_join_node\d+")
 _MOST_PROBLEMS = 20
+_MOST_LISTED = 500
 
 
 class Inheritance(NamedTuple):
@@ -80,7 +82,18 @@ def save_point_path(dag: Dag, name: str) -> str:
 
 def rescue_numbers(dag_files: Collection[str]) -> list[int]:
     folder, prefix = os.path.split(_stem(dag_files))
-    endings = (name.removeprefix(prefix) for name in os.listdir(folder) if name.startswith(prefix))
+    with os.scandir(folder) as entries:
+        names = [entry.name for entry in islice(entries, _MOST_LISTED)]
+    if len(names) == _MOST_LISTED:
+        # Listing a large folder for each of the sub-DAGs in it would cost their number squared.
+        numbers: list[int] = []
+        for number in range(1, 1000):
+            if os.access(rescue_path(dag_files, number), os.F_OK):
+                numbers.append(number)
+            elif number >= Settings().max_rescue_number:
+                break
+        return numbers
+    endings = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
     return sorted(int(ending) for ending in endings if re.fullmatch("[0-9]{3}", ending))
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from dagman.run import late_files
 from dagman.run.late_files import LateFiles
+from dagman.run.rescue import rescue_numbers
 from tests.engine.simulation import Simulation
 from tests.run.project import Project
 from tests.waiting import until
@@ -107,3 +108,16 @@ def test_a_file_from_another_host_is_looked_for_afresh_and_awaited_for_a_while(t
     monkeypatch.setattr(os, "listdir", lambda folder: (tmp_path / "late.sub").touch())
     assert not files.is_awaited(dag, 1, 101)
     assert (tmp_path / "late.sub").exists()
+
+
+@pytest.mark.parametrize("neighbours", [0, 600])
+def test_rescue_files_are_found_in_a_folder_of_any_size(tmp_path, neighbours):
+    for name in (
+        *range(neighbours),
+        "d.dag.rescue002",
+        "d.dag.rescue100",
+        "d.dag.rescue101",
+        "d.dag.rescue003.old",
+    ):
+        (tmp_path / str(name)).touch()
+    assert rescue_numbers([str(tmp_path / "d.dag")]) == [2, 100, 101]
