@@ -6,14 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from dagman.language.classad import literal
-from dagman.problems import InvalidInput, Problem, nearest
+from dagman.language.tables import Readers, read_table, required
 from stork.units import parse_size
 
 _MIB = 1 << 20
 _MOST_GPUS = 1024
-
-#: For each key: what reads its value or raises ValueError, and what the value should be, in words.
-Readers = Mapping[str, tuple[Callable[[Any], Any], str]]
 
 
 class HostSettings(NamedTuple):
@@ -32,25 +29,6 @@ def read_host_settings(table: Mapping[str, Any], where: str) -> HostSettings:
     return HostSettings(**read_table(table, where, READERS))
 
 
-def read_table(table: Mapping[str, Any], where: str, readers: Readers) -> dict[str, Any]:
-    """The checked values of a table, which `where` names in messages."""
-    values, problems = {}, []
-    for key, value in table.items():
-        if key not in readers:
-            guess = nearest(key, readers)
-            hint = f'Did you mean "{guess}"?' if guess else f"The settings are {', '.join(readers)}."
-            problems.append(Problem(f'{where} has no setting "{key}"', hint=hint))
-            continue
-        read, wanted = readers[key]
-        try:
-            values[key] = read(value)
-        except (ValueError, OverflowError):
-            problems.append(Problem(f"{key} in {where} cannot be {value!r}", hint=f"Give {wanted}."))
-    if problems:
-        raise InvalidInput(*problems)
-    return values
-
-
 def gpu_ids(setting: int | list[str] | None, found: Callable[[], list[str]]) -> list[str]:
     """The cards to use. A count takes the first of those found, or where too few are found, numbers them."""
     if setting is None:
@@ -59,12 +37,6 @@ def gpu_ids(setting: int | list[str] | None, found: Callable[[], list[str]]) -> 
         return setting
     cards = found()[:setting] if setting else []
     return cards if len(cards) == setting else [str(number) for number in range(setting)]
-
-
-def required(value: Any, holds: bool) -> Any:
-    if not holds:
-        raise ValueError(value)
-    return value
 
 
 def _memory(value: Any) -> int:

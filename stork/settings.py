@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from dagman.language.site import FILE_NAME
-from dagman.problems import InvalidInput, Place, Problem, nearest
+from dagman.language.site import FILE_NAME, state_folder
+from dagman.language.tables import no_such_setting
+from dagman.problems import InvalidInput, Place, Problem
 from stork import values
 from stork.errors import PermanentError
 from stork.places import read_place
@@ -46,9 +47,7 @@ def read_settings(table: object, folder: str) -> tuple[str | None, dict[str, Any
             elif name == "queue":
                 stated[name] = os.path.join(folder, os.path.expanduser(values.text(value)))
             else:
-                guess = nearest(name, ["queue", *Settings._fields])
-                hint = f"Did you mean {guess}?" if guess else ""
-                problems.append(Problem(f"[stork] has no setting {name}", where, hint))
+                problems.append(no_such_setting(name, "[stork]", ["queue", *Settings._fields], where))
         except (ValueError, PermanentError) as error:
             problems.append(Problem(f"{name} under [stork] {error}", where))
     if problems:
@@ -57,8 +56,7 @@ def read_settings(table: object, folder: str) -> tuple[str | None, dict[str, Any
 
 
 def default_queue() -> str:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return os.path.join(state, "dagman", "stork")
+    return os.path.join(state_folder(), "stork")
 
 
 def _quotas(table: object, folder: str) -> dict[str, int]:

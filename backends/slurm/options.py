@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from backends.host_settings import read_table
 from backends.slurm.settings import REQUESTS, SlurmSettings, minutes_of
 from dagman.job import Job
 from dagman.language.submit.words import unquoted
+from dagman.language.tables import read_table
 from dagman.problems import Problem, nearest
 from stork.units import parse_duration
 

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from backends.host_settings import READERS, Readers, read_table, required
+from backends.host_settings import READERS
 from dagman.job import NOTHING
+from dagman.language.tables import Readers, read_table, required, table_of_tables
 from stork.units import parse_duration
 
 # dagman cannot follow a job if these are changed.
@@ -90,10 +91,6 @@ def _seconds(value: Any) -> float:
     return float(required(value, type(value) in (int, float) and 0 < value < math.inf))
 
 
-def _tables(value: Any) -> Any:
-    return required(value, isinstance(value, dict) and all(isinstance(each, dict) for each in value.values()))
-
-
 #: What the table, a category or a submit file can ask of Slurm.
 REQUESTS: Readers = {
     "partition": (_name, "the name of a partition, as sinfo lists them"),
@@ -107,7 +104,7 @@ REQUESTS: Readers = {
     ),
 }
 _OTHERS: Readers = {
-    "categories": (_tables, "a table for each category, such as [slurm.categories.heavy]"),
+    "categories": (table_of_tables, "a table for each category, such as [slurm.categories.heavy]"),
     "cluster": (lambda value: required(_name(value), "," not in str(value)), "the name of one cluster"),
     "python": (lambda value: os.path.expanduser(_name(value)), "the path of a Python on the compute nodes"),
     "setup": (

@@ -31,6 +31,7 @@ from backends.worker.scratch import end_of_file, last_lines, remove_tree
 from backends.worker.task import Config, Report, Task
 from dagman.backend import Context
 from dagman.problems import InvalidInput, Place, Problem
+from stork.state.files import sync
 
 VERSION = 1
 
@@ -190,11 +191,7 @@ def _write(path: Path, text: str, durable: bool = False) -> None:
 
 def _sync(folder: Path) -> None:
     with suppress(OSError):  # not every file system can
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(str(folder))
 
 
 def _remove(path: Path) -> bool:

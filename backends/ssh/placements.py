@@ -14,7 +14,7 @@ from typing import NamedTuple
 from backends.worker.task import line
 from dagman.backend import Context
 from dagman.problems import InvalidInput, Place, Problem
-from stork.state.files import sync_folder
+from stork.state.files import sync
 
 _FORMAT = "dagman-ssh"
 _VERSION = 1
@@ -97,7 +97,7 @@ class Placements:
                 os.close(descriptor)
         for each in (folder, os.path.dirname(folder)):
             with suppress(OSError):  # not every file system can
-                sync_folder(each)
+                sync(each)
         self._room = _REWRITE_BYTES + size
 
 

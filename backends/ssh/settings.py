@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from backends.host_settings import READERS, HostSettings, Readers, read_table, required
+from backends.host_settings import READERS, HostSettings
 from dagman.backend import Context
 from dagman.language.site import FILE_NAME, Site
+from dagman.language.tables import Readers, read_table, required, table_of_tables
 from dagman.problems import InvalidInput, Place, Problem, nearest
 from stork.errors import TransferError
 from stork.protocols.ssh import connection_to
@@ -67,16 +68,12 @@ def _duration(value: Any) -> float:
     return float(required(seconds, seconds > 0))
 
 
-def _hosts(value: Any) -> Any:
-    return required(value, isinstance(value, dict) and all(isinstance(each, dict) for each in value.values()))
-
-
 def _fault(message: str, hint: str = "") -> InvalidInput:
     return InvalidInput(Problem(message, Place(FILE_NAME), hint))
 
 
 _OF_ALL: Readers = {
-    "hosts": (_hosts, "a table for each host, such as [ssh.hosts.node1]"),
+    "hosts": (table_of_tables, "a table for each host, such as [ssh.hosts.node1]"),
     **dict.fromkeys(("config_file", "ssh_command"), (lambda value: value, "")),  # `connection_to` checks them
 }
 _OF_A_HOST: Readers = {

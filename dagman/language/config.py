@@ -13,7 +13,8 @@ from dagman.language.submit.scope import Scope
 from dagman.language.submit.sources import read_text
 from dagman.language.submit.syntax import Description
 from dagman.language.submit.templates import BadValue
-from dagman.problems import InvalidInput, Place, Problem, nearest
+from dagman.language.tables import Readers, read_table, required, table_in
+from dagman.problems import InvalidInput, Place, Problem
 from dagman.settings import Options, Order, Settings
 
 _Texts = dict[str, tuple[str, Place]]  # by the setting's name in capitals
@@ -88,7 +89,16 @@ _ALWAYS_INHERITED = {
     "accounting_group_user": "acctgroupuser",
 }
 _KNOWN = {*_SETTINGS, *_NOT_FOLLOWED, _PER_INTERVAL, _INTERVAL, _INHERIT, _INHERIT_PREFIX}
-_SITE_KEYS = ("max_jobs", "max_idle", "max_pre", "max_post", "starts_per_second", "retry_delay", "order")
+_LIMIT = (lambda value: required(value, type(value) is int and value >= 0), "a whole number, 0 or more")
+_AMOUNT = (lambda value: required(value, type(value) in (int, float) and value >= 0), "a number, 0 or more")
+_OF_SITE: Readers = {
+    **dict.fromkeys(("max_jobs", "max_idle", "max_pre", "max_post"), _LIMIT),
+    **dict.fromkeys(("starts_per_second", "retry_delay"), _AMOUNT),
+    "order": (
+        lambda value: required(value, value in get_args(Order)),
+        f"one of {', '.join(get_args(Order))}",
+    ),
+}
 _REACH_SUBDAGS = ("auto_rescue", "order", "retry_delay", "starts_per_second")
 
 
@@ -108,7 +118,8 @@ def resolve_settings(
     if config:
         texts |= _read_file(config, texts, dag, environ)
     inherited = {**(parent.inherited if parent else {}), **dict(_inherited(dag, texts))}
-    fields = {**_of_site(site), **dict(_converted(texts, dag.warnings)), **overrides}
+    of_site = read_table(table_in(site, "dag"), "[dag]", _OF_SITE, Place(FILE_NAME))
+    fields = {**of_site, **dict(_converted(texts, dag.warnings)), **overrides}
     return Settings(**fields, config=config, inherited=inherited)
 
 
@@ -171,25 +182,3 @@ def _converted(texts: _Texts, warnings: list[Problem]) -> Iterator[tuple[str, An
             warnings.append(
                 Problem(f"{name} has no effect here", place, _NOT_FOLLOWED[name][1], warning=True)
             )
-
-
-def _of_site(site: Site) -> dict[str, Any]:
-    def fault(message: str, hint: str) -> InvalidInput:
-        return InvalidInput(Problem(message, Place(FILE_NAME), hint))
-
-    table = site.get("dag", {})
-    if not isinstance(table, dict):
-        raise fault('"dag" must be a table', "Write its keys under [dag].")
-    for key, value in table.items():
-        if key not in _SITE_KEYS:
-            guess = nearest(key, _SITE_KEYS)
-            raise fault(
-                f'[dag] has no setting "{key}"',
-                f"Did you mean {guess}?" if guess else f"It has {', '.join(_SITE_KEYS)}.",
-            )
-        if key == "order":
-            if value not in get_args(Order):
-                raise fault(f"there is no order {value!r}", f"Use one of {', '.join(get_args(Order))}.")
-        elif type(value) not in ((int,) if key.startswith("max_") else (int, float)) or not value >= 0:
-            raise fault(f"{key} must be a number, 0 or more", f"Write {key} = 10.")
-    return table

@@ -1,4 +1,4 @@
-"""`dagman.toml`: the settings that belong to a site rather than to a workflow."""
+"""`dagman.toml`: the settings that belong to a site rather than to a workflow; and the user's own folders."""
 
 import os
 from typing import Any
@@ -21,6 +21,11 @@ def read_site(folder: str) -> Site:
         if os.path.exists(path):
             site = overlay(site, _read(path))
     return site
+
+
+def state_folder() -> str:
+    """Where the user's own records are kept."""
+    return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "dagman")
 
 
 def _read(path: str) -> Site:

@@ -9,6 +9,7 @@ from dagman.backend import Backend, Context, Launch
 from dagman.engine.cluster import Venue
 from dagman.job import Job
 from dagman.language.site import FILE_NAME, Site
+from dagman.language.tables import table_in
 from dagman.problems import InvalidInput, Place, Problem, nearest
 from dagman.run.folder import RunFolder
 from dagman.settings import Options
@@ -56,8 +57,8 @@ class Backends:
         self.on_first_use: Callable[[Backend], None] = lambda _: None
         self.default = options.backend or _name_in(site, "") or LOCAL
         self._by_category = {
-            category: _name_in(_table(_table(site, "categories"), category), f"categories.{category}.")
-            for category in _table(site, "categories")
+            category: _name_in(table_in(table_in(site, "categories"), category), f"categories.{category}.")
+            for category in table_in(site, "categories")
         }
 
     def check_settings(self) -> None:
@@ -66,7 +67,7 @@ class Backends:
 
     def get(self, name: str) -> Backend:
         if name not in self._made:
-            settings = {**_table(self._site, name), **self._options.backend_settings.get(name, {})}
+            settings = {**table_in(self._site, name), **self._options.backend_settings.get(name, {})}
             kind = _find(str(settings.pop("type", name)))
             folder = self._folder.of_backend(name)
             ignoring, beside = self._options.ignore_requirements, os.path.dirname(self._folder.dag_file)
@@ -113,15 +114,6 @@ def _find(name: str) -> type[Backend]:
         raise InvalidInput(Problem(f'there is no backend "{name}"', hint=hint))
     kind: type[Backend] = known[name].load()
     return kind
-
-
-def _table(site: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    table = site.get(key, {})
-    if not isinstance(table, dict):
-        raise InvalidInput(
-            Problem(f'"{key}" must be a table', Place(FILE_NAME), f"Write its keys under [{key}].")
-        )
-    return table
 
 
 def _name_in(table: Mapping[str, Any], prefix: str) -> str | None:

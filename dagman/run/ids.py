@@ -8,13 +8,10 @@ import fcntl
 import os
 from contextlib import suppress
 
+from dagman.language.site import state_folder
+
 _FIRST_BLOCK = 100
 _LARGEST_BLOCK = 100_000
-
-
-def state_folder() -> str:
-    """Where the user's own records are kept."""
-    return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "dagman")
 
 
 class ClusterIds:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from itertools import takewhile
 
 from dagman.engine.facts import RunStarted
+from dagman.language.site import state_folder
 from dagman.run.folder import RunFolder, replace_file
-from dagman.run.ids import state_folder
 from dagman.run.journal import read_facts
 
 VERSION = 1

@@ -9,11 +9,11 @@ from itertools import groupby
 from typing import Any, Literal
 
 from dagman.engine.facts import Fact, RunStarted
+from dagman.language.site import state_folder
 from dagman.problems import InvalidInput, Place, Problem
 from dagman.run import slips
 from dagman.run.accounts import SHARES, Account, account_of
 from dagman.run.folder import RunFolder, shown
-from dagman.run.ids import state_folder
 from dagman.run.journal import read_facts, survey
 from dagman.run.lock import holder_of
 from dagman.views.words import moment, size, span

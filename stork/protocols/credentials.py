@@ -3,40 +3,14 @@
 import netrc
 import os
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from dagman.language.site import FILE_NAME, Site
-from dagman.problems import nearest
 from stork.errors import PermanentError
 from stork.protocols.driver import reason_of
 from stork.urls import Url
 
 if TYPE_CHECKING:
     from ssl import SSLContext
-
-
-class WebSettings(NamedTuple):
-    """The `[http]` table of `dagman.toml`."""
-
-    ca_file: str | None
-    token_files: dict[str, str]  # by host, or host:port
-
-    @staticmethod
-    def of(site: Site) -> "WebSettings":
-        table = site.get("http", {})
-        if not isinstance(table, dict):
-            raise PermanentError(f"http in {FILE_NAME} must be a table. Start it with the line [http].")
-        for name in table.keys() - set(WebSettings._fields):
-            guess = nearest(name, WebSettings._fields) or " or ".join(WebSettings._fields)
-            raise PermanentError(f"[http] in {FILE_NAME} has no setting {name}. Did you mean {guess}?")
-        ca_file, token_files = table.get("ca_file"), table.get("token_files", {})
-        if not isinstance(ca_file, str | None):
-            raise PermanentError(f"ca_file under [http] in {FILE_NAME} must be a path in quotes")
-        if not isinstance(token_files, dict) or not all(isinstance(one, str) for one in token_files.values()):
-            raise PermanentError(
-                f'token_files under [http] in {FILE_NAME} must be like {{ "data.example.org" = "~/token" }}'
-            )
-        return WebSettings(ca_file, {host.lower(): path for host, path in token_files.items()})
 
 
 def login_for(url: Url, any_host: bool = True) -> tuple[str, str] | None:

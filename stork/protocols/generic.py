@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.registry import known_implementations
 
-from dagman.language.site import FILE_NAME, Site
+from dagman.language.site import Site
 from dagman.problems import nearest
 from stork.errors import NotFound, PermanentError, TransferError, TransientError
 from stork.protocols import SCHEMES
@@ -30,6 +30,7 @@ from stork.protocols.driver import (
     source_changed,
     start_of,
 )
+from stork.protocols.settings import fsspec_options
 from stork.urls import Url
 
 _Value = TypeVar("_Value")
@@ -47,13 +48,7 @@ class FsspecDriver(RenamingDriver):
         super().__init__(url, site)
         self._class = _class_of(url.scheme)
         self._url = url
-        table = site.get("fsspec", {})
-        options = table.get(url.scheme, {}) if isinstance(table, dict) else None
-        if not isinstance(options, dict):
-            raise PermanentError(
-                f"options for {url.scheme} belong under [fsspec.{url.scheme}] in {FILE_NAME}"
-            )
-        self._options: dict[str, Any] = options
+        self._options = fsspec_options(site, url.scheme)
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._changed = threading.Event()
         self._interrupted = False

@@ -22,9 +22,11 @@ from stork.protocols.driver import (
     source_changed,
     start_of,
 )
+from stork.state.files import sync
 from stork.urls import Url
 
-_WRITE_BEHIND = 16 << 20
+_WRITE_BEHIND = 8 << 20
+_SYNCED_ALONE = 16 << 20
 
 
 class LocalDriver(RenamingDriver):
@@ -92,7 +94,9 @@ class LocalDriver(RenamingDriver):
                     rest, offset = rest[written:], offset + written
                 if offset - flushed >= _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
                     # This starts the disk on what has come, so that the last sync has little left to do.
-                    os.posix_fadvise(file, flushed, offset - flushed, os.POSIX_FADV_DONTNEED)
+                    # It also frees the memory of what has reached the disk, which is cheaper to fill
+                    # again than fresh memory is, and spares the cache of the machine's other users.
+                    os.posix_fadvise(file, 0, offset, os.POSIX_FADV_DONTNEED)
                     flushed = offset
             if source.modified is not None:
                 with suppress(PermissionError):  # as on some mounts of other systems' disks
@@ -154,19 +158,11 @@ class _LocalUpload(RenamedUpload):
         exists = os.access(self._url.path, os.F_OK)
         if exists and stat.S_IFMT(os.stat(self._url.path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
             raise PermanentError("is a device or a pipe, not a file")
-        if exists or not replace or self._size is None or self._size >= _WRITE_BEHIND:
+        if exists or not replace or self._size is None or self._size >= _SYNCED_ALONE:
             self._driver.expect_silence(self._size or 1 << 30)
             sync(self._partial.path)
         super().publish(replace)
         self.unsynced = self._url.path
-
-
-def sync(path: str) -> None:
-    file = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(file)
-    finally:
-        os.close(file)
 
 
 def _info(status: os.stat_result) -> Info:

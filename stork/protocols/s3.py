@@ -9,7 +9,6 @@ from xml.etree.ElementTree import Element
 
 from dagman.language.site import Site
 from stork.errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
-from stork.protocols.credentials import WebSettings
 from stork.protocols.driver import (
     FOLDER,
     Download,
@@ -25,6 +24,7 @@ from stork.protocols.http_wire import Body, Connection, Headers, Origin, Respons
 from stork.protocols.net import Sockets
 from stork.protocols.s3_account import Account, forget_profiles
 from stork.protocols.s3_upload import S3Upload, md5_of
+from stork.protocols.settings import WebSettings
 from stork.urls import Url
 
 _PASSING = {"BadDigest", "ExpiredToken", "IncompleteBody", "InternalError", "RequestTimeout", "SlowDown"}

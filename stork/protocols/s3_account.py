@@ -9,12 +9,12 @@ import time
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from dagman.language.site import FILE_NAME, Site
+from dagman.language.site import Site
 from stork.errors import PermanentError, TransientError
 from stork.protocols.http_wire import Headers
+from stork.protocols.settings import s3_settings
 from stork.urls import Url
 
-_SETTINGS = ("endpoint_url", "profile", "region")
 _UNSIGNED = "UNSIGNED-PAYLOAD"  # the content is checked by its MD5
 
 _lock = threading.Lock()  # so that a program that hands out keys is run once
@@ -35,7 +35,7 @@ class _Profile(NamedTuple):
 
 class Account:
     def __init__(self, url: Url, site: Site) -> None:
-        settings = _read_settings(site, url.host)
+        settings = s3_settings(site, url.host)
         self._bucket = url.host
         self._own_keys = Keys(url.user, url.password) if url.password else None
         environment = tuple(item for item in os.environ.items() if item[0].startswith(("AWS_", "HOME")))
@@ -90,21 +90,6 @@ class Account:
 def forget_profiles() -> None:
     """After a refusal, so that settings which the user then mends are read again."""
     _profile.cache_clear()
-
-
-def _read_settings(site: Site, bucket: str) -> dict[str, str]:
-    table = site.get("s3", {})
-    if not isinstance(table, dict):
-        raise PermanentError(f"s3 in {FILE_NAME} must be a table. Start it with the line [s3].")
-    settings = {name: value for name, value in table.items() if not isinstance(value, dict)}
-    if isinstance(table.get(bucket), dict):
-        settings |= table[bucket]
-    for name, value in settings.items():
-        if name not in _SETTINGS or not isinstance(value, str):
-            raise PermanentError(
-                f"cannot use {name} under [s3] in {FILE_NAME}. It takes {', '.join(_SETTINGS)}, each in quotes."
-            )
-    return settings
 
 
 @lru_cache(maxsize=16)

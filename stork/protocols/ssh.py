@@ -14,7 +14,6 @@ or TransientError. A channel's calls block without limit and raise OSError or EO
 
 import os
 import re
-import shlex
 import signal
 import socket
 import subprocess
@@ -25,10 +24,11 @@ from collections import defaultdict
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from dagman.language.site import FILE_NAME, Site
+from dagman.language.site import Site
 from stork.errors import HostDown, PermanentError, TransferError, TransientError
 from stork.protocols.driver import reason_of
 from stork.protocols.net import CONNECT_SECONDS
+from stork.protocols.settings import ssh_settings
 
 KEEPALIVE_SECONDS = 30
 ERROR_TAIL = 8 << 10
@@ -120,7 +120,7 @@ def connection_to(address: Address | str, site: Site, password: str | None = Non
         r"^-|[\0-\x20'\"`$;&|<>(){}*?]", address.user or ""
     ):
         raise PermanentError("the SSH host or user name holds characters that are not allowed there")
-    config_file, command = _read_settings(site)
+    config_file, command = ssh_settings(site)
     if command:
         return _CommandConnection(address, [*command, *(["-F", config_file] if config_file else [])])
     from stork.protocols.ssh_paramiko import ParamikoConnection
@@ -130,22 +130,6 @@ def connection_to(address: Address | str, site: Site, password: str | None = Non
 
 def login_slot(host: str) -> threading.Semaphore:
     return _logins[host]
-
-
-def _read_settings(site: Site) -> tuple[str | None, list[str]]:
-    table = site.get("ssh", {})
-    if not isinstance(table, dict):
-        raise PermanentError(f"ssh in {FILE_NAME} must be a table. Start it with the line [ssh].")
-    config_file, command = table.get("config_file"), table.get("ssh_command", [])
-    if config_file is not None:
-        if not isinstance(config_file, str) or not os.path.exists(os.path.expanduser(config_file)):
-            raise PermanentError(f"config_file under [ssh] in {FILE_NAME} names no file: {config_file!r}")
-        config_file = os.path.expanduser(config_file)
-    with suppress(ValueError):
-        command = shlex.split(command) if isinstance(command, str) else command
-    if not isinstance(command, list) or not all(isinstance(word, str) for word in command):
-        raise PermanentError(f'ssh_command under [ssh] in {FILE_NAME} must be a command, such as "ssh -K"')
-    return config_file, [os.path.expanduser(word) for word in command]
 
 
 class Child(Channel):

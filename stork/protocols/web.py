@@ -8,7 +8,7 @@ from urllib.parse import quote, urljoin
 
 from dagman.language.site import Site
 from stork.errors import PermanentError, TransientError
-from stork.protocols.credentials import WebSettings, login_for, read_token
+from stork.protocols.credentials import login_for, read_token
 from stork.protocols.driver import (
     CHUNK,
     FOLDER,
@@ -23,6 +23,7 @@ from stork.protocols.driver import (
 )
 from stork.protocols.http_wire import Body, Connection, Headers, Origin, Response, basic
 from stork.protocols.net import Sockets
+from stork.protocols.settings import WebSettings
 from stork.urls import Url
 
 _MAX_REDIRECTS = 20

@@ -32,11 +32,12 @@ def write_whole(path: str, data: bytes, *, durable: bool) -> None:
         discard(draft)
         raise
     if durable:
-        sync_folder(folder)
+        sync(folder)
 
 
-def sync_folder(folder: str) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: str) -> None:
+    """Put a file, or the names in a folder, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

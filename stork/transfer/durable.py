@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from stork.protocols.driver import explain_os_error
-from stork.protocols.local import sync
+from stork.state.files import sync
 from stork.transfer.attempt import Result
 from stork.urls import Url
 

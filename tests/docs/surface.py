@@ -20,6 +20,7 @@ from backends.htcondor import settings as htcondor
 from backends.slurm import settings as slurm
 from backends.ssh import settings as ssh
 from dagman.language import config
+from stork.protocols.settings import S3_SETTINGS, WebSettings
 from stork.settings import Settings as StorkSettings
 from tests.docs.reference import commands
 
@@ -57,13 +58,17 @@ def flags():
 def settings():
     return {
         "dagman.toml": {"backend", "notify", "categories.NAME.backend", "NAME.type"},
-        "[dag]": set(config._SITE_KEYS),
+        "[dag]": set(config._OF_SITE),
         "[local]": set(READERS),
         "[slurm]": {*slurm.REQUESTS, *slurm._OTHERS},
         "[ssh]": set(ssh._OF_ALL),
         "[ssh.hosts.NAME]": set(ssh._OF_A_HOST),
         "[htcondor]": set(htcondor._READERS),
         "[stork]": {"queue", *StorkSettings._fields},
+        "[http]": set(WebSettings._fields),
+        "[s3]": set(S3_SETTINGS),
+        "[s3.BUCKET]": set(S3_SETTINGS),
+        "[fsspec.SCHEME]": set(),  # its keys are those of the scheme's class
     }
 
 

@@ -57,8 +57,8 @@ def test_a_pools_own_lines_are_passed_over(resolve):
         ("\nDAGMAN_ALWAYS_RUN_POST", {}, "c:2: error: this line is not a command or setting"),
         ("A = $(B)\nB = $(A)\nDAGMAN_MAX_JOBS_IDLE = $(A)", {}, "defined in a circle"),
         ("include : c", {}, "includes itself"),
-        ("", {"dag": {"maxjobs": 1}}, "Did you mean max_jobs?"),
-        ("", {"dag": {"max_jobs": "1"}}, "must be a number"),
+        ("", {"dag": {"maxjobs": 1}}, 'Did you mean "max_jobs"?'),
+        ("", {"dag": {"max_jobs": "1"}}, "Give a whole number"),
     ],
 )
 def test_a_bad_setting_is_explained(resolve, config, site, words):

@@ -255,7 +255,7 @@ def test_settings_take_units():
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ({"max_transfer": 1}, "Did you mean max_transfers?"),
+        ({"max_transfer": 1}, 'Did you mean "max_transfers"?'),
         ({"max_transfers": 0}, "max_transfers under [stork] must be more than zero"),
         ({"max_per_host": -1}, "cannot be negative"),
         ({"bandwidth": "fast"}, "must be a size"),
