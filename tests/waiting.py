@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def until(condition, what="the condition holds", seconds=90):
+def until(condition, what="the condition holds", seconds=120):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"

@@ -28,8 +28,8 @@ from tests.stork.queue.support import (
     put,
     scheduler_of,
     tree,
-    until,
 )
+from tests.waiting import until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "dags" / "staging"
 COPY = '[ dap_type = transfer; src_url = "$(from)"; dest_url = "out/$(JOB)"; log = "events"; max_retry = 1 ]'

@@ -15,19 +15,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from stork.state import lease
+from tests.waiting import until
 
 MIB = 2**20
 PATIENCE = 120
 QUICK = {"retry_delay": 0.02}
-
-
-def until(condition, seconds=PATIENCE):
-    """The condition's first true value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the awaited condition never came true"
-        time.sleep(0.01)
-    return value
 
 
 def noise(size, seed=0):

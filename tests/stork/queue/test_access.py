@@ -4,8 +4,9 @@ import os
 from base64 import b64encode
 
 from stork import access
-from tests.stork.queue.support import PATIENCE, Gate, end_of, kill_scheduler, put, stork, until
+from tests.stork.queue.support import PATIENCE, Gate, end_of, kill_scheduler, put, stork
 from tests.stork.servers import storage  # noqa: F401
+from tests.waiting import until
 
 
 def keep_busy(queue, web):

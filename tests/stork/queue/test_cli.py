@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from stork import Status
-from tests.stork.queue.support import MIB, PATIENCE, Gate, noise, put, stork, until, when, when_waiting
+from tests.stork.queue.support import MIB, PATIENCE, Gate, noise, put, stork, when, when_waiting
+from tests.waiting import until
 
 
 @pytest.fixture(autouse=True)

@@ -31,10 +31,10 @@ from tests.stork.queue.support import (
     scheduler_of,
     stork,
     tree,
-    until,
     when,
     when_waiting,
 )
+from tests.waiting import until
 
 
 @contextmanager

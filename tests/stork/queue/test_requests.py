@@ -17,9 +17,9 @@ from tests.stork.queue.support import (
     partial_files,
     put,
     tree,
-    until,
     when,
 )
+from tests.waiting import until
 
 
 def event_codes(log):

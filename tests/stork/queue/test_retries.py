@@ -16,11 +16,11 @@ from tests.stork.queue.support import (
     partial_files,
     put,
     tree,
-    until,
     when,
     when_waiting,
 )
 from tests.stork.servers import Fault, storage  # noqa: F401
+from tests.waiting import until
 
 
 def test_a_passing_error_waits_and_shows_why_and_until_when(open_queue, web):

@@ -14,7 +14,8 @@ import pytest
 from stork import Queue, QueueError
 from stork.state import bells, database, lease
 from stork.state.folder import FORMAT, Folder
-from tests.stork.queue.support import PATIENCE, Gate, end_of, put, scheduler_of, stork, tree, until
+from tests.stork.queue.support import PATIENCE, Gate, end_of, put, scheduler_of, stork, tree
+from tests.waiting import until
 
 SAMPLE = Path(__file__).parents[2] / "formats" / "stork-queue-1"
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import time
 from functools import cache
 
 from stork.transfer import Attempt, Options, discard, expand
@@ -61,10 +60,3 @@ def copy(pool, source, destination, **options):
 def copy_tree(pool, source, destination, recursive=True):
     for pair in expand(pool, Url.parse(str(source)), Url.parse(str(destination)), recursive):
         Attempt(pool, pair.source, pair.destination, Options(), tag="test").run()
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.005)

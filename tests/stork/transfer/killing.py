@@ -7,7 +7,8 @@ import sys
 from stork.state import lease
 from stork.state.folder import Folder
 from tests.stork.servers import Fault
-from tests.stork.transfer.copying import MIB, wait_until
+from tests.stork.transfer.copying import MIB
+from tests.waiting import until
 
 STORK = [sys.executable, "-m", "stork"]
 RESUMABLE = [(protocol, "down") for protocol in ("http", "webdav", "ftp", "sftp", "s3")]
@@ -33,11 +34,11 @@ def share_moved_after_a_kill(storage, queue, protocol, direction, data):
 
     with subprocess.Popen([*STORK, "serve", *where], env=environment, stderr=subprocess.DEVNULL) as scheduler:
         try:
-            wait_until(
+            until(
                 lambda: os.path.isdir(Folder(str(queue)).leases) and lease.holder(Folder(str(queue)).leases)
             )
             stork("copy", source.url("a"), destination.url("b"))
-            wait_until(lambda: proxy.faults and has_arrived(), seconds=300)
+            until(lambda: proxy.faults and has_arrived(), seconds=300)
         finally:
             scheduler.kill()
     proxy.cut_all()

@@ -10,7 +10,8 @@ import pytest
 
 from stork.errors import Cancelled, HostDown, NoSpace, TransientError
 from tests.stork.servers import Fault
-from tests.stork.transfer.copying import MIB, REMOTE, Transfer, content, copy, sha256, wait_until
+from tests.stork.transfer.copying import MIB, REMOTE, Transfer, content, copy, sha256
+from tests.waiting import until
 
 SIZE = 4 * MIB
 BOTH_WAYS = [(protocol, way) for protocol in (*REMOTE, "https") for way in ("down", "up")]
@@ -183,7 +184,7 @@ def test_a_stalled_transfer_can_be_ended(prepare, storage, protocol, direction, 
     proxy.inject(Fault("stall", MIB, direction))
     attempt = transfer.attempt()
     running = in_background(attempt)
-    wait_until(lambda: proxy.faults)
+    until(lambda: proxy.faults)
     if ender == "cancel":
         attempt.cancel()
     else:  # only now, since a loaded machine can take this long to connect
@@ -237,9 +238,7 @@ def test_a_connection_that_died_while_idle_costs_no_attempt(prepare, protocol):
     transfer.run()
     proxy.cut_all()
     time.sleep(0.06)  # the pool trusts a connection that was used a moment ago
-    wait_until(
-        lambda: protocol != "sftp" or not any("paramiko" in repr(one) for one in threading.enumerate())
-    )
+    until(lambda: protocol != "sftp" or not any("paramiko" in repr(one) for one in threading.enumerate()))
     assert transfer.run().size == 10
 
 

@@ -12,7 +12,8 @@ from stork.errors import PermanentError
 from stork.protocols.ssh import connection_to
 from stork.transfer import Pool
 from stork.urls import Url
-from tests.stork.transfer.copying import MIB, content, copy, wait_until
+from tests.stork.transfer.copying import MIB, content, copy
+from tests.waiting import until
 
 BOTH_CLIENTS = pytest.mark.parametrize("client", [{}, {"ssh_command": "ssh"}], ids=["paramiko", "ssh"])
 
@@ -65,7 +66,7 @@ def test_a_key_in_the_agent(fetch, storage, tmp_path_factory, monkeypatch):
     without_key = "\n".join(line for line in lines if not line.startswith("Identit"))
     with subprocess.Popen(["ssh-agent", "-D", "-a", address], stdout=subprocess.DEVNULL) as agent:
         try:
-            wait_until(address.exists)
+            until(address.exists)
             with pytest.raises(PermanentError, match="login refused"):
                 fetch("store", base=without_key)
             subprocess.run(["ssh-add", "-q", storage.bed["SSH_KEY"]], check=True)
