@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from backends.hooks import NO_HOOKS, Hooks, hooks_of, why_unreadable
 from backends.worker.task import Report, Shape, Task
 from dagman.backend import (
     Context,
@@ -21,7 +22,7 @@ from dagman.backend import (
 )
 from dagman.job import NOTHING, Job
 from dagman.jobad import ad_file_text, job_ad_text
-from dagman.language.classad import Ad
+from dagman.language.classad import Ad, literal
 from dagman.matching import UnsettledMacro, machine_ad, mismatch, settle, slot_ad
 
 UNIVERSES = ("vanilla", "local", "scheduler", "script")
@@ -47,11 +48,12 @@ def ad_of_survey(survey: Mapping[str, Any], gpus: int, attributes: Mapping[str, 
     containers = dict.fromkeys(("HasContainer", "HasDockerURL"), "true") if runtime else {}
     if runtime:
         containers["HasSingularity" if runtime in ("apptainer", "singularity") else "HasDocker"] = "true"
+    processor = {name: literal(value) for name, value in survey["processor"].items()}
     release = (row.partition("=") for row in survey["os_release"].splitlines())
     return machine_ad(
         **{key: survey[key] for key in ("name", "cpus", "memory_mib", "disk_kib", "system", "machine")},
         gpus=gpus,
-        extra={**containers, **attributes},
+        extra={**containers, **processor, **attributes},
         os_release={key: value.strip("\"'") for key, _, value in release},
     )
 
@@ -86,16 +88,20 @@ class Tasks:
     def why_not(self, launch: Launch) -> str | None:
         if launch.job.universe not in UNIVERSES:
             return f"only HTCondor runs the {launch.job.universe} universe. Use --backend htcondor."
-        return mismatch(launch, self.machine, ignore_requirements=self._context.ignore_requirements)
+        reason = mismatch(launch, self.machine, ignore_requirements=self._context.ignore_requirements)
+        return reason or why_unreadable(launch, self.machine)
 
     def make(self, launch: Launch) -> Task:
         """The task for a launch that is settled, and known to fit."""
         job, likeness = launch.job, _likeness(launch.job)
+        hooks = hooks_of(launch)
+        if hooks is not NO_HOOKS:
+            likeness += hooks
         if likeness not in self._shapes:
             if len(self._shapes) >= _SHAPES_KEPT:
                 self._shapes.clear()
                 self._machine_ads.clear()
-            self._shapes[likeness] = self._shape(job), job.environment
+            self._shapes[likeness] = self._shape(job, hooks), job.environment
         return self._task(launch, self._shapes[likeness][0])
 
     def _task(self, launch: Launch, shape: Shape) -> Task:
@@ -107,7 +113,7 @@ class Tasks:
             shape, launch.tag, job.arguments, job.input, job.output, job.error, ad, launch.order, checkpoints
         )
 
-    def _shape(self, job: Job) -> Shape:
+    def _shape(self, job: Job, hooks: Hooks) -> Shape:
         transfer, resources = job.transfer, job.resources
         if job.universe != "script" and resources not in self._machine_ads:
             self._machine_ads[resources] = ad_file_text(slot_ad(self.machine, resources).texts())
@@ -126,6 +132,7 @@ class Tasks:
             outputs=transfer.outputs,
             remaps=transfer.remaps,
             destination=transfer.destination,
+            streams_stay=transfer.streams_stay,
             preserve_paths=transfer.preserve_paths,
             only_on_exit_code=transfer.only_on_exit_code,
             checkpoint_files=transfer.checkpoint_files,
@@ -133,6 +140,8 @@ class Tasks:
             image=job.container and job.container.image,
             image_folder=job.container and job.container.target_folder,
             site_folder=self._context.site_folder,
+            pre=hooks[0],
+            post=hooks[1],
         )
 
 

@@ -62,6 +62,8 @@ class HoldCode(IntEnum):
     MATCH_MACRO = 0
     OUT_OF_RESOURCES = 34
     BAD_CONTAINER = 35
+    PRE_CMD = 43
+    POST_CMD = 44
     JOB_DURATION = 46
     EXECUTE_DURATION = 47
 

@@ -34,6 +34,7 @@ class Transfer(NamedTuple):
     checkpoint_files: tuple[str, ...] | None = None
     stream_output: bool = False
     stream_error: bool = False
+    streams_stay: bool = False  # output and error keep their own paths, whatever the destination
 
 
 class Supervision(NamedTuple):

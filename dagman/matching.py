@@ -44,6 +44,7 @@ _MACRO = (
 )
 _BREAK = "\0"  # stands between the items of a list, none of which can hold it
 _EMPTY = "\ud800"  # stands for an item that was empty from the start; no file can hold it
+_SCRATCH_MARK = "#CoNdOrScRaTcHdIr#"  # HTCondor's own; the worker replaces it in the environment
 _SHOWN_LENGTH = 200
 _SHOWN_VALUES = 6
 
@@ -290,6 +291,8 @@ class _Macros:
     def named(self, name: str, default: str | None) -> str:
         if name.upper() == "DOLLARDOLLAR":
             return "$$"
+        if name.lower() == "condorscratchdir":
+            return _SCRATCH_MARK
         value = self.slot.evaluate(name, self.ad)
         if value is not UNDEFINED:
             return value if isinstance(value, str) else unparse_for_ad_file(expression_of(value))

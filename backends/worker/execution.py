@@ -8,7 +8,7 @@ import signal
 import time
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
-from . import containers, processes, program
+from . import containers, hooks, processes, program
 from .containers import Command, Container
 from .loop import GIVE_UP
 from .scratch import Scratch, Tail, end_of_file, last_lines
@@ -20,6 +20,7 @@ from .task import (
     JOB_DURATION,
     OUTPUT_TRANSFER,
     Hold,
+    Hook,
     Task,
 )
 
@@ -50,6 +51,7 @@ class Execution:
     _verdict: Hold | tuple[str, str] | None = None  # why it is being stopped: a hold, or `how` and a reason
     _timers: tuple[Timer, ...] = ()
     _run_limit: Timer | None = None
+    _hooks_run: tuple[str, ...] = ()
     _announced = _appending = _waiting = _grace_is_over = False
     _cpu_seconds = 0.0
     _moved = 0
@@ -138,6 +140,9 @@ class Execution:
 
     def _spawn(self, interpreter: Sequence[str] = ()) -> None:
         shape, runner = self._shape, self._runner
+        if shape.pre and "Pre" not in self._hooks_run:
+            self._run_hook(Hook(*shape.pre), self._spawn)
+            return
         folder = self.scratch.path if self.scratch and shape.sandbox else shape.folder
         program.enter(folder)
         words, environment = self._command([*interpreter, self._executable, *self.task.arguments], folder)
@@ -174,8 +179,7 @@ class Execution:
             return words, program.encoded(shape.environment)
         if self._gpus or self._container:
             mark = {processes.MARK: self.mark}
-            variables = {**program.environment_of(shape, scratch.path), **mark}
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus)
+            variables = {**program.environment_of(shape, scratch.path, self._gpus), **mark}
             if self._container:
                 words, variables = self._container.wrap(
                     Command(words, variables), scratch.path, folder, self._gpus
@@ -212,7 +216,7 @@ class Execution:
             return
         if self.scratch:
             self._runner.kill_leftovers(pid, self.mark)
-        if code or self._sandbox or self._shape.checkpoint_exit_code is not None:
+        if code or self._sandbox or self._shape.post or self._shape.checkpoint_exit_code is not None:
             self._attempt(self._wind_up)
         else:
             self._conclude()
@@ -250,7 +254,9 @@ class Execution:
         shape, sandbox = self._shape, self._sandbox
         if self._code and not self._verdict:
             self._verdict = self._hidden_start_fault()
-        if sandbox and shape.sandbox and not self._verdict:
+        if shape.post and "Post" not in self._hooks_run and not self._verdict:
+            self._run_hook(Hook(*shape.post), lambda: self._collect(None))
+        elif sandbox and shape.sandbox and not self._verdict:
             wanted = shape.only_on_exit_code in (None, self._code)
             # A job that a signal killed has failed for that, and not for the outputs that it did not make.
             self._move(
@@ -272,6 +278,8 @@ class Execution:
     def _conclude(self) -> None:
         for timer in self._timers:
             timer.cancel()
+        if self._hooks_run:
+            self._runner.kill_orphans(self.mark)
         verdict, now, tag = self._verdict, time.time(), self.task.tag
         if verdict is None:
             expected = self._shape.expected_outputs
@@ -320,6 +328,24 @@ class Execution:
         )
         self._verdict = self._verdict or hold
         self._conclude()
+
+    def _run_hook(self, hook: Hook, then: Callable[[], None]) -> None:
+        """What a +PreCmd leaves running may serve the job, and so lasts as long."""
+        runner = self._runner
+
+        def exited(code: int, _: struct_rusage) -> None:
+            pid, self.pid = self.pid, 0
+            self._verdict = self._verdict or hooks.fault(hook, code)
+            if self._verdict or hook.when == "Post":
+                runner.kill_leftovers(pid, self.mark)
+            self._attempt(self._conclude if self._verdict else then)
+
+        assert self.scratch
+        runner.begin(self.task.tag, self._container.runtime if self._container else None)
+        self.pid = hooks.start(hook, self._shape, self.scratch.path, self._gpus, self.mark)
+        self._hooks_run += (hook.when,)
+        runner.loop.children[self.pid] = exited
+        runner.helping(self.task.tag, self.pid)
 
     def _move(self, work: Callable[[], Any], then: Callable[[Any], None], hold_code: int) -> None:
         from .transfer import TooSlow

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, Iterator
 
 from .containers import find_runtime
+from .processor import features
 
 _MIB = 1 << 20
 
@@ -26,6 +27,7 @@ def survey(scratch: str | None = None) -> dict[str, Any]:
         "disk_kib": disk_kib,
         "system": names.sysname,
         "machine": names.machine,
+        "processor": features(names.machine),
         "os_release": _read("/etc/os-release"),
         "container_runtime": find_runtime(),
     }

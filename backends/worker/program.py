@@ -12,6 +12,8 @@ from .task import BAD_FOLDER, CANNOT_OPEN_INPUT, CANNOT_OPEN_OUTPUT, CANNOT_STAR
 #: Errors that say nothing against the job, and pass: it waits and tries again.
 SHORTAGES = frozenset((errno.ENOSPC, errno.EDQUOT, errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE))
 
+#: What `dagman.matching` makes of $$(CondorScratchDir), as HTCondor does.
+_SCRATCH_MARK = "#CoNdOrScRaTcHdIr#"
 _THREAD_COUNTS = (
     "CUBACORES",
     "GOMAXPROCS",
@@ -28,17 +30,17 @@ _THREAD_COUNTS = (
 )
 
 
-def environment_of(shape: Shape, scratch: str) -> dict[str, str]:
+def environment_of(shape: Shape, scratch: str, gpus: Sequence[str] = ()) -> dict[str, str]:
     """What HTCondor's starter would give the job, which is no PATH and no HOME."""
     defaults = {"BATCH_SYSTEM": "HTCondor", "APPTAINER_CACHEDIR": scratch, "SINGULARITY_CACHEDIR": scratch}
-    cards = {}
+    cards = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
     if shape.universe == "vanilla":
-        cards["CUDA_VISIBLE_DEVICES"] = ""
+        defaults["CUDA_VISIBLE_DEVICES"] = ""
         defaults.update(dict.fromkeys(_THREAD_COUNTS, str(max(shape.cpus, 1))))
     temporary = () if shape.universe == "scheduler" else ("TMPDIR", "TMP", "TEMP")
     return {
         **defaults,
-        **shape.environment,
+        **{name: value.replace(_SCRATCH_MARK, scratch) for name, value in shape.environment.items()},
         **dict.fromkeys(temporary, scratch),
         "_CONDOR_SCRATCH_DIR": scratch,
         "_CONDOR_JOB_AD": f"{scratch}/{JOB_AD}",

@@ -132,6 +132,10 @@ class Runner:
             processes.kill_trees(orphans)
             processes.send(-group, signal.SIGKILL)
 
+    def kill_orphans(self, mark: str) -> None:
+        """For a process group that may be long gone, so that its id may be another's by now."""
+        processes.kill_trees(self._orphans.of(0, mark, self.loop.children) or ())
+
     def discard(self, folder: str) -> None:
         try:
             self.loop.aside(lambda: remove_tree(folder))

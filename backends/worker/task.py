@@ -19,6 +19,8 @@ INPUT_TRANSFER = 13
 BAD_FOLDER = 14
 OUT_OF_RESOURCES = 34
 BAD_CONTAINER = 35
+PRE_CMD = 43
+POST_CMD = 44
 JOB_DURATION = 46
 EXECUTE_DURATION = 47
 MEMORY_SUBCODE = 102
@@ -43,6 +45,16 @@ class Config(NamedTuple):
     kill_grace: float = 10.0
     enforce_memory: bool = False
     python: str = "python3"  # an interpreter that can import stork, for URLs other than file://
+
+
+class Hook(NamedTuple):
+    """A program that runs before or after the job's own."""
+
+    when: str  # Pre or Post
+    program: str
+    arguments: Sequence[str] = ()
+    environment: Sequence[tuple[str, str]] = ()
+    success: int | None = None  # the code that it must end with, negative for a signal; None: any
 
 
 class Shape(NamedTuple):
@@ -76,6 +88,9 @@ class Shape(NamedTuple):
     image: str | None = None
     image_folder: str | None = None  # where the container sees its scratch folder
     site_folder: str = "/"  # where the transfer of a URL looks for dagman.toml
+    pre: Hook | None = None  # these two arrive as plain lists
+    post: Hook | None = None
+    streams_stay: bool = False
 
 
 class Task(NamedTuple):

@@ -139,7 +139,8 @@ class Sandbox:
         )
 
     def _stream_travels(self, path: str | None) -> bool:
-        return bool(path and path != os.devnull and (self._shape.destination or _URL.match(path)))
+        follows = self._shape.destination and not self._shape.streams_stay
+        return bool(path and path != os.devnull and (follows or _URL.match(path)))
 
     def _outside(self, name: str) -> str:
         return name if _URL.match(name) else os.path.join(self._shape.folder, name)

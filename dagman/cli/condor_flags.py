@@ -64,6 +64,7 @@ _FLAGS = {
     "valgrind": _Flag(2),
     "verbose": _Flag(1),
 }
+_OWN_SPELLINGS = {"help": "dag submit --help", "version": "dag --version"}
 # Of the lines that -append gives DAGMan's own job, these pass on to the nodes.
 _INHERITED = ("accounting_group", "accounting_group_user")
 
@@ -88,6 +89,8 @@ def _find(word: str) -> _Flag:
     for name, flag in _FLAGS.items():
         if name.startswith(typed) and len(typed) >= flag.shortest:
             return flag
+    if typed in _OWN_SPELLINGS:
+        raise InvalidInput(Problem(f"there is no flag {word}", hint=f'Write "{_OWN_SPELLINGS[typed]}".'))
     guess = nearest(typed, _FLAGS)
     hint = f"Did you mean -{guess}?" if guess else 'See "dag submit --help".'
     raise InvalidInput(Problem(f"there is no flag {word}", hint=hint))

@@ -21,6 +21,8 @@ _REASON_NAMES: dict[int, str] = {
     HoldCode.MISSED_DEFERRAL: "MissedDeferredExecutionTime",
     HoldCode.OUT_OF_RESOURCES: "JobOutOfResources",
     HoldCode.BAD_CONTAINER: "InvalidDockerImage",
+    HoldCode.PRE_CMD: "PreScriptFailed",
+    HoldCode.POST_CMD: "PostScriptFailed",
     HoldCode.JOB_DURATION: "JobDurationExceeded",
     HoldCode.EXECUTE_DURATION: "JobExecuteExceeded",
 }

@@ -14,7 +14,6 @@ from dagman.problems import Problem, nearest
 _NAMES = [name for name in COMMANDS if "*" not in name]
 _SHORT_FORMS = {"out": "output", "err": "error", "in": "input", "exe": "executable", "cmd": "executable"}
 _BACKEND_PREFIX = "slurm_"
-_STARTER_HOOKS = ("my.precmd", "my.postcmd")  # attributes that name programs to run around the job
 ONLY_ON_HTCONDOR = "Anywhere else the job runs without it."
 _MOST_NAMES = 500  # finding a near spelling takes a millisecond
 
@@ -24,9 +23,7 @@ def warnings(reading: Reading, context: NodeContext) -> Iterator[Problem]:
     used.update(*(description.mentions for description in reading.descriptions))
     for name, definition in islice(reading.table.items(), _MOST_NAMES):
         notes = list(_about_text(name, definition.text or ""))
-        if name in _STARTER_HOOKS:
-            notes.append((f'"{definition.name[3:]}" runs only on an HTCondor pool', ONLY_ON_HTCONDOR))
-        elif name not in used and not name.startswith(("my.", _BACKEND_PREFIX)):
+        if name not in used and not name.startswith(("my.", _BACKEND_PREFIX)):
             notes += _about_name(name, is_in_file=definition.text is not None)
         yield from (Problem(message, definition.place, hint, warning=True) for message, hint in notes)
 
@@ -37,6 +34,9 @@ def _about_text(name: str, text: str) -> Iterator[tuple[str, str]]:
         yield message, "Put the default in a macro: $(name:$(fallback))."
     if name in ALIASES and name != "shell" and has_comment(text):
         yield f'the value of "{name}" includes the "#" and what follows it', COMMENT_HINT
+    if name in ALIASES and ALIASES[name][0] != "environment" and "$$(condorscratchdir" in text.lower():
+        message = f'$$(CondorScratchDir) gives the scratch folder only in "environment", and not in "{name}"'
+        yield message, "Read $_CONDOR_SCRATCH_DIR in the job."
 
 
 def _about_name(name: str, is_in_file: bool) -> Iterator[tuple[str, str]]:

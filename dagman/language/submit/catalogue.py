@@ -42,6 +42,7 @@ _RUN = """
     transfer_checkpoint_files transfercheckpoint
     public_input_files publicinputfiles
     output_destination outputdestination
+    output_directory outputdirectory
     preserve_relative_paths preserverelativepaths
     stream_output streamout
     stream_error streamerr
@@ -79,13 +80,13 @@ _RUN = """
 _PASSED_ON = """
     accounting_group accounting_group_user batch_extra_submit_args batch_project batch_queue batch_runtime
     container_is_common copy_to_spool coresize cron_prep_time dagman_log deferral_prep_time description
-    dont_encrypt_input_files dont_encrypt_output_files email_attributes hold_kill_sig image_size
+    dont_encrypt_input_files dont_encrypt_output_files email_attributes image_size
     job_ad_information_attrs job_lease_duration job_machine_attrs job_machine_attrs_history_length
     keep_claim_idle leave_in_queue load_profile match_list_length max_idle max_job_retirement_time
-    max_materialize next_job_start_delay nice_user notification notify_user rank remote_initialdir
+    max_materialize next_job_start_delay nice_user notification notify_user rank retry_request_disk
     rendezvousdir run_as_owner skip_filechecks starter_debug starter_log stream_input submit_event_notes
     submit_event_user_notes transfer_container transfer_error transfer_input transfer_output
-    ulog_execute_attrs want_graceful_removal want_io_proxy
+    submit_event_notes_attrs ulog_execute_attrs want_graceful_removal want_io_proxy
 """
 _NO_EFFECT = """
     aws_access_key_id_file aws_region aws_secret_access_key_file checkpoint_destination concurrency_limits
@@ -94,10 +95,10 @@ _NO_EFFECT = """
     docker_override_entrypoint docker_pull_policy encrypt_execute_directory encrypt_input_files
     encrypt_output_files erase_output_and_error_on_restart gpus_maximum_capability gpus_minimum_capability
     gpus_minimum_memory gpus_minimum_runtime gs_access_key_id_file gs_secret_access_key_file log_xml manifest
-    manifest_dir max_transfer_input_mb max_transfer_output_mb mount_under_scratch output_directory
+    manifest_dir max_transfer_input_mb max_transfer_output_mb mount_under_scratch hold_kill_sig
     periodic_vacate primary_unix_group require_gpus scitokens_file skip_if_dataflow stack_size
     transfer_plugins use_oauth_services use_scitokens use_x509userproxy want_job_networking x509userproxy
-    s3_access_key_id_file s3_secret_access_key_file
+    remote_initialdir s3_access_key_id_file s3_secret_access_key_file
     request_* *_container_port *_oauth_permissions* *_oauth_resource*
 """
 _REFUSED = """

@@ -54,7 +54,7 @@ def _date(pattern: str) -> Callable[[_Job], str]:
 
 
 PREDEFINED: dict[str, Callable[[_Job], str]] = {
-    **dict.fromkeys(("cluster", "clusterid"), lambda job: str(job.context.cluster)),
+    **dict.fromkeys(("cluster", "clusterid", "joblistid"), lambda job: str(job.context.cluster)),
     **dict.fromkeys(("process", "procid"), lambda job: str(job.process)),
     **dict.fromkeys(("itemindex", "row"), lambda job: str(job.row)),
     "step": lambda job: str(job.step),

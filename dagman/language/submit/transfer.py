@@ -39,6 +39,11 @@ def transfer(draft: Draft) -> Transfer:
     inputs += draft.read("public_input_files", words.file_list) or ()
     remaps = draft.read("transfer_output_remaps", words.remaps) or ()
     destination = words.unquoted(draft.text("output_destination")) or None
+    if directory := words.unquoted(draft.text("output_directory")):
+        if destination:
+            message = "output_directory contradicts output_destination"
+            raise draft.fault("output_directory", message, "Remove one of the two.")
+        destination = directory
     if not whether and when == "ON_EXIT_OR_EVICT":
         whether = "YES"
     names_files = bool(inputs or outputs is not None or remaps or destination)
@@ -50,6 +55,7 @@ def transfer(draft: Draft) -> Transfer:
         outputs=outputs,
         remaps=remaps,
         destination=destination,
+        streams_stay=bool(directory),
         preserve_paths=bool(draft.read("preserve_relative_paths", expressions.boolean)),
         only_on_exit_code=success if when == "ON_SUCCESS" else None,
         checkpoint_files=draft.read("transfer_checkpoint_files", words.file_list),
@@ -59,17 +65,22 @@ def transfer(draft: Draft) -> Transfer:
 
 
 def written_stream(command: str) -> Callable[[Draft], str | None]:
-    """Where `output` or `error` ends up. A remap moves it only if it is named without a folder."""
+    """Where `output` or `error` ends up. A remap moves it only if it is named without a folder.
+    Under `output_directory` it keeps its folders."""
     stated = program.stream(command)
 
     def path(draft: Draft) -> str | None:
-        if "transfer_output_remaps" in draft.form.commands:
-            moves = draft.part(transfer)
-            name = draft.text(command)
-            target = dict(moves.remaps).get(name)
-            if target and "/" not in name and moves.sandbox and not moves.destination:
-                return program.absolute(target + name * target.endswith("/"), draft.part(program.folder))
-        return stated(draft)
+        place, commands = stated(draft), draft.form.commands
+        if not place or not ("transfer_output_remaps" in commands or "output_directory" in commands):
+            return place
+        moves, name, folder = draft.part(transfer), draft.text(command), draft.part(program.folder)
+        if not moves.sandbox or (moves.destination and not moves.streams_stay):
+            return place
+        if "/" not in name and (target := dict(moves.remaps).get(name)):
+            name = target + name * target.endswith("/")
+        return program.absolute(
+            name, program.absolute(moves.destination, folder) if moves.destination else folder
+        )
 
     return path
 

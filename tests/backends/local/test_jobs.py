@@ -279,3 +279,9 @@ def test_gpus_are_found_when_a_job_asks(driver, monkeypatch):
     assert isinstance(driver.run(), Ended)
     assert environment_of(driver, resources=Resources(gpus=2))["CUDA_VISIBLE_DEVICES"] == "3,5"
     assert isinstance(driver.run(resources=Resources(gpus=3)), Refused)
+
+
+def test_a_job_that_requests_cards_cannot_name_others(pool):
+    driver, own = pool(gpus=["5"]), {"CUDA_VISIBLE_DEVICES": "2,3"}
+    assert environment_of(driver, environment=own, resources=Resources(gpus=1))["CUDA_VISIBLE_DEVICES"] == "5"
+    assert environment_of(driver, environment=own)["CUDA_VISIBLE_DEVICES"] == "2,3"

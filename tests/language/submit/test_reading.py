@@ -181,6 +181,11 @@ def test_no_warning_for_what_is_used_or_harmless(node):
     assert node.warnings == []
 
 
-def test_a_program_that_only_htcondor_runs_around_the_job_is_named(node):
-    node.job('MY.PostCmd = "tidy.sh"')
-    assert [warning.message for warning in node.warnings] == ['"PostCmd" runs only on an HTCondor pool']
+def test_the_scratch_macro_outside_the_environment_gets_a_warning(node):
+    node.job("env = A=$$(CondorScratchDir)\narguments = $$(CondorScratchDir)")
+    assert [warning.message[-18:] for warning in node.warnings] == ['not in "arguments"']
+
+
+def test_job_list_id_is_the_cluster(node):
+    first, second = node.job("arguments = $(JobListId) $(Cluster)").arguments
+    assert first == second
