@@ -17,7 +17,7 @@ from backends.threaded import ThreadedBackend
 from backends.worker.scratch import remove_tree
 from dagman.backend import Context, Event, Interrupted, Launch, Notice
 from dagman.job import Job
-from dagman.problems import Problem
+from dagman.problems import InvalidInput, Problem
 from stork.errors import PermanentError, TransferError
 
 CHORE_SECONDS = 1.0
@@ -31,6 +31,7 @@ class SshBackend(ThreadedBackend):
         super().__init__(context)
         self._targets = read_targets(context)
         self._hosts = {target.name: Host(target, context, self) for target in self._targets}
+        self._folders = {target.name: target.folder for target in self._targets}
         self._queue = Queue(list(self._hosts.values()), self.emit)
         self._placements = Placements(context)
         self._has_read = self._must_review = False
@@ -79,6 +80,11 @@ class SshBackend(ThreadedBackend):
     def on_adopt(self, launches: list[Launch]) -> None:
         self._has_read = True
         self._placements.read(launch.tag for launch in launches)
+        # In another folder the host would find no record of its jobs, and they would run again.
+        for name, _, folder in set(self._placements.live.values()):
+            if self._folders.get(name, folder) != folder:
+                hint = f'Set folder = "{folder}" for it in dagman.toml again, until this run is over.'
+                raise InvalidInput(Problem(f"the jobs on {name} have their records in {folder}", hint=hint))
         for launch in launches:
             placement = self._placements.live.get(launch.tag)
             if placement and placement.host in self._hosts:
@@ -164,7 +170,7 @@ class SshBackend(ThreadedBackend):
         placed: dict[str, Placement] = {}
         for host, share in shares.items():
             assert host.machine
-            placement = Placement(host.name, not host.machine.is_shared)
+            placement = Placement(host.name, not host.machine.is_shared, self._folders[host.name])
             placed.update((launch.tag, placement) for launch, _ in share)
         if placed and not self._record(placed, now):
             self._queue.add(launch for share in shares.values() for launch, _ in share)

@@ -2,7 +2,7 @@
 and knows that a launch which is not listed was never sent.
 
     ["dagman-ssh", VERSION, RUN_ID]
-    [HOST, WHETHER ITS FILES TRAVEL, [TAG, ...]]     any number; a later line beats an earlier one
+    [HOST, WHETHER ITS FILES TRAVEL, [TAG, ...], ITS FOLDER]     any number; a later line beats an earlier one
 """
 
 import json
@@ -24,6 +24,7 @@ _REWRITE_BYTES = 1 << 20
 class Placement(NamedTuple):
     host: str
     travels: bool
+    folder: str  # the host's setting, under which its records lie
 
 
 def path_of(context: Context) -> str:
@@ -52,9 +53,10 @@ class Placements:
         self.is_damaged = not lines
         for text in lines:
             try:
-                first, second, third = json.loads(text)
+                first, second, third, *rest = json.loads(text)
                 if isinstance(third, list):
-                    self.live.update(dict.fromkeys(wanted.intersection(third), Placement(first, second)))
+                    placement = Placement(first, second, *rest)
+                    self.live.update(dict.fromkeys(wanted.intersection(third), placement))
                 elif second > _VERSION:
                     message = "this file was written by a newer version of dagman"
                     raise InvalidInput(
@@ -105,7 +107,7 @@ def _lines(placed: Mapping[str, Placement]) -> bytes:
     tags: dict[Placement, list[str]] = {}
     for tag, placement in placed.items():
         tags.setdefault(placement, []).append(tag)
-    return b"".join(line((*placement, theirs)) for placement, theirs in tags.items())
+    return b"".join(line((host, travels, theirs, folder)) for (host, travels, folder), theirs in tags.items())
 
 
 def _write(descriptor: int, data: bytes) -> int:

@@ -274,6 +274,19 @@ def test_a_host_that_was_taken_out_of_the_settings_loses_its_jobs(drive, server)
     driver.open_gate("gate")
 
 
+def test_jobs_are_not_given_up_because_their_hosts_folder_was_changed(drive, server, tmp_path):
+    driver = drive(server)
+    launch = running(driver)
+    driver.settings["folder"] = str(tmp_path / "elsewhere")
+    driver.restart(launch)
+    with pytest.raises(InvalidInput, match="the jobs on node have their records in ~/"):
+        driver.last(launch)
+    del driver.settings["folder"]
+    driver.restart(launch)
+    driver.open_gate("gate")
+    assert driver.last(launch).code == 0
+
+
 @pytest.mark.parametrize(("damage", "how"), [(b'["node",false,["9', "unsent"), (b"\0\0\0\n", "lost")])
 def test_a_torn_record_hides_no_launch_and_a_damaged_one_may(drive, server, damage, how):
     def spoil():
