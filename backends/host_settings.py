@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dagman.language.classad import literal
 from dagman.language.tables import Readers, read_table, required
-from stork.units import parse_size
+from dagman.units import parse_size
 
 _MIB = 1 << 20
 _MOST_GPUS = 1024

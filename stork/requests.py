@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from dagman.problems import InvalidInput, Place, Problem, nearest
+from dagman.units import MIB
 from stork import values
 from stork.errors import PermanentError
 from stork.places import read_place
-from stork.units import MIB
 from stork.urls import Url
 
 MAX_ROUTES = 60  # the scheduler keeps one bit for each

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from dagman.language.site import FILE_NAME, state_folder
 from dagman.language.tables import no_such_setting
 from dagman.problems import InvalidInput, Place, Problem
+from dagman.units import MIB
 from stork import values
 from stork.errors import PermanentError
 from stork.places import read_place
-from stork.units import MIB
 
 
 class Settings(NamedTuple):

@@ -9,7 +9,7 @@ from dagman.job import Job
 from dagman.language.submit.words import unquoted
 from dagman.language.tables import read_table
 from dagman.problems import Problem, nearest
-from stork.units import parse_duration
+from dagman.units import parse_duration
 
 _LEAST_MEMORY_MIB = 128  # the worker lives in the job's memory too
 _MARGIN_SECONDS = 60  # so that the worker's limit, which names the submit command, comes before Slurm's

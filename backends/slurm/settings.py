@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from backends.host_settings import READERS
 from dagman.job import NOTHING
 from dagman.language.tables import Readers, read_table, required, table_of_tables
-from stork.units import parse_duration
+from dagman.units import parse_duration
 
 # dagman cannot follow a job if these are changed.
 _RESERVED = (

@@ -11,8 +11,8 @@ from backends.ssh.link import Link, News
 from backends.ssh.session import Session
 from backends.worker.relay import ALIVE_SECONDS
 from backends.worker.task import Report, Task, line
+from dagman.units import spell_duration
 from stork.errors import HostDown, PermanentError, TransferError
-from stork.units import spell_duration
 
 SILENCE_SECONDS = 6 * ALIVE_SECONDS
 _QUIET_TRIES = 3  # sshd turns logins away whenever it is busy

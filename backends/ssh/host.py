@@ -30,7 +30,7 @@ from dagman.backend import (
     Stopped,
     Waiting,
 )
-from stork.units import spell_duration
+from dagman.units import spell_duration
 
 CANCEL_SECONDS = 60.0  # for which a launch that is to be removed waits for its unreachable host
 _AROUND_SECONDS = 60.0

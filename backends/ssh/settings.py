@@ -9,9 +9,9 @@ from dagman.backend import Context
 from dagman.language.site import FILE_NAME, Site
 from dagman.language.tables import Readers, read_table, required, table_of_tables
 from dagman.problems import InvalidInput, Place, Problem, nearest
+from dagman.units import parse_duration
 from stork.errors import TransferError
 from stork.protocols.ssh import connection_to
-from stork.units import parse_duration
 
 _DEFAULT_CONFIG = "~/.ssh/config"
 

@@ -16,9 +16,10 @@ from dagman.run.loading import Loader
 from dagman.run.replay import loader_for
 from dagman.run.submit import as_it_was_run
 from dagman.settings import Options
+from dagman.units import spell_duration
 from dagman.views.past import Past, read_past
 from dagman.views.simulation import HeadStart, Simulation
-from dagman.views.words import abridged, plural, span
+from dagman.views.words import abridged, plural
 
 _NOTICEABLE = 1.05  # a limit binds if the run takes this much longer than its critical path
 _MOST_ROWS = 12
@@ -120,9 +121,9 @@ def forecast_lines(result: Forecast) -> Iterator[str]:
     else:
         guessed = len(names) - result["timed"]
         rest = f"; {guessed:,} have not run yet, and count as like nodes do" if guessed else ""
-        yield f"Time:           about {span(seconds)}, by earlier runs{rest}"
+        yield f"Time:           about {spell_duration(seconds)}, by earlier runs{rest}"
     if path:
-        length = "" if seconds is None else f", {span(sum(each['seconds'] or 0 for each in path))}"
+        length = "" if seconds is None else f", {spell_duration(sum(each['seconds'] or 0 for each in path))}"
         chain = " > ".join(abridged([each["node"] for each in path], 7))
         yield f"Critical path:  {plural(len(path), 'node')}{length}: {chain}"
     yield f"Limited by:     {result['binding_limit'] or 'the critical path: higher limits would not help'}"

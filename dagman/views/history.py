@@ -16,7 +16,8 @@ from dagman.run.accounts import SHARES, Account, account_of
 from dagman.run.folder import RunFolder, shown
 from dagman.run.journal import read_facts, survey
 from dagman.run.lock import holder_of
-from dagman.views.words import moment, size, span
+from dagman.units import spell_duration, spell_size
+from dagman.views.words import moment
 
 VERSION = 1
 _WAIT_SECONDS = 60
@@ -82,7 +83,7 @@ def history_lines(rows: list[dict[str, Any]], by: Grouping) -> Iterator[str]:
     for row in rows:
         if by == "run":
             cells = [moment(row["started"])[:-3], shown(row["file"]), row["state"]]
-            cells += [span(row["updated"] - row["started"]), f"{row['done']}/{row['nodes']}"]
+            cells += [spell_duration(row["updated"] - row["started"]), f"{row['done']}/{row['nodes']}"]
         else:
             cells = [row[by] or "(none)"]
         table.append(cells + _cost_cells([row]))
@@ -102,7 +103,11 @@ def _cost_cells(rows: list[dict[str, Any]]) -> list[str]:
         return sum(row[column] for row in rows for column in columns)
 
     hours = (total(*SHARES), total("failed_core_seconds"), total("lost_core_seconds"))
-    return [f"{total('starts'):,}", *(f"{each / 3600:,.2f}" for each in hours), size(total("bytes_moved"))]
+    return [
+        f"{total('starts'):,}",
+        *(f"{each / 3600:,.2f}" for each in hours),
+        spell_size(total("bytes_moved")),
+    ]
 
 
 @contextmanager

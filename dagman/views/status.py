@@ -12,7 +12,8 @@ from dagman.problems import DagmanError, printable
 from dagman.run.folder import RunFolder, shown
 from dagman.run.lock import holder_of
 from dagman.run.summary import HALTED, VERSION, Group, Running, Summary, without_manager
-from dagman.views.words import plural, size, span
+from dagman.units import spell_duration, spell_size
+from dagman.views.words import plural
 
 _COUNT_ORDER: tuple[Word, ...] = (
     "running",
@@ -70,15 +71,15 @@ def _published(folder: RunFolder, *, trust: bool) -> Summary | None:
 def headline(summary: Summary, now: float | None = None) -> str:
     name, state = shown(summary["file"]), summary["state"]
     if state == "dead":
-        return f"{name}  not running: its manager died or left {span(time.time() - summary['updated'])} ago"
+        return f"{name}  not running: its manager died or left {spell_duration(time.time() - summary['updated'])} ago"
     if summary["exit_code"] is not None:
-        return f"{name}  {state} after {span(summary['updated'] - summary['started'])}"
+        return f"{name}  {state} after {spell_duration(summary['updated'] - summary['started'])}"
     left = (
-        f", about {span(summary['seconds_left'])} left"
+        f", about {spell_duration(summary['seconds_left'])} left"
         if summary["seconds_left"] and state == "running"
         else ""
     )
-    since = span((now or time.time()) - summary["started"])
+    since = spell_duration((now or time.time()) - summary["started"])
     age = f" for {since}" if state == "running" else f", begun {since} ago"
     return f"{name}  {state}{age} on {summary['backend']}{left}"
 
@@ -103,7 +104,7 @@ def group_line(group: Group) -> str:
     if group.get("attempts", 1) > 1:
         notes.append(f"after {group['attempts']} attempts")
     if "until" in group:
-        notes.append(f"in {span(group['until'] - time.time())}")
+        notes.append(f"in {spell_duration(group['until'] - time.time())}")
     last_words = group.get("stderr", "").strip().rpartition("\n")[2][:_QUOTED_WIDTH]
     return _row(
         group["state"], group_subject(group), ", ".join(notes) + (f" | {last_words}" if last_words else "")
@@ -113,12 +114,12 @@ def group_line(group: Group) -> str:
 def transfer_progress(node: Running) -> str:
     done, total = node["bytes_done"], node["bytes_total"]
     rate = done / max(time.time() - node["since"], 1e-3)
-    left = f" of {size(total)}, {span((total - done) / rate)} left" if total else ""
-    return f"{size(done)}{left}, {size(rate)}/s"
+    left = f" of {spell_size(total)}, {spell_duration((total - done) / rate)} left" if total else ""
+    return f"{spell_size(done)}{left}, {spell_size(rate)}/s"
 
 
 def running_line(node: Running) -> str:
-    notes = ", ".join(filter(None, [f"for {span(time.time() - node['since'])}", node["detail"]]))
+    notes = ", ".join(filter(None, [f"for {spell_duration(time.time() - node['since'])}", node["detail"]]))
     return _row("transfer" if node["transfer"] else "running", node["node"], notes)
 
 

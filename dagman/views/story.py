@@ -6,7 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from dagman.run.attempts import Attempt
-from dagman.views.words import abridged, memory, moment, size, span
+from dagman.units import spell_duration, spell_size
+from dagman.views.words import abridged, memory, moment
 
 _MOST_ATTEMPTS = 21
 _MOST_LINES = 21  # of one attempt
@@ -63,16 +64,16 @@ def _step_line(step: dict[str, Any]) -> str:
         what += f" ({where})" + (f" on {step['host']}" if step["host"] else "")
     details = []
     if step["started"] and step["started"] - step["queued"] >= 1:
-        details.append(f"queued {span(step['started'] - step['queued'])}")
+        details.append(f"queued {spell_duration(step['started'] - step['queued'])}")
     if step["started"] and step["ended"]:
-        details.append(f"ran {span(step['ended'] - step['started'])}")
+        details.append(f"ran {spell_duration(step['ended'] - step['started'])}")
     if step["part"] == "job" and step["cpu_seconds"]:
-        details.append(f"CPU {span(step['cpu_seconds'])}")
+        details.append(f"CPU {spell_duration(step['cpu_seconds'])}")
     if step["part"] == "job" and step["peak_memory_kib"]:
         asked = f" of {memory(step['memory_mib'])}" if step["memory_mib"] else ""
         details.append(f"peak memory {memory(step['peak_memory_kib'] / 1024)}{asked}")
     if step["bytes_moved"]:
-        details.append(f"moved {size(step['bytes_moved'])}")
+        details.append(f"moved {spell_size(step['bytes_moved'])}")
     if step["outcome"] in ("succeeded", "failed"):
         end = step["reason"]
     else:

@@ -11,12 +11,13 @@ from dagman.problems import without_passwords
 from dagman.run.attempts import Attempt
 from dagman.run.folder import RunFolder
 from dagman.run.summary import Summary
+from dagman.units import spell_duration
 from dagman.views.advice import remedy
 from dagman.views.jobs import command_for
 from dagman.views.past import Past, read_past
 from dagman.views.status import group_subject, headline, next_step, stderr_lines, totals
 from dagman.views.story import record_of, story_lines
-from dagman.views.words import plural, span
+from dagman.views.words import plural
 
 _URGENCY = ("failed", "held", "retrying", "ready", "queued", "running", "waiting", "blocked", "done")
 _MOST_OTHERS = 5
@@ -51,7 +52,8 @@ def why_run(summary: Summary) -> Why:
         answer = f"{group_subject(first)} {_is(first['state'], first['count'])}: {first['reason']}"
     elif summary["running"]:
         longest = summary["running"][0]
-        answer = f"All is well. {longest['node']} has run longest, for {span(summary['updated'] - longest['since'])}."
+        length = spell_duration(summary["updated"] - longest["since"])
+        answer = f"All is well. {longest['node']} has run longest, for {length}."
     else:
         answer = headline(summary) + (f": {summary['reason']}" if summary["reason"] else "")
     node = first["nodes"][0] if first and first["nodes"] else ""
@@ -152,9 +154,9 @@ def _cause(past: Past, dag: DagState, node: int) -> Cause:
     if word in ("ready", "queued") and past.engine.paused:
         reason = "the run is paused"
     elif word == "running" and since:
-        reason = ", ".join(filter(None, [reason, f"for {span(past.now - since)}"]))
+        reason = ", ".join(filter(None, [reason, f"for {spell_duration(past.now - since)}"]))
     elif since:
-        reason += f", in {span(since - past.now)}"
+        reason += f", in {spell_duration(since - past.now)}"
     elif word == "waiting" and node == dag.final and not dag.stop:
         reason = "it is the FINAL node, and runs when the others have ended"
     elif word == "waiting" and dag.stop:

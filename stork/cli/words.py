@@ -3,8 +3,8 @@
 import json
 import time
 
+from dagman.units import spell_duration, spell_size
 from stork.state.reports import Status, Summary
-from stork.units import spell_duration, spell_size
 
 JSON_FORMAT = 1
 

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
+from dagman.units import spell_duration
 from stork.errors import Cancelled, PermanentError
 from stork.scheduler.outages import Outage, Outages
 from stork.scheduler.tasks import Began, Errand, Finished, News, Outcome, Route, Setback, Task, Work
 from stork.settings import Settings
-from stork.units import spell_duration
 
 _FIRST_WINDOW, _WIDEST_WINDOW = 16, 4096
 

@@ -9,11 +9,11 @@ import os
 import re
 
 from dagman.problems import printable
+from dagman.units import spell_size
 from stork.places import place_of
 from stork.scheduler.books import Books
 from stork.scheduler.tasks import Task, Work
 from stork.state.database import Row
-from stork.units import spell_size
 from stork.urls import Url
 
 _NOT_CLOSING = "NOT EXISTS (SELECT 1 FROM tasks WHERE lot = lots.id AND state = 'releasing')"

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from dagman.language import eventlog
 from dagman.problems import printable
+from dagman.units import spell_size
 from stork.errors import PermanentError, TransferError
 from stork.places import place_of
 from stork.scheduler.books import Books
@@ -21,7 +22,6 @@ from stork.scheduler.tasks import Work
 from stork.state.database import Row
 from stork.state.files import this_host
 from stork.transfer import Pool, free_space
-from stork.units import spell_size
 from stork.urls import Url
 
 _READING_SECONDS = 2.0  # how long a figure for free space is good

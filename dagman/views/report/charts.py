@@ -7,9 +7,10 @@ from itertools import compress
 
 from dagman.problems import printable
 from dagman.run.attempts import Step
+from dagman.units import spell_duration
 from dagman.views.report.findings import Node, Run
 from dagman.views.report.series import BINS, Stretch, binned, peak
-from dagman.views.words import plural, span
+from dagman.views.words import plural
 
 _MOST_BARS = 60  # in one row; more are drawn as their number over time
 _TICKS = (
@@ -131,8 +132,9 @@ def _bar(run: Run, kind: str, began: float, ended: float, title: str, words: str
     start, end = run.span
     seconds = (ended or end) - began
     left, width = (100 * each / (end - start) for each in (began - start, seconds))
+    tip = f"{text(title)}, {spell_duration(seconds)}"
     return (
-        f'<i class="bar {kind}" style="left:{left:.2f}%;width:{width:.2f}%" title="{text(title)}, {span(seconds)}">'
+        f'<i class="bar {kind}" style="left:{left:.2f}%;width:{width:.2f}%" title="{tip}">'
         f"{text(words) if width > _LETTER_PERCENT * len(words) else ''}</i>"
     )
 

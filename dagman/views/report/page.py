@@ -13,11 +13,12 @@ from dagman.graph.looks import LOOKS
 from dagman.graph.svg import svg_of
 from dagman.run.accounts import SHARES, Usage
 from dagman.run.summary import Group
+from dagman.units import spell_duration, spell_size
 from dagman.views.advice import remedy
 from dagman.views.report.charts import area, lane, text, timeline, with_axis
 from dagman.views.report.findings import Demand, Run, demands_of, row_of, throttles_of, transfers_of, usage_of
 from dagman.views.status import next_step
-from dagman.views.words import memory, moment, size, span
+from dagman.views.words import memory, moment
 
 MOST_ROWS = 200_000
 _STDERR_LINES = 6
@@ -76,12 +77,12 @@ def _header(run: Run, usage: list[Usage]) -> str:
     order = [word for word in reversed(LOOKS) if counts.get(word)]
     figures = {
         "nodes done": f"{counts.get('done', 0):,} <small>of {summary['total']:,}</small>",
-        "from start to end" if summary["exit_code"] is not None else "so far": span(end - start),
+        "from start to end" if summary["exit_code"] is not None else "so far": spell_duration(end - start),
         "core time": _core_time(sum(row[share] for row in usage for share in SHARES)),
         "jobs started": f"{sum(row['starts'] for row in usage):,}",
     }
     if moved := sum(row["bytes_moved"] for row in usage):
-        figures["moved"] = size(moved)
+        figures["moved"] = spell_size(moved)
     stopped = f" {summary['reason'].capitalize()}." if state == "stopped" else ""
     return (
         f"<h1>{text(basename(summary['file']))} {badge}</h1>"
@@ -98,7 +99,7 @@ def _tag(name: str, kind: str, parts: Iterable[str]) -> str:
 
 
 def _core_time(seconds: float) -> str:
-    return f"{seconds / 3600:,.1f} h" if seconds >= 3600 else span(seconds) if seconds else "0"
+    return f"{seconds / 3600:,.1f} h" if seconds >= 3600 else spell_duration(seconds) if seconds else "0"
 
 
 def _troubles(run: Run) -> str:
@@ -156,8 +157,8 @@ def _transfers(run: Run) -> str:
     if not transfers["count"]:
         return ""
     rates = transfers["bytes_per_second"]
-    note = f"peak {size(max(rates))}/s"
-    about = f"<p>Transfers: {transfers['count']:,}, which moved {size(transfers['bytes'])}.</p>"
+    note = f"peak {spell_size(max(rates))}/s"
+    about = f"<p>Transfers: {transfers['count']:,}, which moved {spell_size(transfers['bytes'])}.</p>"
     return about + with_axis(run, [lane("Rate", note, area({"queued": rates}, note), "tall")])
 
 
@@ -219,7 +220,7 @@ def _cost(usage: list[Usage]) -> str:
             text(row["backend"]),
             f"{row['starts']:,}",
             *(_core_time(row[share]) for share in SHARES),
-            size(row["bytes_moved"]) if row["bytes_moved"] else "0",
+            spell_size(row["bytes_moved"]) if row["bytes_moved"] else "0",
         ]
         for row in usage
     ]
