@@ -10,6 +10,7 @@ from .task import BAD_CONTAINER, Hold, Shape
 
 _APPTAINERS = ("apptainer", "singularity")
 _ENGINES = ("podman", "docker")
+_OF_THE_CLIENT = ("PATH", "HOME", "TMPDIR", "LD_", "XDG_", "DOCKER_", "CONTAINER")  # how its variables begin
 # Apptainer pads the word, and its starter, which gives up with 1, always colours it.
 _APPTAINER_FAULT = r"(?m)^(?:FATAL:   |\x1b\[91mERROR  : )(.+)"
 _ENGINE_FAULT = r"(?m)^(?:docker|Error): (.+)"
@@ -121,11 +122,14 @@ class Container:
             by_podman = [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus]
             words += by_podman if self._kind == "podman" else ["--gpus", f'"device={",".join(gpus)}"']
         # Values go by the environment, where `ps` does not show them, unless the client needs its own.
-        own = {**os.environ, "TMPDIR": os.environ.get("TMPDIR", "/tmp")}
+        own = {name: value for name, value in os.environ.items() if name.startswith(_OF_THE_CLIENT)}
+        own.setdefault("TMPDIR", "/tmp")
         for name, value in environment.items():
             words += ["--env", name if own.get(name, value) == value else f"{name}={value}"]
         words.append(self._image[len("docker://") :])
-        return Command(words + inner.words[0 if inner.words[0] else 1 :], {**environment, **own})
+        return Command(
+            words + inner.words[0 if inner.words[0] else 1 :], {**os.environ, **environment, **own}
+        )
 
 
 def remove(runtime: str, mark: str) -> None:

@@ -109,8 +109,11 @@ def engine(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "card"), [("docker", '"device=GPU-a"'), ("podman", "--device=nvidia.com/gpu=GPU-a")]
 )
-def test_an_engine_gets_the_image_the_cards_and_no_secret_in_its_arguments(pool, engine, name, card):
+def test_an_engine_gets_the_image_the_cards_and_no_secret_in_its_arguments(
+    pool, engine, name, card, monkeypatch
+):
     engine(name)
+    monkeypatch.setenv("TOKEN", "the worker's own")
     driver = pool(gpus=["GPU-a"])
     fields = {"arguments": ["--rm"], "environment": {"TOKEN": "secret"}, "resources": Resources(gpus=1)}
     assert driver.run(container=Container("docker://debian:12"), **fields).code == 0
