@@ -48,8 +48,8 @@ def test_lost_time_is_apart_from_own_failures(project):
         "3.75",
         "0.25",
         "0.50",
-        "5.0",
-        "MB",
+        "4.8",
+        "MiB",
     ]
     assert project.data("history", "--since", "2999-01-01") == project.data("history", "other.dag") == []
 
