@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from dagman.cli.common import AsJson, print_json
+from dagman.cli.common import print_json
 from dagman.cli.options import (
     BackendName,
     Cpus,
@@ -16,6 +16,7 @@ from dagman.cli.options import (
     request_from,
 )
 from dagman.problems import printable
+from dagman.programs import AsJson
 
 if TYPE_CHECKING:
     from dagman.settings import Options
@@ -32,7 +33,7 @@ def check(
 ) -> None:
     """List every error in a DAG and its submit files, then its size and shape. Runs nothing.
 
-    Takes the flags of "dag submit". Exits with 1 if there is an error; warnings alone give 0.
+    Takes condor_submit_dag's flags too. Exits with 1 if there is an error; warnings alone give 0.
     """
     fields = {"backend": backend, "transfer": transfer, "ignore_requirements": ignore_requirements}
     raise typer.Exit(report_on(request_from(words, cpus, memory, {}, **fields).options, as_json))

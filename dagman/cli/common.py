@@ -14,7 +14,6 @@ RunFile = Annotated[
         metavar="[FILE]", help="The DAG file. May be left out where only one has run.", show_default=False
     ),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from dagman.cli.common import AsJson, print_json, print_lines
+from dagman.cli.common import print_json, print_lines
 from dagman.problems import printable, without_passwords
+from dagman.programs import AsJson
 
 FileAndNode = Annotated[
     list[str] | None,

@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from dagman.cli.common import AsJson, write_result
+from dagman.cli.common import write_result
 from dagman.problems import DagmanError
+from dagman.programs import AsJson
 
 _BY_SUFFIX = {
     ".dot": "dot",

@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from dagman.cli.common import AsJson, RunFile, print_json, print_lines, write_result
+from dagman.cli.common import RunFile, print_json, print_lines, write_result
 from dagman.problems import printable
+from dagman.programs import AsJson
 
 
 def report(

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from dagman.cli.common import AsJson, RunFile, print_json, print_lines
+from dagman.cli.common import RunFile, print_json, print_lines
 from dagman.problems import DagmanError, printable
+from dagman.programs import AsJson
 
 if TYPE_CHECKING:
     from dagman.run.folder import RunFolder

@@ -18,7 +18,7 @@ from dagman.run.folder import replace_file
 from dagman.run.inbox import Inbox, Reply
 from dagman.run.lock import Lock
 from dagman.run.notify import Notifier
-from dagman.run.summary import Summary, summarize
+from dagman.run.summary import VERSION, Summary, summarize
 
 _ACTIONS_PER_TURN = 5000  # so that a million NOOP nodes do not keep news and commands waiting
 _CHORE_SECONDS = 0.25
@@ -206,7 +206,6 @@ class Manager:
         conductor = self._conductor
         conductor.patiently(conductor.journal.flush)
         self._published_length, self._progressed = conductor.journal.length, False
+        stored = {"version": VERSION, "journal_length": self._published_length, **summary}
         with suppress(OSError):  # readers see that it is behind, and fold the journal themselves
-            replace_file(
-                conductor.folder.status, [json.dumps({"journal_length": self._published_length, **summary})]
-            )
+            replace_file(conductor.folder.status, [json.dumps(stored)])

@@ -14,7 +14,7 @@ from dagman.engine.steering import live_cluster
 from dagman.graph.spec import Kind
 from dagman.problems import without_passwords
 
-VERSION = 1
+VERSION = 1  # of status.json
 HALTED = "its halt file is there"
 _MOST_NAMES = 5
 _MOST_ROWS = 20
@@ -61,7 +61,6 @@ class SubDag(TypedDict):
 
 
 class Summary(TypedDict):
-    version: int
     file: str
     run_id: str
     state: RunState
@@ -147,7 +146,6 @@ def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> 
     running.sort(key=lambda each: each["since"])
     throttles = [(dag, each) for dag in dags for each in dag.throttles.values() if each.used or each.waiting]
     return Summary(
-        version=VERSION,
         file=root.dag.files[0],
         run_id=started.run_id,
         state=_state(engine, root),

@@ -61,8 +61,9 @@ def _published(folder: RunFolder, *, trust: bool) -> Summary | None:
         with open(folder.status) as file:
             fields = json.load(file)
         current = fields.pop("journal_length") == os.path.getsize(folder.journal)
+        is_ours = fields.pop("version") == VERSION
         summary: Summary = fields
-        usable = summary["version"] == VERSION and (current or (trust and summary["exit_code"] is None))
+        usable = is_ours and (current or (trust and summary["exit_code"] is None))
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
     return summary if usable else None

@@ -28,7 +28,7 @@ def record_of(attempt: Attempt) -> dict[str, Any]:
     return {
         "run_id": attempt.run.run_id,
         "number": attempt.number,
-        "began": attempt.began,
+        "started": attempt.began,
         "ended": attempt.ended or None,
         "verdict": attempt.verdict,
         "reason": attempt.reason,
@@ -45,11 +45,11 @@ def story_lines(attempts: list[dict[str, Any]]) -> Iterator[str]:
     for attempt in attempts[-_MOST_ATTEMPTS:]:
         run = f"Run {runs[attempt['run_id']]}, attempt" if len(runs) > 1 else "Attempt"
         yield ""
-        yield f"{run} {attempt['number']}, {moment(attempt['began'])}: {_VERDICTS[attempt['verdict']]}"
+        yield f"{run} {attempt['number']}, {moment(attempt['started'])}: {_VERDICTS[attempt['verdict']]}"
         events = [(step["started"] or step["queued"], _step_line(step)) for step in attempt["steps"]]
         events += [(note["time"], note["text"]) for note in attempt["notes"]]
         if not events and attempt["reason"]:
-            events = [(attempt["began"], attempt["reason"])]
+            events = [(attempt["started"], attempt["reason"])]
         lines = [
             f"{time.strftime('%H:%M:%S', time.localtime(when))}  {text}"
             for when, text in sorted(events, key=lambda event: event[0])

@@ -1,6 +1,5 @@
 """Commands and flags. The work is `Queue`'s."""
 
-import io
 import os
 import shlex
 import sys
@@ -12,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from dagman.problems import DagmanError, InvalidInput, printable
+from dagman.programs import AsJson, escape_unspellable_output, new_app
 from stork.cli import live, words
 from stork.queue import Queue
 from stork.state.reports import Status
@@ -20,44 +20,19 @@ from stork.urls import Url
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _FAILURES_SHOWN = 10
 
-app = typer.Typer(
-    help="A queue of data transfers that are resumed, verified and limited.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+app = new_app("A queue of data transfers that are resumed, verified and limited.", "stork, of dagman")
 
 Folder = Annotated[
     str | None,
     Option("--queue", metavar="FOLDER", help="The queue; by default dagman.toml's, or your own."),
 ]
 Wait = Annotated[bool, Option("--wait", help="Wait for the end, and exit 1 unless all went well.")]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 SomeIds = Annotated[list[int] | None, Argument(metavar="[ID]...", show_default=False)]
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"stork, of dagman {version('dagman')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    _: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
 
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale cannot spell
+    escape_unspellable_output()
     try:
         app(prog_name="stork")
     except (DagmanError, OSError) as error:
@@ -71,7 +46,7 @@ def submit(
     var: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="A value for $(NAME).")] = None,
     wait: Wait = False,
     queue: Folder = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Queue the requests in Stork submit files.
 
@@ -116,7 +91,7 @@ def copy(
     reserve_id: Annotated[str | None, Option(metavar="NAME", help="The lot to go into.")] = None,
     log: Annotated[str | None, Option(metavar="FILE", help="An HTCondor event log.")] = None,
     queue: Folder = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Queue the transfer of a file, a folder, or what * matches.
 
@@ -155,7 +130,7 @@ def status(
     ids: SomeIds = None,
     everything: Annotated[bool, Option("--all", help="List every request.")] = False,
     queue: Folder = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show totals and what needs attention, or the given requests.
 
@@ -177,7 +152,7 @@ def status(
 
 
 @app.command()
-def wait(ids: SomeIds = None, queue: Folder = None, as_json: Json = False) -> None:
+def wait(ids: SomeIds = None, queue: Folder = None, as_json: AsJson = False) -> None:
     """Wait for the given requests, or for all that are unfinished.
 
     Exits 1 unless all went well; without ids, also for a request that failed while nobody waited for it.
@@ -192,7 +167,7 @@ def rm(
     ids: SomeIds = None,
     everything: Annotated[bool, Option("--all", help="Every request that is unfinished or failed.")] = False,
     queue: Folder = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Stop requests and delete their partial files.
 
@@ -208,7 +183,7 @@ def retry(
     everything: Annotated[bool, Option("--all", help="Every request that failed or waits.")] = False,
     wait: Wait = False,
     queue: Folder = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Try failed or waiting requests again, at once.
 

@@ -6,8 +6,6 @@ import time
 from dagman.units import spell_duration, spell_size
 from stork.state.reports import Status, Summary
 
-JSON_FORMAT = 1
-
 
 def subject(status: Status) -> str:
     if status.kind == "transfer":
@@ -65,5 +63,5 @@ def summary_lines(folder: str, summary: Summary) -> list[str]:
 
 def as_json(statuses: list[Status], **more: object) -> str:
     requests = ", ".join(json.dumps(status._asdict()) for status in statuses)  # one dict at a time
-    head = json.dumps({"format": JSON_FORMAT, **more}).removesuffix("}")
-    return f'{head}, "requests": [{requests}]}}'
+    before = "".join(f'"{key}": {json.dumps(value)}, ' for key, value in more.items())
+    return f'{{{before}"requests": [{requests}]}}'

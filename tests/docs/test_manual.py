@@ -57,6 +57,16 @@ def test_its_links_lead_somewhere():
             assert not anchor or anchor in anchors(target), (page, file, anchor)
 
 
+@pytest.mark.parametrize("command", ["dag", "dag status", "dag submit", "dag check", "stork", "stork copy"])
+def test_help_has_a_short_flag(command):
+    assert subprocess.check_output([*command.split(), "-h"], text=True).startswith(f"Usage: {command} [")
+
+
+def test_a_flag_with_an_h_in_it_asks_for_no_help(tmp_path):
+    (tmp_path / "d.dag").write_text("JOB a a.sub NOOP\n")
+    assert "no errors" in run_shell("dag check -maxhold 1 -batch-name b d.dag", tmp_path)
+
+
 def test_the_command_reference_is_current():
     assert (ROOT / "docs/commands.md").read_text().split() == reference.page().split(), "run: make docs"
 

@@ -25,7 +25,7 @@ def test_the_figures(project):
     assert heavy["in_use"] == [0] * 60 + [2] * 60 + [1] * 60 + [0] * 60
     assert report["transfers"]["bytes_per_second"] == [100] * 60 + [0] * 180
     suggested = {
-        each["nodes"]: (each["suggested_cpus"], each["suggested_memory"]) for each in report["resources"]
+        each["nodes"]: (each["suggested_cpus"], each["suggested_memory_mib"]) for each in report["resources"]
     }
     assert suggested == {"a_*": (1, 1280), "end": (1, 1280), "side": (3, 256)}
 

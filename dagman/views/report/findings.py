@@ -79,9 +79,9 @@ class Demand(TypedDict):
     requested_cpus: int
     used_cpus: float | None
     suggested_cpus: int
-    requested_memory: int | None
-    used_memory: float
-    suggested_memory: int
+    requested_memory_mib: int | None
+    used_memory_mib: float
+    suggested_memory_mib: int
     killed_for_memory: int
 
 
@@ -236,10 +236,13 @@ def demands_of(run: Run) -> list[Demand]:
 def _demand(nodes: str, steps: list[Step]) -> Demand:
     samples = [step for step in steps if step.cpu_seconds and step.seconds(0) >= _SHORTEST_SAMPLE]
     used_cpus = max((step.cpu_seconds / step.seconds(0) for step in samples), default=None)
-    cpus, used_memory = max(step.cpus for step in steps), max(step.peak_memory_kib for step in steps) / 1024
+    cpus, used_memory_mib = (
+        max(step.cpus for step in steps),
+        max(step.peak_memory_kib for step in steps) / 1024,
+    )
     killed = [step for step in steps if step.outcome == "stopped" and step.code == HoldCode.OUT_OF_RESOURCES]
     # A job that was killed never showed how much it needs.
-    needed = max([used_memory * _MEMORY_MARGIN, *(2 * step.memory_mib for step in killed)])
+    needed = max([used_memory_mib * _MEMORY_MARGIN, *(2 * step.memory_mib for step in killed)])
     unit = 32 if needed < 1024 else 256
     return Demand(
         nodes=nodes,
@@ -247,8 +250,8 @@ def _demand(nodes: str, steps: list[Step]) -> Demand:
         requested_cpus=cpus,
         used_cpus=None if used_cpus is None else round(used_cpus, 2),
         suggested_cpus=cpus if used_cpus is None else max(math.ceil(used_cpus - _CPU_SLACK), 1),
-        requested_memory=max(step.memory_mib for step in steps) or None,
-        used_memory=round(used_memory, 1),
-        suggested_memory=math.ceil(needed / unit) * unit,
+        requested_memory_mib=max(step.memory_mib for step in steps) or None,
+        used_memory_mib=round(used_memory_mib, 1),
+        suggested_memory_mib=math.ceil(needed / unit) * unit,
         killed_for_memory=len(killed),
     )

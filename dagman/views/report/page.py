@@ -178,20 +178,20 @@ def _meter(used: float, asked: float | None, words: str) -> str:
 
 def _resources(demands: list[Demand]) -> str:
     def cells(each: Demand) -> list[str]:
-        asked, cpus, used_cpus = each["requested_memory"], each["requested_cpus"], each["used_cpus"]
+        asked, cpus, used_cpus = each["requested_memory_mib"], each["requested_cpus"], each["used_cpus"]
         kills = f" {_badge('failed', f'{killed:,} killed')}" if (killed := each["killed_for_memory"]) else ""
         of_asked = f" of {memory(asked)}" if asked else ", none requested"
         changes = [f"request_cpus = {each['suggested_cpus']}"] * (each["suggested_cpus"] != cpus)
         if (
             not asked
             or killed
-            or not each["used_memory"] <= asked <= _TOLERATED_WASTE * each["suggested_memory"]
+            or not each["used_memory_mib"] <= asked <= _TOLERATED_WASTE * each["suggested_memory_mib"]
         ):
-            changes.append(f"request_memory = {each['suggested_memory']}M")
+            changes.append(f"request_memory = {each['suggested_memory_mib']}M")
         return [
             text(each["nodes"]),
             f"{each['jobs']:,}",
-            _meter(each["used_memory"], asked, memory(each["used_memory"]) + of_asked + kills),
+            _meter(each["used_memory_mib"], asked, memory(each["used_memory_mib"]) + of_asked + kills),
             _meter(0, None, "too short to tell")
             if used_cpus is None
             else _meter(used_cpus, cpus, f"{used_cpus:.1f} of {cpus}"),

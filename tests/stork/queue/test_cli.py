@@ -32,7 +32,7 @@ def test_copy_waits_and_status_tells(tmp_path):
     assert done.stdout == f"1    done     {tmp_path}/a b -> {tmp_path}/out/  (2.0 KiB)\n"
     assert stork("status").stdout.startswith(f"{tmp_path}/queue  1 done")
     told = json.loads(stork("status", "--json").stdout)
-    assert told.keys() == {"format", "queue", "scheduler", "totals", "lots", "requests"}
+    assert told.keys() == {"queue", "scheduler", "totals", "lots", "requests"}
     assert told["totals"] == {"unfinished": 0, "done": 1, "failed": 0, "removed": 0}
     assert tuple(told["requests"][0]) == Status._fields
 
