@@ -1,5 +1,6 @@
 """What a user asks of the queue, checked alike whether it comes from a file, a flag or Python."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -149,6 +150,8 @@ def _path(value: object, folder: str) -> str:
     url = Url.parse(values.text(value), folder)
     if not url.is_local:
         raise ValueError("must be a file on this machine")
+    if url.is_folder or os.path.isdir(url.path):
+        raise ValueError("must be a file, not a folder")
     return url.path
 
 

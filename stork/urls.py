@@ -12,6 +12,10 @@ _PORTS = {"http": 80, "https": 443, "webdav": 80, "webdavs": 443, "ftp": 21, "sf
 _ALIASES = {"dav": "webdav", "davs": "webdavs", "ssh": "sftp", "s3a": "s3"}
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://([^/]*)(.*)", re.DOTALL)
 _HOST_AND_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|(\w[\w.-]*))(?::([0-9]{0,5}))?")
+# A URL with a slip in it, or what scp takes: `http:/host`, ` ftp://host`, `host:/a`, `host:~`, `me@host:a`.
+_NEARLY_A_URL = re.compile(
+    r"""[\s"'<]*(?:[A-Za-z][\w.+-]*:(?:[/\\~]|$)|[\w.-]+@[\w.-]+:|(?:https?|s?ftp|s3)//)"""
+)
 _NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9_.~-]")
 _ESCAPING = "Write /, ? and # in a password as %2F, %3F and %23."
 
@@ -35,6 +39,12 @@ class Url(NamedTuple):
         if text[:5].lower() == "file:":
             return _local(re.sub(r"^//(localhost(?=/))?", "", text[5:]), folder)
         if not (found := _URL.fullmatch(text)):
+            if _NEARLY_A_URL.match(text):
+                # Taken for a path, an upload would stay on this machine and a password would be shown.
+                raise PermanentError(
+                    "this looks like a remote place, and is no URL. Write it as in sftp://user@host/path, "
+                    "with nothing before it. For a local file, begin with ./"
+                )
             return _local(text, folder)
         scheme = found[1].lower()
         return _remote(_ALIASES.get(scheme, scheme), found[2], found[3])

@@ -196,6 +196,17 @@ class RenamingDriver(Driver):
     def make_folder(self, url: Url) -> None:
         """Its parent exists. It is no error if another transfer has made it meanwhile."""
 
+    def replace_in_steps(self, old: Url, new: Url, rename: Callable[[Url, Url], object]) -> None:
+        """For a server that renames onto no file: the older one steps aside, and returns if need be."""
+        aside = old.with_path(old.written_path + ".old")
+        rename(new, aside)
+        try:
+            rename(old, new)
+        except TransferError:
+            rename(aside, new)
+            raise
+        self.remove(aside)
+
     def make_folders(self, folder: Url) -> None:
         for missing in self.missing_folders(folder)[1]:
             self.make_folder(missing)
@@ -281,6 +292,10 @@ def source_changed() -> TransientError:
 
 def not_a_file() -> PermanentError:
     return PermanentError("is a folder, not a file. End its name with / to copy the files in it.")
+
+
+def folder_in_the_way() -> PermanentError:
+    return PermanentError("is a folder, not a file. End its name with / to copy into it.")
 
 
 def already_there() -> PermanentError:

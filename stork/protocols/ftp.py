@@ -21,6 +21,7 @@ from stork.protocols.driver import (
     Info,
     RenamingDriver,
     already_there,
+    folder_in_the_way,
     not_a_file,
     source_changed,
     start_of,
@@ -189,14 +190,9 @@ class FtpDriver(RenamingDriver):
         if (reply := self._rename(old, new)).code < 500 or not (there := self.find(new)):
             reply.checked()
         elif there.is_folder:
-            raise not_a_file()
-        else:  # a server that renames onto no file: the older one steps aside, and returns if need be
-            aside = old.with_path(old.written_path + ".old")
-            self._rename(new, aside).checked()
-            if (reply := self._rename(old, new)).code >= 400:
-                self._rename(aside, new)
-                raise reply.refusal()
-            self.remove(aside)
+            raise folder_in_the_way()
+        else:
+            self.replace_in_steps(old, new, lambda one, other: self._rename(one, other).checked())
 
     def _rename(self, old: Url, new: Url) -> _Reply:
         self._ask("RNFR", old).checked()

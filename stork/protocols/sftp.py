@@ -17,6 +17,7 @@ from stork.protocols.driver import (
     Info,
     RenamingDriver,
     already_there,
+    folder_in_the_way,
     not_a_file,
     source_changed,
     start_of,
@@ -188,16 +189,18 @@ class SftpDriver(RenamingDriver):
             if replace and _RENAME in self._session.extensions:
                 self._session.call(Ask.EXTENDED, _RENAME, _path(old), _path(new))
             else:
-                self._session.call(Ask.RENAME, _path(old), _path(new))
+                self._rename(old, new)
         except Failure:
             if not (there := self.find(new)):
                 raise
             if there.is_folder or not replace:
-                raise (not_a_file() if there.is_folder else already_there()) from None
+                raise (folder_in_the_way() if there.is_folder else already_there()) from None
             if _RENAME in self._session.extensions:
                 raise
-            self.remove(new)  # such a server has no other way
-            self._session.call(Ask.RENAME, _path(old), _path(new))
+            self.replace_in_steps(old, new, self._rename)
+
+    def _rename(self, old: Url, new: Url) -> None:
+        self._session.call(Ask.RENAME, _path(old), _path(new))
 
     def remove(self, url: Url) -> None:
         self._session.call(Ask.REMOVE, _path(url))

@@ -17,6 +17,7 @@ from stork.protocols.driver import (
     Info,
     RenamingDriver,
     already_there,
+    folder_in_the_way,
     not_a_file,
     seconds_of,
     source_changed,
@@ -139,7 +140,7 @@ class HttpDriver(RenamingDriver):
         if response.status >= 500 and response.status != 501:
             raise response.refusal()
         if response.status == 207 and response.document().find(".//{DAV:}collection") is not None:
-            raise not_a_file()
+            raise folder_in_the_way()
 
     def interrupt(self) -> None:
         self._sockets.interrupt()

@@ -132,7 +132,7 @@ class Worker:
                 raise Cancelled("removed")
             return task.attempt.run()
         except TransferError as error:
-            if isinstance(error, HostDown) and error.url == destination:
+            if error.url == destination and (isinstance(error, HostDown) or task.attempt.was_turned_away):
                 task.touched = was_touched or task.attempt.has_reached_destination
             elif error.url != source and not isinstance(error, PermanentError):
                 task.touched = True
@@ -152,6 +152,7 @@ class Worker:
             trickle_seconds=settings.trickle_timeout,
             trickle_bytes=settings.trickle_size,
             restart_in=request.restart_in,
+            step=_step_under(settings.bandwidth, settings.max_transfers),
         )
 
     def _change_protocol(self, task: Task, destination: Url) -> None:
@@ -208,6 +209,11 @@ class Worker:
         route = next((one for one in work.routes if one.destination.scheme == scheme), work.routes[0])
         transfer.discard(work.pool, work.destination(route, task.name), task.tag, task.token)
         task.touched, task.token = False, None
+
+
+def _step_under(bandwidth: int, transfers: int) -> int | None:
+    """What each transfer may move in a second when all of them share the cap."""
+    return max(1, bandwidth // transfers) if bandwidth else None
 
 
 def _is_worth_keeping(failed: Task) -> bool:

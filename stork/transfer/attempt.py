@@ -15,8 +15,8 @@ from stork.protocols.driver import (
     Token,
     Upload,
     already_there,
+    folder_in_the_way,
     hashed,
-    not_a_file,
 )
 from stork.transfer.options import Options, parse_checksum
 from stork.transfer.pool import Lease, Pool
@@ -93,6 +93,11 @@ class Attempt:
     def has_reached_destination(self) -> bool:
         """After HostDown there: whether its server had been talked to, so that a partial file may exist."""
         return self._destination.driver.traffic > 0
+
+    @property
+    def was_turned_away(self) -> bool:
+        """After a failure: whether it came while connecting to the destination, as for a bad certificate."""
+        return hasattr(self, "_destination") and self._destination.driver.connecting
 
     def _run(self) -> Result:
         source, destination = self._urls
@@ -196,6 +201,8 @@ class Attempt:
     def _stream(self, info: Info, offset: int, chunks: Chunks) -> Chunks:
         self._position = offset
         self._tell(self._progress, offset, info.size, 0)
+        if step := self._options.step:
+            chunks = (whole[at : at + step] for whole in chunks for at in range(0, len(whole), step))
         while True:
             with self._source:
                 if (chunk := next(chunks, None)) is None:
@@ -279,4 +286,4 @@ def discard(pool: Pool, destination: Url, tag: str, token: Token | None = None) 
 
 
 def not_a_file_at(url: Url) -> PermanentError:
-    return PermanentError(not_a_file().reason, url)
+    return PermanentError(folder_in_the_way().reason, url)

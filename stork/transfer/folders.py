@@ -51,7 +51,7 @@ def expand(pool: Pool, source: Url, destination: Url, recursive: bool = False) -
                 target = target.child(name)
             if not info.is_folder:
                 yield Pair(url, target, info.size)
-            elif recursive or source.is_folder:
+            elif (recursive or source.is_folder) and not _is_same_folder(url, destination):
                 yield from _files(pool, url, target, recursive)
     elif source.is_folder or (recursive and stat(pool, source).is_folder):
         yield from _files(pool, source, destination, recursive)
@@ -77,6 +77,8 @@ def _remove(pool: Pool, url: Url, recursive: bool) -> None:
             raise PermanentError("is a folder. Ask for a recursive removal to delete all that is in it.")
         if not url.path.strip("/.~"):
             raise PermanentError("refused to delete everything. Name a folder, or its entries with *.")
+        if url.name in (".", ".."):  # as rm does: the way there would be deleted before the end
+            raise PermanentError(f"refused to delete a folder by the name {url.name}. Give its own name.")
         folders = [(url, 0)]
         for folder, depth in folders:
             _check_depth(folder, depth)
@@ -100,7 +102,6 @@ def _entries(pool: Pool, folder: Url) -> list[tuple[str, Info]]:
 
 
 def _files(pool: Pool, source: Url, destination: Url, recursive: bool) -> Iterator[Pair]:
-    own_copy = destination.with_path(destination.written_path.rstrip("/"))
     folders = [(source, destination, 0)]
     while folders:
         folder, target, depth = folders.pop()
@@ -108,8 +109,13 @@ def _files(pool: Pool, source: Url, destination: Url, recursive: bool) -> Iterat
         for name, info in _entries(pool, folder):
             if not info.is_folder:
                 yield Pair(folder.child(name), target.child(name), info.size)
-            elif recursive and folder.child(name) != own_copy:
+            elif recursive and not _is_same_folder(folder.child(name), destination):
                 folders.append((folder.child(name), target.child(name), depth + 1))
+
+
+def _is_same_folder(one: Url, other: Url) -> bool:
+    """So that a copy which lies within its source is not copied into itself by the next run."""
+    return one == other.with_path(other.written_path.rstrip("/"))
 
 
 def _matches(pool: Pool, pattern: Url) -> list[tuple[Url, tuple[str, ...], Info]]:

@@ -27,6 +27,9 @@ class Options(NamedTuple):
     trickle_seconds: float = 600  # the longest time in which to move `trickle_bytes`
     trickle_bytes: int = 64 << 10
     restart_in: float | None = None  # the longest attempt; the next one resumes
+    # The most bytes between two calls of `progress`. One that sleeps must do so little and often, or a
+    # server takes the pause for a dead client.
+    step: int | None = None
 
 
 def parse_checksum(text: str) -> tuple[str, str]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from stork import InvalidInput
 from tests.stork.queue.support import (
     MIB,
     PATIENCE,
@@ -253,3 +254,25 @@ def test_the_bandwidth_cap_holds_over_all_transfers(open_queue):
     status = end_of(queue, queue.copy("in", "out"))
     assert (status.state, status.attempts) == ("done", 4)
     assert status.ended - status.started >= 0.85
+
+
+def test_a_low_cap_pauses_little_and_often(open_queue):
+    """A server hangs up on a client that sleeps off a whole chunk."""
+    queue = open_queue(bandwidth="10 KB/s")
+    put("a", noise(2 * MIB))
+    number = queue.copy("a", "b")
+    assert when(queue, number, lambda status: status.bytes_done).bytes_done < MIB
+    queue.remove(number)
+
+
+def test_a_server_that_turned_us_away_is_not_said_to_hold_a_partial_file(open_queue, web):
+    queue = open_queue()
+    put("a")
+    number = queue.copy("a", web.url("a").replace("http:", "https:"))
+    assert "no secure connection" in end_of(queue, number).error
+    assert queue.remove(number)[0].error == "removed by its owner"
+
+
+def test_a_log_that_is_a_folder_is_refused(open_queue):
+    with pytest.raises(InvalidInput, match="log must be a file"):
+        open_queue().copy("a", "b", log=".")

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from stork.errors import Cancelled, PermanentError
-from stork.transfer import make_durable, parse_checksum
+from stork.transfer import make_durable, parse_checksum, remove
 from stork.urls import Url
 from tests.stork.transfer.copying import Transfer, copy, copy_tree
 from tests.stork.transfer.scripted import WebServer, reply
@@ -63,11 +63,19 @@ def test_a_pipe_is_neither_read_nor_replaced(bare_pool, tmp_path):
             copy(bare_pool, tmp_path / source, tmp_path / destination)
 
 
-def test_a_folder_is_not_copied_into_its_own_copy(bare_pool, tmp_path):
+@pytest.mark.parametrize("pattern", ["", "*"])
+def test_a_folder_is_not_copied_into_its_own_copy(bare_pool, tmp_path, pattern):
     (tmp_path / "a").write_text("x")
     for _ in range(2):
-        copy_tree(bare_pool, tmp_path, tmp_path / "copy")
+        copy_tree(bare_pool, tmp_path / pattern, tmp_path / "copy")
     assert sorted(os.listdir(tmp_path / "copy")) == ["a"]
+
+
+def test_a_folder_is_not_deleted_through_its_child(bare_pool, tmp_path):
+    (tmp_path / "a").mkdir()
+    with pytest.raises(PermanentError, match="its own name"):
+        remove(bare_pool, Url.parse(f"{tmp_path}/a/.."), recursive=True)
+    assert os.listdir(tmp_path) == ["a"]
 
 
 def test_an_attempt_can_be_cancelled_before_it_runs(bare_pool, tmp_path):
@@ -100,3 +108,22 @@ def test_fetch_refuses_bad_input(tmp_path):
         1,
         "standard input must be JSON of the form [[source, destination], ...]\n",
     )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("sftp:/host/a", " http://ana:s3cr3t@host/a", '"ftp://ana:s3cr3t@host/a"', "https//host/a"),
+        *("host:/data", "host:~/a", "host:", "ana@host:a"),
+    ],
+)
+def test_what_is_nearly_a_url_is_not_taken_for_a_path(text):
+    with pytest.raises(PermanentError, match="is no URL") as caught:
+        Url.parse(text)
+    assert "s3cr3t" not in str(caught.value)
+    assert Url.parse(f"./{text}").is_local
+
+
+@pytest.mark.parametrize("name", ["chr1:100-200.bam", "2026-01-01T10:00/a", "ana@lab/a", "a/host:/b"])
+def test_a_colon_in_a_name_is_no_host(name):
+    assert Url.parse(name, "/work").path == f"/work/{name}"

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from stork.errors import PermanentError
+from stork.protocols import sftp
 from stork.protocols.ssh import connection_to
 from stork.transfer import Pool
 from stork.urls import Url
@@ -116,3 +117,23 @@ def test_a_user_name_is_no_shell_command(bare_pool, tmp_path):
     url = Url("sftp", "/a", "127.0.0.1", 1, "%24(id)")
     with pytest.raises(PermanentError, match="not allowed"):
         copy(bare_pool, url.text, tmp_path / "a")
+
+
+def test_the_older_file_outlives_a_failed_rename_on_a_plain_server(storage, pool, here, monkeypatch):
+    store = storage.store("sftp")
+    store.put("a", b"old")
+    here.put("a", b"new")
+    monkeypatch.setattr(sftp, "_RENAME", b"an extension that the server lacks")
+    rename = sftp.SftpDriver._rename
+
+    def refuse_the_new_file(driver, old, new):
+        if old.name.endswith(".part") and not driver.find(new):
+            raise PermanentError("permission denied")
+        rename(driver, old, new)
+
+    with monkeypatch.context() as patch, pytest.raises(PermanentError, match="denied"):
+        patch.setattr(sftp.SftpDriver, "_rename", refuse_the_new_file)
+        copy(pool, here.url("a"), store.url("a"))
+    assert store.get("a") == b"old"
+    copy(pool, here.url("a"), store.url("a"))
+    assert (store.names(), store.get("a")) == (["a"], b"new")
