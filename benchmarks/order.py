@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compare critical-path order with DAGMan's on simulated graphs, and print the table of docs/watching.md.
+"""Compare critical-path order with DAGMan's on simulated graphs, and print a table for docs/benchmarks.md.
 
 The real engine runs on a simulated clock, so the figures do not depend on the machine. Each is the mean over
 several seeds of the run's length divided by the lower bound: the critical path, or all the work shared evenly
