@@ -1,6 +1,7 @@
 """The state of one DAG or sub-DAG, and how facts move its nodes through PRE, job and POST.
 
 Nothing is decided here. A node that needs a decision is put in a queue, and `planner` takes it from there.
+Facts about scripts are in `scripts`, those about the whole DAG in `phases`, and the user's in `steering`.
 """
 
 from collections import OrderedDict, deque
@@ -8,12 +9,11 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from dagman.backend import JOB_REMOVED, Ended, Interrupted, Refused, Stopped
+from dagman.backend import JOB_REMOVED
 from dagman.engine.actions import Cancel
 from dagman.engine.agenda import Agenda
-from dagman.engine.attempt import Attempt, Parts, ScriptRun, exit_words, failure_of, spec_script
-from dagman.engine.cluster import JOB_SKIPPED, NOT_SUBMITTED, Cluster
-from dagman.engine.dispatch import MAX_LOSSES
+from dagman.engine.attempt import Attempt, Parts, ScriptRun, failure_of
+from dagman.engine.cluster import NOT_SUBMITTED, Cluster
 from dagman.engine.facts import (
     DagClosed,
     DagOpened,
@@ -22,7 +22,6 @@ from dagman.engine.facts import (
     NodeFailed,
     NodeRetried,
     ScriptKind,
-    ScriptLaunched,
     StopKind,
     SubmitFailed,
     Submitted,
@@ -37,7 +36,6 @@ from dagman.settings import Settings
 SEVERITY: dict[StopKind, int] = {"drained": 1, "halted": 1, "aborted": 2, "removed": 2, "killed": 3}
 _STATUS_CODES: dict[StopKind, int] = {"aborted": 3, "drained": 4, "removed": 4, "killed": 4, "halted": 6}
 _NODE_FAILED_STATUS = 2
-_SCRIPT_DID_NOT_RUN = 127
 
 
 class DagState:
@@ -142,39 +140,9 @@ class DagState:
 
     # Facts about a node
 
-    def script_launched(self, node: int, fact: ScriptLaunched) -> None:
-        self.scripts[fact.tag] = ScriptRun(self, node, fact.kind, fact.time)
-        self.scripts_running[fact.kind] += 1
-        if fact.kind != "hold":
-            self._begin_part(node, PRE if fact.kind == "pre" else POST).script_tag = fact.tag
-        elif node in self.hold_scripts_owed:
-            self.hold_scripts_owed.remove(node)
-
-    def script_ended(self, fact: Ended | Stopped | Refused | Interrupted) -> None:
-        _, node, kind, _ = self.scripts.pop(fact.tag)
-        self.scripts_running[kind] -= 1
-        self.agenda.script_cancels.pop(fact.tag, None)
-        self.agenda.dags[self] = None
-        attempt = self.attempts.get(node)
-        if attempt is None or attempt.script_tag != fact.tag:
-            return
-        attempt.script_tag = None
-        state = self.nodes.states[node]
-        script = spec_script(self.specs[node], kind)
-        attempt.script_losses += isinstance(fact, Interrupted) and fact.how == "lost"
-        if isinstance(fact, Interrupted) and attempt.script_losses < MAX_LOSSES:
-            self._enter(node, state)
-        elif not isinstance(fact, Ended):
-            self._script_exited(node, kind, _SCRIPT_DID_NOT_RUN, f"{kind.upper()} script: {fact.reason}", "")
-        elif script and fact.code == script.defer_status:
-            self._enter(node, state, not_before=fact.time + script.defer_seconds)
-        else:
-            reason = f"{kind.upper()} script {script.program if script else ''}: {exit_words(fact.code)}"
-            self._script_exited(node, kind, fact.code, reason, fact.stderr)
-
     def submitted(self, node: int, fact: Submitted) -> Cluster:
         rank = rank_of(self.tickets[node] or 0)
-        cluster = self._begin_part(node, SUBMITTED).cluster = Cluster(self, node, fact, rank)
+        cluster = self.begin_part(node, SUBMITTED).cluster = Cluster(self, node, fact, rank)
         self._count_start(fact.time)
         self.jobs_submitted += fact.jobs
         if fact.jobs:
@@ -184,7 +152,7 @@ class DagState:
         return cluster
 
     def submit_failed(self, node: int, fact: SubmitFailed) -> None:
-        attempt = self._begin_part(node, SUBMITTED)
+        attempt = self.begin_part(node, SUBMITTED)
         attempt.number = self.retries_used.get(node, 0) + 1
         if not fact.bad_dag:
             # As under DAGMan there is no retry, and $RETRY says so.
@@ -193,7 +161,7 @@ class DagState:
         self._job_part_ended(node, attempt)
 
     def inner_opened(self, node: int, fact: DagOpened) -> None:
-        self._begin_part(node, SUBMITTED).inner_id = fact.dag
+        self.begin_part(node, SUBMITTED).inner_id = fact.dag
         self.reset_nodes.discard(node)
         self.opened_nodes.add(node)
         self._count_start(fact.time)
@@ -211,58 +179,24 @@ class DagState:
     def node_done(self, node: int, fact: NodeDone) -> None:
         if self.nodes.states[node] != DONE:
             self._close_attempt(node)
-            self._free(self.nodes.succeed(node))
+            self.free(self.nodes.succeed(node))
             if node == self.final:
-                self._call_off_services()
+                self.call_off_services()
 
     def node_failed(self, node: int, fact: NodeFailed) -> None:
         if self.nodes.states[node] not in (DONE, FAILED):
             self.failed_parts[node] = self.attempts.get(node, Attempt()).parts
             self._close_attempt(node)
             self.failures[node] = fact
-            self._free(self.nodes.fail(node))
+            self.free(self.nodes.fail(node))
             if node == self.final:
-                self._call_off_services()
+                self.call_off_services()
 
     def node_retried(self, node: int, fact: NodeRetried) -> None:
         self._close_attempt(node)
         self.retries_used[node] = self.retries_used.get(node, 0) + 1
         state = PRE if self.specs[node].pre else READY
-        self._enter(node, state, fact.delay and fact.time + fact.delay, first=self.settings.retry_first)
-
-    # Facts about the whole DAG
-
-    def begin(self) -> None:
-        self.tickets += [None] * self.nodes.size
-        self._take_up_earlier_work()
-        self._start_first_nodes()
-
-    def stopping(self, fact: DagStopping) -> None:
-        if self.stop_owed and SEVERITY[self.stop_owed.how] <= SEVERITY[fact.how]:
-            self.stop_owed = None
-        if self.stop and SEVERITY[self.stop.how] >= SEVERITY[fact.how]:
-            return
-        self.stop = fact
-        self.hold_scripts_owed.clear()
-        for node in [node for state in ACTIVE for node in self.nodes.having(state) if self.stops(node)]:
-            if SEVERITY[fact.how] > SEVERITY["drained"]:
-                self.call_off(node, fact.reason)
-            else:
-                self._drain(node, fact)
-        for tag, script in self.scripts.items():
-            if script.kind == "hold":
-                self.agenda.script_cancels[tag] = Cancel("local", tag)
-
-    def open_to_all(self) -> None:
-        self.provisioned = True
-        self._free(self.nodes.free_nodes())
-
-    def wind_up(self) -> None:
-        self.winding_up = True
-        if self.final is not None:
-            self._free([self.final] if self.nodes.states[self.final] == WAITING else [])
-        if self.final is None or self.nodes.states[self.final] not in ACTIVE or self.status_code:
-            self._call_off_services()
+        self.enter(node, state, fact.delay and fact.time + fact.delay, first=self.settings.retry_first)
 
     # What the job table tells it
 
@@ -317,7 +251,7 @@ class DagState:
         """End whatever it is doing. It goes back to waiting, unless it turns out to have finished."""
         attempt = self.attempts.get(node)
         if attempt is None:
-            self._abandon(node)
+            self.abandon(node)
             return
         attempt.called_off = True
         attempt.discarded |= discard
@@ -328,7 +262,7 @@ class DagState:
         elif attempt.cluster and attempt.cluster.unfinished:
             self.jobs.doom(attempt.cluster, reason)
         elif discard or node not in self.verdicts_owed:
-            self._abandon(node)
+            self.abandon(node)
 
     def owe_stop(self, how: StopKind, reason: str, code: int = 1) -> None:
         if all(stop is None or SEVERITY[stop.how] < SEVERITY[how] for stop in (self.stop, self.stop_owed)):
@@ -359,36 +293,15 @@ class DagState:
             self.throttles[name] = Throttle(name, None)
         return [self.throttles.get(spec.category or "") for spec in self.specs] if categories else None
 
-    def _take_up_earlier_work(self) -> None:
-        index = self.graph.index
-        done = {index[name] for name in self.opened.done if name in index}
-        if any(self.specs[node].done for node in self.graph.samples):
-            done.update(node for node, spec in enumerate(self.specs) if spec.done)
-        for node in done:
-            self.nodes.succeed(node)
-        self.done_at_start = len(done)
-        for name, retries in (self.opened.retries or {}).items():
-            if name in index:
-                self.respecify([index[name]], retries=retries)
-
-    def _start_first_nodes(self) -> None:
-        first = [*self.services] if self.provisioner is None else [*self.services, self.provisioner]
-        for node in first:
-            if self.nodes.states[node] == WAITING:
-                self._enter(node, PRE if self.specs[node].pre else READY)
-        if self.provisioner is None or self.nodes.states[self.provisioner] == DONE:
-            self.open_to_all()
-        self.agenda.dags[self] = None
-
-    def _free(self, nodes: Iterable[int]) -> None:
+    def free(self, nodes: Iterable[int]) -> None:
         for node in nodes:
             if (node == self.final) == self.winding_up:
-                self._enter(node, PRE if self.specs[node].pre else READY)
+                self.enter(node, PRE if self.specs[node].pre else READY)
 
-    def _enter(self, node: int, state: int, not_before: float = 0, *, first: bool = False) -> None:
+    def enter(self, node: int, state: int, not_before: float = 0, *, first: bool = False) -> None:
         attempt = self.attempts.get(node)
         if (attempt and attempt.called_off) or (self.stop and self.stops(node) and state != POST):
-            self._abandon(node)
+            self.abandon(node)
         else:
             self.nodes.move(node, state)
             if not_before:
@@ -401,7 +314,7 @@ class DagState:
     def postpone(self, node: int, until: float) -> None:
         """It gives up its turn for now. No fact tells of this, so after a restart it is simply asked again."""
         self.tickets[node] = None
-        self._enter(node, self.nodes.states[node], until)
+        self.enter(node, self.nodes.states[node], until)
 
     def _wake(self, node: int, due: float) -> None:
         if self.delayed.get(node) == due:
@@ -416,7 +329,7 @@ class DagState:
             self.set_aside.discard(node)
             self.verdicts_owed.pop(node, None)
 
-    def _begin_part(self, node: int, state: int) -> Attempt:
+    def begin_part(self, node: int, state: int) -> Attempt:
         self._leave_queues(node)
         self.nodes.move(node, state)
         return self.attempts.get(node) or self.attempts.setdefault(node, Attempt())
@@ -425,54 +338,35 @@ class DagState:
         self._leave_queues(node)
         self.attempts.pop(node, None)
 
-    def _abandon(self, node: int) -> None:
+    def abandon(self, node: int) -> None:
         attempt = self.attempts.get(node)
         if self.stop and attempt and attempt.called_off and node not in self.services:
             self.cut_short.add(node)
         self._close_attempt(node)
         self.nodes.move(node, WAITING)
         if not (self.stop or self.winding_up or self.nodes.unmet[node]):
-            self._free([node])
+            self.free([node])
 
     def _count_start(self, time: float) -> None:
         if self.settings.starts_per_second:
             self.next_start = time + 1 / self.settings.starts_per_second
 
-    def _script_exited(self, node: int, kind: ScriptKind, code: int, reason: str, stderr: str) -> None:
-        attempt, spec = self.attempts[node], self.specs[node]
-        if kind == "post":
-            attempt.post_code = code
-            attempt.end_part(code, reason, stderr)
-            self._conclude(node, attempt)
-            return
-        attempt.pre_code = code
-        skipped = code == spec.pre_skip
-        attempt.end_part(0 if skipped else code, reason, stderr)
-        aborts = self._check_abort(node, attempt.code)
-        if not code and not skipped:
-            self._enter(node, READY)
-        elif spec.post and self.settings.always_run_post and not (skipped or aborts):
-            attempt.job_code = JOB_SKIPPED
-            self._enter(node, POST)
-        else:
-            self._conclude(node, attempt)
-
     def _job_part_ended(self, node: int, attempt: Attempt) -> None:
         attempt.job_code = attempt.code
         if self.specs[node].post and not attempt.given_up:
-            self._enter(node, POST)
+            self.enter(node, POST)
         else:
-            self._conclude(node, attempt)
+            self.conclude(node, attempt)
 
-    def _conclude(self, node: int, attempt: Attempt) -> None:
+    def conclude(self, node: int, attempt: Attempt) -> None:
         if attempt.discarded or (attempt.called_off and attempt.code):
-            self._abandon(node)
+            self.abandon(node)
         else:
-            self._check_abort(node, attempt.code)
+            self.check_abort(node, attempt.code)
             self.verdicts_owed[node] = None
             self.agenda.dags[self] = None
 
-    def _check_abort(self, node: int, code: int) -> bool:
+    def check_abort(self, node: int, code: int) -> bool:
         spec = self.specs[node]
         if code != spec.abort_on or code in (NOT_SUBMITTED, JOB_REMOVED):
             return False
@@ -480,21 +374,7 @@ class DagState:
         self.owe_stop("aborted", reason, code % 256 if spec.abort_return is None else spec.abort_return)
         return True
 
-    def _drain(self, node: int, fact: DagStopping) -> None:
-        attempt = self.attempts.get(node)
-        if inner := self.inners.get(node):
-            inner.owe_stop("drained", fact.reason)
-        elif attempt and attempt.cluster and attempt.cluster.unfinished:
-            for job in attempt.cluster.jobs:
-                if not job.finished and not attempt.cluster.begun:
-                    self.jobs.recall(job)
-            self.jobs.review(attempt.cluster)
-        elif self.nodes.states[node] != POST and not (
-            attempt and (attempt.script_tag or node in self.verdicts_owed)
-        ):
-            self._abandon(node)
-
-    def _call_off_services(self) -> None:
+    def call_off_services(self) -> None:
         for node in self.services:
             if self.nodes.states[node] in ACTIVE:
                 self.call_off(node, "the DAG has ended")

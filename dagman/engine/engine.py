@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dagman import backend
-from dagman.engine import facts
+from dagman.engine import facts, phases
 from dagman.engine.actions import Action
 from dagman.engine.agenda import Agenda
 from dagman.engine.attempt import ScriptRun
@@ -15,6 +15,7 @@ from dagman.engine.facts import Fact
 from dagman.engine.jobs import JobTable
 from dagman.engine.nodes import DONE
 from dagman.engine.planner import plan
+from dagman.engine.scripts import script_ended, script_launched
 from dagman.engine.steering import StandingOrders, steer
 from dagman.graph.model import Dag
 from dagman.job import Job
@@ -71,7 +72,7 @@ class Engine:
                     method(job, fact)
                     return job
                 if last and (script := self.scripts.pop(fact.tag, None)):
-                    script.dag.script_ended(fact)
+                    script_ended(script.dag, fact)
                     return script
                 return None
 
@@ -211,7 +212,7 @@ class Engine:
             self._homes[fact.dag] = parent, node
             parent.inner_opened(node, fact)
         if dag := self.dags.get(fact.dag):
-            dag.begin()
+            phases.begin(dag)
             self._orders.apply_to(dag)
         return dag
 
@@ -233,7 +234,7 @@ class Engine:
         self._agenda.dags[dag] = None
         match fact:
             case facts.DagStopping():
-                dag.stopping(fact)
+                phases.stopping(dag, fact)
                 if dag.final in dag.held_nodes and fact.how in ("drained", "removed"):
                     # The stop waits for the FINAL node, and would wait for ever.
                     steer(dag, facts.NodesReleased(fact.time, dag.id, [dag.graph.names[dag.final]]))
@@ -242,9 +243,9 @@ class Engine:
             case facts.DagHalted():
                 dag.halted = fact.halted
             case facts.DagProvisioned():
-                dag.open_to_all()
+                phases.open_to_all(dag)
             case facts.DagWindingUp():
-                dag.wind_up()
+                phases.wind_up(dag)
             case _:
                 steer(dag, fact)
         return dag
@@ -254,7 +255,7 @@ class Engine:
         dag = self.dags.get(fact.dag)
         if dag is None or (node := dag.unless_done(fact.node)) is None:
             return None
-        dag.script_launched(node, fact)
+        script_launched(dag, node, fact)
         script = self.scripts[fact.tag] = dag.scripts[fact.tag]
         return script
 

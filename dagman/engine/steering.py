@@ -15,6 +15,7 @@ from dagman.engine.facts import (
     Throttled,
 )
 from dagman.engine.nodes import ACTIVE, POST, WAITING
+from dagman.engine.phases import open_to_all
 from dagman.graph.spec import Kind
 
 
@@ -154,4 +155,4 @@ def _reset(dag: DagState, nodes: list[int]) -> None:
     for node in active:
         dag.call_off(node, "it is to run again", discard=True)
     if dag.provisioned:
-        dag.open_to_all()
+        open_to_all(dag)
