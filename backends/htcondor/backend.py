@@ -76,7 +76,7 @@ class HTCondorBackend(ThreadedBackend):
         self._fresh: list[Submission] = []  # those of the unsent that are in no cluster yet
         self._clusters: deque[list[Submission]] = deque()
         self._doubtful: dict[str, Submission] = {}  # condor_submit failed, and may have submitted them
-        self._ordering, self._judging, self._checking, self._submitting = self._chores = (
+        _, self._judging, self._checking, self._submitting = self._chores = (
             _Chore(self._pass_on_orders, lambda: self._ledger.orders),
             _Chore(self._judge_holds, lambda: self._ledger.untold_holds),
             _Chore(self._check, lambda: self._ledger.entries),

@@ -55,13 +55,10 @@ class SlowArchive(BaseHTTPRequestHandler):
 def draw_report(browser, folder):
     survey(folder, 332)
     subprocess.run(["dag", "report"], check=True)
-    for scheme, name in (("light", "report.png"), ("dark", "report-dark.png")):
-        page = browser.new_page(viewport={"width": 1180, "height": 900}, color_scheme=scheme)
-        page.set_content((folder / "d.dag.html").read_text().replace("d.dag", "survey.dag"))
-        bottom = page.locator("#slots").bounding_box()["y"] - 2
-        page.screenshot(
-            path=HERE / name, full_page=True, clip={"x": 0, "y": 0, "width": 1180, "height": bottom}
-        )
+    page = browser.new_page(viewport={"width": 1180, "height": 900}, color_scheme="light")
+    page.set_content((folder / "d.dag.html").read_text().replace("d.dag", "survey.dag"))
+    clip = {"x": 0, "y": 0, "width": 1180, "height": page.locator("#slots").bounding_box()["y"] - 2}
+    page.screenshot(path=HERE / "report.png", full_page=True, clip=clip)
 
 
 def draw_live_view(browser, folder):
