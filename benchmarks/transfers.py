@@ -18,6 +18,7 @@ import argparse
 import json
 import os
 import random
+import signal
 import statistics
 import subprocess
 import sys
@@ -193,6 +194,7 @@ def main():
         parser.error(f"no case is named {unknown.pop()}; choose from {', '.join(CASES)}")
     if not bed():
         parser.error("start the servers first: sudo tests/testbed/storage start")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its large files are deleted
     if given.what == "large":
         compare(given.cases, 1, (given.mib or 2048) * MIB, given.runs)
     elif given.what == "small":
