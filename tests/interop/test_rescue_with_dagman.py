@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends.htcondor.pool import find_pool
 from tests.conformance.runner import (
     POOL_SCRATCH,
     POOL_USER,
@@ -17,14 +18,6 @@ from tests.conformance.runner import (
     sections,
     unpack,
 )
-
-TESTBED = Path(__file__).parents[1] / "testbed" / "htcondor"
-FIND_POOL = """
-eval "$("$0" env)"
-test -e "$CONDOR_CONFIG"
-condor_q -allusers >/dev/null
-printf '%s\\n' "$CONDOR_CONFIG" "$PATH"
-"""
 
 JOB = """
 -- j.sub --
@@ -79,11 +72,11 @@ def dagman():
     """The real DAGMan of the test bed. No other pool is ever used."""
     if os.geteuid() != 0 and getpass.getuser() != POOL_USER:
         pytest.skip(f"the HTCondor test bed takes jobs only from {POOL_USER}: run as root")
-    answer = subprocess.run(["bash", "-ec", FIND_POOL, TESTBED], capture_output=True, text=True)
-    if answer.returncode != 0:
+    pool = dict(zip(("CONDOR_CONFIG", "PATH"), find_pool() or (), strict=False))
+    asking = "condor_q -allusers"
+    if not pool or subprocess.run(asking, shell=True, env=os.environ | pool, capture_output=True).returncode:
         pytest.skip("no HTCondor pool: start one with `tests/testbed/htcondor start`")
-    config, path = answer.stdout.splitlines()
-    return pool_player()._replace(environment={"CONDOR_CONFIG": config, "PATH": path})
+    return pool_player()._replace(environment=pool)
 
 
 @pytest.fixture

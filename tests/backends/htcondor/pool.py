@@ -28,14 +28,19 @@ if [ -e "$HOME/{name}.fault" ]; then . "$HOME/{name}.fault"; else real "$@"; fi
 """
 
 
+def find_pool():
+    """The test bed's CONDOR_CONFIG and PATH, if it is set up."""
+    found = subprocess.run(["bash", "-ec", _FIND_POOL, TESTBED], capture_output=True, text=True)
+    return None if found.returncode else found.stdout.splitlines()
+
+
 def pool_environment(wrappers):
     """The variables that lead to the pool, or None if it is not running or will not serve this user.
 
     Jobs can use what is under $HOME, which the pool's user must be able to reach."""
-    found = subprocess.run(["bash", "-ec", _FIND_POOL, TESTBED], capture_output=True, text=True)
-    if found.returncode:
+    if not (found := find_pool()):
         return None
-    configuration, path = found.stdout.splitlines()
+    configuration, path = found
     as_root = os.geteuid() == 0
     for name in (f"condor_{tool}" for tool in TOOLS):
         script = _WRAPPER.format(
