@@ -86,9 +86,9 @@ class Job:
     # one that only HTCondor runs. Local, scheduler and script jobs take no CPU slot.
     universe: str = "vanilla"
     priority: int = 0
-    resources: Resources = Resources()
-    transfer: Transfer = Transfer()
-    supervision: Supervision = Supervision()
+    resources: Resources = Resources()  # noqa: RUF009 - these three are tuples, and safe to share
+    transfer: Transfer = Transfer()  # noqa: RUF009
+    supervision: Supervision = Supervision()  # noqa: RUF009
     policy: Policy | None = None  # None: the first exit is final, and nothing is checked periodically
     container: Container | None = None
     data: DataFile | None = None
