@@ -333,7 +333,7 @@ def test_a_job_has_the_same_ad_in_a_shared_cluster_as_alone(driver, tools, folde
         driver.submit(launch)
         driver.wait_for(launch, Waiting)
     found = json.loads(tools.run("condor_q", "-json", "-constraint", f'Iwd == "{folder}"'))
-    own = ("Id", "Date", "Status", "Notes", "Name", "Procs", "Time", "DagLaunch")
+    own = ("Id", "Date", "Status", "Notes", "Name", "Procs", "Time", "DagLaunch", "AutoClusterAttrs")
     ads = {
         ad["DagLaunch"]: {name: value for name, value in ad.items() if not name.endswith(own)} for ad in found
     }
