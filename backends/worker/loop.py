@@ -70,8 +70,12 @@ class Loop:
         heapq.heappush(self._timers, timer)
         return timer
 
-    def turn(self) -> None:
-        """Wait for something to happen, and call those whom it concerns."""
+    def turn(self, awake_seconds: float = 0) -> None:
+        """Wait for something to happen, at first without sleeping, and call those whom it concerns."""
+        if awake_seconds:
+            until = time.monotonic() + awake_seconds
+            while not self._selector.select(0) and time.monotonic() < until:
+                os.sched_yield()
         timeout = min(self._timers[0].due - time.monotonic(), 86400) if self._timers else None
         for key, _ in self._selector.select(timeout):
             key.data()

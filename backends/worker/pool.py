@@ -24,6 +24,7 @@ from .task import Config, Decoder, Report, Task, line
 HEARTBEAT_SECONDS = 3.0  # while no client is attached
 _BATCH_SECONDS = 0.03
 _RETRY_SECONDS = 1.0
+_AWAKE_SECONDS = 0.001
 
 
 class Pool(Runner):
@@ -51,8 +52,11 @@ class Pool(Runner):
         self.loop.watch(listener.fileno(), self._accept)
 
     def serve(self) -> None:
+        was_busy = False
         while not self._is_done():
-            self.loop.turn()
+            # Once the last job has ended the next often comes at once, and waking up would take as long again.
+            just_idle, was_busy = was_busy and not self._running, bool(self._running)
+            self.loop.turn(_AWAKE_SECONDS if just_idle else 0)
             while not self._ending and (task := self._packer.take()):
                 self._start(task)
             self._send()

@@ -23,6 +23,7 @@ from dagman.run.summary import VERSION, Summary, summarize
 _ACTIONS_PER_TURN = 5000  # so that a million NOOP nodes do not keep news and commands waiting
 _CHORE_SECONDS = 0.25
 _PUBLISH_SECONDS = 1.0
+_QUICK_SECONDS = 0.002
 _MOST_BUSY = 0.02  # the share of our time that summaries may take
 
 Request = Literal["interrupt", "leave"]
@@ -63,7 +64,7 @@ class Manager:
         self._backends: dict[int, Backend] = {}
         self._chores_due = self._publish_due = 0.0
         self._published_length = self._stall_checked_length = -1
-        self._progressed = self._leaving = False
+        self._progressed = self._leaving = self._news_is_quick = False
         self._summary = self._publish(time.time())
         conductor.on_trouble = notifier.attention
         conductor.backends.on_first_use = self._listen_to
@@ -119,11 +120,22 @@ class Manager:
         engine = self._engine
         until = min(self._chores_due, engine.next_timer or self._chores_due)
         seconds = 0 if engine.busy else min(max(0, until - time.time()), _CHORE_SECONDS)
-        for descriptor, _ in self._poll.poll(seconds * 1000):
+        for descriptor, _ in self._await_news(seconds):
             if backend := self._backends.get(descriptor):
                 self._hear(backend)
             else:
                 self._answer_door()
+
+    def _await_news(self, seconds: float) -> list[tuple[int, int]]:
+        """In a chain of very short jobs, waking from sleep is a fifth of each step. There we stay awake for a moment."""
+        began = time.monotonic()
+        ready: list[tuple[int, int]] = []
+        if seconds and self._news_is_quick and len(self._engine.jobs.live) == 1:
+            while not (ready := self._poll.poll(0)) and time.monotonic() < began + _QUICK_SECONDS:
+                os.sched_yield()
+        ready = ready or self._poll.poll(seconds * 1000)
+        self._news_is_quick = time.monotonic() < began + _QUICK_SECONDS
+        return ready
 
     def _listen_to(self, backend: Backend) -> None:
         self._backends[backend.fileno()] = backend
