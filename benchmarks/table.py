@@ -68,7 +68,11 @@ def plan() -> Iterator[Row]:
 def noop() -> Iterator[Row]:
     with new_folder() as folder:
         peers.write_files("dag", "grid", 1_000_000, folder)
-        (folder / "w.dag").write_text((folder / "w.dag").read_text().replace(" j.sub\n", " j.sub NOOP\n"))
+        # A line at a time: a child's peak memory starts from ours.
+        with open((folder / "w.dag").rename(folder / "jobs.dag")) as lines:
+            write_lines(
+                folder / "w.dag", (line.rstrip() + " NOOP" * line.startswith("JOB") for line in lines)
+            )
         check, run, status = (
             measure(f"dag {verb} w.dag", folder).seconds for verb in ("check", "submit", "status")
         )
@@ -76,7 +80,8 @@ def noop() -> Iterator[Row]:
         journal = folder / "w.dag.run" / "journal"
         os.truncate(journal, journal.stat().st_size - 1000)
         recovery = measure("dag submit w.dag", folder).seconds
-        assert journal.read_bytes().count(b'"RunStarted"') == 1
+        with open(journal) as records:
+            assert sum('"RunStarted"' in record for record in records) == 1
     yield ["A million NOOP nodes, run to the end", f"{run:.3g} s", times(run, check, "`dag check`")]
     yield ["Recovery of that run", f"{recovery:.3g} s", times(recovery, run, "the run")]
     yield ["`dag status` on that run", f"{status:.3g} s", times(status, check, "`dag check`")]

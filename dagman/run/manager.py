@@ -127,7 +127,7 @@ class Manager:
                 self._answer_door()
 
     def _await_news(self, seconds: float) -> list[tuple[int, int]]:
-        """In a chain of very short jobs, waking from sleep is a fifth of each step. There we stay awake for a moment."""
+        """In a chain of very short jobs, waking up is a fifth of each step, so there we stay awake a moment."""
         began = time.monotonic()
         ready: list[tuple[int, int]] = []
         if seconds and self._news_is_quick and len(self._engine.jobs.live) == 1:

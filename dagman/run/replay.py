@@ -134,17 +134,24 @@ def copy_dag(folder: RunFolder, files: tuple[str, ...]) -> None:
     with open(folder.dag_copy, "wb") as copy:
         # A DAG may hold secrets, so whoever cannot read all its files cannot read the copy.
         os.fchmod(copy.fileno(), reduce(and_, (os.stat(path).st_mode for path in files), 0o666) | 0o600)
-        for path in files:
-            with open(path, "rb") as file:
-                while block := file.read(1 << 20):
-                    copy.write(block)
-            copy.write(b"\n")
+        copy.writelines(_blocks(files))
+
+
+def _blocks(files: tuple[str, ...]) -> Iterator[bytes]:
+    for path in files:
+        with open(path, "rb") as file:
+            while block := file.read(1 << 20):
+                yield block
+        yield b"\n"
 
 
 def differences(folder: RunFolder, files: tuple[str, ...]) -> list[str]:
     """The lines of the DAG that were taken out or put in since the run last read it."""
     if not os.path.exists(folder.dag_copy):
         return []
+    with open(folder.dag_copy, "rb") as copy:
+        if all(copy.read(len(block)) == block for block in _blocks(files)) and not copy.read(1):
+            return []
     then, now = _commands((folder.dag_copy,)), _commands(files)
     lines = [f"- {line}" for line in then if line not in now] + [
         f"+ {line}" for line in now if line not in then
