@@ -1,10 +1,14 @@
 """Keep every test away from the real home folder, the site's settings and cloud metadata services."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
 import pytest
+
+# A shell's background job ignores Ctrl-C, and so would every command that the tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 XDG_FOLDERS = {
     "XDG_CACHE_HOME": ".cache",
