@@ -46,7 +46,7 @@ class Sockets:
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            with suppress(OSError):  # sandboxed kernels lack it
+            with suppress(OSError, AttributeError):  # sandboxed kernels lack it, and so does conda's Python
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _SLICE)
             sock.settimeout(CONNECT_SECONDS)
             sock.connect(address)
