@@ -105,12 +105,23 @@ def starts_in(folder: Path) -> Counter:
 def limits_passed(folder: Path) -> set[str]:
     running = {group: set() for group in LIMITS}
     passed = set()
-    for event, name, part, groups, *_ in ledger_of(folder):
+    for event, name, part, groups, *_ in _without_killed_steps(ledger_of(folder)):
         for group in running.keys() & groups.split(","):
             (running[group].add if event == "start" else running[group].discard)((name, part))
             if len(running[group]) > LIMITS[group]:
                 passed.add(group)
     return passed
+
+
+def _without_killed_steps(ledger: list[list[str]]) -> list[list[str]]:
+    """A step that was killed with its pool wrote no end, and would seem to run until its repeat ends."""
+    kept, next_event = [], {}
+    for entry in reversed(ledger):
+        event, name, part, *_ = entry
+        if event == "end" or next_event.get((name, part)) != "start":
+            kept.append(entry)
+        next_event[name, part] = event
+    return kept[::-1]
 
 
 def results_in(folder: Path) -> dict[str, object]:
