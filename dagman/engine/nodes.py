@@ -82,8 +82,7 @@ class NodeTable:
                 self.move(vertex, FUTILE)
             else:
                 self.states[vertex] = FUTILE
-            stack += self._graph.children(vertex)
-            stack += self._graph.weak_children.get(vertex, ())
+            stack += self._graph.successors(vertex)
 
     def free_nodes(self) -> list[int]:
         """The waiting nodes that have no unmet parent, in the order of their declaration."""

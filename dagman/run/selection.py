@@ -70,7 +70,7 @@ def with_descendants(dag: DagState, nodes: Iterable[int]) -> list[int]:
     stack = list(reached)
     while stack:
         vertex = stack.pop()
-        for child in (*graph.children(vertex), *graph.weak_children.get(vertex, ())):
+        for child in graph.successors(vertex):
             if child not in reached:
                 reached.add(child)
                 stack.append(child)

@@ -14,10 +14,10 @@ from typing import Any, TypeAlias
 Groups: TypeAlias = tuple[int, ...]  # the start and end of the match and of each group, or -1
 Spend: TypeAlias = Callable[[int], None]
 Node: TypeAlias = tuple[str, Any]
-Todo: TypeAlias = "tuple[Node, Todo] | None"  # what is left to match, as a linked list
-State: TypeAlias = tuple[Todo, int, Groups]
+Remainder: TypeAlias = "tuple[Node, Remainder] | None"  # what is left to match, as a linked list
+State: TypeAlias = tuple[Remainder, int, Groups]
 # Loops that were tried at a position, by the identity of what follows, which the value keeps alive.
-Failures: TypeAlias = dict[tuple[int, int, int], Todo]
+Failures: TypeAlias = dict[tuple[int, int, int], Remainder]
 
 _OPTIONS = {"i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
 # PCRE's spellings that `re` lacks, or reads otherwise.
@@ -120,13 +120,13 @@ class Regex:
         raise re.error(f"{kind} is not supported")
 
 
-def _linked(nodes: Sequence[Node], rest: Todo) -> Todo:
+def _linked(nodes: Sequence[Node], rest: Remainder) -> Remainder:
     for node in reversed(nodes):
         rest = (node, rest)
     return rest
 
 
-def _tried_before(node: Node, rest: Todo, position: int, failed: Failures) -> bool:
+def _tried_before(node: Node, rest: Remainder, position: int, failed: Failures) -> bool:
     """An open-ended loop that failed here fails again. Knowing so keeps .*a.*b linear."""
     if node[0] != "repeat":
         return False
@@ -147,15 +147,15 @@ class _Matcher:
         """The first state that has nothing left to match."""
         untried = [first]
         while untried:
-            todo, position, groups = state = untried.pop()
-            if todo is None:
+            remainder, position, groups = state = untried.pop()
+            if remainder is None:
                 return state
             self.spend(1)
-            if failed is None or not _tried_before(*todo, position, failed):
-                untried += reversed([*self.successors(*todo, position, groups)])
+            if failed is None or not _tried_before(*remainder, position, failed):
+                untried += reversed([*self.successors(*remainder, position, groups)])
         return None
 
-    def successors(self, node: Node, rest: Todo, position: int, groups: Groups) -> Iterator[State]:
+    def successors(self, node: Node, rest: Remainder, position: int, groups: Groups) -> Iterator[State]:
         """The ways to get past one node, the preferred one first."""
         kind, parts = node
         match kind:
@@ -170,7 +170,9 @@ class _Matcher:
             case "either":
                 yield from ((self.then(branch, rest), position, groups) for branch in parts)
             case "repeat":
-                yield from ((todo, position, groups) for todo in self.repeats(parts, rest, position))
+                yield from (
+                    (remainder, position, groups) for remainder in self.repeats(parts, rest, position)
+                )
             case "atomic":
                 if end := self.run((self.then(parts, None), position, groups)):
                     yield rest, end[1], end[2]
@@ -191,7 +193,7 @@ class _Matcher:
                 if stop >= 0 and (earlier.lower() == here.lower() if any_case else earlier == here):
                     yield rest, position + len(here), groups
 
-    def repeats(self, parts: Any, rest: Todo, position: int) -> list[Todo]:
+    def repeats(self, parts: Any, rest: Remainder, position: int) -> list[Remainder]:
         body, fewest, most, greedy, last_position = parts
         if most == 0 or (fewest <= 0 and position == last_position):  # an empty turn ends the loop
             return [rest]
@@ -199,6 +201,6 @@ class _Matcher:
         once_more = self.then(body, (again, rest))
         return [once_more] if fewest > 0 else [once_more, rest] if greedy else [rest, once_more]
 
-    def then(self, nodes: Sequence[Node], rest: Todo) -> Todo:
+    def then(self, nodes: Sequence[Node], rest: Remainder) -> Remainder:
         self.spend(len(nodes) // 4 + 1)
         return _linked(nodes, rest)
