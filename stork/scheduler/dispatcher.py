@@ -10,6 +10,7 @@ from typing import Any
 from dagman.units import spell_duration
 from stork.errors import Cancelled, PermanentError
 from stork.scheduler.outages import Outage, Outages
+from stork.scheduler.pace import Pace
 from stork.scheduler.tasks import Began, Errand, Finished, News, Outcome, Route, Setback, Task, Work
 from stork.settings import Settings
 
@@ -40,6 +41,8 @@ class Dispatcher:
         self._on_host: Counter[str] = Counter()
         self._uploads = self._downloads = 0
         self._outages = Outages()
+        self._pace = Pace()
+        self._soloist_ended = threading.Condition(self._lock)
         self._news: list[News] = []
         self._woken = self._stopped = False
 
@@ -140,6 +143,7 @@ class Dispatcher:
                     attempt.cancel()
 
     def _work(self, task: Task | None) -> None:
+        thread = threading.get_ident()
         while task:
             outcome = self._perform(task)
             with self._lock:
@@ -150,6 +154,10 @@ class Dispatcher:
                 self._tell(outcome, urgent or not task)
                 if task:
                     self._start_threads()
+                    if rest := self._pace.rest_after_file(thread, time.monotonic()):
+                        self._soloist_ended.wait(rest)
+                elif self._pace.thread_ends(thread):
+                    self._soloist_ended.notify_all()
 
     def _start_threads(self) -> None:
         while task := self._take():

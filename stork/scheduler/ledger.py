@@ -3,6 +3,7 @@
 import json
 import os
 from collections import Counter, defaultdict
+from operator import attrgetter
 from weakref import WeakValueDictionary
 
 from dagman.language import eventlog
@@ -57,16 +58,20 @@ class Ledger:
 
     def load(self, lane: str, limit: int, above: int | None = None) -> list[Task]:
         """The first ready tasks of a lane; with `above`, only those of a higher priority."""
-        rows = self._books.run(
-            f"SELECT {TASK_COLUMNS} FROM tasks WHERE state = 'ready' AND lane = ? AND priority > ? "
-            "ORDER BY priority DESC, id LIMIT ?",
+        first = (
+            "SELECT * FROM tasks WHERE state = 'ready' AND lane = ? AND priority > ? "
+            "ORDER BY priority DESC, id LIMIT ?"
+        )
+        # As one value, and likewise in `_for_each`: at each row, sqlite3 queues for the interpreter behind
+        # the threads that transfer.
+        packed = self._books.value(
+            f"SELECT json_group_array(json_array({TASK_COLUMNS})) FROM ({first})",
             *(lane, -CLEANUP_PRIORITY if above is None else above, limit),
         )
+        rows = json.loads(packed)
         works = {number: self.work(number) for number in {row[1] for row in rows}}
-        tasks = [Task(row, works[row[1]]) for row in rows]
-        self._books.database.executemany(
-            "UPDATE tasks SET state = 'loaded' WHERE id = ?", [(task.id,) for task in tasks]
-        )
+        tasks = sorted((Task(row, works[row[1]]) for row in rows), key=attrgetter("rank"))
+        self._for_each([task.id for task in tasks], "UPDATE tasks SET state = 'loaded'")
         for task in tasks:
             if task.lot is not None and task.listed_size and task.action == "copy":
                 task.claimed = self.lots.claim(task, task.listed_size, task.listed_size)[0]
@@ -122,7 +127,7 @@ class Ledger:
         finished = []
         for item in news:
             if isinstance(item, Finished):
-                finished.append((item.task.id,))
+                finished.append(item.task.id)
                 self._finished(item, sums[item.task.work])
             elif isinstance(item, Setback):
                 self._set_back(item, sums[item.task.work])
@@ -131,7 +136,7 @@ class Ledger:
                 self._note(item.work, eventlog.executing(this_host()))
             elif isinstance(item, Errand):
                 item.answer = item.run()
-        self._books.database.executemany("DELETE FROM tasks WHERE id = ?", finished)
+        self._for_each(finished, "DELETE FROM tasks")
         for work, added in sums.items():
             assignments = ", ".join(f"{column} = {column} + ?" for column in added)
             self._books.update(work.id, assignments, *added.values())
@@ -196,6 +201,10 @@ class Ledger:
             self._books.touched_lots.add(task.lot)
         for error in task.errors:
             self._note(task.work, eventlog.generic(f"Attempt failed: {error.reason}"))
+
+    def _for_each(self, tasks: list[int], statement: str) -> None:
+        if tasks:
+            self._books.run(f"{statement} WHERE id IN (SELECT value FROM json_each(?))", json.dumps(tasks))
 
     def _forget_listed(self, number: int) -> None:
         self._books.run("DELETE FROM tasks WHERE request = ? AND state = 'listed'", number)

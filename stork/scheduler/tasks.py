@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from threading import Event
 from typing import Any, NamedTuple
@@ -136,12 +136,13 @@ class Task:
         *("touched", "work"),
     )
 
-    def __init__(self, row: Row, work: Work) -> None:
+    def __init__(self, row: Sequence[Any], work: Work) -> None:
+        """`row` holds `TASK_COLUMNS`."""
         number, _, action, name, size, tag, lane, priority, lot, touched, history, token = row
         self.id: int = number
         self.work = work
         self.action: str = action
-        self.name = os.fsdecode(name)
+        self.name = os.fsdecode(bytes.fromhex(name))
         self.listed_size: int = size or 0
         self.size: int | None = size
         self.tag: str = tag
@@ -173,7 +174,7 @@ class Task:
         return [index for index in turns if not history.spent >> index & 1]
 
 
-TASK_COLUMNS = "id, request, action, name, size, tag, lane, priority, lot, touched, history, token"
+TASK_COLUMNS = "id, request, action, hex(name), size, tag, lane, priority, lot, touched, history, token"
 
 
 class Began(NamedTuple):
