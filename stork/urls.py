@@ -89,7 +89,7 @@ class Url(NamedTuple):
     @property
     def path(self) -> str:
         """The path as the store knows it, without escapes."""
-        if self.scheme in _PORTS:
+        if "%" in self.written_path and self.scheme in _PORTS:
             return unquote(self.written_path, errors="surrogateescape")
         return self.written_path
 
@@ -120,7 +120,7 @@ class Url(NamedTuple):
         return self.with_path(f"{self.written_path.removesuffix('/')}/{name}")
 
     def with_path(self, written_path: str) -> "Url":
-        return Url(self.scheme, written_path, self.host, self.port, self.login, self.query)
+        return tuple.__new__(Url, (self.scheme, written_path) + self[2:])  # noqa: RUF005 - for each file, six times
 
     def with_scheme(self, scheme: str) -> "Url":
         """The same host and path by another protocol, for `alt_protocols`. The port and the login belong

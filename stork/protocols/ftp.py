@@ -265,13 +265,13 @@ class FtpDriver(RenamingDriver):
         return self._reply()
 
     def _reply(self) -> _Reply:
-        lines = [os.fsdecode(self._control.until(b"\n")).rstrip("\r")]
+        lines = [os.fsdecode(self._control.until()).rstrip("\r")]
         if not re.match("[1-5][0-9]{2}", lines[0]):
             raise TransientError("the server's answer is not FTP. Are the scheme and the port right?")
         while lines[-1][:4].rstrip() != lines[0][:3]:
             if len(lines) > _LONGEST_REPLY:
                 raise TransientError("the server's answer has no end")
-            lines.append(os.fsdecode(self._control.until(b"\n")).rstrip("\r"))
+            lines.append(os.fsdecode(self._control.until()).rstrip("\r"))
         return _Reply(int(lines[0][:3]), " ".join(lines)[4:].strip())
 
 

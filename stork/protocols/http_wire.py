@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Headers = dict[str, str]
 
 _STATUS_LINE = re.compile(r"HTTP/1\.([01]) +([0-9]{3}) *(.*)")
+_EMPTY_LINE = re.compile(rb"\n\r?\n")
 _CONTINUE_SECONDS = 2  # how long a server that knows no `Expect` is waited for
 _WORTH_DRAINING = 64 << 10
 _PASSING = (408, 423, 425, 429)
@@ -56,6 +57,12 @@ def _origin(scheme: str, host: str, port: int | None) -> Origin:
     return Origin(is_secure, host.lower(), port or (443 if is_secure else 80))
 
 
+@lru_cache(maxsize=64)  # a server says much the same of each file
+def _field(line: str) -> tuple[str, str]:
+    name, _, value = line.partition(":")
+    return name.lower(), value.strip()
+
+
 class Body(NamedTuple):
     """A request's content that can be sent only once. None of it is taken before the server agrees."""
 
@@ -67,17 +74,12 @@ class Response:
     """Headers are by lower-case name. The content must be read before the next request, or it is lost."""
 
     def __init__(self, stream: Stream, method: str) -> None:
-        first, *lines = stream.until(b"\r\n\r\n", b"\n\n").decode("latin-1").strip().split("\n")
+        first, *lines = stream.until(_EMPTY_LINE).decode("latin-1").strip().split("\n")
         if not (found := _STATUS_LINE.match(first)):
             raise TransientError("the server's answer is not HTTP. Are the scheme and the port right?")
         self.status, self.reason = int(found[2]), found[3].strip()[:100]
-        self.headers: Headers = {}
-        self.cookies: list[str] = []
-        for line in lines:
-            name, _, value = line.partition(":")
-            self.headers[name := name.lower()] = value = value.strip()
-            if name == "set-cookie":
-                self.cookies.append(value.partition(";")[0])
+        self._fields = list(map(_field, lines))
+        self.headers: Headers = dict(self._fields)
         self._stream = stream
         self._is_chunked = "chunked" in self.headers.get("transfer-encoding", "").lower()
         length = self.headers.get("content-length", "")
@@ -88,14 +90,18 @@ class Response:
         self.is_last = closes or self.open_ended
         self.is_before_body = False  # it came instead of the go-ahead for a `Body`
 
+    @property
+    def cookies(self) -> list[str]:
+        return [value.partition(";")[0] for name, value in self._fields if name == "set-cookie"]
+
     def chunks(self) -> Chunks:
         if self.is_read:
             return
         if self._is_chunked:
             while size := self._chunk_size():
                 yield from self._exactly(size)
-                self._stream.until(b"\n")
-            while self._stream.until(b"\n").strip():  # trailers
+                self._stream.until()
+            while self._stream.until().strip():  # trailers
                 pass
         elif self.size is not None:
             yield from self._exactly(self.size)
@@ -164,7 +170,7 @@ class Response:
         return max(0, then - (seconds_of(self.headers.get("date", "")) or time.time()))
 
     def _chunk_size(self) -> int:
-        if not (found := re.match(rb"[0-9A-Fa-f]{1,16}", self._stream.until(b"\n"))):
+        if not (found := re.match(rb"[0-9A-Fa-f]{1,16}", self._stream.until())):
             raise TransientError("the server's answer is not valid HTTP")
         return int(found[0], 16)
 

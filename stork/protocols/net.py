@@ -1,5 +1,6 @@
 """Sockets that another thread can cut, and a buffered stream that counts its bytes."""
 
+import re
 import select
 import socket
 import threading
@@ -12,6 +13,7 @@ from stork.errors import HostDown, TransientError
 from stork.protocols.driver import CHUNK, reason_of
 
 CONNECT_SECONDS = 30
+_LINE_END = re.compile(b"\n")
 _SLICE = 128 << 10  # the most that is sent, or left waiting in the kernel, without the watchdog seeing it
 _GATHER_SECONDS = 0.05
 _LONGEST_LINE = 64 << 10
@@ -118,7 +120,8 @@ class Stream:
     def gather(self, limit: int) -> bytes:
         """Like `some`, but joins what comes in quick succession: TLS hands over 16 KiB at a time."""
         pieces = [self.some(limit)]
-        left = limit - len(pieces[0])
+        if not (left := limit - len(pieces[0])):
+            return pieces[0]
         deadline = time.monotonic() + _GATHER_SECONDS
         receive, meter, size = self._receive, self._meter, len(pieces[0])
         try:
@@ -131,6 +134,9 @@ class Stream:
         return b"".join(pieces)
 
     def exactly(self, size: int) -> bytes:
+        if (end := self._start + size) <= len(self._buffer):
+            data, self._start = self._buffer[self._start : end], end
+            return data
         pieces = []
         while size:
             if not self.has_unread:
@@ -139,17 +145,14 @@ class Stream:
             size -= len(pieces[-1])
         return b"".join(pieces)
 
-    def until(self, *marks: bytes) -> bytes:
-        """All up to the first of `marks`, which is dropped."""
-        while True:
-            found = [(at, mark) for mark in marks if (at := self._buffer.find(mark, self._start)) >= 0]
-            if found:
-                end, mark = min(found)
-                data, self._start = self._buffer[self._start : end], end + len(mark)
-                return data
+    def until(self, mark: re.Pattern[bytes] = _LINE_END) -> bytes:
+        """All up to `mark`, which is dropped."""
+        while not (found := mark.search(self._buffer, self._start)):
             if len(self._buffer) - self._start > _LONGEST_LINE:
                 raise TransientError("the server's answer has no end")
             self._fill(16 << 10)
+        data, self._start = self._buffer[self._start : found.start()], found.end()
+        return data
 
     def _fill(self, limit: int) -> None:
         unread, self._buffer, self._start = self._buffer[self._start :], b"", 0

@@ -147,9 +147,11 @@ class SftpDriver(RenamingDriver):
 
         for chunk in chunks:
             for start in range(0, len(chunk), block):
-                piece = chunk[start : start + block]
+                piece = memoryview(chunk)[start : start + block]
                 unconfirmed.append((session.ask(Ask.WRITE, handle, *wide(offset), piece), offset))
                 offset += len(piece)
+                if len(piece) > _SAFE_BLOCK:
+                    session.flush()  # while it is in the processor's cache
             if offset != source.size:
                 session.flush()
                 confirm(all_but=_IN_FLIGHT // block)

@@ -12,13 +12,14 @@ from stork.errors import NoSpace, NotFound, PermanentError, TransferError, Trans
 from stork.protocols.driver import FOLDER, Info
 from stork.protocols.net import Stream
 
-Field = bytes | int  # a string, or 32 bits
+Field = bytes | memoryview | int  # a string, or 32 bits
 
 _LARGEST_PACKET = 4 << 20
 _VERSION, _STATUS = 2, 101
 _OK, _END, _NO_SUCH_FILE = 0, 1, 2
 _LASTING = {3: "permission denied", 5: "not a valid name", 8: "the server does not support this"}
 _FULL = (14, 15)
+_USUAL_ATTRIBUTES = struct.Struct(">Q8xI4xI")
 
 
 class Ask(IntEnum):
@@ -67,13 +68,17 @@ class Reply:
 
     def attributes(self) -> tuple[Info, bool]:
         """A file's facts, and whether it is an ordinary file or folder."""
-        flags = self.number()
-        size = self.number(8) if flags & 1 else None
-        self._take(8 if flags & 2 else 0)  # the owner
-        mode = self.number() if flags & 4 else 0o666
-        modified = self.number(8) & 0xFFFFFFFF if flags & 8 else None
-        for _ in range(2 * self.number() if flags >> 31 else 0):
-            self.string()
+        size: int | None
+        modified: int | None
+        if (flags := self.number()) == 15:  # as nearly every server has it
+            size, mode, modified = _USUAL_ATTRIBUTES.unpack(self._take(_USUAL_ATTRIBUTES.size))
+        else:
+            size = self.number(8) if flags & 1 else None
+            self._take(8 if flags & 2 else 0)  # the owner
+            mode = self.number() if flags & 4 else 0o666
+            modified = self.number(8) & 0xFFFFFFFF if flags & 8 else None
+            for _ in range(2 * self.number() if flags >> 31 else 0):
+                self.string()
         if stat.S_ISDIR(mode):
             return FOLDER, True
         version = None if modified is None else f"{size} {modified}"
@@ -89,7 +94,7 @@ class Reply:
 class Session:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._unsent: list[bytes] = []
+        self._unsent: list[bytes | memoryview] = []
         self._early: dict[int, Reply] = {}
         self._unwanted: set[int] = set()
         self._last_id = 2  # the first request's id stands where its version belongs
@@ -109,7 +114,7 @@ class Session:
     def ask(self, kind: Ask, *fields: Field) -> int:
         """Queue a request, which goes out when any answer is awaited."""
         self._last_id = (self._last_id + 1) & 0xFFFFFFFF
-        pieces: list[bytes] = []
+        pieces: list[bytes | memoryview] = []
         for field in fields:
             pieces += (field.to_bytes(4),) if isinstance(field, int) else (len(field).to_bytes(4), field)
         self._unsent += (struct.pack(">IBI", 5 + sum(map(len, pieces)), kind, self._last_id), *pieces)

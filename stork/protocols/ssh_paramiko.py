@@ -7,6 +7,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from typing import Any
 
 import paramiko
 
@@ -23,6 +24,7 @@ from stork.protocols.ssh import (
     login_slot,
 )
 from stork.protocols.ssh_config import Config, KnownHost, look_up
+from stork.protocols.ssh_line import Line, Packetizer
 
 _WINDOW = 8 << 20
 _PACKET = 128 << 10
@@ -83,8 +85,9 @@ class ParamikoConnection(Connection):
             raise PermanentError(f"ProxyJump leads through more than {_MAX_JUMPS} hosts; is there a loop?")
         config = look_up(address, self._config_file)
         known = KnownHost(config)
+        line: Any = Line(self._reach(config, via, depth))
         transport = paramiko.Transport(
-            self._reach(config, via, depth), default_window_size=_WINDOW, default_max_packet_size=_PACKET
+            line, default_window_size=_WINDOW, default_max_packet_size=_PACKET, packetizer_class=Packetizer
         )
         self._transports.append(transport)
         transport.banner_timeout = transport.handshake_timeout = CONNECT_SECONDS
@@ -173,6 +176,8 @@ def _keys(config: Config, agent: paramiko.Agent, unusable: list[str]) -> Iterato
 class _ParamikoChannel(Channel):
     def __init__(self, channel: paramiko.Channel, drain_errors: bool) -> None:
         self._channel = channel
+        self._line: Line = channel.get_transport().sock  # type: ignore[assignment]
+        self._packet = channel.out_max_packet_size - 64  # what paramiko puts in one
         self._errors = b""
         # Unread errors would use up the window and stop the output too.
         self._drain = threading.Thread(target=self._keep_errors, daemon=True) if drain_errors else None
@@ -186,11 +191,21 @@ class _ParamikoChannel(Channel):
 
     def send(self, data: bytes) -> int:
         try:
-            sent = self._channel.send(bytes(data[: self._channel.out_max_packet_size]))
+            sent = self._send_packets(data) if len(data) > self._packet else self._channel.send(bytes(data))
         except paramiko.SSHException:
             sent = 0
         if data and not sent:
             raise EOFError
+        return sent
+
+    def _send_packets(self, data: bytes) -> int:
+        """A small rest is left for the next call. It must not wait for room in the window while any of them lies unsent."""
+        channel, sent = self._channel, 0
+        with self._line.gathering():
+            while len(data) - sent > self._packet // 2 and (not sent or channel.send_ready()):
+                if not (size := channel.send(bytes(data[sent : sent + self._packet]))):
+                    break
+                sent += size
         return sent
 
     def recv(self, limit: int) -> bytes:

@@ -27,6 +27,7 @@ from stork.protocols.net import Sockets
 from stork.protocols.settings import WebSettings
 from stork.urls import Url
 
+_UNKNOWN = Info()
 _MAX_REDIRECTS = 20
 _MAX_CONNECTIONS = 4  # to the hosts that redirects lead to
 _LARGEST_INDEX = 64 << 20
@@ -64,11 +65,15 @@ class HttpDriver(RenamingDriver):
                 "the server shows no index of this folder. Name its files, or use webdav://."
             )
         found: dict[str, Info] = {}
-        origin, path = Origin.of(base), base.path
+        origin, path, is_folder = Origin.of(base), base.path, base.is_folder
         for link in _LINK.finditer(page.decode(errors="surrogateescape")):
-            url = resolve(base, unescape(link[1] or link[2] or link[3]))
+            target = link[1] or link[2] or link[3]
+            if is_folder and _PLAIN_NAME.fullmatch(target):
+                found[target.rstrip("/")] = FOLDER if target[-1] == "/" else _UNKNOWN
+                continue
+            url = resolve(base, unescape(target))
             if url and not url.query and Origin.of(url) == origin and url.parent.path == path != url.path:
-                found[url.name] = FOLDER if url.is_folder else Info()
+                found[url.name] = FOLDER if url.is_folder else _UNKNOWN
         yield from found.items()
 
     def read(self, url: Url, offset: int = 0, version: str | None = None) -> Download:

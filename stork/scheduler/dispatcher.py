@@ -42,7 +42,7 @@ class Dispatcher:
         self._uploads = self._downloads = 0
         self._outages = Outages()
         self._pace = Pace()
-        self._soloist_ended = threading.Condition(self._lock)
+        self._thread_ended = threading.Condition(self._lock)
         self._news: list[News] = []
         self._woken = self._stopped = False
 
@@ -155,9 +155,10 @@ class Dispatcher:
                 if task:
                     self._start_threads()
                     if rest := self._pace.rest_after_file(thread, time.monotonic()):
-                        self._soloist_ended.wait(rest)
-                elif self._pace.thread_ends(thread):
-                    self._soloist_ended.notify_all()
+                        self._thread_ended.wait(rest)
+                else:
+                    self._pace.thread_ends(thread)
+                    self._thread_ended.notify_all()
 
     def _start_threads(self) -> None:
         while task := self._take():

@@ -21,19 +21,14 @@ class Route(NamedTuple):
     source: Url | None
     destination: Url
     hosts: tuple[str, ...]  # whose limits it counts against; this machine is ""
+    downloads: bool
+    uploads: bool
 
     @staticmethod
     def between(source: Url | None, destination: Url) -> "Route":
         hosts = {url.host_key for url in (source, destination) if url and not url.is_local}
-        return Route(source, destination, tuple(sorted(hosts)) or ("",))
-
-    @property
-    def downloads(self) -> bool:
-        return self.source is not None and not self.source.is_local
-
-    @property
-    def uploads(self) -> bool:
-        return self.source is not None and not self.destination.is_local
+        directions = (not source.is_local, not destination.is_local) if source else (False, False)
+        return Route(source, destination, tuple(sorted(hosts)) or ("",), *directions)
 
 
 def lane_of(routes: Iterable[Route]) -> str:

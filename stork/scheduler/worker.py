@@ -186,7 +186,7 @@ class Worker:
     def _list(self, task: Task) -> None:
         """The names go to the database in parts, and become tasks when the listing is whole."""
         work = task.work
-        source, destination, _ = work.routes[task.route]
+        source, destination, *_ = work.routes[task.route]
         assert source
         prefix = len(destination.path.rstrip("/")) + 1
         pairs = transfer.expand(work.pool, source, destination, work.request.recursive_copy)
