@@ -124,6 +124,8 @@ def run_once(tool, storage, source, protocol, names, size):
         written = [destination.url(names[0])] if len(names) == 1 else ["--file-system", destination.url()]
         launcher = [sys.executable, "-c", LAUNCHER, json.dumps(written if protocol == "file" else [])]
         os.sync()
+        if source.protocol != "s3":  # rclone drops what it has read from the cache, at the next run's cost
+            assert all(is_whole(source, name, size) for name in names)
         printed = subprocess.check_output([*launcher, *command], env=environment)
     assert destination.names() == names, f"{tool} left other files than it was given"
     # Reading 10,000 objects back would take longer than the runs.

@@ -78,8 +78,8 @@ class Response:
         if not (found := _STATUS_LINE.match(first)):
             raise TransientError("the server's answer is not HTTP. Are the scheme and the port right?")
         self.status, self.reason = int(found[2]), found[3].strip()[:100]
-        self._fields = list(map(_field, lines))
-        self.headers: Headers = dict(self._fields)
+        self._lines = lines
+        self.headers: Headers = dict(map(_field, lines))
         self._stream = stream
         self._is_chunked = "chunked" in self.headers.get("transfer-encoding", "").lower()
         length = self.headers.get("content-length", "")
@@ -92,7 +92,7 @@ class Response:
 
     @property
     def cookies(self) -> list[str]:
-        return [value.partition(";")[0] for name, value in self._fields if name == "set-cookie"]
+        return [value.partition(";")[0] for name, value in map(_field, self._lines) if name == "set-cookie"]
 
     def chunks(self) -> Chunks:
         if self.is_read:
@@ -204,7 +204,8 @@ class Connection:
     ) -> Response:
         """`target` is the path and query, already escaped."""
         head = f"{method} {self._prefix}{target} HTTP/1.1\r\n{self._always}"
-        head += "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        for name, value in headers.items():
+            head += f"{name}: {value}\r\n"
         if isinstance(body, Body):
             length = "Transfer-Encoding: chunked" if body.size is None else f"Content-Length: {body.size}"
             head += f"{length}\r\nExpect: 100-continue\r\n"
@@ -221,10 +222,12 @@ class Connection:
         last, self._response = self._response, None
         if last and last.is_read and not last.is_last:
             # A server may close an idle connection at any moment, and that is no failure.
-            with suppress(OSError, EOFError):
+            try:
                 response = self._begin(method, head, body)
                 if response is None or response.status != 408:
                     return response
+            except (OSError, EOFError):
+                pass
         self._open()
         return self._begin(method, head, body)
 

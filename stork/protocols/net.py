@@ -99,7 +99,7 @@ class Stream:
         return self._start < len(self._buffer)
 
     def send(self, data: bytes) -> None:
-        rest = memoryview(data)
+        rest = data if len(data) <= _SLICE else memoryview(data)
         while rest:
             sent = self._send(rest[:_SLICE])  # type: ignore[arg-type]
             self._meter.traffic += sent

@@ -93,13 +93,16 @@ class HttpDriver(RenamingDriver):
         return Download(_info(response, response.size), 0, self._chunks(response, found_at))
 
     def _chunks(self, response: Response, url: Url) -> Chunks:
+        is_checked = (response.size or 0) >= CHUNK and "etag" in response.headers
+        return self._checked_chunks(response, url) if is_checked else response.chunks()
+
+    def _checked_chunks(self, response: Response, url: Url) -> Chunks:
+        """A file that is rewritten in place comes as old and new bytes, with nothing to show for it."""
         yield from response.chunks()
-        if (response.size or 0) >= CHUNK and "etag" in response.headers:
-            # A file that is rewritten in place comes as old and new bytes, with nothing to show for it.
-            now = self._send("HEAD", url, {}, None)
-            marks = ("etag", "last-modified")
-            if now.status == 200 and all(now.headers.get(one) != response.headers.get(one) for one in marks):
-                raise source_changed()
+        now = self._send("HEAD", url, {}, None)
+        marks = ("etag", "last-modified")
+        if now.status == 200 and all(now.headers.get(one) != response.headers.get(one) for one in marks):
+            raise source_changed()
 
     def write(self, url: Url, chunks: Chunks, offset: int, source: Info) -> None:
         is_small = source.size is not None and source.size <= CHUNK

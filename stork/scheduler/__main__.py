@@ -1,5 +1,6 @@
 """How a client starts the scheduler. The last line that it prints is shown to the client's user."""
 
+import gc
 import sqlite3
 import sys
 
@@ -7,6 +8,8 @@ from dagman.problems import DagmanError
 from stork.scheduler.loop import serve
 from stork.state.folder import Folder
 
+gc.freeze()
+gc.set_threshold(20_000)  # a folder's tasks come by the thousand, and are no garbage
 try:
     serve(Folder(sys.argv[1]), forever=False)
 except (DagmanError, OSError, sqlite3.Error) as error:

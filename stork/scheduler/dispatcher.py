@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -38,7 +38,7 @@ class Dispatcher:
         self._lock = threading.Lock()
         self._lanes: dict[str, Lane] = {}
         self._running: set[Task] = set()
-        self._on_host: Counter[str] = Counter()
+        self._on_host: defaultdict[str, int] = defaultdict(int)
         self._uploads = self._downloads = 0
         self._outages = Outages()
         self._pace = Pace()
@@ -50,7 +50,7 @@ class Dispatcher:
         """How many more tasks a lane has use for, and the lowest priority among those that it has."""
         with self._lock:
             if not (lane := self._lanes.get(name)) or not lane.tasks:
-                return (min(2 * lane.window, _WIDEST_WINDOW) if lane else _FIRST_WINDOW), None
+                return (min(16 * lane.window, _WIDEST_WINDOW) if lane else _FIRST_WINDOW), None
             is_low = len(lane.tasks) <= lane.window // 2
             room = min(2 * lane.window, _WIDEST_WINDOW) - len(lane.tasks) if is_low else 0
             return room, -lane.tasks[-1].rank[0]

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from operator import attrgetter
 from weakref import WeakValueDictionary
 
@@ -26,6 +26,8 @@ from stork.scheduler.tasks import (
 from stork.state.files import this_host, token
 
 CLEANUP_PRIORITY = 2**40  # above any that a user can give
+
+Sums = defaultdict[str, int]  # what to add to a request's columns
 
 
 class Ledger:
@@ -123,7 +125,7 @@ class Ledger:
         books.update(work.id, "lane = ?", lane)
 
     def record(self, news: list[News]) -> None:
-        sums: defaultdict[Work, Counter[str]] = defaultdict(Counter)
+        sums: defaultdict[Work, Sums] = defaultdict(lambda: defaultdict(int))
         finished = []
         for item in news:
             if isinstance(item, Finished):
@@ -143,7 +145,7 @@ class Ledger:
             if work.removed:
                 self.clean_up(work)
 
-    def _finished(self, finished: Finished, sums: Counter[str]) -> None:
+    def _finished(self, finished: Finished, sums: Sums) -> None:
         task, result = finished
         self._count_attempts(task, sums, successes=task.action in ("copy", "remove"))
         if result:
@@ -157,16 +159,17 @@ class Ledger:
         elif task.action == "remove":
             self.lots.refund(task.destination())
 
-    def _listed(self, task: Task, sums: Counter[str]) -> None:
+    def _listed(self, task: Task, sums: Sums) -> None:
         listed = "request = ? AND state = 'listed'"
         files, size = self._books.run(
             f"SELECT count(*), total(size) FROM tasks WHERE {listed}", task.work.id
         )[0]
-        sums.update(files=files, bytes_total=int(size))
+        sums["files"] += files
+        sums["bytes_total"] += int(size)
         self._books.make_ready(listed, task.work.id)
         self.inherit_leftovers(task.work)
 
-    def _set_back(self, setback: Setback, sums: Counter[str]) -> None:
+    def _set_back(self, setback: Setback, sums: Sums) -> None:
         task, error, due = setback
         books, work = self._books, task.work
         self._count_attempts(task, sums, successes=0)
@@ -194,7 +197,7 @@ class Ledger:
             if task.lot is not None and not task.touched:
                 self.lots.unclaim(task.lot, task.destination())
 
-    def _count_attempts(self, task: Task, sums: Counter[str], successes: int) -> None:
+    def _count_attempts(self, task: Task, sums: Sums, successes: int) -> None:
         sums["attempts"] += len(task.errors) + successes
         sums["bytes_moved"] += task.moved
         if task.lot is not None:

@@ -18,6 +18,7 @@ class Pace:
 
     def __init__(self) -> None:
         self._width: float = _ALL
+        self._is_trial = False  # the last spell had another width
         self._runners: set[int] = set()  # the threads that go on in this spell
         self._rates: dict[float, float] = {}  # by width
         self._began = 0.0
@@ -27,7 +28,8 @@ class Pace:
         """How long this thread is to wait before its next file."""
         self._files += 1
         if now >= self._began + SPELL_SECONDS:
-            self._width = self._next_width(self._files / (now - self._began))
+            width = self._next_width(self._files / (now - self._began))
+            self._width, self._is_trial = width, width != self._width
             self._began, self._files, self._runners = now, 0, set()
         if len(self._runners) < self._width:
             self._runners.add(thread)
@@ -37,11 +39,12 @@ class Pace:
         self._runners.discard(thread)
 
     def _next_width(self, rate: float) -> float:
-        rates = self._rates
-        rates[self._width] = (rates.get(self._width, rate) + rate) / 2
-        if self._width == _ALL and rate < _QUICK:
+        rates, width = self._rates, self._width
+        if rate < _QUICK and (width == _ALL or not self._is_trial):
             rates.clear()
             return _ALL
+        # A commit of the queue slows one spell in a few, whatever its width.
+        rates[width] = rate if self._is_trial else max(rate, (3 * rates.get(width, rate) + rate) / 4)
         if len(rates) < len(_WIDTHS):
             return _WIDTHS[len(rates)]
         self._spells += 1

@@ -18,7 +18,7 @@ def make_durable(results: Iterable[Result]) -> None:
     """Call this on a group of results before recording them as done: they then survive a power cut.
     It is free for remote destinations. If it raises, attempt the whole group again."""
     files = [result.unsynced for result in results if result.unsynced]
-    folders = {os.path.dirname(file) for file in files}
+    folders = {file.rpartition("/")[0] or "/" for file in files}
     at_once = len(files) >= _MANY and sys.platform == "linux"
     synced: set[int] = set()
     for path in folders if at_once else (*files, *folders):

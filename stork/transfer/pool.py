@@ -102,9 +102,9 @@ class Lease:
         self._pool._leases.discard(self)
         with self._lock:
             ends, self._ends = self._ends, []
+        is_sound = error is None or (isinstance(error, NotFound) and len(ends) == 1)
         for end in ends:
-            refused = isinstance(error, NotFound) and len(ends) == 1
-            if self.verdict is None and (error is None or refused):
+            if is_sound and self.verdict is None:
                 self._pool._keep(end.url, end.driver)
             else:
                 end.driver.close()
@@ -185,6 +185,8 @@ class End:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self.depth -= 1
+        if error is None:
+            return
         if isinstance(error, TransferError):
             error.url = error.url or self.url
         elif isinstance(error, Exception) and (explained := self.driver.explain(error)):
