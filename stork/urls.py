@@ -111,13 +111,20 @@ class Url(NamedTuple):
     def parent(self) -> "Url":
         return self.with_path(self.written_path.rstrip("/").rpartition("/")[0] + "/")
 
-    def child(self, name: str) -> "Url":
-        """The entry `name` of this folder. Raises PermanentError for a name that would lead elsewhere."""
+    def checked(self, name: str) -> str:
+        """The name of an entry of this folder. Raises PermanentError for one that would lead elsewhere."""
         if name in ("", ".", "..") or "/" in name or "\0" in name:
             raise PermanentError(f"refused the name {name!r}, which would lead out of the folder", self)
-        if self.scheme in _PORTS and _NEEDS_ESCAPE.search(name):
-            name = quote(name, safe="", errors="surrogateescape")
-        return self.with_path(f"{self.written_path.removesuffix('/')}/{name}")
+        return name
+
+    def child(self, name: str) -> "Url":
+        return self.below(self.checked(name))
+
+    def below(self, path: str) -> "Url":
+        """What lies at a path of `checked` names, from this folder."""
+        if self.scheme in _PORTS and _NEEDS_ESCAPE.search(path):
+            path = quote(path, errors="surrogateescape")
+        return self.with_path(f"{self.written_path.removesuffix('/')}/{path}")
 
     def with_path(self, written_path: str) -> "Url":
         return tuple.__new__(Url, (self.scheme, written_path) + self[2:])  # noqa: RUF005 - for each file, six times

@@ -199,7 +199,7 @@ class _ParamikoChannel(Channel):
         return sent
 
     def _send_packets(self, data: bytes) -> int:
-        """A small rest is left for the next call. It must not wait for room in the window while any of them lies unsent."""
+        """A small rest is left for the next call. It never waits for the window while a packet lies unsent."""
         channel, sent = self._channel, 0
         with self._line.gathering():
             while len(data) - sent > self._packet // 2 and (not sent or channel.send_ready()):

@@ -92,7 +92,7 @@ class Space:
     def lot_to_fill(self, work: Work, owner: str, run: str) -> int | None:
         """The lot that a transfer names, or None if it only reads from it. One that has expired, or that an
         earlier run of the DAG released, is reserved again."""
-        name, (source, destination, _) = work.request.reserve_id or "", work.routes[0]
+        name, (source, destination, *_) = work.request.reserve_id or "", work.routes[0]
         lots = [
             one
             for one in self._lots.named(name, owner)

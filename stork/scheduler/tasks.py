@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from dagman.problems import printable
 from stork.errors import PermanentError, TransferError
 from stork.requests import Request
+from stork.settings import Settings
 from stork.state.database import Row
-from stork.transfer import Attempt, Pool, Result
+from stork.transfer import Attempt, Options, Pool, Result
 from stork.urls import Url
 
 
@@ -43,6 +44,7 @@ class Work:
     """A request, shared by its tasks."""
 
     pool: Pool  # set before a task is handed out
+    options: tuple[Settings, Options] | None = None  # for its attempts, while the settings are these
 
     def __init__(self, number: int, request: Request, submitted: float) -> None:
         self.id = number
@@ -66,14 +68,9 @@ class Work:
     def cleanup_route(self) -> Route:
         return Route.between(None, self.routes[0].destination)
 
-    def source(self, route: Route, name: str) -> Url:
-        """Where to read the file that a listing named, or with no name the request's own."""
-        assert route.source
-        return _below(_fixed_part(route.source), name) if name else route.source
-
     def destination(self, route: Route, name: str) -> Url:
         if name:
-            return _below(route.destination, name)
+            return route.destination.below(name)
         if route.destination.is_folder and (source := self.routes[0].source):
             with suppress(PermanentError):  # a source with no name, which the attempt will refuse
                 return route.destination.child(source.name)
@@ -93,18 +90,6 @@ def _routes(request: Request) -> list[Route]:
             Route.between(one.with_scheme(reading), destination.with_scheme(writing)) for one in sources
         ]
     return list(dict.fromkeys(routes))
-
-
-def _fixed_part(source: Url) -> Url:
-    if not source.has_wildcard:
-        return source
-    return source.with_path(source.written_path.partition("*")[0].rpartition("/")[0] + "/")
-
-
-def _below(folder: Url, name: str) -> Url:
-    for part in name.split("/"):
-        folder = folder.child(part)
-    return folder
 
 
 class History(NamedTuple):

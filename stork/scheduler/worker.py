@@ -113,7 +113,9 @@ class Worker:
 
     def _copy(self, task: Task) -> Result:
         work = task.work
-        source, destination = work.source(work.routes[task.route], task.name), task.destination()
+        whole = work.routes[task.route].source
+        assert whole
+        source, destination = transfer.source_of(whole, task.name), task.destination()
         if len(work.routes) > 1:
             self._change_protocol(task, destination)
         task.position, was_touched = 0, task.touched
@@ -142,7 +144,9 @@ class Worker:
 
     def _options(self, work: Work) -> Options:
         request, settings = work.request, self.dispatcher.settings
-        return Options(
+        if work.options and work.options[0] is settings:
+            return work.options[1]
+        options = Options(
             verify_size=request.verify_filesize,
             verify_checksum=request.verify_checksum,
             checksum=request.checksum,
@@ -154,6 +158,8 @@ class Worker:
             restart_in=request.restart_in,
             step=_step_under(settings.bandwidth, settings.max_transfers),
         )
+        work.options = settings, options
+        return options
 
     def _change_protocol(self, task: Task, destination: Url) -> None:
         """What was written by one protocol is not built on by another, which may lead to another store."""
@@ -188,13 +194,9 @@ class Worker:
         work = task.work
         source, destination, *_ = work.routes[task.route]
         assert source
-        prefix = len(destination.path.rstrip("/")) + 1
-        pairs = transfer.expand(work.pool, source, destination, work.request.recursive_copy)
+        listed = transfer.list_files(work.pool, source, destination, work.request.recursive_copy)
         for part in count():
-            files = [
-                (b"" if pair.source is source else os.fsencode(pair.destination.path[prefix:]), pair.size)
-                for pair in islice(pairs, _LISTED_AT_ONCE)
-            ]
+            files = [(os.fsencode(name), size) for name, size in islice(listed, _LISTED_AT_ONCE)]
             self.dispatcher.ask(partial(self._ledger.add_listed, task, files, part == 0))
             if work.removed or len(files) < _LISTED_AT_ONCE:
                 return

@@ -12,7 +12,7 @@ class from `stork.errors`.
 from stork.protocols.driver import Info, Token
 from stork.transfer.attempt import Attempt, Result, discard
 from stork.transfer.durable import make_durable
-from stork.transfer.folders import Pair, expand, free_space, remove, stat
+from stork.transfer.folders import Pair, expand, free_space, list_files, remove, source_of, stat
 from stork.transfer.options import IfExists, Options, parse_checksum
 from stork.transfer.pool import Pool
 
@@ -28,8 +28,10 @@ __all__ = [
     "discard",
     "expand",
     "free_space",
+    "list_files",
     "make_durable",
     "parse_checksum",
     "remove",
+    "source_of",
     "stat",
 ]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from operator import itemgetter
 from typing import NamedTuple
 
 from stork.errors import NotFound, PermanentError
@@ -13,6 +14,10 @@ from stork.transfer.pool import Lease, Pool
 from stork.urls import Url
 
 MAX_DEPTH = 100  # of folders: a server can make them up without end
+
+
+# A path below the source and the destination, empty for the source itself; the size, if the listing tells it.
+Listed = tuple[str, int | None]
 
 
 class Pair(NamedTuple):
@@ -33,7 +38,7 @@ def free_space(pool: Pool, folder: Url) -> int | None:
         return driver.free_space(folder)
 
 
-def expand(pool: Pool, source: Url, destination: Url, recursive: bool = False) -> Iterator[Pair]:
+def list_files(pool: Pool, source: Url, destination: Url, recursive: bool = False) -> Iterator[Listed]:
     """The single files that a request stands for, one folder's listing at a time.
 
     - One file goes to `destination`, or into it if that ends in `/`. No server is asked, unless `recursive`.
@@ -41,22 +46,31 @@ def expand(pool: Pool, source: Url, destination: Url, recursive: bool = False) -
       with `recursive`, its subfolders too. Empty folders are not made.
     - What `*` matches goes into `destination`, keeping its path from the first part that has a `*`.
       Raises NotFound if nothing matches. As in a shell, `*` does not match a leading dot.
-
-    Give the pairs to `Attempt` and not to `expand` again: a `*` in them is part of a name.
     """
     if source.has_wildcard:
         for url, names, info in _matches(pool, source):
-            target = destination
-            for name in names:
-                target = target.child(name)
             if not info.is_folder:
-                yield Pair(url, target, info.size)
+                yield "/".join(names), info.size
             elif (recursive or source.is_folder) and not _is_same_folder(url, destination):
-                yield from _files(pool, url, target, recursive)
+                yield from _files(pool, url, "/".join(names), destination, recursive)
     elif source.is_folder or (recursive and stat(pool, source).is_folder):
-        yield from _files(pool, source, destination, recursive)
+        yield from _files(pool, source, "", destination, recursive)
     else:
-        yield Pair(source, destination.child(source.name) if destination.is_folder else destination, None)
+        yield "", None
+
+
+def source_of(source: Url, name: str) -> Url:
+    """Where to read a file from `list_files`. A `*` in the answer is part of a name."""
+    return (_fixed_part(source) if source.has_wildcard else source).below(name) if name else source
+
+
+def expand(pool: Pool, source: Url, destination: Url, recursive: bool = False) -> Iterator[Pair]:
+    """Both ends of each file from `list_files`, to give to `Attempt`."""
+    for name, size in list_files(pool, source, destination, recursive):
+        if name:
+            yield Pair(source_of(source, name), destination.below(name), size)
+        else:
+            yield Pair(source, destination.child(source.name) if destination.is_folder else destination, None)
 
 
 def remove(pool: Pool, url: Url, recursive: bool = False) -> None:
@@ -98,19 +112,20 @@ def _remove(pool: Pool, url: Url, recursive: bool) -> None:
 def _entries(pool: Pool, folder: Url) -> list[tuple[str, Info]]:
     with Lease(pool, Options()) as lease, lease.borrow(folder) as driver:
         found = [entry for entry in driver.entries(folder) if not is_partial(entry[0])]
-    return sorted(found, key=lambda entry: entry[0])
+    return sorted(found, key=itemgetter(0))
 
 
-def _files(pool: Pool, source: Url, destination: Url, recursive: bool) -> Iterator[Pair]:
-    folders = [(source, destination, 0)]
+def _files(pool: Pool, top: Url, path: str, destination: Url, recursive: bool) -> Iterator[Listed]:
+    folders = [(top, path and f"{path}/", 0)]
+    inside = destination.below(path) if path else destination
     while folders:
-        folder, target, depth = folders.pop()
+        folder, prefix, depth = folders.pop()
         _check_depth(folder, depth)
         for name, info in _entries(pool, folder):
             if not info.is_folder:
-                yield Pair(folder.child(name), target.child(name), info.size)
-            elif recursive and not _is_same_folder(folder.child(name), destination):
-                folders.append((folder.child(name), target.child(name), depth + 1))
+                yield prefix + folder.checked(name), info.size
+            elif recursive and not _is_same_folder(folder.child(name), inside):
+                folders.append((folder.child(name), f"{prefix}{name}/", depth + 1))
 
 
 def _is_same_folder(one: Url, other: Url) -> bool:
@@ -120,7 +135,7 @@ def _is_same_folder(one: Url, other: Url) -> bool:
 
 def _matches(pool: Pool, pattern: Url) -> list[tuple[Url, tuple[str, ...], Info]]:
     """Each match, with its names from the first part that has a wildcard."""
-    base = pattern.written_path[: pattern.written_path.index("*")].rpartition("/")[0] + "/"
+    base = _fixed_part(pattern).written_path
     found: list[tuple[Url, tuple[str, ...], Info]] = [(pattern.with_path(base), (), FOLDER)]
     for part in filter(None, pattern.written_path[len(base) :].split("/")):
         pieces = (pattern.with_path(piece).path for piece in part.split("*"))
@@ -136,6 +151,10 @@ def _matches(pool: Pool, pattern: Url) -> list[tuple[Url, tuple[str, ...], Info]
     if not found:
         raise NotFound("nothing matches", pattern)
     return found
+
+
+def _fixed_part(pattern: Url) -> Url:
+    return pattern.with_path(pattern.written_path.partition("*")[0].rpartition("/")[0] + "/")
 
 
 def _check_depth(folder: Url, depth: int) -> None:
