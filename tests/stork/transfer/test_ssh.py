@@ -137,3 +137,12 @@ def test_the_older_file_outlives_a_failed_rename_on_a_plain_server(storage, pool
     assert store.get("a") == b"old"
     copy(pool, here.url("a"), store.url("a"))
     assert (store.names(), store.get("a")) == (["a"], b"new")
+
+
+@pytest.mark.parametrize("alias", ["store", "store-jump"])
+def test_an_upload_goes_on_through_changes_of_keys(storage, pool, here, monkeypatch, alias):
+    monkeypatch.setattr("paramiko.packet.Packetizer.REKEY_BYTES", MIB)
+    store, data = storage.store("sftp"), content(12 * MIB)
+    here.put("a", data)
+    copy(pool, here.url("a"), f"sftp://{alias}{store.folder}/a")
+    assert store.get("a") == data
