@@ -44,6 +44,12 @@ class LocalBackend(Backend):
         survey = machine.survey(config.scratch) | {"cpus": config.cpus, "memory_mib": config.memory_mib}
         return Tasks(self.context, ad_of_survey(survey, len(config.gpus or ()), self._settings.attributes))
 
+    def prepare(self) -> None:
+        try:
+            self._client.start_pool()
+        except NewerRecords as error:
+            raise _too_new(error) from None
+
     def submit(self, launches: Sequence[Launch]) -> None:
         tasks = []
         for launch in launches:

@@ -227,6 +227,9 @@ class Backend(ABC):
     def close(self) -> None:
         """Let go. Launches that are not over run on, for a later `adopt`; with none, leave nothing behind."""
 
+    def prepare(self) -> None:  # noqa: B027
+        """Launches are about to come, for the first time in this manager's life."""
+
     def hold(self, tags: Sequence[str]) -> None:
         """Asked only of a backend that applies policy: stop these launches, and keep them until `release`.
         If it cancels them instead, they are launched afresh on release."""

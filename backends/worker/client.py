@@ -69,6 +69,10 @@ class Client:
             self._ask(found, asked)
         self._tell(["unknown", time.time(), tag] for tag in tags)
 
+    def start_pool(self) -> None:
+        """It then loads while the first tasks are being made."""
+        self.run([])
+
     def run(self, tasks: Sequence[Task]) -> None:
         if not self._has_looked:
             self.adopt([])

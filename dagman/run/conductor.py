@@ -168,6 +168,8 @@ class Conductor:
         assert isinstance(cluster, Cluster)
         self.engine.describe(cluster, jobs, venue)
         self.reports.described(cluster)
+        if venue.backend not in self.backends.outboxes:
+            self.backends.outbox(venue.backend).backend.prepare()
 
     def _read(self, dag: DagState, node: int, number: int) -> tuple[Sequence[Job], Venue]:
         jobs = self.describer.jobs(dag, node, number)

@@ -16,9 +16,9 @@ VERSION = 1
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Fact)}
 _SEAL = b',"crc":"%08x"}\n'
-_SPELLERS = {str: "_quote({})", int: "'%d' % {}", float: "'%.6f' % {}"}
+_SPELLINGS = {str: ("%s", "_quote({})"), int: ("%d", "{}"), float: ("%.6f", "{}")}
 _SEAL_LENGTH = len(_SEAL % 0)
-_writers: dict[type, Callable[..., str]] = {}
+_writers: dict[type, Callable[..., bytes]] = {}
 _quote = json.encoder.encode_basestring_ascii
 _dump = json.JSONEncoder(separators=(",", ":"), default=dict).encode
 _load = json.JSONDecoder().raw_decode
@@ -30,23 +30,23 @@ def opening_of(kind: type) -> bytes:
 
 
 def encode(fact: Fact) -> bytes:
-    write = _writers.get(kind := type(fact)) or _writers.setdefault(kind, _writer_of(kind))
-    body = write(*fact).encode()
-    return body + _SEAL % crc32(body)
+    return (_writers.get(kind := type(fact)) or _writers.setdefault(kind, _writer_of(kind)))(*fact)
 
 
-def _writer_of(kind: Any) -> Callable[..., str]:
+def _writer_of(kind: Any) -> Callable[..., bytes]:
     """A function of the kind's fields, made as namedtuple makes its own. A job has five records, and json.dumps on a
     dict, or a loop over the fields, would be a quarter of all that it costs the manager."""
-    parts = [f"{opening_of(kind).decode()!r} + '%.3f' % time"]
+    form, values, optional = f"{opening_of(kind).decode()}%.3f", "time, ", ""
     for field in kind._fields[1:]:
-        spell = _SPELLERS.get(kind.__annotations__[field], "_dump({})").format(field)
-        part = f"""',"{field}":' + {spell}"""
+        mark, spell = _SPELLINGS.get(kind.__annotations__[field], ("%s", "_dump({})"))
+        part, value = f',"{field}":{mark}', spell.format(field)
         if field in kind._field_defaults:
-            part = f"('' if {field} == defaults[{field!r}] else {part})"
-        parts.append(part)
-    names = {"_quote": _quote, "_dump": _dump, "defaults": kind._field_defaults}
-    writer: Callable[..., str] = eval(f"lambda {', '.join(kind._fields)}: {' + '.join(parts)}", names)
+            optional += f" + ('' if {field} == defaults[{field!r}] else {part!r} % {value})"
+        else:
+            form, values = form + part, f"{values}{value}, "
+    sealed = f"(_body := ({form!r} % ({values}){optional}).encode()) + {_SEAL!r} % crc32(_body)"
+    names = {"_quote": _quote, "_dump": _dump, "crc32": crc32, "defaults": kind._field_defaults}
+    writer: Callable[..., bytes] = eval(f"lambda {', '.join(kind._fields)}: {sealed}", names)
     return writer
 
 
