@@ -228,7 +228,7 @@ class Backend(ABC):
         """Let go. Launches that are not over run on, for a later `adopt`; with none, leave nothing behind."""
 
     def prepare(self) -> None:  # noqa: B027
-        """Launches are about to come, for the first time in this manager's life."""
+        """Start what takes time to come up. Called once, shortly before the first `submit`, unless `adopt` was."""
 
     def hold(self, tags: Sequence[str]) -> None:
         """Asked only of a backend that applies policy: stop these launches, and keep them until `release`.

@@ -1,6 +1,6 @@
 """The order in which waiting nodes start, and the category throttles that hold them back."""
 
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 
 # A ticket is one integer that sorts by priority, then by the work behind the node, then by arrival.
 _NODE_BITS = _WORK_BITS = 32
@@ -67,6 +67,12 @@ class ReadyQueue:
 
     def push(self, ticket: int) -> None:
         heappush(self.heap, ticket)
+
+    def drop_stale(self) -> None:
+        """After a replay, which leaves a ticket for each node that has run, and parks none."""
+        tickets = self._tickets
+        self.heap = [ticket for ticket in self.heap if tickets[ticket & _NODE_MASK] == ticket]
+        heapify(self.heap)
 
     def peek(self) -> int | None:
         """The best ticket whose node may start."""

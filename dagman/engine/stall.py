@@ -1,6 +1,8 @@
 """A run that can never move again by itself, and the way out of it."""
 
-from dagman.engine.cluster import HELD
+from itertools import chain
+
+from dagman.engine.cluster import HELD, Cluster
 from dagman.engine.dispatch import may_clear
 from dagman.engine.engine import Engine
 from dagman.engine.facts import DagStopping, Fact, JobRemoved
@@ -16,7 +18,7 @@ def way_out(engine: Engine, now: float) -> list[Fact]:
     dags = engine.dags.values()
     if any(dag.delayed or dag.set_aside or dag.next_start > now for dag in dags):
         return []
-    stuck = [job for job in engine.jobs.stuck if job.cluster.node not in job.cluster.dag.services]
+    stuck = [job for job in engine.jobs.stuck if not _is_service(job.cluster)]
     if any(may_clear(job, now) for job in stuck):
         return []
     if stuck:
@@ -39,9 +41,15 @@ def way_out(engine: Engine, now: float) -> list[Fact]:
 
 
 def _has_jobs_under_way(engine: Engine) -> bool:
+    """The launched ones come first, or each look at a large cluster would pass all of its finished jobs."""
+    table = engine.jobs
+    clusters = (cluster for cluster in table.clusters.values() if not _is_service(cluster))
+    launched = (job for job in table.live.values() if not _is_service(job.cluster))
     return any(
-        not job.finished and (job.removal or job not in engine.jobs.stuck)  # a removal can take a while
-        for cluster in engine.jobs.clusters.values()
-        if cluster.node not in cluster.dag.services
-        for job in cluster.jobs
+        not job.finished and (job.removal or job not in table.stuck)  # a removal can take a while
+        for job in chain(launched, chain.from_iterable(cluster.jobs for cluster in clusters))
     )
+
+
+def _is_service(cluster: Cluster) -> bool:
+    return cluster.node in cluster.dag.services

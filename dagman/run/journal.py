@@ -11,9 +11,10 @@ from typing import NamedTuple
 from dagman.engine.facts import DagClosed, DagOpened, Fact, ManagerStarted, RunReported, RunStarted
 from dagman.problems import InvalidInput, Place, Problem
 from dagman.run.folder import SUFFIX
-from dagman.run.records import VERSION, decode, encode, opening_of
+from dagman.run.records import VERSION, decode, decode_all, encode, opening_of
 
 _SYNC_SECONDS = 0.5
+_BLOCK = 1 << 15
 
 
 class JournalWriter:
@@ -121,20 +122,29 @@ def read_facts(
     damage_at: int | None = None
     with open(path, "rb") as file:
         file.seek(offset)
-        for line in file:
-            fact = decode(line)
-            if fact is None:
-                damage_at = file.tell() - len(line) if damage_at is None else damage_at
-                if not line.endswith(b"\n"):
-                    return  # its rest may be on the way, and must not pass for a line of its own
+        while lines := file.readlines(_BLOCK):
+            if damage_at is None and (facts := decode_all(lines)):
+                yield from facts
                 continue
-            if damage_at is not None:
-                problem = _damage(path, damage_at)
-                if on_damage is None:
-                    raise InvalidInput(problem)
-                on_damage(problem)
-                damage_at = None
-            yield fact
+            position = file.tell() - sum(map(len, lines))
+            for line in lines:
+                fact = decode(line)
+                if fact is None:
+                    damage_at = position if damage_at is None else damage_at
+                    if not line.endswith(b"\n"):
+                        return  # its rest may be on the way, and must not pass for a line of its own
+                else:
+                    if damage_at is not None:
+                        _report(_damage(path, damage_at), on_damage)
+                        damage_at = None
+                    yield fact
+                position += len(line)
+
+
+def _report(damage: Problem, on_damage: Callable[[Problem], None] | None) -> None:
+    if on_damage is None:
+        raise InvalidInput(damage)
+    on_damage(damage)
 
 
 def _damage(path: str, offset: int) -> Problem:

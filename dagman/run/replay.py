@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dagman.backend import Ended, Interrupted, Refused, Stopped
 from dagman.engine.engine import Engine, Subject
-from dagman.engine.facts import DagOpened, Fact, Launched, RunStarted, ScriptLaunched, Submitted
+from dagman.engine.facts import DagOpened, Fact, Launched, NodeDone, RunStarted, ScriptLaunched, Submitted
 from dagman.graph.spec import Kind
 from dagman.problems import InvalidInput, Problem
 from dagman.run.backends import LOCAL
@@ -75,11 +75,13 @@ def replay(
         elif type(fact) is DagOpened:
             last_id = max(last_id, fact.dag)
             _reload(engine, loader, fact, run)
-        else:
+        elif type(fact) is not NodeDone:
             _track(unfinished, fact)
         subject = engine.apply(fact)
         if listener:
             listener(fact, subject)
+    for dag in engine.dags.values():
+        dag.ready_jobs.drop_stale()
     return Replayed(engine, unfinished, last_id)
 
 
