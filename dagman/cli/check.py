@@ -40,13 +40,11 @@ def check(
 
 
 def report_on(options: "Options", as_json: bool) -> int:
-    import gc
     import os
 
     from dagman.run.check import check_dag
     from dagman.views.check import check_report, check_verdict
 
-    gc.disable()  # reading makes millions of objects and no garbage
     checked = check_dag(options, os.getcwd())
     report = check_report(checked)
     if as_json:

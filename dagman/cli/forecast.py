@@ -1,6 +1,5 @@
 """`dag submit --dry-run`."""
 
-import gc
 import os
 import sys
 
@@ -14,7 +13,6 @@ _MOST_WARNINGS = 5
 
 def show_forecast(options: Options, as_json: bool) -> int:
     """Returns the exit code: 1 if the DAG could not finish even if every job succeeded."""
-    gc.set_threshold(100_000)  # the graph is millions of objects, and none of it garbage
     result, problems = forecast(options, os.getcwd())
     for problem in problems[:_MOST_WARNINGS]:
         hint = "Its node counts as one job. That is fine if an earlier node or a PRE script writes the file."

@@ -47,8 +47,6 @@ def graph(
       dag graph survey.dag -o survey.svg
       dag graph survey.dag | dot -Tpdf -o survey.pdf
     """
-    import gc
-
     from dagman.graph.folding import MOST_BOXES, fold
     from dagman.graph.formats import WRITERS
     from dagman.language.dag import read_dag
@@ -58,7 +56,6 @@ def graph(
     chosen = "json" if as_json else form or by_name
     if chosen is None:
         raise typer.BadParameter(f"end the name with one of {', '.join(_BY_SUFFIX)}, or give --format.")
-    gc.disable()  # reading makes millions of objects and no garbage
     dag = read_dag(files, os.getcwd(), use_dag_dir=use_dag_dir)
     folding = chosen != "graphml" if folding is None else folding
     if chosen == "svg" and not folding and len(dag.graph.names) > _MOST_IN_A_PICTURE:

@@ -36,6 +36,8 @@ def main() -> None:
     ]:
         app.registered_commands = asked
     words = sys.argv[1:]
+    if words[:1] in (["check"], ["graph"], ["report"]):
+        gc.disable()  # they make millions of objects and no garbage, and then exit
     if words[:1] in (["submit"], ["check"]):
         words = ["--help" if word == "-h" else word for word in words]
     try:

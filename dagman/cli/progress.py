@@ -15,7 +15,7 @@ from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact
 from dagman.problems import Problem, printable, without_passwords
 from dagman.run.detach import redirect_output
-from dagman.run.folder import RunFolder, shown
+from dagman.run.folder import RunFolder, shown, typed
 from dagman.run.summary import Summary
 from dagman.run.watcher import Watcher
 from dagman.views.status import ending_lines, totals
@@ -45,8 +45,9 @@ class Progress(Watcher):
         name = shown(summary["file"])
         self._output_file = RunFolder(summary["file"]).output
         if self._on_detached:
+            word = typed(summary["file"])
             self._print(
-                f'{name} runs in the background. See "dag status --watch {name}" or "dag wait {name}".'
+                f'{name} runs in the background. See "dag status --watch {word}" or "dag wait {word}".'
             )
             redirect_output(self._output_file)
             self._on_detached()

@@ -24,8 +24,6 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write the latest run, live or finished, as one HTML page that needs no network."""
-    import gc
-
     from dagman.run.folder import RunFolder, shown
     from dagman.views.report.findings import findings_of, gather
     from dagman.views.report.page import page_of
@@ -33,7 +31,6 @@ def report(
 
     if as_json and (trace or output):
         raise typer.BadParameter("--json prints the report's figures, and writes no file.")
-    gc.disable()  # folding makes millions of objects and no garbage
     folder = RunFolder.find(file)
     run = gather(folder)
     if as_json:

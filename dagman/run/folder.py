@@ -1,6 +1,7 @@
 """`NAME.dag.run/`: the one folder that a DAG's runs keep, and what is in it."""
 
 import os
+import shlex
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -81,9 +82,15 @@ def replace_file(path: str, parts: Iterable[str], *, durable: bool = False) -> N
 
 
 def shown(path: str) -> str:
-    """A path as the user would type it from here."""
+    """A path as it is seen from here."""
     try:
         relative = os.path.relpath(path)
     except FileNotFoundError:  # our working folder was deleted
         return path
     return path if relative.startswith("..") else relative
+
+
+def typed(path: str) -> str:
+    """A path as one word of a command that we suggest."""
+    word = shown(path)
+    return shlex.quote(f"./{word}" if word.startswith("-") else word)

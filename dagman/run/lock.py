@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from dagman.problems import DagmanError, printable
-from dagman.run.folder import RunFolder, shown
+from dagman.run.folder import RunFolder, typed
 
 BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 30.0
@@ -45,7 +45,7 @@ def holder_of(folder: RunFolder, *, certain: bool = False) -> Holder | None:
 
 def refuse_if_held(folder: RunFolder) -> None:
     if holder := holder_of(folder, certain=True):
-        name = shown(folder.dag_file)
+        name = typed(folder.dag_file)
         next_step = f'See "dag status {name}", or end it with "dag stop {name}".'
         raise Busy(printable(f"error: {name} is already running: {holder}. {next_step}"))
 

@@ -12,7 +12,7 @@ from dagman.problems import DagmanError, InvalidInput
 from dagman.run import rescue
 from dagman.run.commands import STOPS, interpret, rerun
 from dagman.run.conductor import in_one_line
-from dagman.run.folder import RunFolder, shown
+from dagman.run.folder import RunFolder, shown, typed
 from dagman.run.inbox import Command, Reply
 from dagman.run.journal import JournalWriter, LastRun, survey
 from dagman.run.loading import Loader
@@ -26,7 +26,7 @@ from dagman.run.watcher import Watcher
 
 
 def steer_unattended(folder: RunFolder, command: Command) -> Reply:
-    name = shown(folder.dag_file)
+    name = typed(folder.dag_file)
     with ExitStack() as cleanup:
         lock = Lock(folder)
         cleanup.callback(lock.release)
@@ -79,7 +79,7 @@ def _stop_crashed(folder: RunFolder, run: LastRun, command: Command, lock: Lock)
         remove_launches(folder, run, loader, unfinished, lambda ends: _append(folder, ends) if ends else None)
         return Reply(
             f"Its manager was dead, and its jobs are removed. No rescue file is written: {in_one_line(error)}"
-            f' Once that is mended, "dag submit {shown(folder.dag_file)}" goes on, and skips finished nodes.'
+            f' Once that is mended, "dag submit {typed(folder.dag_file)}" goes on, and skips finished nodes.'
         )
     return Reply("Its manager was dead, so this command took the run over and ended it.")
 
@@ -107,7 +107,7 @@ def _rerun_later(folder: RunFolder, run: LastRun, command: Command) -> Reply:
     # The journal has it too, so that a second `dag rerun` adds to this one.
     _append(folder, [*rerun({dag: sorted(nodes)}, time.time())[0], RunReported(time.time())])
     return reply._replace(
-        message=f'{reply.message} "dag submit {shown(folder.dag_file)}" runs them, by {shown(path)}.'
+        message=f'{reply.message} "dag submit {typed(folder.dag_file)}" runs them, by {shown(path)}.'
     )
 
 

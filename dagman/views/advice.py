@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from dagman.run.folder import shown
+from dagman.run.folder import typed
 from dagman.run.summary import Summary
 
 # Causes that name their own remedy, as those of the worker and the submit language do, need no entry.
@@ -26,7 +26,7 @@ _REMEDIES = {
 
 def remedy(summary: Summary, state: str, reason: str, node: str) -> str:
     """What to do about a node that is in this state for this reason. Empty if there is only waiting."""
-    names = {"file": shlex.quote(shown(summary["file"])), "node": shlex.quote(node)}
+    names = {"file": typed(summary["file"]), "node": shlex.quote(node)}
     advice = ""
     for pattern, text in _REMEDIES.items():
         if found := re.search(pattern, reason, re.IGNORECASE):

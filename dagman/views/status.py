@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from dagman.engine.standing import Word
 from dagman.problems import DagmanError, printable
-from dagman.run.folder import RunFolder, shown
+from dagman.run.folder import RunFolder, shown, typed
 from dagman.run.lock import holder_of
 from dagman.run.summary import HALTED, VERSION, Group, Running, Summary, without_manager
 from dagman.units import spell_duration, spell_size
@@ -155,7 +155,7 @@ def status_lines(summary: Summary) -> Iterator[str]:
     if rows:
         yield ""
         yield from rows
-    step, name = next_step(summary), shlex.quote(shown(summary["file"]))
+    step, name = next_step(summary), typed(summary["file"])
     if step or troubles:
         yield ""
     if step:
@@ -193,7 +193,7 @@ def ending_lines(summary: Summary) -> Iterator[str]:
 
 
 def next_step(summary: Summary) -> str:
-    name, state = printable(shown(summary["file"])), summary["state"]
+    name, state = printable(typed(summary["file"])), summary["state"]
     if state == "dead":
         if not summary["running"]:
             return f'"dag submit {name}" takes the run up and goes on; "dag stop {name}" ends it.'

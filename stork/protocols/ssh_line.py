@@ -72,4 +72,6 @@ class Line:
 class Packetizer(paramiko.packet.Packetizer):
     def set_outbound_cipher(self, *arguments: Any, **named: Any) -> None:
         """GCM is a counter mode, in which random padding adds nothing but a system call (RFC 4344, 6.2)."""
-        super().set_outbound_cipher(*arguments, **named | ({"sdctr": True} if named.get("aead") else {}))
+        if named.get("aead"):
+            named["sdctr"] = True
+        super().set_outbound_cipher(*arguments, **named)

@@ -1,6 +1,8 @@
 """`dag check`, `dag submit`'s last words, and exit codes."""
 
 import json
+import re
+import subprocess
 
 import pytest
 
@@ -79,3 +81,15 @@ def test_weak_edges_and_tolerance(project):
     project.open("all")
     project.submit(exits=1)
     assert (project.ran, project.marked_done()) == ({"After": 1}, {"Ok", "Bad", "After"})
+
+
+@pytest.mark.parametrize("name", ["my été.dag", "-x.dag", "it's; $HOME.dag"])
+def test_a_suggested_command_works_as_printed(project, name):
+    project.write(name, "JOB A gate.sub\n")
+    project.open("all")
+    project.write("A.fails")
+    said = project.run("submit", f"./{name}", exits=1)
+    (project.folder / "A.fails").unlink()
+    command = re.search(r'run "(dag submit .*)" again', said)[1]
+    assert subprocess.run(command, shell=True, cwd=project.folder, capture_output=True).returncode == 0
+    assert project.ran == {"A": 2}

@@ -2,10 +2,12 @@ import json
 
 import pytest
 
+from dagman.engine.facts import NodeDone
 from dagman.engine.nodes import DONE
 from dagman.run.folder import RunFolder
-from dagman.run.journal import survey
+from dagman.run.journal import read_facts, survey
 from dagman.run.manager import Doorbell
+from dagman.run.records import encode
 from dagman.run.replay import loader_for, replay
 from dagman.run.submit import run_dag
 from dagman.run.watcher import Watcher
@@ -94,3 +96,17 @@ def test_a_journal_from_a_newer_version_is_refused_and_left_alone(project, finis
     for command in (["submit", "-force"], ["status"], ["rerun"]):
         assert "Upgrade dagman" in project.run(*command, "d.dag", exits=1)
     assert project.journal.read_bytes() == newer
+
+
+@pytest.mark.parametrize("damaged", [0, 1, *range(400, 500, 9), 1998])
+def test_damage_in_a_long_journal_costs_its_line_alone_and_is_placed(tmp_path, damaged):
+    facts = [NodeDone(1.0, 1, f"n{number}") for number in range(2000)]
+    lines = list(map(encode, facts))
+    lines[damaged] = lines[damaged].replace(b'"n', b'"m')
+    (tmp_path / "journal").write_bytes(b"".join(lines) + lines[5][:20])
+    problems = []
+    assert (
+        list(read_facts(str(tmp_path / "journal"), 0, problems.append))
+        == facts[:damaged] + facts[damaged + 1 :]
+    )
+    assert [problem.place.line for problem in problems] == [damaged + 1]
