@@ -12,6 +12,9 @@ Each time is that of a whole command, `stork copy --wait` with a new queue or `r
 if every file arrived whole. Both use one stream for a file, compare sizes, and hash only what they send to
 S3. Stork syncs what it writes to the local disk, so the same is done for rclone by a `sync` after its end;
 the last column leaves that out, and sets our durable copy against one that is still in memory.
+
+Start the servers with `sudo SERVED=/dev/shm/served tests/testbed/storage start`. A real server has a disk of its
+own; on ours, the queue's last commit would wait until the server's copy of an upload is flushed.
 """
 
 import argparse
@@ -89,6 +92,14 @@ def is_whole(store, name, size):
         return all(file.read(len(block)) == block for block in blocks(size)) and not file.read()
 
 
+def warm(store, names):
+    """rclone drops what it has read from the cache, which the next run would pay for."""
+    for name in names if store.protocol != "s3" else ():
+        with open(store.folder / name, "rb") as file:
+            while file.read(MIB):
+                pass
+
+
 def rclone_place(store):
     """The store's folder as one of rclone's connection strings."""
     values, url = bed(), urlsplit(store.base)
@@ -124,8 +135,7 @@ def run_once(tool, storage, source, protocol, names, size):
         written = [destination.url(names[0])] if len(names) == 1 else ["--file-system", destination.url()]
         launcher = [sys.executable, "-c", LAUNCHER, json.dumps(written if protocol == "file" else [])]
         os.sync()
-        if source.protocol != "s3":  # rclone drops what it has read from the cache, at the next run's cost
-            assert all(is_whole(source, name, size) for name in names)
+        warm(source, names)
         printed = subprocess.check_output([*launcher, *command], env=environment)
     assert destination.names() == names, f"{tool} left other files than it was given"
     # Reading 10,000 objects back would take longer than the runs.
@@ -195,7 +205,7 @@ def main():
     if unknown := set(given.cases) - set(CASES):
         parser.error(f"no case is named {unknown.pop()}; choose from {', '.join(CASES)}")
     if not bed():
-        parser.error("start the servers first: sudo tests/testbed/storage start")
+        parser.error("start the servers first: sudo SERVED=/dev/shm/served tests/testbed/storage start")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its large files are deleted
     if given.what == "large":
         compare(given.cases, 1, (given.mib or 2048) * MIB, given.runs)

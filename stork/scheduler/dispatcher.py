@@ -15,6 +15,7 @@ from stork.scheduler.tasks import Began, Errand, Finished, News, Outcome, Route,
 from stork.settings import Settings
 
 _FIRST_WINDOW, _WIDEST_WINDOW = 16, 4096
+_WIDENING_WHEN_DRY = 16  # small files would wait for a commit at each doubling
 
 Holds = dict[str, tuple[str, float | None]]  # by lane: why nothing in it starts, and until when
 
@@ -50,7 +51,9 @@ class Dispatcher:
         """How many more tasks a lane has use for, and the lowest priority among those that it has."""
         with self._lock:
             if not (lane := self._lanes.get(name)) or not lane.tasks:
-                return (min(16 * lane.window, _WIDEST_WINDOW) if lane else _FIRST_WINDOW), None
+                return (
+                    min(_WIDENING_WHEN_DRY * lane.window, _WIDEST_WINDOW) if lane else _FIRST_WINDOW
+                ), None
             is_low = len(lane.tasks) <= lane.window // 2
             room = min(2 * lane.window, _WIDEST_WINDOW) - len(lane.tasks) if is_low else 0
             return room, -lane.tasks[-1].rank[0]
@@ -65,6 +68,13 @@ class Dispatcher:
                 lane.tasks = deque(sorted(lane.tasks, key=attrgetter("rank")))
             lane.window = min(max(lane.window, len(lane.tasks)), _WIDEST_WINDOW)
             lane.has_backlog = has_backlog
+
+    def make_way(self, name: str, priority: int) -> None:
+        """Send a lane's tasks below this priority back as news: the database has others that come first."""
+        with self._lock:
+            tasks = self._lanes[name].tasks
+            while tasks and -tasks[-1].rank[0] < priority:
+                self._tell(Setback(tasks.pop(), Cancelled("put back"), 0), urgent=True)
 
     def start(self) -> None:
         """Start whatever new tasks, new settings or the passing of time allow."""
@@ -156,6 +166,7 @@ class Dispatcher:
                     self._start_threads()
                     if rest := self._pace.rest_after_file(thread, time.monotonic()):
                         self._thread_ended.wait(rest)
+                        task = None if self._stopped else task
                 else:
                     self._pace.thread_ends(thread)
                     self._thread_ended.notify_all()

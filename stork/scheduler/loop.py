@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from typing import NamedTuple
 
 from stork.errors import TransferError
 from stork.scheduler import progress, retries
@@ -31,7 +32,12 @@ _GATHER_SECONDS = 0.02  # between commits under load: groups grow, and readers g
 _ORDERS_AT_ONCE = 200
 _URGENT_AT_ONCE = 256
 
-Loaded = list[tuple[str, list[Task], bool]]  # a lane, tasks for it, and whether it has more
+
+class Loaded(NamedTuple):
+    lane: str
+    tasks: list[Task]
+    has_more: bool
+    has_more_urgent: bool  # than some of those that the dispatcher has
 
 
 def serve(folder: Folder, forever: bool) -> bool:
@@ -128,9 +134,11 @@ class Scheduler:
         for errand in news:
             if isinstance(errand, Errand):
                 errand.committed.set()
-        for lane, tasks, has_more in loaded:
+        for lane, tasks, has_more, has_more_urgent in loaded:
             if tasks:
                 self._dispatcher.add(lane, tasks, has_more)
+            if has_more_urgent:
+                self._dispatcher.make_way(lane, -tasks[-1].rank[0])
             if not has_more:
                 self._backlog.discard(lane)
         self._dispatcher.start()
@@ -145,7 +153,7 @@ class Scheduler:
             time.sleep(_GATHER_SECONDS)
         return has_changed
 
-    def _transact(self, paths: list[str]) -> tuple[Loaded, Holds]:
+    def _transact(self, paths: list[str]) -> tuple[list[Loaded], Holds]:
         books = self._books
         books.begin()
         if self._holds is None:
@@ -178,13 +186,14 @@ class Scheduler:
             inbox.set_aside(path)
             complain(f"cannot carry out {path}: {describe_fault(error)}")
 
-    def _load(self, lane: str) -> tuple[str, list[Task], bool]:
+    def _load(self, lane: str) -> Loaded:
         room, lowest = self._dispatcher.wanted(lane)
         tasks = self._ledger.load(lane, room) if room else []
         has_more = len(tasks) == room
+        urgent = []
         if has_more and lowest is not None and lane in self._books.fresh_lanes:
-            tasks += self._ledger.load(lane, _URGENT_AT_ONCE, above=lowest)
-        return lane, tasks, has_more
+            urgent = self._ledger.load(lane, _URGENT_AT_ONCE, above=lowest)
+        return Loaded(lane, tasks + urgent, has_more, len(urgent) == _URGENT_AT_ONCE)
 
     def _made_durable(self, news: list[News]) -> list[News]:
         """A file is not called done while a power cut could still take it."""

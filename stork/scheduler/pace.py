@@ -18,7 +18,7 @@ class Pace:
 
     def __init__(self) -> None:
         self._width: float = _ALL
-        self._is_trial = False  # the last spell had another width
+        self._is_new_width = False  # so that what was known of it is out of date
         self._runners: set[int] = set()  # the threads that go on in this spell
         self._rates: dict[float, float] = {}  # by width
         self._began = 0.0
@@ -29,7 +29,7 @@ class Pace:
         self._files += 1
         if now >= self._began + SPELL_SECONDS:
             width = self._next_width(self._files / (now - self._began))
-            self._width, self._is_trial = width, width != self._width
+            self._width, self._is_new_width = width, width != self._width
             self._began, self._files, self._runners = now, 0, set()
         if len(self._runners) < self._width:
             self._runners.add(thread)
@@ -40,11 +40,11 @@ class Pace:
 
     def _next_width(self, rate: float) -> float:
         rates, width = self._rates, self._width
-        if rate < _QUICK and (width == _ALL or not self._is_trial):
+        if rate < _QUICK and (width == _ALL or not self._is_new_width):
             rates.clear()
             return _ALL
         # A commit of the queue slows one spell in a few, whatever its width.
-        rates[width] = rate if self._is_trial else max(rate, (3 * rates.get(width, rate) + rate) / 4)
+        rates[width] = rate if self._is_new_width else max(rate, (3 * rates.get(width, rate) + rate) / 4)
         if len(rates) < len(_WIDTHS):
             return _WIDTHS[len(rates)]
         self._spells += 1

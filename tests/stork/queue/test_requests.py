@@ -171,6 +171,24 @@ def test_a_higher_priority_goes_first_even_from_behind_a_long_queue(open_queue, 
     assert web.connections == 1
 
 
+def test_many_urgent_requests_all_go_before_the_rest_of_those_under_way(open_queue, web):
+    queue, gate = open_queue(max_transfers=1), Gate()
+
+    def requests(kind, count, priority):
+        urls = (web.offer(f"{kind}{n}", b"x", *[gate] * (f"{kind}{n}" == "low100")) for n in range(count))
+        return [
+            {"dap_type": "transfer", "src_url": url, "dest_url": "out/", "priority": priority} for url in urls
+        ]
+
+    queue.submit(requests("low", 900, 0))
+    assert gate.reached.wait(PATIENCE)
+    queue.submit(requests("high", 900, 5))
+    gate.set()
+    assert all(status.ok and status.attempts == 1 for status in queue.wait(timeout=PATIENCE))
+    low, high = ([f"{kind}{n}" for n in range(900)] for kind in ("low", "high"))
+    assert web.asked_for() == low[:101] + high + low[101:]
+
+
 def test_the_log_tells_each_failed_attempt_and_the_end(queue, web):
     end_of(queue, queue.copy(web.offer("a", b"x", 500, 502), "a", log="logs/good"))
     end_of(queue, queue.copy("missing", "b", log="logs/bad"))
