@@ -228,7 +228,7 @@ class Backend(ABC):
         """Let go. Launches that are not over run on, for a later `adopt`; with none, leave nothing behind."""
 
     def prepare(self) -> None:  # noqa: B027
-        """Start what takes time to come up. Called once, shortly before the first `submit`, unless `adopt` was."""
+        """Start what takes time to come up. It may be called once, before the first `submit`; none need follow."""
 
     def hold(self, tags: Sequence[str]) -> None:
         """Asked only of a backend that applies policy: stop these launches, and keep them until `release`.

@@ -169,6 +169,11 @@ class BackendContract:
         assert [problem for problem in driver.backend.check(driver.launch().job) if not problem.warning] == []
         assert not os.path.exists(driver.context.folder) or not os.listdir(driver.context.folder)
 
+    def test_preparing_for_no_launch_leaves_nothing(self, driver: Driver) -> None:
+        driver.backend.prepare()
+        driver.restart()
+        assert not os.path.exists(driver.context.folder) or not os.listdir(driver.context.folder)
+
     def test_a_job_starts_and_ends(self, driver: Driver) -> None:
         launch, descriptor = driver.launch(f"echo once >>{driver.path('ran')}"), driver.backend.fileno()
         driver.submit(launch)

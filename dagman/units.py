@@ -1,4 +1,4 @@
-"""Sizes and lengths of time, as people write and read them."""
+"""Counts, sizes and lengths of time, as people write and read them."""
 
 import re
 
@@ -61,3 +61,7 @@ def spell_duration(seconds: float) -> str:
     if hours:
         return f"{hours}h {minute}m"
     return f"{minute}m {second}s" if minute else f"{second}s"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -10,8 +10,8 @@ from dagman.api.staleness import NEW
 from dagman.cli.progress import Progress
 from dagman.problems import Problem, printable
 from dagman.run.summary import Summary
+from dagman.units import plural
 from dagman.views.status import ending_lines, next_step, status_lines
-from dagman.views.words import plural
 
 _MOST_REASONS = 10
 

@@ -18,8 +18,8 @@ from dagman.run.detach import redirect_output
 from dagman.run.folder import RunFolder, shown, typed
 from dagman.run.summary import Summary
 from dagman.run.watcher import Watcher
+from dagman.units import plural
 from dagman.views.status import ending_lines, totals
-from dagman.views.words import plural
 
 if TYPE_CHECKING:
     from dagman.cli.live import LiveView

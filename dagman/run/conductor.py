@@ -168,7 +168,7 @@ class Conductor:
         assert isinstance(cluster, Cluster)
         self.engine.describe(cluster, jobs, venue)
         self.reports.described(cluster)
-        if venue.backend not in self.backends.outboxes:
+        if venue.backend not in self.backends.outboxes and not first.policy:  # which may hold it for days
             self.backends.outbox(venue.backend).backend.prepare()
 
     def _read(self, dag: DagState, node: int, number: int) -> tuple[Sequence[Job], Venue]:

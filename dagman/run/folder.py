@@ -21,7 +21,7 @@ class RunFolder(NamedTuple):
             names = sorted(stem for stem in stems if cls(stem).has_run())
             if len(names) != 1:
                 found = (
-                    f"Name one of: {', '.join(names)}"
+                    f"Name one of: {', '.join(map(as_word, names))}"
                     if names
                     else 'Name the DAG file, or start one with "dag submit"'
                 )
@@ -92,5 +92,8 @@ def shown(path: str) -> str:
 
 def typed(path: str) -> str:
     """A path as one word of a command that we suggest."""
-    word = shown(path)
-    return shlex.quote(f"./{word}" if word.startswith("-") else word)
+    return as_word(shown(path))
+
+
+def as_word(path: str) -> str:
+    return shlex.quote(f"./{path}" if path.startswith("-") else path)

@@ -151,8 +151,8 @@ def _damage(path: str, offset: int) -> Problem:
     with open(path, "rb") as file:
         line = 1 + sum(1 for _ in iter(lambda: file.readline() if file.tell() < offset else b"", b""))
     hint = (
-        'Nothing was changed. "dag submit -DoRecovery" goes on from the sound records, and may repeat work that'
-        ' the damaged ones told of; "dag submit -force" starts over.'
+        'Nothing was changed. With -DoRecovery, "dag submit" goes on from the sound records, and may repeat work that'
+        " the damaged ones told of; with -force, it starts over."
     )
     return Problem("the journal is damaged here", Place(path, line), hint)
 

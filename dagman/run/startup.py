@@ -31,6 +31,7 @@ from dagman.run.replay import (
 )
 from dagman.run.space import Patience
 from dagman.run.watcher import Watcher
+from dagman.units import plural
 
 _ABANDON_SECONDS = 120
 
@@ -76,7 +77,9 @@ class Startup:
                 "The last manager died just as its run had ended. Nothing runs this time, and this is how it ended."
             )
         else:
-            say(f"The last manager did not finish. Taking over its run, with {len(unfinished)} jobs out.")
+            say(
+                f"The last manager did not finish. Taking over its run, with {plural(len(unfinished), 'job')} out."
+            )
         if changes := differences(folder, loader.files):
             say("The DAG was edited meanwhile. Nodes are matched by name, and those that are done stay done:")
             for line in changes:
@@ -132,7 +135,7 @@ class Startup:
         """Starting over must not leave the jobs of a crashed run going beside the new ones."""
         unfinished = unfinished_launches(folder, run)
         self._watcher.said(
-            f"Starting over. The last run did not finish: removing the {len(unfinished)} jobs it had out."
+            f"Starting over. The last run did not finish: removing the {plural(len(unfinished), 'job')} it had out."
         )
         remove_launches(folder, run, loader, unfinished, lambda _: None)
 

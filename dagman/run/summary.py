@@ -13,8 +13,9 @@ from dagman.engine.standing import Standing, Word, standing, why_not_started, wh
 from dagman.engine.steering import live_cluster
 from dagman.graph.spec import Kind
 from dagman.problems import without_passwords
+from dagman.run.resubmit import Resubmit, resubmit_of
 
-VERSION = 1  # of status.json
+VERSION = 2  # of status.json
 HALTED = "its halt file is there"
 _MOST_NAMES = 5
 _MOST_ROWS = 20
@@ -67,6 +68,7 @@ class Summary(TypedDict):
     reason: str
     exit_code: int | None
     rescue_file: str | None
+    resubmit: Resubmit
     backend: str
     started: float
     updated: float
@@ -154,6 +156,7 @@ def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> 
         ),
         exit_code=closed.code if closed else None,
         rescue_file=(closed.rescue_file or None) if closed else None,
+        resubmit=resubmit_of(started),
         backend=backend,
         started=started.time,
         updated=closed.time if closed else now,

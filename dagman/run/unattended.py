@@ -19,6 +19,7 @@ from dagman.run.loading import Loader
 from dagman.run.lock import Lock
 from dagman.run.manager import Doorbell
 from dagman.run.replay import loader_for, replay, unfinished_launches
+from dagman.run.resubmit import resubmit_of, run_again
 from dagman.run.selection import select
 from dagman.run.startup import remove_launches
 from dagman.run.submit import refuse_copy_of_live_run, run_dag
@@ -58,7 +59,7 @@ def _too_late(command: Command, name: str) -> Reply:
     if command.verb in STOPS:
         return Reply(f"{name} has ended already.")
     return Reply(
-        f'{name} is not running. Change its files or flags instead, and go on with "dag submit {name}".',
+        f"{name} is not running. Change its files or flags instead, and submit it again.",
         error=True,
     )
 
@@ -107,7 +108,7 @@ def _rerun_later(folder: RunFolder, run: LastRun, command: Command) -> Reply:
     # The journal has it too, so that a second `dag rerun` adds to this one.
     _append(folder, [*rerun({dag: sorted(nodes)}, time.time())[0], RunReported(time.time())])
     return reply._replace(
-        message=f'{reply.message} "dag submit {typed(folder.dag_file)}" runs them, by {shown(path)}.'
+        message=f"{reply.message} To start them, {run_again(resubmit_of(run.started))}: it reads {shown(path)}."
     )
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from dagman.graph.analysis import shape_of
 from dagman.run.check import NODES_IN_FULL, Checked
-from dagman.views.words import plural
+from dagman.units import plural
 
 
 def check_report(checked: Checked) -> dict[str, Any]:

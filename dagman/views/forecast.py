@@ -16,10 +16,10 @@ from dagman.run.loading import Loader
 from dagman.run.replay import loader_for
 from dagman.run.submit import as_it_was_run
 from dagman.settings import Options
-from dagman.units import spell_duration
+from dagman.units import plural, spell_duration
 from dagman.views.past import Past, read_past
 from dagman.views.simulation import HeadStart, Simulation
-from dagman.views.words import abridged, plural
+from dagman.views.words import abridged
 
 _NOTICEABLE = 1.05  # a limit binds if the run takes this much longer than its critical path
 _MOST_ROWS = 12

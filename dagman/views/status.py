@@ -11,9 +11,9 @@ from dagman.engine.standing import Word
 from dagman.problems import DagmanError, printable
 from dagman.run.folder import RunFolder, shown, typed
 from dagman.run.lock import holder_of
+from dagman.run.resubmit import run_again
 from dagman.run.summary import HALTED, VERSION, Group, Running, Summary, without_manager
-from dagman.units import spell_duration, spell_size
-from dagman.views.words import plural
+from dagman.units import plural, spell_duration, spell_size
 
 _COUNT_ORDER: tuple[Word, ...] = (
     "running",
@@ -201,12 +201,13 @@ def next_step(summary: Summary) -> str:
             f'Its jobs run on. "dag submit {name}" takes them up and goes on; "dag stop {name}" removes them.'
         )
     if summary["reason"] == HALTED:
-        return f"Remove {name}.halt to go on. Otherwise the run ends, with a rescue file, once nothing runs."
+        halt = printable(shown(summary["file"]))
+        return f"Remove {halt}.halt to go on. Otherwise the run ends, with a rescue file, once nothing runs."
     if state == "paused":
         return f'"dag resume {name}" goes on.'
     if rescue_file := summary["rescue_file"]:
         mend = "Mend the cause, then" if summary["counts"].get("failed") else "To go on,"
         return printable(
-            f'{mend} run "dag submit {name}" again: it reads {shown(rescue_file)} and skips finished nodes.'
+            f"{mend} {run_again(summary['resubmit'])}: it reads {shown(rescue_file)} and skips finished nodes."
         )
     return ""

@@ -11,13 +11,12 @@ from dagman.problems import without_passwords
 from dagman.run.attempts import Attempt
 from dagman.run.folder import RunFolder
 from dagman.run.summary import Summary
-from dagman.units import spell_duration
+from dagman.units import plural, spell_duration
 from dagman.views.advice import remedy
 from dagman.views.jobs import command_for
 from dagman.views.past import Past, read_past
 from dagman.views.status import group_subject, headline, next_step, stderr_lines, totals
 from dagman.views.story import record_of, story_lines
-from dagman.views.words import plural
 
 _URGENCY = ("failed", "held", "retrying", "ready", "queued", "running", "waiting", "blocked", "done")
 _MOST_OTHERS = 5

@@ -1,10 +1,6 @@
-"""Counts, lists and moments as people say them."""
+"""Lists, memory and moments as people say them."""
 
 import time
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def abridged(items: list[str], most: int) -> list[str]:

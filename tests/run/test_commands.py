@@ -93,3 +93,22 @@ def test_a_suggested_command_works_as_printed(project, name):
     command = re.search(r'run "(dag submit .*)" again', said)[1]
     assert subprocess.run(command, shell=True, cwd=project.folder, capture_output=True).returncode == 0
     assert project.ran == {"A": 2}
+
+
+def test_the_suggested_command_keeps_the_files_backend_and_folder_of_the_run(project):
+    project.write("dagman.toml", '[big]\ntype = "local"\n')
+    project.write("a.dag", "JOB A gate.sub\n")
+    project.write("b.dag", "JOB B gate.sub\n")
+    project.open("all")
+    fault = project.write("1.B.fails")
+    said = project.run("submit", "--backend", "big", "-force", "a.dag", "b.dag", exits=1)
+    assert 'run "dag submit --backend big a.dag b.dag" again: it' in said
+    assert "other flags" in project.run(
+        "submit", "-maxjobs", "1", "--backend", "big", "a.dag", "b.dag", exits=1
+    )
+    fault.unlink()
+    (elsewhere := project.folder / "elsewhere").mkdir()
+    status = subprocess.run(["dag", "status", "../a.dag"], cwd=elsewhere, capture_output=True, text=True)
+    command = re.search(r'run "(cd .*)" again', status.stdout)[1]
+    assert "on big" in subprocess.check_output(command, shell=True, cwd=elsewhere, text=True)
+    assert project.ran == {"0.A": 1, "1.B": 3}

@@ -37,7 +37,7 @@ def read_marks(path: str) -> Marks:
         elif words and not is_comment(text):
             line = Line(name, number, text)
             if line.command not in ("DONE", "RETRY"):
-                hint = 'Mend or delete this line, or start over with "dag submit -force".'
+                hint = "Mend or delete this line, or add -force to start over."
                 raise line.error("a rescue file holds only DONE and RETRY lines", hint)
             target, fields = read_change(line, "")
             if line.command == "DONE":

@@ -7,10 +7,9 @@ from itertools import compress
 
 from dagman.problems import printable
 from dagman.run.attempts import Step
-from dagman.units import spell_duration
+from dagman.units import plural, spell_duration
 from dagman.views.report.findings import Node, Run
 from dagman.views.report.series import BINS, Stretch, binned, peak
-from dagman.views.words import plural
 
 _MOST_BARS = 60  # in one row; more are drawn as their number over time
 _TICKS = (

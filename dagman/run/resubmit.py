@@ -1,0 +1,41 @@
+"""The command that goes on from a rescue file. Such a run is a new one, and remembers no flag."""
+
+import os
+import shlex
+from contextlib import suppress
+from typing import TypedDict
+
+from dagman.engine.facts import RunStarted
+from dagman.run.folder import as_word, typed
+
+_SPELLED = {"files", "backend", "use_dag_dir"}
+_FOR_ONE_START = {"force", "rescue_from", "rescue_file", "load_save", "salvage"}
+
+
+class Resubmit(TypedDict):
+    folder: str  # where the run was started, and relative paths begin
+    command: str
+    other_flags: bool  # whether the run had any that `command` leaves out
+
+
+def resubmit_of(started: RunStarted) -> Resubmit:
+    options = started.options
+    words = ["dag submit"]
+    if backend := options.get("backend"):
+        words.append(f"--backend {shlex.quote(backend)}")
+    if options.get("use_dag_dir"):
+        words.append("-usedagdir")
+    command = " ".join([*words, *map(as_word, options.get("files", ()))])
+    others = options.keys() - _SPELLED - _FOR_ONE_START - {"backend_settings"}
+    has_others = bool(others) or any(options.get("backend_settings", {}).values())
+    return Resubmit(folder=started.folder, command=command, other_flags=has_others)
+
+
+def run_again(resubmit: Resubmit) -> str:
+    """The advice, with a command that is fit to paste where the reader is."""
+    move = f"cd {typed(resubmit['folder'])} && "
+    with suppress(OSError):
+        move = "" if os.path.samefile(resubmit["folder"], ".") else move
+    return (
+        f'run "{move}{resubmit["command"]}" again' + ", with the run's other flags" * resubmit["other_flags"]
+    )
