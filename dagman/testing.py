@@ -122,6 +122,9 @@ class Driver:
             else:
                 time.sleep(0.02)
 
+    def assert_nothing_is_kept(self) -> None:
+        assert not os.path.exists(self.context.folder) or not os.listdir(self.context.folder)
+
     def finish(self) -> None:
         """Cancel what is left, and close the backend."""
         try:
@@ -167,12 +170,11 @@ class BackendContract:
 
     def test_making_and_checking_start_nothing(self, driver: Driver) -> None:
         assert [problem for problem in driver.backend.check(driver.launch().job) if not problem.warning] == []
-        assert not os.path.exists(driver.context.folder) or not os.listdir(driver.context.folder)
+        driver.assert_nothing_is_kept()
 
     def test_preparing_for_no_launch_leaves_nothing(self, driver: Driver) -> None:
         driver.backend.prepare()
-        driver.restart()
-        assert not os.path.exists(driver.context.folder) or not os.listdir(driver.context.folder)
+        driver.restart(meanwhile=driver.assert_nothing_is_kept)
 
     def test_a_job_starts_and_ends(self, driver: Driver) -> None:
         launch, descriptor = driver.launch(f"echo once >>{driver.path('ran')}"), driver.backend.fileno()
