@@ -19,6 +19,7 @@ own; on ours, the queue's last commit would wait until the server's copy of an u
 
 import argparse
 import json
+import mmap
 import os
 import random
 import signal
@@ -100,6 +101,11 @@ def warm(store, names):
                 pass
 
 
+def touch_memory(size):
+    """A virtual machine returns idle memory to its host, and the run that needs it next waits to get it back."""
+    mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+
+
 def rclone_place(store):
     """The store's folder as one of rclone's connection strings."""
     values, url = bed(), urlsplit(store.base)
@@ -136,6 +142,7 @@ def run_once(tool, storage, source, protocol, names, size):
         launcher = [sys.executable, "-c", LAUNCHER, json.dumps(written if protocol == "file" else [])]
         os.sync()
         warm(source, names)
+        touch_memory(2 * size * len(names))
         printed = subprocess.check_output([*launcher, *command], env=environment)
     assert destination.names() == names, f"{tool} left other files than it was given"
     # Reading 10,000 objects back would take longer than the runs.
