@@ -1,16 +1,11 @@
-"""Passwords, tokens and trusted certificates, from where users keep them."""
+"""Passwords and tokens, from where users keep them."""
 
 import netrc
 import os
-from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from stork.errors import PermanentError
 from stork.protocols.driver import reason_of
 from stork.urls import Url
-
-if TYPE_CHECKING:
-    from ssl import SSLContext
 
 
 def login_for(url: Url, any_host: bool = True) -> tuple[str, str] | None:
@@ -45,22 +40,3 @@ def read_token(path: str) -> str:
     if not (token and token.isascii() and token.isprintable()):
         raise PermanentError(f"the token file {path} must hold one line: the token")
     return token
-
-
-def tls_context(ca_file: str | None) -> "SSLContext":
-    """It trusts the system's authorities, and those in the file or folder `ca_file`."""
-    return _tls_context(ca_file, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-
-
-@lru_cache(maxsize=8)
-def _tls_context(ca_file: str | None, *_read_by_openssl: str | None) -> "SSLContext":
-    import ssl
-
-    context = ssl.create_default_context()
-    if ca_file:
-        path = os.path.expanduser(ca_file)
-        try:
-            context.load_verify_locations(*((None, path) if os.path.isdir(path) else (path,)))
-        except OSError as error:
-            raise PermanentError(f"cannot use the certificates in {path}: {reason_of(error)}") from None
-    return context

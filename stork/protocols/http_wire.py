@@ -9,14 +9,13 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stork.errors import HostDown, NoSpace, NotFound, PermanentError, TransferError, TransientError
-from stork.protocols.credentials import tls_context
-from stork.protocols.driver import CHUNK, Chunks, Driver, reason_of, seconds_of
+from stork.protocols.driver import CHUNK, Chunks, Driver, seconds_of
 from stork.protocols.net import Sockets, Stream, is_readable
 from stork.urls import Url
 
@@ -236,9 +235,8 @@ class Connection:
         start = f"{head}\r\n".encode("latin-1")
         if not isinstance(body, Body):
             return self._send(method, [start + body if body else start])
-        assert self._socket
         self._stream.send(start)
-        if not is_readable(self._socket, _CONTINUE_SECONDS):
+        if not self._is_readable(_CONTINUE_SECONDS):
             return None
         if (response := Response(self._stream, method)).status < 200:
             return None
@@ -265,7 +263,9 @@ class Connection:
         self._driver.connecting = True
         origin = self._origin
         first = Origin.of(self._proxy) if self._proxy else origin
-        self._use(self._sockets.connect(first.host, first.port))
+        self._socket = sock = self._sockets.connect(first.host, first.port)
+        self._stream = Stream(sock.recv, sock.send, self._driver)
+        self._is_readable: Callable[[float], bool] = partial(is_readable, sock)
         if origin.is_secure:
             if self._proxy:
                 head = f"CONNECT {origin.address} HTTP/1.1\r\nHost: {origin.address}\r\n"
@@ -273,34 +273,14 @@ class Connection:
                 if response.status != 200:
                     kind = HostDown if response.status >= 500 else PermanentError
                     raise kind(f"the proxy {first.address} answered {response.status} {response.reason}")
-            self._encrypt()
+            self._encrypt(sock)
         self._driver.connecting = False
 
-    def _encrypt(self) -> None:
-        import ssl
+    def _encrypt(self, sock: socket.socket) -> None:
+        from stork.protocols.tls import SecureLine
 
-        assert self._socket
-        plain, context = self._socket, tls_context(self._ca_file)
-        secure = context.wrap_socket(plain, server_hostname=self._origin.host, do_handshake_on_connect=False)
-        self._sockets.release(plain)
-        self._use(self._sockets.adopt(secure))
-        try:
-            secure.do_handshake()
-        except ssl.SSLCertVerificationError as error:
-            raise PermanentError(
-                f"bad certificate: {error.verify_message.rstrip('.')}. "
-                "To trust a private authority, set ca_file under [http] in dagman.toml."
-            ) from None
-        except ssl.SSLError as error:
-            if re.search(
-                "VERSION|PROTOCOL|RECORD_LAYER|HANDSHAKE_FAILURE", getattr(error, "reason", "") or ""
-            ):
-                raise PermanentError(f"no secure connection is possible: {reason_of(error)}") from None
-            raise
-
-    def _use(self, sock: socket.socket) -> None:
-        self._socket = sock
-        self._stream = Stream(sock.recv, sock.send, self._driver)
+        line = SecureLine(sock, self._origin.host, self._ca_file)
+        self._stream, self._is_readable = Stream(line.recv, line.send, self._driver), line.is_readable
 
     def close(self) -> None:
         if self._socket:

@@ -53,9 +53,11 @@ class WebServer(Server):
         with connection, connection.makefile("rb") as file:
             if line := file.readline().decode():
                 headers = parse_headers(file)
-                body = b"" if headers["expect"] else file.read(int(headers["content-length"] or 0))
-                self.requests.append(Request(*line.split()[:2], headers, body))
+                self.requests.append(Request(*line.split()[:2], headers, self.body(file, headers)))
                 connection.sendall(self.answer(self.requests[-1]))
+
+    def body(self, file, headers):
+        return b"" if headers["expect"] else file.read(int(headers["content-length"] or 0))
 
 
 class FtpServer(Server):

@@ -12,7 +12,7 @@ from stork.protocols.http_wire import basic
 from stork.transfer import Pool, expand, remove, stat
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree, sha256
-from tests.stork.transfer.scripted import WebServer, reply
+from tests.stork.transfer.scripted import Server, WebServer, reply
 
 
 @pytest.fixture
@@ -327,3 +327,46 @@ def test_a_webdav_listing_cannot_place_a_file_outside(bare_pool, serve, tmp_path
 def test_bad_settings_are_named(serve, target, table):
     with Pool({"http": table}) as pool, pytest.raises(PermanentError, match=r"dagman\.toml"):
         copy(pool, f"{serve(WebServer(lambda _: reply())).url}/a", target)
+
+
+class DeafToExpect(WebServer):
+    """It waits for a body without giving the go-ahead."""
+
+    def body(self, file, headers):
+        return file.read(int(headers["content-length"] or 0))
+
+
+@pytest.mark.parametrize("is_secure", [False, True])
+def test_an_upload_reaches_a_server_that_gives_no_go_ahead(
+    serve, tmp_path, certificate, monkeypatch, is_secure
+):
+    def answer(request):
+        return reply(200, content_length=3 * MIB) if request.method == "HEAD" else reply(201)
+
+    monkeypatch.setattr("stork.protocols.http_wire._CONTINUE_SECONDS", 0.2)
+    (tmp_path / "a").write_bytes(content(3 * MIB))
+    server = serve(DeafToExpect(answer, certificate[1] if is_secure else None))
+    with Pool({"http": {"ca_file": certificate[0]}}) as pool:
+        copy(pool, tmp_path / "a", f"{server.url}/a")
+    (put,) = (request for request in server.requests if request.method == "PUT")
+    assert (put.headers["expect"], put.body == content(3 * MIB)) == ("100-continue", True)
+
+
+def test_a_secure_download_that_is_cut_short_is_not_kept(serve, target, certificate):
+    server = serve(WebServer(lambda _: reply(200, content(MIB), content_length=2 * MIB), certificate[1]))
+    with Pool({"http": {"ca_file": certificate[0]}}) as pool, pytest.raises(TransientError, match="closed"):
+        copy(pool, f"{server.url}/a", target)
+    assert not target.exists()
+
+
+@pytest.mark.parametrize(("words", "kind"), [(b"", HostDown), (reply(400), PermanentError)])
+def test_a_handshake_that_is_dropped_is_an_outage_and_one_answered_in_the_clear_a_mistake(
+    bare_pool, serve, target, words, kind
+):
+    class Curt(Server):
+        def talk(self, connection):
+            connection.recv(MIB)
+            connection.sendall(words)
+
+    with pytest.raises(kind):
+        copy(bare_pool, f"https://127.0.0.1:{serve(Curt()).port}/a", target)
