@@ -142,7 +142,7 @@ def run_once(tool, storage, source, protocol, names, size):
         launcher = [sys.executable, "-c", LAUNCHER, json.dumps(written if protocol == "file" else [])]
         os.sync()
         warm(source, names)
-        touch_memory(2 * size * len(names))
+        touch_memory(min(2 * size * len(names), 4096 * MIB))
         printed = subprocess.check_output([*launcher, *command], env=environment)
     assert destination.names() == names, f"{tool} left other files than it was given"
     # Reading 10,000 objects back would take longer than the runs.
