@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -49,5 +49,7 @@ def measure(command: str, folder: Path) -> Cost:
     return Cost(seconds, usage.ru_maxrss / 1024)
 
 
-def median(costs: Iterable[Cost]) -> Cost:
-    return Cost(*map(statistics.median, zip(*costs, strict=True)))
+def medians(one_round: Callable[[], list[Cost]], rounds: int = 3) -> list[Cost]:
+    """The median of each of a round's costs. Taking turns lets a busy moment hit them alike."""
+    columns = zip(*(one_round() for _ in range(rounds)), strict=True)
+    return [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in columns]

@@ -17,7 +17,7 @@ import os
 import sys
 from pathlib import Path
 
-from measuring import Cost, measure, median, new_folder, write_lines
+from measuring import Cost, measure, medians, new_folder, write_lines
 
 PARENTS = {
     "wide": "[]",
@@ -126,9 +126,8 @@ def once(tool: str, shape: str, jobs: int, plan: bool) -> Cost:
 
 
 def compare(shape: str, jobs: int, tools: list[str], *, plan: bool = False, runs: int = 3) -> dict[str, Cost]:
-    """The median cost of each tool. They take turns, so that a busy moment hits them alike."""
-    rounds = [[once(tool, shape, jobs, plan) for tool in tools] for _ in range(runs)]
-    return {tool: median(costs) for tool, costs in zip(tools, zip(*rounds, strict=True), strict=True)}
+    costs = medians(lambda: [once(tool, shape, jobs, plan) for tool in tools], runs)
+    return dict(zip(tools, costs, strict=True))
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import peers
 import shapes
-from measuring import Cost, bare_environment, measure, median, new_folder, write_lines
+from measuring import Cost, bare_environment, measure, medians, new_folder, write_lines
 
 Row = list[str]
 
@@ -57,15 +57,18 @@ def plan() -> Iterator[Row]:
         and f"{times(ours.seconds, theirs.seconds, name)}, {times(ours.mib, theirs.mib, 'its memory', 'MiB')}"
     )
     yield ["`dag check`, a million nodes", f"{ours.seconds:.3g} s, {ours.mib:.0f} MiB", ratios or ""]
-    large = peers.once("dag", "grid", 10_000_000, plan=True)
+    with new_folder() as one, new_folder() as ten:
+        peers.write_files("dag", "grid", 1_000_000, one)
+        peers.write_files("dag", "grid", 10_000_000, ten)
+        small, large = medians(lambda: [measure("dag check w.dag", folder) for folder in (one, ten)])
     yield [
         "`dag check`, ten million",
         f"{large.seconds:.3g} s, {large.mib:.0f} MiB",
-        times(large.seconds, ours.seconds, "a million"),
+        times(large.seconds, small.seconds, "a million"),
     ]
 
 
-def noop() -> Iterator[Row]:
+def check_run_status_and_recovery() -> list[Cost]:
     with new_folder() as folder:
         peers.write_files("dag", "grid", 1_000_000, folder)
         # A line at a time: a child's peak memory starts from ours.
@@ -73,15 +76,18 @@ def noop() -> Iterator[Row]:
             write_lines(
                 folder / "w.dag", (line.rstrip() + " NOOP" * line.startswith("JOB") for line in lines)
             )
-        check, run, status = (
-            measure(f"dag {verb} w.dag", folder).seconds for verb in ("check", "submit", "status")
-        )
+        costs = [measure(f"dag {verb} w.dag", folder) for verb in ("check", "submit", "status")]
         # As if the manager had died a few records before the end.
         journal = folder / "w.dag.run" / "journal"
         os.truncate(journal, journal.stat().st_size - 1000)
-        recovery = measure("dag submit w.dag", folder).seconds
+        costs.append(measure("dag submit w.dag", folder))
         with open(journal) as records:
             assert sum('"RunStarted"' in record for record in records) == 1
+    return costs
+
+
+def noop() -> Iterator[Row]:
+    check, run, status, recovery = (cost.seconds for cost in medians(check_run_status_and_recovery))
     yield ["A million NOOP nodes, run to the end", f"{run:.3g} s", times(run, check, "`dag check`")]
     yield ["Recovery of that run", f"{recovery:.3g} s", times(recovery, run, "the run")]
     yield ["`dag status` on that run", f"{status:.3g} s", times(status, check, "`dag check`")]
@@ -91,8 +97,8 @@ def start() -> Iterator[Row]:
     commands = [f"{sys.executable} -c 'import typer'", "dag --help", "dag submit w.dag"]
     with new_folder() as folder:
         peers.write_files("dag", "wide", 1, folder)
-        rounds = [[measure(command, folder) for command in commands] for _ in range(15)]
-    typer, *ours = (median(costs).seconds for costs in zip(*rounds, strict=True))
+        costs = medians(lambda: [measure(command, folder) for command in commands], rounds=31)
+    typer, *ours = (cost.seconds for cost in costs)
     for title, seconds in zip(("`dag --help`", "`dag submit` of one job"), ours, strict=True):
         yield [title, f"{seconds:.3g} s", times(seconds, typer, "`import typer`")]
 
@@ -147,7 +153,7 @@ def held() -> Iterator[Row]:
     with new_folder() as folder:
         peers.write_files("dag", "wide", 100_000, folder)
         (folder / "j.sub").write_text("hold = true\n" + (folder / "j.sub").read_text())
-        check = median(measure("dag check w.dag", folder) for _ in range(3)).seconds
+        check = medians(lambda: [measure("dag check w.dag", folder)])[0].seconds
         with live_run(folder, "held", 100_000, "--cpus 1", "-maxidle 0"):
             commands = ("dag edit --state held request_memory=200", "dag release --state held")
             seconds = sum(measure(command, folder).seconds for command in commands)
