@@ -129,7 +129,7 @@ def _lines(dag: DagState, title: str, without: Collection[int]) -> Iterator[str]
     yield f"# Total number of Nodes: {dag.nodes.size - len(dag.services)}\n"
     yield f"# Nodes premarked DONE: {dag.count(DONE) - sum(states[node] == DONE for node in without)}\n"
     yield f"# Nodes that failed: {len(dag.failures)}\n"
-    yield f"#   {''.join(f'{failure.node},' for failure in dag.failures.values())}<ENDLIST>\n\n"
+    yield f"#   {''.join(f'{graph.names[node]},' for node in sorted(dag.failures))}<ENDLIST>\n\n"
     for node, (name, spec) in enumerate(zip(graph.names, dag.specs, strict=True)):
         if spec.role is Role.FINAL or spec.role is Role.SERVICE:
             continue
