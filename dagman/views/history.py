@@ -115,7 +115,7 @@ def _database() -> Iterator[sqlite3.Connection]:
     path = history_file()
     os.makedirs(os.path.dirname(path), exist_ok=True)
     try:
-        with closing(sqlite3.connect(path, _WAIT_SECONDS)) as database:
+        with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS)) as database:
             database.row_factory = sqlite3.Row
             version = database.execute("PRAGMA user_version").fetchone()[0]
             if version > VERSION:
