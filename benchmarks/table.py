@@ -97,8 +97,9 @@ def start() -> Iterator[Row]:
     commands = [f"{sys.executable} -c 'import typer'", "dag --help", "dag submit w.dag"]
     with new_folder() as folder:
         peers.write_files("dag", "wide", 1, folder)
-        costs = medians(lambda: [measure(command, folder) for command in commands], rounds=31)
-    typer, *ours = (cost.seconds for cost in costs)
+        rounds = [[measure(command, folder).seconds for command in commands] for _ in range(31)]
+    # The best, not the median: one hiccup of the machine lasts as long as a whole command here.
+    typer, *ours = map(min, zip(*rounds, strict=True))
     for title, seconds in zip(("`dag --help`", "`dag submit` of one job"), ours, strict=True):
         yield [title, f"{seconds:.3g} s", times(seconds, typer, "`import typer`")]
 
