@@ -9,7 +9,7 @@ from functools import partial
 from itertools import count, islice
 
 from stork import transfer
-from stork.errors import Cancelled, HostDown, NotFound, PermanentError, TransferError, TransientError
+from stork.errors import Cancelled, NotFound, PermanentError, TransferError, TransientError
 from stork.scheduler import retries
 from stork.scheduler.complaints import complain, describe_fault
 from stork.scheduler.dispatcher import Dispatcher
@@ -134,8 +134,8 @@ class Worker:
                 raise Cancelled("removed")
             return task.attempt.run()
         except TransferError as error:
-            if error.url == destination and (isinstance(error, HostDown) or task.attempt.was_turned_away):
-                task.touched = was_touched or task.attempt.has_reached_destination
+            if not task.attempt.has_reached_destination:
+                task.touched = was_touched
             elif error.url != source and not isinstance(error, PermanentError):
                 task.touched = True
             raise

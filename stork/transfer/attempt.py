@@ -91,13 +91,10 @@ class Attempt:
 
     @property
     def has_reached_destination(self) -> bool:
-        """After HostDown there: whether its server had been talked to, so that a partial file may exist."""
-        return self._destination.driver.traffic > 0
-
-    @property
-    def was_turned_away(self) -> bool:
-        """After a failure: whether it came while connecting to the destination, as for a bad certificate."""
-        return hasattr(self, "_destination") and self._destination.driver.connecting
+        """After a failure: whether it got far enough that a partial file may exist."""
+        if not hasattr(self, "_destination"):
+            return False
+        return self._destination.url.is_local or self._destination.driver.traffic > 0
 
     def _run(self) -> Result:
         source, destination = self._urls

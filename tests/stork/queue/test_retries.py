@@ -1,5 +1,6 @@
 """Getting there: failures that pass, hosts that are down, other routes, and limits."""
 
+import socket
 import time
 from pathlib import Path
 
@@ -163,6 +164,21 @@ def test_rm_needs_no_host_that_was_never_reached(queue, new_web):
     for number in ids:
         when_waiting(queue, number)
     assert [status.state for status in queue.remove(ids)] == ["removed", "removed"]
+
+
+@pytest.mark.parametrize("scheme", ["ftp", "webdavs"])
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_rm_needs_no_host_that_has_not_greeted_us_yet(open_queue, scheme, restarts):
+    queue = open_queue(stall_timeout=2)
+    put("a")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"{scheme}://127.0.0.1:{silent.getsockname()[1]}/a"
+        number = queue.copy("a", url, **({"restart_in": "0.3 s"} if restarts else {}))
+        calls = [silent.accept()[0] for _ in range(1 + restarts)]
+        (status,) = queue.remove(number)
+        for call in calls:
+            call.close()
+    assert (status.state, status.error) == ("removed", "removed by its owner")
 
 
 @pytest.mark.parametrize("protocol", ["ftp", "sftp", "s3"])
