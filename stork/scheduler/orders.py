@@ -51,6 +51,7 @@ class Orders:
     def apply_settings(self) -> None:
         self._dispatcher.settings = settings = Settings(**self._fact("settings"))
         self._space.quotas = settings.quotas
+        self._ledger.pools.limit_silence(settings.stall_timeout)
 
     def recall_credentials(self) -> None:
         """Those of the last scheduler fill in what this one's own environment lacks."""

@@ -4,7 +4,7 @@ import json
 
 from dagman.language.site import Site
 from stork.scheduler.books import Books
-from stork.transfer import Pool
+from stork.transfer import Options, Pool
 
 
 class Pools:
@@ -13,6 +13,7 @@ class Pools:
     def __init__(self, books: Books) -> None:
         self._books = books
         self._pools: dict[str, Pool] = {}  # not by number, which a transaction that fails gives up again
+        self._stall_seconds = Options().stall_seconds
 
     def number_of(self, tables: Site) -> int:
         text = json.dumps(tables, sort_keys=True)
@@ -27,7 +28,13 @@ class Pools:
     def of(self, site: int) -> Pool:
         if (text := self._text(site)) not in self._pools:
             self._pools[text] = Pool(json.loads(text))
+            self._pools[text].stall_seconds = self._stall_seconds
         return self._pools[text]
+
+    def limit_silence(self, seconds: float) -> None:
+        self._stall_seconds = seconds
+        for pool in self._pools.values():
+            pool.stall_seconds = seconds
 
     def close(self) -> None:
         for pool in self._pools.values():

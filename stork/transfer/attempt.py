@@ -278,7 +278,7 @@ class Attempt:
 def discard(pool: Pool, destination: Url, tag: str, token: Token | None = None) -> None:
     """Delete the partial file or multipart upload of a transfer that is given up, if there is one.
     No attempt at it may be running. A file under the final name is left alone."""
-    with Lease(pool, Options()) as lease, lease.borrow(destination) as driver:
+    with Lease(pool) as lease, lease.borrow(destination) as driver:
         driver.upload(destination, tag, dict(token or {}), lambda: None).discard()
 
 

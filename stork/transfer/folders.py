@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from stork.errors import NotFound, PermanentError
 from stork.protocols.driver import FOLDER, Info, is_partial
-from stork.transfer.options import Options
 from stork.transfer.pool import Lease, Pool
 from stork.urls import Url
 
@@ -28,13 +27,13 @@ class Pair(NamedTuple):
 
 def stat(pool: Pool, url: Url) -> Info:
     """Fresh facts about a file or folder. Raises NotFound, and never for a server that is down."""
-    with Lease(pool, Options()) as lease, lease.borrow(url) as driver:
+    with Lease(pool) as lease, lease.borrow(url) as driver:
         return driver.stat(url)
 
 
 def free_space(pool: Pool, folder: Url) -> int | None:
     """The bytes free in a folder, which need not exist yet, or None where the protocol cannot tell."""
-    with Lease(pool, Options()) as lease, lease.borrow(folder) as driver:
+    with Lease(pool) as lease, lease.borrow(folder) as driver:
         return driver.free_space(folder)
 
 
@@ -83,7 +82,7 @@ def remove(pool: Pool, url: Url, recursive: bool = False) -> None:
 
 
 def _remove(pool: Pool, url: Url, recursive: bool) -> None:
-    with Lease(pool, Options()) as lease, lease.borrow(url) as driver:
+    with Lease(pool) as lease, lease.borrow(url) as driver:
         if driver.is_link(url) or not driver.stat(url).is_folder:
             driver.remove(url)
             return
@@ -110,7 +109,7 @@ def _remove(pool: Pool, url: Url, recursive: bool) -> None:
 
 
 def _entries(pool: Pool, folder: Url) -> list[tuple[str, Info]]:
-    with Lease(pool, Options()) as lease, lease.borrow(folder) as driver:
+    with Lease(pool) as lease, lease.borrow(folder) as driver:
         found = [entry for entry in driver.entries(folder) if not is_partial(entry[0])]
     return sorted(found, key=itemgetter(0))
 

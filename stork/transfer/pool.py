@@ -23,6 +23,7 @@ class Pool:
     """Thread-safe. It sets no limit: it holds as many connections as were lately in use at once."""
 
     def __init__(self, site: Site | None = None) -> None:
+        self.stall_seconds = Options().stall_seconds  # for work without options: listing and deleting
         self._site = site or {}
         self._lock = threading.Lock()
         self._idle: dict[_Server, list[tuple[Driver, float]]] = {}
@@ -83,9 +84,9 @@ class Lease:
     """Drivers on loan for one piece of work, under the watchdog. On leaving its `with` block they go back
     to the pool, or are closed if the work failed."""
 
-    def __init__(self, pool: Pool, options: Options) -> None:
+    def __init__(self, pool: Pool, options: Options | None = None) -> None:
         self._pool = pool
-        self._options = options
+        self._options = options or Options(stall_seconds=pool.stall_seconds)
         self._lock = threading.Lock()
         self._ends: list[End] = []
         self.verdict: TransferError | None = None  # why it was ended from outside

@@ -69,6 +69,16 @@ def test_silence_ends_an_attempt_and_frees_its_slot(open_queue, web):
     assert not partial_files(".")
 
 
+@pytest.mark.parametrize("kind", ["transfer", "remove"])
+def test_the_limit_on_silence_holds_for_listing_and_deleting_too(open_queue, kind):
+    queue = open_queue(stall_timeout=0.5)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        folder = f"webdav://127.0.0.1:{silent.getsockname()[1]}/folder/"
+        ends = {"src_url": folder, "dest_url": "out/"} if kind == "transfer" else {"dest_url": f"{folder}a"}
+        (number,) = queue.submit([{"dap_type": kind, "max_retry": 1, **ends}])
+        assert "no answer for 0.5 s" in end_of(queue, number).error
+
+
 def test_restart_in_begins_an_attempt_again(queue, web):
     status = end_of(queue, queue.copy(web.offer("a", b"xx", Gate(after=1)), "a", restart_in="0.5 s"))
     assert status.ok
