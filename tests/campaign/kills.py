@@ -38,9 +38,10 @@ class Plan(NamedTuple):
 def campaign(plan: Plan, top: Path) -> Counter:
     """Raises AssertionError at the first round that breaks a promise, and leaves its folder."""
     totals = Counter()
-    while totals["kills"] < plan.kills:
+    # On a busy machine, a round's kills can all come before the first job starts a pool.
+    while (left := plan.kills - totals["kills"]) > 0 or (plan.pool_too and not totals["pool kills"]):
         seed = plan.seed * 10_000 + totals["rounds"]
-        totals += _round(plan, top / str(seed), seed, min(plan.kills - totals["kills"], _KILLS_PER_ROUND))
+        totals += _round(plan, top / str(seed), seed, min(left if left > 0 else plan.kills, _KILLS_PER_ROUND))
         shutil.rmtree(top / str(seed))
     return totals
 
