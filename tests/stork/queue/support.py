@@ -94,7 +94,7 @@ class Web:
         self.files = {}
         self.cues = defaultdict(deque)
         self.gets = []  # path, first byte, time
-        self.headers = []
+        self.headers = defaultdict(list)  # by path
         self.connections = 0
         self.sent = Counter()
         self._gates = []
@@ -156,7 +156,7 @@ class _Handler(BaseHTTPRequestHandler):
         cue = web.cues[name].popleft() if is_get and web.cues[name] else None
         if is_get:
             web.gets.append((name, first, time.time()))
-            web.headers.append(self.headers)
+            web.headers[name].append(self.headers)
         if content is None or type(cue) in (int, tuple):
             status, headers = cue if isinstance(cue, tuple) else (cue or 404, {})
             self._head(status, {"Content-Length": 0, **headers})

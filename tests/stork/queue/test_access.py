@@ -24,11 +24,7 @@ def test_credentials_that_came_after_the_scheduler_are_used_and_survive_it(queue
     assert gate.reached.wait(PATIENCE)
     kill_scheduler(queue.folder)
     assert end_of(queue, number).ok
-    logins = [
-        headers["Authorization"]
-        for name, headers in zip(web.asked_for(), web.headers, strict=True)
-        if name == "a"
-    ]
+    logins = [headers["Authorization"] for headers in web.headers["a"]]
     assert logins == [f"Basic {b64encode(b'ana:secret').decode()}"] * 2
 
 
@@ -39,7 +35,7 @@ def test_a_retry_takes_up_mended_settings_from_its_own_folder(queue, web):
     put("elsewhere/token", "sesame")
     put("elsewhere/dagman.toml", f'[http]\ntoken_files = {{ "{web.host}" = "token" }}')
     assert stork("retry", number, "--wait", "--queue", queue.folder, cwd="elsewhere").returncode == 0
-    assert web.headers[-1]["Authorization"] == "Bearer sesame"
+    assert web.headers["a"][-1]["Authorization"] == "Bearer sesame"
 
 
 def test_each_request_keeps_its_s3_endpoint_and_corrected_keys_count_at_once(

@@ -119,7 +119,7 @@ def test_a_terminal_gets_bars_and_ctrl_c_leaves_the_transfer_running(queue):
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "200", "PYTHONIOENCODING": "utf-8"}
     with started("copy", "big", "copy", "--wait", stderr=theirs, env=environment) as process:
         seen = b""
-        while b" left" not in seen:
+        while b" left" not in seen or b"MiB/s" not in seen:
             assert select.select([ours], [], [], PATIENCE)[0]
             seen += os.read(ours, 2**16)
         process.send_signal(signal.SIGINT)
@@ -129,7 +129,7 @@ def test_a_terminal_gets_bars_and_ctrl_c_leaves_the_transfer_running(queue):
         assert process.wait(PATIENCE) == 130
     os.close(ours)
     os.close(theirs)
-    assert all(part in seen.decode(errors="replace") for part in ("━", "of 900.0 MiB", "MiB/s"))
+    assert all(part in seen.decode(errors="replace") for part in ("━", "of 900.0 MiB"))
     assert queue.status(1)[0].state == "running"
     queue.remove(1)
 

@@ -171,6 +171,7 @@ def test_a_second_serve_is_refused(queue):
         refused = stork("serve", "--queue", queue.folder)
         assert refused.returncode == 2
         assert f"has a scheduler already: process {process.pid}" in refused.stderr
+        assert end_of(queue, queue.copy(put("a"), "b")).ok
         process.terminate()
         assert process.wait(PATIENCE) == 0
 
