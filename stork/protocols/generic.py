@@ -4,6 +4,7 @@ import datetime
 import errno
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -35,6 +36,7 @@ from stork.urls import Url
 
 _Value = TypeVar("_Value")
 
+_LISTING_SECONDS = 120  # of silence allowed on top: one call fetches all pages, and tells of none
 _VERSIONS = ("ETag", "etag", "generation", "sha", "blob_id", "md5Hash", "content_hash")
 _TIMES = ("mtime", "LastModified", "last_modified", "updated", "modified", "modification_time")
 
@@ -67,7 +69,10 @@ class FsspecDriver(RenamingDriver):
     def entries(self, folder: Url) -> Iterator[tuple[str, Info]]:
         self._store.invalidate_cache()
         path = self._path(folder)
-        for facts in self._call(self._store.ls, path, detail=True):
+        self.silent_until = time.monotonic() + _LISTING_SECONDS
+        listing = self._call(self._store.ls, path, detail=True)
+        self.expect_silence(0)
+        for facts in listing:
             name, info = facts["name"].rstrip("/"), _info(facts)
             if name.strip("/") != path.strip("/") and not (info.is_folder and facts.get("islink")):
                 yield name.rpartition("/")[2], info

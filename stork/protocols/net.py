@@ -100,6 +100,7 @@ class Stream:
 
     def send(self, data: bytes) -> None:
         rest = data if len(data) <= _SLICE else memoryview(data)
+        self._meter.traffic += 1  # a send that fails may have got some of it through
         while rest:
             sent = self._send(rest[:_SLICE])  # type: ignore[arg-type]
             self._meter.traffic += sent

@@ -134,9 +134,10 @@ class Worker:
                 raise Cancelled("removed")
             return task.attempt.run()
         except TransferError as error:
+            has_open_upload = "upload" in (task.token or ())  # S3 opens one before it takes any data
             if not task.attempt.has_reached_destination:
                 task.touched = was_touched
-            elif error.url != source and not isinstance(error, PermanentError):
+            elif has_open_upload or (error.url != source and not isinstance(error, PermanentError)):
                 task.touched = True
             raise
         finally:
@@ -196,14 +197,16 @@ class Worker:
         assert source
         listed = transfer.list_files(work.pool, source, destination, work.request.recursive_copy)
         for part in count():
-            files = [(os.fsencode(name), size) for name, size in islice(listed, _LISTED_AT_ONCE)]
+            with transfer.cancelling_when(lambda: work.removed):
+                files = [(os.fsencode(name), size) for name, size in islice(listed, _LISTED_AT_ONCE)]
             self.dispatcher.ask(partial(self._ledger.add_listed, task, files, part == 0))
             if work.removed or len(files) < _LISTED_AT_ONCE:
                 return
 
     def _remove(self, task: Task) -> None:
         work = task.work
-        transfer.remove(work.pool, work.routes[0].destination, work.request.recursive_copy)
+        with transfer.cancelling_when(lambda: work.removed):
+            transfer.remove(work.pool, work.routes[0].destination, work.request.recursive_copy)
 
     def _discard(self, task: Task) -> None:
         work = task.work

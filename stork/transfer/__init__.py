@@ -14,7 +14,7 @@ from stork.transfer.attempt import Attempt, Result, discard
 from stork.transfer.durable import make_durable
 from stork.transfer.folders import Pair, expand, free_space, list_files, remove, source_of, stat
 from stork.transfer.options import IfExists, Options, parse_checksum
-from stork.transfer.pool import Pool
+from stork.transfer.pool import Pool, cancelling_when
 
 __all__ = [
     "Attempt",
@@ -25,6 +25,7 @@ __all__ = [
     "Pool",
     "Result",
     "Token",
+    "cancelling_when",
     "discard",
     "expand",
     "free_space",

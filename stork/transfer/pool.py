@@ -2,11 +2,14 @@
 
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import TracebackType
 from typing import Self
 
 from dagman.language.site import Site
-from stork.errors import HostDown, NotFound, TransferError, TransientError
+from stork.errors import Cancelled, HostDown, NotFound, TransferError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import Driver
 from stork.transfer.options import Options
@@ -17,6 +20,18 @@ _FRESH_SECONDS = 0.05  # within which it is not worth asking whether it is still
 _PATROL_SECONDS = 0.1
 
 _Server = tuple[str, str, int | None, str]
+
+_is_unwanted: ContextVar[Callable[[], bool]] = ContextVar("is_unwanted", default=lambda: False)
+
+
+@contextmanager
+def cancelling_when(is_unwanted: Callable[[], bool]) -> Iterator[None]:
+    """Have this thread's listings and deletions raise Cancelled soon after the condition comes true."""
+    before = _is_unwanted.set(is_unwanted)
+    try:
+        yield
+    finally:
+        _is_unwanted.reset(before)
 
 
 class Pool:
@@ -86,7 +101,11 @@ class Lease:
 
     def __init__(self, pool: Pool, options: Options | None = None) -> None:
         self._pool = pool
-        self._options = options or Options(stall_seconds=pool.stall_seconds)
+        self._options = options or Options(
+            stall_seconds=pool.stall_seconds,
+            trickle_seconds=max(Options().trickle_seconds, pool.stall_seconds),
+        )
+        self._is_unwanted = _is_unwanted.get()
         self._lock = threading.Lock()
         self._ends: list[End] = []
         self.verdict: TransferError | None = None  # why it was ended from outside
@@ -123,6 +142,7 @@ class Lease:
             self.paused = False
         with self._lock:
             self._ends.append(end)
+        self._cancel_if_unwanted()
         if self.verdict:
             raise self.verdict
         return end
@@ -157,6 +177,7 @@ class Lease:
         elif not self.paused:
             self._since_mark += passed
 
+        self._cancel_if_unwanted()
         if self.verdict:
             self.end(self.verdict)  # again, for a connection that was opened since
         elif self._silent > options.stall_seconds:
@@ -165,6 +186,10 @@ class Lease:
             self._give_up(f"under {options.trickle_bytes} bytes moved in {options.trickle_seconds:g} s")
         elif options.restart_in and now - self._began > options.restart_in:
             self.end(TransientError(f"not finished within restart_in, {options.restart_in:g} s"))
+
+    def _cancel_if_unwanted(self) -> None:
+        if self._is_unwanted():
+            self.end(Cancelled("removed"))
 
     def _give_up(self, reason: str) -> None:
         waited_for = max(self._ends, key=lambda end: end.depth, default=None)

@@ -22,7 +22,14 @@ from tests.stork.queue.support import (
     when_waiting,
 )
 from tests.stork.servers import Fault, storage  # noqa: F401
+from tests.stork.transfer.scripted import WebServer, reply
 from tests.waiting import until
+
+
+def list_or_delete(queue, kind, listener):
+    folder = f"webdav://127.0.0.1:{listener.getsockname()[1]}/folder/"
+    ends = {"src_url": folder, "dest_url": "out/"} if kind == "transfer" else {"dest_url": f"{folder}a"}
+    return queue.submit([{"dap_type": kind, "max_retry": 1, **ends}])[0]
 
 
 def test_a_passing_error_waits_and_shows_why_and_until_when(open_queue, web):
@@ -73,10 +80,7 @@ def test_silence_ends_an_attempt_and_frees_its_slot(open_queue, web):
 def test_the_limit_on_silence_holds_for_listing_and_deleting_too(open_queue, kind):
     queue = open_queue(stall_timeout=0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        folder = f"webdav://127.0.0.1:{silent.getsockname()[1]}/folder/"
-        ends = {"src_url": folder, "dest_url": "out/"} if kind == "transfer" else {"dest_url": f"{folder}a"}
-        (number,) = queue.submit([{"dap_type": kind, "max_retry": 1, **ends}])
-        assert "no answer for 0.5 s" in end_of(queue, number).error
+        assert "no answer for 0.5 s" in end_of(queue, list_or_delete(queue, kind, silent)).error
 
 
 def test_restart_in_begins_an_attempt_again(queue, web):
@@ -182,6 +186,7 @@ def test_rm_needs_no_host_that_has_not_greeted_us_yet(open_queue, scheme, restar
     queue = open_queue(stall_timeout=2)
     put("a")
     with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(PATIENCE)
         url = f"{scheme}://127.0.0.1:{silent.getsockname()[1]}/a"
         number = queue.copy("a", url, **({"restart_in": "0.3 s"} if restarts else {}))
         calls = [silent.accept()[0] for _ in range(1 + restarts)]
@@ -189,6 +194,36 @@ def test_rm_needs_no_host_that_has_not_greeted_us_yet(open_queue, scheme, restar
         for call in calls:
             call.close()
     assert (status.state, status.error) == ("removed", "removed by its owner")
+
+
+@pytest.mark.parametrize("kind", ["transfer", "remove"])
+def test_rm_does_not_wait_for_a_listing_or_a_deletion_that_hangs(open_queue, kind):
+    queue = open_queue(stall_timeout="1 hour")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(PATIENCE)
+        number = list_or_delete(queue, kind, silent)
+        with silent.accept()[0]:
+            assert queue.remove(number)[0].state == "removed"
+
+
+def test_a_multipart_upload_whose_first_part_is_refused_is_aborted(open_queue, monkeypatch):
+    def answer(request):
+        if request.method == "PUT":
+            return reply(403, b"<Error><Code>AccessDenied</Code></Error>")
+        return reply(200, b"<Result><UploadId>7</UploadId></Result>")
+
+    put("a", noise(3 * MIB))
+    with WebServer(answer) as server:
+        for name, value in {
+            "ENDPOINT_URL": server.url,
+            "ACCESS_KEY_ID": "a",
+            "SECRET_ACCESS_KEY": "b",
+        }.items():
+            monkeypatch.setenv(f"AWS_{name}", value)
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        queue = open_queue()
+        assert end_of(queue, queue.copy("a", "s3://bucket/a")).state == "failed"
+    assert server.requests[-1][:2] == ("DELETE", "/bucket/a?uploadId=7")
 
 
 @pytest.mark.parametrize("protocol", ["ftp", "sftp", "s3"])

@@ -1,6 +1,7 @@
 """Schemes that only fsspec knows."""
 
 import threading
+import time
 import uuid
 import zipfile
 
@@ -10,7 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import known_implementations
 
 from stork.errors import NotFound, PermanentError, TransientError
-from stork.transfer import Pool, remove
+from stork.transfer import Pool, list_files, remove
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
 
@@ -74,6 +75,16 @@ def test_a_call_that_hangs_inside_a_library_is_left_behind(bare_pool, tmp_path, 
     with pytest.raises(TransientError, match="no answer"):
         copy(bare_pool, f"{scheme}:/{folder}/a", tmp_path / "a", stall_seconds=0.2)
     release.set()
+
+
+def test_a_listing_of_many_pages_is_not_taken_for_silence(bare_pool, tmp_path, folder):
+    def slowly(store, *arguments, **options):
+        time.sleep(1.5)
+        return MemoryFileSystem.ls(store, *arguments, **options)
+
+    source = Url.parse(f"{plug_in(ls=slowly)}:/{folder}/")
+    bare_pool.stall_seconds = 1
+    assert list(list_files(bare_pool, source, Url.parse(f"{tmp_path}/"))) == [("a", 2 * MIB)]
 
 
 @pytest.mark.parametrize(
