@@ -82,7 +82,7 @@ class Started(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """The program ran to its own end, and its files are back."""
+    """The program ran to its own end, and its files are back. If the backend outlives the host, they are on the disk."""
 
     time: float
     tag: str
@@ -238,6 +238,20 @@ class Backend(ABC):
     def release(self, tags: Sequence[str]) -> None:
         """Asked only of a backend that applies policy: let these held launches go on."""
         self.cancel(tags)
+
+    def reconfigure(self, context: Context) -> None:
+        """dagman.toml was read again, before `dag release` or `dag rerun` takes effect. Use these settings for
+        the launches that follow, or raise `InvalidInput` and keep the old ones."""
+        self.context = context
+
+    def sync_files(self) -> None:  # noqa: B027
+        """Asked, from another thread, of a backend that does not outlive the host: wait until the files of all
+        the launches that it has reported as `Ended` are on the disk."""
+
+    def kept_through_power_cut(self) -> set[str] | None:
+        """Asked, before `adopt`, of a backend that does not outlive the host. None if the machine has not lost
+        power since the last manager. Else the tags whose files are known to be whole, apart from `sync_files`."""
+        return None
 
     def capacity(self) -> Resources | None:
         """The CPUs and memory that the run's jobs share, for forecasts. None where that cannot be known."""

@@ -1,0 +1,147 @@
+"""Getting what jobs wrote onto the disks, and telling whether a power cut may have lost it.
+
+A job can write anywhere, so whole file systems are synced, once for any number of jobs.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import struct
+import sys
+import threading
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, Iterable
+
+from .processes import boot_id
+
+# These keep a closed file in the client's memory. NFS and SMB send it to their server when it is closed.
+_CLUSTER_TYPES = frozenset(("lustre", "gpfs", "ceph", "beegfs", "wekafs", "panfs", "dvs", "virtiofs", "9p"))
+_LOCAL_TYPES_WITHOUT_DEVICE = frozenset(("zfs", "overlay"))
+_ANSWER_SECONDS = 10.0  # after which a cluster file system counts as down, and so as one that no job wrote to
+_F_FULLFSYNC = 51  # macOS
+_AT_FDCWD = -100
+_STATX_MNT_ID_UNIQUE = 0x4000
+_STATX_MNT_ID_OFFSET = 144
+
+_probes: dict[str, threading.Thread] = {}  # by mount point
+
+
+def sync(folders: Iterable[str], *, local_disks: bool = True) -> None:
+    """Wait until all that was written so far is safe from a power cut: on the file systems of `folders`, on the
+    cluster file systems and on the local disks. Raises OSError if that of one of the `folders` reports a loss."""
+    folders = set(folders)
+    if not hasattr(_libc(), "syncfs"):
+        _sync_everything(folders)
+        return
+    synced: set[int] = set()
+    for folder in folders:
+        try:
+            _sync_file_system(folder, synced)
+        except OSError as error:
+            if error.errno == errno.EIO:  # a full quota that it reports may be another user's
+                raise
+    for point in _mount_points(local_disks):
+        with suppress(OSError):
+            _sync_file_system(point, synced)
+
+
+def sync_name(path: str) -> None:
+    """Wait until a new file, and the new folder that it is in, are on the disk under their names."""
+    folder = os.path.dirname(path)
+    for each in (path, folder, os.path.dirname(folder)):
+        with suppress(OSError):  # not every file system can sync a folder
+            descriptor = os.open(each, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def mount_id(path: str) -> str:
+    """Stays the same for as long as the file system of `path` keeps what was written but not yet synced.
+    Before Linux 6.8 it tells only of a restart of the machine, and not of a disk that was mounted anew."""
+    number = 0
+    status = bytearray(256)
+    if hasattr(_libc(), "statx"):
+        import ctypes
+
+        buffer = (ctypes.c_char * len(status)).from_buffer(status)
+        _libc().statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_MNT_ID_UNIQUE, buffer)
+    if struct.unpack_from("I", status)[0] & _STATX_MNT_ID_UNIQUE:
+        number = struct.unpack_from("Q", status, _STATX_MNT_ID_OFFSET)[0]
+    return f"{boot_id()} {number}"
+
+
+@lru_cache(maxsize=None)
+def _libc() -> Any:
+    try:
+        import ctypes
+
+        return ctypes.CDLL(None, use_errno=True)
+    except (ImportError, OSError):  # a host's own Python may be built without it
+        return None
+
+
+def _sync_everything(folders: set[str]) -> None:
+    os.sync()
+    if sys.platform == "darwin":  # whose sync leaves the data in the drive's own cache
+        import fcntl
+
+        for folder in folders:
+            with suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                try:
+                    fcntl.fcntl(descriptor, _F_FULLFSYNC)
+                finally:
+                    os.close(descriptor)
+
+
+def _sync_file_system(path: str, synced: set[int]) -> None:
+    import ctypes
+
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        device = os.fstat(descriptor).st_dev
+        if device not in synced:
+            synced.add(device)
+            if _libc().syncfs(descriptor):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+    finally:
+        os.close(descriptor)
+
+
+def _mount_points(local_disks: bool) -> list[str]:
+    """Of the writable file systems that hold back what is written to them."""
+    try:
+        with open("/proc/filesystems", encoding="ascii") as file:
+            local_types = {row.strip() for row in file if row[0] == "\t"} | _LOCAL_TYPES_WITHOUT_DEVICE
+        with open("/proc/self/mounts", encoding="utf-8", errors="surrogateescape") as file:
+            mounts = [row.split(" ")[1:4] for row in file]
+    except OSError:
+        return []
+    points = []
+    for escaped, kind, options in mounts:
+        point = re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), escaped)
+        is_wanted = _answers(point) if kind in _CLUSTER_TYPES else local_disks and kind in local_types
+        if is_wanted and options.startswith("rw"):
+            points.append(point)
+    return points
+
+
+def _answers(point: str) -> bool:
+    """A cluster file system that is down blocks whoever touches it, and must not hold up a run that is elsewhere."""
+
+    def probe() -> None:
+        with suppress(OSError):
+            os.statvfs(point)
+
+    if point in _probes and _probes[point].is_alive():
+        return False
+    thread = _probes[point] = threading.Thread(target=probe, daemon=True)
+    with suppress(RuntimeError):  # with no thread to be had, it is taken to be up
+        thread.start()
+        thread.join(_ANSWER_SECONDS)
+    return not thread.is_alive()
