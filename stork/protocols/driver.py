@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,9 @@ Chunks = Iterator[bytes]
 Token = dict[str, Any]
 
 _SLOWEST_DISK = 5 << 20  # bytes a second
+_PART = 16 << 20
+_PARTIAL_NAME = re.compile(r"stork-[0-9a-f]{20}\.part(?:ial)?")
+FORMAT_1_TAG = "1:"  # starts the tag of a transfer that began in a queue of format 1
 _LASTING = {
     errno.EACCES,
     errno.EEXIST,
@@ -43,11 +47,21 @@ class Info(NamedTuple):
     version: str | None = None  # differs once the content does; without it nothing is resumed
     is_folder: bool = False
     md5: str | None = None
-    mode: int | None = None  # permission bits
+    mode: int | None = None  # permission bits, of a folder too
     open_ended: bool = False  # of a download: a cut connection would look like its end
+    has_ranges: bool = False  # of a download: `read_range` works on this file, given its `version`
+    is_link: bool = False  # in a listing: a symbolic link. The other facts are those of its target.
+    problem: str | None = None  # in a listing: why this entry cannot be copied, as "is a link to nothing"
 
 
 FOLDER = Info(is_folder=True)
+
+
+class RangesRefused(TransientError):
+    """The file has to be read as one stream after all."""
+
+    def __init__(self) -> None:
+        super().__init__("the server does not send parts of a file")
 
 
 class Hash(Protocol):
@@ -68,6 +82,9 @@ class Driver(ABC):
     Methods raise a TransferError, or whatever their library raises, for `explain` to class. A driver that
     has raised is closed, unless the error was NotFound."""
 
+    time_step = 1.0  # seconds: how finely `modified` is told and kept
+    has_modes = False  # whether `stat` tells permission bits, and uploads and `set_mode` apply them
+
     def __init__(self, url: Url, site: Site) -> None:
         self.traffic = 0  # bytes sent and received, which the watchdog reads
         self.silent_until = 0.0  # on the monotonic clock
@@ -79,20 +96,32 @@ class Driver(ABC):
 
     @abstractmethod
     def entries(self, folder: Url) -> Iterable[tuple[str, Info]]:
-        """The names in a folder, unchecked. An Info may be empty but for `is_folder`. Links to folders
-        are left out, since they can form a loop."""
+        """Every name in a folder, unchecked, or else an error: never a part of the listing.
+
+        An Info may be empty but for `is_folder`. Links are listed with `is_link`, those to folders too.
+        What is neither a file nor a folder is listed with its `problem`, and fails alone."""
 
     @abstractmethod
     def read(self, url: Url, offset: int = 0, version: str | None = None) -> Download:
         """From `offset` if the file is still that `version` and the server can; otherwise from the start."""
 
+    def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
+        """The bytes from `start` up to `end`, of a file that `has_ranges`. Once they are all taken the
+        driver is ready for more. Raises `source_changed()` unless the file is still that `version`, and
+        RangesRefused if the server sends something other than the range."""
+        raise RangesRefused
+
     @abstractmethod
     def upload(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> "Upload":
         """The way to the name `url`. It may keep notes in `token`, which last once it calls `save`."""
 
+    def upload_in_place(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> "Upload":
+        """Like `upload`, with no rename. It is the same thing in a store that needs none."""
+        return self.upload(url, tag, token, save)
+
     @abstractmethod
     def remove(self, url: Url) -> None:
-        """Delete one file. It may or may not raise NotFound if there is none."""
+        """Delete one file, or a link but not its target. It may or may not raise NotFound if there is none."""
 
     @abstractmethod
     def remove_folder(self, url: Url) -> None:
@@ -100,6 +129,19 @@ class Driver(ABC):
 
     def is_link(self, url: Url) -> bool:
         return False
+
+    def real_path(self, folder: Url) -> str | None:
+        """The folder's path with every link resolved, by which a walk sees that it goes in a circle."""
+        return None
+
+    def set_modified(self, url: Url, seconds: float) -> None:  # noqa: B027
+        """Give a file its time. It is no error if the store cannot, or will not."""
+
+    def set_mode(self, url: Url, mode: int) -> None:  # noqa: B027
+        """Give a file or folder these permission bits, in a store that `has_modes`."""
+
+    def make_folders(self, folder: Url) -> None:  # noqa: B027
+        """Make a folder and those above it, in a store that has folders."""
 
     def unlisted(self, folder: Url) -> Iterable[str]:
         """What is left in a folder once its `entries` are deleted."""
@@ -159,7 +201,28 @@ class Upload(ABC):
 
     @abstractmethod
     def write(self, chunks: Chunks, offset: int, source: Info) -> None:
-        """Store all of `chunks` from `offset`, which is 0 or at most `held()`."""
+        """Store all of `chunks` from `offset`, which is 0 or at most `held()`. Where the store can, the
+        file gets `source.modified`, and from its first byte is no more readable than `source.mode`."""
+
+    def part_size(self, size: int) -> int | None:
+        """The length of the parts in which a file of `size` bytes can be written over several connections
+        at once; the same for every attempt. None if it cannot. The three methods below then take the place
+        of `held` and `write`."""
+        return None
+
+    def begin_parts(self, source: Info, stored: set[int]) -> set[int]:
+        """`stored` holds the starts of the parts that earlier attempts wrote. Return those that still
+        stand. If there are none, begin a new file."""
+        raise NotImplementedError
+
+    def write_part(self, driver: Driver, chunks: Chunks, start: int, size: int) -> None:
+        """Store one part, for good. Called from several threads at once and in any order, each thread with
+        a `driver` of its own for the same server."""
+        raise NotImplementedError
+
+    def end_parts(self, source: Info) -> None:
+        """Every part is stored. Verifying and `publish` follow, as after `write`."""
+        raise NotImplementedError
 
     @abstractmethod
     def publish(self, replace: bool) -> None:
@@ -184,13 +247,27 @@ class RenamingDriver(Driver):
     """A store in which a file is written under another name in its folder, and then renamed."""
 
     can_resume = True
+    can_rename = True  # if not, every file is written in place
+    can_write_ranges = False
 
     @abstractmethod
     def write(self, url: Url, chunks: Chunks, offset: int, source: Info) -> None:
-        """Make missing folders, and return once the server has confirmed that it holds every byte."""
+        """Make missing folders, and return once the server has confirmed that it holds every byte.
+        Times and modes are as in `Upload.write`."""
+
+    def write_range(self, url: Url, chunks: Chunks, start: int) -> None:
+        """If it `can_write_ranges`: write into a file that exists, at any place and while other connections
+        do, and leave the rest as it is. Return once the server has confirmed every byte."""
+        raise NotImplementedError
 
     @abstractmethod
-    def rename(self, old: Url, new: Url, replace: bool) -> None: ...
+    def rename(self, old: Url, new: Url, replace: bool) -> None:
+        """Raises `cannot_rename(...)` if the server takes files, but does not rename them."""
+
+    def rename_and_find(self, old: Url, new: Url, replace: bool) -> Info | None:
+        """What stands under the new name afterwards. A driver may ask both in one round trip."""
+        self.rename(old, new, replace)
+        return self.find(new)
 
     @abstractmethod
     def make_folder(self, url: Url) -> None:
@@ -222,39 +299,103 @@ class RenamingDriver(Driver):
         return folder, missing
 
     def upload(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> Upload:
-        return RenamedUpload(self, url, tag)
+        return RenamedUpload(self, url, tag) if self.can_rename else InPlaceUpload(self, url, token, save)
+
+    def upload_in_place(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> Upload:
+        return InPlaceUpload(self, url, token, save)
 
 
-class RenamedUpload(Upload):
-    def __init__(self, driver: RenamingDriver, url: Url, tag: str) -> None:
+class FileUpload(Upload):
+    """Writes one file, at `written`, through a RenamingDriver."""
+
+    def __init__(self, driver: RenamingDriver, url: Url, written: Url) -> None:
         self._driver = driver
         self._url = url
-        folder, _, name = url.written_path.rpartition("/")
-        # The name follows from the tag, so even a partial file that no token mentions can be found.
-        unique = hashlib.blake2s(os.fsencode(f"{tag}/{name}"), digest_size=10).hexdigest()
-        self._partial = url.with_path(f"{folder}/stork-{unique}.part")
+        self._written = written
+        self._size: int | None = None
 
     def held(self) -> int:
-        info = self._driver.find(self._partial) if self._driver.can_resume else None
+        info = self._driver.find(self._written) if self._driver.can_resume else None
         return (info and info.size) or 0
 
     def write(self, chunks: Chunks, offset: int, source: Info) -> None:
-        self._driver.write(self._partial, chunks, offset, source)
+        self._size = source.size
+        self._driver.write(self._written, chunks, offset, source)
 
-    def publish(self, replace: bool) -> None:
-        self._driver.rename(self._partial, self._url, replace)
+    def part_size(self, size: int) -> int | None:
+        return _PART if self._driver.can_write_ranges else None
+
+    def begin_parts(self, source: Info, stored: set[int]) -> set[int]:
+        self._size = source.size
+        length = self.held() if stored else 0
+        if standing := {start for start in stored if min(start + _PART, source.size or 0) <= length}:
+            return standing
+        self._driver.write(self._written, iter(()), 0, source._replace(size=0))
+        return set()
+
+    def write_part(self, driver: Driver, chunks: Chunks, start: int, size: int) -> None:
+        assert isinstance(driver, RenamingDriver)
+        driver.write_range(self._written, chunks, start)
+
+    def end_parts(self, source: Info) -> None:
+        if source.modified is not None:
+            self._driver.set_modified(self._written, source.modified)
 
     def discard(self) -> None:
         with suppress(NotFound):
-            self._driver.remove(self._partial)
+            self._driver.remove(self._written)
 
     def read_back(self, offset: int) -> Chunks:
-        version = self._driver.stat(self._partial).version
-        download = self._driver.read(self._partial, offset, version)
+        version = self._driver.stat(self._written).version
+        download = self._driver.read(self._written, offset, version)
         return download.chunks if download.offset == offset else iter(())
 
     def digest(self, algorithm: str) -> str:
-        return self._driver.digest(self._partial, algorithm)
+        return self._driver.digest(self._written, algorithm)
+
+    def _check_published(self, there: Info | None) -> None:
+        """A server may answer that all went well, and have put the file elsewhere or nowhere."""
+        if there is None or there.is_folder:
+            raise TransientError("the server reported success, but has no file of this name")
+        if self._size is not None and there.size not in (None, self._size):
+            raise TransientError(f"the server reported success, but holds {there.size} of {self._size} bytes")
+
+
+class RenamedUpload(FileUpload):
+    def __init__(self, driver: RenamingDriver, url: Url, tag: str) -> None:
+        super().__init__(driver, url, partial_of(url, tag))
+
+    def publish(self, replace: bool) -> None:
+        self._driver.rename(self._written, self._url, replace)
+
+
+class InPlaceUpload(FileUpload):
+    """Writes under the final name. The token says whether the file there is ours, to resume or delete."""
+
+    def __init__(self, driver: RenamingDriver, url: Url, token: Token, save: Callable[[], None]) -> None:
+        super().__init__(driver, url, url)
+        self._token = token
+        self._save = save
+
+    def held(self) -> int:
+        return super().held() if "in_place" in self._token else 0
+
+    def part_size(self, size: int) -> int | None:
+        """A file with holes would have the length of a whole one."""
+        return None
+
+    def write(self, chunks: Chunks, offset: int, source: Info) -> None:
+        if "in_place" not in self._token:
+            self._token["in_place"] = True
+            self._save()
+        super().write(chunks, offset, source)
+
+    def publish(self, replace: bool) -> None:
+        self._check_published(self._driver.find(self._url))
+
+    def discard(self) -> None:
+        if "in_place" in self._token and "verified" not in self._token:
+            super().discard()
 
 
 class Cutter:
@@ -278,7 +419,15 @@ class Cutter:
 
 
 def is_partial(name: str) -> bool:
-    return len(name) == 31 and name.startswith("stork-") and name.endswith(".part")
+    return name.startswith("stork-") and _PARTIAL_NAME.fullmatch(name) is not None
+
+
+def partial_of(url: Url, tag: str) -> Url:
+    """The name follows from the tag, so even a partial file that no token mentions can be found.
+    It has no leading dot, which FTP servers refuse."""
+    folder, _, name = url.written_path.rpartition("/")
+    unique = hashlib.blake2s(os.fsencode(f"{tag.removeprefix(FORMAT_1_TAG)}/{name}"), digest_size=10)
+    return url.with_path(f"{folder}/stork-{unique.hexdigest()}.part")
 
 
 def start_of(info: Info, offset: int, version: str | None) -> int:
@@ -296,6 +445,13 @@ def not_a_file() -> PermanentError:
 
 def folder_in_the_way() -> PermanentError:
     return PermanentError("is a folder, not a file. End its name with / to copy into it.")
+
+
+def cannot_rename(said: str) -> PermanentError:
+    return PermanentError(
+        f"the server took the file, and does not rename it: {said}. To write under the final name, "
+        "copy again with --inplace (inplace = true in a submit file)."
+    )
 
 
 def already_there() -> PermanentError:

@@ -146,12 +146,6 @@ class LocalDriver(RenamingDriver):
 
 
 class _LocalUpload(RenamedUpload):
-    _size: int | None = None
-
-    def write(self, chunks: Chunks, offset: int, source: Info) -> None:
-        self._size = source.size
-        super().write(chunks, offset, source)
-
     def publish(self, replace: bool) -> None:
         # A small new file that a power cut tears is simply replaced by the next attempt, so its sync can
         # wait for its group's. Otherwise the content must be on the disk before the name is.
@@ -160,8 +154,8 @@ class _LocalUpload(RenamedUpload):
             raise PermanentError("is a device or a pipe, not a file")
         if exists or not replace or self._size is None or self._size >= _SYNCED_ALONE:
             self._driver.expect_silence(self._size or 1 << 30)
-            sync(self._partial.path)
-        super().publish(replace)
+            sync(self._written.path)
+        self._driver.rename(self._written, self._url, replace)
         self.unsynced = self._url.path
 
 

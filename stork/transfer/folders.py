@@ -96,7 +96,7 @@ def _remove(pool: Pool, url: Url, recursive: bool) -> None:
         for folder, depth in folders:
             _check_depth(folder, depth)
             for name, info in list(driver.entries(folder)):
-                if info.is_folder:
+                if info.is_folder and not info.is_link:
                     folders.append((folder.child(name), depth + 1))
                 else:
                     with suppress(NotFound):
