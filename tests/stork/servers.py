@@ -1,4 +1,4 @@
-"""The real servers of `tests/testbed/storage`, and a proxy that does to connections what networks do.
+"""The real servers of `tests/testbed`, and a proxy that does to connections what networks do.
 
     from tests.stork.servers import Fault, storage  # noqa: F401
 
@@ -31,7 +31,19 @@ from urllib.parse import quote, urlsplit
 import pytest
 
 PROTOCOLS = ("file", "http", "webdav", "ftp", "sftp", "s3")  # "https" and "webdavs" are there too
-TESTBED = Path(__file__).parents[1] / "testbed" / "storage"
+TESTBEDS = Path(__file__).parents[1] / "testbed"
+TESTBED = TESTBEDS / "storage"
+# The stores of `tests/testbed/otherstores`: the scheme, and the variables that hold the URL and the folder.
+OTHER_STORES = {
+    "apache-http": ("http", "APACHE_URL", "APACHE_DIR"),
+    "apache": ("webdav", "APACHE_URL", "APACHE_DIR"),
+    "xrootd-dav": ("webdav", "XROOT_HTTP_URL", "XROOT_DIR"),
+    "proftpd": ("ftp", "PROFTPD_URL", "PROFTPD_DIR"),
+    "ftpes": ("ftpes", "FTPES_URL", "PROFTPD_DIR"),
+    "ftps": ("ftps", "FTPS_URL", "PROFTPD_DIR"),
+    "root": ("root", "XROOT_URL", "XROOT_DIR"),
+    "minio": ("s3", "MINIO_URL", None),
+}
 
 
 class Fault(NamedTuple):
@@ -219,7 +231,7 @@ class FolderStore:
         self._make(folder)
 
     def url(self, name=""):
-        return f"{self.base}/{name if self.protocol == 'file' else quote(name, safe='/*')}"
+        return f"{self.base}/{name if self.protocol in ('file', 'root') else quote(name, safe='/*')}"
 
     def put(self, name, content):
         """A file that is replaced gets a later time, as it would if the test were not so quick."""
@@ -259,9 +271,9 @@ class BucketStore:
     protocol = "s3"
     proxy = None
 
-    def __init__(self, bucket, prefix):
-        self.client, self.bucket, self.prefix = _s3_client(), bucket, f"{prefix}/"
-        self.base = f"s3://{bucket}/{prefix}"
+    def __init__(self, client, bucket, prefix, login=""):
+        self.client, self.bucket, self.prefix = client, bucket, f"{prefix}/"
+        self.base = f"s3://{login}{bucket}/{prefix}"
 
     def url(self, name=""):
         return f"{self.base}/{name}"
@@ -299,25 +311,36 @@ class BucketStore:
 @cache
 def bed():
     """What `tests/testbed/storage env` prints, or None if its servers do not run or are not ours to use."""
-    printed = subprocess.run(["bash", TESTBED, "env"], capture_output=True, text=True).stdout
+    values = _running("storage", "HTTP_URL")
+    return values if values and os.access(values["SSH_KEY"], os.R_OK) else None
+
+
+@cache
+def other_bed():
+    """The same for `tests/testbed/otherstores`."""
+    return _running("otherstores", "APACHE_URL")
+
+
+def _running(name, url_variable):
+    printed = subprocess.run(["bash", TESTBEDS / name, "env"], capture_output=True, text=True).stdout
     values = dict(word.split("=", 1) for word in shlex.split(printed) if "=" in word)
     with suppress(OSError, KeyError):
-        socket.create_connection(("127.0.0.1", urlsplit(values["HTTP_URL"]).port)).close()
-        return values if os.access(values["SSH_KEY"], os.R_OK) else None
+        socket.create_connection(("127.0.0.1", urlsplit(values[url_variable]).port)).close()
+        return values
     return None
 
 
 @cache
-def _s3_client():
+def _s3_client(endpoint, access_key, secret_key):
     import botocore.session
     from botocore.config import Config
 
     return botocore.session.Session().create_client(
         "s3",
         region_name="us-east-1",
-        endpoint_url=bed()["AWS_ENDPOINT_URL"],
-        aws_access_key_id=bed()["AWS_ACCESS_KEY_ID"],
-        aws_secret_access_key=bed()["AWS_SECRET_ACCESS_KEY"],
+        endpoint_url=endpoint,
+        aws_access_key_id=access_key,
+        aws_secret_access_key=secret_key,
         config=Config(request_checksum_calculation="when_required", proxies={}),
     )
 
@@ -329,18 +352,23 @@ class Storage(ExitStack):
         super().__init__()
         self.bed = values = bed()
         self._folder = Path(folder)
-        self._s3_proxy = None
+        self._s3_proxy = self._minio_proxy = None
         ssh_config = self._folder / "ssh_config"
         known_as = f"[127.0.0.1]:{urlsplit(values['SFTP_URL']).port}"  # whichever port leads to it
         ssh_config.write_text(
             Path(values["SSH_CONFIG_FILE"]).read_text() + f"Host 127.0.0.1\nHostKeyAlias {known_as}\n"
             f"IdentityFile {values['SSH_KEY']}\nIdentitiesOnly yes\nUserKnownHostsFile {values['SSH_KNOWN_HOSTS']}\n"
         )
+        self.other_bed = other_bed()
+        authorities = [values["HTTPS_CA"], *([self.other_bed["OTHER_CA"]] if self.other_bed else [])]
+        (self._folder / "authorities.pem").write_text("".join(Path(one).read_text() for one in authorities))
         self.site = {
             "ssh": {"config_file": str(ssh_config)},
-            "http": {"ca_file": values["HTTPS_CA"]},
+            "http": {"ca_file": str(self._folder / "authorities.pem")},
             "s3": {"endpoint_url": values["AWS_ENDPOINT_URL"]},
         }
+        if self.other_bed:
+            self.site["s3"]["other"] = {"endpoint_url": self.other_bed["MINIO_ENDPOINT_URL"]}
         self.environment = {name: value for name, value in values.items() if name.startswith("AWS_")}
         self.environment["DAGMAN_SETTINGS"] = str(self._folder / "dagman.toml")
         self.configure()
@@ -349,20 +377,20 @@ class Storage(ExitStack):
         """Add settings, such as `stork={"stall_timeout": 1}`."""
         for name, table in tables.items():
             self.site.setdefault(name, {}).update(table)
-        lines = [
-            f"{name}.{key} = {json.dumps(value)}\n"
-            for name in self.site
-            for key, value in self.site[name].items()
-        ]
-        Path(self.environment["DAGMAN_SETTINGS"]).write_text("".join(lines))
+        Path(self.environment["DAGMAN_SETTINGS"]).write_text("".join(_toml_lines(self.site)))
 
     def store(self, protocol, proxied=False):
-        """A store with a proxy of its own in `.proxy`, if `proxied`. All S3 stores share one."""
+        """`protocol` is one of PROTOCOLS or OTHER_STORES. The store has a proxy of its own in `.proxy`,
+        if `proxied`; the stores of one S3 server share theirs."""
         name = f"test-{uuid.uuid4().hex[:12]}"
         if protocol == "file":
             store = FolderStore(protocol, str(self._folder / name), self._folder / name)
+        elif protocol in OTHER_STORES:
+            store = self._other_store(protocol, name, proxied)
         elif protocol == "s3":
-            store = BucketStore(self.bed["S3_URL"].removeprefix("s3://"), name)
+            keys = self.bed["AWS_ACCESS_KEY_ID"], self.bed["AWS_SECRET_ACCESS_KEY"]
+            client = _s3_client(self.bed["AWS_ENDPOINT_URL"], *keys)
+            store = BucketStore(client, self.bed["S3_URL"].removeprefix("s3://"), name)
             if proxied and not self._s3_proxy:
                 self._s3_proxy, endpoint = self._proxy(self.bed["AWS_ENDPOINT_URL"])
                 self.configure(s3={"endpoint_url": endpoint})
@@ -372,7 +400,26 @@ class Storage(ExitStack):
             proxy, base = self._proxy(base) if proxied else (None, base)
             store = FolderStore(protocol, f"{base}/{name}", Path(folder, name))
             store.proxy = proxy
+        store.kind = protocol
         self.callback(store.delete)
+        return store
+
+    def _other_store(self, kind, name, proxied):
+        if not (values := self.other_bed):
+            pytest.skip("no second set of servers: start them with `sudo tests/testbed/otherstores start`")
+        scheme, url_variable, folder_variable = OTHER_STORES[kind]
+        if kind == "minio":
+            endpoint, *keys = (values[one] for one in ("MINIO_ENDPOINT_URL", "OTHER_USER", "OTHER_PASSWORD"))
+            store = BucketStore(_s3_client(endpoint, *keys), "other", name, "{}:{}@".format(*keys))
+            if proxied and not self._minio_proxy:
+                self._minio_proxy, endpoint = self._proxy(endpoint)
+                self.configure(s3={"other": {"endpoint_url": endpoint}})
+            store.proxy = self._minio_proxy
+            return store
+        base = f"{scheme}://{values[url_variable].partition('://')[2]}"
+        proxy, base = self._proxy(base) if proxied else (None, base)
+        store = FolderStore(scheme, f"{base}/{name}", Path(values[folder_variable], name))
+        store.proxy = proxy
         return store
 
     def _served(self, protocol):
@@ -389,6 +436,15 @@ class Storage(ExitStack):
         proxy = FaultProxy(port, is_ftp=url.startswith("ftp:"))
         self.callback(proxy.close)
         return proxy, url.replace(f"127.0.0.1:{port}", f"127.0.0.1:{proxy.port}")
+
+
+def _toml_lines(table, prefix=""):
+    for key, value in table.items():
+        name = prefix + (key if re.fullmatch(r"[\w-]+", key) else json.dumps(key))
+        if isinstance(value, dict):
+            yield from _toml_lines(value, f"{name}.")
+        else:
+            yield f"{name} = {json.dumps(value)}\n"
 
 
 @pytest.fixture

@@ -211,11 +211,12 @@ def test_a_folder_is_made_where_the_server_wants_that_first(bare_pool, serve, tm
         folders.add(request.target)
         return reply(201)
 
-    (tmp_path / "a").write_text("x")
+    (tmp_path / "a").write_text("")
     server = serve(WebServer(answer))
     copy(bare_pool, tmp_path / "a", f"{server.url}/x/y/a")
     assert {"/x/", "/x/y/"} < folders
-    assert server.requests[-1].headers["destination"] == f"{server.url}/x/y/a"
+    move = next(request for request in server.requests if request.method == "MOVE")
+    assert move.headers["destination"] == f"{server.url}/x/y/a"
 
 
 def test_netrc_gives_the_password(pool, here, storage, isolated_home):
