@@ -10,36 +10,31 @@
 `open` and `run` raise PermanentError (a refused login, a wrong or unknown host key, bad settings), HostDown
 or TransientError. A channel's calls block without limit and raise OSError or EOFError on a lost connection;
 `Connection.close`, from any thread, ends them. Keep-alive messages notice a host that has vanished.
+
+`ssh -G` says what the host name means (`ssh_config.py`), and paramiko connects (`ssh_paramiko.py`). What
+paramiko cannot do is left to `ssh` itself (`ssh_command.py`).
 """
 
-import os
 import re
-import signal
-import socket
-import subprocess
-import tempfile
-import threading
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from contextlib import closing, suppress
 from typing import NamedTuple
 
 from dagman.language.site import Site
-from stork.errors import HostDown, PermanentError, TransferError, TransientError
-from stork.protocols.driver import reason_of
-from stork.protocols.net import CONNECT_SECONDS
+from stork.errors import HostDown, PermanentError, TransferError
 from stork.protocols.settings import ssh_settings
 
 KEEPALIVE_SECONDS = 30
 ERROR_TAIL = 8 << 10
 
-_REFUSALS = re.compile(
-    "Permission denied|Host key verification failed|Too many authentication failures|Bad configuration"
-    "|bad configuration|Can't open user config|Bad owner or permissions|Unable to negotiate"
-    "|subsystem request failed"
-)
-# sshd drops logins at random once ten are under way.
-_logins: defaultdict[str, threading.Semaphore] = defaultdict(lambda: threading.Semaphore(6))
+# What OpenSSH's client says when waiting will not help, each with our words for it.
+_REFUSALS = {
+    r"Permission denied \(|Too many authentication failures": (
+        "login refused: {}. Check that ssh logs in there without asking for anything."
+    ),
+    "Host key verification failed": "{}. Log in once with ssh, which says what is wrong with the host key.",
+    "[Bb]ad configuration|Can't open user config|Bad owner or permissions|Unable to negotiate|jumphost loop"
+    "|subsystem request failed": "{}",
+}
 
 
 class Address(NamedTuple):
@@ -81,13 +76,10 @@ class Channel(ABC):
     def close(self) -> None: ...
 
     def failure(self) -> TransferError:
-        """Why the channel ended before its program said anything. With `ssh_command`, this is where a
-        failure to connect or log in shows."""
+        """Why the channel ended before its program said anything. Where the user's `ssh` carries the
+        connection, this is where a failure to connect or log in shows."""
         self.exit_status()
-        lines = [line for line in self.error_text().splitlines() if line.strip()]
-        if refusal := next(filter(_REFUSALS.search, lines), None):
-            return PermanentError(refusal)
-        return HostDown(lines[-1] if lines else "the server closed the connection")
+        return failure_from(self.error_text())
 
     def sendall(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -113,7 +105,7 @@ class Connection(ABC):
 
 
 def connection_to(address: Address | str, site: Site, password: str | None = None) -> Connection:
-    """A connection that is yet to be opened: by paramiko, or by `ssh_command` if `[ssh]` has one."""
+    """A connection that is yet to be opened: by `ssh_command` if `[ssh]` has one, and else by paramiko."""
     address = Address.parse(address) if isinstance(address, str) else address
     # Both reach a shell through %h and %r in a ProxyCommand.
     if not re.fullmatch(r"\w[\w.:%-]*|::[\w:.]+", address.host) or re.search(
@@ -122,108 +114,19 @@ def connection_to(address: Address | str, site: Site, password: str | None = Non
         raise PermanentError("the SSH host or user name holds characters that are not allowed there")
     config_file, command = ssh_settings(site)
     if command:
-        return _CommandConnection(address, [*command, *(["-F", config_file] if config_file else [])])
+        from stork.protocols.ssh_command import CommandConnection
+
+        return CommandConnection(address, [*command, *(["-F", config_file] if config_file else [])])
     from stork.protocols.ssh_paramiko import ParamikoConnection
 
     return ParamikoConnection(address, config_file, password)
 
 
-def login_slot(host: str) -> threading.Semaphore:
-    return _logins[host]
-
-
-class Child(Channel):
-    """A local program that talks over a socket: the user's `ssh`, or a ProxyCommand."""
-
-    def __init__(self, arguments: list[str]) -> None:
-        self.socket, theirs = socket.socketpair()
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - a pipe would need a thread to drain it
-        talk = theirs.fileno()
-        try:
-            # In a session of its own it has no terminal to wait at, and its helpers end with it.
-            self._process = subprocess.Popen(
-                arguments, stdin=talk, stdout=talk, stderr=self._errors, start_new_session=True
-            )
-        except OSError as error:
-            self.socket.close()
-            self._errors.close()
-            raise PermanentError(f"cannot run {arguments[0]}: {reason_of(error)}") from None
-        finally:
-            theirs.close()
-        self._closing = threading.Lock()
-        self._last_words = ""
-
-    def send(self, data: bytes) -> int:
-        return self.socket.send(data)
-
-    def recv(self, limit: int) -> bytes:
-        return self.socket.recv(limit)
-
-    def close_input(self) -> None:
-        self.socket.shutdown(socket.SHUT_WR)
-
-    def exit_status(self) -> int | None:
-        with suppress(OSError):
-            while self.recv(1 << 16):
-                pass
-        status = self._process.wait()
-        return status if 0 <= status < 255 else None
-
-    def error_text(self) -> str:
-        with self._closing:
-            if not self._errors.closed:
-                file = self._errors.fileno()
-                tail = os.pread(file, ERROR_TAIL, max(0, os.fstat(file).st_size - ERROR_TAIL))
-                self._last_words = tail.decode(errors="replace")
-        return self._last_words
-
-    @property
-    def is_running(self) -> bool:
-        return self._process.poll() is None
-
-    def close(self) -> None:
-        self.error_text()
-        with self._closing, suppress(OSError), closing(self._errors), closing(self.socket):
-            if self.is_running:
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-            self.socket.shutdown(socket.SHUT_RDWR)
-
-
-class _CommandConnection(Connection):
-    """Each channel is an `ssh` of its own; the user's ControlMaster makes them share one login."""
-
-    def __init__(self, address: Address, command: list[str]) -> None:
-        self._host = address.host
-        self._command = [
-            *command,
-            *("-T", "-x", "-o", "ClearAllForwardings=yes", "-o", f"ConnectTimeout={CONNECT_SECONDS}"),
-            *("-o", f"ServerAliveInterval={KEEPALIVE_SECONDS}"),
-            *(("-l", address.user) if address.user else ()),
-            *(("-p", str(address.port)) if address.port else ()),
-        ]
-        self._children: list[Child] = []
-        self._lock = threading.Lock()
-        self._closed = False
-
-    def open(self) -> None:
-        pass
-
-    def run(self, command: str, subsystem: bool = False) -> Channel:
-        with self._lock:
-            if self._closed:
-                raise TransientError("the connection is closed")
-            child = Child([*self._command, *(["-s"] if subsystem else []), "--", self._host, command])
-            self._children = [*(other for other in self._children if other.socket.fileno() >= 0), child]
-        return child
-
-    def is_alive(self) -> bool:
-        with self._lock:
-            in_use = [child for child in self._children if child.socket.fileno() >= 0]
-        return not self._closed and (not in_use or any(child.is_running for child in in_use))
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        for child in self._children:
-            child.close()
+def failure_from(error_text: str) -> TransferError:
+    """Class what `ssh` or a ProxyCommand wrote before it ended."""
+    lines = [line.strip() for line in error_text.splitlines() if line.strip()]
+    for pattern, wording in _REFUSALS.items():
+        for line in lines:
+            if re.search(pattern, line):
+                return PermanentError(wording.format(line.rstrip(".")))
+    return HostDown(lines[-1] if lines else "the server closed the connection")

@@ -1,39 +1,51 @@
-"""An SSH connection carried by paramiko."""
+"""An SSH connection carried by paramiko, which hands over to the user's `ssh` where it falls short.
 
-import getpass
+paramiko knows no Kerberos, security keys, host certificates or master connections, and fewer algorithms.
+So its refusal is never the last word: `ssh` gets a try, and once that has worked for a host, it goes first.
+"""
+
 import logging
-import os
+import shutil
 import socket
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from typing import Any
+from functools import partial
 
 import paramiko
+from paramiko.agent import AgentSSH
 
 from stork.errors import HostDown, PermanentError, TransientError
 from stork.protocols.driver import reason_of
 from stork.protocols.net import CONNECT_SECONDS, Sockets
-from stork.protocols.ssh import (
-    ERROR_TAIL,
-    KEEPALIVE_SECONDS,
-    Address,
-    Channel,
-    Child,
-    Connection,
-    login_slot,
-)
-from stork.protocols.ssh_config import Config, KnownHost, look_up
-from stork.protocols.ssh_line import Line, Packetizer
+from stork.protocols.ssh import ERROR_TAIL, KEEPALIVE_SECONDS, Address, Channel, Connection, failure_from
+from stork.protocols.ssh_command import Child, CommandConnection, arguments_for, unattended_ssh
+from stork.protocols.ssh_config import HostConfig
+from stork.protocols.ssh_known_hosts import KnownHost
 
 _WINDOW = 8 << 20
 _PACKET = 128 << 10
 _MAX_JUMPS = 8
-_DEFAULT_KEYS = ("~/.ssh/id_rsa", "~/.ssh/id_ecdsa", "~/.ssh/id_ed25519")
 _LOST = (paramiko.SSHException, OSError, EOFError)
+# paramiko's lists of algorithms, each with the setting that limits it.
+_ALGORITHMS = {
+    "ciphers": "ciphers",
+    "digests": "macs",
+    "kex": "kexalgorithms",
+    "key_types": "hostkeyalgorithms",
+}
+
+# sshd drops logins at random once ten are under way.
+_logins: defaultdict[str, threading.Semaphore] = defaultdict(lambda: threading.Semaphore(6))
+_reached_only_by_ssh: set[tuple[Address, str | None]] = set()
 
 # Otherwise its thread prints a traceback for each lost connection.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
+
+
+class _LostDuringLogin(EOFError):
+    """Also how sshd answers too many keys."""
 
 
 class ParamikoConnection(Connection):
@@ -42,142 +54,199 @@ class ParamikoConnection(Connection):
         self._config_file = config_file
         self._password = password
         self._sockets = Sockets()
-        self._transports: list[paramiko.Transport] = []  # jump hosts first
-        self._proxies: list[Child] = []
+        self._children: list[Child] = []
+        self._proxy: Child | None = None
+        self._transport: paramiko.Transport | None = None
+        self._by_ssh: CommandConnection | None = None
 
     def open(self) -> None:
         try:
-            with login_slot(self._address.host):
-                self._log_in(self._address, None, self._password, 0)
+            self._open()
         except BaseException as error:
             self.close()
-            if isinstance(error, paramiko.ssh_exception.IncompatiblePeer):
-                raise PermanentError(f"{error}. Set ssh_command under [ssh] in dagman.toml.") from None
-            if isinstance(error, _LOST):
-                said = self._proxies[-1].error_text().strip() if self._proxies else ""
-                raise HostDown(f"cannot connect: {said or reason_of(error)}") from None
-            raise
+            if not isinstance(error, _LOST):
+                raise
+            said = self._proxy.error_text().strip() if self._proxy else ""
+            failure = failure_from(said or reason_of(error))
+            if isinstance(failure, HostDown):
+                raise HostDown(f"cannot connect: {failure.reason}") from None
+            raise failure from None
 
     def run(self, command: str, subsystem: bool = False) -> Channel:
+        if self._by_ssh:
+            return self._by_ssh.run(command, subsystem)
+        assert self._transport
         try:
-            channel = self._transports[-1].open_session(timeout=CONNECT_SECONDS)
+            channel = self._transport.open_session(timeout=CONNECT_SECONDS)
             (channel.invoke_subsystem if subsystem else channel.exec_command)(command)
         except _LOST as error:
+            if subsystem and "Channel closed" in str(error) and self.is_alive():
+                raise PermanentError(f"the server does not offer {command} to this account") from None
             raise TransientError(f"the server did not start the program: {reason_of(error)}") from None
         return _ParamikoChannel(channel, drain_errors=not subsystem)
 
     def is_alive(self) -> bool:
-        return bool(self._transports) and self._transports[-1].is_active()
+        if self._by_ssh:
+            return self._by_ssh.is_alive()
+        return bool(self._transport and self._transport.is_active())
 
     def close(self) -> None:
         self._sockets.interrupt()
-        for proxy in self._proxies:
-            proxy.close()
-        for transport in self._transports[::-1]:
+        if self._by_ssh:
+            self._by_ssh.close()
+        self._close_transport()
+
+    def _close_transport(self) -> None:
+        for child in self._children:
+            child.close()
+        if self._transport:
             with suppress(*_LOST):
-                transport.close()
+                self._transport.close()
         self._sockets.close()
 
-    def _log_in(
-        self, address: Address, via: paramiko.Transport | None, password: str | None, depth: int
-    ) -> paramiko.Transport:
-        if depth > _MAX_JUMPS:
-            raise PermanentError(f"ProxyJump leads through more than {_MAX_JUMPS} hosts; is there a loop?")
-        config = look_up(address, self._config_file)
-        known = KnownHost(config)
-        line: Any = Line(self._reach(config, via, depth))
-        transport = paramiko.Transport(
-            line, default_window_size=_WINDOW, default_max_packet_size=_PACKET, packetizer_class=Packetizer
-        )
-        self._transports.append(transport)
-        transport.banner_timeout = transport.handshake_timeout = CONNECT_SECONDS
-        choices = transport.get_security_options()
-        choices.ciphers = sorted(choices.ciphers, key=lambda cipher: "gcm" not in cipher)
-        choices.key_types = sorted(choices.key_types, key=lambda kind: not known.is_on_file(kind))
-        transport.start_client(timeout=2 * CONNECT_SECONDS)
-        known.check(transport.get_remote_server_key())
-        _authenticate(transport, config, password)
-        transport.set_keepalive(KEEPALIVE_SECONDS)
-        return transport
+    def _open(self) -> None:
+        if not shutil.which("ssh"):
+            return self._log_in(HostConfig.without_ssh(self._address, self._config_file))
+        config = self._look_up(self._address)
+        self._refuse_endless_jumps(config)
+        if self._password is not None:  # which cannot be handed to ssh
+            return self._log_in(config)
+        host = (self._address, self._config_file)
+        if config.needs_openssh or host in _reached_only_by_ssh:
+            return self._hand_over()
+        try:
+            self._log_in(config)
+        except PermanentError:
+            self._hand_over(on_answer=partial(_reached_only_by_ssh.add, host))
+        except _LostDuringLogin:
+            self._hand_over()
 
-    def _reach(
-        self, config: Config, via: paramiko.Transport | None, depth: int
-    ) -> socket.socket | paramiko.Channel:
-        host, port = config["hostname"], config["port"]
-        if via is None and (jumps := config.get("proxyjump", "none")).lower() != "none":
-            for jump in jumps.split(","):
-                via = self._log_in(Address.parse(jump.strip()), via, None, depth + 1)
-        if via:
-            return _tunnel(via, host, port)
-        if command := config.get("proxycommand"):
-            self._proxies.append(Child(["/bin/sh", "-c", f"exec {command}"]))
-            return self._sockets.adopt(self._proxies[-1].socket)
-        sock = self._sockets.connect(host, port)
+    def _hand_over(self, on_answer: Callable[[], object] | None = None) -> None:
+        self._close_transport()
+        self._by_ssh = CommandConnection(self._address, unattended_ssh(self._config_file), on_answer)
+        if self._sockets.interrupted:
+            raise TransientError("interrupted")
+
+    def _start(self, arguments: list[str]) -> Child:
+        self._children.append(child := Child(arguments))
+        self._sockets.adopt(child.socket)
+        return child
+
+    def _look_up(self, address: Address) -> HostConfig:
+        command = [*unattended_ssh(self._config_file), "-G", *arguments_for(address)]
+        with closing(self._start(command)) as ssh:
+            return HostConfig.read(address, ssh)
+
+    def _refuse_endless_jumps(self, config: HostConfig) -> None:
+        """Each ssh would start another, until the machine is full of them."""
+        for _ in range(_MAX_JUMPS):
+            if not (jumps := config.expand(config.get("proxyjump"))):
+                return
+            config = self._look_up(Address.parse(jumps.partition(",")[0]))
+        raise PermanentError(f"ProxyJump leads through more than {_MAX_JUMPS} hosts; is there a loop?")
+
+    def _log_in(self, config: HostConfig) -> None:
+        known = KnownHost(config)
+        with _logins[self._address.host]:
+            self._transport = transport = paramiko.Transport(
+                self._reach(config), default_window_size=_WINDOW, default_max_packet_size=_PACKET
+            )
+            transport.banner_timeout = transport.handshake_timeout = CONNECT_SECONDS
+            _choose_algorithms(transport, config, known)
+            try:
+                transport.start_client(timeout=2 * CONNECT_SECONDS)
+            except paramiko.ssh_exception.IncompatiblePeer as error:
+                raise PermanentError(f"{error}. Log in with a key, so that ssh can connect.") from None
+            known.check(transport.get_remote_server_key())
+            self._authenticate(transport, config)
+        transport.set_keepalive(KEEPALIVE_SECONDS)
+
+    def _reach(self, config: HostConfig) -> socket.socket:
+        if jumps := config.expand(config.get("proxyjump")):
+            # As ssh does it. So all of OpenSSH is there for the jump hosts, which often want a second factor.
+            earlier, _, last = jumps.rpartition(",")
+            tunnel = [*(("-J", earlier) if earlier else ()), "-W", f"[{config.host}]:{config.port}"]
+            ssh = unattended_ssh(self._config_file)
+            self._proxy = self._start([*ssh, *tunnel, *arguments_for(Address.parse(last))])
+        elif command := config.get("proxycommand"):
+            self._proxy = self._start(["/bin/sh", "-c", f"exec {config.expand(command)}"])
+        if self._proxy:
+            return self._proxy.socket
+        sock = self._sockets.connect(config.host, config.port)
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # paramiko never looks for answers to its keep-alives
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 4000 * KEEPALIVE_SECONDS)
         return sock
 
+    def _authenticate(self, transport: paramiko.Transport, config: HostConfig) -> None:
+        def further_methods(method: Callable[..., list[str]], secret: object) -> list[str]:
+            """What else the server wants, having taken `secret`."""
+            try:
+                return method(config.user, secret)
+            except paramiko.AuthenticationException as error:
+                # paramiko reports a cut or silent connection as a failed login too.
+                if not transport.is_active() or "timeout" in str(error):
+                    raise _LostDuringLogin("the connection was lost during the login") from None
+                return []
+            except paramiko.SSHException:  # the agent would not sign, or no kind of signature suits both
+                raise _LostDuringLogin("the key could not be used") from None
 
-def _tunnel(via: paramiko.Transport, host: str, port: int) -> paramiko.Channel:
-    tunnel = via.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=CONNECT_SECONDS)
-    close = tunnel.close
-
-    def close_quietly() -> None:
-        """The thread of the inner connection calls it last of all, and would die with a traceback."""
-        with suppress(*_LOST):
-            close()
-
-    tunnel.close = close_quietly  # type: ignore[method-assign]
-    return tunnel
-
-
-def _authenticate(transport: paramiko.Transport, config: Config, password: str | None) -> None:
-    user = config.get("user") or getpass.getuser()
-    unusable: list[str] = []
-    if password is not None and _accepted(transport, lambda: transport.auth_password(user, password)):
-        return
-    with closing(paramiko.Agent()) as agent:
-        for key in _keys(config, agent, unusable):
-            if _accepted(transport, lambda key=key: transport.auth_publickey(user, key)):  # type: ignore[misc]
-                return
-    hint = f"Add {unusable[0]} to the ssh agent" if unusable else "Check the user name and key"
-    raise PermanentError(f"login refused for {user}. {hint}, or set ssh_command under [ssh] in dagman.toml.")
-
-
-def _accepted(transport: paramiko.Transport, attempt: Callable[[], object]) -> bool:
-    try:
-        attempt()
-    except paramiko.AuthenticationException as error:
-        # paramiko reports a cut or silent connection as a failed login too.
-        if not transport.is_active() or "timeout" in str(error):
-            raise EOFError("the connection was lost during the login") from None
-    return transport.is_authenticated()
+        if self._password is not None:
+            further_methods(transport.auth_password, self._password)
+        if not transport.is_authenticated() and config.get("pubkeyauthentication") not in ("false", "no"):
+            with closing(self._sockets.adopt(socket.socket(socket.AF_UNIX))) as agent_socket:
+                for key in _keys(config, _Agent(agent_socket, config.agent_socket)):
+                    if further_methods(transport.auth_publickey, key) and self._password is not None:
+                        further_methods(transport.auth_password, self._password)
+                    if transport.is_authenticated():
+                        break
+        if not transport.is_authenticated():
+            secret = "key" if self._password is None else "password"
+            raise PermanentError(f"login refused for {config.user}. Check the user name and {secret}.")
 
 
-def _keys(config: Config, agent: paramiko.Agent, unusable: list[str]) -> Iterator[paramiko.PKey]:
+class _Agent(AgentSSH):
+    """The agent at `path`, or no keys if there is none. `paramiko.Agent` knows only $SSH_AUTH_SOCK."""
+
+    def __init__(self, sock: socket.socket, path: str) -> None:
+        super().__init__()
+        if path:
+            with suppress(*_LOST):
+                sock.connect(path)
+                self._connect(sock)  # type: ignore[attr-defined]
+
+
+def _choose_algorithms(transport: paramiko.Transport, config: HostConfig, known: KnownHost) -> None:
+    """Only those that ssh would use; first the fastest cipher, and the kinds of host key that are on file."""
+    choices = transport.get_security_options()
+    for kind, setting in _ALGORITHMS.items():
+        if allowed := config.get(setting):
+            if not (usable := [name for name in getattr(choices, kind) if name in allowed.split(",")]):
+                raise PermanentError(f"paramiko has none of the {setting} in the ssh configuration")
+            setattr(choices, kind, usable)
+    choices.ciphers = sorted(choices.ciphers, key=lambda cipher: "gcm" not in cipher)
+    choices.key_types = sorted(choices.key_types, key=lambda kind: not known.is_on_file(kind))
+    transport.use_compression(config.get("compression") == "yes")
+
+
+def _keys(config: HostConfig, agent: AgentSSH) -> Iterator[paramiko.PKey]:
     """The configured keys, from their files or else the agent, and then the agent's others."""
     in_agent = {key.get_base64(): key for key in agent.get_keys()}
-    for path in map(os.path.expanduser, config.get("identityfile") or _DEFAULT_KEYS):
+    for path in config.paths("identityfile"):
         try:
             key = paramiko.PKey.from_path(path)
-        except FileNotFoundError:
-            continue
-        except Exception:  # it has a passphrase, or a type that paramiko lacks
-            unusable.append(path)
-            with suppress(OSError, IndexError, KeyError), open(f"{path.removesuffix('.pub')}.pub") as file:
+        except Exception:  # only its public half is here, it has a passphrase, or paramiko lacks its type
+            with suppress(OSError, LookupError, ValueError), open(f"{path.removesuffix('.pub')}.pub") as file:
                 yield in_agent.pop(file.read().split()[1])
         else:
             in_agent.pop(key.get_base64(), None)
             yield key
-    if config.get("identitiesonly", "").lower() != "yes":
+    if config.get("identitiesonly") != "yes":
         yield from in_agent.values()
 
 
 class _ParamikoChannel(Channel):
     def __init__(self, channel: paramiko.Channel, drain_errors: bool) -> None:
         self._channel = channel
-        self._line: Line = channel.get_transport().sock  # type: ignore[assignment]
-        self._packet = channel.out_max_packet_size - 64  # what paramiko puts in one
         self._errors = b""
         # Unread errors would use up the window and stop the output too.
         self._drain = threading.Thread(target=self._keep_errors, daemon=True) if drain_errors else None
@@ -191,21 +260,11 @@ class _ParamikoChannel(Channel):
 
     def send(self, data: bytes) -> int:
         try:
-            sent = self._send_packets(data) if len(data) > self._packet else self._channel.send(bytes(data))
+            sent = self._channel.send(bytes(data[:_PACKET]))
         except paramiko.SSHException:
             sent = 0
         if data and not sent:
             raise EOFError
-        return sent
-
-    def _send_packets(self, data: bytes) -> int:
-        """A small rest is left for the next call. It never waits for the window while a packet lies unsent."""
-        channel, sent = self._channel, 0
-        with self._line.gathering():
-            while len(data) - sent > self._packet // 2 and (not sent or channel.send_ready()):
-                if not (size := channel.send(bytes(data[sent : sent + self._packet]))):
-                    break
-                sent += size
         return sent
 
     def recv(self, limit: int) -> bytes:

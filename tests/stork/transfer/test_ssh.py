@@ -127,7 +127,7 @@ def test_the_older_file_outlives_a_failed_rename_on_a_plain_server(storage, pool
     rename = sftp.SftpDriver._rename
 
     def refuse_the_new_file(driver, old, new):
-        if old.name.endswith(".part") and not driver.find(new):
+        if old.name.endswith((".part", ".partial")) and not driver.find(new):
             raise PermanentError("permission denied")
         rename(driver, old, new)
 
