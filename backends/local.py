@@ -1,13 +1,15 @@
 """The local pool: jobs run on this machine, under a worker that outlives the manager."""
 
+import os
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from functools import cached_property
 
 from backends.host_settings import gpu_ids, read_host_settings
 from backends.tasks import Tasks, ad_of_survey, event_of
-from backends.worker import containers, machine
+from backends.worker import containers, disks, machine
 from backends.worker.client import Client
 from backends.worker.records import NewerRecords
 from backends.worker.task import LAST, Config, Task
@@ -32,7 +34,12 @@ class LocalBackend(Backend):
             python=sys.executable,
         )
         self.queue_length = 120 + 4 * self._config.cpus
-        self._delivered: list[str] = []  # the tags of the last events that `events` gave last time
+        # The tags of the last events that were delivered. Their records are the only evidence of how they ended,
+        # until their files are on the disk and the journal says so, which it does by the time of the next sync.
+        self._unsynced: list[str] = []
+        self._synced: list[str] = []
+        self._to_forget: list[str] = []
+        self._lock = threading.Lock()
 
     @cached_property
     def _client(self) -> Client:
@@ -80,17 +87,42 @@ class LocalBackend(Backend):
         return self._client.fileno()
 
     def events(self) -> list[Event]:
-        if self._delivered:
-            self._client.forget(self._delivered)
         reports = self._client.receive()
-        self._delivered = [report[2] for report in reports if report[0] in LAST]
+        with self._lock:
+            self._unsynced += [report[2] for report in reports if report[0] in LAST]
+            to_forget, self._to_forget = self._to_forget, []
+        if to_forget:
+            self._client.forget(to_forget)
         return [event_of(report) for report in reports]
 
     def close(self) -> None:
         if "_client" in vars(self):
-            self._client.forget(self._delivered)
+            self._client.forget([*self._to_forget, *self._synced, *self._unsynced])
             self._client.close()
             del self._client
+
+    def reconfigure(self, context: Context) -> None:
+        fresh = LocalBackend(context)
+        self.context, self._settings, self._config = context, fresh._settings, fresh._config
+        vars(self).pop("_tasks", None)
+        if "_client" in vars(self):
+            self._client.configure(self._config)
+
+    def sync_files(self) -> None:
+        with self._lock:
+            tags, self._unsynced = self._unsynced, []
+        disks.sync([os.path.dirname(self.context.folder)])
+        with self._lock:
+            self._to_forget += self._synced
+            self._synced = tags
+
+    def kept_through_power_cut(self) -> set[str] | None:
+        from backends.worker import remains
+
+        try:
+            return remains.kept_through_power_cut(self.context.folder, self.context.run_id)
+        except NewerRecords as error:
+            raise _too_new(error) from None
 
     def capacity(self) -> Resources:
         return Resources(self._config.cpus, self._config.memory_mib)

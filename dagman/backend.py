@@ -82,7 +82,7 @@ class Started(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """The program ran to its own end, and its files are back. If the backend outlives the host, they are on the disk."""
+    """The program ran to its own end, and its files are back: on the disk, if the backend outlives the host."""
 
     time: float
     tag: str
@@ -134,6 +134,8 @@ class Waiting(NamedTuple):
     tag: str
     reason: str
     backend_id: str = ""
+    for_room: bool = False  # it waits for space that a later node of the run may have to free; see `unblock`
+    takes_slot: bool = True  # False if it has no work to do after the wait: no limit of the DAG counts it
 
 
 class Progress(NamedTuple):
@@ -198,6 +200,12 @@ class Backend(ABC):
         """Check the settings, raising `InvalidInput`. Start nothing yet: `dag check` makes backends too."""
         self.context = context
 
+    @classmethod
+    def check_settings(cls, context: Context) -> None:
+        """Raise `InvalidInput` for an unknown key or a bad value in its table, even if this run does not use it.
+        Override it if making the backend needs more than that, such as a cluster's commands."""
+        cls(context)
+
     @abstractmethod
     def submit(self, launches: Sequence[Launch]) -> None:
         """Run each launch, once."""
@@ -252,6 +260,10 @@ class Backend(ABC):
         """Asked, before `adopt`, of a backend that does not outlive the host. None if the machine has not lost
         power since the last manager. Else the tags whose files are known to be whole, apart from `sync_files`."""
         return None
+
+    def unblock(self, tags: Sequence[str], *, run_has_failed: bool) -> None:  # noqa: B027
+        """These launches wait `for_room`, and nothing else in the run can move. Let one go on if it can, or fail
+        those whose room only the run could have freed. It is called again while they all still wait."""
 
     def capacity(self) -> Resources | None:
         """The CPUs and memory that the run's jobs share, for forecasts. None where that cannot be known."""

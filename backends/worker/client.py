@@ -57,9 +57,7 @@ class Client:
 
     def adopt(self, tags: Sequence[str]) -> None:
         """Report on these tasks of an earlier client, and end any other. Raises `records.NewerRecords`."""
-        names = os.listdir(self._folder) if os.path.isdir(self._folder) else []
-        paths = [os.path.join(self._folder, name) for name in sorted(names) if name.endswith(records.SUFFIX)]
-        pools = [Records(path) for path in paths]
+        pools = [Records(path) for path in records.paths_in(self._folder)]
         self._has_looked = True
         self._asked.update(dict.fromkeys(tags, 1))
         for found in pools:

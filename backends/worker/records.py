@@ -2,11 +2,13 @@
 
     ["dagman-pool", VERSION, {...}]     who the pool is; written by the client before it starts the pool
     ["process", time, pid, identity]    the pool itself
+    ["mount", time, id]                 the `disks.mount_id` of this file; on the disk before any task begins
     ["folder", time, path]              a temporary folder of its own
     ["begin", time, tag, runtime]       written before any process of that task exists
     ["helper", time, tag, pid]          a process that moves the task's files
     ["unknown", time, tag]              the answer to `adopt` for a task that never reached it
-    ["closed", time]                    it ended in good order
+    ["synced", time, tag]               the files of that ended task are on the disk; written while it has no client
+    ["closed", time]                    it ended in good order, with all files on the disk
 
 and every report of a start or an end. Lines are only added, until most of them concern tasks that the
 manager has told the pool to forget: then the rest is written to a new file that takes this one's place.
@@ -37,6 +39,11 @@ def inbox_of(path: str) -> str:
 
 def log_of(path: str) -> str:
     return path[: -len(SUFFIX)] + ".log"
+
+
+def paths_in(folder: str) -> list[str]:
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return [os.path.join(folder, name) for name in sorted(names) if name.endswith(SUFFIX)]
 
 
 def remove(path: str) -> None:
@@ -106,6 +113,8 @@ class Records:
         self.header: dict[str, Any] = {}
         self.pid = 0
         self.identity: str | None = None
+        self.mount: str | None = None  # format 1 has none
+        self.synced: set[str] = set()
         self.folders: list[str] = []
         self.begun: dict[str, list[Report]] = {}  # the `begin` and `helper` records of each task
         self.started: dict[str, Report] = {}
@@ -126,6 +135,11 @@ class Records:
             except (ValueError, LookupError, TypeError, RecursionError):
                 self.damaged = True
 
+    def is_unsynced(self, tag: str) -> bool:
+        """Whether the task has ended, and a power cut on the pool's host could still take its files."""
+        has_ended = tag in self.last and self.last[tag][0] == "ended"
+        return has_ended and self.mount is not None and not self.closed and tag not in self.synced
+
     def _take(self, record: Report) -> None:
         kind = record[0]
         if kind == FORMAT:
@@ -134,10 +148,15 @@ class Records:
             self.header = {key: record[2][key] for key in ("name", "run", "host", "boot", "socket")}
         elif kind == "process":
             self.pid, self.identity = record[2:]
+        elif kind == "mount":
+            self.mount = record[2]
+        elif kind == "synced":
+            self.synced.add(record[2])
         elif kind == "folder":
             self.folders.append(record[2])
         elif kind in ("begin", "helper"):
             self.last.pop(record[2], None)
+            self.synced.discard(record[2])
             self.begun.setdefault(record[2], []).append(record)
         elif kind == "started":
             self.started[record[2]] = record

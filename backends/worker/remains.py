@@ -4,16 +4,52 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 from typing import Iterable
 
-from . import containers, processes, records
+from . import containers, disks, processes, records
 from .links import is_alive, is_here, reap
 from .records import Records
 from .scratch import end_of_file, last_lines, remove_tree
-from .task import Report
+from .task import VERSION, Report, line
 
 _SPAWN_SECONDS = 30  # the longest that a process may take to appear after its `begin` record
 _PATIENCE_SECONDS = 30
+_HEARTBEAT_PATIENCE_SECONDS = 15  # five heartbeats of a pool that has no client
+
+
+def kept_through_power_cut(folder: str, run_id: str) -> set[str] | None:
+    """None unless a pool of this run has met a power cut. Else the tasks whose files are whole all the same."""
+    pools = [Records(path) for path in records.paths_in(folder)]
+    pools = [found for found in pools if found.header.get("run") == run_id]
+    cut = [found for found in pools if _may_have_lost_power(found) and not _shows_life_elsewhere(found)]
+    if not cut:
+        return None
+    return {tag for found in pools for tag in found.last if not (found in cut and found.is_unsynced(tag))}
+
+
+def _may_have_lost_power(found: Records) -> bool:
+    if found.mount is None or found.closed:
+        return False
+    if not is_here(found):
+        return True
+    is_running = found.header["boot"] == processes.boot_id() and is_alive(found)
+    return not is_running and found.mount != disks.mount_id(found.path)
+
+
+def _shows_life_elsewhere(found: Records) -> bool:
+    def last_change() -> int:
+        with open(found.path, "rb") as file:  # opening makes NFS ask the server
+            return os.fstat(file.fileno()).st_mtime_ns
+
+    if is_here(found):
+        return False
+    before, deadline = last_change(), time.monotonic() + _HEARTBEAT_PATIENCE_SECONDS
+    while last_change() == before:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.2)
+    return True
 
 
 def settle(path: str, tags: Iterable[str], child: int) -> list[Report]:
@@ -29,16 +65,42 @@ def settle(path: str, tags: Iterable[str], child: int) -> list[Report]:
         found = Records(path)
         if not found.closed:
             _end_processes(found)
+    was_cut = _may_have_lost_power(found)
+    if crash and not found.begun:  # the next pool would fare no better
+        reports = [["refused", time.time(), tag, f"the pool does not start: {crash}"] for tag in tags]
+    else:
+        if was_cut:
+            found.last = {tag: last for tag, last in found.last.items() if not found.is_unsynced(tag)}
+        elif any(map(found.is_unsynced, found.last)):
+            with suppress(OSError):  # the manager's own sync reports a failing disk
+                disks.sync([path])
+        # After a power cut, or from another host, the last records may be missing.
+        complete = not found.damaged and (found.closed or (same_boot and not was_cut))
+        cause = f"the pool crashed: {crash}" if crash else _cause(found, here, same_boot and not was_cut)
+        reports = [report for tag in tags for report in _reports(found, tag, complete, cause)]
+        if here and not complete:
+            _close_records(found, reports)
     if here:
         for folder in (*found.folders, os.path.dirname(found.header["socket"])):
             if os.path.basename(folder).startswith(found.header["name"]):
                 remove_tree(folder)
-    if crash and not found.begun:  # the next pool would fare no better
-        return [["refused", time.time(), tag, f"the pool does not start: {crash}"] for tag in tags]
-    # After a power cut, or from another host, the last records may be missing.
-    complete = not found.damaged and (found.closed or same_boot)
-    cause = f"the pool crashed: {crash}" if crash else _cause(found, here, same_boot)
-    return [report for tag in tags for report in _reports(found, tag, complete, cause)]
+    return reports
+
+
+def _close_records(found: Records, reports: list[Report]) -> None:
+    """Leave only these verdicts. A later client, asking after a task of a newer pool, would be told that it is lost."""
+    kept = [
+        [records.FORMAT, VERSION, found.header],
+        *(["folder", 0, folder] for folder in found.folders),
+        *reports,
+        ["closed", time.time()],
+    ]
+    with suppress(OSError):
+        with open(f"{found.path}.new", "wb") as file:
+            file.writelines(map(line, kept))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(f"{found.path}.new", found.path)
 
 
 def _reports(found: Records, tag: str, complete: bool, cause: str) -> list[Report]:
@@ -50,12 +112,16 @@ def _reports(found: Records, tag: str, complete: bool, cause: str) -> list[Repor
     return [["unknown", time.time(), tag]]
 
 
-def _cause(found: Records, here: bool, same_boot: bool) -> str:
+def _cause(found: Records, here: bool, is_intact: bool) -> str:
     if found.damaged:
         return f"the pool's records in {found.path} are damaged or gone"
     if not here:
         return f"the pool on {found.header.get('host')} has gone silent"
-    return "the pool's process ended while the job ran" if same_boot else "the machine was restarted"
+    return (
+        "the pool's process ended while the job ran"
+        if is_intact
+        else "the machine lost power or was restarted"
+    )
 
 
 def _last_words(path: str) -> str:

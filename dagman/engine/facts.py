@@ -41,6 +41,21 @@ class RunReported(NamedTuple):
     time: float
 
 
+class FilesSynced(NamedTuple):
+    """The files of every job that ended within the first `length` bytes of the journal are on the disk."""
+
+    time: float
+    length: int
+    power_cut: str = ""  # what to tell the user, if the journal was cut back to here after one
+
+
+class ClockStepped(NamedTuple):
+    """The manager's clock was set forward by this much, or back. `time` is by the new clock."""
+
+    time: float
+    seconds: float
+
+
 class DagOpened(NamedTuple):
     time: float
     dag: int  # its DAGManJobId
@@ -84,6 +99,14 @@ class DagWindingUp(NamedTuple):
 
     time: float
     dag: int
+
+
+class NodesUncounted(NamedTuple):
+    """These nodes only wait, and fill a limit that the rest of the run is stuck behind. It counts them no more."""
+
+    time: float
+    dag: int
+    nodes: Sequence[str]
 
 
 class DagClosed(NamedTuple):
@@ -241,7 +264,7 @@ class NodesReset(NamedTuple):
 
 NodeFact = ScriptLaunched | Submitted | SubmitFailed | NodeDone | NodeRetried | NodeFailed
 JobFact = JobHeld | JobReleased | JobRequeued | JobCompleted | JobRemoved
-DagFact = DagStopping | DagHalted | DagProvisioned | DagWindingUp
+DagFact = DagStopping | DagHalted | DagProvisioned | DagWindingUp | NodesUncounted
 SteeringFact = Throttled | NodesHeld | NodesReleased | NodesEdited | NodesReset
-RunFact = RunStarted | ManagerStarted | RunReported | Paused
+RunFact = RunStarted | ManagerStarted | RunReported | FilesSynced | ClockStepped | Paused
 Fact = RunFact | DagOpened | DagClosed | DagFact | NodeFact | Launched | JobFact | SteeringFact | Event

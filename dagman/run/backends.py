@@ -1,22 +1,21 @@
 """The backends of a run: found by entry point, made when first needed, and handed their work in batches."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable
 from importlib import import_module
-from typing import Any
 
 from dagman.backend import Backend, Context, Launch
 from dagman.engine.cluster import Venue
 from dagman.job import Job
-from dagman.language.site import FILE_NAME, Site
+from dagman.language.site import BACKEND_ENTRY_POINTS, RUN_TABLES, TRANSFER_TABLES, Site
 from dagman.language.tables import table_in
-from dagman.problems import InvalidInput, Place, Problem, nearest
+from dagman.problems import InvalidInput, Problem, nearest
 from dagman.run.folder import RunFolder
 from dagman.settings import Options
 
 LOCAL = "local"
 STORK = "stork"
-_ENTRY_POINTS = "dagman.backends"
 _UNSLOTTED_QUEUE_LENGTH = 1000
 
 
@@ -26,23 +25,33 @@ class Outbox:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.launches: list[Launch] = []
+        # Launches that would outlive a power cut here, each with the round of `FileSyncer` that makes its inputs safe.
+        self.after_sync: deque[tuple[int, Launch]] = deque()
         self.withdrawals: list[str] = []
         self.cancels: list[str] = []
         self.holds: dict[str, bool] = {}  # by tag; False for a release
 
+    def admit(self, rounds_done: int) -> None:
+        while self.after_sync and self.after_sync[0][0] <= rounds_done:
+            self.launches.append(self.after_sync.popleft()[1])
+
     def send(self) -> None:
+        """An order waits for as long as its launch does."""
         if self.launches:
             launches, self.launches = self.launches, []
             self.backend.submit(launches)
-        if self.holds:
-            holds, self.holds = self.holds, {}
+        if not (self.holds or self.withdrawals or self.cancels):
+            return
+        unsent = {launch.tag for _, launch in self.after_sync}
+        if holds := {tag: held for tag, held in self.holds.items() if tag not in unsent}:
+            self.holds = {tag: held for tag, held in self.holds.items() if tag in unsent}
             self.backend.hold([tag for tag, held in holds.items() if held])
             self.backend.release([tag for tag, held in holds.items() if not held])
-        if self.withdrawals:
-            withdrawals, self.withdrawals = self.withdrawals, []
+        if withdrawals := [tag for tag in self.withdrawals if tag not in unsent]:
+            self.withdrawals = [tag for tag in self.withdrawals if tag in unsent]
             self.backend.withdraw(withdrawals)
-        if self.cancels:
-            cancels, self.cancels = self.cancels, []
+        if cancels := [tag for tag in self.cancels if tag not in unsent]:
+            self.cancels = [tag for tag in self.cancels if tag in unsent]
             self.backend.cancel(cancels)
 
 
@@ -55,24 +64,48 @@ class Backends:
         self._unslotted = Venue(LOCAL, _UNSLOTTED_QUEUE_LENGTH)
         self.outboxes: dict[str, Outbox] = {}  # of the backends in use
         self.on_first_use: Callable[[Backend], None] = lambda _: None
-        self.default = options.backend or _name_in(site, "") or LOCAL
-        self._by_category = {
-            category: _name_in(table_in(table_in(site, "categories"), category), f"categories.{category}.")
-            for category in table_in(site, "categories")
-        }
+        self.default: str = options.backend or site.get("backend") or LOCAL
+        self._by_category = _backends_of_categories(site)
 
     def check_settings(self) -> None:
+        """Those of the backends that this run may use, and every other backend's table in dagman.toml."""
         for name in filter(None, {self.default, LOCAL, *self._by_category.values()}):
             self.get(name)
+        for name in self._named_in_site() - self._made.keys():
+            self._kind(name).check_settings(self._context(name, self._site))
+
+    def reconfigure(self, site: Site) -> None:
+        """Take up a dagman.toml that was read again. The run's own backend stays."""
+        Backends(
+            self._options._replace(backend=self.default), site, self._folder, self._run_id
+        ).check_settings()
+        for name, backend in self._made.items():
+            backend.reconfigure(self._context(name, site))
+        self._site, self._by_category = site, _backends_of_categories(site)
 
     def get(self, name: str) -> Backend:
         if name not in self._made:
-            settings = {**table_in(self._site, name), **self._options.backend_settings.get(name, {})}
-            kind = _find(str(settings.pop("type", name)))
-            folder = self._folder.of_backend(name)
-            ignoring, beside = self._options.ignore_requirements, os.path.dirname(self._folder.dag_file)
-            self._made[name] = kind(Context(self._run_id, folder, settings, self._site, ignoring, beside))
+            self._made[name] = self._kind(name)(self._context(name, self._site))
         return self._made[name]
+
+    def on_this_host(self) -> dict[str, Backend]:
+        """The backends, by name, whose jobs a power cut here would end, and which have left records."""
+        names = {LOCAL, self.default, *self._named_in_site(), *filter(None, self._by_category.values())}
+        used = (name for name in names if os.path.isdir(self._folder.of_backend(name)))
+        return {name: self.get(name) for name in used if not self._kind(name).outlives_host}
+
+    def _named_in_site(self) -> set[str]:
+        names = {name for name, value in self._site.items() if isinstance(value, dict)} - RUN_TABLES
+        return {STORK if name in TRANSFER_TABLES else name for name in names}
+
+    def _kind(self, name: str) -> type[Backend]:
+        return _find(str(table_in(self._site, name).get("type", name)))
+
+    def _context(self, name: str, site: Site) -> Context:
+        settings = {**table_in(site, name), **self._options.backend_settings.get(name, {})}
+        settings.pop("type", None)
+        ignoring, beside = self._options.ignore_requirements, os.path.dirname(self._folder.dag_file)
+        return Context(self._run_id, self._folder.of_backend(name), settings, site, ignoring, beside)
 
     def outbox(self, name: str) -> Outbox:
         if name not in self.outboxes:
@@ -105,7 +138,7 @@ def _find(name: str) -> type[Backend]:
         return bundled
     from importlib.metadata import entry_points
 
-    known = entry_points(group=_ENTRY_POINTS)
+    known = entry_points(group=BACKEND_ENTRY_POINTS)
     if name not in known.names:
         guess = nearest(name, known.names)
         hint = (
@@ -116,10 +149,5 @@ def _find(name: str) -> type[Backend]:
     return kind
 
 
-def _name_in(table: Mapping[str, Any], prefix: str) -> str | None:
-    name = table.get("backend")
-    if name is not None and not isinstance(name, str):
-        raise InvalidInput(
-            Problem(f"{prefix}backend must be a name", Place(FILE_NAME), 'Write backend = "slurm".')
-        )
-    return name
+def _backends_of_categories(site: Site) -> dict[str, str | None]:
+    return {category: table.get("backend") for category, table in site.get("categories", {}).items()}

@@ -1,6 +1,7 @@
 """Carrying out the engine's actions, one at a time: each becomes a fact in the journal, or goes in an outbox."""
 
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from dagman.run.loading import Loaded, Loader, node_folder
 from dagman.run.replay import load_into
 from dagman.run.reports.writer import ReportWriter
 from dagman.run.space import Patience
+from dagman.run.syncing import FileSyncer
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
 
@@ -51,6 +53,7 @@ class Conductor:
         self.journal = journal
         self.watcher = watcher
         self.patiently = patiently
+        self.syncer = FileSyncer(journal, watcher.said, patiently.is_interrupted)
         self.folder = RunFolder(loader.files[0])
         self.ids = ClusterIds()
         self.late_files = LateFiles()
@@ -81,6 +84,12 @@ class Conductor:
         self.reports.note(fact, subject)
         self.watcher.noted(fact, subject)
         return subject
+
+    def sync_files(self) -> None:
+        """Wait until no power cut can undo what is done: before a file or an exit code says that it is."""
+        self.patiently(self.journal.flush)
+        self.syncer.sync_now()
+        self.patiently(self.journal.sync)
 
     def perform(self, action: Action, now: float) -> None:
         if performer := self._performers.get(type(action)):
@@ -143,7 +152,7 @@ class Conductor:
 
     def _submit(self, action: actions.Submit, now: float) -> None:
         dag, node = action
-        if self.late_files.is_awaited(dag, node, now):
+        if self.late_files.is_awaited(dag, node, time.monotonic()):
             dag.postpone(node, now + LOOK_AGAIN_SECONDS)
             return
         if dag.specs[node].kind is Kind.SUBDAG:
@@ -192,7 +201,11 @@ class Conductor:
     def _launch(self, fact: facts.Launched, now: float) -> None:
         job = self.record(fact)
         assert isinstance(job, JobState)
-        self.backends.outbox(fact.backend).launches.append(launch_of(job))
+        outbox = self.backends.outbox(fact.backend)
+        if outbox.backend.outlives_host:
+            outbox.after_sync.append((self.syncer.round_needed, launch_of(job)))
+        else:
+            outbox.launches.append(launch_of(job))
 
     def _launch_script(self, fact: facts.ScriptLaunched, now: float) -> None:
         script = self.record(fact)
@@ -207,6 +220,9 @@ class Conductor:
 
     def _close(self, action: actions.Close, now: float) -> None:
         dag = action.dag
+        if dag is self.engine.root:
+            self.patiently(self.journal.flush)
+            self.syncer.sync_now()
         path = self._write_rescue(dag) if action.rescue else ""
         closed = facts.DagClosed(now, dag.id, action.code, action.reason, path)
         self.reports.closing(dag, closed)
@@ -216,6 +232,7 @@ class Conductor:
     def _write_rescue(self, dag: DagState) -> str:
         if not dag.opened.rescue_next:
             return ""
+        self.sync_files()
         return self.patiently(lambda: rescue.write_rescue(dag, dag.opened.rescue_next))
 
     def _report_trouble(self, fact: facts.NodeFailed | facts.JobHeld, now: float) -> None:

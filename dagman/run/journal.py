@@ -8,7 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from dagman.engine.facts import DagClosed, DagOpened, Fact, ManagerStarted, RunReported, RunStarted
+from dagman.engine.facts import (
+    DagClosed,
+    DagOpened,
+    Fact,
+    FilesSynced,
+    ManagerStarted,
+    RunReported,
+    RunStarted,
+)
 from dagman.problems import InvalidInput, Place, Problem
 from dagman.run.folder import SUFFIX
 from dagman.run.records import VERSION, decode, decode_all, encode, opening_of
@@ -28,6 +36,7 @@ class JournalWriter:
         self._closing = threading.Event()
         self._syncer = threading.Thread(target=self._keep_synced, name="journal", daemon=True)
         self._syncer.start()
+        self._path = path
 
     def add(self, fact: Fact) -> None:
         self._pending += encode(fact)
@@ -42,6 +51,18 @@ class JournalWriter:
     def sync(self) -> None:
         self.flush()
         self._sync_written()
+
+    def sync_with_name(self) -> None:
+        """Also the journal's entry in its folder, and all entries beside the DAG file, such as rescue files."""
+        self.sync()
+        folder = os.path.dirname(self._path)
+        for path in (folder, os.path.dirname(folder)):
+            with suppress(OSError):  # not every file system can sync a folder
+                descriptor = os.open(path, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
 
     def close(self) -> None:
         self._closing.set()
@@ -94,6 +115,16 @@ def survey(path: str) -> Survey:
                 return Survey(run and _relocated(run, path), length, len(text) - length)
     except FileNotFoundError:
         return Survey()
+
+
+def last_sync(path: str, run: LastRun) -> FilesSynced | None:
+    """None for a run of format 1, which has no such records."""
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        end = len(text)
+        while (end := text.rfind(opening_of(FilesSynced), run.offset, end)) >= 0:
+            if isinstance(fact := decode(text[end : text.find(b"\n", end) + 1]), FilesSynced):
+                return fact
+    return None
 
 
 def _relocated(run: LastRun, path: str) -> LastRun:

@@ -11,6 +11,8 @@ PATIENCE_SECONDS = 10.0
 
 
 class LateFiles:
+    """Its times are of the monotonic clock."""
+
     def __init__(self) -> None:
         self._last_news = 0.0
         self._deadlines: dict[str, float] = {}

@@ -8,16 +8,19 @@ from collections import deque
 from contextlib import suppress
 from typing import Literal
 
-from dagman.backend import Backend, Notice, Progress
+from dagman.backend import Backend, Ended, Notice, Progress
 from dagman.engine import facts
 from dagman.engine.dag import DagState
 from dagman.engine.stall import way_out
+from dagman.language.site import read_site
+from dagman.problems import InvalidInput
 from dagman.run.commands import interpret
-from dagman.run.conductor import Conductor, halt_file
+from dagman.run.conductor import Conductor, halt_file, in_one_line
 from dagman.run.folder import replace_file
-from dagman.run.inbox import Inbox, Reply
+from dagman.run.inbox import Command, Inbox, Reply
 from dagman.run.lock import Lock
 from dagman.run.notify import Notifier
+from dagman.run.replay import LAST_EVENTS
 from dagman.run.summary import VERSION, Summary, summarize
 
 _ACTIONS_PER_TURN = 5000  # so that a million NOOP nodes do not keep news and commands waiting
@@ -25,6 +28,9 @@ _CHORE_SECONDS = 0.25
 _PUBLISH_SECONDS = 1.0
 _QUICK_SECONDS = 0.002
 _MOST_BUSY = 0.02  # the share of our time that summaries may take
+_STEP_SECONDS = 2.0
+_STEADY_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # which runs on while a laptop sleeps
+_REREAD_SETTINGS = ("release", "rerun", "edit")  # the commands that follow the mending of a cause
 
 Request = Literal["interrupt", "leave"]
 
@@ -61,8 +67,12 @@ class Manager:
         self._inbox = Inbox(conductor.folder)
         self._poll = select.poll()
         self._poll.register(doorbell.descriptor, select.POLLIN)
+        self._poll.register(conductor.syncer.descriptor, select.POLLIN)
         self._backends: dict[int, Backend] = {}
-        self._chores_due = self._publish_due = 0.0
+        self._chores_due = self._publish_due = 0.0  # by the monotonic clock, which nobody sets back
+        self._clock_lead = time.time() - time.clock_gettime(_STEADY_CLOCK)
+        self._sync_due_in: float | None = None
+        self._must_sync_journal = False
         self._published_length = self._stall_checked_length = -1
         self._progressed = self._leaving = self._news_is_quick = False
         self._summary = self._publish(time.time())
@@ -76,15 +86,15 @@ class Manager:
         conductor, engine = self._conductor, self._engine
         conductor.watcher.began(self._summary)
         while not self._leaving:
-            now = time.time()
-            if now >= self._chores_due:
+            now = self._read_clock()
+            if time.monotonic() >= self._chores_due:
                 self._do_chores(now)
             self._decide(now)
             self._send()
             if engine.closed:
                 break
             self._wait()
-        conductor.patiently(conductor.journal.sync)
+        conductor.sync_files()
         conductor.backends.close()
         summary = self._summarize(time.time())
         conductor.watcher.ended(summary)
@@ -92,6 +102,17 @@ class Manager:
             conductor.record(facts.RunReported(time.time()))
         self._store(summary)
         return summary
+
+    def _read_clock(self) -> float:
+        """If the clock was set, the engine hears of it before any time by the new one."""
+        before = time.clock_gettime(_STEADY_CLOCK)
+        now = time.time()
+        step = now - before - self._clock_lead
+        # We may have been stopped between the two readings, which proves nothing about the clock.
+        if abs(step) > _STEP_SECONDS and time.clock_gettime(_STEADY_CLOCK) - before < _STEP_SECONDS / 2:
+            self._clock_lead += step
+            self._conductor.record(facts.ClockStepped(now, step))
+        return now
 
     def _decide(self, now: float) -> None:
         engine, perform = self._engine, self._conductor.perform
@@ -110,19 +131,31 @@ class Manager:
         conductor = self._conductor
         self._lock.confirm()
         outboxes = conductor.backends.outboxes.values()
-        must_sync = any(outbox.launches and outbox.backend.outlives_host for outbox in outboxes)
-        conductor.patiently(conductor.journal.sync if must_sync else conductor.journal.flush)
+        is_awaited = False
+        for outbox in outboxes:
+            if outbox.after_sync:
+                outbox.admit(conductor.syncer.rounds_done)
+                self._must_sync_journal |= bool(outbox.launches)
+                is_awaited |= bool(outbox.after_sync)
+        conductor.patiently(conductor.journal.sync if self._must_sync_journal else conductor.journal.flush)
+        self._must_sync_journal = False
         conductor.reports.flush()
         for outbox in outboxes:
             outbox.send()
+        self._sync_due_in = conductor.syncer.begin_if_due(is_awaited=is_awaited)
 
     def _wait(self) -> None:
         engine = self._engine
-        until = min(self._chores_due, engine.next_timer or self._chores_due)
-        seconds = 0 if engine.busy else min(max(0, until - time.time()), _CHORE_SECONDS)
-        for descriptor, _ in self._await_news(seconds):
+        seconds = min(self._chores_due - time.monotonic(), self._sync_due_in or _CHORE_SECONDS)
+        if timer := engine.next_timer:
+            seconds = min(seconds, timer - time.time())
+        news = self._await_news(0 if engine.busy else max(0, seconds))
+        self._read_clock()
+        for descriptor, _ in news:
             if backend := self._backends.get(descriptor):
                 self._hear(backend)
+            elif descriptor == self._conductor.syncer.descriptor:
+                self._conductor.syncer.finish()
             else:
                 self._answer_door()
 
@@ -144,8 +177,15 @@ class Manager:
     def _hear(self, backend: Backend) -> None:
         engine, record = self._engine, self._conductor.record
         if backend.outlives_host:
-            self._conductor.late_files.heard_from_afar(time.time())
+            self._conductor.late_files.heard_from_afar(time.monotonic())
         for event in backend.events():
+            if not backend.outlives_host:
+                if type(event) is Ended:
+                    self._conductor.syncer.job_ended(backend)
+            elif isinstance(event, LAST_EVENTS):
+                self._must_sync_journal = (
+                    True  # at the next call of `events`, the backend deletes its own record
+                )
             if type(event) is Progress:
                 engine.apply(event)  # samples stay out of the journal, so that waiting adds nothing to it
                 self._progressed = True
@@ -168,7 +208,7 @@ class Manager:
 
     def _do_chores(self, now: float) -> None:
         conductor = self._conductor
-        self._chores_due = now + _CHORE_SECONDS
+        self._chores_due = time.monotonic() + _CHORE_SECONDS
         self._obey_commands(now)
         length = conductor.journal.length
         waits = self._wait_for_user and not (self._engine.root and self._engine.root.stop)
@@ -176,14 +216,14 @@ class Manager:
             self._stall_checked_length = length
             for fact in way_out(self._engine, now):
                 conductor.record(fact)
-        if now >= self._publish_due:
+        if time.monotonic() >= self._publish_due:
             for dag in self._engine.dags.values():
                 self._look_for_halt_file(dag, now)
             conductor.reports.refresh(now)
             self._notifier.refresh(now)
             if length != self._published_length or self._progressed:
                 self._summary = self._publish(now)
-            self._publish_due = max(self._publish_due, now + _PUBLISH_SECONDS)
+            self._publish_due = max(self._publish_due, time.monotonic() + _PUBLISH_SECONDS)
             conductor.watcher.refreshed(self._summary)
 
     def _obey_commands(self, now: float) -> None:
@@ -191,6 +231,8 @@ class Manager:
         for address, command in self._inbox.take():
             if command is None:
                 reply = Reply("the manager runs another version of dagman. Use that one.", error=True)
+            elif fault := self._reread_settings(command):
+                reply = Reply(f"nothing was changed: {fault}", error=True)
             else:
                 changes, reply = interpret(self._engine, command, now, conductor.try_edit)
                 if changes and not command.dry_run:
@@ -201,6 +243,20 @@ class Manager:
             with suppress(OSError):  # the sender notices, and the run must not suffer
                 self._inbox.answer(address, reply)
 
+    def _reread_settings(self, command: Command) -> str | None:
+        """Our advice for a held job is often to change dagman.toml. Returns what is wrong with that, if anything."""
+        loader = self._conductor.loader
+        if command.verb not in _REREAD_SETTINGS or command.dry_run:
+            return None
+        try:
+            site = read_site(os.path.dirname(loader.files[0]))
+            if site != loader.site:
+                self._conductor.backends.reconfigure(site)
+                loader.site = site
+        except InvalidInput as error:
+            return in_one_line(error)
+        return None
+
     def _look_for_halt_file(self, dag: DagState, now: float) -> None:
         if os.access(halt_file(dag.dag.files[0]), os.F_OK) != dag.halted:
             self._conductor.record(facts.DagHalted(now, dag.id, not dag.halted))
@@ -208,7 +264,7 @@ class Manager:
     def _publish(self, now: float) -> Summary:
         began = time.thread_time()  # by the clock, one stall of the disk would freeze the view for long
         self._store(summary := self._summarize(now))
-        self._publish_due = now + (time.thread_time() - began) / _MOST_BUSY
+        self._publish_due = time.monotonic() + (time.thread_time() - began) / _MOST_BUSY
         return summary
 
     def _summarize(self, now: float) -> Summary:

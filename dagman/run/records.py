@@ -12,7 +12,7 @@ from zlib import crc32
 
 from dagman.engine.facts import Fact
 
-VERSION = 1
+VERSION = 2
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Fact)}
 _SEAL = b',"crc":"%08x"}\n'

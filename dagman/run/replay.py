@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 
 from dagman.backend import Ended, Interrupted, Refused, Stopped
 from dagman.engine.engine import Engine, Subject
-from dagman.engine.facts import DagOpened, Fact, Launched, NodeDone, RunStarted, ScriptLaunched, Submitted
+from dagman.engine.facts import (
+    DagOpened,
+    Fact,
+    FilesSynced,
+    Launched,
+    NodeDone,
+    RunStarted,
+    ScriptLaunched,
+    Submitted,
+)
 from dagman.graph.spec import Kind
 from dagman.problems import InvalidInput, Problem
 from dagman.run.backends import LOCAL
@@ -75,6 +84,8 @@ def replay(
         elif type(fact) is DagOpened:
             last_id = max(last_id, fact.dag)
             _reload(engine, loader, fact, run)
+        elif type(fact) is FilesSynced:
+            continue  # it concerns the disk, and nothing that the engine knows
         elif type(fact) is not NodeDone:
             _track(unfinished, fact)
         subject = engine.apply(fact)

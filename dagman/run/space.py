@@ -18,7 +18,7 @@ class Patience:
 
     def __init__(self, say: Callable[[str], None], is_interrupted: Callable[[], bool]) -> None:
         self._say = say
-        self._is_interrupted = is_interrupted
+        self.is_interrupted = is_interrupted
 
     def __call__(self, write: Callable[[], T]) -> T:
         complained = False
@@ -27,7 +27,7 @@ class Patience:
                 result = write()
             except OSError as error:
                 cause = f"Cannot write {error.filename or 'the journal'}: {error.strerror}."
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or self._is_interrupted():
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or self.is_interrupted():
                     raise DagmanError(f"error: {cause} {_NEXT_STEP}") from error
                 if not complained:
                     self._say(f"{cause} Nothing new starts; the run goes on by itself once there is room.")

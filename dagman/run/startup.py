@@ -56,6 +56,7 @@ class Startup:
         conductor.record(started)
         conductor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid()))
         conductor.open(loaded, inheritance, now, forced=loader.options.force)
+        self._mark_synced(conductor)
         with suppress(OSError):  # it serves only to show differences
             copy_dag(folder, loader.files)
         return conductor
@@ -93,8 +94,18 @@ class Startup:
         for inner, (dag, node) in engine.hollow_nodes().items():
             conductor.record(facts.NodesReset(now, dag.id, [dag.graph.names[node]]))
             conductor.record(facts.DagClosed(now, inner, 1, "its node is no longer a sub-DAG"))
+        for backend in conductor.backends.on_this_host().values():
+            conductor.syncer.job_ended(backend)  # perhaps, in the last manager's last moments
+        self._mark_synced(conductor)
         self._adopt(conductor, unfinished)
         return conductor
+
+    def _mark_synced(self, conductor: Conductor) -> None:
+        """Before any job writes over an earlier result, the journal must be sure to say that this run has begun."""
+        self._patiently(conductor.journal.flush)
+        conductor.syncer.sync_now()
+        conductor.journal.add(facts.FilesSynced(time.time(), conductor.journal.length))
+        self._patiently(conductor.journal.sync_with_name)
 
     def _conductor(self, engine: Engine, started: facts.RunStarted, loader: Loader) -> Conductor:
         folder = RunFolder(loader.files[0])
@@ -109,7 +120,9 @@ class Startup:
             )
         journal = JournalWriter(folder.journal, self._found.sound_length)
         self._cleanup.callback(journal.close)
-        return Conductor(engine, started, loader, backends, journal, self._watcher, self._patiently)
+        conductor = Conductor(engine, started, loader, backends, journal, self._watcher, self._patiently)
+        self._cleanup.callback(conductor.syncer.close)
+        return conductor
 
     def _adopt(self, conductor: Conductor, unfinished: dict[str, str]) -> None:
         engine = conductor.engine

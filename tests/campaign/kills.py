@@ -33,6 +33,9 @@ class Plan(NamedTuple):
     backend: str = "local"
     pause: float = 0.08  # the longest that a manager lives once it has taken over
     size: int = 30
+    ledgers: str = (
+        ""  # a folder for them, if the working folder is on NFS, where appends overwrite each other
+    )
 
 
 def campaign(plan: Plan, top: Path) -> Counter:
@@ -50,6 +53,8 @@ def _round(plan: Plan, top: Path, seed: int, most_kills: int) -> Counter:
     calm, folder, chance = top / "calm", top / "disturbed", random.Random(seed)
     for each in (calm, folder):
         write_workflow(each, seed, plan.size)
+        if plan.ledgers:
+            (each / "ledger").symlink_to(Path(plan.ledgers, f"{seed}-{each.name}"))
     expected_code = _submit(calm, "local").wait()
     totals = Counter(rounds=1)
     while True:
@@ -134,7 +139,7 @@ def main() -> None:
     )
     parser.add_argument("--kills", type=int, required=True)
     parser.add_argument("--pool-too", action="store_true")
-    for name in ("seed", "backend", "pause", "size"):
+    for name in ("seed", "backend", "pause", "size", "ledgers"):
         default = Plan._field_defaults[name]
         parser.add_argument(f"--{name}", type=type(default), default=default)
     parser.add_argument("--folder", help="where to work; it must be shared with the backend")

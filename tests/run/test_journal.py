@@ -90,7 +90,7 @@ def test_damage_in_the_middle_is_never_read_as_success(project):
 
 
 def test_a_journal_from_a_newer_version_is_refused_and_left_alone(project, finished):
-    newer = b"".join(finished).replace(b'"version":1', b'"version":2')
+    newer = b"".join(finished).replace(b'"version":2', b'"version":3')
     project.journal.write_bytes(newer)
     (project.journal.parent / "status.json").unlink()
     for command in (["submit", "-force"], ["status"], ["rerun"]):

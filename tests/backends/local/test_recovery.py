@@ -238,7 +238,7 @@ def test_nothing_is_called_unsent_where_records_may_be_missing(driver, monkeypat
 def test_newer_records_are_refused_and_left(driver):
     path = Path(driver.context.folder, "dagman-0.jsonl")
     path.parent.mkdir()
-    path.write_text('["dagman-pool", 2, {}]\n')
+    path.write_text('["dagman-pool", 3, {}]\n')
     with pytest.raises(InvalidInput, match="newer version"):
         driver.backend.adopt([driver.launch()])
     driver.backend.close()
