@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import os
 import re
+import subprocess
+from contextlib import suppress
 from typing import NamedTuple, Sequence
 
+from .gpus import AMD, NVIDIA, VARIABLES, maker, render_nodes
 from .task import BAD_CONTAINER, Hold, Shape
 
 _APPTAINERS = ("apptainer", "singularity")
 _ENGINES = ("podman", "docker")
-_OF_THE_CLIENT = ("PATH", "HOME", "TMPDIR", "LD_", "XDG_", "DOCKER_", "CONTAINER")  # how its variables begin
+# The variables that steer Podman or Docker itself, and so must not reach it with a job's values.
+_OF_THE_CLIENT = re.compile(
+    r"(PATH|HOME|USER|TMPDIR|(?i:(HTTPS?|NO|ALL)_PROXY))$"
+    r"|(LD|XDG|DBUS|DOCKER|PODMAN|_?CONTAINERS?|REGISTRY|STORAGE|SSL_CERT)_"
+)
+_GPU_OPTIONS = {NVIDIA: ["--nv"], AMD: ["--rocm"]}  # Apptainer's; Intel's cards need none
 # Apptainer pads the word, and its starter, which gives up with 1, always colours it.
 _APPTAINER_FAULT = r"(?m)^(?:FATAL:   |\x1b\[91mERROR  : )(.+)"
 _ENGINE_FAULT = r"(?m)^(?:docker|Error): (.+)"
@@ -54,6 +62,12 @@ class Container:
         self._image = shape.image
         self._mark = mark
         self._kind = os.path.basename(runtime)
+        self._variables_file: str | None = None
+
+    def close(self) -> None:
+        if self._variables_file:
+            with suppress(OSError):
+                os.unlink(self._variables_file)
 
     def wrap(self, command: Command, scratch: str, folder: str, gpus: Sequence[str]) -> Command:
         """The container sees the scratch folder and the working folder, under their own paths unless the job
@@ -62,8 +76,10 @@ class Container:
         mounts = {folder: folder, scratch: inside}
         words = [command.words[0].replace(scratch, inside), *command.words[1:]]
         environment = {name: value.replace(scratch, inside) for name, value in command.environment.items()}
-        wrap = self._for_apptainer if self._kind in _APPTAINERS else self._for_engine
-        return wrap(Command(words, environment), mounts, mounts[folder], gpus)
+        if self._kind in _APPTAINERS:
+            return self._for_apptainer(Command(words, environment), mounts, mounts[folder], gpus)
+        self._variables_file = f"{scratch}.env"  # in the private folder that holds the scratch folders
+        return self._for_engine(Command(words, environment), mounts, mounts[folder], gpus)
 
     def start_fault(self, code: int, stderr: str) -> Hold | None:
         """The runtime's own complaint, if the failure is the runtime's and not the program's."""
@@ -92,7 +108,7 @@ class Container:
             words.append("--no-privs")  # or it asks for every capability, which root often lacks
         for source, target in mounts.items():
             words += ["--mount", _mount(source, target)]
-        words += ["--pwd", folder, *(["--nv"] if gpus else []), self._image]
+        words += ["--pwd", folder, *(_GPU_OPTIONS.get(maker(), []) if gpus else []), self._image]
         prefix = f"{self._kind.upper()}ENV_"
         passed = {prefix + name: value for name, value in inner.environment.items()}
         return Command(words + inner.words[0 if inner.words[0] else 1 :], {**os.environ, **passed})
@@ -106,6 +122,8 @@ class Container:
             "--rm",
             "--interactive",
             "--init",
+            # SELinux would bar the mounts. Relabelling them instead would change the user's files, and fail on NFS.
+            "--security-opt=label=disable",
             "--name",
             self._mark,
             "--workdir",
@@ -118,26 +136,50 @@ class Container:
             words += ["--mount", _mount(source, target)]
         environment = dict(inner.environment)
         if gpus:
-            del environment["CUDA_VISIBLE_DEVICES"]  # the container has these cards only, numbered afresh
+            words += self._gpu_options(gpus)
+            if maker() == NVIDIA:  # the container has these cards only, numbered afresh
+                environment = {name: value for name, value in environment.items() if name not in VARIABLES}
+        # No value stands among the arguments, which every user of the host can read.
+        by_file = {name: environment.pop(name) for name in list(environment) if _OF_THE_CLIENT.match(name)}
+        words.append(f"--env-file={self._write_variables(by_file)}")
+        for name in environment:
+            words += ["--env", name]
+        name = self._image[len("docker://") :]
+        words.append(full_name(name) if self._kind == "podman" else name)
+        return Command(words + inner.words[0 if inner.words[0] else 1 :], {**os.environ, **environment})
+
+    def _gpu_options(self, gpus: Sequence[str]) -> list[str]:
+        if maker() == NVIDIA:
             by_podman = [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus]
-            words += by_podman if self._kind == "podman" else ["--gpus", f'"device={",".join(gpus)}"']
-        # Values go by the environment, where `ps` does not show them, unless the client needs its own.
-        own = {name: value for name, value in os.environ.items() if name.startswith(_OF_THE_CLIENT)}
-        own.setdefault("TMPDIR", "/tmp")
-        for name, value in environment.items():
-            words += ["--env", name if own.get(name, value) == value else f"{name}={value}"]
-        words.append(self._image[len("docker://") :])
-        return Command(
-            words + inner.words[0 if inner.words[0] else 1 :], {**os.environ, **environment, **own}
-        )
+            return by_podman if self._kind == "podman" else ["--gpus", f'"device={",".join(gpus)}"']
+        # With the devices that we can open and no others, the job's variables count as they do outside.
+        nodes = render_nodes()
+        devices = [*(["/dev/kfd"] if maker() == AMD else []), *(nodes or ["/dev/dri"])]
+        groups = ["keep-groups"] if self._kind == "podman" else {str(os.stat(node).st_gid) for node in nodes}
+        return [*(f"--device={path}" for path in devices), *(f"--group-add={group}" for group in groups)]
+
+    def _write_variables(self, variables: dict[str, str]) -> str:
+        assert self._variables_file
+        for name, value in variables.items():
+            if "\n" in value or "\r" in value:
+                cause = f"{self._kind} cannot be given a line break in the variable {name}"
+                raise Hold(BAD_CONTAINER, f"{cause}. Take it out of `environment`.")
+        with open(os.open(self._variables_file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.writelines(os.fsencode(f"{name}={value}\n") for name, value in variables.items())
+        return self._variables_file
+
+
+def full_name(image: str) -> str:
+    """The image that Docker means by this name. Podman would ask at a terminal, or try other registries."""
+    first, slash, _ = image.partition("/")
+    if slash and (first == "localhost" or "." in first or ":" in first):
+        return image
+    return f"docker.io/{image}" if slash else f"docker.io/library/{image}"
 
 
 def remove(runtime: str, mark: str) -> None:
     """End a container that belongs to a daemon, and so lives on when its client is killed."""
     if os.path.basename(runtime) in _ENGINES:
-        import subprocess
-        from contextlib import suppress
-
         with suppress(OSError, subprocess.TimeoutExpired):
             subprocess.run([runtime, "rm", "--force", mark], capture_output=True, timeout=60)
 

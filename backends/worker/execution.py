@@ -179,17 +179,23 @@ class Execution:
             return words, program.encoded(shape.environment)
         if self._gpus or self._container:
             mark = {processes.MARK: self.mark}
-            variables = {**program.environment_of(shape, scratch.path, self._gpus), **mark}
+            variables = {**program.environment_of(shape, scratch.path, self._allotment()), **mark}
             if self._container:
                 words, variables = self._container.wrap(
                     Command(words, variables), scratch.path, folder, self._gpus
                 )
             return words, program.encoded({**variables, **mark})
         if not scratch.prepared or scratch.prepared[0] is not shape:
-            scratch.prepared = shape, program.encoded(program.environment_of(shape, scratch.path))
+            scratch.prepared = (
+                shape,
+                program.encoded(program.environment_of(shape, scratch.path, self._allotment())),
+            )
         environment = scratch.prepared[1]
         environment[_MARK] = self.mark.encode()
         return words, environment
+
+    def _allotment(self) -> program.Allotment:
+        return program.Allotment(self._gpus, self._runner.gpu_variables, self._runner.temporary_folder)
 
     def _spawn_failed(self, error: OSError, forgiven: bool) -> None:
         if error.errno in program.SHORTAGES or error.errno == errno.ETXTBSY:
@@ -211,6 +217,7 @@ class Execution:
         self.peak_memory_kib = max(self.peak_memory_kib, usage.ru_maxrss // _MAXRSS_PER_KIB)
         if self._run_limit:
             self._run_limit.cancel()
+        self._verdict = self._verdict or self._runner.verdict_at_exit()
         if self._verdict:
             self._await_rest(pid, self._runner.warn_strays(pid, self.mark, self._shape.kill_signal))
             return
@@ -278,6 +285,8 @@ class Execution:
     def _conclude(self) -> None:
         for timer in self._timers:
             timer.cancel()
+        if self._container:
+            self._container.close()
         if self._hooks_run:
             self._runner.kill_orphans(self.mark)
         verdict, now, tag = self._verdict, time.time(), self.task.tag
@@ -342,7 +351,7 @@ class Execution:
 
         assert self.scratch
         runner.begin(self.task.tag, self._container.runtime if self._container else None)
-        self.pid = hooks.start(hook, self._shape, self.scratch.path, self._gpus, self.mark)
+        self.pid = hooks.start(hook, self._shape, self.scratch.path, self._allotment(), self.mark)
         self._hooks_run += (hook.when,)
         runner.loop.children[self.pid] = exited
         runner.helping(self.task.tag, self.pid)

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import errno
 import os
-from typing import Sequence
 
 from . import processes, program
 from .task import POST_CMD, PRE_CMD, Hold, Hook, Shape
 
 
-def start(hook: Hook, shape: Shape, scratch: str, gpus: Sequence[str], mark: str) -> int:
+def start(hook: Hook, shape: Shape, scratch: str, allotment: program.Allotment, mark: str) -> int:
     """As under HTCondor, it gets neither the job's environment nor its streams."""
     folder = scratch if shape.sandbox else shape.folder
     program.enter(folder)
     path = os.path.join(folder, hook.program)
-    variables = program.environment_of(shape._replace(environment=dict(hook.environment)), scratch, gpus)
+    variables = program.environment_of(shape._replace(environment=dict(hook.environment)), scratch, allotment)
     try:
         return program.spawn(
             [path, *hook.arguments], program.encoded({**variables, processes.MARK: mark}), {}

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, Iterator
 
 from .containers import find_runtime
+from .gpus import find_gpus as find_gpus
 from .processor import features
 
 _MIB = 1 << 20
@@ -36,8 +37,10 @@ def survey(scratch: str | None = None) -> dict[str, Any]:
 def scratch_base(setting: str | None) -> str:
     if setting:
         return os.path.abspath(os.path.expanduser(setting))
-    temporary = os.environ.get("TMPDIR", "")
-    return os.path.abspath(temporary) if os.access(temporary, os.W_OK | os.X_OK) else "/tmp"
+    for folder in (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp", "/dev/shm"):
+        if os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK):
+            return os.path.abspath(folder)
+    return "/tmp"
 
 
 def usable_cpus(root: str = "") -> int:
@@ -60,23 +63,6 @@ def usable_memory_mib(root: str = "") -> int:
             with suppress(ValueError):
                 memory = min(memory, int(_read(f"{group}/{name}")))
     return memory // _MIB
-
-
-def find_gpus() -> list[str]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        import subprocess
-
-        try:
-            # By UUID, because CUDA and nvidia-smi number the same cards differently.
-            query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-            visible = ",".join(
-                subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL, timeout=30).split()
-            )
-        except (OSError, subprocess.SubprocessError):
-            return []
-    names = (name.strip() for name in visible.split(","))
-    return [name for name in names if name.isdigit() or name.startswith(("GPU-", "MIG-"))]
 
 
 def _control_groups(controller: str, root: str) -> Iterator[str]:

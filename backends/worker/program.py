@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import errno
 import os
-from typing import Mapping, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
+from . import gpus
 from .scratch import JOB_AD, MACHINE_AD
 from .task import BAD_FOLDER, CANNOT_OPEN_INPUT, CANNOT_OPEN_OUTPUT, CANNOT_START, Hold, Shape
 
@@ -30,18 +31,32 @@ _THREAD_COUNTS = (
 )
 
 
-def environment_of(shape: Shape, scratch: str, gpus: Sequence[str] = ()) -> dict[str, str]:
+class Allotment(NamedTuple):
+    """What a job was given on its host, besides a scratch folder."""
+
+    gpus: Sequence[str] = ()  # by the ids that name them to the host
+    gpu_variables: Mapping[str, str] | None = None  # from a batch system; None: they follow from `gpus`
+    temporary_folder: str | None = None  # for TMPDIR; None: the scratch folder
+
+
+def environment_of(shape: Shape, scratch: str, allotment: Allotment) -> dict[str, str]:
     """What HTCondor's starter would give the job, which is no PATH and no HOME."""
     defaults = {"BATCH_SYSTEM": "HTCondor", "APPTAINER_CACHEDIR": scratch, "SINGULARITY_CACHEDIR": scratch}
-    cards = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+    own = {name: value.replace(_SCRATCH_MARK, scratch) for name, value in shape.environment.items()}
+    cards = allotment.gpu_variables
+    if cards is None:
+        cards = gpus.variables_for(allotment.gpus) if allotment.gpus else {}
+    if allotment.gpus:
+        own = {name: value for name, value in own.items() if name not in gpus.VARIABLES}
     if shape.universe == "vanilla":
-        defaults["CUDA_VISIBLE_DEVICES"] = ""
         defaults.update(dict.fromkeys(_THREAD_COUNTS, str(max(shape.cpus, 1))))
+        if not (allotment.gpus or cards) and own.keys().isdisjoint(gpus.VARIABLES):
+            defaults.update(gpus.variables_for(()))
     temporary = () if shape.universe == "scheduler" else ("TMPDIR", "TMP", "TEMP")
     return {
         **defaults,
-        **{name: value.replace(_SCRATCH_MARK, scratch) for name, value in shape.environment.items()},
-        **dict.fromkeys(temporary, scratch),
+        **own,
+        **dict.fromkeys(temporary, allotment.temporary_folder or scratch),
         "_CONDOR_SCRATCH_DIR": scratch,
         "_CONDOR_JOB_AD": f"{scratch}/{JOB_AD}",
         "_CONDOR_MACHINE_AD": f"{scratch}/{MACHINE_AD}",

@@ -7,6 +7,7 @@ import resource
 import signal
 import time
 from contextlib import suppress
+from typing import Mapping
 
 from . import processes
 from .execution import Execution
@@ -21,6 +22,11 @@ _PROGRESS_SECONDS = 30
 
 
 class Runner:
+    #: What a batch system has set of `gpus.VARIABLES`, for the job to see as it is. None: we share out the cards.
+    gpu_variables: Mapping[str, str] | None = None
+    #: The job's TMPDIR, where that cannot be its scratch folder.
+    temporary_folder: str | None = None
+
     def __init__(self, name: str, config: Config) -> None:
         self.name = name  # unique to this process, on any host
         self.config = config
@@ -44,6 +50,10 @@ class Runner:
 
     def note(self, record: Report) -> None:
         """Put on record what would have to be cleaned up if this process were killed."""
+
+    def verdict_at_exit(self) -> Hold | tuple[str, str] | None:
+        """The program has just ended by itself. Why that end does not count, if it does not."""
+        return None
 
     def concluded(self, execution: Execution, report: Report) -> None:
         """Take the last report of an execution."""

@@ -118,7 +118,8 @@ def test_an_engine_gets_the_image_the_cards_and_no_secret_in_its_arguments(
     fields = {"arguments": ["--rm"], "environment": {"TOKEN": "secret"}, "resources": Resources(gpus=1)}
     assert driver.run(container=Container("docker://debian:12"), **fields).code == 0
     words, environment = json.loads(driver.lines("calls")[0])
-    assert words[-3:] == ["debian:12", str(driver.folder / "job1.sh"), "--rm"]
+    image = "docker.io/library/debian:12" if name == "podman" else "debian:12"
+    assert words[-3:] == [image, str(driver.folder / "job1.sh"), "--rm"]
     assert {card, "TOKEN"} <= set(words)
     assert "secret" not in " ".join(words)
     assert environment["TOKEN"] == "secret"

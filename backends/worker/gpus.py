@@ -1,0 +1,105 @@
+"""Finding a host's GPUs, and showing a job exactly its own, whoever made them."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from functools import lru_cache
+from typing import Sequence
+
+NVIDIA, AMD, INTEL = "nvidia", "amd", "intel"
+#: What limits the cards that a program sees. AMD's HIP obeys the first too, counting within the second.
+VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+)
+_NO_INTEL_CARD = "9999"  # an empty mask would show them all
+
+
+@lru_cache(maxsize=None)
+def maker(root: str = "") -> str:
+    """Whose cards this host has. Drivers count before variables, since Slurm may set those of every maker."""
+    if os.path.exists(f"{root}/dev/nvidiactl") or os.path.exists(f"{root}/proc/driver/nvidia"):
+        return NVIDIA
+    if os.path.exists(f"{root}/dev/kfd"):
+        return AMD
+    if any(_is_intel(node, root) for node in render_nodes(root)):
+        return INTEL
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return NVIDIA
+    if "ROCR_VISIBLE_DEVICES" in os.environ or "HIP_VISIBLE_DEVICES" in os.environ:
+        return AMD
+    return INTEL if "ZE_AFFINITY_MASK" in os.environ else NVIDIA
+
+
+def find_gpus() -> list[str]:
+    """The cards that this process may share out."""
+    if maker() == AMD:
+        cards = _listed("ROCR_VISIBLE_DEVICES")
+        chosen = _listed("HIP_VISIBLE_DEVICES") or _listed("CUDA_VISIBLE_DEVICES")
+        return _pick(cards, chosen) or cards if "ROCR_VISIBLE_DEVICES" in os.environ else chosen
+    if maker() == INTEL and "ZE_AFFINITY_MASK" in os.environ:
+        return [card for card in _listed("ZE_AFFINITY_MASK") if card != _NO_INTEL_CARD]
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return _nvidia_uuids()
+    cards = _listed("CUDA_VISIBLE_DEVICES")
+    # Where Slurm constrains devices, their numbers start from 0 and would name other cards to Podman.
+    return _pick(_nvidia_uuids(), cards) or cards if cards and "SLURM_JOB_ID" in os.environ else cards
+
+
+def variables_for(cards: Sequence[str]) -> dict[str, str]:
+    """The variables that show a program these cards and no others."""
+    listed = ",".join(cards)
+    if maker() == AMD:
+        afresh = ",".join(map(str, range(len(cards))))
+        return {"ROCR_VISIBLE_DEVICES": listed, "CUDA_VISIBLE_DEVICES": afresh}
+    if maker() == INTEL:
+        return {"ZE_AFFINITY_MASK": listed or _NO_INTEL_CARD, "CUDA_VISIBLE_DEVICES": listed}
+    return {"CUDA_VISIBLE_DEVICES": listed}
+
+
+def render_nodes(root: str = "") -> list[str]:
+    """The devices of AMD's and Intel's cards that this process may open. A batch system may allow only some."""
+    nodes = []
+    folder = f"{root}/dev/dri"
+    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
+        if name.startswith("renderD"):
+            try:
+                os.close(os.open(f"{folder}/{name}", os.O_RDWR))
+            except OSError:
+                continue
+            nodes.append(f"{folder}/{name}")
+    return nodes
+
+
+def _is_intel(node: str, root: str) -> bool:
+    try:
+        with open(f"{root}/sys/class/drm/{os.path.basename(node)}/device/vendor", "rb") as file:
+            return file.read().strip() == b"0x8086"
+    except OSError:
+        return False
+
+
+def _listed(variable: str) -> list[str]:
+    names = (name.strip() for name in os.environ.get(variable, "").split(","))
+    return [name for name in names if name[:1].isdigit() or name.startswith(("GPU-", "MIG-"))]
+
+
+def _pick(cards: list[str], numbers: list[str]) -> list[str]:
+    """The cards at these places, or none if one of the places is not there."""
+    if all(number.isdigit() and int(number) < len(cards) for number in numbers):
+        return [cards[int(number)] for number in numbers]
+    return []
+
+
+def _nvidia_uuids() -> list[str]:
+    """By UUID, because CUDA and nvidia-smi number the same cards differently."""
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        names = subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL, timeout=30).split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [name for name in names if name.startswith(("GPU-", "MIG-"))]
