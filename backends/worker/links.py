@@ -61,6 +61,8 @@ class Followed:
         reports = [found.started[tag] for tag in self.tags.intersection(found.started) - self._started]
         self._started.update(report[2] for report in reports)
         for tag in self.tags & (found.last.keys() | found.unknown):
+            if found.is_unsynced(tag):
+                continue  # the pool syncs at its next heartbeat
             self.tags.remove(tag)
             reports.append(found.last.get(tag) or ["unknown", time.time(), tag])
         return reports

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import processes, records
+from . import disks, processes, records
 from .channel import Channel
 from .execution import Execution
 from .loop import Timer, close_descriptors
@@ -42,6 +42,8 @@ class Pool(Runner):
         self._running: dict[str, Execution] = {}
         self._disowned: dict[Execution, str] = {}  # still dying, under another name in the packer
         self._told: dict[str, bytes] = {}  # the starts and ends that `adopt` would tell again
+        self._unsynced: set[str] = set()  # the ended tasks whose files only a client would get onto the disk
+        self._is_syncing = False
         self._batch: Timer | None = None
         self._urgent = False
         self._retry: Timer | None = None
@@ -49,6 +51,8 @@ class Pool(Runner):
         self._inbox_read = 0
         self._ending = False
         self.note(["process", time.time(), os.getpid(), processes.identity(os.getpid())])
+        self.note(["mount", time.time(), disks.mount_id(path)])
+        disks.sync_name(path)  # or after a power cut nothing would tell that tasks may have run
         self.loop.watch(listener.fileno(), self._accept)
 
     def serve(self) -> None:
@@ -64,6 +68,8 @@ class Pool(Runner):
             self.check_scratches()
         self.loop.unwatch(self._listener.fileno())
         self.clean_up()
+        if self._unsynced:
+            disks.sync([self._records.path])
         self.note(["closed", time.time()])
         remove_tree(os.path.dirname(self._header["socket"]))
 
@@ -129,6 +135,8 @@ class Pool(Runner):
         del self._running[tag]
         self._packer.release(tag)
         self._tell(report)
+        if report[0] == "ended":
+            self._unsynced.add(tag)
         if execution.task.shape.universe != "vanilla":
             self._urgent = True  # the depth of the queue says nothing about who waits for these
 
@@ -175,6 +183,7 @@ class Pool(Runner):
         for tag in tags:
             if tag not in self._running and tag not in self._packer.waiting:
                 self._told.pop(tag, None)
+                self._unsynced.discard(tag)
                 self._records.forget(tag)
 
     def _adopt(self, tags: list[str]) -> None:
@@ -287,10 +296,29 @@ class Pool(Runner):
         if self._channel:
             return
         self._read_inbox()
+        self._sync_files()
         self._flush_records()
         if not self._records.show_life():  # the run was removed, or has given this pool up for dead
             self._adopt([])
         self._heartbeat = self.loop.after(HEARTBEAT_SECONDS, self._beat)
+
+    def _sync_files(self) -> None:
+        """With no client to do it, get the ended tasks' files onto the disk, so that a power cut cannot undo them."""
+        if self._is_syncing or not self._unsynced:
+            return
+        tags = list(self._unsynced)
+
+        def done(error: Exception | None) -> None:
+            self._is_syncing = False
+            for tag in () if error else self._unsynced.intersection(tags):
+                self._unsynced.remove(tag)
+                self._records.add(tag, line(("synced", time.time(), tag)))
+            self._flush_records()
+            self._records.show_life()
+
+        with suppress(OSError):  # out of processes: the next heartbeat tries again
+            self.loop.aside(lambda: disks.sync([self._records.path]), done)
+            self._is_syncing = True
 
     def _read_inbox(self) -> None:
         with suppress(OSError), open(records.inbox_of(self._records.path), "rb") as inbox:

@@ -6,10 +6,11 @@ import os
 import select
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 
-from . import processes
+from . import disks, processes
 from .client import Client
 from .machine import survey
 from .records import NewerRecords
@@ -27,7 +28,7 @@ def main(folder: str, run_id: str) -> None:
     try:
         with suppress(BrokenPipeError):
             _write(line(("hello", VERSION, survey())))
-            _relay(client)
+            _relay(client, folder)
     except NewerRecords as error:
         sys.exit(f"dagman: {error} was written by a newer version of dagman")
     with suppress(OSError):
@@ -46,7 +47,7 @@ def _take_over(path: str) -> None:
         file.write(f"{os.getpid()} {processes.identity(os.getpid())}")
 
 
-def _relay(client: Client) -> None:
+def _relay(client: Client, folder: str) -> None:
     lines, decoder = Lines(), Decoder()
     actions = {
         "adopt": client.adopt,
@@ -70,7 +71,28 @@ def _relay(client: Client) -> None:
                     client.configure(Config(*body))
                 else:
                     actions[kind](body)
-        _write(b"".join(map(line, client.receive())))
+        reports = client.receive()
+        if any(report[0] == "ended" for report in reports):
+            _sync_files(folder)
+        _write(b"".join(map(line, reports)))
+
+
+def _sync_files(folder: str) -> None:
+    """The manager takes an end as final, so a power cut on this host must not undo it. Tasks that end meanwhile
+    share the next sync."""
+    is_over = threading.Event()
+
+    def show_life() -> None:
+        while not is_over.wait(ALIVE_SECONDS):
+            _write(line(["alive"]))
+
+    thread = threading.Thread(target=show_life, daemon=True)
+    with suppress(RuntimeError):  # with no thread to be had, a slow sync costs at worst a new connection
+        thread.start()
+    disks.sync([folder])
+    is_over.set()
+    if thread.is_alive():
+        thread.join()
 
 
 def _write(data: bytes) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, Iterable, List, NamedTuple, Sequence
 
-VERSION = 1  # of the messages and of the records
+VERSION = 2  # of the messages and of the records
 
 Report = List[Any]
 LAST = frozenset(("ended", "stopped", "interrupted", "refused"))
