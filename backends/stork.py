@@ -4,7 +4,8 @@ import os
 import threading
 import time
 from collections import deque
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Literal
 
 from backends.threaded import ThreadedBackend
@@ -39,6 +40,9 @@ _OUTCOMES: dict[Removal, Literal["unsent", "cancelled"]] = {"withdraw": "unsent"
 _PROGRESS_SECONDS = 0.5
 _TROUBLE_SECONDS = 2.0
 _EXIT_SECONDS = 2.0
+_NO_ROOM = "no room in "  # how the scheduler's reason begins, for a request whose lot does not fit
+# A run that is going to fail anyway waits no longer than this for its own lots to expire.
+_EXPIRY_PATIENCE_SECONDS = 600
 
 
 class StorkBackend(ThreadedBackend):
@@ -67,6 +71,12 @@ class StorkBackend(ThreadedBackend):
         self._is_closing = False
         self._trouble = ""
         self._warned: set[Problem] = set()
+        self._to_unblock: tuple[list[str], bool] | None = None  # tags, and whether the run has failed
+        self._failures_in_a_row = 0
+
+    @classmethod
+    def check_settings(cls, context: Context) -> None:
+        read_settings(context.settings, os.getcwd())
 
     def check(self, job: Job) -> list[Problem]:
         assert job.data
@@ -74,6 +84,9 @@ class StorkBackend(ThreadedBackend):
             return _parsed(job.data.path).check(job.folder, job.data.variables)
         except InvalidInput as error:
             return list(error.problems)
+
+    def unblock(self, tags: Sequence[str], *, run_has_failed: bool) -> None:
+        self.call_soon(partial(self._note_stall, list(tags), run_has_failed))
 
     def on_submit(self, launches: list[Launch]) -> None:
         for launch in sorted(launches, key=lambda launch: launch.order):
@@ -131,6 +144,10 @@ class StorkBackend(ThreadedBackend):
             elif self._nodes or self._posted or self._to_find:
                 self._to_remove[action].append(tag)
 
+    def _note_stall(self, tags: list[str], run_has_failed: bool) -> None:
+        if not self._posted:  # else the scheduler is behind, and we are asked again
+            self._to_unblock = tags, run_has_failed
+
     def _post(self) -> None:
         if self._to_find:
             # What the last manager posted may still be in the inbox. Once our own order is gone, that is too.
@@ -147,6 +164,18 @@ class StorkBackend(ThreadedBackend):
                 order = self._client.post(action, keys=list(map(self._key, tags)), cause=_CAUSES[action])
                 self._posted.append((order, []))
                 tags.clear()
+        if self._to_unblock:
+            tags, run_has_failed = self._to_unblock
+            order = self._client.post(
+                "unblock",
+                owner=self.context.folder,
+                keys=list(map(self._key, tags)),
+                # One at first, since a POST script or a WEAK child may answer its failure by freeing room.
+                most_failures=self._failures_in_a_row + 1,
+                patience=_EXPIRY_PATIENCE_SECONDS if run_has_failed else None,
+            )
+            self._posted.append((order, []))
+            self._to_unblock = None
 
     def _look(self) -> None:
         if not (self._nodes or self._posted):
@@ -188,6 +217,8 @@ class StorkBackend(ThreadedBackend):
         for node in changed.values():
             self.emit(*node.news(time.time()))
             if node.is_over:
+                has_succeeded = all(status.ok for status in node.requests.values())
+                self._failures_in_a_row = 0 if has_succeeded else self._failures_in_a_row + 1
                 for number in node.requests:
                     del self._nodes[number]
                     watch.forget(number)
@@ -202,6 +233,7 @@ class _Node:
         self.is_over = False
         self._has_started = False
         self._reason = ""
+        self._awaits_room = False
         self._bytes = (0, 0)
         self._bytes_told_at = 0.0
 
@@ -211,15 +243,19 @@ class _Node:
         events: list[Event] = []
         starts = [status.started for status in statuses if status.started]
         if starts and not self._has_started:
-            self._has_started = True
+            self._has_started, self._reason = True, ""  # a start takes back the reason for waiting
             events.append(Started(min(starts), self.tag, backend_id=backend_id))
         # A partial file on a host that is down is deleted later, and must not hold up a stop.
         if all(one.finished or (one.state == "removing" and one.next_try) for one in statuses):
             self.is_over = True
             return [*events, self._last_event(statuses, now)]
-        if (reason := self._why_waiting(statuses)) != self._reason:
-            self._reason = reason
-            events.append(Waiting(now, self.tag, reason, backend_id))
+        left = [one for one in statuses if not one.finished]
+        awaits_room = all(one.state == "waiting" and one.error.startswith(_NO_ROOM) for one in left)
+        reason = self._why_waiting(statuses)
+        if (reason, awaits_room) != (self._reason, self._awaits_room):
+            self._reason, self._awaits_room = reason, awaits_room
+            takes_slot = not awaits_room or any(one.kind not in ("reserve", "release") for one in left)
+            events.append(Waiting(now, self.tag, reason, backend_id, awaits_room, takes_slot))
         moved = sum(one.bytes_done for one in statuses), sum(one.bytes_total for one in statuses)
         if moved != self._bytes and now - self._bytes_told_at >= _PROGRESS_SECONDS:
             self._bytes, self._bytes_told_at = moved, now

@@ -12,7 +12,14 @@ from dagman.views.status import group_line, headline, part_lines, running_line, 
 
 _MOST_RUNNING = 8
 _MOST_GROUPS = 8
-_COLOURS = {"failed": "red", "held": "yellow", "retrying": "yellow", "waiting": "dim", "blocked": "dim"}
+_COLOURS = {
+    "failed": "red",
+    "stopping": "yellow",
+    "held": "yellow",
+    "retrying": "yellow",
+    "waiting": "dim",
+    "blocked": "dim",
+}
 
 
 class LiveView:

@@ -37,7 +37,7 @@ class Progress(Watcher):
         self._output_file = ""
         self._name_each_node = False
         self._last_totals = ""
-        self._totals_due = time.time() + _TOTALS_SECONDS[0]
+        self._totals_due = time.monotonic() + _TOTALS_SECONDS[0]
         self._trouble_lines = 0
 
     def began(self, summary: Summary) -> None:
@@ -81,11 +81,11 @@ class Progress(Watcher):
         if self._live:
             with suppress(OSError):  # the terminal is closing, and its signal is on the way
                 self._live.show(summary)
-        now = time.time()
+        now = time.monotonic()
         if now >= self._totals_due:
             least, most = _TOTALS_SECONDS
             self._totals_due, self._trouble_lines = (
-                now + min(max(least, (now - summary["started"]) / 10), most),
+                now + min(max(least, (time.time() - summary["started"]) / 10), most),
                 0,
             )
             if not (self._live or self._name_each_node) and (line := totals(summary)) != self._last_totals:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dagman.backend import Ended, HeldThere, Launch, Progress, Stopped
 from dagman.engine.facts import JobHeld, JobRemoved, Submitted
+from dagman.engine.nodes import FAILED
 from dagman.job import Job
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Cluster:
             "node",
             "rank",
         ),
-        *("submitted", "unfinished", "unreadable", "venue"),
+        *("dag_status", "failed_count", "submitted", "unfinished", "unreadable", "venue"),
     )
 
     def __init__(self, dag: "DagState", node: int, submitted: Submitted, rank: int) -> None:
@@ -59,6 +60,9 @@ class Cluster:
         self.node = node
         self.submitted = submitted
         self.rank = rank
+        # $(DAG_STATUS) and $(FAILED_COUNT) as they were when it was submitted
+        self.dag_status = dag.status_code
+        self.failed_count = dag.count(FAILED) if dag.failures else 0
         self.jobs = [JobState(self, process, submitted.time) for process in range(submitted.jobs)]
         self.unfinished = submitted.jobs
         self.failures = self.holds = 0
@@ -127,7 +131,7 @@ class JobState:
     def description(self) -> Job:
         assert self.cluster.descriptions is not None
         job = self.cluster.descriptions[self.process]
-        if self.memory_mib:
+        if self.memory_mib > job.resources.memory_mib:
             attributes = {
                 name: text for name, text in job.attributes.items() if name.lower() != "requestmemory"
             }

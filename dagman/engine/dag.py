@@ -5,7 +5,7 @@ Facts about scripts are in `scripts`, those about the whole DAG in `phases`, and
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -110,6 +110,24 @@ class DagState:
         return sum(self.nodes.counts[state] - self.nodes.service_counts[state] for state in states)
 
     @property
+    def max_jobs_used(self) -> int:
+        uncounted = self.nodes.uncounted
+        spared = len(uncounted) - len(uncounted.intersection(self.services)) if uncounted else 0
+        return self.count(SUBMITTED) - spared
+
+    @property
+    def is_at_max_jobs(self) -> bool:
+        return self.max_jobs > 0 and self.max_jobs_used >= self.max_jobs
+
+    def with_outer_nodes(self, node: int) -> Iterator[tuple["DagState", int]]:
+        """The node, then the sub-DAG nodes that it runs inside."""
+        dag = self
+        yield dag, node
+        while outer := dag.parent:
+            yield outer, outer.graph.index[dag.opened.node]
+            dag = outer
+
+    @property
     def status_code(self) -> int:
         """DAGMan's DAG_STATUS."""
         if self.stop:
@@ -201,10 +219,15 @@ class DagState:
     # What the job table tells it
 
     def count_idle(self, cluster: Cluster, change: int) -> None:
-        if self.specs[cluster.node].kind is Kind.JOB:
+        # A service that cannot start is never given up on, so it must not keep the others from starting.
+        if self.specs[cluster.node].kind is Kind.JOB and cluster.node not in self.services:
             if self.idle_jobs >= self.settings.max_idle:
                 self.agenda.dags[self] = None
             self.idle_jobs += change
+
+    def set_counted(self, node: int, counted: bool) -> None:
+        self.nodes.set_counted(node, counted)
+        self.agenda.dags[self] = None
 
     def job_held(self, node: int) -> None:
         if self.specs[node].hold and not self.stops(node):
@@ -305,11 +328,14 @@ class DagState:
         else:
             self.nodes.move(node, state)
             if not_before:
-                self.delayed[node] = not_before
-                self.agenda.at(not_before, partial(self._wake, node, not_before))
-                self.agenda.dags[self] = None
+                self.delay(node, not_before)
             else:
                 self.enqueue(node, first)
+
+    def delay(self, node: int, until: float) -> None:
+        self.delayed[node] = until
+        self.agenda.at(until, partial(self._wake, node, until))
+        self.agenda.dags[self] = None
 
     def postpone(self, node: int, until: float) -> None:
         """It gives up its turn for now. No fact tells of this, so after a restart it is simply asked again."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dagman import backend
-from dagman.engine import facts, phases
+from dagman.engine import clock, facts, phases
 from dagman.engine.actions import Action
 from dagman.engine.agenda import Agenda
 from dagman.engine.attempt import ScriptRun
@@ -41,6 +41,7 @@ class Engine:
         self.dags: dict[int, DagState] = {}  # those that are open
         self.scripts: dict[str, ScriptRun] = {}  # by tag
         self.paused = False
+        self.clock_steps = 0.0  # by how much the clock has been set since the run began
         self._scripts_launched = 0
         self._orders = StandingOrders()
         self._homes: dict[int, tuple[DagState, int]] = {}  # of each open sub-DAG: its parent and node
@@ -84,6 +85,7 @@ class Engine:
             facts.RunReported: lambda _: None,
             backend.Notice: lambda _: None,
             facts.Paused: self._paused,
+            facts.ClockStepped: self._clock_stepped,
             facts.DagOpened: self._dag_opened,
             facts.DagClosed: self._dag_closed,
             **dict.fromkeys(facts.DagFact.__args__ + facts.SteeringFact.__args__, self._dag_changed),
@@ -148,12 +150,10 @@ class Engine:
             case backend.Started():
                 return job.status != RUNNING
             case backend.Waiting():
-                return (event.reason, event.backend_id or job.backend_id) != (
-                    job.waiting_reason,
-                    job.backend_id,
-                )
+                known = (job.waiting_reason, job.backend_id, job in self.jobs.awaiting_room)
+                return (event.reason, event.backend_id or job.backend_id, event.for_room) != known
             case backend.HeldThere():
-                return job.status != HELD
+                return job.status != HELD or (job in self.jobs.unconfirmed and not job.removal)
             case backend.ReleasedThere():
                 return job.status == HELD and isinstance(job.hold, backend.HeldThere)
             case backend.RequeuedThere():
@@ -205,6 +205,14 @@ class Engine:
         for job in self.jobs.live.values() if fact.paused else ():
             self.jobs.recall(job)
 
+    def _clock_stepped(self, fact: facts.ClockStepped) -> None:
+        self.clock_steps += fact.seconds
+        self._agenda.timers.clear()
+        for dag in self.dags.values():
+            clock.shift_dag(dag, fact.seconds)
+            self.scripts.update(dag.scripts)
+        clock.shift_jobs(self.jobs, self._agenda, fact.seconds)
+
     def _dag_opened(self, fact: facts.DagOpened) -> Subject:
         self._orders.opened(fact)
         parent = self.dags.get(fact.parent)
@@ -242,6 +250,9 @@ class Engine:
                     self._paused(facts.Paused(fact.time, False))  # or the FINAL node could not run
             case facts.DagHalted():
                 dag.halted = fact.halted
+            case facts.NodesUncounted():
+                for name in dag.graph.index.keys() & fact.nodes:
+                    dag.set_counted(dag.graph.index[name], False)
             case facts.DagProvisioned():
                 phases.open_to_all(dag)
             case facts.DagWindingUp():

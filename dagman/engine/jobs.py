@@ -27,6 +27,9 @@ class JobTable:
         self.clusters: dict[int, Cluster] = {}
         self.live: dict[str, JobState] = {}  # by tag
         self.stuck: dict[JobState, None] = {}  # held or refused
+        self.awaiting_room: dict[JobState, None] = {}
+        # Told to stop, and not yet known to have: by job, when it was told.
+        self.unconfirmed: dict[JobState, float] = {}
 
     def add(self, cluster: Cluster) -> None:
         self.clusters[cluster.submitted.cluster] = cluster
@@ -54,6 +57,8 @@ class JobTable:
 
     def launched(self, job: JobState, fact: Launched) -> None:
         job.tag, job.backend = fact.tag, fact.backend
+        if job.launches:
+            job.backend_id = ""  # that of its last launch
         job.launches = int(fact.tag.rpartition(".")[2])
         self.live[fact.tag] = job
         if venue := job.cluster.venue:
@@ -66,6 +71,8 @@ class JobTable:
         job.first_started = job.first_started or fact.time
         job.cluster.begun = True
         job.waiting_reason = ""
+        if self.awaiting_room:
+            self._stop_awaiting_room(job)
         _leave_queue(job)
         if job.status == IDLE:
             job.cancel_owed &= job.removal is not None  # a release has been carried out
@@ -100,12 +107,25 @@ class JobTable:
     def waiting(self, job: JobState, fact: Waiting) -> None:
         job.waiting_reason = fact.reason
         job.backend_id = fact.backend_id or job.backend_id
+        if fact.for_room:
+            self.awaiting_room[job] = None
+            if not fact.takes_slot:
+                job.cluster.dag.set_counted(job.cluster.node, False)
+        else:
+            self._stop_awaiting_room(job)
 
     def progressed(self, job: JobState, fact: Progress) -> None:
         job.progress = fact
         job.peak_memory_kib = max(job.peak_memory_kib, fact.memory_kib)
 
     def held(self, job: JobState, fact: JobHeld | HeldThere) -> None:
+        if isinstance(fact, HeldThere) and job.status == HELD:
+            if not job.removal:
+                self.unconfirmed.pop(job, None)  # the backend has carried out our hold
+                job.waiting_reason = ""
+            return
+        if isinstance(fact, JobHeld) and job.tag is not None:
+            self.unconfirmed.setdefault(job, fact.time)
         job.hold, job.outcome = fact, None
         job.holds += 1
         job.hold_codes = {**job.hold_codes, fact.code: job.hold_codes.get(fact.code, 0) + 1}
@@ -127,6 +147,8 @@ class JobTable:
     def released(self, job: JobState, fact: JobReleased | ReleasedThere) -> None:
         job.cancel_owed = job.tag is not None and (isinstance(fact, JobReleased) or job.removal is not None)
         job.release_owed = False
+        if not job.removal:
+            self.unconfirmed.pop(job, None)
         job.losses = 0
         job.refusal = job.hold_stderr = job.cluster.unreadable = ""
         self.stuck.pop(job, None)
@@ -155,6 +177,7 @@ class JobTable:
             self._finish(job, REMOVED, JOB_REMOVED, fact.time)
         else:
             job.cancel_owed = True
+            self.unconfirmed.setdefault(job, fact.time)
             self._agenda.jobs[job] = None
 
     def _land(self, job: JobState) -> None:
@@ -164,8 +187,17 @@ class JobTable:
         job.tag = job.progress = job.start_at = None
         job.cancel_owed = job.withdraw_owed = job.outdated = False
         job.waiting_reason = ""
+        if self.unconfirmed or self.awaiting_room:
+            self.unconfirmed.pop(job, None)
+            self._stop_awaiting_room(job)
         _leave_queue(job)
         self._agenda.jobs[job] = None
+
+    def _stop_awaiting_room(self, job: JobState) -> None:
+        if job in self.awaiting_room:
+            del self.awaiting_room[job]
+            for dag, node in job.cluster.dag.with_outer_nodes(job.cluster.node):
+                dag.set_counted(node, True)
 
     def _land_without_exit(self, job: JobState, time: float) -> None:
         self._land(job)

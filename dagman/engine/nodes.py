@@ -38,9 +38,12 @@ class NodeTable:
         self._services = services
         self.service_counts = [len(services)] + [0] * FUTILE
         self.unmet = array("i", graph.parent_counts)
+        self.uncounted: set[int] = set()  # submitted nodes that only wait, and that no limit counts
 
     def move(self, node: int, state: int) -> None:
         """The one place where a node's state changes, so that counts and throttles stay right."""
+        if self.uncounted:
+            self.set_counted(node, True)
         before = self.states[node]
         self.states[node] = state
         self.counts[before] -= 1
@@ -52,6 +55,16 @@ class NodeTable:
             throttle.waiting += (state == READY) - (before == READY)
             throttle.used += (state == SUBMITTED) - (before == SUBMITTED)
             if before == SUBMITTED:
+                throttle.unpark()
+
+    def set_counted(self, node: int, counted: bool) -> None:
+        """Whether a submitted node takes a slot of -maxjobs and of its category."""
+        if self.states[node] != SUBMITTED or counted == (node not in self.uncounted):
+            return
+        self.uncounted ^= {node}
+        if self._throttles and (throttle := self._throttles[node]):
+            throttle.used += 1 if counted else -1
+            if not counted:
                 throttle.unpark()
 
     def succeed(self, node: int) -> list[int]:

@@ -72,7 +72,7 @@ def _has_room(used: int, limit: int) -> bool:
 
 
 def _next_start(dag: DagState, now: float) -> Action | None:
-    if dag.max_jobs and dag.count(SUBMITTED) >= dag.max_jobs:
+    if dag.max_jobs and dag.is_at_max_jobs:
         return None
     ticket = dag.ready_jobs.peek() if _has_room(dag.idle_jobs, dag.settings.max_idle) else None
     if dag.ready_others.heap and (other := dag.ready_others.peek()) and (ticket is None or other < ticket):

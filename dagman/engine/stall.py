@@ -1,25 +1,33 @@
 """A run that can never move again by itself, and the way out of it."""
 
+from collections.abc import Iterator
 from itertools import chain
 
-from dagman.engine.cluster import HELD, Cluster
+from dagman.engine.cluster import HELD, Cluster, JobState
+from dagman.engine.dag import DagState
 from dagman.engine.dispatch import may_clear
 from dagman.engine.engine import Engine
-from dagman.engine.facts import DagStopping, Fact, JobRemoved
+from dagman.engine.facts import DagStopping, Fact, JobRemoved, NodesUncounted
+from dagman.engine.nodes import READY, SUBMITTED
 
 
-def way_out(engine: Engine, now: float) -> list[Fact]:
-    """If only the user could get the run going again, the facts that give up on what is in the way.
+def way_out(engine: Engine, now: float, *, wait_for_user: bool = False) -> list[Fact]:
+    """If the run stands still, the facts that get it going again, or else that give up on what is in the way.
+    With `wait_for_user`, nothing is given up that a command could mend.
 
     Held jobs are given up rather than the whole run, because other nodes may wait for their slots.
     """
-    if engine.paused or engine.scripts or _has_jobs_under_way(engine):
+    if not _stands_still(engine, now):
         return []
     dags = engine.dags.values()
-    if any(dag.delayed or dag.set_aside or dag.next_start > now for dag in dags):
-        return []
-    stuck = [job for job in engine.jobs.stuck if not _is_service(job.cluster)]
-    if any(may_clear(job, now) for job in stuck):
+    halted = [dag for dag in dags if dag.halted and not (dag.stop or dag.winding_up)]
+    if halted and engine.jobs.awaiting_room:
+        reason = "its halt file is there, and nothing runs any more"
+        return [DagStopping(now, dag.id, "halted", reason) for dag in halted]
+    if freed := _free_slots(engine, now):
+        return freed
+    stuck = _stuck_jobs(engine)
+    if wait_for_user or any(dag.set_aside for dag in dags) or any(may_clear(job, now) for job in stuck):
         return []
     if stuck:
         return [
@@ -32,23 +40,79 @@ def way_out(engine: Engine, now: float) -> list[Fact]:
             )
             for job in stuck
         ]
+    # In a DAG that is stopping, the node that waits is its FINAL node.
     return [
-        DagStopping(now, dag.id, "removed", f'no node of the category "{name}" can start: its MAXJOBS is 0')
+        DagStopping(
+            now,
+            dag.id,
+            "killed" if dag.stop else "removed",
+            f'no node of the category "{name}" can start: its MAXJOBS is 0',
+        )
         for dag in dags
-        for name, throttle in dag.throttles.items()
-        if throttle.limit == 0 and throttle.waiting and name not in dag.steered_categories and not dag.stop
+        for name in closed_categories(dag)
+        if dag.stop or name not in dag.steered_categories
     ]
 
 
+def left_waiting_for_room(engine: Engine, now: float) -> list[JobState]:
+    """The jobs that wait for room, if nothing else in the run can move, even at the user's command."""
+    if not engine.jobs.awaiting_room or not _stands_still(engine, now) or _stuck_jobs(engine):
+        return []
+    if any(dag.set_aside or closed_categories(dag) for dag in engine.dags.values()):
+        return []
+    return list(engine.jobs.awaiting_room)
+
+
+def closed_categories(dag: DagState) -> list[str]:
+    """Those that let no node start, and have some waiting."""
+    return [name for name, throttle in dag.throttles.items() if throttle.limit == 0 and throttle.waiting]
+
+
+def _stands_still(engine: Engine, now: float) -> bool:
+    if engine.paused or engine.scripts or _has_jobs_under_way(engine):
+        return False
+    return not any(
+        dag.next_start > now or any(node not in dag.services for node in dag.delayed)
+        for dag in engine.dags.values()
+    )
+
+
 def _has_jobs_under_way(engine: Engine) -> bool:
-    """The launched ones come first, or each look at a large cluster would pass all of its finished jobs."""
+    """The newest launches come first, or each look would pass all the finished jobs of a large cluster, or all the
+    reserves that wait."""
     table = engine.jobs
     clusters = (cluster for cluster in table.clusters.values() if not _is_service(cluster))
-    launched = (job for job in table.live.values() if not _is_service(job.cluster))
+    launched = (job for job in reversed(table.live.values()) if not _is_service(job.cluster))
     return any(
-        not job.finished and (job.removal or job not in table.stuck)  # a removal can take a while
+        job.removal or not (job in table.stuck or job in table.awaiting_room)  # a removal can take a while
         for job in chain(launched, chain.from_iterable(cluster.jobs for cluster in clusters))
+        if not job.finished
     )
+
+
+def _free_slots(engine: Engine, now: float) -> list[Fact]:
+    """A node that waits for room, or a service, gives up its slot only after those that wait for the slot have run."""
+    in_the_way: dict[DagState, dict[str, None]] = {}
+    for dag, node in _idle_nodes(engine):
+        if dag.nodes.states[node] != SUBMITTED or node in dag.nodes.uncounted:
+            continue
+        throttle = dag.throttles.get(dag.specs[node].category or "")
+        fills_category = throttle and throttle.full and throttle.waiting
+        fills_max_jobs = dag.is_at_max_jobs and dag.nodes.counts[READY] and node not in dag.services
+        if fills_category or fills_max_jobs:
+            in_the_way.setdefault(dag, {})[dag.graph.names[node]] = None
+    return [NodesUncounted(now, dag.id, list(names)) for dag, names in in_the_way.items()]
+
+
+def _idle_nodes(engine: Engine) -> Iterator[tuple[DagState, int]]:
+    for job in engine.jobs.awaiting_room:
+        yield from job.cluster.dag.with_outer_nodes(job.cluster.node)
+    for dag in engine.dags.values():
+        yield from ((dag, node) for node in dag.services)
+
+
+def _stuck_jobs(engine: Engine) -> list[JobState]:
+    return [job for job in engine.jobs.stuck if not _is_service(job.cluster)]
 
 
 def _is_service(cluster: Cluster) -> bool:

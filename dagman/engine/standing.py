@@ -2,13 +2,16 @@
 
 from typing import Literal, NamedTuple
 
-from dagman.engine.cluster import HELD, HELD_BY_USER, RUNNING, JobState
+from dagman.engine.cluster import HELD, HELD_BY_USER, IDLE, RUNNING, JobState
 from dagman.engine.dag import DagState
 from dagman.engine.nodes import DONE, FAILED, FUTILE, PRE, READY, SUBMITTED, WAITING
 from dagman.graph.spec import Kind
 
 # waiting: for parents. ready: for a limit. queued: for its backend. blocked: an ancestor failed.
-Word = Literal["waiting", "ready", "queued", "running", "retrying", "held", "done", "failed", "blocked"]
+# stopping: a job of it was told to stop, and may still run.
+Word = Literal[
+    "waiting", "ready", "queued", "running", "stopping", "retrying", "held", "done", "failed", "blocked"
+]
 
 
 class Standing(NamedTuple):
@@ -63,13 +66,50 @@ def why_not_started(dag: DagState, category: str | None, kind: Kind = Kind.JOB) 
         return "the halt file is there"
     if category is not None and (throttle := dag.throttles[category]).full:
         return f'category "{category}" is full ({throttle.used} of {throttle.limit})'
-    if dag.max_jobs and (submitted := dag.count(SUBMITTED)) >= dag.max_jobs:
-        return f"-maxjobs is reached ({submitted} of {dag.max_jobs})"
+    if dag.is_at_max_jobs:
+        return f"-maxjobs is reached ({dag.max_jobs_used} of {dag.max_jobs})"
     if kind is Kind.JOB and 0 < dag.settings.max_idle <= dag.idle_jobs:
         return f"{dag.idle_jobs} jobs wait for a slot already (-maxidle {dag.settings.max_idle})"
     if dag.settings.starts_per_second:
         return f"at most {dag.settings.starts_per_second:g} nodes start each second"
     return "next in line"
+
+
+def hold_reason(dag: DagState, node: int) -> str | None:
+    """Why it is held, or is to be once its jobs have stopped. None if it is neither."""
+    attempt = dag.attempts.get(node)
+    for job in attempt.cluster.jobs if attempt and attempt.cluster else ():
+        if job.status == HELD and job.hold:
+            return job.hold.reason
+    is_over = dag.nodes.states[node] in (DONE, FAILED, FUTILE)
+    return HELD_BY_USER if node in dag.held_nodes and not is_over else None
+
+
+def order_for(job: JobState) -> Literal["hold", "removal", ""]:
+    """The order to stop that its backend has yet to confirm, or to be sent."""
+    if job.tag is None:
+        return ""
+    dag = job.cluster.dag
+    if job.removal or job.cluster.doom:
+        return "removal"
+    is_to_be_held = job.status != HELD and job.cluster.node in dag.held_nodes
+    return "hold" if is_to_be_held or job in dag.jobs.unconfirmed else ""
+
+
+def host_of(job: JobState) -> str:
+    """Of its present launch. An idle job has at most that of an earlier one."""
+    return "" if job.status == IDLE else job.host
+
+
+def whereabouts(backend: str, backend_id: str, host: str) -> str:
+    name = f"{backend} id {backend_id}" if backend_id else backend
+    return f"on {host} ({name})" if host else f"at {name}"
+
+
+def may_still_run(where: str, order: str, reason: str) -> str:
+    return f"its job may still run {where}, as its {order} is not confirmed" + (
+        f": {reason}" if reason else ""
+    )
 
 
 def _of_submitted(dag: DagState, node: int) -> Standing:
@@ -79,8 +119,11 @@ def _of_submitted(dag: DagState, node: int) -> Standing:
             "running", f"sub-DAG, {inner.count(DONE)} of {inner.nodes.size} done", inner.opened.time
         )
     jobs = [job for job in attempt.cluster.jobs if not job.finished] if attempt.cluster else []
-    if held := next((job for job in jobs if job.status == HELD), None):
-        return Standing("held", held.hold.reason if held.hold else "")
+    if stopping := next((job for job in jobs if order_for(job)), None):
+        where = whereabouts(stopping.backend, stopping.backend_id, host_of(stopping))
+        return Standing("stopping", may_still_run(where, order_for(stopping), stopping.waiting_reason))
+    if (reason := hold_reason(dag, node)) is not None:
+        return Standing("held", reason)
     if running := next((job for job in jobs if job.status == RUNNING), None):
         return Standing("running", running.waiting_reason, running.started)
     return _of_idle(jobs[0]) if jobs else Standing("running")

@@ -42,6 +42,19 @@ def live_cluster(dag: DagState, node: int) -> Cluster | None:
     return attempt.cluster if attempt and attempt.cluster and attempt.cluster.unfinished else None
 
 
+def forget_descriptions(cluster: Cluster) -> None:
+    """Have its submit file read again. A job that runs gets the change at its next launch."""
+    table = cluster.dag.jobs
+    cluster.descriptions, cluster.unreadable = None, ""
+    for job in cluster.jobs:
+        if not job.finished:
+            job.static_ad, job.refusal, job.queued = None, "", False
+            job.outdated = job.tag is not None
+            table.recall(job)
+            if job.status != HELD:
+                table.stuck.pop(job, None)
+
+
 def outdated_subdags(dag: DagState, rerun: Collection[int]) -> list[int]:
     """Those of the nodes to run again whose inner progress is void. One that failed goes on where it was,
     unless its input is about to change."""
@@ -131,15 +144,9 @@ def _edit(dag: DagState, nodes: list[int], fact: NodesEdited) -> None:
         if fact.priority is not None and dag.tickets[node] is not None:
             dag.enqueue(node)
         if (commands or fact.priority is not None) and (cluster := live_cluster(dag, node)):
-            cluster.descriptions, cluster.unreadable = None, ""
-            for job in cluster.jobs:
-                if not job.finished:
-                    job.static_ad, job.refusal, job.queued = None, "", False
-                    job.memory_mib = 0 if "request_memory" in commands else job.memory_mib
-                    job.outdated = job.tag is not None
-                    dag.jobs.recall(job)
-                    if job.status != HELD:
-                        dag.jobs.stuck.pop(job, None)
+            forget_descriptions(cluster)
+            for job in cluster.jobs if "request_memory" in commands else ():
+                job.memory_mib = 0
 
 
 def _reset(dag: DagState, nodes: list[int]) -> None:

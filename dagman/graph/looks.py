@@ -16,6 +16,7 @@ class Look(NamedTuple):
 LOOKS = {
     "failed": Look("✕", "#fde7e5", "#c9372c"),
     "held": Look("‖", "#fdf0d3", "#a86b00"),
+    "stopping": Look("▸", "#fdf0d3", "#a86b00"),
     "running": Look("▸", "#e0edff", "#1f6bd6"),
     "retrying": Look("↻", "#fdf0d3", "#a86b00"),
     "queued": Look("◔", "#eee8fc", "#7554c7"),

@@ -63,6 +63,9 @@ def _noting(run: Iterable[Fact], account: Account) -> Iterator[Fact]:
     root, stopped = 0, False
     verdicts: dict[str, bool] = {}
     for fact in run:
+        if type(fact) is facts.ClockStepped:
+            account["started"] += fact.seconds
+            account["updated"] += fact.seconds
         if account["exit_code"] is None:
             account["updated"] = max(account["updated"], fact.time)
         if isinstance(fact, facts.NodeDone | facts.NodeFailed):

@@ -83,6 +83,7 @@ class AttemptFold:
         self.open: dict[tuple[int, str], Attempt] = {}
         self._on_end = on_end
         self._run = facts.RunStarted(0, 0, "", "", {})
+        self._manager_host = ""
         self._paths: dict[int, str] = {}
         self._numbers: dict[tuple[int, str], int] = {}
         self._clusters: dict[int, Attempt] = {}
@@ -90,6 +91,8 @@ class AttemptFold:
         self._raised_memory: dict[tuple[int, int], int] = {}
         self._handlers: dict[type, Callable[[Any], None]] = {
             facts.RunStarted: self._run_started,
+            facts.ManagerStarted: self._manager_started,
+            facts.ClockStepped: self._clock_stepped,
             facts.DagOpened: self._dag_opened,
             facts.DagClosed: self._dag_closed,
             facts.ScriptLaunched: self._script_launched,
@@ -115,6 +118,26 @@ class AttemptFold:
         self._run = fact
         for table in (self.open, self._paths, self._numbers, self._clusters, self._live, self._raised_memory):
             table.clear()
+
+    def _manager_started(self, fact: facts.ManagerStarted) -> None:
+        self._manager_host = fact.host
+
+    def _clock_stepped(self, fact: facts.ClockStepped) -> None:
+        """Move what is under way to the new clock, so that durations stay right. Other hosts have their own."""
+
+        def moved(time: float) -> float:
+            return time and time + fact.seconds
+
+        for attempt in self.open.values():
+            attempt.began = moved(attempt.began)
+            attempt.notes = tuple((moved(time), text) for time, text in attempt.notes)
+            if attempt.submitted:
+                attempt.submitted = attempt.submitted._replace(time=moved(attempt.submitted.time))
+            for step in attempt.steps:
+                if step.host in ("", self._manager_host):
+                    step.queued, step.started, step.ended = map(
+                        moved, (step.queued, step.started, step.ended)
+                    )
 
     def _attempt(self, dag: int, node: str, time: float, *, starting: bool = False) -> Attempt:
         key = dag, node

@@ -9,7 +9,7 @@ from dagman.engine.dag import DagState
 from dagman.engine.engine import Engine
 from dagman.engine.facts import Fact, StopKind
 from dagman.engine.nodes import ACTIVE, DONE, FUTILE, POST, SUBMITTED, WAITING
-from dagman.engine.standing import standing
+from dagman.engine.standing import hold_reason
 from dagman.engine.steering import live_cluster
 from dagman.graph.spec import Kind
 from dagman.problems import DagmanError, nearest
@@ -110,7 +110,7 @@ def _hold(chosen: Chosen, now: float) -> Outcome:
 
 
 def _release(chosen: Chosen, now: float) -> Outcome:
-    chosen = _only(chosen, lambda dag, node: node in dag.held_nodes or standing(dag, node).word == "held")
+    chosen = _only(chosen, lambda dag, node: node in dag.held_nodes or hold_reason(dag, node) is not None)
     changes: list[Fact] = [
         facts.NodesReleased(now, dag.id, _names(dag, nodes)) for dag, nodes in chosen.items()
     ]

@@ -7,7 +7,7 @@ from typing import get_args
 
 from dagman.engine.cluster import HELD
 from dagman.engine.dag import DagState
-from dagman.engine.standing import Word, standing
+from dagman.engine.standing import Word, hold_reason, standing
 from dagman.engine.steering import live_cluster
 from dagman.graph.spec import Kind
 from dagman.problems import DagmanError, nearest
@@ -128,8 +128,10 @@ def _by_glob(dags: list[DagState], pattern: str) -> list[tuple[DagState, int]]:
 def _meets(dag: DagState, node: int, selection: Selection) -> bool:
     if selection.category is not None and dag.specs[node].category != selection.category:
         return False
-    if selection.state is not None and standing(dag, node).word != selection.state:
-        return False
+    if selection.state is not None and (word := standing(dag, node).word) != selection.state:
+        is_being_held = word == "stopping" and hold_reason(dag, node) is not None
+        if not (selection.state == "held" and is_being_held):
+            return False
     return selection.reason is None or _held_for(dag, node, selection.reason)
 
 
@@ -138,5 +140,5 @@ def _held_for(dag: DagState, node: int, reason: str) -> bool:
         cluster = live_cluster(dag, node)
         jobs = cluster.jobs if cluster else []
         return any(job.status == HELD and job.hold and job.hold.code == int(reason) for job in jobs)
-    word, why, _ = standing(dag, node)
-    return word == "held" and reason.lower() in why.lower()
+    why = hold_reason(dag, node)
+    return why is not None and reason.lower() in why.lower()

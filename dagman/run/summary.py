@@ -110,7 +110,7 @@ class _Groups:
     def ranked(self) -> list[Group]:
         """The most pressing first. Past the limit of rows, the rest of a state's causes make one group."""
         ranked: list[Group] = []
-        for state in ("failed", "held", "retrying", "queued", "ready", "waiting", "blocked"):
+        for state in ("failed", "stopping", "held", "retrying", "queued", "ready", "waiting", "blocked"):
             groups = sorted(
                 (each for each in self.by_cause.values() if each["state"] == state),
                 key=lambda each: -each["count"],
@@ -158,7 +158,7 @@ def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> 
         rescue_file=(closed.rescue_file or None) if closed else None,
         resubmit=resubmit_of(started),
         backend=backend,
-        started=started.time,
+        started=started.time + engine.clock_steps,
         updated=closed.time if closed else now,
         seconds_left=None if closed else _seconds_left(root, now),
         total=root.nodes.size - len(root.services),

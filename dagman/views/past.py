@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dagman.engine.dag import DagState
 from dagman.engine.engine import Engine, Subject
-from dagman.engine.facts import DagOpened, Fact, RunStarted
+from dagman.engine.facts import ClockStepped, DagOpened, Fact, RunStarted
 from dagman.run.attempts import Attempt, AttemptFold
 from dagman.run.folder import RunFolder
 from dagman.run.journal import LastRun, read_facts
@@ -63,7 +63,7 @@ def read_past(
 
     def listen(fact: Fact, subject: Subject) -> None:
         nonlocal latest
-        latest = max(latest, fact.time)
+        latest = fact.time if type(fact) is ClockStepped else max(latest, fact.time)
         if type(fact) is DagOpened:
             paths[fact.dag] = path = f"{paths.get(fact.parent, '')}{fact.node}/" if fact.parent else ""
             if isinstance(subject, DagState):

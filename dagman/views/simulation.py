@@ -14,7 +14,7 @@ from dagman.engine.attempt import ScriptRun, spec_script
 from dagman.engine.cluster import Cluster, JobState, Venue
 from dagman.engine.dag import DagState
 from dagman.engine.engine import Engine
-from dagman.engine.nodes import READY, SUBMITTED
+from dagman.engine.nodes import READY
 from dagman.graph.analysis import longest_chain
 from dagman.graph.spec import Kind
 from dagman.job import NOTHING, Job, Resources
@@ -255,7 +255,7 @@ class Simulation:
         dag, node = (job.cluster.dag, job.cluster.node) if job else (None, 0)
         while dag:
             throttle = dag.throttles.get(dag.specs[node].category or "")
-            if dag.max_jobs and dag.count(SUBMITTED) >= dag.max_jobs and dag.count(READY):
+            if dag.is_at_max_jobs and dag.count(READY):
                 return f"-maxjobs {dag.max_jobs}"
             if throttle and throttle.full and throttle.waiting:
                 return f'the category "{throttle.name}" (MAXJOBS {throttle.limit})'

@@ -17,6 +17,7 @@ from dagman.units import plural, spell_duration, spell_size
 
 _COUNT_ORDER: tuple[Word, ...] = (
     "running",
+    "stopping",
     "queued",
     "ready",
     "retrying",
@@ -25,6 +26,7 @@ _COUNT_ORDER: tuple[Word, ...] = (
     "failed",
     "blocked",
 )
+_TROUBLES = ("failed", "stopping", "held", "retrying")
 _STDERR_LINES = 10
 _MOST_ROWS = 5
 _QUOTED_WIDTH = 80
@@ -142,7 +144,7 @@ def _row(word: str, who: str, what: str) -> str:
 def status_lines(summary: Summary) -> Iterator[str]:
     yield printable(headline(summary))
     yield totals(summary)
-    troubles = [group for group in summary["groups"] if group["state"] in ("failed", "held", "retrying")]
+    troubles = [group for group in summary["groups"] if group["state"] in _TROUBLES]
     rows = list(map(group_line, troubles))
     if summary["state"] != "dead":
         for transfers in (False, True):

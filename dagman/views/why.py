@@ -18,7 +18,18 @@ from dagman.views.past import Past, read_past
 from dagman.views.status import group_subject, headline, next_step, stderr_lines, totals
 from dagman.views.story import record_of, story_lines
 
-_URGENCY = ("failed", "held", "retrying", "ready", "queued", "running", "waiting", "blocked", "done")
+_URGENCY = (
+    "failed",
+    "stopping",
+    "held",
+    "retrying",
+    "ready",
+    "queued",
+    "running",
+    "waiting",
+    "blocked",
+    "done",
+)
 _MOST_OTHERS = 5
 
 

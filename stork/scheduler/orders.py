@@ -39,6 +39,8 @@ class Orders:
         elif action == "told":
             for number in order["ids"]:
                 self._books.run("UPDATE requests SET told = true WHERE id = ? AND state = 'failed'", number)
+        elif action == "unblock":
+            self._space.unblock(order["owner"], order["keys"], order["most_failures"], order["patience"])
         elif action == "remove":
             for number in order["ids"]:
                 self._remove(self._books.request(number), order["cause"])

@@ -1,10 +1,12 @@
 """Reserving and releasing lots.
 
 Lots compete within an area: the place of a quota, or else one disk or host, whose free space is measured.
-They are granted by priority and then in order, so that small ones cannot starve a large one.
+They are granted by priority and then in order, so that small ones cannot starve a large one. Lots that a DAG
+waits for in vain are the matter of `deadlocks`.
 """
 
 import os
+import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -16,6 +18,7 @@ from dagman.units import spell_size
 from stork.errors import PermanentError, TransferError
 from stork.places import place_of
 from stork.scheduler.books import Books
+from stork.scheduler.deadlocks import Room, Stall, may_go_first, refusals, stalled_lots
 from stork.scheduler.dispatcher import Holds
 from stork.scheduler.lots import Lots
 from stork.scheduler.tasks import Work
@@ -45,6 +48,9 @@ class Space:
         self.quotas: Mapping[str, int] = {}
         self._readings: dict[str, Reading] = {}
         self._measuring: set[str] = set()
+        self._reasons: dict[str, str] = {}  # by area: why its lots wait
+        self._rooms: dict[str, Room] = {}  # by area, as the last round of grants left it
+        self._stalls: dict[str, Stall] = {}  # by owner
 
     def redraw_areas(self) -> None:
         """After a change of quotas."""
@@ -58,6 +64,8 @@ class Space:
         area = self._area(place)
         if refusal := self._over_quota(request.reserve_size, area):
             raise PermanentError(refusal)
+        if area not in self.quotas and request.dest_url:
+            _require_large_disk(Url.parse(request.dest_url), request.reserve_size)
         same = (
             one for one in self._lots.named(name, owner) if (one["owner"], one["place"]) == (owner, place)
         )
@@ -131,6 +139,12 @@ class Space:
                 statement = "UPDATE lots SET state = 'expired', granted = 0, expires = NULL WHERE id = ?"
                 self._books.run(statement, number)
 
+    def unblock(self, owner: str, keys: list[str], most_failures: int, patience: float | None) -> None:
+        """A DAG can do nothing until one of these gets its lot. `grant` decides, once it has fresh figures."""
+        stall = self._stalls[printable(owner)] = Stall(printable(owner), keys, most_failures, patience)
+        for lot in stalled_lots(self._books, stall):
+            self._readings.pop(lot["area"], None)
+
     def grant(self) -> Holds:
         """Free what can be freed, grant what fits, and say why the rest waits."""
         books = self._books
@@ -138,9 +152,26 @@ class Space:
             while books.touched_lots:
                 self._attend_to(books.touched_lots.pop())
             areas = books.distinct("lots", "area", "state = 'waiting'")
-            reasons = {area: self._grant_in(area) for area in areas}
+            self._rooms = {}
+            self._reasons = {area: self._grant_in(area) for area in areas}
+            for stall in list(self._stalls.values()):
+                if not books.touched_lots:
+                    self._resolve(stall)
             if not books.touched_lots:
-                return {_lane(area): (reason, None) for area, reason in reasons.items() if reason}
+                return {_lane(area): (reason, None) for area, reason in self._reasons.items() if reason}
+
+    def _resolve(self, stall: Stall) -> None:
+        lots = stalled_lots(self._books, stall)
+        if unknown := {lot["area"] for lot in lots} - self._rooms.keys():
+            if unknown <= self._readings.keys():
+                del self._stalls[stall.owner]  # the free space cannot be learned just now
+            return
+        del self._stalls[stall.owner]
+        if lot := may_go_first(self._books, stall, lots, self._rooms):
+            self._hold(lot["id"])
+        else:
+            for hopeless, reason in refusals(self._books, stall, lots, self._rooms):
+                self._refuse(hopeless, reason)
 
     def _attend_to(self, number: int) -> None:
         books = self._books
@@ -160,6 +191,8 @@ class Space:
             if not waiting:
                 self._stop_waiting(lot)
         releases = books.run("SELECT request FROM tasks WHERE lot = ? AND state = 'releasing'", number)
+        for (request,) in releases:  # one waits for room too, behind the requests that do
+            books.update(request, "lane = ?", _lane(lot["area"]) if lot["state"] == "waiting" else "")
         if releases and not self._has_tasks(number, f"{_UNDER_WAY}, 'held', 'reserving'"):
             row = books.request(releases[0][0])
             self._complete(Work.of(row))
@@ -200,23 +233,26 @@ class Space:
         query = "SELECT total(granted), total(landed) FROM lots WHERE granted AND area = ?"
         promised, landed = books.run(query, area)[0]
         if (quota := self.quotas.get(area)) is not None:
-            self._fill(area, quota - promised, "size - granted", float("inf"))
+            left = self._fill(area, quota - promised, "size - granted", float("inf"))
+            self._rooms[area] = Room(left, quota, is_quota=True)
             return f"no room in {area}: other lots hold its quota of {spell_size(quota)}"
         head = books.run(f"SELECT * FROM lots WHERE {_WAITING_IN_AREA} {_IN_TURN}", area)[0]
         if not (reading := self._reading(head, int(landed))):
-            return ""
+            return self._reasons.get(area, "")
         if isinstance(reading.free, TransferError):
             if isinstance(reading.free, PermanentError):
                 del self._readings[area]
                 self._refuse(head, str(reading.free))
             return f"cannot learn the free space: {reading.free}"
         most = reading.free + min(landed, reading.landed)
-        self._fill(area, most - promised, "size - max(granted, landed)", most)
+        left = self._fill(area, most - promised, "size - max(granted, landed)", most)
+        self._rooms[area] = Room(left, most, is_quota=False)
         return f"no room in {area}: its free space, less what other lots have yet to use, is too small"
 
-    def _fill(self, area: str, room: float, lacking: str, most: float) -> None:
-        """Grant lots in turn. One that lacks more than `most` would not fit even alone, and holds up no other.
-        One that grows skips the line, since those before it may be waiting for what it has."""
+    def _fill(self, area: str, room: float, lacking: str, most: float) -> float:
+        """Grant lots in turn, and return the room that is left. One that lacks more than `most` would not fit even
+        alone, and holds up no other. One that grows skips the line, since those before it may be waiting for what
+        it has."""
         books, columns = self._books, f"*, {lacking} AS lacking"
         for grower in books.run(
             f"SELECT {columns} FROM lots INDEXED BY lots_granted WHERE granted AND {_WAITING_IN_AREA}", area
@@ -228,10 +264,12 @@ class Space:
         while lot := books.first(in_turn, area, most):
             if refusal := self._over_quota(lot["size"], area):  # which has shrunk since
                 self._refuse(lot, refusal)
-            elif (room := room - lot["lacking"]) >= 0:
+            elif lot["lacking"] <= room:
+                room -= lot["lacking"]
                 self._hold(lot["id"])
             else:
-                return
+                break
+        return room
 
     def _over_quota(self, size: int, area: str) -> str:
         quota = self.quotas.get(area, size)
@@ -293,6 +331,19 @@ class Space:
         self._readings[lot["area"]] = Reading(time.monotonic(), free, landed)
         self._measuring.discard(lot["area"])
         self._wake()
+
+
+def _require_large_disk(folder: Url, size: int) -> None:
+    if not folder.is_local:
+        return
+    path = folder.path
+    while not os.path.exists(path):
+        path = os.path.dirname(path.rstrip("/")) or "/"
+    if 0 < (total := shutil.disk_usage(path).total) < size:
+        raise PermanentError(
+            f"there can never be room for {spell_size(size)}: the whole disk of {printable(path)} holds "
+            f"{spell_size(total)}. Lower reserve_size, or reserve the space on another disk."
+        )
 
 
 def _lane(area: str) -> str:

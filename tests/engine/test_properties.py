@@ -137,7 +137,9 @@ class World:
         idle = sum(
             job.status in (IDLE, HELD)
             for cluster in engine.jobs.clusters.values()
-            if cluster.dag is dag and dag.specs[cluster.node].kind is Kind.JOB
+            if cluster.dag is dag
+            and dag.specs[cluster.node].kind is Kind.JOB
+            and cluster.node not in dag.services
             for job in cluster.jobs
         )
         if engine.paused or 0 < dag.max_jobs <= len(submitted):

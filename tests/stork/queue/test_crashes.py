@@ -186,7 +186,7 @@ def test_a_scheduler_ends_when_its_queue_is_deleted(queue):
 
 
 def test_a_wait_ends_when_its_queue_is_deleted(queue):
-    number = queue.reserve(".", "900 PB", "never")
+    number = queue.reserve(".", f"{shutil.disk_usage('.').total} B", "never")
     with pytest.raises(QueueError, match=r"has been deleted|cannot use the queue"):
         queue.wait(
             number, PATIENCE, lambda _: os.path.exists("deleted") or os.rename(queue.folder, "deleted")

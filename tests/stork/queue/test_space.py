@@ -71,9 +71,14 @@ def test_without_a_quota_the_free_space_counts(open_queue):
     assert end_of(queue, second).ok
 
 
-def test_a_lot_larger_than_the_disk_holds_up_no_other(open_queue):
+def test_a_lot_larger_than_the_disk_fails_at_once(open_queue):
     queue = open_queue()
-    huge = queue.reserve(".", "900 PB", "huge")
+    assert "can never be room" in end_of(queue, queue.reserve("not/yet/there", "900 PB", "huge")).error
+
+
+def test_a_lot_larger_than_the_free_space_holds_up_no_other(open_queue):
+    queue = open_queue()
+    huge = queue.reserve(".", f"{shutil.disk_usage('.').total} B", "huge")
     assert end_of(queue, queue.reserve(".", "1 MB", "small")).ok
     when_waiting(queue, huge)
     assert queue.remove(huge)[0].state == "removed"
