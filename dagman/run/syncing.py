@@ -25,6 +25,7 @@ class _Sync:
 
     def __init__(self, backends: set[Backend], length: int, wakeup: int) -> None:
         self.length = length
+        self.began = time.time()
         self.error: OSError | None = None
         self.is_over = threading.Event()
         arguments = backends, os.dup(wakeup)
@@ -94,7 +95,7 @@ class FileSyncer:
             )
         self._sync, self._last_end = None, time.monotonic()
         self.rounds_done += 1
-        self._journal.add(FilesSynced(time.time(), sync.length))
+        self._journal.add(FilesSynced(sync.began, sync.length))
 
     def sync_now(self) -> None:
         """Wait until the files of all the jobs that have ended are safe. Call it with the journal flushed."""
