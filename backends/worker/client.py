@@ -6,6 +6,7 @@ is adopted is asked of them all, and is `unsent` only when each has said that it
 
 from __future__ import annotations
 
+import errno
 import os
 import selectors
 import threading
@@ -21,6 +22,9 @@ from .task import LAST, Config, Report, Task, line
 POLL_SECONDS = 1.0  # for pools that are followed, and for room on a full disk
 _FORGET_BATCH = 256
 _CLOSE_SECONDS = 10.0
+_SHORTAGE_SECONDS = 60.0  # how long a pool is tried for, while processes, memory or descriptors are lacking
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Client:
@@ -41,6 +45,7 @@ class Client:
         ] = {}  # the records of dead pools, and the tasks that still need them
         self._asked: dict[str, int] = {}  # the open tasks, and how many pools may yet have each
         self._unplaced: list[Task] = []  # while no pool can be started
+        self._unplaced_since = 0.0
         self._unforgotten: set[str] = set()  # the tasks whose last report is out, but not yet safe
         self._to_forget: list[str] = []  # to go to the pool with some other message
         self._reports: list[Report] = []
@@ -155,17 +160,31 @@ class Client:
             try:
                 self._use(links.start(self._folder, self._run_id))
             except OSError as error:
-                reason = f"cannot start the pool: {error.filename or self._folder}: {error.strerror}"
-                waiting = {task.tag for task in self._unplaced}
-                self._tell(
-                    ["waiting", time.time(), task.tag, reason] for task in tasks if task.tag not in waiting
-                )
-                self._unplaced += [task for task in tasks if task.tag not in waiting]
-                self._poll_later()
+                self._wait_or_refuse(tasks, error)
                 return
         assert self._pool
+        if self._unplaced:
+            self._tell(["waiting", time.time(), task.tag, ""] for task in self._unplaced)
+            tasks, self._unplaced = [*self._unplaced, *tasks], []
         self._pool.tags.update([task.tag for task in tasks])
         self._send(self._pool.encoder.encode(tasks))
+
+    def _wait_or_refuse(self, tasks: Sequence[Task], error: OSError) -> None:
+        reason = f"cannot start the pool: {error.filename or self._folder}: {error.strerror}"
+        if not self._unplaced:
+            self._unplaced_since = time.monotonic()
+        self._unplaced += tasks
+        is_short = error.errno in _SHORTAGES
+        if error.errno in _FULL_DISK or (
+            is_short and time.monotonic() < self._unplaced_since + _SHORTAGE_SECONDS
+        ):
+            self._tell(["waiting", time.time(), task.tag, reason] for task in tasks)
+            self._poll_later()
+            return
+        if is_short:
+            reason += '. End other programs of yours, or raise the limits that "ulimit -a" shows'
+        self._tell(["refused", time.time(), task.tag, reason] for task in self._unplaced)
+        self._unplaced = []
 
     def _use(self, pool: Attached) -> None:
         self._pool, self._to_forget = pool, []
@@ -262,8 +281,13 @@ class Client:
             *self._unforgotten,
         }  # no tag is empty, so it stays until `done`
         self._settling = [thread for thread in self._settling if thread.is_alive()]
-        self._settling.append(threading.Thread(target=work, daemon=True))
-        self._settling[-1].start()
+        thread = threading.Thread(target=work, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # no thread is to be had, so the manager waits
+            work()
+        else:
+            self._settling.append(thread)
 
     def _keep_while_needed(self, path: str, needed: set[str]) -> None:
         if not needed:
@@ -278,10 +302,7 @@ class Client:
                 self._followed.remove(followed)
                 self._settle(followed.path, followed.tags)
         if self._unplaced:
-            self._place(self._unplaced)
-            if self._pool:
-                self._tell(["waiting", time.time(), task.tag, ""] for task in self._unplaced)
-                self._unplaced = []
+            self._place([])
         if self._followed:
             self._poll_later()
 
@@ -293,7 +314,12 @@ class Client:
         if not self._timer:
             self._timer = threading.Timer(POLL_SECONDS, self._soon, [due])
             self._timer.daemon = True
-            self._timer.start()
+            try:
+                self._timer.start()
+            except RuntimeError:  # no thread is to be had, so the manager waits
+                self._timer = None
+                time.sleep(POLL_SECONDS)
+                self._soon(due)
 
     def _tell(self, reports: Iterable[Report]) -> None:
         listed = list(reports)
