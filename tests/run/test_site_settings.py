@@ -1,0 +1,70 @@
+"""dagman.toml does what it says, or is refused."""
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ('\nbackned = "slurm"', ["dagman.toml:2", '"backned"', 'Did you mean "backend"?']),
+        ('Backend = "slurm"', ['Did you mean "backend"?']),
+        ('# ours\n[slrum]\npartition = "a"', ["dagman.toml:2", "[slrum]", 'Did you mean "slurm"?']),
+        ('[bigmem]\npartition = "a"', ["[bigmem]", 'type = "slurm"']),
+        ('[bigmem]\ntype = "slrum"', ['Did you mean "slurm"?']),
+        ("max_jobs = 3", ['"max_jobs"', "[dag]"]),
+        ('slurm = "yes"', ["must be a table"]),
+        ("backend = 3", ['backend = "slurm"']),
+        ('[dag]\nbackend = "slurm"', ['[dag] has no setting "backend"']),
+        ('[categories.big]\nbakend = "slurm"', ["dagman.toml:2", 'Did you mean "backend"?']),
+        ('[categories]\nbig = "slurm"', ["[categories.big]"]),
+        # These tables are of no use to this run.
+        ('[slurm]\npartiton = "a"', ['Did you mean "partition"?']),
+        ('[big]\ntype = "slurm"\npartiton = "a"', ['Did you mean "partition"?']),
+        ('[htcondor]\nshedd = "a"', ['Did you mean "schedd"?']),
+        ('[ssh]\nconfig_fil = "a"', ['Did you mean "config_file"?']),
+        ("[ssh.hosts.a]\ncpu = 2", ['Did you mean "cpus"?']),
+        ("[stork]\nquota = {}", ['Did you mean "quotas"?']),
+        ('[http]\nca_fil = "a"', ['Did you mean "ca_file"?']),
+        ('[s3.bucket]\nregoin = "a"', ['Did you mean "region"?']),
+    ],
+)
+def test_an_unknown_name_anywhere_is_refused_before_a_job_runs(project, settings, words):
+    project.dag("A")
+    project.write("dagman.toml", settings + "\n")
+    for command in ("check", "submit"):
+        said = project.run(command, "d.dag", exits=1)
+        assert all(word in said for word in words), said
+    assert not project.ran
+
+
+def test_sound_tables_of_unused_backends_need_none_of_their_programs(project, monkeypatch):
+    project.dag("A")
+    project.open("all")
+    project.write("dagman.toml", '[slurm]\npartition = "a"\n[htcondor]\nschedd = "a"\n[ssh]\n[stork]\n[s3]\n')
+    project.submit()
+
+
+def test_the_file_that_has_the_fault_is_named(project, isolated_home):
+    (isolated_home / ".config" / "dagman").mkdir(parents=True)
+    (isolated_home / ".config" / "dagman" / "dagman.toml").write_text('backned = "slurm"\n')
+    project.write("dagman.toml", "[dag]\n")
+    project.dag("A")
+    assert ".config/dagman/dagman.toml:1" in project.run("check", "d.dag", exits=1)
+
+
+def test_a_release_takes_up_changed_settings_and_refuses_bad_ones(project):
+    project.write("dagman.toml", "[local]\nmemory = 100\n")
+    project.write(
+        "big.sub", "executable = gate.sh\narguments = A\nrequest_memory = $(size)\nhold = true\nqueue\n"
+    )
+    project.write("d.dag", 'JOB A big.sub\nVARS A size="50"\n')
+    project.open("all")
+    project.run("submit", "--detach", "d.dag")
+    project.await_records("JobHeld")
+    project.write("dagman.toml", "[local]\nmemroy = 900\n")
+    assert 'Did you mean "memory"?' in project.run("release", "d.dag", "A", exits=1)
+    project.write("dagman.toml", "[local]\nmemory = 900\n")
+    project.run("edit", "d.dag", "A", "request_memory=800")
+    project.run("release", "d.dag", "A")
+    project.run("wait", "d.dag")
+    assert project.ran == {"A": 1}
