@@ -4,12 +4,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 from backends.host_settings import gpu_ids, read_host_settings
 from backends.tasks import Tasks, ad_of_survey, event_of
-from backends.worker import containers, disks, machine
+from backends.worker import containers, disks, machine, remains
 from backends.worker.client import Client
 from backends.worker.records import NewerRecords
 from backends.worker.task import LAST, Config, Task
@@ -52,10 +53,8 @@ class LocalBackend(Backend):
         return Tasks(self.context, ad_of_survey(survey, len(config.gpus or ()), self._settings.attributes))
 
     def prepare(self) -> None:
-        try:
+        with _reading_records():
             self._client.start_pool()
-        except NewerRecords as error:
-            raise _too_new(error) from None
 
     def submit(self, launches: Sequence[Launch]) -> None:
         tasks = []
@@ -66,10 +65,8 @@ class LocalBackend(Backend):
             else:
                 self._client.end([type(outcome).__name__.lower(), *outcome])
         if tasks:
-            try:
+            with _reading_records():
                 self._client.run(tasks)
-            except NewerRecords as error:
-                raise _too_new(error) from None
 
     def cancel(self, tags: Sequence[str]) -> None:
         self._client.cancel(tags)
@@ -78,10 +75,8 @@ class LocalBackend(Backend):
         self._client.withdraw(tags)
 
     def adopt(self, launches: Sequence[Launch]) -> None:
-        try:
+        with _reading_records():
             self._client.adopt([launch.tag for launch in launches])
-        except NewerRecords as error:
-            raise _too_new(error) from None
 
     def fileno(self) -> int:
         return self._client.fileno()
@@ -117,12 +112,8 @@ class LocalBackend(Backend):
             self._synced = tags
 
     def kept_through_power_cut(self) -> set[str] | None:
-        from backends.worker import remains
-
-        try:
+        with _reading_records():
             return remains.kept_through_power_cut(self.context.folder, self.context.run_id)
-        except NewerRecords as error:
-            raise _too_new(error) from None
 
     def capacity(self) -> Resources:
         return Resources(self._config.cpus, self._config.memory_mib)
@@ -157,6 +148,15 @@ def _container_fault(job: Job) -> str | None:
     return containers.why_no_runtime(job.container.image)
 
 
-def _too_new(error: NewerRecords) -> InvalidInput:
-    message = "these records were written by a newer version of dagman"
-    return InvalidInput(Problem(message, Place(str(error)), "Upgrade dagman to go on with this run."))
+@contextmanager
+def _reading_records() -> Iterator[None]:
+    try:
+        yield
+    except NewerRecords as error:
+        message = "these records were written by a newer version of dagman"
+        raise InvalidInput(
+            Problem(message, Place(str(error)), "Upgrade dagman to go on with this run.")
+        ) from None
+    except PermissionError as error:
+        hint = "Only the user who started these jobs can take them over or remove them. Ask them to."
+        raise InvalidInput(Problem("cannot read this pool's records", Place(error.filename), hint)) from None

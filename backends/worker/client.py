@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 from typing import Callable, Iterable, Sequence
 
-from . import links, records
+from . import links, records, remains
 from .links import Attached, Followed
 from .records import Records
 from .task import LAST, Config, Report, Task, line
@@ -263,7 +263,6 @@ class Client:
 
     def _settle(self, path: str, tags: set[str], child: int = 0) -> None:
         """Find out what became of `tags`. The records stay until all that they may have told is safe."""
-        from . import remains
 
         def work() -> None:
             reports = remains.settle(path, tags, child)

@@ -41,6 +41,11 @@ def log_of(path: str) -> str:
     return path[: -len(SUFFIX)] + ".log"
 
 
+def open_private(path: str, flags: int) -> int:
+    """An opener for records, which hold the last lines that jobs printed."""
+    return os.open(path, flags, 0o600)
+
+
 def paths_in(folder: str) -> list[str]:
     names = os.listdir(folder) if os.path.isdir(folder) else []
     return [os.path.join(folder, name) for name in sorted(names) if name.endswith(SUFFIX)]
@@ -94,7 +99,7 @@ class Writer:
     def _rewrite(self) -> None:
         data, new_path = b"".join(self._live.values()), f"{self.path}.new"
         with suppress(OSError):  # the old file is still right
-            with open(new_path, "wb") as file:
+            with open(new_path, "wb", opener=open_private) as file:
                 file.write(data)
             descriptor = os.open(new_path, os.O_WRONLY | os.O_APPEND)
             try:

@@ -96,7 +96,7 @@ def _close_records(found: Records, reports: list[Report]) -> None:
         ["closed", time.time()],
     ]
     with suppress(OSError):
-        with open(f"{found.path}.new", "wb") as file:
+        with open(f"{found.path}.new", "wb", opener=records.open_private) as file:
             file.writelines(map(line, kept))
             file.flush()
             os.fsync(file.fileno())
