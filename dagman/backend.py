@@ -44,6 +44,7 @@ class Launch:
     # Job ad attributes that change from launch to launch, as ClassAd text: NumJobStarts and its kin.
     history: Mapping[str, str] = field(default_factory=lambda: NOTHING)
     has_children: bool = False  # whether other nodes wait for it; told only to a backend that applies policy
+    is_service: bool = False  # it runs until the other nodes have ended, so it must not keep a slot from them
 
 
 class HoldCode(IntEnum):

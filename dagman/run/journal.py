@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from dagman.backend import Event
 from dagman.engine.facts import (
     DagClosed,
     DagOpened,
@@ -125,6 +126,14 @@ def last_sync(path: str, run: LastRun) -> FilesSynced | None:
             if isinstance(fact := decode(text[end : text.find(b"\n", end) + 1]), FilesSynced):
                 return fact
     return None
+
+
+def time_of_last_decision(path: str) -> float:
+    """By the clock of the manager that made it. Events may bear the time of another host."""
+    with open(path, "rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - _BLOCK))
+        latest = map(decode, reversed(file.readlines()))
+        return next((fact.time for fact in latest if fact and not isinstance(fact, Event)), 0)
 
 
 def _relocated(run: LastRun, path: str) -> LastRun:

@@ -11,7 +11,6 @@ from typing import Literal
 from dagman.backend import Backend, Ended, Notice, Progress
 from dagman.engine import facts
 from dagman.engine.dag import DagState
-from dagman.engine.stall import way_out
 from dagman.language.site import read_site
 from dagman.problems import InvalidInput
 from dagman.run.commands import interpret
@@ -21,6 +20,7 @@ from dagman.run.inbox import Command, Inbox, Reply
 from dagman.run.lock import Lock
 from dagman.run.notify import Notifier
 from dagman.run.replay import LAST_EVENTS
+from dagman.run.stalls import StallWatch
 from dagman.run.summary import VERSION, Summary, summarize
 
 _ACTIONS_PER_TURN = 5000  # so that a million NOOP nodes do not keep news and commands waiting
@@ -63,7 +63,7 @@ class Manager:
         self._lock = lock
         self._doorbell = doorbell
         self._notifier = notifier
-        self._wait_for_user = wait_for_user
+        self._stalls = StallWatch(conductor, wait_for_user=wait_for_user)
         self._inbox = Inbox(conductor.folder)
         self._poll = select.poll()
         self._poll.register(doorbell.descriptor, select.POLLIN)
@@ -73,7 +73,7 @@ class Manager:
         self._clock_lead = time.time() - time.clock_gettime(_STEADY_CLOCK)
         self._sync_due_in: float | None = None
         self._must_sync_journal = False
-        self._published_length = self._stall_checked_length = -1
+        self._published_length = -1
         self._progressed = self._leaving = self._news_is_quick = False
         self._summary = self._publish(time.time())
         conductor.on_trouble = notifier.attention
@@ -211,11 +211,7 @@ class Manager:
         self._chores_due = time.monotonic() + _CHORE_SECONDS
         self._obey_commands(now)
         length = conductor.journal.length
-        waits = self._wait_for_user and not (self._engine.root and self._engine.root.stop)
-        if not (waits or self._engine.busy) and length != self._stall_checked_length:
-            self._stall_checked_length = length
-            for fact in way_out(self._engine, now):
-                conductor.record(fact)
+        self._stalls.look(now)
         if time.monotonic() >= self._publish_due:
             for dag in self._engine.dags.values():
                 self._look_for_halt_file(dag, now)

@@ -18,7 +18,7 @@ from dagman.run import rescue
 from dagman.run.backends import LOCAL, Backends
 from dagman.run.conductor import Conductor
 from dagman.run.folder import RunFolder
-from dagman.run.journal import JournalWriter, LastRun, Survey
+from dagman.run.journal import JournalWriter, LastRun, Survey, time_of_last_decision
 from dagman.run.loading import Loaded, Loader
 from dagman.run.records import VERSION
 from dagman.run.replay import (
@@ -34,6 +34,7 @@ from dagman.run.watcher import Watcher
 from dagman.units import plural
 
 _ABANDON_SECONDS = 120
+_CLOCK_SKEW_SECONDS = 2
 
 
 class Startup:
@@ -87,6 +88,8 @@ class Startup:
                 say(f"  {line}")
             with suppress(OSError):
                 copy_dag(folder, loader.files)
+        if (step := now - time_of_last_decision(folder.journal)) < -_CLOCK_SKEW_SECONDS:
+            conductor.record(facts.ClockStepped(now, step))  # or a retry's delay would grow by as much
         options = _options_from_now_on(run, loader)
         conductor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid(), options))
         for dag in engine.dags.values():

@@ -28,8 +28,7 @@ def pool_records(project):
 
 def kill_everything(project, running):
     step, pool = project.pids_of(running)
-    for pid in (pool, project.managers[-1].pid):
-        os.kill(pid, signal.SIGSTOP)
+    os.kill(pool, signal.SIGSTOP)
     project.crash()
     for pid in (pool, step):
         os.kill(pid, signal.SIGKILL)

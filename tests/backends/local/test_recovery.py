@@ -1,5 +1,6 @@
 """Managers and pools that die."""
 
+import errno
 import json
 import os
 import random
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from backends.worker import links
+from backends.worker import client, links
 from backends.worker.processes import LINUX
 from backends.worker.task import Encoder, Shape, Task
 from dagman.backend import Ended, Interrupted, Refused, Started, Waiting
@@ -242,7 +243,7 @@ def test_newer_records_are_refused_and_left(driver):
     with pytest.raises(InvalidInput, match="newer version"):
         driver.backend.adopt([driver.launch()])
     driver.backend.close()
-    assert path.read_text() == '["dagman-pool", 2, {}]\n'
+    assert path.read_text() == '["dagman-pool", 3, {}]\n'
 
 
 def test_a_pool_that_cannot_load_is_not_tried_for_ever(driver, monkeypatch):
@@ -252,13 +253,29 @@ def test_a_pool_that_cannot_load_is_not_tried_for_ever(driver, monkeypatch):
     assert "broken" in refused.reason
 
 
-def test_launches_wait_until_a_pool_can_be_started(driver):
-    Path(driver.context.folder).touch()
+def fail_to_start(monkeypatch, number):
+    def start(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(links, "start", start)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EAGAIN])
+def test_launches_wait_until_a_pool_can_be_started(driver, monkeypatch, number):
     launch = driver.launch()
-    driver.submit(launch)
-    assert "cannot start the pool" in driver.wait_for(launch, Waiting).reason
-    Path(driver.context.folder).unlink()
+    with monkeypatch.context() as patch:
+        fail_to_start(patch, number)
+        driver.submit(launch)
+        assert "cannot start the pool" in driver.wait_for(launch, Waiting).reason
     assert driver.last(launch).code == 0
+
+
+@pytest.mark.parametrize("number", [errno.EROFS, errno.EAGAIN])
+def test_launches_are_refused_if_no_pool_will_ever_start(driver, monkeypatch, number):
+    fail_to_start(monkeypatch, number)
+    monkeypatch.setattr(client, "_SHORTAGE_SECONDS", 0.5)
+    refusal = driver.run()
+    assert isinstance(refusal, Refused) and os.strerror(number) in refusal.reason
 
 
 @pytest.mark.skipif(not LINUX, reason="needs prlimit")
