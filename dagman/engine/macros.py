@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from dagman.engine.attempt import Attempt
 from dagman.engine.cluster import COMPLETED, REMOVED, JobState
@@ -43,15 +43,27 @@ _AFTER_THE_JOB: dict[str, Callable[[Attempt], object]] = {
     "$EXIT_CODE_LIST": lambda attempt: ",".join(map(str, _exit_codes(attempt))),
 }
 
-_SUBMIT_FILE: dict[str, Callable[["DagState", int], object]] = {
-    "job": _ANY_SCRIPT["$NODE"],
-    "node_name": _ANY_SCRIPT["$NODE"],
-    "retry": _ANY_SCRIPT["$RETRY"],
-    "dagmanjobid": _ANY_SCRIPT["$DAGID"],
-    "dag_status": _ANY_SCRIPT["$DAG_STATUS"],
-    "failed_count": _ANY_SCRIPT["$FAILED_COUNT"],
-    "dag_parent_names": lambda dag, node: ",".join(dag.graph.names[each] for each in dag.graph.parents(node)),
-}
+
+class SubmitMacros(NamedTuple):
+    """A node's macros for its submit file, as they were when it was submitted. The graph's edges never change."""
+
+    graph: Graph
+    node: int
+    retry: int
+    dagmanjobid: int
+    dag_status: int
+    failed_count: int
+
+    def value(self, name: str) -> str | None:
+        if name in ("job", "node_name"):
+            return self.graph.names[self.node]
+        if name == "dag_parent_names":
+            return ",".join(self.graph.names[each] for each in self.graph.parents(self.node))
+        return (
+            str(getattr(self, name))
+            if name in ("retry", "dagmanjobid", "dag_status", "failed_count")
+            else None
+        )
 
 
 def script_arguments(dag: "DagState", node: int, script: Script) -> list[str]:
@@ -67,9 +79,9 @@ def script_arguments(dag: "DagState", node: int, script: Script) -> list[str]:
     return [expand(word) for word in script.arguments]
 
 
-def submit_macro(dag: "DagState", node: int, name: str) -> str | None:
-    macro = _SUBMIT_FILE.get(name)
-    return str(macro(dag, node)) if macro else None
+def submit_macros(dag: "DagState", node: int) -> SubmitMacros:
+    failed = dag.count(FAILED) if dag.failures else 0
+    return SubmitMacros(dag.graph, node, dag.retries_used.get(node, 0), dag.id, dag.status_code, failed)
 
 
 def check_script_macros(graph: Graph, *, strict: bool) -> Iterator[Problem]:

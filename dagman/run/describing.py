@@ -2,20 +2,27 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 from dagman.backend import Launch
 from dagman.engine.attempt import ScriptRun, spec_script
 from dagman.engine.dag import DagState
-from dagman.engine.macros import script_arguments, submit_macro
+from dagman.engine.macros import script_arguments, submit_macros
 from dagman.graph.spec import Kind
 from dagman.job import NOTHING, DataFile, Job
+from dagman.language.dag.extras import own_files
+from dagman.language.site import FILE_NAME
 from dagman.language.submit import NodeContext, SubmitFiles
 from dagman.language.submit.advice import ONLY_ON_HTCONDOR
+from dagman.language.submit.cache import remember
+from dagman.language.submit.clashes import results
+from dagman.language.submit.draft import Lines
 from dagman.problems import InvalidInput, Place, Problem
 from dagman.run.folder import RunFolder
+from dagman.run.ids import ClusterIds
 from dagman.run.loading import Loader, node_folder
 from dagman.run.reports.debug import debug_captures
+
+_MOST_NUMBERS_TRIED = 26  # ever further apart, so they reach past 60 million
 
 
 class Describer:
@@ -24,6 +31,7 @@ class Describer:
     ) -> None:
         self._loader = loader
         self._run_id = run_id
+        self._dag_files: dict[int, frozenset[str]] = {}  # by the DAG's id
         on_htcondor = (loader.options.backend or loader.site.get("backend")) == "htcondor"
         self._files = SubmitFiles(
             transfer=loader.options.transfer,
@@ -31,23 +39,48 @@ class Describer:
             run_programs=run_programs,
         )
 
+    def new_jobs(self, dag: DagState, node: int, ids: ClusterIds, now: float) -> tuple[int, Sequence[Job]]:
+        """The jobs of a new attempt, and its $(Cluster).
+
+        People name results after that number, or after a random one, to keep runs apart. Results can come from
+        another account or machine, whose numbers we do not know, so a number whose files exist is passed over."""
+        number, earlier = ids.take(), []
+        jobs = self.jobs(dag, node, number, now=now)
+        for tries in range(_MOST_NUMBERS_TRIED):
+            commands = jobs[0].commands
+            if not (isinstance(commands, Lines) and commands.is_numbered):
+                break
+            taken = [path for path in results(jobs[0]) if os.path.lexists(path)]
+            if not taken or taken == earlier:  # the same files under two numbers are not named after them
+                break
+            if tries and any(str(number) in path for path in taken):
+                ids.skip_past(number + 2**tries)
+            number, earlier = ids.take(), taken
+            jobs = self.jobs(dag, node, number, now=now)
+        return number, jobs
+
     def jobs(
-        self, dag: DagState, node: int, cluster: int, trial: Mapping[str, str] = NOTHING
+        self, dag: DagState, node: int, cluster: int, trial: Mapping[str, str] = NOTHING, *, now: float = 0.0
     ) -> Sequence[Job]:
         """Raises `InvalidInput` if its file is missing or wrong."""
         before, after = self._variables(dag, node)
         if trial:
             after = {**after, **trial}
         folder, source = node_folder(dag, node), dag.graph.sources[node]
+        macros = submit_macros(dag, node)
         if dag.specs[node].kind is Kind.DATA:
             assert isinstance(source, str)
-            builtin = {name: submit_macro(dag, node, name) or "" for name in ("job", "retry")}
+            builtin = {name: macros.value(name) or "" for name in ("job", "retry")}
             data = DataFile(os.path.join(folder, source), {**builtin, **before, **after})
             return [Job("", (), folder, universe="data", priority=dag.priority(node), data=data)]
         environment = self._loader.environments[dag.id]
         seed = f"{self._run_id}.{cluster}"
+        attempt = dag.attempts.get(node)
+        earlier = attempt and attempt.cluster
+        submitted_at = earlier.submitted.time if earlier and earlier.submitted.cluster == cluster else now
+        dag_files = self._dag_files.get(dag.id) or remember(self._dag_files, dag.id, self._files_of(dag))
         context = NodeContext(
-            folder, cluster, before, after, partial(submit_macro, dag, node), environment, seed
+            folder, cluster, before, after, macros.value, environment, seed, submitted_at, dag_files
         )
         jobs = self._files.describe(source, context)
         if not jobs:
@@ -71,6 +104,16 @@ class Describer:
             if script.debug_file:
                 job.output, job.error = debug_captures(RunFolder(self._loader.files[0]), tag, script)
         return Launch(tag, job, dag.graph.names[node], spec.category, dag_id=dag.id, queued_at=run.began)
+
+    def _files_of(self, dag: DagState) -> frozenset[str]:
+        """The files that this DAG, and those around it, would be read from again after a restart."""
+        run = RunFolder(self._loader.files[0])
+        paths = {os.path.join(os.path.dirname(run.dag_file), FILE_NAME), run.journal}
+        around: DagState | None = dag
+        while around:
+            paths |= own_files(around.dag)
+            around = around.parent
+        return frozenset(paths)
 
     def _variables(self, dag: DagState, node: int) -> tuple[Mapping[str, str], Mapping[str, str]]:
         before = {**dag.settings.inherited, **self._loader.options.job_commands}

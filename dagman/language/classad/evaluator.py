@@ -91,13 +91,18 @@ def _parsed(source: str | Expr) -> Expr:
 
 
 def evaluate(
-    expr: Expr, my: Ad | None = None, target: Ad | None = None, *, now: float | None = None
+    expr: Expr,
+    my: Ad | None = None,
+    target: Ad | None = None,
+    *,
+    now: float | None = None,
+    seed: bytes | None = None,
 ) -> Value:
-    """The value of an expression. `now` is what time() and CurrentTime give, in place of the clock."""
+    """The value of an expression. `now` is what time() and CurrentTime give, and `seed` fixes what random() does."""
     if isinstance(expr, tree.Constant):
         return expr.value
     try:
-        return Evaluation(now).value(expr, Scope(my or Ad(), target))
+        return Evaluation(now, seed).value(expr, Scope(my or Ad(), target))
     except (LimitPassed, RecursionError):  # the latter if the caller had little stack left
         return ERROR
 
@@ -145,16 +150,23 @@ class Scope:
 class Evaluation:
     """One call of `evaluate`, and what is left of its limits."""
 
-    __slots__ = ("_depth", "_now", "_open_attributes", "_steps_left")
+    __slots__ = ("_depth", "_now", "_open_attributes", "_seed", "_steps_left")
 
-    def __init__(self, now: float | None) -> None:
+    def __init__(self, now: float | None, seed: bytes | None = None) -> None:
         self._now = now
+        self._seed = seed
         self._steps_left = MAX_STEPS
         self._depth = 0
         self._open_attributes: set[tuple[int, int]] = set()
 
     def now(self) -> int:
         return int(time.time() if self._now is None else self._now)
+
+    def next_seed(self) -> bytes | None:
+        """For one draw of random(). None if nothing fixes it."""
+        if self._seed is not None:
+            self._seed += b"."
+        return self._seed
 
     def spend(self, steps: int) -> None:
         self._steps_left -= steps

@@ -1,12 +1,14 @@
 """The commands that concern the DAG as a whole: its settings, its environment and the files it asks for."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 from dagman.graph.model import Dag, DotFile, StatusFile
+from dagman.language.dag.lines import read_blocks
 from dagman.language.dag.words import Line
 from dagman.language.environment import read_assignments
-from dagman.problems import Problem
+from dagman.problems import Place, Problem
 
 
 def _config(dag: Dag, line: Line, folder: str) -> None:
@@ -66,6 +68,57 @@ def _jobstate_log(dag: Dag, line: Line, _: str) -> None:
     _warn_of_second(dag, line, dag.jobstate_log)
     dag.jobstate_log = dag.jobstate_log or path
     line.end()
+
+
+def own_files(dag: Dag) -> frozenset[str]:
+    """The normal paths of the files from which the DAG was read."""
+    paths = [*dag.files, *(name for _, name in dag.graph.files), dag.config, dag.dot and dag.dot.include]
+    return frozenset(os.path.normpath(os.path.join(dag.folder, path)) for path in paths if path)
+
+
+def reports_over_own_files(dag: Dag) -> Iterator[Problem]:
+    """A file that the DAG asks us to write must not be one that it is read from or runs, nor another such file."""
+    graph = dag.graph
+    written = [
+        ("DOT", dag.dot and dag.dot.overwrite and dag.dot.path),
+        ("NODE_STATUS_FILE", dag.status_file and dag.status_file.path),
+        ("JOBSTATE_LOG", dag.jobstate_log),
+    ]
+    read: list[str] = []
+    for spec in (graph.specs[node] for node in graph.samples):
+        for script in filter(None, (spec.pre, spec.post, spec.hold)):
+            read.append(os.path.join(spec.folder, script.program))
+            written.append(
+                ("SCRIPT DEBUG", script.debug_file and os.path.join(spec.folder, script.debug_file))
+            )
+        written.append(("SAVE_POINT_FILE", "/" in (spec.save_point or "") and spec.save_point))
+    asked = {(command, os.path.normpath(os.path.join(dag.folder, path))) for command, path in written if path}
+    if not asked:
+        return
+    endings = tuple({os.path.basename(path) for _, path in asked})
+    read += [
+        os.path.join(spec.folder, source)
+        for spec, source in zip(graph.specs, graph.sources, strict=True)
+        if isinstance(source, str) and source.endswith(endings)
+    ]
+    needed = own_files(dag) | {os.path.normpath(os.path.join(dag.folder, path)) for path in read}
+    writers: dict[str, str] = {}
+    for command, path in sorted(asked):
+        other = writers.setdefault(path, command)
+        if path != os.devnull and (path in needed or other != command):
+            use = "the DAG reads or runs" if path in needed else f"{other} writes too"
+            message = f"{command} would write over {os.path.relpath(path, dag.folder)}, which {use}"
+            yield Problem(message, _place_of(dag, command, path), f"Give {command} a file of its own.")
+
+
+def _place_of(dag: Dag, command: str, path: str) -> Place:
+    """Settings do not remember their lines, so we look for this one."""
+    for file in dict.fromkeys(name for _, name in dag.graph.files):
+        lines = chain.from_iterable(read_blocks(os.path.join(dag.folder, file), file))
+        for number, text in enumerate(lines, 1):
+            if os.path.basename(path) in text and Line(file, number, text).command == command.split()[0]:
+                return Place(file, number)
+    return Place(dag.graph.files[0][1])
 
 
 def _warn_of_second(dag: Dag, line: Line, first: object) -> None:

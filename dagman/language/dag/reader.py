@@ -12,6 +12,7 @@ from dagman.graph.model import Dag, Graph
 from dagman.graph.spec import Inline, Kind
 from dagman.language.dag import limits
 from dagman.language.dag.commands import FileReader
+from dagman.language.dag.extras import reports_over_own_files
 from dagman.language.dag.lines import read_blocks
 from dagman.language.dag.scope import Scope
 from dagman.language.dag.variables import VariableTable
@@ -80,6 +81,8 @@ class Reader:
             for node, source in enumerate(graph.sources):
                 if source in self.descriptions and graph.specs[node].kind is Kind.JOB:
                     graph.sources[node] = self.descriptions[source]
+        if not self.problems:
+            self.report(*reports_over_own_files(self.dag))
         if cycle := find_cycle(graph):
             names = [graph.names[node] for node in (*cycle, cycle[0])]
             shown = (

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from dagman.language.masking import masked
 from dagman.problems import InvalidInput, Place, Problem, nearest
 
 USAGE = {
@@ -44,6 +45,10 @@ USAGE = {
 _WORD = re.compile(r"\S+")
 _PATH = re.compile(r"""(["'])(.*?)\1(?!\S)""")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,10}(?![0-9])")
+_SCRIPT_START = re.compile(r".*?\s(?:PRE|POST|HOLD)\s+\S+\s+\S+", re.I)
+_UP_TO_A_VALUE = re.compile(r"""[^="']*+=""")
+_TWO_WORDS = re.compile(r"\s*\S+\s*\S*")
+_END_OF_A_VALUE = re.compile(r"(?=.*[\"'])")  # on a line of its own, for want of a backslash
 _LARGEST = 2**31 - 1
 
 
@@ -126,7 +131,26 @@ class Line:
 
     @property
     def place(self) -> Place:
-        return Place(self.file, self.number, self._start + 1, self._end - self._start, self.text)
+        return Place(self.file, self.number, self._start + 1, self._end - self._start, self._quotable())
 
     def error(self, message: str, hint: str = "") -> InvalidInput:
-        return InvalidInput(Problem(message, self.place, hint or f"Write: {USAGE[self.command]}"))
+        place = self.place
+        word = self.text[self._start : self._end]
+        for length in (100, 60) if word else ():  # at which messages cut a word
+            message = message.replace(
+                f'"{word[:length]}"', f'"{place.text[self._start : self._end][:length]}"'
+            )
+        return InvalidInput(Problem(message, place, hint or f"Write: {USAGE[self.command]}"))
+
+    def _quotable(self) -> str:
+        """The line without the values of variables, nor the arguments of a script."""
+        text = self.text
+        if self.command == "SCRIPT":
+            found = _SCRIPT_START.match(text)
+        elif self.command in ("VARS", "ENV", "SET_JOB_ATTR"):
+            found = _UP_TO_A_VALUE.match(text) or _TWO_WORDS.match(text)
+        elif self.command not in USAGE:
+            found = _UP_TO_A_VALUE.match(text) or _END_OF_A_VALUE.match(text)
+        else:
+            found = None
+        return masked(text, found.end()) if found else text

@@ -30,7 +30,8 @@ def warnings(reading: Reading, context: NodeContext) -> Iterator[Problem]:
 
 def _about_text(name: str, text: str) -> Iterator[tuple[str, str]]:
     if odd := odd_default(text):
-        message = f"{odd[:60]} stays as it is, as under HTCondor, because of a character in its default"
+        start = odd.partition(":")[0][:60]
+        message = f"{start}:...) stays as it is, as under HTCondor, because of a character in its default"
         yield message, "Put the default in a macro: $(name:$(fallback))."
     if name in ALIASES and name != "shell" and has_comment(text):
         yield f'the value of "{name}" includes the "#" and what follows it', COMMENT_HINT

@@ -11,6 +11,8 @@ class NodeContext(NamedTuple):
     cluster: int
     before: Mapping[str, str]  # set before the description is read
     after: Mapping[str, str]  # set after it, so these win
-    builtin: Callable[[str], str | None]  # asked for names that nothing else defines, as late as Job.commands
+    builtin: Callable[[str], str | None]  # for names that nothing else defines; its answers must never change
     environment: Mapping[str, str]  # the manager's; one object for a whole DAG
     seed: str  # the same seed and cluster give the same $RANDOM_* values
+    submitted_at: float = 0.0  # $(SUBMIT_TIME); 0 means now
+    dag_files: frozenset[str] = frozenset()  # the normal paths of the DAG's own files, which no job may write

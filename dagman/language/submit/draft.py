@@ -18,7 +18,10 @@ TransferMode = Literal["always", "if-needed"] | None
 class Form:
     """What the jobs of one table, folder and environment share."""
 
-    def __init__(self, table: Table, file: str, source: str, transfer_mode: TransferMode) -> None:
+    def __init__(
+        self, table: Table, file: str, source: str, transfer_mode: TransferMode, own_files: frozenset[str]
+    ) -> None:
+        self.own_files = own_files  # the submit file and those that it includes, by their normal paths
         self.table = table
         self.file = file
         self.source = source
@@ -83,9 +86,7 @@ class Draft(Scope):
         try:
             return convert(text) if text else None
         except BadValue as error:
-            raise self.refusal(
-                definition, BadValue(f"{definition.name}: {error.message}", error.hint)
-            ) from None
+            raise self.refusal(definition, error.about(definition.name)) from None
 
     def fault(self, command: str, message: str, hint: str) -> InvalidInput:
         if definition := self.form.commands.get(command):
@@ -96,7 +97,8 @@ class Draft(Scope):
 class Lines(Mapping[str, str]):
     """`Job.commands`. Names are in lower case, or `my.Name`, and are looked up in any case.
 
-    Of the spellings of one command, the one that counts comes last."""
+    Of the spellings of one command, the one that counts comes last. Values are expanded when asked for, but only
+    from what was fixed when the job was made, so any thread gets the same ones at any time."""
 
     __slots__ = ("_scope",)
 
@@ -105,12 +107,19 @@ class Lines(Mapping[str, str]):
 
     def __getitem__(self, name: str) -> str:
         definition = self._scope.table[name.lower()]
+        if definition.text is not None and "$" not in definition.text:
+            return definition.text.strip(BLANKS)
         try:
-            return self._scope.value(definition).strip(BLANKS)
+            return self._scope.copy().value(definition).strip(BLANKS)
         except InvalidInput:
             if treatment(name.lower()):
                 raise
             return self._scope.raw(definition)  # a macro that nothing uses may hold anything
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether another $(Cluster) may have made another job."""
+        return self._scope.is_numbered
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name.lower() in self._scope.table

@@ -60,7 +60,7 @@ def references(canonical_text: str) -> frozenset[str]:
 def number(text: str) -> float:
     value = int(text) if _INTEGER.fullmatch(text) else _evaluate(text)
     if not isinstance(value, (int, float)) or not math.isfinite(value):
-        raise BadValue(f'"{text[:60]}" is not a number', "Give a number, or arithmetic on numbers.")
+        raise BadValue.quoting(text, "is not a number", "Give a number, or arithmetic on numbers.")
     return value
 
 
@@ -70,7 +70,7 @@ def integer(text: str) -> int:
 
 def seconds(text: str) -> float:
     if (value := number(text)) < 0:
-        raise BadValue(f'"{text[:60]}" is negative', "Give a number of seconds.")
+        raise BadValue.quoting(text, "is negative", "Give a number of seconds.")
     return value
 
 
@@ -80,7 +80,7 @@ def is_integer(text: str) -> bool:
 
 def boolean(text: str) -> bool:
     if (truth := maybe_boolean(text)) is None:
-        raise BadValue(f'"{text[:60]}" is neither true nor false', "Write true or false.")
+        raise BadValue.quoting(text, "is neither true nor false", "Write true or false.")
     return truth
 
 
@@ -108,6 +108,16 @@ def shown(text: str) -> str:
 
     value = _evaluate(text)
     return value if isinstance(value, str) else literal(value)
+
+
+def settled(text: str, now: float, seed: bytes) -> str:
+    """The value of an expression as a literal, for this time() and these draws of random(). Other text stays."""
+    from dagman.language.classad import evaluate, literal
+
+    try:
+        return literal(evaluate(_parse(text), now=now, seed=seed))
+    except BadValue:
+        return text
 
 
 def size(text: str, unit: int) -> int | None:
@@ -141,4 +151,6 @@ def _parse(text: str) -> "Expr":
         return parse(text, submit_strings=True)
     except ClassAdSyntaxError as error:
         hint = "Write a ClassAd expression. A string needs double quotes."
-        raise BadValue(f'cannot read the expression "{text[:100]}": {error}', hint) from None
+        message = f'cannot read the expression "{text[:100]}": {error}'
+        without_value = f"cannot read the expression from its character {error.offset + 1} on"
+        raise BadValue(message, hint, without_value=without_value) from None

@@ -65,7 +65,9 @@ class SubmitFiles:
         reading = reading or Reading(description, name, context, self._outside)
         for problem in advice.warnings(reading, context):
             self._warn_once(problem)
-        return remember(self._plans, key, Plan(reading, context, self._transfer))
+        return remember(
+            self._plans, key, Plan(reading, context, self._transfer, is_file=isinstance(source, str))
+        )
 
     def _warn_once(self, problem: Problem) -> None:
         if problem.message not in self._warned and len(self._warned) < _MOST_WARNINGS:

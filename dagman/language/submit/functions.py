@@ -12,6 +12,7 @@ from dagman.language.submit.templates import BadValue, Endless, reference
 
 # Text, one printf conversion of a bounded width, and text.
 _FORMAT = re.compile(r"((?:[^%]|%%)*+)(%[-+ #0]{0,5}\d{0,3}(?:\.\d{0,3})?)[lh]{0,2}([a-zA-Z])((?:[^%]|%%)*+)")
+_READS_CLOCK_OR_DICE = re.compile(r"(?:time|random)\s*\(|currenttime", re.I)
 
 
 def call(function: str, inside: str, scope: Scope) -> str:
@@ -22,7 +23,7 @@ def call(function: str, inside: str, scope: Scope) -> str:
     except Endless:
         raise
     except BadValue as error:
-        raise BadValue(f"${function}({inside[:60]}): {error.message}", error.hint) from None
+        raise error.about(f"${function}()") from None
 
 
 def _named(word: str, scope: Scope) -> str:
@@ -35,8 +36,8 @@ def _named(word: str, scope: Scope) -> str:
 
 def _expression(word: str, scope: Scope) -> str:
     text = _named(word, scope)
-    if "(" in text or "currenttime" in text.lower():  # time() and random() differ from job to job
-        scope.varies = True
+    if _READS_CLOCK_OR_DICE.search(text):  # a job must get the same value whenever it is expanded
+        return expressions.settled(text, scope.submitted_at, _seed(scope))
     return text
 
 
@@ -65,7 +66,7 @@ def _printf(pattern: str, conversions: str, value: float | str) -> str:
     found = _FORMAT.fullmatch(pattern)
     if not found or found[3] not in conversions:
         hint = f"Give one printf conversion, such as %{conversions[0]}."
-        raise BadValue(f'"{pattern[:60]}" is not a format for this function', hint)
+        raise BadValue("what follows the comma is not a format for this function", hint)
     if isinstance(value, int) and value < 0 and found[3] in "uxXo":
         value %= 1 << 32
     return "".join(found.groups()) % value
@@ -112,7 +113,7 @@ def _choice(inside: str, scope: Scope) -> str:
     word, _, listed = inside.partition(",")
     index, choices = _integer(word, scope), _choices(listed, scope)
     if not 0 <= index < len(choices):
-        raise BadValue(f"there is no choice number {index}", f"They count from 0 to {len(choices) - 1}.")
+        raise BadValue("there is no choice of that number", f"They count from 0 to {len(choices) - 1}.")
     return choices[index]
 
 

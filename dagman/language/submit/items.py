@@ -8,46 +8,48 @@ from typing import NamedTuple
 
 from dagman.language.submit import expressions, limits
 from dagman.language.submit.reading import Outside
+from dagman.language.submit.rows import NAME, Macros, Row, read_table, refuse_misread_lines, split_line
 from dagman.language.submit.scope import Scope
-from dagman.language.submit.sources import read_text
-from dagman.language.submit.syntax import BLANKS, Queue, logical_lines, standard_name
+from dagman.language.submit.sources import read_text, shown
+from dagman.language.submit.syntax import BLANKS, Queue, logical_lines, mentioned_names, standard_name
 from dagman.language.submit.templates import BadValue
 from dagman.problems import Problem
 
 _KEYWORD = re.compile(r"(?:^|(?<=[\s,]))(in|from|matching)(?=[\s(\[]|$)", re.I)
-_NAME = re.compile(r"\+?[A-Za-z_][\w.]*", re.A)
 _KIND = re.compile(r"\s*(?:(files?|dirs?|any|table)(?=[\s(\[]))?\s*", re.I)
 _BOUND = r"\s*+(-?[0-9]{1,18})?\s*+"
 _SLICE = re.compile(rf"\[{_BOUND}(?::{_BOUND})?(?::{_BOUND})?\]\s*")
 _ITEM = re.compile(r"[^, \t\n]+")
-_FIELD_GAP = re.compile(r"[ \t]*+,[ \t]*|[ \t]+")
-_COMMA = re.compile(",")
-_UNIT_SEPARATOR = "\x1f"
+_PLAIN_REFERENCE = re.compile(r"(?<!\$)\$(?:F[a-z]*)?\(([A-Za-z_][\w.]*)\)", re.A)
+_NO_ROW = Row(0, ())
 
 
 class Items(NamedTuple):
     repeats: int  # jobs for each row
     names: tuple[str, ...] = ()
-    rows: Sequence[tuple[int, str]] = ((0, ""),)  # each with its place in the whole list
-    separator: re.Pattern[str] = _FIELD_GAP
+    rows: Sequence[tuple[int, Row]] = ((0, _NO_ROW),)  # each with its place in the whole list
+    file: str = ""  # in which the rows have their lines
+    path: str = ""  # of that file, if it is not the description itself
 
-    def variables(self, row: str) -> dict[str, str]:
-        """The last name takes the rest of the row, and names that are left over are empty."""
-        if len(self.names) < 2:
-            return dict.fromkeys(self.names, row)
-        if _UNIT_SEPARATOR in row:
-            fields = row.split(_UNIT_SEPARATOR)
-        else:
-            fields = self.separator.split(row, len(self.names) - 1)
-        given = {name: field.strip(BLANKS) for name, field in zip(self.names, fields, strict=False)}
-        return dict.fromkeys(self.names, "") | given
+    def variables(self, row: Row) -> dict[str, str]:
+        """Names that are left over are empty."""
+        return dict.fromkeys(self.names, "") | dict(zip(self.names, row.fields, strict=False))
+
+
+class _Listed(NamedTuple):
+    """The text of a list, and where it comes from."""
+
+    text: str
+    file: str
+    first_line: int = 1
+    path: str = ""
 
 
 def queued_items(queue: Queue, scope: Scope, outside: Outside) -> Items:
     try:
         return _items(queue, scope, outside)
     except BadValue as error:
-        raise error.at(queue.place) from None
+        raise error.expanded_from(queue.text).at(queue.place) from None
 
 
 def _items(queue: Queue, scope: Scope, outside: Outside) -> Items:
@@ -65,24 +67,40 @@ def _items(queue: Queue, scope: Scope, outside: Outside) -> Items:
         return Items(_within_limit(repeats))
     keyword = tail[0].lower()
     kind, selection, rest = _options(tail[1], keyword)
-    lines = _lines(rest, keyword, queue, scope, outside)
-    if lines is None:
+    listed = _listed(rest, keyword, queue, scope, outside)
+    if listed is None:
         return Items(1, names or ("item",))
-    separator = _FIELD_GAP
     if kind == "table":
-        separator = _COMMA
-        header = next(lines, "")
-        names = names or _count_and_names(header)[1]
-    if keyword != "from":
-        lines = (found[0] for line in lines for found in _ITEM.finditer(line))
-    if keyword == "matching":
-        lines = _matches(lines, kind, scope.context.folder)
-    rows = list(lines if selection != slice(None) else islice(lines, limits.JOBS + 1))
+        names, rows = read_table(*listed[:3], names, _macros(scope), outside.warn)
+    else:
+        names = names or ("item",)
+        lines = logical_lines(listed.text, listed.first_line, comments=False)
+        if keyword == "from":
+            numbered = [(number, line) for number, line in lines if line.strip(",;" + BLANKS)]
+            refuse_misread_lines(numbered[selection], names, listed.file)
+        else:
+            words: Iterator[str] = (found[0] for _, line in lines for found in _ITEM.finditer(line))
+            if keyword == "matching":
+                words = _matches(words, kind, scope.context.folder)
+            numbered = [
+                (0, word) for word in islice(words, limits.JOBS + 1 if selection == slice(None) else None)
+            ]
+        _within_limit(len(numbered[selection]))
+        rows = [Row(number, split_line(line, len(names))) for number, line in numbered]
     chosen = range(len(rows))[selection]
     _within_limit(len(chosen) * repeats or repeats)
     if not chosen:
         warn_of_none()
-    return Items(repeats, names or ("item",), [(row, rows[row]) for row in chosen] or [(0, "")], separator)
+    return Items(
+        repeats, names, [(row, rows[row]) for row in chosen] or [(0, _NO_ROW)], listed.file, listed.path
+    )
+
+
+def _macros(scope: Scope) -> Macros:
+    text = "\n".join(scope.raw(definition) for definition in scope.table.values())
+    plain = {name.lower() for name in _PLAIN_REFERENCE.findall(text)}
+    undefined = {name for name in plain if name not in scope.table and not scope.is_automatic(name)}
+    return Macros(mentioned_names(text), undefined)
 
 
 def _count_and_names(head: str) -> tuple[str, tuple[str, ...]]:
@@ -90,7 +108,7 @@ def _count_and_names(head: str) -> tuple[str, tuple[str, ...]]:
     names: list[str] = []
     end = len(head)
     for word in reversed(list(_ITEM.finditer(head))):
-        if not _NAME.fullmatch(word[0]):
+        if not NAME.fullmatch(word[0]):
             break
         names.append(standard_name(word[0]))
         end = word.start()
@@ -104,7 +122,7 @@ def _repeats(count: str) -> int:
         repeats = -1
     if repeats < 0:
         hint = 'Write "queue", "queue N", or "queue [N] [NAMES] in|from|matching ...".'
-        raise BadValue(f'"{count[:60]}" is not a number of jobs', hint)
+        raise BadValue.quoting(count, "is not a number of jobs", hint)
     return repeats
 
 
@@ -129,22 +147,25 @@ def _options(text: str, keyword: str) -> tuple[str, slice, str]:
     return kind, selection, text
 
 
-def _lines(rest: str, keyword: str, queue: Queue, scope: Scope, outside: Outside) -> Iterator[str] | None:
-    """The lines of the list, or None if they would come from a program that is not to be run."""
+def _listed(rest: str, keyword: str, queue: Queue, scope: Scope, outside: Outside) -> _Listed | None:
+    """None if the list would come from a program that is not to be run."""
+    file, line = queue.place[:2]
     if rest.startswith("("):
         if queue.rows is None and not rest.endswith(")"):
             raise BadValue("text follows the list", 'End the line with the ")".')
-        first = (rest[1:-1] if queue.rows is None else rest[1:]).strip(BLANKS)
-        return filter(None, [first, *(queue.rows or ())])
+        lines = [rest[1:-1] if queue.rows is None else rest[1:]]
+        for number, text in queue.rows or ():
+            lines += [*[""] * (number - line - len(lines)), text]
+        return _Listed("\n".join(lines), file, line)
     if not rest:
         raise BadValue(f'nothing follows "{keyword}"', "Give a list in parentheses, or a file or pattern.")
     if keyword != "from":
-        return iter([rest])
+        return _Listed(rest, file, line)
     if rest.endswith("|"):
-        text = outside.output_of(rest[:-1], scope.context, queue.place)
-    else:
-        text = read_text(os.path.join(scope.context.folder, rest), queue.place)
-    return None if text is None else (line for _, line in logical_lines(text, comments=False))
+        printed = outside.output_of(rest[:-1], scope.context, queue.place)
+        return None if printed is None else _Listed(printed, f"the output of {rest.split()[0]}")
+    path = os.path.join(scope.context.folder, rest)
+    return _Listed(read_text(path, queue.place), shown(path), 1, path)
 
 
 def _matches(patterns: Iterable[str], kind: str, folder: str) -> Iterator[str]:

@@ -1,11 +1,13 @@
 """Assembles jobs. The first shows which parts can differ, and later ones build only those."""
 
+import os
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 from dagman.job import Job
 from dagman.language.submit import attributes, limits, policy, program, transfer
+from dagman.language.submit.clashes import clashes
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.definitions import Origin, declare
 from dagman.language.submit.draft import Draft, Form, Lines, TransferMode
@@ -31,6 +33,7 @@ _PARTS: dict[str, Callable[[Draft], Any]] = {
     "policy": policy.policy,
     "supervision": policy.supervision,
 }
+_FILE_PARTS = ("executable", "folder", "input", "log", "output", "error", "container", "transfer")
 _SAMPLE_CHARACTERS = 2 * limits.MACRO_CHARACTERS  # enough to foresee what the rest of a queue will cost
 _POSITIONS = {field.name: position for position, field in enumerate(fields(Job))}
 _DEFAULTS = [
@@ -41,27 +44,37 @@ _DEFAULTS = [
 class Plan:
     """How to make the jobs of all the nodes that read a description alike and set the same names."""
 
-    def __init__(self, reading: Reading, context: NodeContext, mode: TransferMode) -> None:
-        self.form = Form(reading.table, reading.file, reading.source, mode)
+    def __init__(self, reading: Reading, context: NodeContext, mode: TransferMode, *, is_file: bool) -> None:
+        paths = [os.path.join(context.folder, reading.source)] * is_file + reading.included_files
+        self.form = Form(
+            reading.table, reading.file, reading.source, mode, frozenset(map(os.path.normpath, paths))
+        )
         queue = reading.queue
         self.queue = queue if queue and queue.text not in ("", "1") else None  # None: just one job
         self._environment = context.environment  # plans are found by its id, which must stay taken
         self._assembler = Assembler(self.form)
-        self._with_items: tuple[tuple[str, ...], Assembler] = ((), self._assembler)
+        self._with_items: tuple[tuple[tuple[str, ...], str], Assembler] = (((), ""), self._assembler)
 
     def job(self, context: NodeContext) -> Job:
         return self._assembler.job(Draft(self.form, context))
 
     def jobs(self, items: Items, context: NodeContext) -> list[Job]:
-        assembler = self._assembler_for(items.names)
+        assembler = self._assembler_for(items.names, items.path)
         jobs: list[Job] = []
         effort, count = 0, len(items.rows) * items.repeats
-        for row, text in items.rows:
-            variables = items.variables(text)
+        for index, row in items.rows:
+            variables = items.variables(row)
             for step in range(items.repeats):
                 draft = Draft(assembler.form, context)
-                draft.process, draft.row, draft.step, draft.item = len(jobs), row, step, variables
-                jobs.append(assembler.job(draft))
+                draft.process, draft.row, draft.step, draft.item = len(jobs), index, step, variables
+                try:
+                    jobs.append(assembler.job(draft))
+                except InvalidInput as error:
+                    if not row.line:
+                        raise
+                    where = f", for the row at {items.file}:{row.line}"
+                    problems = (each._replace(message=each.message + where) for each in error.problems)
+                    raise InvalidInput(*problems) from None
                 effort += draft.effort
                 if effort > _SAMPLE_CHARACTERS and effort * count > limits.NODE_CHARACTERS * len(jobs):
                     message = (
@@ -74,12 +87,14 @@ class Plan:
         assert self.queue
         return self.queue.place
 
-    def _assembler_for(self, names: tuple[str, ...]) -> "Assembler":
+    def _assembler_for(self, names: tuple[str, ...], rows_file: str) -> "Assembler":
         """The variables of `queue` may be commands, so they make a form of their own."""
-        if names != self._with_items[0]:
+        if (names, rows_file) != self._with_items[0]:
             form, table = self.form, dict(self.form.table)
             declare(table, names, Origin.QUEUE, self._queue_place())
-            self._with_items = (names, Assembler(Form(table, form.file, form.source, form.transfer_mode)))
+            own_files = form.own_files | {os.path.normpath(rows_file)} if rows_file else form.own_files
+            form = Form(table, form.file, form.source, form.transfer_mode, own_files)
+            self._with_items = ((names, rows_file), Assembler(form))
         return self._with_items[1]
 
 
@@ -89,6 +104,8 @@ class Assembler:
         self._shared: list[Any] = []  # the fields of a job, of which the constant ones are right for all
         self._varying: list[tuple[int, Callable[[Draft], Any]]] = []
         self._needs_match = False
+        self._workflow_files: frozenset[str] | None = None
+        self._must_check_files = True  # until a job has passed, and then if its files differ from job to job
 
     def job(self, draft: Draft) -> Job:
         if self._shared:
@@ -100,7 +117,18 @@ class Assembler:
         job = Job(*values)
         job.needs_match = self._needs_match or draft.needs_match
         job.commands = Lines(draft)
+        if self._must_check_files:
+            self._check_files(job, draft)
         return job
+
+    def _check_files(self, job: Job, draft: Draft) -> None:
+        is_first = self._workflow_files is None
+        workflow_files = self._workflow_files or self.form.own_files | draft.context.dag_files
+        for clash in clashes(job, workflow_files, follow_links=is_first):
+            raise draft.fault(*clash)
+        if is_first:
+            self._workflow_files = workflow_files
+            self._must_check_files = any(_PARTS[name] not in self.form.constants for name in _FILE_PARTS)
 
     def _learn(self, draft: Draft) -> list[Any]:
         values = _DEFAULTS.copy()

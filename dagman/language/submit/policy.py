@@ -105,4 +105,4 @@ def _signal(text: str) -> int:
     for known in signal.Signals:
         if name in (known.name, known.name[3:], str(known.value)):
             return known.value
-    raise BadValue(f'there is no signal "{text[:60]}"', "Give a name such as SIGTERM, or its number.")
+    raise BadValue.quoting(text, "is no signal", "Give a name such as SIGTERM, or its number.")

@@ -10,6 +10,7 @@ from typing import Protocol
 from dagman.language.submit.context import NodeContext
 
 HTCONDOR_VERSION = (25, 7, 2)  # what `if version` compares with
+CLUSTER_MACROS = frozenset(("cluster", "clusterid", "joblistid", "jobid"))
 
 
 class _Job(Protocol):

@@ -39,7 +39,7 @@ def _universe_name(text: str) -> str:
     if name not in _UNIVERSES:
         meant = nearest(name, _UNIVERSES)
         hint = f'Did you mean "{meant}"?' if meant else "Most jobs belong in the vanilla universe."
-        raise BadValue(f'there is no universe "{text[:60]}"', hint)
+        raise BadValue.quoting(text, "is no universe", hint)
     return name
 
 

@@ -68,6 +68,7 @@ class Reading:
         self.source = source
         self.table: Table = {}
         self.queue: Queue | None = None
+        self.included_files: list[str] = []  # absolute
         self.descriptions = [description]  # and those that it includes
         # Readings of one description with equal paths have equal tables.
         self.path: list[Hashable] = []
@@ -155,7 +156,7 @@ class Reading:
             truth = _COMPARISONS[found[1]](HTCONDOR_VERSION[: len(version)], version)
         elif (truth := bool(condition) and expressions.maybe_boolean(condition)) is None:
             hint = 'Write "defined NAME", "version >= 24.0", or something that expands to true or false.'
-            raise BadValue(f'"{condition[:60]}" is not a condition', hint)
+            raise BadValue.quoting(condition, "is not a condition", hint).expanded_from(statement.text)
         return truth != negated
 
     def _direct(self, statement: Directive, files: list[Description]) -> None:
@@ -192,6 +193,7 @@ class Reading:
         if not is_command and not target.endswith("|"):
             if optional and not os.path.exists(os.path.join(context.folder, target)):
                 return None
+            self.included_files.append(os.path.join(context.folder, target))
             return sources.load(target, context.folder, place)
         if saved and os.path.exists(os.path.join(context.folder, saved)):
             return sources.load(saved, context.folder, place)
@@ -200,7 +202,7 @@ class Reading:
             return None
         if saved:
             _save(text, os.path.join(context.folder, saved))
-        return sources.parse(Inline(text, f"the output of {target.rstrip('| ')}", 1))
+        return sources.parse(Inline(text, f"the output of {target.split()[0]}", 1))
 
 
 def _save(text: str, path: str) -> None:

@@ -47,7 +47,7 @@ def _quantity(unit: int | None, text: str) -> int | str:
     amount = expressions.amount(expression)
     if amount is None or amount < 0:
         hint = f"Give a number{', a size such as 2GB,' if unit else ''} or a ClassAd expression."
-        raise BadValue(f'"{text[:60]}" is not an amount', hint)
+        raise BadValue.quoting(text, "is not an amount", hint)
     return amount
 
 
@@ -83,7 +83,7 @@ def memory_retries(draft: Draft, first_mib: int, attributes: Mapping[str, str]) 
             return quantity
         ad = {**_NEW_JOB, **attributes, **dict.fromkeys(("RequestMemory", "MemoryUsage"), str(sizes[-1]))}
         if (amount := expressions.amount(quantity, ad)) is None:
-            raise BadValue(f'"{quantity[:60]}" gives no size', "Use RequestMemory and numbers in it.")
+            raise BadValue.quoting(quantity, "gives no size", "Use RequestMemory and numbers in it.")
         return amount
 
     def listed(text: str) -> bool:

@@ -7,7 +7,8 @@ from dagman.job import NOTHING
 from dagman.language.submit import limits
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.definitions import Definition, Origin, Table
-from dagman.language.submit.predefined import PREDEFINED
+from dagman.language.submit.predefined import CLUSTER_MACROS, PREDEFINED
+from dagman.language.submit.syntax import is_quoted
 from dagman.language.submit.templates import (
     BadValue,
     Call,
@@ -37,6 +38,7 @@ class Scope:
         "context",
         "draws",
         "effort",
+        "is_numbered",
         "item",
         "process",
         "row",
@@ -51,11 +53,19 @@ class Scope:
         self.table = table
         self.source = source  # the file, as the node names it
         self.context = context
-        self.submitted_at = time.time()
+        self.submitted_at = context.submitted_at or time.time()
         self.process = self.row = self.step = 0
         self.item: Mapping[str, str] = NOTHING  # the variables of `queue`
         self.varies = False
+        self.is_numbered = False  # whether it has read $(Cluster), or drawn a number that follows from it
         self.effort = 0  # what expanding has cost so far, in characters
+
+    def copy(self) -> "Scope":
+        """For the same job, but with an expansion of its own, so that threads need not take turns."""
+        other = Scope(self.table, self.source, self.context)
+        other.submitted_at, other.item = self.submitted_at, self.item
+        other.process, other.row, other.step = self.process, self.row, self.step
+        return other
 
     def value(self, definition: Definition) -> str:
         """The expanded text of a definition."""
@@ -86,6 +96,7 @@ class Scope:
         return source[definition.name]
 
     def refusal(self, definition: Definition, error: BadValue) -> InvalidInput:
+        error = error.expanded_from(definition.text if is_quoted(definition.name) else None)
         if definition.origin in (_BEFORE, _AFTER):
             error = BadValue(f"{error.message} (the node sets {definition.name}, as with VARS)", error.hint)
         return error.at(definition.place)
@@ -93,6 +104,9 @@ class Scope:
     def is_defined(self, name: str) -> bool:
         definition = self.table.get(name)
         return bool(self.raw(definition) if definition else self._automatic(name))
+
+    def is_automatic(self, name: str) -> bool:
+        return self._automatic(name) is not None
 
     def macro(self, name: str) -> str | None:
         """The value of a lower-case name, or None if it has no text. For use inside an expansion."""
@@ -116,12 +130,13 @@ class Scope:
 
     def random_seed(self) -> str:
         """Differs for each draw, and is the same whenever this job's value is expanded again."""
-        self.varies = True
+        self.varies = self.is_numbered = True
         self.draws += 1
         return f"{self.context.seed} {self.context.cluster}.{self.process} {self._open[0].name} {self.draws}"
 
     def _automatic(self, name: str) -> str | None:
         self.varies = True
+        self.is_numbered |= name in CLUSTER_MACROS
         predefined = PREDEFINED.get(name)
         return predefined(self) if predefined else self.context.builtin(name)
 

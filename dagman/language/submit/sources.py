@@ -55,7 +55,7 @@ class Sources:
         else:
             is_fine = status.st_ctime_ns % 1_000_000_000
             settles_at = time.monotonic() + (_FINE_TICK_SECONDS if is_fine else _COARSE_TICK_SECONDS)
-        description = self.parse(Inline(read_text(path, asker), _shown(path), 1))
+        description = self.parse(Inline(read_text(path, asker), shown(path), 1))
         remember(self._files, (name, folder), _Loaded(path, signature, settles_at, description))
         return description
 
@@ -70,7 +70,7 @@ def read_text(path: str, asker: Place | None) -> str:
                 text += file.read(limits.FILE_CHARACTERS)
     except (OSError, ValueError) as error:
         raise _unreadable(path, error, asker) from None
-    return _checked(text, _shown(path))
+    return _checked(text, shown(path))
 
 
 def run_program(words: list[str], folder: str, environment: Mapping[str, str], asker: Place) -> str:
@@ -130,7 +130,7 @@ def _checked(text: str, name: str) -> str:
     return text
 
 
-def _shown(path: str) -> str:
+def shown(path: str) -> str:
     """A path as the user would type it."""
     try:
         return path.removeprefix(os.getcwd() + "/")
@@ -145,5 +145,5 @@ def _cause(error: Exception) -> str:
 def _unreadable(path: str, error: Exception, asker: Place | None) -> InvalidInput:
     hint = "Check the name. A relative one starts from the node's folder."
     if asker:
-        return InvalidInput(Problem(f"cannot read {_shown(path)[:300]}: {_cause(error)}", asker, hint))
-    return InvalidInput(Problem(f"cannot read the submit file: {_cause(error)}", Place(_shown(path)), hint))
+        return InvalidInput(Problem(f"cannot read {shown(path)[:300]}: {_cause(error)}", asker, hint))
+    return InvalidInput(Problem(f"cannot read the submit file: {_cause(error)}", Place(shown(path)), hint))

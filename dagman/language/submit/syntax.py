@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dagman.language.masking import masked
+from dagman.language.submit.catalogue import treatment
 from dagman.problems import Place, Problem, nearest
 
 BLANKS = " \t\r\n\f\v"
@@ -12,6 +14,8 @@ COMMENT_HINT = 'A comment needs a line of its own: after a value, "#" is part of
 _ASSIGNMENT = re.compile(r"([-+]?[\w.]+)[ \t]*(@?=)[ \t]*(.*)", re.ASCII | re.DOTALL)
 _KEYWORD = re.compile(r"(queue|if|elif|else[ \t]+if|else|endif)(?:[ \t]+|$)(.*)", re.I | re.DOTALL)
 _DIRECTIVE = re.compile(r"@?(include|error|warning|use)\b([^:=]*):(.*)", re.I | re.DOTALL)
+_MAY_HOLD_SECRETS = re.compile(r"env|arg(?:s|uments)|shell", re.I)
+_LIST_START = re.compile(r"\b(?:in\b|from\s*(?:table\s*)?\()", re.I)
 _MENTION = re.compile(r"\$[A-Za-z_]*\(([^$()]*)|defined[ \t]+([\w.]+)", re.I)
 
 
@@ -31,7 +35,7 @@ class Directive(NamedTuple):
 class Queue(NamedTuple):
     text: str
     place: Place
-    rows: tuple[str, ...] | None = None  # the lines under an open parenthesis
+    rows: tuple[tuple[int, str], ...] | None = None  # the numbered lines under an open parenthesis
 
 
 # A faulty line counts only if it is reached: not in a branch that is passed over, nor after `queue`.
@@ -47,7 +51,9 @@ class Description:
     def __init__(self, text: str, file: str, first_line: int = 1) -> None:
         self.file = file
         lines = logical_lines(text, first_line)
-        self.statements = [_statement(line, Place(file, number, text=line), lines) for number, line in lines]
+        self.statements = [
+            _statement(line, Place(file, number, text=_quotable(line)), lines) for number, line in lines
+        ]
         self.is_straight = not any(isinstance(statement, Directive) for statement in self.statements)
         self.mentions = mentioned_names(text)
 
@@ -56,6 +62,21 @@ def mentioned_names(text: str) -> set[str]:
     """The names that a text may read as macros."""
     inside = " ".join(part for found in _MENTION.findall(text) for part in found)
     return set(re.findall(r"[\w.]+", inside.lower()))
+
+
+def is_quoted(name: str) -> bool:
+    """Whether messages may show what a file gives this name. Macros, environments and arguments can be secrets."""
+    name = standard_name(name or "-")
+    return not _MAY_HOLD_SECRETS.search(name) and (name.startswith("my.") or treatment(name) is not None)
+
+
+def _quotable(line: str) -> str:
+    if found := _ASSIGNMENT.fullmatch(line):
+        return line if is_quoted(found[1]) else masked(line, found.start(3))
+    if _KEYWORD.fullmatch(line) or _DIRECTIVE.fullmatch(line):
+        return masked(line, found.end()) if (found := _LIST_START.search(line)) else line
+    name = re.match(r"[^=]*=(?!=*$)|[A-Za-z][a-z_]{0,30}(?=[\s:])|[a-z]{1,7}$", line)
+    return masked(line, name.end() if name else 0)
 
 
 def has_comment(text: str) -> bool:
@@ -93,7 +114,7 @@ def _statement(line: str, place: Place, following: Lines) -> Statement:
         body = _lines_up_to(re.compile(rf"@{re.escape(text)}(?!\w)"), following)
         if body is None:
             return Problem("this value is never closed", place, f"End it with a line that says @{text}.")
-        return _assignment(name, "\n".join(body), place)
+        return _assignment(name, "\n".join(line for _, line in body), place)
     if found := _KEYWORD.fullmatch(line):
         keyword, text = " ".join(found[1].lower().split()), found[2]
         if keyword == "queue":
@@ -129,18 +150,18 @@ def _queue(text: str, place: Place, following: Lines) -> Statement:
     return Queue(text, place, tuple(rows))
 
 
-def _lines_up_to(end: re.Pattern[str], following: Lines) -> list[str] | None:
-    body: list[str] = []
-    for _, line in following:
+def _lines_up_to(end: re.Pattern[str], following: Lines) -> list[tuple[int, str]] | None:
+    body: list[tuple[int, str]] = []
+    for number, line in following:
         if end.match(line):
             return body
-        body.append(line)
+        body.append((number, line))
     return None
 
 
 def _unreadable(line: str, place: Place) -> Problem:
-    name, equals, _ = line.partition("=")
-    if equals:
+    name, _, value = line.partition("=")
+    if value.strip("="):
         hint = "A name holds only the letters A to Z, digits, dots and underscores."
         return Problem(f'"{name.strip(BLANKS)[:60]}" cannot be the name of a command or macro', place, hint)
     keyword = nearest(line.partition(" ")[0], ["queue", "endif", "else", "elif"])

@@ -12,9 +12,23 @@ from dagman.problems import InvalidInput, Place, Problem
 class BadValue(Exception):
     """A text cannot be used. Whoever knows where it was written calls `at`."""
 
-    def __init__(self, message: str, hint: str) -> None:
+    def __init__(self, message: str, hint: str, *, without_value: str = "") -> None:
+        """A message that quotes the text needs a second wording, `without_value`."""
         super().__init__(message)
-        self.message, self.hint = message, hint
+        self.message, self.hint, self.without_value = message, hint, without_value or message
+
+    @classmethod
+    def quoting(cls, text: str, complaint: str, hint: str) -> "BadValue":
+        return cls(f'"{text[:60]}" {complaint}', hint, without_value=f"the value {complaint}")
+
+    def about(self, subject: str) -> "BadValue":
+        return BadValue(
+            f"{subject}: {self.message}", self.hint, without_value=f"{subject}: {self.without_value}"
+        )
+
+    def expanded_from(self, written: str | None) -> "BadValue":
+        """A value is quoted only if it stands in the file. One that came from a variable may be a secret."""
+        return BadValue(self.without_value, self.hint) if written is None or "$" in written else self
 
     def at(self, place: Place) -> InvalidInput:
         hint = f"{self.hint} {COMMENT_HINT}" if has_comment(place.text) else self.hint

@@ -12,7 +12,7 @@ def _one_of(*choices: str, **synonyms: str) -> Callable[[str], str]:
     def convert(text: str) -> str:
         word = words.unquoted(text).upper()
         if word not in choices and word not in synonyms:
-            raise BadValue(f'"{text[:60]}" is not one of its values', f"Write {' or '.join(choices)}.")
+            raise BadValue.quoting(text, "is not one of its values", f"Write {' or '.join(choices)}.")
         return synonyms.get(word, word)
 
     return convert

@@ -92,3 +92,18 @@ def test_includes_are_bounded(problems, monkeypatch):
     monkeypatch.setattr(limits, "FILES", 500)
     doubling = {name: text * 2 for name, text in files.items()} | {"s40": ""}
     assert "more than 500 files" in problems("INCLUDE s0.dag", **doubling)[0].message
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "DOT d.dag",
+        "NODE_STATUS_FILE ./a.sub",
+        "JOBSTATE_LOG log\nNODE_STATUS_FILE log",
+        "SCRIPT DEBUG pre.sh ALL PRE A pre.sh",
+        "SAVE_POINT_FILE A ./d.dag",
+    ],
+)
+def test_a_report_may_not_replace_a_file_that_the_dag_needs(read, lines):
+    with pytest.raises(InvalidInput, match=r"d\.dag:[23]: error: .* would write over"):
+        read(f"JOB A a.sub\n{lines}\n")

@@ -42,12 +42,12 @@ def test_expansion(node, text, expected):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("$INT(word)", '$INT(word): "workflow" is not a number'),
+        ("$INT(word)", "$INT(): the value is not a number"),
         ("$INT(n,%s)", "not a format"),
         ("$INT(n,%999999999d)", "not a format"),
         ("$REAL(1/0)", "not a number"),
         ("$EVAL(1 +)", "cannot read the expression"),
-        ("$CHOICE(3,colours)", "no choice number 3"),
+        ("$CHOICE(3,colours)", "no choice of that number"),
         ("$SUBSTR(word)", "wrong number of arguments"),
         ("$RANDOM_INTEGER(5,1)", "not a range"),
     ],

@@ -5,7 +5,7 @@ import random
 import re
 from collections.abc import Callable
 
-from dagman.language.classad.functions.table import Unusable, builtin
+from dagman.language.classad.functions.table import Site, Unusable, builtin
 from dagman.language.classad.operators import quotient
 from dagman.language.classad.values import ERROR, SMALLEST_INTEGER, UNDEFINED, Special, Value, truth, wrapped
 
@@ -106,7 +106,8 @@ def _next_multiple(value: Value, step: Value) -> Value:
 
 
 @builtin("random")
-def random_below(limit: Value = 1.0) -> Value:
+def random_below(site: Site, limit: Value = 1.0) -> Value:
+    draws = random.Random(site.evaluation.next_seed())
     if type(limit) is int and limit > 0:
-        return random.randrange(limit)
-    return random.random() * limit if type(limit) is float and limit > 0 else ERROR
+        return draws.randrange(limit)
+    return draws.random() * limit if type(limit) is float and limit > 0 else ERROR
