@@ -4,7 +4,6 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 
 from backends.htcondor import holds
@@ -20,17 +19,38 @@ from backends.htcondor.description import (
 from backends.htcondor.folder import Folder
 from backends.htcondor.ledger import HELD, Entry, Ledger
 from backends.htcondor.log import Code, Record
-from backends.htcondor.schedd import TOOLS, MaybeSubmitted, NoAnswer, Order, OverLimit, Rejected, Schedd
-from backends.htcondor.settings import read_settings
+from backends.htcondor.schedd import (
+    ORDERS,
+    TOOLS,
+    MaybeSubmitted,
+    NoAccess,
+    NoAnswer,
+    Order,
+    OverLimit,
+    Rejected,
+    Schedd,
+)
+from backends.htcondor.settings import Settings, read_settings
+from backends.synced_ends import SyncedEnds
 from backends.threaded import ThreadedBackend
 from dagman.backend import JOB_REMOVED, Context, Ended, Event, HoldCode, Interrupted, Launch, Notice, Refused
 from dagman.job import Job
 from dagman.language.classad import literal
+from dagman.language.submit.clashes import sandbox_clashes
 from dagman.problems import InvalidInput, Problem
 
 _LOG_SECONDS = (0.02, 1.0)  # the least and most between two looks at the log
 _FIRST_RETRY_SECONDS = 0.5
 _LAG_SECONDS = 10  # by which log, queue and history may lag behind each other
+_CONFIRM_SECONDS = 3.0  # after which an order that has shown no effect is given again
+# For how long a schedd that has never taken a job of ours may be unknown or refuse us: by a name from the settings,
+# which is likely a slip, and as this machine's own, which may be starting.
+_WRONG_NAME_SECONDS = 15.0
+_NO_SCHEDD_SECONDS = 120.0
+_NO_ACCESS_HINT = (
+    'Check schedd and pool under [htcondor] in dagman.toml, and that "condor_submit" works for you here.'
+)
+_MOST_FIRST_FAILURES = 5  # of a condor_submit that has never worked, and does not say why
 
 
 class _Closing(Exception):
@@ -62,38 +82,63 @@ class HTCondorBackend(ThreadedBackend):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        settings = self._settings = read_settings(context.settings)
+        self._use(read_settings(context.settings))
         if missing := next((tool for tool in TOOLS if not shutil.which(tool)), None):
             hint = "Run this on a pool's access point, with HTCondor's tools on PATH."
             raise InvalidInput(Problem(f"the htcondor backend needs {missing}, and finds none", hint=hint))
-        batch_name = context.folder.rpartition("/")[0].rpartition("/")[2].removesuffix(".run")
-        self._defaults = {"batch_name": batch_name, **settings.commands}
-        self._lag = min(_LAG_SECONDS, settings.check_interval)
         self._folder = Folder(context.folder, context.run_id)
-        self._ledger = Ledger(self.emit)
-        self._schedd = Schedd(settings, context.run_id, self._while_a_tool_runs)
+        self._ends = SyncedEnds(anywhere=True)
+        self._ledger = Ledger(self.emit, self._ends.add)
+        self._has_submitted = False  # the schedd has taken jobs of this run, so its silence is an outage
         self._unsent: dict[str, Submission] = {}
         self._fresh: list[Submission] = []  # those of the unsent that are in no cluster yet
         self._clusters: deque[list[Submission]] = deque()
         self._doubtful: dict[str, Submission] = {}  # condor_submit failed, and may have submitted them
-        _, self._judging, self._checking, self._submitting = self._chores = (
+        self._ordering, self._judging, self._checking, self._submitting = self._chores = (
             _Chore(self._pass_on_orders, lambda: self._ledger.orders),
             _Chore(self._judge_holds, lambda: self._ledger.untold_holds),
             _Chore(self._check, lambda: self._ledger.entries),
             _Chore(self._submit_next, lambda: self._unsent),
         )
-        self._news_at = 0.0
+        self._news_at = self._repeat_at = 0.0
         self._is_origin_in_doubt = False
         self._closing = False
 
+    def _use(self, settings: Settings) -> None:
+        batch_name = self.context.folder.rpartition("/")[0].rpartition("/")[2].removesuffix(".run")
+        self._settings = settings
+        self._defaults = {"batch_name": batch_name, **settings.commands}
+        self._lag = min(_LAG_SECONDS, settings.check_interval)
+        self._schedd = Schedd(settings, self.context.run_id, self._while_a_tool_runs)
+        self._no_access_since: float | None = None
+        self._failed_submits = 0
+        self._submit_error = ""
+
+    def _why_refused(self, job: Job) -> str | None:
+        # The pool decides on sandboxes, so any job may get one unless it says otherwise.
+        if job.commands.get("should_transfer_files", "").strip('"').upper() not in ("NO", "FALSE"):
+            for clash in sandbox_clashes(job, list_folders=True):
+                return f"{clash.message}. {clash.hint}"
+        return why_unwritable(job, self.context.folder)
+
     # In the manager's thread
 
+    @classmethod
+    def check_settings(cls, context: Context) -> None:
+        read_settings(context.settings)
+
     def check(self, job: Job) -> list[Problem]:
-        reason = why_unwritable(job, self.context.folder)
+        reason = self._why_refused(job)
         return [Problem(reason)] if reason else []
 
-    def submit(self, launches: Sequence[Launch]) -> None:
-        super().submit([launch for launch in map(self._expanded, launches) if launch])
+    def reconfigure(self, context: Context) -> None:
+        settings, before = read_settings(context.settings), self._settings
+        is_another = (settings.schedd, settings.pool) != (before.schedd, before.pool)
+        if is_another and self._has_submitted and self._ledger.entries:
+            hint = "Set schedd and pool under [htcondor] as they were, until those jobs are over."
+            raise InvalidInput(Problem("this run has jobs with another schedd", hint=hint))
+        self.context = context
+        self.call_soon(partial(self._take_up, settings, is_another))
 
     def hold(self, tags: Sequence[str]) -> None:
         self.call_soon(partial(self._give, "hold", list(tags)))
@@ -105,25 +150,20 @@ class HTCondorBackend(ThreadedBackend):
         self._closing = True
         super().close()
 
-    def _expanded(self, launch: Launch) -> Launch | None:
-        """Macros read the engine's state, so the other thread must not be the one to expand them."""
-        try:
-            return replace(launch, job=replace(launch.job, commands=dict(launch.job.commands)))
-        except InvalidInput as error:
-            self.fileno()
-            self.emit(Refused(time.time(), launch.tag, error.problems[0].message))
-            return None
-
     # In the backend's thread
 
     def on_submit(self, launches: list[Launch]) -> None:
         if not self._ledger.entries:
             self._checking.rest(self._settings.check_interval)
         for launch in launches:
-            if reason := why_unwritable(launch.job, self.context.folder):
+            try:
+                submission = Submission(launch, commands_of(launch, self._defaults))
+                reason = self._why_refused(launch.job)
+            except InvalidInput as error:  # in a command that only HTCondor reads
+                reason = error.problems[0].message
+            if reason:
                 self.emit(Refused(time.time(), launch.tag, reason))
                 continue
-            submission = Submission(launch, commands_of(launch, self._defaults))
             if self.context.ignore_requirements:
                 submission.commands.pop("requirements", "")
             self._ledger.entries[launch.tag] = Entry(launch)
@@ -138,6 +178,7 @@ class HTCondorBackend(ThreadedBackend):
     def on_adopt(self, launches: list[Launch]) -> None:
         self._ledger.entries |= {launch.tag: Entry(launch, adopted=True) for launch in launches}
         self._is_origin_in_doubt = True
+        self._has_submitted = bool(launches)
         self._folder.adopt({launch.tag for launch in launches})
         with self._ledger.catching_up():
             self._follow_log()
@@ -152,6 +193,8 @@ class HTCondorBackend(ThreadedBackend):
 
     def step(self) -> float | None:
         self._follow_log()
+        self.emit(*self._ends.take())
+        self._repeat_unconfirmed_orders()
         try:
             if self._is_origin_in_doubt:
                 self._folder.check_origin(self._schedd_name)
@@ -161,11 +204,21 @@ class HTCondorBackend(ThreadedBackend):
                     self._do(chore)
         except _Closing:
             return None
+        except NoAnswer as error:  # from asking which schedd we have, without which nothing may be done
+            for entry in self._ledger.entries.values():
+                self._ledger.wait(entry, f"waiting for HTCondor: {error}")
+            return _LOG_SECONDS[1]
+        self.emit(*self._ends.take())
         if not self._ledger.entries:
             return None
         least, most = _LOG_SECONDS
         pause = min(max(least, (time.monotonic() - self._news_at) / 50), most)
         return 0 if self._submitting.is_due() else pause
+
+    def _take_up(self, settings: Settings, is_another_schedd: bool) -> None:
+        self._use(settings)
+        self._has_submitted &= not is_another_schedd
+        self._submitting.rest(0)
 
     def _do(self, chore: _Chore) -> None:
         """Each chore backs off by itself, so that one tool that fails does not stop the others."""
@@ -189,6 +242,7 @@ class HTCondorBackend(ThreadedBackend):
         if self._closing:
             raise _Closing
         self._follow_log()
+        self.emit(*self._ends.take())
 
     def _follow_log(self) -> None:
         ledger = self._ledger
@@ -207,15 +261,61 @@ class HTCondorBackend(ThreadedBackend):
         ledger = self._ledger
         for tag in tags:
             entry = ledger.entries.get(tag)
-            if entry is None or entry.order == "cancel" or (order == "withdraw" and tag in ledger.orders):
+            is_busy = tag in ledger.orders or tag in ledger.unconfirmed
+            if entry is None or entry.order == "cancel" or (order == "withdraw" and is_busy):
                 continue
             if tag not in self._unsent:
-                entry.order = ledger.orders[tag] = order
+                ledger.owe(entry, order)
+                self._ordering.rest(0)  # whatever has become of earlier ones
             elif order != "release":
                 del self._unsent[tag]
                 ledger.end(Interrupted(time.time(), tag, "cancelled" if order == "cancel" else "unsent"))
 
+    def _repeat_unconfirmed_orders(self) -> None:
+        ledger, now = self._ledger, time.monotonic()
+        if now < self._repeat_at:
+            return
+        self._repeat_at = now + _FIRST_RETRY_SECONDS
+        for tag in [tag for tag, due in ledger.unconfirmed.items() if due <= now]:
+            entry = ledger.entries[tag]
+            assert entry.order
+            del ledger.unconfirmed[tag]
+            ledger.orders[tag] = entry.order
+            ledger.complain(entry, f"{ORDERS[entry.order][0]} has shown no effect yet")
+
     def _pass_on_orders(self) -> None:
+        """Each kind of order is tried, whatever becomes of the others."""
+        orders = self._ledger.orders
+        errands: list[Callable[[], None]] = [self._remove_factories]
+        errands += [partial(self._pass_on, order) for order in ORDERS if order in orders.values()]
+        failure = None
+        for errand in errands:
+            try:
+                errand()
+            except NoAnswer as error:
+                failure = error
+        self._news_at = time.monotonic()
+        if failure:
+            raise failure
+
+    def _pass_on(self, order: Order) -> None:
+        ledger = self._ledger
+        tags = [tag for tag, owed in ledger.orders.items() if owed == order]
+        for tag in tags:
+            del ledger.orders[tag]  # first, as a job that appears meanwhile is owed it again
+        try:
+            self._schedd.order(order, tags)
+        except NoAnswer as error:
+            for entry in filter(None, map(ledger.entries.get, tags)):
+                ledger.orders[entry.launch.tag] = order
+                ledger.complain(entry, str(error))
+            raise
+        self._follow_log()
+        for entry in filter(None, map(ledger.entries.get, tags)):
+            patience = min(_CONFIRM_SECONDS * 2 ** min(entry.order_tries, 10), self._settings.check_interval)
+            ledger.heard(entry, again_at=time.monotonic() + patience)
+
+    def _remove_factories(self) -> None:
         ledger = self._ledger
         for cluster in list(ledger.factories):
             # After a restart we do not know which factory is to make a job.
@@ -227,16 +327,6 @@ class HTCondorBackend(ThreadedBackend):
             if {entry.order for entry in its_jobs} == {"cancel"}:
                 self._schedd.remove_factory(cluster)
                 self._checking.rest(0)  # the jobs that it never made get no event
-        for order in set(ledger.orders.values()):
-            tags = [tag for tag, owed in ledger.orders.items() if owed == order]
-            for tag in tags:
-                del ledger.orders[tag]  # first, as a job that appears meanwhile is owed it again
-            try:
-                self._schedd.order(order, tags)
-            except NoAnswer:
-                ledger.orders |= {tag: order for tag in tags if tag in ledger.entries}
-                raise
-        self._news_at = time.monotonic()
 
     # Submitting
 
@@ -269,19 +359,36 @@ class HTCondorBackend(ThreadedBackend):
     def _submit(self, cluster: list[Submission]) -> None:
         try:
             number = self._run_condor_submit(cluster)
-        except MaybeSubmitted:
+        except MaybeSubmitted as error:
+            self._failed_submits, self._submit_error = self._failed_submits + 1, str(error)
             self._doubtful |= {each.launch.tag: self._unsent.pop(each.launch.tag) for each in cluster}
             self._checking.rest(0)
             raise
-        except NoAnswer:
+        except NoAnswer as error:
+            if isinstance(error, NoAccess) and self._has_waited_enough_for_access():
+                self._refuse_unsent(f"{error}. {_NO_ACCESS_HINT}")
+                return
             self._clusters.appendleft(cluster)
             raise
+        self._has_submitted = True
         self._news_at = time.monotonic()
         self._follow_log()  # which tells whether the cluster is a factory
         for process, (launch, _) in enumerate(cluster):
             del self._unsent[launch.tag]
             if entry := self._ledger.entries.get(launch.tag):
                 self._ledger.accepted(entry, number, process)
+
+    def _has_waited_enough_for_access(self) -> bool:
+        self._no_access_since = self._no_access_since or time.monotonic()
+        patience = _WRONG_NAME_SECONDS if self._schedd_name else _NO_SCHEDD_SECONDS
+        return not self._has_submitted and time.monotonic() - self._no_access_since >= patience
+
+    def _refuse_unsent(self, reason: str) -> None:
+        for tag in self._unsent:
+            self._ledger.end(Refused(time.time(), tag, reason))
+        self._unsent.clear()
+        self._clusters.clear()
+        self._submitting.backoff = 0  # the outage has not ended, so its end is not to be told
 
     def _run_condor_submit(self, cluster: list[Submission]) -> int:
         shared = {
@@ -339,6 +446,9 @@ class HTCondorBackend(ThreadedBackend):
             return
         sent = [entry for tag, entry in ledger.entries.items() if tag not in self._unsent]
         factories = self._schedd.factories() if any(entry.process is None for entry in sent) else set()
+        if not sent:
+            self._checking.rest(self._settings.check_interval)
+            return
         missing = self._not_among(self._schedd.queue(), [entry.launch.tag for entry in sent], began)
         missing = self._not_among(self._schedd.history(missing), missing, began)
         if missing and (fault := next((log.fault for log in self._folder.logs if log.fault), "")):
@@ -368,7 +478,10 @@ class HTCondorBackend(ThreadedBackend):
         if entry.order == "cancel":
             ledger.end(Interrupted(time.time(), tag, "cancelled"))
         elif entry.cluster is None and tag in self._doubtful and entry.order in (None, "release"):
-            self._line_up(self._doubtful[tag])
+            if self._has_submitted or self._failed_submits < _MOST_FIRST_FAILURES:
+                self._line_up(self._doubtful[tag])
+            else:
+                ledger.end(Refused(time.time(), tag, f"{self._submit_error}. {_NO_ACCESS_HINT}"))
         elif entry.cluster is None:
             ledger.end(Interrupted(time.time(), tag, "unsent"))
         elif not entry.missed:

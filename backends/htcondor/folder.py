@@ -9,11 +9,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from backends.htcondor.log import Log
+from backends.worker import processes
+from backends.worker.disks import sync_name
 from dagman.problems import InvalidInput, Place, Problem
 
 _VERSION = 1
+_ASK_THE_OWNER = "Only the user who submitted the jobs of this run can go on with it."
 _JOBS_PER_LOG = 5000  # a log is deleted when its jobs are over, so a long run does not pile them up
-_LONGEST_SUBMIT_SECONDS = 120
+_NOTE_BYTES = 512
+_LONGEST_SUBMIT_SECONDS = 600
+_LONGEST_START_SECONDS = 120  # for a condor_submit whose manager died before it could write down its number
 
 
 class Folder:
@@ -23,6 +28,8 @@ class Folder:
         self.logs: dict[Log, set[str]] = {}  # each with the launches that may still need it
         self._newest: Log | None = None
         self._room = 0
+        self._origin: dict[str, object] = {}  # as written
+        self._began_waiting = 0.0
 
     def check_origin(self, schedd: str | None) -> None:
         """Another schedd would not know our jobs, and we would take them for lost and run them again."""
@@ -32,6 +39,10 @@ class Folder:
                 origin = json.load(file)
         except (FileNotFoundError, ValueError):  # it is complete before anything is submitted
             return
+        except OSError as error:
+            raise InvalidInput(
+                Problem(f"cannot read: {error.strerror}", Place(path), _ASK_THE_OWNER)
+            ) from None
         if origin["version"] > _VERSION:
             message = "this file was written by a newer version of dagman"
             raise InvalidInput(Problem(message, Place(path), "Upgrade dagman to go on with this run."))
@@ -48,16 +59,27 @@ class Folder:
 
     def adopt(self, tags: set[str]) -> None:
         for path in glob.glob(f"{glob.escape(self._stem)}.*.log"):
+            if not os.access(path, os.R_OK):
+                raise InvalidInput(Problem("cannot read: Permission denied", Place(path), _ASK_THE_OWNER))
             self.logs[Log(path)] = set(tags)
 
     def log_for(self, tags: list[str], schedd: str | None) -> str:
+        origin = {"version": _VERSION, "host": os.uname().nodename, "schedd": schedd}
+        if origin != self._origin:
+            os.makedirs(self._path, exist_ok=True)
+            with open(f"{self._stem}.new", "w", encoding="utf-8") as file:
+                json.dump(origin, file)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(f"{self._stem}.new", f"{self._stem}.json")
+            sync_name(f"{self._stem}.json")
+            self._origin = origin
         if self._newest is None or self._room <= 0:
             os.makedirs(self._path, exist_ok=True)
-            if not self.logs:
-                with open(f"{self._stem}.json", "w", encoding="utf-8") as file:
-                    json.dump({"version": _VERSION, "host": os.uname().nodename, "schedd": schedd}, file)
             path = f"{self._stem}.{os.urandom(4).hex()}.log"
-            open(path, "xb").close()  # a later manager must find it before HTCondor has written to it
+            # A later manager must find it before HTCondor has written to it. Hold reasons in it quote arguments.
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            sync_name(path)
             self._newest, self._room = Log(path), _JOBS_PER_LOG
             self.logs[self._newest] = set()
         self._room -= len(tags)
@@ -79,7 +101,8 @@ class Folder:
 
     @contextmanager
     def submit_lock(self) -> Iterator[int]:
-        """condor_submit inherits it, so it stays locked for as long as that runs, whatever becomes of us."""
+        """condor_submit inherits it, so it stays locked for as long as that runs, whatever becomes of us.
+        For file systems without locks, `note_process` writes into it who runs."""
         with open(f"{self._stem}.lock", "w+b") as file:
             with suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -96,8 +119,29 @@ class Folder:
         except BlockingIOError:
             return True
         except OSError:  # a file system without locks
-            return time.time() - os.path.getmtime(path) < _LONGEST_SUBMIT_SECONDS
+            return self._may_still_run(path)
         return False
+
+    def _may_still_run(self, path: str) -> bool:
+        self._began_waiting = self._began_waiting or time.monotonic()
+        waited = time.monotonic() - self._began_waiting
+        try:
+            with open(path, encoding="utf-8") as file:
+                host, pid, identity = json.load(file)
+        except (OSError, ValueError):
+            return waited < _LONGEST_START_SECONDS
+        if not pid:
+            return False
+        if host == os.uname().nodename:
+            return identity is not None and processes.identity(pid) == identity
+        return waited < _LONGEST_SUBMIT_SECONDS
+
+
+def note_process(lock: int, pid: int) -> None:
+    """Which condor_submit has the lock. 0 says that it has ended."""
+    with suppress(OSError):
+        note = json.dumps([os.uname().nodename, pid, pid and processes.identity(pid)])
+        os.pwrite(lock, note.ljust(_NOTE_BYTES).encode(), 0)
 
 
 def _remove(path: str) -> None:

@@ -27,10 +27,12 @@ from dagman.backend import (
     Started,
     Waiting,
 )
+from dagman.job import Job
 
 IDLE, RUNNING, REMOVED, COMPLETED, HELD = range(1, 6)  # JobStatus
 
 _IN_QUEUE = "idle in HTCondor's queue"
+_TRYING_AGAIN = ", and dag keeps trying: "
 _PASSING_STATES: Mapping[int, str] = {
     Code.SUSPENDED: "suspended by the machine that runs it",
     Code.UNSUSPENDED: "",
@@ -52,6 +54,7 @@ class Entry:
     process: int | None = None  # None until it has been seen, which in a factory's cluster can take long
     status: int = IDLE
     order: Order | None = None  # the latest
+    order_tries: int = 0  # how often the schedd has heard it
     start: Started | None = None  # the latest, like the hold
     hold: HeldThere | None = None
     waiting: tuple[str, str] = ("", "")  # what `wait` told last
@@ -66,10 +69,14 @@ class Entry:
 
 
 class Ledger:
-    def __init__(self, emit: Callable[[Event], None]) -> None:
+    def __init__(self, emit: Callable[[Event], None], exited: Callable[[Ended, Job], None]) -> None:
+        """`exited` gets the end of a job that may have sent files back, and `emit` every other event."""
         self._emit = emit
+        self._exited_with_files = exited
         self.entries: dict[str, Entry] = {}  # of the launches that are not over, by tag
         self.orders: dict[str, Order] = {}  # those that the schedd has yet to hear
+        # Those that it has heard, and whose effect has not been seen: when to give each again.
+        self.unconfirmed: dict[str, float] = {}
         self.factories: set[int] = set()  # the clusters whose jobs enter the queue bit by bit
         # Holds are told together with whether they may clear, and that takes a look at the job's ad.
         self.untold_holds: dict[str, Entry] = {}
@@ -99,9 +106,16 @@ class Ledger:
         entry.missed = False
         self._seen(entry, ad["ClusterId"], ad["ProcId"])
         status, now = ad.get("JobStatus"), time.time()
-        if status == COMPLETED:
-            code = -ad.get("ExitSignal", 1) if ad.get("ExitBySignal") else ad.get("ExitCode", 0)
+        if status == COMPLETED and not (ad.get("ExitBySignal") or "ExitCode" in ad):
+            if entry.heard_at < settled_before:
+                reason = f"HTCondor calls job {entry.id} completed, but has no exit code for it"
+                self.end(Ended(now, entry.launch.tag, 1, reason=reason))
+        elif status == COMPLETED:
+            code = -ad.get("ExitSignal", 1) if ad.get("ExitBySignal") else ad["ExitCode"]
             self._exited(entry, now, code, ad.get("RemoteUserCpu", 0) + ad.get("RemoteSysCpu", 0))
+        elif status == REMOVED and ad.get("RemoteHost") and entry.status == RUNNING:
+            self.unconfirmed.pop(entry.launch.tag, None)
+            self.wait(entry, "HTCondor is removing it, and it may still run")
         elif status == REMOVED:
             self._removed(entry, now, ad.get("RemoveReason", ""))
         elif entry.heard_at < settled_before:
@@ -113,6 +127,30 @@ class Ledger:
             self._seen(entry, cluster, process)
         elif entry.process is None:
             self.wait(entry, "HTCondor adds its node's jobs to the queue a few at a time")
+
+    def owe(self, entry: Entry, order: Order) -> None:
+        entry.order = self.orders[entry.launch.tag] = order
+        entry.order_tries = 0
+        self.unconfirmed.pop(entry.launch.tag, None)
+
+    def heard(self, entry: Entry, again_at: float) -> None:
+        """The schedd has heard its order. A job that is not in the queue yet is owed it again when it appears."""
+        tag = entry.launch.tag
+        entry.order_tries += 1
+        if tag in self.orders:
+            return
+        if entry.order == "withdraw" or entry.process is None:
+            self._take_back_complaint(entry)
+            return
+        self.unconfirmed[tag] = again_at
+        if entry.order == "hold" and entry.status == HELD:
+            self.untold_holds[tag] = entry  # the manager takes this for the confirmation
+        self._confirm(entry)
+
+    def complain(self, entry: Entry, cause: str) -> None:
+        """Say that its order has not been carried out."""
+        state = "it is still held" if entry.order == "release" else "it may still run"
+        self.wait(entry, f"{state}{_TRYING_AGAIN}{cause}")
 
     def wait(self, entry: Entry, reason: str) -> None:
         if (reason, entry.id) != entry.waiting:
@@ -127,11 +165,15 @@ class Ledger:
         entry = self.entries.pop(event.tag)
         self.tell_hold(entry, may_clear=True)
         self.orders.pop(event.tag, None)
+        self.unconfirmed.pop(event.tag, None)
         if entry.cluster is not None and entry.process is not None:
             del self._by_id[entry.cluster, entry.process]
         if self._catching_up and entry.start:
             self._emit(entry.start)
-        self._emit(event)
+        if isinstance(event, Ended) and event.code != JOB_REMOVED:
+            self._exited_with_files(event, entry.launch.job)
+        else:
+            self._emit(event)
 
     @contextmanager
     def catching_up(self) -> Iterator[None]:
@@ -151,6 +193,16 @@ class Ledger:
     def _tell(self, event: Event) -> None:
         if not self._catching_up:
             self._emit(event)
+
+    def _confirm(self, entry: Entry) -> None:
+        is_done = entry.order == ("hold" if entry.status == HELD else "release")
+        if is_done and entry.launch.tag in self.unconfirmed:
+            del self.unconfirmed[entry.launch.tag]
+            self._take_back_complaint(entry)
+
+    def _take_back_complaint(self, entry: Entry) -> None:
+        if _TRYING_AGAIN in entry.waiting[0]:
+            self.wait(entry, "")
 
     def _seen(self, entry: Entry, cluster: int, process: int) -> None:
         if entry.process is not None:
@@ -193,8 +245,7 @@ class Ledger:
 
     def _agree_with(self, entry: Entry, ad: Record, now: float) -> None:
         status = ad.get("JobStatus")
-        if entry.order == "cancel":  # it is still there, so condor_rm has not done it
-            self.orders[entry.launch.tag] = "cancel"
+        tag = entry.launch.tag
         if status == HELD:
             self._held(entry, now, ad)
         elif status == RUNNING and entry.status != RUNNING and not ad.get("TransferringInput"):
@@ -203,6 +254,8 @@ class Ledger:
             self._released(entry, now)
             if entry.status == RUNNING:
                 self._requeued(entry, now, _REQUEUES[Code.EVICTED])
+            elif tag in self.orders or tag in self.unconfirmed:
+                pass  # that its order is outstanding matters more
             elif rejection := ad.get("LastRejMatchReason", "").strip():
                 self.wait(entry, f'{_IN_QUEUE}: {rejection} ("condor_q -better-analyze" says why)')
             else:
@@ -227,12 +280,16 @@ class Ledger:
             entry.status, entry.held_at = HELD, time.monotonic()
             entry.hold = HeldThere(when, entry.launch.tag, code, record.get("HoldReason", ""), subcode)
             self.untold_holds[entry.launch.tag] = entry
+            self._confirm(entry)
 
     def _released(self, entry: Entry, when: float) -> None:
         if entry.status == HELD:
             self.tell_hold(entry, may_clear=True)
             entry.status = IDLE
             self._tell(ReleasedThere(when, entry.launch.tag))
+            self._confirm(entry)
+            if entry.order == "hold":  # and only "dag release" lifts that
+                self.owe(entry, "hold")
 
     def _exited(self, entry: Entry, when: float, code: int, cpu_seconds: float, moved: int = 0) -> None:
         job, reason = entry.launch.job, ""

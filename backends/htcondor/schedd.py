@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from backends.htcondor.description import RUN_ATTRIBUTE, TAG_ATTRIBUTE
+from backends.htcondor.folder import note_process
 from backends.htcondor.log import Record
 from backends.htcondor.settings import Settings
 from dagman.language.classad import literal
@@ -25,7 +26,7 @@ TOOLS = tuple(f"condor_{name}" for name in ("submit", "q", "history", "rm", "hol
 # The reasons come back in the log, so a later manager too can tell who removed a job, and why.
 CANCELLED = "removed by dag"
 WITHDRAWN = "taken back by dag before it began"
-_ORDERS: dict[Order, tuple[str, str, str]] = {
+ORDERS: dict[Order, tuple[str, str, str]] = {
     "cancel": ("condor_rm", CANCELLED, "!member(JobStatus, {3, 4})"),
     "withdraw": ("condor_rm", WITHDRAWN, "JobStatus == 1 && (NumJobStarts ?: 0) == 0"),
     "hold": ("condor_hold", "held by dag hold", "!member(JobStatus, {3, 4, 5})"),
@@ -43,6 +44,11 @@ _NEVER_CONNECTED = re.compile(
     r"Can't find address of|Failed to connect to (?:local )?queue manager"
     r"|Failed to process job credential|proxy has expired"
 )
+_NO_SUCH_SCHEDD = re.compile(r"Can't find address of")
+_LOGIN_REFUSED = re.compile(r"AUTHENTICATE:|DENIED")
+# The tools say this whether no job matched or they failed. A failure also has a line such as "CEDAR:6001:...".
+_NOT_ALL_FOUND = re.compile(r"Couldn't find/\w+ all jobs matching constraint")
+_ERROR_WITH_CODE = re.compile(r"^[\w:]+:-?[1-9]\d*:", re.M)
 _OVER_A_LIMIT = re.compile(r"would exceed MAX_JOBS_\w+")
 # What condor_submit says when the connection breaks. If the schedd refuses, a further line gives its reason.
 _CUT_OFF = re.compile(
@@ -54,6 +60,10 @@ _CUT_OFF = re.compile(
 
 class NoAnswer(DagmanError):
     """The schedd could not be asked. What we asked for was not done, or can safely be asked again."""
+
+
+class NoAccess(NoAnswer):
+    """The schedd is not known or will not let us in. HTCondor says the same of one that is starting or down."""
 
 
 class MaybeSubmitted(NoAnswer):
@@ -97,13 +107,13 @@ class Schedd:
         """Returns the cluster. condor_submit inherits the descriptor `lock`."""
         # As under DAGMan, a missing input holds its job when that starts, so that it can be mended.
         command = ["condor_submit", *self._address, "-terse", "-disable", "-allow-crlf-script", "-"]
-        answer = self._run(command, text, (lock,))
+        answer = self._run(command, text, lock)
+        note_process(lock, 0)
         if found := re.search(r"^(\d+)\.\d+ - \d+\.\d+$", answer.printed, re.M):
             return int(found[1])
         if _NEVER_CONNECTED.search(answer.complaint):
-            # HTCondor has the same words for a schedd that is down and for one that does not exist.
-            hint = " (if this lasts, check schedd and pool in dagman.toml)" if self._address else ""
-            raise NoAnswer(f"condor_submit: {answer.words}{hint}")
+            may_last = _NO_SUCH_SCHEDD.search(answer.complaint) or _LOGIN_REFUSED.search(answer.complaint)
+            raise (NoAccess if may_last else NoAnswer)(f"condor_submit: {answer.words}")
         if found := _OVER_A_LIMIT.search(answer.complaint):
             raise OverLimit(f"The schedd takes no more jobs for now: they {found[0]}.")
         errors = re.sub(r"(?m)^WARNING.*", "", answer.complaint)
@@ -112,7 +122,7 @@ class Schedd:
         raise Rejected(f"condor_submit refused it: {answer._replace(complaint=errors).words}")
 
     def order(self, order: Order, tags: Sequence[str]) -> None:
-        program, reason, condition = _ORDERS[order]
+        program, reason, condition = ORDERS[order]
         for chosen, _ in _choose(tags):
             # A factory's own ad has the tag of its first job, and to remove that would remove them all.
             self._act(program, reason, f"ProcId >= 0 && {condition} && {chosen}")
@@ -145,14 +155,20 @@ class Schedd:
     def configuration(self, *patterns: str) -> dict[str, str]:
         """This machine's settings whose names hold one of the patterns."""
         answer = self._run(["condor_config_val", "-dump", "-expand", *patterns])
+        if answer.code < 0:  # killed, as for want of memory
+            raise NoAnswer(f"condor_config_val: {answer.words}")
         return {name.upper(): text for name, text in re.findall(r"(?m)^([\w.]+) = (.+)$", answer.printed)}
 
     def _act(self, program: str, reason: str, constraint: str) -> None:
         answer = self._run(
             [program, *self._address, "-reason", reason, "-constraint", f"{self._ours} && {constraint}"]
         )
-        if answer.code:  # that no job matches is no failure
-            raise NoAnswer(f"{program}: {answer.words}")
+        # That no job matches is no failure. Whether an order had its effect is seen in the log.
+        if answer.code and (
+            _ERROR_WITH_CODE.search(answer.complaint) or not _NOT_ALL_FOUND.search(answer.complaint)
+        ):
+            cause = _NOT_ALL_FOUND.split(answer.complaint)[0]  # without our long constraint
+            raise NoAnswer(f"{program}: {answer._replace(complaint=cause).words}")
 
     def _ask(self, command: list[str], constraint: str) -> list[Record]:
         answer = self._run(
@@ -163,8 +179,9 @@ class Schedd:
                 return list(json.loads(answer.printed.strip() or "[]", strict=False))
         raise NoAnswer(f"{command[0]}: {answer.words}")
 
-    def _run(self, command: list[str], text: str = "", inherited: tuple[int, ...] = ()) -> _Answer:
+    def _run(self, command: list[str], text: str = "", lock: int | None = None) -> _Answer:
         """Files stand in for pipes, so that a tool that outlives us neither reads half its input nor dies writing."""
+        tool = None
         try:
             with (
                 tempfile.TemporaryFile() as given,
@@ -178,15 +195,17 @@ class Schedd:
                     stdin=given,
                     stdout=printed,
                     stderr=complaint,
-                    pass_fds=inherited,
+                    pass_fds=() if lock is None else (lock,),
                     start_new_session=True,
                 )
+                if lock is not None:
+                    note_process(lock, tool.pid)
                 in_time = self._wait_for(tool)
                 printed.seek(0)
                 complaint.seek(0)
                 said = [file.read().decode(errors="replace") for file in (printed, complaint)]
         except OSError as error:
-            failure = MaybeSubmitted if text else NoAnswer
+            failure = MaybeSubmitted if text and tool else NoAnswer
             raise failure(f"cannot run {command[0]}: {error.strerror}") from None
         return _Answer(
             tool.returncode, said[0], said[1] if in_time else f"no answer in {_PATIENCE_SECONDS} s"

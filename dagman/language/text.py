@@ -14,3 +14,11 @@ def open_text(path: str) -> TextIO:
 
 def open_to_append(path: str) -> BinaryIO:
     return open(path, "ab", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK, 0o666))
+
+
+def shown(path: str) -> str:
+    """A path as the user would type it."""
+    try:
+        return path.removeprefix(os.getcwd() + "/")
+    except OSError:
+        return path

@@ -44,7 +44,8 @@ class Describer:
 
         People name results after that number, or after a random one, to keep runs apart. Results can come from
         another account or machine, whose numbers we do not know, so a number whose files exist is passed over."""
-        number, earlier = ids.take(), []
+        number = ids.take()
+        earlier: list[str] = []
         jobs = self.jobs(dag, node, number, now=now)
         for tries in range(_MOST_NUMBERS_TRIED):
             commands = jobs[0].commands
@@ -67,7 +68,11 @@ class Describer:
         if trial:
             after = {**after, **trial}
         folder, source = node_folder(dag, node), dag.graph.sources[node]
-        macros = submit_macros(dag, node)
+        attempt = dag.attempts.get(node)
+        earlier = attempt.cluster if attempt else None
+        if earlier and earlier.submitted.cluster != cluster:
+            earlier = None
+        macros = submit_macros(dag, node, earlier)
         if dag.specs[node].kind is Kind.DATA:
             assert isinstance(source, str)
             builtin = {name: macros.value(name) or "" for name in ("job", "retry")}
@@ -75,9 +80,7 @@ class Describer:
             return [Job("", (), folder, universe="data", priority=dag.priority(node), data=data)]
         environment = self._loader.environments[dag.id]
         seed = f"{self._run_id}.{cluster}"
-        attempt = dag.attempts.get(node)
-        earlier = attempt and attempt.cluster
-        submitted_at = earlier.submitted.time if earlier and earlier.submitted.cluster == cluster else now
+        submitted_at = earlier.submitted.time if earlier else now
         dag_files = self._dag_files.get(dag.id) or remember(self._dag_files, dag.id, self._files_of(dag))
         context = NodeContext(
             folder, cluster, before, after, macros.value, environment, seed, submitted_at, dag_files

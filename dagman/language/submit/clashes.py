@@ -8,8 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from dagman.job import Job
-from dagman.language.submit.program import absolute
-from dagman.language.submit.sources import shown
+from dagman.language.text import shown
 from dagman.problems import without_passwords
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
@@ -80,7 +79,7 @@ def results(job: Job) -> list[str]:
 
 def _read(job: Job) -> dict[str, str]:
     """What the job reads, and as what."""
-    read = {_normal(absolute(name, job.folder)): "an input of this job" for name in job.transfer.inputs}
+    read = {_normal(_absolute(name, job.folder)): "an input of this job" for name in job.transfer.inputs}
     if job.input:
         read[_normal(job.input)] = "the input of this job"
     if job.container:
@@ -119,7 +118,7 @@ def _inputs(job: Job, list_folders: bool) -> Iterator[tuple[str, str, str]]:
     if job.input and not job.input.startswith("/dev/"):
         yield "input", _normal(job.input), _last_name(job.input)
     for listed in job.transfer.inputs:
-        source, name = _normal(absolute(listed, job.folder)), _name_after_transfer(job, listed)
+        source, name = _normal(_absolute(listed, job.folder)), _name_after_transfer(job, listed)
         if name:
             yield "transfer_input_files", source, name
         elif list_folders:
@@ -171,12 +170,12 @@ def _target(job: Job, name: str, remaps: dict[str, str]) -> str:
         name = remaps[head] + os.path.basename(head) * remaps[head].endswith("/")
     elif head:
         name = remaps[head].rstrip("/") + name[len(head) :]
-    base = absolute(job.transfer.destination, job.folder) if job.transfer.destination else job.folder
-    return _normal(
-        absolute(name, base.rstrip("/"))
-        if not _URL.match(base) or _is_full(name)
-        else f"{base.rstrip('/')}/{name}"
-    )
+    base = _absolute(job.transfer.destination, job.folder) if job.transfer.destination else job.folder
+    return _normal(_absolute(name, base))
+
+
+def _absolute(name: str, folder: str) -> str:
+    return name if _is_full(name) else f"{folder.rstrip('/')}/{name}"
 
 
 def _is_full(name: str) -> bool:

@@ -10,9 +10,10 @@ from dagman.language.submit import expressions, limits
 from dagman.language.submit.reading import Outside
 from dagman.language.submit.rows import NAME, Macros, Row, read_table, refuse_misread_lines, split_line
 from dagman.language.submit.scope import Scope
-from dagman.language.submit.sources import read_text, shown
+from dagman.language.submit.sources import read_text
 from dagman.language.submit.syntax import BLANKS, Queue, logical_lines, mentioned_names, standard_name
 from dagman.language.submit.templates import BadValue
+from dagman.language.text import shown
 from dagman.problems import Problem
 
 _KEYWORD = re.compile(r"(?:^|(?<=[\s,]))(in|from|matching)(?=[\s(\[]|$)", re.I)

@@ -10,7 +10,7 @@ from dagman.graph.spec import Inline
 from dagman.language.submit import limits
 from dagman.language.submit.cache import remember
 from dagman.language.submit.syntax import Description
-from dagman.language.text import open_text
+from dagman.language.text import open_text, shown
 from dagman.problems import InvalidInput, Place, Problem
 
 # How long a file must keep its times before a change is sure to alter them.
@@ -128,14 +128,6 @@ def _checked(text: str, name: str) -> str:
         message = f"this is longer than {limits.FILE_CHARACTERS:,} characters or {limits.LINES:,} lines"
         raise InvalidInput(Problem(message, Place(name), "Check the name, or share the work among nodes."))
     return text
-
-
-def shown(path: str) -> str:
-    """A path as the user would type it."""
-    try:
-        return path.removeprefix(os.getcwd() + "/")
-    except OSError:
-        return path
 
 
 def _cause(error: Exception) -> str:

@@ -1,31 +1,40 @@
 """The parts that need no HTCondor."""
 
+import errno
+import fcntl
 import json
+import math
 import os
+import subprocess
+import threading
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from backends.htcondor import HTCondorBackend
+from backends.htcondor import backend as htcondor
 from backends.htcondor.description import Submission, clusters_of, commands_of
-from backends.htcondor.folder import Folder
+from backends.htcondor.folder import Folder, note_process
 from backends.htcondor.ledger import Entry, Ledger
 from backends.htcondor.log import Log
 from backends.htcondor.schedd import TOOLS
 from backends.htcondor.settings import read_settings
+from backends.worker import disks
 from dagman.backend import (
     Context,
     Ended,
     HeldThere,
+    Interrupted,
     Launch,
+    Notice,
     Refused,
     ReleasedThere,
     RequeuedThere,
     Started,
     Waiting,
 )
-from dagman.job import Job, Supervision
+from dagman.job import Job, Supervision, Transfer
 from dagman.problems import InvalidInput
 from tests.waiting import until
 
@@ -43,7 +52,10 @@ TERMINATED = (
 class Follower:
     def __init__(self, folder, **fields):
         self.path, self.told = folder / "events.log", []
-        self.log, self.ledger = Log(str(self.path)), Ledger(self.told.append)
+        self.log, self.ledger = (
+            Log(str(self.path)),
+            Ledger(self.told.append, lambda ended, _: self.told.append(ended)),
+        )
         self.ledger.entries["1.0.1"] = Entry(
             Launch("1.0.1", Job("/bin/true", (), str(folder), **fields), "A")
         )
@@ -243,3 +255,140 @@ def test_no_job_is_given_up_while_its_log_cannot_be_read(tmp_path, stand_ins):
         (tmp_path / "whole").write_text(SUBMITTED + TERMINATED)
         (tmp_path / "whole").rename(log)
         assert until(lambda: [event.code for event in backend.events() if isinstance(event, Ended)]) == [3]
+
+
+NO_MATCH = """printf '\\n%s\\n' "Couldn't find/remove all jobs matching constraint (true)" >&2; exit 1"""
+UNREACHABLE = "echo 'DCSchedd::actOnJobs:6001:Failed to connect to schedd' >&2; " + NO_MATCH
+
+
+class Pool:
+    """A backend with one running job, whose tools and log the test writes."""
+
+    def __init__(self, folder, tools):
+        self.tools, self.told = tools, []
+        self.log = Path(Folder(str(folder), "run").log_for(["1.0.1"], None))
+        self.log.write_text(SUBMITTED + EXECUTING)
+        self.backend = HTCondorBackend(Context("run", str(folder), {}, {}))
+        self.tool("condor_q", """echo '[{"DagLaunch":"1.0.1","ClusterId":12,"ProcId":0,"JobStatus":2}]'""")
+        self.backend.adopt([Launch("1.0.1", Job("/bin/true", (), "/"), "A")])
+
+    def tool(self, name, script):
+        (self.tools / "new").write_text(f"#!/bin/sh\necho >>'{self.tools}/{name}.calls'\n{script}\n")
+        (self.tools / "new").chmod(0o755)
+        (self.tools / "new").rename(self.tools / name)
+
+    def logs(self, event):
+        return f"printf '%s' '{event}' >>'{self.log}'"
+
+    def next(self, kind, words=""):
+        def found():
+            self.told += self.backend.events()
+            return [event for event in self.told if isinstance(event, kind) and words in str(event)]
+
+        return until(found)[0]
+
+    def kinds(self):
+        return {type(event) for event in self.told}
+
+
+@pytest.fixture
+def running(tmp_path, stand_ins, monkeypatch):
+    monkeypatch.setattr(htcondor, "_CONFIRM_SECONDS", 0.05)
+    pool = Pool(tmp_path, stand_ins)
+    with closing(pool.backend):
+        pool.next(Started)
+        yield pool
+
+
+@pytest.mark.parametrize(("answer", "is_outage"), [(NO_MATCH, False), (UNREACHABLE, True)])
+def test_an_order_that_matches_nothing_or_fails_blocks_no_other(running, answer, is_outage):
+    running.tool("condor_rm", answer)
+    running.tool("condor_hold", running.logs(HELD.replace("Code 34", "Code 1")))
+    running.backend.withdraw(["1.0.1"])
+    until((running.tools / "condor_rm.calls").exists)
+    running.backend.hold(["1.0.1"])
+    running.next(HeldThere)
+    assert (Notice in running.kinds()) == is_outage
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"), [(":", "no effect"), (NO_MATCH, "no effect"), (UNREACHABLE, "connect")]
+)
+def test_a_hold_is_given_again_until_it_is_seen(running, answer, cause):
+    running.tool("condor_hold", answer)
+    running.backend.hold(["1.0.1"])
+    assert "may still run" in running.next(Waiting, cause).reason
+    assert HeldThere not in running.kinds()
+    running.tool("condor_hold", running.logs(HELD.replace("Code 34", "Code 1")))
+    running.next(HeldThere)
+    assert [event.reason for event in running.told if isinstance(event, Waiting)][-1] == ""
+
+
+def test_an_end_is_told_only_after_its_files_are_synced(running, monkeypatch):
+    synced = threading.Event()
+    monkeypatch.setattr(disks, "sync", lambda *_, **__: synced.set())
+    running.log.write_text(SUBMITTED + EXECUTING + TERMINATED)
+    running.next(Ended)
+    assert synced.is_set()
+
+
+def test_a_job_whose_files_the_disk_lost_runs_again(running, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, "Input/output error", "/data")
+
+    monkeypatch.setattr(disks, "sync", fail)
+    running.log.write_text(SUBMITTED + EXECUTING + TERMINATED)
+    assert running.next(Interrupted).how == "lost"
+    assert Ended not in running.kinds()
+
+
+def test_completed_without_an_exit_code_is_no_success(follower):
+    follower.ledger.note_ad({"DagLaunch": "1.0.1", "ClusterId": 12, "ProcId": 0, "JobStatus": 4}, math.inf)
+    assert follower.told[-1].code == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [('echo "ERROR: Can\'t find address of schedd ap9" >&2; exit 1', "ap9"), ("exit 127", "code 127")],
+)
+def test_a_schedd_that_has_never_taken_a_job_is_not_awaited_for_ever(
+    tmp_path, stand_ins, monkeypatch, answer, cause
+):
+    monkeypatch.setattr(htcondor, "_WRONG_NAME_SECONDS", 0.1)
+    monkeypatch.setattr(htcondor, "_FIRST_RETRY_SECONDS", 0.01)
+    (stand_ins / "condor_submit").write_text(
+        f'#!/bin/sh\n[ "$2" = ap7 ] && echo "1.0 - 1.0" && exit\n{answer}\n'
+    )
+    context, job = Context("run", str(tmp_path), {"schedd": "ap9"}, {}), Job("/bin/true", (), "/")
+    with closing(HTCondorBackend(context)) as backend:
+        backend.submit([Launch("1.0.1", job, "A")])
+        [refused] = until(lambda: [event for event in backend.events() if isinstance(event, Refused)])
+        assert cause in refused.reason and "dagman.toml" in refused.reason
+        backend.reconfigure(context._replace(settings={"schedd": "ap7"}))
+        backend.submit([Launch("2.0.1", job, "A")])
+        until(lambda: [event for event in backend.events() if getattr(event, "backend_id", "") == "1.0"])
+        with pytest.raises(InvalidInput, match="another schedd"):
+            backend.reconfigure(context)
+    assert json.loads((tmp_path / "run.json").read_text())["schedd"] == "ap7"
+
+
+def test_without_locks_a_submit_is_awaited_only_while_its_process_lives(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    folder = Folder(str(tmp_path), "run")
+    with folder.submit_lock() as lock, subprocess.Popen(["cat"], stdin=subprocess.PIPE) as tool:
+        note_process(lock, tool.pid)
+        assert folder.is_submitting()
+    assert not folder.is_submitting()
+
+
+def test_only_the_user_can_read_the_log(tmp_path):
+    assert os.stat(Folder(str(tmp_path), "run").log_for(["1.0.1"], None)).st_mode & 0o077 == 0
+
+
+def test_inputs_that_would_land_on_each_other_are_refused(tmp_path, stand_ins):
+    job = Job("/bin/true", (), "/", transfer=Transfer(inputs=("p/r", "q/r")))
+    [problem] = HTCondorBackend(Context("run", str(tmp_path), {}, {})).check(job)
+    assert 'arrive as "r"' in problem.message
