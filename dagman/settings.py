@@ -59,3 +59,5 @@ class Options(NamedTuple):
     transfer: Literal["always", "if-needed"] | None = None
     ignore_requirements: bool = False
     notify: str | None = None  # a shell line to call when the run ends or needs attention
+    forget_flags: bool = False  # going on from a rescue file keeps no flag of the run before
+    turned_off: tuple[str, ...] = ()  # fields that Python gave as False or empty, which are not kept either

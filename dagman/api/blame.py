@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 
+from dagman.failures import explaining_failures
 from dagman.problems import InvalidInput, Place, Problem, nearest
 from dagman.run.folder import shown
 
@@ -42,7 +43,8 @@ def refuse_unknown(given: Mapping[str, object], known: frozenset[str], what: str
 @contextmanager
 def explained(folder: str) -> Iterator[None]:
     try:
-        yield
+        with explaining_failures("run the workflow again."):
+            yield
     except OSError as error:
         hint = "A workflow keeps its files in its folder, which must be writable and have room."
         raise InvalidInput(

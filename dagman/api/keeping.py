@@ -10,14 +10,18 @@ from dagman.api.calls import Call
 from dagman.api.nodes import Node, fault, place_of
 from dagman.api.places import Places
 from dagman.api.wiring import Wiring
-from dagman.run.folder import shown
+from dagman.run.folder import replace_bytes, shown, sync_folder
+from dagman.run.permissions import PRIVATE
 
 _DELETE_THEIR_OUTPUTS = (str, list, Call, Wiring)
 
 
 def keep_foreign_outputs(wiring: Wiring, own: Container[str], folder: str, places: Places) -> None:
-    """A second name for each costs no time and no room, and leaves the file where it is."""
+    """A second name for each costs no time and no room, and leaves the file where it is.
+    Where there are no hard links, a copy is kept."""
     refuge = os.path.join(folder, places.files, "kept", time.strftime("%Y-%m-%d_%H%M%S"))
+    while os.path.exists(refuge):  # of the same second, or of one that a clock set back has brought again
+        refuge += "+"
     kept = []
     is_folder = cache(lambda path: os.path.isdir(os.path.join(folder, path)))  # spares a look at each file
     for node in wiring.nodes:
@@ -39,11 +43,20 @@ def keep_foreign_outputs(wiring: Wiring, own: Container[str], folder: str, place
 
 
 def _link(node: Node, path: str, second_name: str) -> None:
-    os.makedirs(os.path.dirname(second_name), exist_ok=True)
     try:
-        if not (os.path.exists(second_name) and os.path.samefile(path, second_name)):
-            os.link(path, second_name)
+        os.makedirs(os.path.dirname(second_name), mode=0o700, exist_ok=True)
+        if not os.path.exists(second_name):
+            _link_or_copy(path, second_name)
+        sync_folder(os.path.dirname(second_name))
     except OSError as error:
         message = f'"{node.name}" would delete {shown(path)}, which this workflow did not make'
         hint = f"It cannot be kept with the workflow's files ({error.strerror}). Move it away, or delete it."
         raise fault(node, message, hint) from None
+
+
+def _link_or_copy(path: str, second_name: str) -> None:
+    try:
+        os.link(path, second_name)
+    except OSError:
+        with open(path, "rb") as file:
+            replace_bytes(second_name, iter(lambda: file.read(1 << 20), b""), durable=True, mode=PRIVATE)

@@ -15,6 +15,7 @@ from dagman.api.ledger import Ledger, start_of
 from dagman.api.stamps import Stamp, glance
 from dagman.engine.engine import Subject
 from dagman.engine.facts import DagOpened, Fact
+from dagman.failures import explaining_failures
 from dagman.problems import DagmanError, Problem
 from dagman.run.collector import without_collection
 from dagman.run.folder import RunFolder
@@ -103,6 +104,7 @@ def conduct(
     return bool(interrupts)
 
 
+@explaining_failures("start the workflow again.")
 def detach(order: Order) -> tuple["subprocess.Popen[bytes]", Summary]:
     """Start a manager that outlives this process. Returns when its run has begun, or raises why it has not."""
     installed_in = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
@@ -142,7 +144,8 @@ def serve() -> None:
             pickle.dump(message, caller)
 
     try:
-        lock = Lock(order.run_folder)
+        with explained(order.folder):
+            lock = Lock(order.run_folder)
         try:
             redirect_output(order.run_folder.output)
             conduct(order, lock, Display(order.reasons), answer)

@@ -19,7 +19,7 @@ from dagman.engine.nodes import ACTIVE, DONE, WAITING
 from dagman.graph.spec import Kind, Role
 from dagman.problems import InvalidInput
 from dagman.run import rescue
-from dagman.run.folder import RunFolder, replace_file
+from dagman.run.folder import RunFolder, replace_file, sync_folder
 from dagman.run.journal import JournalWriter, Survey, survey
 from dagman.run.replay import loader_for, replay
 from dagman.settings import Options
@@ -97,13 +97,14 @@ def _write_done_file(run_folder: RunFolder, names: list[str]) -> str:
         if name.startswith(DONE_FILE):
             os.unlink(os.path.join(run_folder.path, name))
     path = os.path.join(run_folder.path, DONE_FILE + os.urandom(4).hex())
-    replace_file(path, (f"DONE {name}\n" for name in names))
+    replace_file(path, (f"DONE {name}\n" for name in names), durable=True)
     return path
 
 
 def _remove_rescue_files(dag_file: str) -> None:
     for number in rescue.rescue_numbers([dag_file]):
         os.unlink(rescue.rescue_path([dag_file], number))
+        sync_folder(os.path.dirname(dag_file))
 
 
 def _remove_traces(node: Node, folder: str, places: Places, reason: str) -> None:

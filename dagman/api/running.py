@@ -17,6 +17,7 @@ from dagman.api.wiring import Wiring
 from dagman.api.writing import Writing, refuse_to_overwrite
 from dagman.run.collector import without_collection
 from dagman.run.lock import Lock
+from dagman.run.power_cut import drop_unsynced_results
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
 
@@ -61,6 +62,8 @@ def _prepared(plan: Plan) -> Iterator[tuple[Order, Lock]]:
             Ledger(order.run_folder).refuse_newer()
         lock = Lock(order.run_folder)
     try:
+        with explained(folder):
+            drop_unsynced_results(order.run_folder)  # before the ledger reads the journal
         preserve_earlier_runs(order.run_folder.dag_file)
         if writing:
             with explained(folder), without_collection():

@@ -33,9 +33,11 @@ class RunSettings(TypedDict, total=False):
     transfer: Literal["always", "if-needed"] | None
     ignore_requirements: bool
     notify: str | None
+    forget_flags: bool
 
 
 _OF_THE_DAG = set(Settings._fields) - {"config"}
+_MAY_BE_TURNED_OFF = ("ignore_requirements", "import_env", "include_env", "insert_env", "notify")
 _CHOICES = {"order": get_args(Order), "transfer": ("always", "if-needed")}
 _LEAST = {"cpus": 1, "max_jobs": 0, "max_idle": 0, "max_pre": 0, "max_post": 0, "priority": -(2**31) + 1}
 
@@ -45,6 +47,7 @@ def options_from(dag_file: str, settings: Mapping[str, Any]) -> Options:
     given = {name: _checked(name, value) for name, value in settings.items() if value is not None}
     return Options(
         (dag_file,),
+        turned_off=tuple(name for name in _MAY_BE_TURNED_OFF if name in given and not given[name]),
         overrides={name: given.pop(name) for name in given.keys() & _OF_THE_DAG},
         backend_settings={"local": {name: given.pop(name) for name in given.keys() & {"cpus", "memory"}}},
         **given,

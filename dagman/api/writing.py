@@ -22,8 +22,9 @@ from dagman.api.quoting import Unwritable, is_listable, is_plain_line, plain_wor
 from dagman.api.statements import assignments, node_template, variable_lines
 from dagman.api.wiring import Wiring, matches
 from dagman.graph.spec import Inline, Kind
-from dagman.run.folder import RunFolder, shown
+from dagman.run.folder import RunFolder, replace_bytes, shown
 from dagman.run.lock import refuse_if_held
+from dagman.run.permissions import PRIVATE, close_to_outsiders
 
 FIRST_LINE = b"# Written by dagman from a Python workflow. Edits will be overwritten.\n"
 _MOST_LISTED = 1000  # values that a job is sent one by one; for more, it gets their whole folder
@@ -67,6 +68,9 @@ class Writing:
         """The DAG file comes last, and no file that an earlier one names is changed."""
         for each in self._folders:
             os.makedirs(os.path.join(folder, each), exist_ok=True)
+        close_to_outsiders(
+            os.path.join(folder, self._places.files)
+        )  # logs and values show what jobs were given
         for inner in self._inners:
             inner.save(folder)
         for name, parts in (*self._files.items(), (self._places.dag, self._dag)):
@@ -273,7 +277,10 @@ def write_folder(wiring: Wiring, places: Places, python: str | None, folder: str
 
 
 def refuse_to_overwrite(dag_file: str) -> None:
-    if os.path.exists(dag_file):
+    is_a_colleagues = not os.access(dag_file, os.R_OK) and os.path.exists(
+        f"{RunFolder(dag_file).path}/python"
+    )
+    if os.path.exists(dag_file) and not is_a_colleagues:
         with open(dag_file, "rb") as file:
             if file.readline(len(FIRST_LINE) + 1).rstrip() != FIRST_LINE.rstrip():
                 message = f"{shown(dag_file)} exists, and was not written by a Python workflow"
@@ -313,12 +320,12 @@ def _local(paths: Iterable[str]) -> list[str]:
 
 
 def _put(path: str, parts: Sequence[bytes]) -> None:
-    """Whole or not at all. A file that is right already keeps its time."""
-    if os.path.exists(path) and os.path.getsize(path) == sum(map(len, parts)):
+    """Whole or not at all, after a power cut too. A file that is right already keeps its time."""
+    if os.access(path, os.R_OK) and os.path.getsize(path) == sum(map(len, parts)):
         with open(path, "rb") as old:
             if all(old.read(len(part)) == part for part in parts):
                 return
-    mode = 0o777 if path.endswith("/start.sh") else 0o666
-    with open(f"{path}.tmp", "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-        file.writelines(parts)
-    os.replace(f"{path}.tmp", path)
+    # Commands, variables and arguments come from the script's memory, which may have them from anywhere.
+    is_private = path.endswith((".dag", ".pack"))
+    mode = PRIVATE if is_private else 0o777 if path.endswith("/start.sh") else 0o666
+    replace_bytes(path, parts, durable=True, mode=mode)

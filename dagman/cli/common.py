@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import sys
 from collections.abc import Iterable
 from typing import Annotated
@@ -24,8 +25,20 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def write_result(path: str, text: str, inputs: Iterable[str]) -> None:
+def write_result(path: str, text: str, inputs: Iterable[str], *, private: bool = False) -> None:
+    """The file is no more readable than the `inputs` that it was made from."""
+    from dagman.run.permissions import PRIVATE, mode_like
+
+    inputs = list(inputs)
     if os.path.realpath(path) in map(os.path.realpath, inputs):
         raise typer.BadParameter(f"{path} is the DAG file itself. Name another file to write.")
-    with open(path, "w", encoding="utf-8") as file:
-        file.write(text)
+    mode = PRIVATE if private else mode_like(filter(os.path.exists, inputs), path)
+    try:
+        with open(path, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            found = os.fstat(file.fileno()).st_mode
+            if stat.S_ISREG(found) and found & ~mode & 0o044:
+                os.fchmod(file.fileno(), stat.S_IMODE(found) & mode)
+            file.write(text)
+    except OSError as error:
+        error.filename = path
+        raise

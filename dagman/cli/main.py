@@ -2,12 +2,10 @@
 
 import atexit
 import gc
-import os
 import sys
 
 from dagman.cli import check, explain, graph, report, status, steer, submit
-from dagman.problems import DagmanError
-from dagman.programs import escape_unspellable_output, new_app
+from dagman.programs import new_app, run_command
 
 app = new_app("Run DAGMan workflows on this machine, Slurm, SSH hosts or HTCondor.", "dagman")
 
@@ -24,10 +22,6 @@ for command in (*_VIEWS, *steer.COMMANDS):
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # or Python would search all that we made for garbage, only to exit
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:  # closed by the caller, and the journal must not get its descriptor
-            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
-    escape_unspellable_output()
     # typer prepares every command that it knows, and one is enough.
     if asked := [
         each
@@ -40,11 +34,4 @@ def main() -> None:
         gc.disable()  # they make millions of objects and no garbage, and then exit
     if words[:1] in (["submit"], ["check"]):
         words = ["--help" if word == "-h" else word for word in words]
-    try:
-        app(words, prog_name="dag")
-    except DagmanError as error:
-        print(error, file=sys.stderr)
-        sys.exit(1)
-    except OSError as error:
-        print(f"error: {error.filename or 'the working folder'}: {error.strerror}", file=sys.stderr)
-        sys.exit(1)
+    run_command(app, "dag", words)

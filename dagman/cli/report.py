@@ -24,8 +24,8 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write the latest run, live or finished, as one HTML page that needs no network."""
-    from dagman.run.folder import RunFolder, shown
-    from dagman.views.report.findings import findings_of, gather
+    from dagman.run.folder import RunFolder, shown, typed
+    from dagman.views.report.findings import findings_of, gather, has_private_texts
     from dagman.views.report.page import page_of
     from dagman.views.report.trace import trace_of
 
@@ -37,8 +37,12 @@ def report(
         print_json(findings_of(run))
         return
     path = output or folder.dag_file + (".trace.json" if trace else ".html")
-    write_result(path, trace_of(run) if trace else page_of(run), run.past.loader.files)
+    private = has_private_texts(run)
+    write_result(path, trace_of(run) if trace else page_of(run), run.past.loader.files, private=private)
     print(printable(shown(path)))
+    if private and os.path.isfile(path):
+        note = f'Only you can read it, as the errors in it may quote secrets. "chmod a+r {typed(path)}" shares it.'
+        print(printable(note), file=sys.stderr)
 
 
 def history(

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -16,6 +17,7 @@ from dagman.cli.options import (
     Words,
     request_from,
 )
+from dagman.programs import drop_unwritten
 
 if TYPE_CHECKING:
     from dagman.settings import Options
@@ -61,6 +63,10 @@ def submit(
     ] = None,
     transfer: TransferMode = None,
     ignore_requirements: IgnoreRequirements = False,
+    forget_flags: Annotated[
+        bool,
+        typer.Option("--forget-flags", help="Go on from a rescue file without the flags of the last run."),
+    ] = False,
     dry_run: Annotated[
         bool,
         typer.Option("--dry-run", help="Start nothing: show what would run, and how long it would take."),
@@ -69,6 +75,7 @@ def submit(
 ) -> None:
     """Run a DAG, or go on from its rescue file or after a crash.
 
+    Going on keeps the backend and flags of the run before, unless others are given.
     Exits with 0 if the DAG succeeds, 1 if it fails or cannot be read, or with the code of an ABORT-DAG-ON.
     Ctrl-C removes the jobs and writes a rescue file.
     """
@@ -78,19 +85,29 @@ def submit(
         "transfer": transfer,
         "ignore_requirements": ignore_requirements,
         "notify": notify,
+        "forget_flags": forget_flags,
     }
     request = request_from(words, cpus, memory, overrides, **fields)
     if dry_run:
         from dagman.cli.forecast import show_forecast
 
-        raise typer.Exit(show_forecast(request.options, as_json))
+        raise typer.Exit(show_forecast(_as_it_would_run(request.options), as_json))
     if as_json:
         raise typer.BadParameter('--json goes with --dry-run. For a run, use "dag status --json".')
     if request.no_submit:
         from dagman.cli.check import report_on
 
-        raise typer.Exit(report_on(request.options, as_json=False))
+        raise typer.Exit(report_on(_as_it_would_run(request.options), as_json=False))
     raise typer.Exit(_run(request.options, detach))
+
+
+def _as_it_would_run(options: "Options") -> "Options":
+    from dagman.run.folder import RunFolder
+    from dagman.run.journal import survey
+    from dagman.run.kept_flags import with_kept_flags
+
+    last = survey(RunFolder(os.path.abspath(options.files[0])).journal).last_run
+    return with_kept_flags(options, os.getcwd(), last, lambda message: print(message, file=sys.stderr))
 
 
 def _run(options: "Options", detach: bool) -> int:
@@ -116,5 +133,5 @@ def _run(options: "Options", detach: bool) -> int:
         code = run_dag(options, os.getcwd(), progress, doorbell, wait_for_user=detach)["exit_code"]
     finally:
         progress.close()
-        progress.drop_unwritten()
+        drop_unwritten()
     return _LEFT_RUNNING if code is None else code

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+from dagman.run.permissions import open_private
+
 
 def fork_manager() -> Callable[[], None] | int:
     """Split in two. The child gets a function to call once the run is under way; until then its errors reach the
@@ -26,8 +28,12 @@ def fork_manager() -> Callable[[], None] | int:
 
 
 def redirect_output(path: str) -> None:
+    """What a run prints quotes stderr and the user's files, so the file is private."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     try:
-        output = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        if os.path.exists(path) and (owner := os.stat(path).st_uid) != os.geteuid():
+            os.replace(path, f"{path}.{owner}")  # a colleague's, from an earlier run
+        output = open_private(path, flags)
     except OSError:
         output = os.open(os.devnull, os.O_WRONLY)
     nothing = os.open(os.devnull, os.O_RDONLY)

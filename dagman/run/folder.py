@@ -3,9 +3,8 @@
 import os
 import shlex
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
-
-from dagman.problems import DagmanError, printable
 
 SUFFIX = ".run"
 
@@ -15,26 +14,10 @@ class RunFolder(NamedTuple):
 
     @classmethod
     def find(cls, file: str | None) -> "RunFolder":
-        """The folder of `file`, which must have run; or of the only DAG that has run in the current folder."""
-        if file is None:
-            stems = (name.removesuffix(SUFFIX) for name in os.listdir() if name.endswith(SUFFIX))
-            names = sorted(stem for stem in stems if cls(stem).has_run())
-            if len(names) != 1:
-                found = (
-                    f"Name one of: {', '.join(map(as_word, names))}"
-                    if names
-                    else 'Name the DAG file, or start one with "dag submit"'
-                )
-                raise DagmanError(
-                    printable(f"error: {len(names) or 'no'} DAGs have run in this folder. {found}.")
-                )
-            file = names[0]
-        for candidate in (file, file.rstrip("/").removesuffix(SUFFIX)):
-            if (folder := cls(os.path.abspath(candidate))).has_run():
-                return folder
-        raise DagmanError(
-            printable(f'error: {file} has not been run. Check the name, or start it with "dag submit".')
-        )
+        """The folder of `file`, which must have run; or of the only DAG that has run from the current folder."""
+        from dagman.run.finding import find_run
+
+        return find_run(file)
 
     def has_run(self) -> bool:
         return os.path.exists(self.journal)
@@ -51,6 +34,11 @@ class RunFolder(NamedTuple):
     def status(self) -> str:
         """The latest summary of the journal, so that a reader need not fold all of it."""
         return os.path.join(self.path, "status.json")
+
+    @property
+    def private_status(self) -> str:
+        """The same with the texts that only the run's owner may read. It is there only while they differ."""
+        return os.path.join(self.path, "status.private.json")
 
     @property
     def inbox(self) -> str:
@@ -70,15 +58,41 @@ class RunFolder(NamedTuple):
         return os.path.join(self.path, name)
 
 
-def replace_file(path: str, parts: Iterable[str], *, durable: bool = False) -> None:
-    """Write a file so that readers, and a crash, find the old one or the whole new one."""
+def replace_file(path: str, parts: Iterable[str], *, durable: bool = False, mode: int = 0o666) -> None:
+    """Write a file so that readers, and a crash, find the old one or the whole new one. If it is `durable`,
+    that holds after a power cut too. The umask narrows `mode`."""
+    encoded = (part.encode(errors="surrogateescape") for part in parts)
+    replace_bytes(path, encoded, durable=durable, mode=mode)
+
+
+def replace_bytes(path: str, parts: Iterable[bytes], *, durable: bool = False, mode: int = 0o666) -> None:
     temporary = f"{path}.tmp"
-    with open(temporary, "w", encoding="utf-8", errors="surrogateescape") as file:
-        file.writelines(parts)
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
-    os.replace(temporary, path)
+    with suppress(FileNotFoundError):
+        os.unlink(temporary)  # one that a crash left would keep its mode and its owner
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.writelines(parts)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        with suppress(OSError):
+            os.unlink(temporary)
+        error.filename = path if error.filename in (None, temporary) else error.filename
+        raise
+    if durable:
+        sync_folder(os.path.dirname(path))
+
+
+def sync_folder(path: str) -> None:
+    """Put the names in a folder on the disk. Some file systems cannot be asked to, and do it by themselves."""
+    with suppress(OSError):
+        descriptor = os.open(path or ".", os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def shown(path: str) -> str:

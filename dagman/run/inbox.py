@@ -1,7 +1,12 @@
-"""Commands to a live run are files in its inbox: they work from any login node, and permissions guard them."""
+"""Commands to a live run are files in its inbox: they work from any login node, and permissions guard them.
+
+A command is named for the lock of the manager that it is meant for. So one that a killed sender or a power cut has
+left behind, whole or torn, means nothing to a later manager.
+"""
 
 import json
 import os
+import stat
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,8 +14,9 @@ from typing import Literal, NamedTuple
 
 from dagman.job import NOTHING
 from dagman.problems import DagmanError
-from dagman.run.folder import RunFolder, replace_file
-from dagman.run.lock import holder_of
+from dagman.run.folder import RunFolder, replace_file, shown, typed
+from dagman.run.lock import holder_of, newest_lock
+from dagman.run.permissions import PRIVATE, close_to_outsiders, user_name
 
 VERSION = 1
 _PATIENCE_SECONDS = 120
@@ -42,14 +48,15 @@ class Reply(NamedTuple):
 
 def ask(folder: RunFolder, command: Command) -> Reply | None:
     """The manager's answer, or None if it ended without taking the command."""
-    os.makedirs(folder.inbox, exist_ok=True)
-    stem = os.path.join(folder.inbox, f"{time.time_ns()}-{os.urandom(4).hex()}")
-    replace_file(f"{stem}.command", [json.dumps({"version": VERSION, **command._asdict()}, default=dict)])
+    lock = newest_lock(folder)
+    stem = os.path.join(folder.inbox, f"{time.time_ns()}-{os.urandom(4).hex()}.{lock}")
+    _post(folder, lock, f"{stem}.command", command)
+    see_status = f'See "dag status {typed(folder.dag_file)}"'
     deadline = time.monotonic() + _PATIENCE_SECONDS
     pause = 0.01
     try:
         while True:
-            alive = holder_of(folder) is not None
+            alive = holder_of(folder) is not None and newest_lock(folder) == lock
             # Listing the folder makes NFS see new files.
             if f"{os.path.basename(stem)}.reply" in os.listdir(folder.inbox):
                 with open(f"{stem}.reply") as file:
@@ -62,7 +69,11 @@ def ask(folder: RunFolder, command: Command) -> Reply | None:
                 return None
             if not alive:
                 raise DagmanError(
-                    'error: the manager died while it had the command. See "dag status", then try again.'
+                    f"error: the manager died while it had the command. {see_status}, then try again."
+                )
+            if time.monotonic() > deadline + _PATIENCE_SECONDS:
+                raise DagmanError(
+                    f"error: the manager took the command, and does not answer. Is its disk full? {see_status}."
                 )
             time.sleep(pause)
             pause = min(pause * 1.5, 0.2)
@@ -70,6 +81,44 @@ def ask(folder: RunFolder, command: Command) -> Reply | None:
         for ending in ("command", "reply"):
             with suppress(FileNotFoundError):
                 os.unlink(f"{stem}.{ending}")
+
+
+def _post(folder: RunFolder, lock: int, path: str, command: Command) -> None:
+    text = json.dumps({"version": VERSION, **command._asdict()}, default=dict)
+    manager = os.stat(folder.path).st_uid
+    with suppress(FileNotFoundError):  # it has been replaced, and the sender will notice
+        manager = os.stat(os.path.join(folder.path, f"lock.{lock}")).st_uid
+    try:
+        _make_inbox(folder)
+        _write_for(manager, path, text)
+    except PermissionError:
+        raise DagmanError(
+            f"error: you may not steer this run. Ask {user_name(manager)} to let you write in {shown(folder.inbox)}."
+        ) from None
+
+
+def _write_for(reader: int, path: str, text: str) -> None:
+    """A file for another user is guarded only by the inbox, which is closed to those who cannot steer."""
+    draft = f"{path}.new"
+    replace_file(draft, [text], mode=PRIVATE)
+    if reader != os.geteuid():
+        with suppress(OSError):  # the file system keeps no modes
+            os.chmod(draft, 0o644)
+    os.replace(draft, path)
+
+
+def _make_inbox(folder: RunFolder) -> None:
+    try:
+        os.mkdir(folder.inbox)
+    except FileExistsError:
+        pass
+    else:
+        # A group that may replace the DAG's files may steer it, whatever the umask.
+        outer, inbox = os.stat(os.path.dirname(folder.dag_file)), os.stat(folder.inbox)
+        if outer.st_mode & (stat.S_IWGRP | stat.S_ISVTX) == stat.S_IWGRP and outer.st_gid == inbox.st_gid:
+            with suppress(OSError):
+                os.chmod(folder.inbox, stat.S_IMODE(inbox.st_mode) | stat.S_IRWXG)
+    close_to_outsiders(folder.inbox)
 
 
 def _take_back(stem: str) -> bool:
@@ -84,29 +133,32 @@ class Inbox:
     """The manager's side."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._path = folder.inbox
-        os.makedirs(self._path, exist_ok=True)
+        """The caller holds the lock."""
+        self._path, self._lock = folder.inbox, str(newest_lock(folder))
+        self._senders: dict[str, int] = {}
+        _make_inbox(folder)
 
     def take(self) -> Iterator[tuple[str, Command | None]]:
-        """Each waiting command with its reply's address, oldest first. None stands for one that we cannot read."""
+        """Each waiting command with its reply's address. None stands for one that we cannot read.
+        A sender waits for its reply, so the order in which commands take effect depends on no clock."""
         try:
             names = os.listdir(self._path)
         except FileNotFoundError:
             return  # a sweep of empty folders took it, and the next sender makes it again
         for name in sorted(names):
-            if name.endswith(".command"):
+            if name.endswith(f".{self._lock}.command"):
                 path = os.path.join(self._path, name)
                 try:
                     with open(path, "rb") as file:
-                        text = file.read()
+                        text, sender = file.read(), os.fstat(file.fileno()).st_uid
                     os.unlink(path)  # whoever removes it has it: the sender may be giving up just now
                 except OSError:
                     continue
-                yield f"{path.removesuffix('.command')}.reply", _parse(text)
+                self._senders[address := f"{path.removesuffix('.command')}.reply"] = sender
+                yield address, _parse(text)
 
-    @staticmethod
-    def answer(address: str, reply: Reply) -> None:
-        replace_file(address, [json.dumps(reply._asdict())])
+    def answer(self, address: str, reply: Reply) -> None:
+        _write_for(self._senders.pop(address), address, json.dumps(reply._asdict()))
 
 
 def _parse(text: bytes) -> Command | None:

@@ -1,7 +1,10 @@
 """The user's own command for mail or chat, called when a run ends or needs attention."""
 
 import os
+import signal
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from dagman.problems import Problem, without_passwords
@@ -14,7 +17,8 @@ _PATIENCE_SECONDS = 60
 
 
 class Notifier:
-    """The command is a shell line. What happened reaches it only in variables, so no node's name is ever run."""
+    """The command is a shell line. What happened reaches it only in variables, so no node's name is ever run.
+    Its message goes on to mail or chat, so callers pass reasons in their redacted form."""
 
     def __init__(self, command: str | None, dag_file: str, warn: Callable[[Problem], None]) -> None:
         self._command = command
@@ -24,14 +28,14 @@ class Notifier:
         self._untold: str | None = None
         self._calls: list[Popen[bytes]] = []
 
-    def attention(self, message: str, now: float) -> None:
+    def attention(self, message: str, _now: float = 0) -> None:
         self._untold = self._untold or message
-        self.refresh(now)
+        self.refresh()
 
-    def refresh(self, now: float) -> None:
-        if self._untold and now >= self._quiet_until:
+    def refresh(self, _now: float = 0) -> None:
+        if self._untold and time.monotonic() >= self._quiet_until:
             self._call(DAG_EVENT="attention", DAG_MESSAGE=self._untold)
-            self._untold, self._quiet_until = None, now + _QUIET_SECONDS
+            self._untold, self._quiet_until = None, time.monotonic() + _QUIET_SECONDS
         self._calls = [call for call in self._calls if not self._is_over(call)]
 
     def ended(self, state: str, code: int, message: str) -> None:
@@ -42,7 +46,8 @@ class Notifier:
             try:
                 call.wait(_PATIENCE_SECONDS)
             except subprocess.TimeoutExpired:
-                call.kill()
+                with suppress(OSError):
+                    os.killpg(call.pid, signal.SIGKILL)  # the shell, and what it has started
                 call.wait()
             self._is_over(call)
 

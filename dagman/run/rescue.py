@@ -13,7 +13,8 @@ from dagman.graph.model import Dag
 from dagman.graph.spec import Role
 from dagman.language.dag import read_marks
 from dagman.problems import InvalidInput, Place, Problem, printable
-from dagman.run.folder import replace_file, shown
+from dagman.run.folder import replace_file, shown, sync_folder
+from dagman.run.permissions import mode_like
 from dagman.settings import Options, Settings
 
 _DAGMAN_JOIN_NODE = re.compile(r"(.*[+.])?_condor_join_node\d+")
@@ -59,11 +60,13 @@ def inherit(dag: Dag, settings: Settings, options: Options) -> Inheritance:
 def set_aside(paths: list[str]) -> None:
     for path in paths:
         os.replace(path, f"{path}.old")
+    if paths:  # one that came back after a power cut would call nodes done whose files are being made anew
+        sync_folder(os.path.dirname(paths[0]))
 
 
 def write_rescue(dag: DagState, number: int, *, without: Collection[int] = ()) -> str:
     path = rescue_path(dag.dag.files, number)
-    replace_file(path, _lines(dag, "Rescue DAG", without), durable=True)
+    replace_file(path, _lines(dag, "Rescue DAG", without), durable=True, mode=mode_like(dag.dag.files, path))
     return path
 
 
@@ -71,7 +74,7 @@ def write_save_point(dag: DagState, node: int, name: str) -> None:
     path = save_point_path(dag.dag, name)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     set_aside([path] if os.path.exists(path) else [])
-    replace_file(path, _lines(dag, "Save point", {node}), durable=True)
+    replace_file(path, _lines(dag, "Save point", {node}), durable=True, mode=mode_like(dag.dag.files, path))
 
 
 def save_point_path(dag: Dag, name: str) -> str:

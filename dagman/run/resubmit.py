@@ -1,21 +1,23 @@
-"""The command that goes on from a rescue file. Such a run is a new one, and remembers no flag."""
+"""The command that goes on from a rescue file. Such a run keeps the flags that could be stored."""
 
 import os
 import shlex
 from contextlib import suppress
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from dagman.engine.facts import RunStarted
 from dagman.run.folder import as_word, typed
 
 _SPELLED = {"files", "backend", "use_dag_dir"}
 _FOR_ONE_START = {"force", "rescue_from", "rescue_file", "load_save", "salvage"}
+_NOT_STORED = {"inserted_names": "-insert_env", "notifies": "--notify"}
 
 
 class Resubmit(TypedDict):
     folder: str  # where the run was started, and relative paths begin
     command: str
     other_flags: bool  # whether the run had any that `command` leaves out
+    give_again: NotRequired[list[str]]  # those of them whose values are not stored
 
 
 def resubmit_of(started: RunStarted) -> Resubmit:
@@ -28,7 +30,10 @@ def resubmit_of(started: RunStarted) -> Resubmit:
     command = " ".join([*words, *map(as_word, options.get("files", ()))])
     others = options.keys() - _SPELLED - _FOR_ONE_START - {"backend_settings"}
     has_others = bool(others) or any(options.get("backend_settings", {}).values())
-    return Resubmit(folder=started.folder, command=command, other_flags=has_others)
+    resubmit = Resubmit(folder=started.folder, command=command, other_flags=has_others)
+    if give_again := [flag for name, flag in _NOT_STORED.items() if name in options]:
+        resubmit["give_again"] = give_again
+    return resubmit
 
 
 def run_again(resubmit: Resubmit) -> str:
@@ -36,6 +41,7 @@ def run_again(resubmit: Resubmit) -> str:
     move = f"cd {typed(resubmit['folder'])} && "
     with suppress(OSError):
         move = "" if os.path.samefile(resubmit["folder"], ".") else move
-    return (
-        f'run "{move}{resubmit["command"]}" again' + ", with the run's other flags" * resubmit["other_flags"]
-    )
+    advice = f'run "{move}{resubmit["command"]}" again'
+    if flags := resubmit.get("give_again"):
+        return f"{advice}, with the run's {' and '.join(flags)}"
+    return advice + ", which keeps the run's other flags" * resubmit["other_flags"]

@@ -13,6 +13,7 @@ from dagman.engine.facts import RunStarted
 from dagman.language.site import state_folder
 from dagman.run.folder import RunFolder, replace_file
 from dagman.run.journal import read_facts
+from dagman.run.permissions import PRIVATE
 
 VERSION = 1
 _FOLDED_BYTES_PER_SECOND = 10e6
@@ -27,15 +28,16 @@ def slip_folder() -> str:
 
 def announce(folder: RunFolder, started: RunStarted, account: object = None) -> None:
     with suppress(OSError):  # a full or read-only home folder must not stop a run
-        os.makedirs(slip_folder(), exist_ok=True)
+        os.makedirs(slip_folder(), mode=0o700, exist_ok=True)
         slip = {"version": VERSION, "file": folder.dag_file, "account": account}
-        replace_file(os.path.join(slip_folder(), f"{started.run_id}.json"), [json.dumps(slip)])
+        replace_file(os.path.join(slip_folder(), f"{started.run_id}.json"), [json.dumps(slip)], mode=PRIVATE)
 
 
 def settle(folder: RunFolder, started: RunStarted, offset: int) -> None:
     """Put the account of the run that begins at `offset` on its slip, so that it outlives the run's folder.
     After a great many jobs, or very short ones, the delay would show, and that is left to `dag history`."""
-    with suppress(OSError):
+    # The run has ended well, and stays so if the installation is gone by now.
+    with suppress(OSError, ImportError):
         cost = (os.path.getsize(folder.journal) - offset) / _FOLDED_BYTES_PER_SECOND
         unnoticed = max(_UNNOTICED_SECONDS, (time.time() - started.time) * _UNNOTICED_SHARE)
         if cost <= min(unnoticed, _LONGEST_DELAY_SECONDS):

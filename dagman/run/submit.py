@@ -1,21 +1,29 @@
 """`dag submit` without the terminal: one call that takes a DAG from its file to its end."""
 
 import os
-import time
+import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from dagman.engine.dag import DagState
 from dagman.engine.facts import DagStopping
+from dagman.failures import cause_of, explaining_failures
 from dagman.problems import DagmanError, InvalidInput, Place, Problem
 from dagman.run import slips
 from dagman.run.check import refuse_what_cannot_run
 from dagman.run.collector import without_collection
+from dagman.run.finding import note_run
 from dagman.run.folder import RunFolder, shown
 from dagman.run.journal import LastRun, Survey, survey
+from dagman.run.kept_flags import ask_for_what_was_not_kept, laid_over, with_kept_flags
 from dagman.run.loading import Loaded, Loader
 from dagman.run.lock import Lock, holder_of
 from dagman.run.manager import Doorbell, Manager
 from dagman.run.notify import Notifier
+from dagman.run.permissions import close_to_outsiders, mode_like
+from dagman.run.power_cut import drop_unsynced_results
+from dagman.run.private import is_unreadable, refuse_unreadable_edits
+from dagman.run.redaction import redacted
 from dagman.run.replay import options_of
 from dagman.run.space import Patience
 from dagman.run.startup import Startup
@@ -23,9 +31,10 @@ from dagman.run.summary import Summary
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
 
-_REMEMBERED = ("backend", "config", "ignore_requirements", "import_env", "include_env", "transfer")
+_GO_ON = 'give the same "dag submit" again. Nothing is lost: jobs run on, and it takes them up.'
 
 
+@explaining_failures(_GO_ON)
 def run_dag(
     options: Options,
     folder: str,
@@ -41,7 +50,7 @@ def run_dag(
     the DAG is running already."""
     loader = Loader(options, folder)
     run_folder = RunFolder(loader.files[0])
-    notifier = Notifier(options.notify or _site_notify(loader), run_folder.dag_file, watcher.said)
+    notifier = Notifier(options.notify or loader.site.get("notify"), run_folder.dag_file, watcher.said)
     patiently = Patience(lambda text: _alert(text, watcher, notifier), lambda: bool(doorbell.requests))
     with ExitStack() as cleanup:
         with _explaining(run_folder), without_collection():
@@ -50,26 +59,49 @@ def run_dag(
             if lock is None:
                 lock = Lock(run_folder)
                 cleanup.callback(lock.release)
+            _guard(run_folder, loader)
+            refuse_copy_of_live_run(run_folder, survey(run_folder.journal).last_run)
+            if power_cut := drop_unsynced_results(run_folder):
+                watcher.said(power_cut)
             found = survey(run_folder.journal)
-            refuse_copy_of_live_run(run_folder, found.last_run)
             startup = Startup(found, watcher, patiently, cleanup)
             if crashed := _to_recover(found, options):
+                loader = as_it_was_run(options, crashed)
                 if not (stop or crashed.ended):
-                    _ask_for_what_was_not_kept(options, crashed, watcher)
-                conductor = startup.recovered(as_it_was_run(options, crashed), crashed)
+                    ask_for_what_was_not_kept(loader.options, crashed, watcher.said)
+                    refuse_unreadable_edits(run_folder, crashed.offset)
+                conductor = startup.recovered(loader, crashed)
             elif stop:
                 raise DagmanError(f"error: {shown(run_folder.dag_file)} has ended meanwhile.")
             else:
+                if found.last_run:
+                    kept = with_kept_flags(options, folder, found.last_run, watcher.said)
+                    loader, loaded = Loader(kept, folder), None
                 conductor = startup.afresh(loader, loaded or _load(loader))
             if stop:
-                conductor.record(stop)
+                conductor.record(_without_unreadable_final(stop, conductor.engine.root))
             manager = Manager(conductor, lock, doorbell, notifier, wait_for_user=wait_for_user)
+        note_run(folder, run_folder)
         slips.announce(run_folder, conductor.started)
         summary = manager.run()
     if summary["exit_code"] is not None:
-        notifier.ended(summary["state"], summary["exit_code"], summary["reason"] or "all nodes are done")
+        notifier.ended(
+            summary["state"], summary["exit_code"], redacted(summary["reason"]) or "all nodes are done"
+        )
         slips.settle(run_folder, conductor.started, crashed.offset if crashed else found.sound_length)
     return summary
+
+
+def _guard(folder: RunFolder, loader: Loader) -> None:
+    """The run's records name its nodes and files. Who cannot read the DAG, or write beside it, does not see them."""
+    writers = os.stat(os.path.dirname(folder.dag_file)).st_mode & stat.S_IWGRP
+    close_to_outsiders(folder.path, mode_like(loader.files, folder.journal) | (writers and stat.S_IRGRP))
+
+
+def _without_unreadable_final(stop: DagStopping, root: DagState | None) -> DagStopping:
+    """A FINAL node must not run without an edit that only another user can read."""
+    edits = root.edits.get(root.final, {}) if root and root.final is not None else {}
+    return stop._replace(how="killed") if any(map(is_unreadable, edits.values())) else stop
 
 
 def _load(loader: Loader) -> Loaded:
@@ -103,45 +135,13 @@ def _to_recover(found: Survey, options: Options) -> LastRun | None:
 def as_it_was_run(options: Options, run: LastRun) -> Loader:
     """A flag that a restart leaves out keeps its value. What the DAG is, and where it runs, cannot change."""
     then = options_of(run)
-    backend_settings = {
-        name: {**then.backend_settings.get(name, {}), **options.backend_settings.get(name, {})}
-        for name in {*then.backend_settings, *options.backend_settings}
-    }
-    merged = options._replace(
-        files=then.files,
-        use_dag_dir=then.use_dag_dir,
-        overrides={**then.overrides, **options.overrides},
-        job_commands={**then.job_commands, **options.job_commands},
-        backend_settings=backend_settings,
-        **{name: getattr(options, name) or getattr(then, name) for name in _REMEMBERED},
-    )
+    merged = laid_over(options, then)._replace(files=then.files, use_dag_dir=then.use_dag_dir)
     return Loader(merged, run.started.folder)
-
-
-def _ask_for_what_was_not_kept(options: Options, run: LastRun, watcher: Watcher) -> None:
-    then = run.started.options
-    if missing := [name for name in then.get("inserted_names", ()) if name not in options.insert_env]:
-        message = (
-            f"this run was started with -insert_env {', '.join(missing)}, and such values are not stored"
-        )
-        hint = "Give -insert_env again, so that its jobs get the same environment. Nothing was changed."
-        raise InvalidInput(Problem(message, hint=hint))
-    if then.get("notifies") and not options.notify:
-        watcher.said(Problem("this run was started with --notify, and goes on without it", warning=True))
-
-
-def _site_notify(loader: Loader) -> str | None:
-    command = loader.site.get("notify")
-    if command is not None and not isinstance(command, str):
-        raise InvalidInput(
-            Problem("notify must be a shell line", Place("dagman.toml"), 'Write notify = "COMMAND".')
-        )
-    return command
 
 
 def _alert(text: str, watcher: Watcher, notifier: Notifier) -> None:
     watcher.said(text)
-    notifier.attention(text, time.time())
+    notifier.attention(text)
 
 
 @contextmanager
@@ -149,6 +149,8 @@ def _explaining(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if cause_of(error):
+            raise
         hint = "A run keeps its records beside the DAG file, so that folder must be writable and have room."
         place = Place(shown(error.filename or folder.path))
         raise InvalidInput(Problem(f"cannot start the run: {error.strerror}", place, hint)) from error

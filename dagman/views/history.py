@@ -16,6 +16,7 @@ from dagman.run.accounts import SHARES, Account, account_of
 from dagman.run.folder import RunFolder, shown
 from dagman.run.journal import read_facts, survey
 from dagman.run.lock import holder_of
+from dagman.run.permissions import open_private
 from dagman.units import spell_duration, spell_size
 from dagman.views.words import moment
 
@@ -113,7 +114,12 @@ def _cost_cells(rows: list[dict[str, Any]]) -> list[str]:
 @contextmanager
 def _database() -> Iterator[sqlite3.Connection]:
     path = history_file()
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    try:
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        os.close(open_private(path, os.O_RDWR | os.O_CREAT))
+    except OSError as error:
+        hint = "It is kept in your home folder. Set XDG_STATE_HOME to a folder that you can write in."
+        raise InvalidInput(Problem(f"cannot use the history: {error.strerror}", Place(path), hint)) from None
     try:
         with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS)) as database:
             database.row_factory = sqlite3.Row
@@ -125,7 +131,10 @@ def _database() -> Iterator[sqlite3.Connection]:
                 database.executescript(_SCHEMA)
             yield database
     except sqlite3.Error as error:
-        hint = 'If it is damaged, move it away; "dag history --rebuild FILE..." makes a new one from the journals.'
+        hint = (
+            "If its folder is full or has no file locks, set XDG_STATE_HOME to another. If it is damaged, move it away."
+            ' Then "dag history --rebuild FILE..." makes a new one from the journals.'
+        )
         raise InvalidInput(Problem(f"cannot use the history: {error}", Place(path), hint)) from None
 
 

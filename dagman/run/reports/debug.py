@@ -10,11 +10,14 @@ from dagman.graph.spec import Script
 from dagman.language.text import open_to_append
 from dagman.run.folder import RunFolder
 from dagman.run.loading import node_folder
+from dagman.run.permissions import create_like
 
 
 def debug_captures(folder: RunFolder, tag: str, script: Script) -> tuple[str | None, str | None]:
     """Where its output and error gather while it runs."""
-    stem = os.path.join(folder.path, tag)
+    stem = os.path.join(folder.path, f"scripts.{os.geteuid()}", tag)
+    with suppress(OSError):  # it is there, or the script's start will tell the cause
+        os.mkdir(os.path.dirname(stem), 0o700)
     return (
         None if script.debug_streams == "STDERR" else f"{stem}.out",
         None if script.debug_streams == "STDOUT" else f"{stem}.err",
@@ -31,7 +34,9 @@ def append_debug_output(folder: RunFolder, run: ScriptRun, ended: Ended) -> None
     status = f"ExitCode={ended.code}" if ended.code >= 0 else f"ExitSignal={-ended.code}"
     command = " ".join([script.program, *script_arguments(dag, node, script)])
     header = f"*** Node={dag.graph.names[node]} Type={run.kind.upper()} {status} Completion={int(ended.time)}"
-    with open_to_append(os.path.join(node_folder(dag, node), script.debug_file)) as file:
+    debug_file = os.path.join(node_folder(dag, node), script.debug_file)
+    create_like(dag.dag.files, debug_file)  # the header quotes the script's line
+    with open_to_append(debug_file) as file:
         file.write(os.fsencode(f"{header} Cmd='{command}'\n"))
         for path in filter(None, debug_captures(folder, ended.tag, script)):
             with suppress(FileNotFoundError), open(path, "rb") as capture:

@@ -1,11 +1,18 @@
 """The `log` file of a submit description: its jobs' events, in HTCondor's format."""
 
+import os
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 
 from dagman.backend import Interrupted, Started
 from dagman.engine.cluster import COMPLETED, REMOVED, Cluster, JobState
 from dagman.engine.facts import Fact, JobHeld, JobReleased, JobRequeued
 from dagman.language import eventlog
+from dagman.language.text import open_text
+from dagman.run.loading import node_folder
+from dagman.run.permissions import has_no_more_readers, is_private
+from dagman.run.redaction import redacted
 
 
 def log_of(job: JobState) -> str | None:
@@ -20,17 +27,32 @@ def submit_event(cluster: Cluster) -> eventlog.LogEvent:
     return eventlog.submitted(f"DAG Node: {cluster.submitted.node}")
 
 
-def events_of(job: JobState, fact: Fact) -> Iterator[eventlog.LogEvent]:
-    """What a fact that has just been applied means in the log."""
+def events_of(job: JobState, fact: Fact, log: str) -> Iterator[eventlog.LogEvent]:
+    """What a fact that has just been applied means in the file `log`."""
+    told = partial(_reason_for_log, job, log)
     if job.status == COMPLETED:
         yield eventlog.terminated(job.code, job.ended.cpu_seconds if job.ended else 0)
     elif job.status == REMOVED:
-        yield eventlog.aborted(job.removal.reason if job.removal else "")
+        yield eventlog.aborted(told(job.removal.reason) if job.removal else "")
     elif isinstance(fact, Started):
         yield eventlog.executing(fact.host)
     elif isinstance(fact, JobHeld):
-        yield eventlog.held(fact.reason, fact.code, fact.subcode)
+        yield eventlog.held(told(fact.reason), fact.code, fact.subcode)
     elif isinstance(fact, JobReleased):
-        yield eventlog.released(fact.reason)
+        yield eventlog.released(told(fact.reason))
     elif isinstance(fact, JobRequeued) or (isinstance(fact, Interrupted) and fact.how in ("evicted", "lost")):
-        yield eventlog.evicted(fact.reason)
+        yield eventlog.evicted(told(fact.reason))
+
+
+def _reason_for_log(job: JobState, log: str, reason: str) -> str:
+    """A private log gets all of it. So does any other, if it stands in a submit file that the log's readers can
+    read: programs look for the text of `periodic_hold_reason`."""
+    if (public := redacted(reason)) == reason or is_private(log):
+        return reason
+    dag, node = job.cluster.dag, job.cluster.node
+    source = dag.graph.sources[node]
+    file = os.path.join(node_folder(dag, node), source) if isinstance(source, str) else source.file
+    with suppress(OSError), open_text(file) as text:
+        if has_no_more_readers(log, [file]) and any(reason in line for line in text):
+            return reason
+    return public

@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from dagman.backend import Ended
 from dagman.engine import facts
@@ -18,6 +18,7 @@ from dagman.language import eventlog
 from dagman.problems import Place, Problem
 from dagman.run.folder import RunFolder, replace_file, shown
 from dagman.run.loading import Loader
+from dagman.run.permissions import create_like, mode_like
 from dagman.run.reports import joblog
 from dagman.run.reports.debug import append_debug_output
 from dagman.run.reports.dot import dot_text
@@ -52,6 +53,7 @@ class ReportWriter:
         self._wishes: dict[DagState, _Wishes] = {}
         self._appends: dict[str, list[str]] = {}
         self._unwritable: set[str] = set()
+        self.before_save_point: Callable[[], None] = lambda: None
 
     def follow(self, dag: DagState, now: float) -> None:
         """A DAG has opened, or has been recovered."""
@@ -61,6 +63,8 @@ class ReportWriter:
         if wishes.jobstate or wishes.unsaved or dag.dag.dot or dag.dag.status_file:
             self._wishes[dag] = wishes
             if wishes.jobstate:
+                with suppress(OSError):  # appending makes its folder, or tells the cause
+                    create_like(dag.dag.files, wishes.jobstate.path)
                 self._append(
                     wishes.jobstate.path, wishes.jobstate.internal(now, f"DAGMAN_STARTED {dag.id}.0")
                 )
@@ -76,7 +80,7 @@ class ReportWriter:
     def note(self, fact: Fact, subject: Subject) -> None:
         if type(subject) is JobState:
             if path := joblog.log_of(subject):
-                for event in joblog.events_of(subject, fact):
+                for event in joblog.events_of(subject, fact, path):
                     self._log(path, subject, event, fact.time)
         elif type(subject) is ScriptRun and type(fact) is Ended:
             with self._attempt("a script's DEBUG file"):
@@ -86,7 +90,7 @@ class ReportWriter:
 
     def closing(self, dag: DagState, closed: DagClosed) -> None:
         """The last word in each file, written before the journal says that the DAG is over."""
-        self._replace(f"{dag.dag.files[0]}.metrics", [metrics_text(dag, closed)])
+        self._replace(f"{dag.dag.files[0]}.metrics", [metrics_text(dag, closed)], ())
         if wishes := self._wishes.pop(dag, None):
             if wishes.jobstate:
                 line = wishes.jobstate.internal(closed.time, f"DAGMAN_FINISHED {closed.code}")
@@ -102,13 +106,14 @@ class ReportWriter:
                 eventlog.append(path, "".join(parts))
 
     def refresh(self, now: float) -> None:
+        clock = time.monotonic()
         for dag, wishes in self._wishes.items():
-            if dag.dag.dot and dag.dag.dot.update and wishes.dot_stale and now >= wishes.dot_due:
+            if dag.dag.dot and dag.dag.dot.update and wishes.dot_stale and clock >= wishes.dot_due:
                 self._write_dot(dag, wishes, now)
             if (
                 (wish := dag.dag.status_file)
                 and (wishes.status_stale or wish.always_update)
-                and now >= wishes.status_due
+                and clock >= wishes.status_due
             ):
                 self._write_status(dag, wishes, now)
 
@@ -120,6 +125,7 @@ class ReportWriter:
         if node is None:
             return
         if isinstance(fact, _NODE_STARTS) and (name := wishes.unsaved.pop(node, None)):
+            self.before_save_point()
             with self._attempt(name):
                 write_save_point(dag, node, name)
         if wishes.jobstate:
@@ -131,23 +137,25 @@ class ReportWriter:
             path = (
                 wish.path if wish.overwrite else next(each for each in numbered if not os.path.exists(each))
             )
-            wishes.dot_due = now + self._replace(path, dot_text(dag, wish, now, dag.nodes.states))
+            sources = [*dag.dag.files, *filter(None, [wish.include])]
+            pause = self._replace(path, dot_text(dag, wish, now, dag.nodes.states), sources)
+            wishes.dot_due = time.monotonic() + pause
             wishes.dot_stale = False
 
     def _write_status(
         self, dag: DagState, wishes: _Wishes, now: float, closed: DagClosed | None = None
     ) -> None:
         if wish := dag.dag.status_file:
-            pause = self._replace(wish.path, node_status_text(dag, wish, now, closed))
-            wishes.status_due = now + max(pause, wish.min_seconds)
+            pause = self._replace(wish.path, node_status_text(dag, wish, now, closed), dag.dag.files)
+            wishes.status_due = time.monotonic() + max(pause, wish.min_seconds)
             wishes.status_stale = False
 
-    def _replace(self, path: str, parts: Iterable[str]) -> float:
+    def _replace(self, path: str, parts: Iterable[str], sources: Iterable[str]) -> float:
         """Returns how long to wait before writing it again."""
         began = time.monotonic()
         with self._attempt(path):
             if os.path.isfile(path) or not os.path.exists(path):
-                replace_file(os.path.realpath(path), parts)
+                replace_file(os.path.realpath(path), parts, mode=mode_like(sources, path))
             elif path != os.devnull:  # renaming would put a file in the place of a device
                 raise OSError(errno.EINVAL, "it is not a plain file")
         return max(_LEAST_SECONDS, (time.monotonic() - began) / _MOST_BUSY)

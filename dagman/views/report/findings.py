@@ -18,6 +18,7 @@ from dagman.run.accounts import Tally, Usage
 from dagman.run.attempts import Attempt, Step
 from dagman.run.backends import STORK, Backends
 from dagman.run.folder import RunFolder
+from dagman.run.redaction import redacted, redacted_summary
 from dagman.run.summary import Summary
 from dagman.views.past import Past, read_past
 from dagman.views.report.series import Stretch, binned, peak
@@ -131,6 +132,14 @@ def _inner_nodes(past: Past, attempts: dict[str, list[Attempt]], box_of: dict[in
         state, reason = known.get(name) or ((own[-1].verdict, own[-1].reason) if ended else ("waiting", ""))
         outer = past.root.graph.index.get(name.partition("/")[0], -1)
         yield Node(name, state, without_passwords(reason), box_of.get(outer, -1), own)
+
+
+def has_private_texts(run: Run) -> bool:
+    """Whether a report would quote what the journal keeps from other users."""
+    reasons = [node.reason for node in run.nodes if node.attempts and node.state != "running"]
+    reasons += (step.reason for node in run.nodes for attempt in node.attempts for step in attempt.steps)
+    is_summary_public = redacted_summary(run.summary, run.past.folder.journal) == run.summary
+    return not is_summary_public or any(redacted(reason) != reason for reason in reasons)
 
 
 def findings_of(run: Run) -> dict[str, Any]:
