@@ -1,5 +1,6 @@
 """A job deletes its output files before it starts. This saves those that the workflow did not make itself."""
 
+import errno
 import os
 import time
 import warnings
@@ -57,6 +58,8 @@ def _link(node: Node, path: str, second_name: str) -> None:
 def _link_or_copy(path: str, second_name: str) -> None:
     try:
         os.link(path, second_name)
-    except OSError:
+    except OSError as error:
+        if error.errno == errno.EXDEV:  # what is kept on another disk may be too large for this one
+            raise
         with open(path, "rb") as file:
             replace_bytes(second_name, iter(lambda: file.read(1 << 20), b""), durable=True, mode=PRIVATE)

@@ -115,7 +115,7 @@ class Run:
         return self.wait(quiet=True)
 
     def state(self, node: Node | str) -> Word:
-        """One of waiting, ready, queued, running, retrying, held, done, failed and blocked."""
+        """One of waiting, ready, queued, running, retrying, held, stopping, done, failed and blocked."""
         return self._standing(self._own(node)[0]).word
 
     def attempts(self, node: Node | str) -> int:

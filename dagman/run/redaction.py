@@ -18,7 +18,7 @@ _PUNCTUATION = ".,:;()\"'`"
 _HARMLESS = re.compile(r"-?\d{1,4}([.,]\d{1,3})?([KMGT](i?B)?|[smhd%]|ms)?|SIG[A-Z]{3,6}[12]?|")
 _TAIL_BYTES = 1 << 16
 # Nodes in other states wait for limits and for other nodes, which the engine tells in words of its own.
-_STATES_WITH_CAUSES = ("failed", "held", "retrying", "queued")
+_STATES_WITH_CAUSES = ("failed", "held", "stopping", "retrying", "queued")
 _WORDS = """
     -maxidle -maxjobs -maxpost -maxpre a abnormal aborted above access account accounting_group add address
     adds administrator ads after again all allocate allowed allowed_execute_duration allowed_job_duration

@@ -106,7 +106,7 @@ def _job_steps(job: JobState, fact: Fact) -> Iterator[tuple[str, object]]:
             yield _outcome(cluster.first_failure.code if cluster.first_failure and cluster.failed else 0)
     elif isinstance(fact, Started):
         yield "EXECUTE", job_id
-    elif isinstance(fact, facts.JobHeld | HeldThere):
+    elif isinstance(fact, facts.JobHeld | HeldThere) and job.hold is fact:  # not its confirmation
         yield "JOB_HELD", job_id
     elif isinstance(fact, facts.JobReleased | ReleasedThere):
         yield "JOB_RELEASED", job_id

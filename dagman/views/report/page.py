@@ -103,7 +103,11 @@ def _core_time(seconds: float) -> str:
 
 
 def _troubles(run: Run) -> str:
-    groups = [group for group in run.summary["groups"] if group["state"] in ("failed", "held", "retrying")]
+    groups = [
+        group
+        for group in run.summary["groups"]
+        if group["state"] in ("failed", "held", "stopping", "retrying")
+    ]
     return "".join(_tag("article", group["state"], _trouble(run, group)) for group in groups)
 
 
