@@ -7,6 +7,7 @@ Every launch gets exactly one last event: `Ended`, `Stopped`, `Interrupted` or `
 cannot ask (a silent controller, an unreachable host, a submit limit) it sends `Waiting` and keeps trying.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -253,9 +254,10 @@ class Backend(ABC):
         the launches that follow, or raise `InvalidInput` and keep the old ones."""
         self.context = context
 
-    def sync_files(self) -> None:  # noqa: B027
+    def sync_files(self) -> None:
         """Asked, from another thread, of a backend that does not outlive the host: wait until the files of all
         the launches that it has reported as `Ended` are on the disk."""
+        os.sync()
 
     def kept_through_power_cut(self) -> set[str] | None:
         """Asked, before `adopt`, of a backend that does not outlive the host. None if the machine has not lost
