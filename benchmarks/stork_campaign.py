@@ -176,7 +176,7 @@ class Campaign:
             late = {
                 name
                 for name in left
-                if protocol == "ftp" and name.endswith(".part") and store.get(name) == b""
+                if protocol == "ftp" and name.endswith(".partial") and store.get(name) == b""
             }
             self.counts["empty_ftp_leftovers"] += len(late)
             self.wrong += [f"{name} is left on {protocol}" for name in left - late]

@@ -1,11 +1,12 @@
 """One process's line to a queue: it posts orders, reads, listens, and sees that a scheduler runs."""
 
 import os
+import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stork import access
@@ -14,7 +15,7 @@ from stork.state import database, inbox, lease, reports
 from stork.state.bells import Bell
 from stork.state.database import Connection, Row
 from stork.state.files import open_private
-from stork.state.folder import Folder, QueueError
+from stork.state.folder import Folder, QueueError, SchedulerCannotRun
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -23,6 +24,10 @@ T = TypeVar("T")
 
 POLL_SECONDS = 0.25  # for news that no bell brings: a scheduler that has died, or is on another machine
 _LOG_LIMIT = 2**20
+_UNWRITABLE_SECONDS = 30  # how long a client waits in silence for a scheduler whose disk is full
+_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGSYS)
+_MOST_CRASHES = 3
+_NOTHING_LOST = 'Its requests are kept, and go on at the next "stork status" or "dag submit" that can run it.'
 
 
 class Client:
@@ -36,6 +41,8 @@ class Client:
         self._lock = threading.Lock()
         self._bell: Bell | None = None
         self._child: Popen[bytes] | None = None
+        self._crashes = 0
+        self._unwritable_since: float | None = None
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -101,17 +108,45 @@ class Client:
             return lease.holder(self.folder.leases, wake=wake)
 
     def summon(self) -> None:
-        """Start a scheduler unless one lives. Raises QueueError if the last that we started gave up."""
+        """Start a scheduler unless one lives. Raises SchedulerCannotRun if the last that we started gave
+        up, or the one that lives has long been unable to write."""
         if self.scheduler():
+            self._check_writable()
             return
         with self._lock, self.explaining():
             child = self._child
             if child and child.poll() is None:
                 return
             self._child = None
-            if child and child.returncode > 0:
-                raise QueueError(f"the scheduler cannot run: {self._last_words()} (see {self.folder.log})")
+            if child and (cause := self._why_it_failed(child.returncode)):
+                raise self._cannot_run(cause)
             self._child = self._spawn()
+
+    def _why_it_failed(self, code: int) -> str | None:
+        """None for a scheduler that left in good order or was killed, which the next one makes good."""
+        if code > 0:
+            words = self._last_words()
+            if any(sign in words for sign in ("No module named", "ImportError")):
+                words += ". The installation of dagman has changed or is incomplete: install it again"
+            return f"{words} (see {self.folder.log})"
+        self._crashes = self._crashes + 1 if -code in _CRASHES else 0
+        if self._crashes >= _MOST_CRASHES:
+            return f"it crashed {self._crashes} times in a row, with {signal.Signals(-code).name}"
+        return None
+
+    def _check_writable(self) -> None:
+        if not os.path.exists(self.folder.unwritable):
+            self._unwritable_since = None
+        elif self._unwritable_since is None:
+            self._unwritable_since = time.monotonic()
+        elif time.monotonic() - self._unwritable_since > _UNWRITABLE_SECONDS:
+            raise QueueError(
+                f"{self.folder.database} cannot be written: its disk is full or failing. "
+                "The requests are kept, and go on by themselves once there is room."
+            )
+
+    def _cannot_run(self, cause: str) -> SchedulerCannotRun:
+        return SchedulerCannotRun(f"the scheduler cannot run: {cause}. {_NOTHING_LOST}")
 
     def await_exit(self, seconds: float) -> None:
         """Give a scheduler that we started the time to end, as it does once idle and alone."""
@@ -128,16 +163,23 @@ class Client:
         with open(self.folder.log, "ab", opener=open_private) as log:
             if log.tell() > _LOG_LIMIT:
                 log.truncate(0)
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "stork.scheduler", self.folder.path],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                cwd=self._working_folder if os.path.isdir(self._working_folder) else "/",
-                env=access.scheduler_environment(),
-                start_new_session=True,
-            )
-        threading.Thread(target=child.wait, daemon=True).start()  # or it would linger as a zombie
+            try:
+                child = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "stork.scheduler", self.folder.path],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    cwd=self._working_folder if os.path.isdir(self._working_folder) else "/",
+                    env=access.scheduler_environment(),
+                    start_new_session=True,
+                )
+            except FileNotFoundError:
+                raise self._cannot_run(f"{sys.executable} is gone: install dagman again") from None
+            except OSError as error:
+                cause = f"no process can be started: {error.strerror}. See ulimit -u, and end some others"
+                raise self._cannot_run(cause) from None
+        with suppress(RuntimeError):  # with no thread to spare, it is a zombie until `summon` looks
+            threading.Thread(target=child.wait, daemon=True).start()
         return child
 
     def _last_words(self) -> str:

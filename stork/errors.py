@@ -43,6 +43,13 @@ class HostDown(TransientError):
     """No connection could be opened to `url.host_key`, so its other transfers would fail too."""
 
 
+class NoThread(TransientError):
+    """This process may not start another thread."""
+
+    def __init__(self) -> None:
+        super().__init__("no thread can be started: see ulimit -u and ulimit -v, and end some processes")
+
+
 class NoSpace(TransferError):
     """The destination's disk or quota is full. What has arrived is kept for the next attempt."""
 

@@ -83,7 +83,8 @@ def main() -> int:
     try:
         pairs = _read_pairs(sys.stdin.buffer.read())
         with Pool(read_site(os.getcwd())) as pool:
-            make_durable([result for pair in pairs for result in fetch(pool, *pair)])
+            for error in make_durable([result for pair in pairs for result in fetch(pool, *pair)]).values():
+                raise error
     except DagmanError as error:
         print(" ".join(str(error).splitlines()), file=sys.stderr)
     except KeyboardInterrupt:

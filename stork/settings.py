@@ -12,6 +12,7 @@ from dagman.units import MIB
 from stork import values
 from stork.errors import PermanentError
 from stork.places import read_place
+from stork.state.files import own_temporary_folder
 
 
 class Settings(NamedTuple):
@@ -56,7 +57,15 @@ def read_settings(table: object, folder: str) -> tuple[str | None, dict[str, Any
 
 
 def default_queue() -> str:
-    return os.path.join(state_folder(), "stork")
+    """In the user's home or, where that is missing or cannot be written, on this machine's own disk."""
+    usual = os.path.join(state_folder(), "stork")
+    nearest = usual
+    while nearest and not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    is_in_missing_home = len(nearest) < len(home := os.path.expanduser("~")) and usual.startswith(home)
+    if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK) and not is_in_missing_home:
+        return usual
+    return os.path.join(own_temporary_folder("/var/tmp"), "queue")
 
 
 def _quotas(table: object, folder: str) -> dict[str, int]:

@@ -148,7 +148,8 @@ def status(
             _print(summary.requests, as_json)
             _explain_failures(opened, summary.requests)
         else:
-            print(*map(printable, words.summary_lines(opened.folder, summary)), sep="\n")
+            lines = words.summary_lines(opened.folder, summary, _command(opened, "status --all"))
+            print(*map(printable, lines), sep="\n")
 
 
 @app.command()

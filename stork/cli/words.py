@@ -45,7 +45,7 @@ def lines(status: Status) -> list[str]:
     return [first, f"{'':14}{trouble(status)}"] if status.error else [first]
 
 
-def summary_lines(folder: str, summary: Summary) -> list[str]:
+def summary_lines(folder: str, summary: Summary, command_for_all: str) -> list[str]:
     if not any(summary.totals.values()):
         return [f"{folder}  no requests"]
     totals = ", ".join(f"{count} {state}" for state, count in summary.totals.items() if count)
@@ -53,7 +53,7 @@ def summary_lines(folder: str, summary: Summary) -> list[str]:
     shown = [f"{folder}  {totals}{scheduler}", ""]
     shown += [line for status in summary.requests for line in lines(status)]
     if more := sum(summary.totals.values()) - len(summary.requests):
-        shown.append(f"and {more} more: stork status --all")
+        shown.append(f"and {more} more: {command_for_all}")
     for lot in summary.lots:
         ends = f", expires in {spell_duration(lot.expires - time.time())}" if lot.expires else ""
         filled = f"{spell_size(lot.used)} of {spell_size(lot.size)} used"

@@ -31,11 +31,15 @@ _LASTING = {
     errno.EINVAL,
     errno.EISDIR,
     errno.ELOOP,
+    errno.EMLINK,
     errno.ENAMETOOLONG,
+    errno.ENOSYS,
     errno.ENOTDIR,
     errno.ENOTEMPTY,
+    errno.ENOTSUP,
     errno.EPERM,
     errno.EROFS,
+    errno.EXDEV,
 }
 
 
@@ -68,6 +72,14 @@ class Hash(Protocol):
     def update(self, data: bytes, /) -> None: ...
 
     def hexdigest(self) -> str: ...
+
+
+class Unsynced(NamedTuple):
+    """A local file that a power cut could still take."""
+
+    path: str
+    partial: str | None = None  # the name that it has until its content is on the disk
+    replace: bool = True
 
 
 class Download(NamedTuple):
@@ -193,7 +205,8 @@ class Driver(ABC):
 class Upload(ABC):
     """A file on its way, which nobody sees under its final name before `publish`."""
 
-    unsynced: str | None = None  # a local file that `publish` left for `make_durable`
+    unsynced: Unsynced | None = None  # what `publish` left for `make_durable`
+    may_defer = False  # whether that may include the rename
 
     @abstractmethod
     def held(self) -> int:
@@ -366,7 +379,7 @@ class RenamedUpload(FileUpload):
         super().__init__(driver, url, partial_of(url, tag))
 
     def publish(self, replace: bool) -> None:
-        self._driver.rename(self._written, self._url, replace)
+        self._check_published(self._driver.rename_and_find(self._written, self._url, replace))
 
 
 class InPlaceUpload(FileUpload):
@@ -424,10 +437,11 @@ def is_partial(name: str) -> bool:
 
 def partial_of(url: Url, tag: str) -> Url:
     """The name follows from the tag, so even a partial file that no token mentions can be found.
-    It has no leading dot, which FTP servers refuse."""
+    It has no leading dot, which FTP servers refuse, and does not end in .part, which Nextcloud refuses."""
     folder, _, name = url.written_path.rpartition("/")
     unique = hashlib.blake2s(os.fsencode(f"{tag.removeprefix(FORMAT_1_TAG)}/{name}"), digest_size=10)
-    return url.with_path(f"{folder}/stork-{unique.hexdigest()}.part")
+    suffix = "part" if tag.startswith(FORMAT_1_TAG) else "partial"
+    return url.with_path(f"{folder}/stork-{unique.hexdigest()}.{suffix}")
 
 
 def start_of(info: Info, offset: int, version: str | None) -> int:

@@ -16,6 +16,7 @@ from stork.protocols.driver import (
     RenamedUpload,
     RenamingDriver,
     Token,
+    Unsynced,
     Upload,
     already_there,
     not_a_file,
@@ -119,9 +120,7 @@ class LocalDriver(RenamingDriver):
             os.mkdir(url.path)
 
     def rename(self, old: Url, new: Url, replace: bool) -> None:
-        if not replace and os.path.lexists(new.path):
-            raise already_there()
-        os.replace(old.path, new.path)
+        rename(old.path, new.path, replace)
 
     def remove(self, url: Url) -> None:
         try:
@@ -147,16 +146,26 @@ class LocalDriver(RenamingDriver):
 
 class _LocalUpload(RenamedUpload):
     def publish(self, replace: bool) -> None:
-        # A small new file that a power cut tears is simply replaced by the next attempt, so its sync can
-        # wait for its group's. Otherwise the content must be on the disk before the name is.
-        exists = os.access(self._url.path, os.F_OK)
-        if exists and stat.S_IFMT(os.stat(self._url.path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
-            raise PermanentError("is a device or a pipe, not a file")
-        if exists or not replace or self._size is None or self._size >= _SYNCED_ALONE:
-            self._driver.expect_silence(self._size or 1 << 30)
+        """The content must be on the disk before the name is, or a power cut leaves a torn file under it."""
+        if self.may_defer and self._size is not None and self._size < _SYNCED_ALONE:
+            self.unsynced = Unsynced(self._url.path, self._written.path, replace)
+            return
+        self._driver.expect_silence(self._size or 1 << 30)
+        try:
             sync(self._written.path)
+        except OSError:
+            self.discard()  # it may read back well, and not be on the disk
+            raise
         self._driver.rename(self._written, self._url, replace)
-        self.unsynced = self._url.path
+        self.unsynced = Unsynced(self._url.path)
+
+
+def rename(old: str, new: str, replace: bool) -> None:
+    if os.access(new, os.F_OK) and stat.S_IFMT(os.stat(new).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+        raise PermanentError("is a device or a pipe, not a file")
+    if not replace and os.path.lexists(new):
+        raise already_there()
+    os.replace(old, new)
 
 
 def _info(status: os.stat_result) -> Info:

@@ -5,6 +5,8 @@ import sqlite3
 import sys
 
 from dagman.problems import DagmanError
+from stork.scheduler import installation
+from stork.scheduler.complaints import describe_fault
 from stork.scheduler.loop import serve
 from stork.state.folder import Folder
 
@@ -14,3 +16,8 @@ try:
     serve(Folder(sys.argv[1]), forever=False)
 except (DagmanError, OSError, sqlite3.Error) as error:
     sys.exit(str(error))
+except MemoryError:
+    sys.exit("out of memory")
+except Exception as error:
+    if not installation.has_changed():  # else the next scheduler is of the new version, and goes on
+        sys.exit(f"an unexpected {describe_fault(error)}")

@@ -13,6 +13,7 @@ from dagman.problems import printable
 from stork.scheduler.complaints import complain
 from stork.state.database import Connection, Row
 
+_CLOCK_STEP = 2.0  # seconds by which the two clocks must part, for the wall clock to count as set
 _SUCCEEDED, _FAILED = eventlog.terminated(0), eventlog.terminated(1)
 
 
@@ -20,6 +21,9 @@ class Books:
     def __init__(self, database: Connection) -> None:
         self.database = database
         self.now = time.time()
+        self._lead = self.now - time.monotonic()  # of the wall clock, in this transaction
+        self._committed_lead: float | None = None
+        self._changes_before = 0
         self.touched: set[int] = set()  # requests
         self.touched_lots: set[int] = set()
         self.fresh_lanes: set[str] = set()  # where tasks have become ready
@@ -31,11 +35,34 @@ class Books:
         self.now = time.time()
         self.touched, self.touched_lots, self.fresh_lanes, self._events = set(), set(), set(), []
         self.database.execute("BEGIN")
+        self._changes_before = self.database.total_changes
+        self._follow_the_clock()
+
+    def _follow_the_clock(self) -> None:
+        """When the wall clock is set, move the times that lie ahead with it, so that waits keep their length.
+        Between two schedulers only a step back can be told from the passing of time."""
+        self._lead = self.now - time.monotonic()
+        if self._committed_lead is None:
+            step = min(self.now - (self.value("SELECT value FROM facts WHERE name = 'time'") or 0), 0)
+        else:
+            step = self._lead - self._committed_lead
+        if abs(step) > _CLOCK_STEP:
+            self.run("UPDATE lots SET expires = expires + ? WHERE expires IS NOT NULL", step)
+            self.run("UPDATE tasks SET due = due + ? WHERE state = 'later'", step)
+            self.touched.update(
+                row[0] for row in self.run("SELECT id FROM requests WHERE next_try IS NOT NULL")
+            )
+
+    def wall_time(self, monotonic: float) -> float:
+        return monotonic + self._lead
 
     def commit(self) -> None:
         # Logs come first: a crash may then repeat an event, but cannot lose one that a reader waits for.
         self._write_logs()
+        if self.database.total_changes != self._changes_before:
+            self.run("REPLACE INTO facts VALUES ('time', ?)", self.now)
         self.database.execute("COMMIT")
+        self._committed_lead = self._lead
         self._logged.clear()
 
     @contextmanager

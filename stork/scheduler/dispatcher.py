@@ -8,16 +8,16 @@ from operator import attrgetter
 from typing import Any
 
 from dagman.units import spell_duration
-from stork.errors import Cancelled, PermanentError
+from stork.errors import Cancelled, NoThread, PermanentError
+from stork.scheduler import retries
 from stork.scheduler.outages import Outage, Outages
-from stork.scheduler.pace import Pace
 from stork.scheduler.tasks import Began, Errand, Finished, News, Outcome, Route, Setback, Task, Work
 from stork.settings import Settings
 
 _FIRST_WINDOW, _WIDEST_WINDOW = 16, 4096
 _WIDENING_WHEN_DRY = 16  # small files would wait for a commit at each doubling
 
-Holds = dict[str, tuple[str, float | None]]  # by lane: why nothing in it starts, and until when
+Holds = dict[str, tuple[str, float | None]]  # by lane: why nothing in it starts, and until when (wall clock)
 
 
 class Lane:
@@ -42,8 +42,6 @@ class Dispatcher:
         self._on_host: defaultdict[str, int] = defaultdict(int)
         self._uploads = self._downloads = 0
         self._outages = Outages()
-        self._pace = Pace()
-        self._thread_ended = threading.Condition(self._lock)
         self._news: list[News] = []
         self._woken = self._stopped = False
 
@@ -79,7 +77,7 @@ class Dispatcher:
     def start(self) -> None:
         """Start whatever new tasks, new settings or the passing of time allow."""
         with self._lock:
-            now = time.time()
+            now = time.monotonic()
             self._outages.forget_old(now)
             for name, lane in list(self._lanes.items()):
                 if outage := self._outage_of(lane):
@@ -100,7 +98,7 @@ class Dispatcher:
     def holds(self) -> Holds:
         with self._lock:
             outages = ((name, self._outage_of(lane)) for name, lane in self._lanes.items())
-            return {name: (outage.reason, outage.next_probe) for name, outage in outages if outage}
+            return {name: (outage.reason, outage.shown_probe) for name, outage in outages if outage}
 
     def next_probe(self, now: float) -> float:
         with self._lock:
@@ -109,7 +107,7 @@ class Dispatcher:
 
     def probe_now(self) -> None:
         with self._lock:
-            self._outages.probe_now(time.time())
+            self._outages.probe_now(time.monotonic())
 
     def host_answers(self, task: Task) -> None:
         with self._lock:
@@ -153,7 +151,6 @@ class Dispatcher:
                     attempt.cancel()
 
     def _work(self, task: Task | None) -> None:
-        thread = threading.get_ident()
         while task:
             outcome = self._perform(task)
             with self._lock:
@@ -164,16 +161,24 @@ class Dispatcher:
                 self._tell(outcome, urgent or not task)
                 if task:
                     self._start_threads()
-                    if rest := self._pace.rest_after_file(thread, time.monotonic()):
-                        self._thread_ended.wait(rest)
-                        task = None if self._stopped else task
-                else:
-                    self._pace.thread_ends(thread)
-                    self._thread_ended.notify_all()
 
     def _start_threads(self) -> None:
         while task := self._take():
-            threading.Thread(target=self._work, args=[task], daemon=True).start()
+            try:
+                threading.Thread(target=self._work, args=[task], daemon=True).start()
+            except RuntimeError:
+                self._do_without_thread(task)
+                return
+
+    def _do_without_thread(self, task: Task) -> None:
+        """A thread that is busy takes the task later. If there is none, it has failed an attempt."""
+        self._running.remove(task)
+        self._count(task.routes[task.route], -1)
+        self._outages.call_off_probe(task)
+        if self._running:
+            self._lanes[task.lane].tasks.appendleft(task)
+        else:
+            self._tell(retries.judge(task, NoThread(), self.settings), urgent=True)
 
     def _tell(self, news: News, urgent: bool) -> None:
         self._news.append(news)
@@ -210,7 +215,7 @@ class Dispatcher:
         """Whether the first task may start, by the route that this chooses for it."""
         task, limits = lane.tasks[0], self.settings
         if self._outages:
-            now = time.time()
+            now = time.monotonic()
             routes = (i for i in task.open_routes() if not self._outages.barring(task.routes[i].hosts, now))
             if (index := next(routes, None)) is None:
                 return False
@@ -239,7 +244,7 @@ class Dispatcher:
         self._running.remove(task)
         self._count(task.routes[task.route], -1)
         if not isinstance(outcome, Finished):
-            self._outages.failed(task, outcome.error, self.settings.retry_delay, time.time())
+            self._outages.failed(task, outcome.error, self.settings.retry_delay, time.monotonic())
         else:
             self._outages.answered(task)
 
@@ -260,6 +265,6 @@ class Dispatcher:
         oldest_kept = now - self.settings.host_patience
         if outage.is_down and outage.since < oldest_kept:
             error = PermanentError(f"{outage.reason} (for {spell_duration(now - outage.since)})")
-            for task in [task for task in lane.tasks if task.work.submitted < oldest_kept]:
+            for task in [task for task in lane.tasks if task.work.waiting_since < oldest_kept]:
                 lane.tasks.remove(task)
                 self._tell(Setback(task, error, None), urgent=True)

@@ -186,7 +186,15 @@ class Ledger:
         books.run(
             "UPDATE tasks SET state = ?, lane = ?, due = ?, touched = ?, history = ?, token = ?, target = ?, "
             "error = ? WHERE id = ?",
-            *(state, lane, due, task.touched, json.dumps(task.history), _stored(task.token), target),
+            *(
+                state,
+                lane,
+                due and books.wall_time(due),
+                task.touched,
+                json.dumps(task.history),
+                _stored(task.token),
+                target,
+            ),
             *(str(error), task.id),
         )
         books.fresh_lanes.add(lane)

@@ -3,14 +3,15 @@
 import os
 import signal
 import sqlite3
+import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
-from stork.errors import TransferError
-from stork.scheduler import progress, retries
+from stork.errors import NoThread
+from stork.scheduler import installation, progress, retries
 from stork.scheduler.books import Books
 from stork.scheduler.complaints import complain, describe_fault
 from stork.scheduler.dispatcher import Holds
@@ -22,12 +23,13 @@ from stork.scheduler.space import Space
 from stork.scheduler.tasks import Errand, Finished, News, Task
 from stork.scheduler.worker import Worker
 from stork.state import bells, database, inbox, lease
-from stork.state.files import discard
-from stork.state.folder import Folder
+from stork.state.files import discard, open_private
+from stork.state.folder import Folder, SchedulerCannotRun
 from stork.transfer import make_durable
 
 _POLL_SECONDS = 0.5  # for orders from other machines
 _LINGER_SECONDS = 5.0  # when idle, for a client that is still there and may have more
+_BLIND_LINGER_SECONDS = 1.0  # the same where there are no named pipes, by which to see the clients
 _GATHER_SECONDS = 0.02  # between commits under load: groups grow, and readers get their turn
 _ORDERS_AT_ONCE = 200
 _URGENT_AT_ONCE = 256
@@ -58,10 +60,19 @@ def serve(folder: Folder, forever: bool) -> bool:
             raise folder.damaged(str(error)) from None
         finally:
             held.release()
+        if scheduler.is_outdated and not scheduler.is_stopping:
+            _start_again(folder, forever)
         # A client that posted while we were leaving saw a live scheduler, and started none.
         if scheduler.is_stopping or not inbox.pending(folder):
             break
     return served
+
+
+def _start_again(folder: Folder, forever: bool) -> None:
+    """Go on as the version that is installed now. Somebody's own program cannot be started again."""
+    if forever:
+        raise SchedulerCannotRun("dagman was upgraded or removed meanwhile. Run stork serve again.")
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "stork.scheduler", folder.path])
 
 
 class Scheduler:
@@ -71,7 +82,8 @@ class Scheduler:
         lots = Lots(books)
         self._pools = Pools(books)
         self._ledger = Ledger(books, lots, self._pools)
-        self._dispatcher = Worker(self._ledger, held.bell.ring).dispatcher
+        self._worker = Worker(self._ledger, held.bell.ring)
+        self._dispatcher = self._worker.dispatcher
         self._space = Space(books, lots, self._pools.of, held.bell.ring)
         self._orders = Orders(books, self._ledger, self._space, self._dispatcher)
         self._progress = progress.Progress(folder.progress, books)
@@ -79,16 +91,22 @@ class Scheduler:
         self._backlog: set[str] = set()  # lanes that may have ready tasks in the database
         self._holds: Holds | None = None  # as committed; None before the first commit
         self._trouble = ""
+        self._trouble_since = 0.0
         self.is_stopping = False
+
+    @property
+    def is_outdated(self) -> bool:
+        return self._worker.is_outdated
 
     def run(self, forever: bool) -> None:
         self._orders.is_served = forever
         self._orders.apply_settings()
         self._orders.recall_credentials()
+        discard(self._folder.unwritable)
         busy_at = time.monotonic()
         with self._heartbeat(), self._stopping_on_signals():
             try:
-                while not self.is_stopping:
+                while not (self.is_stopping or self.is_outdated):
                     if self._turn() or self._has_work():
                         busy_at = time.monotonic()
                     if not forever and not self._has_work() and not self._is_expected_to_stay(busy_at):
@@ -108,15 +126,18 @@ class Scheduler:
         return bool(self._trouble or self._books.value(query) or inbox.pending(self._folder))
 
     def _is_expected_to_stay(self, busy_at: float) -> bool:
-        return time.monotonic() - busy_at < _LINGER_SECONDS and bells.anyone_listens(self._folder.listeners)
+        idle = time.monotonic() - busy_at
+        if not self._lease.bell.is_named_pipe:
+            return idle < _BLIND_LINGER_SECONDS
+        return idle < _LINGER_SECONDS and bells.anyone_listens(self._folder.listeners)
 
     def _patience(self) -> float:
         if self._trouble:
             return _POLL_SECONDS
-        now = time.time()
+        now = time.monotonic()
         due = self._books.value("SELECT min(due) FROM tasks WHERE state = 'later'") or float("inf")
         longest = progress.INTERVAL if self._dispatcher.running() else _POLL_SECONDS
-        return min(longest, due - now, self._dispatcher.next_probe(now) - now)
+        return min(longest, due - self._books.wall_time(now), self._dispatcher.next_probe(now) - now)
 
     def _turn(self) -> bool:
         """Commit all that has gathered, and act on it. Whether there was anything."""
@@ -130,6 +151,8 @@ class Scheduler:
         except sqlite3.OperationalError as error:
             self._weather(error)
             return False
+        if self._trouble:
+            discard(self._folder.unwritable)
         news, self._news, self._holds, self._trouble = self._news, [], holds, ""
         for errand in news:
             if isinstance(errand, Errand):
@@ -144,7 +167,7 @@ class Scheduler:
         self._dispatcher.start()
         for path in paths:
             discard(path)
-        self._progress.publish(self._dispatcher.running(), time.time())
+        self._progress.publish(self._dispatcher.running(), time.monotonic())
         if len(paths) == _ORDERS_AT_ONCE:
             self._lease.bell.ring()
         if has_changed := bool(paths) or connection.total_changes != changes:
@@ -183,6 +206,8 @@ class Scheduler:
         except (sqlite3.DatabaseError, OSError):
             raise
         except Exception as error:
+            if installation.has_changed():
+                raise
             inbox.set_aside(path)
             complain(f"cannot carry out {path}: {describe_fault(error)}")
 
@@ -197,15 +222,10 @@ class Scheduler:
 
     def _made_durable(self, news: list[News]) -> list[News]:
         """A file is not called done while a power cut could still take it."""
-        try:
-            make_durable(item.result for item in news if isinstance(item, Finished) and item.result)
-        except TransferError as error:
-            return [
-                retries.judge(item.task, error, self._dispatcher.settings, time.time())
-                if isinstance(item, Finished) and item.result and item.result.unsynced
-                else item
-                for item in news
-            ]
+        copies = {at: item for at, item in enumerate(news) if isinstance(item, Finished) and item.result}
+        places = list(copies)
+        for index, error in make_durable([item.result for item in copies.values() if item.result]).items():
+            news[places[index]] = retries.judge(copies[places[index]].task, error, self._dispatcher.settings)
         return news
 
     def _weather(self, error: sqlite3.OperationalError) -> None:
@@ -214,6 +234,12 @@ class Scheduler:
             raise error
         self._books.database.rollback()
         self._orders.apply_settings()
+        if not self._trouble:
+            self._trouble_since = time.monotonic()
+            with suppress(OSError):
+                os.close(open_private(self._folder.unwritable, os.O_WRONLY | os.O_CREAT))
+        elif time.monotonic() - self._trouble_since > self._dispatcher.settings.host_patience:
+            raise error
         if self._trouble != str(error):
             self._trouble = str(error)
             complain(f"cannot write {self._folder.database}: {error}. Waiting until it can be written.")
@@ -233,7 +259,10 @@ class Scheduler:
             while not ended.wait(lease.HEARTBEAT_SECONDS):
                 self._check_lease()
 
-        threading.Thread(target=beat, daemon=True).start()
+        try:
+            threading.Thread(target=beat, daemon=True).start()
+        except RuntimeError:
+            raise NoThread from None
         try:
             yield
         finally:

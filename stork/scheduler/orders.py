@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 from dagman.language import eventlog
 from dagman.language.site import Site, overlay
@@ -164,7 +165,7 @@ class Orders:
             f"SELECT 1 FROM tasks WHERE {failed}", number
         ):
             work = self._ledger.work(number)
-            work.submitted, lane = books.now, lane_of(work.routes)
+            work.waiting_since, lane = time.monotonic(), lane_of(work.routes)
             books.run(
                 "UPDATE tasks SET state = 'ready', lane = ?, lot = NULL, target = NULL, "
                 f"history = {FRESH_HISTORY} WHERE {failed}",

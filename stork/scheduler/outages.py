@@ -1,5 +1,6 @@
 """Hosts that are down, or have asked to be left alone. One task at a time finds out whether that is over."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -20,8 +21,12 @@ class Outage:
         self.reason = ""
         self.is_down = True
         self.failed_probes = 0
-        self.next_probe = 0.0
+        self.next_probe = 0.0  # like `since`, on the monotonic clock
+        self.shown_probe = 0.0  # the same on the wall clock
         self.prober: Task | None = None
+
+    def probe_in(self, seconds: float, now: float) -> None:
+        self.next_probe, self.shown_probe = now + seconds, time.time() + seconds
 
 
 class Outages(dict[str, Outage]):
@@ -40,6 +45,11 @@ class Outages(dict[str, Outage]):
         task.probes = tuple(host for host in hosts if host in self)
         for host in task.probes:
             self[host].prober = task
+
+    def call_off_probe(self, task: Task) -> None:
+        for host in task.probes:
+            self[host].prober = None
+        task.probes = ()
 
     def answered(self, task: Task) -> None:
         """The task's hosts work, and those that it probes are back."""
@@ -70,7 +80,7 @@ class Outages(dict[str, Outage]):
         outage.is_down = is_down
         outage.reason = printable(f"{host} {'is down' if is_down else 'asks for a pause'}: {error.reason}")
         pause = asked_wait(error) or back_off(first_pause, 2, outage.failed_probes, LONGEST_PAUSE)
-        outage.next_probe = now + min(pause, LONGEST_PAUSE)
+        outage.probe_in(min(pause, LONGEST_PAUSE), now)
         outage.failed_probes += 1
 
     def _end_probes(self, task: Task) -> None:
@@ -80,8 +90,8 @@ class Outages(dict[str, Outage]):
 
     def probe_now(self, now: float) -> None:
         for outage in self.values():
-            if outage.is_down:
-                outage.next_probe = min(outage.next_probe, now)
+            if outage.is_down and outage.next_probe > now:
+                outage.probe_in(0, now)
 
     def forget_old(self, now: float) -> None:
         for host, outage in list(self.items()):

@@ -1,14 +1,17 @@
 """What a failure means for a task: another attempt, when, and by which route."""
 
 import random
+import time
 
-from stork.errors import Cancelled, HostDown, NoSpace, PermanentError, TransferError, TransientError
+from dagman.units import spell_duration
+from stork.errors import Cancelled, HostDown, NoSpace, NoThread, PermanentError, TransferError, TransientError
 from stork.scheduler.tasks import Setback, Task
 from stork.settings import Settings
 
 LONGEST_WAIT = 600.0
 LONGEST_WAIT_FOR_ROOM = 60.0
 LONGEST_RETRY_AFTER = 86400.0
+_WITHOUT_THREADS = 4  # attempts: a limit on processes seldom lifts by itself
 
 
 def back_off(first: float, factor: int, count: int, longest: float) -> float:
@@ -28,7 +31,7 @@ def asked_wait(error: TransferError) -> float:
     return min(asked or 0, LONGEST_RETRY_AFTER)
 
 
-def judge(task: Task, error: TransferError, settings: Settings, now: float) -> Setback:
+def judge(task: Task, error: TransferError, settings: Settings) -> Setback:
     """Write the failure into the task's history, and say when it may go again."""
     if isinstance(error, Cancelled):
         return Setback(task, error, 0)
@@ -36,11 +39,14 @@ def judge(task: Task, error: TransferError, settings: Settings, now: float) -> S
         error.url and error.url.host_key in task.routes[task.route].hosts
     ):
         error = TransientError(error.reason, error.url)  # as after a redirect: no outage would hold it back
-    task.errors.append(error)
     history = task.history
+    task.errors.append(error)
+    if isinstance(error, NoSpace) and history.waited_for_room >= settings.host_patience:
+        reason = f"{error.reason} (for {spell_duration(history.waited_for_room)})"
+        return Setback(task, NoSpace(reason, error.url), None)
     if task.token and task.position > history.furthest and task.moved:
         # A link that breaks every few minutes still gets a large file through.
-        history = history._replace(failures=0, waits=0, furthest=task.position)
+        history = history._replace(failures=0, waits=0, furthest=task.position, waited_for_room=0)
     elif _counts(task, error):
         history = history._replace(failures=history.failures + 1)
     if isinstance(error, PermanentError):
@@ -48,14 +54,19 @@ def judge(task: Task, error: TransferError, settings: Settings, now: float) -> S
     task.history = history._replace(route=task.route + (not isinstance(error, NoSpace)))
     routes = task.open_routes()
     task.history = task.history._replace(route=routes[0] if routes else 0)
-    if not routes or history.failures >= attempts_allowed(task, settings):
+    allowed = attempts_allowed(task, settings)
+    if not routes or history.failures >= (
+        min(allowed, _WITHOUT_THREADS) if isinstance(error, NoThread) else allowed
+    ):
         return Setback(task, error, None)
     if isinstance(error, (HostDown, PermanentError)) or routes[0] > task.route:
         return Setback(task, error, 0)
     longest = LONGEST_WAIT_FOR_ROOM if isinstance(error, NoSpace) else LONGEST_WAIT
     wait = back_off(settings.retry_delay, 3, history.waits, longest)
     task.history = task.history._replace(waits=history.waits + 1)
-    return Setback(task, error, now + max(wait, asked_wait(error)))
+    if isinstance(error, NoSpace):
+        task.history = task.history._replace(waited_for_room=history.waited_for_room + wait)
+    return Setback(task, error, time.monotonic() + max(wait, asked_wait(error)))
 
 
 def _counts(task: Task, error: TransferError) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from threading import Event
@@ -49,7 +50,7 @@ class Work:
     def __init__(self, number: int, request: Request, submitted: float) -> None:
         self.id = number
         self.request = request
-        self.submitted = submitted
+        self.waiting_since = time.monotonic() - max(time.time() - submitted, 0)
         self.started = self.removed = False
         self.routes = _routes(request)
 
@@ -101,6 +102,7 @@ class History(NamedTuple):
     spent: int = 0  # a bit for each route that has failed for good
     furthest: int = 0  # bytes
     scheme: str = ""  # by which the partial file was written
+    waited_for_room: float = 0  # seconds
 
 
 _NO_HISTORY = History()
@@ -172,7 +174,9 @@ class Finished(NamedTuple):
 class Setback(NamedTuple):
     task: Task
     error: TransferError
-    due: float | None  # when to try again; 0 for as soon as its hosts allow; None for never
+    due: (
+        float | None
+    )  # when to try again, on the monotonic clock; 0 for as soon as its hosts allow; None for never
 
 
 class Errand:

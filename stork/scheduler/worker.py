@@ -9,8 +9,8 @@ from functools import partial
 from itertools import count, islice
 
 from stork import transfer
-from stork.errors import Cancelled, NotFound, PermanentError, TransferError, TransientError
-from stork.scheduler import retries
+from stork.errors import Cancelled, NotFound, NoThread, PermanentError, TransferError, TransientError
+from stork.scheduler import installation, retries
 from stork.scheduler.complaints import complain, describe_fault
 from stork.scheduler.dispatcher import Dispatcher
 from stork.scheduler.ledger import Ledger
@@ -19,6 +19,7 @@ from stork.transfer import Attempt, Options, Result, Token
 from stork.urls import Url
 
 _LISTED_AT_ONCE = 5000
+_UNEXPECTED_RETRIES = 2
 _BRIEF_RETRIES, _BRIEF_SECONDS = 2, 2.0
 _PROOF_OF_LIFE_SECONDS = 1.0  # a small upload is read whole before its host is even called
 
@@ -49,6 +50,7 @@ class Worker:
 
     def __init__(self, ledger: Ledger, wake: Callable[[], None]) -> None:
         self.dispatcher = Dispatcher(self._perform, wake)
+        self.is_outdated = False  # the package has changed, and a new scheduler must take over
         self._ledger = ledger
         self._bandwidth = Bandwidth()
         self._actions = {
@@ -62,10 +64,11 @@ class Worker:
         task.began = time.monotonic()
         outcome = self._try(task)
         if self._is_worth_a_brief_retry(outcome):
-            outcome = self._retry_briefly(task)
+            with suppress(ImportError):  # the queue's own retry follows
+                outcome = self._retry_briefly(task)
         has_failed = isinstance(outcome, Setback) and outcome.due is None
         if has_failed and task.action == "copy" and task.touched and not _is_worth_keeping(task):
-            with suppress(TransferError):
+            with suppress(Exception):  # it stays `touched`, for `stork rm`
                 self._discard(task)
         return outcome
 
@@ -77,9 +80,21 @@ class Worker:
         except TransferError as error:
             failure = error.with_traceback(None)
         except Exception as error:
-            complain(f"request {task.work.id}: {describe_fault(error)}")
-            failure = TransientError(f"an unexpected {type(error).__name__}; the scheduler's log says where")
-        return retries.judge(task, failure, self.dispatcher.settings, time.time())
+            failure = self._unexpected(task, error)
+        return retries.judge(task, failure, self.dispatcher.settings)
+
+    def _unexpected(self, task: Task, error: Exception) -> TransferError:
+        if installation.has_changed():
+            self.is_outdated = True
+            self.dispatcher.stop()
+            return Cancelled("dagman was upgraded")
+        if isinstance(error, ImportError):
+            return PermanentError(f"{error.name or 'a module'} cannot be imported: install dagman again")
+        if isinstance(error, RuntimeError) and "start new thread" in str(error):
+            return NoThread()
+        complain(f"request {task.work.id}: {describe_fault(error)}")
+        kind = PermanentError if task.history.failures >= _UNEXPECTED_RETRIES else TransientError
+        return kind(f"an unexpected {type(error).__name__}; the scheduler's log says where")
 
     def _is_worth_a_brief_retry(self, outcome: Outcome) -> bool:
         """Half of the attempts are kept for trouble that lasts."""
@@ -158,6 +173,7 @@ class Worker:
             trickle_bytes=settings.trickle_size,
             restart_in=request.restart_in,
             step=_step_under(settings.bandwidth, settings.max_transfers),
+            sync_in_groups=True,
         )
         work.options = settings, options
         return options
@@ -207,6 +223,7 @@ class Worker:
         work = task.work
         with transfer.cancelling_when(lambda: work.removed):
             transfer.remove(work.pool, work.routes[0].destination, work.request.recursive_copy)
+        transfer.sync_folder(work.routes[0].destination.parent)
 
     def _discard(self, task: Task) -> None:
         work = task.work

@@ -2,6 +2,7 @@
 
 A pipe also tells whether its listener lives: the kernel closes it however the process ends, so neither a
 reboot nor a reused process id can mislead. Pipes do not reach other machines, whose processes poll.
+So do all processes on a file system that has no named pipes.
 """
 
 import os
@@ -11,6 +12,8 @@ from contextlib import suppress
 
 from stork.state.files import discard, names_in, this_host, token
 
+_POLL_SECONDS = 0.1
+
 
 class Bell:
     """Something to wait on, which other threads and processes can ring."""
@@ -18,12 +21,11 @@ class Bell:
     def __init__(self, folder: str) -> None:
         self.name = f"{token()}@{this_host()}"
         self._path = os.path.join(folder, self.name)
-        # It gets its name only once it is open, or it would pass for a dead listener's.
-        draft = os.path.join(folder, f".{self.name}")
-        os.mkfifo(draft, 0o600)
-        self._reading = os.open(draft, os.O_RDONLY | os.O_NONBLOCK)
-        self._writing = os.open(draft, os.O_WRONLY | os.O_NONBLOCK)
-        os.rename(draft, self._path)
+        ends = _open_named_pipe(self._path)
+        self.is_named_pipe = ends is not None  # if not, only this process can ring it
+        self._reading, self._writing = ends or os.pipe()
+        os.set_blocking(self._reading, False)
+        os.set_blocking(self._writing, False)
         self._lock = threading.RLock()  # a signal handler may ring
         self._is_open = True
 
@@ -33,6 +35,8 @@ class Bell:
                 os.write(self._writing, b"!")
 
     def wait(self, seconds: float | None) -> None:
+        if seconds is not None and not self.is_named_pipe:
+            seconds = min(seconds, _POLL_SECONDS)
         # select cannot take a high descriptor, which a process with many files open would give it.
         poller = select.poll()
         poller.register(self._reading, select.POLLIN)
@@ -46,6 +50,25 @@ class Bell:
             self._is_open = False
             os.close(self._reading)
             os.close(self._writing)
+
+
+def _open_named_pipe(path: str) -> tuple[int, int] | None:
+    """Its two ends. It gets its name only once it is open, or it would pass for a dead listener's."""
+    folder, name = os.path.split(path)
+    draft = os.path.join(folder, f".{name}")
+    ends = []
+    try:
+        os.mkfifo(draft, 0o600)
+        for direction in (os.O_RDONLY, os.O_WRONLY):
+            ends.append(os.open(draft, direction | os.O_NONBLOCK))
+        os.rename(draft, path)
+    except OSError:
+        for end in ends:
+            os.close(end)
+        with suppress(OSError):
+            os.unlink(draft)
+        return None
+    return ends[0], ends[1]
 
 
 def has_listener(path: str, *, ring: bool = False) -> bool:

@@ -89,7 +89,8 @@ def open_for_writing(folder: Folder) -> Connection:
     )
     if not database.execute("PRAGMA user_version").fetchone()[0]:
         database.executescript(_SCHEMA)
-    threading.Thread(target=_warn_off_strangers, args=[folder.database], daemon=True).start()
+    with suppress(RuntimeError):  # no thread to spare
+        threading.Thread(target=_warn_off_strangers, args=[folder.database], daemon=True).start()
     return database
 
 

@@ -1,6 +1,8 @@
 """Files that are their owner's alone, and that appear whole or not at all."""
 
+import errno
 import os
+import stat
 from contextlib import suppress
 
 
@@ -15,6 +17,21 @@ def this_host() -> str:
 
 def open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
+
+
+def own_temporary_folder(parent: str) -> str:
+    """A folder for this user alone, the same for all of their processes, in one that everybody can write."""
+    if not os.access(parent, os.W_OK | os.X_OK):
+        import tempfile
+
+        parent = tempfile.gettempdir()
+    path = os.path.join(parent, f"stork-{os.geteuid()}")
+    with suppress(FileExistsError):
+        os.mkdir(path, 0o700)
+    found = os.lstat(path)
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
+        raise PermissionError(errno.EACCES, "Another user made it, or can write to it", path)
+    return path
 
 
 def write_whole(path: str, data: bytes, *, durable: bool) -> None:
@@ -40,6 +57,9 @@ def sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):  # a file system with no such call
+            raise
     finally:
         os.close(descriptor)
 

@@ -1,8 +1,10 @@
 """The layout of a queue's folder."""
 
 import os
+from contextlib import suppress
 
 from dagman.problems import DagmanError, printable
+from stork.state.files import discard, open_private, token
 
 FORMAT = 1  # of everything in the folder
 
@@ -12,6 +14,10 @@ class QueueError(DagmanError):
 
     def __str__(self) -> str:
         return printable(super().__str__())
+
+
+class SchedulerCannotRun(QueueError):
+    """No scheduler starts, or the one that runs can record nothing. The queue has lost nothing."""
 
 
 class Folder:
@@ -24,6 +30,8 @@ class Folder:
         self.listeners = os.path.join(self.path, "listeners")
         self.progress = os.path.join(self.path, "progress.json")
         self.log = os.path.join(self.path, "scheduler.log")
+        # An empty file, which a full disk has room for: it stands while the database cannot be written.
+        self.unwritable = os.path.join(self.leases, ".unwritable")
 
     def exists(self) -> bool:
         return os.path.isdir(self.inbox)
@@ -53,8 +61,25 @@ class Folder:
         self.header()
         os.makedirs(self.path, 0o700, exist_ok=True)
         if not os.listdir(self.path):
-            os.chmod(self.path, 0o700)
+            with suppress(OSError):  # a file system without modes
+                os.chmod(self.path, 0o700)
         for part in (self.leases, self.listeners, self.inbox):
             os.makedirs(part, 0o700, exist_ok=True)
-            if os.stat(part).st_uid != os.geteuid() != 0:
-                raise QueueError(f"the queue {self.path} belongs to another user. Name one of your own.")
+            if os.stat(part).st_uid != os.geteuid() != 0 and not _owns_new_files(part):
+                raise QueueError(
+                    f"the queue {self.path} belongs to another user. Name one of your own, "
+                    "with --queue or with queue under [stork] in dagman.toml."
+                )
+
+
+def _owns_new_files(folder: str) -> bool:
+    """Whether our files get the folder's owner, as on a file system that shows one owner for all."""
+    probe = os.path.join(folder, f".{token()}")
+    try:
+        os.close(open_private(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+    except OSError:
+        return False
+    try:
+        return os.stat(probe).st_uid == os.stat(folder).st_uid
+    finally:
+        discard(probe)

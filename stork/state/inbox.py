@@ -19,7 +19,9 @@ _last_stamp = 0
 def post(folder: Folder, order: Order) -> str:
     """The path of the order's file. Names sort in the order of posting."""
     global _last_stamp
-    _last_stamp = stamp = max(time.time_ns(), _last_stamp + 1)
+    # After every order that still waits, even if the clock was set back or is another machine's.
+    newest = max((int(name[:20]) for name in names_in(folder.inbox) if name[:20].isdecimal()), default=0)
+    _last_stamp = stamp = max(time.time_ns(), _last_stamp + 1, newest + 1)
     path = os.path.join(folder.inbox, f"{stamp:020}-{token()}{_SUFFIX}")
     write_whole(path, json.dumps(order, default=str).encode(), durable=True)
     return path

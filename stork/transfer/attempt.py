@@ -13,6 +13,7 @@ from stork.protocols.driver import (
     Hash,
     Info,
     Token,
+    Unsynced,
     Upload,
     already_there,
     folder_in_the_way,
@@ -31,7 +32,7 @@ class Result(NamedTuple):
     size: int  # of the file now at the destination
     moved: int  # by this attempt
     skipped: bool = False  # the destination was there already, and was left alone
-    unsynced: str | None = None  # see `make_durable`
+    unsynced: Unsynced | None = None  # see `make_durable`
 
 
 class _CallerFailed(BaseException):
@@ -107,6 +108,7 @@ class Attempt:
             return finished
         with self._destination as driver:
             upload = driver.upload(destination, self._tag, self._token, self._save_token)
+        upload.may_defer = self._options.sync_in_groups
         info, offset, chunks = self._resume(upload) or self._start(upload)
         with self._destination:
             upload.write(self._stream(info, offset, chunks), offset, info)
@@ -137,7 +139,7 @@ class Attempt:
                 raise already_there()
         with self._destination as driver:
             driver.upload(url, self._tag, self._token, self._save_token).discard()
-        return Result(there.size or 0, 0, True, url.path if url.is_local else None)
+        return Result(there.size or 0, 0, True, Unsynced(url.path) if url.is_local else None)
 
     def _is_copy(self, there: Info) -> bool:
         """Whether the file at the destination can stand for the source."""

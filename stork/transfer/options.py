@@ -30,6 +30,8 @@ class Options(NamedTuple):
     # The most bytes between two calls of `progress`. One that sleeps must do so little and often, or a
     # server takes the pause for a dead client.
     step: int | None = None
+    # Leave the sync and the rename of a small local file to `make_durable`, which does many at once.
+    sync_in_groups: bool = False
 
 
 def parse_checksum(text: str) -> tuple[str, str]:

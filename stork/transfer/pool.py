@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Self
 
 from dagman.language.site import Site
-from stork.errors import Cancelled, HostDown, NotFound, TransferError, TransientError
+from stork.errors import Cancelled, HostDown, NotFound, NoThread, TransferError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import Driver
 from stork.transfer.options import Options
@@ -44,7 +44,7 @@ class Pool:
         self._idle: dict[_Server, list[tuple[Driver, float]]] = {}
         self._leases: set[Lease] = set()
         self._closed = threading.Event()
-        threading.Thread(target=self._patrol, name="stork watchdog", daemon=True).start()
+        self._has_watchdog = False
 
     def __enter__(self) -> Self:
         return self
@@ -58,6 +58,17 @@ class Pool:
         for lease in self._leases.copy():
             lease.end(TransientError("the transfers were stopped"))
         self._close_idle(before=float("inf"))
+
+    def _watch(self, lease: "Lease") -> None:
+        if not self._has_watchdog:
+            with self._lock:
+                if not self._has_watchdog:
+                    try:
+                        threading.Thread(target=self._patrol, name="stork watchdog", daemon=True).start()
+                    except RuntimeError:
+                        raise NoThread from None
+                    self._has_watchdog = True
+        self._leases.add(lease)
 
     def _take(self, url: Url) -> Driver:
         while True:
@@ -115,7 +126,7 @@ class Lease:
 
     def __enter__(self) -> Self:
         self._began = self._inspected = time.monotonic()
-        self._pool._leases.add(self)
+        self._pool._watch(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:

@@ -39,7 +39,7 @@ def tree(folder):
 
 
 def partial_files(folder):
-    return list(Path(folder).rglob("stork-*.part"))
+    return list(Path(folder).rglob("stork-*.partial"))
 
 
 def end_of(queue, number):

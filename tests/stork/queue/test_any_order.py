@@ -61,7 +61,7 @@ def test_the_books_add_up(open_queue, web, seed):
     queue.remove([one.id for one in queue.status() if one.state == "failed"])
     assert queue.summary().lots == []
     assert set(tree("scratch").values()) <= {noise(2 * MIB), noise(MIB // 2)}
-    assert not [name for name in tree("scratch") if name.endswith(".part")]
+    assert not [name for name in tree("scratch") if name.endswith(".partial")]
     left = "SELECT (SELECT count(*) FROM tasks) + (SELECT count(*) FROM claims)"
     kill_scheduler(queue.folder)
     assert database.read(Folder(queue.folder), lambda reader: reader.execute(left).fetchone()[0]) == 0
