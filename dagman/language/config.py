@@ -164,9 +164,7 @@ def _converted(texts: _Texts, warnings: list[Problem]) -> Iterator[tuple[str, An
         try:
             return convert(text)
         except ValueError as wanted:
-            raise InvalidInput(
-                Problem(f'{name} must be {wanted}, not "{text[:60]}"', place, "Mend the value.")
-            ) from None
+            raise InvalidInput(Problem(f"{name} must be {wanted}", place, "Mend the value.")) from None
 
     given = [name for name, (text, _) in texts.items() if text]
     if _PER_INTERVAL in given:

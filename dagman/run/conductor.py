@@ -2,20 +2,20 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dagman.engine import actions, facts
 from dagman.engine.actions import Action
 from dagman.engine.attempt import ScriptRun
-from dagman.engine.cluster import Cluster, JobState, Venue
+from dagman.engine.cluster import Cluster, JobState
 from dagman.engine.dag import DagState
 from dagman.engine.dispatch import launch_of
 from dagman.engine.engine import Engine, Subject
 from dagman.engine.facts import Fact
 from dagman.engine.planner import close
 from dagman.graph.spec import Kind
-from dagman.job import Job, Resources
+from dagman.job import Resources
 from dagman.problems import DagmanError, InvalidInput, Problem
 from dagman.run import rescue
 from dagman.run.backends import LOCAL, Backends
@@ -59,6 +59,7 @@ class Conductor:
         self.late_files = LateFiles()
         self.describer = Describer(loader, started.run_id, watcher.said)
         self.reports = ReportWriter(loader, watcher.said)
+        self.reports.before_save_point = self.sync_files
         self.on_trouble: Callable[[str, float], None] = lambda message, now: None
         self._performers: dict[type, Callable[[Any, float], object]] = {
             actions.Submit: self._submit,
@@ -128,7 +129,8 @@ class Conductor:
 
     def describe_again(self, cluster: Cluster) -> None:
         try:
-            jobs, venue = self._read(cluster.dag, cluster.node, cluster.submitted.cluster)
+            jobs = self.describer.jobs(cluster.dag, cluster.node, cluster.submitted.cluster)
+            venue = self.backends.venue(jobs[0], cluster.dag.specs[cluster.node].category)
             if len(jobs) != len(cluster.jobs):
                 raise DagmanError(
                     f"its submit file gives {len(jobs)} jobs, and gave {len(cluster.jobs)} when it began"
@@ -158,9 +160,10 @@ class Conductor:
         if dag.specs[node].kind is Kind.SUBDAG:
             self._open_inner(dag, node, now)
             return
-        name, number = dag.graph.names[node], self.ids.take()
+        name = dag.graph.names[node]
         try:
-            jobs, venue = self._read(dag, node, number)
+            number, jobs = self.describer.new_jobs(dag, node, self.ids, now)
+            venue = self.backends.venue(jobs[0], dag.specs[node].category)
             if jobs[0].folder != dag.dag.folder and venue.backend == LOCAL:
                 _require_folder(jobs[0].folder)
         except InvalidInput as error:
@@ -179,10 +182,6 @@ class Conductor:
         self.reports.described(cluster)
         if venue.backend not in self.backends.outboxes and not first.policy:  # which may hold it for days
             self.backends.outbox(venue.backend).backend.prepare()
-
-    def _read(self, dag: DagState, node: int, number: int) -> tuple[Sequence[Job], Venue]:
-        jobs = self.describer.jobs(dag, node, number)
-        return jobs, self.backends.venue(jobs[0], dag.specs[node].category)
 
     def _open_inner(self, dag: DagState, node: int, now: float) -> None:
         name, asked = dag.graph.names[node], self.loader.options
