@@ -4,18 +4,19 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 from backends.ssh.choosing import Queue
 from backends.ssh.ferry import TRANSIT, Last
 from backends.ssh.host import Host, given_up
 from backends.ssh.machine import Amount, Machine, in_one_reason
 from backends.ssh.placements import Placement, Placements
-from backends.ssh.session import Session
-from backends.ssh.settings import read_targets
+from backends.ssh.session import Session, out_of_resources
+from backends.ssh.settings import Target, read_targets
+from backends.synced_ends import SyncedEnds
 from backends.threaded import ThreadedBackend
 from backends.worker.scratch import remove_tree
-from dagman.backend import Context, Event, Interrupted, Launch, Notice
+from dagman.backend import Context, Ended, Event, Interrupted, Launch, Notice
 from dagman.job import Job
 from dagman.problems import InvalidInput, Problem
 from stork.errors import PermanentError, TransferError
@@ -38,6 +39,17 @@ class SshBackend(ThreadedBackend):
         self._began = 0.0  # when the placements were first written
         self._chores_due = self._blocked_until = 0.0
         self._set_aside: set[Host] = set()
+        self._ends = SyncedEnds(anywhere=False)
+
+    @classmethod
+    def check_settings(cls, context: Context) -> None:
+        read_targets(context, may_be_none=True)
+
+    def reconfigure(self, context: Context) -> None:
+        targets = read_targets(context)
+        self._refuse_other_folders({target.name: target.folder for target in targets})
+        self.context = context
+        self.call_soon(partial(self._retarget, targets))
 
     def check(self, job: Job) -> list[Problem]:
         machines = [found for found in self._survey.values() if isinstance(found, Machine)]
@@ -65,9 +77,11 @@ class SshBackend(ThreadedBackend):
 
         sessions = [Session(target, self.context) for target in self._targets]
         with ThreadPoolExecutor(len(sessions)) as threads:
-            answers = [threads.submit(ask, session) for session in sessions]
             try:
+                answers = [threads.submit(ask, session) for session in sessions]
                 late = wait(answers, _SURVEY_SECONDS).not_done
+            except RuntimeError as error:  # no thread is to be had
+                return {target.name: out_of_resources(error) for target in self._targets}
             finally:
                 for session in sessions:
                     session.close()
@@ -80,11 +94,7 @@ class SshBackend(ThreadedBackend):
     def on_adopt(self, launches: list[Launch]) -> None:
         self._has_read = True
         self._placements.read(launch.tag for launch in launches)
-        # In another folder the host would find no record of its jobs, and they would run again.
-        for name, _, folder in set(self._placements.live.values()):
-            if self._folders.get(name, folder) != folder:
-                hint = f'Set folder = "{folder}" for it in dagman.toml again, until this run is over.'
-                raise InvalidInput(Problem(f"the jobs on {name} have their records in {folder}", hint=hint))
+        self._refuse_other_folders(self._folders)
         for launch in launches:
             placement = self._placements.live.get(launch.tag)
             if placement and placement.host in self._hosts:
@@ -123,12 +133,16 @@ class SshBackend(ThreadedBackend):
         self._queue.add(unsent)
         self._must_review = True
 
+    def emit_when_synced(self, ended: Ended, job: Job) -> None:
+        self._ends.add(ended, job)
+
     def step(self) -> float | None:
+        self.emit(*self._ends.take())
         now, hosts = time.monotonic(), self._hosts.values()
         if not (self._began or self._record({}, now)):
             return CHORE_SECONDS
         self._began = self._began or now
-        due = min(host.connection.keep_up(now) for host in hosts)
+        due = min(host.connection.keep_up(now) for host in hosts if host.placed or not host.is_retired)
         if now >= self._chores_due:
             self._chores_due = now + CHORE_SECONDS
             for host in hosts:
@@ -155,6 +169,27 @@ class SshBackend(ThreadedBackend):
             for folder in (os.path.join(self.context.folder, "checkpoints"), self.context.folder):
                 with suppress(OSError):
                     os.rmdir(folder)
+
+    def _refuse_other_folders(self, folders: dict[str, str]) -> None:
+        """In another folder a host would find no record of its jobs, and they would run again. From any thread."""
+        for name, _, folder in set(self._placements.live.copy().values()):
+            if folders.get(name, folder) != folder:
+                hint = f'Set folder = "{folder}" for it in dagman.toml again, until those jobs are over.'
+                raise InvalidInput(Problem(f"the jobs on {name} have their records in {folder}", hint=hint))
+
+    def _retarget(self, targets: list[Target]) -> None:
+        for name in self._hosts.keys() - {target.name for target in targets}:
+            self._hosts[name].retire()
+        for target in targets:
+            if not (host := self._hosts.get(target.name)):
+                self._hosts[target.name] = Host(target, self.context, self)
+            elif host.placed and target.folder != self._folders[target.name]:
+                continue  # it has got a job since `reconfigure` looked
+            else:
+                host.retarget(target)
+            self._folders[target.name] = target.folder
+        self._queue.hosts = [self._hosts[target.name] for target in targets]
+        self._must_review = True
 
     def _by_host(self, tags: list[str]) -> dict[Host, list[str]]:
         found: dict[Host, list[str]] = {}

@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import Any
 
 GREETING = "dagman-host "  # begins its first line; a login script may have printed before it
+_SPARE_FOLDER = "/var/tmp/dagman-hosts-"  # which, unlike /tmp, outlasts a restart
 
 
 def main(order: "dict[str, Any]") -> None:
@@ -23,12 +24,8 @@ def main(order: "dict[str, Any]") -> None:
     try:
         if sys.version_info < (3, 8):  # noqa: UP036
             raise OSError(0, "its Python is older than 3.8. Name a newer one with `python`")
-        base = os.path.expanduser(order["folder"])
-        sys.path.insert(0, _install(base, order))
-        folder = os.path.join(base, order["run_folder"])
+        folder = _move_in(order)
         facts = _survey(folder, order) if order["mode"] != "files" else {}
-        if order["mode"] == "pool":
-            os.makedirs(folder, mode=0o700, exist_ok=True)
     except OSError as error:
         advice = ". Make room there, or set `folder` to one that you can write" if error.errno else ""
         _greet({"fault": ": ".join(filter(None, (error.filename, error.strerror))) + advice})
@@ -43,6 +40,43 @@ def main(order: "dict[str, Any]") -> None:
         if order["mode"] == "pool":
             with suppress(OSError):
                 os.rmdir(folder)
+
+
+def _move_in(order: "dict[str, Any]") -> str:
+    """Put the worker in place, and return the run's folder. Without a usable home, that is under /var/tmp."""
+    home = os.path.expanduser(order["folder"])
+    if not order["has_spare_folder"]:
+        return _prepare(home, order)
+    spare = _SPARE_FOLDER + str(os.getuid())
+    if _is_private(spare) and os.path.isdir(os.path.join(spare, order["run_folder"])):
+        return _prepare(spare, order)
+    try:
+        if not os.path.isabs(home):
+            raise OSError(0, "there is no home folder. Set `folder`")
+        return _prepare(home, order)
+    except OSError:
+        with suppress(OSError):
+            if not order["has_records"]:  # which a home that is only away for a while would have
+                os.makedirs(spare, mode=0o700, exist_ok=True)
+                if _is_private(spare):
+                    return _prepare(spare, order)
+        raise
+
+
+def _is_private(folder: str) -> bool:
+    try:
+        status = os.lstat(folder)
+    except OSError:
+        return False
+    return status.st_uid == os.getuid() and not status.st_mode & 0o077
+
+
+def _prepare(base: str, order: "dict[str, Any]") -> str:
+    worker, folder = _install(base, order), os.path.join(base, order["run_folder"])
+    if order["mode"] == "pool":
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+    sys.path.insert(0, worker)
+    return folder
 
 
 def _relay(folder: str, run_id: str) -> None:
@@ -62,7 +96,10 @@ def _install(base: str, order: "dict[str, Any]") -> str:
         os.makedirs(base, mode=0o700, exist_ok=True)
         draft = path + "." + os.urandom(4).hex()
         try:
-            zipfile.ZipFile(io.BytesIO(base64.b64decode(order["worker"]))).extractall(draft)
+            archive = zipfile.ZipFile(io.BytesIO(base64.b64decode(order["worker"])))
+            for name in archive.namelist():
+                with open(archive.extract(name, draft), "rb") as file:
+                    os.fsync(file.fileno())  # or a power cut could leave empty modules for good
             if os.path.exists(path) and not os.path.exists(path + "/worker/main.py"):
                 shutil.rmtree(path, ignore_errors=True)  # a cleaner of old files has been at it
             os.rename(draft, path)

@@ -7,6 +7,7 @@ whose files all lie in the stage:
     in/  out/  stdout  stderr  checkpoints/  image/
 """
 
+import errno
 import os
 import shutil
 import sys
@@ -14,12 +15,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from backends.worker import depot
+from backends.worker import depot, disks
 from backends.worker.depot import CHECKPOINTS, Wire
 from backends.worker.program import SHORTAGES
 from backends.worker.scratch import remove_tree
 from backends.worker.task import BAD_CONTAINER, CANNOT_OPEN_OUTPUT, INPUT_TRANSFER, Hold, Task
-from backends.worker.transfer import Sandbox
+from backends.worker.transfer import Sandbox, walk
 from dagman.job import Job
 
 _STREAMS = ("stdout", "stderr")
@@ -89,6 +90,8 @@ class Cargo:
         task = self._task
         with self._in_transit():
             self._fetch(wire, [*self._places, "out"], with_checkpoint=not is_finished)
+            if is_finished and (lost := [name for name in self._places if not self._has_arrived(name)]):
+                raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), f"{self._stage}/{lost[0]}")
             arrived = f"{self._transit}/out"
             names = sorted(os.listdir(arrived))
             outputs = [name for name in names if f"{arrived}/{name}" not in self._places.values()]
@@ -101,10 +104,10 @@ class Cargo:
     def _in_transit(self) -> Iterator[None]:
         with self._lock:
             try:
-                os.mkdir(self._transit)
+                os.mkdir(self._transit, 0o700)
             except OSError:
                 remove_tree(self._transit)
-                os.makedirs(self._transit)
+                os.makedirs(self._transit, 0o700)
             try:
                 yield
             finally:
@@ -167,14 +170,18 @@ class Cargo:
 
     # On the way back
 
+    def _has_arrived(self, stream: str) -> bool:
+        return os.path.exists(f"{self._transit}/{stream}")
+
     def _fetch(self, wire: Wire, names: list[str], with_checkpoint: bool) -> None:
         folder = self._task.checkpoints if with_checkpoint else None
         known = depot.newest_generation(folder) if folder else None
         wire.say("get", self._task.tag, {name: self._fetched.get(name, 0) for name in names}, known)
         depot.receive(wire, self._transit)
         if folder and (generation := depot.newest_generation(f"{self._transit}/{CHECKPOINTS}")):
-            os.makedirs(folder, exist_ok=True)
+            os.makedirs(folder, 0o700, exist_ok=True)
             older = os.listdir(folder)
+            disks.sync([self._transit], local_disks=False)  # a power cut must leave a whole one, old or new
             os.rename(f"{self._transit}/{CHECKPOINTS}/{generation}", f"{folder}/{generation}")
             for name in older:
                 remove_tree(f"{folder}/{name}")
@@ -209,6 +216,7 @@ class _Outbound(Sandbox):
         super().__init__(task._replace(checkpoints=None), path, sys.executable)
         self.names: set[str] = set()  # of what lies at its top
         self._wire = wire
+        self._sources: dict[str, str] = {}  # of each file that was sent, by its name in the stage
 
     def fetch_executable(self) -> None:
         self._copy(self._shape.executable, self.executable)
@@ -219,6 +227,14 @@ class _Outbound(Sandbox):
     def _copy(self, source: str, target: str) -> None:
         name = os.path.relpath(target, self._path)
         self.names.update(os.listdir(source) if name == "." else [name.partition("/")[0]])
+        for path, below, is_folder in walk(source):
+            arrives_as = os.path.normpath(os.path.join(name, below))
+            other = path if is_folder else self._sources.setdefault(arrives_as, path)
+            if other != path and not os.path.samefile(other, path):
+                reason = (
+                    f'{other} and {path} would both arrive as "{arrives_as}". Rename one, or leave it out.'
+                )
+                raise Hold(INPUT_TRANSFER, reason, errno.EEXIST)
         depot.send(self._wire, source, os.path.normpath(f"in/{name}"), cached=True)
 
 

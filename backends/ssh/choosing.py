@@ -29,7 +29,7 @@ class _Entry:
 
 class Queue:
     def __init__(self, hosts: Sequence[Host], emit: Callable[[Event], None]) -> None:
-        self._hosts = hosts
+        self.hosts = hosts
         self._emit = emit
         self._entries: dict[str, _Entry] = {}
         self._is_sorted = True
@@ -55,7 +55,7 @@ class Queue:
 
     def choose(self, now: float) -> list[tuple[Launch, Host, Amount]]:
         """Take out the launches that a host has room for."""
-        rooms = {host: host.room(now) for host in self._hosts if host.connection.is_up}
+        rooms = {host: host.room(now) for host in self.hosts if host.connection.is_up}
         open_hosts = {host for host, room in rooms.items() if room.is_open}
         if open_hosts and not self._is_sorted:
             self._entries = dict(sorted(self._entries.items(), key=lambda item: item[1].launch.order))
@@ -87,17 +87,17 @@ class Queue:
         launch, known = entry.launch, entry.verdicts
         entry.verdicts = {
             host.machine: known.get(host.machine) or host.machine.offer(launch)
-            for host in self._hosts
+            for host in self.hosts
             if host.machine
         }
         entry.offers = []
         awaited, reasons = [], []
-        for host in self._hosts:
+        for host in self.hosts:
             verdict = entry.verdicts[host.machine] if host.machine else None
             if isinstance(verdict, str):
                 reasons.append(verdict)
-            elif host.is_barred:
-                reasons.append(host.connection.fault)
+            elif reason := host.why_barred():
+                reasons.append(reason)
             else:
                 awaited.append(host)
                 entry.offers += [(host, verdict)] if verdict else []

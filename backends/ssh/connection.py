@@ -68,6 +68,16 @@ class Connection:
             self._link = Link(self._new_session(), self._listener.stages(), self._hear_soon)
         return math.inf if self._link else self._connect_at
 
+    def start_over(self) -> None:
+        """Drop the link, forget past faults, and connect at the next chance. Jobs run on meanwhile."""
+        if self._link:
+            self._link.close()
+        if self.is_up:
+            self.down_since = time.monotonic()
+        self._link, self._tries, self._connect_at = None, 0, 0.0
+        self.is_up, self.fault, self.is_refused = False, "", False
+        self._listener.lost()
+
     def say(self, kind: str, body: object) -> None:
         """While the host is away, it goes unsaid."""
         if self.is_up and self._link:

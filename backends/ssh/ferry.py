@@ -21,6 +21,7 @@ from backends.worker.program import SHORTAGES
 from backends.worker.scratch import remove_tree
 from backends.worker.task import Hold, Task
 from dagman.backend import Context, Ended, HoldCode, Interrupted, Launch, Refused, Stopped, Waiting
+from stork.errors import PermanentError
 
 if TYPE_CHECKING:
     from backends.ssh.host import Host, Owner
@@ -101,6 +102,7 @@ class Ferry:
         self._undropped += tags
 
     def tend(self, now: float) -> None:
+        self._movers.keep_up()
         if self._undropped:
             self._movers.add(Errand(partial(_drop, self._undropped), lambda _: None))
             self._undropped = []
@@ -130,13 +132,21 @@ class Ferry:
                     raise outcome
                 then(shipment, outcome)
 
-        def delayed(reason: str) -> None:
-            if shipment.errand is errand:
-                self._explain(shipment, f"its files wait for {self._host.name}: {reason}")
+        def delayed(fault: Exception) -> None:
+            if shipment.errand is not errand:
+                return
+            tag, name = shipment.launch.tag, self._host.name
+            if isinstance(fault, PermanentError) and not self._host.placed[tag].is_sent:
+                reason = f"cannot log in to {name} a second time, to send its files: {fault}"
+                self._host.conclude(Stopped(time.time(), tag, HoldCode.INPUT_TRANSFER, reason))
+            else:  # finished work is worth waiting for
+                self._explain(
+                    shipment, f"its files wait for {name}: {str(fault) or 'the connection was lost'}"
+                )
 
         soon = self._owner.call_soon
         errand = shipment.errand = Errand(
-            work, lambda outcome: soon(partial(done, outcome)), lambda reason: soon(partial(delayed, reason))
+            work, lambda outcome: soon(partial(done, outcome)), lambda fault: soon(partial(delayed, fault))
         )
         self._movers.add(errand)
 
@@ -152,8 +162,11 @@ class Ferry:
             self._host.send([outcome])
         elif isinstance(outcome, Hold):
             self._host.conclude(Stopped(now, tag, *outcome.args), is_suspect=False)
-        elif shipment.cargo.is_here(outcome):
+        elif shipment.cargo.is_here(outcome) and outcome.errno in SHORTAGES:
             self._explain(shipment, f"{outcome.filename}: {outcome.strerror}; trying again")
+        elif shipment.cargo.is_here(outcome):
+            reason = f"cannot write {outcome.filename}: {outcome.strerror}. Mend that, and release the job."
+            self._host.conclude(Stopped(now, tag, HoldCode.INPUT_TRANSFER, reason, outcome.errno or 0), False)
         else:
             reason = (
                 f"cannot send its files to {self._host.name}: {outcome.filename}: {outcome.strerror}. "
@@ -178,17 +191,25 @@ class Ferry:
         elif not isinstance(last, Ended):
             self._host.conclude(last)
         elif isinstance(outcome, Hold):
-            self._host.conclude(Stopped(time.time(), last.tag, *outcome.args), is_suspect=False)
+            stopped = Stopped(time.time(), last.tag, *outcome.args)
+            self._host.conclude(_after(last, stopped), is_suspect=False)
         elif outcome:
             reason = f"cannot fetch its files from {self._host.name}: {outcome.filename}: {outcome.strerror}"
-            self._host.conclude(
-                Stopped(time.time(), last.tag, HoldCode.OUTPUT_TRANSFER, reason, outcome.errno or 0)
-            )
+            stopped = Stopped(time.time(), last.tag, HoldCode.OUTPUT_TRANSFER, reason, outcome.errno or 0)
+            self._host.conclude(_after(last, stopped))
         else:
             if job.supervision.checkpoint_exit_code is not None:
                 remove_tree(checkpoint_folder(self._context, shipment.launch))
             reason = "" if last.code else missing_outputs(job.supervision.expected_outputs, job.folder)
             self._host.conclude(last._replace(code=1, reason=reason) if reason else last)
+
+
+def _after(ended: Ended, stopped: Stopped) -> Stopped:
+    """A job's own failure came first, and must not be hidden by that of its transfer."""
+    if not ended.code:
+        return stopped
+    how = f"exited with {ended.code}" if ended.code > 0 else f"was killed by signal {-ended.code}"
+    return stopped._replace(reason=f"it {how}, and then: {stopped.reason}", stderr=ended.stderr)
 
 
 def _drop(tags: list[str], wire: depot.Wire) -> None:

@@ -1,11 +1,11 @@
 """One host: the launches that it has, while its connection comes and goes. All in the backend's thread."""
 
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any, Protocol
 
 from backends.ssh.connection import Connection
@@ -30,9 +30,14 @@ from dagman.backend import (
     Stopped,
     Waiting,
 )
+from dagman.job import Job
 from dagman.units import spell_duration
 
-CANCEL_SECONDS = 60.0  # for which a launch that is to be removed waits for its unreachable host
+CONFIRM_SECONDS = 3.0  # after which the user is told that a cancel is not confirmed
+UNKNOWN_NAME_SECONDS = 10.0  # for which a name that has never been resolved is tried
+_UNKNOWN_NAME = re.compile(
+    r"resolve host|name resolution|Name or service|nodename nor|No address associated", re.I
+)
 _AROUND_SECONDS = 60.0
 _SKEW_SECONDS = 2.0
 # A host whose jobs are short gets as many in advance as it ends in a second, so no slot waits for the network.
@@ -48,6 +53,8 @@ class Owner(Protocol):
 
     def call_soon(self, call: Callable[[], object]) -> None: ...
 
+    def emit_when_synced(self, ended: Ended, job: Job) -> None: ...
+
     def host_changed(self, unsent: list[Launch]) -> None:
         """It has come or gone, and gives these launches back."""
 
@@ -62,6 +69,7 @@ class Placed:
     started_at = 0.0
     recall = ""  # "cancel" or "withdraw", to be said again to each new connection
     recalled_at = 0.0
+    reason = ""  # why it does not get on, as last told
 
     def __init__(self, launch: Launch, need: Amount, travels: bool, now: float) -> None:
         self.launch = launch
@@ -74,15 +82,16 @@ class Host:
     def __init__(self, target: Target, context: Context, owner: Owner) -> None:
         self.name = target.name
         self.machine: Machine | None = None  # once it has answered
+        self.is_retired = False
         self.health = Health()
         self.placed: dict[str, Placed] = {}
-        new_session = partial(Session, target, context)
-        self.connection = Connection(self.name, new_session, owner.call_soon, self)
-        self._ferry = Ferry(self, context, owner, new_session)
+        self.connection = Connection(self.name, self._new_session, owner.call_soon, self)
+        self._ferry = Ferry(self, context, owner, self._new_session)
         self._target = target
         self._owner = owner
         self._context = context
         self._told_fault = ""  # as its launches were last told
+        self._unconfirmed: dict[str, Placed] = {}  # cancelled, and not yet seen to be over
         self._is_missed = False  # the user has been told
         self._skew = 0.0
         self._used = [0, 0, 0]
@@ -95,10 +104,32 @@ class Host:
     def is_untried(self) -> bool:
         return not (self.machine or self.connection.fault)
 
-    @property
-    def is_barred(self) -> bool:
-        """Whether it has never let us in, and waiting will not help."""
-        return self.connection.is_refused and not (self.machine or self.placed)
+    def why_barred(self) -> str:
+        """Why no launch should wait for it: it has never let us in and will not, or has been away too long."""
+        connection = self.connection
+        if not connection.fault:
+            return ""
+        fault, away = connection.fault.removesuffix("."), time.monotonic() - connection.down_since
+        if not (self.machine or self.placed):
+            if connection.is_refused:
+                return connection.fault
+            if away >= UNKNOWN_NAME_SECONDS and _UNKNOWN_NAME.search(fault):
+                return f"{fault}. Check the host's name in dagman.toml."
+        if away > self._target.lost_after and connection.is_worth_a_word:
+            return f"{fault}, for {spell_duration(away)} now. Bring it back, or name another host in dagman.toml."
+        return ""
+
+    def retarget(self, target: Target) -> None:
+        """Log in anew if its settings have changed, or if it is away, since the user may have mended the cause."""
+        is_changed, self._target, self.is_retired = target != self._target, target, False
+        if is_changed or self.connection.fault:
+            if is_changed:
+                self.machine = None  # no launch is to be refused for what it used to offer
+            self.connection.start_over()
+
+    def retire(self) -> None:
+        """It was taken out of the settings. It finishes its jobs if it can be reached, and else they are given up."""
+        self._target, self.is_retired = self._target._replace(lost_after=0), True
 
     def is_around(self, now: float) -> bool:
         return self.connection.is_up or now - self.connection.down_since < _AROUND_SECONDS
@@ -146,6 +177,9 @@ class Host:
             else:
                 self.conclude(Interrupted(time.time(), tag, "cancelled" if how == "cancel" else "unsent"))
         self._say(how, theirs)
+        if how == "cancel":
+            self._unconfirmed |= {tag: self.placed[tag] for tag in theirs}
+            self._explain_cancels(time.monotonic())
 
     def forget(self, tags: Iterable[str]) -> None:
         gone = [placed for tag in tags if (placed := self.placed.pop(tag, None))]
@@ -161,10 +195,15 @@ class Host:
             self._ferry.abandon(event.tag)
         if is_suspect:
             self._judge(placed.launch, event)
-        self._owner.emit(event)
+        self._unconfirmed.pop(event.tag, None)
+        if placed.travels and isinstance(event, Ended):
+            self._owner.emit_when_synced(event, placed.launch.job)
+        else:
+            self._owner.emit(event)
 
     def tend(self, now: float, has_company: bool) -> None:
         """The chores, about once a second."""
+        self._explain_cancels(now)
         if not self.connection.is_up:
             self._give_up_overdue(now)
             return
@@ -173,6 +212,10 @@ class Host:
             waiting = [placed for placed in self._unstarted.values() if placed.is_sent and not placed.recall]
             stale = [placed.launch.tag for placed in waiting if now - placed.placed_at > STALE_SECONDS]
             self.recall("withdraw", stale)
+
+    def _new_session(self) -> Session:
+        has_records = any(placed.is_sent for placed in self.placed.copy().values())  # from any thread
+        return Session(self._target, self._context, has_records=has_records)
 
     def _add(self, placed: Placed) -> Placed:
         self.placed[placed.launch.tag] = self._unstarted[placed.launch.tag] = placed
@@ -304,8 +347,23 @@ class Host:
         )
 
     def _explain(self, reason: str) -> None:
-        open_tags = [tag for tag, placed in self.placed.items() if not placed.is_told]
+        open_tags = [
+            tag for tag, placed in self.placed.items() if not (placed.is_told or tag in self._unconfirmed)
+        ]
         self._owner.emit(*(Waiting(time.time(), tag, reason) for tag in open_tags))
+
+    def _explain_cancels(self, now: float) -> None:
+        fault = self.connection.fault
+        for tag, placed in self._unconfirmed.items():
+            if placed.is_reported:
+                reason = f"it has stopped on {self.name}, and its files are still to come back"
+            elif fault:
+                reason = f"it may still run, until its host answers{self._until()}: {fault}"
+            else:
+                reason = f"it may still run: {self.name} has not confirmed its end"
+            if reason != placed.reason and (fault or now - placed.recalled_at >= CONFIRM_SECONDS):
+                placed.reason = reason
+                self._owner.emit(Waiting(time.time(), tag, reason))
 
     def _give_up_overdue(self, now: float) -> None:
         if not self.connection.fault:
@@ -314,11 +372,7 @@ class Host:
         overdue = [
             placed
             for placed in self.placed.values()
-            if not placed.is_told
-            and (
-                min(away, now - placed.placed_at) > self._target.lost_after
-                or (placed.recall == "cancel" and min(away, now - placed.recalled_at) > CANCEL_SECONDS)
-            )
+            if not placed.is_told and min(away, now - placed.placed_at) > self._target.lost_after
         ]
         reason = f"{self.name} has not answered for {spell_duration(away)}"
         if overdue:

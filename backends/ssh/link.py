@@ -7,7 +7,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from backends.ssh.session import Session
+from backends.ssh.session import Session, out_of_resources
 from backends.worker.depot import Broken
 from backends.worker.task import Encoder, Report
 from stork.errors import HostDown, TransferError
@@ -26,7 +26,10 @@ class Link:
         self._tell = tell
         self._unsent: SimpleQueue[bytes | None] = SimpleQueue()
         self._reader = threading.Thread(target=self._read, args=[stages], daemon=True)
-        self._reader.start()
+        try:
+            self._reader.start()
+        except RuntimeError as error:
+            tell(self, out_of_resources(error))
 
     def send(self, data: bytes) -> None:
         self._unsent.put(data)
@@ -57,6 +60,8 @@ class Link:
                 self._tell(self, [report for report in reports if report[0] != "alive"])
         except TransferError as error:
             self._tell(self, error)
+        except (RuntimeError, OSError, MemoryError) as error:
+            self._tell(self, out_of_resources(error))
         except Broken:
             self._tell(self, HostDown(session.last_words() or "the connection was lost"))
         finally:

@@ -13,6 +13,7 @@ from backends.worker import containers
 from backends.worker.task import Config
 from dagman.backend import Context, Launch
 from dagman.job import Job
+from dagman.language.submit.clashes import sandbox_clashes
 from dagman.matching import UnsettledMacro, rank, settle
 
 _REASONS_SHOWN = 4
@@ -59,6 +60,9 @@ class Machine:
                 f"it says should_transfer_files = NO, but {self.name} shares no folder with this machine. "
                 "Remove that line, or set shared_filesystem = true for the host if it does."
             )
+        if not (self.is_shared or job.transfer.sandbox):  # one that asks for a sandbox has been checked
+            for clash in sandbox_clashes(job):
+                return f"{self.name} shares no folder with this machine, so {clash.message}. {clash.hint}"
         if job.attributes or job.needs_match:
             return self._offer(launch)
         likeness = job.universe, job.resources, job.container

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from backends.ssh.connection import pause_after
-from backends.ssh.session import Session
+from backends.ssh.session import Session, out_of_resources
 from backends.worker.depot import Broken, Wire
 from stork.errors import PermanentError, TransferError
 
@@ -22,7 +22,7 @@ class Errand:
 
     work: Callable[[Wire], Any]
     done: Callable[[Any], None]  # with what `work` returned or raised
-    delayed: Callable[[str], None] = lambda reason: None
+    delayed: Callable[[Exception], None] = lambda fault: None
     abandoned: bool = False
     session: Session | None = None  # while it is at work
 
@@ -40,10 +40,21 @@ class Movers:
     def add(self, errand: Errand) -> None:
         with self._changed:
             self._errands.append(errand)
-            if len(self._errands) > self._idle and len(self._threads) < MOST_LOGINS:
-                self._threads.append(threading.Thread(target=self._serve, daemon=True))
-                self._threads[-1].start()
             self._changed.notify()
+        self.keep_up()
+
+    def keep_up(self) -> None:
+        """Start a thread if errands wait. To be called now and then, since there may be none to be had."""
+        with self._changed:
+            if len(self._errands) > self._idle and len(self._threads) < MOST_LOGINS:
+                thread = threading.Thread(target=self._serve, daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError as error:
+                    for errand in () if self._threads else self._errands:
+                        errand.delayed(out_of_resources(error))
+                else:
+                    self._threads.append(thread)
 
     def abandon(self, errand: Errand) -> None:
         with self._changed:
@@ -79,7 +90,7 @@ class Movers:
                     self._changed.notify()
                 tries += 1
                 if tries >= _QUIET_TRIES or isinstance(fault, PermanentError):
-                    errand.delayed(str(fault) or "the connection was lost")
+                    errand.delayed(fault)
                 self._closed.wait(pause_after(tries, fault))
 
     def _next(self) -> Errand | None:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from backends.ssh.boot import GREETING
 from backends.ssh.placements import path_of
-from backends.ssh.settings import Target
+from backends.ssh.settings import DEFAULT_FOLDER, Target
 from backends.worker import bundle
 from backends.worker.depot import Broken, Wire
 from backends.worker.task import line
@@ -25,6 +25,8 @@ from stork.protocols.ssh import Channel, connection_to
 _PYTHON_FLAGS = (
     """-I -S -X utf8 -c 'import json,sys;o=json.loads(sys.stdin.readline());exec(o["boot"]);main(o)'"""
 )
+
+_HOST_IS_SHORT = re.compile(r"Resource temporarily unavailable|Cannot allocate memory|[Cc]an(?:not|'t) fork")
 
 Mode = Literal["survey", "pool", "files"]
 
@@ -54,7 +56,9 @@ class Session:
     channel: Channel
     wire: Wire
 
-    def __init__(self, target: Target, context: Context) -> None:
+    def __init__(self, target: Target, context: Context, *, has_records: bool = False) -> None:
+        """`has_records` says that the host has jobs of this run, and so must not be given another folder."""
+        self._has_records = has_records
         self._target = target
         self._context = context
         self._connection = connection_to(target.name, target.site)
@@ -62,8 +66,11 @@ class Session:
     def open(self, mode: Mode) -> dict[str, Any]:
         """Log in, and return what the host says of itself. Raises TransferError."""
         _pace.wait_turn()
-        self._connection.open()
-        self.channel = self._connection.run(f"{self._target.python} {_PYTHON_FLAGS}")
+        try:
+            self._connection.open()
+            self.channel = self._connection.run(f"{self._target.python} {_PYTHON_FLAGS}")
+        except (RuntimeError, OSError, MemoryError) as error:
+            raise out_of_resources(error) from None
         self.wire = Wire(self.channel.recv, self.channel.sendall)
         try:
             self.channel.sendall(line(self._order(mode)))
@@ -91,6 +98,8 @@ class Session:
             **_programs(),
             "mode": mode,
             "folder": target.folder,
+            "has_spare_folder": target.folder == DEFAULT_FOLDER,
+            "has_records": self._has_records or mode == "files",
             "run_folder": f"{context.run_id}-{re.sub(r'[^A-Za-z0-9.]', '-', target.name)[:60]}-{owner}",
             "run_id": context.run_id,
             "marker": path_of(context),
@@ -106,9 +115,16 @@ class Session:
         if status is None:
             return self.channel.failure()
         cause = self.last_words() or f"it ended with status {status}"
+        if _HOST_IS_SHORT.search(cause):
+            return HostDown(f"it is short of processes or memory: {cause}")
         return PermanentError(
             f"{self._target.python} does not start there: {cause}. Set `python` for this host in dagman.toml."
         )
+
+
+def out_of_resources(error: BaseException) -> HostDown:
+    """For a thread, process or descriptor that this machine would not give us. That passes, so we try again."""
+    return HostDown(f"this machine cannot start the connection now: {str(error) or 'no memory'}")
 
 
 @cache

@@ -13,6 +13,7 @@ from dagman.units import parse_duration
 from stork.errors import TransferError
 from stork.protocols.ssh import connection_to
 
+DEFAULT_FOLDER = "~/.local/state/dagman/hosts"
 _DEFAULT_CONFIG = "~/.ssh/config"
 
 
@@ -23,13 +24,15 @@ class Target(NamedTuple):
     site: Site  # how to connect
     worker: HostSettings
     shared_filesystem: bool | None = None  # None: as it turns out
-    folder: str = "~/.local/state/dagman/hosts"
+    folder: str = DEFAULT_FOLDER
     python: str = "python3"
     lost_after: float = 12 * 3600.0
 
 
-def read_targets(context: Context) -> list[Target]:
+def read_targets(context: Context, *, may_be_none: bool = False) -> list[Target]:
     common = read_table(context.settings, "[ssh]", {**_OF_ALL, **_OF_A_HOST})
+    if not common.get("hosts") and may_be_none:  # the table serves Stork too
+        return []
     if not common.get("hosts"):
         raise _fault("the SSH backend has no hosts", "Add a table for each, such as [ssh.hosts.node1].")
     reach = {**context.site.get("ssh", {}), **common}  # a backend of another name connects as `[ssh]` says

@@ -160,7 +160,7 @@ class _Unpacker:
 
     def take_from_cache(self, name: str, key: str) -> bool:
         try:
-            os.link(os.path.join(self._cache, key), self._make_way(name))
+            os.link(os.path.join(self._cache, key), self._make_way(name))  # without links, nothing is cached
         except OSError:
             return False
         return True
@@ -198,7 +198,8 @@ class _Unpacker:
     def _finish(self) -> None:
         self.close()
         if self._key and self._cache:
-            with suppress(OSError):
+            with suppress(OSError), open(self._path, "rb") as file:
+                os.fsync(file.fileno())  # later jobs trust it, also after a restart of the host
                 os.makedirs(self._cache, exist_ok=True)
                 os.link(self._path, os.path.join(self._cache, self._key))
 
@@ -219,6 +220,7 @@ def serve(root: str) -> None:
         while data:
             data = data[os.write(1, data) :]
 
+    os.umask(0o077)  # for folders; each file gets the mode of its source
     wire = Wire(lambda size: os.read(0, size), write)
     with suppress(Broken):
         while True:

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import socket
+import threading
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from backends.ssh import connection, host
 from backends.worker import processes
 from backends.worker.records import Records
 from dagman.backend import Ended, Interrupted, Refused, Started, Waiting
+from dagman.job import Resources
 from dagman.problems import InvalidInput
 from stork.protocols.ssh import connection_to
 from tests.backends.ssh.servers import new_key
@@ -31,6 +33,10 @@ def running(driver, name="gate", then="", **fields):
 def reason_of(driver, launch):
     waits = [event for event in driver.seen.get(launch.tag, []) if isinstance(event, Waiting)]
     return waits[-1].reason if waits else ""
+
+
+def reconfigure(driver, **settings):
+    driver.backend.reconfigure(driver.context._replace(settings={**driver.settings, **settings}))
 
 
 def with_config(driver, tmp_path, text):
@@ -181,19 +187,86 @@ def test_at_the_deadline_a_job_is_lost_and_is_ended_when_its_host_returns(drive,
     driver.until(lambda: not processes.identity(pid))
 
 
-def test_a_cancel_does_not_wait_for_the_deadline(drive, new_server, monkeypatch):
-    monkeypatch.setattr(host, "CANCEL_SECONDS", 0)
+def test_a_cancel_that_cannot_be_delivered_says_so_until_the_host_is_taken_out(drive, new_server):
     server = new_server()
     driver = drive(server, lost_after="never")
     launch = running(driver)
     server.stop()
     driver.until(lambda: reason_of(driver, launch))
     driver.backend.cancel([launch.tag])
+    driver.until(lambda: "may still run" in reason_of(driver, launch))
+    assert "cannot reach node" in reason_of(driver, launch)
+    assert not any(isinstance(event, Interrupted) for event in driver.seen[launch.tag])
+    reconfigure(driver, hosts={"node2": {}})
     last = driver.last(launch)
     driver.open_gate("gate")
-    assert last.how == "lost" and any(
-        "Giving up node1, which may still run" in text for text in driver.notices
-    )
+    assert last.how == "lost"
+    assert any("Giving up node1, which may still run" in text for text in driver.notices)
+
+
+def test_a_cancel_on_a_line_that_is_dead_unnoticed_is_not_taken_for_done(drive, new_server, monkeypatch):
+    monkeypatch.setattr(host, "CONFIRM_SECONDS", 0.1)
+    server = new_server()
+    driver = drive(server)
+    launch = running(driver)
+    frozen = server.signal_connections(signal.SIGSTOP)
+    try:
+        driver.backend.cancel([launch.tag])
+        driver.until(lambda: "has not confirmed" in reason_of(driver, launch))
+    finally:
+        for pid in frozen:
+            processes.send(pid, signal.SIGCONT)
+    assert driver.last(launch).how == "cancelled"
+
+
+def test_a_name_that_is_never_resolved_fails_its_jobs(drive, server, tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "UNKNOWN_NAME_SECONDS", 0)
+    proxy = "sh -c 'echo Could not resolve hostname node: Name or service not known >&2'"
+    refused = with_config(drive(server), tmp_path, f"Host node\nProxyCommand {proxy}\n").run()
+    assert isinstance(refused, Refused) and "Check the host's name" in refused.reason
+
+
+def test_launches_wait_for_a_host_no_longer_than_lost_after(drive, new_server):
+    server = new_server()
+    server.stop()
+    refused = drive(server, lost_after=0.1).run()
+    assert isinstance(refused, Refused) and "cannot reach node" in refused.reason
+
+
+def test_mended_settings_count_at_once(drive, server):
+    driver = drive(server, python="/absent/python3")
+    assert "Set `python`" in driver.run().reason
+    reconfigure(driver, python="python3")
+    launch = running(driver)
+    assert isinstance(driver.run(resources=Resources(cpus=3)), Refused)
+    with pytest.raises(InvalidInput, match="have their records in"):
+        reconfigure(driver, python="python3", folder="/elsewhere")
+    reconfigure(driver, python="python3", cpus=4)
+    assert driver.run(resources=Resources(cpus=3)).code == 0
+    driver.open_gate("gate")
+    assert (driver.last(launch).code, len(driver.lines("gate.ran"))) == (0, 1)
+
+
+def test_a_lack_of_threads_is_a_wait(drive, server, monkeypatch):
+    start, failures = threading.Thread.start, iter(range(8))
+
+    def start_now_and_then(thread):
+        if threading.current_thread() is not threading.main_thread() and next(failures, 1) % 3 == 0:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_now_and_then)
+    assert drive(server, shared_filesystem=False).run().code == 0
+
+
+@both_ways
+def test_a_host_needs_no_home_folder(drive, new_server, shared):
+    server = new_server(prelude="export HOME=/dev/null/home")
+    driver = drive(server, shared_filesystem=shared)
+    launch = running(driver, then="echo done >result")
+    driver.restart(launch)
+    driver.open_gate("gate")
+    assert (driver.last(launch).code, driver.lines("result")) == (0, ["done"])
 
 
 def test_a_cancel_reaches_a_host_that_was_away(drive, new_server):

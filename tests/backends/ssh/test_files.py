@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 from backends.ssh import ferry
-from backends.worker import depot, processes
+from backends.worker import depot, disks, processes
 from backends.worker.task import line
-from dagman.backend import HoldCode, Started, Stopped
+from dagman.backend import HoldCode, Refused, Started, Stopped
 from dagman.job import Container, Supervision, Transfer
 
 
@@ -245,3 +245,24 @@ def test_a_parcel_stays_inside_its_folder(tmp_path, name):
     with pytest.raises(OSError, match="leads out"):
         depot.receive(wire, str(tmp_path / "inside"))
     assert (parcel, os.listdir(tmp_path)) == ([], [])
+
+
+def test_inputs_that_would_land_on_each_other_keep_the_job_from_running(driver, folder):
+    write(folder, {"p/twin": "p", "q/twin": "q"})
+    listed, inside = (
+        driver.run(transfer=Transfer(inputs=names)) for names in [("p/twin", "q/twin"), ("p/", "q/")]
+    )
+    assert (type(listed), type(inside)) == (Refused, Stopped)
+    assert "twin" in listed.reason and "twin" in inside.reason
+
+
+def test_an_end_is_told_only_after_its_files_are_synced(driver, folder, monkeypatch):
+    synced = []
+    monkeypatch.setattr(
+        disks, "sync", lambda folders, **_: synced.append((folders, driver.lines("far/made")))
+    )
+    assert (
+        driver.run("echo new >made", transfer=Transfer(sandbox=True, remaps=(("made", "far/made"),))).code
+        == 0
+    )
+    assert synced == [({str(folder), str(folder / "far")}, ["new"])]
