@@ -9,12 +9,12 @@ from rich.text import Text
 from dagman.problems import printable
 from dagman.run.summary import Running, Summary
 from dagman.views.status import group_line, headline, part_lines, running_line, totals, transfer_progress
+from dagman.views.unconfirmed import unconfirmed_lines
 
 _MOST_RUNNING = 8
 _MOST_GROUPS = 8
 _COLOURS = {
     "failed": "red",
-    "stopping": "yellow",
     "held": "yellow",
     "retrying": "yellow",
     "waiting": "dim",
@@ -51,10 +51,12 @@ def render(summary: Summary) -> RenderableType:
         _line(headline(summary), "bold"),
         _side_by_side(bar, _line(totals(summary))),
     ]
+    rows += (_line(line, "yellow") for line in unconfirmed_lines(summary["unconfirmed"][:_MOST_RUNNING]))
     rows += map(_running, summary["running"][:_MOST_RUNNING])
     rows += (
         _line(group_line(group), _COLOURS.get(group["state"], ""))
         for group in summary["groups"][:_MOST_GROUPS]
+        if group["state"] != "stopping"
     )
     rows += (_line(line, "dim") for line in part_lines(summary))
     return Group(*rows)

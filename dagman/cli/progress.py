@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, TextIO
@@ -13,6 +14,7 @@ from dagman.engine.cluster import HELD_BY_USER, JobState
 from dagman.engine.dag import DagState
 from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact
+from dagman.engine.standing import order_for
 from dagman.problems import Problem, printable, without_passwords
 from dagman.run.detach import redirect_output
 from dagman.run.folder import RunFolder, shown, typed
@@ -20,6 +22,7 @@ from dagman.run.summary import Summary
 from dagman.run.watcher import Watcher
 from dagman.units import plural
 from dagman.views.status import ending_lines, totals
+from dagman.views.unconfirmed import ConfirmationWatch
 
 if TYPE_CHECKING:
     from dagman.cli.live import LiveView
@@ -39,6 +42,8 @@ class Progress(Watcher):
         self._last_totals = ""
         self._totals_due = time.monotonic() + _TOTALS_SECONDS[0]
         self._trouble_lines = 0
+        self._untold: Counter[str] = Counter()  # troubles beyond the limit of lines, by their first word
+        self._confirmations = ConfirmationWatch()
 
     def began(self, summary: Summary) -> None:
         self._on_begin()
@@ -70,8 +75,11 @@ class Progress(Watcher):
                 self._print(f"done      {subject.path}{fact.node}")
         elif type(fact) in _TROUBLES and (line := _trouble(fact, subject)):
             self._trouble_lines += 1
-            if self._trouble_lines <= _MOST_TROUBLE_LINES or self._name_each_node:
+            is_of_run = isinstance(fact, Notice | facts.DagStopping)
+            if self._trouble_lines <= _MOST_TROUBLE_LINES or self._name_each_node or is_of_run:
                 self._print(line, sys.stderr)
+            else:
+                self._untold[line.split()[0]] += 1
 
     def said(self, message: str | Problem) -> None:
         for line in str(message).split("\n") if isinstance(message, Problem) else [message]:
@@ -81,8 +89,11 @@ class Progress(Watcher):
         if self._live:
             with suppress(OSError):  # the terminal is closing, and its signal is on the way
                 self._live.show(summary)
+        for line in self._confirmations.news(summary["unconfirmed"]):
+            self._print(line, sys.stderr)
         now = time.monotonic()
         if now >= self._totals_due:
+            self._count_untold()
             least, most = _TOTALS_SECONDS
             self._totals_due, self._trouble_lines = (
                 now + min(max(least, (time.time() - summary["started"]) / 10), most),
@@ -94,6 +105,7 @@ class Progress(Watcher):
 
     def ended(self, summary: Summary) -> None:
         self.close()
+        self._count_untold()
         for line in ending_lines(summary):
             self._print(line, sys.stdout if summary["exit_code"] == 0 else sys.stderr)
 
@@ -111,6 +123,12 @@ class Progress(Watcher):
                 stream.flush()
             except OSError:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+    def _count_untold(self) -> None:
+        for word, count in self._untold.items():
+            again = "; they run again" * (word in ("lost", "evicted"))
+            self._print(f"{word:<9} and {count:,} more{again}", sys.stderr)
+        self._untold.clear()
 
     def _print(self, line: str, stream: TextIO | None = None) -> None:
         stream, line = stream or sys.stdout, without_passwords(line)
@@ -142,8 +160,9 @@ def _trouble(fact: Fact, subject: Subject) -> str | None:
         case facts.NodeFailed() | facts.NodeRetried() if isinstance(subject, DagState):
             word = "failed" if isinstance(fact, facts.NodeFailed) else "retrying"
             return f"{word:<9} {subject.path}{fact.node}: {fact.reason}"
-        case facts.JobHeld() | HeldThere() if fact.reason != HELD_BY_USER:
-            return f"held      {name}: {fact.reason}"
+        case facts.JobHeld() | HeldThere() if isinstance(subject, JobState) and subject.hold is fact:
+            if fact.reason != HELD_BY_USER:
+                return f"{'holding' if order_for(subject) else 'held':<9} {name}: {fact.reason}"
         case Refused() if isinstance(subject, JobState) and subject.cluster.submitted.policy:
             return f"unmatched {name}: {fact.reason}"
         case Interrupted(how="lost" | "evicted") if name:
@@ -151,6 +170,8 @@ def _trouble(fact: Fact, subject: Subject) -> str | None:
         case facts.DagStopping(how="removed") if isinstance(subject, DagState) and not subject.parent:
             final = " Then the FINAL node runs; Ctrl-C again skips it." if subject.final is not None else ""
             return f"Removing the jobs ({fact.reason}).{final}"
+        case facts.DagStopping(how="killed") if isinstance(subject, DagState) and not subject.parent:
+            return f"Removing all jobs ({fact.reason}). Ctrl-C again leaves without waiting for them to stop."
         case Notice():
             return fact.text
     return None

@@ -3,20 +3,25 @@
 import os
 import sys
 import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from dagman.cli.common import RunFile, print_json, print_lines
-from dagman.problems import DagmanError, printable
+from dagman.problems import DagmanError, InvalidInput, printable
 from dagman.programs import AsJson
 
 if TYPE_CHECKING:
     from dagman.run.folder import RunFolder
     from dagman.run.inbox import Command, Reply
+    from dagman.run.summary import Summary, Unconfirmed
 
 _NAMES_SHOWN = 20
 _BUSY_SECONDS = 120
+_HOLD_SECONDS = 10
+_LOOK_SECONDS = 1.0
 
 FileAndNodes = Annotated[
     list[str] | None,
@@ -50,15 +55,44 @@ def stop(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """End a run: remove its jobs and write a rescue file. Waits for the end, unless it drains."""
+    """End a run: remove its jobs and write a rescue file. Waits for the end, unless it drains.
+
+    If jobs cannot be stopped for half a minute, it names them and exits with 1. A live manager keeps trying.
+    """
     from dagman.run.inbox import Command
     from dagman.run.lock import holder_of
+    from dagman.views.status import next_step, read_status
+    from dagman.views.unconfirmed import ConfirmationWatch, unconfirmed_lines
 
-    folder = _folder(file)
+    folder, watch = _folder(file), ConfirmationWatch()
+
+    def keeps_waiting(summary: "Summary") -> bool:
+        for line in watch.news(summary["unconfirmed"]):
+            print(line, file=sys.stderr)
+        return not watch.is_stuck
+
     holder = holder_of(folder)
-    _tell(_send(folder, Command("kill" if skip_final else "drain" if drain else "stop")), as_json)
-    while holder and not drain and holder_of(folder) == holder:
+    reply = _send(folder, Command("kill" if skip_final else "drain" if drain else "stop"), keeps_waiting)
+    if not as_json:
+        _tell(reply, as_json)
+        sys.stdout.flush()
+    waits = skip_final or not drain
+    look_at = time.monotonic() + _LOOK_SECONDS
+    while waits and holder and holder_of(folder) == holder:
         time.sleep(0.05)
+        if time.monotonic() >= look_at:
+            if not keeps_waiting(read_status(folder)):
+                break
+            look_at = time.monotonic() + _LOOK_SECONDS
+    summary = _unless_ended(folder) if waits else None
+    unconfirmed = summary["unconfirmed"] if summary else []
+    if as_json:
+        _tell(reply, as_json, unconfirmed=unconfirmed)
+    if summary and (unconfirmed or holder):
+        step = (
+            next_step(summary) or f'Its manager keeps trying: "dag wait {_word(folder)}" waits for the end.'
+        )
+        raise DagmanError("\n".join(["error: the run has not ended.", *unconfirmed_lines(unconfirmed), step]))
 
 
 def pause(file: RunFile = None, as_json: AsJson = False) -> None:
@@ -83,15 +117,21 @@ def throttle(
     category: Annotated[
         list[str] | None, typer.Option(metavar="NAME=N", help="A category's limit; 0 starts none.")
     ] = None,
+    subdag: Annotated[
+        str | None, typer.Option(metavar="NODE", help="Set the --maxjobs of this running sub-DAG instead.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Change the limits of a live run. Lowering one removes no job."""
-    from dagman.run.inbox import Command
+    from dagman.run.inbox import Command, Selection
 
+    if subdag and (maxjobs is None or category):
+        raise typer.BadParameter("--subdag goes with --maxjobs alone. A sub-DAG's category is NODE/NAME.")
     if any("=" not in each for each in category or ()):
         raise typer.BadParameter("--category takes NAME=N.")
     limits = {name: limit for name, _, limit in (each.rpartition("=") for each in category or ())}
-    _tell(_send(_folder(file), Command("throttle", settings=limits, max_jobs=maxjobs)), as_json)
+    command = Command("throttle", Selection([subdag] if subdag else []), limits, maxjobs)
+    _tell(_send(_folder(file), command), as_json)
 
 
 def hold(
@@ -101,8 +141,18 @@ def hold(
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Keep nodes from starting. A job of theirs that runs is stopped, and starts again when released."""
-    _tell(_send(*_about_nodes("hold", words, category, state, None, dry_run)), as_json, dry_run)
+    """Keep nodes from starting. A job of theirs that runs is stopped, and starts again when released.
+
+    Waits up to ten seconds for those jobs to stop, and names any that may still run.
+    """
+    folder, command = _about_nodes("hold", words, category, state, None, dry_run)
+    reply = _send(folder, command)
+    unconfirmed = [] if dry_run else _await_holds(folder, set(reply.nodes))
+    if unconfirmed:
+        reply = reply._replace(
+            message=reply.message.replace(" held.", " to be held." if reply.nodes else " added.", 1)
+        )
+    _tell(reply, as_json, dry_run, unconfirmed)
 
 
 def release(
@@ -200,7 +250,43 @@ def _about_nodes(
     return folder, Command(verb, Selection(patterns, category, state, reason), dry_run=dry_run)
 
 
-def _send(folder: "RunFolder", command: "Command") -> "Reply":
+def _word(folder: "RunFolder") -> str:
+    from dagman.run.folder import typed
+
+    return typed(folder.dag_file)
+
+
+def _unless_ended(folder: "RunFolder") -> "Summary | None":
+    """The status of a run that was told to stop, or None if it has ended."""
+    from dagman.run.journal import survey
+    from dagman.views.status import read_status
+
+    run = survey(folder.journal).last_run
+    with suppress(InvalidInput):  # a damaged journal, which the reply has told of
+        if run and not run.ended and (summary := read_status(folder))["state"] in ("stopping", "dead"):
+            return summary
+    return None
+
+
+def _await_holds(folder: "RunFolder", nodes: set[str]) -> "list[Unconfirmed]":
+    """The jobs whose hold is not confirmed, after a short wait for those of these nodes."""
+    from dagman.views.status import read_fresh_status, read_status
+
+    deadline = time.monotonic() + _HOLD_SECONDS
+    summary = read_fresh_status(folder)
+    while (
+        summary["state"] != "dead"
+        and any(job["node"] in nodes for job in summary["unconfirmed"])
+        and time.monotonic() < deadline
+    ):
+        time.sleep(0.1)
+        summary = read_status(folder)
+    return [job for job in summary["unconfirmed"] if job["order"] == "hold" or job["node"] in nodes]
+
+
+def _send(
+    folder: "RunFolder", command: "Command", keeps_waiting: "Callable[[Summary], bool]" = lambda _: True
+) -> "Reply":
     from dagman.run.inbox import ask
     from dagman.run.lock import Busy, holder_of
 
@@ -209,21 +295,30 @@ def _send(folder: "RunFolder", command: "Command") -> "Reply":
         from dagman.run.unattended import steer_unattended
 
         try:
-            reply = steer_unattended(folder, command)
+            reply = steer_unattended(folder, command, keeps_waiting)
             break
         except Busy:  # another command, or a new manager, was quicker
             if time.monotonic() > deadline:
                 raise
+    reply = reply._replace(message=reply.message.replace("{file}", _word(folder)))
     if reply.error:
         raise DagmanError(f"error: {printable(reply.message)}")
     return reply
 
 
-def _tell(reply: "Reply", as_json: bool, dry_run: bool = False) -> None:
+def _tell(
+    reply: "Reply", as_json: bool, dry_run: bool = False, unconfirmed: "Sequence[Unconfirmed]" = ()
+) -> None:
     if as_json:
-        print_json({"message": reply.message, "nodes": reply.nodes, "dry_run": dry_run})
+        print_json(
+            {"message": reply.message, "nodes": reply.nodes, "dry_run": dry_run, "unconfirmed": unconfirmed}
+        )
         return
     names = reply.nodes if dry_run else reply.nodes[:_NAMES_SHOWN]
     more = [f"  and {len(reply.nodes) - len(names)} more"] if len(names) < len(reply.nodes) else []
     message = f"Nothing is changed yet. It would say: {reply.message}" if dry_run else reply.message
     print_lines([printable(message), *(f"  {printable(name)}" for name in names), *more])
+    if unconfirmed:
+        from dagman.views.unconfirmed import unconfirmed_lines
+
+        print_lines(unconfirmed_lines(unconfirmed))

@@ -107,6 +107,7 @@ def launch_of(job: JobState) -> Launch:
     if status := job.cluster.dag.status_code:
         history["DAG_Status"] = str(status)
     launch.history = history
+    launch.is_service = job.cluster.node in job.cluster.dag.services
     if (venue := job.cluster.venue) and venue.applies_policy:
         launch.has_children = bool(job.cluster.dag.graph.children(job.cluster.node))
     return launch

@@ -41,6 +41,7 @@ class Engine:
         self.dags: dict[int, DagState] = {}  # those that are open
         self.scripts: dict[str, ScriptRun] = {}  # by tag
         self.paused = False
+        self.power_cut = ""  # what was announced after the latest
         self.clock_steps = 0.0  # by how much the clock has been set since the run began
         self._scripts_launched = 0
         self._orders = StandingOrders()
@@ -84,6 +85,7 @@ class Engine:
             facts.ManagerStarted: lambda _: None,
             facts.RunReported: lambda _: None,
             backend.Notice: lambda _: None,
+            facts.FilesSynced: self._files_synced,
             facts.Paused: self._paused,
             facts.ClockStepped: self._clock_stepped,
             facts.DagOpened: self._dag_opened,
@@ -204,6 +206,9 @@ class Engine:
         self._agenda.dags.update(dict.fromkeys(self.dags.values()))
         for job in self.jobs.live.values() if fact.paused else ():
             self.jobs.recall(job)
+
+    def _files_synced(self, fact: facts.FilesSynced) -> None:
+        self.power_cut = fact.power_cut or self.power_cut
 
     def _clock_stepped(self, fact: facts.ClockStepped) -> None:
         self.clock_steps += fact.seconds

@@ -49,6 +49,8 @@ def standing(dag: DagState, node: int) -> Standing:
         )
     if state == READY:
         return Standing("ready", why_not_started(dag, dag.specs[node].category, dag.specs[node].kind))
+    if state == PRE and dag.halted:
+        return Standing("ready", why_not_started(dag, None))
     return Standing("ready", f"its {part} script waits for its turn (-max{part.lower()})")
 
 
@@ -57,17 +59,20 @@ def why_waiting(dag: DagState) -> str:
         return "the run was stopped first"
     if dag.winding_up:
         return 'it is left for the next "dag submit"'
-    return "parents still to finish" if dag.provisioned else "the PROVISIONER node is not ready"
+    if dag.provisioned or dag.provisioner is None:
+        return "parents still to finish"
+    return f'the PROVISIONER node "{dag.path}{dag.graph.names[dag.provisioner]}" is not ready'
 
 
 def why_not_started(dag: DagState, category: str | None, kind: Kind = Kind.JOB) -> str:
     """What holds back a ready node."""
     if dag.halted:
-        return "the halt file is there"
+        return f"the halt file {dag.dag.files[0]}.halt is there"
     if category is not None and (throttle := dag.throttles[category]).full:
-        return f'category "{category}" is full ({throttle.used} of {throttle.limit})'
+        return f'category "{dag.path}{category}" is full ({throttle.used} of {throttle.limit})'
     if dag.is_at_max_jobs:
-        return f"-maxjobs is reached ({dag.max_jobs_used} of {dag.max_jobs})"
+        whose = f' of the sub-DAG "{dag.path[:-1]}"' if dag.parent else ""
+        return f"-maxjobs{whose} is reached ({dag.max_jobs_used} of {dag.max_jobs})"
     if kind is Kind.JOB and 0 < dag.settings.max_idle <= dag.idle_jobs:
         return f"{dag.idle_jobs} jobs wait for a slot already (-maxidle {dag.settings.max_idle})"
     if dag.settings.starts_per_second:

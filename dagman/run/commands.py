@@ -1,6 +1,5 @@
 """What a user's command comes to: the facts that carry it out, and the reply that says what they do."""
 
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 
@@ -17,6 +16,7 @@ from dagman.run.conductor import halt_file
 from dagman.run.describing import macro_key
 from dagman.run.inbox import Command, Reply
 from dagman.run.selection import Chosen, select, select_apart, with_descendants, with_inner_nodes
+from dagman.run.summary import STOPPED_BY_USER
 
 Outcome = tuple[list[Fact], Reply]
 
@@ -33,21 +33,26 @@ STOPS: dict[str, tuple[StopKind, str]] = {
 def interpret(
     engine: Engine, command: Command, now: float, try_edit: Callable[[DagState, int, Mapping[str, str]], None]
 ) -> Outcome:
-    """`try_edit` raises `DagmanError` if a node's description would be wrong with these commands."""
+    """`try_edit` raises `DagmanError` if a node's description would be wrong with these commands.
+    A reply has `{file}` for the DAG file, which the sender spells as it is seen from its own folder."""
     assert engine.root is not None
     try:
         match command.verb:
             case "stop" | "drain" | "kill":
                 how, message = STOPS[command.verb]
-                return [facts.DagStopping(now, engine.root.id, how, "stopped by dag stop")], Reply(message)
+                return [facts.DagStopping(now, engine.root.id, how, STOPPED_BY_USER)], Reply(message)
             case "pause":
                 if engine.root.stop:
-                    raise DagmanError('the run is stopping already. "dag stop --skip-final" ends it at once.')
-                return [facts.Paused(now, True)], Reply('Paused: nothing new starts until "dag resume".')
+                    raise DagmanError(
+                        'the run is stopping already. "dag stop {file} --skip-final" ends its FINAL node too.'
+                    )
+                return [facts.Paused(now, True)], Reply(
+                    'Paused: nothing new starts until "dag resume {file}".'
+                )
             case "resume":
                 message = "Resumed." if engine.paused else "It was not paused."
                 if engine.root.halted:
-                    halt = os.path.basename(halt_file(engine.root.dag.files[0]))
+                    halt = halt_file("{file}")
                     message = f"Nothing starts while {halt} is there. Remove that file to go on."
                 return [facts.Paused(now, False)], Reply(message)
             case "throttle":
@@ -82,8 +87,12 @@ def _throttle(engine: Engine, root: DagState, command: Command, now: float) -> O
     changes: list[Fact] = []
     said = []
     if command.max_jobs is not None:
-        changes.append(facts.Throttled(now, root.id, max_jobs=command.max_jobs))
-        said.append(f"-maxjobs is {command.max_jobs or 'unlimited'} (was {root.max_jobs or 'unlimited'})")
+        for dag in [_open_sub_dag(engine, name) for name in command.selection.patterns] or [root]:
+            changes.append(facts.Throttled(now, dag.id, max_jobs=command.max_jobs))
+            whose = f' of "{dag.path[:-1]}"' if dag.parent else ""
+            said.append(
+                f"-maxjobs{whose} is {command.max_jobs or 'unlimited'} (was {dag.max_jobs or 'unlimited'})"
+            )
     known = {dag.path + name: (dag, name) for dag in engine.dags.values() for name in dag.throttles}
     for category, text in command.settings.items():
         if category not in known:
@@ -100,6 +109,14 @@ def _throttle(engine: Engine, root: DagState, command: Command, now: float) -> O
     if not changes:
         raise DagmanError("give --maxjobs N or --category NAME=N.")
     return changes, Reply(f"Now {'; '.join(said)}. Running jobs are left alone.")
+
+
+def _open_sub_dag(engine: Engine, name: str) -> DagState:
+    known = {dag.path[:-1]: dag for dag in engine.dags.values() if dag.parent}
+    if name not in known:
+        guess = nearest(name, known)
+        raise DagmanError(f'no sub-DAG "{name}" is running.' + (f' Did you mean "{guess}"?' if guess else ""))
+    return known[name]
 
 
 def _hold(chosen: Chosen, now: float) -> Outcome:

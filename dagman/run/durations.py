@@ -1,6 +1,5 @@
 """How long nodes took before, for forecasts and for critical-path order."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
@@ -10,9 +9,8 @@ from typing import NamedTuple
 from dagman.graph.analysis import work_behind
 from dagman.graph.folding import likeness
 from dagman.graph.model import Graph
-from dagman.run.attempts import Attempt, attempts_in
+from dagman.run.attempts import Attempt
 from dagman.run.folder import RunFolder
-from dagman.run.journal import read_facts
 
 _TICKS_PER_SECOND = 100  # the engine ranks by whole numbers
 
@@ -43,9 +41,9 @@ class Durations:
 
     @classmethod
     def of_dag(cls, folder: RunFolder) -> "Durations":
-        if not os.path.exists(folder.journal):
-            return cls()
-        return cls(attempts_in(read_facts(folder.journal, on_damage=lambda _: None)))
+        from dagman.run.past_runs import all_durations
+
+        return all_durations(folder)
 
     def add(self, attempt: Attempt) -> None:
         if attempt.verdict != "done" or not attempt.steps:

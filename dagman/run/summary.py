@@ -2,21 +2,23 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal, NotRequired, TypedDict
 
 from dagman.engine.dag import DagState
 from dagman.engine.engine import Engine
 from dagman.engine.facts import NodeFailed, RunStarted
 from dagman.engine.nodes import DONE, FAILED, FUTILE, POST, PRE, READY, WAITING
-from dagman.engine.standing import Standing, Word, standing, why_not_started, why_waiting
+from dagman.engine.outlook import is_predictable, seconds_until_delays_end
+from dagman.engine.standing import Standing, Word, host_of, order_for, standing, why_not_started, why_waiting
 from dagman.engine.steering import live_cluster
 from dagman.graph.spec import Kind
 from dagman.problems import without_passwords
 from dagman.run.resubmit import Resubmit, resubmit_of
 
-VERSION = 2  # of status.json
+VERSION = 3  # of status.json
 HALTED = "its halt file is there"
+STOPPED_BY_USER = "stopped by dag stop"
 _MOST_NAMES = 5
 _MOST_ROWS = 20
 _NUMBER = re.compile(r"(?<!exit )(?<!signal )(?<!\d)\d+")
@@ -47,6 +49,19 @@ class Running(TypedDict):
     bytes_total: int
 
 
+class Unconfirmed(TypedDict):
+    """A job or script that was told to stop, and may still run."""
+
+    node: str
+    tag: str
+    order: str  # hold or removal
+    since: float
+    backend: str
+    backend_id: str
+    host: str
+    reason: str  # the backend's, if it has one
+
+
 class Category(TypedDict):
     name: str
     limit: int | None
@@ -73,10 +88,12 @@ class Summary(TypedDict):
     started: float
     updated: float
     seconds_left: float | None
+    power_cut: str  # what had to run again after one, in words
     total: int
     counts: dict[Word, int]
     groups: list[Group]
     running: list[Running]
+    unconfirmed: list[Unconfirmed]  # all of them
     categories: list[Category]
     subdags: list[SubDag]
 
@@ -147,6 +164,9 @@ def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> 
     counts, *_ = (_survey(dag, engine.paused, groups, running) for dag in dags)
     running.sort(key=lambda each: each["since"])
     throttles = [(dag, each) for dag in dags for each in dag.throttles.values() if each.used or each.waiting]
+    resubmit = resubmit_of(started)
+    if not root.settings.auto_rescue:
+        resubmit["command"] += " -AutoRescue 1"  # or it would start over
     return Summary(
         file=root.dag.files[0],
         run_id=started.run_id,
@@ -156,15 +176,17 @@ def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> 
         ),
         exit_code=closed.code if closed else None,
         rescue_file=(closed.rescue_file or None) if closed else None,
-        resubmit=resubmit_of(started),
+        resubmit=resubmit,
         backend=backend,
         started=started.time + engine.clock_steps,
         updated=closed.time if closed else now,
-        seconds_left=None if closed else _seconds_left(root, now),
+        seconds_left=None if closed else _seconds_left(engine, root, now),
+        power_cut=engine.power_cut,
         total=root.nodes.size - len(root.services),
         counts=dict(+counts),
         groups=groups.ranked(),
         running=running[:_MOST_ROWS],
+        unconfirmed=list(_unconfirmed(engine, now)),
         categories=[
             Category(name=dag.path + each.name, limit=each.limit, used=each.used, waiting=each.waiting)
             for dag, each in throttles[:_MOST_ROWS]
@@ -201,6 +223,8 @@ def _survey(dag: DagState, paused: bool, groups: _Groups, running: list[Running]
             in_category[category] -= 1
         if now.word != "running":
             reason = "the run is paused" if paused and now.word in ("queued", "ready") else now.reason
+            if now.word == "stopping":
+                reason = "told to stop, and may still run"  # `unconfirmed` has the particulars
             group = groups.add(now.word, reason, [dag.path + dag.graph.names[node]])
             if now.since:
                 group["until"] = min(now.since, group.get("until", now.since))
@@ -222,7 +246,9 @@ def _waits(
     for category, count in in_category.items():
         yield "ready", why_not_started(dag, category), count
     yield "ready", why_not_started(dag, None), unseen[READY] - sum(in_category.values())
-    yield "ready", "their scripts wait for their turn (-maxpre, -maxpost)", unseen[PRE] + unseen[POST]
+    scripts_wait = "their scripts wait for their turn (-maxpre, -maxpost)"
+    yield "ready", why_not_started(dag, None) if dag.halted else scripts_wait, unseen[PRE]
+    yield "ready", scripts_wait, unseen[POST]
     yield "waiting", why_waiting(dag), unseen[WAITING]
     if dag.failures:
         first, others = next(iter(dag.failures.values())).node, len(dag.failures) - 1
@@ -244,8 +270,39 @@ def _running(dag: DagState, node: int, now: Standing) -> Running:
     )
 
 
-def _seconds_left(dag: DagState, now: float) -> float | None:
+def _unconfirmed(engine: Engine, now: float) -> Iterator[Unconfirmed]:
+    for tag, job in engine.jobs.live.items():
+        if order := order_for(job):
+            yield Unconfirmed(
+                node=job.cluster.dag.path + job.cluster.submitted.node,
+                tag=tag,
+                order=order,
+                since=engine.jobs.unconfirmed.get(job, now),
+                backend=job.backend,
+                backend_id=job.backend_id,
+                host=host_of(job),
+                reason=without_passwords(job.waiting_reason),
+            )
+    for tag, (dag, node, _, _) in engine.scripts.items():
+        attempt = dag.attempts.get(node)
+        if attempt and attempt.called_off and attempt.script_tag == tag:
+            name, since = dag.path + dag.graph.names[node], dag.stop.time if dag.stop else now
+            yield Unconfirmed(
+                node=name,
+                tag=tag,
+                order="removal",
+                since=since,
+                backend="local",
+                backend_id="",
+                host="",
+                reason="",
+            )
+
+
+def _seconds_left(engine: Engine, dag: DagState, now: float) -> float | None:
     """By the pace so far."""
     finished = dag.count(DONE, FAILED) - dag.done_at_start
+    if finished <= 0 or not is_predictable(engine):
+        return None
     left = dag.nodes.size - len(dag.services) - dag.count(DONE, FAILED, FUTILE)
-    return (now - dag.opened.time) * left / finished if finished > 0 else None
+    return max((now - dag.opened.time) * left / finished, seconds_until_delays_end(engine, now))

@@ -1,15 +1,17 @@
 """Commands to a run that has no manager: one that crashed, or one that has ended."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 
 from dagman.engine.dag import DagState
 from dagman.engine.facts import DagOpened, DagStopping, Fact, RunReported
+from dagman.engine.standing import whereabouts
 from dagman.engine.steering import outdated_subdags
 from dagman.graph.spec import Kind
 from dagman.problems import DagmanError, InvalidInput
 from dagman.run import rescue
+from dagman.run.attempts import attempts_in
 from dagman.run.commands import STOPS, interpret, rerun
 from dagman.run.conductor import in_one_line
 from dagman.run.folder import RunFolder, shown, typed
@@ -18,15 +20,21 @@ from dagman.run.journal import JournalWriter, LastRun, survey
 from dagman.run.loading import Loader
 from dagman.run.lock import Lock
 from dagman.run.manager import Doorbell
-from dagman.run.replay import loader_for, replay, unfinished_launches
+from dagman.run.replay import facts_of, loader_for, replay, unfinished_launches
 from dagman.run.resubmit import resubmit_of, run_again
 from dagman.run.selection import select
 from dagman.run.startup import remove_launches
 from dagman.run.submit import refuse_copy_of_live_run, run_dag
+from dagman.run.summary import STOPPED_BY_USER, Summary
 from dagman.run.watcher import Watcher
 
+_MOST_NAMED = 20
 
-def steer_unattended(folder: RunFolder, command: Command) -> Reply:
+
+def steer_unattended(
+    folder: RunFolder, command: Command, keeps_waiting: Callable[[Summary], bool] = lambda _: True
+) -> Reply:
+    """While a stop waits for jobs to end, `keeps_waiting` is asked about once a second."""
     name = typed(folder.dag_file)
     with ExitStack() as cleanup:
         lock = Lock(folder)
@@ -37,7 +45,7 @@ def steer_unattended(folder: RunFolder, command: Command) -> Reply:
         if run.ended:
             return _rerun_later(folder, run, command)
         if command.verb in ("stop", "kill"):
-            return _stop_crashed(folder, run, command, lock)
+            return _stop_crashed(folder, run, command, lock, keeps_waiting)
         engine = replay(folder, run, loader_for(run)).engine
         changes, reply = interpret(engine, command, time.time(), lambda *_: None)
         if not changes or command.dry_run:
@@ -64,25 +72,54 @@ def _too_late(command: Command, name: str) -> Reply:
     )
 
 
-def _stop_crashed(folder: RunFolder, run: LastRun, command: Command, lock: Lock) -> Reply:
+class _StopWatcher(Watcher):
+    def __init__(self, keeps_waiting: Callable[[Summary], bool]) -> None:
+        self.doorbell = Doorbell()
+        self._keeps_waiting = keeps_waiting
+
+    def refreshed(self, summary: Summary) -> None:
+        if not self._keeps_waiting(summary):
+            self.doorbell.ring("leave")
+
+
+def _stop_crashed(
+    folder: RunFolder, run: LastRun, command: Command, lock: Lock, keeps_waiting: Callable[[Summary], bool]
+) -> Reply:
     """Its jobs may still run, and only a manager can find them."""
     loader = loader_for(run)
     how, _ = STOPS[command.verb]
-    stop = DagStopping(time.time(), run.opened.dag, how, "stopped by dag stop")
+    stop = DagStopping(time.time(), run.opened.dag, how, STOPPED_BY_USER)
     refuse_copy_of_live_run(folder, run)
+    options, watcher = loader.options._replace(force=False), _StopWatcher(keeps_waiting)
     try:
-        run_dag(
-            loader.options._replace(force=False), loader.folder, Watcher(), Doorbell(), stop=stop, lock=lock
-        )
+        summary = run_dag(options, loader.folder, watcher, watcher.doorbell, stop=stop, lock=lock)
     except InvalidInput as error:
         # A fault in the DAG or the journal must not keep jobs running. Those that finished are still collected.
         unfinished = unfinished_launches(folder, run)
-        remove_launches(folder, run, loader, unfinished, lambda ends: _append(folder, ends) if ends else None)
+        try:
+            remove_launches(
+                folder, run, loader, unfinished, lambda ends: _append(folder, ends) if ends else None
+            )
+        except DagmanError as failure:
+            return Reply(f"{str(failure).removeprefix('error: ')} {_what_may_run(folder, run)}", error=True)
         return Reply(
             f"Its manager was dead, and its jobs are removed. No rescue file is written: {in_one_line(error)}"
             f' Once that is mended, "dag submit {typed(folder.dag_file)}" goes on, and skips finished nodes.'
         )
-    return Reply("Its manager was dead, so this command took the run over and ended it.")
+    ending = "" if summary["exit_code"] is None else " and ended it"
+    return Reply(f"Its manager was dead, so this command took the run over{ending}.")
+
+
+def _what_may_run(folder: RunFolder, run: LastRun) -> str:
+    """By the journal alone, for a DAG that cannot be read."""
+    jobs = [
+        f"{attempt.node} {whereabouts(step.backend, step.backend_id, step.host)}"
+        for attempt in attempts_in(facts_of(folder, run, lambda _: None))
+        for step in attempt.steps
+        if step.part != "subdag" and not step.ended
+    ]
+    more = f", and {len(jobs) - _MOST_NAMED:,} more" if len(jobs) > _MOST_NAMED else ""
+    return f"These may still run: {', '.join(jobs[:_MOST_NAMED])}{more}."
 
 
 def _rerun_later(folder: RunFolder, run: LastRun, command: Command) -> Reply:

@@ -7,12 +7,14 @@ from typing import TypedDict
 from dagman.engine.cluster import RUNNING
 from dagman.engine.facts import Throttled
 from dagman.engine.nodes import DONE
+from dagman.engine.outlook import is_overdue, is_predictable, seconds_until_delays_end
 from dagman.graph.folding import likeness
 from dagman.problems import Problem
-from dagman.run.durations import Durations
-from dagman.run.folder import RunFolder, shown
+from dagman.run.attempts import Attempt
+from dagman.run.folder import RunFolder, shown, typed
 from dagman.run.journal import survey
 from dagman.run.loading import Loader
+from dagman.run.past_runs import earlier_durations
 from dagman.run.replay import loader_for
 from dagman.run.submit import as_it_was_run
 from dagman.settings import Options
@@ -77,15 +79,25 @@ def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
 
 
 def seconds_left(folder: RunFolder) -> float | None:
-    """The forecast for the rest of a live run. None until some node has succeeded."""
-    durations = Durations()
-    past = read_past(folder, durations.add, earlier_runs=True)
-    if not durations.seen:
+    """The forecast for the rest of a live run. None until some node has succeeded, and whenever it would mislead."""
+    latest: list[Attempt] = []
+    past = read_past(folder, latest.append)
+    if not is_predictable(past.engine):
+        return None
+    durations = earlier_durations(folder, past.run)
+    for attempt in latest:
+        durations.add(attempt)
+    head_start = _head_start(past)
+    if not durations.seen or any(
+        is_overdue(seconds, max(durations.of(name).jobs)) for name, seconds in head_start.seconds_run.items()
+    ):
         return None
     loader = loader_for(past.run)
-    simulation = Simulation(loader, durations, _head_start(past))
+    simulation = Simulation(loader, durations, head_start)
     simulation.run(loader.root())
-    return simulation.now
+    return (
+        simulation.now + seconds_until_delays_end(past.engine, past.now) if simulation.engine.closed else None
+    )
 
 
 def _head_start(past: Past) -> HeadStart:
@@ -97,7 +109,7 @@ def _head_start(past: Past) -> HeadStart:
         seconds_run={
             job.cluster.dag.path + job.cluster.submitted.node: past.now - job.started
             for job in past.engine.jobs.live.values()
-            if job.status == RUNNING
+            if job.status == RUNNING and job.cluster.node not in job.cluster.dag.services
         },
         limits=Throttled(0, 0, root.max_jobs, limits) if past.alive else None,
     )
@@ -111,7 +123,8 @@ def forecast_lines(result: Forecast) -> Iterator[str]:
     for name, reason in list(result["would_fail"].items())[:_MOST_FAILURES]:
         yield f"{name} would fail: {reason}."
     if result["would_not_run"]:
-        yield f'{plural(result["would_not_run"], "node")} could not finish. See "dag check" and the MAXJOBS lines.'
+        check = f"dag check {typed(result['file'])}"
+        yield f'{plural(result["would_not_run"], "node")} could not finish. See "{check}" and the MAXJOBS lines.'
     if not names:
         return
     yield ""

@@ -12,12 +12,14 @@ from dagman.engine.attempt import spec_script
 from dagman.engine.dag import DagState
 from dagman.engine.facts import DagOpened, RunStarted, ScriptLaunched, Submitted
 from dagman.run.attempts import Attempt, AttemptFold, Step
-from dagman.run.folder import RunFolder, shown
+from dagman.run.folder import RunFolder, shown, typed
 from dagman.run.loading import node_folder
 from dagman.run.lock import holder_of
+from dagman.run.past_runs import earlier_attempts
 from dagman.run.records import decode, opening_of
 from dagman.views.jobs import jobs_of
 from dagman.views.rereading import Rereader
+from dagman.views.words import node_word
 
 _LOOK_SECONDS = 0.25
 _OPENINGS = (opening_of(RunStarted), opening_of(DagOpened))
@@ -31,16 +33,18 @@ class Line(NamedTuple):
 
 
 class Logs:
-    """Reads only the node's own stretches of the journal, and the DAG only where those do not say enough."""
+    """Reads only the node's own stretches of the latest run, and the DAG only where those do not say enough."""
 
     def __init__(self, folder: RunFolder, name: str) -> None:
         self._folder, self._name = folder, name
         self._loader = Rereader(folder)
         self._fold = AttemptFold(self._note_end)
-        self._read_to = 0
+        self._read_to = self._loader.run.offset
         self._last: Attempt | None = None  # of those that have ended
         self._under_way: Attempt | None = None
         self._read_journal()
+        if not (self._last or self._has_begun):
+            self._last = next(reversed(earlier_attempts(folder, self._loader.run, name)), None)
         if not (self.attempt or self._place):
             raise self._loader.unknown_node(name)
         self._streams: dict[int, list[tuple[str, str]]] = {}  # by cluster
@@ -50,8 +54,11 @@ class Logs:
     @property
     def attempt(self) -> Attempt | None:
         """The latest. Until one has begun, the files still hold the output of the one before."""
-        has_begun = self._under_way and any(step.started for step in self._under_way.steps)
-        return self._under_way if has_begun else self._last or self._under_way
+        return self._under_way if self._has_begun else self._last or self._under_way
+
+    @property
+    def _has_begun(self) -> bool:
+        return self._under_way is not None and any(step.started for step in self._under_way.steps)
 
     def lines(self, *, growing: bool = False) -> Iterator[Line]:
         """What has not been shown yet of the latest attempt, in the order in which its parts ran."""
@@ -83,12 +90,13 @@ class Logs:
             time.sleep(_LOOK_SECONDS)
 
     def why_empty(self) -> str:
+        why = f"dag why {typed(self._folder.dag_file)} {node_word(self._name)}"
         if not self.attempt:
-            return f'{self._name} has not run. "dag why" tells what it waits for.'
+            return f'{self._name} has not run. "{why}" tells what it waits for.'
         if self.attempt.inner:
             return f"{self._name} is a sub-DAG. Name a node inside it: {self._name}/NODE."
         if not any(step.started for step in self.attempt.steps):
-            return f'{self._name} has not started. "dag why" tells the cause.'
+            return f'{self._name} has not started. "{why}" tells the cause.'
         files = [shown(file) for _, file in self._files(self.attempt)]
         if files:
             return f"{self._name} has left nothing in {' or '.join(files[:2])}."

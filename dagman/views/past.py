@@ -2,15 +2,14 @@
 
 import time
 from collections.abc import Callable
-from itertools import takewhile
 from typing import NamedTuple
 
 from dagman.engine.dag import DagState
 from dagman.engine.engine import Engine, Subject
-from dagman.engine.facts import ClockStepped, DagOpened, Fact, RunStarted
+from dagman.engine.facts import ClockStepped, DagOpened, Fact
 from dagman.run.attempts import Attempt, AttemptFold
 from dagman.run.folder import RunFolder
-from dagman.run.journal import LastRun, read_facts
+from dagman.run.journal import LastRun
 from dagman.run.lock import holder_of
 from dagman.run.replay import replay
 from dagman.run.summary import Summary, summarize, without_manager
@@ -43,20 +42,12 @@ def read_past(
     folder: RunFolder,
     on_attempt: Callable[[Attempt], object] | None = None,
     on_fact: Callable[[Fact], object] | None = None,
-    *,
-    earlier_runs: bool = False,
 ) -> Past:
     """`on_attempt` hears of each attempt as it ends, and last of those that have not."""
     alive = holder_of(folder) is not None
     loader = Rereader(folder)
     run = loader.run
     attempts = AttemptFold(on_attempt) if on_attempt else None
-    if attempts and earlier_runs:
-        for fact in takewhile(
-            lambda each: type(each) is not RunStarted or each.run_id != run.started.run_id,
-            read_facts(folder.journal, 0, lambda _: None),
-        ):
-            attempts.note(fact)
     dags: dict[str, DagState] = {}
     paths: dict[int, str] = {}
     latest = run.started.time

@@ -2,18 +2,20 @@
 
 import json
 import os
-import shlex
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from dagman.engine.outlook import is_overdue
 from dagman.engine.standing import Word
 from dagman.problems import DagmanError, printable
 from dagman.run.folder import RunFolder, shown, typed
 from dagman.run.lock import holder_of
 from dagman.run.resubmit import run_again
-from dagman.run.summary import HALTED, VERSION, Group, Running, Summary, without_manager
+from dagman.run.summary import HALTED, STOPPED_BY_USER, VERSION, Group, Running, Summary, without_manager
 from dagman.units import plural, spell_duration, spell_size
+from dagman.views.unconfirmed import unconfirmed_lines
+from dagman.views.words import node_word
 
 _COUNT_ORDER: tuple[Word, ...] = (
     "running",
@@ -30,6 +32,7 @@ _TROUBLES = ("failed", "stopping", "held", "retrying")
 _STDERR_LINES = 10
 _MOST_ROWS = 5
 _QUOTED_WIDTH = 80
+_FRESHNESS_SECONDS = 5
 _MOST_NODES_TO_FORECAST = 2000
 _MOST_BYTES_TO_FORECAST = 3_000_000
 
@@ -38,23 +41,45 @@ def read_status(folder: RunFolder) -> Summary:
     """The manager's latest summary, or a fold of the journal where that is out of date."""
     alive = holder_of(folder) is not None
     if summary := _published(folder, trust=alive):
-        return summary if alive else without_manager(summary)
+        return {**summary, "seconds_left": _seconds_left(summary)} if alive else without_manager(summary)
+    return _folded(folder)
+
+
+def read_fresh_status(folder: RunFolder) -> Summary:
+    """One that knows of all that is in the journal now, such as a command that was just answered."""
+    length, deadline = os.path.getsize(folder.journal), time.monotonic() + _FRESHNESS_SECONDS
+    while holder_of(folder) and time.monotonic() < deadline:
+        with suppress(OSError, ValueError, KeyError, TypeError), open(folder.status) as file:
+            if json.load(file)["journal_length"] >= length:
+                return read_status(folder)
+        time.sleep(0.05)
+    return _folded(folder) if holder_of(folder) else read_status(folder)
+
+
+def _folded(folder: RunFolder) -> Summary:
     from dagman.views.past import read_past
 
     return read_past(folder).summary()
 
 
+def _seconds_left(summary: Summary) -> float | None:
+    """A summary is made anew only when something happens, so its forecast can be long past."""
+    seconds = summary["seconds_left"]
+    return None if seconds is None or is_overdue(time.time() - summary["updated"], seconds) else seconds
+
+
 def with_forecast(summary: Summary, folder: RunFolder) -> Summary:
     """The manager goes by the pace so far. Where it takes but a moment, simulate the rest of the run instead."""
-    is_small = (
-        summary["total"] <= _MOST_NODES_TO_FORECAST
-        and os.path.getsize(folder.journal) <= _MOST_BYTES_TO_FORECAST
-    )
-    if summary["state"] == "running" and is_small:
+    if summary["state"] != "running" or summary["total"] > _MOST_NODES_TO_FORECAST:
+        return summary
+    from dagman.run.journal import survey
+
+    run, length, _ = survey(folder.journal)
+    if run and length - run.offset <= _MOST_BYTES_TO_FORECAST:
         from dagman.views.forecast import seconds_left
 
         with suppress(DagmanError):  # its files are being edited
-            return {**summary, "seconds_left": seconds_left(folder)}
+            return {**summary, "updated": time.time(), "seconds_left": seconds_left(folder)}
     return summary
 
 
@@ -77,11 +102,8 @@ def headline(summary: Summary, now: float | None = None) -> str:
         return f"{name}  not running: its manager died or left {spell_duration(time.time() - summary['updated'])} ago"
     if summary["exit_code"] is not None:
         return f"{name}  {state} after {spell_duration(summary['updated'] - summary['started'])}"
-    left = (
-        f", about {spell_duration(summary['seconds_left'])} left"
-        if summary["seconds_left"] and state == "running"
-        else ""
-    )
+    seconds = _seconds_left(summary) if state == "running" else None
+    left = f", about {spell_duration(seconds)} left" if seconds else ""
     since = spell_duration((now or time.time()) - summary["started"])
     age = f" for {since}" if state == "running" else f", begun {since} ago"
     return f"{name}  {state}{age} on {summary['backend']}{left}"
@@ -144,8 +166,11 @@ def _row(word: str, who: str, what: str) -> str:
 def status_lines(summary: Summary) -> Iterator[str]:
     yield printable(headline(summary))
     yield totals(summary)
+    if summary["power_cut"]:
+        yield printable(summary["power_cut"])
     troubles = [group for group in summary["groups"] if group["state"] in _TROUBLES]
-    rows = list(map(group_line, troubles))
+    rows = list(unconfirmed_lines(summary["unconfirmed"]))
+    rows += (group_line(group) for group in troubles if group["state"] != "stopping")
     if summary["state"] != "dead":
         for transfers in (False, True):
             for each in [each for each in summary["running"] if each["transfer"] == transfers][:_MOST_ROWS]:
@@ -163,7 +188,7 @@ def status_lines(summary: Summary) -> Iterator[str]:
     if step:
         yield step
     if troubles:
-        yield printable(f"More: dag why {name} {shlex.quote(troubles[0]['nodes'][0])}")
+        yield printable(f"More: dag why {name} {node_word(troubles[0]['nodes'][0])}")
 
 
 def stderr_lines(stderr: str, file: str) -> Iterator[str]:
@@ -186,6 +211,7 @@ def ending_lines(summary: Summary) -> Iterator[str]:
         yield from stderr_lines(group.get("stderr", ""), group.get("error_file", ""))
     if summary["reason"] and (summary["state"] == "stopped" or summary["reason"].startswith("aborted")):
         yield printable(f"{summary['reason'][0].upper()}{summary['reason'][1:]}.")
+    yield from unconfirmed_lines(summary["unconfirmed"])
     if summary["exit_code"] is None:
         summary = {**summary, "state": "dead"}
     else:
@@ -197,7 +223,9 @@ def ending_lines(summary: Summary) -> Iterator[str]:
 def next_step(summary: Summary) -> str:
     name, state = printable(typed(summary["file"])), summary["state"]
     if state == "dead":
-        if not summary["running"]:
+        if summary["unconfirmed"] and summary["reason"] not in ("", HALTED):
+            return f'Nobody is stopping those jobs now. "dag stop {name}" tries again, and ends the run.'
+        if not (summary["running"] or summary["unconfirmed"] or summary["counts"].get("queued")):
             return f'"dag submit {name}" takes the run up and goes on; "dag stop {name}" ends it.'
         return (
             f'Its jobs run on. "dag submit {name}" takes them up and goes on; "dag stop {name}" removes them.'
@@ -208,7 +236,8 @@ def next_step(summary: Summary) -> str:
     if state == "paused":
         return f'"dag resume {name}" goes on.'
     if rescue_file := summary["rescue_file"]:
-        mend = "Mend the cause, then" if summary["counts"].get("failed") else "To go on,"
+        is_wanted = summary["reason"].startswith((STOPPED_BY_USER, "interrupted", HALTED))
+        mend = "To go on," if is_wanted and not summary["counts"].get("failed") else "Mend the cause, then"
         return printable(
             f"{mend} {run_again(summary['resubmit'])}: it reads {shown(rescue_file)} and skips finished nodes."
         )

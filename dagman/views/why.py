@@ -10,13 +10,15 @@ from dagman.engine.standing import standing
 from dagman.problems import without_passwords
 from dagman.run.attempts import Attempt
 from dagman.run.folder import RunFolder
-from dagman.run.summary import Summary
+from dagman.run.past_runs import earlier_attempts
+from dagman.run.summary import Summary, Unconfirmed
 from dagman.units import plural, spell_duration
 from dagman.views.advice import remedy
 from dagman.views.jobs import command_for
 from dagman.views.past import Past, read_past
 from dagman.views.status import group_subject, headline, next_step, stderr_lines, totals
 from dagman.views.story import record_of, story_lines
+from dagman.views.unconfirmed import unconfirmed_lines
 
 _URGENCY = (
     "failed",
@@ -49,17 +51,29 @@ class Why(TypedDict):
     error_file: str
     command: str | None
     attempts: list[dict[str, Any]]
+    unconfirmed: list[Unconfirmed]  # the jobs that were told to stop, and may still run
 
 
 def why_run(summary: Summary) -> Why:
-    state, groups = summary["state"], summary["groups"]
+    state = summary["state"]
+    groups = [group for group in summary["groups"] if group["state"] != "stopping"]
     first = next((group for group in groups if group["state"] not in ("waiting", "blocked")), None)
+    provisioning = next((group for group in groups if "PROVISIONER" in group["reason"]), None)
+    first = first or provisioning
+    troubled = [
+        each for each in summary["running"] if each["detail"] and not each["detail"].endswith(" script")
+    ]
     if state == "dead":
         answer, first = headline(summary), None
     elif summary["reason"].startswith("aborted") or state in ("stopped", "stopping"):
         answer, first = f"{headline(summary)}: {summary['reason']}", None
+    elif summary["unconfirmed"]:
+        jobs = plural(len(summary["unconfirmed"]), "job")
+        answer, first = f"The order to stop is not confirmed for {jobs}.", None
     elif first:
         answer = f"{group_subject(first)} {_is(first['state'], first['count'])}: {first['reason']}"
+    elif troubled:
+        answer = _sentence(Cause(troubled[0]["node"], "running", troubled[0]["detail"]))
     elif summary["running"]:
         longest = summary["running"][0]
         length = spell_duration(summary["updated"] - longest["since"])
@@ -82,6 +96,7 @@ def why_run(summary: Summary) -> Why:
         error_file=first.get("error_file", "") if first else "",
         command=None,
         attempts=[],
+        unconfirmed=summary["unconfirmed"],
     )
 
 
@@ -97,10 +112,10 @@ def why_node(folder: RunFolder, name: str) -> Why:
         elif failures:
             failures.pop(attempt.node, None)
 
-    past = read_past(folder, keep, earlier_runs=True)
+    past = read_past(folder, keep)
+    own[:0] = earlier_attempts(folder, past.run, name)
     summary, place = past.summary(), past.find(name)
     run_id = past.run.started.run_id
-    failures = {node: each for node, each in failures.items() if each.run.run_id == run_id}
     if place:
         itself = _cause(past, *place)
         causes = _causes_of(past, *place)
@@ -129,12 +144,15 @@ def why_node(folder: RunFolder, name: str) -> Why:
         error_file=failure.submitted.error if failure and failure.submitted else "",
         command=command_for(past.loader, own[-1]) if own else None,
         attempts=list(map(record_of, own)),
+        unconfirmed=[job for job in summary["unconfirmed"] if f"{job['node']}/".startswith(f"{name}/")],
     )
 
 
 def why_lines(why: Why, summary: Summary | None = None) -> Iterator[str]:
     yield why["answer"]
     yield from stderr_lines(why["stderr"], why["error_file"])
+    if len(why["unconfirmed"]) > 1 or "may still run" not in why["answer"]:
+        yield from unconfirmed_lines(why["unconfirmed"])
     if why["next_step"]:
         yield why["next_step"]
     causes, answer = why["causes"], why["answer"]
@@ -152,6 +170,8 @@ def why_lines(why: Why, summary: Summary | None = None) -> Iterator[str]:
             if why["answer"].startswith(headline(summary))
             else f"{headline(summary)}. {totals(summary)}."
         )
+        if summary["power_cut"]:
+            yield summary["power_cut"]
     yield from story_lines(why["attempts"])
     if why["command"]:
         yield ""

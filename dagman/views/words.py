@@ -1,5 +1,6 @@
-"""Lists, memory and moments as people say them."""
+"""Lists, memory and moments as people say them, and names as they type them."""
 
+import shlex
 import time
 
 
@@ -9,6 +10,11 @@ def abridged(items: list[str], most: int) -> list[str]:
         return items
     side = (most - 1) // 2
     return [*items[:side], f"({len(items) - 2 * side:,} more)", *items[-side:]]
+
+
+def node_word(name: str) -> str:
+    """A node's name as the last word of a command that we suggest."""
+    return f"-- {shlex.quote(name)}" if name.startswith("-") else shlex.quote(name)
 
 
 def memory(mib: float) -> str:

@@ -144,6 +144,9 @@ def test_a_live_run_tells_of_holds_pauses_sub_dags_and_the_time_left(project):
     assert project.view("why", "C").startswith("S/X is running")
     until(lambda: "sub-DAG   S             0 of 1 done" in project.view("status"))
     [start], [end] = project.records("Started")[:1], project.records("Ended")
+    assert project.data("status")["seconds_left"] is None
+    project.run("release", "B")
+    project.await_records("Started", 3)
     # C, and what is left of X, will each take as long as A did.
     assert 0.99 <= project.data("status")["seconds_left"] / (end["time"] - start["time"]) <= 2.01
 

@@ -1,0 +1,89 @@
+"""Before `dag release` and `dag rerun` take effect: take up what the user has mended in the DAG and submit files."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from dagman.engine.dag import DagState
+from dagman.engine.engine import Engine
+from dagman.engine.facts import Fact, NodesReleased, NodesReset
+from dagman.engine.steering import forget_descriptions, live_cluster
+from dagman.graph.model import Graph
+from dagman.graph.spec import Inline, NodeSpec, Variable
+from dagman.language.dag import read_dag
+from dagman.problems import InvalidInput
+from dagman.run.conductor import in_one_line
+from dagman.run.folder import RunFolder
+from dagman.run.loading import Loader, node_folder
+from dagman.run.replay import copy_dag
+from dagman.units import plural
+
+# The rest of a spec is the node's place in the run, or is changed by `dag edit`.
+_MENDABLE = ("folder", "pre", "post", "hold")
+
+
+def take_up_edits(engine: Engine, loader: Loader, changes: Iterable[Fact]) -> str:
+    """Call it before the changes are applied. Returns what to add to the reply.
+
+    No fact tells of this, since a restart reads today's files anyway."""
+    notes = []
+    for fact in changes:
+        if not isinstance(fact, NodesReleased | NodesReset) or not (dag := engine.dags.get(fact.dag)):
+            continue
+        nodes = [dag.graph.index[name] for name in fact.nodes]
+        try:
+            edited = _reread_dag(dag, nodes, loader, with_scripts=isinstance(fact, NodesReset))
+        except InvalidInput as error:
+            edited = set()
+            notes.append(f"The DAG counts as it was, since its file cannot be read now: {in_one_line(error)}")
+        for node in nodes if isinstance(fact, NodesReleased) else ():
+            cluster = live_cluster(dag, node)
+            if cluster and (node in edited or _file_time(dag, node) > cluster.submitted.time):
+                forget_descriptions(cluster)
+                edited.add(node)
+        if edited:
+            notes.append(f"The edited files count for {plural(len(edited), 'node')}.")
+    return "".join(f" {note}" for note in notes)
+
+
+def _reread_dag(dag: DagState, nodes: list[int], loader: Loader, *, with_scripts: bool) -> set[int]:
+    """Give the nodes the descriptions and VARS that the file has now. Returns those that changed."""
+    graph, files = dag.graph, dag.dag.files
+    today = read_dag(files, dag.dag.folder, use_dag_dir=loader.options.use_dag_dir).graph
+    edited, variables = set(), {}
+    for node in nodes:
+        same = today.index.get(graph.names[node])
+        if same is None or today.specs[same].kind is not dag.specs[node].kind:
+            continue
+        if _text_of(today, same) != _text_of(graph, node):
+            graph.sources[node], variables[node] = today.sources[same], today.variables(same)
+            edited.add(node)
+        if with_scripts and (mended := _mendable(today.specs[same])) != _mendable(dag.specs[node]):
+            dag.respecify([node], **mended)
+            edited.add(node)
+    if variables:
+        before = graph.variables
+        graph.variables = lambda node: variables[node] if node in variables else before(node)
+    has_same_shape = (today.names, today.tails, today.heads) == (graph.names, graph.tails, graph.heads)
+    if edited and has_same_shape and not dag.parent:
+        with suppress(OSError):  # it serves only the views
+            copy_dag(RunFolder(files[0]), files)
+    return edited
+
+
+def _text_of(graph: Graph, node: int) -> tuple[str, list[Variable]]:
+    source = graph.sources[node]
+    return source.text if isinstance(source, Inline) else source, graph.variables(node)
+
+
+def _mendable(spec: NodeSpec) -> dict[str, object]:
+    return {name: getattr(spec, name) for name in _MENDABLE}
+
+
+def _file_time(dag: DagState, node: int) -> float:
+    """When its submit file was last changed or replaced. An untouched one is not read again, since its
+    `queue` line may match other files by now."""
+    if isinstance(source := dag.graph.sources[node], str):
+        with suppress(OSError):
+            return os.stat(os.path.join(node_folder(dag, node), source)).st_ctime
+    return 0
