@@ -20,7 +20,7 @@ from dagman.backend import (
     Stopped,
     Waiting,
 )
-from dagman.job import NOTHING, Job
+from dagman.job import NOTHING
 from dagman.jobad import ad_file_text, job_ad_text
 from dagman.language.classad import Ad, literal
 from dagman.matching import UnsettledMacro, machine_ad, mismatch, settle, slot_ad
@@ -76,7 +76,7 @@ class Tasks:
     def match(self, launch: Launch) -> Task | Refused | Stopped:
         """The task for a launch, or the last event of one that cannot run on this machine."""
         job = launch.job
-        if not (job.attributes or job.needs_match) and (known := self._shapes.get(_likeness(job))):
+        if not (job.attributes or job.needs_match) and (known := self._shapes.get(_likeness(launch))):
             return self._task(launch, known[0])
         if reason := self.why_not(launch):
             return Refused(time.time(), launch.tag, reason)
@@ -93,7 +93,7 @@ class Tasks:
 
     def make(self, launch: Launch) -> Task:
         """The task for a launch that is settled, and known to fit."""
-        job, likeness = launch.job, _likeness(launch.job)
+        job, likeness = launch.job, _likeness(launch)
         hooks = hooks_of(launch)
         if hooks is not NO_HOOKS:
             likeness += hooks
@@ -101,7 +101,7 @@ class Tasks:
             if len(self._shapes) >= _SHAPES_KEPT:
                 self._shapes.clear()
                 self._machine_ads.clear()
-            self._shapes[likeness] = self._shape(job, hooks), job.environment
+            self._shapes[likeness] = self._shape(launch, hooks), job.environment
         return self._task(launch, self._shapes[likeness][0])
 
     def _task(self, launch: Launch, shape: Shape) -> Task:
@@ -113,7 +113,8 @@ class Tasks:
             shape, launch.tag, job.arguments, job.input, job.output, job.error, ad, launch.order, checkpoints
         )
 
-    def _shape(self, job: Job, hooks: Hooks) -> Shape:
+    def _shape(self, launch: Launch, hooks: Hooks) -> Shape:
+        job = launch.job
         transfer, resources = job.transfer, job.resources
         if job.universe != "script" and resources not in self._machine_ads:
             self._machine_ads[resources] = ad_file_text(slot_ad(self.machine, resources).texts())
@@ -142,10 +143,12 @@ class Tasks:
             site_folder=self._context.site_folder,
             pre=hooks[0],
             post=hooks[1],
+            is_service=launch.is_service,
         )
 
 
-def _likeness(job: Job) -> tuple[object, ...]:
+def _likeness(launch: Launch) -> tuple[object, ...]:
+    job = launch.job
     environment = id(job.environment) if job.environment else 0
     return (
         job.executable,
@@ -156,4 +159,5 @@ def _likeness(job: Job) -> tuple[object, ...]:
         job.transfer,
         job.supervision,
         job.container,
+        launch.is_service,
     )

@@ -42,6 +42,9 @@ The modules
     depot                                 files to and from a host that shares no folder
     pool, packing, single                 who starts which task when
     runner, execution                     the life of one task
-    program, containers, scratch, transfer   its environment, streams and files
-    loop, processes, machine              the operating system
+    limits, shortages, memory_kills       its time limits, its waits, and what the kernel did to it
+    program, hooks, containers, scratch   its environment and streams
+    transfer, clashes, copying, urls      its files
+    loop, processes, disks                the operating system
+    machine, processor, gpus              the host
 """

@@ -8,30 +8,35 @@ import signal
 import time
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
-from . import containers, hooks, processes, program
+from . import clashes, containers, hooks, processes, program
 from .containers import Command, Container
+from .limits import Limits
 from .loop import GIVE_UP
 from .scratch import Scratch, Tail, end_of_file, last_lines
+from .shortages import CannotRecord, ScratchFull, advice_for
 from .task import (
     BAD_CONTAINER,
     CANNOT_START,
-    EXECUTE_DURATION,
     INPUT_TRANSFER,
-    JOB_DURATION,
+    MEMORY_SUBCODE,
+    OUT_OF_RESOURCES,
     OUTPUT_TRANSFER,
     Hold,
     Hook,
     Task,
 )
+from .transfer import Sandbox, TooSlow
 
 if TYPE_CHECKING:
     from resource import struct_rusage
 
-    from .loop import Timer
+    from .loop import OnExit, Timer
     from .runner import Runner
-    from .transfer import Sandbox
 
 _RETRY_SECONDS = 1.0
+_LONGEST_RETRY_SECONDS = 30.0  # for outputs, where each try may copy much
+_BEGIN_SECONDS = 20.0  # for which a `begin` record holds good, within the time that `remains` allows
+_MEMORY_KILL = "the kernel killed a process for lack of memory while the job ran, most likely one of its own"
 _GRACE_POLL_SECONDS = 0.05
 _MARK = processes.MARK.encode()
 _MAXRSS_PER_KIB = 1 if processes.LINUX else 1024
@@ -42,6 +47,7 @@ class Execution:
     pid = 0  # of the program, while it runs
     peak_memory_kib = 0
     is_metered = False
+    has_run = False  # its program has been started
     scratch: Scratch | None = None
     tail: Tail | None = None
     _helper = 0  # the process that moves its files, while there is one
@@ -50,9 +56,16 @@ class Execution:
     _before: Any = None  # what the sandbox held at the start
     _verdict: Hold | tuple[str, str] | None = None  # why it is being stopped: a hold, or `how` and a reason
     _timers: tuple[Timer, ...] = ()
-    _run_limit: Timer | None = None
+    _limits: Limits | None = None
+    _retry: Timer | None = None
+    _retry_seconds = _RETRY_SECONDS
     _hooks_run: tuple[str, ...] = ()
-    _announced = _appending = _waiting = _grace_is_over = False
+    _hook_group = 0
+    _is_over = False  # its program has ended by itself, and will not be started again
+    _appending = _waiting = _grace_is_over = _lacked_memory = False
+    _begun_until = 0.0
+    _busy_since = 0.0  # when its latest process was started
+    _memory_kills_before = 0
     _cpu_seconds = 0.0
     _moved = 0
     _code = 0
@@ -67,18 +80,42 @@ class Execution:
         self._streams = task.input, task.output, task.error
 
     def start(self) -> None:
+        self._runner.shortages.began(self)
+        if self._shape.job_seconds or self._shape.execute_seconds:
+            self._limits = Limits(
+                self._runner.loop,
+                self._shape,
+                lambda: self._busy_since if self.pid or self._helper else None,
+                self.stop,
+            )
         self._attempt(self._prepare)
 
+    def retry(self) -> None:
+        """If it waits for a shortage to pass, try again now."""
+        if self._retry and (again := self._retry.callback):
+            self._retry.cancel()
+            again()
+
     def stop(self, verdict: Hold | tuple[str, str]) -> None:
-        """Send the job's kill signal, and KILL after the grace period. The first verdict stands."""
+        """Send the job's kill signal, and KILL after the grace period. The first verdict stands.
+        A job whose program is already over gets the grace period to deliver its outputs."""
+        if self._is_over and not isinstance(verdict, Hold):
+            self._after(self._grace_seconds(), lambda: self._stop_now(verdict))
+        else:
+            self._stop_now(verdict)
+
+    def _grace_seconds(self) -> float:
+        own = self._shape.kill_grace_seconds
+        return self._runner.config.kill_grace if own is None else own
+
+    def _stop_now(self, verdict: Hold | tuple[str, str]) -> None:
         if self._verdict:
             return
         self._verdict = verdict
         if self.pid:
-            grace = self._shape.kill_grace_seconds
             processes.send(-self.pid, self._shape.kill_signal)
             processes.send(-self.pid, signal.SIGCONT)
-            self._after(self._runner.config.kill_grace if grace is None else grace, self.kill)
+            self._after(self._grace_seconds(), self.kill)
         elif self._helper:
             self._end_helper()
         else:
@@ -92,14 +129,13 @@ class Execution:
     # Before the program
 
     def _prepare(self) -> None:
-        shape, runner = self._shape, self._runner
+        shape = self._shape
+        if not shape.sandbox:
+            clashes.check_streams(self.task)
         if shape.image:
             self._container = Container(shape, self.mark)
         if shape.universe != "script":
-            self.scratch = self.scratch or runner.lend_scratch()
-            self.scratch.write_ads(self.task.job_ad, shape.machine_ad)
-        if shape.job_seconds:
-            self._limit(shape.job_seconds, JOB_DURATION, "allowed_job_duration")
+            self._prepare_scratch()
         if shape.sandbox:
             self._move(self._open_sandbox().fill, self._filled, INPUT_TRANSFER)
         elif shape.image and shape.transfer_executable and self._is_hidden_from_container():
@@ -107,14 +143,22 @@ class Execution:
         else:
             self._attempt(self._spawn)
 
+    def _prepare_scratch(self) -> None:
+        try:
+            self.scratch = self.scratch or self._runner.lend_scratch()
+            self.scratch.write_ads(self.task.job_ad, self._shape.machine_ad)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            folder = self.scratch.path if self.scratch else error.filename
+            raise ScratchFull(error.errno, error.strerror, folder) from None
+
     def _is_hidden_from_container(self) -> bool:
         path = self._executable
         visible = os.path.realpath(path).startswith(os.path.join(self._shape.folder, ""))
         return os.path.isfile(path) and (not visible or program.lacks_run_bit(path))
 
     def _open_sandbox(self) -> Sandbox:
-        from .transfer import Sandbox
-
         assert self.scratch
         self._sandbox = Sandbox(self.task, self.scratch.path, self._runner.config.python)
         return self._sandbox
@@ -151,7 +195,9 @@ class Execution:
         appending = self._appending or not self.scratch
         streams = program.open_streams(*self._streams, appending) if any(self._streams) else {}
         try:
-            runner.begin(self.task.tag, self._container.runtime if self._container else None)
+            self._begin()
+            if runner.memory_kills:
+                self._memory_kills_before = runner.memory_kills.count()
             self.pid = program.spawn(
                 words, environment, {2: self.tail.writing, **streams} if self.tail else streams
             )
@@ -161,17 +207,29 @@ class Execution:
         finally:
             for descriptor in streams.values():
                 os.close(descriptor)
-        runner.loop.children[self.pid] = self._exited
-        if not self._announced:
-            self._announced = True
+        self._watch(self._exited)
+        if not self.has_run:
+            self.has_run = True
             runner.report(["started", time.time(), self.task.tag, runner.host, str(self.pid)])
-        if shape.execute_seconds:
-            self._run_limit = self._limit(shape.execute_seconds, EXECUTE_DURATION, "allowed_execute_duration")
+        if self._limits:
+            self._limits.program_started(self.pid)
         if shape.report_usage or (
             shape.memory_mib and (shape.enforce_memory or runner.config.enforce_memory)
         ):
             self.is_metered = True
             runner.meter.add(self)
+
+    def _begin(self) -> None:
+        """One record serves several tries, or a long wait would swell the records."""
+        if time.monotonic() >= self._begun_until:
+            self._runner.begin(self.task.tag, self._container.runtime if self._container else None)
+            self._begun_until = time.monotonic() + _BEGIN_SECONDS
+
+    def _watch(self, exited: OnExit) -> None:
+        """The program or a hook has been started."""
+        self._runner.loop.children[self.pid] = exited
+        self._runner.shortages.started(self)
+        self._begun_until, self._busy_since = 0.0, time.monotonic()
 
     def _command(self, words: list[str], folder: str) -> tuple[list[str], dict[bytes, bytes]]:
         shape, scratch = self._shape, self.scratch
@@ -198,7 +256,7 @@ class Execution:
         return program.Allotment(self._gpus, self._runner.gpu_variables, self._runner.temporary_folder)
 
     def _spawn_failed(self, error: OSError, forgiven: bool) -> None:
-        if error.errno in program.SHORTAGES or error.errno == errno.ETXTBSY:
+        if _may_pass(error):
             raise error
         original = self._executable == self._shape.executable
         forgivable = self.scratch and original and not forgiven and error.errno == errno.EACCES
@@ -213,11 +271,14 @@ class Execution:
 
     def _exited(self, code: int, usage: struct_rusage) -> None:
         pid, self.pid, self._code = self.pid, 0, code
+        peak_kib = usage.ru_maxrss // _MAXRSS_PER_KIB
         self._cpu_seconds += usage.ru_utime + usage.ru_stime
-        self.peak_memory_kib = max(self.peak_memory_kib, usage.ru_maxrss // _MAXRSS_PER_KIB)
-        if self._run_limit:
-            self._run_limit.cancel()
+        self.peak_memory_kib = max(self.peak_memory_kib, peak_kib)
+        overrun = self._limits.program_ended() if self._limits else None
         self._verdict = self._verdict or self._runner.verdict_at_exit()
+        if not self._verdict:
+            self._is_over = code != self._shape.checkpoint_exit_code
+            self._verdict = self._memory_fault(peak_kib) or overrun
         if self._verdict:
             self._await_rest(pid, self._runner.warn_strays(pid, self.mark, self._shape.kill_signal))
             return
@@ -227,6 +288,21 @@ class Execution:
             self._attempt(self._wind_up)
         else:
             self._conclude()
+
+    def _memory_fault(self, peak_kib: int) -> Hold | None:
+        """A script may go on after one of its programs was killed, and end as if all were well."""
+        kills = self._runner.memory_kills
+        if not (kills and kills.may_have_hit(self._memory_kills_before, self._code, peak_kib)):
+            return None
+        self._lacked_memory = True
+        if self._has_failed():
+            return None
+        advice = "Raise request_memory, so that fewer jobs run beside it, or make it use less."
+        return Hold(OUT_OF_RESOURCES, f"{_MEMORY_KILL}. {advice}", MEMORY_SUBCODE)
+
+    def _has_failed(self) -> bool:
+        """Whether its program has failed by itself. Nothing that goes wrong after that hides its exit code."""
+        return self._is_over and self._code not in (0, self._shape.only_on_exit_code)
 
     def _await_rest(self, group: int, strays: list[int]) -> None:
         """A wrapper script dies of the signal at once. The grace period is for the program inside it."""
@@ -241,7 +317,7 @@ class Execution:
     def _wind_up(self) -> None:
         shape, sandbox, container = self._shape, self._sandbox, self._container
         if self._code == shape.checkpoint_exit_code:
-            if sandbox and shape.sandbox:
+            if sandbox and shape.sandbox and not self._lacked_memory:
                 self._aside(lambda: sandbox.save_checkpoint(self._before), self._restart, OUTPUT_TRANSFER)
             else:
                 self._restart(None)
@@ -261,14 +337,13 @@ class Execution:
         shape, sandbox = self._shape, self._sandbox
         if self._code and not self._verdict:
             self._verdict = self._hidden_start_fault()
+            self._is_over = not self._verdict
         if shape.post and "Post" not in self._hooks_run and not self._verdict:
             self._run_hook(Hook(*shape.post), lambda: self._collect(None))
         elif sandbox and shape.sandbox and not self._verdict:
             wanted = shape.only_on_exit_code in (None, self._code)
-            # A job that a signal killed has failed for that, and not for the outputs that it did not make.
-            self._move(
-                lambda: sandbox.empty(self._before, wanted, self._code >= 0), self._emptied, OUTPUT_TRANSFER
-            )
+            insist = not self._has_failed()
+            self._move(lambda: sandbox.empty(self._before, wanted, insist), self._emptied, OUTPUT_TRANSFER)
         else:
             self._conclude()
 
@@ -285,25 +360,38 @@ class Execution:
     def _conclude(self) -> None:
         for timer in self._timers:
             timer.cancel()
+        if self._limits:
+            self._limits.close()
         if self._container:
             self._container.close()
         if self._hooks_run:
-            self._runner.kill_orphans(self.mark)
+            self._runner.kill_orphans(self._hook_group, self.mark)
         verdict, now, tag = self._verdict, time.time(), self.task.tag
-        if verdict is None:
+        if verdict is None or self._has_failed():
             expected = self._shape.expected_outputs
             reason = missing_outputs(expected, self._shape.folder) if expected and not self._code else ""
             code = 1 if reason else self._code
+            if verdict or self._lacked_memory:
+                reason = self._failure_words()
             usage = round(self._cpu_seconds, 6), self.peak_memory_kib, self._moved
             report = ["ended", now, tag, code, *usage, reason, self._stderr() if code else ""]
         elif isinstance(verdict, Hold):
-            stderr = self._stderr() if self._announced else ""
+            stderr = self._stderr() if self.has_run else ""
             report = ["stopped", now, tag, *verdict.args, self.peak_memory_kib, stderr]
         else:
             report = ["interrupted", now, tag, *verdict]
         self._runner.finish(self, report)
         if self.task.checkpoints and verdict is None:
             self._runner.discard(self.task.checkpoints)
+
+    def _failure_words(self) -> str:
+        """How its program failed, and then what else went wrong."""
+        words = f"killed by signal {-self._code}" if self._code < 0 else f"exit {self._code}"
+        if self._lacked_memory:
+            words += f": {_MEMORY_KILL}"
+        if isinstance(self._verdict, Hold):
+            return f"{words}. Besides, {self._verdict.args[1]}"
+        return f"{words}. It was stopped before its outputs were delivered" if self._verdict else words
 
     def _stderr(self) -> str:
         path = self._streams[2]
@@ -322,21 +410,27 @@ class Execution:
             self._runner.report(["waiting", time.time(), self.task.tag, ""])
 
     def _failed(self, error: Exception, step: Callable[[], None], hold_code: int) -> None:
-        number = error.errno if isinstance(error, OSError) else 0
-        if not self._verdict and (number in program.SHORTAGES or number == errno.ETXTBSY):
-            if not self._waiting:
-                self._waiting = True
-                self._runner.report(["waiting", time.time(), self.task.tag, f"{_words(error)}; trying again"])
-            self._timers = tuple(timer for timer in self._timers if timer.due > time.monotonic())
-            self._after(_RETRY_SECONDS, lambda: self._attempt(step))
-            return
-        hold = (
-            error
-            if isinstance(error, Hold)
-            else Hold(hold_code, f"cannot run the job: {_words(error)}", number)
-        )
-        self._verdict = self._verdict or hold
+        cause = _words(error)
+        if isinstance(error, OSError) and _may_pass(error) and not self._verdict:
+            if error.errno == errno.ETXTBSY:
+                cause = f"{error.filename or self._executable} is open for writing"
+            if self._runner.shortages.wait(self, error):
+                self._try_later(step, cause)
+                return
+            cause += f", and that has not passed. {advice_for(error)}"
+        if not isinstance(error, Hold):
+            doing = "deliver the job's outputs" if hold_code == OUTPUT_TRANSFER else "run the job"
+            error = Hold(hold_code, f"cannot {doing}: {cause}", getattr(error, "errno", 0))
+        self._verdict = self._verdict or error
         self._conclude()
+
+    def _try_later(self, step: Callable[[], None], cause: str) -> None:
+        if not self._waiting:
+            self._waiting = True
+            self._runner.report(["waiting", time.time(), self.task.tag, f"{cause}; trying again"])
+        self._retry = self._after(self._retry_seconds, lambda: self._attempt(step))
+        if self._is_over:
+            self._retry_seconds = min(1.5 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
 
     def _run_hook(self, hook: Hook, then: Callable[[], None]) -> None:
         """What a +PreCmd leaves running may serve the job, and so lasts as long."""
@@ -350,15 +444,14 @@ class Execution:
             self._attempt(self._conclude if self._verdict else then)
 
         assert self.scratch
-        runner.begin(self.task.tag, self._container.runtime if self._container else None)
+        self._begin()
         self.pid = hooks.start(hook, self._shape, self.scratch.path, self._allotment(), self.mark)
         self._hooks_run += (hook.when,)
-        runner.loop.children[self.pid] = exited
+        self._hook_group = self._hook_group or self.pid
+        self._watch(exited)
         runner.helping(self.task.tag, self.pid)
 
     def _move(self, work: Callable[[], Any], then: Callable[[Any], None], hold_code: int) -> None:
-        from .transfer import TooSlow
-
         assert self._sandbox
         try:
             outcome = self._sandbox.if_small(work)
@@ -372,6 +465,7 @@ class Execution:
 
         def again() -> None:
             self._helper = self._runner.loop.aside(work, done)
+            self._busy_since = time.monotonic()
             self._runner.helping(self.task.tag, self._helper)
 
         def done(outcome: Any) -> None:
@@ -385,7 +479,10 @@ class Execution:
                 self._verdict = self._verdict if stopped_before else None  # too late: the work is done
                 self._attempt(lambda: then(outcome))
 
-        self._attempt(again)
+        try:
+            again()
+        except OSError as error:
+            self._failed(error, again, hold_code)
         if stopped_before and self._helper:
             self._after(60, self._end_helper)
 
@@ -394,10 +491,6 @@ class Execution:
             processes.send(self._helper, GIVE_UP)
             helper = self._helper
             self._after(2, lambda: processes.send(helper, signal.SIGKILL))
-
-    def _limit(self, seconds: float, code: int, command: str) -> Timer:
-        hold = Hold(code, f"the job ran for longer than its {command} of {seconds:g} s. Raise the limit.")
-        return self._after(seconds, lambda: self.stop(hold))
 
     def _after(self, seconds: float, callback: Callable[[], None]) -> Timer:
         timer = self._runner.loop.after(seconds, callback)
@@ -409,6 +502,10 @@ def missing_outputs(names: Sequence[str], folder: str) -> str:
     """Why a job that exited with 0 has failed all the same, if it has."""
     missing = [name for name in names if not os.path.exists(os.path.join(folder, name))]
     return f"it exited with 0 but did not make {', '.join(missing[:10])}" if missing else ""
+
+
+def _may_pass(error: OSError) -> bool:
+    return error.errno in program.SHORTAGES or error.errno == errno.ETXTBSY or isinstance(error, CannotRecord)
 
 
 def _words(error: Exception) -> str:

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from . import processes, records
 from .channel import Channel
@@ -117,23 +117,36 @@ def start(folder: str, run_id: str) -> Attached:
         "boot": processes.boot_id(),
         "socket": address,
     }
-    connection = socket.socket(socket.AF_UNIX)
+    os.makedirs(folder, exist_ok=True)
+    pools_end, connection = _connect(address)
     try:
-        os.makedirs(folder, exist_ok=True)
-        os.mkdir(os.path.dirname(address), 0o700)
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(address)
-            listener.listen(64)
-            connection.connect(address)
-            with open(f"{path}.new", "xb") as file:
+        with pools_end:
+            # The records hold the ends of jobs' stderr.
+            with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.write(line((records.FORMAT, VERSION, header)))
             os.rename(f"{path}.new", path)
-            return Attached(path, connection, _spawn(listener, path))
+            return Attached(path, connection, _spawn(pools_end, path))
     except OSError:
         connection.close()
         records.remove(path)
         remove_tree(os.path.dirname(address))
         raise
+
+
+def _connect(address: str) -> tuple[socket.socket, socket.socket]:
+    """The pool's socket and its first client's. Where no socket can have a name, because the file system has
+    none or is full, the two are a pair, and later clients follow the pool through its records."""
+    with ExitStack() as undo, suppress(OSError):
+        os.mkdir(os.path.dirname(address), 0o700)
+        undo.callback(remove_tree, os.path.dirname(address))
+        listener = undo.enter_context(socket.socket(socket.AF_UNIX))
+        connection = undo.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(address)
+        listener.listen(64)
+        connection.connect(address)
+        undo.pop_all()
+        return listener, connection
+    return socket.socketpair()
 
 
 def reap(child: int, wait: bool) -> int:
@@ -145,12 +158,12 @@ def reap(child: int, wait: bool) -> int:
     return os.WEXITSTATUS(status) if os.WIFEXITED(status) else 0
 
 
-def _spawn(listener: socket.socket, path: str) -> int:
+def _spawn(link: socket.socket, path: str) -> int:
     package_parent = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     words = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, package_parent, "pool", path]
     actions = [
-        (os.POSIX_SPAWN_DUP2, listener.fileno(), 0),
+        (os.POSIX_SPAWN_DUP2, link.fileno(), 0),
         (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_RDWR, 0),
-        (os.POSIX_SPAWN_OPEN, 2, records.log_of(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666),
+        (os.POSIX_SPAWN_OPEN, 2, records.log_of(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
     ]
     return os.posix_spawn(words[0], words, os.environ, file_actions=actions, setsigmask=_TERMINAL_SIGNALS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import heapq
 import json
 import os
@@ -40,6 +41,7 @@ class Loop:
         self._timers_to_sweep_at = 64
         self._on_terminate = on_terminate
         self._signals, signals_in = os.pipe()
+        os.set_blocking(self._signals, False)
         os.set_blocking(signals_in, False)
         signal.set_wakeup_fd(signals_in, warn_on_full_buffer=False)
         # A job would inherit an ignored signal, but gets a handled one with its default action.
@@ -79,8 +81,12 @@ class Loop:
         timeout = min(self._timers[0].due - time.monotonic(), 86400) if self._timers else None
         for key, _ in self._selector.select(timeout):
             key.data()
-        while self._timers and self._timers[0].due <= time.monotonic():
-            callback = heapq.heappop(self._timers).callback
+        now = time.monotonic()
+        if self._timers and self._timers[0].due <= now:
+            self._signalled()  # first what has happened meanwhile, for this process may have been suspended
+        while self._timers and self._timers[0].due <= now:
+            timer = heapq.heappop(self._timers)
+            callback, timer.callback = timer.callback, None
             if callback:
                 callback()
 
@@ -114,7 +120,7 @@ class Loop:
         return pid
 
     def _signalled(self) -> None:
-        numbers = os.read(self._signals, 4096)
+        numbers = read_available(self._signals)
         # First, so that a job which the same signal has killed is not taken to have failed.
         if signal.SIGTERM in numbers or signal.SIGINT in numbers:
             self._on_terminate()
@@ -161,6 +167,8 @@ def _work_and_exit(work: Callable[[], Any], writing: int) -> None:
             answer = ["value", work()]
         except Hold as hold:
             answer = ["hold", hold.args]
+        except MemoryError:
+            answer = ["error", [errno.ENOMEM, os.strerror(errno.ENOMEM), None]]
         except OSError as error:
             answer = ["error", [error.errno, error.strerror or str(error), error.filename]]
         with open(1, "w", encoding="ascii") as pipe:

@@ -21,7 +21,7 @@ _NOTHING = (0, 0, 0, 0)
 def need_of(task: Task) -> Amount:
     shape = task.shape
     if shape.universe == "vanilla":
-        return shape.cpus, shape.memory_mib, shape.gpus, 0
+        return (0, 0, shape.gpus, 0) if shape.is_service else (shape.cpus, shape.memory_mib, shape.gpus, 0)
     return _NOTHING if shape.universe == "script" else (0, 0, 0, 1)
 
 

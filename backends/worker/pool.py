@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 import signal
@@ -16,23 +15,29 @@ from .channel import Channel
 from .execution import Execution
 from .loop import Timer, close_descriptors
 from .machine import find_gpus
+from .memory_kills import MemoryKills
 from .packing import Packer
 from .runner import Runner
 from .scratch import remove_tree
+from .shortages import CannotRecord
 from .task import Config, Decoder, Report, Task, line
 
 HEARTBEAT_SECONDS = 3.0  # while no client is attached
 _BATCH_SECONDS = 0.03
 _RETRY_SECONDS = 1.0
 _AWAKE_SECONDS = 0.001
+_STARTING_SECONDS = 0.1  # the longest that it starts tasks without looking for signals and messages
 
 
 class Pool(Runner):
-    def __init__(self, listener: socket.socket, path: str) -> None:
+    def __init__(self, link: socket.socket, path: str) -> None:
+        """`link` listens for clients, or is connected to the only one that can reach this pool."""
         self._header = records.Records(path).header
         super().__init__(self._header["name"], Config())
         self._records = records.Writer(path)
-        self._listener = listener
+        self.memory_kills = MemoryKills(self.loop)
+        self._listener = link
+        self._is_listening = False
         self._channel: Channel | None = None
         self._last_channel: Channel | None = None  # left open, so that a client can wait for the pool's end
         self._decoder = Decoder()
@@ -53,7 +58,12 @@ class Pool(Runner):
         self.note(["process", time.time(), os.getpid(), processes.identity(os.getpid())])
         self.note(["mount", time.time(), disks.mount_id(path)])
         disks.sync_name(path)  # or after a power cut nothing would tell that tasks may have run
-        self.loop.watch(listener.fileno(), self._accept)
+        try:
+            link.getpeername()
+        except OSError:
+            self._listen()
+        else:
+            self._attach(link)
 
     def serve(self) -> None:
         was_busy = False
@@ -61,12 +71,11 @@ class Pool(Runner):
             # Once the last job has ended the next often comes at once, and waking up would take as long again.
             just_idle, was_busy = was_busy and not self._running, bool(self._running)
             self.loop.turn(_AWAKE_SECONDS if just_idle else 0)
-            while not self._ending and (task := self._packer.take()):
-                self._start(task)
+            self._start_tasks()
             self._send()
             self._flush_records()
             self.check_scratches()
-        self.loop.unwatch(self._listener.fileno())
+        self._stop_listening()
         self.clean_up()
         if self._unsynced:
             disks.sync([self._records.path])
@@ -97,6 +106,15 @@ class Pool(Runner):
         size = f"{self.config.cpus} CPUs, {self.config.memory_mib} MiB and {len(self._gpus or ())} GPUs"
         self._tell(["refused", time.time(), tag, f"it asks for more than the pool's {size}"])
 
+    def _start_tasks(self) -> None:
+        self.shortages.retry_if_eased()
+        until = time.monotonic() + _STARTING_SECONDS
+        while not self._ending and self.shortages.admits_more and (task := self._packer.take()):
+            self._start(task)
+            if time.monotonic() > until:
+                self.loop.after(0, lambda: None)  # so that the next turn does not sleep
+                return
+
     def _start(self, task: Task) -> None:
         gpus: list[str] = []
         if task.shape.gpus and task.shape.universe == "vanilla":
@@ -113,8 +131,8 @@ class Pool(Runner):
                 self._records.flush()  # adding a line for each try would only make things worse
             self._records.add(tag, line(("begin", time.time(), tag, container_runtime)))
             self._records.flush()
-        except OSError as error:  # whatever is wrong with the disk, it is not the job's fault
-            raise OSError(errno.EAGAIN, error.strerror, self._records.path) from None
+        except OSError as error:
+            raise CannotRecord(error.errno, error.strerror, self._records.path) from None
 
     def note(self, record: Report) -> None:
         self._records.add(record[2] if record[0] == "helper" else "", line(record))
@@ -253,16 +271,32 @@ class Pool(Runner):
 
     # Clients
 
+    def _listen(self) -> None:
+        self._is_listening = True
+        self.loop.watch(self._listener.fileno(), self._accept)
+
+    def _stop_listening(self) -> None:
+        if self._is_listening:
+            self._is_listening = False
+            self.loop.unwatch(self._listener.fileno())
+
     def _accept(self) -> None:
         try:
             connection, _ = self._listener.accept()
-        except OSError:
+        except BlockingIOError:
+            return
+        except OSError:  # out of descriptors: the caller stays in line, and would wake us without end
+            self._stop_listening()
+            self.loop.after(_RETRY_SECONDS, self._listen)
             return
         # All that the last client sent counts, and must be known before the new one asks.
         while self._channel and self._read():
             pass
         self._detach()
         self._read_inbox()
+        self._attach(connection)
+
+    def _attach(self, connection: socket.socket) -> None:
         self._channel = Channel(connection)
         self._decoder = Decoder()
         self.loop.watch(self._channel.fileno, self._serve_client)
@@ -330,13 +364,13 @@ class Pool(Runner):
 
 
 def main(path: str) -> None:
-    """Standard input is the listening socket. The terminal's signals come blocked."""
+    """Standard input is its socket. The terminal's signals come blocked."""
     os.setsid()
     for number in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
         signal.signal(number, signal.SIG_IGN)  # drops one that is pending
     close_descriptors(3)
-    listener = socket.socket(fileno=os.dup(0))
-    listener.setblocking(False)
+    link = socket.socket(fileno=os.dup(0))
+    link.setblocking(False)
     os.dup2(1, 0)
     os.chdir("/")
-    Pool(listener, path).serve()
+    Pool(link, path).serve()

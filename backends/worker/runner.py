@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import errno
 import os
-import resource
 import signal
 import time
 from contextlib import suppress
-from typing import Mapping
+from typing import TYPE_CHECKING, Mapping
 
 from . import processes
 from .execution import Execution
 from .loop import Loop
 from .machine import scratch_base
+from .program import SHORTAGES
 from .scratch import Scratch, Tail, remove_tree
+from .shortages import Shortages, has_descriptors
 from .task import CANNOT_START, MEMORY_SUBCODE, OUT_OF_RESOURCES, Config, Hold, Report
+
+if TYPE_CHECKING:
+    from .memory_kills import MemoryKills
 
 _SAMPLE_SECONDS = 0.5
 _SAMPLE_SHARE = 0.002  # of a core, at most: a host with many processes is sampled less often
@@ -26,6 +31,8 @@ class Runner:
     gpu_variables: Mapping[str, str] | None = None
     #: The job's TMPDIR, where that cannot be its scratch folder.
     temporary_folder: str | None = None
+    #: Where several jobs share a control group.
+    memory_kills: MemoryKills | None = None
 
     def __init__(self, name: str, config: Config) -> None:
         self.name = name  # unique to this process, on any host
@@ -33,8 +40,10 @@ class Runner:
         self.host = os.uname().nodename
         self.loop = Loop(self.terminate)
         self.meter = Meter(self)
+        self.shortages = Shortages()
         self._orphans = processes.Orphans()
         self._scratch_root: str | None = None
+        self._next_root: str | None = None  # on record, but not yet made
         self._scratches_made = 0
         self._clean: list[Scratch] = []
         self._returned: list[Scratch] = []
@@ -67,6 +76,7 @@ class Runner:
         self.note(["helper", time.time(), tag, pid])
 
     def finish(self, execution: Execution, report: Report) -> None:
+        self.shortages.finished(execution)
         if execution.is_metered:
             self.meter.discard(execution)
         if execution.scratch:
@@ -83,25 +93,31 @@ class Runner:
             self.check_scratches()
         while self._clean:
             scratch = self._clean.pop()
-            if time.time() < scratch.fresh_until:
+            if scratch.is_fresh:
                 return scratch
             scratch.close()
             remove_tree(scratch.path)
-        self._allow_descriptors()
+        self._need_descriptors(3)  # its own, and those of the tail that the job may need next
         try:
-            if not (self._scratch_root and os.path.isdir(self._scratch_root)):
-                base = os.path.realpath(scratch_base(self.config.scratch))
-                os.makedirs(base, exist_ok=True)
-                root = f"{base}/{self.name}-{os.urandom(3).hex()}"
-                self.note(["folder", time.time(), root])
-                os.mkdir(root, 0o700)
-                self._scratch_root = root
             self._scratches_made += 1
-            return Scratch(f"{self._scratch_root}/slot{self._scratches_made}")
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            return Scratch(f"{self._make_scratch_root()}/slot{self._scratches_made}")
+        except OSError as error:
+            if error.errno in SHORTAGES:
+                raise
             advice = "Set `scratch` in dagman.toml to a folder that you can write."
             reason = f"cannot make the scratch folder {error.filename}: {error.strerror}. {advice}"
             raise Hold(CANNOT_START, reason, error.errno) from None
+
+    def _make_scratch_root(self) -> str:
+        if not (self._scratch_root and os.path.isdir(self._scratch_root)):
+            base = os.path.realpath(scratch_base(self.config.scratch))
+            os.makedirs(base, exist_ok=True)
+            if not self._next_root or os.path.dirname(self._next_root) != base:
+                self._next_root = os.path.join(base, f"{self.name}-{os.urandom(3).hex()}")
+                self.note(["folder", time.time(), self._next_root])
+            os.mkdir(self._next_root, 0o700)
+            self._scratch_root, self._next_root = self._next_root, None
+        return self._scratch_root
 
     def check_scratches(self) -> None:
         """Keep the returned scratch folders that can be swept, and remove the others."""
@@ -116,17 +132,20 @@ class Runner:
     def lend_tail(self) -> Tail:
         if self._tails:
             return self._tails.pop()
-        self._allow_descriptors()
+        self._need_descriptors(2)
         return Tail(self.loop)
 
-    def _allow_descriptors(self) -> None:
-        """Raise the limit on open files, but only when needed, because jobs inherit it."""
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 < soft < 4 * len(self.loop.children) + 64:
-            with suppress(ValueError, OSError):
-                resource.setrlimit(
-                    resource.RLIMIT_NOFILE, (min(4 * soft, hard) if hard > 0 else 4 * soft, hard)
-                )
+    def _need_descriptors(self, count: int) -> None:
+        """Give up idle tails and scratch folders until this many are free, or raise OSError."""
+        while not has_descriptors(count):
+            if self._tails:
+                self._tails.pop().close()
+            elif self._clean:
+                scratch = self._clean.pop()
+                scratch.close()
+                remove_tree(scratch.path)
+            else:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
     def warn_strays(self, group: int, mark: str, number: int) -> list[int]:
         """Signal the orphans of a job that have left its process group, and so missed its signal."""
@@ -142,9 +161,11 @@ class Runner:
             processes.kill_trees(orphans)
             processes.send(-group, signal.SIGKILL)
 
-    def kill_orphans(self, mark: str) -> None:
-        """For a process group that may be long gone, so that its id may be another's by now."""
-        processes.kill_trees(self._orphans.of(0, mark, self.loop.children) or ())
+    def kill_orphans(self, group: int, mark: str) -> None:
+        """For a process group that may be long gone, so that its id may be another job's by now.
+        A process shows no mark while it is changing to another program."""
+        orphans = self._orphans.of(group, mark, self.loop.children) or ()
+        processes.kill_trees(pid for pid in orphans if processes.mark_of(pid) in (mark, None))
 
     def discard(self, folder: str) -> None:
         try:
@@ -193,7 +214,7 @@ class Meter:
         )
 
     def _sample(self, execution: Execution, family: list[processes.Process]) -> None:
-        shape, now = execution.task.shape, time.time()
+        shape, now = execution.task.shape, time.monotonic()
         memory = sum(process.memory_kib for process in family)
         limit = shape.memory_mib * 1024 if shape.enforce_memory or self._runner.config.enforce_memory else 0
         if 0 < limit < memory:
@@ -203,7 +224,7 @@ class Meter:
         if shape.report_usage and (memory > told_memory * 1.1 or now - told_at > _PROGRESS_SECONDS):
             self._told[execution] = now, memory
             cpu_seconds = sum(process.cpu_seconds for process in family)
-            self._runner.report(["progress", now, execution.task.tag, memory, cpu_seconds])
+            self._runner.report(["progress", time.time(), execution.task.tag, memory, cpu_seconds])
         if 0 < limit < memory:
             used = f"the job used {-(-memory // 1024)} MiB of memory, and asked for {shape.memory_mib}"
             execution.stop(Hold(OUT_OF_RESOURCES, f"{used}. Raise request_memory.", MEMORY_SUBCODE))

@@ -33,10 +33,20 @@ class Scratch:
         os.mkdir(path, 0o700)
         self.path = path
         self.prepared: tuple[object, dict[bytes, bytes]] | None = None  # the last shape, and its environment
-        self.fresh_until = 0.0  # sites clear out temporary files that lie idle
-        self._job_ad = _create(f"{path}/{JOB_AD}")
+        self._swept_at = 0.0
+        try:
+            self._job_ad = _create(f"{path}/{JOB_AD}")
+        except OSError:
+            with suppress(OSError):
+                os.rmdir(path)
+            raise
         self._machine_ad: str | None = None
         self._untouched: tuple[int, int] | None = None
+
+    @property
+    def is_fresh(self) -> bool:
+        """Sites clear out temporary files that lie idle. The clock may have been set either way."""
+        return abs(time.time() - self._swept_at) < _FRESH_SECONDS
 
     def write_ads(self, job_ad: str, machine_ad: str) -> None:
         _overwrite(self._job_ad, job_ad)
@@ -54,7 +64,7 @@ class Scratch:
 
     def sweep(self) -> bool:
         """Make it fit for the next job, if that is quickly done."""
-        self.fresh_until = time.time() + _FRESH_SECONDS
+        self._swept_at = time.time()
         try:
             status = os.lstat(self.path)
             if (status.st_mtime_ns, status.st_mode) == self._untouched:

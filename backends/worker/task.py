@@ -91,6 +91,7 @@ class Shape(NamedTuple):
     pre: Hook | None = None  # these two arrive as plain lists
     post: Hook | None = None
     streams_stay: bool = False
+    is_service: bool = False  # it ends only after the other jobs, so it must not keep them out
 
 
 class Task(NamedTuple):

@@ -5,18 +5,24 @@ from __future__ import annotations
 import errno
 import json
 import os
-import re
-import shutil
-import stat
+import subprocess
+import time
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any, Callable, Iterator
 
+from . import disks, urls
+from .clashes import Move, Places, check_streams, clash, contested, identity
+from .copying import copy_file, make_folder
+from .copying import walk as walk
 from .program import SHORTAGES
 from .scratch import FEW_BYTES, FEW_FILES, JOB_AD, MACHINE_AD, remove_tree
 from .task import INPUT_TRANSFER, OUTPUT_TRANSFER, Hold, Task
+from .urls import is_url, last_name, local, shown
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _STREAM_FILES = ("_condor_stdout", "_condor_stderr")
+_DOWNLOADS = ".dagman-download"  # where a folder from a URL waits until its names are checked
+_BACKDATE_SECONDS = 2  # the longest tick of a file system's clock
 
 
 class TooSlow(Exception):
@@ -31,6 +37,9 @@ class Sandbox:
         self._python = python
         self._urls: list[tuple[str, str]] = []
         self._moved = 0
+        self._logs: dict[str, str] | None = (
+            None  # `output` and `error`, where the job has written them in place
+        )
         self._allowance: tuple[int, int] | None = None  # the files and bytes that `if_small` has left
 
     def if_small(self, work: Callable[[], Any]) -> Any:
@@ -57,7 +66,7 @@ class Sandbox:
         task = self._task
         input = task.input
         if input and not input.startswith("/dev/"):
-            input = os.path.join(self._path, _last_name(input))
+            input = os.path.join(self._path, last_name(input))
         output, error = (
             os.path.join(self._path, _STREAM_FILES[path != task.output])
             if self._stream_travels(path)
@@ -73,14 +82,23 @@ class Sandbox:
     def fill(self) -> dict[str, Any]:
         """Bring in the inputs and the last checkpoint. Says what the sandbox held before that checkpoint."""
         shape, input = self._shape, self._task.input
+        check_streams(self._task)
         with _holding(INPUT_TRANSFER, "Check executable, input and transfer_input_files."):
-            if shape.transfer_executable and shape.executable:
-                self.fetch_executable()
+            places = self._check_inputs()
             if input and not input.startswith("/dev/"):
-                self._send(input, os.path.join(self._path, _last_name(input)))
-            for name in shape.inputs:
-                self._send(self._outside(name), os.path.join(self._path, self._arrives_as(name)))
+                self._send(input, os.path.join(self._path, last_name(input)))
+            folders = {}
+            for number, name in enumerate(shape.inputs):
+                target = os.path.join(self._path, self._arrives_as(name))
+                if is_url(local(name)) and not last_name(name):
+                    target = os.path.join(self._path, f"{_DOWNLOADS}-{number}", "")
+                    folders[target] = name
+                self._send(self._outside(name), target)
+            if shape.transfer_executable and shape.executable:
+                self.fetch_executable()  # last, so that it is executable even if it is listed too
             self._fetch_urls(INPUT_TRANSFER)
+            for folder, url in folders.items():
+                self._unpack(folder, url, places)
             before = self._listing()
             generations = generations_in(self._task.checkpoints)
             if generations:
@@ -89,16 +107,16 @@ class Sandbox:
 
     def empty(self, before: dict[str, Any], with_outputs: bool, insist: bool) -> int:
         """Deliver the outputs, and return their size. One that is missing does not keep back the others."""
+        if self._logs is None:  # only once: a second try finds outputs in the place of empty streams
+            self._logs = self._written_logs()
         names = self._outputs(before) if with_outputs else []
         missing = [name for name in names if not os.path.exists(os.path.join(self._path, name))]
         with _holding(OUTPUT_TRANSFER, "Check transfer_output_files and where they go."):
-            for name in names:
-                if name not in missing:
-                    self._deliver(os.path.join(self._path, name), self._arrives_as(name))
-            for path, written in zip((self._task.output, self._task.error), self.streams()[1:]):
-                if path and written and written != path:
-                    self._send(written, path if _URL.match(path) else self._target(os.path.basename(path)))
+            moves, faults = self._plan_outputs([name for name in names if name not in missing])
+            self._deliver(moves, faults)
             self._fetch_urls(OUTPUT_TRANSFER)
+            if faults:
+                raise faults[0]
         if missing and insist:
             reason = f"the job did not make {', '.join(missing[:10])}. Check transfer_output_files."
             raise Hold(OUTPUT_TRANSFER, reason, errno.ENOENT)
@@ -112,13 +130,78 @@ class Sandbox:
         names = self._shape.checkpoint_files
         with _holding(OUTPUT_TRANSFER, "Check transfer_checkpoint_files."):
             remove_tree(f"{folder}/new")
-            os.makedirs(f"{folder}/new")
+            os.makedirs(folder, 0o700, exist_ok=True)  # as private as the sandbox
+            os.mkdir(f"{folder}/new")
+            places = Places()
             for name in self._outputs(before) if names is None else names:
-                kept_as = name if _stays_inside(name) else _last_name(name)
-                self._copy(os.path.join(self._path, name), os.path.join(folder, "new", kept_as))
-            os.rename(f"{folder}/new", f"{folder}/{max(older, default=0) + 1}")
+                source, kept_as = (
+                    os.path.join(self._path, name),
+                    name if _stays_inside(name) else last_name(name),
+                )
+                for path, below, is_folder in walk(source):
+                    place = os.path.normpath(os.path.join(kept_as, below))
+                    if rival := places.rival(place, path, is_folder):
+                        raise clash(OUTPUT_TRANSFER, self._path, rival, path, f"{place} in the checkpoint")
+                self._copy(source, os.path.join(folder, "new", kept_as))
+            disks.sync([folder], local_disks=False)
+            newest = f"{folder}/{max(older, default=0) + 1}"
+            os.rename(f"{folder}/new", newest)
+            disks.sync_name(newest)
         for generation in older:
             remove_tree(f"{folder}/{generation}")
+
+    def _inputs(self) -> Iterator[Move]:
+        """Each file and folder that comes in, with its name in the sandbox. A folder at a URL is not looked into."""
+        shape, input = self._shape, self._task.input
+        listed = [(local(self._outside(name)), self._arrives_as(name)) for name in shape.inputs]
+        if input and not input.startswith("/dev/"):
+            listed.insert(0, (local(input), last_name(input)))
+        if shape.transfer_executable and shape.executable:
+            listed.insert(0, (shape.executable, os.path.basename(shape.executable)))
+        for source, name in listed:
+            found = [(source, "", not name)] if is_url(source) else self._walk(source)
+            for path, below, is_folder in found:
+                yield Move(path, os.path.normpath(os.path.join(name, below)), is_folder)
+
+    def _check_inputs(self) -> Places:
+        places, asked = Places(), Places()
+        for stream in (JOB_AD, MACHINE_AD, *self._travelling_streams().values()):
+            name = os.path.basename(stream)
+            places.rival(self._place(name), f"the sandbox's own {name}")
+        for source, name, is_folder in self._inputs():
+            self._claim(places, source, name, is_folder)
+            if is_url(source) and (rival := asked.rival(urls.without_fragment(source), source)):
+                cause = f"{shown(rival)} and {shown(source)} are one file, since a server is not told what follows #"
+                raise Hold(INPUT_TRANSFER, f"{cause}. Write # as %23.", errno.EEXIST)
+        return places
+
+    def _claim(self, places: Places, source: str, name: str, is_folder: bool) -> None:
+        if rival := places.rival(self._place(name), source, is_folder):
+            raise clash(INPUT_TRANSFER, self._path, rival, source, f"{name} in the sandbox")
+
+    def _place(self, name: str) -> str:
+        return name.casefold() if self._ignores_case else name
+
+    @cached_property
+    def _ignores_case(self) -> bool:
+        return os.path.exists(os.path.join(self._path, JOB_AD.upper()))
+
+    def _unpack(self, folder: str, url: str, places: Places) -> None:
+        """Move what came from a folder at a URL to the top of the sandbox."""
+        for path, below, is_folder in list(walk(folder)) if os.path.isdir(folder) else ():
+            self._claim(places, urls.below(url, below), below or ".", is_folder)
+            if is_folder:
+                os.makedirs(os.path.join(self._path, below), exist_ok=True)
+            else:
+                self._moved += os.path.getsize(path)
+                os.rename(path, os.path.join(self._path, below))
+        remove_tree(folder)
+
+    def _walk(self, top: str) -> Iterator[tuple[str, str, bool]]:
+        for count, found in enumerate(walk(top)):
+            if self._allowance and (count > FEW_FILES or os.path.getsize(found[0]) > FEW_BYTES):
+                raise TooSlow
+            yield found
 
     def _listing(self) -> dict[str, list[int]]:
         """The size and time of each file at the top."""
@@ -140,16 +223,30 @@ class Sandbox:
 
     def _stream_travels(self, path: str | None) -> bool:
         follows = self._shape.destination and not self._shape.streams_stay
-        return bool(path and path != os.devnull and (follows or _URL.match(path)))
+        return bool(path and path != os.devnull and (follows or is_url(path)))
+
+    def _travelling_streams(self) -> dict[str, str]:
+        """By the name in the description, the file in the sandbox that takes its place meanwhile."""
+        pairs = zip((self._task.output, self._task.error), self.streams()[1:])
+        return {path: written for path, written in pairs if path and written and written != path}
+
+    def _written_logs(self) -> dict[str, str]:
+        """By real path, which of `output` and `error` it is. Nothing is lost with an empty one."""
+        streams = {"error": self._task.error, "output": self._task.output}
+        return {
+            os.path.realpath(path): command
+            for command, path in streams.items()
+            if path and not self._stream_travels(path) and identity(path) and os.path.getsize(path)
+        }
 
     def _outside(self, name: str) -> str:
-        return name if _URL.match(name) else os.path.join(self._shape.folder, name)
+        return name if is_url(name) else os.path.join(self._shape.folder, name)
 
     def _arrives_as(self, name: str) -> str:
         """A listed file's name at the other end. A trailing slash asks for a folder's contents."""
-        if self._shape.preserve_paths and not _URL.match(name) and _stays_inside(name):
+        if self._shape.preserve_paths and not is_url(name) and _stays_inside(name):
             return os.path.normpath(name)
-        return _last_name(name)
+        return last_name(name)
 
     def _target(self, name: str) -> str:
         """Where an output goes. A remap of a folder holds for what is in it."""
@@ -157,31 +254,52 @@ class Sandbox:
         head, rest = name, ""
         while head and head not in remaps:
             head, last = os.path.split(head)
-            rest = f"/{last}{rest}"
+            rest = f"{last}/{rest}" if rest else last
         if head:
-            name = remaps[head].rstrip("/") + rest if rest else remaps[head]
-            if name.endswith("/"):
-                name += os.path.basename(head)
-            if _URL.match(name) or os.path.isabs(name):
-                return name
-        if not self._shape.destination:
-            return self._outside(name)
-        base = self._outside(self._shape.destination).rstrip("/")
-        return f"{base}/{name}"
+            name = urls.for_upload(remaps[head])
+            if rest or urls.ends_in_slash(name):
+                name = urls.below(name, rest or os.path.basename(head))
+            if is_url(name) or os.path.isabs(name):
+                return local(name)
+        return local(urls.below(urls.for_upload(self._outside(self._shape.destination or "")), name))
 
-    def _deliver(self, source: str, name: str) -> None:
-        for path, below, is_folder in walk(source):
-            relative = os.path.normpath(os.path.join(name, below))
-            target = _local(self._target(relative))
-            if not is_folder:
-                self._send(path, target)
-            elif not _URL.match(target):
-                self._spend(0)
-                os.makedirs(target, exist_ok=True)
+    def _plan_outputs(self, names: list[str]) -> tuple[list[Move], list[Exception]]:
+        """What can be delivered with no harm to another file, and why the rest cannot."""
+        moves: list[Move] = []
+        faults: list[Exception] = []
+        for name in names:
+            arrives_as = self._arrives_as(name)
+            try:
+                for path, below, is_folder in self._walk(os.path.join(self._path, name)):
+                    target = self._target(os.path.normpath(os.path.join(arrives_as, below)))
+                    moves.append(Move(os.path.normpath(path), target, is_folder))
+            except OSError as error:
+                faults.append(error)
+        for path, written in self._travelling_streams().items():
+            target = local(urls.for_upload(path)) if is_url(path) else self._target(os.path.basename(path))
+            if os.path.getsize(written) or all(move.target != target for move in moves):
+                moves.append(Move(written, target))
+        refused = contested(moves, self._path, self._logs or {}, self._inputs())
+        return [move for move in moves if move not in refused], [*refused.values(), *faults]
+
+    def _deliver(self, moves: list[Move], faults: list[Exception]) -> None:
+        delivered: dict[str, Move] = {}  # by a name without case, which only some file systems tell apart
+        for move in moves:
+            source, target, is_folder = move
+            if is_folder:
+                if not is_url(target):
+                    self._spend(0)
+                    make_folder(source, target)
+                continue
+            twin = delivered.setdefault(target.casefold(), move)
+            if twin.target != target and identity(target) and identity(target) == identity(twin.target):
+                faults.append(clash(OUTPUT_TRANSFER, self._path, twin.source, source, target))
+            elif twin is move or twin.target != target:
+                self._send(source, target)
 
     def _send(self, source: str, target: str) -> None:
-        source, target = _local(source), _local(target)
-        if _URL.match(source) or _URL.match(target):
+        source, target = local(source), local(target)
+        if is_url(source) or is_url(target):
             if self._allowance:
                 raise TooSlow
             self._urls.append((source, target))
@@ -193,15 +311,18 @@ class Sandbox:
             copy = os.path.join(target, below) if below else target
             self._spend(0 if is_folder else os.path.getsize(path))
             if is_folder:
-                os.makedirs(copy, exist_ok=True)
-            else:
-                self._moved += _copy_file(path, copy)
+                make_folder(path, copy)
+                continue
+            self._moved += copy_file(path, copy)
+            if copy.startswith(f"{self._path}/"):
+                # Or a change within one tick of the clock, to the same size, would not count as one.
+                earlier = time.time() - _BACKDATE_SECONDS
+                with suppress(OSError):
+                    os.utime(copy, (earlier, earlier))
 
     def _fetch_urls(self, hold_code: int) -> None:
         if not self._urls:
             return
-        import subprocess
-
         folder = self._shape.site_folder
         with subprocess.Popen(
             [self._python, "-m", "stork.fetch"],
@@ -231,9 +352,10 @@ def _holding(code: int, advice: str) -> Iterator[None]:
         yield
     except OSError as error:
         # Inputs that do not fit will not fit later either, but finished work is worth waiting for.
-        if error.errno in SHORTAGES and code == OUTPUT_TRANSFER:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if error.errno in SHORTAGES and (code == OUTPUT_TRANSFER or not is_full):
             raise
-        if error.errno in SHORTAGES:
+        if is_full or (error.errno == errno.EFBIG and code == INPUT_TRANSFER):
             advice = "Make room, or set `scratch` in dagman.toml to a larger disk."
         where = error.filename2 or error.filename
         raise Hold(
@@ -245,61 +367,6 @@ def generations_in(folder: str | None) -> list[int]:
     """The numbers of the whole checkpoints in a job's folder of checkpoints, oldest first."""
     names = os.listdir(folder) if folder and os.path.isdir(folder) else []
     return sorted(int(name) for name in names if name.isdigit())
-
-
-def walk(top: str) -> Iterator[tuple[str, str, bool]]:
-    """Each path in and under `top`, its name below `top`, and whether it is a folder. Links are followed."""
-    ahead: list[tuple[str, str, tuple[tuple[int, int], ...]]] = [(top, "", ())]
-    while ahead:
-        path, below, above = ahead.pop()
-        status = os.stat(path)
-        if stat.S_ISDIR(status.st_mode):
-            this = status.st_dev, status.st_ino
-            if this in above:
-                raise OSError(errno.ELOOP, "it is a link to a folder that holds it", path)
-            yield path, below, True
-            ahead += [
-                (os.path.join(path, name), os.path.join(below, name), (*above, this))
-                for name in os.listdir(path)
-            ]
-        elif stat.S_ISREG(status.st_mode):  # sockets and pipes cannot travel
-            yield path, below, False
-
-
-def _copy_file(source: str, target: str) -> int:
-    """Copy a file so that its name never shows a part of it, and return its size."""
-    target = os.path.realpath(target)
-    if os.path.isdir(target):
-        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), target)
-    if os.path.exists(target) and not os.path.isfile(target):
-        return 0  # remapped to /dev/null
-    folder = os.path.dirname(target)
-    os.makedirs(folder, exist_ok=True)
-    partial = os.path.join(folder, f".dagman-partial-{os.urandom(6).hex()}")
-    try:
-        shutil.copy(source, partial)
-        size = os.path.getsize(partial)
-        os.rename(partial, target)
-    except BaseException as error:
-        with suppress(OSError):
-            os.unlink(partial)
-        if isinstance(error, OSError) and partial in (error.filename, error.filename2):
-            error.filename, error.filename2 = target, None
-        raise
-    return size
-
-
-def _local(name: str) -> str:
-    """The path behind a file:// URL. Any other name stays as it is."""
-    found = re.match(r"file://(localhost)?(?=/)", name, re.IGNORECASE)
-    return name[found.end() :] if found else name
-
-
-def _last_name(name: str) -> str:
-    if _URL.match(name):
-        name = name.partition("?")[0]
-    last = os.path.basename(name)
-    return "" if last in (".", "..") else last
 
 
 def _stays_inside(name: str) -> bool:

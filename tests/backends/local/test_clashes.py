@@ -1,0 +1,187 @@
+"""No file is destroyed, or laid open, by what a job brings in and sends out."""
+
+import os
+
+import pytest
+
+from backends.worker import urls
+from backends.worker.scratch import FEW_BYTES
+from dagman.backend import Ended, HoldCode, Stopped
+from dagman.job import Supervision, Transfer
+from stork.urls import Url
+from tests.backends.local.test_transfer import server  # noqa: F401
+
+ODD_NAMES = ["run#1", "run#2", "what?", "a%20b", "a b", "100%", "a*", "ab", "é+&;=", os.fsdecode(b"caf\xe9")]
+
+
+def write(driver, files):
+    for name, text in files.items():
+        (driver.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (driver.folder / name).write_text(f"{text}\n")
+
+
+def assert_held(last, code, *words):
+    assert (type(last), last.code) == (Stopped, code), last
+    assert all(word in last.reason for word in words), last.reason
+
+
+@pytest.mark.parametrize("scheme", ["http", "HTTPS", "davs", "webdav", "ftp", "sftp", "ssh", "s3", "root"])
+def test_stork_reads_a_name_in_a_url_as_it_was_meant(scheme):
+    for name in ODD_NAMES:
+        assert Url.parse(urls.below(f"{scheme}://host/out/", f"sub/{name}")).path == f"/out/sub/{name}"
+
+
+def test_a_name_goes_before_the_query_and_a_hash_is_part_of_it():
+    assert urls.below(urls.for_upload("https://h/run#1/?key=k"), "a?") == "https://h/run%231/a%3F?key=k"
+    assert [urls.last_name(f"{start}/a?1") for start in ("https://h", "s3://b", "file://")] == [
+        "a",
+        "a?1",
+        "a?1",
+    ]
+    assert urls.shown("https://me:secret@h/a?key=secret") == "https://h/a"
+
+
+@pytest.mark.parametrize(
+    ("files", "inputs", "name"),
+    [
+        ({"p/r": 1, "q/r": 2}, ("p/", "q/"), "r"),
+        ({"p/d/r": 1, "q/d/r": 2}, ("p/d", "q/d"), "d/r"),
+        ({"p/r": 1, "q/r/s": 2}, ("p/", "q/"), "r"),
+        ({"p/job1.sh": 1}, ("p/",), "job1.sh"),
+        ({"p/stdin": 1}, ("p/",), "stdin"),
+        ({"p/.job.ad": 1}, ("p/",), ".job.ad"),
+        ({"r": 1}, ("r", "http://me:secret@127.0.0.1:1/r?secret"), "r"),
+        ({}, ("http://127.0.0.1:1/get?id=1", "http://127.0.0.1:1/get?id=2"), "get"),
+    ],
+)
+def test_inputs_that_would_share_a_name_keep_the_job_from_starting(driver, files, inputs, name):
+    write(driver, {"stdin": 0, **files})
+    transfer = Transfer(sandbox=True, inputs=inputs)
+    last = driver.run(f": >{driver.path('ran')}", transfer=transfer, input=str(driver.folder / "stdin"))
+    assert_held(last, HoldCode.INPUT_TRANSFER, f"both become {name} in the sandbox")
+    assert "secret" not in last.reason
+    assert not (driver.folder / "ran").exists()
+
+
+def test_urls_that_differ_only_after_a_hash_are_refused(driver):
+    inputs = ("http://127.0.0.1:1/run#1", "http://127.0.0.1:1/run#2")
+    assert_held(driver.run(transfer=Transfer(sandbox=True, inputs=inputs)), HoldCode.INPUT_TRANSFER, "%23")
+
+
+def test_a_folder_at_a_url_is_checked_once_it_has_come(driver, server):  # noqa: F811
+    write(driver, {"far/r": 1, "far/run#1": 2, "near/r": 3})
+    transfer = Transfer(sandbox=True, inputs=(f"{server.url}/far/",))
+    assert driver.run(f"ls -A >{driver.path('listing')}", transfer=transfer).code == 0
+    assert set(driver.lines("listing")) == {".job.ad", ".machine.ad", "job1.sh", "r", "run#1"}
+    last = driver.run(transfer=transfer._replace(inputs=(*transfer.inputs, "near/r")))
+    assert_held(last, HoldCode.INPUT_TRANSFER, "near/r", "far/r")
+
+
+def test_one_file_may_come_twice_and_folders_merge(driver):
+    write(
+        driver,
+        {"p/same": 1, "q/same": 1, "p/d/a": 2, "q/d/b": 3, "run.sh": "#!/bin/sh\ncat same d/* >result"},
+    )
+    transfer = Transfer(sandbox=True, inputs=("p/", "q/", "run.sh", "p/same"))
+    assert driver.run(executable=str(driver.folder / "run.sh"), transfer=transfer).code == 0
+    assert driver.lines("result") == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"outputs": ("p/", "q/", "other")},
+        {"remaps": (("a", "b"),)},
+        {"remaps": (("a", "here/b"),)},
+    ],
+)
+def test_outputs_that_would_share_a_name_hold_the_job_and_not_the_others(driver, fields):
+    (driver.folder / "here").symlink_to(".")
+    script = "mkdir p q; echo 1 | tee a >p/b; echo 2 | tee b >q/b; echo 3 >other"
+    assert_held(
+        driver.run(script, transfer=Transfer(sandbox=True, **fields)), HoldCode.OUTPUT_TRANSFER, "both become"
+    )
+    assert (driver.lines("b"), driver.lines("other")) == (["1"], ["3"])
+
+
+def test_streams_that_would_share_a_name_at_the_destination_hold_the_job(driver):
+    streams = {"output": str(driver.folder / "out/log"), "error": str(driver.folder / "err/log")}
+    last = driver.run("echo 1; echo 2 >&2", transfer=Transfer(sandbox=True, destination="there"), **streams)
+    assert_held(last, HoldCode.OUTPUT_TRANSFER, "there/log")
+
+
+@pytest.mark.parametrize("destination", [None, "."])
+def test_an_output_may_replace_only_an_empty_stream(driver, destination):
+    fields = {
+        "transfer": Transfer(sandbox=True, destination=destination),
+        "output": str(driver.folder / "log"),
+    }
+    assert isinstance(driver.run(f"echo file >log; head -c {FEW_BYTES} /dev/zero >more", **fields), Ended)
+    assert driver.lines("log") == ["file"]
+    assert_held(driver.run("echo file >log; echo said", **fields), HoldCode.OUTPUT_TRANSFER, "log")
+    assert destination or driver.lines("log") == ["said"]
+
+
+@pytest.mark.parametrize(
+    ("script", "fields"),
+    [
+        (
+            "mkdir out; echo new >out/data",
+            {"inputs": ("in/data",), "outputs": ("out/",), "destination": "in"},
+        ),
+        ("mkdir in; echo new >in/data", {"inputs": ("in/",), "outputs": ("in",)}),
+        ("echo new >data", {"inputs": ("link",), "destination": "in"}),
+    ],
+)
+def test_an_output_does_not_overwrite_another_file_that_the_job_reads(driver, script, fields):
+    write(driver, {"in/data": "old"})
+    (driver.folder / "link").symlink_to("in/data")
+    assert_held(
+        driver.run(script, transfer=Transfer(sandbox=True, **fields)),
+        HoldCode.OUTPUT_TRANSFER,
+        "the job reads",
+    )
+    assert driver.lines("in/data") == ["old"]
+
+
+def test_an_input_that_is_changed_at_once_and_keeps_its_size_comes_back(driver):
+    write(driver, {"data": "old"})
+    script = 'touch now; [ -n "$(find now -newer data)" ] && echo new >data'
+    assert driver.run(script, transfer=Transfer(sandbox=True, inputs=("data",))).code == 0
+    assert driver.lines("data") == ["new"]
+
+
+@pytest.mark.parametrize("sandbox", [False, True])
+@pytest.mark.parametrize("stream", ["output", "error"])
+@pytest.mark.parametrize("way", ["data", "link", "hard", "job1.sh"])
+def test_a_stream_does_not_truncate_what_the_job_reads(driver, sandbox, stream, way):
+    write(driver, {"data": "kept"})
+    (driver.folder / "link").symlink_to("data")
+    os.link(driver.folder / "data", driver.folder / "hard")
+    reads = (
+        {"transfer": Transfer(sandbox=True, inputs=("data",))}
+        if sandbox
+        else {"input": str(driver.folder / "data")}
+    )
+    last = driver.run("true", **reads, **{stream: str(driver.folder / way)})
+    assert_held(last, HoldCode.CANNOT_OPEN_OUTPUT, f"`{stream}`", "which the job reads")
+    assert (driver.lines("data"), driver.lines("job1.sh")) == (["kept"], ["#!/bin/sh", "true"])
+
+
+def test_checkpoint_files_that_would_share_a_name_hold_the_job(driver):
+    write(driver, {"p/state": 1})
+    transfer = Transfer(sandbox=True, checkpoint_files=("state", str(driver.folder / "p/state")))
+    last = driver.run(
+        "echo 2 >state; exit 85", transfer=transfer, supervision=Supervision(checkpoint_exit_code=85)
+    )
+    assert_held(last, HoldCode.OUTPUT_TRANSFER, "state in the checkpoint")
+
+
+def test_what_is_private_stays_private(driver):
+    script = f"""[ -e state ] || {{ : >state; exit 85; }}
+        umask 077; mkdir keys; echo secret >keys/key
+        find {driver.path("backend")} -mindepth 1 ! -name checkpoints \\( ! -perm -o=r -prune -o -print \\) >open"""
+    transfer = Transfer(sandbox=True, outputs=("keys", "open"), checkpoint_files=("state",))
+    assert driver.run(script, transfer=transfer, supervision=Supervision(checkpoint_exit_code=85)).code == 0
+    assert driver.lines("open") == []
+    assert [(driver.folder / name).stat().st_mode & 0o777 for name in ("keys", "keys/key")] == [0o700, 0o600]

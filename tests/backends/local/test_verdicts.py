@@ -1,0 +1,190 @@
+"""A job is judged by what happened to it, in the order in which it happened."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from backends.worker import machine, memory_kills, processes
+from backends.worker.scratch import FEW_BYTES
+from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Started, Stopped
+from dagman.job import Supervision, Transfer
+from tests.backends.local.pools import is_alive, pid_in, records_of
+from tests.backends.local.test_hooks import shell
+
+LIMIT = 2.0
+LIMITS = [("execute_seconds", HoldCode.EXECUTE_DURATION), ("job_seconds", HoldCode.JOB_DURATION)]
+
+
+@contextlib.contextmanager
+def suspended(driver):
+    pid = records_of(driver).pid
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def start(driver, then="", **fields):
+    launch = driver.launch(f"{driver.gate('gate')}; {then}", **fields)
+    driver.submit(launch)
+    driver.wait_for(launch, Started)
+    return launch, pid_in(driver, "gate.ran")
+
+
+def let_end(driver, pid):
+    driver.open_gate("gate")
+    driver.until(lambda: not is_alive(pid), listening=False)
+
+
+def test_a_failure_is_not_blamed_on_the_outputs_that_it_did_not_make(driver):
+    ended = driver.run("echo x >made; exit 3", transfer=Transfer(sandbox=True, outputs=("absent", "made")))
+    assert (type(ended), ended.code, ended.reason, driver.lines("made")) == (Ended, 3, "", ["x"])
+
+
+def test_an_exit_code_that_means_success_still_needs_its_outputs(driver):
+    stopped = driver.run("exit 3", transfer=Transfer(sandbox=True, outputs=("absent",), only_on_exit_code=3))
+    assert (type(stopped), stopped.code) == (Stopped, HoldCode.OUTPUT_TRANSFER)
+
+
+@pytest.mark.parametrize(
+    ("fields", "later"),
+    [
+        ({"transfer": Transfer(sandbox=True, destination="/dev/null/there")}, "cannot transfer"),
+        ({"attributes": shell("Post", "exit 1") | {"SuccessPostExitCode": "0"}}, "+PostCmd"),
+        ({"attributes": {"PostCmd": '"/absent"'}}, "+PostCmd"),
+        (
+            {
+                "attributes": shell("Post", "exec /bin/sleep 600"),
+                "supervision": Supervision(job_seconds=LIMIT),
+            },
+            "allowed_job_duration",
+        ),
+    ],
+)
+def test_what_goes_wrong_after_a_failure_comes_second(driver, fields, later):
+    ended = driver.run("echo x >made; echo the cause >&2; exit 3", **fields)
+    assert (type(ended), ended.code, ended.stderr) == (Ended, 3, "the cause")
+    assert ended.reason.startswith("exit 3")
+    assert later in ended.reason
+
+
+@pytest.mark.parametrize("limit", dict(LIMITS))
+def test_a_job_that_ended_in_time_is_done_however_late_the_pool_looks(driver, limit):
+    launch, pid = start(
+        driver,
+        f"head -c {2 * FEW_BYTES} /dev/zero >result",
+        supervision=Supervision(**{limit: LIMIT}),
+        transfer=Transfer(sandbox=True),
+    )
+    with suspended(driver):
+        let_end(driver, pid)
+        time.sleep(LIMIT)
+    ended = driver.last(launch)
+    assert (type(ended), ended.code) == (Ended, 0)
+    assert (driver.folder / "result").stat().st_size == 2 * FEW_BYTES
+
+
+@pytest.mark.parametrize(("limit", "code"), LIMITS)
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_job_that_ran_over_while_the_pool_did_not_look_is_held(driver, limit, code, has_ended):
+    if has_ended and not hasattr(os, "pidfd_open"):
+        pytest.skip("only Linux tells which came first")
+    launch, pid = start(driver, supervision=Supervision(**{limit: LIMIT}))
+    with suspended(driver):
+        time.sleep(LIMIT + 0.1)
+        if has_ended:
+            let_end(driver, pid)
+    stopped = driver.last(launch)
+    assert (type(stopped), stopped.code) == (Stopped, code)
+
+
+def test_a_job_that_ended_before_a_cancel_delivers_its_outputs(driver):
+    launch, pid = start(driver, f"head -c {2 * FEW_BYTES} /dev/zero >result", transfer=Transfer(sandbox=True))
+    with suspended(driver):
+        driver.backend.cancel([launch.tag])
+        let_end(driver, pid)
+    assert isinstance(driver.last(launch), Ended)
+    assert (driver.folder / "result").exists()
+
+
+@pytest.mark.parametrize(("code", "kind"), [(0, Interrupted), (3, Ended)])
+def test_a_cancel_ends_a_post_cmd_after_the_grace_period(pool, code, kind):
+    driver = pool(kill_grace=0.1)
+    launch = driver.launch(f"exit {code}", attributes=shell("Post", "echo $$ >pid; exec /bin/sleep 600"))
+    driver.submit(launch)
+    pid_in(driver, "pid")
+    driver.backend.cancel([launch.tag])
+    assert isinstance(driver.last(launch), kind)
+
+
+def test_a_job_that_exits_0_when_told_to_stop_is_not_done(driver):
+    launch = driver.launch(f"trap 'exit 0' TERM; {driver.gate('gate')}")
+    driver.submit(launch)
+    pid_in(driver, "gate.ran")
+    driver.backend.cancel([launch.tag])
+    assert driver.last(launch).how == "cancelled"
+
+
+@pytest.fixture
+def confine():
+    """Moves a process into a control group with 150 MiB, inside our own."""
+    group = Path(next(machine._control_groups("memory", ""), "/absent"), f"dagman-test-{os.getpid()}")
+    if not (group.parent / "memory.oom_control").exists() or not os.access(group.parent, os.W_OK):
+        pytest.skip("needs the right to make control groups of version 1")
+    group.mkdir()
+    (group / "memory.limit_in_bytes").write_text("150M")
+    (group / "memory.swappiness").write_text("0")
+
+    def move(inside):
+        ((group if inside else group.parent) / "cgroup.procs").write_text(str(os.getpid()))
+
+    yield move
+    while (group / "cgroup.procs").read_text():
+        time.sleep(0.02)
+    group.rmdir()
+
+
+def test_a_job_whose_child_the_kernel_killed_for_memory_is_held_and_no_other(confine, driver):
+    confine(inside=True)
+    try:
+        driver.backend.prepare()
+    finally:
+        confine(inside=False)
+    bystander, _ = start(driver)
+    hog = f"{sys.executable} -c 'a = b\"x\" * (400 << 20)'"
+    stopped = driver.run(f"{hog} | cat >result", transfer=Transfer(sandbox=True))
+    assert (type(stopped), stopped.code, stopped.subcode) == (
+        Stopped,
+        HoldCode.OUT_OF_RESOURCES,
+        MEMORY_SUBCODE,
+    )
+    assert not (driver.folder / "result").exists()
+    ended = driver.run(hog)
+    assert (ended.code, "lack of memory" in ended.reason) == (137, True)
+    driver.open_gate("gate")
+    assert (type(driver.last(bystander)), type(driver.run())) == (Ended, Ended)
+
+
+@pytest.mark.skipif(not processes.LINUX, reason="needs /proc")
+def test_a_memory_kill_in_version_2_is_laid_on_one_large_job_that_ran_meanwhile(tmp_path):
+    class IdleLoop:
+        def after(self, seconds, callback):
+            pass
+
+    events = tmp_path / "sys/fs/cgroup/session/memory.events"
+    events.parent.mkdir(parents=True)
+    events.write_text("oom 9\noom_kill 4\noom_group_kill 0\n")
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/session\n")
+    kills, large = memory_kills.MemoryKills(IdleLoop(), str(tmp_path)), 1 << 30
+    before = kills.count()
+    assert not kills.may_have_hit(before, 0, large)
+    events.write_text("oom 10\noom_kill 5\noom_group_kill 0\n")
+    assert not kills.may_have_hit(kills.count(), 0, large)
+    assert [kills.may_have_hit(before, 0, peak) for peak in (1, large, large)] == [False, True, False]
