@@ -1,10 +1,12 @@
 """DATA nodes: each launch is the requests of one Stork file, queued under a key made of its run and tag."""
 
 import os
+import re
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Literal
 
@@ -39,6 +41,10 @@ _CAUSES: dict[Removal, str] = {"withdraw": "withdrawn by its DAG", "cancel": "ca
 _OUTCOMES: dict[Removal, Literal["unsent", "cancelled"]] = {"withdraw": "unsent", "cancel": "cancelled"}
 _PROGRESS_SECONDS = 0.5
 _TROUBLE_SECONDS = 2.0
+_CALM_SECONDS = 10.0
+_GIVE_UP_SECONDS = 20.0
+# A full disk, or a file server that is away, is waited for.
+_PASSING_TROUBLE = re.compile("disk is full|No space left|quota exceeded|Stale file|Input/output|timed out")
 _EXIT_SECONDS = 2.0
 _NO_ROOM = "no room in "  # how the scheduler's reason begins, for a request whose lot does not fit
 # A run that is going to fail anyway waits no longer than this for its own lots to expire.
@@ -70,6 +76,10 @@ class StorkBackend(ThreadedBackend):
         self._listener: threading.Thread | None = None
         self._is_closing = False
         self._trouble = ""
+        self._trouble_times = (
+            0.0,
+            -_CALM_SECONDS,
+        )  # by the monotonic clock: when it began, and was last seen
         self._warned: set[Problem] = set()
         self._to_unblock: tuple[list[str], bool] | None = None  # tags, and whether the run has failed
         self._failures_in_a_row = 0
@@ -117,11 +127,8 @@ class StorkBackend(ThreadedBackend):
             self._post()
             self._look()
         except QueueError as error:
-            if str(error) != self._trouble:
-                self._trouble = str(error)
-                self.emit(Notice(time.time(), f"transfers wait: {error}"))
+            self._bear(str(error))
             return _TROUBLE_SECONDS
-        self._trouble = ""
         return POLL_SECONDS if self._nodes or self._posted else None
 
     def on_close(self) -> None:
@@ -133,6 +140,25 @@ class StorkBackend(ThreadedBackend):
         self._client.close()
         if not (self._is_shared or self._nodes or self._posted):
             self._client.await_exit(_EXIT_SECONDS)
+
+    def _bear(self, trouble: str) -> None:
+        """A scheduler that cannot run is started again and again, so trouble is over only after a calm."""
+        now, (began, seen) = time.monotonic(), self._trouble_times
+        is_new = now - seen >= _CALM_SECONDS
+        if is_new or trouble != self._trouble:
+            self.emit(Notice(time.time(), f"transfers wait: {trouble}"))
+        self._trouble, self._trouble_times = trouble, (now if is_new else began, now)
+        if not is_new and now - began >= _GIVE_UP_SECONDS and not _PASSING_TROUBLE.search(trouble):
+            self._fail_all(trouble)
+
+    def _fail_all(self, reason: str) -> None:
+        """Their requests are cancelled, or a later scheduler would carry them out behind the run's back."""
+        posted = {node.tag for node in self._nodes.values()}.union(self._to_find)
+        posted.update(tag for _, tags in self._posted for tag in tags)
+        self.emit(*(Ended(time.time(), tag, 1, reason=reason) for tag in (*posted, *self._to_submit)))
+        self._to_remove["cancel"] += posted
+        self._posted.clear()
+        self._nodes, self._to_submit, self._to_find, self._watch = {}, {}, [], None
 
     def _key(self, tag: str) -> str:
         return f"{self.context.run_id}/{tag}"
@@ -181,8 +207,10 @@ class StorkBackend(ThreadedBackend):
         if not (self._nodes or self._posted):
             return
         if self._listener is None:
-            self._listener = threading.Thread(target=self._listen, args=[self._client.listen()], daemon=True)
-            self._listener.start()
+            listener = threading.Thread(target=self._listen, args=[self._client.listen()], daemon=True)
+            with suppress(RuntimeError):  # no thread can be had, and polling brings the news a little later
+                listener.start()
+                self._listener = listener
         self._client.summon()
         if self._watch is None:
             self._watch = Watch(self._client)

@@ -1,6 +1,5 @@
 """What `dag submit` prints while a run goes on: a live view on a terminal, plain lines in a pipe."""
 
-import os
 import sys
 import time
 from collections import Counter
@@ -114,15 +113,6 @@ class Progress(Watcher):
             self._live = None
             with suppress(OSError):
                 live.close()
-
-    @staticmethod
-    def drop_unwritten() -> None:
-        """Python would try again at exit what a stream did not take, and spoil the run's exit code."""
-        for stream in (sys.stdout, sys.stderr):
-            try:
-                stream.flush()
-            except OSError:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
     def _count_untold(self) -> None:
         for word, count in self._untold.items():

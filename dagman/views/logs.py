@@ -16,6 +16,7 @@ from dagman.run.folder import RunFolder, shown, typed
 from dagman.run.loading import node_folder
 from dagman.run.lock import holder_of
 from dagman.run.past_runs import earlier_attempts
+from dagman.run.private import reveal
 from dagman.run.records import decode, opening_of
 from dagman.views.jobs import jobs_of
 from dagman.views.rereading import Rereader
@@ -118,7 +119,7 @@ class Logs:
                 if (self._under_way or ending in line or line.startswith(_OPENINGS)) and (
                     fact := decode(line)
                 ):
-                    self._fold.note(fact)
+                    self._fold.note(reveal(fact, self._folder.journal))
                     if isinstance(fact, ScriptLaunched | Submitted | DagOpened):
                         key = fact.parent if isinstance(fact, DagOpened) else fact.dag, fact.node
                         if (attempt := self._fold.open.get(key)) and attempt.node == self._name:

@@ -84,8 +84,9 @@ def with_forecast(summary: Summary, folder: RunFolder) -> Summary:
 
 
 def _published(folder: RunFolder, *, trust: bool) -> Summary | None:
+    path = folder.private_status if os.access(folder.private_status, os.R_OK) else folder.status
     try:
-        with open(folder.status) as file:
+        with open(path) as file:
             fields = json.load(file)
         current = fields.pop("journal_length") == os.path.getsize(folder.journal)
         is_ours = fields.pop("version") == VERSION

@@ -16,6 +16,7 @@ from stork.scheduler.tasks import Task, Work
 from stork.state.database import Row
 from stork.urls import Url
 
+_WILDCARDS = {"**/": "(?:[^/]+/)*", "**": ".*", "*": "[^/]*"}
 _NOT_CLOSING = "NOT EXISTS (SELECT 1 FROM tasks WHERE lot = lots.id AND state = 'releasing')"
 
 
@@ -59,7 +60,8 @@ class Lots:
         """What has been deleted no longer fills a lot."""
         place = place_of(removed)
         start = place.partition("*")[0]
-        pattern = re.compile("[^/]*".join(map(re.escape, re.split(r"\*+", place))))
+        pieces = re.split(r"((?<=/)\*\*/|\*\*|\*)", place)
+        pattern = re.compile("".join(_WILDCARDS.get(piece) or re.escape(piece) for piece in pieces))
         query = "SELECT lot, place FROM claims WHERE place >= ?1 AND place < ?1 || char(1114111)"
         for lot, claimed in self._books.run(query, start):
             if pattern.match(claimed):

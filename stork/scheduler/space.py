@@ -15,15 +15,16 @@ from typing import NamedTuple
 from dagman.language import eventlog
 from dagman.problems import printable
 from dagman.units import spell_size
-from stork.errors import PermanentError, TransferError
+from stork.errors import NoThread, PermanentError, TransferError
 from stork.places import place_of
 from stork.scheduler.books import Books
+from stork.scheduler.complaints import describe_fault
 from stork.scheduler.deadlocks import Room, Stall, may_go_first, refusals, stalled_lots
 from stork.scheduler.dispatcher import Holds
 from stork.scheduler.lots import Lots
 from stork.scheduler.tasks import Work
 from stork.state.database import Row
-from stork.state.files import this_host
+from stork.state.files import sync, this_host
 from stork.transfer import Pool, free_space
 from stork.urls import Url
 
@@ -315,7 +316,10 @@ class Space:
         if age > _READING_SECONDS and area not in self._measuring:
             self._measuring.add(area)
             arguments = [self._pool(lot["site"]), lot, landed]
-            threading.Thread(target=self._measure, args=arguments, daemon=True).start()
+            try:
+                threading.Thread(target=self._measure, args=arguments, daemon=True).start()
+            except RuntimeError:
+                self._note_reading(area, NoThread(), landed)
         return reading if age < 3 * _READING_SECONDS else None
 
     def _measure(self, pool: Pool, lot: Row, landed: int) -> None:
@@ -324,12 +328,17 @@ class Space:
             free = free_space(pool, Url.parse(os.fsdecode(lot["url"]))) if lot["url"] else None
         except TransferError as error:
             free = error
+        except Exception as error:  # or the area would wait for ever
+            free = PermanentError(f"cannot learn the free space: {describe_fault(error)}")
         if free is None:
             free = PermanentError(
                 f"{lot['place']} cannot tell its free space. Give it a quota in [stork.quotas]."
             )
-        self._readings[lot["area"]] = Reading(time.monotonic(), free, landed)
-        self._measuring.discard(lot["area"])
+        self._note_reading(lot["area"], free, landed)
+
+    def _note_reading(self, area: str, free: int | TransferError, landed: int) -> None:
+        self._readings[area] = Reading(time.monotonic(), free, landed)
+        self._measuring.discard(area)
         self._wake()
 
 
@@ -357,3 +366,5 @@ def _describe(lot: Row, path: str) -> None:
     name, place = literal(lot["name"]), literal(lot["place"])
     with open(path, "w", encoding="utf-8") as file:
         file.write(f"[ lot_id = {name}; reserve_id = {name}; place = {place}; bytes = {lot['size']}; ]\n")
+    sync(path)
+    sync(os.path.dirname(path))
