@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from dagman.engine.dispatch import MAX_LOSSES
 from tests.campaign.disk import Disk, write_back
-from tests.campaign.workflow import FLAGS, results_in, starts_in, write_workflow
+from tests.campaign.workflow import FLAGS, ledger_of, results_in, starts_in, write_workflow
 from tests.waiting import until
 
 ANNOUNCEMENT = "The machine lost power"
@@ -63,6 +63,7 @@ def _round(plan: Plan, disk: Disk, seed: int, most_cuts: int) -> Counter:
     totals, may_repeat, must_announce = Counter(rounds=1), Counter(), False
     while True:
         managers_before, said = _count(folder, "ManagerStarted"), top / f"said-{totals['cuts']}"
+        local_starts_before = _local_starts(folder, plan.backend)
         manager = _submit(folder, plan.backend, said)
         if totals["cuts"] < most_cuts:
             _await_takeover(manager, folder, managers_before)
@@ -81,7 +82,8 @@ def _round(plan: Plan, disk: Disk, seed: int, most_cuts: int) -> Counter:
         totals["cuts"] += 1
         totals["empty outputs"] += sum(not path.stat().st_size for path in (folder / "out").iterdir())
         may_repeat += _unsynced_local_steps(known, _records(folder))
-        must_announce = _has_local_step_since_takeover(known) and not _has_closed(_records(folder))
+        has_run_here = _local_starts(folder, plan.backend) > local_starts_before
+        must_announce = has_run_here and not _has_closed(_records(folder))
 
     disk.cut_power()  # a run that has ended is on the disk
     manager.wait()
@@ -156,11 +158,9 @@ def _lost_elsewhere(records: list[dict]) -> Counter:
     return Counter(step for where, step in lost if where != "local")
 
 
-def _has_local_step_since_takeover(records: list[dict]) -> bool:
-    takeover = max(record["end"] for record in records if record["e"] == "ManagerStarted")
-    launches = _launches(records)
-    begun = (each for each in records if each["e"] in ("Started", "Ended") and each["end"] > takeover)
-    return any(launches[record["tag"]][0] == "local" for record in begun)
+def _local_starts(folder: Path, backend: str) -> int:
+    parts = [part for event, _, part, *_ in ledger_of(folder) if event == "start"]
+    return sum(backend == "local" or part != "job" for part in parts)
 
 
 def _has_closed(records: list[dict]) -> bool:
