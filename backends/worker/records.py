@@ -12,6 +12,9 @@
 
 and every report of a start or an end. Lines are only added, until most of them concern tasks that the
 manager has told the pool to forget: then the rest is written to a new file that takes this one's place.
+
+Colleagues who share the run read this file. A reason or a tail of stderr may hold a secret, so a report that has
+one stands here without it, and whole in a second file that only the pool's user can read.
 """
 
 from __future__ import annotations
@@ -26,6 +29,8 @@ from .task import LAST, VERSION, Report
 FORMAT = "dagman-pool"
 SUFFIX = ".jsonl"
 _REWRITE_BYTES = 1 << 20
+_WITH_TEXTS = (b'["ended"', b'["stopped"')
+_NOT_KEPT = "its cause is known only to the user who ran it"
 
 
 class NewerRecords(Exception):
@@ -42,8 +47,12 @@ def log_of(path: str) -> str:
 
 
 def open_private(path: str, flags: int) -> int:
-    """An opener for records, which hold the last lines that jobs printed."""
+    """An opener for a file that holds the last lines that jobs printed."""
     return os.open(path, flags, 0o600)
+
+
+def private_of(path: str) -> str:
+    return path[: -len(SUFFIX)] + ".private"
 
 
 def paths_in(folder: str) -> list[str]:
@@ -52,9 +61,21 @@ def paths_in(folder: str) -> list[str]:
 
 
 def remove(path: str) -> None:
-    for name in (inbox_of(path), log_of(path), f"{path}.new", path):
+    for name in (inbox_of(path), log_of(path), private_of(path), f"{path}.new", path):
         with suppress(OSError):
             os.unlink(name)
+
+
+def without_texts(path: str, line: bytes) -> bytes:
+    """The line for the records at `path`. If that leaves something out, the whole is kept privately."""
+    if not line.startswith(_WITH_TEXTS) or line.endswith(b',"",""]\n'):
+        return line
+    # On a full disk the texts still reach a manager that is there to hear them.
+    with suppress(OSError), open(private_of(path), "ab", opener=open_private) as file:
+        file.write(line)
+    report = json.loads(line)
+    fields = [_NOT_KEPT if isinstance(field, str) and field else field for field in report[3:-1]]
+    return f"{json.dumps([*report[:3], *fields, ''])}\n".encode()  # stderr comes last
 
 
 class Writer:
@@ -69,6 +90,7 @@ class Writer:
         self._rewrite_at = _REWRITE_BYTES
 
     def add(self, tag: str, line: bytes) -> None:
+        line = without_texts(self.path, line)
         self._live[tag] = self._live.get(tag, b"") + line
         self.unwritten += line
 
@@ -99,7 +121,7 @@ class Writer:
     def _rewrite(self) -> None:
         data, new_path = b"".join(self._live.values()), f"{self.path}.new"
         with suppress(OSError):  # the old file is still right
-            with open(new_path, "wb", opener=open_private) as file:
+            with open(new_path, "wb") as file:
                 file.write(data)
             descriptor = os.open(new_path, os.O_WRONLY | os.O_APPEND)
             try:
@@ -139,6 +161,12 @@ class Records:
                 self._take(json.loads(text))
             except (ValueError, LookupError, TypeError, RecursionError):
                 self.damaged = True
+        with suppress(OSError), open(private_of(path), "rb") as file:
+            for text in file:
+                with suppress(ValueError, LookupError, TypeError):
+                    report = json.loads(text)
+                    if self.last[report[2]][:2] == report[:2]:
+                        self.last[report[2]] = report
 
     def is_unsynced(self, tag: str) -> bool:
         """Whether the task has ended, and a power cut on the pool's host could still take its files."""

@@ -96,8 +96,8 @@ def _close_records(found: Records, reports: list[Report]) -> None:
         ["closed", time.time()],
     ]
     with suppress(OSError):
-        with open(f"{found.path}.new", "wb", opener=records.open_private) as file:
-            file.writelines(map(line, kept))
+        with open(f"{found.path}.new", "wb") as file:
+            file.writelines(records.without_texts(found.path, line(record)) for record in kept)
             file.flush()
             os.fsync(file.fileno())
         os.replace(f"{found.path}.new", found.path)

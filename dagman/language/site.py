@@ -36,8 +36,9 @@ def read_site(folder: str) -> Site:
 
 
 def state_folder() -> str:
-    """Where the user's own records are kept."""
-    return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "dagman")
+    """Where the user's own records are kept. With no home folder, it is a path at which nothing can be made."""
+    base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(os.devnull if base.startswith("~") else base, "dagman")
 
 
 def _read(path: str) -> tuple[Site, str]:

@@ -7,6 +7,7 @@ from importlib import import_module
 
 from dagman.backend import Backend, Context, Launch
 from dagman.engine.cluster import Venue
+from dagman.failures import installation_has_changed
 from dagman.job import Job
 from dagman.language.site import BACKEND_ENTRY_POINTS, RUN_TABLES, TRANSFER_TABLES, Site
 from dagman.language.tables import table_in
@@ -140,6 +141,8 @@ def _find(name: str) -> type[Backend]:
 
     known = entry_points(group=BACKEND_ENTRY_POINTS)
     if name not in known.names:
+        if installation_has_changed():  # no fault of the node that asks for it
+            raise ImportError(f'there is no backend "{name}" any more')
         guess = nearest(name, known.names)
         hint = (
             f'Did you mean "{guess}"?' if guess else f"Use one of {', '.join(sorted(known.names - {STORK}))}."

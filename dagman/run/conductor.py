@@ -25,6 +25,7 @@ from dagman.run.ids import ClusterIds
 from dagman.run.journal import JournalWriter
 from dagman.run.late_files import LOOK_AGAIN_SECONDS, LateFiles
 from dagman.run.loading import Loaded, Loader, node_folder
+from dagman.run.redaction import redacted
 from dagman.run.replay import load_into
 from dagman.run.reports.writer import ReportWriter
 from dagman.run.space import Patience
@@ -55,7 +56,7 @@ class Conductor:
         self.patiently = patiently
         self.syncer = FileSyncer(journal, watcher.said, patiently.is_interrupted)
         self.folder = RunFolder(loader.files[0])
-        self.ids = ClusterIds()
+        self.ids = ClusterIds(self.folder)
         self.late_files = LateFiles()
         self.describer = Describer(loader, started.run_id, watcher.said)
         self.reports = ReportWriter(loader, watcher.said)
@@ -236,12 +237,13 @@ class Conductor:
 
     def _report_trouble(self, fact: facts.NodeFailed | facts.JobHeld, now: float) -> None:
         subject = self.record(fact)
+        reason = redacted(fact.reason)  # it goes on to mail or chat
         if isinstance(subject, JobState):
             self.on_trouble(
-                f"{subject.cluster.dag.path}{subject.cluster.submitted.node} is held: {fact.reason}", now
+                f"{subject.cluster.dag.path}{subject.cluster.submitted.node} is held: {reason}", now
             )
         elif isinstance(subject, DagState) and isinstance(fact, facts.NodeFailed):
-            self.on_trouble(f"{subject.path}{fact.node} failed: {fact.reason}", now)
+            self.on_trouble(f"{subject.path}{fact.node} failed: {reason}", now)
 
 
 def _require_folder(path: str) -> None:

@@ -20,6 +20,7 @@ from dagman.engine.facts import (
 )
 from dagman.problems import InvalidInput, Place, Problem
 from dagman.run.folder import SUFFIX
+from dagman.run.private import REFERENCE_MARK, PrivateWriter, reveal
 from dagman.run.records import VERSION, decode, decode_all, encode, opening_of
 
 _SYNC_SECONDS = 0.5
@@ -34,16 +35,18 @@ class JournalWriter:
         os.ftruncate(self._descriptor, sound_length)
         self.length = self._synced = sound_length
         self._pending = bytearray()
+        self._private = PrivateWriter(path)
         self._closing = threading.Event()
         self._syncer = threading.Thread(target=self._keep_synced, name="journal", daemon=True)
         self._syncer.start()
         self._path = path
 
     def add(self, fact: Fact) -> None:
-        self._pending += encode(fact)
+        self._pending += encode(self._private.hide(fact))
 
     def flush(self) -> None:
         """After an error such as a full disk, calling it again goes on where it stopped."""
+        self._private.flush()
         while self._pending:
             written = os.pwrite(self._descriptor, self._pending, self.length)
             self.length += written
@@ -71,9 +74,11 @@ class JournalWriter:
         with suppress(OSError):
             self._sync_written()
         os.close(self._descriptor)
+        self._private.close()
 
     def _sync_written(self) -> None:
         if (length := self.length) > self._synced:
+            self._private.sync()
             os.fsync(self._descriptor)
             self._synced = length
 
@@ -113,7 +118,7 @@ def survey(path: str) -> Survey:
                 _refuse_newer(path, text)
                 length = _sound_length(text)
                 run = _last_run(text, length)
-                return Survey(run and _relocated(run, path), length, len(text) - length)
+                return Survey(run and _relocated(_revealed(run, path), path), length, len(text) - length)
     except FileNotFoundError:
         return Survey()
 
@@ -134,6 +139,11 @@ def time_of_last_decision(path: str) -> float:
         file.seek(max(0, os.fstat(file.fileno()).st_size - _BLOCK))
         latest = map(decode, reversed(file.readlines()))
         return next((fact.time for fact in latest if fact and not isinstance(fact, Event)), 0)
+
+
+def _revealed(run: LastRun, path: str) -> LastRun:
+    closed_dags = {dag: reveal(closed, path) for dag, closed in run.closed_dags.items()}
+    return run._replace(started=reveal(run.started, path), closed_dags=closed_dags)
 
 
 def _relocated(run: LastRun, path: str) -> LastRun:
@@ -164,7 +174,8 @@ def read_facts(
         file.seek(offset)
         while lines := file.readlines(_BLOCK):
             if damage_at is None and (facts := decode_all(lines)):
-                yield from facts
+                has_references = REFERENCE_MARK in b"".join(lines)
+                yield from (reveal(fact, path) for fact in facts) if has_references else facts
                 continue
             position = file.tell() - sum(map(len, lines))
             for line in lines:
@@ -177,7 +188,7 @@ def read_facts(
                     if damage_at is not None:
                         _report(_damage(path, damage_at), on_damage)
                         damage_at = None
-                    yield fact
+                    yield reveal(fact, path)
                 position += len(line)
 
 

@@ -1,6 +1,5 @@
 """The manager's loop: decide, write the journal, hand out work, wait for news."""
 
-import json
 import os
 import select
 import time
@@ -15,10 +14,11 @@ from dagman.language.site import read_site
 from dagman.problems import InvalidInput
 from dagman.run.commands import interpret
 from dagman.run.conductor import Conductor, halt_file, in_one_line
-from dagman.run.folder import replace_file
 from dagman.run.inbox import Command, Inbox, Reply
 from dagman.run.lock import Lock
 from dagman.run.notify import Notifier
+from dagman.run.private import store_status
+from dagman.run.redaction import redacted
 from dagman.run.replay import LAST_EVENTS
 from dagman.run.stalls import StallWatch
 from dagman.run.summary import VERSION, Summary, summarize
@@ -192,7 +192,7 @@ class Manager:
             elif engine.is_news(event):
                 record(event)
                 if type(event) is Notice:
-                    self._notifier.attention(event.text, event.time)
+                    self._notifier.attention(redacted(event.text), event.time)
 
     def _answer_door(self) -> None:
         os.read(self._doorbell.descriptor, 1024)
@@ -272,4 +272,4 @@ class Manager:
         self._published_length, self._progressed = conductor.journal.length, False
         stored = {"version": VERSION, "journal_length": self._published_length, **summary}
         with suppress(OSError):  # readers see that it is behind, and fold the journal themselves
-            replace_file(conductor.folder.status, [json.dumps(stored)])
+            store_status(conductor.folder, stored)

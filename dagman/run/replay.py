@@ -3,9 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from functools import reduce
 from itertools import islice
-from operator import and_
 from typing import Any, NamedTuple
 
 from dagman.backend import Ended, Interrupted, Refused, Stopped
@@ -23,9 +21,10 @@ from dagman.engine.facts import (
 from dagman.graph.spec import Kind
 from dagman.problems import InvalidInput, Problem
 from dagman.run.backends import LOCAL
-from dagman.run.folder import RunFolder
+from dagman.run.folder import RunFolder, replace_bytes
 from dagman.run.journal import LastRun, read_facts
 from dagman.run.loading import Loaded, Loader
+from dagman.run.permissions import mode_like
 from dagman.settings import Options
 
 _MOST_DIFFERENCES = 10
@@ -41,7 +40,7 @@ class Replayed(NamedTuple):
 
 def options_for_journal(options: Options) -> dict[str, Any]:
     """Values of variables stay out: they may be secrets."""
-    fields = options._replace(insert_env={}, notify=None)._asdict()
+    fields = options._replace(insert_env={}, notify=None, forget_flags=False, turned_off=())._asdict()
     fields |= {"inserted_names": sorted(options.insert_env), "notifies": bool(options.notify)}
     return {name: value for name, value in fields.items() if value}
 
@@ -144,10 +143,8 @@ def _reload(engine: Engine, loader: Loader, opened: DagOpened, run: LastRun) -> 
 
 
 def copy_dag(folder: RunFolder, files: tuple[str, ...]) -> None:
-    with open(folder.dag_copy, "wb") as copy:
-        # A DAG may hold secrets, so whoever cannot read all its files cannot read the copy.
-        os.fchmod(copy.fileno(), reduce(and_, (os.stat(path).st_mode for path in files), 0o666) | 0o600)
-        copy.writelines(_blocks(files))
+    """A DAG may hold secrets, so whoever cannot read all its files cannot read the copy."""
+    replace_bytes(folder.dag_copy, _blocks(files), mode=mode_like(files, folder.dag_copy))
 
 
 def _blocks(files: tuple[str, ...]) -> Iterator[bytes]:
@@ -160,7 +157,7 @@ def _blocks(files: tuple[str, ...]) -> Iterator[bytes]:
 
 def differences(folder: RunFolder, files: tuple[str, ...]) -> list[str]:
     """The lines of the DAG that were taken out or put in since the run last read it."""
-    if not os.path.exists(folder.dag_copy):
+    if not os.access(folder.dag_copy, os.R_OK):
         return []
     with open(folder.dag_copy, "rb") as copy:
         if all(copy.read(len(block)) == block for block in _blocks(files)) and not copy.read(1):
