@@ -14,6 +14,7 @@ from dagman.language.site import read_site
 from dagman.problems import InvalidInput
 from dagman.run.commands import interpret
 from dagman.run.conductor import Conductor, halt_file, in_one_line
+from dagman.run.edited_files import take_up_edits
 from dagman.run.inbox import Command, Inbox, Reply
 from dagman.run.lock import Lock
 from dagman.run.notify import Notifier
@@ -232,6 +233,8 @@ class Manager:
             else:
                 changes, reply = interpret(self._engine, command, now, conductor.try_edit)
                 if changes and not command.dry_run:
+                    notes = take_up_edits(self._engine, conductor.loader, changes)
+                    reply = reply._replace(message=reply.message + notes)
                     for fact in changes:
                         conductor.record(fact)
                     conductor.patiently(conductor.journal.sync)

@@ -11,7 +11,6 @@ from dagman.engine.engine import Engine, Subject
 from dagman.engine.facts import (
     DagOpened,
     Fact,
-    FilesSynced,
     Launched,
     NodeDone,
     RunStarted,
@@ -83,8 +82,6 @@ def replay(
         elif type(fact) is DagOpened:
             last_id = max(last_id, fact.dag)
             _reload(engine, loader, fact, run)
-        elif type(fact) is FilesSynced:
-            continue  # it concerns the disk, and nothing that the engine knows
         elif type(fact) is not NodeDone:
             _track(unfinished, fact)
         subject = engine.apply(fact)

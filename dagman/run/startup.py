@@ -58,6 +58,10 @@ class Startup:
         conductor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid()))
         conductor.open(loaded, inheritance, now, forced=loader.options.force)
         self._mark_synced(conductor)
+        if self._found.last_run:
+            from dagman.run.past_runs import indexing
+
+            self._cleanup.enter_context(indexing(folder))
         with suppress(OSError):  # it serves only to show differences
             copy_dag(folder, loader.files)
         return conductor
