@@ -32,7 +32,7 @@ from dagman.job import Job
 IDLE, RUNNING, REMOVED, COMPLETED, HELD = range(1, 6)  # JobStatus
 
 _IN_QUEUE = "idle in HTCondor's queue"
-_TRYING_AGAIN = ", and dag keeps trying: "
+_TRYING_AGAIN = "; trying again"
 _PASSING_STATES: Mapping[int, str] = {
     Code.SUSPENDED: "suspended by the machine that runs it",
     Code.UNSUSPENDED: "",
@@ -115,7 +115,7 @@ class Ledger:
             self._exited(entry, now, code, ad.get("RemoteUserCpu", 0) + ad.get("RemoteSysCpu", 0))
         elif status == REMOVED and ad.get("RemoteHost") and entry.status == RUNNING:
             self.unconfirmed.pop(entry.launch.tag, None)
-            self.wait(entry, "HTCondor is removing it, and it may still run")
+            self.wait(entry, "HTCondor is still removing it from its machine")
         elif status == REMOVED:
             self._removed(entry, now, ad.get("RemoveReason", ""))
         elif entry.heard_at < settled_before:
@@ -149,8 +149,7 @@ class Ledger:
 
     def complain(self, entry: Entry, cause: str) -> None:
         """Say that its order has not been carried out."""
-        state = "it is still held" if entry.order == "release" else "it may still run"
-        self.wait(entry, f"{state}{_TRYING_AGAIN}{cause}")
+        self.wait(entry, f"{cause.removesuffix('.')}{_TRYING_AGAIN}")
 
     def wait(self, entry: Entry, reason: str) -> None:
         if (reason, entry.id) != entry.waiting:

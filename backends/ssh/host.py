@@ -358,9 +358,9 @@ class Host:
             if placed.is_reported:
                 reason = f"it has stopped on {self.name}, and its files are still to come back"
             elif fault:
-                reason = f"it may still run, until its host answers{self._until()}: {fault}"
+                reason = f"it cannot be stopped until {self.name} answers{self._until()}: {fault}"
             else:
-                reason = f"it may still run: {self.name} has not confirmed its end"
+                reason = f"{self.name} has not confirmed its end"
             if reason != placed.reason and (fault or now - placed.recalled_at >= CONFIRM_SECONDS):
                 placed.reason = reason
                 self._owner.emit(Waiting(time.time(), tag, reason))

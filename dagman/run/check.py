@@ -10,6 +10,7 @@ from dagman.engine.facts import DagOpened
 from dagman.graph.model import Dag
 from dagman.graph.spec import Kind
 from dagman.job import Job
+from dagman.language.submit.clashes import sandbox_clashes
 from dagman.problems import InvalidInput, Problem
 from dagman.run.backends import Backends
 from dagman.run.describing import Describer
@@ -124,6 +125,10 @@ class _Checker:
 
     def _check_jobs(self, dag: DagState, node: int, jobs: Sequence[Job]) -> None:
         for job in jobs[:_JOBS_PER_NODE]:
+            # Folders are not listed for each job of a run, where the sandbox finds this out as it is filled.
+            if job.transfer.sandbox and (clash := next(sandbox_clashes(job, list_folders=True), None)):
+                self._note(Problem(clash.message, dag.graph.place(node), clash.hint))
+                continue
             for problem in self._problems_of(dag, node, job):
                 self._note(problem)
 

@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 from dagman.language.submit import expressions, limits
 from dagman.language.submit.reading import Outside
-from dagman.language.submit.rows import NAME, Macros, Row, read_table, refuse_misread_lines, split_line
+from dagman.language.submit.rows import (
+    NAME,
+    Macros,
+    Row,
+    read_table,
+    refuse_misread_lines,
+    refuse_rows_that_are_no_jobs,
+    split_line,
+)
 from dagman.language.submit.scope import Scope
 from dagman.language.submit.sources import read_text
 from dagman.language.submit.syntax import BLANKS, Queue, logical_lines, mentioned_names, standard_name
@@ -73,6 +81,8 @@ def _items(queue: Queue, scope: Scope, outside: Outside) -> Items:
         return Items(1, names or ("item",))
     if kind == "table":
         names, rows = read_table(*listed[:3], names, _macros(scope), outside.warn)
+        if selection == slice(None):
+            refuse_rows_that_are_no_jobs(rows[0], rows[-1], listed.file)
     else:
         names = names or ("item",)
         lines = logical_lines(listed.text, listed.first_line, comments=False)

@@ -27,6 +27,11 @@ _SEPARATORS = {
 }
 _STATED_SEPARATOR = re.compile(r'"?sep=([,;|\t])"?[,;]*\n', re.I)  # Excel's first line
 _UNIT = re.compile(r"\s*[(\[].*", re.S)
+_ONLY_A_UNIT = re.compile(r"-|\([^\d()]{1,12}\)|\[[^\d\[\]]{1,12}\]")
+_TOTAL = re.compile(r"(?:Grand )?(?:Totals?|TOTALS?):?")
+_SHELL_COMMANDS = re.compile(
+    r"[^\s,;]*[\s,].*; "
+)  # in the last field, whose semicolons then separate nothing
 _SPREADSHEET_FILES = (".csv", ".tsv")
 _LINES_TO_FIND_HEADER = 100
 
@@ -58,44 +63,48 @@ def split_line(line: str, count: int) -> list[str]:
 
 def refuse_misread_lines(lines: Sequence[tuple[int, str]], names: tuple[str, ...], file: str) -> None:
     """Lines without TABLE mean what they do to HTCondor. Refuse a table that this would turn into wrong values."""
-    as_table = 'Give it a header with the names, and write "queue from TABLE".'
     if not lines:
         return
     first_line, first = lines[0]
-    if [word.lower() for word in re.findall(r"[^\s,;\"]+", first)][: len(names)] == [
-        n.lower() for n in names
-    ]:
+    if re.findall(r'[^\s,;"]+', first.lower())[: len(names)] == [name.lower() for name in names]:
         hint = 'Write "queue from TABLE", or pass over the line with "from [1:]".'
         raise _fault("this line is a header, and would run as a job", file, first_line, hint)
-    is_spreadsheet = file.lower().endswith(_SPREADSHEET_FILES)
+    for number, message in _misread_lines(lines, len(names), file.lower().endswith(_SPREADSHEET_FILES)):
+        raise _fault(message, file, number, 'Give it a header with the names, and write "queue from TABLE".')
+
+
+def _misread_lines(
+    lines: Sequence[tuple[int, str]], count: int, is_spreadsheet: bool
+) -> Iterator[tuple[int, str]]:
+    """A file is a table if its name says so, or if each line has `count` fields under one separator."""
+    last = lines[-1][1]
     for separator in ("\t", ";", ","):
-        if separator not in first and (separator != "," or len(names) > 1):
+        if separator not in last and (separator != "," or count > 1):
             continue
-        if separator == ";" and not is_spreadsheet and re.match(r"[^\s,;]*[\s,].*; ", first):
-            continue  # a command line in the last field
-        table = [_cells(line, separator) for _, line in lines]
-        width = max(map(len, table))
-        is_table = width >= len(names) if is_spreadsheet else all(len(row) == len(names) > 1 for row in table)
-        for (number, line), cells in zip(lines, table, strict=True) if is_table else ():
-            if _UNIT_SEPARATOR in line or not cells:
-                continue
-            fields = split_line(line, len(names))
-            if not is_spreadsheet:  # quotes around a whole field may be meant for the command that gets it
-                fields = [field.strip('"') for field in fields]
-            compared = len(names) - (not is_spreadsheet or len(cells) != len(names))
-            if _padded(fields, compared) != _padded(cells, compared):
-                message = (
-                    f"this is a table with {_SEPARATORS[separator]}, and would be misread: without TABLE, "
-                    "commas and blanks separate fields, and quotes are kept"
-                )
-                raise _fault(message, file, number, as_table)
-        if is_table:
-            break
-    for number, line in lines if len(names) > 1 else ():
-        if '"' in line and any(
-            field.count('"') == 1 and field[0] == '"' for field in split_line(line, len(names))[:-1]
-        ):
-            raise _fault("a quoted value here would be split at its blank or comma", file, number, as_table)
+        if separator == ";" and not is_spreadsheet and _SHELL_COMMANDS.match(last):
+            continue
+        widths = [len(_cells(line, separator)) for _, line in lines]
+        if not (max(widths) >= count if is_spreadsheet else set(widths) == {count} and count > 1):
+            continue
+        if widths[0] == 1 < count:
+            yield lines[0][0], "this line stands above the table, and would run as a job"
+        for number, line in lines:
+            if _UNIT_SEPARATOR not in line and _is_misread(line, separator, count, is_spreadsheet):
+                how = "without TABLE, commas and blanks separate fields, and quotes are kept"
+                yield number, f"this is a table with {_SEPARATORS[separator]}, and would be misread: {how}"
+        break
+    for number, line in lines if count > 1 else ():
+        fields = split_line(line, count) if '"' in line else ()
+        if any(field.count('"') == 1 and field[0] == '"' for field in fields):
+            yield number, "a quoted value here would be split at its blank, comma or line break"
+
+
+def _is_misread(line: str, separator: str, count: int, is_spreadsheet: bool) -> bool:
+    cells, fields = _cells(line, separator), split_line(line, count)
+    if not is_spreadsheet:  # quotes around a whole field may be meant for the command that gets it
+        fields = [field.strip('"') for field in fields]
+    takes_the_rest = not is_spreadsheet or len(_trimmed(cells)) > count
+    return bool(cells) and _padded(fields, count - takes_the_rest) != _padded(cells, count - takes_the_rest)
 
 
 def read_table(
@@ -126,7 +135,7 @@ def read_table(
         columns = {name: column for column, name in enumerate(names)}
     else:
         columns = _columns(titles, macros, place)
-        _check_macros(columns, titles, macros, place, warn)
+        _check_macros(columns, titles, macros, place)
     width = len(names) if 0 < len(names) < len(titles) else len(titles)
     is_typed = separator == "," and '"' not in text  # a program would have written every field
     if all(len(row.fields) < len(titles) for row in rows):
@@ -250,25 +259,27 @@ def _columns(titles: list[str], macros: Macros, place: Place) -> dict[str, int]:
     return dict(pairs)
 
 
-def _check_macros(
-    columns: dict[str, int], titles: list[str], macros: Macros, place: Place, warn: Callable[[Problem], None]
-) -> None:
+def _check_macros(columns: dict[str, int], titles: list[str], macros: Macros, place: Place) -> None:
     """A macro that no column defines would be empty in every job."""
-    used = {
-        column
-        for name, column in columns.items()
-        if name in macros.mentioned or "my." in name or treatment(name)
-    }
     spare = [
-        names[0] for column, title in enumerate(titles) if column not in used and (names := _spellings(title))
+        names[0] for title in titles if (names := _spellings(title)) and macros.mentioned.isdisjoint(names)
     ]
     for name in sorted(macros.undefined - {name.lower() for name in columns}):
         meant = nearest(name, spare) or next((other for other in spare if name in other.split("_")), None)
         message = f'the table has no column "{name}", so $({name}) would be empty'
         hint = f"Give the table a header that names it, or write $({name}:) if it may be empty."
-        if meant or not used:
-            raise InvalidInput(Problem(message, place, f"Did you mean $({meant})? {hint}" if meant else hint))
-        warn(Problem(message, place, hint, warning=True))
+        raise InvalidInput(Problem(message, place, f"Did you mean $({meant})? {hint}" if meant else hint))
+
+
+def refuse_rows_that_are_no_jobs(first: Row, last: Row, file: str) -> None:
+    """Units under the header, and totals at the end."""
+    cells = [cell for cell in first.fields if cell]
+    if cells and all(map(_ONLY_A_UNIT.fullmatch, cells)):
+        hint = 'Remove it, or pass over it with "from TABLE [1:]".'
+        raise _fault("this row holds units, and would run as a job", file, first.line, hint)
+    if last is not first and _TOTAL.fullmatch(next(filter(None, last.fields), "")):
+        hint = 'Remove it, or pass over it with "from TABLE [:-1]".'
+        raise _fault("this row holds totals, and would run as a job", file, last.line, hint)
 
 
 def _check_order(names: tuple[str, ...], titles: list[str], place: Place) -> None:

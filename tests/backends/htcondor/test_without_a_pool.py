@@ -317,7 +317,7 @@ def test_an_order_that_matches_nothing_or_fails_blocks_no_other(running, answer,
 def test_a_hold_is_given_again_until_it_is_seen(running, answer, cause):
     running.tool("condor_hold", answer)
     running.backend.hold(["1.0.1"])
-    assert "may still run" in running.next(Waiting, cause).reason
+    assert "trying again" in running.next(Waiting, cause).reason
     assert HeldThere not in running.kinds()
     running.tool("condor_hold", running.logs(HELD.replace("Code 34", "Code 1")))
     running.next(HeldThere)

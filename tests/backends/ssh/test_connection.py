@@ -194,7 +194,7 @@ def test_a_cancel_that_cannot_be_delivered_says_so_until_the_host_is_taken_out(d
     server.stop()
     driver.until(lambda: reason_of(driver, launch))
     driver.backend.cancel([launch.tag])
-    driver.until(lambda: "may still run" in reason_of(driver, launch))
+    driver.until(lambda: "cannot be stopped" in reason_of(driver, launch))
     assert "cannot reach node" in reason_of(driver, launch)
     assert not any(isinstance(event, Interrupted) for event in driver.seen[launch.tag])
     reconfigure(driver, hosts={"node2": {}})

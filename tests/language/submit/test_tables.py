@@ -79,6 +79,9 @@ def test_names_on_the_queue_line_stand_for_the_columns(node):
     ("table", "line", "cause"),
     [
         ("", 0, "empty"),
+        ("name\nash\n", 1, 'no column "size"'),
+        ("name,size\n,(GB)\nash,1\n", 2, "units"),
+        ("name,size\nash,1\nTotal,1\n", 3, "totals"),
         ("name,size\n", 1, "no rows"),
         ("name,size\nash,1\n".encode("utf-16"), 1, "UTF-16"),
         ("ash,10\noak,2\n", 1, 'no column "name"'),
@@ -109,6 +112,11 @@ def test_a_short_row_of_a_typed_table_is_named(node):
     assert [warning.place.line for warning in node.warnings] == [3]
 
 
+def test_the_ways_out_that_the_messages_name(node):
+    table = "name\n-\nash\nTotal\n"
+    assert values(node, table, "queue from TABLE [1:-1] t.csv", "shell = $(name)$(size:)\n") == "ash"
+
+
 def test_a_bad_value_names_its_row(node):
     node.write("t.csv", "name,request_memory\nash,1G\noak,12 gigs\n")
     assert node.refusal("queue from TABLE t.csv").message.endswith("t.csv:3")
@@ -126,6 +134,9 @@ def test_a_bad_value_names_its_row(node):
         ("t.txt", '"ash tree" 10\n', 1),
         ("t.csv", '"ash",10\n', 1),
         ("t.csv", "ash tree,10,x\n", 1),
+        ("t.csv", "Trees\nash,10\n", 1),
+        ("t.csv", "ash,10,\n", 1),
+        ("t.csv", '"ash\ntree",10\n', 1),
     ],
 )
 def test_a_table_that_plain_lines_would_misread_is_refused(node, file, table, line):
