@@ -119,6 +119,10 @@ class HTCondorBackend(ThreadedBackend):
         if job.commands.get("should_transfer_files", "").strip('"').upper() not in ("NO", "FALSE"):
             for clash in sandbox_clashes(job, list_folders=True):
                 return f"{clash.message}. {clash.hint}"
+        stated = job.commands.get("environment") or job.commands.get("env", "")
+        for name, text in job.environment.items() if "\n" in stated else ():
+            if "\n" in text and f"{name}=" in stated:
+                return f"HTCondor cannot pass on the line break in the variable {name}. Send the value in a file."
         return why_unwritable(job, self.context.folder)
 
     # In the manager's thread

@@ -98,7 +98,7 @@ class SshBackend(ThreadedBackend):
         for launch in launches:
             placement = self._placements.live.get(launch.tag)
             if placement and placement.host in self._hosts:
-                self._hosts[placement.host].adopt(launch, placement.travels)
+                self._hosts[placement.host].adopt(launch, placement.travels, placement.own_name)
             elif placement:
                 reason = f"its host {placement.host} is no longer in dagman.toml"
                 self.emit(given_up([launch], reason), Interrupted(time.time(), launch.tag, "lost", reason))
@@ -172,7 +172,7 @@ class SshBackend(ThreadedBackend):
 
     def _refuse_other_folders(self, folders: dict[str, str]) -> None:
         """In another folder a host would find no record of its jobs, and they would run again. From any thread."""
-        for name, _, folder in set(self._placements.live.copy().values()):
+        for name, _, folder, _ in set(self._placements.live.copy().values()):
             if folders.get(name, folder) != folder:
                 hint = f'Set folder = "{folder}" for it in dagman.toml again, until those jobs are over.'
                 raise InvalidInput(Problem(f"the jobs on {name} have their records in {folder}", hint=hint))
@@ -205,7 +205,9 @@ class SshBackend(ThreadedBackend):
         placed: dict[str, Placement] = {}
         for host, share in shares.items():
             assert host.machine
-            placement = Placement(host.name, not host.machine.is_shared, self._folders[host.name])
+            placement = Placement(
+                host.name, not host.machine.is_shared, self._folders[host.name], host.own_name
+            )
             placed.update((launch.tag, placement) for launch, _ in share)
         if placed and not self._record(placed, now):
             self._queue.add(launch for share in shares.values() for launch, _ in share)

@@ -21,6 +21,9 @@ _SPARE_FOLDER = "/var/tmp/dagman-hosts-"  # which, unlike /tmp, outlasts a resta
 
 def main(order: "dict[str, Any]") -> None:
     """`order` is what `session.Session` sends."""
+    if order["own_name"] not in ("", os.uname().nodename):  # where our jobs would seem lost, and run again
+        _greet({"stranger": os.uname().nodename})
+        return
     try:
         if sys.version_info < (3, 8):  # noqa: UP036
             raise OSError(0, "its Python is older than 3.8. Name a newer one with `python`")

@@ -82,6 +82,7 @@ class Host:
     def __init__(self, target: Target, context: Context, owner: Owner) -> None:
         self.name = target.name
         self.machine: Machine | None = None  # once it has answered
+        self.own_name = ""  # of the machine that the name led to, which has the launches
         self.is_retired = False
         self.health = Health()
         self.placed: dict[str, Placed] = {}
@@ -161,7 +162,8 @@ class Host:
         if tasks:
             self.connection.run(tasks)
 
-    def adopt(self, launch: Launch, travels: bool) -> None:
+    def adopt(self, launch: Launch, travels: bool, own_name: str) -> None:
+        self.own_name = own_name or self.own_name
         self._add(Placed(launch, need_of(launch.job), travels, time.monotonic())).is_sent = True
 
     def recall(self, how: str, tags: Iterable[str]) -> None:
@@ -214,8 +216,10 @@ class Host:
             self.recall("withdraw", stale)
 
     def _new_session(self) -> Session:
-        has_records = any(placed.is_sent for placed in self.placed.copy().values())  # from any thread
-        return Session(self._target, self._context, has_records=has_records)
+        has_records = any(
+            placed.is_sent and not placed.is_given_up for placed in self.placed.copy().values()
+        )  # from any thread
+        return Session(self._target, self._context, own_name=self.own_name, has_records=has_records)
 
     def _add(self, placed: Placed) -> Placed:
         self.placed[placed.launch.tag] = self._unstarted[placed.launch.tag] = placed
@@ -293,6 +297,7 @@ class Host:
 
     def greeted(self, facts: dict[str, Any]) -> None:
         self.machine = Machine(self._target, self._context, facts)
+        self.own_name = facts["survey"]["name"]
         skew = facts["heard"] - facts["time"]
         self._skew = skew if abs(skew) > _SKEW_SECONDS else 0
         # The pool ends and forgets all but these. So those that are over stay until the journal has them.

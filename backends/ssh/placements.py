@@ -2,7 +2,9 @@
 and knows that a launch which is not listed was never sent.
 
     ["dagman-ssh", VERSION, RUN_ID]
-    [HOST, WHETHER ITS FILES TRAVEL, [TAG, ...], ITS FOLDER]     any number; a later line beats an earlier one
+    [HOST, WHETHER ITS FILES TRAVEL, [TAG, ...], ITS FOLDER, ITS OWN NAME]     any number; later ones win
+
+Version 1 has no OWN NAME.
 """
 
 import json
@@ -17,7 +19,7 @@ from dagman.problems import InvalidInput, Place, Problem
 from stork.state.files import sync
 
 _FORMAT = "dagman-ssh"
-_VERSION = 1
+_VERSION = 2
 _REWRITE_BYTES = 1 << 20
 
 
@@ -25,6 +27,7 @@ class Placement(NamedTuple):
     host: str
     travels: bool
     folder: str  # the host's setting, under which its records lie
+    own_name: str = ""  # what the machine called itself, since one name can lead to several
 
 
 def path_of(context: Context) -> str:
@@ -107,7 +110,7 @@ def _lines(placed: Mapping[str, Placement]) -> bytes:
     tags: dict[Placement, list[str]] = {}
     for tag, placement in placed.items():
         tags.setdefault(placement, []).append(tag)
-    return b"".join(line((host, travels, theirs, folder)) for (host, travels, folder), theirs in tags.items())
+    return b"".join(line((host, travels, theirs, *rest)) for (host, travels, *rest), theirs in tags.items())
 
 
 def _write(descriptor: int, data: bytes) -> int:

@@ -56,8 +56,11 @@ class Session:
     channel: Channel
     wire: Wire
 
-    def __init__(self, target: Target, context: Context, *, has_records: bool = False) -> None:
-        """`has_records` says that the host has jobs of this run, and so must not be given another folder."""
+    def __init__(
+        self, target: Target, context: Context, *, own_name: str = "", has_records: bool = False
+    ) -> None:
+        """`has_records` says that the machine `own_name` has jobs of this run: no other machine or folder will do."""
+        self._own_name = own_name
         self._has_records = has_records
         self._target = target
         self._context = context
@@ -79,6 +82,11 @@ class Session:
         except (Broken, OSError, EOFError):
             raise self._why_silent() from None
         facts: dict[str, Any] = json.loads(text[len(GREETING) :])
+        if "stranger" in facts:
+            raise HostDown(
+                f"the name led to {facts['stranger']}, and its jobs are on {self._own_name}. "
+                "Give the host the name of one machine in your ssh configuration"
+            )
         if "fault" in facts:
             raise PermanentError(f"{facts['fault']} in dagman.toml.")
         return {**facts, "heard": time.time()}
@@ -94,12 +102,14 @@ class Session:
         target, context = self._target, self._context
         # Hosts may share a home, and two backends of one run may share a host.
         owner = hashlib.sha256(f"{context.folder.rpartition('/')[2]} {target.name}".encode()).hexdigest()[:8]
+        has_records = self._has_records or mode == "files"
         return {
             **_programs(),
             "mode": mode,
             "folder": target.folder,
             "has_spare_folder": target.folder == DEFAULT_FOLDER,
-            "has_records": self._has_records or mode == "files",
+            "has_records": has_records,
+            "own_name": self._own_name if has_records else "",
             "run_folder": f"{context.run_id}-{re.sub(r'[^A-Za-z0-9.]', '-', target.name)[:60]}-{owner}",
             "run_id": context.run_id,
             "marker": path_of(context),

@@ -80,7 +80,7 @@ def test_a_job_may_not_write_over_its_dag(project, file):
     project.write("dagman.toml", "# nothing\n")
     project.write("d.dag", f"INCLUDE more.dag\nJOB A {{\nexecutable = /bin/true\noutput = {file}\n}}\n")
     text = (project.folder / file).read_text()
-    assert f"d.dag:4: error: output would write over {file}" in project.run("check", "d.dag", exits=2)
+    assert f"d.dag:4: error: output would write over {file}" in project.run("check", "d.dag", exits=1)
     assert f"would write over {file}" in project.submit(exits=1)
     assert (project.folder / file).read_text() == text
 
@@ -90,4 +90,4 @@ def test_check_looks_into_folders_whose_contents_travel(project):
         (project.folder / folder).mkdir()
         project.write(f"{folder}/twin")
     project.write("d.dag", "JOB A {\nexecutable = /bin/true\ntransfer_input_files = p/, q/\n}\n")
-    assert 'arrive as "twin"' in project.run("check", "d.dag", exits=2)
+    assert 'arrive as "twin"' in project.run("check", "d.dag", exits=1)

@@ -14,7 +14,7 @@ from dagman.problems import without_passwords
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _FILE_URL = re.compile(r"file://(?:localhost)?(?=/)", re.I)
 _SANDBOX_FILES = ("_condor_stdout", "_condor_stderr", ".job.ad", ".machine.ad")
-_WORKFLOW_FILE = "a submit or DAG file of this job"
+_WORKFLOW_FILE = "a file that the workflow is read from"
 
 
 class Clash(NamedTuple):

@@ -392,3 +392,9 @@ def test_inputs_that_would_land_on_each_other_are_refused(tmp_path, stand_ins):
     job = Job("/bin/true", (), "/", transfer=Transfer(inputs=("p/r", "q/r")))
     [problem] = HTCondorBackend(Context("run", str(tmp_path), {}, {})).check(job)
     assert 'arrive as "r"' in problem.message
+
+
+def test_a_variable_that_htcondor_would_drop_is_refused(tmp_path, stand_ins):
+    job = Job("/bin/true", (), "/", {"NOTE": "a\nb"}, commands={"environment": "\"NOTE='a\nb'\""})
+    [problem] = HTCondorBackend(Context("run", str(tmp_path), {}, {})).check(job)
+    assert "line break in the variable NOTE" in problem.message

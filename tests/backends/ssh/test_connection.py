@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 from backends.ssh import connection, host
+from backends.ssh.placements import Placements
 from backends.worker import processes
 from backends.worker.records import Records
-from dagman.backend import Ended, Interrupted, Refused, Started, Waiting
+from dagman.backend import Context, Ended, Interrupted, Refused, Started, Waiting
 from dagman.job import Resources
 from dagman.problems import InvalidInput
 from stork.protocols.ssh import connection_to
@@ -347,6 +348,28 @@ def test_a_host_that_was_taken_out_of_the_settings_loses_its_jobs(drive, server)
     driver.open_gate("gate")
 
 
+def test_jobs_are_not_given_up_because_the_name_leads_to_another_machine(drive, server):
+    def rename(old, new):
+        path = Path(driver.context.folder, "placements")
+        path.write_text(path.read_text().replace(f'"{old}"]', f'"{new}"]'))
+
+    driver, name = drive(server), socket.gethostname()
+    launch = running(driver)
+    driver.restart(launch, meanwhile=lambda: rename(name, "login2"))
+    driver.until(lambda: "its jobs are on login2" in reason_of(driver, launch))
+    driver.restart(launch, meanwhile=lambda: rename("login2", name))
+    driver.open_gate("gate")
+    assert driver.last(launch).code == 0
+
+
+@pytest.mark.parametrize(("version", "own_name"), [(1, ""), (2, "login1")])
+def test_each_version_of_the_placements_is_read(version, own_name):
+    folder = Path(__file__).parents[2] / "formats" / f"ssh-placements-{version}"
+    placements = Placements(Context("run", str(folder), {}, {}))
+    placements.read(["2.0.1"])
+    assert placements.live == {"2.0.1": ("node", True, "~/.local/state/dagman/hosts", own_name)}
+
+
 def test_jobs_are_not_given_up_because_their_hosts_folder_was_changed(drive, server, tmp_path):
     driver = drive(server)
     launch = running(driver)
@@ -375,7 +398,7 @@ def test_a_torn_record_hides_no_launch_and_a_damaged_one_may(drive, server, dama
 
 def test_placements_from_a_newer_version_are_left_untouched(drive, server):
     driver = drive(server)
-    path, text = Path(driver.context.folder, "placements"), json.dumps(["dagman-ssh", 2, {"new": 1}]) + "\n"
+    path, text = Path(driver.context.folder, "placements"), json.dumps(["dagman-ssh", 3, {"new": 1}]) + "\n"
     path.parent.mkdir()
     path.write_text(text)
     driver.backend.submit([driver.launch()])

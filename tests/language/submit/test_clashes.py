@@ -34,8 +34,8 @@ INPUTS, OUTPUTS, REMAPS = "transfer_input_files =", "transfer_output_files =", "
         ("executable = run\ninitialdir = sub\noutput = ../run", "the executable"),
         ("container_image = a.sif\noutput = a.sif", "the image"),
         ("input = data\noutput = link", "the input"),
-        ("include : more\noutput = more", "submit or DAG file"),
-        ("output = $(Item)\nqueue from rows", "submit or DAG file"),
+        ("include : more\noutput = more", "workflow is read from"),
+        ("output = $(Item)\nqueue from rows", "workflow is read from"),
         ("input = in.1\noutput = in.$(Process)\nqueue 2", "the input"),
     ],
 )
@@ -69,7 +69,7 @@ def test_allowed(node, text):
 
 def test_the_submit_file_is_kept(node):
     node.write("j.sub", "executable = /bin/true\noutput = $(SUBMIT_FILE)\n")
-    with pytest.raises(InvalidInput, match=r"j\.sub, which is a submit or DAG file"):
+    with pytest.raises(InvalidInput, match=r"j\.sub, which is a file that the workflow"):
         node.describe("j.sub")
 
 
