@@ -15,7 +15,13 @@ _CREDENTIALS = {
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_CA_BUNDLE", "AWS_CONFIG_FILE"),
     *("AWS_SHARED_CREDENTIALS_FILE", "AWS_EC2_METADATA_DISABLED", "BEARER_TOKEN_FILE", "KRB5CCNAME", "NETRC"),
     *("SSH_AUTH_SOCK", "SSL_CERT_DIR", "SSL_CERT_FILE"),
-    *(spell(f"{kind}_proxy") for kind in ("http", "https", "no") for spell in (str.lower, str.upper)),
+    *("BEARER_TOKEN", "CURL_CA_BUNDLE", "CURL_HOME"),
+    *("X509_CERT_DIR", "X509_USER_CERT", "X509_USER_KEY", "X509_USER_PROXY"),
+    *("AWS_ROLE_ARN", "AWS_ROLE_SESSION_NAME", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+    *("AWS_CONTAINER_AUTHORIZATION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+    *("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"),
+    *("AWS_USE_DUALSTACK_ENDPOINT", "AWS_USE_FIPS_ENDPOINT"),
+    *(spell(f"{kind}_proxy") for kind in ("all", "http", "https", "no") for spell in (str.lower, str.upper)),
 }
 # Each with its setting under [s3]. Of two, the later counts.
 _S3_VARIABLES = {
@@ -25,7 +31,7 @@ _S3_VARIABLES = {
     "AWS_REGION": "region",
     "AWS_PROFILE": "profile",
 }
-_PATHS = {"ssh": ["config_file"], "http": ["ca_file", "token_files"]}
+_PATHS = {"ssh": ["config_file"], "http": ["ca_file", "cert_file", "key_file", "token_files"]}
 
 
 def credentials() -> dict[str, str]:

@@ -1,98 +1,132 @@
 """S3 and the stores that imitate it."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
-from urllib.parse import quote, unquote_plus
+from html import unescape
+from urllib.parse import quote
 from xml.etree.ElementTree import Element
 
 from dagman.language.site import Site
 from stork.errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.driver import (
     FOLDER,
+    Chunks,
     Download,
     Driver,
     Info,
+    RangesRefused,
     Token,
     Upload,
     already_there,
     not_a_file,
     seconds_of,
+    source_changed,
 )
-from stork.protocols.http_wire import Body, Connection, Headers, Origin, Response
-from stork.protocols.net import Sockets
-from stork.protocols.s3_account import Account, forget_profiles
-from stork.protocols.s3_upload import S3Upload, md5_of
-from stork.protocols.settings import WebSettings
+from stork.protocols.http_client import Body, Headers, HttpClient, Origin, Response
+from stork.protocols.s3_account import Account
+from stork.protocols.s3_listing import Lister, UnknownRequest
+from stork.protocols.s3_upload import MTIME, S3Upload, md5_of
 from stork.urls import Url
 
 _PASSING = {"BadDigest", "ExpiredToken", "IncompleteBody", "InternalError", "RequestTimeout", "SlowDown"}
-_PASSING |= {"ConditionalRequestConflict", "InvalidPart", "NoSuchUpload", "OperationAborted"}
-_LARGEST_ERROR = 64 << 10
+_PASSING |= {"ConditionalRequestConflict", "InvalidPart", "NoSuchUpload", "OperationAborted", "InvalidDigest"}
+_PASSING |= {"KMS.ThrottlingException", "TokenRefreshRequired", "XAmzContentSHA256Mismatch"}
+_ABOUT_KEYS = {"", "AccessDenied", "ExpiredToken", "InvalidAccessKeyId", "InvalidToken", "InvalidTokenId"}
+_ABOUT_KEYS |= {"SignatureDoesNotMatch", "TokenRefreshRequired"}
+_ADVICE = {
+    "AccessDenied": "If its readers pay for this bucket, set requester_pays = true under [s3] in dagman.toml.",
+    "ExpiredToken": "Renew your AWS keys.",
+    "InvalidObjectState": "Bring it back from the archive first, with aws s3api restore-object.",
+    "RequestTimeTooSkewed": "This machine's clock is wrong.",
+}
 
 
 class S3Driver(Driver):
+    time_step = 1e-6  # of the time that an upload stores
+
     def __init__(self, url: Url, site: Site) -> None:
         super().__init__(url, site)
-        self._account = Account(url, site)
-        self._ca_file = WebSettings.of(site).ca_file or self._account.ca_file
-        self._sockets = Sockets()
+        self.account = Account(url, site)
+        self.checks_md5 = False  # True once the store has been seen to refuse a wrong Content-MD5
         self._aim()
+        self._client = HttpClient(self, site, self.account.ca_file)
+        self._lister = Lister(lambda query: self.document("GET", url.with_path("/"), query))
 
     def stat(self, url: Url) -> Info:
-        if not url.is_folder and (response := self.request("HEAD", url)).status != 404:
-            return _info(self.check(response), response.size)
+        if not url.is_folder:
+            response = self._ask_for_object("HEAD", url)
+            size = response.size
+            if response.status in (400, 403):  # the answer to HEAD has no room for the reason
+                response = self._ask_for_object("GET", url, {"Range": "bytes=0-0"})
+                size = response.span.total if response.span else response.size
+            if response.status != 404:
+                info = _info(self._check_object(response), size)
+                response.drain()
+                if not _is_folder_marker(response):
+                    return info
         try:
-            page = self._list(url, {"max-keys": "1"})
+            is_there = next(self._below(url, page_size=1), None) is not None
         except PermanentError:
             if url.is_folder:
                 raise
             raise NotFound from None  # the right to read an object does not bring the right to list
-        if url.name and page.find("{*}Contents") is None and page.find("{*}CommonPrefixes") is None:
+        if url.name and not is_there and (url.is_folder or response.status == 404):
             raise NotFound
         return FOLDER
 
     def entries(self, folder: Url) -> Iterator[tuple[str, Info]]:
-        query: dict[str, str] = {}
         is_there = not folder.name
-        while True:
-            page = self._list(folder, query)
-            decode = unquote_plus if page.findtext("{*}EncodingType") == "url" else str
-            found = [(one.findtext("{*}Key", ""), _listed(one)) for one in page.iterfind("{*}Contents")]
-            found += [(one.text or "", FOLDER) for one in page.iterfind("{*}CommonPrefixes/{*}Prefix")]
-            for key, info in found:
-                is_there = True
-                if name := decode(key).removeprefix(_prefix(folder)):  # else the folder's own marker
-                    yield name.removesuffix("/"), info
-            if not (token := page.findtext("{*}NextContinuationToken")):
-                break
-            query = {"continuation-token": token}
+        folders = set()
+        for rest, info in self._below(folder):
+            is_there = True
+            name, slash, _ = rest.partition("/")  # some stores pass over the delimiter
+            if not slash:
+                if name or info.size:  # else the folder's own marker
+                    yield name, info
+            elif name not in folders:
+                folders.add(name)
+                yield name, FOLDER
         if not is_there:
             raise NotFound
 
-    def _list(self, folder: Url, query: dict[str, str]) -> Element:
-        query = {
-            "delimiter": "/",
-            "encoding-type": "url",
-            "list-type": "2",
-            "prefix": _prefix(folder),
-            **query,
-        }
-        return self.document("GET", folder.with_path("/"), query)
+    def _below(self, folder: Url, page_size: int | None = None) -> Iterator[tuple[str, Info]]:
+        prefix = _prefix(folder)
+        for key, info in self._lister.keys(prefix, page_size):
+            if not key.startswith(prefix):
+                raise PermanentError(f"the store lists the key {key[:200]!r}, which is not in this folder")
+            yield key[len(prefix) :], info
 
     def read(self, url: Url, offset: int = 0, version: str | None = None) -> Download:
         headers = {"Range": f"bytes={offset}-", "If-Match": version} if offset and version else {}
-        response = self.request("GET", url, {}, headers)
+        response = self._ask_for_object("GET", url, headers)
         if headers and response.status in (206, 412, 416):
-            if response.status != 206 or response.size is None or response.headers.get("etag") != version:
+            span = response.span
+            if not span or span[:2] != (offset, span.total) or response.headers.get("etag") != version:
                 return self.read(url)
-            return Download(_info(response, offset + response.size), offset, response.chunks())
-        # Some stores keep real folders, and serve them as empty files.
-        is_no_object = response.status == 404 or response.headers.get("etag") == '""'
-        if is_no_object and self.stat(url).is_folder:
+            return Download(_info(response, span.total), offset, response.chunks())
+        if response.status == 404:
+            refusal = self._refusal(response)
+            raise (
+                not_a_file() if refusal.reason == NotFound().reason and self.stat(url).is_folder else refusal
+            )
+        if _is_folder_marker(self._check_object(response)):
             raise not_a_file()
-        return Download(_info(self.check(response), response.size), 0, response.chunks())
+        if response.status != 200:
+            raise TransientError(f"the server answered {response.status} {response.reason}, and sent no file")
+        return Download(_info(response, response.size), 0, response.chunks())
+
+    def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
+        response = self._ask_for_object(
+            "GET", url, {"Range": f"bytes={start}-{end - 1}", "If-Match": version}
+        )
+        if response.status in (412, 416) or self.check(response).headers.get("etag") != version:
+            raise source_changed()
+        if not response.span or response.span[:2] != (start, end):
+            raise RangesRefused
+        return response.chunks()
 
     def upload(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> Upload:
         return S3Upload(self, url, token, save)
@@ -103,11 +137,14 @@ class S3Driver(Driver):
     def remove_folder(self, url: Url) -> None:
         self.remove(url.with_path(f"/{_prefix(url)}"))
 
+    def explain(self, error: Exception) -> TransferError | None:
+        return self._client.explain(error) or super().explain(error)
+
     def interrupt(self) -> None:
-        self._sockets.interrupt()
+        self._client.interrupt()
 
     def close(self) -> None:
-        self._sockets.close()
+        self._client.close()
 
     def request(
         self,
@@ -117,15 +154,13 @@ class S3Driver(Driver):
         headers: Headers | None = None,
         body: bytes | Body | None = None,
     ) -> Response:
+        """A Body is a file, with its Content-MD5 among the headers."""
         fields = "&".join(f"{name}={quote(value, safe='')}" for name, value in sorted((query or {}).items()))
-        response = self._send(method, url, fields, headers or {}, body)
-        region = response.headers.get("x-amz-bucket-region", self._account.region)
-        is_elsewhere = response.status in (301, 307, 400) and region != self._account.region
-        if is_elsewhere and re.fullmatch("[a-z0-9-]+", region) and not isinstance(body, Body):
-            self._connection.close()
-            self._account.region = region
-            self._aim()
-            return self._send(method, url, fields, headers or {}, body)
+        path = quote(url.path) + (f"?{fields}" if fields else "")
+        response = self._send(method, path, headers or {}, body)
+        for remedy in (self._finds_region, self._finds_keys):
+            if response.status >= 300 and remedy(response):
+                response = self._send(method, path, headers or {}, body)
         return response
 
     def document(
@@ -140,62 +175,106 @@ class S3Driver(Driver):
         response = self.check(self.request(method, url, query, headers, body))
         if (root := response.document()).tag.endswith("Error"):
             response.status = 500
-            raise self._refusal(response, root.findtext("{*}Code", ""), root.findtext("{*}Message", ""))
+            raise self._explained(response, root.findtext("{*}Code", ""), root.findtext("{*}Message", ""))
         return root
 
     def check(self, response: Response) -> Response:
-        if response.status < 300:
-            return response
-        text = response.read(_LARGEST_ERROR).decode(errors="replace")
-        code, message = (re.search(f"<{name}>([^<]*)|$", text) for name in ("Code", "Message"))
-        raise self._refusal(response, (code and code[1]) or "", (message and message[1]) or "")
+        if response.status >= 300:
+            raise self._refusal(response)
+        return response
 
-    def _refusal(self, response: Response, code: str, message: str) -> TransferError:
-        said = f"{code}: {message[:200]}" if code else ""
-        if response.status in (400, 401, 403):
-            forget_profiles()
+    def _ask_for_object(self, method: str, url: Url, headers: Headers | None = None) -> Response:
+        return self.request(method, url, {}, self.account.customer_key_headers | (headers or {}))
+
+    def _check_object(self, response: Response) -> Response:
+        headers = self.check(response).headers
+        if "etag" not in headers and "html" in headers.get("content-type", ""):
+            raise PermanentError("the server sent a web page, and no object. Is the S3 endpoint right?")
+        return response
+
+    def _finds_region(self, response: Response) -> bool:
+        if response.status not in (301, 307, 400):
+            return False
+        region = response.headers.get("x-amz-bucket-region") or _said(response, "Region")
+        if region == self.account.region or not re.fullmatch("[A-Za-z0-9-]+", region):
+            return False
+        self.account.move_to(region)
+        self._aim()
+        return True
+
+    def _finds_keys(self, response: Response) -> bool:
+        is_refused = response.status in (400, 401, 403) and _said(response, "Code") in _ABOUT_KEYS
+        return is_refused and self.account.finds_new_keys()
+
+    def _refusal(self, response: Response) -> TransferError:
+        code, message = _said(response, "Code"), _said(response, "Message")
+        response.drain()
+        return self._explained(response, code, message)
+
+    def _explained(self, response: Response, code: str, message: str) -> TransferError:
+        said = f"{code}: {message[:200].rstrip('.')}" if code else ""
+        said += f". {_ADVICE[code]}" if code in _ADVICE else ""
         if code == "NoSuchBucket":
             return NotFound("no such bucket")
         if response.status == 412:
             return already_there()
         if re.search("Quota|StorageFull", code):
             return NoSpace(f"the server answered {said}")
-        if code in _PASSING and response.status < 500:
-            return TransientError(f"the server answered {said}")
+        if (code in _PASSING and response.status < 500) or response.status == 307:
+            return TransientError(f"the server answered {said or response.status}")
         if response.status == 400 and not code and "x-amz-request-id" not in response.headers:
             return TransientError("the server got a broken request")  # cut short on its way, before S3 saw it
-        if response.status == 403 and self._account.is_anonymous:
-            return PermanentError("access denied, and no AWS keys were found. Set AWS_PROFILE or the keys.")
-        return response.refusal(said)
+        if response.status == 403 and self.account.is_anonymous:
+            return PermanentError("access denied, and no AWS keys were sent. Set AWS_PROFILE or the keys.")
+        error = response.refusal(said)
+        return UnknownRequest(error.reason) if response.status in (400, 501) else error
 
     def _aim(self) -> None:
-        bucket = self._account.bucket_url()
-        origin = Origin.of(bucket)
-        self._root, self._authority = bucket.written_path, origin.authority
-        self._connection = Connection(origin, self, self._sockets, self._ca_file)
+        bucket = self.account.bucket_url()
+        self._origin, self._root = Origin.of(bucket), bucket.written_path
 
-    def _send(
-        self, method: str, url: Url, query: str, headers: Headers, body: bytes | Body | None
-    ) -> Response:
-        path = self._root + quote(url.path)
-        signature = self._account.signature(method, self._authority, path, query)
-        return self._connection.request(
-            method, f"{path}?{query}" if query else path, headers | signature, body
-        )
+    def _send(self, method: str, path: str, headers: Headers, body: bytes | Body | None) -> Response:
+        target = self._root + path
+        content = body if isinstance(body, bytes) else b""
+        headers = self.account.signed(method, self._origin.text + target, headers, content)
+        return self._client.request(method, self._origin, target, headers, body)
+
+
+def _said(response: Response, name: str) -> str:
+    """One field of an error, which need not be whole or valid XML."""
+    found = re.search(f"<{name}>([^<]*)", response.excerpt())
+    return unescape(found[1]) if found else ""
 
 
 def _prefix(folder: Url) -> str:
     return f"{folder.path.removesuffix('/')}/"[1:]
 
 
+def _is_folder_marker(response: Response) -> bool:
+    """Some stores keep real folders and serve them as empty files, and some tools make such objects."""
+    headers = response.headers
+    is_typed = response.size == 0 and headers.get("content-type", "").endswith("directory")
+    return is_typed or headers.get("etag") == '""'
+
+
 def _info(response: Response, size: int | None) -> Info:
-    modified = seconds_of(response.headers.get("last-modified", ""))
-    etag = response.headers.get("etag")
-    return Info(size, modified, etag, md5=md5_of(response), open_ended=response.open_ended)
+    headers = response.headers
+    modified = _stored_time(headers.get(MTIME, ""))
+    etag = headers.get("etag")
+    return Info(
+        size,
+        seconds_of(headers.get("last-modified", "")) if modified is None else modified,
+        etag,
+        md5=md5_of(response),
+        open_ended=response.open_ended,
+        has_ranges=bool(etag and size),
+    )
 
 
-def _listed(entry: Element) -> Info:
+def _stored_time(text: str) -> float | None:
+    """Seconds, as rclone and s3fs write them; or a date."""
     with suppress(ValueError):
-        modified = datetime.fromisoformat(entry.findtext("{*}LastModified", "")).timestamp()
-        return Info(int(entry.findtext("{*}Size", "")), modified)
-    return Info()
+        return seconds if math.isfinite(seconds := float(text)) and abs(seconds) < 1e10 else None
+    with suppress(ValueError):
+        return datetime.fromisoformat(text).timestamp()
+    return None

@@ -2,127 +2,132 @@
 
 import base64
 import hashlib
+import io
 import re
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from html import escape
-from typing import TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple, cast
+from xml.etree.ElementTree import Element
 
 from stork.errors import NotFound, PermanentError, TransientError
-from stork.protocols.driver import Chunks, Cutter, Info, Token, Upload, digest_of, hashed
-from stork.protocols.http_wire import Body, Response
+from stork.protocols.driver import (
+    Chunks,
+    Cutter,
+    Driver,
+    Info,
+    Token,
+    Upload,
+    already_there,
+    digest_of,
+    hashed,
+)
+from stork.protocols.http_client import Body, Headers, Response
+from stork.protocols.s3_listing import UnknownRequest
 from stork.urls import Url
 
 if TYPE_CHECKING:
     from stork.protocols.s3 import S3Driver
 
+MTIME = "x-amz-meta-mtime"  # as rclone has it
+
 _IN_ONE_PIECE = 2 << 20  # up to here a file waits in memory for `publish`
-_PART = 16 << 20
-_PART_IN_MEMORY = 8 << 20  # for a source of unknown size, since each part must state its own
+_PART = 8 << 20
+_LARGEST_IN_MEMORY = 16 << 20
 _MAX_PARTS = 10_000
 
 
 class _Part(NamedTuple):
     size: int
     etag: str
+    md5: str  # of a part that an earlier attempt sent, only the ETag is known
 
 
 class S3Upload(Upload):
-    """Parts are streamed, so their size costs no memory, and the MD5 that the store reports for each is
-    compared with what was sent."""
+    """Each part is gathered before it is sent, so that its request can state its MD5. That is the checksum
+    that every store knows, and locked buckets demand one. A checksum after the content would need no
+    gathering, but some stores keep its framing as a part of the object."""
 
     def __init__(self, driver: "S3Driver", url: Url, token: Token, save: Callable[[], None]) -> None:
         self._driver = driver
         self._url = url
         self._token = token
         self._save = save
+        self._source = Info()
         self._content: bytes | None = None
-        self._parts: list[_Part] = []
-        self._etags_are_md5 = True
+        self._parts: dict[int, _Part] = {}  # by number
+        self._max_parts: int = driver.account.settings.get("max_upload_parts", _MAX_PARTS)
 
     def held(self) -> int:
-        if "upload" in self._token:
-            with suppress(NotFound):
-                # The last one may have been stored without anybody comparing its MD5.
-                self._parts = list(self._stored_parts())[:-1]
-        return sum(part.size for part in self._parts)
-
-    def _stored_parts(self) -> Iterator[_Part]:
-        """Up to the first gap."""
-        last = 0
-        while True:
-            query = {**self._id, "part-number-marker": str(last)}
-            page = self._found(self._driver.request("GET", self._url, query)).document()
-            parts = page.findall("{*}Part")
-            for part in parts:
-                if part.findtext("{*}PartNumber") != str(last := last + 1):
-                    return
-                yield _Part(int(part.findtext("{*}Size", "0")), part.findtext("{*}ETag", ""))
-            if not parts or page.findtext("{*}IsTruncated") != "true":
-                return
+        stored = self._stored_parts()
+        # The last one may have been stored without anybody comparing its MD5.
+        while len(self._parts) + 1 in stored and len(self._parts) + 2 in stored:
+            self._parts[len(self._parts) + 1] = stored[len(self._parts) + 1]
+        return self._size
 
     def write(self, chunks: Chunks, offset: int, source: Info) -> None:
-        if source.size is not None and source.size <= _IN_ONE_PIECE:
+        self._source = source
+        if source.size is not None and source.size <= _IN_ONE_PIECE and "upload" not in self._token:
             self._content = b"".join(chunks)
             return
         if not offset:
             self._begin()
         cutter = Cutter(chunks)
-        if source.size is None:
-            while (content := list(cutter.take(_PART_IN_MEMORY))) or not self._parts:
-                self._send_part(iter(content), sum(map(len, content)))
-            return
-        part_size = max(_PART, -(-source.size // _MAX_PARTS))
-        for start in range(offset, source.size, part_size):
-            size = min(part_size, source.size - start)
-            self._send_part(cutter.take(size), size)
-        for _ in cutter.rest():  # the source has checks of its own to make at its end
-            pass
+        while True:
+            number = len(self._parts) + 1
+            # Parts for a source of unknown size double ten times, which is enough for the largest object.
+            size = (
+                self.part_size(source.size)
+                if source.size
+                else _PART << (number * 10 // (self._max_parts + 1))
+            )
+            if not self._send_part(self._driver, number, cutter.take(size), size):
+                return
 
-    def _begin(self) -> None:
-        self._parts = []
-        self._token["asked"] = True  # the answer may never come
-        self._save()
-        begun = self._driver.document("POST", self._url, {"uploads": ""}, body=b"")
-        self._token["upload"] = begun.findtext("{*}UploadId", "")
-        self._save()
+    def part_size(self, size: int) -> int:
+        return max(_PART, -(-size // self._max_parts))
 
-    def _send_part(self, chunks: Chunks, size: int) -> None:
-        if (number := len(self._parts) + 1) > _MAX_PARTS:
-            limit = _MAX_PARTS * _PART_IN_MEMORY >> 30
-            raise PermanentError(f"S3 takes at most {limit} GiB from a source that does not tell its size")
-        md5 = hashlib.md5(usedforsecurity=False)
-        query = {**self._id, "partNumber": str(number)}
-        body = Body(hashed(chunks, md5), size) if size else b""
-        response = self._driver.check(self._driver.request("PUT", self._url, query, {}, body))
-        response.drain()
-        self._etags_are_md5 = (stored := md5_of(response)) is not None
-        if stored and stored != md5.hexdigest():
-            raise TransientError(f"part {number} was damaged on its way")
-        self._parts.append(_Part(size, response.headers.get("etag", "")))
+    def begin_parts(self, source: Info, stored: set[int]) -> set[int]:
+        self._source = source
+        step = self.part_size(size := source.size or 0)
+        for number, part in (self._stored_parts() if stored else {}).items():
+            start = (number - 1) * step
+            if start in stored and part.size == min(step, size - start):
+                self._parts[number] = part
+        if not self._parts:
+            self._begin()
+        return {(number - 1) * step for number in self._parts}
+
+    def write_part(self, driver: Driver, chunks: Chunks, start: int, size: int) -> None:
+        number = start // self.part_size(self._source.size or 0) + 1
+        self._send_part(cast("S3Driver", driver), number, chunks, size)
+
+    def end_parts(self, source: Info) -> None:
+        if self._size != source.size:
+            raise TransientError(f"the store holds {self._size} of {source.size} bytes")
 
     def digest(self, algorithm: str) -> str | None:
         return None if self._content is None else digest_of(iter([self._content]), algorithm)
 
     def is_copy_of(self, chunks: Chunks) -> bool:
         cutter = Cutter(chunks)
-        agree = [digest_of(cutter.take(part.size), "md5") in part.etag for part in self._parts]
-        return not any(cutter.rest()) and (all(agree) or not self._etags_are_md5)
+        agree = [
+            digest_of(cutter.take(part.size), "md5") == part.md5 for _, part in sorted(self._parts.items())
+        ]
+        return not any(cutter.rest()) and all(agree)
 
     def publish(self, replace: bool) -> None:
-        headers = {} if replace else {"If-None-Match": "*"}
-        if self._content is not None:
-            md5 = hashlib.md5(self._content, usedforsecurity=False).digest()
-            headers["Content-MD5"] = base64.b64encode(md5).decode()
-            self._driver.check(self._driver.request("PUT", self._url, {}, headers, self._content)).drain()
+        finish = self._complete if self._content is None else self._put_whole
+        if replace:
+            finish({})
             return
-        parts = "".join(
-            f"<Part><PartNumber>{number}</PartNumber><ETag>{escape(part.etag)}</ETag></Part>"
-            for number, part in enumerate(self._parts, 1)
-        )
-        body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
-        self._driver.expect_silence(sum(part.size for part in self._parts))
-        self._driver.document("POST", self._url, self._id, headers, body)
+        if self._driver.find(self._url):  # not every store heeds the condition
+            raise already_there()
+        try:
+            finish({"If-None-Match": "*"})
+        except UnknownRequest:
+            finish({})
 
     def discard(self) -> None:
         if "upload" in self._token:
@@ -131,9 +136,109 @@ class S3Upload(Upload):
             with suppress(PermanentError):  # the keys may lack the right to list uploads
                 self._abort_empty_uploads()
 
+    @property
+    def _id(self) -> dict[str, str]:
+        return {"uploadId": self._token["upload"]}
+
+    @property
+    def _size(self) -> int:
+        return sum(part.size for part in self._parts.values())
+
+    @property
+    def _creation_headers(self) -> Headers:
+        account, modified = self._driver.account, self._source.modified
+        time = {} if modified is None else {MTIME: f"{modified:.9f}".rstrip("0").rstrip(".")}
+        return account.creation_headers | account.customer_key_headers | time
+
+    def _put_whole(self, conditions: Headers) -> None:
+        assert self._content is not None
+        md5 = hashlib.md5(self._content, usedforsecurity=False).hexdigest()
+        body = Body(io.BytesIO(self._content), len(self._content))
+        response = _put(self._driver, self._url, {}, self._creation_headers | conditions, body, md5)
+        if md5_of(response) not in (None, md5) and self._driver.digest(self._url, "md5") != md5:
+            self._driver.remove(self._url)
+            raise TransientError("the file was damaged on its way")
+
+    def _begin(self) -> None:
+        if "upload" in self._token:
+            self._abort(self._id)
+            del self._token["upload"]
+        self._parts = {}
+        self._token["asked"] = True  # the answer may never come
+        self._save()
+        begun = self._driver.document("POST", self._url, {"uploads": ""}, self._creation_headers, b"")
+        if not (upload := begun.findtext("{*}UploadId")):
+            raise TransientError("the server began no upload. Is the S3 endpoint right?")
+        self._token["upload"] = upload
+        self._save()
+
+    def _send_part(self, driver: "S3Driver", number: int, chunks: Chunks, most: int) -> bool:
+        """False if the source was at its end."""
+        file: IO[bytes] = io.BytesIO() if most <= _LARGEST_IN_MEMORY else tempfile.TemporaryFile()  # noqa: SIM115
+        with file:
+            md5 = hashlib.md5(usedforsecurity=False)
+            file.writelines(hashed(chunks, md5))
+            if not (size := file.tell()) and number > 1:
+                return False
+            if number > self._max_parts:
+                raise PermanentError(
+                    f"the file needs more than the {self._max_parts} parts that the store takes"
+                )
+            query = {**self._id, "partNumber": str(number)}
+            headers = driver.account.customer_key_headers
+            response = _put(driver, self._url, query, headers, Body(file, size), md5.hexdigest())
+        if md5_of(response) not in (None, md5.hexdigest()) and not self._refuses_damage(driver, query):
+            raise TransientError(f"part {number} was damaged on its way")
+        self._parts[number] = _Part(size, response.headers["etag"], md5.hexdigest())
+        return True
+
+    def _refuses_damage(self, driver: "S3Driver", part: dict[str, str]) -> bool:
+        """An ETag that is not the part's MD5 is harmless from a store that has checked the part itself."""
+        if not driver.checks_md5:
+            headers = {**driver.account.customer_key_headers, "Content-MD5": _base64("0" * 32)}
+            response = driver.request("PUT", self._url, part, headers, b"x")
+            driver.checks_md5 = response.status == 400 and "Digest" in response.excerpt()
+            response.drain()
+        return driver.checks_md5
+
+    def _complete(self, conditions: Headers) -> None:
+        parts = "".join(
+            f"<Part><PartNumber>{number}</PartNumber><ETag>{escape(part.etag, quote=False)}</ETag></Part>"
+            for number, part in sorted(self._parts.items())
+        )
+        body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
+        headers = {
+            "Content-Type": "application/xml",
+            **self._driver.account.customer_key_headers,
+            **conditions,
+        }
+        self._driver.expect_silence(self._size)
+        answer = self._driver.document("POST", self._url, self._id, headers, body)
+        self._driver.expect_silence(0)
+        try:
+            there = self._driver.find(self._url)
+        except PermanentError:  # the right to write an object does not bring the right to read it
+            if "CompleteMultipartUpload" in answer.tag:
+                return
+            raise
+        if there is None or there.size not in (None, self._size):
+            raise TransientError("the store reported success, but has no object of this name and size")
+
+    def _stored_parts(self) -> dict[int, _Part]:
+        """Nothing if the upload is gone, or if the keys lack the right to list its parts."""
+        parts: dict[int, _Part] = {}
+        with suppress(PermanentError):
+            while "upload" in self._token:
+                last = max(parts, default=0)
+                page = self._found("GET", {**self._id, "part-number-marker": str(last)}).document()
+                parts |= _parts_in(page.iterfind("{*}Part"))
+                if max(parts, default=0) == last or page.findtext("{*}IsTruncated") != "true":
+                    break
+        return parts
+
     def _abort(self, upload: dict[str, str]) -> None:
         with suppress(NotFound):
-            self._found(self._driver.request("DELETE", self._url, upload)).drain()
+            self._found("DELETE", upload).drain()
 
     def _abort_empty_uploads(self) -> None:
         """Ours, whose id we never learned, is among those to this key that have no part."""
@@ -143,19 +248,38 @@ class S3Upload(Upload):
             upload = {"uploadId": found.findtext("{*}UploadId", "")}
             if found.findtext("{*}Key") == key:
                 with suppress(NotFound):
-                    parts = self._found(self._driver.request("GET", self._url, upload)).document()
-                    if parts.find("{*}Part") is None:
+                    if self._found("GET", upload).document().find("{*}Part") is None:
                         self._abort(upload)
 
-    @property
-    def _id(self) -> dict[str, str]:
-        return {"uploadId": self._token["upload"]}
-
-    def _found(self, response: Response) -> Response:
+    def _found(self, method: str, upload: dict[str, str]) -> Response:
+        response = self._driver.request(method, self._url, upload)
         if response.status == 404:  # finished, aborted, or expired by the bucket's rules
             response.drain()
             raise NotFound
         return self._driver.check(response)
+
+
+def _put(
+    driver: "S3Driver", url: Url, query: dict[str, str], headers: Headers, body: Body, md5: str
+) -> Response:
+    response = driver.request("PUT", url, query, {**headers, "Content-MD5": _base64(md5)}, body)
+    driver.check(response).drain()
+    if "etag" not in response.headers:
+        raise TransientError("the server has not confirmed the upload. Is the S3 endpoint right?")
+    return response
+
+
+def _parts_in(elements: Iterator[Element]) -> dict[int, _Part]:
+    parts = {}
+    for element in elements:
+        number, size, etag = (element.findtext(f"{{*}}{name}", "") for name in ("PartNumber", "Size", "ETag"))
+        if number.isdecimal() and size.isdecimal():
+            parts[int(number)] = _Part(int(size), etag, etag.strip('"').lower())
+    return parts
+
+
+def _base64(digits: str) -> str:
+    return base64.b64encode(bytes.fromhex(digits)).decode()
 
 
 def md5_of(response: Response) -> str | None:
@@ -164,4 +288,6 @@ def md5_of(response: Response) -> str | None:
     etag = headers.get("etag", "").strip('"').lower()
     is_plain = headers.get("x-amz-server-side-encryption", "AES256") == "AES256"
     is_plain &= "x-amz-server-side-encryption-customer-algorithm" not in headers
+    # Google's store unpacks an object that is marked as packed.
+    is_plain &= headers.get("x-goog-stored-content-encoding", "identity") == "identity"
     return etag if is_plain and re.fullmatch("[0-9a-f]{32}", etag) else None

@@ -2,48 +2,104 @@
 
 import os
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from dagman.language.site import FILE_NAME, Site
-from dagman.language.tables import no_such_setting
+from dagman.language.tables import Readers, read_table, required, table_in
+from dagman.problems import InvalidInput
 from stork.errors import PermanentError
 
-S3_SETTINGS = ("endpoint_url", "profile", "region")
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and value.isprintable()
+
+
+_PATH = (lambda value: required(value, isinstance(value, str) and "\0" not in value), "a path in quotes")
+_TEXT = (lambda value: required(value, _is_text(value)), "a text in quotes")
+_SWITCH = (lambda value: required(value, isinstance(value, bool)), "true or false")
+_HOSTS = (
+    lambda value: required(value, isinstance(value, list) and all(map(_is_host, value))),
+    'a list such as ["data.example.org", "other.example.org:2880"]',
+)
+_HTTP_READERS: Readers = {
+    "ca_file": _PATH,
+    "cert_file": _PATH,
+    "key_file": _PATH,
+    "token_files": (
+        lambda value: required(
+            value,
+            isinstance(value, dict) and all(map(_is_host, value)) and all(map(_is_text, value.values())),
+        ),
+        'a table such as { "data.example.org" = "~/token" }',
+    ),
+    "token_hosts": _HOSTS,
+    "html_hosts": _HOSTS,
+}
+_S3_READERS: Readers = {
+    "endpoint_url": _TEXT,
+    "profile": _TEXT,
+    "region": _TEXT,
+    "anonymous": _SWITCH,
+    "requester_pays": _SWITCH,
+    "acl": _TEXT,
+    "storage_class": _TEXT,
+    "server_side_encryption": _TEXT,
+    "sse_kms_key_id": _TEXT,
+    "sse_customer_key_file": (
+        lambda value: required(value, _is_text(value) and value.startswith(("/", "~"))),
+        "a path in quotes that begins with / or ~",
+    ),
+    "max_upload_parts": (
+        lambda value: required(value, type(value) is int and 0 < value <= 10_000),
+        "a number from 1 to 10000",
+    ),
+}
+S3_SETTINGS = tuple(_S3_READERS)
 
 
 class WebSettings(NamedTuple):
-    """The `[http]` table of `dagman.toml`."""
+    """The `[http]` table of `dagman.toml`. A host is in lower case, and may have a `:port`."""
 
     ca_file: str | None
-    token_files: dict[str, str]  # by host, or host:port
+    cert_file: str | None
+    key_file: str | None
+    token_files: dict[str, str]  # by host
+    token_hosts: list[str]  # which get the environment's token
+    html_hosts: list[str]  # whose web pages are taken for data under any name
 
     @staticmethod
     def of(site: Site) -> "WebSettings":
-        table = _table(site, "http")
-        for name in table.keys() - set(WebSettings._fields):
-            problem = no_such_setting(name, f"[http] in {FILE_NAME}", WebSettings._fields)
-            raise PermanentError(f"{problem.message}. {problem.hint}")
-        ca_file, token_files = table.get("ca_file"), table.get("token_files", {})
-        if not isinstance(ca_file, str | None):
-            raise PermanentError(f"ca_file under [http] in {FILE_NAME} must be a path in quotes")
-        if not isinstance(token_files, dict) or not all(isinstance(one, str) for one in token_files.values()):
-            raise PermanentError(
-                f'token_files under [http] in {FILE_NAME} must be like {{ "data.example.org" = "~/token" }}'
-            )
-        return WebSettings(ca_file, {host.lower(): path for host, path in token_files.items()})
+        table = _read(_table(site, "http"), "http", _HTTP_READERS)
+        return WebSettings(
+            table.get("ca_file"),
+            table.get("cert_file"),
+            table.get("key_file"),
+            {host.lower(): path for host, path in table.get("token_files", {}).items()},
+            [host.lower() for host in table.get("token_hosts", [])],
+            [host.lower() for host in table.get("html_hosts", [])],
+        )
 
 
-def s3_settings(site: Site, bucket: str) -> dict[str, str]:
+def check_tables(site: Mapping[str, Any]) -> None:
+    """Raise InvalidInput for a mistake under `[http]`, `[s3]` or `[fsspec]`, before any transfer needs them."""
+    read_table(table_in(site, "http"), f"[http] in {FILE_NAME}", _HTTP_READERS)
+    s3 = table_in(site, "s3")
+    read_table(_without_tables(s3), f"[s3] in {FILE_NAME}", _S3_READERS)
+    for bucket, table in s3.items():
+        if isinstance(table, dict):
+            read_table(table, f"[s3.{bucket}] in {FILE_NAME}", _S3_READERS)
+    schemes = table_in(site, "fsspec")
+    is_table = (lambda value: required(value, isinstance(value, dict)), "a table, as in [fsspec.gs]")
+    read_table(schemes, f"[fsspec] in {FILE_NAME}", dict.fromkeys(schemes, is_table))
+
+
+def s3_settings(site: Site, bucket: str) -> dict[str, Any]:
     table = _table(site, "s3")
-    settings = {name: value for name, value in table.items() if not isinstance(value, dict)}
+    settings = _read(_without_tables(table), "s3", _S3_READERS)
     if isinstance(table.get(bucket), dict):
-        settings |= table[bucket]
-    for name, value in settings.items():
-        if name not in S3_SETTINGS or not isinstance(value, str):
-            raise PermanentError(
-                f"cannot use {name} under [s3] in {FILE_NAME}. It takes {', '.join(S3_SETTINGS)}, each in quotes."
-            )
+        settings |= _read(table[bucket], f"s3.{bucket}", _S3_READERS)
     return settings
 
 
@@ -74,3 +130,18 @@ def _table(site: Site, name: str) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise PermanentError(f"{name} in {FILE_NAME} must be a table. Start it with the line [{name}].")
     return table
+
+
+def _read(table: Mapping[str, Any], name: str, readers: Readers) -> dict[str, Any]:
+    try:
+        return read_table(table, f"[{name}] in {FILE_NAME}", readers)
+    except InvalidInput as error:
+        raise PermanentError(f"{error.problems[0].message}. {error.problems[0].hint}") from None
+
+
+def _without_tables(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in table.items() if not isinstance(value, dict)}
+
+
+def _is_host(value: object) -> bool:
+    return isinstance(value, str) and "/" not in value

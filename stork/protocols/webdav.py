@@ -1,12 +1,22 @@
 """WebDAV: a web server that can also describe its files and folders."""
 
 from collections.abc import Iterator
-from xml.etree.ElementTree import Element
+from contextlib import suppress
 
-from stork.errors import NotFound, TransientError
-from stork.protocols.driver import FOLDER, Info, seconds_of
-from stork.protocols.http_wire import Response
-from stork.protocols.web import HttpDriver, as_folder, resolve
+from stork.errors import NotFound, PermanentError, TransientError
+from stork.protocols.driver import (
+    CHUNK,
+    Chunks,
+    Download,
+    Info,
+    not_a_file,
+    source_changed,
+)
+from stork.protocols.http_client import Response
+from stork.protocols.web import HttpDriver
+from stork.protocols.web_pages import Page, is_page, login_page
+from stork.protocols.web_session import as_folder
+from stork.protocols.webdav_listing import Described, described_in, entries_in
 from stork.urls import Url
 
 _FACTS = "<resourcetype/><getcontentlength/><getlastmodified/>"
@@ -14,45 +24,82 @@ _SPACE = "<quota-available-bytes/>"
 
 
 class WebDavDriver(HttpDriver):
+    _tells_no_version = False  # in its answers to GET, as XRootD
+    _version: str | None = None  # of the file being read, by PROPFIND
+
     def stat(self, url: Url) -> Info:
-        return _info(self._describe_one(url, _FACTS))
+        return self._describe_one(url, _FACTS).info
 
     def entries(self, folder: Url) -> Iterator[tuple[str, Info]]:
-        response, base = self._describe(as_folder(folder), _FACTS, depth=1)
-        for element in response.elements("response"):
-            url = resolve(base, element.findtext("{DAV:}href", "").strip())
-            if url and url.path.rstrip("/") != base.path.rstrip("/"):
-                yield url.name, _info(element)
+        response, found_at = self._describe(as_folder(folder), _FACTS, depth=1)
+        return entries_in(response, found_at.path, has_raw_links=self._is_xrootd)
 
     def free_space(self, folder: Url) -> int | None:
-        described = self._describe_one(as_folder(self.missing_folders(folder)[0]), _SPACE)
-        return _number(described, "quota-available-bytes")
+        return self._describe_one(as_folder(self.missing_folders(folder)[0]), _SPACE).free_space
 
-    def _describe_one(self, url: Url, properties: str) -> Element:
-        described = self._describe(url, properties, depth=0)[0].document().find("{DAV:}response")
-        if described is None or " 404 " in described.findtext("{DAV:}status", ""):
+    def read(self, url: Url, offset: int = 0, version: str | None = None) -> Download:
+        self._tells_no_version |= _is_described(version)
+        try:
+            download = None if self._tells_no_version else super().read(url, offset, version)
+        except PermanentError:
+            if (found := self._find_quietly(url)) and found.is_folder:  # many refuse to GET a folder
+                raise not_a_file() from None
+            raise
+        if download and (download.info.modified is not None or download.info.version):
+            return download
+        self._tells_no_version = True
+        if (before := self.stat(url)).is_folder:
+            raise not_a_file()
+        self._version = _version_of(before)
+        download = super().read(url, offset if version == self._version else 0, version)
+        info = download.info._replace(modified=download.info.modified or before.modified)
+        return Download(info, download.offset, download.chunks)
+
+    def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
+        if _is_described(version):
+            self._tells_no_version, self._version = True, version
+        return super().read_range(url, start, end, version)
+
+    def _download_info(self, response: Response, size: int | None, url: Url) -> Info:
+        info = super()._download_info(response, size, url)
+        if info.version or not self._version or not self._version.startswith(f"{size} "):
+            return info
+        return info._replace(version=self._version, has_ranges=self._is_xrootd)
+
+    def _chunks(self, response: Response, url: Url, found_at: Url) -> Chunks:
+        yield from super()._chunks(response, url, found_at)
+        is_checked = (response.size or 0) >= CHUNK or response.status == 206
+        if self._version and is_checked and _version_of(self.stat(url)) != self._version:
+            raise source_changed()
+
+    def _find_quietly(self, url: Url) -> Info | None:
+        with suppress(PermanentError):
+            return self.stat(url)
+        return None
+
+    def _describe_one(self, url: Url, properties: str) -> Described:
+        described = list(described_in(self._describe(url, properties, depth=0)[0]))
+        if not described:
+            raise TransientError("the server's description of this name is blank")
+        if described[0].status == 404 and properties == _FACTS:
             raise NotFound
-        return described
+        return described[0]
 
     def _describe(self, url: Url, properties: str, depth: int) -> tuple[Response, Url]:
         body = f'<?xml version="1.0"?><propfind xmlns="DAV:"><prop>{properties}</prop></propfind>'
         headers = {"Depth": str(depth), "Content-Type": "application/xml"}
         response, found_at = self._follow("PROPFIND", url, headers, body.encode())
-        self._check_webdav(response)
-        if response.status != 207:
-            raise TransientError(
-                f"the server answered {response.status} {response.reason}, which is not WebDAV"
-            )
-        return response, found_at
+        if self._check_webdav(response, found_at).status == 207:
+            return response, found_at
+        if is_page(response) and (found_at is not url or Page(response.read(CHUNK), url).has_login_form):
+            raise login_page(url, found_at)
+        raise TransientError(f"the server answered {response.status} {response.reason}, which is not WebDAV")
 
 
-def _info(described: Element) -> Info:
-    if described.find(".//{DAV:}collection") is not None:
-        return FOLDER
-    modified = seconds_of(described.findtext(".//{DAV:}getlastmodified", ""))
-    return Info(_number(described, "getcontentlength"), modified)
+def _version_of(info: Info) -> str | None:
+    """The @ marks it as no validator of HTTP's."""
+    return None if info.size is None or info.modified is None else f"{info.size} @{info.modified}"
 
 
-def _number(described: Element, name: str) -> int | None:
-    text = described.findtext(f".//{{DAV:}}{name}", "").strip()
-    return int(text) if text.isdecimal() and len(text) < 20 else None
+def _is_described(version: str | None) -> bool:
+    return (version or "").partition(" ")[2].startswith("@")

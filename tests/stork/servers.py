@@ -341,7 +341,7 @@ def _s3_client(endpoint, access_key, secret_key):
         endpoint_url=endpoint,
         aws_access_key_id=access_key,
         aws_secret_access_key=secret_key,
-        config=Config(request_checksum_calculation="when_required", proxies={}),
+        config=Config(signature_version="s3v4", request_checksum_calculation="when_required", proxies={}),
     )
 
 

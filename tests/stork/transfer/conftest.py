@@ -1,3 +1,5 @@
+import ssl
+import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -30,3 +32,20 @@ def serve():
     """Runs a scripted server until the test ends."""
     with ExitStack() as stack:
         yield stack.enter_context
+
+
+@pytest.fixture
+def target(tmp_path):
+    return tmp_path / "out" / "a"
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    """Its file, and a server's context that presents it."""
+    path = tmp_path_factory.mktemp("tls") / "both.pem"
+    options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
+    command = ["openssl", "req", *options.split(), "subjectAltName=IP:127.0.0.1", "-keyout", "-"]
+    path.write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    return str(path), context

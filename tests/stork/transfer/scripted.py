@@ -1,10 +1,11 @@
 """Servers that say what a test tells them to, for behaviour that the real ones cannot be made to show."""
 
+import re
 import socket
 import socketserver
 import threading
-from contextlib import suppress
-from http.client import parse_headers
+from contextlib import closing, suppress
+from http.client import HTTPConnection, parse_headers
 from typing import NamedTuple
 
 
@@ -58,6 +59,32 @@ class WebServer(Server):
 
     def body(self, file, headers):
         return b"" if headers["expect"] else file.read(int(headers["content-length"] or 0))
+
+
+class Relay(WebServer):
+    """A real server with a habit of another. `quirk(request, forward)` gives the bytes of the response,
+    and `forward(request)` the real server's."""
+
+    def __init__(self, port, quirk):
+        self._port = port
+        super().__init__(lambda request: quirk(request, self._forward))
+
+    def _forward(self, request):
+        with closing(HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request(request.method, request.target, request.body or None, dict(request.headers))
+            response = connection.getresponse()
+            body = response.read()
+        headers = {name.lower().replace("-", "_"): value for name, value in response.getheaders()}
+        if request.method != "HEAD":
+            headers |= {"transfer_encoding": None, "content_length": len(body)}
+        return reply(response.status, body, **headers | {"connection": "close"})
+
+
+def edited(response, pattern, replacement):
+    """The bytes of a response, with a pattern replaced in its content."""
+    head, _, body = response.partition(b"\r\n\r\n")
+    body = re.sub(pattern, replacement, body)
+    return re.sub(rb"content-length: \d+", b"content-length: %d" % len(body), head) + b"\r\n\r\n" + body
 
 
 class FtpServer(Server):

@@ -28,7 +28,11 @@ ODD_NAMES = [
 ]
 
 
-@pytest.fixture(params=PROTOCOLS)
+SECOND = ("apache-http", "apache", "xrootd-dav", "minio")  # other servers of the same protocols
+KINDS = (*PROTOCOLS, *SECOND)
+
+
+@pytest.fixture(params=KINDS)
 def store(request, storage):
     return storage.store(request.param)
 
@@ -51,13 +55,15 @@ def test_any_pairing_is_copied_and_verified(pool, storage, store, protocol):
 
 
 def test_odd_names_are_written_listed_and_read(pool, here, store):
-    for name in ODD_NAMES:
+    # XRootD takes what follows a ? for options.
+    names = [name for name in ODD_NAMES if store.kind != "xrootd-dav" or "?" not in name]
+    for name in names:
         here.put(f"in/d [1]/{name}", name.encode())
     copy_tree(pool, here.url("in"), store.url("there"))
-    assert store.names() == sorted(f"there/d [1]/{name}" for name in ODD_NAMES)
+    assert store.names() == sorted(f"there/d [1]/{name}" for name in names)
     copy_tree(pool, store.url("there"), here.url("out"))
     # nginx leaves hidden files out of its listings.
-    expected = [name for name in ODD_NAMES if store.protocol not in ("http", "webdav") or name != ".hidden"]
+    expected = [name for name in names if store.kind not in ("http", "webdav") or name != ".hidden"]
     found = {path.name: path.read_text() for path in (here.folder / "out/d [1]").iterdir()}
     assert found == {name: name for name in expected}
 

@@ -1,35 +1,18 @@
-"""HTTP and WebDAV: servers that mislead, redirects, and credentials."""
+"""HTTP and WebDAV: servers that mislead, and redirects."""
 
 import gzip
-import socket
-import ssl
-import subprocess
+import os
+from contextlib import closing
 
 import pytest
 
 from stork.errors import HostDown, NoSpace, NotFound, PermanentError, TransientError
-from stork.protocols.http_wire import basic
+from stork.protocols import new_driver
+from stork.protocols.driver import RangesRefused
 from stork.transfer import Pool, expand, remove, stat
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree, sha256
 from tests.stork.transfer.scripted import Server, WebServer, reply
-
-
-@pytest.fixture
-def target(tmp_path):
-    return tmp_path / "out" / "a"
-
-
-@pytest.fixture(scope="module")
-def certificate(tmp_path_factory):
-    """Its file, and a server's context that presents it."""
-    path = tmp_path_factory.mktemp("tls") / "both.pem"
-    options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
-    command = ["openssl", "req", *options.split(), "subjectAltName=IP:127.0.0.1", "-keyout", "-"]
-    path.write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(path)
-    return str(path), context
 
 
 @pytest.mark.parametrize(
@@ -62,6 +45,14 @@ def test_retry_after_is_passed_on(bare_pool, serve, target, asked, seconds):
     "answer",
     [
         reply(200, b"half", content_length=8),
+        reply(200, b"half", content_length="8, 8"),
+        reply(200, b"half", content_length="4, 8"),
+        reply(200, b"half", content_length="eight"),
+        b"HTTP/1.1 200 OK\r\nContent-Length: 8\r\nContent-Length: 4\r\n\r\nhalf",
+        b"HTTP/1.1 200 OK\r\nServer: cut before the len",
+        b"HTTP/1.1 200 OK\r\nServer: cut\r\n",
+        reply(204),
+        reply(200, gzip.compress(content(1000))[:-9], content_encoding="gzip", content_length=None),
         reply(200, b"4\r\nhalf\r\n", content_length=None, transfer_encoding="chunked"),
         reply(200, b"zz\r\n", content_length=None, transfer_encoding="chunked"),
         reply(206, b"half", content_range="bytes 0-3/8"),
@@ -153,20 +144,6 @@ def test_a_signed_url_is_sent_as_written_and_never_shown(bare_pool, serve, targe
     assert "s3cr3t" not in str(caught.value)
 
 
-def test_a_redirect_carries_cookies_back_and_no_login_away(bare_pool, serve, target):
-    def answer(request):
-        if request.headers["cookie"] == "pass=1":
-            return reply(200, b"data")
-        return reply(302, location=f"{other.url}/login", set_cookie="pass=1; Path=/")
-
-    home = serve(WebServer(answer))
-    other = serve(WebServer(lambda _: reply(303, location=f"{home.url}/b")))
-    copy(bare_pool, home.url.replace("//", "//ana:p%40ss@") + "/a", target)
-    assert target.read_bytes() == b"data"
-    assert [request.headers["authorization"] for request in home.requests] == [basic("ana", "p@ss")] * 2
-    assert not {"authorization", "cookie"} & {name.lower() for name in other.requests[0].headers}
-
-
 @pytest.mark.parametrize(("location", "said"), [("/a", "a loop"), ("file:///dev/null", "not a web address")])
 def test_redirects_that_lead_nowhere(bare_pool, serve, target, location, said):
     with pytest.raises(PermanentError, match=said):
@@ -183,7 +160,11 @@ def test_a_slash_does_not_make_a_download_a_folder(bare_pool, serve, target, pat
 
 
 def test_a_folder_that_passes_for_a_file_is_neither_replaced_nor_deleted(bare_pool, serve, tmp_path):
-    folder = reply(207, b'<multistatus xmlns="DAV:"><response><collection/></response></multistatus>')
+    folder = reply(
+        207,
+        b'<multistatus xmlns="DAV:"><response><propstat><prop>%b</prop></propstat></response></multistatus>'
+        % b"<resourcetype><collection/></resourcetype>",
+    )
     answers = {"PROPFIND": folder, "MOVE": reply(412)}
     server = serve(WebServer(lambda request: answers.get(request.method, reply(200))))
     (tmp_path / "a").write_text("x")
@@ -217,81 +198,6 @@ def test_a_folder_is_made_where_the_server_wants_that_first(bare_pool, serve, tm
     assert {"/x/", "/x/y/"} < folders
     move = next(request for request in server.requests if request.method == "MOVE")
     assert move.headers["destination"] == f"{server.url}/x/y/a"
-
-
-def test_netrc_gives_the_password(pool, here, storage, isolated_home):
-    store = storage.store("webdav")
-    url = Url.parse(store.url("a"))
-    here.put("a", b"x")
-    (isolated_home / ".netrc").write_text(
-        f"machine 127.0.0.1\r\n login {url.user}\r\n password {url.password}\r\n"
-    )
-    copy(pool, here.url("a"), url._replace(login="").text)
-    assert store.get("a") == b"x"
-
-
-def test_a_broken_netrc_is_named_but_not_quoted(bare_pool, serve, target, isolated_home):
-    (isolated_home / ".netrc").write_text("machine 127.0.0.1 password my s3cr3t\n")
-    with pytest.raises(PermanentError, match=r"\.netrc, near line") as caught:
-        copy(bare_pool, f"{serve(WebServer(lambda _: reply())).url}/a", target)
-    assert "s3cr3t" not in str(caught.value)
-
-
-def test_a_token_file_is_read_afresh_and_only_for_its_host(serve, target, tmp_path):
-    other = serve(WebServer(lambda _: reply(200, b"x")))
-    home = serve(WebServer(lambda _: reply(307, location=f"{other.url}/a")))
-    with Pool({"http": {"token_files": {f"127.0.0.1:{home.port}": str(tmp_path / "token")}}}) as pool:
-        for token in ("one", "two"):
-            (tmp_path / "token").write_text(f"\ufeff{token}\r\n")
-            copy(pool, f"{home.url}/a", target)
-    assert [request.headers["authorization"] for request in home.requests] == ["Bearer one", "Bearer two"]
-    assert [request.headers["authorization"] for request in other.requests] == [None, None]
-
-
-def test_the_environments_token_is_given_when_asked_for_and_never_in_the_clear(
-    serve, target, tmp_path, certificate, monkeypatch
-):
-    def answer(request):
-        return reply(200, b"x") if request.headers["authorization"] == "Bearer t" else reply(401)
-
-    (tmp_path / "token").write_text("t")
-    monkeypatch.setenv("BEARER_TOKEN_FILE", str(tmp_path / "token"))
-    secure, plain = serve(WebServer(answer, certificate[1])), serve(WebServer(answer))
-    with Pool({"http": {"ca_file": certificate[0]}}) as pool:
-        copy(pool, f"{secure.url}/a", target)
-        with pytest.raises(PermanentError, match="login refused"):
-            copy(pool, f"{plain.url}/a", target)
-    assert [request.headers["authorization"] for request in secure.requests] == [None, "Bearer t"]
-
-
-def test_certificates_are_checked(bare_pool, serve, target, certificate, monkeypatch):
-    url = f"{serve(WebServer(lambda _: reply(200, b'x'), certificate[1])).url}/a"
-    with pytest.raises(PermanentError, match=r"bad certificate: self.signed"):
-        copy(bare_pool, url, target)
-    monkeypatch.setenv("SSL_CERT_FILE", certificate[0])
-    with pytest.raises(PermanentError, match="bad certificate: Hostname mismatch"):
-        copy(bare_pool, url.replace("127.0.0.1", "localhost"), target)
-    assert copy(bare_pool, url, target).size == 1
-
-
-def test_a_proxy_from_the_environment_is_used(bare_pool, serve, target, monkeypatch):
-    def loopback_only(host, *arguments, look_up=socket.getaddrinfo, **options):
-        assert host == "127.0.0.1"
-        return look_up(host, *arguments, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
-    proxy = serve(WebServer(lambda request: reply(502 if request.method == "CONNECT" else 200, b"x")))
-    for name in ("http_proxy", "https_proxy"):
-        monkeypatch.setenv(name, proxy.url.replace("//", "//ana:pw@"))
-    monkeypatch.setenv("no_proxy", "")
-    copy(bare_pool, "http://files.invalid/a", target)
-    with pytest.raises(HostDown, match="the proxy"):
-        copy(bare_pool, "https://files.invalid/a", target)
-    assert [request[:2] for request in proxy.requests] == [
-        ("GET", "http://files.invalid/a"),
-        ("CONNECT", "files.invalid:443"),
-    ]
-    assert {request.headers["proxy-authorization"] for request in proxy.requests} == {basic("ana", "pw")}
 
 
 def test_an_index_page_gives_its_own_entries_only(bare_pool, serve, tmp_path):
@@ -344,7 +250,7 @@ def test_an_upload_reaches_a_server_that_gives_no_go_ahead(
     def answer(request):
         return reply(200, content_length=3 * MIB) if request.method == "HEAD" else reply(201)
 
-    monkeypatch.setattr("stork.protocols.http_wire._CONTINUE_SECONDS", 0.2)
+    monkeypatch.setattr("stork.protocols.http_client._CONTINUE_MS", 200)
     (tmp_path / "a").write_bytes(content(3 * MIB))
     server = serve(DeafToExpect(answer, certificate[1] if is_secure else None))
     with Pool({"http": {"ca_file": certificate[0]}}) as pool:
@@ -371,3 +277,53 @@ def test_a_handshake_that_is_dropped_is_an_outage_and_one_answered_in_the_clear_
 
     with pytest.raises(kind):
         copy(bare_pool, f"https://127.0.0.1:{serve(Curt()).port}/a", target)
+
+
+def test_a_file_that_is_compressed_against_our_wish_is_unpacked(bare_pool, serve, target):
+    packed = gzip.compress(bytes(3 * MIB)) + gzip.compress(b"end")
+    server = serve(WebServer(lambda _: reply(200, packed, content_encoding="gzip", etag='"1"')))
+    copy(bare_pool, f"{server.url}/a.csv", target)
+    assert target.read_bytes() == bytes(3 * MIB) + b"end"
+
+
+@pytest.mark.parametrize("kind", ["http", "webdav", "apache", "xrootd-dav", "s3", "minio"])
+def test_ranges_come_from_one_version_or_not_at_all(storage, kind):
+    store = storage.store(kind)
+    store.put("a", content(2 * MIB))
+    if store.protocol != "s3":
+        os.utime(store.folder / "a", (1e9, 1e9))  # Apache vouches for no file that was changed this second
+    url = Url.parse(store.url("a"))
+    with closing(new_driver(url, storage.site)) as first, closing(new_driver(url, storage.site)) as second:
+        info = first.read(url).info
+        assert info.has_ranges
+        for driver, start, end in ((first, 5, MIB + 9), (second, 0, 1), (second, MIB, 2 * MIB)):
+            assert b"".join(driver.read_range(url, start, end, info.version)) == content(2 * MIB)[start:end]
+        store.put("a", content(2 * MIB, seed=1))
+        with pytest.raises(TransientError, match="changed while"):
+            list(second.read_range(url, 5, 10, info.version))
+
+
+@pytest.mark.parametrize(
+    "answer", [reply(200, b"whole", etag='"1"'), reply(206, b"wh", etag='"1"', content_range="bytes 0-1/5")]
+)
+def test_something_other_than_the_range_is_not_taken_for_it(serve, answer):
+    url = Url.parse(f"{serve(WebServer(lambda _: answer)).url}/a")
+    with closing(new_driver(url, {})) as driver, pytest.raises(RangesRefused):
+        driver.read_range(url, 2, 4, '5 "1"')
+
+
+def test_a_server_without_head_is_asked_by_get(bare_pool, serve):
+    server = serve(WebServer(lambda request: reply(405) if request.method == "HEAD" else reply(200, b"data")))
+    assert stat(bare_pool, Url.parse(f"{server.url}/a")).size == 4
+
+
+@pytest.mark.parametrize("kind", ["s3", "minio"])
+@pytest.mark.parametrize("size", [10, 2 * MIB])
+def test_a_signed_url_takes_an_upload(pool, here, storage, kind, size):
+    store = storage.store(kind)
+    here.put("a", content(size))
+    url = store.client.generate_presigned_url(
+        "put_object", {"Bucket": store.bucket, "Key": store.prefix + "a"}
+    )
+    copy(pool, here.url("a"), url)
+    assert (store.names(), store.get("a")) == (["a"], content(size))
