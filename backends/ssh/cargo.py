@@ -20,7 +20,7 @@ from backends.worker.depot import CHECKPOINTS, Wire
 from backends.worker.program import SHORTAGES
 from backends.worker.scratch import remove_tree
 from backends.worker.task import BAD_CONTAINER, CANNOT_OPEN_OUTPUT, INPUT_TRANSFER, Hold, Task
-from backends.worker.transfer import Sandbox, walk
+from backends.worker.transfer import Sandbox
 from dagman.job import Job
 
 _STREAMS = ("stdout", "stderr")
@@ -183,6 +183,7 @@ class Cargo:
             older = os.listdir(folder)
             disks.sync([self._transit], local_disks=False)  # a power cut must leave a whole one, old or new
             os.rename(f"{self._transit}/{CHECKPOINTS}/{generation}", f"{folder}/{generation}")
+            disks.sync_name(f"{folder}/{generation}")
             for name in older:
                 remove_tree(f"{folder}/{name}")
         for name, path in self._places.items():
@@ -216,7 +217,6 @@ class _Outbound(Sandbox):
         super().__init__(task._replace(checkpoints=None), path, sys.executable)
         self.names: set[str] = set()  # of what lies at its top
         self._wire = wire
-        self._sources: dict[str, str] = {}  # of each file that was sent, by its name in the stage
 
     def fetch_executable(self) -> None:
         self._copy(self._shape.executable, self.executable)
@@ -227,14 +227,6 @@ class _Outbound(Sandbox):
     def _copy(self, source: str, target: str) -> None:
         name = os.path.relpath(target, self._path)
         self.names.update(os.listdir(source) if name == "." else [name.partition("/")[0]])
-        for path, below, is_folder in walk(source):
-            arrives_as = os.path.normpath(os.path.join(name, below))
-            other = path if is_folder else self._sources.setdefault(arrives_as, path)
-            if other != path and not os.path.samefile(other, path):
-                reason = (
-                    f'{other} and {path} would both arrive as "{arrives_as}". Rename one, or leave it out.'
-                )
-                raise Hold(INPUT_TRANSFER, reason, errno.EEXIST)
         depot.send(self._wire, source, os.path.normpath(f"in/{name}"), cached=True)
 
 

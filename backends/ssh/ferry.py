@@ -21,6 +21,7 @@ from backends.worker.program import SHORTAGES
 from backends.worker.scratch import remove_tree
 from backends.worker.task import Hold, Task
 from dagman.backend import Context, Ended, HoldCode, Interrupted, Launch, Refused, Stopped, Waiting
+from dagman.job import Job
 from stork.errors import PermanentError
 
 if TYPE_CHECKING:
@@ -192,11 +193,11 @@ class Ferry:
             self._host.conclude(last)
         elif isinstance(outcome, Hold):
             stopped = Stopped(time.time(), last.tag, *outcome.args)
-            self._host.conclude(_after(last, stopped), is_suspect=False)
+            self._host.conclude(_after(last, stopped, job), is_suspect=False)
         elif outcome:
             reason = f"cannot fetch its files from {self._host.name}: {outcome.filename}: {outcome.strerror}"
             stopped = Stopped(time.time(), last.tag, HoldCode.OUTPUT_TRANSFER, reason, outcome.errno or 0)
-            self._host.conclude(_after(last, stopped))
+            self._host.conclude(_after(last, stopped, job))
         else:
             if job.supervision.checkpoint_exit_code is not None:
                 remove_tree(checkpoint_folder(self._context, shipment.launch))
@@ -204,12 +205,12 @@ class Ferry:
             self._host.conclude(last._replace(code=1, reason=reason) if reason else last)
 
 
-def _after(ended: Ended, stopped: Stopped) -> Stopped:
+def _after(ended: Ended, stopped: Stopped, job: Job) -> Ended | Stopped:
     """A job's own failure came first, and must not be hidden by that of its transfer."""
-    if not ended.code:
+    if ended.code in (0, job.transfer.only_on_exit_code):
         return stopped
-    how = f"exited with {ended.code}" if ended.code > 0 else f"was killed by signal {-ended.code}"
-    return stopped._replace(reason=f"it {how}, and then: {stopped.reason}", stderr=ended.stderr)
+    how = f"exit {ended.code}" if ended.code > 0 else f"killed by signal {-ended.code}"
+    return ended._replace(reason=f"{(ended.reason or how).removesuffix('.')}. Besides, {stopped.reason}")
 
 
 def _drop(tags: list[str], wire: depot.Wire) -> None:

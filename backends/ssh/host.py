@@ -164,7 +164,7 @@ class Host:
 
     def adopt(self, launch: Launch, travels: bool, own_name: str) -> None:
         self.own_name = own_name or self.own_name
-        self._add(Placed(launch, need_of(launch.job), travels, time.monotonic())).is_sent = True
+        self._add(Placed(launch, need_of(launch), travels, time.monotonic())).is_sent = True
 
     def recall(self, how: str, tags: Iterable[str]) -> None:
         """`how` is "cancel" or "withdraw". Tags that it does not have are passed over."""

@@ -65,7 +65,7 @@ class Machine:
                 return f"{self.name} shares no folder with this machine, so {clash.message}. {clash.hint}"
         if job.attributes or job.needs_match:
             return self._offer(launch)
-        likeness = job.universe, job.resources, job.container
+        likeness = job.universe, job.resources, job.container, launch.is_service
         if likeness not in self._plain_offers:
             if len(self._plain_offers) >= _OFFERS_KEPT:
                 self._plain_offers.clear()
@@ -82,14 +82,17 @@ class Machine:
     def _offer(self, launch: Launch) -> Offer | str:
         if reason := self.tasks.why_not(launch):
             return reason
-        job = self.settled(launch).job
+        settled = self.settled(launch)
+        job = settled.job
         if job.container and self._runtime not in containers.runtimes_for(job.container.image):
             return f"on {self.name}, {containers.why_no_runtime(job.container.image)}"
-        return Offer(need_of(job), rank(launch, self.tasks.machine))
+        return Offer(need_of(settled), rank(launch, self.tasks.machine))
 
 
-def need_of(job: Job) -> Amount:
-    return job.resources.cpus, job.resources.memory_mib, job.resources.gpus
+def need_of(launch: Launch) -> Amount:
+    """A service ends only after the other jobs, so it must not keep them out."""
+    cpus, memory_mib, _, gpus = launch.job.resources
+    return (0, 0, gpus) if launch.is_service else (cpus, memory_mib, gpus)
 
 
 def in_a_sandbox(launch: Launch) -> Launch:

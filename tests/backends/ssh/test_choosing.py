@@ -175,3 +175,14 @@ def test_launches_sent_in_advance_are_taken_back_when_jobs_turn_long(drive, serv
     assert driver.run(attributes=here).how == "unsent"
     driver.open_gate("gate")
     assert isinstance(driver.last(long), Ended)
+
+
+def test_a_service_keeps_no_job_out(drive, server):
+    driver = drive(server, cpus=1)
+    service = driver.launch(driver.gate("gate"))
+    service.is_service = True
+    driver.submit(service)
+    driver.wait_for(service, Started)
+    assert driver.run().code == 0
+    driver.open_gate("gate")
+    assert driver.last(service).code == 0

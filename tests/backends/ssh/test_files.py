@@ -15,7 +15,7 @@ import pytest
 from backends.ssh import ferry
 from backends.worker import depot, disks, processes
 from backends.worker.task import line
-from dagman.backend import HoldCode, Refused, Started, Stopped
+from dagman.backend import Ended, HoldCode, Refused, Started, Stopped
 from dagman.job import Container, Supervision, Transfer
 
 
@@ -266,3 +266,10 @@ def test_an_end_is_told_only_after_its_files_are_synced(driver, folder, monkeypa
         == 0
     )
     assert synced == [({str(folder), str(folder / "far")}, ["new"])]
+
+
+def test_a_failed_job_keeps_its_exit_code_when_its_files_cannot_come_back(driver, folder):
+    (folder / "made").mkdir()
+    ended = driver.run("echo new >made; exit 3")
+    assert (type(ended), ended.code) == (Ended, 3)
+    assert ended.reason.startswith("exit 3. Besides, ") and "made" in ended.reason
