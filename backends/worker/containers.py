@@ -22,6 +22,10 @@ _GPU_OPTIONS = {NVIDIA: ["--nv"], AMD: ["--rocm"]}  # Apptainer's; Intel's cards
 # Apptainer pads the word, and its starter, which gives up with 1, always colours it.
 _APPTAINER_FAULT = r"(?m)^(?:FATAL:   |\x1b\[91mERROR  : )(.+)"
 _ENGINE_FAULT = r"(?m)^(?:docker|Error): (.+)"
+# What the container's init says if it cannot start the program: Podman's, and Docker's.
+_INIT_FAULT = (
+    r"(?m)^(?:ERROR \(catatonit:\d+\): failed to exec pid1|\[FATAL tini \(\d+\)\] exec .* failed): (.+)"
+)
 
 
 class Command(NamedTuple):
@@ -87,10 +91,15 @@ class Container:
             found = re.search(_APPTAINER_FAULT, stderr) if code in (1, 255) else None
         else:
             found = re.search(_ENGINE_FAULT, stderr) if code in (125, 126, 127) else None
+            if unstarted := re.search(_INIT_FAULT, stderr):
+                cause = f"cannot run {self._shape.executable} in {self._image}: {unstarted[1]}"
+                return Hold(BAD_CONTAINER, f"{cause}. Check that the image has it, and its interpreter.")
         if not found:
             return None
         cause = found.group(1).rstrip(". ")
-        return Hold(BAD_CONTAINER, f"cannot run the job in {self._image}: {cause}. Check the image.")
+        return Hold(
+            BAD_CONTAINER, f"cannot run the job in {self._image}: {cause} (exit {code}). Check the image."
+        )
 
     def _for_apptainer(
         self, inner: Command, mounts: dict[str, str], folder: str, gpus: Sequence[str]
@@ -129,9 +138,8 @@ class Container:
             "--workdir",
             folder,
         ]
-        words += (
-            ["--userns=keep-id"] if self._kind == "podman" else ["--user", f"{os.getuid()}:{os.getgid()}"]
-        )
+        is_rootless = self._kind == "podman" and os.getuid() != 0  # Podman 4 refuses keep-id otherwise
+        words += ["--userns=keep-id"] if is_rootless else ["--user", f"{os.getuid()}:{os.getgid()}"]
         for source, target in mounts.items():
             words += ["--mount", _mount(source, target)]
         environment = dict(inner.environment)

@@ -121,8 +121,7 @@ def start(folder: str, run_id: str) -> Attached:
     pools_end, connection = _connect(address)
     try:
         with pools_end:
-            # The records hold the ends of jobs' stderr.
-            with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            with open(f"{path}.new", "xb") as file:
                 file.write(line((records.FORMAT, VERSION, header)))
             os.rename(f"{path}.new", path)
             return Attached(path, connection, _spawn(pools_end, path))

@@ -162,6 +162,7 @@ def _work_and_exit(work: Callable[[], Any], writing: int) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(GIVE_UP, lambda *_: sys.exit())
         os.dup2(writing, 1)
+        os.close(writing)  # listing the descriptors takes one, and there may be none left
         close_descriptors(3)  # a pool counts as alive for as long as anyone holds its socket
         try:
             answer = ["value", work()]

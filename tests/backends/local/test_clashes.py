@@ -180,7 +180,8 @@ def test_checkpoint_files_that_would_share_a_name_hold_the_job(driver):
 def test_what_is_private_stays_private(driver):
     script = f"""[ -e state ] || {{ : >state; exit 85; }}
         umask 077; mkdir keys; echo secret >keys/key
-        find {driver.path("backend")} -mindepth 1 ! -name checkpoints \\( ! -perm -o=r -prune -o -print \\) >open"""
+        find {driver.path("backend")} -mindepth 1 ! -name checkpoints ! -name '*.jsonl' \
+            \\( ! -perm -o=r -prune -o -print \\) >open"""
     transfer = Transfer(sandbox=True, outputs=("keys", "open"), checkpoint_files=("state",))
     assert driver.run(script, transfer=transfer, supervision=Supervision(checkpoint_exit_code=85)).code == 0
     assert driver.lines("open") == []

@@ -1,4 +1,4 @@
-"""Jobs in a real Apptainer container, and the command that Podman and Docker are given."""
+"""Jobs in real Apptainer and Podman containers, and the command that each runtime is given."""
 
 import json
 import os
@@ -6,10 +6,13 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
+import tempfile
+from pathlib import Path
 
 import pytest
 
-from backends.worker import processes
+from backends.worker import containers, gpus, processes
 from dagman.backend import HoldCode, Refused, Stopped
 from dagman.job import Container, Resources, Transfer
 from tests.backends.local.pools import is_alive, pid_in
@@ -88,6 +91,109 @@ def test_a_bad_image_holds_the_job(driver, image):
     assert "/bin/absent" in stopped.reason
 
 
+@pytest.fixture(scope="module")
+def podman_environment(image):
+    """A Podman with its own storage and no network, which knows `image` as Docker Hub's `dagman-test`."""
+    if not shutil.which("podman"):
+        pytest.skip("podman is not on PATH")
+    with tempfile.TemporaryDirectory() as folder:  # Podman refuses a long path
+        top = Path(folder)
+        (top / "bin").mkdir()
+        (top / "bin/podman").symlink_to(shutil.which("podman"))
+        (top / "storage").write_text(
+            f'[storage]\ndriver = "vfs"\ngraphroot = "{top}/g"\nrunroot = "{top}/r"\n'
+        )
+        (top / "registries").write_text(
+            'short-name-mode = "enforcing"\n[[registry]]\nlocation = "docker.io"\nblocked = true\n'
+        )
+        (top / "containers").write_text(
+            '[containers]\nnetns = "none"\ndefault_ulimits = []\n'
+            f'[engine]\nruntime = "runc"\ncgroup_manager = "cgroupfs"\nevents_logger = "none"\ntmp_dir = "{top}/t"\n'
+        )
+        variables = {
+            "PATH": str(top / "bin"),  # no other runtime is in reach
+            "CONTAINERS_CONF": str(top / "containers"),
+            "CONTAINERS_STORAGE_CONF": str(top / "storage"),
+            "CONTAINERS_REGISTRIES_CONF": str(top / "registries"),
+        }
+        with tarfile.open(top / "image.tar", "w") as archive:
+            archive.add(image.image, ".")
+        name = "docker.io/library/dagman-test"
+        for words in (
+            ["import", top / "image.tar", name],
+            ["run", "--rm", "--init", name, "/bin/sh", "-c", ":"],
+        ):
+            done = subprocess.run(
+                ["podman", *words], env=os.environ | variables, capture_output=True, text=True
+            )
+            if done.returncode:
+                pytest.skip(f"podman does not run here: {done.stderr.strip()[-300:]}")
+        yield variables
+
+
+@pytest.fixture
+def podman(podman_environment, monkeypatch):
+    for name, value in podman_environment.items():
+        monkeypatch.setenv(name, value)
+    return Container("docker://dagman-test")
+
+
+def test_podman_runs_a_job_with_its_variables_and_in_its_folder(podman, driver):
+    folder = driver.folder / 'a,b:c "é"'
+    folder.mkdir()
+    environment = {"HOME": ' /a "b" #c ', "PATH": "/bin", "LINES": "1\n2", "CONTAINER_HOST": "not for podman"}
+    script = """cat /only-in-the-image; printf '%s\\n' "$HOME" "$LINES" "$CONTAINER_HOST"; : >made; exit 3"""
+    output = str(driver.folder / "out")
+    ended = driver.run(script, container=podman, environment=environment, folder=str(folder), output=output)
+    assert (ended.code, driver.lines("out")) == (
+        3,
+        ["inside", environment["HOME"], "1", "2", "not for podman"],
+    ), ended
+    assert (folder / "made").stat().st_uid == os.getuid()
+
+
+def test_podman_mounts_a_sandbox(podman, driver):
+    (driver.folder / "data").write_text("in\n")
+    transfer = Transfer(sandbox=True, inputs=("data",))
+    ended = driver.run(
+        '/bin/cat data >result; echo "$TMPDIR" >>result',
+        container=podman._replace(target_folder="/srv"),
+        transfer=transfer,
+    )
+    assert (ended.code, driver.lines("result")) == (0, ["in", "/srv"]), ended
+
+
+@pytest.mark.parametrize("trap", ["exit 0", ""])
+def test_cancel_leaves_no_podman_container(podman, pool, trap):
+    driver = pool(kill_grace=1)
+    launch = driver.launch(f"trap '{trap}' TERM; : >ready; /bin/sleep 600 & wait", container=podman)
+    driver.submit(launch)
+    driver.until(lambda: (driver.folder / "ready").exists() or len(driver.seen.get(launch.tag, ())) > 1)
+    driver.backend.cancel([launch.tag])
+    assert driver.last(launch).how == "cancelled"
+    assert subprocess.check_output(["podman", "ps", "--all", "--quiet"]) == b""
+
+
+def test_podman_says_why_a_job_did_not_start(podman, driver):
+    stopped = driver.run(container=Container("docker://absent"))
+    assert (stopped.code, "docker.io" in stopped.reason) == (HoldCode.BAD_CONTAINER, True), stopped
+    stopped = driver.run(executable="/bin/absent", transfer=Transfer(executable=False), container=podman)
+    assert (type(stopped), "/bin/absent" in stopped.reason) == (Stopped, True), stopped
+
+
+@pytest.mark.parametrize(
+    ("name", "full"),
+    [
+        ("debian:12", "docker.io/library/debian:12"),
+        ("rocker/r-ver:4.4", "docker.io/rocker/r-ver:4.4"),
+        ("python@sha256:ab", "docker.io/library/python@sha256:ab"),
+        *((name, name) for name in ("quay.io/a/b", "localhost/mine", "registry:5000/a")),
+    ],
+)
+def test_short_image_names_mean_what_they_do_to_docker(name, full):
+    assert containers.full_name(name) == full
+
+
 @pytest.fixture
 def engine(tmp_path, monkeypatch):
     """Makes a stand-in for Docker or Podman the only program on PATH. It notes each call in `calls`."""
@@ -115,14 +221,38 @@ def test_an_engine_gets_the_image_the_cards_and_no_secret_in_its_arguments(
     engine(name)
     monkeypatch.setenv("TOKEN", "the worker's own")
     driver = pool(gpus=["GPU-a"])
-    fields = {"arguments": ["--rm"], "environment": {"TOKEN": "secret"}, "resources": Resources(gpus=1)}
+    fields = {
+        "arguments": ["--rm"],
+        "environment": dict.fromkeys(("TOKEN", "PATH", "HOME", "LD_X"), "secret"),
+        "resources": Resources(gpus=1),
+    }
     assert driver.run(container=Container("docker://debian:12"), **fields).code == 0
     words, environment = json.loads(driver.lines("calls")[0])
     image = "docker.io/library/debian:12" if name == "podman" else "debian:12"
     assert words[-3:] == [image, str(driver.folder / "job1.sh"), "--rm"]
-    assert {card, "TOKEN"} <= set(words)
+    assert {card, "TOKEN", "--security-opt=label=disable"} <= set(words)
     assert "secret" not in " ".join(words)
-    assert environment["TOKEN"] == "secret"
+    assert [name for name, value in environment.items() if value == "secret"] == ["TOKEN"]
+
+
+@pytest.mark.skipif(gpus.maker() != gpus.NVIDIA, reason="this host has other cards")
+@pytest.mark.parametrize(
+    ("name", "option", "variable"),
+    [
+        ("apptainer", "--rocm", "APPTAINERENV_ROCR_VISIBLE_DEVICES"),
+        ("podman", "--device=/dev/kfd", "ROCR_VISIBLE_DEVICES"),
+    ],
+)
+def test_a_runtime_gets_amds_cards(driver, engine, monkeypatch, name, option, variable):
+    engine(name)
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "3")
+    gpus.maker.cache_clear()
+    try:
+        assert driver.run(container=Container("docker://debian"), resources=Resources(gpus=1)).code == 0
+    finally:
+        gpus.maker.cache_clear()
+    words, environment = json.loads(driver.lines("calls")[0])
+    assert (option in words, "--nv" in words, environment[variable]) == (True, False, "3")
 
 
 def test_a_killed_engine_is_told_to_remove_its_container(driver, engine):
