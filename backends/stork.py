@@ -105,7 +105,11 @@ class StorkBackend(ThreadedBackend):
             try:
                 requests, warnings = _parsed(job.data.path).requests(job.folder, job.data.variables)
             except InvalidInput as error:
-                self.emit(Refused(time.time(), launch.tag, str(error)))
+                fault = next(one for one in error.problems if not one.warning)
+                place = f"{fault.place}: " if fault.place else ""
+                self.emit(
+                    Refused(time.time(), launch.tag, f"{place}error: {fault.message}. {fault.hint}".rstrip())
+                )
             else:
                 self.emit(*(Notice(time.time(), str(one)) for one in warnings if one not in self._warned))
                 self._warned.update(warnings)

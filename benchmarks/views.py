@@ -3,6 +3,7 @@
 
     views.py chain 25000 100000   CPU time and peak memory of each, on a chain of that depth
     views.py page 100000          the size of the report, and how fast Chromium opens, searches and sorts it
+    views.py runs 1 300           CPU time of each, after so many runs of 3,000 nodes: whole ones, then rescued ones
     views.py forecast             the forecast from one real run of sleeping jobs, beside the next real runs
 
 The large runs are made up: their journals come from the real engine on a simulated clock.
@@ -19,6 +20,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from dagman.engine.facts import RunReported
+from dagman.run.past_runs import indexing
+from dagman.run.records import encode
 from tests.views.browser import chromium
 from tests.views.recorded import Fate, chain, record_run, survey
 
@@ -41,6 +45,40 @@ def measure_chain(folder, depth):
         assert status == 0, command
         seconds, mib = usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
         print(f"{depth:>9,} deep  {seconds:6.1f} s  {mib:5.0f} MiB  dag {command}", flush=True)
+
+
+def measure_runs(folder, runs):
+    """`old` ran in the first run alone, and `never` in none."""
+    nodes = "".join(f"JOB n{number} j.sub\n" for number in range(3000))
+    rest = "JOB bad bad.sub\nJOB never j.sub\nPARENT bad CHILD never\n"
+    commands = ["status", "why n5", "why old", "why never", "logs old", "logs never", "graph d.dag -o d.svg"]
+    commands += ["submit --dry-run -force d.dag", "submit --dry-run -force --order critical-path d.dag"]
+    for kind, done in (("whole", ""), ("rescued", " DONE")):
+        (place := folder / kind).mkdir()
+        (place / "bad.sub").write_text("executable = /bin/false\nqueue\n")
+        text = f"{nodes}{rest}JOB old j.sub\n"
+        for number in range(runs):
+            made = record_run(place, text, lambda name, _: Fate(code=int(name == "bad")), cpus=100)
+            with open(made.journal, "ab") as journal:
+                journal.write(encode(RunReported(time.time())))
+            text = f"{nodes.replace('.sub', f'.sub{done}')}{rest}JOB old j.sub DONE\n"
+            if number:
+                with indexing(made):  # as its manager would
+                    pass
+        for command in [*commands, "submit -force d.dag"]:
+            if command == "submit -force d.dag":
+                (place / "d.dag").write_text(rest)
+            seconds = min(cpu_seconds(place, command) for _ in range(3 if command in commands else 1))
+            print(f"{runs:>4} {kind:<7} runs  {seconds:5.2f} s  dag {command}", flush=True)
+
+
+def cpu_seconds(folder, command):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(["dag", *command.split()], cwd=folder, **quiet) as process:
+        said = process.stderr.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0 or b"bad failed" in said, said
+    return usage.ru_utime + usage.ru_stime
 
 
 def measure_page(folder, nodes):
@@ -79,7 +117,12 @@ def measure_forecast(folder):
 
 
 def main():
-    measures = {"chain": measure_chain, "page": measure_page, "forecast": measure_forecast}
+    measures = {
+        "chain": measure_chain,
+        "runs": measure_runs,
+        "page": measure_page,
+        "forecast": measure_forecast,
+    }
     if len(sys.argv) < 2 or sys.argv[1] not in measures:
         sys.exit(__doc__)
     for sizes in [[int(word)] for word in sys.argv[2:]] or [[]]:

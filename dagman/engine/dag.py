@@ -111,9 +111,7 @@ class DagState:
 
     @property
     def max_jobs_used(self) -> int:
-        uncounted = self.nodes.uncounted
-        spared = len(uncounted) - len(uncounted.intersection(self.services)) if uncounted else 0
-        return self.count(SUBMITTED) - spared
+        return self.count(SUBMITTED) - len(self.nodes.uncounted)
 
     @property
     def is_at_max_jobs(self) -> bool:

@@ -1,6 +1,5 @@
 """A run that can never move again by itself, and the way out of it."""
 
-from collections.abc import Iterator
 from itertools import chain
 
 from dagman.engine.cluster import HELD, Cluster, JobState
@@ -40,17 +39,11 @@ def way_out(engine: Engine, now: float, *, wait_for_user: bool = False) -> list[
             )
             for job in stuck
         ]
-    # In a DAG that is stopping, the node that waits is its FINAL node.
     return [
-        DagStopping(
-            now,
-            dag.id,
-            "killed" if dag.stop else "removed",
-            f'no node of the category "{name}" can start: its MAXJOBS is 0',
-        )
+        DagStopping(now, dag.id, "removed", f'no node of the category "{name}" can start: its MAXJOBS is 0')
         for dag in dags
         for name in closed_categories(dag)
-        if dag.stop or name not in dag.steered_categories
+        if name not in dag.steered_categories and not dag.stop
     ]
 
 
@@ -91,24 +84,18 @@ def _has_jobs_under_way(engine: Engine) -> bool:
 
 
 def _free_slots(engine: Engine, now: float) -> list[Fact]:
-    """A node that waits for room, or a service, gives up its slot only after those that wait for the slot have run."""
+    """A node that waits for room, or a sub-DAG around it, may hold the slot of the node that would make the room."""
     in_the_way: dict[DagState, dict[str, None]] = {}
-    for dag, node in _idle_nodes(engine):
+    clusters = (job.cluster for job in engine.jobs.awaiting_room)
+    for dag, node in chain.from_iterable(each.dag.with_outer_nodes(each.node) for each in clusters):
         if dag.nodes.states[node] != SUBMITTED or node in dag.nodes.uncounted:
             continue
         throttle = dag.throttles.get(dag.specs[node].category or "")
         fills_category = throttle and throttle.full and throttle.waiting
-        fills_max_jobs = dag.is_at_max_jobs and dag.nodes.counts[READY] and node not in dag.services
+        fills_max_jobs = dag.is_at_max_jobs and dag.nodes.counts[READY]
         if fills_category or fills_max_jobs:
             in_the_way.setdefault(dag, {})[dag.graph.names[node]] = None
     return [NodesUncounted(now, dag.id, list(names)) for dag, names in in_the_way.items()]
-
-
-def _idle_nodes(engine: Engine) -> Iterator[tuple[DagState, int]]:
-    for job in engine.jobs.awaiting_room:
-        yield from job.cluster.dag.with_outer_nodes(job.cluster.node)
-    for dag in engine.dags.values():
-        yield from ((dag, node) for node in dag.services)
 
 
 def _stuck_jobs(engine: Engine) -> list[JobState]:

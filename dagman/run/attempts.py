@@ -88,6 +88,7 @@ class AttemptFold:
         self._numbers: dict[tuple[int, str], int] = {}
         self._clusters: dict[int, Attempt] = {}
         self._live: dict[str, tuple[Attempt, Step]] = {}
+        self._jobs_out: set[str] = set()  # as CLUSTER.PROCESS
         self._raised_memory: dict[tuple[int, int], int] = {}
         self._handlers: dict[type, Callable[[Any], None]] = {
             facts.RunStarted: self._run_started,
@@ -118,6 +119,7 @@ class AttemptFold:
         self._run = fact
         for table in (self.open, self._paths, self._numbers, self._clusters, self._live, self._raised_memory):
             table.clear()
+        self._jobs_out.clear()
 
     def _manager_started(self, fact: facts.ManagerStarted) -> None:
         self._manager_host = fact.host
@@ -162,6 +164,7 @@ class AttemptFold:
     def _begin(self, attempt: Attempt, step: Step) -> None:
         attempt.steps.append(step)
         self._live[step.tag] = attempt, step
+        self._jobs_out.add(step.tag.rpartition(".")[0])
 
     def _dag_opened(self, fact: facts.DagOpened) -> None:
         if fact.parent:
@@ -207,6 +210,7 @@ class AttemptFold:
         if not (live := self._live.pop(fact.tag, None)):
             return
         step = live[1]
+        self._jobs_out.discard(step.tag.rpartition(".")[0])
         step.ended, step.reason = fact.time, without_passwords(fact.reason)
         if isinstance(fact, backend.Interrupted):
             step.outcome = fact.how
@@ -245,7 +249,10 @@ class AttemptFold:
         self, fact: facts.JobHeld | facts.JobReleased | facts.JobRequeued | facts.JobRemoved
     ) -> None:
         if attempt := self._clusters.get(fact.cluster):
-            attempt.notes += ((fact.time, f"{_JOB_WORDS[type(fact)]}: {without_passwords(fact.reason)}"),)
+            word = _JOB_WORDS[type(fact)]
+            if word in ("held", "removed") and f"{fact.cluster}.{fact.process}" in self._jobs_out:
+                word = f"to be {word}"  # the end of its launch tells when it was
+            attempt.notes += ((fact.time, f"{word}: {without_passwords(fact.reason)}"),)
         if isinstance(fact, facts.JobRequeued) and fact.memory_mib:
             self._raised_memory[fact.cluster, fact.process] = fact.memory_mib
 

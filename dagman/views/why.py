@@ -213,7 +213,9 @@ def _causes_of(past: Past, dag: DagState, node: int) -> list[Cause]:
             ]
         else:
             nearer = []
-        if not nearer and vertex < owner.nodes.size:
+        if vertex < owner.nodes.size and (
+            not nearer or (states[vertex] == WAITING and vertex in owner.held_nodes)
+        ):
             found.append(_cause(past, owner, vertex))
         stack += [each for each in reversed(nearer) if each not in seen]
         seen.update(nearer)

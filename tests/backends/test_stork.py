@@ -165,6 +165,18 @@ def test_a_queue_that_cannot_be_written_is_a_notice_and_a_wait(driver):
     assert tree("out").keys() == {"patient"}
 
 
+def test_a_queue_that_stays_unusable_fails_its_nodes_and_never_runs_them(driver, monkeypatch):
+    monkeypatch.setattr("backends.stork._GIVE_UP_SECONDS", 0)
+    put("a")
+    put(driver.queue + "/listeners")
+    driver.submit(failed := copy(driver, "a", "failed"))
+    assert (driver.last(failed).code, driver.last(failed).reason[:20]) == (1, "cannot use the queue")
+    os.unlink(driver.queue + "/listeners")
+    driver.submit(later := copy(driver, "a", "later"))
+    assert driver.last(later).code == 0
+    assert tree("out").keys() == {"later"}
+
+
 def test_a_queue_of_a_newer_format_is_refused(driver):
     os.makedirs(driver.queue)
     with closing(sqlite3.connect(f"{driver.queue}/queue.db")) as newer:

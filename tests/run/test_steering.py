@@ -245,3 +245,16 @@ def test_a_stop_of_a_detached_run_gives_up_on_a_final_job_that_cannot_start(proj
     project.await_start("A")
     project.run("stop")
     assert project.status()["state"] == "stopped"
+
+
+def test_a_service_does_not_keep_the_only_cpu_from_the_nodes_that_it_serves(project):
+    project.dag("A", "SERVICE S gate.sub", "SCRIPT PRE A gate.sh first")
+    manager = project.start("--cpus", "1")
+    project.await_start("S")
+    project.open("first", "A")
+    assert manager.wait() == 0
+
+
+def test_a_job_that_is_held_between_two_starts_is_given_up(project):
+    project.write("d.dag", "JOB A {\nexecutable = /bin/true\nhold = true\n}\n")
+    assert "submitted on hold" in project.submit("--starts-per-second", "0.5", exits=1)
