@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from itertools import pairwise
 
 import pytest
 
@@ -32,9 +33,7 @@ def give(lot):
 
 
 def chain(*nodes):
-    return "\n".join(
-        f"PARENT {parent} CHILD {child}" for parent, child in zip(nodes, nodes[1:], strict=False)
-    )
+    return "\n".join(f"PARENT {parent} CHILD {child}" for parent, child in pairwise(nodes))
 
 
 def branch(lot, size=6, duration=0):
