@@ -38,6 +38,7 @@ UNKNOWN_NAME_SECONDS = 10.0  # for which a name that has never been resolved is 
 _UNKNOWN_NAME = re.compile(
     r"resolve host|name resolution|Name or service|nodename nor|No address associated", re.I
 )
+_IF_GONE = 'If the host is gone for good, set lost_after = 1 for it in dagman.toml and run "dag release"'
 _AROUND_SECONDS = 60.0
 _SKEW_SECONDS = 2.0
 # A host whose jobs are short gets as many in advance as it ends in a second, so no slot waits for the network.
@@ -358,12 +359,12 @@ class Host:
         self._owner.emit(*(Waiting(time.time(), tag, reason) for tag in open_tags))
 
     def _explain_cancels(self, now: float) -> None:
-        fault = self.connection.fault
+        fault = self.connection.fault.removesuffix(".")
         for tag, placed in self._unconfirmed.items():
             if placed.is_reported:
                 reason = f"it has stopped on {self.name}, and its files are still to come back"
             elif fault:
-                reason = f"it cannot be stopped until {self.name} answers{self._until()}: {fault}"
+                reason = f"it cannot be stopped until {self.name} answers{self._until()}: {fault}. {_IF_GONE}"
             else:
                 reason = f"{self.name} has not confirmed its end"
             if reason != placed.reason and (fault or now - placed.recalled_at >= CONFIRM_SECONDS):

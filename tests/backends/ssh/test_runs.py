@@ -85,6 +85,25 @@ def test_status_shows_an_unknown_job_after_the_manager_was_killed(new_server, tm
     assert (second.returncode, (tmp_path / "ran").read_text()) == (0, "\n")
 
 
+def test_a_stop_waits_for_a_host_that_is_gone_until_the_user_gives_it_up(new_server, tmp_path):
+    server, settings = new_server(), tmp_path / "dagman.toml"
+    settings.write_text(f'backend = "ssh"\n{server.settings(node="")}')
+    (tmp_path / "w.dag").write_text("JOB a {\nshell = echo >>ran; until [ -e go ]; do sleep 0.05; done\n}\n")
+    with subprocess.Popen(["dag", "submit", "w.dag"], cwd=tmp_path) as manager:
+        try:
+            until((tmp_path / "ran").exists)
+            server.stop()
+            dag(tmp_path, "stop")
+            until(lambda: "set lost_after = 1" in " ".join(dag(tmp_path, "status").stdout.split()))
+            assert manager.poll() is None
+            settings.write_text(f'backend = "ssh"\n{server.settings(node="lost_after = 1")}')
+            dag(tmp_path, "release")
+            assert manager.wait(60) != 0
+        finally:
+            (tmp_path / "go").touch()
+            manager.kill()
+
+
 def test_killing_the_manager_repeats_no_job_and_loses_no_file(unshared, tmp_path):
     server, hidden = unshared
     (hidden / "kills").mkdir()
