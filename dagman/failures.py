@@ -10,6 +10,7 @@ from dagman.problems import DagmanError
 _PROCESSES = (
     'no more processes or threads can be started. End some, or raise the limit that "ulimit -u" shows'
 )
+_THREADS = 'no more threads can be started. End some processes, or raise "ulimit -u" or "ulimit -v"'
 _MEMORY = 'there is not enough memory. Free some, or raise the limit that "ulimit -v" shows'
 _DESCRIPTORS = 'no more files can be opened. Raise the limit that "ulimit -n" shows'
 _SHORTAGES = {
@@ -51,7 +52,7 @@ def cause_of(error: BaseException) -> str | None:
     if isinstance(error, OSError) and error.errno in _SHORTAGES:
         return _SHORTAGES[error.errno]
     if isinstance(error, RuntimeError) and str(error).startswith("can't start new thread"):
-        return f'{_PROCESSES}. Each also needs memory, under the limit of "ulimit -v"'
+        return _THREADS
     # Modules of two versions can fail together in any way.
     if installation_has_changed():
         return _CHANGED

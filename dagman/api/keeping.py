@@ -32,7 +32,7 @@ def keep_foreign_outputs(wiring: Wiring, own: Container[str], folder: str, place
             if key in own or not is_folder(key.rpartition("/")[0]):
                 continue
             if os.path.isfile(path := os.path.join(folder, key)):
-                _link(node, path, os.path.join(refuge, key.lstrip("/")))
+                _link(node, path, refuge, os.path.join(refuge, key.lstrip("/")))
                 kept.append((node, key))
     if kept:
         (node, key), others = kept[0], f" So are {len(kept) - 1} more." * (len(kept) > 1)
@@ -43,9 +43,10 @@ def keep_foreign_outputs(wiring: Wiring, own: Container[str], folder: str, place
         warnings.warn_explicit(message, UserWarning, node.code.co_filename, place_of(node).line)
 
 
-def _link(node: Node, path: str, second_name: str) -> None:
+def _link(node: Node, path: str, refuge: str, second_name: str) -> None:
     try:
-        os.makedirs(os.path.dirname(second_name), mode=0o700, exist_ok=True)
+        os.makedirs(refuge, mode=0o700, exist_ok=True)  # the file may come from a private folder
+        os.makedirs(os.path.dirname(second_name), exist_ok=True)
         if not os.path.exists(second_name):
             _link_or_copy(path, second_name)
         sync_folder(os.path.dirname(second_name))

@@ -15,7 +15,7 @@ from dagman.api.ledger import Ledger, start_of
 from dagman.api.stamps import Stamp, glance
 from dagman.engine.engine import Subject
 from dagman.engine.facts import DagOpened, Fact
-from dagman.failures import explaining_failures
+from dagman.failures import explaining_failures, installation_has_changed
 from dagman.problems import DagmanError, Problem
 from dagman.run.collector import without_collection
 from dagman.run.folder import RunFolder
@@ -107,6 +107,8 @@ def conduct(
 @explaining_failures("start the workflow again.")
 def detach(order: Order) -> tuple["subprocess.Popen[bytes]", Summary]:
     """Start a manager that outlives this process. Returns when its run has begun, or raises why it has not."""
+    if installation_has_changed():
+        raise ImportError("a manager would run another version than this script, or none")
     installed_in = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     program = f"import sys; sys.path.append({installed_in!r}); from {__name__} import serve; serve()"
     manager = subprocess.Popen(

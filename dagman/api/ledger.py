@@ -51,6 +51,7 @@ class Ledger:
         self.root = 0  # the id of the DAG, in the run that the journal ends with
         self._offset = self._turns = 0
         self._dag_stamp: list[int] = []
+        self._set_back_by = 0.0  # seconds, for the clock during the part of the journal that was followed
 
     def refuse_newer(self) -> None:
         next(self._lines(lenient=True), None)
@@ -107,6 +108,8 @@ class Ledger:
                     began[start[1]] = fact.time
             elif type(fact) is facts.DagOpened:
                 self.root = fact.dag
+            elif type(fact) is facts.ClockStepped:
+                self._set_back_by -= min(fact.seconds, 0)
             elif (
                 type(fact) is facts.NodeDone
                 and fact.dag == self.root
@@ -137,7 +140,11 @@ class Ledger:
 
     def _stamp_inputs(self, began: Mapping[str, float], stamper: Stamper, seen: Seen) -> None:
         """A file is what the node saw if it looks as it did then or, with nobody to look, if it is older."""
-        leeway = self._lead_of_file_clock() + _ROUNDING_SECONDS
+        # After the clock is set back, a file that changes seems that much older than it is.
+        set_back_by = self._set_back_by + max(
+            0, max(began.values(), default=0) - time.time() - _ROUNDING_SECONDS
+        )
+        leeway = self._lead_of_file_clock() + _ROUNDING_SECONDS - set_back_by
         for name, when in began.items():
             inputs = self.records[name].inputs
             for path in inputs:

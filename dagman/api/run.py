@@ -216,7 +216,8 @@ class Run:
         except NodeError:
             raise
         except Exception as error:
-            hint = f"If {path} is damaged, delete it and run the workflow again."
+            file = shown(os.path.join(self._order.folder, path))
+            hint = f"If {file} is damaged, delete it and run the workflow again."
             raise NodeError(f'the value of "{node.name}" cannot be read: {error}. {hint}') from error
 
     def _has(self, path: str) -> bool:
@@ -224,11 +225,17 @@ class Run:
         if path in self._kept:
             return True
         stamp = glance(os.path.join(self._order.folder, path))
-        return stamp is not None and min(stamp.modified_ns, stamp.changed_ns) <= self._ended_ns
+        if stamp is None:
+            return False
+        # The clock may have been set back, so times count only once a later run has begun, and seems later.
+        journal = glance(self._order.run_folder.journal)
+        if journal and journal.changed_ns <= self._ended_ns:
+            return journal.size == self._snapshot().length
+        return min(stamp.modified_ns, stamp.changed_ns) <= self._ended_ns
 
     def _bytes(self, node: Node, path: str) -> bytes:
         if not self._has(path):
-            hint = 'Ask the latest run, or have "dag rerun" repeat the node.'
+            hint = "Ask the latest run, or run the workflow again."
             raise NodeError(f'the value of "{node.name}", in {path}, has been deleted or replaced. {hint}')
         return self._kept[path] if path in self._kept else Path(self._order.folder, path).read_bytes()
 

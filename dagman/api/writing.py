@@ -24,7 +24,7 @@ from dagman.api.wiring import Wiring, matches
 from dagman.graph.spec import Inline, Kind
 from dagman.run.folder import RunFolder, replace_bytes, shown
 from dagman.run.lock import refuse_if_held
-from dagman.run.permissions import PRIVATE, close_to_outsiders
+from dagman.run.permissions import PRIVATE, close_to_outsiders, mode_like, open_private
 
 FIRST_LINE = b"# Written by dagman from a Python workflow. Edits will be overwritten.\n"
 _MOST_LISTED = 1000  # values that a job is sent one by one; for more, it gets their whole folder
@@ -270,7 +270,7 @@ def write_folder(wiring: Wiring, places: Places, python: str | None, folder: str
         if not all(map(os.path.exists, (folder, wiring.folder))) or not os.path.samefile(
             folder, wiring.folder
         ):
-            _copy_own_files(wiring, folder, _copy_beside if is_first else shutil.copy2)
+            _copy_own_files(wiring, folder, _copy_beside if is_first else _copy)
         writing.save(folder)
         if tidy and not has_run:
             writing.remove_leftovers(folder)
@@ -299,10 +299,19 @@ def _copy_own_files(wiring: Wiring, folder: str, copy: Callable[[str, str], obje
                 shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True)
 
 
+def _copy(source: str, target: str) -> None:
+    """The copy of a file from a private folder is private."""
+    status = os.stat(source)
+    os.close(open_private(target, os.O_WRONLY | os.O_CREAT))
+    shutil.copyfile(source, target)
+    os.chmod(target, status.st_mode & (mode_like([source], target) | 0o111))
+    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 def _copy_beside(source: str, target: str) -> None:
     """Into a folder that the workflow is new to, and where all that is there is somebody else's."""
     if not os.path.exists(target):
-        shutil.copy2(source, target)
+        _copy(source, target)
     elif not filecmp.cmp(source, target):
         message = f"{shown(target)} exists, and is not the same as the input {shown(source)}"
         raise refusal(message, "Move it away, or write the workflow to another folder.")

@@ -16,7 +16,7 @@ from dagman.job import NOTHING
 from dagman.problems import DagmanError
 from dagman.run.folder import RunFolder, replace_file, shown, typed
 from dagman.run.lock import holder_of, newest_lock
-from dagman.run.permissions import PRIVATE, close_to_outsiders, user_name
+from dagman.run.permissions import PRIVATE, close_to_outsiders, group_that_may_write, user_name
 
 VERSION = 1
 _PATIENCE_SECONDS = 120
@@ -93,7 +93,7 @@ def _post(folder: RunFolder, lock: int, path: str, command: Command) -> None:
         _write_for(manager, path, text)
     except PermissionError:
         raise DagmanError(
-            f"error: you may not steer this run. Ask {user_name(manager)} to let you write in {shown(folder.inbox)}."
+            f"error: you may not steer this run. Ask {user_name(manager)} for full access to {shown(folder.inbox)}."
         ) from None
 
 
@@ -114,8 +114,8 @@ def _make_inbox(folder: RunFolder) -> None:
         pass
     else:
         # A group that may replace the DAG's files may steer it, whatever the umask.
-        outer, inbox = os.stat(os.path.dirname(folder.dag_file)), os.stat(folder.inbox)
-        if outer.st_mode & (stat.S_IWGRP | stat.S_ISVTX) == stat.S_IWGRP and outer.st_gid == inbox.st_gid:
+        inbox = os.stat(folder.inbox)
+        if group_that_may_write(os.path.dirname(folder.dag_file)) == inbox.st_gid:
             with suppress(OSError):
                 os.chmod(folder.inbox, stat.S_IMODE(inbox.st_mode) | stat.S_IRWXG)
     close_to_outsiders(folder.inbox)

@@ -30,6 +30,7 @@ _SETTING_FLAGS = {
     "max_post": "-maxpost",
     "max_hold_scripts": "-maxhold",
     "priority": "-priority",
+    "auto_rescue": "-AutoRescue",
 }
 _FORGET = "--forget-flags (forget_flags=True in Python)"
 
@@ -47,8 +48,8 @@ def with_kept_flags(options: Options, folder: str, last: LastRun | None, say: Sa
         return options
     if then.config and last.started.folder != folder:
         then = then._replace(config=os.path.join(last.started.folder, then.config))
-    # Where to start from is said anew each time.
-    then = then._replace(overrides={k: v for k, v in then.overrides.items() if k != "auto_rescue"})
+    if not then.overrides.get("auto_rescue", True):  # that was meant for one start
+        then = then._replace(overrides={k: v for k, v in then.overrides.items() if k != "auto_rescue"})
     merged = laid_over(options, then)
     ask_for_what_was_not_kept(merged, last, say, f" Or drop all its flags with {_FORGET}.")
     given = set(_spelled(options))

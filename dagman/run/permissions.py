@@ -54,6 +54,13 @@ def close_to_outsiders(folder: str, allowed: int = PRIVATE) -> None:
             os.chmod(folder, closed)
 
 
+def group_that_may_write(folder: str) -> int | None:
+    """The group whose members may all replace any file in `folder`."""
+    status = os.stat(folder)
+    may_write = status.st_mode & (stat.S_IWGRP | stat.S_ISVTX) == stat.S_IWGRP
+    return status.st_gid if may_write and not _has_acl(folder, "access") else None
+
+
 def open_private(path: str, flags: int) -> int:
     """An `opener` for a file that only its owner may read, also if it is there already."""
     descriptor = os.open(path, flags, PRIVATE)

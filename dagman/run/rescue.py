@@ -106,7 +106,10 @@ def _stem(dag_files: Collection[str]) -> str:
 
 def _with_marks(found: Inheritance, file: str, dag: Dag, settings: Settings) -> Inheritance:
     marks, index, specs = read_marks(file), dag.graph.index, dag.graph.specs
-    hint = "Delete that line if you removed the node on purpose, or add -force to start over."
+    hint = (
+        "Delete that line if you removed the node on purpose, or add -force to start over."
+        " That keeps no flag of the last run."
+    )
     strays = [
         Problem(f'"{name}" is marked DONE, but the DAG has no such node', Place(shown(file), line), hint)
         for name, line in marks.done.items()

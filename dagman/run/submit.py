@@ -20,7 +20,7 @@ from dagman.run.loading import Loaded, Loader
 from dagman.run.lock import Lock, holder_of
 from dagman.run.manager import Doorbell, Manager
 from dagman.run.notify import Notifier
-from dagman.run.permissions import close_to_outsiders, mode_like
+from dagman.run.permissions import close_to_outsiders, group_that_may_write, mode_like
 from dagman.run.power_cut import drop_unsynced_results
 from dagman.run.private import is_unreadable, refuse_unreadable_edits
 from dagman.run.redaction import redacted
@@ -94,8 +94,10 @@ def run_dag(
 
 def _guard(folder: RunFolder, loader: Loader) -> None:
     """The run's records name its nodes and files. Who cannot read the DAG, or write beside it, does not see them."""
-    writers = os.stat(os.path.dirname(folder.dag_file)).st_mode & stat.S_IWGRP
-    close_to_outsiders(folder.path, mode_like(loader.files, folder.journal) | (writers and stat.S_IRGRP))
+    allowed = mode_like(loader.files, folder.journal)
+    if group_that_may_write(os.path.dirname(folder.dag_file)) == os.stat(folder.path).st_gid:
+        allowed |= stat.S_IRGRP
+    close_to_outsiders(folder.path, allowed)
 
 
 def _without_unreadable_final(stop: DagStopping, root: DagState | None) -> DagStopping:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import dagman.api.run
 from dagman import InvalidInput
 
 
@@ -66,3 +67,34 @@ def test_write_replaces_only_its_own_copies_of_inputs(wf):
             wf.write("other")
     assert (Path("own/data").read_text(), Path("other/data").read_text()) == ("edited", "theirs")
     assert os.path.exists("own/fit.sh")
+
+
+def test_without_hard_links_a_copy_is_kept(wf, monkeypatch):
+    def link(*_):
+        raise OSError(errno.EPERM, "not here")
+
+    monkeypatch.setattr(os, "link", link)
+    before = Path("data").read_text()
+    wf.shell("echo new >data", outputs="data")
+    with pytest.warns(UserWarning, match="It is kept in"):
+        assert wf.run(quiet=True).ok
+    assert [path.read_text() for path in Path("w.files/kept").glob("*/data")] == [before]
+
+
+def test_a_written_folder_shows_no_input_that_lay_in_a_private_one(wf):
+    Path("private").mkdir(mode=0o700)
+    Path("private/key").write_text("secret")
+    wf.shell("true", inputs=["data", "private/key"])
+    wf.write("out")
+    assert Path("out/data").stat().st_mode == Path("data").stat().st_mode
+    assert Path("out/private/key").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_value_is_there_after_the_clock_was_set_back_during_its_run(wf, monkeypatch):
+    def glance(path, real=dagman.api.run.glance):
+        stamp, ahead = real(path), 3600 * 10**9 * ("/values/" in path)
+        return stamp._replace(modified_ns=stamp.modified_ns + ahead, changed_ns=stamp.changed_ns + ahead)
+
+    monkeypatch.setattr(dagman.api.run, "glance", glance)
+    node = wf.python(int, "7")
+    assert wf.run(quiet=True)[node] == 7

@@ -1,13 +1,19 @@
+import errno
+import fcntl
 import json
 import os
+import subprocess
+import sys
 import threading
 import time
 
 import pytest
 
-from dagman.run import lock
+from dagman.problems import DagmanError
+from dagman.run import inbox, lock
 from dagman.run.folder import RunFolder
-from dagman.run.lock import Busy, Lock
+from dagman.run.lock import Busy, Lock, holder_of
+from tests.waiting import until
 
 
 @pytest.fixture
@@ -15,6 +21,15 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
     (tmp_path / "d.dag.run").mkdir()
     return RunFolder(str(tmp_path / "d.dag"))
+
+
+@pytest.fixture
+def bare_file_system(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "not here")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(os, "link", refuse)
 
 
 def leave_lock(folder, host, pid):
@@ -46,14 +61,18 @@ def test_a_lock_that_names_a_reused_process_id_is_taken_over(folder):
     assert os.listdir(folder.path) == ["lock.8"]
 
 
-def test_a_holder_on_another_host_is_alive_while_it_beats_whatever_its_clock_says(folder):
+@pytest.mark.parametrize("lag", [100, 3600, -3600])
+def test_a_holder_on_another_host_is_alive_while_it_beats_whatever_its_clock_says(folder, monkeypatch, lag):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 1)
     path, over = leave_lock(folder, "login2", 42), threading.Event()
 
     def beat():
         while not over.wait(0.02):
-            os.utime(path, (time.time() - 100,) * 2)
+            os.utime(path, (time.time() - lag,) * 2)
 
+    os.utime(path, (time.time() - lag,) * 2)
     threading.Thread(target=beat, daemon=True).start()
+    assert holder_of(folder).host == "login2"
     with pytest.raises(Busy, match="process 42 on login2"):
         Lock(folder)
     over.set()
@@ -69,7 +88,64 @@ def test_a_silent_holder_on_another_host_is_replaced_and_then_stands_down(folder
     suspended.release()
 
 
-def test_of_many_rivals_one_wins(folder):
+def test_a_dead_holder_whose_last_beat_lies_in_the_future_is_dead(folder):
+    os.utime(leave_lock(folder, "login2", 42), (time.time() + 3600,) * 2)
+    assert holder_of(folder) is None
+    Lock(folder).release()
+
+
+def test_without_flock_a_holder_is_alive_exactly_as_long_as_its_process(folder, bare_file_system):
+    program = f"""
+import fcntl, sys
+from dagman.run.lock import Lock, RunFolder
+def refuse(*_): raise OSError(38, "not here")
+fcntl.flock = refuse
+Lock(RunFolder({folder.dag_file!r}))
+sys.stdin.read()
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as manager:
+        until(lambda: holder_of(folder))
+        with pytest.raises(Busy, match=f"process {manager.pid} on"):
+            Lock(folder)
+        manager.kill()
+        until(lambda: holder_of(folder) is None, "it counts as dead, even before it is reaped")
+    Lock(folder).release()
+
+
+def test_a_lock_whose_maker_died_before_writing_it_is_replaced(folder):
+    open(os.path.join(folder.path, "lock.3"), "x").close()
+    Lock(folder).release()
+    assert os.listdir(folder.path) == ["lock.4"]
+
+
+def test_a_command_left_for_an_earlier_manager_is_not_obeyed(project):
+    project.dag("A")
+    project.start()
+    project.await_start("A")
+    project.crash()
+    command = {"version": 1, **inbox.Command("stop")._asdict()}
+    (project.journal.parent / "inbox" / "1-ab.1.command").write_text(json.dumps(command, default=dict))
+    manager = project.start()
+    project.await_records("ManagerStarted", 2)
+    project.run("throttle", "--maxjobs", "2")
+    project.open("A")
+    assert manager.wait() == 0
+
+
+def test_a_sender_does_not_wait_for_ever_for_a_manager_that_took_its_command(folder, monkeypatch):
+    monkeypatch.setattr(inbox, "_PATIENCE_SECONDS", 1)
+    held, box = Lock(folder), inbox.Inbox(folder)
+    threading.Thread(target=until, args=[lambda: list(box.take())], daemon=True).start()
+    with pytest.raises(DagmanError, match="does not answer"):
+        inbox.ask(folder, inbox.Command("pause"))
+    held.release()
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_of_many_rivals_one_wins(folder, monkeypatch, request, is_bare):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 1)
+    if is_bare:
+        request.getfixturevalue("bare_file_system")
     won, start = [], threading.Barrier(8)
 
     def compete():
