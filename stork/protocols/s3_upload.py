@@ -5,14 +5,17 @@ import hashlib
 import io
 import re
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from html import escape
 from typing import IO, TYPE_CHECKING, NamedTuple, cast
 from xml.etree.ElementTree import Element
 
 from stork.errors import NotFound, PermanentError, TransientError
 from stork.protocols.driver import (
+    CHUNK,
     Chunks,
     Cutter,
     Driver,
@@ -36,12 +39,19 @@ _IN_ONE_PIECE = 2 << 20  # up to here a file waits in memory for `publish`
 _PART = 8 << 20
 _LARGEST_IN_MEMORY = 16 << 20
 _MAX_PARTS = 10_000
+_NOTED_DIGITS = 12
 
 
 class _Part(NamedTuple):
     size: int
     etag: str
-    md5: str  # of a part that an earlier attempt sent, only the ETag is known
+    md5: str  # or its first digits
+
+
+class _Gathered(NamedTuple):
+    file: IO[bytes]
+    size: int
+    md5: str
 
 
 class S3Upload(Upload):
@@ -55,7 +65,8 @@ class S3Upload(Upload):
         self._token = token
         self._save = save
         self._source = Info()
-        self._content: bytes | None = None
+        self._whole: _Gathered | None = None  # a file that goes in one piece, at `publish`
+        self._lock = threading.Lock()
         self._parts: dict[int, _Part] = {}  # by number
         self._max_parts: int = driver.account.settings.get("max_upload_parts", _MAX_PARTS)
 
@@ -68,8 +79,9 @@ class S3Upload(Upload):
 
     def write(self, chunks: Chunks, offset: int, source: Info) -> None:
         self._source = source
-        if source.size is not None and source.size <= _IN_ONE_PIECE and "upload" not in self._token:
-            self._content = b"".join(chunks)
+        is_small = source.size is not None and source.size <= _IN_ONE_PIECE
+        if (is_small or self._max_parts == 1) and "upload" not in self._token:
+            self._whole = _gather(chunks, in_memory=is_small)
             return
         if not offset:
             self._begin()
@@ -78,19 +90,19 @@ class S3Upload(Upload):
             number = len(self._parts) + 1
             # Parts for a source of unknown size double ten times, which is enough for the largest object.
             size = (
-                self.part_size(source.size)
+                self._part_size(source.size)
                 if source.size
                 else _PART << (number * 10 // (self._max_parts + 1))
             )
             if not self._send_part(self._driver, number, cutter.take(size), size):
                 return
 
-    def part_size(self, size: int) -> int:
-        return max(_PART, -(-size // self._max_parts))
+    def part_size(self, size: int) -> int | None:
+        return self._part_size(size) if self._max_parts > 1 else None
 
     def begin_parts(self, source: Info, stored: set[int]) -> set[int]:
         self._source = source
-        step = self.part_size(size := source.size or 0)
+        step = self._part_size(size := source.size or 0)
         for number, part in (self._stored_parts() if stored else {}).items():
             start = (number - 1) * step
             if start in stored and part.size == min(step, size - start):
@@ -100,7 +112,7 @@ class S3Upload(Upload):
         return {(number - 1) * step for number in self._parts}
 
     def write_part(self, driver: Driver, chunks: Chunks, start: int, size: int) -> None:
-        number = start // self.part_size(self._source.size or 0) + 1
+        number = start // self._part_size(self._source.size or 0) + 1
         self._send_part(cast("S3Driver", driver), number, chunks, size)
 
     def end_parts(self, source: Info) -> None:
@@ -108,17 +120,21 @@ class S3Upload(Upload):
             raise TransientError(f"the store holds {self._size} of {source.size} bytes")
 
     def digest(self, algorithm: str) -> str | None:
-        return None if self._content is None else digest_of(iter([self._content]), algorithm)
+        if not self._whole:
+            return None
+        self._whole.file.seek(0)
+        return digest_of(iter(partial(self._whole.file.read, CHUNK), b""), algorithm)
 
     def is_copy_of(self, chunks: Chunks) -> bool:
         cutter = Cutter(chunks)
         agree = [
-            digest_of(cutter.take(part.size), "md5") == part.md5 for _, part in sorted(self._parts.items())
+            digest_of(cutter.take(part.size), "md5").startswith(part.md5)
+            for _, part in sorted(self._parts.items())
         ]
         return not any(cutter.rest()) and all(agree)
 
     def publish(self, replace: bool) -> None:
-        finish = self._complete if self._content is None else self._put_whole
+        finish = self._put_whole if self._whole else self._complete
         if replace:
             finish({})
             return
@@ -150,11 +166,13 @@ class S3Upload(Upload):
         time = {} if modified is None else {MTIME: f"{modified:.9f}".rstrip("0").rstrip(".")}
         return account.creation_headers | account.customer_key_headers | time
 
+    def _part_size(self, size: int) -> int:
+        return max(_PART, -(-size // self._max_parts))
+
     def _put_whole(self, conditions: Headers) -> None:
-        assert self._content is not None
-        md5 = hashlib.md5(self._content, usedforsecurity=False).hexdigest()
-        body = Body(io.BytesIO(self._content), len(self._content))
-        response = _put(self._driver, self._url, {}, self._creation_headers | conditions, body, md5)
+        assert self._whole
+        md5 = self._whole.md5
+        response = _put(self._driver, self._url, {}, self._creation_headers | conditions, self._whole)
         if md5_of(response) not in (None, md5) and self._driver.digest(self._url, "md5") != md5:
             self._driver.remove(self._url)
             raise TransientError("the file was damaged on its way")
@@ -163,10 +181,18 @@ class S3Upload(Upload):
         if "upload" in self._token:
             self._abort(self._id)
             del self._token["upload"]
+        self._token.pop("md5s", None)
         self._parts = {}
         self._token["asked"] = True  # the answer may never come
         self._save()
-        begun = self._driver.document("POST", self._url, {"uploads": ""}, self._creation_headers, b"")
+        try:
+            begun = self._driver.document("POST", self._url, {"uploads": ""}, self._creation_headers, b"")
+        except UnknownRequest as error:
+            if "answered 501" in error.reason:
+                error.reason += (
+                    ". If it takes no file in parts, set max_upload_parts = 1 under [s3] in dagman.toml."
+                )
+            raise
         if not (upload := begun.findtext("{*}UploadId")):
             raise TransientError("the server began no upload. Is the S3 endpoint right?")
         self._token["upload"] = upload
@@ -174,22 +200,23 @@ class S3Upload(Upload):
 
     def _send_part(self, driver: "S3Driver", number: int, chunks: Chunks, most: int) -> bool:
         """False if the source was at its end."""
-        file: IO[bytes] = io.BytesIO() if most <= _LARGEST_IN_MEMORY else tempfile.TemporaryFile()  # noqa: SIM115
-        with file:
-            md5 = hashlib.md5(usedforsecurity=False)
-            file.writelines(hashed(chunks, md5))
-            if not (size := file.tell()) and number > 1:
+        part = _gather(chunks, in_memory=most <= _LARGEST_IN_MEMORY)
+        with part.file:
+            if not part.size and number > 1:
                 return False
             if number > self._max_parts:
                 raise PermanentError(
                     f"the file needs more than the {self._max_parts} parts that the store takes"
                 )
             query = {**self._id, "partNumber": str(number)}
-            headers = driver.account.customer_key_headers
-            response = _put(driver, self._url, query, headers, Body(file, size), md5.hexdigest())
-        if md5_of(response) not in (None, md5.hexdigest()) and not self._refuses_damage(driver, query):
-            raise TransientError(f"part {number} was damaged on its way")
-        self._parts[number] = _Part(size, response.headers["etag"], md5.hexdigest())
+            response = _put(driver, self._url, query, driver.account.customer_key_headers, part)
+        if (reported := md5_of(response)) != part.md5:
+            if reported and not self._refuses_damage(driver, query):
+                raise TransientError(f"part {number} was damaged on its way")
+            with self._lock:  # the ETag will not tell a later attempt what the part holds
+                self._token["md5s"] = {**self._token.get("md5s", {}), str(number): part.md5[:_NOTED_DIGITS]}
+                self._save()
+        self._parts[number] = _Part(part.size, response.headers["etag"], part.md5)
         return True
 
     def _refuses_damage(self, driver: "S3Driver", part: dict[str, str]) -> bool:
@@ -234,7 +261,13 @@ class S3Upload(Upload):
                 parts |= _parts_in(page.iterfind("{*}Part"))
                 if max(parts, default=0) == last or page.findtext("{*}IsTruncated") != "true":
                     break
-        return parts
+        if (noted := self._token.get("md5s")) is None:
+            return parts
+        return {
+            number: part._replace(md5=noted[str(number)])
+            for number, part in parts.items()
+            if str(number) in noted
+        }
 
     def _abort(self, upload: dict[str, str]) -> None:
         with suppress(NotFound):
@@ -259,10 +292,18 @@ class S3Upload(Upload):
         return self._driver.check(response)
 
 
+def _gather(chunks: Chunks, in_memory: bool) -> _Gathered:
+    file: IO[bytes] = io.BytesIO() if in_memory else tempfile.TemporaryFile()  # noqa: SIM115
+    md5 = hashlib.md5(usedforsecurity=False)
+    file.writelines(hashed(chunks, md5))
+    return _Gathered(file, file.tell(), md5.hexdigest())
+
+
 def _put(
-    driver: "S3Driver", url: Url, query: dict[str, str], headers: Headers, body: Body, md5: str
+    driver: "S3Driver", url: Url, query: dict[str, str], headers: Headers, content: _Gathered
 ) -> Response:
-    response = driver.request("PUT", url, query, {**headers, "Content-MD5": _base64(md5)}, body)
+    headers = {**headers, "Content-MD5": _base64(content.md5)}
+    response = driver.request("PUT", url, query, headers, Body(content.file, content.size))
     driver.check(response).drain()
     if "etag" not in response.headers:
         raise TransientError("the server has not confirmed the upload. Is the S3 endpoint right?")
@@ -274,7 +315,7 @@ def _parts_in(elements: Iterator[Element]) -> dict[int, _Part]:
     for element in elements:
         number, size, etag = (element.findtext(f"{{*}}{name}", "") for name in ("PartNumber", "Size", "ETag"))
         if number.isdecimal() and size.isdecimal():
-            parts[int(number)] = _Part(int(size), etag, etag.strip('"').lower())
+            parts[int(number)] = _Part(int(size), etag, etag.strip('"').lower() or "unknown")
     return parts
 
 

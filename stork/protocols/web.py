@@ -10,6 +10,7 @@ from stork.errors import NotFound, PermanentError, TransientError
 from stork.protocols.driver import (
     CHUNK,
     Chunks,
+    Cutter,
     Info,
     InPlaceUpload,
     RenamingDriver,
@@ -23,17 +24,20 @@ from stork.protocols.driver import (
 from stork.protocols.http_client import Body, Headers, Origin, Response
 from stork.protocols.web_pages import Page, is_page, login_page
 from stork.protocols.web_reader import WebReader
-from stork.protocols.web_session import as_folder
+from stork.protocols.web_session import as_folder, escaped
 from stork.protocols.webdav_listing import described_in
 from stork.urls import Url
 
 _LEGAL_IN_PATH = "/!$&'()*+,;=:@"
 _SIGNED = re.compile(r"(?i)[?&](?:x-amz-|x-goog-|temp_url_)?sig(?:nature)?=")
+_NEXTCLOUD = re.compile(r"(.*/dav)/files/([^/]+)/")
+_PIECE = 10 << 20
 _NO_RAW_SPELLING = re.compile(r"[^ -~]|[?#]| \Z")
 
 # What this process has learned of each server.
 _decodes_destination: dict[Origin, bool] = {}
 _needs_length: set[Origin] = set()
+_limits_requests: set[Origin] = set()
 
 
 class HttpDriver(WebReader, RenamingDriver):
@@ -46,14 +50,11 @@ class HttpDriver(WebReader, RenamingDriver):
         return super().upload(url, tag, token, save)
 
     def write(self, url: Url, chunks: Chunks, offset: int, source: Info) -> None:
-        # Nextcloud, ownCloud and rclone keep this time. Others pass over it.
-        headers = (
-            {}
-            if source.modified is None or source.modified < 0
-            else {"X-OC-Mtime": f"{int(source.modified)}"}
-        )
+        headers = {}
         if is_signed := _SIGNED.search(url.query) is not None:
-            headers = {"x-ms-blob-type": "BlockBlob"}  # Azure needs it
+            headers["x-ms-blob-type"] = "BlockBlob"  # Azure needs it
+        elif source.modified is not None and source.modified >= 0:
+            headers["X-OC-Mtime"] = str(int(source.modified))  # Nextcloud, ownCloud and rclone keep it
         if source.size is not None and source.size <= CHUNK:
             content = b"".join(chunks)
             response, found_at = self._follow("PUT", url, headers, content)
@@ -66,9 +67,46 @@ class HttpDriver(WebReader, RenamingDriver):
         if not is_signed:
             self.make_folders(url.parent)
         if source.size is None:
-            self._write_unknown_size(url, headers, chunks)
+            self._write_unknown_size(url, headers, self.then_silence(chunks))
         else:
-            self._put(url, headers, Body(self.then_silence(chunks), source.size))
+            checked = self.then_silence(chunks)
+            self._write_known_size(url, headers, _holding_back_last(checked), source.size)
+            if any(checked):
+                raise TransientError("the server reported success before it had the whole file")
+        self.expect_silence(0)
+
+    def _write_known_size(self, url: Url, headers: Headers, chunks: Chunks, size: int) -> None:
+        origin, nextcloud = Origin.of(url), _NEXTCLOUD.match(url.written_path)
+        if not (nextcloud and origin in _limits_requests):
+            response, found_at = self._follow("PUT", url, headers, Body(chunks, size))
+            if not (nextcloud and response.status == 413):
+                self._check_change(response, url, found_at)
+                return
+            _limits_requests.add(origin)
+            if response.has_used_body:
+                raise TransientError(
+                    "the server takes a file of this size only in pieces, as the next attempt will send it"
+                )
+        name = partial_of(url, url.written_path).name
+        pieces = url.with_path(f"{nextcloud[1]}/uploads/{nextcloud[2]}/{name}")
+        self._write_in_pieces(url, headers, Cutter(chunks), size, pieces)
+
+    def _write_in_pieces(self, url: Url, headers: Headers, cutter: Cutter, size: int, folder: Url) -> None:
+        """Nextcloud joins the files of an upload folder when its `.file` is moved, and expires what is left."""
+        with suppress(NotFound):
+            self._delete(folder)
+        self._make(folder)
+        for start in range(0, size, _PIECE):
+            length = min(_PIECE, size - start)
+            piece = folder.below(f"{start:015}-{start + length - 1:015}")
+            self._put(piece, {}, Body(cutter.take(length), length))
+        target = {
+            "Destination": Origin.of(url).text + escaped(url.written_path),
+            "OC-Total-Length": str(size),
+        }
+        self.expect_silence(size)
+        response, found_at = self._follow("MOVE", folder.below(".file"), headers | target)
+        self._check_change(response, folder.below(".file"), found_at)
 
     def _write_unknown_size(self, url: Url, headers: Headers, chunks: Chunks) -> None:
         """Some servers refuse a body of no stated length, and some store an empty file and report success."""
@@ -85,8 +123,7 @@ class HttpDriver(WebReader, RenamingDriver):
                 file.writelines(counted())
                 self._put(url, headers, Body(file, size))
             return
-        response, found_at = self._follow("PUT", url, headers, Body(self.then_silence(counted()), None))
-        self.expect_silence(0)
+        response, found_at = self._follow("PUT", url, headers, Body(counted(), None))
         if response.status not in (411, 501):
             self._check_change(response, url, found_at)
             if self.stat(url).size in (None, size):
@@ -100,7 +137,6 @@ class HttpDriver(WebReader, RenamingDriver):
 
     def _put(self, url: Url, headers: Headers, body: Body) -> None:
         response, found_at = self._follow("PUT", url, headers, body)
-        self.expect_silence(0)
         self._check_change(response, url, found_at)
 
     def make_folders(self, folder: Url) -> None:
@@ -240,3 +276,12 @@ class _SignedUpload(InPlaceUpload):
 
     def discard(self) -> None:
         pass
+
+
+def _holding_back_last(chunks: Chunks) -> Chunks:
+    """The last chunk goes only once the source has made its checks. libcurl asks for none beyond the size."""
+    held = next(chunks, b"")
+    for chunk in chunks:
+        yield held
+        held = chunk
+    yield held

@@ -309,3 +309,32 @@ def test_a_listing_without_its_token_goes_on_by_markers(pool, here, with_habit):
         store.put(name, b"x")
     copy_tree(pool, store.url(), here.url())
     assert here.names() == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_parts_from_an_earlier_attempt_are_verified_under_kms(pool, storage, is_damaged):
+    source, store = storage.store("http", proxied=True), storage.store("minio")
+    settle(storage, sse_kms_key_id="test")
+    source.put("a", content(18 * MIB))
+    source.proxy.inject(Fault("damage", MIB, "down") if is_damaged else None)
+    transfer = Transfer(pool, source.url("a"), store.url("a"), verify_checksum=True)
+    transfer.stop_at(17 * MIB)
+    if is_damaged:
+        with pytest.raises(TransientError, match="checksum differs"):
+            transfer.run()
+    assert transfer.run().moved == (18 if is_damaged else 10) * MIB
+    assert store.get("a") == content(18 * MIB)
+
+
+def test_a_store_that_takes_no_parts(pool, here, storage, with_habit):
+    store = with_habit(
+        lambda request, forward: (
+            error(501, "NotImplemented") if request.method == "POST" else forward(request)
+        )
+    )
+    here.put("a", content(9 * MIB))
+    with pytest.raises(PermanentError, match="max_upload_parts = 1"):
+        copy(pool, here.url("a"), store.url("a"))
+    settle(storage, max_upload_parts=1)
+    copy(pool, here.url("a"), store.url("a"), verify_checksum=True)
+    assert store.get("a") == content(9 * MIB)

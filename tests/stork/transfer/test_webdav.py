@@ -18,14 +18,15 @@ def nothing_learned(monkeypatch):
     """A port may have been another test's."""
     monkeypatch.setattr(web, "_decodes_destination", {})
     monkeypatch.setattr(web, "_needs_length", set())
+    monkeypatch.setattr(web, "_limits_requests", set())
 
 
 @pytest.fixture
 def with_habit(storage, serve):
-    def store_with(quirk):
+    def store_with(quirk, relay=Relay):
         store = storage.store("apache")
         port = Url.parse(store.base).port
-        store.relay = serve(Relay(port, quirk))
+        store.relay = serve(relay(port, quirk))
         store.base = store.base.replace(f":{port}/", f":{store.relay.port}/")
         return store
 
@@ -251,3 +252,49 @@ def test_a_download_from_xrootd_keeps_its_time_and_resumes(pool, here, storage):
     transfer.stop_at(3 * MIB)
     assert transfer.run().moved < 3 * MIB
     assert (here.get("a"), stat(pool, Url.parse(here.url("a"))).modified) == (content(4 * MIB), 1e9)
+
+
+def test_a_file_that_is_too_large_for_one_request_goes_to_nextcloud_in_pieces(pool, here, with_habit):
+    pieces = {}
+
+    class Limited(Relay):
+        def body(self, file, headers):
+            length = int(headers["content-length"] or 0)
+            return b"" if length > 10 * MIB else file.read(length)
+
+    def quirk(request, forward):
+        if int(request.headers["content-length"] or 0) > 10 * MIB:
+            return reply(413)
+        if "/dav/uploads/ana/" not in request.target:
+            return forward(request)
+        if request.method == "MOVE":
+            assert request.target.endswith("/.file")
+            name = request.headers["destination"].partition(store.folder.name)[2][1:]
+            store.put(name, b"".join(pieces[one] for one in sorted(pieces)))
+        elif request.method == "PUT":
+            pieces[request.target] = request.body
+        return reply(201, connection="close")
+
+    store = with_habit(quirk, Limited)
+    here.put("a", content(11 * MIB))
+    copy(pool, here.url("a"), store.url("dav/files/ana/a"))
+    assert (store.names(), store.get("dav/files/ana/a"), len(pieces)) == (
+        ["dav/files/ana/a"],
+        content(11 * MIB),
+        2,
+    )
+
+
+@pytest.mark.parametrize("kind", ["webdav", "s3"])
+def test_a_source_that_is_rewritten_during_an_upload_is_not_published(pool, here, storage, kind):
+    def rewrite(position, size, moved):
+        if position == moved > 0:
+            with open(here.folder / "a", "r+b") as file:
+                file.write(content(4 * MIB, seed=1))
+            os.utime(here.folder / "a", (1e9, 1e9))
+
+    store = storage.store(kind)
+    here.put("a", content(4 * MIB))
+    with pytest.raises(TransientError, match="changed while"):
+        Transfer(pool, here.url("a"), store.url("a")).run(rewrite)
+    assert store.get("a") is None
