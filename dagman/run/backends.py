@@ -26,7 +26,7 @@ class Outbox:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.launches: list[Launch] = []
-        # Launches that would outlive a power cut here, each with the round of `FileSyncer` that makes its inputs safe.
+        # Launches that must wait for files to reach the disk, each with the round of `FileSyncer` that sees to it.
         self.after_sync: deque[tuple[int, Launch]] = deque()
         self.withdrawals: list[str] = []
         self.cancels: list[str] = []

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from dagman.backend import Launch
 from dagman.engine import actions, facts
 from dagman.engine.actions import Action
 from dagman.engine.attempt import ScriptRun
@@ -201,16 +202,21 @@ class Conductor:
     def _launch(self, fact: facts.Launched, now: float) -> None:
         job = self.record(fact)
         assert isinstance(job, JobState)
-        outbox = self.backends.outbox(fact.backend)
+        self._post(fact.backend, launch_of(job))
+
+    def _post(self, backend: str, launch: Launch) -> None:
+        outbox, syncer = self.backends.outbox(backend), self.syncer
         if outbox.backend.outlives_host:
-            outbox.after_sync.append((self.syncer.round_needed, launch_of(job)))
+            outbox.after_sync.append((syncer.round_needed, launch))
+        elif syncer.round_for_long_jobs > syncer.rounds_done:
+            outbox.after_sync.append((syncer.round_for_long_jobs, launch))
         else:
-            outbox.launches.append(launch_of(job))
+            outbox.launches.append(launch)
 
     def _launch_script(self, fact: facts.ScriptLaunched, now: float) -> None:
         script = self.record(fact)
         assert isinstance(script, ScriptRun)
-        self.backends.outbox(LOCAL).launches.append(self.describer.script(script, fact.tag))
+        self._post(LOCAL, self.describer.script(script, fact.tag))
 
     def _wind_up(self, fact: facts.DagWindingUp, now: float) -> None:
         dag = self.engine.dags[fact.dag]

@@ -96,6 +96,7 @@ class LastRun(NamedTuple):
     offset: int
     closed_dags: dict[int, DagClosed]
     reported: bool = False
+    host: str = ""  # of its latest manager
 
     @property
     def ended(self) -> DagClosed | None:
@@ -242,13 +243,13 @@ def _last_run(text: mmap.mmap, length: int) -> LastRun | None:
         started = decode(text[offset : text.find(b"\n", offset) + 1])
         opened = next(_records(text, DagOpened, offset, end), None)
         if isinstance(started, RunStarted) and isinstance(opened, DagOpened) and not opened.parent:
+            host = ""
             for manager in _records(text, ManagerStarted, offset, end):
-                if isinstance(manager, ManagerStarted) and manager.options:
-                    started = started._replace(options=manager.options)
+                assert isinstance(manager, ManagerStarted)
+                started, host = started._replace(options=manager.options or started.options), manager.host
             closings = _records(text, DagClosed, offset, end)
             closed = {each.dag: each for each in closings if isinstance(each, DagClosed)}
-            return LastRun(
-                started, opened, offset, closed, text.rfind(opening_of(RunReported), offset, end) >= 0
-            )
+            reported = text.rfind(opening_of(RunReported), offset, end) >= 0
+            return LastRun(started, opened, offset, closed, reported, host)
         end = offset
     return None

@@ -182,7 +182,9 @@ class Manager:
         for event in backend.events():
             if not backend.outlives_host:
                 if type(event) is Ended:
-                    self._conductor.syncer.job_ended(backend)
+                    job = engine.jobs.live.get(event.tag)
+                    seconds = event.time - job.started if job and job.started else 0
+                    self._conductor.syncer.job_ended(backend, seconds)
             elif isinstance(event, LAST_EVENTS):
                 self._must_sync_journal = (
                     True  # at the next call of `events`, the backend deletes its own record

@@ -9,13 +9,16 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 
-from dagman.backend import Ended, Event, Notice, Started
+from dagman.backend import Backend, Ended, Event, Notice, Started
 from dagman.engine import facts
+from dagman.problems import DagmanError
 from dagman.run.backends import LOCAL, Backends
 from dagman.run.folder import RunFolder
 from dagman.run.journal import LastRun, last_sync, survey
+from dagman.run.lock import Lock
 from dagman.run.records import decode, encode
 from dagman.run.replay import loader_for
 
@@ -30,11 +33,8 @@ def drop_unsynced_results(folder: RunFolder) -> str | None:
         return None
     if synced.power_cut:
         return synced.power_cut
-    loader = loader_for(run)
-    on_this_host = Backends(loader.options, loader.site, folder, run.started.run_id).on_this_host()
-    answers = {name: backend.kept_through_power_cut() for name, backend in on_this_host.items()}
-    kept = {name: tags for name, tags in answers.items() if tags is not None}
-    if not kept:
+    on_this_host = _backends_on_this_host(folder, run)
+    if not (kept := _kept_tags(on_this_host)):
         return None
     split = _Split(run, kept, set(on_this_host), synced.length)
     for offset, line in _lines(folder.journal, run.offset):
@@ -42,6 +42,33 @@ def drop_unsynced_results(folder: RunFolder) -> str | None:
     mark = facts.FilesSynced(time.time(), split.trusted_length, _announcement(synced.time, split.repeated()))
     _replace_tail(folder.journal, split.trusted_length, [*split.kept_lines, encode(mark)])
     return mark.power_cut
+
+
+def repair_for_views(folder: RunFolder) -> None:
+    """For a run with no manager, so that no view calls a node done whose files a power cut has taken.
+    Only on the manager's own host: from any other, telling a cut takes many seconds."""
+    with suppress(OSError, DagmanError):  # the reader may not write here, or a new manager has come
+        run = survey(folder.journal).last_run
+        if run is None or run.ended or run.host != os.uname().nodename:
+            return
+        synced = last_sync(folder.journal, run)
+        if synced and not synced.power_cut and _kept_tags(_backends_on_this_host(folder, run)):
+            lock = Lock(folder)
+            try:
+                drop_unsynced_results(folder)
+            finally:
+                lock.release()
+
+
+def _backends_on_this_host(folder: RunFolder, run: LastRun) -> dict[str, Backend]:
+    loader = loader_for(run)
+    return Backends(loader.options, loader.site, folder, run.started.run_id).on_this_host()
+
+
+def _kept_tags(backends: dict[str, Backend]) -> dict[str, set[str]]:
+    """For each that has met a power cut."""
+    answers = {name: backend.kept_through_power_cut() for name, backend in backends.items()}
+    return {name: tags for name, tags in answers.items() if tags is not None}
 
 
 class _Split:

@@ -2,6 +2,7 @@
 
 A job's children on this machine need not wait for it: a power cut takes them too, and `power_cut` then drops
 both from the journal. Whatever would outlive the cut does wait: a launch to a cluster, a rescue file, the run's end.
+So does all that follows a long job, where the wait costs little, and a child might delete what it takes to repeat it.
 """
 
 import os
@@ -17,6 +18,7 @@ from dagman.run.journal import JournalWriter
 _GAP_SECONDS = 1.0
 _GAP_WHEN_AWAITED_SECONDS = 0.1
 _SLOW_SECONDS = 10.0
+_LONG_JOB_SECONDS = 30.0
 _NEXT_STEP = 'The same "dag submit" goes on with the run.'
 
 
@@ -63,9 +65,12 @@ class FileSyncer:
         self._sync: _Sync | None = None
         self._last_end = time.monotonic() - _GAP_SECONDS
         self.rounds_done = 0
+        self.round_for_long_jobs = 0  # as `round_needed`, for the long ones alone
 
-    def job_ended(self, backend: Backend) -> None:
+    def job_ended(self, backend: Backend, seconds: float = 0) -> None:
         self._unsynced.add(backend)
+        if seconds >= _LONG_JOB_SECONDS:
+            self.round_for_long_jobs = self.round_needed
 
     @property
     def round_needed(self) -> int:

@@ -11,12 +11,17 @@ from backends.local import LocalBackend
 from dagman.backend import Backend, Context, Ended, Launch
 from dagman.engine import facts
 from dagman.job import Job
+from dagman.run import syncing
 from dagman.run.backends import Outbox
 from dagman.run.folder import RunFolder
 from dagman.run.journal import JournalWriter, read_facts
+from dagman.run.manager import Doorbell
 from dagman.run.power_cut import drop_unsynced_results
 from dagman.run.records import VERSION, encode
+from dagman.run.submit import run_dag
 from dagman.run.syncing import FileSyncer
+from dagman.run.watcher import Watcher
+from dagman.settings import Options
 from tests.backends.local.pools import is_alive
 from tests.waiting import until
 
@@ -75,6 +80,27 @@ def test_a_job_whose_files_were_synced_stays_done(halfway):
     halfway.open("all")
     assert "lost power" in halfway.submit()
     assert halfway.ran == {"A": 1, "B": 2}
+
+
+def test_no_view_calls_a_node_done_whose_files_may_be_lost(halfway):
+    kill_everything(halfway, "B")
+    undo_syncs(halfway)
+    remount(halfway)
+    assert halfway.status()["counts"].get("done", 0) == 0
+    halfway.open("all")
+    assert "These are known: A, B." in halfway.submit()
+
+
+def test_the_child_of_a_long_job_waits_for_its_files(project, monkeypatch):
+    monkeypatch.setattr(syncing, "_LONG_JOB_SECONDS", 0)
+    monkeypatch.setattr(LocalBackend, "sync_files", lambda _: (project.folder / "synced").touch())
+    monkeypatch.setattr(syncing, "_GAP_SECONDS", 3600)
+    project.write(
+        "d.dag",
+        "JOB A {\nshell = true\n}\nJOB B {\nshell = rm synced\n}\nJOB C {\nshell = rm synced\n}\n"
+        "PARENT A CHILD B\nPARENT B CHILD C\n",
+    )
+    assert run_dag(Options(("d.dag",)), str(project.folder), Watcher(), Doorbell())["exit_code"] == 0
 
 
 def test_killed_processes_are_no_power_cut(halfway):
