@@ -6,11 +6,13 @@ what they cannot tell: why a job waits, that it is over, and who ended it.
     backend      the contract, and the pace of work
     settings     the table of dagman.toml
     options      from a job to the options of sbatch
+    gpus         those among them that ask for GPUs
     spool        the files that the manager and the jobs share
     tickets      what is known of each launch
     submitter    when, and in what arrays, launches go to sbatch
     watcher      from records and squeue to events
-    verdicts     what Slurm's states, reasons and errors mean
+    verdicts     what Slurm's states and reasons mean
+    refusals     which of its errors will pass
     canceller    ending jobs
     commands     running Slurm's commands, and reading their output
 """

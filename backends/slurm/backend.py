@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from backends.slurm.canceller import Canceller
 from backends.slurm.commands import Lane, is_inherited
 from backends.slurm.options import misspellings, request_of
-from backends.slurm.settings import read_settings
+from backends.slurm.settings import SlurmSettings, read_settings
 from backends.slurm.spool import Spool
 from backends.slurm.submitter import Submitter
 from backends.slurm.tickets import Stage, Ticket, Tickets
@@ -40,9 +40,9 @@ class SlurmBackend(ThreadedBackend):
         self._tickets = Tickets(Spool(context, settings), self.emit)
         wake = partial(self.call_soon, lambda: None)
         self._asking, self._sending, self._ending = (Lane(settings.cluster, wake) for _ in range(3))
-        self._watcher = Watcher(self._tickets, self._asking, settings)
-        self._submitter = Submitter(self._tickets, self._sending, settings.poll_interval)
-        self._canceller = Canceller(self._tickets, self._ending, settings.kill_grace)
+        self._watcher = Watcher(self._tickets, self._asking)
+        self._submitter = Submitter(self._tickets, self._sending)
+        self._canceller = Canceller(self._tickets, self._ending)
         self._has_failed_to_adopt = False
 
     def check(self, job: Job) -> list[Problem]:
@@ -53,6 +53,29 @@ class SlurmBackend(ThreadedBackend):
         except InvalidInput as error:
             problems += error.problems
         return problems
+
+    def reconfigure(self, context: Context) -> None:
+        settings = read_settings(context.settings, self._name)
+        has_sent = any(ticket.batch for ticket in list(self._tickets.live.values()))
+        if settings.cluster != self._settings.cluster and has_sent:
+            message = f"cluster in [{self._name}] cannot change while this run has jobs in Slurm"
+            raise InvalidInput(Problem(message, hint="Change it back, or wait for those jobs to end."))
+        self.context, self._settings, self.queue_length = context, settings, settings.max_pending
+        for cached in ("_tasks", "_missing_command"):
+            vars(self).pop(cached, None)
+        self.call_soon(partial(self._take_settings, settings))
+
+    def _take_settings(self, settings: SlurmSettings) -> None:
+        tickets = self._tickets
+        if settings == tickets.settings:
+            return
+        if settings.cluster != tickets.settings.cluster:
+            tickets.cluster = None
+            for lane in (self._asking, self._sending, self._ending):
+                lane.cluster = settings.cluster
+        tickets.spool.settings = settings
+        self._watcher.start_afresh()
+        self._submitter.start_afresh()
 
     def on_submit(self, launches: list[Launch]) -> None:
         for launch in launches:
@@ -73,14 +96,19 @@ class SlurmBackend(ThreadedBackend):
     def on_adopt(self, launches: list[Launch]) -> None:
         self._has_failed_to_adopt = True
         unfound = {launch.tag: launch for launch in launches}
-        for batch in list(self._tickets.spool.found()):
+        for batch in list(self._tickets.spool.found()) if launches else ():
             for position, tag in enumerate(batch.tags):
                 if launch := unfound.pop(tag, None):
                     batch.remembered += 1
                     self._tickets.add(
                         Ticket(launch, Stage.SENT, time.monotonic(), batch=batch, position=position)
                     )
-        self.emit(*(Interrupted(time.time(), tag, "unsent") for tag in unfound))
+        begun = self._tickets.spool.record_names(afresh=False) if unfound else set()
+        for tag in unfound:
+            if f"{tag}.start" in begun:
+                self.emit(Interrupted(time.time(), tag, "lost", "it began, and the list of its jobs is gone"))
+            else:
+                self.emit(Interrupted(time.time(), tag, "unsent"))
         self._has_failed_to_adopt = False
 
     def on_journalled(self, events: list[Event]) -> None:
@@ -143,6 +171,8 @@ class SlurmBackend(ThreadedBackend):
         except InvalidInput as error:
             problem = error.problems[0]
             return Refused(time.time(), launch.tag, f"{problem.message}. {problem.hint}")
+        if request.gpus != shape.gpus:
+            task = task._replace(shape=task.shape._replace(gpus=request.gpus))
         return Ticket(launch, Stage.UNSENT, time.monotonic(), request, task)
 
     def _missing_program(self, job: Job) -> str | None:

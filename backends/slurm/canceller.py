@@ -1,4 +1,4 @@
-"""Ending launches, and clearing from Slurm's queue the jobs of launches that are over."""
+"""Ending the Slurm jobs of launches, again and again until they are seen gone."""
 
 import time
 from collections.abc import Iterable
@@ -12,7 +12,8 @@ _CALL_SECONDS, _CALL_BURST = 1, 10
 _IDS_PER_CALL = 1000
 _FROZEN = ("SUSPENDED", "STOPPED")
 _WIND_UP_SECONDS = 20  # for the worker, after the job's grace period
-_AGAIN_SECONDS = 30
+_FIRST_PAUSE_SECONDS = 1  # before the next scancel; it doubles up to poll_interval
+_PAUSE_AFTER_SUCCESS_SECONDS = 10
 _SIGNAL_SECONDS = 15  # scancel keeps trying for minutes to signal a job that is suspended
 
 
@@ -20,62 +21,72 @@ class Canceller:
     """A running job is first ended through its worker, which knows the job's own signal and grace period.
     If that does not do it, Slurm ends it."""
 
-    def __init__(self, tickets: Tickets, lane: Lane, kill_grace: float) -> None:
+    def __init__(self, tickets: Tickets, lane: Lane) -> None:
         self._tickets = tickets
         self._lane = lane
-        self._kill_grace = kill_grace
         self._pace = Pace(_CALL_SECONDS, _CALL_BURST)
-        self._force_at: dict[Ticket, float | None] = {}  # None until its worker has been signalled
 
     def cancel(self, doomed: Iterable[Ticket]) -> None:
         for ticket in doomed:
-            if ticket not in self._force_at and not self._rule_out(ticket):
+            if ticket.cancelled_at is None and not self._rule_out(ticket):
                 ticket.cancelled_at = time.monotonic()
                 self._tickets.spool.note_cancel(ticket.tag)
-                self._force_at[ticket] = 0 if ticket.state in _FROZEN else None
+                self._tickets.tell_waiting(ticket, "")
 
     def step(self, now: float) -> None:
-        for ticket in list(self._force_at):
-            if ticket.tag not in self._tickets.live or self._rule_out(ticket):
-                del self._force_at[ticket]
         if not self._lane.busy and self._pace.allows(now) and self.send(now):
             self._pace.spend(now)
 
     def send(self, now: float) -> bool:
         """Start the next scancel, if one is owed."""
-        running = {each: due for each, due in self._force_at.items() if each.job_id and each.over_at is None}
+        owed = [each for each in self._tickets.live.values() if _is_owed_scancel(each, now)]
+        forced = [each for each in owed if each.last or each.scancels or each.state in _FROZEN]
         strays = self._tickets.strays
-        for ticket, due in running.items():
-            if due is not None and due <= now:
-                self._force_at[ticket] = now + _AGAIN_SECONDS
-                strays.add(ticket.job_id)
+        if any(each.cancelled_at is not None and not each.scancels for each in owed):
+            self._tickets.spool.sync_cancel_notes()
         # The queued ones go first, or they would take the places that the running ones leave.
-        if strays:
-            ids = [strays.pop() for _ in range(min(len(strays), _IDS_PER_CALL))]
-            self._lane.run(["scancel", "--quiet", *_folded(ids)], lambda _: None)  # squeue shows what is left
-        elif fresh := [ticket for ticket, due in running.items() if due is None][:_IDS_PER_CALL]:
-            for ticket in fresh:
-                grace = ticket.launch.job.supervision.kill_grace_seconds
-                self._force_at[ticket] = (
-                    now + (self._kill_grace if grace is None else grace) + _WIND_UP_SECONDS
-                )
-            words = [
-                "scancel",
-                "--quiet",
-                "--batch",
-                "--signal=TERM",
-                *_folded(each.job_id for each in fresh),
-            ]
-            self._lane.run(words, partial(self._signalled, fresh), _SIGNAL_SECONDS)
+        if forced or strays:
+            forced = forced[:_IDS_PER_CALL]
+            # A stray would do nothing if it ran, and comes back with the next squeue if this call fails.
+            ids = {each.job_id for each in forced} | {strays.pop() for _ in list(strays)[:_IDS_PER_CALL]}
+            self._lane.run(["scancel", "--quiet", *_folded(sorted(ids))], partial(self._cancelled, forced))
+        elif owed := owed[:_IDS_PER_CALL]:
+            words = ["scancel", "--quiet", "--batch", "--signal=TERM", *_folded(each.job_id for each in owed)]
+            self._lane.run(words, partial(self._signalled, owed), _SIGNAL_SECONDS)
         return self._lane.busy
 
     def _signalled(self, tickets: list[Ticket], answer: Answer) -> None:
         for ticket in tickets:
-            if answer.code and ticket in self._force_at:
-                self._force_at[ticket] = 0
+            grace = ticket.launch.job.supervision.kill_grace_seconds
+            pause = (self._tickets.settings.kill_grace if grace is None else grace) + _WIND_UP_SECONDS
+            self._note(ticket, answer, 0 if answer.code else pause)
+
+    def _cancelled(self, tickets: list[Ticket], answer: Answer) -> None:
+        for ticket in tickets:
+            pause = min(
+                _FIRST_PAUSE_SECONDS * 2 ** min(ticket.scancels, 10), self._tickets.settings.poll_interval
+            )
+            self._note(ticket, answer, pause if answer.code else max(pause, _PAUSE_AFTER_SUCCESS_SECONDS))
+        if answer.code and tickets:
+            self._tickets.notice(f"scancel failed, and will be tried again: {answer.complaint}")
+
+    def _note(self, ticket: Ticket, answer: Answer, pause: float) -> None:
+        now = time.monotonic()
+        ticket.scancels += 1
+        ticket.scancel_due = now + pause
+        ticket.scancel_error = answer.complaint if answer.code else ""
+        if not answer.code:
+            ticket.scancelled_at = now
+        self._tickets.tell_waiting(ticket, "")
+        self._tickets.touch()
 
     def _rule_out(self, ticket: Ticket) -> bool:
         return self._tickets.rule_out(ticket, Interrupted(time.time(), ticket.tag, "cancelled"))
+
+
+def _is_owed_scancel(ticket: Ticket, now: float) -> bool:
+    is_wanted = ticket.last is not None or (ticket.cancelled_at is not None and not ticket.result)
+    return is_wanted and bool(ticket.job_id) and not ticket.is_gone and ticket.scancel_due <= now
 
 
 def _folded(ids: Iterable[str]) -> list[str]:

@@ -8,13 +8,35 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from backends.worker import processes
+from backends.worker import gpus, processes
 from dagman.problems import printable
 
-_TIMEOUT_SECONDS = 300  # sbatch itself sleeps for two minutes while the controller is full
+TIMEOUT_SECONDS = 300  # sbatch itself sleeps for two minutes while the controller is full
 # What an enclosing job or a login script has set would change our jobs, and what squeue prints.
-_DROPPED = re.compile(r"(SLURMD?|SBATCH|SQUEUE|SCANCEL|SCONTROL|SRUN|SALLOC)_|(CUDA|ROCR)_VISIBLE_DEVICES$")
+_DROPPED = re.compile(r"(SLURMD?|SBATCH|SQUEUE|SCANCEL|SCONTROL|SRUN|SALLOC)_")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS")
+_CANNOT_RUN = 127  # as a shell has it
+# Of what a site's filter prints, with its banner: the last lines, and those before them that sound like a cause.
+_LAST_LINES, _MOST_LINES, _LINE_LENGTH = 3, 6, 300
+_CAUSE = re.compile(
+    r"(?i)\b(error|fatal|fail\w*|denied|refused|rejected|invalid|exceed\w*|no such|not allowed)\b"
+)
+
+# Any other state, known or not, is that of a job that lives.
+ENDS = frozenset(
+    (
+        "COMPLETED",
+        "FAILED",
+        "CANCELLED",
+        "TIMEOUT",
+        "OUT_OF_MEMORY",
+        "DEADLINE",
+        "BOOT_FAIL",
+        "NODE_FAIL",
+        "PREEMPTED",
+    )
+)
+QUEUED = frozenset(("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"))
 
 CONFIG_QUERY = ("scontrol", "show", "config")
 # The script's path identifies a job: unlike its id it is never reused, and unlike its name never changed.
@@ -35,14 +57,23 @@ _ROW = re.compile(
 
 
 class Answer(NamedTuple):
-    code: int  # negative if it was killed, or never began
+    code: int  # negative if it was killed
     output: str
     errors: str
 
     @property
+    def telling_lines(self) -> list[str]:
+        telling = []
+        for stream in (self.output, self.errors):
+            plain = re.sub(r"\x1b\[[0-9;]*m", "", stream)
+            lines = [line.strip() for line in plain.splitlines() if re.search(r"\w", line)]
+            causes = filter(_CAUSE.search, lines[:-_LAST_LINES])
+            telling += [*causes, *lines[-_LAST_LINES:]][-_MOST_LINES:]
+        return [re.sub(r"^s[a-z]+: (error: )?", "", line)[:_LINE_LENGTH] for line in telling]
+
+    @property
     def complaint(self) -> str:
-        lines = (re.sub(r"^\w+: (error: )?", "", line).strip() for line in self.errors.splitlines())
-        return printable("; ".join(filter(None, lines))[:500].rstrip(".")) or "it gave no answer"
+        return printable("; ".join(line.rstrip(".") for line in self.telling_lines)) or "it gave no answer"
 
 
 class Row(NamedTuple):
@@ -61,6 +92,8 @@ class Row(NamedTuple):
 class Cluster(NamedTuple):
     name: str
     array_size: int
+    has_control_groups: bool  # so the kernel may kill one process of a job for memory
+    preempts: bool
 
     @property
     def owner(self) -> str:
@@ -81,27 +114,32 @@ def rows_in(output: str) -> list[Row]:
 def cluster_in(output: str) -> Cluster | None:
     name = re.search(r"^ClusterName *= (\S+)", output, re.MULTILINE)
     limits = re.findall(r"(?:^MaxArraySize *= |max_array_tasks=)(\d+)", output, re.MULTILINE)
-    return Cluster(name[1], max(1, min(map(int, limits)))) if name and limits else None
+    if not (name and limits):
+        return None
+    # What the cluster does not tell, it may do.
+    lacks_control_groups = re.search(r"^TaskPlugin *=(?!.*cgroup)", output, re.MULTILINE)
+    never_preempts = re.search(r"^PreemptType *= (preempt/none|\(null\))", output, re.MULTILINE)
+    return Cluster(name[1], max(1, min(map(int, limits))), not lacks_control_groups, not never_preempts)
 
 
 def job_id_in(output: str) -> str | None:
     """From `sbatch --parsable`, which prints `id` or `id;cluster`, at some sites among other lines."""
-    found = re.search(r"^(\d+)(;\S*)?$", output, re.MULTILINE)
-    return found[1] if found else None
+    found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S*| on cluster \S+)?\s*$", output, re.MULTILINE)
+    return found[-1] if found else None
 
 
 def is_inherited(name: str) -> bool:
     """Whether a variable of the manager belongs to an enclosing job, or steers Slurm's commands."""
-    return (bool(_DROPPED.match(name)) and name not in _KEPT) or (
-        name == "TMPDIR" and "SLURM_JOB_ID" in os.environ
-    )
+    if name == "TMPDIR":
+        return "SLURM_JOB_ID" in os.environ
+    return name in gpus.VARIABLES or (bool(_DROPPED.match(name)) and name not in _KEPT)
 
 
 class Lane:
     """Runs one command at a time in a thread. Its answer is acted on by whoever calls `collect`."""
 
     def __init__(self, cluster: str | None, wake: Callable[[], None]) -> None:
-        self._cluster = [f"--clusters={cluster}"] if cluster else []
+        self.cluster = cluster
         self._wake = wake
         self._thread: threading.Thread | None = None
         self._process: subprocess.Popen[str] | None = None
@@ -113,12 +151,12 @@ class Lane:
         return self._then is not None
 
     def run(
-        self, words: Sequence[str], then: Callable[[Answer], None], timeout: float = _TIMEOUT_SECONDS
+        self, words: Sequence[str], then: Callable[[Answer], None], timeout: float = TIMEOUT_SECONDS
     ) -> None:
         self._then = then
         try:
             self._process = subprocess.Popen(
-                [words[0], *self._cluster, *words[1:]],
+                [words[0], *([f"--clusters={self.cluster}"] if self.cluster else []), *words[1:]],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -127,17 +165,25 @@ class Lane:
                 start_new_session=True,  # Ctrl-C is for the manager
             )
         except OSError as error:
-            self._answer = Answer(-1, "", f"cannot run {words[0]}: {error.strerror}")
+            self._answer = Answer(_CANNOT_RUN, "", f"cannot run {words[0]}: {error.strerror}")
             self._wake()
             return
         self._thread = threading.Thread(target=self._listen, args=[self._process, timeout], daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:  # the user's limit of processes is reached
+            self._thread = None
+            self._listen(self._process, timeout)
 
     def collect(self) -> None:
         if self._answer and self._then:
             answer, then = self._answer, self._then
             self._answer = self._then = None
             then(answer)
+
+    def interrupt(self) -> None:
+        if self._process:
+            _kill(self._process)
 
     def finish(self, patience: float) -> None:
         """Give the command this many seconds more, then kill it."""

@@ -25,7 +25,10 @@ _CLOCK_TIME = re.compile(r"(?:(\d{1,5})-)?(\d{1,6})(?::(\d{1,2}))?(?::(\d{1,2}))
 class SlurmSettings(NamedTuple):
     requests: Mapping[str, Any]  # by the keys of REQUESTS
     categories: Mapping[str, Mapping[str, Any]]  # the same, for the nodes of each category
+    table: str  # its name in dagman.toml
     cluster: str | None = None
+    arrays: bool = True
+    send_memory: bool = True
     python: str = sys.executable
     setup: str = ""
     max_pending: int = 1000
@@ -46,7 +49,7 @@ def read_settings(table: Mapping[str, Any], name: str) -> SlurmSettings:
         category: read_table(keys, f"[{name}.categories.{category}]", REQUESTS)
         for category, keys in values.pop("categories", {}).items()
     }
-    return SlurmSettings(requests, categories, **values)
+    return SlurmSettings(requests, categories, name, **values)
 
 
 def minutes_of(seconds: float) -> int:
@@ -111,6 +114,8 @@ _OTHERS: Readers = {
         lambda value: required(value, isinstance(value, str) and "\0" not in value).replace("\r\n", "\n"),
         'shell commands, such as "module load apptainer"',
     ),
+    "arrays": READERS["enforce_memory"],
+    "send_memory": READERS["enforce_memory"],
     "max_pending": READERS["cpus"],
     "poll_interval": (_seconds, "a number of seconds above zero"),
     "file_wait": (_seconds, "a number of seconds above zero"),

@@ -2,7 +2,7 @@
 
     worker-HASH/           the worker
     batches/NAME.sh        the script of one or more like launches
-    batches/NAME.json      [VERSION, where it went, the launches' tags]; on disk before sbatch is called
+    batches/NAME.json      [VERSION, where it went, the launches' tags]; made once the others are on disk
     batches/NAME.N.task    what the Nth of them runs
     batches/NAME.N.log     what Slurm and the worker said of it
     records/TAG.start      made once only: by the worker before it runs the job, or by us to rule that out
@@ -10,7 +10,8 @@
     records/TAG.KIND       its latest report of each other kind: started, waiting, progress
     records/TAG.cancel     it was we who ended it
 
-The files of a launch go as soon as the journal has its last event.
+All of a batch is on disk before sbatch is called. The files of a launch go as soon as the journal has its last event.
+They are for the user alone, as a job's environment and stderr may hold secrets.
 """
 
 import hashlib
@@ -26,12 +27,12 @@ from functools import cached_property
 from pathlib import Path
 
 from backends.slurm.settings import SlurmSettings
-from backends.worker import bundle, single
+from backends.worker import bundle, disks, single
+from backends.worker.allocation import Evidence
 from backends.worker.scratch import end_of_file, last_lines, remove_tree
 from backends.worker.task import Config, Report, Task
 from dagman.backend import Context
 from dagman.problems import InvalidInput, Place, Problem
-from stork.state.files import sync
 
 VERSION = 1
 
@@ -46,27 +47,29 @@ class Batch:
 
 class Spool:
     def __init__(self, context: Context, settings: SlurmSettings) -> None:
-        self._settings = settings
+        self.settings = settings
+        self._packed_worker = bundle.zip_bytes()  # now, as the package may be upgraded under a live run
         self._top = Path(context.folder, context.run_id)
         self._records = self._top / "records"
         self.batches = self._top / "batches"
         #: The name of each batch of this run begins with it.
         self.mark = _digest(os.fsencode(f"{context.run_id} {os.path.basename(context.folder)}"))
-        self._config = Config(
-            scratch=settings.scratch, kill_grace=settings.kill_grace, python=settings.python
-        )
 
     def write(self, owner: str, tasks: Sequence[Task]) -> Batch:
         batch = Batch(f"{self.mark}-{os.urandom(6).hex()}", owner, [task.tag for task in tasks], len(tasks))
+        settings = self.settings
+        config = Config(scratch=settings.scratch, kill_grace=settings.kill_grace, python=settings.python)
         try:
             self._records.mkdir(parents=True, exist_ok=True)
             self.batches.mkdir(exist_ok=True)
             for position, task in enumerate(tasks):
-                _write(self._file(batch, f"{position}.task"), single.task_text(self._config, task))
+                _write(self._file(batch, f"{position}.task"), single.task_text(config, task))
+                _write(self._file(batch, f"{position}.log"), "")  # Slurm would let everyone read it
             _write(self.script(batch), self._script_text(batch))
-            _write(self._file(batch, "part"), json.dumps([VERSION, owner, batch.tags]), durable=True)
+            _write(self._file(batch, "part"), json.dumps([VERSION, owner, batch.tags]))
+            disks.sync([str(self.batches)], local_disks=False)
             self._file(batch, "part").rename(self._file(batch, "json"))
-            _sync(self.batches)
+            disks.sync_name(str(self._file(batch, "json")))
         except OSError:
             for path in self.batches.glob(f"{batch.name}.*"):
                 _remove(path)
@@ -81,6 +84,10 @@ class Spool:
                 if version > VERSION:
                     raise _too_new(path)
                 owner, tags = fields
+            except PermissionError:
+                message = f"this run has Slurm jobs of user {path.stat().st_uid}, and you are {os.getuid()}"
+                hint = "Only that user can follow or cancel them, and so go on with the run."
+                raise InvalidInput(Problem(message, Place(str(path)), hint)) from None
             except (ValueError, TypeError):
                 hint = "Make sure with squeue that none of this run's jobs is left, then remove the file."
                 raise InvalidInput(Problem("this list of jobs is damaged", Place(str(path)), hint)) from None
@@ -114,10 +121,11 @@ class Spool:
         """Raises OSError for records that are there, and cannot be read now."""
         try:
             return single.read_reports(str(self._records), tag)
-        except (json.JSONDecodeError, UnicodeError):
-            return []  # a record that a node's crash tore counts as none
         except ValueError:
             raise _too_new(self._records / f"{tag}.start") from None
+
+    def evidence(self, tag: str) -> Evidence:
+        return single.read_evidence(str(self._records), tag)
 
     def latest(self, tag: str, kind: str) -> Report | None:
         return single.read_latest(str(self._records), tag, kind)
@@ -131,6 +139,11 @@ class Spool:
     def note_cancel(self, tag: str) -> None:
         with suppress(OSError):
             (self._records / f"{tag}.cancel").touch()
+
+    def sync_cancel_notes(self) -> None:
+        """Without its note, a job that we have cancelled would pass for one that the user has."""
+        with suppress(OSError):
+            disks.sync([str(self._records)], local_disks=False)
 
     def log(self, batch: Batch, position: int) -> str:
         return last_lines(end_of_file(str(self._file(batch, f"{position}.log"))))
@@ -161,17 +174,17 @@ class Spool:
         worker, records = shlex.quote(str(self._worker)), shlex.quote(str(self._records))
         # With `exec` the worker is the process that Slurm signals.
         return (
-            f"#!/bin/bash\nset -e\n{self._settings.setup}\n"
-            f"exec {shlex.quote(self._settings.python)} -I -S {worker} single {task} {records}\n"
+            f"#!/bin/bash\nset -e\n{self.settings.setup}\n"
+            f"exec {shlex.quote(self.settings.python)} -I -S {worker} single {task} {records}\n"
         )
 
     @cached_property
     def _worker(self) -> Path:
         """A copy, so that an upgrade does not reach queued jobs; unpacked, so that Python compiles it once."""
-        packed = bundle.zip_bytes()
-        folder = self._top / f"worker-{_digest(packed)}"
+        folder = self._top / f"worker-{_digest(self._packed_worker)}"
         if not folder.exists():
-            zipfile.ZipFile(io.BytesIO(packed)).extractall(folder.with_suffix(".part"))
+            zipfile.ZipFile(io.BytesIO(self._packed_worker)).extractall(folder.with_suffix(".part"))
+            disks.sync([str(self._top)], local_disks=False)
             folder.with_suffix(".part").rename(folder)
         return folder
 
@@ -180,18 +193,9 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
 
 
-def _write(path: Path, text: str, durable: bool = False) -> None:
-    """For the user alone, as a job's environment may hold secrets."""
+def _write(path: Path, text: str) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(os.fsencode(text))
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
-
-
-def _sync(folder: Path) -> None:
-    with suppress(OSError):  # not every file system can
-        sync(str(folder))
 
 
 def _remove(path: Path) -> bool:

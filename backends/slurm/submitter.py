@@ -1,15 +1,17 @@
 """When, and in what arrays, launches go to sbatch."""
 
+import errno
 import time
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
-from backends.slurm.commands import Answer, Lane, Pace, job_id_in
+from backends.slurm import refusals
+from backends.slurm.commands import TIMEOUT_SECONDS, Answer, Lane, Pace, job_id_in
 from backends.slurm.options import Request
+from backends.slurm.refusals import Failure
 from backends.slurm.spool import Batch
 from backends.slurm.tickets import Stage, Ticket, Tickets, cannot_write
-from backends.slurm.verdicts import Failure, failure_of
 from dagman.backend import Refused
 from dagman.problems import printable
 
@@ -18,6 +20,7 @@ _CALL_SECONDS, _CALL_BURST = 0.2, 20
 _SLOW_SECONDS = 3
 _FIRST_PAUSE_SECONDS = 0.5
 _GATHER_SHARE = 4
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 @dataclass
@@ -29,19 +32,31 @@ class _Gate:
     pause: float = _FIRST_PAUSE_SECONDS
     opens_at: float = 0
     reason: str = ""  # why it is shut
+    has_worked: bool = False
+    failing_since: float | None = None  # with errors that may never pass
+    failed_at: float = 0
 
 
 class Submitter:
-    def __init__(self, tickets: Tickets, lane: Lane, longest_pause: float) -> None:
+    def __init__(self, tickets: Tickets, lane: Lane) -> None:
         self._tickets = tickets
         self._lane = lane
-        self._longest_pause = longest_pause
         self._pace = Pace(_CALL_SECONDS, _CALL_BURST)
         self._gates: dict[tuple[str, ...], _Gate] = {}
         self._sending: list[Ticket] = []
 
+    @property
+    def _longest_pause(self) -> float:
+        return self._tickets.settings.poll_interval
+
+    def start_afresh(self) -> None:
+        """The settings have changed, so earlier refusals say little."""
+        self._gates = {queue: _Gate(has_worked=gate.has_worked) for queue, gate in self._gates.items()}
+
     def step(self, now: float) -> None:
         if self._lane.busy:
+            if all(ticket.last and now - ticket.since > _SLOW_SECONDS for ticket in self._sending):
+                self._lane.interrupt()
             for ticket in self._sending:
                 if now - ticket.since > _SLOW_SECONDS and not ticket.waiting:
                     self._tickets.tell_waiting(ticket, "sbatch has not answered: Slurm is busy, or full")
@@ -57,10 +72,13 @@ class Submitter:
         groups: dict[tuple[Request, Batch | None], list[Ticket]] = {}
         pending: Counter[Request] = Counter()
         for ticket in self._tickets.live.values():
-            if not ticket.request or ticket.begun_at is not None or ticket.cancelled_at is not None:
+            if not _may_be_sent(ticket):
                 continue
+            assert ticket.request
             if ticket.stage is not Stage.UNSENT:
                 pending[ticket.request] += 1
+            elif self._tickets.false_starts.get(ticket.job_key, (0, 0))[1] > now:
+                self._tickets.tell_waiting(ticket, "it failed to start on a node, and is sent again shortly")
             elif (gate := self._gate(ticket.request)).opens_at > now:
                 self._tickets.tell_waiting(ticket, gate.reason)
             else:
@@ -79,11 +97,16 @@ class Submitter:
         request, cluster, spool = like[0].request, self._tickets.cluster, self._tickets.spool
         assert request and cluster
         gate = self._gate(request)
-        like = like[: min(gate.size, cluster.array_size) if spool.allows_arrays else 1]
+        like = like[
+            : min(gate.size, cluster.array_size) if spool.allows_arrays and spool.settings.arrays else 1
+        ]
         try:
             batch = like[0].batch or spool.write(cluster.owner, [each.task for each in like if each.task])
         except OSError as error:
-            self._shut(gate, cannot_write(error), like)
+            if error.errno not in _NO_ROOM and self._is_hopeless(gate, gate.has_worked, now):
+                self._refuse(request, f"cannot write to {spool.batches}: {error.strerror}")
+            else:
+                self._shut(gate, cannot_write(error), like)
             return
         for position, ticket in enumerate(like):
             if not ticket.batch:
@@ -107,39 +130,71 @@ class Submitter:
             str(spool.script(batch)),
         ]
         self._sending = like
-        self._lane.run(words, partial(self._answered, gate, is_array))
+        self._lane.run(words, partial(self._answered, request, words))
 
-    def _answered(self, gate: _Gate, is_array: bool, answer: Answer) -> None:
+    def _answered(self, request: Request, words: list[str], answer: Answer) -> None:
         like, self._sending = self._sending, []
-        tickets, now = self._tickets, time.monotonic()
+        tickets, gate, now = self._tickets, self._gate(request), time.monotonic()
         tickets.touch()
-        if answer.code == 0 and (job_id := job_id_in(answer.output)):
+        job_id = job_id_in(answer.output)
+        if answer.code == 0 and job_id:
             gate.size, gate.pause = min(2 * gate.size, _LARGEST_ARRAY), _FIRST_PAUSE_SECONDS
+            gate.has_worked, gate.failing_since, tickets.is_queue_empty = True, None, False
             for ticket in like:
-                ticket.job_id = f"{job_id}_{ticket.position}" if is_array else job_id
+                assert ticket.batch
+                ticket.job_id = f"{job_id}_{ticket.position}" if len(ticket.batch.tags) > 1 else job_id
                 ticket.stage, ticket.since, ticket.seen_at = Stage.SENT, now, now
                 tickets.tell_waiting(ticket, "")
-                if ticket.tag not in tickets.live and not ticket.started:
-                    tickets.strays.add(ticket.job_id)
             return
-        failure = failure_of(answer, len(like))
-        like = [ticket for ticket in like if ticket.tag in tickets.live]
+        has_like_jobs = any(each.request == request and each.job_id for each in tickets.live.values())
+        failure = refusals.failure_of(answer, len(like), has_like_jobs)
+        if job_id and failure is not Failure.OUTAGE:  # a script around sbatch can fail after it
+            failure = Failure.UNSURE
         for ticket in like:
             # Only squeue can say more of one that an earlier, unsure call has started.
-            is_unsure = failure is Failure.UNSURE or ticket.begun_at is not None
+            is_unsure = failure in (Failure.OUTAGE, Failure.UNSURE) or ticket.begun_at is not None
             ticket.stage, ticket.since = Stage.UNSURE if is_unsure else Stage.UNSENT, now
-        if failure is Failure.FINAL:
-            hint = "Check the job's requests, and the Slurm settings in dagman.toml."
-            for ticket in like:
-                tickets.rule_out(
-                    ticket, Refused(time.time(), ticket.tag, f"Slurm refused it: {answer.complaint}. {hint}")
-                )
-        elif failure is Failure.UNSURE:
-            self._shut(gate, f"sbatch failed, and will be tried again: {answer.complaint}", like)
-        else:
+        if any(map(_may_be_sent, like)):
+            self._failed(request, words, like, failure, answer.complaint)
+
+    def _failed(
+        self, request: Request, words: list[str], like: list[Ticket], failure: Failure, complaint: str
+    ) -> None:
+        tickets, gate, now = self._tickets, self._gate(request), time.monotonic()
+        is_limit = failure in (Failure.FULL, Failure.QUEUE_LIMIT)
+        if is_limit:
             gate.size = max(1, len(like) // 2)
-            if len(like) <= 1:
-                self._shut(gate, f"Slurm takes no more jobs for now: {answer.complaint}", like)
+            if len(like) > 1:
+                return
+        # A limit on the user's jobs that refuses a single one while the user has none will never let it in.
+        if failure is Failure.QUEUE_LIMIT and tickets.is_queue_empty:
+            is_final = self._is_hopeless(gate, False, now)
+        elif failure in (Failure.UNSURE, Failure.TROUBLE):
+            is_final = self._is_hopeless(gate, gate.has_worked, now)
+        else:
+            is_final, gate.failing_since = failure is Failure.FINAL, None
+        if is_final:
+            advice = refusals.advice(complaint, words, tickets.settings.table)
+            what = "Slurm refused it" if failure is Failure.FINAL else "sbatch kept failing"
+            self._refuse(request, f"{what}: {complaint}. {advice}")
+        elif is_limit:
+            self._shut(gate, f"Slurm takes no more jobs for now: {complaint}", like)
+        else:
+            self._shut(gate, f"sbatch failed, and will be tried again: {complaint}", like)
+
+    def _is_hopeless(self, gate: _Gate, has_worked: bool, now: float) -> bool:
+        """Note one more error that may never pass. Whether such errors have gone on for too long."""
+        is_new_spell = now - gate.failed_at > TIMEOUT_SECONDS + 2 * self._longest_pause
+        if gate.failing_since is None or is_new_spell:
+            gate.failing_since = now
+        gate.failed_at = now
+        return now - gate.failing_since >= refusals.patience(self._longest_pause, has_worked)
+
+    def _refuse(self, request: Request, reason: str) -> None:
+        """With all like launches that Slurm has not taken, each of which would get the same answer."""
+        for ticket in list(self._tickets.live.values()):
+            if ticket.request == request and ticket.stage is not Stage.SENT:
+                self._tickets.rule_out(ticket, Refused(time.time(), ticket.tag, reason))
 
     def _shut(self, gate: _Gate, reason: str, like: list[Ticket]) -> None:
         gate.reason, gate.opens_at = reason, time.monotonic() + min(gate.pause, self._longest_pause)
@@ -147,6 +202,12 @@ class Submitter:
         self._tickets.notice(reason)
         for ticket in like:
             self._tickets.tell_waiting(ticket, reason)
+
+
+def _may_be_sent(ticket: Ticket) -> bool:
+    return (
+        bool(ticket.request) and not ticket.last and ticket.begun_at is None and ticket.cancelled_at is None
+    )
 
 
 def _job_name(like: list[Ticket]) -> str:

@@ -5,12 +5,14 @@ Times here are by the monotonic clock.
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from backends.slurm.commands import Cluster, Row
+from backends.slurm.commands import QUEUED, Cluster, Row
 from backends.slurm.options import Request
+from backends.slurm.settings import SlurmSettings
 from backends.slurm.spool import Batch, Spool
+from backends.worker.allocation import Evidence
 from backends.worker.task import Report, Task
 from dagman.backend import Ended, Event, Interrupted, Launch, Notice, Refused, Started, Stopped, Waiting
 
@@ -38,6 +40,7 @@ class Ticket:
     job_id: str = ""
     seen_at: float | None = None  # when Slurm last showed that it has the job
     state: str = ""  # as it showed it then
+    stuck_since: float | None = None  # since when it is queued for a reason that waiting does not remove
     waiting: str = ""  # the reason that the manager has been told
 
     begun_at: float | None = None  # when we learnt that it has a start record
@@ -47,14 +50,31 @@ class Ticket:
     shortage: str = ""  # what the worker waits for
     result: Last | None = None  # the worker's word, which Slurm's may overrule
     result_at: float = 0
+    evidence: Evidence = field(default_factory=Evidence)
 
     over_at: float | None = None  # when we learnt that Slurm is done with it
     fate: Row | None = None  # how; None if Slurm knows it no more
-    cancelled_at: float | None = None
+
+    cancelled_at: float | None = None  # when it was cancelled, if it had begun by then
+    last: Last | None = None  # it will run nothing more, and gets this event once its job is seen gone
+    scancels: int = 0
+    scancel_due: float = 0
+    scancel_error: str = ""  # of the latest call
+    scancelled_at: float | None = None  # when the latest call that worked was answered
 
     @property
     def tag(self) -> str:
         return self.launch.tag
+
+    @property
+    def job_key(self) -> tuple[int, int]:
+        """The same for each launch of one job."""
+        return self.launch.cluster, self.launch.process
+
+    @property
+    def is_gone(self) -> bool:
+        """A job that Slurm has requeued is over, but not gone."""
+        return self.over_at is not None and self.state not in QUEUED
 
     def note_begun(self, now: float) -> None:
         if self.begun_at is None:
@@ -73,10 +93,17 @@ class Tickets:
         self.live: dict[str, Ticket] = {}
         self.concluded: dict[str, Ticket] = {}  # until the journal has their last event
         self.cluster: Cluster | None = None  # once Slurm has told
+        self.is_queue_empty = False  # whether the latest squeue showed no live job of the user's
         self.strays: set[str] = set()  # the ids of jobs that are still queued for launches that are over
         self.bad_nodes: dict[str, float] = {}  # each with the time when it was set aside
+        # By job: how often in a row its script has failed before the program, and when to send it again.
+        self.false_starts: dict[tuple[int, int], tuple[int, float]] = {}
         self.changed_at = time.monotonic()
         self._noticed_at: dict[str, float] = {}
+
+    @property
+    def settings(self) -> SlurmSettings:
+        return self.spool.settings
 
     def add(self, ticket: Ticket) -> None:
         self.live[ticket.tag] = ticket
@@ -90,6 +117,13 @@ class Tickets:
         self.changed_at = time.monotonic()
 
     def tell_waiting(self, ticket: Ticket, reason: str) -> None:
+        if ticket.last or ticket.cancelled_at is not None:
+            cause = (
+                f"scancel failed, and is tried again: {ticket.scancel_error}"
+                if ticket.scancel_error
+                else reason
+            )
+            reason = f"its Slurm job is being cancelled, and is not yet seen gone{cause and ': '}{cause}"
         if reason != ticket.waiting and ticket.tag in self.live:
             ticket.waiting = reason
             self.emit(Waiting(time.time(), ticket.tag, reason, ticket.job_id))
@@ -105,8 +139,18 @@ class Tickets:
         self.emit(last)
         self.touch()
 
+    def conclude_once_gone(self, ticket: Ticket, last: Last) -> None:
+        if ticket.stage is Stage.UNSENT or ticket.is_gone:
+            self.conclude(ticket, last._replace(time=time.time()))
+        elif not ticket.last:
+            ticket.last = last
+            self.tell_waiting(ticket, "")
+            self.touch()
+
     def rule_out(self, ticket: Ticket, last: Last) -> bool:
         """End a launch so that it never begins. False if it is too late, or if the disk forbids it for now."""
+        if ticket.last:
+            return True
         if ticket.begun_at is not None:
             return False
         if ticket.batch:
@@ -117,9 +161,7 @@ class Tickets:
             except OSError as error:
                 self.tell_waiting(ticket, cannot_write(error))
                 return False
-        if ticket.job_id and ticket.over_at is None:
-            self.strays.add(ticket.job_id)
-        self.conclude(ticket, last)
+        self.conclude_once_gone(ticket, last)
         return True
 
     def journalled(self, events: Iterable[Event]) -> None:

@@ -5,11 +5,23 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from backends.slurm import verdicts
-from backends.slurm.commands import CONFIG_QUERY, QUEUE_QUERY, Answer, Lane, Pace, Row, cluster_in, rows_in
+from backends.slurm import refusals, verdicts
+from backends.slurm.commands import (
+    CONFIG_QUERY,
+    ENDS,
+    QUEUE_QUERY,
+    QUEUED,
+    Answer,
+    Lane,
+    Pace,
+    Row,
+    cluster_in,
+    rows_in,
+)
 from backends.slurm.settings import SlurmSettings
 from backends.slurm.tickets import Last, Stage, Ticket, Tickets
 from backends.tasks import event_of
+from backends.worker.single import MEMORY_KILL
 from dagman.backend import Ended, HoldCode, Interrupted, Refused, Started, Stopped
 from dagman.problems import InvalidInput, Problem, printable
 
@@ -19,21 +31,32 @@ _QUERY_BURST = 12
 _LEAST_GAP_SECONDS = 0.2
 _FRESH_SECONDS = 300  # Slurm's usual MinJobAge: a job seen more lately than this cannot have been forgotten
 _MOST_BAD_NODES = 20
-# Slurm has the same words for a cluster that is down and for one that does not exist.
-_NEVER_ANSWERED = "If this lasts, check cluster in dagman.toml, and that squeue works on this machine."
+_FALSE_START_POLLS = (0, 1, 4)  # so many intervals pass before each further try to start a job
+_SUCCESS_GAP_SECONDS = 1  # the least between two queries that only successes wait for
+_STUCK_POLLS = 2  # for so many intervals a job stays queued for a reason that waiting does not remove
+# scontrol has the same words for a cluster that does not exist and for a database that is down.
+_UNKNOWN_CLUSTER, _UNKNOWN_CLUSTER_SECONDS = "is an invalid entry for", 10
 
 
 class Watcher:
-    def __init__(self, tickets: Tickets, lane: Lane, settings: SlurmSettings) -> None:
+    def __init__(self, tickets: Tickets, lane: Lane) -> None:
         self._tickets = tickets
         self._spool = tickets.spool
         self._lane = lane
-        self._settings = settings
-        self._pace = Pace(settings.poll_interval / _HURRY, _QUERY_BURST)
-        self._gap = min(_FIRST_GAP_SECONDS, settings.poll_interval)
         self._answered_at = float("-inf")
         self._silence = ""  # why the last query failed
         self._good_nodes: set[str] = set()
+        self.start_afresh()
+
+    @property
+    def _settings(self) -> SlurmSettings:
+        return self._tickets.settings
+
+    def start_afresh(self) -> None:
+        """With the settings as they are now."""
+        self._pace = Pace(self._settings.poll_interval / _HURRY, _QUERY_BURST)
+        self._gap = min(_FIRST_GAP_SECONDS, self._settings.poll_interval)
+        self._unreachable_since: float | None = None
 
     def step(self, now: float) -> None:
         self._read_records(now)
@@ -57,7 +80,8 @@ class Watcher:
         settled: list[Ticket] = []
         for ticket in live:
             tag = ticket.tag
-            if not ticket.result and f"{tag}.{'result' if ticket.started else 'start'}" in names:
+            awaited = f"{tag}.{'result' if ticket.started else 'start'}"
+            if not (ticket.result or ticket.last) and awaited in names:
                 try:
                     self._read(ticket, now)
                 except OSError as error:  # its result may be there, so it must not be given up
@@ -66,11 +90,11 @@ class Watcher:
                 if ticket.result:
                     job = ticket.launch.job
                     folders.update((job.folder, *map(os.path.dirname, filter(None, (job.output, job.error)))))
-            if ticket.started:
+            if ticket.started and not ticket.last:
                 self._read_news(ticket, names)
             if ticket.cancelled_at is None and f"{tag}.cancel" in names:
                 ticket.cancelled_at = now
-            if ticket.result or ticket.over_at is not None:
+            if ticket.result or ticket.last or ticket.over_at is not None:
                 settled.append(ticket)
         for folder in folders:
             with suppress(OSError):
@@ -80,11 +104,15 @@ class Watcher:
 
     def _read(self, ticket: Ticket, now: float) -> None:
         for event in map(event_of, self._spool.reports(ticket.tag)):
-            if isinstance(event, Last):
+            if isinstance(event, Last) and not ticket.started:  # an earlier manager has ruled it out
+                ticket.last = event
+            elif isinstance(event, Last):
+                ticket.evidence = self._spool.evidence(ticket.tag)
                 ticket.result, ticket.result_at = event, now
             elif isinstance(event, Started) and not ticket.started:
                 ticket.started = event
                 ticket.note_begun(now)
+                self._tickets.false_starts.pop(ticket.job_key, None)
                 self._good_nodes.add(event.host.partition(".")[0])
             else:
                 continue
@@ -99,6 +127,7 @@ class Watcher:
                 ticket.is_announced, ticket.waiting = True, ""
                 began = report[1] if report else claim.time
                 tickets.emit(Started(began, tag, claim.host, ticket.job_id or claim.backend_id))
+                tickets.tell_waiting(ticket, "")  # of a cancel that is under way
         if ticket.result:
             return
         if (
@@ -120,29 +149,37 @@ class Watcher:
 
     def _settle(self, ticket: Ticket, now: float) -> None:
         result, tickets = ticket.result, self._tickets
-        # Success needs no word from Slurm, nor does a launch that an earlier manager ruled out. But a failure
-        # may be Slurm's doing, which the worker cannot always see.
-        if result and (not ticket.started or (isinstance(result, Ended) and result.code == 0)):
-            tickets.conclude(ticket, result)
-        elif result and ticket.cancelled_at is not None:
-            is_own = not isinstance(result, Interrupted) and not verdicts.cause_of(None, self._log(ticket))
-            tickets.conclude(ticket, result if is_own else _cancelled(ticket))
+        if last := ticket.last:
+            tickets.conclude_once_gone(ticket, last)
+        elif last := self._without_slurms_word(ticket):
+            tickets.conclude(ticket, last)
         elif ticket.over_at is None:
-            return
+            # By now the job's log shows all that Slurm has to say.
+            if result and self._silence and now - ticket.result_at > self._settings.file_wait:
+                tickets.conclude(ticket, self._after_start(ticket))
         elif ticket.begun_at is None:
             tickets.rule_out(ticket, self._never_begun(ticket, now))
         elif result or now - ticket.over_at >= self._settings.file_wait:
-            if ticket.fate and ticket.fate.state in verdicts.QUEUED:
-                tickets.strays.add(ticket.fate.id)
-            tickets.conclude(ticket, self._after_start(ticket))
+            tickets.conclude_once_gone(ticket, self._after_start(ticket))
         else:
             tickets.tell_waiting(ticket, "it is over in Slurm, and its result is not yet visible here")
 
+    def _without_slurms_word(self, ticket: Ticket) -> Last | None:
+        """The last event, where the worker's result settles it. Most failures may be Slurm's doing."""
+        result = ticket.result
+        if result and _is_success(result):
+            return None if verdicts.needs_slurms_word(ticket.evidence, self._tickets.cluster) else result
+        if isinstance(result, Stopped) and result.reason == MEMORY_KILL:
+            return verdicts.by_cause(ticket, "OUT_OF_MEMORY", self._settings)
+        return self._after_start(ticket) if result and ticket.cancelled_at is not None else None
+
     def _after_start(self, ticket: Ticket) -> Last:
-        if ticket.cancelled_at is not None:
+        result, log = ticket.result, self._log(ticket)
+        cause = "" if verdicts.came_later(ticket, log) else verdicts.cause_of(ticket.fate, log)
+        by_slurm = verdicts.by_cause(ticket, cause, self._settings)
+        if ticket.cancelled_at is not None and (by_slurm or not isinstance(result, Ended | Stopped)):
             return _cancelled(ticket)
-        log = self._log(ticket)
-        if last := verdicts.by_cause(ticket, verdicts.cause_of(ticket.fate, log)) or ticket.result:
+        if last := by_slurm or result:
             return last
         state = f"ended as {ticket.fate.state}" if ticket.fate else "is gone"
         reason = f"Slurm's {verdicts.job_name(ticket)} {state}, and left no result{_last_words(log)}"
@@ -150,8 +187,12 @@ class Watcher:
 
     def _never_begun(self, ticket: Ticket, now: float) -> Last:
         tag, fate, log, job = ticket.tag, ticket.fate, self._log(ticket), verdicts.job_name(ticket)
-        if last := verdicts.by_cause(ticket, verdicts.cause_of(fate, log)):
+        if ticket.cancelled_at is not None:
+            return _cancelled(ticket)
+        if last := verdicts.by_cause(ticket, verdicts.cause_of(fate, log), self._settings):
             return last
+        if fate and fate.state == "COMPLETED" and not ticket.request:  # a power cut has taken its records
+            return Interrupted(time.time(), tag, "lost", f"Slurm's {job} has ended, and left no record")
         if not fate and not log:
             if ticket.seen_at is None or now - ticket.seen_at > _FRESH_SECONDS:
                 return Interrupted(time.time(), tag, "unsent", "Slurm does not know it, and it never began")
@@ -160,10 +201,22 @@ class Watcher:
                 time.time(), tag, f"Slurm's {job} left the queue before it began, as after scancel"
             )
         failed = f"Slurm's {job} failed before the program could start{_last_words(log)}"
-        if fate and self._set_aside(ticket, fate.nodes, failed):
+        # The start record is on the disk before the program starts, so it is certain never to have begun.
+        if (fate and self._set_aside(ticket, fate.nodes, failed)) or self._may_try_again(ticket, log, now):
             return Interrupted(time.time(), tag, "unsent", failed)
         advice = "The compute nodes must see the DAG's folder; check also python and setup in dagman.toml."
         return Stopped(time.time(), tag, HoldCode.CANNOT_START, f"{failed}. {advice}")
+
+    def _may_try_again(self, ticket: Ticket, log: str, now: float) -> bool:
+        """A file server that was away must not fail a node. But where no job has started yet, an error in the log
+        most likely comes from the settings."""
+        tries, _ = self._tickets.false_starts.pop(ticket.job_key, (0, 0))
+        is_first_error = bool(log) and not self._good_nodes and ticket.request is not None
+        if is_first_error or tries == len(_FALSE_START_POLLS):
+            return False
+        pause = _FALSE_START_POLLS[tries] * self._settings.poll_interval
+        self._tickets.false_starts[ticket.job_key] = tries + 1, now + pause
+        return True
 
     def _set_aside(self, ticket: Ticket, node: str, failed: str) -> bool:
         """Whether to blame the node, and try elsewhere: so it is if jobs have started on others, and not there."""
@@ -188,12 +241,19 @@ class Watcher:
             return idle >= (self._gap if self._silence else 0)
         is_any_sent = False
         for ticket in self._tickets.live.values():
-            if ticket.over_at is not None or ticket.stage in (Stage.UNSENT, Stage.SENDING):
+            if ticket.is_gone or ticket.stage is Stage.SENDING:
+                continue
+            if ticket.stage is Stage.UNSENT:
+                is_any_sent = is_any_sent or bool(
+                    ticket.batch
+                )  # refused: the user's queue tells whether for good
                 continue
             is_any_sent = is_any_sent or now - ticket.since >= _LEAST_GAP_SECONDS
             if ticket.seen_at is None or ticket.stage is Stage.UNSURE:
                 return True
-            asked_for = ticket.result_at if ticket.result else ticket.cancelled_at
+            if ticket.result and _is_success(ticket.result) and idle < _SUCCESS_GAP_SECONDS:
+                continue
+            asked_for = ticket.scancelled_at or (ticket.result_at if ticket.result else None)
             # The longer an answer fails to come, the less often it is asked for.
             if asked_for is not None and (age := now - asked_for) > _LEAST_GAP_SECONDS and idle > age / 2:
                 return True
@@ -202,12 +262,31 @@ class Watcher:
     def _config_told(self, answer: Answer) -> None:
         cluster = cluster_in(answer.output)
         if not self._is_sound(answer, cluster is not None) or not cluster:
+            self._refuse_if_hopeless(answer)
             return
         for ticket in self._tickets.live.values():
             if ticket.batch and ticket.batch.owner != cluster.owner:
                 message = f"this run has Slurm jobs of {ticket.batch.owner}, and you are {cluster.owner}"
                 raise InvalidInput(Problem(message, hint="Go on with it there, so that no job runs twice."))
         self._tickets.cluster = cluster
+
+    def _refuse_if_hopeless(self, answer: Answer) -> None:
+        """Slurm has never answered this manager. Launches that it may have already must wait all the same."""
+        tickets, now = self._tickets, time.monotonic()
+        if refusals.failure_of(answer) is refusals.Failure.OUTAGE:
+            self._unreachable_since = None
+            return
+        self._unreachable_since = self._unreachable_since or now
+        has_worked = any(ticket.batch for ticket in tickets.live.values())
+        patience = refusals.patience(self._settings.poll_interval, has_worked)
+        advice = 'Run dag where "scontrol show config" works.'
+        if _UNKNOWN_CLUSTER in answer.errors and not has_worked:
+            patience = _UNKNOWN_CLUSTER_SECONDS
+            advice = f"Check cluster in [{self._settings.table}] of dagman.toml, and $SLURM_CLUSTERS."
+        if now - self._unreachable_since >= patience:
+            for ticket in [each for each in tickets.live.values() if not each.batch]:
+                reason = f"Slurm cannot be reached: {answer.complaint}. {advice}"
+                tickets.conclude(ticket, Refused(time.time(), ticket.tag, reason))
 
     def _queue_told(self, asked_at: float, answer: Answer) -> None:
         # A site's script around squeue can lose its exit code, and an empty queue would mean that all is lost.
@@ -218,21 +297,21 @@ class Watcher:
         # Some sites wrap sbatch so that Slurm never sees our script's path. A job is then known by the id that
         # sbatch has just given, or by id and node together.
         others: dict[str | tuple[str, str], list[Row]] = {}
-        for row in rows_in(answer.output):
+        listed = rows_in(answer.output)
+        self._tickets.is_queue_empty = all(row.state in ENDS for row in listed)
+        for row in listed:
             if row.batch.startswith(self._spool.mark):
                 rows.setdefault((row.batch, row.position), []).append(row)
             else:
                 others[row.id] = others[row.number, row.nodes] = [row]
-        for ticket in self._tickets.live.values():
+        for ticket in list(self._tickets.live.values()):
             if ticket.batch:
                 own = rows.pop((ticket.batch.name, ticket.position), []) or others.get(ticket.job_id, [])
                 if not own and (started := ticket.started):
                     own = others.get((started.backend_id, started.host.partition(".")[0]), [])
                 if ticket.stage in (Stage.SENT, Stage.UNSURE) and ticket.since <= asked_at:
                     self._update(ticket, min(own, key=partial(_doubt, ticket), default=None), asked_at)
-        self._tickets.strays.update(
-            row.id for own in rows.values() for row in own if row.state in verdicts.QUEUED
-        )
+        self._tickets.strays.update(row.id for own in rows.values() for row in own if row.state in QUEUED)
 
     def _is_sound(self, answer: Answer, is_sound: bool) -> bool:
         """A failed query says nothing of any job."""
@@ -244,8 +323,7 @@ class Watcher:
         )
         self._silence = "" if is_sound else f"Slurm does not answer: {answer.complaint}"
         if self._silence:
-            hint = "" if tickets.cluster else f" {_NEVER_ANSWERED}"
-            tickets.notice(f"{self._silence}. Jobs keep their state until it does.{hint}")
+            tickets.notice(f"{self._silence}. Jobs keep their state until it does.")
         if self._silence or before:
             for ticket in tickets.live.values():
                 tickets.tell_waiting(ticket, self._silence)
@@ -258,7 +336,8 @@ class Watcher:
             return
         ticket.stage = Stage.SENT
         if row:
-            ticket.job_id, ticket.state, ticket.seen_at = row.id, row.state, now
+            ticket.job_id, ticket.seen_at = row.id, now
+        ticket.state = row.state if row else ""
         if ticket.fate:
             return
         if not row or self._is_over(ticket, row, asked_at):
@@ -270,22 +349,30 @@ class Watcher:
         ticket.over_at = None
         if not (ticket.started and row.state == "PENDING"):  # it started after the question was put
             tickets.tell_waiting(ticket, verdicts.why_waiting(row) or ticket.shortage)
-        if advice := verdicts.lasting_trouble(row):
-            tickets.notice(
-                f"A job is queued in Slurm that will not start as it is ({printable(row.reason)}). {advice}"
-            )
+        if not (advice := verdicts.lasting_trouble(row)):
+            ticket.stuck_since = None
+        elif ticket.stuck_since is None:
+            ticket.stuck_since = now
+        elif now - ticket.stuck_since >= _STUCK_POLLS * self._settings.poll_interval:
+            reason = f"Slurm would never start job {row.id} ({printable(row.reason)}). {advice}"
+            tickets.rule_out(ticket, Refused(time.time(), ticket.tag, reason))
 
     def _is_over(self, ticket: Ticket, row: Row, asked_at: float) -> bool:
-        if row.state in verdicts.QUEUED:  # requeued in spite of --no-requeue, if it had begun before we asked
+        if row.state in QUEUED:  # requeued in spite of --no-requeue, if it had begun before we asked
             return ticket.is_run_by(row) and ticket.begun_at is not None and ticket.begun_at <= asked_at
         # A sick node can keep a job COMPLETING for hours after its worker is done.
         is_stuck = ticket.result is not None and asked_at - ticket.result_at > self._settings.file_wait
-        return row.state in verdicts.ENDS or is_stuck
+        is_ruled_out = ticket.last is not None and row.state == "COMPLETING"
+        return row.state in ENDS or is_stuck or is_ruled_out
 
 
 def _doubt(ticket: Ticket, row: Row) -> tuple[bool, bool]:
     """Least for the job that runs the launch, or else for one that yet may."""
-    return not ticket.is_run_by(row), row.state in verdicts.ENDS
+    return not ticket.is_run_by(row), row.state in ENDS
+
+
+def _is_success(result: Last) -> bool:
+    return isinstance(result, Ended) and result.code == 0
 
 
 def _cannot_read(error: OSError) -> str:

@@ -1,21 +1,42 @@
-"""Running one task, as a batch script does, with its start and its result left in files."""
+"""Running one task, as a Slurm job's script does, with its start and its result left in files."""
 
 from __future__ import annotations
 
-import errno
 import json
 import os
+import signal
 import sys
 import time
 from contextlib import suppress
 
+from . import allocation, disks, gpus
+from .allocation import Evidence, MemoryKills
 from .execution import Execution
-from .machine import find_gpus
+from .machine import scratch_base
 from .program import SHORTAGES
 from .runner import Runner
-from .task import VERSION, Config, Report, Shape, Task
+from .scratch import end_of_file
+from .task import (
+    CANNOT_START,
+    MEMORY_SUBCODE,
+    OUT_OF_RESOURCES,
+    OUTPUT_TRANSFER,
+    VERSION,
+    Config,
+    Hold,
+    Report,
+    Shape,
+    Task,
+)
+
+MEMORY_KILL = "one of its processes was killed for using too much memory"
 
 _RETRY_SECONDS = 2.0
+_MEMORY_CHECK_SECONDS = 5.0
+# Slurm signals a job's processes one by one, so a script can lose its child and exit 0 before we are told.
+_LATE_SIGNAL_SECONDS = 0.1
+_TOLD_TO_END = ("evicted", "the batch system told it to end")
+_NEWER = "it was written by a newer version of dagman"
 
 
 def task_text(config: Config, task: Task) -> str:
@@ -24,128 +45,198 @@ def task_text(config: Config, task: Task) -> str:
 
 
 def read_reports(folder: str, tag: str) -> list[Report]:
-    """Nothing, the start, or the start and the last report. Those of a later version raise ValueError."""
-    reports = []
-    for kind in ("result", "start"):  # in this order, a result never comes without its start
-        with suppress(FileNotFoundError), open(_record_path(folder, tag, kind), encoding="ascii") as file:
-            text = file.read()
-            if text:
-                reports.append(_checked(json.loads(text))[0])
-    return reports[::-1]
+    """Nothing, the start, or the start and the last report. A record that a crash has torn counts as none,
+    and those of a later version raise ValueError."""
+    # In this order, a result never comes without its start.
+    result, start = (_read(_record_path(folder, tag, kind)) for kind in ("result", "start"))
+    if result:
+        return [start[0] if start else ["started", result[0][1], tag, "", ""], result[0]]
+    return start[:1]
+
+
+def read_evidence(folder: str, tag: str) -> Evidence:
+    result = _read(_record_path(folder, tag, "result"))
+    return Evidence(*result[1]) if len(result) > 1 else Evidence()
 
 
 def read_latest(folder: str, tag: str, kind: str) -> Report | None:
     """The latest report of a kind that is not a last one. `started` tells that the program itself began."""
-    with suppress(OSError, ValueError), open(_record_path(folder, tag, kind), encoding="ascii") as file:
-        report: Report = _checked(json.load(file))[0]
-        return report
+    with suppress(OSError, ValueError):
+        stored = _read(_record_path(folder, tag, kind))
+        return stored[0] if stored else None
     return None
 
 
 def claim(folder: str, tag: str, report: Report) -> bool:
-    """Write the task's start record, unless there is one. A manager may do this to make sure that a task
-    which it cannot find never runs."""
-    path = _record_path(folder, tag, "start")
-    draft = _draft(path, report)
+    """Write the task's start record, unless there is one. Only one caller can win, on NFS too. A manager may do
+    this to make sure that a task never runs."""
     try:
-        os.link(draft, path)
-    except OSError as error:
-        if error.errno in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):  # a file system without hard links
-            try:
-                os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
-            except FileExistsError:
-                return False
-            os.replace(draft, path)
-            return True
-        if error.errno != errno.EEXIST:
-            raise
-        return os.stat(draft).st_nlink == 2  # over NFS, a link that was made can be reported as failed
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
+        _create(_record_path(folder, tag, "start"), [report])
+    except FileExistsError:
+        return False
     return True
 
 
 class Single(Runner):
-    def __init__(self, config: Config, task: Task, folder: str) -> None:
+    def __init__(self, config: Config, task: Task, folder: str, log: str) -> None:
         super().__init__(f"dagman-{os.urandom(6).hex()}", config)
         self._folder = folder
+        self._log = log
+        self._job_id = os.environ.get("SLURM_JOB_ID", "")
         self._result: Report | None = None
-        offered = (find_gpus() if config.gpus is None else config.gpus) if task.shape.gpus else []
-        self._execution = Execution(self, task, offered[: task.shape.gpus])
+        self._memory_kills = MemoryKills(self._job_id)
+        self._evidence = Evidence()
+        self._signals: set[int] = set()
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            signal.signal(number, lambda number, _: self._signals.add(number))
+        self.gpu_variables = allocation.gpu_variables(os.environ)
+        if allocation.has_other_nodes(os.environ):  # where the tasks of srun would find no scratch folder
+            self.temporary_folder = scratch_base(None)
+        cards = allocation.host_gpus() if task.shape.image else allocation.visible_gpus(os.environ)
+        self._execution = Execution(self, task, cards)
 
     def run(self, task_file: str) -> None:
-        tag = self._execution.task.tag
-        if not claim(
-            self._folder, tag, ["started", time.time(), tag, self.host, os.environ.get("SLURM_JOB_ID", "")]
-        ):
-            sys.exit(f"dagman: {tag} has been started before, and is not run again")
+        task = self._execution.task
+        if not claim(self._folder, task.tag, ["started", time.time(), task.tag, self.host, self._job_id]):
+            sys.exit(f"dagman: {task.tag} has been started before, and is not run again")
+        disks.sync_name(_record_path(self._folder, task.tag, "start"))
         # A manager that has given the task up removes its file first, and its own claim after that.
         with open(task_file, "rb"):
             pass
-        self._execution.start()
+        if (given := len(allocation.visible_gpus(os.environ))) < task.shape.gpus:
+            shortfall = (
+                f"Slurm gave it {given} of the {task.shape.gpus} GPUs that it asked for on {self.host}"
+            )
+            advice = "Check its partition and its options of sbatch, or ask the cluster's administrators."
+            self._execution.stop(Hold(CANNOT_START, f"{shortfall}, so it was not started. {advice}"))
+        else:
+            self._execution.start()
+            self._watch_memory()
         while not self._result:
             self.loop.turn()
-        self._write_result(_record_path(self._folder, tag, "result"), self._result)
+        self._write_result(self._with_files_on_disk(self._result))
         self.clean_up()
 
-    def _write_result(self, path: str, result: Report) -> None:
-        while True:
-            try:
-                os.replace(_draft(path, result), path)
-                return
-            except OSError as error:
-                if error.errno not in SHORTAGES:
-                    raise
-                time.sleep(_RETRY_SECONDS)
+    def verdict_at_exit(self) -> Hold | tuple[str, str] | None:
+        time.sleep(_LATE_SIGNAL_SECONDS)
+        log = allocation.own_lines(end_of_file(self._log).decode(errors="replace"), os.environ)
+        cause, kills = allocation.logged_cause(log), self._memory_kills.since_start()
+        if cause == "OUT_OF_MEMORY" or (kills and self._memory_kills.is_own):
+            return _memory_hold()
+        if cause or signal.SIGTERM in self._signals:
+            return _TOLD_TO_END
+        # Slurm sends CONT to all of a job's steps before it sends TERM to any.
+        has_signs = bool(kills) or signal.SIGCONT in self._signals or "error: " in log
+        self._evidence = Evidence(
+            counts_memory_kills=self._memory_kills.is_own,
+            needs_slurms_word=has_signs or allocation.has_other_nodes(os.environ),
+            log_was_clean=True,
+        )
+        return None
 
     def report(self, report: Report) -> None:
-        path = _record_path(self._folder, report[2], report[0])
         with suppress(OSError):
-            os.replace(_draft(path, report), path)
+            _replace(_record_path(self._folder, report[2], report[0]), [report], durable=False)
 
     def concluded(self, execution: Execution, report: Report) -> None:
         self._result = report
 
     def terminate(self) -> None:
         if not self._result:
-            self._execution.stop(("evicted", "the batch system told it to end"))
+            self._execution.stop(_TOLD_TO_END)
+
+    def _watch_memory(self) -> None:
+        """A program that has lost a child may wait for it for ever."""
+        if self._memory_kills.is_own and not self._result:
+            if self._memory_kills.since_start():
+                self._execution.stop(_memory_hold())
+            else:
+                self.loop.after(_MEMORY_CHECK_SECONDS, self._watch_memory)
+
+    def _with_files_on_disk(self, result: Report) -> Report:
+        task = self._execution.task
+        if result[0] == "ended":
+            paths = [task.output, task.error, *(target for _, target in task.shape.remaps)]
+            folders = [os.path.dirname(os.path.join(task.shape.folder, path)) for path in paths if path]
+            try:
+                disks.sync([task.shape.folder, self._folder, *folders], local_disks=False)
+            except OSError as error:
+                reason = f"its files did not reach the disk of {error.filename}: {error.strerror}"
+                return ["stopped", time.time(), task.tag, OUTPUT_TRANSFER, reason, error.errno]
+        return result
+
+    def _write_result(self, result: Report) -> None:
+        path = _record_path(self._folder, result[2], "result")
+        while True:
+            try:
+                _replace(path, [result, self._evidence], durable=True)
+                return
+            except OSError as error:
+                if error.errno not in SHORTAGES:
+                    raise
+                time.sleep(_RETRY_SECONDS)
 
 
 def main(task_file: str, folder: str) -> None:
     with open(task_file, encoding="ascii") as file:
-        config, (shape, *rest) = _checked(json.load(file))
+        version, config, (shape, *rest) = json.load(file)
+    if version > VERSION:
+        raise ValueError(_NEWER)
     os.makedirs(folder, exist_ok=True)
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
     os.dup2(nothing, 1)
     task = Task(Shape(*shape), *rest)
+    for name in gpus.VARIABLES:
+        task.shape.environment.pop(name, None)
     # With these the job can call srun. That it is part of an array is none of its business.
     for name, value in os.environ.items():
         if name.startswith("SLURM_") and not name.startswith("SLURM_ARRAY_"):
             task.shape.environment.setdefault(name, value)
-    Single(Config(*config), task, os.path.abspath(folder)).run(task_file)
+    task_file = os.path.abspath(task_file)
+    log = os.path.splitext(task_file)[0] + ".log"
+    Single(Config(*config), task, os.path.abspath(folder), log).run(task_file)
 
 
-def _checked(stored: Report) -> Report:
-    if stored[0] > VERSION:
-        raise ValueError("it was written by a newer version of dagman")
-    return stored[1:]
+def _memory_hold() -> Hold:
+    return Hold(OUT_OF_RESOURCES, MEMORY_KILL, MEMORY_SUBCODE)
 
 
 def _record_path(folder: str, tag: str, kind: str) -> str:
     return os.path.join(folder, f"{tag}.{kind}")
 
 
-def _draft(path: str, report: Report) -> str:
-    draft = f"{path}.{os.urandom(4).hex()}.part"
+def _read(path: str) -> Report:
+    """What follows the version. Nothing if there is no such record, or if it is not whole."""
     try:
-        with open(draft, "x", encoding="ascii") as file:
-            json.dump([VERSION, report], file)
-            file.flush()
-            os.fsync(file.fileno())
+        with open(path, "rb") as file:
+            stored: Report = json.loads(file.read())
+    except (FileNotFoundError, ValueError):
+        return []
+    if stored[0] > VERSION:
+        raise ValueError(_NEWER)
+    return stored[1:]
+
+
+def _create(path: str, fields: Report, durable: bool = False) -> None:
+    """For the user alone, as a report can quote the job's stderr."""
+    data = json.dumps([VERSION, *fields]).encode()
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(descriptor)
     except OSError:
         with suppress(OSError):
-            os.unlink(draft)
+            os.unlink(path)
         raise
-    return draft
+
+
+def _replace(path: str, fields: Report, durable: bool) -> None:
+    draft = f"{path}.{os.urandom(4).hex()}.part"
+    _create(draft, fields, durable)
+    os.replace(draft, path)
+    if durable:
+        disks.sync_name(path)

@@ -1,6 +1,7 @@
 """On the test bed, with faults put between the backend and Slurm's commands or the file system."""
 
 import errno
+from dataclasses import replace
 
 import pytest
 
@@ -202,7 +203,7 @@ def test_every_command_goes_to_the_named_cluster(slurm, calls):
     driver.submit(launch)
     told(driver, launch, "JobHeld")
     driver.backend.cancel([launch.tag])
-    driver.until(lambda: calls.of("scancel"))
+    assert driver.last(launch).how == "cancelled"
     assert calls.of("scancel")[0][0] == "--clusters=big"
 
 
@@ -267,6 +268,18 @@ def test_a_script_that_cannot_reach_the_worker_holds_the_job(slurm):
     stopped = slurm(python="/no/python3").run()
     assert (type(stopped), stopped.code) == (Stopped, HoldCode.CANNOT_START)
     assert "/no/python3: No such file" in stopped.reason
+
+
+def test_a_job_that_cannot_start_where_others_have_is_tried_a_few_times(slurm):
+    driver = slurm(setup='[ "$SLURM_JOB_NAME" != node2 ] || { echo stale handle; exit 1; }')
+    assert driver.run().code == 0
+    job, lasts = driver.launch(), []
+    for attempt in range(4):
+        launch = replace(job, tag=f"2.0.{attempt}")
+        driver.submit(launch)
+        lasts.append(driver.last(launch))
+    assert [getattr(last, "how", "held") for last in lasts] == ["unsent", "unsent", "unsent", "held"]
+    assert all("stale handle" in last.reason for last in lasts)
 
 
 def test_a_node_where_nothing_starts_is_named_and_avoided(slurm, calls):

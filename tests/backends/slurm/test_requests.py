@@ -2,10 +2,10 @@
 
 import pytest
 
-from backends.slurm import verdicts
+from backends.slurm import refusals, verdicts
 from backends.slurm.backend import SlurmBackend
 from backends.slurm.commands import Answer, Pace, Row, cluster_in, job_id_in, rows_in
-from backends.slurm.options import request_of
+from backends.slurm.options import how_to_raise_time, request_of, why_not_request_memory
 from backends.slurm.settings import read_settings
 from dagman.backend import Context, Launch, Refused
 from dagman.job import Container, Job, Resources, Supervision
@@ -94,7 +94,71 @@ def test_an_allowed_duration_gives_the_time_limit():
 
 def test_options_that_clash_with_ours_replace_them():
     asked = options({"options": "--mem-per-cpu=1G --gpus-per-node=1"}, resources=Resources(1, 500, 0, 1))
-    assert asked[2:] == ["--mem-per-cpu=1G", "--gpus-per-node=1"]
+    assert asked[2:] == ["--gpus-per-node=1", "--mem-per-cpu=1G"]
+
+
+@pytest.mark.parametrize(
+    ("site", "own", "count", "sent", "needed"),
+    [
+        ("", "", 0, "", 0),
+        ("", "--gres=lscratch:10", 1, "--gres=gpu:1,lscratch:10", 1),
+        ("--gres lscratch:10,nic", "--gres=lscratch:20", 2, "--gres=gpu:2,nic,lscratch:20", 2),
+        ("--gres=gpu:v100:1", "--gres=tmp:5G", 0, "--gres=gpu:v100:1,tmp:5G", 1),
+        ("--gres=gpu:v100:1", "", 2, "--gres=gpu:v100:2", 2),
+        ("--gres=gres/gpu:v100", "", 2, "--gres=gpu:v100:2", 2),
+        ("--gres=gpu:1,nic", "--gres=none", 0, "", 0),
+        ("", "--gres=gpu:a:1,gpu:b:2", 1, "--gres=gpu:a:1,gpu:b:2", 3),
+        ("", "--gres=gpumem:10G", 1, "--gres=gpu:1,gpumem:10G", 1),
+        ("", "-G2", 0, "--gpus=2", 2),
+        ("-G 1", "", 3, "--gpus=3", 3),
+        ("", "--gpus a100:4", 1, "--gpus=a100:4", 4),
+        ("", "--gpus-per-t=2", 0, "--gpus-per-task=2", 2),
+        ("", "--tres-per-task=cpu=2,gres/gpu:a100=2", 1, "--tres-per-task=cpu=2,gres/gpu:a100=2", 2),
+        ("", "--tres-per-task=cpu=2", 1, "--tres-per-task=cpu=2 --gres=gpu:1", 1),
+        ("", "--gpu-bind=none --gres-flags=x", 1, "--gres=gpu:1 --gpu-bind=none --gres-flags=x", 1),
+        ("", "-N 2 --gpus=4", 4, "--gpus=4 -N 2", 1),
+        ("", "--nodes=2 --gpus-per-node=2", 4, "--gpus-per-node=2 --nodes=2", 2),
+        ("", "-N2", 2, "--gres=gpu:2 -N2", 2),
+    ],
+)
+def test_every_way_to_ask_for_gpus_adds_up(site, own, count, sent, needed):
+    asking = job(commands={"slurm_options": own}, resources=Resources(1, 0, 0, count))
+    request = request_of(asking, None, read_settings({"options": site}, "slurm"))
+    assert (" ".join(request.rest[2:]), request.gpus) == (sent, needed)
+
+
+def test_the_shell_may_ask_for_gpus_but_not_an_enclosing_job(monkeypatch):
+    monkeypatch.setenv("SBATCH_GRES", "gpu:2")
+    assert options({"options": "--gres=nic"})[2:] == ["--gres=gpu:2,nic"]
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert options()[2:] == []
+
+
+def test_memory_is_left_out_where_the_site_forbids_it():
+    assert options({"send_memory": False}, resources=Resources(1, 500))[2:] == []
+
+
+@pytest.mark.parametrize(
+    ("table", "commands", "words"),
+    [
+        ({}, {}, "Raise time in [big] of"),
+        ({"time": 1, "categories": {"c": {"time": 2}}}, {}, "Raise time in [big.categories.c] of"),
+        ({"time": 1}, {"batch_runtime": "5"}, "Raise slurm_time"),
+        ({"options": "-t 5"}, {"slurm_time": "9"}, "Raise --time in options in [big] of"),
+        ({"options": "-t 5"}, {"slurm_options": "--time=6"}, "Raise --time in slurm_options"),
+    ],
+)
+def test_the_advice_for_a_time_limit_names_the_setting_that_wins(table, commands, words):
+    assert words in how_to_raise_time(job(commands=commands), "c", read_settings(table, "big"))
+
+
+def test_request_memory_is_not_advised_where_it_would_do_nothing():
+    def advice(**table):
+        return why_not_request_memory(job(), None, read_settings(table, "slurm"))
+
+    assert advice(options="--mem-bind=local") is None
+    assert "options in [slurm]" in advice(options="--mem-per-cpu=1G")
+    assert "send_memory is false" in advice(send_memory=False)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +180,7 @@ def test_options_that_clash_with_ours_replace_them():
         ({"options": "exclusive"}, "options of sbatch"),
         ({"options": "--comment='open"}, "options of sbatch"),
         ({"cluster": "a,b"}, "one cluster"),
+        ({"arrays": "no"}, "true or false"),
         ({"poll_interval": 0}, "above zero"),
         ({"categories": {"big": 3}}, "a table for each category"),
         ({"categories": {"big": {"python": "x"}}}, '[slurm.categories.big] has no setting "python"'),
@@ -193,7 +258,8 @@ def test_rows_are_read_whatever_the_folder_is_called():
 
 
 def test_an_id_is_found_with_or_without_its_cluster():
-    assert [job_id_in(text) for text in ("12\n", "12;big\n", "Welcome\n12\n", "")] == ["12", "12", "12", None]
+    texts = ("12\n", "12;big\r\n", "Welcome\n12\n", "Submitted batch job 12 on cluster big\n", "")
+    assert [job_id_in(text) for text in texts] == ["12", "12", "12", "12", None]
 
 
 @pytest.mark.parametrize(
@@ -208,35 +274,81 @@ def test_the_largest_array_is_read(lines, size):
     assert cluster_in(f"ClusterName     = big\n{lines}\n")[:2] == ("big", size)
 
 
+@pytest.mark.parametrize(
+    ("lines", "told"),
+    [
+        ("TaskPlugin = task/none\nPreemptType = preempt/none", (False, False)),
+        ("TaskPlugin = (null)\nPreemptType = (null)\nProctrackType = proctrack/cgroup", (False, False)),
+        ("TaskPlugin = task/affinity,task/cgroup\nPreemptType = preempt/qos", (True, True)),
+        ("", (True, True)),
+    ],
+)
+def test_a_cluster_may_kill_for_memory_and_preempt_unless_it_says_not(lines, told):
+    assert cluster_in(f"ClusterName = big\nMaxArraySize = 9\n{lines}\n")[2:] == told
+
+
 POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
 
 
 @pytest.mark.parametrize(
     ("errors", "failure"),
     [
-        ("Socket timed out on send/recv operation", "UNSURE"),
-        ("Unable to contact slurm controller (connect failure)", "UNSURE"),
-        ("Zero Bytes were transmitted or received", "UNSURE"),
-        ("Protocol authentication error", "UNSURE"),
-        ("Resource temporarily unavailable", "LIMIT"),
-        ("Required partition not available (inactive or drain)", "LIMIT"),
-        ("System submissions disabled", "LIMIT"),
-        (f"QOSMaxSubmitJobPerUserLimit\n{POLICY}", "LIMIT"),
-        (f"AssocMaxSubmitJobLimit\n{POLICY}", "LIMIT"),
-        (f"AssocGrpSubmitJobsLimit\n{POLICY}", "LIMIT"),
-        (f"MaxSubmitJobsPerAccount\n{POLICY}", "LIMIT"),
-        (POLICY, "LIMIT"),
+        ("Socket timed out on send/recv operation", "OUTAGE"),
+        ("Unable to contact slurm controller (connect failure)", "OUTAGE"),
+        ("Zero Bytes were transmitted or received", "OUTAGE"),
+        ("Rate limit exceeded, please retry later", "OUTAGE"),
+        ("Process is shutting down and closing all communications", "OUTAGE"),
+        ("Protocol authentication error", "TROUBLE"),
+        ("Invalid user id", "TROUBLE"),
+        ("Unable to connect to database", "TROUBLE"),
+        ("Resource temporarily unavailable", "FULL"),
+        ("MaxJobCount limit reached", "FULL"),
+        ("Required ports are in use", "FULL"),
+        ("Required partition not available (inactive or drain)", "FULL"),
+        ("System submissions disabled", "FULL"),
+        (f"AssocGrpSubmitJobsLimit\n{POLICY}", "FULL"),
+        (f"MaxSubmitJobsPerAccount\n{POLICY}", "FULL"),
+        (f"QOSMaxSubmitJobPerUserLimit\n{POLICY}", "QUEUE_LIMIT"),
+        (f"AssocMaxSubmitJobLimit\n{POLICY}", "QUEUE_LIMIT"),
+        (POLICY, "QUEUE_LIMIT"),
+        ("You have too many pending jobs\nUnspecified error", "QUEUE_LIMIT"),
         (f"QOSMaxWallDurationPerJobLimit\n{POLICY}", "FINAL"),
         (f"AssocMaxCpuPerJobLimit\n{POLICY}", "FINAL"),
+        (f"QOSMaxCpuPerUserLimit\n{POLICY}", "FINAL"),
         (f"QOSMinGRES\n{POLICY}", "FINAL"),
         ("Invalid account or account/partition combination specified", "FINAL"),
         ("Requested node configuration is not available", "FINAL"),
-        ("unrecognized option '--cores-per-sockets=2'", "FINAL"),
-        ("Socket count per node can not be satisfied", "FINAL"),
+        ("Slurm job queue full, sleeping and retrying\nInvalid qos specification", "FINAL"),
+        ("Give a time limit, and try again\nUnspecified error", "FINAL"),
     ],
 )
 def test_errors_of_sbatch_are_told_apart(errors, failure):
-    assert verdicts.failure_of(Answer(1, "", f"sbatch: error: {errors}\n"), 1).name == failure
+    *before, last = errors.split("\n")
+    said = "".join(f"sbatch: error: {line}\n" for line in (*before, f"Batch job submission failed: {last}"))
+    assert refusals.failure_of(Answer(1, "", said)).name == failure
+
+
+BANNER = (
+    "Welcome!\nAt most 50 jobs may wait. Scratch is temporarily down.\n" + "-----\nNews of the day\n" * 40
+)
+
+
+@pytest.mark.parametrize("stream", ["output", "errors"])
+@pytest.mark.parametrize(
+    ("words", "alone", "in_an_array"),
+    [
+        ("No such allocation: lab7", "FINAL", "QUEUE_LIMIT"),
+        ("\x1b[31mJob arrays are not allowed here\x1b[0m", "FINAL", "FINAL"),
+        ("This would exceed your limit of 20 queued jobs", "QUEUE_LIMIT", "QUEUE_LIMIT"),
+        ("The filter is busy, try again later", "TROUBLE", "TROUBLE"),
+        ("fatal: Unable to process configuration file", "TROUBLE", "TROUBLE"),
+    ],
+)
+def test_a_filter_is_heard_on_either_stream_below_its_banner(stream, words, alone, in_an_array):
+    answer = Answer(1, "", "")._replace(**{stream: f"{BANNER}{words}\n"})
+    assert [refusals.failure_of(answer, size).name for size in (1, 5)] == [alone, in_an_array]
+    assert words.removeprefix("\x1b[31m").removesuffix("\x1b[0m") in answer.complaint
+    assert "Welcome" not in answer.complaint
 
 
 @pytest.mark.parametrize(
@@ -247,7 +359,11 @@ def test_errors_of_sbatch_are_told_apart(errors, failure):
             for reason in ("Priority", "Resources", "QOSMaxJobsPerUserLimit", "AssocGrpCpuLimit")
         ),
         *((reason, True) for reason in ("PartitionTimeLimit", "QOSMaxCpuPerJobLimit", "AssocMaxMemPerNode")),
-        *((reason, True) for reason in ("JobHeldAdmin", "JobHoldMaxRequeue", "launch failed requeued held")),
+        *(
+            (reason, True)
+            for reason in ("ReservationInvalid", "JobHoldMaxRequeue", "launch failed requeued held")
+        ),
+        *((reason, False) for reason in ("JobHeldAdmin", "JobHeldUser", "PartitionDown")),
     ],
 )
 def test_reasons_that_will_not_clear_are_flagged(reason, lasts):

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 from backends.slurm.backend import SlurmBackend
-from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Started, Stopped
+from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Refused, Started, Stopped
 from dagman.job import Resources
 from dagman.testing import Driver
 from tests.backends.slurm.clusters import QUICK, Cluster, told
@@ -105,10 +105,13 @@ def test_arrays_are_split_at_the_clusters_limit(driver, calls):
     assert calls.options("--array") == ["0-2", "0-2", None]
 
 
-def test_a_job_beyond_a_hidden_partitions_limit_is_flagged(driver):
+def test_a_job_beyond_a_hidden_partitions_limit_is_flagged_and_then_fails(driver, cluster):
     launch = driver.launch(commands={"slurm_partition": "brief", "slurm_time": "2h"})
     driver.submit(launch)
-    assert "will not start as it is" in told(driver, launch, "PartitionTimeLimit").reason
+    flagged = told(driver, launch, "PartitionTimeLimit")
+    assert "will not start as it is" in flagged.reason
+    assert "would never start job" in driver.wait_for(launch, Refused).reason
+    assert cluster.field(flagged.backend_id, "T") in ("CANCELLED", None)
 
 
 def test_a_kill_for_memory_is_told_as_that(driver):
@@ -148,7 +151,7 @@ def test_a_requeue_that_the_site_forces_does_not_run_the_job_again(driver, clust
     cluster.call("scontrol", "requeue", job_id)
     evicted = driver.wait_for(launch, Interrupted)
     assert (evicted.how, "requeued" in evicted.reason) == ("evicted", True)
-    driver.until(lambda: cluster.field(job_id, "T") in ("CANCELLED", None))
+    assert cluster.field(job_id, "T") != "PENDING"
     assert len(driver.lines("gate.ran")) == 1
 
 

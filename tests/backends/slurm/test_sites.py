@@ -1,0 +1,176 @@
+"""Orders that fail, sites that refuse, and settings that change, on the test bed."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from backends.slurm import refusals
+from dagman.backend import Ended, Refused, Started
+from dagman.job import Resources
+from dagman.problems import InvalidInput
+from tests.backends.slurm.clusters import QUICK, failing, told
+from tests.waiting import until
+
+HELD = {"slurm_options": "--hold"}
+TIMED_OUT = "echo 'scancel: error: Socket timed out on send/recv operation' >&2; exit 1"
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(refusals, "_LEAST_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(refusals, "_SHORT_PATIENCE_POLLS", 1)
+    monkeypatch.setattr("backends.slurm.watcher._UNKNOWN_CLUSTER_SECONDS", 0)
+
+
+def reconfigure(driver, **settings):
+    driver.backend.reconfigure(driver.context._replace(settings={**QUICK, **settings}))
+
+
+@pytest.mark.parametrize(("order", "how"), [("cancel", "cancelled"), ("withdraw", "unsent")])
+def test_a_failed_scancel_is_named_and_tried_again_by_the_next_manager_too(
+    driver, calls, cluster, order, how
+):
+    launch = driver.launch(commands=HELD)
+    driver.submit(launch)
+    job_id = told(driver, launch, "JobHeld").backend_id
+    calls.spoil("scancel", TIMED_OUT)
+    getattr(driver.backend, order)([launch.tag])
+    assert told(driver, launch, "scancel failed, and is tried again: Socket timed out").backend_id == job_id
+    driver.until(lambda: len(calls.of("scancel")) > 1)
+    driver.restart(launch)
+    told(driver, launch, "scancel failed")
+    calls.mend("scancel")
+    assert driver.last(launch).how == how
+    assert cluster.field(job_id, "T") == "CANCELLED"
+
+
+def test_an_scancel_that_does_nothing_is_not_believed(driver, calls, cluster, monkeypatch):
+    monkeypatch.setattr("backends.slurm.canceller._PAUSE_AFTER_SUCCESS_SECONDS", 2)
+    launch = driver.launch(commands=HELD)
+    driver.submit(launch)
+    job_id = told(driver, launch, "JobHeld").backend_id
+    calls.spoil("scancel", "exit 0", once=True)
+    driver.backend.cancel([launch.tag])
+    assert driver.last(launch).how == "cancelled"
+    assert cluster.field(job_id, "T") == "CANCELLED"
+
+
+def test_a_running_job_is_not_called_cancelled_while_scancel_fails(driver, calls):
+    launch = driver.launch(driver.gate("gate"))
+    driver.submit(launch)
+    driver.wait_for(launch, Started)
+    calls.spoil("scancel", TIMED_OUT)
+    driver.backend.cancel([launch.tag])
+    told(driver, launch, "not yet seen gone: scancel failed")
+    driver.until(lambda: len(calls.of("scancel")) > 1)
+    assert {type(event).__name__ for event in driver.seen[launch.tag]} == {"Started", "Waiting"}
+    calls.mend("scancel")
+    assert driver.last(launch).how == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("option", "words", "setting"),
+    [("--array", "Job arrays are not allowed", "arrays"), ("--mem", "Do not give --mem here", "send_memory")],
+)
+def test_a_refusal_names_the_setting_and_the_setting_works(driver, calls, option, words, setting):
+    calls.spoil("sbatch", f'[[ "$*" != *{option}=* ]] || {{ echo Welcome; echo {words}; exit 1; }}')
+    for is_set in (False, True):
+        launches = [driver.launch(resources=Resources(1, 200)) for _ in range(3)]
+        driver.submit(*launches)
+        lasts = [driver.wait_for(launch, Ended if is_set else Refused) for launch in launches]
+        assert is_set or all(words in last.reason and f"{setting} = false" in last.reason for last in lasts)
+        reconfigure(driver, **{setting: False})
+
+
+def test_a_limit_in_a_filters_own_words_means_smaller_arrays(driver, calls):
+    calls.spoil("sbatch", '[[ "$*" != *--array=0-3* ]] || { echo Sorry, not so many; exit 1; }')
+    launches = [driver.launch() for _ in range(4)]
+    driver.submit(*launches)
+    assert [driver.wait_for(launch, Ended).code for launch in launches] == [0] * 4
+    assert calls.options("--array") == ["0-3", "0-1", "2-3"]
+
+
+@pytest.mark.parametrize(
+    ("command", "fault", "words"),
+    [
+        ("sbatch", "exit 1", "it gave no answer"),
+        ("sbatch", "echo Your project has ended; exit 0", "Your project has ended"),
+        ("sbatch", failing("Batch job submission failed: Protocol authentication error"), "authentication"),
+        ("sbatch", failing("AssocMaxSubmitJobLimit"), "AssocMaxSubmitJobLimit"),
+        ("scontrol", failing("Could not establish a configuration source"), "configuration source"),
+    ],
+)
+def test_an_error_that_does_not_pass_fails_the_launch(impatient, driver, calls, command, fault, words):
+    calls.spoil("squeue", "exit 0")  # the user has no jobs
+    calls.spoil(command, fault)
+    refused = driver.run()
+    assert (type(refused), words in refused.reason) == (Refused, True)
+    assert 1 < len(calls.of(command)) < 10
+
+
+@pytest.mark.parametrize(
+    "words", ["Unable to contact slurm controller", "MaxJobCount limit reached", "MaxSubmitJob"]
+)
+def test_an_error_that_will_pass_is_waited_out(impatient, driver, calls, words):
+    driver.submit(driver.launch(commands=HELD))
+    driver.until(lambda: calls.of("squeue"))
+    calls.spoil("sbatch", failing(words))
+    launch = driver.launch()
+    driver.submit(launch)
+    driver.until(lambda: len(calls.of("sbatch")) > 5)
+    calls.mend("sbatch")
+    assert driver.wait_for(launch, Ended).code == 0
+
+
+def test_a_wrong_cluster_fails_the_launch_and_can_be_mended(impatient, slurm):
+    driver = slurm(cluster="nowhere")
+    assert "Check cluster in [backend]" in driver.run().reason
+    reconfigure(driver)
+    launch = driver.launch(commands=HELD)
+    driver.submit(launch)
+    told(driver, launch, "JobHeld")
+    with pytest.raises(InvalidInput, match="cannot change while"):
+        reconfigure(driver, cluster="other")
+
+
+def test_new_settings_reach_the_next_launch_and_bad_ones_do_not(slurm, calls):
+    driver = slurm(time=1, python="/no/python3")
+    assert "check also python" in driver.run().reason
+    reconfigure(driver, time=10)
+    with pytest.raises(InvalidInput):
+        reconfigure(driver, time="soon")
+    assert driver.run().code == 0
+    assert calls.options("--time") == ["1", "10"]
+
+
+def test_a_batch_is_on_disk_before_sbatch_sees_it(driver, calls, monkeypatch):
+    synced = []
+
+    def sync(folders, **_):
+        assert not calls.of("sbatch")
+        synced.extend(path.suffix for folder in folders for path in Path(folder).rglob("*"))
+
+    monkeypatch.setattr("backends.worker.disks.sync", sync)
+    assert driver.run().code == 0
+    assert {".py", ".task", ".sh", ".part"} <= set(synced)
+    assert ".json" not in synced
+
+
+def test_stop_names_a_job_that_it_could_not_cancel(calls, tmp_path):
+    def dag(*words):
+        done = subprocess.run(["dag", *words], cwd=tmp_path, capture_output=True, text=True)
+        return " ".join(done.stdout.split())
+
+    (tmp_path / "w.dag").write_text("JOB held {\nexecutable = /bin/true\nslurm_options = --hold\n}\n")
+    (tmp_path / "dagman.toml").write_text("[slurm]\npoll_interval = 0.5\n")
+    dag("submit", "--backend", "slurm", "--detach", "w.dag")
+    try:
+        until(lambda: "JobHeld" in dag("status"))
+        calls.spoil("scancel", TIMED_OUT)
+        dag("stop")
+        until(lambda: "scancel failed" in dag("status"))
+    finally:
+        calls.spoil("scancel", "")
+        dag("stop")
+        dag("wait")
