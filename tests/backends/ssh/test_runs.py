@@ -93,12 +93,12 @@ def test_a_stop_waits_for_a_host_that_is_gone_until_the_user_gives_it_up(new_ser
         try:
             until((tmp_path / "ran").exists)
             server.stop()
-            dag(tmp_path, "stop")
+            stop = subprocess.Popen(["dag", "stop"], cwd=tmp_path)
             until(lambda: "set lost_after = 1" in " ".join(dag(tmp_path, "status").stdout.split()))
             assert manager.poll() is None
             settings.write_text(f'backend = "ssh"\n{server.settings(node="lost_after = 1")}')
             dag(tmp_path, "release")
-            assert manager.wait(60) != 0
+            assert (manager.wait(60) != 0, stop.wait(60)) == (True, 0)
         finally:
             (tmp_path / "go").touch()
             manager.kill()
