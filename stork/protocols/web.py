@@ -28,7 +28,7 @@ from stork.protocols.web_session import as_folder, escaped
 from stork.protocols.webdav_listing import described_in
 from stork.urls import Url
 
-_LEGAL_IN_PATH = "/!$&'()*+,;=:@"
+_LEGAL_IN_PATH = "/!$&'()*,=:@"  # and read alike by all, as + and ; are not
 _SIGNED = re.compile(r"(?i)[?&](?:x-amz-|x-goog-|temp_url_)?sig(?:nature)?=")
 _NEXTCLOUD = re.compile(r"(.*/dav)/files/([^/]+)/")
 _PIECE = 10 << 20
@@ -157,7 +157,7 @@ class HttpDriver(WebReader, RenamingDriver):
         if not replace and self.find(new):  # XRootD, for one, overwrites whatever it is told
             raise already_there()
         if quote(new.path, safe=_LEGAL_IN_PATH, errors="surrogateescape") != new.path:
-            old = self._learn_spelling(old)
+            self._learn_spelling(old)
         response, found_at = self._move(old, new, "F")
         if is_replacing := response.status in (409, 412):
             response.drain()
@@ -173,15 +173,14 @@ class HttpDriver(WebReader, RenamingDriver):
         if is_replacing and self.find(old):
             raise TransientError("the server reported success, but has not renamed the file")
 
-    def _learn_spelling(self, partial: Url) -> Url:
-        """Find out whether the server reads escapes in a destination, at no risk to a file of the user's.
-        Returns where the partial file is afterwards."""
+    def _learn_spelling(self, partial: Url) -> None:
+        """Find out whether the server reads escapes in a destination, at no risk to a file of the user's."""
         origin = Origin.of(partial)
         if origin in _decodes_destination:
-            return partial
+            return
         if self._is_xrootd:
             _decodes_destination[origin] = False
-            return partial
+            return
         trial = partial_of(partial, "")
         folder, _, name = quote(trial.path, safe=_LEGAL_IN_PATH, errors="surrogateescape").rpartition("/")
         spelled = f"{folder}/{name.replace('-', '%2D')}"
@@ -190,7 +189,9 @@ class HttpDriver(WebReader, RenamingDriver):
         for decodes, url in ((True, trial), (False, trial.with_path(quote(spelled)))):
             if self.find(url):
                 _decodes_destination[origin] = decodes
-                return url
+                response, found_at = self._move(url, partial, "T")
+                self._check_move(response, url, found_at)
+                return
         raise TransientError("the server reported success, but has not renamed the file")
 
     def _move(self, old: Url, new: Url, overwrite: str) -> tuple[Response, Url]:

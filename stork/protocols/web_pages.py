@@ -1,7 +1,9 @@
 """Telling data, a folder's index and a login page apart. Web servers answer 200 for all three."""
 
 import re
+import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from html import unescape
 from typing import NamedTuple
 from urllib.parse import quote
@@ -16,8 +18,10 @@ _PAGE_NAME = re.compile(r"(?i)\.(?:[sx]?html?|php[0-9]?|aspx?|jsp|cgi|cfm)\Z")
 _FILE_NAME = re.compile(r".\.[0-9]*[A-Za-z][A-Za-z0-9_]*\Z")  # not `run.7` or `v1.2`
 _MARKUP = re.compile(
     r"(?is)[\s\ufeff]*(?:<[?!](?!doctype)[^>]{0,2000}>\s*)*"
-    r"<(?:!doctype html|html|head|body|title|meta|script|form|div|h[1-3]|p|a|pre|center|table|ul)\b"
+    r"<(?:!doctype html|html|head|body|title|meta|script|form|div|h[1-3]|p|a|pre|center|table|ul"
+    r"|link|style|span|main|section|iframe|img|b|br|font|noscript)\b"
 )
+_PAGE_START = re.compile(r"(?i)<(?:!doctype html|html)\b")  # as after a script's warning
 _LOGIN_WORDS = (
     r"log[ _-]?[io]n|sign[ _-]?[io]n|authori[sz]e|authenticate|oauth2?|saml2?|sso|idp|(?:access[ _-]?)denied"
 )
@@ -28,6 +32,7 @@ _LOGIN_FORM = re.compile(
     r"""(?i)<input\s[^<>]{0,1000}?(?:type\s*=\s*["']?password|name\s*=\s*["']?SAMLRequest)"""
     rf"|<(?:title|h1|form)\b[^<>]{{0,1000}}>\s*(?:please )?(?:{_LOGIN_WORDS})\b"
 )
+_LOGIN_SENTENCE = re.compile(rf"(?i)[\w .,!]{{0,80}}\b(?:{_LOGIN_WORDS})\b[\w\s.,!]{{0,200}}")
 _INDEX_TITLE = re.compile(r"(?i)<(?:title|h[12])\b[^<>]{0,200}>\s*(?:index of|directory listing|listing of)")
 _TITLE = re.compile(r"(?i)<(?:title|h[12])\b[^<>]{0,200}>([^<]{1,4096})")
 _VALUE = r"""\s*=\s*(?:"([^"<]+)"|'([^'<]+)'|([^\s"'<>]+))"""
@@ -35,6 +40,7 @@ _LINK = re.compile(rf"(?i)<a\s(?:[^<>]{{0,1000}}?\s)?href{_VALUE}[^<>]{{0,1000}}
 _BASE = re.compile(rf"(?i)<base\s(?:[^<>]{{0,1000}}?\s)?href{_VALUE}")
 _NEXT = re.compile(r"""(?i)\srel\s*=\s*["']?next|>\s*(?:next\b|more\b|&gt;|&raquo;|\u00bb|\u203a)""")
 _END = re.compile(r"(?i)</(?:html|body)\s*>")
+_PACKED = re.compile(r"""(?i)(?:\.(?:t?gz|bgz|svgz|z)|[/-]gzip)["']?(?:;|\Z)""")
 _PLAIN_NAME = re.compile(r"[\w-][\w.-]*/?")
 
 
@@ -48,7 +54,7 @@ class Page:
 
     @property
     def is_markup(self) -> bool:
-        return _MARKUP.match(self.text) is not None
+        return bool(_MARKUP.match(self.text) or _PAGE_START.search(self.text, 0, 200))
 
     @property
     def has_login_form(self) -> bool:
@@ -111,6 +117,15 @@ def is_page(response: Response) -> bool:
     return "html" in response.headers.get("content-type", "").partition(";")[0].lower()
 
 
+def is_packed_on_the_way(response: Response, url: Url) -> bool:
+    """Some servers compress although we ask them not to. Others say the same of a stored `.gz` file."""
+    headers = response.headers
+    if headers.get("content-encoding", "").lower() not in ("gzip", "x-gzip", "deflate", "br", "zstd"):
+        return False
+    names = (url.name, headers.get("content-type", ""), headers.get("content-disposition", ""))
+    return not any(map(_PACKED.search, names)) and not url.name.endswith((".br", ".zst"))
+
+
 def may_be_page(response: Response) -> bool:
     """Whether only its content can tell. XRootD, for one, gives its pages no type."""
     headers = response.headers
@@ -123,10 +138,16 @@ def is_folder_page(response: Response, asked: Url, found_at: Url) -> bool:
     """Of the answer to a GET for a file. Raises PermanentError for a page that stands in the file's place."""
     if not may_be_page(response):
         return False
-    page = Page(response.peek(_LOOKED_AT), found_at)
-    if not page.is_markup:  # scripts call their data HTML unless they are told not to
-        return False
+    content = response.peek(_LOOKED_AT)
+    if is_packed_on_the_way(response, asked):
+        with suppress(zlib.error):
+            content = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(content, _LOOKED_AT)
+    page = Page(content, found_at)
     is_moved = _stem(found_at) != _stem(asked)
+    if not page.is_markup:  # scripts call their data HTML unless they are told not to
+        if is_moved and _LOGIN_SENTENCE.fullmatch(page.text):
+            raise login_page(asked, found_at)
+        return False
     is_page_name = _PAGE_NAME.search(asked.name) is not None
     if page.has_login_form and (is_moved or not _is_stored(response)):
         raise login_page(asked, found_at)

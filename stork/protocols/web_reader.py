@@ -1,6 +1,5 @@
 """Reading from web servers, where a folder is its index page. `web.py` adds writing."""
 
-import re
 import zlib
 from collections.abc import Iterator
 
@@ -24,6 +23,7 @@ from stork.protocols.web_pages import (
     check_destination,
     check_index,
     is_folder_page,
+    is_packed_on_the_way,
     is_page,
     may_be_page,
     no_index,
@@ -34,7 +34,6 @@ from stork.urls import Url
 _UNKNOWN = Info()
 _LARGEST_INDEX = 64 << 20
 _MAX_INDEX_PAGES = 10_000
-_PACKED = re.compile(r"""(?i)(?:\.(?:t?gz|bgz|svgz|z)|[/-]gzip)["']?(?:;|\Z)""")
 _SLASHES_FOLDERS = ("apache", "lighttpd", "nginx", "openresty", "simplehttp")
 
 
@@ -55,7 +54,7 @@ class WebReader(Driver):
             return FOLDER
         info = _info(response, response.size if told_size is None else told_size)
         response.drain()
-        return info._replace(size=None, version=None) if _is_packed_on_the_way(response, url) else info
+        return info._replace(size=None, version=None) if is_packed_on_the_way(response, url) else info
 
     def entries(self, folder: Url) -> Iterator[tuple[str, Info]]:
         names: dict[str, bool] = {}
@@ -98,7 +97,7 @@ class WebReader(Driver):
         if not is_page(response) and "content-type" in response.headers:
             raise no_index()
         content = bytearray()
-        for chunk in _unpacked(response) if _is_packed_on_the_way(response, url) else response.chunks():
+        for chunk in _unpacked(response) if is_packed_on_the_way(response, url) else response.chunks():
             content += chunk
             if len(content) > _LARGEST_INDEX:
                 raise PermanentError("the folder's index is over 64 MiB. Name its files, or use webdav://.")
@@ -126,7 +125,7 @@ class WebReader(Driver):
         self._check_whole(response, found_at)
         if self._is_folder(response, url, found_at):
             raise not_a_file()
-        if _is_packed_on_the_way(response, url):
+        if is_packed_on_the_way(response, url):
             return Download(Info(modified=_info(response, None).modified), 0, _unpacked(response))
         return Download(
             self._download_info(response, response.size, url), 0, self._chunks(response, url, found_at)
@@ -147,8 +146,20 @@ class WebReader(Driver):
         return _info(response, size)
 
     def _chunks(self, response: Response, url: Url, found_at: Url) -> Chunks:
+        if response.open_ended and response.status != 206:
+            return self._counted_chunks(response, found_at)
         is_checked = ((response.size or 0) >= CHUNK or response.status == 206) and "etag" in response.headers
         return self._checked_chunks(response, found_at) if is_checked else response.chunks()
+
+    def _counted_chunks(self, response: Response, url: Url) -> Chunks:
+        """A cut looks like the end of a body that has no stated length. The answer to HEAD may state one."""
+        size = 0
+        for chunk in response.chunks():
+            size += len(chunk)
+            yield chunk
+        told = self._session.send("HEAD", url, {})
+        if told.status == 200 and (told.size or 0) > size:
+            raise TransientError(f"the data ended after {size} of {told.size} bytes")
 
     def _checked_chunks(self, response: Response, url: Url) -> Chunks:
         """A file that is rewritten in place comes as old and new bytes, with nothing to show for it."""
@@ -224,15 +235,6 @@ def _info(response: Response, size: int | None) -> Info:
     offers_ranges = response.status == 206 or "bytes" in headers.get("accept-ranges", "")
     has_ranges = offers_ranges and version is not None and not etag.startswith("W/")
     return Info(size, seconds_of(modified), version, open_ended=response.open_ended, has_ranges=has_ranges)
-
-
-def _is_packed_on_the_way(response: Response, url: Url) -> bool:
-    """Some servers compress although we ask them not to. Others say the same of a stored `.gz` file."""
-    headers = response.headers
-    if headers.get("content-encoding", "").lower() not in ("gzip", "x-gzip", "deflate", "br", "zstd"):
-        return False
-    names = (url.name, headers.get("content-type", ""), headers.get("content-disposition", ""))
-    return not any(map(_PACKED.search, names)) and not url.name.endswith((".br", ".zst"))
 
 
 def _unpacked(response: Response) -> Chunks:

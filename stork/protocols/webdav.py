@@ -26,6 +26,7 @@ _SPACE = "<quota-available-bytes/>"
 class WebDavDriver(HttpDriver):
     _tells_no_version = False  # in its answers to GET, as XRootD
     _version: str | None = None  # of the file being read, by PROPFIND
+    _described_size: int | None = None  # likewise
 
     def stat(self, url: Url) -> Info:
         return self._describe_one(url, _FACTS).info
@@ -39,18 +40,29 @@ class WebDavDriver(HttpDriver):
 
     def read(self, url: Url, offset: int = 0, version: str | None = None) -> Download:
         self._tells_no_version |= _is_described(version)
-        try:
-            download = None if self._tells_no_version else super().read(url, offset, version)
-        except PermanentError:
-            if (found := self._find_quietly(url)) and found.is_folder:  # many refuse to GET a folder
-                raise not_a_file() from None
-            raise
-        if download and (download.info.modified is not None or download.info.version):
-            return download
-        self._tells_no_version = True
-        if (before := self.stat(url)).is_folder:
+        self._described_size = self._version = None
+        refusal = None
+        if not self._tells_no_version:
+            try:
+                download = super().read(url, offset, version)
+                if download.info.modified is not None or download.info.version:
+                    return download
+                self._tells_no_version = True
+            except NotFound:
+                if (found := self._find_quietly(url)) and found.is_folder:  # Apache's word for a folder
+                    raise not_a_file() from None
+                raise
+            except (
+                PermanentError
+            ) as error:  # many refuse to GET a folder, and a file may look like a login page
+                refusal = error
+        before = self._find_quietly(url) if refusal else self.stat(url)
+        if before is None:
+            raise refusal or NotFound
+        if before.is_folder:
             raise not_a_file()
-        self._version = _version_of(before)
+        self._described_size = before.size
+        self._version = _version_of(before) if self._tells_no_version else None
         download = super().read(url, offset if version == self._version else 0, version)
         info = download.info._replace(modified=download.info.modified or before.modified)
         return Download(info, download.offset, download.chunks)
@@ -59,6 +71,10 @@ class WebDavDriver(HttpDriver):
         if _is_described(version):
             self._tells_no_version, self._version = True, version
         return super().read_range(url, start, end, version)
+
+    def _is_folder(self, response: Response, asked: Url, found_at: Url) -> bool:
+        is_described_file = response.size is not None and response.size == self._described_size
+        return not is_described_file and super()._is_folder(response, asked, found_at)
 
     def _download_info(self, response: Response, size: int | None, url: Url) -> Info:
         info = super()._download_info(response, size, url)

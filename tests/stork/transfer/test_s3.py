@@ -253,3 +253,11 @@ def test_a_public_bucket_can_be_read_without_the_keys_and_a_customer_key_is_sent
         None,
         "A" * 43 + "=",
     )
+
+
+def test_the_authority_that_aws_is_told_to_trust(bare_pool, serve, certificate, target, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", serve(WebServer(lambda _: reply(200, b"x"), certificate[1])).url)
+    with pytest.raises(PermanentError, match="bad certificate"):
+        copy(bare_pool, "s3://b/a", target)
+    monkeypatch.setenv("AWS_CA_BUNDLE", certificate[0])
+    assert copy(bare_pool, "s3://b/a", target).size == 1

@@ -327,3 +327,15 @@ def test_a_signed_url_takes_an_upload(pool, here, storage, kind, size):
     )
     copy(pool, here.url("a"), url)
     assert (store.names(), store.get("a")) == (["a"], content(size))
+
+
+def test_a_cut_body_without_a_length_is_found_out_if_head_tells_one(bare_pool, serve, target):
+    def answer(request):
+        return (
+            reply(200, content_length=8)
+            if request.method == "HEAD"
+            else reply(200, b"half", content_length=None)
+        )
+
+    with pytest.raises(TransientError, match="4 of 8"):
+        copy(bare_pool, f"{serve(WebServer(answer)).url}/a", target)

@@ -1,5 +1,7 @@
 """Web servers answer 200 for data, for a folder's index and for a login page."""
 
+import gzip
+
 import pytest
 
 from stork.errors import PermanentError, TransientError
@@ -55,6 +57,15 @@ def files_in(folder):
         ("a.nc4", {"/a.nc4": "/api/login?next=a", "/api/login?next=a": reply(200, b"{}")}),
         ("a.nc4", {"/a.nc4": "/gate/a.nc4", "/gate/a.nc4": page("Your session has ended.")}),
         ("a.nc4", {"/a.nc4": page("This file is too large to scan for viruses.")}),
+        ("a.nc4", {"/a.nc4": "/start", "/start": data(b"Please log in first.\n", content_type="text/html")}),
+        (
+            "a.nc4",
+            {
+                "/a.nc4": data(
+                    gzip.compress(b"<html>Busy", mtime=0), content_type="text/html", content_encoding="gzip"
+                )
+            },
+        ),
         ("README", {"/README": page(FORM)}),
         ("README", {"/README": page("<form>Sign in</form>")}),
         ("1234", {"/1234": "/terms", "/terms": page("Accept the terms.")}),

@@ -298,3 +298,13 @@ def test_a_source_that_is_rewritten_during_an_upload_is_not_published(pool, here
     with pytest.raises(TransientError, match="changed while"):
         Transfer(pool, here.url("a"), store.url("a")).run(rewrite)
     assert store.get("a") is None
+
+
+@pytest.mark.parametrize("kind", ["apache", "xrootd-dav"])
+@pytest.mark.parametrize("text", [b"<html><input type=password></html>", b"<html><h1>Index of /</h1></html>"])
+def test_a_stored_file_may_look_like_any_page(pool, here, storage, kind, text):
+    store = storage.store(kind)
+    here.put("a", text)
+    copy(pool, here.url("a"), store.url("saved.txt"), verify_checksum=True)
+    copy(pool, store.url("saved.txt"), here.url("b"))
+    assert here.get("b") == text
