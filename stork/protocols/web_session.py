@@ -77,7 +77,15 @@ class WebSession:
                 f'. Your token was not sent. If it is meant for this host, set token_hosts = ["{host}"] '
                 "under [http] in dagman.toml."
             )
+        elif response.status == 401 and not self._has_password(origin):
+            error.reason += (
+                f". Put a password for {origin.host} in ~/.netrc, or a token under [http] in dagman.toml."
+            )
         return error
+
+    def _has_password(self, origin: Origin) -> bool:
+        login = self._logins[origin]
+        return bool(login[pycurl.USERNAME]) or login[pycurl.NETRC] != pycurl.NETRC_IGNORED
 
     def _is_home(self, origin: Origin) -> bool:
         home = self._home
@@ -103,13 +111,12 @@ class WebSession:
         login, offered = self._logins[origin], self.client.info(pycurl.HTTPAUTH_AVAIL)
         if login[pycurl.HTTPAUTH] != pycurl.HTTPAUTH_BASIC:
             return False
-        has_password = login[pycurl.USERNAME] or login[pycurl.NETRC] != pycurl.NETRC_IGNORED
         if offered & pycurl.HTTPAUTH_NEGOTIATE and self._uses_kerberos:
             login |= {
                 pycurl.HTTPAUTH: pycurl.HTTPAUTH_NEGOTIATE,
                 pycurl.USERNAME: login[pycurl.USERNAME] or b"",
             }
-        elif offered & pycurl.HTTPAUTH_DIGEST and has_password:
+        elif offered & pycurl.HTTPAUTH_DIGEST and self._has_password(origin):
             login[pycurl.HTTPAUTH] = pycurl.HTTPAUTH_DIGEST
         else:
             return False
