@@ -5,6 +5,7 @@ import os
 import stat
 import sys
 from collections.abc import Iterable
+from contextlib import nullcontext, suppress
 from typing import Annotated
 
 import typer
@@ -37,7 +38,9 @@ def write_result(path: str, text: str, inputs: Iterable[str], *, private: bool =
         with open(path, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             found = os.fstat(file.fileno()).st_mode
             if stat.S_ISREG(found) and found & ~mode & 0o044:
-                os.fchmod(file.fileno(), stat.S_IMODE(found) & mode)
+                # A colleague's file must not get our secrets. One of ours refuses only where there are no modes.
+                with suppress(OSError) if os.fstat(file.fileno()).st_uid == os.geteuid() else nullcontext():
+                    os.fchmod(file.fileno(), stat.S_IMODE(found) & mode)
             file.write(text)
     except OSError as error:
         error.filename = path

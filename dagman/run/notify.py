@@ -38,6 +38,10 @@ class Notifier:
             self._untold, self._quiet_until = None, time.monotonic() + _QUIET_SECONDS
         self._calls = [call for call in self._calls if not self._is_over(call)]
 
+    def gave_up(self, message: str) -> None:
+        """The manager ends before its run. No later call could tell of it, so this one is never put off."""
+        self._call(DAG_EVENT="attention", DAG_MESSAGE=message)
+
     def ended(self, state: str, code: int, message: str) -> None:
         self._call(DAG_EVENT=state, DAG_MESSAGE=message, DAG_EXIT_CODE=str(code))
         for call in self._calls:

@@ -20,16 +20,13 @@ class Resubmit(TypedDict):
     give_again: NotRequired[list[str]]  # those of them whose values are not stored
 
 
-def resubmit_of(started: RunStarted, *, auto_rescue: bool = True) -> Resubmit:
-    """`auto_rescue` is the run's setting."""
+def resubmit_of(started: RunStarted) -> Resubmit:
     options = started.options
     words = ["dag submit"]
     if backend := options.get("backend"):
         words.append(f"--backend {shlex.quote(backend)}")
     if options.get("use_dag_dir"):
         words.append("-usedagdir")
-    if not auto_rescue:
-        words.append("-AutoRescue 1")
     command = " ".join([*words, *map(as_word, options.get("files", ()))])
     others = options.keys() - _SPELLED - _FOR_ONE_START - {"backend_settings"}
     has_others = bool(others) or any(options.get("backend_settings", {}).values())

@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from dagman.engine.dag import DagState
 from dagman.engine.facts import DagStopping
@@ -83,7 +83,13 @@ def run_dag(
             manager = Manager(conductor, lock, doorbell, notifier, wait_for_user=wait_for_user)
         note_run(folder, run_folder)
         slips.announce(run_folder, conductor.started)
-        summary = manager.run()
+        try:
+            summary = manager.run()
+        except Exception as error:
+            cause = cause_of(error) or redacted(str(error).removeprefix("error: "))
+            with suppress(ImportError, MemoryError, OSError):
+                notifier.gave_up(f"the manager has ended before its run: {cause}")
+            raise
     if summary["exit_code"] is not None:
         notifier.ended(
             summary["state"], summary["exit_code"], redacted(summary["reason"]) or "all nodes are done"
