@@ -1,0 +1,69 @@
+"""Real second users, for the tests of who may read and steer. They need root."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+LAB = 61000
+
+
+class User(NamedTuple):
+    uid: int
+    gid: int
+    groups: tuple = ()
+
+    def call(self, *words, cwd="/", umask=0o022, **variables):
+        """It has no home folder, and no entry in the user database."""
+        libraries = os.pathsep.join([str(ROOT), sysconfig.get_path("purelib")])
+        return subprocess.run(
+            list(map(str, words)),
+            cwd=cwd,
+            env={"PATH": os.defpath, "PYTHONPATH": libraries, "PYTHONDONTWRITEBYTECODE": "1", **variables},
+            user=self.uid,
+            group=self.gid,
+            extra_groups=self.groups,
+            umask=umask,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+
+    def python(self, *words, exits=0, **options):
+        ended = self.call(interpreter(), *words, **options)
+        said = ended.stdout + ended.stderr
+        assert "Traceback" not in said, said
+        assert ended.returncode == exits, said
+        return said
+
+    def dag(self, *words, **options):
+        return self.python("-c", "from dagman.cli.main import main; main()", *words, **options)
+
+    def finds(self, text, folder):
+        """The names of the files under `folder` in which this user can read `text`."""
+        return {Path(path).name for path in self.call("grep", "-rlsa", text, folder).stdout.splitlines()}
+
+
+OWNER, COLLEAGUE, STRANGER = User(61001, 61001, (LAB,)), User(61002, 61002, (LAB,)), User(61003, 61003)
+
+
+@cache
+def interpreter():
+    """Ours may lie in root's home folder."""
+    if os.geteuid():
+        pytest.skip("acting as other users needs root")
+    name = "python{}.{}".format(*sys.version_info)
+    for path in filter(None, [sys.executable, shutil.which(name, path=os.defpath)]):
+        try:
+            if STRANGER.call(path, "-c", "import dagman.cli.main").returncode == 0:
+                return path
+        except PermissionError:
+            continue
+    return pytest.skip("other users cannot run this installation")
