@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from dagman.api.wiring import Wiring, matches
 from dagman.graph.spec import Inline, Kind
 from dagman.run.folder import RunFolder, replace_bytes, shown
 from dagman.run.lock import refuse_if_held
-from dagman.run.permissions import PRIVATE, close_to_outsiders, mode_like, open_private
+from dagman.run.permissions import PRIVATE, close_to_outsiders, mode_like
 
 FIRST_LINE = b"# Written by dagman from a Python workflow. Edits will be overwritten.\n"
 _MOST_LISTED = 1000  # values that a job is sent one by one; for more, it gets their whole folder
@@ -301,10 +302,15 @@ def _copy_own_files(wiring: Wiring, folder: str, copy: Callable[[str, str], obje
 
 def _copy(source: str, target: str) -> None:
     """The copy of a file from a private folder is private."""
+    if os.path.exists(target) and os.path.samefile(source, target):  # through a linked folder
+        return
     status = os.stat(source)
-    os.close(open_private(target, os.O_WRONLY | os.O_CREAT))
-    shutil.copyfile(source, target)
-    os.chmod(target, status.st_mode & (mode_like([source], target) | 0o111))
+    mode = status.st_mode & (mode_like([source], target) | 0o111)
+    with open(source, "rb") as file:
+        with suppress(FileNotFoundError):
+            os.unlink(target)  # it would keep its mode
+        with open(target, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as copy:
+            shutil.copyfileobj(file, copy)
     os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
