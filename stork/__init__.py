@@ -5,13 +5,32 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dagman.problems import InvalidInput
+    from stork.errors import TransferError
+    from stork.looking import Change, File
     from stork.queue import Queue
     from stork.state.folder import QueueError
     from stork.state.reports import Lot, Status, Summary
 
-__all__ = ["InvalidInput", "Lot", "Queue", "QueueError", "Status", "Summary"]
+__all__ = [
+    "Change",
+    "File",
+    "InvalidInput",
+    "Lot",
+    "Queue",
+    "QueueError",
+    "Status",
+    "Summary",
+    "TransferError",
+]
 
-_HOMES = {"InvalidInput": "dagman.problems", "Queue": "stork.queue", "QueueError": "stork.state.folder"}
+_HOMES = {
+    "Change": "stork.looking",
+    "File": "stork.looking",
+    "TransferError": "stork.errors",
+    "InvalidInput": "dagman.problems",
+    "Queue": "stork.queue",
+    "QueueError": "stork.state.folder",
+}
 
 
 def __getattr__(name: str) -> object:

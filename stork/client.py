@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from dagman.language.site import Site
 from stork import access
 from stork.requests import Request
 from stork.state import database, inbox, lease, reports
 from stork.state.bells import Bell
 from stork.state.database import Connection, Row
 from stork.state.files import open_private
-from stork.state.folder import Folder, QueueError, SchedulerCannotRun
+from stork.state.folder import FORMAT, Folder, QueueError, SchedulerCannotRun
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -27,6 +28,7 @@ _LOG_LIMIT = 2**20
 _UNWRITABLE_SECONDS = 30  # how long a client waits in silence for a scheduler whose disk is full
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGSYS)
 _MOST_CRASHES = 3
+_UPGRADE_SECONDS = 15
 _NOTHING_LOST = 'Its requests are kept, and go on at the next "stork status" or "dag submit" that can run it.'
 
 
@@ -42,6 +44,7 @@ class Client:
         self._bell: Bell | None = None
         self._child: Popen[bytes] | None = None
         self._crashes = 0
+        self._needs_upgrade_since: float | None = None  # when we posted what an older scheduler cannot read
         self._unwritable_since: float | None = None
 
     @contextmanager
@@ -71,25 +74,34 @@ class Client:
             bell.close()
             self.scheduler(wake=True)
 
-    def submit(self, batches: dict[str, list[Request]], owner: str = "", run: str = "") -> str:
-        """Post requests by key. A key that the queue knows already adds nothing."""
+    def submit(
+        self, batches: dict[str, list[Request]], owner: str = "", run: str = "", missing: Sequence[str] = ()
+    ) -> str:
+        """Post requests by key. A key that the queue knows already adds nothing. The keys of one program
+        or run share their part before a slash. Requests whose source is among `missing` fail untried."""
         stored = {key: [request.stored() for request in requests] for key, requests in batches.items()}
-        return self.post("submit", batches=stored, owner=owner, run=run, **self._circumstances())
+        format = max((request.format for requests in batches.values() for request in requests), default=1)
+        details = {"batches": stored, "owner": owner, "run": run, "missing": missing}
+        return self.post("submit", format, **details, **self._circumstances())
 
     def retry(self, ids: list[int]) -> str:
-        return self.post("retry", ids=ids, **self._circumstances())
+        return self.post("retry", 1, ids=ids, **self._circumstances())
 
     def configure(self) -> str:
-        return self.post("configure", **self._circumstances())
+        return self.post("configure", 1, **self._circumstances())
+
+    def tables(self) -> Site:
+        return access.tables_of(self._site, self._working_folder)
 
     def _circumstances(self) -> dict[str, object]:
-        site = access.tables_of(self._site, self._working_folder)
-        return {"settings": self._settings, "site": site, "credentials": access.credentials()}
+        return {"settings": self._settings, "site": self.tables(), "credentials": access.credentials()}
 
-    def post(self, action: str, **details: object) -> str:
+    def post(self, action: str, format: int = 1, /, **details: object) -> str:
         self.listen()
         with self.explaining():
-            path = inbox.post(self.folder, {"action": action, **details})
+            path = inbox.post(self.folder, {"action": action, **details}, format)
+            if 0 < self.folder.format() < format:
+                self._needs_upgrade_since = self._needs_upgrade_since or time.monotonic()
         self.scheduler(wake=True)
         return path
 
@@ -110,8 +122,9 @@ class Client:
     def summon(self) -> None:
         """Start a scheduler unless one lives. Raises SchedulerCannotRun if the last that we started gave
         up, or the one that lives has long been unable to write."""
-        if self.scheduler():
+        if holder := self.scheduler():
             self._check_writable()
+            self._check_version(holder)
             return
         with self._lock, self.explaining():
             child = self._child
@@ -120,6 +133,7 @@ class Client:
             self._child = None
             if child and (cause := self._why_it_failed(child.returncode)):
                 raise self._cannot_run(cause)
+            self._needs_upgrade_since = self._needs_upgrade_since and time.monotonic()
             self._child = self._spawn()
 
     def _why_it_failed(self, code: int) -> str | None:
@@ -143,6 +157,16 @@ class Client:
             raise QueueError(
                 f"{self.folder.database} cannot be written: its disk is full or failing. "
                 "The requests are kept, and go on by themselves once there is room."
+            )
+
+    def _check_version(self, holder: lease.Holder) -> None:
+        """A scheduler of this version upgrades the database as it starts."""
+        if self._needs_upgrade_since and self.folder.format() == FORMAT:
+            self._needs_upgrade_since = None
+        elif self._needs_upgrade_since and time.monotonic() - self._needs_upgrade_since > _UPGRADE_SECONDS:
+            raise self._cannot_run(
+                f'one from before the upgrade is in the way. End it with "kill {holder.pid}" on {holder.host}, '
+                "which loses nothing"
             )
 
     def _cannot_run(self, cause: str) -> SchedulerCannotRun:

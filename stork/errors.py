@@ -31,6 +31,10 @@ class NotFound(PermanentError):
         super().__init__(reason, url)
 
 
+class NothingMatches(NotFound):
+    """A folder was listed, and no file in it fits the pattern."""
+
+
 class TransientError(TransferError):
     """Worth another attempt, but not before `retry_after` seconds if the server named a time."""
 

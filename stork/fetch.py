@@ -1,4 +1,4 @@
-"""`python -m stork.fetch`: move a job's URL inputs and outputs, without a queue.
+"""`python -m stork.fetch`: move a job's URL inputs and outputs, with no scheduler but under its limits.
 
 Standard input is JSON, `[[source, destination], ...]`, so that no password shows in a process list.
 The exit code is 0, or 1 with the cause as one line on standard error.
@@ -10,14 +10,16 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tenacity
 
 from dagman.language.site import read_site
 from dagman.problems import DagmanError
 from stork.errors import PermanentError, TransferError, TransientError
-from stork.transfer import Attempt, Options, Pool, Result, Token, discard, expand, make_durable
+from stork.machine_limits import MachineLimits
+from stork.settings import Settings, read_settings
+from stork.transfer import Attempt, Listed, Pair, Pool, Result, Token, discard, expand, make_durable, pair_of
 from stork.urls import Url
 
 _ATTEMPTS = 5
@@ -26,46 +28,84 @@ _LONGEST_WAIT = 60  # seconds; a job holds its slot meanwhile
 _Value = TypeVar("_Value")
 
 
-def fetch(pool: Pool, source: Url, destination: Url) -> list[Result]:
-    """Copy a file, a local folder, a folder written with its `/`, or what `*` matches."""
-    is_tree = source.is_folder or source.has_wildcard or source.is_local
-    pairs = _briefly(lambda: list(expand(pool, source, destination, recursive=is_tree)))
-    return [_copy(pool, pair.source, pair.destination) for pair in pairs]
+class Fetcher:
+    """Moves one file after another as the scheduler would, under the `[stork]` settings."""
 
+    def __init__(self, pool: Pool, stated: dict[str, Any]) -> None:
+        settings = Settings(**stated)
+        self._pool, self._limits = pool, MachineLimits(settings)
+        self._options = settings.options(settings.bandwidth)
+        self._attempts = stated.get("max_retry", _ATTEMPTS)
+        self._sources: dict[Url, Url] = {}  # by destination
+        pool.stall_seconds = settings.stall_timeout
 
-def _copy(pool: Pool, source: Url, destination: Url) -> Result:
-    tag = os.urandom(8).hex()
-    token: Token = {}
+    def fetch(self, source: Url, destination: Url) -> None:
+        """Copy a file, a local folder, a folder written with its `/`, or what `*` matches."""
+        results: list[Result] = []
+        with self._limits.turn(source, destination):
+            try:
+                for pair in self._briefly(lambda: self._pairs(source, destination)):
+                    results.append(self._copy(pair))
+            finally:
+                failures = make_durable(results)
+        for error in failures.values():
+            raise error
 
-    def save(newer: Token) -> None:
-        nonlocal token
-        token = newer
+    def _pairs(self, source: Url, destination: Url) -> list[Pair]:
+        if source.is_local and os.path.isfile(source.path):  # a `*` is then a part of its name
+            return [pair_of(source, destination, Listed(""))]
+        is_tree = source.is_folder or source.has_wildcard or source.is_local
+        return list(expand(self._pool, source, destination, recursive=is_tree))
 
-    try:
-        return _briefly(
-            lambda: Attempt(pool, source, destination, Options(), tag=tag, token=token, save=save).run()
+    def _copy(self, pair: Pair) -> Result:
+        tag = os.urandom(8).hex()
+        token: Token = {}
+
+        def save(newer: Token) -> None:
+            nonlocal token
+            token = newer
+
+        def attempt() -> Result:
+            return Attempt(
+                self._pool,
+                pair.source,
+                pair.destination,
+                self._options,
+                tag=tag,
+                token=token,
+                save=save,
+                progress=lambda position, size, moved: self._limits.spend(moved),
+                widest_mode=pair.widest_mode,
+                slots=self._limits,
+            ).run()
+
+        if self._sources.setdefault(pair.destination, pair.source) != pair.source:
+            other = self._sources[pair.destination]
+            raise PermanentError(f"{other} and {pair.source} both go here. Rename one.", pair.destination)
+        try:
+            return self._briefly(attempt)
+        except BaseException:
+            with suppress(TransferError):
+                discard(self._pool, pair.destination, tag, token)
+            raise
+
+    def _briefly(self, action: Callable[[], _Value]) -> _Value:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(
+                lambda error: isinstance(error, TransientError) and (error.retry_after or 0) <= _LONGEST_WAIT
+            ),
+            stop=tenacity.stop_after_attempt(self._attempts),
+            wait=_pause,
+            reraise=True,
         )
-    except BaseException:
-        with suppress(TransferError):
-            discard(pool, destination, tag, token)
-        raise
-
-
-def _briefly(action: Callable[[], _Value]) -> _Value:
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(
-            lambda error: isinstance(error, TransientError) and (error.retry_after or 0) <= _LONGEST_WAIT
-        ),
-        stop=tenacity.stop_after_attempt(_ATTEMPTS),
-        wait=_pause,
-        reraise=True,
-    )
-    return retrying(action)
+        return retrying(action)
 
 
 def _pause(state: tenacity.RetryCallState) -> float:
     asked = getattr(state.outcome and state.outcome.exception(), "retry_after", None)
-    return max(asked or 0, tenacity.wait_random_exponential(multiplier=0.5, min=0.25)(state))
+    return max(
+        asked or 0, tenacity.wait_random_exponential(multiplier=0.5, min=0.25, max=_LONGEST_WAIT)(state)
+    )
 
 
 def _read_pairs(text: bytes) -> list[tuple[Url, Url]]:
@@ -82,9 +122,11 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a removed job leaves no partial file
     try:
         pairs = _read_pairs(sys.stdin.buffer.read())
-        with Pool(read_site(os.getcwd())) as pool:
-            for error in make_durable([result for pair in pairs for result in fetch(pool, *pair)]).values():
-                raise error
+        site = read_site(os.getcwd())
+        with Pool(site) as pool:
+            fetcher = Fetcher(pool, read_settings(site.get("stork", {}), os.getcwd())[1])
+            for pair in pairs:
+                fetcher.fetch(*pair)
     except DagmanError as error:
         print(" ".join(str(error).splitlines()), file=sys.stderr)
     except KeyboardInterrupt:

@@ -4,6 +4,7 @@ A place is `/a/folder/` on this machine or `host/a/folder/` on another, so that 
 exactly when it starts with it.
 """
 
+import hashlib
 import os
 import posixpath
 import re
@@ -18,6 +19,12 @@ def place_of(url: Url) -> str:
     remote = url.host.lower() + posixpath.normpath(url.path or "/")
     path = os.path.realpath(url.path) if url.is_local else remote
     return printable(path.rstrip("/") + "/")
+
+
+def key_of(url: Url) -> bytes:
+    """Stands for a file in the database, with no secret and in few bytes."""
+    place = (url.host_key, url.user if "/~/" in url.path else "", url.path, url.query)
+    return hashlib.blake2s(ascii(place).encode(), digest_size=16).digest()
 
 
 def read_place(text: str, folder: str) -> tuple[str, Url | None]:

@@ -4,19 +4,28 @@ import os
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from dagman.language.site import read_site
+from stork.batches import refuse_shared_destinations, requests_for
 from stork.client import POLL_SECONDS, Client, Watch
+from stork.places import key_of
+from stork.protocols.settings import check_tables
 from stork.requests import Request, make_request
-from stork.settings import default_queue, read_settings
+from stork.settings import Settings, default_queue, read_settings
 from stork.state import reports
 from stork.state.database import Row
 from stork.state.files import token
 from stork.state.folder import QueueError
 from stork.state.reports import Status, Summary
+from stork.urls import Url
+
+if TYPE_CHECKING:
+    from stork.looking import Change, File
+    from stork.transfer import Pool
 
 Path = str | os.PathLike[str]
 Ids = int | Iterable[int]
@@ -41,9 +50,12 @@ class Queue:
     def __init__(self, folder: Path | None = None, settings: Mapping[str, object] | None = None) -> None:
         here = os.getcwd()
         site = read_site(here)
+        check_tables(site)
         named, stated = read_settings(site.get("stork", {}), here)
         stated |= read_settings(settings or {}, here)[1]
         self._client = Client(os.fspath(folder or named or default_queue()), site, stated, here)
+        self._settings = Settings(**stated)
+        self._name = token()
         self.folder = self._client.folder.path
         weakref.finalize(self, self._client.close)
 
@@ -57,10 +69,76 @@ class Queue:
         """Let an idle scheduler end at once. Unfinished requests go on."""
         self._client.close()
 
-    def copy(self, source: Path, destination: Path, **attributes: object) -> int:
+    def copy(self, source: Path, destination: Path, **attributes: Any) -> int:
         """Transfer a file, all that is in a folder, or what `*` matches."""
-        ends = [os.path.join(end, "") if os.path.isdir(end) else end for end in (source, destination)]
-        return self._one("transfer", attributes, src_url=ends[0], dest_url=ends[1])
+        return self.add("copy", [source], destination, **attributes)[0]
+
+    def move(self, source: Path, destination: Path, **attributes: Any) -> int:
+        """As `copy`, and delete each source once its copy is safe."""
+        return self.add("move", [source], destination, **attributes)[0]
+
+    def check(self, source: Path, destination: Path, **attributes: Any) -> int:
+        """Compare contents. The request fails if they differ, and `failures` then names each file."""
+        return self.add("check", [source], destination, **attributes)[0]
+
+    def sync(
+        self, source: Path, destination: Path, deletions: Iterable[str] | None = None, **attributes: object
+    ) -> int:
+        """Copy what differs in a folder, and then delete what only the destination has. To delete no more
+        than somebody has agreed to, pass what the method `deletions` returned."""
+        (request,) = _requests("sync", [source], destination, None, attributes)
+        return self._add([request._replace(deletions=None if deletions is None else tuple(deletions))], True)[
+            0
+        ]
+
+    def add(
+        self,
+        action: Literal["copy", "move", "check"],
+        sources: Iterable[Path],
+        destination: Path,
+        from_list: Path | None = None,
+        **attributes: object,
+    ) -> list[int]:
+        """One request for each source, or for each line of the file `from_list`, with one destination folder.
+        With a list, a source is the folder in which its relative paths lie."""
+        return self._add(_requests(action, sources, destination, from_list, attributes), True)
+
+    def preview(
+        self,
+        action: Literal["copy", "move", "sync"],
+        sources: Iterable[Path],
+        destination: Path,
+        from_list: Path | None = None,
+        **attributes: object,
+    ) -> Iterator["Change"]:
+        """What such requests would do to each file. Nothing is queued or changed. Raises TransferError."""
+        from stork.looking import changes_of
+
+        def known(url: Url) -> bytes | None:
+            return self._client.read(lambda database: reports.stamp(database, key_of(url)))
+
+        requests = _requests(action, sources, destination, from_list, attributes)
+        refuse_shared_destinations(requests)
+        with self._pool() as pool:
+            for request in requests:
+                yield from changes_of(pool, request, self._settings, known)
+
+    def deletions(self, source: Path, destination: Path, **attributes: object) -> list[str]:
+        """The paths in `destination` that a sync would delete. Raises TransferError."""
+        from stork.looking import deletions_of
+
+        with self._pool() as pool:
+            return deletions_of(pool, _requests("sync", [source], destination, None, attributes)[0])
+
+    def ls(self, url: Path, include: Iterable[str] = (), exclude: Iterable[str] = ()) -> Iterator["File"]:
+        """The files in a folder and below it, or what `*` matches. Raises TransferError."""
+        from stork.looking import files_in
+
+        patterns = {"include": include, "exclude": exclude}
+        listed = {name: one if isinstance(one, str) else list(one) for name, one in patterns.items()}
+        (request,) = _requests("check", [url], ".", None, listed)
+        with self._pool() as pool:
+            yield from files_in(pool, Url.parse(request.src_url), request.filters())
 
     def reserve(self, place: Path, size: str | float, reserve_id: str, **attributes: object) -> int:
         """Take a lot of `size`, such as "20 GB", in a folder. The request is done once there is room."""
@@ -113,7 +191,14 @@ class Queue:
 
     def failures(self, request: int, limit: int = 100) -> list[str]:
         """Why each failed file of a request failed."""
-        return self._client.read(lambda database: reports.failures(database, request, limit)) or []
+        found: list[str] = []
+        after = 0
+        while page := self._client.read(
+            partial(reports.failures, request=request, after=after, limit=limit - len(found))
+        ):
+            found += [row["error"] for row in page]
+            after = page[-1]["id"]
+        return found
 
     def wait(
         self,
@@ -161,9 +246,18 @@ class Queue:
     def _one(self, kind: str, attributes: dict[str, object], **needed: object) -> int:
         return self.submit([{**attributes, **needed, "dap_type": kind}])[0]
 
-    def _add(self, requests: list[Request]) -> list[int]:
-        key = token()
-        self._client.await_orders([self._client.submit({key: requests})])
+    def _pool(self) -> "Pool":
+        from stork.transfer import Pool
+
+        pool = Pool(self._client.tables())
+        pool.stall_seconds = self._settings.stall_timeout
+        return pool
+
+    def _add(self, requests: list[Request], looks_for_sources: bool = False) -> list[int]:
+        refuse_shared_destinations(requests)
+        missing = [one.src_url for one in requests if looks_for_sources and _lacks_local_source(one)]
+        key = f"{self._name}/{token()}"
+        self._client.await_orders([self._client.submit({key: requests}, missing=missing)])
         ids = [row["id"] for row in self._client.scan("id", 0, f"key = '{key}'")]
         if len(ids) != len(requests):
             raise QueueError(f"the scheduler did not take the requests: see {self._client.folder.log}")
@@ -222,3 +316,34 @@ class Queue:
             client.summon()
             bell.wait(min(left, POLL_SECONDS))
             news = watch.poll()
+
+
+def _requests(
+    action: str,
+    sources: Iterable[Path],
+    destination: Path,
+    from_list: Path | None,
+    attributes: Mapping[str, object],
+) -> list[Request]:
+    listed = [sources] if isinstance(sources, (str, os.PathLike)) else sources
+    kind = "transfer" if action == "copy" else action
+    file = None if from_list is None else os.fspath(from_list)
+    return requests_for(kind, [os.fspath(one) for one in listed], os.fspath(destination), file, attributes)
+
+
+def _lacks_local_source(request: Request) -> bool:
+    """Unless it has another source, needs none, or waits for a lot, by when the file may be there."""
+    if request.mirrors or request.alt_protocols or request.reserve_id or request.if_exists == "skip":
+        return False
+    if request.checksum and (
+        request.dap_type == "check" or request.leaves_same_files or not request.replaces_files
+    ):
+        return False
+    source = Url.parse(request.src_url)
+    if not source.is_local:
+        return False
+    try:
+        os.stat(os.path.dirname(source.path.partition("*")[0]) if source.has_wildcard else source.path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False

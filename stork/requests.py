@@ -3,15 +3,20 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from dagman.problems import InvalidInput, Place, Problem, nearest
 from dagman.units import MIB
 from stork import values
 from stork.errors import PermanentError
-from stork.places import read_place
+from stork.places import place_of, read_place
 from stork.urls import Url
 
+if TYPE_CHECKING:  # a client that only submits does not load the transfer code
+    from stork.settings import Settings
+    from stork.transfer import Filters, Options
+
+WITH_SOURCE = ("transfer", "move", "sync", "check")  # the kinds of request that have two ends
 MAX_ROUTES = 60  # the scheduler keeps one bit for each
 
 
@@ -39,6 +44,60 @@ class Request(NamedTuple):
     output_file: str | None = None
     dest_host: str = ""  # a place; see `stork.places`
     node: str = ""  # the DATA node that it serves
+    # Since format 2:
+    update: bool = False
+    replace_newer: bool = False
+    inplace: bool = False
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    bwlimit: int = 0  # bytes a second, over all the requests that were submitted with it
+    streams: int | None = None
+    one_way: bool = False
+    size_only: bool = False
+    deletions: tuple[str, ...] | None = None  # all that a sync may delete; None for any extra
+    shares_folder: bool = False  # set by the scheduler, like `rival`; see its `destinations`
+    rival: int | None = None
+
+    @property
+    def format(self) -> int:
+        """The oldest format of queue that can hold it."""
+        newer = self._fields[self._fields.index("update") :]
+        is_plain = all(getattr(self, name) == self._field_defaults[name] for name in newer)
+        return 1 if is_plain and self.dap_type not in ("move", "sync", "check") else 2
+
+    @property
+    def replaces_files(self) -> bool:
+        """Whether it writes, with no word from its user on what to do about a file that is there."""
+        return (
+            self.dap_type in ("transfer", "move", "sync") and self.if_exists == "replace" and not self.update
+        )
+
+    @property
+    def leaves_same_files(self) -> bool:
+        return self.sync_only or self.update or self.replace_newer or self.dap_type == "sync"
+
+    def filters(self) -> "Filters":
+        from stork.transfer import Filters
+
+        return Filters(self.include, self.exclude)
+
+    def links(self) -> Literal["follow", "refuse"]:
+        return "refuse" if self.dap_type == "move" else "follow"
+
+    def options(self, settings: "Settings") -> "Options":
+        caps = [cap for cap in (settings.bandwidth, self.bwlimit) if cap]
+        return settings.options(min(caps, default=0))._replace(
+            verify_size=self.verify_filesize,
+            verify_checksum=self.verify_checksum,
+            checksum=self.checksum,
+            sync_only=self.leaves_same_files,
+            if_newer="keep" if self.update else "replace" if self.replace_newer else "fail",
+            if_exists="fail" if self.rival else self.if_exists,
+            is_move=self.dap_type == "move",
+            in_place=self.inplace,
+            streams=self.streams or settings.max_streams,
+            restart_in=self.restart_in,
+        )
 
     def stored(self) -> dict[str, Any]:
         defaults = self._field_defaults
@@ -52,17 +111,31 @@ class Request(NamedTuple):
 
 
 _FOR_ALL = {"priority", "log", "max_retry"}
+_FOR_TWO_ENDS = {"src_url", "dest_url", "include", "exclude"}
+_FOR_WRITING = _FOR_TWO_ENDS | {
+    *(
+        "restart_in",
+        "verify_filesize",
+        "verify_checksum",
+        "update",
+        "replace_newer",
+        "inplace",
+        "bwlimit",
+        "streams",
+    ),
+}
+_FOR_COPYING = _FOR_WRITING | {"checksum", "sync_only", "recursive_copy", "if_exists", "reserve_id"}
 _ATTRIBUTES = {
-    "transfer": {
-        *("src_url", "dest_url", "mirrors", "alt_protocols", "restart_in", "verify_filesize"),
-        *("verify_checksum", "checksum", "sync_only", "recursive_copy", "if_exists", "reserve_id"),
-    },
+    "transfer": _FOR_COPYING | {"mirrors", "alt_protocols"},
+    "move": _FOR_COPYING,
+    "sync": _FOR_WRITING,
+    "check": _FOR_TWO_ENDS | {"checksum", "recursive_copy", "one_way", "size_only"},
     "reserve": {"dest_host", "reserve_size", "duration", "reserve_id", "output_file"},
     "release": {"dest_host", "reserve_id"},
     "remove": {"dest_url", "recursive_copy"},
 }
 _NEEDED = {
-    "transfer": ("src_url", "dest_url"),
+    **dict.fromkeys(WITH_SOURCE, ("src_url", "dest_url")),
     "reserve": ("dest_host",),
     "release": ("reserve_id",),
     "remove": ("dest_url",),
@@ -89,7 +162,11 @@ def read_request(
     kind = str(attributes.get("dap_type", "")).lower()
     if kind not in _ATTRIBUTES:
         message = f'there is no dap_type "{kind[:40]}"' if kind else "dap_type is missing"
-        return None, [Problem(message, locate("dap_type"), "Write transfer, reserve, release or remove.")]
+        return None, [
+            Problem(
+                message, locate("dap_type"), "Write transfer, move, sync, check, reserve, release or remove."
+            )
+        ]
     known = _ATTRIBUTES[kind] | _FOR_ALL
     fields: dict[str, Any] = {}
     problems = []
@@ -112,8 +189,11 @@ def read_request(
     if all(problem.warning for problem in problems):
         if "dest_host" in fields:
             fields["dest_host"], fields["dest_url"] = fields["dest_host"]
-        if kind == "transfer" and fields["src_url"].endswith("/"):
-            fields.setdefault("recursive_copy", True)
+        if kind in WITH_SOURCE:
+            source = Url.parse(fields["src_url"])
+            is_any_kind = kind == "sync" or (kind == "check" and "checksum" not in fields)
+            if is_any_kind or source.text.endswith("/") or source.has_wildcard:
+                fields.setdefault("recursive_copy", True)
         request = Request(kind, **fields)
         if not (conflict := _conflict(request)):
             return request, problems
@@ -133,6 +213,10 @@ def _conflict(request: Request) -> tuple[str, str] | None:
     """The attribute that does not go with the others, and why."""
     if (1 + len(request.mirrors)) * (1 + len(request.alt_protocols)) > MAX_ROUTES:
         return "mirrors", f"mirrors and alt_protocols make more than {MAX_ROUTES} ways to try"
+    if request.update and request.replace_newer:
+        return "update", "update keeps a newer file, and replace_newer replaces it: choose one"
+    if request.dap_type == "sync" and (reason := _unfit_for_sync(request)):
+        return "src_url", reason
     if request.checksum or request.mirrors:
         source = Url.parse(request.src_url)
         if request.checksum and (source.is_folder or source.has_wildcard):
@@ -140,6 +224,26 @@ def _conflict(request: Request) -> tuple[str, str] | None:
         if any(Url.parse(mirror).has_wildcard != source.has_wildcard for mirror in request.mirrors):
             return "mirrors", "a mirror must have a * if, and only if, src_url has one"
     return None
+
+
+def _unfit_for_sync(request: Request) -> str | None:
+    source, destination = Url.parse(request.src_url), Url.parse(request.dest_url)
+    if source.has_wildcard:
+        return "a sync takes a folder, not a pattern. Choose files in it with include."
+    if source.host_key == destination.host_key and place_of(source).startswith(place_of(destination)):
+        return "the source of a sync cannot lie within its destination, where it would be deleted"
+    return None
+
+
+def _patterns(value: object, folder: str) -> tuple[str, ...]:
+    from stork.transfer import Filters
+
+    return tuple(Filters(map(values.text, value if isinstance(value, (list, tuple)) else [value])).include)
+
+
+def _bandwidth(value: object, folder: str) -> int:
+    text = values.text(value).strip()
+    return 0 if text.lower() == "off" else values.size(text.removesuffix("/s"), bare=1024)
 
 
 def _url(value: object, folder: str) -> str:
@@ -197,6 +301,10 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "alt_protocols": _protocol_pairs,
     "checksum": _checksum,
     "if_exists": _policy,
+    "include": _patterns,
+    "exclude": _patterns,
+    "bwlimit": _bandwidth,
+    "streams": lambda value, _: max(1, values.count(value)),
     "log": _path,
     "output_file": _path,
     "reserve_id": lambda value, _: values.text(value),
@@ -206,5 +314,16 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "duration": lambda value, _: values.duration(value, bare=60) or None,
     "reserve_size": lambda value, _: values.size(value, bare=MIB),
 } | dict.fromkeys(
-    ("verify_filesize", "verify_checksum", "sync_only", "recursive_copy"), lambda value, _: values.flag(value)
+    (
+        "verify_filesize",
+        "verify_checksum",
+        "sync_only",
+        "recursive_copy",
+        "update",
+        "replace_newer",
+        "inplace",
+        "one_way",
+        "size_only",
+    ),
+    lambda value, _: values.flag(value),
 )

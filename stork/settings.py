@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dagman.language.site import FILE_NAME, state_folder
 from dagman.language.tables import no_such_setting
@@ -14,12 +14,16 @@ from stork.errors import PermanentError
 from stork.places import read_place
 from stork.state.files import own_temporary_folder
 
+if TYPE_CHECKING:
+    from stork.transfer import Options
+
 
 class Settings(NamedTuple):
     """A limit of 0 means none. Sizes are bytes, and times are seconds."""
 
     max_transfers: int = 10
     max_per_host: int = 4
+    max_streams: int = 4  # for one large file
     max_uploads: int = 0
     max_downloads: int = 0
     bandwidth: int = 0  # a second, over all transfers
@@ -30,6 +34,19 @@ class Settings(NamedTuple):
     trickle_timeout: float = 600
     trickle_size: int = 64 * 2**10
     quotas: Mapping[str, int] = MappingProxyType({})  # by place
+
+    def options(self, bandwidth: int) -> "Options":
+        """For a transfer that shares this bandwidth with the others."""
+        from stork.transfer import Options
+
+        return Options(
+            streams=self.max_streams,
+            stall_seconds=self.stall_timeout,
+            trickle_seconds=self.trickle_timeout,
+            trickle_bytes=self.trickle_size,
+            step=max(1, bandwidth // self.max_transfers) if bandwidth else None,
+            sync_in_groups=True,
+        )
 
 
 def read_settings(table: object, folder: str) -> tuple[str | None, dict[str, Any]]:
@@ -86,6 +103,7 @@ def _positive(read: Callable[[object], float]) -> Callable[[object], float]:
 _READERS: dict[str, Callable[[object], object]] = {
     "max_transfers": _positive(values.count),
     "max_per_host": values.count,
+    "max_streams": _positive(values.count),
     "max_uploads": values.count,
     "max_downloads": values.count,
     "bandwidth": lambda value: values.size(str(value).removesuffix("/s")),

@@ -1,43 +1,25 @@
 """Commands and flags. The work is `Queue`'s."""
 
-import os
-import shlex
 import sys
 import warnings
-from contextlib import suppress
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from dagman.problems import DagmanError, InvalidInput, printable
-from dagman.programs import AsJson, escape_unspellable_output, new_app
-from stork.cli import live, words
+from dagman.problems import InvalidInput, printable
+from dagman.programs import AsJson, new_app, run_command
+from stork.cli import transfers, words
+from stork.cli.flags import Folder, SomeIds, Wait
+from stork.cli.outcomes import BAD_INPUT, after_adding, command, explain_failures, show, wait_for
 from stork.queue import Queue
-from stork.state.reports import Status
-from stork.urls import Url
-
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-_FAILURES_SHOWN = 10
 
 app = new_app("A queue of data transfers that are resumed, verified and limited.", "stork, of dagman")
-
-Folder = Annotated[
-    str | None,
-    Option("--queue", metavar="FOLDER", help="The queue; by default dagman.toml's, or your own."),
-]
-Wait = Annotated[bool, Option("--wait", help="Wait for the end, and exit 1 unless all went well.")]
-SomeIds = Annotated[list[int] | None, Argument(metavar="[ID]...", show_default=False)]
 
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
-    escape_unspellable_output()
-    try:
-        app(prog_name="stork")
-    except (DagmanError, OSError) as error:
-        print(error if isinstance(error, InvalidInput) else f"error: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+    run_command(app, "stork", error_code=BAD_INPUT)
 
 
 @app.command()
@@ -65,64 +47,13 @@ def submit(
             for file in files:
                 ids += opened.submit("/dev/stdin" if file == "-" else file, variables)
         except InvalidInput:
-            _print(opened.status(ids), as_json=False)
+            show(opened.status(ids), as_json=False)
             raise
-        _after_adding(opened, ids, wait, as_json, [*variables.values()])
+        after_adding(opened, ids, wait, as_json, bool(variables))
 
 
-@app.command()
-def copy(
-    source: Annotated[str, Argument(metavar="SRC")],
-    destination: Annotated[str, Argument(metavar="DEST")],
-    wait: Wait = False,
-    recursive: Annotated[
-        bool, Option("--recursive", "-r", help="SRC may be a folder, though it has no /.")
-    ] = False,
-    sync_only: Annotated[bool, Option("--sync-only", help="Leave files that are there already.")] = False,
-    if_exists: Annotated[str, Option(metavar="replace|skip|fail", help="When DEST exists.")] = "replace",
-    verify_filesize: Annotated[bool, Option("--verify-filesize", help="Insist on a known size.")] = False,
-    verify_checksum: Annotated[bool, Option("--verify-checksum", help="Compare both ends.")] = False,
-    checksum: Annotated[str | None, Option(metavar="sha256:HEX", help="What the file must be.")] = None,
-    mirror: Annotated[list[str] | None, Option(metavar="URL", help="Another source; repeatable.")] = None,
-    alt_protocols: Annotated[str | None, Option(metavar="PAIRS", help='As "ftp-file, http-file".')] = None,
-    max_retry: Annotated[int | None, Option(metavar="N", help="Attempts for each file.")] = None,
-    restart_in: Annotated[str | None, Option(metavar="TIME", help="The longest attempt.")] = None,
-    priority: Annotated[int, Option(metavar="N", help="Higher goes first.")] = 0,
-    reserve_id: Annotated[str | None, Option(metavar="NAME", help="The lot to go into.")] = None,
-    log: Annotated[str | None, Option(metavar="FILE", help="An HTCondor event log.")] = None,
-    queue: Folder = None,
-    as_json: AsJson = False,
-) -> None:
-    """Queue the transfer of a file, a folder, or what * matches.
-
-    It goes on in the background, through outages and after you log out.
-
-    \b
-      stork copy https://example.org/a.dat data/ --wait
-      stork copy results/ sftp://archive/run7/ --verify-checksum
-      stork copy 's3://bucket/raw/*.fq' raw/ --sync-only
-    """
-    with Queue(queue) as opened:
-        number = opened.copy(
-            source,
-            destination,
-            recursive_copy=recursive or None,
-            sync_only=sync_only,
-            if_exists=if_exists,
-            verify_filesize=verify_filesize,
-            verify_checksum=verify_checksum,
-            checksum=checksum,
-            mirrors=mirror,
-            alt_protocols=alt_protocols,
-            max_retry=max_retry,
-            restart_in=restart_in,
-            priority=priority,
-            reserve_id=reserve_id,
-            log=log,
-        )
-        given = [source, destination, *(mirror or [])]
-        secrets = [url.text for url in map(Url.parse, given) if not url.is_local and url.text != str(url)]
-        _after_adding(opened, [number], wait, as_json, secrets)
+for function in (transfers.copy, transfers.move, transfers.sync, transfers.check, transfers.ls):
+    app.command()(function)
 
 
 @app.command()
@@ -145,10 +76,10 @@ def status(
             more = {"queue": opened.folder, "scheduler": summary.scheduler, "totals": summary.totals}
             print(words.as_json(summary.requests, **more, lots=lots))
         elif ids:
-            _print(summary.requests, as_json)
-            _explain_failures(opened, summary.requests)
+            show(summary.requests, as_json)
+            explain_failures(opened, summary.requests, in_full=True)
         else:
-            lines = words.summary_lines(opened.folder, summary, _command(opened, "status --all"))
+            lines = words.summary_lines(opened.folder, summary, command(opened, "status --all"))
             print(*map(printable, lines), sep="\n")
 
 
@@ -160,7 +91,7 @@ def wait(ids: SomeIds = None, queue: Folder = None, as_json: AsJson = False) -> 
     Ctrl-C ends the wait, and not the transfers.
     """
     with Queue(queue) as opened:
-        _wait(opened, ids or None, as_json)
+        wait_for(opened, ids or None, as_json)
 
 
 @app.command()
@@ -175,7 +106,7 @@ def rm(
     Files that have arrived stay. Removing a reserve frees its lot.
     """
     with Queue(queue) as opened:
-        _print(opened.remove(_chosen(opened, ids, everything, ("done", "removed"))), as_json)
+        show(opened.remove(_chosen(opened, ids, everything, ("done", "removed"))), as_json)
 
 
 @app.command()
@@ -194,8 +125,8 @@ def retry(
         chosen = _chosen(opened, ids, everything, ("done", "removed", "queued"))
         statuses = opened.retry(chosen)
         if wait:
-            _wait(opened, chosen, as_json)
-        _print(statuses, as_json)
+            wait_for(opened, chosen, as_json)
+        show(statuses, as_json)
 
 
 @app.command()
@@ -213,51 +144,3 @@ def _chosen(queue: Queue, ids: list[int] | None, everything: bool, passed_over: 
     if bool(ids) == everything:
         raise typer.BadParameter("give either ids or --all")
     return ids or [status.id for status in queue.status() if status.state not in passed_over]
-
-
-def _after_adding(queue: Queue, ids: list[int], wait: bool, as_json: bool, secrets: list[str]) -> None:
-    if not wait:
-        _print(queue.status(ids), as_json)
-        return
-    if secrets:
-        # Anyone can read our arguments for as long as we run, so another command does the waiting.
-        command = ["wait", "--queue", queue.folder, *(["--json"] if as_json else []), *map(str, ids)]
-        with suppress(OSError):
-            os.execv(sys.executable, [sys.executable, "-P", "-m", "stork", *command])
-    _wait(queue, ids, as_json)
-
-
-def _wait(queue: Queue, ids: list[int] | None, as_json: bool) -> NoReturn:
-    try:
-        with live.watcher() as watch:
-            statuses = queue.wait(ids, watch=watch)
-    except KeyboardInterrupt:
-        print(f'\nThe transfers go on. "{_command(queue, "status")}" shows them.', file=sys.stderr)
-        raise typer.Exit(INTERRUPTED) from None
-    _print(statuses, as_json)
-    _explain_failures(queue, statuses)
-    raise typer.Exit(0 if all(status.ok for status in statuses) else FAILED)
-
-
-def _print(statuses: list[Status], as_json: bool) -> None:
-    if as_json:
-        print(words.as_json(statuses))
-    elif statuses:
-        print(*(line for status in statuses for line in words.lines(status)), sep="\n", flush=True)
-
-
-def _explain_failures(queue: Queue, statuses: list[Status]) -> None:
-    failed = [status for status in statuses if status.state == "failed"]
-    for status in failed[:_FAILURES_SHOWN]:
-        for cause in queue.failures(status.id, _FAILURES_SHOWN):
-            print(f"error: request {status.id} failed: {cause}", file=sys.stderr)
-        if status.files_failed > _FAILURES_SHOWN:
-            print(f"  and so did {status.files_failed - _FAILURES_SHOWN} more of its files.", file=sys.stderr)
-    if failed:
-        which = str(failed[0].id) if len(failed) == 1 else "--all"
-        print(f'  Once the cause is mended, "{_command(queue, f"retry {which}")}" goes on.', file=sys.stderr)
-
-
-def _command(queue: Queue, words: str) -> str:
-    is_named = any(argument.startswith("--queue") for argument in sys.argv)
-    return printable(f"stork {words}" + (f" --queue {shlex.quote(queue.folder)}" if is_named else ""))

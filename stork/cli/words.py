@@ -4,12 +4,15 @@ import json
 import time
 
 from dagman.units import spell_duration, spell_size
+from stork.requests import WITH_SOURCE
 from stork.state.reports import Status, Summary
 
 
 def subject(status: Status) -> str:
     if status.kind == "transfer":
         return f"{status.source} -> {status.destination}"
+    if status.kind in ("move", "sync", "check"):
+        return f"{status.kind} {status.source} -> {status.destination}"
     if status.kind == "remove":
         return f"remove {status.destination}"
     where = f" in {status.destination}" if status.destination else ""
@@ -18,7 +21,7 @@ def subject(status: Status) -> str:
 
 def amounts(status: Status) -> str:
     parts = []
-    if status.files > 1 or (status.ok and status.kind == "transfer" and not status.files):
+    if status.files > 1 or (status.ok and status.kind in WITH_SOURCE and not status.files):
         parts.append(f"{status.files_done} of {status.files} files")
     if status.files_failed and status.files > 1:
         parts.append(f"{status.files_failed} failed")
@@ -26,6 +29,10 @@ def amounts(status: Status) -> str:
         parts.append(f"{spell_size(status.bytes_done)} of {spell_size(status.bytes_total)}")
     elif status.bytes_done:
         parts.append(spell_size(status.bytes_done))
+    if status.files_skipped:
+        parts.append(f"{status.files_skipped} left alone with {spell_size(status.bytes_skipped)}")
+    if status.files_deleted:
+        parts.append(f"{status.files_deleted} deleted")
     if status.bytes_per_second:
         parts.append(f"{spell_size(status.bytes_per_second)}/s")
         if (left := status.bytes_total - status.bytes_done) > 0:
@@ -42,7 +49,8 @@ def trouble(status: Status) -> str:
 def lines(status: Status) -> list[str]:
     figures = amounts(status)
     first = f"{status.id:<4} {status.state:<8} {subject(status)}" + (f"  ({figures})" if figures else "")
-    return [first, f"{'':14}{trouble(status)}"] if status.error else [first]
+    more = [trouble(status)] if status.error else []
+    return [first, *(f"{'':14}{line}" for line in (*more, status.note) if line)]
 
 
 def summary_lines(folder: str, summary: Summary, command_for_all: str) -> list[str]:

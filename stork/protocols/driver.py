@@ -20,7 +20,7 @@ Chunks = Iterator[bytes]
 Token = dict[str, Any]
 
 _SLOWEST_DISK = 5 << 20  # bytes a second
-_PART = 16 << 20
+_SMALLEST_PART, _LARGEST_PART = 2 << 20, 32 << 20
 _PARTIAL_NAME = re.compile(r"stork-[0-9a-f]{20}\.part(?:ial)?")
 FORMAT_1_TAG = "1:"  # starts the tag of a transfer that began in a queue of format 1
 _LASTING = {
@@ -56,6 +56,8 @@ class Info(NamedTuple):
     has_ranges: bool = False  # of a download: `read_range` works on this file, given its `version`
     is_link: bool = False  # in a listing: a symbolic link. The other facts are those of its target.
     problem: str | None = None  # in a listing: why this entry cannot be copied, as "is a link to nothing"
+    group: int | None = None  # of a local file: whom the group's bits of `mode` are for
+    changed: float | None = None  # of a local file: its ctime, which no program can set back
 
 
 FOLDER = Info(is_folder=True)
@@ -233,6 +235,9 @@ class Upload(ABC):
         a `driver` of its own for the same server."""
         raise NotImplementedError
 
+    def sync_parts(self) -> None:  # noqa: B027
+        """Where `write_part` leaves it to this: have the parts written so far survive a power cut."""
+
     def end_parts(self, source: Info) -> None:
         """Every part is stored. Verifying and `publish` follow, as after `write`."""
         raise NotImplementedError
@@ -336,12 +341,12 @@ class FileUpload(Upload):
         self._driver.write(self._written, chunks, offset, source)
 
     def part_size(self, size: int) -> int | None:
-        return _PART if self._driver.can_write_ranges else None
+        return _part_size(size) if self._driver.can_write_ranges else None
 
     def begin_parts(self, source: Info, stored: set[int]) -> set[int]:
         self._size = source.size
-        length = self.held() if stored else 0
-        if standing := {start for start in stored if min(start + _PART, source.size or 0) <= length}:
+        length, part = self.held() if stored else 0, _part_size(source.size or 0)
+        if standing := {start for start in stored if min(start + part, source.size or 0) <= length}:
             return standing
         self._driver.write(self._written, iter(()), 0, source._replace(size=0))
         return set()
@@ -391,7 +396,7 @@ class InPlaceUpload(FileUpload):
         self._save = save
 
     def held(self) -> int:
-        return super().held() if "in_place" in self._token else 0
+        return super().held() if "in_place" in self._token and self._is_ours() else 0
 
     def part_size(self, size: int) -> int | None:
         """A file with holes would have the length of a whole one."""
@@ -399,7 +404,7 @@ class InPlaceUpload(FileUpload):
 
     def write(self, chunks: Chunks, offset: int, source: Info) -> None:
         if "in_place" not in self._token:
-            self._token["in_place"] = True
+            self._token["in_place"] = self._state()
             self._save()
         super().write(chunks, offset, source)
 
@@ -407,8 +412,18 @@ class InPlaceUpload(FileUpload):
         self._check_published(self._driver.find(self._url))
 
     def discard(self) -> None:
-        if "in_place" in self._token and "verified" not in self._token:
+        """An older file that the server never let us write over is not ours."""
+        if "in_place" in self._token and "verified" not in self._token and self._is_ours():
             super().discard()
+
+    def _is_ours(self) -> bool:
+        return bool(self._state() != self._token["in_place"])
+
+    def _state(self) -> str:
+        with suppress(PermanentError):  # there is none, or we may only write
+            there = self._driver.stat(self._url)
+            return f"{there.size} {there.modified} {there.version}"
+        return ""
 
 
 class Cutter:
@@ -429,6 +444,11 @@ class Cutter:
         if self._left_over:
             yield self._left_over
         yield from self._chunks
+
+
+def _part_size(size: int) -> int:
+    """A kill loses the parts that are on their way, so they are a small share of the file."""
+    return min(max(size // 64 // CHUNK * CHUNK, _SMALLEST_PART), _LARGEST_PART)
 
 
 def is_partial(name: str) -> bool:

@@ -9,10 +9,10 @@ from dagman.language.site import Site
 from stork.errors import NotFound, PermanentError, TransientError
 from stork.protocols.driver import (
     CHUNK,
-    FOLDER,
     Chunks,
     Download,
     Info,
+    InPlaceUpload,
     RenamedUpload,
     RenamingDriver,
     Token,
@@ -20,6 +20,7 @@ from stork.protocols.driver import (
     Upload,
     already_there,
     not_a_file,
+    reason_of,
     source_changed,
     start_of,
 )
@@ -28,9 +29,13 @@ from stork.urls import Url
 
 _WRITE_BEHIND = 8 << 20
 _SYNCED_ALONE = 16 << 20
+_NOT_ORDINARY = "is a device or a pipe, not a file"
 
 
 class LocalDriver(RenamingDriver):
+    time_step = 0.0
+    has_modes = can_write_ranges = True
+
     def __init__(self, url: Url, site: Site) -> None:
         super().__init__(url, site)
         self._interrupted = False
@@ -46,10 +51,20 @@ class LocalDriver(RenamingDriver):
         with os.scandir(folder.path) as found:
             for entry in found:
                 self.traffic += CHUNK
-                if entry.is_dir(follow_symlinks=False):
-                    yield entry.name, FOLDER
-                elif entry.is_file():
-                    yield entry.name, _info(entry.stat())
+                try:
+                    status = entry.stat()
+                except OSError as error:
+                    if entry.is_symlink():
+                        yield entry.name, Info(is_link=True, problem=_broken_link(error))
+                    elif not isinstance(error, FileNotFoundError):  # else it was deleted just now
+                        raise
+                    continue
+                is_ordinary = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
+                info = _info(status) if is_ordinary else Info(problem=_NOT_ORDINARY)
+                yield entry.name, info._replace(is_link=True) if entry.is_symlink() else info
+
+    def real_path(self, folder: Url) -> str:
+        return os.path.realpath(folder.path)
 
     def is_link(self, url: Url) -> bool:
         return os.path.islink(url.path.rstrip("/"))
@@ -58,6 +73,17 @@ class LocalDriver(RenamingDriver):
         return os.listdir(folder.path)
 
     def read(self, url: Url, offset: int = 0, version: str | None = None) -> Download:
+        file, info = self._open(url)
+        offset = start_of(info, offset, version)
+        return Download(info, offset, self._chunks(file, offset, info.size or 0, info))
+
+    def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
+        file, info = self._open(url)
+        if info.version != version:
+            raise source_changed()
+        return self._chunks(file, start, end, info)
+
+    def _open(self, url: Url) -> tuple[int, Info]:
         self.close()
         # Opening a named pipe would wait for a writer.
         self._reading = file = os.open(url.path, os.O_RDONLY | os.O_NONBLOCK)
@@ -65,13 +91,11 @@ class LocalDriver(RenamingDriver):
         if stat.S_ISDIR(status.st_mode):
             raise not_a_file()
         if not stat.S_ISREG(status.st_mode):
-            raise PermanentError("is a device or a pipe, not a file")
-        info = _info(status)
-        offset = start_of(info, offset, version)
-        return Download(info, offset, self._chunks(file, offset, status.st_size, info))
+            raise PermanentError(_NOT_ORDINARY)
+        return file, _info(status)
 
-    def _chunks(self, file: int, offset: int, size: int, info: Info) -> Chunks:
-        while offset < size and (chunk := os.pread(file, min(CHUNK, size - offset), offset)):
+    def _chunks(self, file: int, offset: int, end: int, info: Info) -> Chunks:
+        while offset < end and (chunk := os.pread(file, min(CHUNK, end - offset), offset)):
             if self._interrupted:
                 raise TransientError("interrupted")
             offset += len(chunk)
@@ -84,29 +108,29 @@ class LocalDriver(RenamingDriver):
     def upload(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> Upload:
         return _LocalUpload(self, url, tag)
 
+    def upload_in_place(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> Upload:
+        return _LocalInPlaceUpload(self, url, token, save)
+
     def write(self, url: Url, chunks: Chunks, offset: int, source: Info) -> None:
         file = self._create(url, offset, source)
         try:
-            flushed = offset
-            for chunk in chunks:
-                rest = memoryview(chunk)
-                while rest:
-                    written = os.pwrite(file, rest, offset)
-                    rest, offset = rest[written:], offset + written
-                if offset - flushed >= _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
-                    # This starts the disk on what has come, so that the last sync has little left to do.
-                    # It also frees the memory of what has reached the disk, which is cheaper to fill
-                    # again than fresh memory is, and spares the cache of the machine's other users.
-                    os.posix_fadvise(file, 0, offset, os.POSIX_FADV_DONTNEED)
-                    flushed = offset
+            _keep_group_out(file, source)
+            _write(file, chunks, offset)
             if source.modified is not None:
-                with suppress(PermissionError):  # as on some mounts of other systems' disks
+                with suppress(OSError):  # as on some mounts of other systems' disks
                     os.utime(file, (source.modified, source.modified))
         finally:
             os.close(file)
 
+    def write_range(self, url: Url, chunks: Chunks, start: int) -> None:
+        file = os.open(url.path, os.O_WRONLY | os.O_NOFOLLOW)
+        try:
+            _write(file, chunks, start)
+        finally:
+            os.close(file)
+
     def _create(self, url: Url, offset: int, source: Info) -> int:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (0 if offset else os.O_TRUNC)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK | (0 if offset else os.O_TRUNC)
         # A private file stays private and a program stays a program; the owner must be able to resume.
         mode = 0o666 if source.mode is None else source.mode | 0o600
         try:
@@ -114,6 +138,14 @@ class LocalDriver(RenamingDriver):
         except FileNotFoundError:
             self.make_folders(url.parent)
             return os.open(url.path, flags, mode)
+
+    def set_modified(self, url: Url, seconds: float) -> None:
+        with suppress(OSError):
+            os.utime(url.path, (seconds, seconds))
+
+    def set_mode(self, url: Url, mode: int) -> None:
+        """A folder keeps the set-group-id bit that it has inherited."""
+        os.chmod(url.path, mode | os.stat(url.path).st_mode & stat.S_ISGID)
 
     def make_folder(self, url: Url) -> None:
         with suppress(FileExistsError):
@@ -145,6 +177,9 @@ class LocalDriver(RenamingDriver):
 
 
 class _LocalUpload(RenamedUpload):
+    def sync_parts(self) -> None:
+        sync(self._written.path)
+
     def publish(self, replace: bool) -> None:
         """The content must be on the disk before the name is, or a power cut leaves a torn file under it."""
         if self.may_defer and self._size is not None and self._size < _SYNCED_ALONE:
@@ -160,16 +195,64 @@ class _LocalUpload(RenamedUpload):
         self.unsynced = Unsynced(self._url.path)
 
 
+class _LocalInPlaceUpload(InPlaceUpload):
+    def publish(self, replace: bool) -> None:
+        super().publish(replace)
+        self.unsynced = Unsynced(self._url.path)
+
+
 def rename(old: str, new: str, replace: bool) -> None:
     if os.access(new, os.F_OK) and stat.S_IFMT(os.stat(new).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
-        raise PermanentError("is a device or a pipe, not a file")
+        raise PermanentError(_NOT_ORDINARY)
     if not replace and os.path.lexists(new):
         raise already_there()
     os.replace(old, new)
 
 
+def _write(file: int, chunks: Chunks, offset: int) -> None:
+    flushed = offset
+    for chunk in chunks:
+        rest = memoryview(chunk)
+        while rest:
+            written = os.pwrite(file, rest, offset)
+            rest, offset = rest[written:], offset + written
+        if offset - flushed >= _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
+            # This starts the disk on what has come, so that the last sync has little left to do.
+            # It also frees the memory of what has reached the disk, which is cheaper to fill
+            # again than fresh memory is, and spares the cache of the machine's other users.
+            os.posix_fadvise(file, 0, offset, os.POSIX_FADV_DONTNEED)
+            flushed = offset
+
+
+def _keep_group_out(file: int, source: Info) -> None:
+    """What only the source's group could read is not opened to another group."""
+    if source.group is None or source.mode is None or not source.mode >> 3 & ~source.mode & 0o4:
+        return
+    if (status := os.fstat(file)).st_gid != source.group:
+        try:
+            os.fchown(file, -1, source.group)
+        except OSError:
+            with suppress(OSError):  # a file system without modes
+                os.fchmod(file, stat.S_IMODE(status.st_mode) & ~0o070)
+
+
+def _broken_link(error: OSError) -> str:
+    return (
+        "is a link to nothing" if isinstance(error, FileNotFoundError) else f"is a link: {reason_of(error)}"
+    )
+
+
 def _info(status: os.stat_result) -> Info:
+    mode = status.st_mode & 0o777
     if stat.S_ISDIR(status.st_mode):
-        return FOLDER
+        return Info(is_folder=True, mode=mode)
     version = f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
-    return Info(status.st_size, status.st_mtime, version, False, None, status.st_mode & 0o777)
+    return Info(
+        status.st_size,
+        status.st_mtime,
+        version,
+        mode=mode,
+        has_ranges=True,
+        group=status.st_gid,
+        changed=status.st_ctime,
+    )

@@ -115,7 +115,8 @@ class Books:
 
     def fail_tasks(self, reason: str, condition: str, *arguments: object) -> None:
         """For tasks that are not with the dispatcher."""
-        query = f"SELECT request, total(action = 'copy') FROM tasks WHERE {condition} GROUP BY request"
+        is_file = "action IN ('copy', 'compare', 'problem')"
+        query = f"SELECT request, total({is_file}) FROM tasks WHERE {condition} GROUP BY request"
         for request, files in self.run(query, *arguments):
             self.update(request, "files_failed = files_failed + ?", int(files))
         self.run(
@@ -131,7 +132,7 @@ class Books:
         for number in sorted(self.touched):
             self._change += 1
             state, log = self.run("SELECT state, log FROM requests WHERE id = ?", number)[0]
-            # Of a task's states, "failed" comes first in the alphabet.
+            # Of a task's states, "after" comes first in the alphabet, and then "failed".
             last = self.first("SELECT state, error FROM tasks WHERE request = ? ORDER BY state DESC", number)
             if state in ("queued", "removing") and (not last or last["state"] == "failed"):
                 self._end(number, log, state == "removing", last["error"] if last else None)
@@ -142,6 +143,8 @@ class Books:
                 )
 
     def _end(self, number: int, log: bytes | None, is_removed: bool, failure: str | None) -> None:
+        if failure is None or is_removed:
+            self._forget_targets(number)
         ending = "changed = ?, ended = ?, next_try = NULL, lane = ''"
         if is_removed:
             self.update(number, f"{ending}, state = 'removed', spec = NULL", self._change, self.now)
@@ -152,6 +155,13 @@ class Books:
         else:
             self.update(number, f"{ending}, state = 'done', error = '', spec = NULL", self._change, self.now)
             self.note(log, number, _SUCCEEDED)
+
+    def _forget_targets(self, ending: int) -> None:
+        """Once no request of the batch can list a folder again."""
+        key = self.value("SELECT key FROM requests WHERE id = ?", ending)
+        others = "SELECT 1 FROM requests WHERE key = ? AND id != ? AND +state IN ('queued', 'failed') ORDER BY id DESC"
+        if self.first("SELECT 1 FROM targets WHERE key = ?", key) and not self.first(others, key, ending):
+            self.run("DELETE FROM targets WHERE key = ?", key)
 
     def _write_logs(self) -> None:
         texts = defaultdict(list)

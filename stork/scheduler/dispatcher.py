@@ -41,6 +41,7 @@ class Dispatcher:
         self._running: set[Task] = set()
         self._on_host: defaultdict[str, int] = defaultdict(int)
         self._uploads = self._downloads = 0
+        self._further_streams = 0
         self._outages = Outages()
         self._news: list[News] = []
         self._woken = self._stopped = False
@@ -112,6 +113,23 @@ class Dispatcher:
     def host_answers(self, task: Task) -> None:
         with self._lock:
             self._outages.answered(task)
+            self._start_threads()
+
+    def take_stream(self, task: Task) -> bool:
+        """Count one more connection for a running task, if the limits allow. No task waits for that room,
+        since each is started as soon as it can be."""
+        with self._lock:
+            route = task.routes[task.route]
+            if self._is_full() or not self._has_room(route) or self._outages.barring(route.hosts, 0):
+                return False
+            self._further_streams += 1
+            self._count(route, 1)
+            return True
+
+    def give_back_stream(self, task: Task) -> None:
+        with self._lock:
+            self._further_streams -= 1
+            self._count(task.routes[task.route], -1)
             self._start_threads()
 
     def ask(self, run: Callable[[], Any]) -> Any:
@@ -190,8 +208,11 @@ class Dispatcher:
             self._woken = True
             self._wake()
 
+    def _is_full(self) -> bool:
+        return self._stopped or len(self._running) + self._further_streams >= self.settings.max_transfers
+
     def _take(self) -> Task | None:
-        if self._stopped or len(self._running) >= self.settings.max_transfers:
+        if self._is_full():
             return None
         best = None
         for lane in self._lanes.values():
@@ -213,14 +234,17 @@ class Dispatcher:
 
     def _can_go(self, lane: Lane) -> bool:
         """Whether the first task may start, by the route that this chooses for it."""
-        task, limits = lane.tasks[0], self.settings
+        task = lane.tasks[0]
         if self._outages:
             now = time.monotonic()
             routes = (i for i in task.open_routes() if not self._outages.barring(task.routes[i].hosts, now))
             if (index := next(routes, None)) is None:
                 return False
             task.route = index
-        route = task.routes[task.route]
+        return self._has_room(task.routes[task.route])
+
+    def _has_room(self, route: Route) -> bool:
+        limits = self.settings
         for host in route.hosts:
             if 0 < limits.max_per_host <= self._on_host[host]:
                 return False

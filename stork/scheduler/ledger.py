@@ -7,7 +7,10 @@ from operator import attrgetter
 from weakref import WeakValueDictionary
 
 from dagman.language import eventlog
+from dagman.problems import printable
 from stork.errors import Cancelled
+from stork.places import key_of
+from stork.scheduler import destinations
 from stork.scheduler.books import Books
 from stork.scheduler.lots import Lots
 from stork.scheduler.pools import Pools
@@ -24,6 +27,8 @@ from stork.scheduler.tasks import (
     lane_of,
 )
 from stork.state.files import this_host, token
+from stork.transfer import Listed
+from stork.transfer.bandwidth import Bandwidth
 
 CLEANUP_PRIORITY = 2**40  # above any that a user can give
 
@@ -38,12 +43,15 @@ class Ledger:
         self._books = books
         self.lots, self.pools = lots, pools
         self._works: WeakValueDictionary[int, Work] = WeakValueDictionary()
+        self._bandwidths: WeakValueDictionary[str, Bandwidth] = WeakValueDictionary()  # by key
 
     def work(self, number: int) -> Work:
         if not (work := self._works.get(number)):
             row = self._books.request(number)
             self._works[number] = work = Work.of(row)
             work.pool = self.pools.of(row["site"])
+            if work.request.bwlimit:
+                work.bandwidth = self._bandwidths.setdefault(work.key, Bandwidth())
         return work
 
     def recover(self) -> None:
@@ -75,6 +83,9 @@ class Ledger:
         tasks = sorted((Task(row, works[row[1]]) for row in rows), key=attrgetter("rank"))
         self._for_each([task.id for task in tasks], "UPDATE tasks SET state = 'loaded'")
         for task in tasks:
+            if task.action == "copy" and task.work.request.leaves_same_files:
+                query = "SELECT stamp FROM stamps WHERE target = ?"
+                task.known = self._books.value(query, key_of(task.destination()))
             if task.lot is not None and task.listed_size and task.action == "copy":
                 task.claimed = self.lots.claim(task, task.listed_size, task.listed_size)[0]
         return tasks
@@ -83,15 +94,22 @@ class Ledger:
         statement = "UPDATE tasks SET token = ?, history = ? WHERE id = ?"
         self._books.run(statement, _stored(task.token), json.dumps(task.history), task.id)
 
-    def add_listed(self, lister: Task, files: list[tuple[bytes, int | None]], is_first: bool) -> None:
-        number, prefix = lister.work.id, token()
+    def add_listed(self, lister: Task, files: list[Listed], is_first: bool) -> None:
+        work, prefix = lister.work, token()
         if is_first:
-            self._forget_listed(number)
-        shared = (number, lane_of(lister.work.routes), -lister.rank[0], lister.lot)
+            self._forget_listed(work.id)
+        shared = (work.id, lane_of(work.routes), -lister.rank[0], lister.lot)
+        action, rows = work.file_action, []
+        for index, (path, size, widest_mode, problem) in enumerate(files):
+            name, error = os.fsencode(path), problem and str(problem)
+            if work.request.shares_folder and not error:
+                error = destinations.claim(self._books, work, name)
+            own = (name, None, "problem") if error else (name, size, action)
+            rows.append((*own, error, widest_mode, f"{prefix}{index}", *shared))
         self._books.database.executemany(
-            "INSERT INTO tasks (name, size, tag, request, lane, priority, lot, action, state) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, 'copy', 'listed')",
-            [(name, size, f"{prefix}{index}", *shared) for index, (name, size) in enumerate(files)],
+            "INSERT INTO tasks (name, size, action, error, widest_mode, tag, request, lane, priority, lot, state) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'listed')",
+            rows,
         )
 
     def inherit_leftovers(self, work: Work) -> None:
@@ -129,8 +147,11 @@ class Ledger:
         finished = []
         for item in news:
             if isinstance(item, Finished):
-                finished.append(item.task.id)
                 self._finished(item, sums[item.task.work])
+                if item.result and item.result.source_state:
+                    self._go_on_to_source(item.task, item.result.source_state, item.result.size)
+                else:
+                    finished.append(item.task.id)
             elif isinstance(item, Setback):
                 self._set_back(item, sums[item.task.work])
             elif isinstance(item, Began):
@@ -144,30 +165,82 @@ class Ledger:
             self._books.update(work.id, assignments, *added.values())
             if work.removed:
                 self.clean_up(work)
+            elif work.request.dap_type == "sync":
+                self._prune_if_due(work)
+
+    def _prune_if_due(self, work: Work) -> None:
+        if not self._books.first("SELECT 1 FROM tasks WHERE request = ? AND state > 'after'", work.id):
+            self._books.make_ready("request = ? AND state = 'after'", work.id)
+
+    def list_problems_again(self, work: Work) -> None:
+        """For a retry: what a listing could not use may have become a file, a folder, or nothing."""
+        books, problems = self._books, "request = ? AND action = 'problem'"
+        names = [
+            os.fsdecode(row[0]) for row in books.run(f"SELECT name FROM tasks WHERE {problems}", work.id)
+        ]
+        if names:
+            books.run(f"DELETE FROM tasks WHERE {problems}", work.id)
+            books.update(work.id, "files = files - ?", len(names))
+            books.run(
+                "INSERT INTO tasks (request, action, tag, priority, state, token) "
+                "VALUES (?, 'list', ?, ?, 'failed', ?)",
+                *(work.id, token(), work.request.priority, json.dumps({"only": names})),
+            )
 
     def _finished(self, finished: Finished, sums: Sums) -> None:
-        task, result = finished
-        self._count_attempts(task, sums, successes=task.action in ("copy", "remove"))
+        task, result, deleted, note = finished
+        self._count_attempts(task, sums, successes=task.action in ("copy", "compare", "remove"))
+        if note:
+            self._books.update(task.work.id, "note = ?", printable(note))
         if result:
-            sums["files_done"] += 1
+            sums["files_done"] += not result.source_state  # a move is done once its source is gone
             sums["bytes_done"] += result.size
             sums["bytes_total"] += result.size - task.listed_size
+            if result.skipped:
+                sums["files_skipped"] += 1
+                sums["bytes_skipped"] += result.size
+            if result.stamp and result.stamp != task.known:
+                self._books.run("REPLACE INTO stamps VALUES (?, ?)", key_of(task.destination()), result.stamp)
             if task.lot is not None:
                 self.lots.land(task, result.size)
         elif task.action == "list":
             self._listed(task, sums)
         elif task.action == "remove":
             self.lots.refund(task.destination())
+        elif task.action == "delete_source":
+            sums["files_done"] += 1
+            self.lots.refund(task.source())
+        elif task.action == "prune":
+            sums["files_deleted"] += deleted
+
+    def _go_on_to_source(self, task: Task, state: str, size: int) -> None:
+        """The source of a move is deleted only once it is on record that its copy is safe."""
+        self._books.run(
+            "UPDATE tasks SET action = 'delete_source', state = 'ready', touched = false, history = NULL, "
+            "token = ? WHERE id = ?",
+            *(json.dumps({"state": state, "size": size}), task.id),
+        )
+        self._books.fresh_lanes.add(task.lane)
 
     def _listed(self, task: Task, sums: Sums) -> None:
-        listed = "request = ? AND state = 'listed'"
-        files, size = self._books.run(
-            f"SELECT count(*), total(size) FROM tasks WHERE {listed}", task.work.id
-        )[0]
+        books, work, listed = self._books, task.work, "request = ? AND state = 'listed'"
+        query = f"SELECT count(*), total(size), total(action = 'problem') FROM tasks WHERE {listed}"
+        files, size, problems = books.run(query, work.id)[0]
         sums["files"] += files
         sums["bytes_total"] += int(size)
-        self._books.make_ready(listed, task.work.id)
-        self.inherit_leftovers(task.work)
+        sums["files_failed"] += int(problems)
+        if problems:
+            books.run(
+                f"UPDATE tasks SET state = 'failed', lot = NULL WHERE {listed} AND action = 'problem'",
+                work.id,
+            )
+        books.make_ready(listed, work.id)
+        self.inherit_leftovers(work)
+        if work.request.dap_type == "sync" and not task.token:
+            books.run(
+                "INSERT INTO tasks (request, action, tag, lane, priority, state) VALUES (?, 'prune', ?, ?, ?, 'after')",
+                *(work.id, token(), lane_of(work.routes), work.request.priority),
+            )
 
     def _set_back(self, setback: Setback, sums: Sums) -> None:
         task, error, due = setback
@@ -182,7 +255,7 @@ class Ledger:
             books.update(work.id, "error = ?", str(error))
         lane = lane_of(task.routes[index] for index in sorted(task.open_routes())) or task.lane
         state = "failed" if due is None else "later" if due else "ready"
-        target = _target(work, task.name) if due is None and task.token else None
+        target = _target(work, task.name) if due is None and task.token and task.action == "copy" else None
         books.run(
             "UPDATE tasks SET state = ?, lane = ?, due = ?, touched = ?, history = ?, token = ?, target = ?, "
             "error = ? WHERE id = ?",
@@ -200,9 +273,9 @@ class Ledger:
         books.fresh_lanes.add(lane)
         if task.action == "list":
             self._forget_listed(work.id)
-        if due is None and task.action == "copy":
+        if due is None and task.action in ("copy", "compare", "delete_source"):
             sums["files_failed"] += 1
-            if task.lot is not None and not task.touched:
+            if task.action == "copy" and task.lot is not None and not task.touched:
                 self.lots.unclaim(task.lot, task.destination())
 
     def _count_attempts(self, task: Task, sums: Sums, successes: int) -> None:

@@ -8,8 +8,9 @@ from dagman.language import eventlog
 from dagman.language.site import Site, overlay
 from dagman.problems import printable
 from stork import access
-from stork.errors import PermanentError
-from stork.requests import Request
+from stork.errors import NotFound, PermanentError
+from stork.requests import WITH_SOURCE, Request
+from stork.scheduler import destinations
 from stork.scheduler.books import Books
 from stork.scheduler.dispatcher import Dispatcher
 from stork.scheduler.ledger import Ledger
@@ -17,7 +18,7 @@ from stork.scheduler.space import Space
 from stork.scheduler.tasks import FRESH_HISTORY, Work, lane_of
 from stork.settings import Settings
 from stork.state.database import Row
-from stork.state.files import token
+from stork.state.files import this_host, token
 from stork.state.inbox import Order
 
 
@@ -91,32 +92,40 @@ class Orders:
 
     def _submit(self, order: Order) -> None:
         books, site = self._books, self._ledger.pools.number_of(order["site"])
+        missing = set(order.get("missing", ()))
         for key, stored in order["batches"].items():
             if not books.first("SELECT 1 FROM requests WHERE key = ?", key):
-                for fields in stored:
-                    self._admit(fields, key, printable(order["owner"]), order["run"], site)
+                works = [Work(0, Request(**fields), books.now, key) for fields in stored]
+                for work in destinations.sharing_folders(works):
+                    work.request = work.request._replace(shares_folder=True)
+                for work in works:
+                    self._admit(work, printable(order["owner"]), order["run"], site, missing)
 
-    def _admit(self, fields: Order, key: str, owner: str, run: str, site: int) -> None:
-        books, request = self._books, Request(**fields)
-        work = Work(0, request, books.now)
-        action = (
-            "list" if work.needs_listing else "copy" if request.dap_type == "transfer" else request.dap_type
-        )
+    def _admit(self, work: Work, owner: str, run: str, site: int, missing: set[str]) -> None:
+        books, request = self._books, work.request
+        action = request.dap_type
+        if action in WITH_SOURCE:
+            action = "list" if work.needs_listing else work.file_action
         lane, log = lane_of(work.routes), os.fsencode(request.log) if request.log else None
         books.run(
             "INSERT INTO requests (key, owner, run, site, spec, log, kind, source, destination, reserve_id, "
             "lane, submitted, files) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             *(
-                key,
+                work.key,
                 owner,
                 run,
                 site,
-                json.dumps(fields),
+                json.dumps(request.stored()),
                 log,
                 request.dap_type,
                 *map(printable, request.shown()),
             ),
-            *(request.reserve_id and printable(request.reserve_id), lane, books.now, action == "copy"),
+            *(
+                request.reserve_id and printable(request.reserve_id),
+                lane,
+                books.now,
+                action == work.file_action,
+            ),
         )
         work.id = books.value("SELECT last_insert_rowid()")
         books.run(
@@ -125,9 +134,31 @@ class Orders:
         )
         books.touched.add(work.id)
         books.note(log, work.id, eventlog.submitted(*([f"DAG Node: {request.node}"] if request.node else [])))
+        if refusal := self._refusal(work, action, missing):
+            books.fail_tasks(refusal, "request = ?", work.id)
+            books.update(work.id, "attempts = 1")
+            for event in (eventlog.executing(this_host()), eventlog.generic(f"Attempt failed: {refusal}")):
+                books.note(log, work.id, event)
+            return
         if action == "copy":
             self._ledger.inherit_leftovers(work)
         self._tie_to_lot(work, owner, run)
+
+    def _refusal(self, work: Work, action: str, missing: set[str]) -> str | None:
+        """Why a new request fails before it is tried."""
+        if work.request.src_url in missing:
+            return str(NotFound(url=work.routes[0].source))
+        if action != "copy" or not work.replaces_files:
+            return None
+        try:
+            if rival := destinations.rival_of(self._books, work):
+                spec = work.request._replace(rival=rival).stored()
+                self._books.update(work.id, "spec = ?", json.dumps(spec))
+        except PermanentError as error:
+            return str(error)
+        if clash := work.request.shares_folder and destinations.claim(self._books, work, b""):
+            self._books.run("UPDATE tasks SET action = 'problem' WHERE request = ?", work.id)
+        return clash or None
 
     def _tie_to_lot(self, work: Work, owner: str, run: str) -> None:
         """Have the request's ready tasks wait for their lot, if it names one."""
@@ -165,6 +196,7 @@ class Orders:
             f"SELECT 1 FROM tasks WHERE {failed}", number
         ):
             work = self._ledger.work(number)
+            self._ledger.list_problems_again(work)
             work.waiting_since, lane = time.monotonic(), lane_of(work.routes)
             books.run(
                 "UPDATE tasks SET state = 'ready', lane = ?, lot = NULL, target = NULL, "

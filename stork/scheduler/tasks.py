@@ -13,7 +13,9 @@ from stork.errors import PermanentError, TransferError
 from stork.requests import Request
 from stork.settings import Settings
 from stork.state.database import Row
-from stork.transfer import Attempt, Options, Pool, Result
+from stork.transfer import Attempt, Options, Pool, Result, source_of
+from stork.transfer.bandwidth import Bandwidth
+from stork.transfer.folders import ANY_MODE
 from stork.urls import Url
 
 
@@ -45,10 +47,12 @@ class Work:
     """A request, shared by its tasks."""
 
     pool: Pool  # set before a task is handed out
+    bandwidth: Bandwidth | None = None  # of its own `bwlimit`
     options: tuple[Settings, Options] | None = None  # for its attempts, while the settings are these
 
-    def __init__(self, number: int, request: Request, submitted: float) -> None:
+    def __init__(self, number: int, request: Request, submitted: float, key: str = "") -> None:
         self.id = number
+        self.key = key  # shared by the requests that were submitted together
         self.request = request
         self.waiting_since = time.monotonic() - max(time.time() - submitted, 0)
         self.started = self.removed = False
@@ -56,14 +60,31 @@ class Work:
 
     @classmethod
     def of(cls, row: Row) -> "Work":
-        work = cls(row["id"], Request(**json.loads(row["spec"])), row["submitted"])
+        work = cls(row["id"], Request(**json.loads(row["spec"])), row["submitted"], row["key"])
         work.started = row["started"] is not None
         return work
 
     @property
     def needs_listing(self) -> bool:
         source = self.routes[0].source if self.routes else None
-        return source is not None and (source.is_folder or source.has_wildcard or self.request.recursive_copy)
+        request = self.request
+        if source is None:
+            return False
+        return bool(
+            source.is_folder
+            or source.has_wildcard
+            or request.recursive_copy
+            or request.include
+            or request.exclude
+        )
+
+    @property
+    def replaces_files(self) -> bool:
+        return self.request.replaces_files
+
+    @property
+    def file_action(self) -> str:
+        return "compare" if self.request.dap_type == "check" else "copy"
 
     @property
     def cleanup_route(self) -> Route:
@@ -110,17 +131,26 @@ FRESH_HISTORY = "json_array(0, 0, 0, 0, 0, coalesce(json_extract(history, '$[5]'
 
 
 class Task:
-    """One thing to do on a thread. Its action is list, copy, remove, or discard for a partial file."""
+    """One thing to do on a thread. Its action is one of:
+
+    list           turn a folder into tasks; a token's `only` names the entries to look at again
+    copy, compare  one file
+    delete_source  end the move of one file; its token holds the source's `state` and `size`
+    prune          end a sync; its state is "after" until all the other tasks are done
+    remove         what a request of that type names
+    discard        a partial file
+    problem        an entry of a listing that has failed, and is never run
+    """
 
     __slots__ = (
         *("action", "attempt", "began", "claimed", "errors", "history", "id", "lane", "listed_size", "lot"),
         *("moved", "name", "position", "probes", "rank", "route", "routes", "size", "tag", "token"),
-        *("touched", "work"),
+        *("touched", "work", "widest_mode", "known"),
     )
 
     def __init__(self, row: Sequence[Any], work: Work) -> None:
         """`row` holds `TASK_COLUMNS`."""
-        number, _, action, name, size, tag, lane, priority, lot, touched, history, token = row
+        number, _, action, name, size, tag, lane, priority, lot, touched, history, token, widest_mode = row
         self.id: int = number
         self.work = work
         self.action: str = action
@@ -131,6 +161,8 @@ class Task:
         self.lane: str = lane
         self.rank: tuple[int, int] = (-priority, number)
         self.lot: int | None = lot
+        self.widest_mode: int = ANY_MODE if widest_mode is None else widest_mode
+        self.known: bytes | None = None  # the stamp of its destination
         self.touched = bool(touched)  # whether a partial file may exist
         self.history = History(*json.loads(history)) if history else _NO_HISTORY
         self.token: dict[str, Any] | None = json.loads(token) if token else None
@@ -149,6 +181,11 @@ class Task:
     def destination(self) -> Url:
         return self.work.destination(self.work.routes[self.route], self.name)
 
+    def source(self) -> Url:
+        whole = self.work.routes[self.route].source
+        assert whole
+        return source_of(whole, self.name)
+
     def open_routes(self) -> list[int]:
         """The routes that may yet work, starting with the one whose turn it is."""
         count, history = len(self.routes), self.history
@@ -156,7 +193,9 @@ class Task:
         return [index for index in turns if not history.spent >> index & 1]
 
 
-TASK_COLUMNS = "id, request, action, hex(name), size, tag, lane, priority, lot, touched, history, token"
+TASK_COLUMNS = (
+    "id, request, action, hex(name), size, tag, lane, priority, lot, touched, history, token, widest_mode"
+)
 
 
 class Began(NamedTuple):
@@ -168,7 +207,9 @@ class Began(NamedTuple):
 
 class Finished(NamedTuple):
     task: Task
-    result: Result | None = None  # of a copy
+    result: Result | None = None  # of a copy or a comparison
+    deleted: int = 0  # files, by a prune
+    note: str = ""  # for the user
 
 
 class Setback(NamedTuple):

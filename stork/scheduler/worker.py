@@ -1,48 +1,36 @@
 """Running one task on its thread."""
 
-import os
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import count, islice
+from itertools import accumulate, chain, count, islice
+from typing import NamedTuple
 
 from stork import transfer
-from stork.errors import Cancelled, NotFound, NoThread, PermanentError, TransferError, TransientError
+from stork.errors import (
+    Cancelled,
+    NotFound,
+    NothingMatches,
+    NoThread,
+    PermanentError,
+    TransferError,
+    TransientError,
+)
+from stork.protocols.driver import already_there
 from stork.scheduler import installation, retries
 from stork.scheduler.complaints import complain, describe_fault
 from stork.scheduler.dispatcher import Dispatcher
 from stork.scheduler.ledger import Ledger
 from stork.scheduler.tasks import Finished, Outcome, Setback, Task, Work
-from stork.transfer import Attempt, Options, Result, Token
+from stork.transfer import Attempt, Listed, Listing, Options, Result, Token
+from stork.transfer.bandwidth import Bandwidth
 from stork.urls import Url
 
 _LISTED_AT_ONCE = 5000
 _UNEXPECTED_RETRIES = 2
 _BRIEF_RETRIES, _BRIEF_SECONDS = 2, 2.0
 _PROOF_OF_LIFE_SECONDS = 1.0  # a small upload is read whole before its host is even called
-
-
-class Bandwidth:
-    """A cap over all threads: each books the time that its bytes take, and waits for that time to pass."""
-
-    _SAVED_UP = 0.1  # seconds, so that the pauses between files are not lost
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._booked_until = 0.0
-
-    def spend(self, size: int, rate: int, is_cancelled: Callable[[], bool]) -> None:
-        with self._lock:
-            start = max(self._booked_until, time.monotonic() - self._SAVED_UP)
-            self._booked_until = until = start + size / rate
-        while (left := until - time.monotonic()) > 0:
-            if is_cancelled():
-                with self._lock:
-                    self._booked_until -= min(left, size / rate)
-                return
-            time.sleep(min(left, 0.1))
 
 
 class Worker:
@@ -54,7 +42,9 @@ class Worker:
         self._ledger = ledger
         self._bandwidth = Bandwidth()
         self._actions = {
-            "copy": self._copy,
+            "compare": self._compare,
+            "delete_source": self._delete_source,
+            "prune": self._prune,
             "list": self._list,
             "remove": self._remove,
             "discard": self._discard,
@@ -76,7 +66,10 @@ class Worker:
         try:
             if task.is_unwanted:
                 raise Cancelled("removed")
-            return Finished(task, self._actions[task.action](task))
+            if task.action == "copy":
+                return Finished(task, self._copy(task))
+            with transfer.cancelling_when(lambda: task.is_unwanted):
+                return self._actions[task.action](task)
         except TransferError as error:
             failure = error.with_traceback(None)
         except Exception as error:
@@ -128,9 +121,7 @@ class Worker:
 
     def _copy(self, task: Task) -> Result:
         work = task.work
-        whole = work.routes[task.route].source
-        assert whole
-        source, destination = transfer.source_of(whole, task.name), task.destination()
+        source, destination = task.source(), task.destination()
         if len(work.routes) > 1:
             self._change_protocol(task, destination)
         task.position, was_touched = 0, task.touched
@@ -143,6 +134,10 @@ class Worker:
             token=task.token,
             save=partial(self._save, task),
             progress=partial(self._progress, task),
+            widest_mode=task.widest_mode,
+            known=task.known,
+            slots=_Streams(self.dispatcher, task),
+            may_have_begun=task.touched or bool(task.token),
         )
         try:
             if work.removed:  # since `_try` looked, and before there was an attempt to cancel
@@ -154,29 +149,20 @@ class Worker:
                 task.touched = was_touched
             elif has_open_upload or (error.url != source and not isinstance(error, PermanentError)):
                 task.touched = True
+            if work.request.rival and error.reason == already_there().reason:
+                error.reason = (
+                    f"request {work.request.rival} has put another source's file here. "
+                    "Copy this one to another name, or name the file in the destination to replace it."
+                )
             raise
         finally:
             task.attempt = None
 
     def _options(self, work: Work) -> Options:
-        request, settings = work.request, self.dispatcher.settings
-        if work.options and work.options[0] is settings:
-            return work.options[1]
-        options = Options(
-            verify_size=request.verify_filesize,
-            verify_checksum=request.verify_checksum,
-            checksum=request.checksum,
-            sync_only=request.sync_only,
-            if_exists=request.if_exists,
-            stall_seconds=settings.stall_timeout,
-            trickle_seconds=settings.trickle_timeout,
-            trickle_bytes=settings.trickle_size,
-            restart_in=request.restart_in,
-            step=_step_under(settings.bandwidth, settings.max_transfers),
-            sync_in_groups=True,
-        )
-        work.options = settings, options
-        return options
+        settings = self.dispatcher.settings
+        if not work.options or work.options[0] is not settings:
+            work.options = settings, work.request.options(settings)
+        return work.options[1]
 
     def _change_protocol(self, task: Task, destination: Url) -> None:
         """What was written by one protocol is not built on by another, which may lead to another store."""
@@ -201,41 +187,118 @@ class Worker:
                 raise PermanentError(refusal, task.destination())
         if moved and (rate := self.dispatcher.settings.bandwidth):
             self._bandwidth.spend(moved, rate, lambda: task.is_unwanted)
+        if moved and (bandwidth := task.work.bandwidth):
+            bandwidth.spend(moved, task.work.request.bwlimit, lambda: task.is_unwanted)
         task.position, task.size = position, size
         task.moved += moved
         if task.probes and moved and time.monotonic() - task.began > _PROOF_OF_LIFE_SECONDS:
             self.dispatcher.host_answers(task)
 
-    def _list(self, task: Task) -> None:
+    def _list(self, task: Task) -> Finished:
         """The names go to the database in parts, and become tasks when the listing is whole."""
-        work = task.work
+        work, request = task.work, task.work.request
         source, destination, *_ = work.routes[task.route]
         assert source
-        listed = transfer.list_files(work.pool, source, destination, work.request.recursive_copy)
+        is_check = request.dap_type == "check"
+        listing = Listing(
+            work.pool,
+            source,
+            destination,
+            request.recursive_copy,
+            request.filters(),
+            links=request.links(),
+            make_folders=not is_check,
+        )
+        listed = chain(listing, self._extras(task) if is_check and not request.one_way else ())
+        if task.token:
+            listed = chain(_only(listed, set(task.token["only"])))
         for part in count():
-            with transfer.cancelling_when(lambda: work.removed):
-                files = [(os.fsencode(name), size) for name, size in islice(listed, _LISTED_AT_ONCE)]
+            files = list(islice(listed, _LISTED_AT_ONCE))
+            if not (files or part or task.token) and task.route:
+                raise NotFound(f"is empty, and {work.routes[0].source} could not be listed", source)
             self.dispatcher.ask(partial(self._ledger.add_listed, task, files, part == 0))
             if work.removed or len(files) < _LISTED_AT_ONCE:
-                return
+                break
+        return Finished(task, note=_note_on(listing.circles))
 
-    def _remove(self, task: Task) -> None:
+    def _extras(self, task: Task) -> Iterator[Listed]:
+        work, source = task.work, task.source()
+        destination = work.routes[0].destination
+        if (
+            not source.has_wildcard
+            and work.request.recursive_copy
+            and transfer.is_tree(work.pool, source, True)
+        ):
+            for path in transfer.extras(work.pool, source, destination, work.request.filters(), "follow"):
+                if not path.endswith("/"):
+                    yield Listed(
+                        path, problem=PermanentError("is not in the source", destination.below(path))
+                    )
+
+    def _compare(self, task: Task) -> Finished:
         work = task.work
-        with transfer.cancelling_when(lambda: work.removed):
-            transfer.remove(work.pool, work.routes[0].destination, work.request.recursive_copy)
-        transfer.sync_folder(work.routes[0].destination.parent)
+        ends = task.source(), task.destination()
+        return Finished(
+            task, Result(transfer.check(work.pool, *ends, self._options(work), work.request.size_only), 0)
+        )
 
-    def _discard(self, task: Task) -> None:
+    def _delete_source(self, task: Task) -> Finished:
+        assert task.token
+        transfer.delete_source(
+            task.work.pool, task.source(), task.destination(), task.token["state"], task.token["size"]
+        )
+        return Finished(task)
+
+    def _prune(self, task: Task) -> Finished:
+        work, request = task.work, task.work.request
+        only = None if request.deletions is None else set(request.deletions)
+        if only is not None and not only:
+            return Finished(task)
+        deleted = transfer.prune(
+            work.pool, task.source(), work.routes[0].destination, request.filters(), only
+        )
+        return Finished(task, deleted=sum(1 for _ in deleted))
+
+    def _remove(self, task: Task) -> Finished:
+        work = task.work
+        transfer.remove(work.pool, work.routes[0].destination, work.request.recursive_copy)
+        return Finished(task)
+
+    def _discard(self, task: Task) -> Finished:
         work = task.work
         scheme = task.history.scheme
         route = next((one for one in work.routes if one.destination.scheme == scheme), work.routes[0])
         transfer.discard(work.pool, work.destination(route, task.name), task.tag, task.token)
         task.touched, task.token = False, None
+        return Finished(task)
 
 
-def _step_under(bandwidth: int, transfers: int) -> int | None:
-    """What each transfer may move in a second when all of them share the cap."""
-    return max(1, bandwidth // transfers) if bandwidth else None
+class _Streams(NamedTuple):
+    """The `Slots` of a task."""
+
+    dispatcher: Dispatcher
+    task: Task
+
+    def take(self) -> bool:
+        return self.dispatcher.take_stream(self.task)
+
+    def give_back(self) -> None:
+        self.dispatcher.give_back_stream(self.task)
+
+
+def _only(listed: Iterable[Listed], paths: set[str]) -> Iterator[Listed]:
+    """The entries at these paths and below them."""
+    with suppress(NothingMatches):
+        for one in listed:
+            if not paths.isdisjoint(accumulate(one.name.split("/"), "{}/{}".format)):
+                yield one
+
+
+def _note_on(circles: list[str]) -> str:
+    if not circles:
+        return ""
+    others = f" and {len(circles) - 1} more" if len(circles) > 1 else ""
+    return f"not followed, since it leads back to a folder that holds it: the link {circles[0]}{others}"
 
 
 def _is_worth_keeping(failed: Task) -> bool:

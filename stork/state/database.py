@@ -17,8 +17,7 @@ T = TypeVar("T")
 
 _RESERVED_BYTE = 0x40000001  # where SQLite looks for a writer's lock
 
-_SCHEMA = f"""
-BEGIN;
+_FORMAT_1 = """
 CREATE TABLE facts (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
 CREATE TABLE sites (id INTEGER PRIMARY KEY, tables TEXT UNIQUE);
 
@@ -72,9 +71,26 @@ CREATE TRIGGER claim_made AFTER INSERT ON claims BEGIN
 CREATE TRIGGER claim_dropped AFTER DELETE ON claims BEGIN
     UPDATE lots SET claimed = claimed - old.size, landed = landed - old.landed WHERE id = old.lot; END;
 
-PRAGMA user_version = {FORMAT};
-COMMIT;
 """
+
+_FORMAT_2 = """
+ALTER TABLE requests ADD COLUMN files_skipped INTEGER DEFAULT 0;
+ALTER TABLE requests ADD COLUMN bytes_skipped INTEGER DEFAULT 0;
+ALTER TABLE requests ADD COLUMN files_deleted INTEGER DEFAULT 0;
+ALTER TABLE requests ADD COLUMN note TEXT DEFAULT '';
+ALTER TABLE requests ADD COLUMN target BLOB;
+ALTER TABLE requests ADD COLUMN origin BLOB;
+CREATE INDEX requests_by_target ON requests (target) WHERE target IS NOT NULL;
+ALTER TABLE tasks ADD COLUMN widest_mode INTEGER;
+
+CREATE TABLE targets (key TEXT, target BLOB, source BLOB, request INTEGER, PRIMARY KEY (key, target)) WITHOUT ROWID;
+CREATE TABLE stamps (target BLOB PRIMARY KEY, stamp BLOB) WITHOUT ROWID;
+
+-- Partial files had another ending, which a tag with this start keeps.
+UPDATE tasks SET tag = '1:' || tag WHERE touched OR token IS NOT NULL OR state = 'loaded';
+"""
+
+_STEPS = (_FORMAT_1, _FORMAT_2)  # each leads from the format before it
 
 
 def open_for_writing(folder: Folder) -> Connection:
@@ -87,8 +103,8 @@ def open_for_writing(folder: Folder) -> Connection:
         "PRAGMA journal_mode = PERSIST; PRAGMA journal_size_limit = 4194304; PRAGMA synchronous = FULL;"
         "PRAGMA cache_size = -16384; PRAGMA temp_store = MEMORY; PRAGMA secure_delete = ON;"
     )
-    if not database.execute("PRAGMA user_version").fetchone()[0]:
-        database.executescript(_SCHEMA)
+    if steps := "".join(_STEPS[database.execute("PRAGMA user_version").fetchone()[0] :]):
+        database.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT}; COMMIT;")
     with suppress(RuntimeError):  # no thread to spare
         threading.Thread(target=_warn_off_strangers, args=[folder.database], daemon=True).start()
     return database

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dagman.problems import DagmanError, printable
 from stork.state.files import discard, open_private, token
 
-FORMAT = 1  # of everything in the folder
+FORMAT = 2  # of everything in the folder
 
 
 class QueueError(DagmanError):
@@ -52,6 +52,10 @@ class Folder:
                 "Upgrade dagman, or use another queue."
             )
         return header if version else b""
+
+    def format(self) -> int:
+        """That of the database, or 0 if there is none."""
+        return int.from_bytes(self.header()[60:])
 
     def damaged(self, how: str) -> QueueError:
         return QueueError(f"{self.database} is damaged: {how}. Move the folder away and submit again.")

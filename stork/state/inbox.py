@@ -11,24 +11,26 @@ from stork.state.folder import FORMAT, Folder
 
 Order = dict[str, Any]
 
-_SUFFIX = f".v{FORMAT}.json"  # an order of another format is left for a scheduler that knows it
+# An order of a newer format is left for a scheduler that knows it.
+_SUFFIXES = tuple(f".v{number}.json" for number in range(1, FORMAT + 1))
 
 _last_stamp = 0
 
 
-def post(folder: Folder, order: Order) -> str:
-    """The path of the order's file. Names sort in the order of posting."""
+def post(folder: Folder, order: Order, format: int = 1) -> str:
+    """The path of the order's file. Names sort in the order of posting. `format` is the oldest that can
+    carry it out, so that a scheduler from before an upgrade goes on serving what it can."""
     global _last_stamp
     # After every order that still waits, even if the clock was set back or is another machine's.
     newest = max((int(name[:20]) for name in names_in(folder.inbox) if name[:20].isdecimal()), default=0)
     _last_stamp = stamp = max(time.time_ns(), _last_stamp + 1, newest + 1)
-    path = os.path.join(folder.inbox, f"{stamp:020}-{token()}{_SUFFIX}")
+    path = os.path.join(folder.inbox, f"{stamp:020}-{token()}.v{format}.json")
     write_whole(path, json.dumps(order, default=str).encode(), durable=True)
     return path
 
 
 def pending(folder: Folder) -> list[str]:
-    return [os.path.join(folder.inbox, name) for name in names_in(folder.inbox) if name.endswith(_SUFFIX)]
+    return [os.path.join(folder.inbox, name) for name in names_in(folder.inbox) if name.endswith(_SUFFIXES)]
 
 
 def read(path: str) -> Order:

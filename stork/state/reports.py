@@ -36,6 +36,10 @@ class Status(NamedTuple):
     submitted: float
     started: float | None
     ended: float | None
+    files_skipped: int = 0  # of those that are done: left alone at the destination
+    bytes_skipped: int = 0
+    files_deleted: int = 0  # by a sync
+    note: str = ""  # what it left out, and why
 
     @property
     def finished(self) -> bool:
@@ -71,7 +75,7 @@ def read_live(folder: Folder) -> Live:
             figures = json.load(file)
     except (OSError, ValueError):
         return {}
-    return figures["running"] if figures.get("format") == FORMAT else {}
+    return figures["running"] if figures.get("format") in range(1, FORMAT + 1) else {}
 
 
 def select(database: Connection, condition: str, arguments: Sequence[object] = ()) -> list[Row]:
@@ -110,9 +114,18 @@ def lots(database: Connection) -> list[Lot]:
     return [Lot(*row) for row in rows]
 
 
-def failures(database: Connection, request: int, limit: int) -> list[str]:
-    query = "SELECT error FROM tasks WHERE request = ? AND state = 'failed' LIMIT ?"
-    return [error for (error,) in database.execute(query, [request, limit])]
+def failures(database: Connection, request: int, after: int, limit: int) -> list[Row]:
+    query = (
+        "SELECT id, error FROM tasks WHERE request = ? AND state = 'failed' AND id > ? ORDER BY id LIMIT ?"
+    )
+    return database.execute(query, [request, after, min(limit, PAGE)]).fetchall()
+
+
+def stamp(database: Connection, target: bytes) -> bytes | None:
+    if database.execute("PRAGMA user_version").fetchone()[0] < 2:
+        return None
+    row = database.execute("SELECT stamp FROM stamps WHERE target = ?", [target]).fetchone()
+    return row[0] if row else None
 
 
 def status_of(row: Row, live: Live) -> Status:

@@ -1,7 +1,7 @@
 """Moving one file, once. Queueing, retries and limits are the caller's.
 
     with Pool(read_site(folder)) as pool:
-        for source, destination, size in expand(pool, Url.parse(here), Url.parse(there), recursive=True):
+        for source, destination, *_ in expand(pool, Url.parse(here), Url.parse(there), recursive=True):
             result = Attempt(pool, source, destination, Options(), tag="request 7").run()
             failures = make_durable([result])
 
@@ -10,30 +10,51 @@ class from `stork.errors`.
 """
 
 from stork.protocols.driver import Info, Token
-from stork.transfer.attempt import Attempt, Result, discard
-from stork.transfer.durable import make_durable, sync_folder
-from stork.transfer.folders import Pair, expand, free_space, list_files, remove, source_of, stat
-from stork.transfer.options import IfExists, Options, parse_checksum
+from stork.transfer.attempt import Attempt, discard
+from stork.transfer.compare import check, would_copy
+from stork.transfer.deleting import delete_source, extras, prune, remove
+from stork.transfer.durable import make_durable
+from stork.transfer.folders import (
+    Listed,
+    Listing,
+    Pair,
+    expand,
+    free_space,
+    is_tree,
+    pair_of,
+    source_of,
+    stat,
+)
+from stork.transfer.options import IfExists, Options, Result, parse_checksum
+from stork.transfer.patterns import Filters
 from stork.transfer.pool import Pool, cancelling_when
 
 __all__ = [
     "Attempt",
+    "Filters",
     "IfExists",
     "Info",
+    "Listed",
+    "Listing",
     "Options",
     "Pair",
     "Pool",
     "Result",
     "Token",
     "cancelling_when",
+    "check",
+    "delete_source",
     "discard",
     "expand",
+    "extras",
     "free_space",
-    "list_files",
+    "is_tree",
     "make_durable",
+    "pair_of",
     "parse_checksum",
+    "prune",
     "remove",
     "source_of",
     "stat",
-    "sync_folder",
+    "would_copy",
 ]

@@ -1,8 +1,9 @@
 """The copy loop: resume or start, stream, verify, publish."""
 
 import hashlib
+import os
 from collections.abc import Callable
-from typing import NamedTuple
+from itertools import count
 
 from stork.errors import Cancelled, PermanentError, TransientError
 from stork.protocols.driver import (
@@ -12,27 +13,23 @@ from stork.protocols.driver import (
     Download,
     Hash,
     Info,
+    RangesRefused,
     Token,
     Unsynced,
     Upload,
-    already_there,
     folder_in_the_way,
     hashed,
 )
-from stork.transfer.options import Options, parse_checksum
+from stork.transfer.compare import Comparison, state_of
+from stork.transfer.folders import ANY_MODE, probe_in
+from stork.transfer.options import Options, Result, parse_checksum
 from stork.transfer.pool import Lease, Pool
+from stork.transfer.streams import Slots, Streams, in_steps
 from stork.urls import Url
 
 _WORTH_RESUMING = CHUNK
 _OVERLAP = 64 << 10  # how much of a partial file's end is compared with the source before building on it
-_CLOCK_STEP = 1  # seconds: most servers drop the fraction
-
-
-class Result(NamedTuple):
-    size: int  # of the file now at the destination
-    moved: int  # by this attempt
-    skipped: bool = False  # the destination was there already, and was left alone
-    unsynced: Unsynced | None = None  # see `make_durable`
+_WORTH_STREAMS = 32 << 20
 
 
 class _CallerFailed(BaseException):
@@ -46,13 +43,18 @@ class Attempt:
     transfer to that destination: it names the partial file.
 
     `save(token)` hands over a small JSON object without secrets, to give to the next attempt as `token` and
-    to `discard`. It is called up to four times for a file of 1 MiB or more, and not for a smaller one.
+    to `discard`. It is called a few times for a file of 1 MiB or more, and twice a second for one in parts.
     It should return only once the token is stored, or a kill can orphan an S3 multipart upload. The next
     attempt may use another source, such as a mirror; it then starts over.
 
     `progress(position, size, moved)` is called before the first byte, with `moved` 0, and then before each
     chunk of at most 1 MiB is written. `position` counts resumed bytes and this chunk; `size` is None when
     unknown. It may sleep, which the watchdog does not count. What it or `save` raises comes out of `run`.
+    With several streams, both are called from several threads.
+
+    `widest_mode` holds the permission bits that the copy may have at most. `known` is the stamp of the last
+    Result for this destination. `slots` grant further streams. Without `may_have_begun`, no partial file
+    is looked for beside a destination that is left alone.
     """
 
     def __init__(
@@ -66,7 +68,14 @@ class Attempt:
         token: Token | None = None,
         save: Callable[[Token], object] | None = None,
         progress: Callable[[int, int | None, int], object] | None = None,
+        widest_mode: int = ANY_MODE,
+        known: bytes | None = None,
+        slots: Slots | None = None,
+        may_have_begun: bool = True,
     ) -> None:
+        self._pool, self._slots, self._known = pool, slots, known
+        self._widest_mode, self._may_have_begun = widest_mode, may_have_begun
+        self._is_resumed = False
         self._lease = Lease(pool, options)
         self._urls = source, destination
         self._options = options
@@ -99,19 +108,19 @@ class Attempt:
 
     def _run(self) -> Result:
         source, destination = self._urls
+        options = self._options
         if destination.is_folder:
-            raise not_a_file_at(destination)
-        self._wanted = parse_checksum(self._options.checksum) if self._options.checksum else None
+            raise PermanentError(folder_in_the_way().reason, destination)
+        self._wanted = parse_checksum(options.checksum) if options.checksum else None
         self._source = self._lease.borrow(source)
         self._destination = self._lease.borrow(destination)
-        if finished := self._already_done():
+        comparison = Comparison(self._source, self._destination, options, self._known)
+        if options.is_move or options.sync_only:
+            comparison.source_info()  # before it is read, so that a change meanwhile shows later
+        self._there = self._look_at_destination()
+        if self._there and (finished := self._already_done(comparison, self._there)):
             return finished
-        with self._destination as driver:
-            upload = driver.upload(destination, self._tag, self._token, self._save_token)
-        upload.may_defer = self._options.sync_in_groups
-        info, offset, chunks = self._resume(upload) or self._start(upload)
-        with self._destination:
-            upload.write(self._stream(info, offset, chunks), offset, info)
+        upload, info, offset = self._write()
         self._verify(upload, info)
         if self._token:
             self._token["verified"] = self._position
@@ -119,50 +128,162 @@ class Attempt:
         if self._lease.verdict:
             raise self._lease.verdict
         with self._destination:
-            upload.publish(self._options.if_exists == "replace")
-        return Result(self._position, self._position - offset, False, upload.unsynced)
-
-    def _already_done(self) -> Result | None:
-        options, url = self._options, self._destination.url
-        if options.if_exists == "replace" and not options.sync_only and "verified" not in self._token:
-            return None
-        with self._destination as driver:
-            there = driver.find(url)
-        if there is None:
-            return None
-        if there.is_folder:
-            raise not_a_file_at(url)
-        if options.if_exists != "skip" and not self._is_copy(there):
-            if options.if_exists == "replace":
-                return None
-            with self._destination:
-                raise already_there()
-        with self._destination as driver:
-            driver.upload(url, self._tag, self._token, self._save_token).discard()
-        return Result(there.size or 0, 0, True, Unsynced(url.path) if url.is_local else None)
-
-    def _is_copy(self, there: Info) -> bool:
-        """Whether the file at the destination can stand for the source."""
-        options = self._options
-        if self._wanted:
+            upload.publish(options.if_exists == "replace")
+        result = Result(self._position, self._position - offset, False, upload.unsynced)
+        if options.sync_only:
             with self._destination as driver:
-                return driver.digest(self._destination.url, self._wanted[0]) == self._wanted[1]
-        with self._source as driver:
-            info = driver.stat(self._source.url)
-        if info.size is not None and info.size != there.size:
-            return False
-        if options.sync_only and not options.verify_checksum:
-            times = there.modified is not None and info.modified is not None
-            return times and (there.modified or 0) + _CLOCK_STEP > (info.modified or 0)
-        algorithm = "md5" if info.md5 or there.md5 else "sha256"
+                there = info if destination.is_local else driver.stat(destination)
+            result = result._replace(stamp=comparison.stamp(there))
+        return result._replace(source_state=state_of(comparison.source_info())) if options.is_move else result
+
+    def _must_compare(self) -> bool:
+        options = self._options
+        if "verified" in self._token:  # it may have been published, and never recorded
+            return True
+        return (options.if_exists != "replace" or options.sync_only) and "in_place" not in self._token
+
+    def _look_at_destination(self) -> Info | None:
+        options = self._options
         with self._destination as driver:
-            digest = there.md5 or driver.digest(self._destination.url, algorithm)
-        return digest == self._source_digest(info, algorithm)
+            if self._must_compare() or options.is_move:
+                there = driver.find(self._destination.url)
+            elif driver.has_modes or options.in_place:
+                try:
+                    there = driver.find(self._destination.url)
+                except PermanentError:  # a folder that takes files, and shows none
+                    return None
+            else:
+                return None
+        if there and (options.is_move or options.in_place) and self._is_source_itself(there):
+            raise PermanentError("is the source itself. Name another destination.", self._destination.url)
+        return there
+
+    def _is_source_itself(self, there: Info) -> bool:
+        """Two URLs can lead to one file, as when one is a mount of the other's server."""
+        source, destination = self._urls
+        if source.is_local and destination.is_local:
+            return os.path.exists(source.path) and os.path.samefile(source.path, destination.path)
+        if source.name != destination.name:
+            return False
+        with self._source as driver:
+            if driver.stat(source).size != there.size:
+                return False
+        with self._destination as writer, probe_in(writer, destination.parent) as name:
+            if name is None:
+                is_itself = (source.host_key, source.path) == (destination.host_key, destination.path)
+            else:
+                with self._source as driver:
+                    is_itself = driver.find(source.parent.child(name)) is not None
+        return is_itself
+
+    def _already_done(self, comparison: Comparison, there: Info) -> Result | None:
+        url = self._destination.url
+        if not self._must_compare() or (decision := comparison.decide(there)).copy:
+            return None
+        if self._may_have_begun:
+            with self._destination as driver:
+                driver.upload(url, self._tag, self._token, self._save_token).discard()
+        state = state_of(comparison.source_info()) if self._options.is_move and decision.is_same else None
+        unsynced = Unsynced(url.path) if url.is_local else None
+        return Result(there.size or 0, 0, True, unsynced, decision.stamp, state)
+
+    def _new_upload(self) -> Upload:
+        with self._destination as driver:
+            begin = driver.upload_in_place if self._options.in_place else driver.upload
+            upload = begin(self._destination.url, self._tag, self._token, self._save_token)
+        upload.may_defer = self._options.sync_in_groups
+        return upload
+
+    def _write(self) -> tuple[Upload, Info, int]:
+        """Also returns the source's facts, and how many bytes were there already."""
+        upload = self._new_upload()
+        info, offset, chunks = self._resume(upload) or self._start(upload)
+        if "parts" in self._token:
+            try:
+                return upload, info, self._write_parts(upload, info)
+            except RangesRefused:
+                self._options = self._options._replace(streams=1)
+                self._source = self._lease.renew(self._source)
+                self._destination = self._lease.renew(self._destination)
+                upload = self._new_upload()
+                info, offset, chunks = self._start(upload)
+        stream = self._stream(info, offset, chunks)
+        with self._destination:
+            upload.write(stream, offset, self._as_written(info))
+        if next(stream, None):  # the source has checks of its own to make at its end
+            raise TransientError("the file has grown while it was being read", self._source.url)
+        self._is_resumed = offset > 0
+        return upload, info, offset
+
+    def _as_written(self, info: Info) -> Info:
+        """The source's facts, with a mode that shows nobody more than the source or the older file did."""
+        widest, there = self._widest_mode, self._there
+        if there and there.mode is not None:
+            widest &= there.mode | 0o700
+            if there.group is not None and not there.mode & 0o004:
+                is_other_group = info.group not in (None, there.group) and not (info.mode or 0) & 0o004
+                widest &= 0o707 if is_other_group else ANY_MODE
+                info = info._replace(group=there.group)
+            if self._options.in_place and info.mode is not None and there.mode & ~info.mode & 0o044:
+                self._destination.driver.set_mode(self._destination.url, there.mode & (info.mode | 0o700))
+        if widest == ANY_MODE:
+            return info
+        return info._replace(mode=(0o666 if info.mode is None else info.mode) & widest)
+
+    def _part_size(self, upload: Upload, info: Info) -> int | None:
+        size = info.size or 0
+        if size < _WORTH_STREAMS or not (info.has_ranges and info.version):
+            return None
+        return upload.part_size(size) if _gains_by_streams(*self._urls) else None
+
+    def _write_parts(self, upload: Upload, info: Info) -> int:
+        """The token's `parts` are their size, where the first gap starts, and the starts of those beyond."""
+        part_size, first_gap, *beyond = self._token["parts"]
+        noted = {*range(0, first_gap, part_size), *beyond}
+
+        def save(lease: Lease, stored: set[int]) -> None:
+            gap = next(start for start in count(0, part_size) if start not in stored)
+            self._token["parts"] = [part_size, gap, *sorted(start for start in stored if start > gap)]
+            self._tell(lease, self._save, dict(self._token))
+
+        def progress(lease: Lease, position: int, moved: int) -> None:
+            self._tell(lease, self._progress, position, info.size, moved)
+
+        self._source = self._lease.renew(self._source)  # it has begun to read the whole file
+        with self._destination:
+            written = self._as_written(info)
+            stored = upload.begin_parts(written, noted)
+        if stored != noted:
+            save(self._lease, stored)
+        streams = Streams(
+            self._pool,
+            self._options,
+            upload,
+            info,
+            part_size,
+            stored,
+            slots=self._slots,
+            save=save,
+            progress=progress,
+        )
+        progress(self._lease, offset := streams.position, 0)
+        streams.run(self._lease, self._source, self._destination)
+        with self._destination:
+            upload.end_parts(written)
+        self._position, self._is_resumed = streams.position, offset > 0
+        return offset
 
     def _resume(self, upload: Upload) -> Download | None:
         version = self._token.get("version")
         if not version or self._token.get("source") != str(self._source.url):
             return None
+        if "parts" in self._token:  # the file has holes, so its length tells nothing
+            with self._source as driver:
+                download = driver.read(self._source.url)
+            is_same = download.info.version == version
+            if is_same and self._part_size(upload, download.info) == self._token["parts"][0]:
+                return download
+            return self._start(upload, download)
         with self._destination:
             held = upload.held()
             tail = upload.read_back(max(0, held - _OVERLAP)) if held else None
@@ -192,16 +313,18 @@ class Attempt:
             self._throw_away(upload)
         if info.version and (info.size or 0) >= _WORTH_RESUMING:
             self._token.update(source=str(self._source.url), version=info.version)
+            if self._options.streams > 1 and (part_size := self._part_size(upload, info)):
+                self._token["parts"] = [part_size, 0]
             self._save_token()
-        if self._wanted or (self._options.verify_checksum and self._source.url.is_local):
+        is_hashed = self._wanted or (self._options.verify_checksum and self._source.url.is_local)
+        if is_hashed and "parts" not in self._token:
             self._hash = hashlib.new(self._algorithm(info), usedforsecurity=False)
         return download
 
     def _stream(self, info: Info, offset: int, chunks: Chunks) -> Chunks:
         self._position = offset
-        self._tell(self._progress, offset, info.size, 0)
-        if step := self._options.step:
-            chunks = (whole[at : at + step] for whole in chunks for at in range(0, len(whole), step))
+        self._tell(self._lease, self._progress, offset, info.size, 0)
+        chunks = in_steps(chunks, self._options.step)
         while True:
             with self._source:
                 if (chunk := next(chunks, None)) is None:
@@ -209,7 +332,7 @@ class Attempt:
                         raise TransientError(f"the data ended after {self._position} of {info.size} bytes")
                     return
             self._position += len(chunk)
-            self._tell(self._progress, self._position, info.size, len(chunk))
+            self._tell(self._lease, self._progress, self._position, info.size, len(chunk))
             if self._lease.verdict:
                 raise self._lease.verdict
             if self._hash:
@@ -220,21 +343,20 @@ class Attempt:
         if not (self._options.verify_checksum or self._wanted):
             return
         algorithm = self._algorithm(info)
-        is_resumed = self._hash is None
         found = self._hash.hexdigest() if self._hash else None
         if found and self._source.url.is_local:
             self._source_digests[algorithm] = found
         if self._options.verify_checksum or not found:
             found = self._stored_digest(upload, algorithm)
         # A copy that has the user's checksum needs no other witness.
-        is_right = found == (self._wanted[1] if self._wanted else self._source_digest(info, algorithm))
+        is_right = found == self._wanted[1] if self._wanted else self._source_has(found, info, algorithm)
         if is_right:
             return
         self._throw_away(upload)
         if not self._wanted or not found:
             raise TransientError("the copy's checksum differs from the source's", self._destination.url)
         # Only a source that is wrong itself is hopeless: damage on the way deserves another attempt.
-        if is_resumed or (found := self._source_digest(info, algorithm)) == self._wanted[1]:
+        if self._is_resumed or (found := self._source_digest(algorithm)) == self._wanted[1]:
             raise TransientError(f"the copy's {algorithm} is not {self._wanted[1]}", self._destination.url)
         raise PermanentError(f"its {algorithm} is {found}, not {self._wanted[1]}", self._source.url)
 
@@ -252,9 +374,11 @@ class Attempt:
     def _algorithm(self, info: Info) -> str:
         return self._wanted[0] if self._wanted else "md5" if info.md5 else "sha256"
 
-    def _source_digest(self, info: Info, algorithm: str) -> str:
-        if algorithm == "md5" and info.md5:
-            return info.md5
+    def _source_has(self, digest: str | None, info: Info, algorithm: str) -> bool:
+        """What a store tells as an MD5 may be an ETag that only looks like one, so it can only confirm."""
+        return bool(digest) and (digest == info.md5 or digest == self._source_digest(algorithm))
+
+    def _source_digest(self, algorithm: str) -> str:
         with self._source as driver:
             return self._source_digests.get(algorithm) or driver.digest(self._source.url, algorithm)
 
@@ -264,25 +388,26 @@ class Attempt:
         self._token.clear()
 
     def _save_token(self) -> None:
-        self._tell(self._save, dict(self._token))
+        self._tell(self._lease, self._save, dict(self._token))
 
-    def _tell(self, callback: Callable[..., object] | None, *arguments: object) -> None:
+    def _tell(self, lease: Lease, callback: Callable[..., object] | None, *arguments: object) -> None:
         if callback:
-            self._lease.paused = True
+            lease.paused = True
             try:
                 callback(*arguments)
             except Exception as error:
                 raise _CallerFailed(error) from None
             finally:
-                self._lease.paused = False
+                lease.paused = False
+
+
+def _gains_by_streams(source: Url, destination: Url) -> bool:
+    return not (source.is_local and destination.is_local)
 
 
 def discard(pool: Pool, destination: Url, tag: str, token: Token | None = None) -> None:
     """Delete the partial file or multipart upload of a transfer that is given up, if there is one.
-    No attempt at it may be running. A file under the final name is left alone."""
+    No attempt at it may be running. A whole file under the final name is left alone."""
     with Lease(pool) as lease, lease.borrow(destination) as driver:
-        driver.upload(destination, tag, dict(token or {}), lambda: None).discard()
-
-
-def not_a_file_at(url: Url) -> PermanentError:
-    return PermanentError(folder_in_the_way().reason, url)
+        begin = driver.upload_in_place if "in_place" in (token or ()) else driver.upload
+        begin(destination, tag, dict(token or {}), lambda: None).discard()

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
@@ -10,7 +10,7 @@ from stork.errors import TransferError, TransientError
 from stork.protocols.driver import explain_os_error
 from stork.protocols.local import rename
 from stork.state.files import sync
-from stork.transfer.attempt import Result
+from stork.transfer.options import Result
 from stork.urls import Url
 
 _MANY = 16  # files, from which one sync of their whole file system is cheaper than one each
@@ -43,10 +43,10 @@ def make_durable(results: Sequence[Result]) -> dict[int, TransferError]:
     return failures
 
 
-def sync_folder(folder: Url) -> None:
-    """Have the deletions in a local folder survive a power cut."""
-    for error in _sync_all([folder.path] if folder.is_local else []).values():
-        raise _explained(error, folder.path)
+def sync_folders(folders: Iterable[Url]) -> None:
+    """Have the deletions in those that are local survive a power cut."""
+    for path, error in _sync_all({folder.path for folder in folders if folder.is_local}).items():
+        raise _explained(error, path)
 
 
 @lru_cache(maxsize=1024)

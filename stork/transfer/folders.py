@@ -1,28 +1,34 @@
-"""Looking at a store, and deleting from it."""
+"""Looking at a store, and turning a folder or a pattern into the single files to copy."""
 
-import re
+import os
+import unicodedata
 from collections.abc import Iterator
-from contextlib import suppress
-from fnmatch import fnmatchcase
-from operator import itemgetter
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import NamedTuple
 
 from stork.errors import NotFound, PermanentError
-from stork.protocols.driver import FOLDER, Info, is_partial
+from stork.protocols.driver import Driver, Info, RenamingDriver, partial_of
+from stork.transfer.patterns import Filters, fixed_part
 from stork.transfer.pool import Lease, Pool
+from stork.transfer.walk import Entry, Links, Walk
 from stork.urls import Url
 
-MAX_DEPTH = 100  # of folders: a server can make them up without end
+ANY_MODE = 0o777
 
 
-# A path below the source and the destination, empty for the source itself; the size, if the listing tells it.
-Listed = tuple[str, int | None]
+class Listed(NamedTuple):
+    name: str  # a path below the source and the destination, empty for the source itself
+    size: int | None = None  # where the listing tells it
+    widest_mode: int = ANY_MODE  # see `Attempt`
+    problem: PermanentError | None = None  # why it cannot be copied
 
 
 class Pair(NamedTuple):
     source: Url
     destination: Url
-    size: int | None  # where the listing tells it
+    size: int | None
+    widest_mode: int = ANY_MODE
 
 
 def stat(pool: Pool, url: Url) -> Info:
@@ -31,131 +37,164 @@ def stat(pool: Pool, url: Url) -> Info:
         return driver.stat(url)
 
 
+def find(pool: Pool, url: Url) -> Info | None:
+    with Lease(pool) as lease, lease.borrow(url) as driver:
+        return driver.find(url)
+
+
 def free_space(pool: Pool, folder: Url) -> int | None:
     """The bytes free in a folder, which need not exist yet, or None where the protocol cannot tell."""
     with Lease(pool) as lease, lease.borrow(folder) as driver:
         return driver.free_space(folder)
 
 
-def list_files(pool: Pool, source: Url, destination: Url, recursive: bool = False) -> Iterator[Listed]:
+def is_tree(pool: Pool, source: Url, recursive: bool) -> bool:
+    """Whether it is a folder or a pattern. No server is asked, unless `recursive`."""
+    return source.has_wildcard or source.is_folder or (recursive and stat(pool, source).is_folder)
+
+
+class Listing:
     """The single files that a request stands for, one folder's listing at a time.
 
-    - One file goes to `destination`, or into it if that ends in `/`. No server is asked, unless `recursive`.
-    - The files of a folder (it ends in `/`, or `recursive` finds it to be one) go into `destination`;
-      with `recursive`, its subfolders too. Empty folders are not made.
+    - One file goes to `destination`, or into it if that ends in `/`.
+    - The files of a folder go into `destination`; with `recursive`, its subfolders too.
     - What `*` matches goes into `destination`, keeping its path from the first part that has a `*`.
-      Raises NotFound if nothing matches. As in a shell, `*` does not match a leading dot.
+
+    With `make_folders` it makes those that no file would: the empty ones, and the private ones, which must
+    be so before a file goes in.
     """
-    if source.has_wildcard:
-        for url, names, info in _matches(pool, source):
-            if not info.is_folder:
-                yield "/".join(names), info.size
-            elif (recursive or source.is_folder) and not _is_same_folder(url, destination):
-                yield from _files(pool, url, "/".join(names), destination, recursive)
-    elif source.is_folder or (recursive and stat(pool, source).is_folder):
-        yield from _files(pool, source, "", destination, recursive)
-    else:
-        yield "", None
+
+    def __init__(
+        self,
+        pool: Pool,
+        source: Url,
+        destination: Url,
+        recursive: bool = False,
+        filters: Filters | None = None,
+        *,
+        links: Links = "follow",
+        make_folders: bool = True,
+    ) -> None:
+        self._pool, self._source, self._destination = pool, source, destination
+        self._recursive, self._filters, self._make_folders = recursive, filters or Filters(), make_folders
+        self._walk = Walk(pool, source, recursive, filters, links=links, avoid=destination)
+        self._widest: dict[str, int] = {}  # by folder, where it is not ANY_MODE
+        self._folders: dict[str, str] = {}  # their paths, by the `folded` ones
+        self._files: dict[str, str] = {}  # the same, of the folder at hand
+        self._twin_folder: str | None = None  # an earlier one that differs from it only in case
+        self.circles: list[str] = []  # links that were not followed
+
+    def __iter__(self) -> Iterator[Listed]:
+        if not is_tree(self._pool, self._source, self._recursive):
+            if self._filters.takes(self._source.name):
+                yield Listed("")
+            elif self._filters.include:
+                raise NotFound("does not match include", self._source)
+            return
+        widest = ANY_MODE
+        for entry in self._walk:
+            if entry.kind == "file":
+                yield Listed(entry.path, entry.info.size, widest, self._clash(entry.path))
+            elif entry.kind == "problem":
+                yield Listed(entry.path, problem=entry.problem)
+            elif entry.kind == "circle":
+                self.circles.append(entry.path)
+            elif self._make_folders:
+                widest = self._prepare(entry)
+                first = self._folders.setdefault(folded(entry.path), entry.path)
+                self._files, self._twin_folder = {}, None if first == entry.path else first
+
+    def _prepare(self, entry: Entry) -> int:
+        """Returns the widest mode for the files in the folder."""
+        widest = self._widest.get(entry.path.rpartition("/")[0], ANY_MODE)
+        mode = ANY_MODE if entry.info.mode is None else entry.info.mode | 0o700
+        is_private = mode & 0o055 != 0o055
+        is_left_out = entry.kind == "empty folder" and not self._filters
+        if is_private or is_left_out:
+            folder = self._destination.below(entry.path) if entry.path else self._destination
+            with Lease(self._pool) as lease, lease.borrow(folder) as driver:
+                if is_private and driver.has_modes:
+                    # Whom the source's folder kept out, and this one does not, the files must keep out.
+                    widest &= _who_may_enter(mode) | ~_who_may_enter(_make_private(driver, folder, mode))
+                elif is_left_out:
+                    driver.make_folders(folder)
+        if widest != ANY_MODE:
+            self._widest[entry.path] = widest
+        return widest
+
+    def _clash(self, path: str) -> PermanentError | None:
+        """Two names that differ only in case are one file on macOS and Windows."""
+        if not self._make_folders:
+            return None
+        other = self._twin_folder or self._files.setdefault(folded(path), path)
+        if other == path or not self._destination_folds_case:
+            return None
+        return PermanentError(
+            f"would clash with {other}, since the destination ignores case. Copy it to another name.",
+            source_of(self._source, path),
+        )
+
+    @cached_property
+    def _destination_folds_case(self) -> bool:
+        with (
+            Lease(self._pool) as lease,
+            lease.borrow(self._destination) as driver,
+            probe_in(driver, self._destination) as name,
+        ):
+            return bool(name and driver.find(self._destination.child(name.upper())))
+
+
+def folded(path: str) -> str:
+    return unicodedata.normalize("NFC", path).casefold()
+
+
+@contextmanager
+def probe_in(driver: Driver, folder: Url) -> Iterator[str | None]:
+    """The name of an empty file that stands in the folder meanwhile. None in a store without folders."""
+    if not isinstance(driver, RenamingDriver):
+        yield None
+        return
+    probe = partial_of(folder.child("probe"), os.urandom(8).hex())
+    driver.write(probe, iter(()), 0, Info(size=0))
+    yield probe.name
+    with suppress(NotFound):
+        driver.remove(probe)
+
+
+def _make_private(driver: Driver, folder: Url, mode: int) -> int:
+    """Make the folder, no wider than `mode`. One that exists is left as it is. Returns its mode."""
+    if not (there := driver.find(folder)):
+        driver.make_folders(folder)
+        made = driver.stat(folder).mode
+        with suppress(PermanentError, PermissionError):  # the files' own modes then do the work
+            driver.set_mode(folder, mode & (0o755 if made is None else made))
+        there = driver.stat(folder)
+    return ANY_MODE if there.mode is None else there.mode
+
+
+def _who_may_enter(mode: int) -> int:
+    """All the bits of each class of users that may enter a folder."""
+    return 0o700 | (0o070 if mode & 0o010 else 0) | (0o007 if mode & 0o001 else 0)
 
 
 def source_of(source: Url, name: str) -> Url:
-    """Where to read a file from `list_files`. A `*` in the answer is part of a name."""
-    return (_fixed_part(source) if source.has_wildcard else source).below(name) if name else source
+    """Where to read a file from a `Listing`. A `*` in the answer is part of a name."""
+    return (fixed_part(source) if source.has_wildcard else source).below(name) if name else source
+
+
+def pair_of(source: Url, destination: Url, listed: Listed) -> Pair:
+    if listed.name:
+        return Pair(source_of(source, listed.name), destination.below(listed.name), *listed[1:3])
+    return Pair(source, destination.child(source.name) if destination.is_folder else destination, None)
 
 
 def expand(pool: Pool, source: Url, destination: Url, recursive: bool = False) -> Iterator[Pair]:
-    """Both ends of each file from `list_files`, to give to `Attempt`."""
-    for name, size in list_files(pool, source, destination, recursive):
-        if name:
-            yield Pair(source_of(source, name), destination.below(name), size)
+    """Both ends of each file of a `Listing`, to give to `Attempt`. The first problem is raised at the end."""
+    problem = None
+    for listed in Listing(pool, source, destination, recursive):
+        if listed.problem:
+            problem = problem or listed.problem
         else:
-            yield Pair(source, destination.child(source.name) if destination.is_folder else destination, None)
-
-
-def remove(pool: Pool, url: Url, recursive: bool = False) -> None:
-    """Delete a file, or what `*` matches; a folder and all in it only if `recursive`. What is not there
-    counts as deleted, so it is safe to repeat. Links are deleted, not followed."""
-    with suppress(NotFound):
-        for one in [match[0] for match in _matches(pool, url)] if url.has_wildcard else [url]:
-            with suppress(NotFound):
-                _remove(pool, one, recursive)
-
-
-def _remove(pool: Pool, url: Url, recursive: bool) -> None:
-    with Lease(pool) as lease, lease.borrow(url) as driver:
-        if driver.is_link(url) or not driver.stat(url).is_folder:
-            driver.remove(url)
-            return
-        if not recursive:
-            raise PermanentError("is a folder. Ask for a recursive removal to delete all that is in it.")
-        if not url.path.strip("/.~"):
-            raise PermanentError("refused to delete everything. Name a folder, or its entries with *.")
-        if url.name in (".", ".."):  # as rm does: the way there would be deleted before the end
-            raise PermanentError(f"refused to delete a folder by the name {url.name}. Give its own name.")
-        folders = [(url, 0)]
-        for folder, depth in folders:
-            _check_depth(folder, depth)
-            for name, info in list(driver.entries(folder)):
-                if info.is_folder and not info.is_link:
-                    folders.append((folder.child(name), depth + 1))
-                else:
-                    with suppress(NotFound):
-                        driver.remove(folder.child(name))
-        for folder, _ in reversed(folders):
-            for name in driver.unlisted(folder):
-                driver.remove(folder.child(name))
-            with suppress(NotFound):
-                driver.remove_folder(folder)
-
-
-def _entries(pool: Pool, folder: Url) -> list[tuple[str, Info]]:
-    with Lease(pool) as lease, lease.borrow(folder) as driver:
-        found = [entry for entry in driver.entries(folder) if not is_partial(entry[0])]
-    return sorted(found, key=itemgetter(0))
-
-
-def _files(pool: Pool, top: Url, path: str, destination: Url, recursive: bool) -> Iterator[Listed]:
-    folders = [(top, path and f"{path}/", 0)]
-    inside = destination.below(path) if path else destination
-    while folders:
-        folder, prefix, depth = folders.pop()
-        _check_depth(folder, depth)
-        for name, info in _entries(pool, folder):
-            if not info.is_folder:
-                yield prefix + folder.checked(name), info.size
-            elif recursive and not _is_same_folder(folder.child(name), inside):
-                folders.append((folder.child(name), f"{prefix}{name}/", depth + 1))
-
-
-def _is_same_folder(one: Url, other: Url) -> bool:
-    """So that a copy which lies within its source is not copied into itself by the next run."""
-    return one == other.with_path(other.written_path.rstrip("/"))
-
-
-def _matches(pool: Pool, pattern: Url) -> list[tuple[Url, tuple[str, ...], Info]]:
-    """Each match, with its names from the first part that has a wildcard."""
-    base = _fixed_part(pattern).written_path
-    found: list[tuple[Url, tuple[str, ...], Info]] = [(pattern.with_path(base), (), FOLDER)]
-    for part in filter(None, pattern.written_path[len(base) :].split("/")):
-        pieces = (pattern.with_path(piece).path for piece in part.split("*"))
-        glob = "*".join(re.sub(r"[*?[]", r"[\g<0>]", piece) for piece in pieces)
-        found = [
-            (folder.child(name), (*names, name), info)
-            for folder, names, kind in found
-            if kind.is_folder
-            for name, info in _entries(pool, folder)
-            if fnmatchcase(name, glob) and not (name.startswith(".") and part.startswith("*"))
-        ]
-    found = [match for match in found if match[2].is_folder or not pattern.is_folder]
-    if not found:
-        raise NotFound("nothing matches", pattern)
-    return found
-
-
-def _fixed_part(pattern: Url) -> Url:
-    return pattern.with_path(pattern.written_path.partition("*")[0].rpartition("/")[0] + "/")
-
-
-def _check_depth(folder: Url, depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise PermanentError(f"folders are nested more than {MAX_DEPTH} deep; is there a loop?", folder)
+            yield pair_of(source, destination, listed)
+    if problem:
+        raise problem

@@ -1,9 +1,10 @@
-"""What can be asked of one transfer."""
+"""What can be asked of one transfer, and what comes of it."""
 
 import re
 from typing import Literal, NamedTuple
 
 from stork.errors import PermanentError
+from stork.protocols.driver import Unsynced
 
 IfExists = Literal["replace", "skip", "fail"]
 
@@ -19,9 +20,11 @@ class Options(NamedTuple):
     # Compare checksums of both ends before publishing. An end that cannot compute one is read again.
     verify_checksum: bool = False
     checksum: str | None = None  # what the content must be; see `parse_checksum`
-    # Leave alone a destination of the same size that is not older; with either checksum option, one
-    # with the same checksum.
-    sync_only: bool = False
+    sync_only: bool = False  # leave alone a destination that is the same; see `Comparison`
+    if_newer: Literal["fail", "keep", "replace"] = "fail"  # with `sync_only`, of one that differs
+    is_move: bool = False  # the source is to be deleted, so it must not be the destination by another name
+    in_place: bool = False  # write under the final name
+    streams: int = 1  # the most connections for one large file
     if_exists: IfExists = "replace"  # "fail" spares a destination whose content is the source's
     stall_seconds: float = 120  # the longest silence
     trickle_seconds: float = 600  # the longest time in which to move `trickle_bytes`
@@ -32,6 +35,15 @@ class Options(NamedTuple):
     step: int | None = None
     # Leave the sync and the rename of a small local file to `make_durable`, which does many at once.
     sync_in_groups: bool = False
+
+
+class Result(NamedTuple):
+    size: int  # of the file now at the destination
+    moved: int  # by this attempt
+    skipped: bool = False  # the destination was there already, and was left alone
+    unsynced: Unsynced | None = None  # see `make_durable`
+    stamp: bytes | None = None  # with `sync_only`; see `Comparison`
+    source_state: str | None = None  # with `is_move`, if the destination is now a copy; see `delete_source`
 
 
 def parse_checksum(text: str) -> tuple[str, str]:

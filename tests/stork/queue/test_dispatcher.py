@@ -24,7 +24,7 @@ class Bench:
         self.gates[number].clear()
         work = Work(number, Request("transfer", source, destination), submitted=0)
         lane = lane_of(work.routes)
-        row = (number, number, "copy", "", None, "tag", lane, priority, None, False, None, None)
+        row = (number, number, "copy", "", None, "tag", lane, priority, None, False, None, None, None)
         self.dispatcher.add(lane, [Task(row, work)], has_backlog=False)
 
     def running(self):

@@ -121,8 +121,8 @@ def test_a_missing_source_fails_at_once_and_a_corrected_request_goes_at_once(ope
     ],
 )
 def test_a_destination_that_exists(queue, attributes, there, state, left, moved):
+    os.utime(put("b", there), (1e9, 1e9))
     put("a", "new")
-    put("b", there)
     status = end_of(queue, queue.copy("a", "b", **attributes))
     assert (status.state, Path("b").read_text(), status.bytes_moved, status.attempts) == (
         state,

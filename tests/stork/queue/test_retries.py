@@ -212,7 +212,7 @@ def test_a_multipart_upload_whose_first_part_is_refused_is_aborted(open_queue, m
             return reply(403, b"<Error><Code>AccessDenied</Code></Error>")
         return reply(200, b"<Result><UploadId>7</UploadId></Result>")
 
-    put("a", noise(3 * MIB))
+    put("a", noise(9 * MIB))
     with WebServer(answer) as server:
         for name, value in {
             "ENDPOINT_URL": server.url,
@@ -261,7 +261,7 @@ def test_a_multipart_upload_whose_id_was_lost_on_its_way_is_not_left_behind(stor
     store.client.create_multipart_upload(Bucket=store.bucket, Key=store.prefix + "ab")
     store.proxy.inject(Fault("cut", direction="down"))
     queue = open_queue()
-    put("a", noise(3 * MIB))
+    put("a", noise(9 * MIB))
     assert end_of(queue, queue.copy("a", store.url("a"))).ok
     assert (store.proxy.faults, store.names()) == (1, ["a", "a.upload", "ab.upload"])
     assert store.client.list_parts(**busy)["Parts"]

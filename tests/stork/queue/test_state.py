@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from stork import Queue, QueueError
+from stork import Queue, QueueError, client
 from stork.state import bells, database, lease
 from stork.state.folder import FORMAT, Folder
-from tests.stork.queue.support import PATIENCE, Gate, end_of, put, scheduler_of, stork, tree
+from tests.stork.queue.support import MIB, PATIENCE, Gate, end_of, noise, put, scheduler_of, stork, tree
 from tests.waiting import until
 
 SAMPLE = Path(__file__).parents[2] / "formats" / "stork-queue-1"
@@ -130,6 +130,57 @@ def test_a_queue_of_format_1_goes_on(queue):
     assert [(lot.reserve_id, lot.size) for lot in queue.summary().lots] == [("first", 8 * 2**20)]
     queue.release("first")
     assert end_of(queue, 5).ok
+
+
+def moved_here(sample, queue, *renames):
+    """A sample's paths and ports are those of the machine that wrote it."""
+    os.mkdir(queue.folder)
+    shutil.copy(SAMPLE.with_name(sample) / "queue.db", queue.folder)
+    with closing(sqlite3.connect(Folder(queue.folder).database)) as stored, stored:
+        for pair in (("/var/tmp/stork-sample", os.getcwd()), *renames):
+            stored.execute("UPDATE requests SET spec = replace(spec, ?, ?)", pair)
+            stored.execute("UPDATE tasks SET token = replace(token, ?, ?)", pair)
+        stored.execute("DELETE FROM facts WHERE name = 'settings'")  # they slowed it, to be killed half way
+
+
+def test_transfers_that_format_1_left_half_done_are_finished(queue, web):
+    """See the README beside the sample."""
+    moved_here("stork-queue-1-half-done", queue, ("127.0.0.1:34073", web.host))
+    shutil.copytree(SAMPLE.with_name("stork-queue-1-half-done") / "out", "out")
+    web.offer("large", noise(MIB + 1))
+    for name in "bc":
+        put(f"in/{name}", noise(300_000))
+    large, folder = queue.wait([1, 2], PATIENCE)
+    assert (large.state, large.bytes_moved) == ("done", MIB + 1 - 102400)
+    assert (folder.state, folder.files_done) == ("done", 3)
+    assert tree("out") == {"large": noise(MIB + 1), "folder/a": b"a"} | {
+        f"folder/{one}": noise(300_000) for one in "bc"
+    }
+
+
+def test_a_queue_of_format_2_goes_on(queue):
+    moved_here("stork-queue-2", queue)
+    put("missing")
+    queue.retry(2)
+    statuses = queue.wait([1, 2], PATIENCE)
+    assert [(one.kind, one.state, one.files_deleted) for one in statuses] == [
+        ("sync", "done", 1),
+        ("move", "done", 0),
+    ]
+    assert (os.path.exists("missing"), os.path.exists("moved")) == (False, True)
+
+
+def test_a_scheduler_of_format_1_that_is_in_the_way_is_named(queue, monkeypatch):
+    monkeypatch.setattr(client, "_UPGRADE_SECONDS", 0)
+    shutil.copytree(SAMPLE, queue.folder)
+    Folder(queue.folder).create()
+    older = lease.acquire(Folder(queue.folder).leases)
+    assert queue.status(1)[0].ok
+    with pytest.raises(QueueError, match=f'"kill {os.getpid()}"'):
+        queue.move(put("a"), "b")
+    older.release()
+    monkeypatch.setattr(client, "_UPGRADE_SECONDS", PATIENCE)
+    until(lambda: queue.status() and os.path.exists("b"))
 
 
 def test_the_sample_has_the_schema_of_today(folder):

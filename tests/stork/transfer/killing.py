@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 from stork.state import lease
 from stork.state.folder import Folder
@@ -15,7 +16,7 @@ RESUMABLE = [(protocol, "down") for protocol in ("http", "webdav", "ftp", "sftp"
 RESUMABLE += [(protocol, "up") for protocol in ("ftp", "sftp", "s3")]
 
 
-def share_moved_after_a_kill(storage, queue, protocol, direction, data):
+def share_moved_after_a_kill(storage, queue, protocol, direction, data, streams=1):
     """What the next run puts through the network, as a share of the file, which must arrive whole."""
     store, here = storage.store(protocol, proxied=True), storage.store("file")
     source, destination = (store, here) if direction == "down" else (here, store)
@@ -28,6 +29,10 @@ def share_moved_after_a_kill(storage, queue, protocol, direction, data):
         subprocess.run([*STORK, *arguments, *where], env=environment, check=True, stdout=subprocess.DEVNULL)
 
     def has_arrived():
+        if streams > 1:  # the other streams go on until only the stalled part is left
+            before = proxy.bytes[direction]
+            time.sleep(1)
+            return proxy.bytes[direction] == before
         if destination.protocol == "s3":
             return True  # each part was confirmed before the next one left
         return any(path.stat().st_size > mark - 2 * MIB for path in destination.folder.iterdir())
@@ -37,7 +42,7 @@ def share_moved_after_a_kill(storage, queue, protocol, direction, data):
             until(
                 lambda: os.path.isdir(Folder(str(queue)).leases) and lease.holder(Folder(str(queue)).leases)
             )
-            stork("copy", source.url("a"), destination.url("b"))
+            stork("copy", source.url("a"), destination.url("b"), f"--multi-thread-streams={streams}")
             until(lambda: proxy.faults and has_arrived(), seconds=300)
         finally:
             scheduler.kill()

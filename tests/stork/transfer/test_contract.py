@@ -186,8 +186,10 @@ def test_sync_only_copies_what_differs(pool, here, store):
     ends = (pool, store.url("a"), here.url("a"))
     assert [copy(*ends, sync_only=True).skipped for _ in range(2)] == [False, True]
     here.put("a", b"two")  # newer, and of the same size
-    assert copy(*ends, sync_only=True).skipped
-    assert not copy(*ends, sync_only=True, verify_checksum=True).skipped
+    with pytest.raises(PermanentError, match="is newer"):
+        copy(*ends, sync_only=True)
+    assert copy(*ends, sync_only=True, if_newer="keep").skipped
+    assert not copy(*ends, sync_only=True, if_newer="replace").skipped
     store.put("a", b"longer")
     assert not copy(*ends, sync_only=True).skipped
     assert here.get("a") == b"longer"

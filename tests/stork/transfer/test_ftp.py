@@ -5,7 +5,7 @@ import pytest
 from stork.errors import NotFound, PermanentError, TransientError
 from stork.transfer import expand, remove
 from stork.urls import Url
-from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
+from tests.stork.transfer.copying import MIB, Transfer, content, copy
 from tests.stork.transfer.scripted import FtpServer
 
 
@@ -82,14 +82,12 @@ def test_a_removal_that_is_denied_is_not_taken_for_done(bare_pool, serve):
 
 
 @pytest.mark.parametrize("protocol", ["file", "ftp", "sftp"])
-def test_links_to_folders_are_neither_copied_nor_emptied(pool, here, storage, protocol):
+def test_links_to_folders_are_not_emptied(pool, storage, protocol):
     store = storage.store(protocol)
     store.put("precious/a", b"a")
     store.put("tree/b", b"b")
     for name, target in {"loop": ".", "folder": "../precious", "file": "b", "broken": "none"}.items():
         (store.folder / "tree" / name).symlink_to(target)
-    copy_tree(pool, store.url("tree"), here.url("out"))
-    assert here.names() == ["out/b", "out/file"]
     for name in ("tree/folder", "tree"):
         remove(pool, Url.parse(store.url(name)), recursive=True)
     assert store.names() == ["precious/a"]

@@ -11,7 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import known_implementations
 
 from stork.errors import NotFound, PermanentError, TransientError
-from stork.transfer import Pool, list_files, remove
+from stork.transfer import Pool, expand, remove
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
 
@@ -84,7 +84,9 @@ def test_a_listing_of_many_pages_is_not_taken_for_silence(bare_pool, tmp_path, f
 
     source = Url.parse(f"{plug_in(ls=slowly)}:/{folder}/")
     bare_pool.stall_seconds = 1
-    assert list(list_files(bare_pool, source, Url.parse(f"{tmp_path}/"))) == [("a", 2 * MIB)]
+    assert [
+        (pair.source.name, pair.size) for pair in expand(bare_pool, source, Url.parse(f"{tmp_path}/"))
+    ] == [("a", 2 * MIB)]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -101,6 +103,44 @@ def test_fetch_retries_briefly_and_tells_what_failed(serve, tmp_path):
         f"{url}/b: no such file or folder\n",
     )
     assert {path.name: path.read_text() for path in (tmp_path / "in").iterdir()} == {"a": "data"}
+
+
+def test_fetch_takes_a_star_in_a_files_name_literally(tmp_path):
+    for name in ("a*", "ab"):
+        (tmp_path / name).write_text(name)
+    assert fetch(tmp_path, [["a*", "out/"]]) == (0, "")
+    assert os.listdir(tmp_path / "out") == ["a*"]
+
+
+def test_the_fetches_of_several_jobs_share_the_hosts_limit(serve, tmp_path):
+    at_once, most = [], []
+
+    def answer(request):
+        at_once.append(request)
+        time.sleep(0.4)
+        most.append(len(at_once))
+        at_once.pop()
+        return reply(200, b"data")
+
+    url = serve(WebServer(answer)).url
+    (tmp_path / "dagman.toml").write_text("[stork]\nmax_per_host = 2\n")
+    with ThreadPoolExecutor(5) as jobs:
+        assert set(jobs.map(lambda n: fetch(tmp_path, [[f"{url}/{n}", "in/"]]), range(5))) == {(0, "")}
+    assert (len(os.listdir(tmp_path / "in")), max(most) <= 2) == (5, True)
+
+
+def test_fetch_keeps_the_queues_bandwidth_timeout_and_attempts(serve, tmp_path):
+    (tmp_path / "dagman.toml").write_text('[stork]\nbandwidth = "100 KB"\nstall_timeout = 2\nmax_retry = 1\n')
+    server = serve(
+        WebServer(
+            lambda request: time.sleep(20) if "silent" in request.target else reply(200, b"x" * 200_000)
+        )
+    )
+    began = time.monotonic()
+    assert fetch(tmp_path, [[f"{server.url}/a", "in/"]]) == (0, "")
+    assert time.monotonic() - began > 1.8
+    assert "no answer for 2 s" in fetch(tmp_path, [[f"{server.url}/silent", "in/"]])[1]
+    assert len(server.requests) == 2
 
 
 def test_fetch_refuses_bad_input(tmp_path):

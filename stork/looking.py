@@ -1,0 +1,89 @@
+"""What a client finds out by itself, with no scheduler: listings, and what a request would do."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from stork import transfer
+from stork.errors import NotFound, PermanentError
+from stork.requests import Request
+from stork.settings import Settings
+from stork.transfer import Filters, Pool
+from stork.transfer.walk import Walk
+from stork.urls import Url
+
+
+class File(NamedTuple):
+    """An entry of a listing. None is what the server does not tell."""
+
+    path: str  # below the folder that was listed
+    size: int | None
+    modified: float | None
+    problem: str = ""  # why it could not be copied
+
+
+class Change(NamedTuple):
+    """What a request would do to one file. URLs are without their secrets."""
+
+    action: str  # copy, move, skip, delete or fail
+    source: str
+    destination: str
+    size: int | None = None
+    problem: str = ""
+
+
+def files_in(pool: Pool, url: Url, filters: Filters) -> Iterator[File]:
+    if not (url.is_folder or url.has_wildcard) and not (info := transfer.stat(pool, url)).is_folder:
+        yield File(url.name, info.size, info.modified)
+        return
+    for entry in Walk(pool, url, True, filters):
+        info, problem = entry.info, entry.problem
+        if entry.kind == "file" and info.size is None:
+            try:
+                info = transfer.stat(pool, transfer.source_of(url, entry.path))
+            except PermanentError as error:
+                problem = error
+        if entry.kind in ("file", "problem"):
+            yield File(entry.path, info.size, info.modified, str(problem or ""))
+
+
+def changes_of(
+    pool: Pool, request: Request, settings: Settings, known: Callable[[Url], bytes | None]
+) -> Iterator[Change]:
+    """`known` gives the stamp that the queue has for a destination. Mirrors are not asked."""
+    source, destination = Url.parse(request.src_url), Url.parse(request.dest_url)
+    options, is_move = request.options(settings), request.dap_type == "move"
+    links = request.links()
+    for listed in transfer.Listing(
+        pool, source, destination, request.recursive_copy, request.filters(), links=links, make_folders=False
+    ):
+        if listed.problem:
+            yield Change("fail", str(listed.problem.url), "", None, str(listed.problem))
+            continue
+        one, other, size, _ = transfer.pair_of(source, destination, listed)
+        try:
+            if not listed.name:
+                size = _size_of_file(pool, one)
+            is_copied = transfer.would_copy(
+                pool, one, other, options, known(other) if options.sync_only else None
+            )
+        except PermanentError as error:
+            yield Change("fail", str(one), str(other), size, str(error))
+        else:
+            is_moved = is_move and (is_copied or (options.if_exists != "skip" and options.if_newer != "keep"))
+            yield Change("move" if is_moved else "copy" if is_copied else "skip", str(one), str(other), size)
+    if request.dap_type == "sync":
+        for path in deletions_of(pool, request):
+            yield Change("delete", "", str(destination.below(path)))
+
+
+def deletions_of(pool: Pool, request: Request) -> list[str]:
+    source = Url.parse(request.src_url)
+    if not transfer.stat(pool, source).is_folder:
+        raise NotFound("is a file, not a folder. To copy it, use stork copy --sync-only.", source)
+    return transfer.extras(pool, source, Url.parse(request.dest_url), request.filters())
+
+
+def _size_of_file(pool: Pool, url: Url) -> int | None:
+    if (info := transfer.stat(pool, url)).is_folder:
+        raise PermanentError("is a folder, not a file. End its name with / to copy the files in it.", url)
+    return info.size

@@ -1,0 +1,158 @@
+"""Whether the file at a destination is a copy of its source, and which of the two is to stay."""
+
+import hashlib
+import time
+from typing import NamedTuple
+
+from stork.errors import PermanentError
+from stork.protocols.driver import Info, already_there, folder_in_the_way, not_a_file
+from stork.transfer.options import Options, parse_checksum
+from stork.transfer.pool import End, Lease, Pool
+from stork.urls import Url
+
+_SAME_TIME = 2e-6  # seconds: what a float loses of a time
+# The stamp of a source so fresh that it could change again without a change in its time.
+_TOO_FRESH = b"?"
+
+
+class Decision(NamedTuple):
+    copy: bool
+    is_same: bool = False
+    stamp: bytes | None = None
+
+
+class Comparison:
+    """A stamp sums up the sizes and times of two files that were found to have the same content. Whoever
+    keeps it, and gives it to the next Comparison as `known`, spares that one the reading of both."""
+
+    def __init__(self, source: End, destination: End, options: Options, known: bytes | None = None) -> None:
+        self._source, self._destination, self._options, self._known = source, destination, options, known
+        self._info: Info | None = None
+        self._is_too_fresh = False
+
+    def source_info(self) -> Info:
+        """As it was when first asked for."""
+        if self._info is None:
+            with self._source as driver:
+                info = driver.stat(self._source.url)
+                if info.is_folder:
+                    raise not_a_file()
+            age = time.time() - (info.modified or 0)
+            self._is_too_fresh = not info.md5 and driver.time_step > 0 and abs(age) < 2 * driver.time_step
+            self._info = info
+        return self._info
+
+    def decide(self, there: Info) -> Decision:
+        """Raises PermanentError where the user has yet to say which file wins."""
+        options, url = self._options, self._destination.url
+        if there.is_folder:
+            raise PermanentError(folder_in_the_way().reason, url)
+        if options.if_exists == "skip":
+            return Decision(copy=False)
+        is_newer = options.sync_only and self._is_newer(there)
+        if is_newer and options.if_newer == "keep":
+            return Decision(copy=False)
+        if self.is_same(there):
+            return Decision(False, True, self.stamp(there) if options.sync_only else None)
+        if options.if_exists == "fail":
+            raise PermanentError(already_there().reason, url)
+        if is_newer and options.if_newer == "fail":
+            raise PermanentError(
+                "differs from its source, and is newer. Run the command again with --update to keep it, or "
+                "with --replace-newer (in a submit file: update = true, or replace_newer = true).",
+                url,
+            )
+        return Decision(copy=True)
+
+    def is_same(self, there: Info) -> bool:
+        options = self._options
+        if options.checksum:
+            algorithm, digits = parse_checksum(options.checksum)
+            return (algorithm, digits) == ("md5", there.md5) or _digest(
+                self._destination, algorithm
+            ) == digits
+        info = self.source_info()
+        if None not in (info.size, there.size) and info.size != there.size:
+            return False
+        may_go_by_times = options.sync_only and not options.verify_checksum and not (info.md5 and there.md5)
+        if may_go_by_times and self._times_agree(there):
+            return True
+        algorithm = "md5" if info.md5 or there.md5 else "sha256"
+        # What a store tells as an MD5 is proof if it agrees. If not, it may be an ETag that only looks like one.
+        if there.md5 and there.md5 == info.md5:
+            return True
+        ends = [(self._destination, info.md5), (self._source, there.md5)]
+        (first, told), (second, _) = ends[::-1] if there.md5 else ends
+        digest = _digest(first, algorithm)
+        return digest == told or digest == _digest(second, algorithm)
+
+    def _times_agree(self, there: Info) -> bool:
+        """With each other, or with what they were when the files were last found to be the same."""
+        info = self.source_info()
+        if self._known:
+            return self._known == self.stamp(there) != _TOO_FRESH
+        if info.size is None or not info.modified or not there.modified or self._is_too_fresh:
+            return False
+        return abs(info.modified - there.modified) < _SAME_TIME
+
+    def stamp(self, there: Info) -> bytes:
+        info = self.source_info()
+        if self._is_too_fresh or not all(one.modified or one.version for one in (info, there)):
+            return _TOO_FRESH
+        # A local copy is stamped before it has its name, and so its version.
+        version = None if self._destination.url.is_local else there.version
+        facts = (
+            str(self._source.url),
+            state_of(info),
+            info.changed,
+            there.size,
+            f"{there.modified or 0:.4f}",
+        )
+        return hashlib.blake2s(ascii((facts, version)).encode(), digest_size=16).digest()
+
+    def _is_newer(self, there: Info) -> bool:
+        modified = self.source_info().modified
+        step = max(self._source.driver.time_step, _SAME_TIME)
+        return modified is not None and there.modified is not None and there.modified >= modified + step
+
+
+def state_of(info: Info) -> str:
+    """Differs once the file has changed, as far as its store can tell."""
+    return f"{info.size} {info.modified} {info.version} {info.md5}"
+
+
+def would_copy(pool: Pool, source: Url, destination: Url, options: Options, known: bytes | None) -> bool:
+    """What an Attempt would decide. Nothing is written."""
+    if options.if_exists == "replace" and not options.sync_only:
+        return True
+    with Lease(pool, options) as lease:
+        ends = lease.borrow(source), lease.borrow(destination)
+        with ends[1] as driver:
+            there = driver.find(destination)
+        return not there or Comparison(*ends, options, known).decide(there).copy
+
+
+def check(pool: Pool, source: Url, destination: Url, options: Options, size_only: bool) -> int:
+    """The size of a file that is the same at both ends, or has `options.checksum`. Else PermanentError."""
+    with Lease(pool, options) as lease:
+        ends = lease.borrow(source), lease.borrow(destination)
+        with ends[1] as driver:
+            there = driver.find(destination)
+        comparison = Comparison(*ends, options)
+        size = None if options.checksum else comparison.source_info().size
+        if not there or there.is_folder:
+            difference = "is a folder, not a file" if there else "is missing"
+        elif None not in (size, there.size) and size != there.size:
+            difference = f"has {there.size} bytes, and its source {size}"
+        elif (size_only and None not in (size, there.size)) or comparison.is_same(there):
+            return there.size or 0
+        else:
+            difference = (
+                f"does not have {options.checksum}" if options.checksum else "differs from its source"
+            )
+    raise PermanentError(difference, destination)
+
+
+def _digest(end: End, algorithm: str) -> str:
+    with end as driver:
+        return driver.digest(end.url, algorithm)

@@ -1,0 +1,126 @@
+"""Deleting: what is named, the source of a move, and what a sync finds only at its destination."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from stork.errors import NotFound, NothingMatches, PermanentError
+from stork.transfer.compare import state_of
+from stork.transfer.durable import sync_folders
+from stork.transfer.folders import find, folded
+from stork.transfer.patterns import Filters, Wildcards, fixed_part
+from stork.transfer.pool import Lease, Pool
+from stork.transfer.walk import Links, Walk, all_entries, check_depth, entries_of
+from stork.urls import WEB_SCHEMES, Url
+
+
+def remove(pool: Pool, url: Url, recursive: bool = False) -> None:
+    """Delete a file, or what `*` matches; a folder and all in it only if `recursive`. What is not there
+    counts as deleted, so it is safe to repeat. Links are deleted, not followed."""
+    with suppress(NotFound):
+        doomed = list(_matches(pool, url)) if url.has_wildcard else [url]
+        for one in doomed:
+            with suppress(NotFound):
+                _remove(pool, one, recursive)
+        sync_folders(one.parent for one in doomed)
+
+
+def _matches(pool: Pool, pattern: Url) -> Iterator[Url]:
+    wildcards = Wildcards(pattern)
+    folders = [(fixed_part(pattern), wildcards.start, 0)]
+    for folder, before, depth in folders:
+        check_depth(folder, depth)
+        for name, info in entries_of(pool, folder, was_listed=depth > 0):
+            positions = wildcards.step(before, name)
+            is_folder = info.is_folder and not info.is_link
+            if wildcards.is_match(positions) and (is_folder or not pattern.is_folder):
+                yield folder.child(name)
+            elif is_folder and wildcards.goes_deeper(positions):
+                folders.append((folder.child(name), positions, depth + 1))
+
+
+def _remove(pool: Pool, url: Url, recursive: bool) -> None:
+    with Lease(pool) as lease, lease.borrow(url) as driver:
+        if driver.is_link(url) or not driver.stat(url).is_folder:
+            driver.remove(url)
+            return
+        if not recursive:
+            raise PermanentError("is a folder. Set recursive_copy = true to delete all that is in it.")
+        if not url.path.strip("/.~"):
+            raise PermanentError("refused to delete everything. Name a folder, or its entries with *.")
+        if url.name in (".", ".."):  # as rm does: the way there would be deleted before the end
+            raise PermanentError(f"refused to delete a folder by the name {url.name}. Give its own name.")
+        folders = [(url, 0)]
+        for folder, depth in folders:
+            check_depth(folder, depth)
+            for name, info in all_entries(driver, folder, was_listed=depth > 0):
+                if info.is_folder and not info.is_link:
+                    folders.append((folder.child(name), depth + 1))
+                else:
+                    with suppress(NotFound):
+                        driver.remove(folder.child(name))
+        for folder, _ in reversed(folders):
+            for name in driver.unlisted(folder):
+                driver.remove(folder.child(name))
+            with suppress(NotFound):
+                driver.remove_folder(folder)
+
+
+def delete_source(pool: Pool, source: Url, destination: Url, state: str, size: int) -> None:
+    """End a move. `state` is that of the source before it was copied. It is safe to repeat."""
+    if not (now := find(pool, source)):
+        return
+    if state_of(now) != state:
+        raise PermanentError("has changed since it was copied, and was kept. Move it again.", source)
+    if not (copy := find(pool, destination)) or copy.size not in (None, size):
+        raise PermanentError("was kept, since its copy has gone or changed. Move it again.", source)
+    with suppress(NotFound), Lease(pool) as lease, lease.borrow(source) as driver:
+        driver.remove(source)
+
+
+def extras(pool: Pool, source: Url, destination: Url, filters: Filters, links: Links = "list") -> list[str]:
+    """The paths that only the destination has. Those of folders end in a slash, and come after their files.
+    What the filters leave out is no extra. Raises unless the source can be listed whole."""
+    if not find(pool, destination):
+        return []
+    wanted = set()
+    with suppress(NothingMatches):
+        for entry in Walk(pool, source, True, filters, avoid=destination):
+            if entry.problem and entry.info.is_folder:
+                raise entry.problem
+            wanted.add(entry.path)
+    there = {}
+    # A WebDAV server deletes a folder with all that is in it, and may hide some of that from its listings.
+    with_folders = not filters and destination.scheme not in WEB_SCHEMES
+    with suppress(NothingMatches):
+        for entry in Walk(pool, destination, True, filters, links=links, avoid=source):
+            if entry.problem and entry.info.is_folder:
+                raise entry.problem
+            if not entry.problem and (entry.kind == "file" or with_folders):
+                there[entry.path] = entry.kind != "file"
+    # Where case is ignored, a copy may be listed under the spelling of an older file.
+    unlisted = {folded(path): path for path in wanted - there.keys()}
+    found = []
+    for path in sorted(there.keys() - wanted, reverse=True):
+        twin = unlisted.get(folded(path))
+        if twin and find(pool, destination.below(twin)):
+            continue
+        if not find(pool, source.below(path)):  # some servers leave hidden files out of their listings
+            found.append(path + "/" * there[path])
+    return sorted(found, key=lambda path: (path.endswith("/"), -path.count("/") * path.endswith("/"), path))
+
+
+def prune(
+    pool: Pool, source: Url, destination: Url, filters: Filters, only: Collection[str] | None
+) -> Iterator[str]:
+    """Delete the `extras`, or those of them that are in `only`, and yield each file that has gone."""
+    doomed = [path for path in extras(pool, source, destination, filters) if only is None or path in only]
+    for path in doomed:
+        url = destination.below(path.removesuffix("/"))
+        with suppress(NotFound), Lease(pool) as lease, lease.borrow(url) as driver:
+            if not path.endswith("/"):
+                driver.remove(url)
+            elif not all_entries(driver, url, was_listed=True):
+                driver.remove_folder(url)
+        if not path.endswith("/"):
+            yield path
+    sync_folders(destination.below(path).parent for path in doomed)

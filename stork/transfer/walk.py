@@ -1,0 +1,182 @@
+"""Going through a folder, or through what a pattern matches, and passing over nothing in silence."""
+
+import posixpath
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Literal, NamedTuple
+
+from stork.errors import NotFound, NothingMatches, PermanentError
+from stork.protocols.driver import FOLDER, Driver, Info, RenamingDriver, is_partial
+from stork.transfer.patterns import Filters, Positions, Wildcards, fixed_part
+from stork.transfer.pool import Lease, Pool
+from stork.urls import Url
+
+MAX_DEPTH = 100  # of folders: a server can make them up without end
+
+# "follow" takes a link for its target. "refuse" does so for files only. "list" takes a link for a file.
+Links = Literal["follow", "refuse", "list"]
+
+
+class Entry(NamedTuple):
+    """A folder comes before what is in it. A circle is a link to a folder that the walk is inside."""
+
+    kind: Literal["file", "folder", "empty folder", "circle", "problem"]
+    path: str  # below the top, which is ""
+    info: Info
+    problem: PermanentError | None = None
+
+
+class _Folder(NamedTuple):
+    url: Url
+    path: str
+    info: Info
+    takes_all: bool
+    positions: Positions
+    parent: "_Folder | None" = None
+    depth: int = 0
+
+
+class Walk:
+    """`avoid` is the other end of the transfer. It is not entered, so that a copy within its source is not
+    copied into itself."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        source: Url,
+        recursive: bool,
+        filters: Filters | None = None,
+        *,
+        links: Links = "follow",
+        avoid: Url | None = None,
+    ) -> None:
+        self._pool, self._source, self._recursive = pool, source, recursive
+        self._filters, self._links, self._avoid = filters or Filters(), links, avoid
+        self._wildcards = Wildcards(source) if source.has_wildcard else None
+        self._real_paths: dict[Url, str | None] = {}
+        self._has_matched_folder = False
+        self._needs_real_folders = avoid is not None and avoid.scheme != source.scheme
+
+    def __iter__(self) -> Iterator[Entry]:
+        """Raises what keeps the top from being listed, or any folder for a while; and NothingMatches."""
+        is_any = False
+        folders = [self._top()]
+        while folders:
+            for entry in self._visit(folders.pop(), folders):
+                is_any = is_any or entry.kind in ("file", "problem")
+                yield entry
+        if is_any:
+            return
+        if self._filters.include:
+            raise NothingMatches(f"nothing matches include {', '.join(self._filters.include)}", self._source)
+        if self._wildcards and not self._filters:
+            only = ", but for folders that hold no file to copy" if self._has_matched_folder else ""
+            raise NothingMatches(f"nothing matches{only}", self._source)
+
+    def _top(self) -> _Folder:
+        if self._wildcards:
+            return _Folder(fixed_part(self._source), "", FOLDER, False, self._wildcards.start)
+        with Lease(self._pool) as lease, lease.borrow(self._source) as driver:
+            info = driver.stat(self._source) if driver.has_modes else FOLDER
+        return _Folder(self._source, "", info, True, frozenset())
+
+    def _visit(self, folder: _Folder, folders: list[_Folder]) -> Iterator[Entry]:
+        check_depth(folder.url, folder.depth)
+        try:
+            listed = entries_of(self._pool, folder.url, was_listed=bool(folder.parent))
+        except PermanentError as error:
+            if not folder.parent:
+                raise
+            yield Entry("problem", folder.path, folder.info, error)
+            return
+        yield Entry("empty folder" if folder.takes_all and not listed else "folder", folder.path, folder.info)
+        prefix = folder.path and f"{folder.path}/"
+        wildcards, filters = self._wildcards, self._filters or None
+        subfolders = {name for name, info in listed if info.is_folder}
+        for name, info in listed:
+            path = prefix + name
+            is_folder = info.is_folder and not info.problem and not (info.is_link and self._links == "list")
+            is_wanted = folder.takes_all and (self._recursive or not is_folder)
+            positions = folder.positions
+            if wildcards and not is_wanted:
+                positions = wildcards.step(positions, name)
+                if wildcards.is_match(positions):
+                    self._has_matched_folder |= is_folder
+                    is_wanted = is_folder if self._source.is_folder else self._recursive or not is_folder
+            if is_folder:
+                is_wanted_within = is_wanted or (wildcards and wildcards.goes_deeper(positions))
+                if not is_wanted_within or (filters and not filters.enters(path)):
+                    continue
+            elif not is_wanted or (filters and not filters.takes(path)):
+                continue
+            try:
+                folder.url.checked(name)
+                if info.problem and self._links != "list":
+                    raise PermanentError(info.problem, folder.url.below(name))
+                if not info.is_folder and name in subfolders and self._needs_real_folders:
+                    if info.size == 0:  # how some tools mark a folder in a bucket
+                        continue
+                    raise PermanentError(
+                        "has the name of a folder beside it. Copy it alone.", folder.url.below(name)
+                    )
+                if not is_folder:
+                    yield Entry("file", path, info)
+                    continue
+                inner = _Folder(
+                    folder.url.below(name), path, info, is_wanted, positions, folder, folder.depth + 1
+                )
+                if self._is_circle(inner):
+                    yield Entry("circle", path, info)
+                elif not self._is_avoided(inner.url):
+                    folders.append(inner)
+            except PermanentError as error:
+                yield Entry("problem", path, info, error)
+
+    def _is_circle(self, folder: _Folder) -> bool:
+        outer: list[_Folder] = []
+        while parent := (outer[-1] if outer else folder).parent:
+            outer.append(parent)
+        if not any(one.info.is_link for one in (folder, *outer)):
+            return False
+        if self._links == "refuse":
+            raise PermanentError(
+                "is a link to a folder, and a move deletes nothing through a link. Copy it, or exclude it.",
+                folder.url,
+            )
+        if (real := self._real_path(folder.url)) is None:
+            raise PermanentError("is a link to a folder, and the server does not tell to which", folder.url)
+        return any(real == self._real_path(one.url) for one in outer)
+
+    def _is_avoided(self, folder: Url) -> bool:
+        avoid = self._avoid
+        if avoid and avoid.is_local and folder.is_local:
+            return posixpath.realpath(folder.path) == self._real_path(avoid)
+        return avoid is not None and folder == avoid.with_path(avoid.written_path.rstrip("/"))
+
+    def _real_path(self, folder: Url) -> str | None:
+        if folder not in self._real_paths:
+            with Lease(self._pool) as lease, lease.borrow(folder) as driver:
+                self._real_paths[folder] = driver.real_path(folder)
+        return self._real_paths[folder]
+
+
+def entries_of(pool: Pool, folder: Url, was_listed: bool = False) -> list[tuple[str, Info]]:
+    """In order, and without the partial files of transfers."""
+    with Lease(pool) as lease, lease.borrow(folder) as driver:
+        found = [entry for entry in all_entries(driver, folder, was_listed) if not is_partial(entry[0])]
+    return sorted(found, key=itemgetter(0))
+
+
+def all_entries(driver: Driver, folder: Url, was_listed: bool) -> list[tuple[str, Info]]:
+    try:
+        return list(driver.entries(folder))
+    except NotFound:
+        # Some object stores list an empty folder in its parent, and then have nothing under its name.
+        if was_listed and not isinstance(driver, RenamingDriver):
+            return []
+        raise
+
+
+def check_depth(folder: Url, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise PermanentError(f"folders are nested more than {MAX_DEPTH} deep; is there a loop?", folder)
