@@ -1,24 +1,27 @@
 """Move many files between real servers while everything that can break does, and see that none goes wrong.
 
-    sudo .venv/bin/python -m benchmarks.stork_campaign [--files 2000] [--kills 60] [--seed 1]
+    sudo .venv/bin/python -m benchmarks.stork_campaign [--files 2000] [--kills 60] [--seed 1] [--no-power-cuts]
 
 It starts servers of its own, since it restarts them. Every connection passes a proxy that may cut, close, stall
-or trickle it. Requests come in waves, and after each the scheduler is killed. The seed fixes the files and the
-faults on offer; which transfer meets which fault depends on timing.
+or trickle it. Requests come in waves, and after each the scheduler is killed. Every second kill is a power cut
+as well: the queue and the local destination lie on an ext4 image, which loses all that was not synced.
+The seed fixes the files and the faults on offer; which transfer meets which fault depends on timing.
 """
 
 import argparse
+import fcntl
 import hashlib
 import os
 import random
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
@@ -26,7 +29,8 @@ from typing import NamedTuple
 from botocore.exceptions import BotoCoreError, ClientError
 
 from stork import Queue
-from tests.stork.servers import PROTOCOLS, TESTBED, Fault, Storage
+from tests.stork.servers import PROTOCOLS, TESTBED, Fault, FolderStore, Storage
+from tests.waiting import until
 
 KIB, MIB = 2**10, 2**20
 OLDER = b"an older file, which must stay whole until it is replaced"
@@ -50,11 +54,45 @@ class File(NamedTuple):
     replaces: bool
 
 
+class Disk:
+    """An ext4 image, mounted at `path`, whose power can be cut. Needs root."""
+
+    SHUTDOWN, WITHOUT_FLUSH = 0x8004587D, struct.pack("I", 2)  # EXT4_IOC_SHUTDOWN, and its flag NOLOGFLUSH
+
+    def __init__(self, folder, size):
+        self.path, self.image = Path(folder, "disk"), Path(folder, "image")
+        self.path.mkdir()
+        with open(self.image, "wb") as image:
+            image.truncate(size)
+        subprocess.run(["mkfs.ext4", "-q", self.image], check=True)
+        self.mount()
+
+    def mount(self):
+        subprocess.run(["mount", "-o", "loop", self.image, self.path], check=True)
+
+    def unmount(self):
+        until(lambda: subprocess.run(["umount", self.path], capture_output=True).returncode == 0)
+
+    def cut_power(self):
+        """Just after another program's sync, which takes new names to the disk but not their contents."""
+        with open(self.path / "other", "wb", buffering=0) as other:
+            other.write(b"x")
+            os.fsync(other.fileno())
+            fcntl.ioctl(other, self.SHUTDOWN, self.WITHOUT_FLUSH)
+        self.unmount()
+        self.mount()
+
+
 class Campaign:
-    def __init__(self, storage, folder, seed):
+    def __init__(self, storage, folder, seed, disk=None):
+        self.disk = disk
+        self.looking = threading.Lock()  # not while the disk is away
         self.chance = random.Random(seed)
         self.sources = {name: storage.store(name, proxied=True) for name in PROTOCOLS}
         self.destinations = {name: storage.store(name, proxied=True) for name in PROTOCOLS if name != "http"}
+        if disk:
+            folder = disk.path
+            self.destinations["file"] = FolderStore("file", str(folder / "files"), folder / "files")
         self.proxies = {store.proxy for store in self.stores() if store.proxy}
         self.queue = Queue(Path(folder, "queue"), SETTINGS)
         self.files = []
@@ -71,6 +109,8 @@ class Campaign:
         """Raises AssertionError with all that went wrong, or returns what happened."""
         sizes = [files // kills + (number < files % kills) for number in range(kills)]
         waves = [self.prepare_wave(number, size) for number, size in enumerate(sizes)]
+        if self.disk:
+            subprocess.run(["sync", "--file-system", self.disk.path], check=True)  # the older files
         for proxy in self.proxies:
             proxy.plan = self.fault
         began = time.monotonic()
@@ -80,6 +120,8 @@ class Campaign:
                 ids += self.queue.submit(wave)
                 time.sleep(self.chance.uniform(0.02, longest_life))
                 self.kill_scheduler()
+                if self.disk and self.counts["kills"] % 2:
+                    self.cut_power()
             statuses = self.queue.wait(ids, timeout=patience)
         self.counts.update(
             seconds=round(time.monotonic() - began),
@@ -140,6 +182,16 @@ class Campaign:
         os.kill(int(summary.scheduler.partition("@")[0]), signal.SIGKILL)
         self.counts.update(kills=1, kills_with_work_under_way=bool(summary.totals["unfinished"]))
 
+    def cut_power(self):
+        """What was done is never copied again, so the end shows whether it survived."""
+        self.queue.close()
+        with self.looking:
+            self.disk.cut_power()
+            for file in self.files:
+                if file.destination == "file" and self.destinations["file"].get(file.name) is not None:
+                    self.look_at(file, is_final=False)
+            self.counts["power_cuts"] += 1
+
     def restart_servers(self, restart_server, pause):
         for server in cycle(SERVERS):
             if self.is_over.wait(pause * 2):
@@ -152,7 +204,7 @@ class Campaign:
         seen = {}
         while not self.is_over.wait(0.05):
             for protocol, store in self.destinations.items():
-                with suppress(BotoCoreError, ClientError):  # its server is restarting
+                with self.looking, suppress(BotoCoreError, ClientError):  # its server is restarting
                     versions = _versions(store)
                     for file in self.files:
                         if file.destination == protocol and seen.get(file) != versions.get(file.name):
@@ -163,6 +215,9 @@ class Campaign:
         content = self.destinations[file.destination].get(file.name)
         self.counts["looks"] += 1
         if content is None:
+            # A cut may take back the name of a new file that was not yet reported done.
+            if self.counts["power_cuts"] and file.destination == "file" and not (is_final or file.replaces):
+                return
             self.wrong.append(f"{file} is missing")
         elif _sha256(content) != file.sha256 and (is_final or content != OLDER):
             self.wrong.append(f"{file} has {len(content)} wrong bytes")
@@ -245,14 +300,19 @@ def main():
     parser.add_argument("--files", type=int, default=2000)
     parser.add_argument("--kills", type=int, default=60)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--no-power-cuts", action="store_true")
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
         _own_servers(folder),
         Storage(folder) as storage,
+        ExitStack() as mounts,
     ):
         os.environ.update(storage.environment)
-        campaign = Campaign(storage, folder, options.seed)
+        if disk := None if options.no_power_cuts else Disk(folder, (512 + options.files) * MIB):
+            mounts.callback(disk.unmount)
+        campaign = Campaign(storage, folder, options.seed, disk)
+        mounts.callback(campaign.queue.close)
         try:
             campaign.run(options.files, options.kills, _restart_for_real)
         except AssertionError as error:

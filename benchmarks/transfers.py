@@ -3,15 +3,17 @@
 
     transfers.py large [CASE...]     one file of 2 GiB, beside rclone
     transfers.py small [CASE...]     10,000 files of 4 KiB, four at a time, beside rclone
+    transfers.py capped [CASE...]    one file of 1 GiB through a proxy that caps each connection at 20 MB/s,
+                                     beside rclone; both use four streams
     transfers.py memory [CASE...]    ten files at once, of 20 MiB and then of 200 MiB
     transfers.py resume [CASE...]    kill -9 at 80% of 1 GiB, and count what the next run moves
 
 A case is `file`, or a protocol and a direction such as `sftp-up`; the default is all of them.
 
 Each time is that of a whole command, `stork copy --wait` with a new queue or `rclone copy`, and counts only
-if every file arrived whole. Both use one stream for a file, compare sizes, and hash only what they send to
-S3. Stork syncs what it writes to the local disk, so the same is done for rclone by a `sync` after its end;
-the last column leaves that out, and sets our durable copy against one that is still in memory.
+if every file arrived whole. Both use one stream for a file (but in `capped`), compare sizes, and hash only
+what they send to S3. Stork syncs what it writes to the local disk, so the same is done for rclone by a `sync`
+after its end; the last column leaves that out, and sets our durable copy against one that is still in memory.
 
 Start the servers with `sudo SERVED=/dev/shm/served tests/testbed/storage start`. A real server has a disk of its
 own; on ours, the queue's last commit would wait until the server's copy of an upload is flushed.
@@ -27,6 +29,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -35,17 +38,22 @@ from urllib.parse import urlsplit
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.stork.servers import Storage, bed
+from tests.stork.servers import FaultProxy, Storage, bed
 from tests.stork.transfer.killing import RESUMABLE, STORK, share_moved_after_a_kill
 
 MIB = 1 << 20
 BLOCK = random.Random(0).randbytes(MIB + 1)  # an odd length, so that no two chunks of a file are alike
 CASES = ["file", "http-down", "https-down"]
 CASES += [f"{protocol}-{way}" for protocol in ("webdav", "ftp", "sftp", "s3") for way in ("down", "up")]
+CAPPED_CASES = ["http-down", "webdav-down", "sftp-down", "sftp-up", "s3-down", "s3-up"]
+CAP = 20e6  # bytes a second
 RCLONE_FLAGS = """--config /dev/null --quiet --transfers 4 --multi-thread-streams 0 --no-check-dest --ignore-checksum
     --webdav-pacer-min-sleep 0 --http-no-head --sftp-disable-hashcheck --sftp-set-modtime=false
     --sftp-shell-type none --use-server-modtime
     --s3-upload-concurrency 1 --s3-chunk-size 16M --s3-no-check-bucket --s3-no-head --s3-disable-checksum"""
+RCLONE_STREAMS = (
+    "--multi-thread-streams 4 --multi-thread-cutoff 32M --s3-upload-concurrency 4 --http-no-head=false"
+)
 BYTECODE = os.path.join(tempfile.gettempdir(), f"stork-benchmark-{os.getuid()}")
 
 # A small process, since a child's peak memory starts at its parent's. It adopts the detached scheduler.
@@ -70,6 +78,25 @@ class Cost(NamedTuple):
     synced_seconds: float
     cpu_seconds: float
     peak_mib: float  # of the largest process
+
+
+def cap_each_connection(proxy: FaultProxy):
+    send, free_at = proxy._send, {}
+
+    def paced(sink, data, direction):
+        send(sink, data, direction)
+        now = time.monotonic()
+        free_at[sink] = max(free_at.get(sink, 0), now - 0.05) + len(data) / CAP
+        time.sleep(max(free_at[sink] - now, 0))
+
+    proxy._send = paced
+
+
+def new_store(storage, protocol, is_capped):
+    store = storage.store(protocol, proxied=is_capped and protocol != "file")
+    if store.proxy and "_send" not in vars(store.proxy):  # all S3 stores share one
+        cap_each_connection(store.proxy)
+    return store
 
 
 def blocks(size):
@@ -106,34 +133,38 @@ def touch_memory(size):
     mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
 
 
-def rclone_place(store):
+def rclone_place(storage, store):
     """The store's folder as one of rclone's connection strings."""
     values, url = bed(), urlsplit(store.base)
     if store.protocol == "file":
         return store.base
     if store.protocol == "s3":
-        return (
-            f":s3,provider=SeaweedFS,env_auth,endpoint='{values['AWS_ENDPOINT_URL']}':{url.netloc}{url.path}"
-        )
+        endpoint = storage.site["s3"]["endpoint_url"]
+        return f":s3,provider=SeaweedFS,env_auth,endpoint='{endpoint}':{url.netloc}{url.path}"
     server = f"host=127.0.0.1,port={url.port},user={url.username}"
     if store.protocol == "sftp":
-        return f":sftp,{server},key_file={values['SSH_KEY']},known_hosts_file={values['SSH_KNOWN_HOSTS']}:{url.path}"
+        known = (
+            "" if store.proxy else f",known_hosts_file={values['SSH_KNOWN_HOSTS']}"
+        )  # it names the real port
+        return f":sftp,{server},key_file={values['SSH_KEY']}{known}:{url.path}"
     if store.protocol.startswith("http"):
         return f":http,url='{url.scheme}://127.0.0.1:{url.port}':{url.path}/"
     password = subprocess.check_output([values["STORAGE_RCLONE"], "obscure", url.password], text=True).strip()
     if store.protocol == "ftp":
         return f":ftp,{server},pass={password}:{url.path}"
-    return f":webdav,url='{values['HTTP_URL']}',user={url.username},pass={password}:{url.path}"
+    return f":webdav,url='http://127.0.0.1:{url.port}',user={url.username},pass={password}:{url.path}"
 
 
-def run_once(tool, storage, source, protocol, names, size):
-    destination = storage.store(protocol)
+def run_once(tool, storage, source, protocol, names, size, is_capped):
+    destination = new_store(storage, protocol, is_capped)
     with tempfile.TemporaryDirectory() as queue:
         if tool == "stork":
             command = [*STORK, "copy", "--wait", "--queue", queue, source.url(), destination.url()]
+            command += [f"--multi-thread-streams={4 if is_capped else 1}"]
         else:
             command = [bed()["STORAGE_RCLONE"], "copy", *RCLONE_FLAGS.split(), "--ca-cert", bed()["HTTPS_CA"]]
-            command += [rclone_place(source), rclone_place(destination)]
+            command += RCLONE_STREAMS.split() if is_capped else []
+            command += [rclone_place(storage, source), rclone_place(storage, destination)]
         environment = os.environ | storage.environment
         environment.pop("AWS_CA_BUNDLE", None)  # rclone refuses it
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
@@ -152,28 +183,29 @@ def run_once(tool, storage, source, protocol, names, size):
     return Cost(*json.loads(printed))
 
 
-def measure(case, tools, count, size, runs, at_once=4):
+def measure(case, tools, count, size, runs, at_once=4, is_capped=False):
     """The median cost for each tool, from runs that take turns."""
     protocol, _, direction = case.partition("-")
     ends = ("file", protocol) if direction == "up" else (protocol, "file")
     with tempfile.TemporaryDirectory() as folder, Storage(folder) as storage:
         storage.configure(stork={"max_transfers": at_once, "max_per_host": at_once})
-        source, names = storage.store(ends[0]), [f"f{number:05}" for number in range(count)]
+        source, names = new_store(storage, ends[0], is_capped), [f"f{number:05}" for number in range(count)]
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(lambda name: put(source, name, size), names))
         rounds = [
-            [run_once(tool, storage, source, ends[1], names, size) for tool in tools] for _ in range(runs)
+            [run_once(tool, storage, source, ends[1], names, size, is_capped) for tool in tools]
+            for _ in range(runs)
         ]
     return [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*rounds, strict=True)]
 
 
-def compare(cases, count, size, runs):
+def compare(cases, count, size, runs, is_capped=False):
     print(f"{count} x {size} bytes, median of {runs}; a speed above 1 is ours being faster")
     print(f"{'':12}  stork s  CPU s   MiB  rclone s  CPU s   MiB     speed  unsynced")
     figures = "{:9.2f}{:7.2f}{:6.0f} ".format
     for case in cases:
         measure(case, ["stork"], 1, 1, runs=1)  # compiles the bytecode
-        ours, theirs = measure(case, ["stork", "rclone"], count, size, runs)
+        ours, theirs = measure(case, ["stork", "rclone"], count, size, runs, is_capped=is_capped)
         alike = theirs.seconds if case.endswith("-up") else theirs.synced_seconds
         speeds = f"{alike / ours.seconds:9.2f}{theirs.seconds / ours.seconds:10.2f}"
         print(f"{case:12}{figures(ours.seconds, *ours[2:])}{figures(alike, *theirs[2:])}{speeds}", flush=True)
@@ -203,7 +235,7 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["large", "small", "memory", "resume"])
+    parser.add_argument("what", choices=["large", "small", "capped", "memory", "resume"])
     parser.add_argument("cases", nargs="*", metavar="CASE", default=CASES)
     parser.add_argument("--mib", type=int, help="another size for a large file")
     parser.add_argument("--files", type=int, default=10_000, help="another number of small files")
@@ -218,6 +250,9 @@ def main():
         compare(given.cases, 1, (given.mib or 2048) * MIB, given.runs)
     elif given.what == "small":
         compare(given.cases, given.files, 4096, given.runs)
+    elif given.what == "capped":
+        cases = [case for case in given.cases if case in CAPPED_CASES]
+        compare(cases, 1, (given.mib or 1024) * MIB, given.runs, is_capped=True)
     elif given.what == "memory":
         memory(given.cases, (given.mib or 200) * MIB)
     else:

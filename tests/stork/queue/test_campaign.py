@@ -1,10 +1,11 @@
 """The short form of `benchmarks/stork_campaign.py`."""
 
+import subprocess
 import time
 
 import pytest
 
-from benchmarks.stork_campaign import Campaign
+from benchmarks.stork_campaign import MIB, Campaign, Disk
 from tests.stork.queue.support import kill_scheduler
 from tests.stork.servers import storage  # noqa: F401
 
@@ -31,6 +32,24 @@ def test_every_file_arrives_through_faults_outages_and_kills(campaign):
     assert counts["kills"] == 6
     assert counts["proxy_faults"] > 0
     assert counts["restarts"] > 0
+
+
+def test_and_through_power_cuts(storage, tmp_path):  # noqa: F811
+    try:
+        disk = Disk(tmp_path, 256 * MIB)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("needs root, mkfs.ext4 and a loop mount")
+    campaign = Campaign(storage, tmp_path, seed=3, disk=disk)
+    campaign.destinations = {"file": campaign.destinations["file"]}
+    try:
+        counts = campaign.run(
+            files=120, kills=8, restart_server=go_down_briefly, longest_life=0.6, patience=240
+        )
+    finally:
+        campaign.queue.close()
+        kill_scheduler(campaign.queue.folder)
+        disk.unmount()
+    assert counts["power_cuts"] == 4
 
 
 def test_the_campaign_notices_a_wrong_file_and_a_leftover(campaign):
