@@ -33,7 +33,7 @@ _OVERSIZED = re.compile(r"\b(?!\w*Submit)(QOS|Assoc|Max)[A-Z]\w+")
 _QUEUE_LIMIT = re.compile(
     r"(?i)SubmitJob|violates accounting/QOS policy|too many .*\b(jobs|tasks)|queue is full"
     r"|\b(job|queue|submit|submission)s? (count )?limit"
-    r"|\b(limit|max|maximum|at most|more than|exceed\w*)\b[^.;]*\b(jobs|tasks|submissions)\b"
+    r"|\b(limit|max|maximum|at most|more than|exceed\w*)\b[^.;\n]*\b(\d+|of) ([a-z]+ )?(jobs|tasks|submissions)\b"
 )
 _TROUBLE = re.compile(
     r"(?i)authenticat|credential|munge|configuration (source|file)|SlurmUser|internal error|database"

@@ -3,7 +3,7 @@
 import re
 import time
 
-from backends.slurm.commands import QUEUED, Cluster, Row
+from backends.slurm.commands import ENDS, QUEUED, Cluster, Row
 from backends.slurm.options import how_to_raise_time, why_not_request_memory
 from backends.slurm.settings import SlurmSettings
 from backends.slurm.tickets import Last, Ticket
@@ -20,6 +20,7 @@ _LASTING_REASONS = {
     r"DependencyNeverSatisfied": "Check its --dependency",
     r"JobHoldMaxRequeue|.*\brequeued held\b.*": "Slurm could not launch it: ask the cluster's administrators",
 }
+_PER_USER_LIMIT = re.compile(r"QOSMax(?!Jobs|Submit)\w+PerUser(Limit)?")
 _EVICTIONS = {
     "PREEMPTED": "Slurm preempted {job}",
     "NODE_FAIL": "the node of Slurm's {job} failed",
@@ -34,6 +35,12 @@ def lasting_trouble(row: Row) -> str | None:
         if row.state in QUEUED and re.fullmatch(pattern, row.reason):
             return f"{advice}."
     return None
+
+
+def breaks_limit_alone(rows: list[Row]) -> bool:
+    """Whether all of a user's jobs wait for a limit on what that user may use at once, so none can make room."""
+    live = [row for row in rows if row.state not in ENDS]
+    return bool(live) and all(row.state in QUEUED and _PER_USER_LIMIT.fullmatch(row.reason) for row in live)
 
 
 def why_waiting(row: Row) -> str:
@@ -56,13 +63,13 @@ def needs_slurms_word(evidence: Evidence, cluster: Cluster | None) -> bool:
     return cluster.preempts or (cluster.has_control_groups and not evidence.counts_memory_kills)
 
 
-def came_later(ticket: Ticket, log: str) -> bool:
-    """Whether Slurm ended the job only after its program had ended by itself. Slurm logs a cancel before it sends
-    a signal, but a kill for memory only at the job's end."""
-    evidence = ticket.evidence
-    was_undisturbed = evidence.log_was_clean and not evidence.needs_slurms_word
-    is_logged = logged_cause(log) not in ("", "OUT_OF_MEMORY")
-    return isinstance(ticket.result, Ended) and was_undisturbed and is_logged
+def is_unharmed(ticket: Ticket, log: str) -> bool:
+    """Whether the program ended by itself, whatever the log says of a cancel: that came later, or was another
+    job's. Slurm logs a cancel before it sends a signal, but a kill for memory only at the job's end."""
+    evidence, logged = ticket.evidence, logged_cause(log)
+    if not (isinstance(ticket.result, Ended) and evidence.log_was_clean) or logged in ("", "OUT_OF_MEMORY"):
+        return False
+    return not evidence.needs_slurms_word or (ticket.fate is not None and ticket.fate.state == "COMPLETED")
 
 
 def cause_of(fate: Row | None, log: str) -> str:

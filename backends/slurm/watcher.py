@@ -46,6 +46,7 @@ class Watcher:
         self._answered_at = float("-inf")
         self._silence = ""  # why the last query failed
         self._good_nodes: set[str] = set()
+        self._breaks_limit_alone = False
         self.start_afresh()
 
     @property
@@ -175,7 +176,7 @@ class Watcher:
 
     def _after_start(self, ticket: Ticket) -> Last:
         result, log = ticket.result, self._log(ticket)
-        cause = "" if verdicts.came_later(ticket, log) else verdicts.cause_of(ticket.fate, log)
+        cause = "" if verdicts.is_unharmed(ticket, log) else verdicts.cause_of(ticket.fate, log)
         by_slurm = verdicts.by_cause(ticket, cause, self._settings)
         if ticket.cancelled_at is not None and (by_slurm or not isinstance(result, Ended | Stopped)):
             return _cancelled(ticket)
@@ -299,6 +300,7 @@ class Watcher:
         others: dict[str | tuple[str, str], list[Row]] = {}
         listed = rows_in(answer.output)
         self._tickets.is_queue_empty = all(row.state in ENDS for row in listed)
+        self._breaks_limit_alone = verdicts.breaks_limit_alone(listed)
         for row in listed:
             if row.batch.startswith(self._spool.mark):
                 rows.setdefault((row.batch, row.position), []).append(row)
@@ -349,13 +351,20 @@ class Watcher:
         ticket.over_at = None
         if not (ticket.started and row.state == "PENDING"):  # it started after the question was put
             tickets.tell_waiting(ticket, verdicts.why_waiting(row) or ticket.shortage)
-        if not (advice := verdicts.lasting_trouble(row)):
+        self._give_up_if_stuck(ticket, row, now)
+
+    def _give_up_if_stuck(self, ticket: Ticket, row: Row, now: float) -> None:
+        advice, patience = verdicts.lasting_trouble(row), _STUCK_POLLS * self._settings.poll_interval
+        if self._breaks_limit_alone:  # the reason can lag behind the end of the user's last job
+            advice = "It asks for more than you may use at once in its QOS."
+            patience = refusals.patience(self._settings.poll_interval, has_worked=False)
+        if not advice:
             ticket.stuck_since = None
         elif ticket.stuck_since is None:
             ticket.stuck_since = now
-        elif now - ticket.stuck_since >= _STUCK_POLLS * self._settings.poll_interval:
+        elif now - ticket.stuck_since >= patience:
             reason = f"Slurm would never start job {row.id} ({printable(row.reason)}). {advice}"
-            tickets.rule_out(ticket, Refused(time.time(), ticket.tag, reason))
+            self._tickets.rule_out(ticket, Refused(time.time(), ticket.tag, reason))
 
     def _is_over(self, ticket: Ticket, row: Row, asked_at: float) -> bool:
         if row.state in QUEUED:  # requeued in spite of --no-requeue, if it had begun before we asked

@@ -110,6 +110,7 @@ class Single(Runner):
             advice = "Check its partition and its options of sbatch, or ask the cluster's administrators."
             self._execution.stop(Hold(CANNOT_START, f"{shortfall}, so it was not started. {advice}"))
         else:
+            _refresh_folders(task)
             self._execution.start()
             self._watch_memory()
         while not self._result:
@@ -119,8 +120,9 @@ class Single(Runner):
 
     def verdict_at_exit(self) -> Hold | tuple[str, str] | None:
         time.sleep(_LATE_SIGNAL_SECONDS)
-        log = allocation.own_lines(end_of_file(self._log).decode(errors="replace"), os.environ)
-        cause, kills = allocation.logged_cause(log), self._memory_kills.since_start()
+        log = end_of_file(self._log).decode(errors="replace")
+        cause = allocation.logged_cause(allocation.own_lines(log, os.environ))
+        kills = self._memory_kills.since_start()
         if cause == "OUT_OF_MEMORY" or (kills and self._memory_kills.is_own):
             return _memory_hold()
         if cause or signal.SIGTERM in self._signals:
@@ -196,6 +198,16 @@ def main(task_file: str, folder: str) -> None:
     task_file = os.path.abspath(task_file)
     log = os.path.splitext(task_file)[0] + ".log"
     Single(Config(*config), task, os.path.abspath(folder), log).run(task_file)
+
+
+def _refresh_folders(task: Task) -> None:
+    """Opening a folder makes an NFS client see the files that other hosts have just made in it."""
+    shape = task.shape
+    paths = [shape.executable, task.input, *shape.inputs, *task.arguments]
+    folders = {os.path.dirname(os.path.join(shape.folder, path)) for path in paths if path}
+    for folder in {shape.folder, *folders}:
+        with suppress(OSError, ValueError):
+            os.scandir(folder).close()
 
 
 def _memory_hold() -> Hold:

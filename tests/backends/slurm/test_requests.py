@@ -340,6 +340,7 @@ BANNER = (
         ("No such allocation: lab7", "FINAL", "QUEUE_LIMIT"),
         ("\x1b[31mJob arrays are not allowed here\x1b[0m", "FINAL", "FINAL"),
         ("This would exceed your limit of 20 queued jobs", "QUEUE_LIMIT", "QUEUE_LIMIT"),
+        ("The time exceeds the maximum for jobs in this queue", "FINAL", "QUEUE_LIMIT"),
         ("The filter is busy, try again later", "TROUBLE", "TROUBLE"),
         ("fatal: Unable to process configuration file", "TROUBLE", "TROUBLE"),
     ],
@@ -387,6 +388,16 @@ def test_reasons_that_will_not_clear_are_flagged(reason, lasts):
 )
 def test_the_log_tells_the_cause_once_slurm_has_forgotten(line, cause):
     assert verdicts.cause_of(None, f"slurmstepd: error: {line}") == cause
+
+
+@pytest.mark.parametrize(
+    ("state", "reason", "alone"),
+    [("PENDING", "QOSMaxGRESPerUser", True), ("COMPLETED", "None", True), ("RUNNING", "None", False),
+     ("PENDING", "Resources", False), ("PENDING", "QOSMaxJobsPerUserLimit", False)],
+)  # fmt: skip
+def test_a_limit_for_each_user_lasts_only_if_no_other_job_can_make_room(state, reason, alone):
+    ours = Row("1", "1", 0, "PENDING", "", "", "QOSMaxCpuPerUserLimit", "b")
+    assert verdicts.breaks_limit_alone([ours, ours._replace(state=state, reason=reason)]) == alone
 
 
 def test_calls_are_paced_after_a_burst():

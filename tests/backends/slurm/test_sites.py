@@ -123,6 +123,12 @@ def test_an_error_that_will_pass_is_waited_out(impatient, driver, calls, words):
     assert driver.wait_for(launch, Ended).code == 0
 
 
+def test_a_job_that_breaks_a_limit_for_each_user_alone_fails(impatient, driver, calls):
+    only_ours = f"grep -F {driver.context.run_id}"
+    calls.spoil("squeue", f'"$real" "$@" | {only_ours} | sed -E "s/JobHeld\\w+/QOSMaxCpuPerUserLimit/"; exit')
+    assert "more than you may use at once" in driver.run(commands=HELD).reason
+
+
 def test_a_wrong_cluster_fails_the_launch_and_can_be_mended(impatient, slurm):
     driver = slurm(cluster="nowhere")
     assert "Check cluster in [backend]" in driver.run().reason
@@ -157,7 +163,7 @@ def test_a_batch_is_on_disk_before_sbatch_sees_it(driver, calls, monkeypatch):
     assert ".json" not in synced
 
 
-def test_stop_names_a_job_that_it_could_not_cancel(calls, tmp_path):
+def test_status_names_a_job_that_stop_could_not_cancel(calls, tmp_path):
     def dag(*words):
         done = subprocess.run(["dag", *words], cwd=tmp_path, capture_output=True, text=True)
         return " ".join(done.stdout.split())
@@ -168,8 +174,9 @@ def test_stop_names_a_job_that_it_could_not_cancel(calls, tmp_path):
     try:
         until(lambda: "JobHeld" in dag("status"))
         calls.spoil("scancel", TIMED_OUT)
-        dag("stop")
-        until(lambda: "scancel failed" in dag("status"))
+        with subprocess.Popen(["dag", "stop"], cwd=tmp_path, stdout=subprocess.DEVNULL):
+            until(lambda: "scancel failed" in dag("status"))
+            calls.mend("scancel")
     finally:
         calls.spoil("scancel", "")
         dag("stop")
