@@ -9,7 +9,7 @@ cannot ask (a silent controller, an unreachable host, a submit limit) it sends `
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
@@ -264,9 +264,12 @@ class Backend(ABC):
         power since the last manager. Else the tags whose files are known to be whole, apart from `sync_files`."""
         return None
 
-    def unblock(self, tags: Sequence[str], *, run_has_failed: bool) -> None:  # noqa: B027
+    def unblock(  # noqa: B027
+        self, tags: Sequence[str], *, run_has_failed: bool, is_abandoned: Callable[[str], bool]
+    ) -> None:
         """These launches wait `for_room`, and nothing else in the run can move. Let one go on if it can, or fail
-        those whose room only the run could have freed. It is called again while they all still wait."""
+        those whose room only the run could have freed. It is called again while they all still wait.
+        `is_abandoned` takes another run's `Context.folder`, and tells whether to give up on the room that it has."""
 
     def capacity(self) -> Resources | None:
         """The CPUs and memory that the run's jobs share, for forecasts. None where that cannot be known."""

@@ -31,6 +31,7 @@ class Outbox:
         self.withdrawals: list[str] = []
         self.cancels: list[str] = []
         self.holds: dict[str, bool] = {}  # by tag; False for a release
+        self._has_launched = False
 
     def admit(self, rounds_done: int) -> None:
         while self.after_sync and self.after_sync[0][0] <= rounds_done:
@@ -39,6 +40,10 @@ class Outbox:
     def send(self) -> None:
         """An order waits for as long as its launch does."""
         if self.launches:
+            # A backend starts or ships its worker from our files when it gets its first job.
+            if not self._has_launched and installation_has_changed():
+                raise ImportError("the worker's files are gone, or of another version")
+            self._has_launched = True
             launches, self.launches = self.launches, []
             self.backend.submit(launches)
         if not (self.holds or self.withdrawals or self.cancels):

@@ -15,6 +15,7 @@ from dagman.engine.dispatch import launch_of
 from dagman.engine.engine import Engine, Subject
 from dagman.engine.facts import Fact
 from dagman.engine.planner import close
+from dagman.engine.standing import order_for
 from dagman.graph.spec import Kind
 from dagman.job import Resources
 from dagman.problems import DagmanError, InvalidInput, Problem
@@ -62,7 +63,7 @@ class Conductor:
         self.describer = Describer(loader, started.run_id, watcher.said)
         self.reports = ReportWriter(loader, watcher.said)
         self.reports.before_save_point = self.sync_files
-        self.on_trouble: Callable[[str, float], None] = lambda message, now: None
+        self.on_trouble: Callable[[str], None] = lambda message: None
         self._performers: dict[type, Callable[[Any, float], object]] = {
             actions.Submit: self._submit,
             actions.Describe: lambda action, _: self.describe_again(action.cluster),
@@ -245,11 +246,10 @@ class Conductor:
         subject = self.record(fact)
         reason = redacted(fact.reason)  # it goes on to mail or chat
         if isinstance(subject, JobState):
-            self.on_trouble(
-                f"{subject.cluster.dag.path}{subject.cluster.submitted.node} is held: {reason}", now
-            )
+            held = "is to be held" if order_for(subject) else "is held"
+            self.on_trouble(f"{subject.cluster.dag.path}{subject.cluster.submitted.node} {held}: {reason}")
         elif isinstance(subject, DagState) and isinstance(fact, facts.NodeFailed):
-            self.on_trouble(f"{subject.path}{fact.node} failed: {reason}", now)
+            self.on_trouble(f"{subject.path}{fact.node} failed: {reason}")
 
 
 def _require_folder(path: str) -> None:

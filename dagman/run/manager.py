@@ -195,7 +195,7 @@ class Manager:
             elif engine.is_news(event):
                 record(event)
                 if type(event) is Notice:
-                    self._notifier.attention(redacted(event.text), event.time)
+                    self._notifier.attention(redacted(event.text))
 
     def _answer_door(self) -> None:
         os.read(self._doorbell.descriptor, 1024)
@@ -219,7 +219,7 @@ class Manager:
             for dag in self._engine.dags.values():
                 self._look_for_halt_file(dag, now)
             conductor.reports.refresh(now)
-            self._notifier.refresh(now)
+            self._notifier.refresh()
             if length != self._published_length or self._progressed:
                 self._summary = self._publish(now)
             self._publish_due = max(self._publish_due, time.monotonic() + _PUBLISH_SECONDS)
