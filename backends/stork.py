@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Literal
@@ -24,8 +24,9 @@ from dagman.backend import (
     Waiting,
 )
 from dagman.job import Job
-from dagman.problems import InvalidInput, Problem
+from dagman.problems import InvalidInput, Problem, printable
 from stork.client import POLL_SECONDS, Client, Watch
+from stork.protocols.settings import check_tables
 from stork.requests import Request
 from stork.settings import read_settings
 from stork.state import inbox
@@ -81,12 +82,13 @@ class StorkBackend(ThreadedBackend):
             -_CALM_SECONDS,
         )  # by the monotonic clock: when it began, and was last seen
         self._warned: set[Problem] = set()
-        self._to_unblock: tuple[list[str], bool] | None = None  # tags, and whether the run has failed
+        self._to_unblock: tuple[list[str], bool, Callable[[str], bool]] | None = None  # as given to `unblock`
         self._failures_in_a_row = 0
 
     @classmethod
     def check_settings(cls, context: Context) -> None:
         read_settings(context.settings, os.getcwd())
+        check_tables(context.site)
 
     def check(self, job: Job) -> list[Problem]:
         assert job.data
@@ -95,8 +97,10 @@ class StorkBackend(ThreadedBackend):
         except InvalidInput as error:
             return list(error.problems)
 
-    def unblock(self, tags: Sequence[str], *, run_has_failed: bool) -> None:
-        self.call_soon(partial(self._note_stall, list(tags), run_has_failed))
+    def unblock(
+        self, tags: Sequence[str], *, run_has_failed: bool, is_abandoned: Callable[[str], bool]
+    ) -> None:
+        self.call_soon(partial(self._note_stall, list(tags), run_has_failed, is_abandoned))
 
     def on_submit(self, launches: list[Launch]) -> None:
         for launch in sorted(launches, key=lambda launch: launch.order):
@@ -174,9 +178,9 @@ class StorkBackend(ThreadedBackend):
             elif self._nodes or self._posted or self._to_find:
                 self._to_remove[action].append(tag)
 
-    def _note_stall(self, tags: list[str], run_has_failed: bool) -> None:
+    def _note_stall(self, tags: list[str], run_has_failed: bool, is_abandoned: Callable[[str], bool]) -> None:
         if not self._posted:  # else the scheduler is behind, and we are asked again
-            self._to_unblock = tags, run_has_failed
+            self._to_unblock = tags, run_has_failed, is_abandoned
 
     def _post(self) -> None:
         if self._to_find:
@@ -195,17 +199,21 @@ class StorkBackend(ThreadedBackend):
                 self._posted.append((order, []))
                 tags.clear()
         if self._to_unblock:
-            tags, run_has_failed = self._to_unblock
-            order = self._client.post(
-                "unblock",
-                owner=self.context.folder,
-                keys=list(map(self._key, tags)),
-                # One at first, since a POST script or a WEAK child may answer its failure by freeing room.
-                most_failures=self._failures_in_a_row + 1,
-                patience=_EXPIRY_PATIENCE_SECONDS if run_has_failed else None,
-            )
-            self._posted.append((order, []))
+            self._post_stall(*self._to_unblock)
             self._to_unblock = None
+
+    def _post_stall(self, tags: list[str], run_has_failed: bool, is_abandoned: Callable[[str], bool]) -> None:
+        owner, query = printable(self.context.folder), "SELECT DISTINCT owner FROM lots WHERE granted"
+        holders = self._client.read(lambda database: database.execute(query).fetchall()) or []
+        stall = {
+            "owner": owner,
+            "keys": list(map(self._key, tags)),
+            # One at first, since a POST script or a WEAK child may answer its failure by freeing room.
+            "most_failures": self._failures_in_a_row + 1,
+            "patience": _EXPIRY_PATIENCE_SECONDS if run_has_failed else None,
+            "abandoned": [each for (each,) in holders if each not in ("", owner) and is_abandoned(each)],
+        }
+        self._posted.append((self._client.post("unblock", stall=stall), []))
 
     def _look(self) -> None:
         if not (self._nodes or self._posted):

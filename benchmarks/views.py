@@ -21,6 +21,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from dagman.engine.facts import RunReported
+from dagman.run.journal import survey as survey_journal
 from dagman.run.past_runs import indexing
 from dagman.run.records import encode
 from tests.views.browser import chromium
@@ -58,8 +59,13 @@ def measure_runs(folder, runs):
         (place / "bad.sub").write_text("executable = /bin/false\nqueue\n")
         text = f"{nodes}{rest}JOB old j.sub\n"
         for number in range(runs):
-            made = record_run(place, text, lambda name, _: Fate(code=int(name == "bad")), cpus=100)
+            if number < 2:
+                made = record_run(place, text, lambda name, _: Fate(code=int(name == "bad")), cpus=100)
+                run = survey_journal(made.journal).last_run
+                records = Path(made.journal).read_bytes()[run.offset :].partition(b"\n")[2]
             with open(made.journal, "ab") as journal:
+                if number >= 2:
+                    journal.write(encode(run.started._replace(run_id=f"{number:012}")) + records)
                 journal.write(encode(RunReported(time.time())))
             text = f"{nodes.replace('.sub', f'.sub{done}')}{rest}JOB old j.sub DONE\n"
             if number:

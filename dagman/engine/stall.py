@@ -16,7 +16,7 @@ def way_out(engine: Engine, now: float, *, wait_for_user: bool = False) -> list[
 
     Held jobs are given up rather than the whole run, because other nodes may wait for their slots.
     """
-    if not _stands_still(engine, now):
+    if not stands_still(engine, now):
         return []
     dags = engine.dags.values()
     halted = [dag for dag in dags if dag.halted and not (dag.stop or dag.winding_up)]
@@ -49,7 +49,7 @@ def way_out(engine: Engine, now: float, *, wait_for_user: bool = False) -> list[
 
 def left_waiting_for_room(engine: Engine, now: float) -> list[JobState]:
     """The jobs that wait for room, if nothing else in the run can move, even at the user's command."""
-    if not engine.jobs.awaiting_room or not _stands_still(engine, now) or _stuck_jobs(engine):
+    if not engine.jobs.awaiting_room or not stands_still(engine, now) or _stuck_jobs(engine):
         return []
     if any(dag.set_aside or closed_categories(dag) for dag in engine.dags.values()):
         return []
@@ -61,7 +61,7 @@ def closed_categories(dag: DagState) -> list[str]:
     return [name for name, throttle in dag.throttles.items() if throttle.limit == 0 and throttle.waiting]
 
 
-def _stands_still(engine: Engine, now: float) -> bool:
+def stands_still(engine: Engine, now: float) -> bool:
     if engine.paused or engine.scripts or _has_jobs_under_way(engine):
         return False
     return not any(

@@ -49,7 +49,7 @@ def forget_descriptions(cluster: Cluster) -> None:
     for job in cluster.jobs:
         if not job.finished:
             job.static_ad, job.refusal, job.queued = None, "", False
-            job.outdated = job.tag is not None
+            job.outdated, job.start_at = job.tag is not None, None
             table.recall(job)
             if job.status != HELD:
                 table.stuck.pop(job, None)

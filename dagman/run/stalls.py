@@ -1,15 +1,20 @@
 """Looking out for a run that stands still, and acting on it."""
 
+import os
+import shlex
 import time
 from collections import defaultdict
 
 from dagman.engine.cluster import JobState
-from dagman.engine.stall import left_waiting_for_room, way_out
+from dagman.engine.stall import closed_categories, left_waiting_for_room, stands_still, way_out
+from dagman.engine.steering import live_cluster
 from dagman.run.conductor import Conductor
+from dagman.run.folder import SUFFIX, RunFolder, typed
+from dagman.run.lock import holder_of
 from dagman.units import plural
 
 _PAUSE_SECONDS = (1.0, 10.0)  # between two looks at a run that has not changed: at first, and at most
-_NOTICE_SECONDS = 5.0  # for how long it waits for room before the user is told
+_NOTICE_SECONDS = 5.0  # for how long it waits for somebody else before the user is told
 
 
 class StallWatch:
@@ -36,10 +41,13 @@ class StallWatch:
         if facts := way_out(engine, now, wait_for_user=self._wait_for_user and not engine.root.stop):
             for fact in facts:
                 conductor.record(fact)
-        elif jobs := left_waiting_for_room(engine, now):
+            return
+        if jobs := left_waiting_for_room(engine, now):
             self._unblock(jobs)
-            if quiet_seconds >= _NOTICE_SECONDS and not self._has_told:
-                self._tell(jobs, now)
+        if quiet_seconds >= _NOTICE_SECONDS and not self._has_told and (message := self._notice(jobs, now)):
+            self._has_told = True
+            conductor.watcher.said(message)
+            conductor.on_trouble(message, now)
 
     def _unblock(self, jobs: list[JobState]) -> None:
         tags = defaultdict(list)
@@ -47,13 +55,33 @@ class StallWatch:
             tags[job.backend].append(job.tag or "")
         has_failed = any(dag.failures for dag in self._conductor.engine.dags.values())
         for name, theirs in tags.items():
-            self._conductor.backends.outbox(name).backend.unblock(theirs, run_has_failed=has_failed)
+            backend = self._conductor.backends.outbox(name).backend
+            backend.unblock(theirs, run_has_failed=has_failed, is_abandoned=self._is_abandoned)
 
-    def _tell(self, jobs: list[JobState], now: float) -> None:
-        self._has_told = True
-        message = (
-            f"Nothing runs, with {plural(len(jobs), 'node')} waiting: {jobs[0].waiting_reason}. The run goes on "
-            "when a lot expires, or files or others' lots make way."
-        )
-        self._conductor.watcher.said(message)
-        self._conductor.on_trouble(message, now)
+    def _is_abandoned(self, backend_folder: str) -> bool:
+        """Another DAG that is not running releases its lots only if its user goes on with it."""
+        try:
+            folder = RunFolder(os.path.dirname(backend_folder).removesuffix(SUFFIX))
+            return not self._wait_for_user and holder_of(folder) is None
+        except OSError:
+            return False
+
+    def _notice(self, jobs: list[JobState], now: float) -> str:
+        """For a wait that somebody else must end."""
+        engine, file = self._conductor.engine, typed(self._conductor.folder.dag_file)
+        if jobs:
+            return (
+                f"Nothing runs, with {plural(len(jobs), 'node')} waiting: {jobs[0].waiting_reason}. The run goes on "
+                "when a lot expires, or files or others' lots make way."
+            )
+        for dag in engine.dags.values():
+            if dag.provisioner is not None and not dag.provisioned and live_cluster(dag, dag.provisioner):
+                name = shlex.quote(dag.path + dag.graph.names[dag.provisioner])
+                return (
+                    f'The other nodes wait for the PROVISIONER. Once it is ready, "dag edit {file} {name} '
+                    '+ProvisionerState=2" lets them start.'
+                )
+            for category in closed_categories(dag) if stands_still(engine, now) else ():
+                limit = f"--category {shlex.quote(dag.path + category)}=N"
+                return f'Nothing runs: a category is limited to 0. "dag throttle {file} {limit}" raises that.'
+        return ""

@@ -12,6 +12,7 @@ from stork.errors import NotFound, PermanentError
 from stork.requests import WITH_SOURCE, Request
 from stork.scheduler import destinations
 from stork.scheduler.books import Books
+from stork.scheduler.deadlocks import Stall
 from stork.scheduler.dispatcher import Dispatcher
 from stork.scheduler.ledger import Ledger
 from stork.scheduler.space import Space
@@ -42,7 +43,7 @@ class Orders:
             for number in order["ids"]:
                 self._books.run("UPDATE requests SET told = true WHERE id = ? AND state = 'failed'", number)
         elif action == "unblock":
-            self._space.unblock(order["owner"], order["keys"], order["most_failures"], order["patience"])
+            self._space.unblock(Stall(**order["stall"]))
         elif action == "remove":
             for number in order["ids"]:
                 self._remove(self._books.request(number), order["cause"])

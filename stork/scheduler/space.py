@@ -29,6 +29,7 @@ from stork.transfer import Pool, free_space
 from stork.urls import Url
 
 _READING_SECONDS = 2.0  # how long a figure for free space is good
+_STALL_SECONDS = 15.0  # a DAG that stays stalled says so again sooner than this
 _WAITING_FOR_LOT = "lot = ? AND state IN ('held', 'reserving')"
 _WAITING_IN_AREA = "state = 'waiting' AND area = ?"
 _IN_TURN = "ORDER BY priority DESC, id LIMIT 1"
@@ -51,7 +52,8 @@ class Space:
         self._measuring: set[str] = set()
         self._reasons: dict[str, str] = {}  # by area: why its lots wait
         self._rooms: dict[str, Room] = {}  # by area, as the last round of grants left it
-        self._stalls: dict[str, Stall] = {}  # by owner
+        self._stalls: dict[str, Stall] = {}  # by owner, until they are decided
+        self._recent_stalls: dict[str, tuple[float, Stall]] = {}
 
     def redraw_areas(self) -> None:
         """After a change of quotas."""
@@ -140,9 +142,10 @@ class Space:
                 statement = "UPDATE lots SET state = 'expired', granted = 0, expires = NULL WHERE id = ?"
                 self._books.run(statement, number)
 
-    def unblock(self, owner: str, keys: list[str], most_failures: int, patience: float | None) -> None:
-        """A DAG can do nothing until one of these gets its lot. `grant` decides, once it has fresh figures."""
-        stall = self._stalls[printable(owner)] = Stall(printable(owner), keys, most_failures, patience)
+    def unblock(self, stall: Stall) -> None:
+        """`grant` decides what becomes of it, once it has fresh figures."""
+        self._stalls[stall.owner] = stall
+        self._recent_stalls[stall.owner] = time.monotonic(), stall
         for lot in stalled_lots(self._books, stall):
             self._readings.pop(lot["area"], None)
 
@@ -171,7 +174,12 @@ class Space:
         if lot := may_go_first(self._books, stall, lots, self._rooms):
             self._hold(lot["id"])
         else:
-            for hopeless, reason in refusals(self._books, stall, lots, self._rooms):
+            oldest = time.monotonic() - _STALL_SECONDS
+            self._recent_stalls = {
+                owner: each for owner, each in self._recent_stalls.items() if each[0] > oldest
+            }
+            others = [each for owner, (_, each) in self._recent_stalls.items() if owner != stall.owner]
+            for hopeless, reason in refusals(self._books, stall, others, self._rooms):
                 self._refuse(hopeless, reason)
 
     def _attend_to(self, number: int) -> None:

@@ -21,7 +21,9 @@ def staging(project):
     project.write("give.stork", '[dap_type=release; reserve_id="$(lot)"]')
     project.open("all")
     yield
-    kill_scheduler(project.folder / "d.dag.run/stork/queue")
+    for log in project.folder.rglob("scheduler.log"):
+        kill_scheduler(log.parent)
+        assert log.read_text() == ""
 
 
 def take(lot, size=6, duration=0):
@@ -82,7 +84,7 @@ def test_a_failed_node_keeps_its_lot_and_the_run_ends_saying_so(project, detache
     if detached:
         project.submit("--detach")
     said = project.run("wait", exits=1) if detached else project.submit(exits=1)
-    assert 'holds the quota of 10.0 MiB with "a" (6.0 MiB)' in said
+    assert 'the quota of 10.0 MiB is held by "a" (6.0 MiB)' in said
     assert (project.ran, held_lots(project)) == ({"a": 1, "small": 1}, ["a"])
     fault.unlink()
     project.submit("-maxjobs", "1")
@@ -131,7 +133,7 @@ def test_lots_deadlock_on_a_disk_too(project):
     share = f"{int(shutil.disk_usage(project.folder).free * 0.6)} B"
     project.dag("", branch("a", share), branch("b", share))
     project.write("a.fails")
-    assert 'holds the free space with "a"' in project.submit(exits=1)
+    assert 'the free space is held by "a"' in project.submit(exits=1)
 
 
 def test_a_held_node_keeps_reserves_waiting_with_no_forecast_and_a_halt_ends_the_wait(project):
@@ -145,3 +147,36 @@ def test_a_held_node_keeps_reserves_waiting_with_no_forecast_and_a_halt_ends_the
     assert project.status()["seconds_left"] is None
     project.write("d.dag.halt")
     assert (manager.wait(), project.records("NodeFailed")) == (1, [])
+
+
+SHARED = '[stork]\nqueue = "shared"\nquotas = { stage = "10 MB" }\n'
+
+
+def test_the_lot_of_another_dag_is_waited_for_only_while_that_runs(project):
+    project.write("dagman.toml", SHARED)
+    (project.folder / "all.open").unlink()
+    project.write("other.dag", branch("a"))
+    project.run("submit", "--detach", "other.dag")
+    project.await_start("a")
+    project.dag("", branch("b"))
+    manager = project.start()
+    until(lambda: "Nothing runs, with 1 node waiting" in project.said)
+    project.write("a.fails")
+    project.open("all")
+    assert manager.wait() == 1
+    assert f'"a" (6.0 MiB) of {project.folder}/other.dag.run' in project.said
+
+
+def test_two_dags_that_each_want_the_others_room_both_end(project):
+    project.write("dagman.toml", SHARED)
+    (project.folder / "all.open").unlink()
+    for file, first, second in (("other.dag", "a", "b"), ("d.dag", "c", "d")):
+        project.write(file, "\n".join([branch(first, 4), branch(second, 4), chain(first, f"take_{second}")]))
+        with open(project.folder / file, "a") as dag:
+            dag.write(f"\nPARENT {second} CHILD give_{first}\n")
+    managers = [subprocess.Popen(["dag", "submit", "other.dag"], cwd=project.folder), project.start()]
+    project.managers.append(managers[0])
+    project.await_start("a", "c")
+    project.open("all")
+    assert [manager.wait() for manager in managers] == [1, 1]
+    assert 'no room for the lot "d"' in project.said

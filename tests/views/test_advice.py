@@ -116,6 +116,25 @@ def test_raising_a_limit(project, limit, inside):
     project.await_start("B")
 
 
+def test_a_detached_run_tells_how_to_open_a_closed_category(project):
+    project.dag("A", "CATEGORY A c", "MAXJOBS c 0")
+    project.open("all")
+    project.submit("--detach")
+    output = project.journal.parent / "output"
+    follow(
+        project, until(lambda: "dag throttle" in output.read_text() and output.read_text()), "throttle", "1"
+    )
+    project.run("wait", "d.dag")
+
+
+def test_an_edit_moves_a_deferral_time(project):
+    project.write("d.dag", "JOB A {\nexecutable = /bin/true\ndeferral_time = time() + 9000\n}\n")
+    manager = project.start()
+    project.await_records("Submitted")
+    project.run("edit", "d.dag", "A", "deferral_time=time()")
+    assert manager.wait() == 0
+
+
 def test_resume_and_release_of_the_users_own_orders(project):
     project.dag("AB", "PARENT A CHILD B")
     manager = project.start()
@@ -145,7 +164,10 @@ def test_a_provisioner_is_told_to_be_ready(project):
     project.dag("A", "PROVISIONER P gate.sub")
     project.start()
     project.await_start("P")
-    follow(project, until(lambda: "dag edit" in (said := project.view("why", "d.dag")) and said), "edit")
+    until(lambda: "dag edit" in project.said)
+    command = re.search('"dag edit.*"', project.said)[0]
+    assert command in project.view("why", "d.dag")
+    follow(project, command, "edit")
     project.await_start("A")
 
 
