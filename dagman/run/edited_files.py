@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
+from dagman.engine.cluster import Cluster
 from dagman.engine.dag import DagState
 from dagman.engine.engine import Engine
 from dagman.engine.facts import Fact, NodesReleased, NodesReset
@@ -38,7 +39,7 @@ def take_up_edits(engine: Engine, loader: Loader, changes: Iterable[Fact]) -> st
             notes.append(f"The DAG counts as it was, since its file cannot be read now: {in_one_line(error)}")
         for node in nodes if isinstance(fact, NodesReleased) else ():
             cluster = live_cluster(dag, node)
-            if cluster and (node in edited or _file_time(dag, node) > cluster.submitted.time):
+            if cluster and (node in edited or _is_file_edited(cluster)):
                 forget_descriptions(cluster)
                 edited.add(node)
         if edited:
@@ -80,10 +81,16 @@ def _mendable(spec: NodeSpec) -> dict[str, object]:
     return {name: getattr(spec, name) for name in _MENDABLE}
 
 
-def _file_time(dag: DagState, node: int) -> float:
-    """When its submit file was last changed or replaced. An untouched one is not read again, since its
-    `queue` line may match other files by now."""
-    if isinstance(source := dag.graph.sources[node], str):
-        with suppress(OSError):
-            return os.stat(os.path.join(node_folder(dag, node), source)).st_ctime
-    return 0
+def _is_file_edited(cluster: Cluster) -> bool:
+    """An untouched submit file is not read again, since its `queue` line may match other files by now."""
+    dag, node = cluster.dag, cluster.node
+    if not isinstance(source := dag.graph.sources[node], str):
+        return False
+    try:
+        found = os.stat(os.path.join(node_folder(dag, node), source))
+    except OSError:
+        return False
+    # An older file that was moved here has a new ctime. So has one after chmod, which must not cost a job that its
+    # backend keeps, with its checkpoints, a new launch.
+    is_kept = any(job.tag for job in cluster.jobs)
+    return (found.st_mtime if is_kept else found.st_ctime) > cluster.submitted.time

@@ -164,6 +164,9 @@ def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> 
     counts, *_ = (_survey(dag, engine.paused, groups, running) for dag in dags)
     running.sort(key=lambda each: each["since"])
     throttles = [(dag, each) for dag in dags for each in dag.throttles.values() if each.used or each.waiting]
+    resubmit = resubmit_of(started)
+    if not root.settings.auto_rescue:
+        resubmit["command"] += " -AutoRescue 1"  # or it would start over
     return Summary(
         file=root.dag.files[0],
         run_id=started.run_id,
@@ -173,7 +176,7 @@ def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> 
         ),
         exit_code=closed.code if closed else None,
         rescue_file=(closed.rescue_file or None) if closed else None,
-        resubmit=resubmit_of(started, auto_rescue=root.settings.auto_rescue),
+        resubmit=resubmit,
         backend=backend,
         started=started.time + engine.clock_steps,
         updated=closed.time if closed else now,

@@ -11,6 +11,7 @@ from dagman.run.attempts import Attempt, AttemptFold
 from dagman.run.folder import RunFolder
 from dagman.run.journal import LastRun
 from dagman.run.lock import holder_of
+from dagman.run.power_cut import repair_for_views
 from dagman.run.replay import replay
 from dagman.run.summary import Summary, summarize, without_manager
 from dagman.views.rereading import Rereader
@@ -45,6 +46,8 @@ def read_past(
 ) -> Past:
     """`on_attempt` hears of each attempt as it ends, and last of those that have not."""
     alive = holder_of(folder) is not None
+    if not alive:
+        repair_for_views(folder)
     loader = Rereader(folder)
     run = loader.run
     attempts = AttemptFold(on_attempt) if on_attempt else None

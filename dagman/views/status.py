@@ -32,6 +32,7 @@ _TROUBLES = ("failed", "stopping", "held", "retrying")
 _STDERR_LINES = 10
 _MOST_ROWS = 5
 _QUOTED_WIDTH = 80
+_LONGEST_ERROR = 4096
 _FRESHNESS_SECONDS = 5
 _MOST_NODES_TO_FORECAST = 2000
 _MOST_BYTES_TO_FORECAST = 3_000_000
@@ -40,7 +41,13 @@ _MOST_BYTES_TO_FORECAST = 3_000_000
 def read_status(folder: RunFolder) -> Summary:
     """The manager's latest summary, or a fold of the journal where that is out of date."""
     alive = holder_of(folder) is not None
-    if summary := _published(folder, trust=alive):
+    summary = _published(folder, trust=alive)
+    if summary and not alive and summary["exit_code"] is None:
+        from dagman.run.power_cut import repair_for_views
+
+        repair_for_views(folder)
+        summary = _published(folder, trust=False)
+    if summary:
         return {**summary, "seconds_left": _seconds_left(summary)} if alive else without_manager(summary)
     return _folded(folder)
 
@@ -222,6 +229,22 @@ def ending_lines(summary: Summary) -> Iterator[str]:
 
 
 def next_step(summary: Summary) -> str:
+    last_words = _last_error(summary) if summary["state"] == "dead" else ""
+    return f"{last_words} {_next_step(summary)}".strip()
+
+
+def _last_error(summary: Summary) -> str:
+    """A detached manager tells why it gave up only in its output."""
+    with suppress(OSError), open(RunFolder(summary["file"]).output, "rb") as output:
+        found = os.fstat(output.fileno())
+        output.seek(max(found.st_size - _LONGEST_ERROR, 0))
+        line = output.read().decode(errors="replace").rstrip().rpartition("\n")[2]
+        if line.startswith("error: ") and found.st_mtime >= summary["updated"] - 1:
+            return printable(f"Its last words: {line.removeprefix('error: ')}")
+    return ""
+
+
+def _next_step(summary: Summary) -> str:
     name, state = printable(typed(summary["file"])), summary["state"]
     if state == "dead":
         if summary["unconfirmed"] and summary["reason"] not in ("", HALTED):

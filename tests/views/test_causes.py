@@ -165,8 +165,10 @@ def test_a_dead_manager(project):
     project.start()
     project.await_records("Started")
     project.crash()
+    project.write("d.dag.run/output", "done      X\nerror: no thread can be started.\n")
     for words in (["status"], ["why"], ["why", "B"]):
         said = project.view(*words)
+        assert "Its last words: no thread can be started." in said
         assert said.startswith("d.dag  not running: its manager died")
         assert '"dag submit d.dag" takes them up' in said
     assert project.data("status")["state"] == "dead"
