@@ -57,7 +57,7 @@ def stop(
 ) -> None:
     """End a run: remove its jobs and write a rescue file. Waits for the end, unless it drains.
 
-    If jobs cannot be stopped for half a minute, it names them and exits with 1. A live manager keeps trying.
+    If jobs cannot be stopped for a minute, it names them and exits with 1. A live manager keeps trying.
     """
     from dagman.run.inbox import Command
     from dagman.run.lock import holder_of

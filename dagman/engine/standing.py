@@ -34,7 +34,7 @@ def standing(dag: DagState, node: int) -> Standing:
         return Standing("running", f"{script.kind.upper()} script", script.began)
     if state == SUBMITTED:
         return _of_submitted(dag, node)
-    if node in dag.held_nodes:
+    if node in dag.held_nodes and not dag.stops(node):  # a hold ends with its run
         return Standing("held", HELD_BY_USER)
     if state == WAITING:
         return Standing("waiting", why_waiting(dag))

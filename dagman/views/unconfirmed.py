@@ -10,7 +10,7 @@ from dagman.run.summary import Unconfirmed
 _MOST_ROWS = 20
 _QUIET_SECONDS = 3.0  # a confirmation that takes no longer is not worth a word
 _REPEAT_SECONDS = 60.0
-_PATIENCE_SECONDS = 30.0
+_PATIENCE_SECONDS = 60.0  # Slurm gives a job 30 to end by itself
 
 
 def unconfirmed_lines(jobs: Sequence[Unconfirmed]) -> Iterator[str]:

@@ -94,7 +94,7 @@ def test_a_stop_is_stuck_only_when_nothing_stops_and_the_backend_says_why(monkey
     now = 100
     assert (len(watch.news([job("1", ""), job("2", "")])), watch.is_stuck) == (2, False)
     assert (watch.news([job("1", "scancel fails")]), watch.is_stuck) == ([], False)
-    now = 131
+    now = 161
     [line] = watch.news([job("1", "scancel fails")])
     assert line.endswith("may still run at slurm id 7, as its removal is not confirmed: scancel fails")
     assert (watch.news([job("1", "scancel fails")]), watch.is_stuck) == ([], True)
