@@ -19,6 +19,9 @@ from dagman.run.resubmit import Resubmit, resubmit_of
 VERSION = 3  # of status.json
 HALTED = "its halt file is there"
 STOPPED_BY_USER = "stopped by dag stop"
+_NO_LOT = (
+    "no room for the lot"  # mostly what follows from another failure, which is then the one to tell first
+)
 _MOST_NAMES = 5
 _MOST_ROWS = 20
 _NUMBER = re.compile(r"(?<!exit )(?<!signal )(?<!\d)\d+")
@@ -130,7 +133,7 @@ class _Groups:
         for state in ("failed", "stopping", "held", "retrying", "queued", "ready", "waiting", "blocked"):
             groups = sorted(
                 (each for each in self.by_cause.values() if each["state"] == state),
-                key=lambda each: -each["count"],
+                key=lambda each: (each["reason"].startswith(_NO_LOT), -each["count"]),
             )
             ranked += groups[:_MOST_ROWS]
             if rest := groups[_MOST_ROWS:]:

@@ -86,6 +86,7 @@ def test_a_failed_node_keeps_its_lot_and_the_run_ends_saying_so(project, detache
     said = project.run("wait", exits=1) if detached else project.submit(exits=1)
     assert 'the quota of 10.0 MiB is held by "a" (6.0 MiB)' in said
     assert (project.ran, held_lots(project)) == ({"a": 1, "small": 1}, ["a"])
+    assert project.run("why").startswith("a failed: exit 3")
     fault.unlink()
     project.submit("-maxjobs", "1")
     assert (project.ran, held_lots(project)) == ({"a": 2, "b": 1, "c": 1, "small": 1}, [])
