@@ -35,8 +35,7 @@ if TYPE_CHECKING:
 
 MTIME = "x-amz-meta-mtime"  # as rclone has it
 
-_IN_ONE_PIECE = 2 << 20  # up to here a file waits in memory for `publish`
-_PART = 8 << 20
+_PART = 8 << 20  # and the size up to which a file goes in one piece
 _LARGEST_IN_MEMORY = 16 << 20
 _MAX_PARTS = 10_000
 _NOTED_DIGITS = 12
@@ -79,7 +78,7 @@ class S3Upload(Upload):
 
     def write(self, chunks: Chunks, offset: int, source: Info) -> None:
         self._source = source
-        is_small = source.size is not None and source.size <= _IN_ONE_PIECE
+        is_small = source.size is not None and source.size <= _PART
         if (is_small or self._max_parts == 1) and "upload" not in self._token:
             self._whole = _gather(chunks, in_memory=is_small)
             return

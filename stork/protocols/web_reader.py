@@ -133,12 +133,16 @@ class WebReader(Driver):
 
     def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
         response, found_at = self._follow("GET", url, _range_headers(start, end - 1, version))
-        if response.status in (412, 416):
-            raise source_changed()
-        span = self._check(response, found_at).span
-        if self._download_info(response, span.total if span else response.size, url).version != version:
-            raise source_changed()
-        if not span or span[:2] != (start, end):
+        if response.status >= 400 and isinstance(refusal := response.refusal(), TransientError):
+            raise refusal
+        # Another version may be a changed file, or the same one on another machine behind the same name.
+        # One stream from the start is right for both.
+        span = response.span
+        if (
+            not span
+            or span[:2] != (start, end)
+            or self._download_info(response, span.total, url).version != version
+        ):
             raise RangesRefused
         return self._chunks(response, url, found_at)
 

@@ -121,7 +121,8 @@ def test_a_store_whose_etags_only_look_like_md5(pool, here, with_habit, size):
     store = with_habit(quirk)
     here.put("a", content(size))
     copy(pool, here.url("a"), store.url("a"))
-    assert store.get("a") == content(size)
+    copy(pool, store.url("a"), here.url("b"), verify_checksum=True)
+    assert store.get("a") == here.get("b") == content(size)
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -299,7 +299,7 @@ def test_ranges_come_from_one_version_or_not_at_all(storage, kind):
         for driver, start, end in ((first, 5, MIB + 9), (second, 0, 1), (second, MIB, 2 * MIB)):
             assert b"".join(driver.read_range(url, start, end, info.version)) == content(2 * MIB)[start:end]
         store.put("a", content(2 * MIB, seed=1))
-        with pytest.raises(TransientError, match="changed while"):
+        with pytest.raises(TransientError, match=r"changed while|does not send parts"):
             list(second.read_range(url, 5, 10, info.version))
 
 
@@ -339,3 +339,17 @@ def test_a_cut_body_without_a_length_is_found_out_if_head_tells_one(bare_pool, s
 
     with pytest.raises(TransientError, match="4 of 8"):
         copy(bare_pool, f"{serve(WebServer(answer)).url}/a", target)
+
+
+@pytest.mark.parametrize("habit", ["an ETag for each machine", "no second connection"])
+def test_a_large_file_arrives_from_a_server_on_which_streams_fail(bare_pool, serve, target, habit):
+    def answer(request):
+        etag = f'"{len(server.requests)}"'
+        if request.headers["range"] and habit == "no second connection":
+            return reply(403)
+        body = b"" if request.method == "HEAD" else bytes(32 * MIB)
+        return reply(200, body, content_length=32 * MIB, etag=etag, accept_ranges="bytes")
+
+    server = serve(WebServer(answer))
+    assert copy(bare_pool, f"{server.url}/a", target, streams=2).size == 32 * MIB
+    assert any(request.headers["range"] for request in server.requests)

@@ -157,13 +157,17 @@ def test_a_rename_that_did_not_happen_is_not_hidden_by_an_older_file_of_the_same
 
 
 @pytest.mark.parametrize("status", [403, 405, 501])
-def test_a_server_that_cannot_rename_is_told_apart(pool, here, with_habit, status):
+def test_a_server_that_cannot_rename_takes_files_in_place(pool, here, with_habit, status):
     store = with_habit(
         lambda request, forward: reply(status) if request.method == "MOVE" else forward(request)
     )
     here.put("a", b"x")
+    transfer = Transfer(pool, here.url("a"), store.url("a"))
     with pytest.raises(PermanentError, match="--inplace"):
-        copy(pool, here.url("a"), store.url("a"))
+        transfer.run()
+    transfer.discard()
+    copy(pool, here.url("a"), store.url("a"), in_place=True)
+    assert (store.names(), store.get("a")) == (["a"], b"x")
 
 
 def test_a_server_behind_a_proxy_that_does_not_know_its_own_address(pool, here, with_habit):
