@@ -45,12 +45,6 @@ def new_app(purpose: str, name_in_version: str) -> typer.Typer:
     return app
 
 
-def escape_unspellable_output() -> None:
-    """A name that the locale cannot spell must not end a command."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-
-
 class _OutputFailed(OSError):
     pass
 

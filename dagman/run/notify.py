@@ -28,11 +28,11 @@ class Notifier:
         self._untold: str | None = None
         self._calls: list[Popen[bytes]] = []
 
-    def attention(self, message: str, _now: float = 0) -> None:
+    def attention(self, message: str) -> None:
         self._untold = self._untold or message
         self.refresh()
 
-    def refresh(self, _now: float = 0) -> None:
+    def refresh(self) -> None:
         if self._untold and time.monotonic() >= self._quiet_until:
             self._call(DAG_EVENT="attention", DAG_MESSAGE=self._untold)
             self._untold, self._quiet_until = None, time.monotonic() + _QUIET_SECONDS
