@@ -40,7 +40,7 @@ def report(
     private = has_private_texts(run)
     write_result(path, trace_of(run) if trace else page_of(run), run.past.loader.files, private=private)
     print(printable(shown(path)))
-    if private and os.path.isfile(path):
+    if private and os.path.isfile(path) and sys.stderr.isatty():  # scripts get the path alone
         note = f'Only you can read it, as the errors in it may quote secrets. "chmod a+r {typed(path)}" shares it.'
         print(printable(note), file=sys.stderr)
 
