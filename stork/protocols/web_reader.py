@@ -9,6 +9,7 @@ from stork.protocols.driver import (
     CHUNK,
     FOLDER,
     Chunks,
+    Cutter,
     Download,
     Driver,
     Info,
@@ -156,14 +157,23 @@ class WebReader(Driver):
         return self._checked_chunks(response, found_at) if is_checked else response.chunks()
 
     def _counted_chunks(self, response: Response, url: Url) -> Chunks:
-        """A cut looks like the end of a body that has no stated length. The answer to HEAD may state one."""
-        size = 0
+        """A cut looks like the end of a body that has no stated length, so the server is asked again."""
+        size = crc = 0
         for chunk in response.chunks():
-            size += len(chunk)
+            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
             yield chunk
         told = self._session.send("HEAD", url, {})
         if told.status == 200 and (told.size or 0) > size:
             raise TransientError(f"the data ended after {size} of {told.size} bytes")
+        if told.status == 200 and told.size == size > 0:
+            return
+        again = self._session.send("GET", url, {})
+        if again.status == 200:  # a link may be good for one use, and a script's output may differ each time
+            cutter, crc_again = Cutter(again.chunks()), 0
+            for chunk in cutter.take(size):
+                crc_again = zlib.crc32(chunk, crc_again)
+            if crc_again == crc and any(cutter.rest()):
+                raise TransientError(f"the data ended after {size} bytes, and the server has more")
 
     def _checked_chunks(self, response: Response, url: Url) -> Chunks:
         """A file that is rewritten in place comes as old and new bytes, with nothing to show for it."""

@@ -2,7 +2,7 @@
 
 import gzip
 import os
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 
@@ -353,3 +353,15 @@ def test_a_large_file_arrives_from_a_server_on_which_streams_fail(bare_pool, ser
     server = serve(WebServer(answer))
     assert copy(bare_pool, f"{server.url}/a", target, streams=2).size == 32 * MIB
     assert any(request.headers["range"] for request in server.requests)
+
+
+@pytest.mark.parametrize(
+    ("second", "is_cut"), [(b"half and half", True), (b"half", False), (b"made anew", False)]
+)
+def test_a_body_whose_length_nothing_tells_is_fetched_again(bare_pool, serve, target, second, is_cut):
+    server = serve(
+        WebServer(lambda _: reply(200, second if server.requests[1:] else b"half", content_length=None))
+    )
+    with pytest.raises(TransientError, match="has more") if is_cut else nullcontext():
+        copy(bare_pool, f"{server.url}/a", target)
+    assert target.exists() != is_cut
