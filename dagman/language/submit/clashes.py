@@ -13,6 +13,7 @@ from dagman.problems import without_passwords
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _FILE_URL = re.compile(r"file://(?:localhost)?(?=/)", re.I)
+_ARCHIVE_MEMBER = re.compile(r"(?:zip|tar)://(.*?)::", re.I | re.S)
 _SANDBOX_FILES = ("_condor_stdout", "_condor_stderr", ".job.ad", ".machine.ad")
 _WORKFLOW_FILE = "a file that the workflow is read from"
 
@@ -192,6 +193,8 @@ def _name_after_transfer(job: Job, listed: str) -> str:
 
 
 def _last_name(path: str) -> str:
+    if member := _ARCHIVE_MEMBER.match(path):
+        path = member[1]
     name = os.path.basename(path.partition("?")[0] if _URL.match(path) else path)
     return "" if name in (".", "..") else name
 

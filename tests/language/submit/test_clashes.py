@@ -54,6 +54,7 @@ def test_refused(node, text, cause):
         f"{INPUTS} p/r, q/r\n{OUTPUTS} p/r, q/r\npreserve_relative_paths = true",
         f"{INPUTS} r, ./r, p/, q/, /bin/true\ninput = r",
         f"{INPUTS} state\n{OUTPUTS} state",
+        f"{INPUTS} zip://a::https://a.example/all.zip, zip://b::https://a.example/all.zip",
         f'{INPUTS} p/state\n{REMAPS} "state = p/state"',
         f'{REMAPS} "a = /dev/null; b = /dev/null; c = out/; d = out/"',
         f'{OUTPUTS} a, b\n{REMAPS} "a = b; b = a"',
