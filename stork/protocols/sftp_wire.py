@@ -7,16 +7,18 @@ writes, and costs a round trip for each request of a small file.
 import stat
 import struct
 from enum import IntEnum
+from typing import NamedTuple
 
 from stork.errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
-from stork.protocols.driver import FOLDER, Info
+from stork.protocols.driver import Info
 from stork.protocols.net import Stream
 
 Field = bytes | memoryview | int  # a string, or 32 bits
 
 _LARGEST_PACKET = 4 << 20
 _VERSION, _STATUS = 2, 101
-_OK, _END, _NO_SUCH_FILE = 0, 1, 2
+_OK, _END = 0, 1
+_MISSING = (2, 10)  # the file, or a folder on the way
 _LASTING = {3: "permission denied", 5: "not a valid name", 8: "the server does not support this"}
 _FULL = (14, 15)
 _USUAL_ATTRIBUTES = struct.Struct(">Q8xI4xI")
@@ -36,6 +38,7 @@ class Ask(IntEnum):
     REMOVE = 13
     MKDIR = 14
     RMDIR = 15
+    REALPATH = 16
     STAT = 17
     RENAME = 18
     EXTENDED = 200
@@ -43,6 +46,23 @@ class Ask(IntEnum):
 
 class Failure(TransientError):
     """The one code that stands for a full disk, a name that is taken, and all else."""
+
+
+class EndOfData(TransientError):
+    """Expected only by who reads a file or folder."""
+
+
+class Refusal(PermanentError):
+    """The server understood, and will not or cannot."""
+
+
+class Attributes(NamedTuple):
+    info: Info
+    mode: int  # with the type of file, where the server tells it
+
+    @property
+    def is_ordinary(self) -> bool:
+        return stat.S_IFMT(self.mode) in (0, stat.S_IFREG, stat.S_IFDIR)
 
 
 def wide(number: int) -> tuple[int, int]:
@@ -66,8 +86,7 @@ class Reply:
     def string(self) -> bytes:
         return self._take(self.number())
 
-    def attributes(self) -> tuple[Info, bool]:
-        """A file's facts, and whether it is an ordinary file or folder."""
+    def attributes(self) -> Attributes:
         size: int | None
         modified: int | None
         if (flags := self.number()) == 15:  # as nearly every server has it
@@ -75,14 +94,15 @@ class Reply:
         else:
             size = self.number(8) if flags & 1 else None
             self._take(8 if flags & 2 else 0)  # the owner
-            mode = self.number() if flags & 4 else 0o666
+            mode = self.number() if flags & 4 else 0
             modified = self.number(8) & 0xFFFFFFFF if flags & 8 else None
             for _ in range(2 * self.number() if flags >> 31 else 0):
                 self.string()
+        permissions = mode & 0o777 or None  # a store without them says 0, or nothing
         if stat.S_ISDIR(mode):
-            return FOLDER, True
+            return Attributes(Info(is_folder=True, mode=permissions), mode)
         version = None if modified is None else f"{size} {modified}"
-        return Info(size, modified, version, mode=mode & 0o777), stat.S_IFMT(mode) in (0, stat.S_IFREG)
+        return Attributes(Info(size, modified, version, mode=permissions), mode)
 
     def _take(self, size: int) -> bytes:
         start, self._at = self._at, self._at + size
@@ -95,6 +115,8 @@ class Session:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._unsent: list[bytes | memoryview] = []
+        self._unsent_requests: set[int] = set()
+        self._send_failure: Exception | None = None
         self._early: dict[int, Reply] = {}
         self._unwanted: set[int] = set()
         self._last_id = 2  # the first request's id stands where its version belongs
@@ -118,20 +140,33 @@ class Session:
         for field in fields:
             pieces += (field.to_bytes(4),) if isinstance(field, int) else (len(field).to_bytes(4), field)
         self._unsent += (struct.pack(">IBI", 5 + sum(map(len, pieces)), kind, self._last_id), *pieces)
+        self._unsent_requests.add(self._last_id)
         return self._last_id
 
     def flush(self) -> None:
+        if self._send_failure:
+            raise self._send_failure
         if self._unsent:
             data, self._unsent = b"".join(self._unsent), []
-            self._stream.send(data)
+            try:
+                self._stream.send(data)
+            except (OSError, EOFError) as error:
+                self._send_failure = error
+                raise
+            self._unsent_requests.clear()
 
     def ignore(self, request: int) -> None:
         if self._early.pop(request, None) is None:
             self._unwanted.add(request)
 
     def answer(self, request: int) -> Reply:
-        """Raises the server's refusal. The end of a file or folder is a reply with nothing in it."""
-        self.flush()
+        """Raises the server's refusal, and EndOfData at the end of a file or folder."""
+        try:
+            self.flush()
+        except (OSError, EOFError):
+            # Megabytes of answers may have arrived before the connection broke, and they are good.
+            if request in self._unsent_requests:
+                raise
         while request not in self._early:
             size, kind, answered = struct.unpack(">IBI", self._stream.exactly(9))
             if not 5 <= size <= _LARGEST_PACKET:
@@ -143,7 +178,7 @@ class Session:
         reply = self._early.pop(request)
         if reply.kind != _STATUS:
             return reply
-        if (code := reply.number()) in (_OK, _END):
+        if (code := reply.number()) == _OK:
             return Reply(_STATUS, b"")
         raise _refusal(code, reply.string().decode(errors="replace")[:200] if reply.has_more else "")
 
@@ -152,8 +187,10 @@ class Session:
 
 
 def _refusal(code: int, message: str) -> TransferError:
-    if code == _NO_SUCH_FILE:
+    if code == _END:
+        return EndOfData("the server answered that the file has ended")
+    if code in _MISSING:
         return NotFound()
     if code in _LASTING:
-        return PermanentError(_LASTING[code])
+        return Refusal(_LASTING[code])
     return (NoSpace if code in _FULL else Failure)(f"the server answered: {message or code}")
