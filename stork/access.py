@@ -15,13 +15,19 @@ _CREDENTIALS = {
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_CA_BUNDLE", "AWS_CONFIG_FILE"),
     *("AWS_SHARED_CREDENTIALS_FILE", "AWS_EC2_METADATA_DISABLED", "BEARER_TOKEN_FILE", "KRB5CCNAME", "NETRC"),
     *("SSH_AUTH_SOCK", "SSL_CERT_DIR", "SSL_CERT_FILE"),
+    *("SSH_ASKPASS", "SSH_ASKPASS_REQUIRE", "GOOGLE_APPLICATION_CREDENTIALS", "XrdSecPROTOCOL"),
+    *(f"AZURE_STORAGE_{name}" for name in ("ACCOUNT_KEY", "ACCOUNT_NAME", "CONNECTION_STRING", "SAS_TOKEN")),
     *("BEARER_TOKEN", "CURL_CA_BUNDLE", "CURL_HOME"),
     *("X509_CERT_DIR", "X509_USER_CERT", "X509_USER_KEY", "X509_USER_PROXY"),
     *("AWS_ROLE_ARN", "AWS_ROLE_SESSION_NAME", "AWS_WEB_IDENTITY_TOKEN_FILE"),
     *("AWS_CONTAINER_AUTHORIZATION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
     *("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"),
     *("AWS_USE_DUALSTACK_ENDPOINT", "AWS_USE_FIPS_ENDPOINT"),
-    *(spell(f"{kind}_proxy") for kind in ("all", "http", "https", "no") for spell in (str.lower, str.upper)),
+    *(
+        spell(f"{kind}_proxy")
+        for kind in ("all", "ftp", "ftps", "http", "https", "no")
+        for spell in (str.lower, str.upper)
+    ),
 }
 # Each with its setting under [s3]. Of two, the later counts.
 _S3_VARIABLES = {

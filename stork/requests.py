@@ -10,6 +10,7 @@ from dagman.units import MIB
 from stork import values
 from stork.errors import PermanentError
 from stork.places import place_of, read_place
+from stork.protocols import check_scheme
 from stork.urls import Url
 
 if TYPE_CHECKING:  # a client that only submits does not load the transfer code
@@ -192,7 +193,7 @@ def read_request(
         if kind in WITH_SOURCE:
             source = Url.parse(fields["src_url"])
             is_any_kind = kind == "sync" or (kind == "check" and "checksum" not in fields)
-            if is_any_kind or source.text.endswith("/") or source.has_wildcard:
+            if is_any_kind or source.is_folder or source.has_wildcard:
                 fields.setdefault("recursive_copy", True)
         request = Request(kind, **fields)
         if not (conflict := _conflict(request)):
@@ -223,6 +224,21 @@ def _conflict(request: Request) -> tuple[str, str] | None:
             return "checksum", "checksum is for one file; use verify_checksum for several"
         if any(Url.parse(mirror).has_wildcard != source.has_wildcard for mirror in request.mirrors):
             return "mirrors", "a mirror must have a * if, and only if, src_url has one"
+    return None if request.dap_type in ("reserve", "release") else _unusable_scheme(request)
+
+
+def _unusable_scheme(request: Request) -> tuple[str, str] | None:
+    """A source that has other ways to try is left to fail on its own."""
+    has_one_way = not (request.mirrors or request.alt_protocols)
+    for name, text in (("src_url", has_one_way and request.src_url), ("dest_url", request.dest_url)):
+        try:
+            if text:
+                is_changed = request.dap_type == "move" or (
+                    name == "dest_url" and request.dap_type != "check"
+                )
+                check_scheme(Url.parse(text), writing=is_changed)
+        except PermanentError as error:
+            return name, error.reason
     return None
 
 

@@ -8,9 +8,14 @@ from urllib.parse import quote, unquote
 from stork.errors import PermanentError
 
 WEB_SCHEMES = ("http", "https", "webdav", "webdavs")
-_PORTS = {"http": 80, "https": 443, "webdav": 80, "webdavs": 443, "ftp": 21, "sftp": 22}
-_ALIASES = {"dav": "webdav", "davs": "webdavs", "ssh": "sftp", "s3a": "s3"}
+ARCHIVE_SCHEMES = ("zip", "tar")
+_LOGIN_PORTS = {"ftp": 21, "ftpes": 21, "ftps": 990, "sftp": 22}
+_PORTS = {"http": 80, "https": 443, "webdav": 80, "webdavs": 443, **_LOGIN_PORTS}
+_ALIASES = {"dav": "webdav", "davs": "webdavs", "ssh": "sftp", "s3a": "s3", "xroot": "root"}
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://([^/]*)(.*)", re.DOTALL)
+_MEMBER = re.compile(rf"({'|'.join(ARCHIVE_SCHEMES)})://(.*?)::(.*)", re.DOTALL | re.IGNORECASE)
+_CHAIN = re.compile(r"[\w+.-]+::[\w+.-]+:(?://|:)")  # fsspec's, as in simplecache::s3://
+_MAX_NESTING = 4  # of archives
 _HOST_AND_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|(\w[\w.-]*))(?::([0-9]{0,5}))?")
 # A URL with a slip in it, or what scp takes: `http:/host`, ` ftp://host`, `host:/a`, `host:~`, `me@host:a`.
 _NEARLY_A_URL = re.compile(
@@ -28,17 +33,24 @@ class Url(NamedTuple):
     host: str = ""  # the bucket, in S3
     port: int | None = None
     login: str = ""  # what stands before the @, still escaped
-    query: str = ""  # with its "?"; in web schemes only
+    query: str = ""  # with its "?"; in web schemes and root only
+    archive: "Url | None" = None  # of `zip://member::archive`
 
     @staticmethod
     def parse(text: str, folder: str | None = None) -> "Url":
         """Read a URL or a plain path, or raise PermanentError. A relative path starts from `folder`, or
-        else from the current one. %XX is an escape in http(s), webdav(s), ftp and sftp only."""
+        else from the current one. %XX is an escape in http(s), webdav(s), ftp(s) and sftp only."""
         if not text or "\0" in text:
             raise PermanentError("a path or URL cannot be empty or hold a NUL character")
         if text[:5].lower() == "file:":
             return _local(re.sub(r"^//(localhost(?=/))?", "", text[5:]), folder)
+        if found := _MEMBER.fullmatch(text):
+            return _member(found[1].lower(), found[2], found[3], folder)
         if not (found := _URL.fullmatch(text)):
+            if _CHAIN.match(text):
+                raise PermanentError(
+                    "only zip://NAME:: or tar://NAME:: can stand before a URL. Leave out the rest."
+                )
             if _NEARLY_A_URL.match(text):
                 # Taken for a path, an upload would stay on this machine and a password would be shown.
                 raise PermanentError(
@@ -52,14 +64,18 @@ class Url(NamedTuple):
     @property
     def text(self) -> str:
         """The whole URL, secrets included: for storage that only its owner can read."""
+        if self.archive:
+            return f"{self.scheme}://{self.written_path[1:]}::{self.archive.text}"
         return self._spelled(self.login, self.query)
 
     def __str__(self) -> str:
+        if self.archive:
+            return f"{self.scheme}://{self.written_path[1:]}::{self.archive}"
         if self.is_local:
             return self.written_path
         user, has_password, _ = self.login.partition(":")
         # On the web, a name without a password is usually a token.
-        is_token = self.scheme not in ("ftp", "sftp") and not has_password
+        is_token = self.scheme not in _LOGIN_PORTS and not has_password
         shown = self._spelled("" if is_token else user, "?..." if self.query else "")
         return shown if self.scheme in (*_PORTS, "s3") else re.sub(r"(?s)\?.*|(?<=://)[^/]*@", "", shown)
 
@@ -73,6 +89,8 @@ class Url(NamedTuple):
     @property
     def host_key(self) -> str:
         """What limits and outages apply to: `host:port`, or `scheme://bucket`; empty for a local file."""
+        if self.archive:
+            return self.archive.host_key
         if self.scheme in _PORTS:
             return f"{self.host.lower()}:{self.port or _PORTS[self.scheme]}"
         return "" if self.is_local else f"{self.scheme}://{self.host}"
@@ -124,6 +142,8 @@ class Url(NamedTuple):
         """What lies at a path of `checked` names, from this folder."""
         if self.scheme in _PORTS and _NEEDS_ESCAPE.search(path):
             path = quote(path, errors="surrogateescape")
+        elif self.scheme == "root":
+            path = path.replace("?", "%3F")  # which its driver refuses; a ? would cut the name short
         return self.with_path(f"{self.written_path.removesuffix('/')}/{path}")
 
     def with_path(self, written_path: str) -> "Url":
@@ -133,6 +153,8 @@ class Url(NamedTuple):
         """The same host and path by another protocol, for `alt_protocols`. The port and the login belong
         to the old protocol, and stay only where the new one talks to the same server (http and webdav)."""
         scheme = _ALIASES.get(scheme.lower(), scheme.lower())
+        if self.archive:
+            return self._replace(archive=self.archive.with_scheme(scheme))
         if scheme == self.scheme or _PORTS.get(scheme, 0) == _PORTS.get(self.scheme):
             return self._replace(scheme=scheme)
         path = quote(self.path, safe="/*", errors="surrogateescape") if scheme in _PORTS else self.path
@@ -151,15 +173,27 @@ def _local(path: str, folder: str | None) -> Url:
     return Url("file", re.sub(r"/(?:\.?/)+|/\.$", "/", path))
 
 
+def _member(scheme: str, name: str, archive_text: str, folder: str | None) -> Url:
+    if len(re.findall("(?i)::(?:zip|tar)://", f"::{archive_text}")) >= _MAX_NESTING:
+        raise PermanentError(f"archives can lie within each other at most {_MAX_NESTING} deep")
+    archive = Url.parse(archive_text, folder)
+    if archive.is_folder or archive.has_wildcard:
+        raise PermanentError(f"after {scheme}://NAME:: must stand one archive, and no folder or pattern")
+    return Url(scheme, "/" + re.sub(r"^(?:\.?/)+", "", name), archive=archive)
+
+
 def _remote(scheme: str, authority: str, path: str) -> Url:
     query = ""
     if scheme in WEB_SCHEMES:
         address, mark, query = (authority + path).partition("#")[0].partition("?")
         authority, slash, path = address.partition("/")
         path, query = slash + path, mark + query
+    elif scheme == "root":
+        path, mark, query = path.partition("?")
+        query = mark + query
     login, _, address = authority.rpartition("@")
     if scheme not in _PORTS and scheme != "s3":
-        return Url(scheme, path, address, None, login)
+        return Url(scheme, path, address, None, login, query)
     found = _HOST_AND_PORT.fullmatch(address)
     if not found or int(found[3] or 0) > 65535:
         # The text is not repeated: a password is the likely cause.

@@ -1,6 +1,5 @@
 """Passwords and tokens, from where users keep them."""
 
-import netrc
 import os
 import re
 import tempfile
@@ -13,29 +12,6 @@ import pycurl
 from stork.errors import PermanentError
 from stork.protocols.curlrc import read_curlrc
 from stork.protocols.driver import reason_of
-from stork.urls import Url
-
-
-def login_for(url: Url, any_host: bool = True) -> tuple[str, str] | None:
-    """The user and password in the URL, or else in `.netrc`, whose `default` counts only if `any_host`."""
-    if url.password is not None:
-        return url.user, url.password
-    path = os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")
-    try:
-        hosts = {host.lower(): entry for host, entry in netrc.netrc(path).hosts.items()}
-    except FileNotFoundError:
-        hosts = {}
-    except netrc.NetrcParseError as error:
-        # Its own message quotes the word at fault, which may be a password.
-        raise PermanentError(f"cannot understand {path}, near line {error.lineno}") from None
-    except UnicodeError:
-        raise PermanentError(f"cannot read {path}. Save it as UTF-8.") from None
-    except OSError as error:
-        raise PermanentError(f"cannot read {path}: {reason_of(error)}") from None
-    entry = hosts.get(url.host.lower()) or (hosts.get("default") if any_host else None)
-    if entry and url.user in ("", entry[0]):
-        return entry[0], entry[2] or ""
-    return (url.user, "") if url.user else None
 
 
 def netrc_options(host: str, any_host: bool = True) -> dict[int, Any]:

@@ -1,10 +1,7 @@
 """Sockets that another thread can cut, and a buffered stream that counts its bytes."""
 
-import re
-import select
 import socket
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol, TypeVar
@@ -13,10 +10,7 @@ from stork.errors import HostDown, TransientError
 from stork.protocols.driver import CHUNK, reason_of
 
 CONNECT_SECONDS = 30
-_LINE_END = re.compile(b"\n")
 _SLICE = 128 << 10  # the most that is sent, or left waiting in the kernel, without the watchdog seeing it
-_GATHER_SECONDS = 0.05
-_LONGEST_LINE = 64 << 10
 
 _Socket = TypeVar("_Socket", bound=socket.socket)
 
@@ -75,8 +69,7 @@ class Sockets:
             self.interrupted = True
             for sock in self._open:
                 with suppress(OSError):
-                    # Closing would not wake a reader, and a TLS socket's own method drops the encryption.
-                    socket.socket.shutdown(sock, socket.SHUT_RDWR)
+                    sock.shutdown(socket.SHUT_RDWR)  # closing would not wake a reader
 
     def close(self) -> None:
         for sock in self._open.copy():
@@ -84,7 +77,7 @@ class Sockets:
 
 
 class Stream:
-    """Lines and blocks, over anything that sends and receives."""
+    """Blocks of a known size, over anything that sends and receives."""
 
     def __init__(self, receive: Callable[[int], bytes], send: Callable[[bytes], int], meter: Meter) -> None:
         self._receive = receive
@@ -92,7 +85,6 @@ class Stream:
         self._meter = meter
         self._buffer = b""
         self._start = 0
-        self._failure: OSError | None = None
 
     @property
     def has_unread(self) -> bool:
@@ -112,27 +104,9 @@ class Stream:
             data = self._buffer[self._start : self._start + limit]
             self._start += len(data)
             return data
-        if self._failure:
-            raise self._failure
         data = self._receive(limit)
         self._meter.traffic += len(data)
         return data
-
-    def gather(self, limit: int) -> bytes:
-        """Like `some`, but joins what comes in quick succession: TLS hands over 16 KiB at a time."""
-        pieces = [self.some(limit)]
-        if not (left := limit - len(pieces[0])):
-            return pieces[0]
-        deadline = time.monotonic() + _GATHER_SECONDS
-        receive, meter, size = self._receive, self._meter, len(pieces[0])
-        try:
-            while left and size and time.monotonic() < deadline:
-                pieces.append(piece := receive(left))
-                meter.traffic += (size := len(piece))
-                left -= size
-        except OSError as error:
-            self._failure = error  # what came before it is good
-        return b"".join(pieces)
 
     def exactly(self, size: int) -> bytes:
         if (end := self._start + size) <= len(self._buffer):
@@ -146,23 +120,8 @@ class Stream:
             size -= len(pieces[-1])
         return b"".join(pieces)
 
-    def until(self, mark: re.Pattern[bytes] = _LINE_END) -> bytes:
-        """All up to `mark`, which is dropped."""
-        while not (found := mark.search(self._buffer, self._start)):
-            if len(self._buffer) - self._start > _LONGEST_LINE:
-                raise TransientError("the server's answer has no end")
-            self._fill(16 << 10)
-        data, self._start = self._buffer[self._start : found.start()], found.end()
-        return data
-
     def _fill(self, limit: int) -> None:
         unread, self._buffer, self._start = self._buffer[self._start :], b"", 0
         if not (data := self.some(limit)):
             raise EOFError
         self._buffer = unread + data
-
-
-def is_readable(sock: socket.socket, seconds: float = 0) -> bool:
-    poll = select.poll()
-    poll.register(sock, select.POLLIN)
-    return bool(poll.poll(seconds * 1000))

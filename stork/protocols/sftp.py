@@ -46,9 +46,21 @@ class SftpDriver(RenamingDriver):
     def __init__(self, url: Url, site: Site) -> None:
         super().__init__(url, site)
         self._connection = connection_to(Address(url.host, url.user or None, url.port), site, url.password)
+        self._login_failure: TransferError | None = None
 
     @cached_property
     def _session(self) -> Session:
+        if (
+            self._login_failure
+        ):  # a caller may pass over one failure, and a second refusal can get a user banned
+            raise self._login_failure
+        try:
+            return self._log_in()
+        except TransferError as failure:
+            self._login_failure = failure
+            raise
+
+    def _log_in(self) -> Session:
         self.connecting = True
         self._connection.open()
         channel = self._connection.run("sftp", subsystem=True)

@@ -70,8 +70,9 @@ class HostConfig:
 
     def paths(self, name: str) -> list[str]:
         """The files of a setting, which ssh prints on a line each, or on one line with their quotes lost."""
-        paths = [path for value in self._values[name] for path in re.split(" (?=[/~%$])", value)]
+        paths = self._values[name]
         if name.endswith("knownhostsfile"):
+            paths = [path for value in paths for path in re.split(" (?=[/~%$])", value)]
             paths += [word for path in paths if " " in path for word in path.split()]
         return [self._path(path) for path in paths if path != "none"]
 

@@ -308,6 +308,39 @@ class BucketStore:
         return [upload for upload in uploads if upload["Key"].startswith(self.prefix)]
 
 
+class BlobStore:
+    """The same for a prefix in a container of Azurite's, by Azure's own client."""
+
+    protocol = "az"
+    proxy = None
+
+    def __init__(self, connection_string, prefix):
+        from azure.core.exceptions import ResourceExistsError
+        from azure.storage.blob import ContainerClient
+
+        self.client = ContainerClient.from_connection_string(connection_string, "test")
+        self.prefix, self.base = f"{prefix}/", f"az://test/{prefix}"
+        with suppress(ResourceExistsError):
+            self.client.create_container()
+
+    def url(self, name=""):
+        return f"{self.base}/{name}"
+
+    def put(self, name, content):
+        self.client.upload_blob(self.prefix + name, content, overwrite=True)
+
+    def get(self, name):
+        blob = self.client.get_blob_client(self.prefix + name)
+        return blob.download_blob().readall() if blob.exists() else None
+
+    def names(self):
+        return sorted(one.name.removeprefix(self.prefix) for one in self.client.list_blobs(self.prefix))
+
+    def delete(self):
+        for name in self.names():
+            self.client.delete_blob(self.prefix + name)
+
+
 @cache
 def bed():
     """What `tests/testbed/storage env` prints, or None if its servers do not run or are not ours to use."""
@@ -380,11 +413,13 @@ class Storage(ExitStack):
         Path(self.environment["DAGMAN_SETTINGS"]).write_text("".join(_toml_lines(self.site)))
 
     def store(self, protocol, proxied=False):
-        """`protocol` is one of PROTOCOLS or OTHER_STORES. The store has a proxy of its own in `.proxy`,
+        """`protocol` is one of PROTOCOLS or OTHER_STORES, or "azure". The store has a proxy of its own in `.proxy`,
         if `proxied`; the stores of one S3 server share theirs."""
         name = f"test-{uuid.uuid4().hex[:12]}"
         if protocol == "file":
             store = FolderStore(protocol, str(self._folder / name), self._folder / name)
+        elif protocol == "azure":
+            store = self._blob_store(name, proxied)
         elif protocol in OTHER_STORES:
             store = self._other_store(protocol, name, proxied)
         elif protocol == "s3":
@@ -404,7 +439,22 @@ class Storage(ExitStack):
         self.callback(store.delete)
         return store
 
+    def _blob_store(self, name, proxied):
+        pytest.importorskip("adlfs")
+        if not (values := _running("azurite", "AZURITE_URL")):
+            pytest.skip("no emulator of Azure: start it with `tests/testbed/azurite start`")
+        login = f"AccountName={values['AZURITE_ACCOUNT']};AccountKey={values['AZURITE_KEY']};BlobEndpoint="
+        store = BlobStore(login + values["AZURITE_URL"], name)
+        store.proxy, endpoint = (
+            self._proxy(values["AZURITE_URL"]) if proxied else (None, values["AZURITE_URL"])
+        )
+        # With no credentials of its own, adlfs would go looking for some.
+        self.configure(fsspec={"az": {"connection_string": login + endpoint}})
+        return store
+
     def _other_store(self, kind, name, proxied):
+        if kind == "root":
+            pytest.importorskip("fsspec_xrootd")
         if not (values := self.other_bed):
             pytest.skip("no second set of servers: start them with `sudo tests/testbed/otherstores start`")
         scheme, url_variable, folder_variable = OTHER_STORES[kind]

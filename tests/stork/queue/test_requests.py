@@ -252,7 +252,8 @@ def test_a_bad_request_adds_none_of_its_batch(queue):
     assert not os.path.exists(queue.folder)
 
 
-def test_an_unknown_scheme_fails_with_its_name(queue):
-    status = end_of(queue, queue.copy("gsiftp://127.0.0.1/a", "b"))
-    assert (status.state, status.attempts) == ("failed", 1)
-    assert "gsiftp" in status.error
+def test_an_unknown_scheme_is_refused_at_once_unless_a_mirror_may_serve(queue):
+    with pytest.raises(InvalidInput, match="no protocol is named gsiftp"):
+        queue.copy("gsiftp://127.0.0.1/a", "b")
+    Path("a").write_text("x")
+    assert end_of(queue, queue.copy("gsiftp://127.0.0.1/a", "b", mirrors=["a"])).ok

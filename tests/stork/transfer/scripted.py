@@ -4,7 +4,7 @@ import re
 import socket
 import socketserver
 import threading
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection, parse_headers
 from typing import NamedTuple
 
@@ -96,13 +96,15 @@ class FtpServer(Server):
         self.url = f"ftp://127.0.0.1:{self.port}"
 
     def talk(self, connection):
-        with socket.create_server(("127.0.0.1", 0)) as data, connection.makefile("rb") as file:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with ExitStack() as stack, connection.makefile("rb") as file:
             connection.sendall(b"220-Welcome,\r\n 220 of you\r\n220 all\r\n")
-            passive = "227 Passive (0,0,0,0,{},{})".format(*divmod(data.getsockname()[1], 256))
             for line in file:
                 self.requests.append(line := line.decode().rstrip("\r\n"))
-                replies = {"PASV": passive, **self.replies}
-                answer = replies.get(line) or replies.get(line.split()[0], "500 Unknown")
+                answer = self.replies.get(line) or self.replies.get(line.split()[0], "500 Unknown")
+                if line == "PASV":
+                    data = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+                    answer = "227 Passive (0,0,0,0,{},{})".format(*divmod(data.getsockname()[1], 256))
                 if isinstance(answer, tuple):
                     connection.sendall(b"150 Here\r\n")
                     with data.accept()[0] as channel:

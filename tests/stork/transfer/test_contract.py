@@ -29,7 +29,9 @@ ODD_NAMES = [
 
 
 SECOND = ("apache-http", "apache", "xrootd-dav", "minio")  # other servers of the same protocols
-KINDS = (*PROTOCOLS, *SECOND)
+FTP_SERVERS = ("proftpd", "ftpes", "ftps")
+PLUG_INS = ("root", "azure")  # through fsspec
+KINDS = (*PROTOCOLS, *SECOND, *FTP_SERVERS, *PLUG_INS)
 
 
 @pytest.fixture(params=KINDS)
@@ -56,7 +58,7 @@ def test_any_pairing_is_copied_and_verified(pool, storage, store, protocol):
 
 def test_odd_names_are_written_listed_and_read(pool, here, store):
     # XRootD takes what follows a ? for options.
-    names = [name for name in ODD_NAMES if store.kind != "xrootd-dav" or "?" not in name]
+    names = [name for name in ODD_NAMES if store.kind not in ("xrootd-dav", "root") or "?" not in name]
     for name in names:
         here.put(f"in/d [1]/{name}", name.encode())
     copy_tree(pool, here.url("in"), store.url("there"))
@@ -124,7 +126,7 @@ def test_a_folder_is_not_copied_as_a_file(pool, here, store):
         copy(pool, store.url("d"), here.url("a"))
 
 
-@pytest.mark.parametrize("protocol", ["file", "http", "webdav", "ftp", "sftp"])
+@pytest.mark.parametrize("protocol", ["file", "http", "webdav", "ftp", "sftp", "proftpd", *PLUG_INS])
 def test_a_file_never_replaces_a_folder(pool, here, storage, protocol):
     store = storage.store(protocol)
     store.put("d/precious", b"x")
@@ -206,15 +208,17 @@ def test_the_users_checksum_decides(pool, here, store, size):
     assert store.get("b") == content(size)
 
 
-@pytest.mark.parametrize("protocol", REMOTE)
+@pytest.mark.parametrize("protocol", [*REMOTE, "proftpd", *PLUG_INS])
 def test_an_outage_is_no_missing_file_and_ends_with_the_outage(pool, here, storage, protocol):
     store = storage.store(protocol, proxied=True)
     store.put("a", b"x")
     store.proxy.go_down()
+    if protocol == "azure":  # its library tries by itself for over a minute
+        pool.stall_seconds = 1
     with pytest.raises(HostDown):
         stat(pool, Url.parse(store.url("a")))
     with pytest.raises(HostDown):
-        copy(pool, here.url("a"), store.url("a"), if_exists="skip")
+        copy(pool, here.url("a"), store.url("a"), if_exists="skip", stall_seconds=pool.stall_seconds)
     store.proxy.come_up()
     assert copy(pool, store.url("a"), here.url("a")).size == 1
 
@@ -229,7 +233,7 @@ def test_one_connection_serves_many_files(pool, here, storage, protocol):
     assert (len(here.names()), store.proxy.connections) == (10, 1)
 
 
-@pytest.mark.parametrize("protocol", REMOTE)
+@pytest.mark.parametrize("protocol", [*REMOTE, *FTP_SERVERS])
 def test_a_refused_login_fails_for_good_and_shows_no_secret(pool, here, storage, protocol):
     url = Url.parse(storage.store(protocol).url("a"))
     user = "anonymous" if protocol == "ftp" else "nobody"

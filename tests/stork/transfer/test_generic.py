@@ -1,9 +1,15 @@
 """Schemes that only fsspec knows."""
 
+import gc
+import os
+import re
 import threading
 import time
+import tomllib
 import uuid
 import zipfile
+from contextlib import suppress
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -11,9 +17,12 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import known_implementations
 
 from stork.errors import NotFound, PermanentError, TransientError
+from stork.protocols import check_scheme, plugins
 from stork.transfer import Pool, expand, remove
 from stork.urls import Url
+from tests.stork.servers import Fault
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
+from tests.waiting import until
 
 memory = fsspec.filesystem("memory")
 
@@ -124,3 +133,143 @@ def test_a_missing_plug_in_names_its_package(bare_pool, tmp_path, monkeypatch):
         copy(bare_pool, "absent://a/b", tmp_path / "a")
     with pytest.raises(PermanentError, match="Did you mean webdav://"):
         copy(bare_pool, "webdva://a/b", tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "extra"),
+    [("root", "xrootd"), ("osdf", "pelican"), ("pelican", "pelican"), ("az", "azure"), ("gs", "gcs")],
+)
+def test_a_missing_plug_in_names_an_extra_that_installs_it(monkeypatch, scheme, extra):
+    monkeypatch.setattr(fsspec, "registry", {})
+    monkeypatch.setattr(plugins, "find_spec", lambda _: None)
+    for text in (f"{scheme}://host/a", f"zip://a::{scheme}://host/all.zip"):
+        with pytest.raises(PermanentError, match=rf"pip install 'dagman\[{extra}\]'"):
+            check_scheme(Url.parse(text))
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    assert plugins.EXTRAS[extra][0].replace("_", "-") in project["optional-dependencies"][extra][0]
+
+
+def test_a_half_written_file_is_not_stored_when_it_is_collected(pool, here, storage):
+    store = storage.store("azure")
+    here.put("a", content(12 * MIB))
+    earlier = set(threading.enumerate())
+    Transfer(pool, here.url("a"), store.url("b"), in_place=True).stop_at(10 * MIB)
+    until(lambda: not any(one.name == "stork fsspec" for one in set(threading.enumerate()) - earlier))
+    gc.collect()
+    assert store.names() == []
+
+
+def test_a_copy_that_the_store_has_only_begun_is_waited_for(bare_pool, tmp_path, folder):
+    def begin_copy(store, old, new):
+        store.pipe_file(new, b"")
+        threading.Timer(0.3, lambda: store.pipe_file(new, store.cat_file(old))).start()
+
+    scheme = plug_in(cp_file=begin_copy, mv=fsspec.AbstractFileSystem.mv)
+    copy(bare_pool, f"memory:/{folder}/a", f"{scheme}:/{folder}/b")
+    assert memory.cat(memory.find(folder)) == {f"{folder}/{name}": content(2 * MIB) for name in "ab"}
+
+
+def test_a_store_that_can_neither_move_nor_copy_names_the_way_to_write_in_place(bare_pool, folder):
+    def refuse(*_, **__):
+        raise NotImplementedError
+
+    ends = bare_pool, f"memory:/{folder}/a", f"{plug_in(cp_file=refuse, mv=refuse)}:/{folder}/b"
+    with pytest.raises(PermanentError, match="--inplace"):
+        copy(*ends)
+    assert copy(*ends, in_place=True).size == 2 * MIB
+
+
+def test_a_missing_folder_that_a_plug_in_lists_as_empty_is_missing(bare_pool, tmp_path, folder):
+    with pytest.raises(NotFound):
+        copy_tree(bare_pool, f"{plug_in(ls=lambda *_, **__: [])}:/{folder}/missing/", tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["a?b=c", "a#b"])
+def test_a_name_that_a_plug_in_would_cut_short_is_refused(bare_pool, tmp_path, folder, name):
+    scheme = plug_in(_strip_protocol=classmethod(lambda _, path: re.split("[?#]", path.split(":/")[-1])[0]))
+    with pytest.raises(PermanentError, match="cannot carry"):
+        copy(bare_pool, f"{scheme}:/{folder}/{name}", tmp_path / "a")
+
+
+@pytest.mark.parametrize("name", ["a?b", "a?b=c"])
+def test_a_name_that_xrootd_would_cut_short_is_refused(pool, here, storage, name):
+    store = storage.store("root")
+    store.put("a", b"precious")
+    here.put("new", b"new")
+    with pytest.raises(PermanentError, match="cannot carry"):
+        copy(pool, here.url("new"), Url.parse(store.url()).child(name).text)
+    assert store.get("a") == b"precious"
+
+
+def test_azure_keeps_times_and_lists_no_neighbour(pool, here, storage):
+    store = storage.store("azure")
+    store.put("d2/other", b"x")
+    here.put("a", b"x")
+    os.utime(here.folder / "a", (1e9, 1e9))
+    copy(pool, here.url("a"), store.url("d/a"))
+    copy_tree(pool, store.url("d"), here.url("out"))
+    assert (here.names(), (here.folder / "out/a").stat().st_mtime) == (["a", "out/a"], 1e9)
+
+
+def test_a_wrong_key_fails_for_good_and_is_not_shown(pool, here, storage):
+    store = storage.store("azure")
+    options = storage.site["fsspec"]["az"]
+    options["connection_string"] = re.sub(
+        "AccountKey=[^;]*", "AccountKey=s3cr3t00", options["connection_string"]
+    )
+    with pytest.raises(PermanentError, match="access denied") as caught:
+        copy(pool, store.url("a"), here.url("a"))
+    assert "s3cr3t" not in str(caught.value)
+
+
+@pytest.mark.parametrize("direction", ["down", "up"])
+def test_xrootd_resumes(pool, here, storage, direction):
+    store = storage.store("root")
+    source, destination = (store, here) if direction == "down" else (here, store)
+    source.put("a", content(4 * MIB))
+    transfer, earlier = Transfer(pool, source.url("a"), destination.url("b")), set(threading.enumerate())
+    transfer.stop_at(3 * MIB)
+    until(lambda: not any(one.name == "stork fsspec" for one in set(threading.enumerate()) - earlier))
+    assert (transfer.run().moved, destination.get("b")) == (MIB, content(4 * MIB))
+
+
+@pytest.mark.parametrize("direction", ["down", "up"])
+def test_a_cut_connection_to_xrootd_is_never_taken_for_the_end(pool, here, storage, direction):
+    store = storage.store("root", proxied=True)
+    source, destination = (store, here) if direction == "down" else (here, store)
+    source.put("a", content(4 * MIB))
+    store.proxy.inject(Fault("cut", 2 * MIB + 1000, direction))
+    transfer = Transfer(pool, source.url("a"), destination.url("b"))
+    for _ in range(3):  # its client may mend the cut by itself
+        with suppress(TransientError):
+            transfer.run()
+            break
+        assert destination.get("b") is None
+    assert (store.proxy.faults, destination.get("b")) == (1, content(4 * MIB))
+
+
+def test_a_token_in_an_xrootd_url_goes_with_every_name_and_is_not_shown(pool, here, storage):
+    store = storage.store("root")
+    here.put("in/d/a", b"x")
+    copy_tree(pool, here.url("in"), store.url("there/?authz=s3cr3t"))
+    copy_tree(pool, store.url("there/?authz=s3cr3t"), here.url("out"))
+    assert (store.names(), here.get("out/d/a")) == (["there/d/a"], b"x")
+    with pytest.raises(NotFound) as caught:
+        copy(pool, store.url("missing?authz=s3cr3t"), here.url("b"))
+    assert "s3cr3t" not in str(caught.value)
+
+
+def test_a_folder_that_xrootd_cannot_open_is_not_empty(pool, here, storage):
+    store = storage.store("root")
+    store.put("d/a", b"x")
+    (store.folder / "d").chmod(0o711)
+    with pytest.raises(PermanentError, match="cannot open"):
+        copy_tree(pool, store.url("d/"), here.url("out"))
+
+
+def test_a_private_file_stays_private_on_xrootd(pool, here, storage):
+    store = storage.store("root")
+    here.put("a", b"x")
+    (here.folder / "a").chmod(0o600)
+    copy(pool, here.url("a"), store.url("a"))
+    assert (store.folder / "a").stat().st_mode & 0o077 == 0

@@ -17,7 +17,7 @@ def test_the_next_scheduler_goes_on_where_a_killed_one_stopped(storage, tmp_path
     )
 
 
-IN_PARTS = [("http", "down"), ("s3", "down"), ("s3", "up")]
+IN_PARTS = [("http", "down"), ("s3", "down"), ("s3", "up"), ("sftp", "down"), ("sftp", "up")]
 
 
 @pytest.mark.parametrize(("protocol", "direction"), IN_PARTS)

@@ -154,7 +154,7 @@ def test_a_server_that_cannot_rename_names_the_way_to_write_in_place(quirky, tmp
     with pytest.raises(PermanentError, match="--inplace"):
         copy(pool, tmp_path / "a", f"{url}/b")
     assert not older or (tmp_path / "there/b").read_bytes() == older
-    copy(pool, tmp_path / "a", f"{url}/b", inplace=True)
+    copy(pool, tmp_path / "a", f"{url}/b", in_place=True)
     assert (tmp_path / "there/b").read_bytes() == b"new"
 
 
@@ -172,7 +172,11 @@ def test_a_server_that_writes_only_whole_files_gets_a_cut_upload_again(quirky, t
     pool, url = quirky(open=only_whole)
     (tmp_path / "a").write_bytes(content(8 * MIB))
     transfer = Transfer(pool, tmp_path / "a", f"{url}/b")
+    earlier = set(threading.enumerate())
     transfer.stop_at(6 * MIB)
+    until(
+        lambda: not any(isinstance(one, paramiko.SFTPServer) for one in set(threading.enumerate()) - earlier)
+    )
     with pytest.raises(TransientError, match="starts over"):
         transfer.run()
     transfer.run()

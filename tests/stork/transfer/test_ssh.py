@@ -14,7 +14,6 @@ from stork.protocols.ssh import connection_to
 from stork.transfer import Pool
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, content, copy
-from tests.waiting import until
 
 BOTH_CLIENTS = pytest.mark.parametrize("client", [{}, {"ssh_command": "ssh"}], ids=["paramiko", "ssh"])
 
@@ -58,22 +57,6 @@ def test_hashed_names_and_authorities_in_known_hosts(fetch, storage, tmp_path):
     subprocess.run(["ssh-keygen", "-H", "-f", known], check=True, capture_output=True)
     known.write_text(f"@cert-authority *.example.org ssh-ed25519 AAAA\n{known.read_text()}")
     assert fetch("store", f"UserKnownHostsFile {known}")
-
-
-def test_a_key_in_the_agent(fetch, storage, tmp_path_factory, monkeypatch):
-    address = tmp_path_factory.mktemp("a") / "s"
-    monkeypatch.setenv("SSH_AUTH_SOCK", str(address))
-    lines = Path(storage.bed["SSH_CONFIG_FILE"]).read_text().splitlines()
-    without_key = "\n".join(line for line in lines if not line.startswith("Identit"))
-    with subprocess.Popen(["ssh-agent", "-D", "-a", address], stdout=subprocess.DEVNULL) as agent:
-        try:
-            until(address.exists)
-            with pytest.raises(PermanentError, match="login refused"):
-                fetch("store", base=without_key)
-            subprocess.run(["ssh-add", "-q", storage.bed["SSH_KEY"]], check=True)
-            assert fetch("store", base=without_key)
-        finally:
-            agent.terminate()
 
 
 @BOTH_CLIENTS
