@@ -47,7 +47,7 @@ class StallWatch:
         if quiet_seconds >= _NOTICE_SECONDS and not self._has_told and (message := self._notice(jobs, now)):
             self._has_told = True
             conductor.watcher.said(message)
-            conductor.on_trouble(message, now)
+            conductor.on_trouble(message)
 
     def _unblock(self, jobs: list[JobState]) -> None:
         tags = defaultdict(list)
