@@ -399,11 +399,11 @@ class Execution:
 
     # Steps that may fail, or take long
 
-    def _attempt(self, step: Callable[[], None]) -> None:
+    def _attempt(self, step: Callable[[], None], hold_code: int = CANNOT_START) -> None:
         try:
             step()
         except (Hold, OSError, ValueError) as error:
-            self._failed(error, step, CANNOT_START)
+            self._failed(error, step, hold_code)
             return
         if self._waiting and self.pid:
             self._waiting = False
@@ -414,8 +414,10 @@ class Execution:
         if isinstance(error, OSError) and _may_pass(error) and not self._verdict:
             if error.errno == errno.ETXTBSY:
                 cause = f"{error.filename or self._executable} is open for writing"
+            elif error.errno == errno.EAGAIN:
+                cause = f"the host allows no further process ({error.strerror})"
             if self._runner.shortages.wait(self, error):
-                self._try_later(step, cause)
+                self._try_later(lambda: self._attempt(step, hold_code), cause)
                 return
             cause += f", and that has not passed. {advice_for(error)}"
         if not isinstance(error, Hold):
@@ -424,11 +426,11 @@ class Execution:
         self._verdict = self._verdict or error
         self._conclude()
 
-    def _try_later(self, step: Callable[[], None], cause: str) -> None:
+    def _try_later(self, again: Callable[[], None], cause: str) -> None:
         if not self._waiting:
             self._waiting = True
             self._runner.report(["waiting", time.time(), self.task.tag, f"{cause}; trying again"])
-        self._retry = self._after(self._retry_seconds, lambda: self._attempt(step))
+        self._retry = self._after(self._retry_seconds, again)
         if self._is_over:
             self._retry_seconds = min(1.5 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
 
@@ -479,10 +481,7 @@ class Execution:
                 self._verdict = self._verdict if stopped_before else None  # too late: the work is done
                 self._attempt(lambda: then(outcome))
 
-        try:
-            again()
-        except OSError as error:
-            self._failed(error, again, hold_code)
+        self._attempt(again, hold_code)
         if stopped_before and self._helper:
             self._after(60, self._end_helper)
 

@@ -2,28 +2,21 @@
 
 The pool's control group counts such kills, but does not say whose process it was. The kernel picks the largest,
 and a job's peak is that of its largest process, so a kill is laid on a job whose peak is large enough.
+In doubt that is more than one job: a needless hold is better than a false success.
 """
 
 from __future__ import annotations
 
 import os
 import signal
-import time
 from contextlib import suppress
-from typing import NamedTuple
 
 from .loop import Loop
-from .machine import _control_groups
+from .machine import _control_groups, usable_memory_mib
 from .processes import read_proc
 
 _LOOK_SECONDS = 1.0
-_PROMPT_SECONDS = 5.0  # a large job that ends this soon after a kill is taken to be the one
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second is how a shell passes it on
-
-
-class _Kill(NamedTuple):
-    noticed: float
-    least_kib: int  # a job with no larger process than this was not the victim
 
 
 class MemoryKills:
@@ -31,15 +24,15 @@ class MemoryKills:
         self._loop = loop
         self._group, self._counter = _open_counter(root)
         self._count = self._read()
-        self._unexplained: dict[int, _Kill] = {}  # by number
+        self._unexplained: dict[int, int] = {}  # by number, the KiB that the victim's peak must be above
+        self._certain_kib = usable_memory_mib(root) * 1024 // 2  # no two processes are this large at once
         self._is_watching = False
 
     def count(self) -> int:
         """The kills so far. Ask when a program starts."""
         count = self._read()
         if count > self._count:
-            kill = _Kill(time.monotonic(), self._least_victim_kib())
-            self._unexplained.update(dict.fromkeys(range(self._count, count), kill))
+            self._unexplained.update(dict.fromkeys(range(self._count, count), self._least_victim_kib()))
             self._count = count
         if self._counter is not None and not self._is_watching:
             self._is_watching = True
@@ -49,12 +42,13 @@ class MemoryKills:
     def may_have_hit(self, count_at_start: int, code: int, peak_kib: int) -> bool:
         """Whether a program that has just ended may have lost a process."""
         for number in range(count_at_start, self.count()):
-            kill = self._unexplained.get(number)
-            if kill and (code in _KILLED or peak_kib > kill.least_kib):
-                if code in _KILLED or time.monotonic() - kill.noticed < _PROMPT_SECONDS:
-                    del self._unexplained[number]
-                else:  # a job with a still larger process is a likelier victim yet
-                    self._unexplained[number] = kill._replace(least_kib=peak_kib)
+            if number not in self._unexplained:
+                continue
+            if code in _KILLED or peak_kib > self._certain_kib:
+                del self._unexplained[number]
+                return True
+            if peak_kib > self._unexplained[number]:
+                self._unexplained[number] = peak_kib  # only a job with a larger process is a likelier victim
                 return True
         return False
 

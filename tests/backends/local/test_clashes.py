@@ -10,6 +10,7 @@ from dagman.backend import Ended, HoldCode, Stopped
 from dagman.job import Supervision, Transfer
 from stork.urls import Url
 from tests.backends.local.test_transfer import server  # noqa: F401
+from tests.stork.servers import storage  # noqa: F401
 
 ODD_NAMES = ["run#1", "run#2", "what?", "a%20b", "a b", "100%", "a*", "ab", "é+&;=", os.fsdecode(b"caf\xe9")]
 
@@ -29,6 +30,23 @@ def assert_held(last, code, *words):
 def test_stork_reads_a_name_in_a_url_as_it_was_meant(scheme):
     for name in ODD_NAMES:
         assert Url.parse(urls.below(f"{scheme}://host/out/", f"sub/{name}")).path == f"/out/sub/{name}"
+
+
+@pytest.mark.parametrize("protocol", ["webdav", "s3", "sftp", "ftp", "file"])
+def test_odd_names_reach_a_real_server_and_come_back(storage, driver, monkeypatch, protocol):  # noqa: F811
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    store, names = storage.store(protocol), ODD_NAMES[:-1]
+    base = f"file://{store.base}" if protocol == "file" else store.base
+    transfer = Transfer(sandbox=True, destination=base, remaps=(("ab", f"{base}/sub#1/"),))
+    ended = driver.run("\n".join(f"printf %s '{name}' >'{name}'" for name in names), transfer=transfer)
+    assert (type(ended), ended.code) == (Ended, 0), ended
+    wanted = {"sub#1/ab" if name == "ab" else name: name.encode() for name in names}
+    assert {name: store.get(name) for name in store.names()} == wanted
+    ended = driver.run(
+        f"cp -r . {driver.path('seen')}", transfer=Transfer(sandbox=True, inputs=(f"{base}/",))
+    )
+    assert (type(ended), ended.code) == (Ended, 0), ended
+    assert {name: (driver.folder / "seen" / name).read_bytes() for name in wanted} == wanted
 
 
 def test_a_name_goes_before_the_query_and_a_hash_is_part_of_it():

@@ -172,7 +172,7 @@ def test_a_job_whose_child_the_kernel_killed_for_memory_is_held_and_no_other(con
 
 
 @pytest.mark.skipif(not processes.LINUX, reason="needs /proc")
-def test_a_memory_kill_in_version_2_is_laid_on_one_large_job_that_ran_meanwhile(tmp_path):
+def test_a_memory_kill_in_version_2_is_laid_on_the_large_jobs_that_ran_meanwhile(tmp_path):
     class IdleLoop:
         def after(self, seconds, callback):
             pass
@@ -182,9 +182,12 @@ def test_a_memory_kill_in_version_2_is_laid_on_one_large_job_that_ran_meanwhile(
     events.write_text("oom 9\noom_kill 4\noom_group_kill 0\n")
     (tmp_path / "proc/self").mkdir(parents=True)
     (tmp_path / "proc/self/cgroup").write_text("0::/session\n")
-    kills, large = memory_kills.MemoryKills(IdleLoop(), str(tmp_path)), 1 << 30
+    kills, large = memory_kills.MemoryKills(IdleLoop(), str(tmp_path)), 1 << 20
     before = kills.count()
     assert not kills.may_have_hit(before, 0, large)
     events.write_text("oom 10\noom_kill 5\noom_group_kill 0\n")
     assert not kills.may_have_hit(kills.count(), 0, large)
-    assert [kills.may_have_hit(before, 0, peak) for peak in (1, large, large)] == [False, True, False]
+    for peak, is_hit in ((1, False), (large, True), (large, False), (large + 1, True)):
+        assert kills.may_have_hit(before, 0, peak) == is_hit
+    assert kills.may_have_hit(before, 137, 1)
+    assert not kills.may_have_hit(before, 0, large + 2)
