@@ -46,5 +46,6 @@ The modules
     program, hooks, containers, scratch   its environment and streams
     transfer, clashes, copying, urls      its files
     loop, processes, disks                the operating system
+    allocation                            what a Slurm job sees of itself: GPUs, kills for memory, its log
     machine, processor, gpus              the host
 """

@@ -188,8 +188,9 @@ def full_name(image: str) -> str:
 def remove(runtime: str, mark: str) -> None:
     """End a container that belongs to a daemon, and so lives on when its client is killed."""
     if os.path.basename(runtime) in _ENGINES:
-        with suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run([runtime, "rm", "--force", mark], capture_output=True, timeout=60)
+        for words in (["kill"], ["rm", "--force"]):  # Podman's rm alone would add a grace period of its own
+            with suppress(OSError, subprocess.TimeoutExpired):
+                subprocess.run([runtime, *words, mark], capture_output=True, timeout=25)
 
 
 def _mount(source: str, target: str) -> str:

@@ -321,7 +321,7 @@ class Execution:
                 self._aside(lambda: sandbox.save_checkpoint(self._before), self._restart, OUTPUT_TRANSFER)
             else:
                 self._restart(None)
-        elif container and self._code < 0:
+        elif container and (self._code < 0 or self._verdict):  # a client told to stop may just exit
             self._aside(lambda: containers.remove(container.runtime, self.mark), self._collect, BAD_CONTAINER)
         else:
             self._collect(None)

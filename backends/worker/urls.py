@@ -6,9 +6,10 @@ import os
 import re
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_MEMBER = re.compile(r"(?:zip|tar)://(.*?)::", re.IGNORECASE | re.DOTALL)  # of an archive
 _WEB = ("http", "https", "webdav", "webdavs", "dav", "davs")  # here ? begins a query and # a fragment
-_ESCAPING = (*_WEB, "ftp", "sftp", "ssh")  # here %XX stands for a byte
-_WITHOUT_QUERY = ("", "file", "ftp", "sftp", "ssh", "s3", "s3a")
+_ESCAPING = (*_WEB, "ftp", "ftps", "ftpes", "sftp", "ssh")  # here %XX stands for a byte
+_WITHOUT_QUERY = ("", "file", "ftp", "ftps", "ftpes", "sftp", "ssh", "s3", "s3a")
 
 
 def is_url(name: str) -> bool:
@@ -23,12 +24,12 @@ def local(name: str) -> str:
 
 def last_name(name: str) -> str:
     """The name under which a path or URL arrives; as under HTCondor, with its %XX. Empty for a folder's contents."""
-    last = os.path.basename(_split_query(name)[0])
+    last = os.path.basename(_own_path(name))
     return "" if last in (".", "..") else last
 
 
 def ends_in_slash(name: str) -> bool:
-    return _split_query(name)[0].endswith("/")
+    return _own_path(name).endswith("/")
 
 
 def below(folder: str, path: str) -> str:
@@ -58,6 +59,12 @@ def shown(name: str) -> str:
 def _scheme(name: str) -> str:
     found = _URL.match(name)
     return found[1].lower() if found else ""
+
+
+def _own_path(name: str) -> str:
+    """Without a query. For a member of an archive, its path in the archive."""
+    member = _MEMBER.match(name)
+    return f"/{member[1]}" if member else _split_query(name)[0]
 
 
 def _split_query(name: str) -> tuple[str, str]:

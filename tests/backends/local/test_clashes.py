@@ -49,6 +49,12 @@ def test_odd_names_reach_a_real_server_and_come_back(storage, driver, monkeypatc
     assert {name: (driver.folder / "seen" / name).read_bytes() for name in wanted} == wanted
 
 
+def test_a_member_of_an_archive_arrives_under_its_own_name():
+    assert urls.last_name("zip://d/a.csv::https://h/all.zip?x=1") == "a.csv"
+    assert urls.last_name("tar://d/::s3://b/all.tar") == ""
+    assert urls.shown("zip://a::https://me:secret@h/all.zip?secret") == "zip://a::https://h/all.zip"
+
+
 def test_a_name_goes_before_the_query_and_a_hash_is_part_of_it():
     assert urls.below(urls.for_upload("https://h/run#1/?key=k"), "a?") == "https://h/run%231/a%3F?key=k"
     assert [urls.last_name(f"{start}/a?1") for start in ("https://h", "s3://b", "file://")] == [

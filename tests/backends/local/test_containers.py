@@ -255,14 +255,17 @@ def test_a_runtime_gets_amds_cards(driver, engine, monkeypatch, name, option, va
     assert (option in words, "--nv" in words, environment[variable]) == (True, False, "3")
 
 
-def test_a_killed_engine_is_told_to_remove_its_container(driver, engine):
-    engine("docker", then="time.sleep(60 * (sys.argv[1] == 'run'))")
+@pytest.mark.parametrize("on_term", ["signal.SIG_DFL", "lambda *_: sys.exit(1)"])
+def test_a_stopped_engine_is_told_to_remove_its_container(driver, engine, on_term):
+    ready = driver.folder / "ready"
+    then = f"import signal; signal.signal(15, {on_term}); open({str(ready)!r}, 'w').close()"
+    engine("docker", then=f"{then}; time.sleep(60 * (sys.argv[1] == 'run'))")
     launch = driver.launch(container=Container("docker://debian"))
     driver.submit(launch)
-    driver.until(lambda: driver.lines("calls"))
+    driver.until(ready.exists)
     driver.backend.cancel([launch.tag])
     assert driver.last(launch).how == "cancelled"
-    (_, environment), (removal, _) = map(json.loads, driver.lines("calls"))
+    (_, environment), _, (removal, _) = map(json.loads, driver.lines("calls"))
     assert removal == ["rm", "--force", environment[processes.MARK]]
 
 
