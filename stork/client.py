@@ -1,6 +1,7 @@
 """One process's line to a queue: it posts orders, reads, listens, and sees that a scheduler runs."""
 
 import os
+import shlex
 import signal
 import sys
 import threading
@@ -29,7 +30,6 @@ _UNWRITABLE_SECONDS = 30  # how long a client waits in silence for a scheduler w
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGSYS)
 _MOST_CRASHES = 3
 _UPGRADE_SECONDS = 15
-_NOTHING_LOST = 'Its requests are kept, and go on at the next "stork status" or "dag submit" that can run it.'
 
 
 class Client:
@@ -170,7 +170,10 @@ class Client:
             )
 
     def _cannot_run(self, cause: str) -> SchedulerCannotRun:
-        return SchedulerCannotRun(f"the scheduler cannot run: {cause}. {_NOTHING_LOST}")
+        command = f"stork status --queue {shlex.quote(self.folder.path)}"
+        return SchedulerCannotRun(
+            f'the scheduler cannot run: {cause}. Then "{command}" sets its requests going.'
+        )
 
     def await_exit(self, seconds: float) -> None:
         """Give a scheduler that we started the time to end, as it does once idle and alone."""

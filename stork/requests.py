@@ -88,7 +88,7 @@ class Request(NamedTuple):
     def options(self, settings: "Settings") -> "Options":
         caps = [cap for cap in (settings.bandwidth, self.bwlimit) if cap]
         return settings.options(min(caps, default=0))._replace(
-            verify_size=self.verify_filesize,
+            verify_size=self.verify_filesize or self.dap_type == "move",
             verify_checksum=self.verify_checksum,
             checksum=self.checksum,
             sync_only=self.leaves_same_files,

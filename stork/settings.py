@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -74,14 +75,15 @@ def read_settings(table: object, folder: str) -> tuple[str | None, dict[str, Any
 
 
 def default_queue() -> str:
-    """In the user's home or, where that is missing or cannot be written, on this machine's own disk."""
+    """In the user's home or, where that cannot be written, on this machine's own disk."""
     usual = os.path.join(state_folder(), "stork")
-    nearest = usual
-    while nearest and not os.path.exists(nearest):
-        nearest = os.path.dirname(nearest)
-    is_in_missing_home = len(nearest) < len(home := os.path.expanduser("~")) and usual.startswith(home)
-    if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK) and not is_in_missing_home:
+    # One that exists is never passed over, or its unfinished requests would seem to be gone.
+    if os.path.isdir(usual):
         return usual
+    with suppress(OSError):
+        if os.path.isabs(usual):
+            os.makedirs(usual, 0o700, exist_ok=True)
+            return usual
     return os.path.join(own_temporary_folder("/var/tmp"), "queue")
 
 

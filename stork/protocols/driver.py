@@ -345,7 +345,8 @@ class FileUpload(Upload):
 
     def begin_parts(self, source: Info, stored: set[int]) -> set[int]:
         self._size = source.size
-        length, part = self.held() if stored else 0, _part_size(source.size or 0)
+        there = self._driver.find(self._written) if stored else None
+        length, part = (there and there.size) or 0, _part_size(source.size or 0)
         if standing := {start for start in stored if min(start + part, source.size or 0) <= length}:
             return standing
         self._driver.write(self._written, iter(()), 0, source._replace(size=0))

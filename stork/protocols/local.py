@@ -31,6 +31,8 @@ _WRITE_BEHIND = 8 << 20
 _SYNCED_ALONE = 16 << 20
 _NOT_ORDINARY = "is a device or a pipe, not a file"
 
+_written_here: set[str] = set()  # unfinished partial files
+
 
 class LocalDriver(RenamingDriver):
     time_step = 0.0
@@ -177,6 +179,24 @@ class LocalDriver(RenamingDriver):
 
 
 class _LocalUpload(RenamedUpload):
+    def held(self) -> int:
+        """A power cut can leave holes where blocks had not reached the disk, with later ones intact.
+        Some file systems also store zeros as holes, so a file that this process wrote is taken as it is."""
+        length, path = super().held(), self._written.path
+        if length and path not in _written_here:
+            with suppress(OSError), open(path, "r+b", buffering=0) as file:
+                length = file.truncate(os.lseek(file.fileno(), 0, os.SEEK_HOLE))
+        return length
+
+    def write(self, chunks: Chunks, offset: int, source: Info) -> None:
+        _written_here.add(self._written.path)
+        super().write(chunks, offset, source)
+        _written_here.discard(self._written.path)
+
+    def discard(self) -> None:
+        _written_here.discard(self._written.path)
+        super().discard()
+
     def sync_parts(self) -> None:
         sync(self._written.path)
 

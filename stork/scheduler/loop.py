@@ -247,6 +247,9 @@ class Scheduler:
     def _check_lease(self) -> None:
         if not self._lease.renew():
             # Threads that write partial files must stop with us, at once: a successor has their tasks.
+            if trouble := self._lease.trouble:
+                complain(f"cannot touch {trouble.filename}: {trouble.strerror}")
+                os._exit(1)
             complain("the queue is gone, or another scheduler has taken it over")
             os._exit(0)
 

@@ -6,6 +6,7 @@ On its own machine a holder lives as long as its bell is open or, where there ar
 its process does. Elsewhere it lives as long as it touches its file, by the file server's clock.
 """
 
+import errno
 import json
 import os
 from contextlib import suppress
@@ -33,12 +34,14 @@ class Lease:
     def __init__(self, path: str, bell: bells.Bell) -> None:
         self._path = path
         self.bell = bell
+        self.trouble: OSError | None = None  # why it was not renewed, other than being gone
 
     def renew(self) -> bool:
         """Show that we live. False if another machine has taken us for dead, or the folder is gone."""
         try:
             os.utime(self._path)
-        except OSError:
+        except OSError as error:
+            self.trouble = None if error.errno in (errno.ENOENT, errno.ESTALE) else error
             return False
         return True
 

@@ -74,8 +74,8 @@ class Comparison:
         info = self.source_info()
         if None not in (info.size, there.size) and info.size != there.size:
             return False
-        may_go_by_times = options.sync_only and not options.verify_checksum and not (info.md5 and there.md5)
-        if may_go_by_times and self._times_agree(there):
+        must_read = options.verify_checksum or options.is_move or not options.sync_only
+        if not must_read and not (info.md5 and there.md5) and self._times_agree(there):
             return True
         algorithm = "md5" if info.md5 or there.md5 else "sha256"
         # What a store tells as an MD5 is proof if it agrees. If not, it may be an ETag that only looks like one.

@@ -74,6 +74,20 @@ def test_a_source_that_changed_while_the_scheduler_was_dead_starts_over(queue, w
     assert tree("out") == {"a": noise(4 * MIB, seed=1)}
 
 
+def test_a_hole_that_a_power_cut_left_in_a_partial_file_is_not_built_on(queue, web):
+    content = noise(6 * MIB)
+    number = queue.copy(web.offer("a", content, Gate(after=5 * MIB)), "out/a")
+    until(lambda: partial_size() >= 4 * MIB)
+    kill_scheduler(queue.folder)
+    with open(partial_files("out")[0], "wb") as partial:
+        partial.write(content[: 2 * MIB])
+        partial.seek(3 * MIB)
+        partial.write(content[3 * MIB : 4 * MIB])
+    assert end_of(queue, number).ok
+    assert tree("out") == {"a": content}
+    assert MIB < web.gets[-1][1] <= 2 * MIB
+
+
 def test_rm_after_a_kill_finds_the_partial_file(open_queue, web):
     queue = open_queue()
     number = queue.copy(web.offer("a", noise(4 * MIB), Gate(after=3 * MIB), Gate()), "out/a")

@@ -98,7 +98,7 @@ def test_of_many_claimants_never_two_hold_the_lease(tmp_path):
     assert set(most) == {(1, True)}
 
 
-@pytest.mark.parametrize("home", ["missing", "file"])
+@pytest.mark.parametrize("home", ["/proc/missing", "file"])
 def test_without_a_usable_home_the_queue_is_on_this_machine(tmp_path, monkeypatch, home):
     put("file")
     monkeypatch.delenv("XDG_STATE_HOME", raising=False)
