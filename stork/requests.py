@@ -56,7 +56,8 @@ class Request(NamedTuple):
     one_way: bool = False
     size_only: bool = False
     deletions: tuple[str, ...] | None = None  # all that a sync may delete; None for any extra
-    shares_folder: bool = False  # set by the scheduler, like `rival`; see its `destinations`
+    # Set by the scheduler; see its `destinations`:
+    shares_folder: str = ""  # names the group of requests that must not copy to the same file
     rival: int | None = None
 
     @property
@@ -246,6 +247,8 @@ def _unfit_for_sync(request: Request) -> str | None:
     source, destination = Url.parse(request.src_url), Url.parse(request.dest_url)
     if source.has_wildcard:
         return "a sync takes a folder, not a pattern. Choose files in it with include."
+    if source.is_local and os.path.isfile(source.path.rstrip("/")):
+        return "a sync takes a folder, not a file. To copy one unless it is there, use sync_only."
     if source.host_key == destination.host_key and place_of(source).startswith(place_of(destination)):
         return "the source of a sync cannot lie within its destination, where it would be deleted"
     return None

@@ -157,11 +157,14 @@ class Books:
             self.note(log, number, _SUCCEEDED)
 
     def _forget_targets(self, ending: int) -> None:
-        """Once no request of the batch can list a folder again."""
-        key = self.value("SELECT key FROM requests WHERE id = ?", ending)
-        others = "SELECT 1 FROM requests WHERE key = ? AND id != ? AND +state IN ('queued', 'failed') ORDER BY id DESC"
-        if self.first("SELECT 1 FROM targets WHERE key = ?", key) and not self.first(others, key, ending):
-            self.run("DELETE FROM targets WHERE key = ?", key)
+        """Once no other request that `shares_folder` with this one can list a folder again."""
+        group_of = "json_extract(spec, '$.shares_folder')"
+        if group := self.value(f"SELECT {group_of} FROM requests WHERE id = ?", ending):
+            others = (
+                f"SELECT 1 FROM requests WHERE state IN ('queued', 'failed') AND id != ? AND {group_of} = ?"
+            )
+            if not self.first(others, ending, group):
+                self.run("DELETE FROM targets WHERE key = ?", group)
 
     def _write_logs(self) -> None:
         texts = defaultdict(list)

@@ -1,8 +1,10 @@
 """Seeing that two sources are not sent to one destination, where the later would silently replace the other."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from dagman.problems import printable
 from stork.errors import PermanentError
 from stork.places import key_of
 from stork.scheduler.books import Books
@@ -10,19 +12,30 @@ from stork.scheduler.tasks import Work
 from stork.transfer import source_of
 
 
-def sharing_folders(works: Sequence[Work]) -> set[Work]:
-    """Those of one batch that copy into a folder into which another of them copies many files."""
+def group_by_folder(books: Books, works: Sequence[Work], run: str) -> None:
+    """Of new requests that came in one order, and so in no sequence, mark those that copy into a folder into
+    which another of them copies many files. The retry of a DAG's node joins the group in which it failed."""
     writers = [work for work in works if work.replaces_files]
-    folders: dict[tuple[str, str], list[Work]] = {}
+    listings = Counter(next(_folders_around(work)) for work in writers if work.needs_listing)
+    if not listings:
+        return
+    within = Counter(folder for work in writers for folder in _folders_around(work) if folder in listings)
     for work in writers:
-        if work.needs_listing:
-            folders.setdefault(next(_folders_around(work)), []).append(work)
-    sharing = set()
-    for work in writers if folders else ():
-        for folder in _folders_around(work):
-            if (others := folders.get(folder)) and others != [work]:
-                sharing.update([work] if others[0] in sharing and others[-1] in sharing else [work, *others])
-    return sharing
+        if any(within[folder] > 1 for folder in _folders_around(work)):
+            work.request = work.request._replace(shares_folder=writers[0].key)
+        if run and (group := _group_that_failed(books, work, run)):
+            work.request = work.request._replace(shares_folder=group)
+
+
+def _group_that_failed(books: Books, work: Work, run: str) -> str | None:
+    if not books.first("SELECT 1 FROM targets"):
+        return None
+    group: str | None = books.value(
+        "SELECT json_extract(spec, '$.shares_folder') FROM requests "
+        "WHERE state = 'failed' AND run = ? AND source = ? AND destination = ?",
+        *(run, *map(printable, work.request.shown())),
+    )
+    return group
 
 
 def _folders_around(work: Work) -> Iterator[tuple[str, str]]:
@@ -37,7 +50,7 @@ def claim(books: Books, work: Work, name: bytes) -> str | None:
     route, path = work.routes[0], os.fsdecode(name)
     assert route.source
     source, destination = source_of(route.source, path), work.destination(route, path)
-    mine = work.key, key_of(destination)
+    mine = work.request.shares_folder, key_of(destination)
     books.run("INSERT OR IGNORE INTO targets VALUES (?, ?, ?, ?)", *mine, key_of(source), work.id)
     first = books.run("SELECT source, request FROM targets WHERE key = ? AND target = ?", *mine)[0]
     if first["source"] == key_of(source):

@@ -94,13 +94,15 @@ class Orders:
     def _submit(self, order: Order) -> None:
         books, site = self._books, self._ledger.pools.number_of(order["site"])
         missing = set(order.get("missing", ()))
-        for key, stored in order["batches"].items():
-            if not books.first("SELECT 1 FROM requests WHERE key = ?", key):
-                works = [Work(0, Request(**fields), books.now, key) for fields in stored]
-                for work in destinations.sharing_folders(works):
-                    work.request = work.request._replace(shares_folder=True)
-                for work in works:
-                    self._admit(work, printable(order["owner"]), order["run"], site, missing)
+        works = [
+            Work(0, Request(**fields), books.now, key)
+            for key, stored in order["batches"].items()
+            if not books.first("SELECT 1 FROM requests WHERE key = ?", key)
+            for fields in stored
+        ]
+        destinations.group_by_folder(books, works, order["run"])
+        for work in works:
+            self._admit(work, printable(order["owner"]), order["run"], site, missing)
 
     def _admit(self, work: Work, owner: str, run: str, site: int, missing: set[str]) -> None:
         books, request = self._books, work.request

@@ -198,7 +198,8 @@ def test_a_sync_that_would_eat_its_source_or_has_none_deletes_nothing(queue):
     with pytest.raises(InvalidInput, match="within its destination"):
         queue.sync("out/in", "out")
     assert end_of(queue, queue.sync("mistyped", "out")).state == "failed"
-    assert end_of(queue, queue.sync(put("file"), "out")).state == "failed"
+    with pytest.raises(InvalidInput, match="not a file"):
+        queue.sync(put("file"), "out")
     assert tree("out").keys() == {"a", "in/b"}
 
 

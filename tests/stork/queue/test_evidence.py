@@ -2,6 +2,7 @@
 
 import os
 import stat
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -111,6 +112,15 @@ def test_two_folders_with_one_name_in_both_keep_the_first(queue):
         assert all("has another source for" in cause for one in ids for cause in queue.failures(one))
         assert tree("out").keys() == {"a", "b", "same"}
         queue.retry(ids)
+
+
+def test_so_do_two_nodes_that_start_together_even_with_a_retry():
+    for name in ("one/same", "two/same"):
+        put(name, name)
+    put("d.stork", '[ dap_type = transfer; src_url = "$(JOB)/*"; dest_url = "out/" ]')
+    put("d.dag", "DATA one d.stork\nDATA two d.stork\nRETRY ALL_NODES 1\n")
+    ran = subprocess.run(["dag", "submit", "d.dag"], capture_output=True, text=True, timeout=PATIENCE)
+    assert (ran.returncode, "has another source for" in ran.stdout + ran.stderr) == (1, True)
 
 
 def test_requests_of_one_program_do_not_replace_each_others_files_by_chance(queue, web):
