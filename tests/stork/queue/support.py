@@ -162,6 +162,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._head(status, {"Content-Length": 0, **headers})
             return
         headers = {"Content-Length": len(content) - first, "ETag": version, "Accept-Ranges": "bytes"}
+        headers["Content-Type"] = "application/octet-stream"
         if first:
             headers["Content-Range"] = f"bytes {first}-{len(content) - 1}/{len(content)}"
         self._head(206 if first else 200, headers)

@@ -190,7 +190,7 @@ def test_a_scheduler_whose_package_is_replaced_goes_on_as_the_new_one(open_queue
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "lib"))
     put("lib/stork/protocols/web.py", "raise ImportError('it does not fit the modules that are loaded')")
     queue = open_queue()
-    queue.reserve(".", "900 PB", "keeps the scheduler alive")
+    queue.copy(put("slow", noise(MIB)), "keeps the scheduler alive", bwlimit=1)
     assert "install dagman again" in end_of(queue, queue.copy(web.offer("a"), "a")).error
     os.rename("lib", "old")
     install()
@@ -211,9 +211,9 @@ def test_a_destination_that_stays_full_fails_in_the_end(open_queue):
     assert (status.state, "no space left on device (for " in status.error) == ("failed", True)
 
 
-def test_a_client_is_told_that_the_queues_disk_is_full(queue, monkeypatch):
+def test_a_client_is_told_that_the_queues_disk_is_full(queue, web, monkeypatch):
     monkeypatch.setattr(client, "_UNWRITABLE_SECONDS", 0)
-    number = queue.reserve(".", "900 PB", "never")
+    number = queue.copy(web.offer("a", b"x", Gate()), "a")
     put(Folder(queue.folder).unwritable, "")
     with pytest.raises(QueueError, match="disk is full"):
         queue.wait(number, PATIENCE)
