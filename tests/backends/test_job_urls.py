@@ -1,0 +1,23 @@
+"""`dag check` names a plug-in that a transfer would need, before anything runs."""
+
+import os
+import subprocess
+import sys
+
+# `dag`, on a machine that has no plug-in.
+DAG = "import sys; sys.modules['pelicanfs'] = None; from dagman.cli.main import main; main()"
+
+
+def check(folder):
+    command = [sys.executable, "-c", DAG, "check", "a.dag"]
+    done = subprocess.run(
+        command, cwd=folder, capture_output=True, text=True, env={**os.environ, "COLUMNS": "200"}
+    )
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_a_data_node(tmp_path):
+    (tmp_path / "a.dag").write_text("DATA a a.stork\n")
+    (tmp_path / "a.stork").write_text('[ dap_type = transfer; src_url = "osdf:///ospool/a"; dest_url = "a" ]')
+    code, said = check(tmp_path)
+    assert code and "a.stork:1" in said and "pip install 'dagman[pelican]'" in said
