@@ -11,6 +11,7 @@ what they cannot tell: why a job waits, that it is over, and who ended it.
     tickets      what is known of each launch
     submitter    when, and in what arrays, launches go to sbatch
     watcher      from records and squeue to events
+    outcomes     the last event of each launch
     verdicts     what Slurm's states and reasons mean
     refusals     which of its errors will pass
     canceller    ending jobs

@@ -95,6 +95,7 @@ class Tickets:
         self.cluster: Cluster | None = None  # once Slurm has told
         self.is_queue_empty = False  # whether the latest squeue showed no live job of the user's
         self.strays: set[str] = set()  # the ids of jobs that are still queued for launches that are over
+        self.good_nodes: set[str] = set()  # where jobs have started
         self.bad_nodes: dict[str, float] = {}  # each with the time when it was set aside
         # By job: how often in a row its script has failed before the program, and when to send it again.
         self.false_starts: dict[tuple[int, int], tuple[int, float]] = {}

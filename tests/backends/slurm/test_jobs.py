@@ -145,7 +145,7 @@ def test_a_shortage_on_the_node_is_told(driver):
     launch = driver.launch()
     with open(launch.job.executable, "a"):  # a program that is being written cannot be run
         driver.submit(launch)
-        told(driver, launch, "Text file busy")
+        told(driver, launch, "is open for writing")
     assert driver.last(launch).code == 0
 
 
