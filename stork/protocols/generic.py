@@ -3,6 +3,7 @@
 import datetime
 import errno
 import queue
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -196,10 +197,19 @@ class FsspecDriver(RenamingDriver):
 
     def _move(self, old: Url, new: Url) -> None:
         self.expect_silence((size := self.stat(old).size) or 0)
-        if self._class.mv is not fsspec.AbstractFileSystem.mv:  # which would expand [ and ? in the names
-            self._call(self._store.mv, self._path(old), self._path(new))
+        paths = self._path(old), self._path(new)
+        has_own_move = self._class.mv is not fsspec.AbstractFileSystem.mv
+        # fsspec's mv takes [ and ? for a pattern, and a plug-in's own may fall back on it.
+        if has_own_move and not re.search(r"[*?[]", paths[0]):
+            self._call(self._store.mv, *paths)
             return
-        self._call(self._store.cp_file, self._path(old), self._path(new))
+        try:
+            self._call(self._store.cp_file, *paths)
+        except NotImplementedError:
+            if not has_own_move:
+                raise
+            self._call(self._store.mv, *paths)
+            return
         # Azure only begins the copy, and would give it up if its source went. The watchdog ends the wait.
         while True:
             traffic, copied = self.traffic, self.find(new)

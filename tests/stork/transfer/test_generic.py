@@ -273,3 +273,9 @@ def test_a_private_file_stays_private_on_xrootd(pool, here, storage):
     (here.folder / "a").chmod(0o600)
     copy(pool, here.url("a"), store.url("a"))
     assert (store.folder / "a").stat().st_mode & 0o077 == 0
+
+
+def test_a_plug_in_whose_move_takes_a_folders_name_for_a_pattern(bare_pool, folder):
+    scheme = plug_in(mv=lambda *arguments: fsspec.AbstractFileSystem.mv(*arguments))
+    copy(bare_pool, f"memory:/{folder}/a", f"{scheme}:/{folder}/d[1]/b")
+    assert memory.find(folder) == [f"{folder}/a", f"{folder}/d[1]/b"]
