@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from backends.host_settings import gpu_ids, read_host_settings
+from backends.job_urls import url_problems
 from backends.tasks import Tasks, ad_of_survey, event_of
 from backends.worker import containers, disks, machine, remains
 from backends.worker.client import Client
@@ -121,7 +122,7 @@ class LocalBackend(Backend):
     def check(self, job: Job) -> list[Problem]:
         self._find_gpus_for(job)
         reasons = [self._tasks.why_not(Launch("", job, "")), _container_fault(job)]
-        return [Problem(reason) for reason in reasons if reason]
+        return [*(Problem(reason) for reason in reasons if reason), *url_problems(job)]
 
     def _match(self, launch: Launch) -> Task | Refused | Stopped:
         job = launch.job

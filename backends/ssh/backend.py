@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cached_property, partial
 
+from backends.job_urls import url_problems
 from backends.ssh.choosing import Queue
 from backends.ssh.ferry import TRANSIT, Last
 from backends.ssh.host import Host, given_up
@@ -63,7 +64,7 @@ class SshBackend(ThreadedBackend):
         reasons = [offer for offer in offers if isinstance(offer, str)]
         if machines and len(reasons) == len(machines):
             problems.append(Problem(in_one_reason(reasons), warning=may_come))
-        return problems
+        return [*problems, *url_problems(job)]
 
     @cached_property
     def _survey(self) -> dict[str, Machine | TransferError]:

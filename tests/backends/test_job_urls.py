@@ -21,3 +21,13 @@ def test_a_data_node(tmp_path):
     (tmp_path / "a.stork").write_text('[ dap_type = transfer; src_url = "osdf:///ospool/a"; dest_url = "a" ]')
     code, said = check(tmp_path)
     assert code and "a.stork:1" in said and "pip install 'dagman[pelican]'" in said
+
+
+def test_the_inputs_and_outputs_of_a_job(tmp_path):
+    (tmp_path / "a.dag").write_text("JOB a a.sub\n")
+    (tmp_path / "a.sub").write_text(
+        "executable = /bin/true\ntransfer_input_files = zip://a::osdf:///ospool/all.zip\n"
+        "output_destination = sfpt://host/out/\nqueue\n"
+    )
+    code, said = check(tmp_path)
+    assert code and "pip install 'dagman[pelican]'" in said and "Did you mean sftp://" in said

@@ -19,11 +19,11 @@ class NoDisk(Exception):
 
 
 class Disk:
-    def __init__(self, top: Path) -> None:
+    def __init__(self, top: Path, size: int = 48 << 20) -> None:
         self.folder, self._image = top / "disk", top / "image"
         self.folder.mkdir(parents=True)
         with open(self._image, "wb") as image:
-            image.truncate(48 << 20)
+            image.truncate(size)
         try:
             subprocess.run(["mkfs.ext4", "-q", "-N", "20000", self._image], check=True, capture_output=True)
             self._mount()
