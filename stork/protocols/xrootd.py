@@ -23,6 +23,7 @@ _UNREACHABLE = re.compile("Connection error|Invalid address|Socket (?:error|time
 
 class XrootdDriver(FsspecDriver):
     can_resume = True
+    hides_links = True
 
     def __init__(self, url: Url, site: Site) -> None:
         super().__init__(url, site)
@@ -42,6 +43,19 @@ class XrootdDriver(FsspecDriver):
             raise PermanentError("the server cannot open this folder")  # and the plug-in lists it in itself
         top = path.partition("?")[0].rstrip("/")
         return [{**facts, "name": top + facts["name"].removeprefix(path)} for facts in listing]
+
+    def is_link(self, url: Url) -> bool:
+        """XRootD shows a link as its target. Only its reason for not removing a full folder differs."""
+        if not (url.name and self.stat(url).is_folder and self._list(url)):
+            return False
+        try:
+            self._call(self._store.rmdir, self._path(url))
+        except NotFound:  # "not a directory"
+            return True
+        except (PermanentError, TransientError) as refusal:
+            if isinstance(refusal, TransientError) and "not empty" not in refusal.reason:
+                raise
+        return False
 
     def _open(self, url: Url, mode: str, block: int, **options: object) -> Any:
         self._open_file = self._call(self._store.open, self._path(url), mode, cache_type="none")
