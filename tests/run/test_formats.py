@@ -1,4 +1,4 @@
-"""What the first release stored still opens."""
+"""What a release stored still opens."""
 
 import json
 import shutil
@@ -8,7 +8,8 @@ import pytest
 from dagman.run.records import decode
 from tests.examples import ROOT
 
-SAMPLE = ROOT / "tests" / "formats" / "journal-1"
+FORMATS = ROOT / "tests" / "formats"
+SAMPLE = FORMATS / "journal-1"
 
 
 @pytest.fixture
@@ -17,8 +18,9 @@ def sample(project):
     return project
 
 
-def test_every_kind_of_record_keeps_its_fields():
-    for line in (SAMPLE / "every-record").read_bytes().splitlines(keepends=True):
+@pytest.mark.parametrize("file", ["journal-1/every-record", "journal-2/new-records"])
+def test_every_kind_of_record_keeps_its_fields(file):
+    for line in (FORMATS / file).read_bytes().splitlines(keepends=True):
         fact, stored = decode(line), json.loads(line)
         assert type(fact).__name__ == stored.pop("e")
         del stored["crc"]
@@ -33,6 +35,15 @@ def test_a_stored_run_tells_its_story_and_goes_on(sample):
     assert [attempt["verdict"] for attempt in attempts] == ["retried", "failed", "done"]
     sample.run("submit", "survey.dag")
     assert (sample.folder / "ran").read_text().split() == ["y", "last-edited"]
+
+
+@pytest.mark.parametrize("name", ["pool-records-1", "journal-2"])
+def test_a_job_that_ended_without_its_manager_is_collected_and_an_edit_holds(project, name):
+    shutil.copytree(FORMATS / name, project.folder, dirs_exist_ok=True)
+    (project.folder / "run").rename(project.folder / "survey.dag.run")
+    assert (project.status()["state"], project.status()["counts"]["done"]) == ("dead", 1)
+    project.run("submit", "survey.dag")
+    assert (project.folder / "ran").read_text().split() == ["last-edited"]
 
 
 def test_a_stored_rescue_file_is_taken_up_and_a_newer_one_refused(sample):
