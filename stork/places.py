@@ -23,7 +23,13 @@ def place_of(url: Url) -> str:
 
 def key_of(url: Url) -> bytes:
     """Stands for a file in the database, with no secret and in few bytes."""
-    place = (url.host_key, url.user if "/~/" in url.path else "", url.path, url.query)
+    place = (
+        url.host_key,
+        url.user if "/~/" in url.path else "",
+        url.path,
+        url.query,
+        url.archive and key_of(url.archive),
+    )
     return hashlib.blake2s(ascii(place).encode(), digest_size=16).digest()
 
 

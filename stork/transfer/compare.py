@@ -1,6 +1,7 @@
 """Whether the file at a destination is a copy of its source, and which of the two is to stay."""
 
 import hashlib
+import struct
 import time
 from typing import NamedTuple
 
@@ -11,8 +12,8 @@ from stork.transfer.pool import End, Lease, Pool
 from stork.urls import Url
 
 _SAME_TIME = 2e-6  # seconds: what a float loses of a time
-# The stamp of a source so fresh that it could change again without a change in its time.
-_TOO_FRESH = b"?"
+_STAMP = struct.Struct("<12s12sd")  # the source's mark, the destination's, and the source's time
+_NO_MARK = bytes(12)  # for a file that could change without a sign
 
 
 class Decision(NamedTuple):
@@ -38,6 +39,7 @@ class Comparison:
                 if info.is_folder:
                     raise not_a_file()
             age = time.time() - (info.modified or 0)
+            # It could change again within the same step of its store's clock.
             self._is_too_fresh = not info.md5 and driver.time_step > 0 and abs(age) < 2 * driver.time_step
             self._info = info
         return self._info
@@ -90,30 +92,41 @@ class Comparison:
         """With each other, or with what they were when the files were last found to be the same."""
         info = self.source_info()
         if self._known:
-            return self._known == self.stamp(there) != _TOO_FRESH
+            return self._known == self.stamp(there) and _NO_MARK not in self._marks(there)
         if info.size is None or not info.modified or not there.modified or self._is_too_fresh:
             return False
         return abs(info.modified - there.modified) < _SAME_TIME
 
     def stamp(self, there: Info) -> bytes:
+        return _STAMP.pack(*self._marks(there), self.source_info().modified or 0)
+
+    def _marks(self, there: Info) -> tuple[bytes, bytes]:
         info = self.source_info()
-        if self._is_too_fresh or not all(one.modified or one.version for one in (info, there)):
-            return _TOO_FRESH
+        source = (
+            _NO_MARK
+            if self._is_too_fresh
+            else _mark(info, str(self._source.url), state_of(info), info.changed)
+        )
         # A local copy is stamped before it has its name, and so its version.
         version = None if self._destination.url.is_local else there.version
-        facts = (
-            str(self._source.url),
-            state_of(info),
-            info.changed,
-            there.size,
-            f"{there.modified or 0:.4f}",
-        )
-        return hashlib.blake2s(ascii((facts, version)).encode(), digest_size=16).digest()
+        return source, _mark(there, there.size, f"{there.modified or 0:.4f}", version)
 
     def _is_newer(self, there: Info) -> bool:
-        modified = self.source_info().modified
+        """A store that cannot hold times tells that of the upload. A copy that nobody has touched since it
+        was stamped is as old as its source was."""
+        theirs, ours = there.modified, self.source_info().modified
+        if self._known and len(self._known) == _STAMP.size:
+            _, mark, source_time = _STAMP.unpack(self._known)
+            if source_time and mark == self._marks(there)[1] != _NO_MARK:
+                theirs = source_time
         step = max(self._source.driver.time_step, _SAME_TIME)
-        return modified is not None and there.modified is not None and there.modified >= modified + step
+        return ours is not None and theirs is not None and theirs >= ours + step
+
+
+def _mark(info: Info, *facts: object) -> bytes:
+    if not (info.modified or info.version):
+        return _NO_MARK
+    return hashlib.blake2s(ascii(facts).encode(), digest_size=len(_NO_MARK)).digest()
 
 
 def state_of(info: Info) -> str:

@@ -132,6 +132,15 @@ def test_a_days_work_on_a_real_server(storage, open_queue, protocol):  # noqa: F
     assert (store.names(), tree("back")) == (["a"], tree("in/sub"))
 
 
+@pytest.mark.parametrize("protocol", ["webdav", "ftp", "sftp", "s3"])
+def test_a_change_is_seen_where_times_are_coarse_or_those_of_the_upload(storage, open_queue, protocol):  # noqa: F811
+    queue, store = open_queue(), storage.store(protocol)
+    for content, seconds in ((b"one", 1e9 + 0.1), (b"two", 1e9 + 0.6)):
+        os.utime(put("a", content), (seconds, seconds))
+        assert end_of(queue, queue.copy("a", store.url("a"), update=True)).ok
+        assert store.get("a") == content
+
+
 @pytest.mark.parametrize("protocol", ["webdav", "ftp", "sftp"])
 @pytest.mark.parametrize("attributes", [{}, {"sync_only": True}])
 def test_a_move_onto_itself_by_another_road_deletes_nothing(storage, open_queue, protocol, attributes):  # noqa: F811

@@ -3,6 +3,7 @@
 import os
 import stat
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,14 @@ def test_two_folders_with_one_name_in_both_keep_the_first(queue):
         assert all("has another source for" in cause for one in ids for cause in queue.failures(one))
         assert tree("out").keys() == {"a", "b", "same"}
         queue.retry(ids)
+
+
+def test_so_do_two_archives(queue):
+    for name in ("one", "two"):
+        with zipfile.ZipFile(f"{name}.zip", "w") as archive:
+            archive.writestr("same", name)
+    ids = queue.add("copy", ["zip://*::one.zip", "zip://*::two.zip"], "out/")
+    assert sorted(status.state for status in queue.wait(ids, PATIENCE)) == ["done", "failed"]
 
 
 def test_so_do_two_nodes_that_start_together_even_with_a_retry():
