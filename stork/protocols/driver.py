@@ -97,6 +97,7 @@ class Driver(ABC):
     has raised is closed, unless the error was NotFound."""
 
     time_step = 1.0  # seconds: how finely `modified` is told and kept
+    hides_links = False  # whether listings show a linked folder as a plain one, so that only `is_link` knows
     has_modes = False  # whether `stat` tells permission bits, and uploads and `set_mode` apply them
 
     def __init__(self, url: Url, site: Site) -> None:

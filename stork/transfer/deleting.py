@@ -29,7 +29,7 @@ def _matches(pool: Pool, pattern: Url) -> Iterator[Url]:
     folders = [(fixed_part(pattern), wildcards.start, 0)]
     for folder, before, depth in folders:
         check_depth(folder, depth)
-        for name, info in entries_of(pool, folder, was_listed=depth > 0):
+        for name, info in entries_of(pool, folder, was_listed=depth > 0, to_delete=True):
             positions = wildcards.step(before, name)
             is_folder = info.is_folder and not info.is_link
             if wildcards.is_match(positions) and (is_folder or not pattern.is_folder):
@@ -52,7 +52,7 @@ def _remove(pool: Pool, url: Url, recursive: bool) -> None:
         folders = [(url, 0)]
         for folder, depth in folders:
             check_depth(folder, depth)
-            for name, info in all_entries(driver, folder, was_listed=depth > 0):
+            for name, info in all_entries(driver, folder, was_listed=depth > 0, to_delete=True):
                 if info.is_folder and not info.is_link:
                     folders.append((folder.child(name), depth + 1))
                 else:

@@ -83,7 +83,9 @@ class Walk:
     def _visit(self, folder: _Folder, folders: list[_Folder]) -> Iterator[Entry]:
         check_depth(folder.url, folder.depth)
         try:
-            listed = entries_of(self._pool, folder.url, was_listed=bool(folder.parent))
+            listed = entries_of(
+                self._pool, folder.url, was_listed=bool(folder.parent), to_delete=self._links != "follow"
+            )
         except PermanentError as error:
             if not folder.parent:
                 raise
@@ -160,21 +162,32 @@ class Walk:
         return self._real_paths[folder]
 
 
-def entries_of(pool: Pool, folder: Url, was_listed: bool = False) -> list[tuple[str, Info]]:
+def entries_of(
+    pool: Pool, folder: Url, was_listed: bool = False, to_delete: bool = False
+) -> list[tuple[str, Info]]:
     """In order, and without the partial files of transfers."""
     with Lease(pool) as lease, lease.borrow(folder) as driver:
-        found = [entry for entry in all_entries(driver, folder, was_listed) if not is_partial(entry[0])]
+        found = [
+            entry for entry in all_entries(driver, folder, was_listed, to_delete) if not is_partial(entry[0])
+        ]
     return sorted(found, key=itemgetter(0))
 
 
-def all_entries(driver: Driver, folder: Url, was_listed: bool) -> list[tuple[str, Info]]:
+def all_entries(
+    driver: Driver, folder: Url, was_listed: bool, to_delete: bool = False
+) -> list[tuple[str, Info]]:
     try:
-        return list(driver.entries(folder))
+        found = list(driver.entries(folder))
     except NotFound:
         # Some object stores list an empty folder in its parent, and then have nothing under its name.
         if was_listed and not isinstance(driver, RenamingDriver):
             return []
         raise
+    if to_delete and driver.hides_links:
+        for place, (name, info) in enumerate(found):
+            if info.is_folder and driver.is_link(folder.child(name)):
+                found[place] = name, info._replace(is_link=True)
+    return found
 
 
 def check_depth(folder: Url, depth: int) -> None:

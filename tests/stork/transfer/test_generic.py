@@ -19,6 +19,7 @@ from fsspec.registry import known_implementations
 from stork.errors import NotFound, PermanentError, TransientError
 from stork.protocols import check_scheme, plugins
 from stork.transfer import Pool, expand, remove
+from stork.transfer.walk import Walk
 from stork.urls import Url
 from tests.stork.servers import Fault
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
@@ -279,3 +280,16 @@ def test_a_plug_in_whose_move_takes_a_folders_name_for_a_pattern(bare_pool, fold
     scheme = plug_in(mv=lambda *arguments: fsspec.AbstractFileSystem.mv(*arguments))
     copy(bare_pool, f"memory:/{folder}/a", f"{scheme}:/{folder}/d[1]/b")
     assert memory.find(folder) == [f"{folder}/a", f"{folder}/d[1]/b"]
+
+
+def test_no_deletion_on_xrootd_goes_through_a_link_that_it_shows_as_a_folder(pool, storage):
+    store = storage.store("root")
+    store.put("precious/a", b"a")
+    store.put("tree/d/b", b"b")
+    for name in ("tree/first", "tree/second"):
+        (store.folder / name).symlink_to("../precious")
+    walk = Walk(pool, Url.parse(store.url("tree/")), True, links="refuse")
+    assert [entry.path for entry in walk if entry.problem] == ["first", "second"]
+    for name in ("tree/*/*", "tree/first", "tree"):
+        remove(pool, Url.parse(store.url(name)), recursive=True)
+    assert (store.names(), os.listdir(store.folder)) == (["precious/a"], ["precious"])
