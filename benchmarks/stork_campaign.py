@@ -9,12 +9,10 @@ The seed fixes the files and the faults on offer; which transfer meets which fau
 """
 
 import argparse
-import fcntl
 import hashlib
 import os
 import random
 import signal
-import struct
 import subprocess
 import sys
 import tempfile
@@ -29,8 +27,8 @@ from typing import NamedTuple
 from botocore.exceptions import BotoCoreError, ClientError
 
 from stork import Queue
+from tests.campaign.disk import Disk
 from tests.stork.servers import PROTOCOLS, TESTBED, Fault, FolderStore, Storage
-from tests.waiting import until
 
 KIB, MIB = 2**10, 2**20
 OLDER = b"an older file, which must stay whole until it is replaced"
@@ -54,35 +52,6 @@ class File(NamedTuple):
     replaces: bool
 
 
-class Disk:
-    """An ext4 image, mounted at `path`, whose power can be cut. Needs root."""
-
-    SHUTDOWN, WITHOUT_FLUSH = 0x8004587D, struct.pack("I", 2)  # EXT4_IOC_SHUTDOWN, and its flag NOLOGFLUSH
-
-    def __init__(self, folder, size):
-        self.path, self.image = Path(folder, "disk"), Path(folder, "image")
-        self.path.mkdir()
-        with open(self.image, "wb") as image:
-            image.truncate(size)
-        subprocess.run(["mkfs.ext4", "-q", self.image], check=True)
-        self.mount()
-
-    def mount(self):
-        subprocess.run(["mount", "-o", "loop", self.image, self.path], check=True)
-
-    def unmount(self):
-        until(lambda: subprocess.run(["umount", self.path], capture_output=True).returncode == 0)
-
-    def cut_power(self):
-        """Just after another program's sync, which takes new names to the disk but not their contents."""
-        with open(self.path / "other", "wb", buffering=0) as other:
-            other.write(b"x")
-            os.fsync(other.fileno())
-            fcntl.ioctl(other, self.SHUTDOWN, self.WITHOUT_FLUSH)
-        self.unmount()
-        self.mount()
-
-
 class Campaign:
     def __init__(self, storage, folder, seed, disk=None):
         self.disk = disk
@@ -91,7 +60,7 @@ class Campaign:
         self.sources = {name: storage.store(name, proxied=True) for name in PROTOCOLS}
         self.destinations = {name: storage.store(name, proxied=True) for name in PROTOCOLS if name != "http"}
         if disk:
-            folder = disk.path
+            folder = disk.folder
             self.destinations["file"] = FolderStore("file", str(folder / "files"), folder / "files")
         self.proxies = {store.proxy for store in self.stores() if store.proxy}
         self.queue = Queue(Path(folder, "queue"), SETTINGS)
@@ -110,7 +79,7 @@ class Campaign:
         sizes = [files // kills + (number < files % kills) for number in range(kills)]
         waves = [self.prepare_wave(number, size) for number, size in enumerate(sizes)]
         if self.disk:
-            subprocess.run(["sync", "--file-system", self.disk.path], check=True)  # the older files
+            self.disk.sync()  # the older files
         for proxy in self.proxies:
             proxy.plan = self.fault
         began = time.monotonic()
@@ -185,6 +154,10 @@ class Campaign:
     def cut_power(self):
         """What was done is never copied again, so the end shows whether it survived."""
         self.queue.close()
+        # Another program's sync takes new names to the disk, but not their contents.
+        with open(self.disk.folder / "other", "wb", buffering=0) as other:
+            other.write(b"x")
+            os.fsync(other.fileno())
         with self.looking:
             self.disk.cut_power()
             for file in self.files:
@@ -309,7 +282,7 @@ def main():
         ExitStack() as mounts,
     ):
         os.environ.update(storage.environment)
-        if disk := None if options.no_power_cuts else Disk(folder, (512 + options.files) * MIB):
+        if disk := None if options.no_power_cuts else Disk(Path(folder), (512 + options.files) * MIB):
             mounts.callback(disk.unmount)
         campaign = Campaign(storage, folder, options.seed, disk)
         mounts.callback(campaign.queue.close)

@@ -1,11 +1,11 @@
 """The short form of `benchmarks/stork_campaign.py`."""
 
-import subprocess
 import time
 
 import pytest
 
-from benchmarks.stork_campaign import MIB, Campaign, Disk
+from benchmarks.stork_campaign import MIB, Campaign
+from tests.campaign.disk import Disk, NoDisk
 from tests.stork.queue.support import kill_scheduler
 from tests.stork.servers import storage  # noqa: F401
 
@@ -37,8 +37,8 @@ def test_every_file_arrives_through_faults_outages_and_kills(campaign):
 def test_and_through_power_cuts(storage, tmp_path):  # noqa: F811
     try:
         disk = Disk(tmp_path, 256 * MIB)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("needs root, mkfs.ext4 and a loop mount")
+    except NoDisk as error:
+        pytest.skip(str(error))
     campaign = Campaign(storage, tmp_path, seed=3, disk=disk)
     campaign.destinations = {"file": campaign.destinations["file"]}
     try:
