@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from functools import cached_property, partial
 
+from backends.job_urls import url_problems
 from backends.slurm.canceller import Canceller
 from backends.slurm.commands import Lane, is_inherited
 from backends.slurm.options import misspellings, request_of
@@ -47,7 +48,11 @@ class SlurmBackend(ThreadedBackend):
 
     def check(self, job: Job) -> list[Problem]:
         reasons = [self._tasks.why_not(Launch("", job, "")), self._missing_program(job)]
-        problems = [*(Problem(reason) for reason in reasons if reason), *misspellings(job)]
+        problems = [
+            *(Problem(reason) for reason in reasons if reason),
+            *misspellings(job),
+            *url_problems(job),
+        ]
         try:
             request_of(job, None, self._settings)
         except InvalidInput as error:
