@@ -1,12 +1,15 @@
 """Ending the Slurm jobs of launches, again and again until they are seen gone."""
 
+import shlex
 import time
 from collections.abc import Iterable
 from functools import partial
 
+from backends.slurm import refusals
 from backends.slurm.commands import Answer, Lane, Pace
-from backends.slurm.tickets import Ticket, Tickets
+from backends.slurm.tickets import Stage, Ticket, Tickets
 from dagman.backend import Interrupted
+from dagman.problems import printable
 
 _CALL_SECONDS, _CALL_BURST = 1, 10
 _IDS_PER_CALL = 1000
@@ -36,6 +39,7 @@ class Canceller:
     def step(self, now: float) -> None:
         if not self._lane.busy and self._pace.allows(now) and self.send(now):
             self._pace.spend(now)
+        self._leave_lingering(now)
 
     def send(self, now: float) -> bool:
         """Start the next scancel, if one is owed."""
@@ -54,6 +58,29 @@ class Canceller:
             words = ["scancel", "--quiet", "--batch", "--signal=TERM", *_folded(each.job_id for each in owed)]
             self._lane.run(words, partial(self._signalled, owed), _SIGNAL_SECONDS)
         return self._lane.busy
+
+    def _leave_lingering(self, now: float) -> None:
+        """A job that can run nothing more is not worth an endless wait. If squeue shows it later, it is a stray."""
+        patience = refusals.patience(self._tickets.settings.poll_interval, has_worked=False)
+        overdue = []
+        for ticket in self._tickets.live.values():
+            if ticket.last and not ticket.is_gone and ticket.stage is not Stage.SENDING:
+                ticket.lingers_since = ticket.lingers_since or now
+                if now - ticket.lingers_since >= patience:
+                    overdue.append((ticket, ticket.last))
+        if not overdue:
+            return
+        ids = shlex.join(_folded(sorted(ticket.job_id for ticket, _ in overdue if ticket.job_id)))
+        cluster = f" --clusters={self._lane.cluster}" if self._lane.cluster else ""
+        step = f'"scancel{cluster} {ids}"' if ids else 'scancel; "squeue --me" lists them'
+        cause = next((f" ({ticket.scancel_error})" for ticket, _ in overdue if ticket.scancel_error), "")
+        more = f" and {len(overdue) - 1} more" if overdue[1:] else ""
+        self._tickets.notice(
+            f"Slurm has not confirmed that it cancelled {printable(overdue[0][0].launch.node)}{more}{cause}. "
+            f"Such jobs may still be queued, but do nothing if they start. Remove them with {step}."
+        )
+        for ticket, last in overdue:
+            self._tickets.conclude(ticket, last._replace(time=time.time()))
 
     def _signalled(self, tickets: list[Ticket], answer: Answer) -> None:
         for ticket in tickets:

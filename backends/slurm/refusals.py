@@ -12,12 +12,14 @@ from backends.slurm.commands import Answer
 
 _SHORT_PATIENCE_POLLS, _LEAST_PATIENCE_SECONDS = 10, 40
 _LONG_PATIENCE_SECONDS = 24 * 3600
+#: For a cluster that takes no job of the user's at all. Maintenance can last days.
+CLOSED_PATIENCE_SECONDS = 7 * 24 * 3600
 
 _VERDICT = re.compile(r"Batch job submission failed: (.*)")
 # With these, the cause is in the lines before: those of a site's plugin, or the name of a limit.
 _VAGUE = re.compile(r"Unspecified error|Access/permission denied|violates accounting/QOS policy")
 _OUTAGE = re.compile(
-    r"(?i)timed out|unable to contact|communication \w+ failure|missing socket|socket error|standby"
+    r"(?i)timed out|unable to contact|communication \w+ failure|missing socket|socket error|standby mode"
     r"|connection (refused|reset|rejected|forced closed)|message (send|receive|length)|zero bytes"
     r"|(entire|unexpected|zero length) message|header lengths|rate limit exceeded|is shutting down"
     r"|unable to process .* file descriptor|would block|no route to host|network is unreachable|broken pipe"

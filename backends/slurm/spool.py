@@ -8,7 +8,7 @@
     records/TAG.start      made once only: by the worker before it runs the job, or by us to rule that out
     records/TAG.result     the worker's last report
     records/TAG.KIND       its latest report of each other kind: started, waiting, progress
-    records/TAG.cancel     it was we who ended it
+    records/TAG.cancel     we want it ended; the worker looks for this too
 
 All of a batch is on disk before sbatch is called. The files of a launch go as soon as the journal has its last event.
 They are for the user alone, as a job's environment and stderr may hold secrets.

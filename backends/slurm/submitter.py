@@ -35,6 +35,7 @@ class _Gate:
     has_worked: bool = False
     failing_since: float | None = None  # with errors that may never pass
     failed_at: float = 0
+    patience: float = 0  # for the latest of them
 
 
 class Submitter:
@@ -103,7 +104,7 @@ class Submitter:
         try:
             batch = like[0].batch or spool.write(cluster.owner, [each.task for each in like if each.task])
         except OSError as error:
-            if error.errno not in _NO_ROOM and self._is_hopeless(gate, gate.has_worked, now):
+            if error.errno not in _NO_ROOM and self._is_hopeless(gate, self._patience(gate.has_worked), now):
                 self._refuse(request, f"cannot write to {spool.batches}: {error.strerror}")
             else:
                 self._shut(gate, cannot_write(error), like)
@@ -168,9 +169,13 @@ class Submitter:
                 return
         # A limit on the user's jobs that refuses a single one while the user has none will never let it in.
         if failure is Failure.QUEUE_LIMIT and tickets.is_queue_empty:
-            is_final = self._is_hopeless(gate, False, now)
+            is_final = self._is_hopeless(gate, self._patience(has_worked=False), now)
         elif failure in (Failure.UNSURE, Failure.TROUBLE):
-            is_final = self._is_hopeless(gate, gate.has_worked, now)
+            is_final = self._is_hopeless(gate, self._patience(gate.has_worked), now)
+        elif failure is Failure.OUTAGE:  # squeue answers between two tries, so these may be a filter's words
+            is_final = self._is_hopeless(gate, self._patience(has_worked=True), now)
+        elif failure is Failure.FULL and tickets.is_queue_empty:
+            is_final = self._is_hopeless(gate, refusals.CLOSED_PATIENCE_SECONDS, now)
         else:
             is_final, gate.failing_since = failure is Failure.FINAL, None
         if is_final:
@@ -182,13 +187,16 @@ class Submitter:
         else:
             self._shut(gate, f"sbatch failed, and will be tried again: {complaint}", like)
 
-    def _is_hopeless(self, gate: _Gate, has_worked: bool, now: float) -> bool:
+    def _patience(self, has_worked: bool) -> float:
+        return refusals.patience(self._longest_pause, has_worked)
+
+    def _is_hopeless(self, gate: _Gate, patience: float, now: float) -> bool:
         """Note one more error that may never pass. Whether such errors have gone on for too long."""
         is_new_spell = now - gate.failed_at > TIMEOUT_SECONDS + 2 * self._longest_pause
-        if gate.failing_since is None or is_new_spell:
+        if gate.failing_since is None or is_new_spell or patience != gate.patience:
             gate.failing_since = now
-        gate.failed_at = now
-        return now - gate.failing_since >= refusals.patience(self._longest_pause, has_worked)
+        gate.failed_at, gate.patience = now, patience
+        return now - gate.failing_since >= patience
 
     def _refuse(self, request: Request, reason: str) -> None:
         """With all like launches that Slurm has not taken, each of which would get the same answer."""

@@ -57,6 +57,7 @@ class Ticket:
 
     cancelled_at: float | None = None  # when it was cancelled, if it had begun by then
     last: Last | None = None  # it will run nothing more, and gets this event once its job is seen gone
+    lingers_since: float | None = None  # since when it has that event, and is not seen gone
     scancels: int = 0
     scancel_due: float = 0
     scancel_error: str = ""  # of the latest call

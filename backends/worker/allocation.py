@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import select
 from contextlib import suppress
 from typing import Mapping, NamedTuple
 
@@ -33,10 +34,15 @@ def logged_cause(log: str) -> str:
     return next((state for state, pattern in LOGGED_CAUSES.items() if re.search(pattern, log)), "")
 
 
+def own_ids(variables: Mapping[str, str]) -> list[str]:
+    """The names that Slurm has for this job."""
+    array, task = variables.get("SLURM_ARRAY_JOB_ID"), variables.get("SLURM_ARRAY_TASK_ID")
+    return [variables.get("SLURM_JOB_ID", ""), *([f"{array}_{task}"] if array else [])]
+
+
 def own_lines(log: str, variables: Mapping[str, str]) -> str:
     """Without those about another job. A launch that sbatch took twice has one log for both."""
-    array, task = variables.get("SLURM_ARRAY_JOB_ID"), variables.get("SLURM_ARRAY_TASK_ID")
-    own = {variables.get("SLURM_JOB_ID"), array, f"{array}_{task}"}
+    own = {*own_ids(variables), variables.get("SLURM_ARRAY_JOB_ID")}
     lines = ((line, re.search(r"\*\*\* JOB (\d\S*)", line)) for line in log.splitlines())
     return "\n".join(line for line, job in lines if not job or job[1] in own)
 
@@ -87,9 +93,23 @@ class MemoryKills:
             elif not controllers and not self._folder:
                 self._choose(f"{root}/sys/fs/cgroup", path, "memory.events", job_id)
         self._before = self._counts()
+        self._alarm = _memory_alarm(self._folder) if self._is_split else None
 
     def since_start(self) -> int:
-        return sum(max(0, count - self._before.get(folder, 0)) for folder, count in self._counts().items())
+        counted = sum(max(0, count - self._before.get(folder, 0)) for folder, count in self._counts().items())
+        return counted or int(self._has_run_out())
+
+    @property
+    def _is_split(self) -> bool:
+        """Version 1 counts a kill only in the process's own group, and version 2 in all those above it too."""
+        return self.is_own and self._file_name == "memory.oom_control"
+
+    def _has_run_out(self) -> bool:
+        """A step's count goes with its group. The alarm also rings for a group above the job's, whose victim may be
+        another job, so the job must have met its own limit too."""
+        if not (self._alarm and self._alarm.poll(0)):
+            return False
+        return any(int(_read(f"{self._folder}/memory.{name}") or 0) for name in ("failcnt", "memsw.failcnt"))
 
     def _choose(self, mount: str, path: str, file_name: str, job_id: str) -> None:
         """Slurm's group for the job holds those of its steps, and is named job_ID or by the job's SLUID."""
@@ -102,10 +122,22 @@ class MemoryKills:
             self.is_own = bool(found) or members in ({worker}, {worker, parent})
 
     def _counts(self) -> dict[str, int]:
-        """Version 1 counts a kill only in the process's own group, and version 2 in all those above it too."""
-        is_split = self.is_own and self._file_name == "memory.oom_control"
-        folders = [folder for folder, _, _ in os.walk(self._folder)] if is_split else [self._folder]
+        folders = [folder for folder, _, _ in os.walk(self._folder)] if self._is_split else [self._folder]
         return {folder: _kills_in(f"{folder}/{self._file_name}") or 0 for folder in folders if folder}
+
+
+def _memory_alarm(folder: str) -> select.poll | None:
+    """It is ready once this group of version 1 has run out of memory. Any user may ask for that."""
+    with suppress(ImportError, OSError), open(f"{folder}/memory.oom_control", "rb") as control:
+        import ctypes
+
+        event = ctypes.CDLL(None).eventfd(0, os.O_CLOEXEC)  # os.eventfd needs Python 3.10
+        with open(f"{folder}/cgroup.event_control", "wb", buffering=0) as requests:
+            requests.write(f"{event} {control.fileno()}".encode())
+        alarm = select.poll()
+        alarm.register(event, select.POLLIN)
+        return alarm
+    return None
 
 
 def _kills_in(path: str) -> int | None:

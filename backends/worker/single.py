@@ -8,14 +8,15 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from typing import Sequence
 
-from . import allocation, disks, gpus
+from . import allocation, disks, gpus, steps
 from .allocation import Evidence, MemoryKills
 from .execution import Execution
 from .machine import scratch_base
 from .program import SHORTAGES
 from .runner import Runner
-from .scratch import end_of_file
+from .scratch import Tail, end_of_file
 from .task import (
     CANNOT_START,
     MEMORY_SUBCODE,
@@ -28,11 +29,13 @@ from .task import (
     Shape,
     Task,
 )
+from .transfer import Sandbox
 
 MEMORY_KILL = "one of its processes was killed for using too much memory"
 
 _RETRY_SECONDS = 2.0
 _MEMORY_CHECK_SECONDS = 5.0
+_CANCEL_CHECK_SECONDS = 10.0
 # Slurm signals a job's processes one by one, so a script can lose its child and exit 0 before we are told.
 _LATE_SIGNAL_SECONDS = 0.1
 _TOLD_TO_END = ("evicted", "the batch system told it to end")
@@ -85,6 +88,7 @@ class Single(Runner):
         self._job_id = os.environ.get("SLURM_JOB_ID", "")
         self._result: Report | None = None
         self._memory_kills = MemoryKills(self._job_id)
+        self._step_report = steps.report_pattern(os.environ)
         self._evidence = Evidence()
         self._signals: set[int] = set()
         for number in (signal.SIGTERM, signal.SIGCONT):
@@ -113,6 +117,7 @@ class Single(Runner):
             _refresh_folders(task)
             self._execution.start()
             self._watch_memory()
+            self.loop.after(_CANCEL_CHECK_SECONDS, self._watch_for_cancel)
         while not self._result:
             self.loop.turn()
         self._write_result(self._with_files_on_disk(self._result))
@@ -123,7 +128,7 @@ class Single(Runner):
         log = end_of_file(self._log).decode(errors="replace")
         cause = allocation.logged_cause(allocation.own_lines(log, os.environ))
         kills = self._memory_kills.since_start()
-        if cause == "OUT_OF_MEMORY" or (kills and self._memory_kills.is_own):
+        if cause == "OUT_OF_MEMORY" or (kills and self._memory_kills.is_own) or self._has_lost_a_step():
             return _memory_hold()
         if cause or signal.SIGTERM in self._signals:
             return _TOLD_TO_END
@@ -146,6 +151,26 @@ class Single(Runner):
     def terminate(self) -> None:
         if not self._result:
             self._execution.stop(_TOLD_TO_END)
+
+    def lend_tail(self) -> Tail:
+        return steps.WatchedTail(self.loop, self._step_report)
+
+    def _has_lost_a_step(self) -> bool:
+        execution = self._execution
+        task, tail = execution.task, execution.tail
+        paths: Sequence[str | None] = task.output, task.error
+        if task.shape.sandbox and execution.scratch:
+            paths = Sandbox(task, execution.scratch.path, self.config.python).streams()[1:]
+        if isinstance(tail, steps.WatchedTail) and tail.peek() and tail.has_report:
+            return True
+        return steps.is_in_files(self._step_report, set(filter(None, paths)))
+
+    def _watch_for_cancel(self) -> None:
+        """The manager's note reaches the job even while scancel does not."""
+        if os.path.exists(_record_path(self._folder, self._execution.task.tag, "cancel")):
+            self.terminate()
+        else:
+            self.loop.after(_CANCEL_CHECK_SECONDS, self._watch_for_cancel)
 
     def _watch_memory(self) -> None:
         """A program that has lost a child may wait for it for ever."""

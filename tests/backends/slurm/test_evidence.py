@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -66,6 +67,22 @@ def test_a_script_that_exits_0_after_slurm_began_to_end_it_is_not_done(driver):
 
 def test_the_end_of_a_second_job_with_the_same_log_is_not_ours(driver):
     assert driver.run(logging(CANCELLED.format("").replace("$SLURM_JOB_ID", "999999"))).code == 0
+
+
+def test_a_step_that_was_killed_for_memory_holds_the_job(driver):
+    report = "echo slurmstepd: error: Detected 1 oom_kill event in StepId={}.0. >&{}; seq 9000 >&{}"
+    own, other, held = "$SLURM_JOB_ID", "9$SLURM_JOB_ID", (Stopped, HoldCode.OUT_OF_RESOURCES)
+    cases = [
+        (own, 2, {}, held),
+        (own, 2, {"error": str(driver.folder / "e")}, held),
+        (own, 1, {"output": str(driver.folder / "o"), "transfer": Transfer(sandbox=True)}, held),
+        (other, 2, {}, (Ended, 0)),
+    ]
+    launches = [
+        driver.launch(report.format(job, stream, stream), **fields) for job, stream, fields, _ in cases
+    ]
+    driver.submit(*launches)
+    assert [kind_of(driver.last(launch)) for launch in launches] == [case[-1] for case in cases]
 
 
 def test_a_real_scancel_is_never_a_success(driver, cluster):
@@ -151,6 +168,16 @@ def test_a_child_that_the_kernel_kills_for_memory_holds_the_job(control_group, s
     assert (stopped.code, stopped.subcode) == (HoldCode.OUT_OF_RESOURCES, MEMORY_SUBCODE)
     assert "200 MiB that it asked for. Raise request_memory." in stopped.reason
     assert driver.run().code == 0  # the group's earlier kills are not its own
+
+
+def test_a_silent_kill_in_a_step_whose_group_is_gone_holds_the_job(control_group, slurm):
+    job, step = control_group.parent, control_group.with_name("step_0")
+    for limit in sorted(job.glob("memory.[lm]*imit_in_bytes")):  # memory first, then with swap
+        limit.write_text("100M")
+    greedy = f"echo $$ >{step}/cgroup.procs; exec {sys.executable} -c 'kept = b\"x\" * 300 * 2**20'"
+    script = f"mkdir {step}; sh -c {shlex.quote(greedy)}; rmdir {step}"
+    stopped = slurm(setup=f"echo $$ >{control_group}/cgroup.procs").run(script)
+    assert (stopped.code, stopped.subcode) == (HoldCode.OUT_OF_RESOURCES, MEMORY_SUBCODE)
 
 
 @pytest.mark.parametrize(

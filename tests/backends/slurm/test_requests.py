@@ -295,6 +295,7 @@ POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/
     [
         ("Socket timed out on send/recv operation", "OUTAGE"),
         ("Unable to contact slurm controller (connect failure)", "OUTAGE"),
+        ("Controller is in standby mode, try a different controller", "OUTAGE"),
         ("Zero Bytes were transmitted or received", "OUTAGE"),
         ("Rate limit exceeded, please retry later", "OUTAGE"),
         ("Process is shutting down and closing all communications", "OUTAGE"),
@@ -338,6 +339,7 @@ BANNER = (
     ("words", "alone", "in_an_array"),
     [
         ("No such allocation: lab7", "FINAL", "QUEUE_LIMIT"),
+        ("The standby queue is for four hours or less", "FINAL", "QUEUE_LIMIT"),
         ("\x1b[31mJob arrays are not allowed here\x1b[0m", "FINAL", "FINAL"),
         ("This would exceed your limit of 20 queued jobs", "QUEUE_LIMIT", "QUEUE_LIMIT"),
         ("The time exceeds the maximum for jobs in this queue", "FINAL", "QUEUE_LIMIT"),

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from backends.slurm import refusals
+from backends.slurm.tickets import Tickets
 from dagman.backend import Ended, Refused, Started
-from dagman.job import Resources
+from dagman.job import Resources, Supervision
 from dagman.problems import InvalidInput
 from tests.backends.slurm.clusters import QUICK, failing, told
 from tests.waiting import until
@@ -56,17 +57,39 @@ def test_an_scancel_that_does_nothing_is_not_believed(driver, calls, cluster, mo
     assert cluster.field(job_id, "T") == "CANCELLED"
 
 
-def test_a_running_job_is_not_called_cancelled_while_scancel_fails(driver, calls):
-    launch = driver.launch(driver.gate("gate"))
+def test_a_running_job_is_ended_while_slurm_is_down_and_not_called_cancelled_before(driver, calls):
+    launch = driver.launch(
+        f"trap '{driver.gate('gate')}; exit' TERM; echo >>{driver.path('ran')}; sleep 600 & wait",
+        supervision=Supervision(kill_grace_seconds=600),
+    )
     driver.submit(launch)
+    driver.until(lambda: driver.lines("ran"))
     driver.wait_for(launch, Started)
-    calls.spoil("scancel", TIMED_OUT)
+    for command in ("scancel", "squeue"):
+        calls.spoil(command, TIMED_OUT)
     driver.backend.cancel([launch.tag])
     told(driver, launch, "not yet seen gone: scancel failed")
     driver.until(lambda: len(calls.of("scancel")) > 1)
     assert {type(event).__name__ for event in driver.seen[launch.tag]} == {"Started", "Waiting"}
-    calls.mend("scancel")
+    driver.open_gate("gate")
     assert driver.last(launch).how == "cancelled"
+
+
+def test_a_queued_job_that_slurm_does_not_cancel_is_named_and_never_runs(
+    impatient, driver, calls, cluster, monkeypatch
+):
+    notices = []
+    monkeypatch.setattr(Tickets, "notice", lambda _, text: notices.append(text))
+    launch = driver.launch(f"echo >>{driver.path('ran')}", commands=HELD)
+    driver.submit(launch)
+    job_id = told(driver, launch, "JobHeld").backend_id
+    calls.spoil("scancel", TIMED_OUT)
+    driver.backend.cancel([launch.tag])
+    assert driver.last(launch).how == "cancelled"
+    assert any(f'"scancel {job_id}"' in text for text in notices)
+    cluster.call("scontrol", "release", job_id)
+    driver.until(lambda: cluster.field(job_id, "T") == "FAILED")
+    assert not driver.lines("ran")
 
 
 @pytest.mark.parametrize(
@@ -107,6 +130,18 @@ def test_an_error_that_does_not_pass_fails_the_launch(impatient, driver, calls, 
     refused = driver.run()
     assert (type(refused), words in refused.reason) == (Refused, True)
     assert 1 < len(calls.of(command)) < 10
+
+
+@pytest.mark.parametrize("words", ["The licence check timed out", "AssocGrpSubmitJobsLimit"])
+def test_an_error_that_should_pass_and_does_not_fails_the_launch_in_the_end(
+    driver, calls, monkeypatch, words
+):
+    for name in ("_LONG_PATIENCE_SECONDS", "CLOSED_PATIENCE_SECONDS"):
+        monkeypatch.setattr(refusals, name, 1)
+    calls.spoil("squeue", "exit 0")
+    calls.spoil("sbatch", failing(words))
+    refused = driver.run()
+    assert (type(refused), words in refused.reason) == (Refused, True)
 
 
 @pytest.mark.parametrize(
