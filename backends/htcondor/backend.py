@@ -22,9 +22,11 @@ from backends.htcondor.log import Code, Record
 from backends.htcondor.schedd import (
     ORDERS,
     TOOLS,
+    LoginRefused,
     MaybeSubmitted,
     NoAccess,
     NoAnswer,
+    NoCredential,
     Order,
     OverLimit,
     Rejected,
@@ -50,6 +52,11 @@ _NO_SCHEDD_SECONDS = 120.0
 _NO_ACCESS_HINT = (
     'Check schedd and pool under [htcondor] in dagman.toml, and that "condor_submit" works for you here.'
 )
+_NO_CREDENTIAL_SECONDS = 60.0  # in which something else may renew it
+_LOCKED_OUT_SECONDS = (
+    3600.0  # for which a schedd that has taken our jobs may refuse the login, or each submission
+)
+_RENEW = "Renew your token, ticket or proxy"
 _MOST_FIRST_FAILURES = 5  # of a condor_submit that has never worked, and does not say why
 
 
@@ -65,6 +72,7 @@ class _Chore:
         self._is_needed = is_needed
         self._not_before = 0.0
         self.backoff = 0.0  # seconds; 0 unless it failed last time
+        self.refused_since: float | None = None  # since when each try has had its login refused
 
     def is_due(self) -> bool:
         return bool(self._is_needed()) and time.monotonic() >= self._not_before
@@ -111,7 +119,9 @@ class HTCondorBackend(ThreadedBackend):
         self._lag = min(_LAG_SECONDS, settings.check_interval)
         self._schedd = Schedd(settings, self.context.run_id, self._while_a_tool_runs)
         self._no_access_since: float | None = None
-        self._failed_submits = 0
+        self._no_credential_since: float | None = None
+        self._failed_submits = 0  # in a row, without a clear answer
+        self._failing_since = 0.0
         self._submit_error = ""
 
     def _why_refused(self, job: Job) -> str | None:
@@ -230,6 +240,10 @@ class HTCondorBackend(ThreadedBackend):
         try:
             chore.work()
         except NoAnswer as error:
+            is_refused = isinstance(error, LoginRefused) and chore is not self._submitting
+            chore.refused_since = (chore.refused_since or time.monotonic()) if is_refused else None
+            if chore.refused_since and time.monotonic() - chore.refused_since >= _LOCKED_OUT_SECONDS:
+                self._leave_if_stuck(error)
             chore.backoff = min(chore.backoff * 2 or _FIRST_RETRY_SECONDS, self._settings.check_interval)
             chore.rest(chore.backoff)
             if was_well:
@@ -238,9 +252,17 @@ class HTCondorBackend(ThreadedBackend):
                 if entry := self._ledger.entries.get(tag):
                     self._ledger.wait(entry, f"waiting for HTCondor: {error}")
         else:
-            had_failed, chore.backoff = chore.backoff, 0
+            had_failed, chore.backoff, chore.refused_since = chore.backoff, 0, None
             if had_failed and not any(each.is_failing() for each in self._chores):
                 self.emit(Notice(time.time(), "HTCondor serves us again."))
+
+    def _leave_if_stuck(self, error: NoAnswer) -> None:
+        """The log alone tells how queued and running jobs end. Any other needs the schedd, and to give it up could
+        run it twice. So the manager leaves, and the next one takes all jobs up."""
+        entries = [entry for tag, entry in self._ledger.entries.items() if tag not in self._unsent]
+        if self._ledger.orders or any(entry.cluster is None or entry.status == HELD for entry in entries):
+            message = f"HTCondor keeps refusing your login, and this run's jobs stay with it: {error}"
+            raise InvalidInput(Problem(message, hint=f'{_RENEW}, then go on with "dag submit".'))
 
     def _while_a_tool_runs(self) -> None:
         if self._closing:
@@ -364,17 +386,28 @@ class HTCondorBackend(ThreadedBackend):
         try:
             number = self._run_condor_submit(cluster)
         except MaybeSubmitted as error:
+            if not self._failed_submits:
+                self._failing_since = time.monotonic()
             self._failed_submits, self._submit_error = self._failed_submits + 1, str(error)
             self._doubtful |= {each.launch.tag: self._unsent.pop(each.launch.tag) for each in cluster}
             self._checking.rest(0)
             raise
+        except NoCredential as error:
+            self._no_credential_since = self._no_credential_since or time.monotonic()
+            if time.monotonic() - self._no_credential_since >= self._patience_for_credential():
+                self._refuse(cluster, f"{error}. {_RENEW}.")
+                return
+            self._clusters.append(cluster)  # the others may not need it
+            raise
         except NoAnswer as error:
-            if isinstance(error, NoAccess) and self._has_waited_enough_for_access():
-                self._refuse_unsent(f"{error}. {_NO_ACCESS_HINT}")
+            if self._has_waited_enough_for_access(error):
+                hint = f"{_RENEW}." if self._has_submitted else _NO_ACCESS_HINT
+                self._refuse(list(self._unsent.values()), f"{error}. {hint}")
                 return
             self._clusters.appendleft(cluster)
             raise
-        self._has_submitted = True
+        self._has_submitted, self._failed_submits = True, 0
+        self._no_access_since = self._no_credential_since = None
         self._news_at = time.monotonic()
         self._follow_log()  # which tells whether the cluster is a factory
         for process, (launch, _) in enumerate(cluster):
@@ -382,16 +415,30 @@ class HTCondorBackend(ThreadedBackend):
             if entry := self._ledger.entries.get(launch.tag):
                 self._ledger.accepted(entry, number, process)
 
-    def _has_waited_enough_for_access(self) -> bool:
-        self._no_access_since = self._no_access_since or time.monotonic()
-        patience = _WRONG_NAME_SECONDS if self._schedd_name else _NO_SCHEDD_SECONDS
-        return not self._has_submitted and time.monotonic() - self._no_access_since >= patience
+    def _patience_for_credential(self) -> float:
+        return _NO_CREDENTIAL_SECONDS if self._has_submitted else _WRONG_NAME_SECONDS
 
-    def _refuse_unsent(self, reason: str) -> None:
-        for tag in self._unsent:
-            self._ledger.end(Refused(time.time(), tag, reason))
-        self._unsent.clear()
-        self._clusters.clear()
+    def _has_waited_enough_for_access(self, error: NoAnswer) -> bool:
+        if not isinstance(error, LoginRefused if self._has_submitted else NoAccess):
+            self._no_access_since = None
+            return False
+        self._no_access_since = self._no_access_since or time.monotonic()
+        at_first = _WRONG_NAME_SECONDS if self._schedd_name else _NO_SCHEDD_SECONDS
+        patience = _LOCKED_OUT_SECONDS if self._has_submitted else at_first
+        return time.monotonic() - self._no_access_since >= patience
+
+    def _is_submitting_hopeless(self) -> bool:
+        """The schedd answers questions, and yet condor_submit keeps failing with no clear cause."""
+        if self._failed_submits < _MOST_FIRST_FAILURES:
+            return False
+        return not self._has_submitted or time.monotonic() - self._failing_since >= _LOCKED_OUT_SECONDS
+
+    def _refuse(self, unsent: list[Submission], reason: str) -> None:
+        for launch, _ in unsent:
+            del self._unsent[launch.tag]
+            self._ledger.end(Refused(time.time(), launch.tag, reason))
+        if not self._unsent:
+            self._clusters.clear()
         self._submitting.backoff = 0  # the outage has not ended, so its end is not to be told
 
     def _run_condor_submit(self, cluster: list[Submission]) -> int:
@@ -482,7 +529,7 @@ class HTCondorBackend(ThreadedBackend):
         if entry.order == "cancel":
             ledger.end(Interrupted(time.time(), tag, "cancelled"))
         elif entry.cluster is None and tag in self._doubtful and entry.order in (None, "release"):
-            if self._has_submitted or self._failed_submits < _MOST_FIRST_FAILURES:
+            if not self._is_submitting_hopeless():
                 self._line_up(self._doubtful[tag])
             else:
                 ledger.end(Refused(time.time(), tag, f"{self._submit_error}. {_NO_ACCESS_HINT}"))

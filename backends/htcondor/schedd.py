@@ -40,10 +40,10 @@ _TAGS_AT_ONCE = 2000  # an argument may hold 128 KiB
 _PATIENCE_SECONDS = 600
 _GLANCE_SECONDS = 0.05
 
-_NEVER_CONNECTED = re.compile(
-    r"Can't find address of|Failed to connect to (?:local )?queue manager"
-    r"|Failed to process job credential|proxy has expired"
-)
+_NEVER_CONNECTED = re.compile(r"Can't find address of|Failed to connect to (?:local )?queue manager")
+# condor_submit has the first and the last on its standard output.
+_NO_CREDENTIAL = re.compile(r"Failed to process job credential.*|proxy has expired|proxy lifetime too short")
+_ASKS_FOR_A_VISIT = "Please visit: "
 _NO_SUCH_SCHEDD = re.compile(r"Can't find address of")
 _LOGIN_REFUSED = re.compile(r"AUTHENTICATE:|DENIED")
 # The tools say this whether no job matched or they failed. A failure also has a line such as "CEDAR:6001:...".
@@ -64,6 +64,14 @@ class NoAnswer(DagmanError):
 
 class NoAccess(NoAnswer):
     """The schedd is not known or will not let us in. HTCondor says the same of one that is starting or down."""
+
+
+class LoginRefused(NoAccess):
+    """As after the user's token or ticket has expired. An overloaded schedd can cause it too."""
+
+
+class NoCredential(NoAnswer):
+    """A proxy, ticket or token that these jobs need is missing or has expired. None of them was taken."""
 
 
 class MaybeSubmitted(NoAnswer):
@@ -111,9 +119,16 @@ class Schedd:
         note_process(lock, 0)
         if found := re.search(r"^(\d+)\.\d+ - \d+\.\d+$", answer.printed, re.M):
             return int(found[1])
+        if found := _NO_CREDENTIAL.search(f"{answer.printed}\n{answer.complaint}"):
+            raise NoCredential(f"condor_submit: {found[0][:1000].removesuffix('.')}")
+        if _ASKS_FOR_A_VISIT in answer.printed:  # the link is for the user's eyes only
+            raise NoCredential(
+                "condor_submit wants a login for a token, and shows the link if you run it yourself"
+            )
         if _NEVER_CONNECTED.search(answer.complaint):
-            may_last = _NO_SUCH_SCHEDD.search(answer.complaint) or _LOGIN_REFUSED.search(answer.complaint)
-            raise (NoAccess if may_last else NoAnswer)(f"condor_submit: {answer.words}")
+            if _NO_SUCH_SCHEDD.search(answer.complaint):
+                raise NoAccess(f"condor_submit: {answer.words}")
+            raise _failure("condor_submit", answer)
         if found := _OVER_A_LIMIT.search(answer.complaint):
             raise OverLimit(f"The schedd takes no more jobs for now: they {found[0]}.")
         errors = re.sub(r"(?m)^WARNING.*", "", answer.complaint)
@@ -168,7 +183,7 @@ class Schedd:
             _ERROR_WITH_CODE.search(answer.complaint) or not _NOT_ALL_FOUND.search(answer.complaint)
         ):
             cause = _NOT_ALL_FOUND.split(answer.complaint)[0]  # without our long constraint
-            raise NoAnswer(f"{program}: {answer._replace(complaint=cause).words}")
+            raise _failure(program, answer._replace(complaint=cause))
 
     def _ask(self, command: list[str], constraint: str) -> list[Record]:
         answer = self._run(
@@ -177,7 +192,7 @@ class Schedd:
         if not answer.code and "Failed to fetch ads" not in answer.complaint:
             with suppress(ValueError):
                 return list(json.loads(answer.printed.strip() or "[]", strict=False))
-        raise NoAnswer(f"{command[0]}: {answer.words}")
+        raise _failure(command[0], answer)
 
     def _run(self, command: list[str], text: str = "", lock: int | None = None) -> _Answer:
         """Files stand in for pipes, so that a tool that outlives us neither reads half its input nor dies writing."""
@@ -221,6 +236,12 @@ class Schedd:
         os.killpg(tool.pid, signal.SIGKILL)
         tool.wait()
         return False
+
+
+def _failure(program: str, answer: _Answer) -> NoAnswer:
+    return (LoginRefused if _LOGIN_REFUSED.search(answer.complaint) else NoAnswer)(
+        f"{program}: {answer.words}"
+    )
 
 
 def _choose(tags: Sequence[str]) -> Iterator[tuple[str, int]]:

@@ -269,7 +269,8 @@ class Pool:
         self.log = Path(Folder(str(folder), "run").log_for(["1.0.1"], None))
         self.log.write_text(SUBMITTED + EXECUTING)
         self.backend = HTCondorBackend(Context("run", str(folder), {}, {}))
-        self.tool("condor_q", """echo '[{"DagLaunch":"1.0.1","ClusterId":12,"ProcId":0,"JobStatus":2}]'""")
+        ad = '{"DagLaunch":"1.0.1","ClusterId":12,"ProcId":0,"JobStatus":2}'
+        self.tool("condor_q", f"[ $1 = -factory ] || echo '[{ad}]'")
         self.backend.adopt([Launch("1.0.1", Job("/bin/true", (), "/"), "A")])
 
     def tool(self, name, script):
@@ -398,3 +399,56 @@ def test_a_variable_that_htcondor_would_drop_is_refused(tmp_path, stand_ins):
     job = Job("/bin/true", (), "/", {"NOTE": "a\nb"}, commands={"environment": "\"NOTE='a\nb'\""})
     [problem] = HTCondorBackend(Context("run", str(tmp_path), {}, {})).check(job)
     assert "line break in the variable NOTE" in problem.message
+
+
+LOCKED_OUT = """printf '%s\\n' 'ERROR: Failed to connect to local queue manager' \\
+    'AUTHENTICATE:1003:Failed to authenticate with any method' >&2; exit 1"""
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    for name in ("_NO_CREDENTIAL_SECONDS", "_LOCKED_OUT_SECONDS"):
+        monkeypatch.setattr(htcondor, name, 0.2)
+    monkeypatch.setattr(htcondor, "_FIRST_RETRY_SECONDS", 0.01)
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ("echo 'ERROR: proxy has expired' >&2; exit 1", "proxy has expired. Renew"),
+        (
+            "echo 'Failed to process job credential requests (1): no ticket; BAILING OUT.'; exit 1",
+            "no ticket",
+        ),
+        ("echo 'Please visit: https://ap/key/private'; exit 1", "shows the link"),
+        (LOCKED_OUT, "any method. Renew"),
+        ("echo out of order >&2; exit 2", "out of order"),
+    ],
+)
+def test_a_submit_that_cannot_work_fails_its_job_and_no_other(impatient, running, answer, cause):
+    running.tool("condor_submit", answer)
+    running.backend.submit([Launch("2.0.1", Job("/bin/true", (), "/"), "B")])
+    refused = running.next(Refused)
+    assert (refused.tag, cause in refused.reason) == ("2.0.1", True)
+    assert "private" not in str(running.told)
+    running.log.write_text(SUBMITTED + EXECUTING + TERMINATED)
+    assert running.next(Ended).code == 3
+    assert Interrupted not in running.kinds()
+
+
+def test_an_expired_proxy_keeps_no_other_job_back(running):
+    running.tool("condor_submit", "grep -q x509 && { echo proxy has expired >&2; exit 1; }; echo 13.0 - 13.0")
+    jobs = [Job("/bin/true", (), "/", commands={name: "p"}) for name in ("x509userproxy", "output")]
+    running.backend.submit(
+        [Launch(f"{number}.0.1", job, "B", cluster=number) for number, job in enumerate(jobs, 2)]
+    )
+    assert running.next(Waiting, "13.0").tag == "3.0.1"
+    assert Refused not in running.kinds()
+
+
+def test_an_order_that_the_schedd_will_never_hear_ends_the_manager_and_keeps_the_job(impatient, running):
+    running.tool("condor_rm", LOCKED_OUT)
+    running.backend.cancel(["1.0.1"])
+    with pytest.raises(InvalidInput, match="keeps refusing your login"):
+        running.next(Interrupted)
+    assert running.log.exists()
