@@ -66,7 +66,7 @@ class Cargo:
             self._open_streams()
             outbound = _Outbound(self._task, self._transit, wire)
             wire.say("put", self._task.tag)
-            wire.say("folder", "out")
+            wire.say("folder", "out", 0o700)
             try:
                 outbound.fill()
                 outbound.send_downloads()

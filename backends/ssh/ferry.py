@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 FOLLOW_SECONDS = 2.0
 TRANSIT = "transit"  # in the backend's folder
+_MEND = 'Mend that, then run "dag release"'
 
 Last = Ended | Stopped | Interrupted | Refused
 
@@ -41,6 +42,7 @@ class _Shipment:
     last: Last | None = None  # what the pool said, until the files are back
     due: float = 0.0
     reason: str = ""  # why it waits, as last told
+    stalled_since: float | None = None  # since when no login has got its files across
 
 
 class Ferry:
@@ -69,7 +71,10 @@ class Ferry:
     def close(self) -> None:
         self._movers.close()
         for shipment in self._shipments.values():
-            shipment.errand = None
+            shipment.errand = shipment.stalled_since = None
+
+    def hurry(self) -> None:
+        self._movers.hurry()
 
     def join(self, deadline: float) -> None:
         self._movers.join(deadline)
@@ -127,29 +132,41 @@ class Ferry:
     ) -> None:
         def done(outcome: Any) -> None:
             if shipment.errand is errand:
-                shipment.errand = None
+                shipment.errand = shipment.stalled_since = None
                 shipment.due = time.monotonic() + FOLLOW_SECONDS
                 if isinstance(outcome, Exception) and not isinstance(outcome, Hold | OSError):
                     raise outcome
                 then(shipment, outcome)
 
         def delayed(fault: Exception) -> None:
-            if shipment.errand is not errand:
-                return
-            tag, name = shipment.launch.tag, self._host.name
-            if isinstance(fault, PermanentError) and not self._host.placed[tag].is_sent:
-                reason = f"cannot log in to {name} a second time, to send its files: {fault}"
-                self._host.conclude(Stopped(time.time(), tag, HoldCode.INPUT_TRANSFER, reason))
-            else:  # finished work is worth waiting for
-                self._explain(
-                    shipment, f"its files wait for {name}: {str(fault) or 'the connection was lost'}"
-                )
+            if shipment.errand is errand:
+                self._stalled(shipment, fault)
 
         soon = self._owner.call_soon
         errand = shipment.errand = Errand(
             work, lambda outcome: soon(partial(done, outcome)), lambda fault: soon(partial(delayed, fault))
         )
         self._movers.add(errand)
+
+    def _stalled(self, shipment: _Shipment, fault: Exception) -> None:
+        """The host answers, and yet no further login carries the files. Work that was done there is worth waiting
+        for as long as for a host that is away."""
+        host, last, tag, job = self._host, shipment.last, shipment.launch.tag, shipment.launch.job
+        shipment.stalled_since = shipment.stalled_since or time.monotonic()
+        is_refused = isinstance(fault, PermanentError)
+        is_overdue = time.monotonic() - shipment.stalled_since >= host.lost_after
+        cause = str(fault).removesuffix(".") or "the connection was lost"
+        failed = f"a second login to {host.name}, for its files, failed: {cause}."
+        if not host.placed[tag].is_sent and (is_refused or is_overdue):
+            host.conclude(Stopped(time.time(), tag, HoldCode.INPUT_TRANSFER, f"{failed} {_MEND}."))
+        elif isinstance(last, Ended) and is_overdue:
+            reason = f"{failed} {_MEND}, which runs the job again."
+            host.conclude(_after(last, Stopped(time.time(), tag, HoldCode.OUTPUT_TRANSFER, reason), job))
+        elif last and (is_overdue or (is_refused and not _has_work_to_save(last, job))):
+            host.conclude(last)
+        else:
+            until = host.deadline(shipment.stalled_since) if last or not host.placed[tag].is_sent else ""
+            self._explain(shipment, f"its files wait for a second login to {host.name}{until}: {cause}")
 
     def _explain(self, shipment: _Shipment, reason: str) -> None:
         if reason != shipment.reason:
@@ -177,6 +194,7 @@ class Ferry:
 
     def _followed(self, shipment: _Shipment, _: object) -> None:
         """A fault here is met again at the end, where it counts."""
+        self._explain(shipment, "")
         if shipment.last:
             self._fetch_last(shipment)
 
@@ -203,6 +221,10 @@ class Ferry:
                 remove_tree(checkpoint_folder(self._context, shipment.launch))
             reason = "" if last.code else missing_outputs(job.supervision.expected_outputs, job.folder)
             self._host.conclude(last._replace(code=1, reason=reason) if reason else last)
+
+
+def _has_work_to_save(last: Last, job: Job) -> bool:
+    return isinstance(last, Ended) or job.supervision.checkpoint_exit_code is not None
 
 
 def _after(ended: Ended, stopped: Stopped, job: Job) -> Ended | Stopped:

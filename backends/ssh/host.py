@@ -106,6 +106,17 @@ class Host:
     def is_untried(self) -> bool:
         return not (self.machine or self.connection.fault)
 
+    @property
+    def lost_after(self) -> float:
+        return self._target.lost_after
+
+    def deadline(self, since: float) -> str:
+        """For a message about a wait that began then, and is bounded by `lost_after`."""
+        left = self.lost_after - (time.monotonic() - since)
+        return (
+            time.strftime(", or until %b %d %H:%M", time.localtime(time.time() + left)) if left < 1e9 else ""
+        )
+
     def why_barred(self) -> str:
         """Why no launch should wait for it: it has never let us in and will not, or has been away too long."""
         connection = self.connection
@@ -128,6 +139,7 @@ class Host:
             if is_changed:
                 self.machine = None  # no launch is to be refused for what it used to offer
             self.connection.start_over()
+        self._ferry.hurry()
 
     def retire(self) -> None:
         """It was taken out of the settings. It finishes its jobs if it can be reached, and else they are given up."""
@@ -347,10 +359,7 @@ class Host:
             self.connection.say(kind, tags)
 
     def _until(self) -> str:
-        left = self._target.lost_after - (time.monotonic() - self.connection.down_since)
-        return (
-            time.strftime(", or until %b %d %H:%M", time.localtime(time.time() + left)) if left < 1e9 else ""
-        )
+        return self.deadline(self.connection.down_since)
 
     def _explain(self, reason: str) -> None:
         open_tags = [

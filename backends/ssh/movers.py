@@ -36,6 +36,7 @@ class Movers:
         self._sessions: set[Session] = set()
         self._idle = 0
         self._closed = threading.Event()
+        self._end_of_pause = threading.Event()
 
     def add(self, errand: Errand) -> None:
         with self._changed:
@@ -56,6 +57,13 @@ class Movers:
                 else:
                     self._threads.append(thread)
 
+    def hurry(self) -> None:
+        """End the pauses that follow failed logins."""
+        with self._changed:
+            if not self._closed.is_set():
+                ended, self._end_of_pause = self._end_of_pause, threading.Event()
+                ended.set()
+
     def abandon(self, errand: Errand) -> None:
         with self._changed:
             errand.abandoned = True
@@ -65,6 +73,7 @@ class Movers:
     def close(self) -> None:
         with self._changed:
             self._closed.set()
+            self._end_of_pause.set()
             self._changed.notify_all()
             for session in self._sessions:
                 session.close()
@@ -82,16 +91,19 @@ class Movers:
                 tries = 0
             except (TransferError, Broken) as fault:
                 self._discard(session)
-                session = None
+                was_let_in, session = session is not None, None
                 if errand.abandoned:
                     continue
                 with self._changed:  # another login may fare better meanwhile
                     self._errands.appendleft(errand)
                     self._changed.notify()
+                    # A host may allow few logins at once. If it has let one in, that gets to every errand in time.
+                    delayed = [errand] if was_let_in else [] if self._sessions else list(self._errands)
+                    end_of_pause = self._end_of_pause
                 tries += 1
-                if tries >= _QUIET_TRIES or isinstance(fault, PermanentError):
-                    errand.delayed(fault)
-                self._closed.wait(pause_after(tries, fault))
+                for each in delayed if tries >= _QUIET_TRIES or isinstance(fault, PermanentError) else ():
+                    each.delayed(fault)
+                end_of_pause.wait(pause_after(tries, fault))
 
     def _next(self) -> Errand | None:
         with self._changed:

@@ -7,7 +7,7 @@ Each launch has a stage on the host, a folder named by its tag. The manager asks
                                                  a checkpoint that is newer than GENERATION, unless that is null
     ["drop", [TAG, ...]]                         the answer is an empty parcel
 
-A parcel is any number of ["folder", NAME] and ["file", NAME, MODE, KEY], and then ["end"], or
+A parcel is any number of ["folder", NAME, MODE] and ["file", NAME, MODE, KEY], and then ["end"], or
 ["end", ERRNO, TEXT, PATH] after a fault. A file's bytes follow it in pieces, each behind a ["data", SIZE], up to
 ["whole"]. The receiver answers a file that has a KEY with [true] if it has it already, and then nothing follows.
 """
@@ -104,7 +104,7 @@ def send(wire: Wire, source: str, name: str, offset: int = 0, cached: bool = Fal
     for path, below, is_folder in walk(source):
         inner = os.path.join(name, below) if below else name
         if is_folder:
-            wire.say("folder", inner)
+            wire.say("folder", inner, os.stat(path).st_mode & 0o777)
             continue
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
@@ -152,7 +152,7 @@ class _Unpacker:
         self._root, self._cache = root, cache
         self._descriptor, self._path, self._key = -1, "", ""
         self.steps: dict[str, Callable[..., None]] = {
-            "folder": lambda name: os.makedirs(self._place(name), exist_ok=True),
+            "folder": self._make_folder,
             "file": self._open,
             "data": self._write,
             "whole": self._finish,
@@ -174,6 +174,9 @@ class _Unpacker:
         if os.path.isabs(name) or ".." in name.split("/"):
             raise OSError(errno.EINVAL, "this name leads out of the job's folder", name)
         return os.path.join(self._root, name)
+
+    def _make_folder(self, name: str, mode: int) -> None:
+        os.makedirs(self._place(name), mode | 0o700, exist_ok=True)
 
     def _make_way(self, name: str) -> str:
         path = self._place(name)

@@ -13,10 +13,12 @@ from pathlib import Path
 import pytest
 
 from backends.ssh import ferry
+from backends.ssh.session import Session
 from backends.worker import depot, disks, processes
 from backends.worker.task import line
-from dagman.backend import Ended, HoldCode, Refused, Started, Stopped
+from dagman.backend import Ended, HoldCode, Refused, Started, Stopped, Waiting
 from dagman.job import Container, Supervision, Transfer
+from stork.errors import PermanentError
 
 
 @pytest.fixture
@@ -273,3 +275,89 @@ def test_a_failed_job_keeps_its_exit_code_when_its_files_cannot_come_back(driver
     ended = driver.run("echo new >made; exit 3")
     assert (type(ended), ended.code) == (Ended, 3)
     assert ended.reason.startswith("exit 3. Besides, ") and "made" in ended.reason
+
+
+def test_a_private_folder_comes_back_private(driver, folder):
+    transfer = Transfer(sandbox=True, outputs=("keys",))
+    assert driver.run("mkdir -m 700 keys keys/deep; echo s >keys/deep/key", transfer=transfer).code == 0
+    assert [stat.S_IMODE((folder / name).stat().st_mode) for name in ("keys", "keys/deep")] == [0o700] * 2
+
+
+class FileLogins:
+    """Lets only so many of the logins for files through."""
+
+    def __init__(self, monkeypatch):
+        self.left, self.let_in, self.refusals = 3, [], 0
+        real = Session.open
+
+        def limited(session, mode):
+            if mode == "files":
+                self.left -= 1
+                if self.left < 0:
+                    self.refusals += 1
+                    raise PermanentError("login refused")
+                self.let_in.append(session)
+            return real(session, mode)
+
+        monkeypatch.setattr(Session, "open", limited)
+
+    def lock_out(self):
+        self.left = 0
+        for session in self.let_in:
+            session.close()
+
+
+@pytest.fixture
+def logins(monkeypatch):
+    return FileLogins(monkeypatch)
+
+
+def locked_out_while_running(driver, logins, gate, script):
+    launch = driver.launch(f"{gate[1]}; {script}")
+    driver.submit(launch)
+    driver.wait_for(launch, Started)
+    logins.lock_out()
+    return launch
+
+
+def test_one_login_for_files_is_enough(driver, logins):
+    logins.left = 1
+    launches = [driver.launch() for _ in range(6)]
+    driver.submit(*launches)
+    assert [driver.wait_for(launch, Ended).code for launch in launches] == [0] * 6
+    assert logins.refusals
+
+
+def test_with_no_login_for_files_every_job_is_held_at_once(drive, unshared, folder, logins):
+    logins.left = 0
+    driver = drive(unshared[0], folder=folder, cpus=8)
+    launches = [driver.launch() for _ in range(8)]
+    driver.submit(*launches)
+    assert {driver.wait_for(launch, Stopped).code for launch in launches} == {HoldCode.INPUT_TRANSFER}
+
+
+def test_results_wait_for_a_login_and_come_once_it_is_mended(driver, logins, gate):
+    launch = locked_out_while_running(driver, logins, gate, "echo new >made")
+    gate[0].touch()
+    driver.until(lambda: any(type(e) is Waiting and "or until" in e.reason for e in driver.seen[launch.tag]))
+    logins.left = 3
+    driver.backend.reconfigure(driver.backend.context)
+    assert (driver.wait_for(launch, Ended).code, driver.lines("made")) == (0, ["new"])
+
+
+@pytest.mark.parametrize(("code", "told"), [(0, (Stopped, HoldCode.OUTPUT_TRANSFER)), (3, (Ended, 3))])
+def test_results_wait_no_longer_than_lost_after(
+    drive, unshared, folder, logins, gate, monkeypatch, code, told
+):
+    monkeypatch.setattr("backends.ssh.movers.pause_after", lambda *_: 0.1)
+    driver = drive(unshared[0], folder=folder, lost_after=1)
+    launch = locked_out_while_running(driver, logins, gate, f"exit {code}")
+    gate[0].touch()
+    last = driver.last(launch)
+    assert (type(last), last.code) == told and "login refused" in last.reason
+
+
+def test_a_cancel_does_not_wait_for_a_login_that_is_refused(driver, logins, gate):
+    launch = locked_out_while_running(driver, logins, gate, "")
+    driver.backend.cancel([launch.tag])
+    assert driver.last(launch).how == "cancelled"
