@@ -142,8 +142,7 @@ class DagState:
 
     def starts_over(self, node: int) -> bool:
         """Whether this sub-DAG node is to ignore its rescue files."""
-        is_first_try = node not in self.opened_nodes and not self.retries_used.get(node)
-        return node in self.reset_nodes or (self.opened.forced and is_first_try)
+        return node in self.reset_nodes or (self.opened.forced and node not in self.opened_nodes)
 
     def fails_fast(self, node: int) -> bool:
         tolerance = self.specs[node].tolerance

@@ -28,7 +28,7 @@ from dagman.run.journal import JournalWriter
 from dagman.run.late_files import LOOK_AGAIN_SECONDS, LateFiles
 from dagman.run.loading import Loaded, Loader, node_folder
 from dagman.run.redaction import redacted
-from dagman.run.replay import load_into
+from dagman.run.replay import load_into, options_for_journal
 from dagman.run.reports.writer import ReportWriter
 from dagman.run.space import Patience
 from dagman.run.syncing import FileSyncer
@@ -128,6 +128,8 @@ class Conductor:
         )
         load_into(self.engine, self.loader, opened, loaded)
         self.record(opened)
+        if found.starting_over:
+            self.record(facts.NodesReset(now, opened.dag, found.starting_over))
         self.reports.follow(self.engine.dags[opened.dag], now)
 
     def describe_again(self, cluster: Cluster) -> None:
@@ -240,7 +242,8 @@ class Conductor:
         if not dag.opened.rescue_next:
             return ""
         self.sync_files()
-        return self.patiently(lambda: rescue.write_rescue(dag, dag.opened.rescue_next))
+        options = {**self.started.options, **options_for_journal(self.loader.options)}
+        return self.patiently(lambda: rescue.write_rescue(dag, dag.opened.rescue_next, options))
 
     def _report_trouble(self, fact: facts.NodeFailed | facts.JobHeld, now: float) -> None:
         subject = self.record(fact)

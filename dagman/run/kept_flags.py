@@ -5,11 +5,12 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from dagman.engine.facts import DagOpened
 from dagman.problems import InvalidInput, Problem
 from dagman.run.journal import LastRun
 from dagman.run.private import is_unreadable
 from dagman.run.replay import options_of
-from dagman.run.rescue import rescue_numbers
+from dagman.run.rescue import flags_in, rescue_numbers, rescue_path
 from dagman.settings import Options
 
 # The fields of Options that are kept whole, with their flags.
@@ -39,7 +40,7 @@ Say = Callable[[str | Problem], None]
 
 def with_kept_flags(options: Options, folder: str, last: LastRun | None, say: Say) -> Options:
     """The options for a new run from the working folder `folder`, after the run `last`. Says what it kept."""
-    if last is None or options.forget_flags:
+    if options.forget_flags or not (last := last or _by_rescue_file(options, folder)):
         return options
     then = options_of(last)
     if not _goes_on(options, folder, last):
@@ -94,6 +95,17 @@ def ask_for_what_was_not_kept(options: Options, run: LastRun, say: Say, other_wa
     if then.get("notifies") and not options.notify and "notify" not in options.turned_off:
         message = "this run was started with --notify, and goes on without it"
         say(Problem(message, hint="The command is not stored, as it may hold a secret.", warning=True))
+
+
+def _by_rescue_file(options: Options, folder: str) -> LastRun | None:
+    """The run's folder was deleted or left behind in a move, or the DAG ran as a sub-DAG."""
+    files = [os.path.join(folder, file) for file in options.files]
+    if options.force or not os.path.isfile(files[0]) or not (numbers := rescue_numbers(files)):
+        return None
+    if not os.access(path := rescue_path(files, numbers[-1]), os.R_OK) or not (started := flags_in(path)):
+        return None
+    started = started._replace(folder=folder, options={**started.options, "files": options.files})
+    return LastRun(started, DagOpened(0, 0, files, folder, 0), 0, {})
 
 
 def _succeeded(run: LastRun) -> bool:

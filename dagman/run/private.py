@@ -111,8 +111,7 @@ class PrivateWriter:
             os.close(self._descriptor)
 
     def _hide_command(self, name: str, value: str) -> str:
-        is_size = name.startswith("request_") and _SIZE.fullmatch(value)
-        if is_size or name in _PUBLIC_COMMANDS or redacted(value) == value:
+        if _is_public_command(name, value):
             return value
         self._must_last = True  # a lost reason is only a pity, but jobs need this value
         return LEFT_OUT + self._reference(value)
@@ -121,6 +120,20 @@ class PrivateWriter:
         key, offset = os.urandom(4).hex(), self._length + len(self._pending)
         self._pending += f"{json.dumps([key, text])}\n".encode()
         return f" [private {os.geteuid()}:{offset}:{key}]"
+
+
+def _is_public_command(name: str, value: str) -> bool:
+    is_size = name.startswith("request_") and _SIZE.fullmatch(value)
+    return bool(is_size) or name in _PUBLIC_COMMANDS or redacted(value) == value
+
+
+def without_private_commands(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's options, for a file that has no private part."""
+    commands = {
+        name: value if _is_public_command(name, value) else f"{LEFT_OUT} [the rest is lost]"
+        for name, value in options.get("job_commands", {}).items()
+    }
+    return {**options, "job_commands": commands} if commands else dict(options)
 
 
 def reveal(fact: F, journal: str) -> F:

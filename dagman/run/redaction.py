@@ -49,7 +49,7 @@ _WORDS = """
     parents partition pass passed path paused peer pending periodichold periodicrelease periodicremove
     permission permitted podman point policy pool pool's post power pre preempted preemption priority
     process processes procid program programs provisioner put python qos queue queued quota quote quotes
-    raise ran reach reached read read-only reads ready reason received records recursive refused relay
+    raise ran reach reached read read-only reads ready reason received records recursive refused relative relay
     release released remote removal remove removed removing rename reqnodenotavail request request_cpus
     request_disk request_gpus request_memory requests requeue requeued requirements rerun reservation reset
     resolve resource resources restarted result results retries retry room row run run's running runs

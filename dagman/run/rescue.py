@@ -1,25 +1,35 @@
-"""Rescue and save point files, in DAGMan's format, under its names."""
+"""Rescue and save point files, in DAGMan's format, under its names.
+
+What DAGMan's format has no command for stands in comments at the top: the run's flags, and the sub-DAGs whose own
+rescue files are out of date.
+"""
 
 import os
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dagman.engine.dag import DagState
-from dagman.engine.nodes import DONE, FAILED
+from dagman.engine.facts import RunStarted
+from dagman.engine.nodes import DONE, FAILED, FUTILE, WAITING
 from dagman.graph.model import Dag
-from dagman.graph.spec import Role
+from dagman.graph.spec import Kind, Role
 from dagman.language.dag import read_marks
 from dagman.problems import InvalidInput, Place, Problem, printable
 from dagman.run.folder import replace_file, shown, sync_folder
 from dagman.run.permissions import mode_like
+from dagman.run.private import without_private_commands
+from dagman.run.records import VERSION, decode, encode
 from dagman.settings import Options, Settings
 
 _DAGMAN_JOIN_NODE = re.compile(r"(.*[+.])?_condor_join_node\d+")
 _MOST_PROBLEMS = 20
 _MOST_LISTED = 500
+_FLAGS_COMMENT = "# Flags of the run: "
+_STARTS_OVER_COMMENT = "# Sub-DAG that starts over: "
+_NOT_KEPT = ("files", "force", "rescue_from", "rescue_file", "load_save", "salvage")
 
 
 class Inheritance(NamedTuple):
@@ -32,6 +42,7 @@ class Inheritance(NamedTuple):
     retries: dict[str, int]  # only where they differ from the DAG file's
     superseded: list[str]  # rescue files to be renamed once the run is sure to start
     warnings: list[Problem]
+    starting_over: Sequence[str] = ()  # sub-DAG nodes that are to ignore their rescue files
 
 
 def rescue_path(dag_files: Collection[str], number: int) -> str:
@@ -64,17 +75,39 @@ def set_aside(paths: list[str]) -> None:
         sync_folder(os.path.dirname(paths[0]))
 
 
-def write_rescue(dag: DagState, number: int, *, without: Collection[int] = ()) -> str:
+def write_rescue(
+    dag: DagState, number: int, options: Mapping[str, Any], *, without: Collection[int] = ()
+) -> str:
+    """`options` are the run's, as the journal has them."""
     path = rescue_path(dag.dag.files, number)
-    replace_file(path, _lines(dag, "Rescue DAG", without), durable=True, mode=mode_like(dag.dag.files, path))
+    comments = [*_flags_comment(options), *_starts_over_comments(dag, dag.starts_over)]
+    lines = _lines(dag, "Rescue DAG", comments, without)
+    replace_file(path, lines, durable=True, mode=mode_like(dag.dag.files, path))
     return path
+
+
+def flags_in(path: str) -> RunStarted | None:
+    """The flags of the run that wrote this rescue file, for when its journal is gone."""
+    for number, text in _comments(path, _FLAGS_COMMENT):
+        if not isinstance(started := decode(f"{text}\n".encode(errors="replace")), RunStarted):
+            hint = "Delete this line, and give the backend and flags yourself."
+            raise InvalidInput(
+                Problem("the flags of the last run are damaged", Place(shown(path), number), hint)
+            )
+        return started
+    return None
 
 
 def write_save_point(dag: DagState, node: int, name: str) -> None:
     path = save_point_path(dag.dag, name)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     set_aside([path] if os.path.exists(path) else [])
-    replace_file(path, _lines(dag, "Save point", {node}), durable=True, mode=mode_like(dag.dag.files, path))
+    # Going back to it repeats a waiting sub-DAG's parents, so what that sub-DAG does from now on will be void.
+    comments = _starts_over_comments(
+        dag, lambda each: dag.starts_over(each) or dag.nodes.states[each] in (WAITING, FUTILE)
+    )
+    lines = _lines(dag, "Save point", comments, {node})
+    replace_file(path, lines, durable=True, mode=mode_like(dag.dag.files, path))
 
 
 def save_point_path(dag: Dag, name: str) -> str:
@@ -123,15 +156,45 @@ def _with_marks(found: Inheritance, file: str, dag: Dag, settings: Settings) -> 
             name: n for name, n in marks.retries.items() if name in index and specs[index[name]].retries != n
         },
         warnings=[stray._replace(warning=True, hint="") for stray in strays],
+        starting_over=[
+            name
+            for _, name in _comments(file, _STARTS_OVER_COMMENT)
+            if name in index and name not in marks.done and not specs[index[name]].done
+        ],
     )
 
 
-def _lines(dag: DagState, title: str, without: Collection[int]) -> Iterator[str]:
+def _comments(path: str, opening: str) -> Iterator[tuple[int, str]]:
+    """The number and the rest of each line at the top of the file that begins so."""
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(file, 1):
+            if line.startswith(opening):
+                yield number, line.removeprefix(opening).strip()
+            elif line.startswith(("DONE ", "RETRY ")):
+                return
+
+
+def _flags_comment(options: Mapping[str, Any]) -> Iterator[str]:
+    """In the form of a journal's record, whose checksum tells an edited line."""
+    if flags := {name: value for name, value in options.items() if name not in _NOT_KEPT}:
+        started = RunStarted(0, VERSION, "", "", without_private_commands(flags))
+        yield _FLAGS_COMMENT + encode(started).decode()
+
+
+def _starts_over_comments(dag: DagState, starts_over: Callable[[int], bool]) -> Iterator[str]:
+    for node, spec in enumerate(dag.specs):
+        if spec.kind is Kind.SUBDAG and dag.nodes.states[node] != DONE and starts_over(node):
+            yield f"{_STARTS_OVER_COMMENT}{dag.graph.names[node]}\n"
+
+
+def _lines(dag: DagState, title: str, comments: Iterable[str], without: Collection[int]) -> Iterator[str]:
     graph, states = dag.graph, dag.nodes.states
     yield f"# {title} file, created after running\n"
     yield f"#   the {printable(os.path.basename(dag.dag.files[0]))} DAG file\n"
     yield f"# Created {time.strftime('%m/%d/%Y %H:%M:%S', time.gmtime())} UTC\n"
-    yield "# Rescue DAG version: 2.0.1 (partial)\n#\n"
+    yield "# Rescue DAG version: 2.0.1 (partial)\n"
+    yield from comments
+    yield "#\n"
     yield f"# Total number of Nodes: {dag.nodes.size - len(dag.services)}\n"
     yield f"# Nodes premarked DONE: {dag.count(DONE) - sum(states[node] == DONE for node in without)}\n"
     yield f"# Nodes that failed: {len(dag.failures)}\n"

@@ -74,8 +74,8 @@ def run_dag(
             elif stop:
                 raise DagmanError(f"error: {shown(run_folder.dag_file)} has ended meanwhile.")
             else:
-                if found.last_run:
-                    kept = with_kept_flags(options, folder, found.last_run, watcher.said)
+                kept = with_kept_flags(options, folder, found.last_run, watcher.said)
+                if found.last_run or kept != options:
                     loader, loaded = Loader(kept, folder), None
                 conductor = startup.afresh(loader, loaded or _load(loader))
             if stop:

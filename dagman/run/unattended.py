@@ -141,7 +141,7 @@ def _rerun_later(folder: RunFolder, run: LastRun, command: Command) -> Reply:
         )
     for node in outdated_subdags(dag, nodes):
         _forget_inner_progress(loader, dag, node)
-    path = rescue.write_rescue(dag, number, without=nodes)
+    path = rescue.write_rescue(dag, number, run.started.options, without=nodes)
     # The journal has it too, so that a second `dag rerun` adds to this one.
     _append(folder, [*rerun({dag: sorted(nodes)}, time.time())[0], RunReported(time.time())])
     return reply._replace(

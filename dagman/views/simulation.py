@@ -104,13 +104,18 @@ class Simulation:
         done = (
             self._head_start.done.get(f"{parent.path}{node}/" if parent else "") if self._head_start else None
         )
+        starting_over: Sequence[str] = ()
         if done is None:
-            done = rescue.inherit(dag, loaded.settings, options).done
+            found = rescue.inherit(dag, loaded.settings, options)
+            done, starting_over = found.done, found.starting_over
         place = (parent.id if parent else 0, node)
-        opened = facts.DagOpened(self.now, next(self._ids), dag.files, dag.folder, 0, *place, done=done)
+        opened = facts.DagOpened(
+            self.now, next(self._ids), dag.files, dag.folder, 0, *place, done=done, forced=options.force
+        )
         load_into(self.engine, self._loader, opened, loaded)
         self.engine.apply(opened)
         state = self.engine.dags[opened.dag]
+        state.reset_nodes.update(dag.graph.index[name] for name in starting_over)
         self.already_done += state.done_at_start
         self._costs[state.id] = defaultdict(float)
         if not state.provisioned:
@@ -143,7 +148,7 @@ class Simulation:
             if not is_subdag:
                 jobs = self._describer.jobs(dag, node, number)
             elif not _runs_inside(dag, (inner := self._loader.inner(dag, node)).dag.files):
-                self._open(inner, Options((), force=self._loader.options.force), dag, name)
+                self._open(inner, Options((), force=dag.starts_over(node)), dag, name)
                 return
         except InvalidInput as error:
             self.problems.setdefault(error.problems[0].message, error.problems[0])

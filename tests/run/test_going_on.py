@@ -51,6 +51,85 @@ def test_a_preview_and_the_run_after_dag_rerun_keep_them_too(failed):
     assert (flags(failed), failed.ran) == (("big", 3, ["K"]), {"A": 3})
 
 
+def test_the_rescue_file_has_them_when_the_run_folder_is_gone(failed):
+    rescue = failed.folder / "d.dag.rescue001"
+    whole = rescue.read_bytes()
+    shutil.rmtree(failed.folder / "d.dag.run")
+    rescue.write_bytes(whole.replace(b"big", b"bag"))
+    assert "rescue001:5: error: the flags of the last run are damaged" in failed.submit(exits=1)
+    rescue.write_bytes(whole.replace(b"\n", b"\r\n"))
+    assert "last run: --backend big" in failed.submit("-insert_env", "T=hunter2", exits=1)
+    assert flags(failed) == ("big", 3, ["K"])
+    shutil.rmtree(failed.folder / "d.dag.run")
+    assert "Give -insert_env again" in failed.submit(exits=1)
+    failed.submit("--forget-flags", exits=1)
+    assert flags(failed) == ("local", None, None)
+
+
+def test_a_rescue_file_does_not_show_the_values_of_submit_commands(project):
+    settings = "job_commands={'environment': 'K=hunter2'}, insert_env={'T': 'hunter2'}, notify='true hunter2'"
+    script = f"import dagman; wf = dagman.Workflow('d'); wf.shell('false'); wf.run({settings})"
+    subprocess.run([sys.executable, "-c", script], cwd=project.folder, check=True, capture_output=True)
+    text = (project.folder / "d.dag.rescue001").read_text()
+    assert "environment" in text and "hunter2" not in text
+
+
+@pytest.fixture
+def half_done_sub_dag(project):
+    """P has run, and of the sub-DAG after it X has, and Y has failed."""
+    project.write("deep.dag", "JOB X gate.sub\nJOB Y gate.sub\nPARENT X CHILD Y\n")
+    project.write("inner.dag", "SUBDAG EXTERNAL T deep.dag\n")
+    project.dag("P", "SUBDAG EXTERNAL S inner.dag", "PARENT P CHILD S", "SAVE_POINT_FILE P start")
+    project.open(*"PXY")
+    project.write("Y.fails")
+    project.submit(exits=1)
+    (project.folder / "Y.fails").unlink()
+    return project
+
+
+def test_a_sub_dag_that_a_forced_run_did_not_reach_still_starts_over(half_done_sub_dag):
+    project = half_done_sub_dag
+    project.write("P.fails")
+    project.submit("-force", exits=1)
+    project.submit(exits=1)
+    (project.folder / "P.fails").unlink()
+    assert "S/T/X" in project.submit("--dry-run")
+    project.write("Y.fails")
+    project.submit(exits=1)
+    assert project.ran["X"] == 2
+    project.submit(exits=1)
+    assert project.ran["X"] == 2, "once it has started over, it goes on"
+
+
+def test_a_sub_dag_that_dag_rerun_did_not_reach_still_starts_over(half_done_sub_dag):
+    project = half_done_sub_dag
+    with open(project.folder / "d.dag", "a") as dag:
+        dag.write("JOB L gate.sub\n")
+    project.write("Y.fails")
+    manager = project.start()
+    project.await_records("NodeFailed", 6)
+    project.write("P.fails")
+    project.run("rerun", "P", "--yes")
+    project.open("L")
+    assert manager.wait() == 1
+    for name in "PY":
+        (project.folder / f"{name}.fails").unlink()
+    project.submit()
+    assert project.ran["X"] == 2
+
+
+def test_a_sub_dag_after_a_save_point_starts_over(half_done_sub_dag):
+    half_done_sub_dag.submit("-load_save", "start")
+    assert half_done_sub_dag.ran == {"P": 2, "X": 2, "Y": 2}
+
+
+def test_a_forced_sub_dag_starts_over_after_its_pre_script_has_failed(half_done_sub_dag):
+    project = half_done_sub_dag
+    project.dag("", "SUBDAG EXTERNAL S inner.dag", "SCRIPT PRE S /usr/bin/env test $RETRY = 1", "RETRY S 1")
+    project.submit("-force")
+    assert project.ran["X"] == 2
+
+
 def test_a_value_that_is_not_stored_is_asked_for(failed):
     said = failed.run("submit", "-insert_env", "T=hunter2", "d.dag", exits=1)
     assert "again, with the run's -insert_env:" in said
