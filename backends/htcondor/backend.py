@@ -479,7 +479,7 @@ class HTCondorBackend(ThreadedBackend):
         configuration = self._configuration
         for ad in self._schedd.whole_ads(list(ledger.untold_holds)):
             if ad.get("JobStatus") == HELD and (held := ledger.untold_holds.get(ad[TAG_ATTRIBUTE])):
-                ledger.tell_hold(held, holds.may_clear(ad, configuration))
+                ledger.tell_hold(held, holds.may_clear(ad, configuration), holds.own_failure(ad))
         if ledger.untold_holds:  # the log has it before the queue does
             self._judging.rest(_FIRST_RETRY_SECONDS)
 

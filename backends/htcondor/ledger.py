@@ -145,6 +145,8 @@ class Ledger:
         self.unconfirmed[tag] = again_at
         if entry.order == "hold" and entry.status == HELD:
             self.untold_holds[tag] = entry  # the manager takes this for the confirmation
+        elif entry.order == "release" and entry.status == RUNNING and entry.start and entry.order_tries == 1:
+            self._tell(entry.start)  # its hold never got through, and the manager takes it for idle
         self._confirm(entry)
 
     def complain(self, entry: Entry, cause: str) -> None:
@@ -156,8 +158,10 @@ class Ledger:
             entry.waiting = (reason, entry.id)
             self._tell(Waiting(time.time(), entry.launch.tag, reason, entry.id))
 
-    def tell_hold(self, entry: Entry, may_clear: bool) -> None:
+    def tell_hold(self, entry: Entry, may_clear: bool, own_failure: str = "") -> None:
         if self.untold_holds.pop(entry.launch.tag, None) and entry.hold:
+            if own_failure and not entry.hold.reason.startswith(own_failure):
+                entry.hold = entry.hold._replace(reason=f"{own_failure}. Besides, {entry.hold.reason}")
             self._tell(entry.hold._replace(may_clear=may_clear))
 
     def end(self, event: Ended | Interrupted | Refused) -> None:

@@ -42,7 +42,9 @@ _GLANCE_SECONDS = 0.05
 
 _NEVER_CONNECTED = re.compile(r"Can't find address of|Failed to connect to (?:local )?queue manager")
 # condor_submit has the first and the last on its standard output.
-_NO_CREDENTIAL = re.compile(r"Failed to process job credential.*|proxy has expired|proxy lifetime too short")
+_NO_CREDENTIAL = re.compile(
+    r"(?s)Failed to process job credential.*?(?=; BAILING OUT|\Z)|proxy has expired|proxy lifetime too short"
+)
 _ASKS_FOR_A_VISIT = "Please visit: "
 _NO_SUCH_SCHEDD = re.compile(r"Can't find address of")
 _LOGIN_REFUSED = re.compile(r"AUTHENTICATE:|DENIED")
@@ -120,7 +122,7 @@ class Schedd:
         if found := re.search(r"^(\d+)\.\d+ - \d+\.\d+$", answer.printed, re.M):
             return int(found[1])
         if found := _NO_CREDENTIAL.search(f"{answer.printed}\n{answer.complaint}"):
-            raise NoCredential(f"condor_submit: {found[0][:1000].removesuffix('.')}")
+            raise NoCredential(f"condor_submit: {' '.join(found[0].split())[:1000]}")
         if _ASKS_FOR_A_VISIT in answer.printed:  # the link is for the user's eyes only
             raise NoCredential(
                 "condor_submit wants a login for a token, and shows the link if you run it yourself"

@@ -19,6 +19,7 @@ from dagman.backend import (
     Started,
     Waiting,
 )
+from dagman.job import Transfer
 from dagman.testing import Driver
 
 # What the tools say, word for word.
@@ -340,3 +341,9 @@ def test_a_job_has_the_same_ad_in_a_shared_cluster_as_alone(driver, tools, folde
     assert len({ad["ClusterId"] for ad in found}) < len(found) - 3
     for one, other in zip(together, alone, strict=True):
         assert ads[one.tag] == ads[other.tag], one.job.commands
+
+
+def test_missing_outputs_do_not_hide_a_jobs_own_failure(driver):
+    launch = driver.launch("exit 3", transfer=Transfer(sandbox=True, outputs=("absent",)))
+    driver.submit(launch)
+    assert driver.wait_for(launch, HeldThere).reason.startswith("exit 3. Besides, ")

@@ -14,6 +14,7 @@ import pytest
 
 from backends.htcondor import HTCondorBackend
 from backends.htcondor import backend as htcondor
+from backends.htcondor import holds
 from backends.htcondor.description import Submission, clusters_of, commands_of
 from backends.htcondor.folder import Folder, note_process
 from backends.htcondor.ledger import Entry, Ledger
@@ -437,12 +438,13 @@ def test_a_submit_that_cannot_work_fails_its_job_and_no_other(impatient, running
 
 
 def test_an_expired_proxy_keeps_no_other_job_back(running):
-    running.tool("condor_submit", "grep -q x509 && { echo proxy has expired >&2; exit 1; }; echo 13.0 - 13.0")
+    refuse = "case $line in x509*) echo proxy has expired >&2; exit 1;; esac"
+    running.tool("condor_submit", f"while read line; do {refuse}; done; echo 13.0 - 13.0")
     jobs = [Job("/bin/true", (), "/", commands={name: "p"}) for name in ("x509userproxy", "output")]
     running.backend.submit(
         [Launch(f"{number}.0.1", job, "B", cluster=number) for number, job in enumerate(jobs, 2)]
     )
-    assert running.next(Waiting, "13.0").tag == "3.0.1"
+    assert running.next(Waiting, "'13.0'").tag == "3.0.1"
     assert Refused not in running.kinds()
 
 
@@ -452,3 +454,27 @@ def test_an_order_that_the_schedd_will_never_hear_ends_the_manager_and_keeps_the
     with pytest.raises(InvalidInput, match="keeps refusing your login"):
         running.next(Interrupted)
     assert running.log.exists()
+
+
+def test_a_job_that_is_released_before_its_hold_got_through_is_told_as_running(running):
+    running.tool("condor_hold", UNREACHABLE)
+    running.tool("condor_release", NO_MATCH)
+    running.backend.hold(["1.0.1"])
+    running.next(Waiting, "trying again")
+    running.told.clear()
+    running.backend.release(["1.0.1"])
+    assert running.next(Started).backend_id == "12.0"
+
+
+@pytest.mark.parametrize(
+    ("ad", "words"),
+    [
+        ({"ExitCode": 3}, "exit 3"),
+        ({"ExitBySignal": True, "ExitSignal": 11}, "killed by signal 11"),
+        ({"ExitCode": 0}, ""),
+        ({"ExitCode": 85, "SuccessCheckpointExitCode": 85}, ""),
+        ({"ExitCode": 3, "HoldReasonCode": 13}, ""),
+    ],
+)
+def test_only_a_failure_before_the_transfer_of_outputs_is_named_in_a_hold(ad, words):
+    assert holds.own_failure({"HoldReasonCode": 12, **ad}) == words
