@@ -12,9 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from backends.htcondor import HTCondorBackend
+from backends.htcondor import HTCondorBackend, holds
 from backends.htcondor import backend as htcondor
-from backends.htcondor import holds
 from backends.htcondor.description import Submission, clusters_of, commands_of
 from backends.htcondor.folder import Folder, note_process
 from backends.htcondor.ledger import Entry, Ledger
