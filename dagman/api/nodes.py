@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from types import CodeType
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from zlib import crc32
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 RESERVED = frozenset({"PARENT", "CHILD", "ALL_NODES"})
 LONGEST_NAME = 200  # in bytes: it becomes part of the names of files
 _LONGEST_DEFAULT_NAME = 48
+_SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|(\b|_)(PASS|KEY|APIKEY))(_|$)", re.IGNORECASE)
+_SHORTEST_SECRET = 8
+_ENOUGH_OF_A_SECRET = 24
 _LONGEST_SOURCE_OF_A_NAME = 1000
 _SECRETS_OF_A_URL = re.compile(r"(?<=://)[^/\s]{0,2000}@|\?\S+")
 _NAME = re.compile(r"\w[\w.-]*")
@@ -139,10 +143,23 @@ class Namer:
         self._taken = taken
         self._repeats: dict[str, int] = {}
 
+    @cached_property
+    def _secrets(self) -> re.Pattern[str] | None:
+        """Finds the values of the script's secret variables, also where they were cut short.
+        A batch system shows a node's name to everyone who lists its queue."""
+        patterns = [
+            rf"{re.escape(value)}|{re.escape(value[:_ENOUGH_OF_A_SECRET])}\S*"
+            for name, value in os.environ.items()
+            if _SECRET_VARIABLE.search(name) and len(value) >= _SHORTEST_SECRET and value[0] != "/"
+        ]
+        return re.compile("|".join(patterns)) if patterns else None
+
     def name(self, text: str, work: "Work | None" = None, setup: Setup | None = None) -> str:
         """Nodes with one text are told apart by what differs in their work, and only then by their order."""
         if "://" in text:
             text = _SECRETS_OF_A_URL.sub("", text)
+        if self._secrets:
+            text = self._secrets.sub("", text)
         stem = _NO_PART_OF_A_NAME.sub("_", text).strip("_.-") or "node"
         if len(stem) > _LONGEST_DEFAULT_NAME:
             stem = f"{stem[: _LONGEST_DEFAULT_NAME - 9]}_{crc32(stem.encode()):08x}"

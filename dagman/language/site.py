@@ -35,6 +35,16 @@ def read_site(folder: str) -> Site:
     return site
 
 
+def unread_settings(dag_folder: str, working_folder: str) -> list[Problem]:
+    """A warning for a file in the working folder that its user may take to count for a DAG elsewhere."""
+    path = os.path.join(working_folder, FILE_NAME)
+    if os.environ.get("DAGMAN_SETTINGS") or os.path.exists(os.path.join(dag_folder, FILE_NAME)):
+        return []
+    message = "these settings do not count, since the DAG file is in another folder"
+    hint = f"To use them, copy the file to {dag_folder}, or name it in DAGMAN_SETTINGS."
+    return [Problem(message, Place(path), hint, warning=True)] if os.path.exists(path) else []
+
+
 def state_folder() -> str:
     """Where the user's own records are kept. With no home folder, it is a path at which nothing can be made."""
     base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")

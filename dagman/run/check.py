@@ -1,6 +1,8 @@
 """All that can be known to be wrong with a DAG without running it."""
 
+import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,9 +12,10 @@ from dagman.engine.facts import DagOpened
 from dagman.graph.model import Dag
 from dagman.graph.spec import Kind
 from dagman.job import Job
+from dagman.language.site import FILE_NAME
 from dagman.language.submit.clashes import sandbox_clashes
 from dagman.problems import InvalidInput, Problem
-from dagman.run.backends import Backends
+from dagman.run.backends import LOCAL, Backends
 from dagman.run.describing import Describer
 from dagman.run.folder import RunFolder, shown
 from dagman.run.loading import Loaded, Loader, node_folder
@@ -23,6 +26,9 @@ NODES_IN_FULL = 5000  # past these, each submit file is tried with one node's VA
 _JOBS_PER_NODE = 20
 _MOST_PROBLEMS = 200
 _PREFLIGHT_FILES = 100
+_MISSPELLING_LIKENESS = 0.8  # "cpu" and "gpu" stay below it
+_BARE_KEY = re.compile(r"[\w-]+", re.ASCII)
+_DIGITS = re.compile(r"\d+")
 
 
 class Checked(NamedTuple):
@@ -48,8 +54,33 @@ def refuse_what_cannot_run(loader: Loader, loaded: Loaded) -> None:
     Other faults fail only their own node.
     """
     checker = _Checker(loader)  # which checks the settings of the backends
+    if misspelt := list(_misspelt_categories(loader, loaded.dag)):
+        raise InvalidInput(*misspelt)
     if not loader.options.ignore_requirements:
         checker.refuse_containers(loaded)
+
+
+def _misspelt_categories(loader: Loader, dag: Dag) -> Iterator[Problem]:
+    """One dagman.toml serves many DAGs, so a table may well be for a category that this one lacks.
+    It is a fault only if it all but names one that has no table, and would send that to another backend."""
+    if not (tables := loader.site.get("categories")):
+        return
+    from difflib import get_close_matches
+
+    used = {spec.category for spec in dag.graph.specs if spec.category}
+    without_table = {name.lower(): name for name in used - tables.keys()}
+    usual = loader.options.backend or loader.site.get("backend") or LOCAL
+    for table in sorted(tables.keys() - used):
+        if tables[table].get("backend", usual) == usual:
+            continue
+        for guess in get_close_matches(table.lower(), without_table, n=1, cutoff=_MISSPELLING_LIKENESS):
+            name = without_table[guess]
+            if _DIGITS.sub("", name) != _DIGITS.sub("", table):
+                key = name if _BARE_KEY.fullmatch(name) else json.dumps(name)
+                yield Problem(
+                    f'[categories.{table}] in {FILE_NAME} is for no category of this DAG, which has "{name}"',
+                    hint=f"Did you mean [categories.{key}]? If not, add that as an empty table.",
+                )
 
 
 class _Checker:
@@ -63,6 +94,8 @@ class _Checker:
         self.problems: dict[object, Problem] = {}
 
     def check(self, loaded: Loaded) -> None:
+        for problem in _misspelt_categories(self._loader, loaded.dag):
+            self._note(problem)
         unchecked = [self._open(loaded)]
         while unchecked and len(self.problems) < _MOST_PROBLEMS:
             dag = unchecked.pop()

@@ -11,7 +11,7 @@ from dagman.graph.model import Dag
 from dagman.language.config import resolve_settings
 from dagman.language.dag import read_dag
 from dagman.language.environment import manager_environment
-from dagman.language.site import Site, read_site
+from dagman.language.site import Site, read_site, unread_settings
 from dagman.problems import InvalidInput, Place, Problem
 from dagman.run.folder import RunFolder
 from dagman.settings import Options, Settings
@@ -39,6 +39,7 @@ class Loader:
 
     def root(self) -> Loaded:
         dag = read_dag(self.options.files, self.folder, use_dag_dir=self.options.use_dag_dir)
+        dag.warnings += unread_settings(os.path.dirname(self.files[0]), self.folder)
         settings = resolve_settings(dag, self.options, self.site, os.environ)
         return self._finish(dag, settings, manager_environment(dag, self.options, os.environ, {}))
 

@@ -22,6 +22,7 @@ SILENCE_SECONDS = 30.0
 _CLOCK_SKEW_SECONDS = 300.0
 _BEATS_TO_WATCH = 2.5  # where the file's time says that its holder is long dead, which a wrong clock says too
 _PREFIX = "lock."
+_LONGEST_TEXT = 4096
 
 # By lock file: its time when we last looked, and when, by our own monotonic clock, we last saw that change.
 _beats_seen: dict[str, tuple[float, float]] = {}
@@ -68,6 +69,7 @@ class Lock:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._number, self._descriptor = self._take()
+        self._text = os.pread(self._descriptor, _LONGEST_TEXT, 0)
         self._confirmed = time.monotonic()
         self._released = threading.Event()
         self._beater = threading.Thread(target=self._beat, name="lock", daemon=True)
@@ -80,7 +82,7 @@ class Lock:
     def confirm(self) -> None:
         """Raise if another host took over while we were suspended or cut off. Costs a system call now and then."""
         if (now := time.monotonic()) - self._confirmed > BEAT_SECONDS:
-            if newest_lock(self._folder) != self._number:
+            if newest_lock(self._folder) != self._number or self._is_replaced():
                 raise Busy(
                     "error: another manager has taken over this DAG, or its run folder is gone. This one ends."
                 )
@@ -90,6 +92,12 @@ class Lock:
         self._released.set()
         self._beater.join()
         _let_go(self._descriptor)
+
+    def _is_replaced(self) -> bool:
+        """Once the run's folder is deleted, the numbers begin again."""
+        with suppress(OSError), open(_path(self._folder, self._number), "rb") as file:
+            return file.read(_LONGEST_TEXT) != self._text
+        return False
 
     def _take(self) -> tuple[int, int]:
         folder = self._folder

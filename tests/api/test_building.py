@@ -63,6 +63,15 @@ def test_a_node_shows_only_its_public_names(wf):
     assert dir(wf.shell("true")) == ["inputs", "name", "outputs"]
 
 
+def test_default_names_leave_out_the_values_of_secret_variables(wf, monkeypatch):
+    long = "ey" * 900
+    for name, value in ("GITHUB_TOKEN", "ghp_hunter2"), ("API_KEY", long), ("TOKENIZER", "bert-base"):
+        monkeypatch.setenv(name, value)
+    wf.shell("fetch -H ghp_hunter2 a.txt")
+    wf.python(max, long, "bert-base")
+    assert [node.name for node in wf] == ["fetch_-H_a.txt", "max_bert-base"]
+
+
 def test_default_names_follow_the_work_and_not_the_order(wf):
     first = wf.python(pow, 2, 0.5)
     wf.python(round, first)

@@ -2,6 +2,7 @@ import errno
 import fcntl
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -76,6 +77,19 @@ def test_a_holder_on_another_host_is_alive_while_it_beats_whatever_its_clock_say
     with pytest.raises(Busy, match="process 42 on login2"):
         Lock(folder)
     over.set()
+
+
+def test_a_holder_whose_folder_was_deleted_and_made_anew_stands_down(folder, monkeypatch):
+    first = Lock(folder)
+    monkeypatch.setattr(first, "_confirmed", 0)
+    first.confirm()
+    shutil.rmtree(folder.path)
+    second = Lock(folder)
+    monkeypatch.setattr(first, "_confirmed", 0)
+    with pytest.raises(Busy, match="its run folder is gone"):
+        first.confirm()
+    first.release()
+    second.release()
 
 
 def test_a_silent_holder_on_another_host_is_replaced_and_then_stands_down(folder, monkeypatch):

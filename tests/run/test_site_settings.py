@@ -37,6 +37,28 @@ def test_an_unknown_name_anywhere_is_refused_before_a_job_runs(project, settings
     assert not project.ran
 
 
+def test_a_table_that_all_but_names_a_category_is_refused(project):
+    project.dag("ABC", "CATEGORY A heavy", "CATEGORY B cpu", "CATEGORY C stage1")
+    project.open("all")
+    tables = "".join(f'[categories.{name}]\nbackend = "big"\n' for name in ("hevy", "gpu", "stage2"))
+    settings = f'[big]\ntype = "local"\n{tables}'
+    project.write("dagman.toml", settings)
+    for command in ("check", "submit"):
+        assert "Did you mean [categories.heavy]?" in project.run(command, "d.dag", exits=1)
+    assert not project.ran
+    project.write("dagman.toml", f"{settings}[categories.heavy]\n")
+    project.submit()
+
+
+def test_settings_in_the_working_folder_that_do_not_count_are_named(project):
+    (project.folder / "sub").mkdir()
+    project.write("sub/a.dag", "JOB A a.sub NOOP\n")
+    project.write("dagman.toml", 'backend = "slurm"\n')
+    assert "dagman.toml: warning: these settings do not count" in project.run("submit", "sub/a.dag")
+    project.write("sub/dagman.toml")
+    assert "warning" not in project.run("submit", "sub/a.dag")
+
+
 def test_sound_tables_of_unused_backends_need_none_of_their_programs(project, monkeypatch):
     project.dag("A")
     project.open("all")
