@@ -13,11 +13,11 @@ from dagman.engine import facts
 from dagman.engine.dispatch import launch_of
 from dagman.engine.engine import Engine
 from dagman.job import Job
-from dagman.problems import DagmanError, Problem
+from dagman.problems import DagmanError, InvalidInput, Place, Problem
 from dagman.run import rescue
 from dagman.run.backends import LOCAL, Backends
 from dagman.run.conductor import Conductor
-from dagman.run.folder import RunFolder
+from dagman.run.folder import RunFolder, shown
 from dagman.run.journal import JournalWriter, LastRun, Survey, time_of_last_decision
 from dagman.run.loading import Loaded, Loader
 from dagman.run.records import VERSION
@@ -76,6 +76,7 @@ class Startup:
         engine, unfinished, last_id = replay(
             folder, run, loader, on_damage=pass_over if loader.options.salvage else None
         )
+        _refuse_emptied_dags(engine)
         conductor = self._conductor(engine, run.started, loader)
         conductor.ids.skip_past(last_id)
         if engine.closed:
@@ -174,6 +175,15 @@ def remove_launches(
         tags = {tag for tag, backend in unfinished.items() if backend == name}
         _remove(backends, name, tags, loader, deadline, record)
     backends.close()
+
+
+def _refuse_emptied_dags(engine: Engine) -> None:
+    """Taken for an edit, that would remove the run's jobs and end it as a success."""
+    for dag in engine.dags.values():
+        if dag.opened.nodes and not dag.graph.names:
+            message = f"this file has no nodes any more, and had {dag.opened.nodes} when its run began"
+            hint = "A power cut or a full disk can empty a file. Put it back, and no work is lost; -force starts over."
+            raise InvalidInput(Problem(message, Place(shown(dag.dag.files[0])), hint))
 
 
 def _options_from_now_on(run: LastRun, loader: Loader) -> dict[str, Any] | None:

@@ -130,6 +130,22 @@ def test_a_forced_sub_dag_starts_over_after_its_pre_script_has_failed(half_done_
     assert project.ran["X"] == 2
 
 
+@pytest.mark.parametrize("file", ["d.dag", "inner.dag"])
+def test_a_dag_that_was_emptied_under_a_dead_manager_is_no_success(project, file):
+    project.write("inner.dag", "JOB X gate.sub\n")
+    project.dag("", "SUBDAG EXTERNAL S inner.dag")
+    project.start()
+    project.await_start("X")
+    project.crash()
+    whole = (project.folder / file).read_text()
+    project.write(file)
+    assert f"{file}: error: this file has no nodes any more" in project.submit(exits=1)
+    project.write(file, whole)
+    project.open("X")
+    project.submit()
+    assert project.ran == {"X": 1}
+
+
 def test_a_value_that_is_not_stored_is_asked_for(failed):
     said = failed.run("submit", "-insert_env", "T=hunter2", "d.dag", exits=1)
     assert "again, with the run's -insert_env:" in said
