@@ -5,7 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from dagman.language.submit import limits
@@ -32,6 +32,11 @@ _TOTAL = re.compile(r"(?:Grand )?(?:Totals?|TOTALS?):?")
 _SHELL_COMMANDS = re.compile(
     r"[^\s,;]*[\s,].*; "
 )  # in the last field, whose semicolons then separate nothing
+_OPTION = re.compile(r"\s--?[A-Za-z]")
+_RULE = re.compile(r"[-=:+| ]*---[-=:+| ]*")  # drawn under a header
+_NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+")
+_ONE_R_COLUMN = re.compile(r'"[^"\n]+"\n"[^"\n]+" [^ \n]')  # a title, then a row's name and value
+_END_OF_DOS_FILE = "\x1a"
 _SPREADSHEET_FILES = (".csv", ".tsv")
 _LINES_TO_FIND_HEADER = 100
 
@@ -66,11 +71,20 @@ def refuse_misread_lines(lines: Sequence[tuple[int, str]], names: tuple[str, ...
     if not lines:
         return
     first_line, first = lines[0]
-    if re.findall(r'[^\s,;"]+', first.lower())[: len(names)] == [name.lower() for name in names]:
-        hint = 'Write "queue from TABLE", or pass over the line with "from [1:]".'
+    if _is_header(first, names):
+        hint = (
+            'Write "queue from TABLE", or pass over the line with "from [1:]". '
+            "If it is a job, give the variables other names."
+        )
         raise _fault("this line is a header, and would run as a job", file, first_line, hint)
     for number, message in _misread_lines(lines, len(names), file.lower().endswith(_SPREADSHEET_FILES)):
         raise _fault(message, file, number, 'Give it a header with the names, and write "queue from TABLE".')
+
+
+def _is_header(line: str, names: tuple[str, ...]) -> bool:
+    """Whether it begins with these names, and is no command such as "train --rate 1"."""
+    words = re.findall(r'[^\s,;"]+', line.lower())
+    return words[: len(names)] == [name.lower() for name in names] and not _OPTION.search(line)
 
 
 def _misread_lines(
@@ -82,6 +96,8 @@ def _misread_lines(
         if separator not in last and (separator != "," or count > 1):
             continue
         if separator == ";" and not is_spreadsheet and _SHELL_COMMANDS.match(last):
+            continue
+        if separator != "\t" and not is_spreadsheet and _ends_in_lists(lines, separator, count):
             continue
         widths = [len(_cells(line, separator)) for _, line in lines]
         if not (max(widths) >= count if is_spreadsheet else set(widths) == {count} and count > 1):
@@ -97,6 +113,13 @@ def _misread_lines(
         fields = split_line(line, count) if '"' in line else ()
         if any(field.count('"') == 1 and field[0] == '"' for field in fields):
             yield number, "a quoted value here would be split at its blank, comma or line break"
+
+
+def _ends_in_lists(lines: Sequence[tuple[int, str]], separator: str, count: int) -> bool:
+    """Whether blanks separate all the fields of every line, so that this separator only occurs within the last,
+    as in "b17 left.fq, right.fq"."""
+    starts = (line.partition(separator)[0] for _, line in lines)
+    return count > 1 and all('"' not in start and len(start.split()) >= count for start in starts)
 
 
 def _is_misread(line: str, separator: str, count: int, is_spreadsheet: bool) -> bool:
@@ -120,8 +143,14 @@ def read_table(
     if stated := _STATED_SEPARATOR.match(text):
         separators, text, first_line = [stated[1]], text[stated.end() :], first_line + 1
     wanted = set(names) or macros.undefined or macros.mentioned
-    separator, header = _find_header(text, separators, wanted, file, first_line)
+    text = text.rstrip("\n").removesuffix(_END_OF_DOS_FILE)
+    if _ONE_R_COLUMN.match(text):
+        separator, header = " ", next(_rows(text, " ", file, first_line))
+    else:
+        separator, header = _find_header(text, separators, wanted, file, first_line)
     rows = [row for row in _rows(text, separator, file, first_line) if row.line > header.line]
+    if rows and _RULE.fullmatch("".join(rows[0].fields)):
+        del rows[0]
     if not rows:
         raise _fault("the table has no rows below its header", file, header.line, "Add some, or use NOOP.")
     titles = _trimmed(header.fields)
@@ -132,6 +161,7 @@ def read_table(
     place = Place(file, header.line)
     if names:
         _check_order(names, titles, place)
+        _check_that_titles_are_no_values(names, titles, rows[0], place)
         columns = {name: column for column, name in enumerate(names)}
     else:
         columns = _columns(titles, macros, place)
@@ -145,6 +175,7 @@ def read_table(
         raise _fault(
             message, file, header.line, "Use one separator throughout, and give every row each field."
         )
+    _refuse_notes(rows, len(titles), file)
     table = Table(tuple(columns), [])
     for row in rows:
         fields = _fitted(row, titles, is_typed, file, warn)
@@ -280,6 +311,37 @@ def refuse_rows_that_are_no_jobs(first: Row, last: Row, file: str) -> None:
     if last is not first and _TOTAL.fullmatch(next(filter(None, last.fields), "")):
         hint = 'Remove it, or pass over it with "from TABLE [:-1]".'
         raise _fault("this row holds totals, and would run as a job", file, last.line, hint)
+
+
+def _refuse_notes(rows: list[Row], width: int, file: str) -> None:
+    """A comment among the rows, and a note under them, which an empty row sets apart. Each fills only one cell."""
+    notes = takewhile(lambda row: len(_trimmed(row.fields)) == 1, reversed(rows))
+    end = len(rows) - sum(1 for _ in notes)
+    for position, row in enumerate(rows if width > 1 else ()):
+        is_comment = len(row.fields) < width and row.fields[0].lstrip(BLANKS).startswith(("#", "```"))
+        if is_comment or (0 < end <= position and _has_empty_row_between(rows[position - 1], row)):
+            hint = "Remove it. If it is a job, give it every field, and leave no empty row above it."
+            raise _fault("this row looks like a note, and would run as a job", file, row.line, hint)
+
+
+def _has_empty_row_between(upper: Row, lower: Row) -> bool:
+    return lower.line > upper.line + 1 + sum(field.count("\n") for field in upper.fields)
+
+
+def _check_that_titles_are_no_values(
+    names: tuple[str, ...], titles: list[str], first: Row, place: Place
+) -> None:
+    """With names on the queue line, nothing else would show that a table lacks its header, and so loses a job."""
+    if any(name.lower() in _spellings(title) for name in names for title in titles):
+        return
+    for title, value in zip(titles, first.fields, strict=False):
+        value = value.strip(BLANKS)
+        are_numbers = _NUMBER.fullmatch(title) and _NUMBER.fullmatch(value)
+        if are_numbers or (title and re.sub(r"[0-9]+", "0", title) == re.sub(r"[0-9]+", "0", value)):
+            message = (
+                "this row is taken for the header and would not run, but it looks like the rows below it"
+            )
+            raise InvalidInput(Problem(message, place, "Put a header with the names above the first job."))
 
 
 def _check_order(names: tuple[str, ...], titles: list[str], place: Place) -> None:

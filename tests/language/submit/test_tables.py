@@ -39,6 +39,9 @@ TABLES = [
     "Trees,\nin May, 2024\n,\nname,size\nash tree,10\noak,2\n",
     "name,size,,\n\nash tree,10,,\n,,,\noak,2,,\n,,,\n",
     "name,size\nash tree,10,\noak,2,\n",
+    "name,size\r\nash tree,10\r\noak,2\r\n\x1a",
+    "name | size\n-----+-----\nash tree | 10\noak | 2\n",
+    "| name | size |\n|---|--:|\n| ash tree | 10 |\n| oak | 2 |\n",
 ]
 
 
@@ -83,6 +86,9 @@ def test_names_on_the_queue_line_stand_for_the_columns(node):
         ("name,size\n,(GB)\nash,1\n", 2, "units"),
         ("name,size\nash,1\nTotal,1\n", 3, "totals"),
         ("name,size\n", 1, "no rows"),
+        ("name,size\nash,1\n# the rest\noak,2\n", 3, "a note"),
+        ("name,size\nash,1\n\nSource: the lab\n", 4, "a note"),
+        ("name,size\nash,1\n,\nSource: the lab,\nMay,\n", 4, "a note"),
         ("name,size\nash,1\n".encode("utf-16"), 1, "UTF-16"),
         ("ash,10\noak,2\n", 1, 'no column "name"'),
         ("name,sizes\nash,10\n", 1, 'no column "size"'),
@@ -92,7 +98,7 @@ def test_names_on_the_queue_line_stand_for_the_columns(node):
         ("name,size,request_memory (GB)\nash,1,2\n", 1, "request_memory"),
         ("name,size\noak,2\nSmith, John,10\n", 3, "3 fields"),
         ("name,size\n1,ash,10\n2,oak,2\n", 2, "3 fields"),
-        ("name;size\nash;1\n\noak\n", 4, "1 field,"),
+        ("name;size\n\nash;1\noak\n", 4, "1 field,"),
         ("name,size\nash;1\noak;2\n", 1, "no row has so many"),
         ('name,size\nash,1\n"oak,2\nelm,3\n', 3, "never closed"),
         ("name,size\nash,1\nname,size\n", 3, "repeats the header"),
@@ -101,6 +107,15 @@ def test_names_on_the_queue_line_stand_for_the_columns(node):
 def test_an_ambiguous_table_is_refused(node, table, line, cause):
     found = refusal(node, table)
     assert (found[0], cause in found[1]) == (line, True), found
+
+
+@pytest.mark.parametrize("table", ["ash,10\noak,2\n", "s1,tall\ns2,low\n"])
+def test_names_on_the_queue_line_do_not_make_the_first_job_a_header(node, table):
+    assert refusal(node, table, "queue name, size from TABLE t.csv")[0] == 1
+
+
+def test_one_column_from_r_loses_its_row_names(node):
+    assert values(node, '"x"\n"1" "ash tree"\n"2" "oak"\n', shown="shell = <$(x)>\n") == "<ash tree><oak>"
 
 
 def test_names_in_another_order_than_the_header_are_refused(node):
@@ -151,6 +166,9 @@ def test_a_table_that_plain_lines_would_misread_is_refused(node, file, table, li
         ("name,size\nash,1\n,\n", "[1:] t.txt", "<ash|1>"),
         ('ash,"-x 1"\n', "t.txt", '<ash|"-x 1">'),
         ("ash, -x 1,2\noak\t3\n", "t.txt", "<ash|-x 1,2><oak|3>"),
+        ("a 1.fq, 2.fq\nb 3.fq, 4.fq\n", "t.txt", "<a|1.fq, 2.fq><b|3.fq, 4.fq>"),
+        ("a x=1;y=2\n", "t.txt", "<a|x=1;y=2>"),
+        ("name size --all\n", "t.txt", "<name|size --all>"),
         ("ash cd x; ls\n", "t.txt", "<ash|cd x; ls>"),
     ],
 )
