@@ -88,6 +88,6 @@ def test_a_job_may_not_write_over_its_dag(project, file):
 def test_check_looks_into_folders_whose_contents_travel(project):
     for folder in "pq":
         (project.folder / folder).mkdir()
-        project.write(f"{folder}/twin")
+        project.write(f"{folder}/twin", folder)
     project.write("d.dag", "JOB A {\nexecutable = /bin/true\ntransfer_input_files = p/, q/\n}\n")
     assert 'arrive as "twin"' in project.run("check", "d.dag", exits=1)

@@ -1,8 +1,9 @@
 """Jobs whose files would land on each other, or on a file that the job needs. They are refused before they run."""
 
+import filecmp
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
@@ -15,6 +16,7 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _FILE_URL = re.compile(r"file://(?:localhost)?(?=/)", re.I)
 _ARCHIVE_MEMBER = re.compile(r"(?:zip|tar)://(.*?)::", re.I | re.S)
 _SANDBOX_FILES = ("_condor_stdout", "_condor_stderr", ".job.ad", ".machine.ad")
+_LARGEST_COMPARED_BYTES = 64 << 20  # the manager does nothing else meanwhile
 _WORKFLOW_FILE = "a file that the workflow is read from"
 
 
@@ -46,7 +48,7 @@ def sandbox_clashes(
         if name in _SANDBOX_FILES:
             message = f"the input {_shown(source)} has the name of a file that every sandbox has"
             yield Clash(command, message, "Rename it.")
-        elif (other := arrivals.setdefault(name, source)) != source:
+        elif (other := arrivals.setdefault(name, source)) != source and not _can_merge(other, source):
             message = (
                 f'{_shown(other)} and {_shown(source)} would both arrive as "{name}", and one would be lost'
             )
@@ -70,6 +72,28 @@ def sandbox_clashes(
         if not is_update and (use := read.get(target) or (target in workflow_files and _WORKFLOW_FILE)):
             hint = "Send it elsewhere. To update an input, have the job write it under the name that it arrived by."
             yield _over(command, target, use)._replace(hint=hint)
+
+
+def clash_between(jobs: Sequence[Job]) -> Clash | None:
+    """The jobs of one node run in no order, so the stream of one must not be what another reads."""
+    streams = {path: command for job in jobs for command, path in _streams(job)}
+    for process, job in enumerate(jobs if streams else ()):
+        for path, use in _read(job).items():
+            if path in streams:
+                return _over(streams[path], path, use.replace("this job", f"job {process} of this node"))
+    return None
+
+
+def _can_merge(first: str, second: str) -> bool:
+    """Whether nothing is lost if both get one name: they are one file, equal files, or folders of such."""
+    with suppress(OSError, ValueError):
+        if os.path.samefile(first, second):
+            return True
+        if os.path.isdir(first) and os.path.isdir(second):
+            shared = set(os.listdir(first)) & set(os.listdir(second))
+            return all(_can_merge(f"{first}/{name}", f"{second}/{name}") for name in shared)
+        return os.path.getsize(first) <= _LARGEST_COMPARED_BYTES and filecmp.cmp(first, second, shallow=False)
+    return False
 
 
 def results(job: Job) -> list[str]:

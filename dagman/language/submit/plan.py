@@ -7,7 +7,7 @@ from typing import Any
 
 from dagman.job import Job
 from dagman.language.submit import attributes, limits, policy, program, transfer
-from dagman.language.submit.clashes import clashes
+from dagman.language.submit.clashes import clash_between, clashes
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.definitions import Origin, declare
 from dagman.language.submit.draft import Draft, Form, Lines, TransferMode
@@ -81,6 +81,8 @@ class Plan:
                         f"the macros of these jobs come to more than {limits.NODE_CHARACTERS:,} characters"
                     )
                     raise BadValue(message, "Put long lists in files.").at(self._queue_place())
+        if len(jobs) > 1 and assembler.files_vary and (clash := clash_between(jobs)):
+            raise draft.fault(*clash)
         return jobs
 
     def _queue_place(self) -> Place:
@@ -107,6 +109,10 @@ class Assembler:
         self._workflow_files: frozenset[str] | None = None
         self._must_check_files = True  # until a job has passed, and then if its files differ from job to job
 
+    @property
+    def files_vary(self) -> bool:
+        return any(_PARTS[name] not in self.form.constants for name in _FILE_PARTS)
+
     def job(self, draft: Draft) -> Job:
         if self._shared:
             values = self._shared.copy()
@@ -128,7 +134,7 @@ class Assembler:
             raise draft.fault(*clash)
         if is_first:
             self._workflow_files = workflow_files
-            self._must_check_files = any(_PARTS[name] not in self.form.constants for name in _FILE_PARTS)
+            self._must_check_files = self.files_vary
 
     def _learn(self, draft: Draft) -> list[Any]:
         values = _DEFAULTS.copy()

@@ -37,6 +37,7 @@ INPUTS, OUTPUTS, REMAPS = "transfer_input_files =", "transfer_output_files =", "
         ("include : more\noutput = more", "workflow is read from"),
         ("output = $(Item)\nqueue from rows", "workflow is read from"),
         ("input = in.1\noutput = in.$(Process)\nqueue 2", "the input"),
+        ("input = $(a)\noutput = $(b)\nqueue a, b from (\nx y\ny z\n)", "input of job 1 of this node"),
     ],
 )
 def test_refused(node, text, cause):
@@ -68,6 +69,16 @@ def test_allowed(node, text):
     assert node.jobs(text)
 
 
+@pytest.mark.parametrize("inputs", ["p/d/r, q/d/r", "p/d/r, r", "p/d, q/d"])
+def test_inputs_may_share_a_name_while_nothing_is_lost(node, inputs):
+    for name, content in {"p/d/r": "1", "q/d/r": "1", "p/d/a": "2", "q/d/b": "3"}.items():
+        node.write(name, content)
+    (node.folder / "r").symlink_to("q/d/r")
+    assert node.jobs(f"{INPUTS} {inputs}")
+    node.write("q/d/r", "other")
+    assert "both arrive" in node.refusal(f"{INPUTS} {inputs} ,").message
+
+
 def test_the_submit_file_is_kept(node):
     node.write("j.sub", "executable = /bin/true\noutput = $(SUBMIT_FILE)\n")
     with pytest.raises(InvalidInput, match=r"j\.sub, which is a file that the workflow"):
@@ -80,6 +91,6 @@ def test_a_job_that_runs_in_place_clashes_only_where_a_backend_gives_it_a_sandbo
 
 
 def test_the_contents_of_folders_count_when_they_are_listed(node):
-    node.write("p/r", "")
-    node.write("q/r", "")
+    node.write("p/r", "1")
+    node.write("q/r", "2")
     assert 'arrive as "r"' in next(sandbox_clashes(node.job(f"{INPUTS} p/, q/"), list_folders=True)).message
