@@ -148,14 +148,21 @@ def kill_families(roots: Callable[[list[Process]], Collection[int]], patience: f
         killed |= alive
 
 
+def children_of(pid: int) -> list[int]:
+    """On Linux, those of all its threads."""
+    children: list[int] = []
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            children += map(int, read_proc(f"{pid}/task/{thread}/children").split())
+    return children
+
+
 def kill_trees(roots: Iterable[int]) -> None:
     """On Linux, kill these processes and their descendants, at a cost that others on the host do not add to."""
     found = list(roots)
     for pid in found:
         send(pid, signal.SIGSTOP)  # so that it neither forks nor lets go of its children
-        with suppress(OSError):
-            for thread in os.listdir(f"/proc/{pid}/task"):
-                found += map(int, read_proc(f"{pid}/task/{thread}/children").split())
+        found += children_of(pid)
     for pid in found:
         send(pid, signal.SIGKILL)
 

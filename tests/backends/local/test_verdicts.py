@@ -171,9 +171,35 @@ def test_a_job_whose_child_the_kernel_killed_for_memory_is_held_and_no_other(con
     assert (type(driver.last(bystander)), type(driver.run())) == (Ended, Ended)
 
 
+@pytest.mark.parametrize("form", ["exec {}", "{} | cat"])
+def test_a_large_job_is_not_held_for_the_memory_kill_of_the_job_beside_it(confine, driver, form):
+    confine(inside=True)
+    try:
+        driver.backend.prepare()
+    finally:
+        confine(inside=False)
+    (driver.folder / "large.py").write_text(
+        "import os, time\na = b'x' * (45 << 20)\nopen('full', 'w').write('1')\n"
+        "while not os.path.exists('go'): time.sleep(0.02)"
+    )
+    large = driver.launch(form.format(f"{sys.executable} large.py"))
+    driver.submit(large)
+    driver.until(lambda: driver.lines("full"))
+    victim = driver.launch(f"{sys.executable} -c 'a = b\"x\" * (400 << 20)'; {driver.gate('gate')}")
+    driver.submit(victim)
+    pid_in(driver, "gate.ran")
+    driver.run(universe="local")  # at whose start the pool looks, as it does each second
+    driver.open_gate("go")
+    assert isinstance(driver.last(large), Ended)
+    driver.open_gate("gate")
+    assert driver.last(victim).code == HoldCode.OUT_OF_RESOURCES
+
+
 @pytest.mark.skipif(not processes.LINUX, reason="needs /proc")
 def test_a_memory_kill_in_version_2_is_laid_on_the_large_jobs_that_ran_meanwhile(tmp_path):
     class IdleLoop:
+        children = ()
+
         def after(self, seconds, callback):
             pass
 
