@@ -69,6 +69,8 @@ class Tasks:
     def __init__(self, context: Context, machine: Ad) -> None:
         self.machine = machine
         self._context = context
+        # After a power cut, a job whose launch the journal has lost may find its own outputs from before this time.
+        self._made_at = time.time()
         # Holding the environment keeps its id from passing to another.
         self._shapes: dict[tuple[object, ...], tuple[Shape, Mapping[str, str]]] = {}
         self._machine_ads: dict[object, str] = {}
@@ -109,9 +111,9 @@ class Tasks:
         ad = "" if job.universe == "script" else job_ad_text(launch)
         keeps = shape.sandbox and shape.checkpoint_exit_code is not None
         checkpoints = checkpoint_folder(self._context, launch) if keeps else None
-        return Task(
-            shape, launch.tag, job.arguments, job.input, job.output, job.error, ad, launch.order, checkpoints
-        )
+        streams = job.input, job.output, job.error
+        ready_at = max(launch.ready_at, self._made_at) if shape.sandbox and launch.ready_at else 0
+        return Task(shape, launch.tag, job.arguments, *streams, ad, launch.order, checkpoints, ready_at)
 
     def _shape(self, launch: Launch, hooks: Hooks) -> Shape:
         job = launch.job
@@ -144,6 +146,7 @@ class Tasks:
             pre=hooks[0],
             post=hooks[1],
             is_service=launch.is_service,
+            claims_folder=os.path.join(os.path.dirname(self._context.folder), "claims"),
         )
 
 

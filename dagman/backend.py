@@ -46,6 +46,8 @@ class Launch:
     history: Mapping[str, str] = field(default_factory=lambda: NOTHING)
     has_children: bool = False  # whether other nodes wait for it; told only to a backend that applies policy
     is_service: bool = False  # it runs until the other nodes have ended, so it must not keep a slot from them
+    # Since when it could have run. A file that is newer came from no parent of its node, and from no earlier try.
+    ready_at: float = 0.0
 
 
 class HoldCode(IntEnum):
@@ -92,7 +94,7 @@ class Ended(NamedTuple):
     cpu_seconds: float = 0.0
     peak_memory_kib: int = 0
     bytes_moved: int = 0
-    reason: str = ""  # why it failed, where the code alone does not say
+    reason: str = ""  # why it failed, where the code alone does not say; with code 0, a notice for the user
     stderr: str = ""  # the last lines, after a failure
 
 

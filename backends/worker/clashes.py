@@ -5,12 +5,19 @@ from __future__ import annotations
 import errno
 import filecmp
 import os
+import re
+import shutil
 import stat
 from contextlib import suppress
 from typing import Iterable, Mapping, NamedTuple
 
 from . import urls
+from .claims import Claim
+from .kept_files import place_to_keep
 from .task import CANNOT_OPEN_OUTPUT, OUTPUT_TRANSFER, Hold, Task
+
+_WORD = re.compile(r"""[^\s'"=,;|&<>()]+""")  # of a shell command, or of `--in=a,b`
+_REDIRECTION = re.compile(r">+\s*\S+")
 
 
 class Move(NamedTuple):
@@ -48,6 +55,11 @@ def identity(path: str | None) -> tuple[int, int] | None:
 def clash(code: int, sandbox: str, first: str, second: str, place: str) -> Hold:
     both = " and ".join(urls.shown(name).replace(f"{sandbox}/", "") for name in (first, second))
     return Hold(code, f"{both} would both become {urls.shown(place)}. Rename one of them.", errno.EEXIST)
+
+
+def cut_name(url: str) -> Hold:
+    cause = f"{urls.shown(url)} would lose the end of its name, which the server takes for options"
+    return Hold(OUTPUT_TRANSFER, f"{cause}. Give it a name without ?.", errno.EINVAL)
 
 
 def contested(
@@ -96,11 +108,50 @@ def check_streams(task: Task) -> None:
     """Hold a job whose `output` or `error` is, by whatever name, a file that it reads."""
     shape = task.shape
     for command, stream in (("output", task.output), ("error", task.error)):
-        written = identity(stream and urls.local(stream))
-        if not written:
+        if not stream or urls.is_url(path := urls.local(stream)):
             continue
+        written = identity(path)
         hooks = [hook[1] for hook in (shape.pre, shape.post) if hook]
-        for name in filter(None, (task.input, shape.executable, shape.image, *hooks, *shape.inputs)):
+        read = (task.input, shape.executable, shape.image, *hooks, *shape.inputs) if written else ()
+        for name in filter(None, read):
             if identity(os.path.join(shape.folder, urls.local(name))) == written:
                 cause = f"`{command}` is {stream}, and would overwrite {name}, which the job reads"
                 raise Hold(CANNOT_OPEN_OUTPUT, f"{cause}. Give `{command}` another name.", errno.EEXIST)
+        is_written_here = not (shape.sandbox and shape.destination and not shape.streams_stay)
+        if shape.claims_folder and shape.universe != "script" and is_written_here:
+            _check_likely_input(task, command, path)
+
+
+def _check_likely_input(task: Task, command: str, path: str) -> None:
+    """A stream that the arguments name, or that lies in a listed folder, is an input or the job's own log.
+    A claim, made before it is first written, tells the log of an earlier try from the user's data."""
+    is_argument = _is_in_arguments(task, path)
+    if not (is_argument or _is_in_listed_folder(task, path)):
+        return
+    claim = Claim(task.shape.claims_folder, os.path.realpath(path))
+    # The size first: another job that shares the file claims it before it writes.
+    if identity(path) and os.path.getsize(path) and not claim.first_holder():
+        if is_argument:
+            cause = f"`{command}` is {path}, which the job's arguments name too, and it would be emptied"
+            advice = f"Give `{command}` another name, or remove the file if it is only an old log."
+            raise Hold(CANNOT_OPEN_OUTPUT, f"{cause} before the job could read it. {advice}", errno.EEXIST)
+        shutil.copy2(path, place_to_keep(path))  # the job gets its own copy, so its result is right
+    claim.take(task.tag)
+
+
+def _is_in_arguments(task: Task, path: str) -> bool:
+    name, shape = os.path.basename(path), task.shape
+    for argument in task.arguments:
+        if name in argument:
+            for word in (argument, *_WORD.findall(_REDIRECTION.sub("", argument))):
+                leads_here = os.path.basename(word) == name and (not shape.sandbox or os.path.isabs(word))
+                if leads_here and os.path.realpath(os.path.join(shape.folder, word)) == os.path.realpath(
+                    path
+                ):
+                    return True
+    return False
+
+
+def _is_in_listed_folder(task: Task, path: str) -> bool:
+    listed = (os.path.normpath(os.path.join(task.shape.folder, name)) for name in task.shape.inputs)
+    return task.shape.sandbox and any(path.startswith(f"{folder}/") for folder in listed)

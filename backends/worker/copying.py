@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 from contextlib import suppress
-from typing import Iterator
+from typing import Callable, Iterator
 
 
 def walk(top: str) -> Iterator[tuple[str, str, bool]]:
@@ -29,7 +29,7 @@ def walk(top: str) -> Iterator[tuple[str, str, bool]]:
             yield path, below, False
 
 
-def copy_file(source: str, target: str) -> int:
+def copy_file(source: str, target: str, rename: Callable[[str, str], None] = os.rename) -> int:
     """Copy a file so that its name never shows a part of it, and return its size."""
     target = os.path.realpath(target)
     if os.path.isdir(target):
@@ -47,7 +47,7 @@ def copy_file(source: str, target: str) -> int:
         with suppress(OSError):  # Windows drives have no modes
             os.chmod(partial, stat.S_IMODE(status.st_mode))
         size = os.path.getsize(partial)
-        os.rename(partial, target)
+        rename(partial, target)
     except BaseException as error:
         with suppress(OSError):
             os.unlink(partial)

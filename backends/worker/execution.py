@@ -9,11 +9,11 @@ import time
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from . import clashes, containers, hooks, processes, program
-from .containers import Command, Container
+from .command import command_for
+from .containers import Container
 from .limits import Limits
-from .loop import GIVE_UP
 from .scratch import Scratch, Tail, end_of_file, last_lines
-from .shortages import CannotRecord, ScratchFull, advice_for
+from .shortages import ScratchFull
 from .task import (
     BAD_CONTAINER,
     CANNOT_START,
@@ -25,50 +25,40 @@ from .task import (
     Hook,
     Task,
 )
+from .task_steps import TaskSteps, may_pass
 from .transfer import Sandbox, TooSlow
 
 if TYPE_CHECKING:
     from resource import struct_rusage
 
-    from .loop import OnExit, Timer
+    from .loop import OnExit
     from .runner import Runner
 
-_RETRY_SECONDS = 1.0
-_LONGEST_RETRY_SECONDS = 30.0  # for outputs, where each try may copy much
 _BEGIN_SECONDS = 20.0  # for which a `begin` record holds good, within the time that `remains` allows
 _MEMORY_KILL = "the kernel killed a process for lack of memory while the job ran, most likely one of its own"
 _GRACE_POLL_SECONDS = 0.05
-_MARK = processes.MARK.encode()
 _MAXRSS_PER_KIB = 1 if processes.LINUX else 1024
 
 
-class Execution:
+class Execution(TaskSteps):
     # Most jobs never change these, and setting them for each would cost time.
-    pid = 0  # of the program, while it runs
     peak_memory_kib = 0
     is_metered = False
-    has_run = False  # its program has been started
     scratch: Scratch | None = None
     tail: Tail | None = None
-    _helper = 0  # the process that moves its files, while there is one
     _sandbox: Sandbox | None = None
     _container: Container | None = None
     _before: Any = None  # what the sandbox held at the start
-    _verdict: Hold | tuple[str, str] | None = None  # why it is being stopped: a hold, or `how` and a reason
-    _timers: tuple[Timer, ...] = ()
     _limits: Limits | None = None
-    _retry: Timer | None = None
-    _retry_seconds = _RETRY_SECONDS
     _hooks_run: tuple[str, ...] = ()
     _hook_group = 0
-    _is_over = False  # its program has ended by itself, and will not be started again
-    _appending = _waiting = _grace_is_over = _lacked_memory = False
+    _appending = _grace_is_over = _lacked_memory = False
     _begun_until = 0.0
-    _busy_since = 0.0  # when its latest process was started
     _memory_kills_before = 0
     _cpu_seconds = 0.0
     _moved = 0
     _code = 0
+    _notice = ""  # what the user should hear although the job has succeeded
 
     def __init__(self, runner: Runner, task: Task, gpus: Sequence[str]) -> None:
         self._runner = runner
@@ -89,12 +79,6 @@ class Execution:
                 self.stop,
             )
         self._attempt(self._prepare)
-
-    def retry(self) -> None:
-        """If it waits for a shortage to pass, try again now."""
-        if self._retry and (again := self._retry.callback):
-            self._retry.cancel()
-            again()
 
     def stop(self, verdict: Hold | tuple[str, str]) -> None:
         """Send the job's kill signal, and KILL after the grace period. The first verdict stands.
@@ -166,6 +150,7 @@ class Execution:
     def _filled(self, result: dict[str, Any]) -> None:
         assert self._sandbox
         self._before, self._moved, self._appending = result["before"], result["moved"], result["resumed"]
+        self._sandbox.kept.inputs_seen = result["seen"]
         self._streams = self._sandbox.streams()
         if self._shape.transfer_executable and self._executable:
             self._executable = self._sandbox.executable
@@ -189,7 +174,19 @@ class Execution:
             return
         folder = self.scratch.path if self.scratch and shape.sandbox else shape.folder
         program.enter(folder)
-        words, environment = self._command([*interpreter, self._executable, *self.task.arguments], folder)
+        words = [*interpreter, self._executable, *self.task.arguments]
+        if self.scratch:
+            words, environment = command_for(
+                shape,
+                words,
+                folder,
+                self.scratch,
+                allotment=self._allotment(),
+                container=self._container,
+                mark=self.mark,
+            )
+        else:
+            environment = program.encoded(shape.environment)
         if not self._streams[2]:
             self.tail = self.tail or runner.lend_tail()
         appending = self._appending or not self.scratch
@@ -231,32 +228,11 @@ class Execution:
         self._runner.shortages.started(self)
         self._begun_until, self._busy_since = 0.0, time.monotonic()
 
-    def _command(self, words: list[str], folder: str) -> tuple[list[str], dict[bytes, bytes]]:
-        shape, scratch = self._shape, self.scratch
-        if not scratch:
-            return words, program.encoded(shape.environment)
-        if self._gpus or self._container:
-            mark = {processes.MARK: self.mark}
-            variables = {**program.environment_of(shape, scratch.path, self._allotment()), **mark}
-            if self._container:
-                words, variables = self._container.wrap(
-                    Command(words, variables), scratch.path, folder, self._gpus
-                )
-            return words, program.encoded({**variables, **mark})
-        if not scratch.prepared or scratch.prepared[0] is not shape:
-            scratch.prepared = (
-                shape,
-                program.encoded(program.environment_of(shape, scratch.path, self._allotment())),
-            )
-        environment = scratch.prepared[1]
-        environment[_MARK] = self.mark.encode()
-        return words, environment
-
     def _allotment(self) -> program.Allotment:
         return program.Allotment(self._gpus, self._runner.gpu_variables, self._runner.temporary_folder)
 
     def _spawn_failed(self, error: OSError, forgiven: bool) -> None:
-        if _may_pass(error):
+        if may_pass(error):
             raise error
         original = self._executable == self._shape.executable
         forgivable = self.scratch and original and not forgiven and error.errno == errno.EACCES
@@ -278,7 +254,7 @@ class Execution:
         self._verdict = self._verdict or self._runner.verdict_at_exit()
         if not self._verdict:
             self._is_over = code != self._shape.checkpoint_exit_code
-            self._verdict = self._memory_fault(peak_kib) or overrun
+            self._verdict = self._memory_fault(pid, peak_kib) or overrun
         if self._verdict:
             self._await_rest(pid, self._runner.warn_strays(pid, self.mark, self._shape.kill_signal))
             return
@@ -289,10 +265,10 @@ class Execution:
         else:
             self._conclude()
 
-    def _memory_fault(self, peak_kib: int) -> Hold | None:
+    def _memory_fault(self, pid: int, peak_kib: int) -> Hold | None:
         """A script may go on after one of its programs was killed, and end as if all were well."""
         kills = self._runner.memory_kills
-        if not (kills and kills.may_have_hit(self._memory_kills_before, self._code, peak_kib)):
+        if not (kills and kills.may_have_hit(self._memory_kills_before, self._code, peak_kib, pid)):
             return None
         self._lacked_memory = True
         if self._has_failed():
@@ -343,7 +319,11 @@ class Execution:
         elif sandbox and shape.sandbox and not self._verdict:
             wanted = shape.only_on_exit_code in (None, self._code)
             insist = not self._has_failed()
-            self._move(lambda: sandbox.empty(self._before, wanted, insist), self._emptied, OUTPUT_TRANSFER)
+            self._move(
+                lambda: (sandbox.empty(self._before, wanted, insist), sandbox.kept.notice),
+                self._emptied,
+                OUTPUT_TRANSFER,
+            )
         else:
             self._conclude()
 
@@ -353,9 +333,13 @@ class Execution:
             return fault
         return program.crlf_fault(self._shape.executable) if self._code == 127 else None
 
-    def _emptied(self, moved: int) -> None:
+    def _emptied(self, result: tuple[int, str]) -> None:
+        moved, self._notice = result
         self._moved += moved
         self._conclude()
+
+    def _is_last(self, step: Callable[[Any], None]) -> bool:
+        return step == self._emptied
 
     def _conclude(self) -> None:
         for timer in self._timers:
@@ -372,7 +356,9 @@ class Execution:
             reason = missing_outputs(expected, self._shape.folder) if expected and not self._code else ""
             code = 1 if reason else self._code
             if verdict or self._lacked_memory:
-                reason = self._failure_words()
+                reason = _failure_words(code, self._lacked_memory, verdict)
+            elif not code:
+                reason = self._notice
             usage = round(self._cpu_seconds, 6), self.peak_memory_kib, self._moved
             report = ["ended", now, tag, code, *usage, reason, self._stderr() if code else ""]
         elif isinstance(verdict, Hold):
@@ -384,55 +370,11 @@ class Execution:
         if self.task.checkpoints and verdict is None:
             self._runner.discard(self.task.checkpoints)
 
-    def _failure_words(self) -> str:
-        """How its program failed, and then what else went wrong."""
-        words = f"killed by signal {-self._code}" if self._code < 0 else f"exit {self._code}"
-        if self._lacked_memory:
-            words += f": {_MEMORY_KILL}"
-        if isinstance(self._verdict, Hold):
-            return f"{words}. Besides, {self._verdict.args[1]}"
-        return f"{words}. It was stopped before its outputs were delivered" if self._verdict else words
-
     def _stderr(self) -> str:
         path = self._streams[2]
         return last_lines(end_of_file(path) if path else self.tail.peek() if self.tail else b"")
 
-    # Steps that may fail, or take long
-
-    def _attempt(self, step: Callable[[], None], hold_code: int = CANNOT_START) -> None:
-        try:
-            step()
-        except (Hold, OSError, ValueError) as error:
-            self._failed(error, step, hold_code)
-            return
-        if self._waiting and self.pid:
-            self._waiting = False
-            self._runner.report(["waiting", time.time(), self.task.tag, ""])
-
-    def _failed(self, error: Exception, step: Callable[[], None], hold_code: int) -> None:
-        cause = _words(error)
-        if isinstance(error, OSError) and _may_pass(error) and not self._verdict:
-            if error.errno == errno.ETXTBSY:
-                cause = f"{error.filename or self._executable} is open for writing"
-            elif error.errno == errno.EAGAIN:
-                cause = f"the host allows no further process ({error.strerror})"
-            if self._runner.shortages.wait(self, error):
-                self._try_later(lambda: self._attempt(step, hold_code), cause)
-                return
-            cause += f", and that has not passed. {advice_for(error)}"
-        if not isinstance(error, Hold):
-            doing = "deliver the job's outputs" if hold_code == OUTPUT_TRANSFER else "run the job"
-            error = Hold(hold_code, f"cannot {doing}: {cause}", getattr(error, "errno", 0))
-        self._verdict = self._verdict or error
-        self._conclude()
-
-    def _try_later(self, again: Callable[[], None], cause: str) -> None:
-        if not self._waiting:
-            self._waiting = True
-            self._runner.report(["waiting", time.time(), self.task.tag, f"{cause}; trying again"])
-        self._retry = self._after(self._retry_seconds, again)
-        if self._is_over:
-            self._retry_seconds = min(1.5 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+    # Steps both before and after it
 
     def _run_hook(self, hook: Hook, then: Callable[[], None]) -> None:
         """What a +PreCmd leaves running may serve the job, and so lasts as long."""
@@ -462,52 +404,18 @@ class Execution:
         else:
             then(outcome)
 
-    def _aside(self, work: Callable[[], Any], then: Callable[[Any], None], hold_code: int) -> None:
-        stopped_before = bool(self._verdict)
 
-        def again() -> None:
-            self._helper = self._runner.loop.aside(work, done)
-            self._busy_since = time.monotonic()
-            self._runner.helping(self.task.tag, self._helper)
-
-        def done(outcome: Any) -> None:
-            helper, self._helper = self._helper, 0
-            if isinstance(outcome, Exception):
-                processes.send(-helper, signal.SIGKILL)
-                self._failed(outcome, again, hold_code)
-            elif self._verdict and not stopped_before and then != self._emptied:
-                self._conclude()
-            else:
-                self._verdict = self._verdict if stopped_before else None  # too late: the work is done
-                self._attempt(lambda: then(outcome))
-
-        self._attempt(again, hold_code)
-        if stopped_before and self._helper:
-            self._after(60, self._end_helper)
-
-    def _end_helper(self) -> None:
-        if self._helper:
-            processes.send(self._helper, GIVE_UP)
-            helper = self._helper
-            self._after(2, lambda: processes.send(helper, signal.SIGKILL))
-
-    def _after(self, seconds: float, callback: Callable[[], None]) -> Timer:
-        timer = self._runner.loop.after(seconds, callback)
-        self._timers = (*(kept for kept in self._timers if kept.callback), timer)
-        return timer
+def _failure_words(code: int, lacked_memory: bool, verdict: Hold | tuple[str, str] | None) -> str:
+    """How a program failed, and then what else went wrong."""
+    words = f"killed by signal {-code}" if code < 0 else f"exit {code}"
+    if lacked_memory:
+        words += f": {_MEMORY_KILL}"
+    if isinstance(verdict, Hold):
+        return f"{words}. Besides, {verdict.args[1]}"
+    return f"{words}. It was stopped before its outputs were delivered" if verdict else words
 
 
 def missing_outputs(names: Sequence[str], folder: str) -> str:
     """Why a job that exited with 0 has failed all the same, if it has."""
     missing = [name for name in names if not os.path.exists(os.path.join(folder, name))]
     return f"it exited with 0 but did not make {', '.join(missing[:10])}" if missing else ""
-
-
-def _may_pass(error: OSError) -> bool:
-    return error.errno in program.SHORTAGES or error.errno == errno.ETXTBSY or isinstance(error, CannotRecord)
-
-
-def _words(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return str(error)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .execution import Execution
+    from .task_steps import TaskSteps
 
 BUSY_FILE_SECONDS = 30.0  # for a program that is open for writing
 IDLE_SECONDS = (
@@ -40,10 +40,10 @@ class CannotRecord(OSError):
 
 class Shortages:
     def __init__(self) -> None:
-        self._under_way: set[Execution] = (
+        self._under_way: set[TaskSteps] = (
             set()
         )  # waiting or not; without services, which end only after the rest
-        self._waiting: dict[Execution, float] = {}  # since when, oldest first
+        self._waiting: dict[TaskSteps, float] = {}  # since when, oldest first
         self._stuck_since: float | None = None  # since when no job has started or ended
         self._may_have_eased = False
 
@@ -51,11 +51,11 @@ class Shortages:
     def admits_more(self) -> bool:
         return not self._waiting or sum(not one.has_run for one in self._waiting) < _MOST_UNSTARTED
 
-    def began(self, execution: Execution) -> None:
+    def began(self, execution: TaskSteps) -> None:
         if not execution.task.shape.is_service:
             self._under_way.add(execution)
 
-    def wait(self, execution: Execution, error: OSError) -> bool:
+    def wait(self, execution: TaskSteps, error: OSError) -> bool:
         """Note that it waits for this error to pass. False once that has taken too long."""
         now = time.monotonic()
         waited = now - self._waiting.setdefault(execution, now)
@@ -70,11 +70,11 @@ class Shortages:
             return min(waited, now - self._stuck_since) < FINISHED_SECONDS
         return now - self._stuck_since < IDLE_SECONDS
 
-    def started(self, execution: Execution) -> None:
+    def started(self, execution: TaskSteps) -> None:
         self._waiting.pop(execution, None)
         self._stuck_since = None
 
-    def finished(self, execution: Execution) -> None:
+    def finished(self, execution: TaskSteps) -> None:
         self._under_way.discard(execution)
         self._waiting.pop(execution, None)
         if execution.has_run:

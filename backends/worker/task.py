@@ -92,6 +92,7 @@ class Shape(NamedTuple):
     post: Hook | None = None
     streams_stay: bool = False
     is_service: bool = False  # it ends only after the other jobs, so it must not keep them out
+    claims_folder: str = ""  # see `claims`
 
 
 class Task(NamedTuple):
@@ -104,6 +105,7 @@ class Task(NamedTuple):
     job_ad: str = ""
     order: Sequence[int] = (0, 0)
     checkpoints: str | None = None  # the folder that keeps this job's checkpoint between launches
+    ready_at: float = 0  # as in `Launch`; given only with a sandbox
 
 
 # What `json.dumps` builds anew at each call, which takes longer than encoding a report does.

@@ -12,9 +12,10 @@ from functools import cached_property
 from typing import Any, Callable, Iterator
 
 from . import disks, urls
-from .clashes import Move, Places, check_streams, clash, contested, identity
+from .clashes import Move, Places, check_streams, clash, contested, cut_name, identity
 from .copying import copy_file, make_folder
 from .copying import walk as walk
+from .kept_files import KeptFiles
 from .program import SHORTAGES
 from .scratch import FEW_BYTES, FEW_FILES, JOB_AD, MACHINE_AD, remove_tree
 from .task import INPUT_TRANSFER, OUTPUT_TRANSFER, Hold, Task
@@ -37,6 +38,10 @@ class Sandbox:
         self._python = python
         self._urls: list[tuple[str, str]] = []
         self._moved = 0
+        self.kept = KeptFiles(task)
+        self.named_outputs = task.shape.outputs or ()  # by the user, where the task lists what it has found
+        #: Gives a whole copy its name. Outputs must not destroy those of other jobs.
+        self._rename: Callable[[str, str], None] = os.rename
         self._logs: dict[str, str] | None = (
             None  # `output` and `error`, where the job has written them in place
         )
@@ -103,7 +108,12 @@ class Sandbox:
             generations = generations_in(self._task.checkpoints)
             if generations:
                 self._copy(f"{self._task.checkpoints}/{generations[-1]}", self._path)
-        return {"before": before, "moved": self._moved, "resumed": bool(generations)}
+        return {
+            "before": before,
+            "moved": self._moved,
+            "resumed": bool(generations),
+            "seen": self.kept.inputs_seen,
+        }
 
     def empty(self, before: dict[str, Any], with_outputs: bool, insist: bool) -> int:
         """Deliver the outputs, and return their size. One that is missing does not keep back the others."""
@@ -115,6 +125,8 @@ class Sandbox:
             moves, faults = self._plan_outputs([name for name in names if name not in missing])
             self._deliver(moves, faults)
             self._fetch_urls(OUTPUT_TRANSFER)
+            if self.kept.has_any and (fault := self.kept.fault(self._named_targets())):
+                faults.append(fault)
             if faults:
                 raise faults[0]
         if missing and insist:
@@ -213,7 +225,7 @@ class Sandbox:
 
     def _outputs(self, before: dict[str, Any]) -> list[str]:
         if self._shape.outputs is not None:
-            return list(self._shape.outputs)
+            return [name for name in self._shape.outputs if name not in _STREAM_FILES]  # which come anyway
         ours = {JOB_AD, MACHINE_AD, *_STREAM_FILES}
         if self._shape.transfer_executable:
             ours.add(os.path.basename(self.executable))
@@ -263,6 +275,11 @@ class Sandbox:
                 return local(name)
         return local(urls.below(urls.for_upload(self._outside(self._shape.destination or "")), name))
 
+    def _named_targets(self) -> set[str]:
+        names = [*map(self._arrives_as, self.named_outputs), *(name for name, _ in self._shape.remaps)]
+        targets = map(self._target, filter(None, names))
+        return {target if is_url(target) else os.path.realpath(target) for target in targets}
+
     def _plan_outputs(self, names: list[str]) -> tuple[list[Move], list[Exception]]:
         """What can be delivered with no harm to another file, and why the rest cannot."""
         moves: list[Move] = []
@@ -272,7 +289,10 @@ class Sandbox:
             try:
                 for path, below, is_folder in self._walk(os.path.join(self._path, name)):
                     target = self._target(os.path.normpath(os.path.join(arrives_as, below)))
-                    moves.append(Move(os.path.normpath(path), target, is_folder))
+                    if "?" in os.path.join(arrives_as, below) and urls.would_cut_name(target):
+                        faults.append(cut_name(target))
+                    else:
+                        moves.append(Move(os.path.normpath(path), target, is_folder))
             except OSError as error:
                 faults.append(error)
         for path, written in self._travelling_streams().items():
@@ -286,16 +306,27 @@ class Sandbox:
         delivered: dict[str, Move] = {}  # by a name without case, which only some file systems tell apart
         for move in moves:
             source, target, is_folder = move
-            if is_folder:
-                if not is_url(target):
-                    self._spend(0)
-                    make_folder(source, target)
-                continue
-            twin = delivered.setdefault(target.casefold(), move)
+            twin = move if is_folder else delivered.setdefault(target.casefold(), move)
             if twin.target != target and identity(target) and identity(target) == identity(twin.target):
                 faults.append(clash(OUTPUT_TRANSFER, self._path, twin.source, source, target))
             elif twin is move or twin.target != target:
-                self._send(source, target)
+                try:
+                    self._deliver_one(move)
+                except OSError as error:
+                    if error.errno in SHORTAGES:
+                        raise
+                    faults.append(error)  # the others would be lost with the sandbox
+
+    def _deliver_one(self, move: Move) -> None:
+        source, target, is_folder = move
+        if not is_folder:
+            is_stream = os.path.basename(source) in _STREAM_FILES  # which jobs may share
+            self._rename = os.rename if is_stream else self.kept.put
+            is_upload = is_url(target) and not (is_stream or self._allowance)
+            self._send(source, self.kept.url_for(target) if is_upload else target)
+        elif not is_url(target):
+            self._spend(0)
+            make_folder(source, target)
 
     def _send(self, source: str, target: str) -> None:
         source, target = local(source), local(target)
@@ -313,8 +344,11 @@ class Sandbox:
             if is_folder:
                 make_folder(path, copy)
                 continue
-            self._moved += copy_file(path, copy)
-            if copy.startswith(f"{self._path}/"):
+            is_input = copy.startswith(f"{self._path}/")
+            if is_input:
+                self.kept.note_input(path)
+            self._moved += copy_file(path, copy, self._rename)
+            if is_input:
                 # Or a change within one tick of the clock, to the same size, would not count as one.
                 earlier = time.time() - _BACKDATE_SECONDS
                 with suppress(OSError):

@@ -41,6 +41,18 @@ def below(folder: str, path: str) -> str:
     return f"{base.rstrip('/')}/{path}{query}"
 
 
+def beside(url: str, folder: str, ending: str) -> str:
+    """The URL of a file of this name and ending, in a folder beside it."""
+    base, query = _split_query(url)
+    head, _, name = base.rpartition("/")
+    return f"{head}/{folder}/{name}{ending}{query}"
+
+
+def would_cut_name(url: str) -> bool:
+    """XRootD has a query, and no way to escape a ? in a name."""
+    return _scheme(url) in ("root", "xroot") and "?" in url
+
+
 def for_upload(name: str) -> str:
     """A # in a destination is part of a name. As a fragment it would send run#1 and run#2 to one file."""
     return name.replace("#", "%23") if _scheme(name) in _WEB else name

@@ -52,7 +52,7 @@ class Cluster:
             "node",
             "rank",
         ),
-        *("dag_status", "failed_count", "submitted", "unfinished", "unreadable", "venue"),
+        *("dag_status", "failed_count", "ready_at", "submitted", "unfinished", "unreadable", "venue"),
     )
 
     def __init__(self, dag: "DagState", node: int, submitted: Submitted, rank: int) -> None:
@@ -60,6 +60,7 @@ class Cluster:
         self.node = node
         self.submitted = submitted
         self.rank = rank
+        self.ready_at = submitted.time
         # $(DAG_STATUS) and $(FAILED_COUNT) as they were when it was submitted
         self.dag_status = dag.status_code
         self.failed_count = dag.count(FAILED) if dag.failures else 0
@@ -153,4 +154,5 @@ class JobState:
             (-job.priority, cluster.rank),
             dag.id,
             submitted.time,
+            ready_at=self.entered if self.starts or self.losses or self.holds else cluster.ready_at,
         )

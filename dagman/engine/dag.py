@@ -4,6 +4,8 @@ Nothing is decided here. A node that needs a decision is put in a queue, and `pl
 Facts about scripts are in `scripts`, those about the whole DAG in `phases`, and the user's in `steering`.
 """
 
+import math
+from array import array
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -70,6 +72,8 @@ class DagState:
         throttle_of = self._assign_throttles()
         self.nodes = NodeTable(graph, throttle_of, self.services)
         self.attempts: dict[int, Attempt] = {}
+        # When each node's last parent ended. Infinite once it has been submitted, so that a further try starts afresh.
+        self.ready_at = array("d", [math.inf]) * len(graph.names)
         self.retries_used: dict[int, int] = {}
         self.failures: dict[int, NodeFailed] = {}
         self.failed_parts: dict[int, Parts] = {}
@@ -158,6 +162,9 @@ class DagState:
     def submitted(self, node: int, fact: Submitted) -> Cluster:
         rank = rank_of(self.tickets[node] or 0)
         cluster = self.begin_part(node, SUBMITTED).cluster = Cluster(self, node, fact, rank)
+        if not self.specs[node].pre:  # whose files come before the job, like a parent's
+            cluster.ready_at = min(self.ready_at[node], fact.time)
+        self.ready_at[node] = math.inf
         self._count_start(fact.time)
         self.jobs_submitted += fact.jobs
         if fact.jobs:
@@ -194,7 +201,7 @@ class DagState:
     def node_done(self, node: int, fact: NodeDone) -> None:
         if self.nodes.states[node] != DONE:
             self._close_attempt(node)
-            self.free(self.nodes.succeed(node))
+            self.free(self.nodes.succeed(node), fact.time)
             if node == self.final:
                 self.call_off_services()
 
@@ -203,7 +210,7 @@ class DagState:
             self.failed_parts[node] = self.attempts.get(node, Attempt()).parts
             self._close_attempt(node)
             self.failures[node] = fact
-            self.free(self.nodes.fail(node))
+            self.free(self.nodes.fail(node), fact.time)
             if node == self.final:
                 self.call_off_services()
 
@@ -313,9 +320,10 @@ class DagState:
             self.throttles[name] = Throttle(name, None)
         return [self.throttles.get(spec.category or "") for spec in self.specs] if categories else None
 
-    def free(self, nodes: Iterable[int]) -> None:
+    def free(self, nodes: Iterable[int], time: float = math.inf) -> None:
         for node in nodes:
             if (node == self.final) == self.winding_up:
+                self.ready_at[node] = time
                 self.enter(node, PRE if self.specs[node].pre else READY)
 
     def enter(self, node: int, state: int, not_before: float = 0, *, first: bool = False) -> None:

@@ -14,7 +14,7 @@ def begin(dag: DagState) -> None:
 
 def open_to_all(dag: DagState) -> None:
     dag.provisioned = True
-    dag.free(dag.nodes.free_nodes())
+    dag.free(dag.nodes.free_nodes(), dag.opened.time)
 
 
 def stopping(dag: DagState, fact: DagStopping) -> None:

@@ -28,6 +28,7 @@ _ACTIONS_PER_TURN = 5000  # so that a million NOOP nodes do not keep news and co
 _CHORE_SECONDS = 0.25
 _PUBLISH_SECONDS = 1.0
 _QUICK_SECONDS = 0.002
+_MOST_JOB_NOTICES = 10
 _MOST_BUSY = 0.02  # the share of our time that summaries may take
 _STEP_SECONDS = 2.0
 _STEADY_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # which runs on while a laptop sleeps
@@ -76,6 +77,7 @@ class Manager:
         self._must_sync_journal = False
         self._published_length = -1
         self._progressed = self._leaving = self._news_is_quick = False
+        self._notices: set[str] = set()
         self._summary = self._publish(time.time())
         conductor.on_trouble = notifier.attention
         conductor.backends.on_first_use = self._listen_to
@@ -196,6 +198,14 @@ class Manager:
                 record(event)
                 if type(event) is Notice:
                     self._notifier.attention(redacted(event.text))
+                elif type(event) is Ended and event.reason and not event.code:
+                    self._pass_on_notice(event)
+
+    def _pass_on_notice(self, ended: Ended) -> None:
+        """A thousand jobs may have the same to say."""
+        if ended.reason not in self._notices and len(self._notices) < _MOST_JOB_NOTICES:
+            self._notices.add(ended.reason)
+            self._conductor.record(Notice(ended.time, ended.reason))
 
     def _answer_door(self) -> None:
         os.read(self._doorbell.descriptor, 1024)

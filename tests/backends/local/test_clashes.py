@@ -26,7 +26,7 @@ def assert_held(last, code, *words):
     assert all(word in last.reason for word in words), last.reason
 
 
-@pytest.mark.parametrize("scheme", ["http", "HTTPS", "davs", "webdav", "ftp", "sftp", "ssh", "s3", "root"])
+@pytest.mark.parametrize("scheme", ["http", "HTTPS", "davs", "webdav", "ftp", "sftp", "ssh", "s3"])
 def test_stork_reads_a_name_in_a_url_as_it_was_meant(scheme):
     for name in ODD_NAMES:
         assert Url.parse(urls.below(f"{scheme}://host/out/", f"sub/{name}")).path == f"/out/sub/{name}"
@@ -47,6 +47,11 @@ def test_odd_names_reach_a_real_server_and_come_back(storage, driver, monkeypatc
     )
     assert (type(ended), ended.code) == (Ended, 0), ended
     assert {name: (driver.folder / "seen" / name).read_bytes() for name in wanted} == wanted
+
+
+def test_a_name_that_xrootd_would_cut_is_not_sent(driver):
+    transfer = Transfer(sandbox=True, destination="root://127.0.0.1:1//out")
+    assert_held(driver.run("echo 1 >'a?1'", transfer=transfer), HoldCode.OUTPUT_TRANSFER, "without ?")
 
 
 def test_a_member_of_an_archive_arrives_under_its_own_name():
@@ -166,6 +171,14 @@ def test_an_output_does_not_overwrite_another_file_that_the_job_reads(driver, sc
         "the job reads",
     )
     assert driver.lines("in/data") == ["old"]
+
+
+@pytest.mark.parametrize(("mine", "script"), [("r/mine", "echo 1 >r"), ("r", "mkdir r; echo 1 >r/a")])
+def test_an_output_that_cannot_take_its_place_does_not_keep_back_the_others(driver, mine, script):
+    write(driver, {mine: "mine"})
+    last = driver.run(f"{script}; echo 2 >z", transfer=Transfer(sandbox=True, outputs=("r", "z")))
+    assert_held(last, HoldCode.OUTPUT_TRANSFER, "cannot transfer")
+    assert (driver.lines(mine), driver.lines("z")) == (["mine"], ["2"])
 
 
 def test_an_input_that_is_changed_at_once_and_keeps_its_size_comes_back(driver):
