@@ -200,14 +200,16 @@ class Watcher:
 
     def _queue_told(self, asked_at: float, answer: Answer) -> None:
         # A site's script around squeue can lose its exit code, and an empty queue would mean that all is lost.
-        if not self._is_sound(answer, answer.code == 0 and "slurm_load_jobs error" not in answer.errors):
+        listed = rows_in(answer.output)
+        is_down = not listed and refusals.failure_of(answer) is refusals.Failure.OUTAGE
+        has_failed = answer.code or is_down or "slurm_load_jobs error" in answer.errors + answer.output
+        if not self._is_sound(answer, not has_failed):
             return
         # An sbatch whose outcome was unsure can leave two jobs for one launch, of which only one runs it.
         rows: dict[tuple[str, int], list[Row]] = {}
         # Some sites wrap sbatch so that Slurm never sees our script's path. A job is then known by the id that
         # sbatch has just given, or by id and node together.
         others: dict[str | tuple[str, str], list[Row]] = {}
-        listed = rows_in(answer.output)
         self._tickets.is_queue_empty = all(row.state in ENDS for row in listed)
         self._breaks_limit_alone = verdicts.breaks_limit_alone(listed)
         for row in listed:

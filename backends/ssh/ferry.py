@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 FOLLOW_SECONDS = 2.0
 TRANSIT = "transit"  # in the backend's folder
-_MEND = 'Mend that, then run "dag release"'
+_MEND = "Mend that, and release the job"
 
 Last = Ended | Stopped | Interrupted | Refused
 
@@ -160,7 +160,7 @@ class Ferry:
         if not host.placed[tag].is_sent and (is_refused or is_overdue):
             host.conclude(Stopped(time.time(), tag, HoldCode.INPUT_TRANSFER, f"{failed} {_MEND}."))
         elif isinstance(last, Ended) and is_overdue:
-            reason = f"{failed} {_MEND}, which runs the job again."
+            reason = f"{failed} {_MEND}, which then runs again."
             host.conclude(_after(last, Stopped(time.time(), tag, HoldCode.OUTPUT_TRANSFER, reason), job))
         elif last and (is_overdue or (is_refused and not _has_work_to_save(last, job))):
             host.conclude(last)

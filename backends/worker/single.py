@@ -117,7 +117,7 @@ class Single(Runner):
             _refresh_folders(task)
             self._execution.start()
             self._watch_memory()
-            self.loop.after(_CANCEL_CHECK_SECONDS, self._watch_for_cancel)
+            self.loop.after(_CANCEL_CHECK_SECONDS, lambda: self._watch_for_cancel(task_file))
         while not self._result:
             self.loop.turn()
         self._write_result(self._with_files_on_disk(self._result))
@@ -165,12 +165,14 @@ class Single(Runner):
             return True
         return steps.is_in_files(self._step_report, set(filter(None, paths)))
 
-    def _watch_for_cancel(self) -> None:
-        """The manager's note reaches the job even while scancel does not."""
-        if os.path.exists(_record_path(self._folder, self._execution.task.tag, "cancel")):
+    def _watch_for_cancel(self, task_file: str) -> None:
+        """The manager's note reaches the job even while scancel does not. And a job that squeue has failed to
+        show must not run on beside its successor."""
+        note = _record_path(self._folder, self._execution.task.tag, "cancel")
+        if os.path.exists(note) or _was_removed(task_file):
             self.terminate()
         else:
-            self.loop.after(_CANCEL_CHECK_SECONDS, self._watch_for_cancel)
+            self.loop.after(_CANCEL_CHECK_SECONDS, lambda: self._watch_for_cancel(task_file))
 
     def _watch_memory(self) -> None:
         """A program that has lost a child may wait for it for ever."""
@@ -233,6 +235,14 @@ def _refresh_folders(task: Task) -> None:
     for folder in {shape.folder, *folders}:
         with suppress(OSError, ValueError):
             os.scandir(folder).close()
+
+
+def _was_removed(path: str) -> bool:
+    """And is not merely out of reach, with its file system."""
+    folder, name = os.path.split(path)
+    with suppress(OSError):
+        return not os.path.exists(path) and name not in os.listdir(folder)
+    return False
 
 
 def _memory_hold() -> Hold:

@@ -216,3 +216,25 @@ def test_status_names_a_job_that_stop_could_not_cancel(calls, tmp_path):
         calls.spoil("scancel", "")
         dag("stop")
         dag("wait")
+
+
+@pytest.mark.parametrize("stream", [1, 2])
+def test_an_squeue_that_fails_with_exit_0_loses_no_job(driver, calls, stream):
+    launch = driver.launch(driver.gate("gate"))
+    driver.submit(launch)
+    driver.wait_for(launch, Started)
+    calls.spoil("squeue", f"echo 'squeue: error: Unable to contact slurm controller' >&{stream}; exit 0")
+    told(driver, launch, "Slurm does not answer")
+    driver.open_gate("gate")
+    assert driver.wait_for(launch, Ended).code == 0
+
+
+def test_a_job_that_was_given_up_as_lost_ends_itself(driver, calls, cluster):
+    launch = driver.launch("sleep 600")
+    driver.submit(launch)
+    job_id = driver.wait_for(launch, Started).backend_id
+    calls.spoil("squeue", "exit 0")
+    assert driver.last(launch).how == "lost"
+    calls.mend("squeue")
+    assert driver.run().code == 0
+    driver.until(lambda: cluster.field(job_id, "T") == "COMPLETED")
