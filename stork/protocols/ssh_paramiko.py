@@ -14,12 +14,12 @@ from contextlib import closing, suppress
 from functools import partial
 
 import paramiko
-from paramiko.agent import AgentSSH
 
 from stork.errors import HostDown, PermanentError, TransientError
 from stork.protocols.driver import reason_of
 from stork.protocols.net import CONNECT_SECONDS, Sockets
 from stork.protocols.ssh import ERROR_TAIL, KEEPALIVE_SECONDS, Address, Channel, Connection, failure_from
+from stork.protocols.ssh_agent import agent_keys
 from stork.protocols.ssh_command import Child, CommandConnection, arguments_for, unattended_ssh
 from stork.protocols.ssh_config import HostConfig
 from stork.protocols.ssh_known_hosts import KnownHost
@@ -194,7 +194,7 @@ class ParamikoConnection(Connection):
             further_methods(transport.auth_password, self._password)
         if not transport.is_authenticated() and config.get("pubkeyauthentication") not in ("false", "no"):
             with closing(self._sockets.adopt(socket.socket(socket.AF_UNIX))) as agent_socket:
-                for key in _keys(config, _Agent(agent_socket, config.agent_socket)):
+                for key in _keys(config, agent_keys(agent_socket, config.agent_socket)):
                     if further_methods(transport.auth_publickey, key) and self._password is not None:
                         further_methods(transport.auth_password, self._password)
                     if transport.is_authenticated():
@@ -202,17 +202,6 @@ class ParamikoConnection(Connection):
         if not transport.is_authenticated():
             secret = "key" if self._password is None else "password"
             raise PermanentError(f"login refused for {config.user}. Check the user name and {secret}.")
-
-
-class _Agent(AgentSSH):
-    """The agent at `path`, or no keys if there is none. `paramiko.Agent` knows only $SSH_AUTH_SOCK."""
-
-    def __init__(self, sock: socket.socket, path: str) -> None:
-        super().__init__()
-        if path:
-            with suppress(*_LOST):
-                sock.connect(path)
-                self._connect(sock)  # type: ignore[attr-defined]
 
 
 def _choose_algorithms(transport: paramiko.Transport, config: HostConfig, known: KnownHost) -> None:
@@ -228,9 +217,9 @@ def _choose_algorithms(transport: paramiko.Transport, config: HostConfig, known:
     transport.use_compression(config.get("compression") == "yes")
 
 
-def _keys(config: HostConfig, agent: AgentSSH) -> Iterator[paramiko.PKey]:
+def _keys(config: HostConfig, agent: list[paramiko.AgentKey]) -> Iterator[paramiko.PKey]:
     """The configured keys, from their files or else the agent, and then the agent's others."""
-    in_agent = {key.get_base64(): key for key in agent.get_keys()}
+    in_agent = {key.get_base64(): key for key in agent}
     for path in config.paths("identityfile"):
         try:
             key = paramiko.PKey.from_path(path)
