@@ -104,6 +104,8 @@ def _ends(name: str, folder: str | None, destination: str) -> tuple[str, str]:
     source, target = Url.parse(_marked(folder or ".", True)), Url.parse(destination)
     path = "/".join(source.checked(part) for part in name.split("/") if part not in ("", "."))
     path += "/" * name.endswith("/")
+    if "*" in path and source.below(path).has_wildcard:
+        raise PermanentError("a name in a list cannot hold a *. Choose such files with --include.")
     return source.below(path).text, target.below(path).text
 
 

@@ -54,7 +54,14 @@ def changes_of(
     options, is_move = request.options(settings), request.dap_type == "move"
     links = request.links()
     for listed in transfer.Listing(
-        pool, source, destination, request.recursive_copy, request.filters(), links=links, make_folders=False
+        pool,
+        source,
+        destination,
+        request.recursive_copy,
+        request.filters(),
+        links=links,
+        make_folders=False,
+        looks_for_hidden=options.sync_only,
     ):
         if listed.problem:
             yield Change("fail", str(listed.problem.url), "", None, str(listed.problem))

@@ -97,7 +97,6 @@ class Driver(ABC):
     has raised is closed, unless the error was NotFound."""
 
     time_step = 1.0  # seconds: how finely `modified` is told and kept
-    hides_links = False  # whether listings show a linked folder as a plain one, so that only `is_link` knows
     has_modes = False  # whether `stat` tells permission bits, and uploads and `set_mode` apply them
 
     def __init__(self, url: Url, site: Site) -> None:
@@ -143,6 +142,18 @@ class Driver(ABC):
         """Delete a folder that is empty."""
 
     def is_link(self, url: Url) -> bool:
+        return False
+
+    def may_be_link(self, url: Url) -> bool:
+        """True also where the server shows a link to a file as the file."""
+        return self.is_link(url)
+
+    def hides_links(self) -> bool:
+        """Whether the last listing shows a linked folder as a plain one, so that only `is_link` knows."""
+        return False
+
+    def hides_dot_files(self) -> bool:
+        """Whether the last listing came from a kind of server that leaves out names with a leading dot."""
         return False
 
     def real_path(self, folder: Url) -> str | None:
@@ -302,6 +313,9 @@ class RenamingDriver(Driver):
             rename(aside, new)
             raise
         self.remove(aside)
+
+    def may_be_link(self, url: Url) -> bool:
+        return True
 
     def make_folders(self, folder: Url) -> None:
         for missing in self.missing_folders(folder)[1]:

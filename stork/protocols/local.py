@@ -71,6 +71,8 @@ class LocalDriver(RenamingDriver):
     def is_link(self, url: Url) -> bool:
         return os.path.islink(url.path.rstrip("/"))
 
+    may_be_link = is_link
+
     def unlisted(self, folder: Url) -> list[str]:
         return os.listdir(folder.path)
 

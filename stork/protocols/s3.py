@@ -42,6 +42,10 @@ _ADVICE = {
     "InvalidObjectState": "Bring it back from the archive first, with aws s3api restore-object.",
     "RequestTimeTooSkewed": "This machine's clock is wrong.",
 }
+_NAMED_AS_FOLDER = (
+    "is also an object with data, whose key ends in / and so can name no file. "
+    "Fetch it with aws s3api get-object, and store it under another key."
+)
 
 
 class S3Driver(Driver):
@@ -84,8 +88,10 @@ class S3Driver(Driver):
             is_there = True
             name, slash, _ = rest.partition("/")  # some stores pass over the delimiter
             if not slash:
-                if name or info.size:  # else the folder's own marker
+                if name:
                     yield name, info
+                elif info.size:  # else the folder's own marker
+                    yield name, info._replace(problem=_NAMED_AS_FOLDER)
             elif name not in folders:
                 folders.add(name)
                 yield name, FOLDER

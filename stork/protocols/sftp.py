@@ -112,6 +112,8 @@ class SftpDriver(RenamingDriver):
     def is_link(self, url: Url) -> bool:
         return not self._session.call(Ask.LSTAT, self._path(url)).attributes().is_ordinary
 
+    may_be_link = is_link
+
     def real_path(self, folder: Url) -> str | None:
         with suppress(*_DECLINED):
             return os.fsdecode(self._resolved(self._path(folder)))

@@ -13,6 +13,7 @@ from stork.protocols.driver import (
     Cutter,
     Info,
     InPlaceUpload,
+    RenamedUpload,
     RenamingDriver,
     Token,
     Upload,
@@ -47,7 +48,7 @@ class HttpDriver(WebReader, RenamingDriver):
         self._check_name(url)
         if _SIGNED.search(url.query):
             return _SignedUpload(self, url, token, save)
-        return super().upload(url, tag, token, save)
+        return _MovedUpload(self, url, tag, token, save)
 
     def write(self, url: Url, chunks: Chunks, offset: int, source: Info) -> None:
         headers = {}
@@ -156,7 +157,7 @@ class HttpDriver(WebReader, RenamingDriver):
     def rename(self, old: Url, new: Url, replace: bool) -> None:
         if not replace and self.find(new):  # XRootD, for one, overwrites whatever it is told
             raise already_there()
-        if quote(new.path, safe=_LEGAL_IN_PATH, errors="surrogateescape") != new.path:
+        if _needs_trial(new):
             self._learn_spelling(old)
         response, found_at = self._move(old, new, "F")
         if is_replacing := response.status in (409, 412):
@@ -176,17 +177,13 @@ class HttpDriver(WebReader, RenamingDriver):
     def _learn_spelling(self, partial: Url) -> None:
         """Find out whether the server reads escapes in a destination, at no risk to a file of the user's."""
         origin = Origin.of(partial)
-        if origin in _decodes_destination:
-            return
         if self._is_xrootd:
             _decodes_destination[origin] = False
             return
-        trial = partial_of(partial, "")
-        folder, _, name = quote(trial.path, safe=_LEGAL_IN_PATH, errors="surrogateescape").rpartition("/")
-        spelled = f"{folder}/{name.replace('-', '%2D')}"
+        spelled, outcomes = _trial_of(partial)
         response, found_at = self._send_move(partial, spelled, "T")
         self._check_move(response, partial, found_at)
-        for decodes, url in ((True, trial), (False, trial.with_path(quote(spelled)))):
+        for decodes, url in outcomes.items():
             if self.find(url):
                 _decodes_destination[origin] = decodes
                 response, found_at = self._move(url, partial, "T")
@@ -229,7 +226,25 @@ class HttpDriver(WebReader, RenamingDriver):
             raise TransientError("the server has lost the file that it had just taken")
         self._check_change(response, old, found_at)
 
+    def hides_links(self) -> bool:
+        return self._is_xrootd
+
+    def is_link(self, url: Url) -> bool:
+        """XRootD deletes no folder that has entries, and only its reason tells a linked one from a real one."""
+        if not url.name or (self._server and not self._is_xrootd):
+            return False
+        if not (self.stat(url).is_folder and self._is_xrootd and list(self.entries(url))):
+            return False
+        response = self._follow("DELETE", url)[0]
+        said = response.excerpt().strip()
+        response.drain()
+        return said.endswith("not a directory")
+
     def remove(self, url: Url) -> None:
+        if self._is_xrootd and self.is_link(url):
+            raise PermanentError(
+                "is a link to a folder, which XRootD cannot delete. Delete it on the server."
+            )
         self._spare_folder(url)
         self._delete(url)
 
@@ -253,6 +268,11 @@ class HttpDriver(WebReader, RenamingDriver):
             raise folder_in_the_way()
 
     def _check_webdav(self, response: Response, found_at: Url) -> Response:
+        if response.status == 405 and found_at.is_folder and self._server.startswith("apache"):
+            raise PermanentError(
+                f"{response.refusal().reason}. Apache says so if it has no WebDAV here, and of a folder that "
+                "holds an index.html, unless it is set to DirectoryIndex disabled."
+            )
         if response.status in (405, 501):
             raise PermanentError(f"{response.refusal().reason}. This needs a server that speaks WebDAV.")
         return self._check(response, found_at)
@@ -264,6 +284,41 @@ class HttpDriver(WebReader, RenamingDriver):
         if is_shown and (found_at.name != asked.name or Page(response.read(CHUNK), found_at).has_login_form):
             raise login_page(asked, found_at)
         response.drain()
+
+
+class _MovedUpload(RenamedUpload):
+    """Its token tells that a kill may have left the partial file under the name of a trial."""
+
+    def __init__(
+        self, driver: HttpDriver, url: Url, tag: str, token: Token, save: Callable[[], None]
+    ) -> None:
+        super().__init__(driver, url, tag)
+        self._token, self._save = token, save
+
+    def publish(self, replace: bool) -> None:
+        if _needs_trial(self._url):
+            self._token["trial"] = True
+            self._save()
+        super().publish(replace)
+
+    def discard(self) -> None:
+        super().discard()
+        for url in _trial_of(self._written)[1].values() if "trial" in self._token else ():
+            with suppress(NotFound):
+                self._driver.remove(url)
+
+
+def _needs_trial(new: Url) -> bool:
+    is_plain = quote(new.path, safe=_LEGAL_IN_PATH, errors="surrogateescape") == new.path
+    return not is_plain and Origin.of(new) not in _decodes_destination
+
+
+def _trial_of(partial: Url) -> tuple[str, dict[bool, Url]]:
+    """A destination with a needless escape, and where it leads, by whether the server reads escapes."""
+    trial = partial_of(partial, "")
+    folder, _, name = quote(trial.path, safe=_LEGAL_IN_PATH, errors="surrogateescape").rpartition("/")
+    spelled = f"{folder}/{name.replace('-', '%2D')}"
+    return spelled, {True: trial, False: trial.with_path(quote(spelled))}
 
 
 class _SignedUpload(InPlaceUpload):

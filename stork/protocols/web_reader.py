@@ -81,6 +81,9 @@ class WebReader(Driver):
             else:
                 yield name, self._look_at(folder.below(name))
 
+    def hides_dot_files(self) -> bool:
+        return self._server.startswith(("nginx", "openresty"))
+
     def _first_index_page(self, folder: Url) -> Page:
         try:
             return self._index_page(as_folder(folder))

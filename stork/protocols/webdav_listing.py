@@ -34,7 +34,9 @@ def described_in(response: Response) -> Iterator[Described]:
                 statuses[-1] = 200
                 facts |= {fact.tag.rpartition("}")[2]: fact for fact in group.iterfind("{*}prop/*")}
         status = max(_status(element), min(statuses, default=200))
-        href = element.findtext("{*}href", "").strip("\r\n\t ")
+        href = element.findtext("{*}href", "")
+        if href[:1].isspace() or href.rstrip(" ").endswith("\n"):  # else a last space is part of the name
+            href = href.strip("\r\n\t ")
         yield Described(href, status, _info(href, facts), _number(facts.get("quota-available-bytes")))
 
 

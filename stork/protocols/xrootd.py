@@ -23,7 +23,6 @@ _UNREACHABLE = re.compile("Connection error|Invalid address|Socket (?:error|time
 
 class XrootdDriver(FsspecDriver):
     can_resume = True
-    hides_links = True
 
     def __init__(self, url: Url, site: Site) -> None:
         super().__init__(url, site)
@@ -43,6 +42,9 @@ class XrootdDriver(FsspecDriver):
             raise PermanentError("the server cannot open this folder")  # and the plug-in lists it in itself
         top = path.partition("?")[0].rstrip("/")
         return [{**facts, "name": top + facts["name"].removeprefix(path)} for facts in listing]
+
+    def hides_links(self) -> bool:
+        return True
 
     def is_link(self, url: Url) -> bool:
         """XRootD shows a link as its target. Only its reason for not removing a full folder differs."""

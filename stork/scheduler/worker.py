@@ -208,6 +208,7 @@ class Worker:
             request.filters(),
             links=request.links(),
             make_folders=not is_check,
+            looks_for_hidden=is_check or request.leaves_same_files,
         )
         listed = chain(listing, self._extras(task) if is_check and not request.one_way else ())
         if task.token:
@@ -219,7 +220,7 @@ class Worker:
             self.dispatcher.ask(partial(self._ledger.add_listed, task, files, part == 0))
             if work.removed or len(files) < _LISTED_AT_ONCE:
                 break
-        return Finished(task, note=_note_on(listing.circles))
+        return Finished(task, note=listing.note())
 
     def _extras(self, task: Task) -> Iterator[Listed]:
         work, source = task.work, task.source()
@@ -292,13 +293,6 @@ def _only(listed: Iterable[Listed], paths: set[str]) -> Iterator[Listed]:
         for one in listed:
             if not paths.isdisjoint(accumulate(one.name.split("/"), "{}/{}".format)):
                 yield one
-
-
-def _note_on(circles: list[str]) -> str:
-    if not circles:
-        return ""
-    others = f" and {len(circles) - 1} more" if len(circles) > 1 else ""
-    return f"not followed, since it leads back to a folder that holds it: the link {circles[0]}{others}"
 
 
 def _is_worth_keeping(failed: Task) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Callable
 from itertools import count
 
@@ -21,11 +22,11 @@ from stork.protocols.driver import (
     hashed,
 )
 from stork.transfer.compare import Comparison, state_of
-from stork.transfer.folders import ANY_MODE, probe_in
+from stork.transfer.folders import ANY_MODE, folded, probe_in
 from stork.transfer.options import Options, Result, parse_checksum
 from stork.transfer.pool import Lease, Pool
 from stork.transfer.streams import Slots, Streams, in_steps
-from stork.urls import Url
+from stork.urls import WEB_SCHEMES, Url
 
 _WORTH_RESUMING = CHUNK
 _OVERLAP = 64 << 10  # how much of a partial file's end is compared with the source before building on it
@@ -76,6 +77,7 @@ class Attempt:
         self._pool, self._slots, self._known = pool, slots, known
         self._widest_mode, self._may_have_begun = widest_mode, may_have_begun
         self._is_resumed = False
+        self._may_replace = options.if_exists == "replace"
         self._lease = Lease(pool, options)
         self._urls = source, destination
         self._options = options
@@ -117,6 +119,8 @@ class Attempt:
         comparison = Comparison(self._source, self._destination, options, self._known)
         if options.is_move or options.sync_only:
             comparison.source_info()  # before it is read, so that a change meanwhile shows later
+        if options.is_move:
+            time.sleep(comparison.seconds_until_changes_show())
         self._there = self._look_at_destination()
         if self._there and (finished := self._already_done(comparison, self._there)):
             return finished
@@ -128,7 +132,7 @@ class Attempt:
         if self._lease.verdict:
             raise self._lease.verdict
         with self._destination:
-            upload.publish(options.if_exists == "replace")
+            upload.publish(self._may_replace)
         result = Result(self._position, self._position - offset, False, upload.unsynced)
         if options.sync_only:
             with self._destination as driver:
@@ -163,22 +167,44 @@ class Attempt:
         source, destination = self._urls
         if source.is_local and destination.is_local:
             return os.path.exists(source.path) and os.path.samefile(source.path, destination.path)
-        if source.name != destination.name:
+        is_named_alike = folded(source.name) == folded(destination.name)
+        if not (is_named_alike or self._options.in_place):
             return False
         with self._source as driver:
-            if driver.stat(source).size != there.size:
+            if (info := driver.stat(source)).size != there.size:
                 return False
+        if self._options.in_place and "in_place" not in self._token and _have_one_time(info, there):
+            self._refuse_link_to_source()
+        if not is_named_alike:
+            return False
         with self._destination as writer, probe_in(writer, destination.parent) as name:
             if name is None:
                 is_itself = (source.host_key, source.path) == (destination.host_key, destination.path)
             else:
+                spelled = name if source.name == destination.name else name.upper()
                 with self._source as driver:
-                    is_itself = driver.find(source.parent.child(name)) is not None
+                    is_itself = driver.find(source.parent.child(spelled)) is not None
         return is_itself
+
+    def _refuse_link_to_source(self) -> None:
+        """Writing in place would go through the link, and empty the source before it is read."""
+        source, destination = self._urls
+        if self._options.sync_only and not self._options.is_move:
+            return  # it is the same, and so is left alone
+        with self._destination as driver:
+            is_link = driver.may_be_link if source.host_key == destination.host_key else driver.is_link
+            if is_link(destination):
+                raise PermanentError(
+                    "has the size and time of its source, and may be that file or a link to it. "
+                    "If it is a copy or a link, delete it on the server first."
+                )
 
     def _already_done(self, comparison: Comparison, there: Info) -> Result | None:
         url = self._destination.url
         if not self._must_compare() or (decision := comparison.decide(there)).copy:
+            return None
+        if decision.is_same and self._may_lead_to_moved_source(comparison.source_info, there):
+            self._may_replace = True
             return None
         if self._may_have_begun:
             with self._destination as driver:
@@ -186,6 +212,13 @@ class Attempt:
         state = state_of(comparison.source_info()) if self._options.is_move and decision.is_same else None
         unsynced = Unsynced(url.path) if url.is_local else None
         return Result(there.size or 0, 0, True, unsynced, decision.stamp, state)
+
+    def _may_lead_to_moved_source(self, source_info: Callable[[], Info], there: Info) -> bool:
+        """A link to the source looks like its copy, and would be left with nothing. A real copy replaces it."""
+        if not self._options.is_move or self._options.in_place or not _have_one_time(source_info(), there):
+            return False
+        with self._destination as driver:
+            return driver.may_be_link(self._destination.url)
 
     def _new_upload(self) -> Upload:
         with self._destination as driver:
@@ -200,7 +233,7 @@ class Attempt:
         info, offset, chunks = self._resume(upload) or self._start(upload)
         if "parts" in self._token:
             try:
-                return upload, info, self._write_parts(upload, info)
+                return upload, info, self._write_parts(upload, info, chunks)
             except RangesRefused:
                 self._options = self._options._replace(streams=1)
                 self._source = self._lease.renew(self._source)
@@ -236,7 +269,7 @@ class Attempt:
             return None
         return upload.part_size(size) if _gains_by_streams(*self._urls) else None
 
-    def _write_parts(self, upload: Upload, info: Info) -> int:
+    def _write_parts(self, upload: Upload, info: Info, whole: Chunks) -> int:
         """The token's `parts` are their size, where the first gap starts, and the starts of those beyond."""
         part_size, first_gap, *beyond = self._token["parts"]
         noted = {*range(0, first_gap, part_size), *beyond}
@@ -249,7 +282,9 @@ class Attempt:
         def progress(lease: Lease, position: int, moved: int) -> None:
             self._tell(lease, self._progress, position, info.size, moved)
 
-        self._source = self._lease.renew(self._source)  # it has begun to read the whole file
+        goes_on = self._source.url.scheme in WEB_SCHEMES and not noted
+        if not goes_on:
+            self._source = self._lease.renew(self._source)  # it has begun to read the whole file
         with self._destination:
             written = self._as_written(info)
             stored = upload.begin_parts(written, noted)
@@ -262,6 +297,7 @@ class Attempt:
             info,
             part_size,
             stored,
+            opened=whole if goes_on else None,
             slots=self._slots,
             save=save,
             progress=progress,
@@ -399,6 +435,11 @@ class Attempt:
                 raise _CallerFailed(error) from None
             finally:
                 lease.paused = False
+
+
+def _have_one_time(one: Info, other: Info) -> bool:
+    """As far as can be told, by protocols that round to seconds or tell no time."""
+    return one.modified is None or other.modified is None or abs(one.modified - other.modified) <= 1
 
 
 def _gains_by_streams(source: Url, destination: Url) -> bool:

@@ -44,6 +44,11 @@ class Comparison:
             self._info = info
         return self._info
 
+    def seconds_until_changes_show(self) -> float:
+        """A source that is rewritten within the same step of its store's clock keeps its time."""
+        left = (self.source_info().modified or 0) + self._source.driver.time_step - time.time()
+        return max(left, 0) if self._is_too_fresh else 0
+
     def decide(self, there: Info) -> Decision:
         """Raises PermanentError where the user has yet to say which file wins."""
         options, url = self._options, self._destination.url
@@ -70,9 +75,10 @@ class Comparison:
         options = self._options
         if options.checksum:
             algorithm, digits = parse_checksum(options.checksum)
-            return (algorithm, digits) == ("md5", there.md5) or _digest(
+            is_right = (algorithm, digits) == ("md5", there.md5) or _digest(
                 self._destination, algorithm
             ) == digits
+            return is_right and (not options.is_move or _digest(self._source, algorithm) == digits)
         info = self.source_info()
         if None not in (info.size, there.size) and info.size != there.size:
             return False

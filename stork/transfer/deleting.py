@@ -1,15 +1,18 @@
 """Deleting: what is named, the source of a move, and what a sync finds only at its destination."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import accumulate
+from typing import NamedTuple
 
 from stork.errors import NotFound, NothingMatches, PermanentError
 from stork.transfer.compare import state_of
 from stork.transfer.durable import sync_folders
-from stork.transfer.folders import find, folded
+from stork.transfer.folders import find, folded, probe_in
 from stork.transfer.patterns import Filters, Wildcards, fixed_part
 from stork.transfer.pool import Lease, Pool
-from stork.transfer.walk import Links, Walk, all_entries, check_depth, entries_of
+from stork.transfer.walk import Links, Walk, all_entries, check_depth, entries_of, real_path
 from stork.urls import WEB_SCHEMES, Url
 
 
@@ -55,7 +58,7 @@ def _remove(pool: Pool, url: Url, recursive: bool) -> None:
             for name, info in all_entries(driver, folder, was_listed=depth > 0, to_delete=True):
                 if info.is_folder and not info.is_link:
                     folders.append((folder.child(name), depth + 1))
-                else:
+                elif name:  # an object under the folder's own key goes with the folder
                     with suppress(NotFound):
                         driver.remove(folder.child(name))
         for folder, _ in reversed(folders):
@@ -80,14 +83,28 @@ def delete_source(pool: Pool, source: Url, destination: Url, state: str, size: i
 def extras(pool: Pool, source: Url, destination: Url, filters: Filters, links: Links = "list") -> list[str]:
     """The paths that only the destination has. Those of folders end in a slash, and come after their files.
     What the filters leave out is no extra. Raises unless the source can be listed whole."""
+    return _compare_trees(pool, source, destination, filters, links).extras
+
+
+class _Trees(NamedTuple):
+    extras: list[str]
+    linked: list[str]  # the source's links
+    sample: str | None  # one of its files
+
+
+def _compare_trees(pool: Pool, source: Url, destination: Url, filters: Filters, links: Links) -> _Trees:
     if not find(pool, destination):
-        return []
-    wanted = set()
+        return _Trees([], [], None)
+    wanted, linked, sample = set(), [], None
     with suppress(NothingMatches):
-        for entry in Walk(pool, source, True, filters, avoid=destination):
+        for entry in Walk(pool, source, True, filters, avoid=destination, looks_for_hidden=True):
             if entry.problem and entry.info.is_folder:
                 raise entry.problem
             wanted.add(entry.path)
+            if entry.info.is_link:
+                linked.append(entry.path)
+            elif entry.kind == "file":
+                sample = sample or entry.path
     there = {}
     # A WebDAV server deletes a folder with all that is in it, and may hide some of that from its listings.
     with_folders = not filters and destination.scheme not in WEB_SCHEMES
@@ -97,23 +114,69 @@ def extras(pool: Pool, source: Url, destination: Url, filters: Filters, links: L
                 raise entry.problem
             if not entry.problem and (entry.kind == "file" or with_folders):
                 there[entry.path] = entry.kind != "file"
-    # Where case is ignored, a copy may be listed under the spelling of an older file.
-    unlisted = {folded(path): path for path in wanted - there.keys()}
-    found = []
+    unlisted = defaultdict(list)
+    for path in wanted - there.keys():
+        unlisted[_loosely(path)].append(path)
+    found, holding_copies = [], set[str]()
     for path in sorted(there.keys() - wanted, reverse=True):
-        twin = unlisted.get(folded(path))
-        if twin and find(pool, destination.below(twin)):
+        if any(find(pool, destination.below(twin)) for twin in unlisted.get(_loosely(path), ())):
+            holding_copies.update(_with_folders_above(path))
+        elif path in holding_copies:
             continue
-        if not find(pool, source.below(path)):  # some servers leave hidden files out of their listings
+        elif not find(pool, source.below(path)):  # some servers leave hidden files out of their listings
             found.append(path + "/" * there[path])
-    return sorted(found, key=lambda path: (path.endswith("/"), -path.count("/") * path.endswith("/"), path))
+    found.sort(key=lambda path: (path.endswith("/"), -path.count("/") * path.endswith("/"), path))
+    return _Trees(found, linked, sample)
+
+
+def _loosely(path: str) -> str:
+    """A store may list a copy in another spelling than it was given: in an older file's letter case, with
+    a slash for a backslash (SeaweedFS), or without its last dots and spaces (Windows)."""
+    return "/".join(name.rstrip(". ") for name in folded(path).replace("\\", "/").split("/"))
+
+
+def _with_folders_above(path: str) -> Iterator[str]:
+    return accumulate(path.split("/"), "{}/{}".format)
+
+
+def _spare_source(pool: Pool, source: Url, destination: Url, trees: _Trees, doomed: list[str]) -> None:
+    """Raises if the extras are the source's own files, reached by another protocol or through a link."""
+    if trees.sample:
+        own_folder = source.below(trees.sample).parent
+        for path in doomed:
+            if not path.endswith(f"/{trees.sample}"):
+                continue
+            folder = destination.below(path).parent
+            with Lease(pool) as lease, lease.borrow(folder) as driver, probe_in(driver, folder) as name:
+                is_source = name and find(pool, own_folder.child(name))
+            if is_source:
+                raise PermanentError(
+                    "lies within the destination, so nothing was deleted. Sync it into another folder.",
+                    source,
+                )
+    if not (trees.linked and doomed) or source.host_key != destination.host_key:
+        return
+    top = (real_path(pool, destination) or destination.path).rstrip("/") + "/"
+    losing = {above for path in doomed for above in _with_folders_above(path.removesuffix("/"))}
+    for link in trees.linked:
+        target = ""
+        with suppress(PermanentError):  # FTP resolves only folders
+            target = real_path(pool, source.below(link)) or ""
+        if target.startswith(top) and target.removeprefix(top) in losing:
+            raise PermanentError(
+                f"is a link to {target}, which the sync would delete from, so nothing was deleted. "
+                "Exclude that, or replace the link with a copy.",
+                source.below(link),
+            )
 
 
 def prune(
     pool: Pool, source: Url, destination: Url, filters: Filters, only: Collection[str] | None
 ) -> Iterator[str]:
     """Delete the `extras`, or those of them that are in `only`, and yield each file that has gone."""
-    doomed = [path for path in extras(pool, source, destination, filters) if only is None or path in only]
+    trees = _compare_trees(pool, source, destination, filters, "list")
+    doomed = [path for path in trees.extras if only is None or path in only]
+    _spare_source(pool, source, destination, trees, doomed)
     for path in doomed:
         url = destination.below(path.removesuffix("/"))
         with suppress(NotFound), Lease(pool) as lease, lease.borrow(url) as driver:

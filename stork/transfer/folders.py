@@ -74,15 +74,24 @@ class Listing:
         *,
         links: Links = "follow",
         make_folders: bool = True,
+        looks_for_hidden: bool = False,
     ) -> None:
         self._pool, self._source, self._destination = pool, source, destination
         self._recursive, self._filters, self._make_folders = recursive, filters or Filters(), make_folders
-        self._walk = Walk(pool, source, recursive, filters, links=links, avoid=destination)
+        self._walk = Walk(
+            pool,
+            source,
+            recursive,
+            filters,
+            links=links,
+            avoid=destination,
+            looks_for_hidden=looks_for_hidden,
+        )
         self._widest: dict[str, int] = {}  # by folder, where it is not ANY_MODE
         self._folders: dict[str, str] = {}  # their paths, by the `folded` ones
         self._files: dict[str, str] = {}  # the same, of the folder at hand
         self._twin_folder: str | None = None  # an earlier one that differs from it only in case
-        self.circles: list[str] = []  # links that were not followed
+        self._circles: list[str] = []  # links that were not followed
 
     def __iter__(self) -> Iterator[Listed]:
         if not is_tree(self._pool, self._source, self._recursive):
@@ -94,15 +103,52 @@ class Listing:
         widest = ANY_MODE
         for entry in self._walk:
             if entry.kind == "file":
-                yield Listed(entry.path, entry.info.size, widest, self._clash(entry.path))
+                problem = self._lands_in_source(entry.path) or self._clash(entry.path)
+                yield Listed(entry.path, entry.info.size, widest, problem)
             elif entry.kind == "problem":
                 yield Listed(entry.path, problem=entry.problem)
             elif entry.kind == "circle":
-                self.circles.append(entry.path)
+                self._circles.append(entry.path)
             elif self._make_folders:
                 widest = self._prepare(entry)
                 first = self._folders.setdefault(folded(entry.path), entry.path)
                 self._files, self._twin_folder = {}, None if first == entry.path else first
+
+    def note(self) -> str:
+        """Once it is over: what it has left out, or may have."""
+        notes = []
+        if self._circles:
+            others = f" and {len(self._circles) - 1} more" if len(self._circles) > 1 else ""
+            notes.append(
+                f"not followed, since it leads back to a folder that holds it: the link {self._circles[0]}{others}"
+            )
+        if self._walk.may_miss_dot_files:
+            notes.append(
+                "nginx lists no names that begin with a dot: if the source has such files, name them"
+            )
+        return "; ".join(notes)
+
+    def _lands_in_source(self, path: str) -> PermanentError | None:
+        """As `run/run/a` does, from `run/` into the folder above: on top of `run/a`."""
+        if not (self._source_within and path.startswith(self._source_within)):
+            return None
+        return PermanentError(
+            "would be written into its own source folder, which lies within the destination. "
+            "Rename the source folder first.",
+            source_of(self._source, path),
+        )
+
+    @cached_property
+    def _source_within(self) -> str:
+        """The source folder's path below the destination, with its slash; or nothing."""
+        top = fixed_part(self._source) if self._source.has_wildcard else self._source
+        if top.archive or top.host_key != self._destination.host_key:
+            return ""
+        inner, outer = (
+            (os.path.realpath if url.is_local else os.path.normpath)(url.path or "/").rstrip("/") + "/"
+            for url in (top, self._destination)
+        )
+        return inner.removeprefix(outer) if inner.startswith(outer) else ""
 
     def _prepare(self, entry: Entry) -> int:
         """Returns the widest mode for the files in the folder."""

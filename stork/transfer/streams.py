@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from stork.errors import Cancelled, TransientError
-from stork.protocols.driver import Chunks, Info, Upload
+from stork.protocols.driver import Chunks, Cutter, Info, Upload
 from stork.transfer.options import Options
 from stork.transfer.pool import End, Lease, Pool, cancelling_when
 
@@ -27,6 +27,9 @@ class Streams:
     """The calling thread is the first stream. A further one that fails hands its part back and ends, so
     that only what fails on the first ends the attempt.
 
+    `opened` is the whole file, from a link that may be good for one request. The first stream goes on with it
+    until another has been given a range.
+
     `save(starts)` is told which parts are stored for good, and `progress(lease, position, moved)` of each chunk.
     """
 
@@ -39,6 +42,7 @@ class Streams:
         part_size: int,
         stored: set[int],
         *,
+        opened: Chunks | None,
         slots: Slots | None,
         save: Callable[[Lease, set[int]], None],
         progress: Callable[[Lease, int, int], None],
@@ -54,10 +58,14 @@ class Streams:
         self._helpers = 0
         self._no_helper_before = 0.0
         self._is_over = False
+        self._opened = opened
+        self._gets_ranges = opened is None
         self._failed_sync: Exception | None = None
 
     def run(self, lease: Lease, source: End, destination: End) -> None:
         try:
+            if self._opened:
+                self._copy_opened(lease, source, destination, Cutter(self._opened))
             while (start := self._await_part(lease)) is not None:
                 self._start_helpers(source, destination)
                 self._copy(lease, source, destination, start)
@@ -68,6 +76,25 @@ class Streams:
             lease.paused = False
             if len(self._stored) * self._part_size < self._size:
                 self._note_stored(lease, destination)
+
+    def _copy_opened(self, lease: Lease, source: End, destination: End, opened: Cutter) -> None:
+        for start in range(0, self._size, self._part_size):
+            with self._changed:
+                if not (is_shared := self._gets_ranges):
+                    self._left.remove(start)
+            if is_shared:
+                self._try_a_range(source)  # in place of the checks that the source makes at its end
+                return
+            self._start_helpers(source, destination)
+            is_last = start + self._part_size >= self._size
+            self._copy(
+                lease, source, destination, start, opened.rest() if is_last else opened.take(self._part_size)
+            )
+
+    def _try_a_range(self, source: End) -> None:
+        with source as driver:
+            for _ in driver.read_range(source.url, 0, 1, self._info.version or ""):
+                pass
 
     def _await_part(self, lease: Lease) -> int | None:
         """None once every part is stored."""
@@ -98,6 +125,9 @@ class Streams:
         try:
             with cancelling_when(lambda: self._is_over), Lease(self._pool, self._options) as lease:
                 source, destination = lease.borrow(first_source.url), lease.borrow(first_destination.url)
+                if not self._gets_ranges:
+                    self._try_a_range(source)
+                    self._gets_ranges = True
                 while has_slot and (start := self._next_part()) is not None:
                     self._copy(lease, source, destination, start)
                     if self._slots:  # a transfer that waits for the slot gets it now
@@ -119,7 +149,9 @@ class Streams:
         with self._changed:
             return self._left.pop() if self._left and not self._is_over else None
 
-    def _copy(self, lease: Lease, source: End, destination: End, start: int) -> None:
+    def _copy(
+        self, lease: Lease, source: End, destination: End, start: int, part: Chunks | None = None
+    ) -> None:
         size, taken = min(self._part_size, self._size - start), 0
 
         def counted(chunks: Chunks) -> Chunks:
@@ -141,7 +173,7 @@ class Streams:
 
         try:
             with source as driver:
-                chunks = driver.read_range(source.url, start, start + size, self._info.version or "")
+                chunks = part or driver.read_range(source.url, start, start + size, self._info.version or "")
             stream = counted(in_steps(iter(chunks), self._options.step))
             with destination as driver:
                 self._upload.write_part(driver, stream, start, size)

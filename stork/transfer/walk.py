@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
 from operator import itemgetter
 from typing import Literal, NamedTuple
 
@@ -38,7 +39,8 @@ class _Folder(NamedTuple):
 
 class Walk:
     """`avoid` is the other end of the transfer. It is not entered, so that a copy within its source is not
-    copied into itself."""
+    copied into itself. With `looks_for_hidden`, a server that lists no dot files is asked for those that
+    the other end has."""
 
     def __init__(
         self,
@@ -49,7 +51,10 @@ class Walk:
         *,
         links: Links = "follow",
         avoid: Url | None = None,
+        looks_for_hidden: bool = False,
     ) -> None:
+        self._looks_for_hidden = looks_for_hidden
+        self._may_hide, self._shows_dot_files = False, False
         self._pool, self._source, self._recursive = pool, source, recursive
         self._filters, self._links, self._avoid = filters or Filters(), links, avoid
         self._wildcards = Wildcards(source) if source.has_wildcard else None
@@ -73,6 +78,28 @@ class Walk:
             only = ", but for folders that hold no file to copy" if self._has_matched_folder else ""
             raise NothingMatches(f"nothing matches{only}", self._source)
 
+    @property
+    def may_miss_dot_files(self) -> bool:
+        return self._may_hide and not self._shows_dot_files
+
+    def _entries(self, folder: _Folder) -> list[tuple[str, Info]]:
+        with Lease(self._pool) as lease, lease.borrow(folder.url) as driver:
+            listed = _in_order(all_entries(driver, folder.url, bool(folder.parent), self._links != "follow"))
+            self._may_hide = driver.hides_dot_files()
+        self._shows_dot_files = self._shows_dot_files or any(name.startswith(".") for name, _ in listed)
+        if not (self.may_miss_dot_files and self._looks_for_hidden and self._avoid):
+            return listed
+        theirs = []
+        with suppress(PermanentError):  # the files that go there will say what is wrong with it
+            theirs = entries_of(self._pool, self._avoid.below(folder.path))
+        with Lease(self._pool) as lease, lease.borrow(folder.url) as driver:
+            for name, _ in theirs:
+                # Many servers refuse every name with a leading dot, whether they have it or not.
+                with suppress(PermanentError):
+                    if name.startswith("."):
+                        listed.append((name, driver.stat(folder.url.child(name))))
+        return _in_order(listed)
+
     def _top(self) -> _Folder:
         if self._wildcards:
             return _Folder(fixed_part(self._source), "", FOLDER, False, self._wildcards.start)
@@ -83,9 +110,7 @@ class Walk:
     def _visit(self, folder: _Folder, folders: list[_Folder]) -> Iterator[Entry]:
         check_depth(folder.url, folder.depth)
         try:
-            listed = entries_of(
-                self._pool, folder.url, was_listed=bool(folder.parent), to_delete=self._links != "follow"
-            )
+            listed = self._entries(folder)
         except PermanentError as error:
             if not folder.parent:
                 raise
@@ -112,9 +137,9 @@ class Walk:
             elif not is_wanted or (filters and not filters.takes(path)):
                 continue
             try:
-                folder.url.checked(name)
                 if info.problem and self._links != "list":
                     raise PermanentError(info.problem, folder.url.below(name))
+                folder.url.checked(name)
                 if not info.is_folder and name in subfolders and self._needs_real_folders:
                     if info.size == 0:  # how some tools mark a folder in a bucket
                         continue
@@ -157,20 +182,25 @@ class Walk:
 
     def _real_path(self, folder: Url) -> str | None:
         if folder not in self._real_paths:
-            with Lease(self._pool) as lease, lease.borrow(folder) as driver:
-                self._real_paths[folder] = driver.real_path(folder)
+            self._real_paths[folder] = real_path(self._pool, folder)
         return self._real_paths[folder]
+
+
+def real_path(pool: Pool, url: Url) -> str | None:
+    with Lease(pool) as lease, lease.borrow(url) as driver:
+        return driver.real_path(url)
 
 
 def entries_of(
     pool: Pool, folder: Url, was_listed: bool = False, to_delete: bool = False
 ) -> list[tuple[str, Info]]:
-    """In order, and without the partial files of transfers."""
     with Lease(pool) as lease, lease.borrow(folder) as driver:
-        found = [
-            entry for entry in all_entries(driver, folder, was_listed, to_delete) if not is_partial(entry[0])
-        ]
-    return sorted(found, key=itemgetter(0))
+        return _in_order(all_entries(driver, folder, was_listed, to_delete))
+
+
+def _in_order(entries: list[tuple[str, Info]]) -> list[tuple[str, Info]]:
+    """And without the partial files of transfers."""
+    return sorted((entry for entry in entries if not is_partial(entry[0])), key=itemgetter(0))
 
 
 def all_entries(
@@ -183,7 +213,7 @@ def all_entries(
         if was_listed and not isinstance(driver, RenamingDriver):
             return []
         raise
-    if to_delete and driver.hides_links:
+    if to_delete and driver.hides_links():
         for place, (name, info) in enumerate(found):
             if info.is_folder and driver.is_link(folder.child(name)):
                 found[place] = name, info._replace(is_link=True)

@@ -11,7 +11,7 @@ from botocore.credentials import Credentials
 from stork.errors import NotFound, PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.s3_account import Account
-from stork.transfer import Pool, expand, stat
+from stork.transfer import Listing, Pool, expand, stat
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
 from tests.stork.transfer.scripted import WebServer, reply
@@ -173,6 +173,12 @@ def listing(*keys, **fields):
 def names_in(text):
     with closing(new_driver(Url.parse(text), {})) as driver:
         return [name + "/" * info.is_folder for name, info in driver.entries(Url.parse(text))]
+
+
+def test_an_object_under_the_key_of_its_folder_fails_alone(scripted, bare_pool):
+    scripted(lambda _: listing("d/", "d/a"))
+    odd, plain = Listing(bare_pool, Url.parse("s3://b/d/"), Url.parse("s3://b/e/"), True)
+    assert ("key ends in /" in odd.problem.reason, plain.name, plain.problem) == (True, "a", None)
 
 
 def test_a_store_that_refuses_the_second_kind_of_listing(scripted):

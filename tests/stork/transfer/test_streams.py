@@ -10,6 +10,7 @@ from stork.protocols.driver import RangesRefused
 from stork.transfer import Attempt, Options, attempt
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, sha256
+from tests.stork.transfer.scripted import WebServer, reply
 
 SIZE = 17 * MIB + 5
 
@@ -123,4 +124,11 @@ def test_in_place_a_torn_file_is_resumed_or_else_deleted(bare_pool, ends):
     assert not ends[1].exists()
     transfer.stop_at(8 * MIB)
     assert transfer.run().moved == SIZE - 8 * MIB
+    assert ends[1].read_bytes() == content(SIZE)
+
+
+def test_a_link_that_is_good_for_one_request_is_read_to_its_end(bare_pool, ends, serve):
+    answers = [reply(200, content(SIZE), etag='"1"', accept_ranges="bytes", content_type="a/b")]
+    server = serve(WebServer(lambda request: answers.pop() if answers else reply(410)))
+    copy(bare_pool, f"{server.url}/a?ticket=1", ends[1], streams=4)
     assert ends[1].read_bytes() == content(SIZE)

@@ -136,6 +136,21 @@ def test_a_server_that_keeps_escapes_gets_the_right_names_and_loses_no_file(pool
     assert {name: store.get(name) for name in store.names()} == {name: name.encode() for name in names}
 
 
+def test_a_cut_during_the_trial_of_escapes_leaves_no_file_behind(pool, here, with_habit):
+    def quirk(request, forward):
+        response = forward(request)
+        return b"" if "%2D" in (request.headers["destination"] or "") else response
+
+    store = with_habit(quirk)
+    here.put("a", b"x")
+    transfer = Transfer(pool, here.url("a"), store.url("a b"))
+    with pytest.raises(TransientError):
+        transfer.run()
+    web._decodes_destination[web.Origin.of(transfer.destination)] = True  # as by another file meanwhile
+    transfer.run()
+    assert store.names() == ["a b"]
+
+
 def test_a_name_that_xrootd_cannot_be_told_is_refused_and_harms_no_other_file(pool, here, storage):
     store = storage.store("xrootd-dav")
     store.put("a", b"precious")
