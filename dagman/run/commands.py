@@ -59,6 +59,11 @@ def interpret(
                 return _throttle(engine, engine.root, command, now)
             case "edit":
                 return _edit(engine, command, now, try_edit)
+            case "release" if not any(command.selection):
+                return [], Reply(
+                    "Today's dagman.toml counts from now on. No node was released: name some, or choose them"
+                    " with --category, --state or --reason."
+                )
         chosen = select(engine.dags.values(), command.selection)
         match command.verb:
             case "hold":

@@ -16,7 +16,7 @@ from dagman.backend import Backend, Ended, Event, Notice, Started
 from dagman.engine import facts
 from dagman.problems import DagmanError
 from dagman.run.backends import LOCAL, Backends
-from dagman.run.folder import RunFolder
+from dagman.run.folder import RunFolder, sync_folder
 from dagman.run.journal import LastRun, last_sync, survey
 from dagman.run.lock import Lock
 from dagman.run.records import decode, encode
@@ -161,3 +161,4 @@ def _replace_tail(path: str, length: int, lines: list[bytes]) -> None:
         file.flush()
         os.fsync(file.fileno())
     os.replace(copy, path)
+    sync_folder(os.path.dirname(path))

@@ -26,10 +26,11 @@ def slip_folder() -> str:
     return os.path.join(state_folder(), "new-runs")
 
 
-def announce(folder: RunFolder, started: RunStarted, account: object = None) -> None:
+def announce(folder: RunFolder, started: RunStarted, offset: int, account: object = None) -> None:
+    """The run begins at `offset` in the journal."""
     with suppress(OSError):  # a full or read-only home folder must not stop a run
         os.makedirs(slip_folder(), mode=0o700, exist_ok=True)
-        slip = {"version": VERSION, "file": folder.dag_file, "account": account}
+        slip = {"version": VERSION, "file": folder.dag_file, "offset": offset, "account": account}
         replace_file(os.path.join(slip_folder(), f"{started.run_id}.json"), [json.dumps(slip)], mode=PRIVATE)
 
 
@@ -45,4 +46,4 @@ def settle(folder: RunFolder, started: RunStarted, offset: int) -> None:
 
             facts = read_facts(folder.journal, offset, lambda _: None)
             own = takewhile(lambda fact: type(fact) is not RunStarted or fact.run_id == started.run_id, facts)
-            announce(folder, started, account_of(own))
+            announce(folder, started, offset, account_of(own))

@@ -82,7 +82,8 @@ def run_dag(
                 conductor.record(_without_unreadable_final(stop, conductor.engine.root))
             manager = Manager(conductor, lock, doorbell, notifier, wait_for_user=wait_for_user)
         note_run(folder, run_folder)
-        slips.announce(run_folder, conductor.started)
+        offset = crashed.offset if crashed else found.sound_length
+        slips.announce(run_folder, conductor.started, offset)
         try:
             summary = manager.run()
         except Exception as error:
@@ -94,7 +95,7 @@ def run_dag(
         notifier.ended(
             summary["state"], summary["exit_code"], redacted(summary["reason"]) or "all nodes are done"
         )
-        slips.settle(run_folder, conductor.started, crashed.offset if crashed else found.sound_length)
+        slips.settle(run_folder, conductor.started, offset)
     return summary
 
 

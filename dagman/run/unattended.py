@@ -20,6 +20,7 @@ from dagman.run.journal import JournalWriter, LastRun, survey
 from dagman.run.loading import Loader
 from dagman.run.lock import Lock
 from dagman.run.manager import Doorbell
+from dagman.run.power_cut import drop_unsynced_results
 from dagman.run.replay import facts_of, loader_for, replay, unfinished_launches
 from dagman.run.resubmit import resubmit_of, run_again
 from dagman.run.selection import select
@@ -46,6 +47,8 @@ def steer_unattended(
             return _rerun_later(folder, run, command)
         if command.verb in ("stop", "kill"):
             return _stop_crashed(folder, run, command, lock, keeps_waiting)
+        drop_unsynced_results(folder)  # or a command would pass over a node that only seems to be done
+        run = survey(folder.journal).last_run or run
         engine = replay(folder, run, loader_for(run)).engine
         changes, reply = interpret(engine, command, time.time(), lambda *_: None)
         if not changes or command.dry_run:

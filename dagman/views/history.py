@@ -17,6 +17,7 @@ from dagman.run.folder import RunFolder, shown
 from dagman.run.journal import read_facts, survey
 from dagman.run.lock import holder_of
 from dagman.run.permissions import open_private
+from dagman.run.records import decode
 from dagman.units import spell_duration, spell_size
 from dagman.views.words import moment
 
@@ -141,10 +142,11 @@ def _database() -> Iterator[sqlite3.Connection]:
 def _take_in_slips(database: sqlite3.Connection, warn: Warn) -> None:
     """A slip stays for as long as its run may change, or its journal may be on a disk that is not mounted here."""
     journals: dict[str, list[Account]] = {}
-    for path, slip in _slips():
+    for path, slip in sorted(_slips(), key=lambda pair: pair[1].get("offset", 0)):
         run_id, file = os.path.basename(path).removesuffix(".json"), slip["file"]
         if not slip["account"] and file not in journals:
-            journals[file] = _accounts_in(RunFolder(file), warn)
+            folder, offset = RunFolder(file), slip.get("offset", 0)
+            journals[file] = _accounts_in(folder, warn, offset if _begins_at(folder, run_id, offset) else 0)
         accounts = [slip["account"]] if slip["account"] else journals[file]
         ours = [account for account in accounts if account["run_id"] == run_id]
         _store(database, ours)
@@ -169,7 +171,15 @@ def _slips() -> Iterator[tuple[str, dict[str, Any]]]:
             yield path, slip
 
 
-def _accounts_in(folder: RunFolder, warn: Warn) -> list[Account]:
+def _begins_at(folder: RunFolder, run_id: str, offset: int) -> bool:
+    """The journal may have been replaced since."""
+    with suppress(OSError), open(folder.journal, "rb") as file:
+        file.seek(offset)
+        return isinstance(fact := decode(file.readline()), RunStarted) and fact.run_id == run_id
+    return False
+
+
+def _accounts_in(folder: RunFolder, warn: Warn, offset: int = 0) -> list[Account]:
     runs = 0
 
     def run_of(fact: Fact) -> int:
@@ -184,7 +194,7 @@ def _accounts_in(folder: RunFolder, warn: Warn) -> list[Account]:
         alive = holder_of(folder) is not None
         if survey(folder.journal).last_run is None:
             return []
-        every = (account_of(run) for _, run in groupby(read_facts(folder.journal, 0, pass_over), run_of))
+        every = (account_of(run) for _, run in groupby(read_facts(folder.journal, offset, pass_over), run_of))
         accounts = [account for account in every if account["file"] and account["run_id"]]
     except InvalidInput as error:
         warn(error.problems[0]._replace(warning=True))

@@ -112,3 +112,15 @@ def test_the_suggested_command_keeps_the_files_backend_and_folder_of_the_run(pro
     command = re.search(r'run "(cd .*)" again', status.stdout)[1]
     assert "on big" in subprocess.check_output(command, shell=True, cwd=elsewhere, text=True)
     assert project.ran == {"0.A": 1, "1.B": 3}
+
+
+def test_a_release_of_no_nodes_only_takes_up_the_settings(project):
+    project.dag("A")
+    project.start()
+    project.await_start("A")
+    project.run("hold", "A")
+    project.write("dagman.toml", "backned = 1\n")
+    assert "backned" in project.run("release", exits=1)
+    project.write("dagman.toml")
+    assert "No node was released" in project.run("release")
+    assert project.status()["counts"]["held"] == 1

@@ -91,6 +91,16 @@ def test_no_view_calls_a_node_done_whose_files_may_be_lost(halfway):
     assert "These are known: A, B." in halfway.submit()
 
 
+def test_a_command_reaches_a_node_whose_files_may_be_lost(halfway):
+    kill_everything(halfway, "B")
+    undo_syncs(halfway)
+    remount(halfway)
+    assert "1 node edited" in halfway.run("edit", "A", "arguments=edited")
+    halfway.open("all")
+    assert "These are known: A, B." in halfway.submit()
+    assert halfway.ran == {"A": 1, "edited": 1, "B": 2}
+
+
 def test_the_child_of_a_long_job_waits_for_its_files(project, monkeypatch):
     monkeypatch.setattr(syncing, "_LONG_JOB_SECONDS", 0)
     monkeypatch.setattr(LocalBackend, "sync_files", lambda _: (project.folder / "synced").touch())

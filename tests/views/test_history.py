@@ -88,6 +88,20 @@ def test_runs_enter_by_themselves_and_outlive_their_folders(project):
     ]
 
 
+def test_a_live_run_enters_without_a_look_at_the_runs_before_it(project):
+    project.dag("A")
+    project.open("A")
+    project.submit()
+    project.data("history")
+    os.unlink("A.open")
+    project.start()
+    project.await_records("Started", 2)
+    with open(project.journal, "r+b") as journal:
+        journal.write(b"damage")
+    said = project.run("history")
+    assert "succeeded" in said and "running" in said and "damaged" not in said
+
+
 def test_a_run_needs_no_writable_home(project, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(project.write("not-a-folder")))
     project.dag("A")
