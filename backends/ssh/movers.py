@@ -35,6 +35,7 @@ class Movers:
         self._threads: list[threading.Thread] = []
         self._sessions: set[Session] = set()
         self._idle = 0
+        self._refusal: PermanentError | None = None  # of the latest login, while there is no other
         self._closed = threading.Event()
         self._end_of_pause = threading.Event()
 
@@ -42,6 +43,8 @@ class Movers:
         with self._changed:
             self._errands.append(errand)
             self._changed.notify()
+            if self._refusal and not self._idle and len(self._threads) == MOST_LOGINS:
+                errand.delayed(self._refusal)  # the next try is minutes away
         self.keep_up()
 
     def keep_up(self) -> None:
@@ -60,6 +63,7 @@ class Movers:
     def hurry(self) -> None:
         """End the pauses that follow failed logins."""
         with self._changed:
+            self._refusal = None
             if not self._closed.is_set():
                 ended, self._end_of_pause = self._end_of_pause, threading.Event()
                 ended.set()
@@ -99,6 +103,8 @@ class Movers:
                     self._changed.notify()
                     # A host may allow few logins at once. If it has let one in, that gets to every errand in time.
                     delayed = [errand] if was_let_in else [] if self._sessions else list(self._errands)
+                    if isinstance(fault, PermanentError) and not self._sessions:
+                        self._refusal = fault
                     end_of_pause = self._end_of_pause
                 tries += 1
                 for each in delayed if tries >= _QUIET_TRIES or isinstance(fault, PermanentError) else ():
@@ -118,6 +124,7 @@ class Movers:
             if self._closed.is_set():
                 raise Broken
             self._sessions.add(session)
+            self._refusal = None
         try:
             session.open("files")
         except TransferError:

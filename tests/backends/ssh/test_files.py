@@ -334,6 +334,7 @@ def test_with_no_login_for_files_every_job_is_held_at_once(drive, unshared, fold
     launches = [driver.launch() for _ in range(8)]
     driver.submit(*launches)
     assert {driver.wait_for(launch, Stopped).code for launch in launches} == {HoldCode.INPUT_TRANSFER}
+    assert [driver.run().code for _ in range(4)] == [HoldCode.INPUT_TRANSFER] * 4  # while all logins pause
 
 
 def test_results_wait_for_a_login_and_come_once_it_is_mended(driver, logins, gate):
