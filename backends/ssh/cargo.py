@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from backends.worker import depot, disks
+from backends.worker.copying import walk
 from backends.worker.depot import CHECKPOINTS, Wire
 from backends.worker.program import SHORTAGES
 from backends.worker.scratch import remove_tree
@@ -34,6 +35,8 @@ class Cargo:
         self._stage = f"{stages}/{task.tag}"
         self._transit = f"{transit}/{task.tag}"
         self._lock = threading.Lock()  # the errand of a connection that is gone may not have noticed yet
+        self.notice = ""  # for the user, of a job that has succeeded
+        self._inputs_seen: dict[str, float] = {}
         self._fetched = dict.fromkeys(_STREAMS, 0)
         places = Sandbox(task, f"{self._transit}/out", sys.executable).streams()[1:]
         # Where each stream is written on this machine. Both in one file are one stream.
@@ -68,7 +71,7 @@ class Cargo:
             wire.say("put", self._task.tag)
             wire.say("folder", "out", 0o700)
             try:
-                outbound.fill()
+                self._inputs_seen = outbound.fill()["seen"]
                 outbound.send_downloads()
                 image = self._send_image(wire)
                 self._send_checkpoint(wire)
@@ -98,7 +101,11 @@ class Cargo:
             has_run = all(os.path.exists(path) for path in self._places.values())
             task = task if has_run else task._replace(output=None, error=None)
             shape = task.shape._replace(outputs=outputs, preserve_paths=False)
-            _Inbound(task._replace(shape=shape), arrived, sys.executable).empty({}, True, False)
+            inbound = _Inbound(task._replace(shape=shape), arrived, sys.executable)
+            inbound.kept.inputs_seen = self._inputs_seen
+            inbound.named_outputs = [os.path.basename(name) for name in task.shape.outputs or ()]
+            inbound.empty({}, True, False)
+            self.notice = inbound.kept.notice
 
     @contextmanager
     def _in_transit(self) -> Iterator[None]:
@@ -226,6 +233,9 @@ class _Outbound(Sandbox):
 
     def _copy(self, source: str, target: str) -> None:
         name = os.path.relpath(target, self._path)
+        for path, _, is_folder in walk(source):
+            if not is_folder:
+                self.kept.note_input(path)
         self.names.update(os.listdir(source) if name == "." else [name.partition("/")[0]])
         depot.send(self._wire, source, os.path.normpath(f"in/{name}"), cached=True)
 
@@ -236,6 +246,6 @@ class _Inbound(Sandbox):
     def _copy(self, source: str, target: str) -> None:
         if os.path.isfile(target) or not os.path.lexists(target):
             with suppress(OSError):  # it is on another file system, or its folder is yet to be made
-                os.rename(source, os.path.realpath(target))
+                self._rename(source, os.path.realpath(target))
                 return
         super()._copy(source, target)

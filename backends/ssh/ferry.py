@@ -220,6 +220,7 @@ class Ferry:
             if job.supervision.checkpoint_exit_code is not None:
                 remove_tree(checkpoint_folder(self._context, shipment.launch))
             reason = "" if last.code else missing_outputs(job.supervision.expected_outputs, job.folder)
+            last = last if last.code else last._replace(reason=shipment.cargo.notice)
             self._host.conclude(last._replace(code=1, reason=reason) if reason else last)
 
 

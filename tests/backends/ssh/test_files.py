@@ -73,6 +73,19 @@ def test_folders_modes_and_remaps_mean_what_they_do_locally(driver, folder):
     assert stat.S_IMODE((folder / "tool").stat().st_mode) == 0o755
 
 
+def test_a_job_may_update_its_input_but_not_replace_the_result_of_another(driver, folder):
+    def run(script, *inputs):
+        launch = driver.launch(script, transfer=Transfer(sandbox=True, inputs=inputs))
+        launch.ready_at = 1.0
+        driver.submit(launch)
+        return driver.last(launch)
+
+    assert (run("echo a >r").code, run("echo b >>r", "r").code) == (0, 0)
+    assert run("echo c >r").code == HoldCode.OUTPUT_TRANSFER
+    assert [path.read_text() for path in folder.glob(".dagman-kept/*")] == ["a\nb\n"]
+    assert "several jobs wrote" in run("echo d | tee own >r").reason
+
+
 def test_relative_paths_can_be_preserved(driver, folder):
     write(folder, {"a/b/in": "x\n"})
     transfer = Transfer(inputs=("a/b/in",), outputs=("a/b/out",), preserve_paths=True)
