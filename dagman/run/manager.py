@@ -261,9 +261,9 @@ class Manager:
             return None
         try:
             site = read_site(os.path.dirname(loader.files[0]))
-            if site != loader.site:
-                self._conductor.backends.reconfigure(site)
-                loader.site = site
+            # Also if nothing has changed: a backend takes it as the sign to try a refused login again.
+            self._conductor.backends.reconfigure(site)
+            loader.site = site
         except InvalidInput as error:
             return in_one_line(error)
         return None

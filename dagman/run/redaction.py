@@ -15,7 +15,9 @@ from dagman.run.permissions import has_no_more_readers
 
 LEFT_OUT = "..."
 _PUNCTUATION = ".,:;()\"'`"
-_HARMLESS = re.compile(r"-?\d{1,4}([.,]\d{1,3})?([KMGT](i?B)?|[smhd%]|ms)?|SIG[A-Z]{3,6}[12]?|")
+_HARMLESS = re.compile(
+    r"-?\d{1,4}([.,]\d{1,3})?([KMGT](i?B)?|[smhd%]|ms)?|SIG[A-Z]{3,6}[12]?|[-+*/%<>=!?&|]{1,3}|"
+)
 _TAIL_BYTES = 1 << 16
 # Nodes in other states wait for limits and for other nodes, which the engine tells in words of its own.
 _STATES_WITH_CAUSES = ("failed", "held", "stopping", "retrying", "queued")
@@ -83,6 +85,11 @@ def redacted(text: str) -> str:
         elif kept[-1:] != [LEFT_OUT]:
             kept.append(LEFT_OUT)
     return " ".join(kept)
+
+
+def private_words(text: str) -> list[str]:
+    """Those that `redacted` leaves out."""
+    return [word for word in text.split() if not _is_harmless(word)]
 
 
 @lru_cache(maxsize=64)

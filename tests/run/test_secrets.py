@@ -47,6 +47,23 @@ def test_an_edit_and_a_failure_survive_a_restart_and_stay_private(project):
     assert "SECRETprinted" in project.run("logs", "F")
 
 
+@pytest.mark.parametrize(
+    ("mode", "value", "is_whole"), [(0o644, "$(k)", True), (0o600, "$(k)", False), (0o644, "$ENV(K)", False)]
+)
+def test_a_log_quotes_an_expression_only_from_files_that_its_readers_can_read(
+    project, monkeypatch, mode, value, is_whole
+):
+    monkeypatch.setenv("K", "SECRETvalue")
+    variables = 'VARS A k="SECRETvalue"' * (value == "$(k)")
+    project.write("d.dag", f"JOB A a.sub\n{variables}\n").chmod(mode)
+    project.write("a.sub", f'shell = true\non_exit_hold = Owner!="{value}"\nlog = log\nqueue\n').chmod(0o644)
+    project.write("log").chmod(0o644)
+    project.submit("-include_env", "K", exits=1)
+    log = (project.folder / "log").read_text()
+    assert "OnExitHold expression" in log
+    assert ("SECRETvalue" in log) == is_whole
+
+
 def test_stderr_from_a_file_that_all_can_read_keeps_the_report_shareable(project):
     project.dag("A")
     project.write("A.fails")

@@ -1,6 +1,7 @@
 """The `log` file of a submit description: its jobs' events, in HTCondor's format."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -12,7 +13,9 @@ from dagman.language import eventlog
 from dagman.language.text import open_text
 from dagman.run.loading import node_folder
 from dagman.run.permissions import has_no_more_readers, is_private
-from dagman.run.redaction import redacted
+from dagman.run.redaction import private_words, redacted
+
+_WORD_PART = re.compile(r"\w+")
 
 
 def log_of(job: JobState) -> str | None:
@@ -45,14 +48,18 @@ def events_of(job: JobState, fact: Fact, log: str) -> Iterator[eventlog.LogEvent
 
 
 def _reason_for_log(job: JobState, log: str, reason: str) -> str:
-    """A private log gets all of it. So does any other, if it stands in a submit file that the log's readers can
-    read: programs look for the text of `periodic_hold_reason`."""
+    """A private log gets all of it. So does any other, if its words stand in submit and DAG files that the log's
+    readers can read: programs look for the text of `periodic_hold_reason`, or for the expression behind a hold."""
     if (public := redacted(reason)) == reason or is_private(log):
         return reason
     dag, node = job.cluster.dag, job.cluster.node
     source = dag.graph.sources[node]
     file = os.path.join(node_folder(dag, node), source) if isinstance(source, str) else source.file
-    with suppress(OSError), open_text(file) as text:
-        if has_no_more_readers(log, [file]) and any(reason in line for line in text):
-            return reason
+    unseen = {part.lower() for word in private_words(reason) for part in _WORD_PART.findall(word) or [word]}
+    for path in dict.fromkeys([file, *dag.dag.files]):
+        with suppress(OSError), open_text(path) as text:
+            for line in text if has_no_more_readers(log, [path]) else ():
+                unseen.difference_update(_WORD_PART.findall(line.lower()), line.lower().split())
+                if not unseen:
+                    return reason
     return public
