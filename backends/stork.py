@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Literal
 
+from backends.stork_queues import UserQueues
 from backends.threaded import ThreadedBackend
 from dagman.backend import (
     Context,
@@ -63,7 +64,8 @@ class StorkBackend(ThreadedBackend):
         here = os.getcwd()
         shared, settings = read_settings(context.settings, here)
         self._is_shared = shared is not None
-        self._client = Client(shared or os.path.join(context.folder, "queue"), context.site, settings, here)
+        self._queues = UserQueues(context.folder)
+        self._client = Client(shared or self._queues.own, context.site, settings, here)
         try:
             self._client.check()
         except QueueError as error:
@@ -96,6 +98,13 @@ class StorkBackend(ThreadedBackend):
             return _parsed(job.data.path).check(job.folder, job.data.variables)
         except InvalidInput as error:
             return list(error.problems)
+
+    def adopt(self, launches: Sequence[Launch]) -> None:
+        if launches and not self._is_shared and (user := self._queues.colleague_with_the_transfers()):
+            message = f"this run's transfers are in a queue that only {user} can use, and may still go on"
+            hint = f'Ask {user} to take the run over with "dag submit", or to end it with "dag stop".'
+            raise InvalidInput(Problem(message, hint=hint))
+        super().adopt(launches)
 
     def unblock(
         self, tags: Sequence[str], *, run_has_failed: bool, is_abandoned: Callable[[str], bool]
@@ -188,6 +197,9 @@ class StorkBackend(ThreadedBackend):
             self._posted.append((self._client.configure(), self._to_find))
             self._to_find = []
         if self._to_submit:
+            if not self._is_shared:
+                with self._client.explaining():
+                    self._queues.note_use()
             by_key = {self._key(tag): requests for tag, requests in self._to_submit.items()}
             # The folder is the same in every run of the DAG, so a rescued run finds the lots of the last.
             order = self._client.submit(by_key, owner=self.context.folder, run=self.context.run_id)

@@ -34,6 +34,9 @@ def write_result(path: str, text: str, inputs: Iterable[str], *, private: bool =
     if os.path.realpath(path) in map(os.path.realpath, inputs):
         raise typer.BadParameter(f"{path} is the DAG file itself. Name another file to write.")
     mode = PRIVATE if private else mode_like(filter(os.path.exists, inputs), path)
+    with suppress(OSError):  # a colleague's earlier report would keep its owner and its mode
+        if stat.S_ISREG((old := os.lstat(path)).st_mode) and old.st_uid != os.geteuid():
+            os.unlink(path)
     try:
         with open(path, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             found = os.fstat(file.fileno()).st_mode

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 from functools import partial
@@ -105,6 +106,33 @@ def test_a_colleague_takes_over_but_not_without_an_edit_that_is_private(lab):
     lab.dag(COLLEAGUE, "submit", "--detach", "d.dag")
     lab.dag(OWNER, "wait")
     assert [(lab.folder / f"{node}.got").read_text() for node in "AB"] == ["\n", "\n"]
+
+
+def test_colleagues_take_turns_with_transfers_and_reports(lab):
+    lab.share("umask 002")
+    lab.write("d.dag", "DATA D d.stork\n")
+    lab.write("d.stork", '[dap_type=transfer; src_url="d.dag"; dest_url="copy";]\n')
+    for user in (OWNER, COLLEAGUE, OWNER):
+        lab.dag(user, "submit", "--dry-run", "d.dag")
+        lab.dag(user, "submit", "d.dag")
+        lab.dag(user, "report")
+        assert [(lab.folder / name).stat().st_uid for name in ("copy", "d.dag.html")] == [user.uid] * 2
+        (lab.folder / "copy").unlink()
+
+
+def test_nobody_takes_over_the_transfers_in_a_colleague_s_queue(lab):
+    lab.share("umask 002")
+    lab.write("d.dag", "DATA D d.stork\n")
+    for user, other in (OWNER, COLLEAGUE), (COLLEAGUE, OWNER):
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            silent.settimeout(60)
+            source = f"http://127.0.0.1:{silent.getsockname()[1]}/a"
+            lab.write("d.stork", f'[dap_type=transfer; src_url="{source}"; dest_url="copy";]\n')
+            lab.dag(user, "submit", "--detach", "d.dag")
+            with silent.accept()[0]:
+                lab.kill_manager()
+                assert f"only user {user.uid} can use" in lab.dag(other, "submit", "d.dag", exits=1)
+        lab.dag(user, "stop")
 
 
 def test_the_names_in_a_private_dag_reach_no_stranger(lab):
