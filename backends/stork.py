@@ -26,6 +26,7 @@ from dagman.backend import (
 )
 from dagman.job import Job
 from dagman.problems import InvalidInput, Problem, printable
+from stork.batches import refuse_deleting_queue, refuse_shared_destinations
 from stork.client import POLL_SECONDS, Client, Watch
 from stork.protocols.settings import check_tables
 from stork.requests import Request
@@ -117,6 +118,9 @@ class StorkBackend(ThreadedBackend):
             assert job.data
             try:
                 requests, warnings = _parsed(job.data.path).requests(job.folder, job.data.variables)
+                refuse_deleting_queue(requests, self._client.folder.path)
+                if any(request.dap_type == "move" for request in requests):
+                    refuse_shared_destinations(requests)
             except InvalidInput as error:
                 fault = next(one for one in error.problems if not one.warning)
                 place = f"{fault.place}: " if fault.place else ""

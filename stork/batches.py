@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dagman.problems import InvalidInput, Place, Problem
 from stork.errors import PermanentError
-from stork.requests import Request, make_request
+from stork.requests import Request, make_request, refuse_star_in_folder
 from stork.urls import Url
 
 _LARGEST_LIST = 256 << 20
@@ -35,6 +35,12 @@ def requests_for(
     """With `from_list`, there may be one source: the folder in which its names lie."""
     is_into_folder = len(sources) > 1 or from_list is not None or kind == "sync"
     destination, here = _marked(destination, is_into_folder), os.getcwd()
+
+    try:
+        for source in sources if "*" in here else ():
+            refuse_star_in_folder(source, here)
+    except PermanentError as error:
+        raise InvalidInput(Problem(error.reason)) from None
 
     def request(source: str, target: str, **more: object) -> Request:
         return make_request(
@@ -68,6 +74,7 @@ def requests_for(
 def refuse_shared_destinations(requests: Sequence[Request]) -> None:
     """For single files. Those in folders are known only to the scheduler, once it has listed them."""
     sources: dict[Url, Url] = {}
+    moved = {request.src_url for request in requests if request.dap_type == "move"}
     for request in requests:
         if not request.replaces_files:
             continue
@@ -84,6 +91,20 @@ def refuse_shared_destinations(requests: Sequence[Request]) -> None:
         if (other := sources.setdefault(destination, source)) != source:
             message = f"{other} and {source} would both be copied to {destination}"
             raise InvalidInput(Problem(message, hint="Give each a destination of its own."))
+        if destination != source and destination.text in moved:
+            message = f"{source} could replace {destination} before that has been moved"
+            raise InvalidInput(Problem(message, hint="Move it first, and wait for that request."))
+
+
+def refuse_deleting_queue(requests: Sequence[Request], queue: str) -> None:
+    for request in requests:
+        text = {"sync": request.dest_url, "move": request.src_url}.get(request.dap_type)
+        if not (text and request.recursive_copy and (emptied := Url.parse(text)).is_local):
+            continue
+        path = os.path.relpath(os.path.realpath(queue), os.path.realpath(emptied.path))
+        if path.partition("/")[0] != ".." and request.filters().takes(f"{path}/queue.db".removeprefix("./")):
+            message = f"this {request.dap_type} would delete its own queue, {queue}"
+            raise InvalidInput(Problem(message, hint=f'Exclude "/{path}/", or keep the queue elsewhere.'))
 
 
 def _marked(end: str, is_folder: bool) -> str:
@@ -104,8 +125,8 @@ def _ends(name: str, folder: str | None, destination: str) -> tuple[str, str]:
     source, target = Url.parse(_marked(folder or ".", True)), Url.parse(destination)
     path = "/".join(source.checked(part) for part in name.split("/") if part not in ("", "."))
     path += "/" * name.endswith("/")
-    if "*" in path and source.below(path).has_wildcard:
-        raise PermanentError("a name in a list cannot hold a *. Choose such files with --include.")
+    if source.below(path).has_wildcard:
+        raise PermanentError("a path in a list cannot hold a *. Choose such files with --include.")
     return source.below(path).text, target.below(path).text
 
 

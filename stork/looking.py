@@ -33,7 +33,8 @@ class Change(NamedTuple):
 
 def files_in(pool: Pool, url: Url, filters: Filters) -> Iterator[File]:
     if not (url.is_folder or url.has_wildcard) and not (info := transfer.stat(pool, url)).is_folder:
-        yield File(url.name, info.size, info.modified)
+        if filters.takes(url.name):
+            yield File(url.name, info.size, info.modified)
         return
     for entry in Walk(pool, url, True, filters):
         info, problem = entry.info, entry.problem

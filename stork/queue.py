@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from dagman.language.site import read_site
-from stork.batches import refuse_shared_destinations, requests_for
+from stork.batches import refuse_deleting_queue, refuse_shared_destinations, requests_for
 from stork.client import POLL_SECONDS, Client, Watch
 from stork.places import key_of
 from stork.protocols.settings import check_tables
@@ -255,6 +255,7 @@ class Queue:
 
     def _add(self, requests: list[Request], looks_for_sources: bool = False) -> list[int]:
         refuse_shared_destinations(requests)
+        refuse_deleting_queue(requests, self.folder)
         missing = [one.src_url for one in requests if looks_for_sources and _lacks_local_source(one)]
         key = f"{self._name}/{token()}"
         self._client.await_orders([self._client.submit({key: requests}, missing=missing)])

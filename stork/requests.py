@@ -70,8 +70,11 @@ class Request(NamedTuple):
     @property
     def replaces_files(self) -> bool:
         """Whether it writes, with no word from its user on what to do about a file that is there."""
+        newest_wins = (
+            self.update and self.dap_type != "move"
+        )  # a move would leave nothing of the older source
         return (
-            self.dap_type in ("transfer", "move", "sync") and self.if_exists == "replace" and not self.update
+            self.dap_type in ("transfer", "move", "sync") and self.if_exists == "replace" and not newest_wins
         )
 
     @property
@@ -180,6 +183,8 @@ def read_request(
             fields[name] = None
             try:
                 fields[name] = _READERS[name](value, folder)
+                if name == ("dest_url" if kind == "remove" else "src_url"):
+                    refuse_star_in_folder(values.text(value), folder)
             except (ValueError, PermanentError) as error:
                 joint = " " if isinstance(error, ValueError) else ": "
                 problems.append(Problem(f"{written}{joint}{error}", locate(written)))
@@ -201,6 +206,12 @@ def read_request(
             return request, problems
         problems.append(Problem(conflict[1], locate(conflict[0])))
     return None, problems
+
+
+def refuse_star_in_folder(text: str, folder: str) -> None:
+    """A relative path would become a pattern, and reach into the folders beside this one."""
+    if "*" in folder and Url.parse(text, folder) != Url.parse(text, "/"):
+        raise PermanentError(f"the * in {folder} would be taken for a pattern. Rename that folder.")
 
 
 def _unknown(name: str, kind: str, known: set[str], place: Place | None) -> Problem:
@@ -249,6 +260,8 @@ def _unfit_for_sync(request: Request) -> str | None:
         return "a sync takes a folder, not a pattern. Choose files in it with include."
     if source.is_local and os.path.isfile(source.path.rstrip("/")):
         return "a sync takes a folder, not a file. To copy one unless it is there, use sync_only."
+    while source.archive:
+        source = source.archive
     if source.host_key == destination.host_key and place_of(source).startswith(place_of(destination)):
         return "the source of a sync cannot lie within its destination, where it would be deleted"
     return None

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import quote
@@ -33,6 +34,7 @@ _LEGAL_IN_PATH = "/!$&'()*,=:@"  # and read alike by all, as + and ; are not
 _SIGNED = re.compile(r"(?i)[?&](?:x-amz-|x-goog-|temp_url_)?sig(?:nature)?=")
 _NEXTCLOUD = re.compile(r"(.*/dav)/files/([^/]+)/")
 _PIECE = 10 << 20
+_JUST_NOW = 5  # seconds
 _NO_RAW_SPELLING = re.compile(r"[^ -~]|[?#]| \Z")
 
 # What this process has learned of each server.
@@ -173,6 +175,13 @@ class HttpDriver(WebReader, RenamingDriver):
         # The older file may have the new one's size, so that finding it proves nothing.
         if is_replacing and self.find(old):
             raise TransientError("the server reported success, but has not renamed the file")
+
+    def rename_and_find(self, old: Url, new: Url, replace: bool) -> Info | None:
+        there = super().rename_and_find(old, new, replace)
+        may_be_older = there and there.modified is not None and there.modified < time.time() - _JUST_NOW
+        if may_be_older and self.find(old):
+            raise TransientError("the server reported success, but has not renamed the file")
+        return there
 
     def _learn_spelling(self, partial: Url) -> None:
         """Find out whether the server reads escapes in a destination, at no risk to a file of the user's."""

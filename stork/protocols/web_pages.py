@@ -26,12 +26,18 @@ _LOGIN_WORDS = (
     r"log[ _-]?[io]n|sign[ _-]?[io]n|authori[sz]e|authenticate|oauth2?|saml2?|sso|idp|(?:access[ _-]?)denied"
 )
 _LOGIN_ADDRESS = re.compile(
-    rf"(?i)(?:^|[/.=])(?:{_LOGIN_WORDS})(?:\.(?:html?|php|aspx?|jsp|cgi))?(?:[/?&;]|$)"
+    rf"(?i)(?:(?:^|[/.=])(?:{_LOGIN_WORDS})|^/(?:error|unauthori[sz]ed|forbidden))"
+    r"(?:\.(?:html?|php|aspx?|jsp|cgi))?(?:[/?&;]|$)"
 )
 _LOGIN_FORM = re.compile(
     r"""(?i)<input\s[^<>]{0,1000}?(?:type\s*=\s*["']?password|name\s*=\s*["']?SAMLRequest)"""
     rf"|<(?:title|h1|form)\b[^<>]{{0,1000}}>\s*(?:please )?(?:{_LOGIN_WORDS})\b"
 )
+_SENDS_TO_LOGIN = re.compile(
+    rf"""(?i)(?:;\s*url\s*=|location(?:\.\w+)?\s*[=(])\s*["']?[^"'<>\s]{{0,500}}\b(?:{_LOGIN_WORDS})\b"""
+)
+_SHORT_PAGE = 4096  # in a longer one, that may be what a button does
+_BOT_CHECK = re.compile(r"(?i)<title\b[^<>]{0,200}>\s*(?:just a moment|making sure you.{1,6}re not a bot)")
 _LOGIN_SENTENCE = re.compile(rf"(?i)[\w .,!]{{0,80}}\b(?:{_LOGIN_WORDS})\b[\w\s.,!]{{0,200}}")
 _INDEX_TITLE = re.compile(r"(?i)<(?:title|h[12])\b[^<>]{0,200}>\s*(?:index of|directory listing|listing of)")
 _TITLE = re.compile(r"(?i)<(?:title|h[12])\b[^<>]{0,200}>([^<]{1,4096})")
@@ -58,7 +64,9 @@ class Page:
 
     @property
     def has_login_form(self) -> bool:
-        return _LOGIN_FORM.search(self.text) is not None
+        text = self.text
+        sends_on = len(text) < _SHORT_PAGE and _SENDS_TO_LOGIN.search(text)
+        return bool(sends_on or _LOGIN_FORM.search(text) or _BOT_CHECK.search(text, 0, _LOOKED_AT))
 
     @property
     def has_index_title(self) -> bool:
@@ -82,6 +90,7 @@ class Page:
         is_relative = base.written_path == folder.written_path
         path = folder.path
         names: dict[str, bool] = {}
+        kept_elsewhere: dict[str, bool] = {}
         next_page, has_parent = None, False
         for link in self._links():
             target = link[1] or link[2] or link[3]
@@ -91,6 +100,8 @@ class Page:
                 continue
             target = unescape(target)
             url = resolve(base, quote(target, errors="surrogateescape") if self._has_raw_links else target)
+            if url and _is_link_to_file(url, link[4] or "") and not path.startswith(f"{url.path}/"):
+                kept_elsewhere[url.name] = False
             if not url or url.host.lower() != folder.host.lower():
                 continue
             if as_folder(url).path == path:
@@ -100,6 +111,8 @@ class Page:
                 names[name] = names.get(name) or url.written_path.endswith("/")
             elif as_folder(url).path == folder.parent.path != "/" or target in ("..", "../"):
                 has_parent = True
+        if all(names.values()):  # it is not empty of files, if they are served from another address
+            names = kept_elsewhere | names
         return Index(names, next_page, has_parent)
 
     def _links(self) -> Iterator[re.Match[str]]:
@@ -197,6 +210,10 @@ def login_page(asked: Url, found_at: Url) -> PermanentError:
         f"the server sent a login page{_from(asked, found_at)}. Put a password for {found_at.host} in ~/.netrc, "
         "or a token under [http] in dagman.toml."
     )
+
+
+def _is_link_to_file(url: Url, text: str) -> bool:
+    return not url.is_folder and unescape(text).strip() == url.name and bool(_FILE_NAME.search(url.name))
 
 
 def _is_index(page: Page, response: Response) -> bool:

@@ -1,5 +1,6 @@
 """Reading from web servers, where a folder is its index page. `web.py` adds writing."""
 
+import re
 import zlib
 from collections.abc import Iterator
 
@@ -236,6 +237,11 @@ class WebReader(Driver):
         if self._check(response, found_at).status not in (200, 203):
             said = f"the server answered {response.status} {response.reason}, and sent no file"
             raise TransientError(said, retry_after=response.retry_after())
+        part = re.fullmatch(
+            r"bytes ([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19})", response.headers.get("content-range", "")
+        )
+        if part and int(part[2]) - int(part[1]) + 1 < int(part[3]):
+            raise TransientError("the server sent only a part of the file, and answered as for the whole")
 
 
 def _range_headers(first: int, last: int | str, version: str) -> Headers:

@@ -133,12 +133,23 @@ class Attempt:
             raise self._lease.verdict
         with self._destination:
             upload.publish(self._may_replace)
+        if options.is_move and self._there and not destination.is_local:
+            self._check_replaced(comparison, self._there)
         result = Result(self._position, self._position - offset, False, upload.unsynced)
         if options.sync_only:
             with self._destination as driver:
                 there = info if destination.is_local else driver.stat(destination)
             result = result._replace(stamp=comparison.stamp(there))
         return result._replace(source_state=state_of(comparison.source_info())) if options.is_move else result
+
+    def _check_replaced(self, comparison: Comparison, older: Info) -> None:
+        """The source is about to be deleted, and an older file of the same size passes for its copy."""
+        with self._destination as driver:
+            there = driver.stat(self._destination.url)
+        if state_of(there) == state_of(older) and not comparison.is_same(there):
+            raise TransientError(
+                "the server reported success, but still has the older file", self._destination.url
+            )
 
     def _must_compare(self) -> bool:
         options = self._options

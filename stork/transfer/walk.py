@@ -59,7 +59,7 @@ class Walk:
         self._filters, self._links, self._avoid = filters or Filters(), links, avoid
         self._wildcards = Wildcards(source) if source.has_wildcard else None
         self._real_paths: dict[Url, str | None] = {}
-        self._has_matched_folder = False
+        self._has_matched_folder = self._has_filtered = False
         self._needs_real_folders = avoid is not None and avoid.scheme != source.scheme
 
     def __iter__(self) -> Iterator[Entry]:
@@ -74,7 +74,7 @@ class Walk:
             return
         if self._filters.include:
             raise NothingMatches(f"nothing matches include {', '.join(self._filters.include)}", self._source)
-        if self._wildcards and not self._filters:
+        if self._wildcards and not self._has_filtered:
             only = ", but for folders that hold no file to copy" if self._has_matched_folder else ""
             raise NothingMatches(f"nothing matches{only}", self._source)
 
@@ -130,11 +130,10 @@ class Walk:
                 if wildcards.is_match(positions):
                     self._has_matched_folder |= is_folder
                     is_wanted = is_folder if self._source.is_folder else self._recursive or not is_folder
-            if is_folder:
-                is_wanted_within = is_wanted or (wildcards and wildcards.goes_deeper(positions))
-                if not is_wanted_within or (filters and not filters.enters(path)):
-                    continue
-            elif not is_wanted or (filters and not filters.takes(path)):
+            if not (is_wanted or (is_folder and wildcards and wildcards.goes_deeper(positions))):
+                continue
+            if filters and not (filters.enters(path) if is_folder else filters.takes(path)):
+                self._has_filtered = True
                 continue
             try:
                 if info.problem and self._links != "list":

@@ -99,6 +99,15 @@ def test_a_node_of_several_requests_ends_with_the_last_and_fails_with_any(driver
     assert tree("out") == {"a": b"content"}
 
 
+def test_a_sync_that_would_delete_its_queue_is_refused(driver):
+    put(
+        "s.stork",
+        f'[ dap_type = sync; src_url = "/absent/"; dest_url = "{os.path.dirname(driver.queue)}/"; ]',
+    )
+    driver.submit(launch := copy(driver, "", file="s.stork"))
+    assert "its own queue" in driver.last(launch).reason
+
+
 def test_a_bad_file_is_refused_with_its_line_and_no_queue_is_made(driver):
     put("bad.stork", "\n[ dap_type = transfer ]")
     bad, missing = copy(driver, "", file="bad.stork"), copy(driver, "", file="missing.stork")

@@ -74,6 +74,40 @@ def test_a_move_keeps_a_source_that_lacks_the_checksum_of_the_file_there(queue):
     assert (Path("a").read_text(), Path("b").read_text()) == ("new", "old")
 
 
+def test_a_star_in_the_current_folder_is_no_pattern(queue, monkeypatch):
+    put("ab/c")
+    monkeypatch.chdir(put("a*/c").parent)
+    for add in (lambda: queue.delete("c"), lambda: queue.move("c", "d"), lambda: queue.move(".", "../d")):
+        with pytest.raises(InvalidInput, match="taken for a pattern"):
+            add()
+
+
+def test_moves_that_would_lose_one_of_their_sources_are_refused(queue):
+    put("x/a", "1")
+    put("y/a", "2")
+    with pytest.raises(InvalidInput, match="would both be copied"):
+        queue.add("move", ["x/a", "y/a"], "out/", update=True)
+    chain = [{"dap_type": "move", "src_url": a, "dest_url": b} for a, b in [("x/a", "y/a"), ("y/a", "z/a")]]
+    with pytest.raises(InvalidInput, match="before that has been moved"):
+        queue.submit(chain)
+
+
+def test_neither_the_queue_nor_a_source_archive_is_deleted(queue, tmp_path_factory):
+    other = put(tmp_path_factory.mktemp("other") / "a").parent
+    for add in (lambda: queue.sync(other, "."), lambda: queue.move(".", other)):
+        with pytest.raises(InvalidInput, match="its own queue"):
+            add()
+    assert end_of(queue, queue.sync(other, ".", exclude="/queue/")).ok
+    with pytest.raises(InvalidInput, match="within its destination"):
+        queue.sync("zip://::out/all.zip", "out/")
+
+
+def test_a_pattern_that_matches_nothing_fails_beside_an_exclude(queue):
+    put("in/a.txt")
+    assert "nothing matches" in end_of(queue, queue.copy("in/*.fq", "out/", exclude="x")).error
+    assert end_of(queue, queue.copy("in/*.txt", "out/", exclude="a.*")).ok
+
+
 def test_a_star_in_a_list_moves_no_other_file(queue):
     put("in/a*")
     put("in/ab")

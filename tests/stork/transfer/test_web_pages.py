@@ -192,3 +192,41 @@ def test_the_index_of_xrootd(pool, here, storage):
         store.put(f"top/{name}", b"x")
     copy_tree(pool, store.url("top").replace("webdav", "http", 1), here.url())
     assert here.names() == names
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        b'<html><script>location.href = "/sso/login?next=1"</script></html>',
+        b'<meta http-equiv="refresh" content="0; url=https://a.invalid/signin">',
+        b"<html><head><title>Just a moment...</title></head></html>",
+    ],
+)
+def test_a_page_that_only_leads_to_a_login_is_refused_under_any_name(bare_pool, serve, target, page):
+    server = serve(WebServer(lambda _: reply(200, page, content_type="text/html")))
+    with pytest.raises(PermanentError, match="login page"):
+        copy(bare_pool, f"{server.url}/download", target)
+
+
+def test_a_redirect_to_an_error_is_no_file(bare_pool, serve, target):
+    answers = {"/a.dat": reply(302, location="/api/error"), "/api/error": reply(200, b"{}")}
+    server = serve(WebServer(lambda request: answers[request.target]))
+    with pytest.raises(PermanentError, match="/api/error"):
+        copy(bare_pool, f"{server.url}/a.dat", target)
+
+
+def test_a_part_that_is_sent_as_the_whole_is_no_file(bare_pool, serve, target):
+    server = serve(WebServer(lambda _: reply(200, b"ab", content_range="bytes 0-1/10")))
+    with pytest.raises(TransientError, match="only a part"):
+        copy(bare_pool, f"{server.url}/a.dat", target)
+
+
+def test_an_index_whose_files_lie_at_another_address_is_not_empty(bare_pool, serve, target):
+    page = b'<html><title>Index of /d</title><a href="/get/d/a.dat">a.dat</a><a href="/terms.html">Terms</a></html>'
+    server = serve(
+        WebServer(
+            lambda asked: reply(200, page, content_type="text/html") if asked.target == "/d/" else reply(404)
+        )
+    )
+    with pytest.raises(PermanentError, match=r"/d/a\.dat"):
+        copy_tree(bare_pool, f"{server.url}/d/", target)

@@ -136,6 +136,16 @@ def test_a_server_that_keeps_escapes_gets_the_right_names_and_loses_no_file(pool
     assert {name: store.get(name) for name in store.names()} == {name: name.encode() for name in names}
 
 
+@pytest.mark.parametrize(("ignored", "is_move"), [(["MOVE"], False), (["PUT", "MOVE"], True)])
+def test_an_older_file_of_the_same_size_does_not_pass_for_the_copy(pool, here, with_habit, ignored, is_move):
+    store = with_habit(lambda request, forward: reply(201) if request.method in ignored else forward(request))
+    store.put("a", b"old")
+    os.utime(store.folder / "a", (1e9, 1e9))
+    here.put("a", b"new")
+    with pytest.raises(TransientError, match="reported success"):
+        copy(pool, here.url("a"), store.url("a"), is_move=is_move)
+
+
 def test_a_cut_during_the_trial_of_escapes_leaves_no_file_behind(pool, here, with_habit):
     def quirk(request, forward):
         response = forward(request)
