@@ -10,6 +10,7 @@ from stork.urls import Url
 Positions = frozenset[int]  # the parts of a pattern that the next name of a path may match
 
 _FILTER_TOKEN = re.compile(r"\\.|\*\*+|\[[^\]]+\]|.", re.DOTALL)
+_ONLY_RCLONE_KNOWS = re.compile(r"\{\{.*\}\}|\[:\^?[a-z]+:\]|\\[dDsSwW]")
 _FILTER_MEANINGS = {"*": "[^/]*", "?": "[^/]", "{": "(?:", "}": ")"}
 
 
@@ -79,6 +80,11 @@ class Filters:
 
 def _compile(pattern: str) -> re.Pattern[str]:
     """It matches the end of a path, from a slash; with a leading slash, the whole path."""
+    if _ONLY_RCLONE_KNOWS.search(re.sub(r"\\\W", "_", pattern)):  # as an exclude, it would protect nothing
+        raise PermanentError(
+            f"{pattern[:80]!r} is no pattern: in place of {{{{ }}}}, [: :] or \\d, write ranges such as [0-9]"
+        )
+    pattern = re.sub(r"\A\./", "/", pattern)
     parts, depth = [], 0
     for token in _FILTER_TOKEN.findall(pattern.removeprefix("/") + "**" * pattern.endswith("/")):
         depth += (token == "{") - (token == "}")

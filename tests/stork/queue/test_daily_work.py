@@ -90,6 +90,16 @@ def test_an_exclude_beats_an_include_and_a_bad_pattern_is_refused(queue):
         queue.copy("in/", "out/", include="*.{a,b")
 
 
+@pytest.mark.parametrize("pattern", ["*.{{t.t}}", "[[:upper:]]*", r"run\d"])
+def test_an_exclude_that_only_rclone_understands_is_refused(queue, pattern):
+    with pytest.raises(InvalidInput, match="write ranges"):
+        queue.sync("in/", "out/", exclude=pattern)
+
+
+def test_a_filter_may_start_from_the_top_with_a_dot():
+    assert [Filters(exclude=["./raw/"]).takes(path) for path in ("raw/a", "x/raw/a")] == [False, True]
+
+
 def test_ls_sync_and_move_leave_what_rclone_leaves(rclone):
     fill("in")
     for folder in ("ours", "theirs"):
