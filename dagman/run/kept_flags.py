@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from dagman.engine.facts import DagOpened
+from dagman.language.site import read_site
 from dagman.problems import InvalidInput, Problem
+from dagman.run.backends import LOCAL
 from dagman.run.journal import LastRun
 from dagman.run.private import is_unreadable
 from dagman.run.replay import options_of
 from dagman.run.rescue import flags_in, rescue_numbers, rescue_path
+from dagman.run.resubmit import SITE_BACKEND
 from dagman.settings import Options
 
 # The fields of Options that are kept whole, with their flags.
@@ -42,7 +45,7 @@ def with_kept_flags(options: Options, folder: str, last: LastRun | None, say: Sa
     """The options for a new run from the working folder `folder`, after the run `last`. Says what it kept."""
     if options.forget_flags or not (last := last or _by_rescue_file(options, folder)):
         return options
-    then = options_of(last)
+    then = options_to_keep(last)
     if not _goes_on(options, folder, last):
         if options.force and then.backend and not options.backend and not _succeeded(last):
             say(f"Starting over keeps no flag of the last run, which had --backend {then.backend}.")
@@ -59,6 +62,16 @@ def with_kept_flags(options: Options, folder: str, last: LastRun | None, say: Sa
             f"Keeping the flags of the last run: {' '.join(kept)}. Give others to replace them, or {_FORGET}."
         )
     return merged
+
+
+def options_to_keep(run: LastRun) -> Options:
+    """A backend that dagman.toml named counts as a flag once no such file names any: DAGMAN_SETTINGS is not set in
+    this shell, or the file was in a colleague's home folder."""
+    then, from_site = options_of(run), run.started.options.get(SITE_BACKEND)
+    if then.backend or from_site in (None, LOCAL):
+        return then
+    site = read_site(os.path.dirname(os.path.join(run.started.folder, then.files[0])))
+    return then if site.get("backend") else then._replace(backend=from_site)
 
 
 def laid_over(options: Options, then: Options) -> Options:

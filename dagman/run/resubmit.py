@@ -8,6 +8,7 @@ from typing import NotRequired, TypedDict
 from dagman.engine.facts import RunStarted
 from dagman.run.folder import as_word, typed
 
+SITE_BACKEND = "site_backend"  # among a run's stored options: the backend that dagman.toml named
 _SPELLED = {"files", "backend", "use_dag_dir"}
 _FOR_ONE_START = {"force", "rescue_from", "rescue_file", "load_save", "salvage"}
 _NOT_STORED = {"inserted_names": "-insert_env", "notifies": "--notify"}
@@ -28,7 +29,7 @@ def resubmit_of(started: RunStarted) -> Resubmit:
     if options.get("use_dag_dir"):
         words.append("-usedagdir")
     command = " ".join([*words, *map(as_word, options.get("files", ()))])
-    others = options.keys() - _SPELLED - _FOR_ONE_START - {"backend_settings"}
+    others = options.keys() - _SPELLED - _FOR_ONE_START - {"backend_settings", SITE_BACKEND}
     has_others = bool(others) or any(options.get("backend_settings", {}).values())
     resubmit = Resubmit(folder=started.folder, command=command, other_flags=has_others)
     if give_again := [flag for name, flag in _NOT_STORED.items() if name in options]:

@@ -29,6 +29,7 @@ from dagman.run.replay import (
     replay,
     unfinished_launches,
 )
+from dagman.run.resubmit import SITE_BACKEND
 from dagman.run.space import Patience
 from dagman.run.watcher import Watcher
 from dagman.units import plural
@@ -50,6 +51,8 @@ class Startup:
         folder, now = RunFolder(loader.files[0]), time.time()
         inheritance = rescue.inherit(loaded.dag, loaded.settings, loader.options)
         options = options_for_journal(loader.options)
+        if backend := loader.site.get("backend"):
+            options[SITE_BACKEND] = backend
         started = facts.RunStarted(now, VERSION, os.urandom(6).hex(), loader.folder, options)
         conductor = self._conductor(Engine(), started, loader)
         if (last := self._found.last_run) and not last.ended:

@@ -15,7 +15,7 @@ from dagman.run.collector import without_collection
 from dagman.run.finding import note_run
 from dagman.run.folder import RunFolder, shown
 from dagman.run.journal import LastRun, Survey, survey
-from dagman.run.kept_flags import ask_for_what_was_not_kept, laid_over, with_kept_flags
+from dagman.run.kept_flags import ask_for_what_was_not_kept, laid_over, options_to_keep, with_kept_flags
 from dagman.run.loading import Loaded, Loader
 from dagman.run.lock import Lock, holder_of
 from dagman.run.manager import Doorbell, Manager
@@ -24,7 +24,6 @@ from dagman.run.permissions import close_to_outsiders, group_that_may_write, mod
 from dagman.run.power_cut import drop_unsynced_results
 from dagman.run.private import is_unreadable, refuse_unreadable_edits
 from dagman.run.redaction import redacted
-from dagman.run.replay import options_of
 from dagman.run.space import Patience
 from dagman.run.startup import Startup
 from dagman.run.summary import Summary
@@ -143,7 +142,7 @@ def _to_recover(found: Survey, options: Options) -> LastRun | None:
 
 def as_it_was_run(options: Options, run: LastRun) -> Loader:
     """A flag that a restart leaves out keeps its value. What the DAG is, and where it runs, cannot change."""
-    then = options_of(run)
+    then = options_to_keep(run)
     merged = laid_over(options, then)._replace(files=then.files, use_dag_dir=then.use_dag_dir)
     return Loader(merged, run.started.folder)
 

@@ -51,6 +51,34 @@ def test_a_preview_and_the_run_after_dag_rerun_keep_them_too(failed):
     assert (flags(failed), failed.ran) == (("big", 3, ["K"]), {"A": 3})
 
 
+@pytest.mark.parametrize("how", ["failed", "crashed"])
+def test_a_backend_is_kept_when_the_settings_that_named_it_are_not_read(project, monkeypatch, how):
+    project.write("dagman.toml", '[big]\ntype = "local"\n')
+    settings = project.write("site.toml", 'backend = "big"\n[big]\ntype = "local"\n')
+    monkeypatch.setenv("DAGMAN_SETTINGS", str(settings))
+    project.dag("AB", "PARENT A CHILD B")
+    project.write("B.fails")
+    manager = project.start()
+    project.await_start("A")
+    if how == "crashed":
+        project.crash()
+    project.open("all")
+    manager.wait()
+    monkeypatch.delenv("DAGMAN_SETTINGS")
+    project.submit(exits=1)
+    assert flags(project)[0] == "big"
+
+
+def test_a_backend_that_the_settings_name_anew_replaces_the_one_that_they_named(project):
+    project.dag("A")
+    project.open("all")
+    project.write("A.fails")
+    for backend in ("big", "local"):
+        project.write("dagman.toml", f'backend = "{backend}"\n[big]\ntype = "local"\n')
+        assert "flags" not in project.run("submit", "d.dag", exits=1)
+        assert flags(project)[0] == backend
+
+
 def test_the_rescue_file_has_them_when_the_run_folder_is_gone(failed):
     rescue = failed.folder / "d.dag.rescue001"
     whole = rescue.read_bytes()
