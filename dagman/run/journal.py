@@ -19,7 +19,7 @@ from dagman.engine.facts import (
     RunStarted,
 )
 from dagman.problems import InvalidInput, Place, Problem
-from dagman.run.folder import SUFFIX
+from dagman.run.folder import SUFFIX, sync_folder
 from dagman.run.private import REFERENCE_MARK, PrivateWriter, reveal
 from dagman.run.records import VERSION, decode, decode_all, encode, opening_of
 
@@ -60,13 +60,8 @@ class JournalWriter:
         """Also the journal's entry in its folder, and all entries beside the DAG file, such as rescue files."""
         self.sync()
         folder = os.path.dirname(self._path)
-        for path in (folder, os.path.dirname(folder)):
-            with suppress(OSError):  # not every file system can sync a folder
-                descriptor = os.open(path, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+        sync_folder(folder)
+        sync_folder(os.path.dirname(folder))
 
     def close(self) -> None:
         self._closing.set()
