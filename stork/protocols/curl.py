@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import pycurl
 
@@ -86,7 +86,10 @@ class Curl:
         self._easy.setopt(pycurl.URL, url)
         self.lines.clear()
         self._pieces.clear()
-        self._upload = upload if upload is None or hasattr(upload, "seek") else Cutter(upload)  # type: ignore[assignment]
+        if upload is None or hasattr(upload, "seek"):
+            self._upload = cast("IO[bytes] | None", upload)
+        else:
+            self._upload = Cutter(cast(Chunks, map(memoryview, upload)))  # views are cut without copying
         self._failure, self._counted, self.has_read_upload = None, 0, False
         self._driver.connecting = self._is_running = True
         self._multi.add_handle(self._easy)

@@ -26,6 +26,7 @@ from stork.protocols.ssh_known_hosts import KnownHost
 
 _WINDOW = 8 << 20
 _PACKET = 128 << 10
+_SENT_PACKET = 32 << 10  # the most that OpenSSH takes; paramiko sends one packet for each call
 _MAX_JUMPS = 8
 _LOST = (paramiko.SSHException, OSError, EOFError)
 # paramiko's lists of algorithms, each with the setting that limits it.
@@ -249,7 +250,7 @@ class _ParamikoChannel(Channel):
 
     def send(self, data: bytes) -> int:
         try:
-            sent = self._channel.send(bytes(data[:_PACKET]))
+            sent = self._channel.send(bytes(data[:_SENT_PACKET]))
         except paramiko.SSHException:
             sent = 0
         if data and not sent:

@@ -31,6 +31,7 @@ _POLL_SECONDS = 0.5  # for orders from other machines
 _LINGER_SECONDS = 5.0  # when idle, for a client that is still there and may have more
 _BLIND_LINGER_SECONDS = 1.0  # the same where there are no named pipes, by which to see the clients
 _GATHER_SECONDS = 0.02  # between commits under load: groups grow, and readers get their turn
+_LARGEST_REUSED_BLOCK = 4 << 20
 _ORDERS_AT_ONCE = 200
 _URGENT_AT_ONCE = 256
 
@@ -47,6 +48,9 @@ def serve(folder: Folder, forever: bool) -> bool:
     if not forever and not folder.exists():
         return False
     folder.create()
+    # Once glibc has seen a block of this size freed, it keeps twice as much for reuse. Otherwise it returns
+    # each chunk's memory to the kernel, and the page faults add half to the processor time of a large file.
+    bytes(_LARGEST_REUSED_BLOCK)
     served = False
     while held := lease.acquire(folder.leases):
         served = True
