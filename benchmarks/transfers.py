@@ -11,9 +11,10 @@
 A case is `file`, or a protocol and a direction such as `sftp-up`; the default is all of them.
 
 Each time is that of a whole command, `stork copy --wait` with a new queue or `rclone copy`, and counts only
-if every file arrived whole. Both use one stream for a file (but in `capped`), compare sizes, and hash only
-what they send to S3. Stork syncs what it writes to the local disk, so the same is done for rclone by a `sync`
-after its end; the last column leaves that out, and sets our durable copy against one that is still in memory.
+if every file arrived whole. Both use one stream for a file (but in `capped`), compare sizes, keep times,
+and hash only what they send to S3. Stork syncs what it writes to the local disk, so the same is done for rclone
+by a `sync` after its end; the last column leaves that out, and sets our durable copy against one that is still
+in memory.
 
 Start the servers with `sudo SERVED=/dev/shm/served tests/testbed/storage start`. A real server has a disk of its
 own; on ours, the queue's last commit would wait until the server's copy of an upload is flushed.
@@ -47,9 +48,8 @@ CASES = ["file", "http-down", "https-down"]
 CASES += [f"{protocol}-{way}" for protocol in ("webdav", "ftp", "sftp", "s3") for way in ("down", "up")]
 CAPPED_CASES = ["http-down", "webdav-down", "sftp-down", "sftp-up", "s3-down", "s3-up"]
 CAP = 20e6  # bytes a second
-RCLONE_FLAGS = """--config /dev/null --quiet --transfers 4 --multi-thread-streams 0 --no-check-dest --ignore-checksum
-    --webdav-pacer-min-sleep 0 --http-no-head --sftp-disable-hashcheck --sftp-set-modtime=false
-    --sftp-shell-type none --use-server-modtime
+RCLONE_FLAGS = """--config /dev/null --quiet --transfers 4 --multi-thread-streams 0 --ignore-checksum
+    --webdav-pacer-min-sleep 0 --http-no-head --sftp-disable-hashcheck --sftp-shell-type none
     --s3-upload-concurrency 1 --s3-chunk-size 16M --s3-no-check-bucket --s3-no-head --s3-disable-checksum"""
 RCLONE_STREAMS = (
     "--multi-thread-streams 4 --multi-thread-cutoff 32M --s3-upload-concurrency 4 --http-no-head=false"
@@ -151,7 +151,7 @@ def rclone_place(storage, store):
         return f":http,url='{url.scheme}://127.0.0.1:{url.port}':{url.path}/"
     password = subprocess.check_output([values["STORAGE_RCLONE"], "obscure", url.password], text=True).strip()
     if store.protocol == "ftp":
-        return f":ftp,{server},pass={password}:{url.path}"
+        return f":ftp,{server},pass={password},writing_mdtm:{url.path}"
     return f":webdav,url='http://127.0.0.1:{url.port}',user={url.username},pass={password}:{url.path}"
 
 
