@@ -7,7 +7,7 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from html import escape
 from typing import IO, TYPE_CHECKING, NamedTuple, cast
@@ -37,6 +37,9 @@ MTIME = "x-amz-meta-mtime"  # as rclone has it
 
 _PART = 8 << 20  # and the size up to which a file goes in one piece
 _LARGEST_IN_MEMORY = 16 << 20
+_PARTS_IN_MEMORY = threading.Semaphore(
+    4
+)  # of all uploads together; further ones wait in the temporary folder
 _MAX_PARTS = 10_000
 _NOTED_DIGITS = 12
 
@@ -199,8 +202,11 @@ class S3Upload(Upload):
 
     def _send_part(self, driver: "S3Driver", number: int, chunks: Chunks, most: int) -> bool:
         """False if the source was at its end."""
-        part = _gather(chunks, in_memory=most <= _LARGEST_IN_MEMORY)
-        with part.file:
+        with ExitStack() as cleanup:
+            if in_memory := most <= _LARGEST_IN_MEMORY and _PARTS_IN_MEMORY.acquire(blocking=False):
+                cleanup.callback(_PARTS_IN_MEMORY.release)
+            part = _gather(chunks, in_memory=in_memory)
+            cleanup.enter_context(part.file)
             if not part.size and number > 1:
                 return False
             if number > self._max_parts:
