@@ -30,6 +30,7 @@ from stork.protocols.ftp_connection import FtpConnection, NoTunnel, Refused, Rep
 from stork.protocols.ftp_listing import Entry, entry_in, entry_in_facts, number_in, seconds_in
 from stork.urls import Url
 
+_PROBE_TAG = "is there room?"
 _UNKNOWN_COMMAND = (500, 502, 504)
 _NO_FILES = re.compile("(?i)no files|is empty")
 # With these, vsftpd and Pure-FTPd report a listing as a success that is none.
@@ -277,7 +278,7 @@ class FtpDriver(RenamingDriver):
         else:
             self._store(url, counted())
         self.expect_silence(0)
-        stored = self._ask(f"SIZE {path}")[0]
+        stored = self._ask(f"SIZE {path}", *self._probe_removal(url))[0]
         if 400 <= stored.code < 500:
             raise stored.refusal()
         held = number_in(stored.text) if stored.code == 213 else None
@@ -329,14 +330,17 @@ class FtpDriver(RenamingDriver):
 
     def _ask_whether_full(self, url: Url) -> None:
         """A server whose disk fills cuts the upload, and libcurl then reads no reply. A small one gets it."""
-        probe = partial_of(url, "is there room?")
         try:
-            self._connection.upload(self._path(probe), iter([bytes(32 << 10)]))
+            self._connection.upload(self._path(partial_of(url, _PROBE_TAG)), iter([bytes(32 << 10)]))
         except Refused as refused:
             if isinstance(refusal := refused.reply.refusal(), NoSpace):
                 raise refusal from None
         finally:
-            self._ask(f"DELE {self._path(probe)}")
+            self._ask(*self._probe_removal(url))
+
+    def _probe_removal(self, url: Url) -> list[str]:
+        """Also sent when an upload ends or is dropped, since the connection may have been cut during the probe."""
+        return [f"DELE {self._path(partial_of(url, _PROBE_TAG))}"] if is_partial(url.name) else []
 
     def _narrow(self, url: Url, mode: int) -> None:
         """Take away what the source lacks, and keep a program a program. The server's umask still counts."""
@@ -386,7 +390,7 @@ class FtpDriver(RenamingDriver):
         return None
 
     def remove(self, url: Url) -> None:
-        if (reply := self._ask(f"DELE {self._path(url)}")[0]).code >= 300:
+        if (reply := self._ask(f"DELE {self._path(url)}", *self._probe_removal(url))[0]).code >= 300:
             self._look(url)  # 550 stands for missing as well as denied
             raise reply.refusal()
 

@@ -334,7 +334,8 @@ class Attempt:
         with self._destination:
             held = upload.held()
             tail = upload.read_back(max(0, held - _OVERLAP)) if held else None
-            overlap = b"".join(tail) if tail else b""
+            # It may have grown since: a server goes on writing what a cut upload had on its way.
+            overlap = b"".join(tail)[: min(held, _OVERLAP)] if tail else b""
         with self._source as driver:
             download = driver.read(self._source.url, held - len(overlap), version)
             if download.offset == 0:
