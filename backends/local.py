@@ -8,16 +8,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
-from backends.host_settings import gpu_ids, read_host_settings
-from backends.job_urls import url_problems
-from backends.tasks import Tasks, ad_of_survey, event_of
-from backends.worker import containers, disks, machine, remains
-from backends.worker.client import Client
-from backends.worker.records import NewerRecords
-from backends.worker.task import LAST, Config, Task
+from dagman._backends.base.host_settings import gpu_ids, read_host_settings
+from dagman._backends.base.job_urls import url_problems
+from dagman._backends.base.tasks import Tasks, ad_of_survey, event_of
+from dagman._backends.worker.client import recovery
+from dagman._backends.worker.client.pool_client import Client
+from dagman._backends.worker.job import containers
+from dagman._backends.worker.pool.records import NewerRecords
+from dagman._backends.worker.protocol import LAST, Config, Task
+from dagman._backends.worker.system import disks, machine
 from dagman.backend import Backend, Context, Event, Launch, Refused, Stopped
+from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.job import Job, Resources
-from dagman.problems import InvalidInput, Place, Problem
 
 
 class LocalBackend(Backend):
@@ -114,7 +116,7 @@ class LocalBackend(Backend):
 
     def kept_through_power_cut(self) -> set[str] | None:
         with _reading_records():
-            return remains.kept_through_power_cut(self.context.folder, self.context.run_id)
+            return recovery.kept_through_power_cut(self.context.folder, self.context.run_id)
 
     def capacity(self) -> Resources:
         return Resources(self._config.cpus, self._config.memory_mib)

@@ -11,8 +11,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from dagman.run.durations import Durations, Timing
-from dagman.run.loading import Loader
+from dagman.journal.durations import Durations, Timing
+from dagman.loading.dags import Loader
 from dagman.settings import Options
 from dagman.views.simulation import Simulation
 

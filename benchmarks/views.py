@@ -21,9 +21,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from dagman.engine.facts import RunReported
-from dagman.run.journal import survey as survey_journal
-from dagman.run.past_runs import indexing
-from dagman.run.records import encode
+from dagman.journal.file import survey as survey_journal
+from dagman.journal.past_runs import indexing
+from dagman.journal.records import encode
 from tests.views.browser import chromium
 from tests.views.recorded import Fate, chain, record_run, survey
 

@@ -2,20 +2,20 @@
 
 TYPE_CHECKING = False  # every `dag` command comes through here, so not even `typing` is imported
 if TYPE_CHECKING:
-    from dagman.api.nodes import Node, Part
+    from dagman.api.building.nodes import Node, Part
     from dagman.api.run import NodeError, Run
     from dagman.api.workflow import Workflow
+    from dagman.common.problems import DagmanError, InvalidInput
     from dagman.graph.spec import Script
-    from dagman.problems import DagmanError, InvalidInput
 
 __all__ = ["DagmanError", "InvalidInput", "Node", "NodeError", "Part", "Run", "Script", "Workflow"]
 
 _HOMES = {
-    "DagmanError": "problems",
-    "InvalidInput": "problems",
-    "Node": "api.nodes",
+    "DagmanError": "common.problems",
+    "InvalidInput": "common.problems",
+    "Node": "api.building.nodes",
     "NodeError": "api.run",
-    "Part": "api.nodes",
+    "Part": "api.building.nodes",
     "Run": "api.run",
     "Script": "graph.spec",
     "Workflow": "api.workflow",

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
+from dagman.common.problems import Problem
 from dagman.job import NOTHING, Job, Resources
-from dagman.problems import Problem
 
 
 class Context(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from dagman.backend import Launch
+from dagman.common.problems import DagmanError, printable
 from dagman.job import NOTHING, Job, Resources
 from dagman.jobad import UNSTATED_DISK_KIB, UNSTATED_MEMORY_MIB, job_ad
 from dagman.language import classad
@@ -13,7 +14,6 @@ from dagman.language.classad import ERROR, UNDEFINED, Ad, ClassAdSyntaxError, Ex
 from dagman.language.classad.lexer import tokenize, unquoted
 from dagman.language.classad.spelling import expression_of, unparse_for_ad_file, unparse_for_string
 from dagman.language.classad.tree import attribute_reads
-from dagman.problems import DagmanError, printable
 
 # For each field of Resources: the machine's attribute, the submit command, and the unit.
 _RESOURCES = (

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dagman.problems import InvalidInput
+    from dagman.common.problems import InvalidInput
+    from stork.client.preview import Change, File
     from stork.errors import TransferError
-    from stork.looking import Change, File
     from stork.queue import Queue
     from stork.state.folder import QueueError
     from stork.state.reports import Lot, Status, Summary
@@ -24,10 +24,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Change": "stork.looking",
-    "File": "stork.looking",
+    "Change": "stork.client.preview",
+    "File": "stork.client.preview",
     "TransferError": "stork.errors",
-    "InvalidInput": "dagman.problems",
+    "InvalidInput": "dagman.common.problems",
     "Queue": "stork.queue",
     "QueueError": "stork.state.folder",
 }

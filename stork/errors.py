@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from dagman.problems import DagmanError, printable
+from dagman.common.problems import DagmanError, printable
 
 if TYPE_CHECKING:
     from stork.urls import Url

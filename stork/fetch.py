@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from dagman.language.site import read_site
-from dagman.problems import DagmanError
+from dagman.common.problems import DagmanError
+from dagman.common.site import read_site
 from stork.errors import PermanentError, TransferError, TransientError
 from stork.machine_limits import MachineLimits
 from stork.settings import Settings, read_settings

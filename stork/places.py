@@ -9,7 +9,7 @@ import os
 import posixpath
 import re
 
-from dagman.problems import printable
+from dagman.common.problems import printable
 from stork.urls import Url
 
 _HOST_NAME = re.compile(r"[\w-]+(\.[\w-]+)+", re.ASCII)

@@ -9,9 +9,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from dagman.language.site import read_site
-from stork.batches import refuse_deleting_queue, refuse_shared_destinations, requests_for
-from stork.client import POLL_SECONDS, Client, Watch
+from dagman.common.site import read_site
+from stork.client.batches import refuse_deleting_queue, refuse_shared_destinations, requests_for
+from stork.client.connection import POLL_SECONDS, Client, Watch
 from stork.places import key_of
 from stork.protocols.settings import check_tables
 from stork.requests import Request, make_request
@@ -24,7 +24,7 @@ from stork.state.reports import Status, Summary
 from stork.urls import Url
 
 if TYPE_CHECKING:
-    from stork.looking import Change, File
+    from stork.client.preview import Change, File
     from stork.transfer import Pool
 
 Path = str | os.PathLike[str]
@@ -112,7 +112,7 @@ class Queue:
         **attributes: object,
     ) -> Iterator["Change"]:
         """What such requests would do to each file. Nothing is queued or changed. Raises TransferError."""
-        from stork.looking import changes_of
+        from stork.client.preview import changes_of
 
         def known(url: Url) -> bytes | None:
             return self._client.read(lambda database: reports.stamp(database, key_of(url)))
@@ -125,14 +125,14 @@ class Queue:
 
     def deletions(self, source: Path, destination: Path, **attributes: object) -> list[str]:
         """The paths in `destination` that a sync would delete. Raises TransferError."""
-        from stork.looking import deletions_of
+        from stork.client.preview import deletions_of
 
         with self._pool() as pool:
             return deletions_of(pool, _requests("sync", [source], destination, None, attributes)[0])
 
     def ls(self, url: Path, include: Iterable[str] = (), exclude: Iterable[str] = ()) -> Iterator["File"]:
         """The files in a folder and below it, or what `*` matches. Raises TransferError."""
-        from stork.looking import files_in
+        from stork.client.preview import files_in
 
         patterns = {"include": include, "exclude": exclude}
         listed = {name: one if isinstance(one, str) else list(one) for name, one in patterns.items()}

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from dagman.problems import InvalidInput, Place, Problem, nearest
-from dagman.units import MIB
+from dagman.common.problems import InvalidInput, Place, Problem, nearest
+from dagman.common.units import MIB
 from stork import values
 from stork.errors import PermanentError
 from stork.places import place_of, read_place

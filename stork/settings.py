@@ -6,10 +6,10 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dagman.language.site import FILE_NAME, state_folder
-from dagman.language.tables import no_such_setting
-from dagman.problems import InvalidInput, Place, Problem
-from dagman.units import MIB
+from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.site import FILE_NAME, state_folder
+from dagman.common.tables import no_such_setting
+from dagman.common.units import MIB
 from stork import values
 from stork.errors import PermanentError
 from stork.places import read_place

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 
+from dagman.common.problems import InvalidInput, Place, Problem, nearest
 from dagman.language.classad import UNDEFINED, ClassAdSyntaxError, Field, Record, evaluate, parse_records
-from dagman.problems import InvalidInput, Place, Problem, nearest
 from stork.requests import Request, read_request
 
 MAX_LENGTH = 64 * 2**20

@@ -4,7 +4,7 @@ the value, which may be a secret."""
 import os
 import re
 
-from dagman.units import parse_duration, parse_size
+from dagman.common.units import parse_duration, parse_size
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 

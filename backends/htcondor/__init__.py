@@ -5,6 +5,6 @@ HTCondor writes into the `folder`. The `ledger` makes the manager's events of th
 decides what to do next.
 """
 
-from backends.htcondor.backend import HTCondorBackend
+from dagman._backends.htcondor.backend import HTCondorBackend
 
 __all__ = ["HTCondorBackend"]

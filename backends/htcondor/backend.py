@@ -6,8 +6,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
-from backends.htcondor import holds
-from backends.htcondor.description import (
+from dagman._backends.base.synced_ends import SyncedEnds
+from dagman._backends.base.threaded import ThreadedBackend
+from dagman._backends.htcondor import holds
+from dagman._backends.htcondor.description import (
     RUN_ATTRIBUTE,
     TAG_ATTRIBUTE,
     Submission,
@@ -16,10 +18,10 @@ from backends.htcondor.description import (
     text_of,
     why_unwritable,
 )
-from backends.htcondor.folder import Folder
-from backends.htcondor.ledger import HELD, Entry, Ledger
-from backends.htcondor.log import Code, Record
-from backends.htcondor.schedd import (
+from dagman._backends.htcondor.folder import Folder
+from dagman._backends.htcondor.ledger import HELD, Entry, Ledger
+from dagman._backends.htcondor.log import Code, Record
+from dagman._backends.htcondor.schedd import (
     ORDERS,
     TOOLS,
     LoginRefused,
@@ -32,14 +34,12 @@ from backends.htcondor.schedd import (
     Rejected,
     Schedd,
 )
-from backends.htcondor.settings import Settings, read_settings
-from backends.synced_ends import SyncedEnds
-from backends.threaded import ThreadedBackend
+from dagman._backends.htcondor.settings import Settings, read_settings
 from dagman.backend import JOB_REMOVED, Context, Ended, Event, HoldCode, Interrupted, Launch, Notice, Refused
+from dagman.common.problems import InvalidInput, Problem
 from dagman.job import Job
 from dagman.language.classad import literal
 from dagman.language.submit.clashes import sandbox_clashes
-from dagman.problems import InvalidInput, Problem
 
 _LOG_SECONDS = (0.02, 1.0)  # the least and most between two looks at the log
 _FIRST_RETRY_SECONDS = 0.5

@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from backends.htcondor.log import Log
-from backends.worker import processes
-from backends.worker.disks import sync_name
-from dagman.problems import InvalidInput, Place, Problem
+from dagman._backends.htcondor.log import Log
+from dagman._backends.worker.system import processes
+from dagman._backends.worker.system.disks import sync_name
+from dagman.common.problems import InvalidInput, Place, Problem
 
 _VERSION = 1
 _ASK_THE_OWNER = "Only the user who submitted the jobs of this run can go on with it."

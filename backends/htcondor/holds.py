@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 
-from backends.htcondor.log import Record
+from dagman._backends.htcondor.log import Record
 from dagman.backend import HoldCode
 from dagman.jobad import clears_in_time
 from dagman.language.classad import Ad, literal

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 
-from backends.htcondor.description import TAG_ATTRIBUTE, TAG_IN_NOTES
-from backends.htcondor.log import Code, Record
-from backends.htcondor.schedd import CANCELLED, WITHDRAWN, Order
-from backends.worker.scratch import end_of_file, last_lines
+from dagman._backends.htcondor.description import TAG_ATTRIBUTE, TAG_IN_NOTES
+from dagman._backends.htcondor.log import Code, Record
+from dagman._backends.htcondor.schedd import CANCELLED, WITHDRAWN, Order
+from dagman._backends.worker.job.scratch import end_of_file, last_lines
 from dagman.backend import (
     JOB_REMOVED,
     Ended,

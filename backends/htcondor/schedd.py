@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from backends.htcondor.description import RUN_ATTRIBUTE, TAG_ATTRIBUTE
-from backends.htcondor.folder import note_process
-from backends.htcondor.log import Record
-from backends.htcondor.settings import Settings
+from dagman._backends.htcondor.description import RUN_ATTRIBUTE, TAG_ATTRIBUTE
+from dagman._backends.htcondor.folder import note_process
+from dagman._backends.htcondor.log import Record
+from dagman._backends.htcondor.settings import Settings
+from dagman.common.problems import DagmanError
 from dagman.language.classad import literal
-from dagman.problems import DagmanError
 
 Order = Literal["cancel", "withdraw", "hold", "release"]
 

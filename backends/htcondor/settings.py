@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from dagman.common.tables import Readers, read_table, required
 from dagman.job import NOTHING
-from dagman.language.tables import Readers, read_table, required
 
 
 class Settings(NamedTuple):

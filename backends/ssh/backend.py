@@ -6,20 +6,20 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cached_property, partial
 
-from backends.job_urls import url_problems
-from backends.ssh.choosing import Queue
-from backends.ssh.ferry import TRANSIT, Last
-from backends.ssh.host import Host, given_up
-from backends.ssh.machine import Amount, Machine, in_one_reason
-from backends.ssh.placements import Placement, Placements
-from backends.ssh.session import Session, out_of_resources
-from backends.ssh.settings import Target, read_targets
-from backends.synced_ends import SyncedEnds
-from backends.threaded import ThreadedBackend
-from backends.worker.scratch import remove_tree
+from dagman._backends.base.job_urls import url_problems
+from dagman._backends.base.synced_ends import SyncedEnds
+from dagman._backends.base.threaded import ThreadedBackend
+from dagman._backends.pools.host import Host, given_up
+from dagman._backends.pools.machine import Amount, Machine, in_one_reason
+from dagman._backends.pools.placement import Queue
+from dagman._backends.pools.placement_log import Placement, Placements
+from dagman._backends.pools.staging import TRANSIT, Last
+from dagman._backends.ssh.session import Session, out_of_resources
+from dagman._backends.ssh.settings import Target, read_targets
+from dagman._backends.worker.job.scratch import remove_tree
 from dagman.backend import Context, Ended, Event, Interrupted, Launch, Notice
+from dagman.common.problems import InvalidInput, Problem
 from dagman.job import Job
-from dagman.problems import InvalidInput, Problem
 from stork.errors import PermanentError, TransferError
 
 CHORE_SECONDS = 1.0

@@ -36,7 +36,7 @@ def main(order: "dict[str, Any]") -> None:
     try:
         _greet(facts)
         if order["mode"] == "files":
-            _worker("depot").serve(folder + "/files")
+            _worker("files.staging").serve(folder + "/files")
         elif order["mode"] == "pool":
             _relay(folder, order["run_id"])
     finally:
@@ -86,10 +86,10 @@ def _relay(folder: str, run_id: str) -> None:
     # A manager that has gone does not answer, so a login that took long cannot disturb a later one.
     answer = sys.stdin.readline()
     if answer.endswith("\n"):
-        _worker("depot").keep_only(folder + "/files", json.loads(answer))
-        _worker("relay").main(folder + "/pool", run_id)
+        _worker("files.staging").keep_only(folder + "/files", json.loads(answer))
+        _worker("client.relay").main(folder + "/pool", run_id)
         if not os.path.exists(folder + "/pool"):  # no task is left
-            _worker("scratch").remove_tree(folder + "/files")
+            _worker("job.scratch").remove_tree(folder + "/files")
 
 
 def _install(base: str, order: "dict[str, Any]") -> str:
@@ -116,7 +116,7 @@ def _install(base: str, order: "dict[str, Any]") -> str:
 
 
 def _survey(folder: str, order: "dict[str, Any]") -> "dict[str, object]":
-    machine = _worker("machine")
+    machine = _worker("system.machine")
     return {
         "survey": machine.survey(order["scratch"]),
         "gpus": machine.find_gpus() if order["find_gpus"] else [],

@@ -11,15 +11,15 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, Literal
 
-from backends.ssh.boot import GREETING
-from backends.ssh.placements import path_of
-from backends.ssh.settings import DEFAULT_FOLDER, Target
-from backends.worker import bundle
-from backends.worker.depot import Broken, Wire
-from backends.worker.task import line
+from dagman._backends.base import bundle
+from dagman._backends.pools.placement_log import path_of
+from dagman._backends.ssh.boot import GREETING
+from dagman._backends.ssh.settings import DEFAULT_FOLDER, Target
+from dagman._backends.worker.files.staging import Broken, Wire
+from dagman._backends.worker.protocol import line
 from dagman.backend import Context
+from dagman.ssh.connection import Channel, connection_to
 from stork.errors import HostDown, PermanentError, TransferError
-from stork.protocols.ssh import Channel, connection_to
 
 # Short, and quoted in a way that sh, csh and fish all read alike.
 _PYTHON_FLAGS = (
@@ -141,7 +141,7 @@ def out_of_resources(error: BaseException) -> HostDown:
 def _programs() -> dict[str, str]:
     worker = bundle.zip_bytes()
     return {
-        "boot": files("backends.ssh").joinpath("boot.py").read_text(encoding="utf-8"),
+        "boot": files("dagman._backends.ssh").joinpath("boot.py").read_text(encoding="utf-8"),
         "worker": base64.b64encode(worker).decode(),
         "digest": hashlib.sha256(worker).hexdigest()[:16],
     }

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from backends.host_settings import READERS, HostSettings
+from dagman._backends.base.host_settings import READERS, HostSettings
 from dagman.backend import Context
-from dagman.language.site import FILE_NAME, Site
-from dagman.language.tables import Readers, read_table, required, table_of_tables
-from dagman.problems import InvalidInput, Place, Problem, nearest
-from dagman.units import parse_duration
+from dagman.common.problems import InvalidInput, Place, Problem, nearest
+from dagman.common.site import FILE_NAME, Site
+from dagman.common.tables import Readers, read_table, required, table_of_tables
+from dagman.common.units import parse_duration
+from dagman.ssh.connection import connection_to
 from stork.errors import TransferError
-from stork.protocols.ssh import connection_to
 
 DEFAULT_FOLDER = "~/.local/state/dagman/hosts"
 _DEFAULT_CONFIG = "~/.ssh/config"

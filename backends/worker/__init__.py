@@ -5,10 +5,10 @@ dagman or stork. `bundle.zip_bytes()` packs it into one file for a host that has
 
 What goes in and what comes out
 -------------------------------
-A `task.Task` says what to run, and a `task.Config` what the host offers. `backends.tasks` makes tasks of
+A `task.Task` says what to run, and a `task.Config` what the host offers. `dagman._backends.base.tasks` makes tasks of
 launches; a backend whose host sees other paths changes them with `_replace`. A report is the list
 `[kind, time, tag, ...]` with the fields of the event of that name in `dagman.backend`, and
-`backends.tasks.event_of` turns it into that event. Each task gets one report of a kind in `task.LAST`.
+`dagman._backends.base.tasks.event_of` turns it into that event. Each task gets one report of a kind in `task.LAST`.
 
 Three ways to run it
 --------------------

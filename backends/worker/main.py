@@ -9,16 +9,16 @@ import sys
 def main() -> None:
     mode, *arguments = sys.argv[1:] or [""]
     if mode == "pool":
-        from . import pool
+        from .pool import server
 
-        pool.main(*arguments)
+        server.main(*arguments)
         os._exit(0)  # the manager is waiting, and there is nothing left to flush
     elif mode == "single":
         from . import single
 
         single.main(*arguments)
     elif mode == "relay":
-        from . import relay
+        from .client import relay
 
         relay.main(*arguments)
     else:

@@ -10,14 +10,14 @@ import time
 from contextlib import suppress
 from typing import Sequence
 
-from . import allocation, disks, gpus, steps
+from . import allocation, steps
 from .allocation import Evidence, MemoryKills
-from .execution import Execution
-from .machine import scratch_base
-from .program import SHORTAGES
-from .runner import Runner
-from .scratch import Tail, end_of_file
-from .task import (
+from .files.transfer import Sandbox
+from .job.execution import Execution
+from .job.program import SHORTAGES
+from .job.runner import Runner
+from .job.scratch import Tail, end_of_file
+from .protocol import (
     CANNOT_START,
     MEMORY_SUBCODE,
     OUT_OF_RESOURCES,
@@ -29,7 +29,8 @@ from .task import (
     Shape,
     Task,
 )
-from .transfer import Sandbox
+from .system import disks, gpus
+from .system.machine import scratch_base
 
 MEMORY_KILL = "one of its processes was killed for using too much memory"
 

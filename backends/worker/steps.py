@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import Iterable, Mapping
 
 from .allocation import own_ids
-from .loop import Loop
-from .scratch import Tail
+from .job.scratch import Tail
+from .system.loop import Loop
 
 _SEARCHED_BYTES = 64 << 20  # at the end of each stream's file
 _PIECE_BYTES = 1 << 20

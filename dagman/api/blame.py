@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 
-from dagman.failures import explaining_failures
-from dagman.problems import InvalidInput, Place, Problem, nearest
-from dagman.run.folder import shown
+from dagman.common.problems import InvalidInput, Place, Problem, nearest
+from dagman.common.system_errors import explaining_failures
+from dagman.folder.layout import shown
 
 _OURS = os.path.dirname(__file__) + os.sep
 

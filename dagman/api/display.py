@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from html import escape
 from typing import Any
 
-from dagman.api.planning import DONE_FILE
-from dagman.api.staleness import NEW
+from dagman.api.planning.prepare import DONE_FILE
+from dagman.api.planning.staleness import NEW
 from dagman.cli.progress import Progress
-from dagman.problems import Problem, printable
-from dagman.run.summary import Summary
-from dagman.units import plural
+from dagman.common.problems import Problem, printable
+from dagman.common.units import plural
+from dagman.journal.summary import Summary
 from dagman.views.status import ending_lines, next_step, status_lines
 
 _MOST_REASONS = 10

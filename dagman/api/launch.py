@@ -11,18 +11,18 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from dagman.api.blame import explained
-from dagman.api.ledger import Ledger, start_of
-from dagman.api.stamps import Stamp, glance
+from dagman.api.planning.ledger import Ledger, start_of
+from dagman.api.planning.stamps import Stamp, glance
+from dagman.common.garbage_collection import without_collection
+from dagman.common.problems import DagmanError, Problem
+from dagman.common.system_errors import explaining_failures, installation_has_changed
 from dagman.engine.engine import Subject
 from dagman.engine.facts import DagOpened, Fact
-from dagman.failures import explaining_failures, installation_has_changed
-from dagman.problems import DagmanError, Problem
-from dagman.run.collector import without_collection
-from dagman.run.folder import RunFolder
-from dagman.run.lock import Lock
+from dagman.folder.layout import RunFolder
+from dagman.folder.lock import Lock
+from dagman.journal.summary import Summary
 from dagman.run.manager import Doorbell
 from dagman.run.submit import run_dag
-from dagman.run.summary import Summary
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
 

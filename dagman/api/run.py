@@ -12,22 +12,22 @@ from typing import Any, NamedTuple, NoReturn
 from weakref import WeakSet
 
 from dagman.api.blame import refusal
-from dagman.api.calls import script_classes
+from dagman.api.building.nodes import Node
+from dagman.api.building.wiring import Wiring
+from dagman.api.functions.calls import script_classes
 from dagman.api.job.call import NewerFormat, Raised, read_outcome
 from dagman.api.launch import Order
-from dagman.api.ledger import start_of
-from dagman.api.nodes import Node
-from dagman.api.places import Places
-from dagman.api.stamps import glance
-from dagman.api.wiring import Wiring
-from dagman.engine.dag import DagState
+from dagman.api.planning.ledger import start_of
+from dagman.api.planning.stamps import glance
+from dagman.api.writing.places import Places
+from dagman.common.problems import DagmanError, printable
 from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact, NodeRetried, Submitted
 from dagman.engine.standing import Standing, Word, standing
-from dagman.problems import DagmanError, printable
-from dagman.run.folder import shown
-from dagman.run.journal import survey
-from dagman.run.replay import loader_for, replay
+from dagman.engine.state.dag import DagState
+from dagman.folder.layout import shown
+from dagman.journal.file import survey
+from dagman.journal.replay import loader_for, replay
 from dagman.run.watcher import Watcher
 from dagman.views.status import read_status
 

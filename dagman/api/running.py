@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from dagman.api.blame import explained
+from dagman.api.building.nodes import Node
+from dagman.api.building.wiring import Wiring
 from dagman.api.display import display_for
 from dagman.api.launch import Order, conduct, detach
-from dagman.api.ledger import Ledger
-from dagman.api.nodes import Node
-from dagman.api.places import Places
-from dagman.api.planning import prepare
+from dagman.api.planning.ledger import Ledger
+from dagman.api.planning.prepare import prepare
 from dagman.api.run import Run, preserve_earlier_runs
-from dagman.api.wiring import Wiring
-from dagman.api.writing import Writing, refuse_to_overwrite
-from dagman.run.collector import without_collection
-from dagman.run.lock import Lock
+from dagman.api.writing.files import Writing, refuse_to_overwrite
+from dagman.api.writing.places import Places
+from dagman.common.garbage_collection import without_collection
+from dagman.folder.lock import Lock
 from dagman.run.power_cut import drop_unsynced_results
 from dagman.run.watcher import Watcher
 from dagman.settings import Options

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
-from dagman.api import transfers
 from dagman.api.blame import refusal
-from dagman.api.builder import Builder
-from dagman.api.calls import Packer
-from dagman.api.nodes import After, Described, Edges, Node, Part, Request, check_name, name_of_call
-from dagman.api.options import (
+from dagman.api.building import transfers
+from dagman.api.building.builder import Builder
+from dagman.api.building.nodes import After, Described, Edges, Node, Part, Request, check_name, name_of_call
+from dagman.api.building.options import (
     PLAIN,
     JobOptions,
     NodeOptions,
@@ -24,13 +23,14 @@ from dagman.api.options import (
     whole_number,
     word_of,
 )
-from dagman.api.places import Places
+from dagman.api.building.transfers import TransferOptions, base_name, location
+from dagman.api.functions.calls import Packer
 from dagman.api.settings import RunSettings, options_from
-from dagman.api.transfers import TransferOptions, base_name, location
-from dagman.api.writing import write_folder
+from dagman.api.writing.files import write_folder
+from dagman.api.writing.places import Places
+from dagman.common.garbage_collection import without_collection
+from dagman.common.problems import nearest
 from dagman.graph.spec import Kind, Variable
-from dagman.problems import nearest
-from dagman.run.collector import without_collection
 
 if TYPE_CHECKING:
     import networkx
@@ -281,7 +281,7 @@ class Workflow:
     ) -> "Workflow":
         """A node's attributes say what it does: `shell`, `python` with `args`, `submit` with `variables`, or
         `node`. With none of them it does nothing. Attributes such as `retry` and `outputs` are its options."""
-        from dagman.api.networks import add_graph
+        from dagman.api.building.networks import add_graph
 
         workflow = cls(name or graph.graph.get("name") or "graph", folder)
         add_graph(workflow, workflow._builder, graph)
@@ -292,7 +292,7 @@ class Workflow:
     @classmethod
     def load(cls, file: Text, folder: Text | None = None) -> "Workflow":
         """Read a DAG file. Its relative paths start from `folder`, which by default is the file's own."""
-        from dagman.api.loading import load_into
+        from dagman.api.building.loading import load_into
 
         path = os.path.abspath(file)
         start = os.path.dirname(path) if folder is None else folder

@@ -15,8 +15,8 @@ from dagman.cli.options import (
     Words,
     request_from,
 )
-from dagman.problems import printable
-from dagman.programs import AsJson
+from dagman.common.command_line import AsJson
+from dagman.common.problems import printable
 
 if TYPE_CHECKING:
     from dagman.settings import Options

@@ -28,7 +28,7 @@ def print_json(value: object) -> None:
 
 def write_result(path: str, text: str, inputs: Iterable[str], *, private: bool = False) -> None:
     """The file is no more readable than the `inputs` that it was made from."""
-    from dagman.run.permissions import PRIVATE, mode_like
+    from dagman.folder.permissions import PRIVATE, mode_like
 
     inputs = list(inputs)
     if os.path.realpath(path) in map(os.path.realpath, inputs):

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dagman.language.environment import read_assignments
-from dagman.problems import InvalidInput, Problem, nearest
+from dagman.common.problems import InvalidInput, Problem, nearest
+from dagman.loading.environment import read_assignments
 from dagman.settings import Options
 
 

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from dagman.cli.common import print_json, print_lines
-from dagman.problems import printable, without_passwords
-from dagman.programs import AsJson
+from dagman.common.command_line import AsJson
+from dagman.common.problems import printable, without_passwords
 
 FileAndNode = Annotated[
     list[str] | None,
@@ -22,13 +22,13 @@ FileAndNode = Annotated[
 
 def why(words: FileAndNode = None, as_json: AsJson = False) -> None:
     """Tell why a node waits or failed, and its story. With no node, why the run ended or stands still."""
-    from dagman.run.folder import RunFolder
+    from dagman.folder.layout import RunFolder
     from dagman.views.status import read_status
-    from dagman.views.why import why_lines, why_node, why_run
+    from dagman.views.why.answer import why_lines, why_node, why_run
 
     file, node = _file_and_node(words or [])
     if file and os.path.isfile(file) and not RunFolder(os.path.abspath(file)).has_run():
-        from dagman.run.loading import Loader
+        from dagman.loading.dags import Loader
         from dagman.settings import Options
 
         Loader(Options((file,)), os.getcwd()).root()  # a fault in it is why it has not run
@@ -51,7 +51,7 @@ def logs(
     """Print what a node's latest attempt wrote: its scripts, and its jobs' stdout and stderr."""
     import json
 
-    from dagman.run.folder import RunFolder, shown
+    from dagman.folder.layout import RunFolder, shown
     from dagman.views.logs import Logs
 
     file, node = _file_and_node(words or [])
@@ -72,7 +72,7 @@ def logs(
 
 
 def _file_and_node(words: list[str]) -> tuple[str | None, str]:
-    from dagman.run.folder import SUFFIX
+    from dagman.folder.layout import SUFFIX
 
     if len(words) > 2:
         raise typer.BadParameter("name one DAG file and one node.")

@@ -4,7 +4,7 @@ import os
 import sys
 
 from dagman.cli.common import print_json, print_lines
-from dagman.problems import printable
+from dagman.common.problems import printable
 from dagman.settings import Options
 from dagman.views.forecast import forecast, forecast_lines
 

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import typer
 
 from dagman.cli.common import write_result
-from dagman.problems import DagmanError
-from dagman.programs import AsJson
+from dagman.common.command_line import AsJson
+from dagman.common.problems import DagmanError
 
 _BY_SUFFIX = {
     ".dot": "dot",

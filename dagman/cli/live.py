@@ -6,8 +6,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from dagman.problems import printable
-from dagman.run.summary import Running, Summary
+from dagman.common.problems import printable
+from dagman.journal.summary import Running, Summary
 from dagman.views.status import group_line, headline, part_lines, running_line, totals, transfer_progress
 from dagman.views.unconfirmed import unconfirmed_lines
 

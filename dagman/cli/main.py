@@ -5,7 +5,7 @@ import gc
 import sys
 
 from dagman.cli import check, explain, graph, report, status, steer, submit
-from dagman.programs import new_app, run_command
+from dagman.common.command_line import new_app, run_command
 
 app = new_app("Run DAGMan workflows on this machine, Slurm, SSH hosts or HTCondor.", "dagman")
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from dagman.problems import InvalidInput
+from dagman.common.problems import InvalidInput
 
 if TYPE_CHECKING:
     from dagman.cli.condor_flags import CondorRequest

@@ -8,18 +8,18 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, TextIO
 
 from dagman.backend import HeldThere, Interrupted, Notice, Refused
+from dagman.common.problems import Problem, printable, without_passwords
+from dagman.common.units import plural
 from dagman.engine import facts
-from dagman.engine.cluster import HELD_BY_USER, JobState
-from dagman.engine.dag import DagState
 from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact
 from dagman.engine.standing import order_for
-from dagman.problems import Problem, printable, without_passwords
+from dagman.engine.state.cluster import HELD_BY_USER, JobState
+from dagman.engine.state.dag import DagState
+from dagman.folder.layout import RunFolder, shown, typed
+from dagman.journal.summary import Summary
 from dagman.run.detach import redirect_output
-from dagman.run.folder import RunFolder, shown, typed
-from dagman.run.summary import Summary
 from dagman.run.watcher import Watcher
-from dagman.units import plural
 from dagman.views.status import ending_lines, totals
 from dagman.views.unconfirmed import ConfirmationWatch
 

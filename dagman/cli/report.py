@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 import typer
 
 from dagman.cli.common import RunFile, print_json, print_lines, write_result
-from dagman.problems import printable
-from dagman.programs import AsJson
+from dagman.common.command_line import AsJson
+from dagman.common.problems import printable
 
 
 def report(
@@ -24,7 +24,7 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write the latest run, live or finished, as one HTML page that needs no network."""
-    from dagman.run.folder import RunFolder, shown, typed
+    from dagman.folder.layout import RunFolder, shown, typed
     from dagman.views.report.findings import findings_of, gather, has_private_texts
     from dagman.views.report.page import page_of
     from dagman.views.report.trace import trace_of

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dagman.cli.common import RunFile, print_json, print_lines
-from dagman.programs import AsJson
+from dagman.common.command_line import AsJson
 
 if TYPE_CHECKING:
-    from dagman.run.folder import RunFolder
-    from dagman.run.summary import Summary
+    from dagman.folder.layout import RunFolder
+    from dagman.journal.summary import Summary
 
 _LOOK_SECONDS = 0.5
 
@@ -25,7 +25,7 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show a run's totals, and what needs attention."""
-    from dagman.run.folder import RunFolder
+    from dagman.folder.layout import RunFolder
     from dagman.views.status import read_status, status_lines, with_forecast
 
     folder = RunFolder.find(file)
@@ -39,7 +39,7 @@ def status(
 
 def wait(file: RunFile = None, as_json: AsJson = False) -> None:
     """Wait for a run to end, and exit with its code. If its manager is dead, say so and exit with 1."""
-    from dagman.run.folder import RunFolder
+    from dagman.folder.layout import RunFolder
     from dagman.views.status import ending_lines, headline
 
     summary = _follow(RunFolder.find(file))

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from dagman.cli.common import RunFile, print_json, print_lines
-from dagman.problems import DagmanError, InvalidInput, printable
-from dagman.programs import AsJson
+from dagman.common.command_line import AsJson
+from dagman.common.problems import DagmanError, InvalidInput, printable
 
 if TYPE_CHECKING:
-    from dagman.run.folder import RunFolder
-    from dagman.run.inbox import Command, Reply
-    from dagman.run.summary import Summary, Unconfirmed
+    from dagman.folder.layout import RunFolder
+    from dagman.journal.summary import Summary, Unconfirmed
+    from dagman.run.steering.inbox import Command, Reply
 
 _NAMES_SHOWN = 20
 _BUSY_SECONDS = 120
@@ -59,8 +59,8 @@ def stop(
 
     If jobs cannot be stopped for a minute, it names them and exits with 1. A live manager keeps trying.
     """
-    from dagman.run.inbox import Command
-    from dagman.run.lock import holder_of
+    from dagman.folder.lock import holder_of
+    from dagman.run.steering.inbox import Command
     from dagman.views.status import next_step, read_status
     from dagman.views.unconfirmed import ConfirmationWatch, unconfirmed_lines
 
@@ -97,14 +97,14 @@ def stop(
 
 def pause(file: RunFile = None, as_json: AsJson = False) -> None:
     """Start nothing new. Jobs that run are left alone."""
-    from dagman.run.inbox import Command
+    from dagman.run.steering.inbox import Command
 
     _tell(_send(_folder(file), Command("pause")), as_json)
 
 
 def resume(file: RunFile = None, as_json: AsJson = False) -> None:
     """Go on after "dag pause". To go on with a run that has ended, use "dag submit"."""
-    from dagman.run.inbox import Command
+    from dagman.run.steering.inbox import Command
 
     _tell(_send(_folder(file), Command("resume")), as_json)
 
@@ -123,7 +123,7 @@ def throttle(
     as_json: AsJson = False,
 ) -> None:
     """Change the limits of a live run. Lowering one removes no job."""
-    from dagman.run.inbox import Command, Selection
+    from dagman.run.steering.inbox import Command, Selection
 
     if subdag and (maxjobs is None or category):
         raise typer.BadParameter("--subdag goes with --maxjobs alone. A sub-DAG's category is NODE/NAME.")
@@ -231,7 +231,7 @@ def split_file(words: list[str] | None) -> "tuple[RunFolder, list[str]]":
 
 
 def _folder(file: str | None) -> "RunFolder":
-    from dagman.run.folder import RunFolder
+    from dagman.folder.layout import RunFolder
 
     return RunFolder.find(file)
 
@@ -244,21 +244,21 @@ def _about_nodes(
     reason: str | None,
     dry_run: bool,
 ) -> "tuple[RunFolder, Command]":
-    from dagman.run.inbox import Command, Selection
+    from dagman.run.steering.inbox import Command, Selection
 
     folder, patterns = split_file(words)
     return folder, Command(verb, Selection(patterns, category, state, reason), dry_run=dry_run)
 
 
 def _word(folder: "RunFolder") -> str:
-    from dagman.run.folder import typed
+    from dagman.folder.layout import typed
 
     return typed(folder.dag_file)
 
 
 def _unless_ended(folder: "RunFolder") -> "Summary | None":
     """The status of a run that was told to stop, or None if it has ended."""
-    from dagman.run.journal import survey
+    from dagman.journal.file import survey
     from dagman.views.status import read_status
 
     run = survey(folder.journal).last_run
@@ -287,12 +287,12 @@ def _await_holds(folder: "RunFolder", nodes: set[str]) -> "list[Unconfirmed]":
 def _send(
     folder: "RunFolder", command: "Command", keeps_waiting: "Callable[[Summary], bool]" = lambda _: True
 ) -> "Reply":
-    from dagman.run.inbox import ask
-    from dagman.run.lock import Busy, holder_of
+    from dagman.folder.lock import Busy, holder_of
+    from dagman.run.steering.inbox import ask
 
     deadline = time.monotonic() + _BUSY_SECONDS
     while (reply := ask(folder, command) if holder_of(folder) else None) is None:
-        from dagman.run.unattended import steer_unattended
+        from dagman.run.steering.unattended import steer_unattended
 
         try:
             reply = steer_unattended(folder, command, keeps_waiting)

@@ -17,7 +17,7 @@ from dagman.cli.options import (
     Words,
     request_from,
 )
-from dagman.programs import drop_unwritten
+from dagman.common.command_line import drop_unwritten
 
 if TYPE_CHECKING:
     from dagman.settings import Options
@@ -102,8 +102,8 @@ def submit(
 
 
 def _as_it_would_run(options: "Options") -> "Options":
-    from dagman.run.folder import RunFolder
-    from dagman.run.journal import survey
+    from dagman.folder.layout import RunFolder
+    from dagman.journal.file import survey
     from dagman.run.kept_flags import with_kept_flags
 
     last = survey(RunFolder(os.path.abspath(options.files[0])).journal).last_run

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from dagman.engine.facts import Fact
 
 if TYPE_CHECKING:
-    from dagman.engine.cluster import Cluster
-    from dagman.engine.dag import DagState
+    from dagman.engine.state.cluster import Cluster
+    from dagman.engine.state.dag import DagState
 
 
 class Submit(NamedTuple):

@@ -7,9 +7,9 @@ from heapq import heappop, heappush
 from dagman.backend import MEMORY_SUBCODE, Ended, HeldThere, HoldCode, Launch, Stopped
 from dagman.engine import policy
 from dagman.engine.actions import Action, Cancel, Describe, Steer, Withdraw
-from dagman.engine.agenda import Agenda
-from dagman.engine.cluster import HELD, HELD_BY_USER, IDLE, Cluster, JobState, Venue
 from dagman.engine.facts import JobFact, JobHeld, JobReleased, JobRemoved, JobRequeued, Launched
+from dagman.engine.state.agenda import Agenda
+from dagman.engine.state.cluster import HELD, HELD_BY_USER, IDLE, Cluster, JobState, Venue
 from dagman.graph.model import Graph
 from dagman.job import Job
 from dagman.language.classad import literal

@@ -4,19 +4,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dagman import backend
-from dagman.engine import clock, facts, phases
+from dagman.engine import facts
 from dagman.engine.actions import Action
-from dagman.engine.agenda import Agenda
-from dagman.engine.attempt import ScriptRun
-from dagman.engine.cluster import HELD, RUNNING, Cluster, JobState, Venue
-from dagman.engine.dag import DagState
 from dagman.engine.dispatch import Dispatcher
 from dagman.engine.facts import Fact
-from dagman.engine.jobs import JobTable
-from dagman.engine.nodes import DONE
 from dagman.engine.planner import plan
-from dagman.engine.scripts import script_ended, script_launched
-from dagman.engine.steering import StandingOrders, steer
+from dagman.engine.state import clock, phases
+from dagman.engine.state.agenda import Agenda
+from dagman.engine.state.attempt import ScriptRun
+from dagman.engine.state.cluster import HELD, RUNNING, Cluster, JobState, Venue
+from dagman.engine.state.dag import DagState
+from dagman.engine.state.jobs import JobTable
+from dagman.engine.state.nodes import DONE
+from dagman.engine.state.scripts import script_ended, script_launched
+from dagman.engine.state.steering import StandingOrders, steer
 from dagman.graph.model import Dag
 from dagman.job import Job
 from dagman.settings import Settings

@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from dagman.engine.attempt import Attempt
-from dagman.engine.cluster import COMPLETED, REMOVED, Cluster, JobState
-from dagman.engine.nodes import DONE, FAILED, FUTILE, SUBMITTED
+from dagman.common.problems import Problem, nearest
+from dagman.engine.state.attempt import Attempt
+from dagman.engine.state.cluster import COMPLETED, REMOVED, Cluster, JobState
+from dagman.engine.state.nodes import DONE, FAILED, FUTILE, SUBMITTED
 from dagman.graph.model import Graph
 from dagman.graph.spec import Script
-from dagman.problems import Problem, nearest
 
 if TYPE_CHECKING:
-    from dagman.engine.dag import DagState
+    from dagman.engine.state.dag import DagState
 
 _ANY_SCRIPT: dict[str, Callable[["DagState", int], object]] = {
     "$NODE": lambda dag, node: dag.graph.names[node],

@@ -2,10 +2,10 @@
 
 import re
 
-from dagman.engine.cluster import IDLE, RUNNING
 from dagman.engine.engine import Engine
-from dagman.engine.nodes import DONE, FAILED, FUTILE
 from dagman.engine.stall import closed_categories
+from dagman.engine.state.cluster import IDLE, RUNNING
+from dagman.engine.state.nodes import DONE, FAILED, FUTILE
 from dagman.graph.spec import Kind
 
 # Slurm's reasons for a job that only waits its turn. Others, such as a limit or a partition that is down, may last.

@@ -3,7 +3,6 @@
 from functools import partial
 
 from dagman.engine.actions import Action, Close, Submit
-from dagman.engine.dag import DagState
 from dagman.engine.facts import (
     DagProvisioned,
     DagStopping,
@@ -15,8 +14,9 @@ from dagman.engine.facts import (
     ScriptLaunched,
     Submitted,
 )
-from dagman.engine.nodes import ACTIVE, DONE, FAILED, POST, PRE, READY, SUBMITTED
-from dagman.engine.ready import node_of
+from dagman.engine.state.dag import DagState
+from dagman.engine.state.nodes import ACTIVE, DONE, FAILED, POST, PRE, READY, SUBMITTED
+from dagman.engine.state.ready import node_of
 
 _LONGEST_RETRY_DELAY = 3600
 _PROVISIONING_COMPLETE = "2"

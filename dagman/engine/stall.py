@@ -2,12 +2,12 @@
 
 from itertools import chain
 
-from dagman.engine.cluster import HELD, Cluster, JobState
-from dagman.engine.dag import DagState
 from dagman.engine.dispatch import may_clear
 from dagman.engine.engine import Engine
 from dagman.engine.facts import DagStopping, Fact, JobRemoved, NodesUncounted
-from dagman.engine.nodes import READY, SUBMITTED
+from dagman.engine.state.cluster import HELD, Cluster, JobState
+from dagman.engine.state.dag import DagState
+from dagman.engine.state.nodes import READY, SUBMITTED
 
 
 def way_out(engine: Engine, now: float, *, wait_for_user: bool = False) -> list[Fact]:

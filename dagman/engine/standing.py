@@ -2,9 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from dagman.engine.cluster import HELD, HELD_BY_USER, IDLE, RUNNING, JobState
-from dagman.engine.dag import DagState
-from dagman.engine.nodes import DONE, FAILED, FUTILE, PRE, READY, SUBMITTED, WAITING
+from dagman.engine.state.cluster import HELD, HELD_BY_USER, IDLE, RUNNING, JobState
+from dagman.engine.state.dag import DagState
+from dagman.engine.state.nodes import DONE, FAILED, FUTILE, PRE, READY, SUBMITTED, WAITING
 from dagman.graph.spec import Kind
 
 # waiting: for parents. ready: for a limit. queued: for its backend. blocked: an ancestor failed.

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Callable
 
+from dagman.common.problems import printable
 from dagman.graph.folding import Box, Folded
 from dagman.graph.looks import lines_of, look_of, state_of
 from dagman.graph.svg import svg_of
-from dagman.problems import printable
 
 _NOT_PLAIN = re.compile(r"[^\w ,.+/-]|(?<!\w)_|_(?!\w)")  # what Mermaid could take for Markdown or HTML
 

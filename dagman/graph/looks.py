@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from dagman.common.problems import printable
 from dagman.graph.folding import Box
-from dagman.problems import printable
 
 
 class Look(NamedTuple):

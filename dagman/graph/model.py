@@ -8,9 +8,9 @@ from functools import cached_property
 from operator import lt
 from typing import NamedTuple
 
+from dagman.common.problems import Place, Problem
 from dagman.graph.groups import count, grouped
 from dagman.graph.spec import Inline, NodeSpec, Role, Variable
-from dagman.problems import Place, Problem
 
 
 class Graph:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from importlib import import_module
 
 from dagman.backend import Backend, Context, Launch
-from dagman.engine.cluster import Venue
-from dagman.failures import installation_has_changed
+from dagman.common.problems import InvalidInput, Problem, nearest
+from dagman.common.site import BACKEND_ENTRY_POINTS, RUN_TABLES, TRANSFER_TABLES, Site
+from dagman.common.system_errors import installation_has_changed
+from dagman.common.tables import table_in
+from dagman.engine.state.cluster import Venue
+from dagman.folder.layout import RunFolder
 from dagman.job import Job
-from dagman.language.site import BACKEND_ENTRY_POINTS, RUN_TABLES, TRANSFER_TABLES, Site
-from dagman.language.tables import table_in
-from dagman.problems import InvalidInput, Problem, nearest
-from dagman.run.folder import RunFolder
 from dagman.settings import Options
 
 LOCAL = "local"
@@ -140,7 +140,7 @@ class Backends:
 def _find(name: str) -> type[Backend]:
     if name == LOCAL:
         # Every run needs this one, and reading the entry points of all that is installed would slow each start.
-        bundled: type[Backend] = import_module("backends.local").LocalBackend
+        bundled: type[Backend] = import_module("dagman._backends.local").LocalBackend
         return bundled
     from importlib.metadata import entry_points
 

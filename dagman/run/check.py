@@ -6,20 +6,20 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from dagman.engine.dag import DagState
+from dagman.common.problems import InvalidInput, Problem
+from dagman.common.site import FILE_NAME
 from dagman.engine.engine import Engine
 from dagman.engine.facts import DagOpened
+from dagman.engine.state.dag import DagState
+from dagman.folder.layout import RunFolder, shown
 from dagman.graph.model import Dag
 from dagman.graph.spec import Kind
 from dagman.job import Job
-from dagman.language.site import FILE_NAME
+from dagman.journal.replay import load_into
 from dagman.language.submit.clashes import sandbox_clashes
-from dagman.problems import InvalidInput, Problem
+from dagman.loading.dags import Loaded, Loader, node_folder
+from dagman.loading.jobs import Describer
 from dagman.run.backends import LOCAL, Backends
-from dagman.run.describing import Describer
-from dagman.run.folder import RunFolder, shown
-from dagman.run.loading import Loaded, Loader, node_folder
-from dagman.run.replay import load_into
 from dagman.settings import Options
 
 NODES_IN_FULL = 5000  # past these, each submit file is tried with one node's VARS

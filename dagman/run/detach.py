@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from dagman.run.permissions import open_private
+from dagman.folder.permissions import open_private
 
 
 def fork_manager() -> Callable[[], None] | int:

@@ -5,15 +5,15 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from dagman.common.problems import InvalidInput, Problem
+from dagman.common.site import read_site
+from dagman.condor.rescue import flags_in, rescue_numbers, rescue_path
 from dagman.engine.facts import DagOpened
-from dagman.language.site import read_site
-from dagman.problems import InvalidInput, Problem
+from dagman.journal.file import LastRun
+from dagman.journal.private import is_unreadable
+from dagman.journal.replay import options_of
+from dagman.journal.resubmit import SITE_BACKEND
 from dagman.run.backends import LOCAL
-from dagman.run.journal import LastRun
-from dagman.run.private import is_unreadable
-from dagman.run.replay import options_of
-from dagman.run.rescue import flags_in, rescue_numbers, rescue_path
-from dagman.run.resubmit import SITE_BACKEND
 from dagman.settings import Options
 
 # The fields of Options that are kept whole, with their flags.

@@ -8,21 +8,21 @@ from contextlib import suppress
 from typing import Literal
 
 from dagman.backend import Backend, Ended, Notice, Progress
+from dagman.common.problems import InvalidInput
+from dagman.common.site import read_site
 from dagman.engine import facts
-from dagman.engine.dag import DagState
-from dagman.language.site import read_site
-from dagman.problems import InvalidInput
-from dagman.run.commands import interpret
-from dagman.run.conductor import Conductor, halt_file, in_one_line
-from dagman.run.edited_files import take_up_edits
-from dagman.run.inbox import Command, Inbox, Reply
-from dagman.run.lock import Lock
+from dagman.engine.state.dag import DagState
+from dagman.folder.lock import Lock
+from dagman.journal.private import store_status
+from dagman.journal.redaction import redacted
+from dagman.journal.replay import LAST_EVENTS
+from dagman.journal.summary import VERSION, Summary, summarize
+from dagman.run.executor import Conductor, halt_file, in_one_line
 from dagman.run.notify import Notifier
-from dagman.run.private import store_status
-from dagman.run.redaction import redacted
-from dagman.run.replay import LAST_EVENTS
 from dagman.run.stalls import StallWatch
-from dagman.run.summary import VERSION, Summary, summarize
+from dagman.run.steering.commands import interpret
+from dagman.run.steering.edited_files import take_up_edits
+from dagman.run.steering.inbox import Command, Inbox, Reply
 
 _ACTIONS_PER_TURN = 5000  # so that a million NOOP nodes do not keep news and commands waiting
 _CHORE_SECONDS = 0.25

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from dagman.problems import Problem, without_passwords
+from dagman.common.problems import Problem, without_passwords
 
 if TYPE_CHECKING:
     from subprocess import Popen

@@ -13,14 +13,14 @@ from contextlib import suppress
 from itertools import chain
 
 from dagman.backend import Backend, Ended, Event, Notice, Started
+from dagman.common.problems import DagmanError
 from dagman.engine import facts
-from dagman.problems import DagmanError
+from dagman.folder.layout import RunFolder, sync_folder
+from dagman.folder.lock import Lock
+from dagman.journal.file import LastRun, last_sync, survey
+from dagman.journal.records import decode, encode
+from dagman.journal.replay import loader_for
 from dagman.run.backends import LOCAL, Backends
-from dagman.run.folder import RunFolder, sync_folder
-from dagman.run.journal import LastRun, last_sync, survey
-from dagman.run.lock import Lock
-from dagman.run.records import decode, encode
-from dagman.run.replay import loader_for
 
 _MOST_NAMES = 20
 _ORDERS = facts.SteeringFact | facts.Paused | facts.ManagerStarted

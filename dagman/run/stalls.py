@@ -5,13 +5,13 @@ import shlex
 import time
 from collections import defaultdict
 
-from dagman.engine.cluster import JobState
+from dagman.common.units import plural
 from dagman.engine.stall import closed_categories, left_waiting_for_room, stands_still, way_out
-from dagman.engine.steering import live_cluster
-from dagman.run.conductor import Conductor
-from dagman.run.folder import SUFFIX, RunFolder, typed
-from dagman.run.lock import holder_of
-from dagman.units import plural
+from dagman.engine.state.cluster import JobState
+from dagman.engine.state.steering import live_cluster
+from dagman.folder.layout import SUFFIX, RunFolder, typed
+from dagman.folder.lock import holder_of
+from dagman.run.executor import Conductor
 
 _PAUSE_SECONDS = (1.0, 10.0)  # between two looks at a run that has not changed: at first, and at most
 _NOTICE_SECONDS = 5.0  # for how long it waits for somebody else before the user is told

@@ -9,19 +9,18 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from dagman.backend import Event, Launch
+from dagman.common.full_disk import Patience
+from dagman.common.problems import DagmanError, InvalidInput, Place, Problem
+from dagman.common.units import plural
+from dagman.condor import rescue
 from dagman.engine import facts
 from dagman.engine.dispatch import launch_of
 from dagman.engine.engine import Engine
+from dagman.folder.layout import RunFolder, shown
 from dagman.job import Job
-from dagman.problems import DagmanError, InvalidInput, Place, Problem
-from dagman.run import rescue
-from dagman.run.backends import LOCAL, Backends
-from dagman.run.conductor import Conductor
-from dagman.run.folder import RunFolder, shown
-from dagman.run.journal import JournalWriter, LastRun, Survey, time_of_last_decision
-from dagman.run.loading import Loaded, Loader
-from dagman.run.records import VERSION
-from dagman.run.replay import (
+from dagman.journal.file import JournalWriter, LastRun, Survey, time_of_last_decision
+from dagman.journal.records import VERSION
+from dagman.journal.replay import (
     LAST_EVENTS,
     copy_dag,
     differences,
@@ -29,10 +28,11 @@ from dagman.run.replay import (
     replay,
     unfinished_launches,
 )
-from dagman.run.resubmit import SITE_BACKEND
-from dagman.run.space import Patience
+from dagman.journal.resubmit import SITE_BACKEND
+from dagman.loading.dags import Loaded, Loader
+from dagman.run.backends import LOCAL, Backends
+from dagman.run.executor import Conductor
 from dagman.run.watcher import Watcher
-from dagman.units import plural
 
 _ABANDON_SECONDS = 120
 _CLOCK_SKEW_SECONDS = 2
@@ -62,7 +62,7 @@ class Startup:
         conductor.open(loaded, inheritance, now, forced=loader.options.force)
         self._mark_synced(conductor)
         if self._found.last_run:
-            from dagman.run.past_runs import indexing
+            from dagman.journal.past_runs import indexing
 
             self._cleanup.enter_context(indexing(folder))
         with suppress(OSError):  # it serves only to show differences

@@ -5,28 +5,28 @@ import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from dagman.engine.dag import DagState
+from dagman.common.full_disk import Patience
+from dagman.common.garbage_collection import without_collection
+from dagman.common.problems import DagmanError, InvalidInput, Place, Problem
+from dagman.common.system_errors import cause_of, explaining_failures
 from dagman.engine.facts import DagStopping
-from dagman.failures import cause_of, explaining_failures
-from dagman.problems import DagmanError, InvalidInput, Place, Problem
-from dagman.run import slips
+from dagman.engine.state.dag import DagState
+from dagman.folder.layout import RunFolder, shown
+from dagman.folder.lock import Lock, holder_of
+from dagman.folder.permissions import close_to_outsiders, group_that_may_write, mode_like
+from dagman.journal import history_entry
+from dagman.journal.file import LastRun, Survey, survey
+from dagman.journal.finding import note_run
+from dagman.journal.private import is_unreadable, refuse_unreadable_edits
+from dagman.journal.redaction import redacted
+from dagman.journal.summary import Summary
+from dagman.loading.dags import Loaded, Loader
 from dagman.run.check import refuse_what_cannot_run
-from dagman.run.collector import without_collection
-from dagman.run.finding import note_run
-from dagman.run.folder import RunFolder, shown
-from dagman.run.journal import LastRun, Survey, survey
 from dagman.run.kept_flags import ask_for_what_was_not_kept, laid_over, options_to_keep, with_kept_flags
-from dagman.run.loading import Loaded, Loader
-from dagman.run.lock import Lock, holder_of
 from dagman.run.manager import Doorbell, Manager
 from dagman.run.notify import Notifier
-from dagman.run.permissions import close_to_outsiders, group_that_may_write, mode_like
 from dagman.run.power_cut import drop_unsynced_results
-from dagman.run.private import is_unreadable, refuse_unreadable_edits
-from dagman.run.redaction import redacted
-from dagman.run.space import Patience
 from dagman.run.startup import Startup
-from dagman.run.summary import Summary
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
 
@@ -82,7 +82,7 @@ def run_dag(
             manager = Manager(conductor, lock, doorbell, notifier, wait_for_user=wait_for_user)
         note_run(folder, run_folder)
         offset = crashed.offset if crashed else found.sound_length
-        slips.announce(run_folder, conductor.started, offset)
+        history_entry.announce(run_folder, conductor.started, offset)
         try:
             summary = manager.run()
         except Exception as error:
@@ -94,7 +94,7 @@ def run_dag(
         notifier.ended(
             summary["state"], summary["exit_code"], redacted(summary["reason"]) or "all nodes are done"
         )
-        slips.settle(run_folder, conductor.started, offset)
+        history_entry.settle(run_folder, conductor.started, offset)
     return summary
 
 

@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 
 from dagman.backend import Backend
+from dagman.common.problems import DagmanError
 from dagman.engine.facts import FilesSynced
-from dagman.problems import DagmanError
-from dagman.run.journal import JournalWriter
+from dagman.journal.file import JournalWriter
 
 _GAP_SECONDS = 1.0
 _GAP_WHEN_AWAITED_SECONDS = 0.1

@@ -1,9 +1,9 @@
 """Whoever shows a run while it goes on. This one shows nothing."""
 
+from dagman.common.problems import Problem
 from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact
-from dagman.problems import Problem
-from dagman.run.summary import Summary
+from dagman.journal.summary import Summary
 
 
 class Watcher:

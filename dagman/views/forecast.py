@@ -4,21 +4,21 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TypedDict
 
-from dagman.engine.cluster import RUNNING
+from dagman.common.problems import Problem
+from dagman.common.units import plural, spell_duration
 from dagman.engine.facts import Throttled
-from dagman.engine.nodes import DONE
 from dagman.engine.outlook import is_overdue, is_predictable, seconds_until_delays_end
+from dagman.engine.state.cluster import RUNNING
+from dagman.engine.state.nodes import DONE
+from dagman.folder.layout import RunFolder, shown, typed
 from dagman.graph.folding import likeness
-from dagman.problems import Problem
-from dagman.run.attempts import Attempt
-from dagman.run.folder import RunFolder, shown, typed
-from dagman.run.journal import survey
-from dagman.run.loading import Loader
-from dagman.run.past_runs import earlier_durations
-from dagman.run.replay import loader_for
+from dagman.journal.attempts import Attempt
+from dagman.journal.file import survey
+from dagman.journal.past_runs import earlier_durations
+from dagman.journal.replay import loader_for
+from dagman.loading.dags import Loader
 from dagman.run.submit import as_it_was_run
 from dagman.settings import Options
-from dagman.units import plural, spell_duration
 from dagman.views.past import Past, read_past
 from dagman.views.simulation import HeadStart, Simulation
 from dagman.views.words import abridged

@@ -8,17 +8,17 @@ from contextlib import closing, contextmanager, suppress
 from itertools import groupby
 from typing import Any, Literal
 
+from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.site import state_folder
+from dagman.common.units import spell_duration, spell_size
 from dagman.engine.facts import Fact, RunStarted
-from dagman.language.site import state_folder
-from dagman.problems import InvalidInput, Place, Problem
-from dagman.run import slips
-from dagman.run.accounts import SHARES, Account, account_of
-from dagman.run.folder import RunFolder, shown
-from dagman.run.journal import read_facts, survey
-from dagman.run.lock import holder_of
-from dagman.run.permissions import open_private
-from dagman.run.records import decode
-from dagman.units import spell_duration, spell_size
+from dagman.folder.layout import RunFolder, shown
+from dagman.folder.lock import holder_of
+from dagman.folder.permissions import open_private
+from dagman.journal import history_entry
+from dagman.journal.accounts import SHARES, Account, account_of
+from dagman.journal.file import read_facts, survey
+from dagman.journal.records import decode
 from dagman.views.words import moment
 
 VERSION = 1
@@ -162,12 +162,12 @@ def _take_in_slips(database: sqlite3.Connection, warn: Warn) -> None:
 
 def _slips() -> Iterator[tuple[str, dict[str, Any]]]:
     """Those of a newer version are left for it."""
-    folder = slips.slip_folder()
+    folder = history_entry.slip_folder()
     for name in os.listdir(folder) if os.path.isdir(folder) else ():
         path, slip = os.path.join(folder, name), None
         with suppress(FileNotFoundError, ValueError), open(path, encoding="utf-8") as file:
             slip = json.load(file)
-        if name.endswith(".json") and isinstance(slip, dict) and slip.get("version") == slips.VERSION:
+        if name.endswith(".json") and isinstance(slip, dict) and slip.get("version") == history_entry.VERSION:
             yield path, slip
 
 

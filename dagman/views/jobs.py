@@ -4,11 +4,11 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
+from dagman.common.problems import InvalidInput, without_passwords
 from dagman.graph.spec import Kind
 from dagman.job import Job
-from dagman.problems import InvalidInput, without_passwords
-from dagman.run.attempts import Attempt
-from dagman.run.describing import Describer
+from dagman.journal.attempts import Attempt
+from dagman.loading.jobs import Describer
 from dagman.views.rereading import Rereader
 
 _SHORTEST_SECRET = 8

@@ -8,16 +8,16 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from dagman.engine.attempt import spec_script
-from dagman.engine.dag import DagState
 from dagman.engine.facts import DagOpened, RunStarted, ScriptLaunched, Submitted
-from dagman.run.attempts import Attempt, AttemptFold, Step
-from dagman.run.folder import RunFolder, shown, typed
-from dagman.run.loading import node_folder
-from dagman.run.lock import holder_of
-from dagman.run.past_runs import earlier_attempts
-from dagman.run.private import reveal
-from dagman.run.records import decode, opening_of
+from dagman.engine.state.attempt import spec_script
+from dagman.engine.state.dag import DagState
+from dagman.folder.layout import RunFolder, shown, typed
+from dagman.folder.lock import holder_of
+from dagman.journal.attempts import Attempt, AttemptFold, Step
+from dagman.journal.past_runs import earlier_attempts
+from dagman.journal.private import reveal
+from dagman.journal.records import decode, opening_of
+from dagman.loading.dags import node_folder
 from dagman.views.jobs import jobs_of
 from dagman.views.rereading import Rereader
 from dagman.views.words import node_word

@@ -4,16 +4,16 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dagman.engine.dag import DagState
 from dagman.engine.engine import Engine, Subject
 from dagman.engine.facts import ClockStepped, DagOpened, Fact
-from dagman.run.attempts import Attempt, AttemptFold
-from dagman.run.folder import RunFolder
-from dagman.run.journal import LastRun
-from dagman.run.lock import holder_of
+from dagman.engine.state.dag import DagState
+from dagman.folder.layout import RunFolder
+from dagman.folder.lock import holder_of
+from dagman.journal.attempts import Attempt, AttemptFold
+from dagman.journal.file import LastRun
+from dagman.journal.replay import replay
+from dagman.journal.summary import Summary, summarize, without_manager
 from dagman.run.power_cut import repair_for_views
-from dagman.run.replay import replay
-from dagman.run.summary import Summary, summarize, without_manager
 from dagman.views.rereading import Rereader
 
 

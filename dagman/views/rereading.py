@@ -5,20 +5,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
-from dagman.engine.agenda import Agenda
-from dagman.engine.dag import DagState
+from dagman.common.problems import DagmanError, InvalidInput, nearest, printable
 from dagman.engine.facts import DagOpened, NodeFact
-from dagman.engine.jobs import JobTable
+from dagman.engine.state.agenda import Agenda
+from dagman.engine.state.dag import DagState
+from dagman.engine.state.jobs import JobTable
+from dagman.folder.layout import RunFolder, shown
 from dagman.graph.model import Dag, Graph
 from dagman.graph.spec import Kind, NodeSpec
-from dagman.language.config import resolve_settings
+from dagman.journal.file import survey
+from dagman.journal.replay import facts_of, loader_for
 from dagman.language.dag import read_dag
-from dagman.language.environment import manager_environment
-from dagman.problems import DagmanError, InvalidInput, nearest, printable
-from dagman.run.folder import RunFolder, shown
-from dagman.run.journal import survey
-from dagman.run.loading import Loaded, Loader
-from dagman.run.replay import facts_of, loader_for
+from dagman.loading.config import resolve_settings
+from dagman.loading.dags import Loaded, Loader
+from dagman.loading.environment import manager_environment
 from dagman.settings import Settings
 
 _MOST_GUESSES = 10_000

@@ -8,24 +8,24 @@ from itertools import count
 from typing import NamedTuple
 
 from dagman.backend import Ended, Interrupted, Refused, Started
+from dagman.common.problems import InvalidInput, Problem
+from dagman.condor import rescue
 from dagman.engine import actions, facts
 from dagman.engine.actions import Action
-from dagman.engine.attempt import ScriptRun, spec_script
-from dagman.engine.cluster import Cluster, JobState, Venue
-from dagman.engine.dag import DagState
 from dagman.engine.engine import Engine
-from dagman.engine.nodes import READY
+from dagman.engine.state.attempt import ScriptRun, spec_script
+from dagman.engine.state.cluster import Cluster, JobState, Venue
+from dagman.engine.state.dag import DagState
+from dagman.engine.state.nodes import READY
+from dagman.folder.layout import RunFolder
 from dagman.graph.analysis import longest_chain
 from dagman.graph.spec import Kind
 from dagman.job import NOTHING, Job, Resources
-from dagman.problems import InvalidInput, Problem
-from dagman.run import rescue
+from dagman.journal.durations import Durations
+from dagman.journal.replay import load_into
+from dagman.loading.dags import Loaded, Loader
+from dagman.loading.jobs import Describer
 from dagman.run.backends import Backends
-from dagman.run.describing import Describer
-from dagman.run.durations import Durations
-from dagman.run.folder import RunFolder
-from dagman.run.loading import Loaded, Loader
-from dagman.run.replay import load_into
 from dagman.settings import Options
 
 

@@ -1,9 +1,9 @@
 """Each node's state in the latest run of a DAG, for drawing."""
 
 from dagman.engine.standing import standing
+from dagman.folder.layout import RunFolder
 from dagman.graph.model import Dag
-from dagman.run.folder import RunFolder
-from dagman.run.journal import survey
+from dagman.journal.file import survey
 from dagman.views.past import read_past
 
 

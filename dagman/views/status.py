@@ -6,14 +6,14 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from dagman.common.problems import DagmanError, printable
+from dagman.common.units import plural, spell_duration, spell_size
 from dagman.engine.outlook import is_overdue
 from dagman.engine.standing import Word
-from dagman.problems import DagmanError, printable
-from dagman.run.folder import RunFolder, shown, typed
-from dagman.run.lock import holder_of
-from dagman.run.resubmit import run_again
-from dagman.run.summary import HALTED, STOPPED_BY_USER, VERSION, Group, Running, Summary, without_manager
-from dagman.units import plural, spell_duration, spell_size
+from dagman.folder.layout import RunFolder, shown, typed
+from dagman.folder.lock import holder_of
+from dagman.journal.resubmit import run_again
+from dagman.journal.summary import HALTED, STOPPED_BY_USER, VERSION, Group, Running, Summary, without_manager
 from dagman.views.unconfirmed import unconfirmed_lines
 from dagman.views.words import node_word
 
@@ -79,7 +79,7 @@ def with_forecast(summary: Summary, folder: RunFolder) -> Summary:
     """The manager goes by the pace so far. Where it takes but a moment, simulate the rest of the run instead."""
     if summary["state"] != "running" or summary["total"] > _MOST_NODES_TO_FORECAST:
         return summary
-    from dagman.run.journal import survey
+    from dagman.journal.file import survey
 
     run, length, _ = survey(folder.journal)
     if run and length - run.offset <= _MOST_BYTES_TO_FORECAST:

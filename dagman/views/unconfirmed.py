@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterator, Sequence
 
+from dagman.common.problems import printable
 from dagman.engine.standing import may_still_run, whereabouts
-from dagman.problems import printable
-from dagman.run.summary import Unconfirmed
+from dagman.journal.summary import Unconfirmed
 
 _MOST_ROWS = 20
 _QUIET_SECONDS = 3.0  # a confirmation that takes no longer is not worth a word

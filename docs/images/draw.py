@@ -22,7 +22,7 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parents[1]))
 
 from dagman.cli.live import render  # noqa: E402
-from dagman.run.folder import RunFolder  # noqa: E402
+from dagman.folder.layout import RunFolder  # noqa: E402
 from dagman.views.status import read_status  # noqa: E402
 from tests.views.browser import chromium  # noqa: E402
 from tests.views.recorded import survey  # noqa: E402

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from dagman.problems import InvalidInput, printable
-from dagman.programs import AsJson, new_app, run_command
+from dagman.common.command_line import AsJson, new_app, run_command
+from dagman.common.problems import InvalidInput, printable
 from stork.cli import transfers, words
 from stork.cli.flags import Folder, SomeIds, Wait
 from stork.cli.outcomes import BAD_INPUT, after_adding, command, explain_failures, show, wait_for

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from dagman.problems import printable
+from dagman.common.problems import printable
 from stork.cli import live, words
 from stork.queue import Queue
 from stork.state.reports import Status

@@ -10,9 +10,9 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from dagman.problems import InvalidInput, Problem, printable
-from dagman.programs import AsJson
-from dagman.units import spell_size
+from dagman.common.command_line import AsJson
+from dagman.common.problems import InvalidInput, Problem, printable
+from dagman.common.units import spell_size
 from stork.cli import flags
 from stork.cli.outcomes import FAILED, after_adding
 from stork.errors import PermanentError, TransferError

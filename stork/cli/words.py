@@ -3,7 +3,7 @@
 import json
 import time
 
-from dagman.units import spell_duration, spell_size
+from dagman.common.units import spell_duration, spell_size
 from stork.requests import WITH_SOURCE
 from stork.state.reports import Status, Summary
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from dagman.language.site import Site
+from dagman.common.site import Site
 from stork.errors import PermanentError
 from stork.urls import Url
 
@@ -12,29 +12,29 @@ if TYPE_CHECKING:  # checking a request needs no driver
 
 _DRIVERS = {
     "file": "local.LocalDriver",
-    "http": "web.HttpDriver",
-    "https": "web.HttpDriver",
-    "webdav": "webdav.WebDavDriver",
-    "webdavs": "webdav.WebDavDriver",
-    "ftp": "ftp.FtpDriver",
-    "ftpes": "ftp.FtpDriver",
-    "ftps": "ftp.FtpDriver",
-    "sftp": "sftp.SftpDriver",
-    "s3": "s3.S3Driver",
+    "http": "web.driver.HttpDriver",
+    "https": "web.driver.HttpDriver",
+    "webdav": "web.webdav.WebDavDriver",
+    "webdavs": "web.webdav.WebDavDriver",
+    "ftp": "ftp.driver.FtpDriver",
+    "ftpes": "ftp.driver.FtpDriver",
+    "ftps": "ftp.driver.FtpDriver",
+    "sftp": "sftp.driver.SftpDriver",
+    "s3": "s3.driver.S3Driver",
 }
 SCHEMES = tuple(_DRIVERS)
 # The plug-ins of fsspec that need more than its generic calls.
 _PLUG_IN_DRIVERS = {
-    "root": "xrootd.XrootdDriver",
-    "osdf": "pelican.PelicanDriver",
-    "pelican": "pelican.PelicanDriver",
+    "root": "plugins.xrootd.XrootdDriver",
+    "osdf": "plugins.pelican.PelicanDriver",
+    "pelican": "plugins.pelican.PelicanDriver",
 }
 
 
 def new_driver(url: Url, site: Site) -> "Driver":
     """A driver for the server of `url`. It connects when first used."""
-    path = _DRIVERS.get(url.scheme) or _PLUG_IN_DRIVERS.get(url.scheme, "generic.FsspecDriver")
-    module, name = ("archives.ArchiveDriver" if url.archive else path).split(".")
+    path = _DRIVERS.get(url.scheme) or _PLUG_IN_DRIVERS.get(url.scheme, "plugins.generic.FsspecDriver")
+    module, name = ("archives.driver.ArchiveDriver" if url.archive else path).rsplit(".", 1)
     driver: Driver = getattr(import_module(f"{__name__}.{module}"), name)(url, site)
     return driver
 
@@ -46,7 +46,7 @@ def check_scheme(url: Url, writing: bool = False) -> None:
             raise read_only_archive()
         check_scheme(url.archive)
     elif url.scheme not in _DRIVERS:
-        from stork.protocols.plugins import check_installed
+        from stork.protocols.plugins.packages import check_installed
 
         check_installed(url.scheme)
 

@@ -10,8 +10,8 @@ from typing import IO, Any
 import pycurl
 
 from stork.errors import PermanentError
-from stork.protocols.curlrc import read_curlrc
 from stork.protocols.driver import reason_of
+from stork.protocols.web.curlrc import read_curlrc
 
 
 def netrc_options(host: str, any_host: bool = True) -> dict[int, Any]:

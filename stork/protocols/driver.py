@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
-from dagman.language.site import Site
+from dagman.common.site import Site
 from stork.errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
 from stork.urls import Url
 

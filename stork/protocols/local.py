@@ -5,7 +5,7 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from dagman.language.site import Site
+from dagman.common.site import Site
 from stork.errors import NotFound, PermanentError, TransientError
 from stork.protocols.driver import (
     CHUNK,

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from dagman.language.site import FILE_NAME, Site
-from dagman.language.tables import Readers, read_table, required, table_in
-from dagman.problems import InvalidInput
+from dagman.common.problems import InvalidInput
+from dagman.common.site import FILE_NAME, Site
+from dagman.common.tables import Readers, read_table, required, table_in
 from stork.errors import PermanentError
 
 

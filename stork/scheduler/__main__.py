@@ -4,9 +4,9 @@ import gc
 import sqlite3
 import sys
 
-from dagman.problems import DagmanError
+from dagman.common.problems import DagmanError
 from stork.scheduler import installation
-from stork.scheduler.complaints import describe_fault
+from stork.scheduler.log import describe_fault
 from stork.scheduler.loop import serve
 from stork.state.folder import Folder
 

@@ -4,11 +4,11 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from dagman.problems import printable
+from dagman.common.problems import printable
 from stork.errors import PermanentError
 from stork.places import key_of
-from stork.scheduler.books import Books
 from stork.scheduler.tasks import Work
+from stork.scheduler.transaction import Books
 from stork.transfer import source_of
 
 

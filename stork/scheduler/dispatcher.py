@@ -7,7 +7,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from dagman.units import spell_duration
+from dagman.common.units import spell_duration
 from stork.errors import Cancelled, NoThread, PermanentError
 from stork.scheduler import retries
 from stork.scheduler.outages import Outage, Outages

@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 from stork.errors import NoThread
 from stork.scheduler import installation, progress, retries
-from stork.scheduler.books import Books
-from stork.scheduler.complaints import complain, describe_fault
 from stork.scheduler.dispatcher import Holds
-from stork.scheduler.ledger import Ledger
-from stork.scheduler.lots import Lots
+from stork.scheduler.log import complain, describe_fault
 from stork.scheduler.orders import Orders
-from stork.scheduler.pools import Pools
-from stork.scheduler.space import Space
+from stork.scheduler.sites import Pools
+from stork.scheduler.space.lots import Lots
+from stork.scheduler.space.reservations import Space
+from stork.scheduler.task_store import Ledger
 from stork.scheduler.tasks import Errand, Finished, News, Task
+from stork.scheduler.transaction import Books
 from stork.scheduler.worker import Worker
-from stork.state import bells, database, inbox, lease
+from stork.state import database, inbox, lease, wakeup
 from stork.state.files import discard, open_private
 from stork.state.folder import Folder, SchedulerCannotRun
 from stork.transfer import make_durable
@@ -133,7 +133,7 @@ class Scheduler:
         idle = time.monotonic() - busy_at
         if not self._lease.bell.is_named_pipe:
             return idle < _BLIND_LINGER_SECONDS
-        return idle < _LINGER_SECONDS and bells.anyone_listens(self._folder.listeners)
+        return idle < _LINGER_SECONDS and wakeup.anyone_listens(self._folder.listeners)
 
     def _patience(self) -> float:
         if self._trouble:
@@ -175,7 +175,7 @@ class Scheduler:
         if len(paths) == _ORDERS_AT_ONCE:
             self._lease.bell.ring()
         if has_changed := bool(paths) or connection.total_changes != changes:
-            bells.ring_all(self._folder.listeners)
+            wakeup.ring_all(self._folder.listeners)
         if len(news) > 2 * self._dispatcher.settings.max_transfers and self._dispatcher.running():
             time.sleep(_GATHER_SECONDS)
         return has_changed

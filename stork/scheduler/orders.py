@@ -4,19 +4,19 @@ import json
 import os
 import time
 
-from dagman.language import eventlog
-from dagman.language.site import Site, overlay
-from dagman.problems import printable
+from dagman.common.problems import printable
+from dagman.common.site import Site, overlay
+from dagman.condor import eventlog
 from stork import access
 from stork.errors import NotFound, PermanentError
 from stork.requests import WITH_SOURCE, Request
 from stork.scheduler import destinations
-from stork.scheduler.books import Books
-from stork.scheduler.deadlocks import Stall
 from stork.scheduler.dispatcher import Dispatcher
-from stork.scheduler.ledger import Ledger
-from stork.scheduler.space import Space
+from stork.scheduler.space.deadlocks import Stall
+from stork.scheduler.space.reservations import Space
+from stork.scheduler.task_store import Ledger
 from stork.scheduler.tasks import FRESH_HISTORY, Work, lane_of
+from stork.scheduler.transaction import Books
 from stork.settings import Settings
 from stork.state.database import Row
 from stork.state.files import this_host, token

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from dagman.problems import printable
+from dagman.common.problems import printable
 from stork.errors import HostDown, TransferError, TransientError
 from stork.scheduler.retries import asked_wait, back_off
 from stork.scheduler.tasks import Task

@@ -4,8 +4,8 @@ import json
 from collections import defaultdict
 from contextlib import suppress
 
-from stork.scheduler.books import Books
 from stork.scheduler.tasks import Task
+from stork.scheduler.transaction import Books
 from stork.state.files import discard, write_whole
 from stork.state.folder import FORMAT
 

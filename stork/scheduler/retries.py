@@ -3,7 +3,7 @@
 import random
 import time
 
-from dagman.units import spell_duration
+from dagman.common.units import spell_duration
 from stork.errors import Cancelled, HostDown, NoSpace, NoThread, PermanentError, TransferError, TransientError
 from stork.scheduler.tasks import Setback, Task
 from stork.settings import Settings

@@ -8,7 +8,7 @@ from contextlib import suppress
 from threading import Event
 from typing import Any, NamedTuple
 
-from dagman.problems import printable
+from dagman.common.problems import printable
 from stork.errors import PermanentError, TransferError
 from stork.requests import Request
 from stork.settings import Settings

@@ -19,9 +19,9 @@ from stork.errors import (
 )
 from stork.protocols.driver import already_there
 from stork.scheduler import installation, retries
-from stork.scheduler.complaints import complain, describe_fault
 from stork.scheduler.dispatcher import Dispatcher
-from stork.scheduler.ledger import Ledger
+from stork.scheduler.log import complain, describe_fault
+from stork.scheduler.task_store import Ledger
 from stork.scheduler.tasks import Finished, Outcome, Setback, Task, Work
 from stork.transfer import Attempt, Listed, Listing, Options, Result, Token
 from stork.transfer.bandwidth import Bandwidth

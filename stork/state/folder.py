@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from dagman.problems import DagmanError, printable
+from dagman.common.problems import DagmanError, printable
 from stork.state.files import discard, open_private, token
 
 FORMAT = 2  # of everything in the folder

@@ -12,7 +12,7 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from stork.state import bells
+from stork.state import wakeup
 from stork.state.files import discard, names_in, open_private, this_host
 
 HEARTBEAT_SECONDS = 5.0
@@ -31,7 +31,7 @@ class Holder(NamedTuple):
 class Lease:
     """Held by the scheduler."""
 
-    def __init__(self, path: str, bell: bells.Bell) -> None:
+    def __init__(self, path: str, bell: wakeup.Bell) -> None:
         self._path = path
         self.bell = bell
         self.trouble: OSError | None = None  # why it was not renewed, other than being gone
@@ -62,7 +62,7 @@ def acquire(folder: str) -> Lease | None:
     last = max(_numbers(folder), default=0)
     if _live_holder(folder, last, wake=True):
         return None
-    bell = bells.Bell(folder)
+    bell = wakeup.Bell(folder)
     try:
         is_ours = _claim(folder, last + 1, bell)
     except BaseException:
@@ -71,11 +71,11 @@ def acquire(folder: str) -> Lease | None:
     if not is_ours:
         bell.close()
         return None
-    bells.ring_all(folder)
+    wakeup.ring_all(folder)
     return Lease(os.path.join(folder, str(last + 1)), bell)
 
 
-def _claim(folder: str, number: int, bell: bells.Bell) -> bool:
+def _claim(folder: str, number: int, bell: wakeup.Bell) -> bool:
     path = os.path.join(folder, str(number))
     claimant = {"host": this_host(), "pid": os.getpid(), "bell": bell.name}
     if not bell.is_named_pipe:
@@ -109,7 +109,7 @@ def _live_holder(folder: str, number: int, wake: bool) -> Holder | None:
             named = Holder(**json.load(file))
     except (FileNotFoundError, ValueError, TypeError):
         return None
-    if bells.has_listener(os.path.join(folder, named.bell), ring=wake):
+    if wakeup.has_listener(os.path.join(folder, named.bell), ring=wake):
         return named
     if named.host == this_host():
         if not named.pid_space:

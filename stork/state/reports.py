@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dagman.problems import printable
+from dagman.common.problems import printable
 from stork.state.database import Connection, Row
 from stork.state.folder import FORMAT, Folder
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from types import TracebackType
 from typing import Self
 
-from dagman.language.site import Site
+from dagman.common.site import Site
 from stork.errors import Cancelled, HostDown, NotFound, NoThread, TransferError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import Driver

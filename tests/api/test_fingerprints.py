@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dagman.api.calls import Packer
+from dagman.api.functions.calls import Packer
 
 PROGRAM = """
 import dataclasses, enum, functools, logging, math, re, typing

@@ -69,9 +69,9 @@ def test_the_tutorial_prints_what_it_says(script):
 
 
 def test_the_page_lists_every_public_name():
-    from dagman.api.options import JobOptions
+    from dagman.api.building.options import JobOptions
+    from dagman.api.building.transfers import TransferOptions
     from dagman.api.settings import RunSettings
-    from dagman.api.transfers import TransferOptions
 
     names = [*dagman.__all__, *JobOptions.__optional_keys__, *TransferOptions.__optional_keys__]
     names += [name for kind in (dagman.Workflow, dagman.Run) for name in vars(kind) if name[0] != "_"]

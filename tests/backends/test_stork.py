@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from backends.stork import StorkBackend
+from dagman._backends.stork.backend import StorkBackend
 from dagman.backend import Ended, Interrupted, Notice, Progress, Refused, Started, Waiting
+from dagman.common.problems import InvalidInput
 from dagman.job import DataFile
-from dagman.problems import InvalidInput
 from dagman.testing import Driver
 from stork import Queue
 from tests.stork.queue.support import (
@@ -175,7 +175,7 @@ def test_a_queue_that_cannot_be_written_is_a_notice_and_a_wait(driver):
 
 
 def test_a_queue_that_stays_unusable_fails_its_nodes_and_never_runs_them(driver, monkeypatch):
-    monkeypatch.setattr("backends.stork._GIVE_UP_SECONDS", 0)
+    monkeypatch.setattr("dagman._backends.stork.backend._GIVE_UP_SECONDS", 0)
     put("a")
     put(driver.queue + "/listeners")
     driver.submit(failed := copy(driver, "a", "failed"))

@@ -15,11 +15,11 @@ import dagman
 import dagman.backend
 import dagman.job
 import stork
-from backends.host_settings import READERS
-from backends.htcondor import settings as htcondor
-from backends.slurm import settings as slurm
-from backends.ssh import settings as ssh
-from dagman.language import config
+from dagman._backends.base.host_settings import READERS
+from dagman._backends.batch.slurm import settings as slurm
+from dagman._backends.htcondor import settings as htcondor
+from dagman._backends.ssh import settings as ssh
+from dagman.loading import config
 from stork.protocols.settings import S3_SETTINGS, WebSettings
 from stork.settings import Settings as StorkSettings
 from tests.docs.reference import commands

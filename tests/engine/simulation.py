@@ -2,13 +2,13 @@
 
 from dagman.backend import Ended, Interrupted, Started
 from dagman.engine import actions, facts
-from dagman.engine.cluster import Venue
 from dagman.engine.engine import Engine
 from dagman.engine.standing import standing
+from dagman.engine.state.cluster import Venue
 from dagman.graph.spec import Kind
 from dagman.job import Job
+from dagman.journal.records import decode, encode
 from dagman.language.dag import read_dag
-from dagman.run.records import decode, encode
 from dagman.settings import Settings
 
 

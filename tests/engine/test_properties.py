@@ -7,12 +7,12 @@ import pytest
 
 from dagman.backend import Ended, Interrupted
 from dagman.engine import actions, facts
-from dagman.engine.cluster import HELD, IDLE
-from dagman.engine.nodes import DONE, FAILED, FUTILE, POST, PRE, READY, SUBMITTED, WAITING
 from dagman.engine.stall import way_out
+from dagman.engine.state.cluster import HELD, IDLE
+from dagman.engine.state.nodes import DONE, FAILED, FUTILE, POST, PRE, READY, SUBMITTED, WAITING
 from dagman.graph.spec import Kind
 from dagman.job import Job, Policy
-from dagman.run.selection import with_descendants
+from dagman.run.steering.selection import with_descendants
 from dagman.settings import Settings
 from tests.engine.simulation import Simulation, state_of
 

@@ -7,8 +7,8 @@ from dagman.engine import facts
 from dagman.engine.outlook import is_predictable
 from dagman.engine.stall import left_waiting_for_room
 from dagman.engine.standing import standing
-from dagman.run.attempts import attempts_in
-from dagman.run.summary import summarize
+from dagman.journal.attempts import attempts_in
+from dagman.journal.summary import summarize
 from dagman.settings import Settings
 from tests.engine.simulation import Simulation, state_of
 from tests.engine.test_rules import give_up, stop, with_policy

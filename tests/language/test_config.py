@@ -1,9 +1,9 @@
 import pytest
 
 from dagman.cli.condor_flags import parse_condor_flags
-from dagman.language.config import resolve_settings
+from dagman.common.problems import InvalidInput
 from dagman.language.dag import read_dag
-from dagman.problems import InvalidInput
+from dagman.loading.config import resolve_settings
 
 
 @pytest.fixture

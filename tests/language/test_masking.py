@@ -2,8 +2,8 @@
 
 import pytest
 
+from dagman.common.problems import InvalidInput
 from dagman.language.dag import read_dag
-from dagman.problems import InvalidInput
 from tests.language.submit.node import ENVIRONMENT, Node
 
 

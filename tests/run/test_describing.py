@@ -6,10 +6,10 @@ import pytest
 
 from dagman.engine.engine import Engine
 from dagman.engine.facts import DagOpened
-from dagman.run.describing import Describer
-from dagman.run.ids import ClusterIds
-from dagman.run.loading import Loader
-from dagman.run.replay import load_into
+from dagman.folder.ids import ClusterIds
+from dagman.journal.replay import load_into
+from dagman.loading.dags import Loader
+from dagman.loading.jobs import Describer
 from dagman.settings import Options
 
 

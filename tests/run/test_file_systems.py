@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from dagman.run import late_files
-from dagman.run.late_files import LateFiles
-from dagman.run.rescue import rescue_numbers
+from dagman.condor.rescue import rescue_numbers
+from dagman.loading import late_files
+from dagman.loading.late_files import LateFiles
 from tests.engine.simulation import Simulation
 from tests.run.project import Project
 from tests.waiting import until

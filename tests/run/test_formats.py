@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from dagman.run.records import decode
+from dagman.journal.records import decode
 from tests.examples import ROOT
 
 FORMATS = ROOT / "tests" / "formats"

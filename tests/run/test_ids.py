@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from dagman.run.folder import RunFolder
-from dagman.run.ids import ClusterIds
+from dagman.folder.ids import ClusterIds
+from dagman.folder.layout import RunFolder
 
 
 def numbers(folder, name="d.dag", count=150):

@@ -3,12 +3,12 @@ import json
 import pytest
 
 from dagman.engine.facts import NodeDone
-from dagman.engine.nodes import DONE
-from dagman.run.folder import RunFolder
-from dagman.run.journal import read_facts, survey
+from dagman.engine.state.nodes import DONE
+from dagman.folder.layout import RunFolder
+from dagman.journal.file import read_facts, survey
+from dagman.journal.records import encode
+from dagman.journal.replay import loader_for, replay
 from dagman.run.manager import Doorbell
-from dagman.run.records import encode
-from dagman.run.replay import loader_for, replay
 from dagman.run.submit import run_dag
 from dagman.run.watcher import Watcher
 from dagman.settings import Options

@@ -8,7 +8,7 @@ import termios
 
 import pytest
 
-from backends.worker.processes import identity
+from dagman._backends.worker.system.processes import identity
 from tests.waiting import until
 
 

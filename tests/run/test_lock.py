@@ -10,10 +10,11 @@ import time
 
 import pytest
 
-from dagman.problems import DagmanError
-from dagman.run import inbox, lock
-from dagman.run.folder import RunFolder
-from dagman.run.lock import Busy, Lock, holder_of
+from dagman.common.problems import DagmanError
+from dagman.folder import lock
+from dagman.folder.layout import RunFolder
+from dagman.folder.lock import Busy, Lock, holder_of
+from dagman.run.steering import inbox
 from tests.waiting import until
 
 
@@ -111,7 +112,7 @@ def test_a_dead_holder_whose_last_beat_lies_in_the_future_is_dead(folder):
 def test_without_flock_a_holder_is_alive_exactly_as_long_as_its_process(folder, bare_file_system):
     program = f"""
 import fcntl, sys
-from dagman.run.lock import Lock, RunFolder
+from dagman.folder.lock import Lock, RunFolder
 def refuse(*_): raise OSError(38, "not here")
 fcntl.flock = refuse
 Lock(RunFolder({folder.dag_file!r}))

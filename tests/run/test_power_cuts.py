@@ -7,17 +7,17 @@ import threading
 
 import pytest
 
-from backends.local import LocalBackend
+from dagman._backends.local import LocalBackend
 from dagman.backend import Backend, Context, Ended, Launch
 from dagman.engine import facts
+from dagman.folder.layout import RunFolder
 from dagman.job import Job
+from dagman.journal.file import JournalWriter, read_facts
+from dagman.journal.records import VERSION, encode
 from dagman.run import syncing
 from dagman.run.backends import Outbox
-from dagman.run.folder import RunFolder
-from dagman.run.journal import JournalWriter, read_facts
 from dagman.run.manager import Doorbell
 from dagman.run.power_cut import drop_unsynced_results
-from dagman.run.records import VERSION, encode
 from dagman.run.submit import run_dag
 from dagman.run.syncing import FileSyncer
 from dagman.run.watcher import Watcher

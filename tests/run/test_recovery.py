@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from backends.worker.processes import identity
+from dagman._backends.worker.system.processes import identity
 from dagman.engine.dispatch import MAX_LOSSES
 from tests.run.project import Project
 from tests.waiting import until

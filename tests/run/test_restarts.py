@@ -5,7 +5,7 @@ import os
 import stat
 import subprocess
 
-from backends.worker.processes import identity
+from dagman._backends.worker.system.processes import identity
 from dagman.run.notify import Notifier
 from tests.waiting import until
 

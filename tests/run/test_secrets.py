@@ -4,9 +4,9 @@ import stat
 import pytest
 
 from dagman.backend import Ended
-from dagman.run.journal import JournalWriter, read_facts
-from dagman.run.permissions import mode_like
-from dagman.run.redaction import redacted
+from dagman.folder.permissions import mode_like
+from dagman.journal.file import JournalWriter, read_facts
+from dagman.journal.redaction import redacted
 from tests.waiting import until
 
 

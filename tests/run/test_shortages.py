@@ -85,11 +85,14 @@ def test_a_run_with_few_descriptors_ends_by_itself(project, limit):
 
 @pytest.mark.parametrize(
     "change",
-    ["rm -rf lib", "echo 'raise AttributeError' >lib/backends/stork.py; echo >>lib/dagman/failures.py"],
+    [
+        "rm -rf lib",
+        "echo 'raise AttributeError' >lib/dagman/_backends/stork/backend.py; echo >>lib/dagman/common/system_errors.py",
+    ],
     ids=["removed", "upgraded"],
 )
 def test_a_changed_installation_is_named_and_the_next_submit_finishes_the_run(project, change):
-    for package in ("dagman", "backends", "stork"):
+    for package in ("dagman", "stork"):
         shutil.copytree(ROOT / package, project.folder / "lib" / package)
     project.write("source", "data")
     project.write("d.stork", '[dap_type=transfer; src_url="source"; dest_url="copy";]')
@@ -115,7 +118,7 @@ def test_runs_without_a_home_keep_each_other_s_outputs(project):
 
 
 def test_a_first_job_after_the_installation_is_gone_does_not_fail_for_it(project):
-    for package in ("dagman", "backends", "stork"):
+    for package in ("dagman", "stork"):
         shutil.copytree(ROOT / package, project.folder / "lib" / package)
     project.dag("A", "CATEGORY A later", "MAXJOBS later 0")
     project.open("A")

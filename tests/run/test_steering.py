@@ -1,7 +1,7 @@
 import json
 import os
 
-from backends.worker.processes import identity
+from dagman._backends.worker.system.processes import identity
 from tests.waiting import until
 
 

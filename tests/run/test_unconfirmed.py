@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import pytest
 
 from dagman.cli import steer
-from dagman.problems import DagmanError
-from dagman.run.summary import Unconfirmed
+from dagman.common.problems import DagmanError
+from dagman.journal.summary import Unconfirmed
 from dagman.views import unconfirmed
 from tests.waiting import until
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from dagman.backend import Ended, Interrupted, Started
 from dagman.engine import facts
-from dagman.run.folder import RunFolder
-from dagman.run.records import VERSION, encode
-from dagman.run.replay import copy_dag
+from dagman.folder.layout import RunFolder
+from dagman.journal.records import VERSION, encode
+from dagman.journal.replay import copy_dag
 from dagman.settings import Settings
 from tests.engine.simulation import Simulation
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dagman.backend import Ended, HeldThere, ReleasedThere, RequeuedThere, Started
 from dagman.engine import facts
-from dagman.run.accounts import SHARES, account_of
+from dagman.journal.accounts import SHARES, account_of
 from dagman.views.history import history_file
 from tests.views.recorded import Fate, record_run
 

@@ -5,10 +5,11 @@ import os
 
 import pytest
 
-from dagman.run import journal, past_runs
-from dagman.run.attempts import attempts_in
-from dagman.run.durations import Durations
-from dagman.views.story import record_of
+from dagman.journal import file as journal
+from dagman.journal import past_runs
+from dagman.journal.attempts import attempts_in
+from dagman.journal.durations import Durations
+from dagman.views.why.story import record_of
 from tests.views.recorded import Fate, record_run
 
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from dagman.problems import without_passwords
+from dagman.common.problems import without_passwords
 from tests.views.recorded import Fate, chain, record_run, survey
 from tests.waiting import until
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
+from dagman.common.problems import DagmanError, printable
 from dagman.language.classad.values import from_bytes, to_bytes
-from dagman.problems import DagmanError, printable
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 # In a submit file \" is a quote, except at the very end, so that "C:\dir\" is whole.

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING
 
+from dagman.common.problems import InvalidInput, Place, Problem, nearest
 from dagman.graph.spec import Inline, Kind, NodeSpec, Role
 from dagman.language.dag import extras, limits, settings
 from dagman.language.dag.lines import is_comment, read_blocks
 from dagman.language.dag.scope import ALL_NODES, RESERVED, Fields, Scope
 from dagman.language.dag.variables import is_sound, read_assignments
 from dagman.language.dag.words import USAGE, Line
-from dagman.problems import InvalidInput, Place, Problem, nearest
 
 if TYPE_CHECKING:
     from dagman.language.dag.reader import Reader

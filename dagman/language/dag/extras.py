@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Iterator
 from itertools import chain
 
+from dagman.common.problems import Place, Problem
 from dagman.graph.model import Dag, DotFile, StatusFile
 from dagman.language.dag.lines import read_blocks
 from dagman.language.dag.words import Line
-from dagman.language.environment import read_assignments
-from dagman.problems import Place, Problem
+from dagman.loading.environment import read_assignments
 
 
 def _config(dag: Dag, line: Line, folder: str) -> None:

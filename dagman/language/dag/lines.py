@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.language.dag import limits
 from dagman.language.text import open_text
-from dagman.problems import InvalidInput, Place, Problem
 
 _BLOCK = 1 << 18
 _CONTINUED = re.compile(r"\\[ \t]*$", re.MULTILINE)

@@ -5,10 +5,10 @@ import re
 from itertools import chain
 from typing import NamedTuple
 
+from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.language.dag.lines import is_comment, read_blocks
 from dagman.language.dag.settings import read_change
 from dagman.language.dag.words import Line
-from dagman.problems import InvalidInput, Place, Problem
 
 _VERSION = re.compile(r"# Rescue DAG version: ([0-9]{1,9})")
 _MAJOR_VERSION = 2

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, TypeVar, cast
 
+from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.graph.analysis import find_cycle
 from dagman.graph.model import Dag, Graph
 from dagman.graph.spec import Inline, Kind
@@ -16,7 +17,6 @@ from dagman.language.dag.extras import reports_over_own_files
 from dagman.language.dag.lines import read_blocks
 from dagman.language.dag.scope import Scope
 from dagman.language.dag.variables import VariableTable
-from dagman.problems import InvalidInput, Place, Problem
 
 _MOST_SHARED = 100_000
 _LONGEST_CYCLE_SHOWN = 1000

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from dagman.common.problems import InvalidInput, Problem, nearest
 from dagman.graph.model import Graph
 from dagman.graph.spec import NodeSpec, Role
 from dagman.language.dag.settings import ONE_NODE_ONLY, Change, category_named, check_role
 from dagman.language.dag.variables import VariableTable
 from dagman.language.dag.words import Line
-from dagman.problems import InvalidInput, Problem, nearest
 
 ALL_NODES = "ALL_NODES"
 RESERVED = {"PARENT", "CHILD", ALL_NODES}

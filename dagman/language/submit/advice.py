@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 
+from dagman.common.problems import Problem, nearest
 from dagman.language.submit.catalogue import ALIASES, COMMANDS, Treatment, treatment
 from dagman.language.submit.context import NodeContext
+from dagman.language.submit.macros.templates import odd_default
 from dagman.language.submit.reading import Reading
 from dagman.language.submit.syntax import COMMENT_HINT, has_comment, mentioned_names
-from dagman.language.submit.templates import odd_default
-from dagman.problems import Problem, nearest
 
 _NAMES = [name for name in COMMANDS if "*" not in name]
 _SHORT_FORMS = {"out": "output", "err": "error", "in": "input", "exe": "executable", "cmd": "executable"}

@@ -8,9 +8,9 @@ from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
 
+from dagman.common.problems import without_passwords
 from dagman.job import Job
 from dagman.language.text import shown
-from dagman.problems import without_passwords
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _FILE_URL = re.compile(r"file://(?:localhost)?(?=/)", re.I)

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
+from dagman.common.problems import InvalidInput, Problem
 from dagman.graph.spec import Inline
 from dagman.job import Job
 from dagman.language.submit import advice
 from dagman.language.submit.cache import remember
 from dagman.language.submit.context import NodeContext
-from dagman.language.submit.draft import TransferMode
 from dagman.language.submit.items import queued_items
-from dagman.language.submit.plan import Plan
+from dagman.language.submit.macros.scope import Scope
+from dagman.language.submit.parts.draft import TransferMode
+from dagman.language.submit.parts.plan import Plan
 from dagman.language.submit.reading import Outside, Reading
-from dagman.language.submit.scope import Scope
-from dagman.problems import InvalidInput, Problem
 
 _MOST_WARNINGS = 200
 

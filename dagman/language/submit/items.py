@@ -6,7 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from dagman.common.problems import Problem
 from dagman.language.submit import expressions, limits
+from dagman.language.submit.macros.scope import Scope
+from dagman.language.submit.macros.templates import BadValue
 from dagman.language.submit.reading import Outside
 from dagman.language.submit.rows import (
     NAME,
@@ -17,12 +20,9 @@ from dagman.language.submit.rows import (
     refuse_rows_that_are_no_jobs,
     split_line,
 )
-from dagman.language.submit.scope import Scope
 from dagman.language.submit.sources import read_text
 from dagman.language.submit.syntax import BLANKS, Queue, logical_lines, mentioned_names, standard_name
-from dagman.language.submit.templates import BadValue
 from dagman.language.text import shown
-from dagman.problems import Problem
 
 _KEYWORD = re.compile(r"(?:^|(?<=[\s,]))(in|from|matching)(?=[\s(\[]|$)", re.I)
 _KIND = re.compile(r"\s*(?:(files?|dirs?|any|table)(?=[\s(\[]))?\s*", re.I)

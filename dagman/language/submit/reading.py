@@ -5,16 +5,16 @@ import os
 import re
 from collections.abc import Callable, Hashable, Iterator
 
+from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.graph.spec import Inline
 from dagman.language.submit import expressions, limits, words
 from dagman.language.submit.context import NodeContext
-from dagman.language.submit.definitions import Definition, Origin, Table, declare
-from dagman.language.submit.predefined import HTCONDOR_VERSION
-from dagman.language.submit.scope import Scope
+from dagman.language.submit.macros.definitions import Definition, Origin, Table, declare
+from dagman.language.submit.macros.predefined import HTCONDOR_VERSION
+from dagman.language.submit.macros.scope import Scope
+from dagman.language.submit.macros.templates import BadValue, too_long, with_earlier_value
 from dagman.language.submit.sources import Sources, run_program
 from dagman.language.submit.syntax import Assignment, Description, Directive, Queue, Statement
-from dagman.language.submit.templates import BadValue, too_long, with_earlier_value
-from dagman.problems import InvalidInput, Place, Problem
 
 _DEFINED = re.compile(r"defined(?:\s+([\w.]*))?", re.I)
 _VERSION = re.compile(r"version\s*([<>]=?|[=!]=)\s*([0-9]{1,9}(?:\.[0-9]{1,9}){1,2})", re.I)

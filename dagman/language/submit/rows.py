@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple
 
+from dagman.common.problems import InvalidInput, Place, Problem, nearest
 from dagman.language.submit import limits
 from dagman.language.submit.catalogue import treatment
 from dagman.language.submit.syntax import BLANKS, standard_name
-from dagman.problems import InvalidInput, Place, Problem, nearest
 
 NAME = re.compile(r"\+?[A-Za-z_][\w.]*", re.A)
 

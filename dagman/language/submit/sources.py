@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.graph.spec import Inline
 from dagman.language.submit import limits
 from dagman.language.submit.cache import remember
 from dagman.language.submit.syntax import Description
 from dagman.language.text import open_text, shown
-from dagman.problems import InvalidInput, Place, Problem
 
 # How long a file must keep its times before a change is sure to alter them.
 _FINE_TICK_SECONDS = 0.05

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dagman.language.masking import masked
+from dagman.common.masking import masked
+from dagman.common.problems import Place, Problem, nearest
 from dagman.language.submit.catalogue import treatment
-from dagman.problems import Place, Problem, nearest
 
 BLANKS = " \t\r\n\f\v"
 COMMENT_HINT = 'A comment needs a line of its own: after a value, "#" is part of it.'

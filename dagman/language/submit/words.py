@@ -2,8 +2,8 @@
 
 import re
 
+from dagman.language.submit.macros.templates import BadValue
 from dagman.language.submit.syntax import BLANKS
-from dagman.language.submit.templates import BadValue
 
 _LATE = r"\$\$\((?:\[(?:(?!\$\$\().)*?\]|[^()]*)\)"
 _BLANK = r" \t\r\n"

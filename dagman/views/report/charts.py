@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import compress
 
-from dagman.problems import printable
-from dagman.run.attempts import Step
-from dagman.units import plural, spell_duration
+from dagman.common.problems import printable
+from dagman.common.units import plural, spell_duration
+from dagman.journal.attempts import Step
 from dagman.views.report.findings import Node, Run
 from dagman.views.report.series import BINS, Stretch, binned, peak
 

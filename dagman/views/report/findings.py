@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
 from dagman.backend import HoldCode
+from dagman.common.problems import InvalidInput, without_passwords
 from dagman.engine.facts import Fact, ManagerStarted, Throttled
 from dagman.engine.standing import standing
+from dagman.folder.layout import RunFolder
 from dagman.graph.analysis import last_chain
 from dagman.graph.folding import Folded, fold, likeness
-from dagman.problems import InvalidInput, without_passwords
-from dagman.run.accounts import Tally, Usage
-from dagman.run.attempts import Attempt, Step
+from dagman.journal.accounts import Tally, Usage
+from dagman.journal.attempts import Attempt, Step
+from dagman.journal.redaction import redacted, redacted_summary
+from dagman.journal.summary import Summary
 from dagman.run.backends import STORK, Backends
-from dagman.run.folder import RunFolder
-from dagman.run.redaction import redacted, redacted_summary
-from dagman.run.summary import Summary
 from dagman.views.past import Past, read_past
 from dagman.views.report.series import Stretch, binned, peak
 

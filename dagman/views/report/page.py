@@ -9,15 +9,15 @@ from importlib.resources import files
 from itertools import pairwise
 from os.path import basename
 
+from dagman.common.units import spell_duration, spell_size
 from dagman.graph.looks import LOOKS
 from dagman.graph.svg import svg_of
-from dagman.run.accounts import SHARES, Usage
-from dagman.run.summary import Group
-from dagman.units import spell_duration, spell_size
-from dagman.views.advice import remedy
+from dagman.journal.accounts import SHARES, Usage
+from dagman.journal.summary import Group
 from dagman.views.report.charts import area, lane, text, timeline, with_axis
 from dagman.views.report.findings import Demand, Run, demands_of, row_of, throttles_of, transfers_of, usage_of
 from dagman.views.status import next_step
+from dagman.views.why.advice import remedy
 from dagman.views.words import memory, moment
 
 MOST_ROWS = 200_000

@@ -1,6 +1,6 @@
 import pytest
 
-from backends.htcondor import HTCondorBackend
+from dagman._backends.htcondor import HTCondorBackend
 from dagman.testing import BackendContract
 
 

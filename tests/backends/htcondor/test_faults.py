@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from backends.htcondor import HTCondorBackend
+from dagman._backends.htcondor import HTCondorBackend
 from dagman.backend import (
     JOB_REMOVED,
     Ended,

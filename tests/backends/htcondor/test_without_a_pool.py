@@ -12,15 +12,15 @@ from pathlib import Path
 
 import pytest
 
-from backends.htcondor import HTCondorBackend, holds
-from backends.htcondor import backend as htcondor
-from backends.htcondor.description import Submission, clusters_of, commands_of
-from backends.htcondor.folder import Folder, note_process
-from backends.htcondor.ledger import Entry, Ledger
-from backends.htcondor.log import Log
-from backends.htcondor.schedd import TOOLS
-from backends.htcondor.settings import read_settings
-from backends.worker import disks
+from dagman._backends.htcondor import HTCondorBackend, holds
+from dagman._backends.htcondor import backend as htcondor
+from dagman._backends.htcondor.description import Submission, clusters_of, commands_of
+from dagman._backends.htcondor.folder import Folder, note_process
+from dagman._backends.htcondor.ledger import Entry, Ledger
+from dagman._backends.htcondor.log import Log
+from dagman._backends.htcondor.schedd import TOOLS
+from dagman._backends.htcondor.settings import read_settings
+from dagman._backends.worker.system import disks
 from dagman.backend import (
     Context,
     Ended,
@@ -34,8 +34,8 @@ from dagman.backend import (
     Started,
     Waiting,
 )
+from dagman.common.problems import InvalidInput
 from dagman.job import Job, Supervision, Transfer
-from dagman.problems import InvalidInput
 from tests.waiting import until
 
 NOW = "2026-03-01 10:00:00"

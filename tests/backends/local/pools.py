@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from backends.worker import processes
-from backends.worker.records import Records
+from dagman._backends.worker.pool.records import Records
+from dagman._backends.worker.system import processes
 
 
 def records_of(driver):

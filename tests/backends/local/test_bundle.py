@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from backends import worker
-from backends.worker import bundle, single
-from backends.worker.task import LAST, Config, Encoder, Shape, Task, line
+from dagman._backends import worker
+from dagman._backends.base import bundle
+from dagman._backends.worker import single
+from dagman._backends.worker.protocol import LAST, Config, Encoder, Shape, Task, line
 
 # Found at import, before the tests are given another home folder.
 OLDEST = next(map(str, Path.home().glob(".pyenv/versions/3.8*/bin/python")), shutil.which("python3.8"))
@@ -36,7 +37,7 @@ def single_command(command, folder, task):
 
 
 def test_it_keeps_to_the_standard_library_and_the_grammar_of_python_3_8():
-    for path in Path(worker.__file__).parent.glob("*.py"):
+    for path in Path(worker.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             names += [node.module] if isinstance(node, ast.ImportFrom) and not node.level else []

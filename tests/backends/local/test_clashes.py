@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from backends.worker import urls
-from backends.worker.scratch import FEW_BYTES
+from dagman._backends.worker.files import urls
+from dagman._backends.worker.job.scratch import FEW_BYTES
 from dagman.backend import Ended, HoldCode, Stopped
 from dagman.job import Supervision, Transfer
 from stork.urls import Url

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from backends.worker import containers, gpus, processes
+from dagman._backends.worker.job import containers
+from dagman._backends.worker.system import gpus, processes
 from dagman.backend import HoldCode, Refused, Stopped
 from dagman.job import Container, Resources, Transfer
 from tests.backends.local.pools import is_alive, pid_in

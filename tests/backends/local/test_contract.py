@@ -1,6 +1,6 @@
 import pytest
 
-from backends.local import LocalBackend
+from dagman._backends.local import LocalBackend
 from dagman.testing import BackendContract
 
 

@@ -4,8 +4,9 @@ import os
 
 import pytest
 
-from backends.worker import gpus, program
-from backends.worker.task import Shape
+from dagman._backends.worker.job import program
+from dagman._backends.worker.protocol import Shape
+from dagman._backends.worker.system import gpus
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from backends.worker import processes
+from dagman._backends.worker.system import processes
 from dagman.backend import Ended, HoldCode, Refused, Stopped
 from dagman.job import Supervision
 from dagman.language.classad import literal

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from backends.worker import machine, processes
+from dagman._backends.worker.system import machine, processes
 
 
 def lay_out(root, files):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from backends.worker.processes import LINUX
+from dagman._backends.worker.system.processes import LINUX
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Progress, Refused, Started, Stopped
 from dagman.job import Resources, Supervision
 from tests.backends.local.pools import is_alive, pid_in

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import pytest
 
-from backends.worker.kept_files import FOLDER, KeptFiles
-from backends.worker.scratch import FEW_BYTES
-from backends.worker.task import Shape, Task
+from dagman._backends.worker.files.kept_files import FOLDER, KeptFiles
+from dagman._backends.worker.job.scratch import FEW_BYTES
+from dagman._backends.worker.protocol import Shape, Task
 from dagman.backend import Ended, HoldCode
 from dagman.job import Transfer
 from tests.backends.local.test_clashes import assert_held, write

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from backends.worker.packing import MAX_LOCAL_JOBS, Packer
-from backends.worker.task import Shape, Task
+from dagman._backends.worker.pool.packing import MAX_LOCAL_JOBS, Packer
+from dagman._backends.worker.protocol import Shape, Task
 
 
 def packer_of(cpus, memory_mib=0, gpus=0):

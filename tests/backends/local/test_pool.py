@@ -7,8 +7,8 @@ from itertools import accumulate
 import pytest
 
 from dagman.backend import Ended, Refused, Started
+from dagman.common.problems import InvalidInput
 from dagman.job import Resources
-from dagman.problems import InvalidInput
 
 
 @pytest.mark.parametrize(

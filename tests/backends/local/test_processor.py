@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from backends.worker.processor import features
+from dagman._backends.worker.system.processor import features
 from dagman.backend import Ended
 
 V2 = "fpu cx16 lahf_lm popcnt sse4_1 sse4_2 ssse3"

@@ -15,17 +15,18 @@ from pathlib import Path
 
 import pytest
 
-from backends.worker import client, links
-from backends.worker.processes import LINUX
-from backends.worker.task import Encoder, Shape, Task
+from dagman._backends.worker.client import links
+from dagman._backends.worker.client import pool_client as client
+from dagman._backends.worker.protocol import Encoder, Shape, Task
+from dagman._backends.worker.system.processes import LINUX
 from dagman.backend import Ended, Interrupted, Refused, Started, Waiting
-from dagman.problems import InvalidInput
+from dagman.common.problems import InvalidInput
 from tests.backends.local.pools import is_alive, pid_in, records_of
 
 # A manager in small: it journals each tag before it submits it, and each end before it asks for more.
 MANAGER = """
 import os, select, sys
-from backends.local import LocalBackend
+from dagman._backends.local import LocalBackend
 from dagman.backend import *
 from dagman.job import Job
 

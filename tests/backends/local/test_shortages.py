@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from backends.worker import links, machine
-from backends.worker.processes import LINUX
+from dagman._backends.worker.client import links
+from dagman._backends.worker.system import machine
+from dagman._backends.worker.system.processes import LINUX
 from dagman.backend import Ended, HoldCode, Started, Stopped, Waiting
 from dagman.job import Transfer
 from tests.backends.local.pools import pid_in, records_of

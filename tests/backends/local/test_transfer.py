@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from backends.local import LocalBackend
-from backends.worker.scratch import FEW_BYTES, FEW_FILES
+from dagman._backends.local import LocalBackend
+from dagman._backends.worker.job.scratch import FEW_BYTES, FEW_FILES
 from dagman.backend import HoldCode, Started
 from dagman.job import Supervision, Transfer
 from dagman.testing import Driver

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from backends.worker import machine, memory_kills, processes
-from backends.worker.scratch import FEW_BYTES
+from dagman._backends.worker.job import memory_kills
+from dagman._backends.worker.job.scratch import FEW_BYTES
+from dagman._backends.worker.system import machine, processes
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Started, Stopped
 from dagman.job import Supervision, Transfer
 from tests.backends.local.pools import is_alive, pid_in, records_of

@@ -1,6 +1,6 @@
 import pytest
 
-from backends.slurm.backend import SlurmBackend
+from dagman._backends.batch.backend import SlurmBackend
 from dagman.testing import BackendContract
 
 

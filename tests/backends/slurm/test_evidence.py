@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from backends.worker import allocation
+from dagman._backends.worker import allocation
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Refused, Started, Stopped
 from dagman.job import Resources, Transfer
 from tests.waiting import until

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from backends.slurm.spool import Spool
+from dagman._backends.batch.spool import Spool
 from dagman.backend import Ended, HoldCode, Interrupted, Refused, Started, Stopped
+from dagman.common.problems import InvalidInput
 from dagman.job import Resources
-from dagman.problems import InvalidInput
 from tests.backends.slurm.clusters import failing, told
 
 HELD = {"slurm_options": "--hold"}
@@ -62,7 +62,7 @@ def test_a_job_that_arrives_while_a_limit_holds_back_its_second_sending_is_follo
 
 
 def test_an_sbatch_that_outlives_its_manager_runs_nothing(driver, calls, cluster, monkeypatch):
-    monkeypatch.setattr("backends.slurm.backend._CLOSING_SECONDS", 0)
+    monkeypatch.setattr("dagman._backends.batch.backend._CLOSING_SECONDS", 0)
     calls.spoil("sbatch", 'cp "${@: -1}" script; exec sleep 600', once=True)
     (launch,) = counting(driver)
     driver.submit(launch)
@@ -77,7 +77,7 @@ def test_an_sbatch_that_outlives_its_manager_runs_nothing(driver, calls, cluster
 def test_a_job_is_adopted_though_its_id_was_never_heard_and_its_name_has_changed(
     driver, calls, cluster, monkeypatch
 ):
-    monkeypatch.setattr("backends.slurm.backend._CLOSING_SECONDS", 0)
+    monkeypatch.setattr("dagman._backends.batch.backend._CLOSING_SECONDS", 0)
     calls.spoil("sbatch", '"$real" "$@" >draft.id; mv draft.id id; exec sleep 600', once=True)
     launches = counting(driver, 2, commands=HELD)
     driver.submit(*launches)
@@ -222,7 +222,7 @@ def test_records_that_the_file_system_shows_late_are_waited_for(slurm, monkeypat
     assert driver.wait_for(launch, Ended).code == 3
 
 
-@pytest.mark.parametrize("reader", ["slurm.spool.Spool.record_names", "worker.single.read_reports"])
+@pytest.mark.parametrize("reader", ["batch.spool.Spool.record_names", "worker.single.read_reports"])
 def test_no_job_is_given_up_while_its_records_cannot_be_read(slurm, calls, cluster, monkeypatch, reader):
     def stale(*_, **__):
         raise OSError(errno.ESTALE, "Stale file handle")
@@ -232,7 +232,7 @@ def test_no_job_is_given_up_while_its_records_cannot_be_read(slurm, calls, clust
     driver.submit(launch, driver.launch(commands=HELD))  # which keeps the queries coming
     job_id = driver.wait_for(launch, Started).backend_id
     with monkeypatch.context() as patch:
-        patch.setattr(f"backends.{reader}", stale)
+        patch.setattr(f"dagman._backends.{reader}", stale)
         driver.open_gate("gate")
         driver.until(lambda: cluster.field(job_id, "T") == "COMPLETED")
         wait_for_queries(driver, calls)
@@ -258,7 +258,7 @@ def test_a_full_disk_is_a_wait(driver, monkeypatch):
 
     launches = counting(driver)
     with monkeypatch.context() as patch:
-        patch.setattr("backends.slurm.spool._write", full)
+        patch.setattr("dagman._backends.batch.spool._write", full)
         driver.submit(*launches)
         told(driver, launches[0], "No space left on device")
     each_ran_once(driver, launches)

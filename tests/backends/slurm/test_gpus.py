@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from backends.worker import allocation, gpus
+from dagman._backends.worker import allocation
+from dagman._backends.worker.system import gpus
 from dagman.backend import HoldCode
 from dagman.job import Resources
 

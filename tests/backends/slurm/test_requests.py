@@ -2,14 +2,14 @@
 
 import pytest
 
-from backends.slurm import refusals, verdicts
-from backends.slurm.backend import SlurmBackend
-from backends.slurm.commands import Answer, Pace, Row, cluster_in, job_id_in, rows_in
-from backends.slurm.options import how_to_raise_time, request_of, why_not_request_memory
-from backends.slurm.settings import read_settings
+from dagman._backends.batch.backend import SlurmBackend
+from dagman._backends.batch.slurm import refusals, verdicts
+from dagman._backends.batch.slurm.commands import Answer, Pace, Row, cluster_in, job_id_in, rows_in
+from dagman._backends.batch.slurm.options import how_to_raise_time, request_of, why_not_request_memory
+from dagman._backends.batch.slurm.settings import read_settings
 from dagman.backend import Context, Launch, Refused
+from dagman.common.problems import InvalidInput
 from dagman.job import Container, Job, Resources, Supervision
-from dagman.problems import InvalidInput
 from dagman.testing import Driver
 
 NEEDED = ("sbatch", "squeue", "scancel", "scontrol")

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from backends.slurm import refusals
-from backends.slurm.tickets import Tickets
+from dagman._backends.batch.launches import Tickets
+from dagman._backends.batch.slurm import refusals
 from dagman.backend import Ended, Refused, Started
+from dagman.common.problems import InvalidInput
 from dagman.job import Resources, Supervision
-from dagman.problems import InvalidInput
 from tests.backends.slurm.clusters import QUICK, failing, told
 from tests.waiting import until
 
@@ -21,7 +21,7 @@ TIMED_OUT = "echo 'scancel: error: Socket timed out on send/recv operation' >&2;
 def impatient(monkeypatch):
     monkeypatch.setattr(refusals, "_LEAST_PATIENCE_SECONDS", 1)
     monkeypatch.setattr(refusals, "_SHORT_PATIENCE_POLLS", 1)
-    monkeypatch.setattr("backends.slurm.watcher._UNKNOWN_CLUSTER_SECONDS", 0)
+    monkeypatch.setattr("dagman._backends.batch.watcher._UNKNOWN_CLUSTER_SECONDS", 0)
 
 
 def reconfigure(driver, **settings):
@@ -47,7 +47,7 @@ def test_a_failed_scancel_is_named_and_tried_again_by_the_next_manager_too(
 
 
 def test_an_scancel_that_does_nothing_is_not_believed(driver, calls, cluster, monkeypatch):
-    monkeypatch.setattr("backends.slurm.canceller._PAUSE_AFTER_SUCCESS_SECONDS", 2)
+    monkeypatch.setattr("dagman._backends.batch.canceller._PAUSE_AFTER_SUCCESS_SECONDS", 2)
     launch = driver.launch(commands=HELD)
     driver.submit(launch)
     job_id = told(driver, launch, "JobHeld").backend_id
@@ -192,7 +192,7 @@ def test_a_batch_is_on_disk_before_sbatch_sees_it(driver, calls, monkeypatch):
         assert not calls.of("sbatch")
         synced.extend(path.suffix for folder in folders for path in Path(folder).rglob("*"))
 
-    monkeypatch.setattr("backends.worker.disks.sync", sync)
+    monkeypatch.setattr("dagman._backends.worker.system.disks.sync", sync)
     assert driver.run().code == 0
     assert {".py", ".task", ".sh", ".part"} <= set(synced)
     assert ".json" not in synced

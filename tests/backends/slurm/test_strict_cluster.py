@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from backends.slurm.backend import SlurmBackend
+from dagman._backends.batch.backend import SlurmBackend
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Refused, Started, Stopped
 from dagman.job import Resources
 from dagman.testing import Driver
@@ -219,8 +219,8 @@ def filled(cluster):
 
 
 def test_calls_are_served_while_sbatch_sleeps_on_a_full_controller(driver, cluster, monkeypatch):
-    monkeypatch.setattr("backends.slurm.backend._CLOSING_SECONDS", 0)
-    monkeypatch.setattr("backends.slurm.submitter._SLOW_SECONDS", 0.5)
+    monkeypatch.setattr("dagman._backends.batch.backend._CLOSING_SECONDS", 0)
+    monkeypatch.setattr("dagman._backends.batch.submitter._SLOW_SECONDS", 0.5)
     first, _ = running(driver)
     with filled(cluster):
         second = driver.launch()

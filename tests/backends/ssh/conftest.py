@@ -1,6 +1,8 @@
 import pytest
 
-from backends.ssh import SshBackend, backend, ferry
+from dagman._backends.pools import staging as ferry
+from dagman._backends.ssh import backend
+from dagman._backends.ssh.backend import SshBackend
 from dagman.backend import Notice
 from dagman.testing import Driver
 from tests.backends.ssh.servers import Server, can_hide_folders, why_no_server

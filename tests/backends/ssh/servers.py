@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from backends.worker import processes
+from dagman._backends.worker.system import processes
 
 SSHD = "/usr/sbin/sshd"
 

@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from backends.ssh import health, host
-from backends.ssh.health import Health
-from backends.worker import machine
+from dagman._backends.pools import health, host
+from dagman._backends.pools.health import Health
+from dagman._backends.worker.system import machine
 from dagman.backend import Ended, Launch, Refused, Started
 from dagman.job import Container, Job, Resources, Transfer
 

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from backends.ssh import connection, host
-from backends.ssh.placements import Placements
-from backends.worker import processes
-from backends.worker.records import Records
+from dagman._backends.pools import connection, host
+from dagman._backends.pools.placement_log import Placements
+from dagman._backends.worker.pool.records import Records
+from dagman._backends.worker.system import processes
 from dagman.backend import Context, Ended, Interrupted, Refused, Started, Waiting
+from dagman.common.problems import InvalidInput
 from dagman.job import Resources
-from dagman.problems import InvalidInput
-from stork.protocols.ssh import connection_to
+from dagman.ssh.connection import connection_to
 from tests.backends.ssh.servers import new_key
 
 both_clients = pytest.mark.parametrize("client", [{}, {"ssh_command": "ssh"}], ids=["paramiko", "ssh"])

@@ -1,6 +1,6 @@
 import pytest
 
-from backends.ssh import SshBackend
+from dagman._backends.ssh.backend import SshBackend
 from dagman.testing import BackendContract
 
 

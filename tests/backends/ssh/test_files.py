@@ -12,10 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from backends.ssh import ferry
-from backends.ssh.session import Session
-from backends.worker import depot, disks, processes
-from backends.worker.task import line
+from dagman._backends.pools import staging as ferry
+from dagman._backends.ssh.session import Session
+from dagman._backends.worker.files import staging as depot
+from dagman._backends.worker.protocol import line
+from dagman._backends.worker.system import disks, processes
 from dagman.backend import Ended, HoldCode, Refused, Started, Stopped, Waiting
 from dagman.job import Container, Supervision, Transfer
 from stork.errors import PermanentError
@@ -363,7 +364,7 @@ def test_results_wait_for_a_login_and_come_once_it_is_mended(driver, logins, gat
 def test_results_wait_no_longer_than_lost_after(
     drive, unshared, folder, logins, gate, monkeypatch, code, told
 ):
-    monkeypatch.setattr("backends.ssh.movers.pause_after", lambda *_: 0.1)
+    monkeypatch.setattr("dagman._backends.pools.file_sessions.pause_after", lambda *_: 0.1)
     driver = drive(unshared[0], folder=folder, lost_after=1)
     launch = locked_out_while_running(driver, logins, gate, f"exit {code}")
     gate[0].touch()

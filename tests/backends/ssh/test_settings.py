@@ -4,9 +4,9 @@ import tomllib
 
 import pytest
 
-from backends.ssh.settings import read_targets
+from dagman._backends.ssh.settings import read_targets
 from dagman.backend import Context
-from dagman.problems import InvalidInput
+from dagman.common.problems import InvalidInput
 
 
 def targets(text):

@@ -1,7 +1,7 @@
 import pytest
 
+from dagman.common.problems import InvalidInput
 from dagman.language.dag import read_dag
-from dagman.problems import InvalidInput
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from dagman.common.problems import InvalidInput
 from dagman.language.dag import limits
-from dagman.problems import InvalidInput
 
 
 def test_an_error_shows_its_word_and_the_nearest_name(problems):

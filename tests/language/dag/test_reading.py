@@ -2,10 +2,10 @@ import random
 
 import pytest
 
+from dagman.common.problems import InvalidInput
 from dagman.graph.analysis import shape_of
 from dagman.graph.spec import Inline, Kind, Script, Tolerance, Variable
 from dagman.language.dag import lines, read_marks
-from dagman.problems import InvalidInput
 
 EVERYTHING = """\
 # all kinds of line

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from dagman.common.problems import InvalidInput
 from dagman.graph.spec import Inline
 from dagman.language.submit import NodeContext, SubmitFiles
-from dagman.problems import InvalidInput
 
 ENVIRONMENT = {"HOME": "/home/ana", "PATH": "/usr/bin:/bin", "V_ONE": "1", "V_TWO": "2"}
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from dagman.language.submit import limits
 from dagman.language.submit.catalogue import ALIASES, COMMANDS, Treatment
-from dagman.language.submit.draft import Draft
+from dagman.language.submit.parts.draft import Draft
 
 PAGE = (Path(__file__).parents[3] / "docs" / "submit-files.md").read_text()
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from dagman.common.problems import InvalidInput
 from dagman.language.submit.clashes import sandbox_clashes
-from dagman.problems import InvalidInput
 
 INPUTS, OUTPUTS, REMAPS = "transfer_input_files =", "transfer_output_files =", "transfer_output_remaps ="
 

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
+from dagman.common.problems import InvalidInput
 from dagman.graph.spec import Inline
 from dagman.job import Container, Job, Policy, Resources, Supervision, Transfer
-from dagman.problems import InvalidInput
 from tests.language.submit.node import ENVIRONMENT, Node
 
 

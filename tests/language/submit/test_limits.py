@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from dagman.common.problems import InvalidInput
 from dagman.language.submit import limits
-from dagman.problems import InvalidInput
 
 
 def doubling(first, steps):

@@ -4,8 +4,8 @@ import os
 import random
 import shlex
 
+from dagman.common.problems import InvalidInput
 from dagman.language.submit.catalogue import ALIASES
-from dagman.problems import InvalidInput
 from tests.language.submit.node import Node
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
+from dagman.common.problems import InvalidInput
 from dagman.graph.spec import Inline
 from dagman.language.submit import cache, limits, sources
-from dagman.problems import InvalidInput
 from tests.language.submit.node import Node
 
 CLEAN = "executable = run me.sh\narguments = é \\\n  $(Item)\n+A = 1\nqueue from (\n x\n)\n"

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 import stork as package
-from stork import Queue, QueueError, client, settings
+from stork import Queue, QueueError, settings
+from stork.client import connection as client
 from stork.state import inbox, lease
 from stork.state.folder import Folder
 from tests.stork.queue.support import (
@@ -188,7 +189,10 @@ def test_a_scheduler_whose_package_is_replaced_goes_on_as_the_new_one(open_queue
 
     install()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "lib"))
-    put("lib/stork/protocols/web.py", "raise ImportError('it does not fit the modules that are loaded')")
+    put(
+        "lib/stork/protocols/web/driver.py",
+        "raise ImportError('it does not fit the modules that are loaded')",
+    )
     queue = open_queue()
     queue.copy(put("slow", noise(MIB)), "keeps the scheduler alive", bwlimit=1)
     assert "install dagman again" in end_of(queue, queue.copy(web.offer("a"), "a")).error

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from stork import Queue, QueueError, client
-from stork.state import bells, database, lease
+from stork import Queue, QueueError
+from stork.client import connection as client
+from stork.state import database, lease, wakeup
 from stork.state.folder import FORMAT, Folder
 from tests.stork.queue.support import MIB, PATIENCE, Gate, end_of, noise, put, scheduler_of, stork, tree
 from tests.waiting import until
@@ -53,7 +54,7 @@ def test_a_client_on_another_machine_uses_the_same_scheduler(queue, web, monkeyp
     put("b")
     with monkeypatch.context() as login2, Queue(queue.folder) as remote:
         login2.setattr(lease, "this_host", lambda: "login2")
-        login2.setattr(bells, "has_listener", lambda *_, **__: False)  # a pipe does not reach across NFS
+        login2.setattr(wakeup, "has_listener", lambda *_, **__: False)  # a pipe does not reach across NFS
         assert end_of(remote, remote.copy("b", "c")).ok
         assert remote.remove(running)[0].state == "removed"
         assert remote.summary().scheduler.startswith(f"{scheduler}@")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from dagman.problems import InvalidInput
+from dagman.common.problems import InvalidInput
 from stork.requests import Request
 from stork.scheduler.tasks import Work, lane_of
 from stork.settings import read_settings

@@ -17,7 +17,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import known_implementations
 
 from stork.errors import NotFound, PermanentError, TransientError
-from stork.protocols import check_scheme, plugins
+from stork.protocols import check_scheme
+from stork.protocols.plugins import packages as plugins
 from stork.transfer import Pool, expand, remove
 from stork.transfer.walk import Walk
 from stork.urls import Url

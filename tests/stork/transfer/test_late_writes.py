@@ -3,7 +3,7 @@
 import pytest
 
 from stork.protocols.driver import partial_of
-from stork.protocols.ftp import _PROBE_TAG
+from stork.protocols.ftp.driver import _PROBE_TAG
 from stork.protocols.local import _LocalUpload
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content

@@ -10,7 +10,7 @@ from botocore.credentials import Credentials
 
 from stork.errors import NotFound, PermanentError, TransientError
 from stork.protocols import new_driver
-from stork.protocols.s3_account import Account
+from stork.protocols.s3.account import Account
 from stork.transfer import Listing, Pool, expand, stat
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree

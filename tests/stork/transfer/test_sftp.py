@@ -12,7 +12,7 @@ import pytest
 from stork.errors import PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import Info
-from stork.protocols.sftp_wire import Ask, Session
+from stork.protocols.sftp.wire import Ask, Session
 from stork.transfer import Pool, stat
 from stork.urls import Url
 from tests.stork.servers import Fault

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from dagman.ssh.connection import connection_to
 from stork.errors import PermanentError
-from stork.protocols import sftp
-from stork.protocols.ssh import connection_to
+from stork.protocols.sftp import driver as sftp
 from stork.transfer import Pool
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, content, copy

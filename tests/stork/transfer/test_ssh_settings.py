@@ -9,10 +9,10 @@ from contextlib import closing
 
 import pytest
 
+from dagman.ssh import config as ssh_config
+from dagman.ssh.by_command import Child
+from dagman.ssh.connection import connection_to
 from stork.errors import PermanentError, TransientError
-from stork.protocols import ssh_config
-from stork.protocols.ssh import connection_to
-from stork.protocols.ssh_command import Child
 from tests.backends.ssh.servers import Server, new_key, why_no_server
 from tests.waiting import until
 

@@ -250,7 +250,7 @@ def test_an_upload_reaches_a_server_that_gives_no_go_ahead(
     def answer(request):
         return reply(200, content_length=3 * MIB) if request.method == "HEAD" else reply(201)
 
-    monkeypatch.setattr("stork.protocols.http_client._CONTINUE_MS", 200)
+    monkeypatch.setattr("stork.protocols.web.http_client._CONTINUE_MS", 200)
     (tmp_path / "a").write_bytes(content(3 * MIB))
     server = serve(DeafToExpect(answer, certificate[1] if is_secure else None))
     with Pool({"http": {"ca_file": certificate[0]}}) as pool:

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from dagman.problems import InvalidInput
+from dagman.common.problems import InvalidInput
 from stork.errors import HostDown, PermanentError
 from stork.protocols.settings import check_tables
 from stork.transfer import Pool

@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 
 from stork.errors import PermanentError, TransientError
-from stork.protocols import new_driver, web
+from stork.protocols import new_driver
+from stork.protocols.web import driver as web
 from stork.transfer import stat
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree

@@ -1,0 +1,1 @@
+"""What the bundled backends share at the manager's end."""

@@ -1,0 +1,166 @@
+"""Between the manager and the worker: launches become tasks, and reports become events."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dagman._backends.base.hooks import NO_HOOKS, Hooks, hooks_of, why_unreadable
+from dagman._backends.worker.protocol import Report, Shape, Task
+from dagman.backend import (
+    Context,
+    Ended,
+    Event,
+    HoldCode,
+    Interrupted,
+    Launch,
+    Progress,
+    Refused,
+    Started,
+    Stopped,
+    Waiting,
+)
+from dagman.job import NOTHING
+from dagman.jobad import ad_file_text, job_ad_text
+from dagman.language.classad import Ad, literal
+from dagman.matching import UnsettledMacro, machine_ad, mismatch, settle, slot_ad
+
+UNIVERSES = ("vanilla", "local", "scheduler", "script")
+_SHAPES_KEPT = 256
+_EVENTS: dict[str, Callable[..., Event]] = {
+    "started": Started,
+    "ended": Ended,
+    "stopped": Stopped,
+    "interrupted": Interrupted,
+    "refused": Refused,
+    "waiting": Waiting,
+    "progress": Progress,
+}
+
+
+def event_of(report: Report) -> Event:
+    return _EVENTS[report[0]](*report[1:])
+
+
+def ad_of_survey(survey: Mapping[str, Any], gpus: int, attributes: Mapping[str, str] = NOTHING) -> Ad:
+    """The machine ad of a host, from `worker.machine.survey` and the user's own ClassAd text."""
+    runtime = os.path.basename(survey["container_runtime"] or "")
+    containers = dict.fromkeys(("HasContainer", "HasDockerURL"), "true") if runtime else {}
+    if runtime:
+        containers["HasSingularity" if runtime in ("apptainer", "singularity") else "HasDocker"] = "true"
+    processor = {name: literal(value) for name, value in survey["processor"].items()}
+    release = (row.partition("=") for row in survey["os_release"].splitlines())
+    return machine_ad(
+        **{key: survey[key] for key in ("name", "cpus", "memory_mib", "disk_kib", "system", "machine")},
+        gpus=gpus,
+        extra={**containers, **processor, **attributes},
+        os_release={key: value.strip("\"'") for key, _, value in release},
+    )
+
+
+def checkpoint_folder(context: Context, launch: Launch) -> str:
+    """Where a job's checkpoint is kept between its launches, as this machine sees it."""
+    return os.path.join(context.folder, "checkpoints", f"{context.run_id}-{launch.cluster}.{launch.process}")
+
+
+class Tasks:
+    """Makes the tasks for one machine. Like jobs get the very same `Shape`, which is then sent only once."""
+
+    def __init__(self, context: Context, machine: Ad) -> None:
+        self.machine = machine
+        self._context = context
+        # After a power cut, a job whose launch the journal has lost may find its own outputs from before this time.
+        self._made_at = time.time()
+        # Holding the environment keeps its id from passing to another.
+        self._shapes: dict[tuple[object, ...], tuple[Shape, Mapping[str, str]]] = {}
+        self._machine_ads: dict[object, str] = {}
+
+    def match(self, launch: Launch) -> Task | Refused | Stopped:
+        """The task for a launch, or the last event of one that cannot run on this machine."""
+        job = launch.job
+        if not (job.attributes or job.needs_match) and (known := self._shapes.get(_likeness(launch))):
+            return self._task(launch, known[0])
+        if reason := self.why_not(launch):
+            return Refused(time.time(), launch.tag, reason)
+        try:
+            return self.make(settle(launch, self.machine))
+        except UnsettledMacro as error:
+            return Stopped(time.time(), launch.tag, HoldCode.MATCH_MACRO, str(error))
+
+    def why_not(self, launch: Launch) -> str | None:
+        if launch.job.universe not in UNIVERSES:
+            return f"only HTCondor runs the {launch.job.universe} universe. Use --backend htcondor."
+        reason = mismatch(launch, self.machine, ignore_requirements=self._context.ignore_requirements)
+        return reason or why_unreadable(launch, self.machine)
+
+    def make(self, launch: Launch) -> Task:
+        """The task for a launch that is settled, and known to fit."""
+        job, likeness = launch.job, _likeness(launch)
+        hooks = hooks_of(launch)
+        if hooks is not NO_HOOKS:
+            likeness += hooks
+        if likeness not in self._shapes:
+            if len(self._shapes) >= _SHAPES_KEPT:
+                self._shapes.clear()
+                self._machine_ads.clear()
+            self._shapes[likeness] = self._shape(launch, hooks), job.environment
+        return self._task(launch, self._shapes[likeness][0])
+
+    def _task(self, launch: Launch, shape: Shape) -> Task:
+        job = launch.job
+        ad = "" if job.universe == "script" else job_ad_text(launch)
+        keeps = shape.sandbox and shape.checkpoint_exit_code is not None
+        checkpoints = checkpoint_folder(self._context, launch) if keeps else None
+        streams = job.input, job.output, job.error
+        ready_at = max(launch.ready_at, self._made_at) if shape.sandbox and launch.ready_at else 0
+        return Task(shape, launch.tag, job.arguments, *streams, ad, launch.order, checkpoints, ready_at)
+
+    def _shape(self, launch: Launch, hooks: Hooks) -> Shape:
+        job = launch.job
+        transfer, resources = job.transfer, job.resources
+        if job.universe != "script" and resources not in self._machine_ads:
+            self._machine_ads[resources] = ad_file_text(slot_ad(self.machine, resources).texts())
+        return Shape(
+            executable=job.executable,
+            folder=job.folder,
+            environment=dict(job.environment),
+            universe=job.universe,
+            machine_ad="" if job.universe == "script" else self._machine_ads[resources],
+            cpus=resources.cpus,
+            memory_mib=resources.memory_mib,
+            gpus=resources.gpus,
+            sandbox=transfer.sandbox and job.universe == "vanilla",
+            transfer_executable=transfer.executable,
+            inputs=transfer.inputs,
+            outputs=transfer.outputs,
+            remaps=transfer.remaps,
+            destination=transfer.destination,
+            streams_stay=transfer.streams_stay,
+            preserve_paths=transfer.preserve_paths,
+            only_on_exit_code=transfer.only_on_exit_code,
+            checkpoint_files=transfer.checkpoint_files,
+            **job.supervision._asdict(),
+            image=job.container and job.container.image,
+            image_folder=job.container and job.container.target_folder,
+            site_folder=self._context.site_folder,
+            pre=hooks[0],
+            post=hooks[1],
+            is_service=launch.is_service,
+            claims_folder=os.path.join(os.path.dirname(self._context.folder), "claims"),
+        )
+
+
+def _likeness(launch: Launch) -> tuple[object, ...]:
+    job = launch.job
+    environment = id(job.environment) if job.environment else 0
+    return (
+        job.executable,
+        job.folder,
+        environment,
+        job.universe,
+        job.resources,
+        job.transfer,
+        job.supervision,
+        job.container,
+        launch.is_service,
+    )

@@ -1,0 +1,1 @@
+"""Batch systems: one core, and a dialect for each."""

@@ -1,0 +1,99 @@
+"""Whether an error of Slurm's commands will pass, and what to do about one that will not.
+
+Slurm's own texts are those of src/common/slurm_errno.c, from release 22.05 to 26.05. A site's filter has its
+own words, on either stream.
+"""
+
+import re
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from dagman._backends.batch.slurm.commands import Answer
+
+_SHORT_PATIENCE_POLLS, _LEAST_PATIENCE_SECONDS = 10, 40
+_LONG_PATIENCE_SECONDS = 24 * 3600
+#: For a cluster that takes no job of the user's at all. Maintenance can last days.
+CLOSED_PATIENCE_SECONDS = 7 * 24 * 3600
+
+_VERDICT = re.compile(r"Batch job submission failed: (.*)")
+# With these, the cause is in the lines before: those of a site's plugin, or the name of a limit.
+_VAGUE = re.compile(r"Unspecified error|Access/permission denied|violates accounting/QOS policy")
+_OUTAGE = re.compile(
+    r"(?i)timed out|unable to contact|communication \w+ failure|missing socket|socket error|standby mode"
+    r"|connection (refused|reset|rejected|forced closed)|message (send|receive|length)|zero bytes"
+    r"|(entire|unexpected|zero length) message|header lengths|rate limit exceeded|is shutting down"
+    r"|unable to process .* file descriptor|would block|no route to host|network is unreachable|broken pipe"
+)
+_FULL = re.compile(
+    r"MaxJobCount|Resource temporarily unavailable|Grp\w*SubmitJob|SubmitJobsPerAccount|nodes are busy"
+    r"|ports are in use|submissions disabled|I/O error writing|Required (partition|node) not available"
+    r"|configuration not available now|maintenance reservation|reservation not usable now|Partition in DOWN"
+    r"|Licenses currently unavailable|Max powered up nodes|operation is presently disabled"
+)
+# Of the other limits, Slurm names one at submission only if the job breaks it alone.
+_OVERSIZED = re.compile(r"\b(?!\w*Submit)(QOS|Assoc|Max)[A-Z]\w+")
+_QUEUE_LIMIT = re.compile(
+    r"(?i)SubmitJob|violates accounting/QOS policy|too many .*\b(jobs|tasks)|queue is full"
+    r"|\b(job|queue|submit|submission)s? (count )?limit"
+    r"|\b(limit|max|maximum|at most|more than|exceed\w*)\b[^.;\n]*\b(\d+|of) ([a-z]+ )?(jobs|tasks|submissions)\b"
+)
+_TROUBLE = re.compile(
+    r"(?i)authenticat|credential|munge|configuration (source|file)|SlurmUser|internal error|database"
+    r"|Invalid (user|group) id|Unable to resolve|Incompatible (versions|plugin)|plugin .*(fail|load|found)"
+    r"|can't be reached now|No clusters can be reached|Can't run on any|Lua (function|script|state)"
+    r"|cannot run s\w+:|allocate memory|Too many open files|No space left|Stale file|Input/output error"
+    r"|temporar(y|ily) (fail|unav|unable|dis|down|out)|(try again|retry) (later|in |shortly|soon)"
+)
+_ARRAYS = re.compile(r"(?i)\barrays?\b")
+_FORBIDDEN = re.compile(
+    r"(?i)not (be )?(allow|permit|support|accept|use)|forbid|disabled|prohibit|unsupported"
+)
+
+
+class Failure(Enum):
+    OUTAGE = auto()  # the controller is out of reach, and may have taken the job all the same
+    UNSURE = auto()  # nothing tells whether it took the job, or why not
+    FULL = auto()  # it will take the job later, or in a smaller array
+    QUEUE_LIMIT = auto()  # the same, but only as the user's own jobs leave the queue
+    TROUBLE = auto()  # a fault of this machine or of a service, which may pass or may not
+    FINAL = auto()
+
+
+def failure_of(answer: Answer, array_size: int = 1, has_like_jobs: bool = False) -> Failure:
+    """Of a command that did not do its work. `has_like_jobs` says that Slurm has taken the same request before."""
+    verdicts = _VERDICT.findall(f"{answer.output}\n{answer.errors}")
+    is_slurms = bool(verdicts) and not _VAGUE.search(verdicts[-1])
+    words = verdicts[-1] if is_slurms else "\n".join(answer.telling_lines)
+    if answer.code < 0 or _OUTAGE.search(words):
+        return Failure.OUTAGE
+    if not words or (answer.code == 0 and not verdicts):
+        return Failure.UNSURE
+    if _FULL.search(words) or (array_size > 1 and "Invalid job array" in words):
+        return Failure.FULL
+    if _OVERSIZED.search(words):
+        return Failure.FINAL
+    if _QUEUE_LIMIT.search(words):
+        return Failure.QUEUE_LIMIT
+    if _TROUBLE.search(words):
+        return Failure.TROUBLE
+    if is_slurms or (_ARRAYS.search(words) and _FORBIDDEN.search(words)):
+        return Failure.FINAL
+    # A filter's words for a limit can be any, so a smaller array or a shorter queue has to show.
+    return Failure.QUEUE_LIMIT if array_size > 1 or has_like_jobs else Failure.FINAL
+
+
+def patience(poll_interval: float, has_worked: bool) -> float:
+    """For how many seconds to try again after an error that may never pass."""
+    short = max(_LEAST_PATIENCE_SECONDS, _SHORT_PATIENCE_POLLS * poll_interval)
+    return _LONG_PATIENCE_SECONDS if has_worked else short
+
+
+def advice(complaint: str, options: Sequence[str], table: str) -> str:
+    """The next step after sbatch has refused these options for good."""
+    names = {option.partition("=")[0] for option in options}
+    if "--array" in names and _ARRAYS.search(complaint):
+        return f"If this site forbids job arrays, set arrays = false in [{table}] of dagman.toml."
+    if "--mem" in names and re.search(r"(?i)\bmem|[a-z]Mem", complaint):
+        setting = f"send_memory = false in [{table}] of dagman.toml"
+        return f"Check request_memory. If this site forbids memory options, set {setting}."
+    return f"Check the job's requests, and [{table}] in dagman.toml."

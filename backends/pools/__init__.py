@@ -1,0 +1,1 @@
+"""Placing launches on a changing set of pools, and staging their files."""

@@ -1,0 +1,128 @@
+"""Keeping in touch with one host: one link after another, with pauses between them. In the backend's thread."""
+
+import math
+import random
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+from dagman._backends.pools.link import Link, News
+from dagman._backends.ssh.session import Session
+from dagman._backends.worker.client.relay import ALIVE_SECONDS
+from dagman._backends.worker.protocol import Report, Task, line
+from dagman.common.units import spell_duration
+from stork.errors import HostDown, PermanentError, TransferError
+
+SILENCE_SECONDS = 6 * ALIVE_SECONDS
+_QUIET_TRIES = 3  # sshd turns logins away whenever it is busy
+
+
+def pause_after(tries: int, fault: Exception) -> float:
+    if isinstance(fault, PermanentError):
+        return 300.0  # refused logins, many in a row, get a user banned
+    return min(0.125 * 2.0 ** min(tries, 10), 30.0) * random.uniform(0.5, 1)
+
+
+class Listener(Protocol):
+    def stages(self) -> tuple[str, ...]:
+        """The tags whose files the host must keep."""
+
+    def greeted(self, facts: dict[str, Any]) -> None: ...
+
+    def reported(self, reports: list[Report]) -> None: ...
+
+    def lost(self) -> None:
+        """The link has ended, or could not be made."""
+
+
+class Connection:
+    def __init__(
+        self,
+        name: str,
+        new_session: Callable[[], Session],
+        call_soon: Callable[[Callable[[], object]], None],
+        listener: Listener,
+    ) -> None:
+        self.is_up = False
+        self.down_since = time.monotonic()
+        self.fault = ""  # why the host is out of reach, once a try to connect has failed
+        self.is_refused = False  # waiting will not mend the fault
+        self._name = name
+        self._new_session = new_session
+        self._call_soon = call_soon
+        self._listener = listener
+        self._link: Link | None = None
+        self._connect_at = 0.0
+        self._tries = 0  # since a pool last spoke
+
+    @property
+    def is_worth_a_word(self) -> bool:
+        return self.is_refused or self._tries >= _QUIET_TRIES
+
+    def keep_up(self, now: float) -> float:
+        """Connect if it is time to, and return when to be called again."""
+        if self._link and now - self._link.heard_at > SILENCE_SECONDS:
+            self._lose(HostDown(f"it has been silent for {spell_duration(SILENCE_SECONDS)}"))
+        if not self._link and now >= self._connect_at:
+            self._link = Link(self._new_session(), self._listener.stages(), self._hear_soon)
+        return math.inf if self._link else self._connect_at
+
+    def start_over(self) -> None:
+        """Drop the link, forget past faults, and connect at the next chance. Jobs run on meanwhile."""
+        if self._link:
+            self._link.close()
+        if self.is_up:
+            self.down_since = time.monotonic()
+        self._link, self._tries, self._connect_at = None, 0, 0.0
+        self.is_up, self.fault, self.is_refused = False, "", False
+        self._listener.lost()
+
+    def say(self, kind: str, body: object) -> None:
+        """While the host is away, it goes unsaid."""
+        if self.is_up and self._link:
+            self._link.send(line((kind, body)))
+
+    def run(self, tasks: list[Task]) -> None:
+        assert self._link
+        self._link.send(self._link.encoder.encode(tasks))
+
+    def let_go(self) -> None:
+        if self._link and self.is_up:
+            self._link.let_go()
+        elif self._link:
+            self._link.close()
+
+    def finish(self, deadline: float) -> None:
+        """Wait until the host has taken in our last words."""
+        if self._link and self.is_up:
+            self._link.finish(deadline)
+
+    def _hear_soon(self, link: Link, news: News) -> None:
+        self._call_soon(partial(self._hear, link, news))
+
+    def _hear(self, link: Link, news: News) -> None:
+        if link is not self._link:
+            return
+        if isinstance(news, list):
+            self._tries = 0
+            self._listener.reported(news)
+        elif isinstance(news, dict):
+            self.is_up, self.fault, self.is_refused = True, "", False
+            self._listener.greeted(news)
+        else:
+            self._lose(news)
+
+    def _lose(self, error: TransferError) -> None:
+        assert self._link
+        self._link.close()
+        self._link, now = None, time.monotonic()
+        self._tries += 1
+        self._connect_at = now + pause_after(self._tries, error)
+        self.is_refused = isinstance(error, PermanentError)
+        if self.is_up and self._tries == 1:  # one drop is no fault yet
+            self.down_since = now
+        else:
+            self.fault = f"cannot {'use' if self.is_refused else 'reach'} {self._name}: {error}"
+        self.is_up = False
+        self._listener.lost()

@@ -1,0 +1,115 @@
+"""What a host offers, from its own survey and the user's settings, and whether a job fits it."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from dagman._backends.base.host_settings import gpu_ids
+from dagman._backends.base.tasks import Tasks, ad_of_survey
+from dagman._backends.ssh.settings import Target
+from dagman._backends.worker.job import containers
+from dagman._backends.worker.protocol import Config
+from dagman.backend import Context, Launch
+from dagman.job import Job
+from dagman.language.submit.clashes import sandbox_clashes
+from dagman.matching import UnsettledMacro, rank, settle
+
+_REASONS_SHOWN = 4
+_OFFERS_KEPT = 256
+
+Amount = tuple[int, int, int]  # CPUs, MiB and GPUs
+
+
+class Offer(NamedTuple):
+    need: Amount
+    rank: float
+
+
+class Machine:
+    def __init__(self, target: Target, context: Context, facts: Mapping[str, Any]) -> None:
+        """`facts` is the host's greeting."""
+        settings, survey = target.worker, facts["survey"]
+        self.name = target.name
+        self.is_shared: bool = (
+            facts["shared"] if target.shared_filesystem is None else target.shared_filesystem
+        )
+        self.stages: str = facts["stages"]
+        gpus = gpu_ids(settings.gpus, lambda: facts["gpus"])
+        self.config = Config(
+            cpus=settings.cpus or survey["cpus"],
+            memory_mib=settings.memory or survey["memory_mib"],
+            gpus=gpus,
+            scratch=settings.scratch,
+            kill_grace=settings.kill_grace,
+            enforce_memory=settings.enforce_memory,
+            python=sys.executable,  # only a host that shares our folders is given URLs to fetch
+        )
+        self.size: Amount = self.config.cpus, self.config.memory_mib, len(gpus)
+        described = {**survey, "name": self.name, "cpus": self.size[0], "memory_mib": self.size[1]}
+        self.tasks = Tasks(context, ad_of_survey(described, len(gpus), settings.attributes))
+        self._runtime = os.path.basename(survey["container_runtime"] or "")
+        self._plain_offers: dict[object, Offer | str] = {}
+
+    def offer(self, launch: Launch) -> Offer | str:
+        """What the launch would take of this host and how well it likes it, or why it can never run here."""
+        job = launch.job
+        if not (self.is_shared or job.transfer.sandbox) and _forbids_transfer(job):
+            return (
+                f"it says should_transfer_files = NO, but {self.name} shares no folder with this machine. "
+                "Remove that line, or set shared_filesystem = true for the host if it does."
+            )
+        if not (self.is_shared or job.transfer.sandbox):  # one that asks for a sandbox has been checked
+            for clash in sandbox_clashes(job):
+                return f"{self.name} shares no folder with this machine, so {clash.message}. {clash.hint}"
+        if job.attributes or job.needs_match:
+            return self._offer(launch)
+        likeness = job.universe, job.resources, job.container, launch.is_service
+        if likeness not in self._plain_offers:
+            if len(self._plain_offers) >= _OFFERS_KEPT:
+                self._plain_offers.clear()
+            self._plain_offers[likeness] = self._offer(launch)
+        return self._plain_offers[likeness]
+
+    def settled(self, launch: Launch) -> Launch:
+        """With its requests and `$$()` as they are here. One that has no value is the concern of `Tasks`."""
+        try:
+            return settle(launch, self.tasks.machine)
+        except UnsettledMacro:
+            return launch
+
+    def _offer(self, launch: Launch) -> Offer | str:
+        if reason := self.tasks.why_not(launch):
+            return reason
+        settled = self.settled(launch)
+        job = settled.job
+        if job.container and self._runtime not in containers.runtimes_for(job.container.image):
+            return f"on {self.name}, {containers.why_no_runtime(job.container.image)}"
+        return Offer(need_of(settled), rank(launch, self.tasks.machine))
+
+
+def need_of(launch: Launch) -> Amount:
+    """A service ends only after the other jobs, so it must not keep them out."""
+    cpus, memory_mib, _, gpus = launch.job.resources
+    return (0, 0, gpus) if launch.is_service else (cpus, memory_mib, gpus)
+
+
+def in_a_sandbox(launch: Launch) -> Launch:
+    return replace(launch, job=replace(launch.job, transfer=launch.job.transfer._replace(sandbox=True)))
+
+
+def in_one_reason(reasons: Sequence[str]) -> str:
+    """Each host's reason ends in advice, which is given only once."""
+    reasons = list(dict.fromkeys(reasons))
+    if len(reasons) == 1:
+        return reasons[0]
+    parts = [reason.removesuffix(".").rpartition(". ") for reason in reasons[:_REASONS_SHOWN]]
+    causes = [cause or last for cause, _, last in parts]
+    more = [f"and {len(reasons) - len(parts)} more"] if len(reasons) > len(parts) else []
+    advice = dict.fromkeys(f" {last}." for cause, _, last in parts if cause)
+    return f"no host can take it: {'; '.join([*causes, *more])}.{''.join(advice)}"
+
+
+def _forbids_transfer(job: Job) -> bool:
+    return job.commands.get("should_transfer_files", "").strip('"').upper() in ("NO", "FALSE")

@@ -1,0 +1,252 @@
+"""The files of one launch, on their way to and from a host that shares no folder with the manager.
+
+The worker's own `Sandbox` decides what travels and where it ends up, at both ends. Here it fills the launch's
+stage on the host in place of a scratch folder, and later empties a copy of that stage; there it runs a task
+whose files all lie in the stage:
+
+    in/  out/  stdout  stderr  checkpoints/  image/
+"""
+
+import errno
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from dagman._backends.worker.files import staging
+from dagman._backends.worker.files.copying import walk
+from dagman._backends.worker.files.staging import CHECKPOINTS, Wire
+from dagman._backends.worker.files.transfer import Sandbox
+from dagman._backends.worker.job.program import SHORTAGES
+from dagman._backends.worker.job.scratch import remove_tree
+from dagman._backends.worker.protocol import BAD_CONTAINER, CANNOT_OPEN_OUTPUT, INPUT_TRANSFER, Hold, Task
+from dagman._backends.worker.system import disks
+from dagman.job import Job
+
+_STREAMS = ("stdout", "stderr")
+
+
+class Cargo:
+    def __init__(self, task: Task, job: Job, stages: str, transit: str) -> None:
+        """`stages` is a folder on the host, and `transit` one on this machine."""
+        self._task = task
+        self._job = job
+        self._stage = f"{stages}/{task.tag}"
+        self._transit = f"{transit}/{task.tag}"
+        self._lock = threading.Lock()  # the errand of a connection that is gone may not have noticed yet
+        self.notice = ""  # for the user, of a job that has succeeded
+        self._inputs_seen: dict[str, float] = {}
+        self._fetched = dict.fromkeys(_STREAMS, 0)
+        places = Sandbox(task, f"{self._transit}/out", sys.executable).streams()[1:]
+        # Where each stream is written on this machine. Both in one file are one stream.
+        self._places = {name: path for name, path in zip(_STREAMS, places, strict=True) if path}
+        if task.output == task.error:
+            self._places.pop("stderr", None)
+        wanted = job.transfer.stream_output, job.transfer.stream_error
+        self._followed = [
+            name
+            for name, path, streamed in zip(_STREAMS, (task.output, task.error), wanted, strict=True)
+            if path and self._places.get(name) == path and (streamed or task.checkpoints)
+        ]
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether something is to be fetched while the job runs."""
+        return bool(self._followed or self._task.checkpoints)
+
+    def in_own_words(self, text: str) -> str:
+        """A message from the host, without the stage's paths."""
+        return text.replace(f"{self._stage}/in/", "").replace(f"{self._stage}/image/", "")
+
+    def is_here(self, fault: OSError) -> bool:
+        """Whether it was this machine's disk that failed, and not the host's."""
+        return fault.filename in self._places.values() or str(fault.filename).startswith(self._transit)
+
+    def send(self, wire: Wire) -> Task:
+        """Fill the stage, and return the task for the host. Raises Hold, or OSError where a disk is at fault."""
+        with self._in_transit():
+            self._open_streams()
+            outbound = _Outbound(self._task, self._transit, wire)
+            wire.say("put", self._task.tag)
+            wire.say("folder", "out", 0o700)
+            try:
+                self._inputs_seen = outbound.fill()["seen"]
+                outbound.send_downloads()
+                image = self._send_image(wire)
+                self._send_checkpoint(wire)
+            except OSError as error:
+                reason = f"cannot transfer {error.filename}: {error.strerror}"
+                raise Hold(INPUT_TRANSFER, reason, error.errno) from None
+            finally:
+                wire.say("end")
+                staging.receive(wire, self._transit)
+        return self._staged(outbound, image)
+
+    def follow(self, wire: Wire) -> None:
+        """Fetch a new checkpoint, and what the followed streams have gained."""
+        with self._in_transit():
+            self._fetch(wire, self._followed, with_checkpoint=True)
+
+    def collect(self, wire: Wire, is_finished: bool) -> None:
+        """Bring back all that the launch has left. Raises Hold, or OSError where the stage or a disk is at fault."""
+        task = self._task
+        with self._in_transit():
+            self._fetch(wire, [*self._places, "out"], with_checkpoint=not is_finished)
+            if is_finished and (lost := [name for name in self._places if not self._has_arrived(name)]):
+                raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), f"{self._stage}/{lost[0]}")
+            arrived = f"{self._transit}/out"
+            names = sorted(os.listdir(arrived))
+            outputs = [name for name in names if f"{arrived}/{name}" not in self._places.values()]
+            has_run = all(os.path.exists(path) for path in self._places.values())
+            task = task if has_run else task._replace(output=None, error=None)
+            shape = task.shape._replace(outputs=outputs, preserve_paths=False)
+            inbound = _Inbound(task._replace(shape=shape), arrived, sys.executable)
+            inbound.kept.inputs_seen = self._inputs_seen
+            inbound.named_outputs = [os.path.basename(name) for name in task.shape.outputs or ()]
+            inbound.empty({}, True, False)
+            self.notice = inbound.kept.notice
+
+    @contextmanager
+    def _in_transit(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                os.mkdir(self._transit, 0o700)
+            except OSError:
+                remove_tree(self._transit)
+                os.makedirs(self._transit, 0o700)
+            try:
+                yield
+            finally:
+                remove_tree(self._transit)
+
+    # On the way out
+
+    def _open_streams(self) -> None:
+        """Find out now, and not when the work is done, whether its output can be kept."""
+        for name, path in self._places.items():
+            if not path.startswith((self._transit, "/dev/")):
+                with _stream_fault(name, path):
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    open(path, "ab").close()
+
+    def _send_image(self, wire: Wire) -> str | None:
+        image = self._task.shape.image
+        stays = self._job.commands.get("transfer_container", "").lower() in ("false", "f", "no", "0")
+        if not image or stays or image.startswith("/cvmfs/") or not os.path.isfile(image):
+            return image
+        name = f"image/{os.path.basename(image)}"
+        try:
+            staging.send(wire, image, name, cached=True)
+        except OSError as error:
+            raise Hold(BAD_CONTAINER, f"cannot read the image {image}: {error.strerror}") from None
+        return f"{self._stage}/{name}"
+
+    def _send_checkpoint(self, wire: Wire) -> None:
+        folder = self._task.checkpoints
+        if folder and (generation := staging.newest_generation(folder)):
+            staging.send(wire, f"{folder}/{generation}", f"{CHECKPOINTS}/{generation}")
+            for name in self._followed:  # the job adds to them
+                if os.path.isfile(self._places[name]):
+                    staging.send(wire, self._places[name], name)
+
+    def _staged(self, outbound: "_Outbound", image: str | None) -> Task:
+        task, stage = self._task, self._stage
+        executable, input = task.shape.executable, task.input
+        if task.shape.transfer_executable and executable:
+            executable = f"{stage}/in/{os.path.basename(executable)}"
+        if input and not input.startswith("/dev/"):
+            input = f"{stage}/in/{os.path.basename(outbound.streams()[0] or '')}"
+        inputs = [f"{stage}/in/{name}" for name in sorted(outbound.names)]
+        shape = task.shape._replace(
+            executable=executable,
+            folder=f"{stage}/out",
+            inputs=[path for path in inputs if path not in (executable, input)],
+            remaps=(),
+            destination=None,
+            expected_outputs=(),
+            image=image,
+        )
+        return task._replace(
+            shape=shape,
+            input=input,
+            output=task.output and f"{stage}/stdout",
+            error=task.error and f"{stage}/{_STREAMS[task.error != task.output]}",
+            checkpoints=task.checkpoints and f"{stage}/{CHECKPOINTS}",
+        )
+
+    # On the way back
+
+    def _has_arrived(self, stream: str) -> bool:
+        return os.path.exists(f"{self._transit}/{stream}")
+
+    def _fetch(self, wire: Wire, names: list[str], with_checkpoint: bool) -> None:
+        folder = self._task.checkpoints if with_checkpoint else None
+        known = staging.newest_generation(folder) if folder else None
+        wire.say("get", self._task.tag, {name: self._fetched.get(name, 0) for name in names}, known)
+        staging.receive(wire, self._transit)
+        if folder and (generation := staging.newest_generation(f"{self._transit}/{CHECKPOINTS}")):
+            os.makedirs(folder, 0o700, exist_ok=True)
+            older = os.listdir(folder)
+            disks.sync([self._transit], local_disks=False)  # a power cut must leave a whole one, old or new
+            os.rename(f"{self._transit}/{CHECKPOINTS}/{generation}", f"{folder}/{generation}")
+            disks.sync_name(f"{folder}/{generation}")
+            for name in older:
+                remove_tree(f"{folder}/{name}")
+        for name, path in self._places.items():
+            if os.path.exists(piece := f"{self._transit}/{name}"):
+                offset = self._fetched[name]
+                self._fetched[name] = 0  # should the write fail half way
+                with _stream_fault(name, path):
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    with open(piece, "rb") as source, open(path, "ab" if offset else "wb") as target:
+                        shutil.copyfileobj(source, target)
+                if name in self._followed:
+                    self._fetched[name] = offset + os.path.getsize(piece)
+
+
+@contextmanager
+def _stream_fault(name: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in SHORTAGES:
+            raise
+        command = "output" if name == "stdout" else "error"
+        reason = f"cannot open {path}: {error.strerror}. Check `{command}` in the submit file."
+        raise Hold(CANNOT_OPEN_OUTPUT, reason, error.errno) from None
+
+
+class _Outbound(Sandbox):
+    """A sandbox whose files go down the wire. Only downloads from URLs rest in its folder."""
+
+    def __init__(self, task: Task, path: str, wire: Wire) -> None:
+        super().__init__(task._replace(checkpoints=None), path, sys.executable)
+        self.names: set[str] = set()  # of what lies at its top
+        self._wire = wire
+
+    def fetch_executable(self) -> None:
+        self._copy(self._shape.executable, self.executable)
+
+    def send_downloads(self) -> None:
+        self._copy(self._path, self._path)
+
+    def _copy(self, source: str, target: str) -> None:
+        name = os.path.relpath(target, self._path)
+        for path, _, is_folder in walk(source):
+            if not is_folder:
+                self.kept.note_input(path)
+        self.names.update(os.listdir(source) if name == "." else [name.partition("/")[0]])
+        staging.send(self._wire, source, os.path.normpath(f"in/{name}"), cached=True)
+
+
+class _Inbound(Sandbox):
+    """A sandbox that is thrown away afterwards, so its files may be moved."""
+
+    def _copy(self, source: str, target: str) -> None:
+        if os.path.isfile(target) or not os.path.lexists(target):
+            with suppress(OSError):  # it is on another file system, or its folder is yet to be made
+                self._rename(source, os.path.realpath(target))
+                return
+        super()._copy(source, target)

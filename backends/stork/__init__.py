@@ -1,0 +1,1 @@
+"""DATA nodes, as requests to a Stork queue."""

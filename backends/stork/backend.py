@@ -1,0 +1,356 @@
+"""DATA nodes: each launch is the requests of one Stork file, queued under a key made of its run and tag."""
+
+import os
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Literal
+
+from dagman._backends.base.threaded import ThreadedBackend
+from dagman._backends.stork.queues import UserQueues
+from dagman.backend import (
+    Context,
+    Ended,
+    Event,
+    Interrupted,
+    Launch,
+    Notice,
+    Progress,
+    Refused,
+    Started,
+    Waiting,
+)
+from dagman.common.problems import InvalidInput, Problem, printable
+from dagman.job import Job
+from stork.client.batches import refuse_deleting_queue, refuse_shared_destinations
+from stork.client.connection import POLL_SECONDS, Client, Watch
+from stork.protocols.settings import check_tables
+from stork.requests import Request
+from stork.settings import read_settings
+from stork.state import inbox
+from stork.state.folder import QueueError
+from stork.state.reports import Status
+from stork.state.wakeup import Bell
+from stork.submit_file import SubmitFile
+
+Removal = Literal["cancel", "withdraw"]
+
+# The queue keeps these as the cause of a removal, so that a later manager can tell the two apart.
+_CAUSES: dict[Removal, str] = {"withdraw": "withdrawn by its DAG", "cancel": "cancelled by its DAG"}
+_OUTCOMES: dict[Removal, Literal["unsent", "cancelled"]] = {"withdraw": "unsent", "cancel": "cancelled"}
+_PROGRESS_SECONDS = 0.5
+_TROUBLE_SECONDS = 2.0
+_CALM_SECONDS = 10.0
+_GIVE_UP_SECONDS = 20.0
+# A full disk, or a file server that is away, is waited for.
+_PASSING_TROUBLE = re.compile("disk is full|No space left|quota exceeded|Stale file|Input/output|timed out")
+_EXIT_SECONDS = 2.0
+_NO_ROOM = "no room in "  # how the scheduler's reason begins, for a request whose lot does not fit
+# A run that is going to fail anyway waits no longer than this for its own lots to expire.
+_EXPIRY_PATIENCE_SECONDS = 600
+
+
+class StorkBackend(ThreadedBackend):
+    """The manager's calls are noted, and `step` posts them: the queue's disk may be full for a while."""
+
+    # Reserves that wait for room must never keep out the releases that would make it.
+    queue_length = 10**9
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        here = os.getcwd()
+        shared, settings = read_settings(context.settings, here)
+        self._is_shared = shared is not None
+        self._queues = UserQueues(context.folder)
+        self._client = Client(shared or self._queues.own, context.site, settings, here)
+        try:
+            self._client.check()
+        except QueueError as error:
+            raise InvalidInput(Problem(str(error))) from None
+        self._to_find: list[str] = []
+        self._to_submit: dict[str, list[Request]] = {}  # by tag
+        self._to_remove: dict[Removal, list[str]] = {"withdraw": [], "cancel": []}
+        self._posted: deque[tuple[str, list[str]]] = deque()  # orders, with the tags to follow after each
+        self._nodes: dict[int, _Node] = {}  # by request
+        self._watch: Watch | None = None
+        self._listener: threading.Thread | None = None
+        self._is_closing = False
+        self._trouble = ""
+        self._trouble_times = (
+            0.0,
+            -_CALM_SECONDS,
+        )  # by the monotonic clock: when it began, and was last seen
+        self._warned: set[Problem] = set()
+        self._to_unblock: tuple[list[str], bool, Callable[[str], bool]] | None = None  # as given to `unblock`
+        self._failures_in_a_row = 0
+
+    @classmethod
+    def check_settings(cls, context: Context) -> None:
+        read_settings(context.settings, os.getcwd())
+        check_tables(context.site)
+
+    def check(self, job: Job) -> list[Problem]:
+        assert job.data
+        try:
+            return _parsed(job.data.path).check(job.folder, job.data.variables)
+        except InvalidInput as error:
+            return list(error.problems)
+
+    def adopt(self, launches: Sequence[Launch]) -> None:
+        if launches and not self._is_shared and (user := self._queues.colleague_with_the_transfers()):
+            message = f"this run's transfers are in a queue that only {user} can use, and may still go on"
+            hint = f'Ask {user} to take the run over with "dag submit", or to end it with "dag stop".'
+            raise InvalidInput(Problem(message, hint=hint))
+        super().adopt(launches)
+
+    def unblock(
+        self, tags: Sequence[str], *, run_has_failed: bool, is_abandoned: Callable[[str], bool]
+    ) -> None:
+        self.call_soon(partial(self._note_stall, list(tags), run_has_failed, is_abandoned))
+
+    def on_submit(self, launches: list[Launch]) -> None:
+        for launch in sorted(launches, key=lambda launch: launch.order):
+            job = launch.job
+            assert job.data
+            try:
+                requests, warnings = _parsed(job.data.path).requests(job.folder, job.data.variables)
+                refuse_deleting_queue(requests, self._client.folder.path)
+                if any(request.dap_type == "move" for request in requests):
+                    refuse_shared_destinations(requests)
+            except InvalidInput as error:
+                fault = next(one for one in error.problems if not one.warning)
+                place = f"{fault.place}: " if fault.place else ""
+                self.emit(
+                    Refused(time.time(), launch.tag, f"{place}error: {fault.message}. {fault.hint}".rstrip())
+                )
+            else:
+                self.emit(*(Notice(time.time(), str(one)) for one in warnings if one not in self._warned))
+                self._warned.update(warnings)
+                self._to_submit[launch.tag] = [
+                    one._replace(priority=one.priority + job.priority, node=launch.node) for one in requests
+                ]
+
+    def on_cancel(self, tags: list[str]) -> None:
+        self._note_removal("cancel", tags)
+
+    def on_withdraw(self, tags: list[str]) -> None:
+        self._note_removal("withdraw", tags)
+
+    def on_adopt(self, launches: list[Launch]) -> None:
+        self._to_find += [launch.tag for launch in launches]
+
+    def step(self) -> float | None:
+        try:
+            self._post()
+            self._look()
+        except QueueError as error:
+            self._bear(str(error))
+            return _TROUBLE_SECONDS
+        return POLL_SECONDS if self._nodes or self._posted else None
+
+    def on_close(self) -> None:
+        self.step()
+        if self._listener:
+            self._is_closing = True
+            self._client.listen().ring()
+            self._listener.join()
+        self._client.close()
+        if not (self._is_shared or self._nodes or self._posted):
+            self._client.await_exit(_EXIT_SECONDS)
+
+    def _bear(self, trouble: str) -> None:
+        """A scheduler that cannot run is started again and again, so trouble is over only after a calm."""
+        now, (began, seen) = time.monotonic(), self._trouble_times
+        is_new = now - seen >= _CALM_SECONDS
+        if is_new or trouble != self._trouble:
+            self.emit(Notice(time.time(), f"transfers wait: {trouble}"))
+        self._trouble, self._trouble_times = trouble, (now if is_new else began, now)
+        if not is_new and now - began >= _GIVE_UP_SECONDS and not _PASSING_TROUBLE.search(trouble):
+            self._fail_all(trouble)
+
+    def _fail_all(self, reason: str) -> None:
+        """Their requests are cancelled, or a later scheduler would carry them out behind the run's back."""
+        posted = {node.tag for node in self._nodes.values()}.union(self._to_find)
+        posted.update(tag for _, tags in self._posted for tag in tags)
+        self.emit(*(Ended(time.time(), tag, 1, reason=reason) for tag in (*posted, *self._to_submit)))
+        self._to_remove["cancel"] += posted
+        self._posted.clear()
+        self._nodes, self._to_submit, self._to_find, self._watch = {}, {}, [], None
+
+    def _key(self, tag: str) -> str:
+        return f"{self.context.run_id}/{tag}"
+
+    def _note_removal(self, action: Removal, tags: list[str]) -> None:
+        for tag in tags:
+            if self._to_submit.pop(tag, None):
+                self.emit(Interrupted(time.time(), tag, _OUTCOMES[action]))
+            elif self._nodes or self._posted or self._to_find:
+                self._to_remove[action].append(tag)
+
+    def _note_stall(self, tags: list[str], run_has_failed: bool, is_abandoned: Callable[[str], bool]) -> None:
+        if not self._posted:  # else the scheduler is behind, and we are asked again
+            self._to_unblock = tags, run_has_failed, is_abandoned
+
+    def _post(self) -> None:
+        if self._to_find:
+            # What the last manager posted may still be in the inbox. Once our own order is gone, that is too.
+            self._posted.append((self._client.configure(), self._to_find))
+            self._to_find = []
+        if self._to_submit:
+            if not self._is_shared:
+                with self._client.explaining():
+                    self._queues.note_use()
+            by_key = {self._key(tag): requests for tag, requests in self._to_submit.items()}
+            # The folder is the same in every run of the DAG, so a rescued run finds the lots of the last.
+            order = self._client.submit(by_key, owner=self.context.folder, run=self.context.run_id)
+            self._posted.append((order, list(self._to_submit)))
+            self._to_submit = {}
+        for action, tags in self._to_remove.items():
+            if tags:
+                order = self._client.post(action, keys=list(map(self._key, tags)), cause=_CAUSES[action])
+                self._posted.append((order, []))
+                tags.clear()
+        if self._to_unblock:
+            self._post_stall(*self._to_unblock)
+            self._to_unblock = None
+
+    def _post_stall(self, tags: list[str], run_has_failed: bool, is_abandoned: Callable[[str], bool]) -> None:
+        owner, query = printable(self.context.folder), "SELECT DISTINCT owner FROM lots WHERE granted"
+        holders = self._client.read(lambda database: database.execute(query).fetchall()) or []
+        stall = {
+            "owner": owner,
+            "keys": list(map(self._key, tags)),
+            # One at first, since a POST script or a WEAK child may answer its failure by freeing room.
+            "most_failures": self._failures_in_a_row + 1,
+            "patience": _EXPIRY_PATIENCE_SECONDS if run_has_failed else None,
+            "abandoned": [each for (each,) in holders if each not in ("", owner) and is_abandoned(each)],
+        }
+        self._posted.append((self._client.post("unblock", stall=stall), []))
+
+    def _look(self) -> None:
+        if not (self._nodes or self._posted):
+            return
+        if self._listener is None:
+            listener = threading.Thread(target=self._listen, args=[self._client.listen()], daemon=True)
+            with suppress(RuntimeError):  # no thread can be had, and polling brings the news a little later
+                listener.start()
+                self._listener = listener
+        self._client.summon()
+        if self._watch is None:
+            self._watch = Watch(self._client)
+        while self._posted and not inbox.is_pending(self._posted[0][0]):
+            self._follow(self._watch, self._posted[0][1])
+            self._posted.popleft()
+        self._report(self._watch, self._watch.poll())
+
+    def _listen(self, bell: Bell) -> None:
+        """Have a step follow each of the scheduler's commits."""
+        while not self._is_closing:
+            bell.wait(None)
+            self.call_soon(lambda: None)
+
+    def _follow(self, watch: Watch, tags: list[str]) -> None:
+        nodes = {self._key(tag): _Node(tag) for tag in tags}
+        rows = self._client.rows("key", list(nodes))
+        statuses = watch.add(rows)
+        for row, status in zip(rows, statuses, strict=True):
+            self._nodes[status.id] = node = nodes[row["key"]]
+            node.requests[status.id] = status
+        unknown = [node.tag for node in nodes.values() if not node.requests]
+        self.emit(*(Interrupted(time.time(), tag, "unsent") for tag in unknown))
+        self._report(watch, statuses)
+
+    def _report(self, watch: Watch, statuses: list[Status]) -> None:
+        changed = {}
+        for status in statuses:
+            if node := self._nodes.get(status.id):
+                node.requests[status.id] = status
+                changed[node.tag] = node
+        for node in changed.values():
+            self.emit(*node.news(time.time()))
+            if node.is_over:
+                has_succeeded = all(status.ok for status in node.requests.values())
+                self._failures_in_a_row = 0 if has_succeeded else self._failures_in_a_row + 1
+                for number in node.requests:
+                    del self._nodes[number]
+                    watch.forget(number)
+
+
+class _Node:
+    """The requests of one launch, and what the manager has been told of them."""
+
+    def __init__(self, tag: str) -> None:
+        self.tag = tag
+        self.requests: dict[int, Status] = {}
+        self.is_over = False
+        self._has_started = False
+        self._reason = ""
+        self._awaits_room = False
+        self._bytes = (0, 0)
+        self._bytes_told_at = 0.0
+
+    def news(self, now: float) -> list[Event]:
+        statuses = list(self.requests.values())
+        backend_id = str(statuses[0].id)
+        events: list[Event] = []
+        starts = [status.started for status in statuses if status.started]
+        if starts and not self._has_started:
+            self._has_started, self._reason = True, ""  # a start takes back the reason for waiting
+            events.append(Started(min(starts), self.tag, backend_id=backend_id))
+        # A partial file on a host that is down is deleted later, and must not hold up a stop.
+        if all(one.finished or (one.state == "removing" and one.next_try) for one in statuses):
+            self.is_over = True
+            return [*events, self._last_event(statuses, now)]
+        left = [one for one in statuses if not one.finished]
+        awaits_room = all(one.state == "waiting" and one.error.startswith(_NO_ROOM) for one in left)
+        reason = self._why_waiting(statuses)
+        if (reason, awaits_room) != (self._reason, self._awaits_room):
+            self._reason, self._awaits_room = reason, awaits_room
+            takes_slot = not awaits_room or any(one.kind not in ("reserve", "release") for one in left)
+            events.append(Waiting(now, self.tag, reason, backend_id, awaits_room, takes_slot))
+        moved = sum(one.bytes_done for one in statuses), sum(one.bytes_total for one in statuses)
+        if moved != self._bytes and now - self._bytes_told_at >= _PROGRESS_SECONDS:
+            self._bytes, self._bytes_told_at = moved, now
+            events.append(Progress(now, self.tag, bytes_done=moved[0], bytes_total=moved[1]))
+        return events
+
+    def _why_waiting(self, statuses: list[Status]) -> str:
+        if any(one.bytes_per_second for one in statuses):
+            return ""
+        waiting = next((one for one in statuses if one.state == "waiting"), None)
+        if not waiting:
+            return self._reason if any(one.error and not one.finished for one in statuses) else ""
+        if not waiting.next_try:
+            return waiting.error
+        return f"{waiting.error}; next try at {time.strftime('%H:%M:%S', time.localtime(waiting.next_try))}"
+
+    def _last_event(self, statuses: list[Status], now: float) -> Event:
+        ended = max(status.ended or now for status in statuses)
+        removed = [status for status in statuses if status.state in ("removing", "removed")]
+        for action, cause in _CAUSES.items():
+            if any(status.error.startswith(cause) for status in removed):
+                return Interrupted(ended, self.tag, _OUTCOMES[action])
+        failures = [status for status in statuses if not status.ok]
+        reason = failures[0].error if failures else ""
+        if (others := sum(status.files_failed or 1 for status in failures) - 1) > 0:
+            reason += f" (and {others} more)"
+        moved = sum(status.bytes_moved for status in statuses)
+        return Ended(ended, self.tag, 1 if failures else 0, bytes_moved=moved, reason=reason)
+
+
+def _parsed(path: str) -> SubmitFile:
+    """A file is parsed once for all its nodes, but looked at for each: a PRE script may rewrite it."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return SubmitFile.read(path)  # which says what is wrong
+    return _parse(path, (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+
+
+@lru_cache(maxsize=64)
+def _parse(path: str, version: tuple[int, ...]) -> SubmitFile:
+    return SubmitFile.read(path)

@@ -1,0 +1,48 @@
+"""Which queue a DAG's transfers use, where colleagues take turns to run it.
+
+A queue holds its user's URLs and works with their credentials, so it is private. The DAG's first user has `queue`,
+and each further one `queue.UID`. From then on, the file `last-user` belongs to whoever last queued a transfer.
+"""
+
+import os
+import pwd
+from contextlib import suppress
+
+from dagman._backends.worker.system.disks import sync_name
+
+
+class UserQueues:
+    def __init__(self, folder: str) -> None:
+        self._first, self._last_user = os.path.join(folder, "queue"), os.path.join(folder, "last-user")
+        is_a_colleagues = not os.access(self._first, os.W_OK) and _owner(self._first) not in (
+            None,
+            os.geteuid(),
+        )
+        self.own = f"{self._first}.{os.geteuid()}" if is_a_colleagues else self._first
+        self._is_noted = False
+
+    def colleague_with_the_transfers(self) -> str | None:
+        """The name of the user who last queued a transfer, unless that is this one."""
+        user = _owner(self._last_user)
+        if user is None and self.own != self._first:
+            user = _owner(self._first)
+        if user is None or user == os.geteuid():
+            return None
+        with suppress(KeyError):
+            return pwd.getpwuid(user).pw_name
+        return f"user {user}"
+
+    def note_use(self) -> None:
+        """Call it before queueing a transfer."""
+        if not self._is_noted and self.colleague_with_the_transfers():
+            with open(draft := f"{self._last_user}.{os.geteuid()}", "w"):
+                os.replace(draft, self._last_user)
+            sync_name(self._last_user)
+        self._is_noted = True
+
+
+def _owner(path: str) -> int | None:
+    try:
+        return os.stat(path).st_uid
+    except OSError:
+        return None

@@ -1,0 +1,1 @@
+"""The client of a pool, which runs on the pool's own host."""

@@ -1,0 +1,1 @@
+"""Moving a task's files on its host."""

@@ -1,0 +1,1 @@
+"""The life of one task on its host."""

@@ -1,0 +1,34 @@
+"""The words and variables with which a job's program is started."""
+
+from __future__ import annotations
+
+from ..protocol import Shape
+from ..system import processes
+from . import program
+from .containers import Command, Container
+from .scratch import Scratch
+
+_MARK = processes.MARK.encode()
+
+
+def command_for(
+    shape: Shape,
+    words: list[str],
+    folder: str,
+    scratch: Scratch,
+    *,
+    allotment: program.Allotment,
+    container: Container | None,
+    mark: str,
+) -> tuple[list[str], dict[bytes, bytes]]:
+    """The variables of a plain job are kept with its scratch folder, for the next job of its shape."""
+    if allotment.gpus or container:
+        variables = {**program.environment_of(shape, scratch.path, allotment), processes.MARK: mark}
+        if container:
+            words, variables = container.wrap(Command(words, variables), scratch.path, folder, allotment.gpus)
+        return words, program.encoded({**variables, processes.MARK: mark})
+    if not scratch.prepared or scratch.prepared[0] is not shape:
+        scratch.prepared = shape, program.encoded(program.environment_of(shape, scratch.path, allotment))
+    environment = scratch.prepared[1]
+    environment[_MARK] = mark.encode()
+    return words, environment

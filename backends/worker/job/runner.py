@@ -1,0 +1,231 @@
+"""What the executions on one host share, whether a pool or a batch script starts them."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Mapping
+
+from ..protocol import CANNOT_START, MEMORY_SUBCODE, OUT_OF_RESOURCES, Config, Hold, Report
+from ..system import processes
+from ..system.loop import Loop
+from ..system.machine import scratch_base
+from .execution import Execution
+from .program import SHORTAGES
+from .scratch import Scratch, Tail, remove_tree
+from .shortages import Shortages, has_descriptors
+
+if TYPE_CHECKING:
+    from .memory_kills import MemoryKills
+
+_SAMPLE_SECONDS = 0.5
+_SAMPLE_SHARE = 0.002  # of a core, at most: a host with many processes is sampled less often
+_PROGRESS_SECONDS = 30
+
+
+class Runner:
+    #: What a batch system has set of `gpus.VARIABLES`, for the job to see as it is. None: we share out the cards.
+    gpu_variables: Mapping[str, str] | None = None
+    #: The job's TMPDIR, where that cannot be its scratch folder.
+    temporary_folder: str | None = None
+    #: Where several jobs share a control group.
+    memory_kills: MemoryKills | None = None
+
+    def __init__(self, name: str, config: Config) -> None:
+        self.name = name  # unique to this process, on any host
+        self.config = config
+        self.host = os.uname().nodename
+        self.loop = Loop(self.terminate)
+        self.meter = Meter(self)
+        self.shortages = Shortages()
+        self._orphans = processes.Orphans()
+        self._scratch_root: str | None = None
+        self._next_root: str | None = None  # on record, but not yet made
+        self._scratches_made = 0
+        self._clean: list[Scratch] = []
+        self._returned: list[Scratch] = []
+        self._tails: list[Tail] = []
+
+    # A batch system cleans up after its jobs, so only a pool needs the next three.
+
+    def begin(self, tag: str, container_runtime: str | None) -> None:
+        """Put on record that this task is about to start a process, or raise OSError."""
+
+    def report(self, report: Report) -> None:
+        """Pass on a report that is not the task's last."""
+
+    def note(self, record: Report) -> None:
+        """Put on record what would have to be cleaned up if this process were killed."""
+
+    def verdict_at_exit(self) -> Hold | tuple[str, str] | None:
+        """The program has just ended by itself. Why that end does not count, if it does not."""
+        return None
+
+    def concluded(self, execution: Execution, report: Report) -> None:
+        """Take the last report of an execution."""
+        raise NotImplementedError
+
+    def terminate(self) -> None:
+        """This process was told to end."""
+        raise NotImplementedError
+
+    def helping(self, tag: str, pid: int) -> None:
+        self.note(["helper", time.time(), tag, pid])
+
+    def finish(self, execution: Execution, report: Report) -> None:
+        self.shortages.finished(execution)
+        if execution.is_metered:
+            self.meter.discard(execution)
+        if execution.scratch:
+            self._returned.append(execution.scratch)
+        if execution.tail and execution.scratch:
+            self._tails.append(execution.tail)
+            execution.tail.clear()
+        elif execution.tail:
+            execution.tail.close()
+        self.concluded(execution, report)
+
+    def lend_scratch(self) -> Scratch:
+        if self._returned:
+            self.check_scratches()
+        while self._clean:
+            scratch = self._clean.pop()
+            if scratch.is_fresh:
+                return scratch
+            scratch.close()
+            remove_tree(scratch.path)
+        self._need_descriptors(3)  # its own, and those of the tail that the job may need next
+        try:
+            self._scratches_made += 1
+            return Scratch(f"{self._make_scratch_root()}/slot{self._scratches_made}")
+        except OSError as error:
+            if error.errno in SHORTAGES:
+                raise
+            advice = "Set `scratch` in dagman.toml to a folder that you can write."
+            reason = f"cannot make the scratch folder {error.filename}: {error.strerror}. {advice}"
+            raise Hold(CANNOT_START, reason, error.errno) from None
+
+    def _make_scratch_root(self) -> str:
+        if not (self._scratch_root and os.path.isdir(self._scratch_root)):
+            base = os.path.realpath(scratch_base(self.config.scratch))
+            os.makedirs(base, exist_ok=True)
+            if not self._next_root or os.path.dirname(self._next_root) != base:
+                self._next_root = os.path.join(base, f"{self.name}-{os.urandom(3).hex()}")
+                self.note(["folder", time.time(), self._next_root])
+            os.mkdir(self._next_root, 0o700)
+            self._scratch_root, self._next_root = self._next_root, None
+        return self._scratch_root
+
+    def check_scratches(self) -> None:
+        """Keep the returned scratch folders that can be swept, and remove the others."""
+        while self._returned:
+            scratch = self._returned.pop()
+            if scratch.sweep():
+                self._clean.append(scratch)
+            else:
+                scratch.close()
+                self.discard(scratch.path)
+
+    def lend_tail(self) -> Tail:
+        if self._tails:
+            return self._tails.pop()
+        self._need_descriptors(2)
+        return Tail(self.loop)
+
+    def _need_descriptors(self, count: int) -> None:
+        """Give up idle tails and scratch folders until this many are free, or raise OSError."""
+        while not has_descriptors(count):
+            if self._tails:
+                self._tails.pop().close()
+            elif self._clean:
+                scratch = self._clean.pop()
+                scratch.close()
+                remove_tree(scratch.path)
+            else:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    def warn_strays(self, group: int, mark: str, number: int) -> list[int]:
+        """Signal the orphans of a job that have left its process group, and so missed its signal."""
+        orphans = self._orphans.of(group, mark, self.loop.children) or []
+        strays = [pid for pid in orphans if processes.group_of(pid) != group]
+        for pid in strays:
+            processes.send(-pid if processes.group_of(pid) == pid else pid, number)
+        return strays
+
+    def kill_leftovers(self, group: int, mark: str) -> None:
+        orphans = self._orphans.of(group, mark, self.loop.children)
+        if orphans is not None:
+            processes.kill_trees(orphans)
+            processes.send(-group, signal.SIGKILL)
+
+    def kill_orphans(self, group: int, mark: str) -> None:
+        """For a process group that may be long gone, so that its id may be another job's by now.
+        A process shows no mark while it is changing to another program."""
+        orphans = self._orphans.of(group, mark, self.loop.children) or ()
+        processes.kill_trees(pid for pid in orphans if processes.mark_of(pid) in (mark, None))
+
+    def discard(self, folder: str) -> None:
+        try:
+            self.loop.aside(lambda: remove_tree(folder))
+        except OSError:
+            remove_tree(folder)
+
+    def clean_up(self) -> None:
+        while self.loop.children:
+            self.loop.turn()
+        for scratch in (*self._clean, *self._returned):
+            scratch.close()
+        if self._scratch_root:
+            remove_tree(self._scratch_root)
+
+
+class Meter:
+    """Samples the jobs whose usage is wanted, and stops those that take more memory than they may."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._told: dict[Execution, tuple[float, int]] = {}  # when progress was last told, and what memory
+        self._ticking = False
+
+    def add(self, execution: Execution) -> None:
+        self._told[execution] = 0.0, 0
+        if not self._ticking:
+            self._ticking = True
+            self._runner.loop.after(_SAMPLE_SECONDS, self._tick)
+
+    def discard(self, execution: Execution) -> None:
+        self._told.pop(execution, None)
+
+    def _tick(self) -> None:
+        self._ticking = bool(self._told)
+        if not self._ticking:
+            return
+        began = time.process_time()
+        with suppress(OSError):  # out of descriptors: the next sample will do
+            families = processes.Families(processes.table())
+            for execution in list(self._told):
+                if execution.pid:
+                    self._sample(execution, families.of([execution.pid]))
+        self._runner.loop.after(
+            max(_SAMPLE_SECONDS, (time.process_time() - began) / _SAMPLE_SHARE), self._tick
+        )
+
+    def _sample(self, execution: Execution, family: list[processes.Process]) -> None:
+        shape, now = execution.task.shape, time.monotonic()
+        memory = sum(process.memory_kib for process in family)
+        limit = shape.memory_mib * 1024 if shape.enforce_memory or self._runner.config.enforce_memory else 0
+        if 0 < limit < memory:
+            memory = sum(map(processes.shared_out_memory_kib, family))
+        execution.peak_memory_kib = max(execution.peak_memory_kib, memory)
+        told_at, told_memory = self._told[execution]
+        if shape.report_usage and (memory > told_memory * 1.1 or now - told_at > _PROGRESS_SECONDS):
+            self._told[execution] = now, memory
+            cpu_seconds = sum(process.cpu_seconds for process in family)
+            self._runner.report(["progress", time.time(), execution.task.tag, memory, cpu_seconds])
+        if 0 < limit < memory:
+            used = f"the job used {-(-memory // 1024)} MiB of memory, and asked for {shape.memory_mib}"
+            execution.stop(Hold(OUT_OF_RESOURCES, f"{used}. Raise request_memory.", MEMORY_SUBCODE))
+            execution.kill()  # a grace period would let it grow on

@@ -1,0 +1,1 @@
+"""The pool: one process that runs many tasks on a host."""

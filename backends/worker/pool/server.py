@@ -1,0 +1,377 @@
+"""The pool: a detached process that runs the tasks of one run on one host, with or without a client."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from typing import Any
+
+from ..job.execution import Execution
+from ..job.memory_kills import MemoryKills
+from ..job.runner import Runner
+from ..job.scratch import remove_tree
+from ..job.shortages import CannotRecord
+from ..protocol import Config, Decoder, Report, Task, line
+from ..system import disks, processes
+from ..system.loop import Timer, close_descriptors
+from ..system.machine import find_gpus
+from . import records
+from .channel import Channel
+from .packing import Packer
+
+HEARTBEAT_SECONDS = 3.0  # while no client is attached
+_BATCH_SECONDS = 0.03
+_RETRY_SECONDS = 1.0
+_AWAKE_SECONDS = 0.001
+_STARTING_SECONDS = 0.1  # the longest that it starts tasks without looking for signals and messages
+
+
+class Pool(Runner):
+    def __init__(self, link: socket.socket, path: str) -> None:
+        """`link` listens for clients, or is connected to the only one that can reach this pool."""
+        self._header = records.Records(path).header
+        super().__init__(self._header["name"], Config())
+        self._records = records.Writer(path)
+        self.memory_kills = MemoryKills(self.loop)
+        self._listener = link
+        self._is_listening = False
+        self._channel: Channel | None = None
+        self._last_channel: Channel | None = None  # left open, so that a client can wait for the pool's end
+        self._decoder = Decoder()
+        self._packer = Packer()
+        self._gpus: list[str] | None = None
+        self._gpus_lent: dict[Execution, list[str]] = {}
+        self._running: dict[str, Execution] = {}
+        self._disowned: dict[Execution, str] = {}  # still dying, under another name in the packer
+        self._told: dict[str, bytes] = {}  # the starts and ends that `adopt` would tell again
+        self._unsynced: set[str] = set()  # the ended tasks whose files only a client would get onto the disk
+        self._is_syncing = False
+        self._batch: Timer | None = None
+        self._urgent = False
+        self._retry: Timer | None = None
+        self._heartbeat: Timer | None = None
+        self._inbox_read = 0
+        self._ending = False
+        self.note(["process", time.time(), os.getpid(), processes.identity(os.getpid())])
+        self.note(["mount", time.time(), disks.mount_id(path)])
+        disks.sync_name(path)  # or after a power cut nothing would tell that tasks may have run
+        try:
+            link.getpeername()
+        except OSError:
+            self._listen()
+        else:
+            self._attach(link)
+
+    def serve(self) -> None:
+        was_busy = False
+        while not self._is_done():
+            # Once the last job has ended the next often comes at once, and waking up would take as long again.
+            just_idle, was_busy = was_busy and not self._running, bool(self._running)
+            self.loop.turn(_AWAKE_SECONDS if just_idle else 0)
+            self._start_tasks()
+            self._send()
+            self._flush_records()
+            self.check_scratches()
+        self._stop_listening()
+        self.clean_up()
+        if self._unsynced:
+            disks.sync([self._records.path])
+        self.note(["closed", time.time()])
+        remove_tree(os.path.dirname(self._header["socket"]))
+
+    def _is_done(self) -> bool:
+        if (
+            self._running
+            or self._disowned
+            or self._packer.waiting
+            or (self._records.unwritten and self._told)
+        ):
+            return False
+        return self._ending or bool(self._last_channel and not self._channel)
+
+    # Tasks
+
+    def _queue(self, task: Task) -> None:
+        if task.shape.gpus and self._gpus is None:
+            self._resize(find_gpus())
+        if self._packer.can_ever_fit(task):
+            self._packer.add(task)
+        else:
+            self._refuse(task.tag)
+
+    def _refuse(self, tag: str) -> None:
+        size = f"{self.config.cpus} CPUs, {self.config.memory_mib} MiB and {len(self._gpus or ())} GPUs"
+        self._tell(["refused", time.time(), tag, f"it asks for more than the pool's {size}"])
+
+    def _start_tasks(self) -> None:
+        self.shortages.retry_if_eased()
+        until = time.monotonic() + _STARTING_SECONDS
+        while not self._ending and self.shortages.admits_more and (task := self._packer.take()):
+            self._start(task)
+            if time.monotonic() > until:
+                self.loop.after(0, lambda: None)  # so that the next turn does not sleep
+                return
+
+    def _start(self, task: Task) -> None:
+        gpus: list[str] = []
+        if task.shape.gpus and task.shape.universe == "vanilla":
+            lent = {gpu for held in self._gpus_lent.values() for gpu in held}
+            gpus = [gpu for gpu in self._gpus or () if gpu not in lent][: task.shape.gpus]
+        execution = self._running[task.tag] = Execution(self, task, gpus)
+        if gpus:
+            self._gpus_lent[execution] = gpus
+        execution.start()
+
+    def begin(self, tag: str, container_runtime: str | None) -> None:
+        try:
+            if self._retry:
+                self._records.flush()  # adding a line for each try would only make things worse
+            self._records.add(tag, line(("begin", time.time(), tag, container_runtime)))
+            self._records.flush()
+        except OSError as error:
+            raise CannotRecord(error.errno, error.strerror, self._records.path) from None
+
+    def note(self, record: Report) -> None:
+        self._records.add(record[2] if record[0] == "helper" else "", line(record))
+        self._flush_records()
+
+    def report(self, report: Report) -> None:
+        if report[0] == "started":
+            self._tell(report)
+        elif self._channel and report[2] in self._running:
+            self._channel.unsent += line(report)
+
+    def concluded(self, execution: Execution, report: Report) -> None:
+        self._gpus_lent.pop(execution, None)
+        if execution in self._disowned:
+            self._packer.release(self._disowned.pop(execution))
+            return
+        tag = execution.task.tag
+        del self._running[tag]
+        self._packer.release(tag)
+        self._tell(report)
+        if report[0] == "ended":
+            self._unsynced.add(tag)
+        if execution.task.shape.universe != "vanilla":
+            self._urgent = True  # the depth of the queue says nothing about who waits for these
+
+    def terminate(self) -> None:
+        self._ending = True
+        self._interrupt(list(self._packer.waiting), "unsent", "")
+        self._interrupt(list(self._running), "evicted", "the pool was told to end")
+
+    def _interrupt(self, tags: list[str], how: str, reason: str) -> None:
+        for tag in self._packer.withdraw(tags):
+            self._tell(["interrupted", time.time(), tag, how, reason])
+        for tag in tags:
+            if tag in self._running:
+                self._running[tag].stop((how, reason))
+
+    # Messages
+
+    def _obey(self, kind: str, body: Any) -> None:
+        if kind == "run":
+            for task in self._decoder.decode(body):
+                if not self._ending:
+                    self._queue(task)
+        elif kind == "forget":
+            self._forget(body)
+        elif kind == "cancel":
+            self.loop.reap()  # a job that is already over keeps its result
+            self._interrupt(body, "cancelled", "")
+        elif kind == "withdraw":
+            self._interrupt([tag for tag in body if tag in self._packer.waiting], "unsent", "")
+        elif kind == "adopt":
+            self._adopt(body)
+        elif kind == "configure":
+            self.config = Config(*body)
+            self._resize(self._gpus if self.config.gpus is None else list(self.config.gpus))
+
+    def _resize(self, gpus: list[str] | None) -> None:
+        self._gpus = gpus
+        self._packer.resize(self.config.cpus, self.config.memory_mib, len(gpus or ()))
+        too_large = [tag for tag, task in self._packer.waiting.items() if not self._packer.can_ever_fit(task)]
+        for tag in self._packer.withdraw(too_large):
+            self._refuse(tag)
+
+    def _forget(self, tags: list[str]) -> None:
+        for tag in tags:
+            if tag not in self._running and tag not in self._packer.waiting:
+                self._told.pop(tag, None)
+                self._unsynced.discard(tag)
+                self._records.forget(tag)
+
+    def _adopt(self, tags: list[str]) -> None:
+        """Tell all about these tasks, and drop every other: nobody would hear how it ends."""
+        wanted = set(tags)
+        self._packer.withdraw([tag for tag in self._packer.waiting if tag not in wanted])
+        for tag in [tag for tag in self._running if tag not in wanted]:
+            execution = self._running.pop(tag)
+            self._disowned[execution] = f"disowned {id(execution)}"
+            self._packer.rename(tag, self._disowned[execution])
+            self._records.forget(tag)
+            execution.stop(("cancelled", ""))
+        self._forget([tag for tag in self._told if tag not in wanted])
+        if self._channel:
+            self._channel.unsent += line(("adopted", time.time()))
+        for tag in tags:
+            if tag in self._told:
+                if self._channel:
+                    self._channel.unsent += self._told[tag]
+            elif tag not in self._running and tag not in self._packer.waiting:
+                unknown = line(("unknown", time.time(), tag))
+                if self._channel:
+                    self._channel.unsent += unknown
+                else:
+                    self._records.unwritten += unknown
+        self._urgent = True
+
+    # Reports
+
+    def _tell(self, report: Report) -> None:
+        tag, text = report[2], line(report)
+        self._records.add(tag, text)
+        self._told[tag] = self._told.get(tag, b"") + text
+        if self._channel:
+            self._channel.unsent += text
+
+    def _flush_records(self) -> None:
+        try:
+            self._records.flush()
+        except OSError:
+            self._retry = self._retry or self.loop.after(_RETRY_SECONDS, self._retry_records)
+
+    def _retry_records(self) -> None:
+        self._retry = None
+        self._flush_records()
+
+    def _send(self) -> None:
+        """With a deep queue no slot waits for the manager, which works faster on many reports at once."""
+        channel = self._channel
+        if not (channel and channel.unsent):
+            return
+        if self._urgent or len(self._packer.waiting) <= 2 * self.config.cpus + 4:
+            self._urgent = False
+            if self._batch:
+                self._batch.cancel()
+                self._batch = None
+            self._write(channel)
+        elif not self._batch:
+            self._batch = self.loop.after(_BATCH_SECONDS, self._batch_is_due)
+
+    def _batch_is_due(self) -> None:
+        self._urgent = True
+
+    def _write(self, channel: Channel) -> None:
+        if channel.write():
+            self.loop.watch_writing(channel.fileno, channel.is_blocked)
+
+    # Clients
+
+    def _listen(self) -> None:
+        self._is_listening = True
+        self.loop.watch(self._listener.fileno(), self._accept)
+
+    def _stop_listening(self) -> None:
+        if self._is_listening:
+            self._is_listening = False
+            self.loop.unwatch(self._listener.fileno())
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except BlockingIOError:
+            return
+        except OSError:  # out of descriptors: the caller stays in line, and would wake us without end
+            self._stop_listening()
+            self.loop.after(_RETRY_SECONDS, self._listen)
+            return
+        # All that the last client sent counts, and must be known before the new one asks.
+        while self._channel and self._read():
+            pass
+        self._detach()
+        self._read_inbox()
+        self._attach(connection)
+
+    def _attach(self, connection: socket.socket) -> None:
+        self._channel = Channel(connection)
+        self._decoder = Decoder()
+        self.loop.watch(self._channel.fileno, self._serve_client)
+
+    def _serve_client(self) -> None:
+        self._read()
+        if self._channel and self._channel.is_blocked:
+            self._write(self._channel)
+
+    def _read(self) -> bool:
+        """Obey what has come, and say whether anything had."""
+        channel = self._channel
+        messages = channel.read() if channel else None
+        for kind, body in messages or ():
+            self._obey(kind, body)
+        if channel and channel.ended:
+            self._detach()
+        return messages is not None
+
+    def _detach(self) -> None:
+        if self._channel:
+            self.loop.unwatch(self._channel.fileno)
+            if self._last_channel:
+                self._last_channel.close()
+            self._last_channel, self._channel = self._channel, None
+            self._heartbeat = self._heartbeat or self.loop.after(HEARTBEAT_SECONDS, self._beat)
+
+    def _beat(self) -> None:
+        """Serve a client that shares nothing with this pool but the folder."""
+        self._heartbeat = None
+        if self._channel:
+            return
+        self._read_inbox()
+        self._sync_files()
+        self._flush_records()
+        if not self._records.show_life():  # the run was removed, or has given this pool up for dead
+            self._adopt([])
+        self._heartbeat = self.loop.after(HEARTBEAT_SECONDS, self._beat)
+
+    def _sync_files(self) -> None:
+        """With no client to do it, get the ended tasks' files onto the disk, so that a power cut cannot undo them."""
+        if self._is_syncing or not self._unsynced:
+            return
+        tags = list(self._unsynced)
+
+        def done(error: Exception | None) -> None:
+            self._is_syncing = False
+            for tag in () if error else self._unsynced.intersection(tags):
+                self._unsynced.remove(tag)
+                self._records.add(tag, line(("synced", time.time(), tag)))
+            self._flush_records()
+            self._records.show_life()
+
+        with suppress(OSError):  # out of processes: the next heartbeat tries again
+            self.loop.aside(lambda: disks.sync([self._records.path]), done)
+            self._is_syncing = True
+
+    def _read_inbox(self) -> None:
+        with suppress(OSError), open(records.inbox_of(self._records.path), "rb") as inbox:
+            inbox.seek(self._inbox_read)
+            for text in inbox.read().split(b"\n")[:-1]:
+                self._inbox_read += len(text) + 1
+                with suppress(ValueError):  # from a client that died as it wrote
+                    self._obey(*json.loads(text))
+
+
+def main(path: str) -> None:
+    """Standard input is its socket. The terminal's signals come blocked."""
+    os.setsid()
+    for number in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
+        signal.signal(number, signal.SIG_IGN)  # drops one that is pending
+    close_descriptors(3)
+    link = socket.socket(fileno=os.dup(0))
+    link.setblocking(False)
+    os.dup2(1, 0)
+    os.chdir("/")
+    Pool(link, path).serve()

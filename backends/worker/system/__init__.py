@@ -1,0 +1,1 @@
+"""The operating system and the hardware, as the worker sees them."""

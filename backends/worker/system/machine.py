@@ -1,0 +1,83 @@
+"""What this process may really use of its host."""
+
+from __future__ import annotations
+
+import math
+import os
+from contextlib import suppress
+from typing import Any, Iterator
+
+from ..job.containers import find_runtime
+from .gpus import find_gpus as find_gpus
+from .processor import features
+
+_MIB = 1 << 20
+
+
+def survey(scratch: str | None = None) -> dict[str, Any]:
+    """The facts for a machine ad, except for GPUs, which can take seconds to find."""
+    names = os.uname()
+    disk_kib = 0
+    with suppress(OSError):
+        disk = os.statvfs(scratch_base(scratch))
+        disk_kib = disk.f_bavail * disk.f_frsize // 1024
+    return {
+        "name": names.nodename,
+        "cpus": usable_cpus(),
+        "memory_mib": usable_memory_mib(),
+        "disk_kib": disk_kib,
+        "system": names.sysname,
+        "machine": names.machine,
+        "processor": features(names.machine),
+        "os_release": _read("/etc/os-release"),
+        "container_runtime": find_runtime(),
+    }
+
+
+def scratch_base(setting: str | None) -> str:
+    if setting:
+        return os.path.abspath(os.path.expanduser(setting))
+    for folder in (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp", "/dev/shm"):
+        if os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK):
+            return os.path.abspath(folder)
+    return "/tmp"
+
+
+def usable_cpus(root: str = "") -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _control_groups("cpu", root):
+        limit = _read(f"{group}/cpu.max") or _read(f"{group}/cpu.cfs_quota_us") + _read(
+            f"{group}/cpu.cfs_period_us"
+        )
+        with suppress(ValueError):  # "max", or no such file
+            quota, period = map(int, limit.split())
+            if quota > 0:
+                cpus = min(cpus, math.ceil(quota / period))
+    return cpus
+
+
+def usable_memory_mib(root: str = "") -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for group in _control_groups("memory", root):
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            with suppress(ValueError):
+                memory = min(memory, int(_read(f"{group}/{name}")))
+    return memory // _MIB
+
+
+def _control_groups(controller: str, root: str) -> Iterator[str]:
+    """The folders of this process's control group and of all above it, in version 1 and 2."""
+    for row in _read(f"{root}/proc/self/cgroup").splitlines():
+        _, controllers, path = row.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = f"{root}/sys/fs/cgroup/{controller if controllers else ''}"
+            parts = path.split("/")
+            yield from (mount + "/".join(parts[:depth]) for depth in range(len(parts), 0, -1))
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""The nodes and edges of a workflow, as a script adds them."""

@@ -1,0 +1,199 @@
+"""The keywords that nodes take, checked and turned into a `Setup`."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Literal, TypeAlias, TypedDict
+
+from dagman.api.blame import refusal, refuse_unknown
+from dagman.api.building.nodes import Node, Pairs, Setup, check_name
+from dagman.api.writing import quoting
+from dagman.graph.spec import Kind, NodeSpec, Role, Script
+
+Text: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = Text | Iterable[Text]
+Word: TypeAlias = Text | int | float
+
+_LARGEST = 2**31 - 1
+_NUMBERS = {  # the field of NodeSpec, and its range
+    "priority": ("priority", -_LARGEST, _LARGEST),
+    "retry": ("retries", 0, _LARGEST),
+    "unless_exit": ("unless_exit", -_LARGEST, _LARGEST),
+    "abort_on": ("abort_on", -_LARGEST, _LARGEST),
+    "abort_return": ("abort_return", 0, 255),
+    "pre_skip": ("pre_skip", 1, 255),
+}
+_COMMANDS = {
+    "cpus": "request_cpus",
+    "memory": "request_memory",
+    "disk": "request_disk",
+    "gpus": "request_gpus",
+    "backend": "dag_backend",
+}
+_ONLY_FOR_ORDINARY = ("retry", "priority", "category", "abort_on")
+_VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_MACRO_NAME = re.compile(r"(?!queue)\+?[A-Za-z_][\w.]*", re.ASCII | re.IGNORECASE)
+_is_normal_path = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)*").fullmatch
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*://")
+
+
+class NodeOptions(TypedDict, total=False):
+    """What every node takes. Each stands for the DAG command of its name."""
+
+    category: str | None
+    priority: int
+    retry: int
+    unless_exit: int | None
+    abort_on: int | None
+    abort_return: int | None
+    pre: Text | Sequence[Word] | Script | None
+    post: Text | Sequence[Word] | Script | None
+    hold: Text | Sequence[Word] | Script | None
+    pre_skip: int | None
+    noop: bool
+
+
+class JobOptions(NodeOptions, total=False):
+    """What shell, Python and submit nodes take besides."""
+
+    role: Literal["final", "service", "provisioner"] | None
+    cpus: int
+    memory: int | str
+    disk: int | str
+    gpus: int
+    backend: str | None
+    env: Mapping[str, Word]
+    commands: Mapping[str, Word]
+
+
+PLAIN = Setup()
+
+
+def setup_from(options: Mapping[str, Any], kind: Kind = Kind.JOB) -> Setup:
+    try:
+        return _shared_setup(kind, **options)
+    except TypeError:  # one of them is a list or dict
+        return _setup(kind, **options)
+
+
+def _setup(kind: Kind, /, **options: Any) -> Setup:
+    refuse_unknown(options, (JobOptions if kind is Kind.JOB else NodeOptions).__optional_keys__, "option")
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() & {"env", "commands"}:
+        if not isinstance(given[name], Mapping):
+            raise refusal(f"{name} must be a dict of names and values")
+    commands = {_COMMANDS[name]: given[name] for name in given if name in _COMMANDS} | dict(
+        given.get("commands", {})
+    )
+    environment = tuple(sorted((name, word_of(value)) for name, value in given.get("env", {}).items()))
+    for name, _ in environment:
+        if not _VARIABLE_NAME.fullmatch(name):
+            raise refusal(
+                f"{name!r:.80} cannot be the name of an environment variable", "Use letters, digits and _."
+            )
+    return Setup(_spec(kind, given), environment, macros_from(commands))
+
+
+_shared_setup = lru_cache(maxsize=256, typed=True)(_setup)
+
+
+def _spec(kind: Kind, given: Mapping[str, Any]) -> NodeSpec:
+    fields: dict[str, Any] = {"noop": bool(given.get("noop"))}
+    for name, (field, least, most) in _NUMBERS.items():
+        if name in given:
+            fields[field] = whole_number(name, given[name], least, most)
+    for name, needed in (("unless_exit", "retry"), ("abort_return", "abort_on")):
+        if name in given and needed not in given:
+            raise refusal(f"{name} means nothing without {needed}", f"Add {needed}.")
+    if "category" in given:
+        fields["category"] = category_name(given["category"])
+    if role := given.get("role"):
+        if role not in ("final", "service", "provisioner"):
+            raise refusal(f"there is no role {role!r:.40}", 'Write "final", "service" or "provisioner".')
+        for name in given.keys() & _ONLY_FOR_ORDINARY:
+            raise refusal(f"a {role} node cannot take {name}", "Leave it out.")
+        fields["role"] = Role(role)
+    fields.update({name: _script(given[name]) for name in ("pre", "post", "hold") if name in given})
+    return NodeSpec(kind, **fields)
+
+
+def _script(given: Any) -> Script:
+    if isinstance(given, Script):
+        script = given._replace(
+            program=word_of(given.program), arguments=tuple(map(word_of, given.arguments))
+        )
+    else:
+        listed = (
+            given.split() if isinstance(given, str) else given if isinstance(given, list | tuple) else [given]
+        )
+        program, *arguments = map(word_of, listed or [""])
+        script = Script(program, tuple(arguments))
+    if not script.program:
+        raise refusal("the script has no program", "Name one, or leave the script out.")
+    for word in script.arguments:
+        if word.split() != [word] or word.endswith("\\") or (isinstance(given, str) and word[0] in "'\""):
+            hint = "A DAG file splits them at blanks, and knows no quotes. Put it in the script itself."
+            raise refusal(f"{word!r:.80} cannot be an argument of a script", hint)
+    return script
+
+
+def category_name(name: str) -> str:
+    check_name(name.removeprefix("+") if isinstance(name, str) else name, "category")
+    return name
+
+
+def whole_number(name: str, value: Any, least: int, most: int = _LARGEST) -> int:
+    if not (hasattr(value, "__index__") and least <= value <= most):
+        raise refusal(f"{name} must be a whole number from {least} to {most}, not {value!r:.40}")
+    return int(value)
+
+
+def macros_from(given: Mapping[str, Word]) -> Pairs:
+    for name in given:
+        if not (isinstance(name, str) and _MACRO_NAME.fullmatch(name)):
+            hint = 'Use letters, digits and _, and do not begin with "queue".'
+            raise refusal(f"{name!r:.80} cannot be the name of a submit command or variable", hint)
+    return tuple((name, word_of(value)) for name, value in given.items())
+
+
+def literal(text: str) -> str:
+    try:
+        return quoting.literal(text)
+    except quoting.Unwritable as error:
+        raise refusal(str(error), "Shell and Python nodes take any text.") from None
+
+
+def word_of(value: object) -> str:
+    if type(value) is str:
+        return value
+    if type(value) is int:
+        return str(value)
+    if isinstance(value, bytes | os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, str) or hasattr(value, "__float__"):
+        return str(value)
+    hint = "Only Python functions can receive the value of a node." if isinstance(value, Node) else ""
+    raise refusal(f"expected a text, a path or a number, not {value!r:.80}", hint)
+
+
+def paths_from(given: Paths) -> tuple[str, ...]:
+    listed: Any = given
+    if type(given) is not list and (isinstance(given, str | bytes) or not isinstance(given, Iterable)):
+        listed = [given]
+    return tuple([each if type(each) is str and _is_normal_path(each) else _path(each) for each in listed])
+
+
+def _path(given: object) -> str:
+    if isinstance(given, Node):
+        raise refusal(f'the node "{given.name}" is not a file', "Give its outputs here, or put it in after=.")
+    path = word_of(given)
+    if not path or "\0" in path:
+        raise refusal("a path cannot be empty or hold a NUL character")
+    if is_url(path):
+        return path
+    return os.path.normpath(os.path.expanduser(path) if path.startswith("~/") else path)
+
+
+def is_url(text: str) -> bool:
+    return "://" in text and _URL.match(text) is not None

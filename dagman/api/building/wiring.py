@@ -1,0 +1,302 @@
+"""A workflow as it stands at one moment, with the edges that its files imply."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from dagman.api.building.makers import Makers, folders_above
+from dagman.api.building.nodes import Described, Edges, Node, Request, fault, place_of
+from dagman.api.building.options import PLAIN, is_url
+from dagman.common.problems import InvalidInput, Problem
+from dagman.graph.analysis import find_cycle
+from dagman.graph.model import Graph
+from dagman.graph.spec import Kind, Role
+from dagman.job import Job
+
+_MOST_PROBLEMS = 20
+_SCRIPT = re.compile(
+    r"\s*(?:(?:\S*/)?(?:python[\d.]*|Rscript|julia|perl|ruby|node|bash|sh)"
+    r"(?: +-[\w-]+)* +(?P<given>[\w./][\w./-]*\.\w+)"
+    r"|(?P<run>[\w.-]+/[\w./-]+))(?![^\s;&|<>])"
+)
+
+
+class Blueprint(NamedTuple):
+    folder: str
+    nodes: Sequence[Node]
+    edges: Sequence[Edges]  # besides those of each node's `after`
+    limits: Mapping[str, int]
+    preamble: Sequence[str]  # lines about the whole DAG, from a file that was loaded
+    copies: Mapping[Node, Node | None]  # of other workflows' nodes; None where there are several
+
+
+class Wiring:
+    """Raises `InvalidInput` for a cycle, or a file that two nodes make."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        self.folder, self.nodes = blueprint.folder, blueprint.nodes
+        self._inside = os.path.join(self.folder, "")
+        self.parents = [node.after for node in self.nodes]
+        self.outside: dict[str, Node] = {}  # the inputs that no node makes, each with its first reader
+        self.removers: dict[str, Node] = {}
+        self._makers = Makers()
+        self._samples: dict[object, Job | None] = {}
+        self._may_have_cycle = bool(blueprint.edges)
+        self._special = [  # all but bare commands, which nothing below needs to look at
+            node
+            for node in self.nodes
+            if node.inputs
+            or node.outputs
+            or node.setup is not PLAIN
+            or not (type(node.work) is str or (type(node.work) is list and "/" not in node.work[0]))
+        ]
+        self._find_makers()
+        self._follow_files()
+        self._refuse_impossible_edges()
+
+    @cached_property
+    def subdags(self) -> list[tuple[Node, "Wiring"]]:
+        return [(node, node.work) for node in self._special if isinstance(node.work, Wiring)]
+
+    # Edges
+
+    def edges(self) -> Iterator[tuple[Sequence[Node], Sequence[Node], bool]]:
+        """Neighbours with the same parents share an entry, so that m parents of n children cost m + n."""
+        shared: tuple[Node, ...] = ()
+        children: list[Node] = []
+        for node, parents in zip(self.nodes, self.parents, strict=True):
+            if parents is shared:
+                children.append(node)
+                continue
+            if shared:
+                yield shared, children, False
+            shared, children = parents, [node]
+        if shared:
+            yield shared, children, False
+        yield from self.blueprint.edges
+
+    @cached_property
+    def graph(self) -> Graph:
+        graph = Graph(lambda _: [])
+        graph.names = [node.name for node in self.nodes]
+        graph.index = {node.name: node.index for node in self.nodes}
+        graph.specs = [node.setup.spec for node in self.nodes]
+        graph.sources = [node.work.source if isinstance(node.work, Described) else "" for node in self.nodes]
+        graph.special = [node.index for node in self._special if node.setup.spec.role is not Role.NORMAL]
+        for parents, children, weak in self.edges():
+            graph.connect([each.index for each in parents], [each.index for each in children], weak=weak)
+        graph.seal()
+        return graph
+
+    # Files
+
+    def key(self, path: str) -> str:
+        """The same for every way to write a path."""
+        if path[0] not in "./" and path[-1] != "/":
+            return path
+        if path.startswith(".."):
+            path = os.path.normpath(os.path.join(self.folder, path))
+        return path.removeprefix(self._inside).rstrip("/")
+
+    def makers_of(self, path: str) -> Sequence[Node]:
+        """By its name or else, since links give a file several, by where it really is."""
+        if not self._makers.by_path:
+            return ()
+        if (found := self._makers.of(self.key(path))) or is_url(path):
+            return found
+        return self._real_makers.of(os.path.realpath(os.path.join(self.folder, path)))
+
+    @cached_property
+    def _real_makers(self) -> Makers:
+        return self._makers.through_links(self.folder)
+
+    def remover_of(self, path: str) -> Node | None:
+        key = self.key(path)
+        return next(filter(None, map(self.removers.get, (key, *folders_above(key)))), None)
+
+    def tools_of(self, node: Node) -> list[str]:
+        """The files that a node runs, and that the user has no need to list as inputs."""
+        spec, work = node.setup.spec, node.work
+        if type(work) is str and not (spec.pre or spec.post or spec.hold):
+            return []
+        paths = [script.program for script in (spec.pre, spec.post, spec.hold) if script]
+        if isinstance(work, Wiring):
+            return paths + list(
+                dict.fromkeys(tool for inner in work._special for tool in work.tools_of(inner))
+            )
+        if isinstance(work, list) and "/" in work[0]:
+            paths.append(work[0])
+        elif isinstance(work, Described):
+            paths += [work.source] if isinstance(work.source, str) else []
+            if (job := self.sample_job(node)) and job.executable.startswith(self._inside):
+                paths.append(os.path.relpath(job.executable, os.path.join(self.folder, spec.folder)))
+        return [os.path.normpath(os.path.join(spec.folder, path)) for path in paths]
+
+    def sample_job(self, node: Node) -> Job | None:
+        """What the node's submit file gives, if it can be read yet."""
+        work, spec = node.work, node.setup.spec
+        assert isinstance(work, Described)
+        named = tuple(each for each in work.variables if each.name.lower() == "executable")
+        if (key := (work.source, spec.folder, named)) not in self._samples:
+            from dagman.language.submit import NodeContext, SubmitFiles
+            from dagman.loading.jobs import macro_key
+
+            self._samples[key] = None
+            variables = {macro_key(name): value for name, value, _ in work.variables}
+            folder = os.path.normpath(os.path.join(self.folder, spec.folder))
+            context = NodeContext(folder, 1, variables, {}, lambda _: None, {}, "")
+            with suppress(InvalidInput):
+                files = SubmitFiles(warn=lambda _: None, run_programs=False)
+                jobs = files.describe(work.source, context) if spec.kind is Kind.JOB else []
+                self._samples[key] = jobs[0] if jobs else None
+        return self._samples[key]
+
+    def own_files(self) -> Iterator[str]:
+        """All that the workflow is known to need from its folder, and does not make."""
+        yield from self.outside
+        yield from (path for path in scripts_of(self.nodes) if not self.makers_of(path))
+        for node in self._special:
+            if isinstance(node.work, Wiring):
+                yield from (path for path in node.work.own_files() if not self.makers_of(path))
+            paths = self.tools_of(node)
+            if isinstance(node.work, Described) and (job := self.sample_job(node)):
+                named = (job.input, *job.transfer.inputs)
+                paths += [self.key(os.path.join(job.folder, path)) for path in named if path]
+            if paths:
+                yield from (path for path in paths if not self.makers_of(path))
+
+    def refuse_missing_inputs(self, *folders: str) -> None:
+        """An input is there if one of the folders has it."""
+        problems = []
+        for path, node in self.outside.items():
+            if not (self.remover_of(path) or any(matches(folder, path) for folder in folders)):
+                message = f'the input {path} of "{node.name}" is not there, and no node makes it'
+                hint = f"Check the name, or list it in the outputs of a node. Paths start from {folders[0]}."
+                problems.append(Problem(message, place_of(node), hint))
+                if len(problems) == _MOST_PROBLEMS:
+                    break
+        if problems:
+            raise InvalidInput(*problems)
+
+    def _find_makers(self) -> None:
+        for node in self._special:
+            if ("." in node.inputs or "." in node.outputs) and not isinstance(node.work, Request | Wiring):
+                message = f'the workflow\'s own folder cannot be an input or output of "{node.name}"'
+                raise fault(node, message, "Every run changes it. Name files or folders inside it.")
+            for path in node.outputs:
+                makers = self._makers.by_path.setdefault(self.key(path), [])
+                if (
+                    makers
+                    and makers[0] is not node
+                    and not (_fills_folder(node) and _fills_folder(makers[0]))
+                ):
+                    first = makers[0]
+                    message = (
+                        f'"{node.name}" makes {_shown(path)}, and so does "{first.name}" ({place_of(first)})'
+                    )
+                    raise fault(node, message, "Give each its own file.")
+                makers.append(node)
+            if isinstance(node.work, Request) and node.work.removes:
+                self.removers[self.key(node.work.removes)] = node
+
+    def _follow_files(self) -> None:
+        implied: dict[Node, list[Node]] = {}
+        users: dict[Node, list[Node]] = {}  # of each lot
+        releases = []
+        for node in self._special:
+            parents: list[Node] = []
+            for path in node.inputs:
+                parents += (makers := self.makers_of(path))
+                if not (makers or is_url(path)):
+                    self.outside.setdefault(path, node)
+            for tool in self.tools_of(node) if self._makers.by_path else ():
+                parents += (each for each in self.makers_of(tool) if each is not node)
+            if isinstance(node.work, Described) and not (parents or node.after or self.blueprint.edges):
+                self._require_source(node, node.work)
+            if parents:
+                implied.setdefault(node, []).extend(parents)
+            for path in (*node.inputs, *node.outputs) if self.removers else ():
+                if (remover := self.remover_of(path)) and remover is not node:
+                    implied.setdefault(remover, []).append(node)
+            if isinstance(node.work, Request) and (lot := node.work.lot):
+                if node.work.kind == "release":
+                    releases.append((node, lot))
+                else:
+                    users.setdefault(lot, []).append(node)
+        for node, lot in releases:
+            implied.setdefault(node, []).extend(users.get(lot, ()))
+        for node, parents in implied.items():
+            if node.setup.spec.role is Role.NORMAL:  # the others have their own time, whatever they read
+                self.parents[node.index] = tuple(dict.fromkeys([*node.after, *parents]))
+                self._may_have_cycle = self._may_have_cycle or any(
+                    each.index >= node.index for each in parents
+                )
+
+    def _require_source(self, node: Node, work: Described) -> None:
+        """For a node that nothing comes before, and so nothing can write the file of."""
+        spec = node.setup.spec
+        if (
+            isinstance(work.source, str)
+            and spec.role is Role.NORMAL
+            and not (spec.pre or spec.noop or spec.done)
+        ):
+            self.outside.setdefault(os.path.normpath(os.path.join(spec.folder, work.source)), node)
+
+    def _refuse_impossible_edges(self) -> None:
+        if apart := {node for node in self._special if node.setup.spec.role is not Role.NORMAL}:
+            for parents, children, _ in self.edges():
+                for node in apart.intersection([*parents, *children]):
+                    message = (
+                        f'the {node.setup.spec.role.value} node "{node.name}" can have no parents or children'
+                    )
+                    raise fault(children[0], message, "It has its own time to run. Remove this edge.")
+        if self._may_have_cycle and (cycle := [self.nodes[index] for index in find_cycle(self.graph)]):
+            if len(cycle) == 1:
+                raise fault(
+                    cycle[0],
+                    f'"{cycle[0].name}" waits for itself',
+                    "No output can be one of its inputs, or lie inside one. Write to another place.",
+                )
+            steps = [f"{node.name} ({place_of(node)})" for node in cycle[:_MOST_PROBLEMS]]
+            way = " -> ".join([*steps, *["..."] * (len(cycle) > len(steps)), cycle[0].name])
+            message = f"these nodes wait for each other in a cycle: {way}"
+            raise fault(cycle[-1], message, "Look at their inputs, outputs and after.")
+
+
+def scripts_of(nodes: Iterable[Node]) -> set[str]:
+    """Those that commands begin with. Users forget to list them as inputs, and edit no file more often."""
+    paths = set()
+    for node in nodes:
+        work = node.work
+        if type(work) is str or type(work) is list:
+            if found := _SCRIPT.match(work if type(work) is str else " ".join(work)):
+                paths.add(found["given"] or found["run"])
+        elif isinstance(work, Wiring):
+            paths.update(path for path in scripts_of(work.nodes) if not work.makers_of(path))
+    return set(map(os.path.normpath, paths))
+
+
+def matches(folder: str, path: str) -> Iterable[str]:
+    """The file itself, or those that its `*` stands for. Empty if there are none."""
+    if os.path.exists(os.path.join(folder, path)):
+        return [path]
+    import glob
+
+    return (
+        sorted(glob.glob("*".join(map(glob.escape, path.split("*"))), root_dir=folder)) if "*" in path else []
+    )
+
+
+def _fills_folder(node: Node) -> bool:
+    """Whether it copies many files into a folder, which other transfers may do too."""
+    return isinstance(node.work, Request) and (node.work.value or "").endswith("/")
+
+
+def _shown(path: str) -> str:
+    from dagman.api.building.transfers import base_name
+
+    return f"the remote file {base_name(path)}" if is_url(path) else path

@@ -1,0 +1,1 @@
+"""Python functions as jobs: freezing a call, and telling what it depends on."""

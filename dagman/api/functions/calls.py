@@ -1,0 +1,216 @@
+"""A Python function with its arguments, frozen at the moment that its node is added."""
+
+import functools
+import io
+import linecache
+import marshal
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from operator import is_
+from types import CodeType, FunctionType, MappingProxyType
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import cloudpickle
+
+from dagman.api.blame import refusal, users_frame
+from dagman.api.building.nodes import Node
+from dagman.api.functions.fingerprint import SCALARS, Fingerprinter, digest_of_plain, references
+from dagman.api.functions.modules import Source, home_of_method, is_installed, with_imports
+from dagman.api.job.call import value_of_node
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+_MOST_REMEMBERED = 1000
+_LONGEST_INLINE = 1000  # a longer text is stored once, however many nodes get it
+_CACHED_FUNCTION = type(functools.cache(len))
+
+# The classes that no import can find, by fingerprint, so that stored values come back as instances of them.
+script_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
+
+
+class Piece(NamedTuple):
+    """A function, or one argument."""
+
+    data: bytes
+    classes: bytes
+    digest: bytes
+    nodes: tuple[Node, ...]  # whose values belong in it
+    modules: Mapping[str, Source]
+    texts: Mapping[str, str]  # of the files and cells that define its functions, for tracebacks
+
+
+class Call(NamedTuple):
+    function: Piece
+    arguments: bytes  # a list and a dict, with None in the place of each piece
+    digest: bytes  # of those
+    pieces: tuple[tuple[int | str, Piece], ...]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.function.nodes, *(node for _, piece in self.pieces for node in piece.nodes)]
+
+    def with_nodes(self, replace: Callable[[Node], Node]) -> "Call":
+        def replaced(piece: Piece) -> Piece:
+            if not piece.nodes:
+                return piece
+            # The digest has the old names, which the nodes of two splices may share.
+            old = sorted(piece.nodes, key=lambda node: node.name)
+            names = [replace(node).name for node in old]
+            is_renamed = names != [node.name for node in old]
+            digest = digest_of_plain((piece.digest, names)) if is_renamed else piece.digest
+            return piece._replace(nodes=tuple(map(replace, piece.nodes)), digest=digest)
+
+        pieces = tuple((slot, replaced(piece)) for slot, piece in self.pieces)
+        return self._replace(function=replaced(self.function), pieces=pieces)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, nodes: dict[Node, int]) -> None:
+        super().__init__(file)
+        self._nodes = nodes
+        self.classes: list[type] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is Node:
+            return value_of_node, (self._nodes.setdefault(obj, len(self._nodes)),)
+        if type(obj) is CodeType:
+            return marshal.loads, (
+                marshal.dumps(obj, 2),
+            )  # cloudpickle would drop its file, which tracebacks need
+        if home := home_of_method(obj):
+            return getattr, (home, obj.__name__)
+        if type(obj) is _CACHED_FUNCTION and not is_installed(obj.__module__):
+            # Pickle would name it, and the job has no script to look it up in.
+            unbounded = obj.cache_parameters()["maxsize"] is None
+            return functools.cache if unbounded else functools.lru_cache, (obj.__wrapped__,)
+        if type(obj) is functools.cached_property:  # which holds a lock up to Python 3.11
+            return type(obj), (obj.func,), {"attrname": obj.attrname}
+        recipe = super().reducer_override(obj)
+        if recipe is not NotImplemented and isinstance(obj, type) and obj.__module__ != "builtins":
+            self.classes.append(obj)
+        return recipe
+
+
+class Packer:
+    """One for each workflow. What many nodes have in common is worked out and kept once."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[tuple[bytes, tuple[Node, ...]], Piece] = {}
+        self._unchanging: dict[int, tuple[object, Piece, list[tuple[FunctionType, list[object]]]]] = {}
+        self._changeable: set[int] = set()
+        self._texts: dict[str, str] = {}
+
+    def call(
+        self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> Call:
+        if not callable(function):
+            hint = "Write wf.python(f, x), and not wf.python(f(x))."
+            raise refusal(f"{function!r:.60} is not a function", hint)
+        if not isinstance(kwargs, Mapping):
+            raise refusal("kwargs must be a dict of names and values")
+        positional, named = list(args), dict(kwargs)
+        pieces: list[tuple[int | str, Piece]] = []
+        slots: Any
+        for slots, keys in ((positional, range(len(args))), (named, kwargs)):
+            for key in keys:
+                value = slots[key]
+                if type(value) is Node:
+                    slots[key] = None
+                    pieces.append((key, _of_node(value)))
+                elif type(value) not in SCALARS or (
+                    isinstance(value, str | bytes) and len(value) > _LONGEST_INLINE
+                ):
+                    slots[key] = None
+                    pieces.append((key, self._piece(value, "an argument")))
+        plain = positional, named
+        return Call(self._function(function), pickle.dumps(plain), digest_of_plain(plain), tuple(pieces))
+
+    def _function(self, function: object) -> Piece:
+        if known := self._unchanging.get(id(function)):
+            _, piece, bindings = known
+            if all(_are_identical(references(each), then) for each, then in bindings):
+                return piece
+        if (
+            id(function) in self._changeable
+        ):  # its pickle tells whether it has changed, in a third of the time
+            return self._piece(function, "the function")
+        fingerprinter = Fingerprinter(_script())
+        piece = self._piece(function, "the function", fingerprinter)
+        if fingerprinter.met_mutable:
+            self._changeable.add(id(function))
+        else:
+            if len(self._unchanging) > _MOST_REMEMBERED:
+                self._unchanging.clear()
+            bindings = [(each, references(each)) for each in fingerprinter.functions]
+            self._unchanging[id(function)] = function, piece, bindings
+        return piece
+
+    def _piece(self, value: object, what: str, fingerprinter: Fingerprinter | None = None) -> Piece:
+        script = _script()
+        nodes: dict[Node, int] = {}
+        try:
+            with _sent_whole(script):
+                data, classes = _pickled(value, nodes)
+                known = self._pieces.get((data, tuple(nodes)))
+                if known and not (known.modules or fingerprinter):
+                    return known
+                table = {Fingerprinter(script).digest(each).hex(): each for each in classes}
+                class_data = _pickled(table, nodes)[0] if table else b""
+            fingerprinter = fingerprinter or Fingerprinter(script)
+            digest = fingerprinter.digest(value) + fingerprinter.of_drifted_modules()
+        except (pickle.PicklingError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            hint = (
+                "Make files, locks and connections inside the function, and look at the globals that it uses."
+            )
+            raise refusal(f"{what} cannot be sent to a job: {error}", hint) from None
+        script_classes.update(table)
+        files = {each.__code__.co_filename for each in fingerprinter.functions}
+        texts = {name: self._text(name) for name in sorted(files)}
+        modules = with_imports(fingerprinter.modules)
+        piece = Piece(known.data if known else data, class_data, digest, tuple(nodes), modules, texts)
+        self._pieces[piece.data, piece.nodes] = piece
+        return piece
+
+    def _text(self, file: str) -> str:
+        if file not in self._texts:
+            self._texts[file] = "".join(linecache.getlines(file))
+        return self._texts[file]
+
+
+def _pickled(value: object, nodes: dict[Node, int]) -> tuple[bytes, list[type]]:
+    file = io.BytesIO()
+    pickler = _Pickler(file, nodes)
+    pickler.dump(value)
+    return file.getvalue(), pickler.classes
+
+
+_JUST_A_NODE = _pickled(Node(), {})[0]
+
+
+def _of_node(node: Node) -> Piece:
+    """The commonest argument, without the cost of pickling it."""
+    return Piece(_JUST_A_NODE, b"", node.name.encode(), (node,), _NOTHING, _NOTHING)
+
+
+def _are_identical(now: list[object], then: list[object]) -> bool:
+    return len(now) == len(then) and all(map(is_, now, then))
+
+
+def _script() -> str:
+    """The module that builds the workflow. A job that imported it might build and run the workflow again."""
+    name = users_frame().f_globals.get("__name__")
+    return name if name in sys.modules and not is_installed(name) else "__main__"
+
+
+@contextmanager
+def _sent_whole(script: str) -> Iterator[None]:
+    if script == "__main__" or script in cloudpickle.list_registry_pickle_by_value():
+        yield
+        return
+    cloudpickle.register_pickle_by_value(sys.modules[script])
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(sys.modules[script])

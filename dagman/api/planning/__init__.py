@@ -1,0 +1,1 @@
+"""Deciding which nodes of a Python workflow have to run."""

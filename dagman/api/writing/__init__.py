@@ -1,0 +1,1 @@
+"""A workflow as DAG and submit files."""

@@ -1,0 +1,353 @@
+"""A workflow as files: NAME.dag, and a handful in NAME.files/ however many nodes it has."""
+
+import filecmp
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from dagman.api.blame import explained, refusal
+from dagman.api.building.nodes import Described, Node, Pairs, Request, Setup, fault
+from dagman.api.building.options import PLAIN, is_url
+from dagman.api.building.wiring import Wiring, matches
+from dagman.api.functions.calls import Call
+from dagman.api.functions.pack import Pack
+from dagman.api.writing import quoting
+from dagman.api.writing.keeping import keep_foreign_outputs
+from dagman.api.writing.places import Places
+from dagman.api.writing.quoting import (
+    Unwritable,
+    is_listable,
+    is_plain_line,
+    plain_words,
+    start_words,
+    vars_value,
+)
+from dagman.api.writing.statements import assignments, node_template, variable_lines
+from dagman.folder.layout import RunFolder, replace_bytes, shown
+from dagman.folder.lock import refuse_if_held
+from dagman.folder.permissions import PRIVATE, close_to_outsiders, mode_like
+from dagman.graph.spec import Inline, Kind
+
+FIRST_LINE = b"# Written by dagman from a Python workflow. Edits will be overwritten.\n"
+_MOST_LISTED = 1000  # values that a job is sent one by one; for more, it gets their whole folder
+_JOB = Path(__file__).parents[1] / "job"
+_NAMED_BY_CONTENT = re.compile(r"[a-z]+-[0-9a-f]{12}\.(sub|stork|pack)")
+_FINDS_PYTHON = 'python=$1; [ -x "$1" ] || python=$2; shift 2; exec "$python" "$@"'
+_SUBMIT_FILE = """\
+executable = {files}/start.sh
+arguments = "$(outputs) $(escaped_outputs) -- $(assignments) -- {program}"
+getenv = true
+output = {logs}/$(JOB).out
+error = {logs}/$(JOB).err
+dag_expected_outputs = "$(outputs)"
+
+# For hosts that do not share this folder.
+should_transfer_files = IF_NEEDED
+preserve_relative_paths = true
+transfer_input_files = {needs}$(needs)
+transfer_output_files = $(makes)
+when_to_transfer_output = $(when:ON_EXIT)
+queue
+"""
+_NO_TRANSFER = (("transfer_input_files", ""), ("transfer_output_files", ""), ("when_to_transfer_output", ""))
+
+
+class Writing:
+    """The text of every file is made at once, so that nothing is written for a workflow with a fault in it."""
+
+    def __init__(self, wiring: Wiring, places: Places, python: str | None) -> None:
+        self._wiring, self._places, self._python = wiring, places, python
+        self._files: dict[str, Sequence[bytes]] = {}
+        self._folders = {places.logs}
+        self._inners: list[Writing] = []
+        self._sources: dict[object, str] = {}
+        self._descriptions: dict[Inline, str] = {}
+        self._templates: dict[tuple[int, str], list[str]] = {}
+        self._offsets: dict[Node, int] = {}
+        self._dag = [FIRST_LINE, "".join(self._lines()).encode(errors="surrogateescape")]
+
+    def save(self, folder: str) -> None:
+        """The DAG file comes last, and no file that an earlier one names is changed."""
+        for each in self._folders:
+            os.makedirs(os.path.join(folder, each), exist_ok=True)
+        close_to_outsiders(
+            os.path.join(folder, self._places.files)
+        )  # logs and values show what jobs were given
+        for inner in self._inners:
+            inner.save(folder)
+        for name, parts in (*self._files.items(), (self._places.dag, self._dag)):
+            _put(os.path.join(folder, name), parts)
+
+    def remove_leftovers(self, folder: str) -> None:
+        """Of earlier versions of the workflow. No job of theirs may be waiting."""
+        for inner in self._inners:
+            inner.remove_leftovers(folder)
+        for name in os.listdir(files := os.path.join(folder, self._places.files)):
+            if _NAMED_BY_CONTENT.fullmatch(name) and f"{self._places.files}/{name}" not in self._files:
+                os.unlink(os.path.join(files, name))
+
+    def _lines(self) -> list[str]:
+        blueprint = self._wiring.blueprint
+        lines = [f"MAXJOBS {category} {limit}\n" for category, limit in blueprint.limits.items()]
+        add = lines.append
+        writers: dict[type, Callable[[Node, Any], str]] = {
+            str: self._shell,
+            list: self._program,
+            Call: self._call,
+            Described: self._described,
+            Request: self._request,
+            Wiring: self._subdag,
+        }
+        shell = program = ""
+        for node in blueprint.nodes:
+            work = node.work
+            # The commonest nodes, as `_shell` and `_program` would write them, in a quarter of the time.
+            if node.setup is PLAIN and not (node.inputs or node.outputs):
+                if type(work) is str and is_plain_line(work):
+                    shell = shell or self._shell_file()
+                    add(f'JOB {node.name} {shell}\nVARS {node.name} line="{work}"\n')
+                    continue
+                if type(work) is list and "/" not in work[0] and (words := plain_words(work)):
+                    program = program or self._program_file()
+                    add(f'JOB {node.name} {program}\nVARS {node.name} words="{words}"\n')
+                    continue
+            try:
+                add(writers[type(work)](node, work))
+            except Unwritable as error:
+                raise fault(node, f'"{node.name}" cannot be written: {error}') from None
+        for parents, children, weak in self._wiring.edges():
+            above = parents[0].name if len(parents) == 1 else " ".join([each.name for each in parents])
+            below = children[0].name if len(children) == 1 else " ".join([each.name for each in children])
+            add(f"WEAK PARENT {above} CHILD {below}\n" if weak else f"PARENT {above} CHILD {below}\n")
+        described = [
+            f"SUBMIT-DESCRIPTION {name} @={name}\n{inline.text}\n@{name}\n"
+            for inline, name in self._descriptions.items()
+        ]
+        lines[:0] = [*blueprint.preamble, *described]
+        return lines
+
+    # Each kind of work
+
+    def _shell(self, node: Node, line: str) -> str:
+        text = (
+            f'"{line}"'
+            if is_plain_line(line)
+            else vars_value(quoting.in_single_quotes(quoting.escaped(line)))
+        )
+        return self._job(node, self._shell_file(), f"line={text}", node.inputs, node.outputs)
+
+    def _shell_file(self) -> str:
+        return self._sources.get("shell") or self._submit_file("shell", "/bin/sh -c '$(line)'")
+
+    def _program_file(self) -> str:
+        return self._sources.get("program") or self._submit_file("program", "$(words)")
+
+    def _program(self, node: Node, words: list[str]) -> str:
+        needs = (*node.inputs, os.path.normpath(words[0])) if "/" in words[0] else node.inputs
+        text = plain_words(words) or start_words(words)
+        return self._job(node, self._program_file(), f"words={vars_value(text)}", needs, node.outputs)
+
+    def _call(self, node: Node, call: Call) -> str:
+        source, value = self._sources.get("python") or self._python_file(), self._places.value
+        values = [what for how, what in map(value, call.nodes) if how != "constant"]
+        needs = [
+            *node.inputs,
+            *(values if len(values) < _MOST_LISTED else sorted(set(map(os.path.dirname, values)))),
+        ]
+        makes = (*node.outputs, *filter(None, value(node)[1:]))
+        return self._job(node, source, f'call="{self._offsets[node]}"', needs, makes)
+
+    def _python_file(self) -> str:
+        pack = Pack(
+            self._places, ((node, node.work) for node in self._wiring.nodes if type(node.work) is Call)
+        )
+        self._offsets = pack.offsets
+        caller, packed = self._copy("call.py"), self._named_by_content("calls", "pack", pack.parts)
+        found = [
+            "/bin/sh",
+            "-c",
+            _FINDS_PYTHON,
+            "sh",
+            sys.executable,
+            "python{}.{}".format(*sys.version_info),
+        ]
+        words = start_words([*([self._python] if self._python else found), caller, packed])
+        return self._submit_file("python", f"{words} $(call)", f"{caller}, {packed}, ")
+
+    def _described(self, node: Node, work: Described) -> str:
+        source = work.source
+        if isinstance(source, Inline):
+            source = self._descriptions.setdefault(source, f"description_{len(self._descriptions) + 1}")
+        lines = self._declaration(node, source) + variable_lines(node.name, work.variables)
+        commands = []
+        if node.setup.environment:
+            commands.append(("environment", quoting.submit_words(map("=".join, node.setup.environment))))
+        if node.outputs and node.setup.spec.kind is Kind.JOB:
+            self._folders.update(
+                map(os.path.dirname, _local(node.outputs))
+            )  # its job has no start.sh to make them
+            start = node.setup.spec.folder or "."
+            job = self._wiring.sample_job(node)
+            if not job or job.folder == os.path.normpath(os.path.join(self._wiring.folder, start)):
+                paths = (
+                    path if os.path.isabs(path) else os.path.relpath(path, start)
+                    for path in _local(node.outputs)
+                )
+                commands.append(("dag_expected_outputs", quoting.submit_words(paths)))
+        return f"{lines}VARS {node.name} APPEND {assignments(tuple(commands))}\n" if commands else lines
+
+    def _request(self, node: Node, request: Request) -> str:
+        pairs = request.attributes
+        if lot := node if request.kind == "reserve" else request.lot:
+            pairs += (("reserve_id", lot.name),)
+        pairs = tuple([(name, text.replace("$(", "$(DOLLAR)(")) for name, text in pairs])
+        key = request.kind, *(name for name, _ in pairs)
+        if key not in self._sources:
+            fields = "".join(f'  {name} = "$({name})";\n' for name, _ in pairs)
+            text = f'[\n  dap_type = "{request.kind}";\n{fields}]\n'
+            self._sources[key] = self._named_by_content(request.kind, "stork", [text.encode()])
+        return f"{self._declaration(node, self._sources[key])}VARS {node.name} {assignments(pairs)}\n"
+
+    def _subdag(self, node: Node, inner: Wiring) -> str:
+        places = self._places.inner(node)
+        self._inners.append(Writing(inner, places, self._python))
+        return self._declaration(node, places.dag)
+
+    # What they share
+
+    def _declaration(self, node: Node, source: str) -> str:
+        key = id(node.setup), source
+        if key not in self._templates:
+            commands = node.setup.commands if isinstance(node.work, Described) else _own_commands(node.setup)
+            self._templates[key] = node_template(node.setup.spec, source, commands)
+        return node.name.join(self._templates[key])
+
+    def _job(
+        self, node: Node, source: str, variables: str, needs: Sequence[str], makes: Sequence[str]
+    ) -> str:
+        if environment := node.setup.environment:
+            variables += f" assignments={vars_value(start_words(map('='.join, environment)))}"
+        if node.outputs:
+            words = start_words(_local(node.outputs))
+            name = "escaped_outputs" if "\\" in words else "outputs"
+            variables += f' {name}={vars_value(words)} when="ON_SUCCESS"'
+        if needs and (listed := ", ".join(filter(is_listable, needs))):
+            variables += f' needs="{listed}"'
+        if makes and (listed := ", ".join(filter(is_listable, makes))):
+            variables += f' makes="{listed}"'
+        return f"{self._declaration(node, source)}VARS {node.name} {variables}\n"
+
+    def _submit_file(self, kind: str, program: str, needs: str = "") -> str:
+        self._copy("start.sh")
+        text = _SUBMIT_FILE.format(
+            files=self._places.files, logs=self._places.logs, program=program, needs=needs
+        )
+        self._sources[kind] = self._named_by_content(kind, "sub", [text.encode()])
+        return self._sources[kind]
+
+    def _copy(self, name: str) -> str:
+        self._files[path := f"{self._places.files}/{name}"] = [(_JOB / name).read_bytes()]
+        return path
+
+    def _named_by_content(self, kind: str, suffix: str, parts: Sequence[bytes]) -> str:
+        digest = sha256()
+        for part in parts:
+            digest.update(part)
+        self._files[path := f"{self._places.files}/{kind}-{digest.hexdigest()[:12]}.{suffix}"] = parts
+        return path
+
+
+def write_folder(wiring: Wiring, places: Places, python: str | None, folder: str, *, tidy: bool) -> None:
+    """With `tidy`, what earlier versions of the workflow have left there goes."""
+    run_folder = RunFolder(os.path.join(folder, places.dag))
+    wiring.refuse_missing_inputs(wiring.folder, folder)
+    writing = Writing(wiring, places, python)
+    with explained(folder):
+        refuse_to_overwrite(run_folder.dag_file)
+        if has_run := run_folder.has_run():
+            refuse_if_held(run_folder)
+        is_first = not os.path.exists(run_folder.dag_file)
+        if is_first:
+            keep_foreign_outputs(wiring, (), folder, places)
+        if not all(map(os.path.exists, (folder, wiring.folder))) or not os.path.samefile(
+            folder, wiring.folder
+        ):
+            _copy_own_files(wiring, folder, _copy_beside if is_first else _copy)
+        writing.save(folder)
+        if tidy and not has_run:
+            writing.remove_leftovers(folder)
+
+
+def refuse_to_overwrite(dag_file: str) -> None:
+    is_a_colleagues = not os.access(dag_file, os.R_OK) and os.path.exists(
+        f"{RunFolder(dag_file).path}/python"
+    )
+    if os.path.exists(dag_file) and not is_a_colleagues:
+        with open(dag_file, "rb") as file:
+            if file.readline(len(FIRST_LINE) + 1).rstrip() != FIRST_LINE.rstrip():
+                message = f"{shown(dag_file)} exists, and was not written by a Python workflow"
+                raise refusal(message, "Move it away, or give the workflow another name.")
+
+
+def _copy_own_files(wiring: Wiring, folder: str, copy: Callable[[str, str], object]) -> None:
+    """What the workflow reads by relative paths goes along, so that the written folder is complete."""
+    for pattern in dict.fromkeys(wiring.own_files()):
+        for path in () if pattern.startswith(("/", "..")) else matches(wiring.folder, pattern):
+            source, target = os.path.normpath(os.path.join(wiring.folder, path)), os.path.join(folder, path)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            if not os.path.isdir(source):
+                copy(source, target)
+            elif not folder.startswith(os.path.join(source, "")):
+                shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True)
+
+
+def _copy(source: str, target: str) -> None:
+    """The copy of a file from a private folder is private."""
+    if os.path.exists(target) and os.path.samefile(source, target):  # through a linked folder
+        return
+    status = os.stat(source)
+    mode = status.st_mode & (mode_like([source], target) | 0o111)
+    with open(source, "rb") as file:
+        with suppress(FileNotFoundError):
+            os.unlink(target)  # it would keep its mode
+        with open(target, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as copy:
+            shutil.copyfileobj(file, copy)
+    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def _copy_beside(source: str, target: str) -> None:
+    """Into a folder that the workflow is new to, and where all that is there is somebody else's."""
+    if not os.path.exists(target):
+        _copy(source, target)
+    elif not filecmp.cmp(source, target):
+        message = f"{shown(target)} exists, and is not the same as the input {shown(source)}"
+        raise refusal(message, "Move it away, or write the workflow to another folder.")
+
+
+def _own_commands(setup: Setup) -> Pairs:
+    off = any(
+        name.lower() == "should_transfer_files" and value.upper() == "NO" for name, value in setup.commands
+    )
+    return (*_NO_TRANSFER, *setup.commands) if off else setup.commands
+
+
+def _local(paths: Iterable[str]) -> list[str]:
+    return [path for path in paths if not is_url(path)]
+
+
+def _put(path: str, parts: Sequence[bytes]) -> None:
+    """Whole or not at all, after a power cut too. A file that is right already keeps its time."""
+    if os.access(path, os.R_OK) and os.path.getsize(path) == sum(map(len, parts)):
+        with open(path, "rb") as old:
+            if all(old.read(len(part)) == part for part in parts):
+                return
+    # Commands, variables and arguments come from the script's memory, which may have them from anywhere.
+    is_private = path.endswith((".dag", ".pack"))
+    mode = PRIVATE if is_private else 0o777 if path.endswith("/start.sh") else 0o666
+    replace_bytes(path, parts, durable=True, mode=mode)

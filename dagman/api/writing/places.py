@@ -1,0 +1,45 @@
+"""Where a written workflow keeps its files, from its working folder."""
+
+from typing import Any, NamedTuple
+from zlib import crc32
+
+from dagman.api.building.nodes import Node, Request
+from dagman.api.functions.calls import Call
+
+
+class Places(NamedTuple):
+    stem: str  # the workflow's name, after the folder of the outer one if it is a sub-DAG
+
+    @property
+    def dag(self) -> str:
+        return f"{self.stem}.dag"
+
+    @property
+    def files(self) -> str:
+        return f"{self.stem}.files"
+
+    @property
+    def logs(self) -> str:
+        return f"{self.stem}.files/logs"
+
+    def inner(self, node: Node) -> "Places":
+        return Places(f"{self.files}/{_file_name(node.name)}")
+
+    def value_file(self, name: str) -> str:
+        return f"{self.files}/values/{_file_name(name)}"
+
+    def value(self, node: Node) -> tuple[str, Any]:
+        """How to get the node's value, for `job.call.read_value`."""
+        work = node.work
+        if node.setup.spec.noop:
+            return "constant", None
+        if isinstance(work, Call):
+            return "pickle", self.value_file(node.name)
+        if isinstance(work, str | list):
+            return "text", f"{self.logs}/{node.name}.out"
+        return "constant", work.value if isinstance(work, Request) else None
+
+
+def _file_name(name: str) -> str:
+    """Distinct names get distinct files, also where the file system ignores case."""
+    return name if name == name.lower() else f"{name}.{crc32(name.encode()):08x}"

@@ -1,0 +1,132 @@
+"""`dagman.toml`: the settings that belong to a site rather than to a workflow; and the user's own folders."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from dagman.common.problems import InvalidInput, Place, Problem, nearest
+
+FILE_NAME = "dagman.toml"
+BACKEND_ENTRY_POINTS = "dagman.backends"
+RUN_TABLES = frozenset(("dag", "categories"))
+TRANSFER_TABLES = frozenset(("http", "s3", "fsspec"))
+_BUNDLED_BACKENDS = frozenset(("local", "slurm", "ssh", "htcondor", "stork"))
+_TEXT_SETTINGS = {"backend": 'backend = "slurm"', "notify": 'notify = "COMMAND"'}
+
+Site = dict[str, Any]
+
+
+def read_site(folder: str) -> Site:
+    """The settings in force for `folder`: its own file laid over the user's, or the one that
+    `DAGMAN_SETTINGS` names. The names at the top are checked here, and each table by the part that reads it."""
+    if named := os.environ.get("DAGMAN_SETTINGS"):
+        paths = [named]
+    else:
+        config_home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        usual = os.path.join(config_home, "dagman", FILE_NAME), os.path.join(folder, FILE_NAME)
+        paths = [path for path in usual if os.path.lexists(path)]
+    site: Site = {}
+    texts = {}
+    for path in paths:
+        layer, texts[path] = _read(path)
+        site = overlay(site, layer)
+    _check(site, texts)
+    return site
+
+
+def unread_settings(dag_folder: str, working_folder: str) -> list[Problem]:
+    """A warning for a file in the working folder that its user may take to count for a DAG elsewhere."""
+    path = os.path.join(working_folder, FILE_NAME)
+    if os.environ.get("DAGMAN_SETTINGS") or os.path.exists(os.path.join(dag_folder, FILE_NAME)):
+        return []
+    message = "these settings do not count, since the DAG file is in another folder"
+    hint = f"To use them, copy the file to {dag_folder}, or name it in DAGMAN_SETTINGS."
+    return [Problem(message, Place(path), hint, warning=True)] if os.path.exists(path) else []
+
+
+def state_folder() -> str:
+    """Where the user's own records are kept. With no home folder, it is a path at which nothing can be made."""
+    base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(os.devnull if base.startswith("~") else base, "dagman")
+
+
+def _read(path: str) -> tuple[Site, str]:
+    import tomllib
+
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            site = tomllib.loads(text := file.read())
+    except OSError as error:
+        problem = Problem(f"cannot read the settings: {error.strerror}", Place(path), "Check the path.")
+    except (ValueError, RecursionError) as error:
+        problem = Problem(f"not valid TOML: {error}", Place(path), "Mend the file, and save it as UTF-8.")
+    else:
+        return site, text
+    raise InvalidInput(problem)
+
+
+def _check(site: Site, texts: dict[str, str]) -> None:
+    """A misspelt `backend` would run a cluster's jobs on its login node."""
+
+    def place_of(key: str) -> Place:
+        spelling = re.compile(
+            rf"""^[ \t]*+(?:\[[^\n#]*?)?(?<![\w-])["']?{re.escape(key)}["']?[ \t]*+[]=.]""", re.M
+        )
+        for path, text in reversed(texts.items()):
+            if found := spelling.search(text):
+                return Place(path, text.count("\n", 0, found.start()) + 1)
+        return Place(next(reversed(texts)))
+
+    if faults := [Problem(message, place_of(key), hint) for key, message, hint in _faults(site)]:
+        raise InvalidInput(*faults)
+
+
+def _faults(site: Site) -> Iterator[tuple[str, str, str]]:
+    """For each: the key, what is wrong with it, and the next step."""
+    tables = RUN_TABLES | TRANSFER_TABLES | _BUNDLED_BACKENDS
+    for key, value in site.items():
+        if key in _TEXT_SETTINGS:
+            if not isinstance(value, str):
+                yield key, f"{key} must be text in quotes", f"Write {_TEXT_SETTINGS[key]}."
+        elif key in tables:
+            if not isinstance(value, dict):
+                yield key, f'"{key}" must be a table', f"Write its keys under [{key}]."
+        elif not isinstance(value, dict):
+            otherwise = (
+                "Only backend and notify stand at the top. Put it under its table, such as [dag] or [slurm]."
+            )
+            yield key, f'there is no setting "{key}"', _guess(key, {*_TEXT_SETTINGS, *tables}, otherwise)
+        elif "type" not in value and key not in (installed := _installed_backends()):
+            otherwise = (
+                'For a backend under a name of your own, give the table a type, such as type = "slurm".'
+            )
+            yield key, f"there is no table [{key}]", _guess(key, {*tables, *installed}, otherwise)
+    categories = site.get("categories")
+    for name, table in categories.items() if isinstance(categories, dict) else ():
+        example = f'Write backend = "local" under [categories.{name}].'
+        if not isinstance(table, dict) or not isinstance(table.get("backend", ""), str):
+            yield name, f"categories.{name} must be a table that names a backend", example
+            continue
+        for key in table.keys() - {"backend"}:
+            otherwise = "It takes only backend. A category's limit is MAXJOBS in the DAG file."
+            yield key, f'[categories.{name}] has no setting "{key}"', _guess(key, ["backend"], otherwise)
+
+
+def _guess(key: str, known: Collection[str], otherwise: str) -> str:
+    guess = nearest(key, known)
+    return f'Did you mean "{guess}"?' if guess else otherwise
+
+
+def _installed_backends() -> set[str]:
+    from importlib.metadata import entry_points
+
+    return entry_points(group=BACKEND_ENTRY_POINTS).names
+
+
+def overlay(below: Site, above: Site) -> Site:
+    merged = dict(below)
+    for key, value in above.items():
+        both_tables = isinstance(value, dict) and isinstance(below.get(key), dict)
+        merged[key] = overlay(below[key], value) if both_tables else value
+    return merged

@@ -1,0 +1,55 @@
+"""Checking one table of `dagman.toml`, so that every part refuses a bad setting in the same words."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from dagman.common.problems import InvalidInput, Place, Problem, nearest
+from dagman.common.site import FILE_NAME
+
+#: For each key: what reads its value or raises ValueError, and what the value should be, in words.
+Readers = Mapping[str, tuple[Callable[[Any], Any], str]]
+
+
+def table_in(outer: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """An empty one, if it is left out."""
+    table = outer.get(key, {})
+    if not isinstance(table, Mapping):
+        raise InvalidInput(
+            Problem(f'"{key}" must be a table', Place(FILE_NAME), f"Write its keys under [{key}].")
+        )
+    return table
+
+
+def read_table(
+    table: Mapping[str, Any], where: str, readers: Readers, place: Place | None = None
+) -> dict[str, Any]:
+    """The checked values of a table, which `where` names in messages."""
+    values, problems = {}, []
+    for key, value in table.items():
+        if key not in readers:
+            problems.append(no_such_setting(key, where, readers, place))
+            continue
+        read, wanted = readers[key]
+        try:
+            values[key] = read(value)
+        except (ValueError, OverflowError):
+            problems.append(Problem(f"{key} in {where} cannot be {value!r}", place, f"Give {wanted}."))
+    if problems:
+        raise InvalidInput(*problems)
+    return values
+
+
+def no_such_setting(key: str, where: str, known: Collection[str], place: Place | None = None) -> Problem:
+    guess = nearest(key, known)
+    hint = f'Did you mean "{guess}"?' if guess else f"The settings are {', '.join(known)}."
+    return Problem(f'{where} has no setting "{key}"', place, hint)
+
+
+def required(value: Any, holds: bool) -> Any:
+    if not holds:
+        raise ValueError(value)
+    return value
+
+
+def table_of_tables(value: Any) -> Any:
+    return required(value, isinstance(value, dict) and all(isinstance(each, dict) for each in value.values()))

@@ -1,0 +1,191 @@
+"""Which of DAGMan's files a fact touches, and when they are written."""
+
+import errno
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from dagman.backend import Ended
+from dagman.common.problems import Place, Problem
+from dagman.condor import eventlog, joblog
+from dagman.condor.debug import append_debug_output
+from dagman.condor.dot import dot_text
+from dagman.condor.jobstate import JobstateLog
+from dagman.condor.metrics import metrics_text
+from dagman.condor.node_status import node_status_text
+from dagman.condor.rescue import write_save_point
+from dagman.engine import facts
+from dagman.engine.engine import Subject
+from dagman.engine.facts import DagClosed, Fact
+from dagman.engine.state.attempt import ScriptRun
+from dagman.engine.state.cluster import Cluster, JobState
+from dagman.engine.state.dag import DagState
+from dagman.folder.layout import RunFolder, replace_file, shown
+from dagman.folder.permissions import create_like, mode_like
+from dagman.loading.dags import Loader
+
+_NODE_STARTS = (facts.ScriptLaunched, facts.Submitted, facts.SubmitFailed, facts.NodeDone, facts.DagOpened)
+_LEAST_SECONDS = 1.0
+_MOST_BUSY = 0.05  # the share of our time that rewriting a large DAG's files may take
+
+
+class _Wishes:
+    """What one DAG has asked for, beyond the files that every DAG gets."""
+
+    def __init__(self, dag: DagState, loader: Loader) -> None:
+        path = dag.dag.jobstate_log
+        self.jobstate = JobstateLog(dag, path, loader) if path else None
+        specs = dag.specs if any(dag.specs[node].save_point for node in dag.graph.samples) else ()
+        self.unsaved = {node: spec.save_point for node, spec in enumerate(specs) if spec.save_point}
+        self.dot_numbers = itertools.count()
+        self.dot_stale = self.status_stale = False
+        self.dot_due = self.status_due = 0.0
+
+
+class ReportWriter:
+    def __init__(self, loader: Loader, warn: Callable[[Problem], None]) -> None:
+        self._loader = loader
+        self._folder = RunFolder(loader.files[0])
+        self._warn = warn
+        self._wishes: dict[DagState, _Wishes] = {}
+        self._appends: dict[str, list[str]] = {}
+        self._unwritable: set[str] = set()
+        self.before_save_point: Callable[[], None] = lambda: None
+
+    def follow(self, dag: DagState, now: float) -> None:
+        """A DAG has opened, or has been recovered."""
+        wishes = _Wishes(dag, self._loader)
+        for node in (*dag.attempts, *dag.retries_used):
+            wishes.unsaved.pop(node, None)
+        if wishes.jobstate or wishes.unsaved or dag.dag.dot or dag.dag.status_file:
+            self._wishes[dag] = wishes
+            if wishes.jobstate:
+                with suppress(OSError):  # appending makes its folder, or tells the cause
+                    create_like(dag.dag.files, wishes.jobstate.path)
+                self._append(
+                    wishes.jobstate.path, wishes.jobstate.internal(now, f"DAGMAN_STARTED {dag.id}.0")
+                )
+            self._write_dot(dag, wishes, now)
+            self._write_status(dag, wishes, now)
+
+    def described(self, cluster: Cluster) -> None:
+        """A cluster that has just been submitted has its descriptions."""
+        for job in cluster.jobs:
+            if path := joblog.log_of(job):
+                self._log(path, job, joblog.submit_event(cluster), cluster.submitted.time)
+
+    def note(self, fact: Fact, subject: Subject) -> None:
+        if type(subject) is JobState:
+            if path := joblog.log_of(subject):
+                for event in joblog.events_of(subject, fact, path):
+                    self._log(path, subject, event, fact.time)
+        elif type(subject) is ScriptRun and type(fact) is Ended:
+            with self._attempt("a script's DEBUG file"):
+                append_debug_output(self._folder, subject, fact)
+        if self._wishes and subject is not None:
+            self._note_for_wishes(fact, subject)
+
+    def closing(self, dag: DagState, closed: DagClosed) -> None:
+        """The last word in each file, written before the journal says that the DAG is over."""
+        self._replace(f"{dag.dag.files[0]}.metrics", [metrics_text(dag, closed)], ())
+        if wishes := self._wishes.pop(dag, None):
+            if wishes.jobstate:
+                line = wishes.jobstate.internal(closed.time, f"DAGMAN_FINISHED {closed.code}")
+                self._append(wishes.jobstate.path, line)
+            if dag.dag.dot and dag.dag.dot.update:
+                self._write_dot(dag, wishes, closed.time)
+            self._write_status(dag, wishes, closed.time, closed)
+
+    def flush(self) -> None:
+        while self._appends:
+            path, parts = self._appends.popitem()
+            with self._attempt(path):
+                eventlog.append(path, "".join(parts))
+
+    def refresh(self, now: float) -> None:
+        clock = time.monotonic()
+        for dag, wishes in self._wishes.items():
+            if dag.dag.dot and dag.dag.dot.update and wishes.dot_stale and clock >= wishes.dot_due:
+                self._write_dot(dag, wishes, now)
+            if (
+                (wish := dag.dag.status_file)
+                and (wishes.status_stale or wish.always_update)
+                and clock >= wishes.status_due
+            ):
+                self._write_status(dag, wishes, now)
+
+    def _note_for_wishes(self, fact: Fact, subject: DagState | Cluster | JobState | ScriptRun) -> None:
+        dag, node = _whose(fact, subject)
+        if dag is None or (wishes := self._wishes.get(dag)) is None:
+            return
+        wishes.dot_stale = wishes.status_stale = True
+        if node is None:
+            return
+        if isinstance(fact, _NODE_STARTS) and (name := wishes.unsaved.pop(node, None)):
+            self.before_save_point()
+            with self._attempt(name):
+                write_save_point(dag, node, name)
+        if wishes.jobstate:
+            self._append(wishes.jobstate.path, "".join(wishes.jobstate.lines(node, fact, subject)))
+
+    def _write_dot(self, dag: DagState, wishes: _Wishes, now: float) -> None:
+        if wish := dag.dag.dot:
+            numbered = (f"{wish.path}.{number}" for number in wishes.dot_numbers)
+            path = (
+                wish.path if wish.overwrite else next(each for each in numbered if not os.path.exists(each))
+            )
+            sources = [*dag.dag.files, *filter(None, [wish.include])]
+            pause = self._replace(path, dot_text(dag, wish, now, dag.nodes.states), sources)
+            wishes.dot_due = time.monotonic() + pause
+            wishes.dot_stale = False
+
+    def _write_status(
+        self, dag: DagState, wishes: _Wishes, now: float, closed: DagClosed | None = None
+    ) -> None:
+        if wish := dag.dag.status_file:
+            pause = self._replace(wish.path, node_status_text(dag, wish, now, closed), dag.dag.files)
+            wishes.status_due = time.monotonic() + max(pause, wish.min_seconds)
+            wishes.status_stale = False
+
+    def _replace(self, path: str, parts: Iterable[str], sources: Iterable[str]) -> float:
+        """Returns how long to wait before writing it again."""
+        began = time.monotonic()
+        with self._attempt(path):
+            if os.path.isfile(path) or not os.path.exists(path):
+                replace_file(os.path.realpath(path), parts, mode=mode_like(sources, path))
+            elif path != os.devnull:  # renaming would put a file in the place of a device
+                raise OSError(errno.EINVAL, "it is not a plain file")
+        return max(_LEAST_SECONDS, (time.monotonic() - began) / _MOST_BUSY)
+
+    def _log(self, path: str, job: JobState, event: eventlog.LogEvent, when: float) -> None:
+        self._append(path, event.render(job.cluster.submitted.cluster, job.process, when))
+
+    def _append(self, path: str, text: str) -> None:
+        self._appends.setdefault(path, []).append(text)
+
+    @contextmanager
+    def _attempt(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if path not in self._unwritable:
+                self._unwritable.add(path)
+                place = Place(shown(error.filename or path))
+                self._warn(
+                    Problem(f"cannot write it: {error.strerror}", place, "The run goes on.", warning=True)
+                )
+
+
+def _whose(
+    fact: Fact, subject: DagState | Cluster | JobState | ScriptRun
+) -> tuple[DagState | None, int | None]:
+    """The DAG and node that a fact concerns. A sub-DAG's start and end concern its node in the DAG above."""
+    if isinstance(subject, JobState):
+        return subject.cluster.dag, subject.cluster.node
+    if not isinstance(subject, DagState):
+        return subject.dag, subject.node
+    if isinstance(fact, facts.DagOpened | facts.DagClosed):
+        return subject.parent, subject.parent.graph.index[subject.opened.node] if subject.parent else None
+    return subject, subject.graph.index[fact.node] if isinstance(fact, facts.NodeFact) else None

@@ -1,0 +1,1 @@
+"""The state of DAGs, nodes and jobs, and how each fact changes it."""

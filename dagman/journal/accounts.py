@@ -1,0 +1,124 @@
+"""What a run cost, folded from its part of the journal."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal, TypedDict
+
+from dagman.engine import facts
+from dagman.engine.facts import Fact
+from dagman.journal.attempts import Attempt, Step, attempts_in
+from dagman.run.backends import STORK
+
+
+class Usage(TypedDict):
+    """Core seconds are the time that a job ran times the CPUs that it asked for. Transfers and scripts have none."""
+
+    category: str
+    backend: str
+    starts: int
+    useful_core_seconds: float
+    failed_core_seconds: float  # by the job's own fault
+    lost_core_seconds: float  # to evictions and lost hosts
+    cancelled_core_seconds: float
+    cpu_seconds: float
+    bytes_moved: int
+
+
+class Account(TypedDict):
+    run_id: str
+    file: str
+    host: str
+    started: float
+    updated: float
+    state: str
+    exit_code: int | None
+    nodes: int
+    done: int
+    failed: int
+    usage: list[Usage]
+
+
+Share = Literal["useful_core_seconds", "failed_core_seconds", "lost_core_seconds", "cancelled_core_seconds"]
+SHARES: tuple[Share, ...] = (
+    "useful_core_seconds",
+    "failed_core_seconds",
+    "lost_core_seconds",
+    "cancelled_core_seconds",
+)
+
+
+def account_of(run: Iterable[Fact]) -> Account:
+    """Of one run's facts. If they do not tell of its end, its state is "running"."""
+    account = Account(
+        run_id="", file="", host="", started=0, updated=0, state="running", exit_code=None,
+        nodes=0, done=0, failed=0, usage=[],
+    )  # fmt: skip
+    tally = Tally()
+    for attempt in attempts_in(_noting(run, account)):
+        tally.add(attempt, account["updated"])
+    account["usage"] = tally.rows()
+    return account
+
+
+def _noting(run: Iterable[Fact], account: Account) -> Iterator[Fact]:
+    root, stopped = 0, False
+    verdicts: dict[str, bool] = {}
+    for fact in run:
+        if type(fact) is facts.ClockStepped:
+            account["started"] += fact.seconds
+            account["updated"] += fact.seconds
+        if account["exit_code"] is None:
+            account["updated"] = max(account["updated"], fact.time)
+        if isinstance(fact, facts.NodeDone | facts.NodeFailed):
+            if fact.dag == root:
+                verdicts[fact.node] = isinstance(fact, facts.NodeDone)
+        elif type(fact) is facts.RunStarted:
+            account["run_id"], account["started"] = fact.run_id, fact.time
+        elif type(fact) is facts.ManagerStarted:
+            account["host"] = fact.host
+        elif type(fact) is facts.DagOpened and not fact.parent:
+            root, account["file"], account["nodes"] = fact.dag, fact.files[0], fact.nodes
+            verdicts = dict.fromkeys(fact.done, True)
+        elif type(fact) is facts.DagStopping and fact.dag == root:
+            stopped = fact.how != "aborted"
+        elif type(fact) is facts.DagClosed and fact.dag == root:
+            account["exit_code"] = fact.code
+            account["state"] = "succeeded" if not fact.code else "stopped" if stopped else "failed"
+        yield fact
+    account["done"] = sum(verdicts.values())
+    account["failed"] = len(verdicts) - account["done"]
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._rows: dict[tuple[str, str], Usage] = {}
+
+    def add(self, attempt: Attempt, now: float) -> None:
+        for step in attempt.steps:
+            if step.part == "job" and step.started and attempt.submitted:
+                row = self._row(attempt.submitted.category, step.backend)
+                row["starts"] += 1
+                row["cpu_seconds"] += step.cpu_seconds
+                row["bytes_moved"] += step.bytes_moved
+                if step.backend != STORK:
+                    row[_share_of(attempt, step)] += step.seconds(now) * step.cpus
+
+    def rows(self) -> list[Usage]:
+        return [self._rows[key] for key in sorted(self._rows)]
+
+    def _row(self, category: str, backend: str) -> Usage:
+        if (category, backend) not in self._rows:
+            self._rows[category, backend] = Usage(
+                category=category, backend=backend, starts=0, useful_core_seconds=0, failed_core_seconds=0,
+                lost_core_seconds=0, cancelled_core_seconds=0, cpu_seconds=0, bytes_moved=0,
+            )  # fmt: skip
+        return self._rows[category, backend]
+
+
+def _share_of(attempt: Attempt, step: Step) -> Share:
+    if step.outcome in ("evicted", "lost"):
+        return "lost_core_seconds"
+    if step.outcome == "cancelled":
+        return "cancelled_core_seconds"
+    if step.outcome in ("failed", "stopped") or attempt.verdict in ("failed", "retried"):
+        return "failed_core_seconds"
+    return "useful_core_seconds"

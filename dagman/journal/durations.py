@@ -1,0 +1,89 @@
+"""How long nodes took before, for forecasts and for critical-path order."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple
+
+from dagman.folder.layout import RunFolder
+from dagman.graph.analysis import work_behind
+from dagman.graph.folding import likeness
+from dagman.graph.model import Graph
+from dagman.journal.attempts import Attempt
+
+_TICKS_PER_SECOND = 100  # the engine ranks by whole numbers
+
+
+class Timing(NamedTuple):
+    """In seconds."""
+
+    pre: float
+    jobs: tuple[float, ...]  # by process; never empty
+    post: float
+
+    @property
+    def total(self) -> float:
+        return self.pre + max(self.jobs) + self.post
+
+
+_UNKNOWN = Timing(0, (1,), 0)  # where nothing is known, all take equally long
+
+
+class Durations:
+    """A node takes as long as its latest success; failing that, as like nodes took, or as all did."""
+
+    def __init__(self, attempts: Iterable[Attempt] = ()) -> None:
+        self.seen: dict[str, Timing] = {}
+        self.latency: dict[str, float] = {}  # by backend: the least time from submit to start
+        for attempt in attempts:
+            self.add(attempt)
+
+    @classmethod
+    def of_dag(cls, folder: RunFolder) -> "Durations":
+        from dagman.journal.past_runs import all_durations
+
+        return all_durations(folder)
+
+    def add(self, attempt: Attempt) -> None:
+        if attempt.verdict != "done" or not attempt.steps:
+            return
+        scripts, jobs = {"pre": 0.0, "post": 0.0, "hold": 0.0}, {}
+        for step in attempt.steps:
+            if step.part in scripts:
+                scripts[step.part] = step.seconds(attempt.ended)
+            elif step.started:
+                jobs[step.process] = step.seconds(attempt.ended)
+                wait = max(step.started - step.queued, 0)
+                self.latency[step.backend] = min(wait, self.latency.get(step.backend, wait))
+        by_process = tuple(jobs[process] for process in sorted(jobs)) or (0,)
+        self.seen[attempt.node] = Timing(scripts["pre"], by_process, scripts["post"])
+
+    def of(self, name: str) -> Timing:
+        if not self.seen:
+            return _UNKNOWN
+        return self.seen.get(name) or self._of_like.get(likeness(name)) or self._of_all
+
+    def ranks(self, graph: Graph, path: str, later: int) -> list[int]:
+        """By node, the work behind it. `later` is the work behind the whole of this sub-DAG."""
+        costs = [
+            0 if spec.noop else max(round(self.of(path + name).total * _TICKS_PER_SECOND), 1)
+            for name, spec in zip(graph.names, graph.specs, strict=True)
+        ]
+        return [later + int(work) for work in work_behind(graph, costs)]
+
+    @cached_property
+    def _of_like(self) -> dict[str, Timing]:
+        groups = defaultdict(list)
+        for name, timing in self.seen.items():
+            groups[likeness(name)].append(timing)
+        return {like: _mean(timings) for like, timings in groups.items()}
+
+    @cached_property
+    def _of_all(self) -> Timing:
+        return _mean(list(self.seen.values()))
+
+
+def _mean(timings: list[Timing]) -> Timing:
+    pres, jobs, posts = zip(*timings, strict=True)
+    return Timing(fmean(pres), (fmean(map(fmean, jobs)),), fmean(posts))

@@ -1,0 +1,48 @@
+"""The command that goes on from a rescue file. Such a run keeps the flags that could be stored."""
+
+import os
+import shlex
+from contextlib import suppress
+from typing import NotRequired, TypedDict
+
+from dagman.engine.facts import RunStarted
+from dagman.folder.layout import as_word, typed
+
+SITE_BACKEND = "site_backend"  # among a run's stored options: the backend that dagman.toml named
+_SPELLED = {"files", "backend", "use_dag_dir"}
+_FOR_ONE_START = {"force", "rescue_from", "rescue_file", "load_save", "salvage"}
+_NOT_STORED = {"inserted_names": "-insert_env", "notifies": "--notify"}
+
+
+class Resubmit(TypedDict):
+    folder: str  # where the run was started, and relative paths begin
+    command: str
+    other_flags: bool  # whether the run had any that `command` leaves out
+    give_again: NotRequired[list[str]]  # those of them whose values are not stored
+
+
+def resubmit_of(started: RunStarted) -> Resubmit:
+    options = started.options
+    words = ["dag submit"]
+    if backend := options.get("backend"):
+        words.append(f"--backend {shlex.quote(backend)}")
+    if options.get("use_dag_dir"):
+        words.append("-usedagdir")
+    command = " ".join([*words, *map(as_word, options.get("files", ()))])
+    others = options.keys() - _SPELLED - _FOR_ONE_START - {"backend_settings", SITE_BACKEND}
+    has_others = bool(others) or any(options.get("backend_settings", {}).values())
+    resubmit = Resubmit(folder=started.folder, command=command, other_flags=has_others)
+    if give_again := [flag for name, flag in _NOT_STORED.items() if name in options]:
+        resubmit["give_again"] = give_again
+    return resubmit
+
+
+def run_again(resubmit: Resubmit) -> str:
+    """The advice, with a command that is fit to paste where the reader is."""
+    move = f"cd {typed(resubmit['folder'])} && "
+    with suppress(OSError):
+        move = "" if os.path.samefile(resubmit["folder"], ".") else move
+    advice = f'run "{move}{resubmit["command"]}" again'
+    if flags := resubmit.get("give_again"):
+        return f"{advice}, with the run's {' and '.join(flags)}"
+    return advice + ", which keeps the run's other flags" * resubmit["other_flags"]

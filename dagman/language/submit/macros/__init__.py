@@ -1,0 +1,1 @@
+"""The macros of a submit description: their definitions, functions and expansion."""

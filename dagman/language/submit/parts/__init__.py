@@ -1,0 +1,1 @@
+"""Building each part of a `Job` from the commands of its description."""

@@ -1,0 +1,133 @@
+"""A job in the making: its commands, and the parts that are built from them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, TypeVar
+
+from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.language.submit.catalogue import ALIASES, treatment
+from dagman.language.submit.context import NodeContext
+from dagman.language.submit.macros.definitions import Definition, Origin, Table
+from dagman.language.submit.macros.scope import Scope
+from dagman.language.submit.macros.templates import BadValue
+from dagman.language.submit.syntax import BLANKS
+
+T = TypeVar("T")
+TransferMode = Literal["always", "if-needed"] | None
+
+
+class Form:
+    """What the jobs of one table, folder and environment share."""
+
+    def __init__(
+        self, table: Table, file: str, source: str, transfer_mode: TransferMode, own_files: frozenset[str]
+    ) -> None:
+        self.own_files = own_files  # the submit file and those that it includes, by their normal paths
+        self.table = table
+        self.file = file
+        self.source = source
+        self.transfer_mode = transfer_mode
+        self.commands = _commands(table)
+        # The parts that read nothing of a particular job, each with whether it waits for a match.
+        self.constants: dict[Callable[[Draft], Any], tuple[Any, bool]] = {}
+
+
+def _commands(table: Table) -> dict[str, Definition]:
+    """The winning spelling of each command. What a node sets last beats any spelling in the file."""
+    spelled = [
+        (definition.origin is Origin.AFTER, -ALIASES[name][1], name)
+        for name, definition in table.items()
+        if name in ALIASES
+    ]
+    return {ALIASES[name][0]: table[name] for *_, name in sorted(spelled)}
+
+
+class Draft(Scope):
+    __slots__ = ("form", "needs_match")
+
+    def __init__(self, form: Form, context: NodeContext) -> None:
+        Scope.__init__(self, form.table, form.source, context)
+        self.form = form
+        self.needs_match = False
+
+    def part(self, build: Callable[["Draft"], T]) -> T:
+        """Build a part of the job, or take it from an earlier job if it cannot differ."""
+        value: T
+        if known := self.form.constants.get(build):
+            value, needs_match = known
+            self.needs_match |= needs_match
+            return value
+        varied, needed_match = self.varies, self.needs_match
+        self.varies = self.needs_match = False
+        value = build(self)
+        if not self.varies:
+            self.form.constants[build] = (value, self.needs_match)
+        self.varies |= varied
+        self.needs_match |= needed_match
+        return value
+
+    def text(self, command: str) -> str:
+        """The value of a command; empty if it is not given."""
+        definition = self.form.commands.get(command)
+        return self.text_of(definition) if definition else ""
+
+    def text_of(self, definition: Definition) -> str:
+        text = self.value(definition).strip(BLANKS)
+        if "$$(" in text:
+            self.needs_match = True
+        return text
+
+    def read(self, command: str, convert: Callable[[str], T]) -> T | None:
+        """The converted value of a command, or None if it is empty or not given."""
+        definition = self.form.commands.get(command)
+        return self.read_from(definition, convert) if definition else None
+
+    def read_from(self, definition: Definition, convert: Callable[[str], T]) -> T | None:
+        text = self.text_of(definition)
+        try:
+            return convert(text) if text else None
+        except BadValue as error:
+            raise self.refusal(definition, error.about(definition.name)) from None
+
+    def fault(self, command: str, message: str, hint: str) -> InvalidInput:
+        if definition := self.form.commands.get(command):
+            return self.refusal(definition, BadValue(message, hint))
+        return InvalidInput(Problem(message, Place(self.form.file), hint))
+
+
+class Lines(Mapping[str, str]):
+    """`Job.commands`. Names are in lower case, or `my.Name`, and are looked up in any case.
+
+    Of the spellings of one command, the one that counts comes last. Values are expanded when asked for, but only
+    from what was fixed when the job was made, so any thread gets the same ones at any time."""
+
+    __slots__ = ("_scope",)
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __getitem__(self, name: str) -> str:
+        definition = self._scope.table[name.lower()]
+        if definition.text is not None and "$" not in definition.text:
+            return definition.text.strip(BLANKS)
+        try:
+            return self._scope.copy().value(definition).strip(BLANKS)
+        except InvalidInput:
+            if treatment(name.lower()):
+                raise
+            return self._scope.raw(definition)  # a macro that nothing uses may hold anything
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether another $(Cluster) may have made another job."""
+        return self._scope.is_numbered
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name.lower() in self._scope.table
+
+    def __iter__(self) -> Iterator[str]:
+        table = self._scope.table
+        winners = [definition.name for definition in _commands(table).values()]
+        return iter([each.name for each in table.values() if each.name not in winners] + winners)
+
+    def __len__(self) -> int:
+        return len(self._scope.table)

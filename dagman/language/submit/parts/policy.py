@@ -1,0 +1,109 @@
+"""The parts of a job that follow from its ad: first resources, and what engine and worker watch for."""
+
+import signal
+from collections.abc import Mapping
+
+from dagman.job import Policy, Resources, Supervision
+from dagman.language.submit import expressions, words
+from dagman.language.submit.macros.templates import BadValue
+from dagman.language.submit.parts import program, requests
+from dagman.language.submit.parts.attributes import attributes, from_commands
+from dagman.language.submit.parts.draft import Draft
+
+_NEVER = ("false", "0", "undefined")
+# Each attribute that the engine evaluates, with the texts that ask nothing of it.
+_CHECKS = {
+    "onexitremove": ("true", "1", "undefined"),
+    "onexithold": _NEVER,
+    "periodichold": _NEVER,
+    "periodicrelease": _NEVER,
+    "periodicremove": _NEVER,
+    "isnoopjob": _NEVER,
+    "deferraltime": ("undefined",),
+}
+_USAGE = {
+    "cpususage",
+    "diskusage",
+    "diskusage_raw",
+    "imagesize",
+    "imagesize_raw",
+    "memoryusage",
+    "proportionalsetsizekb",
+    "remotesyscpu",
+    "remoteusercpu",
+    "residentsetsize",
+    "residentsetsize_raw",
+}
+
+
+def resources(draft: Draft) -> Resources:
+    stated = draft.part(requests.stated)
+    reads_ad = any(isinstance(quantity, str) for quantity in stated.values())
+    return requests.first_values(stated, draft.part(attributes) if reads_ad else {})
+
+
+def policy(draft: Draft) -> Policy | None:
+    held = bool(draft.read("hold", expressions.boolean))
+    sizes = draft.part(_memory_retries)
+    return Policy(held, sizes or ()) if held or sizes or draft.part(_checks) else None
+
+
+def _memory_retries(draft: Draft) -> tuple[int, ...] | None:
+    """None if the job does not ask for them."""
+    if not any(draft.text(f"retry_request_memory{ending}") for ending in ("", "_increase", "_max")):
+        return None
+    return requests.memory_retries(draft, draft.part(resources).memory_mib, draft.part(attributes))
+
+
+def _checks(draft: Draft) -> list[str]:
+    """The expressions that the engine has to evaluate."""
+    is_overridden = any(f"my.{name}" in draft.table for name in _CHECKS)
+    ad = draft.part(attributes if is_overridden else from_commands)
+    return [text for name, text in ad.items() if text not in _CHECKS.get(name.lower(), (text,))]
+
+
+def _reads_usage(checks: list[str], ad: Mapping[str, str]) -> bool:
+    """Follows the job's own attributes, as in `+TooBig = MemoryUsage > 100`."""
+    unread = {name.lower(): text for name, text in ad.items()}
+    texts = list(checks)
+    while texts:
+        names = expressions.references(texts.pop())
+        if names & _USAGE:
+            return True
+        texts += [unread.pop(name) for name in names if name in unread]
+    return False
+
+
+def supervision(draft: Draft) -> Supervision:
+    def seconds(text: str) -> float:
+        expression = expressions.canonical(text)
+        amount = (
+            expressions.amount(expression, draft.part(attributes))
+            if expressions.references(expression)
+            else None
+        )
+        return expressions.seconds(text if amount is None else str(amount))
+
+    checks = draft.part(_checks)
+    graces = [draft.read(command, seconds) for command in ("job_max_vacate_time", "kill_sig_timeout")]
+    on_removal = draft.read("remove_kill_sig", _signal)
+    is_scheduler_job = on_removal and draft.part(program.universe) == "scheduler"
+    return Supervision(
+        kill_signal=(on_removal if is_scheduler_job else draft.read("kill_sig", _signal))
+        or signal.SIGTERM.value,
+        kill_grace_seconds=next((grace for grace in graces if grace is not None), None),
+        execute_seconds=draft.read("allowed_execute_duration", seconds),
+        job_seconds=draft.read("allowed_job_duration", seconds),
+        checkpoint_exit_code=draft.read("checkpoint_exit_code", expressions.integer),
+        enforce_memory=draft.part(_memory_retries) is not None,
+        report_usage=bool(checks) and _reads_usage(checks, draft.part(attributes)),
+        expected_outputs=tuple(draft.read("dag_expected_outputs", words.quoted_words) or ()),
+    )
+
+
+def _signal(text: str) -> int:
+    name = words.unquoted(text).upper()
+    for known in signal.Signals:
+        if name in (known.name, known.name[3:], str(known.value)):
+            return known.value
+    raise BadValue.quoting(text, "is no signal", "Give a name such as SIGTERM, or its number.")

@@ -1,0 +1,90 @@
+"""Reading a DAG or sub-DAG, with its settings and environment."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.site import Site, read_site, unread_settings
+from dagman.engine.macros import check_script_macros
+from dagman.engine.state.dag import DagState
+from dagman.folder.layout import RunFolder
+from dagman.graph.model import Dag
+from dagman.language.dag import read_dag
+from dagman.loading.config import resolve_settings
+from dagman.loading.environment import manager_environment
+from dagman.settings import Options, Settings
+
+if TYPE_CHECKING:
+    from dagman.journal.durations import Durations
+
+MAX_SUBDAG_DEPTH = 100
+
+
+class Loaded(NamedTuple):
+    dag: Dag
+    settings: Settings
+    environment: Mapping[str, str]  # what scripts get, and what getenv and $ENV see
+    work_behind: Sequence[int] | None  # by node, under critical-path order
+
+
+class Loader:
+    def __init__(self, options: Options, folder: str) -> None:
+        self.options = options
+        self.folder = folder
+        self.files = tuple(os.path.normpath(os.path.join(folder, file)) for file in options.files)
+        self.site: Site = read_site(os.path.dirname(self.files[0]))
+        self.environments: dict[int, Mapping[str, str]] = {}  # of the open DAGs, by id
+
+    def root(self) -> Loaded:
+        dag = read_dag(self.options.files, self.folder, use_dag_dir=self.options.use_dag_dir)
+        dag.warnings += unread_settings(os.path.dirname(self.files[0]), self.folder)
+        settings = resolve_settings(dag, self.options, self.site, os.environ)
+        return self._finish(dag, settings, manager_environment(dag, self.options, os.environ, {}))
+
+    def inner(self, parent: DagState, node: int) -> Loaded:
+        if parent.depth >= MAX_SUBDAG_DEPTH:
+            message = f"sub-DAGs are nested more than {MAX_SUBDAG_DEPTH} deep"
+            raise InvalidInput(Problem(message, Place(parent.dag.files[0]), "Does this DAG run itself?"))
+        file = parent.graph.sources[node]
+        assert isinstance(file, str)
+        dag = read_dag([file], node_folder(parent, node), use_dag_dir=self.options.use_dag_dir)
+        settings = resolve_settings(dag, self.options, self.site, os.environ, parent=parent.settings)
+        settings = settings._replace(priority=parent.priority(node))
+        environment = manager_environment(dag, self.options, os.environ, self.environments[parent.id])
+        return self._finish(dag, settings, environment, (parent, node))
+
+    @cached_property
+    def durations(self) -> "Durations":
+        from dagman.journal.durations import Durations
+
+        return Durations.of_dag(RunFolder(self.files[0]))
+
+    def work_behind(self, dag: Dag, home: tuple[DagState, int] | None) -> Sequence[int] | None:
+        """What waits for a sub-DAG's node waits for every node in it."""
+        if home is None:
+            return self.durations.ranks(dag.graph, "", 0)
+        parent, node = home
+        ranks = parent.work_behind
+        later = max((ranks[child] for child in parent.graph.successors(node)), default=0) if ranks else 0
+        return self.durations.ranks(dag.graph, f"{parent.path}{parent.graph.names[node]}/", later)
+
+    def _finish(
+        self,
+        dag: Dag,
+        settings: Settings,
+        environment: Mapping[str, str],
+        home: tuple[DagState, int] | None = None,
+    ) -> Loaded:
+        problems = list(check_script_macros(dag.graph, strict=settings.strictness > 0))
+        if any(not problem.warning for problem in problems):
+            raise InvalidInput(*problems)
+        dag.warnings += problems
+        work = self.work_behind(dag, home) if settings.order == "critical-path" else None
+        return Loaded(dag, settings, environment, work)
+
+
+def node_folder(dag: DagState, node: int) -> str:
+    folder = dag.specs[node].folder
+    return os.path.normpath(os.path.join(dag.dag.folder, folder)) if folder else dag.dag.folder

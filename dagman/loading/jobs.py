@@ -1,0 +1,145 @@
+"""From a node to what a backend can run: its jobs, or one of its scripts."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+from dagman.backend import Launch
+from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.site import FILE_NAME
+from dagman.condor.debug import debug_captures
+from dagman.engine.macros import script_arguments, submit_macros
+from dagman.engine.state.attempt import ScriptRun, spec_script
+from dagman.engine.state.dag import DagState
+from dagman.folder.ids import ClusterIds
+from dagman.folder.layout import RunFolder
+from dagman.graph.spec import Kind
+from dagman.job import NOTHING, DataFile, Job
+from dagman.language.dag.extras import own_files
+from dagman.language.submit import NodeContext, SubmitFiles
+from dagman.language.submit.advice import ONLY_ON_HTCONDOR
+from dagman.language.submit.cache import remember
+from dagman.language.submit.clashes import results
+from dagman.language.submit.parts.draft import Lines
+from dagman.loading.dags import Loader, node_folder
+
+_MOST_NUMBERS_TRIED = 26  # ever further apart, so they reach past 60 million
+
+
+class Describer:
+    def __init__(
+        self, loader: Loader, run_id: str, warn: Callable[[Problem], None], *, run_programs: bool = True
+    ) -> None:
+        self._loader = loader
+        self._run_id = run_id
+        self._dag_files: dict[int, frozenset[str]] = {}  # by the DAG's id
+        on_htcondor = (loader.options.backend or loader.site.get("backend")) == "htcondor"
+        self._files = SubmitFiles(
+            transfer=loader.options.transfer,
+            warn=lambda problem: None if on_htcondor and problem.hint == ONLY_ON_HTCONDOR else warn(problem),
+            run_programs=run_programs,
+        )
+
+    def new_jobs(self, dag: DagState, node: int, ids: ClusterIds, now: float) -> tuple[int, Sequence[Job]]:
+        """The jobs of a new attempt, and its $(Cluster).
+
+        People name results after that number, or after a random one, to keep runs apart. Results can come from
+        another account or machine, whose numbers we do not know, so a number whose files exist is passed over."""
+        number = ids.take()
+        earlier: list[str] = []
+        jobs = self.jobs(dag, node, number, now=now)
+        for tries in range(_MOST_NUMBERS_TRIED):
+            commands = jobs[0].commands
+            if not (isinstance(commands, Lines) and commands.is_numbered):
+                break
+            taken = [path for path in results(jobs[0]) if os.path.lexists(path)]
+            if not taken or taken == earlier:  # the same files under two numbers are not named after them
+                break
+            if tries and any(str(number) in path for path in taken):
+                ids.skip_past(number + 2**tries)
+            number, earlier = ids.take(), taken
+            jobs = self.jobs(dag, node, number, now=now)
+        return number, jobs
+
+    def jobs(
+        self, dag: DagState, node: int, cluster: int, trial: Mapping[str, str] = NOTHING, *, now: float = 0.0
+    ) -> Sequence[Job]:
+        """Raises `InvalidInput` if its file is missing or wrong."""
+        before, after = self._variables(dag, node)
+        if trial:
+            after = {**after, **trial}
+        folder, source = node_folder(dag, node), dag.graph.sources[node]
+        attempt = dag.attempts.get(node)
+        earlier = attempt.cluster if attempt else None
+        if earlier and earlier.submitted.cluster != cluster:
+            earlier = None
+        macros = submit_macros(dag, node, earlier)
+        if dag.specs[node].kind is Kind.DATA:
+            assert isinstance(source, str)
+            builtin = {name: macros.value(name) or "" for name in ("job", "retry")}
+            data = DataFile(os.path.join(folder, source), {**builtin, **before, **after})
+            return [Job("", (), folder, universe="data", priority=dag.priority(node), data=data)]
+        environment = self._loader.environments[dag.id]
+        seed = f"{self._run_id}.{cluster}"
+        submitted_at = earlier.submitted.time if earlier else now
+        dag_files = self._dag_files.get(dag.id) or remember(self._dag_files, dag.id, self._files_of(dag))
+        context = NodeContext(
+            folder, cluster, before, after, macros.value, environment, seed, submitted_at, dag_files
+        )
+        jobs = self._files.describe(source, context)
+        if not jobs:
+            place = Place(source if isinstance(source, str) else source.file)
+            raise InvalidInput(
+                Problem("its queue line gives no job", place, "Use NOOP for a node that runs nothing.")
+            )
+        if len(jobs) > 1 and dag.settings.prohibit_multi_jobs:
+            message = f"it gives {len(jobs)} jobs, and DAGMAN_PROHIBIT_MULTI_JOBS allows a node only one"
+            raise InvalidInput(Problem(message, dag.graph.place(node), "Give each job a node of its own."))
+        return jobs
+
+    def script(self, run: ScriptRun, tag: str) -> Launch:
+        dag, node = run.dag, run.node
+        spec, folder = dag.specs[node], node_folder(dag, node)
+        job = Job("", (), folder, self._loader.environments[dag.id], universe="script")
+        # An edit of the DAG may have removed a script that is still running, and must be found by its tag.
+        if script := spec_script(spec, run.kind):
+            job.executable = os.path.join(folder, script.program)
+            job.arguments = script_arguments(dag, node, script)
+            if script.debug_file:
+                job.output, job.error = debug_captures(RunFolder(self._loader.files[0]), tag, script)
+        return Launch(tag, job, dag.graph.names[node], spec.category, dag_id=dag.id, queued_at=run.began)
+
+    def _files_of(self, dag: DagState) -> frozenset[str]:
+        """The files that this DAG, and those around it, would be read from again after a restart."""
+        run = RunFolder(self._loader.files[0])
+        paths = {os.path.join(os.path.dirname(run.dag_file), FILE_NAME), run.journal}
+        around: DagState | None = dag
+        while around:
+            paths |= own_files(around.dag)
+            around = around.parent
+        return frozenset(paths)
+
+    def _variables(self, dag: DagState, node: int) -> tuple[Mapping[str, str], Mapping[str, str]]:
+        before = {**dag.settings.inherited, **self._loader.options.job_commands}
+        after = {
+            "dag_node_name": dag.graph.names[node].replace("$", "$(DOLLAR)")
+        }  # nothing overrides this one
+        if priority := dag.priority(node):
+            before["priority"] = str(priority)
+        for name, value, append in dag.graph.variables(node):
+            side = after if (dag.settings.append_vars if append is None else append) else before
+            side[macro_key(name)] = value
+        if dag.settings.suppress_job_logs:
+            after["log"] = ""
+        if dag.settings.record_retry:
+            after["my.DAGManNodeRetry"] = str(dag.retries_used.get(node, 0))
+        if dag.edits:
+            after.update(dag.edits.get(node, NOTHING))
+        return before, after
+
+
+def macro_key(name: str) -> str:
+    """Macros ignore case, but an attribute keeps its spelling for the job ad."""
+    key = name.lower()
+    if key.startswith(("my.", "+")):
+        return f"my.{name[1:] if key[0] == '+' else name[3:]}"
+    return key

@@ -1,0 +1,275 @@
+"""Carrying out the engine's actions, one at a time: each becomes a fact in the journal, or goes in an outbox."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dagman.backend import Launch
+from dagman.common.full_disk import Patience
+from dagman.common.problems import DagmanError, InvalidInput, Problem
+from dagman.condor import rescue
+from dagman.condor.writer import ReportWriter
+from dagman.engine import actions, facts
+from dagman.engine.actions import Action
+from dagman.engine.dispatch import launch_of
+from dagman.engine.engine import Engine, Subject
+from dagman.engine.facts import Fact
+from dagman.engine.planner import close
+from dagman.engine.standing import order_for
+from dagman.engine.state.attempt import ScriptRun
+from dagman.engine.state.cluster import Cluster, JobState
+from dagman.engine.state.dag import DagState
+from dagman.folder.ids import ClusterIds
+from dagman.folder.layout import RunFolder, shown
+from dagman.graph.spec import Kind
+from dagman.job import Resources
+from dagman.journal.file import JournalWriter
+from dagman.journal.redaction import redacted
+from dagman.journal.replay import load_into, options_for_journal
+from dagman.loading.dags import Loaded, Loader, node_folder
+from dagman.loading.jobs import Describer
+from dagman.loading.late_files import LOOK_AGAIN_SECONDS, LateFiles
+from dagman.run.backends import LOCAL, Backends
+from dagman.run.syncing import FileSyncer
+from dagman.run.watcher import Watcher
+from dagman.settings import Options
+
+_USUAL_REQUESTS = Resources()
+
+
+class Conductor:
+    def __init__(
+        self,
+        engine: Engine,
+        started: facts.RunStarted,
+        loader: Loader,
+        backends: Backends,
+        journal: JournalWriter,
+        watcher: Watcher,
+        patiently: Patience,
+    ) -> None:
+        self.engine = engine
+        self.started = started
+        self.loader = loader
+        self.backends = backends
+        self.journal = journal
+        self.watcher = watcher
+        self.patiently = patiently
+        self.syncer = FileSyncer(journal, watcher.said, patiently.is_interrupted)
+        self.folder = RunFolder(loader.files[0])
+        self.ids = ClusterIds(self.folder)
+        self.late_files = LateFiles()
+        self.describer = Describer(loader, started.run_id, watcher.said)
+        self.reports = ReportWriter(loader, watcher.said)
+        self.reports.before_save_point = self.sync_files
+        self.on_trouble: Callable[[str], None] = lambda message: None
+        self._performers: dict[type, Callable[[Any, float], object]] = {
+            actions.Submit: self._submit,
+            actions.Describe: lambda action, _: self.describe_again(action.cluster),
+            actions.Cancel: lambda action, _: backends.outbox(action.backend).cancels.append(action.tag),
+            actions.Withdraw: lambda action, _: backends.outbox(action.backend).withdrawals.append(
+                action.tag
+            ),
+            actions.Steer: lambda action, _: backends.outbox(action.backend).holds.update(
+                {action.tag: action.hold}
+            ),
+            actions.Close: self._close,
+            facts.Launched: self._launch,
+            facts.ScriptLaunched: self._launch_script,
+            facts.DagWindingUp: self._wind_up,
+            facts.NodeFailed: self._report_trouble,
+            facts.JobHeld: self._report_trouble,
+        }
+
+    def record(self, fact: Fact) -> Subject:
+        self.journal.add(fact)
+        subject = self.engine.apply(fact)
+        self.reports.note(fact, subject)
+        self.watcher.noted(fact, subject)
+        return subject
+
+    def sync_files(self) -> None:
+        """Wait until no power cut can undo what is done: before a file or an exit code says that it is."""
+        self.patiently(self.journal.flush)
+        self.syncer.sync_now()
+        self.patiently(self.journal.sync)
+
+    def perform(self, action: Action, now: float) -> None:
+        if performer := self._performers.get(type(action)):
+            performer(action, now)
+        else:
+            self.record(action)  # type: ignore[arg-type]
+
+    def open(
+        self,
+        loaded: Loaded,
+        found: rescue.Inheritance,
+        now: float,
+        parent: int = 0,
+        node: str = "",
+        *,
+        forced: bool,
+    ) -> None:
+        dag = loaded.dag
+        for warning in (*dag.warnings, *found.warnings):
+            self.watcher.said(warning)
+        rescue.set_aside(found.superseded)
+        if os.path.exists(halt_file(dag.files[0])):
+            os.unlink(halt_file(dag.files[0]))  # left by the run that it halted
+        size = len(dag.graph.names)
+        if found.file:
+            self.watcher.said(
+                f"Going on from {shown(found.file)}: {len(found.done)} of {size} nodes are done."
+            )
+        inheritance = (found.number, found.next_number, found.done, found.retries or None, forced)
+        opened = facts.DagOpened(
+            now, self.ids.take(), dag.files, dag.folder, size, parent, node, *inheritance
+        )
+        load_into(self.engine, self.loader, opened, loaded)
+        self.record(opened)
+        if found.starting_over:
+            self.record(facts.NodesReset(now, opened.dag, found.starting_over))
+        self.reports.follow(self.engine.dags[opened.dag], now)
+
+    def describe_again(self, cluster: Cluster) -> None:
+        try:
+            jobs = self.describer.jobs(cluster.dag, cluster.node, cluster.submitted.cluster)
+            venue = self.backends.venue(jobs[0], cluster.dag.specs[cluster.node].category)
+            if len(jobs) != len(cluster.jobs):
+                raise DagmanError(
+                    f"its submit file gives {len(jobs)} jobs, and gave {len(cluster.jobs)} when it began"
+                )
+        except DagmanError as error:
+            self.engine.cannot_describe(cluster, in_one_line(error))
+        else:
+            self.engine.describe(cluster, jobs, venue)
+
+    def try_edit(self, dag: DagState, node: int, commands: Mapping[str, str]) -> None:
+        try:
+            self.describer.jobs(dag, node, 0)
+        except InvalidInput:
+            return  # its file is not written yet, or the edit is meant to mend it
+        try:
+            self.describer.jobs(dag, node, 0, commands)
+        except InvalidInput as error:
+            raise DagmanError(
+                f"nothing was changed: {error.problems[0].message}. {error.problems[0].hint}"
+            ) from None
+
+    def _submit(self, action: actions.Submit, now: float) -> None:
+        dag, node = action
+        if self.late_files.is_awaited(dag, node, time.monotonic()):
+            dag.postpone(node, now + LOOK_AGAIN_SECONDS)
+            return
+        if dag.specs[node].kind is Kind.SUBDAG:
+            self._open_inner(dag, node, now)
+            return
+        name = dag.graph.names[node]
+        try:
+            number, jobs = self.describer.new_jobs(dag, node, self.ids, now)
+            venue = self.backends.venue(jobs[0], dag.specs[node].category)
+            if jobs[0].folder != dag.dag.folder and venue.backend == LOCAL:
+                _require_folder(jobs[0].folder)
+        except InvalidInput as error:
+            self.record(facts.SubmitFailed(now, dag.id, name, in_one_line(error)))
+            return
+        first = jobs[0]
+        policy = not venue.applies_policy and any(job.policy for job in jobs)
+        requests = () if first.resources == _USUAL_REQUESTS else first.resources
+        streams = (first.output or "", first.error or "")
+        category = dag.specs[node].category or ""
+        cluster = self.record(
+            facts.Submitted(now, dag.id, name, number, len(jobs), policy, *streams, requests, category)
+        )
+        assert isinstance(cluster, Cluster)
+        self.engine.describe(cluster, jobs, venue)
+        self.reports.described(cluster)
+        if venue.backend not in self.backends.outboxes and not first.policy:  # which may hold it for days
+            self.backends.outbox(venue.backend).backend.prepare()
+
+    def _open_inner(self, dag: DagState, node: int, now: float) -> None:
+        name, asked = dag.graph.names[node], self.loader.options
+        force = dag.starts_over(node)
+        try:
+            loaded = self.loader.inner(dag, node)
+            found = rescue.inherit(
+                loaded.dag, loaded.settings, Options((), force=force, rescue_from=asked.rescue_from)
+            )
+        except InvalidInput as error:
+            is_there = os.path.exists(os.path.join(node_folder(dag, node), str(dag.graph.sources[node])))
+            self.record(facts.SubmitFailed(now, dag.id, name, in_one_line(error), bad_dag=is_there))
+        else:
+            self.open(loaded, found, now, dag.id, name, forced=force)
+
+    def _launch(self, fact: facts.Launched, now: float) -> None:
+        job = self.record(fact)
+        assert isinstance(job, JobState)
+        self._post(fact.backend, launch_of(job))
+
+    def _post(self, backend: str, launch: Launch) -> None:
+        outbox, syncer = self.backends.outbox(backend), self.syncer
+        if outbox.backend.outlives_host:
+            outbox.after_sync.append((syncer.round_needed, launch))
+        elif syncer.round_for_long_jobs > syncer.rounds_done:
+            outbox.after_sync.append((syncer.round_for_long_jobs, launch))
+        else:
+            outbox.launches.append(launch)
+
+    def _launch_script(self, fact: facts.ScriptLaunched, now: float) -> None:
+        script = self.record(fact)
+        assert isinstance(script, ScriptRun)
+        self._post(LOCAL, self.describer.script(script, fact.tag))
+
+    def _wind_up(self, fact: facts.DagWindingUp, now: float) -> None:
+        dag = self.engine.dags[fact.dag]
+        if dag.final is not None and close(dag).rescue:
+            self._write_rescue(dag)  # DAGMan's FINAL nodes find it there
+        self.record(fact)
+
+    def _close(self, action: actions.Close, now: float) -> None:
+        dag = action.dag
+        if dag is self.engine.root:
+            self.patiently(self.journal.flush)
+            self.syncer.sync_now()
+        path = self._write_rescue(dag) if action.rescue else ""
+        closed = facts.DagClosed(now, dag.id, action.code, action.reason, path)
+        self.reports.closing(dag, closed)
+        self.record(closed)
+        del self.loader.environments[dag.id]
+
+    def _write_rescue(self, dag: DagState) -> str:
+        if not dag.opened.rescue_next:
+            return ""
+        self.sync_files()
+        options = {**self.started.options, **options_for_journal(self.loader.options)}
+        return self.patiently(lambda: rescue.write_rescue(dag, dag.opened.rescue_next, options))
+
+    def _report_trouble(self, fact: facts.NodeFailed | facts.JobHeld, now: float) -> None:
+        subject = self.record(fact)
+        reason = redacted(fact.reason)  # it goes on to mail or chat
+        if isinstance(subject, JobState):
+            held = "is to be held" if order_for(subject) else "is held"
+            self.on_trouble(f"{subject.cluster.dag.path}{subject.cluster.submitted.node} {held}: {reason}")
+        elif isinstance(subject, DagState) and isinstance(fact, facts.NodeFailed):
+            self.on_trouble(f"{subject.path}{fact.node} failed: {reason}")
+
+
+def _require_folder(path: str) -> None:
+    """As under DAGMan, a job without its folder is not submitted, so that its POST script hears of it."""
+    if "$$(" not in path and not os.path.isdir(path):
+        raise InvalidInput(
+            Problem(f"its folder {shown(path)} does not exist", hint="Check initialdir and DIR.")
+        )
+
+
+def halt_file(dag_file: str) -> str:
+    return f"{dag_file}.halt"
+
+
+def in_one_line(error: DagmanError) -> str:
+    if not isinstance(error, InvalidInput):
+        return str(error)
+    problem: Problem = next((each for each in error.problems if not each.warning), error.problems[0])
+    place = f"{problem.place._replace(file=shown(problem.place.file))}: " if problem.place else ""
+    return f"{place}{problem.message}. {problem.hint}".rstrip()

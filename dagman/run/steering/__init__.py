@@ -1,0 +1,1 @@
+"""Commands to a run: the inbox that carries them, and what each comes to."""

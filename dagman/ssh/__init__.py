@@ -1,0 +1,1 @@
+"""The SSH client, for transfers and for running commands on hosts."""

@@ -1,0 +1,132 @@
+"""Opening an SSH connection as the user's own `ssh` would, for SFTP and for running commands.
+
+    connection = connection_to("login.example.org", site)
+    connection.open()
+    channel = connection.run("python3 -")
+    channel.sendall(b"print(1)"); channel.close_input()
+    channel.recv(4096), channel.exit_status(), channel.error_text()
+    connection.close()
+
+`open` and `run` raise PermanentError (a refused login, a wrong or unknown host key, bad settings), HostDown
+or TransientError. A channel's calls block without limit and raise OSError or EOFError on a lost connection;
+`Connection.close`, from any thread, ends them. Keep-alive messages notice a host that has vanished.
+
+`ssh -G` says what the host name means (`ssh_config.py`), and paramiko connects (`ssh_paramiko.py`). What
+paramiko cannot do is left to `ssh` itself (`ssh_command.py`).
+"""
+
+import re
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from dagman.common.site import Site
+from stork.errors import HostDown, PermanentError, TransferError
+from stork.protocols.settings import ssh_settings
+
+KEEPALIVE_SECONDS = 30
+ERROR_TAIL = 8 << 10
+
+# What OpenSSH's client says when waiting will not help, each with our words for it.
+_REFUSALS = {
+    r"Permission denied \(|Too many authentication failures": (
+        "login refused: {}. Check that ssh logs in there without asking for anything."
+    ),
+    "Host key verification failed": "{}. Log in once with ssh, which says what is wrong with the host key.",
+    "[Bb]ad configuration|Can't open user config|Bad owner or permissions|Unable to negotiate|jumphost loop"
+    "|subsystem request failed": "{}",
+}
+
+
+class Address(NamedTuple):
+    host: str  # a name, or an alias from the ssh configuration
+    user: str | None = None
+    port: int | None = None
+
+    @staticmethod
+    def parse(text: str) -> "Address":
+        """Read `[user@]host[:port]`."""
+        found = re.fullmatch(r"(?:(.+)@)?(?:\[(.+)\]|([^:]+))(?::([0-9]{1,5}))?", text.removeprefix("ssh://"))
+        if not found:
+            raise PermanentError(f"{text!r} is not an SSH host. Write it as [user@]host[:port].")
+        return Address(found[2] or found[3], found[1], int(found[4]) if found[4] else None)
+
+
+class Channel(ABC):
+    """A remote program's standard streams. One thread may send while another receives."""
+
+    @abstractmethod
+    def send(self, data: bytes) -> int: ...
+
+    @abstractmethod
+    def recv(self, limit: int) -> bytes:
+        """Some of its output; nothing at the end."""
+
+    @abstractmethod
+    def close_input(self) -> None: ...
+
+    @abstractmethod
+    def exit_status(self) -> int | None:
+        """Wait for its end, dropping unread output. None if the connection was lost first."""
+
+    @abstractmethod
+    def error_text(self) -> str:
+        """The end of what it has written to standard error so far."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def failure(self) -> TransferError:
+        """Why the channel ended before its program said anything. Where the user's `ssh` carries the
+        connection, this is where a failure to connect or log in shows."""
+        self.exit_status()
+        return failure_from(self.error_text())
+
+    def sendall(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self.send(rest) :]  # type: ignore[arg-type]
+
+
+class Connection(ABC):
+    @abstractmethod
+    def open(self) -> None:
+        """Connect, check the host key and log in."""
+
+    @abstractmethod
+    def run(self, command: str, subsystem: bool = False) -> Channel:
+        """Start a line in the user's shell there. sshd allows ten channels at once by default."""
+
+    @abstractmethod
+    def is_alive(self) -> bool: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """End it and its channels, from any thread, even while it is opening."""
+
+
+def connection_to(address: Address | str, site: Site, password: str | None = None) -> Connection:
+    """A connection that is yet to be opened: by `ssh_command` if `[ssh]` has one, and else by paramiko."""
+    address = Address.parse(address) if isinstance(address, str) else address
+    # Both reach a shell through %h and %r in a ProxyCommand.
+    if not re.fullmatch(r"\w[\w.:%-]*|::[\w:.]+", address.host) or re.search(
+        r"^-|[\0-\x20'\"`$;&|<>(){}*?]", address.user or ""
+    ):
+        raise PermanentError("the SSH host or user name holds characters that are not allowed there")
+    config_file, command = ssh_settings(site)
+    if command:
+        from dagman.ssh.by_command import CommandConnection
+
+        return CommandConnection(address, [*command, *(["-F", config_file] if config_file else [])])
+    from dagman.ssh.by_paramiko import ParamikoConnection
+
+    return ParamikoConnection(address, config_file, password)
+
+
+def failure_from(error_text: str) -> TransferError:
+    """Class what `ssh` or a ProxyCommand wrote before it ended."""
+    lines = [line.strip() for line in error_text.splitlines() if line.strip()]
+    for pattern, wording in _REFUSALS.items():
+        for line in lines:
+            if re.search(pattern, line):
+                return PermanentError(wording.format(line.rstrip(".")))
+    return HostDown(lines[-1] if lines else "the server closed the connection")

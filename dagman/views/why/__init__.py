@@ -1,0 +1,1 @@
+"""`dag why`: what became of a node, and what to do next."""

@@ -1,0 +1,1 @@
+"""The schemes that fsspec and its plug-ins carry."""

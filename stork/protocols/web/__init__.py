@@ -1,0 +1,1 @@
+"""HTTP and WebDAV, and the libcurl client that S3 and FTP share with them."""

@@ -1,0 +1,44 @@
+"""Sites, which are the settings that requests were made with, and the connections of each."""
+
+import json
+
+from dagman.common.site import Site
+from stork.scheduler.transaction import Books
+from stork.transfer import Options, Pool
+
+
+class Pools:
+    """For the scheduler's main thread."""
+
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        self._pools: dict[str, Pool] = {}  # not by number, which a transaction that fails gives up again
+        self._stall_seconds = Options().stall_seconds
+
+    def number_of(self, tables: Site) -> int:
+        text = json.dumps(tables, sort_keys=True)
+        self._books.run("INSERT OR IGNORE INTO sites (tables) VALUES (?)", text)
+        number: int = self._books.value("SELECT id FROM sites WHERE tables = ?", text)
+        return number
+
+    def tables(self, site: int) -> Site:
+        tables: Site = json.loads(self._text(site))
+        return tables
+
+    def of(self, site: int) -> Pool:
+        if (text := self._text(site)) not in self._pools:
+            self._pools[text] = Pool(json.loads(text))
+            self._pools[text].stall_seconds = self._stall_seconds
+        return self._pools[text]
+
+    def limit_silence(self, seconds: float) -> None:
+        self._stall_seconds = seconds
+        for pool in self._pools.values():
+            pool.stall_seconds = seconds
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.close()
+
+    def _text(self, site: int) -> str:
+        return str(self._books.value("SELECT tables FROM sites WHERE id = ?", site))
