@@ -12,7 +12,7 @@ from dagman._backends.base.host_settings import gpu_ids, read_host_settings
 from dagman._backends.base.job_urls import url_problems
 from dagman._backends.base.tasks import Tasks, ad_of_survey, event_of
 from dagman._backends.worker.client import recovery
-from dagman._backends.worker.client.pool_client import Client
+from dagman._backends.worker.client.pool_client import PoolClient
 from dagman._backends.worker.job import containers
 from dagman._backends.worker.pool.records import NewerRecords
 from dagman._backends.worker.protocol import LAST, Config, Task
@@ -46,8 +46,8 @@ class LocalBackend(Backend):
         self._lock = threading.Lock()
 
     @cached_property
-    def _client(self) -> Client:
-        return Client(self.context.folder, self.context.run_id, self._config)
+    def _client(self) -> PoolClient:
+        return PoolClient(self.context.folder, self.context.run_id, self._config)
 
     @cached_property
     def _tasks(self) -> Tasks:

@@ -140,7 +140,7 @@ def settle(launch: Launch, machine: Ad) -> Launch:
         for (name, _, _), amount in zip(_RESOURCES, request, strict=True)
         if amount
     }
-    settled = _Macros(job_ad(launch), slot).in_job(job)
+    settled = _MatchMacros(job_ad(launch), slot).in_job(job)
     settled.attributes = Ad({**settled.attributes, **asked}).texts()
     settled.resources, settled.needs_match = granted, False
     return replace(launch, job=settled)
@@ -229,7 +229,7 @@ def _shown(text: str) -> str:
     return printable(text if len(text) <= _SHOWN_LENGTH else text[:_SHOWN_LENGTH] + "...")
 
 
-class _Macros:
+class _MatchMacros:
     """Replaces `$$(Name)`, `$$(Name:default)` and `$$([expression])` for one job in one slot."""
 
     def __init__(self, ad: Ad, slot: Ad) -> None:

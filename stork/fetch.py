@@ -18,8 +18,19 @@ from dagman.common.problems import DagmanError
 from dagman.common.site import read_site
 from stork.errors import PermanentError, TransferError, TransientError
 from stork.machine_limits import MachineLimits
-from stork.settings import Settings, read_settings
-from stork.transfer import Attempt, Listed, Pair, Pool, Result, Token, discard, expand, make_durable, pair_of
+from stork.settings import StorkSettings, read_settings
+from stork.transfer import (
+    DriverCache,
+    FileCopy,
+    ListedFile,
+    Pair,
+    Result,
+    Token,
+    discard,
+    expand,
+    make_durable,
+    pair_of,
+)
 from stork.urls import Url
 
 _ATTEMPTS = 5
@@ -31,8 +42,8 @@ _Value = TypeVar("_Value")
 class Fetcher:
     """Moves one file after another as the scheduler would, under the `[stork]` settings."""
 
-    def __init__(self, pool: Pool, stated: dict[str, Any]) -> None:
-        settings = Settings(**stated)
+    def __init__(self, pool: DriverCache, stated: dict[str, Any]) -> None:
+        settings = StorkSettings(**stated)
         self._pool, self._limits = pool, MachineLimits(settings)
         self._options = settings.options(settings.bandwidth)
         self._attempts = stated.get("max_retry", _ATTEMPTS)
@@ -53,7 +64,7 @@ class Fetcher:
 
     def _pairs(self, source: Url, destination: Url) -> list[Pair]:
         if source.is_local and os.path.isfile(source.path):  # a `*` is then a part of its name
-            return [pair_of(source, destination, Listed(""))]
+            return [pair_of(source, destination, ListedFile(""))]
         is_tree = source.is_folder or source.has_wildcard or source.is_local
         return list(expand(self._pool, source, destination, recursive=is_tree))
 
@@ -66,7 +77,7 @@ class Fetcher:
             token = newer
 
         def attempt() -> Result:
-            return Attempt(
+            return FileCopy(
                 self._pool,
                 pair.source,
                 pair.destination,
@@ -123,7 +134,7 @@ def main() -> int:
     try:
         pairs = _read_pairs(sys.stdin.buffer.read())
         site = read_site(os.getcwd())
-        with Pool(site) as pool:
+        with DriverCache(site) as pool:
             fetcher = Fetcher(pool, read_settings(site.get("stork", {}), os.getcwd())[1])
             for pair in pairs:
                 fetcher.fetch(*pair)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from stork.settings import Settings
+from stork.settings import StorkSettings
 from stork.state import lease
 from stork.state.files import names_in, own_temporary_folder, this_host
 from stork.transfer.bandwidth import Bandwidth
@@ -24,7 +24,7 @@ _ALL = "all"
 class MachineLimits:
     """The `Slots` of one transfer at a time."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: StorkSettings) -> None:
         self._settings = settings
         self._bandwidth = Bandwidth()
         self._lock = threading.Lock()

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from dagman.common.site import read_site
 from stork.client.batches import refuse_deleting_queue, refuse_shared_destinations, requests_for
-from stork.client.connection import POLL_SECONDS, Client, Watch
+from stork.client.connection import POLL_SECONDS, QueueClient, Watch
 from stork.places import key_of
 from stork.protocols.settings import check_tables
 from stork.requests import Request, make_request
-from stork.settings import Settings, default_queue, read_settings
+from stork.settings import StorkSettings, default_queue, read_settings
 from stork.state import reports
 from stork.state.database import Row
 from stork.state.files import token
@@ -25,7 +25,7 @@ from stork.urls import Url
 
 if TYPE_CHECKING:
     from stork.client.preview import Change, File
-    from stork.transfer import Pool
+    from stork.transfer import DriverCache
 
 Path = str | os.PathLike[str]
 Ids = int | Iterable[int]
@@ -53,8 +53,8 @@ class Queue:
         check_tables(site)
         named, stated = read_settings(site.get("stork", {}), here)
         stated |= read_settings(settings or {}, here)[1]
-        self._client = Client(os.fspath(folder or named or default_queue()), site, stated, here)
-        self._settings = Settings(**stated)
+        self._client = QueueClient(os.fspath(folder or named or default_queue()), site, stated, here)
+        self._settings = StorkSettings(**stated)
         self._name = token()
         self.folder = self._client.folder.path
         weakref.finalize(self, self._client.close)
@@ -246,10 +246,10 @@ class Queue:
     def _one(self, kind: str, attributes: dict[str, object], **needed: object) -> int:
         return self.submit([{**attributes, **needed, "dap_type": kind}])[0]
 
-    def _pool(self) -> "Pool":
-        from stork.transfer import Pool
+    def _pool(self) -> "DriverCache":
+        from stork.transfer import DriverCache
 
-        pool = Pool(self._client.tables())
+        pool = DriverCache(self._client.tables())
         pool.stall_seconds = self._settings.stall_timeout
         return pool
 

@@ -14,8 +14,8 @@ from stork.protocols import check_scheme
 from stork.urls import Url
 
 if TYPE_CHECKING:  # a client that only submits does not load the transfer code
-    from stork.settings import Settings
-    from stork.transfer import Filters, Options
+    from stork.settings import StorkSettings
+    from stork.transfer import CopyOptions, Filters
 
 WITH_SOURCE = ("transfer", "move", "sync", "check")  # the kinds of request that have two ends
 MAX_ROUTES = 60  # the scheduler keeps one bit for each
@@ -89,7 +89,7 @@ class Request(NamedTuple):
     def links(self) -> Literal["follow", "refuse"]:
         return "refuse" if self.dap_type == "move" else "follow"
 
-    def options(self, settings: "Settings") -> "Options":
+    def options(self, settings: "StorkSettings") -> "CopyOptions":
         caps = [cap for cap in (settings.bandwidth, self.bwlimit) if cap]
         return settings.options(min(caps, default=0))._replace(
             verify_size=self.verify_filesize or self.dap_type == "move",

@@ -16,10 +16,10 @@ from stork.places import read_place
 from stork.state.files import own_temporary_folder
 
 if TYPE_CHECKING:
-    from stork.transfer import Options
+    from stork.transfer import CopyOptions
 
 
-class Settings(NamedTuple):
+class StorkSettings(NamedTuple):
     """A limit of 0 means none. Sizes are bytes, and times are seconds."""
 
     max_transfers: int = 10
@@ -36,11 +36,11 @@ class Settings(NamedTuple):
     trickle_size: int = 64 * 2**10
     quotas: Mapping[str, int] = MappingProxyType({})  # by place
 
-    def options(self, bandwidth: int) -> "Options":
+    def options(self, bandwidth: int) -> "CopyOptions":
         """For a transfer that shares this bandwidth with the others."""
-        from stork.transfer import Options
+        from stork.transfer import CopyOptions
 
-        return Options(
+        return CopyOptions(
             streams=self.max_streams,
             stall_seconds=self.stall_timeout,
             trickle_seconds=self.trickle_timeout,
@@ -51,7 +51,7 @@ class Settings(NamedTuple):
 
 
 def read_settings(table: object, folder: str) -> tuple[str | None, dict[str, Any]]:
-    """The queue that the table names, if any, and the fields of `Settings` that it states."""
+    """The queue that the table names, if any, and the fields of `StorkSettings` that it states."""
     where = Place(os.environ.get("DAGMAN_SETTINGS") or FILE_NAME)
     if not isinstance(table, Mapping):
         raise InvalidInput(Problem("stork must be a table", where, "Write [stork] on a line of its own."))
@@ -66,7 +66,7 @@ def read_settings(table: object, folder: str) -> tuple[str | None, dict[str, Any
             elif name == "queue":
                 stated[name] = os.path.join(folder, os.path.expanduser(values.text(value)))
             else:
-                problems.append(no_such_setting(name, "[stork]", ["queue", *Settings._fields], where))
+                problems.append(no_such_setting(name, "[stork]", ["queue", *StorkSettings._fields], where))
         except (ValueError, PermanentError) as error:
             problems.append(Problem(f"{name} under [stork] {error}", where))
     if problems:

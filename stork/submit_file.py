@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 
 from dagman.common.problems import InvalidInput, Place, Problem, nearest
-from dagman.language.classad import UNDEFINED, ClassAdSyntaxError, Field, Record, evaluate, parse_records
+from dagman.language.classad import UNDEFINED, ClassAdSyntaxError, Field, RecordValue, evaluate, parse_records
 from stork.requests import Request, read_request
 
 MAX_LENGTH = 64 * 2**20
@@ -33,10 +33,10 @@ class SubmitFile:
         # A DAG uses a short file for many nodes. A long one is used once, and would fill the memory.
         self._kept = list(self._parse()) if len(text) <= _KEPT_LENGTH else None
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self) -> Iterator[RecordValue]:
         return iter(self._kept or self._parse())
 
-    def _parse(self) -> Iterator[Record]:
+    def _parse(self) -> Iterator[RecordValue]:
         record = None
         try:
             for record in parse_records(self._text):
@@ -84,7 +84,7 @@ class SubmitFile:
         return list(islice(problems, _MAX_ERRORS))
 
     def _request(
-        self, record: Record, folder: str, variables: Mapping[str, str]
+        self, record: RecordValue, folder: str, variables: Mapping[str, str]
     ) -> tuple[Request | None, list[Problem]]:
         def locate(name: str) -> Place:
             field = record.fields.get(name)

@@ -10,13 +10,13 @@ from dagman._backends.base.job_urls import url_problems
 from dagman._backends.base.tasks import Tasks, ad_of_survey
 from dagman._backends.base.threaded import ThreadedBackend
 from dagman._backends.batch.canceller import Canceller
-from dagman._backends.batch.launches import Stage, Ticket, Tickets
-from dagman._backends.batch.slurm.commands import Lane, is_inherited
+from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Stage
+from dagman._backends.batch.slurm.commands import CommandThread, is_inherited
 from dagman._backends.batch.slurm.options import misspellings, request_of
 from dagman._backends.batch.slurm.settings import SlurmSettings, read_settings
 from dagman._backends.batch.spool import Spool
 from dagman._backends.batch.submitter import Submitter
-from dagman._backends.batch.watcher import Watcher
+from dagman._backends.batch.watcher import QueueWatcher
 from dagman._backends.worker.job import containers
 from dagman._backends.worker.protocol import Task
 from dagman._backends.worker.system import machine
@@ -39,10 +39,10 @@ class SlurmBackend(ThreadedBackend):
         self._name = os.path.basename(context.folder)
         settings = self._settings = read_settings(context.settings, self._name)
         self.queue_length = settings.max_pending
-        self._tickets = Tickets(Spool(context, settings), self.emit)
+        self._tickets = BatchLaunches(Spool(context, settings), self.emit)
         wake = partial(self.call_soon, lambda: None)
-        self._asking, self._sending, self._ending = (Lane(settings.cluster, wake) for _ in range(3))
-        self._watcher = Watcher(self._tickets, self._asking)
+        self._asking, self._sending, self._ending = (CommandThread(settings.cluster, wake) for _ in range(3))
+        self._watcher = QueueWatcher(self._tickets, self._asking)
         self._submitter = Submitter(self._tickets, self._sending)
         self._canceller = Canceller(self._tickets, self._ending)
         self._has_failed_to_adopt = False
@@ -86,7 +86,7 @@ class SlurmBackend(ThreadedBackend):
     def on_submit(self, launches: list[Launch]) -> None:
         for launch in launches:
             outcome = self._ticket(launch)
-            if isinstance(outcome, Ticket):
+            if isinstance(outcome, BatchLaunch):
                 self._tickets.add(outcome)
             else:
                 self.emit(outcome)
@@ -107,7 +107,7 @@ class SlurmBackend(ThreadedBackend):
                 if launch := unfound.pop(tag, None):
                     batch.remembered += 1
                     self._tickets.add(
-                        Ticket(launch, Stage.SENT, time.monotonic(), batch=batch, position=position)
+                        BatchLaunch(launch, Stage.SENT, time.monotonic(), batch=batch, position=position)
                     )
         begun = self._tickets.spool.record_names(afresh=False) if unfound else set()
         for tag in unfound:
@@ -159,7 +159,7 @@ class SlurmBackend(ThreadedBackend):
     def _inherited(self) -> set[tuple[str, str]]:
         return {(name, value) for name, value in os.environ.items() if is_inherited(name)}
 
-    def _ticket(self, launch: Launch) -> Ticket | Refused | Stopped:
+    def _ticket(self, launch: Launch) -> BatchLaunch | Refused | Stopped:
         if reason := self._missing_program(launch.job):
             return Refused(time.time(), launch.tag, reason)
         task = self._tasks.match(launch)
@@ -179,7 +179,7 @@ class SlurmBackend(ThreadedBackend):
             return Refused(time.time(), launch.tag, f"{problem.message}. {problem.hint}")
         if request.gpus != shape.gpus:
             task = task._replace(shape=task.shape._replace(gpus=request.gpus))
-        return Ticket(launch, Stage.UNSENT, time.monotonic(), request, task)
+        return BatchLaunch(launch, Stage.UNSENT, time.monotonic(), request, task)
 
     def _missing_program(self, job: Job) -> str | None:
         if self._missing_command:

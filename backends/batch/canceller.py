@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterable
 from functools import partial
 
-from dagman._backends.batch.launches import Stage, Ticket, Tickets
+from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Stage
 from dagman._backends.batch.slurm import refusals
-from dagman._backends.batch.slurm.commands import Answer, Lane, Pace
+from dagman._backends.batch.slurm.commands import Answer, CommandThread, RateLimit
 from dagman.backend import Interrupted
 from dagman.common.problems import printable
 
@@ -24,12 +24,12 @@ class Canceller:
     """A running job is first ended through its worker, which knows the job's own signal and grace period.
     If that does not do it, Slurm ends it."""
 
-    def __init__(self, tickets: Tickets, lane: Lane) -> None:
+    def __init__(self, tickets: BatchLaunches, lane: CommandThread) -> None:
         self._tickets = tickets
         self._lane = lane
-        self._pace = Pace(_CALL_SECONDS, _CALL_BURST)
+        self._pace = RateLimit(_CALL_SECONDS, _CALL_BURST)
 
-    def cancel(self, doomed: Iterable[Ticket]) -> None:
+    def cancel(self, doomed: Iterable[BatchLaunch]) -> None:
         for ticket in doomed:
             if ticket.cancelled_at is None and not self._rule_out(ticket):
                 ticket.cancelled_at = time.monotonic()
@@ -82,13 +82,13 @@ class Canceller:
         for ticket, last in overdue:
             self._tickets.conclude(ticket, last._replace(time=time.time()))
 
-    def _signalled(self, tickets: list[Ticket], answer: Answer) -> None:
+    def _signalled(self, tickets: list[BatchLaunch], answer: Answer) -> None:
         for ticket in tickets:
             grace = ticket.launch.job.supervision.kill_grace_seconds
             pause = (self._tickets.settings.kill_grace if grace is None else grace) + _WIND_UP_SECONDS
             self._note(ticket, answer, 0 if answer.code else pause)
 
-    def _cancelled(self, tickets: list[Ticket], answer: Answer) -> None:
+    def _cancelled(self, tickets: list[BatchLaunch], answer: Answer) -> None:
         for ticket in tickets:
             pause = min(
                 _FIRST_PAUSE_SECONDS * 2 ** min(ticket.scancels, 10), self._tickets.settings.poll_interval
@@ -97,7 +97,7 @@ class Canceller:
         if answer.code and tickets:
             self._tickets.notice(f"scancel failed, and will be tried again: {answer.complaint}")
 
-    def _note(self, ticket: Ticket, answer: Answer, pause: float) -> None:
+    def _note(self, ticket: BatchLaunch, answer: Answer, pause: float) -> None:
         now = time.monotonic()
         ticket.scancels += 1
         ticket.scancel_due = now + pause
@@ -107,11 +107,11 @@ class Canceller:
         self._tickets.tell_waiting(ticket, "")
         self._tickets.touch()
 
-    def _rule_out(self, ticket: Ticket) -> bool:
+    def _rule_out(self, ticket: BatchLaunch) -> bool:
         return self._tickets.rule_out(ticket, Interrupted(time.time(), ticket.tag, "cancelled"))
 
 
-def _is_owed_scancel(ticket: Ticket, now: float) -> bool:
+def _is_owed_scancel(ticket: BatchLaunch, now: float) -> bool:
     is_wanted = ticket.last is not None or (ticket.cancelled_at is not None and not ticket.result)
     return is_wanted and bool(ticket.job_id) and not ticket.is_gone and ticket.scancel_due <= now
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from dagman._backends.batch.slurm.commands import QUEUED, Cluster, Row
-from dagman._backends.batch.slurm.options import Request
+from dagman._backends.batch.slurm.commands import QUEUED, QueueRow, SlurmCommands
+from dagman._backends.batch.slurm.options import BatchRequest
 from dagman._backends.batch.slurm.settings import SlurmSettings
 from dagman._backends.batch.spool import Batch, Spool
 from dagman._backends.worker.allocation import Evidence
@@ -29,11 +29,11 @@ class Stage(Enum):
 
 
 @dataclass(eq=False, slots=True)
-class Ticket:
+class BatchLaunch:
     launch: Launch
     stage: Stage
     since: float  # when it reached that stage
-    request: Request | None = None  # neither this nor the task is known of an adopted launch
+    request: BatchRequest | None = None  # neither this nor the task is known of an adopted launch
     task: Task | None = None
     batch: Batch | None = None
     position: int = 0
@@ -53,7 +53,7 @@ class Ticket:
     evidence: Evidence = field(default_factory=Evidence)
 
     over_at: float | None = None  # when we learnt that Slurm is done with it
-    fate: Row | None = None  # how; None if Slurm knows it no more
+    fate: QueueRow | None = None  # how; None if Slurm knows it no more
 
     cancelled_at: float | None = None  # when it was cancelled, if it had begun by then
     last: Last | None = None  # it will run nothing more, and gets this event once its job is seen gone
@@ -83,17 +83,17 @@ class Ticket:
         if self.stage is Stage.UNSENT:  # an sbatch that seemed to have failed did get through
             self.stage = Stage.SENT
 
-    def is_run_by(self, row: Row) -> bool:
+    def is_run_by(self, row: QueueRow) -> bool:
         return self.started is not None and self.started.backend_id == row.number
 
 
-class Tickets:
+class BatchLaunches:
     def __init__(self, spool: Spool, emit: Callable[[Event], None]) -> None:
         self.spool = spool
         self.emit = emit
-        self.live: dict[str, Ticket] = {}
-        self.concluded: dict[str, Ticket] = {}  # until the journal has their last event
-        self.cluster: Cluster | None = None  # once Slurm has told
+        self.live: dict[str, BatchLaunch] = {}
+        self.concluded: dict[str, BatchLaunch] = {}  # until the journal has their last event
+        self.cluster: SlurmCommands | None = None  # once Slurm has told
         self.is_queue_empty = False  # whether the latest squeue showed no live job of the user's
         self.strays: set[str] = set()  # the ids of jobs that are still queued for launches that are over
         self.good_nodes: set[str] = set()  # where jobs have started
@@ -107,18 +107,18 @@ class Tickets:
     def settings(self) -> SlurmSettings:
         return self.spool.settings
 
-    def add(self, ticket: Ticket) -> None:
+    def add(self, ticket: BatchLaunch) -> None:
         self.live[ticket.tag] = ticket
         self.touch()
 
-    def named(self, tags: Iterable[str]) -> list[Ticket]:
+    def named(self, tags: Iterable[str]) -> list[BatchLaunch]:
         return [self.live[tag] for tag in dict.fromkeys(tags) if tag in self.live]
 
     def touch(self) -> None:
         """Something has happened, so more is likely to."""
         self.changed_at = time.monotonic()
 
-    def tell_waiting(self, ticket: Ticket, reason: str) -> None:
+    def tell_waiting(self, ticket: BatchLaunch, reason: str) -> None:
         if ticket.last or ticket.cancelled_at is not None:
             cause = (
                 f"scancel failed, and is tried again: {ticket.scancel_error}"
@@ -136,12 +136,12 @@ class Tickets:
             self._noticed_at[text] = now
             self.emit(Notice(time.time(), text))
 
-    def conclude(self, ticket: Ticket, last: Last) -> None:
+    def conclude(self, ticket: BatchLaunch, last: Last) -> None:
         self.concluded[ticket.tag] = self.live.pop(ticket.tag)
         self.emit(last)
         self.touch()
 
-    def conclude_once_gone(self, ticket: Ticket, last: Last) -> None:
+    def conclude_once_gone(self, ticket: BatchLaunch, last: Last) -> None:
         if ticket.stage is Stage.UNSENT or ticket.is_gone:
             self.conclude(ticket, last._replace(time=time.time()))
         elif not ticket.last:
@@ -149,7 +149,7 @@ class Tickets:
             self.tell_waiting(ticket, "")
             self.touch()
 
-    def rule_out(self, ticket: Ticket, last: Last) -> bool:
+    def rule_out(self, ticket: BatchLaunch, last: Last) -> bool:
         """End a launch so that it never begins. False if it is too late, or if the disk forbids it for now."""
         if ticket.last:
             return True

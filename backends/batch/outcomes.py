@@ -2,7 +2,7 @@
 
 import time
 
-from dagman._backends.batch.launches import Last, Ticket, Tickets
+from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Last
 from dagman._backends.batch.slurm import verdicts
 from dagman._backends.worker.single import MEMORY_KILL
 from dagman.backend import Ended, HoldCode, Interrupted, Refused, Stopped
@@ -14,10 +14,10 @@ _FALSE_START_POLLS = (0, 1, 4)  # so many intervals pass before each further try
 
 
 class Outcomes:
-    def __init__(self, tickets: Tickets) -> None:
+    def __init__(self, tickets: BatchLaunches) -> None:
         self._tickets = tickets
 
-    def settle(self, ticket: Ticket, now: float, is_slurm_silent: bool) -> None:
+    def settle(self, ticket: BatchLaunch, now: float, is_slurm_silent: bool) -> None:
         """Give the launch its last event, if enough is known."""
         result, tickets = ticket.result, self._tickets
         if last := ticket.last:
@@ -35,7 +35,7 @@ class Outcomes:
         else:
             tickets.tell_waiting(ticket, "it is over in Slurm, and its result is not yet visible here")
 
-    def _without_slurms_word(self, ticket: Ticket) -> Last | None:
+    def _without_slurms_word(self, ticket: BatchLaunch) -> Last | None:
         """The last event, where the worker's result settles it. Most failures may be Slurm's doing."""
         result = ticket.result
         if result and is_success(result):
@@ -44,7 +44,7 @@ class Outcomes:
             return verdicts.by_cause(ticket, "OUT_OF_MEMORY", self._tickets.settings)
         return self._after_start(ticket) if result and ticket.cancelled_at is not None else None
 
-    def _after_start(self, ticket: Ticket) -> Last:
+    def _after_start(self, ticket: BatchLaunch) -> Last:
         result, log = ticket.result, self._log(ticket)
         cause = "" if verdicts.is_unharmed(ticket, log) else verdicts.cause_of(ticket.fate, log)
         by_slurm = verdicts.by_cause(ticket, cause, self._tickets.settings)
@@ -56,7 +56,7 @@ class Outcomes:
         reason = f"Slurm's {verdicts.job_name(ticket)} {state}, and left no result{_last_words(log)}"
         return Interrupted(time.time(), ticket.tag, "lost", reason)
 
-    def _never_begun(self, ticket: Ticket, now: float) -> Last:
+    def _never_begun(self, ticket: BatchLaunch, now: float) -> Last:
         tag, fate, log, job = ticket.tag, ticket.fate, self._log(ticket), verdicts.job_name(ticket)
         if ticket.cancelled_at is not None:
             return _cancelled(ticket)
@@ -78,7 +78,7 @@ class Outcomes:
         advice = "The compute nodes must see the DAG's folder; check also python and setup in dagman.toml."
         return Stopped(time.time(), tag, HoldCode.CANNOT_START, f"{failed}. {advice}")
 
-    def _may_try_again(self, ticket: Ticket, log: str, now: float) -> bool:
+    def _may_try_again(self, ticket: BatchLaunch, log: str, now: float) -> bool:
         """A file server that was away must not fail a node. But where no job has started yet, an error in the log
         most likely comes from the settings."""
         tries, _ = self._tickets.false_starts.pop(ticket.job_key, (0, 0))
@@ -89,7 +89,7 @@ class Outcomes:
         self._tickets.false_starts[ticket.job_key] = tries + 1, now + pause
         return True
 
-    def _set_aside(self, ticket: Ticket, node: str, failed: str) -> bool:
+    def _set_aside(self, ticket: BatchLaunch, node: str, failed: str) -> bool:
         """Whether to blame the node, and try elsewhere: so it is if jobs have started on others, and not there."""
         bad = self._tickets.bad_nodes
         if node in bad:
@@ -105,7 +105,7 @@ class Outcomes:
         self._tickets.notice(f"{failed}. Further jobs keep off {printable(node)}.")
         return True
 
-    def _log(self, ticket: Ticket) -> str:
+    def _log(self, ticket: BatchLaunch) -> str:
         assert ticket.batch
         return self._tickets.spool.log(ticket.batch, ticket.position)
 
@@ -114,7 +114,7 @@ def is_success(result: Last) -> bool:
     return isinstance(result, Ended) and result.code == 0
 
 
-def _cancelled(ticket: Ticket) -> Interrupted:
+def _cancelled(ticket: BatchLaunch) -> Interrupted:
     return Interrupted(time.time(), ticket.tag, "cancelled")
 
 

@@ -6,11 +6,11 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
-from dagman._backends.batch.launches import Stage, Ticket, Tickets, cannot_write
+from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Stage, cannot_write
 from dagman._backends.batch.slurm import refusals
-from dagman._backends.batch.slurm.commands import TIMEOUT_SECONDS, Answer, Lane, Pace, job_id_in
-from dagman._backends.batch.slurm.options import Request
-from dagman._backends.batch.slurm.refusals import Failure
+from dagman._backends.batch.slurm.commands import TIMEOUT_SECONDS, Answer, CommandThread, RateLimit, job_id_in
+from dagman._backends.batch.slurm.options import BatchRequest
+from dagman._backends.batch.slurm.refusals import CommandFailure
 from dagman._backends.batch.spool import Batch
 from dagman.backend import Refused
 from dagman.common.problems import printable
@@ -39,12 +39,12 @@ class _Gate:
 
 
 class Submitter:
-    def __init__(self, tickets: Tickets, lane: Lane) -> None:
+    def __init__(self, tickets: BatchLaunches, lane: CommandThread) -> None:
         self._tickets = tickets
         self._lane = lane
-        self._pace = Pace(_CALL_SECONDS, _CALL_BURST)
+        self._pace = RateLimit(_CALL_SECONDS, _CALL_BURST)
         self._gates: dict[tuple[str, ...], _Gate] = {}
-        self._sending: list[Ticket] = []
+        self._sending: list[BatchLaunch] = []
 
     @property
     def _longest_pause(self) -> float:
@@ -65,13 +65,13 @@ class Submitter:
             self._pace.spend(now)
             self._send(like, now)
 
-    def _gate(self, request: Request) -> _Gate:
+    def _gate(self, request: BatchRequest) -> _Gate:
         return self._gates.get(request.queue) or self._gates.setdefault(request.queue, _Gate())
 
-    def _next(self, now: float) -> list[Ticket]:
+    def _next(self, now: float) -> list[BatchLaunch]:
         """The like launches among which is the one that should start first, in their order."""
-        groups: dict[tuple[Request, Batch | None], list[Ticket]] = {}
-        pending: Counter[Request] = Counter()
+        groups: dict[tuple[BatchRequest, Batch | None], list[BatchLaunch]] = {}
+        pending: Counter[BatchRequest] = Counter()
         for ticket in self._tickets.live.values():
             if not _may_be_sent(ticket):
                 continue
@@ -94,7 +94,7 @@ class Submitter:
         ]
         return min(due, key=lambda like: like[0].launch.order, default=[])
 
-    def _send(self, like: list[Ticket], now: float) -> None:
+    def _send(self, like: list[BatchLaunch], now: float) -> None:
         request, cluster, spool = like[0].request, self._tickets.cluster, self._tickets.spool
         assert request and cluster
         gate = self._gate(request)
@@ -133,7 +133,7 @@ class Submitter:
         self._sending = like
         self._lane.run(words, partial(self._answered, request, words))
 
-    def _answered(self, request: Request, words: list[str], answer: Answer) -> None:
+    def _answered(self, request: BatchRequest, words: list[str], answer: Answer) -> None:
         like, self._sending = self._sending, []
         tickets, gate, now = self._tickets, self._gate(request), time.monotonic()
         tickets.touch()
@@ -149,38 +149,47 @@ class Submitter:
             return
         has_like_jobs = any(each.request == request and each.job_id for each in tickets.live.values())
         failure = refusals.failure_of(answer, len(like), has_like_jobs)
-        if job_id and failure is not Failure.OUTAGE:  # a script around sbatch can fail after it
-            failure = Failure.UNSURE
+        if job_id and failure is not CommandFailure.OUTAGE:  # a script around sbatch can fail after it
+            failure = CommandFailure.UNSURE
         for ticket in like:
             # Only squeue can say more of one that an earlier, unsure call has started.
-            is_unsure = failure in (Failure.OUTAGE, Failure.UNSURE) or ticket.begun_at is not None
+            is_unsure = (
+                failure in (CommandFailure.OUTAGE, CommandFailure.UNSURE) or ticket.begun_at is not None
+            )
             ticket.stage, ticket.since = Stage.UNSURE if is_unsure else Stage.UNSENT, now
         if any(map(_may_be_sent, like)):
             self._failed(request, words, like, failure, answer.complaint)
 
     def _failed(
-        self, request: Request, words: list[str], like: list[Ticket], failure: Failure, complaint: str
+        self,
+        request: BatchRequest,
+        words: list[str],
+        like: list[BatchLaunch],
+        failure: CommandFailure,
+        complaint: str,
     ) -> None:
         tickets, gate, now = self._tickets, self._gate(request), time.monotonic()
-        is_limit = failure in (Failure.FULL, Failure.QUEUE_LIMIT)
+        is_limit = failure in (CommandFailure.FULL, CommandFailure.QUEUE_LIMIT)
         if is_limit:
             gate.size = max(1, len(like) // 2)
             if len(like) > 1:
                 return
         # A limit on the user's jobs that refuses a single one while the user has none will never let it in.
-        if failure is Failure.QUEUE_LIMIT and tickets.is_queue_empty:
+        if failure is CommandFailure.QUEUE_LIMIT and tickets.is_queue_empty:
             is_final = self._is_hopeless(gate, self._patience(has_worked=False), now)
-        elif failure in (Failure.UNSURE, Failure.TROUBLE):
+        elif failure in (CommandFailure.UNSURE, CommandFailure.TROUBLE):
             is_final = self._is_hopeless(gate, self._patience(gate.has_worked), now)
-        elif failure is Failure.OUTAGE:  # squeue answers between two tries, so these may be a filter's words
+        elif (
+            failure is CommandFailure.OUTAGE
+        ):  # squeue answers between two tries, so these may be a filter's words
             is_final = self._is_hopeless(gate, self._patience(has_worked=True), now)
-        elif failure is Failure.FULL and tickets.is_queue_empty:
+        elif failure is CommandFailure.FULL and tickets.is_queue_empty:
             is_final = self._is_hopeless(gate, refusals.CLOSED_PATIENCE_SECONDS, now)
         else:
-            is_final, gate.failing_since = failure is Failure.FINAL, None
+            is_final, gate.failing_since = failure is CommandFailure.FINAL, None
         if is_final:
             advice = refusals.advice(complaint, words, tickets.settings.table)
-            what = "Slurm refused it" if failure is Failure.FINAL else "sbatch kept failing"
+            what = "Slurm refused it" if failure is CommandFailure.FINAL else "sbatch kept failing"
             self._refuse(request, f"{what}: {complaint}. {advice}")
         elif is_limit:
             self._shut(gate, f"Slurm takes no more jobs for now: {complaint}", like)
@@ -198,13 +207,13 @@ class Submitter:
         gate.failed_at, gate.patience = now, patience
         return now - gate.failing_since >= patience
 
-    def _refuse(self, request: Request, reason: str) -> None:
+    def _refuse(self, request: BatchRequest, reason: str) -> None:
         """With all like launches that Slurm has not taken, each of which would get the same answer."""
         for ticket in list(self._tickets.live.values()):
             if ticket.request == request and ticket.stage is not Stage.SENT:
                 self._tickets.rule_out(ticket, Refused(time.time(), ticket.tag, reason))
 
-    def _shut(self, gate: _Gate, reason: str, like: list[Ticket]) -> None:
+    def _shut(self, gate: _Gate, reason: str, like: list[BatchLaunch]) -> None:
         gate.reason, gate.opens_at = reason, time.monotonic() + min(gate.pause, self._longest_pause)
         gate.pause = min(2 * gate.pause, self._longest_pause)
         self._tickets.notice(reason)
@@ -212,13 +221,13 @@ class Submitter:
             self._tickets.tell_waiting(ticket, reason)
 
 
-def _may_be_sent(ticket: Ticket) -> bool:
+def _may_be_sent(ticket: BatchLaunch) -> bool:
     return (
         bool(ticket.request) and not ticket.last and ticket.begun_at is None and ticket.cancelled_at is None
     )
 
 
-def _job_name(like: list[Ticket]) -> str:
+def _job_name(like: list[BatchLaunch]) -> str:
     others = len({ticket.launch.node for ticket in like}) - 1
     return printable(like[0].launch.node)[:100] + (f"+{others}" if others else "")
 

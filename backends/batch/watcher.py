@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from dagman._backends.base.tasks import event_of
-from dagman._backends.batch.launches import Last, Stage, Ticket, Tickets
+from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Last, Stage
 from dagman._backends.batch.outcomes import Outcomes, is_success
 from dagman._backends.batch.slurm import refusals, verdicts
 from dagman._backends.batch.slurm.commands import (
@@ -15,9 +15,9 @@ from dagman._backends.batch.slurm.commands import (
     QUEUE_QUERY,
     QUEUED,
     Answer,
-    Lane,
-    Pace,
-    Row,
+    CommandThread,
+    QueueRow,
+    RateLimit,
     cluster_in,
     rows_in,
 )
@@ -35,8 +35,8 @@ _STUCK_POLLS = 2  # for so many intervals a job stays queued for a reason that w
 _UNKNOWN_CLUSTER, _UNKNOWN_CLUSTER_SECONDS = "is an invalid entry for", 10
 
 
-class Watcher:
-    def __init__(self, tickets: Tickets, lane: Lane) -> None:
+class QueueWatcher:
+    def __init__(self, tickets: BatchLaunches, lane: CommandThread) -> None:
         self._tickets = tickets
         self._spool = tickets.spool
         self._lane = lane
@@ -52,7 +52,7 @@ class Watcher:
 
     def start_afresh(self) -> None:
         """With the settings as they are now."""
-        self._pace = Pace(self._settings.poll_interval / _HURRY, _QUERY_BURST)
+        self._pace = RateLimit(self._settings.poll_interval / _HURRY, _QUERY_BURST)
         self._gap = min(_FIRST_GAP_SECONDS, self._settings.poll_interval)
         self._unreachable_since: float | None = None
 
@@ -75,7 +75,7 @@ class Watcher:
             self._tickets.notice(_cannot_read(error))
             return
         folders: set[str] = set()
-        settled: list[Ticket] = []
+        settled: list[BatchLaunch] = []
         for ticket in live:
             tag = ticket.tag
             awaited = f"{tag}.{'result' if ticket.started else 'start'}"
@@ -100,7 +100,7 @@ class Watcher:
         for ticket in settled:
             self._outcomes.settle(ticket, now, is_slurm_silent=bool(self._silence))
 
-    def _read(self, ticket: Ticket, now: float) -> None:
+    def _read(self, ticket: BatchLaunch, now: float) -> None:
         for event in map(event_of, self._spool.reports(ticket.tag)):
             if isinstance(event, Last) and not ticket.started:  # an earlier manager has ruled it out
                 ticket.last = event
@@ -116,7 +116,7 @@ class Watcher:
                 continue
             self._tickets.touch()
 
-    def _read_news(self, ticket: Ticket, names: set[str]) -> None:
+    def _read_news(self, ticket: BatchLaunch, names: set[str]) -> None:
         tickets, tag, claim = self._tickets, ticket.tag, ticket.started
         assert claim
         if not ticket.is_announced and (ticket.result or f"{tag}.started" in names):
@@ -183,7 +183,7 @@ class Watcher:
     def _refuse_if_hopeless(self, answer: Answer) -> None:
         """Slurm has never answered this manager. Launches that it may have already must wait all the same."""
         tickets, now = self._tickets, time.monotonic()
-        if refusals.failure_of(answer) is refusals.Failure.OUTAGE:
+        if refusals.failure_of(answer) is refusals.CommandFailure.OUTAGE:
             self._unreachable_since = None
             return
         self._unreachable_since = self._unreachable_since or now
@@ -201,15 +201,15 @@ class Watcher:
     def _queue_told(self, asked_at: float, answer: Answer) -> None:
         # A site's script around squeue can lose its exit code, and an empty queue would mean that all is lost.
         listed = rows_in(answer.output)
-        is_down = not listed and refusals.failure_of(answer) is refusals.Failure.OUTAGE
+        is_down = not listed and refusals.failure_of(answer) is refusals.CommandFailure.OUTAGE
         has_failed = answer.code or is_down or "slurm_load_jobs error" in answer.errors + answer.output
         if not self._is_sound(answer, not has_failed):
             return
         # An sbatch whose outcome was unsure can leave two jobs for one launch, of which only one runs it.
-        rows: dict[tuple[str, int], list[Row]] = {}
+        rows: dict[tuple[str, int], list[QueueRow]] = {}
         # Some sites wrap sbatch so that Slurm never sees our script's path. A job is then known by the id that
         # sbatch has just given, or by id and node together.
-        others: dict[str | tuple[str, str], list[Row]] = {}
+        others: dict[str | tuple[str, str], list[QueueRow]] = {}
         self._tickets.is_queue_empty = all(row.state in ENDS for row in listed)
         self._breaks_limit_alone = verdicts.breaks_limit_alone(listed)
         for row in listed:
@@ -242,7 +242,7 @@ class Watcher:
                 tickets.tell_waiting(ticket, self._silence)
         return is_sound
 
-    def _update(self, ticket: Ticket, row: Row | None, asked_at: float) -> None:
+    def _update(self, ticket: BatchLaunch, row: QueueRow | None, asked_at: float) -> None:
         tickets, now = self._tickets, time.monotonic()
         if not row and ticket.stage is Stage.UNSURE and ticket.begun_at is None:
             ticket.stage = Stage.UNSENT
@@ -264,7 +264,7 @@ class Watcher:
             tickets.tell_waiting(ticket, verdicts.why_waiting(row) or ticket.shortage)
         self._give_up_if_stuck(ticket, row, now)
 
-    def _give_up_if_stuck(self, ticket: Ticket, row: Row, now: float) -> None:
+    def _give_up_if_stuck(self, ticket: BatchLaunch, row: QueueRow, now: float) -> None:
         advice, patience = verdicts.lasting_trouble(row), _STUCK_POLLS * self._settings.poll_interval
         if self._breaks_limit_alone:  # the reason can lag behind the end of the user's last job
             advice = "It asks for more than you may use at once in its QOS."
@@ -277,7 +277,7 @@ class Watcher:
             reason = f"Slurm would never start job {row.id} ({printable(row.reason)}). {advice}"
             self._tickets.rule_out(ticket, Refused(time.time(), ticket.tag, reason))
 
-    def _is_over(self, ticket: Ticket, row: Row, asked_at: float) -> bool:
+    def _is_over(self, ticket: BatchLaunch, row: QueueRow, asked_at: float) -> bool:
         if row.state in QUEUED:  # requeued in spite of --no-requeue, if it had begun before we asked
             return ticket.is_run_by(row) and ticket.begun_at is not None and ticket.begun_at <= asked_at
         # A sick node can keep a job COMPLETING for hours after its worker is done.
@@ -286,7 +286,7 @@ class Watcher:
         return row.state in ENDS or is_stuck or is_ruled_out
 
 
-def _doubt(ticket: Ticket, row: Row) -> tuple[bool, bool]:
+def _doubt(ticket: BatchLaunch, row: QueueRow) -> tuple[bool, bool]:
     """Least for the job that runs the launch, or else for one that yet may."""
     return not ticket.is_run_by(row), row.state in ENDS
 

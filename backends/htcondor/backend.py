@@ -18,8 +18,8 @@ from dagman._backends.htcondor.description import (
     text_of,
     why_unwritable,
 )
-from dagman._backends.htcondor.folder import Folder
-from dagman._backends.htcondor.ledger import HELD, Entry, Ledger
+from dagman._backends.htcondor.folder import CondorFolder
+from dagman._backends.htcondor.ledger import HELD, CondorLaunch, CondorLaunches
 from dagman._backends.htcondor.log import Code, Record
 from dagman._backends.htcondor.schedd import (
     ORDERS,
@@ -34,7 +34,7 @@ from dagman._backends.htcondor.schedd import (
     Rejected,
     Schedd,
 )
-from dagman._backends.htcondor.settings import Settings, read_settings
+from dagman._backends.htcondor.settings import HTCondorSettings, read_settings
 from dagman.backend import JOB_REMOVED, Context, Ended, Event, HoldCode, Interrupted, Launch, Notice, Refused
 from dagman.common.problems import InvalidInput, Problem
 from dagman.job import Job
@@ -94,9 +94,9 @@ class HTCondorBackend(ThreadedBackend):
         if missing := next((tool for tool in TOOLS if not shutil.which(tool)), None):
             hint = "Run this on a pool's access point, with HTCondor's tools on PATH."
             raise InvalidInput(Problem(f"the htcondor backend needs {missing}, and finds none", hint=hint))
-        self._folder = Folder(context.folder, context.run_id)
+        self._folder = CondorFolder(context.folder, context.run_id)
         self._ends = SyncedEnds(anywhere=True)
-        self._ledger = Ledger(self.emit, self._ends.add)
+        self._ledger = CondorLaunches(self.emit, self._ends.add)
         self._has_submitted = False  # the schedd has taken jobs of this run, so its silence is an outage
         self._unsent: dict[str, Submission] = {}
         self._fresh: list[Submission] = []  # those of the unsent that are in no cluster yet
@@ -112,7 +112,7 @@ class HTCondorBackend(ThreadedBackend):
         self._is_origin_in_doubt = False
         self._closing = False
 
-    def _use(self, settings: Settings) -> None:
+    def _use(self, settings: HTCondorSettings) -> None:
         batch_name = self.context.folder.rpartition("/")[0].rpartition("/")[2].removesuffix(".run")
         self._settings = settings
         self._defaults = {"batch_name": batch_name, **settings.commands}
@@ -180,7 +180,7 @@ class HTCondorBackend(ThreadedBackend):
                 continue
             if self.context.ignore_requirements:
                 submission.commands.pop("requirements", "")
-            self._ledger.entries[launch.tag] = Entry(launch)
+            self._ledger.entries[launch.tag] = CondorLaunch(launch)
             self._line_up(submission)
 
     def on_cancel(self, tags: list[str]) -> None:
@@ -190,7 +190,7 @@ class HTCondorBackend(ThreadedBackend):
         self._give("withdraw", tags)
 
     def on_adopt(self, launches: list[Launch]) -> None:
-        self._ledger.entries |= {launch.tag: Entry(launch, adopted=True) for launch in launches}
+        self._ledger.entries |= {launch.tag: CondorLaunch(launch, adopted=True) for launch in launches}
         self._is_origin_in_doubt = True
         self._has_submitted = bool(launches)
         self._folder.adopt({launch.tag for launch in launches})
@@ -229,7 +229,7 @@ class HTCondorBackend(ThreadedBackend):
         pause = min(max(least, (time.monotonic() - self._news_at) / 50), most)
         return 0 if self._submitting.is_due() else pause
 
-    def _take_up(self, settings: Settings, is_another_schedd: bool) -> None:
+    def _take_up(self, settings: HTCondorSettings, is_another_schedd: bool) -> None:
         self._use(settings)
         self._has_submitted &= not is_another_schedd
         self._submitting.rest(0)
@@ -524,7 +524,7 @@ class HTCondorBackend(ThreadedBackend):
         found = {ad.get(TAG_ATTRIBUTE) for ad in ads}
         return [tag for tag in tags if tag in self._ledger.entries and tag not in found]
 
-    def _not_found(self, entry: Entry) -> None:
+    def _not_found(self, entry: CondorLaunch) -> None:
         tag, ledger = entry.launch.tag, self._ledger
         if entry.order == "cancel":
             ledger.end(Interrupted(time.time(), tag, "cancelled"))

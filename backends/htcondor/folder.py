@@ -21,7 +21,7 @@ _LONGEST_SUBMIT_SECONDS = 600
 _LONGEST_START_SECONDS = 120  # for a condor_submit whose manager died before it could write down its number
 
 
-class Folder:
+class CondorFolder:
     def __init__(self, path: str, run_id: str) -> None:
         self._path = path
         self._stem = os.path.join(path, run_id)

@@ -47,7 +47,7 @@ _REQUEUES: Mapping[int, str] = {
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class CondorLaunch:
     launch: Launch
     adopted: bool = False
     cluster: int | None = None  # HTCondor's own; None until the schedd is known to have taken it
@@ -68,19 +68,19 @@ class Entry:
         return "" if self.process is None else f"{self.cluster}.{self.process}"
 
 
-class Ledger:
+class CondorLaunches:
     def __init__(self, emit: Callable[[Event], None], exited: Callable[[Ended, Job], None]) -> None:
         """`exited` gets the end of a job that may have sent files back, and `emit` every other event."""
         self._emit = emit
         self._exited_with_files = exited
-        self.entries: dict[str, Entry] = {}  # of the launches that are not over, by tag
+        self.entries: dict[str, CondorLaunch] = {}  # of the launches that are not over, by tag
         self.orders: dict[str, Order] = {}  # those that the schedd has yet to hear
         # Those that it has heard, and whose effect has not been seen: when to give each again.
         self.unconfirmed: dict[str, float] = {}
         self.factories: set[int] = set()  # the clusters whose jobs enter the queue bit by bit
         # Holds are told together with whether they may clear, and that takes a look at the job's ad.
-        self.untold_holds: dict[str, Entry] = {}
-        self._by_id: dict[tuple[int, int], Entry] = {}
+        self.untold_holds: dict[str, CondorLaunch] = {}
+        self._by_id: dict[tuple[int, int], CondorLaunch] = {}
         self._catching_up = False
 
     def note_event(self, event: Record) -> None:
@@ -121,19 +121,19 @@ class Ledger:
         elif entry.heard_at < settled_before:
             self._agree_with(entry, ad, now)
 
-    def accepted(self, entry: Entry, cluster: int, process: int) -> None:
+    def accepted(self, entry: CondorLaunch, cluster: int, process: int) -> None:
         entry.cluster = cluster
         if cluster not in self.factories:
             self._seen(entry, cluster, process)
         elif entry.process is None:
             self.wait(entry, "HTCondor adds its node's jobs to the queue a few at a time")
 
-    def owe(self, entry: Entry, order: Order) -> None:
+    def owe(self, entry: CondorLaunch, order: Order) -> None:
         entry.order = self.orders[entry.launch.tag] = order
         entry.order_tries = 0
         self.unconfirmed.pop(entry.launch.tag, None)
 
-    def heard(self, entry: Entry, again_at: float) -> None:
+    def heard(self, entry: CondorLaunch, again_at: float) -> None:
         """The schedd has heard its order. A job that is not in the queue yet is owed it again when it appears."""
         tag = entry.launch.tag
         entry.order_tries += 1
@@ -149,16 +149,16 @@ class Ledger:
             self._tell(entry.start)  # its hold never got through, and the manager takes it for idle
         self._confirm(entry)
 
-    def complain(self, entry: Entry, cause: str) -> None:
+    def complain(self, entry: CondorLaunch, cause: str) -> None:
         """Say that its order has not been carried out."""
         self.wait(entry, f"{cause.removesuffix('.')}{_TRYING_AGAIN}")
 
-    def wait(self, entry: Entry, reason: str) -> None:
+    def wait(self, entry: CondorLaunch, reason: str) -> None:
         if (reason, entry.id) != entry.waiting:
             entry.waiting = (reason, entry.id)
             self._tell(Waiting(time.time(), entry.launch.tag, reason, entry.id))
 
-    def tell_hold(self, entry: Entry, may_clear: bool, own_failure: str = "") -> None:
+    def tell_hold(self, entry: CondorLaunch, may_clear: bool, own_failure: str = "") -> None:
         if self.untold_holds.pop(entry.launch.tag, None) and entry.hold:
             if own_failure and not entry.hold.reason.startswith(own_failure):
                 entry.hold = entry.hold._replace(reason=f"{own_failure}. Besides, {entry.hold.reason}")
@@ -197,17 +197,17 @@ class Ledger:
         if not self._catching_up:
             self._emit(event)
 
-    def _confirm(self, entry: Entry) -> None:
+    def _confirm(self, entry: CondorLaunch) -> None:
         is_done = entry.order == ("hold" if entry.status == HELD else "release")
         if is_done and entry.launch.tag in self.unconfirmed:
             del self.unconfirmed[entry.launch.tag]
             self._take_back_complaint(entry)
 
-    def _take_back_complaint(self, entry: Entry) -> None:
+    def _take_back_complaint(self, entry: CondorLaunch) -> None:
         if _TRYING_AGAIN in entry.waiting[0]:
             self.wait(entry, "")
 
-    def _seen(self, entry: Entry, cluster: int, process: int) -> None:
+    def _seen(self, entry: CondorLaunch, cluster: int, process: int) -> None:
         if entry.process is not None:
             return
         entry.cluster, entry.process, entry.heard_at = cluster, process, time.monotonic()
@@ -223,7 +223,7 @@ class Ledger:
                 entry, time.time(), {"HoldReason": reason, "HoldReasonCode": HoldCode.SUBMITTED_ON_HOLD}
             )
 
-    def _follow(self, entry: Entry, code: int, event: Record, when: float) -> None:
+    def _follow(self, entry: CondorLaunch, code: int, event: Record, when: float) -> None:
         if code == Code.EXECUTING:
             address = event.get("ExecuteHost", "")
             found = re.search(r"[?&]alias=([^&>]+)", address) or re.match(r"<([^?>]+):", address)
@@ -246,7 +246,7 @@ class Ledger:
             entry.peak_memory_kib = max(entry.peak_memory_kib, memory_kib)
             self._tell(Progress(when, entry.launch.tag, memory_kib))
 
-    def _agree_with(self, entry: Entry, ad: Record, now: float) -> None:
+    def _agree_with(self, entry: CondorLaunch, ad: Record, now: float) -> None:
         status = ad.get("JobStatus")
         tag = entry.launch.tag
         if status == HELD:
@@ -264,20 +264,20 @@ class Ledger:
             else:
                 self.wait(entry, _IN_QUEUE)
 
-    def _started(self, entry: Entry, when: float, host: str) -> None:
+    def _started(self, entry: CondorLaunch, when: float, host: str) -> None:
         self._released(entry, when)
         entry.status, entry.start = RUNNING, Started(when, entry.launch.tag, host, entry.id)
         entry.waiting = ("", entry.id)
         self._tell(entry.start)
 
-    def _requeued(self, entry: Entry, when: float, reason: str) -> None:
+    def _requeued(self, entry: CondorLaunch, when: float, reason: str) -> None:
         if entry.status == RUNNING:
             entry.status = IDLE
             self._tell(RequeuedThere(when, entry.launch.tag, f"{_IN_QUEUE} again ({reason})"))
         elif entry.status == IDLE:
             self.wait(entry, f"{_IN_QUEUE} again ({reason})")
 
-    def _held(self, entry: Entry, when: float, record: Record) -> None:
+    def _held(self, entry: CondorLaunch, when: float, record: Record) -> None:
         if entry.status != HELD:
             code, subcode = record.get("HoldReasonCode", 0), record.get("HoldReasonSubCode", 0)
             entry.status, entry.held_at = HELD, time.monotonic()
@@ -285,7 +285,7 @@ class Ledger:
             self.untold_holds[entry.launch.tag] = entry
             self._confirm(entry)
 
-    def _released(self, entry: Entry, when: float) -> None:
+    def _released(self, entry: CondorLaunch, when: float) -> None:
         if entry.status == HELD:
             self.tell_hold(entry, may_clear=True)
             entry.status = IDLE
@@ -294,7 +294,9 @@ class Ledger:
             if entry.order == "hold":  # and only "dag release" lifts that
                 self.owe(entry, "hold")
 
-    def _exited(self, entry: Entry, when: float, code: int, cpu_seconds: float, moved: int = 0) -> None:
+    def _exited(
+        self, entry: CondorLaunch, when: float, code: int, cpu_seconds: float, moved: int = 0
+    ) -> None:
         job, reason = entry.launch.job, ""
         expected = () if code else job.supervision.expected_outputs
         if missing := [name for name in expected if not os.path.exists(os.path.join(job.folder, name))]:
@@ -303,7 +305,7 @@ class Ledger:
         usage = (cpu_seconds, entry.peak_memory_kib, moved)
         self.end(Ended(when, entry.launch.tag, code, *usage, reason, _stderr(entry) if code else ""))
 
-    def _removed(self, entry: Entry, when: float, reason: str) -> None:
+    def _removed(self, entry: CondorLaunch, when: float, reason: str) -> None:
         tag = entry.launch.tag
         if reason.startswith(WITHDRAWN):
             self.end(Interrupted(when, tag, "unsent"))
@@ -316,7 +318,7 @@ class Ledger:
             self.end(Ended(when, tag, JOB_REMOVED, reason=reason, stderr=_stderr(entry)))
 
 
-def _stderr(entry: Entry) -> str:
+def _stderr(entry: CondorLaunch) -> str:
     path = entry.launch.job.error
     return last_lines(end_of_file(path)) if path else ""
 

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from dagman._backends.htcondor.description import RUN_ATTRIBUTE, TAG_ATTRIBUTE
 from dagman._backends.htcondor.folder import note_process
 from dagman._backends.htcondor.log import Record
-from dagman._backends.htcondor.settings import Settings
+from dagman._backends.htcondor.settings import HTCondorSettings
 from dagman.common.problems import DagmanError
 from dagman.language.classad import literal
 
@@ -100,7 +100,7 @@ class _Answer(NamedTuple):
 
 
 class Schedd:
-    def __init__(self, settings: Settings, run_id: str, meanwhile: Callable[[], object]) -> None:
+    def __init__(self, settings: HTCondorSettings, run_id: str, meanwhile: Callable[[], object]) -> None:
         """`meanwhile` is called again and again while a tool runs. If it raises, the tool is left to finish."""
         self._address = [
             *(("-name", settings.schedd) if settings.schedd else ()),

@@ -9,15 +9,15 @@ from dagman.common.tables import Readers, read_table, required
 from dagman.job import NOTHING
 
 
-class Settings(NamedTuple):
+class HTCondorSettings(NamedTuple):
     schedd: str | None = None
     pool: str | None = None
     check_interval: float = 60
     commands: Mapping[str, str] = NOTHING  # for each job whose description does not have them
 
 
-def read_settings(table: Mapping[str, Any]) -> Settings:
-    return Settings(**read_table(table, "[htcondor]", _READERS))
+def read_settings(table: Mapping[str, Any]) -> HTCondorSettings:
+    return HTCondorSettings(**read_table(table, "[htcondor]", _READERS))
 
 
 def _name(value: Any) -> Any:

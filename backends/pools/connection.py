@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from dagman._backends.pools.link import Link, News
-from dagman._backends.ssh.session import Session
+from dagman._backends.ssh.session import SshSession
 from dagman._backends.worker.client.relay import ALIVE_SECONDS
 from dagman._backends.worker.protocol import Report, Task, line
 from dagman.common.units import spell_duration
@@ -36,11 +36,11 @@ class Listener(Protocol):
         """The link has ended, or could not be made."""
 
 
-class Connection:
+class PoolConnection:
     def __init__(
         self,
         name: str,
-        new_session: Callable[[], Session],
+        new_session: Callable[[], SshSession],
         call_soon: Callable[[Callable[[], object]], None],
         listener: Listener,
     ) -> None:

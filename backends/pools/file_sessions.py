@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dagman._backends.pools.connection import pause_after
-from dagman._backends.ssh.session import Session, out_of_resources
+from dagman._backends.ssh.session import SshSession, out_of_resources
 from dagman._backends.worker.files.staging import Broken, Wire
 from stork.errors import PermanentError, TransferError
 
@@ -17,29 +17,29 @@ _QUIET_TRIES = 4
 
 
 @dataclass(slots=True, eq=False)
-class Errand:
+class StagingStep:
     """`work` is done again from its start after a lost connection. The others are called in its thread."""
 
     work: Callable[[Wire], Any]
     done: Callable[[Any], None]  # with what `work` returned or raised
     delayed: Callable[[Exception], None] = lambda fault: None
     abandoned: bool = False
-    session: Session | None = None  # while it is at work
+    session: SshSession | None = None  # while it is at work
 
 
-class Movers:
-    def __init__(self, new_session: Callable[[], Session]) -> None:
+class FileSessions:
+    def __init__(self, new_session: Callable[[], SshSession]) -> None:
         self._new_session = new_session
-        self._errands: deque[Errand] = deque()
+        self._errands: deque[StagingStep] = deque()
         self._changed = threading.Condition()
         self._threads: list[threading.Thread] = []
-        self._sessions: set[Session] = set()
+        self._sessions: set[SshSession] = set()
         self._idle = 0
         self._refusal: PermanentError | None = None  # of the latest login, while there is no other
         self._closed = threading.Event()
         self._end_of_pause = threading.Event()
 
-    def add(self, errand: Errand) -> None:
+    def add(self, errand: StagingStep) -> None:
         with self._changed:
             self._errands.append(errand)
             self._changed.notify()
@@ -68,7 +68,7 @@ class Movers:
                 ended, self._end_of_pause = self._end_of_pause, threading.Event()
                 ended.set()
 
-    def abandon(self, errand: Errand) -> None:
+    def abandon(self, errand: StagingStep) -> None:
         with self._changed:
             errand.abandoned = True
             if errand.session:
@@ -111,14 +111,14 @@ class Movers:
                     each.delayed(fault)
                 end_of_pause.wait(pause_after(tries, fault))
 
-    def _next(self) -> Errand | None:
+    def _next(self) -> StagingStep | None:
         with self._changed:
             self._idle += 1
             self._changed.wait_for(lambda: self._errands or self._closed.is_set())
             self._idle -= 1
             return None if self._closed.is_set() else self._errands.popleft()
 
-    def _log_in(self) -> Session:
+    def _log_in(self) -> SshSession:
         session = self._new_session()
         with self._changed:
             if self._closed.is_set():
@@ -132,13 +132,13 @@ class Movers:
             raise
         return session
 
-    def _discard(self, session: Session | None) -> None:
+    def _discard(self, session: SshSession | None) -> None:
         if session:
             session.close()
             with self._changed:
                 self._sessions.discard(session)
 
-    def _do(self, errand: Errand, session: Session) -> None:
+    def _do(self, errand: StagingStep, session: SshSession) -> None:
         with self._changed:
             if errand.abandoned:
                 return

@@ -9,12 +9,12 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from dagman._backends.base.tasks import event_of
-from dagman._backends.pools.connection import Connection
+from dagman._backends.pools.connection import PoolConnection
 from dagman._backends.pools.health import Health
 from dagman._backends.pools.machine import Amount, Machine, need_of
 from dagman._backends.pools.room import Room
-from dagman._backends.pools.staging import Ferry, Last
-from dagman._backends.ssh.session import Session
+from dagman._backends.pools.staging import HostStaging, Last
+from dagman._backends.ssh.session import SshSession
 from dagman._backends.ssh.settings import Target
 from dagman._backends.worker.protocol import LAST, Report, Task
 from dagman.backend import (
@@ -87,8 +87,8 @@ class Host:
         self.is_retired = False
         self.health = Health()
         self.placed: dict[str, Placed] = {}
-        self.connection = Connection(self.name, self._new_session, owner.call_soon, self)
-        self._ferry = Ferry(self, context, owner, self._new_session)
+        self.connection = PoolConnection(self.name, self._new_session, owner.call_soon, self)
+        self._ferry = HostStaging(self, context, owner, self._new_session)
         self._target = target
         self._owner = owner
         self._context = context
@@ -228,11 +228,11 @@ class Host:
             stale = [placed.launch.tag for placed in waiting if now - placed.placed_at > STALE_SECONDS]
             self.recall("withdraw", stale)
 
-    def _new_session(self) -> Session:
+    def _new_session(self) -> SshSession:
         has_records = any(
             placed.is_sent and not placed.is_given_up for placed in self.placed.copy().values()
         )  # from any thread
-        return Session(self._target, self._context, own_name=self.own_name, has_records=has_records)
+        return SshSession(self._target, self._context, own_name=self.own_name, has_records=has_records)
 
     def _add(self, placed: Placed) -> Placed:
         self.placed[placed.launch.tag] = self._unstarted[placed.launch.tag] = placed

@@ -7,7 +7,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from dagman._backends.ssh.session import Session, out_of_resources
+from dagman._backends.ssh.session import SshSession, out_of_resources
 from dagman._backends.worker.files.staging import Broken
 from dagman._backends.worker.protocol import Encoder, Report
 from stork.errors import HostDown, TransferError
@@ -18,7 +18,7 @@ News = dict[str, Any] | list[Report] | TransferError
 
 class Link:
     def __init__(
-        self, session: Session, stages: tuple[str, ...], tell: Callable[["Link", News], None]
+        self, session: SshSession, stages: tuple[str, ...], tell: Callable[["Link", News], None]
     ) -> None:
         self.encoder = Encoder()
         self.heard_at = time.monotonic()

@@ -14,7 +14,7 @@ from dagman._backends.pools.room import Room
 from dagman.backend import Event, Launch, Refused, Waiting
 
 
-class _Entry:
+class _Unplaced:
     __slots__ = ("launch", "needs", "offers", "reason", "verdicts")
 
     def __init__(self, launch: Launch) -> None:
@@ -27,11 +27,11 @@ class _Entry:
         )  # alike for launches that fit the same places
 
 
-class Queue:
+class UnplacedLaunches:
     def __init__(self, hosts: Sequence[Host], emit: Callable[[Event], None]) -> None:
         self.hosts = hosts
         self._emit = emit
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _Unplaced] = {}
         self._is_sorted = True
         self._last_order = (0, 0)  # no launch here comes after it
 
@@ -40,7 +40,7 @@ class Queue:
 
     def add(self, launches: Iterable[Launch]) -> None:
         for launch in launches:
-            entry = self._entries[launch.tag] = _Entry(launch)
+            entry = self._entries[launch.tag] = _Unplaced(launch)
             self._vet(entry)
             self._is_sorted &= launch.order >= self._last_order
             self._last_order = max(self._last_order, launch.order)
@@ -82,7 +82,7 @@ class Queue:
             self._explain(self._entries.pop(launch.tag), "")
         return chosen
 
-    def _vet(self, entry: _Entry) -> None:
+    def _vet(self, entry: _Unplaced) -> None:
         """Find the hosts that suit it, and refuse it if there will never be one."""
         launch, known = entry.launch, entry.verdicts
         entry.verdicts = {
@@ -111,13 +111,13 @@ class Queue:
         else:
             self._explain(entry, "")
 
-    def _explain(self, entry: _Entry, reason: str) -> None:
+    def _explain(self, entry: _Unplaced, reason: str) -> None:
         if reason != entry.reason:
             entry.reason = reason
             self._emit(Waiting(time.time(), entry.launch.tag, reason))
 
 
-def _best(entry: _Entry, rooms: dict[Host, Room], now: float) -> tuple[Host | None, Amount]:
+def _best(entry: _Unplaced, rooms: dict[Host, Room], now: float) -> tuple[Host | None, Amount]:
     offers = [(host, offer) for host, offer in _least_doubted(entry, rooms, now) if host in rooms]
     if not offers:
         return None, (0, 0, 0)
@@ -125,7 +125,7 @@ def _best(entry: _Entry, rooms: dict[Host, Room], now: float) -> tuple[Host | No
     return host, offer.need
 
 
-def _least_doubted(entry: _Entry, rooms: dict[Host, Room], now: float) -> list[tuple[Host, Offer]]:
+def _least_doubted(entry: _Unplaced, rooms: dict[Host, Room], now: float) -> list[tuple[Host, Offer]]:
     if len(entry.offers) == 1:
         return entry.offers
     doubts = {

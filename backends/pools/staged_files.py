@@ -28,7 +28,7 @@ from dagman.job import Job
 _STREAMS = ("stdout", "stderr")
 
 
-class Cargo:
+class StagedFiles:
     def __init__(self, task: Task, job: Job, stages: str, transit: str) -> None:
         """`stages` is a folder on the host, and `transit` one on this machine."""
         self._task = task

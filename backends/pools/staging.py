@@ -11,10 +11,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dagman._backends.base.tasks import checkpoint_folder
-from dagman._backends.pools.file_sessions import Errand, Movers
+from dagman._backends.pools.file_sessions import FileSessions, StagingStep
 from dagman._backends.pools.machine import Machine, in_a_sandbox
-from dagman._backends.pools.staged_files import Cargo
-from dagman._backends.ssh.session import Session
+from dagman._backends.pools.staged_files import StagedFiles
+from dagman._backends.ssh.session import SshSession
 from dagman._backends.worker.files import staging
 from dagman._backends.worker.job.execution import missing_outputs
 from dagman._backends.worker.job.program import SHORTAGES
@@ -37,29 +37,29 @@ Last = Ended | Stopped | Interrupted | Refused
 @dataclass(slots=True)
 class _Shipment:
     launch: Launch  # as it runs on the host
-    cargo: Cargo
-    errand: Errand | None = None
+    cargo: StagedFiles
+    errand: StagingStep | None = None
     last: Last | None = None  # what the pool said, until the files are back
     due: float = 0.0
     reason: str = ""  # why it waits, as last told
     stalled_since: float | None = None  # since when no login has got its files across
 
 
-class Ferry:
+class HostStaging:
     def __init__(
-        self, host: "Host", context: Context, owner: "Owner", new_session: Callable[[], Session]
+        self, host: "Host", context: Context, owner: "Owner", new_session: Callable[[], SshSession]
     ) -> None:
         self._host = host
         self._context = context
         self._owner = owner
         self._new_session = new_session
-        self._movers = Movers(new_session)
+        self._movers = FileSessions(new_session)
         self._shipments: dict[str, _Shipment] = {}
         self._undropped: list[str] = []
 
     def open(self, machine: Machine) -> None:
         """The host is connected, and has dropped the stages that nobody needs."""
-        self._movers, self._undropped = Movers(self._new_session), []
+        self._movers, self._undropped = FileSessions(self._new_session), []
         for tag, placed in self._host.placed.items():
             if placed.travels and not placed.is_told and tag not in self._shipments:
                 launch = machine.settled(in_a_sandbox(placed.launch))
@@ -110,7 +110,7 @@ class Ferry:
     def tend(self, now: float) -> None:
         self._movers.keep_up()
         if self._undropped:
-            self._movers.add(Errand(partial(_drop, self._undropped), lambda _: None))
+            self._movers.add(StagingStep(partial(_drop, self._undropped), lambda _: None))
             self._undropped = []
         for tag, shipment in self._shipments.items():
             if shipment.errand or now < shipment.due:
@@ -123,7 +123,7 @@ class Ferry:
                 self._start(shipment, shipment.cargo.follow, self._followed)
 
     def _add(self, launch: Launch, task: Task, machine: Machine) -> _Shipment:
-        cargo = Cargo(task, launch.job, machine.stages, os.path.join(self._context.folder, TRANSIT))
+        cargo = StagedFiles(task, launch.job, machine.stages, os.path.join(self._context.folder, TRANSIT))
         shipment = self._shipments[launch.tag] = _Shipment(launch, cargo)
         return shipment
 
@@ -143,7 +143,7 @@ class Ferry:
                 self._stalled(shipment, fault)
 
         soon = self._owner.call_soon
-        errand = shipment.errand = Errand(
+        errand = shipment.errand = StagingStep(
             work, lambda outcome: soon(partial(done, outcome)), lambda fault: soon(partial(delayed, fault))
         )
         self._movers.add(errand)

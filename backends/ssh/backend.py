@@ -11,10 +11,10 @@ from dagman._backends.base.synced_ends import SyncedEnds
 from dagman._backends.base.threaded import ThreadedBackend
 from dagman._backends.pools.host import Host, given_up
 from dagman._backends.pools.machine import Amount, Machine, in_one_reason
-from dagman._backends.pools.placement import Queue
+from dagman._backends.pools.placement import UnplacedLaunches
 from dagman._backends.pools.placement_log import Placement, Placements
 from dagman._backends.pools.staging import TRANSIT, Last
-from dagman._backends.ssh.session import Session, out_of_resources
+from dagman._backends.ssh.session import SshSession, out_of_resources
 from dagman._backends.ssh.settings import Target, read_targets
 from dagman._backends.worker.job.scratch import remove_tree
 from dagman.backend import Context, Ended, Event, Interrupted, Launch, Notice
@@ -34,7 +34,7 @@ class SshBackend(ThreadedBackend):
         self._targets = read_targets(context)
         self._hosts = {target.name: Host(target, context, self) for target in self._targets}
         self._folders = {target.name: target.folder for target in self._targets}
-        self._queue = Queue(list(self._hosts.values()), self.emit)
+        self._queue = UnplacedLaunches(list(self._hosts.values()), self.emit)
         self._placements = Placements(context)
         self._has_read = self._must_review = False
         self._began = 0.0  # when the placements were first written
@@ -70,13 +70,13 @@ class SshBackend(ThreadedBackend):
     def _survey(self) -> dict[str, Machine | TransferError]:
         """Ask every host what it has. With no run to look for, its folders are taken to be shared."""
 
-        def ask(session: Session) -> dict[str, object] | TransferError:
+        def ask(session: SshSession) -> dict[str, object] | TransferError:
             try:
                 return {**session.open("survey"), "shared": True}
             except TransferError as error:
                 return error
 
-        sessions = [Session(target, self.context) for target in self._targets]
+        sessions = [SshSession(target, self.context) for target in self._targets]
         with ThreadPoolExecutor(len(sessions)) as threads:
             try:
                 answers = [threads.submit(ask, session) for session in sessions]

@@ -18,7 +18,7 @@ from dagman._backends.ssh.settings import DEFAULT_FOLDER, Target
 from dagman._backends.worker.files.staging import Broken, Wire
 from dagman._backends.worker.protocol import line
 from dagman.backend import Context
-from dagman.ssh.connection import Channel, connection_to
+from dagman.ssh.connection import SshChannel, connection_to
 from stork.errors import HostDown, PermanentError, TransferError
 
 # Short, and quoted in a way that sh, csh and fish all read alike.
@@ -31,7 +31,7 @@ _HOST_IS_SHORT = re.compile(r"Resource temporarily unavailable|Cannot allocate m
 Mode = Literal["survey", "pool", "files"]
 
 
-class _Pace:
+class _LoginPace:
     """Spreads logins out. Many hosts may lie behind one jump host, whose sshd drops some once ten are under way."""
 
     _AT_ONCE, _SECONDS_APART = 5, 0.06
@@ -49,11 +49,11 @@ class _Pace:
         time.sleep(max(0, turn - now))
 
 
-_pace = _Pace()
+_pace = _LoginPace()
 
 
-class Session:
-    channel: Channel
+class SshSession:
+    channel: SshChannel
     wire: Wire
 
     def __init__(

@@ -27,14 +27,14 @@ from dagman.backend import (
 from dagman.common.problems import InvalidInput, Problem, printable
 from dagman.job import Job
 from stork.client.batches import refuse_deleting_queue, refuse_shared_destinations
-from stork.client.connection import POLL_SECONDS, Client, Watch
+from stork.client.connection import POLL_SECONDS, QueueClient, Watch
 from stork.protocols.settings import check_tables
 from stork.requests import Request
 from stork.settings import read_settings
 from stork.state import inbox
 from stork.state.folder import QueueError
 from stork.state.reports import Status
-from stork.state.wakeup import Bell
+from stork.state.wakeup import WakeupPipe
 from stork.submit_file import SubmitFile
 
 Removal = Literal["cancel", "withdraw"]
@@ -66,7 +66,7 @@ class StorkBackend(ThreadedBackend):
         shared, settings = read_settings(context.settings, here)
         self._is_shared = shared is not None
         self._queues = UserQueues(context.folder)
-        self._client = Client(shared or self._queues.own, context.site, settings, here)
+        self._client = QueueClient(shared or self._queues.own, context.site, settings, here)
         try:
             self._client.check()
         except QueueError as error:
@@ -75,7 +75,7 @@ class StorkBackend(ThreadedBackend):
         self._to_submit: dict[str, list[Request]] = {}  # by tag
         self._to_remove: dict[Removal, list[str]] = {"withdraw": [], "cancel": []}
         self._posted: deque[tuple[str, list[str]]] = deque()  # orders, with the tags to follow after each
-        self._nodes: dict[int, _Node] = {}  # by request
+        self._nodes: dict[int, _DataLaunch] = {}  # by request
         self._watch: Watch | None = None
         self._listener: threading.Thread | None = None
         self._is_closing = False
@@ -247,14 +247,14 @@ class StorkBackend(ThreadedBackend):
             self._posted.popleft()
         self._report(self._watch, self._watch.poll())
 
-    def _listen(self, bell: Bell) -> None:
+    def _listen(self, bell: WakeupPipe) -> None:
         """Have a step follow each of the scheduler's commits."""
         while not self._is_closing:
             bell.wait(None)
             self.call_soon(lambda: None)
 
     def _follow(self, watch: Watch, tags: list[str]) -> None:
-        nodes = {self._key(tag): _Node(tag) for tag in tags}
+        nodes = {self._key(tag): _DataLaunch(tag) for tag in tags}
         rows = self._client.rows("key", list(nodes))
         statuses = watch.add(rows)
         for row, status in zip(rows, statuses, strict=True):
@@ -280,7 +280,7 @@ class StorkBackend(ThreadedBackend):
                     watch.forget(number)
 
 
-class _Node:
+class _DataLaunch:
     """The requests of one launch, and what the manager has been told of them."""
 
     def __init__(self, tag: str) -> None:

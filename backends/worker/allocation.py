@@ -79,7 +79,7 @@ def _cards_in(text: str) -> list[str]:
     return [card for card in map(str.strip, text.split(",")) if _CARD.fullmatch(card)]
 
 
-class MemoryKills:
+class CgroupMemoryKills:
     """Counts the processes that the kernel has killed for memory in the job's control group, version 1 or 2."""
 
     def __init__(self, job_id: str, root: str = "") -> None:

@@ -119,7 +119,7 @@ def line(message: Sequence[Any]) -> bytes:
     return ("".join(_encode(message, 0)) + "\n").encode()
 
 
-class Lines:
+class LineSplitter:
     """Cuts a stream into messages. A line that never ends is never a message."""
 
     def __init__(self) -> None:

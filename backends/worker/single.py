@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Sequence
 
 from . import allocation, steps
-from .allocation import Evidence, MemoryKills
+from .allocation import CgroupMemoryKills, Evidence
 from .files.transfer import Sandbox
 from .job.execution import Execution
 from .job.program import SHORTAGES
@@ -88,7 +88,7 @@ class Single(Runner):
         self._log = log
         self._job_id = os.environ.get("SLURM_JOB_ID", "")
         self._result: Report | None = None
-        self._memory_kills = MemoryKills(self._job_id)
+        self._memory_kills = CgroupMemoryKills(self._job_id)
         self._step_report = steps.report_pattern(os.environ)
         self._evidence = Evidence()
         self._signals: set[int] = set()

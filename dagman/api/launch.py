@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from dagman.api.blame import explained
-from dagman.api.planning.ledger import Ledger, start_of
+from dagman.api.planning.ledger import PythonLedger, start_of
 from dagman.api.planning.stamps import Stamp, glance
 from dagman.common.garbage_collection import without_collection
 from dagman.common.problems import DagmanError, Problem
@@ -20,7 +20,7 @@ from dagman.engine.engine import Subject
 from dagman.engine.facts import DagOpened, Fact
 from dagman.folder.layout import RunFolder
 from dagman.folder.lock import Lock
-from dagman.journal.summary import Summary
+from dagman.journal.summary import RunSummary
 from dagman.run.manager import Doorbell
 from dagman.run.submit import run_dag
 from dagman.run.watcher import Watcher
@@ -43,13 +43,13 @@ class _Witness(Watcher):
     """Notes what each node's inputs are when it begins, and passes everything on."""
 
     def __init__(
-        self, inner: Watcher, ledger: Ledger, folder: str, on_begin: Callable[[Summary], None]
+        self, inner: Watcher, ledger: PythonLedger, folder: str, on_begin: Callable[[RunSummary], None]
     ) -> None:
         self._inner, self._records, self._folder, self._on_begin = inner, ledger.records, folder, on_begin
         self._root = ledger.root
         self.seen: dict[str, dict[str, Stamp | None]] = {}
 
-    def began(self, summary: Summary) -> None:
+    def began(self, summary: RunSummary) -> None:
         self._on_begin(summary)
         self._inner.began(summary)
 
@@ -67,18 +67,18 @@ class _Witness(Watcher):
     def said(self, message: str | Problem) -> None:
         self._inner.said(message)
 
-    def refreshed(self, summary: Summary) -> None:
+    def refreshed(self, summary: RunSummary) -> None:
         self._inner.refreshed(summary)
 
-    def ended(self, summary: Summary) -> None:
+    def ended(self, summary: RunSummary) -> None:
         self._inner.ended(summary)
 
 
 def conduct(
-    order: Order, lock: Lock, watcher: Watcher, on_begin: Callable[[Summary], None] | None = None
+    order: Order, lock: Lock, watcher: Watcher, on_begin: Callable[[RunSummary], None] | None = None
 ) -> bool:
     """Run it to its end, and say whether Ctrl-C was pressed. With `on_begin` it runs unattended."""
-    ledger, doorbell = Ledger(order.run_folder), Doorbell()
+    ledger, doorbell = PythonLedger(order.run_folder), Doorbell()
     if order.reasons is not None:
         with without_collection():
             ledger.read()
@@ -90,7 +90,7 @@ def conduct(
 
     with ExitStack() as cleanup:
 
-        def begin(summary: Summary) -> None:
+        def begin(summary: RunSummary) -> None:
             if threading.current_thread() is threading.main_thread():
                 cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
             if on_begin:
@@ -105,7 +105,7 @@ def conduct(
 
 
 @explaining_failures("start the workflow again.")
-def detach(order: Order) -> tuple["subprocess.Popen[bytes]", Summary]:
+def detach(order: Order) -> tuple["subprocess.Popen[bytes]", RunSummary]:
     """Start a manager that outlives this process. Returns when its run has begun, or raises why it has not."""
     if installation_has_changed():
         raise ImportError("a manager would run another version than this script, or none")

@@ -19,7 +19,7 @@ from dagman.api.job.call import NewerFormat, Raised, read_outcome
 from dagman.api.launch import Order
 from dagman.api.planning.ledger import start_of
 from dagman.api.planning.stamps import glance
-from dagman.api.writing.places import Places
+from dagman.api.writing.places import WorkflowPaths
 from dagman.common.problems import DagmanError, printable
 from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact, NodeRetried, Submitted
@@ -62,7 +62,7 @@ class Run:
     def __init__(
         self,
         wiring: Wiring,
-        places: Places,
+        places: WorkflowPaths,
         order: Order,
         find: Callable[[Node | str], Node],
         manager: "subprocess.Popen[bytes] | None" = None,
@@ -164,7 +164,7 @@ class Run:
 
     # Nodes
 
-    def _own(self, node: Node | str) -> tuple[Node, Node, Places]:
+    def _own(self, node: Node | str) -> tuple[Node, Node, WorkflowPaths]:
         """The node that the engine knows. Then the one that is meant, which may lie in that sub-DAG, and its files."""
         if isinstance(node, Node) and (found := _in_subdags(self._wiring, self._places, node)):
             return found
@@ -310,7 +310,9 @@ def preserve_earlier_runs(dag_file: str) -> None:
                 run.wait(quiet=True)._keep_values()
 
 
-def _in_subdags(wiring: Wiring, places: Places, wanted: Node) -> tuple[Node, Node, Places] | None:
+def _in_subdags(
+    wiring: Wiring, places: WorkflowPaths, wanted: Node
+) -> tuple[Node, Node, WorkflowPaths] | None:
     found = []
     for node, inner in wiring.subdags:
         if copy := inner.blueprint.copies.get(wanted):
@@ -322,7 +324,7 @@ def _in_subdags(wiring: Wiring, places: Places, wanted: Node) -> tuple[Node, Nod
     return found[0] if found else None
 
 
-def _value_files(wiring: Wiring, places: Places) -> list[str]:
+def _value_files(wiring: Wiring, places: WorkflowPaths) -> list[str]:
     files = [what for how, what in map(places.value, wiring.nodes) if how != "constant"]
     for node, inner in wiring.subdags:
         files += _value_files(inner, places.inner(node))

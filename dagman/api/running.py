@@ -10,11 +10,11 @@ from dagman.api.building.nodes import Node
 from dagman.api.building.wiring import Wiring
 from dagman.api.display import display_for
 from dagman.api.launch import Order, conduct, detach
-from dagman.api.planning.ledger import Ledger
+from dagman.api.planning.ledger import PythonLedger
 from dagman.api.planning.prepare import prepare
 from dagman.api.run import Run, preserve_earlier_runs
 from dagman.api.writing.files import Writing, refuse_to_overwrite
-from dagman.api.writing.places import Places
+from dagman.api.writing.places import WorkflowPaths
 from dagman.common.garbage_collection import without_collection
 from dagman.folder.lock import Lock
 from dagman.run.power_cut import drop_unsynced_results
@@ -22,16 +22,16 @@ from dagman.run.watcher import Watcher
 from dagman.settings import Options
 
 
-class Plan(NamedTuple):
+class PreparedRun(NamedTuple):
     wiring: Wiring
-    places: Places
+    places: WorkflowPaths
     python: str | None
     options: Options
     runs_as_it_is: bool  # a DAG file that was loaded and not changed
     find: Callable[[Node | str], Node]
 
 
-def run_here(plan: Plan, quiet: bool) -> Run:
+def run_here(plan: PreparedRun, quiet: bool) -> Run:
     with _prepared(plan) as (order, lock):
         display = None if quiet else display_for(order.reasons)
         try:
@@ -43,7 +43,7 @@ def run_here(plan: Plan, quiet: bool) -> Run:
         return Run(plan.wiring, plan.places, order, plan.find)
 
 
-def run_detached(plan: Plan) -> Run:
+def run_detached(plan: PreparedRun) -> Run:
     with _prepared(plan) as (order, _):
         pass
     manager, summary = detach(order)
@@ -51,7 +51,7 @@ def run_detached(plan: Plan) -> Run:
 
 
 @contextmanager
-def _prepared(plan: Plan) -> Iterator[tuple[Order, Lock]]:
+def _prepared(plan: PreparedRun) -> Iterator[tuple[Order, Lock]]:
     wiring, folder = plan.wiring, plan.wiring.folder
     order, writing = Order(plan.options, folder, None), None
     with explained(folder):
@@ -59,7 +59,7 @@ def _prepared(plan: Plan) -> Iterator[tuple[Order, Lock]]:
             wiring.refuse_missing_inputs(folder)
             writing = Writing(wiring, plan.places, plan.python)
             refuse_to_overwrite(os.path.join(folder, plan.places.dag))
-            Ledger(order.run_folder).refuse_newer()
+            PythonLedger(order.run_folder).refuse_newer()
         lock = Lock(order.run_folder)
     try:
         with explained(folder):

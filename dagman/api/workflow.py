@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 from dagman.api.blame import refusal
 from dagman.api.building import transfers
 from dagman.api.building.builder import Builder
-from dagman.api.building.nodes import After, Described, Edges, Node, Part, Request, check_name, name_of_call
+from dagman.api.building.nodes import (
+    After,
+    Edges,
+    Node,
+    Part,
+    StorkWork,
+    WorkFromFile,
+    check_name,
+    name_of_call,
+)
 from dagman.api.building.options import (
     PLAIN,
     JobOptions,
@@ -24,10 +33,10 @@ from dagman.api.building.options import (
     word_of,
 )
 from dagman.api.building.transfers import TransferOptions, base_name, location
-from dagman.api.functions.calls import Packer
+from dagman.api.functions.calls import CallFreezer
 from dagman.api.settings import RunSettings, options_from
 from dagman.api.writing.files import write_folder
-from dagman.api.writing.places import Places
+from dagman.api.writing.places import WorkflowPaths
 from dagman.common.garbage_collection import without_collection
 from dagman.common.problems import nearest
 from dagman.graph.spec import Kind, Variable
@@ -36,7 +45,7 @@ if TYPE_CHECKING:
     import networkx
 
     from dagman.api.run import Run
-    from dagman.api.running import Plan
+    from dagman.api.running import PreparedRun
 
 
 class Workflow:
@@ -55,7 +64,7 @@ class Workflow:
         self.folder = Path(os.path.abspath(folder))
         self._python = word_of(python) if python else None
         self._builder = Builder(str(self.folder))
-        self._packer = Packer()
+        self._packer = CallFreezer()
         self._origin: tuple[str, object] | None = None  # the file that was loaded, and the extent of it
 
     # Nodes
@@ -122,7 +131,7 @@ class Workflow:
     ) -> Node:
         """Add the job of an HTCondor submit file, in which `$(x)` gives the text of `variables["x"]`."""
         path, pairs = word_of(file), macros_from(variables or {})
-        work = Described(path, tuple([Variable(key, literal(value)) for key, value in pairs]))
+        work = WorkFromFile(path, tuple([Variable(key, literal(value)) for key, value in pairs]))
         setup = setup_from(options) if options else PLAIN
         if name is None:
             text = " ".join([Path(path).stem, *(value for _, value in pairs)])
@@ -161,7 +170,7 @@ class Workflow:
         """Add a node that waits until there is room in a folder or on a host, and holds it. `size` is a number of
         MiB, or a text such as "20 GB"."""
         pairs = macros_from({"dest_host": location(place), "reserve_size": size})
-        work = Request("reserve", pairs + ((("duration", word_of(duration)),) if duration else ()))
+        work = StorkWork("reserve", pairs + ((("duration", word_of(duration)),) if duration else ()))
         name = self._builder.default_name(f"reserve {base_name(pairs[0][1])}") if name is None else name
         return self._builder.add(work, setup_from(options, Kind.DATA), name, after, (), ())
 
@@ -173,7 +182,7 @@ class Workflow:
         lot = transfers.checked_lot(builder.find(reserve))
         name = builder.default_name(f"release {lot.name.removeprefix('reserve_')}") if name is None else name
         return builder.add(
-            Request("release", (), lot=lot), setup_from(options, Kind.DATA), name, [after, lot], (), ()
+            StorkWork("release", (), lot=lot), setup_from(options, Kind.DATA), name, [after, lot], (), ()
         )
 
     def remove(
@@ -188,7 +197,7 @@ class Workflow:
         """Add a node that deletes a path or URL, after the nodes that make or read it. That it is gone is then no
         reason to run them again."""
         place = location(target)
-        work = Request("remove", (("dest_url", place), ("recursive_copy", str(recursive))), removes=place)
+        work = StorkWork("remove", (("dest_url", place), ("recursive_copy", str(recursive))), removes=place)
         setup = setup_from(options, Kind.DATA)
         name = self._builder.default_name(f"remove {base_name(place)}", work, setup) if name is None else name
         return self._builder.add(work, setup, name, after, (), ())
@@ -214,7 +223,7 @@ class Workflow:
         builder, setup = self._builder, setup_from(options, Kind.SUBDAG)
         if not isinstance(workflow, Workflow):
             name = builder.default_name(Path(workflow).stem) if name is None else name
-            return builder.add(Described(word_of(workflow)), setup, name, after, inputs, outputs)
+            return builder.add(WorkFromFile(word_of(workflow)), setup, name, after, inputs, outputs)
         inner = Builder(builder.folder)
         inner.take(workflow._builder, "", ())
         inner.preamble = workflow._builder.preamble
@@ -305,7 +314,7 @@ class Workflow:
     def write(self, folder: Text) -> Path:
         """Write NAME.dag and NAME.files/ into a folder, with a copy of the inputs that have relative paths, and
         return the DAG file. It is to be submitted from that folder, which may be moved first."""
-        places, target = Places(self.name), os.path.abspath(folder)
+        places, target = WorkflowPaths(self.name), os.path.abspath(folder)
         with without_collection():
             write_folder(self._builder.wiring(), places, self._python, target, tidy=self._origin is None)
         return Path(target, places.dag)
@@ -328,14 +337,16 @@ class Workflow:
 
         return run_detached(self._plan(settings))
 
-    def _plan(self, settings: Mapping[str, Any]) -> "Plan":
-        from dagman.api.running import Plan
+    def _plan(self, settings: Mapping[str, Any]) -> "PreparedRun":
+        from dagman.api.running import PreparedRun
 
         file, extent = self._origin or (None, None)
         is_untouched = extent == self._extent()
-        places = Places(f"{self.name}-extended" if file and not is_untouched else self.name)
+        places = WorkflowPaths(f"{self.name}-extended" if file and not is_untouched else self.name)
         options = options_from(file if file and is_untouched else places.dag, settings)
-        return Plan(self._builder.wiring(), places, self._python, options, is_untouched, self._builder.find)
+        return PreparedRun(
+            self._builder.wiring(), places, self._python, options, is_untouched, self._builder.find
+        )
 
     def _extent(self) -> object:
         builder = self._builder

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dagman.common.problems import printable
-from dagman.journal.summary import Running, Summary
+from dagman.journal.summary import Running, RunSummary
 from dagman.views.status import group_line, headline, part_lines, running_line, totals, transfer_progress
 from dagman.views.unconfirmed import unconfirmed_lines
 
@@ -23,7 +23,7 @@ _COLOURS = {
 
 
 class LiveView:
-    def __init__(self, summary: Summary) -> None:
+    def __init__(self, summary: RunSummary) -> None:
         # No thread of its own: it is drawn when there is a summary to show.
         self._live = Live(
             console=Console(),
@@ -35,7 +35,7 @@ class LiveView:
         self._live.start()
         self.show(summary)
 
-    def show(self, summary: Summary) -> None:
+    def show(self, summary: RunSummary) -> None:
         self._live.update(render(summary), refresh=True)
 
     def print_above(self, line: str) -> None:
@@ -45,7 +45,7 @@ class LiveView:
         self._live.stop()
 
 
-def render(summary: Summary) -> RenderableType:
+def render(summary: RunSummary) -> RenderableType:
     bar = _bar(summary["counts"].get("done", 0), summary["total"], 24, "green")
     rows: list[RenderableType] = [
         _line(headline(summary), "bold"),

@@ -17,7 +17,7 @@ from dagman.engine.standing import order_for
 from dagman.engine.state.cluster import HELD_BY_USER, JobState
 from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder, shown, typed
-from dagman.journal.summary import Summary
+from dagman.journal.summary import RunSummary
 from dagman.run.detach import redirect_output
 from dagman.run.watcher import Watcher
 from dagman.views.status import ending_lines, totals
@@ -31,7 +31,7 @@ _TOTALS_SECONDS = (5.0, 600.0)  # between two lines of totals: at first, and at 
 _MOST_TROUBLE_LINES = 20  # between two lines of totals
 
 
-class Progress(Watcher):
+class ProgressPrinter(Watcher):
     def __init__(self, on_begin: Callable[[], None], on_detached: Callable[[], None] | None) -> None:
         self._on_begin = on_begin
         self._on_detached = on_detached
@@ -44,7 +44,7 @@ class Progress(Watcher):
         self._untold: Counter[str] = Counter()  # troubles beyond the limit of lines, by their first word
         self._confirmations = ConfirmationWatch()
 
-    def began(self, summary: Summary) -> None:
+    def began(self, summary: RunSummary) -> None:
         self._on_begin()
         name = shown(summary["file"])
         self._output_file = RunFolder(summary["file"]).output
@@ -84,7 +84,7 @@ class Progress(Watcher):
         for line in str(message).split("\n") if isinstance(message, Problem) else [message]:
             self._print(line, sys.stderr)
 
-    def refreshed(self, summary: Summary) -> None:
+    def refreshed(self, summary: RunSummary) -> None:
         if self._live:
             with suppress(OSError):  # the terminal is closing, and its signal is on the way
                 self._live.show(summary)
@@ -102,7 +102,7 @@ class Progress(Watcher):
                 self._last_totals = line
                 self._print(line)
 
-    def ended(self, summary: Summary) -> None:
+    def ended(self, summary: RunSummary) -> None:
         self.close()
         self._count_untold()
         for line in ending_lines(summary):

@@ -12,7 +12,7 @@ from dagman.common.command_line import AsJson
 
 if TYPE_CHECKING:
     from dagman.folder.layout import RunFolder
-    from dagman.journal.summary import Summary
+    from dagman.journal.summary import RunSummary
 
 _LOOK_SECONDS = 0.5
 
@@ -50,7 +50,7 @@ def wait(file: RunFile = None, as_json: AsJson = False) -> None:
     raise typer.Exit(1 if summary["exit_code"] is None else summary["exit_code"])
 
 
-def _follow(folder: "RunFolder", show: "Callable[[Summary], None]" = lambda _: None) -> "Summary":
+def _follow(folder: "RunFolder", show: "Callable[[RunSummary], None]" = lambda _: None) -> "RunSummary":
     from dagman.views.status import read_status
 
     while (summary := read_status(folder))["state"] in ("running", "paused", "stopping"):
@@ -59,7 +59,7 @@ def _follow(folder: "RunFolder", show: "Callable[[Summary], None]" = lambda _: N
     return summary
 
 
-def _watch(folder: "RunFolder") -> "Summary":
+def _watch(folder: "RunFolder") -> "RunSummary":
     from dagman.views.status import read_status, totals
 
     if sys.stdout.isatty():
@@ -72,7 +72,7 @@ def _watch(folder: "RunFolder") -> "Summary":
             view.close()
     last_line = ""
 
-    def show_changes(summary: "Summary") -> None:
+    def show_changes(summary: "RunSummary") -> None:
         nonlocal last_line
         if (line := totals(summary)) != last_line:
             print(last_line := line, flush=True)

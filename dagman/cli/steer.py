@@ -15,7 +15,7 @@ from dagman.common.problems import DagmanError, InvalidInput, printable
 
 if TYPE_CHECKING:
     from dagman.folder.layout import RunFolder
-    from dagman.journal.summary import Summary, Unconfirmed
+    from dagman.journal.summary import RunSummary, Unconfirmed
     from dagman.run.steering.inbox import Command, Reply
 
 _NAMES_SHOWN = 20
@@ -66,7 +66,7 @@ def stop(
 
     folder, watch = _folder(file), ConfirmationWatch()
 
-    def keeps_waiting(summary: "Summary") -> bool:
+    def keeps_waiting(summary: "RunSummary") -> bool:
         for line in watch.news(summary["unconfirmed"]):
             print(line, file=sys.stderr)
         return not watch.is_stuck
@@ -256,7 +256,7 @@ def _word(folder: "RunFolder") -> str:
     return typed(folder.dag_file)
 
 
-def _unless_ended(folder: "RunFolder") -> "Summary | None":
+def _unless_ended(folder: "RunFolder") -> "RunSummary | None":
     """The status of a run that was told to stop, or None if it has ended."""
     from dagman.journal.file import survey
     from dagman.views.status import read_status
@@ -285,7 +285,7 @@ def _await_holds(folder: "RunFolder", nodes: set[str]) -> "list[Unconfirmed]":
 
 
 def _send(
-    folder: "RunFolder", command: "Command", keeps_waiting: "Callable[[Summary], bool]" = lambda _: True
+    folder: "RunFolder", command: "Command", keeps_waiting: "Callable[[RunSummary], bool]" = lambda _: True
 ) -> "Reply":
     from dagman.folder.lock import Busy, holder_of
     from dagman.run.steering.inbox import ask

@@ -111,7 +111,7 @@ def _as_it_would_run(options: "Options") -> "Options":
 
 
 def _run(options: "Options", detach: bool) -> int:
-    from dagman.cli.progress import Progress
+    from dagman.cli.progress import ProgressPrinter
     from dagman.run.detach import fork_manager
     from dagman.run.manager import Doorbell
     from dagman.run.submit import run_dag
@@ -128,7 +128,7 @@ def _run(options: "Options", detach: bool) -> int:
         signal.signal(signal.SIGTERM, lambda *_: doorbell.ring("leave"))
         signal.signal(signal.SIGHUP, lambda *_: progress.lose_terminal())
 
-    progress = Progress(on_begin=settle_in, on_detached=ready)
+    progress = ProgressPrinter(on_begin=settle_in, on_detached=ready)
     try:
         code = run_dag(options, os.getcwd(), progress, doorbell, wait_for_user=detach)["exit_code"]
     finally:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dagman.graph.model import Graph
 
 
-class Shape(NamedTuple):
+class GraphShape(NamedTuple):
     nodes: int
     edges: int  # as stated; a line with m parents and n children counts m times n
     depth: int  # nodes on the longest chain
@@ -66,14 +66,14 @@ def levels_of(graph: Graph) -> list[int]:
     return levels
 
 
-def shape_of(graph: Graph) -> Shape:
+def shape_of(graph: Graph) -> GraphShape:
     size = len(graph.names)
     widths = Counter(islice(levels_of(graph), size))
     stated = len(graph.tails)
     for junction in range(size, graph.vertices):
         parents, children = graph.parent_counts[junction], len(graph.children(junction))
         stated += parents * children - parents - children
-    return Shape(size, stated, len(widths), max(widths.values(), default=0))
+    return GraphShape(size, stated, len(widths), max(widths.values(), default=0))
 
 
 def work_behind(graph: Graph, costs: Sequence[float]) -> list[float]:

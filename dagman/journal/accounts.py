@@ -5,7 +5,7 @@ from typing import Literal, TypedDict
 
 from dagman.engine import facts
 from dagman.engine.facts import Fact
-from dagman.journal.attempts import Attempt, Step, attempts_in
+from dagman.journal.attempts import AttemptHistory, Step, attempts_in
 from dagman.run.backends import STORK
 
 
@@ -23,7 +23,7 @@ class Usage(TypedDict):
     bytes_moved: int
 
 
-class Account(TypedDict):
+class RunAccount(TypedDict):
     run_id: str
     file: str
     host: str
@@ -46,9 +46,9 @@ SHARES: tuple[Share, ...] = (
 )
 
 
-def account_of(run: Iterable[Fact]) -> Account:
+def account_of(run: Iterable[Fact]) -> RunAccount:
     """Of one run's facts. If they do not tell of its end, its state is "running"."""
-    account = Account(
+    account = RunAccount(
         run_id="", file="", host="", started=0, updated=0, state="running", exit_code=None,
         nodes=0, done=0, failed=0, usage=[],
     )  # fmt: skip
@@ -59,7 +59,7 @@ def account_of(run: Iterable[Fact]) -> Account:
     return account
 
 
-def _noting(run: Iterable[Fact], account: Account) -> Iterator[Fact]:
+def _noting(run: Iterable[Fact], account: RunAccount) -> Iterator[Fact]:
     root, stopped = 0, False
     verdicts: dict[str, bool] = {}
     for fact in run:
@@ -92,7 +92,7 @@ class Tally:
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str], Usage] = {}
 
-    def add(self, attempt: Attempt, now: float) -> None:
+    def add(self, attempt: AttemptHistory, now: float) -> None:
         for step in attempt.steps:
             if step.part == "job" and step.started and attempt.submitted:
                 row = self._row(attempt.submitted.category, step.backend)
@@ -114,7 +114,7 @@ class Tally:
         return self._rows[category, backend]
 
 
-def _share_of(attempt: Attempt, step: Step) -> Share:
+def _share_of(attempt: AttemptHistory, step: Step) -> Share:
     if step.outcome in ("evicted", "lost"):
         return "lost_core_seconds"
     if step.outcome == "cancelled":

@@ -48,7 +48,7 @@ class Step:
 
 
 @dataclass(slots=True)
-class Attempt:
+class AttemptHistory:
     node: str  # in full: OUTER/INNER
     dag: int
     run: facts.RunStarted
@@ -64,9 +64,9 @@ class Attempt:
     notes: tuple[tuple[float, str], ...] = ()  # holds, releases and removals
 
 
-def attempts_in(journal: Iterable[Fact]) -> Iterator[Attempt]:
+def attempts_in(journal: Iterable[Fact]) -> Iterator[AttemptHistory]:
     """Each as it ends, and at the end of each run those that did not."""
-    over: list[Attempt] = []
+    over: list[AttemptHistory] = []
     fold = AttemptFold(over.append)
     for fact in journal:
         fold.note(fact)
@@ -79,15 +79,15 @@ def attempts_in(journal: Iterable[Fact]) -> Iterator[Attempt]:
 class AttemptFold:
     """Takes the facts of any number of runs, and keeps only the attempts that are under way."""
 
-    def __init__(self, on_end: Callable[[Attempt], object]) -> None:
-        self.open: dict[tuple[int, str], Attempt] = {}
+    def __init__(self, on_end: Callable[[AttemptHistory], object]) -> None:
+        self.open: dict[tuple[int, str], AttemptHistory] = {}
         self._on_end = on_end
         self._run = facts.RunStarted(0, 0, "", "", {})
         self._manager_host = ""
         self._paths: dict[int, str] = {}
         self._numbers: dict[tuple[int, str], int] = {}
-        self._clusters: dict[int, Attempt] = {}
-        self._live: dict[str, tuple[Attempt, Step]] = {}
+        self._clusters: dict[int, AttemptHistory] = {}
+        self._live: dict[str, tuple[AttemptHistory, Step]] = {}
         self._jobs_out: set[str] = set()  # as CLUSTER.PROCESS
         self._raised_memory: dict[tuple[int, int], int] = {}
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -141,7 +141,7 @@ class AttemptFold:
                         moved, (step.queued, step.started, step.ended)
                     )
 
-    def _attempt(self, dag: int, node: str, time: float, *, starting: bool = False) -> Attempt:
+    def _attempt(self, dag: int, node: str, time: float, *, starting: bool = False) -> AttemptHistory:
         key = dag, node
         attempt = self.open.get(key)
         if attempt and starting and (attempt.submitted or attempt.inner):
@@ -149,7 +149,9 @@ class AttemptFold:
             attempt = None
         if attempt is None:
             name = self._paths.get(dag, "") + node
-            attempt = self.open[key] = Attempt(name, dag, self._run, self._numbers.get(key, 0) + 1, time)
+            attempt = self.open[key] = AttemptHistory(
+                name, dag, self._run, self._numbers.get(key, 0) + 1, time
+            )
         return attempt
 
     def _end(self, key: tuple[int, str], time: float) -> None:
@@ -161,7 +163,7 @@ class AttemptFold:
             self._clusters.pop(attempt.submitted.cluster, None)
         self._on_end(attempt)
 
-    def _begin(self, attempt: Attempt, step: Step) -> None:
+    def _begin(self, attempt: AttemptHistory, step: Step) -> None:
         attempt.steps.append(step)
         self._live[step.tag] = attempt, step
         self._jobs_out.add(step.tag.rpartition(".")[0])

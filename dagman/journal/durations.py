@@ -10,7 +10,7 @@ from dagman.folder.layout import RunFolder
 from dagman.graph.analysis import work_behind
 from dagman.graph.folding import likeness
 from dagman.graph.model import Graph
-from dagman.journal.attempts import Attempt
+from dagman.journal.attempts import AttemptHistory
 
 _TICKS_PER_SECOND = 100  # the engine ranks by whole numbers
 
@@ -33,7 +33,7 @@ _UNKNOWN = Timing(0, (1,), 0)  # where nothing is known, all take equally long
 class Durations:
     """A node takes as long as its latest success; failing that, as like nodes took, or as all did."""
 
-    def __init__(self, attempts: Iterable[Attempt] = ()) -> None:
+    def __init__(self, attempts: Iterable[AttemptHistory] = ()) -> None:
         self.seen: dict[str, Timing] = {}
         self.latency: dict[str, float] = {}  # by backend: the least time from submit to start
         for attempt in attempts:
@@ -45,7 +45,7 @@ class Durations:
 
         return all_durations(folder)
 
-    def add(self, attempt: Attempt) -> None:
+    def add(self, attempt: AttemptHistory) -> None:
         if attempt.verdict != "done" or not attempt.steps:
             return
         scripts, jobs = {"pre": 0.0, "post": 0.0, "hold": 0.0}, {}

@@ -22,7 +22,7 @@ from typing import Any
 from dagman.common.problems import DagmanError
 from dagman.engine.facts import RunStarted, Submitted
 from dagman.folder.layout import RunFolder
-from dagman.journal.attempts import Attempt, Step, attempts_in
+from dagman.journal.attempts import AttemptHistory, Step, attempts_in
 from dagman.journal.durations import Durations, Timing
 from dagman.journal.file import LastRun, read_facts, survey
 from dagman.journal.records import decode
@@ -36,14 +36,14 @@ _dump = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass
-class _Index:
+class _PastRunsIndex:
     offset: int = 0  # in the journal, of the first run that is not indexed
     length: int = 0  # of the file of attempts
     lines: dict[str, int] = field(default_factory=dict)  # by node: where its latest line begins
     durations: Durations = field(default_factory=Durations)
 
 
-def earlier_attempts(folder: RunFolder, run: LastRun, node: str) -> list[Attempt]:
+def earlier_attempts(folder: RunFolder, run: LastRun, node: str) -> list[AttemptHistory]:
     """Those of a node in the runs before `run`, the oldest first."""
     if not run.offset:
         return []
@@ -53,7 +53,7 @@ def earlier_attempts(folder: RunFolder, run: LastRun, node: str) -> list[Attempt
     except (OSError, ValueError, TypeError):
         with suppress(OSError):
             os.unlink(_path(folder, "json"))
-        index, indexed = _Index(), []
+        index, indexed = _PastRunsIndex(), []
     return indexed + [each for each in _attempts_between(folder, index.offset, run) if each.node == node]
 
 
@@ -99,7 +99,7 @@ def indexing(folder: RunFolder) -> Iterator[None]:
     may_exit.wait()
 
 
-def _caught_up(folder: RunFolder, run: LastRun) -> _Index:
+def _caught_up(folder: RunFolder, run: LastRun) -> _PastRunsIndex:
     """As far as it goes, where it cannot be written."""
     index = _read_index(folder, run)
     try:
@@ -109,7 +109,7 @@ def _caught_up(folder: RunFolder, run: LastRun) -> _Index:
     return index
 
 
-def _attempts_between(folder: RunFolder, offset: int, run: LastRun) -> Iterator[Attempt]:
+def _attempts_between(folder: RunFolder, offset: int, run: LastRun) -> Iterator[AttemptHistory]:
     facts = read_facts(folder.journal, offset, lambda _: None) if offset < run.offset else ()
     return attempts_in(
         takewhile(lambda fact: type(fact) is not RunStarted or fact.run_id != run.started.run_id, facts)
@@ -120,7 +120,7 @@ def _path(folder: RunFolder, ending: str) -> str:
     return os.path.join(folder.path, f"index.{os.geteuid()}.{ending}")
 
 
-def _read_index(folder: RunFolder, run: LastRun) -> _Index:
+def _read_index(folder: RunFolder, run: LastRun) -> _PastRunsIndex:
     with suppress(OSError, ValueError, KeyError, TypeError), open(_path(folder, "json"), "rb") as file:
         stored = json.load(file)
         offset, length = stored["offset"], stored["length"]
@@ -135,8 +135,8 @@ def _read_index(folder: RunFolder, run: LastRun) -> _Index:
             durations.seen = {
                 node: Timing(pre, tuple(jobs), post) for node, (pre, jobs, post) in stored["timings"].items()
             }
-            return _Index(offset, length, stored["lines"], durations)
-    return _Index()
+            return _PastRunsIndex(offset, length, stored["lines"], durations)
+    return _PastRunsIndex()
 
 
 def _run_id_at(folder: RunFolder, offset: int) -> str | None:
@@ -146,7 +146,7 @@ def _run_id_at(folder: RunFolder, offset: int) -> str | None:
     return fact.run_id if isinstance(fact, RunStarted) else None
 
 
-def _extend(folder: RunFolder, index: _Index, run: LastRun) -> None:
+def _extend(folder: RunFolder, index: _PastRunsIndex, run: LastRun) -> None:
     if index.offset == run.offset:
         return
     with open(_path(folder, "attempts"), "wb", opener=_open_privately) as file:
@@ -180,7 +180,7 @@ def _open_privately(path: str, flags: int) -> int:
     return os.open(path, flags & ~os.O_TRUNC | os.O_NOFOLLOW, 0o600)
 
 
-def _encode(attempt: Attempt, previous: int) -> bytes:
+def _encode(attempt: AttemptHistory, previous: int) -> bytes:
     values = (
         *(previous, attempt.node, attempt.dag, attempt.run.time, attempt.run.run_id, attempt.number),
         *(attempt.began, attempt.ended, attempt.verdict, attempt.reason, attempt.stderr, attempt.inner),
@@ -189,18 +189,18 @@ def _encode(attempt: Attempt, previous: int) -> bytes:
     return f"{_dump(values)}\n".encode()
 
 
-def _decode(line: bytes) -> tuple[Attempt, int]:
+def _decode(line: bytes) -> tuple[AttemptHistory, int]:
     values: list[Any] = json.loads(line)
     previous, node, dag, run_time, run_id, *outcome, inner, submitted, steps, notes = values
-    attempt = Attempt(node, dag, RunStarted(run_time, 0, run_id, "", {}), *outcome)
+    attempt = AttemptHistory(node, dag, RunStarted(run_time, 0, run_id, "", {}), *outcome)
     attempt.inner, attempt.submitted = inner, submitted and Submitted(*submitted)
     attempt.steps, attempt.notes = [Step(*step) for step in steps], tuple(map(tuple, notes))
     return attempt, previous
 
 
-def _read_attempts(folder: RunFolder, index: _Index, node: str) -> list[Attempt]:
+def _read_attempts(folder: RunFolder, index: _PastRunsIndex, node: str) -> list[AttemptHistory]:
     """Raises `ValueError` or `TypeError` if the file is damaged, as it can be after a power cut."""
-    attempts: list[Attempt] = []
+    attempts: list[AttemptHistory] = []
     if (place := index.lines.get(node)) is None:
         return attempts
     with open(_path(folder, "attempts"), "rb") as file:

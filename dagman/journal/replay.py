@@ -14,7 +14,7 @@ from dagman.folder.layout import RunFolder, replace_bytes
 from dagman.folder.permissions import mode_like
 from dagman.graph.spec import Kind
 from dagman.journal.file import LastRun, read_facts
-from dagman.loading.dags import Loaded, Loader
+from dagman.loading.dags import LoadedDag, Loader
 from dagman.run.backends import LOCAL
 from dagman.settings import Options
 
@@ -50,7 +50,7 @@ def options_of(run: LastRun) -> Options:
     return Options(**fields)
 
 
-def load_into(engine: Engine, loader: Loader, opened: DagOpened, loaded: Loaded) -> None:
+def load_into(engine: Engine, loader: Loader, opened: DagOpened, loaded: LoadedDag) -> None:
     loader.environments[opened.dag] = loaded.environment
     engine.load(opened, loaded.dag, loaded.settings, loaded.work_behind)
 

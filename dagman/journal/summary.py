@@ -30,7 +30,7 @@ _PLAIN_WORD = re.compile(r"(?<!\S)[A-Za-z]+(?=[:,]?(?!\S))")
 RunState = Literal["running", "paused", "stopping", "succeeded", "failed", "stopped", "dead"]
 
 
-class Group(TypedDict):
+class NodeGroup(TypedDict):
     """Nodes that are in one state for one reason."""
 
     state: Word
@@ -79,7 +79,7 @@ class SubDag(TypedDict):
     failed: int
 
 
-class Summary(TypedDict):
+class RunSummary(TypedDict):
     file: str
     run_id: str
     state: RunState
@@ -94,7 +94,7 @@ class Summary(TypedDict):
     power_cut: str  # what had to run again after one, in words
     total: int
     counts: dict[Word, int]
-    groups: list[Group]
+    groups: list[NodeGroup]
     running: list[Running]
     unconfirmed: list[Unconfirmed]  # all of them
     categories: list[Category]
@@ -103,16 +103,16 @@ class Summary(TypedDict):
 
 class _Groups:
     def __init__(self) -> None:
-        self.by_cause: dict[tuple[Word, str], Group] = {}
+        self.by_cause: dict[tuple[Word, str], NodeGroup] = {}
 
     def add(
         self, state: Word, reason: str, names: Iterable[str] = (), count: int = 1, stderr: str = ""
-    ) -> Group:
+    ) -> NodeGroup:
         names = list(names)
         cause = _gist(reason, names[0], stderr) if state in ("failed", "held", "retrying") else reason
         group = self.by_cause.get((state, cause))
         if group is None:
-            group = Group(state=state, reason=without_passwords(reason), count=0, nodes=[])
+            group = NodeGroup(state=state, reason=without_passwords(reason), count=0, nodes=[])
             self.by_cause[state, cause] = group
         group["count"] += count
         group["nodes"] += names[: _MOST_NAMES - len(group["nodes"])]
@@ -127,9 +127,9 @@ class _Groups:
                 failure.error_file,
             )
 
-    def ranked(self) -> list[Group]:
+    def ranked(self) -> list[NodeGroup]:
         """The most pressing first. Past the limit of rows, the rest of a state's causes make one group."""
-        ranked: list[Group] = []
+        ranked: list[NodeGroup] = []
         for state in ("failed", "stopping", "held", "retrying", "queued", "ready", "waiting", "blocked"):
             groups = sorted(
                 (each for each in self.by_cause.values() if each["state"] == state),
@@ -139,7 +139,9 @@ class _Groups:
             if rest := groups[_MOST_ROWS:]:
                 count = sum(group["count"] for group in rest)
                 ranked.append(
-                    Group(state=rest[0]["state"], reason="other causes", count=count, nodes=rest[0]["nodes"])
+                    NodeGroup(
+                        state=rest[0]["state"], reason="other causes", count=count, nodes=rest[0]["nodes"]
+                    )
                 )
         return ranked
 
@@ -153,11 +155,11 @@ def _gist(reason: str, name: str, stderr: str) -> str:
     return " ".join([_NUMBER.sub("", reason), *_PLAIN_WORD.findall(last_line)[:3]])
 
 
-def without_manager(summary: Summary) -> Summary:
+def without_manager(summary: RunSummary) -> RunSummary:
     return {**summary, "state": "dead", "seconds_left": None} if summary["exit_code"] is None else summary
 
 
-def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> Summary:
+def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> RunSummary:
     """Takes time in step with the nodes that are under way, held or failed, whatever the size of the DAG."""
     root, closed = engine.root, engine.closed
     assert root is not None
@@ -170,7 +172,7 @@ def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> 
     resubmit = resubmit_of(started)
     if not root.settings.auto_rescue:
         resubmit["command"] += " -AutoRescue 1"  # or it would start over
-    return Summary(
+    return RunSummary(
         file=root.dag.files[0],
         run_id=started.run_id,
         state=_state(engine, root),

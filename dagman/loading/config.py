@@ -10,9 +10,9 @@ from dagman.common.site import FILE_NAME, Site
 from dagman.common.tables import Readers, read_table, required, table_in
 from dagman.graph.model import Dag
 from dagman.language.submit import NodeContext, expressions
-from dagman.language.submit.macros.scope import Scope
+from dagman.language.submit.macros.scope import MacroScope
 from dagman.language.submit.macros.templates import BadValue
-from dagman.language.submit.reading import Outside, Reading
+from dagman.language.submit.reading import DefinitionsAtQueue, Outside
 from dagman.language.submit.sources import read_text
 from dagman.language.submit.syntax import Description
 from dagman.settings import Options, Order, Settings
@@ -136,12 +136,12 @@ def _read_file(path: str, texts: _Texts, dag: Dag, environ: Mapping[str, str]) -
     name, earlier = os.path.relpath(path), {key.lower(): text for key, (text, _) in texts.items()}
     text = _COLON.sub(r"\1=", _PREFIX.sub("", _PASSED_OVER.sub("", read_text(path, Place(name)))))
     context = NodeContext(os.path.dirname(path), 0, earlier, {}, lambda _: None, environ, "")
-    reading = Reading(
+    reading = DefinitionsAtQueue(
         Description(text, name), name, context, Outside(dag.warnings.append, run_programs=False)
     )
     if reading.queue:
         raise InvalidInput(Problem("this is not a setting", reading.queue.place, "Is this a submit file?"))
-    scope = Scope(reading.table, name, context)
+    scope = MacroScope(reading.table, name, context)
     return {
         key.upper(): (scope.value(definition).strip(), definition.place)
         for key, definition in reading.table.items()

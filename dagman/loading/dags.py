@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 MAX_SUBDAG_DEPTH = 100
 
 
-class Loaded(NamedTuple):
+class LoadedDag(NamedTuple):
     dag: Dag
     settings: Settings
     environment: Mapping[str, str]  # what scripts get, and what getenv and $ENV see
@@ -37,13 +37,13 @@ class Loader:
         self.site: Site = read_site(os.path.dirname(self.files[0]))
         self.environments: dict[int, Mapping[str, str]] = {}  # of the open DAGs, by id
 
-    def root(self) -> Loaded:
+    def root(self) -> LoadedDag:
         dag = read_dag(self.options.files, self.folder, use_dag_dir=self.options.use_dag_dir)
         dag.warnings += unread_settings(os.path.dirname(self.files[0]), self.folder)
         settings = resolve_settings(dag, self.options, self.site, os.environ)
         return self._finish(dag, settings, manager_environment(dag, self.options, os.environ, {}))
 
-    def inner(self, parent: DagState, node: int) -> Loaded:
+    def inner(self, parent: DagState, node: int) -> LoadedDag:
         if parent.depth >= MAX_SUBDAG_DEPTH:
             message = f"sub-DAGs are nested more than {MAX_SUBDAG_DEPTH} deep"
             raise InvalidInput(Problem(message, Place(parent.dag.files[0]), "Does this DAG run itself?"))
@@ -76,13 +76,13 @@ class Loader:
         settings: Settings,
         environment: Mapping[str, str],
         home: tuple[DagState, int] | None = None,
-    ) -> Loaded:
+    ) -> LoadedDag:
         problems = list(check_script_macros(dag.graph, strict=settings.strictness > 0))
         if any(not problem.warning for problem in problems):
             raise InvalidInput(*problems)
         dag.warnings += problems
         work = self.work_behind(dag, home) if settings.order == "critical-path" else None
-        return Loaded(dag, settings, environment, work)
+        return LoadedDag(dag, settings, environment, work)
 
 
 def node_folder(dag: DagState, node: int) -> str:

@@ -19,7 +19,7 @@ from dagman.language.submit import NodeContext, SubmitFiles
 from dagman.language.submit.advice import ONLY_ON_HTCONDOR
 from dagman.language.submit.cache import remember
 from dagman.language.submit.clashes import results
-from dagman.language.submit.parts.draft import Lines
+from dagman.language.submit.parts.draft import SubmitCommands
 from dagman.loading.dags import Loader, node_folder
 
 _MOST_NUMBERS_TRIED = 26  # ever further apart, so they reach past 60 million
@@ -49,7 +49,7 @@ class Describer:
         jobs = self.jobs(dag, node, number, now=now)
         for tries in range(_MOST_NUMBERS_TRIED):
             commands = jobs[0].commands
-            if not (isinstance(commands, Lines) and commands.is_numbered):
+            if not (isinstance(commands, SubmitCommands) and commands.is_numbered):
                 break
             taken = [path for path in results(jobs[0]) if os.path.lexists(path)]
             if not taken or taken == earlier:  # the same files under two numbers are not named after them

@@ -17,7 +17,7 @@ from dagman.graph.spec import Kind
 from dagman.job import Job
 from dagman.journal.replay import load_into
 from dagman.language.submit.clashes import sandbox_clashes
-from dagman.loading.dags import Loaded, Loader, node_folder
+from dagman.loading.dags import LoadedDag, Loader, node_folder
 from dagman.loading.jobs import Describer
 from dagman.run.backends import LOCAL, Backends
 from dagman.settings import Options
@@ -48,7 +48,7 @@ def check_dag(options: Options, folder: str) -> Checked:
     return Checked(loaded.dag, list(checker.problems.values()), len(loaded.dag.graph.names) > NODES_IN_FULL)
 
 
-def refuse_what_cannot_run(loader: Loader, loaded: Loaded) -> None:
+def refuse_what_cannot_run(loader: Loader, loaded: LoadedDag) -> None:
     """A glance before a run, for bad settings and containers that nothing here can start.
 
     Other faults fail only their own node.
@@ -93,7 +93,7 @@ class _Checker:
         self._inner_files: set[str] = set()
         self.problems: dict[object, Problem] = {}
 
-    def check(self, loaded: Loaded) -> None:
+    def check(self, loaded: LoadedDag) -> None:
         for problem in _misspelt_categories(self._loader, loaded.dag):
             self._note(problem)
         unchecked = [self._open(loaded)]
@@ -103,7 +103,7 @@ class _Checker:
                 if len(self.problems) < _MOST_PROBLEMS and not dag.specs[node].done:
                     unchecked += self._check_node(dag, node)
 
-    def refuse_containers(self, loaded: Loaded) -> None:
+    def refuse_containers(self, loaded: LoadedDag) -> None:
         dag = self._open(loaded)
         for node in _sample(dag, 0)[:_PREFLIGHT_FILES]:
             spec = dag.specs[node]
@@ -125,7 +125,7 @@ class _Checker:
                 if errors:
                     raise InvalidInput(*errors)
 
-    def _open(self, loaded: Loaded, parent: int = 0, node: str = "") -> DagState:
+    def _open(self, loaded: LoadedDag, parent: int = 0, node: str = "") -> DagState:
         dag = loaded.dag
         opened = DagOpened(
             0, len(self._engine.dags) + 1, dag.files, dag.folder, len(dag.graph.names), parent, node

@@ -27,7 +27,7 @@ from dagman.job import Resources
 from dagman.journal.file import JournalWriter
 from dagman.journal.redaction import redacted
 from dagman.journal.replay import load_into, options_for_journal
-from dagman.loading.dags import Loaded, Loader, node_folder
+from dagman.loading.dags import LoadedDag, Loader, node_folder
 from dagman.loading.jobs import Describer
 from dagman.loading.late_files import LOOK_AGAIN_SECONDS, LateFiles
 from dagman.run.backends import LOCAL, Backends
@@ -38,7 +38,7 @@ from dagman.settings import Options
 _USUAL_REQUESTS = Resources()
 
 
-class Conductor:
+class Executor:
     def __init__(
         self,
         engine: Engine,
@@ -103,7 +103,7 @@ class Conductor:
 
     def open(
         self,
-        loaded: Loaded,
+        loaded: LoadedDag,
         found: rescue.Inheritance,
         now: float,
         parent: int = 0,

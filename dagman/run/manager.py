@@ -16,8 +16,8 @@ from dagman.folder.lock import Lock
 from dagman.journal.private import store_status
 from dagman.journal.redaction import redacted
 from dagman.journal.replay import LAST_EVENTS
-from dagman.journal.summary import VERSION, Summary, summarize
-from dagman.run.executor import Conductor, halt_file, in_one_line
+from dagman.journal.summary import VERSION, RunSummary, summarize
+from dagman.run.executor import Executor, halt_file, in_one_line
 from dagman.run.notify import Notifier
 from dagman.run.stalls import StallWatch
 from dagman.run.steering.commands import interpret
@@ -57,19 +57,19 @@ class Doorbell:
 
 class Manager:
     def __init__(
-        self, conductor: Conductor, lock: Lock, doorbell: Doorbell, notifier: Notifier, *, wait_for_user: bool
+        self, executor: Executor, lock: Lock, doorbell: Doorbell, notifier: Notifier, *, wait_for_user: bool
     ) -> None:
         """With `wait_for_user`, held jobs stay held for ever, instead of being given up when nothing else moves."""
-        self._conductor = conductor
-        self._engine = conductor.engine
+        self._executor = executor
+        self._engine = executor.engine
         self._lock = lock
         self._doorbell = doorbell
         self._notifier = notifier
-        self._stalls = StallWatch(conductor, wait_for_user=wait_for_user)
-        self._inbox = Inbox(conductor.folder)
+        self._stalls = StallWatch(executor, wait_for_user=wait_for_user)
+        self._inbox = Inbox(executor.folder)
         self._poll = select.poll()
         self._poll.register(doorbell.descriptor, select.POLLIN)
-        self._poll.register(conductor.syncer.descriptor, select.POLLIN)
+        self._poll.register(executor.syncer.descriptor, select.POLLIN)
         self._backends: dict[int, Backend] = {}
         self._chores_due = self._publish_due = 0.0  # by the monotonic clock, which nobody sets back
         self._clock_lead = time.time() - time.clock_gettime(_STEADY_CLOCK)
@@ -79,15 +79,15 @@ class Manager:
         self._progressed = self._leaving = self._news_is_quick = False
         self._notices: set[str] = set()
         self._summary = self._publish(time.time())
-        conductor.on_trouble = notifier.attention
-        conductor.backends.on_first_use = self._listen_to
-        for outbox in conductor.backends.outboxes.values():
+        executor.on_trouble = notifier.attention
+        executor.backends.on_first_use = self._listen_to
+        for outbox in executor.backends.outboxes.values():
             self._listen_to(outbox.backend)
 
-    def run(self) -> Summary:
+    def run(self) -> RunSummary:
         """Returns when the run is over, or when asked to leave it to a later manager."""
-        conductor, engine = self._conductor, self._engine
-        conductor.watcher.began(self._summary)
+        executor, engine = self._executor, self._engine
+        executor.watcher.began(self._summary)
         while not self._leaving:
             now = self._read_clock()
             if time.monotonic() >= self._chores_due:
@@ -97,12 +97,12 @@ class Manager:
             if engine.closed:
                 break
             self._wait()
-        conductor.sync_files()
-        conductor.backends.close()
+        executor.sync_files()
+        executor.backends.close()
         summary = self._summarize(time.time())
-        conductor.watcher.ended(summary)
+        executor.watcher.ended(summary)
         if engine.closed:
-            conductor.record(facts.RunReported(time.time()))
+            executor.record(facts.RunReported(time.time()))
         self._store(summary)
         return summary
 
@@ -114,11 +114,11 @@ class Manager:
         # We may have been stopped between the two readings, which proves nothing about the clock.
         if abs(step) > _STEP_SECONDS and time.clock_gettime(_STEADY_CLOCK) - before < _STEP_SECONDS / 2:
             self._clock_lead += step
-            self._conductor.record(facts.ClockStepped(now, step))
+            self._executor.record(facts.ClockStepped(now, step))
         return now
 
     def _decide(self, now: float) -> None:
-        engine, perform = self._engine, self._conductor.perform
+        engine, perform = self._engine, self._executor.perform
         if engine.root and not engine.closed:
             self._look_for_halt_file(engine.root, now)  # a job that has just ended may have made it
         for _ in range(_ACTIONS_PER_TURN):
@@ -131,21 +131,21 @@ class Manager:
 
     def _send(self) -> None:
         """Nothing reaches a backend before the journal has it."""
-        conductor = self._conductor
+        executor = self._executor
         self._lock.confirm()
-        outboxes = conductor.backends.outboxes.values()
+        outboxes = executor.backends.outboxes.values()
         is_awaited = False
         for outbox in outboxes:
             if outbox.after_sync:
-                outbox.admit(conductor.syncer.rounds_done)
+                outbox.admit(executor.syncer.rounds_done)
                 self._must_sync_journal |= bool(outbox.launches)
                 is_awaited |= bool(outbox.after_sync)
-        conductor.patiently(conductor.journal.sync if self._must_sync_journal else conductor.journal.flush)
+        executor.patiently(executor.journal.sync if self._must_sync_journal else executor.journal.flush)
         self._must_sync_journal = False
-        conductor.reports.flush()
+        executor.reports.flush()
         for outbox in outboxes:
             outbox.send()
-        self._sync_due_in = conductor.syncer.begin_if_due(is_awaited=is_awaited)
+        self._sync_due_in = executor.syncer.begin_if_due(is_awaited=is_awaited)
 
     def _wait(self) -> None:
         engine = self._engine
@@ -157,8 +157,8 @@ class Manager:
         for descriptor, _ in news:
             if backend := self._backends.get(descriptor):
                 self._hear(backend)
-            elif descriptor == self._conductor.syncer.descriptor:
-                self._conductor.syncer.finish()
+            elif descriptor == self._executor.syncer.descriptor:
+                self._executor.syncer.finish()
             else:
                 self._answer_door()
 
@@ -178,15 +178,15 @@ class Manager:
         self._poll.register(backend.fileno(), select.POLLIN)
 
     def _hear(self, backend: Backend) -> None:
-        engine, record = self._engine, self._conductor.record
+        engine, record = self._engine, self._executor.record
         if backend.outlives_host:
-            self._conductor.late_files.heard_from_afar(time.monotonic())
+            self._executor.late_files.heard_from_afar(time.monotonic())
         for event in backend.events():
             if not backend.outlives_host:
                 if type(event) is Ended:
                     job = engine.jobs.live.get(event.tag)
                     seconds = event.time - job.started if job and job.started else 0
-                    self._conductor.syncer.job_ended(backend, seconds)
+                    self._executor.syncer.job_ended(backend, seconds)
             elif isinstance(event, LAST_EVENTS):
                 self._must_sync_journal = (
                     True  # at the next call of `events`, the backend deletes its own record
@@ -205,7 +205,7 @@ class Manager:
         """A thousand jobs may have the same to say."""
         if ended.reason not in self._notices and len(self._notices) < _MOST_JOB_NOTICES:
             self._notices.add(ended.reason)
-            self._conductor.record(Notice(ended.time, ended.reason))
+            self._executor.record(Notice(ended.time, ended.reason))
 
     def _answer_door(self) -> None:
         os.read(self._doorbell.descriptor, 1024)
@@ -215,54 +215,54 @@ class Manager:
                 self._leaving = True
             else:
                 again = root.winding_up or (root.stop is not None and root.stop.how == "removed")
-                self._conductor.record(
+                self._executor.record(
                     facts.DagStopping(time.time(), root.id, "killed" if again else "removed", "interrupted")
                 )
 
     def _do_chores(self, now: float) -> None:
-        conductor = self._conductor
+        executor = self._executor
         self._chores_due = time.monotonic() + _CHORE_SECONDS
         self._obey_commands(now)
-        length = conductor.journal.length
+        length = executor.journal.length
         self._stalls.look(now)
         if time.monotonic() >= self._publish_due:
             for dag in self._engine.dags.values():
                 self._look_for_halt_file(dag, now)
-            conductor.reports.refresh(now)
+            executor.reports.refresh(now)
             self._notifier.refresh()
             if length != self._published_length or self._progressed:
                 self._summary = self._publish(now)
             self._publish_due = max(self._publish_due, time.monotonic() + _PUBLISH_SECONDS)
-            conductor.watcher.refreshed(self._summary)
+            executor.watcher.refreshed(self._summary)
 
     def _obey_commands(self, now: float) -> None:
-        conductor = self._conductor
+        executor = self._executor
         for address, command in self._inbox.take():
             if command is None:
                 reply = Reply("the manager runs another version of dagman. Use that one.", error=True)
             elif fault := self._reread_settings(command):
                 reply = Reply(f"nothing was changed: {fault}", error=True)
             else:
-                changes, reply = interpret(self._engine, command, now, conductor.try_edit)
+                changes, reply = interpret(self._engine, command, now, executor.try_edit)
                 if changes and not command.dry_run:
-                    notes = take_up_edits(self._engine, conductor.loader, changes)
+                    notes = take_up_edits(self._engine, executor.loader, changes)
                     reply = reply._replace(message=reply.message + notes)
                     for fact in changes:
-                        conductor.record(fact)
-                    conductor.patiently(conductor.journal.sync)
+                        executor.record(fact)
+                    executor.patiently(executor.journal.sync)
                     self._publish_due = 0
             with suppress(OSError):  # the sender notices, and the run must not suffer
                 self._inbox.answer(address, reply)
 
     def _reread_settings(self, command: Command) -> str | None:
         """Our advice for a held job is often to change dagman.toml. Returns what is wrong with that, if anything."""
-        loader = self._conductor.loader
+        loader = self._executor.loader
         if command.verb not in _REREAD_SETTINGS or command.dry_run:
             return None
         try:
             site = read_site(os.path.dirname(loader.files[0]))
             # Also if nothing has changed: a backend takes it as the sign to try a refused login again.
-            self._conductor.backends.reconfigure(site)
+            self._executor.backends.reconfigure(site)
             loader.site = site
         except InvalidInput as error:
             return in_one_line(error)
@@ -270,21 +270,21 @@ class Manager:
 
     def _look_for_halt_file(self, dag: DagState, now: float) -> None:
         if os.access(halt_file(dag.dag.files[0]), os.F_OK) != dag.halted:
-            self._conductor.record(facts.DagHalted(now, dag.id, not dag.halted))
+            self._executor.record(facts.DagHalted(now, dag.id, not dag.halted))
 
-    def _publish(self, now: float) -> Summary:
+    def _publish(self, now: float) -> RunSummary:
         began = time.thread_time()  # by the clock, one stall of the disk would freeze the view for long
         self._store(summary := self._summarize(now))
         self._publish_due = time.monotonic() + (time.thread_time() - began) / _MOST_BUSY
         return summary
 
-    def _summarize(self, now: float) -> Summary:
-        return summarize(self._engine, self._conductor.started, self._conductor.backends.default, now)
+    def _summarize(self, now: float) -> RunSummary:
+        return summarize(self._engine, self._executor.started, self._executor.backends.default, now)
 
-    def _store(self, summary: Summary) -> None:
-        conductor = self._conductor
-        conductor.patiently(conductor.journal.flush)
-        self._published_length, self._progressed = conductor.journal.length, False
+    def _store(self, summary: RunSummary) -> None:
+        executor = self._executor
+        executor.patiently(executor.journal.flush)
+        self._published_length, self._progressed = executor.journal.length, False
         stored = {"version": VERSION, "journal_length": self._published_length, **summary}
         with suppress(OSError):  # readers see that it is behind, and fold the journal themselves
-            store_status(conductor.folder, stored)
+            store_status(executor.folder, stored)

@@ -11,16 +11,16 @@ from dagman.engine.state.cluster import JobState
 from dagman.engine.state.steering import live_cluster
 from dagman.folder.layout import SUFFIX, RunFolder, typed
 from dagman.folder.lock import holder_of
-from dagman.run.executor import Conductor
+from dagman.run.executor import Executor
 
 _PAUSE_SECONDS = (1.0, 10.0)  # between two looks at a run that has not changed: at first, and at most
 _NOTICE_SECONDS = 5.0  # for how long it waits for somebody else before the user is told
 
 
 class StallWatch:
-    def __init__(self, conductor: Conductor, *, wait_for_user: bool) -> None:
+    def __init__(self, executor: Executor, *, wait_for_user: bool) -> None:
         """With `wait_for_user`, held jobs stay held, instead of being given up when nothing else moves."""
-        self._conductor = conductor
+        self._executor = executor
         self._wait_for_user = wait_for_user
         self._journal_length = -1
         self._changed_at = self._due = 0.0  # by the monotonic clock
@@ -28,11 +28,11 @@ class StallWatch:
 
     def look(self, now: float) -> None:
         """Call it a few times a second. Time alone can end a run's last hope, so a quiet one is looked at too."""
-        conductor, engine, steady = self._conductor, self._conductor.engine, time.monotonic()
+        executor, engine, steady = self._executor, self._executor.engine, time.monotonic()
         if engine.busy or engine.root is None:
             return
-        if conductor.journal.length != self._journal_length:
-            self._journal_length, self._changed_at, self._has_told = conductor.journal.length, steady, False
+        if executor.journal.length != self._journal_length:
+            self._journal_length, self._changed_at, self._has_told = executor.journal.length, steady, False
         elif steady < self._due:
             return
         least, most = _PAUSE_SECONDS
@@ -40,22 +40,22 @@ class StallWatch:
         self._due = steady + min(max(least, quiet_seconds), most)
         if facts := way_out(engine, now, wait_for_user=self._wait_for_user and not engine.root.stop):
             for fact in facts:
-                conductor.record(fact)
+                executor.record(fact)
             return
         if jobs := left_waiting_for_room(engine, now):
             self._unblock(jobs)
         if quiet_seconds >= _NOTICE_SECONDS and not self._has_told and (message := self._notice(jobs, now)):
             self._has_told = True
-            conductor.watcher.said(message)
-            conductor.on_trouble(message)
+            executor.watcher.said(message)
+            executor.on_trouble(message)
 
     def _unblock(self, jobs: list[JobState]) -> None:
         tags = defaultdict(list)
         for job in jobs:
             tags[job.backend].append(job.tag or "")
-        has_failed = any(dag.failures for dag in self._conductor.engine.dags.values())
+        has_failed = any(dag.failures for dag in self._executor.engine.dags.values())
         for name, theirs in tags.items():
-            backend = self._conductor.backends.outbox(name).backend
+            backend = self._executor.backends.outbox(name).backend
             backend.unblock(theirs, run_has_failed=has_failed, is_abandoned=self._is_abandoned)
 
     def _is_abandoned(self, backend_folder: str) -> bool:
@@ -68,7 +68,7 @@ class StallWatch:
 
     def _notice(self, jobs: list[JobState], now: float) -> str:
         """For a wait that somebody else must end."""
-        engine, file = self._conductor.engine, typed(self._conductor.folder.dag_file)
+        engine, file = self._executor.engine, typed(self._executor.folder.dag_file)
         if jobs:
             return (
                 f"Nothing runs, with {plural(len(jobs), 'node')} waiting: {jobs[0].waiting_reason}. The run goes on "

@@ -29,9 +29,9 @@ from dagman.journal.replay import (
     unfinished_launches,
 )
 from dagman.journal.resubmit import SITE_BACKEND
-from dagman.loading.dags import Loaded, Loader
+from dagman.loading.dags import LoadedDag, Loader
 from dagman.run.backends import LOCAL, Backends
-from dagman.run.executor import Conductor
+from dagman.run.executor import Executor
 from dagman.run.watcher import Watcher
 
 _ABANDON_SECONDS = 120
@@ -47,29 +47,29 @@ class Startup:
         self._patiently = patiently
         self._cleanup = cleanup
 
-    def afresh(self, loader: Loader, loaded: Loaded) -> Conductor:
+    def afresh(self, loader: Loader, loaded: LoadedDag) -> Executor:
         folder, now = RunFolder(loader.files[0]), time.time()
         inheritance = rescue.inherit(loaded.dag, loaded.settings, loader.options)
         options = options_for_journal(loader.options)
         if backend := loader.site.get("backend"):
             options[SITE_BACKEND] = backend
         started = facts.RunStarted(now, VERSION, os.urandom(6).hex(), loader.folder, options)
-        conductor = self._conductor(Engine(), started, loader)
+        executor = self._executor(Engine(), started, loader)
         if (last := self._found.last_run) and not last.ended:
             self._abandon(folder, last, loader)
-        conductor.record(started)
-        conductor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid()))
-        conductor.open(loaded, inheritance, now, forced=loader.options.force)
-        self._mark_synced(conductor)
+        executor.record(started)
+        executor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid()))
+        executor.open(loaded, inheritance, now, forced=loader.options.force)
+        self._mark_synced(executor)
         if self._found.last_run:
             from dagman.journal.past_runs import indexing
 
             self._cleanup.enter_context(indexing(folder))
         with suppress(OSError):  # it serves only to show differences
             copy_dag(folder, loader.files)
-        return conductor
+        return executor
 
-    def recovered(self, loader: Loader, run: LastRun) -> Conductor:
+    def recovered(self, loader: Loader, run: LastRun) -> Executor:
         """Replay the journal and take over what its manager left running."""
         folder, now, say = RunFolder(loader.files[0]), time.time(), self._watcher.said
 
@@ -80,8 +80,8 @@ class Startup:
             folder, run, loader, on_damage=pass_over if loader.options.salvage else None
         )
         _refuse_emptied_dags(engine)
-        conductor = self._conductor(engine, run.started, loader)
-        conductor.ids.skip_past(last_id)
+        executor = self._executor(engine, run.started, loader)
+        executor.ids.skip_past(last_id)
         if engine.closed:
             say(
                 "The last manager died just as its run had ended. Nothing runs this time, and this is how it ended."
@@ -97,28 +97,28 @@ class Startup:
             with suppress(OSError):
                 copy_dag(folder, loader.files)
         if (step := now - time_of_last_decision(folder.journal)) < -_CLOCK_SKEW_SECONDS:
-            conductor.record(facts.ClockStepped(now, step))  # or a retry's delay would grow by as much
+            executor.record(facts.ClockStepped(now, step))  # or a retry's delay would grow by as much
         options = _options_from_now_on(run, loader)
-        conductor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid(), options))
+        executor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid(), options))
         for dag in engine.dags.values():
-            conductor.reports.follow(dag, now)
+            executor.reports.follow(dag, now)
         for inner, (dag, node) in engine.hollow_nodes().items():
-            conductor.record(facts.NodesReset(now, dag.id, [dag.graph.names[node]]))
-            conductor.record(facts.DagClosed(now, inner, 1, "its node is no longer a sub-DAG"))
-        for backend in conductor.backends.on_this_host().values():
-            conductor.syncer.job_ended(backend)  # perhaps, in the last manager's last moments
-        self._mark_synced(conductor)
-        self._adopt(conductor, unfinished)
-        return conductor
+            executor.record(facts.NodesReset(now, dag.id, [dag.graph.names[node]]))
+            executor.record(facts.DagClosed(now, inner, 1, "its node is no longer a sub-DAG"))
+        for backend in executor.backends.on_this_host().values():
+            executor.syncer.job_ended(backend)  # perhaps, in the last manager's last moments
+        self._mark_synced(executor)
+        self._adopt(executor, unfinished)
+        return executor
 
-    def _mark_synced(self, conductor: Conductor) -> None:
+    def _mark_synced(self, executor: Executor) -> None:
         """Before any job writes over an earlier result, the journal must be sure to say that this run has begun."""
-        self._patiently(conductor.journal.flush)
-        conductor.syncer.sync_now()
-        conductor.journal.add(facts.FilesSynced(time.time(), conductor.journal.length))
-        self._patiently(conductor.journal.sync_with_name)
+        self._patiently(executor.journal.flush)
+        executor.syncer.sync_now()
+        executor.journal.add(facts.FilesSynced(time.time(), executor.journal.length))
+        self._patiently(executor.journal.sync_with_name)
 
-    def _conductor(self, engine: Engine, started: facts.RunStarted, loader: Loader) -> Conductor:
+    def _executor(self, engine: Engine, started: facts.RunStarted, loader: Loader) -> Executor:
         folder = RunFolder(loader.files[0])
         backends = Backends(loader.options, loader.site, folder, started.run_id)
         backends.check_settings()
@@ -131,29 +131,29 @@ class Startup:
             )
         journal = JournalWriter(folder.journal, self._found.sound_length)
         self._cleanup.callback(journal.close)
-        conductor = Conductor(engine, started, loader, backends, journal, self._watcher, self._patiently)
-        self._cleanup.callback(conductor.syncer.close)
-        return conductor
+        executor = Executor(engine, started, loader, backends, journal, self._watcher, self._patiently)
+        self._cleanup.callback(executor.syncer.close)
+        return executor
 
-    def _adopt(self, conductor: Conductor, unfinished: dict[str, str]) -> None:
-        engine = conductor.engine
+    def _adopt(self, executor: Executor, unfinished: dict[str, str]) -> None:
+        engine = executor.engine
         for cluster in engine.jobs.clusters.values():
             if any(job.tag or job.outcome for job in cluster.jobs):
-                conductor.describe_again(cluster)
+                executor.describe_again(cluster)
         launches: dict[str, list[Launch]] = {}
         for tag, backend in unfinished.items():
             if job := engine.jobs.live.get(tag):
                 launch = launch_of(job)
             elif script := engine.scripts.get(tag):
-                launch = conductor.describer.script(script, tag)
+                launch = executor.describer.script(script, tag)
             else:
-                launch = _stray(tag, conductor.loader)
-                conductor.backends.outbox(backend).cancels.append(tag)
+                launch = _stray(tag, executor.loader)
+                executor.backends.outbox(backend).cancels.append(tag)
                 self._watcher.said(f"Removing job {tag}, whose node is gone from the DAG, or marked DONE.")
             launches.setdefault(backend, []).append(launch)
         # The local pool is asked even with nothing out, since it may be there still.
         for backend, theirs in {LOCAL: [], **launches}.items():
-            conductor.backends.outbox(backend).backend.adopt(theirs)
+            executor.backends.outbox(backend).backend.adopt(theirs)
 
     def _abandon(self, folder: RunFolder, run: LastRun, loader: Loader) -> None:
         """Starting over must not leave the jobs of a crashed run going beside the new ones."""

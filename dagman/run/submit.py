@@ -19,8 +19,8 @@ from dagman.journal.file import LastRun, Survey, survey
 from dagman.journal.finding import note_run
 from dagman.journal.private import is_unreadable, refuse_unreadable_edits
 from dagman.journal.redaction import redacted
-from dagman.journal.summary import Summary
-from dagman.loading.dags import Loaded, Loader
+from dagman.journal.summary import RunSummary
+from dagman.loading.dags import LoadedDag, Loader
 from dagman.run.check import refuse_what_cannot_run
 from dagman.run.kept_flags import ask_for_what_was_not_kept, laid_over, options_to_keep, with_kept_flags
 from dagman.run.manager import Doorbell, Manager
@@ -43,7 +43,7 @@ def run_dag(
     wait_for_user: bool = False,
     stop: DagStopping | None = None,
     lock: Lock | None = None,
-) -> Summary:
+) -> RunSummary:
     """Run, or go on with, the DAG, from the working folder `folder`. With `stop`, a crashed run is taken over only
     to be stopped. A caller that holds the `lock` already keeps it. Raises `DagmanError` if the input is wrong or
     the DAG is running already."""
@@ -69,20 +69,20 @@ def run_dag(
                 if not (stop or crashed.ended):
                     ask_for_what_was_not_kept(loader.options, crashed, watcher.said)
                     refuse_unreadable_edits(run_folder, crashed.offset)
-                conductor = startup.recovered(loader, crashed)
+                executor = startup.recovered(loader, crashed)
             elif stop:
                 raise DagmanError(f"error: {shown(run_folder.dag_file)} has ended meanwhile.")
             else:
                 kept = with_kept_flags(options, folder, found.last_run, watcher.said)
                 if found.last_run or kept != options:
                     loader, loaded = Loader(kept, folder), None
-                conductor = startup.afresh(loader, loaded or _load(loader))
+                executor = startup.afresh(loader, loaded or _load(loader))
             if stop:
-                conductor.record(_without_unreadable_final(stop, conductor.engine.root))
-            manager = Manager(conductor, lock, doorbell, notifier, wait_for_user=wait_for_user)
+                executor.record(_without_unreadable_final(stop, executor.engine.root))
+            manager = Manager(executor, lock, doorbell, notifier, wait_for_user=wait_for_user)
         note_run(folder, run_folder)
         offset = crashed.offset if crashed else found.sound_length
-        history_entry.announce(run_folder, conductor.started, offset)
+        history_entry.announce(run_folder, executor.started, offset)
         try:
             summary = manager.run()
         except Exception as error:
@@ -94,7 +94,7 @@ def run_dag(
         notifier.ended(
             summary["state"], summary["exit_code"], redacted(summary["reason"]) or "all nodes are done"
         )
-        history_entry.settle(run_folder, conductor.started, offset)
+        history_entry.settle(run_folder, executor.started, offset)
     return summary
 
 
@@ -112,7 +112,7 @@ def _without_unreadable_final(stop: DagStopping, root: DagState | None) -> DagSt
     return stop._replace(how="killed") if any(map(is_unreadable, edits.values())) else stop
 
 
-def _load(loader: Loader) -> Loaded:
+def _load(loader: Loader) -> LoadedDag:
     loaded = loader.root()
     refuse_what_cannot_run(loader, loaded)
     return loaded

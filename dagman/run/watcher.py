@@ -3,11 +3,11 @@
 from dagman.common.problems import Problem
 from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact
-from dagman.journal.summary import Summary
+from dagman.journal.summary import RunSummary
 
 
 class Watcher:
-    def began(self, summary: Summary) -> None:
+    def began(self, summary: RunSummary) -> None:
         """The DAG is read and the run is ours: no error in the input can come after this."""
 
     def noted(self, fact: Fact, subject: Subject) -> None:
@@ -16,8 +16,8 @@ class Watcher:
     def said(self, message: str | Problem) -> None:
         """Something that the user should know, and that is no fact about a node."""
 
-    def refreshed(self, summary: Summary) -> None:
+    def refreshed(self, summary: RunSummary) -> None:
         """About once a second."""
 
-    def ended(self, summary: Summary) -> None:
+    def ended(self, summary: RunSummary) -> None:
         """The run is over, or the manager leaves it."""

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from dagman.ssh.connection import ERROR_TAIL, KEEPALIVE_SECONDS, Address, Channel, Connection
+from dagman.ssh.connection import ERROR_TAIL, KEEPALIVE_SECONDS, Address, SshChannel, SshConnection
 from stork.errors import PermanentError, TransientError
 from stork.protocols.driver import reason_of
 from stork.protocols.net import CONNECT_SECONDS
@@ -43,7 +43,7 @@ def unattended_ssh(config_file: str | None) -> list[str]:
     ]
 
 
-class Child(Channel):
+class Child(SshChannel):
     """A local program that talks over a socket: the user's `ssh`, or a ProxyCommand.
     `on_answer` is called when its first output arrives."""
 
@@ -107,7 +107,7 @@ class Child(Channel):
             self.socket.shutdown(socket.SHUT_RDWR)
 
 
-class CommandConnection(Connection):
+class CommandConnection(SshConnection):
     """Each channel is an `ssh` of its own; the user's ControlMaster makes them share one login."""
 
     def __init__(
@@ -123,7 +123,7 @@ class CommandConnection(Connection):
     def open(self) -> None:
         pass
 
-    def run(self, command: str, subsystem: bool = False) -> Channel:
+    def run(self, command: str, subsystem: bool = False) -> SshChannel:
         arguments = [*self._command, *(["-s"] if subsystem else []), *arguments_for(self._address), command]
         with self._lock:
             if self._closed:

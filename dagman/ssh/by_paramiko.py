@@ -18,7 +18,14 @@ import paramiko
 from dagman.ssh.agent import agent_keys
 from dagman.ssh.by_command import Child, CommandConnection, arguments_for, unattended_ssh
 from dagman.ssh.config import HostConfig
-from dagman.ssh.connection import ERROR_TAIL, KEEPALIVE_SECONDS, Address, Channel, Connection, failure_from
+from dagman.ssh.connection import (
+    ERROR_TAIL,
+    KEEPALIVE_SECONDS,
+    Address,
+    SshChannel,
+    SshConnection,
+    failure_from,
+)
 from dagman.ssh.known_hosts import KnownHost
 from stork.errors import HostDown, PermanentError, TransientError
 from stork.protocols.driver import reason_of
@@ -49,7 +56,7 @@ class _LostDuringLogin(EOFError):
     """Also how sshd answers too many keys."""
 
 
-class ParamikoConnection(Connection):
+class ParamikoConnection(SshConnection):
     def __init__(self, address: Address, config_file: str | None, password: str | None) -> None:
         self._address = address
         self._config_file = config_file
@@ -73,7 +80,7 @@ class ParamikoConnection(Connection):
                 raise HostDown(f"cannot connect: {failure.reason}") from None
             raise failure from None
 
-    def run(self, command: str, subsystem: bool = False) -> Channel:
+    def run(self, command: str, subsystem: bool = False) -> SshChannel:
         if self._by_ssh:
             return self._by_ssh.run(command, subsystem)
         assert self._transport
@@ -234,7 +241,7 @@ def _keys(config: HostConfig, agent: list[paramiko.AgentKey]) -> Iterator[parami
         yield from in_agent.values()
 
 
-class _ParamikoChannel(Channel):
+class _ParamikoChannel(SshChannel):
     def __init__(self, channel: paramiko.Channel, drain_errors: bool) -> None:
         self._channel = channel
         self._errors = b""

@@ -9,7 +9,7 @@ import socket
 from collections import defaultdict
 from contextlib import suppress
 
-from dagman.ssh.connection import Address, Channel
+from dagman.ssh.connection import Address, SshChannel
 from stork.errors import HostDown, PermanentError
 
 # With one of these, a connection by paramiko would take another way or check less than the user asked.
@@ -36,7 +36,7 @@ class HostConfig:
         self.host, self.user, self.port = self.get("hostname"), self.get("user"), int(self.get("port"))
 
     @staticmethod
-    def read(address: Address, ssh: Channel) -> "HostConfig":
+    def read(address: Address, ssh: SshChannel) -> "HostConfig":
         """From a running `ssh -G`."""
         ssh.close_input()
         printed = os.fsdecode(b"".join(iter(lambda: ssh.recv(1 << 16), b"")))

@@ -9,7 +9,7 @@
 
 `open` and `run` raise PermanentError (a refused login, a wrong or unknown host key, bad settings), HostDown
 or TransientError. A channel's calls block without limit and raise OSError or EOFError on a lost connection;
-`Connection.close`, from any thread, ends them. Keep-alive messages notice a host that has vanished.
+`SshConnection.close`, from any thread, ends them. Keep-alive messages notice a host that has vanished.
 
 `ssh -G` says what the host name means (`ssh_config.py`), and paramiko connects (`ssh_paramiko.py`). What
 paramiko cannot do is left to `ssh` itself (`ssh_command.py`).
@@ -51,7 +51,7 @@ class Address(NamedTuple):
         return Address(found[2] or found[3], found[1], int(found[4]) if found[4] else None)
 
 
-class Channel(ABC):
+class SshChannel(ABC):
     """A remote program's standard streams. One thread may send while another receives."""
 
     @abstractmethod
@@ -87,13 +87,13 @@ class Channel(ABC):
             rest = rest[self.send(rest) :]  # type: ignore[arg-type]
 
 
-class Connection(ABC):
+class SshConnection(ABC):
     @abstractmethod
     def open(self) -> None:
         """Connect, check the host key and log in."""
 
     @abstractmethod
-    def run(self, command: str, subsystem: bool = False) -> Channel:
+    def run(self, command: str, subsystem: bool = False) -> SshChannel:
         """Start a line in the user's shell there. sshd allows ten channels at once by default."""
 
     @abstractmethod
@@ -104,7 +104,7 @@ class Connection(ABC):
         """End it and its channels, from any thread, even while it is opening."""
 
 
-def connection_to(address: Address | str, site: Site, password: str | None = None) -> Connection:
+def connection_to(address: Address | str, site: Site, password: str | None = None) -> SshConnection:
     """A connection that is yet to be opened: by `ssh_command` if `[ssh]` has one, and else by paramiko."""
     address = Address.parse(address) if isinstance(address, str) else address
     # Both reach a shell through %h and %r in a ProxyCommand.

@@ -12,7 +12,7 @@ from dagman.engine.state.cluster import RUNNING
 from dagman.engine.state.nodes import DONE
 from dagman.folder.layout import RunFolder, shown, typed
 from dagman.graph.folding import likeness
-from dagman.journal.attempts import Attempt
+from dagman.journal.attempts import AttemptHistory
 from dagman.journal.file import survey
 from dagman.journal.past_runs import earlier_durations
 from dagman.journal.replay import loader_for
@@ -80,7 +80,7 @@ def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
 
 def seconds_left(folder: RunFolder) -> float | None:
     """The forecast for the rest of a live run. None until some node has succeeded, and whenever it would mislead."""
-    latest: list[Attempt] = []
+    latest: list[AttemptHistory] = []
     past = read_past(folder, latest.append)
     if not is_predictable(past.engine):
         return None

@@ -16,7 +16,7 @@ from dagman.folder.layout import RunFolder, shown
 from dagman.folder.lock import holder_of
 from dagman.folder.permissions import open_private
 from dagman.journal import history_entry
-from dagman.journal.accounts import SHARES, Account, account_of
+from dagman.journal.accounts import SHARES, RunAccount, account_of
 from dagman.journal.file import read_facts, survey
 from dagman.journal.records import decode
 from dagman.views.words import moment
@@ -141,7 +141,7 @@ def _database() -> Iterator[sqlite3.Connection]:
 
 def _take_in_slips(database: sqlite3.Connection, warn: Warn) -> None:
     """A slip stays for as long as its run may change, or its journal may be on a disk that is not mounted here."""
-    journals: dict[str, list[Account]] = {}
+    journals: dict[str, list[RunAccount]] = {}
     for path, slip in sorted(_slips(), key=lambda pair: pair[1].get("offset", 0)):
         run_id, file = os.path.basename(path).removesuffix(".json"), slip["file"]
         if not slip["account"] and file not in journals:
@@ -179,7 +179,7 @@ def _begins_at(folder: RunFolder, run_id: str, offset: int) -> bool:
     return False
 
 
-def _accounts_in(folder: RunFolder, warn: Warn, offset: int = 0) -> list[Account]:
+def _accounts_in(folder: RunFolder, warn: Warn, offset: int = 0) -> list[RunAccount]:
     runs = 0
 
     def run_of(fact: Fact) -> int:
@@ -209,7 +209,7 @@ def _accounts_in(folder: RunFolder, warn: Warn, offset: int = 0) -> list[Account
     return accounts
 
 
-def _store(database: sqlite3.Connection, accounts: Iterable[Account]) -> None:
+def _store(database: sqlite3.Connection, accounts: Iterable[RunAccount]) -> None:
     def insert(table: str, row: dict[str, Any]) -> None:
         marks = ", ".join("?" * len(row))
         database.execute(

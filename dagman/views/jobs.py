@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dagman.common.problems import InvalidInput, without_passwords
 from dagman.graph.spec import Kind
 from dagman.job import Job
-from dagman.journal.attempts import Attempt
+from dagman.journal.attempts import AttemptHistory
 from dagman.loading.jobs import Describer
 from dagman.views.rereading import Rereader
 
@@ -15,7 +15,7 @@ _SHORTEST_SECRET = 8
 _MOST_VARIABLES = 8
 
 
-def jobs_of(loader: Rereader, attempt: Attempt) -> Sequence[Job]:
+def jobs_of(loader: Rereader, attempt: AttemptHistory) -> Sequence[Job]:
     """Empty if they cannot be known any more."""
     place = loader.locate(attempt.node)
     if place is None or attempt.submitted is None or place[0].specs[place[1]].kind is Kind.SUBDAG:
@@ -29,7 +29,7 @@ def jobs_of(loader: Rereader, attempt: Attempt) -> Sequence[Job]:
         return ()
 
 
-def command_for(loader: Rereader, attempt: Attempt) -> str | None:
+def command_for(loader: Rereader, attempt: AttemptHistory) -> str | None:
     """For its first job that failed, or else its first. Variables are named, but never their values."""
     jobs = jobs_of(loader, attempt)
     failed = (step.process for step in attempt.steps if step.outcome in ("failed", "stopped"))

@@ -13,7 +13,7 @@ from dagman.engine.state.attempt import spec_script
 from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder, shown, typed
 from dagman.folder.lock import holder_of
-from dagman.journal.attempts import Attempt, AttemptFold, Step
+from dagman.journal.attempts import AttemptFold, AttemptHistory, Step
 from dagman.journal.past_runs import earlier_attempts
 from dagman.journal.private import reveal
 from dagman.journal.records import decode, opening_of
@@ -27,7 +27,7 @@ _OPENINGS = (opening_of(RunStarted), opening_of(DagOpened))
 _LONGEST_LINE = 1 << 20  # a longer one comes in pieces
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     source: str  # as people say it: "stderr of job 2", "PRE script"
     file: str | None  # None for what the journal has kept
     text: str
@@ -41,8 +41,8 @@ class Logs:
         self._loader = Rereader(folder)
         self._fold = AttemptFold(self._note_end)
         self._read_to = self._loader.run.offset
-        self._last: Attempt | None = None  # of those that have ended
-        self._under_way: Attempt | None = None
+        self._last: AttemptHistory | None = None  # of those that have ended
+        self._under_way: AttemptHistory | None = None
         self._read_journal()
         if not (self._last or self._has_begun):
             self._last = next(reversed(earlier_attempts(folder, self._loader.run, name)), None)
@@ -53,7 +53,7 @@ class Logs:
         self._told: set[str] = set()  # the tags of the scripts and lost files that are shown
 
     @property
-    def attempt(self) -> Attempt | None:
+    def attempt(self) -> AttemptHistory | None:
         """The latest. Until one has begun, the files still hold the output of the one before."""
         return self._under_way if self._has_begun else self._last or self._under_way
 
@@ -61,7 +61,7 @@ class Logs:
     def _has_begun(self) -> bool:
         return self._under_way is not None and any(step.started for step in self._under_way.steps)
 
-    def lines(self, *, growing: bool = False) -> Iterator[Line]:
+    def lines(self, *, growing: bool = False) -> Iterator[LogLine]:
         """What has not been shown yet of the latest attempt, in the order in which its parts ran."""
         if not (attempt := self.attempt):
             return
@@ -73,7 +73,7 @@ class Logs:
             elif jobs and step is jobs[0]:
                 yield from self._of_jobs(attempt, jobs, growing)
 
-    def follow(self) -> Iterator[Line]:
+    def follow(self) -> Iterator[LogLine]:
         """Through its retries, until the node or the run is over."""
         run = self._loader.run
         done_before = self._name in run.opened.done
@@ -125,11 +125,11 @@ class Logs:
                         if (attempt := self._fold.open.get(key)) and attempt.node == self._name:
                             self._under_way = attempt
 
-    def _note_end(self, attempt: Attempt) -> None:
+    def _note_end(self, attempt: AttemptHistory) -> None:
         if attempt.node == self._name:
             self._last, self._under_way = attempt, None
 
-    def _files(self, attempt: Attempt) -> list[tuple[str, str]]:
+    def _files(self, attempt: AttemptHistory) -> list[tuple[str, str]]:
         """The journal knows those of the first job, and the submit file those of the others."""
         if not (submitted := attempt.submitted):
             return []
@@ -144,7 +144,7 @@ class Logs:
             self._streams[submitted.cluster] = [(source, file) for file, source in sources.items()]
         return self._streams[submitted.cluster]
 
-    def _of_jobs(self, attempt: Attempt, jobs: list[Step], growing: bool) -> Iterator[Line]:
+    def _of_jobs(self, attempt: AttemptHistory, jobs: list[Step], growing: bool) -> Iterator[LogLine]:
         files = self._files(attempt)
         # Each launch writes the files afresh.
         launch = jobs[-1].tag if attempt.submitted and attempt.submitted.jobs == 1 else jobs[0].tag
@@ -160,7 +160,7 @@ class Logs:
                         "the end of stderr" if step.stderr else "cause", step.stderr or step.reason
                     )
 
-    def _new_lines(self, source: str, file: str, launch: str, growing: bool) -> Iterator[Line]:
+    def _new_lines(self, source: str, file: str, launch: str, growing: bool) -> Iterator[LogLine]:
         if not os.path.isfile(file):
             return
         with open(file, "rb") as log:
@@ -170,9 +170,9 @@ class Logs:
                 if growing and not text.endswith(b"\n") and len(text) < _LONGEST_LINE:
                     return
                 self._positions[launch, file] = log.tell()
-                yield Line(source, file, _decoded(text))
+                yield LogLine(source, file, _decoded(text))
 
-    def _of_script(self, attempt: Attempt, step: Step) -> Iterator[Line]:
+    def _of_script(self, attempt: AttemptHistory, step: Step) -> Iterator[LogLine]:
         source = f"{step.part.upper()} script"
         assert step.part in ("pre", "post", "hold")
         script = spec_script(self._place[0].specs[self._place[1]], step.part) if self._place else None
@@ -181,13 +181,13 @@ class Logs:
             file = os.path.join(node_folder(dag, node), script.debug_file)
             opening = f"*** Node={dag.graph.names[node]} Type={step.part.upper()} "
             with suppress(FileNotFoundError):
-                yield from (Line(source, file, text) for text in _last_section(file, opening))
+                yield from (LogLine(source, file, text) for text in _last_section(file, opening))
                 return
         yield from _kept(f"the end of the {source}'s stderr", step.stderr)
 
 
-def _kept(source: str, text: str) -> Iterator[Line]:
-    return (Line(source, None, line) for line in text.splitlines())
+def _kept(source: str, text: str) -> Iterator[LogLine]:
+    return (LogLine(source, None, line) for line in text.splitlines())
 
 
 def _decoded(line: bytes) -> str:

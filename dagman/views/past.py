@@ -9,10 +9,10 @@ from dagman.engine.facts import ClockStepped, DagOpened, Fact
 from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder
 from dagman.folder.lock import holder_of
-from dagman.journal.attempts import Attempt, AttemptFold
+from dagman.journal.attempts import AttemptFold, AttemptHistory
 from dagman.journal.file import LastRun
 from dagman.journal.replay import replay
-from dagman.journal.summary import Summary, summarize, without_manager
+from dagman.journal.summary import RunSummary, summarize, without_manager
 from dagman.run.power_cut import repair_for_views
 from dagman.views.rereading import Rereader
 
@@ -27,7 +27,7 @@ class Past(NamedTuple):
     alive: bool
     now: float  # the present, or the last moment that the run knew
 
-    def summary(self) -> Summary:
+    def summary(self) -> RunSummary:
         backend = self.loader.options.backend or self.loader.site.get("backend", "local")
         summary = summarize(self.engine, self.run.started, backend, self.now)
         return summary if self.alive else without_manager(summary)
@@ -41,7 +41,7 @@ class Past(NamedTuple):
 
 def read_past(
     folder: RunFolder,
-    on_attempt: Callable[[Attempt], object] | None = None,
+    on_attempt: Callable[[AttemptHistory], object] | None = None,
     on_fact: Callable[[Fact], object] | None = None,
 ) -> Past:
     """`on_attempt` hears of each attempt as it ends, and last of those that have not."""

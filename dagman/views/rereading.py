@@ -17,7 +17,7 @@ from dagman.journal.file import survey
 from dagman.journal.replay import facts_of, loader_for
 from dagman.language.dag import read_dag
 from dagman.loading.config import resolve_settings
-from dagman.loading.dags import Loaded, Loader
+from dagman.loading.dags import LoadedDag, Loader
 from dagman.loading.environment import manager_environment
 from dagman.settings import Settings
 
@@ -34,7 +34,7 @@ class Rereader(Loader):
         super().__init__(loader_for(run).options, run.started.folder)
         self._run_folder, self.run = folder, run
 
-    def root(self) -> Loaded:
+    def root(self) -> LoadedDag:
         return self._root
 
     def locate(self, name: str) -> tuple[DagState, int] | None:
@@ -59,7 +59,7 @@ class Rereader(Loader):
             printable(f'error: the run of {shown(self.files[0])} has no node "{name}". {hint}')
         )
 
-    def _open(self, loaded: Loaded, parent: DagState | None, node: str) -> DagState:
+    def _open(self, loaded: LoadedDag, parent: DagState | None, node: str) -> DagState:
         dag, agenda = loaded.dag, Agenda()
         opened = (
             DagOpened(0, -1 - parent.depth, dag.files, dag.folder, 0, 0, node) if parent else self.run.opened
@@ -68,20 +68,20 @@ class Rereader(Loader):
         return DagState(opened, dag, loaded.settings, parent, JobTable(agenda), agenda)
 
     @cached_property
-    def _root(self) -> Loaded:
+    def _root(self) -> LoadedDag:
         dag = self._root_dag()
         dag.files = self.files
         try:
             settings = resolve_settings(dag, self.options, self.site, os.environ)
         except InvalidInput:
             settings = Settings(**self.options.overrides)
-        return Loaded(dag, settings, manager_environment(dag, self.options, os.environ, {}), None)
+        return LoadedDag(dag, settings, manager_environment(dag, self.options, os.environ, {}), None)
 
-    def inner(self, parent: DagState, node: int) -> Loaded:
+    def inner(self, parent: DagState, node: int) -> LoadedDag:
         try:
             return super().inner(parent, node)
         except InvalidInput:
-            return Loaded(self._bare(()), parent.settings, {}, None)
+            return LoadedDag(self._bare(()), parent.settings, {}, None)
 
     def work_behind(self, *_: object) -> None:
         """A view starts nothing, so it needs no order."""

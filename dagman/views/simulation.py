@@ -23,7 +23,7 @@ from dagman.graph.spec import Kind
 from dagman.job import NOTHING, Job, Resources
 from dagman.journal.durations import Durations
 from dagman.journal.replay import load_into
-from dagman.loading.dags import Loaded, Loader
+from dagman.loading.dags import LoadedDag, Loader
 from dagman.loading.jobs import Describer
 from dagman.run.backends import Backends
 from dagman.settings import Options
@@ -38,7 +38,7 @@ class HeadStart(NamedTuple):
     limits: facts.Throttled | None = None
 
 
-class _Pool:
+class _SimulatedPool:
     def __init__(self, name: str, size: Resources) -> None:
         self.size = size
         self.cpus, self.memory_mib = size.cpus, size.memory_mib  # that are free
@@ -63,11 +63,11 @@ class Simulation:
         self._describer = Describer(loader, "forecast", lambda _: None, run_programs=False)
         self._ids = count(1)
         self._events: list[tuple[float, int, str, Callable[[], object]]] = []
-        self._pools: dict[Venue, _Pool | None] = {}
-        self._taken: dict[str, tuple[_Pool, Resources]] = {}
+        self._pools: dict[Venue, _SimulatedPool | None] = {}
+        self._taken: dict[str, tuple[_SimulatedPool, Resources]] = {}
         self._costs: dict[int, defaultdict[int, float]] = {}  # by DAG and node, were there no limits
 
-    def run(self, loaded: Loaded) -> DagState:
+    def run(self, loaded: LoadedDag) -> DagState:
         engine = self.engine
         root = self._open(loaded, self._loader.options, None, "")
         if self._head_start and self._head_start.limits:
@@ -99,7 +99,7 @@ class Simulation:
             elif isinstance(action, facts.ScriptLaunched) and isinstance(subject, ScriptRun):
                 self._run_script(subject, action.tag)
 
-    def _open(self, loaded: Loaded, options: Options, parent: DagState | None, node: str) -> DagState:
+    def _open(self, loaded: LoadedDag, options: Options, parent: DagState | None, node: str) -> DagState:
         dag = loaded.dag
         done = (
             self._head_start.done.get(f"{parent.path}{node}/" if parent else "") if self._head_start else None
@@ -173,7 +173,7 @@ class Simulation:
         if venue not in self._pools:
             takes_slot = job.description.universe not in ("local", "scheduler", "data")
             size = self._backends.get(venue.backend).capacity() if takes_slot else None
-            self._pools[venue] = _Pool(venue.backend, size) if size else None
+            self._pools[venue] = _SimulatedPool(venue.backend, size) if size else None
             self.unbounded.update([venue.backend] if takes_slot and not size else [])
         pool = self._pools[venue]
         if pool is None:
@@ -184,7 +184,7 @@ class Simulation:
         else:
             heappush(pool.queue, ((-job.description.priority, job.cluster.rank), next(self._ids), tag))
 
-    def _fill(self, pool: _Pool) -> bool:
+    def _fill(self, pool: _SimulatedPool) -> bool:
         """Start what fits, best first. True if anything did."""
         passed_over, any_started = [], False
         while pool.queue and pool.cpus:

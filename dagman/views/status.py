@@ -13,7 +13,15 @@ from dagman.engine.standing import Word
 from dagman.folder.layout import RunFolder, shown, typed
 from dagman.folder.lock import holder_of
 from dagman.journal.resubmit import run_again
-from dagman.journal.summary import HALTED, STOPPED_BY_USER, VERSION, Group, Running, Summary, without_manager
+from dagman.journal.summary import (
+    HALTED,
+    STOPPED_BY_USER,
+    VERSION,
+    NodeGroup,
+    Running,
+    RunSummary,
+    without_manager,
+)
 from dagman.views.unconfirmed import unconfirmed_lines
 from dagman.views.words import node_word
 
@@ -38,7 +46,7 @@ _MOST_NODES_TO_FORECAST = 2000
 _MOST_BYTES_TO_FORECAST = 3_000_000
 
 
-def read_status(folder: RunFolder) -> Summary:
+def read_status(folder: RunFolder) -> RunSummary:
     """The manager's latest summary, or a fold of the journal where that is out of date."""
     alive = holder_of(folder) is not None
     summary = _published(folder, trust=alive)
@@ -52,7 +60,7 @@ def read_status(folder: RunFolder) -> Summary:
     return _folded(folder)
 
 
-def read_fresh_status(folder: RunFolder) -> Summary:
+def read_fresh_status(folder: RunFolder) -> RunSummary:
     """One that knows of all that is in the journal now, such as a command that was just answered."""
     length, deadline = os.path.getsize(folder.journal), time.monotonic() + _FRESHNESS_SECONDS
     while holder_of(folder) and time.monotonic() < deadline:
@@ -63,19 +71,19 @@ def read_fresh_status(folder: RunFolder) -> Summary:
     return _folded(folder) if holder_of(folder) else read_status(folder)
 
 
-def _folded(folder: RunFolder) -> Summary:
+def _folded(folder: RunFolder) -> RunSummary:
     from dagman.views.past import read_past
 
     return read_past(folder).summary()
 
 
-def _seconds_left(summary: Summary) -> float | None:
+def _seconds_left(summary: RunSummary) -> float | None:
     """A summary is made anew only when something happens, so its forecast can be long past."""
     seconds = summary["seconds_left"]
     return None if seconds is None or is_overdue(time.time() - summary["updated"], seconds) else seconds
 
 
-def with_forecast(summary: Summary, folder: RunFolder) -> Summary:
+def with_forecast(summary: RunSummary, folder: RunFolder) -> RunSummary:
     """The manager goes by the pace so far. Where it takes but a moment, simulate the rest of the run instead."""
     if summary["state"] != "running" or summary["total"] > _MOST_NODES_TO_FORECAST:
         return summary
@@ -90,21 +98,21 @@ def with_forecast(summary: Summary, folder: RunFolder) -> Summary:
     return summary
 
 
-def _published(folder: RunFolder, *, trust: bool) -> Summary | None:
+def _published(folder: RunFolder, *, trust: bool) -> RunSummary | None:
     path = folder.private_status if os.access(folder.private_status, os.R_OK) else folder.status
     try:
         with open(path) as file:
             fields = json.load(file)
         current = fields.pop("journal_length") == os.path.getsize(folder.journal)
         is_ours = fields.pop("version") == VERSION
-        summary: Summary = fields
+        summary: RunSummary = fields
         usable = is_ours and (current or (trust and summary["exit_code"] is None))
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
     return summary if usable else None
 
 
-def headline(summary: Summary, now: float | None = None) -> str:
+def headline(summary: RunSummary, now: float | None = None) -> str:
     name, state = shown(summary["file"]), summary["state"]
     if state == "dead":
         return f"{name}  not running: its manager died or left {spell_duration(time.time() - summary['updated'])} ago"
@@ -117,14 +125,14 @@ def headline(summary: Summary, now: float | None = None) -> str:
     return f"{name}  {state}{age} on {summary['backend']}{left}"
 
 
-def totals(summary: Summary) -> str:
+def totals(summary: RunSummary) -> str:
     counts = summary["counts"]
     words = {"running": "last seen running"} if summary["state"] == "dead" else {}
     rest = ", ".join(f"{counts[word]} {words.get(word, word)}" for word in _COUNT_ORDER if counts.get(word))
     return f"{counts.get('done', 0)} of {summary['total']} done" + (f": {rest}" if rest else "")
 
 
-def group_subject(group: Group) -> str:
+def group_subject(group: NodeGroup) -> str:
     names = group["nodes"]
     if group["count"] == 1 and names:
         return names[0]
@@ -132,7 +140,7 @@ def group_subject(group: Group) -> str:
     return plural(group["count"], "node") + example
 
 
-def group_line(group: Group) -> str:
+def group_line(group: NodeGroup) -> str:
     notes = [group["reason"]]
     if group.get("attempts", 1) > 1:
         notes.append(f"after {group['attempts']} attempts")
@@ -156,7 +164,7 @@ def running_line(node: Running) -> str:
     return _row("transfer" if node["transfer"] else "running", node["node"], notes)
 
 
-def part_lines(summary: Summary) -> Iterator[str]:
+def part_lines(summary: RunSummary) -> Iterator[str]:
     """The sub-DAGs and categories that are at work."""
     for inner in summary["subdags"][:_MOST_ROWS]:
         failed = f", {inner['failed']} failed" if inner["failed"] else ""
@@ -171,7 +179,7 @@ def _row(word: str, who: str, what: str) -> str:
     return printable(f"{word:<9} {who:<12}  {what}")
 
 
-def status_lines(summary: Summary) -> Iterator[str]:
+def status_lines(summary: RunSummary) -> Iterator[str]:
     yield printable(headline(summary))
     yield totals(summary)
     if summary["power_cut"]:
@@ -205,7 +213,7 @@ def stderr_lines(stderr: str, file: str) -> Iterator[str]:
         yield printable(f"  All of its stderr is in {shown(file)}.")
 
 
-def ending_lines(summary: Summary) -> Iterator[str]:
+def ending_lines(summary: RunSummary) -> Iterator[str]:
     """What a run says last: each failure with its cause, then the totals and the next step."""
     failures = [group for group in summary["groups"] if group["state"] == "failed"]
     for group in failures:
@@ -228,12 +236,12 @@ def ending_lines(summary: Summary) -> Iterator[str]:
         yield step
 
 
-def next_step(summary: Summary) -> str:
+def next_step(summary: RunSummary) -> str:
     last_words = _last_error(summary) if summary["state"] == "dead" else ""
     return f"{last_words} {_next_step(summary)}".strip()
 
 
-def _last_error(summary: Summary) -> str:
+def _last_error(summary: RunSummary) -> str:
     """A detached manager tells why it gave up only in its output."""
     with suppress(OSError), open(RunFolder(summary["file"]).output, "rb") as output:
         found = os.fstat(output.fileno())
@@ -244,7 +252,7 @@ def _last_error(summary: Summary) -> str:
     return ""
 
 
-def _next_step(summary: Summary) -> str:
+def _next_step(summary: RunSummary) -> str:
     name, state = printable(typed(summary["file"])), summary["state"]
     if state == "dead":
         if summary["unconfirmed"] and summary["reason"] not in ("", HALTED):

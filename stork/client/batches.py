@@ -19,7 +19,7 @@ _REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*://")
 _ESCAPES = {"n": "\n", "r": "\r"}
 
 
-class _Line(NamedTuple):
+class _ListLine(NamedTuple):
     place: Place
     name: str
     checksum: str | None
@@ -130,7 +130,7 @@ def _ends(name: str, folder: str | None, destination: str) -> tuple[str, str]:
     return source.below(path).text, target.below(path).text
 
 
-def _lines(path: str) -> Iterator[_Line]:
+def _lines(path: str) -> Iterator[_ListLine]:
     try:
         with open("/dev/stdin" if path == "-" else path, "rb") as file:
             data = file.read(_LARGEST_LIST + 1)
@@ -157,9 +157,9 @@ def _lines(path: str) -> Iterator[_Line]:
             )
         is_manifest = bool(found)
         if not found:
-            yield _Line(place, line, None)
+            yield _ListLine(place, line, None)
         elif found["escaped"]:
             name = re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), found["name"])
-            yield _Line(place, name, found["digits"])
+            yield _ListLine(place, name, found["digits"])
         else:
-            yield _Line(place, found["name"], found["digits"])
+            yield _ListLine(place, found["name"], found["digits"])

@@ -16,8 +16,8 @@ from stork.requests import Request
 from stork.state import database, inbox, lease, reports
 from stork.state.database import Connection, Row
 from stork.state.files import open_private
-from stork.state.folder import FORMAT, Folder, QueueError, SchedulerCannotRun
-from stork.state.wakeup import Bell
+from stork.state.folder import FORMAT, QueueError, QueueFolder, SchedulerCannotRun
+from stork.state.wakeup import WakeupPipe
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -32,16 +32,16 @@ _MOST_CRASHES = 3
 _UPGRADE_SECONDS = 15
 
 
-class Client:
+class QueueClient:
     """Making one touches nothing. `settings` are the stated fields of `Settings`."""
 
     def __init__(
         self, queue: str, site: Mapping[str, Any], settings: dict[str, Any], working_folder: str
     ) -> None:
-        self.folder = Folder(queue)
+        self.folder = QueueFolder(queue)
         self._site, self._settings, self._working_folder = site, settings, working_folder
         self._lock = threading.Lock()
-        self._bell: Bell | None = None
+        self._bell: WakeupPipe | None = None
         self._child: Popen[bytes] | None = None
         self._crashes = 0
         self._needs_upgrade_since: float | None = None  # when we posted what an older scheduler cannot read
@@ -59,12 +59,12 @@ class Client:
         with self.explaining():
             self.folder.header()
 
-    def listen(self) -> Bell:
+    def listen(self) -> WakeupPipe:
         """Ours is rung after each commit. While it hangs there, an idle scheduler stays a little."""
         with self._lock, self.explaining():
             if self._bell is None:
                 self.folder.create()
-                self._bell = Bell(self.folder.listeners)
+                self._bell = WakeupPipe(self.folder.listeners)
             return self._bell
 
     def close(self) -> None:
@@ -258,7 +258,7 @@ def _select(where: str, *arguments: object) -> Callable[[Connection], list[Row]]
 class Watch:
     """Follows some requests, at a cost that goes with what happens and not with their number."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: QueueClient) -> None:
         self._client = client
         self._seen = client.last_change()
         self._holds: set[tuple[str, str]] = set()

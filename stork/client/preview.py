@@ -6,8 +6,8 @@ from typing import NamedTuple
 from stork import transfer
 from stork.errors import NotFound, PermanentError
 from stork.requests import Request
-from stork.settings import Settings
-from stork.transfer import Filters, Pool
+from stork.settings import StorkSettings
+from stork.transfer import DriverCache, Filters
 from stork.transfer.walk import Walk
 from stork.urls import Url
 
@@ -31,7 +31,7 @@ class Change(NamedTuple):
     problem: str = ""
 
 
-def files_in(pool: Pool, url: Url, filters: Filters) -> Iterator[File]:
+def files_in(pool: DriverCache, url: Url, filters: Filters) -> Iterator[File]:
     if not (url.is_folder or url.has_wildcard) and not (info := transfer.stat(pool, url)).is_folder:
         if filters.takes(url.name):
             yield File(url.name, info.size, info.modified)
@@ -48,7 +48,7 @@ def files_in(pool: Pool, url: Url, filters: Filters) -> Iterator[File]:
 
 
 def changes_of(
-    pool: Pool, request: Request, settings: Settings, known: Callable[[Url], bytes | None]
+    pool: DriverCache, request: Request, settings: StorkSettings, known: Callable[[Url], bytes | None]
 ) -> Iterator[Change]:
     """`known` gives the stamp that the queue has for a destination. Mirrors are not asked."""
     source, destination = Url.parse(request.src_url), Url.parse(request.dest_url)
@@ -84,14 +84,14 @@ def changes_of(
             yield Change("delete", "", str(destination.below(path)))
 
 
-def deletions_of(pool: Pool, request: Request) -> list[str]:
+def deletions_of(pool: DriverCache, request: Request) -> list[str]:
     source = Url.parse(request.src_url)
     if not transfer.stat(pool, source).is_folder:
         raise NotFound("is a file, not a folder. To copy it, use stork copy --sync-only.", source)
     return transfer.extras(pool, source, Url.parse(request.dest_url), request.filters())
 
 
-def _size_of_file(pool: Pool, url: Url) -> int | None:
+def _size_of_file(pool: DriverCache, url: Url) -> int | None:
     if (info := transfer.stat(pool, url)).is_folder:
         raise PermanentError("is a folder, not a file. End its name with / to copy the files in it.", url)
     return info.size

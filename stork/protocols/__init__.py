@@ -8,7 +8,7 @@ from stork.errors import PermanentError
 from stork.urls import Url
 
 if TYPE_CHECKING:  # checking a request needs no driver
-    from stork.protocols.driver import Driver
+    from stork.protocols.driver import ProtocolDriver
 
 _DRIVERS = {
     "file": "local.LocalDriver",
@@ -31,11 +31,11 @@ _PLUG_IN_DRIVERS = {
 }
 
 
-def new_driver(url: Url, site: Site) -> "Driver":
+def new_driver(url: Url, site: Site) -> "ProtocolDriver":
     """A driver for the server of `url`. It connects when first used."""
     path = _DRIVERS.get(url.scheme) or _PLUG_IN_DRIVERS.get(url.scheme, "plugins.generic.FsspecDriver")
     module, name = ("archives.driver.ArchiveDriver" if url.archive else path).rsplit(".", 1)
-    driver: Driver = getattr(import_module(f"{__name__}.{module}"), name)(url, site)
+    driver: ProtocolDriver = getattr(import_module(f"{__name__}.{module}"), name)(url, site)
     return driver
 
 

@@ -90,7 +90,7 @@ class Download(NamedTuple):
     chunks: Chunks
 
 
-class Driver(ABC):
+class ProtocolDriver(ABC):
     """One connection to one server, used by one thread at a time; only `interrupt` comes from another.
 
     Methods raise a TransferError, or whatever their library raises, for `explain` to class. A driver that
@@ -242,7 +242,7 @@ class Upload(ABC):
         stand. If there are none, begin a new file."""
         raise NotImplementedError
 
-    def write_part(self, driver: Driver, chunks: Chunks, start: int, size: int) -> None:
+    def write_part(self, driver: ProtocolDriver, chunks: Chunks, start: int, size: int) -> None:
         """Store one part, for good. Called from several threads at once and in any order, each thread with
         a `driver` of its own for the same server."""
         raise NotImplementedError
@@ -273,7 +273,7 @@ class Upload(ABC):
         raise NotImplementedError
 
 
-class RenamingDriver(Driver):
+class RenamingDriver(ProtocolDriver):
     """A store in which a file is written under another name in its folder, and then renamed."""
 
     can_resume = True
@@ -367,7 +367,7 @@ class FileUpload(Upload):
         self._driver.write(self._written, iter(()), 0, source._replace(size=0))
         return set()
 
-    def write_part(self, driver: Driver, chunks: Chunks, start: int, size: int) -> None:
+    def write_part(self, driver: ProtocolDriver, chunks: Chunks, start: int, size: int) -> None:
         assert isinstance(driver, RenamingDriver)
         driver.write_range(self._written, chunks, start)
 

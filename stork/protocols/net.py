@@ -15,7 +15,7 @@ _SLICE = 128 << 10  # the most that is sent, or left waiting in the kernel, with
 _Socket = TypeVar("_Socket", bound=socket.socket)
 
 
-class Meter(Protocol):
+class ByteMeter(Protocol):
     traffic: int
 
 
@@ -79,7 +79,9 @@ class Sockets:
 class Stream:
     """Blocks of a known size, over anything that sends and receives."""
 
-    def __init__(self, receive: Callable[[int], bytes], send: Callable[[bytes], int], meter: Meter) -> None:
+    def __init__(
+        self, receive: Callable[[int], bytes], send: Callable[[bytes], int], meter: ByteMeter
+    ) -> None:
         self._receive = receive
         self._send = send
         self._meter = meter

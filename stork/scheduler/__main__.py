@@ -8,12 +8,12 @@ from dagman.common.problems import DagmanError
 from stork.scheduler import installation
 from stork.scheduler.log import describe_fault
 from stork.scheduler.loop import serve
-from stork.state.folder import Folder
+from stork.state.folder import QueueFolder
 
 gc.freeze()
 gc.set_threshold(20_000)  # a folder's tasks come by the thousand, and are no garbage
 try:
-    serve(Folder(sys.argv[1]), forever=False)
+    serve(QueueFolder(sys.argv[1]), forever=False)
 except (DagmanError, OSError, sqlite3.Error) as error:
     sys.exit(str(error))
 except MemoryError:

@@ -8,11 +8,11 @@ from dagman.common.problems import printable
 from stork.errors import PermanentError
 from stork.places import key_of
 from stork.scheduler.tasks import Work
-from stork.scheduler.transaction import Books
+from stork.scheduler.transaction import Transaction
 from stork.transfer import source_of
 
 
-def group_by_folder(books: Books, works: Sequence[Work], run: str) -> None:
+def group_by_folder(transaction: Transaction, works: Sequence[Work], run: str) -> None:
     """Of new requests that came in one order, and so in no sequence, mark those that copy into a folder into
     which another of them copies many files. The retry of a DAG's node joins the group in which it failed."""
     writers = [work for work in works if work.replaces_files]
@@ -23,14 +23,14 @@ def group_by_folder(books: Books, works: Sequence[Work], run: str) -> None:
     for work in writers:
         if any(within[folder] > 1 for folder in _folders_around(work)):
             work.request = work.request._replace(shares_folder=writers[0].key)
-        if run and (group := _group_that_failed(books, work, run)):
+        if run and (group := _group_that_failed(transaction, work, run)):
             work.request = work.request._replace(shares_folder=group)
 
 
-def _group_that_failed(books: Books, work: Work, run: str) -> str | None:
-    if not books.first("SELECT 1 FROM targets"):
+def _group_that_failed(transaction: Transaction, work: Work, run: str) -> str | None:
+    if not transaction.first("SELECT 1 FROM targets"):
         return None
-    group: str | None = books.value(
+    group: str | None = transaction.value(
         "SELECT json_extract(spec, '$.shares_folder') FROM requests "
         "WHERE state = 'failed' AND run = ? AND source = ? AND destination = ?",
         *(run, *map(printable, work.request.shown())),
@@ -45,21 +45,21 @@ def _folders_around(work: Work) -> Iterator[tuple[str, str]]:
         yield destination.host_key, "/".join(names[:length])
 
 
-def claim(books: Books, work: Work, name: bytes) -> str | None:
+def claim(transaction: Transaction, work: Work, name: bytes) -> str | None:
     """For a request that `shares_folder`: why this file of it may not be copied, if another has its place."""
     route, path = work.routes[0], os.fsdecode(name)
     assert route.source
     source, destination = source_of(route.source, path), work.destination(route, path)
     mine = work.request.shares_folder, key_of(destination)
-    books.run("INSERT OR IGNORE INTO targets VALUES (?, ?, ?, ?)", *mine, key_of(source), work.id)
-    first = books.run("SELECT source, request FROM targets WHERE key = ? AND target = ?", *mine)[0]
+    transaction.run("INSERT OR IGNORE INTO targets VALUES (?, ?, ?, ?)", *mine, key_of(source), work.id)
+    first = transaction.run("SELECT source, request FROM targets WHERE key = ? AND target = ?", *mine)[0]
     if first["source"] == key_of(source):
         return None
     reason = f"was not copied, since request {first['request']} has another source for {destination}"
     return str(PermanentError(f"{reason}. Copy it to another name.", source))
 
 
-def rival_of(books: Books, work: Work) -> int | None:
+def rival_of(transaction: Transaction, work: Work) -> int | None:
     """For a new request for one file: the earlier one whose file it must not replace.
 
     That is one from the same program or run, when both only named the folder, since neither then meant the
@@ -68,12 +68,12 @@ def rival_of(books: Books, work: Work) -> int | None:
     assert route.source
     destination = work.destination(route, "")
     mine = key_of(destination), key_of(route.source)
-    earlier = books.first(
+    earlier = transaction.first(
         "SELECT id, key, state, origin, destination FROM requests INDEXED BY requests_by_target "
         "WHERE target = ? AND state IN ('queued', 'done') ORDER BY id DESC LIMIT 1",
         mine[0],
     )
-    books.update(work.id, "target = ?, origin = ?", *mine)
+    transaction.update(work.id, "target = ?, origin = ?", *mine)
     if not earlier or earlier["origin"] == mine[1]:
         return None
     if earlier["state"] == "queued":

@@ -11,8 +11,18 @@ from dagman.common.units import spell_duration
 from stork.errors import Cancelled, NoThread, PermanentError
 from stork.scheduler import retries
 from stork.scheduler.outages import Outage, Outages
-from stork.scheduler.tasks import Began, Errand, Finished, News, Outcome, Route, Setback, Task, Work
-from stork.settings import Settings
+from stork.scheduler.tasks import (
+    Began,
+    DatabaseCall,
+    FailedTry,
+    Finished,
+    News,
+    Outcome,
+    QueueTask,
+    Route,
+    Work,
+)
+from stork.settings import StorkSettings
 
 _FIRST_WINDOW, _WIDEST_WINDOW = 16, 4096
 _WIDENING_WHEN_DRY = 16  # small files would wait for a commit at each doubling
@@ -20,25 +30,25 @@ _WIDENING_WHEN_DRY = 16  # small files would wait for a commit at each doubling
 Holds = dict[str, tuple[str, float | None]]  # by lane: why nothing in it starts, and until when (wall clock)
 
 
-class Lane:
+class HostQueue:
     """The first of the ready tasks that need the same hosts. The window widens while it keeps running dry."""
 
-    def __init__(self, first: Task) -> None:
-        self.tasks: deque[Task] = deque()
+    def __init__(self, first: QueueTask) -> None:
+        self.tasks: deque[QueueTask] = deque()
         self.window = _FIRST_WINDOW
         self.ways = [first.routes[index].hosts for index in first.open_routes()]
         self.has_backlog = False
 
 
-class Dispatcher:
+class TransferDispatcher:
     """Thread-safe. `perform` runs a task to its outcome, and `wake` asks for the news to be collected."""
 
-    def __init__(self, perform: Callable[[Task], Outcome], wake: Callable[[], None]) -> None:
-        self.settings = Settings()
+    def __init__(self, perform: Callable[[QueueTask], Outcome], wake: Callable[[], None]) -> None:
+        self.settings = StorkSettings()
         self._perform, self._wake = perform, wake
         self._lock = threading.Lock()
-        self._lanes: dict[str, Lane] = {}
-        self._running: set[Task] = set()
+        self._lanes: dict[str, HostQueue] = {}
+        self._running: set[QueueTask] = set()
         self._on_host: defaultdict[str, int] = defaultdict(int)
         self._uploads = self._downloads = 0
         self._further_streams = 0
@@ -57,10 +67,10 @@ class Dispatcher:
             room = min(2 * lane.window, _WIDEST_WINDOW) - len(lane.tasks) if is_low else 0
             return room, -lane.tasks[-1].rank[0]
 
-    def add(self, name: str, tasks: list[Task], has_backlog: bool) -> None:
+    def add(self, name: str, tasks: list[QueueTask], has_backlog: bool) -> None:
         """Tasks come in order. `start` sets them going."""
         with self._lock:
-            lane = self._lanes.get(name) or self._lanes.setdefault(name, Lane(tasks[0]))
+            lane = self._lanes.get(name) or self._lanes.setdefault(name, HostQueue(tasks[0]))
             in_order = not lane.tasks or lane.tasks[-1].rank < tasks[0].rank
             lane.tasks.extend(tasks)
             if not in_order:
@@ -73,7 +83,7 @@ class Dispatcher:
         with self._lock:
             tasks = self._lanes[name].tasks
             while tasks and -tasks[-1].rank[0] < priority:
-                self._tell(Setback(tasks.pop(), Cancelled("put back"), 0), urgent=True)
+                self._tell(FailedTry(tasks.pop(), Cancelled("put back"), 0), urgent=True)
 
     def start(self) -> None:
         """Start whatever new tasks, new settings or the passing of time allow."""
@@ -92,7 +102,7 @@ class Dispatcher:
             news, self._news, self._woken = self._news, [], False
             return news
 
-    def running(self) -> list[Task]:
+    def running(self) -> list[QueueTask]:
         with self._lock:
             return list(self._running)
 
@@ -110,12 +120,12 @@ class Dispatcher:
         with self._lock:
             self._outages.probe_now(time.monotonic())
 
-    def host_answers(self, task: Task) -> None:
+    def host_answers(self, task: QueueTask) -> None:
         with self._lock:
             self._outages.answered(task)
             self._start_threads()
 
-    def take_stream(self, task: Task) -> bool:
+    def take_stream(self, task: QueueTask) -> bool:
         """Count one more connection for a running task, if the limits allow. No task waits for that room,
         since each is started as soon as it can be."""
         with self._lock:
@@ -126,7 +136,7 @@ class Dispatcher:
             self._count(route, 1)
             return True
 
-    def give_back_stream(self, task: Task) -> None:
+    def give_back_stream(self, task: QueueTask) -> None:
         with self._lock:
             self._further_streams -= 1
             self._count(task.routes[task.route], -1)
@@ -134,7 +144,7 @@ class Dispatcher:
 
     def ask(self, run: Callable[[], Any]) -> Any:
         """From a task's thread: have `run` called in the next transaction, and wait for its commit."""
-        errand = Errand(run)
+        errand = DatabaseCall(run)
         with self._lock:
             self._tell(errand, urgent=True)
         errand.committed.wait()
@@ -155,7 +165,7 @@ class Dispatcher:
             for lane in self._lanes.values():
                 for task in lane.tasks:
                     if task.is_unwanted:
-                        self._tell(Setback(task, Cancelled("removed"), 0), urgent=True)
+                        self._tell(FailedTry(task, Cancelled("removed"), 0), urgent=True)
                 lane.tasks = deque(task for task in lane.tasks if not task.is_unwanted)
             for task in self._running:
                 if task.is_unwanted and (attempt := task.attempt):
@@ -168,13 +178,13 @@ class Dispatcher:
                 if attempt := task.attempt:
                     attempt.cancel()
 
-    def _work(self, task: Task | None) -> None:
+    def _work(self, task: QueueTask | None) -> None:
         while task:
             outcome = self._perform(task)
             with self._lock:
                 self._end(task, outcome)
                 # A file of a folder is no news to anyone, unless it was the last.
-                urgent = not task.name or isinstance(outcome, Setback)
+                urgent = not task.name or isinstance(outcome, FailedTry)
                 task = self._take()
                 self._tell(outcome, urgent or not task)
                 if task:
@@ -188,7 +198,7 @@ class Dispatcher:
                 self._do_without_thread(task)
                 return
 
-    def _do_without_thread(self, task: Task) -> None:
+    def _do_without_thread(self, task: QueueTask) -> None:
         """A thread that is busy takes the task later. If there is none, it has failed an attempt."""
         self._running.remove(task)
         self._count(task.routes[task.route], -1)
@@ -211,7 +221,7 @@ class Dispatcher:
     def _is_full(self) -> bool:
         return self._stopped or len(self._running) + self._further_streams >= self.settings.max_transfers
 
-    def _take(self) -> Task | None:
+    def _take(self) -> QueueTask | None:
         if self._is_full():
             return None
         best = None
@@ -232,7 +242,7 @@ class Dispatcher:
             self._wake_once()
         return task
 
-    def _can_go(self, lane: Lane) -> bool:
+    def _can_go(self, lane: HostQueue) -> bool:
         """Whether the first task may start, by the route that this chooses for it."""
         task = lane.tasks[0]
         if self._outages:
@@ -253,7 +263,7 @@ class Dispatcher:
             or (0 < limits.max_downloads <= self._downloads and route.downloads)
         )
 
-    def _prober(self, lane: Lane) -> Task | None:
+    def _prober(self, lane: HostQueue) -> QueueTask | None:
         """Where the first task would be a probe, the one whose turn it is: a probe can cost an attempt."""
         first = lane.tasks[0]
         hosts = first.routes[first.route].hosts
@@ -264,7 +274,7 @@ class Dispatcher:
         self._outages.send_probe(task, hosts)
         return task
 
-    def _end(self, task: Task, outcome: Outcome) -> None:
+    def _end(self, task: QueueTask, outcome: Outcome) -> None:
         self._running.remove(task)
         self._count(task.routes[task.route], -1)
         if not isinstance(outcome, Finished):
@@ -278,17 +288,17 @@ class Dispatcher:
         self._uploads += step * route.uploads
         self._downloads += step * route.downloads
 
-    def _outage_of(self, lane: Lane) -> Outage | None:
+    def _outage_of(self, lane: HostQueue) -> Outage | None:
         """An outage on its first way, if every way has one."""
         if not self._outages:
             return None
         found = [next(filter(None, map(self._outages.get, hosts)), None) for hosts in lane.ways]
         return found[0] if all(found) else None
 
-    def _give_up(self, lane: Lane, outage: Outage, now: float) -> None:
+    def _give_up(self, lane: HostQueue, outage: Outage, now: float) -> None:
         oldest_kept = now - self.settings.host_patience
         if outage.is_down and outage.since < oldest_kept:
             error = PermanentError(f"{outage.reason} (for {spell_duration(now - outage.since)})")
             for task in [task for task in lane.tasks if task.work.waiting_since < oldest_kept]:
                 lane.tasks.remove(task)
-                self._tell(Setback(task, error, None), urgent=True)
+                self._tell(FailedTry(task, error, None), urgent=True)

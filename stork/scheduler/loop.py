@@ -15,16 +15,16 @@ from stork.scheduler import installation, progress, retries
 from stork.scheduler.dispatcher import Holds
 from stork.scheduler.log import complain, describe_fault
 from stork.scheduler.orders import Orders
-from stork.scheduler.sites import Pools
+from stork.scheduler.sites import Sites
 from stork.scheduler.space.lots import Lots
 from stork.scheduler.space.reservations import Space
-from stork.scheduler.task_store import Ledger
-from stork.scheduler.tasks import Errand, Finished, News, Task
-from stork.scheduler.transaction import Books
-from stork.scheduler.worker import Worker
+from stork.scheduler.task_store import TaskStore
+from stork.scheduler.tasks import DatabaseCall, Finished, News, QueueTask
+from stork.scheduler.transaction import Transaction
+from stork.scheduler.worker import TaskRunner
 from stork.state import database, inbox, lease, wakeup
 from stork.state.files import discard, open_private
-from stork.state.folder import Folder, SchedulerCannotRun
+from stork.state.folder import QueueFolder, SchedulerCannotRun
 from stork.transfer import make_durable
 
 _POLL_SECONDS = 0.5  # for orders from other machines
@@ -36,14 +36,14 @@ _ORDERS_AT_ONCE = 200
 _URGENT_AT_ONCE = 256
 
 
-class Loaded(NamedTuple):
+class LoadedSettings(NamedTuple):
     lane: str
-    tasks: list[Task]
+    tasks: list[QueueTask]
     has_more: bool
     has_more_urgent: bool  # than some of those that the dispatcher has
 
 
-def serve(folder: Folder, forever: bool) -> bool:
+def serve(folder: QueueFolder, forever: bool) -> bool:
     """Be the queue's scheduler. False if another process is."""
     if not forever and not folder.exists():
         return False
@@ -72,7 +72,7 @@ def serve(folder: Folder, forever: bool) -> bool:
     return served
 
 
-def _start_again(folder: Folder, forever: bool) -> None:
+def _start_again(folder: QueueFolder, forever: bool) -> None:
     """Go on as the version that is installed now. Somebody's own program cannot be started again."""
     if forever:
         raise SchedulerCannotRun("dagman was upgraded or removed meanwhile. Run stork serve again.")
@@ -80,17 +80,17 @@ def _start_again(folder: Folder, forever: bool) -> None:
 
 
 class Scheduler:
-    def __init__(self, folder: Folder, held: lease.Lease, connection: database.Connection) -> None:
+    def __init__(self, folder: QueueFolder, held: lease.Lease, connection: database.Connection) -> None:
         self._folder, self._lease = folder, held
-        self._books = books = Books(connection)
-        lots = Lots(books)
-        self._pools = Pools(books)
-        self._ledger = Ledger(books, lots, self._pools)
-        self._worker = Worker(self._ledger, held.bell.ring)
+        self._transaction = transaction = Transaction(connection)
+        lots = Lots(transaction)
+        self._pools = Sites(transaction)
+        self._task_store = TaskStore(transaction, lots, self._pools)
+        self._worker = TaskRunner(self._task_store, held.bell.ring)
         self._dispatcher = self._worker.dispatcher
-        self._space = Space(books, lots, self._pools.of, held.bell.ring)
-        self._orders = Orders(books, self._ledger, self._space, self._dispatcher)
-        self._progress = progress.Progress(folder.progress, books)
+        self._space = Space(transaction, lots, self._pools.of, held.bell.ring)
+        self._orders = Orders(transaction, self._task_store, self._space, self._dispatcher)
+        self._progress = progress.LiveProgress(folder.progress, transaction)
         self._news: list[News] = []  # collected, and not committed yet
         self._backlog: set[str] = set()  # lanes that may have ready tasks in the database
         self._holds: Holds | None = None  # as committed; None before the first commit
@@ -115,7 +115,7 @@ class Scheduler:
                         busy_at = time.monotonic()
                     if not forever and not self._has_work() and not self._is_expected_to_stay(busy_at):
                         self._orders.forget_credentials()
-                        database.drop_journal(self._books.database)
+                        database.drop_journal(self._transaction.database)
                         return
                     self._lease.bell.wait(self._patience())
                 self._dispatcher.stop()
@@ -127,7 +127,7 @@ class Scheduler:
 
     def _has_work(self) -> bool:
         query = "SELECT total(requests) FROM totals WHERE state IN ('queued', 'removing')"
-        return bool(self._trouble or self._books.value(query) or inbox.pending(self._folder))
+        return bool(self._trouble or self._transaction.value(query) or inbox.pending(self._folder))
 
     def _is_expected_to_stay(self, busy_at: float) -> bool:
         idle = time.monotonic() - busy_at
@@ -139,16 +139,16 @@ class Scheduler:
         if self._trouble:
             return _POLL_SECONDS
         now = time.monotonic()
-        due = self._books.value("SELECT min(due) FROM tasks WHERE state = 'later'") or float("inf")
+        due = self._transaction.value("SELECT min(due) FROM tasks WHERE state = 'later'") or float("inf")
         longest = progress.INTERVAL if self._dispatcher.running() else _POLL_SECONDS
-        return min(longest, due - self._books.wall_time(now), self._dispatcher.next_probe(now) - now)
+        return min(longest, due - self._transaction.wall_time(now), self._dispatcher.next_probe(now) - now)
 
     def _turn(self) -> bool:
         """Commit all that has gathered, and act on it. Whether there was anything."""
         self._check_lease()
         self._news += self._made_durable(self._dispatcher.collect())
         paths = inbox.pending(self._folder)[:_ORDERS_AT_ONCE]
-        connection = self._books.database
+        connection = self._transaction.database
         changes = connection.total_changes
         try:
             loaded, holds = self._transact(paths)
@@ -159,7 +159,7 @@ class Scheduler:
             discard(self._folder.unwritable)
         news, self._news, self._holds, self._trouble = self._news, [], holds, ""
         for errand in news:
-            if isinstance(errand, Errand):
+            if isinstance(errand, DatabaseCall):
                 errand.committed.set()
         for lane, tasks, has_more, has_more_urgent in loaded:
             if tasks:
@@ -180,32 +180,32 @@ class Scheduler:
             time.sleep(_GATHER_SECONDS)
         return has_changed
 
-    def _transact(self, paths: list[str]) -> tuple[list[Loaded], Holds]:
-        books = self._books
-        books.begin()
+    def _transact(self, paths: list[str]) -> tuple[list[LoadedSettings], Holds]:
+        transaction = self._transaction
+        transaction.begin()
         if self._holds is None:
-            self._ledger.recover()
-            self._backlog.update(books.distinct("tasks", "lane", "state = 'ready'"))
-        self._ledger.record(self._news)
+            self._task_store.recover()
+            self._backlog.update(transaction.distinct("tasks", "lane", "state = 'ready'"))
+        self._task_store.record(self._news)
         self._space.expire()
         for path in paths:
             self._carry_out(path)
-        books.make_ready("state = 'later' AND due <= ?", books.now)
+        transaction.make_ready("state = 'later' AND due <= ?", transaction.now)
         holds = self._space.grant() | self._dispatcher.holds()
         if holds != self._holds:
-            books.run("DELETE FROM holds")
+            transaction.run("DELETE FROM holds")
             for lane, (reason, until) in holds.items():
-                books.run("INSERT INTO holds VALUES (?, ?, ?)", lane, reason, until)
-        self._backlog |= books.fresh_lanes
+                transaction.run("INSERT INTO holds VALUES (?, ?, ?)", lane, reason, until)
+        self._backlog |= transaction.fresh_lanes
         loaded = [self._load(lane) for lane in self._backlog]
-        books.settle()
+        transaction.settle()
         self._check_lease()
-        books.commit()
+        transaction.commit()
         return loaded, holds
 
     def _carry_out(self, path: str) -> None:
         try:
-            with self._books.undoing_on_error():
+            with self._transaction.undoing_on_error():
                 self._orders.carry_out(inbox.read(path))
         except (sqlite3.DatabaseError, OSError):
             raise
@@ -215,14 +215,14 @@ class Scheduler:
             inbox.set_aside(path)
             complain(f"cannot carry out {path}: {describe_fault(error)}")
 
-    def _load(self, lane: str) -> Loaded:
+    def _load(self, lane: str) -> LoadedSettings:
         room, lowest = self._dispatcher.wanted(lane)
-        tasks = self._ledger.load(lane, room) if room else []
+        tasks = self._task_store.load(lane, room) if room else []
         has_more = len(tasks) == room
         urgent = []
-        if has_more and lowest is not None and lane in self._books.fresh_lanes:
-            urgent = self._ledger.load(lane, _URGENT_AT_ONCE, above=lowest)
-        return Loaded(lane, tasks + urgent, has_more, len(urgent) == _URGENT_AT_ONCE)
+        if has_more and lowest is not None and lane in self._transaction.fresh_lanes:
+            urgent = self._task_store.load(lane, _URGENT_AT_ONCE, above=lowest)
+        return LoadedSettings(lane, tasks + urgent, has_more, len(urgent) == _URGENT_AT_ONCE)
 
     def _made_durable(self, news: list[News]) -> list[News]:
         """A file is not called done while a power cut could still take it."""
@@ -236,7 +236,7 @@ class Scheduler:
         """The queue's own disk is full or failing. All is kept, to be committed when it can be."""
         if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
             raise error
-        self._books.database.rollback()
+        self._transaction.database.rollback()
         self._orders.apply_settings()
         if not self._trouble:
             self._trouble_since = time.monotonic()

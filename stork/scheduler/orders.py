@@ -11,21 +11,28 @@ from stork import access
 from stork.errors import NotFound, PermanentError
 from stork.requests import WITH_SOURCE, Request
 from stork.scheduler import destinations
-from stork.scheduler.dispatcher import Dispatcher
+from stork.scheduler.dispatcher import TransferDispatcher
 from stork.scheduler.space.deadlocks import Stall
 from stork.scheduler.space.reservations import Space
-from stork.scheduler.task_store import Ledger
+from stork.scheduler.task_store import TaskStore
 from stork.scheduler.tasks import FRESH_HISTORY, Work, lane_of
-from stork.scheduler.transaction import Books
-from stork.settings import Settings
+from stork.scheduler.transaction import Transaction
+from stork.settings import StorkSettings
 from stork.state.database import Row
 from stork.state.files import this_host, token
 from stork.state.inbox import Order
 
 
 class Orders:
-    def __init__(self, books: Books, ledger: Ledger, space: Space, dispatcher: Dispatcher) -> None:
-        self._books, self._ledger, self._space, self._dispatcher = books, ledger, space, dispatcher
+    def __init__(
+        self, transaction: Transaction, task_store: TaskStore, space: Space, dispatcher: TransferDispatcher
+    ) -> None:
+        self._transaction, self._task_store, self._space, self._dispatcher = (
+            transaction,
+            task_store,
+            space,
+            dispatcher,
+        )
         self.is_served = False  # by `stork serve`, whose limits stand while the queue is idle too
 
     def carry_out(self, order: Order) -> None:
@@ -38,15 +45,17 @@ class Orders:
             self._submit(order)
         elif action == "retry":
             for number in order["ids"]:
-                self._retry(self._books.request(number), order["site"])
+                self._retry(self._transaction.request(number), order["site"])
         elif action == "told":
             for number in order["ids"]:
-                self._books.run("UPDATE requests SET told = true WHERE id = ? AND state = 'failed'", number)
+                self._transaction.run(
+                    "UPDATE requests SET told = true WHERE id = ? AND state = 'failed'", number
+                )
         elif action == "unblock":
             self._space.unblock(Stall(**order["stall"]))
         elif action == "remove":
             for number in order["ids"]:
-                self._remove(self._books.request(number), order["cause"])
+                self._remove(self._transaction.request(number), order["cause"])
         elif action in ("cancel", "withdraw"):
             for key in order["keys"]:
                 self._cancel(key, order["cause"], only_unstarted=action == "withdraw")
@@ -54,9 +63,9 @@ class Orders:
             self._dispatcher.drop_removed()
 
     def apply_settings(self) -> None:
-        self._dispatcher.settings = settings = Settings(**self._fact("settings"))
+        self._dispatcher.settings = settings = StorkSettings(**self._fact("settings"))
         self._space.quotas = settings.quotas
-        self._ledger.pools.limit_silence(settings.stall_timeout)
+        self._task_store.pools.limit_silence(settings.stall_timeout)
 
     def recall_credentials(self) -> None:
         """Those of the last scheduler fill in what this one's own environment lacks."""
@@ -65,52 +74,56 @@ class Orders:
         access.adopt(own)
 
     def forget_credentials(self) -> None:
-        self._books.run("DELETE FROM facts WHERE name = 'credentials'")
+        self._transaction.run("DELETE FROM facts WHERE name = 'credentials'")
 
     def _adopt_credentials(self, given: Order) -> None:
         access.adopt(given)
         if access.credentials() != self._fact("credentials"):
-            self._books.run("REPLACE INTO facts VALUES ('credentials', ?)", json.dumps(access.credentials()))
+            self._transaction.run(
+                "REPLACE INTO facts VALUES ('credentials', ?)", json.dumps(access.credentials())
+            )
 
     def _fact(self, name: str) -> Order:
-        fact: Order = json.loads(self._books.value("SELECT value FROM facts WHERE name = ?", name) or "{}")
+        fact: Order = json.loads(
+            self._transaction.value("SELECT value FROM facts WHERE name = ?", name) or "{}"
+        )
         return fact
 
     def _configure(self, stated: Order, keep: bool) -> None:
         """While there is work or a lot, a client with no opinion does not lift the limits of the others."""
-        books, before = self._books, self._fact("settings")
+        transaction, before = self._transaction, self._fact("settings")
         in_use = (
             "SELECT 1 FROM requests WHERE state = 'queued' UNION ALL SELECT 1 FROM lots WHERE state = 'held'"
         )
-        if keep or books.first(f"{in_use} LIMIT 1"):
+        if keep or transaction.first(f"{in_use} LIMIT 1"):
             quotas = before.get("quotas", {}) | stated.get("quotas", {})
             stated = before | stated | ({"quotas": quotas} if quotas else {})
         if stated != before:
-            books.run("REPLACE INTO facts VALUES ('settings', ?)", json.dumps(stated))
+            transaction.run("REPLACE INTO facts VALUES ('settings', ?)", json.dumps(stated))
             self.apply_settings()
             if stated.get("quotas") != before.get("quotas"):
                 self._space.redraw_areas()
 
     def _submit(self, order: Order) -> None:
-        books, site = self._books, self._ledger.pools.number_of(order["site"])
+        transaction, site = self._transaction, self._task_store.pools.number_of(order["site"])
         missing = set(order.get("missing", ()))
         works = [
-            Work(0, Request(**fields), books.now, key)
+            Work(0, Request(**fields), transaction.now, key)
             for key, stored in order["batches"].items()
-            if not books.first("SELECT 1 FROM requests WHERE key = ?", key)
+            if not transaction.first("SELECT 1 FROM requests WHERE key = ?", key)
             for fields in stored
         ]
-        destinations.group_by_folder(books, works, order["run"])
+        destinations.group_by_folder(transaction, works, order["run"])
         for work in works:
             self._admit(work, printable(order["owner"]), order["run"], site, missing)
 
     def _admit(self, work: Work, owner: str, run: str, site: int, missing: set[str]) -> None:
-        books, request = self._books, work.request
+        transaction, request = self._transaction, work.request
         action = request.dap_type
         if action in WITH_SOURCE:
             action = "list" if work.needs_listing else work.file_action
         lane, log = lane_of(work.routes), os.fsencode(request.log) if request.log else None
-        books.run(
+        transaction.run(
             "INSERT INTO requests (key, owner, run, site, spec, log, kind, source, destination, reserve_id, "
             "lane, submitted, files) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             *(
@@ -126,25 +139,27 @@ class Orders:
             *(
                 request.reserve_id and printable(request.reserve_id),
                 lane,
-                books.now,
+                transaction.now,
                 action == work.file_action,
             ),
         )
-        work.id = books.value("SELECT last_insert_rowid()")
-        books.run(
+        work.id = transaction.value("SELECT last_insert_rowid()")
+        transaction.run(
             "INSERT INTO tasks (request, action, tag, lane, priority, state) VALUES (?, ?, ?, ?, ?, 'ready')",
             *(work.id, action, token(), lane, request.priority),
         )
-        books.touched.add(work.id)
-        books.note(log, work.id, eventlog.submitted(*([f"DAG Node: {request.node}"] if request.node else [])))
+        transaction.touched.add(work.id)
+        transaction.note(
+            log, work.id, eventlog.submitted(*([f"DAG Node: {request.node}"] if request.node else []))
+        )
         if refusal := self._refusal(work, action, missing):
-            books.fail_tasks(refusal, "request = ?", work.id)
-            books.update(work.id, "attempts = 1")
+            transaction.fail_tasks(refusal, "request = ?", work.id)
+            transaction.update(work.id, "attempts = 1")
             for event in (eventlog.executing(this_host()), eventlog.generic(f"Attempt failed: {refusal}")):
-                books.note(log, work.id, event)
+                transaction.note(log, work.id, event)
             return
         if action == "copy":
-            self._ledger.inherit_leftovers(work)
+            self._task_store.inherit_leftovers(work)
         self._tie_to_lot(work, owner, run)
 
     def _refusal(self, work: Work, action: str, missing: set[str]) -> str | None:
@@ -154,54 +169,57 @@ class Orders:
         if action != "copy" or not work.replaces_files:
             return None
         try:
-            if rival := destinations.rival_of(self._books, work):
+            if rival := destinations.rival_of(self._transaction, work):
                 spec = work.request._replace(rival=rival).stored()
-                self._books.update(work.id, "spec = ?", json.dumps(spec))
+                self._transaction.update(work.id, "spec = ?", json.dumps(spec))
         except PermanentError as error:
             return str(error)
-        if clash := work.request.shares_folder and destinations.claim(self._books, work, b""):
-            self._books.run("UPDATE tasks SET action = 'problem' WHERE request = ?", work.id)
+        if clash := work.request.shares_folder and destinations.claim(self._transaction, work, b""):
+            self._transaction.run("UPDATE tasks SET action = 'problem' WHERE request = ?", work.id)
         return clash or None
 
     def _tie_to_lot(self, work: Work, owner: str, run: str) -> None:
         """Have the request's ready tasks wait for their lot, if it names one."""
-        books, request, ready = self._books, work.request, "request = ? AND state = 'ready'"
-        books.fresh_lanes.add(lane_of(work.routes))
+        transaction, request, ready = self._transaction, work.request, "request = ? AND state = 'ready'"
+        transaction.fresh_lanes.add(lane_of(work.routes))
         try:
             if request.dap_type == "reserve":
-                lot, state = self._space.reserve(work, owner, books.request(work.id)["site"]), "reserving"
-                books.update(work.id, "reserve_id = coalesce(reserve_id, CAST(id AS TEXT))")
+                lot, state = (
+                    self._space.reserve(work, owner, transaction.request(work.id)["site"]),
+                    "reserving",
+                )
+                transaction.update(work.id, "reserve_id = coalesce(reserve_id, CAST(id AS TEXT))")
             elif request.reserve_id is None:
                 return
             elif request.dap_type == "release":
                 if not (lot := self._space.lot_to_release(request.reserve_id, request.dest_host, owner) or 0):
-                    books.run("DELETE FROM tasks WHERE request = ?", work.id)
+                    transaction.run("DELETE FROM tasks WHERE request = ?", work.id)
                 state = "releasing"
             else:
                 lot, state = self._space.lot_to_fill(work, owner, run) or 0, "held"
         except PermanentError as error:
-            books.fail_tasks(str(error), ready, work.id)
+            transaction.fail_tasks(str(error), ready, work.id)
             return
         if lot:
-            books.run(f"UPDATE tasks SET state = ?, lot = ? WHERE {ready}", state, lot, work.id)
-            books.touched_lots.add(lot)
+            transaction.run(f"UPDATE tasks SET state = ?, lot = ? WHERE {ready}", state, lot, work.id)
+            transaction.touched_lots.add(lot)
 
     def _retry(self, row: Row, mended: Site) -> None:
-        books, number = self._books, row["id"]
+        transaction, number = self._transaction, row["id"]
         if row["state"] in ("queued", "failed"):
-            pools = self._ledger.pools
+            pools = self._task_store.pools
             site = pools.number_of(overlay(pools.tables(row["site"]), mended))
-            self._ledger.work(number).pool = pools.of(site)
-            books.update(number, "site = ?, told = false", site)
-        books.make_ready("request = ? AND state = 'later'", number)
+            self._task_store.work(number).pool = pools.of(site)
+            transaction.update(number, "site = ?, told = false", site)
+        transaction.make_ready("request = ? AND state = 'later'", number)
         failed = "request = ? AND state = 'failed'"
-        if row["state"] in ("queued", "failed") and books.first(
+        if row["state"] in ("queued", "failed") and transaction.first(
             f"SELECT 1 FROM tasks WHERE {failed}", number
         ):
-            work = self._ledger.work(number)
-            self._ledger.list_problems_again(work)
+            work = self._task_store.work(number)
+            self._task_store.list_problems_again(work)
             work.waiting_since, lane = time.monotonic(), lane_of(work.routes)
-            books.run(
+            transaction.run(
                 "UPDATE tasks SET state = 'ready', lane = ?, lot = NULL, target = NULL, "
                 f"history = {FRESH_HISTORY} WHERE {failed}",
                 *(lane, number),
@@ -209,24 +227,24 @@ class Orders:
             assignments = (
                 "state = 'queued', ended = NULL, error = '', files_failed = 0, lane = ?, submitted = ?"
             )
-            books.update(number, assignments, lane, books.now)
+            transaction.update(number, assignments, lane, transaction.now)
             self._tie_to_lot(work, row["owner"], row["run"])
 
     def _cancel(self, key: str, cause: str, only_unstarted: bool) -> None:
-        rows = self._books.run("SELECT * FROM requests WHERE key = ?", key)
+        rows = self._transaction.run("SELECT * FROM requests WHERE key = ?", key)
         queued = [row for row in rows if row["state"] == "queued"]
-        works = [self._ledger.work(row["id"]) for row in queued]
+        works = [self._task_store.work(row["id"]) for row in queued]
         if not only_unstarted or (len(queued) == len(rows) and self._dispatcher.withdraw(works)):
             for row in reversed(queued):
                 self._remove(row, cause)
 
     def _remove(self, row: Row, cause: str) -> None:
         if row["state"] in ("queued", "failed"):
-            work = self._ledger.work(row["id"])
+            work = self._task_store.work(row["id"])
             work.removed = True
-            self._books.update(work.id, "state = 'removing', error = ?", cause)
-            self._ledger.clean_up(work)
+            self._transaction.update(work.id, "state = 'removing', error = ?", cause)
+            self._task_store.clean_up(work)
         elif (row["state"], row["kind"]) == ("done", "reserve"):
-            self._books.update(row["id"], "state = 'removed', error = ?", cause)
+            self._transaction.update(row["id"], "state = 'removed', error = ?", cause)
         if row["kind"] == "reserve" and row["state"] in ("queued", "done"):
             self._space.give_back(row)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dagman.common.problems import printable
 from stork.errors import HostDown, TransferError, TransientError
 from stork.scheduler.retries import asked_wait, back_off
-from stork.scheduler.tasks import Task
+from stork.scheduler.tasks import QueueTask
 
 LONGEST_PAUSE = 60.0
 # A host that takes connections, and then fails this many different files in a row, is as good as down.
@@ -23,7 +23,7 @@ class Outage:
         self.failed_probes = 0
         self.next_probe = 0.0  # like `since`, on the monotonic clock
         self.shown_probe = 0.0  # the same on the wall clock
-        self.prober: Task | None = None
+        self.prober: QueueTask | None = None
 
     def probe_in(self, seconds: float, now: float) -> None:
         self.next_probe, self.shown_probe = now + seconds, time.time() + seconds
@@ -41,23 +41,23 @@ class Outages(dict[str, Outage]):
                 return outage
         return None
 
-    def send_probe(self, task: Task, hosts: Iterable[str]) -> None:
+    def send_probe(self, task: QueueTask, hosts: Iterable[str]) -> None:
         task.probes = tuple(host for host in hosts if host in self)
         for host in task.probes:
             self[host].prober = task
 
-    def call_off_probe(self, task: Task) -> None:
+    def call_off_probe(self, task: QueueTask) -> None:
         for host in task.probes:
             self[host].prober = None
         task.probes = ()
 
-    def answered(self, task: Task) -> None:
+    def answered(self, task: QueueTask) -> None:
         """The task's hosts work, and those that it probes are back."""
         for host in task.routes[task.route].hosts:
             self._failing.pop(host, None)
         self._end_probes(task)
 
-    def failed(self, task: Task, error: TransferError, first_pause: float, now: float) -> None:
+    def failed(self, task: QueueTask, error: TransferError, first_pause: float, now: float) -> None:
         host = error.url.host_key if error.url else ""
         is_passing = host and isinstance(error, TransientError)
         if is_passing and len(self._failing[host]) < _FAILURES_IN_A_ROW:
@@ -83,7 +83,7 @@ class Outages(dict[str, Outage]):
         outage.probe_in(min(pause, LONGEST_PAUSE), now)
         outage.failed_probes += 1
 
-    def _end_probes(self, task: Task) -> None:
+    def _end_probes(self, task: QueueTask) -> None:
         for host in task.probes:
             self.pop(host, None)
         task.probes = ()

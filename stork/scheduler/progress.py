@@ -4,8 +4,8 @@ import json
 from collections import defaultdict
 from contextlib import suppress
 
-from stork.scheduler.tasks import Task
-from stork.scheduler.transaction import Books
+from stork.scheduler.tasks import QueueTask
+from stork.scheduler.transaction import Transaction
 from stork.state.files import discard, write_whole
 from stork.state.folder import FORMAT
 
@@ -13,14 +13,14 @@ INTERVAL = 0.2
 _SMOOTHING_SECONDS = 3.0
 
 
-class Progress:
-    def __init__(self, path: str, books: Books) -> None:
-        self._path, self._books = path, books
+class LiveProgress:
+    def __init__(self, path: str, transaction: Transaction) -> None:
+        self._path, self._transaction = path, transaction
         self._written = 0.0
         self._samples: dict[int, tuple[int, float, float]] = {}  # bytes moved, their rate, seconds of it
         discard(path)
 
-    def publish(self, running: list[Task], now: float) -> None:
+    def publish(self, running: list[QueueTask], now: float) -> None:
         passed = now - self._written
         if not running and self._samples:
             self.clear()
@@ -31,7 +31,7 @@ class Progress:
             by_request[task.work.id].append(task)
         figures, samples = {}, {}
         for number, tasks in by_request.items():
-            row = self._books.request(number)
+            row = self._transaction.request(number)
             moved = row["bytes_moved"] + sum(task.moved for task in tasks)
             samples[number] = self._sample(number, moved, abs(passed))
             done = row["bytes_done"] + sum(task.position for task in tasks)

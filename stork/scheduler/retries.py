@@ -5,8 +5,8 @@ import time
 
 from dagman.common.units import spell_duration
 from stork.errors import Cancelled, HostDown, NoSpace, NoThread, PermanentError, TransferError, TransientError
-from stork.scheduler.tasks import Setback, Task
-from stork.settings import Settings
+from stork.scheduler.tasks import FailedTry, QueueTask
+from stork.settings import StorkSettings
 
 LONGEST_WAIT = 600.0
 LONGEST_WAIT_FOR_ROOM = 60.0
@@ -21,7 +21,7 @@ def back_off(first: float, factor: int, count: int, longest: float) -> float:
     return min(first * float(factor ** min(count, 30)), ceiling) * random.uniform(0.5, 1)
 
 
-def attempts_allowed(task: Task, settings: Settings) -> int:
+def attempts_allowed(task: QueueTask, settings: StorkSettings) -> int:
     own = task.work.request.max_retry if task.action != "discard" else None
     return own or settings.max_retry
 
@@ -31,10 +31,10 @@ def asked_wait(error: TransferError) -> float:
     return min(asked or 0, LONGEST_RETRY_AFTER)
 
 
-def judge(task: Task, error: TransferError, settings: Settings) -> Setback:
+def judge(task: QueueTask, error: TransferError, settings: StorkSettings) -> FailedTry:
     """Write the failure into the task's history, and say when it may go again."""
     if isinstance(error, Cancelled):
-        return Setback(task, error, 0)
+        return FailedTry(task, error, 0)
     if isinstance(error, HostDown) and not (
         error.url and error.url.host_key in task.routes[task.route].hosts
     ):
@@ -43,7 +43,7 @@ def judge(task: Task, error: TransferError, settings: Settings) -> Setback:
     task.errors.append(error)
     if isinstance(error, NoSpace) and history.waited_for_room >= settings.host_patience:
         reason = f"{error.reason} (for {spell_duration(history.waited_for_room)})"
-        return Setback(task, NoSpace(reason, error.url), None)
+        return FailedTry(task, NoSpace(reason, error.url), None)
     if task.token and task.position > history.furthest and task.moved:
         # A link that breaks every few minutes still gets a large file through.
         history = history._replace(failures=0, waits=0, furthest=task.position, waited_for_room=0)
@@ -58,18 +58,18 @@ def judge(task: Task, error: TransferError, settings: Settings) -> Setback:
     if not routes or history.failures >= (
         min(allowed, _WITHOUT_THREADS) if isinstance(error, NoThread) else allowed
     ):
-        return Setback(task, error, None)
+        return FailedTry(task, error, None)
     if isinstance(error, (HostDown, PermanentError)) or routes[0] > task.route:
-        return Setback(task, error, 0)
+        return FailedTry(task, error, 0)
     longest = LONGEST_WAIT_FOR_ROOM if isinstance(error, NoSpace) else LONGEST_WAIT
     wait = back_off(settings.retry_delay, 3, history.waits, longest)
     task.history = task.history._replace(waits=history.waits + 1)
     if isinstance(error, NoSpace):
         task.history = task.history._replace(waited_for_room=history.waited_for_room + wait)
-    return Setback(task, error, time.monotonic() + max(wait, asked_wait(error)))
+    return FailedTry(task, error, time.monotonic() + max(wait, asked_wait(error)))
 
 
-def _counts(task: Task, error: TransferError) -> bool:
+def _counts(task: QueueTask, error: TransferError) -> bool:
     if isinstance(error, HostDown):
         # An outage is nobody's fault, but whoever sets max_retry on a request means it to end.
         return bool(task.work.request.max_retry and task.action != "discard")

@@ -3,31 +3,33 @@
 import json
 
 from dagman.common.site import Site
-from stork.scheduler.transaction import Books
-from stork.transfer import Options, Pool
+from stork.scheduler.transaction import Transaction
+from stork.transfer import CopyOptions, DriverCache
 
 
-class Pools:
+class Sites:
     """For the scheduler's main thread."""
 
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self._pools: dict[str, Pool] = {}  # not by number, which a transaction that fails gives up again
-        self._stall_seconds = Options().stall_seconds
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction
+        self._pools: dict[
+            str, DriverCache
+        ] = {}  # not by number, which a transaction that fails gives up again
+        self._stall_seconds = CopyOptions().stall_seconds
 
     def number_of(self, tables: Site) -> int:
         text = json.dumps(tables, sort_keys=True)
-        self._books.run("INSERT OR IGNORE INTO sites (tables) VALUES (?)", text)
-        number: int = self._books.value("SELECT id FROM sites WHERE tables = ?", text)
+        self._transaction.run("INSERT OR IGNORE INTO sites (tables) VALUES (?)", text)
+        number: int = self._transaction.value("SELECT id FROM sites WHERE tables = ?", text)
         return number
 
     def tables(self, site: int) -> Site:
         tables: Site = json.loads(self._text(site))
         return tables
 
-    def of(self, site: int) -> Pool:
+    def of(self, site: int) -> DriverCache:
         if (text := self._text(site)) not in self._pools:
-            self._pools[text] = Pool(json.loads(text))
+            self._pools[text] = DriverCache(json.loads(text))
             self._pools[text].stall_seconds = self._stall_seconds
         return self._pools[text]
 
@@ -41,4 +43,4 @@ class Pools:
             pool.close()
 
     def _text(self, site: int) -> str:
-        return str(self._books.value("SELECT tables FROM sites WHERE id = ?", site))
+        return str(self._transaction.value("SELECT tables FROM sites WHERE id = ?", site))

@@ -11,23 +11,23 @@ from dagman.condor import eventlog
 from stork.errors import Cancelled
 from stork.places import key_of
 from stork.scheduler import destinations
-from stork.scheduler.sites import Pools
+from stork.scheduler.sites import Sites
 from stork.scheduler.space.lots import Lots
 from stork.scheduler.tasks import (
     FRESH_HISTORY,
     TASK_COLUMNS,
     Began,
-    Errand,
+    DatabaseCall,
+    FailedTry,
     Finished,
     News,
-    Setback,
-    Task,
+    QueueTask,
     Work,
     lane_of,
 )
-from stork.scheduler.transaction import Books
+from stork.scheduler.transaction import Transaction
 from stork.state.files import this_host, token
-from stork.transfer import Listed
+from stork.transfer import ListedFile
 from stork.transfer.bandwidth import Bandwidth
 
 CLEANUP_PRIORITY = 2**40  # above any that a user can give
@@ -35,19 +35,19 @@ CLEANUP_PRIORITY = 2**40  # above any that a user can give
 Sums = defaultdict[str, int]  # what to add to a request's columns
 
 
-class Ledger:
+class TaskStore:
     """For the scheduler's main thread. A transaction may fail and be repeated, so nothing here changes a task
     that has been handed out."""
 
-    def __init__(self, books: Books, lots: Lots, pools: Pools) -> None:
-        self._books = books
+    def __init__(self, transaction: Transaction, lots: Lots, pools: Sites) -> None:
+        self._transaction = transaction
         self.lots, self.pools = lots, pools
         self._works: WeakValueDictionary[int, Work] = WeakValueDictionary()
         self._bandwidths: WeakValueDictionary[str, Bandwidth] = WeakValueDictionary()  # by key
 
     def work(self, number: int) -> Work:
         if not (work := self._works.get(number)):
-            row = self._books.request(number)
+            row = self._transaction.request(number)
             self._works[number] = work = Work.of(row)
             work.pool = self.pools.of(row["site"])
             if work.request.bwlimit:
@@ -56,17 +56,17 @@ class Ledger:
 
     def recover(self) -> None:
         """Any task that the last scheduler had in memory may have begun."""
-        books = self._books
+        transaction = self._transaction
         query = "SELECT DISTINCT request FROM tasks INDEXED BY tasks_loaded WHERE state = 'loaded'"
-        requests = [number for (number,) in books.run(query)]
-        books.run(
+        requests = [number for (number,) in transaction.run(query)]
+        transaction.run(
             "UPDATE tasks SET state = 'ready', touched = action IN ('copy', 'discard') WHERE state = 'loaded'"
         )
         for number in requests:
-            if books.request(number)["state"] == "removing":
+            if transaction.request(number)["state"] == "removing":
                 self.clean_up(self.work(number))
 
-    def load(self, lane: str, limit: int, above: int | None = None) -> list[Task]:
+    def load(self, lane: str, limit: int, above: int | None = None) -> list[QueueTask]:
         """The first ready tasks of a lane; with `above`, only those of a higher priority."""
         first = (
             "SELECT * FROM tasks WHERE state = 'ready' AND lane = ? AND priority > ? "
@@ -74,27 +74,27 @@ class Ledger:
         )
         # As one value, and likewise in `_for_each`: at each row, sqlite3 queues for the interpreter behind
         # the threads that transfer.
-        packed = self._books.value(
+        packed = self._transaction.value(
             f"SELECT json_group_array(json_array({TASK_COLUMNS})) FROM ({first})",
             *(lane, -CLEANUP_PRIORITY if above is None else above, limit),
         )
         rows = json.loads(packed)
         works = {number: self.work(number) for number in {row[1] for row in rows}}
-        tasks = sorted((Task(row, works[row[1]]) for row in rows), key=attrgetter("rank"))
+        tasks = sorted((QueueTask(row, works[row[1]]) for row in rows), key=attrgetter("rank"))
         self._for_each([task.id for task in tasks], "UPDATE tasks SET state = 'loaded'")
         for task in tasks:
             if task.action == "copy" and task.work.request.leaves_same_files:
                 query = "SELECT stamp FROM stamps WHERE target = ?"
-                task.known = self._books.value(query, key_of(task.destination()))
+                task.known = self._transaction.value(query, key_of(task.destination()))
             if task.lot is not None and task.listed_size and task.action == "copy":
                 task.claimed = self.lots.claim(task, task.listed_size, task.listed_size)[0]
         return tasks
 
-    def save_token(self, task: Task) -> None:
+    def save_token(self, task: QueueTask) -> None:
         statement = "UPDATE tasks SET token = ?, history = ? WHERE id = ?"
-        self._books.run(statement, _stored(task.token), json.dumps(task.history), task.id)
+        self._transaction.run(statement, _stored(task.token), json.dumps(task.history), task.id)
 
-    def add_listed(self, lister: Task, files: list[Listed], is_first: bool) -> None:
+    def add_listed(self, lister: QueueTask, files: list[ListedFile], is_first: bool) -> None:
         work, prefix = lister.work, token()
         if is_first:
             self._forget_listed(work.id)
@@ -103,10 +103,10 @@ class Ledger:
         for index, (path, size, widest_mode, problem) in enumerate(files):
             name, error = os.fsencode(path), problem and str(problem)
             if work.request.shares_folder and not error:
-                error = destinations.claim(self._books, work, name)
+                error = destinations.claim(self._transaction, work, name)
             own = (name, None, "problem") if error else (name, size, action)
             rows.append((*own, error, widest_mode, f"{prefix}{index}", *shared))
-        self._books.database.executemany(
+        self._transaction.database.executemany(
             "INSERT INTO tasks (name, size, action, error, widest_mode, tag, request, lane, priority, lot, state) "
             "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'listed')",
             rows,
@@ -114,33 +114,33 @@ class Ledger:
 
     def inherit_leftovers(self, work: Work) -> None:
         """Have new tasks resume the partial files of failed ones, as when a DAG retries a node."""
-        books = self._books
-        if not books.first("SELECT 1 FROM tasks WHERE target IS NOT NULL"):
+        transaction = self._transaction
+        if not transaction.first("SELECT 1 FROM tasks WHERE target IS NOT NULL"):
             return
         query = "SELECT id, name FROM tasks WHERE request = ? AND action = 'copy'"
-        for number, name in books.run(query, work.id):
+        for number, name in transaction.run(query, work.id):
             target = _target(work, os.fsdecode(name))
-            if old := books.first("SELECT id, tag, token FROM tasks WHERE target = ?", target):
+            if old := transaction.first("SELECT id, tag, token FROM tasks WHERE target = ?", target):
                 statement = "UPDATE tasks SET tag = ?, token = ?, touched = ?, target = NULL WHERE id = ?"
-                books.run(statement, old["tag"], old["token"], True, number)
-                books.run(statement, token(), None, False, old["id"])
+                transaction.run(statement, old["tag"], old["token"], True, number)
+                transaction.run(statement, token(), None, False, old["id"])
 
     def clean_up(self, work: Work) -> None:
         """Of a removed request's tasks that are not in memory, keep those with a partial file to delete."""
-        books = self._books
+        transaction = self._transaction
         idle = "request = ? AND state != 'loaded' AND action != 'discard'"
         self.lots.abandon(
-            work, books.run(f"SELECT lot, name, action FROM tasks WHERE {idle} AND lot", work.id)
+            work, transaction.run(f"SELECT lot, name, action FROM tasks WHERE {idle} AND lot", work.id)
         )
-        books.run(f"DELETE FROM tasks WHERE {idle} AND NOT touched", work.id)
+        transaction.run(f"DELETE FROM tasks WHERE {idle} AND NOT touched", work.id)
         lane = lane_of([work.cleanup_route]) if work.routes else ""
-        books.run(
+        transaction.run(
             "UPDATE tasks SET action = 'discard', state = 'ready', lane = ?, priority = ?, lot = NULL, "
             f"target = NULL, history = {FRESH_HISTORY} WHERE {idle}",
             *(lane, CLEANUP_PRIORITY, work.id),
         )
-        books.fresh_lanes.add(lane)
-        books.update(work.id, "lane = ?", lane)
+        transaction.fresh_lanes.add(lane)
+        transaction.update(work.id, "lane = ?", lane)
 
     def record(self, news: list[News]) -> None:
         sums: defaultdict[Work, Sums] = defaultdict(lambda: defaultdict(int))
@@ -152,36 +152,37 @@ class Ledger:
                     self._go_on_to_source(item.task, item.result.source_state, item.result.size)
                 else:
                     finished.append(item.task.id)
-            elif isinstance(item, Setback):
+            elif isinstance(item, FailedTry):
                 self._set_back(item, sums[item.task.work])
             elif isinstance(item, Began):
-                self._books.update(item.work.id, "started = ?", item.time)
+                self._transaction.update(item.work.id, "started = ?", item.time)
                 self._note(item.work, eventlog.executing(this_host()))
-            elif isinstance(item, Errand):
+            elif isinstance(item, DatabaseCall):
                 item.answer = item.run()
         self._for_each(finished, "DELETE FROM tasks")
         for work, added in sums.items():
             assignments = ", ".join(f"{column} = {column} + ?" for column in added)
-            self._books.update(work.id, assignments, *added.values())
+            self._transaction.update(work.id, assignments, *added.values())
             if work.removed:
                 self.clean_up(work)
             elif work.request.dap_type == "sync":
                 self._prune_if_due(work)
 
     def _prune_if_due(self, work: Work) -> None:
-        if not self._books.first("SELECT 1 FROM tasks WHERE request = ? AND state > 'after'", work.id):
-            self._books.make_ready("request = ? AND state = 'after'", work.id)
+        if not self._transaction.first("SELECT 1 FROM tasks WHERE request = ? AND state > 'after'", work.id):
+            self._transaction.make_ready("request = ? AND state = 'after'", work.id)
 
     def list_problems_again(self, work: Work) -> None:
         """For a retry: what a listing could not use may have become a file, a folder, or nothing."""
-        books, problems = self._books, "request = ? AND action = 'problem'"
+        transaction, problems = self._transaction, "request = ? AND action = 'problem'"
         names = [
-            os.fsdecode(row[0]) for row in books.run(f"SELECT name FROM tasks WHERE {problems}", work.id)
+            os.fsdecode(row[0])
+            for row in transaction.run(f"SELECT name FROM tasks WHERE {problems}", work.id)
         ]
         if names:
-            books.run(f"DELETE FROM tasks WHERE {problems}", work.id)
-            books.update(work.id, "files = files - ?", len(names))
-            books.run(
+            transaction.run(f"DELETE FROM tasks WHERE {problems}", work.id)
+            transaction.update(work.id, "files = files - ?", len(names))
+            transaction.run(
                 "INSERT INTO tasks (request, action, tag, priority, state, token) "
                 "VALUES (?, 'list', ?, ?, 'failed', ?)",
                 *(work.id, token(), work.request.priority, json.dumps({"only": names})),
@@ -191,7 +192,7 @@ class Ledger:
         task, result, deleted, note = finished
         self._count_attempts(task, sums, successes=task.action in ("copy", "compare", "remove"))
         if note:
-            self._books.update(task.work.id, "note = ?", printable(note))
+            self._transaction.update(task.work.id, "note = ?", printable(note))
         if result:
             sums["files_done"] += not result.source_state  # a move is done once its source is gone
             sums["bytes_done"] += result.size
@@ -200,7 +201,9 @@ class Ledger:
                 sums["files_skipped"] += 1
                 sums["bytes_skipped"] += result.size
             if result.stamp and result.stamp != task.known:
-                self._books.run("REPLACE INTO stamps VALUES (?, ?)", key_of(task.destination()), result.stamp)
+                self._transaction.run(
+                    "REPLACE INTO stamps VALUES (?, ?)", key_of(task.destination()), result.stamp
+                )
             if task.lot is not None:
                 self.lots.land(task, result.size)
         elif task.action == "list":
@@ -213,56 +216,56 @@ class Ledger:
         elif task.action == "prune":
             sums["files_deleted"] += deleted
 
-    def _go_on_to_source(self, task: Task, state: str, size: int) -> None:
+    def _go_on_to_source(self, task: QueueTask, state: str, size: int) -> None:
         """The source of a move is deleted only once it is on record that its copy is safe."""
-        self._books.run(
+        self._transaction.run(
             "UPDATE tasks SET action = 'delete_source', state = 'ready', touched = false, history = NULL, "
             "token = ? WHERE id = ?",
             *(json.dumps({"state": state, "size": size}), task.id),
         )
-        self._books.fresh_lanes.add(task.lane)
+        self._transaction.fresh_lanes.add(task.lane)
 
-    def _listed(self, task: Task, sums: Sums) -> None:
-        books, work, listed = self._books, task.work, "request = ? AND state = 'listed'"
+    def _listed(self, task: QueueTask, sums: Sums) -> None:
+        transaction, work, listed = self._transaction, task.work, "request = ? AND state = 'listed'"
         query = f"SELECT count(*), total(size), total(action = 'problem') FROM tasks WHERE {listed}"
-        files, size, problems = books.run(query, work.id)[0]
+        files, size, problems = transaction.run(query, work.id)[0]
         sums["files"] += files
         sums["bytes_total"] += int(size)
         sums["files_failed"] += int(problems)
         if problems:
-            books.run(
+            transaction.run(
                 f"UPDATE tasks SET state = 'failed', lot = NULL WHERE {listed} AND action = 'problem'",
                 work.id,
             )
-        books.make_ready(listed, work.id)
+        transaction.make_ready(listed, work.id)
         self.inherit_leftovers(work)
         if work.request.dap_type == "sync" and not task.token:
-            books.run(
+            transaction.run(
                 "INSERT INTO tasks (request, action, tag, lane, priority, state) VALUES (?, 'prune', ?, ?, ?, 'after')",
                 *(work.id, token(), lane_of(work.routes), work.request.priority),
             )
 
-    def _set_back(self, setback: Setback, sums: Sums) -> None:
+    def _set_back(self, setback: FailedTry, sums: Sums) -> None:
         task, error, due = setback
-        books, work = self._books, task.work
+        transaction, work = self._transaction, task.work
         self._count_attempts(task, sums, successes=0)
         if task.action == "discard":
             if due is None:
-                books.run("DELETE FROM tasks WHERE id = ?", task.id)
-                books.update(work.id, "error = error || ?", f"; a partial file may be left: {error}")
+                transaction.run("DELETE FROM tasks WHERE id = ?", task.id)
+                transaction.update(work.id, "error = error || ?", f"; a partial file may be left: {error}")
                 return
         elif not isinstance(error, Cancelled) and not work.removed:
-            books.update(work.id, "error = ?", str(error))
+            transaction.update(work.id, "error = ?", str(error))
         lane = lane_of(task.routes[index] for index in sorted(task.open_routes())) or task.lane
         state = "failed" if due is None else "later" if due else "ready"
         target = _target(work, task.name) if due is None and task.token and task.action == "copy" else None
-        books.run(
+        transaction.run(
             "UPDATE tasks SET state = ?, lane = ?, due = ?, touched = ?, history = ?, token = ?, target = ?, "
             "error = ? WHERE id = ?",
             *(
                 state,
                 lane,
-                due and books.wall_time(due),
+                due and transaction.wall_time(due),
                 task.touched,
                 json.dumps(task.history),
                 _stored(task.token),
@@ -270,7 +273,7 @@ class Ledger:
             ),
             *(str(error), task.id),
         )
-        books.fresh_lanes.add(lane)
+        transaction.fresh_lanes.add(lane)
         if task.action == "list":
             self._forget_listed(work.id)
         if due is None and task.action in ("copy", "compare", "delete_source"):
@@ -278,23 +281,25 @@ class Ledger:
             if task.action == "copy" and task.lot is not None and not task.touched:
                 self.lots.unclaim(task.lot, task.destination())
 
-    def _count_attempts(self, task: Task, sums: Sums, successes: int) -> None:
+    def _count_attempts(self, task: QueueTask, sums: Sums, successes: int) -> None:
         sums["attempts"] += len(task.errors) + successes
         sums["bytes_moved"] += task.moved
         if task.lot is not None:
-            self._books.touched_lots.add(task.lot)
+            self._transaction.touched_lots.add(task.lot)
         for error in task.errors:
             self._note(task.work, eventlog.generic(f"Attempt failed: {error.reason}"))
 
     def _for_each(self, tasks: list[int], statement: str) -> None:
         if tasks:
-            self._books.run(f"{statement} WHERE id IN (SELECT value FROM json_each(?))", json.dumps(tasks))
+            self._transaction.run(
+                f"{statement} WHERE id IN (SELECT value FROM json_each(?))", json.dumps(tasks)
+            )
 
     def _forget_listed(self, number: int) -> None:
-        self._books.run("DELETE FROM tasks WHERE request = ? AND state = 'listed'", number)
+        self._transaction.run("DELETE FROM tasks WHERE request = ? AND state = 'listed'", number)
 
     def _note(self, work: Work, event: eventlog.LogEvent) -> None:
-        self._books.note(os.fsencode(work.request.log or ""), work.id, event)
+        self._transaction.note(os.fsencode(work.request.log or ""), work.id, event)
 
 
 def _target(work: Work, name: str) -> bytes:

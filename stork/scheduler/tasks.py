@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from dagman.common.problems import printable
 from stork.errors import PermanentError, TransferError
 from stork.requests import Request
-from stork.settings import Settings
+from stork.settings import StorkSettings
 from stork.state.database import Row
-from stork.transfer import Attempt, Options, Pool, Result, source_of
+from stork.transfer import CopyOptions, DriverCache, FileCopy, Result, source_of
 from stork.transfer.bandwidth import Bandwidth
 from stork.transfer.folders import ANY_MODE
 from stork.urls import Url
@@ -46,9 +46,9 @@ def lane_of(routes: Iterable[Route]) -> str:
 class Work:
     """A request, shared by its tasks."""
 
-    pool: Pool  # set before a task is handed out
+    pool: DriverCache  # set before a task is handed out
     bandwidth: Bandwidth | None = None  # of its own `bwlimit`
-    options: tuple[Settings, Options] | None = None  # for its attempts, while the settings are these
+    options: tuple[StorkSettings, CopyOptions] | None = None  # for its attempts, while the settings are these
 
     def __init__(self, number: int, request: Request, submitted: float, key: str = "") -> None:
         self.id = number
@@ -130,7 +130,7 @@ _NO_HISTORY = History()
 FRESH_HISTORY = "json_array(0, 0, 0, 0, 0, coalesce(json_extract(history, '$[5]'), ''))"  # keeps the scheme
 
 
-class Task:
+class QueueTask:
     """One thing to do on a thread. Its action is one of:
 
     list           turn a folder into tasks; a token's `only` names the entries to look at again
@@ -169,7 +169,7 @@ class Task:
         self.routes = [work.cleanup_route] if action == "discard" else work.routes
         self.route = self.history.route
         self.probes: tuple[str, ...] = ()  # the hosts, thought to be down, that it tries for all
-        self.attempt: Attempt | None = None
+        self.attempt: FileCopy | None = None
         self.errors: list[TransferError] = []
         self.began = 0.0
         self.position = self.moved = self.claimed = 0
@@ -206,21 +206,21 @@ class Began(NamedTuple):
 
 
 class Finished(NamedTuple):
-    task: Task
+    task: QueueTask
     result: Result | None = None  # of a copy or a comparison
     deleted: int = 0  # files, by a prune
     note: str = ""  # for the user
 
 
-class Setback(NamedTuple):
-    task: Task
+class FailedTry(NamedTuple):
+    task: QueueTask
     error: TransferError
     due: (
         float | None
     )  # when to try again, on the monotonic clock; 0 for as soon as its hosts allow; None for never
 
 
-class Errand:
+class DatabaseCall:
     """Something that a thread needs in the database before it can go on."""
 
     def __init__(self, run: Callable[[], Any]) -> None:
@@ -229,5 +229,5 @@ class Errand:
         self.committed = Event()
 
 
-Outcome = Finished | Setback
-News = Began | Outcome | Errand
+Outcome = Finished | FailedTry
+News = Began | Outcome | DatabaseCall

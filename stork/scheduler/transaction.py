@@ -17,7 +17,7 @@ _CLOCK_STEP = 2.0  # seconds by which the two clocks must part, for the wall clo
 _SUCCEEDED, _FAILED = eventlog.terminated(0), eventlog.terminated(1)
 
 
-class Books:
+class Transaction:
     def __init__(self, database: Connection) -> None:
         self.database = database
         self.now = time.time()

@@ -19,11 +19,11 @@ from stork.errors import (
 )
 from stork.protocols.driver import already_there
 from stork.scheduler import installation, retries
-from stork.scheduler.dispatcher import Dispatcher
+from stork.scheduler.dispatcher import TransferDispatcher
 from stork.scheduler.log import complain, describe_fault
-from stork.scheduler.task_store import Ledger
-from stork.scheduler.tasks import Finished, Outcome, Setback, Task, Work
-from stork.transfer import Attempt, Listed, Listing, Options, Result, Token
+from stork.scheduler.task_store import TaskStore
+from stork.scheduler.tasks import FailedTry, Finished, Outcome, QueueTask, Work
+from stork.transfer import CopyOptions, FileCopy, ListedFile, Listing, Result, Token
 from stork.transfer.bandwidth import Bandwidth
 from stork.urls import Url
 
@@ -33,13 +33,13 @@ _BRIEF_RETRIES, _BRIEF_SECONDS = 2, 2.0
 _PROOF_OF_LIFE_SECONDS = 1.0  # a small upload is read whole before its host is even called
 
 
-class Worker:
-    """Shared by all threads. It reaches the ledger only through `Dispatcher.ask`."""
+class TaskRunner:
+    """Shared by all threads. It reaches the task store only through `TransferDispatcher.ask`."""
 
-    def __init__(self, ledger: Ledger, wake: Callable[[], None]) -> None:
-        self.dispatcher = Dispatcher(self._perform, wake)
+    def __init__(self, task_store: TaskStore, wake: Callable[[], None]) -> None:
+        self.dispatcher = TransferDispatcher(self._perform, wake)
         self.is_outdated = False  # the package has changed, and a new scheduler must take over
-        self._ledger = ledger
+        self._task_store = task_store
         self._bandwidth = Bandwidth()
         self._actions = {
             "compare": self._compare,
@@ -50,19 +50,19 @@ class Worker:
             "discard": self._discard,
         }
 
-    def _perform(self, task: Task) -> Outcome:
+    def _perform(self, task: QueueTask) -> Outcome:
         task.began = time.monotonic()
         outcome = self._try(task)
         if self._is_worth_a_brief_retry(outcome):
             with suppress(ImportError):  # the queue's own retry follows
                 outcome = self._retry_briefly(task)
-        has_failed = isinstance(outcome, Setback) and outcome.due is None
+        has_failed = isinstance(outcome, FailedTry) and outcome.due is None
         if has_failed and task.action == "copy" and task.touched and not _is_worth_keeping(task):
             with suppress(Exception):  # it stays `touched`, for `stork rm`
                 self._discard(task)
         return outcome
 
-    def _try(self, task: Task) -> Outcome:
+    def _try(self, task: QueueTask) -> Outcome:
         try:
             if task.is_unwanted:
                 raise Cancelled("removed")
@@ -76,7 +76,7 @@ class Worker:
             failure = self._unexpected(task, error)
         return retries.judge(task, failure, self.dispatcher.settings)
 
-    def _unexpected(self, task: Task, error: Exception) -> TransferError:
+    def _unexpected(self, task: QueueTask, error: Exception) -> TransferError:
         if installation.has_changed():
             self.is_outdated = True
             self.dispatcher.stop()
@@ -104,7 +104,7 @@ class Worker:
             and time.monotonic() - task.began < _BRIEF_SECONDS
         )
 
-    def _retry_briefly(self, task: Task) -> Outcome:
+    def _retry_briefly(self, task: QueueTask) -> Outcome:
         import tenacity
 
         def again() -> Outcome:
@@ -119,13 +119,13 @@ class Worker:
         )
         return retrying(again)
 
-    def _copy(self, task: Task) -> Result:
+    def _copy(self, task: QueueTask) -> Result:
         work = task.work
         source, destination = task.source(), task.destination()
         if len(work.routes) > 1:
             self._change_protocol(task, destination)
         task.position, was_touched = 0, task.touched
-        task.attempt = Attempt(
+        task.attempt = FileCopy(
             work.pool,
             source,
             destination,
@@ -136,7 +136,7 @@ class Worker:
             progress=partial(self._progress, task),
             widest_mode=task.widest_mode,
             known=task.known,
-            slots=_Streams(self.dispatcher, task),
+            slots=_StreamSlots(self.dispatcher, task),
             may_have_begun=task.touched or bool(task.token),
         )
         try:
@@ -158,13 +158,13 @@ class Worker:
         finally:
             task.attempt = None
 
-    def _options(self, work: Work) -> Options:
+    def _options(self, work: Work) -> CopyOptions:
         settings = self.dispatcher.settings
         if not work.options or work.options[0] is not settings:
             work.options = settings, work.request.options(settings)
         return work.options[1]
 
-    def _change_protocol(self, task: Task, destination: Url) -> None:
+    def _change_protocol(self, task: QueueTask, destination: Url) -> None:
         """What was written by one protocol is not built on by another, which may lead to another store."""
         if task.history.scheme not in ("", destination.scheme):
             with suppress(TransferError):
@@ -172,16 +172,16 @@ class Worker:
             task.token = None
         task.history = task.history._replace(scheme=destination.scheme)
 
-    def _save(self, task: Task, token: Token) -> None:
+    def _save(self, task: QueueTask, token: Token) -> None:
         task.token = token or None
-        self.dispatcher.ask(partial(self._ledger.save_token, task))
+        self.dispatcher.ask(partial(self._task_store.save_token, task))
 
-    def _progress(self, task: Task, position: int, size: int | None, moved: int) -> None:
+    def _progress(self, task: QueueTask, position: int, size: int | None, moved: int) -> None:
         task.touched = True
         if task.lot is not None and (needed := max(position, size or 0)) > task.claimed:
             wished = needed if size else 2 * needed
             task.claimed, refusal = self.dispatcher.ask(
-                partial(self._ledger.lots.claim, task, needed, wished)
+                partial(self._task_store.lots.claim, task, needed, wished)
             )
             if refusal:
                 raise PermanentError(refusal, task.destination())
@@ -194,7 +194,7 @@ class Worker:
         if task.probes and moved and time.monotonic() - task.began > _PROOF_OF_LIFE_SECONDS:
             self.dispatcher.host_answers(task)
 
-    def _list(self, task: Task) -> Finished:
+    def _list(self, task: QueueTask) -> Finished:
         """The names go to the database in parts, and become tasks when the listing is whole."""
         work, request = task.work, task.work.request
         source, destination, *_ = work.routes[task.route]
@@ -217,12 +217,12 @@ class Worker:
             files = list(islice(listed, _LISTED_AT_ONCE))
             if not (files or part or task.token) and task.route:
                 raise NotFound(f"is empty, and {work.routes[0].source} could not be listed", source)
-            self.dispatcher.ask(partial(self._ledger.add_listed, task, files, part == 0))
+            self.dispatcher.ask(partial(self._task_store.add_listed, task, files, part == 0))
             if work.removed or len(files) < _LISTED_AT_ONCE:
                 break
         return Finished(task, note=listing.note())
 
-    def _extras(self, task: Task) -> Iterator[Listed]:
+    def _extras(self, task: QueueTask) -> Iterator[ListedFile]:
         work, source = task.work, task.source()
         destination = work.routes[0].destination
         if (
@@ -232,25 +232,25 @@ class Worker:
         ):
             for path in transfer.extras(work.pool, source, destination, work.request.filters(), "follow"):
                 if not path.endswith("/"):
-                    yield Listed(
+                    yield ListedFile(
                         path, problem=PermanentError("is not in the source", destination.below(path))
                     )
 
-    def _compare(self, task: Task) -> Finished:
+    def _compare(self, task: QueueTask) -> Finished:
         work = task.work
         ends = task.source(), task.destination()
         return Finished(
             task, Result(transfer.check(work.pool, *ends, self._options(work), work.request.size_only), 0)
         )
 
-    def _delete_source(self, task: Task) -> Finished:
+    def _delete_source(self, task: QueueTask) -> Finished:
         assert task.token
         transfer.delete_source(
             task.work.pool, task.source(), task.destination(), task.token["state"], task.token["size"]
         )
         return Finished(task)
 
-    def _prune(self, task: Task) -> Finished:
+    def _prune(self, task: QueueTask) -> Finished:
         work, request = task.work, task.work.request
         only = None if request.deletions is None else set(request.deletions)
         if only is not None and not only:
@@ -260,12 +260,12 @@ class Worker:
         )
         return Finished(task, deleted=sum(1 for _ in deleted))
 
-    def _remove(self, task: Task) -> Finished:
+    def _remove(self, task: QueueTask) -> Finished:
         work = task.work
         transfer.remove(work.pool, work.routes[0].destination, work.request.recursive_copy)
         return Finished(task)
 
-    def _discard(self, task: Task) -> Finished:
+    def _discard(self, task: QueueTask) -> Finished:
         work = task.work
         scheme = task.history.scheme
         route = next((one for one in work.routes if one.destination.scheme == scheme), work.routes[0])
@@ -274,11 +274,11 @@ class Worker:
         return Finished(task)
 
 
-class _Streams(NamedTuple):
+class _StreamSlots(NamedTuple):
     """The `Slots` of a task."""
 
-    dispatcher: Dispatcher
-    task: Task
+    dispatcher: TransferDispatcher
+    task: QueueTask
 
     def take(self) -> bool:
         return self.dispatcher.take_stream(self.task)
@@ -287,7 +287,7 @@ class _Streams(NamedTuple):
         self.dispatcher.give_back_stream(self.task)
 
 
-def _only(listed: Iterable[Listed], paths: set[str]) -> Iterator[Listed]:
+def _only(listed: Iterable[ListedFile], paths: set[str]) -> Iterator[ListedFile]:
     """The entries at these paths and below them."""
     with suppress(NothingMatches):
         for one in listed:
@@ -295,7 +295,7 @@ def _only(listed: Iterable[Listed], paths: set[str]) -> Iterator[Listed]:
                 yield one
 
 
-def _is_worth_keeping(failed: Task) -> bool:
+def _is_worth_keeping(failed: QueueTask) -> bool:
     """Whether a retry could build on its partial file, as after an outage or a token that has expired."""
     error = failed.errors[-1]
     is_hopeless = isinstance(error, NotFound) or (

@@ -9,7 +9,7 @@ from typing import TypeVar
 from urllib.parse import quote
 
 from stork.state.files import open_private
-from stork.state.folder import FORMAT, Folder
+from stork.state.folder import FORMAT, QueueFolder
 
 Connection = sqlite3.Connection
 Row = sqlite3.Row
@@ -93,7 +93,7 @@ UPDATE tasks SET tag = '1:' || tag WHERE touched OR token IS NOT NULL OR state =
 _STEPS = (_FORMAT_1, _FORMAT_2)  # each leads from the format before it
 
 
-def open_for_writing(folder: Folder) -> Connection:
+def open_for_writing(folder: QueueFolder) -> Connection:
     """For the holder of the lease alone. It undoes a commit that a crash left half made."""
     folder.header()
     os.close(open_private(folder.database, os.O_WRONLY | os.O_CREAT))
@@ -128,7 +128,7 @@ class Torn(Exception):
     """A commit was under way during a read, or was cut short by a crash."""
 
 
-def read(folder: Folder, query: Callable[[Connection], T]) -> T | None:
+def read(folder: QueueFolder, query: Callable[[Connection], T]) -> T | None:
     """What `query` makes of one committed state, or None if there is no database yet.
 
     SQLite marks its journal before it touches the database, and counts the commit in the header before it
@@ -149,7 +149,7 @@ def read(folder: Folder, query: Callable[[Connection], T]) -> T | None:
             raise Torn from None
 
 
-def _is_committing(folder: Folder) -> bool:
+def _is_committing(folder: QueueFolder) -> bool:
     try:
         with open(folder.journal, "rb", buffering=0) as journal:
             return any(journal.read(8))
@@ -157,7 +157,7 @@ def _is_committing(folder: Folder) -> bool:
         return False
 
 
-def _connect(folder: Folder, options: str) -> Connection:
+def _connect(folder: QueueFolder, options: str) -> Connection:
     address = f"file:{quote(os.fsencode(folder.database))}?vfs=unix-none&{options}"
     database = sqlite3.connect(address, uri=True, isolation_level=None)
     database.row_factory = Row

@@ -20,7 +20,7 @@ class SchedulerCannotRun(QueueError):
     """No scheduler starts, or the one that runs can record nothing. The queue has lost nothing."""
 
 
-class Folder:
+class QueueFolder:
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
         self.database = os.path.join(self.path, "queue.db")

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from stork.state.files import names_in, token, write_whole
-from stork.state.folder import FORMAT, Folder
+from stork.state.folder import FORMAT, QueueFolder
 
 Order = dict[str, Any]
 
@@ -17,7 +17,7 @@ _SUFFIXES = tuple(f".v{number}.json" for number in range(1, FORMAT + 1))
 _last_stamp = 0
 
 
-def post(folder: Folder, order: Order, format: int = 1) -> str:
+def post(folder: QueueFolder, order: Order, format: int = 1) -> str:
     """The path of the order's file. Names sort in the order of posting. `format` is the oldest that can
     carry it out, so that a scheduler from before an upgrade goes on serving what it can."""
     global _last_stamp
@@ -29,7 +29,7 @@ def post(folder: Folder, order: Order, format: int = 1) -> str:
     return path
 
 
-def pending(folder: Folder) -> list[str]:
+def pending(folder: QueueFolder) -> list[str]:
     return [os.path.join(folder.inbox, name) for name in names_in(folder.inbox) if name.endswith(_SUFFIXES)]
 
 

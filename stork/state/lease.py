@@ -31,7 +31,7 @@ class Holder(NamedTuple):
 class Lease:
     """Held by the scheduler."""
 
-    def __init__(self, path: str, bell: wakeup.Bell) -> None:
+    def __init__(self, path: str, bell: wakeup.WakeupPipe) -> None:
         self._path = path
         self.bell = bell
         self.trouble: OSError | None = None  # why it was not renewed, other than being gone
@@ -62,7 +62,7 @@ def acquire(folder: str) -> Lease | None:
     last = max(_numbers(folder), default=0)
     if _live_holder(folder, last, wake=True):
         return None
-    bell = wakeup.Bell(folder)
+    bell = wakeup.WakeupPipe(folder)
     try:
         is_ours = _claim(folder, last + 1, bell)
     except BaseException:
@@ -75,7 +75,7 @@ def acquire(folder: str) -> Lease | None:
     return Lease(os.path.join(folder, str(last + 1)), bell)
 
 
-def _claim(folder: str, number: int, bell: wakeup.Bell) -> bool:
+def _claim(folder: str, number: int, bell: wakeup.WakeupPipe) -> bool:
     path = os.path.join(folder, str(number))
     claimant = {"host": this_host(), "pid": os.getpid(), "bell": bell.name}
     if not bell.is_named_pipe:

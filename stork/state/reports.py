@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dagman.common.problems import printable
 from stork.state.database import Connection, Row
-from stork.state.folder import FORMAT, Folder
+from stork.state.folder import FORMAT, QueueFolder
 
 PAGE = 500  # rows in one read, which must fit between two commits
 
@@ -69,7 +69,7 @@ class Summary(NamedTuple):
     lots: list[Lot]
 
 
-def read_live(folder: Folder) -> Live:
+def read_live(folder: QueueFolder) -> Live:
     try:
         with open(folder.progress, "rb") as file:
             figures = json.load(file)

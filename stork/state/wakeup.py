@@ -15,7 +15,7 @@ from stork.state.files import discard, names_in, this_host, token
 _POLL_SECONDS = 0.1
 
 
-class Bell:
+class WakeupPipe:
     """Something to wait on, which other threads and processes can ring."""
 
     def __init__(self, folder: str) -> None:

@@ -10,12 +10,12 @@ class from `stork.errors`.
 """
 
 from stork.protocols.driver import Info, Token
-from stork.transfer.attempt import Attempt, discard
+from stork.transfer.attempt import FileCopy, discard
 from stork.transfer.compare import check, would_copy
 from stork.transfer.deleting import delete_source, extras, prune, remove
 from stork.transfer.durable import make_durable
 from stork.transfer.folders import (
-    Listed,
+    ListedFile,
     Listing,
     Pair,
     expand,
@@ -25,20 +25,20 @@ from stork.transfer.folders import (
     source_of,
     stat,
 )
-from stork.transfer.options import IfExists, Options, Result, parse_checksum
+from stork.transfer.options import CopyOptions, IfExists, Result, parse_checksum
 from stork.transfer.patterns import Filters
-from stork.transfer.pool import Pool, cancelling_when
+from stork.transfer.pool import DriverCache, cancelling_when
 
 __all__ = [
-    "Attempt",
+    "CopyOptions",
+    "DriverCache",
+    "FileCopy",
     "Filters",
     "IfExists",
     "Info",
-    "Listed",
+    "ListedFile",
     "Listing",
-    "Options",
     "Pair",
-    "Pool",
     "Result",
     "Token",
     "cancelling_when",

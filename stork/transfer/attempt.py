@@ -23,8 +23,8 @@ from stork.protocols.driver import (
 )
 from stork.transfer.compare import Comparison, state_of
 from stork.transfer.folders import ANY_MODE, folded, probe_in
-from stork.transfer.options import Options, Result, parse_checksum
-from stork.transfer.pool import Lease, Pool
+from stork.transfer.options import CopyOptions, Result, parse_checksum
+from stork.transfer.pool import BorrowedDrivers, DriverCache
 from stork.transfer.streams import Slots, Streams, in_steps
 from stork.urls import WEB_SCHEMES, Url
 
@@ -37,7 +37,7 @@ class _CallerFailed(BaseException):
     """Carries a callback's exception past the drivers, which would take it for their own."""
 
 
-class Attempt:
+class FileCopy:
     """One try at copying the file `source` to the file name `destination`, making missing folders.
 
     `tag` is any text that is the same for every attempt at this transfer, across restarts, and for no other
@@ -60,10 +60,10 @@ class Attempt:
 
     def __init__(
         self,
-        pool: Pool,
+        pool: DriverCache,
         source: Url,
         destination: Url,
-        options: Options,
+        options: CopyOptions,
         *,
         tag: str,
         token: Token | None = None,
@@ -78,7 +78,7 @@ class Attempt:
         self._widest_mode, self._may_have_begun = widest_mode, may_have_begun
         self._is_resumed = False
         self._may_replace = options.if_exists == "replace"
-        self._lease = Lease(pool, options)
+        self._lease = BorrowedDrivers(pool, options)
         self._urls = source, destination
         self._options = options
         self._tag = tag
@@ -285,12 +285,12 @@ class Attempt:
         part_size, first_gap, *beyond = self._token["parts"]
         noted = {*range(0, first_gap, part_size), *beyond}
 
-        def save(lease: Lease, stored: set[int]) -> None:
+        def save(lease: BorrowedDrivers, stored: set[int]) -> None:
             gap = next(start for start in count(0, part_size) if start not in stored)
             self._token["parts"] = [part_size, gap, *sorted(start for start in stored if start > gap)]
             self._tell(lease, self._save, dict(self._token))
 
-        def progress(lease: Lease, position: int, moved: int) -> None:
+        def progress(lease: BorrowedDrivers, position: int, moved: int) -> None:
             self._tell(lease, self._progress, position, info.size, moved)
 
         goes_on = self._source.url.scheme in WEB_SCHEMES and not noted
@@ -438,7 +438,9 @@ class Attempt:
     def _save_token(self) -> None:
         self._tell(self._lease, self._save, dict(self._token))
 
-    def _tell(self, lease: Lease, callback: Callable[..., object] | None, *arguments: object) -> None:
+    def _tell(
+        self, lease: BorrowedDrivers, callback: Callable[..., object] | None, *arguments: object
+    ) -> None:
         if callback:
             lease.paused = True
             try:
@@ -458,9 +460,9 @@ def _gains_by_streams(source: Url, destination: Url) -> bool:
     return not (source.is_local and destination.is_local)
 
 
-def discard(pool: Pool, destination: Url, tag: str, token: Token | None = None) -> None:
+def discard(pool: DriverCache, destination: Url, tag: str, token: Token | None = None) -> None:
     """Delete the partial file or multipart upload of a transfer that is given up, if there is one.
     No attempt at it may be running. A whole file under the final name is left alone."""
-    with Lease(pool) as lease, lease.borrow(destination) as driver:
+    with BorrowedDrivers(pool) as lease, lease.borrow(destination) as driver:
         begin = driver.upload_in_place if "in_place" in (token or ()) else driver.upload
         begin(destination, tag, dict(token or {}), lambda: None).discard()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from stork.errors import PermanentError
 from stork.protocols.driver import Info, already_there, folder_in_the_way, not_a_file
-from stork.transfer.options import Options, parse_checksum
-from stork.transfer.pool import End, Lease, Pool
+from stork.transfer.options import CopyOptions, parse_checksum
+from stork.transfer.pool import BorrowedDrivers, DriverCache, End
 from stork.urls import Url
 
 _SAME_TIME = 2e-6  # seconds: what a float loses of a time
@@ -26,7 +26,9 @@ class Comparison:
     """A stamp sums up the sizes and times of two files that were found to have the same content. Whoever
     keeps it, and gives it to the next Comparison as `known`, spares that one the reading of both."""
 
-    def __init__(self, source: End, destination: End, options: Options, known: bytes | None = None) -> None:
+    def __init__(
+        self, source: End, destination: End, options: CopyOptions, known: bytes | None = None
+    ) -> None:
         self._source, self._destination, self._options, self._known = source, destination, options, known
         self._info: Info | None = None
         self._is_too_fresh = False
@@ -140,20 +142,22 @@ def state_of(info: Info) -> str:
     return f"{info.size} {info.modified} {info.version} {info.md5}"
 
 
-def would_copy(pool: Pool, source: Url, destination: Url, options: Options, known: bytes | None) -> bool:
+def would_copy(
+    pool: DriverCache, source: Url, destination: Url, options: CopyOptions, known: bytes | None
+) -> bool:
     """What an Attempt would decide. Nothing is written."""
     if options.if_exists == "replace" and not options.sync_only:
         return True
-    with Lease(pool, options) as lease:
+    with BorrowedDrivers(pool, options) as lease:
         ends = lease.borrow(source), lease.borrow(destination)
         with ends[1] as driver:
             there = driver.find(destination)
         return not there or Comparison(*ends, options, known).decide(there).copy
 
 
-def check(pool: Pool, source: Url, destination: Url, options: Options, size_only: bool) -> int:
+def check(pool: DriverCache, source: Url, destination: Url, options: CopyOptions, size_only: bool) -> int:
     """The size of a file that is the same at both ends, or has `options.checksum`. Else PermanentError."""
-    with Lease(pool, options) as lease:
+    with BorrowedDrivers(pool, options) as lease:
         ends = lease.borrow(source), lease.borrow(destination)
         with ends[1] as driver:
             there = driver.find(destination)

@@ -11,12 +11,12 @@ from stork.transfer.compare import state_of
 from stork.transfer.durable import sync_folders
 from stork.transfer.folders import find, folded, probe_in
 from stork.transfer.patterns import Filters, Wildcards, fixed_part
-from stork.transfer.pool import Lease, Pool
+from stork.transfer.pool import BorrowedDrivers, DriverCache
 from stork.transfer.walk import Links, Walk, all_entries, check_depth, entries_of, real_path
 from stork.urls import WEB_SCHEMES, Url
 
 
-def remove(pool: Pool, url: Url, recursive: bool = False) -> None:
+def remove(pool: DriverCache, url: Url, recursive: bool = False) -> None:
     """Delete a file, or what `*` matches; a folder and all in it only if `recursive`. What is not there
     counts as deleted, so it is safe to repeat. Links are deleted, not followed."""
     with suppress(NotFound):
@@ -27,7 +27,7 @@ def remove(pool: Pool, url: Url, recursive: bool = False) -> None:
         sync_folders(one.parent for one in doomed)
 
 
-def _matches(pool: Pool, pattern: Url) -> Iterator[Url]:
+def _matches(pool: DriverCache, pattern: Url) -> Iterator[Url]:
     wildcards = Wildcards(pattern)
     folders = [(fixed_part(pattern), wildcards.start, 0)]
     for folder, before, depth in folders:
@@ -41,8 +41,8 @@ def _matches(pool: Pool, pattern: Url) -> Iterator[Url]:
                 folders.append((folder.child(name), positions, depth + 1))
 
 
-def _remove(pool: Pool, url: Url, recursive: bool) -> None:
-    with Lease(pool) as lease, lease.borrow(url) as driver:
+def _remove(pool: DriverCache, url: Url, recursive: bool) -> None:
+    with BorrowedDrivers(pool) as lease, lease.borrow(url) as driver:
         if driver.is_link(url) or not driver.stat(url).is_folder:
             driver.remove(url)
             return
@@ -68,7 +68,7 @@ def _remove(pool: Pool, url: Url, recursive: bool) -> None:
                 driver.remove_folder(folder)
 
 
-def delete_source(pool: Pool, source: Url, destination: Url, state: str, size: int) -> None:
+def delete_source(pool: DriverCache, source: Url, destination: Url, state: str, size: int) -> None:
     """End a move. `state` is that of the source before it was copied. It is safe to repeat."""
     if not (now := find(pool, source)):
         return
@@ -76,11 +76,13 @@ def delete_source(pool: Pool, source: Url, destination: Url, state: str, size: i
         raise PermanentError("has changed since it was copied, and was kept. Move it again.", source)
     if not (copy := find(pool, destination)) or copy.size not in (None, size):
         raise PermanentError("was kept, since its copy has gone or changed. Move it again.", source)
-    with suppress(NotFound), Lease(pool) as lease, lease.borrow(source) as driver:
+    with suppress(NotFound), BorrowedDrivers(pool) as lease, lease.borrow(source) as driver:
         driver.remove(source)
 
 
-def extras(pool: Pool, source: Url, destination: Url, filters: Filters, links: Links = "list") -> list[str]:
+def extras(
+    pool: DriverCache, source: Url, destination: Url, filters: Filters, links: Links = "list"
+) -> list[str]:
     """The paths that only the destination has. Those of folders end in a slash, and come after their files.
     What the filters leave out is no extra. Raises unless the source can be listed whole."""
     return _compare_trees(pool, source, destination, filters, links).extras
@@ -92,7 +94,9 @@ class _Trees(NamedTuple):
     sample: str | None  # one of its files
 
 
-def _compare_trees(pool: Pool, source: Url, destination: Url, filters: Filters, links: Links) -> _Trees:
+def _compare_trees(
+    pool: DriverCache, source: Url, destination: Url, filters: Filters, links: Links
+) -> _Trees:
     if not find(pool, destination):
         return _Trees([], [], None)
     wanted, linked, sample = set(), [], None
@@ -139,7 +143,7 @@ def _with_folders_above(path: str) -> Iterator[str]:
     return accumulate(path.split("/"), "{}/{}".format)
 
 
-def _spare_source(pool: Pool, source: Url, destination: Url, trees: _Trees, doomed: list[str]) -> None:
+def _spare_source(pool: DriverCache, source: Url, destination: Url, trees: _Trees, doomed: list[str]) -> None:
     """Raises if the extras are the source's own files, reached by another protocol or through a link."""
     if trees.sample:
         own_folder = source.below(trees.sample).parent
@@ -147,7 +151,11 @@ def _spare_source(pool: Pool, source: Url, destination: Url, trees: _Trees, doom
             if not path.endswith(f"/{trees.sample}"):
                 continue
             folder = destination.below(path).parent
-            with Lease(pool) as lease, lease.borrow(folder) as driver, probe_in(driver, folder) as name:
+            with (
+                BorrowedDrivers(pool) as lease,
+                lease.borrow(folder) as driver,
+                probe_in(driver, folder) as name,
+            ):
                 is_source = name and find(pool, own_folder.child(name))
             if is_source:
                 raise PermanentError(
@@ -171,7 +179,7 @@ def _spare_source(pool: Pool, source: Url, destination: Url, trees: _Trees, doom
 
 
 def prune(
-    pool: Pool, source: Url, destination: Url, filters: Filters, only: Collection[str] | None
+    pool: DriverCache, source: Url, destination: Url, filters: Filters, only: Collection[str] | None
 ) -> Iterator[str]:
     """Delete the `extras`, or those of them that are in `only`, and yield each file that has gone."""
     trees = _compare_trees(pool, source, destination, filters, "list")
@@ -179,7 +187,7 @@ def prune(
     _spare_source(pool, source, destination, trees, doomed)
     for path in doomed:
         url = destination.below(path.removesuffix("/"))
-        with suppress(NotFound), Lease(pool) as lease, lease.borrow(url) as driver:
+        with suppress(NotFound), BorrowedDrivers(pool) as lease, lease.borrow(url) as driver:
             if not path.endswith("/"):
                 driver.remove(url)
             elif not all_entries(driver, url, was_listed=True):

@@ -8,16 +8,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stork.errors import NotFound, PermanentError
-from stork.protocols.driver import Driver, Info, RenamingDriver, partial_of
+from stork.protocols.driver import Info, ProtocolDriver, RenamingDriver, partial_of
 from stork.transfer.patterns import Filters, fixed_part
-from stork.transfer.pool import Lease, Pool
-from stork.transfer.walk import Entry, Links, Walk
+from stork.transfer.pool import BorrowedDrivers, DriverCache
+from stork.transfer.walk import Links, Walk, WalkEntry
 from stork.urls import Url
 
 ANY_MODE = 0o777
 
 
-class Listed(NamedTuple):
+class ListedFile(NamedTuple):
     name: str  # a path below the source and the destination, empty for the source itself
     size: int | None = None  # where the listing tells it
     widest_mode: int = ANY_MODE  # see `Attempt`
@@ -31,24 +31,24 @@ class Pair(NamedTuple):
     widest_mode: int = ANY_MODE
 
 
-def stat(pool: Pool, url: Url) -> Info:
+def stat(pool: DriverCache, url: Url) -> Info:
     """Fresh facts about a file or folder. Raises NotFound, and never for a server that is down."""
-    with Lease(pool) as lease, lease.borrow(url) as driver:
+    with BorrowedDrivers(pool) as lease, lease.borrow(url) as driver:
         return driver.stat(url)
 
 
-def find(pool: Pool, url: Url) -> Info | None:
-    with Lease(pool) as lease, lease.borrow(url) as driver:
+def find(pool: DriverCache, url: Url) -> Info | None:
+    with BorrowedDrivers(pool) as lease, lease.borrow(url) as driver:
         return driver.find(url)
 
 
-def free_space(pool: Pool, folder: Url) -> int | None:
+def free_space(pool: DriverCache, folder: Url) -> int | None:
     """The bytes free in a folder, which need not exist yet, or None where the protocol cannot tell."""
-    with Lease(pool) as lease, lease.borrow(folder) as driver:
+    with BorrowedDrivers(pool) as lease, lease.borrow(folder) as driver:
         return driver.free_space(folder)
 
 
-def is_tree(pool: Pool, source: Url, recursive: bool) -> bool:
+def is_tree(pool: DriverCache, source: Url, recursive: bool) -> bool:
     """Whether it is a folder or a pattern. No server is asked, unless `recursive`."""
     return source.has_wildcard or source.is_folder or (recursive and stat(pool, source).is_folder)
 
@@ -66,7 +66,7 @@ class Listing:
 
     def __init__(
         self,
-        pool: Pool,
+        pool: DriverCache,
         source: Url,
         destination: Url,
         recursive: bool = False,
@@ -93,10 +93,10 @@ class Listing:
         self._twin_folder: str | None = None  # an earlier one that differs from it only in case
         self._circles: list[str] = []  # links that were not followed
 
-    def __iter__(self) -> Iterator[Listed]:
+    def __iter__(self) -> Iterator[ListedFile]:
         if not is_tree(self._pool, self._source, self._recursive):
             if self._filters.takes(self._source.name):
-                yield Listed("")
+                yield ListedFile("")
             elif self._filters.include:
                 raise NotFound("does not match include", self._source)
             return
@@ -104,9 +104,9 @@ class Listing:
         for entry in self._walk:
             if entry.kind == "file":
                 problem = self._lands_in_source(entry.path) or self._clash(entry.path)
-                yield Listed(entry.path, entry.info.size, widest, problem)
+                yield ListedFile(entry.path, entry.info.size, widest, problem)
             elif entry.kind == "problem":
-                yield Listed(entry.path, problem=entry.problem)
+                yield ListedFile(entry.path, problem=entry.problem)
             elif entry.kind == "circle":
                 self._circles.append(entry.path)
             elif self._make_folders:
@@ -150,7 +150,7 @@ class Listing:
         )
         return inner.removeprefix(outer) if inner.startswith(outer) else ""
 
-    def _prepare(self, entry: Entry) -> int:
+    def _prepare(self, entry: WalkEntry) -> int:
         """Returns the widest mode for the files in the folder."""
         widest = self._widest.get(entry.path.rpartition("/")[0], ANY_MODE)
         mode = ANY_MODE if entry.info.mode is None else entry.info.mode | 0o700
@@ -158,7 +158,7 @@ class Listing:
         is_left_out = entry.kind == "empty folder" and not self._filters
         if is_private or is_left_out:
             folder = self._destination.below(entry.path) if entry.path else self._destination
-            with Lease(self._pool) as lease, lease.borrow(folder) as driver:
+            with BorrowedDrivers(self._pool) as lease, lease.borrow(folder) as driver:
                 if is_private and driver.has_modes:
                     # Whom the source's folder kept out, and this one does not, the files must keep out.
                     widest &= _who_may_enter(mode) | ~_who_may_enter(_make_private(driver, folder, mode))
@@ -183,7 +183,7 @@ class Listing:
     @cached_property
     def _destination_folds_case(self) -> bool:
         with (
-            Lease(self._pool) as lease,
+            BorrowedDrivers(self._pool) as lease,
             lease.borrow(self._destination) as driver,
             probe_in(driver, self._destination) as name,
         ):
@@ -195,7 +195,7 @@ def folded(path: str) -> str:
 
 
 @contextmanager
-def probe_in(driver: Driver, folder: Url) -> Iterator[str | None]:
+def probe_in(driver: ProtocolDriver, folder: Url) -> Iterator[str | None]:
     """The name of an empty file that stands in the folder meanwhile. None in a store without folders."""
     if not isinstance(driver, RenamingDriver):
         yield None
@@ -207,7 +207,7 @@ def probe_in(driver: Driver, folder: Url) -> Iterator[str | None]:
         driver.remove(probe)
 
 
-def _make_private(driver: Driver, folder: Url, mode: int) -> int:
+def _make_private(driver: ProtocolDriver, folder: Url, mode: int) -> int:
     """Make the folder, no wider than `mode`. One that exists is left as it is. Returns its mode."""
     if not (there := driver.find(folder)):
         driver.make_folders(folder)
@@ -228,13 +228,13 @@ def source_of(source: Url, name: str) -> Url:
     return (fixed_part(source) if source.has_wildcard else source).below(name) if name else source
 
 
-def pair_of(source: Url, destination: Url, listed: Listed) -> Pair:
+def pair_of(source: Url, destination: Url, listed: ListedFile) -> Pair:
     if listed.name:
         return Pair(source_of(source, listed.name), destination.below(listed.name), *listed[1:3])
     return Pair(source, destination.child(source.name) if destination.is_folder else destination, None)
 
 
-def expand(pool: Pool, source: Url, destination: Url, recursive: bool = False) -> Iterator[Pair]:
+def expand(pool: DriverCache, source: Url, destination: Url, recursive: bool = False) -> Iterator[Pair]:
     """Both ends of each file of a `Listing`, to give to `Attempt`. The first problem is raised at the end."""
     problem = None
     for listed in Listing(pool, source, destination, recursive):

@@ -11,7 +11,7 @@ IfExists = Literal["replace", "skip", "fail"]
 _ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}  # by the number of digits
 
 
-class Options(NamedTuple):
+class CopyOptions(NamedTuple):
     """All fields are JSON values. Times are seconds."""
 
     # Bytes moved are always compared with the source's size. This also refuses a source that gives no

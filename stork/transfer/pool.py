@@ -11,8 +11,8 @@ from typing import Self
 from dagman.common.site import Site
 from stork.errors import Cancelled, HostDown, NotFound, NoThread, TransferError, TransientError
 from stork.protocols import new_driver
-from stork.protocols.driver import Driver
-from stork.transfer.options import Options
+from stork.protocols.driver import ProtocolDriver
+from stork.transfer.options import CopyOptions
 from stork.urls import Url
 
 _IDLE_SECONDS = 60  # after which a firewall may have forgotten the connection
@@ -34,15 +34,15 @@ def cancelling_when(is_unwanted: Callable[[], bool]) -> Iterator[None]:
         _is_unwanted.reset(before)
 
 
-class Pool:
+class DriverCache:
     """Thread-safe. It sets no limit: it holds as many connections as were lately in use at once."""
 
     def __init__(self, site: Site | None = None) -> None:
-        self.stall_seconds = Options().stall_seconds  # for work without options: listing and deleting
+        self.stall_seconds = CopyOptions().stall_seconds  # for work without options: listing and deleting
         self._site = site or {}
         self._lock = threading.Lock()
-        self._idle: dict[_Server, list[tuple[Driver, float]]] = {}
-        self._leases: set[Lease] = set()
+        self._idle: dict[_Server, list[tuple[ProtocolDriver, float]]] = {}
+        self._leases: set[BorrowedDrivers] = set()
         self._closed = threading.Event()
         self._has_watchdog = False
 
@@ -59,7 +59,7 @@ class Pool:
             lease.end(TransientError("the transfers were stopped"))
         self._close_idle(before=float("inf"))
 
-    def _watch(self, lease: "Lease") -> None:
+    def _watch(self, lease: "BorrowedDrivers") -> None:
         if not self._has_watchdog:
             with self._lock:
                 if not self._has_watchdog:
@@ -70,7 +70,7 @@ class Pool:
                     self._has_watchdog = True
         self._leases.add(lease)
 
-    def _take(self, url: Url) -> Driver:
+    def _take(self, url: Url) -> ProtocolDriver:
         while True:
             with self._lock:
                 if not (idle := self._idle.get(_server(url))):
@@ -81,7 +81,7 @@ class Pool:
             driver.close()
         return new_driver(url, self._site)
 
-    def _keep(self, url: Url, driver: Driver) -> None:
+    def _keep(self, url: Url, driver: ProtocolDriver) -> None:
         driver.silent_until = 0
         with self._lock:
             if not self._closed.is_set():
@@ -106,15 +106,15 @@ class Pool:
             self._close_idle(before=now - _IDLE_SECONDS)
 
 
-class Lease:
+class BorrowedDrivers:
     """Drivers on loan for one piece of work, under the watchdog. On leaving its `with` block they go back
     to the pool, or are closed if the work failed."""
 
-    def __init__(self, pool: Pool, options: Options | None = None) -> None:
+    def __init__(self, pool: DriverCache, options: CopyOptions | None = None) -> None:
         self._pool = pool
-        self._options = options or Options(
+        self._options = options or CopyOptions(
             stall_seconds=pool.stall_seconds,
-            trickle_seconds=max(Options().trickle_seconds, pool.stall_seconds),
+            trickle_seconds=max(CopyOptions().trickle_seconds, pool.stall_seconds),
         )
         self._is_unwanted = _is_unwanted.get()
         self._lock = threading.Lock()
@@ -211,12 +211,12 @@ class Lease:
 class End:
     """One end of a transfer. `with end as driver` classes what goes wrong inside, and names this end."""
 
-    def __init__(self, url: Url, driver: Driver) -> None:
+    def __init__(self, url: Url, driver: ProtocolDriver) -> None:
         self.url = url
         self.driver = driver
         self.depth = 0  # of `with` blocks; the watchdog blames the first of the deepest
 
-    def __enter__(self) -> Driver:
+    def __enter__(self) -> ProtocolDriver:
         self.depth += 1
         return self.driver
 

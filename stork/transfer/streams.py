@@ -7,8 +7,8 @@ from typing import Protocol
 
 from stork.errors import Cancelled, TransientError
 from stork.protocols.driver import Chunks, Cutter, Info, Upload
-from stork.transfer.options import Options
-from stork.transfer.pool import End, Lease, Pool, cancelling_when
+from stork.transfer.options import CopyOptions
+from stork.transfer.pool import BorrowedDrivers, DriverCache, End, cancelling_when
 
 _SAVE_SECONDS = 0.5  # between notes of the stored parts, each of which costs a sync and a commit
 _AFTER_A_FAILURE_SECONDS = 30  # without a new stream: the server may allow no more
@@ -35,8 +35,8 @@ class Streams:
 
     def __init__(
         self,
-        pool: Pool,
-        options: Options,
+        pool: DriverCache,
+        options: CopyOptions,
         upload: Upload,
         info: Info,
         part_size: int,
@@ -44,8 +44,8 @@ class Streams:
         *,
         opened: Chunks | None,
         slots: Slots | None,
-        save: Callable[[Lease, set[int]], None],
-        progress: Callable[[Lease, int, int], None],
+        save: Callable[[BorrowedDrivers, set[int]], None],
+        progress: Callable[[BorrowedDrivers, int, int], None],
     ) -> None:
         self._pool, self._options, self._upload, self._info = pool, options, upload, info
         self._size, self._part_size, self._stored = info.size or 0, part_size, set(stored)
@@ -62,7 +62,7 @@ class Streams:
         self._gets_ranges = opened is None
         self._failed_sync: Exception | None = None
 
-    def run(self, lease: Lease, source: End, destination: End) -> None:
+    def run(self, lease: BorrowedDrivers, source: End, destination: End) -> None:
         try:
             if self._opened:
                 self._copy_opened(lease, source, destination, Cutter(self._opened))
@@ -77,7 +77,7 @@ class Streams:
             if len(self._stored) * self._part_size < self._size:
                 self._note_stored(lease, destination)
 
-    def _copy_opened(self, lease: Lease, source: End, destination: End, opened: Cutter) -> None:
+    def _copy_opened(self, lease: BorrowedDrivers, source: End, destination: End, opened: Cutter) -> None:
         for start in range(0, self._size, self._part_size):
             with self._changed:
                 if not (is_shared := self._gets_ranges):
@@ -96,7 +96,7 @@ class Streams:
             for _ in driver.read_range(source.url, 0, 1, self._info.version or ""):
                 pass
 
-    def _await_part(self, lease: Lease) -> int | None:
+    def _await_part(self, lease: BorrowedDrivers) -> int | None:
         """None once every part is stored."""
         with self._changed:
             while self._helpers and not self._left and not lease.verdict:
@@ -123,7 +123,7 @@ class Streams:
     def _help(self, first_source: End, first_destination: End) -> None:
         has_slot = True
         try:
-            with cancelling_when(lambda: self._is_over), Lease(self._pool, self._options) as lease:
+            with cancelling_when(lambda: self._is_over), BorrowedDrivers(self._pool, self._options) as lease:
                 source, destination = lease.borrow(first_source.url), lease.borrow(first_destination.url)
                 if not self._gets_ranges:
                     self._try_a_range(source)
@@ -150,7 +150,7 @@ class Streams:
             return self._left.pop() if self._left and not self._is_over else None
 
     def _copy(
-        self, lease: Lease, source: End, destination: End, start: int, part: Chunks | None = None
+        self, lease: BorrowedDrivers, source: End, destination: End, start: int, part: Chunks | None = None
     ) -> None:
         size, taken = min(self._part_size, self._size - start), 0
 
@@ -190,7 +190,7 @@ class Streams:
         if not is_last and (not self._left or time.monotonic() - self._saved_at >= _SAVE_SECONDS):
             self._note_stored(lease, destination)
 
-    def _note_stored(self, lease: Lease, destination: End) -> None:
+    def _note_stored(self, lease: BorrowedDrivers, destination: End) -> None:
         if not self._saving.acquire(blocking=False):
             return
         try:

@@ -7,9 +7,9 @@ from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from stork.errors import NotFound, NothingMatches, PermanentError
-from stork.protocols.driver import FOLDER, Driver, Info, RenamingDriver, is_partial
+from stork.protocols.driver import FOLDER, Info, ProtocolDriver, RenamingDriver, is_partial
 from stork.transfer.patterns import Filters, Positions, Wildcards, fixed_part
-from stork.transfer.pool import Lease, Pool
+from stork.transfer.pool import BorrowedDrivers, DriverCache
 from stork.urls import Url
 
 MAX_DEPTH = 100  # of folders: a server can make them up without end
@@ -18,7 +18,7 @@ MAX_DEPTH = 100  # of folders: a server can make them up without end
 Links = Literal["follow", "refuse", "list"]
 
 
-class Entry(NamedTuple):
+class WalkEntry(NamedTuple):
     """A folder comes before what is in it. A circle is a link to a folder that the walk is inside."""
 
     kind: Literal["file", "folder", "empty folder", "circle", "problem"]
@@ -27,13 +27,13 @@ class Entry(NamedTuple):
     problem: PermanentError | None = None
 
 
-class _Folder(NamedTuple):
+class _OpenFolder(NamedTuple):
     url: Url
     path: str
     info: Info
     takes_all: bool
     positions: Positions
-    parent: "_Folder | None" = None
+    parent: "_OpenFolder | None" = None
     depth: int = 0
 
 
@@ -44,7 +44,7 @@ class Walk:
 
     def __init__(
         self,
-        pool: Pool,
+        pool: DriverCache,
         source: Url,
         recursive: bool,
         filters: Filters | None = None,
@@ -62,7 +62,7 @@ class Walk:
         self._has_matched_folder = self._has_filtered = False
         self._needs_real_folders = avoid is not None and avoid.scheme != source.scheme
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[WalkEntry]:
         """Raises what keeps the top from being listed, or any folder for a while; and NothingMatches."""
         is_any = False
         folders = [self._top()]
@@ -82,8 +82,8 @@ class Walk:
     def may_miss_dot_files(self) -> bool:
         return self._may_hide and not self._shows_dot_files
 
-    def _entries(self, folder: _Folder) -> list[tuple[str, Info]]:
-        with Lease(self._pool) as lease, lease.borrow(folder.url) as driver:
+    def _entries(self, folder: _OpenFolder) -> list[tuple[str, Info]]:
+        with BorrowedDrivers(self._pool) as lease, lease.borrow(folder.url) as driver:
             listed = _in_order(all_entries(driver, folder.url, bool(folder.parent), self._links != "follow"))
             self._may_hide = driver.hides_dot_files()
         self._shows_dot_files = self._shows_dot_files or any(name.startswith(".") for name, _ in listed)
@@ -92,7 +92,7 @@ class Walk:
         theirs = []
         with suppress(PermanentError):  # the files that go there will say what is wrong with it
             theirs = entries_of(self._pool, self._avoid.below(folder.path))
-        with Lease(self._pool) as lease, lease.borrow(folder.url) as driver:
+        with BorrowedDrivers(self._pool) as lease, lease.borrow(folder.url) as driver:
             for name, _ in theirs:
                 # Many servers refuse every name with a leading dot, whether they have it or not.
                 with suppress(PermanentError):
@@ -100,23 +100,25 @@ class Walk:
                         listed.append((name, driver.stat(folder.url.child(name))))
         return _in_order(listed)
 
-    def _top(self) -> _Folder:
+    def _top(self) -> _OpenFolder:
         if self._wildcards:
-            return _Folder(fixed_part(self._source), "", FOLDER, False, self._wildcards.start)
-        with Lease(self._pool) as lease, lease.borrow(self._source) as driver:
+            return _OpenFolder(fixed_part(self._source), "", FOLDER, False, self._wildcards.start)
+        with BorrowedDrivers(self._pool) as lease, lease.borrow(self._source) as driver:
             info = driver.stat(self._source) if driver.has_modes else FOLDER
-        return _Folder(self._source, "", info, True, frozenset())
+        return _OpenFolder(self._source, "", info, True, frozenset())
 
-    def _visit(self, folder: _Folder, folders: list[_Folder]) -> Iterator[Entry]:
+    def _visit(self, folder: _OpenFolder, folders: list[_OpenFolder]) -> Iterator[WalkEntry]:
         check_depth(folder.url, folder.depth)
         try:
             listed = self._entries(folder)
         except PermanentError as error:
             if not folder.parent:
                 raise
-            yield Entry("problem", folder.path, folder.info, error)
+            yield WalkEntry("problem", folder.path, folder.info, error)
             return
-        yield Entry("empty folder" if folder.takes_all and not listed else "folder", folder.path, folder.info)
+        yield WalkEntry(
+            "empty folder" if folder.takes_all and not listed else "folder", folder.path, folder.info
+        )
         prefix = folder.path and f"{folder.path}/"
         wildcards, filters = self._wildcards, self._filters or None
         subfolders = {name for name, info in listed if info.is_folder}
@@ -146,20 +148,20 @@ class Walk:
                         "has the name of a folder beside it. Copy it alone.", folder.url.below(name)
                     )
                 if not is_folder:
-                    yield Entry("file", path, info)
+                    yield WalkEntry("file", path, info)
                     continue
-                inner = _Folder(
+                inner = _OpenFolder(
                     folder.url.below(name), path, info, is_wanted, positions, folder, folder.depth + 1
                 )
                 if self._is_circle(inner):
-                    yield Entry("circle", path, info)
+                    yield WalkEntry("circle", path, info)
                 elif not self._is_avoided(inner.url):
                     folders.append(inner)
             except PermanentError as error:
-                yield Entry("problem", path, info, error)
+                yield WalkEntry("problem", path, info, error)
 
-    def _is_circle(self, folder: _Folder) -> bool:
-        outer: list[_Folder] = []
+    def _is_circle(self, folder: _OpenFolder) -> bool:
+        outer: list[_OpenFolder] = []
         while parent := (outer[-1] if outer else folder).parent:
             outer.append(parent)
         if not any(one.info.is_link for one in (folder, *outer)):
@@ -185,15 +187,15 @@ class Walk:
         return self._real_paths[folder]
 
 
-def real_path(pool: Pool, url: Url) -> str | None:
-    with Lease(pool) as lease, lease.borrow(url) as driver:
+def real_path(pool: DriverCache, url: Url) -> str | None:
+    with BorrowedDrivers(pool) as lease, lease.borrow(url) as driver:
         return driver.real_path(url)
 
 
 def entries_of(
-    pool: Pool, folder: Url, was_listed: bool = False, to_delete: bool = False
+    pool: DriverCache, folder: Url, was_listed: bool = False, to_delete: bool = False
 ) -> list[tuple[str, Info]]:
-    with Lease(pool) as lease, lease.borrow(folder) as driver:
+    with BorrowedDrivers(pool) as lease, lease.borrow(folder) as driver:
         return _in_order(all_entries(driver, folder, was_listed, to_delete))
 
 
@@ -203,7 +205,7 @@ def _in_order(entries: list[tuple[str, Info]]) -> list[tuple[str, Info]]:
 
 
 def all_entries(
-    driver: Driver, folder: Url, was_listed: bool, to_delete: bool = False
+    driver: ProtocolDriver, folder: Url, was_listed: bool, to_delete: bool = False
 ) -> list[tuple[str, Info]]:
     try:
         found = list(driver.entries(folder))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dagman.api.functions.calls import Packer
+from dagman.api.functions.calls import CallFreezer
 
 PROGRAM = """
 import dataclasses, enum, functools, logging, math, re, typing
@@ -76,7 +76,7 @@ main = functools.partial(make(offset=9), 11)
 def fingerprint(program, file="cell"):
     namespace = {"__name__": "__main__"}
     exec(compile(program, file, "exec"), namespace)
-    return Packer().call(namespace["main"], (), {}).function.digest
+    return CallFreezer().call(namespace["main"], (), {}).function.digest
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_a_job_can_run_all_that_and_another_process_finds_it_up_to_date(script):
 
 
 def test_a_function_is_looked_at_again_when_a_global_is_rebound():
-    namespace, packer = {"__name__": "__main__"}, Packer()
+    namespace, packer = {"__name__": "__main__"}, CallFreezer()
     exec("N = 1\ndef helper(): return N\ndef main(): return helper()", namespace)
     digests = []
     for namespace["N"] in (1, 1, 2):

@@ -21,7 +21,7 @@ from dagman._backends.htcondor import settings as htcondor
 from dagman._backends.ssh import settings as ssh
 from dagman.loading import config
 from stork.protocols.settings import S3_SETTINGS, WebSettings
-from stork.settings import Settings as StorkSettings
+from stork.settings import StorkSettings as StorkSettings
 from tests.docs.reference import commands
 
 # A run with something of everything in it, so that every list in the JSON has an item.

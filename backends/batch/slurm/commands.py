@@ -76,7 +76,7 @@ class Answer(NamedTuple):
         return printable("; ".join(line.rstrip(".") for line in self.telling_lines)) or "it gave no answer"
 
 
-class Row(NamedTuple):
+class QueueRow(NamedTuple):
     """A job, or one task of an array, as squeue shows it."""
 
     number: str  # its SLURM_JOB_ID
@@ -89,7 +89,7 @@ class Row(NamedTuple):
     batch: str  # the name of its script, if that could be one of ours
 
 
-class Cluster(NamedTuple):
+class SlurmCommands(NamedTuple):
     name: str
     array_size: int
     has_control_groups: bool  # so the kernel may kill one process of a job for memory
@@ -101,17 +101,17 @@ class Cluster(NamedTuple):
         return f"user {os.getuid()} on the cluster {self.name}"
 
 
-def rows_in(output: str) -> list[Row]:
+def rows_in(output: str) -> list[QueueRow]:
     """The path of a script may hold line breaks."""
     found = (_ROW.fullmatch(text) for text in re.split(r"\n(?=\d+\|)", output.rstrip("\n")))
     return [
-        Row(row[1], row[2], int(row[3] or 0), row[4], row[5], row[6], row[7], row[8] or "")
+        QueueRow(row[1], row[2], int(row[3] or 0), row[4], row[5], row[6], row[7], row[8] or "")
         for row in found
         if row
     ]
 
 
-def cluster_in(output: str) -> Cluster | None:
+def cluster_in(output: str) -> SlurmCommands | None:
     name = re.search(r"^ClusterName *= (\S+)", output, re.MULTILINE)
     limits = re.findall(r"(?:^MaxArraySize *= |max_array_tasks=)(\d+)", output, re.MULTILINE)
     if not (name and limits):
@@ -119,7 +119,7 @@ def cluster_in(output: str) -> Cluster | None:
     # What the cluster does not tell, it may do.
     lacks_control_groups = re.search(r"^TaskPlugin *=(?!.*cgroup)", output, re.MULTILINE)
     never_preempts = re.search(r"^PreemptType *= (preempt/none|\(null\))", output, re.MULTILINE)
-    return Cluster(name[1], max(1, min(map(int, limits))), not lacks_control_groups, not never_preempts)
+    return SlurmCommands(name[1], max(1, min(map(int, limits))), not lacks_control_groups, not never_preempts)
 
 
 def job_id_in(output: str) -> str | None:
@@ -135,7 +135,7 @@ def is_inherited(name: str) -> bool:
     return name in gpus.VARIABLES or (bool(_DROPPED.match(name)) and name not in _KEPT)
 
 
-class Lane:
+class CommandThread:
     """Runs one command at a time in a thread. Its answer is acted on by whoever calls `collect`."""
 
     def __init__(self, cluster: str | None, wake: Callable[[], None]) -> None:
@@ -202,7 +202,7 @@ class Lane:
         self._wake()
 
 
-class Pace:
+class RateLimit:
     """Lets a few calls through at once, and in the long run one in each period."""
 
     def __init__(self, period: float, burst: int) -> None:

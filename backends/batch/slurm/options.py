@@ -32,7 +32,7 @@ _MEMORY = re.compile(r"--mem(=|$|-per-)")
 _TIME = re.compile(r"--time(=|$)|-t")
 
 
-class Request(NamedTuple):
+class BatchRequest(NamedTuple):
     """Jobs with equal requests can share an array."""
 
     queue: tuple[str, ...]  # the options that decide which submit limits apply
@@ -40,7 +40,7 @@ class Request(NamedTuple):
     gpus: int  # how many the job's first node must give it
 
 
-def request_of(job: Job, category: str | None, settings: SlurmSettings) -> Request:
+def request_of(job: Job, category: str | None, settings: SlurmSettings) -> BatchRequest:
     """Raises InvalidInput for a bad value in the submit file."""
     asked, further = _asked(job, category, settings)
     cpus, memory_mib, _, count = job.resources
@@ -51,7 +51,7 @@ def request_of(job: Job, category: str | None, settings: SlurmSettings) -> Reque
         words.append(f"--time={asked['time']}")
     further, needed = gpus.with_gpus([*_gpu_options_of_shell(), *further], count, asked.get("gpu_type"))
     queue = tuple(f"--{key}={asked[key]}" for key in ("partition", "account", "qos") if key in asked)
-    return Request(queue, (*words, *further), needed)
+    return BatchRequest(queue, (*words, *further), needed)
 
 
 def how_to_raise_time(job: Job, category: str | None, settings: SlurmSettings) -> str:

@@ -50,7 +50,7 @@ _FORBIDDEN = re.compile(
 )
 
 
-class Failure(Enum):
+class CommandFailure(Enum):
     OUTAGE = auto()  # the controller is out of reach, and may have taken the job all the same
     UNSURE = auto()  # nothing tells whether it took the job, or why not
     FULL = auto()  # it will take the job later, or in a smaller array
@@ -59,27 +59,27 @@ class Failure(Enum):
     FINAL = auto()
 
 
-def failure_of(answer: Answer, array_size: int = 1, has_like_jobs: bool = False) -> Failure:
+def failure_of(answer: Answer, array_size: int = 1, has_like_jobs: bool = False) -> CommandFailure:
     """Of a command that did not do its work. `has_like_jobs` says that Slurm has taken the same request before."""
     verdicts = _VERDICT.findall(f"{answer.output}\n{answer.errors}")
     is_slurms = bool(verdicts) and not _VAGUE.search(verdicts[-1])
     words = verdicts[-1] if is_slurms else "\n".join(answer.telling_lines)
     if answer.code < 0 or _OUTAGE.search(words):
-        return Failure.OUTAGE
+        return CommandFailure.OUTAGE
     if not words or (answer.code == 0 and not verdicts):
-        return Failure.UNSURE
+        return CommandFailure.UNSURE
     if _FULL.search(words) or (array_size > 1 and "Invalid job array" in words):
-        return Failure.FULL
+        return CommandFailure.FULL
     if _OVERSIZED.search(words):
-        return Failure.FINAL
+        return CommandFailure.FINAL
     if _QUEUE_LIMIT.search(words):
-        return Failure.QUEUE_LIMIT
+        return CommandFailure.QUEUE_LIMIT
     if _TROUBLE.search(words):
-        return Failure.TROUBLE
+        return CommandFailure.TROUBLE
     if is_slurms or (_ARRAYS.search(words) and _FORBIDDEN.search(words)):
-        return Failure.FINAL
+        return CommandFailure.FINAL
     # A filter's words for a limit can be any, so a smaller array or a shorter queue has to show.
-    return Failure.QUEUE_LIMIT if array_size > 1 or has_like_jobs else Failure.FINAL
+    return CommandFailure.QUEUE_LIMIT if array_size > 1 or has_like_jobs else CommandFailure.FINAL
 
 
 def patience(poll_interval: float, has_worked: bool) -> float:

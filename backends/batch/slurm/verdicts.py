@@ -3,8 +3,8 @@
 import re
 import time
 
-from dagman._backends.batch.launches import Last, Ticket
-from dagman._backends.batch.slurm.commands import ENDS, QUEUED, Cluster, Row
+from dagman._backends.batch.launches import BatchLaunch, Last
+from dagman._backends.batch.slurm.commands import ENDS, QUEUED, QueueRow, SlurmCommands
 from dagman._backends.batch.slurm.options import how_to_raise_time, why_not_request_memory
 from dagman._backends.batch.slurm.settings import SlurmSettings
 from dagman._backends.worker.allocation import Evidence, logged_cause
@@ -29,7 +29,7 @@ _EVICTIONS = {
 }
 
 
-def lasting_trouble(row: Row) -> str | None:
+def lasting_trouble(row: QueueRow) -> str | None:
     """What to do about a job that is queued for a reason which waiting does not remove."""
     for pattern, advice in _LASTING_REASONS.items():
         if row.state in QUEUED and re.fullmatch(pattern, row.reason):
@@ -37,13 +37,13 @@ def lasting_trouble(row: Row) -> str | None:
     return None
 
 
-def breaks_limit_alone(rows: list[Row]) -> bool:
+def breaks_limit_alone(rows: list[QueueRow]) -> bool:
     """Whether all of a user's jobs wait for a limit on what that user may use at once, so none can make room."""
     live = [row for row in rows if row.state not in ENDS]
     return bool(live) and all(row.state in QUEUED and _PER_USER_LIMIT.fullmatch(row.reason) for row in live)
 
 
-def why_waiting(row: Row) -> str:
+def why_waiting(row: QueueRow) -> str:
     if row.state in ("RUNNING", "COMPLETING"):
         return ""
     reason = "" if row.reason == "None" else f" ({printable(row.reason)})"
@@ -55,7 +55,7 @@ def why_waiting(row: Row) -> str:
     return f"{said}, and will not start as it is. {advice}" if advice else said
 
 
-def needs_slurms_word(evidence: Evidence, cluster: Cluster | None) -> bool:
+def needs_slurms_word(evidence: Evidence, cluster: SlurmCommands | None) -> bool:
     """Whether Slurm may know of a kill that the node did not see. In the grace time of a preemption it signals
     only the steps that srun has started, and logs nothing."""
     if not cluster or not evidence.log_was_clean or evidence.needs_slurms_word:
@@ -63,7 +63,7 @@ def needs_slurms_word(evidence: Evidence, cluster: Cluster | None) -> bool:
     return cluster.preempts or (cluster.has_control_groups and not evidence.counts_memory_kills)
 
 
-def is_unharmed(ticket: Ticket, log: str) -> bool:
+def is_unharmed(ticket: BatchLaunch, log: str) -> bool:
     """Whether the program ended by itself, whatever the log says of a cancel: that came later, or was another
     job's. Slurm logs a cancel before it sends a signal, but a kill for memory only at the job's end."""
     evidence, logged = ticket.evidence, logged_cause(log)
@@ -72,7 +72,7 @@ def is_unharmed(ticket: Ticket, log: str) -> bool:
     return not evidence.needs_slurms_word or (ticket.fate is not None and ticket.fate.state == "COMPLETED")
 
 
-def cause_of(fate: Row | None, log: str) -> str:
+def cause_of(fate: QueueRow | None, log: str) -> str:
     """The state that tells best why a job is over, or nothing. The log outlasts Slurm's memory of the job."""
     state = "" if not fate else "REQUEUED" if fate.state in QUEUED else fate.state
     logged = logged_cause(log)
@@ -81,7 +81,7 @@ def cause_of(fate: Row | None, log: str) -> str:
     return state if state in ("TIMEOUT", "DEADLINE", *_EVICTIONS) else logged or state
 
 
-def by_cause(ticket: Ticket, cause: str, settings: SlurmSettings) -> Last | None:
+def by_cause(ticket: BatchLaunch, cause: str, settings: SlurmSettings) -> Last | None:
     """The last event of a launch that Slurm brought to its end. None if it did not."""
     now, tag, result, job = time.time(), ticket.tag, ticket.result, job_name(ticket)
     peak, stderr = (result.peak_memory_kib, result.stderr) if isinstance(result, Ended | Stopped) else (0, "")
@@ -109,7 +109,7 @@ def by_cause(ticket: Ticket, cause: str, settings: SlurmSettings) -> Last | None
     return None
 
 
-def job_name(ticket: Ticket) -> str:
+def job_name(ticket: BatchLaunch) -> str:
     number = ticket.job_id or (ticket.started.backend_id if ticket.started else "")
     node = (ticket.fate and ticket.fate.nodes) or (ticket.started and ticket.started.host)
     return printable(f"job {number}".strip() + (f" on {node}" if node else ""))

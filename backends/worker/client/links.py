@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 
 from ..job.scratch import remove_tree
 from ..pool import records
-from ..pool.channel import Channel
+from ..pool.channel import PoolChannel
 from ..pool.records import Records
 from ..protocol import VERSION, Encoder, Report, line
 from ..system import processes
@@ -28,7 +28,7 @@ class Attached:
 
     def __init__(self, path: str, connection: socket.socket, child: int = 0) -> None:
         self.path = path
-        self.channel = Channel(connection)
+        self.channel = PoolChannel(connection)
         self.encoder = Encoder()
         self.child = child  # its process id, if this process started it
         self.tags: set[str] = set()  # the tasks that it has, or may have

@@ -28,7 +28,7 @@ _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 
 
-class Client:
+class PoolClient:
     def __init__(self, folder: str, run_id: str, config: Config) -> None:
         self._folder = folder
         self._run_id = run_id

@@ -11,10 +11,10 @@ import time
 from contextlib import suppress
 
 from ..pool.records import NewerRecords
-from ..protocol import VERSION, Config, Decoder, Lines, line
+from ..protocol import VERSION, Config, Decoder, LineSplitter, line
 from ..system import disks, processes
 from ..system.machine import survey
-from .pool_client import Client
+from .pool_client import PoolClient
 
 ALIVE_SECONDS = 15.0  # the longest that it is silent, so that the manager can tell a dead connection
 
@@ -24,7 +24,7 @@ def main(folder: str, run_id: str) -> None:
     os.makedirs(folder, mode=0o700, exist_ok=True)
     own_file = os.path.join(folder, "relay")
     _take_over(own_file)
-    client = Client(folder, run_id, Config())
+    client = PoolClient(folder, run_id, Config())
     try:
         with suppress(BrokenPipeError):
             _write(line(("hello", VERSION, survey())))
@@ -47,8 +47,8 @@ def _take_over(path: str) -> None:
         file.write(f"{os.getpid()} {processes.identity(os.getpid())}")
 
 
-def _relay(client: Client, folder: str) -> None:
-    lines, decoder = Lines(), Decoder()
+def _relay(client: PoolClient, folder: str) -> None:
+    lines, decoder = LineSplitter(), Decoder()
     actions = {
         "adopt": client.adopt,
         "cancel": client.cancel,

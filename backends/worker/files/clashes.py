@@ -26,7 +26,7 @@ class Move(NamedTuple):
     is_folder: bool = False
 
 
-class Places:
+class Destinations:
     """Which file is to go to each place. Folders may share one, and so may files with the same contents."""
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ def contested(
     """The outputs that would overwrite another, `output` or `error`, or a file that the job reads.
     `logs` has the command for each stream's real path. `inputs` is gone through only if a file would be replaced."""
     found: dict[Move, Hold] = {}
-    places = Places()
+    places = Destinations()
     replacing: dict[object, list[Move]] = {}  # by the URL, or by the identity of the file that is there
     for move in outputs:
         source, target, is_folder = move

@@ -23,7 +23,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Callable, Iterable, Iterator
 
 from ..job.scratch import remove_tree
-from ..protocol import Lines, line
+from ..protocol import LineSplitter, line
 from .transfer import generations_in, walk
 
 CHECKPOINTS = "checkpoints"
@@ -70,7 +70,7 @@ class Wire:
     def hear_many(self) -> list[Any]:
         """All the messages that have come, and at least one."""
         with _garbled():
-            return Lines().feed(self.read_line() + self.read(self._unread.rfind(b"\n") + 1))
+            return LineSplitter().feed(self.read_line() + self.read(self._unread.rfind(b"\n") + 1))
 
     def read(self, size: int) -> bytes:
         while len(self._unread) < size:

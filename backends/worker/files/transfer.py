@@ -16,7 +16,7 @@ from ..job.scratch import FEW_BYTES, FEW_FILES, JOB_AD, MACHINE_AD, remove_tree
 from ..protocol import INPUT_TRANSFER, OUTPUT_TRANSFER, Hold, Task
 from ..system import disks
 from . import urls
-from .clashes import Move, Places, check_streams, clash, contested, cut_name, identity
+from .clashes import Destinations, Move, check_streams, clash, contested, cut_name, identity
 from .copying import copy_file, make_folder
 from .copying import walk as walk
 from .kept_files import KeptFiles
@@ -145,7 +145,7 @@ class Sandbox:
             remove_tree(f"{folder}/new")
             os.makedirs(folder, 0o700, exist_ok=True)  # as private as the sandbox
             os.mkdir(f"{folder}/new")
-            places = Places()
+            places = Destinations()
             for name in self._outputs(before) if names is None else names:
                 source, kept_as = (
                     os.path.join(self._path, name),
@@ -176,8 +176,8 @@ class Sandbox:
             for path, below, is_folder in found:
                 yield Move(path, os.path.normpath(os.path.join(name, below)), is_folder)
 
-    def _check_inputs(self) -> Places:
-        places, asked = Places(), Places()
+    def _check_inputs(self) -> Destinations:
+        places, asked = Destinations(), Destinations()
         for stream in (JOB_AD, MACHINE_AD, *self._travelling_streams().values()):
             name = os.path.basename(stream)
             places.rival(self._place(name), f"the sandbox's own {name}")
@@ -188,7 +188,7 @@ class Sandbox:
                 raise Hold(INPUT_TRANSFER, f"{cause}. Write # as %23.", errno.EEXIST)
         return places
 
-    def _claim(self, places: Places, source: str, name: str, is_folder: bool) -> None:
+    def _claim(self, places: Destinations, source: str, name: str, is_folder: bool) -> None:
         if rival := places.rival(self._place(name), source, is_folder):
             raise clash(INPUT_TRANSFER, self._path, rival, source, f"{name} in the sandbox")
 
@@ -199,7 +199,7 @@ class Sandbox:
     def _ignores_case(self) -> bool:
         return os.path.exists(os.path.join(self._path, JOB_AD.upper()))
 
-    def _unpack(self, folder: str, url: str, places: Places) -> None:
+    def _unpack(self, folder: str, url: str, places: Destinations) -> None:
         """Move what came from a folder at a URL to the top of the sandbox."""
         for path, below, is_folder in list(walk(folder)) if os.path.isdir(folder) else ():
             self._claim(places, urls.below(url, below), below or ".", is_folder)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..protocol import Shape
 from ..system import processes
 from . import program
-from .containers import Command, Container
+from .containers import ContainerCommand, ContainerRun
 from .scratch import Scratch
 
 _MARK = processes.MARK.encode()
@@ -18,14 +18,16 @@ def command_for(
     scratch: Scratch,
     *,
     allotment: program.Allotment,
-    container: Container | None,
+    container: ContainerRun | None,
     mark: str,
 ) -> tuple[list[str], dict[bytes, bytes]]:
     """The variables of a plain job are kept with its scratch folder, for the next job of its shape."""
     if allotment.gpus or container:
         variables = {**program.environment_of(shape, scratch.path, allotment), processes.MARK: mark}
         if container:
-            words, variables = container.wrap(Command(words, variables), scratch.path, folder, allotment.gpus)
+            words, variables = container.wrap(
+                ContainerCommand(words, variables), scratch.path, folder, allotment.gpus
+            )
         return words, program.encoded({**variables, processes.MARK: mark})
     if not scratch.prepared or scratch.prepared[0] is not shape:
         scratch.prepared = shape, program.encoded(program.environment_of(shape, scratch.path, allotment))

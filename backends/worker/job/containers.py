@@ -28,7 +28,7 @@ _INIT_FAULT = (
 )
 
 
-class Command(NamedTuple):
+class ContainerCommand(NamedTuple):
     words: list[str]
     environment: dict[str, str]
 
@@ -53,7 +53,7 @@ def why_no_runtime(image: str) -> str:
     return f"the image {image} needs {able}, and there is none on PATH. Install it, or load its module."
 
 
-class Container:
+class ContainerRun:
     def __init__(self, shape: Shape, mark: str) -> None:
         assert shape.image
         runtime = find_runtime(shape.image)
@@ -73,7 +73,9 @@ class Container:
             with suppress(OSError):
                 os.unlink(self._variables_file)
 
-    def wrap(self, command: Command, scratch: str, folder: str, gpus: Sequence[str]) -> Command:
+    def wrap(
+        self, command: ContainerCommand, scratch: str, folder: str, gpus: Sequence[str]
+    ) -> ContainerCommand:
         """The container sees the scratch folder and the working folder, under their own paths unless the job
         names another for the first."""
         inside = self._shape.image_folder or scratch
@@ -81,9 +83,9 @@ class Container:
         words = [command.words[0].replace(scratch, inside), *command.words[1:]]
         environment = {name: value.replace(scratch, inside) for name, value in command.environment.items()}
         if self._kind in _APPTAINERS:
-            return self._for_apptainer(Command(words, environment), mounts, mounts[folder], gpus)
+            return self._for_apptainer(ContainerCommand(words, environment), mounts, mounts[folder], gpus)
         self._variables_file = f"{scratch}.env"  # in the private folder that holds the scratch folders
-        return self._for_engine(Command(words, environment), mounts, mounts[folder], gpus)
+        return self._for_engine(ContainerCommand(words, environment), mounts, mounts[folder], gpus)
 
     def start_fault(self, code: int, stderr: str) -> Hold | None:
         """The runtime's own complaint, if the failure is the runtime's and not the program's."""
@@ -102,8 +104,8 @@ class Container:
         )
 
     def _for_apptainer(
-        self, inner: Command, mounts: dict[str, str], folder: str, gpus: Sequence[str]
-    ) -> Command:
+        self, inner: ContainerCommand, mounts: dict[str, str], folder: str, gpus: Sequence[str]
+    ) -> ContainerCommand:
         words = [
             self.runtime,
             "--silent",
@@ -120,11 +122,11 @@ class Container:
         words += ["--pwd", folder, *(_GPU_OPTIONS.get(maker(), []) if gpus else []), self._image]
         prefix = f"{self._kind.upper()}ENV_"
         passed = {prefix + name: value for name, value in inner.environment.items()}
-        return Command(words + inner.words[0 if inner.words[0] else 1 :], {**os.environ, **passed})
+        return ContainerCommand(words + inner.words[0 if inner.words[0] else 1 :], {**os.environ, **passed})
 
     def _for_engine(
-        self, inner: Command, mounts: dict[str, str], folder: str, gpus: Sequence[str]
-    ) -> Command:
+        self, inner: ContainerCommand, mounts: dict[str, str], folder: str, gpus: Sequence[str]
+    ) -> ContainerCommand:
         words = [
             self.runtime,
             "run",
@@ -154,7 +156,9 @@ class Container:
             words += ["--env", name]
         name = self._image[len("docker://") :]
         words.append(full_name(name) if self._kind == "podman" else name)
-        return Command(words + inner.words[0 if inner.words[0] else 1 :], {**os.environ, **environment})
+        return ContainerCommand(
+            words + inner.words[0 if inner.words[0] else 1 :], {**os.environ, **environment}
+        )
 
     def _gpu_options(self, gpus: Sequence[str]) -> list[str]:
         if maker() == NVIDIA:

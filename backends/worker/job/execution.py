@@ -24,7 +24,7 @@ from ..protocol import (
 from ..system import processes
 from . import containers, hooks, program
 from .command import command_for
-from .containers import Container
+from .containers import ContainerRun
 from .limits import Limits
 from .scratch import Scratch, Tail, end_of_file, last_lines
 from .shortages import ScratchFull
@@ -49,7 +49,7 @@ class Execution(TaskSteps):
     scratch: Scratch | None = None
     tail: Tail | None = None
     _sandbox: Sandbox | None = None
-    _container: Container | None = None
+    _container: ContainerRun | None = None
     _before: Any = None  # what the sandbox held at the start
     _limits: Limits | None = None
     _hooks_run: tuple[str, ...] = ()
@@ -119,7 +119,7 @@ class Execution(TaskSteps):
         if not shape.sandbox:
             clashes.check_streams(self.task)
         if shape.image:
-            self._container = Container(shape, self.mark)
+            self._container = ContainerRun(shape, self.mark)
         if shape.universe != "script":
             self._prepare_scratch()
         if shape.sandbox:

@@ -39,7 +39,7 @@ class Runner:
         self.config = config
         self.host = os.uname().nodename
         self.loop = Loop(self.terminate)
-        self.meter = Meter(self)
+        self.meter = UsageMeter(self)
         self.shortages = Shortages()
         self._orphans = processes.Orphans()
         self._scratch_root: str | None = None
@@ -182,7 +182,7 @@ class Runner:
             remove_tree(self._scratch_root)
 
 
-class Meter:
+class UsageMeter:
     """Samples the jobs whose usage is wanted, and stops those that take more memory than they may."""
 
     def __init__(self, runner: Runner) -> None:

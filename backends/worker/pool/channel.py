@@ -5,17 +5,17 @@ from __future__ import annotations
 import socket
 from typing import Any
 
-from ..protocol import Lines
+from ..protocol import LineSplitter
 
 # A program that embeds the manager may not ignore SIGPIPE.
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
-class Channel:
+class PoolChannel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self._socket = connection
-        self._lines = Lines()
+        self._lines = LineSplitter()
         self.fileno = connection.fileno()
         self.unsent = bytearray()
         self.is_blocked = False  # the last write left something

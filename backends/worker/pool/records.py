@@ -78,7 +78,7 @@ def without_texts(path: str, line: bytes) -> bytes:
     return f"{json.dumps([*report[:3], *fields, ''])}\n".encode()  # stderr comes last
 
 
-class Writer:
+class RecordWriter:
     """What cannot be written, on a full disk, waits here in order."""
 
     def __init__(self, path: str) -> None:

@@ -20,7 +20,7 @@ from ..system import disks, processes
 from ..system.loop import Timer, close_descriptors
 from ..system.machine import find_gpus
 from . import records
-from .channel import Channel
+from .channel import PoolChannel
 from .packing import Packer
 
 HEARTBEAT_SECONDS = 3.0  # while no client is attached
@@ -35,12 +35,14 @@ class Pool(Runner):
         """`link` listens for clients, or is connected to the only one that can reach this pool."""
         self._header = records.Records(path).header
         super().__init__(self._header["name"], Config())
-        self._records = records.Writer(path)
+        self._records = records.RecordWriter(path)
         self.memory_kills = MemoryKills(self.loop)
         self._listener = link
         self._is_listening = False
-        self._channel: Channel | None = None
-        self._last_channel: Channel | None = None  # left open, so that a client can wait for the pool's end
+        self._channel: PoolChannel | None = None
+        self._last_channel: PoolChannel | None = (
+            None  # left open, so that a client can wait for the pool's end
+        )
         self._decoder = Decoder()
         self._packer = Packer()
         self._gpus: list[str] | None = None
@@ -266,7 +268,7 @@ class Pool(Runner):
     def _batch_is_due(self) -> None:
         self._urgent = True
 
-    def _write(self, channel: Channel) -> None:
+    def _write(self, channel: PoolChannel) -> None:
         if channel.write():
             self.loop.watch_writing(channel.fileno, channel.is_blocked)
 
@@ -298,7 +300,7 @@ class Pool(Runner):
         self._attach(connection)
 
     def _attach(self, connection: socket.socket) -> None:
-        self._channel = Channel(connection)
+        self._channel = PoolChannel(connection)
         self._decoder = Decoder()
         self.loop.watch(self._channel.fileno, self._serve_client)
 

@@ -8,13 +8,13 @@ from dagman.api.blame import refusal
 from dagman.api.building.nodes import (
     RESERVED,
     After,
-    Described,
     Edges,
     Namer,
     Node,
-    Request,
     Setup,
+    StorkWork,
     Work,
+    WorkFromFile,
     check_name,
     place_of,
 )
@@ -94,7 +94,7 @@ class Builder:
         for node in list(other.nodes.values()):
             if id(node.setup) not in setups:
                 setups[id(node.setup)] = _moved(node.setup, prefix, offset)
-            if offset != "." and not isinstance(node.work, Described):
+            if offset != "." and not isinstance(node.work, WorkFromFile):
                 message = (
                     f'"{node.name}" is to run in {other.folder}, and this workflow runs in {self.folder}'
                 )
@@ -127,7 +127,7 @@ class Builder:
         work = node.work
         if isinstance(work, Call):
             work = work.with_nodes(counterpart)
-        elif isinstance(work, Request) and work.lot:
+        elif isinstance(work, StorkWork) and work.lot:
             work = work._replace(lot=counterpart(work.lot))
         copy = copies[node] = self.add(work, setup, name, after, (), ())
         copy.inputs, copy.outputs, copy.code, copy.offset = node.inputs, node.outputs, node.code, node.offset

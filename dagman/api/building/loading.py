@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dagman.api.blame import users_frame
 from dagman.api.building.builder import Builder
-from dagman.api.building.nodes import Described, Edges, Node, Setup, fault
+from dagman.api.building.nodes import Edges, Node, Setup, WorkFromFile, fault
 from dagman.api.writing.quoting import dag_path
 from dagman.graph.model import Dag
 from dagman.graph.spec import Variable
@@ -24,7 +24,7 @@ def load_into(builder: Builder, file: str) -> None:
         variables = graph.variables(index)
         if "+" in name:
             variables.insert(0, Variable("JOB", name, append=False))  # so that its files keep their names
-        node.work = Described(source, tuple(variables))
+        node.work = WorkFromFile(source, tuple(variables))
         if id(spec) not in setups:
             setups[id(spec)] = Setup(spec._replace(category=spec.category and _category(spec.category)))
         node.setup, node.after, node.inputs, node.outputs = setups[id(spec)], (), (), ()

@@ -38,14 +38,14 @@ class Setup(NamedTuple):
     commands: Pairs = ()  # in the submit language
 
 
-class Described(NamedTuple):
+class WorkFromFile(NamedTuple):
     """Work that a file of the user's describes: a submit, Stork or DAG file, as the node's spec says."""
 
     source: str | Inline
     variables: tuple[Variable, ...] = ()
 
 
-class Request(NamedTuple):
+class StorkWork(NamedTuple):
     """Work for Stork."""
 
     kind: str
@@ -56,7 +56,7 @@ class Request(NamedTuple):
 
 
 # A text is a shell line, a list is a program with its arguments, and a Wiring is a sub-DAG.
-Work: TypeAlias = "str | list[str] | Call | Described | Request | Wiring"
+Work: TypeAlias = "str | list[str] | Call | WorkFromFile | StorkWork | Wiring"
 
 
 class Node:
@@ -180,9 +180,9 @@ def _traits(work: Work, setup: Setup) -> tuple[object, object, object]:
     if isinstance(work, Call):
         arguments = work.digest, [piece.digest for _, piece in work.pieces]
         return work.function.digest, arguments, setup.environment
-    if isinstance(work, Request):
+    if isinstance(work, StorkWork):
         return work.value, work.removes, setup.environment
-    return work if isinstance(work, str | list | Described) else None, None, setup.environment
+    return work if isinstance(work, str | list | WorkFromFile) else None, None, setup.environment
 
 
 def name_of_call(function: object, arguments: Iterable[object]) -> str:

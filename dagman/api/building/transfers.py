@@ -6,11 +6,11 @@ from typing import Any, Literal, TypedDict
 from urllib.parse import unquote
 
 from dagman.api.blame import refusal, refuse_unknown
-from dagman.api.building.nodes import Node, Pairs, Request
+from dagman.api.building.nodes import Node, Pairs, StorkWork
 from dagman.api.building.options import NodeOptions, Text, is_url, word_of
 
 
-class _Attributes(TypedDict, total=False):
+class _TransferAttributes(TypedDict, total=False):
     mirrors: Sequence[str]
     alt_protocols: Sequence[str]
     max_retry: int
@@ -23,14 +23,16 @@ class _Attributes(TypedDict, total=False):
     if_exists: Literal["replace", "skip", "fail"]
 
 
-class TransferOptions(NodeOptions, _Attributes, total=False):
+class TransferOptions(NodeOptions, _TransferAttributes, total=False):
     """What a transfer takes: those of every node, and the attributes of a Stork request."""
 
 
 def take_attributes(options: Any) -> Pairs:
     """Remove Stork's attributes from the options, and return them as text."""
     refuse_unknown(options, TransferOptions.__optional_keys__, "option")
-    given = {name: options.pop(name) for name in sorted(options.keys() & _Attributes.__optional_keys__)}
+    given = {
+        name: options.pop(name) for name in sorted(options.keys() & _TransferAttributes.__optional_keys__)
+    }
     return tuple(
         (name, ", ".join(map(word_of, value)) if isinstance(value, list | tuple) else word_of(value))
         for name, value in given.items()
@@ -57,17 +59,17 @@ def base_name(place: str) -> str:
     return os.path.basename(path.rstrip("/"))
 
 
-def transfer(source: str, destination: str, lot: Node | None, attributes: Pairs) -> Request:
+def transfer(source: str, destination: str, lot: Node | None, attributes: Pairs) -> StorkWork:
     several = "*" in source or source.endswith("/") or ("recursive_copy", "True") in attributes
     made = destination
     if several:
         made = os.path.join(destination, "")
     elif destination.endswith("/"):
         made += unquote(base_name(source)) if is_url(source) else base_name(source)
-    return Request("transfer", (("src_url", source), ("dest_url", destination), *attributes), made, lot)
+    return StorkWork("transfer", (("src_url", source), ("dest_url", destination), *attributes), made, lot)
 
 
 def checked_lot(lot: Node) -> Node:
-    if not (isinstance(lot.work, Request) and lot.work.kind == "reserve"):
+    if not (isinstance(lot.work, StorkWork) and lot.work.kind == "reserve"):
         raise refusal(f'"{lot.name}" reserves no space', "Give the node that reserve() returned.")
     return lot

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from dagman.api.building.makers import Makers, folders_above
-from dagman.api.building.nodes import Described, Edges, Node, Request, fault, place_of
+from dagman.api.building.nodes import Edges, Node, StorkWork, WorkFromFile, fault, place_of
 from dagman.api.building.options import PLAIN, is_url
 from dagman.common.problems import InvalidInput, Problem
 from dagman.graph.analysis import find_cycle
@@ -85,7 +85,9 @@ class Wiring:
         graph.names = [node.name for node in self.nodes]
         graph.index = {node.name: node.index for node in self.nodes}
         graph.specs = [node.setup.spec for node in self.nodes]
-        graph.sources = [node.work.source if isinstance(node.work, Described) else "" for node in self.nodes]
+        graph.sources = [
+            node.work.source if isinstance(node.work, WorkFromFile) else "" for node in self.nodes
+        ]
         graph.special = [node.index for node in self._special if node.setup.spec.role is not Role.NORMAL]
         for parents, children, weak in self.edges():
             graph.connect([each.index for each in parents], [each.index for each in children], weak=weak)
@@ -130,7 +132,7 @@ class Wiring:
             )
         if isinstance(work, list) and "/" in work[0]:
             paths.append(work[0])
-        elif isinstance(work, Described):
+        elif isinstance(work, WorkFromFile):
             paths += [work.source] if isinstance(work.source, str) else []
             if (job := self.sample_job(node)) and job.executable.startswith(self._inside):
                 paths.append(os.path.relpath(job.executable, os.path.join(self.folder, spec.folder)))
@@ -139,7 +141,7 @@ class Wiring:
     def sample_job(self, node: Node) -> Job | None:
         """What the node's submit file gives, if it can be read yet."""
         work, spec = node.work, node.setup.spec
-        assert isinstance(work, Described)
+        assert isinstance(work, WorkFromFile)
         named = tuple(each for each in work.variables if each.name.lower() == "executable")
         if (key := (work.source, spec.folder, named)) not in self._samples:
             from dagman.language.submit import NodeContext, SubmitFiles
@@ -163,7 +165,7 @@ class Wiring:
             if isinstance(node.work, Wiring):
                 yield from (path for path in node.work.own_files() if not self.makers_of(path))
             paths = self.tools_of(node)
-            if isinstance(node.work, Described) and (job := self.sample_job(node)):
+            if isinstance(node.work, WorkFromFile) and (job := self.sample_job(node)):
                 named = (job.input, *job.transfer.inputs)
                 paths += [self.key(os.path.join(job.folder, path)) for path in named if path]
             if paths:
@@ -184,7 +186,7 @@ class Wiring:
 
     def _find_makers(self) -> None:
         for node in self._special:
-            if ("." in node.inputs or "." in node.outputs) and not isinstance(node.work, Request | Wiring):
+            if ("." in node.inputs or "." in node.outputs) and not isinstance(node.work, StorkWork | Wiring):
                 message = f'the workflow\'s own folder cannot be an input or output of "{node.name}"'
                 raise fault(node, message, "Every run changes it. Name files or folders inside it.")
             for path in node.outputs:
@@ -200,7 +202,7 @@ class Wiring:
                     )
                     raise fault(node, message, "Give each its own file.")
                 makers.append(node)
-            if isinstance(node.work, Request) and node.work.removes:
+            if isinstance(node.work, StorkWork) and node.work.removes:
                 self.removers[self.key(node.work.removes)] = node
 
     def _follow_files(self) -> None:
@@ -215,14 +217,14 @@ class Wiring:
                     self.outside.setdefault(path, node)
             for tool in self.tools_of(node) if self._makers.by_path else ():
                 parents += (each for each in self.makers_of(tool) if each is not node)
-            if isinstance(node.work, Described) and not (parents or node.after or self.blueprint.edges):
+            if isinstance(node.work, WorkFromFile) and not (parents or node.after or self.blueprint.edges):
                 self._require_source(node, node.work)
             if parents:
                 implied.setdefault(node, []).extend(parents)
             for path in (*node.inputs, *node.outputs) if self.removers else ():
                 if (remover := self.remover_of(path)) and remover is not node:
                     implied.setdefault(remover, []).append(node)
-            if isinstance(node.work, Request) and (lot := node.work.lot):
+            if isinstance(node.work, StorkWork) and (lot := node.work.lot):
                 if node.work.kind == "release":
                     releases.append((node, lot))
                 else:
@@ -236,7 +238,7 @@ class Wiring:
                     each.index >= node.index for each in parents
                 )
 
-    def _require_source(self, node: Node, work: Described) -> None:
+    def _require_source(self, node: Node, work: WorkFromFile) -> None:
         """For a node that nothing comes before, and so nothing can write the file of."""
         spec = node.setup.spec
         if (
@@ -293,7 +295,7 @@ def matches(folder: str, path: str) -> Iterable[str]:
 
 def _fills_folder(node: Node) -> bool:
     """Whether it copies many files into a folder, which other transfers may do too."""
-    return isinstance(node.work, Request) and (node.work.value or "").endswith("/")
+    return isinstance(node.work, StorkWork) and (node.work.value or "").endswith("/")
 
 
 def _shown(path: str) -> str:

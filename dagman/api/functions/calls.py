@@ -93,7 +93,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return recipe
 
 
-class Packer:
+class CallFreezer:
     """One for each workflow. What many nodes have in common is worked out and kept once."""
 
     def __init__(self) -> None:

@@ -46,7 +46,7 @@ def digest_of_plain(value: Any) -> bytes:
     return sha256(marshal.dumps(value, _WITHOUT_SHARING)).digest()
 
 
-class _Reading(NamedTuple):
+class _CodeSummary(NamedTuple):
     """What a code object does, with the code inside it."""
 
     digest: bytes
@@ -55,7 +55,7 @@ class _Reading(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _read(code: CodeType) -> _Reading:
+def _read(code: CodeType) -> _CodeSummary:
     steps: list[Any] = []
     chains: list[list[str]] = []
     imports: list[Any] = []
@@ -89,7 +89,7 @@ def _read(code: CodeType) -> _Reading:
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
     shape = steps, names, counts, code.co_flags & _MEANINGFUL_FLAGS, code.co_exceptiontable
-    return _Reading(digest_of_plain(shape), tuple(dict.fromkeys(map(tuple, chains))), tuple(imports))
+    return _CodeSummary(digest_of_plain(shape), tuple(dict.fromkeys(map(tuple, chains))), tuple(imports))
 
 
 def references(function: FunctionType, modules: set[str] | None = None) -> list[object]:

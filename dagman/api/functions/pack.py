@@ -8,13 +8,13 @@ from typing import Any
 from dagman.api.building.nodes import Node
 from dagman.api.functions.calls import Call, Piece
 from dagman.api.functions.modules import Source, search_path, source_of
-from dagman.api.writing.places import Places
+from dagman.api.writing.places import WorkflowPaths
 
 _CLOUDPICKLE = ("cloudpickle", "cloudpickle.cloudpickle", "cloudpickle.cloudpickle_fast")
 
 
-class Pack:
-    def __init__(self, places: Places, calls: Iterable[tuple[Node, Call]]) -> None:
+class PackWriter:
+    def __init__(self, places: WorkflowPaths, calls: Iterable[tuple[Node, Call]]) -> None:
         self.parts: list[bytes] = []
         self.offsets: dict[Node, int] = {}
         self._places = places

@@ -26,7 +26,7 @@ Seen = Mapping[str, Mapping[str, Stamp | None]]  # by node and input: as it was 
 
 
 @dataclass(slots=True)
-class Record:
+class LedgerEntry:
     definition: str  # digests of its work, its arguments and its settings
     kind: Literal["job", "noop", "subdag"] = "job"
     inputs: dict[str, Stamp] = field(default_factory=dict)
@@ -43,11 +43,11 @@ def start_of(fact: facts.Fact) -> tuple[int, str] | None:
     return (fact.parent, fact.node) if type(fact) is facts.DagOpened and fact.parent else None
 
 
-class Ledger:
+class PythonLedger:
     def __init__(self, run_folder: RunFolder) -> None:
         self._run_folder = run_folder
         self._path = os.path.join(run_folder.path, "python")
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, LedgerEntry] = {}
         self.root = 0  # the id of the DAG, in the run that the journal ends with
         self._offset = self._turns = 0
         self._dag_stamp: list[int] = []
@@ -56,14 +56,14 @@ class Ledger:
     def refuse_newer(self) -> None:
         next(self._lines(lenient=True), None)
 
-    def read(self) -> "Ledger":
+    def read(self) -> "PythonLedger":
         lines = self._lines()
         try:
             if head := next(lines, None):
                 self._offset, self._turns, self.root = head["journal"], head["turns"], head["root"]
                 self._dag_stamp = head["dag"]
             for name, *fields in lines:
-                record = self.records[name] = Record(*fields)
+                record = self.records[name] = LedgerEntry(*fields)
                 record.inputs = {path: Stamp(*stamp) for path, stamp in record.inputs.items()}
         except (ValueError, TypeError, KeyError, AttributeError):
             hint = "Nothing was changed. run(force=True) starts over."
@@ -130,7 +130,7 @@ class Ledger:
                     self._forget(name, '"dag rerun" asked for it')
         return began
 
-    def _begin(self, record: Record) -> None:
+    def _begin(self, record: LedgerEntry) -> None:
         self._turns += 1
         record.turn, record.done, record.why = self._turns, False, "it did not finish last time"
 

@@ -5,14 +5,14 @@ import os
 import time
 from contextlib import nullcontext, suppress
 
-from dagman.api.building.nodes import Described, Node
+from dagman.api.building.nodes import Node, WorkFromFile
 from dagman.api.building.wiring import Wiring
 from dagman.api.functions.calls import Call
-from dagman.api.planning.ledger import Ledger
+from dagman.api.planning.ledger import PythonLedger
 from dagman.api.planning.staleness import NEW, Assessment
 from dagman.api.writing.files import Writing
 from dagman.api.writing.keeping import keep_foreign_outputs
-from dagman.api.writing.places import Places
+from dagman.api.writing.places import WorkflowPaths
 from dagman.common.problems import InvalidInput
 from dagman.condor import rescue
 from dagman.engine.facts import NodesReset
@@ -28,7 +28,7 @@ DONE_FILE = "done."
 
 
 def prepare(
-    wiring: Wiring, places: Places, writing: Writing, options: Options
+    wiring: Wiring, places: WorkflowPaths, writing: Writing, options: Options
 ) -> tuple[Options, dict[str, str]]:
     """The options to run with, and why each node has to run. The caller holds the lock.
 
@@ -37,13 +37,13 @@ def prepare(
     folder = wiring.folder
     run_folder = RunFolder(os.path.join(folder, places.dag))
     found = survey(run_folder.journal)
-    ledger = Ledger(run_folder)
+    ledger = PythonLedger(run_folder)
     with suppress(InvalidInput) if options.force else nullcontext():
         ledger.read()
     own = {path for record in ledger.records.values() for path in record.outputs}
     keep_foreign_outputs(wiring, own, folder, places)
     if options.force:
-        ledger = Ledger(run_folder)
+        ledger = PythonLedger(run_folder)
     ledger.settle(folder, {})
     writing.save(folder)
     _remove_rescue_files(run_folder.dag_file)
@@ -107,7 +107,7 @@ def _remove_rescue_files(dag_file: str) -> None:
         sync_folder(os.path.dirname(dag_file))
 
 
-def _remove_traces(node: Node, folder: str, places: Places, reason: str) -> None:
+def _remove_traces(node: Node, folder: str, places: WorkflowPaths, reason: str) -> None:
     """What an earlier run of the node left, and that could pass for the work of this one."""
     work, spec = node.work, node.setup.spec
     if isinstance(work, Call) and not spec.noop:
@@ -117,6 +117,6 @@ def _remove_traces(node: Node, folder: str, places: Places, reason: str) -> None
         _remove_rescue_files(os.path.join(folder, places.inner(node).dag))
         for inner in work.nodes:
             _remove_traces(inner, folder, places.inner(node), reason)
-    elif isinstance(work, Described) and spec.kind is Kind.SUBDAG and reason != NEW:
+    elif isinstance(work, WorkFromFile) and spec.kind is Kind.SUBDAG and reason != NEW:
         pattern = glob.escape(os.path.join(folder, spec.folder, str(work.source)))
         rescue.set_aside(glob.glob(f"{pattern}.rescue[0-9][0-9][0-9]"))

@@ -4,15 +4,15 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 
-from dagman.api.building.nodes import Described, Node, Request
+from dagman.api.building.nodes import Node, StorkWork, WorkFromFile
 from dagman.api.building.options import is_url
 from dagman.api.building.wiring import Wiring, scripts_of
 from dagman.api.functions.calls import Call
 from dagman.api.functions.fingerprint import digest_of_plain
 from dagman.api.job.call import HEADER, VERSION
-from dagman.api.planning.ledger import Ledger, Record
+from dagman.api.planning.ledger import LedgerEntry, PythonLedger
 from dagman.api.planning.stamps import ABSENT, UNKNOWN, Stamper
-from dagman.api.writing.places import Places
+from dagman.api.writing.places import WorkflowPaths
 from dagman.graph.analysis import topological_order
 from dagman.graph.spec import Kind, Role
 
@@ -23,7 +23,12 @@ _TUNING = (
     *("request_", "retry_request_", "batch_", "periodic_", "accounting_", "allowed_", "requirements", "rank"),
     *("dag_backend", "max_retr", "priority", "restart_in", "mirrors", "alt_protocols", "duration"),
 )
-_SUBJECTS: dict[type, str] = {Call: "function", Described: "file", Request: "request", Wiring: "workflow"}
+_SUBJECTS: dict[type, str] = {
+    Call: "function",
+    WorkFromFile: "file",
+    StorkWork: "request",
+    Wiring: "workflow",
+}
 
 
 def definition_of(node: Node) -> str:
@@ -35,10 +40,10 @@ def definition_of(node: Node) -> str:
         what = work.function.digest
         pieces = [(slot, piece.digest) for slot, piece in work.pieces]
         arguments = work.digest, pieces, sorted({each.name for each in work.nodes})
-    elif isinstance(work, Described):
+    elif isinstance(work, WorkFromFile):
         what = work.source if isinstance(work.source, str) else work.source.text
         arguments = [tuple(each) for each in work.variables if _matters(each.name)]
-    elif isinstance(work, Request):
+    elif isinstance(work, StorkWork):
         what = work.kind, [pair for pair in work.attributes if _matters(pair[0])]
     elif isinstance(work, Wiring):
         what = [
@@ -61,7 +66,7 @@ class Assessment:
     """`reasons` has every node that is to run. Those in `resumable` have begun, and what they did still counts."""
 
     def __init__(
-        self, wiring: Wiring, places: Places, ledger: Ledger, may_stay: Callable[[Node], bool]
+        self, wiring: Wiring, places: WorkflowPaths, ledger: PythonLedger, may_stay: Callable[[Node], bool]
     ) -> None:
         """`may_stay` is asked of the nodes that are done: a run that is taken over has a say in that."""
         self._wiring, self._places, self._ledger = wiring, places, ledger
@@ -106,17 +111,17 @@ class Assessment:
         path = os.path.join(self._wiring.folder, self._places.value_file(name))
         return os.path.exists(path) and os.path.getsize(path) > _SIZE_OF_NONE
 
-    def _new_record(self, node: Node) -> Record:
+    def _new_record(self, node: Node) -> LedgerEntry:
         spec, wiring = node.setup.spec, self._wiring
         read = *node.inputs, *wiring.tools_of(node), *sorted(scripts_of([node]))
         inputs = dict.fromkeys([path for path in read if not is_url(path)], UNKNOWN)
         outputs = [wiring.key(path) for path in node.outputs if not (spec.noop or is_url(path))]
-        record = Record(definition_of(node), "job", inputs, outputs)
+        record = LedgerEntry(definition_of(node), "job", inputs, outputs)
         if spec.noop or spec.kind is Kind.SUBDAG:
             record.kind = "noop" if spec.noop else "subdag"
         return record
 
-    def _change(self, node: Node, record: Record | None, fresh: Record) -> str:
+    def _change(self, node: Node, record: LedgerEntry | None, fresh: LedgerEntry) -> str:
         """What is different about the node itself since it last began."""
         if (role := node.setup.spec.role) is not Role.NORMAL:
             return f"a {role.value} node always runs"
@@ -140,7 +145,7 @@ class Assessment:
             return "its stored value is gone"
         return ""
 
-    def _value_files(self, node: Node, places: Places) -> Iterator[str]:
+    def _value_files(self, node: Node, places: WorkflowPaths) -> Iterator[str]:
         how, path = places.value(node)
         if how == "pickle" or (how == "text" and node in self._read_as_text):
             yield path
@@ -204,11 +209,11 @@ class Assessment:
             if remover and (self._has_begun(remover) if is_url(path) else self._was_removed(path)):
                 for maker in wiring.makers_of(path):
                     yield maker, f"{node.name} needs its output, which {remover.name} removed"
-        if isinstance(node.work, Request) and node.work.kind == "transfer" and (lot := node.work.lot):
+        if isinstance(node.work, StorkWork) and node.work.kind == "transfer" and (lot := node.work.lot):
             for child in wiring.graph.children(lot.index) if lot not in self.reasons else ():
                 work = wiring.nodes[child].work if child < len(wiring.nodes) else None
                 if (
-                    isinstance(work, Request)
+                    isinstance(work, StorkWork)
                     and work.kind == "release"
                     and self._has_begun(wiring.nodes[child])
                 ):

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from dagman.api.blame import explained, refusal
-from dagman.api.building.nodes import Described, Node, Pairs, Request, Setup, fault
+from dagman.api.building.nodes import Node, Pairs, Setup, StorkWork, WorkFromFile, fault
 from dagman.api.building.options import PLAIN, is_url
 from dagman.api.building.wiring import Wiring, matches
 from dagman.api.functions.calls import Call
-from dagman.api.functions.pack import Pack
+from dagman.api.functions.pack import PackWriter
 from dagman.api.writing import quoting
 from dagman.api.writing.keeping import keep_foreign_outputs
-from dagman.api.writing.places import Places
+from dagman.api.writing.places import WorkflowPaths
 from dagman.api.writing.quoting import (
     Unwritable,
     is_listable,
@@ -61,7 +61,7 @@ _NO_TRANSFER = (("transfer_input_files", ""), ("transfer_output_files", ""), ("w
 class Writing:
     """The text of every file is made at once, so that nothing is written for a workflow with a fault in it."""
 
-    def __init__(self, wiring: Wiring, places: Places, python: str | None) -> None:
+    def __init__(self, wiring: Wiring, places: WorkflowPaths, python: str | None) -> None:
         self._wiring, self._places, self._python = wiring, places, python
         self._files: dict[str, Sequence[bytes]] = {}
         self._folders = {places.logs}
@@ -100,8 +100,8 @@ class Writing:
             str: self._shell,
             list: self._program,
             Call: self._call,
-            Described: self._described,
-            Request: self._request,
+            WorkFromFile: self._described,
+            StorkWork: self._request,
             Wiring: self._subdag,
         }
         shell = program = ""
@@ -164,7 +164,7 @@ class Writing:
         return self._job(node, source, f'call="{self._offsets[node]}"', needs, makes)
 
     def _python_file(self) -> str:
-        pack = Pack(
+        pack = PackWriter(
             self._places, ((node, node.work) for node in self._wiring.nodes if type(node.work) is Call)
         )
         self._offsets = pack.offsets
@@ -180,7 +180,7 @@ class Writing:
         words = start_words([*([self._python] if self._python else found), caller, packed])
         return self._submit_file("python", f"{words} $(call)", f"{caller}, {packed}, ")
 
-    def _described(self, node: Node, work: Described) -> str:
+    def _described(self, node: Node, work: WorkFromFile) -> str:
         source = work.source
         if isinstance(source, Inline):
             source = self._descriptions.setdefault(source, f"description_{len(self._descriptions) + 1}")
@@ -202,7 +202,7 @@ class Writing:
                 commands.append(("dag_expected_outputs", quoting.submit_words(paths)))
         return f"{lines}VARS {node.name} APPEND {assignments(tuple(commands))}\n" if commands else lines
 
-    def _request(self, node: Node, request: Request) -> str:
+    def _request(self, node: Node, request: StorkWork) -> str:
         pairs = request.attributes
         if lot := node if request.kind == "reserve" else request.lot:
             pairs += (("reserve_id", lot.name),)
@@ -224,7 +224,9 @@ class Writing:
     def _declaration(self, node: Node, source: str) -> str:
         key = id(node.setup), source
         if key not in self._templates:
-            commands = node.setup.commands if isinstance(node.work, Described) else _own_commands(node.setup)
+            commands = (
+                node.setup.commands if isinstance(node.work, WorkFromFile) else _own_commands(node.setup)
+            )
             self._templates[key] = node_template(node.setup.spec, source, commands)
         return node.name.join(self._templates[key])
 
@@ -263,7 +265,9 @@ class Writing:
         return path
 
 
-def write_folder(wiring: Wiring, places: Places, python: str | None, folder: str, *, tidy: bool) -> None:
+def write_folder(
+    wiring: Wiring, places: WorkflowPaths, python: str | None, folder: str, *, tidy: bool
+) -> None:
     """With `tidy`, what earlier versions of the workflow have left there goes."""
     run_folder = RunFolder(os.path.join(folder, places.dag))
     wiring.refuse_missing_inputs(wiring.folder, folder)

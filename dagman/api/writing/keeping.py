@@ -10,14 +10,14 @@ from functools import cache
 from dagman.api.building.nodes import Node, fault, place_of
 from dagman.api.building.wiring import Wiring
 from dagman.api.functions.calls import Call
-from dagman.api.writing.places import Places
+from dagman.api.writing.places import WorkflowPaths
 from dagman.folder.layout import replace_bytes, shown, sync_folder
 from dagman.folder.permissions import PRIVATE
 
 _DELETE_THEIR_OUTPUTS = (str, list, Call, Wiring)
 
 
-def keep_foreign_outputs(wiring: Wiring, own: Container[str], folder: str, places: Places) -> None:
+def keep_foreign_outputs(wiring: Wiring, own: Container[str], folder: str, places: WorkflowPaths) -> None:
     """A second name for each costs no time and no room, and leaves the file where it is.
     Where there are no hard links, a copy is kept."""
     refuge = os.path.join(folder, places.files, "kept", time.strftime("%Y-%m-%d_%H%M%S"))

@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from dagman.api.building.nodes import Node, Request
+from dagman.api.building.nodes import Node, StorkWork
 from dagman.api.functions.calls import Call
 
 
-class Places(NamedTuple):
+class WorkflowPaths(NamedTuple):
     stem: str  # the workflow's name, after the folder of the outer one if it is a sub-DAG
 
     @property
@@ -22,8 +22,8 @@ class Places(NamedTuple):
     def logs(self) -> str:
         return f"{self.stem}.files/logs"
 
-    def inner(self, node: Node) -> "Places":
-        return Places(f"{self.files}/{_file_name(node.name)}")
+    def inner(self, node: Node) -> "WorkflowPaths":
+        return WorkflowPaths(f"{self.files}/{_file_name(node.name)}")
 
     def value_file(self, name: str) -> str:
         return f"{self.files}/values/{_file_name(name)}"
@@ -37,7 +37,7 @@ class Places(NamedTuple):
             return "pickle", self.value_file(node.name)
         if isinstance(work, str | list):
             return "text", f"{self.logs}/{node.name}.out"
-        return "constant", work.value if isinstance(work, Request) else None
+        return "constant", work.value if isinstance(work, StorkWork) else None
 
 
 def _file_name(name: str) -> str:

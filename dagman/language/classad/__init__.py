@@ -3,7 +3,7 @@
 from dagman.language.classad.evaluator import Ad, evaluate
 from dagman.language.classad.lexer import ClassAdSyntaxError
 from dagman.language.classad.parser import parse
-from dagman.language.classad.records import Field, Record, parse_records
+from dagman.language.classad.records import Field, RecordValue, parse_records
 from dagman.language.classad.spelling import literal, unparse
 from dagman.language.classad.tree import Expr, clauses, references
 from dagman.language.classad.values import ERROR, UNDEFINED, Value, is_true
@@ -15,7 +15,7 @@ __all__ = [
     "ClassAdSyntaxError",
     "Expr",
     "Field",
-    "Record",
+    "RecordValue",
     "Value",
     "clauses",
     "evaluate",

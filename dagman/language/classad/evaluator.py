@@ -30,11 +30,11 @@ class Ad:
             name.lower(): (name, text) for name, text in (texts or {}).items()
         }
         self._parent = parent
-        self.enclosure: Scope | None = None  # where a record inside an expression was written
+        self.enclosure: AdScope | None = None  # where a record inside an expression was written
         self.identity = id(self)  # shared by all the ads that one such record gives
 
     @classmethod
-    def from_record(cls, record: tree.RecordOf, enclosure: "Scope") -> "Ad":
+    def from_record(cls, record: tree.RecordOf, enclosure: "AdScope") -> "Ad":
         ad = cls()
         ad._entries.update(record.entries)
         ad.enclosure, ad.identity = enclosure, id(record)
@@ -102,12 +102,12 @@ def evaluate(
     if isinstance(expr, tree.Constant):
         return expr.value
     try:
-        return Evaluation(now, seed).value(expr, Scope(my or Ad(), target))
+        return Evaluation(now, seed).value(expr, AdScope(my or Ad(), target))
     except (LimitPassed, RecursionError):  # the latter if the caller had little stack left
         return ERROR
 
 
-class Scope:
+class AdScope:
     """Where names are looked up: in an ad, then the other ad; or in a record, then those around it."""
 
     __slots__ = ("ad", "fallback", "target")
@@ -122,14 +122,14 @@ class Scope:
             ad = ad.enclosure.ad
         return ad
 
-    def inside(self, ad: Ad) -> "Scope":
+    def inside(self, ad: Ad) -> "AdScope":
         """The scope of the attributes of an ad that was reached from here."""
         if ad.enclosure:
-            return Scope(ad, ad.enclosure.target)
-        return Scope(ad, self.outermost() if ad is self.target else self.target)
+            return AdScope(ad, ad.enclosure.target)
+        return AdScope(ad, self.outermost() if ad is self.target else self.target)
 
-    def find(self, key: str) -> tuple[Expr, "Scope"] | None:
-        scope: Scope | None = self
+    def find(self, key: str) -> tuple[Expr, "AdScope"] | None:
+        scope: AdScope | None = self
         while scope:
             if expr := scope.ad.lookup(key):
                 return expr, scope
@@ -176,14 +176,14 @@ class Evaluation:
     def spend_on_text(self, length: int) -> None:
         self.spend(length // _CHARACTERS_PER_STEP)
 
-    def whole_value(self, expr: Expr, scope: Scope) -> Value:
+    def whole_value(self, expr: Expr, scope: AdScope) -> Value:
         """A value that may be written out. An ad is cheap to name, so its text is paid for here."""
         value = self.value(expr, scope)
         if isinstance(value, Ad):
             self.spend(len(unparse(value.as_record())) // 4)
         return value
 
-    def value(self, expr: Expr, scope: Scope) -> Value:
+    def value(self, expr: Expr, scope: AdScope) -> Value:
         self._steps_left -= 1
         if self._steps_left < 0 or self._depth > MAX_DEPTH:
             raise LimitPassed
@@ -196,7 +196,7 @@ class Evaluation:
         self._depth -= 1
         return value
 
-    def _attribute(self, key: str, scope: Scope) -> Value:
+    def _attribute(self, key: str, scope: AdScope) -> Value:
         found = scope.find(key)
         if not found:
             return self.now() if key == "currenttime" else UNDEFINED
@@ -209,18 +209,18 @@ class Evaluation:
         self._open_attributes.remove(mark)
         return value
 
-    def _name(self, expr: tree.Name, scope: Scope) -> Value:
+    def _name(self, expr: tree.Name, scope: AdScope) -> Value:
         if expr.key in tree.SCOPE_NAMES and not scope.ad.lookup(expr.key):
             return scope.named_ad(expr.key) or UNDEFINED
         return self._attribute(expr.key, scope)
 
-    def _group(self, expr: tree.Group, scope: Scope) -> Value:
+    def _group(self, expr: tree.Parentheses, scope: AdScope) -> Value:
         return self.value(expr.inner, scope)
 
-    def _unary(self, expr: tree.Unary, scope: Scope) -> Value:
+    def _unary(self, expr: tree.Unary, scope: AdScope) -> Value:
         return operators.unary(expr.operator, self.value(expr.operand, scope))
 
-    def _chain(self, expr: tree.Chain, scope: Scope) -> Value:
+    def _chain(self, expr: tree.Chain, scope: AdScope) -> Value:
         left = self.value(expr.first, scope)
         for symbol, operand in expr.rest:
             if symbol in ("&&", "||"):
@@ -237,7 +237,7 @@ class Evaluation:
                 left = operators.binary(symbol, left, self.value(operand, scope))
         return left
 
-    def _conditional(self, expr: tree.Conditional, scope: Scope) -> Value:
+    def _conditional(self, expr: tree.Conditional, scope: AdScope) -> Value:
         for condition, result in expr.arms:
             holds = truth(self.value(condition, scope))
             if isinstance(holds, Special):
@@ -246,10 +246,10 @@ class Evaluation:
                 return self.value(result, scope)
         return self.value(expr.otherwise, scope)
 
-    def _select(self, expr: tree.Select, scope: Scope) -> Value:
+    def _select(self, expr: tree.Select, scope: AdScope) -> Value:
         return self._member(self.value(expr.base, scope), expr.key, scope)
 
-    def _member(self, base: Value, key: str, scope: Scope) -> Value:
+    def _member(self, base: Value, key: str, scope: AdScope) -> Value:
         if isinstance(base, list):
             self.spend(len(base))
             return [self._member(item, key, scope) for item in base]
@@ -258,11 +258,11 @@ class Evaluation:
         if key in tree.SCOPE_NAMES:
             return self._name(tree.Name(key), scope.inside(base))
         # MY.Name and TARGET.Name do not look in the other ad.
-        if not Scope(base, None).find(key) and key != "currenttime":
+        if not AdScope(base, None).find(key) and key != "currenttime":
             return UNDEFINED
         return self._attribute(key, scope.inside(base))
 
-    def _subscript(self, expr: tree.Subscript, scope: Scope) -> Value:
+    def _subscript(self, expr: tree.Subscript, scope: AdScope) -> Value:
         base, index = self.value(expr.base, scope), self.value(expr.index, scope)
         if base is ERROR or index is ERROR:
             return ERROR
@@ -274,33 +274,33 @@ class Evaluation:
             return base[index]
         return ERROR
 
-    def _call(self, expr: tree.Call, scope: Scope) -> Value:
+    def _call(self, expr: tree.FunctionCall, scope: AdScope) -> Value:
         return _builtins()(self, expr, scope)
 
-    def _list(self, expr: tree.ListOf, scope: Scope) -> Value:
+    def _list(self, expr: tree.ListOf, scope: AdScope) -> Value:
         return [self.whole_value(item, scope) for item in expr.items]
 
-    def _record(self, expr: tree.RecordOf, scope: Scope) -> Value:
+    def _record(self, expr: tree.RecordOf, scope: AdScope) -> Value:
         self.spend(len(expr.entries))
         return Ad.from_record(expr, scope)
 
 
-_RULES: dict[type[Expr], Callable[[Evaluation, Any, Scope], Value]] = {
+_RULES: dict[type[Expr], Callable[[Evaluation, Any, AdScope], Value]] = {
     tree.Name: Evaluation._name,
-    tree.Group: Evaluation._group,
+    tree.Parentheses: Evaluation._group,
     tree.Unary: Evaluation._unary,
     tree.Chain: Evaluation._chain,
     tree.Conditional: Evaluation._conditional,
     tree.Select: Evaluation._select,
     tree.Subscript: Evaluation._subscript,
-    tree.Call: Evaluation._call,
+    tree.FunctionCall: Evaluation._call,
     tree.ListOf: Evaluation._list,
     tree.RecordOf: Evaluation._record,
 }
 
 
 @cache
-def _builtins() -> Callable[[Evaluation, tree.Call, Scope], Value]:
+def _builtins() -> Callable[[Evaluation, tree.FunctionCall, AdScope], Value]:
     """The built-in functions, imported when one is first called."""
     from dagman.language.classad.functions import call
 

@@ -142,11 +142,11 @@ class _Parser:
             return tree.Constant(KEYWORDS[token.text.lower()])
         if token.kind in ("name", "quoted_name"):
             name = attribute_name(token)
-            return tree.Call(name, self.items(")")) if self.accept("(") else tree.Name(name)
+            return tree.FunctionCall(name, self.items(")")) if self.accept("(") else tree.Name(name)
         if token.text == "(":
             inner = self.expression()
             self.expect(")")
-            return tree.Group(inner)
+            return tree.Parentheses(inner)
         if token.text == "{":
             return tree.ListOf(self.items("}"))
         if token.text == "[":

@@ -17,17 +17,17 @@ class Field(NamedTuple):
     expr: Expr | None  # None if that is no expression, as with an unquoted 100 MB
 
 
-class Record(NamedTuple):
+class RecordValue(NamedTuple):
     offset: int
     fields: dict[str, Field]  # by lower-case name; of two with one name, the later
 
 
-def parse_records(text: str) -> Iterator[Record]:
+def parse_records(text: str) -> Iterator[RecordValue]:
     tokens = tokenize(text)
     while (opening := next(tokens)).kind != "end":
         if opening.text != "[":
             raise opening.unexpected('"[" to begin a record')
-        yield Record(opening.offset, _fields(text, tokens, opening))
+        yield RecordValue(opening.offset, _fields(text, tokens, opening))
 
 
 def _fields(text: str, tokens: Iterator[Token], opening: Token) -> dict[str, Field]:

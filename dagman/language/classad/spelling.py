@@ -115,7 +115,7 @@ def _layout(expr: Expr) -> list[Expr | str]:
     match expr:
         case tree.Name():
             pieces += [_name(expr.name)]
-        case tree.Group():
+        case tree.Parentheses():
             pieces += ["(", expr.inner, ")"]
         case tree.Unary():
             pieces += [expr.operator, expr.operand]
@@ -131,7 +131,7 @@ def _layout(expr: Expr) -> list[Expr | str]:
             for condition, result in expr.arms:
                 pieces += [condition, " ? ", result, " : "]
             pieces += [expr.otherwise]
-        case tree.Call():
+        case tree.FunctionCall():
             pieces += [_name(expr.name), "(", *_with_commas(expr), ")"]
         case tree.ListOf():
             pieces += ["{ ", *_with_commas(expr), " }"]

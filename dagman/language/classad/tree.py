@@ -30,7 +30,7 @@ class Name(Expr):
         self.name, self.key = name, name.lower()
 
 
-class Group(Expr):
+class Parentheses(Expr):
     """Parentheses, kept so that an expression is written back as it was typed."""
 
     __slots__ = ("inner",)
@@ -100,7 +100,7 @@ class Subscript(Expr):
         return (self.base, self.index)
 
 
-class Call(Expr):
+class FunctionCall(Expr):
     __slots__ = ("arguments", "key", "name")
 
     def __init__(self, name: str, arguments: Sequence[Expr]) -> None:
@@ -154,7 +154,7 @@ def references(expr: Expr) -> set[str]:
 
 def clauses(expr: Expr) -> list[Expr]:
     """The terms that && joins at the top of an expression, out of their parentheses."""
-    if isinstance(expr, Group):
+    if isinstance(expr, Parentheses):
         return clauses(expr.inner)
     if isinstance(expr, Chain) and expr.rest[0][0] == "&&":
         return [clause for part in expr.parts() for clause in clauses(part)]

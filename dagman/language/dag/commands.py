@@ -9,12 +9,12 @@ from dagman.common.problems import InvalidInput, Place, Problem, nearest
 from dagman.graph.spec import Inline, Kind, NodeSpec, Role
 from dagman.language.dag import extras, limits, settings
 from dagman.language.dag.lines import is_comment, read_blocks
-from dagman.language.dag.scope import ALL_NODES, RESERVED, Fields, Scope
+from dagman.language.dag.scope import ALL_NODES, RESERVED, DagScope, Fields
 from dagman.language.dag.variables import is_sound, read_assignments
-from dagman.language.dag.words import USAGE, Line
+from dagman.language.dag.words import USAGE, DagLine
 
 if TYPE_CHECKING:
-    from dagman.language.dag.reader import Reader
+    from dagman.language.dag.reader import DagReader
 
 _NODE_COMMANDS = {
     "JOB": NodeSpec(),
@@ -33,10 +33,10 @@ _MOST_REMEMBERED = 10_000
 
 class FileReader:
     """Most lines of a large DAG repeat an earlier one but for the node's name. Those take a short way in `read`,
-    and whatever is new, rare or wrong takes the long way through `Line`."""
+    and whatever is new, rare or wrong takes the long way through `DagLine`."""
 
     def __init__(
-        self, reader: "Reader", scope: Scope, path: str, name: str, includers: tuple[str, ...] = ()
+        self, reader: "DagReader", scope: DagScope, path: str, name: str, includers: tuple[str, ...] = ()
     ) -> None:
         self._reader, self._scope, self._graph = reader, scope, scope.graph
         self._path, self._name = path, name
@@ -90,7 +90,7 @@ class FileReader:
             except (ValueError, LookupError):
                 pass  # too few words, or one that is new
             if words and not is_comment(words[0]):
-                self._reader.attempt(self._command, line := Line(self._name, number, text))
+                self._reader.attempt(self._command, line := DagLine(self._name, number, text))
                 for warning in line.warnings:
                     self._reader.warn(warning)
 
@@ -103,7 +103,7 @@ class FileReader:
                 if len(remembered) > _MOST_REMEMBERED:
                     remembered.clear()
 
-    def _command(self, line: Line) -> None:
+    def _command(self, line: DagLine) -> None:
         command = line.command
         if command in _NODE_COMMANDS:
             self._declare(line)
@@ -125,7 +125,7 @@ class FileReader:
         else:
             extras.READERS[command](self._reader.dag, line, self._folder)
 
-    def _declare(self, line: Line) -> None:
+    def _declare(self, line: DagLine) -> None:
         scope, graph, spec = self._scope, self._graph, _NODE_COMMANDS[line.command]
         if spec.kind is Kind.SUBDAG:
             line.keyword(("EXTERNAL",), required=True)
@@ -157,7 +157,7 @@ class FileReader:
         if spec.role is not Role.NORMAL:
             self._note_special(line, node, spec.role)
 
-    def _note_special(self, line: Line, node: int, role: Role) -> None:
+    def _note_special(self, line: DagLine, node: int, role: Role) -> None:
         graph = self._graph
         graph.special.append(node)
         if role is Role.SERVICE:
@@ -173,18 +173,18 @@ class FileReader:
                 f'a DAG has one {role.name} node, and this one has "{graph.names[first]}"', "Merge the two."
             )
 
-    def _inline(self, opener: Line, closer: str) -> tuple[Inline, Line]:
+    def _inline(self, opener: DagLine, closer: str) -> tuple[Inline, DagLine]:
         """The description, and its last line, where the node's options stand."""
         body: list[str] = []
         for number, text in self._lines:
             if text.split(None, 1)[:1] == [closer]:
-                last = Line(self._name, number, text)
+                last = DagLine(self._name, number, text)
                 last.command = opener.command
                 return Inline("\n".join(body), self._name, opener.number + 1), last
             body.append("#" if is_comment(text) else text)
         raise opener.error("this description is never closed", f"End it with a line that holds {closer}.")
 
-    def _description(self, line: Line) -> None:
+    def _description(self, line: DagLine) -> None:
         name = line.word("the description's name")
         if not (closer := _closer(line, line.word("the opening brace"))):
             raise line.error("expected { or @=tag")
@@ -198,7 +198,7 @@ class FileReader:
             self._reader.warn(Problem(message, line.place, "Give one of them another name.", warning=True))
         self._reader.descriptions[name] = description
 
-    def _change(self, line: Line) -> None:
+    def _change(self, line: DagLine) -> None:
         change = settings.read_change(line, self._scope.category_prefix)
         change = change._replace(fields=self._reader.shared(change.fields))
         self._scope.change(line, change)
@@ -206,7 +206,7 @@ class FileReader:
         if len(words) == 3 and line.command != "SCRIPT":
             self._changes[words[0], words[2]] = change.fields
 
-    def _variables(self, line: Line) -> None:
+    def _variables(self, line: DagLine) -> None:
         scope = self._scope
         name, text = line.word("the node's name"), read_assignments(line)
         number = scope.variables.add(text)
@@ -215,7 +215,7 @@ class FileReader:
         else:
             scope.deferred.append(lambda: scope.variables.assign(number, scope.node(line, name)))
 
-    def _edges(self, line: Line) -> None:
+    def _edges(self, line: DagLine) -> None:
         scope, weak = self._scope, line.command == "WEAK"
         if weak:
             line.keyword(("PARENT",), required=True)
@@ -233,7 +233,7 @@ class FileReader:
         else:
             self._graph.connect(*ends, weak=weak)
 
-    def _splice(self, line: Line) -> None:
+    def _splice(self, line: DagLine) -> None:
         outer, name = self._scope, line.word("the splice's name")
         outer.check_new(line, name)
         file = line.path("the splice's file")
@@ -242,12 +242,12 @@ class FileReader:
         )
         line.end()
         line.point_at(file)
-        inner = outer.others[name] = Scope(
+        inner = outer.others[name] = DagScope(
             self._graph, outer.variables, file, folder, f"{outer.prefix}{name}+"
         )
         inner.outer, inner.opener, inner.category_prefix = outer, line, f"{outer.category_prefix}{name}+"
 
-    def _include(self, line: Line) -> None:
+    def _include(self, line: DagLine) -> None:
         file = line.path("the file")
         place, path = line.place, os.path.join(self._folder, file)
         included = FileReader(
@@ -265,27 +265,27 @@ class FileReader:
         finally:
             self._graph.files.append((len(self._graph.names), self._name))
 
-    def _connect(self, line: Line) -> None:
+    def _connect(self, line: DagLine) -> None:
         first, second = line.word("the first splice"), line.word("the second splice")
         line.end()
         self._scope.deferred.append(lambda: self._scope.connect_pins(line, first, second))
 
-    def _pin(self, line: Line) -> None:
+    def _pin(self, line: DagLine) -> None:
         scope, name = self._scope, line.word("the node's name")
         nodes = scope.pins[line.command].setdefault(line.integer("the pin's number", 1), [])
         line.end()
         scope.deferred.append(lambda: nodes.append(scope.node(line, name)))
 
-    def _max_jobs(self, line: Line) -> None:
+    def _max_jobs(self, line: DagLine) -> None:
         category = settings.read_category(line, self._scope.category_prefix)
         self._scope.limits[category] = line.integer("the limit", 0)
         line.end()
 
-    def _reject(self, line: Line) -> None:
+    def _reject(self, line: DagLine) -> None:
         raise line.error("this DAG file is marked as not to be run", "Remove this line if it should run.")
 
 
-_OTHER_COMMANDS: dict[str, Callable[[FileReader, Line], None]] = {
+_OTHER_COMMANDS: dict[str, Callable[[FileReader, DagLine], None]] = {
     "SUBMIT_DESCRIPTION": FileReader._description,
     "VARS": FileReader._variables,
     "PARENT": FileReader._edges,
@@ -300,14 +300,14 @@ _OTHER_COMMANDS: dict[str, Callable[[FileReader, Line], None]] = {
 }
 
 
-def _closer(line: Line, word: str) -> str | None:
+def _closer(line: DagLine, word: str) -> str | None:
     """What ends the description that this word opens, if it opens one."""
     if word == "@=":
         raise line.error("the tag after @= is missing", "Write @=end, and close the description with @end.")
     return "}" if word.startswith("{") else f"@{word[2:]}" if word.startswith("@=") else None
 
 
-def _with_options(spec: NodeSpec, line: Line) -> NodeSpec:
+def _with_options(spec: NodeSpec, line: DagLine) -> NodeSpec:
     outer_folder = spec.folder
     while word := line.keyword(("DIR", "NOOP", "DONE")):
         if word == "DIR":

@@ -7,11 +7,11 @@ from itertools import chain
 from dagman.common.problems import Place, Problem
 from dagman.graph.model import Dag, DotFile, StatusFile
 from dagman.language.dag.lines import read_blocks
-from dagman.language.dag.words import Line
+from dagman.language.dag.words import DagLine
 from dagman.loading.environment import read_assignments
 
 
-def _config(dag: Dag, line: Line, folder: str) -> None:
+def _config(dag: Dag, line: DagLine, folder: str) -> None:
     path = _file(line, folder)
     if dag.config not in (None, path):
         raise line.error(f"a DAG has one CONFIG file, and this one has {dag.config}", "Merge the two files.")
@@ -19,7 +19,7 @@ def _config(dag: Dag, line: Line, folder: str) -> None:
     line.end()
 
 
-def _environment(dag: Dag, line: Line, _: str) -> None:
+def _environment(dag: Dag, line: DagLine, _: str) -> None:
     action, text = line.keyword(("GET", "SET"), required=True), line.rest()
     if not text:
         raise line.error("the variables are missing")
@@ -31,14 +31,14 @@ def _environment(dag: Dag, line: Line, _: str) -> None:
         dag.env_set.update(assignments)
 
 
-def _job_attribute(dag: Dag, line: Line, _: str) -> None:
+def _job_attribute(dag: Dag, line: DagLine, _: str) -> None:
     name, equals, value = line.rest().partition("=")
     if not equals:
         raise line.error("expected name = value")
     dag.attributes[name.strip().lower()] = value.strip()
 
 
-def _dot(dag: Dag, line: Line, _: str) -> None:
+def _dot(dag: Dag, line: DagLine, _: str) -> None:
     dot = DotFile(_file(line, dag.folder))
     while word := line.keyword(("UPDATE", "DONT-UPDATE", "OVERWRITE", "DONT-OVERWRITE", "INCLUDE")):
         if word == "INCLUDE":
@@ -50,7 +50,7 @@ def _dot(dag: Dag, line: Line, _: str) -> None:
     dag.dot = dot
 
 
-def _status_file(dag: Dag, line: Line, _: str) -> None:
+def _status_file(dag: Dag, line: DagLine, _: str) -> None:
     wish = StatusFile(_file(line, dag.folder))
     while word := line.optional():
         if word.upper() == "ALWAYS-UPDATE":
@@ -63,7 +63,7 @@ def _status_file(dag: Dag, line: Line, _: str) -> None:
     dag.status_file = dag.status_file or wish
 
 
-def _jobstate_log(dag: Dag, line: Line, _: str) -> None:
+def _jobstate_log(dag: Dag, line: DagLine, _: str) -> None:
     path = _file(line, dag.folder)
     _warn_of_second(dag, line, dag.jobstate_log)
     dag.jobstate_log = dag.jobstate_log or path
@@ -116,22 +116,22 @@ def _place_of(dag: Dag, command: str, path: str) -> Place:
     for file in dict.fromkeys(name for _, name in dag.graph.files):
         lines = chain.from_iterable(read_blocks(os.path.join(dag.folder, file), file))
         for number, text in enumerate(lines, 1):
-            if os.path.basename(path) in text and Line(file, number, text).command == command.split()[0]:
+            if os.path.basename(path) in text and DagLine(file, number, text).command == command.split()[0]:
                 return Place(file, number)
     return Place(dag.graph.files[0][1])
 
 
-def _warn_of_second(dag: Dag, line: Line, first: object) -> None:
+def _warn_of_second(dag: Dag, line: DagLine, first: object) -> None:
     if first:
         dag.warnings.append(Problem(f"only the first {line.command} is written", line.place, warning=True))
 
 
-def _file(line: Line, folder: str) -> str:
+def _file(line: DagLine, folder: str) -> str:
     return os.path.normpath(os.path.join(folder, line.path("the file")))
 
 
 OUTERMOST_ONLY = ("CONFIG", "ENV")  # condor_submit_dag reads these, and follows no INCLUDE
-READERS: dict[str, Callable[[Dag, Line, str], None]] = {
+READERS: dict[str, Callable[[Dag, DagLine, str], None]] = {
     "CONFIG": _config,
     "ENV": _environment,
     "SET_JOB_ATTR": _job_attribute,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.language.dag.lines import is_comment, read_blocks
 from dagman.language.dag.settings import read_change
-from dagman.language.dag.words import Line
+from dagman.language.dag.words import DagLine
 
 _VERSION = re.compile(r"# Rescue DAG version: ([0-9]{1,9})")
 _MAJOR_VERSION = 2
@@ -35,7 +35,7 @@ def read_marks(path: str) -> Marks:
                 Problem(message, Place(name, number), "Upgrade dagman. The file was not touched.")
             )
         elif words and not is_comment(text):
-            line = Line(name, number, text)
+            line = DagLine(name, number, text)
             if line.command not in ("DONE", "RETRY"):
                 hint = "Mend or delete this line, or add -force to start over."
                 raise line.error("a rescue file holds only DONE and RETRY lines", hint)

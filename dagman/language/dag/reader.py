@@ -15,7 +15,7 @@ from dagman.language.dag import limits
 from dagman.language.dag.commands import FileReader
 from dagman.language.dag.extras import reports_over_own_files
 from dagman.language.dag.lines import read_blocks
-from dagman.language.dag.scope import Scope
+from dagman.language.dag.scope import DagScope
 from dagman.language.dag.variables import VariableTable
 
 _MOST_SHARED = 100_000
@@ -26,7 +26,7 @@ Value = TypeVar("Value", bound=Hashable)
 
 def read_dag(files: Sequence[str], folder: str, *, use_dag_dir: bool = False) -> Dag:
     """Read files that are named from `folder`, which is absolute. Raises `InvalidInput` with every fault."""
-    reader = Reader(files, folder)
+    reader = DagReader(files, folder)
     with suppress(_Enough):
         for position, file in enumerate(files):
             where, name = os.path.split(file) if use_dag_dir else ("", file)
@@ -44,7 +44,7 @@ class _Enough(Exception):
     """Reading on would tell the user nothing more."""
 
 
-class Reader:
+class DagReader:
     def __init__(self, files: Sequence[str], folder: str) -> None:
         self._variables = VariableTable()
         self._graph = Graph(self._variables.of)
@@ -60,7 +60,7 @@ class Reader:
         """One DAG file with all its splices. Outer ones are read first and finished last."""
         ancestors: dict[tuple[str, str], None] = {}
         # With each scope goes how many copies of it there will be at least, or 0 once it only needs finishing.
-        stack = [(Scope(self._graph, self._variables, file, folder, prefix), 1)]
+        stack = [(DagScope(self._graph, self._variables, file, folder, prefix), 1)]
         while stack:
             scope, copies = stack.pop()
             if not copies:
@@ -142,7 +142,7 @@ class Reader:
 
     # Scopes
 
-    def _may_open(self, scope: Scope, ancestors: dict[tuple[str, str], None]) -> bool:
+    def _may_open(self, scope: DagScope, ancestors: dict[tuple[str, str], None]) -> bool:
         folder = os.path.realpath(os.path.join(self.dag.folder, scope.folder))
         key = folder, os.path.realpath(os.path.join(folder, scope.file))
         if scope.opener and key in ancestors:
@@ -155,7 +155,7 @@ class Reader:
             return True
         return False
 
-    def _read_scope(self, scope: Scope, copies: int) -> None:
+    def _read_scope(self, scope: DagScope, copies: int) -> None:
         graph, asker = self._graph, scope.opener.place if scope.opener else None
         self.count_file(asker, copies)
         first_node, first_edge = len(graph.names), len(graph.tails)
@@ -166,7 +166,7 @@ class Reader:
         self.check_size(copies * len(scope.own), asker)
         self._variables.share(scope.all_nodes, list(scope.shared_variables.values()))
 
-    def _finish_scope(self, scope: Scope) -> None:
+    def _finish_scope(self, scope: DagScope) -> None:
         first_edge = len(self._graph.tails)
         for step in scope.deferred:
             self.attempt(step)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from dagman.common.problems import InvalidInput, Problem, nearest
 from dagman.graph.model import Graph
 from dagman.graph.spec import NodeSpec, Role
-from dagman.language.dag.settings import ONE_NODE_ONLY, Change, category_named, check_role
+from dagman.language.dag.settings import ONE_NODE_ONLY, SpecChange, category_named, check_role
 from dagman.language.dag.variables import VariableTable
-from dagman.language.dag.words import Line
+from dagman.language.dag.words import DagLine
 
 ALL_NODES = "ALL_NODES"
 RESERVED = {"PARENT", "CHILD", ALL_NODES}
@@ -27,7 +27,7 @@ class _ForAll(NamedTuple):
     overridden: set[int]  # by a later line of their own
 
 
-class Scope:
+class DagScope:
     """Its own nodes are numbered first, then those of its splices. Lines that name what is not declared yet
     wait in `deferred` until all of them are read."""
 
@@ -37,10 +37,10 @@ class Scope:
         self.graph, self.variables = graph, variables
         self.file, self.folder, self.prefix = file, folder, prefix
         self.category_prefix = ""
-        self.outer: Scope | None = None
-        self.opener: Line | None = None  # its SPLICE line
+        self.outer: DagScope | None = None
+        self.opener: DagLine | None = None  # its SPLICE line
         self.nodes: dict[str, int] = {} if prefix else graph.index  # the ordinary ones, by their plain names
-        self.others: dict[str, int | Scope] = {}  # splices, and nodes with a special role
+        self.others: dict[str, int | DagScope] = {}  # splices, and nodes with a special role
         self.own = range(0)
         self.limits: dict[str, int] = {}
         self._categories: set[str] = set()  # that its CATEGORY lines give
@@ -56,8 +56,8 @@ class Scope:
         self._changed: dict[tuple[int, int], tuple[NodeSpec, NodeSpec, Fields]] = {}
 
     @property
-    def splices(self) -> list["Scope"]:
-        return [each for each in self.others.values() if isinstance(each, Scope)]
+    def splices(self) -> list["DagScope"]:
+        return [each for each in self.others.values() if isinstance(each, DagScope)]
 
     @property
     def all_nodes(self) -> range:
@@ -66,7 +66,7 @@ class Scope:
 
     # Names
 
-    def check_new(self, line: Line, name: str) -> None:
+    def check_new(self, line: DagLine, name: str) -> None:
         if name.upper() in RESERVED:
             raise line.error(
                 f"{name.upper()} is a word of the language, and cannot be a name", "Choose another."
@@ -78,24 +78,24 @@ class Scope:
             where = f"{place.file}:{place.line}" if place else self.file
             raise line.error(f'"{name}" is declared already, at {where}', "Give one of them another name.")
 
-    def node(self, line: Line, name: str) -> int:
+    def node(self, line: DagLine, name: str) -> int:
         found = self._find(line, name)
-        if isinstance(found, Scope):
+        if isinstance(found, DagScope):
             line.point_at(name)
             hint = "Put the line in the splice's file, with ALL_NODES, or make it a SUBDAG EXTERNAL."
             raise line.error(f'"{name}" is a splice, and this command needs a node', hint)
         return found
 
-    def splice(self, line: Line, name: str) -> "Scope":
+    def splice(self, line: DagLine, name: str) -> "DagScope":
         found = self._find(line, name)
-        if not isinstance(found, Scope):
+        if not isinstance(found, DagScope):
             line.point_at(name)
             raise line.error(f'"{name}" is a node, and this command needs a splice')
         return found
 
-    def _find(self, line: Line, name: str) -> "int | Scope":
+    def _find(self, line: DagLine, name: str) -> "int | DagScope":
         found = self.nodes.get(name, self.others.get(name))
-        if "+" in name and isinstance(self.others.get(name.partition("+")[0]), Scope):
+        if "+" in name and isinstance(self.others.get(name.partition("+")[0]), DagScope):
             line.point_at(name)
             hint = "Name the whole splice, move the line into its file, or use PIN_IN and PIN_OUT."
             raise line.error("a node of a splice cannot be named from outside", hint)
@@ -117,7 +117,7 @@ class Scope:
 
     # Settings
 
-    def change(self, line: Line, change: Change) -> None:
+    def change(self, line: DagLine, change: SpecChange) -> None:
         name, fields, turn = *change, self._turn
         if line.command == "CATEGORY":
             self._categories.add(fields[0][1])
@@ -140,7 +140,7 @@ class Scope:
             shared.overridden.add(node)
         return True
 
-    def _change_late(self, line: Line, name: str, fields: Fields, turn: int) -> None:
+    def _change_late(self, line: DagLine, name: str, fields: Fields, turn: int) -> None:
         if line.command == "CATEGORY" and self._takes_as_limit(line, name):
             return
         node = self.node(line, name)
@@ -149,7 +149,7 @@ class Scope:
         if (shared := self._for_all.get(fields[0][0])) and turn >= shared.turn:
             shared.overridden.add(node)
 
-    def _takes_as_limit(self, line: Line, name: str) -> bool:
+    def _takes_as_limit(self, line: DagLine, name: str) -> bool:
         """htcondor2.dags writes `CATEGORY name 2` where it means MAXJOBS."""
         category, limit = category_named(name, self.category_prefix), line.text.split()[-1]
         if (
@@ -176,7 +176,7 @@ class Scope:
 
     # Edges
 
-    def connect(self, line: Line, parents: Sequence[str], children: Sequence[str], *, weak: bool) -> None:
+    def connect(self, line: DagLine, parents: Sequence[str], children: Sequence[str], *, weak: bool) -> None:
         problems: list[Problem] = []
         ends = []
         for names, side in ((parents, "exits"), (children, "entries")):
@@ -193,16 +193,16 @@ class Scope:
             raise InvalidInput(*problems)
         self.graph.connect(*ends, weak=weak)
 
-    def _ends_of(self, line: Line, name: str, side: str) -> Sequence[int]:
+    def _ends_of(self, line: DagLine, name: str, side: str) -> Sequence[int]:
         found = self._find(line, name)
-        if isinstance(found, Scope):
+        if isinstance(found, DagScope):
             return found.exits if side == "exits" else found.entries
         if (role := self.graph.specs[found].role) is not Role.NORMAL:
             line.point_at(name)
             raise line.error(f'the {role.name} node "{name}" cannot have edges', "Take it off this line.")
         return (found,)
 
-    def connect_pins(self, line: Line, first: str, second: str) -> None:
+    def connect_pins(self, line: DagLine, first: str, second: str) -> None:
         above, below = self.splice(line, first), self.splice(line, second)
         outs, ins = above.pins["PIN_OUT"], below.pins["PIN_IN"]
         if not outs or sorted(outs) != sorted(ins) or max(outs) != len(outs):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dagman.graph.spec import Role, Script, Tolerance
-from dagman.language.dag.words import Line
+from dagman.language.dag.words import DagLine
 
 
-class Change(NamedTuple):
+class SpecChange(NamedTuple):
     """Fields of a `NodeSpec`. A later change with the same first field replaces an earlier one."""
 
     target: str
@@ -25,7 +25,7 @@ _NOT_FOR = {
 ONE_NODE_ONLY = ("DONE", "SAVE_POINT_FILE")
 
 
-def read_change(line: Line, category_prefix: str) -> Change:
+def read_change(line: DagLine, category_prefix: str) -> SpecChange:
     if line.command == "SCRIPT":
         return _script(line)
     target = line.word("the node's name")
@@ -35,10 +35,10 @@ def read_change(line: Line, category_prefix: str) -> Change:
         fields = _READERS[line.command](line, target)
     line.end()
     line.point_at(target)
-    return Change(target, tuple(fields.items()))
+    return SpecChange(target, tuple(fields.items()))
 
 
-def read_category(line: Line, prefix: str) -> str:
+def read_category(line: DagLine, prefix: str) -> str:
     return category_named(line.word("the category"), prefix)
 
 
@@ -46,13 +46,13 @@ def category_named(name: str, prefix: str) -> str:
     return name if name.startswith("+") else prefix + name
 
 
-def check_role(line: Line, name: str, role: Role) -> None:
+def check_role(line: DagLine, name: str, role: Role) -> None:
     if role in _NOT_FOR.get(line.command, ()):
         command = line.text.split()[0].upper()
         raise line.error(f'the {role.name} node "{name}" cannot take {command}', "Remove this line.")
 
 
-def _script(line: Line) -> Change:
+def _script(line: DagLine) -> SpecChange:
     options: dict[str, Any] = {}
     while (word := line.keyword(("PRE", "POST", "HOLD", "DEFER", "DEBUG"), required=True)) in (
         "DEFER",
@@ -67,22 +67,22 @@ def _script(line: Line) -> Change:
     target = line.word("the node's name")
     script = Script(line.path("the program"), tuple(line.rest().split()), **options)
     line.point_at(target)
-    return Change(target, ((word.lower(), script),))
+    return SpecChange(target, ((word.lower(), script),))
 
 
-def _retry(line: Line, _: str) -> dict[str, Any]:
+def _retry(line: DagLine, _: str) -> dict[str, Any]:
     retries = line.integer("the number of retries", 0)
     unless_exit = line.integer("the exit code") if line.keyword(("UNLESS-EXIT",)) else None
     return {"retries": retries} if unless_exit is None else {"retries": retries, "unless_exit": unless_exit}
 
 
-def _abort(line: Line, _: str) -> dict[str, Any]:
+def _abort(line: DagLine, _: str) -> dict[str, Any]:
     code = line.integer("the exit code")
     returned = line.integer("the code to return", 0, 255) if line.keyword(("RETURN",)) else None
     return {"abort_on": code, "abort_return": returned}
 
 
-def _tolerance(line: Line, _: str) -> dict[str, Any]:
+def _tolerance(line: DagLine, _: str) -> dict[str, Any]:
     word = line.word("the number of jobs")
     if percent := word.endswith("%"):
         amount = line.as_integer(word[:-1], "the percentage", 0, 100)
@@ -92,12 +92,12 @@ def _tolerance(line: Line, _: str) -> dict[str, Any]:
     return {"tolerance": Tolerance(amount, percent, manner == "FAIL-FAST" if manner else None)}
 
 
-def _save_point(line: Line, target: str) -> dict[str, Any]:
+def _save_point(line: DagLine, target: str) -> dict[str, Any]:
     usual = f"{target}-{os.path.basename(line.file)}.save"
     return {"save_point": line.path("the file") if line.has_more else usual}
 
 
-_READERS: dict[str, Callable[[Line, str], dict[str, Any]]] = {
+_READERS: dict[str, Callable[[DagLine, str], dict[str, Any]]] = {
     "RETRY": _retry,
     "ABORT_DAG_ON": _abort,
     "TOLERANCE": _tolerance,

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from dagman.graph.groups import grouped
 from dagman.graph.spec import Variable
-from dagman.language.dag.words import Line
+from dagman.language.dag.words import DagLine
 
 _NAME = r"""(?![Qq][Uu][Ee][Uu][Ee])\+?[^\s="'+]++"""
 _QUOTED = r""""[^"\\]*+(?:\\.[^"\\]*+)*+"|'[^'\\]*+(?:\\.[^'\\]*+)*+'"""
@@ -23,7 +23,7 @@ is_sound = re.compile(rf"(?:(?i:{_SIDE.pattern}))?+(?:{_NAME}\s*+=\s*+{_VALUE}(?
 NO_OWNER = 0
 
 
-def read_assignments(line: Line) -> str:
+def read_assignments(line: DagLine) -> str:
     """The rest of a VARS line."""
     text = line.rest()
     if is_sound(text):

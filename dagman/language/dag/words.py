@@ -52,7 +52,7 @@ _END_OF_A_VALUE = re.compile(r"(?=.*[\"'])")  # on a line of its own, for want o
 _LARGEST = 2**31 - 1
 
 
-class Line:
+class DagLine:
     """`place` and `error` speak of the word that was taken last."""
 
     __slots__ = ("_end", "_start", "command", "file", "number", "text", "warnings")

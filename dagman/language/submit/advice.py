@@ -8,7 +8,7 @@ from dagman.common.problems import Problem, nearest
 from dagman.language.submit.catalogue import ALIASES, COMMANDS, Treatment, treatment
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.macros.templates import odd_default
-from dagman.language.submit.reading import Reading
+from dagman.language.submit.reading import DefinitionsAtQueue
 from dagman.language.submit.syntax import COMMENT_HINT, has_comment, mentioned_names
 
 _NAMES = [name for name in COMMANDS if "*" not in name]
@@ -18,7 +18,7 @@ ONLY_ON_HTCONDOR = "Anywhere else the job runs without it."
 _MOST_NAMES = 500  # finding a near spelling takes a millisecond
 
 
-def warnings(reading: Reading, context: NodeContext) -> Iterator[Problem]:
+def warnings(reading: DefinitionsAtQueue, context: NodeContext) -> Iterator[Problem]:
     used = mentioned_names(" ".join([*context.before.values(), *context.after.values()]))
     used.update(*(description.mentions for description in reading.descriptions))
     for name, definition in islice(reading.table.items(), _MOST_NAMES):

@@ -9,10 +9,10 @@ from dagman.language.submit import advice
 from dagman.language.submit.cache import remember
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.items import queued_items
-from dagman.language.submit.macros.scope import Scope
+from dagman.language.submit.macros.scope import MacroScope
 from dagman.language.submit.parts.draft import TransferMode
-from dagman.language.submit.parts.plan import Plan
-from dagman.language.submit.reading import Outside, Reading
+from dagman.language.submit.parts.plan import JobRecipe
+from dagman.language.submit.reading import DefinitionsAtQueue, Outside
 
 _MOST_WARNINGS = 200
 
@@ -31,7 +31,7 @@ class SubmitFiles:
         self._warn = warn
         self._warned: set[str] = set()
         self._outside = Outside(self._warn_once, run_programs)
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, JobRecipe] = {}
 
     def describe(self, source: str | Inline, context: NodeContext) -> Sequence[Job]:
         """One job for each process. A file's name is absolute, or relative to the node's folder."""
@@ -41,14 +41,14 @@ class SubmitFiles:
             plan = self._plan(source, context)
             if plan.queue is None:
                 return [plan.job(context)]
-            scope = Scope(plan.form.table, plan.form.source, context)
+            scope = MacroScope(plan.form.table, plan.form.source, context)
             return plan.jobs(queued_items(plan.queue, scope, outside), context)
         except InvalidInput:
             if outside.skipped_a_program:  # whose output may supply what is missing
                 return []
             raise
 
-    def _plan(self, source: str | Inline, context: NodeContext) -> Plan:
+    def _plan(self, source: str | Inline, context: NodeContext) -> JobRecipe:
         sources = self._outside.sources
         if isinstance(source, str):
             name, description = source, sources.load(source, context.folder)
@@ -58,15 +58,15 @@ class SubmitFiles:
         key = (description, context.folder, id(context.environment), *context.before, None, *context.after)
         reading = None
         if not description.is_straight:
-            reading = Reading(description, name, context, self._outside)
+            reading = DefinitionsAtQueue(description, name, context, self._outside)
             key += (None, *reading.path)
         if plan := self._plans.get(key):
             return plan
-        reading = reading or Reading(description, name, context, self._outside)
+        reading = reading or DefinitionsAtQueue(description, name, context, self._outside)
         for problem in advice.warnings(reading, context):
             self._warn_once(problem)
         return remember(
-            self._plans, key, Plan(reading, context, self._transfer, is_file=isinstance(source, str))
+            self._plans, key, JobRecipe(reading, context, self._transfer, is_file=isinstance(source, str))
         )
 
     def _warn_once(self, problem: Problem) -> None:

@@ -8,20 +8,26 @@ from typing import NamedTuple
 
 from dagman.common.problems import Problem
 from dagman.language.submit import expressions, limits
-from dagman.language.submit.macros.scope import Scope
+from dagman.language.submit.macros.scope import MacroScope
 from dagman.language.submit.macros.templates import BadValue
 from dagman.language.submit.reading import Outside
 from dagman.language.submit.rows import (
     NAME,
-    Macros,
-    Row,
+    ItemRow,
+    MacrosInUse,
     read_table,
     refuse_misread_lines,
     refuse_rows_that_are_no_jobs,
     split_line,
 )
 from dagman.language.submit.sources import read_text
-from dagman.language.submit.syntax import BLANKS, Queue, logical_lines, mentioned_names, standard_name
+from dagman.language.submit.syntax import (
+    BLANKS,
+    QueueStatement,
+    logical_lines,
+    mentioned_names,
+    standard_name,
+)
 from dagman.language.text import shown
 
 _KEYWORD = re.compile(r"(?:^|(?<=[\s,]))(in|from|matching)(?=[\s(\[]|$)", re.I)
@@ -30,22 +36,22 @@ _BOUND = r"\s*+(-?[0-9]{1,18})?\s*+"
 _SLICE = re.compile(rf"\[{_BOUND}(?::{_BOUND})?(?::{_BOUND})?\]\s*")
 _ITEM = re.compile(r"[^, \t\n]+")
 _PLAIN_REFERENCE = re.compile(r"(?<!\$)\$(?:F[a-z]*)?\(([A-Za-z_][\w.]*)\)", re.A)
-_NO_ROW = Row(0, ())
+_NO_ROW = ItemRow(0, ())
 
 
 class Items(NamedTuple):
     repeats: int  # jobs for each row
     names: tuple[str, ...] = ()
-    rows: Sequence[tuple[int, Row]] = ((0, _NO_ROW),)  # each with its place in the whole list
+    rows: Sequence[tuple[int, ItemRow]] = ((0, _NO_ROW),)  # each with its place in the whole list
     file: str = ""  # in which the rows have their lines
     path: str = ""  # of that file, if it is not the description itself
 
-    def variables(self, row: Row) -> dict[str, str]:
+    def variables(self, row: ItemRow) -> dict[str, str]:
         """Names that are left over are empty."""
         return dict.fromkeys(self.names, "") | dict(zip(self.names, row.fields, strict=False))
 
 
-class _Listed(NamedTuple):
+class _ItemText(NamedTuple):
     """The text of a list, and where it comes from."""
 
     text: str
@@ -54,14 +60,14 @@ class _Listed(NamedTuple):
     path: str = ""
 
 
-def queued_items(queue: Queue, scope: Scope, outside: Outside) -> Items:
+def queued_items(queue: QueueStatement, scope: MacroScope, outside: Outside) -> Items:
     try:
         return _items(queue, scope, outside)
     except BadValue as error:
         raise error.expanded_from(queue.text).at(queue.place) from None
 
 
-def _items(queue: Queue, scope: Scope, outside: Outside) -> Items:
+def _items(queue: QueueStatement, scope: MacroScope, outside: Outside) -> Items:
     def warn_of_none() -> None:
         message = "this asks for no job, but a node always has one, so one runs, as under DAGMan"
         outside.warn(Problem(message, queue.place, "To run nothing, set noop_job = true.", warning=True))
@@ -97,7 +103,7 @@ def _items(queue: Queue, scope: Scope, outside: Outside) -> Items:
                 (0, word) for word in islice(words, limits.JOBS + 1 if selection == slice(None) else None)
             ]
         _within_limit(len(numbered[selection]))
-        rows = [Row(number, split_line(line, len(names))) for number, line in numbered]
+        rows = [ItemRow(number, split_line(line, len(names))) for number, line in numbered]
     chosen = range(len(rows))[selection]
     _within_limit(len(chosen) * repeats or repeats)
     if not chosen:
@@ -107,11 +113,11 @@ def _items(queue: Queue, scope: Scope, outside: Outside) -> Items:
     )
 
 
-def _macros(scope: Scope) -> Macros:
+def _macros(scope: MacroScope) -> MacrosInUse:
     text = "\n".join(scope.raw(definition) for definition in scope.table.values())
     plain = {name.lower() for name in _PLAIN_REFERENCE.findall(text)}
     undefined = {name for name in plain if name not in scope.table and not scope.is_automatic(name)}
-    return Macros(mentioned_names(text), undefined)
+    return MacrosInUse(mentioned_names(text), undefined)
 
 
 def _count_and_names(head: str) -> tuple[str, tuple[str, ...]]:
@@ -158,7 +164,9 @@ def _options(text: str, keyword: str) -> tuple[str, slice, str]:
     return kind, selection, text
 
 
-def _listed(rest: str, keyword: str, queue: Queue, scope: Scope, outside: Outside) -> _Listed | None:
+def _listed(
+    rest: str, keyword: str, queue: QueueStatement, scope: MacroScope, outside: Outside
+) -> _ItemText | None:
     """None if the list would come from a program that is not to be run."""
     file, line = queue.place[:2]
     if rest.startswith("("):
@@ -167,16 +175,16 @@ def _listed(rest: str, keyword: str, queue: Queue, scope: Scope, outside: Outsid
         lines = [rest[1:-1] if queue.rows is None else rest[1:]]
         for number, text in queue.rows or ():
             lines += [*[""] * (number - line - len(lines)), text]
-        return _Listed("\n".join(lines), file, line)
+        return _ItemText("\n".join(lines), file, line)
     if not rest:
         raise BadValue(f'nothing follows "{keyword}"', "Give a list in parentheses, or a file or pattern.")
     if keyword != "from":
-        return _Listed(rest, file, line)
+        return _ItemText(rest, file, line)
     if rest.endswith("|"):
         printed = outside.output_of(rest[:-1], scope.context, queue.place)
-        return None if printed is None else _Listed(printed, f"the output of {rest.split()[0]}")
+        return None if printed is None else _ItemText(printed, f"the output of {rest.split()[0]}")
     path = os.path.join(scope.context.folder, rest)
-    return _Listed(read_text(path, queue.place), shown(path), 1, path)
+    return _ItemText(read_text(path, queue.place), shown(path), 1, path)
 
 
 def _matches(patterns: Iterable[str], kind: str, folder: str) -> Iterator[str]:

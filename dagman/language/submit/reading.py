@@ -9,12 +9,12 @@ from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.graph.spec import Inline
 from dagman.language.submit import expressions, limits, words
 from dagman.language.submit.context import NodeContext
-from dagman.language.submit.macros.definitions import Definition, Origin, Table, declare
+from dagman.language.submit.macros.definitions import DefinedBy, Definition, Table, declare
 from dagman.language.submit.macros.predefined import HTCONDOR_VERSION
-from dagman.language.submit.macros.scope import Scope
+from dagman.language.submit.macros.scope import MacroScope
 from dagman.language.submit.macros.templates import BadValue, too_long, with_earlier_value
 from dagman.language.submit.sources import Sources, run_program
-from dagman.language.submit.syntax import Assignment, Description, Directive, Queue, Statement
+from dagman.language.submit.syntax import Assignment, Description, Directive, QueueStatement, Statement
 
 _DEFINED = re.compile(r"defined(?:\s+([\w.]*))?", re.I)
 _VERSION = re.compile(r"version\s*([<>]=?|[=!]=)\s*([0-9]{1,9}(?:\.[0-9]{1,9}){1,2})", re.I)
@@ -60,24 +60,24 @@ class _Branch:
         self.had_else = False
 
 
-class Reading:
+class DefinitionsAtQueue:
     """The definitions in force at `queue`, for one node."""
 
     def __init__(self, description: Description, source: str, context: NodeContext, outside: Outside) -> None:
         self.file = description.file
         self.source = source
         self.table: Table = {}
-        self.queue: Queue | None = None
+        self.queue: QueueStatement | None = None
         self.included_files: list[str] = []  # absolute
         self.descriptions = [description]  # and those that it includes
         # Readings of one description with equal paths have equal tables.
         self.path: list[Hashable] = []
         self._outside = outside
-        self._scope = Scope(self.table, source, context)
+        self._scope = MacroScope(self.table, source, context)
         self._includes = self._included_lines = self._copied = 0
-        declare(self.table, context.before, Origin.BEFORE, Place(self.file))
+        declare(self.table, context.before, DefinedBy.BEFORE, Place(self.file))
         self._run([description])
-        declare(self.table, context.after, Origin.AFTER, Place(self.file))
+        declare(self.table, context.after, DefinedBy.AFTER, Place(self.file))
 
     def _run(self, files: list[Description]) -> None:
         """Run the last of the files, each of which includes the next."""
@@ -108,7 +108,7 @@ class Reading:
             raise InvalidInput(Problem('this "if" is never closed', branches[-1].place, 'Add "endif".'))
 
     def _pass_over(self, rest: Iterator[Statement]) -> None:
-        if another := next((statement for statement in rest if isinstance(statement, Queue)), None):
+        if another := next((statement for statement in rest if isinstance(statement, QueueStatement)), None):
             message = 'only the first "queue" counts in a DAG, so these jobs do not run'
             hint = 'Use one "queue ... from", or give them a node of their own.'
             self._outside.warn(Problem(message, another.place, hint, warning=True))
@@ -123,7 +123,7 @@ class Reading:
                 if self._copied > limits.SELF_REFERENCE_CHARACTERS:
                     raise too_long()
             hidden = hidden.hidden
-        self.table[name.lower()] = Definition(name, Origin.FILE, place, hidden, text)
+        self.table[name.lower()] = Definition(name, DefinedBy.FILE, place, hidden, text)
 
     def _branch(self, statement: Directive, branches: list[_Branch]) -> None:
         keyword = statement.keyword

@@ -41,17 +41,17 @@ _SPREADSHEET_FILES = (".csv", ".tsv")
 _LINES_TO_FIND_HEADER = 100
 
 
-class Row(NamedTuple):
+class ItemRow(NamedTuple):
     line: int
     fields: Sequence[str]
 
 
 class Table(NamedTuple):
     names: tuple[str, ...]
-    rows: list[Row]
+    rows: list[ItemRow]
 
 
-class Macros(NamedTuple):
+class MacrosInUse(NamedTuple):
     """What the description reads, by which a table's header is recognised."""
 
     mentioned: set[str]
@@ -135,7 +135,7 @@ def read_table(
     file: str,
     first_line: int,
     names: tuple[str, ...],
-    macros: Macros,
+    macros: MacrosInUse,
     warn: Callable[[Problem], None],
 ) -> Table:
     """`names` are those on the queue line, which stand for the columns in their order. Else the header names them."""
@@ -155,9 +155,9 @@ def read_table(
         raise _fault("the table has no rows below its header", file, header.line, "Add some, or use NOOP.")
     titles = _trimmed(header.fields)
     if _has_row_names(text, titles, rows):
-        rows = [Row(line, fields[1:]) for line, fields in rows]
+        rows = [ItemRow(line, fields[1:]) for line, fields in rows]
     if names and not titles[0] and len(titles) > len(names):  # row names under an empty title
-        titles, rows = titles[1:], [Row(line, fields[1:]) for line, fields in rows]
+        titles, rows = titles[1:], [ItemRow(line, fields[1:]) for line, fields in rows]
     place = Place(file, header.line)
     if names:
         _check_order(names, titles, place)
@@ -180,11 +180,11 @@ def read_table(
     for row in rows:
         fields = _fitted(row, titles, is_typed, file, warn)
         fields[width - 1 :] = [separator.join(fields[width - 1 :])]
-        table.rows.append(Row(row.line, [fields[column].strip(BLANKS) for column in columns.values()]))
+        table.rows.append(ItemRow(row.line, [fields[column].strip(BLANKS) for column in columns.values()]))
     return table
 
 
-def _rows(text: str, separator: str, file: str, first_line: int, *, strict: bool = True) -> Iterator[Row]:
+def _rows(text: str, separator: str, file: str, first_line: int, *, strict: bool = True) -> Iterator[ItemRow]:
     """Those that are not empty."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.FILE_CHARACTERS))
     is_padded = separator == " " or f'{separator} "' in text
@@ -193,7 +193,7 @@ def _rows(text: str, separator: str, file: str, first_line: int, *, strict: bool
     try:
         for fields in reader:
             if "".join(fields).strip(BLANKS):
-                yield Row(line, fields)
+                yield ItemRow(line, fields)
             line = first_line + reader.line_num
     except csv.Error:
         message = "a quoted value in this row is never closed, or text follows its closing quote"
@@ -204,7 +204,7 @@ def _rows(text: str, separator: str, file: str, first_line: int, *, strict: bool
 
 def _find_header(
     text: str, separators: list[str], wanted: set[str], file: str, first_line: int
-) -> tuple[str, Row]:
+) -> tuple[str, ItemRow]:
     """The row that has the most of the wanted names, under any separator. Titles may stand above it."""
     start = "".join(islice(io.StringIO(text), _LINES_TO_FIND_HEADER))
     candidates = []
@@ -231,7 +231,7 @@ def _find_header(
     return separator, header
 
 
-def _has_row_names(text: str, titles: list[str], rows: list[Row]) -> bool:
+def _has_row_names(text: str, titles: list[str], rows: list[ItemRow]) -> bool:
     """R's write.table begins each row with its name, in quotes, and gives that column no title."""
     if not titles[0] or any(len(row.fields) != len(titles) + 1 for row in rows):
         return False
@@ -243,7 +243,7 @@ def _has_row_names(text: str, titles: list[str], rows: list[Row]) -> bool:
 
 
 def _fitted(
-    row: Row, titles: list[str], is_typed: bool, file: str, warn: Callable[[Problem], None]
+    row: ItemRow, titles: list[str], is_typed: bool, file: str, warn: Callable[[Problem], None]
 ) -> list[str]:
     """One field for each title. In a table that was typed, the last may hold commas or be left out, as for HTCondor."""
     fields, width = list(row.fields), len(titles)
@@ -265,7 +265,7 @@ def _fitted(
     return [*fields[: width - 1], ",".join([fields[width - 1], *surplus])]
 
 
-def _columns(titles: list[str], macros: Macros, place: Place) -> dict[str, int]:
+def _columns(titles: list[str], macros: MacrosInUse, place: Place) -> dict[str, int]:
     """The column of each variable."""
     spellings = [_spellings(title) for title in titles]
     exact = [standard_name(title) if NAME.fullmatch(title) else None for title in titles]
@@ -290,7 +290,7 @@ def _columns(titles: list[str], macros: Macros, place: Place) -> dict[str, int]:
     return dict(pairs)
 
 
-def _check_macros(columns: dict[str, int], titles: list[str], macros: Macros, place: Place) -> None:
+def _check_macros(columns: dict[str, int], titles: list[str], macros: MacrosInUse, place: Place) -> None:
     """A macro that no column defines would be empty in every job."""
     spare = [
         names[0] for title in titles if (names := _spellings(title)) and macros.mentioned.isdisjoint(names)
@@ -302,7 +302,7 @@ def _check_macros(columns: dict[str, int], titles: list[str], macros: Macros, pl
         raise InvalidInput(Problem(message, place, f"Did you mean $({meant})? {hint}" if meant else hint))
 
 
-def refuse_rows_that_are_no_jobs(first: Row, last: Row, file: str) -> None:
+def refuse_rows_that_are_no_jobs(first: ItemRow, last: ItemRow, file: str) -> None:
     """Units under the header, and totals at the end."""
     cells = [cell for cell in first.fields if cell]
     if cells and all(map(_ONLY_A_UNIT.fullmatch, cells)):
@@ -313,7 +313,7 @@ def refuse_rows_that_are_no_jobs(first: Row, last: Row, file: str) -> None:
         raise _fault("this row holds totals, and would run as a job", file, last.line, hint)
 
 
-def _refuse_notes(rows: list[Row], width: int, file: str) -> None:
+def _refuse_notes(rows: list[ItemRow], width: int, file: str) -> None:
     """A comment among the rows, and a note under them, which an empty row sets apart. Each fills only one cell."""
     notes = takewhile(lambda row: len(_trimmed(row.fields)) == 1, reversed(rows))
     end = len(rows) - sum(1 for _ in notes)
@@ -324,12 +324,12 @@ def _refuse_notes(rows: list[Row], width: int, file: str) -> None:
             raise _fault("this row looks like a note, and would run as a job", file, row.line, hint)
 
 
-def _has_empty_row_between(upper: Row, lower: Row) -> bool:
+def _has_empty_row_between(upper: ItemRow, lower: ItemRow) -> bool:
     return lower.line > upper.line + 1 + sum(field.count("\n") for field in upper.fields)
 
 
 def _check_that_titles_are_no_values(
-    names: tuple[str, ...], titles: list[str], first: Row, place: Place
+    names: tuple[str, ...], titles: list[str], first: ItemRow, place: Place
 ) -> None:
     """With names on the queue line, nothing else would show that a table lacks its header, and so loses a job."""
     if any(name.lower() in _spellings(title) for name in names for title in titles):

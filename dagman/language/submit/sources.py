@@ -21,7 +21,7 @@ _USUAL_SIZE = 65_536
 _Signature = tuple[int, int, int, int]
 
 
-class _Loaded(NamedTuple):
+class _ParsedFile(NamedTuple):
     path: str
     signature: _Signature
     # When the signature can be trusted, by our own clock since a file server's may differ; None once it is.
@@ -33,7 +33,7 @@ class Sources:
     """Parses a text once, and notices when its file changes."""
 
     def __init__(self) -> None:
-        self._files: dict[tuple[str, str], _Loaded] = {}
+        self._files: dict[tuple[str, str], _ParsedFile] = {}
         self._texts: dict[Inline, Description] = {}
 
     def parse(self, source: Inline) -> Description:
@@ -56,7 +56,7 @@ class Sources:
             is_fine = status.st_ctime_ns % 1_000_000_000
             settles_at = time.monotonic() + (_FINE_TICK_SECONDS if is_fine else _COARSE_TICK_SECONDS)
         description = self.parse(Inline(read_text(path, asker), shown(path), 1))
-        remember(self._files, (name, folder), _Loaded(path, signature, settles_at, description))
+        remember(self._files, (name, folder), _ParsedFile(path, signature, settles_at, description))
         return description
 
 

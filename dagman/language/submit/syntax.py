@@ -32,14 +32,14 @@ class Directive(NamedTuple):
     options: str = ""  # what stands before the colon
 
 
-class Queue(NamedTuple):
+class QueueStatement(NamedTuple):
     text: str
     place: Place
     rows: tuple[tuple[int, str], ...] | None = None  # the numbered lines under an open parenthesis
 
 
 # A faulty line counts only if it is reached: not in a branch that is passed over, nor after `queue`.
-Statement = Assignment | Directive | Queue | Problem
+Statement = Assignment | Directive | QueueStatement | Problem
 Lines = Iterator[tuple[int, str]]
 
 
@@ -143,11 +143,11 @@ def standard_name(name: str) -> str:
 
 def _queue(text: str, place: Place, following: Lines) -> Statement:
     if text.count("(") <= text.count(")"):
-        return Queue(text, place)
+        return QueueStatement(text, place)
     rows = _lines_up_to(re.compile(r"\)"), following)
     if rows is None:
         return Problem("this list is never closed", place, 'End it with a line that starts with ")".')
-    return Queue(text, place, tuple(rows))
+    return QueueStatement(text, place, tuple(rows))
 
 
 def _lines_up_to(end: re.Pattern[str], following: Lines) -> list[tuple[int, str]] | None:

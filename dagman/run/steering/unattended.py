@@ -17,7 +17,7 @@ from dagman.journal.attempts import attempts_in
 from dagman.journal.file import JournalWriter, LastRun, survey
 from dagman.journal.replay import facts_of, loader_for, replay, unfinished_launches
 from dagman.journal.resubmit import resubmit_of, run_again
-from dagman.journal.summary import STOPPED_BY_USER, Summary
+from dagman.journal.summary import STOPPED_BY_USER, RunSummary
 from dagman.loading.dags import Loader
 from dagman.run.executor import in_one_line
 from dagman.run.manager import Doorbell
@@ -33,7 +33,7 @@ _MOST_NAMED = 20
 
 
 def steer_unattended(
-    folder: RunFolder, command: Command, keeps_waiting: Callable[[Summary], bool] = lambda _: True
+    folder: RunFolder, command: Command, keeps_waiting: Callable[[RunSummary], bool] = lambda _: True
 ) -> Reply:
     """While a stop waits for jobs to end, `keeps_waiting` is asked about once a second."""
     name = typed(folder.dag_file)
@@ -76,17 +76,17 @@ def _too_late(command: Command, name: str) -> Reply:
 
 
 class _StopWatcher(Watcher):
-    def __init__(self, keeps_waiting: Callable[[Summary], bool]) -> None:
+    def __init__(self, keeps_waiting: Callable[[RunSummary], bool]) -> None:
         self.doorbell = Doorbell()
         self._keeps_waiting = keeps_waiting
 
-    def refreshed(self, summary: Summary) -> None:
+    def refreshed(self, summary: RunSummary) -> None:
         if not self._keeps_waiting(summary):
             self.doorbell.ring("leave")
 
 
 def _stop_crashed(
-    folder: RunFolder, run: LastRun, command: Command, lock: Lock, keeps_waiting: Callable[[Summary], bool]
+    folder: RunFolder, run: LastRun, command: Command, lock: Lock, keeps_waiting: Callable[[RunSummary], bool]
 ) -> Reply:
     """Its jobs may still run, and only a manager can find them."""
     loader = loader_for(run)

@@ -8,7 +8,7 @@ from itertools import compress
 from dagman.common.problems import printable
 from dagman.common.units import plural, spell_duration
 from dagman.journal.attempts import Step
-from dagman.views.report.findings import Node, Run
+from dagman.views.report.findings import NodeFigures, RunFigures
 from dagman.views.report.series import BINS, Stretch, binned, peak
 
 _MOST_BARS = 60  # in one row; more are drawn as their number over time
@@ -52,7 +52,7 @@ def lane(label: str, note: str, plot: str, kind: str = "") -> str:
     return f'<div class="lane {kind}"><div class="label">{words}</div><div class="plot">{plot}</div></div>'
 
 
-def with_axis(run: Run, lanes: Sequence[str]) -> str:
+def with_axis(run: RunFigures, lanes: Sequence[str]) -> str:
     length = run.span[1] - run.span[0]
     days = 86400 * (length // (86400 * _MOST_TICKS) + 1)
     step = next((each for each in _TICKS if length / each <= _MOST_TICKS), days)
@@ -82,8 +82,8 @@ def area(layers: dict[str, Sequence[float]], description: str) -> str:
     )
 
 
-def timeline(run: Run) -> str:
-    members: defaultdict[int, list[Node]] = defaultdict(list)
+def timeline(run: RunFigures) -> str:
+    members: defaultdict[int, list[NodeFigures]] = defaultdict(list)
     for node in run.nodes:
         members[node.box].append(node)
     critical = {node.box for node in run.critical_path}
@@ -103,7 +103,7 @@ def timeline(run: Run) -> str:
     return with_axis(run, [_critical_lane(run), *(row for _, row in sorted(rows))]) if rows else ""
 
 
-def _box_lane(run: Run, label: str, nodes: int, steps: list[tuple[str, Step]]) -> str:
+def _box_lane(run: RunFigures, label: str, nodes: int, steps: list[tuple[str, Step]]) -> str:
     now = run.past.now
     stretches: list[Stretch] = [(step.started, step.ended or now, 1) for _, step in steps]
     if nodes == 1 and len(steps) <= _MOST_BARS and peak(stretches) <= 1:
@@ -119,7 +119,7 @@ def _box_lane(run: Run, label: str, nodes: int, steps: list[tuple[str, Step]]) -
     return lane(label, note, area(layers, f"{label}: {note}"), "crowd")
 
 
-def _bars(run: Run, name: str, step: Step) -> Iterator[str]:
+def _bars(run: RunFigures, name: str, step: Step) -> Iterator[str]:
     if step.started > step.queued:
         yield _bar(run, "wait", step.queued, step.started, f"{name} was queued")
     what = name if step.part in ("job", "subdag") else f"{name}, {step.part.upper()} script"
@@ -127,7 +127,7 @@ def _bars(run: Run, name: str, step: Step) -> Iterator[str]:
     yield _bar(run, _LOOKS.get(step.outcome, "failed"), step.started, step.ended, f"{what}: {end}")
 
 
-def _bar(run: Run, kind: str, began: float, ended: float, title: str, words: str = "") -> str:
+def _bar(run: RunFigures, kind: str, began: float, ended: float, title: str, words: str = "") -> str:
     start, end = run.span
     seconds = (ended or end) - began
     left, width = (100 * each / (end - start) for each in (began - start, seconds))
@@ -138,7 +138,7 @@ def _bar(run: Run, kind: str, began: float, ended: float, title: str, words: str
     )
 
 
-def _critical_lane(run: Run) -> str:
+def _critical_lane(run: RunFigures) -> str:
     """A long path is drawn in stretches of several nodes."""
     path, bars = run.critical_path, []
     stride = len(path) // _MOST_BARS + 1

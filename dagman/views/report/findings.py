@@ -16,9 +16,9 @@ from dagman.folder.layout import RunFolder
 from dagman.graph.analysis import last_chain
 from dagman.graph.folding import Folded, fold, likeness
 from dagman.journal.accounts import Tally, Usage
-from dagman.journal.attempts import Attempt, Step
+from dagman.journal.attempts import AttemptHistory, Step
 from dagman.journal.redaction import redacted, redacted_summary
-from dagman.journal.summary import Summary
+from dagman.journal.summary import RunSummary
 from dagman.run.backends import STORK, Backends
 from dagman.views.past import Past, read_past
 from dagman.views.report.series import Stretch, binned, peak
@@ -30,21 +30,21 @@ _SHORTEST_SAMPLE = 1.0  # seconds: the share of CPUs that a shorter job used say
 _CPU_SLACK = 0.2
 
 
-class Node(NamedTuple):
+class NodeFigures(NamedTuple):
     name: str
     state: str
     reason: str
     box: int  # of the folded graph; for a node of a sub-DAG, that of the sub-DAG
-    attempts: list[Attempt]
+    attempts: list[AttemptHistory]
 
 
 @dataclass
-class Run:
+class RunFigures:
     past: Past
-    summary: Summary
+    summary: RunSummary
     folded: Folded
-    nodes: list[Node]  # those of the DAG in their order, then those of its sub-DAGs
-    critical_path: list[Node] = field(default_factory=list)
+    nodes: list[NodeFigures]  # those of the DAG in their order, then those of its sub-DAGs
+    critical_path: list[NodeFigures] = field(default_factory=list)
     throttled: list[Throttled] = field(default_factory=list)
     pool_cpus: int | None = None
 
@@ -52,14 +52,14 @@ class Run:
     def span(self) -> tuple[float, float]:
         return self.summary["started"], max(self.past.now, self.summary["started"] + 1e-3)
 
-    def jobs(self) -> Iterator[tuple[Node, Step]]:
+    def jobs(self) -> Iterator[tuple[NodeFigures, Step]]:
         """Every start of a job or transfer."""
         for node in self.nodes:
             for attempt in node.attempts:
                 yield from ((node, step) for step in attempt.steps if step.part == "job" and step.started)
 
 
-class Throttle(TypedDict):
+class ThrottleFigures(TypedDict):
     name: str
     limit: list[float] | None  # by bin, like `in_use`
     in_use: list[float]
@@ -86,8 +86,8 @@ class Demand(TypedDict):
     killed_for_memory: int
 
 
-def gather(folder: RunFolder) -> Run:
-    attempts: defaultdict[str, list[Attempt]] = defaultdict(list)
+def gather(folder: RunFolder) -> RunFigures:
+    attempts: defaultdict[str, list[AttemptHistory]] = defaultdict(list)
     throttled: list[Throttled] = []
     hosts: list[str] = []
 
@@ -103,14 +103,14 @@ def gather(folder: RunFolder) -> Run:
     folded = fold(root.graph, [each.word for each in standings])
     box_of = {node: number for number, box in enumerate(folded.boxes) for node in box.nodes}
     nodes = [
-        Node(name, now.word, without_passwords(now.reason), box_of[node], attempts.pop(name, []))
+        NodeFigures(name, now.word, without_passwords(now.reason), box_of[node], attempts.pop(name, []))
         for node, (name, now) in enumerate(zip(root.graph.names, standings, strict=True))
     ]
     path = last_chain(
         root.graph, [(each.attempts[-1].ended or past.now) if each.attempts else 0 for each in nodes]
     )
     nodes += _inner_nodes(past, attempts, box_of)
-    run = Run(past, past.summary(), folded, nodes, [nodes[node] for node in path], throttled)
+    run = RunFigures(past, past.summary(), folded, nodes, [nodes[node] for node in path], throttled)
     if hosts[-1:] == [os.uname().nodename]:  # another machine's pool may be of any size
         with suppress(InvalidInput):
             backends = Backends(past.loader.options, past.loader.site, folder, "report")
@@ -119,7 +119,9 @@ def gather(folder: RunFolder) -> Run:
     return run
 
 
-def _inner_nodes(past: Past, attempts: dict[str, list[Attempt]], box_of: dict[int, int]) -> Iterator[Node]:
+def _inner_nodes(
+    past: Past, attempts: dict[str, list[AttemptHistory]], box_of: dict[int, int]
+) -> Iterator[NodeFigures]:
     known = {
         dag.path + name: standing(dag, node)[:2]
         for dag in past.dags.values()
@@ -131,10 +133,10 @@ def _inner_nodes(past: Past, attempts: dict[str, list[Attempt]], box_of: dict[in
         ended = own and own[-1].verdict in ("done", "failed")
         state, reason = known.get(name) or ((own[-1].verdict, own[-1].reason) if ended else ("waiting", ""))
         outer = past.root.graph.index.get(name.partition("/")[0], -1)
-        yield Node(name, state, without_passwords(reason), box_of.get(outer, -1), own)
+        yield NodeFigures(name, state, without_passwords(reason), box_of.get(outer, -1), own)
 
 
-def has_private_texts(run: Run) -> bool:
+def has_private_texts(run: RunFigures) -> bool:
     """Whether a report would quote what the journal keeps from other users."""
     reasons = [node.reason for node in run.nodes if node.attempts and node.state != "running"]
     reasons += (step.reason for node in run.nodes for attempt in node.attempts for step in attempt.steps)
@@ -142,7 +144,7 @@ def has_private_texts(run: Run) -> bool:
     return not is_summary_public or any(redacted(reason) != reason for reason in reasons)
 
 
-def findings_of(run: Run) -> dict[str, Any]:
+def findings_of(run: RunFigures) -> dict[str, Any]:
     return {
         "summary": run.summary,
         "critical_path": [node.name for node in run.critical_path],
@@ -154,7 +156,7 @@ def findings_of(run: Run) -> dict[str, Any]:
     }
 
 
-def row_of(run: Run, node: Node) -> dict[str, Any]:
+def row_of(run: RunFigures, node: NodeFigures) -> dict[str, Any]:
     """Times, host and use are those of its latest attempt."""
     last = node.attempts[-1] if node.attempts else None
     steps = [step for step in last.steps if step.started] if last else []
@@ -173,7 +175,7 @@ def row_of(run: Run, node: Node) -> dict[str, Any]:
     }
 
 
-def usage_of(run: Run) -> list[Usage]:
+def usage_of(run: RunFigures) -> list[Usage]:
     tally = Tally()
     for node in run.nodes:
         for attempt in node.attempts:
@@ -181,7 +183,7 @@ def usage_of(run: Run) -> list[Usage]:
     return tally.rows()
 
 
-def throttles_of(run: Run) -> list[Throttle]:
+def throttles_of(run: RunFigures) -> list[ThrottleFigures]:
     root, now = run.past.root, run.past.now
     submitted: list[Stretch] = []
     by_category: defaultdict[str, list[Stretch]] = defaultdict(list)
@@ -193,14 +195,18 @@ def throttles_of(run: Run) -> list[Throttle]:
                     by_category[spec.category].append(submitted[-1])
     changes = [fact for fact in run.throttled if fact.dag == root.id]
 
-    def throttle(name: str, stretches: list[Stretch], limits: list[tuple[float, int | None]]) -> Throttle:
+    def throttle(
+        name: str, stretches: list[Stretch], limits: list[tuple[float, int | None]]
+    ) -> ThrottleFigures:
         known = [(since, limit) for since, limit in limits if limit is not None]
         ends = [since for since, _ in known[1:]] + [math.inf]
         limit = binned(
             ((since, end, each) for (since, each), end in zip(known, ends, strict=False)), *run.span
         )
         in_use = binned(stretches, *run.span)
-        return Throttle(name=name, limit=limit if any(limit) else None, in_use=in_use, peak=peak(stretches))
+        return ThrottleFigures(
+            name=name, limit=limit if any(limit) else None, in_use=in_use, peak=peak(stretches)
+        )
 
     cpus: list[Stretch] = [
         (step.started, step.ended or now, step.cpus) for _, step in run.jobs() if step.backend != STORK
@@ -216,7 +222,7 @@ def throttles_of(run: Run) -> list[Throttle]:
     return found
 
 
-def transfers_of(run: Run) -> Transfers:
+def transfers_of(run: RunFigures) -> Transfers:
     """A transfer's bytes are spread evenly over its time: the journal keeps no samples."""
     steps = [step for _, step in run.jobs() if step.backend == STORK and step.bytes_moved]
     lengths = [max(step.seconds(run.past.now), 1e-3) for step in steps]
@@ -228,7 +234,7 @@ def transfers_of(run: Run) -> Transfers:
     return Transfers(count=len(steps), bytes=total, bytes_per_second=binned(rates, *run.span))
 
 
-def demands_of(run: Run) -> list[Demand]:
+def demands_of(run: RunFigures) -> list[Demand]:
     groups: defaultdict[str, list[tuple[str, Step]]] = defaultdict(list)
     boxes = run.folded.boxes
     for node, step in run.jobs():

@@ -13,9 +13,17 @@ from dagman.common.units import spell_duration, spell_size
 from dagman.graph.looks import LOOKS
 from dagman.graph.svg import svg_of
 from dagman.journal.accounts import SHARES, Usage
-from dagman.journal.summary import Group
+from dagman.journal.summary import NodeGroup
 from dagman.views.report.charts import area, lane, text, timeline, with_axis
-from dagman.views.report.findings import Demand, Run, demands_of, row_of, throttles_of, transfers_of, usage_of
+from dagman.views.report.findings import (
+    Demand,
+    RunFigures,
+    demands_of,
+    row_of,
+    throttles_of,
+    transfers_of,
+    usage_of,
+)
 from dagman.views.status import next_step
 from dagman.views.why.advice import remedy
 from dagman.views.words import memory, moment
@@ -32,7 +40,7 @@ _HATCHING = (
 )
 
 
-def page_of(run: Run) -> str:
+def page_of(run: RunFigures) -> str:
     style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     script_hash = b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = (
@@ -70,7 +78,7 @@ def _badge(look: str, words: str) -> str:
     return f'<span class="badge {look}">{LOOKS[look].mark} {text(words)}</span>'
 
 
-def _header(run: Run, usage: list[Usage]) -> str:
+def _header(run: RunFigures, usage: list[Usage]) -> str:
     summary, (start, end) = run.summary, run.span
     state, counts = summary["state"], {str(word): count for word, count in summary["counts"].items()}
     badge = _badge(_RUN_LOOKS.get(state, "held"), "manager dead" if state == "dead" else state)
@@ -102,7 +110,7 @@ def _core_time(seconds: float) -> str:
     return f"{seconds / 3600:,.1f} h" if seconds >= 3600 else spell_duration(seconds) if seconds else "0"
 
 
-def _troubles(run: Run) -> str:
+def _troubles(run: RunFigures) -> str:
     groups = [
         group
         for group in run.summary["groups"]
@@ -111,7 +119,7 @@ def _troubles(run: Run) -> str:
     return "".join(_tag("article", group["state"], _trouble(run, group)) for group in groups)
 
 
-def _trouble(run: Run, group: Group) -> Iterator[str]:
+def _trouble(run: RunFigures, group: NodeGroup) -> Iterator[str]:
     names, more = group["nodes"], group["count"] - len(group["nodes"])
     count = _badge(group["state"], f"{group['count']:,} {group['state']}")
     yield f"<h3>{count} {text(group['reason'])}</h3>"
@@ -124,7 +132,7 @@ def _trouble(run: Run, group: Group) -> Iterator[str]:
         yield f"<p>{text(advice)}</p>"
 
 
-def _graph(run: Run) -> str:
+def _graph(run: RunFigures) -> str:
     is_folded = any(len(box.nodes) > 1 for box in run.folded.boxes)
     return (
         f"<p>{'Like nodes share a stack. ' * is_folded}Click a box to see its nodes.</p>"
@@ -133,7 +141,7 @@ def _graph(run: Run) -> str:
     )
 
 
-def _timeline(run: Run) -> str:
+def _timeline(run: RunFigures) -> str:
     keys = {"wait": "queued", "done": "ran", "failed": "ran and failed", "held": "evicted or lost"}
     legend = _tag(
         "p", "legend", (f'<span><i class="bar {kind}"></i>{words}</span>' for kind, words in keys.items())
@@ -142,7 +150,7 @@ def _timeline(run: Run) -> str:
     return f"{about}{chart}{legend}" if (chart := timeline(run)) else ""
 
 
-def _slots(run: Run) -> str:
+def _slots(run: RunFigures) -> str:
     lanes = []
     for throttle in throttles_of(run):
         in_use, limit = throttle["in_use"], throttle["limit"]
@@ -156,7 +164,7 @@ def _slots(run: Run) -> str:
     return about + with_axis(run, lanes) if lanes else ""
 
 
-def _transfers(run: Run) -> str:
+def _transfers(run: RunFigures) -> str:
     transfers = transfers_of(run)
     if not transfers["count"]:
         return ""
@@ -232,7 +240,7 @@ def _cost(usage: list[Usage]) -> str:
     return about + _table(headings, rows, "cost") if rows else ""
 
 
-def _nodes(run: Run) -> str:
+def _nodes(run: RunFigures) -> str:
     cut = f"<p>The table holds {MOST_ROWS:,} nodes, the most pressing first; <code>--json</code> has all.</p>"
     return (
         cut
@@ -244,7 +252,7 @@ def _nodes(run: Run) -> str:
     )
 
 
-def _packed_rows(run: Run) -> str:
+def _packed_rows(run: RunFigures) -> str:
     """By column, with small whole numbers, since that is what packs well."""
     urgency = {state: rank for rank, state in enumerate(LOOKS)}
     nodes = sorted(run.nodes, key=lambda node: urgency[node.state])[:MOST_ROWS]

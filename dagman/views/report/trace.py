@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from heapq import heappop, heappush
 from typing import Any
 
-from dagman.views.report.findings import Run
+from dagman.views.report.findings import RunFigures
 
 _PARTS = {"pre": " PRE", "post": " POST", "hold": " HOLD"}
 
 
-def trace_of(run: Run) -> str:
+def trace_of(run: RunFigures) -> str:
     return json.dumps({"traceEvents": list(_events(run))}, separators=(",", ":")) + "\n"
 
 
-def _events(run: Run) -> Iterator[dict[str, Any]]:
+def _events(run: RunFigures) -> Iterator[dict[str, Any]]:
     start, now = run.span
 
     def stretch(name: str, began: float, ended: float, process: int, thread: int) -> dict[str, Any]:

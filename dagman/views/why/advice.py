@@ -4,7 +4,7 @@ import re
 import shlex
 
 from dagman.folder.layout import typed
-from dagman.journal.summary import Summary
+from dagman.journal.summary import RunSummary
 from dagman.views.words import node_word
 
 # Causes that name their own remedy, as those of the worker and the submit language do, need no entry.
@@ -36,7 +36,7 @@ _REMEDIES = {
 }
 
 
-def remedy(summary: Summary, state: str, reason: str, node: str) -> str:
+def remedy(summary: RunSummary, state: str, reason: str, node: str) -> str:
     """What to do about a node that is in this state for this reason. Empty if there is only waiting."""
     file, word = typed(summary["file"]), node_word(node)
     names = {

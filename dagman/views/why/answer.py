@@ -10,9 +10,9 @@ from dagman.engine.standing import standing
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, WAITING
 from dagman.folder.layout import RunFolder
-from dagman.journal.attempts import Attempt
+from dagman.journal.attempts import AttemptHistory
 from dagman.journal.past_runs import earlier_attempts
-from dagman.journal.summary import Summary, Unconfirmed
+from dagman.journal.summary import RunSummary, Unconfirmed
 from dagman.views.jobs import command_for
 from dagman.views.past import Past, read_past
 from dagman.views.status import group_subject, headline, next_step, stderr_lines, totals
@@ -54,7 +54,7 @@ class Why(TypedDict):
     unconfirmed: list[Unconfirmed]  # the jobs that were told to stop, and may still run
 
 
-def why_run(summary: Summary) -> Why:
+def why_run(summary: RunSummary) -> Why:
     state = summary["state"]
     groups = [group for group in summary["groups"] if group["state"] != "stopping"]
     first = next((group for group in groups if group["state"] not in ("waiting", "blocked")), None)
@@ -101,10 +101,10 @@ def why_run(summary: Summary) -> Why:
 
 
 def why_node(folder: RunFolder, name: str) -> Why:
-    own: list[Attempt] = []
-    failures: dict[str, Attempt] = {}
+    own: list[AttemptHistory] = []
+    failures: dict[str, AttemptHistory] = {}
 
-    def keep(attempt: Attempt) -> None:
+    def keep(attempt: AttemptHistory) -> None:
         if attempt.node == name:
             own.append(attempt)
         if attempt.verdict == "failed":
@@ -148,7 +148,7 @@ def why_node(folder: RunFolder, name: str) -> Why:
     )
 
 
-def why_lines(why: Why, summary: Summary | None = None) -> Iterator[str]:
+def why_lines(why: Why, summary: RunSummary | None = None) -> Iterator[str]:
     yield why["answer"]
     yield from stderr_lines(why["stderr"], why["error_file"])
     if len(why["unconfirmed"]) > 1 or "may still run" not in why["answer"]:
@@ -223,7 +223,7 @@ def _causes_of(past: Past, dag: DagState, node: int) -> list[Cause]:
     return sorted(found, key=lambda cause: _URGENCY.index(cause.state))
 
 
-def _outside_the_graph(past: Past, name: str, own: list[Attempt]) -> Cause:
+def _outside_the_graph(past: Past, name: str, own: list[AttemptHistory]) -> Cause:
     """A node of a sub-DAG that has closed, or one that only an earlier run had."""
     if not own:
         raise past.loader.unknown_node(name)
@@ -233,7 +233,7 @@ def _outside_the_graph(past: Past, name: str, own: list[Attempt]) -> Cause:
     return Cause(name, "waiting", "its DAG ended first")
 
 
-def _innermost(cause: Cause, failures: dict[str, Attempt], by_dag: dict[int, Attempt]) -> Cause:
+def _innermost(cause: Cause, failures: dict[str, AttemptHistory], by_dag: dict[int, AttemptHistory]) -> Cause:
     """A sub-DAG fails because a node in it did."""
     attempt = failures.get(cause.node) if cause.state == "failed" else None
     while attempt and attempt.inner in by_dag:
@@ -242,7 +242,7 @@ def _innermost(cause: Cause, failures: dict[str, Attempt], by_dag: dict[int, Att
     return cause
 
 
-def _answer(itself: Cause, causes: list[Cause], summary: Summary, *, ran: bool) -> str:
+def _answer(itself: Cause, causes: list[Cause], summary: RunSummary, *, ran: bool) -> str:
     root = causes[0]
     if summary["state"] == "dead" and itself.state not in ("done", "failed", "blocked"):
         return f"{headline(summary)}. The last that it knew: {_sentence(root)}"

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from dagman.common.units import spell_duration, spell_size
-from dagman.journal.attempts import Attempt
+from dagman.journal.attempts import AttemptHistory
 from dagman.views.words import abridged, memory, moment
 
 _MOST_ATTEMPTS = 21
@@ -20,7 +20,7 @@ _VERDICTS = {
 }
 
 
-def record_of(attempt: Attempt) -> dict[str, Any]:
+def record_of(attempt: AttemptHistory) -> dict[str, Any]:
     steps = [
         asdict(step) | {"started": step.started or None, "ended": step.ended or None}
         for step in attempt.steps

@@ -15,14 +15,14 @@ from gzip import BadGzipFile
 from dagman.common.site import Site
 from stork.errors import NotFound, PermanentError, TransferError, TransientError
 from stork.protocols import new_driver, read_only_archive
-from stork.protocols.archives.index import Index, Member
-from stork.protocols.archives.seekable import RangeFile, Spool, decompressor_for
+from stork.protocols.archives.index import ArchiveIndex, Member
+from stork.protocols.archives.seekable import LocalCopy, RangeFile, decompressor_for
 from stork.protocols.driver import (
     CHUNK,
     Chunks,
     Download,
-    Driver,
     Info,
+    ProtocolDriver,
     RangesRefused,
     Token,
     Upload,
@@ -44,18 +44,18 @@ _DAMAGE = (
 )
 
 
-class ArchiveDriver(Driver):
+class ArchiveDriver(ProtocolDriver):
     has_modes = True
     time_step = 2.0  # zip's
 
     def __init__(self, url: Url, site: Site) -> None:
         self._site = site
-        self._store: Driver | None = None  # the archive's
+        self._store: ProtocolDriver | None = None  # the archive's
         self._archive: Url | None = None
         self._facts = Info()  # of the archive
-        self._index: Index | None = None
+        self._index: ArchiveIndex | None = None
         self._indexed_at = 0.0
-        self._spool: Spool | None = None
+        self._spool: LocalCopy | None = None
         self._interrupted = False
         super().__init__(url, site)
 
@@ -113,7 +113,7 @@ class ArchiveDriver(Driver):
             mode = (mode or (0o777 if info.is_folder else 0o666)) & (0o770 if outer & 0o040 else 0o700)
         return info._replace(version=version, mode=mode)
 
-    def _current_index(self, url: Url) -> Index:
+    def _current_index(self, url: Url) -> ArchiveIndex:
         assert url.archive
         if url.archive != self._archive:
             self.close()
@@ -124,7 +124,7 @@ class ArchiveDriver(Driver):
         is_recent = time.monotonic() < self._indexed_at + _UNVERSIONED_SECONDS
         if not self._index or facts != self._facts or not (facts.version or is_recent):
             self._index, self._spool, self._facts = None, None, facts
-            self._index = Index(url.scheme, self._in_ranges(url) or self._spooled(url))
+            self._index = ArchiveIndex(url.scheme, self._in_ranges(url) or self._spooled(url))
             self._indexed_at = time.monotonic()
         return self._index
 
@@ -147,7 +147,7 @@ class ArchiveDriver(Driver):
 
     def _spooled(self, url: Url) -> RangeFile:
         period = self._facts.version or time.monotonic() // _UNVERSIONED_SECONDS
-        self._spool = spool = Spool.shared_by((url.scheme, url.archive, self._facts, period))
+        self._spool = spool = LocalCopy.shared_by((url.scheme, url.archive, self._facts, period))
         seen = spool.progress
         while not spool.filling.acquire(timeout=_WAIT_SECONDS):  # another transfer is fetching it
             self._note_progress(spool.progress - seen)
@@ -173,7 +173,7 @@ class ArchiveDriver(Driver):
                 raise TransientError(f"the data ended after {size} of {info.size} bytes")
 
     @contextmanager
-    def _reaching(self) -> Iterator[Driver]:
+    def _reaching(self) -> Iterator[ProtocolDriver]:
         """What goes wrong with the archive's store must not pass for damage to the archive."""
         assert self._archive
         self._note_progress(0)

@@ -20,7 +20,7 @@ class Member(NamedTuple):
     open: Callable[[], IO[bytes] | None] = lambda: None
 
 
-class Index:
+class ArchiveIndex:
     def __init__(self, scheme: str, file: Any) -> None:
         self.members = {"": Member(FOLDER)}  # by path, with no slash at either end
         self.names: dict[str, dict[str, None]] = {"": {}}  # in each folder

@@ -73,11 +73,11 @@ def decompressor_for(file: Any) -> Callable[[IO[bytes]], Any] | None:
     return next((opener for magic, opener in _COMPRESSIONS.items() if head.startswith(magic)), None)
 
 
-class Spool:
+class LocalCopy:
     """A local copy of an archive that cannot be read in parts where it lies, or is compressed as a whole.
     The transfers of its members share it. It has no name, and is gone once the last lets go of it."""
 
-    _all: ClassVar["weakref.WeakValueDictionary[object, Spool]"] = weakref.WeakValueDictionary()
+    _all: ClassVar["weakref.WeakValueDictionary[object, LocalCopy]"] = weakref.WeakValueDictionary()
     _all_lock = threading.Lock()
 
     def __init__(self) -> None:
@@ -86,9 +86,9 @@ class Spool:
         self._file: IO[bytes] | None = None
 
     @classmethod
-    def shared_by(cls, key: object) -> "Spool":
+    def shared_by(cls, key: object) -> "LocalCopy":
         with cls._all_lock:
-            return cls._all.setdefault(key, Spool())
+            return cls._all.setdefault(key, LocalCopy())
 
     def reader(self) -> RangeFile | None:
         """None until it is filled."""

@@ -13,7 +13,7 @@ import pycurl
 from dagman.common.site import Site
 from stork.errors import HostDown, NoSpace, PermanentError, TransferError, TransientError
 from stork.protocols.credentials import netrc_options
-from stork.protocols.driver import Chunks, Driver
+from stork.protocols.driver import Chunks, ProtocolDriver
 from stork.protocols.web.curl import Curl
 from stork.protocols.web.curlrc import read_curlrc
 from stork.urls import Url
@@ -37,11 +37,11 @@ _CURLRC_SWITCHES = {
 _CURLRC_TEXTS = {"ftp-port": pycurl.FTPPORT, "P": pycurl.FTPPORT, "ftp-account": pycurl.FTP_ACCOUNT}
 
 
-class Reply(NamedTuple):
+class FtpReply(NamedTuple):
     code: int
     text: str  # its lines, without their codes
 
-    def checked(self) -> "Reply":
+    def checked(self) -> "FtpReply":
         if self.code >= 400:
             raise self.refusal()
         return self
@@ -56,10 +56,10 @@ class Reply(NamedTuple):
         return PermanentError(f"login refused: {said}" if self.code == 530 else said)
 
 
-class Refused(Exception):
+class FtpRefused(Exception):
     """The server turned a transfer down, or ended it."""
 
-    def __init__(self, reply: Reply, has_taken_content: bool = False) -> None:
+    def __init__(self, reply: FtpReply, has_taken_content: bool = False) -> None:
         self.reply = reply
         self.has_taken_content = has_taken_content  # of an upload, which then cannot simply be sent again
 
@@ -71,7 +71,7 @@ class NoTunnel(Exception):
 class FtpConnection:
     """Paths are absolute. libcurl logs in again by itself if it finds the connection closed."""
 
-    def __init__(self, driver: Driver, url: Url, site: Site) -> None:
+    def __init__(self, driver: ProtocolDriver, url: Url, site: Site) -> None:
         self._new_curl = partial(Curl, driver, site)
         self.curl = self._new_curl()
         self.home = ""  # known after the first command
@@ -80,7 +80,7 @@ class FtpConnection:
         self._is_interrupted = self._is_out_of_step = False
         self._settings = ["OPTS UTF8 ON"]  # commands for each new login
         self._is_set_up = self._is_binary = False
-        self._refused_login: Reply | None = None
+        self._refused_login: FtpReply | None = None
         login = _login_options(url)
         self.is_anonymous = url.user in ("anonymous", "ftp") or not (url.user or login[pycurl.NETRC])
         self._options: dict[int, Any] = {
@@ -95,7 +95,7 @@ class FtpConnection:
             pycurl.XFERINFOFUNCTION: lambda *_: int(self._is_interrupted),
         }
 
-    def ask(self, *commands: str) -> list[Reply]:
+    def ask(self, *commands: str) -> list[FtpReply]:
         """A reply for each command, whether good or bad."""
         _refuse_line_breaks(*commands)
         replies = self._with_tls_if_wanted(lambda: self._ask(commands))
@@ -108,7 +108,7 @@ class FtpConnection:
         self._settings.append(command)
         self.ask(command)
 
-    def _ask(self, commands: tuple[str, ...]) -> list[Reply]:
+    def _ask(self, commands: tuple[str, ...]) -> list[FtpReply]:
         first = [] if self._is_set_up else [*self._settings]
         if not self._is_binary:
             first.append("TYPE I")  # in ASCII mode, servers refuse SIZE or count line ends
@@ -124,7 +124,7 @@ class FtpConnection:
             raise TransientError("the server's answer is not FTP. Are the scheme and the port right?")
         return replies[len(replies) - len(commands) :]
 
-    def listing(self, folder: str, command: str) -> tuple[list[str], Reply]:
+    def listing(self, folder: str, command: str) -> tuple[list[str], FtpReply]:
         """Its lines, and the reply that ended it. The caller has just entered `folder`, since libcurl does
         not if it was there before. As an argument, the folder's name would be taken for a pattern."""
 
@@ -137,7 +137,7 @@ class FtpConnection:
 
         text = os.fsdecode(self._with_tls_if_wanted(fetch))
         if (last := self._replies()[-1]).code >= 300:  # libcurl takes 450 for an empty folder
-            raise Refused(last)
+            raise FtpRefused(last)
         if text and not text.endswith("\n"):
             raise TransientError("the folder's listing was cut short")
         return [line for line in re.split("\r?\n", text) if line], last
@@ -197,7 +197,7 @@ class FtpConnection:
         if re.search("[\0-\x1f]", path):
             raise PermanentError("FTP cannot carry a line break or another control character in a name")
         if self._refused_login:  # a caller may pass over one failure, and a second can get a user banned
-            raise Refused(self._refused_login)
+            raise FtpRefused(self._refused_login)
         if self._is_out_of_step:
             self.curl.close()
             self.curl, self._is_out_of_step = self._new_curl(), False
@@ -210,7 +210,7 @@ class FtpConnection:
         """Follows the server to TLS, and from implicit to explicit TLS, but never to less."""
         try:
             return request()
-        except Refused as refused:
+        except FtpRefused as refused:
             is_secure = self._options.get(pycurl.USE_SSL) == pycurl.USESSL_ALL
             reason = refused.reply.text.rpartition("/")[2]
             if is_secure or refused.has_taken_content or not _WANTS_TLS.search(reason):
@@ -246,7 +246,7 @@ class FtpConnection:
                 self._is_set_up = self._is_binary = False
             if code == pycurl.E_FTP_WEIRD_PASV_REPLY and last and last.code >= 500 and not has_port:
                 if _WANTS_TLS.search(last.text):
-                    raise Refused(last) from None
+                    raise FtpRefused(last) from None
                 raise PermanentError(
                     "the server allows no passive mode. To let it connect to this machine, "
                     'add the line ftp-port = "-" to ~/.curlrc.'
@@ -264,14 +264,14 @@ class FtpConnection:
                     raise HostDown(last.refusal().reason) from None  # in place of a greeting
                 if code == pycurl.E_LOGIN_DENIED and last.code >= 500:
                     self._refused_login = last = last._replace(code=530)
-                raise Refused(last, self.curl.has_read_upload) from None
+                raise FtpRefused(last, self.curl.has_read_upload) from None
             if code == pycurl.E_LOGIN_DENIED:
                 raise PermanentError(
                     "login refused: the server wants an account (ftp-account in ~/.curlrc)"
                 ) from None
             raise
 
-    def _replies(self) -> list[Reply]:
+    def _replies(self) -> list[FtpReply]:
         """Of the latest request."""
         replies, lines = [], []
         for line in map(os.fsdecode, self.curl.lines):
@@ -280,7 +280,7 @@ class FtpConnection:
                 line = line[:4] + line[4:].replace(self._url.password, "...")
             lines.append(re.sub("^[0-9]{3}[ -]", "", line))
             if re.match("[0-9]{3} ", line):
-                replies.append(Reply(int(line[:3]), "\n".join(lines)))
+                replies.append(FtpReply(int(line[:3]), "\n".join(lines)))
                 lines = []
         return replies
 

@@ -26,7 +26,7 @@ from stork.protocols.driver import (
     source_changed,
     start_of,
 )
-from stork.protocols.ftp.connection import FtpConnection, NoTunnel, Refused, Reply
+from stork.protocols.ftp.connection import FtpConnection, FtpRefused, FtpReply, NoTunnel
 from stork.protocols.ftp.listing import Entry, entry_in, entry_in_facts, number_in, seconds_in
 from stork.urls import Url
 
@@ -106,7 +106,7 @@ class FtpDriver(RenamingDriver):
             kept = None
             if self._looks[1] > _LOOKS_BEFORE_LISTING:
                 modes = {}
-                with suppress(PermanentError, Refused):
+                with suppress(PermanentError, FtpRefused):
                     modes = {name: info and info.mode for name, info in self._listing(folder).items()}
                 kept = self._listed_modes = folder, time.monotonic() + _LISTED_MODES_SECONDS, modes
         if kept and url.name in kept[2]:
@@ -160,7 +160,7 @@ class FtpDriver(RenamingDriver):
     def unlisted(self, folder: Url) -> list[str]:
         """ProFTPD shows links to nothing only in LIST."""
         path = self._path(folder)
-        with suppress(Refused):
+        with suppress(FtpRefused):
             if "MLST" in self._features and self._ask(f"CWD {path}")[0].code < 300:
                 listed = filter(None, map(entry_in, self._lines(path, "LIST -a")))
                 return [name for name, info in listed if info and info.is_link]
@@ -172,7 +172,7 @@ class FtpDriver(RenamingDriver):
             raise _missing(entered)
         found, unclear = self._long_listing(path)
         names: list[str] | None = None
-        with suppress(Refused):
+        with suppress(FtpRefused):
             names = [line.removeprefix("./").removesuffix("/") for line in self._lines(path, "NLST")]
         if names is None and unclear and not found:
             raise PermanentError(f"cannot understand the folder's listing, which begins {unclear[0][:80]!r}")
@@ -198,11 +198,11 @@ class FtpDriver(RenamingDriver):
             try:
                 if lines := self._lines(path, "MLSD"):
                     return _parsed(lines, list(map(entry_in_facts, lines)))
-            except Refused as refused:
+            except FtpRefused as refused:
                 if refused.reply.code < 500:
                     raise
         with_hidden: dict[str, Info | None] = {}
-        with suppress(Refused):
+        with suppress(FtpRefused):
             lines = self._lines(path, "LIST -a")
             with_hidden, unclear = _parsed(lines, list(map(entry_in, lines)))
             if "." in with_hidden:
@@ -216,7 +216,7 @@ class FtpDriver(RenamingDriver):
     def _lines(self, path: str, command: str) -> list[str]:
         try:
             lines, last = self._connection.listing(path, command)
-        except Refused as refused:
+        except FtpRefused as refused:
             if refused.reply.code in (450, 550) and _NO_FILES.search(refused.reply.text):
                 return []
             raise
@@ -230,7 +230,7 @@ class FtpDriver(RenamingDriver):
         if self._is_behind_proxy:
             return Download(self._start_at_proxy(url, only_head=False), 0, self._connection.curl.chunks())
         if offset := start_of(info, offset, version):
-            with suppress(Refused):  # the server may know no REST
+            with suppress(FtpRefused):  # the server may know no REST
                 return Download(info, offset, self._unchanged(url, info, offset))
         return Download(info, 0, self._unchanged(url, info, 0))
 
@@ -283,7 +283,7 @@ class FtpDriver(RenamingDriver):
             raise stored.refusal()
         held = number_in(stored.text) if stored.code == 213 else None
         if stored.code in _UNKNOWN_COMMAND:
-            with suppress(PermanentError, Refused):
+            with suppress(PermanentError, FtpRefused):
                 held = self._look(url).size
         if held not in (None, size):
             raise TransientError(f"the server holds {held} of {size} bytes")
@@ -299,7 +299,7 @@ class FtpDriver(RenamingDriver):
             self._last_folder = url.parent
         try:
             return self._send(url, chunks)
-        except Refused as refused:
+        except FtpRefused as refused:
             if refused.has_taken_content or refused.reply.code not in (450, 451, 550, 553):
                 raise
         if (there := self.find(url)) and there.is_folder:
@@ -311,7 +311,7 @@ class FtpDriver(RenamingDriver):
         for append in (False, True):
             try:
                 return self._send(url, chunks, offset, append)
-            except Refused as refused:
+            except FtpRefused as refused:
                 if refused.has_taken_content or isinstance(refused.reply.refusal(), NoSpace):
                     raise
                 if refused.reply.code in (421, 425, 426):  # which says nothing of resuming
@@ -332,7 +332,7 @@ class FtpDriver(RenamingDriver):
         """A server whose disk fills cuts the upload, and libcurl then reads no reply. A small one gets it."""
         try:
             self._connection.upload(self._path(partial_of(url, _PROBE_TAG)), iter([bytes(32 << 10)]))
-        except Refused as refused:
+        except FtpRefused as refused:
             if isinstance(refusal := refused.reply.refusal(), NoSpace):
                 raise refusal from None
         finally:
@@ -398,7 +398,7 @@ class FtpDriver(RenamingDriver):
         self._ask(f"RMD {self._path(url)}")[0].checked()
 
     def explain(self, error: Exception) -> TransferError | None:
-        if isinstance(error, Refused):
+        if isinstance(error, FtpRefused):
             return error.reply.refusal()
         if isinstance(error, NoTunnel):
             return PermanentError(
@@ -414,7 +414,7 @@ class FtpDriver(RenamingDriver):
         self._connection.curl.close()
 
 
-def _file_info(size: int | None, changed: Reply) -> Info:
+def _file_info(size: int | None, changed: FtpReply) -> Info:
     if 400 <= changed.code < 500:
         raise changed.refusal()
     modified = seconds_in(changed.text) if changed.code == 213 else None
@@ -432,5 +432,5 @@ def _leads_elsewhere(folder: str, name: str, real_path: str | None) -> bool:
     return real_path is not None and real_path.rstrip("/").casefold() != expected.casefold()
 
 
-def _missing(reply: Reply) -> TransferError:
+def _missing(reply: FtpReply) -> TransferError:
     return NotFound("no such file or folder, or no permission") if reply.code == 550 else reply.refusal()

@@ -45,7 +45,7 @@ class _Addressed(Exception):
     """Stops a request of botocore's once its URL is known."""
 
 
-class Account:
+class S3Account:
     def __init__(self, url: Url, site: Site) -> None:
         self.settings = settings = s3_settings(site, url.host)
         self._bucket = url.host

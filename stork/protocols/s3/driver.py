@@ -15,8 +15,8 @@ from stork.protocols.driver import (
     FOLDER,
     Chunks,
     Download,
-    Driver,
     Info,
+    ProtocolDriver,
     RangesRefused,
     Token,
     Upload,
@@ -25,10 +25,10 @@ from stork.protocols.driver import (
     seconds_of,
     source_changed,
 )
-from stork.protocols.s3.account import Account
+from stork.protocols.s3.account import S3Account
 from stork.protocols.s3.listing import Lister, UnknownRequest
 from stork.protocols.s3.upload import MTIME, S3Upload, md5_of
-from stork.protocols.web.http_client import Body, Headers, HttpClient, Origin, Response
+from stork.protocols.web.http_client import Body, Headers, HttpClient, HttpOrigin, Response
 from stork.urls import Url
 
 _PASSING = {"BadDigest", "ExpiredToken", "IncompleteBody", "InternalError", "RequestTimeout", "SlowDown"}
@@ -48,12 +48,12 @@ _NAMED_AS_FOLDER = (
 )
 
 
-class S3Driver(Driver):
+class S3Driver(ProtocolDriver):
     time_step = 1e-6  # of the time that an upload stores
 
     def __init__(self, url: Url, site: Site) -> None:
         super().__init__(url, site)
-        self.account = Account(url, site)
+        self.account = S3Account(url, site)
         self.checks_md5 = False  # True once the store has been seen to refuse a wrong Content-MD5
         self._aim()
         self._client = HttpClient(self, site, self.account.ca_file)
@@ -237,7 +237,7 @@ class S3Driver(Driver):
 
     def _aim(self) -> None:
         bucket = self.account.bucket_url()
-        self._origin, self._root = Origin.of(bucket), bucket.written_path
+        self._origin, self._root = HttpOrigin.of(bucket), bucket.written_path
 
     def _send(self, method: str, path: str, headers: Headers, body: bytes | Body | None) -> Response:
         target = self._root + path

@@ -18,8 +18,8 @@ from stork.protocols.driver import (
     CHUNK,
     Chunks,
     Cutter,
-    Driver,
     Info,
+    ProtocolDriver,
     Token,
     Upload,
     already_there,
@@ -44,7 +44,7 @@ _MAX_PARTS = 10_000
 _NOTED_DIGITS = 12
 
 
-class _Part(NamedTuple):
+class _UploadPart(NamedTuple):
     size: int
     etag: str
     md5: str  # or its first digits
@@ -69,7 +69,7 @@ class S3Upload(Upload):
         self._source = Info()
         self._whole: _Gathered | None = None  # a file that goes in one piece, at `publish`
         self._lock = threading.Lock()
-        self._parts: dict[int, _Part] = {}  # by number
+        self._parts: dict[int, _UploadPart] = {}  # by number
         self._max_parts: int = driver.account.settings.get("max_upload_parts", _MAX_PARTS)
 
     def held(self) -> int:
@@ -113,7 +113,7 @@ class S3Upload(Upload):
             self._begin()
         return {(number - 1) * step for number in self._parts}
 
-    def write_part(self, driver: Driver, chunks: Chunks, start: int, size: int) -> None:
+    def write_part(self, driver: ProtocolDriver, chunks: Chunks, start: int, size: int) -> None:
         number = start // self._part_size(self._source.size or 0) + 1
         self._send_part(cast("S3Driver", driver), number, chunks, size)
 
@@ -221,7 +221,7 @@ class S3Upload(Upload):
             with self._lock:  # the ETag will not tell a later attempt what the part holds
                 self._token["md5s"] = {**self._token.get("md5s", {}), str(number): part.md5[:_NOTED_DIGITS]}
                 self._save()
-        self._parts[number] = _Part(part.size, response.headers["etag"], part.md5)
+        self._parts[number] = _UploadPart(part.size, response.headers["etag"], part.md5)
         return True
 
     def _refuses_damage(self, driver: "S3Driver", part: dict[str, str]) -> bool:
@@ -256,9 +256,9 @@ class S3Upload(Upload):
         if there is None or there.size not in (None, self._size):
             raise TransientError("the store reported success, but has no object of this name and size")
 
-    def _stored_parts(self) -> dict[int, _Part]:
+    def _stored_parts(self) -> dict[int, _UploadPart]:
         """Nothing if the upload is gone, or if the keys lack the right to list its parts."""
-        parts: dict[int, _Part] = {}
+        parts: dict[int, _UploadPart] = {}
         with suppress(PermanentError):
             while "upload" in self._token:
                 last = max(parts, default=0)
@@ -315,12 +315,12 @@ def _put(
     return response
 
 
-def _parts_in(elements: Iterator[Element]) -> dict[int, _Part]:
+def _parts_in(elements: Iterator[Element]) -> dict[int, _UploadPart]:
     parts = {}
     for element in elements:
         number, size, etag = (element.findtext(f"{{*}}{name}", "") for name in ("PartNumber", "Size", "ETag"))
         if number.isdecimal() and size.isdecimal():
-            parts[int(number)] = _Part(int(size), etag, etag.strip('"').lower() or "unknown")
+            parts[int(number)] = _UploadPart(int(size), etag, etag.strip('"').lower() or "unknown")
     return parts
 
 

@@ -25,7 +25,16 @@ from stork.protocols.driver import (
     start_of,
 )
 from stork.protocols.net import Stream
-from stork.protocols.sftp.wire import Ask, Attributes, EndOfData, Failure, Field, Refusal, Session, wide
+from stork.protocols.sftp.wire import (
+    Ask,
+    EndOfData,
+    Field,
+    Refusal,
+    SftpAttributes,
+    SftpFailure,
+    SftpSession,
+    wide,
+)
 from stork.urls import Url
 
 _IN_FLIGHT = 3 << 20  # bytes; enough for 150 MiB/s at a round trip of 20 ms
@@ -35,7 +44,7 @@ _READ, _WRITE, _CREATE, _TRUNCATE = 1, 2, 8, 16
 _HAS_SIZE, _HAS_MODE, _HAS_TIMES = 1, 4, 8
 _LIMITS, _RENAME = b"limits@openssh.com", b"posix-rename@openssh.com"
 _SPACE, _SYNC = b"statvfs@openssh.com", b"fsync@openssh.com"
-_DECLINED = (Failure, Refusal)
+_DECLINED = (SftpFailure, Refusal)
 # The path goes to standard input, since no quoting is safe in the shells of both Unix and Windows.
 _DIGEST_COMMAND = """sh -c 'IFS= read -r path && wc -c < "$path" && {}sum < "$path"'"""
 
@@ -49,7 +58,7 @@ class SftpDriver(RenamingDriver):
         self._login_failure: TransferError | None = None
 
     @cached_property
-    def _session(self) -> Session:
+    def _session(self) -> SftpSession:
         if (
             self._login_failure
         ):  # a caller may pass over one failure, and a second refusal can get a user banned
@@ -60,11 +69,11 @@ class SftpDriver(RenamingDriver):
             self._login_failure = failure
             raise
 
-    def _log_in(self) -> Session:
+    def _log_in(self) -> SftpSession:
         self.connecting = True
         self._connection.open()
         channel = self._connection.run("sftp", subsystem=True)
-        session = Session(Stream(channel.recv, channel.send, self))
+        session = SftpSession(Stream(channel.recv, channel.send, self))
         try:
             session.greet()
         except (OSError, EOFError):
@@ -124,7 +133,7 @@ class SftpDriver(RenamingDriver):
         for name, listed in self._listing(path):
             yield os.fsdecode(name), self._entry(path.rstrip(b"/") + b"/" + name, listed)
 
-    def _entry(self, path: bytes, found: Attributes) -> Info:
+    def _entry(self, path: bytes, found: SftpAttributes) -> Info:
         is_link = stat.S_ISLNK(found.mode)
         if is_link or not stat.S_IFMT(found.mode):  # some servers list names alone
             try:
@@ -137,7 +146,7 @@ class SftpDriver(RenamingDriver):
             return Info(is_link=is_link, problem="is a device or a pipe")
         return found.info._replace(is_link=True) if is_link else found.info
 
-    def _listing(self, path: bytes) -> list[tuple[bytes, Attributes]]:
+    def _listing(self, path: bytes) -> list[tuple[bytes, SftpAttributes]]:
         handle = self._session.call(Ask.OPENDIR, path).string()
         found = []
         with suppress(EndOfData):  # the server's word that the listing is whole
@@ -149,7 +158,7 @@ class SftpDriver(RenamingDriver):
         self._session.call(Ask.CLOSE, handle)
         if not found and self._serves_a_disk:
             # OpenSSH leaves out what it cannot look at, which in a folder that cannot be entered is all.
-            with suppress(NotFound, Failure):
+            with suppress(NotFound, SftpFailure):
                 self._session.call(Ask.STAT, path + b"/.")
         return [entry for entry in found if entry[0] not in (b".", b"..")]
 
@@ -286,11 +295,11 @@ class SftpDriver(RenamingDriver):
         flags = _WRITE | _CREATE | (0 if offset else _TRUNCATE)
         mode = None if source.mode is None else source.mode | 0o600  # the owner must be able to resume
         try:
-            with suppress(NotFound, Failure):
+            with suppress(NotFound, SftpFailure):
                 return self._open_to_write(url, flags, mode)
             self.make_folders(url.parent)
             return self._open_to_write(url, flags, mode)
-        except Failure as failure:
+        except SftpFailure as failure:
             if (there := self.find(url)) and there.is_folder:
                 raise folder_in_the_way() from None
             raise self._full_or(failure, url) from None
@@ -311,7 +320,7 @@ class SftpDriver(RenamingDriver):
         """Later writes may have succeeded, leaving a hole that no attempt must build on."""
         try:
             self._session.call(Ask.SETSTAT, self._path(url), _HAS_SIZE, *wide(good))
-        except (Failure, PermanentError):
+        except (SftpFailure, PermanentError):
             with suppress(NotFound):
                 self.remove(url)
 

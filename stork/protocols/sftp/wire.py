@@ -44,7 +44,7 @@ class Ask(IntEnum):
     EXTENDED = 200
 
 
-class Failure(TransientError):
+class SftpFailure(TransientError):
     """The one code that stands for a full disk, a name that is taken, and all else."""
 
 
@@ -56,7 +56,7 @@ class Refusal(PermanentError):
     """The server understood, and will not or cannot."""
 
 
-class Attributes(NamedTuple):
+class SftpAttributes(NamedTuple):
     info: Info
     mode: int  # with the type of file, where the server tells it
 
@@ -70,7 +70,7 @@ def wide(number: int) -> tuple[int, int]:
     return divmod(number, 1 << 32)
 
 
-class Reply:
+class SftpReply:
     def __init__(self, kind: int, data: bytes) -> None:
         self.kind = kind
         self._data = data
@@ -86,7 +86,7 @@ class Reply:
     def string(self) -> bytes:
         return self._take(self.number())
 
-    def attributes(self) -> Attributes:
+    def attributes(self) -> SftpAttributes:
         size: int | None
         modified: int | None
         if (flags := self.number()) == 15:  # as nearly every server has it
@@ -100,9 +100,9 @@ class Reply:
                 self.string()
         permissions = mode & 0o777 or None  # a store without them says 0, or nothing
         if stat.S_ISDIR(mode):
-            return Attributes(Info(is_folder=True, mode=permissions), mode)
+            return SftpAttributes(Info(is_folder=True, mode=permissions), mode)
         version = None if modified is None else f"{size} {modified}"
-        return Attributes(Info(size, modified, version, mode=permissions), mode)
+        return SftpAttributes(Info(size, modified, version, mode=permissions), mode)
 
     def _take(self, size: int) -> bytes:
         start, self._at = self._at, self._at + size
@@ -111,13 +111,13 @@ class Reply:
         return self._data[start : self._at]
 
 
-class Session:
+class SftpSession:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._unsent: list[bytes | memoryview] = []
         self._unsent_requests: set[int] = set()
         self._send_failure: Exception | None = None
-        self._early: dict[int, Reply] = {}
+        self._early: dict[int, SftpReply] = {}
         self._unwanted: set[int] = set()
         self._last_id = 2  # the first request's id stands where its version belongs
         self.extensions: set[bytes] = set()
@@ -128,7 +128,7 @@ class Session:
         size, kind, _ = struct.unpack(">IBI", self._stream.exactly(9))
         if kind != _VERSION or size > _LARGEST_PACKET:
             raise PermanentError("the server does not speak SFTP. Do your shell's start-up files print text?")
-        reply = Reply(kind, self._stream.exactly(size - 5))
+        reply = SftpReply(kind, self._stream.exactly(size - 5))
         while reply.has_more:
             self.extensions.add(reply.string())
             reply.string()
@@ -159,7 +159,7 @@ class Session:
         if self._early.pop(request, None) is None:
             self._unwanted.add(request)
 
-    def answer(self, request: int) -> Reply:
+    def answer(self, request: int) -> SftpReply:
         """Raises the server's refusal, and EndOfData at the end of a file or folder."""
         try:
             self.flush()
@@ -171,7 +171,7 @@ class Session:
             size, kind, answered = struct.unpack(">IBI", self._stream.exactly(9))
             if not 5 <= size <= _LARGEST_PACKET:
                 raise TransientError("the server's answer is not valid SFTP")
-            self._early[answered] = Reply(kind, self._stream.exactly(size - 5))
+            self._early[answered] = SftpReply(kind, self._stream.exactly(size - 5))
             if answered in self._unwanted:
                 self._unwanted.remove(answered)
                 del self._early[answered]
@@ -179,10 +179,10 @@ class Session:
         if reply.kind != _STATUS:
             return reply
         if (code := reply.number()) == _OK:
-            return Reply(_STATUS, b"")
+            return SftpReply(_STATUS, b"")
         raise _refusal(code, reply.string().decode(errors="replace")[:200] if reply.has_more else "")
 
-    def call(self, kind: Ask, *fields: Field) -> Reply:
+    def call(self, kind: Ask, *fields: Field) -> SftpReply:
         return self.answer(self.ask(kind, *fields))
 
 
@@ -193,4 +193,4 @@ def _refusal(code: int, message: str) -> TransferError:
         return NotFound()
     if code in _LASTING:
         return Refusal(_LASTING[code])
-    return (NoSpace if code in _FULL else Failure)(f"the server answered: {message or code}")
+    return (NoSpace if code in _FULL else SftpFailure)(f"the server answered: {message or code}")

@@ -13,7 +13,7 @@ import pycurl
 
 from dagman.common.site import Site
 from stork.errors import HostDown, PermanentError, TransferError, TransientError
-from stork.protocols.driver import CHUNK, Chunks, Cutter, Driver
+from stork.protocols.driver import CHUNK, Chunks, Cutter, ProtocolDriver
 from stork.protocols.web.curlrc import network_options, read_curlrc
 from stork.protocols.web.tls import tls_options
 
@@ -37,7 +37,7 @@ class Curl:
 
     It keeps the driver's `traffic` and `connecting` up to date."""
 
-    def __init__(self, driver: Driver, site: Site, ca_file: str | None = None) -> None:
+    def __init__(self, driver: ProtocolDriver, site: Site, ca_file: str | None = None) -> None:
         curlrc_cookies = read_curlrc().get("cookie", "=")  # with a =, it holds cookies for every host
         self.lines: list[bytes] = []  # of the transfer's headers, or of an FTP server's replies
         self.has_read_upload = False

@@ -23,7 +23,7 @@ from stork.protocols.driver import (
     folder_in_the_way,
     partial_of,
 )
-from stork.protocols.web.http_client import Body, Headers, Origin, Response
+from stork.protocols.web.http_client import Body, Headers, HttpOrigin, Response
 from stork.protocols.web.pages import Page, is_page, login_page
 from stork.protocols.web.reader import WebReader
 from stork.protocols.web.session import as_folder, escaped
@@ -38,9 +38,9 @@ _JUST_NOW = 5  # seconds
 _NO_RAW_SPELLING = re.compile(r"[^ -~]|[?#]| \Z")
 
 # What this process has learned of each server.
-_decodes_destination: dict[Origin, bool] = {}
-_needs_length: set[Origin] = set()
-_limits_requests: set[Origin] = set()
+_decodes_destination: dict[HttpOrigin, bool] = {}
+_needs_length: set[HttpOrigin] = set()
+_limits_requests: set[HttpOrigin] = set()
 
 
 class HttpDriver(WebReader, RenamingDriver):
@@ -79,7 +79,7 @@ class HttpDriver(WebReader, RenamingDriver):
         self.expect_silence(0)
 
     def _write_known_size(self, url: Url, headers: Headers, chunks: Chunks, size: int) -> None:
-        origin, nextcloud = Origin.of(url), _NEXTCLOUD.match(url.written_path)
+        origin, nextcloud = HttpOrigin.of(url), _NEXTCLOUD.match(url.written_path)
         if not (nextcloud and origin in _limits_requests):
             response, found_at = self._follow("PUT", url, headers, Body(chunks, size))
             if not (nextcloud and response.status == 413):
@@ -104,7 +104,7 @@ class HttpDriver(WebReader, RenamingDriver):
             piece = folder.below(f"{start:015}-{start + length - 1:015}")
             self._put(piece, {}, Body(cutter.take(length), length))
         target = {
-            "Destination": Origin.of(url).text + escaped(url.written_path),
+            "Destination": HttpOrigin.of(url).text + escaped(url.written_path),
             "OC-Total-Length": str(size),
         }
         self.expect_silence(size)
@@ -113,7 +113,7 @@ class HttpDriver(WebReader, RenamingDriver):
 
     def _write_unknown_size(self, url: Url, headers: Headers, chunks: Chunks) -> None:
         """Some servers refuse a body of no stated length, and some store an empty file and report success."""
-        origin, size = Origin.of(url), 0
+        origin, size = HttpOrigin.of(url), 0
 
         def counted() -> Chunks:
             nonlocal size
@@ -185,7 +185,7 @@ class HttpDriver(WebReader, RenamingDriver):
 
     def _learn_spelling(self, partial: Url) -> None:
         """Find out whether the server reads escapes in a destination, at no risk to a file of the user's."""
-        origin = Origin.of(partial)
+        origin = HttpOrigin.of(partial)
         if self._is_xrootd:
             _decodes_destination[origin] = False
             return
@@ -202,7 +202,7 @@ class HttpDriver(WebReader, RenamingDriver):
 
     def _move(self, old: Url, new: Url, overwrite: str) -> tuple[Response, Url]:
         path = new.path
-        if _decodes_destination.get(Origin.of(new), True):
+        if _decodes_destination.get(HttpOrigin.of(new), True):
             path = quote(path, safe=_LEGAL_IN_PATH, errors="surrogateescape")
         elif self._is_xrootd and path.isprintable():
             path += "?"  # or it drops spaces and letters outside ASCII from the name's end
@@ -214,7 +214,7 @@ class HttpDriver(WebReader, RenamingDriver):
 
     def _send_move(self, old: Url, path: str, overwrite: str) -> tuple[Response, Url]:
         # Behind a proxy that ends TLS, a server takes its own public address for another server's.
-        address = Origin.of(old).text
+        address = HttpOrigin.of(old).text
         for start in dict.fromkeys([address, address.replace("https:", "http:"), ""]):
             response, found_at = self._follow(
                 "MOVE", old, {"Destination": start + path, "Overwrite": overwrite}
@@ -319,7 +319,7 @@ class _MovedUpload(RenamedUpload):
 
 def _needs_trial(new: Url) -> bool:
     is_plain = quote(new.path, safe=_LEGAL_IN_PATH, errors="surrogateescape") == new.path
-    return not is_plain and Origin.of(new) not in _decodes_destination
+    return not is_plain and HttpOrigin.of(new) not in _decodes_destination
 
 
 def _trial_of(partial: Url) -> tuple[str, dict[bool, Url]]:

@@ -14,7 +14,7 @@ import pycurl
 
 from dagman.common.site import Site
 from stork.errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
-from stork.protocols.driver import Chunks, Driver, seconds_of
+from stork.protocols.driver import Chunks, ProtocolDriver, seconds_of
 from stork.protocols.web.curl import Curl
 from stork.protocols.web.curlrc import network_options
 from stork.urls import Url
@@ -32,13 +32,13 @@ _WORTH_DRAINING = 64 << 10
 _PASSING = (408, 423, 425, 429)
 
 
-class Origin(NamedTuple):
+class HttpOrigin(NamedTuple):
     is_secure: bool
     host: str
     port: int
 
     @staticmethod
-    def of(url: Url) -> "Origin":
+    def of(url: Url) -> "HttpOrigin":
         return _origin(url.scheme, url.host, url.port)
 
     @property
@@ -54,9 +54,9 @@ class Origin(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _origin(scheme: str, host: str, port: int | None) -> Origin:
+def _origin(scheme: str, host: str, port: int | None) -> HttpOrigin:
     is_secure = scheme.endswith("s")
-    return Origin(is_secure, host.lower(), port or (443 if is_secure else 80))
+    return HttpOrigin(is_secure, host.lower(), port or (443 if is_secure else 80))
 
 
 @lru_cache(maxsize=64)  # a server says much the same of each file
@@ -200,15 +200,15 @@ class Response:
 
 
 class HttpClient(Curl):
-    def __init__(self, driver: Driver, site: Site, ca_file: str | None = None) -> None:
+    def __init__(self, driver: ProtocolDriver, site: Site, ca_file: str | None = None) -> None:
         super().__init__(driver, site, ca_file)
         self._named_proxy = network_options().get(pycurl.PROXY)
-        self._proxies: dict[Origin, Any] = {}
+        self._proxies: dict[HttpOrigin, Any] = {}
 
     def request(
         self,
         method: str,
-        origin: Origin,
+        origin: HttpOrigin,
         target: str,
         headers: Headers,
         body: bytes | Body | None = None,
@@ -251,7 +251,7 @@ class HttpClient(Curl):
             raise TransientError("the server closed the connection before the end of its answer")
         return response
 
-    def _proxy_for(self, origin: Origin) -> bytes | None:
+    def _proxy_for(self, origin: HttpOrigin) -> bytes | None:
         """None leaves it to libcurl, which reads `https_proxy`, `all_proxy`, `no_proxy` and so on."""
         if self._named_proxy is not None:
             return bytes(self._named_proxy)

@@ -82,7 +82,7 @@ class Page:
     def has_end(self) -> bool:
         return _END.search(self.text[-4096:]) is not None
 
-    def index(self) -> "Index":
+    def index(self) -> "IndexPage":
         """Its links, read as the listing of the folder at its own address."""
         folder = as_folder(self.url)
         named = _BASE.search(self.text, 0, _LOOKED_AT)
@@ -113,14 +113,14 @@ class Page:
                 has_parent = True
         if all(names.values()):  # it is not empty of files, if they are served from another address
             names = kept_elsewhere | names
-        return Index(names, next_page, has_parent)
+        return IndexPage(names, next_page, has_parent)
 
     def _links(self) -> Iterator[re.Match[str]]:
         first, *others = self.text.split("<!--")
         return _LINK.finditer(first + "".join(part.partition("-->")[2] for part in others))
 
 
-class Index(NamedTuple):
+class IndexPage(NamedTuple):
     names: dict[str, bool]  # for each, whether its link ends in a slash
     next_page: Url | None
     has_parent: bool  # a link to the folder above
@@ -187,7 +187,7 @@ def check_destination(asked: Url, found_at: Url) -> None:
             raise login_page(asked, found_at)
 
 
-def check_index(asked: Url, page: Page, index: Index) -> None:
+def check_index(asked: Url, page: Page, index: IndexPage) -> None:
     """Raise PermanentError unless the page is the folder's index. An empty one must say that it is."""
     if page.has_index_title:
         return

@@ -12,8 +12,8 @@ from stork.protocols.driver import (
     Chunks,
     Cutter,
     Download,
-    Driver,
     Info,
+    ProtocolDriver,
     RangesRefused,
     not_a_file,
     seconds_of,
@@ -39,7 +39,7 @@ _MAX_INDEX_PAGES = 10_000
 _SLASHES_FOLDERS = ("apache", "lighttpd", "nginx", "openresty", "simplehttp")
 
 
-class WebReader(Driver):
+class WebReader(ProtocolDriver):
     def __init__(self, url: Url, site: Site) -> None:
         super().__init__(url, site)
         self._session = WebSession(self, url, site)

@@ -10,10 +10,10 @@ import pycurl
 from dagman.common.site import Site
 from stork.errors import PermanentError, TransferError, TransientError
 from stork.protocols.credentials import environment_token, netrc_options, read_token
-from stork.protocols.driver import Driver
+from stork.protocols.driver import ProtocolDriver
 from stork.protocols.settings import WebSettings
 from stork.protocols.web.curlrc import read_curlrc
-from stork.protocols.web.http_client import Body, Headers, HttpClient, Origin, Response
+from stork.protocols.web.http_client import Body, Headers, HttpClient, HttpOrigin, Response
 from stork.urls import Url
 
 _MAX_REDIRECTS = 20
@@ -21,13 +21,13 @@ _UNSAFE = re.compile(r"[^\w!$&'()*+,;=:@/?%~.-]+|%(?![0-9A-Fa-f]{2})", re.ASCII)
 
 
 class WebSession:
-    def __init__(self, driver: Driver, url: Url, site: Site) -> None:
+    def __init__(self, driver: ProtocolDriver, url: Url, site: Site) -> None:
         self.client = HttpClient(driver, site)
         self.settings = WebSettings.of(site)
         self.server = ""  # what the last one to answer called itself
-        self._home = Origin.of(url)
+        self._home = HttpOrigin.of(url)
         self._home_url = url
-        self._logins: dict[Origin, dict[int, Any]] = {}
+        self._logins: dict[HttpOrigin, dict[int, Any]] = {}
         self._uses_kerberos = bool(read_curlrc().keys() & {"negotiate", "anyauth"})
 
     def follow(
@@ -44,7 +44,7 @@ class WebSession:
                 if not moved:
                     raise PermanentError("the server redirects to something that is not a web address")
                 url = moved
-            elif response.status != 401 or not self._takes_up_challenge(Origin.of(url)):
+            elif response.status != 401 or not self._takes_up_challenge(HttpOrigin.of(url)):
                 return response, url
             if isinstance(body, Body) and response.has_used_body and not body.is_file:
                 raise TransientError(f"the server answered {response.status} only after it had taken data")
@@ -52,7 +52,7 @@ class WebSession:
         raise PermanentError(f"the server redirected more than {_MAX_REDIRECTS} times; is there a loop?")
 
     def send(self, method: str, url: Url, headers: Headers, body: bytes | Body | None = None) -> Response:
-        origin = Origin.of(url)
+        origin = HttpOrigin.of(url)
         if origin not in self._logins:
             self._logins[origin] = self._login(origin)
         login = self._logins[origin]
@@ -66,7 +66,7 @@ class WebSession:
 
     def refusal(self, response: Response, url: Url) -> TransferError:
         """The error that an answer from `url` stands for, with what the user can do about a login."""
-        error, origin = response.refusal(), Origin.of(url)
+        error, origin = response.refusal(), HttpOrigin.of(url)
         if response.status not in (401, 403) or self._token(origin):
             return error
         if "negotiate" in response.headers.get("www-authenticate", "").lower() and not self._uses_kerberos:
@@ -83,17 +83,17 @@ class WebSession:
             )
         return error
 
-    def _has_password(self, origin: Origin) -> bool:
+    def _has_password(self, origin: HttpOrigin) -> bool:
         login = self._logins[origin]
         return bool(login[pycurl.USERNAME]) or login[pycurl.NETRC] != pycurl.NETRC_IGNORED
 
-    def _is_home(self, origin: Origin) -> bool:
+    def _is_home(self, origin: HttpOrigin) -> bool:
         home = self._home
         return origin == home or (
             (home.is_secure, home.port) == (False, 80) and origin == (True, home.host, 443)
         )
 
-    def _login(self, origin: Origin) -> dict[int, Any]:
+    def _login(self, origin: HttpOrigin) -> dict[int, Any]:
         url = self._home_url
         has_own = url.password is not None and self._is_home(origin)
         options = netrc_options(origin.host, any_host=False)
@@ -106,7 +106,7 @@ class WebSession:
             pycurl.HTTPAUTH: pycurl.HTTPAUTH_BASIC,
         }
 
-    def _takes_up_challenge(self, origin: Origin) -> bool:
+    def _takes_up_challenge(self, origin: HttpOrigin) -> bool:
         """After a 401: turn to a way of logging in that the server offers, if there is one left to try."""
         login, offered = self._logins[origin], self.client.info(pycurl.HTTPAUTH_AVAIL)
         if login[pycurl.HTTPAUTH] != pycurl.HTTPAUTH_BASIC:
@@ -122,7 +122,7 @@ class WebSession:
             return False
         return True
 
-    def _token(self, origin: Origin) -> str | None:
+    def _token(self, origin: HttpOrigin) -> str | None:
         """Only for a host that the user has named, and in the clear only if they have named its port too."""
         settings = self.settings
         if not (settings.token_files or settings.token_hosts):
@@ -142,7 +142,7 @@ def as_folder(url: Url) -> Url:
 def resolve(base: Url, link: str) -> Url | None:
     """Where a link on the page `base` leads, if that is on the web."""
     try:
-        joined = urljoin(Origin.of(base).text + base.written_path, link)
+        joined = urljoin(HttpOrigin.of(base).text + base.written_path, link)
         return Url.parse(joined) if joined.lower().startswith(("http://", "https://")) else None
     except (ValueError, PermanentError):
         return None

@@ -9,7 +9,7 @@ from stork.protocols.web.driver import HttpDriver
 from stork.protocols.web.http_client import Response
 from stork.protocols.web.pages import Page, is_page, login_page
 from stork.protocols.web.session import as_folder
-from stork.protocols.web.webdav_listing import Described, described_in, entries_in
+from stork.protocols.web.webdav_listing import WebDavEntry, described_in, entries_in
 from stork.urls import Url
 
 _FACTS = "<resourcetype/><getcontentlength/><getlastmodified/>"
@@ -86,7 +86,7 @@ class WebDavDriver(HttpDriver):
             return self.stat(url)
         return None
 
-    def _describe_one(self, url: Url, properties: str) -> Described:
+    def _describe_one(self, url: Url, properties: str) -> WebDavEntry:
         described = list(described_in(self._describe(url, properties, depth=0)[0]))
         if not described:
             raise TransientError("the server's description of this name is blank")

@@ -17,14 +17,14 @@ _STATUS = re.compile(r"\s([0-9]{3})\b")
 _BEING_PROCESSED = 425  # ownCloud Infinite Scale says so of a new file, and still describes it
 
 
-class Described(NamedTuple):
+class WebDavEntry(NamedTuple):
     href: str
     status: int
     info: Info
     free_space: int | None
 
 
-def described_in(response: Response) -> Iterator[Described]:
+def described_in(response: Response) -> Iterator[WebDavEntry]:
     for element in response.elements("response"):
         statuses = []
         facts: dict[str, Element] = {}
@@ -37,12 +37,12 @@ def described_in(response: Response) -> Iterator[Described]:
         href = element.findtext("{*}href", "")
         if href[:1].isspace() or href.rstrip(" ").endswith("\n"):  # else a last space is part of the name
             href = href.strip("\r\n\t ")
-        yield Described(href, status, _info(href, facts), _number(facts.get("quota-available-bytes")))
+        yield WebDavEntry(href, status, _info(href, facts), _number(facts.get("quota-available-bytes")))
 
 
 def entries_in(response: Response, folder: str, has_raw_links: bool) -> Iterator[tuple[str, Info]]:
     """The entries of the folder at the path `folder`, from an answer of depth 1."""
-    found: dict[tuple[str, ...], Described] = {}
+    found: dict[tuple[str, ...], WebDavEntry] = {}
     for one in described_in(response):
         path = _ORIGIN.sub("", one.href)
         names = [
@@ -74,7 +74,7 @@ def entries_in(response: Response, folder: str, has_raw_links: bool) -> Iterator
             yield "/".join(parts[len(top) :]), one.info
 
 
-def _own_path(found: dict[tuple[str, ...], Described], asked: tuple[str, ...]) -> tuple[str, ...]:
+def _own_path(found: dict[tuple[str, ...], WebDavEntry], asked: tuple[str, ...]) -> tuple[str, ...]:
     """The server's name for the folder. It may differ from ours in letter case, or behind a proxy."""
     if asked in found or any(parts[:-1] == asked for parts in found):
         return asked

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from dagman.common.units import spell_size
-from stork.scheduler.transaction import Books
+from stork.scheduler.transaction import Transaction
 from stork.state.database import Row
 
 _MOST_NAMED = 3
@@ -28,7 +28,7 @@ class Stall(NamedTuple):
     abandoned: list[str]  # other owners, who have no run that could release their lots
 
 
-class Room(NamedTuple):
+class AreaSpace(NamedTuple):
     """Of one area, in bytes."""
 
     left: float
@@ -40,7 +40,7 @@ class Room(NamedTuple):
         return int(lot["size"]) - has
 
 
-def stalled_lots(books: Books, stall: Stall) -> list[Row]:
+def stalled_lots(transaction: Transaction, stall: Stall) -> list[Row]:
     """The lots that its requests wait for, in turn. Empty if any has moved on since the DAG last heard."""
     lots: dict[int, Row] = {}
     query = (
@@ -48,33 +48,37 @@ def stalled_lots(books: Books, stall: Stall) -> list[Row]:
         "WHERE key = ? AND tasks.state != 'failed'"
     )
     for key in stall.keys:
-        theirs = books.run(query, key)
+        theirs = transaction.run(query, key)
         if not theirs or any(lot["state"] != "waiting" for lot in theirs):
             return []
         lots.update((lot["id"], lot) for lot in theirs)
     return sorted(lots.values(), key=lambda lot: (-lot["priority"], lot["id"]))
 
 
-def may_go_first(books: Books, stall: Stall, lots: list[Row], rooms: Mapping[str, Room]) -> Row | None:
+def may_go_first(
+    transaction: Transaction, stall: Stall, lots: list[Row], rooms: Mapping[str, AreaSpace]
+) -> Row | None:
     """One that fits, if the DAG holds a lot: those before it in the line may be waiting for that."""
-    if not books.first("SELECT 1 FROM lots WHERE granted AND owner = ?", stall.owner):
+    if not transaction.first("SELECT 1 FROM lots WHERE granted AND owner = ?", stall.owner):
         return None
     return next((lot for lot in lots if rooms[lot["area"]].lacking(lot) <= rooms[lot["area"]].left), None)
 
 
 def refusals(
-    books: Books, stall: Stall, others: Iterable[Stall], rooms: Mapping[str, Room]
+    transaction: Transaction, stall: Stall, others: Iterable[Stall], rooms: Mapping[str, AreaSpace]
 ) -> list[tuple[Row, str]]:
     """The last of its lots in turn, each with the reason, if all lack room because of lots that nobody will release.
     `others` are the other DAGs that were stalled a moment ago: two can each wait for the other's lot."""
-    stuck = {each.owner: lots for each in (*others, stall) if (lots := stalled_lots(books, each))}
+    stuck = {each.owner: lots for each in (*others, stall) if (lots := stalled_lots(transaction, each))}
     stuck = {owner: lots for owner, lots in stuck.items() if all(lot["area"] in rooms for lot in lots)}
     while stall.owner in stuck:
-        kept = _kept_lots(books, {*stuck, *stall.abandoned}, stall.patience)
+        kept = _kept_lots(transaction, {*stuck, *stall.abandoned}, stall.patience)
         hopeful = [owner for owner, lots in stuck.items() if not _are_hopeless(lots, kept, rooms)]
         if not hopeful:
-            reserves = {(owner, place, name): number for owner, place, name, number in books.run(_RESERVES)}
-            queue = os.path.dirname(books.run("PRAGMA database_list")[0]["file"])
+            reserves = {
+                (owner, place, name): number for owner, place, name, number in transaction.run(_RESERVES)
+            }
+            queue = os.path.dirname(transaction.run("PRAGMA database_list")[0]["file"])
             return [
                 (lot, _reason(lot, kept[lot["area"]], rooms[lot["area"]], reserves, queue))
                 for lot in stuck[stall.owner][-stall.most_failures :]
@@ -84,17 +88,17 @@ def refusals(
     return []
 
 
-def _kept_lots(books: Books, owners: set[str], patience: float | None) -> dict[str, list[Row]]:
+def _kept_lots(transaction: Transaction, owners: set[str], patience: float | None) -> dict[str, list[Row]]:
     """By area, those of these owners that do not expire in time."""
-    latest = float("inf") if patience is None else books.now + patience
+    latest = float("inf") if patience is None else transaction.now + patience
     kept = defaultdict(list)
-    for lot in books.run("SELECT * FROM lots WHERE granted AND coalesce(expires > ?, true)", latest):
+    for lot in transaction.run("SELECT * FROM lots WHERE granted AND coalesce(expires > ?, true)", latest):
         if lot["owner"] in owners:
             kept[lot["area"]].append(lot)
     return kept
 
 
-def _are_hopeless(lots: list[Row], kept: Mapping[str, list[Row]], rooms: Mapping[str, Room]) -> bool:
+def _are_hopeless(lots: list[Row], kept: Mapping[str, list[Row]], rooms: Mapping[str, AreaSpace]) -> bool:
     kept_bytes = {area: sum(lot["granted"] for lot in theirs) for area, theirs in kept.items()}
     kept_ids = {lot["id"] for theirs in kept.values() for lot in theirs}
     for lot in lots:
@@ -107,7 +111,7 @@ def _are_hopeless(lots: list[Row], kept: Mapping[str, list[Row]], rooms: Mapping
 
 
 def _reason(
-    lot: Row, kept: list[Row], room: Room, reserves: Mapping[tuple[str, str, str], int], queue: str
+    lot: Row, kept: list[Row], room: AreaSpace, reserves: Mapping[tuple[str, str, str], int], queue: str
 ) -> str:
     others = [each for each in kept[: _MOST_NAMED + 2] if each["id"] != lot["id"]]
     named = others[:_MOST_NAMED]

@@ -11,8 +11,8 @@ import re
 from dagman.common.problems import printable
 from dagman.common.units import spell_size
 from stork.places import place_of
-from stork.scheduler.tasks import Task, Work
-from stork.scheduler.transaction import Books
+from stork.scheduler.tasks import QueueTask, Work
+from stork.scheduler.transaction import Transaction
 from stork.state.database import Row
 from stork.urls import Url
 
@@ -21,22 +21,24 @@ _NOT_CLOSING = "NOT EXISTS (SELECT 1 FROM tasks WHERE lot = lots.id AND state = 
 
 
 class Lots:
-    def __init__(self, books: Books) -> None:
-        self._books = books
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction
 
     def named(self, name: str, owner: str) -> list[Row]:
         """The lots that an owner can mean by a name. A DAG sees a shell's, and a shell anyone's."""
         # A reserve that comes while its lot is being released starts another, which then stands for both.
         query = f"SELECT * FROM lots WHERE name = ? AND {_NOT_CLOSING} ORDER BY state != 'released', id"
-        lots = {(lot["owner"], lot["place"]): lot for lot in self._books.run(query, printable(name))}.values()
+        lots = {
+            (lot["owner"], lot["place"]): lot for lot in self._transaction.run(query, printable(name))
+        }.values()
         own = [lot for lot in lots if lot["owner"] == owner]
         others = [lot for lot in lots if "" in (owner, lot["owner"]) and lot["state"] != "released"]
         return own if any(lot["state"] != "released" for lot in own) else own + others
 
-    def claim(self, task: Task, needed: int, wished: int) -> tuple[int, str]:
+    def claim(self, task: QueueTask, needed: int, wished: int) -> tuple[int, str]:
         """How much of its lot the task's file may fill, at least `needed`; or else 0 and why not."""
-        books, place = self._books, place_of(task.destination())
-        lot = books.run("SELECT name, granted AS size, claimed FROM lots WHERE id = ?", task.lot)[0]
+        transaction, place = self._transaction, place_of(task.destination())
+        lot = transaction.run("SELECT name, granted AS size, claimed FROM lots WHERE id = ?", task.lot)[0]
         own, landed = self._claim(task.lot, place)
         left = max(lot["size"] - lot["claimed"] + own, 0)
         if needed > left:
@@ -47,7 +49,7 @@ class Lots:
         self._set_claim(task.lot, place, max(min(wished, left), landed), landed)
         return min(wished, left), ""
 
-    def land(self, task: Task, size: int) -> None:
+    def land(self, task: QueueTask, size: int) -> None:
         self._set_claim(task.lot, place_of(task.destination()), size, size)
 
     def unclaim(self, lot: int, destination: Url) -> None:
@@ -63,22 +65,24 @@ class Lots:
         pieces = re.split(r"((?<=/)\*\*/|\*\*|\*)", place)
         pattern = re.compile("".join(_WILDCARDS.get(piece) or re.escape(piece) for piece in pieces))
         query = "SELECT lot, place FROM claims WHERE place >= ?1 AND place < ?1 || char(1114111)"
-        for lot, claimed in self._books.run(query, start):
+        for lot, claimed in self._transaction.run(query, start):
             if pattern.match(claimed):
                 self._set_claim(lot, claimed, 0, 0)
 
     def abandon(self, work: Work, tasks: list[Row]) -> None:
         """These tasks of a removed request are about to go."""
         for lot, name, action in tasks:
-            self._books.touched_lots.add(lot)
+            self._transaction.touched_lots.add(lot)
             if action == "copy":
                 self.unclaim(lot, work.destination(work.routes[0], os.fsdecode(name)))
 
     def _claim(self, lot: int | None, place: str) -> tuple[int, int]:
-        found = self._books.first("SELECT size, landed FROM claims WHERE lot = ? AND place = ?", lot, place)
+        found = self._transaction.first(
+            "SELECT size, landed FROM claims WHERE lot = ? AND place = ?", lot, place
+        )
         return (found[0], found[1]) if found else (0, 0)
 
     def _set_claim(self, lot: int | None, place: str, size: int, landed: int) -> None:
-        self._books.run("DELETE FROM claims WHERE lot = ? AND place = ?", lot, place)
+        self._transaction.run("DELETE FROM claims WHERE lot = ? AND place = ?", lot, place)
         if size:
-            self._books.run("INSERT INTO claims VALUES (?, ?, ?, ?)", place, lot, size, landed)
+            self._transaction.run("INSERT INTO claims VALUES (?, ?, ?, ?)", place, lot, size, landed)

@@ -19,13 +19,13 @@ from stork.errors import NoThread, PermanentError, TransferError
 from stork.places import place_of
 from stork.scheduler.dispatcher import Holds
 from stork.scheduler.log import describe_fault
-from stork.scheduler.space.deadlocks import Room, Stall, may_go_first, refusals, stalled_lots
+from stork.scheduler.space.deadlocks import AreaSpace, Stall, may_go_first, refusals, stalled_lots
 from stork.scheduler.space.lots import Lots
 from stork.scheduler.tasks import Work
-from stork.scheduler.transaction import Books
+from stork.scheduler.transaction import Transaction
 from stork.state.database import Row
 from stork.state.files import sync, this_host
-from stork.transfer import Pool, free_space
+from stork.transfer import DriverCache, free_space
 from stork.urls import Url
 
 _READING_SECONDS = 2.0  # how long a figure for free space is good
@@ -36,7 +36,7 @@ _IN_TURN = "ORDER BY priority DESC, id LIMIT 1"
 _UNDER_WAY = "'ready', 'loaded', 'later', 'listed'"
 
 
-class Reading(NamedTuple):
+class SpaceReading(NamedTuple):
     time: float
     free: int | TransferError
     landed: int  # of the lots in the area, before it was taken
@@ -44,25 +44,29 @@ class Reading(NamedTuple):
 
 class Space:
     def __init__(
-        self, books: Books, lots: Lots, pool: Callable[[int], Pool], wake: Callable[[], None]
+        self,
+        transaction: Transaction,
+        lots: Lots,
+        pool: Callable[[int], DriverCache],
+        wake: Callable[[], None],
     ) -> None:
-        self._books, self._lots, self._pool, self._wake = books, lots, pool, wake
+        self._transaction, self._lots, self._pool, self._wake = transaction, lots, pool, wake
         self.quotas: Mapping[str, int] = {}
-        self._readings: dict[str, Reading] = {}
+        self._readings: dict[str, SpaceReading] = {}
         self._measuring: set[str] = set()
         self._reasons: dict[str, str] = {}  # by area: why its lots wait
-        self._rooms: dict[str, Room] = {}  # by area, as the last round of grants left it
+        self._rooms: dict[str, AreaSpace] = {}  # by area, as the last round of grants left it
         self._stalls: dict[str, Stall] = {}  # by owner, until they are decided
         self._recent_stalls: dict[str, tuple[float, Stall]] = {}
 
     def redraw_areas(self) -> None:
         """After a change of quotas."""
-        for (place,) in self._books.run("SELECT DISTINCT place FROM lots"):
-            self._books.run("UPDATE lots SET area = ? WHERE place = ?", self._area(place), place)
+        for (place,) in self._transaction.run("SELECT DISTINCT place FROM lots"):
+            self._transaction.run("UPDATE lots SET area = ? WHERE place = ?", self._area(place), place)
 
     def reserve(self, work: Work, owner: str, site: int) -> int:
         """The lot to wait for. To reserve one again is to renew it, as a node that is run again does."""
-        books, request = self._books, work.request
+        transaction, request = self._transaction, work.request
         name, place = request.reserve_id or str(work.id), request.dest_host
         area = self._area(place)
         if refusal := self._over_quota(request.reserve_size, area):
@@ -75,10 +79,12 @@ class Space:
         if lot := next(same, None):
             number: int = lot["id"]
         else:
-            books.run("INSERT INTO lots (owner, name, place) VALUES (?, ?, ?)", owner, printable(name), place)
-            number = books.value("SELECT last_insert_rowid()")
+            transaction.run(
+                "INSERT INTO lots (owner, name, place) VALUES (?, ?, ?)", owner, printable(name), place
+            )
+            number = transaction.value("SELECT last_insert_rowid()")
         url = os.fsencode(request.dest_url)
-        books.run(
+        transaction.run(
             "UPDATE lots SET url = ?, site = ?, area = ?, size = ?, duration = ?, priority = ?, "
             "state = 'waiting', expires = NULL WHERE id = ?",
             *(url, site, area, request.reserve_size, request.duration),
@@ -90,7 +96,7 @@ class Space:
 
     def lot_to_release(self, name: str, place: str, owner: str) -> int | None:
         """None if it is free already. Raises PermanentError unless one lot is meant."""
-        if not self._books.first("SELECT 1 FROM lots WHERE name = ?", printable(name)):
+        if not self._transaction.first("SELECT 1 FROM lots WHERE name = ?", printable(name)):
             raise PermanentError(f'no lot was ever named "{name}". Give the reserve_id of its reserve.')
         lots = [lot for lot in self._lots.named(name, owner) if lot["state"] != "released"]
         if len(lots) > 1 and place:
@@ -118,7 +124,7 @@ class Space:
             raise PermanentError(f'is outside the lot "{name}", which is in {lots[0]["place"]}', destination)
         lot = max(around, key=lambda one: len(one["place"]))
         if lot["state"] in ("expired", "released"):
-            self._books.run("UPDATE lots SET state = 'waiting' WHERE id = ?", lot["id"])
+            self._transaction.run("UPDATE lots SET state = 'waiting' WHERE id = ?", lot["id"])
         number: int = lot["id"]
         return number
 
@@ -130,48 +136,52 @@ class Space:
                 continue
             if reserve["state"] != "done" and (lot["granted"] or self._has_tasks(lot["id"], "'reserving'")):
                 continue  # the lot is another reserve's
-            self._books.fail_tasks(f'the lot "{name}" was removed', _WAITING_FOR_LOT, lot["id"])
+            self._transaction.fail_tasks(f'the lot "{name}" was removed', _WAITING_FOR_LOT, lot["id"])
             if self._has_tasks(lot["id"], _UNDER_WAY):
-                self._books.run("UPDATE lots SET expires = ? WHERE id = ?", self._books.now, lot["id"])
+                self._transaction.run(
+                    "UPDATE lots SET expires = ? WHERE id = ?", self._transaction.now, lot["id"]
+                )
             else:
                 self._free(lot, run="")
 
     def expire(self) -> None:
-        for (number,) in self._books.run("SELECT id FROM lots WHERE expires <= ?", self._books.now):
+        for (number,) in self._transaction.run(
+            "SELECT id FROM lots WHERE expires <= ?", self._transaction.now
+        ):
             if not self._has_tasks(number, f"{_UNDER_WAY}, 'held', 'reserving'"):
                 statement = "UPDATE lots SET state = 'expired', granted = 0, expires = NULL WHERE id = ?"
-                self._books.run(statement, number)
+                self._transaction.run(statement, number)
 
     def unblock(self, stall: Stall) -> None:
         """`grant` decides what becomes of it, once it has fresh figures."""
         self._stalls[stall.owner] = stall
         self._recent_stalls[stall.owner] = time.monotonic(), stall
-        for lot in stalled_lots(self._books, stall):
+        for lot in stalled_lots(self._transaction, stall):
             self._readings.pop(lot["area"], None)
 
     def grant(self) -> Holds:
         """Free what can be freed, grant what fits, and say why the rest waits."""
-        books = self._books
+        transaction = self._transaction
         while True:
-            while books.touched_lots:
-                self._attend_to(books.touched_lots.pop())
-            areas = books.distinct("lots", "area", "state = 'waiting'")
+            while transaction.touched_lots:
+                self._attend_to(transaction.touched_lots.pop())
+            areas = transaction.distinct("lots", "area", "state = 'waiting'")
             self._rooms = {}
             self._reasons = {area: self._grant_in(area) for area in areas}
             for stall in list(self._stalls.values()):
-                if not books.touched_lots:
+                if not transaction.touched_lots:
                     self._resolve(stall)
-            if not books.touched_lots:
+            if not transaction.touched_lots:
                 return {_lane(area): (reason, None) for area, reason in self._reasons.items() if reason}
 
     def _resolve(self, stall: Stall) -> None:
-        lots = stalled_lots(self._books, stall)
+        lots = stalled_lots(self._transaction, stall)
         if unknown := {lot["area"] for lot in lots} - self._rooms.keys():
             if unknown <= self._readings.keys():
                 del self._stalls[stall.owner]  # the free space cannot be learned just now
             return
         del self._stalls[stall.owner]
-        if lot := may_go_first(self._books, stall, lots, self._rooms):
+        if lot := may_go_first(self._transaction, stall, lots, self._rooms):
             self._hold(lot["id"])
         else:
             oldest = time.monotonic() - _STALL_SECONDS
@@ -179,73 +189,73 @@ class Space:
                 owner: each for owner, each in self._recent_stalls.items() if each[0] > oldest
             }
             others = [each for owner, (_, each) in self._recent_stalls.items() if owner != stall.owner]
-            for hopeless, reason in refusals(self._books, stall, others, self._rooms):
+            for hopeless, reason in refusals(self._transaction, stall, others, self._rooms):
                 self._refuse(hopeless, reason)
 
     def _attend_to(self, number: int) -> None:
-        books = self._books
-        if not (lot := books.first("SELECT * FROM lots WHERE id = ?", number)):
+        transaction = self._transaction
+        if not (lot := transaction.first("SELECT * FROM lots WHERE id = ?", number)):
             return
         if lot["state"] == "held":
-            for (request,) in books.run(
+            for (request,) in transaction.run(
                 "SELECT request FROM tasks WHERE lot = ? AND state = 'reserving'", number
             ):
-                self._confirm(Work.of(books.request(request)), lot)
-            books.make_ready("lot = ? AND state = 'held'", number)
+                self._confirm(Work.of(transaction.request(request)), lot)
+            transaction.make_ready("lot = ? AND state = 'held'", number)
         elif lot["state"] == "waiting":
             query = f"SELECT DISTINCT request FROM tasks WHERE {_WAITING_FOR_LOT}"
-            waiting = books.run(query, number)
+            waiting = transaction.run(query, number)
             for (request,) in waiting:
-                books.update(request, "lane = ?", _lane(lot["area"]))
+                transaction.update(request, "lane = ?", _lane(lot["area"]))
             if not waiting:
                 self._stop_waiting(lot)
-        releases = books.run("SELECT request FROM tasks WHERE lot = ? AND state = 'releasing'", number)
+        releases = transaction.run("SELECT request FROM tasks WHERE lot = ? AND state = 'releasing'", number)
         for (request,) in releases:  # one waits for room too, behind the requests that do
-            books.update(request, "lane = ?", _lane(lot["area"]) if lot["state"] == "waiting" else "")
+            transaction.update(request, "lane = ?", _lane(lot["area"]) if lot["state"] == "waiting" else "")
         if releases and not self._has_tasks(number, f"{_UNDER_WAY}, 'held', 'reserving'"):
-            row = books.request(releases[0][0])
+            row = transaction.request(releases[0][0])
             self._complete(Work.of(row))
             self._free(lot, row["run"])
 
     def _confirm(self, work: Work, lot: Row) -> None:
-        books = self._books
+        transaction = self._transaction
         if path := work.request.output_file:
             try:
                 _describe(lot, path)
             except OSError as error:
-                books.fail_tasks(f"cannot write {path}: {error.strerror}", "request = ?", work.id)
+                transaction.fail_tasks(f"cannot write {path}: {error.strerror}", "request = ?", work.id)
                 return
         self._complete(work)
 
     def _complete(self, work: Work) -> None:
-        self._books.run("DELETE FROM tasks WHERE request = ?", work.id)
-        self._books.update(work.id, "started = ?, attempts = 1", self._books.now)
-        self._books.note(os.fsencode(work.request.log or ""), work.id, eventlog.executing(this_host()))
+        self._transaction.run("DELETE FROM tasks WHERE request = ?", work.id)
+        self._transaction.update(work.id, "started = ?, attempts = 1", self._transaction.now)
+        self._transaction.note(os.fsencode(work.request.log or ""), work.id, eventlog.executing(this_host()))
 
     def _free(self, lot: Row, run: str) -> None:
-        books, number = self._books, lot["id"]
-        books.run("DELETE FROM claims WHERE lot = ?", number)
-        books.run("UPDATE tasks SET lot = NULL WHERE lot = ? AND state = 'failed'", number)
-        books.run(
+        transaction, number = self._transaction, lot["id"]
+        transaction.run("DELETE FROM claims WHERE lot = ?", number)
+        transaction.run("UPDATE tasks SET lot = NULL WHERE lot = ? AND state = 'failed'", number)
+        transaction.run(
             "UPDATE lots SET state = 'released', granted = 0, expires = NULL, released_in = ? WHERE id = ?",
             run,
             number,
         )
         if not lot["owner"]:  # only a DAG's can be wanted again, and the URL may hold a password
-            books.run("UPDATE lots SET url = x'' WHERE id = ?", number)
-        books.touched_lots.add(number)
+            transaction.run("UPDATE lots SET url = x'' WHERE id = ?", number)
+        transaction.touched_lots.add(number)
         self._readings.pop(lot["area"], None)
 
     def _grant_in(self, area: str) -> str:
         """The text does not name amounts that change: each change is told to everyone who waits."""
-        books = self._books
+        transaction = self._transaction
         query = "SELECT total(granted), total(landed) FROM lots WHERE granted AND area = ?"
-        promised, landed = books.run(query, area)[0]
+        promised, landed = transaction.run(query, area)[0]
         if (quota := self.quotas.get(area)) is not None:
             left = self._fill(area, quota - promised, "size - granted", float("inf"))
-            self._rooms[area] = Room(left, quota, is_quota=True)
+            self._rooms[area] = AreaSpace(left, quota, is_quota=True)
             return f"no room in {area}: other lots hold its quota of {spell_size(quota)}"
-        head = books.run(f"SELECT * FROM lots WHERE {_WAITING_IN_AREA} {_IN_TURN}", area)[0]
+        head = transaction.run(f"SELECT * FROM lots WHERE {_WAITING_IN_AREA} {_IN_TURN}", area)[0]
         if not (reading := self._reading(head, int(landed))):
             return self._reasons.get(area, "")
         if isinstance(reading.free, TransferError):
@@ -255,22 +265,22 @@ class Space:
             return f"cannot learn the free space: {reading.free}"
         most = reading.free + min(landed, reading.landed)
         left = self._fill(area, most - promised, "size - max(granted, landed)", most)
-        self._rooms[area] = Room(left, most, is_quota=False)
+        self._rooms[area] = AreaSpace(left, most, is_quota=False)
         return f"no room in {area}: its free space, less what other lots have yet to use, is too small"
 
     def _fill(self, area: str, room: float, lacking: str, most: float) -> float:
         """Grant lots in turn, and return the room that is left. One that lacks more than `most` would not fit even
         alone, and holds up no other. One that grows skips the line, since those before it may be waiting for what
         it has."""
-        books, columns = self._books, f"*, {lacking} AS lacking"
-        for grower in books.run(
+        transaction, columns = self._transaction, f"*, {lacking} AS lacking"
+        for grower in transaction.run(
             f"SELECT {columns} FROM lots INDEXED BY lots_granted WHERE granted AND {_WAITING_IN_AREA}", area
         ):
             if grower["lacking"] <= room:
                 room -= grower["lacking"]
                 self._hold(grower["id"])
         in_turn = f"SELECT {columns} FROM lots WHERE {_WAITING_IN_AREA} AND lacking <= ? {_IN_TURN}"
-        while lot := books.first(in_turn, area, most):
+        while lot := transaction.first(in_turn, area, most):
             if refusal := self._over_quota(lot["size"], area):  # which has shrunk since
                 self._refuse(lot, refusal)
             elif lot["lacking"] <= room:
@@ -288,23 +298,25 @@ class Space:
 
     def _hold(self, lot: int) -> None:
         statement = "UPDATE lots SET state = 'held', granted = size, expires = ? + duration WHERE id = ?"
-        self._books.run(statement, self._books.now, lot)
-        self._books.touched_lots.add(lot)
+        self._transaction.run(statement, self._transaction.now, lot)
+        self._transaction.touched_lots.add(lot)
 
     def _refuse(self, lot: Row, reason: str) -> None:
-        self._books.fail_tasks(reason, _WAITING_FOR_LOT, lot["id"])
+        self._transaction.fail_tasks(reason, _WAITING_FOR_LOT, lot["id"])
         self._stop_waiting(lot)
 
     def _stop_waiting(self, lot: Row) -> None:
         if lot["granted"]:
-            self._books.run("UPDATE lots SET size = granted WHERE id = ?", lot["id"])
+            self._transaction.run("UPDATE lots SET size = granted WHERE id = ?", lot["id"])
             self._hold(lot["id"])
         else:
-            self._books.run("UPDATE lots SET state = 'expired' WHERE id = ?", lot["id"])
-            self._books.touched_lots.add(lot["id"])
+            self._transaction.run("UPDATE lots SET state = 'expired' WHERE id = ?", lot["id"])
+            self._transaction.touched_lots.add(lot["id"])
 
     def _has_tasks(self, lot: int, states: str) -> bool:
-        return bool(self._books.first(f"SELECT 1 FROM tasks WHERE lot = ? AND state IN ({states})", lot))
+        return bool(
+            self._transaction.first(f"SELECT 1 FROM tasks WHERE lot = ? AND state IN ({states})", lot)
+        )
 
     def _area(self, place: str) -> str:
         if quotas := [area for area in self.quotas if place.startswith(area)]:
@@ -316,7 +328,7 @@ class Space:
             disk = os.path.dirname(disk)
         return f"the disk at {disk}"
 
-    def _reading(self, lot: Row, landed: int) -> Reading | None:
+    def _reading(self, lot: Row, landed: int) -> SpaceReading | None:
         """The last figure for the area. A server may be slow to give the next, so a thread asks for it."""
         area = lot["area"]
         reading = self._readings.get(area)
@@ -330,7 +342,7 @@ class Space:
                 self._note_reading(area, NoThread(), landed)
         return reading if age < 3 * _READING_SECONDS else None
 
-    def _measure(self, pool: Pool, lot: Row, landed: int) -> None:
+    def _measure(self, pool: DriverCache, lot: Row, landed: int) -> None:
         free: int | TransferError | None
         try:
             free = free_space(pool, Url.parse(os.fsdecode(lot["url"]))) if lot["url"] else None
@@ -345,7 +357,7 @@ class Space:
         self._note_reading(lot["area"], free, landed)
 
     def _note_reading(self, area: str, free: int | TransferError, landed: int) -> None:
-        self._readings[area] = Reading(time.monotonic(), free, landed)
+        self._readings[area] = SpaceReading(time.monotonic(), free, landed)
         self._measuring.discard(area)
         self._wake()
 

@@ -15,8 +15,8 @@ import pytest
 from dagman._backends.htcondor import HTCondorBackend, holds
 from dagman._backends.htcondor import backend as htcondor
 from dagman._backends.htcondor.description import Submission, clusters_of, commands_of
-from dagman._backends.htcondor.folder import Folder, note_process
-from dagman._backends.htcondor.ledger import Entry, Ledger
+from dagman._backends.htcondor.folder import CondorFolder, note_process
+from dagman._backends.htcondor.ledger import CondorLaunch, CondorLaunches
 from dagman._backends.htcondor.log import Log
 from dagman._backends.htcondor.schedd import TOOLS
 from dagman._backends.htcondor.settings import read_settings
@@ -54,9 +54,9 @@ class Follower:
         self.path, self.told = folder / "events.log", []
         self.log, self.ledger = (
             Log(str(self.path)),
-            Ledger(self.told.append, lambda ended, _: self.told.append(ended)),
+            CondorLaunches(self.told.append, lambda ended, _: self.told.append(ended)),
         )
-        self.ledger.entries["1.0.1"] = Entry(
+        self.ledger.entries["1.0.1"] = CondorLaunch(
             Launch("1.0.1", Job("/bin/true", (), str(folder), **fields), "A")
         )
 
@@ -162,7 +162,7 @@ def test_the_description_beats_the_settings_in_any_spelling():
 
 
 def test_a_log_goes_when_its_jobs_are_over(tmp_path):
-    folder, many = Folder(str(tmp_path), "run"), [str(number) for number in range(5000)]
+    folder, many = CondorFolder(str(tmp_path), "run"), [str(number) for number in range(5000)]
     old, new = folder.log_for(many, None), folder.log_for(["last"], None)
     folder.forget(set(many[1:]))
     assert os.path.exists(old)
@@ -179,7 +179,7 @@ def test_a_log_goes_when_its_jobs_are_over(tmp_path):
     ],
 )
 def test_a_run_is_not_taken_over_with_another_schedd(tmp_path, change, words):
-    folder, path = Folder(str(tmp_path), "run"), tmp_path / "run.json"
+    folder, path = CondorFolder(str(tmp_path), "run"), tmp_path / "run.json"
     folder.log_for(["1.0.1"], None)
     folder.check_origin(None)
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
@@ -235,7 +235,7 @@ def adopting(folder):
 
 
 def test_adopt_waits_for_no_tool_and_keeps_the_files_of_another_schedd(tmp_path, stand_ins):
-    log = Folder(str(tmp_path), "run").log_for(["1.0.1"], "ap7")
+    log = CondorFolder(str(tmp_path), "run").log_for(["1.0.1"], "ap7")
     os.mkfifo(gate := tmp_path / "gate")
     (stand_ins / "condor_config_val").write_text(f"#!/bin/sh\nread line <'{gate}'\n")
     with adopting(tmp_path) as backend:
@@ -246,7 +246,7 @@ def test_adopt_waits_for_no_tool_and_keeps_the_files_of_another_schedd(tmp_path,
 
 
 def test_no_job_is_given_up_while_its_log_cannot_be_read(tmp_path, stand_ins):
-    log = Path(Folder(str(tmp_path), "run").log_for(["1.0.1"], None))
+    log = Path(CondorFolder(str(tmp_path), "run").log_for(["1.0.1"], None))
     log.unlink()
     log.symlink_to(tmp_path)
     with adopting(tmp_path) as backend:
@@ -266,7 +266,7 @@ class Pool:
 
     def __init__(self, folder, tools):
         self.tools, self.told = tools, []
-        self.log = Path(Folder(str(folder), "run").log_for(["1.0.1"], None))
+        self.log = Path(CondorFolder(str(folder), "run").log_for(["1.0.1"], None))
         self.log.write_text(SUBMITTED + EXECUTING)
         self.backend = HTCondorBackend(Context("run", str(folder), {}, {}))
         ad = '{"DagLaunch":"1.0.1","ClusterId":12,"ProcId":0,"JobStatus":2}'
@@ -378,7 +378,7 @@ def test_without_locks_a_submit_is_awaited_only_while_its_process_lives(tmp_path
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
-    folder = Folder(str(tmp_path), "run")
+    folder = CondorFolder(str(tmp_path), "run")
     with folder.submit_lock() as lock, subprocess.Popen(["cat"], stdin=subprocess.PIPE) as tool:
         note_process(lock, tool.pid)
         assert folder.is_submitting()
@@ -386,7 +386,7 @@ def test_without_locks_a_submit_is_awaited_only_while_its_process_lives(tmp_path
 
 
 def test_only_the_user_can_read_the_log(tmp_path):
-    assert os.stat(Folder(str(tmp_path), "run").log_for(["1.0.1"], None)).st_mode & 0o077 == 0
+    assert os.stat(CondorFolder(str(tmp_path), "run").log_for(["1.0.1"], None)).st_mode & 0o077 == 0
 
 
 def test_inputs_that_would_land_on_each_other_are_refused(tmp_path, stand_ins):

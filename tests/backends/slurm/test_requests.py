@@ -4,7 +4,7 @@ import pytest
 
 from dagman._backends.batch.backend import SlurmBackend
 from dagman._backends.batch.slurm import refusals, verdicts
-from dagman._backends.batch.slurm.commands import Answer, Pace, Row, cluster_in, job_id_in, rows_in
+from dagman._backends.batch.slurm.commands import Answer, QueueRow, RateLimit, cluster_in, job_id_in, rows_in
 from dagman._backends.batch.slurm.options import how_to_raise_time, request_of, why_not_request_memory
 from dagman._backends.batch.slurm.settings import read_settings
 from dagman.backend import Context, Launch, Refused
@@ -251,9 +251,11 @@ def test_rows_are_read_whatever_the_folder_is_called():
         "9|9|RUNNING|1:00|n1|None|bash\n"
     )
     assert rows_in(output) == [
-        Row("7", "5_2", 2, "RUNNING", "1:00", "n1", "None", "ab-12"),
-        Row("8", "8", 0, "PENDING", "UNLIMITED", "", "ReqNodeNotAvail, UnavailableNodes:n[1-2]", "cd-34"),
-        Row("9", "9", 0, "RUNNING", "1:00", "n1", "None", ""),
+        QueueRow("7", "5_2", 2, "RUNNING", "1:00", "n1", "None", "ab-12"),
+        QueueRow(
+            "8", "8", 0, "PENDING", "UNLIMITED", "", "ReqNodeNotAvail, UnavailableNodes:n[1-2]", "cd-34"
+        ),
+        QueueRow("9", "9", 0, "RUNNING", "1:00", "n1", "None", ""),
     ]
 
 
@@ -370,7 +372,7 @@ def test_a_filter_is_heard_on_either_stream_below_its_banner(stream, words, alon
     ],
 )
 def test_reasons_that_will_not_clear_are_flagged(reason, lasts):
-    said = verdicts.why_waiting(Row("1", "1", 0, "PENDING", "", "", reason, "b"))
+    said = verdicts.why_waiting(QueueRow("1", "1", 0, "PENDING", "", "", reason, "b"))
     assert reason in said
     assert ("will not start" in said) == lasts
 
@@ -398,12 +400,12 @@ def test_the_log_tells_the_cause_once_slurm_has_forgotten(line, cause):
      ("PENDING", "Resources", False), ("PENDING", "QOSMaxJobsPerUserLimit", False)],
 )  # fmt: skip
 def test_a_limit_for_each_user_lasts_only_if_no_other_job_can_make_room(state, reason, alone):
-    ours = Row("1", "1", 0, "PENDING", "", "", "QOSMaxCpuPerUserLimit", "b")
+    ours = QueueRow("1", "1", 0, "PENDING", "", "", "QOSMaxCpuPerUserLimit", "b")
     assert verdicts.breaks_limit_alone([ours, ours._replace(state=state, reason=reason)]) == alone
 
 
 def test_calls_are_paced_after_a_burst():
-    pace, made = Pace(5, burst=3), []
+    pace, made = RateLimit(5, burst=3), []
     for now in range(21):
         if pace.allows(now):
             pace.spend(now)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dagman._backends.batch.launches import Tickets
+from dagman._backends.batch.launches import BatchLaunches
 from dagman._backends.batch.slurm import refusals
 from dagman.backend import Ended, Refused, Started
 from dagman.common.problems import InvalidInput
@@ -79,7 +79,7 @@ def test_a_queued_job_that_slurm_does_not_cancel_is_named_and_never_runs(
     impatient, driver, calls, cluster, monkeypatch
 ):
     notices = []
-    monkeypatch.setattr(Tickets, "notice", lambda _, text: notices.append(text))
+    monkeypatch.setattr(BatchLaunches, "notice", lambda _, text: notices.append(text))
     launch = driver.launch(f"echo >>{driver.path('ran')}", commands=HELD)
     driver.submit(launch)
     job_id = told(driver, launch, "JobHeld").backend_id

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from dagman._backends.pools import staging as ferry
-from dagman._backends.ssh.session import Session
+from dagman._backends.ssh.session import SshSession
 from dagman._backends.worker.files import staging as depot
 from dagman._backends.worker.protocol import line
 from dagman._backends.worker.system import disks, processes
@@ -302,7 +302,7 @@ class FileLogins:
 
     def __init__(self, monkeypatch):
         self.left, self.let_in, self.refusals = 3, [], 0
-        real = Session.open
+        real = SshSession.open
 
         def limited(session, mode):
             if mode == "files":
@@ -313,7 +313,7 @@ class FileLogins:
                 self.let_in.append(session)
             return real(session, mode)
 
-        monkeypatch.setattr(Session, "open", limited)
+        monkeypatch.setattr(SshSession, "open", limited)
 
     def lock_out(self):
         self.left = 0

@@ -1,4 +1,4 @@
-"""Requests of every kind, orders and kills in a random mix, after which the books must still add up."""
+"""Requests of every kind, orders and kills in a random mix, after which the totals must still add up."""
 
 import os
 import random
@@ -6,7 +6,7 @@ import random
 import pytest
 
 from stork.state import database
-from stork.state.folder import Folder
+from stork.state.folder import QueueFolder
 from tests.stork.queue.support import MIB, PATIENCE, Cut, kill_scheduler, noise, put, tree
 
 QUOTA = 5 * MIB
@@ -64,4 +64,4 @@ def test_the_books_add_up(open_queue, web, seed):
     assert not [name for name in tree("scratch") if name.endswith(".partial")]
     left = "SELECT (SELECT count(*) FROM tasks) + (SELECT count(*) FROM claims)"
     kill_scheduler(queue.folder)
-    assert database.read(Folder(queue.folder), lambda reader: reader.execute(left).fetchone()[0]) == 0
+    assert database.read(QueueFolder(queue.folder), lambda reader: reader.execute(left).fetchone()[0]) == 0

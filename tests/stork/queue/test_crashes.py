@@ -18,7 +18,7 @@ import pytest
 
 from stork import Queue, QueueError
 from stork.state import inbox
-from stork.state.folder import Folder
+from stork.state.folder import QueueFolder
 from tests.stork.queue.support import (
     MIB,
     PATIENCE,
@@ -133,7 +133,7 @@ def test_kills_at_any_moment_lose_and_repeat_no_request(queue):
 
 
 def test_an_order_that_is_carried_out_twice_adds_one_request(queue):
-    folder = Folder(queue.folder)
+    folder = QueueFolder(queue.folder)
     folder.create()
     request = {"dap_type": "transfer", "src_url": str(put("a").absolute()), "dest_url": os.path.abspath("b")}
     order = {
@@ -151,7 +151,7 @@ def test_an_order_that_is_carried_out_twice_adds_one_request(queue):
 
 
 def test_a_damaged_order_is_set_aside_and_stops_no_other(queue):
-    folder = Folder(queue.folder)
+    folder = QueueFolder(queue.folder)
     folder.create()
     put(inbox.post(folder, {}), "{ torn")
     inbox.post(folder, {"action": "remove", "ids": [99], "cause": ""})

@@ -7,17 +7,17 @@ import pytest
 
 from stork.requests import Request
 from stork.scheduler import retries
-from stork.scheduler.dispatcher import Dispatcher
-from stork.scheduler.tasks import Finished, Task, Work, lane_of
-from stork.settings import Settings
+from stork.scheduler.dispatcher import TransferDispatcher
+from stork.scheduler.tasks import Finished, QueueTask, Work, lane_of
+from stork.settings import StorkSettings
 from tests.stork.queue.support import until
 
 
 class Bench:
     def __init__(self, **limits):
         self.gates = defaultdict(threading.Event)
-        self.dispatcher = Dispatcher(self._perform, wake=lambda: None)
-        self.dispatcher.settings = Settings(**limits)
+        self.dispatcher = TransferDispatcher(self._perform, wake=lambda: None)
+        self.dispatcher.settings = StorkSettings(**limits)
 
     def add(self, source, destination, priority=0):
         number = len(self.gates) + 1
@@ -25,7 +25,7 @@ class Bench:
         work = Work(number, Request("transfer", source, destination), submitted=0)
         lane = lane_of(work.routes)
         row = (number, number, "copy", "", None, "tag", lane, priority, None, False, None, None, None)
-        self.dispatcher.add(lane, [Task(row, work)], has_backlog=False)
+        self.dispatcher.add(lane, [QueueTask(row, work)], has_backlog=False)
 
     def running(self):
         self.dispatcher.start()

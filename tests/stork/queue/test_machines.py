@@ -15,7 +15,7 @@ import stork as package
 from stork import Queue, QueueError, settings
 from stork.client import connection as client
 from stork.state import inbox, lease
-from stork.state.folder import Folder
+from stork.state.folder import QueueFolder
 from tests.stork.queue.support import (
     MIB,
     PATIENCE,
@@ -141,7 +141,7 @@ def test_a_clock_that_is_set_forward_ends_no_patience_and_no_lot(open_queue, new
 
 
 def test_orders_keep_their_sequence_when_the_clock_is_set_back(tmp_path):
-    folder = Folder(str(tmp_path / "queue"))
+    folder = QueueFolder(str(tmp_path / "queue"))
     folder.create()
     earlier = put(Path(folder.inbox, f"{time.time_ns() + 3600 * 10**9:020}-a.v1.json"))
     later = inbox.post(folder, {})
@@ -218,7 +218,7 @@ def test_a_destination_that_stays_full_fails_in_the_end(open_queue):
 def test_a_client_is_told_that_the_queues_disk_is_full(queue, web, monkeypatch):
     monkeypatch.setattr(client, "_UNWRITABLE_SECONDS", 0)
     number = queue.copy(web.offer("a", b"x", Gate()), "a")
-    put(Folder(queue.folder).unwritable, "")
+    put(QueueFolder(queue.folder).unwritable, "")
     with pytest.raises(QueueError, match="disk is full"):
         queue.wait(number, PATIENCE)
 

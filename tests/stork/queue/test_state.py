@@ -14,7 +14,7 @@ import pytest
 from stork import Queue, QueueError
 from stork.client import connection as client
 from stork.state import database, lease, wakeup
-from stork.state.folder import FORMAT, Folder
+from stork.state.folder import FORMAT, QueueFolder
 from tests.stork.queue.support import MIB, PATIENCE, Gate, end_of, noise, put, scheduler_of, stork, tree
 from tests.waiting import until
 
@@ -23,7 +23,7 @@ SAMPLE = Path(__file__).parents[2] / "formats" / "stork-queue-1"
 
 @pytest.fixture
 def folder(tmp_path):
-    made = Folder(str(tmp_path / "queue"))
+    made = QueueFolder(str(tmp_path / "queue"))
     made.create()
     return made
 
@@ -75,14 +75,14 @@ def test_a_read_that_a_commit_overtakes_is_not_believed(folder):
 
 
 def test_a_commit_that_a_crash_cut_short_is_undone(queue, tmp_path):
-    crashed = Folder(str(tmp_path / "crashed"))
+    crashed = QueueFolder(str(tmp_path / "crashed"))
     crashed.create()
     with closing(database.open_for_writing(crashed)) as writer:
         writer.executescript("PRAGMA cache_size = 5; BEGIN")  # so that it spills into the database
         writer.executemany("INSERT INTO requests (source) VALUES (?)", [["x" * 1000]] * 500)
         shutil.copytree(crashed.path, queue.folder)
     with pytest.raises(database.Torn):
-        database.read(Folder(queue.folder), lambda _: None)
+        database.read(QueueFolder(queue.folder), lambda _: None)
     assert queue.status() == []
 
 
@@ -137,7 +137,7 @@ def moved_here(sample, queue, *renames):
     """A sample's paths and ports are those of the machine that wrote it."""
     os.mkdir(queue.folder)
     shutil.copy(SAMPLE.with_name(sample) / "queue.db", queue.folder)
-    with closing(sqlite3.connect(Folder(queue.folder).database)) as stored, stored:
+    with closing(sqlite3.connect(QueueFolder(queue.folder).database)) as stored, stored:
         for pair in (("/var/tmp/stork-sample", os.getcwd()), *renames):
             stored.execute("UPDATE requests SET spec = replace(spec, ?, ?)", pair)
             stored.execute("UPDATE tasks SET token = replace(token, ?, ?)", pair)
@@ -174,8 +174,8 @@ def test_a_queue_of_format_2_goes_on(queue):
 def test_a_scheduler_of_format_1_that_is_in_the_way_is_named(queue, monkeypatch):
     monkeypatch.setattr(client, "_UPGRADE_SECONDS", 0)
     shutil.copytree(SAMPLE, queue.folder)
-    Folder(queue.folder).create()
-    older = lease.acquire(Folder(queue.folder).leases)
+    QueueFolder(queue.folder).create()
+    older = lease.acquire(QueueFolder(queue.folder).leases)
     assert queue.status(1)[0].ok
     with pytest.raises(QueueError, match=f'"kill {os.getpid()}"'):
         queue.move(put("a"), "b")
@@ -191,7 +191,9 @@ def test_the_sample_has_the_schema_of_today(folder):
         return [tuple(row) for row in connection.execute("SELECT name, sql FROM sqlite_master ORDER BY name")]
 
     with closing(database.open_for_writing(folder)) as fresh:
-        assert database.read(Folder(str(SAMPLE.with_name(f"stork-queue-{FORMAT}"))), schema) == schema(fresh)
+        assert database.read(QueueFolder(str(SAMPLE.with_name(f"stork-queue-{FORMAT}"))), schema) == schema(
+            fresh
+        )
 
 
 def test_a_queue_of_a_newer_format_is_refused_and_left_untouched():

@@ -4,7 +4,7 @@ import hashlib
 import random
 from functools import cache
 
-from stork.transfer import Attempt, Options, discard, expand
+from stork.transfer import CopyOptions, FileCopy, discard, expand
 from stork.urls import Url
 
 MIB = 1 << 20
@@ -24,7 +24,7 @@ class Transfer:
     """Attempts at one copy, each of which is given the token of the last, as by the queue."""
 
     def __init__(self, pool, source, destination, **options):
-        self.pool, self.options = pool, Options(**options)
+        self.pool, self.options = pool, CopyOptions(**options)
         self.source, self.destination = Url.parse(str(source)), Url.parse(str(destination))
         self.token = None
 
@@ -33,7 +33,7 @@ class Transfer:
             self.token = token
 
         ends = (self.pool, self.source, self.destination, self.options)
-        return Attempt(*ends, tag="test", token=self.token, save=save, progress=progress)
+        return FileCopy(*ends, tag="test", token=self.token, save=save, progress=progress)
 
     def run(self, progress=None):
         return self.attempt(progress).run()
@@ -59,4 +59,4 @@ def copy(pool, source, destination, **options):
 
 def copy_tree(pool, source, destination, recursive=True):
     for pair in expand(pool, Url.parse(str(source)), Url.parse(str(destination)), recursive):
-        Attempt(pool, pair.source, pair.destination, Options(), tag="test").run()
+        FileCopy(pool, pair.source, pair.destination, CopyOptions(), tag="test").run()

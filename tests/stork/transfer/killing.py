@@ -6,7 +6,7 @@ import sys
 import time
 
 from stork.state import lease
-from stork.state.folder import Folder
+from stork.state.folder import QueueFolder
 from tests.stork.servers import Fault
 from tests.stork.transfer.copying import MIB
 from tests.waiting import until
@@ -40,7 +40,10 @@ def share_moved_after_a_kill(storage, queue, protocol, direction, data, streams=
     with subprocess.Popen([*STORK, "serve", *where], env=environment, stderr=subprocess.DEVNULL) as scheduler:
         try:
             until(
-                lambda: os.path.isdir(Folder(str(queue)).leases) and lease.holder(Folder(str(queue)).leases)
+                lambda: (
+                    os.path.isdir(QueueFolder(str(queue)).leases)
+                    and lease.holder(QueueFolder(str(queue)).leases)
+                )
             )
             stork("copy", source.url("a"), destination.url("b"), f"--multi-thread-streams={streams}")
             until(lambda: proxy.faults and has_arrived(), seconds=300)

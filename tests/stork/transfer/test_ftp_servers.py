@@ -10,7 +10,7 @@ import pytest
 from stork.errors import Cancelled, NoSpace, PermanentError, TransferError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import Info
-from stork.transfer import Pool, remove
+from stork.transfer import DriverCache, remove
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
 from tests.waiting import until
@@ -231,10 +231,10 @@ def test_a_server_without_a_passive_mode_is_reached_by_the_step_in_the_message(q
     monkeypatch.setenv("CURL_HOME", str(tmp_path))
     (tmp_path / ".curlrc").touch()
     url = quirky(without=("EPSV", "PASV"))
-    with Pool() as pool, pytest.raises(PermanentError, match='ftp-port = "-"'):
+    with DriverCache() as pool, pytest.raises(PermanentError, match='ftp-port = "-"'):
         copy(pool, tmp_path / "a", f"{url}/b")
     (tmp_path / ".curlrc").write_text('ftp-port = "-"\n')
-    with Pool() as pool:
+    with DriverCache() as pool:
         assert copy(pool, tmp_path / "a", f"{url}/b").size == 3
 
 
@@ -250,7 +250,7 @@ def test_a_server_that_insists_on_tls_for_data_alone_gets_it(quirky, tmp_path):
     url = quirky(
         base=TLS_FTPHandler, certfile=own, keyfile=f"{own}.key", ssl_context=None, tls_data_required=True
     )
-    with Pool({"http": {"ca_file": own}}) as pool:
+    with DriverCache({"http": {"ca_file": own}}) as pool:
         assert copy(pool, tmp_path / "a", f"{url}/b").size == 3
 
 
@@ -291,7 +291,10 @@ def test_a_client_certificate(quirky, tmp_path):
     context.set_session_id(b"test")
     context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT)
     url = quirky(base=TLS_FTPHandler, certfile=own, ssl_context=context).replace("ftp:", "ftpes:")
-    with Pool({"http": {"ca_file": own}}) as pool, pytest.raises(TransferError, match="client certificate"):
+    with (
+        DriverCache({"http": {"ca_file": own}}) as pool,
+        pytest.raises(TransferError, match="client certificate"),
+    ):
         copy(pool, tmp_path / "a", f"{url}/b")
-    with Pool({"http": {"ca_file": own, "cert_file": client, "key_file": f"{client}.key"}}) as pool:
+    with DriverCache({"http": {"ca_file": own, "cert_file": client, "key_file": f"{client}.key"}}) as pool:
         assert copy(pool, tmp_path / "a", f"{url}/b").size == 3

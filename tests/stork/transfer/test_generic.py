@@ -19,7 +19,7 @@ from fsspec.registry import known_implementations
 from stork.errors import NotFound, PermanentError, TransientError
 from stork.protocols import check_scheme
 from stork.protocols.plugins import packages as plugins
-from stork.transfer import Pool, expand, remove
+from stork.transfer import DriverCache, expand, remove
 from stork.transfer.walk import Walk
 from stork.urls import Url
 from tests.stork.servers import Fault
@@ -65,7 +65,7 @@ def test_a_tree_goes_there_and_back_and_is_removed(bare_pool, tmp_path, folder):
 def test_a_store_that_can_only_be_read(tmp_path):
     with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
         archive.writestr("d/a", "x")
-    with Pool({"fsspec": {"zip": {"fo": str(tmp_path / "all.zip")}}}) as pool:
+    with DriverCache({"fsspec": {"zip": {"fo": str(tmp_path / "all.zip")}}}) as pool:
         copy_tree(pool, "zip:///d", tmp_path / "out")
         with pytest.raises(NotFound):
             copy(pool, "zip:///d/b", tmp_path / "b")
@@ -124,7 +124,10 @@ def test_options_reach_the_plug_in_and_its_messages_lose_their_secrets(tmp_path)
         raise RuntimeError(f"cannot use {self.storage_options['key']} or ana:hunter2")
 
     scheme = plug_in(info=info)
-    with Pool({"fsspec": {scheme: {"key": "s3cr3t"}}}) as pool, pytest.raises(TransientError) as caught:
+    with (
+        DriverCache({"fsspec": {scheme: {"key": "s3cr3t"}}}) as pool,
+        pytest.raises(TransientError) as caught,
+    ):
         copy(pool, f"{scheme}://ana:hunter2@host/a", tmp_path / "a")
     assert str(caught.value) == f"{scheme}://host/a: RuntimeError: cannot use ... or ..."
 

@@ -10,8 +10,8 @@ from botocore.credentials import Credentials
 
 from stork.errors import NotFound, PermanentError, TransientError
 from stork.protocols import new_driver
-from stork.protocols.s3.account import Account
-from stork.transfer import Listing, Pool, expand, stat
+from stork.protocols.s3.account import S3Account
+from stork.transfer import DriverCache, Listing, expand, stat
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
 from tests.stork.transfer.scripted import WebServer, reply
@@ -52,7 +52,7 @@ def test_a_profile_gives_the_keys_and_the_endpoint_and_is_read_again_once_mended
         monkeypatch.delenv(name)
     (isolated_home / ".aws").mkdir()
     profile = f"[profile lab]\naws_access_key_id = {bed['AWS_ACCESS_KEY_ID']}\naws_secret_access_key = "
-    with Pool({"s3": {store.bucket: {"profile": "lab"}}}) as pool:
+    with DriverCache({"s3": {store.bucket: {"profile": "lab"}}}) as pool:
         with pytest.raises(PermanentError, match=r"profile \(lab\) could not be found"):
             copy(pool, store.url("a"), here.url("a"))
         (isolated_home / ".aws/config").write_text(profile + "wrong")
@@ -67,7 +67,7 @@ def test_a_profile_gives_the_keys_and_the_endpoint_and_is_read_again_once_mended
     [("sky", "https://sky.s3.eu-west-1.amazonaws.com"), ("a.b", "https://s3.eu-west-1.amazonaws.com/a.b")],
 )
 def test_the_address_of_a_bucket_at_aws(bucket, expected):
-    account = Account(Url.parse(f"s3://key:secret@{bucket}/a"), {"s3": {"region": "eu-west-1"}})
+    account = S3Account(Url.parse(f"s3://key:secret@{bucket}/a"), {"s3": {"region": "eu-west-1"}})
     assert account.bucket_url().text == expected
 
 
@@ -246,13 +246,13 @@ def test_a_store_that_passes_over_the_delimiter_and_odd_keys(scripted):
 def test_the_address_follows_the_aws_settings(isolated_home, config, expected):
     (isolated_home / ".aws").mkdir()
     (isolated_home / ".aws/config").write_text(f"[default]\n{config}\n")
-    assert Account(Url.parse("s3://key:secret@sky/a"), {}).bucket_url().text == expected
+    assert S3Account(Url.parse("s3://key:secret@sky/a"), {}).bucket_url().text == expected
 
 
 def test_a_public_bucket_can_be_read_without_the_keys_and_a_customer_key_is_sent(scripted, tmp_path):
     server = scripted(lambda _: reply(200, b"x"))
     (tmp_path / "key").write_bytes(bytes(32))
-    with Pool({"s3": {"anonymous": True, "sse_customer_key_file": str(tmp_path / "key")}}) as pool:
+    with DriverCache({"s3": {"anonymous": True, "sse_customer_key_file": str(tmp_path / "key")}}) as pool:
         copy(pool, "s3://b/a", tmp_path / "a")
     sent = server.requests[0].headers
     assert (sent["authorization"], sent["x-amz-server-side-encryption-customer-key"]) == (

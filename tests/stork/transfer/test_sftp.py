@@ -12,8 +12,8 @@ import pytest
 from stork.errors import PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import Info
-from stork.protocols.sftp.wire import Ask, Session
-from stork.transfer import Pool, stat
+from stork.protocols.sftp.wire import Ask, SftpSession
+from stork.transfer import DriverCache, stat
 from stork.urls import Url
 from tests.stork.servers import Fault
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
@@ -29,7 +29,7 @@ def quirky(serve, tmp_path):
 
     def served(**quirks):
         server = serve(SftpServer(tmp_path, **quirks))
-        return serve(Pool(server.site)), f"{server.url}{tmp_path}/there"
+        return serve(DriverCache(server.site)), f"{server.url}{tmp_path}/there"
 
     return served
 
@@ -55,8 +55,8 @@ def test_what_arrived_before_a_cut_is_kept_however_late_it_is_read(pool, here, s
 
 
 def test_an_upload_keeps_its_time_and_is_synced_before_it_gets_its_name(pool, here, storage, monkeypatch):
-    asked, ask = [], Session.ask
-    monkeypatch.setattr(Session, "ask", lambda *all: asked.append(all[2:3]) or ask(*all))
+    asked, ask = [], SftpSession.ask
+    monkeypatch.setattr(SftpSession, "ask", lambda *all: asked.append(all[2:3]) or ask(*all))
     store = storage.store("sftp")
     here.put("a", b"x")
     os.utime(here.folder / "a", (1e9, 1e9 + 0.7))
@@ -201,13 +201,13 @@ def test_a_listing_that_fails_half_way_is_not_the_folder(storage, driver_for, mo
     store = storage.store("sftp")
     for number in range(150):  # OpenSSH sends 100 at a time
         store.put(str(number), b"")
-    pages, call = [], Session.call
+    pages, call = [], SftpSession.call
 
     def fail_the_second_page(session, kind, *fields):
         pages.append(kind)
         return call(session, kind, *([b"no handle"] if pages.count(Ask.READDIR) == 2 else fields))
 
-    monkeypatch.setattr(Session, "call", fail_the_second_page)
+    monkeypatch.setattr(SftpSession, "call", fail_the_second_page)
     with pytest.raises(TransientError, match="the server answered"):
         list(driver_for(store.url()).entries(Url.parse(store.url())))
 

@@ -11,7 +11,7 @@ import pytest
 from dagman.ssh.connection import connection_to
 from stork.errors import PermanentError
 from stork.protocols.sftp import driver as sftp
-from stork.transfer import Pool
+from stork.transfer import DriverCache
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, content, copy
 
@@ -27,7 +27,7 @@ def fetch(storage, tmp_path):
     def fetched(host, *lines, client=None, base=None):
         base = Path(storage.bed["SSH_CONFIG_FILE"]).read_text() if base is None else base
         (tmp_path / "config").write_text("\n".join([*lines, base]))
-        with Pool({"ssh": {"config_file": str(tmp_path / "config"), **(client or {})}}) as pool:
+        with DriverCache({"ssh": {"config_file": str(tmp_path / "config"), **(client or {})}}) as pool:
             return copy(pool, f"sftp://{host}{store.folder}/a", tmp_path / "a").size == 1
 
     return fetched

@@ -7,7 +7,7 @@ import pytest
 from stork.errors import PermanentError, TransientError
 from stork.protocols import local
 from stork.protocols.driver import RangesRefused
-from stork.transfer import Attempt, Options, attempt
+from stork.transfer import CopyOptions, FileCopy, attempt
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, sha256
 from tests.stork.transfer.scripted import WebServer, reply
@@ -45,8 +45,8 @@ def test_streams_run_at_once_and_within_their_slots(bare_pool, ends, spare):
             together.wait()
 
     urls = (Url.parse(str(end)) for end in ends)
-    options = Options(streams=4, checksum=sha256(content(SIZE)))
-    result = Attempt(bare_pool, *urls, options, tag="t", slots=slots, progress=progress).run()
+    options = CopyOptions(streams=4, checksum=sha256(content(SIZE)))
+    result = FileCopy(bare_pool, *urls, options, tag="t", slots=slots, progress=progress).run()
     assert (result.moved, ends[1].read_bytes()) == (SIZE, content(SIZE))
     assert (len(threads), sum(slots.take() for _ in range(4))) == (spare + 1, spare)
     assert ends[1].stat().st_mtime == pytest.approx(ends[0].stat().st_mtime, abs=1e-3)
@@ -56,7 +56,7 @@ def test_streams_run_at_once_and_within_their_slots(bare_pool, ends, spare):
 def test_the_parts_that_are_stored_are_not_moved_again(bare_pool, ends, streams):
     transfer = Transfer(bare_pool, *ends, streams=3)
     transfer.stop_at(14 * MIB)
-    transfer.options = Options(streams=streams)
+    transfer.options = CopyOptions(streams=streams)
     assert transfer.run().moved < 10 * MIB
     assert ends[1].read_bytes() == content(SIZE)
 

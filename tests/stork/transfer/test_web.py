@@ -9,7 +9,7 @@ import pytest
 from stork.errors import HostDown, NoSpace, NotFound, PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import RangesRefused
-from stork.transfer import Pool, expand, remove, stat
+from stork.transfer import DriverCache, expand, remove, stat
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree, sha256
 from tests.stork.transfer.scripted import Server, WebServer, reply
@@ -52,7 +52,7 @@ def test_retry_after_is_passed_on(bare_pool, serve, target, asked, seconds):
         b"HTTP/1.1 200 OK\r\nServer: cut before the len",
         b"HTTP/1.1 200 OK\r\nServer: cut\r\n",
         reply(204),
-        reply(200, gzip.compress(content(1000))[:-9], content_encoding="gzip", content_length=None),
+        reply(200, gzip.compress(content(1000), mtime=0)[:-9], content_encoding="gzip", content_length=None),
         reply(200, b"4\r\nhalf\r\n", content_length=None, transfer_encoding="chunked"),
         reply(200, b"zz\r\n", content_length=None, transfer_encoding="chunked"),
         reply(206, b"half", content_range="bytes 0-3/8"),
@@ -232,7 +232,7 @@ def test_a_webdav_listing_cannot_place_a_file_outside(bare_pool, serve, tmp_path
 
 @pytest.mark.parametrize("table", [1, {"ca_fil": "x"}, {"ca_file": 1}, {"token_files": "x"}])
 def test_bad_settings_are_named(serve, target, table):
-    with Pool({"http": table}) as pool, pytest.raises(PermanentError, match=r"dagman\.toml"):
+    with DriverCache({"http": table}) as pool, pytest.raises(PermanentError, match=r"dagman\.toml"):
         copy(pool, f"{serve(WebServer(lambda _: reply())).url}/a", target)
 
 
@@ -253,7 +253,7 @@ def test_an_upload_reaches_a_server_that_gives_no_go_ahead(
     monkeypatch.setattr("stork.protocols.web.http_client._CONTINUE_MS", 200)
     (tmp_path / "a").write_bytes(content(3 * MIB))
     server = serve(DeafToExpect(answer, certificate[1] if is_secure else None))
-    with Pool({"http": {"ca_file": certificate[0]}}) as pool:
+    with DriverCache({"http": {"ca_file": certificate[0]}}) as pool:
         copy(pool, tmp_path / "a", f"{server.url}/a")
     (put,) = (request for request in server.requests if request.method == "PUT")
     assert (put.headers["expect"], put.body == content(3 * MIB)) == ("100-continue", True)
@@ -261,7 +261,10 @@ def test_an_upload_reaches_a_server_that_gives_no_go_ahead(
 
 def test_a_secure_download_that_is_cut_short_is_not_kept(serve, target, certificate):
     server = serve(WebServer(lambda _: reply(200, content(MIB), content_length=2 * MIB), certificate[1]))
-    with Pool({"http": {"ca_file": certificate[0]}}) as pool, pytest.raises(TransientError, match="closed"):
+    with (
+        DriverCache({"http": {"ca_file": certificate[0]}}) as pool,
+        pytest.raises(TransientError, match="closed"),
+    ):
         copy(pool, f"{server.url}/a", target)
     assert not target.exists()
 

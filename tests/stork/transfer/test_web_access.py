@@ -11,7 +11,7 @@ import pytest
 from dagman.common.problems import InvalidInput
 from stork.errors import HostDown, PermanentError
 from stork.protocols.settings import check_tables
-from stork.transfer import Pool
+from stork.transfer import DriverCache
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, content, copy
 from tests.stork.transfer.scripted import Server, WebServer, reply
@@ -58,7 +58,7 @@ def test_netrc_gives_the_password(pool, here, storage, isolated_home):
 def test_a_token_file_is_read_afresh_and_only_for_its_host(serve, target, tmp_path):
     other = serve(WebServer(lambda _: reply(200, b"x")))
     home = serve(WebServer(lambda _: reply(307, location=f"{other.url}/a")))
-    with Pool({"http": {"token_files": {f"127.0.0.1:{home.port}": str(tmp_path / "token")}}}) as pool:
+    with DriverCache({"http": {"token_files": {f"127.0.0.1:{home.port}": str(tmp_path / "token")}}}) as pool:
         for token in ("one", "two"):
             (tmp_path / "token").write_text(f"\ufeff{token}\r\n")
             copy(pool, f"{home.url}/a", target)
@@ -97,7 +97,7 @@ def test_netrc_as_people_write_it(serve, target, isolated_home, text):
     (isolated_home / ".netrc").write_text(text)
     server = serve(WebServer(asking_for(basic("me", "p#w"))))
     for login in ("", "me@"):
-        with Pool() as pool:
+        with DriverCache() as pool:
             assert copy(pool, server.url.replace("//", f"//{login}") + "/a", target).size == 4
 
 
@@ -122,7 +122,7 @@ def test_no_password_follows_a_redirect_out_of_tls(serve, target, certificate, i
     (isolated_home / ".netrc").write_text("machine 127.0.0.1 login me password pw")
     plain = serve(WebServer(lambda _: reply(200, b"x")))
     secure = serve(WebServer(lambda _: reply(302, location=f"{plain.url}/a"), certificate[1]))
-    with Pool({"http": {"ca_file": certificate[0]}}) as pool:
+    with DriverCache({"http": {"ca_file": certificate[0]}}) as pool:
         copy(pool, f"{secure.url}/a", target)
     assert [one.requests[0].headers["authorization"] for one in (secure, plain)] == [basic("me", "pw"), None]
 
@@ -146,11 +146,11 @@ def test_the_environments_token_goes_only_to_the_hosts_named_for_it(
     monkeypatch.setenv(variable, "t" if variable == "BEARER_TOKEN" else str(tmp_path / "token"))
     answer = asking_for("Bearer t", challenge="Bearer")
     secure, plain = serve(WebServer(answer, certificate[1])), serve(WebServer(answer))
-    with Pool({"http": {"ca_file": certificate[0]}}) as pool:
+    with DriverCache({"http": {"ca_file": certificate[0]}}) as pool:
         for scheme in ("https", "webdavs"):
             with pytest.raises(PermanentError, match=r'set token_hosts = \["127.0.0.1"\]'):
                 copy(pool, f"{scheme}://127.0.0.1:{secure.port}/a", target)
-    with Pool({"http": {"ca_file": certificate[0], "token_hosts": ["127.0.0.1"]}}) as pool:
+    with DriverCache({"http": {"ca_file": certificate[0], "token_hosts": ["127.0.0.1"]}}) as pool:
         with pytest.raises(PermanentError, match="login refused"):
             copy(pool, f"{plain.url}/a", target)
         assert not any(request.headers["authorization"] for request in secure.requests + plain.requests)
@@ -177,7 +177,10 @@ def test_a_client_certificate(serve, target, tmp_path, certificate, isolated_hom
             pass
 
     url = f"{serve(Strict(lambda _: reply(200, b'x'), context)).url}/a"
-    with Pool({"http": {"ca_file": path}}) as pool, pytest.raises(PermanentError, match="Set cert_file"):
+    with (
+        DriverCache({"http": {"ca_file": path}}) as pool,
+        pytest.raises(PermanentError, match="Set cert_file"),
+    ):
         copy(pool, url, target)
     locked = tmp_path / f"my key.{place}"
     tool = ["pkcs12", "-export"] if place == "p12" else ["pkey", "-aes128"]
@@ -189,7 +192,7 @@ def test_a_client_certificate(serve, target, tmp_path, certificate, isolated_hom
     }
     (isolated_home / ".curlrc").write_text(f"# mine\nsilent\ncacert = {path}\n{lines.get(place, '')}")
     monkeypatch.setenv("X509_USER_PROXY", path if place == "grid" else "/nowhere")
-    with Pool({"http": {"cert_file": path}} if place == "settings" else {}) as pool:
+    with DriverCache({"http": {"cert_file": path}} if place == "settings" else {}) as pool:
         assert copy(pool, url, target).size == 1
 
 

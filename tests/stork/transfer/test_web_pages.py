@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from stork.errors import PermanentError, TransientError
-from stork.transfer import Pool, remove, stat
+from stork.transfer import DriverCache, remove, stat
 from stork.urls import Url
 from tests.stork.transfer.copying import copy, copy_tree
 from tests.stork.transfer.scripted import WebServer, reply
@@ -106,7 +106,7 @@ def test_a_page_under_the_name_of_data_can_be_asked_for(bare_pool, site, target)
     url = f"{site({'/a.dat': page('Results')})}/a.dat"
     with pytest.raises(PermanentError, match=r'html_hosts = \["127.0.0.1"\]'):
         copy(bare_pool, url, target)
-    with Pool({"http": {"html_hosts": ["127.0.0.1"]}}) as pool:
+    with DriverCache({"http": {"html_hosts": ["127.0.0.1"]}}) as pool:
         copy(pool, url, target)
     assert "Results" in target.read_text()
 

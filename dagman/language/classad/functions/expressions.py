@@ -1,7 +1,7 @@
 """Functions about types, and those that decide for themselves what to evaluate, and where."""
 
 from dagman.language.classad import tree
-from dagman.language.classad.evaluator import Ad, Scope
+from dagman.language.classad.evaluator import Ad, AdScope
 from dagman.language.classad.functions.patterns import regexp
 from dagman.language.classad.functions.table import Site, Unusable, a_list, a_string, as_string, builtin
 from dagman.language.classad.lexer import ClassAdSyntaxError
@@ -50,7 +50,7 @@ def unresolved(site: Site, attribute: Expr, pattern: Expr | None = None) -> Valu
     definition, _ = _definition(site, attribute)
     if not definition:
         return UNDEFINED
-    own = Scope(site.scope.ad, None)
+    own = AdScope(site.scope.ad, None)
     names = {
         read.key: read.name
         for read in reversed(tree.attribute_reads(definition))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from dagman.language.classad import tree
-from dagman.language.classad.evaluator import Evaluation, Scope
+from dagman.language.classad.evaluator import AdScope, Evaluation
 from dagman.language.classad.spelling import expression_of, unparse_for_string
 from dagman.language.classad.values import ERROR, MAX_LENGTH, UNDEFINED, LimitPassed, Special, Value
 
@@ -16,7 +16,7 @@ class Site(NamedTuple):
     """Where a function is called. One that needs this takes it as a first parameter named `site`."""
 
     evaluation: Evaluation
-    scope: Scope
+    scope: AdScope
 
     def value(self, expr: tree.Expr) -> Value:
         return self.evaluation.value(expr, self.scope)
@@ -55,7 +55,7 @@ def builtin(name: str, *, lazy: bool = False) -> Callable[[Function], Function]:
     return enter
 
 
-def call(evaluation: Evaluation, expr: tree.Call, scope: Scope) -> Value:
+def call(evaluation: Evaluation, expr: tree.FunctionCall, scope: AdScope) -> Value:
     entry = _TABLE.get(expr.key)
     if not entry or not entry.fewest <= len(expr.arguments) <= entry.most:
         return ERROR

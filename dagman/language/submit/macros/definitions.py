@@ -7,7 +7,7 @@ from dagman.common.problems import Place
 from dagman.language.submit.macros.templates import Template
 
 
-class Origin(Enum):
+class DefinedBy(Enum):
     BEFORE = "before"
     FILE = "file"
     AFTER = "after"
@@ -20,7 +20,7 @@ class Definition:
     __slots__ = ("hidden", "name", "origin", "place", "template", "text")
 
     def __init__(
-        self, name: str, origin: Origin, place: Place, hidden: "Definition | None", text: str | None = None
+        self, name: str, origin: DefinedBy, place: Place, hidden: "Definition | None", text: str | None = None
     ) -> None:
         self.name = name  # in lower case, or `my.Name`
         self.origin = origin
@@ -33,7 +33,7 @@ class Definition:
 Table = dict[str, Definition]  # by lower-case name
 
 
-def declare(table: Table, names: Iterable[str], origin: Origin, place: Place) -> None:
+def declare(table: Table, names: Iterable[str], origin: DefinedBy, place: Place) -> None:
     """Add names whose text comes with each job."""
     for name in names:
         table[name.lower()] = Definition(name, origin, place, table.get(name.lower()))

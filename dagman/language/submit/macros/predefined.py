@@ -13,7 +13,7 @@ HTCONDOR_VERSION = (25, 7, 2)  # what `if version` compares with
 CLUSTER_MACROS = frozenset(("cluster", "clusterid", "joblistid", "jobid"))
 
 
-class _Job(Protocol):
+class _JobMacros(Protocol):
     context: NodeContext
     source: str
     submitted_at: float
@@ -46,15 +46,15 @@ def _of_this_machine(attribute: str) -> str:
     return str(ad.evaluate(attribute)) if attribute in ad else ""
 
 
-def _machine(attribute: str) -> Callable[[_Job], str]:
+def _machine(attribute: str) -> Callable[[_JobMacros], str]:
     return lambda _: _of_this_machine(attribute)
 
 
-def _date(pattern: str) -> Callable[[_Job], str]:
+def _date(pattern: str) -> Callable[[_JobMacros], str]:
     return lambda job: time.strftime(pattern, time.localtime(job.submitted_at))
 
 
-PREDEFINED: dict[str, Callable[[_Job], str]] = {
+PREDEFINED: dict[str, Callable[[_JobMacros], str]] = {
     **dict.fromkeys(("cluster", "clusterid", "joblistid"), lambda job: str(job.context.cluster)),
     **dict.fromkeys(("process", "procid"), lambda job: str(job.process)),
     **dict.fromkeys(("itemindex", "row"), lambda job: str(job.row)),

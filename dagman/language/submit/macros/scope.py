@@ -7,12 +7,12 @@ from dagman.common.problems import InvalidInput, Place
 from dagman.job import NOTHING
 from dagman.language.submit import limits
 from dagman.language.submit.context import NodeContext
-from dagman.language.submit.macros.definitions import Definition, Origin, Table
+from dagman.language.submit.macros.definitions import DefinedBy, Definition, Table
 from dagman.language.submit.macros.predefined import CLUSTER_MACROS, PREDEFINED
 from dagman.language.submit.macros.templates import (
     BadValue,
-    Call,
     Endless,
+    MacroCall,
     Reference,
     Template,
     compile_template,
@@ -23,11 +23,11 @@ from dagman.language.submit.macros.templates import (
 )
 from dagman.language.submit.syntax import is_quoted
 
-_BEFORE, _AFTER = Origin.BEFORE, Origin.AFTER  # looking a member up costs as much as a short macro
+_BEFORE, _AFTER = DefinedBy.BEFORE, DefinedBy.AFTER  # looking a member up costs as much as a short macro
 _STEP_CHARACTERS = 50
 
 
-class Scope:
+class MacroScope:
     """The macros of one job. `varies` is raised by reading anything that another job may see differently."""
 
     __slots__ = (
@@ -60,9 +60,9 @@ class Scope:
         self.is_numbered = False  # whether it has read $(Cluster), or drawn a number that follows from it
         self.effort = 0  # what expanding has cost so far, in characters
 
-    def copy(self) -> "Scope":
+    def copy(self) -> "MacroScope":
         """For the same job, but with an expansion of its own, so that threads need not take turns."""
-        other = Scope(self.table, self.source, self.context)
+        other = MacroScope(self.table, self.source, self.context)
         other.submitted_at, other.item = self.submitted_at, self.item
         other.process, other.row, other.step = self.process, self.row, self.step
         return other
@@ -85,7 +85,7 @@ class Scope:
 
     def expand(self, text: str, place: Place) -> str:
         """Expand a text that defines nothing, such as a condition."""
-        return self.value(Definition("", Origin.FILE, place, None, text))
+        return self.value(Definition("", DefinedBy.FILE, place, None, text))
 
     def raw(self, definition: Definition) -> str:
         if definition.text is not None:
@@ -162,7 +162,7 @@ class Scope:
         text = self.macro(target.name)
         return target.default if text is None else text
 
-    def _call(self, call: Call) -> str:
+    def _call(self, call: MacroCall) -> str:
         if call.function:
             from dagman.language.submit.macros import functions
 

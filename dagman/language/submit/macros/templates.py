@@ -46,14 +46,14 @@ class Reference(NamedTuple):
     default: str = ""
 
 
-class Call(NamedTuple):
+class MacroCall(NamedTuple):
     """`$FUNCTION(...)`; or, with no function, a `$(...)` that has macros inside it."""
 
     function: str
     inside: "Template"
 
 
-Template = tuple[str | Reference | Call, ...]
+Template = tuple[str | Reference | MacroCall, ...]
 
 _FUNCTIONS = "ENV|INT|REAL|STRING|EVAL|SUBSTR|CHOICE|RANDOM_CHOICE|RANDOM_INTEGER|DIRNAME|BASENAME"
 _TOKEN = re.compile(rf"\$\$\(?|\$({_FUNCTIONS}|F(?i:[fpdnxbqauw]*)|)\(|[()]")
@@ -72,7 +72,7 @@ def compile_template(text: str) -> Template:
 
 
 def _compile(text: str) -> Template:
-    pieces: list[str | Reference | Call] = []
+    pieces: list[str | Reference | MacroCall] = []
     opened: list[tuple[str | None, int]] = []  # each open parenthesis: its function, and its place in pieces
     end = depth = 0
     for token in _TOKEN.finditer(text):
@@ -97,15 +97,15 @@ def _compile(text: str) -> Template:
 _compile_short = lru_cache(maxsize=2048)(_compile)
 
 
-def _macro(function: str, inside: Template) -> str | Reference | Call:
+def _macro(function: str, inside: Template) -> str | Reference | MacroCall:
     if function or not all(isinstance(piece, str) for piece in inside):
-        return Call(function, inside)
+        return MacroCall(function, inside)
     text = "".join(map(str, inside))
     return reference(text) or f"$({text})"
 
 
-def _joined(pieces: list[str | Reference | Call]) -> Template:
-    template: list[str | Reference | Call] = []
+def _joined(pieces: list[str | Reference | MacroCall]) -> Template:
+    template: list[str | Reference | MacroCall] = []
     run: list[str] = []
     for piece in pieces:
         if isinstance(piece, str):

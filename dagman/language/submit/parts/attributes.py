@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from dagman.job import NOTHING
 from dagman.language.submit import expressions, words
-from dagman.language.submit.macros.definitions import Definition, Origin
+from dagman.language.submit.macros.definitions import DefinedBy, Definition
 from dagman.language.submit.macros.templates import BadValue
 from dagman.language.submit.parts import requests
 from dagman.language.submit.parts.draft import Draft
@@ -48,14 +48,14 @@ def _custom_parts(draft: Draft) -> list[tuple[str, "partial[str]"]]:
     edited = {
         attribute.lower()
         for command, attribute in _EXPRESSIONS.items()
-        if command in commands and commands[command].origin is Origin.AFTER
+        if command in commands and commands[command].origin is DefinedBy.AFTER
     }
     return [
         (definition.name[3:], partial(_custom, definition))
         for name, definition in draft.table.items()
         if name.startswith("my.")
         and name[3:] not in requests.REQUEST_ATTRIBUTES
-        and (name[3:] not in edited or definition.origin is Origin.AFTER)
+        and (name[3:] not in edited or definition.origin is DefinedBy.AFTER)
     ]
 
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeVar
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.language.submit.catalogue import ALIASES, treatment
 from dagman.language.submit.context import NodeContext
-from dagman.language.submit.macros.definitions import Definition, Origin, Table
-from dagman.language.submit.macros.scope import Scope
+from dagman.language.submit.macros.definitions import DefinedBy, Definition, Table
+from dagman.language.submit.macros.scope import MacroScope
 from dagman.language.submit.macros.templates import BadValue
 from dagman.language.submit.syntax import BLANKS
 
@@ -34,18 +34,18 @@ class Form:
 def _commands(table: Table) -> dict[str, Definition]:
     """The winning spelling of each command. What a node sets last beats any spelling in the file."""
     spelled = [
-        (definition.origin is Origin.AFTER, -ALIASES[name][1], name)
+        (definition.origin is DefinedBy.AFTER, -ALIASES[name][1], name)
         for name, definition in table.items()
         if name in ALIASES
     ]
     return {ALIASES[name][0]: table[name] for *_, name in sorted(spelled)}
 
 
-class Draft(Scope):
+class Draft(MacroScope):
     __slots__ = ("form", "needs_match")
 
     def __init__(self, form: Form, context: NodeContext) -> None:
-        Scope.__init__(self, form.table, form.source, context)
+        MacroScope.__init__(self, form.table, form.source, context)
         self.form = form
         self.needs_match = False
 
@@ -94,7 +94,7 @@ class Draft(Scope):
         return InvalidInput(Problem(message, Place(self.form.file), hint))
 
 
-class Lines(Mapping[str, str]):
+class SubmitCommands(Mapping[str, str]):
     """`Job.commands`. Names are in lower case, or `my.Name`, and are looked up in any case.
 
     Of the spellings of one command, the one that counts comes last. Values are expanded when asked for, but only
@@ -102,7 +102,7 @@ class Lines(Mapping[str, str]):
 
     __slots__ = ("_scope",)
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: MacroScope) -> None:
         self._scope = scope
 
     def __getitem__(self, name: str) -> str:

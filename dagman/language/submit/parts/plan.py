@@ -11,11 +11,11 @@ from dagman.language.submit import limits
 from dagman.language.submit.clashes import clash_between, clashes
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.items import Items
-from dagman.language.submit.macros.definitions import Origin, declare
+from dagman.language.submit.macros.definitions import DefinedBy, declare
 from dagman.language.submit.macros.templates import BadValue
 from dagman.language.submit.parts import attributes, policy, program, transfer
-from dagman.language.submit.parts.draft import Draft, Form, Lines, TransferMode
-from dagman.language.submit.reading import Reading
+from dagman.language.submit.parts.draft import Draft, Form, SubmitCommands, TransferMode
+from dagman.language.submit.reading import DefinitionsAtQueue
 
 _PARTS: dict[str, Callable[[Draft], Any]] = {
     "executable": program.executable,
@@ -42,10 +42,12 @@ _DEFAULTS = [
 ]
 
 
-class Plan:
+class JobRecipe:
     """How to make the jobs of all the nodes that read a description alike and set the same names."""
 
-    def __init__(self, reading: Reading, context: NodeContext, mode: TransferMode, *, is_file: bool) -> None:
+    def __init__(
+        self, reading: DefinitionsAtQueue, context: NodeContext, mode: TransferMode, *, is_file: bool
+    ) -> None:
         paths = [os.path.join(context.folder, reading.source)] * is_file + reading.included_files
         self.form = Form(
             reading.table, reading.file, reading.source, mode, frozenset(map(os.path.normpath, paths))
@@ -94,7 +96,7 @@ class Plan:
         """The variables of `queue` may be commands, so they make a form of their own."""
         if (names, rows_file) != self._with_items[0]:
             form, table = self.form, dict(self.form.table)
-            declare(table, names, Origin.QUEUE, self._queue_place())
+            declare(table, names, DefinedBy.QUEUE, self._queue_place())
             own_files = form.own_files | {os.path.normpath(rows_file)} if rows_file else form.own_files
             form = Form(table, form.file, form.source, form.transfer_mode, own_files)
             self._with_items = ((names, rows_file), Assembler(form))
@@ -123,7 +125,7 @@ class Assembler:
             values = self._learn(draft)
         job = Job(*values)
         job.needs_match = self._needs_match or draft.needs_match
-        job.commands = Lines(draft)
+        job.commands = SubmitCommands(draft)
         if self._must_check_files:
             self._check_files(job, draft)
         return job

@@ -14,7 +14,7 @@ _DEFAULT_MEMORY_MIB = 128  # HTCondor's, from which a retry grows if the job ask
 _NEW_JOB = dict.fromkeys(("NumJobStarts", "NumJobCompletions", "NumRestarts", "NumSystemHolds"), "0")
 
 
-class _Request(NamedTuple):
+class _ResourceCommand(NamedTuple):
     command: str
     attribute: str
     unit: int | None
@@ -22,10 +22,10 @@ class _Request(NamedTuple):
 
 
 _REQUESTS = (  # in the order of `Resources`
-    _Request("request_cpus", "RequestCpus", None, 1),
-    _Request("request_memory", "RequestMemory", MIB, 0),
-    _Request("request_disk", "RequestDisk", KIB, 0),
-    _Request("request_gpus", "RequestGPUs", None, 0),
+    _ResourceCommand("request_cpus", "RequestCpus", None, 1),
+    _ResourceCommand("request_memory", "RequestMemory", MIB, 0),
+    _ResourceCommand("request_disk", "RequestDisk", KIB, 0),
+    _ResourceCommand("request_gpus", "RequestGPUs", None, 0),
 )
 REQUEST_ATTRIBUTES = frozenset(request.attribute.lower() for request in _REQUESTS)
 
