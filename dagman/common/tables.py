@@ -7,7 +7,9 @@ from dagman.common.problems import InvalidInput, Place, Problem, nearest
 from dagman.common.site import FILE_NAME
 
 #: For each key: what reads its value or raises ValueError, and what the value should be, in words.
-Readers = Mapping[str, tuple[Callable[[Any], Any], str]]
+#: Without those words, the ValueError's own are used, and the value is not repeated: it may be a secret.
+Reader = tuple[Callable[[Any], Any], str]
+Readers = Mapping[str, Reader]
 
 
 def table_in(outer: Mapping[str, Any], key: str) -> Mapping[str, Any]:
@@ -32,8 +34,11 @@ def read_table(
         read, wanted = readers[key]
         try:
             values[key] = read(value)
-        except (ValueError, OverflowError):
-            problems.append(Problem(f"{key} in {where} cannot be {value!r}", place, f"Give {wanted}."))
+        except (ValueError, OverflowError) as error:
+            if wanted:
+                problems.append(Problem(f"{key} in {where} cannot be {value!r}", place, f"Give {wanted}."))
+            else:
+                problems.append(Problem(f"{key} under {where} {error}", place))
     if problems:
         raise InvalidInput(*problems)
     return values
@@ -53,3 +58,13 @@ def required(value: Any, holds: bool) -> Any:
 
 def table_of_tables(value: Any) -> Any:
     return required(value, isinstance(value, dict) and all(isinstance(each, dict) for each in value.values()))
+
+
+def whole_number(least: int) -> Reader:
+    return (
+        lambda value: required(value, type(value) is int and value >= least),
+        f"a whole number, {least} or more",
+    )
+
+
+SWITCH: Reader = (lambda value: required(value, isinstance(value, bool)), "true or false")

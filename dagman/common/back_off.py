@@ -1,0 +1,15 @@
+"""How long to wait before another try. A thread that may simply sleep between tries uses tenacity."""
+
+import random
+
+_MOST_STEPS = 64  # beyond which the power could overflow, and any wait is the longest
+
+
+def back_off(first: float, earlier_waits: int, longest: float, *, factor: int = 2) -> float:
+    """`first`, and then `factor` times longer for each earlier wait, up to `longest`."""
+    return min(first * float(factor ** min(earlier_waits, _MOST_STEPS)), longest)
+
+
+def jittered(wait: float) -> float:
+    """Up to half shorter, so that what failed together does not come back together."""
+    return wait * random.uniform(0.5, 1)
