@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dagman.common.problems import InvalidInput
+    from dagman.common.transfer_errors import TransferError
     from stork.client.preview import Change, File
-    from stork.errors import TransferError
     from stork.queue import Queue
     from stork.state.folder import QueueError
     from stork.state.reports import Lot, Status, Summary
@@ -26,7 +26,7 @@ __all__ = [
 _HOMES = {
     "Change": "stork.client.preview",
     "File": "stork.client.preview",
-    "TransferError": "stork.errors",
+    "TransferError": "dagman.common.transfer_errors",
     "InvalidInput": "dagman.common.problems",
     "Queue": "stork.queue",
     "QueueError": "stork.state.folder",

@@ -16,7 +16,7 @@ import tenacity
 
 from dagman.common.problems import DagmanError
 from dagman.common.site import read_site
-from stork.errors import PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import PermanentError, TransferError, TransientError
 from stork.machine_limits import MachineLimits
 from stork.settings import StorkSettings, read_settings
 from stork.transfer import (

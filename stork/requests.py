@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from dagman.common.problems import InvalidInput, Place, Problem, nearest
+from dagman.common.transfer_errors import PermanentError
 from dagman.common.units import MIB
 from stork import values
-from stork.errors import PermanentError
 from stork.places import place_of, read_place
 from stork.protocols import check_scheme
 from stork.urls import Url

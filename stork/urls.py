@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from stork.errors import PermanentError
+from dagman.common.transfer_errors import PermanentError
 
 WEB_SCHEMES = ("http", "https", "webdav", "webdavs")
 ARCHIVE_SCHEMES = ("zip", "tar")

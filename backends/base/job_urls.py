@@ -14,7 +14,7 @@ def url_problems(job: Job) -> list[Problem]:
     urls = [(name, writing) for name, writing in read + written if is_url(name) and "$$" not in name]
     if not urls:
         return []
-    from stork.errors import PermanentError
+    from dagman.common.transfer_errors import PermanentError
     from stork.protocols import check_scheme
     from stork.urls import Url
 

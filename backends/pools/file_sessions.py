@@ -10,7 +10,7 @@ from typing import Any
 from dagman._backends.pools.connection import pause_after
 from dagman._backends.ssh.session import SshSession, out_of_resources
 from dagman._backends.worker.files.staging import Broken, Wire
-from stork.errors import PermanentError, TransferError
+from dagman.common.transfer_errors import PermanentError, TransferError
 
 MOST_LOGINS = 3
 _QUIET_TRIES = 4

@@ -21,8 +21,8 @@ from dagman._backends.worker.job.program import SHORTAGES
 from dagman._backends.worker.job.scratch import remove_tree
 from dagman._backends.worker.protocol import Hold, Task
 from dagman.backend import Context, Ended, HoldCode, Interrupted, Launch, Refused, Stopped, Waiting
+from dagman.common.transfer_errors import PermanentError
 from dagman.job import Job
-from stork.errors import PermanentError
 
 if TYPE_CHECKING:
     from dagman._backends.pools.host import Host, Owner

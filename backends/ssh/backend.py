@@ -19,8 +19,8 @@ from dagman._backends.ssh.settings import Target, read_targets
 from dagman._backends.worker.job.scratch import remove_tree
 from dagman.backend import Context, Ended, Event, Interrupted, Launch, Notice
 from dagman.common.problems import InvalidInput, Problem
+from dagman.common.transfer_errors import PermanentError, TransferError
 from dagman.job import Job
-from stork.errors import PermanentError, TransferError
 
 CHORE_SECONDS = 1.0
 _GATHER_SECONDS = 3.0  # for which the first launches wait until every host has answered, so that rank counts

@@ -18,8 +18,8 @@ from dagman._backends.ssh.settings import DEFAULT_FOLDER, Target
 from dagman._backends.worker.files.staging import Broken, Wire
 from dagman._backends.worker.protocol import line
 from dagman.backend import Context
+from dagman.common.transfer_errors import HostDown, PermanentError, TransferError
 from dagman.ssh.connection import SshChannel, connection_to
-from stork.errors import HostDown, PermanentError, TransferError
 
 # Short, and quoted in a way that sh, csh and fish all read alike.
 _PYTHON_FLAGS = (

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
 
+from dagman.common.transfer_errors import PermanentError, TransientError
 from dagman.ssh.connection import ERROR_TAIL, KEEPALIVE_SECONDS, Address, SshChannel, SshConnection
-from stork.errors import PermanentError, TransientError
 from stork.protocols.driver import reason_of
 from stork.protocols.net import CONNECT_SECONDS
 

@@ -15,6 +15,7 @@ from functools import partial
 
 import paramiko
 
+from dagman.common.transfer_errors import HostDown, PermanentError, TransientError
 from dagman.ssh.agent import agent_keys
 from dagman.ssh.by_command import Child, CommandConnection, arguments_for, unattended_ssh
 from dagman.ssh.config import HostConfig
@@ -27,7 +28,6 @@ from dagman.ssh.connection import (
     failure_from,
 )
 from dagman.ssh.known_hosts import KnownHost
-from stork.errors import HostDown, PermanentError, TransientError
 from stork.protocols.driver import reason_of
 from stork.protocols.net import CONNECT_SECONDS, Sockets
 

@@ -9,8 +9,8 @@ import socket
 from collections import defaultdict
 from contextlib import suppress
 
+from dagman.common.transfer_errors import HostDown, PermanentError
 from dagman.ssh.connection import Address, SshChannel
-from stork.errors import HostDown, PermanentError
 
 # With one of these, a connection by paramiko would take another way or check less than the user asked.
 _BEYOND_PARAMIKO = {

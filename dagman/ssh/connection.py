@@ -20,7 +20,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from dagman.common.site import Site
-from stork.errors import HostDown, PermanentError, TransferError
+from dagman.common.transfer_errors import HostDown, PermanentError, TransferError
 from stork.protocols.settings import ssh_settings
 
 KEEPALIVE_SECONDS = 30

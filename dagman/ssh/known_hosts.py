@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 
 import paramiko
 
+from dagman.common.transfer_errors import PermanentError
 from dagman.ssh.config import HostConfig
-from stork.errors import PermanentError
 
 
 class KnownHost:

@@ -12,10 +12,10 @@ from typer import Argument, Option
 
 from dagman.common.command_line import AsJson
 from dagman.common.problems import InvalidInput, Problem, printable
+from dagman.common.transfer_errors import PermanentError, TransferError
 from dagman.common.units import spell_size
 from stork.cli import flags
 from stork.cli.outcomes import FAILED, after_adding
-from stork.errors import PermanentError, TransferError
 from stork.queue import Queue
 from stork.urls import Url
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from dagman.common.problems import InvalidInput, Place, Problem
-from stork.errors import PermanentError
+from dagman.common.transfer_errors import PermanentError
 from stork.requests import Request, make_request, refuse_star_in_folder
 from stork.urls import Url
 

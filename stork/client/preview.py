@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from dagman.common.transfer_errors import NotFound, PermanentError
 from stork import transfer
-from stork.errors import NotFound, PermanentError
 from stork.requests import Request
 from stork.settings import StorkSettings
 from stork.transfer import DriverCache, Filters

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from dagman.common.site import Site
-from stork.errors import PermanentError
+from dagman.common.transfer_errors import PermanentError
 from stork.urls import Url
 
 if TYPE_CHECKING:  # checking a request needs no driver

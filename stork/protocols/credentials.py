@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import pycurl
 
-from stork.errors import PermanentError
+from dagman.common.transfer_errors import PermanentError
 from stork.protocols.driver import reason_of
 from stork.protocols.web.curlrc import read_curlrc
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from dagman.common.site import Site
-from stork.errors import NotFound, PermanentError, TransientError
+from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
 from stork.protocols.driver import (
     CHUNK,
     Chunks,

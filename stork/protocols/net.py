@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
-from stork.errors import HostDown, TransientError
+from dagman.common.transfer_errors import HostDown, TransientError
 from stork.protocols.driver import CHUNK, reason_of
 
 CONNECT_SECONDS = 30

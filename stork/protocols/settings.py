@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dagman.common.problems import InvalidInput
 from dagman.common.site import FILE_NAME, Site
 from dagman.common.tables import Readers, read_table, required, table_in
-from stork.errors import PermanentError
+from dagman.common.transfer_errors import PermanentError
 
 
 def _is_text(value: object) -> bool:

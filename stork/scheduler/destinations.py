@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from dagman.common.problems import printable
-from stork.errors import PermanentError
+from dagman.common.transfer_errors import PermanentError
 from stork.places import key_of
 from stork.scheduler.tasks import Work
 from stork.scheduler.transaction import Transaction

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
+from dagman.common.transfer_errors import Cancelled, NoThread, PermanentError
 from dagman.common.units import spell_duration
-from stork.errors import Cancelled, NoThread, PermanentError
 from stork.scheduler import retries
 from stork.scheduler.outages import Outage, Outages
 from stork.scheduler.tasks import (

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
-from stork.errors import NoThread
+from dagman.common.transfer_errors import NoThread
 from stork.scheduler import installation, progress, retries
 from stork.scheduler.dispatcher import Holds
 from stork.scheduler.log import complain, describe_fault

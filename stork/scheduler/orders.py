@@ -6,9 +6,9 @@ import time
 
 from dagman.common.problems import printable
 from dagman.common.site import Site, overlay
+from dagman.common.transfer_errors import NotFound, PermanentError
 from dagman.condor import eventlog
 from stork import access
-from stork.errors import NotFound, PermanentError
 from stork.requests import WITH_SOURCE, Request
 from stork.scheduler import destinations
 from stork.scheduler.dispatcher import TransferDispatcher

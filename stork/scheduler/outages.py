@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from dagman.common.problems import printable
-from stork.errors import HostDown, TransferError, TransientError
+from dagman.common.transfer_errors import HostDown, TransferError, TransientError
 from stork.scheduler.retries import asked_wait, back_off
 from stork.scheduler.tasks import QueueTask
 

@@ -3,8 +3,16 @@
 import random
 import time
 
+from dagman.common.transfer_errors import (
+    Cancelled,
+    HostDown,
+    NoSpace,
+    NoThread,
+    PermanentError,
+    TransferError,
+    TransientError,
+)
 from dagman.common.units import spell_duration
-from stork.errors import Cancelled, HostDown, NoSpace, NoThread, PermanentError, TransferError, TransientError
 from stork.scheduler.tasks import FailedTry, QueueTask
 from stork.settings import StorkSettings
 

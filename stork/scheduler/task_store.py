@@ -7,8 +7,8 @@ from operator import attrgetter
 from weakref import WeakValueDictionary
 
 from dagman.common.problems import printable
+from dagman.common.transfer_errors import Cancelled
 from dagman.condor import eventlog
-from stork.errors import Cancelled
 from stork.places import key_of
 from stork.scheduler import destinations
 from stork.scheduler.sites import Sites

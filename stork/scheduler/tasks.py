@@ -9,7 +9,7 @@ from threading import Event
 from typing import Any, NamedTuple
 
 from dagman.common.problems import printable
-from stork.errors import PermanentError, TransferError
+from dagman.common.transfer_errors import PermanentError, TransferError
 from stork.requests import Request
 from stork.settings import StorkSettings
 from stork.state.database import Row

@@ -7,8 +7,7 @@ from functools import partial
 from itertools import accumulate, chain, count, islice
 from typing import NamedTuple
 
-from stork import transfer
-from stork.errors import (
+from dagman.common.transfer_errors import (
     Cancelled,
     NotFound,
     NothingMatches,
@@ -17,6 +16,7 @@ from stork.errors import (
     TransferError,
     TransientError,
 )
+from stork import transfer
 from stork.protocols.driver import already_there
 from stork.scheduler import installation, retries
 from stork.scheduler.dispatcher import TransferDispatcher

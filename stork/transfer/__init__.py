@@ -6,7 +6,7 @@
             failures = make_durable([result])
 
 Every call blocks, may come from any thread, ends by itself if a server goes silent, and fails with a
-class from `stork.errors`.
+class from `dagman.common.transfer_errors`.
 """
 
 from stork.protocols.driver import Info, Token

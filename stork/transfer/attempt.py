@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from itertools import count
 
-from stork.errors import Cancelled, PermanentError, TransientError
+from dagman.common.transfer_errors import Cancelled, PermanentError, TransientError
 from stork.protocols.driver import (
     CHUNK,
     Chunks,

@@ -5,7 +5,7 @@ import struct
 import time
 from typing import NamedTuple
 
-from stork.errors import PermanentError
+from dagman.common.transfer_errors import PermanentError
 from stork.protocols.driver import Info, already_there, folder_in_the_way, not_a_file
 from stork.transfer.options import CopyOptions, parse_checksum
 from stork.transfer.pool import BorrowedDrivers, DriverCache, End

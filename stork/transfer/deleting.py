@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
-from stork.errors import NotFound, NothingMatches, PermanentError
+from dagman.common.transfer_errors import NotFound, NothingMatches, PermanentError
 from stork.transfer.compare import state_of
 from stork.transfer.durable import sync_folders
 from stork.transfer.folders import find, folded, probe_in

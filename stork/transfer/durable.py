@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
-from stork.errors import TransferError, TransientError
+from dagman.common.transfer_errors import TransferError, TransientError
 from stork.protocols.driver import explain_os_error
 from stork.protocols.local import rename
 from stork.state.files import sync

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from stork.errors import NotFound, PermanentError
+from dagman.common.transfer_errors import NotFound, PermanentError
 from stork.protocols.driver import Info, ProtocolDriver, RenamingDriver, partial_of
 from stork.transfer.patterns import Filters, fixed_part
 from stork.transfer.pool import BorrowedDrivers, DriverCache

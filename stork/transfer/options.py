@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
-from stork.errors import PermanentError
+from dagman.common.transfer_errors import PermanentError
 from stork.protocols.driver import Unsynced
 
 IfExists = Literal["replace", "skip", "fail"]

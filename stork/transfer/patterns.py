@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from fnmatch import translate
 
-from stork.errors import PermanentError
+from dagman.common.transfer_errors import PermanentError
 from stork.urls import Url
 
 Positions = frozenset[int]  # the parts of a pattern that the next name of a path may match

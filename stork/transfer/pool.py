@@ -9,7 +9,14 @@ from types import TracebackType
 from typing import Self
 
 from dagman.common.site import Site
-from stork.errors import Cancelled, HostDown, NotFound, NoThread, TransferError, TransientError
+from dagman.common.transfer_errors import (
+    Cancelled,
+    HostDown,
+    NotFound,
+    NoThread,
+    TransferError,
+    TransientError,
+)
 from stork.protocols import new_driver
 from stork.protocols.driver import ProtocolDriver
 from stork.transfer.options import CopyOptions

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from stork.errors import Cancelled, TransientError
+from dagman.common.transfer_errors import Cancelled, TransientError
 from stork.protocols.driver import Chunks, Cutter, Info, Upload
 from stork.transfer.options import CopyOptions
 from stork.transfer.pool import BorrowedDrivers, DriverCache, End, cancelling_when

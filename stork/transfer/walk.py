@@ -6,7 +6,7 @@ from contextlib import suppress
 from operator import itemgetter
 from typing import Literal, NamedTuple
 
-from stork.errors import NotFound, NothingMatches, PermanentError
+from dagman.common.transfer_errors import NotFound, NothingMatches, PermanentError
 from stork.protocols.driver import FOLDER, Info, ProtocolDriver, RenamingDriver, is_partial
 from stork.transfer.patterns import Filters, Positions, Wildcards, fixed_part
 from stork.transfer.pool import BorrowedDrivers, DriverCache

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from gzip import BadGzipFile
 
 from dagman.common.site import Site
-from stork.errors import NotFound, PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import NotFound, PermanentError, TransferError, TransientError
 from stork.protocols import new_driver, read_only_archive
 from stork.protocols.archives.index import ArchiveIndex, Member
 from stork.protocols.archives.seekable import LocalCopy, RangeFile, decompressor_for

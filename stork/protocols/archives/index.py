@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import IO, Any, NamedTuple
 
-from stork.errors import PermanentError
+from dagman.common.transfer_errors import PermanentError
 from stork.protocols.driver import FOLDER, Info
 
 _DEEPEST = 200

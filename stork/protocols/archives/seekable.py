@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, Any, ClassVar
 
-from stork.errors import NoSpace, TransientError
+from dagman.common.transfer_errors import NoSpace, TransientError
 from stork.protocols.driver import CHUNK, Chunks
 
 Fetch = Callable[[int, int], bytes]  # the bytes from a start up to an end

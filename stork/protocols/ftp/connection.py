@@ -11,7 +11,7 @@ from urllib.parse import quote
 import pycurl
 
 from dagman.common.site import Site
-from stork.errors import HostDown, NoSpace, PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import HostDown, NoSpace, PermanentError, TransferError, TransientError
 from stork.protocols.credentials import netrc_options
 from stork.protocols.driver import Chunks, ProtocolDriver
 from stork.protocols.web.curl import Curl

@@ -10,7 +10,7 @@ from functools import cached_property
 import pycurl
 
 from dagman.common.site import Site
-from stork.errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.driver import (
     FOLDER,
     Chunks,

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from dagman.common.site import Site
-from stork.errors import HostDown, NotFound, PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import HostDown, NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.driver import (
     CHUNK,
     FOLDER,

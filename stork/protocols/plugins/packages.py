@@ -7,7 +7,7 @@ import fsspec
 from fsspec.registry import known_implementations
 
 from dagman.common.problems import nearest
-from stork.errors import PermanentError
+from dagman.common.transfer_errors import PermanentError
 from stork.protocols import SCHEMES
 
 # Each extra of pyproject.toml: the module that it installs, and its schemes.

@@ -10,7 +10,7 @@ from typing import IO, Any
 from fsspec.callbacks import Callback
 
 from dagman.common.site import Site
-from stork.errors import HostDown, NotFound, PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import HostDown, NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.driver import (
     CHUNK,
     FOLDER,

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from dagman.common.site import Site
-from stork.errors import HostDown, NoSpace, NotFound, PermanentError, TransientError
+from dagman.common.transfer_errors import HostDown, NoSpace, NotFound, PermanentError, TransientError
 from stork.protocols.driver import cannot_rename
 from stork.protocols.plugins.generic import FsspecDriver
 from stork.urls import Url

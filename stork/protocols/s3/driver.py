@@ -10,7 +10,7 @@ from urllib.parse import quote
 from xml.etree.ElementTree import Element
 
 from dagman.common.site import Site
-from stork.errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.driver import (
     FOLDER,
     Chunks,

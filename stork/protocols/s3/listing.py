@@ -7,7 +7,7 @@ from datetime import datetime
 from urllib.parse import unquote_plus
 from xml.etree.ElementTree import Element
 
-from stork.errors import PermanentError, TransientError
+from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols.driver import FOLDER, Info
 from stork.protocols.web.http_client import BadXml
 

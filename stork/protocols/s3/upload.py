@@ -13,7 +13,7 @@ from html import escape
 from typing import IO, TYPE_CHECKING, NamedTuple, cast
 from xml.etree.ElementTree import Element
 
-from stork.errors import NotFound, PermanentError, TransientError
+from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
 from stork.protocols.driver import (
     CHUNK,
     Chunks,

@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 from functools import cached_property
 
 from dagman.common.site import Site
+from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
 from dagman.ssh.connection import Address, connection_to
-from stork.errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.driver import (
     CHUNK,
     Chunks,

@@ -9,7 +9,7 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
-from stork.errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.driver import Info
 from stork.protocols.net import Stream
 

@@ -12,7 +12,7 @@ from typing import IO, Any, cast
 import pycurl
 
 from dagman.common.site import Site
-from stork.errors import HostDown, PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import HostDown, PermanentError, TransferError, TransientError
 from stork.protocols.driver import CHUNK, Chunks, Cutter, ProtocolDriver
 from stork.protocols.web.curlrc import network_options, read_curlrc
 from stork.protocols.web.tls import tls_options

@@ -9,7 +9,7 @@ from typing import Any
 
 import pycurl
 
-from stork.errors import PermanentError
+from dagman.common.transfer_errors import PermanentError
 from stork.protocols.driver import reason_of
 
 _LINE = re.compile(r"""\s*(-[A-Za-z0-9]|(?:--)?[a-z][\w.-]*)[\s=:]*(?:"((?:[^"\\]|\\.)*)"|(\S*))""")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import quote
 
-from stork.errors import NotFound, PermanentError, TransientError
+from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
 from stork.protocols.driver import (
     CHUNK,
     Chunks,

@@ -13,7 +13,7 @@ from urllib.parse import quote
 import pycurl
 
 from dagman.common.site import Site
-from stork.errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.driver import Chunks, ProtocolDriver, seconds_of
 from stork.protocols.web.curl import Curl
 from stork.protocols.web.curlrc import network_options

@@ -8,7 +8,7 @@ from html import unescape
 from typing import NamedTuple
 from urllib.parse import quote
 
-from stork.errors import PermanentError
+from dagman.common.transfer_errors import PermanentError
 from stork.protocols.web.http_client import Response
 from stork.protocols.web.session import as_folder, resolve
 from stork.urls import Url

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 
 from dagman.common.site import Site
-from stork.errors import NotFound, PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.driver import (
     CHUNK,
     FOLDER,

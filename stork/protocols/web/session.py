@@ -8,7 +8,7 @@ from urllib.parse import quote, urljoin
 import pycurl
 
 from dagman.common.site import Site
-from stork.errors import PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import PermanentError, TransferError, TransientError
 from stork.protocols.credentials import environment_token, netrc_options, read_token
 from stork.protocols.driver import ProtocolDriver
 from stork.protocols.settings import WebSettings

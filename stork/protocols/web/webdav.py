@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from stork.errors import NotFound, PermanentError, TransientError
+from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
 from stork.protocols.driver import CHUNK, Chunks, Download, Info, not_a_file, source_changed
 from stork.protocols.web.driver import HttpDriver
 from stork.protocols.web.http_client import Response

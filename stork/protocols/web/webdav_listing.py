@@ -8,7 +8,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 from xml.etree.ElementTree import Element
 
-from stork.errors import NotFound, PermanentError, TransientError
+from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
 from stork.protocols.driver import FOLDER, Info, seconds_of
 from stork.protocols.web.http_client import Response
 

@@ -13,9 +13,9 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from dagman.common.problems import printable
+from dagman.common.transfer_errors import NoThread, PermanentError, TransferError
 from dagman.common.units import spell_size
 from dagman.condor import eventlog
-from stork.errors import NoThread, PermanentError, TransferError
 from stork.places import place_of
 from stork.scheduler.dispatcher import Holds
 from stork.scheduler.log import describe_fault

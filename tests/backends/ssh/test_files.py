@@ -18,8 +18,8 @@ from dagman._backends.worker.files import staging as depot
 from dagman._backends.worker.protocol import line
 from dagman._backends.worker.system import disks, processes
 from dagman.backend import Ended, HoldCode, Refused, Started, Stopped, Waiting
+from dagman.common.transfer_errors import PermanentError
 from dagman.job import Container, Supervision, Transfer
-from stork.errors import PermanentError
 
 
 @pytest.fixture

@@ -199,7 +199,10 @@ def test_a_scheduler_whose_package_is_replaced_goes_on_as_the_new_one(open_queue
     os.rename("lib", "old")
     install()
     # The new module needs something that the loaded ones lack.
-    for path, line in (("errors.py", "NEW = 1"), ("protocols/web.py", "from stork.errors import NEW")):
+    for path, line in (
+        ("errors.py", "NEW = 1"),
+        ("protocols/web.py", "from dagman.common.transfer_errors import NEW"),
+    ):
         with open(f"lib/stork/{path}", "a") as file:
             file.write(f"\n{line}\n")
     status = end_of(queue, queue.copy(web.offer("b"), "b"))

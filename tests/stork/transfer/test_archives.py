@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from stork.errors import NotFound, PermanentError, TransientError
+from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
 from stork.protocols import check_scheme, new_driver
 from stork.transfer import remove
 from stork.urls import Url

@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from stork.errors import HostDown, NotFound, PermanentError
+from dagman.common.transfer_errors import HostDown, NotFound, PermanentError
 from stork.transfer import free_space, remove, stat
 from stork.urls import Url
 from tests.stork.servers import PROTOCOLS

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stork.errors import Cancelled, HostDown, NoSpace, TransientError
+from dagman.common.transfer_errors import Cancelled, HostDown, NoSpace, TransientError
 from tests.stork.servers import Fault
 from tests.stork.transfer.copying import MIB, REMOTE, Transfer, content, copy, sha256
 from tests.waiting import until

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from stork.errors import HostDown, NotFound, PermanentError, TransientError
+from dagman.common.transfer_errors import HostDown, NotFound, PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.transfer import expand, remove
 from stork.urls import Url

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from stork.errors import Cancelled, NoSpace, PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import Cancelled, NoSpace, PermanentError, TransferError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import Info
 from stork.transfer import DriverCache, remove

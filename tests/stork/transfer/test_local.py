@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stork.errors import Cancelled, PermanentError
+from dagman.common.transfer_errors import Cancelled, PermanentError
 from stork.transfer import make_durable, parse_checksum, remove
 from stork.urls import Url
 from tests.stork.transfer.copying import Transfer, copy, copy_tree

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from stork.errors import NotFound, PermanentError, TransientError
+from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
 from stork.transfer import remove
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree

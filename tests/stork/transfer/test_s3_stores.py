@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from stork.errors import PermanentError, TransientError
+from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import Info
 from stork.transfer import stat

@@ -9,7 +9,7 @@ from contextlib import closing
 import paramiko
 import pytest
 
-from stork.errors import PermanentError, TransientError
+from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import Info
 from stork.protocols.sftp.wire import Ask, SftpSession

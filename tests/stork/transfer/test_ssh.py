@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from dagman.common.transfer_errors import PermanentError
 from dagman.ssh.connection import connection_to
-from stork.errors import PermanentError
 from stork.protocols.sftp import driver as sftp
 from stork.transfer import DriverCache
 from stork.urls import Url

@@ -9,10 +9,10 @@ from contextlib import closing
 
 import pytest
 
+from dagman.common.transfer_errors import PermanentError, TransientError
 from dagman.ssh import config as ssh_config
 from dagman.ssh.by_command import Child
 from dagman.ssh.connection import connection_to
-from stork.errors import PermanentError, TransientError
 from tests.backends.ssh.servers import Server, new_key, why_no_server
 from tests.waiting import until
 

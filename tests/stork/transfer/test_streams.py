@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from stork.errors import PermanentError, TransientError
+from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols import local
 from stork.protocols.driver import RangesRefused
 from stork.transfer import CopyOptions, FileCopy, attempt

@@ -6,7 +6,7 @@ from contextlib import closing, nullcontext
 
 import pytest
 
-from stork.errors import HostDown, NoSpace, NotFound, PermanentError, TransientError
+from dagman.common.transfer_errors import HostDown, NoSpace, NotFound, PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import RangesRefused
 from stork.transfer import DriverCache, expand, remove, stat

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from dagman.common.problems import InvalidInput
-from stork.errors import HostDown, PermanentError
+from dagman.common.transfer_errors import HostDown, PermanentError
 from stork.protocols.settings import check_tables
 from stork.transfer import DriverCache
 from stork.urls import Url

@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from stork.errors import PermanentError, TransientError
+from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.transfer import DriverCache, remove, stat
 from stork.urls import Url
 from tests.stork.transfer.copying import copy, copy_tree

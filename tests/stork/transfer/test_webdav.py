@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from stork.errors import PermanentError, TransientError
+from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.web import driver as web
 from stork.transfer import stat
