@@ -11,9 +11,9 @@ from dagman._backends.base.tasks import Tasks, ad_of_survey
 from dagman._backends.base.threaded import ThreadedBackend
 from dagman._backends.batch.canceller import Canceller
 from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Stage
-from dagman._backends.batch.slurm.commands import CommandThread, is_inherited
+from dagman._backends.batch.settings import SlurmSettings, read_settings
 from dagman._backends.batch.slurm.options import misspellings, request_of
-from dagman._backends.batch.slurm.settings import SlurmSettings, read_settings
+from dagman._backends.batch.slurm.replies import CommandThread, is_inherited
 from dagman._backends.batch.spool import Spool
 from dagman._backends.batch.submitter import Submitter
 from dagman._backends.batch.watcher import QueueWatcher

@@ -7,7 +7,7 @@ from functools import partial
 
 from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Stage
 from dagman._backends.batch.slurm import refusals
-from dagman._backends.batch.slurm.commands import Answer, CommandThread, RateLimit
+from dagman._backends.batch.slurm.replies import Answer, CommandThread, RateLimit
 from dagman.backend import Interrupted
 from dagman.common.problems import printable
 

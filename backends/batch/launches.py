@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from dagman._backends.batch.slurm.commands import QUEUED, QueueRow, SlurmCommands
+from dagman._backends.batch.settings import SlurmSettings
 from dagman._backends.batch.slurm.options import BatchRequest
-from dagman._backends.batch.slurm.settings import SlurmSettings
+from dagman._backends.batch.slurm.replies import QUEUED, QueueRow, SlurmCommands
 from dagman._backends.batch.spool import Batch, Spool
-from dagman._backends.worker.allocation import Evidence
+from dagman._backends.worker.batch.node import Evidence
 from dagman._backends.worker.protocol import Report, Task
 from dagman.backend import Ended, Event, Interrupted, Launch, Notice, Refused, Started, Stopped, Waiting
 

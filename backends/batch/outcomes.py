@@ -4,7 +4,7 @@ import time
 
 from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Last
 from dagman._backends.batch.slurm import verdicts
-from dagman._backends.worker.single import MEMORY_KILL
+from dagman._backends.worker.batch.single import MEMORY_KILL
 from dagman.backend import Ended, HoldCode, Interrupted, Refused, Stopped
 from dagman.common.problems import printable
 

@@ -27,9 +27,9 @@ from functools import cached_property
 from pathlib import Path
 
 from dagman._backends.base import bundle
-from dagman._backends.batch.slurm.settings import SlurmSettings
-from dagman._backends.worker import single
-from dagman._backends.worker.allocation import Evidence
+from dagman._backends.batch.settings import SlurmSettings
+from dagman._backends.worker.batch import single
+from dagman._backends.worker.batch.node import Evidence
 from dagman._backends.worker.job.scratch import end_of_file, last_lines, remove_tree
 from dagman._backends.worker.protocol import Config, Report, Task
 from dagman._backends.worker.system import disks

@@ -8,9 +8,9 @@ from functools import partial
 
 from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Stage, cannot_write
 from dagman._backends.batch.slurm import refusals
-from dagman._backends.batch.slurm.commands import TIMEOUT_SECONDS, Answer, CommandThread, RateLimit, job_id_in
 from dagman._backends.batch.slurm.options import BatchRequest
 from dagman._backends.batch.slurm.refusals import CommandFailure
+from dagman._backends.batch.slurm.replies import TIMEOUT_SECONDS, Answer, CommandThread, RateLimit, job_id_in
 from dagman._backends.batch.spool import Batch
 from dagman.backend import Refused
 from dagman.common.problems import printable

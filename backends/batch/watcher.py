@@ -8,8 +8,9 @@ from functools import partial
 from dagman._backends.base.tasks import event_of
 from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Last, Stage
 from dagman._backends.batch.outcomes import Outcomes, is_success
+from dagman._backends.batch.settings import SlurmSettings
 from dagman._backends.batch.slurm import refusals, verdicts
-from dagman._backends.batch.slurm.commands import (
+from dagman._backends.batch.slurm.replies import (
     CONFIG_QUERY,
     ENDS,
     QUEUE_QUERY,
@@ -21,7 +22,6 @@ from dagman._backends.batch.slurm.commands import (
     cluster_in,
     rows_in,
 )
-from dagman._backends.batch.slurm.settings import SlurmSettings
 from dagman.backend import Ended, Refused, Started
 from dagman.common.problems import InvalidInput, Problem, printable
 

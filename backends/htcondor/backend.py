@@ -19,7 +19,7 @@ from dagman._backends.htcondor.description import (
     why_unwritable,
 )
 from dagman._backends.htcondor.folder import CondorFolder
-from dagman._backends.htcondor.ledger import HELD, CondorLaunch, CondorLaunches
+from dagman._backends.htcondor.launches import HELD, CondorLaunch, CondorLaunches
 from dagman._backends.htcondor.log import Code, Record
 from dagman._backends.htcondor.schedd import (
     ORDERS,

@@ -14,7 +14,7 @@ def main() -> None:
         server.main(*arguments)
         os._exit(0)  # the manager is waiting, and there is nothing left to flush
     elif mode == "single":
-        from . import single
+        from .batch import single
 
         single.main(*arguments)
     elif mode == "relay":

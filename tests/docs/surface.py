@@ -16,7 +16,7 @@ import dagman.backend
 import dagman.job
 import stork
 from dagman._backends.base.host_settings import READERS
-from dagman._backends.batch.slurm import settings as slurm
+from dagman._backends.batch import settings as slurm
 from dagman._backends.htcondor import settings as htcondor
 from dagman._backends.ssh import settings as ssh
 from dagman.loading import config

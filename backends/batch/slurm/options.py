@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from dagman._backends.batch.settings import REQUESTS, SlurmSettings, minutes_of
 from dagman._backends.batch.slurm import gpus
-from dagman._backends.batch.slurm.settings import REQUESTS, SlurmSettings, minutes_of
 from dagman.common.problems import Problem, nearest
 from dagman.common.tables import read_table
 from dagman.common.units import parse_duration

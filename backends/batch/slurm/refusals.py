@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from dagman._backends.batch.slurm.commands import Answer
+from dagman._backends.batch.slurm.replies import Answer
 
 _SHORT_PATIENCE_POLLS, _LEAST_PATIENCE_SECONDS = 10, 40
 _LONG_PATIENCE_SECONDS = 24 * 3600

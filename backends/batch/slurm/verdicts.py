@@ -4,10 +4,10 @@ import re
 import time
 
 from dagman._backends.batch.launches import BatchLaunch, Last
-from dagman._backends.batch.slurm.commands import ENDS, QUEUED, QueueRow, SlurmCommands
+from dagman._backends.batch.settings import SlurmSettings
 from dagman._backends.batch.slurm.options import how_to_raise_time, why_not_request_memory
-from dagman._backends.batch.slurm.settings import SlurmSettings
-from dagman._backends.worker.allocation import Evidence, logged_cause
+from dagman._backends.batch.slurm.replies import ENDS, QUEUED, QueueRow, SlurmCommands
+from dagman._backends.worker.batch.node import Evidence, logged_cause
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Refused, Stopped
 from dagman.common.problems import printable
 

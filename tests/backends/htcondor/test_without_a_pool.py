@@ -16,7 +16,7 @@ from dagman._backends.htcondor import HTCondorBackend, holds
 from dagman._backends.htcondor import backend as htcondor
 from dagman._backends.htcondor.description import Submission, clusters_of, commands_of
 from dagman._backends.htcondor.folder import CondorFolder, note_process
-from dagman._backends.htcondor.ledger import CondorLaunch, CondorLaunches
+from dagman._backends.htcondor.launches import CondorLaunch, CondorLaunches
 from dagman._backends.htcondor.log import Log
 from dagman._backends.htcondor.schedd import TOOLS
 from dagman._backends.htcondor.settings import read_settings

@@ -12,7 +12,7 @@ import pytest
 
 from dagman._backends import worker
 from dagman._backends.base import bundle
-from dagman._backends.worker import single
+from dagman._backends.worker.batch import single
 from dagman._backends.worker.protocol import LAST, Config, Encoder, Shape, Task, line
 
 # Found at import, before the tests are given another home folder.

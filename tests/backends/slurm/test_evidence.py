@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from dagman._backends.worker import allocation
+from dagman._backends.worker.batch import node
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Refused, Started, Stopped
 from dagman.job import Resources, Transfer
 from tests.waiting import until
@@ -196,14 +196,14 @@ def test_kills_are_counted_in_either_version_of_control_groups(tmp_path, members
     path.parent.mkdir(parents=True)
     for folder in (path.parent, *path.parents[:3]):
         (folder / path.name).write_text("oom_kill_disable 0\noom 9\noom_kill 2\n")
-    kills = allocation.CgroupMemoryKills("7", str(tmp_path))
+    kills = node.CgroupMemoryKills("7", str(tmp_path))
     assert (kills.is_own, kills.since_start()) == (is_own, 0)
     path.write_text("oom_kill 3\noom_group_kill 5\n")
     assert kills.since_start() == 1
 
 
 def test_a_kernel_that_counts_no_kills_vouches_for_nothing(tmp_path):
-    kills = allocation.CgroupMemoryKills("7", str(tmp_path))
+    kills = node.CgroupMemoryKills("7", str(tmp_path))
     assert (kills.is_own, kills.since_start()) == (False, 0)
 
 

@@ -222,7 +222,7 @@ def test_records_that_the_file_system_shows_late_are_waited_for(slurm, monkeypat
     assert driver.wait_for(launch, Ended).code == 3
 
 
-@pytest.mark.parametrize("reader", ["batch.spool.Spool.record_names", "worker.single.read_reports"])
+@pytest.mark.parametrize("reader", ["batch.spool.Spool.record_names", "worker.batch.single.read_reports"])
 def test_no_job_is_given_up_while_its_records_cannot_be_read(slurm, calls, cluster, monkeypatch, reader):
     def stale(*_, **__):
         raise OSError(errno.ESTALE, "Stale file handle")

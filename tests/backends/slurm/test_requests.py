@@ -3,10 +3,10 @@
 import pytest
 
 from dagman._backends.batch.backend import SlurmBackend
+from dagman._backends.batch.settings import read_settings
 from dagman._backends.batch.slurm import refusals, verdicts
-from dagman._backends.batch.slurm.commands import Answer, QueueRow, RateLimit, cluster_in, job_id_in, rows_in
 from dagman._backends.batch.slurm.options import how_to_raise_time, request_of, why_not_request_memory
-from dagman._backends.batch.slurm.settings import read_settings
+from dagman._backends.batch.slurm.replies import Answer, QueueRow, RateLimit, cluster_in, job_id_in, rows_in
 from dagman.backend import Context, Launch, Refused
 from dagman.common.problems import InvalidInput
 from dagman.job import Container, Job, Resources, Supervision

@@ -10,14 +10,12 @@ import time
 from contextlib import suppress
 from typing import Sequence
 
-from . import allocation, steps
-from .allocation import CgroupMemoryKills, Evidence
-from .files.transfer import Sandbox
-from .job.execution import Execution
-from .job.program import SHORTAGES
-from .job.runner import Runner
-from .job.scratch import Tail, end_of_file
-from .protocol import (
+from ..files.transfer import Sandbox
+from ..job.execution import Execution
+from ..job.program import SHORTAGES
+from ..job.runner import Runner
+from ..job.scratch import Tail, end_of_file
+from ..protocol import (
     CANNOT_START,
     MEMORY_SUBCODE,
     OUT_OF_RESOURCES,
@@ -29,8 +27,10 @@ from .protocol import (
     Shape,
     Task,
 )
-from .system import disks, gpus
-from .system.machine import scratch_base
+from ..system import disks, gpus
+from ..system.machine import scratch_base
+from . import node, steps
+from .node import CgroupMemoryKills, Evidence
 
 MEMORY_KILL = "one of its processes was killed for using too much memory"
 
@@ -94,10 +94,10 @@ class Single(Runner):
         self._signals: set[int] = set()
         for number in (signal.SIGTERM, signal.SIGCONT):
             signal.signal(number, lambda number, _: self._signals.add(number))
-        self.gpu_variables = allocation.gpu_variables(os.environ)
-        if allocation.has_other_nodes(os.environ):  # where the tasks of srun would find no scratch folder
+        self.gpu_variables = node.gpu_variables(os.environ)
+        if node.has_other_nodes(os.environ):  # where the tasks of srun would find no scratch folder
             self.temporary_folder = scratch_base(None)
-        cards = allocation.host_gpus() if task.shape.image else allocation.visible_gpus(os.environ)
+        cards = node.host_gpus() if task.shape.image else node.visible_gpus(os.environ)
         self._execution = Execution(self, task, cards)
 
     def run(self, task_file: str) -> None:
@@ -108,7 +108,7 @@ class Single(Runner):
         # A manager that has given the task up removes its file first, and its own claim after that.
         with open(task_file, "rb"):
             pass
-        if (given := len(allocation.visible_gpus(os.environ))) < task.shape.gpus:
+        if (given := len(node.visible_gpus(os.environ))) < task.shape.gpus:
             shortfall = (
                 f"Slurm gave it {given} of the {task.shape.gpus} GPUs that it asked for on {self.host}"
             )
@@ -127,7 +127,7 @@ class Single(Runner):
     def verdict_at_exit(self) -> Hold | tuple[str, str] | None:
         time.sleep(_LATE_SIGNAL_SECONDS)
         log = end_of_file(self._log).decode(errors="replace")
-        cause = allocation.logged_cause(allocation.own_lines(log, os.environ))
+        cause = node.logged_cause(node.own_lines(log, os.environ))
         kills = self._memory_kills.since_start()
         if cause == "OUT_OF_MEMORY" or (kills and self._memory_kills.is_own) or self._has_lost_a_step():
             return _memory_hold()
@@ -137,7 +137,7 @@ class Single(Runner):
         has_signs = bool(kills) or signal.SIGCONT in self._signals or "error: " in log
         self._evidence = Evidence(
             counts_memory_kills=self._memory_kills.is_own,
-            needs_slurms_word=has_signs or allocation.has_other_nodes(os.environ),
+            needs_slurms_word=has_signs or node.has_other_nodes(os.environ),
             log_was_clean=True,
         )
         return None

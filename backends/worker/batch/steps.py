@@ -11,9 +11,9 @@ import re
 from contextlib import suppress
 from typing import Iterable, Mapping
 
-from .allocation import own_ids
-from .job.scratch import Tail
-from .system.loop import Loop
+from ..job.scratch import Tail
+from ..system.loop import Loop
+from .node import own_ids
 
 _SEARCHED_BYTES = 64 << 20  # at the end of each stream's file
 _PIECE_BYTES = 1 << 20

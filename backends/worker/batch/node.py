@@ -8,7 +8,7 @@ import select
 from contextlib import suppress
 from typing import Mapping, NamedTuple
 
-from .system import gpus
+from ..system import gpus
 
 #: What slurmstepd writes to a job's log, by the job state that it stands for. The first that matches counts.
 LOGGED_CAUSES = {

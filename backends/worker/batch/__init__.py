@@ -1,0 +1,1 @@
+"""The worker as a batch job: one task, on a node of any batch system."""
