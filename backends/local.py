@@ -10,12 +10,13 @@ from functools import cached_property
 
 from dagman._backends.base.host_settings import gpu_ids, read_host_settings
 from dagman._backends.base.job_urls import url_problems
-from dagman._backends.base.tasks import Tasks, ad_of_survey, event_of
+from dagman._backends.base.tasks import Tasks, ad_of_survey, event_of, report_of
 from dagman._backends.worker.client import recovery
 from dagman._backends.worker.client.pool_client import PoolClient
 from dagman._backends.worker.job import containers
 from dagman._backends.worker.pool.records import NewerRecords
-from dagman._backends.worker.protocol import LAST, Config, Task
+from dagman._backends.worker.protocol import Config, Task
+from dagman._backends.worker.reports import LAST
 from dagman._backends.worker.system import disks, machine
 from dagman.backend import Backend, Context, Event, Launch, Refused, Stopped
 from dagman.common.problems import InvalidInput, Place, Problem
@@ -66,7 +67,7 @@ class LocalBackend(Backend):
             if isinstance(outcome, Task):
                 tasks.append(outcome)
             else:
-                self._client.end([type(outcome).__name__.lower(), *outcome])
+                self._client.end(report_of(outcome))
         if tasks:
             with _reading_records():
                 self._client.run(tasks)
@@ -87,7 +88,7 @@ class LocalBackend(Backend):
     def events(self) -> list[Event]:
         reports = self._client.receive()
         with self._lock:
-            self._unsynced += [report[2] for report in reports if report[0] in LAST]
+            self._unsynced += [report.tag for report in reports if isinstance(report, LAST)]
             to_forget, self._to_forget = self._to_forget, []
         if to_forget:
             self._client.forget(to_forget)

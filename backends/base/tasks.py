@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dagman._backends.base.hooks import NO_HOOKS, Hooks, hooks_of, why_unreadable
-from dagman._backends.worker.protocol import Report, Shape, Task
+from dagman._backends.worker import reports
+from dagman._backends.worker.protocol import Shape, Task
 from dagman.backend import (
     Context,
     Ended,
@@ -27,19 +28,24 @@ from dagman.matching import UnsettledMacro, machine_ad, mismatch, settle, slot_a
 
 UNIVERSES = ("vanilla", "local", "scheduler", "script")
 _SHAPES_KEPT = 256
-_EVENTS: dict[str, Callable[..., Event]] = {
-    "started": Started,
-    "ended": Ended,
-    "stopped": Stopped,
-    "interrupted": Interrupted,
-    "refused": Refused,
-    "waiting": Waiting,
-    "progress": Progress,
+_EVENTS: dict[type, Callable[..., Event]] = {
+    reports.StartedReport: Started,
+    reports.EndedReport: Ended,
+    reports.StoppedReport: Stopped,
+    reports.InterruptedReport: Interrupted,
+    reports.RefusedReport: Refused,
+    reports.WaitingReport: Waiting,
+    reports.ProgressReport: Progress,
 }
 
 
-def event_of(report: Report) -> Event:
-    return _EVENTS[report[0]](*report[1:])
+def event_of(report: reports.Report) -> Event:
+    return _EVENTS[type(report)](*report)
+
+
+def report_of(last: Ended | Stopped | Interrupted | Refused) -> reports.Report:
+    """For a launch that ends on the manager's side, and is put on record as if the worker had told it."""
+    return reports.from_message((type(last).__name__.lower(), *last))
 
 
 def ad_of_survey(survey: Mapping[str, Any], gpus: int, attributes: Mapping[str, str] = NOTHING) -> Ad:

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from dagman._backends.base.tasks import report_of
 from dagman._backends.batch.settings import SlurmSettings
 from dagman._backends.batch.slurm.options import BatchRequest
 from dagman._backends.batch.slurm.replies import QUEUED, QueueRow, SlurmCommands
 from dagman._backends.batch.spool import Batch, Spool
 from dagman._backends.worker.batch.node import Evidence
-from dagman._backends.worker.protocol import Report, Task
+from dagman._backends.worker.protocol import Task
+from dagman._backends.worker.reports import Report
 from dagman.backend import Ended, Event, Interrupted, Launch, Notice, Refused, Started, Stopped, Waiting
 
 Last = Ended | Stopped | Interrupted | Refused
@@ -157,7 +159,7 @@ class BatchLaunches:
             return False
         if ticket.batch:
             try:
-                if not self.spool.rule_out([type(last).__name__.lower(), *last]):
+                if not self.spool.rule_out(report_of(last)):
                     ticket.note_begun(time.monotonic())
                     return False
             except OSError as error:

@@ -31,7 +31,8 @@ from dagman._backends.batch.settings import SlurmSettings
 from dagman._backends.worker.batch import single
 from dagman._backends.worker.batch.node import Evidence
 from dagman._backends.worker.job.scratch import end_of_file, last_lines, remove_tree
-from dagman._backends.worker.protocol import Config, Report, Task
+from dagman._backends.worker.protocol import Config, Task
+from dagman._backends.worker.reports import Report
 from dagman._backends.worker.system import disks
 from dagman.backend import Context
 from dagman.common.problems import InvalidInput, Place, Problem
@@ -136,7 +137,7 @@ class Spool:
         """Make sure that a launch never begins, and leave this as its last report. False if it has begun.
         The file server decides this, so no cache can mislead us."""
         self._records.mkdir(parents=True, exist_ok=True)
-        return single.claim(str(self._records), last[2], last)
+        return single.claim(str(self._records), last.tag, last)
 
     def note_cancel(self, tag: str) -> None:
         with suppress(OSError):

@@ -22,6 +22,7 @@ from dagman._backends.batch.slurm.replies import (
     cluster_in,
     rows_in,
 )
+from dagman._backends.worker.reports import WaitingReport
 from dagman.backend import Ended, Refused, Started
 from dagman.common.problems import InvalidInput, Problem, printable
 
@@ -123,17 +124,17 @@ class QueueWatcher:
             report = self._spool.latest(tag, "started")
             if report or isinstance(ticket.result, Ended):
                 ticket.is_announced, ticket.waiting = True, ""
-                began = report[1] if report else claim.time
+                began = report.time if report else claim.time
                 tickets.emit(Started(began, tag, claim.host, ticket.job_id or claim.backend_id))
                 tickets.tell_waiting(ticket, "")  # of a cancel that is under way
         if ticket.result:
             return
         if (
             f"{tag}.waiting" in names
-            and (report := self._spool.latest(tag, "waiting"))
-            and report[3] != ticket.shortage
+            and isinstance(report := self._spool.latest(tag, "waiting"), WaitingReport)
+            and report.reason != ticket.shortage
         ):
-            ticket.shortage = report[3]
+            ticket.shortage = report.reason
             tickets.tell_waiting(ticket, ticket.shortage)
         if (
             f"{tag}.progress" in names

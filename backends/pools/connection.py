@@ -10,7 +10,8 @@ from typing import Any, Protocol
 from dagman._backends.pools.link import Link, News
 from dagman._backends.ssh.session import SshSession
 from dagman._backends.worker.client.relay import ALIVE_SECONDS
-from dagman._backends.worker.protocol import Report, Task, line
+from dagman._backends.worker.protocol import Task, line
+from dagman._backends.worker.reports import Report
 from dagman.common.units import spell_duration
 from stork.errors import HostDown, PermanentError, TransferError
 

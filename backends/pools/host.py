@@ -16,7 +16,8 @@ from dagman._backends.pools.room import Room
 from dagman._backends.pools.staging import HostStaging, Last
 from dagman._backends.ssh.session import SshSession
 from dagman._backends.ssh.settings import Target
-from dagman._backends.worker.protocol import LAST, Report, Task
+from dagman._backends.worker.protocol import Task
+from dagman._backends.worker.reports import LAST, EndedReport, Report
 from dagman.backend import (
     Context,
     Ended,
@@ -265,16 +266,15 @@ class Host:
     def reported(self, reports: list[Report]) -> None:
         now, strays = time.monotonic(), []
         _look_again(
-            {self.placed[each[2]].launch.job.folder for each in reports if self._ended_in_place(each)}
+            {self.placed[each.tag].launch.job.folder for each in reports if self._ended_in_place(each)}
         )
         for report in reports:
-            placed = self.placed.get(report[2])
-            if not placed and report[0] in LAST:
-                strays.append(report[2])  # told again, as it was being forgotten
+            placed = self.placed.get(report.tag)
+            if not placed and isinstance(report, LAST):
+                strays.append(report.tag)  # told again, as it was being forgotten
             if not placed or placed.is_reported:
                 continue
-            report[1] += self._skew
-            event = event_of(report)
+            event = event_of(report._replace(time=report.time + self._skew) if self._skew else report)
             if isinstance(event, Last):
                 self._take_last(placed, event, now)
             elif not isinstance(event, Started):
@@ -286,7 +286,11 @@ class Host:
         self._say("forget", strays)
 
     def _ended_in_place(self, report: Report) -> bool:
-        return report[0] == "ended" and report[2] in self.placed and not self.placed[report[2]].travels
+        return (
+            isinstance(report, EndedReport)
+            and report.tag in self.placed
+            and not self.placed[report.tag].travels
+        )
 
     def _take_last(self, placed: Placed, event: Last, now: float) -> None:
         self._release(placed)

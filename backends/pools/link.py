@@ -9,7 +9,8 @@ from typing import Any
 
 from dagman._backends.ssh.session import SshSession, out_of_resources
 from dagman._backends.worker.files.staging import Broken
-from dagman._backends.worker.protocol import Encoder, Report
+from dagman._backends.worker.protocol import Encoder
+from dagman._backends.worker.reports import Report, from_message
 from stork.errors import HostDown, TransferError
 
 # What a link tells, from its own thread: the host's facts once, then reports, and in the end a fault.
@@ -55,9 +56,9 @@ class Link:
             threading.Thread(target=self._write, daemon=True).start()
             self._tell(self, facts)
             while True:
-                reports = session.wire.hear_many()
+                messages = session.wire.hear_many()
                 self.heard_at = time.monotonic()
-                self._tell(self, [report for report in reports if report[0] != "alive"])
+                self._tell(self, [from_message(message) for message in messages if message != ["alive"]])
         except TransferError as error:
             self._tell(self, error)
         except (RuntimeError, OSError, MemoryError) as error:

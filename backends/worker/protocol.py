@@ -1,14 +1,13 @@
-"""Tasks and reports, and how they travel: one JSON list to a line."""
+"""Tasks, and how they and all other messages travel: one JSON list to a line."""
 
 from __future__ import annotations
 
 import json
-from typing import Any, Iterable, List, NamedTuple, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
+
+from .reports import Report, to_message
 
 VERSION = 2  # of the messages and of the records
-
-Report = List[Any]
-LAST = frozenset(("ended", "stopped", "interrupted", "refused"))
 
 # HTCondor's values of HoldReasonCode.
 CANNOT_START = 6
@@ -108,15 +107,16 @@ class Task(NamedTuple):
     ready_at: float = 0  # as in `Launch`; given only with a sandbox
 
 
-# What `json.dumps` builds anew at each call, which takes longer than encoding a report does.
-_encode = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
-    None, None, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
-)
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode
 
 
 def line(message: Sequence[Any]) -> bytes:
-    return ("".join(_encode(message, 0)) + "\n").encode()
+    return (_encode(message) + "\n").encode()
+
+
+def report_line(report: Report) -> bytes:
+    return line(to_message(report))
 
 
 class LineSplitter:

@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from typing import Sequence
+from typing import Any, Sequence
 
 from ..files.transfer import Sandbox
 from ..job.execution import Execution
@@ -23,10 +23,10 @@ from ..protocol import (
     VERSION,
     Config,
     Hold,
-    Report,
     Shape,
     Task,
 )
+from ..reports import EndedReport, LastReport, Report, StartedReport, StoppedReport, from_message, to_message
 from ..system import disks, gpus
 from ..system.machine import scratch_base
 from . import node, steps
@@ -53,9 +53,8 @@ def read_reports(folder: str, tag: str) -> list[Report]:
     and those of a later version raise ValueError."""
     # In this order, a result never comes without its start.
     result, start = (_read(_record_path(folder, tag, kind)) for kind in ("result", "start"))
-    if result:
-        return [start[0] if start else ["started", result[0][1], tag, "", ""], result[0]]
-    return start[:1]
+    reports = [from_message(stored[0]) for stored in (start, result) if stored]
+    return [StartedReport(reports[0].time, tag), *reports] if result and not start else reports
 
 
 def read_evidence(folder: str, tag: str) -> Evidence:
@@ -67,7 +66,7 @@ def read_latest(folder: str, tag: str, kind: str) -> Report | None:
     """The latest report of a kind that is not a last one. `started` tells that the program itself began."""
     with suppress(OSError, ValueError):
         stored = _read(_record_path(folder, tag, kind))
-        return stored[0] if stored else None
+        return from_message(stored[0]) if stored else None
     return None
 
 
@@ -75,7 +74,7 @@ def claim(folder: str, tag: str, report: Report) -> bool:
     """Write the task's start record, unless there is one. Only one caller can win, on NFS too. A manager may do
     this to make sure that a task never runs."""
     try:
-        _create(_record_path(folder, tag, "start"), [report])
+        _create(_record_path(folder, tag, "start"), [to_message(report)])
     except FileExistsError:
         return False
     return True
@@ -87,7 +86,7 @@ class Single(Runner):
         self._folder = folder
         self._log = log
         self._job_id = os.environ.get("SLURM_JOB_ID", "")
-        self._result: Report | None = None
+        self._result: LastReport | None = None
         self._memory_kills = CgroupMemoryKills(self._job_id)
         self._step_report = steps.report_pattern(os.environ)
         self._evidence = Evidence()
@@ -102,7 +101,7 @@ class Single(Runner):
 
     def run(self, task_file: str) -> None:
         task = self._execution.task
-        if not claim(self._folder, task.tag, ["started", time.time(), task.tag, self.host, self._job_id]):
+        if not claim(self._folder, task.tag, StartedReport(time.time(), task.tag, self.host, self._job_id)):
             sys.exit(f"dagman: {task.tag} has been started before, and is not run again")
         disks.sync_name(_record_path(self._folder, task.tag, "start"))
         # A manager that has given the task up removes its file first, and its own claim after that.
@@ -143,10 +142,11 @@ class Single(Runner):
         return None
 
     def report(self, report: Report) -> None:
+        message = to_message(report)
         with suppress(OSError):
-            _replace(_record_path(self._folder, report[2], report[0]), [report], durable=False)
+            _replace(_record_path(self._folder, report.tag, kind=message[0]), [message], durable=False)
 
-    def concluded(self, execution: Execution, report: Report) -> None:
+    def concluded(self, execution: Execution, report: LastReport) -> None:
         self._result = report
 
     def terminate(self) -> None:
@@ -183,23 +183,23 @@ class Single(Runner):
             else:
                 self.loop.after(_MEMORY_CHECK_SECONDS, self._watch_memory)
 
-    def _with_files_on_disk(self, result: Report) -> Report:
+    def _with_files_on_disk(self, result: LastReport) -> LastReport:
         task = self._execution.task
-        if result[0] == "ended":
+        if isinstance(result, EndedReport):
             paths = [task.output, task.error, *(target for _, target in task.shape.remaps)]
             folders = [os.path.dirname(os.path.join(task.shape.folder, path)) for path in paths if path]
             try:
                 disks.sync([task.shape.folder, self._folder, *folders], local_disks=False)
             except OSError as error:
                 reason = f"its files did not reach the disk of {error.filename}: {error.strerror}"
-                return ["stopped", time.time(), task.tag, OUTPUT_TRANSFER, reason, error.errno]
+                return StoppedReport(time.time(), task.tag, OUTPUT_TRANSFER, reason, error.errno or 0)
         return result
 
-    def _write_result(self, result: Report) -> None:
-        path = _record_path(self._folder, result[2], "result")
+    def _write_result(self, result: LastReport) -> None:
+        path = _record_path(self._folder, result.tag, "result")
         while True:
             try:
-                _replace(path, [result, self._evidence], durable=True)
+                _replace(path, [to_message(result), self._evidence], durable=True)
                 return
             except OSError as error:
                 if error.errno not in SHORTAGES:
@@ -254,11 +254,11 @@ def _record_path(folder: str, tag: str, kind: str) -> str:
     return os.path.join(folder, f"{tag}.{kind}")
 
 
-def _read(path: str) -> Report:
+def _read(path: str) -> list[Any]:
     """What follows the version. Nothing if there is no such record, or if it is not whole."""
     try:
         with open(path, "rb") as file:
-            stored: Report = json.loads(file.read())
+            stored: list[Any] = json.loads(file.read())
     except (FileNotFoundError, ValueError):
         return []
     if stored[0] > VERSION:
@@ -266,7 +266,7 @@ def _read(path: str) -> Report:
     return stored[1:]
 
 
-def _create(path: str, fields: Report, durable: bool = False) -> None:
+def _create(path: str, fields: Sequence[object], durable: bool = False) -> None:
     """For the user alone, as a report can quote the job's stderr."""
     data = json.dumps([VERSION, *fields]).encode()
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -282,7 +282,7 @@ def _create(path: str, fields: Report, durable: bool = False) -> None:
         raise
 
 
-def _replace(path: str, fields: Report, durable: bool) -> None:
+def _replace(path: str, fields: Sequence[object], durable: bool) -> None:
     draft = f"{path}.{os.urandom(4).hex()}.part"
     _create(draft, fields, durable)
     os.replace(draft, path)

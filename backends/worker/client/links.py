@@ -13,7 +13,8 @@ from ..job.scratch import remove_tree
 from ..pool import records
 from ..pool.channel import PoolChannel
 from ..pool.records import Records
-from ..protocol import VERSION, Encoder, Report, line
+from ..protocol import VERSION, Encoder, line
+from ..reports import Report, UnknownReport
 from ..system import processes
 from ..system.machine import scratch_base
 
@@ -59,13 +60,15 @@ class Followed:
         return Records(self.path)
 
     def news(self, found: Records) -> list[Report]:
-        reports = [found.started[tag] for tag in self.tags.intersection(found.started) - self._started]
-        self._started.update(report[2] for report in reports)
+        reports: list[Report] = [
+            found.started[tag] for tag in self.tags.intersection(found.started) - self._started
+        ]
+        self._started.update(report.tag for report in reports)
         for tag in self.tags & (found.last.keys() | found.unknown):
             if found.is_unsynced(tag):
                 continue  # the pool syncs at its next heartbeat
             self.tags.remove(tag)
-            reports.append(found.last.get(tag) or ["unknown", time.time(), tag])
+            reports.append(found.last.get(tag) or UnknownReport(time.time(), tag))
         return reports
 
     def is_over(self, found: Records) -> bool:

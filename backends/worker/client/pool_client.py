@@ -16,7 +16,16 @@ from typing import Callable, Iterable, Sequence
 
 from ..pool import records
 from ..pool.records import Records
-from ..protocol import LAST, Config, Report, Task, line
+from ..protocol import Config, Task, line
+from ..reports import (
+    LAST,
+    InterruptedReport,
+    RefusedReport,
+    Report,
+    UnknownReport,
+    WaitingReport,
+    from_message,
+)
 from . import links, recovery
 from .links import Attached, Followed
 
@@ -71,7 +80,7 @@ class PoolClient:
             for tag in asked:
                 self._asked[tag] += 1
             self._ask(found, asked)
-        self._tell(["unknown", time.time(), tag] for tag in tags)
+        self._tell(UnknownReport(time.time(), tag) for tag in tags)
 
     def start_pool(self) -> None:
         """It then loads while the first tasks are being made."""
@@ -86,7 +95,7 @@ class PoolClient:
 
     def end(self, report: Report) -> None:
         """Have `receive` give this last report, of a task that goes to no pool."""
-        self._asked[report[2]] = 1
+        self._asked[report.tag] = 1
         self._tell([report])
 
     def cancel(self, tags: Sequence[str]) -> None:
@@ -99,7 +108,7 @@ class PoolClient:
         unplaced = set(tags).intersection(task.tag for task in self._unplaced)
         if unplaced:
             self._unplaced = [task for task in self._unplaced if task.tag not in unplaced]
-            self._tell(["interrupted", time.time(), tag, how, ""] for tag in unplaced)
+            self._tell(InterruptedReport(time.time(), tag, how) for tag in unplaced)
         message = line((kind, list(tags)))
         self._send(message)
         for followed in self._followed:
@@ -165,7 +174,7 @@ class PoolClient:
                 return
         assert self._pool
         if self._unplaced:
-            self._tell(["waiting", time.time(), task.tag, ""] for task in self._unplaced)
+            self._tell(WaitingReport(time.time(), task.tag, "") for task in self._unplaced)
             tasks, self._unplaced = [*self._unplaced, *tasks], []
         self._pool.tags.update([task.tag for task in tasks])
         self._send(self._pool.encoder.encode(tasks))
@@ -179,12 +188,12 @@ class PoolClient:
         if error.errno in _FULL_DISK or (
             is_short and time.monotonic() < self._unplaced_since + _SHORTAGE_SECONDS
         ):
-            self._tell(["waiting", time.time(), task.tag, reason] for task in tasks)
+            self._tell(WaitingReport(time.time(), task.tag, reason) for task in tasks)
             self._poll_later()
             return
         if is_short:
             reason += '. End other programs of yours, or raise the limits that "ulimit -a" shows'
-        self._tell(["refused", time.time(), task.tag, reason] for task in self._unplaced)
+        self._tell(RefusedReport(time.time(), task.tag, reason) for task in self._unplaced)
         self._unplaced = []
 
     def _use(self, pool: Attached) -> None:
@@ -205,14 +214,15 @@ class PoolClient:
             self._selector.modify(channel.fileno, selectors.EVENT_READ | writing)
 
     def _read(self, pool: Attached) -> None:
-        reports = pool.channel.read() or []
+        messages = pool.channel.read() or []
         if pool.adopting:
-            kinds = [report[0] for report in reports]
+            kinds = [kind for kind, *_ in messages]
             pool.adopting = "adopted" not in kinds
-            reports = [] if pool.adopting else reports[kinds.index("adopted") + 1 :]
+            messages = [] if pool.adopting else messages[kinds.index("adopted") + 1 :]
+        reports = [from_message(message) for message in messages]
         for report in reports:
-            if report[0] in LAST or report[0] == "unknown":
-                pool.tags.discard(report[2])
+            if isinstance(report, (*LAST, UnknownReport)):
+                pool.tags.discard(report.tag)
         self._take(reports)
         if pool.channel.ended:
             self._selector.unregister(pool.channel.fileno)
@@ -225,15 +235,15 @@ class PoolClient:
     def _take(self, reports: Iterable[Report]) -> None:
         asked = self._asked
         for report in reports:
-            kind, tag = report[0], report[2]
+            tag = report.tag
             if tag not in asked:
                 continue
-            if kind == "unknown":
+            if isinstance(report, UnknownReport):
                 asked[tag] -= 1
                 if asked[tag]:
                     continue
-                report = ["interrupted", report[1], tag, "unsent", ""]
-            if report[0] in LAST:
+                report = InterruptedReport(report.time, tag, "unsent")
+            if isinstance(report, LAST):
                 del asked[tag]
                 self._unforgotten.add(tag)
             self._reports.append(report)
@@ -258,7 +268,7 @@ class PoolClient:
             self._followed.append(followed)
             self._soon(self._poll)
             reason = f"following the pool on {followed.host} through its records"
-            self._tell(["waiting", time.time(), tag, reason] for tag in tags if tag not in found.started)
+            self._tell(WaitingReport(time.time(), tag, reason) for tag in tags if tag not in found.started)
         else:
             self._settle(found.path, set(tags))
 
@@ -270,7 +280,7 @@ class PoolClient:
             self._soon(lambda: done(reports))
 
         def done(reports: list[Report]) -> None:
-            needed.difference_update(report[2] for report in reports if report[0] == "unknown")
+            needed.difference_update(report.tag for report in reports if isinstance(report, UnknownReport))
             needed.discard("")
             self._take(reports)
             self._keep_while_needed(path, needed)

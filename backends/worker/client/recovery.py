@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import time
 from contextlib import suppress
-from typing import Iterable
+from typing import Iterable, Sequence
 
 from ..job import containers
 from ..job.scratch import end_of_file, last_lines, remove_tree
 from ..pool import records
 from ..pool.records import Records
-from ..protocol import VERSION, Report, line
+from ..protocol import VERSION, line
+from ..reports import InterruptedReport, RefusedReport, Report, UnknownReport, to_message
 from ..system import disks, processes
 from .links import is_alive, is_here, reap
 
@@ -69,7 +70,9 @@ def settle(path: str, tags: Iterable[str], child: int) -> list[Report]:
             _end_processes(found)
     was_cut = _may_have_lost_power(found)
     if crash and not found.begun:  # the next pool would fare no better
-        reports = [["refused", time.time(), tag, f"the pool does not start: {crash}"] for tag in tags]
+        reports: list[Report] = [
+            RefusedReport(time.time(), tag, f"the pool does not start: {crash}") for tag in tags
+        ]
     else:
         if was_cut:
             found.last = {tag: last for tag, last in found.last.items() if not found.is_unsynced(tag)}
@@ -91,10 +94,10 @@ def settle(path: str, tags: Iterable[str], child: int) -> list[Report]:
 
 def _close_records(found: Records, reports: list[Report]) -> None:
     """Leave only these verdicts. A later client, asking after a task of a newer pool, would be told that it is lost."""
-    kept = [
+    kept: list[Sequence[object]] = [
         [records.FORMAT, VERSION, found.header],
         *(["folder", 0, folder] for folder in found.folders),
-        *reports,
+        *map(to_message, reports),
         ["closed", time.time()],
     ]
     with suppress(OSError):
@@ -110,8 +113,8 @@ def _reports(found: Records, tag: str, complete: bool, cause: str) -> list[Repor
     if tag in found.last:
         return [*started, found.last[tag]]
     if tag in found.begun or not (complete or tag in found.unknown):
-        return [*started, ["interrupted", time.time(), tag, "lost", cause]]
-    return [["unknown", time.time(), tag]]
+        return [*started, InterruptedReport(time.time(), tag, "lost", cause)]
+    return [UnknownReport(time.time(), tag)]
 
 
 def _cause(found: Records, here: bool, is_intact: bool) -> str:
@@ -136,10 +139,9 @@ def _end_processes(found: Records) -> None:
     bears the task's mark, or is both in the pool's session and in a group that the task had or was making."""
     lost = {tag: begun for tag, begun in found.begun.items() if tag not in found.last}
     marks = {f"{found.header['name']}-{tag}" for tag in lost}
-    steps = [record for begun in lost.values() for record in begun]
-    groups = {int(found.started[tag][4]) for tag in lost if tag in found.started}
-    groups.update(record[3] for record in steps if record[0] == "helper")
-    unnamed = [begun[-1][1] for tag, begun in lost.items() if tag not in found.started or len(begun) > 1]
+    groups = {int(found.started[tag].backend_id) for tag in lost if tag in found.started}
+    groups.update(spawn.helper for begun in lost.values() for spawn in begun if spawn.helper)
+    unnamed = [begun[-1].time for tag, begun in lost.items() if tag not in found.started or len(begun) > 1]
 
     def roots(table: list[processes.Process]) -> list[int]:
         session = found.pid if all(process.pid != found.pid for process in table) else None
@@ -156,5 +158,6 @@ def _end_processes(found: Records) -> None:
 
     if lost:
         processes.kill_families(roots, _PATIENCE_SECONDS)
-    for tag, runtime in {(record[2], record[3]) for record in steps if record[0] == "begin" and record[3]}:
-        containers.remove(runtime, f"{found.header['name']}-{tag}")
+    for tag, begun in lost.items():
+        for runtime in {spawn.runtime for spawn in begun if spawn.runtime}:
+            containers.remove(runtime, f"{found.header['name']}-{tag}")

@@ -11,7 +11,8 @@ import time
 from contextlib import suppress
 
 from ..pool.records import NewerRecords
-from ..protocol import VERSION, Config, Decoder, LineSplitter, line
+from ..protocol import VERSION, Config, Decoder, LineSplitter, line, report_line
+from ..reports import EndedReport
 from ..system import disks, processes
 from ..system.machine import survey
 from .pool_client import PoolClient
@@ -72,9 +73,9 @@ def _relay(client: PoolClient, folder: str) -> None:
                 else:
                     actions[kind](body)
         reports = client.receive()
-        if any(report[0] == "ended" for report in reports):
+        if any(isinstance(report, EndedReport) for report in reports):
             _sync_files(folder)
-        _write(b"".join(map(line, reports)))
+        _write(b"".join(map(report_line, reports)))
 
 
 def _sync_files(folder: str) -> None:

@@ -21,6 +21,7 @@ from ..protocol import (
     Hook,
     Task,
 )
+from ..reports import EndedReport, InterruptedReport, LastReport, StartedReport, StoppedReport
 from ..system import processes
 from . import containers, hooks, program
 from .command import command_for
@@ -209,7 +210,7 @@ class Execution(TaskSteps):
         self._watch(self._exited)
         if not self.has_run:
             self.has_run = True
-            runner.report(["started", time.time(), self.task.tag, runner.host, str(self.pid)])
+            runner.report(StartedReport(time.time(), self.task.tag, runner.host, str(self.pid)))
         if self._limits:
             self._limits.program_started(self.pid)
         if shape.report_usage or (
@@ -362,12 +363,13 @@ class Execution(TaskSteps):
             elif not code:
                 reason = self._notice
             usage = round(self._cpu_seconds, 6), self.peak_memory_kib, self._moved
-            report = ["ended", now, tag, code, *usage, reason, self._stderr() if code else ""]
+            report: LastReport = EndedReport(now, tag, code, *usage, reason, self._stderr() if code else "")
         elif isinstance(verdict, Hold):
             stderr = self._stderr() if self.has_run else ""
-            report = ["stopped", now, tag, *verdict.args, self.peak_memory_kib, stderr]
+            code, reason, subcode = verdict.args
+            report = StoppedReport(now, tag, code, reason, subcode, self.peak_memory_kib, stderr)
         else:
-            report = ["interrupted", now, tag, *verdict]
+            report = InterruptedReport(now, tag, *verdict)
         self._runner.finish(self, report)
         if self.task.checkpoints and verdict is None:
             self._runner.discard(self.task.checkpoints)

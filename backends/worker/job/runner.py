@@ -7,9 +7,10 @@ import os
 import signal
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Mapping
+from typing import TYPE_CHECKING, Mapping, Sequence
 
-from ..protocol import CANNOT_START, MEMORY_SUBCODE, OUT_OF_RESOURCES, Config, Hold, Report
+from ..protocol import CANNOT_START, MEMORY_SUBCODE, OUT_OF_RESOURCES, Config, Hold
+from ..reports import LastReport, ProgressReport, Report
 from ..system import processes
 from ..system.loop import Loop
 from ..system.machine import scratch_base
@@ -57,14 +58,14 @@ class Runner:
     def report(self, report: Report) -> None:
         """Pass on a report that is not the task's last."""
 
-    def note(self, record: Report) -> None:
+    def note(self, record: Sequence[object], tag: str = "") -> None:
         """Put on record what would have to be cleaned up if this process were killed."""
 
     def verdict_at_exit(self) -> Hold | tuple[str, str] | None:
         """The program has just ended by itself. Why that end does not count, if it does not."""
         return None
 
-    def concluded(self, execution: Execution, report: Report) -> None:
+    def concluded(self, execution: Execution, report: LastReport) -> None:
         """Take the last report of an execution."""
         raise NotImplementedError
 
@@ -73,9 +74,9 @@ class Runner:
         raise NotImplementedError
 
     def helping(self, tag: str, pid: int) -> None:
-        self.note(["helper", time.time(), tag, pid])
+        self.note(["helper", time.time(), tag, pid], tag)
 
-    def finish(self, execution: Execution, report: Report) -> None:
+    def finish(self, execution: Execution, report: LastReport) -> None:
         self.shortages.finished(execution)
         if execution.is_metered:
             self.meter.discard(execution)
@@ -224,7 +225,7 @@ class UsageMeter:
         if shape.report_usage and (memory > told_memory * 1.1 or now - told_at > _PROGRESS_SECONDS):
             self._told[execution] = now, memory
             cpu_seconds = sum(process.cpu_seconds for process in family)
-            self._runner.report(["progress", time.time(), execution.task.tag, memory, cpu_seconds])
+            self._runner.report(ProgressReport(time.time(), execution.task.tag, memory, cpu_seconds))
         if 0 < limit < memory:
             used = f"the job used {-(-memory // 1024)} MiB of memory, and asked for {shape.memory_mib}"
             execution.stop(Hold(OUT_OF_RESOURCES, f"{used}. Raise request_memory.", MEMORY_SUBCODE))

@@ -8,6 +8,7 @@ import time
 from typing import TYPE_CHECKING, Any, Callable
 
 from ..protocol import CANNOT_START, OUTPUT_TRANSFER, Hold, Task
+from ..reports import WaitingReport
 from ..system import processes
 from ..system.loop import GIVE_UP
 from . import program
@@ -61,7 +62,7 @@ class TaskSteps:
             return
         if self._waiting and self.pid:
             self._waiting = False
-            self._runner.report(["waiting", time.time(), self.task.tag, ""])
+            self._runner.report(WaitingReport(time.time(), self.task.tag, ""))
 
     def _failed(self, error: Exception, step: Callable[[], None], hold_code: int) -> None:
         cause = _words(error)
@@ -83,7 +84,7 @@ class TaskSteps:
     def _try_later(self, again: Callable[[], None], cause: str) -> None:
         if not self._waiting:
             self._waiting = True
-            self._runner.report(["waiting", time.time(), self.task.tag, f"{cause}; trying again"])
+            self._runner.report(WaitingReport(time.time(), self.task.tag, f"{cause}; trying again"))
         self._retry = self._after(self._retry_seconds, again)
         if self._is_over:
             self._retry_seconds = min(1.5 * self._retry_seconds, _LONGEST_RETRY_SECONDS)

@@ -22,9 +22,10 @@ from __future__ import annotations
 import json
 import os
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..protocol import LAST, VERSION, Report
+from ..protocol import VERSION, report_line
+from ..reports import LAST, EndedReport, LastReport, StartedReport, StoppedReport, from_message
 
 FORMAT = "dagman-pool"
 SUFFIX = ".jsonl"
@@ -73,9 +74,9 @@ def without_texts(path: str, line: bytes) -> bytes:
     # On a full disk the texts still reach a manager that is there to hear them.
     with suppress(OSError), open(private_of(path), "ab", opener=open_private) as file:
         file.write(line)
-    report = json.loads(line)
-    fields = [_NOT_KEPT if isinstance(field, str) and field else field for field in report[3:-1]]
-    return f"{json.dumps([*report[:3], *fields, ''])}\n".encode()  # stderr comes last
+    report = from_message(json.loads(line))
+    assert isinstance(report, (EndedReport, StoppedReport))
+    return report_line(report._replace(reason=report.reason and _NOT_KEPT, stderr=""))
 
 
 class RecordWriter:
@@ -132,6 +133,14 @@ class RecordWriter:
         self._rewrite_at = 2 * self._size + _REWRITE_BYTES
 
 
+class Spawn(NamedTuple):
+    """A `begin` or a `helper` record: a process of a task was about to start, or had started."""
+
+    time: float
+    runtime: str | None = None  # of its container
+    helper: int = 0  # the process id of a helper
+
+
 class Records:
     """A file of records as it stands."""
 
@@ -143,9 +152,9 @@ class Records:
         self.mount: str | None = None  # format 1 has none
         self.synced: set[str] = set()
         self.folders: list[str] = []
-        self.begun: dict[str, list[Report]] = {}  # the `begin` and `helper` records of each task
-        self.started: dict[str, Report] = {}
-        self.last: dict[str, Report] = {}
+        self.begun: dict[str, list[Spawn]] = {}
+        self.started: dict[str, StartedReport] = {}
+        self.last: dict[str, LastReport] = {}
         self.unknown: set[str] = set()
         self.closed = False
         self.damaged = False  # then a task without a record may have begun all the same
@@ -164,40 +173,43 @@ class Records:
         with suppress(OSError), open(private_of(path), "rb") as file:
             for text in file:
                 with suppress(ValueError, LookupError, TypeError):
-                    report = json.loads(text)
-                    if self.last[report[2]][:2] == report[:2]:
-                        self.last[report[2]] = report
+                    whole = from_message(json.loads(text))
+                    if isinstance(whole, LAST) and self.last[whole.tag].time == whole.time:
+                        self.last[whole.tag] = whole
 
     def is_unsynced(self, tag: str) -> bool:
         """Whether the task has ended, and a power cut on the pool's host could still take its files."""
-        has_ended = tag in self.last and self.last[tag][0] == "ended"
+        has_ended = isinstance(self.last.get(tag), EndedReport)
         return has_ended and self.mount is not None and not self.closed and tag not in self.synced
 
-    def _take(self, record: Report) -> None:
-        kind = record[0]
+    def _take(self, record: list[Any]) -> None:
+        kind, *fields = record
         if kind == FORMAT:
-            if record[1] > VERSION:
+            version, header = fields[0], fields[-1]
+            if version > VERSION:
                 raise NewerRecords(self.path)
-            self.header = {key: record[2][key] for key in ("name", "run", "host", "boot", "socket")}
+            self.header = {key: header[key] for key in ("name", "run", "host", "boot", "socket")}
         elif kind == "process":
-            self.pid, self.identity = record[2:]
+            _, self.pid, self.identity = fields
         elif kind == "mount":
-            self.mount = record[2]
+            _, self.mount = fields
         elif kind == "synced":
-            self.synced.add(record[2])
+            self.synced.add(fields[-1])
         elif kind == "folder":
-            self.folders.append(record[2])
+            self.folders.append(fields[-1])
         elif kind in ("begin", "helper"):
-            self.last.pop(record[2], None)
-            self.synced.discard(record[2])
-            self.begun.setdefault(record[2], []).append(record)
-        elif kind == "started":
-            self.started[record[2]] = record
-        elif kind in LAST:
-            self.last[record[2]] = record
-        elif kind == "unknown":
-            self.unknown.add(record[2])
+            time, tag, detail = fields
+            self.last.pop(tag, None)
+            self.synced.discard(tag)
+            spawn = Spawn(time, runtime=detail) if kind == "begin" else Spawn(time, helper=detail)
+            self.begun.setdefault(tag, []).append(spawn)
         elif kind == "closed":
             self.closed = True
+        elif isinstance(report := from_message(record), StartedReport):
+            self.started[report.tag] = report
+        elif isinstance(report, LAST):
+            self.last[report.tag] = report
+        elif kind == "unknown":
+            self.unknown.add(report.tag)
         else:
             self.damaged = True

@@ -8,14 +8,23 @@ import signal
 import socket
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, Sequence
 
 from ..job.execution import Execution
 from ..job.memory_kills import MemoryKills
 from ..job.runner import Runner
 from ..job.scratch import remove_tree
 from ..job.shortages import CannotRecord
-from ..protocol import Config, Decoder, Report, Task, line
+from ..protocol import Config, Decoder, Task, line, report_line
+from ..reports import (
+    EndedReport,
+    InterruptedReport,
+    LastReport,
+    RefusedReport,
+    Report,
+    StartedReport,
+    UnknownReport,
+)
 from ..system import disks, processes
 from ..system.loop import Timer, close_descriptors
 from ..system.machine import find_gpus
@@ -107,7 +116,7 @@ class Pool(Runner):
 
     def _refuse(self, tag: str) -> None:
         size = f"{self.config.cpus} CPUs, {self.config.memory_mib} MiB and {len(self._gpus or ())} GPUs"
-        self._tell(["refused", time.time(), tag, f"it asks for more than the pool's {size}"])
+        self._tell(RefusedReport(time.time(), tag, f"it asks for more than the pool's {size}"))
 
     def _start_tasks(self) -> None:
         self.shortages.retry_if_eased()
@@ -137,17 +146,17 @@ class Pool(Runner):
         except OSError as error:
             raise CannotRecord(error.errno, error.strerror, self._records.path) from None
 
-    def note(self, record: Report) -> None:
-        self._records.add(record[2] if record[0] == "helper" else "", line(record))
+    def note(self, record: Sequence[object], tag: str = "") -> None:
+        self._records.add(tag, line(record))
         self._flush_records()
 
     def report(self, report: Report) -> None:
-        if report[0] == "started":
+        if isinstance(report, StartedReport):
             self._tell(report)
-        elif self._channel and report[2] in self._running:
-            self._channel.unsent += line(report)
+        elif self._channel and report.tag in self._running:
+            self._channel.unsent += report_line(report)
 
-    def concluded(self, execution: Execution, report: Report) -> None:
+    def concluded(self, execution: Execution, report: LastReport) -> None:
         self._gpus_lent.pop(execution, None)
         if execution in self._disowned:
             self._packer.release(self._disowned.pop(execution))
@@ -156,7 +165,7 @@ class Pool(Runner):
         del self._running[tag]
         self._packer.release(tag)
         self._tell(report)
-        if report[0] == "ended":
+        if isinstance(report, EndedReport):
             self._unsynced.add(tag)
         if execution.task.shape.universe != "vanilla":
             self._urgent = True  # the depth of the queue says nothing about who waits for these
@@ -168,7 +177,7 @@ class Pool(Runner):
 
     def _interrupt(self, tags: list[str], how: str, reason: str) -> None:
         for tag in self._packer.withdraw(tags):
-            self._tell(["interrupted", time.time(), tag, how, reason])
+            self._tell(InterruptedReport(time.time(), tag, how, reason))
         for tag in tags:
             if tag in self._running:
                 self._running[tag].stop((how, reason))
@@ -225,7 +234,7 @@ class Pool(Runner):
                 if self._channel:
                     self._channel.unsent += self._told[tag]
             elif tag not in self._running and tag not in self._packer.waiting:
-                unknown = line(("unknown", time.time(), tag))
+                unknown = report_line(UnknownReport(time.time(), tag))
                 if self._channel:
                     self._channel.unsent += unknown
                 else:
@@ -235,7 +244,7 @@ class Pool(Runner):
     # Reports
 
     def _tell(self, report: Report) -> None:
-        tag, text = report[2], line(report)
+        tag, text = report.tag, report_line(report)
         self._records.add(tag, text)
         self._told[tag] = self._told.get(tag, b"") + text
         if self._channel:

@@ -13,7 +13,8 @@ import pytest
 from dagman._backends import worker
 from dagman._backends.base import bundle
 from dagman._backends.worker.batch import single
-from dagman._backends.worker.protocol import LAST, Config, Encoder, Shape, Task, line
+from dagman._backends.worker.protocol import Config, Encoder, Shape, Task, line
+from dagman._backends.worker.reports import EndedReport, StartedReport
 
 # Found at import, before the tests are given another home folder.
 OLDEST = next(map(str, Path.home().glob(".pyenv/versions/3.8*/bin/python")), shutil.which("python3.8"))
@@ -50,7 +51,12 @@ def test_a_single_task_runs_once_and_leaves_its_result(command, tmp_path):
     words = single_command(command, tmp_path, task_of(tmp_path, script, sandbox=True, inputs=["data"]))
     subprocess.run(words, check=True)
     started, ended = single.read_reports(str(tmp_path / "records"), "1")
-    assert (started[0], ended[0], ended[3], ended[-1]) == ("started", "ended", 3, "the cause")
+    assert (type(started), type(ended), ended.code, ended.stderr) == (
+        StartedReport,
+        EndedReport,
+        3,
+        "the cause",
+    )
     assert (tmp_path / "result").read_text() == "in\n"
     assert "not run again" in subprocess.run(words, capture_output=True, text=True).stderr
     assert (tmp_path / "ran").read_text() == "\n"
@@ -62,7 +68,7 @@ def test_a_single_task_passes_term_on_and_is_evicted(command, tmp_path):
         while not (tmp_path / "ready").exists() and process.poll() is None:
             time.sleep(0.01)
         process.terminate()
-    assert single.read_reports(str(tmp_path / "records"), "1")[-1][3] == "evicted"
+    assert single.read_reports(str(tmp_path / "records"), "1")[-1].how == "evicted"
     assert (tmp_path / "told").exists()
 
 
@@ -74,7 +80,10 @@ def test_a_url_without_dagman_on_the_host_says_what_to_install(command, tmp_path
     words = single_command(command, tmp_path, task)
     (tmp_path / "task").write_text(single.task_text(Config(python=str(python)), task))
     subprocess.run(words, check=True)
-    assert "a URL needs dagman on this host" in single.read_reports(str(tmp_path / "records"), "1")[-1][4]
+    assert "a URL needs dagman on this host" in single.read_reports(str(tmp_path / "records"), "1")[-1].reason
+
+
+LAST = {"ended", "stopped", "interrupted", "refused"}
 
 
 def test_a_relay_starts_a_pool_that_the_next_relay_finds(command, tmp_path):
