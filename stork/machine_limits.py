@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from dagman.common.back_off import back_off
 from stork.settings import StorkSettings
 from stork.state import lease
 from stork.state.files import names_in, own_temporary_folder, this_host
@@ -50,10 +51,10 @@ class MachineLimits:
         self._held = [first := list[lease.Lease]()]
         try:
             for row in self._rows:
-                pause = _FIRST_PAUSE
+                waits = 0
                 while not self._take_slot(*row, first):
-                    time.sleep(pause)
-                    pause = min(2 * pause, _LONGEST_PAUSE)
+                    time.sleep(back_off(_FIRST_PAUSE, waits, _LONGEST_PAUSE))
+                    waits += 1
             yield
         finally:
             while self._held:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.site import FILE_NAME, state_folder
-from dagman.common.tables import no_such_setting
+from dagman.common.tables import Readers, read_table
+from dagman.common.transfer_errors import PermanentError
 from dagman.common.units import MIB
 from stork import values
-from stork.errors import PermanentError
 from stork.places import read_place
 from stork.state.files import own_temporary_folder
 
@@ -55,22 +55,12 @@ def read_settings(table: object, folder: str) -> tuple[str | None, dict[str, Any
     where = Place(os.environ.get("DAGMAN_SETTINGS") or FILE_NAME)
     if not isinstance(table, Mapping):
         raise InvalidInput(Problem("stork must be a table", where, "Write [stork] on a line of its own."))
-    stated: dict[str, Any] = {}
-    problems = []
-    for name, value in table.items():
-        try:
-            if name in _READERS:
-                stated[name] = _READERS[name](value)
-            elif name == "quotas":
-                stated[name] = _quotas(value, folder)
-            elif name == "queue":
-                stated[name] = os.path.join(folder, os.path.expanduser(values.text(value)))
-            else:
-                problems.append(no_such_setting(name, "[stork]", ["queue", *StorkSettings._fields], where))
-        except (ValueError, PermanentError) as error:
-            problems.append(Problem(f"{name} under [stork] {error}", where))
-    if problems:
-        raise InvalidInput(*problems)
+    readers: Readers = {
+        "queue": (lambda value: os.path.join(folder, os.path.expanduser(values.text(value))), ""),
+        **{name: (read, "") for name, read in _READERS.items()},
+        "quotas": (lambda value: _quotas(value, folder), ""),
+    }
+    stated = read_table(table, "[stork]", readers, where)
     return stated.pop("queue", None), stated
 
 
@@ -90,7 +80,10 @@ def default_queue() -> str:
 def _quotas(table: object, folder: str) -> dict[str, int]:
     if not isinstance(table, Mapping):
         raise ValueError('must be a table such as { "/scratch/me" = "500 GB" }')
-    return {read_place(place, folder)[0]: values.size(size, bare=MIB) for place, size in table.items()}
+    try:
+        return {read_place(place, folder)[0]: values.size(size, bare=MIB) for place, size in table.items()}
+    except PermanentError as error:
+        raise ValueError(str(error)) from None
 
 
 def _positive(read: Callable[[object], float]) -> Callable[[object], float]:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from dagman._backends.worker.protocol import line
 from dagman.backend import Context
 from dagman.common.problems import InvalidInput, Place, Problem
-from stork.state.files import sync
+from dagman.common.whole_files import sync
 
 _FORMAT = "dagman-ssh"
 _VERSION = 2

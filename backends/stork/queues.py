@@ -8,7 +8,7 @@ import os
 import pwd
 from contextlib import suppress
 
-from dagman._backends.worker.system.disks import sync_name
+from dagman.common.whole_files import replace_file
 
 
 class UserQueues:
@@ -35,9 +35,7 @@ class UserQueues:
     def note_use(self) -> None:
         """Call it before queueing a transfer."""
         if not self._is_noted and self.colleague_with_the_transfers():
-            with open(draft := f"{self._last_user}.{os.geteuid()}", "w"):
-                os.replace(draft, self._last_user)
-            sync_name(self._last_user)
+            replace_file(self._last_user, [], durable=True, many_writers=True)
         self._is_noted = True
 
 

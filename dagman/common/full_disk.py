@@ -12,7 +12,7 @@ _RETRY_SECONDS = 0.5
 _NEXT_STEP = 'Nothing is lost: jobs run on, and the same "dag submit" takes them up once that is mended.'
 
 
-class Patience:
+class FullDiskRetry:
     """Repeats a write that the run cannot go on without. Meanwhile the manager does nothing else, so nothing
     new starts, and jobs that end keep their results with their backend."""
 

@@ -12,10 +12,11 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from dagman.common.problems import InvalidInput, Place, Problem, printable
+from dagman.common.whole_files import replace_file, sync_folder
 from dagman.engine.facts import RunStarted
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, WAITING
-from dagman.folder.layout import replace_file, shown, sync_folder
+from dagman.folder.layout import shown
 from dagman.folder.permissions import mode_like
 from dagman.graph.model import Dag
 from dagman.graph.spec import Kind, Role

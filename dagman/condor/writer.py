@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 from dagman.backend import Ended
 from dagman.common.problems import Place, Problem
+from dagman.common.whole_files import replace_file
 from dagman.condor import eventlog, joblog
 from dagman.condor.debug import append_debug_output
 from dagman.condor.dot import dot_text
@@ -22,7 +23,7 @@ from dagman.engine.facts import DagClosed, Fact
 from dagman.engine.state.attempt import ScriptRun
 from dagman.engine.state.cluster import Cluster, JobState
 from dagman.engine.state.dag import DagState
-from dagman.folder.layout import RunFolder, replace_file, shown
+from dagman.folder.layout import RunFolder, shown
 from dagman.folder.permissions import create_like, mode_like
 from dagman.loading.dags import Loader
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from dagman.common.back_off import back_off
 from dagman.engine.actions import Action, Close, Submit
 from dagman.engine.facts import (
     DagProvisioned,
@@ -50,7 +51,7 @@ def _verdict(dag: DagState, node: int, now: float) -> Action:
     retryable = not attempt.given_up and attempt.code != spec.unless_exit
     if used < spec.retries and retryable and not ending:
         first_delay = dag.settings.retry_delay
-        delay = min(first_delay * 2 ** min(used, 32), max(first_delay, _LONGEST_RETRY_DELAY))
+        delay = back_off(first_delay, used, max(first_delay, _LONGEST_RETRY_DELAY))
         return NodeRetried(now, dag.id, name, attempt.code, attempt.reason, delay)
     details = (attempt.stderr, attempt.error_file, attempt.given_up)
     return NodeFailed(now, dag.id, name, attempt.code, attempt.reason, attempt.number or used + 1, *details)

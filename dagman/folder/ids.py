@@ -13,7 +13,8 @@ import os
 from contextlib import suppress
 
 from dagman.common.site import state_folder
-from dagman.folder.layout import SUFFIX, RunFolder, sync_folder
+from dagman.common.whole_files import sync_folder
+from dagman.folder.layout import SUFFIX, RunFolder
 
 _PREFIX = "last-cluster."
 _FIRST_BLOCK = 100

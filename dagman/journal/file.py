@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from dagman.backend import Event
 from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.versions import refuse_newer
+from dagman.common.whole_files import sync_folder
 from dagman.engine.facts import (
     DagClosed,
     DagOpened,
@@ -19,7 +21,7 @@ from dagman.engine.facts import (
     RunReported,
     RunStarted,
 )
-from dagman.folder.layout import SUFFIX, sync_folder
+from dagman.folder.layout import SUFFIX
 from dagman.journal.private import REFERENCE_MARK, PrivateWriter, reveal
 from dagman.journal.records import VERSION, decode, decode_all, encode, opening_of
 
@@ -111,7 +113,7 @@ def survey(path: str) -> Survey:
             if not os.fstat(file.fileno()).st_size:
                 return Survey()
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-                _refuse_newer(path, text)
+                _check_version(path, text)
                 length = _sound_length(text)
                 run = _last_run(text, length)
                 return Survey(run and _relocated(_revealed(run, path), path), length, len(text) - length)
@@ -204,12 +206,11 @@ def _damage(path: str, offset: int) -> Problem:
     return Problem("the journal is damaged here", Place(path, line), hint)
 
 
-def _refuse_newer(path: str, text: mmap.mmap) -> None:
+def _check_version(path: str, text: mmap.mmap) -> None:
     start = text.rfind(b'{"e":"RunStarted"')
     found = re.search(rb'"version":(\d+)', text[start : start + 200]) if start >= 0 else None
-    if found and int(found[1]) > VERSION:
-        message = f"this journal has format {int(found[1])}, and this dagman reads up to {VERSION}"
-        raise InvalidInput(Problem(message, Place(path), "Upgrade dagman. The journal was not touched."))
+    if found:
+        refuse_newer("journal", int(found[1]), VERSION, Place(path))
 
 
 def _sound_length(text: mmap.mmap) -> int:

@@ -5,7 +5,8 @@ import os
 from contextlib import suppress
 
 from dagman.common.problems import DagmanError, printable
-from dagman.folder.layout import SUFFIX, RunFolder, replace_file, typed
+from dagman.common.whole_files import replace_file
+from dagman.folder.layout import SUFFIX, RunFolder, typed
 from dagman.folder.permissions import mode_like
 
 # In a working folder: the DAG files elsewhere that were submitted from it, as a JSON string to a line.

@@ -10,8 +10,9 @@ from contextlib import suppress
 from itertools import takewhile
 
 from dagman.common.site import state_folder
+from dagman.common.whole_files import replace_file
 from dagman.engine.facts import RunStarted
-from dagman.folder.layout import RunFolder, replace_file
+from dagman.folder.layout import RunFolder
 from dagman.folder.permissions import PRIVATE
 from dagman.journal.file import read_facts
 

@@ -20,6 +20,7 @@ from operator import attrgetter
 from typing import Any
 
 from dagman.common.problems import DagmanError
+from dagman.common.whole_files import replace_file
 from dagman.engine.facts import RunStarted, Submitted
 from dagman.folder.layout import RunFolder
 from dagman.journal.attempts import AttemptHistory, Step, attempts_in
@@ -166,14 +167,7 @@ def _extend(folder: RunFolder, index: _PastRunsIndex, run: LastRun) -> None:
         "timings": index.durations.seen,
         "lines": index.lines,
     }
-    temporary = _path(folder, f"{os.urandom(4).hex()}.tmp")
-    try:
-        with open(temporary, "xb", opener=_open_privately) as file:
-            file.write(_dump(stored).encode())
-        os.replace(temporary, _path(folder, "json"))
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(temporary)
+    replace_file(_path(folder, "json"), [_dump(stored)], mode=0o600, many_writers=True)
 
 
 def _open_privately(path: str, flags: int) -> int:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from dagman.backend import Ended, Interrupted, Refused, Stopped
 from dagman.common.problems import InvalidInput, Problem
+from dagman.common.whole_files import replace_file
 from dagman.engine.engine import Engine, Subject
 from dagman.engine.facts import DagOpened, Fact, Launched, NodeDone, RunStarted, ScriptLaunched, Submitted
-from dagman.folder.layout import RunFolder, replace_bytes
+from dagman.folder.layout import RunFolder
 from dagman.folder.permissions import mode_like
 from dagman.graph.spec import Kind
 from dagman.journal.file import LastRun, read_facts
@@ -133,7 +134,7 @@ def _reload(engine: Engine, loader: Loader, opened: DagOpened, run: LastRun) -> 
 
 def copy_dag(folder: RunFolder, files: tuple[str, ...]) -> None:
     """A DAG may hold secrets, so whoever cannot read all its files cannot read the copy."""
-    replace_bytes(folder.dag_copy, _blocks(files), mode=mode_like(files, folder.dag_copy))
+    replace_file(folder.dag_copy, _blocks(files), mode=mode_like(files, folder.dag_copy))
 
 
 def _blocks(files: tuple[str, ...]) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.site import FILE_NAME, Site
-from dagman.common.tables import Readers, read_table, required, table_in
+from dagman.common.tables import Readers, read_table, required, table_in, whole_number
 from dagman.graph.model import Dag
 from dagman.language.submit import NodeContext, expressions
 from dagman.language.submit.macros.scope import MacroScope
@@ -89,10 +89,9 @@ _ALWAYS_INHERITED = {
     "accounting_group_user": "acctgroupuser",
 }
 _KNOWN = {*_SETTINGS, *_NOT_FOLLOWED, _PER_INTERVAL, _INTERVAL, _INHERIT, _INHERIT_PREFIX}
-_LIMIT = (lambda value: required(value, type(value) is int and value >= 0), "a whole number, 0 or more")
 _AMOUNT = (lambda value: required(value, type(value) in (int, float) and value >= 0), "a number, 0 or more")
 _OF_SITE: Readers = {
-    **dict.fromkeys(("max_jobs", "max_idle", "max_pre", "max_post"), _LIMIT),
+    **dict.fromkeys(("max_jobs", "max_idle", "max_pre", "max_post"), whole_number(0)),
     **dict.fromkeys(("starts_per_second", "retry_delay"), _AMOUNT),
     "order": (
         lambda value: required(value, value in get_args(Order)),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dagman.backend import Launch
-from dagman.common.full_disk import Patience
+from dagman.common.full_disk import FullDiskRetry
 from dagman.common.problems import DagmanError, InvalidInput, Problem
 from dagman.condor import rescue
 from dagman.condor.writer import ReportWriter
@@ -47,7 +47,7 @@ class Executor:
         backends: Backends,
         journal: JournalWriter,
         watcher: Watcher,
-        patiently: Patience,
+        retry_on_full_disk: FullDiskRetry,
     ) -> None:
         self.engine = engine
         self.started = started
@@ -55,8 +55,8 @@ class Executor:
         self.backends = backends
         self.journal = journal
         self.watcher = watcher
-        self.patiently = patiently
-        self.syncer = FileSyncer(journal, watcher.said, patiently.is_interrupted)
+        self.retry_on_full_disk = retry_on_full_disk
+        self.syncer = FileSyncer(journal, watcher.said, retry_on_full_disk.is_interrupted)
         self.folder = RunFolder(loader.files[0])
         self.ids = ClusterIds(self.folder)
         self.late_files = LateFiles()
@@ -91,9 +91,9 @@ class Executor:
 
     def sync_files(self) -> None:
         """Wait until no power cut can undo what is done: before a file or an exit code says that it is."""
-        self.patiently(self.journal.flush)
+        self.retry_on_full_disk(self.journal.flush)
         self.syncer.sync_now()
-        self.patiently(self.journal.sync)
+        self.retry_on_full_disk(self.journal.sync)
 
     def perform(self, action: Action, now: float) -> None:
         if performer := self._performers.get(type(action)):
@@ -230,7 +230,7 @@ class Executor:
     def _close(self, action: actions.Close, now: float) -> None:
         dag = action.dag
         if dag is self.engine.root:
-            self.patiently(self.journal.flush)
+            self.retry_on_full_disk(self.journal.flush)
             self.syncer.sync_now()
         path = self._write_rescue(dag) if action.rescue else ""
         closed = facts.DagClosed(now, dag.id, action.code, action.reason, path)
@@ -243,7 +243,7 @@ class Executor:
             return ""
         self.sync_files()
         options = {**self.started.options, **options_for_journal(self.loader.options)}
-        return self.patiently(lambda: rescue.write_rescue(dag, dag.opened.rescue_next, options))
+        return self.retry_on_full_disk(lambda: rescue.write_rescue(dag, dag.opened.rescue_next, options))
 
     def _report_trouble(self, fact: facts.NodeFailed | facts.JobHeld, now: float) -> None:
         subject = self.record(fact)

@@ -140,7 +140,9 @@ class Manager:
                 outbox.admit(executor.syncer.rounds_done)
                 self._must_sync_journal |= bool(outbox.launches)
                 is_awaited |= bool(outbox.after_sync)
-        executor.patiently(executor.journal.sync if self._must_sync_journal else executor.journal.flush)
+        executor.retry_on_full_disk(
+            executor.journal.sync if self._must_sync_journal else executor.journal.flush
+        )
         self._must_sync_journal = False
         executor.reports.flush()
         for outbox in outboxes:
@@ -249,7 +251,7 @@ class Manager:
                     reply = reply._replace(message=reply.message + notes)
                     for fact in changes:
                         executor.record(fact)
-                    executor.patiently(executor.journal.sync)
+                    executor.retry_on_full_disk(executor.journal.sync)
                     self._publish_due = 0
             with suppress(OSError):  # the sender notices, and the run must not suffer
                 self._inbox.answer(address, reply)
@@ -283,7 +285,7 @@ class Manager:
 
     def _store(self, summary: RunSummary) -> None:
         executor = self._executor
-        executor.patiently(executor.journal.flush)
+        executor.retry_on_full_disk(executor.journal.flush)
         self._published_length, self._progressed = executor.journal.length, False
         stored = {"version": VERSION, "journal_length": self._published_length, **summary}
         with suppress(OSError):  # readers see that it is behind, and fold the journal themselves

@@ -14,8 +14,9 @@ from itertools import chain
 
 from dagman.backend import Backend, Ended, Event, Notice, Started
 from dagman.common.problems import DagmanError
+from dagman.common.whole_files import replacing
 from dagman.engine import facts
-from dagman.folder.layout import RunFolder, sync_folder
+from dagman.folder.layout import RunFolder
 from dagman.folder.lock import Lock
 from dagman.journal.file import LastRun, last_sync, survey
 from dagman.journal.records import decode, encode
@@ -152,13 +153,9 @@ def _announcement(synced_at: float, nodes: list[str]) -> str:
 
 def _replace_tail(path: str, length: int, lines: list[bytes]) -> None:
     """In a copy, so that a second cut loses none of `lines`."""
-    copy = f"{path}.new"
-    shutil.copy2(path, copy)
-    with open(copy, "r+b") as file:
-        file.truncate(length)
-        file.seek(length)
-        file.writelines(lines)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(copy, path)
-    sync_folder(os.path.dirname(path))
+    with open(path, "rb") as old, replacing(path, durable=True, mode=0o600) as new:
+        shutil.copyfileobj(old, new)
+        new.truncate(new.seek(length))
+        new.writelines(lines)
+        with suppress(OSError):  # the file system keeps no modes
+            shutil.copystat(path, new.name)

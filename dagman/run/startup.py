@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from dagman.backend import Event, Launch
-from dagman.common.full_disk import Patience
+from dagman.common.full_disk import FullDiskRetry
 from dagman.common.problems import DagmanError, InvalidInput, Place, Problem
 from dagman.common.units import plural
 from dagman.condor import rescue
@@ -41,10 +41,12 @@ _CLOCK_SKEW_SECONDS = 2
 class Startup:
     """The caller holds the lock. What must be closed afterwards goes on `cleanup`."""
 
-    def __init__(self, found: Survey, watcher: Watcher, patiently: Patience, cleanup: ExitStack) -> None:
+    def __init__(
+        self, found: Survey, watcher: Watcher, retry_on_full_disk: FullDiskRetry, cleanup: ExitStack
+    ) -> None:
         self._found = found
         self._watcher = watcher
-        self._patiently = patiently
+        self._retry_on_full_disk = retry_on_full_disk
         self._cleanup = cleanup
 
     def afresh(self, loader: Loader, loaded: LoadedDag) -> Executor:
@@ -113,10 +115,10 @@ class Startup:
 
     def _mark_synced(self, executor: Executor) -> None:
         """Before any job writes over an earlier result, the journal must be sure to say that this run has begun."""
-        self._patiently(executor.journal.flush)
+        self._retry_on_full_disk(executor.journal.flush)
         executor.syncer.sync_now()
         executor.journal.add(facts.FilesSynced(time.time(), executor.journal.length))
-        self._patiently(executor.journal.sync_with_name)
+        self._retry_on_full_disk(executor.journal.sync_with_name)
 
     def _executor(self, engine: Engine, started: facts.RunStarted, loader: Loader) -> Executor:
         folder = RunFolder(loader.files[0])
@@ -131,7 +133,9 @@ class Startup:
             )
         journal = JournalWriter(folder.journal, self._found.sound_length)
         self._cleanup.callback(journal.close)
-        executor = Executor(engine, started, loader, backends, journal, self._watcher, self._patiently)
+        executor = Executor(
+            engine, started, loader, backends, journal, self._watcher, self._retry_on_full_disk
+        )
         self._cleanup.callback(executor.syncer.close)
         return executor
 

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from dagman.common.full_disk import Patience
+from dagman.common.full_disk import FullDiskRetry
 from dagman.common.garbage_collection import without_collection
 from dagman.common.problems import DagmanError, InvalidInput, Place, Problem
 from dagman.common.system_errors import cause_of, explaining_failures
@@ -50,7 +50,9 @@ def run_dag(
     loader = Loader(options, folder)
     run_folder = RunFolder(loader.files[0])
     notifier = Notifier(options.notify or loader.site.get("notify"), run_folder.dag_file, watcher.said)
-    patiently = Patience(lambda text: _alert(text, watcher, notifier), lambda: bool(doorbell.requests))
+    retry_on_full_disk = FullDiskRetry(
+        lambda text: _alert(text, watcher, notifier), lambda: bool(doorbell.requests)
+    )
     with ExitStack() as cleanup:
         with _explaining(run_folder), without_collection():
             # A DAG with faults in it should leave nothing behind, so it is read before the folder is made.
@@ -63,7 +65,7 @@ def run_dag(
             if power_cut := drop_unsynced_results(run_folder):
                 watcher.said(power_cut)
             found = survey(run_folder.journal)
-            startup = Startup(found, watcher, patiently, cleanup)
+            startup = Startup(found, watcher, retry_on_full_disk, cleanup)
             if crashed := _to_recover(found, options):
                 loader = as_it_was_run(options, crashed)
                 if not (stop or crashed.ended):

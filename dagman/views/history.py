@@ -11,6 +11,7 @@ from typing import Any, Literal
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.site import state_folder
 from dagman.common.units import spell_duration, spell_size
+from dagman.common.versions import refuse_newer
 from dagman.engine.facts import Fact, RunStarted
 from dagman.folder.layout import RunFolder, shown
 from dagman.folder.lock import holder_of
@@ -125,9 +126,7 @@ def _database() -> Iterator[sqlite3.Connection]:
         with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS)) as database:
             database.row_factory = sqlite3.Row
             version = database.execute("PRAGMA user_version").fetchone()[0]
-            if version > VERSION:
-                message = f"this history has format {version}, and this dagman reads up to {VERSION}"
-                raise InvalidInput(Problem(message, Place(path), "Upgrade dagman. The file was not touched."))
+            refuse_newer("history", version, VERSION, Place(path))
             if not version:
                 database.executescript(_SCHEMA)
             yield database

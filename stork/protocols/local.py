@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
+from dagman.common.whole_files import sync
 from stork.protocols.driver import (
     CHUNK,
     Chunks,
@@ -24,7 +25,6 @@ from stork.protocols.driver import (
     source_changed,
     start_of,
 )
-from stork.state.files import sync
 from stork.urls import Url
 
 _WRITE_BEHIND = 8 << 20

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dagman.common.problems import InvalidInput
 from dagman.common.site import FILE_NAME, Site
-from dagman.common.tables import Readers, read_table, required, table_in
+from dagman.common.tables import SWITCH, Readers, read_table, required, table_in
 from dagman.common.transfer_errors import PermanentError
 
 
@@ -18,7 +18,6 @@ def _is_text(value: object) -> bool:
 
 _PATH = (lambda value: required(value, isinstance(value, str) and "\0" not in value), "a path in quotes")
 _TEXT = (lambda value: required(value, _is_text(value)), "a text in quotes")
-_SWITCH = (lambda value: required(value, isinstance(value, bool)), "true or false")
 _HOSTS = (
     lambda value: required(value, isinstance(value, list) and all(map(_is_host, value))),
     'a list such as ["data.example.org", "other.example.org:2880"]',
@@ -41,8 +40,8 @@ _S3_READERS: Readers = {
     "endpoint_url": _TEXT,
     "profile": _TEXT,
     "region": _TEXT,
-    "anonymous": _SWITCH,
-    "requester_pays": _SWITCH,
+    "anonymous": SWITCH,
+    "requester_pays": SWITCH,
     "acl": _TEXT,
     "storage_class": _TEXT,
     "server_side_encryption": _TEXT,

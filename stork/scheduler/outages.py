@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from dagman.common.problems import printable
 from dagman.common.transfer_errors import HostDown, TransferError, TransientError
-from stork.scheduler.retries import asked_wait, back_off
+from stork.scheduler.retries import asked_wait, retry_wait
 from stork.scheduler.tasks import QueueTask
 
 LONGEST_PAUSE = 60.0
@@ -79,7 +79,7 @@ class Outages(dict[str, Outage]):
         outage = self.setdefault(host, Outage(now))
         outage.is_down = is_down
         outage.reason = printable(f"{host} {'is down' if is_down else 'asks for a pause'}: {error.reason}")
-        pause = asked_wait(error) or back_off(first_pause, 2, outage.failed_probes, LONGEST_PAUSE)
+        pause = asked_wait(error) or retry_wait(first_pause, 2, outage.failed_probes, LONGEST_PAUSE)
         outage.probe_in(min(pause, LONGEST_PAUSE), now)
         outage.failed_probes += 1
 

@@ -4,9 +4,10 @@ import json
 from collections import defaultdict
 from contextlib import suppress
 
+from dagman.common.whole_files import replace_file
 from stork.scheduler.tasks import QueueTask
 from stork.scheduler.transaction import Transaction
-from stork.state.files import discard, write_whole
+from stork.state.files import discard
 from stork.state.folder import FORMAT
 
 INTERVAL = 0.2
@@ -39,9 +40,8 @@ class LiveProgress:
             figures[number] = [done, total, round(samples[number][1])]
         self._written, self._samples = now, samples
         with suppress(OSError):  # a full disk
-            write_whole(
-                self._path, json.dumps({"format": FORMAT, "running": figures}).encode(), durable=False
-            )
+            text = json.dumps({"format": FORMAT, "running": figures})
+            replace_file(self._path, [text], mode=0o600, many_writers=True)
 
     def clear(self) -> None:
         self._samples = {}

@@ -1,8 +1,8 @@
 """What a failure means for a task: another attempt, when, and by which route."""
 
-import random
 import time
 
+from dagman.common.back_off import back_off, jittered
 from dagman.common.transfer_errors import (
     Cancelled,
     HostDown,
@@ -22,11 +22,9 @@ LONGEST_RETRY_AFTER = 86400.0
 _WITHOUT_THREADS = 4  # attempts: a limit on processes seldom lifts by itself
 
 
-def back_off(first: float, factor: int, count: int, longest: float) -> float:
-    """With jitter, so that what failed together does not come back together. A first wait of under a
-    second shortens the longest in proportion."""
-    ceiling = max(first, longest * min(first, 1))
-    return min(first * float(factor ** min(count, 30)), ceiling) * random.uniform(0.5, 1)
+def retry_wait(first: float, factor: int, count: int, longest: float) -> float:
+    """A first wait of under a second shortens the longest in proportion."""
+    return jittered(back_off(first, count, max(first, longest * min(first, 1)), factor=factor))
 
 
 def attempts_allowed(task: QueueTask, settings: StorkSettings) -> int:
@@ -70,7 +68,7 @@ def judge(task: QueueTask, error: TransferError, settings: StorkSettings) -> Fai
     if isinstance(error, (HostDown, PermanentError)) or routes[0] > task.route:
         return FailedTry(task, error, 0)
     longest = LONGEST_WAIT_FOR_ROOM if isinstance(error, NoSpace) else LONGEST_WAIT
-    wait = back_off(settings.retry_delay, 3, history.waits, longest)
+    wait = retry_wait(settings.retry_delay, 3, history.waits, longest)
     task.history = task.history._replace(waits=history.waits + 1)
     if isinstance(error, NoSpace):
         task.history = task.history._replace(waited_for_room=history.waited_for_room + wait)

@@ -1,4 +1,4 @@
-"""Files that are their owner's alone, and that appear whole or not at all."""
+"""Files and folders that are their owner's alone."""
 
 import errno
 import os
@@ -32,36 +32,6 @@ def own_temporary_folder(parent: str) -> str:
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
         raise PermissionError(errno.EACCES, "Another user made it, or can write to it", path)
     return path
-
-
-def write_whole(path: str, data: bytes, *, durable: bool) -> None:
-    """Replace the file in one step. Until then it has a name that starts with a dot."""
-    folder = os.path.dirname(path)
-    draft = os.path.join(folder, f".{token()}")
-    try:
-        with open(draft, "wb", opener=open_private) as file:
-            file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(draft, path)
-    except BaseException:
-        discard(draft)
-        raise
-    if durable:
-        sync(folder)
-
-
-def sync(path: str) -> None:
-    """Put a file, or the names in a folder, on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):  # a file system with no such call
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def discard(path: str) -> None:

@@ -6,7 +6,8 @@ import os
 import time
 from typing import Any
 
-from stork.state.files import names_in, token, write_whole
+from dagman.common.whole_files import replace_file
+from stork.state.files import names_in, token
 from stork.state.folder import FORMAT, QueueFolder
 
 Order = dict[str, Any]
@@ -25,7 +26,7 @@ def post(folder: QueueFolder, order: Order, format: int = 1) -> str:
     newest = max((int(name[:20]) for name in names_in(folder.inbox) if name[:20].isdecimal()), default=0)
     _last_stamp = stamp = max(time.time_ns(), _last_stamp + 1, newest + 1)
     path = os.path.join(folder.inbox, f"{stamp:020}-{token()}.v{format}.json")
-    write_whole(path, json.dumps(order, default=str).encode(), durable=True)
+    replace_file(path, [json.dumps(order, default=str)], durable=True, mode=0o600, many_writers=True)
     return path
 
 

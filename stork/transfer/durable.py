@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import lru_cache
 
 from dagman.common.transfer_errors import TransferError, TransientError
+from dagman.common.whole_files import sync
 from stork.protocols.driver import explain_os_error
 from stork.protocols.local import rename
-from stork.state.files import sync
 from stork.transfer.options import Result
 from stork.urls import Url
 

@@ -15,8 +15,10 @@ from typing import Any, Literal
 
 from dagman.api.planning.stamps import ABSENT, UNKNOWN, Stamp, Stamper, glance
 from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.versions import refuse_newer
+from dagman.common.whole_files import replace_file
 from dagman.engine import facts
-from dagman.folder.layout import RunFolder, replace_file, shown
+from dagman.folder.layout import RunFolder, shown
 from dagman.journal.file import read_facts, survey
 
 VERSION = 1
@@ -169,11 +171,7 @@ class PythonLedger:
         try:
             with open(self._path, "rb") as file:
                 head = json.loads(file.readline())
-                if (version := head["version"]) > VERSION:
-                    message = f"this record of earlier runs has format {version}, and this dagman reads up to {VERSION}"
-                    raise InvalidInput(
-                        Problem(message, Place(shown(self._path)), "Upgrade dagman. Nothing was touched.")
-                    )
+                refuse_newer("record of earlier runs", head["version"], VERSION, Place(shown(self._path)))
                 yield head
                 yield from map(json.loads, file)
         except (FileNotFoundError, NotADirectoryError):

@@ -11,7 +11,8 @@ from dagman.api.building.nodes import Node, fault, place_of
 from dagman.api.building.wiring import Wiring
 from dagman.api.functions.calls import Call
 from dagman.api.writing.places import WorkflowPaths
-from dagman.folder.layout import replace_bytes, shown, sync_folder
+from dagman.common.whole_files import replace_file, sync_folder
+from dagman.folder.layout import shown
 from dagman.folder.permissions import PRIVATE
 
 _DELETE_THEIR_OUTPUTS = (str, list, Call, Wiring)
@@ -63,4 +64,4 @@ def _link_or_copy(path: str, second_name: str) -> None:
         if error.errno == errno.EXDEV:  # what is kept on another disk may be too large for this one
             raise
         with open(path, "rb") as file:
-            replace_bytes(second_name, iter(lambda: file.read(1 << 20), b""), durable=True, mode=PRIVATE)
+            replace_file(second_name, iter(lambda: file.read(1 << 20), b""), durable=True, mode=PRIVATE)

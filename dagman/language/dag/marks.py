@@ -5,7 +5,8 @@ import re
 from itertools import chain
 from typing import NamedTuple
 
-from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.problems import Place
+from dagman.common.versions import refuse_newer
 from dagman.language.dag.lines import is_comment, read_blocks
 from dagman.language.dag.settings import read_change
 from dagman.language.dag.words import DagLine
@@ -27,13 +28,8 @@ def read_marks(path: str) -> Marks:
             marks.done[words[1]] = number
         elif len(words) == 3 and words[0] == "RETRY" and words[2].isdecimal() and len(words[2]) < 10:
             marks.retries[words[1]] = int(words[2])
-        elif (version := _VERSION.match(text)) and int(version[1]) > _MAJOR_VERSION:
-            message = (
-                f"this rescue file has format {version[1]}, and this dagman reads up to {_MAJOR_VERSION}"
-            )
-            raise InvalidInput(
-                Problem(message, Place(name, number), "Upgrade dagman. The file was not touched.")
-            )
+        elif version := _VERSION.match(text):
+            refuse_newer("rescue file", int(version[1]), _MAJOR_VERSION, Place(name, number))
         elif words and not is_comment(text):
             line = DagLine(name, number, text)
             if line.command not in ("DONE", "RETRY"):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator
 
 from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.whole_files import replace_file
 from dagman.graph.spec import Inline
 from dagman.language.submit import expressions, limits, words
 from dagman.language.submit.context import NodeContext
@@ -206,10 +207,7 @@ class DefinitionsAtQueue:
 
 
 def _save(text: str, path: str) -> None:
-    partial = f"{path}.{os.getpid()}.part"
     try:
-        with open(partial, "w", encoding="utf-8", errors="surrogateescape") as file:
-            file.write(text)
-        os.replace(partial, path)
+        replace_file(path, [text], many_writers=True)
     except OSError as error:
         raise BadValue(f"cannot write {path}: {error.strerror}", "Check its folder.") from None

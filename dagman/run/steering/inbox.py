@@ -13,7 +13,8 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from dagman.common.problems import DagmanError
-from dagman.folder.layout import RunFolder, replace_file, shown, typed
+from dagman.common.whole_files import replacing
+from dagman.folder.layout import RunFolder, shown, typed
 from dagman.folder.lock import holder_of, newest_lock
 from dagman.folder.permissions import PRIVATE, close_to_outsiders, group_that_may_write, user_name
 from dagman.job import NOTHING
@@ -99,12 +100,11 @@ def _post(folder: RunFolder, lock: int, path: str, command: Command) -> None:
 
 def _write_for(reader: int, path: str, text: str) -> None:
     """A file for another user is guarded only by the inbox, which is closed to those who cannot steer."""
-    draft = f"{path}.new"
-    replace_file(draft, [text], mode=PRIVATE)
-    if reader != os.geteuid():
-        with suppress(OSError):  # the file system keeps no modes
-            os.chmod(draft, 0o644)
-    os.replace(draft, path)
+    with replacing(path, mode=PRIVATE) as file:
+        file.write(text.encode(errors="surrogateescape"))
+        if reader != os.geteuid():
+            with suppress(OSError):  # the file system keeps no modes
+                os.fchmod(file.fileno(), 0o644)
 
 
 def _make_inbox(folder: RunFolder) -> None:

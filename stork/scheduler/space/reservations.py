@@ -15,6 +15,7 @@ from typing import NamedTuple
 from dagman.common.problems import printable
 from dagman.common.transfer_errors import NoThread, PermanentError, TransferError
 from dagman.common.units import spell_size
+from dagman.common.whole_files import sync
 from dagman.condor import eventlog
 from stork.places import place_of
 from stork.scheduler.dispatcher import Holds
@@ -24,7 +25,7 @@ from stork.scheduler.space.lots import Lots
 from stork.scheduler.tasks import Work
 from stork.scheduler.transaction import Transaction
 from stork.state.database import Row
-from stork.state.files import sync, this_host
+from stork.state.files import this_host
 from stork.transfer import DriverCache, free_space
 from stork.urls import Url
 

@@ -82,6 +82,6 @@ def test_uploads_and_downloads_are_limited_apart(bench):
 
 def test_waits_grow_to_a_ceiling_and_are_spread():
     for count, longest in ((0, 1), (1, 3), (4, 81), (10**6, 600)):
-        waits = {retries.back_off(1, 3, count, 600) for _ in range(50)}
+        waits = {retries.retry_wait(1, 3, count, 600) for _ in range(50)}
         assert len(waits) == 50
         assert longest / 2 <= min(waits) <= max(waits) <= longest
