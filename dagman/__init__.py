@@ -2,7 +2,7 @@
 
 TYPE_CHECKING = False  # every `dag` command comes through here, so not even `typing` is imported
 if TYPE_CHECKING:
-    from dagman.api.building.nodes import Node, Part
+    from dagman.api.nodes import Node, Part
     from dagman.api.run import NodeError, Run
     from dagman.api.workflow import Workflow
     from dagman.common.problems import DagmanError, InvalidInput

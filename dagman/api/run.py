@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakSet
 
-from dagman.api.blame import refusal
-from dagman.api.building.nodes import Node
 from dagman.api.building.wiring import Wiring
+from dagman.api.errors import refusal
 from dagman.api.functions.calls import script_classes
 from dagman.api.job.call import NewerFormat, Raised, read_outcome
-from dagman.api.launch import Order
+from dagman.api.managing import Order
+from dagman.api.nodes import Node
 from dagman.api.planning.ledger import start_of
 from dagman.api.planning.stamps import glance
-from dagman.api.writing.places import WorkflowPaths
+from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.problems import DagmanError, printable
 from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact, NodeRetried, Submitted

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from dagman.api.blame import explained
-from dagman.api.building.nodes import Node
 from dagman.api.building.wiring import Wiring
 from dagman.api.display import display_for
-from dagman.api.launch import Order, conduct, detach
+from dagman.api.errors import explained
+from dagman.api.managing import Order, conduct, detach
+from dagman.api.nodes import Node
 from dagman.api.planning.ledger import PythonLedger
 from dagman.api.planning.prepare import prepare
 from dagman.api.run import Run, preserve_earlier_runs
 from dagman.api.writing.files import Writing, refuse_to_overwrite
-from dagman.api.writing.places import WorkflowPaths
+from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.garbage_collection import without_collection
 from dagman.folder.lock import Lock
 from dagman.run.power_cut import drop_unsynced_results

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, get_args
 
-from dagman.api.blame import refusal, refuse_unknown
 from dagman.api.building.options import Text, Word, macros_from, whole_number, word_of
+from dagman.api.errors import refusal, refuse_unknown
 from dagman.settings import Options, Order, Settings
 
 

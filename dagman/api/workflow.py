@@ -5,19 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
-from dagman.api.blame import refusal
 from dagman.api.building import transfers
 from dagman.api.building.builder import Builder
-from dagman.api.building.nodes import (
-    After,
-    Edges,
-    Node,
-    Part,
-    StorkWork,
-    WorkFromFile,
-    check_name,
-    name_of_call,
-)
 from dagman.api.building.options import (
     PLAIN,
     JobOptions,
@@ -33,10 +22,12 @@ from dagman.api.building.options import (
     word_of,
 )
 from dagman.api.building.transfers import TransferOptions, base_name, location
+from dagman.api.errors import refusal
 from dagman.api.functions.calls import CallFreezer
+from dagman.api.nodes import After, Edges, Node, Part, StorkWork, WorkFromFile, check_name, name_of_call
 from dagman.api.settings import RunSettings, options_from
 from dagman.api.writing.files import write_folder
-from dagman.api.writing.places import WorkflowPaths
+from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.garbage_collection import without_collection
 from dagman.common.problems import nearest
 from dagman.graph.spec import Kind, Variable
@@ -290,7 +281,7 @@ class Workflow:
     ) -> "Workflow":
         """A node's attributes say what it does: `shell`, `python` with `args`, `submit` with `variables`, or
         `node`. With none of them it does nothing. Attributes such as `retry` and `outputs` are its options."""
-        from dagman.api.building.networks import add_graph
+        from dagman.api.from_networkx import add_graph
 
         workflow = cls(name or graph.graph.get("name") or "graph", folder)
         add_graph(workflow, workflow._builder, graph)

@@ -4,8 +4,11 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-from dagman.api.blame import refusal
-from dagman.api.building.nodes import (
+from dagman.api.building.options import Paths, is_url, paths_from
+from dagman.api.building.wiring import Blueprint, Wiring
+from dagman.api.errors import refusal
+from dagman.api.functions.calls import Call
+from dagman.api.nodes import (
     RESERVED,
     After,
     Edges,
@@ -18,9 +21,6 @@ from dagman.api.building.nodes import (
     check_name,
     place_of,
 )
-from dagman.api.building.options import Paths, is_url, paths_from
-from dagman.api.building.wiring import Blueprint, Wiring
-from dagman.api.functions.calls import Call
 from dagman.common.problems import nearest
 from dagman.graph.spec import Role
 

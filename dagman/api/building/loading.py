@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator
 
-from dagman.api.blame import users_frame
 from dagman.api.building.builder import Builder
-from dagman.api.building.nodes import Edges, Node, Setup, WorkFromFile, fault
-from dagman.api.writing.quoting import dag_path
+from dagman.api.errors import users_frame
+from dagman.api.nodes import Edges, Node, Setup, WorkFromFile, fault
+from dagman.api.quoting import dag_path
 from dagman.graph.model import Dag
 from dagman.graph.spec import Variable
 from dagman.language.dag import read_dag

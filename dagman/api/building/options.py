@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias, TypedDict
 
-from dagman.api.blame import refusal, refuse_unknown
-from dagman.api.building.nodes import Node, Pairs, Setup, check_name
-from dagman.api.writing import quoting
+from dagman.api import quoting
+from dagman.api.errors import refusal, refuse_unknown
+from dagman.api.nodes import Node, Pairs, Setup, check_name
 from dagman.graph.spec import Kind, NodeSpec, Role, Script
 
 Text: TypeAlias = str | os.PathLike[str]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 from urllib.parse import unquote
 
-from dagman.api.blame import refusal, refuse_unknown
-from dagman.api.building.nodes import Node, Pairs, StorkWork
 from dagman.api.building.options import NodeOptions, Text, is_url, word_of
+from dagman.api.errors import refusal, refuse_unknown
+from dagman.api.nodes import Node, Pairs, StorkWork
 
 
 class _TransferAttributes(TypedDict, total=False):

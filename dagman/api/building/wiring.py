@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from dagman.api.building.makers import Makers, folders_above
-from dagman.api.building.nodes import Edges, Node, StorkWork, WorkFromFile, fault, place_of
 from dagman.api.building.options import PLAIN, is_url
+from dagman.api.building.output_index import Makers, folders_above
+from dagman.api.nodes import Edges, Node, StorkWork, WorkFromFile, fault, place_of
 from dagman.common.problems import InvalidInput, Problem
 from dagman.graph.analysis import find_cycle
 from dagman.graph.model import Graph

@@ -15,11 +15,11 @@ from weakref import WeakValueDictionary
 
 import cloudpickle
 
-from dagman.api.blame import refusal, users_frame
-from dagman.api.building.nodes import Node
+from dagman.api.errors import refusal, users_frame
 from dagman.api.functions.fingerprint import SCALARS, Fingerprinter, digest_of_plain, references
 from dagman.api.functions.modules import Source, home_of_method, is_installed, with_imports
 from dagman.api.job.call import value_of_node
+from dagman.api.nodes import Node
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _MOST_REMEMBERED = 1000

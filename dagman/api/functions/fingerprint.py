@@ -18,7 +18,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
-from dagman.api.building.nodes import Node
 from dagman.api.functions.modules import (
     has_drifted,
     home_of_method,
@@ -27,6 +26,7 @@ from dagman.api.functions.modules import (
     source_of,
     with_imports,
 )
+from dagman.api.nodes import Node
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 _WITHOUT_SHARING = 2  # the last version of marshal that does not look at the identity of objects

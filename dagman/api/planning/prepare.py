@@ -5,14 +5,14 @@ import os
 import time
 from contextlib import nullcontext, suppress
 
-from dagman.api.building.nodes import Node, WorkFromFile
 from dagman.api.building.wiring import Wiring
 from dagman.api.functions.calls import Call
+from dagman.api.nodes import Node, WorkFromFile
 from dagman.api.planning.ledger import PythonLedger
 from dagman.api.planning.staleness import NEW, Assessment
 from dagman.api.writing.files import Writing
-from dagman.api.writing.keeping import keep_foreign_outputs
-from dagman.api.writing.places import WorkflowPaths
+from dagman.api.writing.foreign_outputs import keep_foreign_outputs
+from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.problems import InvalidInput
 from dagman.condor import rescue
 from dagman.engine.facts import NodesReset

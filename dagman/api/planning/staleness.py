@@ -4,15 +4,15 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 
-from dagman.api.building.nodes import Node, StorkWork, WorkFromFile
 from dagman.api.building.options import is_url
 from dagman.api.building.wiring import Wiring, scripts_of
 from dagman.api.functions.calls import Call
 from dagman.api.functions.fingerprint import digest_of_plain
 from dagman.api.job.call import HEADER, VERSION
+from dagman.api.nodes import Node, StorkWork, WorkFromFile
 from dagman.api.planning.ledger import LedgerEntry, PythonLedger
 from dagman.api.planning.stamps import ABSENT, UNKNOWN, Stamper
-from dagman.api.writing.places import WorkflowPaths
+from dagman.api.writing.paths import WorkflowPaths
 from dagman.graph.analysis import topological_order
 from dagman.graph.spec import Kind, Role
 

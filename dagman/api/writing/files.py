@@ -11,23 +11,16 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from dagman.api.blame import explained, refusal
-from dagman.api.building.nodes import Node, Pairs, Setup, StorkWork, WorkFromFile, fault
+from dagman.api import quoting
 from dagman.api.building.options import PLAIN, is_url
 from dagman.api.building.wiring import Wiring, matches
+from dagman.api.errors import explained, refusal
 from dagman.api.functions.calls import Call
-from dagman.api.functions.pack import PackWriter
-from dagman.api.writing import quoting
-from dagman.api.writing.keeping import keep_foreign_outputs
-from dagman.api.writing.places import WorkflowPaths
-from dagman.api.writing.quoting import (
-    Unwritable,
-    is_listable,
-    is_plain_line,
-    plain_words,
-    start_words,
-    vars_value,
-)
+from dagman.api.nodes import Node, Pairs, Setup, StorkWork, WorkFromFile, fault
+from dagman.api.quoting import Unwritable, is_listable, is_plain_line, plain_words, start_words, vars_value
+from dagman.api.writing.foreign_outputs import keep_foreign_outputs
+from dagman.api.writing.pack import PackWriter
+from dagman.api.writing.paths import WorkflowPaths
 from dagman.api.writing.statements import assignments, node_template, variable_lines
 from dagman.folder.layout import RunFolder, replace_bytes, shown
 from dagman.folder.lock import refuse_if_held

@@ -1,7 +1,7 @@
 """The lines of a DAG file that say what a `NodeSpec` holds."""
 
-from dagman.api.building.nodes import Pairs
-from dagman.api.writing.quoting import dag_path, one_line, vars_value
+from dagman.api.nodes import Pairs
+from dagman.api.quoting import dag_path, one_line, vars_value
 from dagman.graph.spec import Kind, NodeSpec, Role, Script, Variable
 
 _KEYWORDS = {Kind.JOB: "JOB", Kind.DATA: "DATA", Kind.SUBDAG: "SUBDAG EXTERNAL"}

@@ -7,8 +7,8 @@ from fnmatch import translate
 from functools import cache, cached_property
 from glob import escape
 
-from dagman.api.building.nodes import Node
 from dagman.api.building.options import is_url
+from dagman.api.nodes import Node
 
 
 class Makers:

@@ -7,12 +7,11 @@ import warnings
 from collections.abc import Container
 from functools import cache
 
-from dagman.api.building.nodes import Node, fault, place_of
 from dagman.api.building.wiring import Wiring
 from dagman.api.functions.calls import Call
-from dagman.api.writing.places import WorkflowPaths
-from dagman.common.whole_files import replace_file, sync_folder
-from dagman.folder.layout import shown
+from dagman.api.nodes import Node, fault, place_of
+from dagman.api.writing.paths import WorkflowPaths
+from dagman.folder.layout import replace_bytes, shown, sync_folder
 from dagman.folder.permissions import PRIVATE
 
 _DELETE_THEIR_OUTPUTS = (str, list, Call, Wiring)

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dagman.api.building.nodes import Node
 from dagman.api.functions.calls import Call, Piece
 from dagman.api.functions.modules import Source, search_path, source_of
-from dagman.api.writing.places import WorkflowPaths
+from dagman.api.nodes import Node
+from dagman.api.writing.paths import WorkflowPaths
 
 _CLOUDPICKLE = ("cloudpickle", "cloudpickle.cloudpickle", "cloudpickle.cloudpickle_fast")
 

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from dagman.api.blame import refusal, users_frame
 from dagman.api.building.builder import Builder
-from dagman.api.building.nodes import Node
 from dagman.api.building.options import JobOptions
+from dagman.api.errors import refusal, users_frame
+from dagman.api.nodes import Node
 
 if TYPE_CHECKING:
     import networkx

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from dagman.api.building.nodes import Node, StorkWork
 from dagman.api.functions.calls import Call
+from dagman.api.nodes import Node, StorkWork
 
 
 class WorkflowPaths(NamedTuple):

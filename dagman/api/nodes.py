@@ -8,7 +8,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from zlib import crc32
 
-from dagman.api.blame import place_at, refusal
+from dagman.api.errors import place_at, refusal
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.graph.spec import Inline, NodeSpec, Variable
 

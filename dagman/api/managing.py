@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from dagman.api.blame import explained
+from dagman.api.errors import explained
 from dagman.api.planning.ledger import PythonLedger, start_of
 from dagman.api.planning.stamps import Stamp, glance
 from dagman.common.garbage_collection import without_collection
