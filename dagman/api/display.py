@@ -45,9 +45,7 @@ class Display(ProgressPrinter):
                 f"{kept} of {plural(summary['total'], 'node')} {'is' if kept == 1 else 'are'} up to date."
             )
         again = [(name, reason) for name, reason in self._reasons.items() if reason != NEW]
-        again.sort(
-            key=lambda each: each[1].endswith("runs again")
-        )  # causes come before what follows from them
+        again.sort(key=lambda each: each[1].endswith("runs again"))  # causes before their effects
         for name, reason in again[:_MOST_REASONS]:
             self._print(f"again     {name}: {reason}")
         if len(again) > _MOST_REASONS:

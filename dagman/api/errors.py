@@ -41,7 +41,7 @@ def refuse_unknown(given: Mapping[str, object], known: frozenset[str], what: str
 
 
 @contextmanager
-def explained(folder: str) -> Iterator[None]:
+def explaining_folder_errors(folder: str) -> Iterator[None]:
     try:
         with explaining_failures("run the workflow again."):
             yield

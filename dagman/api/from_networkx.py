@@ -10,12 +10,12 @@ from dagman.api.nodes import Node
 if TYPE_CHECKING:
     import networkx
 
-    from dagman.api.workflow import Workflow
 
 _OPTIONS = JobOptions.__optional_keys__ | {"inputs", "outputs"}
 
 
-def add_graph(workflow: "Workflow", builder: Builder, graph: "networkx.DiGraph[Any]") -> None:
+def add_graph(workflow: Any, builder: Builder, graph: "networkx.DiGraph[Any]") -> None:
+    """Add the graph through the public methods of `workflow`, a `Workflow`, whose builder is given too."""
     import networkx
 
     if not graph.is_directed():
@@ -36,7 +36,7 @@ def add_graph(workflow: "Workflow", builder: Builder, graph: "networkx.DiGraph[A
         after = [parent for parent, weak in edges if not weak]
         if isinstance(original := data.get("node"), Node):
             name = original.name if label == original.name else name
-            nodes[label] = builder.copy(original, name, original.setup, after, copies)
+            nodes[label] = builder.copy(original, name, original.settings, after, copies)
         else:
             nodes[label] = node = _new_node(workflow, data, name=name, after=after)
             node.code, node.offset = caller.f_code, caller.f_lasti
@@ -46,7 +46,7 @@ def add_graph(workflow: "Workflow", builder: Builder, graph: "networkx.DiGraph[A
         workflow.limit(category, limit)
 
 
-def _new_node(workflow: "Workflow", data: dict[str, Any], **options: Any) -> Node:
+def _new_node(workflow: Any, data: dict[str, Any], **options: Any) -> Any:
     options.update({key: value for key, value in data.items() if key in _OPTIONS})
     if "shell" in data:
         return workflow.shell(data["shell"], **options)

@@ -1,4 +1,4 @@
-"""Running a prepared workflow: in this process, or in one of its own."""
+"""Running the manager for a prepared workflow: in this process, or in one of its own."""
 
 import os
 import pickle
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from dagman.api.errors import explained
+from dagman.api.errors import explaining_folder_errors
 from dagman.api.planning.ledger import PythonLedger, start_of
 from dagman.api.planning.stamps import Stamp, glance
 from dagman.common.garbage_collection import without_collection
@@ -27,7 +27,7 @@ from dagman.run.watcher import Watcher
 from dagman.settings import Options
 
 
-class Order(NamedTuple):
+class RunRequest(NamedTuple):
     """All that a manager needs."""
 
     options: Options
@@ -39,7 +39,7 @@ class Order(NamedTuple):
         return RunFolder(os.path.normpath(os.path.join(self.folder, self.options.files[0])))
 
 
-class _Witness(Watcher):
+class _InputRecorder(Watcher):
     """Notes what each node's inputs are when it begins, and passes everything on."""
 
     def __init__(
@@ -74,12 +74,12 @@ class _Witness(Watcher):
         self._inner.ended(summary)
 
 
-def conduct(
-    order: Order, lock: Lock, watcher: Watcher, on_begin: Callable[[RunSummary], None] | None = None
+def manage(
+    request: RunRequest, lock: Lock, watcher: Watcher, on_begin: Callable[[RunSummary], None] | None = None
 ) -> bool:
     """Run it to its end, and say whether Ctrl-C was pressed. With `on_begin` it runs unattended."""
-    ledger, doorbell = PythonLedger(order.run_folder), Doorbell()
-    if order.reasons is not None:
+    ledger, doorbell = PythonLedger(request.run_folder), Doorbell()
+    if request.reasons is not None:
         with without_collection():
             ledger.read()
     interrupts = []
@@ -97,15 +97,15 @@ def conduct(
                 signal.signal(signal.SIGTERM, lambda *_: doorbell.ring("leave"))
                 on_begin(summary)
 
-        witness = _Witness(watcher, ledger, order.folder, begin)
-        run_dag(order.options, order.folder, witness, doorbell, wait_for_user=bool(on_begin), lock=lock)
-        with explained(order.folder):
-            ledger.settle(order.folder, witness.seen)
+        recorder = _InputRecorder(watcher, ledger, request.folder, begin)
+        run_dag(request.options, request.folder, recorder, doorbell, wait_for_user=bool(on_begin), lock=lock)
+        with explaining_folder_errors(request.folder):
+            ledger.settle(request.folder, recorder.seen)
     return bool(interrupts)
 
 
 @explaining_failures("start the workflow again.")
-def detach(order: Order) -> tuple["subprocess.Popen[bytes]", RunSummary]:
+def detach(request: RunRequest) -> tuple["subprocess.Popen[bytes]", RunSummary]:
     """Start a manager that outlives this process. Returns when its run has begun, or raises why it has not."""
     if installation_has_changed():
         raise ImportError("a manager would run another version than this script, or none")
@@ -120,7 +120,7 @@ def detach(order: Order) -> tuple["subprocess.Popen[bytes]", RunSummary]:
     assert manager.stdin and manager.stdout
     answer: object = DagmanError("error: the manager ended before the run began.")
     with manager.stdin, suppress(BrokenPipeError):
-        pickle.dump(order._replace(options=_plain(order.options)), manager.stdin)
+        pickle.dump(request._replace(options=_plain(request.options)), manager.stdin)
     with manager.stdout, suppress(EOFError):
         answer = pickle.load(manager.stdout)
     if isinstance(answer, DagmanError):
@@ -138,7 +138,7 @@ def serve() -> None:
     from dagman.api.display import Display
     from dagman.run.detach import redirect_output
 
-    order: Order = pickle.load(sys.stdin.buffer)
+    request: RunRequest = pickle.load(sys.stdin.buffer)
     caller = os.fdopen(os.dup(1), "wb")
 
     def answer(message: object) -> None:
@@ -146,11 +146,11 @@ def serve() -> None:
             pickle.dump(message, caller)
 
     try:
-        with explained(order.folder):
-            lock = Lock(order.run_folder)
+        with explaining_folder_errors(request.folder):
+            lock = Lock(request.run_folder)
         try:
-            redirect_output(order.run_folder.output)
-            conduct(order, lock, Display(order.reasons), answer)
+            redirect_output(request.run_folder.output)
+            manage(request, lock, Display(request.reasons), answer)
         finally:
             lock.release()
     except DagmanError as error:

@@ -1,36 +1,17 @@
-"""Nodes, the kinds of work that they do, and their names."""
+"""Nodes, and the kinds of work that they do."""
 
-import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CodeType
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
-from zlib import crc32
+from typing import NamedTuple, Protocol, TypeAlias
 
 from dagman.api.errors import place_at, refusal
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.graph.spec import Inline, NodeSpec, Variable
 
-if TYPE_CHECKING:
-    from dagman.api.building.wiring import Wiring
-    from dagman.api.functions.calls import Call
-
-RESERVED = frozenset({"PARENT", "CHILD", "ALL_NODES"})
-LONGEST_NAME = 200  # in bytes: it becomes part of the names of files
-_LONGEST_DEFAULT_NAME = 48
-_SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|(\b|_)(PASS|KEY|APIKEY))(_|$)", re.IGNORECASE)
-_SHORTEST_SECRET = 8
-_ENOUGH_OF_A_SECRET = 24
-_LONGEST_SOURCE_OF_A_NAME = 1000
-_SECRETS_OF_A_URL = re.compile(r"(?<=://)[^/\s]{0,2000}@|\?\S+")
-_NAME = re.compile(r"\w[\w.-]*")
-_NO_PART_OF_A_NAME = re.compile(r"[^\w.-]+")
-
 Pairs = tuple[tuple[str, str], ...]
 
 
-class Setup(NamedTuple):
+class NodeSettings(NamedTuple):
     """How a node is run, apart from its work. Nodes with equal options share one."""
 
     spec: NodeSpec = NodeSpec()
@@ -55,8 +36,15 @@ class StorkWork(NamedTuple):
     removes: str | None = None
 
 
-# A text is a shell line, a list is a program with its arguments, and a Wiring is a sub-DAG.
-Work: TypeAlias = "str | list[str] | Call | WorkFromFile | StorkWork | Wiring"
+class WorkWithNodes(Protocol):
+    """Work that refers to other nodes: a `Call` takes their values, and a `Wiring` runs them as a sub-DAG."""
+
+    @property
+    def nodes(self) -> Sequence["Node"]: ...
+
+
+# A text is a shell line, and a list is a program with its arguments.
+Work: TypeAlias = str | list[str] | WorkFromFile | StorkWork | WorkWithNodes
 
 
 class Node:
@@ -66,17 +54,17 @@ class Node:
     `name`, `inputs` and `outputs` may be read.
     """
 
-    __slots__ = ("after", "code", "index", "inputs", "name", "offset", "outputs", "setup", "work")
+    __slots__ = ("after", "code", "index", "inputs", "name", "offset", "outputs", "settings", "work")
 
     # Filled in by the workflow, since a constructor would add a tenth to the time of building.
     name: str
     index: int
     work: Work
-    setup: Setup
+    settings: NodeSettings
     after: tuple["Node", ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    code: CodeType  # this and the offset in it: the call that made the node
+    code: CodeType  # with `offset`, the place in the user's code that added the node
     offset: int
 
     def __repr__(self) -> str:
@@ -98,7 +86,7 @@ def place_of(node: Node) -> Place:
     return place_at(node.code.co_filename, line or 0)
 
 
-def fault(node: Node, message: str, hint: str = "") -> InvalidInput:
+def refusal_at(node: Node, message: str, hint: str = "") -> InvalidInput:
     """An error about the call that made the node."""
     return InvalidInput(Problem(message, place_of(node), hint))
 
@@ -126,72 +114,3 @@ class Edges(NamedTuple):
     parents: tuple[Node, ...]
     children: tuple[Node, ...]
     weak: bool = False
-
-
-def check_name(name: object, what: str) -> None:
-    if not (isinstance(name, str) and _NAME.fullmatch(name)) or name.upper() in RESERVED:
-        hint = "Use letters, digits and _ . -, and none of the words PARENT, CHILD and ALL_NODES."
-        raise refusal(f"{name!r:.80} cannot be the name of a {what}", hint)
-    if len(name.encode()) > LONGEST_NAME:
-        raise refusal(f"the name of a {what} may be at most {LONGEST_NAME} bytes long", "Shorten it.")
-
-
-class Namer:
-    """Default names follow from what a node does, so that adding one node does not rename the others."""
-
-    def __init__(self, taken: Mapping[str, Node]) -> None:
-        self._taken = taken
-        self._repeats: dict[str, int] = {}
-
-    @cached_property
-    def _secrets(self) -> re.Pattern[str] | None:
-        """Finds the values of the script's secret variables, also where they were cut short.
-        A batch system shows a node's name to everyone who lists its queue."""
-        patterns = [
-            rf"{re.escape(value)}|{re.escape(value[:_ENOUGH_OF_A_SECRET])}\S*"
-            for name, value in os.environ.items()
-            if _SECRET_VARIABLE.search(name) and len(value) >= _SHORTEST_SECRET and value[0] != "/"
-        ]
-        return re.compile("|".join(patterns)) if patterns else None
-
-    def name(self, text: str, work: "Work | None" = None, setup: Setup | None = None) -> str:
-        """Nodes with one text are told apart by what differs in their work, and only then by their order."""
-        if "://" in text:
-            text = _SECRETS_OF_A_URL.sub("", text)
-        if self._secrets:
-            text = self._secrets.sub("", text)
-        stem = _NO_PART_OF_A_NAME.sub("_", text).strip("_.-") or "node"
-        if len(stem) > _LONGEST_DEFAULT_NAME:
-            stem = f"{stem[: _LONGEST_DEFAULT_NAME - 9]}_{crc32(stem.encode()):08x}"
-        if work and setup and (first := self._taken.get(stem)):
-            pairs = zip(_traits(work, setup), _traits(first.work, first.setup), strict=True)
-            if different := [own for own, other in pairs if own != other]:
-                stem += f"_{crc32(ascii(different).encode()):08x}"
-        name = stem
-        while name in self._taken or name.upper() in RESERVED:
-            self._repeats[stem] = number = self._repeats.get(stem, 1) + 1
-            name = f"{stem}_{number}"
-        return name
-
-
-def _traits(work: Work, setup: Setup) -> tuple[object, object, object]:
-    from dagman.api.functions.calls import Call
-
-    if isinstance(work, Call):
-        arguments = work.digest, [piece.digest for _, piece in work.pieces]
-        return work.function.digest, arguments, setup.environment
-    if isinstance(work, StorkWork):
-        return work.value, work.removes, setup.environment
-    return work if isinstance(work, str | list | WorkFromFile) else None, None, setup.environment
-
-
-def name_of_call(function: object, arguments: Iterable[object]) -> str:
-    """From the function's name, and those arguments that are short enough to tell calls apart."""
-    function = getattr(function, "func", function)
-    words = [getattr(function, "__name__", type(function).__name__)]
-    for each in arguments:
-        if isinstance(each, Node):
-            words.append(each.name)
-        elif isinstance(each, str | float | os.PathLike) or (isinstance(each, int) and abs(each) < 2**64):
-            words.append(str(each)[:_LONGEST_SOURCE_OF_A_NAME])
-    return " ".join(words)

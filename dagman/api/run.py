@@ -15,7 +15,7 @@ from dagman.api.building.wiring import Wiring
 from dagman.api.errors import refusal
 from dagman.api.functions.calls import script_classes
 from dagman.api.job.call import NewerFormat, Raised, read_outcome
-from dagman.api.managing import Order
+from dagman.api.managing import RunRequest
 from dagman.api.nodes import Node
 from dagman.api.planning.ledger import start_of
 from dagman.api.planning.stamps import glance
@@ -62,13 +62,13 @@ class Run:
     def __init__(
         self,
         wiring: Wiring,
-        places: WorkflowPaths,
-        order: Order,
+        paths: WorkflowPaths,
+        request: RunRequest,
         find: Callable[[Node | str], Node],
         manager: "subprocess.Popen[bytes] | None" = None,
         run_id: str | None = None,
     ) -> None:
-        self._wiring, self._places, self._order, self._find = wiring, places, order, find
+        self._wiring, self._paths, self._request, self._find = wiring, paths, request, find
         self._manager, self._run_id = manager, run_id
         self._latest: Snapshot | None = None
         self._ended_ns = 0  # by the file system's clock. A value that is newer belongs to a later run
@@ -80,12 +80,12 @@ class Run:
     @property
     def file(self) -> str:
         """The DAG file, for `dag status` and the other commands."""
-        return self._order.run_folder.dag_file
+        return self._request.run_folder.dag_file
 
     @property
     def reasons(self) -> Mapping[str, str]:
         """By name, the nodes that this run set out to run, and why. The others were up to date."""
-        return self._order.reasons or {}
+        return self._request.reasons or {}
 
     @property
     def finished(self) -> bool:
@@ -135,8 +135,8 @@ class Run:
         transfer. Waits for the end of the run. If the node failed, this raises the function's exception, or else
         `NodeError`."""
         self.wait(quiet=True)
-        own, inner, places = self._own(node)
-        how, what = places.value(inner)
+        own, inner, paths = self._own(node)
+        how, what = paths.value(inner)
         word = self._standing(own).word
         if how == "pickle" and (word == "done" or (word == "failed" and self._has(what))):
             outcome = self._outcome(inner, what)
@@ -165,17 +165,19 @@ class Run:
     # Nodes
 
     def _own(self, node: Node | str) -> tuple[Node, Node, WorkflowPaths]:
-        """The node that the engine knows. Then the one that is meant, which may lie in that sub-DAG, and its files."""
-        if isinstance(node, Node) and (found := _in_subdags(self._wiring, self._places, node)):
+        """The top-level node, the node itself (which differs if it lies in a sub-DAG), and the paths of its files."""
+        if isinstance(node, Node) and (found := _in_subdags(self._wiring, self._paths, node)):
             return found
         own, nodes = self._find(node), self._wiring.nodes
         if own.index >= len(nodes):
             raise refusal(f'"{own.name}" was added after this run began', "Run the workflow again.")
-        return own, own, self._places
+        return own, own, self._paths
 
     def _name(self, node: Node) -> str:
         """A loaded DAG that runs as it is has the nodes in the same order, but spells those of splices with +."""
-        return node.name if self._order.reasons is not None else self._snapshot().dag.graph.names[node.index]
+        return (
+            node.name if self._request.reasons is not None else self._snapshot().dag.graph.names[node.index]
+        )
 
     def _standing(self, node: Node) -> Standing:
         dag = self._snapshot().dag
@@ -201,9 +203,9 @@ class Run:
     # Files
 
     def _stream(self, node: Node | str, which: int) -> str:
-        own, inner, places = self._own(node)
+        own, inner, paths = self._own(node)
         path = self._snapshot().streams.get(self._name(own), ("", ""))[which]
-        path = path or os.path.join(self._order.folder, places.logs, f"{inner.name}.{('out', 'err')[which]}")
+        path = path or os.path.join(self._request.folder, paths.logs, f"{inner.name}.{('out', 'err')[which]}")
         with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as file:
             return file.read()
         return ""
@@ -216,7 +218,7 @@ class Run:
         except NodeError:
             raise
         except Exception as error:
-            file = shown(os.path.join(self._order.folder, path))
+            file = shown(os.path.join(self._request.folder, path))
             hint = f"If {file} is damaged, delete it and run the workflow again."
             raise NodeError(f'the value of "{node.name}" cannot be read: {error}. {hint}') from error
 
@@ -224,11 +226,11 @@ class Run:
         """Whether this run's version of the file is at hand."""
         if path in self._kept:
             return True
-        stamp = glance(os.path.join(self._order.folder, path))
+        stamp = glance(os.path.join(self._request.folder, path))
         if stamp is None:
             return False
         # The clock may have been set back, so times count only once a later run has begun, and seems later.
-        journal = glance(self._order.run_folder.journal)
+        journal = glance(self._request.run_folder.journal)
         if journal and journal.changed_ns <= self._ended_ns:
             return journal.size == self._snapshot().length
         return min(stamp.modified_ns, stamp.changed_ns) <= self._ended_ns
@@ -237,24 +239,24 @@ class Run:
         if not self._has(path):
             hint = "Ask the latest run, or run the workflow again."
             raise NodeError(f'the value of "{node.name}", in {path}, has been deleted or replaced. {hint}')
-        return self._kept[path] if path in self._kept else Path(self._order.folder, path).read_bytes()
+        return self._kept[path] if path in self._kept else Path(self._request.folder, path).read_bytes()
 
     def _conclude(self) -> None:
         self._snapshot()
-        self._ended_ns = os.stat(self._order.run_folder.journal).st_ctime_ns
+        self._ended_ns = os.stat(self._request.run_folder.journal).st_ctime_ns
 
     def _keep_values(self) -> None:
         _runs.discard(self)
-        paths = filter(self._has, _value_files(self._wiring, self._places))
+        paths = filter(self._has, _value_files(self._wiring, self._paths))
         room = _KEPT_BYTES
-        for size, path in sorted((Path(self._order.folder, path).stat().st_size, path) for path in paths):
+        for size, path in sorted((Path(self._request.folder, path).stat().st_size, path) for path in paths):
             if (room := room - size) >= 0:
-                self._kept[path] = Path(self._order.folder, path).read_bytes()
+                self._kept[path] = Path(self._request.folder, path).read_bytes()
 
     # The journal
 
     def _snapshot(self) -> Snapshot:
-        folder = self._order.run_folder
+        folder = self._request.run_folder
         if self._latest and (self._ended_ns or self._latest.length == os.path.getsize(folder.journal)):
             return self._latest
         found = survey(folder.journal)
@@ -285,9 +287,9 @@ class Run:
     def _watch(self, manager: "subprocess.Popen[bytes]", deadline: float, quiet: bool) -> None:
         from dagman.api.display import display_for
 
-        display = None if quiet else display_for(self._order.reasons)
+        display = None if quiet else display_for(self._request.reasons)
         watcher = display or Watcher()
-        watcher.began(read_status(self._order.run_folder))
+        watcher.began(read_status(self._request.run_folder))
         try:
             while manager.poll() is None:
                 if (left := deadline - time.monotonic()) <= 0:
@@ -295,8 +297,8 @@ class Run:
                 with suppress(subprocess.TimeoutExpired):
                     manager.wait(min(left, _REFRESH_SECONDS))
                 if display:
-                    display.refreshed(read_status(self._order.run_folder))
-            watcher.ended(read_status(self._order.run_folder))
+                    display.refreshed(read_status(self._request.run_folder))
+            watcher.ended(read_status(self._request.run_folder))
         finally:
             if display:
                 display.close()
@@ -311,23 +313,23 @@ def preserve_earlier_runs(dag_file: str) -> None:
 
 
 def _in_subdags(
-    wiring: Wiring, places: WorkflowPaths, wanted: Node
+    wiring: Wiring, paths: WorkflowPaths, wanted: Node
 ) -> tuple[Node, Node, WorkflowPaths] | None:
     found = []
     for node, inner in wiring.subdags:
-        if copy := inner.blueprint.copies.get(wanted):
-            found.append((node, copy, places.inner(node)))
-        elif deeper := _in_subdags(inner, places.inner(node), wanted):
+        if copy := inner.contents.copies.get(wanted):
+            found.append((node, copy, paths.inner(node)))
+        elif deeper := _in_subdags(inner, paths.inner(node), wanted):
             found.append((node, *deeper[1:]))
     if len(found) > 1:
         raise refusal(f'"{wanted.name}" is in several sub-DAGs', "Give each sub-DAG a workflow of its own.")
     return found[0] if found else None
 
 
-def _value_files(wiring: Wiring, places: WorkflowPaths) -> list[str]:
-    files = [what for how, what in map(places.value, wiring.nodes) if how != "constant"]
+def _value_files(wiring: Wiring, paths: WorkflowPaths) -> list[str]:
+    files = [what for how, what in map(paths.value, wiring.nodes) if how != "constant"]
     for node, inner in wiring.subdags:
-        files += _value_files(inner, places.inner(node))
+        files += _value_files(inner, paths.inner(node))
     return files
 
 

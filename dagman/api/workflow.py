@@ -1,4 +1,4 @@
-"""`Workflow`: the front of this package."""
+"""`Workflow`: the methods with which a script adds nodes, and writes or runs them."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
 from dagman.api.building import transfers
 from dagman.api.building.builder import Builder
+from dagman.api.building.names import check_name, name_of_call
 from dagman.api.building.options import (
-    PLAIN,
+    DEFAULT_SETTINGS,
     JobOptions,
     NodeOptions,
     Paths,
@@ -17,14 +18,14 @@ from dagman.api.building.options import (
     category_name,
     literal,
     macros_from,
-    setup_from,
+    settings_from,
     whole_number,
     word_of,
 )
 from dagman.api.building.transfers import TransferOptions, base_name, location
 from dagman.api.errors import refusal
 from dagman.api.functions.calls import CallFreezer
-from dagman.api.nodes import After, Edges, Node, Part, StorkWork, WorkFromFile, check_name, name_of_call
+from dagman.api.nodes import After, Edges, Node, Part, StorkWork, WorkFromFile
 from dagman.api.settings import RunSettings, options_from
 from dagman.api.writing.files import write_folder
 from dagman.api.writing.paths import WorkflowPaths
@@ -55,8 +56,10 @@ class Workflow:
         self.folder = Path(os.path.abspath(folder))
         self._python = word_of(python) if python else None
         self._builder = Builder(str(self.folder))
-        self._packer = CallFreezer()
-        self._origin: tuple[str, object] | None = None  # the file that was loaded, and the extent of it
+        self._freezer = CallFreezer()
+        self._origin: tuple[str, object] | None = (
+            None  # a loaded DAG file, and `_extent()` just after loading
+        )
 
     # Nodes
 
@@ -73,10 +76,12 @@ class Workflow:
         """Add a line for /bin/sh, or a list of a program and its arguments, which no shell interprets. The node's
         value is what it prints."""
         work = command if type(command) is str else _command(command)
-        setup = setup_from(options) if options else PLAIN
+        settings = settings_from(options) if options else DEFAULT_SETTINGS
         if name is None:
-            name = self._builder.default_name(work if isinstance(work, str) else " ".join(work), work, setup)
-        return self._builder.add(work, setup, name, after, inputs, outputs)
+            name = self._builder.default_name(
+                work if isinstance(work, str) else " ".join(work), work, settings
+            )
+        return self._builder.add(work, settings, name, after, inputs, outputs)
 
     def python(
         self,
@@ -97,17 +102,17 @@ class Workflow:
             if not nearest(unknown, JobOptions.__optional_keys__):
                 hint = f'If it is for the function, write kwargs={{"{unknown}": ...}}.'
                 raise refusal(f'there is no option "{unknown}"', hint)
-        setup = setup_from(options) if options else PLAIN
-        call = self._packer.call(function, args, kwargs or {})
+        settings = settings_from(options) if options else DEFAULT_SETTINGS
+        call = self._freezer.call(function, args, kwargs or {})
         if given := call.nodes:
             if (own := list(map(builder.find, given))) != given:
                 call = call.with_nodes(builder.find)
             after = [after, own] if after else own
         if name is None:
             name = builder.default_name(
-                name_of_call(function, [*args, *(kwargs or {}).values()]), call, setup
+                name_of_call(function, [*args, *(kwargs or {}).values()]), call, settings
             )
-        return builder.add(call, setup, name, after, inputs, outputs)
+        return builder.add(call, settings, name, after, inputs, outputs)
 
     def submit(
         self,
@@ -123,11 +128,11 @@ class Workflow:
         """Add the job of an HTCondor submit file, in which `$(x)` gives the text of `variables["x"]`."""
         path, pairs = word_of(file), macros_from(variables or {})
         work = WorkFromFile(path, tuple([Variable(key, literal(value)) for key, value in pairs]))
-        setup = setup_from(options) if options else PLAIN
+        settings = settings_from(options) if options else DEFAULT_SETTINGS
         if name is None:
             text = " ".join([Path(path).stem, *(value for _, value in pairs)])
-            name = self._builder.default_name(text, work, setup)
-        return self._builder.add(work, setup, name, after, inputs, outputs)
+            name = self._builder.default_name(text, work, settings)
+        return self._builder.add(work, settings, name, after, inputs, outputs)
 
     def transfer(
         self,
@@ -144,9 +149,9 @@ class Workflow:
         builder, start = self._builder, location(source)
         lot = into and transfers.checked_lot(builder.find(into))
         work = transfers.transfer(start, location(destination), lot, transfers.take_attributes(options))
-        made, setup = work.value or "", setup_from(options, Kind.DATA)
-        name = builder.default_name(f"transfer {base_name(made)}", work, setup) if name is None else name
-        return builder.add(work, setup, name, [after, lot or ()], start, made)
+        made, settings = work.value or "", settings_from(options, Kind.DATA)
+        name = builder.default_name(f"transfer {base_name(made)}", work, settings) if name is None else name
+        return builder.add(work, settings, name, [after, lot or ()], start, made)
 
     def reserve(
         self,
@@ -163,7 +168,7 @@ class Workflow:
         pairs = macros_from({"dest_host": location(place), "reserve_size": size})
         work = StorkWork("reserve", pairs + ((("duration", word_of(duration)),) if duration else ()))
         name = self._builder.default_name(f"reserve {base_name(pairs[0][1])}") if name is None else name
-        return self._builder.add(work, setup_from(options, Kind.DATA), name, after, (), ())
+        return self._builder.add(work, settings_from(options, Kind.DATA), name, after, (), ())
 
     def release(
         self, reserve: Node, *, name: str | None = None, after: After = (), **options: Unpack[NodeOptions]
@@ -173,7 +178,7 @@ class Workflow:
         lot = transfers.checked_lot(builder.find(reserve))
         name = builder.default_name(f"release {lot.name.removeprefix('reserve_')}") if name is None else name
         return builder.add(
-            StorkWork("release", (), lot=lot), setup_from(options, Kind.DATA), name, [after, lot], (), ()
+            StorkWork("release", (), lot=lot), settings_from(options, Kind.DATA), name, [after, lot], (), ()
         )
 
     def remove(
@@ -189,9 +194,11 @@ class Workflow:
         reason to run them again."""
         place = location(target)
         work = StorkWork("remove", (("dest_url", place), ("recursive_copy", str(recursive))), removes=place)
-        setup = setup_from(options, Kind.DATA)
-        name = self._builder.default_name(f"remove {base_name(place)}", work, setup) if name is None else name
-        return self._builder.add(work, setup, name, after, (), ())
+        settings = settings_from(options, Kind.DATA)
+        name = (
+            self._builder.default_name(f"remove {base_name(place)}", work, settings) if name is None else name
+        )
+        return self._builder.add(work, settings, name, after, (), ())
 
     def splice(self, workflow: "Workflow", *, name: str | None = None, after: After = ()) -> Part:
         """Add a copy of each node of another workflow, named NAME.NODE. Its limits count for each splice alone."""
@@ -211,16 +218,16 @@ class Workflow:
     ) -> Node:
         """Add another workflow as one node, which is retried and repeated as a whole. It may also be a DAG file,
         which is read when its turn comes."""
-        builder, setup = self._builder, setup_from(options, Kind.SUBDAG)
+        builder, settings = self._builder, settings_from(options, Kind.SUBDAG)
         if not isinstance(workflow, Workflow):
             name = builder.default_name(Path(workflow).stem) if name is None else name
-            return builder.add(WorkFromFile(word_of(workflow)), setup, name, after, inputs, outputs)
+            return builder.add(WorkFromFile(word_of(workflow)), settings, name, after, inputs, outputs)
         inner = Builder(builder.folder)
         inner.take(workflow._builder, "", ())
         inner.preamble = workflow._builder.preamble
         work = inner.wiring()
         name = builder.default_name(workflow.name) if name is None else name
-        node = builder.add(work, setup, name, after, inputs, outputs)
+        node = builder.add(work, settings, name, after, inputs, outputs)
         node.inputs += tuple(path for path in work.outside if not work.remover_of(path))
         node.outputs += tuple(
             path for each in work.nodes for path in each.outputs if not work.remover_of(path)
@@ -305,10 +312,10 @@ class Workflow:
     def write(self, folder: Text) -> Path:
         """Write NAME.dag and NAME.files/ into a folder, with a copy of the inputs that have relative paths, and
         return the DAG file. It is to be submitted from that folder, which may be moved first."""
-        places, target = WorkflowPaths(self.name), os.path.abspath(folder)
+        paths, target = WorkflowPaths(self.name), os.path.abspath(folder)
         with without_collection():
-            write_folder(self._builder.wiring(), places, self._python, target, tidy=self._origin is None)
-        return Path(target, places.dag)
+            write_folder(self._builder.wiring(), paths, self._python, target, tidy=self._origin is None)
+        return Path(target, paths.dag)
 
     # Running
 
@@ -333,13 +340,14 @@ class Workflow:
 
         file, extent = self._origin or (None, None)
         is_untouched = extent == self._extent()
-        places = WorkflowPaths(f"{self.name}-extended" if file and not is_untouched else self.name)
-        options = options_from(file if file and is_untouched else places.dag, settings)
+        paths = WorkflowPaths(f"{self.name}-extended" if file and not is_untouched else self.name)
+        options = options_from(file if file and is_untouched else paths.dag, settings)
         return PreparedRun(
-            self._builder.wiring(), places, self._python, options, is_untouched, self._builder.find
+            self._builder.wiring(), paths, self._python, options, is_untouched, self._builder.find
         )
 
     def _extent(self) -> object:
+        """Changes whenever something is added."""
         builder = self._builder
         return len(builder.nodes), len(builder.edges), dict(builder.limits)
 

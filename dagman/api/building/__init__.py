@@ -1,1 +1,1 @@
-"""The nodes and edges of a workflow, as a script adds them."""
+"""The graph of a workflow: its nodes as a script adds them, and the edges that their files imply."""

@@ -4,23 +4,12 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
+from dagman.api.building.names import RESERVED, Namer, check_name
 from dagman.api.building.options import Paths, is_url, paths_from
-from dagman.api.building.wiring import Blueprint, Wiring
+from dagman.api.building.wiring import Wiring, WorkflowContents
 from dagman.api.errors import refusal
 from dagman.api.functions.calls import Call
-from dagman.api.nodes import (
-    RESERVED,
-    After,
-    Edges,
-    Namer,
-    Node,
-    Setup,
-    StorkWork,
-    Work,
-    WorkFromFile,
-    check_name,
-    place_of,
-)
+from dagman.api.nodes import After, Edges, Node, NodeSettings, StorkWork, Work, WorkFromFile, place_of
 from dagman.common.problems import nearest
 from dagman.graph.spec import Role
 
@@ -36,8 +25,11 @@ class Builder:
         self.default_name = Namer(self.nodes).name
         self._last_after: tuple[Node, ...] = ()
 
-    def add(self, work: Work, setup: Setup, name: str, after: After, inputs: Paths, outputs: Paths) -> Node:
-        """To be called by the method that the user called. A million calls should take a second or two."""
+    def add(
+        self, work: Work, settings: NodeSettings, name: str, after: After, inputs: Paths, outputs: Paths
+    ) -> Node:
+        """Call it straight from the `Workflow` method, since it notes the frame two up as the user's line.
+        A million calls should take a second or two."""
         nodes = self.nodes
         if not (type(name) is str and name.isidentifier() and len(name) < 50) or name.upper() in RESERVED:
             check_name(name, "node")
@@ -52,7 +44,7 @@ class Builder:
             node.after = self.find_all(after) if after else ()
         node.inputs = paths_from(inputs) if inputs else ()
         node.outputs = paths_from(outputs) if outputs else ()
-        node.name, node.work, node.setup = name, work, setup
+        node.name, node.work, node.settings = name, work, settings
         node.index = len(nodes)
         caller = sys._getframe(2)
         node.code, node.offset = caller.f_code, caller.f_lasti
@@ -84,24 +76,24 @@ class Builder:
 
     def wiring(self) -> Wiring:
         parts = list(self.nodes.values()), list(self.edges), dict(self.limits), list(self.preamble)
-        return Wiring(Blueprint(self.folder, *parts, dict(self.copies)))
+        return Wiring(WorkflowContents(self.folder, *parts, dict(self.copies)))
 
     def take(self, other: "Builder", prefix: str, after: Sequence[Node]) -> dict[str, Node]:
         """Copy all of another workflow. Its nodes without parents come after `after`."""
         copies: dict[Node, Node] = {}
-        setups: dict[int, Setup] = {}
+        moved: dict[int, NodeSettings] = {}
         offset = os.path.relpath(other.folder, self.folder)
         for node in list(other.nodes.values()):
-            if id(node.setup) not in setups:
-                setups[id(node.setup)] = _moved(node.setup, prefix, offset)
+            if id(node.settings) not in moved:
+                moved[id(node.settings)] = _moved(node.settings, prefix, offset)
             if offset != "." and not isinstance(node.work, WorkFromFile):
                 message = (
                     f'"{node.name}" is to run in {other.folder}, and this workflow runs in {self.folder}'
                 )
                 raise refusal(message, "Give both workflows the same folder.")
-            is_first = not node.after and node.setup.spec.role is Role.NORMAL
+            is_first = not node.after and node.settings.spec.role is Role.NORMAL
             parents = after if is_first else [copies[each] for each in node.after]
-            copy = self.copy(node, prefix + node.name, setups[id(node.setup)], parents, copies)
+            copy = self.copy(node, prefix + node.name, moved[id(node.settings)], parents, copies)
             copy.inputs, copy.outputs = _rebased(node.inputs, offset), _rebased(node.outputs, offset)
         for original, copy_there in other.copies.items():
             self.copies[original] = None if original in self.copies or not copy_there else copies[copy_there]
@@ -113,7 +105,7 @@ class Builder:
         return {node.name: copy for node, copy in copies.items()}
 
     def copy(
-        self, node: Node, name: str, setup: Setup, after: Sequence[Node], copies: dict[Node, Node]
+        self, node: Node, name: str, settings: NodeSettings, after: Sequence[Node], copies: dict[Node, Node]
     ) -> Node:
         """`copies` has the nodes that were copied with it, and gains this one."""
 
@@ -129,7 +121,7 @@ class Builder:
             work = work.with_nodes(counterpart)
         elif isinstance(work, StorkWork) and work.lot:
             work = work._replace(lot=counterpart(work.lot))
-        copy = copies[node] = self.add(work, setup, name, after, (), ())
+        copy = copies[node] = self.add(work, settings, name, after, (), ())
         copy.inputs, copy.outputs, copy.code, copy.offset = node.inputs, node.outputs, node.code, node.offset
         self.copies[node] = None if node in self.copies else copy
         return copy
@@ -147,13 +139,13 @@ def _in_splice(category: str, prefix: str) -> str:
     return category if category.startswith("+") else prefix + category
 
 
-def _moved(setup: Setup, prefix: str, offset: str) -> Setup:
-    spec = setup.spec
+def _moved(settings: NodeSettings, prefix: str, offset: str) -> NodeSettings:
+    spec = settings.spec
     category = spec.category and _in_splice(spec.category, prefix)
     folder = spec.folder if offset == "." else os.path.normpath(os.path.join(offset, spec.folder))
     if (category, folder) == (spec.category, spec.folder):
-        return setup
-    return setup._replace(spec=spec._replace(category=category, folder=folder))
+        return settings
+    return settings._replace(spec=spec._replace(category=category, folder=folder))
 
 
 def _rebased(paths: tuple[str, ...], offset: str) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dagman.api.building.builder import Builder
 from dagman.api.errors import users_frame
-from dagman.api.nodes import Edges, Node, Setup, WorkFromFile, fault
+from dagman.api.nodes import Edges, Node, NodeSettings, WorkFromFile, refusal_at
 from dagman.api.quoting import dag_path
 from dagman.graph.model import Dag
 from dagman.graph.spec import Variable
@@ -16,7 +16,7 @@ def load_into(builder: Builder, file: str) -> None:
     """The nodes keep their order. Splices are dissolved, and a dot takes the place of the + in their names."""
     dag = read_dag([file], builder.folder)
     graph, caller = dag.graph, users_frame()
-    setups: dict[int, Setup] = {}
+    shared: dict[int, NodeSettings] = {}
     nodes = []
     for index, (name, spec, source) in enumerate(zip(graph.names, graph.specs, graph.sources, strict=True)):
         node = Node()
@@ -25,12 +25,16 @@ def load_into(builder: Builder, file: str) -> None:
         if "+" in name:
             variables.insert(0, Variable("JOB", name, append=False))  # so that its files keep their names
         node.work = WorkFromFile(source, tuple(variables))
-        if id(spec) not in setups:
-            setups[id(spec)] = Setup(spec._replace(category=spec.category and _category(spec.category)))
-        node.setup, node.after, node.inputs, node.outputs = setups[id(spec)], (), (), ()
+        if id(spec) not in shared:
+            shared[id(spec)] = NodeSettings(
+                spec._replace(category=spec.category and _category(spec.category))
+            )
+        node.settings, node.after, node.inputs, node.outputs = shared[id(spec)], (), (), ()
         node.code, node.offset = caller.f_code, caller.f_lasti
         if builder.nodes.setdefault(node.name, node) is not node:
-            raise fault(node, f'two nodes of {file} would both be named "{node.name}"', "Rename one of them.")
+            raise refusal_at(
+                node, f'two nodes of {file} would both be named "{node.name}"', "Rename one of them."
+            )
         nodes.append(node)
     for vertex, node in enumerate(nodes):
         for weak, ends in ((False, graph.children(vertex)), (True, graph.weak_children.get(vertex, ()))):

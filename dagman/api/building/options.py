@@ -1,4 +1,4 @@
-"""The keywords that nodes take, checked and turned into a `Setup`."""
+"""The keywords that nodes take, checked and turned into a `NodeSettings`."""
 
 import os
 import re
@@ -7,8 +7,9 @@ from functools import lru_cache
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from dagman.api import quoting
+from dagman.api.building.names import check_name
 from dagman.api.errors import refusal, refuse_unknown
-from dagman.api.nodes import Node, Pairs, Setup, check_name
+from dagman.api.nodes import Node, NodeSettings, Pairs
 from dagman.graph.spec import Kind, NodeSpec, Role, Script
 
 Text: TypeAlias = str | os.PathLike[str]
@@ -67,17 +68,17 @@ class JobOptions(NodeOptions, total=False):
     commands: Mapping[str, Word]
 
 
-PLAIN = Setup()
+DEFAULT_SETTINGS = NodeSettings()
 
 
-def setup_from(options: Mapping[str, Any], kind: Kind = Kind.JOB) -> Setup:
+def settings_from(options: Mapping[str, Any], kind: Kind = Kind.JOB) -> NodeSettings:
     try:
-        return _shared_setup(kind, **options)
+        return _shared_settings(kind, **options)
     except TypeError:  # one of them is a list or dict
-        return _setup(kind, **options)
+        return _settings(kind, **options)
 
 
-def _setup(kind: Kind, /, **options: Any) -> Setup:
+def _settings(kind: Kind, /, **options: Any) -> NodeSettings:
     refuse_unknown(options, (JobOptions if kind is Kind.JOB else NodeOptions).__optional_keys__, "option")
     given = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() & {"env", "commands"}:
@@ -92,10 +93,10 @@ def _setup(kind: Kind, /, **options: Any) -> Setup:
             raise refusal(
                 f"{name!r:.80} cannot be the name of an environment variable", "Use letters, digits and _."
             )
-    return Setup(_spec(kind, given), environment, macros_from(commands))
+    return NodeSettings(_spec(kind, given), environment, macros_from(commands))
 
 
-_shared_setup = lru_cache(maxsize=256, typed=True)(_setup)
+_shared_settings = lru_cache(maxsize=256, typed=True)(_settings)
 
 
 def _spec(kind: Kind, given: Mapping[str, Any]) -> NodeSpec:

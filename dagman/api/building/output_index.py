@@ -11,12 +11,12 @@ from dagman.api.building.options import is_url
 from dagman.api.nodes import Node
 
 
-class Makers:
+class OutputIndex:
     def __init__(self) -> None:
-        self.by_path: dict[str, list[Node]] = {}  # complete before the first question
+        self.by_path: dict[str, list[Node]] = {}  # fill it before calling `of`, which caches
 
     def of(self, path: str) -> Sequence[Node]:
-        """Those that make this file, the folder that it is in, files inside it, or files that its `*` stands for."""
+        """The nodes that make this file, the folder that it is in, files inside it, or files that its `*` stands for."""
         if exact := self.by_path.get(path):
             return exact
         around = next(filter(None, map(self.by_path.get, folders_above(path))), [])
@@ -25,13 +25,13 @@ class Makers:
             steps = [
                 re.compile(translate("*".join(map(escape, step.split("*"))))) for step in path.split("/")
             ]
-            # As far as both go, since runs/1 and runs/1/result/table both have to do with runs/*/result.
+            # Compare only the parts that both have: runs/*/result matches runs/1 and runs/1/result/table.
             inside = [each for each in inside if all(map(re.Pattern.match, steps, each.split("/")))]
         return [*around, *(node for each in inside for node in self.by_path[each])]
 
-    def through_links(self, folder: str) -> "Makers":
+    def through_links(self, folder: str) -> "OutputIndex":
         """The same, by real and absolute paths. An output that is itself a link stays what it is."""
-        real, resolved = cache(lambda path: os.path.realpath(os.path.join(folder, path))), Makers()
+        real, resolved = cache(lambda path: os.path.realpath(os.path.join(folder, path))), OutputIndex()
         for path, nodes in self.by_path.items():
             if not is_url(path):
                 above, name = os.path.split(path)

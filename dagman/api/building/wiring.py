@@ -7,9 +7,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from dagman.api.building.options import PLAIN, is_url
-from dagman.api.building.output_index import Makers, folders_above
-from dagman.api.nodes import Edges, Node, StorkWork, WorkFromFile, fault, place_of
+from dagman.api.building.options import DEFAULT_SETTINGS, is_url
+from dagman.api.building.output_index import OutputIndex, folders_above
+from dagman.api.building.transfers import base_name
+from dagman.api.nodes import Edges, Node, StorkWork, WorkFromFile, place_of, refusal_at
 from dagman.common.problems import InvalidInput, Problem
 from dagman.graph.analysis import find_cycle
 from dagman.graph.model import Graph
@@ -24,34 +25,34 @@ _SCRIPT = re.compile(
 )
 
 
-class Blueprint(NamedTuple):
+class WorkflowContents(NamedTuple):
     folder: str
     nodes: Sequence[Node]
     edges: Sequence[Edges]  # besides those of each node's `after`
     limits: Mapping[str, int]
     preamble: Sequence[str]  # lines about the whole DAG, from a file that was loaded
-    copies: Mapping[Node, Node | None]  # of other workflows' nodes; None where there are several
+    copies: Mapping[Node, Node | None]  # by a spliced workflow's node, its copy; None if it has several
 
 
 class Wiring:
     """Raises `InvalidInput` for a cycle, or a file that two nodes make."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint = blueprint
-        self.folder, self.nodes = blueprint.folder, blueprint.nodes
+    def __init__(self, contents: WorkflowContents) -> None:
+        self.contents = contents
+        self.folder, self.nodes = contents.folder, contents.nodes
         self._inside = os.path.join(self.folder, "")
         self.parents = [node.after for node in self.nodes]
         self.outside: dict[str, Node] = {}  # the inputs that no node makes, each with its first reader
         self.removers: dict[str, Node] = {}
-        self._makers = Makers()
+        self._makers = OutputIndex()
         self._samples: dict[object, Job | None] = {}
-        self._may_have_cycle = bool(blueprint.edges)
-        self._special = [  # all but bare commands, which nothing below needs to look at
+        self._may_have_cycle = bool(contents.edges)
+        self._not_bare = [  # a bare command has no files, scripts or role, so the passes below skip it
             node
             for node in self.nodes
             if node.inputs
             or node.outputs
-            or node.setup is not PLAIN
+            or node.settings is not DEFAULT_SETTINGS
             or not (type(node.work) is str or (type(node.work) is list and "/" not in node.work[0]))
         ]
         self._find_makers()
@@ -60,7 +61,7 @@ class Wiring:
 
     @cached_property
     def subdags(self) -> list[tuple[Node, "Wiring"]]:
-        return [(node, node.work) for node in self._special if isinstance(node.work, Wiring)]
+        return [(node, node.work) for node in self._not_bare if isinstance(node.work, Wiring)]
 
     # Edges
 
@@ -77,18 +78,18 @@ class Wiring:
             shared, children = parents, [node]
         if shared:
             yield shared, children, False
-        yield from self.blueprint.edges
+        yield from self.contents.edges
 
     @cached_property
     def graph(self) -> Graph:
         graph = Graph(lambda _: [])
         graph.names = [node.name for node in self.nodes]
         graph.index = {node.name: node.index for node in self.nodes}
-        graph.specs = [node.setup.spec for node in self.nodes]
+        graph.specs = [node.settings.spec for node in self.nodes]
         graph.sources = [
             node.work.source if isinstance(node.work, WorkFromFile) else "" for node in self.nodes
         ]
-        graph.special = [node.index for node in self._special if node.setup.spec.role is not Role.NORMAL]
+        graph.special = [node.index for node in self._not_bare if node.settings.spec.role is not Role.NORMAL]
         for parents, children, weak in self.edges():
             graph.connect([each.index for each in parents], [each.index for each in children], weak=weak)
         graph.seal()
@@ -97,7 +98,7 @@ class Wiring:
     # Files
 
     def key(self, path: str) -> str:
-        """The same for every way to write a path."""
+        """One spelling for each path: relative if it lies in the workflow's folder, with no slash at its end."""
         if path[0] not in "./" and path[-1] != "/":
             return path
         if path.startswith(".."):
@@ -105,7 +106,7 @@ class Wiring:
         return path.removeprefix(self._inside).rstrip("/")
 
     def makers_of(self, path: str) -> Sequence[Node]:
-        """By its name or else, since links give a file several, by where it really is."""
+        """The nodes that make a path. If none does by that name, symbolic links are resolved and it is tried again."""
         if not self._makers.by_path:
             return ()
         if (found := self._makers.of(self.key(path))) or is_url(path):
@@ -113,7 +114,7 @@ class Wiring:
         return self._real_makers.of(os.path.realpath(os.path.join(self.folder, path)))
 
     @cached_property
-    def _real_makers(self) -> Makers:
+    def _real_makers(self) -> OutputIndex:
         return self._makers.through_links(self.folder)
 
     def remover_of(self, path: str) -> Node | None:
@@ -122,13 +123,13 @@ class Wiring:
 
     def tools_of(self, node: Node) -> list[str]:
         """The files that a node runs, and that the user has no need to list as inputs."""
-        spec, work = node.setup.spec, node.work
+        spec, work = node.settings.spec, node.work
         if type(work) is str and not (spec.pre or spec.post or spec.hold):
             return []
         paths = [script.program for script in (spec.pre, spec.post, spec.hold) if script]
         if isinstance(work, Wiring):
             return paths + list(
-                dict.fromkeys(tool for inner in work._special for tool in work.tools_of(inner))
+                dict.fromkeys(tool for inner in work._not_bare for tool in work.tools_of(inner))
             )
         if isinstance(work, list) and "/" in work[0]:
             paths.append(work[0])
@@ -140,7 +141,7 @@ class Wiring:
 
     def sample_job(self, node: Node) -> Job | None:
         """What the node's submit file gives, if it can be read yet."""
-        work, spec = node.work, node.setup.spec
+        work, spec = node.work, node.settings.spec
         assert isinstance(work, WorkFromFile)
         named = tuple(each for each in work.variables if each.name.lower() == "executable")
         if (key := (work.source, spec.folder, named)) not in self._samples:
@@ -161,7 +162,7 @@ class Wiring:
         """All that the workflow is known to need from its folder, and does not make."""
         yield from self.outside
         yield from (path for path in scripts_of(self.nodes) if not self.makers_of(path))
-        for node in self._special:
+        for node in self._not_bare:
             if isinstance(node.work, Wiring):
                 yield from (path for path in node.work.own_files() if not self.makers_of(path))
             paths = self.tools_of(node)
@@ -185,31 +186,27 @@ class Wiring:
             raise InvalidInput(*problems)
 
     def _find_makers(self) -> None:
-        for node in self._special:
+        for node in self._not_bare:
             if ("." in node.inputs or "." in node.outputs) and not isinstance(node.work, StorkWork | Wiring):
                 message = f'the workflow\'s own folder cannot be an input or output of "{node.name}"'
-                raise fault(node, message, "Every run changes it. Name files or folders inside it.")
+                raise refusal_at(node, message, "Every run changes it. Name files or folders inside it.")
             for path in node.outputs:
                 makers = self._makers.by_path.setdefault(self.key(path), [])
-                if (
-                    makers
-                    and makers[0] is not node
-                    and not (_fills_folder(node) and _fills_folder(makers[0]))
-                ):
-                    first = makers[0]
+                first = makers[0] if makers else node
+                if first is not node and not (_fills_folder(node) and _fills_folder(first)):
                     message = (
                         f'"{node.name}" makes {_shown(path)}, and so does "{first.name}" ({place_of(first)})'
                     )
-                    raise fault(node, message, "Give each its own file.")
+                    raise refusal_at(node, message, "Give each its own file.")
                 makers.append(node)
             if isinstance(node.work, StorkWork) and node.work.removes:
                 self.removers[self.key(node.work.removes)] = node
 
     def _follow_files(self) -> None:
         implied: dict[Node, list[Node]] = {}
-        users: dict[Node, list[Node]] = {}  # of each lot
+        users: dict[Node, list[Node]] = {}  # by reserve node, the transfers into its lot
         releases = []
-        for node in self._special:
+        for node in self._not_bare:
             parents: list[Node] = []
             for path in node.inputs:
                 parents += (makers := self.makers_of(path))
@@ -217,7 +214,7 @@ class Wiring:
                     self.outside.setdefault(path, node)
             for tool in self.tools_of(node) if self._makers.by_path else ():
                 parents += (each for each in self.makers_of(tool) if each is not node)
-            if isinstance(node.work, WorkFromFile) and not (parents or node.after or self.blueprint.edges):
+            if isinstance(node.work, WorkFromFile) and not (parents or node.after or self.contents.edges):
                 self._require_source(node, node.work)
             if parents:
                 implied.setdefault(node, []).extend(parents)
@@ -232,15 +229,15 @@ class Wiring:
         for node, lot in releases:
             implied.setdefault(node, []).extend(users.get(lot, ()))
         for node, parents in implied.items():
-            if node.setup.spec.role is Role.NORMAL:  # the others have their own time, whatever they read
+            if node.settings.spec.role is Role.NORMAL:  # a final or service node can have no parents
                 self.parents[node.index] = tuple(dict.fromkeys([*node.after, *parents]))
                 self._may_have_cycle = self._may_have_cycle or any(
                     each.index >= node.index for each in parents
                 )
 
     def _require_source(self, node: Node, work: WorkFromFile) -> None:
-        """For a node that nothing comes before, and so nothing can write the file of."""
-        spec = node.setup.spec
+        """Count the submit or DAG file of a node without parents as an input, since no node can write it first."""
+        spec = node.settings.spec
         if (
             isinstance(work.source, str)
             and spec.role is Role.NORMAL
@@ -249,16 +246,14 @@ class Wiring:
             self.outside.setdefault(os.path.normpath(os.path.join(spec.folder, work.source)), node)
 
     def _refuse_impossible_edges(self) -> None:
-        if apart := {node for node in self._special if node.setup.spec.role is not Role.NORMAL}:
+        if apart := {node for node in self._not_bare if node.settings.spec.role is not Role.NORMAL}:
             for parents, children, _ in self.edges():
                 for node in apart.intersection([*parents, *children]):
-                    message = (
-                        f'the {node.setup.spec.role.value} node "{node.name}" can have no parents or children'
-                    )
-                    raise fault(children[0], message, "It has its own time to run. Remove this edge.")
+                    message = f'the {node.settings.spec.role.value} node "{node.name}" can have no parents or children'
+                    raise refusal_at(children[0], message, "It has its own time to run. Remove this edge.")
         if self._may_have_cycle and (cycle := [self.nodes[index] for index in find_cycle(self.graph)]):
             if len(cycle) == 1:
-                raise fault(
+                raise refusal_at(
                     cycle[0],
                     f'"{cycle[0].name}" waits for itself',
                     "No output can be one of its inputs, or lie inside one. Write to another place.",
@@ -266,11 +261,11 @@ class Wiring:
             steps = [f"{node.name} ({place_of(node)})" for node in cycle[:_MOST_PROBLEMS]]
             way = " -> ".join([*steps, *["..."] * (len(cycle) > len(steps)), cycle[0].name])
             message = f"these nodes wait for each other in a cycle: {way}"
-            raise fault(cycle[-1], message, "Look at their inputs, outputs and after.")
+            raise refusal_at(cycle[-1], message, "Look at their inputs, outputs and after.")
 
 
 def scripts_of(nodes: Iterable[Node]) -> set[str]:
-    """Those that commands begin with. Users forget to list them as inputs, and edit no file more often."""
+    """The scripts that the nodes' commands begin with. Users forget to list them as inputs, and edit them often."""
     paths = set()
     for node in nodes:
         work = node.work
@@ -299,6 +294,4 @@ def _fills_folder(node: Node) -> bool:
 
 
 def _shown(path: str) -> str:
-    from dagman.api.building.transfers import base_name
-
     return f"the remote file {base_name(path)}" if is_url(path) else path

@@ -76,9 +76,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) is Node:
             return value_of_node, (self._nodes.setdefault(obj, len(self._nodes)),)
         if type(obj) is CodeType:
-            return marshal.loads, (
-                marshal.dumps(obj, 2),
-            )  # cloudpickle would drop its file, which tracebacks need
+            # cloudpickle would drop its file, which tracebacks need.
+            return marshal.loads, (marshal.dumps(obj, 2),)
         if home := home_of_method(obj):
             return getattr, (home, obj.__name__)
         if type(obj) is _CACHED_FUNCTION and not is_installed(obj.__module__):
@@ -132,9 +131,8 @@ class CallFreezer:
             _, piece, bindings = known
             if all(_are_identical(references(each), then) for each, then in bindings):
                 return piece
-        if (
-            id(function) in self._changeable
-        ):  # its pickle tells whether it has changed, in a third of the time
+        # Its pickle tells whether it has changed, in a third of the time that a fingerprint takes.
+        if id(function) in self._changeable:
             return self._piece(function, "the function")
         fingerprinter = Fingerprinter(_script())
         piece = self._piece(function, "the function", fingerprinter)

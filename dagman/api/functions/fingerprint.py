@@ -118,9 +118,8 @@ def references(function: FunctionType, modules: set[str] | None = None) -> list[
                 if modules is not None:
                     modules.add(value.__name__)
                 value = vars(value)[attribute]
-            found.append(
-                _UNBOUND if first == "__file__" else value
-            )  # a folder that has moved is the same work
+            # __file__ does not count: a folder that has moved is the same work.
+            found.append(_UNBOUND if first == "__file__" else value)
     return found
 
 
@@ -129,9 +128,8 @@ class Fingerprinter:
 
     def __init__(self, script: str = "__main__") -> None:
         self._script = script  # the module whose code is sent whole, and is not imported by the job
-        self._digests: dict[
-            int, tuple[bytes, object]
-        ] = {}  # holding an object keeps its id from being reused
+        # By id. Holding the object keeps its id from being reused.
+        self._digests: dict[int, tuple[bytes, object]] = {}
         self._depth = 0
         self.modules: set[str] = set()  # the user's, which the job will import
         self.functions: list[FunctionType] = []

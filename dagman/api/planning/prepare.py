@@ -10,7 +10,7 @@ from dagman.api.functions.calls import Call
 from dagman.api.nodes import Node, WorkFromFile
 from dagman.api.planning.ledger import PythonLedger
 from dagman.api.planning.staleness import NEW, Assessment
-from dagman.api.writing.files import Writing
+from dagman.api.writing.files import WorkflowFiles
 from dagman.api.writing.foreign_outputs import keep_foreign_outputs
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.problems import InvalidInput
@@ -28,43 +28,43 @@ DONE_FILE = "done."
 
 
 def prepare(
-    wiring: Wiring, places: WorkflowPaths, writing: Writing, options: Options
+    wiring: Wiring, paths: WorkflowPaths, files: WorkflowFiles, options: Options
 ) -> tuple[Options, dict[str, str]]:
     """The options to run with, and why each node has to run. The caller holds the lock.
 
     A crash between any two steps leaves a ledger that claims no more than is true.
     """
     folder = wiring.folder
-    run_folder = RunFolder(os.path.join(folder, places.dag))
+    run_folder = RunFolder(os.path.join(folder, paths.dag))
     found = survey(run_folder.journal)
     ledger = PythonLedger(run_folder)
     with suppress(InvalidInput) if options.force else nullcontext():
         ledger.read()
     own = {path for record in ledger.records.values() for path in record.outputs}
-    keep_foreign_outputs(wiring, own, folder, places)
+    keep_foreign_outputs(wiring, own, folder, paths)
     if options.force:
         ledger = PythonLedger(run_folder)
     ledger.settle(folder, {})
-    writing.save(folder)
+    files.save(folder)
     _remove_rescue_files(run_folder.dag_file)
     crashed = None if options.force else _crashed_dag(run_folder, found, options)
 
     def state(node: Node) -> int:
         return crashed.nodes.states[crashed.graph.index[node.name]] if crashed else WAITING
 
-    assessment = Assessment(wiring, places, ledger, lambda node: not crashed or state(node) == DONE)
+    assessment = Assessment(wiring, paths, ledger, lambda node: not crashed or state(node) == DONE)
     reasons = assessment.reasons
     running = {node for node in assessment.resumable if state(node) in ACTIVE}
-    inner = {node for node in assessment.resumable if node.setup.spec.kind is Kind.SUBDAG}
+    inner = {node for node in assessment.resumable if node.settings.spec.kind is Kind.SUBDAG}
     for node in reasons.keys() - running - inner:
-        _remove_traces(node, folder, places, reasons[node])
+        _remove_traces(node, folder, paths, reasons[node])
     if crashed:
         # A sub-DAG that failed is reset too, and then still goes on from its rescue file.
-        ordinary = (node for node in reasons if node.setup.spec.role is Role.NORMAL)
+        ordinary = (node for node in reasons if node.settings.spec.role is Role.NORMAL)
         outdated = [node.name for node in ordinary if node not in running and state(node) != WAITING]
         _reset(run_folder, found, NodesReset(time.time(), crashed.id, outdated))
     else:
-        writing.remove_leftovers(folder)
+        files.remove_leftovers(folder)
         done = [node.name for node in wiring.nodes if node not in reasons]
         options = options._replace(rescue_file=_write_done_file(run_folder, done))
     assessment.enter(running | inner)
@@ -107,16 +107,16 @@ def _remove_rescue_files(dag_file: str) -> None:
         sync_folder(os.path.dirname(dag_file))
 
 
-def _remove_traces(node: Node, folder: str, places: WorkflowPaths, reason: str) -> None:
+def _remove_traces(node: Node, folder: str, paths: WorkflowPaths, reason: str) -> None:
     """What an earlier run of the node left, and that could pass for the work of this one."""
-    work, spec = node.work, node.setup.spec
+    work, spec = node.work, node.settings.spec
     if isinstance(work, Call) and not spec.noop:
         with suppress(FileNotFoundError):
-            os.unlink(os.path.join(folder, places.value(node)[1]))
+            os.unlink(os.path.join(folder, paths.value(node)[1]))
     elif isinstance(work, Wiring):
-        _remove_rescue_files(os.path.join(folder, places.inner(node).dag))
+        _remove_rescue_files(os.path.join(folder, paths.inner(node).dag))
         for inner in work.nodes:
-            _remove_traces(inner, folder, places.inner(node), reason)
+            _remove_traces(inner, folder, paths.inner(node), reason)
     elif isinstance(work, WorkFromFile) and spec.kind is Kind.SUBDAG and reason != NEW:
         pattern = glob.escape(os.path.join(folder, spec.folder, str(work.source)))
         rescue.set_aside(glob.glob(f"{pattern}.rescue[0-9][0-9][0-9]"))

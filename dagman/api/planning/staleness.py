@@ -33,7 +33,7 @@ _SUBJECTS: dict[type, str] = {
 
 def definition_of(node: Node) -> str:
     """Three digests: of its work, of that work's arguments, and of the settings that can change its result."""
-    work, (spec, environment, commands) = node.work, node.setup
+    work, (spec, environment, commands) = node.work, node.settings
     what: object
     arguments: object = None
     if isinstance(work, Call):
@@ -66,15 +66,15 @@ class Assessment:
     """`reasons` has every node that is to run. Those in `resumable` have begun, and what they did still counts."""
 
     def __init__(
-        self, wiring: Wiring, places: WorkflowPaths, ledger: PythonLedger, may_stay: Callable[[Node], bool]
+        self, wiring: Wiring, paths: WorkflowPaths, ledger: PythonLedger, may_stay: Callable[[Node], bool]
     ) -> None:
         """`may_stay` is asked of the nodes that are done: a run that is taken over has a say in that."""
-        self._wiring, self._places, self._ledger = wiring, places, ledger
+        self._wiring, self._paths, self._ledger = wiring, paths, ledger
         self._stamper = Stamper(wiring.folder)
         self._read_as_text = {
             each for node in wiring.nodes if isinstance(node.work, Call) for each in node.work.nodes
         }
-        self._fresh = {node: self._new_record(node) for node in wiring.nodes if not node.setup.spec.done}
+        self._fresh = {node: self._new_record(node) for node in wiring.nodes if not node.settings.spec.done}
         self.reasons: dict[Node, str] = {}
         self.resumable: set[Node] = set()
         for node, fresh in self._fresh.items():
@@ -108,11 +108,11 @@ class Assessment:
 
     def _has_value(self, name: str) -> bool:
         """Other than None. A node with neither that nor outputs was run for effects that we cannot see."""
-        path = os.path.join(self._wiring.folder, self._places.value_file(name))
+        path = os.path.join(self._wiring.folder, self._paths.value_file(name))
         return os.path.exists(path) and os.path.getsize(path) > _SIZE_OF_NONE
 
     def _new_record(self, node: Node) -> LedgerEntry:
-        spec, wiring = node.setup.spec, self._wiring
+        spec, wiring = node.settings.spec, self._wiring
         read = *node.inputs, *wiring.tools_of(node), *sorted(scripts_of([node]))
         inputs = dict.fromkeys([path for path in read if not is_url(path)], UNKNOWN)
         outputs = [wiring.key(path) for path in node.outputs if not (spec.noop or is_url(path))]
@@ -123,7 +123,7 @@ class Assessment:
 
     def _change(self, node: Node, record: LedgerEntry | None, fresh: LedgerEntry) -> str:
         """What is different about the node itself since it last began."""
-        if (role := node.setup.spec.role) is not Role.NORMAL:
+        if (role := node.settings.spec.role) is not Role.NORMAL:
             return f"a {role.value} node always runs"
         if record is None or (not record.turn and record.why == NEW):
             return NEW
@@ -141,17 +141,17 @@ class Assessment:
         for path in fresh.outputs if record.done else ():
             if not (self._exists(path) or self._wiring.remover_of(path)):
                 return f"its output {path} is gone"
-        if record.done and not all(map(self._exists, self._value_files(node, self._places))):
+        if record.done and not all(map(self._exists, self._value_files(node, self._paths))):
             return "its stored value is gone"
         return ""
 
-    def _value_files(self, node: Node, places: WorkflowPaths) -> Iterator[str]:
-        how, path = places.value(node)
+    def _value_files(self, node: Node, paths: WorkflowPaths) -> Iterator[str]:
+        how, path = paths.value(node)
         if how == "pickle" or (how == "text" and node in self._read_as_text):
             yield path
-        elif isinstance(node.work, Wiring) and not node.setup.spec.noop:
+        elif isinstance(node.work, Wiring) and not node.settings.spec.noop:
             for inner in node.work.nodes:
-                yield from self._value_files(inner, places.inner(node))
+                yield from self._value_files(inner, paths.inner(node))
 
     def _exists(self, path: str) -> bool:
         return os.path.exists(os.path.join(self._wiring.folder, path))

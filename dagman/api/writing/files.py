@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from dagman.api import quoting
-from dagman.api.building.options import PLAIN, is_url
+from dagman.api.building.options import DEFAULT_SETTINGS, is_url
 from dagman.api.building.wiring import Wiring, matches
-from dagman.api.errors import explained, refusal
+from dagman.api.errors import explaining_folder_errors, refusal
 from dagman.api.functions.calls import Call
-from dagman.api.nodes import Node, Pairs, Setup, StorkWork, WorkFromFile, fault
+from dagman.api.nodes import Node, NodeSettings, Pairs, StorkWork, WorkFromFile, refusal_at
 from dagman.api.quoting import Unwritable, is_listable, is_plain_line, plain_words, start_words, vars_value
 from dagman.api.writing.foreign_outputs import keep_foreign_outputs
 from dagman.api.writing.pack import PackWriter
@@ -51,14 +51,14 @@ queue
 _NO_TRANSFER = (("transfer_input_files", ""), ("transfer_output_files", ""), ("when_to_transfer_output", ""))
 
 
-class Writing:
+class WorkflowFiles:
     """The text of every file is made at once, so that nothing is written for a workflow with a fault in it."""
 
-    def __init__(self, wiring: Wiring, places: WorkflowPaths, python: str | None) -> None:
-        self._wiring, self._places, self._python = wiring, places, python
+    def __init__(self, wiring: Wiring, paths: WorkflowPaths, python: str | None) -> None:
+        self._wiring, self._paths, self._python = wiring, paths, python
         self._files: dict[str, Sequence[bytes]] = {}
-        self._folders = {places.logs}
-        self._inners: list[Writing] = []
+        self._folders = {paths.logs}
+        self._inners: list[WorkflowFiles] = []
         self._sources: dict[object, str] = {}
         self._descriptions: dict[Inline, str] = {}
         self._templates: dict[tuple[int, str], list[str]] = {}
@@ -69,25 +69,24 @@ class Writing:
         """The DAG file comes last, and no file that an earlier one names is changed."""
         for each in self._folders:
             os.makedirs(os.path.join(folder, each), exist_ok=True)
-        close_to_outsiders(
-            os.path.join(folder, self._places.files)
-        )  # logs and values show what jobs were given
+        # Logs and values show what jobs were given.
+        close_to_outsiders(os.path.join(folder, self._paths.files))
         for inner in self._inners:
             inner.save(folder)
-        for name, parts in (*self._files.items(), (self._places.dag, self._dag)):
+        for name, parts in (*self._files.items(), (self._paths.dag, self._dag)):
             _put(os.path.join(folder, name), parts)
 
     def remove_leftovers(self, folder: str) -> None:
-        """Of earlier versions of the workflow. No job of theirs may be waiting."""
+        """Delete the submit files and packs of earlier versions of the workflow, once no job needs them."""
         for inner in self._inners:
             inner.remove_leftovers(folder)
-        for name in os.listdir(files := os.path.join(folder, self._places.files)):
-            if _NAMED_BY_CONTENT.fullmatch(name) and f"{self._places.files}/{name}" not in self._files:
+        for name in os.listdir(files := os.path.join(folder, self._paths.files)):
+            if _NAMED_BY_CONTENT.fullmatch(name) and f"{self._paths.files}/{name}" not in self._files:
                 os.unlink(os.path.join(files, name))
 
     def _lines(self) -> list[str]:
-        blueprint = self._wiring.blueprint
-        lines = [f"MAXJOBS {category} {limit}\n" for category, limit in blueprint.limits.items()]
+        contents = self._wiring.contents
+        lines = [f"MAXJOBS {category} {limit}\n" for category, limit in contents.limits.items()]
         add = lines.append
         writers: dict[type, Callable[[Node, Any], str]] = {
             str: self._shell,
@@ -98,10 +97,10 @@ class Writing:
             Wiring: self._subdag,
         }
         shell = program = ""
-        for node in blueprint.nodes:
+        for node in contents.nodes:
             work = node.work
             # The commonest nodes, as `_shell` and `_program` would write them, in a quarter of the time.
-            if node.setup is PLAIN and not (node.inputs or node.outputs):
+            if node.settings is DEFAULT_SETTINGS and not (node.inputs or node.outputs):
                 if type(work) is str and is_plain_line(work):
                     shell = shell or self._shell_file()
                     add(f'JOB {node.name} {shell}\nVARS {node.name} line="{work}"\n')
@@ -113,7 +112,7 @@ class Writing:
             try:
                 add(writers[type(work)](node, work))
             except Unwritable as error:
-                raise fault(node, f'"{node.name}" cannot be written: {error}') from None
+                raise refusal_at(node, f'"{node.name}" cannot be written: {error}') from None
         for parents, children, weak in self._wiring.edges():
             above = parents[0].name if len(parents) == 1 else " ".join([each.name for each in parents])
             below = children[0].name if len(children) == 1 else " ".join([each.name for each in children])
@@ -122,7 +121,7 @@ class Writing:
             f"SUBMIT-DESCRIPTION {name} @={name}\n{inline.text}\n@{name}\n"
             for inline, name in self._descriptions.items()
         ]
-        lines[:0] = [*blueprint.preamble, *described]
+        lines[:0] = [*contents.preamble, *described]
         return lines
 
     # Each kind of work
@@ -147,7 +146,7 @@ class Writing:
         return self._job(node, self._program_file(), f"words={vars_value(text)}", needs, node.outputs)
 
     def _call(self, node: Node, call: Call) -> str:
-        source, value = self._sources.get("python") or self._python_file(), self._places.value
+        source, value = self._sources.get("python") or self._python_file(), self._paths.value
         values = [what for how, what in map(value, call.nodes) if how != "constant"]
         needs = [
             *node.inputs,
@@ -158,7 +157,7 @@ class Writing:
 
     def _python_file(self) -> str:
         pack = PackWriter(
-            self._places, ((node, node.work) for node in self._wiring.nodes if type(node.work) is Call)
+            self._paths, ((node, node.work) for node in self._wiring.nodes if type(node.work) is Call)
         )
         self._offsets = pack.offsets
         caller, packed = self._copy("call.py"), self._named_by_content("calls", "pack", pack.parts)
@@ -179,20 +178,19 @@ class Writing:
             source = self._descriptions.setdefault(source, f"description_{len(self._descriptions) + 1}")
         lines = self._declaration(node, source) + variable_lines(node.name, work.variables)
         commands = []
-        if node.setup.environment:
-            commands.append(("environment", quoting.submit_words(map("=".join, node.setup.environment))))
-        if node.outputs and node.setup.spec.kind is Kind.JOB:
-            self._folders.update(
-                map(os.path.dirname, _local(node.outputs))
-            )  # its job has no start.sh to make them
-            start = node.setup.spec.folder or "."
+        if node.settings.environment:
+            commands.append(("environment", quoting.submit_words(map("=".join, node.settings.environment))))
+        if node.outputs and node.settings.spec.kind is Kind.JOB:
+            # Its job has no start.sh to make the folders of its outputs.
+            self._folders.update(map(os.path.dirname, _local(node.outputs)))
+            start = node.settings.spec.folder or "."
             job = self._wiring.sample_job(node)
             if not job or job.folder == os.path.normpath(os.path.join(self._wiring.folder, start)):
-                paths = (
+                expected = (
                     path if os.path.isabs(path) else os.path.relpath(path, start)
                     for path in _local(node.outputs)
                 )
-                commands.append(("dag_expected_outputs", quoting.submit_words(paths)))
+                commands.append(("dag_expected_outputs", quoting.submit_words(expected)))
         return f"{lines}VARS {node.name} APPEND {assignments(tuple(commands))}\n" if commands else lines
 
     def _request(self, node: Node, request: StorkWork) -> str:
@@ -208,25 +206,27 @@ class Writing:
         return f"{self._declaration(node, self._sources[key])}VARS {node.name} {assignments(pairs)}\n"
 
     def _subdag(self, node: Node, inner: Wiring) -> str:
-        places = self._places.inner(node)
-        self._inners.append(Writing(inner, places, self._python))
-        return self._declaration(node, places.dag)
+        paths = self._paths.inner(node)
+        self._inners.append(WorkflowFiles(inner, paths, self._python))
+        return self._declaration(node, paths.dag)
 
     # What they share
 
     def _declaration(self, node: Node, source: str) -> str:
-        key = id(node.setup), source
+        key = id(node.settings), source
         if key not in self._templates:
             commands = (
-                node.setup.commands if isinstance(node.work, WorkFromFile) else _own_commands(node.setup)
+                node.settings.commands
+                if isinstance(node.work, WorkFromFile)
+                else _own_commands(node.settings)
             )
-            self._templates[key] = node_template(node.setup.spec, source, commands)
+            self._templates[key] = node_template(node.settings.spec, source, commands)
         return node.name.join(self._templates[key])
 
     def _job(
         self, node: Node, source: str, variables: str, needs: Sequence[str], makes: Sequence[str]
     ) -> str:
-        if environment := node.setup.environment:
+        if environment := node.settings.environment:
             variables += f" assignments={vars_value(start_words(map('='.join, environment)))}"
         if node.outputs:
             words = start_words(_local(node.outputs))
@@ -241,47 +241,48 @@ class Writing:
     def _submit_file(self, kind: str, program: str, needs: str = "") -> str:
         self._copy("start.sh")
         text = _SUBMIT_FILE.format(
-            files=self._places.files, logs=self._places.logs, program=program, needs=needs
+            files=self._paths.files, logs=self._paths.logs, program=program, needs=needs
         )
         self._sources[kind] = self._named_by_content(kind, "sub", [text.encode()])
         return self._sources[kind]
 
     def _copy(self, name: str) -> str:
-        self._files[path := f"{self._places.files}/{name}"] = [(_JOB / name).read_bytes()]
+        self._files[path := f"{self._paths.files}/{name}"] = [(_JOB / name).read_bytes()]
         return path
 
     def _named_by_content(self, kind: str, suffix: str, parts: Sequence[bytes]) -> str:
         digest = sha256()
         for part in parts:
             digest.update(part)
-        self._files[path := f"{self._places.files}/{kind}-{digest.hexdigest()[:12]}.{suffix}"] = parts
+        self._files[path := f"{self._paths.files}/{kind}-{digest.hexdigest()[:12]}.{suffix}"] = parts
         return path
 
 
 def write_folder(
-    wiring: Wiring, places: WorkflowPaths, python: str | None, folder: str, *, tidy: bool
+    wiring: Wiring, paths: WorkflowPaths, python: str | None, folder: str, *, tidy: bool
 ) -> None:
     """With `tidy`, what earlier versions of the workflow have left there goes."""
-    run_folder = RunFolder(os.path.join(folder, places.dag))
+    run_folder = RunFolder(os.path.join(folder, paths.dag))
     wiring.refuse_missing_inputs(wiring.folder, folder)
-    writing = Writing(wiring, places, python)
-    with explained(folder):
+    writing = WorkflowFiles(wiring, paths, python)
+    with explaining_folder_errors(folder):
         refuse_to_overwrite(run_folder.dag_file)
         if has_run := run_folder.has_run():
             refuse_if_held(run_folder)
         is_first = not os.path.exists(run_folder.dag_file)
         if is_first:
-            keep_foreign_outputs(wiring, (), folder, places)
+            keep_foreign_outputs(wiring, (), folder, paths)
         if not all(map(os.path.exists, (folder, wiring.folder))) or not os.path.samefile(
             folder, wiring.folder
         ):
-            _copy_own_files(wiring, folder, _copy_beside if is_first else _copy)
+            _copy_own_files(wiring, folder, _copy_if_absent if is_first else _copy)
         writing.save(folder)
         if tidy and not has_run:
             writing.remove_leftovers(folder)
 
 
 def refuse_to_overwrite(dag_file: str) -> None:
+    # Only its author can read a written DAG file, so a colleague's is known by its run folder.
     is_a_colleagues = not os.access(dag_file, os.R_OK) and os.path.exists(
         f"{RunFolder(dag_file).path}/python"
     )
@@ -318,8 +319,8 @@ def _copy(source: str, target: str) -> None:
     os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-def _copy_beside(source: str, target: str) -> None:
-    """Into a folder that the workflow is new to, and where all that is there is somebody else's."""
+def _copy_if_absent(source: str, target: str) -> None:
+    """Copy without replacing: on the first write, what the folder holds is not the workflow's."""
     if not os.path.exists(target):
         _copy(source, target)
     elif not filecmp.cmp(source, target):
@@ -327,11 +328,11 @@ def _copy_beside(source: str, target: str) -> None:
         raise refusal(message, "Move it away, or write the workflow to another folder.")
 
 
-def _own_commands(setup: Setup) -> Pairs:
+def _own_commands(settings: NodeSettings) -> Pairs:
     off = any(
-        name.lower() == "should_transfer_files" and value.upper() == "NO" for name, value in setup.commands
+        name.lower() == "should_transfer_files" and value.upper() == "NO" for name, value in settings.commands
     )
-    return (*_NO_TRANSFER, *setup.commands) if off else setup.commands
+    return (*_NO_TRANSFER, *settings.commands) if off else settings.commands
 
 
 def _local(paths: Iterable[str]) -> list[str]:

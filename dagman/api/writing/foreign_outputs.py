@@ -9,7 +9,7 @@ from functools import cache
 
 from dagman.api.building.wiring import Wiring
 from dagman.api.functions.calls import Call
-from dagman.api.nodes import Node, fault, place_of
+from dagman.api.nodes import Node, place_of, refusal_at
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.folder.layout import replace_bytes, shown, sync_folder
 from dagman.folder.permissions import PRIVATE
@@ -17,22 +17,21 @@ from dagman.folder.permissions import PRIVATE
 _DELETE_THEIR_OUTPUTS = (str, list, Call, Wiring)
 
 
-def keep_foreign_outputs(wiring: Wiring, own: Container[str], folder: str, places: WorkflowPaths) -> None:
-    """A second name for each costs no time and no room, and leaves the file where it is.
-    Where there are no hard links, a copy is kept."""
-    refuge = os.path.join(folder, places.files, "kept", time.strftime("%Y-%m-%d_%H%M%S"))
-    while os.path.exists(refuge):  # of the same second, or of one that a clock set back has brought again
-        refuge += "+"
+def keep_foreign_outputs(wiring: Wiring, own: Container[str], folder: str, paths: WorkflowPaths) -> None:
+    """Hard-link or else copy into NAME.files/kept/ each output that exists and is not among `own`."""
+    kept_folder = os.path.join(folder, paths.files, "kept", time.strftime("%Y-%m-%d_%H%M%S"))
+    while os.path.exists(kept_folder):  # an earlier run had the same time on its clock
+        kept_folder += "+"
     kept = []
     is_folder = cache(lambda path: os.path.isdir(os.path.join(folder, path)))  # spares a look at each file
     for node in wiring.nodes:
-        if not (node.outputs and isinstance(node.work, _DELETE_THEIR_OUTPUTS)) or node.setup.spec.noop:
+        if not (node.outputs and isinstance(node.work, _DELETE_THEIR_OUTPUTS)) or node.settings.spec.noop:
             continue
         for key in dict.fromkeys(map(wiring.key, node.outputs)):
             if key in own or not is_folder(key.rpartition("/")[0]):
                 continue
             if os.path.isfile(path := os.path.join(folder, key)):
-                _link(node, path, refuge, os.path.join(refuge, key.lstrip("/")))
+                _link(node, path, kept_folder, os.path.join(kept_folder, key.lstrip("/")))
                 kept.append((node, key))
     if kept:
         (node, key), others = kept[0], f" So are {len(kept) - 1} more." * (len(kept) > 1)
@@ -43,9 +42,9 @@ def keep_foreign_outputs(wiring: Wiring, own: Container[str], folder: str, place
         warnings.warn_explicit(message, UserWarning, node.code.co_filename, place_of(node).line)
 
 
-def _link(node: Node, path: str, refuge: str, second_name: str) -> None:
+def _link(node: Node, path: str, kept_folder: str, second_name: str) -> None:
     try:
-        os.makedirs(refuge, mode=0o700, exist_ok=True)  # the file may come from a private folder
+        os.makedirs(kept_folder, mode=0o700, exist_ok=True)  # the file may come from a private folder
         os.makedirs(os.path.dirname(second_name), exist_ok=True)
         if not os.path.exists(second_name):
             _link_or_copy(path, second_name)
@@ -53,7 +52,7 @@ def _link(node: Node, path: str, refuge: str, second_name: str) -> None:
     except OSError as error:
         message = f'"{node.name}" would delete {shown(path)}, which this workflow did not make'
         hint = f"It cannot be kept with the workflow's files ({error.strerror}). Move it away, or delete it."
-        raise fault(node, message, hint) from None
+        raise refusal_at(node, message, hint) from None
 
 
 def _link_or_copy(path: str, second_name: str) -> None:

@@ -14,10 +14,10 @@ _CLOUDPICKLE = ("cloudpickle", "cloudpickle.cloudpickle", "cloudpickle.cloudpick
 
 
 class PackWriter:
-    def __init__(self, places: WorkflowPaths, calls: Iterable[tuple[Node, Call]]) -> None:
+    def __init__(self, paths: WorkflowPaths, calls: Iterable[tuple[Node, Call]]) -> None:
         self.parts: list[bytes] = []
         self.offsets: dict[Node, int] = {}
-        self._places = places
+        self._paths = paths
         self._length = 0
         self._shared: dict[object, int] = {}
         self._contexts: dict[object, int] = {}
@@ -29,7 +29,7 @@ class PackWriter:
             pieces = [(slot, *self._piece(piece)) for slot, piece in call.pieces]
             entry = (
                 self._context(call),
-                places.value(node)[1],
+                paths.value(node)[1],
                 self._piece(call.function),
                 call.arguments,
                 pieces,
@@ -47,7 +47,7 @@ class PackWriter:
         return self._shared[record]
 
     def _piece(self, piece: Piece) -> tuple[int, list[tuple[str, Any]]]:
-        return self._once((piece.classes, piece.data)), list(map(self._places.value, piece.nodes))
+        return self._once((piece.classes, piece.data)), list(map(self._paths.value, piece.nodes))
 
     def _context(self, call: Call) -> int:
         pieces = [call.function, *(piece for _, piece in call.pieces if piece.modules or piece.texts)]

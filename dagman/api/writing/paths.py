@@ -1,4 +1,4 @@
-"""Where a written workflow keeps its files, from its working folder."""
+"""The paths of a written workflow's files, relative to its folder."""
 
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -31,7 +31,7 @@ class WorkflowPaths(NamedTuple):
     def value(self, node: Node) -> tuple[str, Any]:
         """How to get the node's value, for `job.call.read_value`."""
         work = node.work
-        if node.setup.spec.noop:
+        if node.settings.spec.noop:
             return "constant", None
         if isinstance(work, Call):
             return "pickle", self.value_file(node.name)
