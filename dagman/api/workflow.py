@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 from dagman.api.building import transfers
 from dagman.api.building.builder import Builder
 from dagman.api.building.names import check_name, name_of_call
+from dagman.api.building.networks import add_graph
 from dagman.api.building.options import (
     DEFAULT_SETTINGS,
     JobOptions,
@@ -288,11 +289,21 @@ class Workflow:
     ) -> "Workflow":
         """A node's attributes say what it does: `shell`, `python` with `args`, `submit` with `variables`, or
         `node`. With none of them it does nothing. Attributes such as `retry` and `outputs` are its options."""
-        from dagman.api.from_networkx import add_graph
-
         workflow = cls(name or graph.graph.get("name") or "graph", folder)
-        add_graph(workflow, workflow._builder, graph)
+        add_graph(workflow._builder, graph, workflow._add_graph_node)
+        for category, limit in graph.graph.get("limits", {}).items():
+            workflow.limit(category, limit)
         return workflow
+
+    def _add_graph_node(self, data: Mapping[str, Any], **options: Any) -> Node:
+        if "shell" in data:
+            return self.shell(data["shell"], **options)
+        if "python" in data:
+            return self.python(data["python"], *data.get("args", ()), kwargs=data.get("kwargs"), **options)
+        if "submit" in data:
+            return self.submit(data["submit"], data.get("variables"), **options)
+        options["noop"] = True
+        return self.shell("true", **options)
 
     # Files
 

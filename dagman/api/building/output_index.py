@@ -16,7 +16,7 @@ class OutputIndex:
         self.by_path: dict[str, list[Node]] = {}  # fill it before calling `of`, which caches
 
     def of(self, path: str) -> Sequence[Node]:
-        """The nodes that make this file, the folder that it is in, files inside it, or files that its `*` stands for."""
+        """The nodes that make this file, a folder above it, files inside it, or files that its `*` stands for."""
         if exact := self.by_path.get(path):
             return exact
         around = next(filter(None, map(self.by_path.get, folders_above(path))), [])

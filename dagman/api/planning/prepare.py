@@ -14,11 +14,12 @@ from dagman.api.writing.files import WorkflowFiles
 from dagman.api.writing.foreign_outputs import keep_foreign_outputs
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.problems import InvalidInput
+from dagman.common.whole_files import replace_file, sync_folder
 from dagman.condor import rescue
 from dagman.engine.facts import NodesReset
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import ACTIVE, DONE, WAITING
-from dagman.folder.layout import RunFolder, replace_file, sync_folder
+from dagman.folder.layout import RunFolder
 from dagman.graph.spec import Kind, Role
 from dagman.journal.file import JournalWriter, Survey, survey
 from dagman.journal.replay import loader_for, replay

@@ -22,7 +22,8 @@ from dagman.api.writing.foreign_outputs import keep_foreign_outputs
 from dagman.api.writing.pack import PackWriter
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.api.writing.statements import assignments, node_template, variable_lines
-from dagman.folder.layout import RunFolder, replace_bytes, shown
+from dagman.common.whole_files import replace_file
+from dagman.folder.layout import RunFolder, shown
 from dagman.folder.lock import refuse_if_held
 from dagman.folder.permissions import PRIVATE, close_to_outsiders, mode_like
 from dagman.graph.spec import Inline, Kind
@@ -348,4 +349,4 @@ def _put(path: str, parts: Sequence[bytes]) -> None:
     # Commands, variables and arguments come from the script's memory, which may have them from anywhere.
     is_private = path.endswith((".dag", ".pack"))
     mode = PRIVATE if is_private else 0o777 if path.endswith("/start.sh") else 0o666
-    replace_bytes(path, parts, durable=True, mode=mode)
+    replace_file(path, parts, durable=True, mode=mode)

@@ -11,7 +11,8 @@ from dagman.api.building.wiring import Wiring
 from dagman.api.functions.calls import Call
 from dagman.api.nodes import Node, place_of, refusal_at
 from dagman.api.writing.paths import WorkflowPaths
-from dagman.folder.layout import replace_bytes, shown, sync_folder
+from dagman.common.whole_files import replace_file, sync_folder
+from dagman.folder.layout import shown
 from dagman.folder.permissions import PRIVATE
 
 _DELETE_THEIR_OUTPUTS = (str, list, Call, Wiring)
@@ -37,7 +38,7 @@ def keep_foreign_outputs(wiring: Wiring, own: Container[str], folder: str, paths
         (node, key), others = kept[0], f" So are {len(kept) - 1} more." * (len(kept) > 1)
         message = (
             f'"{node.name}" will replace {key!r}, which this workflow did not make. '
-            f"It is kept in {shown(refuge)}.{others}"
+            f"It is kept in {shown(kept_folder)}.{others}"
         )
         warnings.warn_explicit(message, UserWarning, node.code.co_filename, place_of(node).line)
 

@@ -1,11 +1,12 @@
 """From a networkx graph to the nodes of a workflow."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dagman.api.building.builder import Builder
 from dagman.api.building.options import JobOptions
 from dagman.api.errors import refusal, users_frame
-from dagman.api.nodes import Node
+from dagman.api.nodes import Edges, Node
 
 if TYPE_CHECKING:
     import networkx
@@ -14,8 +15,7 @@ if TYPE_CHECKING:
 _OPTIONS = JobOptions.__optional_keys__ | {"inputs", "outputs"}
 
 
-def add_graph(workflow: Any, builder: Builder, graph: "networkx.DiGraph[Any]") -> None:
-    """Add the graph through the public methods of `workflow`, a `Workflow`, whose builder is given too."""
+def add_graph(builder: Builder, graph: "networkx.DiGraph[Any]", add_node: Callable[..., Node]) -> None:
     import networkx
 
     if not graph.is_directed():
@@ -38,21 +38,8 @@ def add_graph(workflow: Any, builder: Builder, graph: "networkx.DiGraph[Any]") -
             name = original.name if label == original.name else name
             nodes[label] = builder.copy(original, name, original.settings, after, copies)
         else:
-            nodes[label] = node = _new_node(workflow, data, name=name, after=after)
+            options = {key: value for key, value in data.items() if key in _OPTIONS}
+            nodes[label] = node = add_node(data, name=name, after=after, **options)
             node.code, node.offset = caller.f_code, caller.f_lasti
         if weak_parents := [parent for parent, weak in edges if weak]:
-            workflow.edge(weak_parents, nodes[label], weak=True)
-    for category, limit in graph.graph.get("limits", {}).items():
-        workflow.limit(category, limit)
-
-
-def _new_node(workflow: Any, data: dict[str, Any], **options: Any) -> Any:
-    options.update({key: value for key, value in data.items() if key in _OPTIONS})
-    if "shell" in data:
-        return workflow.shell(data["shell"], **options)
-    if "python" in data:
-        return workflow.python(data["python"], *data.get("args", ()), kwargs=data.get("kwargs"), **options)
-    if "submit" in data:
-        return workflow.submit(data["submit"], data.get("variables"), **options)
-    options["noop"] = True
-    return workflow.shell("true", **options)
+            builder.edges.append(Edges(tuple(weak_parents), (nodes[label],), weak=True))
