@@ -7,6 +7,7 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
+from dagman._backends.worker.pool.packing import Amount, Packer, need_of
 from dagman.backend import Ended, Interrupted, Refused, Started
 from dagman.common.problems import InvalidInput, Problem
 from dagman.condor import rescue
@@ -38,13 +39,22 @@ class HeadStart(NamedTuple):
     limits: facts.Throttled | None = None
 
 
-class _SimulatedPool:
+class _QueuedJob(NamedTuple):
+    tag: str
+    order: tuple[int, int]
+    need: Amount
+
+
+class _SimulatedPool(Packer[_QueuedJob]):
     def __init__(self, name: str, size: Resources) -> None:
-        self.size = size
-        self.cpus, self.memory_mib = size.cpus, size.memory_mib  # that are free
-        self.queue: list[tuple[tuple[int, int], int, str]] = []
-        self.cpu_limit = f"the {name} pool's CPUs ({size.cpus})"
-        self.memory_limit = f"the {name} pool's memory ({size.memory_mib:,} MiB)"
+        super().__init__(lambda job: job.need)
+        self.resize(size.cpus, size.memory_mib, 0)
+        self._name = name
+
+    def limit_on(self, need: Amount, room: Amount) -> str:
+        if need[0] > room[0]:
+            return f"the {self._name} pool's CPUs ({self.size[0]})"
+        return f"the {self._name} pool's memory ({self.size[1]:,} MiB)"
 
 
 class Simulation:
@@ -64,7 +74,7 @@ class Simulation:
         self._ids = count(1)
         self._events: list[tuple[float, int, str, Callable[[], object]]] = []
         self._pools: dict[Venue, _SimulatedPool | None] = {}
-        self._taken: dict[str, tuple[_SimulatedPool, Resources]] = {}
+        self._pool_of: dict[str, _SimulatedPool] = {}  # by tag
         self._costs: dict[int, defaultdict[int, float]] = {}  # by DAG and node, were there no limits
 
     def run(self, loaded: LoadedDag) -> DagState:
@@ -75,7 +85,7 @@ class Simulation:
         while not engine.closed:
             while action := engine.next_action(self.now) or engine.next_launch(self.now):
                 self._perform(action)
-            if any(self._fill(pool) for pool in self._pools.values() if pool and pool.queue):
+            if any(self._fill(pool) for pool in self._pools.values() if pool and pool.waiting):
                 continue  # a start makes room in the queues behind it
             if not engine.closed and not self._advance():
                 break
@@ -178,29 +188,22 @@ class Simulation:
         pool = self._pools[venue]
         if pool is None:
             self._after(self._durations.latency.get(venue.backend, 0), tag, partial(self._start, tag))
-        elif asked.cpus > pool.size.cpus or asked.memory_mib > pool.size.memory_mib:
-            limit = pool.cpu_limit if asked.cpus > pool.size.cpus else pool.memory_limit
-            self._end(Refused(self.now, tag, f"it asks for more than {limit}"))
+            return
+        is_service = job.cluster.node in job.cluster.dag.services
+        need = need_of("vanilla", asked.cpus, asked.memory_mib, 0, is_service)  # no capacity names its GPUs
+        queued = _QueuedJob(tag, (-job.description.priority, job.cluster.rank), need)
+        if pool.can_ever_fit(queued):
+            pool.add(queued)
+            self._pool_of[tag] = pool
         else:
-            heappush(pool.queue, ((-job.description.priority, job.cluster.rank), next(self._ids), tag))
+            self._end(Refused(self.now, tag, f"it asks for more than {pool.limit_on(need, pool.size)}"))
 
     def _fill(self, pool: _SimulatedPool) -> bool:
-        """Start what fits, best first. True if anything did."""
-        passed_over, any_started = [], False
-        while pool.queue and pool.cpus:
-            entry = heappop(pool.queue)
-            if not (job := self.engine.jobs.live.get(entry[-1])):
-                continue
-            asked = job.description.resources
-            if asked.cpus > pool.cpus or asked.memory_mib > pool.memory_mib:
-                passed_over.append(entry)
-                continue
-            pool.cpus, pool.memory_mib = pool.cpus - asked.cpus, pool.memory_mib - asked.memory_mib
-            self._taken[entry[-1]], any_started = (pool, asked), True
-            self._start(entry[-1])
-        for entry in passed_over:
-            heappush(pool.queue, entry)
-        return any_started
+        """Start what fits. True if anything did."""
+        started = list(iter(pool.take, None))
+        for queued in started:
+            self._start(queued.tag)
+        return bool(started)
 
     def _start(self, tag: str) -> None:
         if not (job := self.engine.jobs.live.get(tag)):
@@ -211,7 +214,7 @@ class Simulation:
         spent = self._head_start.seconds_run.get(name, 0) if self._head_start else 0
         if not cluster.begun:
             self.started.append((name, self.now))
-            latency = 0 if tag in self._taken else self._durations.latency.get(job.backend, 0)
+            latency = 0 if tag in self._pool_of else self._durations.latency.get(job.backend, 0)
             self._costs[dag.id][cluster.node] += latency + max(max(known) - spent, 0)
         self.engine.apply(Started(self.now, tag))
         if cluster.node in dag.services or cluster.node == dag.provisioner:
@@ -221,9 +224,9 @@ class Simulation:
             self._after(seconds, tag, partial(self._end, Ended(self.now + seconds, tag, 0)))
 
     def _end(self, event: Ended | Interrupted | Refused) -> None:
-        if taken := self._taken.pop(event.tag, None):
-            pool, asked = taken
-            pool.cpus, pool.memory_mib = pool.cpus + asked.cpus, pool.memory_mib + asked.memory_mib
+        pool = self._pool_of.pop(event.tag, None)
+        if pool and not pool.withdraw([event.tag]):
+            pool.release(event.tag)
         self.engine.apply(event)
 
     # The clock
@@ -251,8 +254,8 @@ class Simulation:
         """The limit under which others wait for this launch to end. While the pool is full, no other matters."""
         engine = self.engine
         for pool in self._pools.values():
-            if pool and pool.queue and (first := engine.jobs.live.get(pool.queue[0][-1])):
-                return pool.cpu_limit if first.description.resources.cpus > pool.cpus else pool.memory_limit
+            if pool and pool.waiting:
+                return pool.limit_on(pool.first_need(), pool.free)
         if script := engine.scripts.get(tag):
             queue = script.dag.ready_pre if script.kind == "pre" else script.dag.ready_post
             return f"-max{script.kind}" if queue.peek() else ""

@@ -1,6 +1,8 @@
-"""Which waiting task starts next.
+"""The one packer: what a job takes of a pool, whether it fits, and which waiting job starts next.
 
-Tasks start in their order, as far as they fit. While the first one does not fit, later ones may use the idle
+Pools, the manager's choice among pools, and forecasts all use this module, so it imports nothing of ours.
+
+Jobs start in their order, as far as they fit. While the first one does not fit, later ones may use the idle
 room for as long as the jobs that ran before it came to the front would keep it out anyway. From then on they
 may take only what it does not need. So it waits for at most one round of the jobs that passed it.
 """
@@ -8,62 +10,80 @@ may take only what it does not need. So it waits for at most one round of the jo
 from __future__ import annotations
 
 import heapq
-from typing import Sequence, Tuple
-
-from ..protocol import Task
+from typing import Callable, Generic, Protocol, Sequence, Tuple, TypeVar
 
 MAX_LOCAL_JOBS = 200  # of the local and scheduler universes at a time, as in HTCondor
 
 Amount = Tuple[int, int, int, int]  # CPUs, MiB, GPUs, and places for local jobs
-_NOTHING = (0, 0, 0, 0)
+NOTHING = (0, 0, 0, 0)
 
 
-def need_of(task: Task) -> Amount:
-    shape = task.shape
-    if shape.universe == "vanilla":
-        return (0, 0, shape.gpus, 0) if shape.is_service else (shape.cpus, shape.memory_mib, shape.gpus, 0)
-    return _NOTHING if shape.universe == "script" else (0, 0, 0, 1)
+def size_of(cpus: int, memory_mib: int, gpus: int) -> Amount:
+    return cpus, memory_mib, gpus, MAX_LOCAL_JOBS
 
 
-def _fits(need: Amount, room: Amount) -> bool:
-    # Room is negative when a pool was made smaller than what it runs.
+def need_of(universe: str, cpus: int, memory_mib: int, gpus: int, is_service: bool) -> Amount:
+    """A service ends only after the other jobs, so it must not keep them out."""
+    if universe == "vanilla":
+        return (0, 0, gpus, 0) if is_service else (cpus, memory_mib, gpus, 0)
+    return NOTHING if universe == "script" else (0, 0, 0, 1)
+
+
+def fits(need: Amount, room: Amount) -> bool:
+    # Room is negative when a pool was made smaller than what it runs, or has a backlog.
     return (
         (need[0] <= room[0] or not need[0])
         and (need[1] <= room[1] or not need[1])
         and (need[2] <= room[2] or not need[2])
-        and need[3] <= room[3]
+        and (need[3] <= room[3] or not need[3])
     )
 
 
-def _less(room: Amount, need: Amount) -> Amount:
+def minus(room: Amount, need: Amount) -> Amount:
     return room[0] - need[0], room[1] - need[1], room[2] - need[2], room[3] - need[3]
 
 
-class Packer:
-    def __init__(self) -> None:
-        self.waiting: dict[str, Task] = {}
-        self._queues: dict[Amount, list[tuple[Sequence[int], int, Task]]] = {}  # a heap for each size
+def plus(room: Amount, need: Amount) -> Amount:
+    return room[0] + need[0], room[1] + need[1], room[2] + need[2], room[3] + need[3]
+
+
+class Queued(Protocol):
+    @property
+    def tag(self) -> str: ...
+
+    @property
+    def order(self) -> Sequence[int]: ...
+
+
+Item = TypeVar("Item", bound=Queued)
+
+
+class Packer(Generic[Item]):
+    def __init__(self, need_of_item: Callable[[Item], Amount]) -> None:
+        self._need_of = need_of_item
+        self.waiting: dict[str, Item] = {}
+        self._queues: dict[Amount, list[tuple[Sequence[int], int, Item]]] = {}  # a heap for each size
         self._running: dict[str, tuple[int, Amount]] = {}  # when it started, and what it holds
         self._in_front_since: dict[str, int] = {}
         self._clock = 0
-        self._total: Amount = _NOTHING
-        self._free: Amount = _NOTHING
+        self.size: Amount = NOTHING
+        self.free: Amount = NOTHING
 
     def resize(self, cpus: int, memory_mib: int, gpus: int) -> None:
-        used = _less(self._total, self._free)
-        self._total = cpus, memory_mib, gpus, MAX_LOCAL_JOBS
-        self._free = _less(self._total, used)
+        used = minus(self.size, self.free)
+        self.size = size_of(cpus, memory_mib, gpus)
+        self.free = minus(self.size, used)
 
-    def can_ever_fit(self, task: Task) -> bool:
-        return _fits(need_of(task), self._total)
+    def can_ever_fit(self, item: Item) -> bool:
+        return fits(self._need_of(item), self.size)
 
-    def add(self, task: Task) -> None:
+    def add(self, item: Item) -> None:
         self._clock += 1
-        self.waiting[task.tag] = task
-        heapq.heappush(self._queues.setdefault(need_of(task), []), (task.order, self._clock, task))
+        self.waiting[item.tag] = item
+        heapq.heappush(self._queues.setdefault(self._need_of(item), []), (item.order, self._clock, item))
 
     def withdraw(self, tags: Sequence[str]) -> list[str]:
-        """Take out those of these tasks that wait, and return their tags."""
+        """Take out those of these jobs that wait, and return their tags."""
         withdrawn = [tag for tag in tags if self.waiting.pop(tag, None)]
         for tag in withdrawn:
             self._in_front_since.pop(tag, None)
@@ -75,48 +95,51 @@ class Packer:
             self._queues = {need: queue for need, queue in kept.items() if queue}
         return withdrawn
 
-    def take(self) -> Task | None:
-        """The next task to start. It holds its share until `release`."""
+    def take(self) -> Item | None:
+        """The next job to start. It holds its share until `release`."""
         need = self._next_size()
         if need is None:
             return None
         queue = self._queues[need]
-        task = heapq.heappop(queue)[2]
+        item = heapq.heappop(queue)[2]
         if not queue:
             del self._queues[need]
-        del self.waiting[task.tag]
-        self._in_front_since.pop(task.tag, None)
+        del self.waiting[item.tag]
+        self._in_front_since.pop(item.tag, None)
         self._clock += 1
-        self._running[task.tag] = self._clock, need
-        self._free = _less(self._free, need)
-        return task
+        self._running[item.tag] = self._clock, need
+        self.free = minus(self.free, need)
+        return item
 
     def release(self, tag: str) -> None:
-        need, free = self._running.pop(tag)[1], self._free
-        self._free = free[0] + need[0], free[1] + need[1], free[2] + need[2], free[3] + need[3]
+        self.free = plus(self.free, self._running.pop(tag)[1])
+
+    def first_need(self) -> Amount:
+        """That of the job at the front. Some job must be waiting."""
+        return min(self._queues, key=lambda need: self._queues[need][0][:2])
 
     def rename(self, tag: str, new_tag: str) -> None:
         self._running[new_tag] = self._running.pop(tag)
 
     def _next_size(self) -> Amount | None:
-        queues, room = self._queues, self._free
+        queues, room = self._queues, self.free
         if len(queues) == 1:
             (need,) = queues
-            return need if _fits(need, room) else None
-        if not any(_fits(need, room) for need in queues):
+            return need if fits(need, room) else None
+        if not any(fits(need, room) for need in queues):
             return None
         reserved = False
         for need in sorted(queues, key=lambda need: queues[need][0][:2]):
-            if _fits(need, room):
+            if fits(need, room):
                 return need
             if not reserved and not need[3] and self._only_passers_keep_out(queues[need][0][2].tag, need):
-                room, reserved = _less(room, need), True
+                room, reserved = minus(room, need), True
         return None
 
     def _only_passers_keep_out(self, tag: str, need: Amount) -> bool:
         since = self._in_front_since.setdefault(tag, self._clock)
-        room = self._total
+        room = self.size
         for started, held in self._running.values():
             if started <= since:
-                room = _less(room, held)
-        return _fits(need, room)
+                room = minus(room, held)
+        return fits(need, room)

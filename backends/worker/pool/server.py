@@ -30,13 +30,18 @@ from ..system.loop import Timer, close_descriptors
 from ..system.machine import find_gpus
 from . import records
 from .channel import PoolChannel
-from .packing import Packer
+from .packing import Amount, Packer, need_of
 
 HEARTBEAT_SECONDS = 3.0  # while no client is attached
 _BATCH_SECONDS = 0.03
 _RETRY_SECONDS = 1.0
 _AWAKE_SECONDS = 0.001
 _STARTING_SECONDS = 0.1  # the longest that it starts tasks without looking for signals and messages
+
+
+def need_of_task(task: Task) -> Amount:
+    shape = task.shape
+    return need_of(shape.universe, shape.cpus, shape.memory_mib, shape.gpus, shape.is_service)
 
 
 class Pool(Runner):
@@ -53,7 +58,7 @@ class Pool(Runner):
             None  # left open, so that a client can wait for the pool's end
         )
         self._decoder = Decoder()
-        self._packer = Packer()
+        self._packer = Packer(need_of_task)
         self._gpus: list[str] | None = None
         self._gpus_lent: dict[Execution, list[str]] = {}
         self._running: dict[str, Execution] = {}

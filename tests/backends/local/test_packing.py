@@ -5,11 +5,12 @@ import random
 import pytest
 
 from dagman._backends.worker.pool.packing import MAX_LOCAL_JOBS, Packer
+from dagman._backends.worker.pool.server import need_of_task
 from dagman._backends.worker.protocol import Shape, Task
 
 
 def packer_of(cpus, memory_mib=0, gpus=0):
-    packer = Packer()
+    packer = Packer(need_of_task)
     packer.resize(cpus, memory_mib, gpus)
     return packer
 
