@@ -1,1 +1,1 @@
-"""Placing launches on a changing set of pools, and staging their files."""
+"""Running launches on a changing set of pools, whatever the way to each, and staging their files."""

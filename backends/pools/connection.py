@@ -1,37 +1,35 @@
 """Keeping in touch with one host: one link after another, with pauses between them. In the backend's thread."""
 
 import math
-import random
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
-from dagman._backends.pools.link import Link, News
-from dagman._backends.ssh.session import SshSession
+from dagman._backends.pools.link import Greeting, Link, News
 from dagman._backends.worker.client.relay import ALIVE_SECONDS
-from dagman._backends.worker.protocol import Task, line
-from dagman._backends.worker.reports import Report
+from dagman._backends.worker.protocol import Encoder, Task, line
+from dagman.backend import Event
+from dagman.common.back_off import back_off, jittered
+from dagman.common.transfer_errors import HostDown, PermanentError, TransferError
 from dagman.common.units import spell_duration
-from stork.errors import HostDown, PermanentError, TransferError
 
 SILENCE_SECONDS = 6 * ALIVE_SECONDS
-_QUIET_TRIES = 3  # sshd turns logins away whenever it is busy
+_QUIET_TRIES = 3  # a busy host turns some connections away
 
 
 def pause_after(tries: int, fault: Exception) -> float:
     if isinstance(fault, PermanentError):
-        return 300.0  # refused logins, many in a row, get a user banned
-    return min(0.125 * 2.0 ** min(tries, 10), 30.0) * random.uniform(0.5, 1)
+        return 300.0  # refusals, many in a row, get a user banned
+    return jittered(back_off(0.125, tries, 30.0))
 
 
 class Listener(Protocol):
-    def stages(self) -> tuple[str, ...]:
-        """The tags whose files the host must keep."""
+    def connect(self, tell: Callable[[News], None]) -> Link: ...
 
-    def greeted(self, facts: dict[str, Any]) -> None: ...
+    def greeted(self, greeting: Greeting) -> None: ...
 
-    def reported(self, reports: list[Report]) -> None: ...
+    def reported(self, events: list[Event]) -> None: ...
 
     def lost(self) -> None:
         """The link has ended, or could not be made."""
@@ -39,26 +37,22 @@ class Listener(Protocol):
 
 class PoolConnection:
     def __init__(
-        self,
-        name: str,
-        new_session: Callable[[], SshSession],
-        call_soon: Callable[[Callable[[], object]], None],
-        listener: Listener,
+        self, name: str, call_soon: Callable[[Callable[[], object]], None], listener: Listener
     ) -> None:
         self.is_up = False
         self.down_since = time.monotonic()
         self.fault = ""  # why the host is out of reach, once a try to connect has failed
         self.is_refused = False  # waiting will not mend the fault
         self._name = name
-        self._new_session = new_session
         self._call_soon = call_soon
         self._listener = listener
         self._link: Link | None = None
+        self._encoder = Encoder()  # a new one for each link
         self._connect_at = 0.0
         self._tries = 0  # since a pool last spoke
 
     @property
-    def is_worth_a_word(self) -> bool:
+    def is_worth_a_notice(self) -> bool:
         return self.is_refused or self._tries >= _QUIET_TRIES
 
     def keep_up(self, now: float) -> float:
@@ -66,7 +60,8 @@ class PoolConnection:
         if self._link and now - self._link.heard_at > SILENCE_SECONDS:
             self._lose(HostDown(f"it has been silent for {spell_duration(SILENCE_SECONDS)}"))
         if not self._link and now >= self._connect_at:
-            self._link = Link(self._new_session(), self._listener.stages(), self._hear_soon)
+            self._encoder = Encoder()
+            self._link = self._listener.connect(partial(self._hear_soon, self._encoder))
         return math.inf if self._link else self._connect_at
 
     def start_over(self) -> None:
@@ -86,7 +81,7 @@ class PoolConnection:
 
     def run(self, tasks: list[Task]) -> None:
         assert self._link
-        self._link.send(self._link.encoder.encode(tasks))
+        self._link.send(self._encoder.encode(tasks))
 
     def let_go(self) -> None:
         if self._link and self.is_up:
@@ -95,20 +90,20 @@ class PoolConnection:
             self._link.close()
 
     def finish(self, deadline: float) -> None:
-        """Wait until the host has taken in our last words."""
+        """Wait until the host has taken our last messages."""
         if self._link and self.is_up:
             self._link.finish(deadline)
 
-    def _hear_soon(self, link: Link, news: News) -> None:
-        self._call_soon(partial(self._hear, link, news))
+    def _hear_soon(self, encoder: Encoder, news: News) -> None:
+        self._call_soon(partial(self._hear, encoder, news))
 
-    def _hear(self, link: Link, news: News) -> None:
-        if link is not self._link:
+    def _hear(self, encoder: Encoder, news: News) -> None:
+        if not self._link or encoder is not self._encoder:  # it is from a link that has been closed
             return
         if isinstance(news, list):
             self._tries = 0
             self._listener.reported(news)
-        elif isinstance(news, dict):
+        elif isinstance(news, Greeting):
             self.is_up, self.fault, self.is_refused = True, "", False
             self._listener.greeted(news)
         else:

@@ -1,79 +1,69 @@
-"""The connection to a host's pool, from its login to its loss. No method but `finish` waits."""
+"""What a backend supplies for each of its pools: the way there. A way that fails is a `TransferError`, and a
+`PermanentError` if waiting will not mend it."""
 
-import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
-from queue import SimpleQueue
-from typing import Any
+from typing import NamedTuple, Protocol
 
-from dagman._backends.ssh.session import SshSession, out_of_resources
-from dagman._backends.worker.files.staging import Broken
-from dagman._backends.worker.protocol import Encoder
-from dagman._backends.worker.reports import Report, from_message
-from stork.errors import HostDown, TransferError
-
-# What a link tells, from its own thread: the host's facts once, then reports, and in the end a fault.
-News = dict[str, Any] | list[Report] | TransferError
+from dagman._backends.pools.machine import Machine
+from dagman._backends.worker.files.file_stream import Wire
+from dagman.backend import Event
+from dagman.common.transfer_errors import HostDown, TransferError
 
 
-class Link:
-    def __init__(
-        self, session: SshSession, stages: tuple[str, ...], tell: Callable[["Link", News], None]
-    ) -> None:
-        self.encoder = Encoder()
-        self.heard_at = time.monotonic()
-        self._session = session
-        self._tell = tell
-        self._unsent: SimpleQueue[bytes | None] = SimpleQueue()
-        self._reader = threading.Thread(target=self._read, args=[stages], daemon=True)
-        try:
-            self._reader.start()
-        except RuntimeError as error:
-            tell(self, out_of_resources(error))
+class Greeting(NamedTuple):
+    machine: Machine
+    own_name: str = ""  # what the machine calls itself, since one name can lead to several
 
-    def send(self, data: bytes) -> None:
-        self._unsent.put(data)
+
+#: What a link tells, from any thread: a greeting, then the pool's events, and in the end a fault.
+News = Greeting | list[Event] | TransferError
+
+
+class Link(Protocol):
+    """One spell of contact with a pool, which takes the messages of `worker.protocol`. Only `finish` waits."""
+
+    heard_at: float  # by the monotonic clock
+
+    def send(self, data: bytes) -> None: ...
 
     def let_go(self) -> None:
         """Have the other end take all that was sent, and then leave."""
-        self._unsent.put(None)
 
     def finish(self, deadline: float) -> None:
-        self._reader.join(max(0, deadline - time.monotonic()))
-        self.close()
+        """Wait for that, and close."""
+
+    def close(self) -> None: ...
+
+
+class Session(Protocol):
+    """A stream to a part of the worker on the host."""
+
+    wire: Wire
+
+    def open_for_files(self) -> None:
+        """Wait until `wire` leads to the host's `stage_server`."""
 
     def close(self) -> None:
-        self.let_go()
-        self._session.close()
+        """From any thread. It ends every call that waits."""
 
-    def _read(self, stages: tuple[str, ...]) -> None:
-        session = self._session
-        try:
-            facts = session.open("pool")
-            session.wire.say(*stages)  # it drops every other
-            session.wire.hear()  # the relay's hello
-            threading.Thread(target=self._write, daemon=True).start()
-            self._tell(self, facts)
-            while True:
-                messages = session.wire.hear_many()
-                self.heard_at = time.monotonic()
-                self._tell(self, [from_message(message) for message in messages if message != ["alive"]])
-        except TransferError as error:
-            self._tell(self, error)
-        except (RuntimeError, OSError, MemoryError) as error:
-            self._tell(self, out_of_resources(error))
-        except Broken:
-            self._tell(self, HostDown(session.last_words() or "the connection was lost"))
-        finally:
-            self.close()
 
-    def _write(self) -> None:
-        channel = self._session.channel
-        with suppress(OSError, EOFError):  # the reader finds out too
-            parts: list[bytes | None] = []
-            while None not in parts:
-                parts = [self._unsent.get()]
-                parts += [self._unsent.get() for _ in range(self._unsent.qsize())]
-                channel.sendall(b"".join(filter(None, parts)))
-            channel.close_input()
+class Endpoint(Protocol):
+    """Where a pool is. Endpoints are equal if their settings are."""
+
+    name: str
+    folder: str  # the setting under which the pool's records lie
+    lost_after: float  # seconds out of reach, after which its launches are given up
+    session_word: str  # what users call a session, in messages
+
+    def connect(self, own_name: str | None, stages: tuple[str, ...], tell: Callable[[News], None]) -> Link:
+        """With `own_name`, that machine has launches of ours, and no other will do. It keeps only these stages."""
+
+    def new_session(self, own_name: str) -> Session: ...
+
+    def why_hopeless(self, fault: str, seconds: float) -> str:
+        """The advice for a pool that has never answered, if this fault, after so long, shows that it never will."""
+
+
+def out_of_resources(error: BaseException) -> HostDown:
+    """For a thread, process or descriptor that this machine would not give us. That passes, so we try again."""
+    return HostDown(f"this machine cannot start the connection now: {str(error) or 'no memory'}")

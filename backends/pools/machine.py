@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from dagman._backends.base.host_settings import gpu_ids
+from dagman._backends.base.host_settings import HostSettings, gpu_ids
 from dagman._backends.base.tasks import Tasks, ad_of_survey
-from dagman._backends.ssh.settings import Target
 from dagman._backends.worker.job import containers
+from dagman._backends.worker.pool import packing
+from dagman._backends.worker.pool.packing import Amount
 from dagman._backends.worker.protocol import Config
 from dagman.backend import Context, Launch
 from dagman.job import Job
@@ -19,8 +20,6 @@ from dagman.matching import UnsettledMacro, rank, settle
 _REASONS_SHOWN = 4
 _OFFERS_KEPT = 256
 
-Amount = tuple[int, int, int]  # CPUs, MiB and GPUs
-
 
 class Offer(NamedTuple):
     need: Amount
@@ -28,13 +27,13 @@ class Offer(NamedTuple):
 
 
 class Machine:
-    def __init__(self, target: Target, context: Context, facts: Mapping[str, Any]) -> None:
-        """`facts` is the host's greeting."""
-        settings, survey = target.worker, facts["survey"]
-        self.name = target.name
-        self.is_shared: bool = (
-            facts["shared"] if target.shared_filesystem is None else target.shared_filesystem
-        )
+    def __init__(
+        self, name: str, settings: HostSettings, context: Context, facts: Mapping[str, Any], is_shared: bool
+    ) -> None:
+        """`facts` are the host's own: its `survey`, its `gpus`, and the folder of its `stages`."""
+        survey = facts["survey"]
+        self.name = name
+        self.is_shared = is_shared
         self.stages: str = facts["stages"]
         gpus = gpu_ids(settings.gpus, lambda: facts["gpus"])
         self.config = Config(
@@ -46,7 +45,7 @@ class Machine:
             enforce_memory=settings.enforce_memory,
             python=sys.executable,  # only a host that shares our folders is given URLs to fetch
         )
-        self.size: Amount = self.config.cpus, self.config.memory_mib, len(gpus)
+        self.size = packing.size_of(self.config.cpus, self.config.memory_mib, len(gpus))
         described = {**survey, "name": self.name, "cpus": self.size[0], "memory_mib": self.size[1]}
         self.tasks = Tasks(context, ad_of_survey(described, len(gpus), settings.attributes))
         self._runtime = os.path.basename(survey["container_runtime"] or "")
@@ -73,7 +72,7 @@ class Machine:
         return self._plain_offers[likeness]
 
     def settled(self, launch: Launch) -> Launch:
-        """With its requests and `$$()` as they are here. One that has no value is the concern of `Tasks`."""
+        """With its requests and `$$()` as they are here. Where one has no value, `Tasks` holds the job."""
         try:
             return settle(launch, self.tasks.machine)
         except UnsettledMacro:
@@ -90,9 +89,8 @@ class Machine:
 
 
 def need_of(launch: Launch) -> Amount:
-    """A service ends only after the other jobs, so it must not keep them out."""
     cpus, memory_mib, _, gpus = launch.job.resources
-    return (0, 0, gpus) if launch.is_service else (cpus, memory_mib, gpus)
+    return packing.need_of(launch.job.universe, cpus, memory_mib, gpus, launch.is_service)
 
 
 def in_a_sandbox(launch: Launch) -> Launch:

@@ -1,7 +1,7 @@
 """Which host has which launch. It is on disk before the host hears of it, so the next manager knows whom to ask,
 and knows that a launch which is not listed was never sent.
 
-    ["dagman-ssh", VERSION, RUN_ID]
+    [FORMAT, VERSION, RUN_ID]
     [HOST, WHETHER ITS FILES TRAVEL, [TAG, ...], ITS FOLDER, ITS OWN NAME]     any number; later ones win
 
 Version 1 has no OWN NAME.
@@ -16,9 +16,9 @@ from typing import NamedTuple
 from dagman._backends.worker.protocol import line
 from dagman.backend import Context
 from dagman.common.problems import InvalidInput, Place, Problem
-from dagman.common.whole_files import sync
+from dagman.common.versions import refuse_newer
+from dagman.common.whole_files import replace_file, sync_folder
 
-_FORMAT = "dagman-ssh"
 _VERSION = 2
 _REWRITE_BYTES = 1 << 20
 
@@ -35,13 +35,13 @@ def path_of(context: Context) -> str:
 
 
 class Placements:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, format_name: str = "dagman-pools") -> None:
         self.path = path_of(context)
         self.live: dict[str, Placement] = {}
         self.is_damaged = False  # then a launch that is not listed may have been sent all the same
-        self._run_id = context.run_id
-        self._descriptor = -1
-        self._room = 0  # bytes, until the file is written anew
+        self._header = format_name, _VERSION, context.run_id
+        self._is_ours = False  # whether this manager has written the file
+        self._bytes_until_rewrite = 0
 
     def read(self, tags: Iterable[str]) -> None:
         """Take up what an earlier manager wrote of these launches."""
@@ -60,12 +60,9 @@ class Placements:
                 if isinstance(third, list):
                     placement = Placement(first, second, *rest)
                     self.live.update(dict.fromkeys(wanted.intersection(third), placement))
-                elif second > _VERSION:
-                    message = "this file was written by a newer version of dagman"
-                    raise InvalidInput(
-                        Problem(message, Place(self.path), "Upgrade dagman to go on with this run.")
-                    )
-                elif third != self._run_id:
+                    continue
+                refuse_newer("list of placements", second, _VERSION, Place(self.path))
+                if third != self._header[2]:  # it is another run's
                     return
             except (ValueError, TypeError, RecursionError):
                 self.is_damaged = True
@@ -73,37 +70,29 @@ class Placements:
     def add(self, placed: Mapping[str, Placement]) -> None:
         """Returns once they are durable, or raises OSError."""
         try:
-            if self._room <= 0:
+            if self._bytes_until_rewrite <= 0:
                 self._rewrite({**self.live, **placed})
             elif placed:
-                self._room -= _write(self._descriptor, _lines(placed))
+                with open(self.path, "ab") as file:
+                    self._bytes_until_rewrite -= file.write(_lines(placed))
+                    file.flush()
+                    os.fsync(file.fileno())
         except OSError:
-            self._room = 0
+            self._bytes_until_rewrite = 0
             raise
         self.live.update(placed)
 
     def close(self) -> None:
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
-            if not self.live:
-                with suppress(OSError):
-                    os.unlink(self.path)
+        if self._is_ours and not self.live:
+            with suppress(OSError):
+                os.unlink(self.path)
 
     def _rewrite(self, placed: Mapping[str, Placement]) -> None:
-        folder = os.path.dirname(self.path)
+        folder, data = os.path.dirname(self.path), line(self._header) + _lines(placed)
         os.makedirs(folder, exist_ok=True)
-        descriptor = os.open(f"{self.path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-        try:
-            size = _write(descriptor, line((_FORMAT, _VERSION, self._run_id)) + _lines(placed))
-            os.rename(f"{self.path}.new", self.path)
-            descriptor, self._descriptor = self._descriptor, descriptor
-        finally:
-            if descriptor >= 0:
-                os.close(descriptor)
-        for each in (folder, os.path.dirname(folder)):
-            with suppress(OSError):  # not every file system can
-                sync(each)
-        self._room = _REWRITE_BYTES + size
+        replace_file(self.path, [data], durable=True)
+        sync_folder(os.path.dirname(folder))
+        self._is_ours, self._bytes_until_rewrite = True, _REWRITE_BYTES + len(data)
 
 
 def _lines(placed: Mapping[str, Placement]) -> bytes:
@@ -111,10 +100,3 @@ def _lines(placed: Mapping[str, Placement]) -> bytes:
     for tag, placement in placed.items():
         tags.setdefault(placement, []).append(tag)
     return b"".join(line((host, travels, theirs, *rest)) for (host, travels, *rest), theirs in tags.items())
-
-
-def _write(descriptor: int, data: bytes) -> int:
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(data)
-    os.fsync(descriptor)
-    return len(data)

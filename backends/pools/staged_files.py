@@ -15,9 +15,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from dagman._backends.worker.files import staging
+from dagman._backends.worker.files import file_stream
 from dagman._backends.worker.files.copying import walk
-from dagman._backends.worker.files.staging import CHECKPOINTS, Wire
+from dagman._backends.worker.files.file_stream import CHECKPOINTS, Wire
 from dagman._backends.worker.files.transfer import Sandbox
 from dagman._backends.worker.job.program import SHORTAGES
 from dagman._backends.worker.job.scratch import remove_tree
@@ -35,7 +35,7 @@ class StagedFiles:
         self._job = job
         self._stage = f"{stages}/{task.tag}"
         self._transit = f"{transit}/{task.tag}"
-        self._lock = threading.Lock()  # the errand of a connection that is gone may not have noticed yet
+        self._lock = threading.Lock()  # the step of a connection that is gone may not have noticed yet
         self.notice = ""  # for the user, of a job that has succeeded
         self._inputs_seen: dict[str, float] = {}
         self._fetched = dict.fromkeys(_STREAMS, 0)
@@ -56,7 +56,7 @@ class StagedFiles:
         """Whether something is to be fetched while the job runs."""
         return bool(self._followed or self._task.checkpoints)
 
-    def in_own_words(self, text: str) -> str:
+    def without_stage_paths(self, text: str) -> str:
         """A message from the host, without the stage's paths."""
         return text.replace(f"{self._stage}/in/", "").replace(f"{self._stage}/image/", "")
 
@@ -81,7 +81,7 @@ class StagedFiles:
                 raise Hold(INPUT_TRANSFER, reason, error.errno) from None
             finally:
                 wire.say("end")
-                staging.receive(wire, self._transit)
+                file_stream.receive(wire, self._transit)
         return self._staged(outbound, image)
 
     def follow(self, wire: Wire) -> None:
@@ -138,18 +138,18 @@ class StagedFiles:
             return image
         name = f"image/{os.path.basename(image)}"
         try:
-            staging.send(wire, image, name, cached=True)
+            file_stream.send(wire, image, name, cached=True)
         except OSError as error:
             raise Hold(BAD_CONTAINER, f"cannot read the image {image}: {error.strerror}") from None
         return f"{self._stage}/{name}"
 
     def _send_checkpoint(self, wire: Wire) -> None:
         folder = self._task.checkpoints
-        if folder and (generation := staging.newest_generation(folder)):
-            staging.send(wire, f"{folder}/{generation}", f"{CHECKPOINTS}/{generation}")
+        if folder and (generation := file_stream.newest_generation(folder)):
+            file_stream.send(wire, f"{folder}/{generation}", f"{CHECKPOINTS}/{generation}")
             for name in self._followed:  # the job adds to them
                 if os.path.isfile(self._places[name]):
-                    staging.send(wire, self._places[name], name)
+                    file_stream.send(wire, self._places[name], name)
 
     def _staged(self, outbound: "_Outbound", image: str | None) -> Task:
         task, stage = self._task, self._stage
@@ -183,10 +183,10 @@ class StagedFiles:
 
     def _fetch(self, wire: Wire, names: list[str], with_checkpoint: bool) -> None:
         folder = self._task.checkpoints if with_checkpoint else None
-        known = staging.newest_generation(folder) if folder else None
+        known = file_stream.newest_generation(folder) if folder else None
         wire.say("get", self._task.tag, {name: self._fetched.get(name, 0) for name in names}, known)
-        staging.receive(wire, self._transit)
-        if folder and (generation := staging.newest_generation(f"{self._transit}/{CHECKPOINTS}")):
+        file_stream.receive(wire, self._transit)
+        if folder and (generation := file_stream.newest_generation(f"{self._transit}/{CHECKPOINTS}")):
             os.makedirs(folder, 0o700, exist_ok=True)
             older = os.listdir(folder)
             disks.sync([self._transit], local_disks=False)  # a power cut must leave a whole one, old or new
@@ -238,7 +238,7 @@ class _Outbound(Sandbox):
             if not is_folder:
                 self.kept.note_input(path)
         self.names.update(os.listdir(source) if name == "." else [name.partition("/")[0]])
-        staging.send(self._wire, source, os.path.normpath(f"in/{name}"), cached=True)
+        file_stream.send(self._wire, source, os.path.normpath(f"in/{name}"), cached=True)
 
 
 class _Inbound(Sandbox):

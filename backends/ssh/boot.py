@@ -19,50 +19,50 @@ GREETING = "dagman-host "  # begins its first line; a login script may have prin
 _SPARE_FOLDER = "/var/tmp/dagman-hosts-"  # which, unlike /tmp, outlasts a restart
 
 
-def main(order: "dict[str, Any]") -> None:
-    """`order` is what `session.Session` sends."""
-    if order["own_name"] not in ("", os.uname().nodename):  # where our jobs would seem lost, and run again
+def main(request: "dict[str, Any]") -> None:
+    """`request` is what `SshSession` sends."""
+    if request["own_name"] not in ("", os.uname().nodename):  # where our jobs would seem lost, and run again
         _greet({"stranger": os.uname().nodename})
         return
     try:
         if sys.version_info < (3, 8):  # noqa: UP036
             raise OSError(0, "its Python is older than 3.8. Name a newer one with `python`")
-        folder = _move_in(order)
-        facts = _survey(folder, order) if order["mode"] != "files" else {}
+        folder = _prepare_folder(request)
+        facts = _survey(folder, request) if request["mode"] != "files" else {}
     except OSError as error:
         advice = ". Make room there, or set `folder` to one that you can write" if error.errno else ""
         _greet({"fault": ": ".join(filter(None, (error.filename, error.strerror))) + advice})
         return
     try:
         _greet(facts)
-        if order["mode"] == "files":
-            _worker("files.staging").serve(folder + "/files")
-        elif order["mode"] == "pool":
-            _relay(folder, order["run_id"])
+        if request["mode"] == "files":
+            _worker("files.stage_server").serve(folder + "/files")
+        elif request["mode"] == "pool":
+            _relay(folder, request["run_id"])
     finally:
-        if order["mode"] == "pool":
+        if request["mode"] == "pool":
             with suppress(OSError):
                 os.rmdir(folder)
 
 
-def _move_in(order: "dict[str, Any]") -> str:
+def _prepare_folder(request: "dict[str, Any]") -> str:
     """Put the worker in place, and return the run's folder. Without a usable home, that is under /var/tmp."""
-    home = os.path.expanduser(order["folder"])
-    if not order["has_spare_folder"]:
-        return _prepare(home, order)
+    home = os.path.expanduser(request["folder"])
+    if not request["has_spare_folder"]:
+        return _prepare(home, request)
     spare = _SPARE_FOLDER + str(os.getuid())
-    if _is_private(spare) and os.path.isdir(os.path.join(spare, order["run_folder"])):
-        return _prepare(spare, order)
+    if _is_private(spare) and os.path.isdir(os.path.join(spare, request["run_folder"])):
+        return _prepare(spare, request)
     try:
         if not os.path.isabs(home):
             raise OSError(0, "there is no home folder. Set `folder`")
-        return _prepare(home, order)
+        return _prepare(home, request)
     except OSError:
         with suppress(OSError):
-            if not order["has_records"]:  # which a home that is only away for a while would have
+            if not request["has_records"]:  # which a home that is only away for a while would have
                 os.makedirs(spare, mode=0o700, exist_ok=True)
                 if _is_private(spare):
-                    return _prepare(spare, order)
+                    return _prepare(spare, request)
         raise
 
 
@@ -74,9 +74,9 @@ def _is_private(folder: str) -> bool:
     return status.st_uid == os.getuid() and not status.st_mode & 0o077
 
 
-def _prepare(base: str, order: "dict[str, Any]") -> str:
-    worker, folder = _install(base, order), os.path.join(base, order["run_folder"])
-    if order["mode"] == "pool":
+def _prepare(base: str, request: "dict[str, Any]") -> str:
+    worker, folder = _install(base, request), os.path.join(base, request["run_folder"])
+    if request["mode"] == "pool":
         os.makedirs(folder, mode=0o700, exist_ok=True)
     sys.path.insert(0, worker)
     return folder
@@ -86,20 +86,20 @@ def _relay(folder: str, run_id: str) -> None:
     # A manager that has gone does not answer, so a login that took long cannot disturb a later one.
     answer = sys.stdin.readline()
     if answer.endswith("\n"):
-        _worker("files.staging").keep_only(folder + "/files", json.loads(answer))
+        _worker("files.stage_server").keep_only(folder + "/files", json.loads(answer))
         _worker("client.relay").main(folder + "/pool", run_id)
         if not os.path.exists(folder + "/pool"):  # no task is left
             _worker("job.scratch").remove_tree(folder + "/files")
 
 
-def _install(base: str, order: "dict[str, Any]") -> str:
+def _install(base: str, request: "dict[str, Any]") -> str:
     """Unpack the worker, unless this version is there. Hosts that share a home may do so at the same time."""
-    path = os.path.join(base, f"worker-{os.getuid()}-{order['digest']}")
+    path = os.path.join(base, f"worker-{os.getuid()}-{request['digest']}")
     if not os.path.exists(path + "/worker/main.py"):
         os.makedirs(base, mode=0o700, exist_ok=True)
         draft = path + "." + os.urandom(4).hex()
         try:
-            archive = zipfile.ZipFile(io.BytesIO(base64.b64decode(order["worker"])))
+            archive = zipfile.ZipFile(io.BytesIO(base64.b64decode(request["worker"])))
             for name in archive.namelist():
                 with open(archive.extract(name, draft), "rb") as file:
                     os.fsync(file.fileno())  # or a power cut could leave empty modules for good
@@ -115,12 +115,12 @@ def _install(base: str, order: "dict[str, Any]") -> str:
     return path
 
 
-def _survey(folder: str, order: "dict[str, Any]") -> "dict[str, object]":
+def _survey(folder: str, request: "dict[str, Any]") -> "dict[str, object]":
     machine = _worker("system.machine")
     return {
-        "survey": machine.survey(order["scratch"]),
-        "gpus": machine.find_gpus() if order["find_gpus"] else [],
-        "shared": _sees(order["marker"], order["run_id"]),
+        "survey": machine.survey(request["scratch"]),
+        "gpus": machine.find_gpus() if request["find_gpus"] else [],
+        "shared": _sees(request["marker"], request["run_id"]),
         "stages": folder + "/files",
         "time": time.time(),
     }

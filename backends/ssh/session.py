@@ -12,10 +12,12 @@ from importlib.resources import files
 from typing import Any, Literal
 
 from dagman._backends.base import bundle
+from dagman._backends.pools.link import out_of_resources
+from dagman._backends.pools.machine import Machine
 from dagman._backends.pools.placement_log import path_of
 from dagman._backends.ssh.boot import GREETING
 from dagman._backends.ssh.settings import DEFAULT_FOLDER, Target
-from dagman._backends.worker.files.staging import Broken, Wire
+from dagman._backends.worker.files.file_stream import StreamEnded, Wire
 from dagman._backends.worker.protocol import line
 from dagman.backend import Context
 from dagman.common.transfer_errors import HostDown, PermanentError, TransferError
@@ -56,12 +58,9 @@ class SshSession:
     channel: SshChannel
     wire: Wire
 
-    def __init__(
-        self, target: Target, context: Context, *, own_name: str = "", has_records: bool = False
-    ) -> None:
-        """`has_records` says that the machine `own_name` has jobs of this run: no other machine or folder will do."""
+    def __init__(self, target: Target, context: Context, own_name: str | None = None) -> None:
+        """With `own_name`, that machine has jobs of this run: no other machine or folder will do."""
         self._own_name = own_name
-        self._has_records = has_records
         self._target = target
         self._context = context
         self._connection = connection_to(target.name, target.site)
@@ -76,10 +75,10 @@ class SshSession:
             raise out_of_resources(error) from None
         self.wire = Wire(self.channel.recv, self.channel.sendall)
         try:
-            self.channel.sendall(line(self._order(mode)))
+            self.channel.sendall(line(self._request(mode)))
             while not (text := self.wire.read_line()).startswith(GREETING.encode()):
                 pass
-        except (Broken, OSError, EOFError):
+        except (StreamEnded, OSError, EOFError):
             raise self._why_silent() from None
         facts: dict[str, Any] = json.loads(text[len(GREETING) :])
         if "stranger" in facts:
@@ -89,7 +88,15 @@ class SshSession:
             )
         if "fault" in facts:
             raise PermanentError(f"{facts['fault']} in dagman.toml.")
-        return {**facts, "heard": time.time()}
+        return facts
+
+    def open_for_files(self) -> None:
+        self.open("files")
+
+    def machine(self, facts: dict[str, Any]) -> Machine:
+        target = self._target
+        is_shared = facts["shared"] if target.shared_filesystem is None else target.shared_filesystem
+        return Machine(target.name, target.worker, self._context, facts, is_shared)
 
     def last_words(self) -> str:
         return self.channel.error_text().strip().rpartition("\n")[2].strip()
@@ -98,18 +105,17 @@ class SshSession:
         """From any thread. It ends every call that waits."""
         self._connection.close()
 
-    def _order(self, mode: Mode) -> Any:
+    def _request(self, mode: Mode) -> Any:
         target, context = self._target, self._context
         # Hosts may share a home, and two backends of one run may share a host.
         owner = hashlib.sha256(f"{context.folder.rpartition('/')[2]} {target.name}".encode()).hexdigest()[:8]
-        has_records = self._has_records or mode == "files"
         return {
             **_programs(),
             "mode": mode,
             "folder": target.folder,
             "has_spare_folder": target.folder == DEFAULT_FOLDER,
-            "has_records": has_records,
-            "own_name": self._own_name if has_records else "",
+            "has_records": self._own_name is not None,
+            "own_name": self._own_name or "",
             "run_folder": f"{context.run_id}-{re.sub(r'[^A-Za-z0-9.]', '-', target.name)[:60]}-{owner}",
             "run_id": context.run_id,
             "marker": path_of(context),
@@ -130,11 +136,6 @@ class SshSession:
         return PermanentError(
             f"{self._target.python} does not start there: {cause}. Set `python` for this host in dagman.toml."
         )
-
-
-def out_of_resources(error: BaseException) -> HostDown:
-    """For a thread, process or descriptor that this machine would not give us. That passes, so we try again."""
-    return HostDown(f"this machine cannot start the connection now: {str(error) or 'no memory'}")
 
 
 @cache

@@ -39,7 +39,7 @@ The modules
 -----------
     task, records                         what is sent, and what is written down
     client, links, remains, relay         the manager's end of a pool
-    depot                                 files to and from a host that shares no folder
+    file_stream, stage_server             files to and from a host that shares no folder
     pool, packing, single                 who starts which task when
     runner, execution                     the life of one task
     limits, shortages, memory_kills       its time limits, its waits, and what the kernel did to it

@@ -1,7 +1,6 @@
 import pytest
 
-from dagman._backends.pools import staging as ferry
-from dagman._backends.ssh import backend
+from dagman._backends.pools import pool_set, staging
 from dagman._backends.ssh.backend import SshBackend
 from dagman.backend import Notice
 from dagman.testing import Driver
@@ -52,9 +51,9 @@ class Listening(SshBackend):
 
 
 @pytest.fixture(autouse=True)
-def brisk_chores(monkeypatch):
-    monkeypatch.setattr(backend, "CHORE_SECONDS", 0.1)
-    monkeypatch.setattr(ferry, "FOLLOW_SECONDS", 0.1)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(pool_set, "TEND_SECONDS", 0.1)
+    monkeypatch.setattr(staging, "FOLLOW_SECONDS", 0.1)
 
 
 @pytest.fixture

@@ -138,7 +138,7 @@ def test_jobs_that_fail_everywhere_stop_no_host(drive, server):
 
 
 def test_a_host_that_is_set_aside_gets_single_trials_ever_more_rarely():
-    launch, rest, sick = Launch("", Job("", (), ""), "new"), health.FIRST_REST_SECONDS, Health()
+    launch, rest, sick = Launch("", Job("", (), ""), "new"), health.FIRST_PAUSE_SECONDS, Health()
     for number in range(health.FAILURES_TO_SET_ASIDE):
         sick.failed(Launch("", launch.job, str(number)), "exit 1", 0)
     assert sick.doubt(launch, True, rest - 1) and sick.doubt(launch, False, rest)

@@ -12,6 +12,7 @@ import pytest
 
 from dagman._backends.pools import connection, host
 from dagman._backends.pools.placement_log import Placements
+from dagman._backends.ssh import link
 from dagman._backends.worker.pool.records import Records
 from dagman._backends.worker.system import processes
 from dagman.backend import Context, Ended, Interrupted, Refused, Started, Waiting
@@ -221,7 +222,7 @@ def test_a_cancel_on_a_line_that_is_dead_unnoticed_is_not_taken_for_done(drive, 
 
 
 def test_a_name_that_is_never_resolved_fails_its_jobs(drive, server, tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "UNKNOWN_NAME_SECONDS", 0)
+    monkeypatch.setattr(link, "UNKNOWN_NAME_SECONDS", 0)
     proxy = "sh -c 'echo Could not resolve hostname node: Name or service not known >&2'"
     refused = with_config(drive(server), tmp_path, f"Host node\nProxyCommand {proxy}\n").run()
     assert isinstance(refused, Refused) and "Check the host's name" in refused.reason
@@ -409,7 +410,7 @@ def test_placements_from_a_newer_version_are_left_untouched(drive, server):
 
 def test_no_launch_is_sent_before_its_placement_can_be_written(drive, server):
     driver = drive(server)
-    in_the_way = Path(driver.context.folder, "placements.new")
+    in_the_way = Path(driver.context.folder, "placements.tmp")
     in_the_way.mkdir(parents=True)
     launch = driver.launch("echo >ran")
     driver.submit(launch)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from dagman._backends.pools import staging as ferry
+from dagman._backends.pools import staging
 from dagman._backends.ssh.session import SshSession
-from dagman._backends.worker.files import staging as depot
+from dagman._backends.worker.files import file_stream
 from dagman._backends.worker.protocol import line
 from dagman._backends.worker.system import disks, processes
 from dagman.backend import Ended, HoldCode, Refused, Started, Stopped, Waiting
@@ -134,8 +134,8 @@ def test_expected_outputs_are_looked_for_once_they_are_back(driver):
 
 
 def test_a_large_input_is_sent_once_until_it_changes(driver, folder, monkeypatch):
-    sent, send = [], depot.send
-    monkeypatch.setattr(depot, "send", lambda *words, **more: sent.append(send(*words, **more)))
+    sent, send = [], file_stream.send
+    monkeypatch.setattr(file_stream, "send", lambda *words, **more: sent.append(send(*words, **more)))
     for content in (os.urandom(3 << 20), None, os.urandom(3 << 20)):
         if content:
             (folder / "big").write_bytes(content)
@@ -174,14 +174,14 @@ def test_outputs_made_while_no_manager_ran_are_brought_back(driver, folder, gate
 
 @pytest.mark.parametrize("step", ["send", "receive"])
 def test_a_transfer_that_is_cut_is_done_again(drive, new_server, folder, monkeypatch, step):
-    server, original, cuts = new_server(hidden=folder), getattr(depot, step), []
+    server, original, cuts = new_server(hidden=folder), getattr(file_stream, step), []
 
     def cutting(wire, *words, **more):
         if not cuts and (step == "send" or driver.seen):
             cuts.append(server.drop_connections())
         return original(wire, *words, **more)
 
-    monkeypatch.setattr(depot, step, cutting)
+    monkeypatch.setattr(file_stream, step, cutting)
     (folder / "data").write_bytes(os.urandom(1 << 20))
     driver = drive(server, folder=folder)
     assert driver.run("sleep 0.2; cp data copy", transfer=Transfer(inputs=("data",))).code == 0
@@ -224,7 +224,7 @@ def test_a_job_goes_on_from_its_checkpoint_on_another_host(
     drive, server, unshared, folder, tmp_path, monkeypatch, shared, fate
 ):
     if fate == "evicted":  # then the checkpoint is fetched after the job has ended
-        monkeypatch.setattr(ferry, "FOLLOW_SECONDS", 600)
+        monkeypatch.setattr(staging, "FOLLOW_SECONDS", 600)
     hosts = {"node1": {"attributes": {"Speed": 2}}, "node2": {"attributes": {"Speed": 1}}}
     driver = drive(server if shared else unshared[0], hosts, folder=folder)
     first, again = (
@@ -255,12 +255,12 @@ def test_a_job_goes_on_from_its_checkpoint_on_another_host(
 
 
 @pytest.mark.parametrize("name", ["../outside", "a/../../outside"])
-def test_a_parcel_stays_inside_its_folder(tmp_path, name):
-    parcel = [line(["file", name, 0o644, None]), line(["whole"]), line(["end"])]
-    wire = depot.Wire(lambda _: parcel.pop(0), lambda _: None)
+def test_a_messages_stays_inside_its_folder(tmp_path, name):
+    messages = [line(["file", name, 0o644, None]), line(["whole"]), line(["end"])]
+    wire = file_stream.Wire(lambda _: messages.pop(0), lambda _: None)
     with pytest.raises(OSError, match="leads out"):
-        depot.receive(wire, str(tmp_path / "inside"))
-    assert (parcel, os.listdir(tmp_path)) == ([], [])
+        file_stream.receive(wire, str(tmp_path / "inside"))
+    assert (messages, os.listdir(tmp_path)) == ([], [])
 
 
 def test_inputs_that_would_land_on_each_other_keep_the_job_from_running(driver, folder):

@@ -1,13 +1,6 @@
-"""Files to and from a host that shares no folder with the manager. Both ends use this module.
+"""Files and messages over one stream, to and from a host that shares no folder with the manager.
 
-Each launch has a stage on the host, a folder named by its tag. The manager asks, in lines of JSON:
-
-    ["put", TAG]                                 and sends a parcel; the answer is an empty parcel
-    ["get", TAG, {NAME: OFFSET}, GENERATION]     the answer is a parcel of what is there of these names, and of
-                                                 a checkpoint that is newer than GENERATION, unless that is null
-    ["drop", [TAG, ...]]                         the answer is an empty parcel
-
-A parcel is any number of ["folder", NAME, MODE] and ["file", NAME, MODE, KEY], and then ["end"], or
+A file set is any number of ["folder", NAME, MODE] and ["file", NAME, MODE, KEY], and then ["end"], or
 ["end", ERRNO, TEXT, PATH] after a fault. A file's bytes follow it in pieces, each behind a ["data", SIZE], up to
 ["whole"]. The receiver answers a file that has a KEY with [true] if it has it already, and then nothing follows.
 """
@@ -17,23 +10,18 @@ from __future__ import annotations
 import errno
 import json
 import os
-import shutil
-import time
 from contextlib import contextmanager, suppress
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterator
 
-from ..job.scratch import remove_tree
 from ..protocol import LineSplitter, line
 from .transfer import generations_in, walk
 
 CHECKPOINTS = "checkpoints"
-_CACHE = "cache"  # no tag is spelled like this
 _CHUNK = 1 << 20
 _CACHED_BYTES = 256 << 10  # below this, sending a file costs less than asking about it
-_CACHED_SECONDS = 30  # after the last job that used it
 
 
-class Broken(Exception):
+class StreamEnded(Exception):
     """The connection has ended. It is no OSError, so that it is never taken for the fault of a file."""
 
 
@@ -56,7 +44,7 @@ class Wire:
             if data:
                 self._send(data)
         except (OSError, EOFError) as error:
-            raise Broken from error
+            raise StreamEnded from error
 
     def read_line(self) -> bytes:
         while b"\n" not in self._unread:
@@ -84,9 +72,9 @@ class Wire:
         try:
             data = self._receive(_CHUNK)
         except (OSError, EOFError) as error:
-            raise Broken from error
+            raise StreamEnded from error
         if not data:
-            raise Broken
+            raise StreamEnded
         self._unread += data
 
 
@@ -95,11 +83,11 @@ def _garbled() -> Iterator[None]:
     try:
         yield
     except ValueError as error:  # a login script's background job has written among the messages
-        raise Broken from error
+        raise StreamEnded from error
 
 
 def send(wire: Wire, source: str, name: str, offset: int = 0, cached: bool = False) -> int:
-    """Add a file or a folder to a parcel, and return the bytes that it took."""
+    """Add a file or a folder to a file set, and return the bytes that it took."""
     moved = 0
     for path, below, is_folder in walk(source):
         inner = os.path.join(name, below) if below else name
@@ -124,7 +112,7 @@ def send(wire: Wire, source: str, name: str, offset: int = 0, cached: bool = Fal
 
 
 def receive(wire: Wire, root: str, cache: str = "") -> None:
-    """Unpack a parcel. A fault at either end is raised as OSError, once the whole parcel has been read."""
+    """Unpack a file set. A fault at either end is raised as OSError, once the whole file set has been read."""
     unpacker, fault = _Unpacker(root, cache), None
     try:
         while (message := wire.hear())[0] != "end":
@@ -209,71 +197,3 @@ class _Unpacker:
 
 def newest_generation(folder: str) -> int:
     return max(generations_in(folder), default=0)
-
-
-def keep_only(root: str, tags: Iterable[str]) -> None:
-    if os.path.isdir(root):
-        _drop(root, set(os.listdir(root)) - {*tags, _CACHE})
-
-
-def serve(root: str) -> None:
-    """Answer the manager on stdin and stdout, until it lets go."""
-
-    def write(data: bytes) -> None:
-        while data:
-            data = data[os.write(1, data) :]
-
-    os.umask(0o077)  # for folders; each file gets the mode of its source
-    wire = Wire(lambda size: os.read(0, size), write)
-    with suppress(Broken):
-        while True:
-            kind, subject, *details = wire.hear()
-            try:
-                if kind == "put":
-                    remove_tree(os.path.join(root, subject))
-                    receive(wire, os.path.join(root, subject), os.path.join(root, _CACHE))
-                elif kind == "get":
-                    _give(wire, os.path.join(root, subject), *details)
-                else:
-                    _drop(root, subject)
-                wire.say("end")
-            except OSError as error:
-                wire.say("end", error.errno, error.strerror, error.filename)
-
-
-def _give(wire: Wire, stage: str, offsets: dict[str, int], generation: int | None) -> None:
-    os.stat(stage)
-    newest = newest_generation(f"{stage}/{CHECKPOINTS}")
-    if generation is not None and newest > generation:
-        # The job goes on, and removes this checkpoint once it has the next.
-        name, frozen = f"{CHECKPOINTS}/{newest}", f"{stage}/frozen-{os.getpid()}"
-        try:
-            shutil.copytree(f"{stage}/{name}", frozen, copy_function=_link_or_copy)
-            is_whole = newest_generation(f"{stage}/{CHECKPOINTS}") == newest
-        except OSError:
-            is_whole = False
-        try:
-            if is_whole:
-                send(wire, frozen, name)
-        finally:
-            remove_tree(frozen)
-    for name, offset in offsets.items():
-        if os.path.exists(f"{stage}/{name}"):
-            send(wire, f"{stage}/{name}", name, offset)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy(source, target)
-
-
-def _drop(root: str, tags: Iterable[str]) -> None:
-    for tag in tags:
-        remove_tree(os.path.join(root, tag))
-    with suppress(FileNotFoundError):
-        for entry in list(os.scandir(os.path.join(root, _CACHE))):
-            status = entry.stat()  # removing a link to it sets its ctime
-            if status.st_nlink == 1 and time.time() - status.st_ctime > _CACHED_SECONDS:
-                os.unlink(entry.path)

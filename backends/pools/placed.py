@@ -1,0 +1,41 @@
+"""A launch that has been given to a host, and whom the host tells about it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from dagman._backends.base.launches import LaunchEntry
+from dagman._backends.worker.pool.packing import Amount
+from dagman.backend import Ended, Event, Launch
+from dagman.job import Job
+
+
+class Owner(Protocol):
+    def emit(self, *events: Event) -> None: ...
+
+    def call_soon(self, call: Callable[[], object]) -> None: ...
+
+    def emit_when_synced(self, ended: Ended, job: Job) -> None: ...
+
+    def host_changed(self, unsent: list[Launch]) -> None:
+        """It has come or gone, and gives these launches back."""
+
+
+@dataclass(eq=False, slots=True)
+class Placed(LaunchEntry):
+    need: Amount
+    travels: bool  # whether its files are staged
+    placed_at: float
+    is_sent: bool = False  # the pool may have it
+    is_reported: bool = False  # the pool is done with it, though its files may still be there
+    is_given_up: bool = False
+    started_at: float = 0.0
+    recall: str = ""  # "cancel" or "withdraw", to be said again to each new link
+    recalled_at: float = 0.0
+
+
+def deadline_words(since: float, seconds: float) -> str:
+    """For a message about a wait that began then, by the monotonic clock, and may last so long."""
+    left = seconds - (time.monotonic() - since)
+    return time.strftime(", or until %b %d %H:%M", time.localtime(time.time() + left)) if left < 1e9 else ""
