@@ -23,11 +23,11 @@ from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.problems import DagmanError, printable
 from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact, NodeRetried, Submitted
-from dagman.engine.standing import Standing, Word, standing
 from dagman.engine.state.dag import DagState
+from dagman.engine.status import Standing, Word, standing
 from dagman.folder.layout import shown
 from dagman.journal.file import survey
-from dagman.journal.replay import loader_for, replay
+from dagman.recovery.replay import loader_for, replay
 from dagman.run.watcher import Watcher
 from dagman.views.status import read_status
 

@@ -17,7 +17,7 @@ from dagman.api.writing.files import WorkflowFiles, refuse_to_overwrite
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.garbage_collection import without_collection
 from dagman.folder.lock import Lock
-from dagman.run.power_cut import drop_unsynced_results
+from dagman.recovery.power_cut import drop_unsynced_results
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
 

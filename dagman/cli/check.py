@@ -42,7 +42,7 @@ def check(
 def report_on(options: "Options", as_json: bool) -> int:
     import os
 
-    from dagman.run.check import check_dag
+    from dagman.loading.check import check_dag
     from dagman.views.check import check_report, check_verdict
 
     checked = check_dag(options, os.getcwd())

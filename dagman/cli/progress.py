@@ -13,9 +13,9 @@ from dagman.common.units import plural
 from dagman.engine import facts
 from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact
-from dagman.engine.standing import order_for
 from dagman.engine.state.cluster import HELD_BY_USER, JobState
 from dagman.engine.state.dag import DagState
+from dagman.engine.status import order_for
 from dagman.folder.layout import RunFolder, shown, typed
 from dagman.journal.summary import RunSummary
 from dagman.run.detach import redirect_output

@@ -25,7 +25,7 @@ def report(
 ) -> None:
     """Write the latest run, live or finished, as one HTML page that needs no network."""
     from dagman.folder.layout import RunFolder, shown, typed
-    from dagman.views.report.findings import findings_of, gather, has_private_texts
+    from dagman.views.report.figures import findings_of, gather, has_private_texts
     from dagman.views.report.page import page_of
     from dagman.views.report.trace import trace_of
 

@@ -292,7 +292,7 @@ def _send(
 
     deadline = time.monotonic() + _BUSY_SECONDS
     while (reply := ask(folder, command) if holder_of(folder) else None) is None:
-        from dagman.run.steering.unattended import steer_unattended
+        from dagman.run.unattended import steer_unattended
 
         try:
             reply = steer_unattended(folder, command, keeps_waiting)

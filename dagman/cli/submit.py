@@ -104,7 +104,7 @@ def submit(
 def _as_it_would_run(options: "Options") -> "Options":
     from dagman.folder.layout import RunFolder
     from dagman.journal.file import survey
-    from dagman.run.kept_flags import with_kept_flags
+    from dagman.recovery.kept_flags import with_kept_flags
 
     last = survey(RunFolder(os.path.abspath(options.files[0])).journal).last_run
     return with_kept_flags(options, os.getcwd(), last, lambda message: print(message, file=sys.stderr))

@@ -8,11 +8,11 @@ from typing import Literal, NotRequired, TypedDict
 from dagman.common.problems import without_passwords
 from dagman.engine.engine import Engine
 from dagman.engine.facts import NodeFailed, RunStarted
-from dagman.engine.outlook import is_predictable, seconds_until_delays_end
-from dagman.engine.standing import Standing, Word, host_of, order_for, standing, why_not_started, why_waiting
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, POST, PRE, READY, WAITING
 from dagman.engine.state.steering import live_cluster
+from dagman.engine.status import Standing, Word, host_of, order_for, standing, why_not_started, why_waiting
+from dagman.engine.time_left import is_predictable, seconds_until_delays_end
 from dagman.graph.spec import Kind
 from dagman.journal.resubmit import Resubmit, resubmit_of
 

@@ -16,21 +16,21 @@ from dagman.engine.dispatch import launch_of
 from dagman.engine.engine import Engine, Subject
 from dagman.engine.facts import Fact
 from dagman.engine.planner import close
-from dagman.engine.standing import order_for
 from dagman.engine.state.attempt import ScriptRun
 from dagman.engine.state.cluster import Cluster, JobState
 from dagman.engine.state.dag import DagState
+from dagman.engine.status import order_for
 from dagman.folder.ids import ClusterIds
 from dagman.folder.layout import RunFolder, shown
 from dagman.graph.spec import Kind
 from dagman.job import Resources
 from dagman.journal.file import JournalWriter
 from dagman.journal.redaction import redacted
-from dagman.journal.replay import load_into, options_for_journal
+from dagman.loading.backends import LOCAL, Backends
 from dagman.loading.dags import LoadedDag, Loader, node_folder
 from dagman.loading.jobs import Describer
 from dagman.loading.late_files import LOOK_AGAIN_SECONDS, LateFiles
-from dagman.run.backends import LOCAL, Backends
+from dagman.recovery.replay import load_into, options_for_journal
 from dagman.run.syncing import FileSyncer
 from dagman.run.watcher import Watcher
 from dagman.settings import Options

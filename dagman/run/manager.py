@@ -15,8 +15,8 @@ from dagman.engine.state.dag import DagState
 from dagman.folder.lock import Lock
 from dagman.journal.private import store_status
 from dagman.journal.redaction import redacted
-from dagman.journal.replay import LAST_EVENTS
 from dagman.journal.summary import VERSION, RunSummary, summarize
+from dagman.recovery.replay import LAST_EVENTS
 from dagman.run.executor import Executor, halt_file, in_one_line
 from dagman.run.notify import Notifier
 from dagman.run.stalls import StallWatch

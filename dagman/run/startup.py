@@ -20,7 +20,10 @@ from dagman.folder.layout import RunFolder, shown
 from dagman.job import Job
 from dagman.journal.file import JournalWriter, LastRun, Survey, time_of_last_decision
 from dagman.journal.records import VERSION
-from dagman.journal.replay import (
+from dagman.journal.resubmit import SITE_BACKEND
+from dagman.loading.backends import LOCAL, Backends
+from dagman.loading.dags import LoadedDag, Loader
+from dagman.recovery.replay import (
     LAST_EVENTS,
     copy_dag,
     differences,
@@ -28,9 +31,6 @@ from dagman.journal.replay import (
     replay,
     unfinished_launches,
 )
-from dagman.journal.resubmit import SITE_BACKEND
-from dagman.loading.dags import LoadedDag, Loader
-from dagman.run.backends import LOCAL, Backends
 from dagman.run.executor import Executor
 from dagman.run.watcher import Watcher
 

@@ -20,12 +20,12 @@ from dagman.journal.finding import note_run
 from dagman.journal.private import is_unreadable, refuse_unreadable_edits
 from dagman.journal.redaction import redacted
 from dagman.journal.summary import RunSummary
+from dagman.loading.check import refuse_what_cannot_run
 from dagman.loading.dags import LoadedDag, Loader
-from dagman.run.check import refuse_what_cannot_run
-from dagman.run.kept_flags import ask_for_what_was_not_kept, laid_over, options_to_keep, with_kept_flags
+from dagman.recovery.kept_flags import ask_for_what_was_not_kept, laid_over, options_to_keep, with_kept_flags
+from dagman.recovery.power_cut import drop_unsynced_results
 from dagman.run.manager import Doorbell, Manager
 from dagman.run.notify import Notifier
-from dagman.run.power_cut import drop_unsynced_results
 from dagman.run.startup import Startup
 from dagman.run.watcher import Watcher
 from dagman.settings import Options

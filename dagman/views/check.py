@@ -4,7 +4,7 @@ from typing import Any
 
 from dagman.common.units import plural
 from dagman.graph.analysis import shape_of
-from dagman.run.check import NODES_IN_FULL, Checked
+from dagman.loading.check import NODES_IN_FULL, Checked
 
 
 def check_report(checked: Checked) -> dict[str, Any]:

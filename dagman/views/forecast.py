@@ -7,19 +7,19 @@ from typing import TypedDict
 from dagman.common.problems import Problem
 from dagman.common.units import plural, spell_duration
 from dagman.engine.facts import Throttled
-from dagman.engine.outlook import is_overdue, is_predictable, seconds_until_delays_end
 from dagman.engine.state.cluster import RUNNING
 from dagman.engine.state.nodes import DONE
+from dagman.engine.time_left import is_overdue, is_predictable, seconds_until_delays_end
 from dagman.folder.layout import RunFolder, shown, typed
 from dagman.graph.folding import likeness
 from dagman.journal.attempts import AttemptHistory
 from dagman.journal.file import survey
 from dagman.journal.past_runs import earlier_durations
-from dagman.journal.replay import loader_for
 from dagman.loading.dags import Loader
+from dagman.recovery.replay import loader_for
 from dagman.run.submit import as_it_was_run
 from dagman.settings import Options
-from dagman.views.past import Past, read_past
+from dagman.views.replayed import Past, read_past
 from dagman.views.simulation import HeadStart, Simulation
 from dagman.views.words import abridged
 

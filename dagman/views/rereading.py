@@ -14,11 +14,11 @@ from dagman.folder.layout import RunFolder, shown
 from dagman.graph.model import Dag, Graph
 from dagman.graph.spec import Kind, NodeSpec
 from dagman.journal.file import survey
-from dagman.journal.replay import facts_of, loader_for
 from dagman.language.dag import read_dag
 from dagman.loading.config import resolve_settings
 from dagman.loading.dags import LoadedDag, Loader
 from dagman.loading.environment import manager_environment
+from dagman.recovery.replay import facts_of, loader_for
 from dagman.settings import Settings
 
 _MOST_GUESSES = 10_000

@@ -23,10 +23,10 @@ from dagman.graph.analysis import longest_chain
 from dagman.graph.spec import Kind
 from dagman.job import NOTHING, Job, Resources
 from dagman.journal.durations import Durations
-from dagman.journal.replay import load_into
+from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, Loader
 from dagman.loading.jobs import Describer
-from dagman.run.backends import Backends
+from dagman.recovery.replay import load_into
 from dagman.settings import Options
 
 

@@ -1,10 +1,10 @@
 """Each node's state in the latest run of a DAG, for drawing."""
 
-from dagman.engine.standing import standing
+from dagman.engine.status import standing
 from dagman.folder.layout import RunFolder
 from dagman.graph.model import Dag
 from dagman.journal.file import survey
-from dagman.views.past import read_past
+from dagman.views.replayed import read_past
 
 
 def node_states(dag: Dag) -> list[str] | None:

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from dagman.common.problems import DagmanError, printable
 from dagman.common.units import plural, spell_duration, spell_size
-from dagman.engine.outlook import is_overdue
-from dagman.engine.standing import Word
+from dagman.engine.status import Word
+from dagman.engine.time_left import is_overdue
 from dagman.folder.layout import RunFolder, shown, typed
 from dagman.folder.lock import holder_of
 from dagman.journal.resubmit import run_again
@@ -51,7 +51,7 @@ def read_status(folder: RunFolder) -> RunSummary:
     alive = holder_of(folder) is not None
     summary = _published(folder, trust=alive)
     if summary and not alive and summary["exit_code"] is None:
-        from dagman.run.power_cut import repair_for_views
+        from dagman.recovery.power_cut import repair_for_views
 
         repair_for_views(folder)
         summary = _published(folder, trust=False)
@@ -72,7 +72,7 @@ def read_fresh_status(folder: RunFolder) -> RunSummary:
 
 
 def _folded(folder: RunFolder) -> RunSummary:
-    from dagman.views.past import read_past
+    from dagman.views.replayed import read_past
 
     return read_past(folder).summary()
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from dagman.common.problems import printable
-from dagman.engine.standing import may_still_run, whereabouts
+from dagman.engine.status import may_still_run, whereabouts
 from dagman.journal.summary import Unconfirmed
 
 _MOST_ROWS = 20

@@ -3,8 +3,8 @@
 from dagman.backend import Ended, Interrupted, Started
 from dagman.engine import actions, facts
 from dagman.engine.engine import Engine
-from dagman.engine.standing import standing
 from dagman.engine.state.cluster import Venue
+from dagman.engine.status import standing
 from dagman.graph.spec import Kind
 from dagman.job import Job
 from dagman.journal.records import decode, encode

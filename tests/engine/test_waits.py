@@ -4,9 +4,9 @@ import pytest
 
 from dagman.backend import Ended, HeldThere, HoldCode, Refused, Waiting
 from dagman.engine import facts
-from dagman.engine.outlook import is_predictable
 from dagman.engine.stall import left_waiting_for_room
-from dagman.engine.standing import standing
+from dagman.engine.status import standing
+from dagman.engine.time_left import is_predictable
 from dagman.journal.attempts import attempts_in
 from dagman.journal.summary import summarize
 from dagman.settings import Settings

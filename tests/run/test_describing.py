@@ -7,9 +7,9 @@ import pytest
 from dagman.engine.engine import Engine
 from dagman.engine.facts import DagOpened
 from dagman.folder.ids import ClusterIds
-from dagman.journal.replay import load_into
 from dagman.loading.dags import Loader
 from dagman.loading.jobs import Describer
+from dagman.recovery.replay import load_into
 from dagman.settings import Options
 
 

@@ -7,7 +7,7 @@ from dagman.engine.state.nodes import DONE
 from dagman.folder.layout import RunFolder
 from dagman.journal.file import read_facts, survey
 from dagman.journal.records import encode
-from dagman.journal.replay import loader_for, replay
+from dagman.recovery.replay import loader_for, replay
 from dagman.run.manager import Doorbell
 from dagman.run.submit import run_dag
 from dagman.run.watcher import Watcher

@@ -14,10 +14,10 @@ from dagman.folder.layout import RunFolder
 from dagman.job import Job
 from dagman.journal.file import JournalWriter, read_facts
 from dagman.journal.records import VERSION, encode
+from dagman.loading.backends import Outbox
+from dagman.recovery.power_cut import drop_unsynced_results
 from dagman.run import syncing
-from dagman.run.backends import Outbox
 from dagman.run.manager import Doorbell
-from dagman.run.power_cut import drop_unsynced_results
 from dagman.run.submit import run_dag
 from dagman.run.syncing import FileSyncer
 from dagman.run.watcher import Watcher

@@ -9,7 +9,7 @@ from dagman.journal import file as journal
 from dagman.journal import past_runs
 from dagman.journal.attempts import attempts_in
 from dagman.journal.durations import Durations
-from dagman.views.why.story import record_of
+from dagman.views.why.attempts import record_of
 from tests.views.recorded import Fate, record_run
 
 

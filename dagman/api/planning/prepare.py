@@ -22,7 +22,7 @@ from dagman.engine.state.nodes import ACTIVE, DONE, WAITING
 from dagman.folder.layout import RunFolder
 from dagman.graph.spec import Kind, Role
 from dagman.journal.file import JournalWriter, Survey, survey
-from dagman.journal.replay import loader_for, replay
+from dagman.recovery.replay import loader_for, replay
 from dagman.settings import Options
 
 DONE_FILE = "done."

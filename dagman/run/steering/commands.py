@@ -7,10 +7,10 @@ from dagman.common.problems import DagmanError, nearest
 from dagman.engine import facts
 from dagman.engine.engine import Engine
 from dagman.engine.facts import Fact, StopKind
-from dagman.engine.standing import hold_reason
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import ACTIVE, DONE, FUTILE, POST, SUBMITTED, WAITING
 from dagman.engine.state.steering import live_cluster
+from dagman.engine.status import hold_reason
 from dagman.graph.spec import Kind
 from dagman.journal.summary import STOPPED_BY_USER
 from dagman.loading.jobs import macro_key

@@ -14,9 +14,9 @@ from dagman.engine.state.steering import forget_descriptions, live_cluster
 from dagman.folder.layout import RunFolder
 from dagman.graph.model import Graph
 from dagman.graph.spec import Inline, NodeSpec, Variable
-from dagman.journal.replay import copy_dag
 from dagman.language.dag import read_dag
 from dagman.loading.dags import Loader, node_folder
+from dagman.recovery.replay import copy_dag
 from dagman.run.executor import in_one_line
 
 # The rest of a spec is the node's place in the run, or is changed by `dag edit`.

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import get_args
 
 from dagman.common.problems import DagmanError, nearest
-from dagman.engine.standing import Word, hold_reason, standing
 from dagman.engine.state.cluster import HELD
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.steering import live_cluster
+from dagman.engine.status import Word, hold_reason, standing
 from dagman.graph.spec import Kind
 from dagman.run.steering.inbox import Selection
 

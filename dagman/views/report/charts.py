@@ -8,7 +8,7 @@ from itertools import compress
 from dagman.common.problems import printable
 from dagman.common.units import plural, spell_duration
 from dagman.journal.attempts import Step
-from dagman.views.report.findings import NodeFigures, RunFigures
+from dagman.views.report.figures import NodeFigures, RunFigures
 from dagman.views.report.series import BINS, Stretch, binned, peak
 
 _MOST_BARS = 60  # in one row; more are drawn as their number over time

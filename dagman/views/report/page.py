@@ -15,7 +15,7 @@ from dagman.graph.svg import svg_of
 from dagman.journal.accounts import SHARES, Usage
 from dagman.journal.summary import NodeGroup
 from dagman.views.report.charts import area, lane, text, timeline, with_axis
-from dagman.views.report.findings import (
+from dagman.views.report.figures import (
     Demand,
     RunFigures,
     demands_of,

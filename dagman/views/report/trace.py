@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from heapq import heappop, heappush
 from typing import Any
 
-from dagman.views.report.findings import RunFigures
+from dagman.views.report.figures import RunFigures
 
 _PARTS = {"pre": " PRE", "post": " POST", "hold": " HOLD"}
 

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple, TypedDict
 
 from dagman.common.problems import without_passwords
 from dagman.common.units import plural, spell_duration
-from dagman.engine.standing import standing
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, WAITING
+from dagman.engine.status import standing
 from dagman.folder.layout import RunFolder
 from dagman.journal.attempts import AttemptHistory
 from dagman.journal.past_runs import earlier_attempts
 from dagman.journal.summary import RunSummary, Unconfirmed
 from dagman.views.jobs import command_for
-from dagman.views.past import Past, read_past
+from dagman.views.replayed import Past, read_past
 from dagman.views.status import group_subject, headline, next_step, stderr_lines, totals
 from dagman.views.unconfirmed import unconfirmed_lines
 from dagman.views.why.advice import remedy
-from dagman.views.why.story import record_of, story_lines
+from dagman.views.why.attempts import record_of, story_lines
 
 _URGENCY = (
     "failed",

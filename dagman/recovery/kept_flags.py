@@ -11,9 +11,9 @@ from dagman.condor.rescue import flags_in, rescue_numbers, rescue_path
 from dagman.engine.facts import DagOpened
 from dagman.journal.file import LastRun
 from dagman.journal.private import is_unreadable
-from dagman.journal.replay import options_of
 from dagman.journal.resubmit import SITE_BACKEND
-from dagman.run.backends import LOCAL
+from dagman.loading.backends import LOCAL
+from dagman.recovery.replay import options_of
 from dagman.settings import Options
 
 # The fields of Options that are kept whole, with their flags.

@@ -20,8 +20,8 @@ from dagman.folder.layout import RunFolder
 from dagman.folder.lock import Lock
 from dagman.journal.file import LastRun, last_sync, survey
 from dagman.journal.records import decode, encode
-from dagman.journal.replay import loader_for
-from dagman.run.backends import LOCAL, Backends
+from dagman.loading.backends import LOCAL, Backends
+from dagman.recovery.replay import loader_for
 
 _MOST_NAMES = 20
 _ORDERS = facts.SteeringFact | facts.Paused | facts.ManagerStarted

@@ -11,9 +11,9 @@ from dagman.folder.layout import RunFolder
 from dagman.folder.lock import holder_of
 from dagman.journal.attempts import AttemptFold, AttemptHistory
 from dagman.journal.file import LastRun
-from dagman.journal.replay import replay
 from dagman.journal.summary import RunSummary, summarize, without_manager
-from dagman.run.power_cut import repair_for_views
+from dagman.recovery.power_cut import repair_for_views
+from dagman.recovery.replay import replay
 from dagman.views.rereading import Rereader
 
 

@@ -15,8 +15,8 @@ from dagman.folder.layout import RunFolder
 from dagman.folder.permissions import mode_like
 from dagman.graph.spec import Kind
 from dagman.journal.file import LastRun, read_facts
+from dagman.loading.backends import LOCAL
 from dagman.loading.dags import LoadedDag, Loader
-from dagman.run.backends import LOCAL
 from dagman.settings import Options
 
 _MOST_DIFFERENCES = 10

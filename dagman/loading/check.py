@@ -15,11 +15,11 @@ from dagman.folder.layout import RunFolder, shown
 from dagman.graph.model import Dag
 from dagman.graph.spec import Kind
 from dagman.job import Job
-from dagman.journal.replay import load_into
 from dagman.language.submit.clashes import sandbox_clashes
+from dagman.loading.backends import LOCAL, Backends
 from dagman.loading.dags import LoadedDag, Loader, node_folder
 from dagman.loading.jobs import Describer
-from dagman.run.backends import LOCAL, Backends
+from dagman.recovery.replay import load_into
 from dagman.settings import Options
 
 NODES_IN_FULL = 5000  # past these, each submit file is tried with one node's VARS

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypedDict
 from dagman.backend import HoldCode
 from dagman.common.problems import InvalidInput, without_passwords
 from dagman.engine.facts import Fact, ManagerStarted, Throttled
-from dagman.engine.standing import standing
+from dagman.engine.status import standing
 from dagman.folder.layout import RunFolder
 from dagman.graph.analysis import last_chain
 from dagman.graph.folding import Folded, fold, likeness
@@ -19,8 +19,8 @@ from dagman.journal.accounts import Tally, Usage
 from dagman.journal.attempts import AttemptHistory, Step
 from dagman.journal.redaction import redacted, redacted_summary
 from dagman.journal.summary import RunSummary
-from dagman.run.backends import STORK, Backends
-from dagman.views.past import Past, read_past
+from dagman.loading.backends import STORK, Backends
+from dagman.views.replayed import Past, read_past
 from dagman.views.report.series import Stretch, binned, peak
 
 _MOST_CATEGORIES = 12

@@ -7,21 +7,21 @@ from contextlib import ExitStack, closing
 from dagman.common.problems import DagmanError, InvalidInput
 from dagman.condor import rescue
 from dagman.engine.facts import DagOpened, DagStopping, Fact, RunReported
-from dagman.engine.standing import whereabouts
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.steering import outdated_subdags
+from dagman.engine.status import whereabouts
 from dagman.folder.layout import RunFolder, shown, typed
 from dagman.folder.lock import Lock
 from dagman.graph.spec import Kind
 from dagman.journal.attempts import attempts_in
 from dagman.journal.file import JournalWriter, LastRun, survey
-from dagman.journal.replay import facts_of, loader_for, replay, unfinished_launches
 from dagman.journal.resubmit import resubmit_of, run_again
 from dagman.journal.summary import STOPPED_BY_USER, RunSummary
 from dagman.loading.dags import Loader
+from dagman.recovery.power_cut import drop_unsynced_results
+from dagman.recovery.replay import facts_of, loader_for, replay, unfinished_launches
 from dagman.run.executor import in_one_line
 from dagman.run.manager import Doorbell
-from dagman.run.power_cut import drop_unsynced_results
 from dagman.run.startup import remove_launches
 from dagman.run.steering.commands import STOPS, interpret, rerun
 from dagman.run.steering.inbox import Command, Reply
