@@ -6,6 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 _EMPTY: Mapping[str, Any] = MappingProxyType({})
 
+LOCAL = "local"  # the backend that runs scripts, and jobs by default
+STORK = "stork"  # that of DATA nodes
+
 Order = Literal["breadth-first", "depth-first", "critical-path"]
 
 

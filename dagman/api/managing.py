@@ -21,7 +21,7 @@ from dagman.engine.facts import DagOpened, Fact
 from dagman.folder.layout import RunFolder
 from dagman.folder.lock import Lock
 from dagman.journal.summary import RunSummary
-from dagman.run.manager import Doorbell
+from dagman.run.manager import StopRequests
 from dagman.run.submit import run_dag
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
@@ -78,7 +78,7 @@ def manage(
     request: RunRequest, lock: Lock, watcher: Watcher, on_begin: Callable[[RunSummary], None] | None = None
 ) -> bool:
     """Run it to its end, and say whether Ctrl-C was pressed. With `on_begin` it runs unattended."""
-    ledger, doorbell = PythonLedger(request.run_folder), Doorbell()
+    ledger, stop_requests = PythonLedger(request.run_folder), StopRequests()
     if request.reasons is not None:
         with without_collection():
             ledger.read()
@@ -86,7 +86,7 @@ def manage(
 
     def interrupt(*_: object) -> None:
         interrupts.append(True)
-        doorbell.ring("interrupt")
+        stop_requests.add("interrupt")
 
     with ExitStack() as cleanup:
 
@@ -94,11 +94,13 @@ def manage(
             if threading.current_thread() is threading.main_thread():
                 cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
             if on_begin:
-                signal.signal(signal.SIGTERM, lambda *_: doorbell.ring("leave"))
+                signal.signal(signal.SIGTERM, lambda *_: stop_requests.add("leave"))
                 on_begin(summary)
 
         recorder = _InputRecorder(watcher, ledger, request.folder, begin)
-        run_dag(request.options, request.folder, recorder, doorbell, wait_for_user=bool(on_begin), lock=lock)
+        run_dag(
+            request.options, request.folder, recorder, stop_requests, wait_for_user=bool(on_begin), lock=lock
+        )
         with explaining_folder_errors(request.folder):
             ledger.settle(request.folder, recorder.seen)
     return bool(interrupts)

@@ -24,7 +24,7 @@ from dagman.common.problems import DagmanError, printable
 from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact, NodeRetried, Submitted
 from dagman.engine.state.dag import DagState
-from dagman.engine.status import Standing, Word, standing
+from dagman.engine.status import NodeStatus, StateName, status_of
 from dagman.folder.layout import shown
 from dagman.journal.file import survey
 from dagman.recovery.replay import loader_for, replay
@@ -114,9 +114,9 @@ class Run:
             self._manager.send_signal(signal.SIGINT)
         return self.wait(quiet=True)
 
-    def state(self, node: Node | str) -> Word:
+    def state(self, node: Node | str) -> StateName:
         """One of waiting, ready, queued, running, retrying, held, stopping, done, failed and blocked."""
-        return self._standing(self._own(node)[0]).word
+        return self._standing(self._own(node)[0]).state
 
     def attempts(self, node: Node | str) -> int:
         """How often this run has started the node: 0 if it was up to date."""
@@ -137,7 +137,7 @@ class Run:
         self.wait(quiet=True)
         own, inner, paths = self._own(node)
         how, what = paths.value(inner)
-        word = self._standing(own).word
+        word = self._standing(own).state
         if how == "pickle" and (word == "done" or (word == "failed" and self._has(what))):
             outcome = self._outcome(inner, what)
             if isinstance(outcome, Raised):
@@ -179,17 +179,17 @@ class Run:
             node.name if self._request.reasons is not None else self._snapshot().dag.graph.names[node.index]
         )
 
-    def _standing(self, node: Node) -> Standing:
+    def _standing(self, node: Node) -> NodeStatus:
         dag = self._snapshot().dag
-        return standing(dag, dag.graph.index[self._name(node)])
+        return status_of(dag, dag.graph.index[self._name(node)])
 
     def _error(self, node: Node) -> NodeError:
         dag, now = self._snapshot().dag, self._standing(node)
         index = dag.graph.index[self._name(node)]
-        if now.word == "blocked":
+        if now.state == "blocked":
             name = dag.graph.names[_failed_ancestor(dag, index)]
             return NodeError(f'"{node.name}" did not run, because "{name}" failed')
-        if now.word != "failed":
+        if now.state != "failed":
             return NodeError(
                 printable(f'"{node.name}" did not finish: {now.reason or "its manager is gone"}')
             )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dagman.common.problems import InvalidInput, Problem, nearest
-from dagman.loading.environment import read_assignments
+from dagman.language.dag.extras import read_assignments
 from dagman.settings import Options
 
 

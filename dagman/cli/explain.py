@@ -21,8 +21,9 @@ FileAndNode = Annotated[
 
 
 def why(words: FileAndNode = None, as_json: AsJson = False) -> None:
-    """Tell why a node waits or failed, and its story. With no node, why the run ended or stands still."""
+    """Tell why a node waits or failed, and list its attempts. With no node, why the run ended or stands still."""
     from dagman.folder.layout import RunFolder
+    from dagman.journal.finding import find_run
     from dagman.views.status import read_status
     from dagman.views.why.answer import why_lines, why_node, why_run
 
@@ -32,7 +33,7 @@ def why(words: FileAndNode = None, as_json: AsJson = False) -> None:
         from dagman.settings import Options
 
         Loader(Options((file,)), os.getcwd()).root()  # a fault in it is why it has not run
-    folder = RunFolder.find(file)
+    folder = find_run(file)
     summary = None if node else read_status(folder)
     answer = why_run(summary) if summary else why_node(folder, node)
     if as_json:
@@ -51,13 +52,14 @@ def logs(
     """Print what a node's latest attempt wrote: its scripts, and its jobs' stdout and stderr."""
     import json
 
-    from dagman.folder.layout import RunFolder, shown
+    from dagman.folder.layout import shown
+    from dagman.journal.finding import find_run
     from dagman.views.logs import Logs
 
     file, node = _file_and_node(words or [])
     if not node:
         raise typer.BadParameter("name a node.")
-    log, heading = Logs(RunFolder.find(file), node), None
+    log, heading = Logs(find_run(file), node), None
     for line in log.follow() if follow else log.lines():
         text = without_passwords(line.text)
         if as_json:

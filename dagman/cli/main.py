@@ -23,13 +23,11 @@ def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # or Python would search all that we made for garbage, only to exit
     # typer prepares every command that it knows, and one is enough.
-    if asked := [
-        each
-        for each in app.registered_commands
-        if [each.callback and each.callback.__name__] == sys.argv[1:2]
-    ]:
-        app.registered_commands = asked
     words = sys.argv[1:]
+    asked = [
+        each for each in app.registered_commands if each.callback and each.callback.__name__ in words[:1]
+    ]
+    app.registered_commands = asked or app.registered_commands
     if words[:1] in (["check"], ["graph"], ["report"]):
         gc.disable()  # they make millions of objects and no garbage, and then exit
     if words[:1] in (["submit"], ["check"]):

@@ -13,8 +13,7 @@ from dagman.common.units import plural
 from dagman.engine import facts
 from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact
-from dagman.engine.state.cluster import HELD_BY_USER, JobState
-from dagman.engine.state.dag import DagState
+from dagman.engine.state.dag import HELD_BY_USER, DagState, JobState
 from dagman.engine.status import order_for
 from dagman.folder.layout import RunFolder, shown, typed
 from dagman.journal.summary import RunSummary
@@ -94,10 +93,8 @@ class ProgressPrinter(Watcher):
         if now >= self._totals_due:
             self._count_untold()
             least, most = _TOTALS_SECONDS
-            self._totals_due, self._trouble_lines = (
-                now + min(max(least, (time.time() - summary["started"]) / 10), most),
-                0,
-            )
+            self._totals_due = now + min(max(least, (time.time() - summary["started"]) / 10), most)
+            self._trouble_lines = 0
             if not (self._live or self._name_each_node) and (line := totals(summary)) != self._last_totals:
                 self._last_totals = line
                 self._print(line)

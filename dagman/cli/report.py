@@ -24,21 +24,22 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write the latest run, live or finished, as one HTML page that needs no network."""
-    from dagman.folder.layout import RunFolder, shown, typed
-    from dagman.views.report.figures import findings_of, gather, has_private_texts
+    from dagman.folder.layout import shown, typed
+    from dagman.journal.finding import find_run
+    from dagman.views.report.figures import figures_as_json, gather, has_private_texts
     from dagman.views.report.page import page_of
     from dagman.views.report.trace import trace_of
 
     if as_json and (trace or output):
         raise typer.BadParameter("--json prints the report's figures, and writes no file.")
-    folder = RunFolder.find(file)
+    folder = find_run(file)
     run = gather(folder)
     if as_json:
-        print_json(findings_of(run))
+        print_json(figures_as_json(run))
         return
     path = output or folder.dag_file + (".trace.json" if trace else ".html")
     private = has_private_texts(run)
-    write_result(path, trace_of(run) if trace else page_of(run), run.past.loader.files, private=private)
+    write_result(path, trace_of(run) if trace else page_of(run), run.replayed.loader.files, private=private)
     print(printable(shown(path)))
     if private and os.path.isfile(path) and sys.stderr.isatty():  # scripts get the path alone
         note = f'Only you can read it, as the errors in it may quote secrets. "chmod a+r {typed(path)}" shares it.'
@@ -62,7 +63,7 @@ def history(
     as_json: AsJson = False,
 ) -> None:
     """List your past runs and what they cost, with time lost to the system apart from your own failures."""
-    from dagman.views.history import history_lines, read_history
+    from dagman.views.history import hiattempt_lines, read_history
 
     paths = list(map(os.path.abspath, files or ()))
     start = since.timestamp() if since else 0
@@ -70,4 +71,4 @@ def history(
     if as_json:
         print_json(rows)
     else:
-        print_lines(map(printable, history_lines(rows, by)))
+        print_lines(map(printable, hiattempt_lines(rows, by)))

@@ -25,10 +25,10 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show a run's totals, and what needs attention."""
-    from dagman.folder.layout import RunFolder
+    from dagman.journal.finding import find_run
     from dagman.views.status import read_status, status_lines, with_forecast
 
-    folder = RunFolder.find(file)
+    folder = find_run(file)
     summary = _watch(folder) if watch and not as_json else _follow(folder) if watch else read_status(folder)
     summary = with_forecast(summary, folder)
     if as_json:
@@ -39,10 +39,10 @@ def status(
 
 def wait(file: RunFile = None, as_json: AsJson = False) -> None:
     """Wait for a run to end, and exit with its code. If its manager is dead, say so and exit with 1."""
-    from dagman.folder.layout import RunFolder
+    from dagman.journal.finding import find_run
     from dagman.views.status import ending_lines, headline
 
-    summary = _follow(RunFolder.find(file))
+    summary = _follow(find_run(file))
     if as_json:
         print_json(summary)
     else:

@@ -231,9 +231,9 @@ def split_file(words: list[str] | None) -> "tuple[RunFolder, list[str]]":
 
 
 def _folder(file: str | None) -> "RunFolder":
-    from dagman.folder.layout import RunFolder
+    from dagman.journal.finding import find_run
 
-    return RunFolder.find(file)
+    return find_run(file)
 
 
 def _about_nodes(

@@ -113,24 +113,24 @@ def _as_it_would_run(options: "Options") -> "Options":
 def _run(options: "Options", detach: bool) -> int:
     from dagman.cli.progress import ProgressPrinter
     from dagman.run.detach import fork_manager
-    from dagman.run.manager import Doorbell
+    from dagman.run.manager import StopRequests
     from dagman.run.submit import run_dag
 
     ready = fork_manager() if detach else None
     if isinstance(ready, int):
         return ready
-    doorbell = Doorbell()
+    stop_requests = StopRequests()
 
     def settle_in() -> None:
         """Until the run has begun there is nothing to tidy up, and signals do what they always do."""
         gc.freeze()  # the graph stays for good, and need not be searched for garbage
-        signal.signal(signal.SIGINT, lambda *_: doorbell.ring("interrupt"))
-        signal.signal(signal.SIGTERM, lambda *_: doorbell.ring("leave"))
+        signal.signal(signal.SIGINT, lambda *_: stop_requests.add("interrupt"))
+        signal.signal(signal.SIGTERM, lambda *_: stop_requests.add("leave"))
         signal.signal(signal.SIGHUP, lambda *_: progress.lose_terminal())
 
     progress = ProgressPrinter(on_begin=settle_in, on_detached=ready)
     try:
-        code = run_dag(options, os.getcwd(), progress, doorbell, wait_for_user=detach)["exit_code"]
+        code = run_dag(options, os.getcwd(), progress, stop_requests, wait_for_user=detach)["exit_code"]
     finally:
         progress.close()
         drop_unwritten()

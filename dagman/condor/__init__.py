@@ -1,1 +1,1 @@
-"""The files that DAGMan writes for other programs to read. They follow the facts, and never hold up a run."""
+"""DAGMan's own files, in its formats: rescue files, save points, event logs, node status, DOT and metrics."""

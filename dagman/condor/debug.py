@@ -5,28 +5,17 @@ from contextlib import suppress
 
 from dagman.backend import Ended
 from dagman.engine.macros import script_arguments
-from dagman.engine.state.attempt import ScriptRun, spec_script
+from dagman.engine.state.dag import ScriptRun
 from dagman.folder.layout import RunFolder
 from dagman.folder.permissions import create_like
-from dagman.graph.spec import Script
 from dagman.language.text import open_to_append
 from dagman.loading.dags import node_folder
-
-
-def debug_captures(folder: RunFolder, tag: str, script: Script) -> tuple[str | None, str | None]:
-    """Where its output and error gather while it runs."""
-    stem = os.path.join(folder.path, f"scripts.{os.geteuid()}", tag)
-    with suppress(OSError):  # it is there, or the script's start will tell the cause
-        os.mkdir(os.path.dirname(stem), 0o700)
-    return (
-        None if script.debug_streams == "STDERR" else f"{stem}.out",
-        None if script.debug_streams == "STDOUT" else f"{stem}.err",
-    )
+from dagman.loading.jobs import debug_captures
 
 
 def append_debug_output(folder: RunFolder, run: ScriptRun, ended: Ended) -> None:
     dag, node = run.dag, run.node
-    script = spec_script(dag.specs[node], run.kind)
+    script = dag.specs[node].script(run.kind)
     if script is None or script.debug_file is None:
         return
     import shutil

@@ -17,13 +17,13 @@ _LOOKS = {
 }
 
 
-def dot_text(dag: DagState, wish: DotFile, now: float, states: bytes | bytearray) -> Iterator[str]:
+def dot_text(dag: DagState, wanted: DotFile, now: float, states: bytes | bytearray) -> Iterator[str]:
     graph = dag.graph
     names = [name.replace("\\", "\\\\").replace('"', '\\"') for name in graph.names]
     names += (f"_join{number}" for number in range(len(states) - len(names)))
     yield f'digraph DAG {{\n    label="DAGMan Job status at {time.ctime(now)}";\n\n'
-    if wish.include:
-        with open_text(wish.include) as file:
+    if wanted.include:
+        with open_text(wanted.include) as file:
             yield f"{file.read()}\n"
     for vertex, name in enumerate(names):
         if vertex >= dag.nodes.size:

@@ -9,7 +9,7 @@ from functools import partial
 from dagman.backend import Interrupted, Started
 from dagman.condor import eventlog
 from dagman.engine.facts import Fact, JobHeld, JobReleased, JobRequeued
-from dagman.engine.state.cluster import COMPLETED, REMOVED, Cluster, JobState
+from dagman.engine.state.dag import COMPLETED, REMOVED, Cluster, JobState
 from dagman.folder.permissions import has_no_more_readers, is_private
 from dagman.journal.redaction import private_words, redacted
 from dagman.language.text import open_text
@@ -21,7 +21,7 @@ _WORD_PART = re.compile(r"\w+")
 def log_of(job: JobState) -> str | None:
     """The file that we write this job's events to. A backend that applies policy writes them itself."""
     cluster = job.cluster
-    if cluster.descriptions is None or (cluster.venue and cluster.venue.applies_policy):
+    if cluster.descriptions is None or (cluster.queue and cluster.queue.applies_policy):
         return None
     return cluster.descriptions[job.process].log
 

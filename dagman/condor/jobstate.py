@@ -7,9 +7,7 @@ from dagman.backend import Ended, HeldThere, Refused, ReleasedThere, RequeuedThe
 from dagman.common.problems import InvalidInput
 from dagman.engine import facts
 from dagman.engine.facts import Fact
-from dagman.engine.state.attempt import ScriptRun
-from dagman.engine.state.cluster import COMPLETED, Cluster, JobState
-from dagman.engine.state.dag import DagState
+from dagman.engine.state.dag import COMPLETED, Cluster, DagState, JobState, ScriptRun
 from dagman.graph.spec import Kind
 from dagman.job import NOTHING
 from dagman.loading.dags import Loader

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 
 from dagman.backend import JOB_REMOVED
 from dagman.engine.facts import DagClosed
-from dagman.engine.state.attempt import Parts
-from dagman.engine.state.cluster import HELD, JOB_SKIPPED, NOT_SUBMITTED, RUNNING
-from dagman.engine.state.dag import DagState
+from dagman.engine.state.dag import HELD, JOB_SKIPPED, NOT_SUBMITTED, RUNNING, DagState, ExitCodes
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, POST, PRE, READY, SUBMITTED, WAITING
 from dagman.engine.state.steering import live_cluster
 from dagman.graph.model import StatusFile
@@ -27,9 +25,11 @@ _COUNTS = {
 }
 
 
-def node_status_text(dag: DagState, wish: StatusFile, now: float, closed: DagClosed | None) -> Iterator[str]:
+def node_status_text(
+    dag: DagState, wanted: StatusFile, now: float, closed: DagClosed | None
+) -> Iterator[str]:
     def record(*fields: str) -> str:
-        if wish.compact:
+        if wanted.compact:
             return f"[ {' '.join(fields)} ]".replace("\n", "") + "\n"
         return "[\n" + "".join(f"  {field}\n" for field in fields) + "]\n"
 
@@ -48,10 +48,8 @@ def node_status_text(dag: DagState, wish: StatusFile, now: float, closed: DagClo
     )
     for node, name in enumerate(dag.graph.names):
         if node not in dag.services:
-            state, cluster = (
-                FAILED if node in dag.cut_short else dag.nodes.states[node],
-                live_cluster(dag, node),
-            )
+            state = FAILED if node in dag.cut_short else dag.nodes.states[node]
+            cluster = live_cluster(dag, node)
             yield record(
                 'Type = "NodeStatus";',
                 f"Node = {literal(name)};",
@@ -61,7 +59,9 @@ def node_status_text(dag: DagState, wish: StatusFile, now: float, closed: DagClo
                 f"JobProcsQueued = {cluster.unfinished if cluster else int(node in dag.inners)};",
                 f"JobProcsHeld = {sum(job.status == HELD for job in cluster.jobs) if cluster else 0};",
             )
-    next_update = 'NextUpdate = 0; /* "none" */' if closed else _moment("NextUpdate", now + wish.min_seconds)
+    next_update = (
+        'NextUpdate = 0; /* "none" */' if closed else _moment("NextUpdate", now + wanted.min_seconds)
+    )
     yield record('Type = "StatusEnd";', _moment("EndTime", now), next_update)
 
 
@@ -75,10 +75,8 @@ def _dag_status(dag: DagState, closed: DagClosed | None) -> str:
     elif not closed.code:
         state, words = DONE, "success"
     else:
-        state, words = (
-            FAILED,
-            "failed" if not dag.stop else "aborted" if dag.stop.how == "aborted" else "removed",
-        )
+        state = FAILED
+        words = "failed" if not dag.stop else "aborted" if dag.stop.how == "aborted" else "removed"
     return f'DagStatus = {state}; /* "STATUS_{_NAMES[state]} ({words})" */'
 
 
@@ -94,22 +92,22 @@ def _details(dag: DagState, node: int) -> str:
     if state != FAILED:
         return ""
     attempts = dag.failures[node].attempts
-    return _cause(dag.failed_parts[node]) + (f" (after {attempts - 1} node retries)" if attempts > 1 else "")
+    return _cause(dag.failure_codes[node]) + (f" (after {attempts - 1} node retries)" if attempts > 1 else "")
 
 
-def _cause(parts: Parts) -> str:
+def _cause(codes: ExitCodes) -> str:
     """In DAGMan's words, which programs read."""
 
     def ending(code: int, verb: str = "failed") -> str:
         return f"{verb} with status {code}" if code >= 0 else f"died on signal {-code}"
 
-    if parts.post is not None:
+    if codes.post is not None:
         job = {NOT_SUBMITTED: "submit failed", JOB_REMOVED: "was removed", JOB_SKIPPED: "was skipped"}
-        return f"Job {job.get(parts.job) or ending(parts.job, 'exited')} and POST Script {ending(parts.post)}"
-    if parts.job == NOT_SUBMITTED:
+        return f"Job {job.get(codes.job) or ending(codes.job, 'exited')} and POST Script {ending(codes.post)}"
+    if codes.job == NOT_SUBMITTED:
         return "Job submit failed"
-    if parts.job == JOB_REMOVED:
-        return f"HTCondor reported ULOG_JOB_ABORTED event for job proc ({parts.job_id}.0)"
+    if codes.job == JOB_REMOVED:
+        return f"HTCondor reported ULOG_JOB_ABORTED event for job proc ({codes.job_id}.0)"
     return (
-        f"Job proc ({parts.job_id}.0) {ending(parts.job)}" if parts.job else f"PRE Script {ending(parts.pre)}"
+        f"Job proc ({codes.job_id}.0) {ending(codes.job)}" if codes.job else f"PRE Script {ending(codes.pre)}"
     )

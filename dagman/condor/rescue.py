@@ -33,7 +33,7 @@ _STARTS_OVER_COMMENT = "# Sub-DAG that starts over: "
 _NOT_KEPT = ("files", "force", "rescue_from", "rescue_file", "load_save", "salvage")
 
 
-class Inheritance(NamedTuple):
+class StartingPoint(NamedTuple):
     """What a run takes over from those before it."""
 
     file: str | None
@@ -50,7 +50,7 @@ def rescue_path(dag_files: Collection[str], number: int) -> str:
     return f"{_stem(dag_files)}{number:03}"
 
 
-def inherit(dag: Dag, settings: Settings, options: Options) -> Inheritance:
+def starting_point(dag: Dag, settings: Settings, options: Options) -> StartingPoint:
     """Choose and read the file to start from. Nothing is changed on disk."""
     numbers = rescue_numbers(dag.files)
     keep = 0 if options.force else max(numbers, default=0)
@@ -65,7 +65,7 @@ def inherit(dag: Dag, settings: Settings, options: Options) -> Inheritance:
         number = max((each for each in numbers if each <= min(keep, settings.max_rescue_number)), default=0)
     file = file or (rescue_path(dag.files, number) if number else None)
     superseded = [rescue_path(dag.files, each) for each in numbers if each > keep]
-    found = Inheritance(file, number, min(keep + 1, settings.max_rescue_number), [], {}, superseded, [])
+    found = StartingPoint(file, number, min(keep + 1, settings.max_rescue_number), [], {}, superseded, [])
     return _with_marks(found, file, dag, settings) if file else found
 
 
@@ -138,7 +138,7 @@ def _stem(dag_files: Collection[str]) -> str:
     return f"{next(iter(dag_files))}{'_multi' if len(dag_files) > 1 else ''}.rescue"
 
 
-def _with_marks(found: Inheritance, file: str, dag: Dag, settings: Settings) -> Inheritance:
+def _with_marks(found: StartingPoint, file: str, dag: Dag, settings: Settings) -> StartingPoint:
     marks, index, specs = read_marks(file), dag.graph.index, dag.graph.specs
     hint = (
         "Delete that line if you removed the node on purpose, or add -force to start over."

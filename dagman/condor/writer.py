@@ -20,9 +20,7 @@ from dagman.condor.rescue import write_save_point
 from dagman.engine import facts
 from dagman.engine.engine import Subject
 from dagman.engine.facts import DagClosed, Fact
-from dagman.engine.state.attempt import ScriptRun
-from dagman.engine.state.cluster import Cluster, JobState
-from dagman.engine.state.dag import DagState
+from dagman.engine.state.dag import Cluster, DagState, JobState, ScriptRun
 from dagman.folder.layout import RunFolder, shown
 from dagman.folder.permissions import create_like, mode_like
 from dagman.loading.dags import Loader
@@ -32,7 +30,7 @@ _LEAST_SECONDS = 1.0
 _MOST_BUSY = 0.05  # the share of our time that rewriting a large DAG's files may take
 
 
-class _Wishes:
+class _OptionalFiles:
     """What one DAG has asked for, beyond the files that every DAG gets."""
 
     def __init__(self, dag: DagState, loader: Loader) -> None:
@@ -45,31 +43,31 @@ class _Wishes:
         self.dot_due = self.status_due = 0.0
 
 
-class ReportWriter:
+class CondorFiles:
     def __init__(self, loader: Loader, warn: Callable[[Problem], None]) -> None:
         self._loader = loader
         self._folder = RunFolder(loader.files[0])
         self._warn = warn
-        self._wishes: dict[DagState, _Wishes] = {}
+        self._optional: dict[DagState, _OptionalFiles] = {}
         self._appends: dict[str, list[str]] = {}
         self._unwritable: set[str] = set()
         self.before_save_point: Callable[[], None] = lambda: None
 
     def follow(self, dag: DagState, now: float) -> None:
         """A DAG has opened, or has been recovered."""
-        wishes = _Wishes(dag, self._loader)
+        optional = _OptionalFiles(dag, self._loader)
         for node in (*dag.attempts, *dag.retries_used):
-            wishes.unsaved.pop(node, None)
-        if wishes.jobstate or wishes.unsaved or dag.dag.dot or dag.dag.status_file:
-            self._wishes[dag] = wishes
-            if wishes.jobstate:
+            optional.unsaved.pop(node, None)
+        if optional.jobstate or optional.unsaved or dag.dag.dot or dag.dag.status_file:
+            self._optional[dag] = optional
+            if optional.jobstate:
                 with suppress(OSError):  # appending makes its folder, or tells the cause
-                    create_like(dag.dag.files, wishes.jobstate.path)
+                    create_like(dag.dag.files, optional.jobstate.path)
                 self._append(
-                    wishes.jobstate.path, wishes.jobstate.internal(now, f"DAGMAN_STARTED {dag.id}.0")
+                    optional.jobstate.path, optional.jobstate.internal(now, f"DAGMAN_STARTED {dag.id}.0")
                 )
-            self._write_dot(dag, wishes, now)
-            self._write_status(dag, wishes, now)
+            self._write_dot(dag, optional, now)
+            self._write_status(dag, optional, now)
 
     def described(self, cluster: Cluster) -> None:
         """A cluster that has just been submitted has its descriptions."""
@@ -83,77 +81,78 @@ class ReportWriter:
                 for event in joblog.events_of(subject, fact, path):
                     self._log(path, subject, event, fact.time)
         elif type(subject) is ScriptRun and type(fact) is Ended:
-            with self._attempt("a script's DEBUG file"):
+            with self._warning_on_error("a script's DEBUG file"):
                 append_debug_output(self._folder, subject, fact)
-        if self._wishes and subject is not None:
-            self._note_for_wishes(fact, subject)
+        if self._optional and subject is not None:
+            self._note_for_optional_files(fact, subject)
 
     def closing(self, dag: DagState, closed: DagClosed) -> None:
-        """The last word in each file, written before the journal says that the DAG is over."""
+        """Write each file for the last time, before the journal says that the DAG is over."""
         self._replace(f"{dag.dag.files[0]}.metrics", [metrics_text(dag, closed)], ())
-        if wishes := self._wishes.pop(dag, None):
-            if wishes.jobstate:
-                line = wishes.jobstate.internal(closed.time, f"DAGMAN_FINISHED {closed.code}")
-                self._append(wishes.jobstate.path, line)
+        if optional := self._optional.pop(dag, None):
+            if optional.jobstate:
+                line = optional.jobstate.internal(closed.time, f"DAGMAN_FINISHED {closed.code}")
+                self._append(optional.jobstate.path, line)
             if dag.dag.dot and dag.dag.dot.update:
-                self._write_dot(dag, wishes, closed.time)
-            self._write_status(dag, wishes, closed.time, closed)
+                self._write_dot(dag, optional, closed.time)
+            self._write_status(dag, optional, closed.time, closed)
 
     def flush(self) -> None:
         while self._appends:
             path, parts = self._appends.popitem()
-            with self._attempt(path):
+            with self._warning_on_error(path):
                 eventlog.append(path, "".join(parts))
 
     def refresh(self, now: float) -> None:
         clock = time.monotonic()
-        for dag, wishes in self._wishes.items():
-            if dag.dag.dot and dag.dag.dot.update and wishes.dot_stale and clock >= wishes.dot_due:
-                self._write_dot(dag, wishes, now)
-            if (
-                (wish := dag.dag.status_file)
-                and (wishes.status_stale or wish.always_update)
-                and clock >= wishes.status_due
-            ):
-                self._write_status(dag, wishes, now)
+        for dag, optional in self._optional.items():
+            if dag.dag.dot and dag.dag.dot.update and optional.dot_stale and clock >= optional.dot_due:
+                self._write_dot(dag, optional, now)
+            wanted = dag.dag.status_file
+            if wanted and (optional.status_stale or wanted.always_update) and clock >= optional.status_due:
+                self._write_status(dag, optional, now)
 
-    def _note_for_wishes(self, fact: Fact, subject: DagState | Cluster | JobState | ScriptRun) -> None:
+    def _note_for_optional_files(
+        self, fact: Fact, subject: DagState | Cluster | JobState | ScriptRun
+    ) -> None:
         dag, node = _whose(fact, subject)
-        if dag is None or (wishes := self._wishes.get(dag)) is None:
+        if dag is None or (optional := self._optional.get(dag)) is None:
             return
-        wishes.dot_stale = wishes.status_stale = True
+        optional.dot_stale = optional.status_stale = True
         if node is None:
             return
-        if isinstance(fact, _NODE_STARTS) and (name := wishes.unsaved.pop(node, None)):
+        if isinstance(fact, _NODE_STARTS) and (name := optional.unsaved.pop(node, None)):
             self.before_save_point()
-            with self._attempt(name):
+            with self._warning_on_error(name):
                 write_save_point(dag, node, name)
-        if wishes.jobstate:
-            self._append(wishes.jobstate.path, "".join(wishes.jobstate.lines(node, fact, subject)))
+        if optional.jobstate:
+            self._append(optional.jobstate.path, "".join(optional.jobstate.lines(node, fact, subject)))
 
-    def _write_dot(self, dag: DagState, wishes: _Wishes, now: float) -> None:
-        if wish := dag.dag.dot:
-            numbered = (f"{wish.path}.{number}" for number in wishes.dot_numbers)
+    def _write_dot(self, dag: DagState, optional: _OptionalFiles, now: float) -> None:
+        if wanted := dag.dag.dot:
+            numbered = (f"{wanted.path}.{number}" for number in optional.dot_numbers)
             path = (
-                wish.path if wish.overwrite else next(each for each in numbered if not os.path.exists(each))
+                wanted.path
+                if wanted.overwrite
+                else next(each for each in numbered if not os.path.exists(each))
             )
-            sources = [*dag.dag.files, *filter(None, [wish.include])]
-            pause = self._replace(path, dot_text(dag, wish, now, dag.nodes.states), sources)
-            wishes.dot_due = time.monotonic() + pause
-            wishes.dot_stale = False
+            sources = [*dag.dag.files, *filter(None, [wanted.include])]
+            pause = self._replace(path, dot_text(dag, wanted, now, dag.nodes.states), sources)
+            optional.dot_due = time.monotonic() + pause
+            optional.dot_stale = False
 
     def _write_status(
-        self, dag: DagState, wishes: _Wishes, now: float, closed: DagClosed | None = None
+        self, dag: DagState, optional: _OptionalFiles, now: float, closed: DagClosed | None = None
     ) -> None:
-        if wish := dag.dag.status_file:
-            pause = self._replace(wish.path, node_status_text(dag, wish, now, closed), dag.dag.files)
-            wishes.status_due = time.monotonic() + max(pause, wish.min_seconds)
-            wishes.status_stale = False
+        if wanted := dag.dag.status_file:
+            pause = self._replace(wanted.path, node_status_text(dag, wanted, now, closed), dag.dag.files)
+            optional.status_due = time.monotonic() + max(pause, wanted.min_seconds)
+            optional.status_stale = False
 
     def _replace(self, path: str, parts: Iterable[str], sources: Iterable[str]) -> float:
         """Returns how long to wait before writing it again."""
         began = time.monotonic()
-        with self._attempt(path):
+        with self._warning_on_error(path):
             if os.path.isfile(path) or not os.path.exists(path):
                 replace_file(os.path.realpath(path), parts, mode=mode_like(sources, path))
             elif path != os.devnull:  # renaming would put a file in the place of a device
@@ -167,7 +166,7 @@ class ReportWriter:
         self._appends.setdefault(path, []).append(text)
 
     @contextmanager
-    def _attempt(self, path: str) -> Iterator[None]:
+    def _warning_on_error(self, path: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -1,1 +1,1 @@
-"""Events in, actions out: what may run, and what each outcome means. No I/O, no clock."""
+"""Facts in, actions out: what may run, and what each outcome means. No I/O, no clock."""

@@ -1,29 +1,26 @@
 """What the engine asks of the manager.
 
-An action is a decision, which the manager journals and applies as a fact, or one of the errands below. Each
+An action is a decision, which the manager journals and applies as a fact, or one of the requests below. Each
 must be dealt with before the next action is asked for.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from dagman.engine.facts import Fact
-
-if TYPE_CHECKING:
-    from dagman.engine.state.cluster import Cluster
-    from dagman.engine.state.dag import DagState
+from dagman.engine.state.dag import Cluster, DagState
 
 
 class Submit(NamedTuple):
     """Read the node's file. Answer with `Submitted` and `describe`, with `DagOpened`, or with `SubmitFailed`."""
 
-    dag: "DagState"
+    dag: DagState
     node: int
 
 
 class Describe(NamedTuple):
     """Read a submit file again, after a restart or an edit. Answer with `describe` or `cannot_describe`."""
 
-    cluster: "Cluster"
+    cluster: Cluster
 
 
 class Cancel(NamedTuple):
@@ -47,7 +44,7 @@ class Steer(NamedTuple):
 class Close(NamedTuple):
     """Write the rescue file if `rescue` says so, then answer with `DagClosed`."""
 
-    dag: "DagState"
+    dag: DagState
     code: int
     reason: str
     rescue: bool

@@ -8,13 +8,20 @@ from dagman.backend import MEMORY_SUBCODE, Ended, HeldThere, HoldCode, Launch, S
 from dagman.engine import policy
 from dagman.engine.actions import Action, Cancel, Describe, Steer, Withdraw
 from dagman.engine.facts import JobFact, JobHeld, JobReleased, JobRemoved, JobRequeued, Launched
-from dagman.engine.state.agenda import Agenda
-from dagman.engine.state.cluster import HELD, HELD_BY_USER, IDLE, Cluster, JobState, Venue
+from dagman.engine.state.dag import (
+    HELD,
+    HELD_BY_USER,
+    IDLE,
+    MAX_LOSSES,
+    Agenda,
+    BackendQueue,
+    Cluster,
+    JobState,
+)
 from dagman.graph.model import Graph
 from dagman.job import Job
 from dagman.language.classad import literal
 
-MAX_LOSSES = 5
 _NO_HOLD_CODE = 0
 _MOST_PARENTS_NAMED = 200
 _CHECK_SECONDS = (1.0, 60.0)  # the least and most between two checks of periodic expressions
@@ -23,21 +30,21 @@ _CHECK_SECONDS = (1.0, 60.0)  # the least and most between two checks of periodi
 class Dispatcher:
     def __init__(self, agenda: Agenda) -> None:
         self._agenda = agenda
-        self._venues: dict[Venue, None] = {}
+        self._queues: dict[BackendQueue, None] = {}
 
-    def describe(self, cluster: Cluster, descriptions: Sequence[Job], venue: Venue) -> None:
-        cluster.descriptions, cluster.venue = descriptions, venue
-        self._venues[venue] = None
+    def describe(self, cluster: Cluster, descriptions: Sequence[Job], queue: BackendQueue) -> None:
+        cluster.descriptions, cluster.queue = descriptions, queue
+        self._queues[queue] = None
 
     def next_launch(self, now: float) -> Launched | None:
-        for venue in self._venues:
-            while venue.heap and venue.waiting < venue.queue_length:
-                job = heappop(venue.heap)[-1]
+        for queue in self._queues:
+            while queue.heap and queue.waiting < queue.queue_length:
+                job = heappop(queue.heap)[-1]
                 job.queued = False
                 cluster = job.cluster
-                if cluster.venue is venue and _may_launch(job) and job not in self._agenda.jobs:
+                if cluster.queue is queue and _may_launch(job) and job not in self._agenda.jobs:
                     tag = f"{cluster.submitted.cluster}.{job.process}.{job.launches + 1}"
-                    return Launched(now, tag, venue.backend)
+                    return Launched(now, tag, queue.backend)
                 if not job.finished:
                     self._agenda.jobs[job] = None
         return None
@@ -49,7 +56,7 @@ class Dispatcher:
             if job.cancel_owed:
                 job.cancel_owed = False
                 # Where the backend can hold it, it keeps its history and checkpoints. An edit needs a new launch.
-                if cluster.venue and cluster.venue.applies_policy and not (job.removal or job.outdated):
+                if cluster.queue and cluster.queue.applies_policy and not (job.removal or job.outdated):
                     return Steer(job.backend, job.tag, hold=job.status == HELD)
                 return Cancel(job.backend, job.tag)
             if job.withdraw_owed:
@@ -57,7 +64,7 @@ class Dispatcher:
                 return Withdraw(job.backend, job.tag)
             if job.removal:
                 return None
-        if not isinstance(job.outcome, Ended) and (order := _by_order(job, now)):
+        if not isinstance(job.outcome, Ended) and (order := _by_command_or_stop(job, now)):
             return order
         if cluster.descriptions is None:
             return _without_description(job, now)
@@ -68,10 +75,10 @@ class Dispatcher:
         if job.refusal and not (cluster.submitted.policy and policy.may_clear(job, now)):
             return JobRemoved(*_where(job, now), job.refusal)
         if not job.queued and _may_launch(job) and (job.start_at or 0) <= now:
-            assert cluster.venue is not None
+            assert cluster.queue is not None
             job.queued = True
             order_key = (-job.description.priority, cluster.rank)
-            heappush(cluster.venue.heap, (order_key, cluster.submitted.cluster, job.process, job))
+            heappush(cluster.queue.heap, (order_key, cluster.submitted.cluster, job.process, job))
         return None
 
     def _by_policy(self, job: JobState, now: float) -> JobFact | None:
@@ -86,7 +93,8 @@ class Dispatcher:
         # Checks thin out as a job stays the same, so that a long wait costs next to nothing.
         least, most = _CHECK_SECONDS
         pause = min(max(least, (now - job.entered) / 10), most)
-        due = job.entered + least / 2 <= now and 0 < job.check_at <= now
+        has_settled = job.entered + least / 2 <= now
+        due = has_settled and 0 < job.check_at <= now
         if job.check_at <= now or job.check_at > now + pause:
             job.check_at = now + pause
             self._review_at(job, job.check_at)
@@ -108,7 +116,7 @@ def launch_of(job: JobState) -> Launch:
         history["DAG_Status"] = str(status)
     launch.history = history
     launch.is_service = job.cluster.node in job.cluster.dag.services
-    if (venue := job.cluster.venue) and venue.applies_policy:
+    if (queue := job.cluster.queue) and queue.applies_policy:
         launch.has_children = bool(job.cluster.dag.graph.children(job.cluster.node))
     return launch
 
@@ -125,20 +133,21 @@ def _parent_names(graph: Graph, node: int) -> str:
 
 
 def _may_launch(job: JobState) -> bool:
-    return job.status == IDLE and not (job.tag or job.refusal or job.outcome or job.cluster.doom)
+    return job.status == IDLE and not (job.tag or job.refusal or job.outcome or job.cluster.removal_reason)
 
 
 def _where(job: JobState, now: float) -> tuple[float, int, int]:
     return now, job.cluster.submitted.cluster, job.process
 
 
-def _by_order(job: JobState, now: float) -> JobFact | None:
-    """What the DAG or the user wants of it, whatever its own policy says."""
+def _by_command_or_stop(job: JobState, now: float) -> JobFact | None:
+    """What a stop or a command does to the job, whatever its own policy says."""
     cluster = job.cluster
     dag = cluster.dag
-    if cluster.doom:
-        return JobRemoved(*_where(job, now), cluster.doom)
-    if dag.stop and dag.stops(cluster.node) and (job.status == HELD or not (cluster.begun or job.tag)):
+    if cluster.removal_reason:
+        return JobRemoved(*_where(job, now), cluster.removal_reason)
+    may_finish = job.status != HELD and (cluster.begun or job.tag)  # a drain waits for such a job
+    if dag.stop and dag.stops(cluster.node) and not may_finish:
         return JobRemoved(*_where(job, now), dag.stop.reason)
     if job.release_owed:
         return JobReleased(*_where(job, now), "released by dag release")

@@ -5,22 +5,28 @@ from typing import Any
 
 from dagman import backend
 from dagman.engine import facts
-from dagman.engine.actions import Action
+from dagman.engine.actions import Action, Cancel
 from dagman.engine.dispatch import Dispatcher
 from dagman.engine.facts import Fact
 from dagman.engine.planner import plan
-from dagman.engine.state import clock, phases
-from dagman.engine.state.agenda import Agenda
-from dagman.engine.state.attempt import ScriptRun
-from dagman.engine.state.cluster import HELD, RUNNING, Cluster, JobState, Venue
-from dagman.engine.state.dag import DagState
-from dagman.engine.state.jobs import JobTable
+from dagman.engine.state import clock, jobs, moves, phases
+from dagman.engine.state.dag import (
+    HELD,
+    RUNNING,
+    Agenda,
+    BackendQueue,
+    Cluster,
+    DagState,
+    JobState,
+    JobTable,
+    ScriptRun,
+)
 from dagman.engine.state.nodes import DONE
 from dagman.engine.state.scripts import script_ended, script_launched
-from dagman.engine.state.steering import StandingOrders, steer
+from dagman.engine.state.steering import LastingCommands, steer
 from dagman.graph.model import Dag
 from dagman.job import Job
-from dagman.settings import Settings
+from dagman.settings import LOCAL, Settings
 
 # What a fact turned out to be about. None if the engine does not know it, as after an edit of the DAG file.
 Subject = DagState | Cluster | JobState | ScriptRun | None
@@ -36,7 +42,7 @@ class Engine:
     def __init__(self) -> None:
         self._agenda = Agenda()
         self._dispatcher = Dispatcher(self._agenda)
-        self.jobs = jobs = JobTable(self._agenda)
+        self.jobs = table = JobTable(self._agenda)
         self.root: DagState | None = None
         self.closed: facts.DagClosed | None = None
         self.dags: dict[int, DagState] = {}  # those that are open
@@ -45,8 +51,8 @@ class Engine:
         self.power_cut = ""  # what was announced after the latest
         self.clock_steps = 0.0  # by how much the clock has been set since the run began
         self._scripts_launched = 0
-        self._orders = StandingOrders()
-        self._homes: dict[int, tuple[DagState, int]] = {}  # of each open sub-DAG: its parent and node
+        self._lasting_commands = LastingCommands()
+        self._outer_nodes: dict[int, tuple[DagState, int]] = {}  # of each open sub-DAG: its parent and node
 
         def on_node(method: Callable[[DagState, int, Any], Cluster | None]) -> Callable[[Any], Subject]:
             def apply(fact: facts.NodeFact) -> Subject:
@@ -59,20 +65,20 @@ class Engine:
 
             return apply
 
-        def on_job(method: Callable[[JobState, Any], None]) -> Callable[[Any], Subject]:
+        def on_job(method: Callable[[JobTable, JobState, Any], None]) -> Callable[[Any], Subject]:
             def apply(fact: facts.JobFact) -> Subject:
-                if job := jobs.find(fact.cluster, fact.process):
-                    method(job, fact)
+                if job := table.find(fact.cluster, fact.process):
+                    method(table, job, fact)
                 return job
 
             return apply
 
         def on_launch(
-            method: Callable[[JobState, Any], None], *, last: bool = False
+            method: Callable[[JobTable, JobState, Any], None], *, last: bool = False
         ) -> Callable[[Any], Subject]:
             def apply(fact: Any) -> Subject:
-                if job := jobs.live.get(fact.tag):
-                    method(job, fact)
+                if job := table.live.get(fact.tag):
+                    method(table, job, fact)
                     return job
                 if last and (script := self.scripts.pop(fact.tag, None)):
                     script_ended(script.dag, fact)
@@ -93,11 +99,11 @@ class Engine:
             facts.DagClosed: self._dag_closed,
             **dict.fromkeys(facts.DagFact.__args__ + facts.SteeringFact.__args__, self._dag_changed),
             facts.ScriptLaunched: self._script_launched,
-            facts.Submitted: on_node(DagState.submitted),
-            facts.SubmitFailed: on_node(DagState.submit_failed),
-            facts.NodeDone: on_node(DagState.node_done),
-            facts.NodeRetried: on_node(DagState.node_retried),
-            facts.NodeFailed: on_node(DagState.node_failed),
+            facts.Submitted: on_node(moves.submitted),
+            facts.SubmitFailed: on_node(moves.submit_failed),
+            facts.NodeDone: on_node(moves.node_done),
+            facts.NodeRetried: on_node(moves.node_retried),
+            facts.NodeFailed: on_node(moves.node_failed),
             facts.Launched: self._launched,
             facts.JobHeld: on_job(jobs.held),
             facts.JobReleased: on_job(jobs.released),
@@ -135,8 +141,8 @@ class Engine:
             parent.inners[parent.graph.index[opened.node]] = state
         return state
 
-    def describe(self, cluster: Cluster, jobs: Sequence[Job], venue: Venue) -> None:
-        self._dispatcher.describe(cluster, jobs, venue)
+    def describe(self, cluster: Cluster, descriptions: Sequence[Job], queue: BackendQueue) -> None:
+        self._dispatcher.describe(cluster, descriptions, queue)
         self._agenda.dags[cluster.dag] = None
 
     def cannot_describe(self, cluster: Cluster, reason: str) -> None:
@@ -168,9 +174,9 @@ class Engine:
     def next_action(self, now: float) -> Action | None:
         agenda = self._agenda
         if agenda.timers:
-            agenda.ring(now)
+            agenda.fire_timers(now)
         if agenda.script_cancels:
-            return agenda.script_cancels.popitem()[1]
+            return Cancel(LOCAL, agenda.script_cancels.popitem()[0])
         while agenda.jobs:
             job = next(iter(agenda.jobs))
             if not job.finished and (action := self._dispatcher.review(job, now)):
@@ -187,9 +193,11 @@ class Engine:
         """Ask once there is no other action, so that jobs that got ready together go out by priority."""
         return None if self.paused else self._dispatcher.next_launch(now)
 
-    def hollow_nodes(self) -> dict[int, tuple[DagState, int]]:
+    def nodes_without_subdag(self) -> dict[int, tuple[DagState, int]]:
         """After a replay: the nodes that wait for a sub-DAG that was not loaded, by the id of that."""
-        return {inner: home for inner, home in self._homes.items() if inner not in self.dags}
+        return {
+            inner: outer_node for inner, outer_node in self._outer_nodes.items() if inner not in self.dags
+        }
 
     @property
     def busy(self) -> bool:
@@ -220,27 +228,27 @@ class Engine:
         clock.shift_jobs(self.jobs, self._agenda, fact.seconds)
 
     def _dag_opened(self, fact: facts.DagOpened) -> Subject:
-        self._orders.opened(fact)
+        self._lasting_commands.opened(fact)
         parent = self.dags.get(fact.parent)
-        if parent and (node := parent.unless_done(fact.node)) is not None:
-            self._homes[fact.dag] = parent, node
-            parent.inner_opened(node, fact)
+        if parent and (node := parent.unfinished_node(fact.node)) is not None:
+            self._outer_nodes[fact.dag] = parent, node
+            moves.inner_opened(parent, node, fact)
         if dag := self.dags.get(fact.dag):
             phases.begin(dag)
-            self._orders.apply_to(dag)
+            self._lasting_commands.apply_to(dag)
         return dag
 
     def _dag_closed(self, fact: facts.DagClosed) -> Subject:
         dag = self.dags.pop(fact.dag, None)
-        if home := self._homes.pop(fact.dag, None):
-            home[0].inner_closed(home[1], fact)
+        if outer_node := self._outer_nodes.pop(fact.dag, None):
+            moves.inner_closed(outer_node[0], outer_node[1], fact)
         elif dag and dag is self.root:
             self.closed = fact
         return dag
 
     def _dag_changed(self, fact: facts.DagFact | facts.SteeringFact) -> Subject:
         if isinstance(fact, facts.SteeringFact):
-            self._orders.note(fact)
+            self._lasting_commands.note(fact)
         # `dag rerun` can reset nodes after the end of the run.
         dag = self.root if self.closed and self.closed.dag == fact.dag else self.dags.get(fact.dag)
         if dag is None:
@@ -270,7 +278,7 @@ class Engine:
     def _script_launched(self, fact: facts.ScriptLaunched) -> Subject:
         self._scripts_launched = int(fact.tag.removeprefix("s"))
         dag = self.dags.get(fact.dag)
-        if dag is None or (node := dag.unless_done(fact.node)) is None:
+        if dag is None or (node := dag.unfinished_node(fact.node)) is None:
             return None
         script_launched(dag, node, fact)
         script = self.scripts[fact.tag] = dag.scripts[fact.tag]
@@ -279,5 +287,5 @@ class Engine:
     def _launched(self, fact: facts.Launched) -> Subject:
         cluster, process, _ = fact.tag.split(".")
         if job := self.jobs.find(int(cluster), int(process)):
-            self.jobs.launched(job, fact)
+            jobs.launched(self.jobs, job, fact)
         return job

@@ -2,19 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from dagman.common.problems import Problem, nearest
-from dagman.engine.state.attempt import Attempt
-from dagman.engine.state.cluster import COMPLETED, REMOVED, Cluster, JobState
+from dagman.engine.state.dag import COMPLETED, REMOVED, Attempt, Cluster, DagState, JobState
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, SUBMITTED
 from dagman.graph.model import Graph
 from dagman.graph.spec import Script
 
-if TYPE_CHECKING:
-    from dagman.engine.state.dag import DagState
-
-_ANY_SCRIPT: dict[str, Callable[["DagState", int], object]] = {
+_ANY_SCRIPT: dict[str, Callable[[DagState, int], object]] = {
     "$NODE": lambda dag, node: dag.graph.names[node],
     "$JOB": lambda dag, node: dag.graph.names[node],
     "$RETRY": lambda dag, node: dag.retries_used.get(node, 0),
@@ -59,14 +55,11 @@ class SubmitMacros(NamedTuple):
             return self.graph.names[self.node]
         if name == "dag_parent_names":
             return ",".join(self.graph.names[each] for each in self.graph.parents(self.node))
-        return (
-            str(getattr(self, name))
-            if name in ("retry", "dagmanjobid", "dag_status", "failed_count")
-            else None
-        )
+        is_number = name in ("retry", "dagmanjobid", "dag_status", "failed_count")
+        return str(getattr(self, name)) if is_number else None
 
 
-def script_arguments(dag: "DagState", node: int, script: Script) -> list[str]:
+def script_arguments(dag: DagState, node: int, script: Script) -> list[str]:
     attempt = dag.attempts.get(node) or Attempt()
 
     def expand(word: str) -> str:
@@ -79,7 +72,7 @@ def script_arguments(dag: "DagState", node: int, script: Script) -> list[str]:
     return [expand(word) for word in script.arguments]
 
 
-def submit_macros(dag: "DagState", node: int, cluster: Cluster | None) -> SubmitMacros:
+def submit_macros(dag: DagState, node: int, cluster: Cluster | None) -> SubmitMacros:
     """`cluster` is the node's, if it is being described again, as after a restart."""
     if cluster:
         status, failed = cluster.dag_status, cluster.failed_count

@@ -59,10 +59,10 @@ def _verdict(dag: DagState, node: int, now: float) -> Action:
 
 def _next_script(dag: DagState, may_start: bool) -> tuple[int, ScriptKind] | None:
     running, settings = dag.scripts_running, dag.settings
-    if _has_room(running["post"], settings.max_post) and (ticket := dag.ready_post.peek()):
-        return node_of(ticket), "post"
-    if may_start and _has_room(running["pre"], settings.max_pre) and (ticket := dag.ready_pre.peek()):
-        return node_of(ticket), "pre"
+    if _has_room(running["post"], settings.max_post) and (key := dag.ready_post.peek()):
+        return node_of(key), "post"
+    if may_start and _has_room(running["pre"], settings.max_pre) and (key := dag.ready_pre.peek()):
+        return node_of(key), "pre"
     if dag.hold_scripts_owed and _has_room(running["hold"], settings.max_hold_scripts):
         return dag.hold_scripts_owed[0], "hold"
     return None
@@ -75,15 +75,15 @@ def _has_room(used: int, limit: int) -> bool:
 def _next_start(dag: DagState, now: float) -> Action | None:
     if dag.max_jobs and dag.is_at_max_jobs:
         return None
-    ticket = dag.ready_jobs.peek() if _has_room(dag.idle_jobs, dag.settings.max_idle) else None
-    if dag.ready_others.heap and (other := dag.ready_others.peek()) and (ticket is None or other < ticket):
-        ticket = other
-    if ticket is None:
+    key = dag.ready_jobs.peek() if _has_room(dag.idle_jobs, dag.settings.max_idle) else None
+    if dag.ready_others.heap and (other := dag.ready_others.peek()) and (key is None or other < key):
+        key = other
+    if key is None:
         return None
     if now < dag.next_start:
         dag.agenda.at(dag.next_start, partial(dag.agenda.dags.setdefault, dag, None))
         return None
-    node = node_of(ticket)
+    node = node_of(key)
     spec = dag.specs[node]
     if not spec.noop:
         return Submit(dag, node)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dagman.backend import Ended, HoldCode
 from dagman.engine.facts import JobCompleted, JobFact, JobHeld, JobReleased, JobRemoved, JobRequeued
-from dagman.engine.state.cluster import HELD, RUNNING, JobState
+from dagman.engine.state.dag import HELD, RUNNING, JobState
 from dagman.jobad import UNSTATED_DISK_KIB, UNSTATED_MEMORY_MIB, clears_in_time, job_ad
 from dagman.language.classad import Ad, is_true, literal
 

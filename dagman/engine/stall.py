@@ -1,16 +1,15 @@
-"""A run that can never move again by itself, and the way out of it."""
+"""A run that can never move again by itself, and how to end that stall."""
 
 from itertools import chain
 
 from dagman.engine.dispatch import may_clear
 from dagman.engine.engine import Engine
 from dagman.engine.facts import DagStopping, Fact, JobRemoved, NodesUncounted
-from dagman.engine.state.cluster import HELD, Cluster, JobState
-from dagman.engine.state.dag import DagState
+from dagman.engine.state.dag import HELD, Cluster, DagState, JobState
 from dagman.engine.state.nodes import READY, SUBMITTED
 
 
-def way_out(engine: Engine, now: float, *, wait_for_user: bool = False) -> list[Fact]:
+def facts_to_end_stall(engine: Engine, now: float, *, wait_for_user: bool = False) -> list[Fact]:
     """If the run stands still, the facts that get it going again, or else that give up on what is in the way.
     With `wait_for_user`, nothing is given up that a command could mend.
 
@@ -26,7 +25,7 @@ def way_out(engine: Engine, now: float, *, wait_for_user: bool = False) -> list[
     if freed := _free_slots(engine, now):
         return freed
     stuck = _stuck_jobs(engine)
-    if wait_for_user or any(dag.set_aside for dag in dags) or any(may_clear(job, now) for job in stuck):
+    if wait_for_user or any(dag.held_back for dag in dags) or any(may_clear(job, now) for job in stuck):
         return []
     if stuck:
         return [
@@ -51,7 +50,7 @@ def left_waiting_for_room(engine: Engine, now: float) -> list[JobState]:
     """The jobs that wait for room, if nothing else in the run can move, even at the user's command."""
     if not engine.jobs.awaiting_room or not stands_still(engine, now) or _stuck_jobs(engine):
         return []
-    if any(dag.set_aside or closed_categories(dag) for dag in engine.dags.values()):
+    if any(dag.held_back or closed_categories(dag) for dag in engine.dags.values()):
         return []
     return list(engine.jobs.awaiting_room)
 

@@ -1,57 +1,56 @@
-"""Where a node stands, in the words that commands show and select by."""
+"""A node's state and the reason for it, in the words that commands show and select by."""
 
 from typing import Literal, NamedTuple
 
-from dagman.engine.state.cluster import HELD, HELD_BY_USER, IDLE, RUNNING, JobState
-from dagman.engine.state.dag import DagState
+from dagman.engine.state.dag import HELD, HELD_BY_USER, IDLE, RUNNING, DagState, JobState
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, PRE, READY, SUBMITTED, WAITING
 from dagman.graph.spec import Kind
 
 # waiting: for parents. ready: for a limit. queued: for its backend. blocked: an ancestor failed.
 # stopping: a job of it was told to stop, and may still run.
-Word = Literal[
+StateName = Literal[
     "waiting", "ready", "queued", "running", "stopping", "retrying", "held", "done", "failed", "blocked"
 ]
 
 
-class Standing(NamedTuple):
-    word: Word
+class NodeStatus(NamedTuple):
+    state: StateName
     reason: str = ""
     since: float = 0  # when it began to run, or when its wait will end
 
 
-def standing(dag: DagState, node: int) -> Standing:
+def status_of(dag: DagState, node: int) -> NodeStatus:
     state = dag.nodes.states[node]
     if state == DONE:
-        return Standing("done")
+        return NodeStatus("done")
     if state == FAILED:
-        return Standing("failed", dag.failures[node].reason)
+        return NodeStatus("failed", dag.failures[node].reason)
     if state == FUTILE:
-        return Standing("blocked", "an ancestor has failed")
+        return NodeStatus("blocked", "an ancestor has failed")
     attempt = dag.attempts.get(node)
     if attempt and attempt.script_tag:
         script = dag.scripts[attempt.script_tag]
-        return Standing("running", f"{script.kind.upper()} script", script.began)
+        return NodeStatus("running", f"{script.kind.upper()} script", script.began)
     if state == SUBMITTED:
         return _of_submitted(dag, node)
     if node in dag.held_nodes and not dag.stops(node):  # a hold ends with its run
-        return Standing("held", HELD_BY_USER)
+        return NodeStatus("held", HELD_BY_USER)
     if state == WAITING:
-        return Standing("waiting", why_waiting(dag))
+        return NodeStatus("waiting", why_waiting(dag))
     part = "PRE" if state == PRE else "POST"
     if due := dag.delayed.get(node):
         if state == READY and (attempt or node not in dag.retries_used):
-            return Standing("ready", "its file is not to be seen yet", due)
+            return NodeStatus("ready", "its file is not to be seen yet", due)
         if attempt:
-            return Standing("ready", f"its {part} script asked to be run later", due)
-        return Standing(
+            return NodeStatus("ready", f"its {part} script asked to be run later", due)
+        return NodeStatus(
             "retrying", f"attempt {dag.retries_used[node] + 1} of {dag.specs[node].retries + 1}", due
         )
     if state == READY:
-        return Standing("ready", why_not_started(dag, dag.specs[node].category, dag.specs[node].kind))
+        return NodeStatus("ready", why_not_started(dag, dag.specs[node].category, dag.specs[node].kind))
     if state == PRE and dag.halted:
-        return Standing("ready", why_not_started(dag, None))
-    return Standing("ready", f"its {part} script waits for its turn (-max{part.lower()})")
+        return NodeStatus("ready", why_not_started(dag, None))
+    return NodeStatus("ready", f"its {part} script waits for its turn (-max{part.lower()})")
 
 
 def why_waiting(dag: DagState) -> str:
@@ -95,7 +94,7 @@ def order_for(job: JobState) -> Literal["hold", "removal", ""]:
     if job.tag is None:
         return ""
     dag = job.cluster.dag
-    if job.removal or job.cluster.doom:
+    if job.removal or job.cluster.removal_reason:
         return "removal"
     is_to_be_held = job.status != HELD and job.cluster.node in dag.held_nodes
     return "hold" if is_to_be_held or job in dag.jobs.unconfirmed else ""
@@ -117,26 +116,26 @@ def may_still_run(where: str, order: str, reason: str) -> str:
     )
 
 
-def _of_submitted(dag: DagState, node: int) -> Standing:
+def _of_submitted(dag: DagState, node: int) -> NodeStatus:
     attempt = dag.attempts[node]
     if inner := dag.inners.get(node):
-        return Standing(
+        return NodeStatus(
             "running", f"sub-DAG, {inner.count(DONE)} of {inner.nodes.size} done", inner.opened.time
         )
     jobs = [job for job in attempt.cluster.jobs if not job.finished] if attempt.cluster else []
     if stopping := next((job for job in jobs if order_for(job)), None):
         where = whereabouts(stopping.backend, stopping.backend_id, host_of(stopping))
-        return Standing("stopping", may_still_run(where, order_for(stopping), stopping.waiting_reason))
+        return NodeStatus("stopping", may_still_run(where, order_for(stopping), stopping.waiting_reason))
     if (reason := hold_reason(dag, node)) is not None:
-        return Standing("held", reason)
+        return NodeStatus("held", reason)
     if running := next((job for job in jobs if job.status == RUNNING), None):
-        return Standing("running", running.waiting_reason, running.started)
-    return _of_idle(jobs[0]) if jobs else Standing("running")
+        return NodeStatus("running", running.waiting_reason, running.started)
+    return _of_idle(jobs[0]) if jobs else NodeStatus("running")
 
 
-def _of_idle(job: JobState) -> Standing:
+def _of_idle(job: JobState) -> NodeStatus:
     if job.start_at and job.tag is None:
-        return Standing("queued", "its deferral_time has not come", job.start_at)
+        return NodeStatus("queued", "its deferral_time has not come", job.start_at)
     is_transfer = job.cluster.dag.specs[job.cluster.node].kind is Kind.DATA
     usual = "it waits for its turn in the Stork queue" if is_transfer else "no slot is free"
-    return Standing("queued", job.refusal or job.waiting_reason or usual)
+    return NodeStatus("queued", job.refusal or job.waiting_reason or usual)

@@ -4,7 +4,7 @@ import re
 
 from dagman.engine.engine import Engine
 from dagman.engine.stall import closed_categories
-from dagman.engine.state.cluster import IDLE, RUNNING
+from dagman.engine.state.dag import IDLE, RUNNING
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE
 from dagman.graph.spec import Kind
 
@@ -20,14 +20,8 @@ def is_predictable(engine: Engine) -> bool:
     for dag in engine.dags.values():
         is_holding = any(dag.nodes.states[node] not in (DONE, FAILED, FUTILE) for node in dag.held_nodes)
         is_deferring = any(node in dag.attempts for node in dag.delayed)  # a script may ask again and again
-        if (
-            dag.stop
-            or dag.halted
-            or not dag.provisioned
-            or is_holding
-            or is_deferring
-            or closed_categories(dag)
-        ):
+        is_starting_nodes = dag.provisioned and not (dag.stop or dag.halted)
+        if not is_starting_nodes or is_holding or is_deferring or closed_categories(dag):
             return False
     jobs = [job for job in engine.jobs.live.values() if job.cluster.node not in job.cluster.dag.services]
     if any(job.waiting_reason and not _IN_LINE.search(job.waiting_reason) for job in jobs):

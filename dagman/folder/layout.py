@@ -12,13 +12,6 @@ SUFFIX = ".run"
 class RunFolder(NamedTuple):
     dag_file: str  # absolute
 
-    @classmethod
-    def find(cls, file: str | None) -> "RunFolder":
-        """The folder of `file`, which must have run; or of the only DAG that has run from the current folder."""
-        from dagman.journal.finding import find_run
-
-        return find_run(file)
-
     def has_run(self) -> bool:
         return os.path.exists(self.journal)
 

@@ -1,1 +1,1 @@
-"""The compact graph, its checks, and its way to and from networkx."""
+"""The compact graph, questions about its shape, and pictures of it."""

@@ -73,24 +73,24 @@ def _arrange(layers: list[list[int]], chains: list[list[int]], breadths: list[fl
     places = [0.0] * len(breadths)
     for neighbours, order in [(above, layers), (below, layers[::-1])] * _SWEEPS + [(above, layers)]:
         for layer in order:
-            wishes = {
+            targets = {
                 each: sum(map(places.__getitem__, near)) / len(near)
                 if (near := neighbours[each])
                 else places[each]
                 for each in layer
             }
-            layer.sort(key=lambda each: round(wishes[each]))
-            _spread(layer, wishes, breadths, places)
+            layer.sort(key=lambda each: round(targets[each]))
+            _spread(layer, targets, breadths, places)
     least = min((place - breadth / 2 for place, breadth in zip(places, breadths, strict=True)), default=0)
     return [place - least for place in places]
 
 
-def _spread(layer: list[int], wishes: dict[int, float], breadths: list[float], places: list[float]) -> None:
-    """Put each as near its wish as it can be without overlap: neighbours that collide move as one block."""
+def _spread(layer: list[int], targets: dict[int, float], breadths: list[float], places: list[float]) -> None:
+    """Put each as near its target as it can be without overlap: neighbours that collide move as one block."""
     offsets = [0, *accumulate((breadths[a] + breadths[b]) / 2 + _GAP for a, b in pairwise(layer))]
-    blocks: list[tuple[float, int]] = []  # the sum of their wishes, less the offsets, and their number
+    blocks: list[tuple[float, int]] = []  # the sum of their targets, less the offsets, and their number
     for vertex, offset in zip(layer, offsets, strict=False):
-        total, count = wishes[vertex] - offset, 1
+        total, count = targets[vertex] - offset, 1
         while blocks and blocks[-1][0] / blocks[-1][1] >= total / count:
             before = blocks.pop()
             total, count = total + before[0], count + before[1]

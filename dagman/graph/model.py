@@ -31,9 +31,7 @@ class Graph:
         self.variables = variables  # a node's VARS, those of ALL_NODES included, in the order of their lines
         self.special: list[int] = []  # FINAL, SERVICE and PROVISIONER nodes
         self.lines = array("I")  # of each node's declaration
-        self.files: list[
-            tuple[int, str]
-        ] = []  # the first node of each stretch, and the file that declares it
+        self.files: list[tuple[int, str]] = []  # the first node of each stretch, and the file that has it
         self.tails, self.heads = array("i"), array("i")  # of every edge, weak ones too
         self.weak_edges: set[int] = set()
         self.junctions = 0

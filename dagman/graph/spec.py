@@ -70,3 +70,6 @@ class NodeSpec(NamedTuple):
     priority: int = 0
     tolerance: Tolerance | None = None
     save_point: str | None = None  # the file, as written or by DAGMan's default name
+
+    def script(self, kind: str) -> Script | None:
+        return self.pre if kind == "pre" else self.post if kind == "post" else self.hold

@@ -1,1 +1,1 @@
-"""The journal: writing it, reading it, replaying it, and the folds that others share."""
+"""The journal: writing it, reading it, and the summaries of it that others share."""

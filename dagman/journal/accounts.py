@@ -6,7 +6,7 @@ from typing import Literal, TypedDict
 from dagman.engine import facts
 from dagman.engine.facts import Fact
 from dagman.journal.attempts import AttemptHistory, Step, attempts_in
-from dagman.loading.backends import STORK
+from dagman.settings import STORK
 
 
 class Usage(TypedDict):

@@ -11,7 +11,7 @@ from dagman import backend
 from dagman.common.problems import without_passwords
 from dagman.engine import facts
 from dagman.engine.facts import Fact
-from dagman.engine.state.attempt import exit_words
+from dagman.engine.state.moves import exit_words
 from dagman.job import Resources
 
 Part = Literal["pre", "job", "subdag", "post", "hold"]
@@ -105,7 +105,7 @@ class AttemptFold:
             **dict.fromkeys(_JOB_WORDS, self._job_changed),
             **dict.fromkeys((backend.HeldThere, backend.RequeuedThere), self._sent_back),
             **dict.fromkeys(
-                (backend.Ended, backend.Stopped, backend.Interrupted, backend.Refused), self._landed
+                (backend.Ended, backend.Stopped, backend.Interrupted, backend.Refused), self._launch_ended
             ),
         }
 
@@ -175,7 +175,7 @@ class AttemptFold:
             self._begin(attempt, Step("subdag", str(fact.dag), "", fact.time, fact.time))
 
     def _dag_closed(self, fact: facts.DagClosed) -> None:
-        self._landed(backend.Ended(fact.time, str(fact.dag), fact.code, reason=fact.reason))
+        self._launch_ended(backend.Ended(fact.time, str(fact.dag), fact.code, reason=fact.reason))
 
     def _script_launched(self, fact: facts.ScriptLaunched) -> None:
         attempt = self._attempt(fact.dag, fact.node, fact.time, starting=fact.kind == "pre")
@@ -198,17 +198,16 @@ class AttemptFold:
     def _started(self, fact: backend.Started) -> None:
         if live := self._live.get(fact.tag):
             step = live[1]
-            step.started, step.host, step.backend_id = (
-                fact.time,
-                fact.host,
-                fact.backend_id or step.backend_id,
-            )
+            step.started, step.host = fact.time, fact.host
+            step.backend_id = fact.backend_id or step.backend_id
 
     def _waiting(self, fact: backend.Waiting) -> None:
         if fact.backend_id and (live := self._live.get(fact.tag)):
             live[1].backend_id = fact.backend_id
 
-    def _landed(self, fact: backend.Ended | backend.Stopped | backend.Interrupted | backend.Refused) -> None:
+    def _launch_ended(
+        self, fact: backend.Ended | backend.Stopped | backend.Interrupted | backend.Refused
+    ) -> None:
         if not (live := self._live.pop(fact.tag, None)):
             return
         step = live[1]
@@ -235,13 +234,13 @@ class AttemptFold:
         attempt, step = live
         if isinstance(fact, backend.HeldThere):
             by_user = fact.code == backend.HoldCode.USER_REQUEST
-            self._landed(
+            self._launch_ended(
                 backend.Interrupted(fact.time, fact.tag, "cancelled", fact.reason)
                 if by_user
                 else backend.Stopped(fact.time, fact.tag, fact.code, fact.reason)
             )
         else:
-            self._landed(backend.Interrupted(fact.time, fact.tag, "evicted", fact.reason))
+            self._launch_ended(backend.Interrupted(fact.time, fact.tag, "evicted", fact.reason))
         asked = (step.process, step.cpus, step.memory_mib)
         self._begin(
             attempt, Step("job", step.tag, step.backend, fact.time, 0, 0, *asked, "", step.backend_id)

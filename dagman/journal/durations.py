@@ -6,7 +6,6 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
-from dagman.folder.layout import RunFolder
 from dagman.graph.analysis import work_behind
 from dagman.graph.folding import likeness
 from dagman.graph.model import Graph
@@ -38,12 +37,6 @@ class Durations:
         self.latency: dict[str, float] = {}  # by backend: the least time from submit to start
         for attempt in attempts:
             self.add(attempt)
-
-    @classmethod
-    def of_dag(cls, folder: RunFolder) -> "Durations":
-        from dagman.journal.past_runs import all_durations
-
-        return all_durations(folder)
 
     def add(self, attempt: AttemptHistory) -> None:
         if attempt.verdict != "done" or not attempt.steps:

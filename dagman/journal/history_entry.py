@@ -23,22 +23,24 @@ _UNNOTICED_SHARE = 0.01
 _LONGEST_DELAY_SECONDS = 6
 
 
-def slip_folder() -> str:
+def entry_folder() -> str:
     return os.path.join(state_folder(), "new-runs")
 
 
-def announce(folder: RunFolder, started: RunStarted, offset: int, account: object = None) -> None:
+def write(folder: RunFolder, started: RunStarted, offset: int, account: object = None) -> None:
     """The run begins at `offset` in the journal."""
     with suppress(OSError):  # a full or read-only home folder must not stop a run
-        os.makedirs(slip_folder(), mode=0o700, exist_ok=True)
-        slip = {"version": VERSION, "file": folder.dag_file, "offset": offset, "account": account}
-        replace_file(os.path.join(slip_folder(), f"{started.run_id}.json"), [json.dumps(slip)], mode=PRIVATE)
+        os.makedirs(entry_folder(), mode=0o700, exist_ok=True)
+        entry = {"version": VERSION, "file": folder.dag_file, "offset": offset, "account": account}
+        replace_file(
+            os.path.join(entry_folder(), f"{started.run_id}.json"), [json.dumps(entry)], mode=PRIVATE
+        )
 
 
-def settle(folder: RunFolder, started: RunStarted, offset: int) -> None:
-    """Put the account of the run that begins at `offset` on its slip, so that it outlives the run's folder.
+def add_account(folder: RunFolder, started: RunStarted, offset: int) -> None:
+    """Put the account of the run that begins at `offset` in its entry, so that it outlives the run's folder.
     After a great many jobs, or very short ones, the delay would show, and that is left to `dag history`."""
-    # The run has ended well, and stays so if the installation is gone by now.
+    # An ImportError, after an uninstall during the run, must not turn its success into a failure.
     with suppress(OSError, ImportError):
         cost = (os.path.getsize(folder.journal) - offset) / _FOLDED_BYTES_PER_SECOND
         unnoticed = max(_UNNOTICED_SECONDS, (time.time() - started.time) * _UNNOTICED_SHARE)
@@ -47,4 +49,4 @@ def settle(folder: RunFolder, started: RunStarted, offset: int) -> None:
 
             facts = read_facts(folder.journal, offset, lambda _: None)
             own = takewhile(lambda fact: type(fact) is not RunStarted or fact.run_id == started.run_id, facts)
-            announce(folder, started, offset, account_of(own))
+            write(folder, started, offset, account_of(own))

@@ -114,7 +114,7 @@ class PrivateWriter:
     def _hide_command(self, name: str, value: str) -> str:
         if _is_public_command(name, value):
             return value
-        self._must_last = True  # a lost reason is only a pity, but jobs need this value
+        self._must_last = True  # jobs need this value after a power cut, unlike a reason
         return LEFT_OUT + self._reference(value)
 
     def _add(self, text: str) -> str:

@@ -11,17 +11,24 @@ from dagman.engine.facts import NodeFailed, RunStarted
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, POST, PRE, READY, WAITING
 from dagman.engine.state.steering import live_cluster
-from dagman.engine.status import Standing, Word, host_of, order_for, standing, why_not_started, why_waiting
+from dagman.engine.status import (
+    NodeStatus,
+    StateName,
+    host_of,
+    order_for,
+    status_of,
+    why_not_started,
+    why_waiting,
+)
 from dagman.engine.time_left import is_predictable, seconds_until_delays_end
 from dagman.graph.spec import Kind
 from dagman.journal.resubmit import Resubmit, resubmit_of
+from dagman.settings import LOCAL
 
 VERSION = 3  # of status.json
 HALTED = "its halt file is there"
 STOPPED_BY_USER = "stopped by dag stop"
-_NO_LOT = (
-    "no room for the lot"  # mostly what follows from another failure, which is then the one to tell first
-)
+_NO_LOT = "no room for the lot"  # mostly caused by another failure, so it is listed last
 _MOST_NAMES = 5
 _MOST_ROWS = 20
 _NUMBER = re.compile(r"(?<!exit )(?<!signal )(?<!\d)\d+")
@@ -33,7 +40,7 @@ RunState = Literal["running", "paused", "stopping", "succeeded", "failed", "stop
 class NodeGroup(TypedDict):
     """Nodes that are in one state for one reason."""
 
-    state: Word
+    state: StateName
     reason: str
     count: int
     nodes: list[str]  # the first few
@@ -93,7 +100,7 @@ class RunSummary(TypedDict):
     seconds_left: float | None
     power_cut: str  # what had to run again after one, in words
     total: int
-    counts: dict[Word, int]
+    counts: dict[StateName, int]
     groups: list[NodeGroup]
     running: list[Running]
     unconfirmed: list[Unconfirmed]  # all of them
@@ -103,13 +110,13 @@ class RunSummary(TypedDict):
 
 class _Groups:
     def __init__(self) -> None:
-        self.by_cause: dict[tuple[Word, str], NodeGroup] = {}
+        self.by_cause: dict[tuple[StateName, str], NodeGroup] = {}
 
     def add(
-        self, state: Word, reason: str, names: Iterable[str] = (), count: int = 1, stderr: str = ""
+        self, state: StateName, reason: str, names: Iterable[str] = (), count: int = 1, stderr: str = ""
     ) -> NodeGroup:
         names = list(names)
-        cause = _gist(reason, names[0], stderr) if state in ("failed", "held", "retrying") else reason
+        cause = _shared_cause(reason, names[0], stderr) if state in ("failed", "held", "retrying") else reason
         group = self.by_cause.get((state, cause))
         if group is None:
             group = NodeGroup(state=state, reason=without_passwords(reason), count=0, nodes=[])
@@ -121,11 +128,8 @@ class _Groups:
     def add_failure(self, name: str, failure: NodeFailed) -> None:
         group = self.add("failed", failure.reason, [name], stderr=failure.stderr)
         if group["count"] == 1:
-            group["attempts"], group["stderr"], group["error_file"] = (
-                failure.attempts,
-                without_passwords(failure.stderr),
-                failure.error_file,
-            )
+            group["attempts"], group["error_file"] = failure.attempts, failure.error_file
+            group["stderr"] = without_passwords(failure.stderr)
 
     def ranked(self) -> list[NodeGroup]:
         """The most pressing first. Past the limit of rows, the rest of a state's causes make one group."""
@@ -146,7 +150,7 @@ class _Groups:
         return ranked
 
 
-def _gist(reason: str, name: str, stderr: str) -> str:
+def _shared_cause(reason: str, name: str, stderr: str) -> str:
     """What like causes share. They differ in the node's name and in numbers, as when each node has files of its
     own. One exit code can have many causes, and then the first words of the last line of stderr tell them apart."""
     own_name = name.rpartition("/")[2]
@@ -166,7 +170,7 @@ def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> 
     dags = list(engine.dags.values()) or [root]
     groups = _Groups()
     running: list[Running] = []
-    counts, *_ = (_survey(dag, engine.paused, groups, running) for dag in dags)
+    counts, *_ = (_count_nodes(dag, engine.paused, groups, running) for dag in dags)
     running.sort(key=lambda each: each["since"])
     throttles = [(dag, each) for dag in dags for each in dag.throttles.values() if each.used or each.waiting]
     resubmit = resubmit_of(started)
@@ -211,43 +215,43 @@ def _state(engine: Engine, root: DagState) -> RunState:
     return "stopping" if root.stop else "paused" if engine.paused or root.halted else "running"
 
 
-def _survey(dag: DagState, paused: bool, groups: _Groups, running: list[Running]) -> Counter[Word]:
+def _count_nodes(dag: DagState, paused: bool, groups: _Groups, running: list[Running]) -> Counter[StateName]:
     """Look at each node that is under way. The many others are known by their counts."""
-    counts: Counter[Word] = Counter()
+    counts: Counter[StateName] = Counter()
     counts["done"], counts["failed"], counts["blocked"] = map(dag.count, (DONE, FAILED, FUTILE))
     unseen = {state: dag.count(state) for state in (WAITING, READY, PRE, POST)}
     in_category = {name: throttle.waiting for name, throttle in dag.throttles.items() if throttle.waiting}
     for node in {**dag.attempts, **dag.delayed, **dict.fromkeys(dag.held_nodes)}:
-        state, now = dag.nodes.states[node], standing(dag, node)
+        state, status = dag.nodes.states[node], status_of(dag, node)
         if state in (DONE, FAILED, FUTILE) or node in dag.services:
             continue
-        counts[now.word] += 1
+        counts[status.state] += 1
         if state in unseen:
             unseen[state] -= 1
         if state == READY and (category := dag.specs[node].category) is not None:
             in_category[category] -= 1
-        if now.word != "running":
-            reason = "the run is paused" if paused and now.word in ("queued", "ready") else now.reason
-            if now.word == "stopping":
+        if status.state != "running":
+            reason = "the run is paused" if paused and status.state in ("queued", "ready") else status.reason
+            if status.state == "stopping":
                 reason = "told to stop, and may still run"  # `unconfirmed` has the particulars
-            group = groups.add(now.word, reason, [dag.path + dag.graph.names[node]])
-            if now.since:
-                group["until"] = min(now.since, group.get("until", now.since))
+            group = groups.add(status.state, reason, [dag.path + dag.graph.names[node]])
+            if status.since:
+                group["until"] = min(status.since, group.get("until", status.since))
         elif node not in dag.inners:
-            running.append(_running(dag, node, now))
+            running.append(_running(dag, node, status))
     counts["waiting"] += unseen[WAITING]
     counts["ready"] += unseen[READY] + unseen[PRE] + unseen[POST]
     for name, failure in dag.all_failures():
         groups.add_failure(name, failure)
-    for word, reason, count in _waits(dag, unseen, in_category):
+    for word, reason, count in _reasons_to_wait(dag, unseen, in_category):
         if count > 0:
             groups.add(word, "the run is paused" if paused and word == "ready" else reason, count=count)
     return counts
 
 
-def _waits(
+def _reasons_to_wait(
     dag: DagState, unseen: dict[int, int], in_category: dict[str, int]
-) -> Iterable[tuple[Word, str, int]]:
+) -> Iterable[tuple[StateName, str, int]]:
     for category, count in in_category.items():
         yield "ready", why_not_started(dag, category), count
     yield "ready", why_not_started(dag, None), unseen[READY] - sum(in_category.values())
@@ -257,21 +261,18 @@ def _waits(
     yield "waiting", why_waiting(dag), unseen[WAITING]
     if dag.failures:
         first, others = next(iter(dag.failures.values())).node, len(dag.failures) - 1
-        yield (
-            "blocked",
-            f"by {dag.path}{first}" + (f" or {others} other failed" if others else ""),
-            dag.count(FUTILE),
-        )
+        reason = f"by {dag.path}{first}" + (f" or {others} other failed" if others else "")
+        yield "blocked", reason, dag.count(FUTILE)
 
 
-def _running(dag: DagState, node: int, now: Standing) -> Running:
+def _running(dag: DagState, node: int, status: NodeStatus) -> Running:
     cluster = live_cluster(dag, node)
     transfer = cluster is not None and dag.specs[node].kind is Kind.DATA
     progress = cluster.jobs[0].progress if cluster and transfer else None
     done, total = (progress.bytes_done, progress.bytes_total) if progress else (0, 0)
-    name, detail = dag.path + dag.graph.names[node], without_passwords(now.reason)
+    name, detail = dag.path + dag.graph.names[node], without_passwords(status.reason)
     return Running(
-        node=name, since=now.since, detail=detail, transfer=transfer, bytes_done=done, bytes_total=total
+        node=name, since=status.since, detail=detail, transfer=transfer, bytes_done=done, bytes_total=total
     )
 
 
@@ -293,15 +294,8 @@ def _unconfirmed(engine: Engine, now: float) -> Iterator[Unconfirmed]:
         if attempt and attempt.called_off and attempt.script_tag == tag:
             name, since = dag.path + dag.graph.names[node], dag.stop.time if dag.stop else now
             yield Unconfirmed(
-                node=name,
-                tag=tag,
-                order="removal",
-                since=since,
-                backend="local",
-                backend_id="",
-                host="",
-                reason="",
-            )
+                node=name, tag=tag, order="removal", since=since, backend=LOCAL, backend_id="", host="", reason=""
+            )  # fmt: skip
 
 
 def _seconds_left(engine: Engine, dag: DagState, now: float) -> float | None:

@@ -1,1 +1,1 @@
-"""From the files that a run names to DAGs and jobs, with their settings and environment."""
+"""From the files that a run names to checked DAGs and jobs, with their settings, environment and backends."""

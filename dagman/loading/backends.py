@@ -1,75 +1,28 @@
-"""The backends of a run: found by entry point, made when first needed, and handed their work in batches."""
+"""The backends of a run: found by entry point, made when first needed, and chosen for each job."""
 
 import os
-from collections import deque
-from collections.abc import Callable
 from importlib import import_module
 
-from dagman.backend import Backend, Context, Launch
+from dagman.backend import Backend, Context
 from dagman.common.problems import InvalidInput, Problem, nearest
 from dagman.common.site import BACKEND_ENTRY_POINTS, RUN_TABLES, TRANSFER_TABLES, Site
 from dagman.common.system_errors import installation_has_changed
 from dagman.common.tables import table_in
-from dagman.engine.state.cluster import Venue
+from dagman.engine.state.dag import BackendQueue
 from dagman.folder.layout import RunFolder
 from dagman.job import Job
-from dagman.settings import Options
+from dagman.settings import LOCAL, STORK, Options
 
-LOCAL = "local"
-STORK = "stork"
 _UNSLOTTED_QUEUE_LENGTH = 1000
-
-
-class Outbox:
-    """What one backend is to be told once the journal has it."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self.launches: list[Launch] = []
-        # Launches that must wait for files to reach the disk, each with the round of `FileSyncer` that sees to it.
-        self.after_sync: deque[tuple[int, Launch]] = deque()
-        self.withdrawals: list[str] = []
-        self.cancels: list[str] = []
-        self.holds: dict[str, bool] = {}  # by tag; False for a release
-        self._has_launched = False
-
-    def admit(self, rounds_done: int) -> None:
-        while self.after_sync and self.after_sync[0][0] <= rounds_done:
-            self.launches.append(self.after_sync.popleft()[1])
-
-    def send(self) -> None:
-        """An order waits for as long as its launch does."""
-        if self.launches:
-            # A backend starts or ships its worker from our files when it gets its first job.
-            if not self._has_launched and installation_has_changed():
-                raise ImportError("the worker's files are gone, or of another version")
-            self._has_launched = True
-            launches, self.launches = self.launches, []
-            self.backend.submit(launches)
-        if not (self.holds or self.withdrawals or self.cancels):
-            return
-        unsent = {launch.tag for _, launch in self.after_sync}
-        if holds := {tag: held for tag, held in self.holds.items() if tag not in unsent}:
-            self.holds = {tag: held for tag, held in self.holds.items() if tag in unsent}
-            self.backend.hold([tag for tag, held in holds.items() if held])
-            self.backend.release([tag for tag, held in holds.items() if not held])
-        if withdrawals := [tag for tag in self.withdrawals if tag not in unsent]:
-            self.withdrawals = [tag for tag in self.withdrawals if tag in unsent]
-            self.backend.withdraw(withdrawals)
-        if cancels := [tag for tag in self.cancels if tag not in unsent]:
-            self.cancels = [tag for tag in self.cancels if tag in unsent]
-            self.backend.cancel(cancels)
 
 
 class Backends:
     def __init__(self, options: Options, site: Site, folder: RunFolder, run_id: str) -> None:
         self._options, self._site, self._folder, self._run_id = options, site, folder, run_id
         self._made: dict[str, Backend] = {}
-        self._venues: dict[str, Venue] = {}
+        self._queues: dict[str, BackendQueue] = {}
         # Jobs of the local and scheduler universes take no slot, so they do not queue behind those that do.
-        self._unslotted = Venue(LOCAL, _UNSLOTTED_QUEUE_LENGTH)
-        self.outboxes: dict[str, Outbox] = {}  # of the backends in use
-        self.on_first_use: Callable[[Backend], None] = lambda _: None
+        self._unslotted = BackendQueue(LOCAL, _UNSLOTTED_QUEUE_LENGTH)
         self.default: str = options.backend or site.get("backend") or LOCAL
         self._by_category = _backends_of_categories(site)
 
@@ -113,13 +66,7 @@ class Backends:
         ignoring, beside = self._options.ignore_requirements, os.path.dirname(self._folder.dag_file)
         return Context(self._run_id, self._folder.of_backend(name), settings, site, ignoring, beside)
 
-    def outbox(self, name: str) -> Outbox:
-        if name not in self.outboxes:
-            self.outboxes[name] = Outbox(self.get(name))
-            self.on_first_use(self.get(name))
-        return self.outboxes[name]
-
-    def venue(self, job: Job, category: str | None) -> Venue:
+    def queue_for(self, job: Job, category: str | None) -> BackendQueue:
         if job.universe in ("local", "scheduler"):
             return self._unslotted
         name = (
@@ -127,14 +74,10 @@ class Backends:
             if job.data
             else job.backend or (category and self._by_category.get(category)) or self.default
         )
-        if name not in self._venues:
+        if name not in self._queues:
             backend = self.get(name)
-            self._venues[name] = Venue(name, backend.queue_length, backend.applies_policy)
-        return self._venues[name]
-
-    def close(self) -> None:
-        while self.outboxes:
-            self.outboxes.popitem()[1].backend.close()
+            self._queues[name] = BackendQueue(name, backend.queue_length, backend.applies_policy)
+        return self._queues[name]
 
 
 def _find(name: str) -> type[Backend]:

@@ -16,11 +16,10 @@ from dagman.graph.model import Dag
 from dagman.graph.spec import Kind
 from dagman.job import Job
 from dagman.language.submit.clashes import sandbox_clashes
-from dagman.loading.backends import LOCAL, Backends
+from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, Loader, node_folder
 from dagman.loading.jobs import Describer
-from dagman.recovery.replay import load_into
-from dagman.settings import Options
+from dagman.settings import LOCAL, Options
 
 NODES_IN_FULL = 5000  # past these, each submit file is tried with one node's VARS
 _JOBS_PER_NODE = 20
@@ -130,7 +129,7 @@ class _Checker:
         opened = DagOpened(
             0, len(self._engine.dags) + 1, dag.files, dag.folder, len(dag.graph.names), parent, node
         )
-        load_into(self._engine, self._loader, opened, loaded)  # never applied, so no node is queued
+        self._loader.load_into(self._engine, opened, loaded)  # never applied, so no node is queued
         for warning in dag.warnings:
             self._note(warning)
         return self._engine.dags[opened.dag]
@@ -166,7 +165,7 @@ class _Checker:
                 self._note(problem)
 
     def _problems_of(self, dag: DagState, node: int, job: Job) -> Iterable[Problem]:
-        backend = self._backends.get(self._backends.venue(job, dag.specs[node].category).backend)
+        backend = self._backends.get(self._backends.queue_for(job, dag.specs[node].category).backend)
         problems = [each for each in backend.check(job) if (each.message, each.place) not in self.problems]
         return [each._replace(place=each.place or dag.graph.place(node)) for each in problems]
 

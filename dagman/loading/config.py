@@ -173,7 +173,8 @@ def _converted(texts: _Texts, warnings: list[Problem]) -> Iterator[tuple[str, An
         place = texts[name][1]
         if name in _SETTINGS:
             field, convert = _SETTINGS[name]
-            if (value := value_of(name, convert)) or name != "DAGMAN_SUBMIT_DELAY":
+            value = value_of(name, convert)
+            if value or name != "DAGMAN_SUBMIT_DELAY":  # a delay of 0 leaves another limit on starts in force
                 yield field, value
         elif name in _NOT_FOLLOWED and texts[name][0].lower() not in _NOT_FOLLOWED[name][0]:
             warnings.append(

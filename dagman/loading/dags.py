@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.site import Site, read_site, unread_settings
+from dagman.engine.engine import Engine
+from dagman.engine.facts import DagOpened
 from dagman.engine.macros import check_script_macros
 from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder
@@ -55,17 +57,21 @@ class Loader:
         environment = manager_environment(dag, self.options, os.environ, self.environments[parent.id])
         return self._finish(dag, settings, environment, (parent, node))
 
+    def load_into(self, engine: Engine, opened: DagOpened, loaded: LoadedDag) -> DagState:
+        self.environments[opened.dag] = loaded.environment
+        return engine.load(opened, loaded.dag, loaded.settings, loaded.work_behind)
+
     @cached_property
     def durations(self) -> "Durations":
-        from dagman.journal.durations import Durations
+        from dagman.journal.past_runs import all_durations
 
-        return Durations.of_dag(RunFolder(self.files[0]))
+        return all_durations(RunFolder(self.files[0]))
 
-    def work_behind(self, dag: Dag, home: tuple[DagState, int] | None) -> Sequence[int] | None:
+    def work_behind(self, dag: Dag, outer_node: tuple[DagState, int] | None) -> Sequence[int] | None:
         """What waits for a sub-DAG's node waits for every node in it."""
-        if home is None:
+        if outer_node is None:
             return self.durations.ranks(dag.graph, "", 0)
-        parent, node = home
+        parent, node = outer_node
         ranks = parent.work_behind
         later = max((ranks[child] for child in parent.graph.successors(node)), default=0) if ranks else 0
         return self.durations.ranks(dag.graph, f"{parent.path}{parent.graph.names[node]}/", later)
@@ -75,13 +81,13 @@ class Loader:
         dag: Dag,
         settings: Settings,
         environment: Mapping[str, str],
-        home: tuple[DagState, int] | None = None,
+        outer_node: tuple[DagState, int] | None = None,
     ) -> LoadedDag:
         problems = list(check_script_macros(dag.graph, strict=settings.strictness > 0))
         if any(not problem.warning for problem in problems):
             raise InvalidInput(*problems)
         dag.warnings += problems
-        work = self.work_behind(dag, home) if settings.order == "critical-path" else None
+        work = self.work_behind(dag, outer_node) if settings.order == "critical-path" else None
         return LoadedDag(dag, settings, environment, work)
 
 

@@ -21,12 +21,3 @@ def manager_environment(
     wanted = re.compile("|".join(map(translate, (*_ALWAYS, *options.include_env, *dag.env_get))))
     taken = {name: value for name, value in environ.items() if options.import_env or wanted.match(name)}
     return {**taken, **outer, **dag.env_set, **options.insert_env}
-
-
-def read_assignments(text: str) -> dict[str, str] | None:
-    """`a=1;b=2`, or `|a=1;2|b=3` with a separator of its own in front. None if it is neither."""
-    separator = text[0] if text[:1] in tuple("!#$%&*+,-/:;<>?@^`|~") else ";"
-    pairs = [entry.lstrip().partition("=") for entry in text.split(separator) if entry.strip()]
-    if not pairs or not all(name and equals for name, equals, _ in pairs):
-        return None
-    return {name.rstrip(): value for name, _, value in pairs}

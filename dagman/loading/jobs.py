@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 from dagman.backend import Launch
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.site import FILE_NAME
-from dagman.condor.debug import debug_captures
 from dagman.engine.macros import script_arguments, submit_macros
-from dagman.engine.state.attempt import ScriptRun, spec_script
-from dagman.engine.state.dag import DagState
+from dagman.engine.state.dag import DagState, ScriptRun
 from dagman.folder.ids import ClusterIds
 from dagman.folder.layout import RunFolder
-from dagman.graph.spec import Kind
+from dagman.graph.spec import Kind, Script
 from dagman.job import NOTHING, DataFile, Job
 from dagman.language.dag.extras import own_files
 from dagman.language.submit import NodeContext, SubmitFiles
@@ -101,7 +100,7 @@ class Describer:
         spec, folder = dag.specs[node], node_folder(dag, node)
         job = Job("", (), folder, self._loader.environments[dag.id], universe="script")
         # An edit of the DAG may have removed a script that is still running, and must be found by its tag.
-        if script := spec_script(spec, run.kind):
+        if script := spec.script(run.kind):
             job.executable = os.path.join(folder, script.program)
             job.arguments = script_arguments(dag, node, script)
             if script.debug_file:
@@ -120,9 +119,7 @@ class Describer:
 
     def _variables(self, dag: DagState, node: int) -> tuple[Mapping[str, str], Mapping[str, str]]:
         before = {**dag.settings.inherited, **self._loader.options.job_commands}
-        after = {
-            "dag_node_name": dag.graph.names[node].replace("$", "$(DOLLAR)")
-        }  # nothing overrides this one
+        after = {"dag_node_name": dag.graph.names[node].replace("$", "$(DOLLAR)")}
         if priority := dag.priority(node):
             before["priority"] = str(priority)
         for name, value, append in dag.graph.variables(node):
@@ -143,3 +140,14 @@ def macro_key(name: str) -> str:
     if key.startswith(("my.", "+")):
         return f"my.{name[1:] if key[0] == '+' else name[3:]}"
     return key
+
+
+def debug_captures(folder: RunFolder, tag: str, script: Script) -> tuple[str | None, str | None]:
+    """Where a script's output and error gather while it runs."""
+    stem = os.path.join(folder.path, f"scripts.{os.geteuid()}", tag)
+    with suppress(OSError):  # it is there, or the script's start will tell the cause
+        os.mkdir(os.path.dirname(stem), 0o700)
+    return (
+        None if script.debug_streams == "STDERR" else f"{stem}.out",
+        None if script.debug_streams == "STDOUT" else f"{stem}.err",
+    )

@@ -14,22 +14,22 @@ class LateFiles:
     """Its times are of the monotonic clock."""
 
     def __init__(self) -> None:
-        self._last_news = 0.0
+        self._last_report = 0.0
         self._deadlines: dict[str, float] = {}
 
-    def heard_from_afar(self, now: float) -> None:
-        self._last_news = now
+    def remote_backend_reported(self, now: float) -> None:
+        self._last_report = now
 
     def is_awaited(self, dag: DagState, node: int, now: float) -> bool:
         """Whether its file is missing, and may yet appear."""
         source = dag.graph.sources[node]
-        if not (self._last_news and dag.graph.parent_counts[node] and isinstance(source, str)):
+        if not (self._last_report and dag.graph.parent_counts[node] and isinstance(source, str)):
             return False
         path = os.path.join(node_folder(dag, node), source)
         if not os.path.exists(path):
             with suppress(OSError, ValueError):
                 os.listdir(os.path.dirname(path))  # which makes NFS forget that it was missing
             if not os.path.exists(path):
-                return now < self._deadlines.setdefault(path, self._last_news + PATIENCE_SECONDS)
+                return now < self._deadlines.setdefault(path, self._last_report + PATIENCE_SECONDS)
         self._deadlines.pop(path, None)
         return False

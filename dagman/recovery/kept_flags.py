@@ -12,9 +12,9 @@ from dagman.engine.facts import DagOpened
 from dagman.journal.file import LastRun
 from dagman.journal.private import is_unreadable
 from dagman.journal.resubmit import SITE_BACKEND
-from dagman.loading.backends import LOCAL
+from dagman.loading.dags import Loader
 from dagman.recovery.replay import options_of
-from dagman.settings import Options
+from dagman.settings import LOCAL, Options
 
 # The fields of Options that are kept whole, with their flags.
 _FLAGS = {
@@ -155,3 +155,10 @@ def _spelled(options: Options) -> Iterator[str]:
             yield spell(_SETTING_FLAGS.get(name) or own_flag(name), value)
     for name, value in options.job_commands.items():
         yield spell("-batch-name", value) if name == "batch_name" else f"-append {name}=..."
+
+
+def as_it_was_run(options: Options, run: LastRun) -> Loader:
+    """A flag that a restart leaves out keeps its value. What the DAG is, and where it runs, cannot change."""
+    then = options_to_keep(run)
+    merged = laid_over(options, then)._replace(files=then.files, use_dag_dir=then.use_dag_dir)
+    return Loader(merged, run.started.folder)

@@ -20,8 +20,9 @@ from dagman.folder.layout import RunFolder
 from dagman.folder.lock import Lock
 from dagman.journal.file import LastRun, last_sync, survey
 from dagman.journal.records import decode, encode
-from dagman.loading.backends import LOCAL, Backends
+from dagman.loading.backends import Backends
 from dagman.recovery.replay import loader_for
+from dagman.settings import LOCAL
 
 _MOST_NAMES = 20
 _ORDERS = facts.SteeringFact | facts.Paused | facts.ManagerStarted
@@ -37,7 +38,7 @@ def drop_unsynced_results(folder: RunFolder) -> str | None:
     on_this_host = _backends_on_this_host(folder, run)
     if not (kept := _kept_tags(on_this_host)):
         return None
-    split = _Split(run, kept, set(on_this_host), synced.length)
+    split = _JournalCut(run, kept, set(on_this_host), synced.length)
     for offset, line in _lines(folder.journal, run.offset):
         split.take(offset, line)
     mark = facts.FilesSynced(time.time(), split.trusted_length, _announcement(synced.time, split.repeated()))
@@ -72,7 +73,7 @@ def _kept_tags(backends: dict[str, Backend]) -> dict[str, set[str]]:
     return {name: tags for name, tags in answers.items() if tags is not None}
 
 
-class _Split:
+class _JournalCut:
     """Takes a run's lines in order, and finds where trust ends and what is kept of the rest."""
 
     def __init__(self, run: LastRun, kept: dict[str, set[str]], on_this_host: set[str], synced: int) -> None:

@@ -1,26 +1,19 @@
 """Bringing a run's state back from its journal, for a restart or for a view."""
 
-import os
-import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
 from dagman.backend import Ended, Interrupted, Refused, Stopped
 from dagman.common.problems import InvalidInput, Problem
-from dagman.common.whole_files import replace_file
 from dagman.engine.engine import Engine, Subject
 from dagman.engine.facts import DagOpened, Fact, Launched, NodeDone, RunStarted, ScriptLaunched, Submitted
 from dagman.folder.layout import RunFolder
-from dagman.folder.permissions import mode_like
 from dagman.graph.spec import Kind
 from dagman.journal.file import LastRun, read_facts
-from dagman.loading.backends import LOCAL
-from dagman.loading.dags import LoadedDag, Loader
-from dagman.settings import Options
+from dagman.loading.dags import Loader
+from dagman.settings import LOCAL, Options
 
-_MOST_DIFFERENCES = 10
-_VARIABLE_VALUES = re.compile(r"(\bENV\s+SET\s[^=]*=|\benvironment\s*=).*", re.IGNORECASE)
 LAST_EVENTS = (Ended, Stopped, Interrupted, Refused)
 
 
@@ -49,11 +42,6 @@ def options_of(run: LastRun) -> Options:
         if name in Options._fields
     }
     return Options(**fields)
-
-
-def load_into(engine: Engine, loader: Loader, opened: DagOpened, loaded: LoadedDag) -> None:
-    loader.environments[opened.dag] = loaded.environment
-    engine.load(opened, loaded.dag, loaded.settings, loaded.work_behind)
 
 
 def replay(
@@ -113,9 +101,9 @@ def facts_of(folder: RunFolder, run: LastRun, on_damage: Callable[[Problem], Non
 
 def _reload(engine: Engine, loader: Loader, opened: DagOpened, run: LastRun) -> None:
     if not opened.parent:
-        load_into(engine, loader, opened, loader.root())
+        loader.load_into(engine, opened, loader.root())
     elif opened.dag not in run.closed_dags and (parent := engine.dags.get(opened.parent)):
-        node = parent.unless_done(opened.node)
+        node = parent.unfinished_node(opened.node)
         if node is not None and parent.specs[node].kind is Kind.SUBDAG:
             try:
                 loaded = loader.inner(parent, node)
@@ -129,41 +117,4 @@ def _reload(engine: Engine, loader: Loader, opened: DagOpened, run: LastRun) -> 
                 raise InvalidInput(
                     *error.problems, Problem(message, parent.graph.place(node), hint)
                 ) from None
-            load_into(engine, loader, opened, loaded)
-
-
-def copy_dag(folder: RunFolder, files: tuple[str, ...]) -> None:
-    """A DAG may hold secrets, so whoever cannot read all its files cannot read the copy."""
-    replace_file(folder.dag_copy, _blocks(files), mode=mode_like(files, folder.dag_copy))
-
-
-def _blocks(files: tuple[str, ...]) -> Iterator[bytes]:
-    for path in files:
-        with open(path, "rb") as file:
-            while block := file.read(1 << 20):
-                yield block
-        yield b"\n"
-
-
-def differences(folder: RunFolder, files: tuple[str, ...]) -> list[str]:
-    """The lines of the DAG that were taken out or put in since the run last read it."""
-    if not os.access(folder.dag_copy, os.R_OK):
-        return []
-    with open(folder.dag_copy, "rb") as copy:
-        if all(copy.read(len(block)) == block for block in _blocks(files)) and not copy.read(1):
-            return []
-    then, now = _commands((folder.dag_copy,)), _commands(files)
-    lines = [f"- {line}" for line in then if line not in now] + [
-        f"+ {line}" for line in now if line not in then
-    ]
-    more = len(lines) - _MOST_DIFFERENCES
-    shown = [_VARIABLE_VALUES.sub(r"\1...", line) for line in lines[:_MOST_DIFFERENCES]]
-    return shown + ([f"and {more} more lines"] if more > 0 else [])
-
-
-def _commands(paths: tuple[str, ...]) -> dict[str, None]:
-    commands: dict[str, None] = {}
-    for path in paths:
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-            commands.update(dict.fromkeys(line for line in map(str.strip, file) if line and line[0] != "#"))
-    return commands
+            loader.load_into(engine, opened, loaded)

@@ -1,1 +1,1 @@
-"""The manager: it journals what the engine decides, carries it out, and reports back."""
+"""The manager: it starts or takes over a run, journals what the engine decides, and carries that out."""

@@ -9,16 +9,15 @@ from dagman.backend import Launch
 from dagman.common.full_disk import FullDiskRetry
 from dagman.common.problems import DagmanError, InvalidInput, Problem
 from dagman.condor import rescue
-from dagman.condor.writer import ReportWriter
+from dagman.condor.writer import CondorFiles
 from dagman.engine import actions, facts
 from dagman.engine.actions import Action
 from dagman.engine.dispatch import launch_of
 from dagman.engine.engine import Engine, Subject
 from dagman.engine.facts import Fact
 from dagman.engine.planner import close
-from dagman.engine.state.attempt import ScriptRun
-from dagman.engine.state.cluster import Cluster, JobState
-from dagman.engine.state.dag import DagState
+from dagman.engine.state import moves
+from dagman.engine.state.dag import Cluster, DagState, JobState, ScriptRun
 from dagman.engine.status import order_for
 from dagman.folder.ids import ClusterIds
 from dagman.folder.layout import RunFolder, shown
@@ -26,14 +25,15 @@ from dagman.graph.spec import Kind
 from dagman.job import Resources
 from dagman.journal.file import JournalWriter
 from dagman.journal.redaction import redacted
-from dagman.loading.backends import LOCAL, Backends
+from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, Loader, node_folder
 from dagman.loading.jobs import Describer
 from dagman.loading.late_files import LOOK_AGAIN_SECONDS, LateFiles
-from dagman.recovery.replay import load_into, options_for_journal
+from dagman.recovery.replay import options_for_journal
+from dagman.run.outboxes import Outboxes
 from dagman.run.syncing import FileSyncer
 from dagman.run.watcher import Watcher
-from dagman.settings import Options
+from dagman.settings import LOCAL, Options
 
 _USUAL_REQUESTS = Resources()
 
@@ -53,6 +53,7 @@ class Executor:
         self.started = started
         self.loader = loader
         self.backends = backends
+        self.outboxes = outboxes = Outboxes(backends)
         self.journal = journal
         self.watcher = watcher
         self.retry_on_full_disk = retry_on_full_disk
@@ -61,19 +62,15 @@ class Executor:
         self.ids = ClusterIds(self.folder)
         self.late_files = LateFiles()
         self.describer = Describer(loader, started.run_id, watcher.said)
-        self.reports = ReportWriter(loader, watcher.said)
-        self.reports.before_save_point = self.sync_files
+        self.condor_files = CondorFiles(loader, watcher.said)
+        self.condor_files.before_save_point = self.sync_files
         self.on_trouble: Callable[[str], None] = lambda message: None
         self._performers: dict[type, Callable[[Any, float], object]] = {
             actions.Submit: self._submit,
             actions.Describe: lambda action, _: self.describe_again(action.cluster),
-            actions.Cancel: lambda action, _: backends.outbox(action.backend).cancels.append(action.tag),
-            actions.Withdraw: lambda action, _: backends.outbox(action.backend).withdrawals.append(
-                action.tag
-            ),
-            actions.Steer: lambda action, _: backends.outbox(action.backend).holds.update(
-                {action.tag: action.hold}
-            ),
+            actions.Cancel: lambda action, _: outboxes[action.backend].cancels.append(action.tag),
+            actions.Withdraw: lambda action, _: outboxes[action.backend].withdrawals.append(action.tag),
+            actions.Steer: lambda action, _: outboxes[action.backend].holds.update({action.tag: action.hold}),
             actions.Close: self._close,
             facts.Launched: self._launch,
             facts.ScriptLaunched: self._launch_script,
@@ -85,7 +82,7 @@ class Executor:
     def record(self, fact: Fact) -> Subject:
         self.journal.add(fact)
         subject = self.engine.apply(fact)
-        self.reports.note(fact, subject)
+        self.condor_files.note(fact, subject)
         self.watcher.noted(fact, subject)
         return subject
 
@@ -104,7 +101,7 @@ class Executor:
     def open(
         self,
         loaded: LoadedDag,
-        found: rescue.Inheritance,
+        found: rescue.StartingPoint,
         now: float,
         parent: int = 0,
         node: str = "",
@@ -122,20 +119,18 @@ class Executor:
             self.watcher.said(
                 f"Going on from {shown(found.file)}: {len(found.done)} of {size} nodes are done."
             )
-        inheritance = (found.number, found.next_number, found.done, found.retries or None, forced)
-        opened = facts.DagOpened(
-            now, self.ids.take(), dag.files, dag.folder, size, parent, node, *inheritance
-        )
-        load_into(self.engine, self.loader, opened, loaded)
+        start = (found.number, found.next_number, found.done, found.retries or None, forced)
+        opened = facts.DagOpened(now, self.ids.take(), dag.files, dag.folder, size, parent, node, *start)
+        self.loader.load_into(self.engine, opened, loaded)
         self.record(opened)
         if found.starting_over:
             self.record(facts.NodesReset(now, opened.dag, found.starting_over))
-        self.reports.follow(self.engine.dags[opened.dag], now)
+        self.condor_files.follow(self.engine.dags[opened.dag], now)
 
     def describe_again(self, cluster: Cluster) -> None:
         try:
             jobs = self.describer.jobs(cluster.dag, cluster.node, cluster.submitted.cluster)
-            venue = self.backends.venue(jobs[0], cluster.dag.specs[cluster.node].category)
+            queue = self.backends.queue_for(jobs[0], cluster.dag.specs[cluster.node].category)
             if len(jobs) != len(cluster.jobs):
                 raise DagmanError(
                     f"its submit file gives {len(jobs)} jobs, and gave {len(cluster.jobs)} when it began"
@@ -143,7 +138,7 @@ class Executor:
         except DagmanError as error:
             self.engine.cannot_describe(cluster, in_one_line(error))
         else:
-            self.engine.describe(cluster, jobs, venue)
+            self.engine.describe(cluster, jobs, queue)
 
     def try_edit(self, dag: DagState, node: int, commands: Mapping[str, str]) -> None:
         try:
@@ -160,7 +155,7 @@ class Executor:
     def _submit(self, action: actions.Submit, now: float) -> None:
         dag, node = action
         if self.late_files.is_awaited(dag, node, time.monotonic()):
-            dag.postpone(node, now + LOOK_AGAIN_SECONDS)
+            moves.postpone(dag, node, now + LOOK_AGAIN_SECONDS)
             return
         if dag.specs[node].kind is Kind.SUBDAG:
             self._open_inner(dag, node, now)
@@ -168,14 +163,14 @@ class Executor:
         name = dag.graph.names[node]
         try:
             number, jobs = self.describer.new_jobs(dag, node, self.ids, now)
-            venue = self.backends.venue(jobs[0], dag.specs[node].category)
-            if jobs[0].folder != dag.dag.folder and venue.backend == LOCAL:
+            queue = self.backends.queue_for(jobs[0], dag.specs[node].category)
+            if jobs[0].folder != dag.dag.folder and queue.backend == LOCAL:
                 _require_folder(jobs[0].folder)
         except InvalidInput as error:
             self.record(facts.SubmitFailed(now, dag.id, name, in_one_line(error)))
             return
         first = jobs[0]
-        policy = not venue.applies_policy and any(job.policy for job in jobs)
+        policy = not queue.applies_policy and any(job.policy for job in jobs)
         requests = () if first.resources == _USUAL_REQUESTS else first.resources
         streams = (first.output or "", first.error or "")
         category = dag.specs[node].category or ""
@@ -183,17 +178,18 @@ class Executor:
             facts.Submitted(now, dag.id, name, number, len(jobs), policy, *streams, requests, category)
         )
         assert isinstance(cluster, Cluster)
-        self.engine.describe(cluster, jobs, venue)
-        self.reports.described(cluster)
-        if venue.backend not in self.backends.outboxes and not first.policy:  # which may hold it for days
-            self.backends.outbox(venue.backend).backend.prepare()
+        self.engine.describe(cluster, jobs, queue)
+        self.condor_files.described(cluster)
+        # Its policy may hold a job for days, and a backend should not be started for that.
+        if queue.backend not in self.outboxes and not first.policy:
+            self.outboxes[queue.backend].backend.prepare()
 
     def _open_inner(self, dag: DagState, node: int, now: float) -> None:
         name, asked = dag.graph.names[node], self.loader.options
         force = dag.starts_over(node)
         try:
             loaded = self.loader.inner(dag, node)
-            found = rescue.inherit(
+            found = rescue.starting_point(
                 loaded.dag, loaded.settings, Options((), force=force, rescue_from=asked.rescue_from)
             )
         except InvalidInput as error:
@@ -208,7 +204,7 @@ class Executor:
         self._post(fact.backend, launch_of(job))
 
     def _post(self, backend: str, launch: Launch) -> None:
-        outbox, syncer = self.backends.outbox(backend), self.syncer
+        outbox, syncer = self.outboxes[backend], self.syncer
         if outbox.backend.outlives_host:
             outbox.after_sync.append((syncer.round_needed, launch))
         elif syncer.round_for_long_jobs > syncer.rounds_done:
@@ -234,7 +230,7 @@ class Executor:
             self.syncer.sync_now()
         path = self._write_rescue(dag) if action.rescue else ""
         closed = facts.DagClosed(now, dag.id, action.code, action.reason, path)
-        self.reports.closing(dag, closed)
+        self.condor_files.closing(dag, closed)
         self.record(closed)
         del self.loader.environments[dag.id]
 

@@ -1,4 +1,4 @@
-"""The manager's loop: decide, write the journal, hand out work, wait for news."""
+"""The manager's loop: decide, write the journal, hand out work, wait for events."""
 
 import os
 import select
@@ -24,8 +24,8 @@ from dagman.run.steering.commands import interpret
 from dagman.run.steering.edited_files import take_up_edits
 from dagman.run.steering.inbox import Command, Inbox, Reply
 
-_ACTIONS_PER_TURN = 5000  # so that a million NOOP nodes do not keep news and commands waiting
-_CHORE_SECONDS = 0.25
+_ACTIONS_PER_TURN = 5000  # so that a million NOOP nodes do not keep events and commands waiting
+_PERIOD_SECONDS = 0.25
 _PUBLISH_SECONDS = 1.0
 _QUICK_SECONDS = 0.002
 _MOST_JOB_NOTICES = 10
@@ -37,51 +37,57 @@ _REREAD_SETTINGS = ("release", "rerun", "edit")  # the commands that follow the 
 Request = Literal["interrupt", "leave"]
 
 
-class Doorbell:
-    """How a signal handler or another thread reaches the loop."""
+class StopRequests:
+    """How a signal handler or another thread asks the loop to stop. `descriptor` is readable while one waits."""
 
     def __init__(self) -> None:
         self.requests: deque[Request] = deque()
-        self.descriptor, self._button = os.pipe()
-        os.set_blocking(self._button, False)
+        self.descriptor, self._wakeup = os.pipe()
+        os.set_blocking(self._wakeup, False)
 
-    def ring(self, request: Request) -> None:
+    def add(self, request: Request) -> None:
         self.requests.append(request)
         with suppress(BlockingIOError):
-            os.write(self._button, b".")
+            os.write(self._wakeup, b".")
 
     def __del__(self) -> None:
         os.close(self.descriptor)
-        os.close(self._button)
+        os.close(self._wakeup)
 
 
 class Manager:
     def __init__(
-        self, executor: Executor, lock: Lock, doorbell: Doorbell, notifier: Notifier, *, wait_for_user: bool
+        self,
+        executor: Executor,
+        lock: Lock,
+        stop_requests: StopRequests,
+        notifier: Notifier,
+        *,
+        wait_for_user: bool,
     ) -> None:
         """With `wait_for_user`, held jobs stay held for ever, instead of being given up when nothing else moves."""
         self._executor = executor
         self._engine = executor.engine
         self._lock = lock
-        self._doorbell = doorbell
+        self._stop_requests = stop_requests
         self._notifier = notifier
         self._stalls = StallWatch(executor, wait_for_user=wait_for_user)
         self._inbox = Inbox(executor.folder)
         self._poll = select.poll()
-        self._poll.register(doorbell.descriptor, select.POLLIN)
+        self._poll.register(stop_requests.descriptor, select.POLLIN)
         self._poll.register(executor.syncer.descriptor, select.POLLIN)
         self._backends: dict[int, Backend] = {}
-        self._chores_due = self._publish_due = 0.0  # by the monotonic clock, which nobody sets back
+        self._periodic_work_due = self._publish_due = 0.0  # by the monotonic clock, which nobody sets back
         self._clock_lead = time.time() - time.clock_gettime(_STEADY_CLOCK)
         self._sync_due_in: float | None = None
         self._must_sync_journal = False
         self._published_length = -1
-        self._progressed = self._leaving = self._news_is_quick = False
+        self._progressed = self._leaving = self._events_come_quickly = False
         self._notices: set[str] = set()
         self._summary = self._publish(time.time())
         executor.on_trouble = notifier.attention
-        executor.backends.on_first_use = self._listen_to
-        for outbox in executor.backends.outboxes.values():
+        executor.outboxes.on_first_use = self._listen_to
+        for outbox in executor.outboxes.values():
             self._listen_to(outbox.backend)
 
     def run(self) -> RunSummary:
@@ -90,15 +96,15 @@ class Manager:
         executor.watcher.began(self._summary)
         while not self._leaving:
             now = self._read_clock()
-            if time.monotonic() >= self._chores_due:
-                self._do_chores(now)
+            if time.monotonic() >= self._periodic_work_due:
+                self._do_periodic_work(now)
             self._decide(now)
             self._send()
             if engine.closed:
                 break
             self._wait()
         executor.sync_files()
-        executor.backends.close()
+        executor.outboxes.close()
         summary = self._summarize(time.time())
         executor.watcher.ended(summary)
         if engine.closed:
@@ -133,7 +139,7 @@ class Manager:
         """Nothing reaches a backend before the journal has it."""
         executor = self._executor
         self._lock.confirm()
-        outboxes = executor.backends.outboxes.values()
+        outboxes = executor.outboxes.values()
         is_awaited = False
         for outbox in outboxes:
             if outbox.after_sync:
@@ -144,45 +150,45 @@ class Manager:
             executor.journal.sync if self._must_sync_journal else executor.journal.flush
         )
         self._must_sync_journal = False
-        executor.reports.flush()
+        executor.condor_files.flush()
         for outbox in outboxes:
             outbox.send()
         self._sync_due_in = executor.syncer.begin_if_due(is_awaited=is_awaited)
 
     def _wait(self) -> None:
         engine = self._engine
-        seconds = min(self._chores_due - time.monotonic(), self._sync_due_in or _CHORE_SECONDS)
+        seconds = min(self._periodic_work_due - time.monotonic(), self._sync_due_in or _PERIOD_SECONDS)
         if timer := engine.next_timer:
             seconds = min(seconds, timer - time.time())
-        news = self._await_news(0 if engine.busy else max(0, seconds))
+        news = self._poll_for_events(0 if engine.busy else max(0, seconds))
         self._read_clock()
         for descriptor, _ in news:
             if backend := self._backends.get(descriptor):
-                self._hear(backend)
+                self._take_events(backend)
             elif descriptor == self._executor.syncer.descriptor:
                 self._executor.syncer.finish()
             else:
-                self._answer_door()
+                self._obey_stop_requests()
 
-    def _await_news(self, seconds: float) -> list[tuple[int, int]]:
+    def _poll_for_events(self, seconds: float) -> list[tuple[int, int]]:
         """In a chain of very short jobs, waking up is a fifth of each step, so there we stay awake a moment."""
         began = time.monotonic()
         ready: list[tuple[int, int]] = []
-        if seconds and self._news_is_quick and len(self._engine.jobs.live) == 1:
+        if seconds and self._events_come_quickly and len(self._engine.jobs.live) == 1:
             while not (ready := self._poll.poll(0)) and time.monotonic() < began + _QUICK_SECONDS:
                 os.sched_yield()
         ready = ready or self._poll.poll(seconds * 1000)
-        self._news_is_quick = time.monotonic() < began + _QUICK_SECONDS
+        self._events_come_quickly = time.monotonic() < began + _QUICK_SECONDS
         return ready
 
     def _listen_to(self, backend: Backend) -> None:
         self._backends[backend.fileno()] = backend
         self._poll.register(backend.fileno(), select.POLLIN)
 
-    def _hear(self, backend: Backend) -> None:
+    def _take_events(self, backend: Backend) -> None:
         engine, record = self._engine, self._executor.record
         if backend.outlives_host:
-            self._executor.late_files.heard_from_afar(time.monotonic())
+            self._executor.late_files.remote_backend_reported(time.monotonic())
         for event in backend.events():
             if not backend.outlives_host:
                 if type(event) is Ended:
@@ -190,9 +196,8 @@ class Manager:
                     seconds = event.time - job.started if job and job.started else 0
                     self._executor.syncer.job_ended(backend, seconds)
             elif isinstance(event, LAST_EVENTS):
-                self._must_sync_journal = (
-                    True  # at the next call of `events`, the backend deletes its own record
-                )
+                # At the next call of `events`, the backend deletes its own record.
+                self._must_sync_journal = True
             if type(event) is Progress:
                 engine.apply(event)  # samples stay out of the journal, so that waiting adds nothing to it
                 self._progressed = True
@@ -204,16 +209,16 @@ class Manager:
                     self._pass_on_notice(event)
 
     def _pass_on_notice(self, ended: Ended) -> None:
-        """A thousand jobs may have the same to say."""
+        """Show what a job that succeeded has reported, but each text once: a thousand jobs may report the same."""
         if ended.reason not in self._notices and len(self._notices) < _MOST_JOB_NOTICES:
             self._notices.add(ended.reason)
             self._executor.record(Notice(ended.time, ended.reason))
 
-    def _answer_door(self) -> None:
-        os.read(self._doorbell.descriptor, 1024)
+    def _obey_stop_requests(self) -> None:
+        os.read(self._stop_requests.descriptor, 1024)
         root = self._engine.root
-        while self._doorbell.requests and root:
-            if self._doorbell.requests.popleft() == "leave" or (root.stop and root.stop.how == "killed"):
+        while self._stop_requests.requests and root:
+            if self._stop_requests.requests.popleft() == "leave" or (root.stop and root.stop.how == "killed"):
                 self._leaving = True
             else:
                 again = root.winding_up or (root.stop is not None and root.stop.how == "removed")
@@ -221,16 +226,16 @@ class Manager:
                     facts.DagStopping(time.time(), root.id, "killed" if again else "removed", "interrupted")
                 )
 
-    def _do_chores(self, now: float) -> None:
+    def _do_periodic_work(self, now: float) -> None:
         executor = self._executor
-        self._chores_due = time.monotonic() + _CHORE_SECONDS
+        self._periodic_work_due = time.monotonic() + _PERIOD_SECONDS
         self._obey_commands(now)
         length = executor.journal.length
         self._stalls.look(now)
         if time.monotonic() >= self._publish_due:
             for dag in self._engine.dags.values():
                 self._look_for_halt_file(dag, now)
-            executor.reports.refresh(now)
+            executor.condor_files.refresh(now)
             self._notifier.refresh()
             if length != self._published_length or self._progressed:
                 self._summary = self._publish(now)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from subprocess import Popen
 
 _QUIET_SECONDS = 600  # between two calls for attention, so that 10,000 failures are not 10,000 mails
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 class Notifier:
@@ -48,7 +48,7 @@ class Notifier:
             import subprocess
 
             try:
-                call.wait(_PATIENCE_SECONDS)
+                call.wait(_TIMEOUT_SECONDS)
             except subprocess.TimeoutExpired:
                 with suppress(OSError):
                     os.killpg(call.pid, signal.SIGKILL)  # the shell, and what it has started

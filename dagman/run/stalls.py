@@ -6,8 +6,8 @@ import time
 from collections import defaultdict
 
 from dagman.common.units import plural
-from dagman.engine.stall import closed_categories, left_waiting_for_room, stands_still, way_out
-from dagman.engine.state.cluster import JobState
+from dagman.engine.stall import closed_categories, facts_to_end_stall, left_waiting_for_room, stands_still
+from dagman.engine.state.dag import JobState
 from dagman.engine.state.steering import live_cluster
 from dagman.folder.layout import SUFFIX, RunFolder, typed
 from dagman.folder.lock import holder_of
@@ -27,7 +27,7 @@ class StallWatch:
         self._has_told = False
 
     def look(self, now: float) -> None:
-        """Call it a few times a second. Time alone can end a run's last hope, so a quiet one is looked at too."""
+        """Call it a few times a second. A quiet run is looked at too: a hold can become final as time passes."""
         executor, engine, steady = self._executor, self._executor.engine, time.monotonic()
         if engine.busy or engine.root is None:
             return
@@ -38,7 +38,9 @@ class StallWatch:
         least, most = _PAUSE_SECONDS
         quiet_seconds = steady - self._changed_at
         self._due = steady + min(max(least, quiet_seconds), most)
-        if facts := way_out(engine, now, wait_for_user=self._wait_for_user and not engine.root.stop):
+        if facts := facts_to_end_stall(
+            engine, now, wait_for_user=self._wait_for_user and not engine.root.stop
+        ):
             for fact in facts:
                 executor.record(fact)
             return
@@ -55,7 +57,7 @@ class StallWatch:
             tags[job.backend].append(job.tag or "")
         has_failed = any(dag.failures for dag in self._executor.engine.dags.values())
         for name, theirs in tags.items():
-            backend = self._executor.backends.outbox(name).backend
+            backend = self._executor.outboxes[name].backend
             backend.unblock(theirs, run_has_failed=has_failed, is_abandoned=self._is_abandoned)
 
     def _is_abandoned(self, backend_folder: str) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from dagman.backend import Event, Launch
+from dagman.backend import Backend, Event, Launch
 from dagman.common.full_disk import FullDiskRetry
 from dagman.common.problems import DagmanError, InvalidInput, Place, Problem
 from dagman.common.units import plural
@@ -21,18 +21,14 @@ from dagman.job import Job
 from dagman.journal.file import JournalWriter, LastRun, Survey, time_of_last_decision
 from dagman.journal.records import VERSION
 from dagman.journal.resubmit import SITE_BACKEND
-from dagman.loading.backends import LOCAL, Backends
+from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, Loader
-from dagman.recovery.replay import (
-    LAST_EVENTS,
-    copy_dag,
-    differences,
-    options_for_journal,
-    replay,
-    unfinished_launches,
-)
+from dagman.recovery.dag_copy import copy_dag, differences
+from dagman.recovery.replay import LAST_EVENTS, options_for_journal, replay, unfinished_launches
 from dagman.run.executor import Executor
+from dagman.run.outboxes import Outboxes
 from dagman.run.watcher import Watcher
+from dagman.settings import LOCAL
 
 _ABANDON_SECONDS = 120
 _CLOCK_SKEW_SECONDS = 2
@@ -51,7 +47,7 @@ class Startup:
 
     def afresh(self, loader: Loader, loaded: LoadedDag) -> Executor:
         folder, now = RunFolder(loader.files[0]), time.time()
-        inheritance = rescue.inherit(loaded.dag, loaded.settings, loader.options)
+        start = rescue.starting_point(loaded.dag, loaded.settings, loader.options)
         options = options_for_journal(loader.options)
         if backend := loader.site.get("backend"):
             options[SITE_BACKEND] = backend
@@ -61,7 +57,7 @@ class Startup:
             self._abandon(folder, last, loader)
         executor.record(started)
         executor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid()))
-        executor.open(loaded, inheritance, now, forced=loader.options.force)
+        executor.open(loaded, start, now, forced=loader.options.force)
         self._mark_synced(executor)
         if self._found.last_run:
             from dagman.journal.past_runs import indexing
@@ -103,12 +99,12 @@ class Startup:
         options = _options_from_now_on(run, loader)
         executor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid(), options))
         for dag in engine.dags.values():
-            executor.reports.follow(dag, now)
-        for inner, (dag, node) in engine.hollow_nodes().items():
+            executor.condor_files.follow(dag, now)
+        for inner, (dag, node) in engine.nodes_without_subdag().items():
             executor.record(facts.NodesReset(now, dag.id, [dag.graph.names[node]]))
             executor.record(facts.DagClosed(now, inner, 1, "its node is no longer a sub-DAG"))
         for backend in executor.backends.on_this_host().values():
-            executor.syncer.job_ended(backend)  # perhaps, in the last manager's last moments
+            executor.syncer.job_ended(backend)  # one may have, just before the last manager died
         self._mark_synced(executor)
         self._adopt(executor, unfinished)
         return executor
@@ -151,13 +147,13 @@ class Startup:
             elif script := engine.scripts.get(tag):
                 launch = executor.describer.script(script, tag)
             else:
-                launch = _stray(tag, executor.loader)
-                executor.backends.outbox(backend).cancels.append(tag)
+                launch = _launch_by_tag(tag, executor.loader)
+                executor.outboxes[backend].cancels.append(tag)
                 self._watcher.said(f"Removing job {tag}, whose node is gone from the DAG, or marked DONE.")
             launches.setdefault(backend, []).append(launch)
         # The local pool is asked even with nothing out, since it may be there still.
         for backend, theirs in {LOCAL: [], **launches}.items():
-            executor.backends.outbox(backend).backend.adopt(theirs)
+            executor.outboxes[backend].backend.adopt(theirs)
 
     def _abandon(self, folder: RunFolder, run: LastRun, loader: Loader) -> None:
         """Starting over must not leave the jobs of a crashed run going beside the new ones."""
@@ -176,12 +172,12 @@ def remove_launches(
     record: Callable[[list[Event]], None],
 ) -> None:
     """End a crashed run's jobs by their tags alone, with no DAG. `record` is told how they ended."""
-    backends = Backends(loader.options, loader.site, folder, run.started.run_id)
+    outboxes = Outboxes(Backends(loader.options, loader.site, folder, run.started.run_id))
     deadline = time.monotonic() + _ABANDON_SECONDS
     for name in set(unfinished.values()):
         tags = {tag for tag, backend in unfinished.items() if backend == name}
-        _remove(backends, name, tags, loader, deadline, record)
-    backends.close()
+        _remove(outboxes[name].backend, name, tags, loader, deadline, record)
+    outboxes.close()
 
 
 def _refuse_emptied_dags(engine: Engine) -> None:
@@ -200,20 +196,19 @@ def _options_from_now_on(run: LastRun, loader: Loader) -> dict[str, Any] | None:
     return None if options == run.started.options else options
 
 
-def _stray(tag: str, loader: Loader) -> Launch:
+def _launch_by_tag(tag: str, loader: Loader) -> Launch:
     return Launch(tag, Job("", (), loader.folder), node="")
 
 
 def _remove(
-    backends: Backends,
+    backend: Backend,
     name: str,
     tags: set[str],
     loader: Loader,
     deadline: float,
     record: Callable[[list[Event]], None],
 ) -> None:
-    backend = backends.outbox(name).backend
-    backend.adopt([_stray(tag, loader) for tag in tags])
+    backend.adopt([_launch_by_tag(tag, loader) for tag in tags])
     backend.cancel(list(tags))
     while tags:
         if not select.select([backend], [], [], max(0, deadline - time.monotonic()))[0]:

@@ -22,9 +22,13 @@ from dagman.journal.redaction import redacted
 from dagman.journal.summary import RunSummary
 from dagman.loading.check import refuse_what_cannot_run
 from dagman.loading.dags import LoadedDag, Loader
-from dagman.recovery.kept_flags import ask_for_what_was_not_kept, laid_over, options_to_keep, with_kept_flags
+from dagman.recovery.kept_flags import (
+    as_it_was_run,
+    ask_for_what_was_not_kept,
+    with_kept_flags,
+)
 from dagman.recovery.power_cut import drop_unsynced_results
-from dagman.run.manager import Doorbell, Manager
+from dagman.run.manager import Manager, StopRequests
 from dagman.run.notify import Notifier
 from dagman.run.startup import Startup
 from dagman.run.watcher import Watcher
@@ -38,7 +42,7 @@ def run_dag(
     options: Options,
     folder: str,
     watcher: Watcher,
-    doorbell: Doorbell,
+    stop_requests: StopRequests,
     *,
     wait_for_user: bool = False,
     stop: DagStopping | None = None,
@@ -51,7 +55,7 @@ def run_dag(
     run_folder = RunFolder(loader.files[0])
     notifier = Notifier(options.notify or loader.site.get("notify"), run_folder.dag_file, watcher.said)
     retry_on_full_disk = FullDiskRetry(
-        lambda text: _alert(text, watcher, notifier), lambda: bool(doorbell.requests)
+        lambda text: _alert(text, watcher, notifier), lambda: bool(stop_requests.requests)
     )
     with ExitStack() as cleanup:
         with _explaining(run_folder), without_collection():
@@ -60,7 +64,7 @@ def run_dag(
             if lock is None:
                 lock = Lock(run_folder)
                 cleanup.callback(lock.release)
-            _guard(run_folder, loader)
+            _restrict_access(run_folder, loader)
             refuse_copy_of_live_run(run_folder, survey(run_folder.journal).last_run)
             if power_cut := drop_unsynced_results(run_folder):
                 watcher.said(power_cut)
@@ -81,10 +85,10 @@ def run_dag(
                 executor = startup.afresh(loader, loaded or _load(loader))
             if stop:
                 executor.record(_without_unreadable_final(stop, executor.engine.root))
-            manager = Manager(executor, lock, doorbell, notifier, wait_for_user=wait_for_user)
+            manager = Manager(executor, lock, stop_requests, notifier, wait_for_user=wait_for_user)
         note_run(folder, run_folder)
         offset = crashed.offset if crashed else found.sound_length
-        history_entry.announce(run_folder, executor.started, offset)
+        history_entry.write(run_folder, executor.started, offset)
         try:
             summary = manager.run()
         except Exception as error:
@@ -96,11 +100,11 @@ def run_dag(
         notifier.ended(
             summary["state"], summary["exit_code"], redacted(summary["reason"]) or "all nodes are done"
         )
-        history_entry.settle(run_folder, executor.started, offset)
+        history_entry.add_account(run_folder, executor.started, offset)
     return summary
 
 
-def _guard(folder: RunFolder, loader: Loader) -> None:
+def _restrict_access(folder: RunFolder, loader: Loader) -> None:
     """The run's records name its nodes and files. Who cannot read the DAG, or write beside it, does not see them."""
     allowed = mode_like(loader.files, folder.journal)
     if group_that_may_write(os.path.dirname(folder.dag_file)) == os.stat(folder.path).st_gid:
@@ -140,13 +144,6 @@ def _to_recover(found: Survey, options: Options) -> LastRun | None:
         getattr(options, name) not in (None, found.last_run.started.options.get(name)) for name in starts
     )
     return None if options.force or asks_for_other_start else found.last_run
-
-
-def as_it_was_run(options: Options, run: LastRun) -> Loader:
-    """A flag that a restart leaves out keeps its value. What the DAG is, and where it runs, cannot change."""
-    then = options_to_keep(run)
-    merged = laid_over(options, then)._replace(files=then.files, use_dag_dir=then.use_dag_dir)
-    return Loader(merged, run.started.folder)
 
 
 def _alert(text: str, watcher: Watcher, notifier: Notifier) -> None:

@@ -21,7 +21,7 @@ from dagman.loading.dags import Loader
 from dagman.recovery.power_cut import drop_unsynced_results
 from dagman.recovery.replay import facts_of, loader_for, replay, unfinished_launches
 from dagman.run.executor import in_one_line
-from dagman.run.manager import Doorbell
+from dagman.run.manager import StopRequests
 from dagman.run.startup import remove_launches
 from dagman.run.steering.commands import STOPS, interpret, rerun
 from dagman.run.steering.inbox import Command, Reply
@@ -77,12 +77,12 @@ def _too_late(command: Command, name: str) -> Reply:
 
 class _StopWatcher(Watcher):
     def __init__(self, keeps_waiting: Callable[[RunSummary], bool]) -> None:
-        self.doorbell = Doorbell()
+        self.stop_requests = StopRequests()
         self._keeps_waiting = keeps_waiting
 
     def refreshed(self, summary: RunSummary) -> None:
         if not self._keeps_waiting(summary):
-            self.doorbell.ring("leave")
+            self.stop_requests.add("leave")
 
 
 def _stop_crashed(
@@ -95,7 +95,7 @@ def _stop_crashed(
     refuse_copy_of_live_run(folder, run)
     options, watcher = loader.options._replace(force=False), _StopWatcher(keeps_waiting)
     try:
-        summary = run_dag(options, loader.folder, watcher, watcher.doorbell, stop=stop, lock=lock)
+        summary = run_dag(options, loader.folder, watcher, watcher.stop_requests, stop=stop, lock=lock)
     except InvalidInput as error:
         # A fault in the DAG or the journal must not keep jobs running. Those that finished are still collected.
         unfinished = unfinished_launches(folder, run)

@@ -1,1 +1,1 @@
-"""Everything that is read from a run: status, explanations, reports."""
+"""What commands show of a DAG and its runs: checks, forecasts, status, explanations, reports."""

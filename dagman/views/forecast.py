@@ -7,7 +7,7 @@ from typing import TypedDict
 from dagman.common.problems import Problem
 from dagman.common.units import plural, spell_duration
 from dagman.engine.facts import Throttled
-from dagman.engine.state.cluster import RUNNING
+from dagman.engine.state.dag import RUNNING
 from dagman.engine.state.nodes import DONE
 from dagman.engine.time_left import is_overdue, is_predictable, seconds_until_delays_end
 from dagman.folder.layout import RunFolder, shown, typed
@@ -16,10 +16,10 @@ from dagman.journal.attempts import AttemptHistory
 from dagman.journal.file import survey
 from dagman.journal.past_runs import earlier_durations
 from dagman.loading.dags import Loader
+from dagman.recovery.kept_flags import as_it_was_run
 from dagman.recovery.replay import loader_for
-from dagman.run.submit import as_it_was_run
 from dagman.settings import Options
-from dagman.views.replayed import Past, read_past
+from dagman.views.replayed import ReplayedRun, replay_for_view
 from dagman.views.simulation import HeadStart, Simulation
 from dagman.views.words import abridged
 
@@ -55,7 +55,7 @@ def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
     if last and goes_on:
         loader = as_it_was_run(options, last)
     loaded, durations = loader.root(), loader.durations
-    simulation = Simulation(loader, durations, _head_start(read_past(run_folder)) if goes_on else None)
+    simulation = Simulation(loader, durations, _head_start(replay_for_view(run_folder)) if goes_on else None)
     root = simulation.run(loaded)
 
     def timed(pairs: list[tuple[str, float]]) -> list[Timed]:
@@ -81,37 +81,39 @@ def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
 def seconds_left(folder: RunFolder) -> float | None:
     """The forecast for the rest of a live run. None until some node has succeeded, and whenever it would mislead."""
     latest: list[AttemptHistory] = []
-    past = read_past(folder, latest.append)
-    if not is_predictable(past.engine):
+    replayed = replay_for_view(folder, latest.append)
+    if not is_predictable(replayed.engine):
         return None
-    durations = earlier_durations(folder, past.run)
+    durations = earlier_durations(folder, replayed.run)
     for attempt in latest:
         durations.add(attempt)
-    head_start = _head_start(past)
+    head_start = _head_start(replayed)
     if not durations.seen or any(
         is_overdue(seconds, max(durations.of(name).jobs)) for name, seconds in head_start.seconds_run.items()
     ):
         return None
-    loader = loader_for(past.run)
+    loader = loader_for(replayed.run)
     simulation = Simulation(loader, durations, head_start)
     simulation.run(loader.root())
     return (
-        simulation.now + seconds_until_delays_end(past.engine, past.now) if simulation.engine.closed else None
+        simulation.now + seconds_until_delays_end(replayed.engine, replayed.now)
+        if simulation.engine.closed
+        else None
     )
 
 
-def _head_start(past: Past) -> HeadStart:
-    dags, root = past.engine.dags.values(), past.root
+def _head_start(replayed: ReplayedRun) -> HeadStart:
+    dags, root = replayed.engine.dags.values(), replayed.root
     limits = {name: each.limit for name, each in root.throttles.items() if each.limit is not None}
     return HeadStart(
         done={dag.path: [dag.graph.names[node] for node in dag.nodes.having(DONE)] for dag in dags},
         failed={dag.path + failure.node for dag in dags for failure in dag.failures.values()},
         seconds_run={
-            job.cluster.dag.path + job.cluster.submitted.node: past.now - job.started
-            for job in past.engine.jobs.live.values()
+            job.cluster.dag.path + job.cluster.submitted.node: replayed.now - job.started
+            for job in replayed.engine.jobs.live.values()
             if job.status == RUNNING and job.cluster.node not in job.cluster.dag.services
         },
-        limits=Throttled(0, 0, root.max_jobs, limits) if past.alive else None,
+        limits=Throttled(0, 0, root.max_jobs, limits) if replayed.alive else None,
     )
 
 

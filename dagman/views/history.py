@@ -56,7 +56,7 @@ def read_history(
 ) -> list[dict[str, Any]]:
     """Brings the database up to date first. With `files`, only the runs of those DAGs count."""
     with _database() as database:
-        _take_in_slips(database, warn)
+        _take_in_entries(database, warn)
         if rebuild:
             known = [file for (file,) in database.execute("SELECT DISTINCT file FROM runs")]
             for file in files or known:
@@ -70,7 +70,7 @@ def read_history(
         return list(map(dict, rows))
 
 
-def history_lines(rows: list[dict[str, Any]], by: Grouping) -> Iterator[str]:
+def hiattempt_lines(rows: list[dict[str, Any]], by: Grouping) -> Iterator[str]:
     if not rows:
         yield 'No runs yet. "dag history --rebuild FILE" takes in those of a DAG from its journal.'
         return
@@ -138,15 +138,15 @@ def _database() -> Iterator[sqlite3.Connection]:
         raise InvalidInput(Problem(f"cannot use the history: {error}", Place(path), hint)) from None
 
 
-def _take_in_slips(database: sqlite3.Connection, warn: Warn) -> None:
-    """A slip stays for as long as its run may change, or its journal may be on a disk that is not mounted here."""
+def _take_in_entries(database: sqlite3.Connection, warn: Warn) -> None:
+    """An entry stays for as long as its run may change, or its journal may be on a disk that is not mounted here."""
     journals: dict[str, list[RunAccount]] = {}
-    for path, slip in sorted(_slips(), key=lambda pair: pair[1].get("offset", 0)):
-        run_id, file = os.path.basename(path).removesuffix(".json"), slip["file"]
-        if not slip["account"] and file not in journals:
-            folder, offset = RunFolder(file), slip.get("offset", 0)
+    for path, entry in sorted(_entries(), key=lambda pair: pair[1].get("offset", 0)):
+        run_id, file = os.path.basename(path).removesuffix(".json"), entry["file"]
+        if not entry["account"] and file not in journals:
+            folder, offset = RunFolder(file), entry.get("offset", 0)
             journals[file] = _accounts_in(folder, warn, offset if _begins_at(folder, run_id, offset) else 0)
-        accounts = [slip["account"]] if slip["account"] else journals[file]
+        accounts = [entry["account"]] if entry["account"] else journals[file]
         ours = [account for account in accounts if account["run_id"] == run_id]
         _store(database, ours)
         if not ours:
@@ -159,15 +159,19 @@ def _take_in_slips(database: sqlite3.Connection, warn: Warn) -> None:
                 os.unlink(path)
 
 
-def _slips() -> Iterator[tuple[str, dict[str, Any]]]:
+def _entries() -> Iterator[tuple[str, dict[str, Any]]]:
     """Those of a newer version are left for it."""
-    folder = history_entry.slip_folder()
+    folder = history_entry.entry_folder()
     for name in os.listdir(folder) if os.path.isdir(folder) else ():
-        path, slip = os.path.join(folder, name), None
+        path, entry = os.path.join(folder, name), None
         with suppress(FileNotFoundError, ValueError), open(path, encoding="utf-8") as file:
-            slip = json.load(file)
-        if name.endswith(".json") and isinstance(slip, dict) and slip.get("version") == history_entry.VERSION:
-            yield path, slip
+            entry = json.load(file)
+        if (
+            name.endswith(".json")
+            and isinstance(entry, dict)
+            and entry.get("version") == history_entry.VERSION
+        ):
+            yield path, entry
 
 
 def _begins_at(folder: RunFolder, run_id: str, offset: int) -> bool:

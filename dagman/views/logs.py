@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from dagman.engine.facts import DagOpened, RunStarted, ScriptLaunched, Submitted
-from dagman.engine.state.attempt import spec_script
 from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder, shown, typed
 from dagman.folder.lock import holder_of
@@ -116,9 +115,8 @@ class Logs:
                 if not line.endswith(b"\n"):
                     break
                 self._read_to += len(line)
-                if (self._under_way or ending in line or line.startswith(_OPENINGS)) and (
-                    fact := decode(line)
-                ):
+                may_concern_it = self._under_way or ending in line or line.startswith(_OPENINGS)
+                if may_concern_it and (fact := decode(line)):
                     self._fold.note(reveal(fact, self._folder.journal))
                     if isinstance(fact, ScriptLaunched | Submitted | DagOpened):
                         key = fact.parent if isinstance(fact, DagOpened) else fact.dag, fact.node
@@ -150,9 +148,10 @@ class Logs:
         launch = jobs[-1].tag if attempt.submitted and attempt.submitted.jobs == 1 else jobs[0].tag
         for source, file in files:
             yield from self._new_lines(source, file, launch, growing)
-        if not any(
-            os.path.isfile(file) for _, file in files[-1:] if attempt.submitted and attempt.submitted.error
-        ):
+        has_error_file = (
+            attempt.submitted and attempt.submitted.error and files and os.path.isfile(files[-1][1])
+        )
+        if not has_error_file:
             for step in jobs:
                 if step.outcome in ("failed", "stopped") and step.tag not in self._told:
                     self._told.add(step.tag)
@@ -175,7 +174,7 @@ class Logs:
     def _of_script(self, attempt: AttemptHistory, step: Step) -> Iterator[LogLine]:
         source = f"{step.part.upper()} script"
         assert step.part in ("pre", "post", "hold")
-        script = spec_script(self._place[0].specs[self._place[1]], step.part) if self._place else None
+        script = self._place[0].specs[self._place[1]].script(step.part) if self._place else None
         if self._place and script and script.debug_file:
             dag, node = self._place
             file = os.path.join(node_folder(dag, node), script.debug_file)

@@ -17,7 +17,7 @@ from dagman.recovery.replay import replay
 from dagman.views.rereading import Rereader
 
 
-class Past(NamedTuple):
+class ReplayedRun(NamedTuple):
     folder: RunFolder
     run: LastRun
     loader: Rereader
@@ -39,11 +39,11 @@ class Past(NamedTuple):
         return None
 
 
-def read_past(
+def replay_for_view(
     folder: RunFolder,
     on_attempt: Callable[[AttemptHistory], object] | None = None,
     on_fact: Callable[[Fact], object] | None = None,
-) -> Past:
+) -> ReplayedRun:
     """`on_attempt` hears of each attempt as it ends, and last of those that have not."""
     alive = holder_of(folder) is not None
     if not alive:
@@ -78,4 +78,4 @@ def read_past(
         on_attempt(attempt)
     assert engine.root
     now = engine.closed.time if engine.closed else time.time() if alive else latest
-    return Past(folder, run, loader, engine, engine.root, dags, alive, now)
+    return ReplayedRun(folder, run, loader, engine, engine.root, dags, alive, now)

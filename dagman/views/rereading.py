@@ -7,9 +7,7 @@ from functools import cached_property
 
 from dagman.common.problems import DagmanError, InvalidInput, nearest, printable
 from dagman.engine.facts import DagOpened, NodeFact
-from dagman.engine.state.agenda import Agenda
-from dagman.engine.state.dag import DagState
-from dagman.engine.state.jobs import JobTable
+from dagman.engine.state.dag import Agenda, DagState, JobTable
 from dagman.folder.layout import RunFolder, shown
 from dagman.graph.model import Dag, Graph
 from dagman.graph.spec import Kind, NodeSpec
@@ -42,10 +40,10 @@ class Rereader(Loader):
         dag = self._open(self.root(), None, "")
         while (node := dag.graph.index.get(rest := name[len(dag.path) :])) is None:
             outer = rest.partition("/")[0]
-            home = dag.graph.index.get(outer)
-            if home is None or dag.specs[home].kind is not Kind.SUBDAG:
+            outer_node = dag.graph.index.get(outer)
+            if outer_node is None or dag.specs[outer_node].kind is not Kind.SUBDAG:
                 return None
-            dag = self._open(self.inner(dag, home), dag, outer)
+            dag = self._open(self.inner(dag, outer_node), dag, outer)
         return dag, node
 
     def unknown_node(self, name: str) -> DagmanError:

@@ -14,9 +14,7 @@ from dagman.condor import rescue
 from dagman.engine import actions, facts
 from dagman.engine.actions import Action
 from dagman.engine.engine import Engine
-from dagman.engine.state.attempt import ScriptRun, spec_script
-from dagman.engine.state.cluster import Cluster, JobState, Venue
-from dagman.engine.state.dag import DagState
+from dagman.engine.state.dag import BackendQueue, Cluster, DagState, JobState, ScriptRun
 from dagman.engine.state.nodes import READY
 from dagman.folder.layout import RunFolder
 from dagman.graph.analysis import longest_chain
@@ -26,7 +24,6 @@ from dagman.journal.durations import Durations
 from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, Loader
 from dagman.loading.jobs import Describer
-from dagman.recovery.replay import load_into
 from dagman.settings import Options
 
 
@@ -73,7 +70,7 @@ class Simulation:
         self._describer = Describer(loader, "forecast", lambda _: None, run_programs=False)
         self._ids = count(1)
         self._events: list[tuple[float, int, str, Callable[[], object]]] = []
-        self._pools: dict[Venue, _SimulatedPool | None] = {}
+        self._pools: dict[BackendQueue, _SimulatedPool | None] = {}
         self._pool_of: dict[str, _SimulatedPool] = {}  # by tag
         self._costs: dict[int, defaultdict[int, float]] = {}  # by DAG and node, were there no limits
 
@@ -116,13 +113,13 @@ class Simulation:
         )
         starting_over: Sequence[str] = ()
         if done is None:
-            found = rescue.inherit(dag, loaded.settings, options)
+            found = rescue.starting_point(dag, loaded.settings, options)
             done, starting_over = found.done, found.starting_over
         place = (parent.id if parent else 0, node)
         opened = facts.DagOpened(
             self.now, next(self._ids), dag.files, dag.folder, 0, *place, done=done, forced=options.force
         )
-        load_into(self.engine, self._loader, opened, loaded)
+        self._loader.load_into(self.engine, opened, loaded)
         self.engine.apply(opened)
         state = self.engine.dags[opened.dag]
         state.reset_nodes.update(dag.graph.index[name] for name in starting_over)
@@ -164,30 +161,30 @@ class Simulation:
             self.problems.setdefault(error.problems[0].message, error.problems[0])
         cluster = self.engine.apply(facts.Submitted(self.now, dag.id, name, number, len(jobs)))
         assert isinstance(cluster, Cluster)
-        self.engine.describe(cluster, jobs, self._backends.venue(jobs[0], dag.specs[node].category))
+        self.engine.describe(cluster, jobs, self._backends.queue_for(jobs[0], dag.specs[node].category))
 
     def _run_script(self, run: ScriptRun, tag: str) -> None:
         dag, spec = run.dag, run.dag.specs[run.node]
         timing = self._durations.of(dag.path + dag.graph.names[run.node])
         seconds = timing.pre if run.kind == "pre" else timing.post
         self._costs[dag.id][run.node] += seconds
-        script = spec_script(spec, run.kind)
+        script = spec.script(run.kind)
         code = (spec.pre_skip or 1) if script and script.defer_status == 0 else 0
         self._after(seconds, tag, partial(self._end, Ended(self.now + seconds, tag, code)))
 
     # The backends
 
     def _launch(self, job: JobState, tag: str) -> None:
-        venue, asked = job.cluster.venue, job.description.resources
-        assert venue
-        if venue not in self._pools:
+        queue, asked = job.cluster.queue, job.description.resources
+        assert queue
+        if queue not in self._pools:
             takes_slot = job.description.universe not in ("local", "scheduler", "data")
-            size = self._backends.get(venue.backend).capacity() if takes_slot else None
-            self._pools[venue] = _SimulatedPool(venue.backend, size) if size else None
-            self.unbounded.update([venue.backend] if takes_slot and not size else [])
-        pool = self._pools[venue]
+            size = self._backends.get(queue.backend).capacity() if takes_slot else None
+            self._pools[queue] = _SimulatedPool(queue.backend, size) if size else None
+            self.unbounded.update([queue.backend] if takes_slot and not size else [])
+        pool = self._pools[queue]
         if pool is None:
-            self._after(self._durations.latency.get(venue.backend, 0), tag, partial(self._start, tag))
+            self._after(self._durations.latency.get(queue.backend, 0), tag, partial(self._start, tag))
             return
         is_service = job.cluster.node in job.cluster.dag.services
         need = need_of("vanilla", asked.cpus, asked.memory_mib, 0, is_service)  # no capacity names its GPUs

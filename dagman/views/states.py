@@ -1,10 +1,10 @@
 """Each node's state in the latest run of a DAG, for drawing."""
 
-from dagman.engine.status import standing
+from dagman.engine.status import status_of
 from dagman.folder.layout import RunFolder
 from dagman.graph.model import Dag
 from dagman.journal.file import survey
-from dagman.views.replayed import read_past
+from dagman.views.replayed import replay_for_view
 
 
 def node_states(dag: Dag) -> list[str] | None:
@@ -12,6 +12,6 @@ def node_states(dag: Dag) -> list[str] | None:
     folder = RunFolder(dag.files[0])
     if survey(folder.journal).last_run is None:
         return None
-    root = read_past(folder).root
+    root = replay_for_view(folder).root
     nodes = map(root.graph.index.get, dag.graph.names)
-    return ["waiting" if node is None else standing(root, node).word for node in nodes]
+    return ["waiting" if node is None else status_of(root, node).state for node in nodes]

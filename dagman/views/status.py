@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from dagman.common.problems import DagmanError, printable
 from dagman.common.units import plural, spell_duration, spell_size
-from dagman.engine.status import Word
+from dagman.engine.status import StateName
 from dagman.engine.time_left import is_overdue
 from dagman.folder.layout import RunFolder, shown, typed
 from dagman.folder.lock import holder_of
@@ -25,17 +25,9 @@ from dagman.journal.summary import (
 from dagman.views.unconfirmed import unconfirmed_lines
 from dagman.views.words import node_word
 
-_COUNT_ORDER: tuple[Word, ...] = (
-    "running",
-    "stopping",
-    "queued",
-    "ready",
-    "retrying",
-    "held",
-    "waiting",
-    "failed",
-    "blocked",
-)
+_COUNT_ORDER: tuple[StateName, ...] = (
+    "running", "stopping", "queued", "ready", "retrying", "held", "waiting", "failed", "blocked"
+)  # fmt: skip
 _TROUBLES = ("failed", "stopping", "held", "retrying")
 _STDERR_LINES = 10
 _MOST_ROWS = 5
@@ -72,9 +64,9 @@ def read_fresh_status(folder: RunFolder) -> RunSummary:
 
 
 def _folded(folder: RunFolder) -> RunSummary:
-    from dagman.views.replayed import read_past
+    from dagman.views.replayed import replay_for_view
 
-    return read_past(folder).summary()
+    return replay_for_view(folder).summary()
 
 
 def _seconds_left(summary: RunSummary) -> float | None:

@@ -10,7 +10,7 @@ from dagman.journal.summary import Unconfirmed
 _MOST_ROWS = 20
 _QUIET_SECONDS = 3.0  # a confirmation that takes no longer is not worth a word
 _REPEAT_SECONDS = 60.0
-_PATIENCE_SECONDS = 60.0  # Slurm gives a job 30 to end by itself
+_TIMEOUT_SECONDS = 60.0  # Slurm gives a job 30 to end by itself
 
 
 def unconfirmed_lines(jobs: Sequence[Unconfirmed]) -> Iterator[str]:
@@ -40,10 +40,11 @@ class ConfirmationWatch:
             self._told = None
             return []
         reasons = frozenset(job["reason"] for job in jobs)
-        if self._told and self._told[0] == reasons:
-            is_due = self._changed_at > self._told[1] and now >= self._told[1] + _REPEAT_SECONDS
+        told_reasons, told_at = self._told or (None, 0)
+        if reasons == told_reasons:
+            is_due = self._changed_at > told_at and now >= told_at + _REPEAT_SECONDS
         else:
-            is_due = now >= max(self._changed_at, self._told[1] if self._told else 0) + _QUIET_SECONDS
+            is_due = now >= max(self._changed_at, told_at) + _QUIET_SECONDS
         if is_due:
             self._told = reasons, now
         return list(unconfirmed_lines(jobs)) if is_due else []
@@ -51,4 +52,4 @@ class ConfirmationWatch:
     @property
     def is_stuck(self) -> bool:
         """Whether none has stopped for long, and their backends say why. A job's own grace period has no reason."""
-        return self._all_have_reasons and time.monotonic() >= self._changed_at + _PATIENCE_SECONDS
+        return self._all_have_reasons and time.monotonic() >= self._changed_at + _TIMEOUT_SECONDS

@@ -19,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dagman.engine.dispatch import MAX_LOSSES
+from dagman.engine.state.dag import MAX_LOSSES
 from tests.campaign.workflow import FLAGS, ledger_of, limits_passed, results_in, starts_in, write_workflow
 from tests.waiting import processes_in, until
 

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dagman.engine.dispatch import MAX_LOSSES
+from dagman.engine.state.dag import MAX_LOSSES
 from tests.campaign.disk import Disk, write_back
 from tests.campaign.workflow import FLAGS, ledger_of, results_in, starts_in, write_workflow
 from tests.waiting import until

@@ -3,8 +3,8 @@
 from dagman.backend import Ended, Interrupted, Started
 from dagman.engine import actions, facts
 from dagman.engine.engine import Engine
-from dagman.engine.state.cluster import Venue
-from dagman.engine.status import standing
+from dagman.engine.state.dag import BackendQueue
+from dagman.engine.status import status_of
 from dagman.graph.spec import Kind
 from dagman.job import Job
 from dagman.journal.records import decode, encode
@@ -26,7 +26,7 @@ class Simulation:
         self.last_id = 0
         self.queued, self.running, self.cancelled = [], [], set()
         self.before_action = lambda action: None
-        self.engine, self.venue = Engine(), Venue("fake", queue_length)
+        self.engine, self.queue = Engine(), BackendQueue("fake", queue_length)
         self.open(self.dag)
 
     @property
@@ -55,7 +55,7 @@ class Simulation:
         return engine
 
     def crash(self):
-        self.engine, self.venue = self.replayed(), Venue("fake", self.queue_length)
+        self.engine, self.queue = self.replayed(), BackendQueue("fake", self.queue_length)
 
     def step(self):
         """Carry out one action. False if there is none."""
@@ -73,9 +73,9 @@ class Simulation:
                 fact = facts.Submitted(
                     self.now, dag.id, dag.graph.names[node], self.last_id, len(jobs), policy
                 )
-                self.engine.describe(self.record(fact), jobs, self.venue)
+                self.engine.describe(self.record(fact), jobs, self.queue)
             case actions.Describe(cluster):
-                self.engine.describe(cluster, self.jobs_of(cluster.dag, cluster.node), self.venue)
+                self.engine.describe(cluster, self.jobs_of(cluster.dag, cluster.node), self.queue)
             case actions.Cancel(_, tag):
                 self.cancelled.add(tag)
             case actions.Withdraw(_, tag):
@@ -135,7 +135,7 @@ class Simulation:
 
     def words(self):
         self.settle()
-        return {name: standing(self.root, node).word for node, name in enumerate(self.root.graph.names)}
+        return {name: status_of(self.root, node).state for node, name in enumerate(self.root.graph.names)}
 
 
 def state_of(engine):
@@ -150,9 +150,9 @@ def state_of(engine):
             node: (each.code, each.script_tag, each.called_off) for node, each in dag.attempts.items()
         }
         throttles = {name: (each.limit, each.used, each.waiting) for name, each in dag.throttles.items()}
-        queued = {node for node, ticket in enumerate(dag.tickets) if ticket is not None} | {
+        queued = {node for node, ticket in enumerate(dag.queue_keys) if ticket is not None} | {
             *dag.delayed,
-            *dag.set_aside,
+            *dag.held_back,
         }
         nodes = (
             bytes(dag.nodes.states),

@@ -7,8 +7,8 @@ import pytest
 
 from dagman.backend import Ended, Interrupted
 from dagman.engine import actions, facts
-from dagman.engine.stall import way_out
-from dagman.engine.state.cluster import HELD, IDLE
+from dagman.engine.stall import facts_to_end_stall
+from dagman.engine.state.dag import HELD, IDLE
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, POST, PRE, READY, SUBMITTED, WAITING
 from dagman.graph.spec import Kind
 from dagman.job import Job, Policy
@@ -88,7 +88,7 @@ class World:
         out = simulation.queued + simulation.running
         if not out or chance.random() < 0.1:
             simulation.now += 1
-            for fact in way_out(simulation.engine, simulation.now):
+            for fact in facts_to_end_stall(simulation.engine, simulation.now):
                 simulation.record(fact)
             return
         tag = chance.choice(out)
@@ -191,7 +191,7 @@ class World:
             assert dag.nodes.counts == [dag.nodes.states[: dag.nodes.size].count(state) for state in range(8)]
             assert not self.startable(dag) or simulation.now < dag.next_start
             for state, kind in ((PRE, "pre"), (POST, "post")):
-                waiting = [node for node in dag.nodes.having(state) if dag.tickets[node] is not None]
+                waiting = [node for node in dag.nodes.having(state) if dag.queue_keys[node] is not None]
                 limit = getattr(dag.settings, f"max_{kind}")
                 assert (
                     not waiting or 0 < limit <= dag.scripts_running[kind] or (engine.paused and kind == "pre")

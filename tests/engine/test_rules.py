@@ -4,8 +4,9 @@ import pytest
 
 from dagman.backend import MEMORY_SUBCODE, Ended, HeldThere, HoldCode, Interrupted, Refused, Stopped
 from dagman.engine import facts
-from dagman.engine.dispatch import MAX_LOSSES, launch_of
-from dagman.engine.stall import way_out
+from dagman.engine.dispatch import launch_of
+from dagman.engine.stall import facts_to_end_stall
+from dagman.engine.state.dag import MAX_LOSSES
 from dagman.job import Job, Policy, Resources
 from dagman.settings import Settings
 from tests.engine.simulation import Simulation
@@ -25,7 +26,7 @@ def stop(simulation, name, code=HoldCode.CANNOT_START, subcode=0):
 
 
 def give_up(simulation):
-    decided = way_out(simulation.engine, simulation.now)
+    decided = facts_to_end_stall(simulation.engine, simulation.now)
     for fact in decided:
         simulation.record(fact)
     simulation.settle()
@@ -198,7 +199,7 @@ def test_a_held_job_whose_removal_is_under_way_is_not_given_up(tmp_path):
     simulation.record(HeldThere(simulation.now, tag, 13, "no input"))
     simulation.settle()
     assert simulation.cancelled == {tag}
-    assert way_out(simulation.engine, simulation.now) == []
+    assert facts_to_end_stall(simulation.engine, simulation.now) == []
 
 
 def test_rerun_discards_a_descendant_that_finishes_on_old_input(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from dagman.backend import Ended, HeldThere, HoldCode, Refused, Waiting
 from dagman.engine import facts
 from dagman.engine.stall import left_waiting_for_room
-from dagman.engine.status import standing
+from dagman.engine.status import status_of
 from dagman.engine.time_left import is_predictable
 from dagman.journal.attempts import attempts_in
 from dagman.journal.summary import summarize
@@ -55,10 +55,10 @@ def test_a_node_that_waited_for_room_counts_again_once_it_has_it(tmp_path):
 @pytest.mark.parametrize("applies_policy", [False, True])
 def test_a_job_is_held_only_once_its_backend_says_so(tmp_path, applies_policy):
     simulation = Simulation(tmp_path, "JOB a j\n")
-    simulation.venue.applies_policy = applies_policy
+    simulation.queue.applies_policy = applies_policy
     tag = running(simulation, "a")
     simulation.record(facts.NodesHeld(simulation.now, 1, ["a"]))
-    assert standing(simulation.root, 0).word == "stopping"
+    assert status_of(simulation.root, 0).state == "stopping"
     while simulation.root.jobs.live[tag].hold is None:
         simulation.step()
     simulation.record(Waiting(simulation.now, tag, "no answer", "77"))

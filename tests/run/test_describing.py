@@ -9,7 +9,6 @@ from dagman.engine.facts import DagOpened
 from dagman.folder.ids import ClusterIds
 from dagman.loading.dags import Loader
 from dagman.loading.jobs import Describer
-from dagman.recovery.replay import load_into
 from dagman.settings import Options
 
 
@@ -17,7 +16,7 @@ def opened(project, lines):
     project.write("d.dag", f"JOB A {{\nexecutable = /bin/true\n{lines}\n}}\n")
     loader, engine = Loader(Options(("d.dag",)), str(project.folder)), Engine()
     loaded = loader.root()
-    load_into(engine, loader, DagOpened(0, 1, loaded.dag.files, loaded.dag.folder, 1), loaded)
+    loader.load_into(engine, DagOpened(0, 1, loaded.dag.files, loaded.dag.folder, 1), loaded)
     return Describer(loader, "run", print), engine.dags[1]
 
 

@@ -100,9 +100,9 @@ def test_a_file_from_another_host_is_looked_for_afresh_and_awaited_for_a_while(t
     dag = Simulation(tmp_path, "JOB A j\nJOB B late.sub\nPARENT A CHILD B").root
     files = LateFiles()
     assert not files.is_awaited(dag, 1, 100), "no job has run elsewhere"
-    files.heard_from_afar(100)
+    files.remote_backend_reported(100)
     assert files.is_awaited(dag, 1, 101)
-    files.heard_from_afar(105)
+    files.remote_backend_reported(105)
     assert not files.is_awaited(dag, 1, 100 + late_files.PATIENCE_SECONDS)
     # As on NFS, the file appears once its folder is listed.
     monkeypatch.setattr(os, "listdir", lambda folder: (tmp_path / "late.sub").touch())

@@ -23,7 +23,7 @@ def test_one_user_counts_on_across_folders(tmp_path):
 
 
 @pytest.mark.parametrize("homes", [["one", "two", "one", "two"], [os.devnull] * 4])
-def test_runs_in_one_folder_count_on_with_other_homes_or_none(tmp_path, monkeypatch, homes):
+def test_runs_in_one_folder_count_on_with_other_outer_nodes_or_none(tmp_path, monkeypatch, homes):
     taken = []
     for home, name in zip(homes, ["a.dag", "a.dag", "b.dag", "c.dag"], strict=True):
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / home))

@@ -8,7 +8,7 @@ from dagman.folder.layout import RunFolder
 from dagman.journal.file import read_facts, survey
 from dagman.journal.records import encode
 from dagman.recovery.replay import loader_for, replay
-from dagman.run.manager import Doorbell
+from dagman.run.manager import StopRequests
 from dagman.run.submit import run_dag
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
@@ -62,7 +62,7 @@ def test_after_a_cut_in_any_record_the_run_does_just_what_is_left(project, finis
     for count, torn in enumerate(finished):
         project.journal.write_bytes(b"".join(finished[:count]) + torn[:30])
         (project.folder / "ledger").write_text("")
-        summary = run_dag(Options(("d.dag",)), str(project.folder), Watcher(), Doorbell())
+        summary = run_dag(Options(("d.dag",)), str(project.folder), Watcher(), StopRequests())
         assert summary["exit_code"] == 0
         assert project.ran == dict.fromkeys({"A", "post", "X", "B"} - steps_that_ended(finished[:count]), 1)
 

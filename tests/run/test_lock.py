@@ -148,7 +148,7 @@ def test_a_command_left_for_an_earlier_manager_is_not_obeyed(project):
 
 
 def test_a_sender_does_not_wait_for_ever_for_a_manager_that_took_its_command(folder, monkeypatch):
-    monkeypatch.setattr(inbox, "_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(inbox, "_TIMEOUT_SECONDS", 1)
     held, box = Lock(folder), inbox.Inbox(folder)
     threading.Thread(target=until, args=[lambda: list(box.take())], daemon=True).start()
     with pytest.raises(DagmanError, match="does not answer"):

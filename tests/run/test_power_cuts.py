@@ -14,10 +14,10 @@ from dagman.folder.layout import RunFolder
 from dagman.job import Job
 from dagman.journal.file import JournalWriter, read_facts
 from dagman.journal.records import VERSION, encode
-from dagman.loading.backends import Outbox
 from dagman.recovery.power_cut import drop_unsynced_results
 from dagman.run import syncing
-from dagman.run.manager import Doorbell
+from dagman.run.manager import StopRequests
+from dagman.run.outboxes import Outbox
 from dagman.run.submit import run_dag
 from dagman.run.syncing import FileSyncer
 from dagman.run.watcher import Watcher
@@ -110,7 +110,7 @@ def test_the_child_of_a_long_job_waits_for_its_files(project, monkeypatch):
         "JOB A {\nshell = true\n}\nJOB B {\nshell = rm synced\n}\nJOB C {\nshell = rm synced\n}\n"
         "PARENT A CHILD B\nPARENT B CHILD C\n",
     )
-    assert run_dag(Options(("d.dag",)), str(project.folder), Watcher(), Doorbell())["exit_code"] == 0
+    assert run_dag(Options(("d.dag",)), str(project.folder), Watcher(), StopRequests())["exit_code"] == 0
 
 
 def test_killed_processes_are_no_power_cut(halfway):

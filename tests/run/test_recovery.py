@@ -8,7 +8,7 @@ import sys
 import time
 
 from dagman._backends.worker.system.processes import identity
-from dagman.engine.dispatch import MAX_LOSSES
+from dagman.engine.state.dag import MAX_LOSSES
 from tests.run.project import Project
 from tests.waiting import until
 
@@ -61,7 +61,7 @@ def test_death_between_the_journal_and_the_backend_runs_the_job_once(project):
     project.dag("A")
     project.open("A")
     dying = (
-        "import os, sys; from dagman.loading.backends import Outbox; from dagman.cli.main import main;"
+        "import os, sys; from dagman.run.outboxes import Outbox; from dagman.cli.main import main;"
         "Outbox.send = lambda self: self.launches and os._exit(9); sys.argv[1:] = ['submit', 'd.dag']; main()"
     )
     assert subprocess.run([sys.executable, "-c", dying], cwd=project.folder).returncode == 9

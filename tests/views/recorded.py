@@ -9,7 +9,7 @@ from dagman.backend import Ended, Interrupted, Started
 from dagman.engine import facts
 from dagman.folder.layout import RunFolder
 from dagman.journal.records import VERSION, encode
-from dagman.recovery.replay import copy_dag
+from dagman.recovery.dag_copy import copy_dag
 from dagman.settings import Settings
 from tests.engine.simulation import Simulation
 

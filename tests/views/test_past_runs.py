@@ -9,6 +9,7 @@ from dagman.journal import file as journal
 from dagman.journal import past_runs
 from dagman.journal.attempts import attempts_in
 from dagman.journal.durations import Durations
+from dagman.journal.past_runs import all_durations
 from dagman.views.why.attempts import record_of
 from tests.views.recorded import Fate, record_run
 
@@ -32,7 +33,7 @@ def assert_agrees_with_the_journal(project, folder):
     for node in ("every", "old", "never"):
         expected = [record_of(each) for each in attempts if each.node == node]
         assert project.data("why", node)["attempts"] == json.loads(json.dumps(expected))
-    assert Durations.of_dag(folder).seen == Durations(attempts).seen
+    assert all_durations(folder).seen == Durations(attempts).seen
 
 
 def test_views_read_no_earlier_run_once_it_is_indexed(project, folder, monkeypatch):

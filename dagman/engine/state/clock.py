@@ -2,9 +2,8 @@
 
 from functools import partial
 
-from dagman.engine.state.agenda import Agenda
-from dagman.engine.state.dag import DagState
-from dagman.engine.state.jobs import JobTable
+from dagman.engine.state import moves
+from dagman.engine.state.dag import Agenda, DagState, JobTable
 
 
 def shift_dag(dag: DagState, seconds: float) -> None:
@@ -13,7 +12,7 @@ def shift_dag(dag: DagState, seconds: float) -> None:
     dag.next_start = dag.next_start and dag.next_start + seconds
     dag.scripts.update({tag: run._replace(began=run.began + seconds) for tag, run in dag.scripts.items()})
     for node, due in list(dag.delayed.items()):
-        dag.delay(node, due + seconds)
+        moves.delay(dag, node, due + seconds)
     dag.agenda.dags[dag] = None
 
 

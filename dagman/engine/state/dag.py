@@ -1,43 +1,281 @@
-"""The state of one DAG or sub-DAG, and how facts move its nodes through PRE, job and POST.
+"""What the engine remembers of a DAG: its nodes, their attempts and their jobs, which all point at each other.
 
-Nothing is decided here. A node that needs a decision is put in a queue, and `planner` takes it from there.
-Facts about scripts are in `scripts`, those about the whole DAG in `phases`, and the user's in `steering`.
+Facts change it through `moves` (nodes), `jobs`, `scripts`, `phases` (the whole DAG) and `steering` (commands).
 """
 
+import itertools
 import math
 from array import array
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from heapq import heappop, heappush
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
-from dagman.backend import JOB_REMOVED
-from dagman.engine.actions import Cancel
+from dagman.backend import Ended, HeldThere, Launch, Progress, Stopped
 from dagman.engine.facts import (
-    DagClosed,
     DagOpened,
     DagStopping,
-    NodeDone,
+    JobHeld,
+    JobRemoved,
     NodeFailed,
-    NodeRetried,
     ScriptKind,
     StopKind,
-    SubmitFailed,
     Submitted,
 )
-from dagman.engine.state.agenda import Agenda
-from dagman.engine.state.attempt import Attempt, Parts, ScriptRun, failure_of
-from dagman.engine.state.cluster import NOT_SUBMITTED, Cluster
-from dagman.engine.state.jobs import JobTable
-from dagman.engine.state.nodes import ACTIVE, DONE, FAILED, POST, PRE, READY, SUBMITTED, WAITING, NodeTable
-from dagman.engine.state.ready import ReadyQueue, Throttle, make_ticket, rank_of
+from dagman.engine.state.nodes import DONE, FAILED, SUBMITTED, NodeTable
+from dagman.engine.state.ready import ReadyQueue, Throttle
 from dagman.graph.model import Dag
 from dagman.graph.spec import Kind, NodeSpec, Role
+from dagman.job import Job
 from dagman.settings import Settings
 
 SEVERITY: dict[StopKind, int] = {"drained": 1, "halted": 1, "aborted": 2, "removed": 2, "killed": 3}
 _STATUS_CODES: dict[StopKind, int] = {"aborted": 3, "drained": 4, "removed": 4, "killed": 4, "halted": 6}
 _NODE_FAILED_STATUS = 2
+
+
+# HTCondor's values of JobStatus.
+IDLE, RUNNING, REMOVED, COMPLETED, HELD = range(1, 6)
+
+# DAGMan's values of $RETURN for what has no exit code.
+NOT_SUBMITTED = -1001
+JOB_SKIPPED = -1004
+
+HELD_BY_USER = "held by dag hold"
+MAX_LOSSES = 5  # of one job or script, before it is held or fails
+
+
+class BackendQueue:
+    """A backend as the engine sees it: the jobs that wait to be handed over, best first."""
+
+    __slots__ = ("applies_policy", "backend", "heap", "queue_length", "waiting")
+
+    def __init__(self, backend: str, queue_length: int, applies_policy: bool = False) -> None:
+        self.backend = backend
+        self.queue_length = queue_length
+        self.applies_policy = applies_policy
+        self.heap: list[tuple[tuple[int, int], int, int, JobState]] = []
+        self.waiting = 0  # handed over, and not yet running
+
+
+class Cluster:
+    """The jobs of one attempt of a node."""
+
+    __slots__ = (
+        "begun", "dag", "dag_status", "descriptions", "failed_count", "failures", "first_failure", "holds", "jobs",
+        "node", "queue", "rank", "ready_at", "removal_reason", "submitted", "unfinished", "unreadable",
+    )  # fmt: skip
+
+    def __init__(self, dag: "DagState", node: int, submitted: Submitted, rank: int) -> None:
+        self.dag = dag
+        self.node = node
+        self.submitted = submitted
+        self.rank = rank
+        self.ready_at = submitted.time
+        # $(DAG_STATUS) and $(FAILED_COUNT) as they were when it was submitted
+        self.dag_status = dag.status_code
+        self.failed_count = dag.count(FAILED) if dag.failures else 0
+        self.jobs = [JobState(self, process, submitted.time) for process in range(submitted.jobs)]
+        self.unfinished = submitted.jobs
+        self.failures = self.holds = 0
+        self.first_failure: JobState | None = None
+        self.begun = False
+        self.removal_reason = ""  # set once its unfinished jobs are to be removed
+        # What the submit file says is not journalled: it is read again after a restart or an edit.
+        self.descriptions: Sequence[Job] | None = None
+        self.queue: BackendQueue | None = None
+        self.unreadable = ""
+
+    @property
+    def failed(self) -> bool:
+        tolerance = self.dag.specs[self.node].tolerance
+        if tolerance is None:
+            return self.failures > self.dag.settings.failure_tolerance
+        return self.failures > (
+            len(self.jobs) * tolerance.amount // 100 if tolerance.percent else tolerance.amount
+        )
+
+
+class JobState:
+    """One job through all its launches. Rarely used fields are class defaults, which cost a new job nothing."""
+
+    status = IDLE
+    tag: str | None = None  # of its live launch
+    backend = ""
+    host = ""
+    backend_id = ""
+    launches = starts = completions = holds = losses = 0
+    first_started = started = 0.0
+    ended: Ended | None = None  # its latest exit
+    outcome: Ended | Stopped | None = None  # the end of a launch, until it is decided what follows
+    code = 0
+    hold: JobHeld | HeldThere | None = None  # the latest
+    hold_codes: Mapping[int, int] = MappingProxyType({})  # how often it was held for each
+    hold_stderr = ""
+    removal: JobRemoved | None = None
+    refusal = ""
+    waiting_reason = ""
+    progress: Progress | None = None
+    peak_memory_kib = 0
+    memory_mib = 0  # replaces its request, after a memory kill
+    outdated = False  # its description was edited after its live launch was made
+
+    # Actions that it still needs. Each flag is cleared when its action is handed out.
+    cancel_owed = withdraw_owed = release_owed = False
+
+    # The dispatcher's own notes, which a replay does not bring back.
+    queued = False
+    counted_in: BackendQueue | None = None
+    check_at = 0.0
+    start_at: float | None = None
+    static_ad: Any = None
+
+    def __init__(self, cluster: Cluster, process: int, time: float) -> None:
+        self.cluster = cluster
+        self.process = process
+        self.entered = time  # its present status
+
+    @property
+    def finished(self) -> bool:
+        return self.status in (REMOVED, COMPLETED)
+
+    @property
+    def description(self) -> Job:
+        assert self.cluster.descriptions is not None
+        job = self.cluster.descriptions[self.process]
+        if self.memory_mib > job.resources.memory_mib:
+            attributes = {
+                name: text for name, text in job.attributes.items() if name.lower() != "requestmemory"
+            }
+            return replace(
+                job, resources=job.resources._replace(memory_mib=self.memory_mib), attributes=attributes
+            )
+        return job
+
+    def as_launch(self, tag: str, job: Job) -> Launch:
+        cluster = self.cluster
+        dag, submitted = cluster.dag, cluster.submitted
+        return Launch(
+            tag,
+            job,
+            submitted.node,
+            dag.specs[cluster.node].category,
+            submitted.cluster,
+            self.process,
+            (-job.priority, cluster.rank),
+            dag.id,
+            submitted.time,
+            ready_at=self.entered if self.starts or self.losses or self.holds else cluster.ready_at,
+        )
+
+
+class JobTable:
+    """Every unfinished job of a run."""
+
+    def __init__(self, agenda: "Agenda") -> None:
+        self.agenda = agenda
+        self.clusters: dict[int, Cluster] = {}
+        self.live: dict[str, JobState] = {}  # by tag
+        self.stuck: dict[JobState, None] = {}  # held or refused
+        self.awaiting_room: dict[JobState, None] = {}
+        # Told to stop, and not yet known to have: by job, when it was told.
+        self.unconfirmed: dict[JobState, float] = {}
+
+    def add(self, cluster: Cluster) -> None:
+        self.clusters[cluster.submitted.cluster] = cluster
+        cluster.dag.count_idle(cluster, len(cluster.jobs))
+        self.review(cluster)
+
+    def find(self, cluster: int, process: int) -> JobState | None:
+        found = self.clusters.get(cluster)
+        return found.jobs[process] if found and not found.jobs[process].finished else None
+
+    def review(self, cluster: Cluster) -> None:
+        for job in cluster.jobs:
+            if not job.finished:
+                self.agenda.jobs[job] = None
+
+    def remove_all(self, cluster: Cluster, reason: str) -> None:
+        if not cluster.removal_reason:
+            cluster.removal_reason = reason
+            self.review(cluster)
+
+    def recall(self, job: JobState) -> None:
+        """Get it back from its backend, unless it has begun."""
+        job.withdraw_owed = job.tag is not None and job.status == IDLE
+        self.agenda.jobs[job] = None
+
+
+class ScriptRun(NamedTuple):
+    dag: "DagState"
+    node: int
+    kind: ScriptKind
+    began: float
+
+
+class ExitCodes(NamedTuple):
+    """How each part of an attempt ended. A PRE script that did not run has -1, as in DAGMan's macros."""
+
+    pre: int
+    job: int
+    post: int | None
+    job_id: str
+
+
+class Attempt:
+    """One try of a node. Its `code` is that of the last part that ran: PRE script, jobs or POST script."""
+
+    code = 0
+    reason = ""
+    stderr = ""
+    error_file = ""
+    pre_code = -1
+    job_code = 0
+    post_code: int | None = None
+    cluster: Cluster | None = None
+    inner_id = 0  # of the sub-DAG that it runs
+    script_tag: str | None = None
+    script_losses = 0
+    number = 0  # set only where the count of retries does not tell it
+    given_up = False
+    called_off = False  # told to end: a success still counts, a failure leaves the node waiting
+    discarded = False  # told to end, and even a success leaves the node waiting
+
+    @property
+    def exit_codes(self) -> ExitCodes:
+        job = self.cluster and self.cluster.first_failure
+        job_id = f"{job.cluster.submitted.cluster}.{job.process}" if job else f"{self.inner_id}.0"
+        return ExitCodes(self.pre_code, self.job_code, self.post_code, job_id)
+
+    def end_part(self, code: int, reason: str = "", stderr: str = "", error_file: str = "") -> None:
+        if code and self.code:
+            # A POST script that fails after its job did must not hide why the job failed.
+            self.reason = f"{self.reason}; then {reason}"
+            self.stderr = self.stderr or stderr
+        else:
+            self.reason, self.stderr, self.error_file = reason, stderr, error_file
+        self.code = code
+
+
+class Agenda:
+    """What the engine must look at next. A replay may leave stale entries, so each is checked at its turn."""
+
+    def __init__(self) -> None:
+        self.dags: OrderedDict[DagState, None] = OrderedDict()
+        self.jobs: OrderedDict[JobState, None] = OrderedDict()
+        self.script_cancels: dict[str, None] = {}  # by tag
+        self.timers: list[tuple[float, int, Callable[[], object]]] = []
+        self.arrivals = itertools.count(1)  # orders the nodes of all DAGs by when they got ready
+        self._timer_numbers = itertools.count()
+
+    def at(self, due: float, wake: Callable[[], object]) -> None:
+        heappush(self.timers, (due, next(self._timer_numbers), wake))
+
+    def fire_timers(self, now: float) -> None:
+        while self.timers and self.timers[0][0] <= now:
+            heappop(self.timers)[2]()
 
 
 class DagState:
@@ -58,7 +296,7 @@ class DagState:
         self.settings = settings
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
-        # What its nodes' names follow, for people.
+        # "OUTER/" for a sub-DAG: the start of its nodes' full names.
         self.path: str = f"{parent.path}{opened.node}/" if parent else ""
         self.specs: Sequence[NodeSpec] = graph.specs
         self.jobs = jobs
@@ -76,7 +314,7 @@ class DagState:
         self.ready_at = array("d", [math.inf]) * len(graph.names)
         self.retries_used: dict[int, int] = {}
         self.failures: dict[int, NodeFailed] = {}
-        self.failed_parts: dict[int, Parts] = {}
+        self.failure_codes: dict[int, ExitCodes] = {}
         self.cut_short: set[int] = set()  # by a stop; they are waiting again
         self.inner_failures: dict[int, list[tuple[str, NodeFailed]]] = {}  # of sub-DAGs that have closed
         self.inners: dict[int, DagState] = {}
@@ -96,13 +334,13 @@ class DagState:
         self.steered_categories: set[str] = set()
 
         # A node in PRE, READY or POST that has nothing running is in one of these.
-        self.tickets: list[int | None] = []
-        self.ready_jobs = ReadyQueue(self.tickets, throttle_of)
-        self.ready_others = ReadyQueue(self.tickets, throttle_of)  # these are not held back by idle jobs
-        self.ready_pre = ReadyQueue(self.tickets)
-        self.ready_post = ReadyQueue(self.tickets)
+        self.queue_keys: list[int | None] = []
+        self.ready_jobs = ReadyQueue(self.queue_keys, throttle_of)
+        self.ready_others = ReadyQueue(self.queue_keys, throttle_of)  # these are not held back by idle jobs
+        self.ready_pre = ReadyQueue(self.queue_keys)
+        self.ready_post = ReadyQueue(self.queue_keys)
         self.delayed: dict[int, float] = {}
-        self.set_aside: set[int] = set()  # held by the user
+        self.held_back: set[int] = set()  # would be in a queue, but for `dag hold`
         self.verdicts_owed: OrderedDict[int, None] = OrderedDict()
         self.hold_scripts_owed: deque[int] = deque()
         self.done_at_start = 0
@@ -137,9 +375,10 @@ class DagState:
         return _NODE_FAILED_STATUS if self.failures else 0
 
     def stops(self, node: int) -> bool:
+        """Whether a stop is under way that applies to this node. Only a kill applies to the FINAL node."""
         return self.stop is not None and (node != self.final or self.stop.how == "killed")
 
-    def unless_done(self, name: str) -> int | None:
+    def unfinished_node(self, name: str) -> int | None:
         """The node of a fact that begins a part, unless an edit of the DAG took it out or marked it DONE."""
         node = self.graph.index.get(name)
         return None if node is None or self.nodes.states[node] == DONE else node
@@ -157,70 +396,7 @@ class DagState:
     def priority(self, node: int) -> int:
         return self.settings.priority + self.specs[node].priority
 
-    # Facts about a node
-
-    def submitted(self, node: int, fact: Submitted) -> Cluster:
-        rank = rank_of(self.tickets[node] or 0)
-        cluster = self.begin_part(node, SUBMITTED).cluster = Cluster(self, node, fact, rank)
-        if not self.specs[node].pre:  # whose files come before the job, like a parent's
-            cluster.ready_at = min(self.ready_at[node], fact.time)
-        self.ready_at[node] = math.inf
-        self._count_start(fact.time)
-        self.jobs_submitted += fact.jobs
-        if fact.jobs:
-            self.jobs.add(cluster)
-        else:
-            self.jobs_ended(cluster)
-        return cluster
-
-    def submit_failed(self, node: int, fact: SubmitFailed) -> None:
-        attempt = self.begin_part(node, SUBMITTED)
-        attempt.number = self.retries_used.get(node, 0) + 1
-        if not fact.bad_dag:
-            # As under DAGMan there is no retry, and $RETRY says so.
-            self.retries_used[node] = self.specs[node].retries
-        attempt.end_part(1 if fact.bad_dag else NOT_SUBMITTED, fact.reason)
-        self._job_part_ended(node, attempt)
-
-    def inner_opened(self, node: int, fact: DagOpened) -> None:
-        self.begin_part(node, SUBMITTED).inner_id = fact.dag
-        self.reset_nodes.discard(node)
-        self.opened_nodes.add(node)
-        self._count_start(fact.time)
-
-    def inner_closed(self, node: int, fact: DagClosed) -> None:
-        attempt = self.attempts.get(node)
-        inner = self.inners.pop(node, None)
-        if attempt is None or attempt.inner_id != fact.dag:
-            return
-        self.inner_failures[node] = list(inner.all_failures()) if inner and fact.code else []
-        attempt.called_off |= bool(fact.code) and self.stops(node)
-        attempt.end_part(fact.code, fact.reason)
-        self._job_part_ended(node, attempt)
-
-    def node_done(self, node: int, fact: NodeDone) -> None:
-        if self.nodes.states[node] != DONE:
-            self._close_attempt(node)
-            self.free(self.nodes.succeed(node), fact.time)
-            if node == self.final:
-                self.call_off_services()
-
-    def node_failed(self, node: int, fact: NodeFailed) -> None:
-        if self.nodes.states[node] not in (DONE, FAILED):
-            self.failed_parts[node] = self.attempts.get(node, Attempt()).parts
-            self._close_attempt(node)
-            self.failures[node] = fact
-            self.free(self.nodes.fail(node), fact.time)
-            if node == self.final:
-                self.call_off_services()
-
-    def node_retried(self, node: int, fact: NodeRetried) -> None:
-        self._close_attempt(node)
-        self.retries_used[node] = self.retries_used.get(node, 0) + 1
-        state = PRE if self.specs[node].pre else READY
-        self.enter(node, state, fact.delay and fact.time + fact.delay, first=self.settings.retry_first)
-
-    # What the job table tells it
+    # Small changes
 
     def count_idle(self, cluster: Cluster, change: int) -> None:
         # A service that cannot start is never given up on, so it must not keep the others from starting.
@@ -238,65 +414,12 @@ class DagState:
             self.hold_scripts_owed.append(node)
             self.agenda.dags[self] = None
 
-    def jobs_ended(self, cluster: Cluster) -> None:
-        self.jobs_failed += cluster.failures
-        attempt = self.attempts.get(cluster.node)
-        if attempt is None or attempt.cluster is not cluster:
-            return
-        if (job := cluster.first_failure) and cluster.failed:
-            attempt.given_up = bool(job.removal and job.removal.give_up)
-            attempt.called_off |= job.code == JOB_REMOVED and self.stops(cluster.node)
-            error_file = cluster.descriptions[job.process].error if cluster.descriptions else None
-            attempt.end_part(job.code, *failure_of(job), error_file or "")
-        self._job_part_ended(cluster.node, attempt)
-
-    # Moves that steering uses too
-
-    def enqueue(self, node: int, first: bool = False) -> None:
-        """Queue it for the part that its state names."""
-        state = self.nodes.states[node]
-        self.agenda.dags[self] = None
-        if node in self.held_nodes and state != POST:
-            self.tickets[node] = None
-            self.set_aside.add(node)
-            return
-        arrival = next(self.agenda.arrivals)
-        if state == READY:
-            spec = self.specs[node]
-            if first or self.settings.order == "depth-first":
-                arrival = -arrival
-            work = self.work_behind[node] if self.work_behind else None
-            ticket = make_ticket(node, spec.priority, arrival, work)
-            queue = self.ready_jobs if spec.kind is Kind.JOB else self.ready_others
-        else:
-            ticket = make_ticket(node, 0, arrival, None)
-            queue = self.ready_pre if state == PRE else self.ready_post
-        self.tickets[node] = ticket
-        queue.push(ticket)
-
-    def call_off(self, node: int, reason: str, *, discard: bool = False) -> None:
-        """End whatever it is doing. It goes back to waiting, unless it turns out to have finished."""
-        attempt = self.attempts.get(node)
-        if attempt is None:
-            self.abandon(node)
-            return
-        attempt.called_off = True
-        attempt.discarded |= discard
-        if attempt.script_tag:
-            self.agenda.script_cancels[attempt.script_tag] = Cancel("local", attempt.script_tag)
-        elif inner := self.inners.get(node):
-            inner.owe_stop("killed" if self.stop and self.stop.how == "killed" else "removed", reason)
-        elif attempt.cluster and attempt.cluster.unfinished:
-            self.jobs.doom(attempt.cluster, reason)
-        elif discard or node not in self.verdicts_owed:
-            self.abandon(node)
-
     def owe_stop(self, how: StopKind, reason: str, code: int = 1) -> None:
         if all(stop is None or SEVERITY[stop.how] < SEVERITY[how] for stop in (self.stop, self.stop_owed)):
             self.stop_owed = DagStopping(0, self.id, how, reason, code)
             self.agenda.dags[self] = None
 
-    def respecify(self, nodes: Iterable[int], **changes: Any) -> None:
+    def change_specs(self, nodes: Iterable[int], **changes: Any) -> None:
         if self.specs is self.graph.specs:
             self.specs = list(self.specs)
         assert isinstance(self.specs, list)
@@ -312,100 +435,8 @@ class DagState:
         for node, failure in self.failures.items():
             yield from self.inner_failures.get(node) or [(self.path + failure.node, failure)]
 
-    # The way of a node
-
     def _assign_throttles(self) -> list[Throttle | None] | None:
         categories = {self.specs[node].category for node in self.graph.samples} - {None}
         for name in filter(None, categories - self.throttles.keys()):
             self.throttles[name] = Throttle(name, None)
         return [self.throttles.get(spec.category or "") for spec in self.specs] if categories else None
-
-    def free(self, nodes: Iterable[int], time: float = math.inf) -> None:
-        for node in nodes:
-            if (node == self.final) == self.winding_up:
-                self.ready_at[node] = time
-                self.enter(node, PRE if self.specs[node].pre else READY)
-
-    def enter(self, node: int, state: int, not_before: float = 0, *, first: bool = False) -> None:
-        attempt = self.attempts.get(node)
-        if (attempt and attempt.called_off) or (self.stop and self.stops(node) and state != POST):
-            self.abandon(node)
-        else:
-            self.nodes.move(node, state)
-            if not_before:
-                self.delay(node, not_before)
-            else:
-                self.enqueue(node, first)
-
-    def delay(self, node: int, until: float) -> None:
-        self.delayed[node] = until
-        self.agenda.at(until, partial(self._wake, node, until))
-        self.agenda.dags[self] = None
-
-    def postpone(self, node: int, until: float) -> None:
-        """It gives up its turn for now. No fact tells of this, so after a restart it is simply asked again."""
-        self.tickets[node] = None
-        self.enter(node, self.nodes.states[node], until)
-
-    def _wake(self, node: int, due: float) -> None:
-        if self.delayed.get(node) == due:
-            del self.delayed[node]
-            self.enqueue(node)
-
-    def _leave_queues(self, node: int) -> None:
-        self.tickets[node] = None
-        self.agenda.dags[self] = None
-        if self.delayed or self.set_aside or self.verdicts_owed:
-            self.delayed.pop(node, None)
-            self.set_aside.discard(node)
-            self.verdicts_owed.pop(node, None)
-
-    def begin_part(self, node: int, state: int) -> Attempt:
-        self._leave_queues(node)
-        self.nodes.move(node, state)
-        return self.attempts.get(node) or self.attempts.setdefault(node, Attempt())
-
-    def _close_attempt(self, node: int) -> None:
-        self._leave_queues(node)
-        self.attempts.pop(node, None)
-
-    def abandon(self, node: int) -> None:
-        attempt = self.attempts.get(node)
-        if self.stop and attempt and attempt.called_off and node not in self.services:
-            self.cut_short.add(node)
-        self._close_attempt(node)
-        self.nodes.move(node, WAITING)
-        if not (self.stop or self.winding_up or self.nodes.unmet[node]):
-            self.free([node])
-
-    def _count_start(self, time: float) -> None:
-        if self.settings.starts_per_second:
-            self.next_start = time + 1 / self.settings.starts_per_second
-
-    def _job_part_ended(self, node: int, attempt: Attempt) -> None:
-        attempt.job_code = attempt.code
-        if self.specs[node].post and not attempt.given_up:
-            self.enter(node, POST)
-        else:
-            self.conclude(node, attempt)
-
-    def conclude(self, node: int, attempt: Attempt) -> None:
-        if attempt.discarded or (attempt.called_off and attempt.code):
-            self.abandon(node)
-        else:
-            self.check_abort(node, attempt.code)
-            self.verdicts_owed[node] = None
-            self.agenda.dags[self] = None
-
-    def check_abort(self, node: int, code: int) -> bool:
-        spec = self.specs[node]
-        if code != spec.abort_on or code in (NOT_SUBMITTED, JOB_REMOVED):
-            return False
-        reason = f'node "{self.graph.names[node]}" ended with {code}, its ABORT-DAG-ON value'
-        self.owe_stop("aborted", reason, code % 256 if spec.abort_return is None else spec.abort_return)
-        return True
-
-    def call_off_services(self) -> None:
-        for node in self.services:
-            if self.nodes.states[node] in ACTIVE:
-                self.call_off(node, "the DAG has ended")

@@ -59,7 +59,8 @@ class NodeTable:
 
     def set_counted(self, node: int, counted: bool) -> None:
         """Whether a submitted node takes a slot of -maxjobs and of its category."""
-        if self.states[node] != SUBMITTED or counted == (node not in self.uncounted):
+        was_counted = node not in self.uncounted
+        if self.states[node] != SUBMITTED or counted == was_counted:
             return
         self.uncounted ^= {node}
         if self._throttles and (throttle := self._throttles[node]):
@@ -79,12 +80,12 @@ class NodeTable:
     def fail(self, node: int) -> list[int]:
         """Mark it failed and its descendants futile, and return the weak children that may start."""
         self.move(node, FAILED)
-        self.doom(self._graph.children(node))
+        self.make_futile(self._graph.children(node))
         freed: list[int] = []
         self._satisfy(self._graph.weak_children.get(node, ()), freed)
         return freed
 
-    def doom(self, vertices: Iterable[int]) -> None:
+    def make_futile(self, vertices: Iterable[int]) -> None:
         """These can never run, nor can what waits for them. A node that is done shields its children."""
         stack = list(vertices)
         while stack:

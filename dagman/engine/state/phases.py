@@ -1,20 +1,20 @@
 """What moves a DAG as a whole: its beginning, a stop, and its winding up."""
 
-from dagman.engine.actions import Cancel
 from dagman.engine.facts import DagStopping
+from dagman.engine.state import moves
 from dagman.engine.state.dag import SEVERITY, DagState
 from dagman.engine.state.nodes import ACTIVE, DONE, POST, PRE, READY, WAITING
 
 
 def begin(dag: DagState) -> None:
-    dag.tickets += [None] * dag.nodes.size
+    dag.queue_keys += [None] * dag.nodes.size
     _take_up_earlier_work(dag)
     _start_first_nodes(dag)
 
 
 def open_to_all(dag: DagState) -> None:
     dag.provisioned = True
-    dag.free(dag.nodes.free_nodes(), dag.opened.time)
+    moves.start_nodes(dag, dag.nodes.free_nodes(), dag.opened.time)
 
 
 def stopping(dag: DagState, fact: DagStopping) -> None:
@@ -26,20 +26,22 @@ def stopping(dag: DagState, fact: DagStopping) -> None:
     dag.hold_scripts_owed.clear()
     for node in [node for state in ACTIVE for node in dag.nodes.having(state) if dag.stops(node)]:
         if SEVERITY[fact.how] > SEVERITY["drained"]:
-            dag.call_off(node, fact.reason)
+            moves.call_off(dag, node, fact.reason)
         else:
             _drain(dag, node, fact)
     for tag, script in dag.scripts.items():
         if script.kind == "hold":
-            dag.agenda.script_cancels[tag] = Cancel("local", tag)
+            dag.agenda.script_cancels[tag] = None
 
 
 def wind_up(dag: DagState) -> None:
     dag.winding_up = True
-    if dag.final is not None:
-        dag.free([dag.final] if dag.nodes.states[dag.final] == WAITING else [])
+    if dag.final is not None and dag.nodes.states[dag.final] == WAITING:
+        moves.start_nodes(dag, [dag.final])
     if dag.final is None or dag.nodes.states[dag.final] not in ACTIVE or dag.status_code:
-        dag.call_off_services()
+        moves.call_off_services(
+            dag,
+        )
 
 
 def _take_up_earlier_work(dag: DagState) -> None:
@@ -52,14 +54,14 @@ def _take_up_earlier_work(dag: DagState) -> None:
     dag.done_at_start = len(done)
     for name, retries in (dag.opened.retries or {}).items():
         if name in index:
-            dag.respecify([index[name]], retries=retries)
+            dag.change_specs([index[name]], retries=retries)
 
 
 def _start_first_nodes(dag: DagState) -> None:
     first = [*dag.services] if dag.provisioner is None else [*dag.services, dag.provisioner]
     for node in first:
         if dag.nodes.states[node] == WAITING:
-            dag.enter(node, PRE if dag.specs[node].pre else READY)
+            moves.enter(dag, node, PRE if dag.specs[node].pre else READY)
     if dag.provisioner is None or dag.nodes.states[dag.provisioner] == DONE:
         open_to_all(dag)
     dag.agenda.dags[dag] = None
@@ -67,6 +69,9 @@ def _start_first_nodes(dag: DagState) -> None:
 
 def _drain(dag: DagState, node: int, fact: DagStopping) -> None:
     attempt = dag.attempts.get(node)
+    is_finishing = (
+        dag.nodes.states[node] == POST or node in dag.verdicts_owed or (attempt and attempt.script_tag)
+    )
     if inner := dag.inners.get(node):
         inner.owe_stop("drained", fact.reason)
     elif attempt and attempt.cluster and attempt.cluster.unfinished:
@@ -74,7 +79,5 @@ def _drain(dag: DagState, node: int, fact: DagStopping) -> None:
             if not job.finished and not attempt.cluster.begun:
                 dag.jobs.recall(job)
         dag.jobs.review(attempt.cluster)
-    elif dag.nodes.states[node] != POST and not (
-        attempt and (attempt.script_tag or node in dag.verdicts_owed)
-    ):
-        dag.abandon(node)
+    elif not is_finishing:
+        moves.abandon(dag, node)

@@ -2,7 +2,7 @@
 
 from heapq import heapify, heappop, heappush
 
-# A ticket is one integer that sorts by priority, then by the work behind the node, then by arrival.
+# A queue key is one integer that sorts by priority, then by the work behind the node, then by arrival.
 _NODE_BITS = _WORK_BITS = 32
 _ARRIVAL_BITS = 48
 _NODE_MASK = (1 << _NODE_BITS) - 1
@@ -11,16 +11,16 @@ _FIRST_ARRIVAL = 1 << (_ARRIVAL_BITS - 1)
 _RANK_BITS = _WORK_BITS + _ARRIVAL_BITS
 
 
-def make_ticket(node: int, priority: int, arrival: int, work: int | None) -> int:
+def make_key(node: int, priority: int, arrival: int, work: int | None) -> int:
     """A negative `arrival` puts the node ahead of those that came before it."""
     lack_of_work = 0 if work is None else _MOST_WORK - min(work, _MOST_WORK)
     rank = (lack_of_work << _ARRIVAL_BITS) + _FIRST_ARRIVAL + arrival
     return (((-priority << _RANK_BITS) + rank) << _NODE_BITS) + node
 
 
-def rank_of(ticket: int) -> int:
-    """Its place among tickets of equal priority."""
-    return (ticket >> _NODE_BITS) & ((1 << _RANK_BITS) - 1)
+def rank_of(key: int) -> int:
+    """Its place among keys of equal priority."""
+    return (key >> _NODE_BITS) & ((1 << _RANK_BITS) - 1)
 
 
 class Throttle:
@@ -52,46 +52,46 @@ class Throttle:
 
 
 class ReadyQueue:
-    """A heap of tickets. One is valid while it is its node's current ticket, so nothing is ever searched for.
+    """A heap of keys. One is valid while it is its node's current key, so nothing is ever searched for.
 
-    A ticket that comes up while its category is full is parked there, and one comes back for each slot that
+    A key that comes up while its category is full is parked there, and one comes back for each slot that
     frees. So a full category costs the others nothing, however many categories there are.
     """
 
-    __slots__ = ("_throttles", "_tickets", "heap")
+    __slots__ = ("_keys", "_throttles", "heap")
 
-    def __init__(self, tickets: list[int | None], throttles: list[Throttle | None] | None = None) -> None:
+    def __init__(self, queue_keys: list[int | None], throttles: list[Throttle | None] | None = None) -> None:
         self.heap: list[int] = []
-        self._tickets = tickets
+        self._keys = queue_keys
         self._throttles = throttles
 
-    def push(self, ticket: int) -> None:
-        heappush(self.heap, ticket)
+    def push(self, key: int) -> None:
+        heappush(self.heap, key)
 
     def drop_stale(self) -> None:
-        """After a replay, which leaves a ticket for each node that has run, and parks none."""
-        tickets = self._tickets
-        self.heap = [ticket for ticket in self.heap if tickets[ticket & _NODE_MASK] == ticket]
+        """After a replay, which leaves a key for each node that has run, and parks none."""
+        queue_keys = self._keys
+        self.heap = [key for key in self.heap if queue_keys[key & _NODE_MASK] == key]
         heapify(self.heap)
 
     def peek(self) -> int | None:
-        """The best ticket whose node may start."""
+        """The best key whose node may start."""
         heap = self.heap
         while heap:
-            ticket = heap[0]
-            node = ticket & _NODE_MASK
-            valid = self._tickets[node] == ticket
+            key = heap[0]
+            node = key & _NODE_MASK
+            valid = self._keys[node] == key
             throttle = self._throttles[node] if self._throttles else None
             if valid and (throttle is None or not throttle.full):
-                return ticket
+                return key
             heappop(heap)
             if throttle is not None:
                 if valid:
-                    heappush(throttle.parked.setdefault(self, []), ticket)
+                    heappush(throttle.parked.setdefault(self, []), key)
                 elif not throttle.full:
-                    throttle.unpark()  # this ticket may have been the one that was offered the slot
+                    throttle.unpark()  # this key may have been the one that was offered the slot
         return None
 
 
-def node_of(ticket: int) -> int:
-    return ticket & _NODE_MASK
+def node_of(key: int) -> int:
+    return key & _NODE_MASK

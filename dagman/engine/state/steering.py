@@ -12,8 +12,8 @@ from dagman.engine.facts import (
     SteeringFact,
     Throttled,
 )
-from dagman.engine.state.cluster import HELD, Cluster
-from dagman.engine.state.dag import DagState
+from dagman.engine.state import moves
+from dagman.engine.state.dag import HELD, Cluster, DagState
 from dagman.engine.state.nodes import ACTIVE, POST, WAITING
 from dagman.engine.state.phases import open_to_all
 from dagman.graph.spec import Kind
@@ -67,7 +67,7 @@ def outdated_subdags(dag: DagState, rerun: Collection[int]) -> list[int]:
     ]
 
 
-class StandingOrders:
+class LastingCommands:
     """A sub-DAG is read afresh each time that it opens, but edits, holds and limits last for the whole run.
 
     They are kept by path, from the facts alone, because a replay does not load the sub-DAGs that have closed."""
@@ -114,8 +114,8 @@ def _throttle(dag: DagState, fact: Throttled) -> None:
 def _hold(dag: DagState, nodes: list[int]) -> None:
     dag.held_nodes.update(nodes)
     for node in nodes:
-        if dag.tickets[node] is not None and dag.nodes.states[node] != POST:
-            dag.enqueue(node)
+        if dag.queue_keys[node] is not None and dag.nodes.states[node] != POST:
+            moves.enqueue(dag, node)
         elif cluster := live_cluster(dag, node):
             dag.jobs.review(cluster)
 
@@ -123,9 +123,9 @@ def _hold(dag: DagState, nodes: list[int]) -> None:
 def _release(dag: DagState, nodes: list[int]) -> None:
     dag.held_nodes.difference_update(nodes)
     for node in nodes:
-        if node in dag.set_aside:
-            dag.set_aside.remove(node)
-            dag.enqueue(node)
+        if node in dag.held_back:
+            dag.held_back.remove(node)
+            moves.enqueue(dag, node)
         elif cluster := live_cluster(dag, node):
             for job in cluster.jobs:
                 job.release_owed = job.status == HELD or (bool(job.refusal) and not job.finished)
@@ -134,15 +134,15 @@ def _release(dag: DagState, nodes: list[int]) -> None:
 
 def _edit(dag: DagState, nodes: list[int], fact: NodesEdited) -> None:
     if fact.retries is not None:
-        dag.respecify(nodes, retries=fact.retries)
+        dag.change_specs(nodes, retries=fact.retries)
     if fact.priority is not None:
-        dag.respecify(nodes, priority=fact.priority)
+        dag.change_specs(nodes, priority=fact.priority)
     commands = dict(fact.commands)
     for node in nodes:
         if commands:
             dag.edits[node] = {**dag.edits[node], **commands} if node in dag.edits else commands
-        if fact.priority is not None and dag.tickets[node] is not None:
-            dag.enqueue(node)
+        if fact.priority is not None and dag.queue_keys[node] is not None:
+            moves.enqueue(dag, node)
         if (commands or fact.priority is not None) and (cluster := live_cluster(dag, node)):
             forget_descriptions(cluster)
             for job in cluster.jobs if "request_memory" in commands else ():
@@ -160,6 +160,6 @@ def _reset(dag: DagState, nodes: list[int]) -> None:
             dag.nodes.move(node, WAITING)
     dag.nodes.recount()
     for node in active:
-        dag.call_off(node, "it is to run again", discard=True)
+        moves.call_off(dag, node, "it is to run again", discard=True)
     if dag.provisioned:
         open_to_all(dag)

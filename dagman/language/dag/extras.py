@@ -8,7 +8,6 @@ from dagman.common.problems import Place, Problem
 from dagman.graph.model import Dag, DotFile, StatusFile
 from dagman.language.dag.lines import read_blocks
 from dagman.language.dag.words import DagLine
-from dagman.loading.environment import read_assignments
 
 
 def _config(dag: Dag, line: DagLine, folder: str) -> None:
@@ -139,3 +138,12 @@ READERS: dict[str, Callable[[Dag, DagLine, str], None]] = {
     "NODE_STATUS_FILE": _status_file,
     "JOBSTATE_LOG": _jobstate_log,
 }
+
+
+def read_assignments(text: str) -> dict[str, str] | None:
+    """`a=1;b=2`, or `|a=1;2|b=3` with a separator of its own in front. None if it is neither."""
+    separator = text[0] if text[:1] in tuple("!#$%&*+,-/:;<>?@^`|~") else ";"
+    pairs = [entry.lstrip().partition("=") for entry in text.split(separator) if entry.strip()]
+    if not pairs or not all(name and equals for name, equals, _ in pairs):
+        return None
+    return {name.rstrip(): value for name, _, value in pairs}

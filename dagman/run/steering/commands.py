@@ -126,9 +126,8 @@ def _open_sub_dag(engine: Engine, name: str) -> DagState:
 
 def _hold(chosen: Chosen, now: float) -> Outcome:
     chosen = _only(chosen, lambda dag, node: _unfinished(dag, node) and node not in dag.held_nodes)
-    return [facts.NodesHeld(now, dag.id, _names(dag, nodes)) for dag, nodes in chosen.items()], _reply(
-        "held", chosen
-    )
+    changes: list[Fact] = [facts.NodesHeld(now, dag.id, _names(dag, nodes)) for dag, nodes in chosen.items()]
+    return changes, _reply("held", chosen)
 
 
 def _release(chosen: Chosen, now: float) -> Outcome:

@@ -8,15 +8,14 @@ from dagman.common.problems import InvalidInput
 from dagman.common.units import plural
 from dagman.engine.engine import Engine
 from dagman.engine.facts import Fact, NodesReleased, NodesReset
-from dagman.engine.state.cluster import Cluster
-from dagman.engine.state.dag import DagState
+from dagman.engine.state.dag import Cluster, DagState
 from dagman.engine.state.steering import forget_descriptions, live_cluster
 from dagman.folder.layout import RunFolder
 from dagman.graph.model import Graph
 from dagman.graph.spec import Inline, NodeSpec, Variable
 from dagman.language.dag import read_dag
 from dagman.loading.dags import Loader, node_folder
-from dagman.recovery.replay import copy_dag
+from dagman.recovery.dag_copy import copy_dag
 from dagman.run.executor import in_one_line
 
 # The rest of a spec is the node's place in the run, or is changed by `dag edit`.
@@ -60,7 +59,7 @@ def _reread_dag(dag: DagState, nodes: list[int], loader: Loader, *, with_scripts
             graph.sources[node], variables[node] = today.sources[same], today.variables(same)
             edited.add(node)
         if with_scripts and (mended := _mendable(today.specs[same])) != _mendable(dag.specs[node]):
-            dag.respecify([node], **mended)
+            dag.change_specs([node], **mended)
             edited.add(node)
     if variables:
         before = graph.variables

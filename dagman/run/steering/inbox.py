@@ -20,7 +20,7 @@ from dagman.folder.permissions import PRIVATE, close_to_outsiders, group_that_ma
 from dagman.job import NOTHING
 
 VERSION = 1
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 
 class Selection(NamedTuple):
@@ -53,7 +53,7 @@ def ask(folder: RunFolder, command: Command) -> Reply | None:
     stem = os.path.join(folder.inbox, f"{time.time_ns()}-{os.urandom(4).hex()}.{lock}")
     _post(folder, lock, f"{stem}.command", command)
     see_status = f'See "dag status {typed(folder.dag_file)}"'
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     pause = 0.01
     try:
         while True:
@@ -72,7 +72,7 @@ def ask(folder: RunFolder, command: Command) -> Reply | None:
                 raise DagmanError(
                     f"error: the manager died while it had the command. {see_status}, then try again."
                 )
-            if time.monotonic() > deadline + _PATIENCE_SECONDS:
+            if time.monotonic() > deadline + _TIMEOUT_SECONDS:
                 raise DagmanError(
                     f"error: the manager took the command, and does not answer. Is its disk full? {see_status}."
                 )

@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from typing import get_args
 
 from dagman.common.problems import DagmanError, nearest
-from dagman.engine.state.cluster import HELD
-from dagman.engine.state.dag import DagState
+from dagman.engine.state.dag import HELD, DagState
 from dagman.engine.state.steering import live_cluster
-from dagman.engine.status import Word, hold_reason, standing
+from dagman.engine.status import StateName, hold_reason, status_of
 from dagman.graph.spec import Kind
 from dagman.run.steering.inbox import Selection
 
@@ -18,8 +17,10 @@ Chosen = dict[DagState, list[int]]
 
 def select(dags: Iterable[DagState], selection: Selection) -> Chosen:
     dags = list(dags)
-    if selection.state is not None and selection.state not in get_args(Word):
-        raise DagmanError(f'"{selection.state}" is not a state. Use one of: {", ".join(get_args(Word))}.')
+    if selection.state is not None and selection.state not in get_args(StateName):
+        raise DagmanError(
+            f'"{selection.state}" is not a state. Use one of: {", ".join(get_args(StateName))}.'
+        )
     if not selection.patterns and selection[1:] == (None, None, None):
         raise DagmanError("name some nodes, or choose them with --category, --state or --reason.")
     named = (
@@ -50,13 +51,7 @@ def select_apart(dags: Iterable[DagState], selection: Selection) -> tuple[Chosen
 def with_inner_nodes(chosen: Chosen) -> Chosen:
     """A sub-DAG node stands for all the nodes that run inside it too."""
     widened = dict(chosen)
-    inners = [
-        dag.inners[node]
-        for dag, nodes in chosen.items()
-        if dag.inners
-        for node in nodes
-        if node in dag.inners
-    ]
+    inners = [dag.inners[node] for dag, nodes in chosen.items() for node in nodes if node in dag.inners]
     while inners:
         inner = inners.pop()
         widened[inner] = list(range(inner.nodes.size))
@@ -128,7 +123,7 @@ def _by_glob(dags: list[DagState], pattern: str) -> list[tuple[DagState, int]]:
 def _meets(dag: DagState, node: int, selection: Selection) -> bool:
     if selection.category is not None and dag.specs[node].category != selection.category:
         return False
-    if selection.state is not None and (word := standing(dag, node).word) != selection.state:
+    if selection.state is not None and (word := status_of(dag, node).state) != selection.state:
         is_being_held = word == "stopping" and hold_reason(dag, node) is not None
         if not (selection.state == "held" and is_being_held):
             return False

@@ -1,1 +1,1 @@
-"""`dag report`: `findings` works out the figures, `page` and `charts` lay them out, and `trace` is for Perfetto."""
+"""`dag report`: `figures` works them out, `page` and `charts` lay them out, and `trace` is for Perfetto."""

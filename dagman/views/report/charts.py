@@ -13,29 +13,8 @@ from dagman.views.report.series import BINS, Stretch, binned, peak
 
 _MOST_BARS = 60  # in one row; more are drawn as their number over time
 _TICKS = (
-    0.01,
-    0.02,
-    0.05,
-    0.1,
-    0.2,
-    0.5,
-    1,
-    2,
-    5,
-    10,
-    15,
-    30,
-    60,
-    120,
-    300,
-    600,
-    900,
-    1800,
-    3600,
-    7200,
-    14400,
-    43200,
-)
+    0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 43200
+)  # fmt: skip
 _UNITS = ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
 _MOST_TICKS = 7
 _LETTER_PERCENT = 0.8  # of the chart's width
@@ -104,7 +83,7 @@ def timeline(run: RunFigures) -> str:
 
 
 def _box_lane(run: RunFigures, label: str, nodes: int, steps: list[tuple[str, Step]]) -> str:
-    now = run.past.now
+    now = run.replayed.now
     stretches: list[Stretch] = [(step.started, step.ended or now, 1) for _, step in steps]
     if nodes == 1 and len(steps) <= _MOST_BARS and peak(stretches) <= 1:
         return lane(label, "", "".join(bar for name, step in steps for bar in _bars(run, name, step)))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypedDict
 from dagman.backend import HoldCode
 from dagman.common.problems import InvalidInput, without_passwords
 from dagman.engine.facts import Fact, ManagerStarted, Throttled
-from dagman.engine.status import standing
+from dagman.engine.status import status_of
 from dagman.folder.layout import RunFolder
 from dagman.graph.analysis import last_chain
 from dagman.graph.folding import Folded, fold, likeness
@@ -19,8 +19,9 @@ from dagman.journal.accounts import Tally, Usage
 from dagman.journal.attempts import AttemptHistory, Step
 from dagman.journal.redaction import redacted, redacted_summary
 from dagman.journal.summary import RunSummary
-from dagman.loading.backends import STORK, Backends
-from dagman.views.replayed import Past, read_past
+from dagman.loading.backends import Backends
+from dagman.settings import STORK
+from dagman.views.replayed import ReplayedRun, replay_for_view
 from dagman.views.report.series import Stretch, binned, peak
 
 _MOST_CATEGORIES = 12
@@ -40,7 +41,7 @@ class NodeFigures(NamedTuple):
 
 @dataclass
 class RunFigures:
-    past: Past
+    replayed: ReplayedRun
     summary: RunSummary
     folded: Folded
     nodes: list[NodeFigures]  # those of the DAG in their order, then those of its sub-DAGs
@@ -50,7 +51,7 @@ class RunFigures:
 
     @property
     def span(self) -> tuple[float, float]:
-        return self.summary["started"], max(self.past.now, self.summary["started"] + 1e-3)
+        return self.summary["started"], max(self.replayed.now, self.summary["started"] + 1e-3)
 
     def jobs(self) -> Iterator[tuple[NodeFigures, Step]]:
         """Every start of a job or transfer."""
@@ -72,7 +73,7 @@ class Transfers(TypedDict):
     bytes_per_second: list[float]
 
 
-class Demand(TypedDict):
+class ResourceUse(TypedDict):
     """Of like nodes. Memory is in MiB, and what was used is the most of any job."""
 
     nodes: str
@@ -97,34 +98,36 @@ def gather(folder: RunFolder) -> RunFigures:
         elif type(fact) is ManagerStarted:
             hosts.append(fact.host)
 
-    past = read_past(folder, lambda attempt: attempts[attempt.node].append(attempt), note)
-    root = past.root
-    standings = [standing(root, node) for node in range(root.nodes.size)]
-    folded = fold(root.graph, [each.word for each in standings])
+    replayed = replay_for_view(folder, lambda attempt: attempts[attempt.node].append(attempt), note)
+    root = replayed.root
+    statuses = [status_of(root, node) for node in range(root.nodes.size)]
+    folded = fold(root.graph, [each.state for each in statuses])
     box_of = {node: number for number, box in enumerate(folded.boxes) for node in box.nodes}
     nodes = [
-        NodeFigures(name, now.word, without_passwords(now.reason), box_of[node], attempts.pop(name, []))
-        for node, (name, now) in enumerate(zip(root.graph.names, standings, strict=True))
+        NodeFigures(
+            name, status.state, without_passwords(status.reason), box_of[node], attempts.pop(name, [])
+        )
+        for node, (name, status) in enumerate(zip(root.graph.names, statuses, strict=True))
     ]
     path = last_chain(
-        root.graph, [(each.attempts[-1].ended or past.now) if each.attempts else 0 for each in nodes]
+        root.graph, [(each.attempts[-1].ended or replayed.now) if each.attempts else 0 for each in nodes]
     )
-    nodes += _inner_nodes(past, attempts, box_of)
-    run = RunFigures(past, past.summary(), folded, nodes, [nodes[node] for node in path], throttled)
+    nodes += _inner_nodes(replayed, attempts, box_of)
+    run = RunFigures(replayed, replayed.summary(), folded, nodes, [nodes[node] for node in path], throttled)
     if hosts[-1:] == [os.uname().nodename]:  # another machine's pool may be of any size
         with suppress(InvalidInput):
-            backends = Backends(past.loader.options, past.loader.site, folder, "report")
+            backends = Backends(replayed.loader.options, replayed.loader.site, folder, "report")
             size = backends.get(backends.default).capacity()
             run.pool_cpus = size.cpus if size else None
     return run
 
 
 def _inner_nodes(
-    past: Past, attempts: dict[str, list[AttemptHistory]], box_of: dict[int, int]
+    replayed: ReplayedRun, attempts: dict[str, list[AttemptHistory]], box_of: dict[int, int]
 ) -> Iterator[NodeFigures]:
     known = {
-        dag.path + name: standing(dag, node)[:2]
-        for dag in past.dags.values()
+        dag.path + name: status_of(dag, node)[:2]
+        for dag in replayed.dags.values()
         if dag.parent
         for node, name in enumerate(dag.graph.names)
     }
@@ -132,7 +135,7 @@ def _inner_nodes(
         own = attempts.get(name, [])
         ended = own and own[-1].verdict in ("done", "failed")
         state, reason = known.get(name) or ((own[-1].verdict, own[-1].reason) if ended else ("waiting", ""))
-        outer = past.root.graph.index.get(name.partition("/")[0], -1)
+        outer = replayed.root.graph.index.get(name.partition("/")[0], -1)
         yield NodeFigures(name, state, without_passwords(reason), box_of.get(outer, -1), own)
 
 
@@ -140,17 +143,17 @@ def has_private_texts(run: RunFigures) -> bool:
     """Whether a report would quote what the journal keeps from other users."""
     reasons = [node.reason for node in run.nodes if node.attempts and node.state != "running"]
     reasons += (step.reason for node in run.nodes for attempt in node.attempts for step in attempt.steps)
-    is_summary_public = redacted_summary(run.summary, run.past.folder.journal) == run.summary
+    is_summary_public = redacted_summary(run.summary, run.replayed.folder.journal) == run.summary
     return not is_summary_public or any(redacted(reason) != reason for reason in reasons)
 
 
-def findings_of(run: RunFigures) -> dict[str, Any]:
+def figures_as_json(run: RunFigures) -> dict[str, Any]:
     return {
         "summary": run.summary,
         "critical_path": [node.name for node in run.critical_path],
         "throttles": throttles_of(run),
         "transfers": transfers_of(run),
-        "resources": demands_of(run),
+        "resources": resource_use_of(run),
         "usage": usage_of(run),
         "nodes": [row_of(run, node) for node in run.nodes],
     }
@@ -161,7 +164,7 @@ def row_of(run: RunFigures, node: NodeFigures) -> dict[str, Any]:
     last = node.attempts[-1] if node.attempts else None
     steps = [step for step in last.steps if step.started] if last else []
     jobs = [step for step in steps if step.part == "job"]
-    now = run.past.now
+    now = run.replayed.now
     return {
         "node": node.name,
         "state": node.state,
@@ -179,12 +182,12 @@ def usage_of(run: RunFigures) -> list[Usage]:
     tally = Tally()
     for node in run.nodes:
         for attempt in node.attempts:
-            tally.add(attempt, run.past.now)
+            tally.add(attempt, run.replayed.now)
     return tally.rows()
 
 
 def throttles_of(run: RunFigures) -> list[ThrottleFigures]:
-    root, now = run.past.root, run.past.now
+    root, now = run.replayed.root, run.replayed.now
     submitted: list[Stretch] = []
     by_category: defaultdict[str, list[Stretch]] = defaultdict(list)
     for node, spec in zip(run.nodes, root.graph.specs, strict=False):
@@ -225,7 +228,7 @@ def throttles_of(run: RunFigures) -> list[ThrottleFigures]:
 def transfers_of(run: RunFigures) -> Transfers:
     """A transfer's bytes are spread evenly over its time: the journal keeps no samples."""
     steps = [step for _, step in run.jobs() if step.backend == STORK and step.bytes_moved]
-    lengths = [max(step.seconds(run.past.now), 1e-3) for step in steps]
+    lengths = [max(step.seconds(run.replayed.now), 1e-3) for step in steps]
     rates = (
         (step.ended - length, step.ended, step.bytes_moved / length)
         for step, length in zip(steps, lengths, strict=True)
@@ -234,32 +237,30 @@ def transfers_of(run: RunFigures) -> Transfers:
     return Transfers(count=len(steps), bytes=total, bytes_per_second=binned(rates, *run.span))
 
 
-def demands_of(run: RunFigures) -> list[Demand]:
+def resource_use_of(run: RunFigures) -> list[ResourceUse]:
     groups: defaultdict[str, list[tuple[str, Step]]] = defaultdict(list)
     boxes = run.folded.boxes
     for node, step in run.jobs():
         if step.peak_memory_kib:
-            in_crowd = node.name in run.past.root.graph.index and len(boxes[node.box].nodes) > 1
+            in_crowd = node.name in run.replayed.root.graph.index and len(boxes[node.box].nodes) > 1
             groups[boxes[node.box].label if in_crowd else likeness(node.name)].append((node.name, step))
     largest = sorted(groups.items(), key=lambda item: -sum(step.seconds(0) for _, step in item[1]))
     return [
-        _demand(like if len({name for name, _ in jobs}) > 1 else jobs[0][0], [step for _, step in jobs])
+        _resource_use(like if len({name for name, _ in jobs}) > 1 else jobs[0][0], [step for _, step in jobs])
         for like, jobs in largest[:_MOST_GROUPS]
     ]
 
 
-def _demand(nodes: str, steps: list[Step]) -> Demand:
+def _resource_use(nodes: str, steps: list[Step]) -> ResourceUse:
     samples = [step for step in steps if step.cpu_seconds and step.seconds(0) >= _SHORTEST_SAMPLE]
     used_cpus = max((step.cpu_seconds / step.seconds(0) for step in samples), default=None)
-    cpus, used_memory_mib = (
-        max(step.cpus for step in steps),
-        max(step.peak_memory_kib for step in steps) / 1024,
-    )
+    cpus = max(step.cpus for step in steps)
+    used_memory_mib = max(step.peak_memory_kib for step in steps) / 1024
     killed = [step for step in steps if step.outcome == "stopped" and step.code == HoldCode.OUT_OF_RESOURCES]
     # A job that was killed never showed how much it needs.
     needed = max([used_memory_mib * _MEMORY_MARGIN, *(2 * step.memory_mib for step in killed)])
     unit = 32 if needed < 1024 else 256
-    return Demand(
+    return ResourceUse(
         nodes=nodes,
         jobs=len(steps),
         requested_cpus=cpus,

@@ -16,9 +16,9 @@ from dagman.journal.accounts import SHARES, Usage
 from dagman.journal.summary import NodeGroup
 from dagman.views.report.charts import area, lane, text, timeline, with_axis
 from dagman.views.report.figures import (
-    Demand,
+    ResourceUse,
     RunFigures,
-    demands_of,
+    resource_use_of,
     row_of,
     throttles_of,
     transfers_of,
@@ -53,7 +53,7 @@ def page_of(run: RunFigures) -> str:
         "Timeline": _timeline(run),
         "Slots": _slots(run),
         "Transfers": _transfers(run),
-        "Resources": _resources(demands_of(run)),
+        "Resources": _resources(resource_use_of(run)),
         "Cost": _cost(usage),
         "Nodes": _nodes(run),
     }
@@ -68,7 +68,7 @@ def page_of(run: RunFigures) -> str:
 <title>{text(basename(run.summary["file"]))}: {run.summary["state"]}</title><style>{style}</style></head>
 <body>{_HATCHING}<main><header>{_header(run, usage)}<nav>{links}</nav></header>
 {body}
-<footer>{text(run.summary["file"])}, run {text(run.summary["run_id"])}, as of {moment(run.past.now)}</footer></main>
+<footer>{text(run.summary["file"])}, run {text(run.summary["run_id"])}, as of {moment(run.replayed.now)}</footer></main>
 <script id="rows" type="text/plain">{_packed_rows(run)}</script>
 <script>{script}</script></body></html>
 """
@@ -188,17 +188,14 @@ def _meter(used: float, asked: float | None, words: str) -> str:
     return f'<span class="meter"><i class="{look}" style="width:{percent:.0f}%"></i></span>{words}'
 
 
-def _resources(demands: list[Demand]) -> str:
-    def cells(each: Demand) -> list[str]:
+def _resources(uses: list[ResourceUse]) -> str:
+    def cells(each: ResourceUse) -> list[str]:
         asked, cpus, used_cpus = each["requested_memory_mib"], each["requested_cpus"], each["used_cpus"]
         kills = f" {_badge('failed', f'{killed:,} killed')}" if (killed := each["killed_for_memory"]) else ""
         of_asked = f" of {memory(asked)}" if asked else ", none requested"
         changes = [f"request_cpus = {each['suggested_cpus']}"] * (each["suggested_cpus"] != cpus)
-        if (
-            not asked
-            or killed
-            or not each["used_memory_mib"] <= asked <= _TOLERATED_WASTE * each["suggested_memory_mib"]
-        ):
+        fits = asked and each["used_memory_mib"] <= asked <= _TOLERATED_WASTE * each["suggested_memory_mib"]
+        if killed or not fits:
             changes.append(f"request_memory = {each['suggested_memory_mib']}M")
         return [
             text(each["nodes"]),
@@ -212,7 +209,7 @@ def _resources(demands: list[Demand]) -> str:
 
     about = "<p>The most that any job used, against what it requested. A smaller request lets more run at once.</p>"
     headings = ("Nodes", "Jobs", "Memory", "CPUs", "Suggested request")
-    return about + _table(headings, map(cells, demands), "resources") if demands else ""
+    return about + _table(headings, map(cells, uses), "resources") if uses else ""
 
 
 def _cost(usage: list[Usage]) -> str:
@@ -243,8 +240,7 @@ def _cost(usage: list[Usage]) -> str:
 def _nodes(run: RunFigures) -> str:
     cut = f"<p>The table holds {MOST_ROWS:,} nodes, the most pressing first; <code>--json</code> has all.</p>"
     return (
-        cut
-        * (len(run.nodes) > MOST_ROWS)
+        (cut if len(run.nodes) > MOST_ROWS else "")
         + '<div class="tools"><input type="search" placeholder="Search names, hosts and reasons" aria-label="Search">'
         '<select aria-label="State"><option value="">Any state</option></select><output></output></div>'
         + _table([f"<button>{heading}</button>" for heading in _COLUMNS], (), "nodes")

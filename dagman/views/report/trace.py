@@ -36,13 +36,7 @@ def _events(run: RunFigures) -> Iterator[dict[str, Any]]:
     for step, attempt in sorted(
         (pair for pair in steps if pair[0].started), key=lambda pair: pair[0].started
     ):
-        place = (
-            step.host or step.backend
-            if step.part == "job"
-            else "sub-DAGs"
-            if step.part == "subdag"
-            else "scripts"
-        )
+        place = {"job": step.host or step.backend, "subdag": "sub-DAGs"}.get(step.part, "scripts")
         process = processes.setdefault(place, len(processes) + 1)
         taken = lanes.setdefault(process, [])
         thread = heappop(taken)[1] if taken and taken[0][0] <= step.started else len(taken) + 1

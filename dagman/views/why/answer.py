@@ -1,4 +1,4 @@
-"""`dag why`: the root cause first, then the next step, then the story."""
+"""`dag why`: the root cause first, then the next step, then the node's attempts."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -8,30 +8,21 @@ from dagman.common.problems import without_passwords
 from dagman.common.units import plural, spell_duration
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, WAITING
-from dagman.engine.status import standing
+from dagman.engine.status import status_of
 from dagman.folder.layout import RunFolder
 from dagman.journal.attempts import AttemptHistory
 from dagman.journal.past_runs import earlier_attempts
 from dagman.journal.summary import RunSummary, Unconfirmed
 from dagman.views.jobs import command_for
-from dagman.views.replayed import Past, read_past
+from dagman.views.replayed import ReplayedRun, replay_for_view
 from dagman.views.status import group_subject, headline, next_step, stderr_lines, totals
 from dagman.views.unconfirmed import unconfirmed_lines
 from dagman.views.why.advice import remedy
-from dagman.views.why.attempts import record_of, story_lines
+from dagman.views.why.attempts import attempt_lines, record_of
 
 _URGENCY = (
-    "failed",
-    "stopping",
-    "held",
-    "retrying",
-    "ready",
-    "queued",
-    "running",
-    "waiting",
-    "blocked",
-    "done",
-)
+    "failed", "stopping", "held", "retrying", "ready", "queued", "running", "waiting", "blocked", "done"
+)  # fmt: skip
 _MOST_OTHERS = 5
 
 
@@ -112,15 +103,15 @@ def why_node(folder: RunFolder, name: str) -> Why:
         elif failures:
             failures.pop(attempt.node, None)
 
-    past = read_past(folder, keep)
-    own[:0] = earlier_attempts(folder, past.run, name)
-    summary, place = past.summary(), past.find(name)
-    run_id = past.run.started.run_id
+    replayed = replay_for_view(folder, keep)
+    own[:0] = earlier_attempts(folder, replayed.run, name)
+    summary, place = replayed.summary(), replayed.find(name)
+    run_id = replayed.run.started.run_id
     if place:
-        itself = _cause(past, *place)
-        causes = _causes_of(past, *place)
+        itself = _cause(replayed, *place)
+        causes = _causes_of(replayed, *place)
     else:
-        itself = _outside_the_graph(past, name, own)
+        itself = _outside_the_graph(replayed, name, own)
         causes = [itself]
     by_dag = {each.dag: each for each in reversed(failures.values())}
     causes = [_innermost(cause, failures, by_dag) for cause in causes]
@@ -142,7 +133,7 @@ def why_node(folder: RunFolder, name: str) -> Why:
         causes=[cause._asdict() for cause in causes],
         stderr=stderr,
         error_file=failure.submitted.error if failure and failure.submitted else "",
-        command=command_for(past.loader, own[-1]) if own else None,
+        command=command_for(replayed.loader, own[-1]) if own else None,
         attempts=list(map(record_of, own)),
         unconfirmed=[job for job in summary["unconfirmed"] if f"{job['node']}/".startswith(f"{name}/")],
     )
@@ -172,21 +163,21 @@ def why_lines(why: Why, summary: RunSummary | None = None) -> Iterator[str]:
         )
         if summary["power_cut"]:
             yield summary["power_cut"]
-    yield from story_lines(why["attempts"])
+    yield from attempt_lines(why["attempts"])
     if why["command"]:
         yield ""
         yield "To repeat it by hand:"
         yield f"  {why['command']}"
 
 
-def _cause(past: Past, dag: DagState, node: int) -> Cause:
-    word, reason, since = standing(dag, node)
-    if word in ("ready", "queued") and past.engine.paused:
+def _cause(replayed: ReplayedRun, dag: DagState, node: int) -> Cause:
+    word, reason, since = status_of(dag, node)
+    if word in ("ready", "queued") and replayed.engine.paused:
         reason = "the run is paused"
     elif word == "running" and since:
-        reason = ", ".join(filter(None, [reason, f"for {spell_duration(past.now - since)}"]))
+        reason = ", ".join(filter(None, [reason, f"for {spell_duration(replayed.now - since)}"]))
     elif since:
-        reason += f", in {spell_duration(since - past.now)}"
+        reason += f", in {spell_duration(since - replayed.now)}"
     elif word == "waiting" and node == dag.final and not dag.stop:
         reason = "it is the FINAL node, and runs when the others have ended"
     elif word == "waiting" and dag.stop:
@@ -194,7 +185,7 @@ def _cause(past: Past, dag: DagState, node: int) -> Cause:
     return Cause(dag.path + dag.graph.names[node], word, without_passwords(reason))
 
 
-def _causes_of(past: Past, dag: DagState, node: int) -> list[Cause]:
+def _causes_of(replayed: ReplayedRun, dag: DagState, node: int) -> list[Cause]:
     """Walk up through the nodes that only wait, and down into running sub-DAGs, to those that do something."""
     found, seen, stack = [], {(dag, node)}, [(dag, node)]
     blocked = dag.nodes.states[node] == FUTILE
@@ -216,17 +207,19 @@ def _causes_of(past: Past, dag: DagState, node: int) -> list[Cause]:
         if vertex < owner.nodes.size and (
             not nearer or (states[vertex] == WAITING and vertex in owner.held_nodes)
         ):
-            found.append(_cause(past, owner, vertex))
+            found.append(_cause(replayed, owner, vertex))
         stack += [each for each in reversed(nearer) if each not in seen]
         seen.update(nearer)
-    found = [cause for cause in found if not blocked or cause.state == "failed"] or [_cause(past, dag, node)]
+    found = [cause for cause in found if not blocked or cause.state == "failed"] or [
+        _cause(replayed, dag, node)
+    ]
     return sorted(found, key=lambda cause: _URGENCY.index(cause.state))
 
 
-def _outside_the_graph(past: Past, name: str, own: list[AttemptHistory]) -> Cause:
+def _outside_the_graph(replayed: ReplayedRun, name: str, own: list[AttemptHistory]) -> Cause:
     """A node of a sub-DAG that has closed, or one that only an earlier run had."""
     if not own:
-        raise past.loader.unknown_node(name)
+        raise replayed.loader.unknown_node(name)
     last = own[-1]
     if last.verdict in ("done", "failed"):
         return Cause(name, last.verdict, last.reason)

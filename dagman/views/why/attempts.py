@@ -37,7 +37,7 @@ def record_of(attempt: AttemptHistory) -> dict[str, Any]:
     }
 
 
-def story_lines(attempts: list[dict[str, Any]]) -> Iterator[str]:
+def attempt_lines(attempts: list[dict[str, Any]]) -> Iterator[str]:
     runs = {run: number for number, run in enumerate(dict.fromkeys(each["run_id"] for each in attempts), 1)}
     if len(attempts) > _MOST_ATTEMPTS:
         yield ""
