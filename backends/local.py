@@ -14,8 +14,7 @@ from dagman._backends.base.tasks import Tasks, ad_of_survey, event_of, report_of
 from dagman._backends.worker.client import recovery
 from dagman._backends.worker.client.pool_client import PoolClient
 from dagman._backends.worker.job import containers
-from dagman._backends.worker.pool.records import NewerRecords
-from dagman._backends.worker.protocol import Config, Task
+from dagman._backends.worker.protocol import Config, NewerRecords, Task
 from dagman._backends.worker.reports import LAST
 from dagman._backends.worker.system import disks, machine
 from dagman.backend import Backend, Context, Event, Launch, Refused, Stopped
@@ -147,7 +146,7 @@ class LocalBackend(Backend):
 
 
 def _container_fault(job: Job) -> str | None:
-    if not job.container or containers.find_runtime(job.container.image):
+    if not job.container or machine.find_runtime(job.container.image):
         return None
     return containers.why_no_runtime(job.container.image)
 
@@ -159,7 +158,7 @@ def _reading_records() -> Iterator[None]:
     except NewerRecords as error:
         message = "these records were written by a newer version of dagman"
         raise InvalidInput(
-            Problem(message, Place(str(error)), "Upgrade dagman to go on with this run.")
+            Problem(message, Place(error.args[0]), "Upgrade dagman to go on with this run.")
         ) from None
     except PermissionError as error:
         hint = "Only the user who started these jobs can take them over or remove them. Ask them to."

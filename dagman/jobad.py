@@ -23,8 +23,8 @@ _SPELLED_ALIKE = re.compile(r'[1-9][0-9]{0,17}|"[^"\\\n\r]*"')
 UNSTATED_MEMORY_MIB = 128
 UNSTATED_DISK_KIB = 1024 * 1024
 # A job that will only be removed is not worth a longer wait than this.
-_REMOVAL_PATIENCE_SECONDS = 600
-_RELEASE_PATIENCE_SECONDS = 10 * 365 * 86400
+_REMOVAL_HORIZON_SECONDS = 600
+_RELEASE_HORIZON_SECONDS = 10 * 365 * 86400
 
 _AT_SUBMISSION = {
     "MyType": '"Job"',
@@ -81,14 +81,14 @@ def job_ad(launch: Launch) -> Ad:
 
 def clears_in_time(ad: Ad, now: float, *, releasable: bool) -> bool:
     """Whether its policy will move a job that cannot run. Nothing else in its ad changes, so we try the future."""
-    patience = {"PeriodicRemove": _REMOVAL_PATIENCE_SECONDS}
+    horizons = {"PeriodicRemove": _REMOVAL_HORIZON_SECONDS}
     if releasable:
-        patience["PeriodicRelease"] = _RELEASE_PATIENCE_SECONDS
+        horizons["PeriodicRelease"] = _RELEASE_HORIZON_SECONDS
     elif ad.evaluate("JobStatus") == 1:  # idle
-        patience["PeriodicHold"] = _REMOVAL_PATIENCE_SECONDS
+        horizons["PeriodicHold"] = _REMOVAL_HORIZON_SECONDS
     return any(
         is_true(ad.evaluate(name, now=now + wait))
-        for name, seconds in patience.items()
+        for name, seconds in horizons.items()
         if name in ad
         for wait in _waits_up_to(seconds)
     )

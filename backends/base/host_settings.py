@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from dagman.common.tables import Readers, read_table, required
+from dagman.common.tables import SWITCH, Readers, read_table, required, whole_number
 from dagman.common.units import parse_size
 from dagman.language.classad import literal
 
@@ -64,7 +64,7 @@ def _attributes(table: Any) -> dict[str, str]:
 
 
 READERS: Readers = {
-    "cpus": (lambda value: required(value, type(value) is int and value > 0), "a whole number, 1 or more"),
+    "cpus": whole_number(1),
     "memory": (_memory, 'a number of MiB, or a size such as "16G"'),
     "gpus": (_gpus, f"a count up to {_MOST_GPUS}, or a list of ids such as [0, 2]"),
     "scratch": (
@@ -75,7 +75,7 @@ READERS: Readers = {
         lambda value: required(value, type(value) in (int, float) and 0 <= value < math.inf),
         "a number of seconds",
     ),
-    "enforce_memory": (lambda value: required(value, isinstance(value, bool)), "true or false"),
+    "enforce_memory": SWITCH,
     "attributes": (
         _attributes,
         'a table of names with numbers, strings or booleans, such as { Site = "lab" }',

@@ -28,6 +28,7 @@ from dagman.matching import UnsettledMacro, machine_ad, mismatch, settle, slot_a
 
 UNIVERSES = ("vanilla", "local", "scheduler", "script")
 _SHAPES_KEPT = 256
+_NOT_FOR_THE_WORKER = ("disk_kib", "stream_output", "stream_error")
 _EVENTS: dict[type, Callable[..., Event]] = {
     reports.StartedReport: Started,
     reports.EndedReport: Ended,
@@ -49,7 +50,7 @@ def report_of(last: Ended | Stopped | Interrupted | Refused) -> reports.Report:
 
 
 def ad_of_survey(survey: Mapping[str, Any], gpus: int, attributes: Mapping[str, str] = NOTHING) -> Ad:
-    """The machine ad of a host, from `worker.machine.survey` and the user's own ClassAd text."""
+    """The machine ad of a host, from `worker.system.machine.survey` and the user's own ClassAd text."""
     runtime = os.path.basename(survey["container_runtime"] or "")
     containers = dict.fromkeys(("HasContainer", "HasDockerURL"), "true") if runtime else {}
     if runtime:
@@ -86,10 +87,15 @@ class Tasks:
         job = launch.job
         if not (job.attributes or job.needs_match) and (known := self._shapes.get(_likeness(launch))):
             return self._task(launch, known[0])
+        settled = self.settle(launch)
+        return self.make(settled) if isinstance(settled, Launch) else settled
+
+    def settle(self, launch: Launch) -> Launch | Refused | Stopped:
+        """The launch with its $$() macros and requests worked out for this machine, or its last event."""
         if reason := self.why_not(launch):
             return Refused(time.time(), launch.tag, reason)
         try:
-            return self.make(settle(launch, self.machine))
+            return settle(launch, self.machine)
         except UnsettledMacro as error:
             return Stopped(time.time(), launch.tag, HoldCode.MATCH_MACRO, str(error))
 
@@ -126,26 +132,17 @@ class Tasks:
         transfer, resources = job.transfer, job.resources
         if job.universe != "script" and resources not in self._machine_ads:
             self._machine_ads[resources] = ad_file_text(slot_ad(self.machine, resources).texts())
+        # The fields of these parts reach the worker by name, so a new one needs no line here.
+        fields = {**resources._asdict(), **transfer._asdict(), **job.supervision._asdict()}
+        fields["transfer_executable"] = fields.pop("executable")
+        fields["sandbox"] = transfer.sandbox and job.universe == "vanilla"
         return Shape(
+            **{name: value for name, value in fields.items() if name not in _NOT_FOR_THE_WORKER},
             executable=job.executable,
             folder=job.folder,
             environment=dict(job.environment),
             universe=job.universe,
             machine_ad="" if job.universe == "script" else self._machine_ads[resources],
-            cpus=resources.cpus,
-            memory_mib=resources.memory_mib,
-            gpus=resources.gpus,
-            sandbox=transfer.sandbox and job.universe == "vanilla",
-            transfer_executable=transfer.executable,
-            inputs=transfer.inputs,
-            outputs=transfer.outputs,
-            remaps=transfer.remaps,
-            destination=transfer.destination,
-            streams_stay=transfer.streams_stay,
-            preserve_paths=transfer.preserve_paths,
-            only_on_exit_code=transfer.only_on_exit_code,
-            checkpoint_files=transfer.checkpoint_files,
-            **job.supervision._asdict(),
             image=job.container and job.container.image,
             image_folder=job.container and job.container.target_folder,
             site_folder=self._context.site_folder,

@@ -185,7 +185,7 @@ class SlurmBackend(ThreadedBackend):
         if self._missing_command:
             advice = "Run dag on a login node of the cluster, or use another backend."
             return f"there is no {self._missing_command} on PATH. {advice}"
-        if job.container and not self._settings.setup and not containers.find_runtime(job.container.image):
+        if job.container and not self._settings.setup and not machine.find_runtime(job.container.image):
             advice = f"If only the compute nodes have it, give setup in [{self._name}] of dagman.toml."
             return f"{containers.why_no_runtime(job.container.image)} {advice}"
         return None

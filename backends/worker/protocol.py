@@ -34,6 +34,15 @@ class Hold(Exception):
         super().__init__(code, reason, subcode or 0)
 
 
+class NewerRecords(Exception):
+    """The arguments are the path of a file that a later version of the worker wrote, and that version."""
+
+
+def refuse_newer(version: int, path: str) -> None:
+    if version > VERSION:
+        raise NewerRecords(path, version)
+
+
 class Config(NamedTuple):
     """What a host offers. A single task does not look at `cpus` and `memory_mib`."""
 
@@ -57,7 +66,8 @@ class Hook(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """What many tasks have in common, sent once. The fields mean what they do in `dagman.job`."""
+    """What many tasks have in common, sent once. The fields of a job's `Resources`, `Transfer` and
+    `Supervision` have their names and meanings from `dagman.job`, and are filled in by name."""
 
     executable: str
     folder: str

@@ -15,7 +15,7 @@ from ..pool.channel import PoolChannel
 from ..pool.records import Records
 from ..protocol import VERSION, Encoder, line
 from ..reports import Report, UnknownReport
-from ..system import processes
+from ..system import disks, processes
 from ..system.machine import scratch_base
 
 SILENCE_SECONDS = 300.0  # after which a pool on another host counts as dead
@@ -125,9 +125,8 @@ def start(folder: str, run_id: str) -> Attached:
     pools_end, connection = _connect(address)
     try:
         with pools_end:
-            with open(f"{path}.new", "xb") as file:
+            with disks.replacing(path) as file:
                 file.write(line((records.FORMAT, VERSION, header)))
-            os.rename(f"{path}.new", path)
             return Attached(path, connection, _spawn(pools_end, path))
     except OSError:
         connection.close()

@@ -71,7 +71,7 @@ class PoolClient:
         self._send(line(("configure", config)))
 
     def adopt(self, tags: Sequence[str]) -> None:
-        """Report on these tasks of an earlier client, and end any other. Raises `records.NewerRecords`."""
+        """Report on these tasks of an earlier client, and end any other. Raises `NewerRecords`."""
         pools = [Records(path) for path in records.paths_in(self._folder)]
         self._has_looked = True
         self._asked.update(dict.fromkeys(tags, 1))

@@ -17,8 +17,8 @@ from ..system import disks, processes
 from .links import is_alive, is_here, reap
 
 _SPAWN_SECONDS = 30  # the longest that a process may take to appear after its `begin` record
-_PATIENCE_SECONDS = 30
-_HEARTBEAT_PATIENCE_SECONDS = 15  # five heartbeats of a pool that has no client
+_EXIT_TIMEOUT_SECONDS = 30
+_HEARTBEAT_TIMEOUT_SECONDS = 15  # five heartbeats of a pool that has no client
 
 
 def kept_through_power_cut(folder: str, run_id: str) -> set[str] | None:
@@ -47,7 +47,7 @@ def _shows_life_elsewhere(found: Records) -> bool:
 
     if is_here(found):
         return False
-    before, deadline = last_change(), time.monotonic() + _HEARTBEAT_PATIENCE_SECONDS
+    before, deadline = last_change(), time.monotonic() + _HEARTBEAT_TIMEOUT_SECONDS
     while last_change() == before:
         if time.monotonic() > deadline:
             return False
@@ -62,7 +62,7 @@ def settle(path: str, tags: Iterable[str], child: int) -> list[Report]:
     here = bool(found.header) and is_here(found)
     same_boot = here and found.header["boot"] == processes.boot_id()
     if same_boot:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _EXIT_TIMEOUT_SECONDS
         while is_alive(found) and time.monotonic() < deadline:  # its socket closes a moment before it is gone
             time.sleep(0.002)
         found = Records(path)
@@ -100,12 +100,8 @@ def _close_records(found: Records, reports: list[Report]) -> None:
         *map(to_message, reports),
         ["closed", time.time()],
     ]
-    with suppress(OSError):
-        with open(f"{found.path}.new", "wb") as file:
-            file.writelines(records.without_texts(found.path, line(record)) for record in kept)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(f"{found.path}.new", found.path)
+    with suppress(OSError), disks.replacing(found.path, durable=True) as file:
+        file.writelines(records.without_texts(found.path, line(record)) for record in kept)
 
 
 def _reports(found: Records, tag: str, complete: bool, cause: str) -> list[Report]:
@@ -157,7 +153,7 @@ def _end_processes(found: Records) -> None:
         return [process.pid for process in table if is_lost(process)]
 
     if lost:
-        processes.kill_families(roots, _PATIENCE_SECONDS)
+        processes.kill_families(roots, _EXIT_TIMEOUT_SECONDS)
     for tag, begun in lost.items():
         for runtime in {spawn.runtime for spawn in begun if spawn.runtime}:
             containers.remove(runtime, f"{found.header['name']}-{tag}")

@@ -10,8 +10,7 @@ import threading
 import time
 from contextlib import suppress
 
-from ..pool.records import NewerRecords
-from ..protocol import VERSION, Config, Decoder, LineSplitter, line, report_line
+from ..protocol import VERSION, Config, Decoder, LineSplitter, NewerRecords, line, report_line
 from ..reports import EndedReport
 from ..system import disks, processes
 from ..system.machine import survey
@@ -31,7 +30,7 @@ def main(folder: str, run_id: str) -> None:
             _write(line(("hello", VERSION, survey())))
             _relay(client, folder)
     except NewerRecords as error:
-        sys.exit(f"dagman: {error} was written by a newer version of dagman")
+        sys.exit(f"dagman: {error.args[0]} was written by a newer version of dagman")
     with suppress(OSError):
         os.unlink(own_file)
     client.close()

@@ -11,7 +11,7 @@ import stat
 from contextlib import suppress
 from typing import Iterable, Mapping, NamedTuple
 
-from ..protocol import CANNOT_OPEN_OUTPUT, OUTPUT_TRANSFER, Hold, Task
+from ..protocol import CANNOT_OPEN_OUTPUT, OUTPUT_TRANSFER, Hold, Hook, Task
 from . import urls
 from .claims import Claim
 from .kept_files import place_to_keep
@@ -111,7 +111,7 @@ def check_streams(task: Task) -> None:
         if not stream or urls.is_url(path := urls.local(stream)):
             continue
         written = identity(path)
-        hooks = [hook[1] for hook in (shape.pre, shape.post) if hook]
+        hooks = [Hook(*hook).program for hook in (shape.pre, shape.post) if hook]
         read = (task.input, shape.executable, shape.image, *hooks, *shape.inputs) if written else ()
         for name in filter(None, read):
             if identity(os.path.join(shape.folder, urls.local(name))) == written:
@@ -145,9 +145,7 @@ def _is_in_arguments(task: Task, path: str) -> bool:
         if name in argument:
             for word in (argument, *_WORD.findall(_REDIRECTION.sub("", argument))):
                 leads_here = os.path.basename(word) == name and (not shape.sandbox or os.path.isabs(word))
-                if leads_here and os.path.realpath(os.path.join(shape.folder, word)) == os.path.realpath(
-                    path
-                ):
+                if leads_here and _real(os.path.join(shape.folder, word)) == _real(path):
                     return True
     return False
 

@@ -18,9 +18,7 @@ from . import urls
 from .claims import Claim
 
 FOLDER = ".dagman-kept"
-_CLOCK_SLACK_SECONDS = (
-    2  # a file from further in the future was stamped by a clock that we cannot compare with
-)
+_CLOCK_SLACK_SECONDS = 2  # a file from further in the future was stamped by another clock
 
 
 class KeptFiles:
@@ -56,12 +54,8 @@ class KeptFiles:
     def url_for(self, target: str) -> str:
         """Where to upload to. The job that was first keeps the name, because its upload may be under way."""
         task = self._task
-        is_update = target in task.shape.inputs
-        if (
-            not task.ready_at
-            or is_update
-            or Claim(task.shape.claims_folder, target).take(task.tag, task.ready_at)
-        ):
+        needs_claim = task.ready_at and target not in task.shape.inputs  # a job may update its own input
+        if not needs_claim or Claim(task.shape.claims_folder, target).take(task.tag, task.ready_at):
             self._has_own_result = True
             return target
         self._contested.append(target)

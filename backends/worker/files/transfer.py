@@ -1,4 +1,4 @@
-"""Files into and out of a sandbox, and checkpoints. All but the smallest moves run in a process aside."""
+"""Files into and out of a sandbox, and checkpoints. All but the smallest moves run in a helper process."""
 
 from __future__ import annotations
 
@@ -43,9 +43,7 @@ class Sandbox:
         self.named_outputs = task.shape.outputs or ()  # by the user, where the task lists what it has found
         #: Gives a whole copy its name. Outputs must not destroy those of other jobs.
         self._rename: Callable[[str, str], None] = os.rename
-        self._logs: dict[str, str] | None = (
-            None  # `output` and `error`, where the job has written them in place
-        )
+        self._logs: dict[str, str] | None = None  # see `_written_logs`
         self._allowance: tuple[int, int] | None = None  # the files and bytes that `if_small` has left
 
     def if_small(self, work: Callable[[], Any]) -> Any:
@@ -147,10 +145,8 @@ class Sandbox:
             os.mkdir(f"{folder}/new")
             places = Destinations()
             for name in self._outputs(before) if names is None else names:
-                source, kept_as = (
-                    os.path.join(self._path, name),
-                    name if _stays_inside(name) else last_name(name),
-                )
+                source = os.path.join(self._path, name)
+                kept_as = name if _stays_inside(name) else last_name(name)
                 for path, below, is_folder in walk(source):
                     place = os.path.normpath(os.path.join(kept_as, below))
                     if rival := places.rival(place, path, is_folder):

@@ -16,21 +16,20 @@ def command_for(
     words: list[str],
     folder: str,
     scratch: Scratch,
-    *,
-    allotment: program.Allotment,
+    share: program.HostShare,
     container: ContainerRun | None,
     mark: str,
 ) -> tuple[list[str], dict[bytes, bytes]]:
     """The variables of a plain job are kept with its scratch folder, for the next job of its shape."""
-    if allotment.gpus or container:
-        variables = {**program.environment_of(shape, scratch.path, allotment), processes.MARK: mark}
+    if share.gpus or container:
+        variables = {**program.environment_of(shape, scratch.path, share), processes.MARK: mark}
         if container:
             words, variables = container.wrap(
-                ContainerCommand(words, variables), scratch.path, folder, allotment.gpus
+                ContainerCommand(words, variables), scratch.path, folder, share.gpus
             )
         return words, program.encoded({**variables, processes.MARK: mark})
     if not scratch.prepared or scratch.prepared[0] is not shape:
-        scratch.prepared = shape, program.encoded(program.environment_of(shape, scratch.path, allotment))
+        scratch.prepared = shape, program.encoded(program.environment_of(shape, scratch.path, share))
     environment = scratch.prepared[1]
     environment[_MARK] = mark.encode()
     return words, environment

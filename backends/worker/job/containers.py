@@ -10,9 +10,9 @@ from typing import NamedTuple, Sequence
 
 from ..protocol import BAD_CONTAINER, Hold, Shape
 from ..system.gpus import AMD, NVIDIA, VARIABLES, maker, render_nodes
+from ..system.machine import APPTAINERS, ENGINES, find_runtime
+from ..system.machine import runtimes_for as runtimes_for
 
-_APPTAINERS = ("apptainer", "singularity")
-_ENGINES = ("podman", "docker")
 # The variables that steer Podman or Docker itself, and so must not reach it with a job's values.
 _OF_THE_CLIENT = re.compile(
     r"(PATH|HOME|USER|TMPDIR|(?i:(HTTPS?|NO|ALL)_PROXY))$"
@@ -31,21 +31,6 @@ _INIT_FAULT = (
 class ContainerCommand(NamedTuple):
     words: list[str]
     environment: dict[str, str]
-
-
-def runtimes_for(image: str) -> tuple[str, ...]:
-    """Only Apptainer runs files and folders."""
-    return _APPTAINERS + (_ENGINES if image.startswith("docker://") else ())
-
-
-def find_runtime(image: str = "docker://") -> str | None:
-    """The first program on PATH that can run this image."""
-    for name in runtimes_for(image):
-        for folder in os.get_exec_path():
-            path = os.path.abspath(os.path.join(folder, name))
-            if os.access(path, os.X_OK) and os.path.isfile(path):
-                return path
-    return None
 
 
 def why_no_runtime(image: str) -> str:
@@ -82,14 +67,14 @@ class ContainerRun:
         mounts = {folder: folder, scratch: inside}
         words = [command.words[0].replace(scratch, inside), *command.words[1:]]
         environment = {name: value.replace(scratch, inside) for name, value in command.environment.items()}
-        if self._kind in _APPTAINERS:
+        if self._kind in APPTAINERS:
             return self._for_apptainer(ContainerCommand(words, environment), mounts, mounts[folder], gpus)
         self._variables_file = f"{scratch}.env"  # in the private folder that holds the scratch folders
         return self._for_engine(ContainerCommand(words, environment), mounts, mounts[folder], gpus)
 
     def start_fault(self, code: int, stderr: str) -> Hold | None:
         """The runtime's own complaint, if the failure is the runtime's and not the program's."""
-        if self._kind in _APPTAINERS:
+        if self._kind in APPTAINERS:
             found = re.search(_APPTAINER_FAULT, stderr) if code in (1, 255) else None
         else:
             found = re.search(_ENGINE_FAULT, stderr) if code in (125, 126, 127) else None
@@ -106,15 +91,8 @@ class ContainerRun:
     def _for_apptainer(
         self, inner: ContainerCommand, mounts: dict[str, str], folder: str, gpus: Sequence[str]
     ) -> ContainerCommand:
-        words = [
-            self.runtime,
-            "--silent",
-            "--nocolor",
-            "exec" if inner.words[0] else "run",
-            "--cleanenv",
-            "--no-eval",
-            "--no-home",
-        ]
+        action = "exec" if inner.words[0] else "run"
+        words = [self.runtime, "--silent", "--nocolor", action, "--cleanenv", "--no-eval", "--no-home"]
         if os.getuid() == 0:
             words.append("--no-privs")  # or it asks for every capability, which root often lacks
         for source, target in mounts.items():
@@ -127,19 +105,9 @@ class ContainerRun:
     def _for_engine(
         self, inner: ContainerCommand, mounts: dict[str, str], folder: str, gpus: Sequence[str]
     ) -> ContainerCommand:
-        words = [
-            self.runtime,
-            "run",
-            "--rm",
-            "--interactive",
-            "--init",
-            # SELinux would bar the mounts. Relabelling them instead would change the user's files, and fail on NFS.
-            "--security-opt=label=disable",
-            "--name",
-            self._mark,
-            "--workdir",
-            folder,
-        ]
+        words = [self.runtime, "run", "--rm", "--interactive", "--init"]
+        # SELinux would bar the mounts. Relabelling them instead would change the user's files, and fail on NFS.
+        words += ["--security-opt=label=disable", "--name", self._mark, "--workdir", folder]
         is_rootless = self._kind == "podman" and os.getuid() != 0  # Podman 4 refuses keep-id otherwise
         words += ["--userns=keep-id"] if is_rootless else ["--user", f"{os.getuid()}:{os.getgid()}"]
         for source, target in mounts.items():
@@ -191,7 +159,7 @@ def full_name(image: str) -> str:
 
 def remove(runtime: str, mark: str) -> None:
     """End a container that belongs to a daemon, and so lives on when its client is killed."""
-    if os.path.basename(runtime) in _ENGINES:
+    if os.path.basename(runtime) in ENGINES:
         for words in (["kill"], ["rm", "--force"]):  # Podman's rm alone would add a grace period of its own
             with suppress(OSError, subprocess.TimeoutExpired):
                 subprocess.run([runtime, *words, mark], capture_output=True, timeout=25)

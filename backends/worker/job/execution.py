@@ -6,61 +6,86 @@ import errno
 import os
 import signal
 import time
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from enum import IntEnum, auto
+from resource import struct_rusage
+from typing import Any, Callable, Sequence
 
+from .. import protocol
 from ..files import clashes
 from ..files.transfer import Sandbox, TooSlow
-from ..protocol import (
-    BAD_CONTAINER,
-    CANNOT_START,
-    INPUT_TRANSFER,
-    MEMORY_SUBCODE,
-    OUT_OF_RESOURCES,
-    OUTPUT_TRANSFER,
-    Hold,
-    Hook,
-    Task,
-)
-from ..reports import EndedReport, InterruptedReport, LastReport, StartedReport, StoppedReport
+from ..protocol import Hold, Hook, Task
+from ..reports import EndedReport, InterruptedReport, LastReport, StartedReport, StoppedReport, WaitingReport
 from ..system import processes
-from . import containers, hooks, program
+from ..system.loop import GIVE_UP, OnExit, Timer
+from . import containers, hooks, program, shortages
 from .command import command_for
 from .containers import ContainerRun
 from .limits import Limits
+from .runner import Runner, Verdict
 from .scratch import Scratch, Tail, end_of_file, last_lines
-from .shortages import ScratchFull
-from .task_steps import TaskSteps, may_pass
 
-if TYPE_CHECKING:
-    from resource import struct_rusage
-
-    from ..system.loop import OnExit
-    from .runner import Runner
-
-_BEGIN_SECONDS = 20.0  # for which a `begin` record holds good, within the time that `remains` allows
+_BEGIN_SECONDS = 20.0  # for which a `begin` record holds good; `client.recovery` allows for more
 _MEMORY_KILL = "the kernel killed a process for lack of memory while the job ran, most likely one of its own"
 _GRACE_POLL_SECONDS = 0.05
+_LONGEST_RETRY_SECONDS = 30.0  # for outputs, where each try may copy much
 _MAXRSS_PER_KIB = 1 if processes.LINUX else 1024
 
 
-class Execution(TaskSteps):
-    # Most jobs never change these, and setting them for each would cost time.
-    peak_memory_kib = 0
-    is_metered = False
+class Phase(IntEnum):
+    """Where a task is in its life, in the usual order. It skips the phases that it has no work for."""
+
+    PREPARING = auto()  # its streams are checked, and it gets a scratch folder
+    FETCHING = auto()  # its inputs go into its sandbox
+    COPYING_PROGRAM = auto()  # which cannot run where it is
+    PRE_HOOK = auto()
+    RUNNING = auto()
+    STOPPING = auto()  # the program is gone after a verdict, and its other processes have the grace period
+    SAVING_CHECKPOINT = auto()  # then it runs again
+    REMOVING_CONTAINER = auto()  # from here on, the program has ended for good
+    POST_HOOK = auto()
+    DELIVERING = auto()  # its outputs leave its sandbox
+    OVER = auto()  # its last report is out
+
+
+_HOLD_CODES = {
+    Phase.FETCHING: protocol.INPUT_TRANSFER,
+    Phase.SAVING_CHECKPOINT: protocol.OUTPUT_TRANSFER,
+    Phase.REMOVING_CONTAINER: protocol.BAD_CONTAINER,
+    Phase.DELIVERING: protocol.OUTPUT_TRANSFER,
+}
+
+
+class Execution:
+    """Each phase has a step in `_STEPS`, which returns the next phase, or None if it has started a process and
+    must wait for it. Only `_enter` changes the phase. A verdict makes the task take the shortest way to OVER."""
+
+    # Defaults stand on the class, since setting them for each job would cost time.
+    phase = Phase.PREPARING
+    _verdict: Verdict | None = None  # why it is being stopped
+
+    # What it holds
+    pid = 0  # of the program or a hook, while it runs
     scratch: Scratch | None = None
     tail: Tail | None = None
-    _sandbox: Sandbox | None = None
+    _helper = 0  # the process that does its slow work, while there is one
+    _group = _hook_group = 0  # the process groups of the program and of the first hook
+    _sandbox: Sandbox
     _container: ContainerRun | None = None
-    _before: Any = None  # what the sandbox held at the start
     _limits: Limits | None = None
-    _hooks_run: tuple[str, ...] = ()
-    _hook_group = 0
-    _appending = _grace_is_over = _lacked_memory = False
-    _begun_until = 0.0
-    _memory_kills_before = 0
-    _cpu_seconds = 0.0
-    _moved = 0
-    _code = 0
+    _timers: tuple[Timer, ...] = ()
+    _retry: Timer | None = None  # from a shortage until a process of it starts
+    _retry_seconds = 1.0
+
+    # What has happened
+    has_run = False  # its program has been started
+    peak_memory_kib = _memory_kills_before = _code = _moved = 0
+    _cpu_seconds = _begun_until = 0.0
+    _busy_since = 0.0  # when its latest process was started
+    _interpreter: Sequence[str] = ()  # of a script that lacks the execute bit
+    _before: Any = None  # what the sandbox held at the start
+    _is_resumed = False  # from a checkpoint, so that its streams are added to
+    _has_failed = False  # by itself: nothing that goes wrong after that hides its exit code
+    _was_killed = _lacked_memory = False
     _notice = ""  # what the user should hear although the job has succeeded
 
     def __init__(self, runner: Runner, task: Task, gpus: Sequence[str]) -> None:
@@ -81,21 +106,28 @@ class Execution(TaskSteps):
                 lambda: self._busy_since if self.pid or self._helper else None,
                 self.stop,
             )
-        self._attempt(self._prepare)
+        self._enter(self.phase)
 
-    def stop(self, verdict: Hold | tuple[str, str]) -> None:
+    def stop(self, verdict: Verdict) -> None:
         """Send the job's kill signal, and KILL after the grace period. The first verdict stands.
         A job whose program is already over gets the grace period to deliver its outputs."""
-        if self._is_over and not isinstance(verdict, Hold):
+        if self.phase >= Phase.REMOVING_CONTAINER and not isinstance(verdict, Hold):
             self._after(self._grace_seconds(), lambda: self._stop_now(verdict))
         else:
             self._stop_now(verdict)
 
-    def _grace_seconds(self) -> float:
-        own = self._shape.kill_grace_seconds
-        return self._runner.config.kill_grace if own is None else own
+    def kill(self) -> None:
+        self._was_killed = True
+        if self.pid:
+            processes.send(self.pid, signal.SIGKILL)  # the rest go as its leftovers
 
-    def _stop_now(self, verdict: Hold | tuple[str, str]) -> None:
+    def retry(self) -> None:
+        """If it waits for a shortage to pass, try again now."""
+        if self._retry and self._retry.callback:
+            self._retry.cancel()
+            self._enter(self.phase)
+
+    def _stop_now(self, verdict: Verdict) -> None:
         if self._verdict:
             return
         self._verdict = verdict
@@ -106,120 +138,310 @@ class Execution(TaskSteps):
         elif self._helper:
             self._end_helper()
         else:
-            self._conclude()
+            self._enter(Phase.OVER)
 
-    def kill(self) -> None:
-        self._grace_is_over = True
-        if self.pid:
-            processes.send(self.pid, signal.SIGKILL)  # the rest go as its leftovers
+    def _grace_seconds(self) -> float:
+        own = self._shape.kill_grace_seconds
+        return self._runner.config.kill_grace if own is None else own
 
-    # Before the program
+    # From phase to phase
 
-    def _prepare(self) -> None:
+    def _enter(self, phase: Phase | None) -> None:
+        while phase:
+            self.phase = phase
+            try:
+                phase = _STEPS[phase](self)
+            except (Hold, OSError, ValueError) as error:
+                if phase is Phase.OVER:
+                    raise
+                phase = self._after_error(error)
+
+    def _after_error(self, error: Exception) -> Phase | None:
+        """Try the phase again later if the host is short of something. Otherwise the job is held."""
+        cause = shortages.cause_of(error, self._executable)
+        if isinstance(error, OSError) and shortages.may_pass(error) and not self._verdict:
+            if self._runner.shortages.wait(self, error):
+                if not self._retry:
+                    self._runner.report(WaitingReport(time.time(), self.task.tag, f"{cause}; trying again"))
+                self._retry = self._after(self._retry_seconds, lambda: self._enter(self.phase))
+                if self.phase >= Phase.REMOVING_CONTAINER:
+                    self._retry_seconds = min(1.5 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+                return None
+            cause += f", and that has not passed. {shortages.advice_for(error)}"
+        if not isinstance(error, Hold):
+            code = _HOLD_CODES.get(self.phase, protocol.CANNOT_START)
+            doing = "deliver the job's outputs" if code == protocol.OUTPUT_TRANSFER else "run the job"
+            error = Hold(code, f"cannot {doing}: {cause}", getattr(error, "errno", 0))
+        self._verdict = self._verdict or error
+        return Phase.OVER
+
+    def _when_files_are_in(self) -> Phase:
+        return Phase.PRE_HOOK if self._shape.pre and not self._hook_group else Phase.RUNNING
+
+    def _when_processes_are_gone(self) -> Phase:
+        if self._code == self._shape.checkpoint_exit_code:
+            return Phase.SAVING_CHECKPOINT
+        if self._container and (self._code < 0 or self._verdict):  # a client told to stop may just exit
+            return Phase.REMOVING_CONTAINER
+        return self._when_program_has_ended()
+
+    def _when_program_has_ended(self) -> Phase:
+        if self._code and not self._verdict and (fault := self._hidden_start_fault()):
+            self._verdict, self._has_failed = fault, False
+        if self._verdict:
+            return Phase.OVER
+        return Phase.POST_HOOK if self._shape.post else self._when_outputs_are_ready()
+
+    def _when_outputs_are_ready(self) -> Phase:
+        return Phase.DELIVERING if self._shape.sandbox else Phase.OVER
+
+    # The steps before the program
+
+    def _prepare(self) -> Phase:
         shape = self._shape
         if not shape.sandbox:
             clashes.check_streams(self.task)
         if shape.image:
             self._container = ContainerRun(shape, self.mark)
         if shape.universe != "script":
-            self._prepare_scratch()
+            try:
+                self.scratch = self.scratch or self._runner.lend_scratch()
+                self.scratch.write_ads(self.task.job_ad, shape.machine_ad)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                folder = self.scratch.path if self.scratch else error.filename
+                raise shortages.ScratchFull(error.errno, error.strerror, folder) from None
         if shape.sandbox:
-            self._move(self._open_sandbox().fill, self._filled, INPUT_TRANSFER)
-        elif shape.image and shape.transfer_executable and self._is_hidden_from_container():
-            self._run_a_copy()
-        else:
-            self._attempt(self._spawn)
-
-    def _prepare_scratch(self) -> None:
-        try:
-            self.scratch = self.scratch or self._runner.lend_scratch()
-            self.scratch.write_ads(self.task.job_ad, self._shape.machine_ad)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            folder = self.scratch.path if self.scratch else error.filename
-            raise ScratchFull(error.errno, error.strerror, folder) from None
+            self._sandbox = self._new_sandbox()
+            return Phase.FETCHING
+        if shape.image and shape.transfer_executable and self._is_hidden_from_container():
+            return Phase.COPYING_PROGRAM
+        return self._when_files_are_in()
 
     def _is_hidden_from_container(self) -> bool:
         path = self._executable
         visible = os.path.realpath(path).startswith(os.path.join(self._shape.folder, ""))
         return os.path.isfile(path) and (not visible or program.lacks_run_bit(path))
 
-    def _open_sandbox(self) -> Sandbox:
+    def _new_sandbox(self) -> Sandbox:
         assert self.scratch
-        self._sandbox = Sandbox(self.task, self.scratch.path, self._runner.config.python)
-        return self._sandbox
+        return Sandbox(self.task, self.scratch.path, self._runner.config.python)
 
-    def _filled(self, result: dict[str, Any]) -> None:
-        assert self._sandbox
-        self._before, self._moved, self._appending = result["before"], result["moved"], result["resumed"]
-        self._sandbox.kept.inputs_seen = result["seen"]
-        self._streams = self._sandbox.streams()
-        if self._shape.transfer_executable and self._executable:
-            self._executable = self._sandbox.executable
-        self._attempt(self._spawn)
+    def _fetch(self) -> Phase | None:
+        sandbox = self._sandbox
 
-    def _run_a_copy(self) -> None:
-        sandbox = self._open_sandbox()
+        def fetched(result: dict[str, Any]) -> Phase:
+            self._before, self._moved, self._is_resumed = result["before"], result["moved"], result["resumed"]
+            sandbox.kept.inputs_seen = result["seen"]
+            self._streams = sandbox.streams()
+            if self._shape.transfer_executable and self._executable:
+                self._executable = sandbox.executable
+            return self._when_files_are_in()
 
-        def copied(_: None) -> None:
-            self._executable = sandbox.executable
-            self._attempt(self._spawn)
+        return self._move(sandbox.fill, fetched)
 
-        self._aside(sandbox.fetch_executable, copied, CANNOT_START)
+    def _copy_program(self) -> None:
+        sandbox = self._new_sandbox()
+        self._executable = sandbox.executable
+        self._in_helper(sandbox.fetch_executable, lambda _: self._when_files_are_in())
 
     # The program
 
-    def _spawn(self, interpreter: Sequence[str] = ()) -> None:
+    def _run(self) -> Phase | None:
         shape, runner = self._shape, self._runner
-        if shape.pre and "Pre" not in self._hooks_run:
-            self._run_hook(Hook(*shape.pre), self._spawn)
-            return
         folder = self.scratch.path if self.scratch and shape.sandbox else shape.folder
         program.enter(folder)
-        words = [*interpreter, self._executable, *self.task.arguments]
+        words = [*self._interpreter, self._executable, *self.task.arguments]
         if self.scratch:
             words, environment = command_for(
-                shape,
-                words,
-                folder,
-                self.scratch,
-                allotment=self._allotment(),
-                container=self._container,
-                mark=self.mark,
+                shape, words, folder, self.scratch, self._share(), self._container, self.mark
             )
         else:
             environment = program.encoded(shape.environment)
         if not self._streams[2]:
             self.tail = self.tail or runner.lend_tail()
-        appending = self._appending or not self.scratch
+        appending = self._is_resumed or not self.scratch
         streams = program.open_streams(*self._streams, appending) if any(self._streams) else {}
         try:
-            self._begin()
+            self._record_begin()
             if runner.memory_kills:
                 self._memory_kills_before = runner.memory_kills.count()
-            self.pid = program.spawn(
+            self.pid = self._group = program.spawn(
                 words, environment, {2: self.tail.writing, **streams} if self.tail else streams
             )
         except OSError as error:
-            self._spawn_failed(error, forgiven=bool(interpreter))
-            return
+            return self._after_failed_spawn(error)
         finally:
             for descriptor in streams.values():
                 os.close(descriptor)
-        self._watch(self._exited)
         if not self.has_run:
             self.has_run = True
             runner.report(StartedReport(time.time(), self.task.tag, runner.host, str(self.pid)))
+        self._watch(self._exited)
         if self._limits:
             self._limits.program_started(self.pid)
-        if shape.report_usage or (
-            shape.memory_mib and (shape.enforce_memory or runner.config.enforce_memory)
-        ):
-            self.is_metered = True
-            runner.meter.add(self)
+        limit_mib = shape.memory_mib if shape.enforce_memory or runner.config.enforce_memory else 0
+        if limit_mib or shape.report_usage:
+            runner.meter.add(self, limit_mib)
+        return None
 
-    def _begin(self) -> None:
+    def _after_failed_spawn(self, error: OSError) -> Phase:
+        """A program that lacks only the execute bit is run all the same."""
+        if shortages.may_pass(error):
+            raise error
+        path = self._shape.executable
+        is_first_try = self._executable == path and not self._interpreter
+        if not (
+            self.scratch and is_first_try and error.errno == errno.EACCES and program.lacks_run_bit(path)
+        ):
+            raise program.start_fault(path if os.path.exists(path) else self._executable, error)
+        self._interpreter = program.interpreter_of(path)  # a copy of a script would miss the files beside it
+        return Phase.RUNNING if self._interpreter else Phase.COPYING_PROGRAM
+
+    def _exited(self, code: int, usage: struct_rusage) -> None:
+        shape = self._shape
+        self.pid, self._code = 0, code
+        peak_kib = usage.ru_maxrss // _MAXRSS_PER_KIB
+        self._cpu_seconds += usage.ru_utime + usage.ru_stime
+        self.peak_memory_kib = max(self.peak_memory_kib, peak_kib)
+        overrun = self._limits.program_ended() if self._limits else None
+        self._verdict = self._verdict or self._runner.verdict_at_exit()
+        if not self._verdict:
+            self._has_failed = code not in (0, shape.only_on_exit_code, shape.checkpoint_exit_code)
+            self._verdict = self._memory_fault(peak_kib) or overrun
+        if self._verdict:
+            self._enter(Phase.STOPPING)
+            return
+        if self.scratch:
+            self._runner.kill_leftovers(self._group, self.mark)
+        self._enter(self._when_processes_are_gone())
+
+    def _memory_fault(self, peak_kib: int) -> Hold | None:
+        """A script may go on after one of its programs was killed, and end as if all were well."""
+        kills = self._runner.memory_kills
+        if not (kills and kills.may_have_hit(self._memory_kills_before, self._code, peak_kib, self._group)):
+            return None
+        self._lacked_memory = True
+        if self._has_failed:
+            return None
+        advice = "Raise request_memory, so that fewer jobs run beside it, or make it use less."
+        return Hold(protocol.OUT_OF_RESOURCES, f"{_MEMORY_KILL}. {advice}", protocol.MEMORY_SUBCODE)
+
+    def _hidden_start_fault(self) -> Hold | None:
+        """A failure that came from `env` or the container runtime, before the job's own program began."""
+        if self._container and (fault := self._container.start_fault(self._code, self._stderr())):
+            return fault
+        return program.crlf_fault(self._shape.executable) if self._code == 127 else None
+
+    # The steps after the program
+
+    def _await_other_processes(self) -> None:
+        """A wrapper script dies of the signal at once. The grace period is for the program inside it."""
+        strays = self._runner.warn_strays(self._group, self.mark, self._shape.kill_signal)
+
+        def look() -> None:
+            if not self._was_killed and any(map(processes.exists, [-self._group, *strays])):
+                self._after(_GRACE_POLL_SECONDS, look)
+            else:
+                self._runner.kill_leftovers(self._group, self.mark)
+                self._enter(self._when_processes_are_gone())
+
+        look()
+
+    def _save_checkpoint(self) -> Phase | None:
+        self._is_resumed = True
+        if not self._shape.sandbox or self._lacked_memory:
+            return Phase.OVER if self._verdict else Phase.RUNNING
+        self._in_helper(lambda: self._sandbox.save_checkpoint(self._before), lambda _: Phase.RUNNING)
+        return None
+
+    def _remove_container(self) -> None:
+        assert self._container
+        runtime = self._container.runtime
+        self._in_helper(
+            lambda: containers.remove(runtime, self.mark), lambda _: self._when_program_has_ended()
+        )
+
+    def _deliver(self) -> Phase | None:
+        sandbox, wanted = self._sandbox, self._shape.only_on_exit_code in (None, self._code)
+
+        def work() -> tuple[int, str]:
+            return sandbox.empty(self._before, wanted, insist=not self._has_failed), sandbox.kept.notice
+
+        def delivered(result: tuple[int, str]) -> Phase:
+            moved, self._notice = result
+            self._moved += moved
+            return Phase.OVER
+
+        return self._move(work, delivered)
+
+    def _conclude(self) -> None:
+        for timer in self._timers:
+            timer.cancel()
+        if self._limits:
+            self._limits.close()
+        if self._container:
+            self._container.close()
+        if self._hook_group:
+            self._runner.kill_orphans(self._hook_group, self.mark)
+        report, runner = self._last_report(), self._runner
+        runner.shortages.finished(self)
+        runner.meter.discard(self)
+        runner.take_back(self.scratch, self.tail)
+        runner.concluded(self, report)
+        if self.task.checkpoints and not self._verdict:
+            runner.discard(self.task.checkpoints)
+
+    def _last_report(self) -> LastReport:
+        verdict, now, tag, code = self._verdict, time.time(), self.task.tag, self._code
+        if verdict and not self._has_failed:
+            if not isinstance(verdict, Hold):
+                return InterruptedReport(now, tag, *verdict)
+            code, reason, subcode = verdict.args
+            stderr = self._stderr() if self.has_run else ""
+            return StoppedReport(now, tag, code, reason, subcode, self.peak_memory_kib, stderr)
+        expected = self._shape.expected_outputs
+        if verdict or self._lacked_memory:
+            reason = _failure_words(code, self._lacked_memory, verdict)
+        elif expected and not code and (reason := missing_outputs(expected, self._shape.folder)):
+            code = 1
+        else:
+            reason = "" if code else self._notice
+        usage = round(self._cpu_seconds, 6), self.peak_memory_kib, self._moved
+        return EndedReport(now, tag, code, *usage, reason, self._stderr() if code else "")
+
+    def _stderr(self) -> str:
+        path = self._streams[2]
+        return last_lines(end_of_file(path) if path else self.tail.peek() if self.tail else b"")
+
+    # Its processes and timers
+
+    def _run_hook(self) -> None:
+        """What a +PreCmd leaves running may serve the job, and so lasts as long."""
+        is_pre = self.phase is Phase.PRE_HOOK
+        fields = self._shape.pre if is_pre else self._shape.post
+        assert fields and self.scratch
+        hook = Hook(*fields)
+
+        def exited(code: int, _: struct_rusage) -> None:
+            pid, self.pid = self.pid, 0
+            self._verdict = self._verdict or hooks.fault(hook, code)
+            if self._verdict or not is_pre:
+                self._runner.kill_leftovers(pid, self.mark)
+            next_phase = Phase.RUNNING if is_pre else self._when_outputs_are_ready()
+            self._enter(Phase.OVER if self._verdict else next_phase)
+
+        self._record_begin()
+        self.pid = hooks.start(hook, self._shape, self.scratch.path, self._share(), self.mark)
+        self._hook_group = self._hook_group or self.pid
+        self._watch(exited)
+        self._runner.record_helper(self.task.tag, self.pid)
+
+    def _share(self) -> program.HostShare:
+        return program.HostShare(self._gpus, self._runner.gpu_variables, self._runner.temporary_folder)
+
+    def _record_begin(self) -> None:
         """One record serves several tries, or a long wait would swell the records."""
         if time.monotonic() >= self._begun_until:
             self._runner.begin(self.task.tag, self._container.runtime if self._container else None)
@@ -230,192 +452,72 @@ class Execution(TaskSteps):
         self._runner.loop.children[self.pid] = exited
         self._runner.shortages.started(self)
         self._begun_until, self._busy_since = 0.0, time.monotonic()
+        if self._retry:
+            self._retry = None
+            self._runner.report(WaitingReport(time.time(), self.task.tag, ""))
 
-    def _allotment(self) -> program.Allotment:
-        return program.Allotment(self._gpus, self._runner.gpu_variables, self._runner.temporary_folder)
-
-    def _spawn_failed(self, error: OSError, forgiven: bool) -> None:
-        if may_pass(error):
-            raise error
-        original = self._executable == self._shape.executable
-        forgivable = self.scratch and original and not forgiven and error.errno == errno.EACCES
-        if not (forgivable and program.lacks_run_bit(self._executable)):
-            path = self._shape.executable
-            raise program.start_fault(path if os.path.exists(path) else self._executable, error)
-        interpreter = program.interpreter_of(self._executable)
-        if interpreter:  # so that a script still finds the files beside it
-            self._spawn(interpreter)
-        else:
-            self._run_a_copy()
-
-    def _exited(self, code: int, usage: struct_rusage) -> None:
-        pid, self.pid, self._code = self.pid, 0, code
-        peak_kib = usage.ru_maxrss // _MAXRSS_PER_KIB
-        self._cpu_seconds += usage.ru_utime + usage.ru_stime
-        self.peak_memory_kib = max(self.peak_memory_kib, peak_kib)
-        overrun = self._limits.program_ended() if self._limits else None
-        self._verdict = self._verdict or self._runner.verdict_at_exit()
-        if not self._verdict:
-            self._is_over = code != self._shape.checkpoint_exit_code
-            self._verdict = self._memory_fault(pid, peak_kib) or overrun
-        if self._verdict:
-            self._await_rest(pid, self._runner.warn_strays(pid, self.mark, self._shape.kill_signal))
-            return
-        if self.scratch:
-            self._runner.kill_leftovers(pid, self.mark)
-        if code or self._sandbox or self._shape.post or self._shape.checkpoint_exit_code is not None:
-            self._attempt(self._wind_up)
-        else:
-            self._conclude()
-
-    def _memory_fault(self, pid: int, peak_kib: int) -> Hold | None:
-        """A script may go on after one of its programs was killed, and end as if all were well."""
-        kills = self._runner.memory_kills
-        if not (kills and kills.may_have_hit(self._memory_kills_before, self._code, peak_kib, pid)):
-            return None
-        self._lacked_memory = True
-        if self._has_failed():
-            return None
-        advice = "Raise request_memory, so that fewer jobs run beside it, or make it use less."
-        return Hold(OUT_OF_RESOURCES, f"{_MEMORY_KILL}. {advice}", MEMORY_SUBCODE)
-
-    def _has_failed(self) -> bool:
-        """Whether its program has failed by itself. Nothing that goes wrong after that hides its exit code."""
-        return self._is_over and self._code not in (0, self._shape.only_on_exit_code)
-
-    def _await_rest(self, group: int, strays: list[int]) -> None:
-        """A wrapper script dies of the signal at once. The grace period is for the program inside it."""
-        if not self._grace_is_over and any(map(processes.exists, [-group, *strays])):
-            self._after(_GRACE_POLL_SECONDS, lambda: self._await_rest(group, strays))
-        else:
-            self._runner.kill_leftovers(group, self.mark)
-            self._attempt(self._wind_up)
-
-    # After the program
-
-    def _wind_up(self) -> None:
-        shape, sandbox, container = self._shape, self._sandbox, self._container
-        if self._code == shape.checkpoint_exit_code:
-            if sandbox and shape.sandbox and not self._lacked_memory:
-                self._aside(lambda: sandbox.save_checkpoint(self._before), self._restart, OUTPUT_TRANSFER)
-            else:
-                self._restart(None)
-        elif container and (self._code < 0 or self._verdict):  # a client told to stop may just exit
-            self._aside(lambda: containers.remove(container.runtime, self.mark), self._collect, BAD_CONTAINER)
-        else:
-            self._collect(None)
-
-    def _restart(self, _: None) -> None:
-        if self._verdict:
-            self._conclude()
-        else:
-            self._appending = True
-            self._attempt(self._spawn)
-
-    def _collect(self, _: None) -> None:
-        shape, sandbox = self._shape, self._sandbox
-        if self._code and not self._verdict:
-            self._verdict = self._hidden_start_fault()
-            self._is_over = not self._verdict
-        if shape.post and "Post" not in self._hooks_run and not self._verdict:
-            self._run_hook(Hook(*shape.post), lambda: self._collect(None))
-        elif sandbox and shape.sandbox and not self._verdict:
-            wanted = shape.only_on_exit_code in (None, self._code)
-            insist = not self._has_failed()
-            self._move(
-                lambda: (sandbox.empty(self._before, wanted, insist), sandbox.kept.notice),
-                self._emptied,
-                OUTPUT_TRANSFER,
-            )
-        else:
-            self._conclude()
-
-    def _hidden_start_fault(self) -> Hold | None:
-        """A failure that came from `env` or the container runtime, before the job's own program began."""
-        if self._container and (fault := self._container.start_fault(self._code, self._stderr())):
-            return fault
-        return program.crlf_fault(self._shape.executable) if self._code == 127 else None
-
-    def _emptied(self, result: tuple[int, str]) -> None:
-        moved, self._notice = result
-        self._moved += moved
-        self._conclude()
-
-    def _is_last(self, step: Callable[[Any], None]) -> bool:
-        return step == self._emptied
-
-    def _conclude(self) -> None:
-        for timer in self._timers:
-            timer.cancel()
-        if self._limits:
-            self._limits.close()
-        if self._container:
-            self._container.close()
-        if self._hooks_run:
-            self._runner.kill_orphans(self._hook_group, self.mark)
-        verdict, now, tag = self._verdict, time.time(), self.task.tag
-        if verdict is None or self._has_failed():
-            expected = self._shape.expected_outputs
-            reason = missing_outputs(expected, self._shape.folder) if expected and not self._code else ""
-            code = 1 if reason else self._code
-            if verdict or self._lacked_memory:
-                reason = _failure_words(code, self._lacked_memory, verdict)
-            elif not code:
-                reason = self._notice
-            usage = round(self._cpu_seconds, 6), self.peak_memory_kib, self._moved
-            report: LastReport = EndedReport(now, tag, code, *usage, reason, self._stderr() if code else "")
-        elif isinstance(verdict, Hold):
-            stderr = self._stderr() if self.has_run else ""
-            code, reason, subcode = verdict.args
-            report = StoppedReport(now, tag, code, reason, subcode, self.peak_memory_kib, stderr)
-        else:
-            report = InterruptedReport(now, tag, *verdict)
-        self._runner.finish(self, report)
-        if self.task.checkpoints and verdict is None:
-            self._runner.discard(self.task.checkpoints)
-
-    def _stderr(self) -> str:
-        path = self._streams[2]
-        return last_lines(end_of_file(path) if path else self.tail.peek() if self.tail else b"")
-
-    # Steps both before and after it
-
-    def _run_hook(self, hook: Hook, then: Callable[[], None]) -> None:
-        """What a +PreCmd leaves running may serve the job, and so lasts as long."""
-        runner = self._runner
-
-        def exited(code: int, _: struct_rusage) -> None:
-            pid, self.pid = self.pid, 0
-            self._verdict = self._verdict or hooks.fault(hook, code)
-            if self._verdict or hook.when == "Post":
-                runner.kill_leftovers(pid, self.mark)
-            self._attempt(self._conclude if self._verdict else then)
-
-        assert self.scratch
-        self._begin()
-        self.pid = hooks.start(hook, self._shape, self.scratch.path, self._allotment(), self.mark)
-        self._hooks_run += (hook.when,)
-        self._hook_group = self._hook_group or self.pid
-        self._watch(exited)
-        runner.helping(self.task.tag, self.pid)
-
-    def _move(self, work: Callable[[], Any], then: Callable[[Any], None], hold_code: int) -> None:
-        assert self._sandbox
+    def _move(self, work: Callable[[], Any], then: Callable[[Any], Phase]) -> Phase | None:
+        """Move a few small files at once, and others in a helper process."""
         try:
-            outcome = self._sandbox.if_small(work)
-        except (TooSlow, Hold, OSError):  # a fault shows again there, where it is dealt with
-            self._aside(work, then, hold_code)
-        else:
-            then(outcome)
+            result = self._sandbox.if_small(work)
+        except (TooSlow, Hold, OSError):  # a fault shows again in the helper
+            self._in_helper(work, then)
+            return None
+        return then(result)
+
+    def _in_helper(self, work: Callable[[], Any], then: Callable[[Any], Phase]) -> None:
+        """`then` takes what the work returned, and gives the next phase."""
+
+        def done(result: Any) -> None:
+            helper, self._helper = self._helper, 0
+            if isinstance(result, Exception):
+                processes.send(-helper, signal.SIGKILL)
+                self._enter(self._after_error(result))
+                return
+            if self.phase is Phase.DELIVERING:
+                self._verdict = None  # an order to stop has come too late: no work is left
+            self._enter(Phase.OVER if self._verdict else then(result))
+
+        self._helper = self._runner.loop.in_helper(work, done)
+        self._busy_since = time.monotonic()
+        self._runner.record_helper(self.task.tag, self._helper)
+        if self._verdict:
+            self._after(60, self._end_helper)
+
+    def _end_helper(self) -> None:
+        if helper := self._helper:
+            processes.send(helper, GIVE_UP)
+            self._after(2, lambda: processes.send(helper, signal.SIGKILL))
+
+    def _after(self, seconds: float, callback: Callable[[], None]) -> Timer:
+        timer = self._runner.loop.after(seconds, callback)
+        self._timers = (*(kept for kept in self._timers if kept.callback), timer)
+        return timer
 
 
-def _failure_words(code: int, lacked_memory: bool, verdict: Hold | tuple[str, str] | None) -> str:
+_STEPS: dict[Phase, Callable[[Execution], Phase | None]] = {
+    Phase.PREPARING: Execution._prepare,
+    Phase.FETCHING: Execution._fetch,
+    Phase.COPYING_PROGRAM: Execution._copy_program,
+    Phase.PRE_HOOK: Execution._run_hook,
+    Phase.RUNNING: Execution._run,
+    Phase.STOPPING: Execution._await_other_processes,
+    Phase.SAVING_CHECKPOINT: Execution._save_checkpoint,
+    Phase.REMOVING_CONTAINER: Execution._remove_container,
+    Phase.POST_HOOK: Execution._run_hook,
+    Phase.DELIVERING: Execution._deliver,
+    Phase.OVER: Execution._conclude,
+}
+
+
+def _failure_words(code: int, lacked_memory: bool, verdict: Verdict | None) -> str:
     """How a program failed, and then what else went wrong."""
     words = f"killed by signal {-code}" if code < 0 else f"exit {code}"
     if lacked_memory:
         words += f": {_MEMORY_KILL}"
     if isinstance(verdict, Hold):
-        return f"{words}. Besides, {verdict.args[1]}"
+        _, reason, _ = verdict.args
+        return f"{words}. Besides, {reason}"
     return f"{words}. It was stopped before its outputs were delivered" if verdict else words
 
 

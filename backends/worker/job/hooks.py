@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import errno
 import os
 
 from ..protocol import POST_CMD, PRE_CMD, Hold, Hook, Shape
 from ..system import processes
 from . import program
+from .shortages import may_pass
 
 
-def start(hook: Hook, shape: Shape, scratch: str, allotment: program.Allotment, mark: str) -> int:
+def start(hook: Hook, shape: Shape, scratch: str, share: program.HostShare, mark: str) -> int:
     """As under HTCondor, it gets neither the job's environment nor its streams."""
     folder = scratch if shape.sandbox else shape.folder
     program.enter(folder)
     path = os.path.join(folder, hook.program)
-    variables = program.environment_of(shape._replace(environment=dict(hook.environment)), scratch, allotment)
+    variables = program.environment_of(shape._replace(environment=dict(hook.environment)), scratch, share)
     try:
         return program.spawn(
             [path, *hook.arguments], program.encoded({**variables, processes.MARK: mark}), {}
         )
     except OSError as error:
-        if error.errno in program.SHORTAGES or error.errno == errno.ETXTBSY:
+        if may_pass(error):
             raise
         code, reason, subcode = program.start_fault(path, error).args
         if shape.sandbox and not os.path.isabs(hook.program) and not os.path.exists(path):

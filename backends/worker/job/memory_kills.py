@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ..system.loop import Loop
-from ..system.machine import _control_groups, usable_memory_mib
+from ..system.machine import control_groups, usable_memory_mib
 from ..system.processes import children_of, read_proc
 
 _LOOK_SECONDS = 1.0
@@ -25,20 +25,20 @@ _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _DYING_FLAGS = 0x4 | 0x400  # PF_EXITING and PF_SIGNALED, in /proc/PID/stat
 
 
-class Census(NamedTuple):
+class ProcessSnapshot(NamedTuple):
     """The processes of one job at one time."""
 
     pids: frozenset[int] = frozenset()
     reaped_faults: int = 0  # the page faults of the processes that they have waited for, which grow with each
     has_dying: bool = False
 
-    def lost_none_since(self, earlier: Census) -> bool:
+    def lost_none_since(self, earlier: ProcessSnapshot) -> bool:
         return (
             not self.has_dying and self.pids >= earlier.pids and self.reaped_faults == earlier.reaped_faults
         )
 
 
-def census_of(root: int) -> Census:
+def snapshot_of(root: int) -> ProcessSnapshot:
     pids, faults, has_dying = [root], 0, False
     for pid in pids:
         fields = read_proc(f"{pid}/stat").rpartition(b")")[2].split()
@@ -47,7 +47,7 @@ def census_of(root: int) -> Census:
         else:
             faults += int(fields[8]) + int(fields[10])
             pids += children_of(pid)
-    return Census(frozenset(pids), faults, has_dying)
+    return ProcessSnapshot(frozenset(pids), faults, has_dying)
 
 
 class MemoryKills:
@@ -59,9 +59,7 @@ class MemoryKills:
         self._certain_kib = usable_memory_mib(root) * 1024 // 2  # no two processes are this large at once
         self._is_watching = False
         self._look_seconds = _LOOK_SECONDS
-        self._censuses: dict[
-            int, Census
-        ] = {}  # by a program's process id, from before any kill not yet counted
+        self._snapshots: dict[int, ProcessSnapshot] = {}  # by a program's pid; older than any uncounted kill
         self._spared: dict[int, set[int]] = {}  # by the same, the kills that cannot have hit it
 
     def count(self) -> int:
@@ -71,7 +69,10 @@ class MemoryKills:
             self._unexplained.update(dict.fromkeys(range(self._count, count), self._least_victim_kib()))
             for pid in self._loop.children if _LISTS_CHILDREN else ():
                 # Twice, since a process may be waited for between the looks at its parent and at it.
-                if all(census_of(pid).lost_none_since(self._censuses.get(pid, Census())) for _ in range(2)):
+                if all(
+                    snapshot_of(pid).lost_none_since(self._snapshots.get(pid, ProcessSnapshot()))
+                    for _ in range(2)
+                ):
                     self._spared.setdefault(pid, set()).update(range(self._count, count))
             self._count = count
         if self._counter is not None and not self._is_watching:
@@ -81,7 +82,7 @@ class MemoryKills:
 
     def may_have_hit(self, count_at_start: int, code: int, peak_kib: int, pid: int = 0) -> bool:
         """Whether a program that has just ended may have lost a process."""
-        self._censuses.pop(pid, None)
+        self._snapshots.pop(pid, None)
         spared = self._spared.pop(pid, ())
         for number in range(count_at_start, self.count()):
             if number not in self._unexplained or number in spared:
@@ -98,10 +99,10 @@ class MemoryKills:
         self._is_watching = False
         if self._loop.children:
             began = time.process_time()
-            censuses = {pid: census_of(pid) for pid in self._loop.children}
+            snapshots = {pid: snapshot_of(pid) for pid in self._loop.children}
             self._look_seconds = max(_LOOK_SECONDS, (time.process_time() - began) / _LOOK_SHARE)
             self.count()  # after them, so that none holds the traces of a kill that is yet to be counted
-            self._censuses = censuses
+            self._snapshots = snapshots
 
     def _read(self) -> int:
         with suppress(OSError, IndexError, ValueError):
@@ -118,7 +119,7 @@ class MemoryKills:
 
 
 def _open_counter(root: str) -> tuple[str, int | None]:
-    for group in _control_groups("memory", root):
+    for group in control_groups("memory", root):
         for name in ("memory.events", "memory.oom_control"):  # in version 2, and in version 1
             with suppress(OSError):
                 return group, os.open(f"{group}/{name}", os.O_RDONLY)

@@ -31,7 +31,7 @@ _THREAD_COUNTS = (
 )
 
 
-class Allotment(NamedTuple):
+class HostShare(NamedTuple):
     """What a job was given on its host, besides a scratch folder."""
 
     gpus: Sequence[str] = ()  # by the ids that name them to the host
@@ -39,24 +39,24 @@ class Allotment(NamedTuple):
     temporary_folder: str | None = None  # for TMPDIR; None: the scratch folder
 
 
-def environment_of(shape: Shape, scratch: str, allotment: Allotment) -> dict[str, str]:
+def environment_of(shape: Shape, scratch: str, share: HostShare) -> dict[str, str]:
     """What HTCondor's starter would give the job, which is no PATH and no HOME."""
     defaults = {"BATCH_SYSTEM": "HTCondor", "APPTAINER_CACHEDIR": scratch, "SINGULARITY_CACHEDIR": scratch}
     own = {name: value.replace(_SCRATCH_MARK, scratch) for name, value in shape.environment.items()}
-    cards = allotment.gpu_variables
+    cards = share.gpu_variables
     if cards is None:
-        cards = gpus.variables_for(allotment.gpus) if allotment.gpus else {}
-    if allotment.gpus:
+        cards = gpus.variables_for(share.gpus) if share.gpus else {}
+    if share.gpus:
         own = {name: value for name, value in own.items() if name not in gpus.VARIABLES}
     if shape.universe == "vanilla":
         defaults.update(dict.fromkeys(_THREAD_COUNTS, str(max(shape.cpus, 1))))
-        if not (allotment.gpus or cards) and own.keys().isdisjoint(gpus.VARIABLES):
+        if not (share.gpus or cards) and own.keys().isdisjoint(gpus.VARIABLES):
             defaults.update(gpus.variables_for(()))
     temporary = () if shape.universe == "scheduler" else ("TMPDIR", "TMP", "TEMP")
     return {
         **defaults,
         **own,
-        **dict.fromkeys(temporary, allotment.temporary_folder or scratch),
+        **dict.fromkeys(temporary, share.temporary_folder or scratch),
         "_CONDOR_SCRATCH_DIR": scratch,
         "_CONDOR_JOB_AD": f"{scratch}/{JOB_AD}",
         "_CONDOR_MACHINE_AD": f"{scratch}/{MACHINE_AD}",

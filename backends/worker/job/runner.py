@@ -6,25 +6,21 @@ import errno
 import os
 import signal
 import time
-from contextlib import suppress
-from typing import TYPE_CHECKING, Mapping, Sequence
+from typing import Any, Mapping, Sequence, Tuple, Union
 
-from ..protocol import CANNOT_START, MEMORY_SUBCODE, OUT_OF_RESOURCES, Config, Hold
-from ..reports import LastReport, ProgressReport, Report
+from ..protocol import CANNOT_START, Config, Hold
+from ..reports import LastReport, Report
 from ..system import processes
 from ..system.loop import Loop
 from ..system.machine import scratch_base
-from .execution import Execution
+from .memory_kills import MemoryKills
 from .program import SHORTAGES
 from .scratch import Scratch, Tail, remove_tree
 from .shortages import Shortages, has_descriptors
+from .usage import UsageMeter
 
-if TYPE_CHECKING:
-    from .memory_kills import MemoryKills
-
-_SAMPLE_SECONDS = 0.5
-_SAMPLE_SHARE = 0.002  # of a core, at most: a host with many processes is sampled less often
-_PROGRESS_SECONDS = 30
+#: Why a task is stopped: a hold, or the `how` and `reason` of an interruption.
+Verdict = Union[Hold, Tuple[str, str]]
 
 
 class Runner:
@@ -40,7 +36,7 @@ class Runner:
         self.config = config
         self.host = os.uname().nodename
         self.loop = Loop(self.terminate)
-        self.meter = UsageMeter(self)
+        self.meter = UsageMeter(self.loop, self.report)
         self.shortages = Shortages()
         self._orphans = processes.Orphans()
         self._scratch_root: str | None = None
@@ -50,7 +46,7 @@ class Runner:
         self._returned: list[Scratch] = []
         self._tails: list[Tail] = []
 
-    # A batch system cleans up after its jobs, so only a pool needs the next three.
+    # A batch system cleans up after its jobs, so only a pool needs `begin` and `note`.
 
     def begin(self, tag: str, container_runtime: str | None) -> None:
         """Put on record that this task is about to start a process, or raise OSError."""
@@ -61,33 +57,29 @@ class Runner:
     def note(self, record: Sequence[object], tag: str = "") -> None:
         """Put on record what would have to be cleaned up if this process were killed."""
 
-    def verdict_at_exit(self) -> Hold | tuple[str, str] | None:
+    def verdict_at_exit(self) -> Verdict | None:
         """The program has just ended by itself. Why that end does not count, if it does not."""
         return None
 
-    def concluded(self, execution: Execution, report: LastReport) -> None:
-        """Take the last report of an execution."""
+    def concluded(self, execution: Any, report: LastReport) -> None:
+        """Take the last report of one of its executions."""
         raise NotImplementedError
 
     def terminate(self) -> None:
         """This process was told to end."""
         raise NotImplementedError
 
-    def helping(self, tag: str, pid: int) -> None:
+    def record_helper(self, tag: str, pid: int) -> None:
         self.note(["helper", time.time(), tag, pid], tag)
 
-    def finish(self, execution: Execution, report: LastReport) -> None:
-        self.shortages.finished(execution)
-        if execution.is_metered:
-            self.meter.discard(execution)
-        if execution.scratch:
-            self._returned.append(execution.scratch)
-        if execution.tail and execution.scratch:
-            self._tails.append(execution.tail)
-            execution.tail.clear()
-        elif execution.tail:
-            execution.tail.close()
-        self.concluded(execution, report)
+    def take_back(self, scratch: Scratch | None, tail: Tail | None) -> None:
+        if scratch:
+            self._returned.append(scratch)
+        if tail and scratch:
+            self._tails.append(tail)
+            tail.clear()
+        elif tail:  # a script's children may write on
+            tail.close()
 
     def lend_scratch(self) -> Scratch:
         if self._returned:
@@ -170,7 +162,7 @@ class Runner:
 
     def discard(self, folder: str) -> None:
         try:
-            self.loop.aside(lambda: remove_tree(folder))
+            self.loop.in_helper(lambda: remove_tree(folder))
         except OSError:
             remove_tree(folder)
 
@@ -181,52 +173,3 @@ class Runner:
             scratch.close()
         if self._scratch_root:
             remove_tree(self._scratch_root)
-
-
-class UsageMeter:
-    """Samples the jobs whose usage is wanted, and stops those that take more memory than they may."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self._told: dict[Execution, tuple[float, int]] = {}  # when progress was last told, and what memory
-        self._ticking = False
-
-    def add(self, execution: Execution) -> None:
-        self._told[execution] = 0.0, 0
-        if not self._ticking:
-            self._ticking = True
-            self._runner.loop.after(_SAMPLE_SECONDS, self._tick)
-
-    def discard(self, execution: Execution) -> None:
-        self._told.pop(execution, None)
-
-    def _tick(self) -> None:
-        self._ticking = bool(self._told)
-        if not self._ticking:
-            return
-        began = time.process_time()
-        with suppress(OSError):  # out of descriptors: the next sample will do
-            families = processes.Families(processes.table())
-            for execution in list(self._told):
-                if execution.pid:
-                    self._sample(execution, families.of([execution.pid]))
-        self._runner.loop.after(
-            max(_SAMPLE_SECONDS, (time.process_time() - began) / _SAMPLE_SHARE), self._tick
-        )
-
-    def _sample(self, execution: Execution, family: list[processes.Process]) -> None:
-        shape, now = execution.task.shape, time.monotonic()
-        memory = sum(process.memory_kib for process in family)
-        limit = shape.memory_mib * 1024 if shape.enforce_memory or self._runner.config.enforce_memory else 0
-        if 0 < limit < memory:
-            memory = sum(map(processes.shared_out_memory_kib, family))
-        execution.peak_memory_kib = max(execution.peak_memory_kib, memory)
-        told_at, told_memory = self._told[execution]
-        if shape.report_usage and (memory > told_memory * 1.1 or now - told_at > _PROGRESS_SECONDS):
-            self._told[execution] = now, memory
-            cpu_seconds = sum(process.cpu_seconds for process in family)
-            self._runner.report(ProgressReport(time.time(), execution.task.tag, memory, cpu_seconds))
-        if 0 < limit < memory:
-            used = f"the job used {-(-memory // 1024)} MiB of memory, and asked for {shape.memory_mib}"
-            execution.stop(Hold(OUT_OF_RESOURCES, f"{used}. Raise request_memory.", MEMORY_SUBCODE))
-            execution.kill()  # a grace period would let it grow on

@@ -7,15 +7,13 @@ import os
 import resource
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from .task_steps import TaskSteps
+from ..protocol import Task
+from .program import SHORTAGES
 
 BUSY_FILE_SECONDS = 30.0  # for a program that is open for writing
-IDLE_SECONDS = (
-    30.0  # for descriptors, processes, memory or scratch space, with no job of ours left to free any
-)
+IDLE_SECONDS = 30.0  # for descriptors, processes, memory or scratch space, with no job left to free any
 FINISHED_SECONDS = 600.0  # the same, for a job that has run and would lose its outputs
 FULL_DISK_SECONDS = 86400.0  # for the disk that takes the results, where only a person can make room
 
@@ -38,12 +36,17 @@ class CannotRecord(OSError):
     """The pool cannot write its records, and so may not start a process. It is never the job's fault."""
 
 
+class RetryableTask(Protocol):
+    task: Task
+    has_run: bool
+
+    def retry(self) -> None: ...
+
+
 class Shortages:
     def __init__(self) -> None:
-        self._under_way: set[TaskSteps] = (
-            set()
-        )  # waiting or not; without services, which end only after the rest
-        self._waiting: dict[TaskSteps, float] = {}  # since when, oldest first
+        self._under_way: set[RetryableTask] = set()  # but no services, which end only after the rest
+        self._waiting: dict[RetryableTask, float] = {}  # since when, oldest first
         self._stuck_since: float | None = None  # since when no job has started or ended
         self._may_have_eased = False
 
@@ -51,11 +54,11 @@ class Shortages:
     def admits_more(self) -> bool:
         return not self._waiting or sum(not one.has_run for one in self._waiting) < _MOST_UNSTARTED
 
-    def began(self, execution: TaskSteps) -> None:
+    def began(self, execution: RetryableTask) -> None:
         if not execution.task.shape.is_service:
             self._under_way.add(execution)
 
-    def wait(self, execution: TaskSteps, error: OSError) -> bool:
+    def wait(self, execution: RetryableTask, error: OSError) -> bool:
         """Note that it waits for this error to pass. False once that has taken too long."""
         now = time.monotonic()
         waited = now - self._waiting.setdefault(execution, now)
@@ -70,11 +73,11 @@ class Shortages:
             return min(waited, now - self._stuck_since) < FINISHED_SECONDS
         return now - self._stuck_since < IDLE_SECONDS
 
-    def started(self, execution: TaskSteps) -> None:
+    def started(self, execution: RetryableTask) -> None:
         self._waiting.pop(execution, None)
         self._stuck_since = None
 
-    def finished(self, execution: TaskSteps) -> None:
+    def finished(self, execution: RetryableTask) -> None:
         self._under_way.discard(execution)
         self._waiting.pop(execution, None)
         if execution.has_run:
@@ -89,6 +92,20 @@ class Shortages:
                 execution.retry()
                 if execution in self._waiting:
                     break
+
+
+def may_pass(error: OSError) -> bool:
+    return error.errno in SHORTAGES or error.errno == errno.ETXTBSY or isinstance(error, CannotRecord)
+
+
+def cause_of(error: Exception, executable: str) -> str:
+    if not (isinstance(error, OSError) and error.strerror):
+        return str(error)
+    if error.errno == errno.ETXTBSY:
+        return f"{error.filename or executable} is open for writing"
+    if error.errno == errno.EAGAIN:
+        return f"the host allows no further process ({error.strerror})"
+    return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
 
 
 def advice_for(error: OSError) -> str:

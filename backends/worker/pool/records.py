@@ -21,21 +21,18 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
-from ..protocol import VERSION, report_line
+from ..protocol import refuse_newer, report_line
 from ..reports import LAST, EndedReport, LastReport, StartedReport, StoppedReport, from_message
+from ..system import disks
 
 FORMAT = "dagman-pool"
 SUFFIX = ".jsonl"
 _REWRITE_BYTES = 1 << 20
 _WITH_TEXTS = (b'["ended"', b'["stopped"')
 _NOT_KEPT = "its cause is known only to the user who ran it"
-
-
-class NewerRecords(Exception):
-    """The file at this path comes from a later version."""
 
 
 def inbox_of(path: str) -> str:
@@ -120,16 +117,14 @@ class RecordWriter:
         return True
 
     def _rewrite(self) -> None:
-        data, new_path = b"".join(self._live.values()), f"{self.path}.new"
-        with suppress(OSError):  # the old file is still right
-            with open(new_path, "wb") as file:
+        data = b"".join(self._live.values())
+        with suppress(OSError), ExitStack() as undo:  # after an error, the old file is still right
+            with disks.replacing(self.path) as file:
                 file.write(data)
-            descriptor = os.open(new_path, os.O_WRONLY | os.O_APPEND)
-            try:
-                os.rename(new_path, self.path)
-                descriptor, self._descriptor, self._size = self._descriptor, descriptor, len(data)
-            finally:
-                os.close(descriptor)
+                descriptor = os.dup(file.fileno())
+                undo.callback(os.close, descriptor)
+            os.dup2(descriptor, self._descriptor, inheritable=False)
+            self._size = len(data)
         self._rewrite_at = 2 * self._size + _REWRITE_BYTES
 
 
@@ -147,7 +142,7 @@ class Records:
     def __init__(self, path: str) -> None:
         self.path = path
         self.header: dict[str, Any] = {}
-        self.pid = 0
+        self.version = self.pid = 0
         self.identity: str | None = None
         self.mount: str | None = None  # format 1 has none
         self.synced: set[str] = set()
@@ -185,10 +180,9 @@ class Records:
     def _take(self, record: list[Any]) -> None:
         kind, *fields = record
         if kind == FORMAT:
-            version, header = fields[0], fields[-1]
-            if version > VERSION:
-                raise NewerRecords(self.path)
-            self.header = {key: header[key] for key in ("name", "run", "host", "boot", "socket")}
+            self.version = fields[0]
+            refuse_newer(self.version, self.path)
+            self.header = {key: fields[1][key] for key in ("name", "run", "host", "boot", "socket")}
         elif kind == "process":
             _, self.pid, self.identity = fields
         elif kind == "mount":

@@ -54,9 +54,7 @@ class Pool(Runner):
         self._listener = link
         self._is_listening = False
         self._channel: PoolChannel | None = None
-        self._last_channel: PoolChannel | None = (
-            None  # left open, so that a client can wait for the pool's end
-        )
+        self._last_channel: PoolChannel | None = None  # left open, so that a client can await the pool's end
         self._decoder = Decoder()
         self._packer = Packer(need_of_task)
         self._gpus: list[str] | None = None
@@ -100,14 +98,11 @@ class Pool(Runner):
         remove_tree(os.path.dirname(self._header["socket"]))
 
     def _is_done(self) -> bool:
-        if (
-            self._running
-            or self._disowned
-            or self._packer.waiting
-            or (self._records.unwritten and self._told)
-        ):
+        if self._running or self._disowned or self._packer.waiting:
             return False
-        return self._ending or bool(self._last_channel and not self._channel)
+        owes_records = self._records.unwritten and self._told
+        client_has_left = bool(self._last_channel and not self._channel)
+        return not owes_records and (self._ending or client_has_left)
 
     # Tasks
 
@@ -368,7 +363,7 @@ class Pool(Runner):
             self._records.show_life()
 
         with suppress(OSError):  # out of processes: the next heartbeat tries again
-            self.loop.aside(lambda: disks.sync([self._records.path]), done)
+            self.loop.in_helper(lambda: disks.sync([self._records.path]), done)
             self._is_syncing = True
 
     def _read_inbox(self) -> None:

@@ -11,9 +11,9 @@ import re
 import struct
 import sys
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any, Iterable
+from typing import Any, BinaryIO, Iterable, Iterator
 
 from .processes import boot_id
 
@@ -58,6 +58,25 @@ def sync_name(path: str) -> None:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: str, *, durable: bool = False, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Write `path`.new and rename it, so that a reader finds the old file or all of the new. For one writer."""
+    draft = f"{path}.new"
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise
+    if durable:
+        sync_name(path)
 
 
 def mount_id(path: str) -> str:

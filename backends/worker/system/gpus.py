@@ -21,7 +21,7 @@ _NO_INTEL_CARD = "9999"  # an empty mask would show them all
 
 @lru_cache(maxsize=None)
 def maker(root: str = "") -> str:
-    """Whose cards this host has. Drivers count before variables, since Slurm may set those of every maker."""
+    """Whose cards this host has. Drivers count before variables, as a batch system may set those of every maker."""
     if os.path.exists(f"{root}/dev/nvidiactl") or os.path.exists(f"{root}/proc/driver/nvidia"):
         return NVIDIA
     if os.path.exists(f"{root}/dev/kfd"):
@@ -46,8 +46,10 @@ def find_gpus() -> list[str]:
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         return _nvidia_uuids()
     cards = _listed("CUDA_VISIBLE_DEVICES")
-    # Where Slurm constrains devices, their numbers start from 0 and would name other cards to Podman.
-    return _pick(_nvidia_uuids(), cards) or cards if cards and "SLURM_JOB_ID" in os.environ else cards
+    if cards and any(name.endswith(("JOB_ID", "JOBID")) for name in os.environ):
+        # Where a batch system constrains devices, their numbers start from 0 and would name other cards to Podman.
+        return _pick(_nvidia_uuids(), cards) or cards
+    return cards
 
 
 def variables_for(cards: Sequence[str]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from typing import Any, Callable
 
 from ..protocol import Hold
 
-GIVE_UP = signal.SIGUSR1  # ends work aside, letting it remove what it has half written
+GIVE_UP = signal.SIGUSR1  # ends a helper process, letting it remove what it has half written
 
 Callback = Callable[[], object]
 OnExit = Callable[[int, resource.struct_rusage], object]  # the exit code or minus the signal, and the usage
@@ -90,7 +90,7 @@ class Loop:
             if callback:
                 callback()
 
-    def aside(self, work: Callable[[], Any], done: Callable[[Any], object] | None = None) -> int:
+    def in_helper(self, work: Callable[[], Any], done: Callable[[Any], object] | None = None) -> int:
         """Do slow work in a child process, which can be killed where a thread cannot, and return its id.
 
         `done` gets what the work returned, or the Hold or OSError that it raised.

@@ -7,10 +7,11 @@ import os
 from contextlib import suppress
 from typing import Any, Iterator
 
-from ..job.containers import find_runtime
 from .gpus import find_gpus as find_gpus
 from .processor import features
 
+APPTAINERS = ("apptainer", "singularity")
+ENGINES = ("podman", "docker")
 _MIB = 1 << 20
 
 
@@ -34,6 +35,21 @@ def survey(scratch: str | None = None) -> dict[str, Any]:
     }
 
 
+def runtimes_for(image: str) -> tuple[str, ...]:
+    """Only Apptainer runs files and folders."""
+    return APPTAINERS + (ENGINES if image.startswith("docker://") else ())
+
+
+def find_runtime(image: str = "docker://") -> str | None:
+    """The first program on PATH that can run this container image."""
+    for name in runtimes_for(image):
+        for folder in os.get_exec_path():
+            path = os.path.abspath(os.path.join(folder, name))
+            if os.access(path, os.X_OK) and os.path.isfile(path):
+                return path
+    return None
+
+
 def scratch_base(setting: str | None) -> str:
     if setting:
         return os.path.abspath(os.path.expanduser(setting))
@@ -45,10 +61,9 @@ def scratch_base(setting: str | None) -> str:
 
 def usable_cpus(root: str = "") -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for group in _control_groups("cpu", root):
-        limit = _read(f"{group}/cpu.max") or _read(f"{group}/cpu.cfs_quota_us") + _read(
-            f"{group}/cpu.cfs_period_us"
-        )
+    for group in control_groups("cpu", root):
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # of version 2, and the two of version 1
+        limit = "".join(_read(f"{group}/{name}") for name in files)
         with suppress(ValueError):  # "max", or no such file
             quota, period = map(int, limit.split())
             if quota > 0:
@@ -58,14 +73,14 @@ def usable_cpus(root: str = "") -> int:
 
 def usable_memory_mib(root: str = "") -> int:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for group in _control_groups("memory", root):
+    for group in control_groups("memory", root):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             with suppress(ValueError):
                 memory = min(memory, int(_read(f"{group}/{name}")))
     return memory // _MIB
 
 
-def _control_groups(controller: str, root: str) -> Iterator[str]:
+def control_groups(controller: str, root: str) -> Iterator[str]:
     """The folders of this process's control group and of all above it, in version 1 and 2."""
     for row in _read(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, path = row.split(":", 2)

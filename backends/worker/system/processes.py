@@ -131,10 +131,10 @@ def group_of(pid: int) -> int | None:
         return None
 
 
-def kill_families(roots: Callable[[list[Process]], Collection[int]], patience: float) -> None:
+def kill_families(roots: Callable[[list[Process]], Collection[int]], timeout: float) -> None:
     """Kill the families of the processes that `roots` picks, and whatever they fork meanwhile. Wait up to
-    `patience` seconds for them to be gone."""
-    deadline = time.monotonic() + patience
+    `timeout` seconds for them to be gone."""
+    deadline = time.monotonic() + timeout
     killed: set[int] = set()
     while True:
         processes = table()

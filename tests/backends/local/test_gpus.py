@@ -70,11 +70,11 @@ def test_the_cards_are_those_that_the_pool_may_see(tmp_path, monkeypatch, maker,
 )
 def test_a_job_sees_exactly_its_cards(monkeypatch, maker, with_cards, without):
     monkeypatch.setattr(gpus, "maker", lambda: maker)
-    assert seen(program.Allotment(["2", "3"]), HIP_VISIBLE_DEVICES="7") == with_cards
-    assert seen(program.Allotment()) == without
-    assert seen(program.Allotment(), HIP_VISIBLE_DEVICES="7") == {"HIP": "7"}
+    assert seen(program.HostShare(["2", "3"]), HIP_VISIBLE_DEVICES="7") == with_cards
+    assert seen(program.HostShare()) == without
+    assert seen(program.HostShare(), HIP_VISIBLE_DEVICES="7") == {"HIP": "7"}
 
 
 def test_a_batch_systems_variables_reach_the_job_as_they_are():
-    given = program.Allotment(["5"], {"ROCR_VISIBLE_DEVICES": "0"})
+    given = program.HostShare(["5"], {"ROCR_VISIBLE_DEVICES": "0"})
     assert seen(given, CUDA_VISIBLE_DEVICES="7") == {"ROCR": "0"}

@@ -71,5 +71,5 @@ def test_a_family_is_found_told_apart_and_killed(monkeypatch, linux):
             (child, shell.pid),
         }
         assert processes.identity(shell.pid)
-        processes.kill_families(lambda _: [shell.pid], patience=30)
+        processes.kill_families(lambda _: [shell.pid], timeout=30)
         assert (processes.identity(shell.pid), processes.identity(child)) == (None, None)

@@ -26,7 +26,7 @@ def in_the_pool(monkeypatch):
     """Has the pool run some code as it starts, and be impatient."""
 
     def patch(code=""):
-        impatience = "from worker import shortages as s; s.IDLE_SECONDS = s.BUSY_FILE_SECONDS = 0.5"
+        impatience = "from worker.job import shortages as s; s.IDLE_SECONDS = s.BUSY_FILE_SECONDS = 0.5"
         monkeypatch.setattr(
             links, "_BOOT", links._BOOT.replace("; main()", f"; {impatience}\n{code}\nmain()")
         )
@@ -137,8 +137,8 @@ def test_outputs_wait_for_room_unless_they_can_never_fit(small_disk, driver):
 
 
 def test_a_pool_works_on_after_its_package_is_removed(driver, monkeypatch):
-    copy = shutil.copytree(Path(links.__file__).parent, driver.folder / "lib/worker")
-    monkeypatch.setattr(links, "__file__", str(copy / "links.py"))
+    copy = shutil.copytree(Path(links.__file__).parents[1], driver.folder / "lib/worker")
+    monkeypatch.setattr(links, "__file__", str(copy / "client/links.py"))
     assert driver.run(f"rm -r {driver.path('lib')}").code == 0
     assert driver.run("echo x >made", transfer=Transfer(sandbox=True)).code == 0
     assert driver.lines("made") == ["x"]

@@ -135,7 +135,7 @@ def test_a_job_that_exits_0_when_told_to_stop_is_not_done(driver):
 @pytest.fixture
 def confine():
     """Moves a process into a control group with 150 MiB, inside our own."""
-    group = Path(next(machine._control_groups("memory", ""), "/absent"), f"dagman-test-{os.getpid()}")
+    group = Path(next(machine.control_groups("memory", ""), "/absent"), f"dagman-test-{os.getpid()}")
     if not (group.parent / "memory.oom_control").exists() or not os.access(group.parent, os.W_OK):
         pytest.skip("needs the right to make control groups of version 1")
     group.mkdir()

@@ -1,0 +1,72 @@
+"""Sampling the memory and CPU time of running jobs, and stopping those that take more memory than they may."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from typing import Callable, Protocol
+
+from ..protocol import MEMORY_SUBCODE, OUT_OF_RESOURCES, Hold, Task
+from ..reports import ProgressReport
+from ..system import processes
+from ..system.loop import Loop
+
+_SAMPLE_SECONDS = 0.5
+_SAMPLE_SHARE = 0.002  # of a core, at most: a host with many processes is sampled less often
+_PROGRESS_SECONDS = 30
+
+
+class MeteredTask(Protocol):
+    task: Task
+    pid: int
+    peak_memory_kib: int
+
+    def stop(self, verdict: Hold) -> None: ...
+    def kill(self) -> None: ...
+
+
+class UsageMeter:
+    def __init__(self, loop: Loop, report: Callable[[ProgressReport], None]) -> None:
+        self._loop = loop
+        self._report = report
+        self._limits: dict[MeteredTask, int] = {}  # in KiB; 0 for none
+        self._told: dict[MeteredTask, tuple[float, int]] = {}  # when progress was last told, and what memory
+        self._ticking = False
+
+    def add(self, job: MeteredTask, limit_mib: int) -> None:
+        self._limits[job], self._told[job] = limit_mib * 1024, (0.0, 0)
+        if not self._ticking:
+            self._ticking = True
+            self._loop.after(_SAMPLE_SECONDS, self._tick)
+
+    def discard(self, job: MeteredTask) -> None:
+        if self._told.pop(job, None):
+            del self._limits[job]
+
+    def _tick(self) -> None:
+        self._ticking = bool(self._told)
+        if not self._ticking:
+            return
+        began = time.process_time()
+        with suppress(OSError):  # out of descriptors: the next sample will do
+            families = processes.Families(processes.table())
+            for job in list(self._told):
+                if job.pid:
+                    self._sample(job, families.of([job.pid]))
+        self._loop.after(max(_SAMPLE_SECONDS, (time.process_time() - began) / _SAMPLE_SHARE), self._tick)
+
+    def _sample(self, job: MeteredTask, family: list[processes.Process]) -> None:
+        shape, limit, now = job.task.shape, self._limits[job], time.monotonic()
+        memory = sum(process.memory_kib for process in family)
+        if 0 < limit < memory:
+            memory = sum(map(processes.shared_out_memory_kib, family))
+        job.peak_memory_kib = max(job.peak_memory_kib, memory)
+        told_at, told_memory = self._told[job]
+        if shape.report_usage and (memory > told_memory * 1.1 or now - told_at > _PROGRESS_SECONDS):
+            self._told[job] = now, memory
+            cpu_seconds = sum(process.cpu_seconds for process in family)
+            self._report(ProgressReport(time.time(), job.task.tag, memory, cpu_seconds))
+        if 0 < limit < memory:
+            used = f"the job used {-(-memory // 1024)} MiB of memory, and asked for {shape.memory_mib}"
+            job.stop(Hold(OUT_OF_RESOURCES, f"{used}. Raise request_memory.", MEMORY_SUBCODE))
+            job.kill()  # a grace period would let it grow on
