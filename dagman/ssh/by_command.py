@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from dagman.common.transfer_errors import PermanentError, TransientError
 from dagman.ssh.connection import ERROR_TAIL, KEEPALIVE_SECONDS, Address, SshChannel, SshConnection
 from stork.protocols.driver import reason_of
-from stork.protocols.net import CONNECT_SECONDS
+from stork.protocols.sftp.stream import CONNECT_SECONDS
 
 # Settings meant for a login at a terminal must not apply, and a vanished host must be noticed.
 _OPTIONS = (

@@ -29,7 +29,7 @@ from dagman.ssh.connection import (
 )
 from dagman.ssh.known_hosts import KnownHost
 from stork.protocols.driver import reason_of
-from stork.protocols.net import CONNECT_SECONDS, Sockets
+from stork.protocols.sftp.stream import CONNECT_SECONDS, Sockets
 
 _WINDOW = 8 << 20
 _PACKET = 128 << 10

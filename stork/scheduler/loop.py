@@ -15,13 +15,13 @@ from stork.scheduler import installation, progress, retries
 from stork.scheduler.dispatcher import Holds
 from stork.scheduler.log import complain, describe_fault
 from stork.scheduler.orders import Orders
+from stork.scheduler.runner import TaskRunner
 from stork.scheduler.sites import Sites
 from stork.scheduler.space.lots import Lots
 from stork.scheduler.space.reservations import Space
 from stork.scheduler.task_store import TaskStore
 from stork.scheduler.tasks import DatabaseCall, Finished, News, QueueTask
 from stork.scheduler.transaction import Transaction
-from stork.scheduler.worker import TaskRunner
 from stork.state import database, inbox, lease, wakeup
 from stork.state.files import discard, open_private
 from stork.state.folder import QueueFolder, SchedulerCannotRun

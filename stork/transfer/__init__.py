@@ -10,10 +10,11 @@ class from `dagman.common.transfer_errors`.
 """
 
 from stork.protocols.driver import Info, Token
-from stork.transfer.attempt import FileCopy, discard
 from stork.transfer.compare import check, would_copy
 from stork.transfer.deleting import delete_source, extras, prune, remove
+from stork.transfer.driver_cache import DriverCache, cancelling_when
 from stork.transfer.durable import make_durable
+from stork.transfer.file_copy import FileCopy, discard
 from stork.transfer.folders import (
     ListedFile,
     Listing,
@@ -27,7 +28,6 @@ from stork.transfer.folders import (
 )
 from stork.transfer.options import CopyOptions, IfExists, Result, parse_checksum
 from stork.transfer.patterns import Filters
-from stork.transfer.pool import DriverCache, cancelling_when
 
 __all__ = [
     "CopyOptions",

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from dagman.common.transfer_errors import PermanentError
 from stork.protocols.driver import Info, already_there, folder_in_the_way, not_a_file
+from stork.transfer.driver_cache import BorrowedDrivers, DriverCache, End
 from stork.transfer.options import CopyOptions, parse_checksum
-from stork.transfer.pool import BorrowedDrivers, DriverCache, End
 from stork.urls import Url
 
 _SAME_TIME = 2e-6  # seconds: what a float loses of a time

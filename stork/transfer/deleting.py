@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from dagman.common.transfer_errors import NotFound, NothingMatches, PermanentError
 from stork.transfer.compare import state_of
+from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.durable import sync_folders
 from stork.transfer.folders import find, folded, probe_in
 from stork.transfer.patterns import Filters, Wildcards, fixed_part
-from stork.transfer.pool import BorrowedDrivers, DriverCache
 from stork.transfer.walk import Links, Walk, all_entries, check_depth, entries_of, real_path
 from stork.urls import WEB_SCHEMES, Url
 

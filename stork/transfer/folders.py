@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from dagman.common.transfer_errors import NotFound, PermanentError
 from stork.protocols.driver import Info, ProtocolDriver, RenamingDriver, partial_of
+from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.patterns import Filters, fixed_part
-from stork.transfer.pool import BorrowedDrivers, DriverCache
 from stork.transfer.walk import Links, Walk, WalkEntry
 from stork.urls import Url
 

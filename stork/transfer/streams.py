@@ -7,8 +7,8 @@ from typing import Protocol
 
 from dagman.common.transfer_errors import Cancelled, TransientError
 from stork.protocols.driver import Chunks, Cutter, Info, Upload
+from stork.transfer.driver_cache import BorrowedDrivers, DriverCache, End, cancelling_when
 from stork.transfer.options import CopyOptions
-from stork.transfer.pool import BorrowedDrivers, DriverCache, End, cancelling_when
 
 _SAVE_SECONDS = 0.5  # between notes of the stored parts, each of which costs a sync and a commit
 _AFTER_A_FAILURE_SECONDS = 30  # without a new stream: the server may allow no more

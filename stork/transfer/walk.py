@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 from dagman.common.transfer_errors import NotFound, NothingMatches, PermanentError
 from stork.protocols.driver import FOLDER, Info, ProtocolDriver, RenamingDriver, is_partial
+from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.patterns import Filters, Positions, Wildcards, fixed_part
-from stork.transfer.pool import BorrowedDrivers, DriverCache
 from stork.urls import Url
 
 MAX_DEPTH = 100  # of folders: a server can make them up without end

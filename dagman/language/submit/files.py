@@ -8,10 +8,10 @@ from dagman.job import Job
 from dagman.language.submit import advice
 from dagman.language.submit.cache import remember
 from dagman.language.submit.context import NodeContext
-from dagman.language.submit.items import queued_items
 from dagman.language.submit.macros.scope import MacroScope
 from dagman.language.submit.parts.draft import TransferMode
 from dagman.language.submit.parts.plan import JobRecipe
+from dagman.language.submit.queue.items import queued_items
 from dagman.language.submit.reading import DefinitionsAtQueue, Outside
 
 _MOST_WARNINGS = 200

@@ -24,7 +24,7 @@ from stork.protocols.driver import (
     source_changed,
     start_of,
 )
-from stork.protocols.net import Stream
+from stork.protocols.sftp.stream import Stream
 from stork.protocols.sftp.wire import (
     Ask,
     EndOfData,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.driver import Info
-from stork.protocols.net import Stream
+from stork.protocols.sftp.stream import Stream
 
 Field = bytes | memoryview | int  # a string, or 32 bits
 

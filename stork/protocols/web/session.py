@@ -9,9 +9,9 @@ import pycurl
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import PermanentError, TransferError, TransientError
-from stork.protocols.credentials import environment_token, netrc_options, read_token
 from stork.protocols.driver import ProtocolDriver
 from stork.protocols.settings import WebSettings
+from stork.protocols.web.credentials import environment_token, netrc_options, read_token
 from stork.protocols.web.curlrc import read_curlrc
 from stork.protocols.web.http_client import Body, Headers, HttpClient, HttpOrigin, Response
 from stork.urls import Url

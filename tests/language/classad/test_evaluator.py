@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from dagman.language.classad import ERROR, UNDEFINED, Ad, evaluate, is_true, literal, parse
-from dagman.language.classad.functions.regex import compile_regex
+from dagman.language.classad.functions.pcre import compile_regex
 
 
 def test_an_ad_falls_back_to_its_parent_whose_expressions_see_the_child():

@@ -7,7 +7,8 @@ import pytest
 from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols import local
 from stork.protocols.driver import RangesRefused
-from stork.transfer import CopyOptions, FileCopy, attempt
+from stork.transfer import CopyOptions, FileCopy
+from stork.transfer import file_copy as attempt
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, sha256
 from tests.stork.transfer.scripted import WebServer, reply

@@ -2,7 +2,7 @@
 
 import re
 
-from dagman.language.classad.functions.regex import Groups, Regex, compile_regex
+from dagman.language.classad.functions.pcre import Groups, Regex, compile_regex
 from dagman.language.classad.functions.stringlists import DELIMITERS, items_of
 from dagman.language.classad.functions.table import (
     Site,

@@ -10,11 +10,11 @@ from dagman.job import Job
 from dagman.language.submit import limits
 from dagman.language.submit.clashes import clash_between, clashes
 from dagman.language.submit.context import NodeContext
-from dagman.language.submit.items import Items
 from dagman.language.submit.macros.definitions import DefinedBy, declare
 from dagman.language.submit.macros.templates import BadValue
 from dagman.language.submit.parts import attributes, policy, program, transfer
 from dagman.language.submit.parts.draft import Draft, Form, SubmitCommands, TransferMode
+from dagman.language.submit.queue.items import Items
 from dagman.language.submit.reading import DefinitionsAtQueue
 
 _PARTS: dict[str, Callable[[Draft], Any]] = {

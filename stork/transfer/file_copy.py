@@ -22,9 +22,9 @@ from stork.protocols.driver import (
     hashed,
 )
 from stork.transfer.compare import Comparison, state_of
+from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.folders import ANY_MODE, folded, probe_in
 from stork.transfer.options import CopyOptions, Result, parse_checksum
-from stork.transfer.pool import BorrowedDrivers, DriverCache
 from stork.transfer.streams import Slots, Streams, in_steps
 from stork.urls import WEB_SCHEMES, Url
 

@@ -10,8 +10,7 @@ from dagman.common.problems import Problem
 from dagman.language.submit import expressions, limits
 from dagman.language.submit.macros.scope import MacroScope
 from dagman.language.submit.macros.templates import BadValue
-from dagman.language.submit.reading import Outside
-from dagman.language.submit.rows import (
+from dagman.language.submit.queue.rows import (
     NAME,
     ItemRow,
     MacrosInUse,
@@ -20,6 +19,7 @@ from dagman.language.submit.rows import (
     refuse_rows_that_are_no_jobs,
     split_line,
 )
+from dagman.language.submit.reading import Outside
 from dagman.language.submit.sources import read_text
 from dagman.language.submit.syntax import (
     BLANKS,

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stork.protocols.net import Stream
+from stork.protocols.sftp.stream import Stream
 
 
 def test_a_send_that_breaks_off_counts_as_having_reached_the_server():
