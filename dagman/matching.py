@@ -14,6 +14,7 @@ from dagman.language.classad import ERROR, UNDEFINED, Ad, ClassAdSyntaxError, Ex
 from dagman.language.classad.lexer import tokenize, unquoted
 from dagman.language.classad.spelling import expression_of, unparse_for_ad_file, unparse_for_string
 from dagman.language.classad.tree import attribute_reads
+from dagman.language.platforms import platform_attributes
 
 # For each field of Resources: the machine's attribute, the submit command, and the unit.
 _RESOURCES = (
@@ -25,18 +26,6 @@ _RESOURCES = (
 _SLOTLESS_UNIVERSES = ("local", "scheduler", "script", "data")
 _MEMORY_STEP_MIB = 128
 _DISK_STEP_KIB = 1024
-
-_SYSTEMS = {"Darwin": "macOS"}
-_ARCHITECTURES = {"x86_64": "X86_64", "amd64": "X86_64", "i386": "INTEL", "i686": "INTEL"}
-_DISTRIBUTIONS = {
-    "almalinux": "AlmaLinux",
-    "amzn": "AmazonLinux",
-    "centos": "CentOS",
-    "opensuse-leap": "openSUSE",
-    "rhel": "RedHat",
-    "scientific": "SL",
-    "sles": "SLES",
-}
 
 # A macro that is never closed matches to the end, so that it is scanned only once.
 _MACRO = (
@@ -71,8 +60,6 @@ def machine_ad(
         "MyType": "Machine",
         "Name": f"slot1@{name}",
         "Machine": name,
-        "OpSys": _SYSTEMS.get(system, system.upper()),
-        "Arch": _ARCHITECTURES.get(machine, machine),
         "FileSystemDomain": name,
         "UidDomain": name,
         "HasFileTransfer": True,
@@ -83,26 +70,11 @@ def machine_ad(
         "PartitionableSlot": True,
         "DetectedCpus": cpus,
         "DetectedMemory": memory_mib,
-        **_distribution(os_release),
+        **platform_attributes(system, machine, os_release),
     }
     for (attribute, _, _), amount in zip(_RESOURCES, (cpus, memory_mib, disk_kib, gpus), strict=True):
         values |= dict.fromkeys((attribute, f"Total{attribute}", f"TotalSlot{attribute}"), amount)
     return Ad({**{attribute: literal(value) for attribute, value in values.items()}, **extra})
-
-
-def _distribution(os_release: Mapping[str, str]) -> dict[str, object]:
-    if "ID" not in os_release:
-        return {}
-    name = _DISTRIBUTIONS.get(os_release["ID"], os_release["ID"].capitalize())
-    major, minor, *_ = (*map(int, re.findall(r"\d{1,9}", os_release.get("VERSION_ID", ""))), 0, 0)
-    return {
-        "OpSysName": name,
-        "OpSysShortName": name,
-        "OpSysLongName": os_release.get("PRETTY_NAME", name),
-        "OpSysAndVer": f"{name}{major or ''}",
-        "OpSysMajorVer": major,
-        "OpSysVer": major * 100 + minor,
-    }
 
 
 def mismatch(launch: Launch, machine: Ad, *, ignore_requirements: bool = False) -> str | None:

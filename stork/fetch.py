@@ -42,13 +42,13 @@ _Value = TypeVar("_Value")
 class Fetcher:
     """Moves one file after another as the scheduler would, under the `[stork]` settings."""
 
-    def __init__(self, pool: DriverCache, stated: dict[str, Any]) -> None:
+    def __init__(self, drivers: DriverCache, stated: dict[str, Any]) -> None:
         settings = StorkSettings(**stated)
-        self._pool, self._limits = pool, MachineLimits(settings)
+        self._drivers, self._limits = drivers, MachineLimits(settings)
         self._options = settings.options(settings.bandwidth)
         self._attempts = stated.get("max_retry", _ATTEMPTS)
         self._sources: dict[Url, Url] = {}  # by destination
-        pool.stall_seconds = settings.stall_timeout
+        drivers.stall_seconds = settings.stall_timeout
 
     def fetch(self, source: Url, destination: Url) -> None:
         """Copy a file, a local folder, a folder written with its `/`, or what `*` matches."""
@@ -66,7 +66,7 @@ class Fetcher:
         if source.is_local and os.path.isfile(source.path):  # a `*` is then a part of its name
             return [pair_of(source, destination, ListedFile(""))]
         is_tree = source.is_folder or source.has_wildcard or source.is_local
-        return list(expand(self._pool, source, destination, recursive=is_tree))
+        return list(expand(self._drivers, source, destination, recursive=is_tree))
 
     def _copy(self, pair: Pair) -> Result:
         tag = os.urandom(8).hex()
@@ -78,7 +78,7 @@ class Fetcher:
 
         def attempt() -> Result:
             return FileCopy(
-                self._pool,
+                self._drivers,
                 pair.source,
                 pair.destination,
                 self._options,
@@ -97,7 +97,7 @@ class Fetcher:
             return self._briefly(attempt)
         except BaseException:
             with suppress(TransferError):
-                discard(self._pool, pair.destination, tag, token)
+                discard(self._drivers, pair.destination, tag, token)
             raise
 
     def _briefly(self, action: Callable[[], _Value]) -> _Value:
@@ -134,8 +134,8 @@ def main() -> int:
     try:
         pairs = _read_pairs(sys.stdin.buffer.read())
         site = read_site(os.getcwd())
-        with DriverCache(site) as pool:
-            fetcher = Fetcher(pool, read_settings(site.get("stork", {}), os.getcwd())[1])
+        with DriverCache(site) as drivers:
+            fetcher = Fetcher(drivers, read_settings(site.get("stork", {}), os.getcwd())[1])
             for pair in pairs:
                 fetcher.fetch(*pair)
     except DagmanError as error:

@@ -119,16 +119,16 @@ class Queue:
 
         requests = _requests(action, sources, destination, from_list, attributes)
         refuse_shared_destinations(requests)
-        with self._pool() as pool:
+        with self._drivers() as drivers:
             for request in requests:
-                yield from changes_of(pool, request, self._settings, known)
+                yield from changes_of(drivers, request, self._settings, known)
 
     def deletions(self, source: Path, destination: Path, **attributes: object) -> list[str]:
         """The paths in `destination` that a sync would delete. Raises TransferError."""
         from stork.client.preview import deletions_of
 
-        with self._pool() as pool:
-            return deletions_of(pool, _requests("sync", [source], destination, None, attributes)[0])
+        with self._drivers() as drivers:
+            return deletions_of(drivers, _requests("sync", [source], destination, None, attributes)[0])
 
     def ls(self, url: Path, include: Iterable[str] = (), exclude: Iterable[str] = ()) -> Iterator["File"]:
         """The files in a folder and below it, or what `*` matches. Raises TransferError."""
@@ -137,8 +137,8 @@ class Queue:
         patterns = {"include": include, "exclude": exclude}
         listed = {name: one if isinstance(one, str) else list(one) for name, one in patterns.items()}
         (request,) = _requests("check", [url], ".", None, listed)
-        with self._pool() as pool:
-            yield from files_in(pool, Url.parse(request.src_url), request.filters())
+        with self._drivers() as drivers:
+            yield from files_in(drivers, Url.parse(request.src_url), request.filters())
 
     def reserve(self, place: Path, size: str | float, reserve_id: str, **attributes: object) -> int:
         """Take a lot of `size`, such as "20 GB", in a folder. The request is done once there is room."""
@@ -246,12 +246,12 @@ class Queue:
     def _one(self, kind: str, attributes: dict[str, object], **needed: object) -> int:
         return self.submit([{**attributes, **needed, "dap_type": kind}])[0]
 
-    def _pool(self) -> "DriverCache":
+    def _drivers(self) -> "DriverCache":
         from stork.transfer import DriverCache
 
-        pool = DriverCache(self._client.tables())
-        pool.stall_seconds = self._settings.stall_timeout
-        return pool
+        drivers = DriverCache(self._client.tables())
+        drivers.stall_seconds = self._settings.stall_timeout
+        return drivers
 
     def _add(self, requests: list[Request], looks_for_sources: bool = False) -> list[int]:
         refuse_shared_destinations(requests)
@@ -313,9 +313,9 @@ class Queue:
                 return [latest[row["id"]] for row in rows]
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"the requests are not over after {timeout:g} s")
-            bell = client.listen()
+            pipe = client.listen()
             client.summon()
-            bell.wait(min(left, POLL_SECONDS))
+            pipe.wait(min(left, POLL_SECONDS))
             news = watch.poll()
 
 
@@ -336,9 +336,10 @@ def _lacks_local_source(request: Request) -> bool:
     """Unless it has another source, needs none, or waits for a lot, by when the file may be there."""
     if request.mirrors or request.alt_protocols or request.reserve_id or request.if_exists == "skip":
         return False
-    if request.checksum and (
+    may_keep_destination = (
         request.dap_type == "check" or request.leaves_same_files or not request.replaces_files
-    ):
+    )
+    if request.checksum and may_keep_destination:
         return False
     source = Url.parse(request.src_url)
     if not source.is_local:

@@ -70,9 +70,8 @@ class Request(NamedTuple):
     @property
     def replaces_files(self) -> bool:
         """Whether it writes, with no word from its user on what to do about a file that is there."""
-        newest_wins = (
-            self.update and self.dap_type != "move"
-        )  # a move would leave nothing of the older source
+        # A move would leave nothing of an older source.
+        newest_wins = self.update and self.dap_type != "move"
         return (
             self.dap_type in ("transfer", "move", "sync") and self.if_exists == "replace" and not newest_wins
         )

@@ -21,7 +21,8 @@ from dagman._backends.worker.files.file_stream import StreamEnded, Wire
 from dagman._backends.worker.protocol import line
 from dagman.backend import Context
 from dagman.common.transfer_errors import HostDown, PermanentError, TransferError
-from dagman.ssh.connection import SshChannel, connection_to
+from dagman.ssh.connect import connection_to
+from dagman.ssh.connection import SshChannel
 
 # Short, and quoted in a way that sh, csh and fish all read alike.
 _PYTHON_FLAGS = (

@@ -11,7 +11,7 @@ from dagman.common.site import FILE_NAME, Site
 from dagman.common.tables import Readers, read_table, required, table_of_tables
 from dagman.common.transfer_errors import TransferError
 from dagman.common.units import parse_duration
-from dagman.ssh.connection import connection_to
+from dagman.ssh.connect import connection_to
 
 DEFAULT_FOLDER = "~/.local/state/dagman/hosts"
 _DEFAULT_CONFIG = "~/.ssh/config"

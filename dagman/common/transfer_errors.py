@@ -1,17 +1,21 @@
-"""Why a transfer did not happen, classed by what would help. No message holds a secret."""
+"""Why a transfer or a login did not happen, classed by what would help. No message holds a secret."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from dagman.common.problems import DagmanError, printable
 
-if TYPE_CHECKING:
-    from stork.urls import Url
+
+class RemoteEnd(Protocol):
+    """A URL, whose text holds no secret."""
+
+    @property
+    def host_key(self) -> str: ...
 
 
 class TransferError(DagmanError):
     """The base of the classes below. Its text is one printable line: `URL: reason`."""
 
-    def __init__(self, reason: str, url: "Url | None" = None) -> None:
+    def __init__(self, reason: str, url: RemoteEnd | None = None) -> None:
         super().__init__(reason)
         self.reason = reason
         self.url = url  # the end at fault, where one is
@@ -27,7 +31,7 @@ class PermanentError(TransferError):
 class NotFound(PermanentError):
     """The server answered, and has no such file or folder."""
 
-    def __init__(self, reason: str = "no such file or folder", url: "Url | None" = None) -> None:
+    def __init__(self, reason: str = "no such file or folder", url: RemoteEnd | None = None) -> None:
         super().__init__(reason, url)
 
 
@@ -38,7 +42,7 @@ class NothingMatches(NotFound):
 class TransientError(TransferError):
     """Worth another attempt, but not before `retry_after` seconds if the server named a time."""
 
-    def __init__(self, reason: str, url: "Url | None" = None, retry_after: float | None = None) -> None:
+    def __init__(self, reason: str, url: RemoteEnd | None = None, retry_after: float | None = None) -> None:
         super().__init__(reason, url)
         self.retry_after = retry_after
 
@@ -59,4 +63,9 @@ class NoSpace(TransferError):
 
 
 class Cancelled(TransferError):
-    """`Attempt.cancel` was called. What has arrived is kept until `discard`."""
+    """`FileCopy.cancel` was called. What has arrived is kept until `discard`."""
+
+
+def reason_of(error: Exception) -> str:
+    reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return reason[0].lower() + reason[1:] if reason[1:2].islower() else reason

@@ -10,9 +10,9 @@ from dagman.common.site import FILE_NAME, Site
 from dagman.common.tables import Readers, read_table, required, table_in, whole_number
 from dagman.graph.model import Dag
 from dagman.language.submit import NodeContext, expressions
+from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.macros.scope import MacroScope
-from dagman.language.submit.macros.templates import BadValue
-from dagman.language.submit.reading import DefinitionsAtQueue, Outside
+from dagman.language.submit.reading import DefinitionsAtQueue, FilesAndPrograms
 from dagman.language.submit.sources import read_text
 from dagman.language.submit.syntax import Description
 from dagman.settings import Options, Order, Settings
@@ -136,7 +136,7 @@ def _read_file(path: str, texts: _Texts, dag: Dag, environ: Mapping[str, str]) -
     text = _COLON.sub(r"\1=", _PREFIX.sub("", _PASSED_OVER.sub("", read_text(path, Place(name)))))
     context = NodeContext(os.path.dirname(path), 0, earlier, {}, lambda _: None, environ, "")
     reading = DefinitionsAtQueue(
-        Description(text, name), name, context, Outside(dag.warnings.append, run_programs=False)
+        Description(text, name), name, context, FilesAndPrograms(dag.warnings.append, run_programs=False)
     )
     if reading.queue:
         raise InvalidInput(Problem("this is not a setting", reading.queue.place, "Is this a submit file?"))

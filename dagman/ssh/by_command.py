@@ -9,10 +9,15 @@ import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from dagman.common.transfer_errors import PermanentError, TransientError
-from dagman.ssh.connection import ERROR_TAIL, KEEPALIVE_SECONDS, Address, SshChannel, SshConnection
-from stork.protocols.driver import reason_of
-from stork.protocols.sftp.stream import CONNECT_SECONDS
+from dagman.common.transfer_errors import PermanentError, TransientError, reason_of
+from dagman.ssh.connection import (
+    CONNECT_SECONDS,
+    ERROR_TAIL,
+    KEEPALIVE_SECONDS,
+    Address,
+    SshChannel,
+    SshConnection,
+)
 
 # Settings meant for a login at a terminal must not apply, and a vanished host must be noticed.
 _OPTIONS = (

@@ -15,11 +15,12 @@ from functools import partial
 
 import paramiko
 
-from dagman.common.transfer_errors import HostDown, PermanentError, TransientError
+from dagman.common.transfer_errors import HostDown, PermanentError, TransientError, reason_of
 from dagman.ssh.agent import agent_keys
 from dagman.ssh.by_command import Child, CommandConnection, arguments_for, unattended_ssh
 from dagman.ssh.config import HostConfig
 from dagman.ssh.connection import (
+    CONNECT_SECONDS,
     ERROR_TAIL,
     KEEPALIVE_SECONDS,
     Address,
@@ -28,8 +29,7 @@ from dagman.ssh.connection import (
     failure_from,
 )
 from dagman.ssh.known_hosts import KnownHost
-from stork.protocols.driver import reason_of
-from stork.protocols.sftp.stream import CONNECT_SECONDS, Sockets
+from dagman.ssh.sockets import Sockets
 
 _WINDOW = 8 << 20
 _PACKET = 128 << 10

@@ -1,29 +1,12 @@
-"""Opening an SSH connection as the user's own `ssh` would, for SFTP and for running commands.
-
-    connection = connection_to("login.example.org", site)
-    connection.open()
-    channel = connection.run("python3 -")
-    channel.sendall(b"print(1)"); channel.close_input()
-    channel.recv(4096), channel.exit_status(), channel.error_text()
-    connection.close()
-
-`open` and `run` raise PermanentError (a refused login, a wrong or unknown host key, bad settings), HostDown
-or TransientError. A channel's calls block without limit and raise OSError or EOFError on a lost connection;
-`SshConnection.close`, from any thread, ends them. Keep-alive messages notice a host that has vanished.
-
-`ssh -G` says what the host name means (`ssh_config.py`), and paramiko connects (`ssh_paramiko.py`). What
-paramiko cannot do is left to `ssh` itself (`ssh_command.py`).
-"""
+"""What an SSH connection and its channels promise, whoever carries them."""
 
 import re
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from dagman.common.site import Site
 from dagman.common.transfer_errors import HostDown, PermanentError, TransferError
-from stork.protocols.settings import ssh_settings
 
-KEEPALIVE_SECONDS = 30
+CONNECT_SECONDS = KEEPALIVE_SECONDS = 30
 ERROR_TAIL = 8 << 10
 
 # What OpenSSH's client says when waiting will not help, each with our words for it.
@@ -104,26 +87,8 @@ class SshConnection(ABC):
         """End it and its channels, from any thread, even while it is opening."""
 
 
-def connection_to(address: Address | str, site: Site, password: str | None = None) -> SshConnection:
-    """A connection that is yet to be opened: by `ssh_command` if `[ssh]` has one, and else by paramiko."""
-    address = Address.parse(address) if isinstance(address, str) else address
-    # Both reach a shell through %h and %r in a ProxyCommand.
-    if not re.fullmatch(r"\w[\w.:%-]*|::[\w:.]+", address.host) or re.search(
-        r"^-|[\0-\x20'\"`$;&|<>(){}*?]", address.user or ""
-    ):
-        raise PermanentError("the SSH host or user name holds characters that are not allowed there")
-    config_file, command = ssh_settings(site)
-    if command:
-        from dagman.ssh.by_command import CommandConnection
-
-        return CommandConnection(address, [*command, *(["-F", config_file] if config_file else [])])
-    from dagman.ssh.by_paramiko import ParamikoConnection
-
-    return ParamikoConnection(address, config_file, password)
-
-
 def failure_from(error_text: str) -> TransferError:
-    """Class what `ssh` or a ProxyCommand wrote before it ended."""
+    """Classify what `ssh` or a ProxyCommand wrote before it ended."""
     lines = [line.strip() for line in error_text.splitlines() if line.strip()]
     for pattern, wording in _REFUSALS.items():
         for line in lines:

@@ -20,10 +20,10 @@ _REDRAW_SECONDS = 0.1
 
 
 def watcher() -> AbstractContextManager[Watcher]:
-    return _bars() if sys.stderr.isatty() else nullcontext(_complaints())
+    return _bars() if sys.stderr.isatty() else nullcontext(_failure_lines())
 
 
-def _complaints() -> Watcher:
+def _failure_lines() -> Watcher:
     told: set[str] = set()  # thousands may wait for the same host
 
     def watch(changed: list[Status]) -> None:

@@ -141,6 +141,6 @@ def serve(queue: Folder = None) -> None:
 
 
 def _chosen(queue: Queue, ids: list[int] | None, everything: bool, passed_over: tuple[str, ...]) -> list[int]:
-    if bool(ids) == everything:
+    if (ids and everything) or not (ids or everything):
         raise typer.BadParameter("give either ids or --all")
     return ids or [status.id for status in queue.status() if status.state not in passed_over]

@@ -79,12 +79,8 @@ def refuse_shared_destinations(requests: Sequence[Request]) -> None:
         if not request.replaces_files:
             continue
         source, destination = Url.parse(request.src_url), Url.parse(request.dest_url)
-        if (
-            source.is_folder
-            or source.has_wildcard
-            or request.recursive_copy
-            or source.name in ("", ".", "..")
-        ):
+        is_many_files = source.is_folder or source.has_wildcard or request.recursive_copy
+        if is_many_files or source.name in ("", ".", ".."):
             continue
         if destination.is_folder:
             destination = destination.below(source.name)

@@ -1,4 +1,4 @@
-"""One process's line to a queue: it posts orders, reads, listens, and sees that a scheduler runs."""
+"""One process's access to a queue: it posts orders, reads, listens, and sees that a scheduler runs."""
 
 import os
 import shlex
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-POLL_SECONDS = 0.25  # for news that no bell brings: a scheduler that has died, or is on another machine
+POLL_SECONDS = 0.25  # for news that no wake-up brings: a scheduler that has died, or is on another machine
 _LOG_LIMIT = 2**20
 _UNWRITABLE_SECONDS = 30  # how long a client waits in silence for a scheduler whose disk is full
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGSYS)
@@ -41,7 +41,7 @@ class QueueClient:
         self.folder = QueueFolder(queue)
         self._site, self._settings, self._working_folder = site, settings, working_folder
         self._lock = threading.Lock()
-        self._bell: WakeupPipe | None = None
+        self._wakeup: WakeupPipe | None = None
         self._child: Popen[bytes] | None = None
         self._crashes = 0
         self._needs_upgrade_since: float | None = None  # when we posted what an older scheduler cannot read
@@ -60,18 +60,18 @@ class QueueClient:
             self.folder.header()
 
     def listen(self) -> WakeupPipe:
-        """Ours is rung after each commit. While it hangs there, an idle scheduler stays a little."""
+        """A pipe that the scheduler writes to after each commit. It stays a little longer while one is open."""
         with self._lock, self.explaining():
-            if self._bell is None:
+            if self._wakeup is None:
                 self.folder.create()
-                self._bell = WakeupPipe(self.folder.listeners)
-            return self._bell
+                self._wakeup = WakeupPipe(self.folder.listeners)
+            return self._wakeup
 
     def close(self) -> None:
         with self._lock:
-            bell, self._bell = self._bell, None
-        if bell:
-            bell.close()
+            pipe, self._wakeup = self._wakeup, None
+        if pipe:
+            pipe.close()
             self.scheduler(wake=True)
 
     def submit(
@@ -261,7 +261,7 @@ class Watch:
     def __init__(self, client: QueueClient) -> None:
         self._client = client
         self._seen = client.last_change()
-        self._holds: set[tuple[str, str]] = set()
+        self._wait_reasons: set[tuple[str, str]] = set()
         self._running: set[int] = set()
         self._rows: dict[int, Row] = {}
 
@@ -283,14 +283,16 @@ class Watch:
             self._seen = row["changed"]
             fresh[row["id"]] = row
         query = "SELECT lane, reason FROM holds"
-        holds = self._client.read(lambda connection: set(map(tuple, connection.execute(query)))) or set()
-        if lanes := {lane for lane, _ in holds ^ self._holds}:
-            held = [number for number, row in self._rows.items() if row["lane"] in lanes]
+        wait_reasons = (
+            self._client.read(lambda connection: set(map(tuple, connection.execute(query)))) or set()
+        )
+        if hosts_keys := {hosts_key for hosts_key, _ in wait_reasons ^ self._wait_reasons}:
+            held = [number for number, row in self._rows.items() if row["lane"] in hosts_keys]
             fresh.update((row["id"], row) for row in self._client.rows("id", held))
         running = set(map(int, live))
         rows = {number: self._rows[number] for number in running | self._running if number in self._rows}
         rows.update((number, row) for number, row in fresh.items() if number in self._rows)
-        self._holds, self._running = holds, running
+        self._wait_reasons, self._running = wait_reasons, running
         return self._update(list(rows.values()), live)
 
     def _update(self, rows: list[Row], live: reports.Live) -> list[reports.Status]:
@@ -298,7 +300,7 @@ class Watch:
         for row, status in zip(rows, statuses, strict=True):
             self._rows[status.id] = row
             if row["hold"]:
-                self._holds.add((row["lane"], row["hold"]))
+                self._wait_reasons.add((row["lane"], row["hold"]))
             if status.finished:
                 self.forget(status.id)
         return statuses

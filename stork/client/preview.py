@@ -31,16 +31,16 @@ class Change(NamedTuple):
     problem: str = ""
 
 
-def files_in(pool: DriverCache, url: Url, filters: Filters) -> Iterator[File]:
-    if not (url.is_folder or url.has_wildcard) and not (info := transfer.stat(pool, url)).is_folder:
+def files_in(drivers: DriverCache, url: Url, filters: Filters) -> Iterator[File]:
+    if not (url.is_folder or url.has_wildcard) and not (info := transfer.stat(drivers, url)).is_folder:
         if filters.takes(url.name):
             yield File(url.name, info.size, info.modified)
         return
-    for entry in Walk(pool, url, True, filters):
+    for entry in Walk(drivers, url, True, filters):
         info, problem = entry.info, entry.problem
         if entry.kind == "file" and info.size is None:
             try:
-                info = transfer.stat(pool, transfer.source_of(url, entry.path))
+                info = transfer.stat(drivers, transfer.source_of(url, entry.path))
             except PermanentError as error:
                 problem = error
         if entry.kind in ("file", "problem"):
@@ -48,14 +48,14 @@ def files_in(pool: DriverCache, url: Url, filters: Filters) -> Iterator[File]:
 
 
 def changes_of(
-    pool: DriverCache, request: Request, settings: StorkSettings, known: Callable[[Url], bytes | None]
+    drivers: DriverCache, request: Request, settings: StorkSettings, known: Callable[[Url], bytes | None]
 ) -> Iterator[Change]:
     """`known` gives the stamp that the queue has for a destination. Mirrors are not asked."""
     source, destination = Url.parse(request.src_url), Url.parse(request.dest_url)
     options, is_move = request.options(settings), request.dap_type == "move"
     links = request.links()
     for listed in transfer.Listing(
-        pool,
+        drivers,
         source,
         destination,
         request.recursive_copy,
@@ -70,9 +70,9 @@ def changes_of(
         one, other, size, _ = transfer.pair_of(source, destination, listed)
         try:
             if not listed.name:
-                size = _size_of_file(pool, one)
+                size = _size_of_file(drivers, one)
             is_copied = transfer.would_copy(
-                pool, one, other, options, known(other) if options.sync_only else None
+                drivers, one, other, options, known(other) if options.sync_only else None
             )
         except PermanentError as error:
             yield Change("fail", str(one), str(other), size, str(error))
@@ -80,18 +80,18 @@ def changes_of(
             is_moved = is_move and (is_copied or (options.if_exists != "skip" and options.if_newer != "keep"))
             yield Change("move" if is_moved else "copy" if is_copied else "skip", str(one), str(other), size)
     if request.dap_type == "sync":
-        for path in deletions_of(pool, request):
+        for path in deletions_of(drivers, request):
             yield Change("delete", "", str(destination.below(path)))
 
 
-def deletions_of(pool: DriverCache, request: Request) -> list[str]:
+def deletions_of(drivers: DriverCache, request: Request) -> list[str]:
     source = Url.parse(request.src_url)
-    if not transfer.stat(pool, source).is_folder:
+    if not transfer.stat(drivers, source).is_folder:
         raise NotFound("is a file, not a folder. To copy it, use stork copy --sync-only.", source)
-    return transfer.extras(pool, source, Url.parse(request.dest_url), request.filters())
+    return transfer.extras(drivers, source, Url.parse(request.dest_url), request.filters())
 
 
-def _size_of_file(pool: DriverCache, url: Url) -> int | None:
-    if (info := transfer.stat(pool, url)).is_folder:
+def _size_of_file(drivers: DriverCache, url: Url) -> int | None:
+    if (info := transfer.stat(drivers, url)).is_folder:
         raise PermanentError("is a folder, not a file. End its name with / to copy the files in it.", url)
     return info.size

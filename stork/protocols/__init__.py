@@ -48,7 +48,7 @@ def check_scheme(url: Url, writing: bool = False) -> None:
     elif url.scheme not in _DRIVERS:
         from stork.protocols.plugins.packages import check_installed
 
-        check_installed(url.scheme)
+        check_installed(url.scheme, SCHEMES)
 
 
 def read_only_archive() -> PermanentError:

@@ -12,7 +12,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 from dagman.common.site import Site
-from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
+from dagman.common.transfer_errors import (
+    NoSpace,
+    NotFound,
+    PermanentError,
+    TransferError,
+    TransientError,
+    reason_of,
+)
 from stork.urls import Url
 
 CHUNK = 1 << 20
@@ -529,11 +536,6 @@ def seconds_of(date: str) -> float | None:
     with suppress(ValueError, OverflowError):
         return mktime_tz(parts) if (parts := parsedate_tz(date)) else None
     return None
-
-
-def reason_of(error: Exception) -> str:
-    reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return reason[0].lower() + reason[1:] if reason[1:2].islower() else reason
 
 
 def explain_os_error(error: OSError) -> TransferError:

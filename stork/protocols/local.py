@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from dagman.common.site import Site
-from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
+from dagman.common.transfer_errors import NotFound, PermanentError, TransientError, reason_of
 from dagman.common.whole_files import sync
 from stork.protocols.driver import (
     CHUNK,
@@ -21,7 +21,6 @@ from stork.protocols.driver import (
     Upload,
     already_there,
     not_a_file,
-    reason_of,
     source_changed,
     start_of,
 )

@@ -1,9 +1,6 @@
 """The tables of `dagman.toml` that the protocols read. A bad one fails the transfer that needs it."""
 
-import os
-import shlex
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from dagman.common.problems import InvalidInput
@@ -100,21 +97,6 @@ def s3_settings(site: Site, bucket: str) -> dict[str, Any]:
     if isinstance(table.get(bucket), dict):
         settings |= _read(table[bucket], f"s3.{bucket}", _S3_READERS)
     return settings
-
-
-def ssh_settings(site: Site) -> tuple[str | None, list[str]]:
-    """The configuration file, and the words of the user's own client."""
-    table = _table(site, "ssh")
-    config_file, command = table.get("config_file"), table.get("ssh_command", [])
-    if config_file is not None:
-        if not isinstance(config_file, str) or not os.path.exists(os.path.expanduser(config_file)):
-            raise PermanentError(f"config_file under [ssh] in {FILE_NAME} names no file: {config_file!r}")
-        config_file = os.path.expanduser(config_file)
-    with suppress(ValueError):
-        command = shlex.split(command) if isinstance(command, str) else command
-    if not isinstance(command, list) or not all(isinstance(word, str) for word in command):
-        raise PermanentError(f'ssh_command under [ssh] in {FILE_NAME} must be a command, such as "ssh -K"')
-    return config_file, [os.path.expanduser(word) for word in command]
 
 
 def fsspec_options(site: Site, scheme: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import sqlite3
 import sys
 
 from dagman.common.problems import DagmanError
-from stork.scheduler import installation
+from dagman.common.system_errors import installation_has_changed
 from stork.scheduler.log import describe_fault
 from stork.scheduler.loop import serve
 from stork.state.folder import QueueFolder
@@ -19,5 +19,5 @@ except (DagmanError, OSError, sqlite3.Error) as error:
 except MemoryError:
     sys.exit("out of memory")
 except Exception as error:
-    if not installation.has_changed():  # else the next scheduler is of the new version, and goes on
+    if not installation_has_changed():  # else the next scheduler is of the new version, and goes on
         sys.exit(f"an unexpected {describe_fault(error)}")

@@ -27,7 +27,9 @@ from stork.settings import StorkSettings
 _FIRST_WINDOW, _WIDEST_WINDOW = 16, 4096
 _WIDENING_WHEN_DRY = 16  # small files would wait for a commit at each doubling
 
-Holds = dict[str, tuple[str, float | None]]  # by lane: why nothing in it starts, and until when (wall clock)
+WaitReasons = dict[
+    str, tuple[str, float | None]
+]  # by hosts key: why nothing starts, and until when (wall clock)
 
 
 class HostQueue:
@@ -36,7 +38,7 @@ class HostQueue:
     def __init__(self, first: QueueTask) -> None:
         self.tasks: deque[QueueTask] = deque()
         self.window = _FIRST_WINDOW
-        self.ways = [first.routes[index].hosts for index in first.open_routes()]
+        self.hosts_by_route = [first.routes[index].hosts for index in first.open_routes()]
         self.has_backlog = False
 
 
@@ -47,7 +49,7 @@ class TransferDispatcher:
         self.settings = StorkSettings()
         self._perform, self._wake = perform, wake
         self._lock = threading.Lock()
-        self._lanes: dict[str, HostQueue] = {}
+        self._queues: dict[str, HostQueue] = {}
         self._running: set[QueueTask] = set()
         self._on_host: defaultdict[str, int] = defaultdict(int)
         self._uploads = self._downloads = 0
@@ -56,33 +58,33 @@ class TransferDispatcher:
         self._news: list[News] = []
         self._woken = self._stopped = False
 
-    def wanted(self, name: str) -> tuple[int, int | None]:
-        """How many more tasks a lane has use for, and the lowest priority among those that it has."""
+    def wanted(self, key: str) -> tuple[int, int | None]:
+        """How many more tasks a host queue has use for, and the lowest priority among those that it has."""
         with self._lock:
-            if not (lane := self._lanes.get(name)) or not lane.tasks:
-                return (
-                    min(_WIDENING_WHEN_DRY * lane.window, _WIDEST_WINDOW) if lane else _FIRST_WINDOW
-                ), None
-            is_low = len(lane.tasks) <= lane.window // 2
-            room = min(2 * lane.window, _WIDEST_WINDOW) - len(lane.tasks) if is_low else 0
-            return room, -lane.tasks[-1].rank[0]
+            if not (queue := self._queues.get(key)):
+                return _FIRST_WINDOW, None
+            if not queue.tasks:
+                return min(_WIDENING_WHEN_DRY * queue.window, _WIDEST_WINDOW), None
+            is_low = len(queue.tasks) <= queue.window // 2
+            room = min(2 * queue.window, _WIDEST_WINDOW) - len(queue.tasks) if is_low else 0
+            return room, queue.tasks[-1].priority
 
-    def add(self, name: str, tasks: list[QueueTask], has_backlog: bool) -> None:
+    def add(self, key: str, tasks: list[QueueTask], has_backlog: bool) -> None:
         """Tasks come in order. `start` sets them going."""
         with self._lock:
-            lane = self._lanes.get(name) or self._lanes.setdefault(name, HostQueue(tasks[0]))
-            in_order = not lane.tasks or lane.tasks[-1].rank < tasks[0].rank
-            lane.tasks.extend(tasks)
+            queue = self._queues.get(key) or self._queues.setdefault(key, HostQueue(tasks[0]))
+            in_order = not queue.tasks or queue.tasks[-1].rank < tasks[0].rank
+            queue.tasks.extend(tasks)
             if not in_order:
-                lane.tasks = deque(sorted(lane.tasks, key=attrgetter("rank")))
-            lane.window = min(max(lane.window, len(lane.tasks)), _WIDEST_WINDOW)
-            lane.has_backlog = has_backlog
+                queue.tasks = deque(sorted(queue.tasks, key=attrgetter("rank")))
+            queue.window = min(max(queue.window, len(queue.tasks)), _WIDEST_WINDOW)
+            queue.has_backlog = has_backlog
 
-    def make_way(self, name: str, priority: int) -> None:
-        """Send a lane's tasks below this priority back as news: the database has others that come first."""
+    def make_way(self, key: str, priority: int) -> None:
+        """Send a host queue's tasks below this priority back as news: the database has others that come first."""
         with self._lock:
-            tasks = self._lanes[name].tasks
-            while tasks and -tasks[-1].rank[0] < priority:
+            tasks = self._queues[key].tasks
+            while tasks and tasks[-1].priority < priority:
                 self._tell(FailedTry(tasks.pop(), Cancelled("put back"), 0), urgent=True)
 
     def start(self) -> None:
@@ -90,11 +92,11 @@ class TransferDispatcher:
         with self._lock:
             now = time.monotonic()
             self._outages.forget_old(now)
-            for name, lane in list(self._lanes.items()):
-                if outage := self._outage_of(lane):
-                    self._give_up(lane, outage, now)
-                elif not lane.tasks and not lane.has_backlog and not self._running:
-                    del self._lanes[name]
+            for key, queue in list(self._queues.items()):
+                if outage := self._outage_of(queue):
+                    self._give_up(queue, outage, now)
+                elif not queue.tasks and not queue.has_backlog and not self._running:
+                    del self._queues[key]
             self._start_threads()
 
     def collect(self) -> list[News]:
@@ -106,10 +108,10 @@ class TransferDispatcher:
         with self._lock:
             return list(self._running)
 
-    def holds(self) -> Holds:
+    def wait_reasons(self) -> WaitReasons:
         with self._lock:
-            outages = ((name, self._outage_of(lane)) for name, lane in self._lanes.items())
-            return {name: (outage.reason, outage.shown_probe) for name, outage in outages if outage}
+            outages = ((key, self._outage_of(queue)) for key, queue in self._queues.items())
+            return {key: (outage.reason, outage.shown_probe) for key, outage in outages if outage}
 
     def next_probe(self, now: float) -> float:
         with self._lock:
@@ -144,11 +146,11 @@ class TransferDispatcher:
 
     def ask(self, run: Callable[[], Any]) -> Any:
         """From a task's thread: have `run` called in the next transaction, and wait for its commit."""
-        errand = DatabaseCall(run)
+        call = DatabaseCall(run)
         with self._lock:
-            self._tell(errand, urgent=True)
-        errand.committed.wait()
-        return errand.answer
+            self._tell(call, urgent=True)
+        call.committed.wait()
+        return call.answer
 
     def withdraw(self, works: list[Work]) -> bool:
         """Mark these as removed, unless any has started."""
@@ -162,11 +164,11 @@ class TransferDispatcher:
     def drop_removed(self) -> None:
         """Stop the tasks of removed requests. Each comes back as news."""
         with self._lock:
-            for lane in self._lanes.values():
-                for task in lane.tasks:
+            for queue in self._queues.values():
+                for task in queue.tasks:
                     if task.is_unwanted:
                         self._tell(FailedTry(task, Cancelled("removed"), 0), urgent=True)
-                lane.tasks = deque(task for task in lane.tasks if not task.is_unwanted)
+                queue.tasks = deque(task for task in queue.tasks if not task.is_unwanted)
             for task in self._running:
                 if task.is_unwanted and (attempt := task.attempt):
                     attempt.cancel()
@@ -183,7 +185,7 @@ class TransferDispatcher:
             outcome = self._perform(task)
             with self._lock:
                 self._end(task, outcome)
-                # A file of a folder is no news to anyone, unless it was the last.
+                # No client waits for a single file of a folder, so only the last asks for a commit at once.
                 urgent = not task.name or isinstance(outcome, FailedTry)
                 task = self._take()
                 self._tell(outcome, urgent or not task)
@@ -204,9 +206,9 @@ class TransferDispatcher:
         self._count(task.routes[task.route], -1)
         self._outages.call_off_probe(task)
         if self._running:
-            self._lanes[task.lane].tasks.appendleft(task)
+            self._queues[task.hosts_key].tasks.appendleft(task)
         else:
-            self._tell(retries.judge(task, NoThread(), self.settings), urgent=True)
+            self._tell(retries.record_failure(task, NoThread(), self.settings), urgent=True)
 
     def _tell(self, news: News, urgent: bool) -> None:
         self._news.append(news)
@@ -225,9 +227,10 @@ class TransferDispatcher:
         if self._is_full():
             return None
         best = None
-        for lane in self._lanes.values():
-            if lane.tasks and (not best or lane.tasks[0].rank < best.tasks[0].rank) and self._can_go(lane):
-                best = lane
+        for queue in self._queues.values():
+            comes_first = queue.tasks and (not best or queue.tasks[0].rank < best.tasks[0].rank)
+            if comes_first and self._can_go(queue):
+                best = queue
         if not best:
             return None
         task = self._prober(best) if self._outages else None
@@ -242,9 +245,9 @@ class TransferDispatcher:
             self._wake_once()
         return task
 
-    def _can_go(self, lane: HostQueue) -> bool:
+    def _can_go(self, queue: HostQueue) -> bool:
         """Whether the first task may start, by the route that this chooses for it."""
-        task = lane.tasks[0]
+        task = queue.tasks[0]
         if self._outages:
             now = time.monotonic()
             routes = (i for i in task.open_routes() if not self._outages.barring(task.routes[i].hosts, now))
@@ -263,14 +266,18 @@ class TransferDispatcher:
             or (0 < limits.max_downloads <= self._downloads and route.downloads)
         )
 
-    def _prober(self, lane: HostQueue) -> QueueTask | None:
-        """Where the first task would be a probe, the one whose turn it is: a probe can cost an attempt."""
-        first = lane.tasks[0]
+    def _prober(self, queue: HostQueue) -> QueueTask | None:
+        """If the hosts are down, the task that tests them: the one with the fewest failures, as it may fail too."""
+        first = queue.tasks[0]
         hosts = first.routes[first.route].hosts
         if not any(host in self._outages for host in hosts):
             return None
-        task = min(lane.tasks, key=lambda one: one.history.failures) if len(lane.ways) == 1 else first
-        lane.tasks.remove(task)
+        task = (
+            min(queue.tasks, key=lambda one: one.history.failures)
+            if len(queue.hosts_by_route) == 1
+            else first
+        )
+        queue.tasks.remove(task)
         self._outages.send_probe(task, hosts)
         return task
 
@@ -288,17 +295,17 @@ class TransferDispatcher:
         self._uploads += step * route.uploads
         self._downloads += step * route.downloads
 
-    def _outage_of(self, lane: HostQueue) -> Outage | None:
-        """An outage on its first way, if every way has one."""
+    def _outage_of(self, queue: HostQueue) -> Outage | None:
+        """An outage on its first route, if every route has one."""
         if not self._outages:
             return None
-        found = [next(filter(None, map(self._outages.get, hosts)), None) for hosts in lane.ways]
+        found = [next(filter(None, map(self._outages.get, hosts)), None) for hosts in queue.hosts_by_route]
         return found[0] if all(found) else None
 
-    def _give_up(self, lane: HostQueue, outage: Outage, now: float) -> None:
+    def _give_up(self, queue: HostQueue, outage: Outage, now: float) -> None:
         oldest_kept = now - self.settings.host_patience
         if outage.is_down and outage.since < oldest_kept:
             error = PermanentError(f"{outage.reason} (for {spell_duration(now - outage.since)})")
-            for task in [task for task in lane.tasks if task.work.waiting_since < oldest_kept]:
-                lane.tasks.remove(task)
+            for task in [task for task in queue.tasks if task.work.waiting_since < oldest_kept]:
+                queue.tasks.remove(task)
                 self._tell(FailedTry(task, error, None), urgent=True)

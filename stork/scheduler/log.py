@@ -8,7 +8,7 @@ from contextlib import suppress
 from dagman.common.problems import printable
 
 
-def complain(message: str) -> None:
+def log_error(message: str) -> None:
     with suppress(OSError):  # the log may be on the very disk that is full
         os.write(sys.stderr.fileno(), f"{time.strftime('%F %T')} {printable(message)}\n".encode())
 

@@ -1,4 +1,4 @@
-"""The scheduler's life: take the lease, turn until there is nothing to do, and let go."""
+"""The scheduler's life: take the lease, commit and dispatch until there is nothing to do, and let go."""
 
 import os
 import signal
@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
+from dagman.common.system_errors import installation_has_changed
 from dagman.common.transfer_errors import NoThread
-from stork.scheduler import installation, progress, retries
-from stork.scheduler.dispatcher import Holds
-from stork.scheduler.log import complain, describe_fault
+from stork.scheduler import progress, retries
+from stork.scheduler.dispatcher import WaitReasons
+from stork.scheduler.log import describe_fault, log_error
 from stork.scheduler.orders import Orders
 from stork.scheduler.runner import TaskRunner
 from stork.scheduler.sites import Sites
@@ -36,8 +37,8 @@ _ORDERS_AT_ONCE = 200
 _URGENT_AT_ONCE = 256
 
 
-class LoadedSettings(NamedTuple):
-    lane: str
+class LoadedTasks(NamedTuple):
+    hosts_key: str
     tasks: list[QueueTask]
     has_more: bool
     has_more_urgent: bool  # than some of those that the dispatcher has
@@ -84,23 +85,23 @@ class Scheduler:
         self._folder, self._lease = folder, held
         self._transaction = transaction = Transaction(connection)
         lots = Lots(transaction)
-        self._pools = Sites(transaction)
-        self._task_store = TaskStore(transaction, lots, self._pools)
-        self._worker = TaskRunner(self._task_store, held.bell.ring)
-        self._dispatcher = self._worker.dispatcher
-        self._space = Space(transaction, lots, self._pools.of, held.bell.ring)
+        self._sites = Sites(transaction)
+        self._task_store = TaskStore(transaction, lots, self._sites)
+        self._runner = TaskRunner(self._task_store, held.bell.ring)
+        self._dispatcher = self._runner.dispatcher
+        self._space = Space(transaction, lots, self._sites.of, held.bell.ring)
         self._orders = Orders(transaction, self._task_store, self._space, self._dispatcher)
         self._progress = progress.LiveProgress(folder.progress, transaction)
         self._news: list[News] = []  # collected, and not committed yet
-        self._backlog: set[str] = set()  # lanes that may have ready tasks in the database
-        self._holds: Holds | None = None  # as committed; None before the first commit
-        self._trouble = ""
-        self._trouble_since = 0.0
+        self._backlog: set[str] = set()  # hosts keys that may have ready tasks in the database
+        self._wait_reasons: WaitReasons | None = None  # as committed; None before the first commit
+        self._disk_error = ""
+        self._disk_error_since = 0.0
         self.is_stopping = False
 
     @property
     def is_outdated(self) -> bool:
-        return self._worker.is_outdated
+        return self._runner.is_outdated
 
     def run(self, forever: bool) -> None:
         self._orders.is_served = forever
@@ -111,23 +112,23 @@ class Scheduler:
         with self._heartbeat(), self._stopping_on_signals():
             try:
                 while not (self.is_stopping or self.is_outdated):
-                    if self._turn() or self._has_work():
+                    if self._commit_and_dispatch() or self._has_work():
                         busy_at = time.monotonic()
                     if not forever and not self._has_work() and not self._is_expected_to_stay(busy_at):
                         self._orders.forget_credentials()
                         database.drop_journal(self._transaction.database)
                         return
-                    self._lease.bell.wait(self._patience())
+                    self._lease.bell.wait(self._seconds_to_wait())
                 self._dispatcher.stop()
-                self._turn()
+                self._commit_and_dispatch()
             finally:
                 self._dispatcher.stop()
                 self._progress.clear()
-                self._pools.close()
+                self._sites.close()
 
     def _has_work(self) -> bool:
         query = "SELECT total(requests) FROM totals WHERE state IN ('queued', 'removing')"
-        return bool(self._trouble or self._transaction.value(query) or inbox.pending(self._folder))
+        return bool(self._disk_error or self._transaction.value(query) or inbox.pending(self._folder))
 
     def _is_expected_to_stay(self, busy_at: float) -> bool:
         idle = time.monotonic() - busy_at
@@ -135,15 +136,15 @@ class Scheduler:
             return idle < _BLIND_LINGER_SECONDS
         return idle < _LINGER_SECONDS and wakeup.anyone_listens(self._folder.listeners)
 
-    def _patience(self) -> float:
-        if self._trouble:
+    def _seconds_to_wait(self) -> float:
+        if self._disk_error:
             return _POLL_SECONDS
         now = time.monotonic()
         due = self._transaction.value("SELECT min(due) FROM tasks WHERE state = 'later'") or float("inf")
         longest = progress.INTERVAL if self._dispatcher.running() else _POLL_SECONDS
         return min(longest, due - self._transaction.wall_time(now), self._dispatcher.next_probe(now) - now)
 
-    def _turn(self) -> bool:
+    def _commit_and_dispatch(self) -> bool:
         """Commit all that has gathered, and act on it. Whether there was anything."""
         self._check_lease()
         self._news += self._made_durable(self._dispatcher.collect())
@@ -151,23 +152,23 @@ class Scheduler:
         connection = self._transaction.database
         changes = connection.total_changes
         try:
-            loaded, holds = self._transact(paths)
+            loaded, wait_reasons = self._transact(paths)
         except sqlite3.OperationalError as error:
-            self._weather(error)
+            self._wait_out_disk_error(error)
             return False
-        if self._trouble:
+        if self._disk_error:
             discard(self._folder.unwritable)
-        news, self._news, self._holds, self._trouble = self._news, [], holds, ""
-        for errand in news:
-            if isinstance(errand, DatabaseCall):
-                errand.committed.set()
-        for lane, tasks, has_more, has_more_urgent in loaded:
+        news, self._news, self._wait_reasons, self._disk_error = self._news, [], wait_reasons, ""
+        for call in news:
+            if isinstance(call, DatabaseCall):
+                call.committed.set()
+        for hosts_key, tasks, has_more, has_more_urgent in loaded:
             if tasks:
-                self._dispatcher.add(lane, tasks, has_more)
+                self._dispatcher.add(hosts_key, tasks, has_more)
             if has_more_urgent:
-                self._dispatcher.make_way(lane, -tasks[-1].rank[0])
+                self._dispatcher.make_way(hosts_key, tasks[-1].priority)
             if not has_more:
-                self._backlog.discard(lane)
+                self._backlog.discard(hosts_key)
         self._dispatcher.start()
         for path in paths:
             discard(path)
@@ -180,10 +181,10 @@ class Scheduler:
             time.sleep(_GATHER_SECONDS)
         return has_changed
 
-    def _transact(self, paths: list[str]) -> tuple[list[LoadedSettings], Holds]:
+    def _transact(self, paths: list[str]) -> tuple[list[LoadedTasks], WaitReasons]:
         transaction = self._transaction
         transaction.begin()
-        if self._holds is None:
+        if self._wait_reasons is None:
             self._task_store.recover()
             self._backlog.update(transaction.distinct("tasks", "lane", "state = 'ready'"))
         self._task_store.record(self._news)
@@ -191,17 +192,17 @@ class Scheduler:
         for path in paths:
             self._carry_out(path)
         transaction.make_ready("state = 'later' AND due <= ?", transaction.now)
-        holds = self._space.grant() | self._dispatcher.holds()
-        if holds != self._holds:
+        wait_reasons = self._space.grant() | self._dispatcher.wait_reasons()
+        if wait_reasons != self._wait_reasons:
             transaction.run("DELETE FROM holds")
-            for lane, (reason, until) in holds.items():
-                transaction.run("INSERT INTO holds VALUES (?, ?, ?)", lane, reason, until)
-        self._backlog |= transaction.fresh_lanes
-        loaded = [self._load(lane) for lane in self._backlog]
+            for hosts_key, (reason, until) in wait_reasons.items():
+                transaction.run("INSERT INTO holds VALUES (?, ?, ?)", hosts_key, reason, until)
+        self._backlog |= transaction.keys_with_ready_tasks
+        loaded = [self._load(hosts_key) for hosts_key in self._backlog]
         transaction.settle()
         self._check_lease()
         transaction.commit()
-        return loaded, holds
+        return loaded, wait_reasons
 
     def _carry_out(self, path: str) -> None:
         try:
@@ -210,51 +211,53 @@ class Scheduler:
         except (sqlite3.DatabaseError, OSError):
             raise
         except Exception as error:
-            if installation.has_changed():
+            if installation_has_changed():
                 raise
             inbox.set_aside(path)
-            complain(f"cannot carry out {path}: {describe_fault(error)}")
+            log_error(f"cannot carry out {path}: {describe_fault(error)}")
 
-    def _load(self, lane: str) -> LoadedSettings:
-        room, lowest = self._dispatcher.wanted(lane)
-        tasks = self._task_store.load(lane, room) if room else []
+    def _load(self, hosts_key: str) -> LoadedTasks:
+        room, lowest = self._dispatcher.wanted(hosts_key)
+        tasks = self._task_store.load(hosts_key, room) if room else []
         has_more = len(tasks) == room
         urgent = []
-        if has_more and lowest is not None and lane in self._transaction.fresh_lanes:
-            urgent = self._task_store.load(lane, _URGENT_AT_ONCE, above=lowest)
-        return LoadedSettings(lane, tasks + urgent, has_more, len(urgent) == _URGENT_AT_ONCE)
+        if has_more and lowest is not None and hosts_key in self._transaction.keys_with_ready_tasks:
+            urgent = self._task_store.load(hosts_key, _URGENT_AT_ONCE, above=lowest)
+        return LoadedTasks(hosts_key, tasks + urgent, has_more, len(urgent) == _URGENT_AT_ONCE)
 
     def _made_durable(self, news: list[News]) -> list[News]:
         """A file is not called done while a power cut could still take it."""
         copies = {at: item for at, item in enumerate(news) if isinstance(item, Finished) and item.result}
         places = list(copies)
         for index, error in make_durable([item.result for item in copies.values() if item.result]).items():
-            news[places[index]] = retries.judge(copies[places[index]].task, error, self._dispatcher.settings)
+            news[places[index]] = retries.record_failure(
+                copies[places[index]].task, error, self._dispatcher.settings
+            )
         return news
 
-    def _weather(self, error: sqlite3.OperationalError) -> None:
+    def _wait_out_disk_error(self, error: sqlite3.OperationalError) -> None:
         """The queue's own disk is full or failing. All is kept, to be committed when it can be."""
         if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
             raise error
         self._transaction.database.rollback()
         self._orders.apply_settings()
-        if not self._trouble:
-            self._trouble_since = time.monotonic()
+        if not self._disk_error:
+            self._disk_error_since = time.monotonic()
             with suppress(OSError):
                 os.close(open_private(self._folder.unwritable, os.O_WRONLY | os.O_CREAT))
-        elif time.monotonic() - self._trouble_since > self._dispatcher.settings.host_patience:
+        elif time.monotonic() - self._disk_error_since > self._dispatcher.settings.host_patience:
             raise error
-        if self._trouble != str(error):
-            self._trouble = str(error)
-            complain(f"cannot write {self._folder.database}: {error}. Waiting until it can be written.")
+        if self._disk_error != str(error):
+            self._disk_error = str(error)
+            log_error(f"cannot write {self._folder.database}: {error}. Waiting until it can be written.")
 
     def _check_lease(self) -> None:
         if not self._lease.renew():
             # Threads that write partial files must stop with us, at once: a successor has their tasks.
             if trouble := self._lease.trouble:
-                complain(f"cannot touch {trouble.filename}: {trouble.strerror}")
+                log_error(f"cannot touch {trouble.filename}: {trouble.strerror}")
                 os._exit(1)
-            complain("the queue is gone, or another scheduler has taken it over")
+            log_error("the queue is gone, or another scheduler has taken it over")
             os._exit(0)
 
     @contextmanager

@@ -15,7 +15,7 @@ from stork.scheduler.dispatcher import TransferDispatcher
 from stork.scheduler.space.deadlocks import Stall
 from stork.scheduler.space.reservations import Space
 from stork.scheduler.task_store import TaskStore
-from stork.scheduler.tasks import FRESH_HISTORY, Work, lane_of
+from stork.scheduler.tasks import FRESH_HISTORY, Work, hosts_key_of
 from stork.scheduler.transaction import Transaction
 from stork.settings import StorkSettings
 from stork.state.database import Row
@@ -65,7 +65,7 @@ class Orders:
     def apply_settings(self) -> None:
         self._dispatcher.settings = settings = StorkSettings(**self._fact("settings"))
         self._space.quotas = settings.quotas
-        self._task_store.pools.limit_silence(settings.stall_timeout)
+        self._task_store.sites.limit_silence(settings.stall_timeout)
 
     def recall_credentials(self) -> None:
         """Those of the last scheduler fill in what this one's own environment lacks."""
@@ -105,7 +105,7 @@ class Orders:
                 self._space.redraw_areas()
 
     def _submit(self, order: Order) -> None:
-        transaction, site = self._transaction, self._task_store.pools.number_of(order["site"])
+        transaction, site = self._transaction, self._task_store.sites.number_of(order["site"])
         missing = set(order.get("missing", ()))
         works = [
             Work(0, Request(**fields), transaction.now, key)
@@ -122,7 +122,7 @@ class Orders:
         action = request.dap_type
         if action in WITH_SOURCE:
             action = "list" if work.needs_listing else work.file_action
-        lane, log = lane_of(work.routes), os.fsencode(request.log) if request.log else None
+        hosts_key, log = hosts_key_of(work.routes), os.fsencode(request.log) if request.log else None
         transaction.run(
             "INSERT INTO requests (key, owner, run, site, spec, log, kind, source, destination, reserve_id, "
             "lane, submitted, files) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -138,7 +138,7 @@ class Orders:
             ),
             *(
                 request.reserve_id and printable(request.reserve_id),
-                lane,
+                hosts_key,
                 transaction.now,
                 action == work.file_action,
             ),
@@ -146,7 +146,7 @@ class Orders:
         work.id = transaction.value("SELECT last_insert_rowid()")
         transaction.run(
             "INSERT INTO tasks (request, action, tag, lane, priority, state) VALUES (?, ?, ?, ?, ?, 'ready')",
-            *(work.id, action, token(), lane, request.priority),
+            *(work.id, action, token(), hosts_key, request.priority),
         )
         transaction.touched.add(work.id)
         transaction.note(
@@ -181,7 +181,7 @@ class Orders:
     def _tie_to_lot(self, work: Work, owner: str, run: str) -> None:
         """Have the request's ready tasks wait for their lot, if it names one."""
         transaction, request, ready = self._transaction, work.request, "request = ? AND state = 'ready'"
-        transaction.fresh_lanes.add(lane_of(work.routes))
+        transaction.keys_with_ready_tasks.add(hosts_key_of(work.routes))
         try:
             if request.dap_type == "reserve":
                 lot, state = (
@@ -207,9 +207,9 @@ class Orders:
     def _retry(self, row: Row, mended: Site) -> None:
         transaction, number = self._transaction, row["id"]
         if row["state"] in ("queued", "failed"):
-            pools = self._task_store.pools
-            site = pools.number_of(overlay(pools.tables(row["site"]), mended))
-            self._task_store.work(number).pool = pools.of(site)
+            sites = self._task_store.sites
+            site = sites.number_of(overlay(sites.tables(row["site"]), mended))
+            self._task_store.work(number).drivers = sites.of(site)
             transaction.update(number, "site = ?, told = false", site)
         transaction.make_ready("request = ? AND state = 'later'", number)
         failed = "request = ? AND state = 'failed'"
@@ -218,16 +218,16 @@ class Orders:
         ):
             work = self._task_store.work(number)
             self._task_store.list_problems_again(work)
-            work.waiting_since, lane = time.monotonic(), lane_of(work.routes)
+            work.waiting_since, hosts_key = time.monotonic(), hosts_key_of(work.routes)
             transaction.run(
                 "UPDATE tasks SET state = 'ready', lane = ?, lot = NULL, target = NULL, "
                 f"history = {FRESH_HISTORY} WHERE {failed}",
-                *(lane, number),
+                *(hosts_key, number),
             )
             assignments = (
                 "state = 'queued', ended = NULL, error = '', files_failed = 0, lane = ?, submitted = ?"
             )
-            transaction.update(number, assignments, lane, transaction.now)
+            transaction.update(number, assignments, hosts_key, transaction.now)
             self._tie_to_lot(work, row["owner"], row["run"])
 
     def _cancel(self, key: str, cause: str, only_unstarted: bool) -> None:

@@ -59,15 +59,15 @@ class Outages(dict[str, Outage]):
 
     def failed(self, task: QueueTask, error: TransferError, first_pause: float, now: float) -> None:
         host = error.url.host_key if error.url else ""
-        is_passing = host and isinstance(error, TransientError)
-        if is_passing and len(self._failing[host]) < _FAILURES_IN_A_ROW:
+        is_transient = host and isinstance(error, TransientError)
+        if is_transient and len(self._failing[host]) < _FAILURES_IN_A_ROW:
             self._failing[host].add(task.id)
         is_down = isinstance(error, HostDown) or (
             len(self._failing.get(host, ())) >= _FAILURES_IN_A_ROW and not asked_wait(error)
         )
         for probed in task.probes:
             self[probed].prober = None
-        if not is_passing:
+        if not is_transient:
             if not task.is_unwanted:
                 self.answered(task)
             return
@@ -75,7 +75,7 @@ class Outages(dict[str, Outage]):
             self._end_probes(task)
             return
         if host in self and host not in task.probes:
-            return  # it set out before the news came
+            return  # the task began before the outage was known
         outage = self.setdefault(host, Outage(now))
         outage.is_down = is_down
         outage.reason = printable(f"{host} {'is down' if is_down else 'asks for a pause'}: {error.reason}")

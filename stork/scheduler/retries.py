@@ -37,14 +37,13 @@ def asked_wait(error: TransferError) -> float:
     return min(asked or 0, LONGEST_RETRY_AFTER)
 
 
-def judge(task: QueueTask, error: TransferError, settings: StorkSettings) -> FailedTry:
+def record_failure(task: QueueTask, error: TransferError, settings: StorkSettings) -> FailedTry:
     """Write the failure into the task's history, and say when it may go again."""
     if isinstance(error, Cancelled):
         return FailedTry(task, error, 0)
-    if isinstance(error, HostDown) and not (
-        error.url and error.url.host_key in task.routes[task.route].hosts
-    ):
-        error = TransientError(error.reason, error.url)  # as after a redirect: no outage would hold it back
+    is_own_host = error.url and error.url.host_key in task.routes[task.route].hosts
+    if isinstance(error, HostDown) and not is_own_host:  # as after a redirect: no outage would delay it
+        error = TransientError(error.reason, error.url)
     history = task.history
     task.errors.append(error)
     if isinstance(error, NoSpace) and history.waited_for_room >= settings.host_patience:
@@ -61,9 +60,9 @@ def judge(task: QueueTask, error: TransferError, settings: StorkSettings) -> Fai
     routes = task.open_routes()
     task.history = task.history._replace(route=routes[0] if routes else 0)
     allowed = attempts_allowed(task, settings)
-    if not routes or history.failures >= (
-        min(allowed, _WITHOUT_THREADS) if isinstance(error, NoThread) else allowed
-    ):
+    if isinstance(error, NoThread):
+        allowed = min(allowed, _WITHOUT_THREADS)
+    if not routes or history.failures >= allowed:
         return FailedTry(task, error, None)
     if isinstance(error, (HostDown, PermanentError)) or routes[0] > task.route:
         return FailedTry(task, error, 0)

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import accumulate, chain, count, islice
 from typing import NamedTuple
 
+from dagman.common.system_errors import installation_has_changed
 from dagman.common.transfer_errors import (
     Cancelled,
     NotFound,
@@ -18,9 +19,9 @@ from dagman.common.transfer_errors import (
 )
 from stork import transfer
 from stork.protocols.driver import already_there
-from stork.scheduler import installation, retries
+from stork.scheduler import retries
 from stork.scheduler.dispatcher import TransferDispatcher
-from stork.scheduler.log import complain, describe_fault
+from stork.scheduler.log import describe_fault, log_error
 from stork.scheduler.task_store import TaskStore
 from stork.scheduler.tasks import FailedTry, Finished, Outcome, QueueTask, Work
 from stork.transfer import CopyOptions, FileCopy, ListedFile, Listing, Result, Token
@@ -74,10 +75,10 @@ class TaskRunner:
             failure = error.with_traceback(None)
         except Exception as error:
             failure = self._unexpected(task, error)
-        return retries.judge(task, failure, self.dispatcher.settings)
+        return retries.record_failure(task, failure, self.dispatcher.settings)
 
     def _unexpected(self, task: QueueTask, error: Exception) -> TransferError:
-        if installation.has_changed():
+        if installation_has_changed():
             self.is_outdated = True
             self.dispatcher.stop()
             return Cancelled("dagman was upgraded")
@@ -85,7 +86,7 @@ class TaskRunner:
             return PermanentError(f"{error.name or 'a module'} cannot be imported: install dagman again")
         if isinstance(error, RuntimeError) and "start new thread" in str(error):
             return NoThread()
-        complain(f"request {task.work.id}: {describe_fault(error)}")
+        log_error(f"request {task.work.id}: {describe_fault(error)}")
         kind = PermanentError if task.history.failures >= _UNEXPECTED_RETRIES else TransientError
         return kind(f"an unexpected {type(error).__name__}; the scheduler's log says where")
 
@@ -126,7 +127,7 @@ class TaskRunner:
             self._change_protocol(task, destination)
         task.position, was_touched = 0, task.touched
         task.attempt = FileCopy(
-            work.pool,
+            work.drivers,
             source,
             destination,
             self._options(work),
@@ -201,7 +202,7 @@ class TaskRunner:
         assert source
         is_check = request.dap_type == "check"
         listing = Listing(
-            work.pool,
+            work.drivers,
             source,
             destination,
             request.recursive_copy,
@@ -225,12 +226,9 @@ class TaskRunner:
     def _extras(self, task: QueueTask) -> Iterator[ListedFile]:
         work, source = task.work, task.source()
         destination = work.routes[0].destination
-        if (
-            not source.has_wildcard
-            and work.request.recursive_copy
-            and transfer.is_tree(work.pool, source, True)
-        ):
-            for path in transfer.extras(work.pool, source, destination, work.request.filters(), "follow"):
+        may_be_tree = work.request.recursive_copy and not source.has_wildcard
+        if may_be_tree and transfer.is_tree(work.drivers, source, True):
+            for path in transfer.extras(work.drivers, source, destination, work.request.filters(), "follow"):
                 if not path.endswith("/"):
                     yield ListedFile(
                         path, problem=PermanentError("is not in the source", destination.below(path))
@@ -240,13 +238,13 @@ class TaskRunner:
         work = task.work
         ends = task.source(), task.destination()
         return Finished(
-            task, Result(transfer.check(work.pool, *ends, self._options(work), work.request.size_only), 0)
+            task, Result(transfer.check(work.drivers, *ends, self._options(work), work.request.size_only), 0)
         )
 
     def _delete_source(self, task: QueueTask) -> Finished:
         assert task.token
         transfer.delete_source(
-            task.work.pool, task.source(), task.destination(), task.token["state"], task.token["size"]
+            task.work.drivers, task.source(), task.destination(), task.token["state"], task.token["size"]
         )
         return Finished(task)
 
@@ -256,20 +254,20 @@ class TaskRunner:
         if only is not None and not only:
             return Finished(task)
         deleted = transfer.prune(
-            work.pool, task.source(), work.routes[0].destination, request.filters(), only
+            work.drivers, task.source(), work.routes[0].destination, request.filters(), only
         )
         return Finished(task, deleted=sum(1 for _ in deleted))
 
     def _remove(self, task: QueueTask) -> Finished:
         work = task.work
-        transfer.remove(work.pool, work.routes[0].destination, work.request.recursive_copy)
+        transfer.remove(work.drivers, work.routes[0].destination, work.request.recursive_copy)
         return Finished(task)
 
     def _discard(self, task: QueueTask) -> Finished:
         work = task.work
         scheme = task.history.scheme
         route = next((one for one in work.routes if one.destination.scheme == scheme), work.routes[0])
-        transfer.discard(work.pool, work.destination(route, task.name), task.tag, task.token)
+        transfer.discard(work.drivers, work.destination(route, task.name), task.tag, task.token)
         task.touched, task.token = False, None
         return Finished(task)
 

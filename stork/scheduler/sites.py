@@ -12,9 +12,7 @@ class Sites:
 
     def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
-        self._pools: dict[
-            str, DriverCache
-        ] = {}  # not by number, which a transaction that fails gives up again
+        self._caches: dict[str, DriverCache] = {}  # by text: a failed transaction gives its numbers up again
         self._stall_seconds = CopyOptions().stall_seconds
 
     def number_of(self, tables: Site) -> int:
@@ -28,19 +26,19 @@ class Sites:
         return tables
 
     def of(self, site: int) -> DriverCache:
-        if (text := self._text(site)) not in self._pools:
-            self._pools[text] = DriverCache(json.loads(text))
-            self._pools[text].stall_seconds = self._stall_seconds
-        return self._pools[text]
+        if (text := self._text(site)) not in self._caches:
+            self._caches[text] = DriverCache(json.loads(text))
+            self._caches[text].stall_seconds = self._stall_seconds
+        return self._caches[text]
 
     def limit_silence(self, seconds: float) -> None:
         self._stall_seconds = seconds
-        for pool in self._pools.values():
-            pool.stall_seconds = seconds
+        for drivers in self._caches.values():
+            drivers.stall_seconds = seconds
 
     def close(self) -> None:
-        for pool in self._pools.values():
-            pool.close()
+        for drivers in self._caches.values():
+            drivers.close()
 
     def _text(self, site: int) -> str:
         return str(self._transaction.value("SELECT tables FROM sites WHERE id = ?", site))

@@ -23,7 +23,7 @@ from stork.scheduler.tasks import (
     News,
     QueueTask,
     Work,
-    lane_of,
+    hosts_key_of,
 )
 from stork.scheduler.transaction import Transaction
 from stork.state.files import this_host, token
@@ -39,9 +39,9 @@ class TaskStore:
     """For the scheduler's main thread. A transaction may fail and be repeated, so nothing here changes a task
     that has been handed out."""
 
-    def __init__(self, transaction: Transaction, lots: Lots, pools: Sites) -> None:
+    def __init__(self, transaction: Transaction, lots: Lots, sites: Sites) -> None:
         self._transaction = transaction
-        self.lots, self.pools = lots, pools
+        self.lots, self.sites = lots, sites
         self._works: WeakValueDictionary[int, Work] = WeakValueDictionary()
         self._bandwidths: WeakValueDictionary[str, Bandwidth] = WeakValueDictionary()  # by key
 
@@ -49,7 +49,7 @@ class TaskStore:
         if not (work := self._works.get(number)):
             row = self._transaction.request(number)
             self._works[number] = work = Work.of(row)
-            work.pool = self.pools.of(row["site"])
+            work.drivers = self.sites.of(row["site"])
             if work.request.bwlimit:
                 work.bandwidth = self._bandwidths.setdefault(work.key, Bandwidth())
         return work
@@ -66,8 +66,8 @@ class TaskStore:
             if transaction.request(number)["state"] == "removing":
                 self.clean_up(self.work(number))
 
-    def load(self, lane: str, limit: int, above: int | None = None) -> list[QueueTask]:
-        """The first ready tasks of a lane; with `above`, only those of a higher priority."""
+    def load(self, hosts_key: str, limit: int, above: int | None = None) -> list[QueueTask]:
+        """The first ready tasks with this key; with `above`, only those of a higher priority."""
         first = (
             "SELECT * FROM tasks WHERE state = 'ready' AND lane = ? AND priority > ? "
             "ORDER BY priority DESC, id LIMIT ?"
@@ -76,7 +76,7 @@ class TaskStore:
         # the threads that transfer.
         packed = self._transaction.value(
             f"SELECT json_group_array(json_array({TASK_COLUMNS})) FROM ({first})",
-            *(lane, -CLEANUP_PRIORITY if above is None else above, limit),
+            *(hosts_key, -CLEANUP_PRIORITY if above is None else above, limit),
         )
         rows = json.loads(packed)
         works = {number: self.work(number) for number in {row[1] for row in rows}}
@@ -98,7 +98,7 @@ class TaskStore:
         work, prefix = lister.work, token()
         if is_first:
             self._forget_listed(work.id)
-        shared = (work.id, lane_of(work.routes), -lister.rank[0], lister.lot)
+        shared = (work.id, hosts_key_of(work.routes), lister.priority, lister.lot)
         action, rows = work.file_action, []
         for index, (path, size, widest_mode, problem) in enumerate(files):
             name, error = os.fsencode(path), problem and str(problem)
@@ -133,14 +133,14 @@ class TaskStore:
             work, transaction.run(f"SELECT lot, name, action FROM tasks WHERE {idle} AND lot", work.id)
         )
         transaction.run(f"DELETE FROM tasks WHERE {idle} AND NOT touched", work.id)
-        lane = lane_of([work.cleanup_route]) if work.routes else ""
+        hosts_key = hosts_key_of([work.cleanup_route]) if work.routes else ""
         transaction.run(
             "UPDATE tasks SET action = 'discard', state = 'ready', lane = ?, priority = ?, lot = NULL, "
             f"target = NULL, history = {FRESH_HISTORY} WHERE {idle}",
-            *(lane, CLEANUP_PRIORITY, work.id),
+            *(hosts_key, CLEANUP_PRIORITY, work.id),
         )
-        transaction.fresh_lanes.add(lane)
-        transaction.update(work.id, "lane = ?", lane)
+        transaction.keys_with_ready_tasks.add(hosts_key)
+        transaction.update(work.id, "lane = ?", hosts_key)
 
     def record(self, news: list[News]) -> None:
         sums: defaultdict[Work, Sums] = defaultdict(lambda: defaultdict(int))
@@ -153,7 +153,7 @@ class TaskStore:
                 else:
                     finished.append(item.task.id)
             elif isinstance(item, FailedTry):
-                self._set_back(item, sums[item.task.work])
+                self._failed(item, sums[item.task.work])
             elif isinstance(item, Began):
                 self._transaction.update(item.work.id, "started = ?", item.time)
                 self._note(item.work, eventlog.executing(this_host()))
@@ -223,7 +223,7 @@ class TaskStore:
             "token = ? WHERE id = ?",
             *(json.dumps({"state": state, "size": size}), task.id),
         )
-        self._transaction.fresh_lanes.add(task.lane)
+        self._transaction.keys_with_ready_tasks.add(task.hosts_key)
 
     def _listed(self, task: QueueTask, sums: Sums) -> None:
         transaction, work, listed = self._transaction, task.work, "request = ? AND state = 'listed'"
@@ -242,11 +242,11 @@ class TaskStore:
         if work.request.dap_type == "sync" and not task.token:
             transaction.run(
                 "INSERT INTO tasks (request, action, tag, lane, priority, state) VALUES (?, 'prune', ?, ?, ?, 'after')",
-                *(work.id, token(), lane_of(work.routes), work.request.priority),
+                *(work.id, token(), hosts_key_of(work.routes), work.request.priority),
             )
 
-    def _set_back(self, setback: FailedTry, sums: Sums) -> None:
-        task, error, due = setback
+    def _failed(self, failed: FailedTry, sums: Sums) -> None:
+        task, error, due = failed
         transaction, work = self._transaction, task.work
         self._count_attempts(task, sums, successes=0)
         if task.action == "discard":
@@ -256,7 +256,7 @@ class TaskStore:
                 return
         elif not isinstance(error, Cancelled) and not work.removed:
             transaction.update(work.id, "error = ?", str(error))
-        lane = lane_of(task.routes[index] for index in sorted(task.open_routes())) or task.lane
+        hosts_key = hosts_key_of(task.routes[index] for index in sorted(task.open_routes())) or task.hosts_key
         state = "failed" if due is None else "later" if due else "ready"
         target = _target(work, task.name) if due is None and task.token and task.action == "copy" else None
         transaction.run(
@@ -264,7 +264,7 @@ class TaskStore:
             "error = ? WHERE id = ?",
             *(
                 state,
-                lane,
+                hosts_key,
                 due and transaction.wall_time(due),
                 task.touched,
                 json.dumps(task.history),
@@ -273,7 +273,7 @@ class TaskStore:
             ),
             *(str(error), task.id),
         )
-        transaction.fresh_lanes.add(lane)
+        transaction.keys_with_ready_tasks.add(hosts_key)
         if task.action == "list":
             self._forget_listed(work.id)
         if due is None and task.action in ("copy", "compare", "delete_source"):

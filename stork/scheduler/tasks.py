@@ -35,8 +35,9 @@ class Route(NamedTuple):
         return Route(source, destination, tuple(sorted(hosts)) or ("",), *directions)
 
 
-def lane_of(routes: Iterable[Route]) -> str:
-    """Tasks of one lane need the same hosts, so none has to wait behind another that cannot start."""
+def hosts_key_of(routes: Iterable[Route]) -> str:
+    """Names the hosts that a task needs; the database has it in the column `lane`. Tasks queue by this key,
+    so that none waits behind one whose host is busy or down."""
     ways = (
         f"{route.source.host_key if route.source else '-'}>{route.destination.host_key}" for route in routes
     )
@@ -46,7 +47,7 @@ def lane_of(routes: Iterable[Route]) -> str:
 class Work:
     """A request, shared by its tasks."""
 
-    pool: DriverCache  # set before a task is handed out
+    drivers: DriverCache  # set before a task is handed out
     bandwidth: Bandwidth | None = None  # of its own `bwlimit`
     options: tuple[StorkSettings, CopyOptions] | None = None  # for its attempts, while the settings are these
 
@@ -143,14 +144,27 @@ class QueueTask:
     """
 
     __slots__ = (
-        *("action", "attempt", "began", "claimed", "errors", "history", "id", "lane", "listed_size", "lot"),
+        *(
+            "action",
+            "attempt",
+            "began",
+            "claimed",
+            "errors",
+            "history",
+            "id",
+            "hosts_key",
+            "listed_size",
+            "lot",
+        ),
         *("moved", "name", "position", "probes", "rank", "route", "routes", "size", "tag", "token"),
         *("touched", "work", "widest_mode", "known"),
     )
 
     def __init__(self, row: Sequence[Any], work: Work) -> None:
         """`row` holds `TASK_COLUMNS`."""
-        number, _, action, name, size, tag, lane, priority, lot, touched, history, token, widest_mode = row
+        number, _, action, name, size, tag, hosts_key, priority, lot, touched, history, token, widest_mode = (
+            row
+        )
         self.id: int = number
         self.work = work
         self.action: str = action
@@ -158,7 +172,7 @@ class QueueTask:
         self.listed_size: int = size or 0
         self.size: int | None = size
         self.tag: str = tag
-        self.lane: str = lane
+        self.hosts_key: str = hosts_key
         self.rank: tuple[int, int] = (-priority, number)
         self.lot: int | None = lot
         self.widest_mode: int = ANY_MODE if widest_mode is None else widest_mode
@@ -173,6 +187,10 @@ class QueueTask:
         self.errors: list[TransferError] = []
         self.began = 0.0
         self.position = self.moved = self.claimed = 0
+
+    @property
+    def priority(self) -> int:
+        return -self.rank[0]
 
     @property
     def is_unwanted(self) -> bool:
@@ -215,9 +233,7 @@ class Finished(NamedTuple):
 class FailedTry(NamedTuple):
     task: QueueTask
     error: TransferError
-    due: (
-        float | None
-    )  # when to try again, on the monotonic clock; 0 for as soon as its hosts allow; None for never
+    due: float | None  # the next try, on the monotonic clock; 0 for when its hosts allow; None for never
 
 
 class DatabaseCall:

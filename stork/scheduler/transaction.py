@@ -10,7 +10,7 @@ from typing import Any
 from dagman.common.problems import printable
 from dagman.condor import eventlog
 from dagman.condor.eventlog import LogEvent
-from stork.scheduler.log import complain
+from stork.scheduler.log import log_error
 from stork.state.database import Connection, Row
 
 _CLOCK_STEP = 2.0  # seconds by which the two clocks must part, for the wall clock to count as set
@@ -26,14 +26,14 @@ class Transaction:
         self._changes_before = 0
         self.touched: set[int] = set()  # requests
         self.touched_lots: set[int] = set()
-        self.fresh_lanes: set[str] = set()  # where tasks have become ready
+        self.keys_with_ready_tasks: set[str] = set()  # where tasks have become ready
         self._events: list[tuple[bytes, int, LogEvent]] = []
         self._logged: set[tuple[bytes, int, LogEvent]] = set()
         self._change: int = self.value("SELECT max(changed) FROM requests") or 0
 
     def begin(self) -> None:
         self.now = time.time()
-        self.touched, self.touched_lots, self.fresh_lanes, self._events = set(), set(), set(), []
+        self.touched, self.touched_lots, self.keys_with_ready_tasks, self._events = set(), set(), set(), []
         self.database.execute("BEGIN")
         self._changes_before = self.database.total_changes
         self._follow_the_clock()
@@ -106,11 +106,11 @@ class Transaction:
         self.touched.add(number)
 
     def make_ready(self, condition: str, *arguments: object) -> None:
-        for request, lane in self.run(
+        for request, hosts_key in self.run(
             f"SELECT DISTINCT request, lane FROM tasks WHERE {condition}", *arguments
         ):
-            self.fresh_lanes.add(lane)
-            self.update(request, "lane = ?", lane)
+            self.keys_with_ready_tasks.add(hosts_key)
+            self.update(request, "lane = ?", hosts_key)
         self.run(f"UPDATE tasks SET state = 'ready', due = NULL WHERE {condition}", *arguments)
 
     def fail_tasks(self, reason: str, condition: str, *arguments: object) -> None:
@@ -177,4 +177,4 @@ class Transaction:
             try:
                 eventlog.append(path, "".join(parts))
             except OSError as error:
-                complain(f"cannot write the log {path}: {error.strerror}")
+                log_error(f"cannot write the log {path}: {error.strerror}")

@@ -143,22 +143,22 @@ def state_of(info: Info) -> str:
 
 
 def would_copy(
-    pool: DriverCache, source: Url, destination: Url, options: CopyOptions, known: bytes | None
+    drivers: DriverCache, source: Url, destination: Url, options: CopyOptions, known: bytes | None
 ) -> bool:
     """What an Attempt would decide. Nothing is written."""
     if options.if_exists == "replace" and not options.sync_only:
         return True
-    with BorrowedDrivers(pool, options) as lease:
-        ends = lease.borrow(source), lease.borrow(destination)
+    with BorrowedDrivers(drivers, options) as loan:
+        ends = loan.borrow(source), loan.borrow(destination)
         with ends[1] as driver:
             there = driver.find(destination)
         return not there or Comparison(*ends, options, known).decide(there).copy
 
 
-def check(pool: DriverCache, source: Url, destination: Url, options: CopyOptions, size_only: bool) -> int:
+def check(drivers: DriverCache, source: Url, destination: Url, options: CopyOptions, size_only: bool) -> int:
     """The size of a file that is the same at both ends, or has `options.checksum`. Else PermanentError."""
-    with BorrowedDrivers(pool, options) as lease:
-        ends = lease.borrow(source), lease.borrow(destination)
+    with BorrowedDrivers(drivers, options) as loan:
+        ends = loan.borrow(source), loan.borrow(destination)
         with ends[1] as driver:
             there = driver.find(destination)
         comparison = Comparison(*ends, options)

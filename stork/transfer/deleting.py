@@ -16,23 +16,23 @@ from stork.transfer.walk import Links, Walk, all_entries, check_depth, entries_o
 from stork.urls import WEB_SCHEMES, Url
 
 
-def remove(pool: DriverCache, url: Url, recursive: bool = False) -> None:
+def remove(drivers: DriverCache, url: Url, recursive: bool = False) -> None:
     """Delete a file, or what `*` matches; a folder and all in it only if `recursive`. What is not there
     counts as deleted, so it is safe to repeat. Links are deleted, not followed."""
     with suppress(NotFound):
-        doomed = list(_matches(pool, url)) if url.has_wildcard else [url]
-        for one in doomed:
+        to_delete = list(_matches(drivers, url)) if url.has_wildcard else [url]
+        for one in to_delete:
             with suppress(NotFound):
-                _remove(pool, one, recursive)
-        sync_folders(one.parent for one in doomed)
+                _remove(drivers, one, recursive)
+        sync_folders(one.parent for one in to_delete)
 
 
-def _matches(pool: DriverCache, pattern: Url) -> Iterator[Url]:
+def _matches(drivers: DriverCache, pattern: Url) -> Iterator[Url]:
     wildcards = Wildcards(pattern)
     folders = [(fixed_part(pattern), wildcards.start, 0)]
     for folder, before, depth in folders:
         check_depth(folder, depth)
-        for name, info in entries_of(pool, folder, was_listed=depth > 0, to_delete=True):
+        for name, info in entries_of(drivers, folder, was_listed=depth > 0, to_delete=True):
             positions = wildcards.step(before, name)
             is_folder = info.is_folder and not info.is_link
             if wildcards.is_match(positions) and (is_folder or not pattern.is_folder):
@@ -41,8 +41,8 @@ def _matches(pool: DriverCache, pattern: Url) -> Iterator[Url]:
                 folders.append((folder.child(name), positions, depth + 1))
 
 
-def _remove(pool: DriverCache, url: Url, recursive: bool) -> None:
-    with BorrowedDrivers(pool) as lease, lease.borrow(url) as driver:
+def _remove(drivers: DriverCache, url: Url, recursive: bool) -> None:
+    with BorrowedDrivers(drivers) as loan, loan.borrow(url) as driver:
         if driver.is_link(url) or not driver.stat(url).is_folder:
             driver.remove(url)
             return
@@ -68,24 +68,24 @@ def _remove(pool: DriverCache, url: Url, recursive: bool) -> None:
                 driver.remove_folder(folder)
 
 
-def delete_source(pool: DriverCache, source: Url, destination: Url, state: str, size: int) -> None:
+def delete_source(drivers: DriverCache, source: Url, destination: Url, state: str, size: int) -> None:
     """End a move. `state` is that of the source before it was copied. It is safe to repeat."""
-    if not (now := find(pool, source)):
+    if not (now := find(drivers, source)):
         return
     if state_of(now) != state:
         raise PermanentError("has changed since it was copied, and was kept. Move it again.", source)
-    if not (copy := find(pool, destination)) or copy.size not in (None, size):
+    if not (copy := find(drivers, destination)) or copy.size not in (None, size):
         raise PermanentError("was kept, since its copy has gone or changed. Move it again.", source)
-    with suppress(NotFound), BorrowedDrivers(pool) as lease, lease.borrow(source) as driver:
+    with suppress(NotFound), BorrowedDrivers(drivers) as loan, loan.borrow(source) as driver:
         driver.remove(source)
 
 
 def extras(
-    pool: DriverCache, source: Url, destination: Url, filters: Filters, links: Links = "list"
+    drivers: DriverCache, source: Url, destination: Url, filters: Filters, links: Links = "list"
 ) -> list[str]:
     """The paths that only the destination has. Those of folders end in a slash, and come after their files.
     What the filters leave out is no extra. Raises unless the source can be listed whole."""
-    return _compare_trees(pool, source, destination, filters, links).extras
+    return _compare_trees(drivers, source, destination, filters, links).extras
 
 
 class _Trees(NamedTuple):
@@ -95,13 +95,13 @@ class _Trees(NamedTuple):
 
 
 def _compare_trees(
-    pool: DriverCache, source: Url, destination: Url, filters: Filters, links: Links
+    drivers: DriverCache, source: Url, destination: Url, filters: Filters, links: Links
 ) -> _Trees:
-    if not find(pool, destination):
+    if not find(drivers, destination):
         return _Trees([], [], None)
     wanted, linked, sample = set(), [], None
     with suppress(NothingMatches):
-        for entry in Walk(pool, source, True, filters, avoid=destination, looks_for_hidden=True):
+        for entry in Walk(drivers, source, True, filters, avoid=destination, looks_for_hidden=True):
             if entry.problem and entry.info.is_folder:
                 raise entry.problem
             wanted.add(entry.path)
@@ -113,7 +113,7 @@ def _compare_trees(
     # A WebDAV server deletes a folder with all that is in it, and may hide some of that from its listings.
     with_folders = not filters and destination.scheme not in WEB_SCHEMES
     with suppress(NothingMatches):
-        for entry in Walk(pool, destination, True, filters, links=links, avoid=source):
+        for entry in Walk(drivers, destination, True, filters, links=links, avoid=source):
             if entry.problem and entry.info.is_folder:
                 raise entry.problem
             if not entry.problem and (entry.kind == "file" or with_folders):
@@ -123,11 +123,11 @@ def _compare_trees(
         unlisted[_loosely(path)].append(path)
     found, holding_copies = [], set[str]()
     for path in sorted(there.keys() - wanted, reverse=True):
-        if any(find(pool, destination.below(twin)) for twin in unlisted.get(_loosely(path), ())):
+        if any(find(drivers, destination.below(twin)) for twin in unlisted.get(_loosely(path), ())):
             holding_copies.update(_with_folders_above(path))
         elif path in holding_copies:
             continue
-        elif not find(pool, source.below(path)):  # some servers leave hidden files out of their listings
+        elif not find(drivers, source.below(path)):  # some servers leave hidden files out of their listings
             found.append(path + "/" * there[path])
     found.sort(key=lambda path: (path.endswith("/"), -path.count("/") * path.endswith("/"), path))
     return _Trees(found, linked, sample)
@@ -143,33 +143,35 @@ def _with_folders_above(path: str) -> Iterator[str]:
     return accumulate(path.split("/"), "{}/{}".format)
 
 
-def _spare_source(pool: DriverCache, source: Url, destination: Url, trees: _Trees, doomed: list[str]) -> None:
+def _spare_source(
+    drivers: DriverCache, source: Url, destination: Url, trees: _Trees, to_delete: list[str]
+) -> None:
     """Raises if the extras are the source's own files, reached by another protocol or through a link."""
     if trees.sample:
         own_folder = source.below(trees.sample).parent
-        for path in doomed:
+        for path in to_delete:
             if not path.endswith(f"/{trees.sample}"):
                 continue
             folder = destination.below(path).parent
             with (
-                BorrowedDrivers(pool) as lease,
-                lease.borrow(folder) as driver,
+                BorrowedDrivers(drivers) as loan,
+                loan.borrow(folder) as driver,
                 probe_in(driver, folder) as name,
             ):
-                is_source = name and find(pool, own_folder.child(name))
+                is_source = name and find(drivers, own_folder.child(name))
             if is_source:
                 raise PermanentError(
                     "lies within the destination, so nothing was deleted. Sync it into another folder.",
                     source,
                 )
-    if not (trees.linked and doomed) or source.host_key != destination.host_key:
+    if not (trees.linked and to_delete) or source.host_key != destination.host_key:
         return
-    top = (real_path(pool, destination) or destination.path).rstrip("/") + "/"
-    losing = {above for path in doomed for above in _with_folders_above(path.removesuffix("/"))}
+    top = (real_path(drivers, destination) or destination.path).rstrip("/") + "/"
+    losing = {above for path in to_delete for above in _with_folders_above(path.removesuffix("/"))}
     for link in trees.linked:
         target = ""
         with suppress(PermanentError):  # FTP resolves only folders
-            target = real_path(pool, source.below(link)) or ""
+            target = real_path(drivers, source.below(link)) or ""
         if target.startswith(top) and target.removeprefix(top) in losing:
             raise PermanentError(
                 f"is a link to {target}, which the sync would delete from, so nothing was deleted. "
@@ -179,19 +181,19 @@ def _spare_source(pool: DriverCache, source: Url, destination: Url, trees: _Tree
 
 
 def prune(
-    pool: DriverCache, source: Url, destination: Url, filters: Filters, only: Collection[str] | None
+    drivers: DriverCache, source: Url, destination: Url, filters: Filters, only: Collection[str] | None
 ) -> Iterator[str]:
     """Delete the `extras`, or those of them that are in `only`, and yield each file that has gone."""
-    trees = _compare_trees(pool, source, destination, filters, "list")
-    doomed = [path for path in trees.extras if only is None or path in only]
-    _spare_source(pool, source, destination, trees, doomed)
-    for path in doomed:
+    trees = _compare_trees(drivers, source, destination, filters, "list")
+    to_delete = [path for path in trees.extras if only is None or path in only]
+    _spare_source(drivers, source, destination, trees, to_delete)
+    for path in to_delete:
         url = destination.below(path.removesuffix("/"))
-        with suppress(NotFound), BorrowedDrivers(pool) as lease, lease.borrow(url) as driver:
+        with suppress(NotFound), BorrowedDrivers(drivers) as loan, loan.borrow(url) as driver:
             if not path.endswith("/"):
                 driver.remove(url)
             elif not all_entries(driver, url, was_listed=True):
                 driver.remove_folder(url)
         if not path.endswith("/"):
             yield path
-    sync_folders(destination.below(path).parent for path in doomed)
+    sync_folders(destination.below(path).parent for path in to_delete)

@@ -24,7 +24,7 @@ from stork.urls import Url
 
 _IDLE_SECONDS = 60  # after which a firewall may have forgotten the connection
 _FRESH_SECONDS = 0.05  # within which it is not worth asking whether it is still open
-_PATROL_SECONDS = 0.1
+_WATCH_SECONDS = 0.1
 
 _Server = tuple[str, str, int | None, str]
 
@@ -49,7 +49,7 @@ class DriverCache:
         self._site = site or {}
         self._lock = threading.Lock()
         self._idle: dict[_Server, list[tuple[ProtocolDriver, float]]] = {}
-        self._leases: set[BorrowedDrivers] = set()
+        self._loans: set[BorrowedDrivers] = set()
         self._closed = threading.Event()
         self._has_watchdog = False
 
@@ -62,20 +62,20 @@ class DriverCache:
     def close(self) -> None:
         """End every connection. Calls in progress fail with a TransientError."""
         self._closed.set()
-        for lease in self._leases.copy():
-            lease.end(TransientError("the transfers were stopped"))
+        for loan in self._loans.copy():
+            loan.end(TransientError("the transfers were stopped"))
         self._close_idle(before=float("inf"))
 
-    def _watch(self, lease: "BorrowedDrivers") -> None:
+    def _watch(self, loan: "BorrowedDrivers") -> None:
         if not self._has_watchdog:
             with self._lock:
                 if not self._has_watchdog:
                     try:
-                        threading.Thread(target=self._patrol, name="stork watchdog", daemon=True).start()
+                        threading.Thread(target=self._watch_loans, name="stork watchdog", daemon=True).start()
                     except RuntimeError:
                         raise NoThread from None
                     self._has_watchdog = True
-        self._leases.add(lease)
+        self._loans.add(loan)
 
     def _take(self, url: Url) -> ProtocolDriver:
         while True:
@@ -105,54 +105,54 @@ class DriverCache:
         for driver in old:
             driver.close()
 
-    def _patrol(self) -> None:
-        while not self._closed.wait(_PATROL_SECONDS):
+    def _watch_loans(self) -> None:
+        while not self._closed.wait(_WATCH_SECONDS):
             now = time.monotonic()
-            for lease in self._leases.copy():
-                lease.inspect(now)
+            for loan in self._loans.copy():
+                loan.inspect(now)
             self._close_idle(before=now - _IDLE_SECONDS)
 
 
 class BorrowedDrivers:
     """Drivers on loan for one piece of work, under the watchdog. On leaving its `with` block they go back
-    to the pool, or are closed if the work failed."""
+    to the cache, or are closed if the work failed."""
 
-    def __init__(self, pool: DriverCache, options: CopyOptions | None = None) -> None:
-        self._pool = pool
+    def __init__(self, drivers: DriverCache, options: CopyOptions | None = None) -> None:
+        self._drivers = drivers
         self._options = options or CopyOptions(
-            stall_seconds=pool.stall_seconds,
-            trickle_seconds=max(CopyOptions().trickle_seconds, pool.stall_seconds),
+            stall_seconds=drivers.stall_seconds,
+            trickle_seconds=max(CopyOptions().trickle_seconds, drivers.stall_seconds),
         )
         self._is_unwanted = _is_unwanted.get()
         self._lock = threading.Lock()
         self._ends: list[End] = []
-        self.verdict: TransferError | None = None  # why it was ended from outside
+        self.interruption: TransferError | None = None  # why it was ended from outside
         self.paused = False  # while the caller, not a server, is taking the time
         self._traffic = self._traffic_at_mark = 0
         self._silent = self._since_mark = 0.0
 
     def __enter__(self) -> Self:
         self._began = self._inspected = time.monotonic()
-        self._pool._watch(self)
+        self._drivers._watch(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._pool._leases.discard(self)
+        self._drivers._loans.discard(self)
         with self._lock:
             ends, self._ends = self._ends, []
         is_sound = error is None or (isinstance(error, NotFound) and len(ends) == 1)
         for end in ends:
-            if is_sound and self.verdict is None:
-                self._pool._keep(end.url, end.driver)
+            if is_sound and self.interruption is None:
+                self._drivers._keep(end.url, end.driver)
             else:
                 end.driver.close()
-        if self.verdict and isinstance(error, Exception):
-            raise self.verdict from None
+        if self.interruption and isinstance(error, Exception):
+            raise self.interruption from None
 
     def borrow(self, url: Url) -> "End":
         self.paused = True  # a driver's first import can take seconds, from a busy NFS home
         try:
-            end = End(url, self._pool._take(url))
+            end = End(url, self._drivers._take(url))
         except TransferError as error:
             error.url = error.url or url
             raise
@@ -161,27 +161,27 @@ class BorrowedDrivers:
         with self._lock:
             self._ends.append(end)
         self._cancel_if_unwanted()
-        if self.verdict:
-            raise self.verdict
+        if self.interruption:
+            raise self.interruption
         return end
 
     def renew(self, end: "End") -> "End":
         """Swap a driver that was left in the middle of a read for another."""
         with self._lock:
-            self._ends[self._ends.index(end)] = fresh = End(end.url, new_driver(end.url, self._pool._site))
+            self._ends[self._ends.index(end)] = fresh = End(end.url, new_driver(end.url, self._drivers._site))
         end.driver.close()
         return fresh
 
-    def end(self, verdict: TransferError) -> None:
-        """Make the work fail with `verdict`, from any thread."""
+    def end(self, interruption: TransferError) -> None:
+        """Make the work fail with `interruption`, from any thread."""
         with self._lock:
-            self.verdict = self.verdict or verdict
+            self.interruption = self.interruption or interruption
             for end in self._ends:
                 end.driver.interrupt()
 
     def inspect(self, now: float) -> None:
-        # A gap in the patrol is this process having been stopped or starved, and no fault of a server.
-        passed, self._inspected = min(now - self._inspected, 5 * _PATROL_SECONDS), now
+        # A long gap since the last look means that this process was stopped or starved, not that a server was silent.
+        passed, self._inspected = min(now - self._inspected, 5 * _WATCH_SECONDS), now
         options, ends = self._options, self._ends
         traffic = sum(end.driver.traffic for end in ends)
         if traffic != self._traffic:
@@ -196,8 +196,8 @@ class BorrowedDrivers:
             self._since_mark += passed
 
         self._cancel_if_unwanted()
-        if self.verdict:
-            self.end(self.verdict)  # again, for a connection that was opened since
+        if self.interruption:
+            self.end(self.interruption)  # again, for a connection that was opened since
         elif self._silent > options.stall_seconds:
             self._give_up(f"no answer for {options.stall_seconds:g} s")
         elif self._since_mark > options.trickle_seconds:

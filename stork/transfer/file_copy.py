@@ -60,7 +60,7 @@ class FileCopy:
 
     def __init__(
         self,
-        pool: DriverCache,
+        drivers: DriverCache,
         source: Url,
         destination: Url,
         options: CopyOptions,
@@ -74,11 +74,11 @@ class FileCopy:
         slots: Slots | None = None,
         may_have_begun: bool = True,
     ) -> None:
-        self._pool, self._slots, self._known = pool, slots, known
+        self._drivers, self._slots, self._known = drivers, slots, known
         self._widest_mode, self._may_have_begun = widest_mode, may_have_begun
         self._is_resumed = False
         self._may_replace = options.if_exists == "replace"
-        self._lease = BorrowedDrivers(pool, options)
+        self._loan = BorrowedDrivers(drivers, options)
         self._urls = source, destination
         self._options = options
         self._tag = tag
@@ -92,14 +92,14 @@ class FileCopy:
     def run(self) -> Result:
         """Call once. After a failure the partial file stays, for the next attempt or for `discard`."""
         try:
-            with self._lease:
+            with self._loan:
                 return self._run()
         except _CallerFailed as failure:
             raise failure.args[0] from None
 
     def cancel(self) -> None:
         """From any thread, even before `run`, which then soon raises Cancelled unless it has published."""
-        self._lease.end(Cancelled("the transfer was cancelled"))
+        self._loan.end(Cancelled("the transfer was cancelled"))
 
     @property
     def has_reached_destination(self) -> bool:
@@ -114,8 +114,8 @@ class FileCopy:
         if destination.is_folder:
             raise PermanentError(folder_in_the_way().reason, destination)
         self._wanted = parse_checksum(options.checksum) if options.checksum else None
-        self._source = self._lease.borrow(source)
-        self._destination = self._lease.borrow(destination)
+        self._source = self._loan.borrow(source)
+        self._destination = self._loan.borrow(destination)
         comparison = Comparison(self._source, self._destination, options, self._known)
         if options.is_move or options.sync_only:
             comparison.source_info()  # before it is read, so that a change meanwhile shows later
@@ -129,8 +129,8 @@ class FileCopy:
         if self._token:
             self._token["verified"] = self._position
             self._save_token()
-        if self._lease.verdict:
-            raise self._lease.verdict
+        if self._loan.interruption:
+            raise self._loan.interruption
         with self._destination:
             upload.publish(self._may_replace)
         if options.is_move and self._there and not destination.is_local:
@@ -247,8 +247,8 @@ class FileCopy:
                 return upload, info, self._write_parts(upload, info, chunks)
             except RangesRefused:
                 self._options = self._options._replace(streams=1)
-                self._source = self._lease.renew(self._source)
-                self._destination = self._lease.renew(self._destination)
+                self._source = self._loan.renew(self._source)
+                self._destination = self._loan.renew(self._destination)
                 upload = self._new_upload()
                 info, offset, chunks = self._start(upload)
         stream = self._stream(info, offset, chunks)
@@ -285,24 +285,24 @@ class FileCopy:
         part_size, first_gap, *beyond = self._token["parts"]
         noted = {*range(0, first_gap, part_size), *beyond}
 
-        def save(lease: BorrowedDrivers, stored: set[int]) -> None:
+        def save(loan: BorrowedDrivers, stored: set[int]) -> None:
             gap = next(start for start in count(0, part_size) if start not in stored)
             self._token["parts"] = [part_size, gap, *sorted(start for start in stored if start > gap)]
-            self._tell(lease, self._save, dict(self._token))
+            self._tell(loan, self._save, dict(self._token))
 
-        def progress(lease: BorrowedDrivers, position: int, moved: int) -> None:
-            self._tell(lease, self._progress, position, info.size, moved)
+        def progress(loan: BorrowedDrivers, position: int, moved: int) -> None:
+            self._tell(loan, self._progress, position, info.size, moved)
 
         goes_on = self._source.url.scheme in WEB_SCHEMES and not noted
         if not goes_on:
-            self._source = self._lease.renew(self._source)  # it has begun to read the whole file
+            self._source = self._loan.renew(self._source)  # it has begun to read the whole file
         with self._destination:
             written = self._as_written(info)
             stored = upload.begin_parts(written, noted)
         if stored != noted:
-            save(self._lease, stored)
+            save(self._loan, stored)
         streams = Streams(
-            self._pool,
+            self._drivers,
             self._options,
             upload,
             info,
@@ -313,8 +313,8 @@ class FileCopy:
             save=save,
             progress=progress,
         )
-        progress(self._lease, offset := streams.position, 0)
-        streams.run(self._lease, self._source, self._destination)
+        progress(self._loan, offset := streams.position, 0)
+        streams.run(self._loan, self._source, self._destination)
         with self._destination:
             upload.end_parts(written)
         self._position, self._is_resumed = streams.position, offset > 0
@@ -344,7 +344,7 @@ class FileCopy:
             cutter = Cutter(download.chunks)
             if b"".join(cutter.take(len(overlap))) == overlap:
                 return Download(download.info, held, cutter.rest())
-        self._source = self._lease.renew(self._source)
+        self._source = self._loan.renew(self._source)
         return None
 
     def _start(self, upload: Upload, download: Download | None = None) -> Download:
@@ -371,7 +371,7 @@ class FileCopy:
 
     def _stream(self, info: Info, offset: int, chunks: Chunks) -> Chunks:
         self._position = offset
-        self._tell(self._lease, self._progress, offset, info.size, 0)
+        self._tell(self._loan, self._progress, offset, info.size, 0)
         chunks = in_steps(chunks, self._options.step)
         while True:
             with self._source:
@@ -380,9 +380,9 @@ class FileCopy:
                         raise TransientError(f"the data ended after {self._position} of {info.size} bytes")
                     return
             self._position += len(chunk)
-            self._tell(self._lease, self._progress, self._position, info.size, len(chunk))
-            if self._lease.verdict:
-                raise self._lease.verdict
+            self._tell(self._loan, self._progress, self._position, info.size, len(chunk))
+            if self._loan.interruption:
+                raise self._loan.interruption
             if self._hash:
                 self._hash.update(chunk)
             yield chunk
@@ -436,19 +436,19 @@ class FileCopy:
         self._token.clear()
 
     def _save_token(self) -> None:
-        self._tell(self._lease, self._save, dict(self._token))
+        self._tell(self._loan, self._save, dict(self._token))
 
     def _tell(
-        self, lease: BorrowedDrivers, callback: Callable[..., object] | None, *arguments: object
+        self, loan: BorrowedDrivers, callback: Callable[..., object] | None, *arguments: object
     ) -> None:
         if callback:
-            lease.paused = True
+            loan.paused = True
             try:
                 callback(*arguments)
             except Exception as error:
                 raise _CallerFailed(error) from None
             finally:
-                lease.paused = False
+                loan.paused = False
 
 
 def _have_one_time(one: Info, other: Info) -> bool:
@@ -460,9 +460,9 @@ def _gains_by_streams(source: Url, destination: Url) -> bool:
     return not (source.is_local and destination.is_local)
 
 
-def discard(pool: DriverCache, destination: Url, tag: str, token: Token | None = None) -> None:
+def discard(drivers: DriverCache, destination: Url, tag: str, token: Token | None = None) -> None:
     """Delete the partial file or multipart upload of a transfer that is given up, if there is one.
     No attempt at it may be running. A whole file under the final name is left alone."""
-    with BorrowedDrivers(pool) as lease, lease.borrow(destination) as driver:
+    with BorrowedDrivers(drivers) as loan, loan.borrow(destination) as driver:
         begin = driver.upload_in_place if "in_place" in (token or ()) else driver.upload
         begin(destination, tag, dict(token or {}), lambda: None).discard()

@@ -31,26 +31,26 @@ class Pair(NamedTuple):
     widest_mode: int = ANY_MODE
 
 
-def stat(pool: DriverCache, url: Url) -> Info:
+def stat(drivers: DriverCache, url: Url) -> Info:
     """Fresh facts about a file or folder. Raises NotFound, and never for a server that is down."""
-    with BorrowedDrivers(pool) as lease, lease.borrow(url) as driver:
+    with BorrowedDrivers(drivers) as loan, loan.borrow(url) as driver:
         return driver.stat(url)
 
 
-def find(pool: DriverCache, url: Url) -> Info | None:
-    with BorrowedDrivers(pool) as lease, lease.borrow(url) as driver:
+def find(drivers: DriverCache, url: Url) -> Info | None:
+    with BorrowedDrivers(drivers) as loan, loan.borrow(url) as driver:
         return driver.find(url)
 
 
-def free_space(pool: DriverCache, folder: Url) -> int | None:
+def free_space(drivers: DriverCache, folder: Url) -> int | None:
     """The bytes free in a folder, which need not exist yet, or None where the protocol cannot tell."""
-    with BorrowedDrivers(pool) as lease, lease.borrow(folder) as driver:
+    with BorrowedDrivers(drivers) as loan, loan.borrow(folder) as driver:
         return driver.free_space(folder)
 
 
-def is_tree(pool: DriverCache, source: Url, recursive: bool) -> bool:
+def is_tree(drivers: DriverCache, source: Url, recursive: bool) -> bool:
     """Whether it is a folder or a pattern. No server is asked, unless `recursive`."""
-    return source.has_wildcard or source.is_folder or (recursive and stat(pool, source).is_folder)
+    return source.has_wildcard or source.is_folder or (recursive and stat(drivers, source).is_folder)
 
 
 class Listing:
@@ -66,7 +66,7 @@ class Listing:
 
     def __init__(
         self,
-        pool: DriverCache,
+        drivers: DriverCache,
         source: Url,
         destination: Url,
         recursive: bool = False,
@@ -76,10 +76,10 @@ class Listing:
         make_folders: bool = True,
         looks_for_hidden: bool = False,
     ) -> None:
-        self._pool, self._source, self._destination = pool, source, destination
+        self._drivers, self._source, self._destination = drivers, source, destination
         self._recursive, self._filters, self._make_folders = recursive, filters or Filters(), make_folders
         self._walk = Walk(
-            pool,
+            drivers,
             source,
             recursive,
             filters,
@@ -94,7 +94,7 @@ class Listing:
         self._circles: list[str] = []  # links that were not followed
 
     def __iter__(self) -> Iterator[ListedFile]:
-        if not is_tree(self._pool, self._source, self._recursive):
+        if not is_tree(self._drivers, self._source, self._recursive):
             if self._filters.takes(self._source.name):
                 yield ListedFile("")
             elif self._filters.include:
@@ -158,7 +158,7 @@ class Listing:
         is_left_out = entry.kind == "empty folder" and not self._filters
         if is_private or is_left_out:
             folder = self._destination.below(entry.path) if entry.path else self._destination
-            with BorrowedDrivers(self._pool) as lease, lease.borrow(folder) as driver:
+            with BorrowedDrivers(self._drivers) as loan, loan.borrow(folder) as driver:
                 if is_private and driver.has_modes:
                     # Whom the source's folder kept out, and this one does not, the files must keep out.
                     widest &= _who_may_enter(mode) | ~_who_may_enter(_make_private(driver, folder, mode))
@@ -183,8 +183,8 @@ class Listing:
     @cached_property
     def _destination_folds_case(self) -> bool:
         with (
-            BorrowedDrivers(self._pool) as lease,
-            lease.borrow(self._destination) as driver,
+            BorrowedDrivers(self._drivers) as loan,
+            loan.borrow(self._destination) as driver,
             probe_in(driver, self._destination) as name,
         ):
             return bool(name and driver.find(self._destination.child(name.upper())))
@@ -234,10 +234,10 @@ def pair_of(source: Url, destination: Url, listed: ListedFile) -> Pair:
     return Pair(source, destination.child(source.name) if destination.is_folder else destination, None)
 
 
-def expand(pool: DriverCache, source: Url, destination: Url, recursive: bool = False) -> Iterator[Pair]:
+def expand(drivers: DriverCache, source: Url, destination: Url, recursive: bool = False) -> Iterator[Pair]:
     """Both ends of each file of a `Listing`, to give to `Attempt`. The first problem is raised at the end."""
     problem = None
-    for listed in Listing(pool, source, destination, recursive):
+    for listed in Listing(drivers, source, destination, recursive):
         if listed.problem:
             problem = problem or listed.problem
         else:

@@ -30,12 +30,12 @@ class Streams:
     `opened` is the whole file, from a link that may be good for one request. The first stream goes on with it
     until another has been given a range.
 
-    `save(starts)` is told which parts are stored for good, and `progress(lease, position, moved)` of each chunk.
+    `save(starts)` is told which parts are stored for good, and `progress(loan, position, moved)` of each chunk.
     """
 
     def __init__(
         self,
-        pool: DriverCache,
+        drivers: DriverCache,
         options: CopyOptions,
         upload: Upload,
         info: Info,
@@ -47,7 +47,7 @@ class Streams:
         save: Callable[[BorrowedDrivers, set[int]], None],
         progress: Callable[[BorrowedDrivers, int, int], None],
     ) -> None:
-        self._pool, self._options, self._upload, self._info = pool, options, upload, info
+        self._drivers, self._options, self._upload, self._info = drivers, options, upload, info
         self._size, self._part_size, self._stored = info.size or 0, part_size, set(stored)
         self._slots, self._save, self._progress = slots, save, progress
         self._left = [start for start in reversed(range(0, self._size, part_size)) if start not in stored]
@@ -62,22 +62,22 @@ class Streams:
         self._gets_ranges = opened is None
         self._failed_sync: Exception | None = None
 
-    def run(self, lease: BorrowedDrivers, source: End, destination: End) -> None:
+    def run(self, loan: BorrowedDrivers, source: End, destination: End) -> None:
         try:
             if self._opened:
-                self._copy_opened(lease, source, destination, Cutter(self._opened))
-            while (start := self._await_part(lease)) is not None:
+                self._copy_opened(loan, source, destination, Cutter(self._opened))
+            while (start := self._await_part(loan)) is not None:
                 self._start_helpers(source, destination)
-                self._copy(lease, source, destination, start)
+                self._copy(loan, source, destination, start)
         finally:
-            self._is_over = lease.paused = True
+            self._is_over = loan.paused = True
             with self._changed:
                 self._changed.wait_for(lambda: not self._helpers)
-            lease.paused = False
+            loan.paused = False
             if len(self._stored) * self._part_size < self._size:
-                self._note_stored(lease, destination)
+                self._note_stored(loan, destination)
 
-    def _copy_opened(self, lease: BorrowedDrivers, source: End, destination: End, opened: Cutter) -> None:
+    def _copy_opened(self, loan: BorrowedDrivers, source: End, destination: End, opened: Cutter) -> None:
         for start in range(0, self._size, self._part_size):
             with self._changed:
                 if not (is_shared := self._gets_ranges):
@@ -88,7 +88,7 @@ class Streams:
             self._start_helpers(source, destination)
             is_last = start + self._part_size >= self._size
             self._copy(
-                lease, source, destination, start, opened.rest() if is_last else opened.take(self._part_size)
+                loan, source, destination, start, opened.rest() if is_last else opened.take(self._part_size)
             )
 
     def _try_a_range(self, source: End) -> None:
@@ -96,14 +96,14 @@ class Streams:
             for _ in driver.read_range(source.url, 0, 1, self._info.version or ""):
                 pass
 
-    def _await_part(self, lease: BorrowedDrivers) -> int | None:
+    def _await_part(self, loan: BorrowedDrivers) -> int | None:
         """None once every part is stored."""
         with self._changed:
-            while self._helpers and not self._left and not lease.verdict:
-                lease.paused = True  # each helper has a watchdog of its own
+            while self._helpers and not self._left and not loan.interruption:
+                loan.paused = True  # each helper has a watchdog of its own
                 self._changed.wait(0.1)
-            lease.paused = False
-            if failure := lease.verdict or self._failed_sync:
+            loan.paused = False
+            if failure := loan.interruption or self._failed_sync:
                 raise failure
             return self._left.pop() if self._left else None
 
@@ -123,13 +123,16 @@ class Streams:
     def _help(self, first_source: End, first_destination: End) -> None:
         has_slot = True
         try:
-            with cancelling_when(lambda: self._is_over), BorrowedDrivers(self._pool, self._options) as lease:
-                source, destination = lease.borrow(first_source.url), lease.borrow(first_destination.url)
+            with (
+                cancelling_when(lambda: self._is_over),
+                BorrowedDrivers(self._drivers, self._options) as loan,
+            ):
+                source, destination = loan.borrow(first_source.url), loan.borrow(first_destination.url)
                 if not self._gets_ranges:
                     self._try_a_range(source)
                     self._gets_ranges = True
                 while has_slot and (start := self._next_part()) is not None:
-                    self._copy(lease, source, destination, start)
+                    self._copy(loan, source, destination, start)
                     if self._slots:  # a transfer that waits for the slot gets it now
                         self._slots.give_back()
                         has_slot = self._slots.take()
@@ -150,7 +153,7 @@ class Streams:
             return self._left.pop() if self._left and not self._is_over else None
 
     def _copy(
-        self, lease: BorrowedDrivers, source: End, destination: End, start: int, part: Chunks | None = None
+        self, loan: BorrowedDrivers, source: End, destination: End, start: int, part: Chunks | None = None
     ) -> None:
         size, taken = min(self._part_size, self._size - start), 0
 
@@ -166,9 +169,9 @@ class Streams:
                 with self._changed:
                     taken += len(chunk)
                     self.position = position = self.position + len(chunk)
-                self._progress(lease, position, len(chunk))
-                if lease.verdict or self._is_over:
-                    raise lease.verdict or Cancelled("the transfer has ended")
+                self._progress(loan, position, len(chunk))
+                if loan.interruption or self._is_over:
+                    raise loan.interruption or Cancelled("the transfer has ended")
                 yield chunk
 
         try:
@@ -188,26 +191,26 @@ class Streams:
             self._stored.add(start)
         is_last = len(self._stored) * self._part_size >= self._size
         if not is_last and (not self._left or time.monotonic() - self._saved_at >= _SAVE_SECONDS):
-            self._note_stored(lease, destination)
+            self._note_stored(loan, destination)
 
-    def _note_stored(self, lease: BorrowedDrivers, destination: End) -> None:
+    def _note_stored(self, loan: BorrowedDrivers, destination: End) -> None:
         if not self._saving.acquire(blocking=False):
             return
         try:
             with self._changed:
                 stored = set(self._stored)
             if len(stored) > self._saved_parts and not self._failed_sync:
-                lease.paused = True
+                loan.paused = True
                 try:
                     with destination:
                         self._upload.sync_parts()
                 except Exception as error:
                     self._failed_sync = error  # a disk tells of it only once, and to whichever thread asks
                     raise
-                self._save(lease, stored)
+                self._save(loan, stored)
                 self._saved_parts, self._saved_at = len(stored), time.monotonic()
         finally:
-            lease.paused = False
+            loan.paused = False
             self._saving.release()
 
 

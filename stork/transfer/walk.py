@@ -44,7 +44,7 @@ class Walk:
 
     def __init__(
         self,
-        pool: DriverCache,
+        drivers: DriverCache,
         source: Url,
         recursive: bool,
         filters: Filters | None = None,
@@ -55,7 +55,7 @@ class Walk:
     ) -> None:
         self._looks_for_hidden = looks_for_hidden
         self._may_hide, self._shows_dot_files = False, False
-        self._pool, self._source, self._recursive = pool, source, recursive
+        self._drivers, self._source, self._recursive = drivers, source, recursive
         self._filters, self._links, self._avoid = filters or Filters(), links, avoid
         self._wildcards = Wildcards(source) if source.has_wildcard else None
         self._real_paths: dict[Url, str | None] = {}
@@ -83,7 +83,7 @@ class Walk:
         return self._may_hide and not self._shows_dot_files
 
     def _entries(self, folder: _OpenFolder) -> list[tuple[str, Info]]:
-        with BorrowedDrivers(self._pool) as lease, lease.borrow(folder.url) as driver:
+        with BorrowedDrivers(self._drivers) as loan, loan.borrow(folder.url) as driver:
             listed = _in_order(all_entries(driver, folder.url, bool(folder.parent), self._links != "follow"))
             self._may_hide = driver.hides_dot_files()
         self._shows_dot_files = self._shows_dot_files or any(name.startswith(".") for name, _ in listed)
@@ -91,8 +91,8 @@ class Walk:
             return listed
         theirs = []
         with suppress(PermanentError):  # the files that go there will say what is wrong with it
-            theirs = entries_of(self._pool, self._avoid.below(folder.path))
-        with BorrowedDrivers(self._pool) as lease, lease.borrow(folder.url) as driver:
+            theirs = entries_of(self._drivers, self._avoid.below(folder.path))
+        with BorrowedDrivers(self._drivers) as loan, loan.borrow(folder.url) as driver:
             for name, _ in theirs:
                 # Many servers refuse every name with a leading dot, whether they have it or not.
                 with suppress(PermanentError):
@@ -103,7 +103,7 @@ class Walk:
     def _top(self) -> _OpenFolder:
         if self._wildcards:
             return _OpenFolder(fixed_part(self._source), "", FOLDER, False, self._wildcards.start)
-        with BorrowedDrivers(self._pool) as lease, lease.borrow(self._source) as driver:
+        with BorrowedDrivers(self._drivers) as loan, loan.borrow(self._source) as driver:
             info = driver.stat(self._source) if driver.has_modes else FOLDER
         return _OpenFolder(self._source, "", info, True, frozenset())
 
@@ -183,19 +183,19 @@ class Walk:
 
     def _real_path(self, folder: Url) -> str | None:
         if folder not in self._real_paths:
-            self._real_paths[folder] = real_path(self._pool, folder)
+            self._real_paths[folder] = real_path(self._drivers, folder)
         return self._real_paths[folder]
 
 
-def real_path(pool: DriverCache, url: Url) -> str | None:
-    with BorrowedDrivers(pool) as lease, lease.borrow(url) as driver:
+def real_path(drivers: DriverCache, url: Url) -> str | None:
+    with BorrowedDrivers(drivers) as loan, loan.borrow(url) as driver:
         return driver.real_path(url)
 
 
 def entries_of(
-    pool: DriverCache, folder: Url, was_listed: bool = False, to_delete: bool = False
+    drivers: DriverCache, folder: Url, was_listed: bool = False, to_delete: bool = False
 ) -> list[tuple[str, Info]]:
-    with BorrowedDrivers(pool) as lease, lease.borrow(folder) as driver:
+    with BorrowedDrivers(drivers) as loan, loan.borrow(folder) as driver:
         return _in_order(all_entries(driver, folder, was_listed, to_delete))
 
 

@@ -3,18 +3,15 @@
 import os
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from dagman.common.problems import InvalidInput, Place, Problem, nearest
 from dagman.graph.spec import Inline, Kind, NodeSpec, Role
 from dagman.language.dag import extras, limits, settings
 from dagman.language.dag.lines import is_comment, read_blocks
+from dagman.language.dag.reading import DagReading
 from dagman.language.dag.scope import ALL_NODES, RESERVED, DagScope, Fields
 from dagman.language.dag.variables import is_sound, read_assignments
 from dagman.language.dag.words import USAGE, DagLine
-
-if TYPE_CHECKING:
-    from dagman.language.dag.reader import DagReader
 
 _NODE_COMMANDS = {
     "JOB": NodeSpec(),
@@ -36,18 +33,18 @@ class FileReader:
     and whatever is new, rare or wrong takes the long way through `DagLine`."""
 
     def __init__(
-        self, reader: "DagReader", scope: DagScope, path: str, name: str, includers: tuple[str, ...] = ()
+        self, reading: DagReading, scope: DagScope, path: str, name: str, includers: tuple[str, ...] = ()
     ) -> None:
-        self._reader, self._scope, self._graph = reader, scope, scope.graph
+        self._reading, self._scope, self._graph = reading, scope, scope.graph
         self._path, self._name = path, name
         self._includers = (*includers, os.path.realpath(path))
-        self._folder = os.path.normpath(os.path.join(reader.dag.folder, scope.folder))
+        self._folder = os.path.normpath(os.path.join(reading.dag.folder, scope.folder))
         self._lines: Iterator[tuple[int, str]] = iter(())
         self._declarations: dict[str, tuple[str, NodeSpec]] = {}  # by what follows the name on a JOB line
         self._changes: dict[tuple[str, str], Fields] = {}  # by the command, and what follows the name
 
     def read(self, asker: Place | None) -> None:
-        self._reader.count_file(asker)
+        self._reading.count_file(asker)
         scope, graph, variables = self._scope, self._graph, self._scope.variables
         graph.files.append((len(graph.names), self._name))
         nodes, others, prefix, declarations = scope.nodes, scope.others, scope.prefix, self._declarations
@@ -90,15 +87,15 @@ class FileReader:
             except (ValueError, LookupError):
                 pass  # too few words, or one that is new
             if words and not is_comment(words[0]):
-                self._reader.attempt(self._command, line := DagLine(self._name, number, text))
+                self._reading.attempt(self._command, line := DagLine(self._name, number, text))
                 for warning in line.warnings:
-                    self._reader.warn(warning)
+                    self._reading.warn(warning)
 
     def _blocks(self, asker: Place | None) -> Iterator[list[str]]:
         for block in read_blocks(self._path, self._name, asker):
             yield block
             self._scope.variables.pack()
-            self._reader.check_size(len(self._graph.names), Place(self._name))
+            self._reading.check_size(len(self._graph.names), Place(self._name))
             for remembered in (self._declarations, self._changes):
                 if len(remembered) > _MOST_REMEMBERED:
                     remembered.clear()
@@ -121,9 +118,9 @@ class FileReader:
             raise line.error(f'"{line.text.split()[0][:60]}" is not a DAG command', hint)
         elif self._scope.outer or (command in extras.OUTERMOST_ONLY and len(self._includers) > 1):
             message = f"{command} has no effect in {'a splice' if self._scope.outer else 'an included file'}"
-            self._reader.warn(Problem(message, line.place, "Move it to the DAG's own file.", warning=True))
+            self._reading.warn(Problem(message, line.place, "Move it to the DAG's own file.", warning=True))
         else:
-            extras.READERS[command](self._reader.dag, line, self._folder)
+            extras.READERS[command](self._reading.dag, line, self._folder)
 
     def _declare(self, line: DagLine) -> None:
         scope, graph, spec = self._scope, self._graph, _NODE_COMMANDS[line.command]
@@ -136,13 +133,12 @@ class FileReader:
             options = line
             if spec.kind is Kind.JOB and (closer := _closer(line, source)):
                 source, options = self._inline(line, closer)
-            spec = self._reader.shared(_with_options(spec._replace(folder=scope.folder), options))
+            spec = self._reading.shared(_with_options(spec._replace(folder=scope.folder), options))
             if line.command == "JOB" and isinstance(source, str):
                 self._declarations[line.text.split(None, 2)[2]] = source, spec
         except InvalidInput as error:
-            self._reader.report(
-                *error.problems
-            )  # it is declared all the same, so that its other lines are no errors
+            # The node is declared all the same, so that its other lines give no errors.
+            self._reading.report(*error.problems)
         line.point_at(name)
         scope.check_new(line, name)
         node = len(graph.names)
@@ -164,7 +160,7 @@ class FileReader:
             if self._scope.outer:
                 graph.specs[node] = graph.specs[node]._replace(done=True)
                 message = "a SERVICE node in a splice does not run"
-                self._reader.warn(Problem(message, line.place, "Move it to the outer DAG.", warning=True))
+                self._reading.warn(Problem(message, line.place, "Move it to the outer DAG.", warning=True))
             return
         if self._scope.outer:
             raise line.error(f"a splice cannot hold a {role.name} node", "Move it to the outer DAG.")
@@ -190,17 +186,17 @@ class FileReader:
             raise line.error("expected { or @=tag")
         description, last = self._inline(line, closer)
         last.end()
-        if (earlier := self._reader.descriptions.get(name)) and earlier.text != description.text:
+        if (earlier := self._reading.descriptions.get(name)) and earlier.text != description.text:
             line.point_at(name)
             message = (
                 f'"{name}" is described at {earlier.file}:{earlier.first_line - 1} too, and this one wins'
             )
-            self._reader.warn(Problem(message, line.place, "Give one of them another name.", warning=True))
-        self._reader.descriptions[name] = description
+            self._reading.warn(Problem(message, line.place, "Give one of them another name.", warning=True))
+        self._reading.descriptions[name] = description
 
     def _change(self, line: DagLine) -> None:
         change = settings.read_change(line, self._scope.category_prefix)
-        change = change._replace(fields=self._reader.shared(change.fields))
+        change = change._replace(fields=self._reading.shared(change.fields))
         self._scope.change(line, change)
         words = line.text.split(None, 2)
         if len(words) == 3 and line.command != "SCRIPT":
@@ -251,7 +247,7 @@ class FileReader:
         file = line.path("the file")
         place, path = line.place, os.path.join(self._folder, file)
         included = FileReader(
-            self._reader, self._scope, path, os.path.join(self._scope.folder, file), self._includers
+            self._reading, self._scope, path, os.path.join(self._scope.folder, file), self._includers
         )
         if included._includers[-1] in self._includers:
             raise line.error(f"{file} includes itself", "Remove this line.")

@@ -2,32 +2,28 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, TypeVar, cast
 
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.graph.analysis import find_cycle
-from dagman.graph.model import Dag, Graph
-from dagman.graph.spec import Inline, Kind
+from dagman.graph.model import Dag
+from dagman.graph.spec import Kind
 from dagman.language.dag import limits
 from dagman.language.dag.commands import FileReader
 from dagman.language.dag.extras import reports_over_own_files
 from dagman.language.dag.lines import read_blocks
+from dagman.language.dag.reading import DagReading, StopReading
 from dagman.language.dag.scope import DagScope
-from dagman.language.dag.variables import VariableTable
 
-_MOST_SHARED = 100_000
 _LONGEST_CYCLE_SHOWN = 1000
-
-Value = TypeVar("Value", bound=Hashable)
 
 
 def read_dag(files: Sequence[str], folder: str, *, use_dag_dir: bool = False) -> Dag:
     """Read files that are named from `folder`, which is absolute. Raises `InvalidInput` with every fault."""
     reader = DagReader(files, folder)
-    with suppress(_Enough):
+    with suppress(StopReading):
         for position, file in enumerate(files):
             where, name = os.path.split(file) if use_dag_dir else ("", file)
             reader.read(name, where, f"{position}." if len(files) > 1 else "")
@@ -40,22 +36,7 @@ def read_dag(files: Sequence[str], folder: str, *, use_dag_dir: bool = False) ->
     return reader.dag
 
 
-class _Enough(Exception):
-    """Reading on would tell the user nothing more."""
-
-
-class DagReader:
-    def __init__(self, files: Sequence[str], folder: str) -> None:
-        self._variables = VariableTable()
-        self._graph = Graph(self._variables.of)
-        paths = tuple(os.path.normpath(os.path.join(folder, file)) for file in files)
-        self.dag = Dag(paths, folder, self._graph)
-        self.problems: dict[Problem, None] = {}
-        self.descriptions: dict[str, Inline] = {}  # one set of names for all files and splices
-        self._warned: set[Problem] = set()
-        self._files_read = 0
-        self._shared: dict[Hashable, Hashable] = {}
-
+class DagReader(DagReading):
     def read(self, file: str, folder: str, prefix: str) -> None:
         """One DAG file with all its splices. Outer ones are read first and finished last."""
         ancestors: dict[tuple[str, str], None] = {}
@@ -94,53 +75,6 @@ class DagReader:
             self.report(
                 Problem(message, self._place_of_edge(cycle[-1], cycle[0]), "Remove one of these edges.")
             )
-
-    # For the readers of lines
-
-    def attempt(self, step: Callable[..., object], *arguments: Any) -> None:
-        try:
-            step(*arguments)
-        except InvalidInput as error:
-            self.report(*error.problems)
-
-    def report(self, *problems: Problem) -> None:
-        self.problems.update(dict.fromkeys(problems))
-        if len(self.problems) >= limits.PROBLEMS:
-            self._give_up(
-                Problem(f"stopped reading after {limits.PROBLEMS} errors", None, "Mend these first.")
-            )
-
-    def warn(self, problem: Problem) -> None:
-        if problem not in self._warned and len(self._warned) < limits.PROBLEMS:
-            self._warned.add(problem)
-            self.dag.warnings.append(problem)
-
-    def shared(self, value: Value) -> Value:
-        """The one object that stands for all equal values."""
-        if len(self._shared) > _MOST_SHARED:
-            self._shared.clear()
-        return cast(Value, self._shared.setdefault(value, value))
-
-    def count_file(self, asker: Place | None, copies: int = 0) -> None:
-        self._files_read += not copies
-        if max(self._files_read, copies) > limits.FILES:
-            message = f"the splices and includes come to more than {limits.FILES:,} files"
-            self._give_up(
-                Problem(message, asker, "Use SUBDAG EXTERNAL, which is read only when its turn comes.")
-            )
-
-    def check_size(self, nodes: int, place: Place | None) -> None:
-        if nodes > limits.NODES:
-            message = f"the DAG comes to more than {limits.NODES:,} nodes"
-            self._give_up(
-                Problem(message, place, "Use SUBDAG EXTERNAL, which is read only when its turn comes.")
-            )
-
-    def _give_up(self, problem: Problem) -> None:
-        self.problems[problem] = None
-        raise _Enough
-
-    # Scopes
 
     def _may_open(self, scope: DagScope, ancestors: dict[tuple[str, str], None]) -> bool:
         folder = os.path.realpath(os.path.join(self.dag.folder, scope.folder))

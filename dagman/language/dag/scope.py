@@ -152,12 +152,8 @@ class DagScope:
     def _takes_as_limit(self, line: DagLine, name: str) -> bool:
         """htcondor2.dags writes `CATEGORY name 2` where it means MAXJOBS."""
         category, limit = category_named(name, self.category_prefix), line.text.split()[-1]
-        if (
-            name in self.nodes
-            or name in self.others
-            or category not in self._categories
-            or not limit.isdecimal()
-        ):
+        is_a_node = name in self.nodes or name in self.others
+        if is_a_node or category not in self._categories or not limit.isdecimal():
             return False
         self.limits.setdefault(category, line.as_integer(limit, "the limit", 0))
         return True

@@ -66,9 +66,7 @@ def sandbox_clashes(
                 "Give each a name of its own, or keep relative folders with preserve_relative_paths = true."
             )
             yield Clash(command, message, hint)
-        is_update = (
-            arrivals.get(name) == target
-        )  # the job changes a file, which goes back to where it came from
+        is_update = arrivals.get(name) == target  # an input that goes back to where it came from
         if not is_update and (use := read.get(target) or (target in workflow_files and _WORKFLOW_FILE)):
             hint = "Send it elsewhere. To update an input, have the job write it under the name that it arrived by."
             yield _over(command, target, use)._replace(hint=hint)

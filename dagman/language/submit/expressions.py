@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from dagman.job import NOTHING
-from dagman.language.submit.macros.templates import BadValue
+from dagman.language.submit.bad_value import BadValue
 
 if TYPE_CHECKING:
     from dagman.language.classad import Expr, Value

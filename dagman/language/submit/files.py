@@ -12,7 +12,7 @@ from dagman.language.submit.macros.scope import MacroScope
 from dagman.language.submit.parts.draft import TransferMode
 from dagman.language.submit.parts.plan import JobRecipe
 from dagman.language.submit.queue.items import queued_items
-from dagman.language.submit.reading import DefinitionsAtQueue, Outside
+from dagman.language.submit.reading import DefinitionsAtQueue, FilesAndPrograms
 
 _MOST_WARNINGS = 200
 
@@ -30,26 +30,26 @@ class SubmitFiles:
         self._transfer = transfer
         self._warn = warn
         self._warned: set[str] = set()
-        self._outside = Outside(self._warn_once, run_programs)
+        self._external = FilesAndPrograms(self._warn_once, run_programs)
         self._plans: dict[Hashable, JobRecipe] = {}
 
     def describe(self, source: str | Inline, context: NodeContext) -> Sequence[Job]:
         """One job for each process. A file's name is absolute, or relative to the node's folder."""
-        outside = self._outside
-        outside.skipped_a_program = False
+        external = self._external
+        external.skipped_a_program = False
         try:
             plan = self._plan(source, context)
             if plan.queue is None:
                 return [plan.job(context)]
             scope = MacroScope(plan.form.table, plan.form.source, context)
-            return plan.jobs(queued_items(plan.queue, scope, outside), context)
+            return plan.jobs(queued_items(plan.queue, scope, external), context)
         except InvalidInput:
-            if outside.skipped_a_program:  # whose output may supply what is missing
+            if external.skipped_a_program:  # whose output may supply what is missing
                 return []
             raise
 
     def _plan(self, source: str | Inline, context: NodeContext) -> JobRecipe:
-        sources = self._outside.sources
+        sources = self._external.sources
         if isinstance(source, str):
             name, description = source, sources.load(source, context.folder)
         else:
@@ -58,11 +58,11 @@ class SubmitFiles:
         key = (description, context.folder, id(context.environment), *context.before, None, *context.after)
         reading = None
         if not description.is_straight:
-            reading = DefinitionsAtQueue(description, name, context, self._outside)
+            reading = DefinitionsAtQueue(description, name, context, self._external)
             key += (None, *reading.path)
         if plan := self._plans.get(key):
             return plan
-        reading = reading or DefinitionsAtQueue(description, name, context, self._outside)
+        reading = reading or DefinitionsAtQueue(description, name, context, self._external)
         for problem in advice.warnings(reading, context):
             self._warn_once(problem)
         return remember(

@@ -9,11 +9,12 @@ from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.whole_files import replace_file
 from dagman.graph.spec import Inline
 from dagman.language.submit import expressions, limits, words
+from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.macros.definitions import DefinedBy, Definition, Table, declare
 from dagman.language.submit.macros.predefined import HTCONDOR_VERSION
 from dagman.language.submit.macros.scope import MacroScope
-from dagman.language.submit.macros.templates import BadValue, too_long, with_earlier_value
+from dagman.language.submit.macros.templates import too_long, with_earlier_value
 from dagman.language.submit.sources import Sources, run_program
 from dagman.language.submit.syntax import Assignment, Description, Directive, QueueStatement, Statement
 
@@ -30,7 +31,7 @@ _COMPARISONS = {
 }
 
 
-class Outside:
+class FilesAndPrograms:
     """What a description can reach beyond its own text."""
 
     def __init__(self, warn: Callable[[Problem], None], run_programs: bool) -> None:
@@ -64,7 +65,9 @@ class _Branch:
 class DefinitionsAtQueue:
     """The definitions in force at `queue`, for one node."""
 
-    def __init__(self, description: Description, source: str, context: NodeContext, outside: Outside) -> None:
+    def __init__(
+        self, description: Description, source: str, context: NodeContext, external: FilesAndPrograms
+    ) -> None:
         self.file = description.file
         self.source = source
         self.table: Table = {}
@@ -73,7 +76,7 @@ class DefinitionsAtQueue:
         self.descriptions = [description]  # and those that it includes
         # Readings of one description with equal paths have equal tables.
         self.path: list[Hashable] = []
-        self._outside = outside
+        self._external = external
         self._scope = MacroScope(self.table, source, context)
         self._includes = self._included_lines = self._copied = 0
         declare(self.table, context.before, DefinedBy.BEFORE, Place(self.file))
@@ -112,7 +115,7 @@ class DefinitionsAtQueue:
         if another := next((statement for statement in rest if isinstance(statement, QueueStatement)), None):
             message = 'only the first "queue" counts in a DAG, so these jobs do not run'
             hint = 'Use one "queue ... from", or give them a node of their own.'
-            self._outside.warn(Problem(message, another.place, hint, warning=True))
+            self._external.warn(Problem(message, another.place, hint, warning=True))
 
     def _assign(self, statement: Assignment) -> None:
         name, text, place = statement
@@ -165,7 +168,7 @@ class DefinitionsAtQueue:
         if statement.keyword == "error":
             raise BadValue(text or "the description refuses to run", "This message is the description's own.")
         if statement.keyword == "warning":
-            self._outside.warn(Problem(text, statement.place, warning=True))
+            self._external.warn(Problem(text, statement.place, warning=True))
         else:
             self._include(text, statement, files)
 
@@ -185,7 +188,7 @@ class DefinitionsAtQueue:
             self._run([*files, included])
 
     def _included(self, target: str, statement: Directive) -> Description | None:
-        place, context, sources = statement.place, self._scope.context, self._outside.sources
+        place, context, sources = statement.place, self._scope.context, self._external.sources
         options = _INCLUDE_OPTIONS.fullmatch(self._scope.expand(statement.options, place))
         if not options:
             hint = 'Write "include : FILE", "include ifexist : FILE" or "include command : PROGRAM".'
@@ -198,7 +201,7 @@ class DefinitionsAtQueue:
             return sources.load(target, context.folder, place)
         if saved and os.path.exists(os.path.join(context.folder, saved)):
             return sources.load(saved, context.folder, place)
-        text = self._outside.output_of(target.removesuffix("|"), context, place)
+        text = self._external.output_of(target.removesuffix("|"), context, place)
         if text is None:
             return None
         if saved:

@@ -2,7 +2,7 @@
 
 import re
 
-from dagman.language.submit.macros.templates import BadValue
+from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.syntax import BLANKS
 
 _LATE = r"\$\$\((?:\[(?:(?!\$\$\().)*?\]|[^()]*)\)"

@@ -72,9 +72,7 @@ def _tar_members(file: Any) -> Iterator[tuple[str, Member]]:
             info = Info(problem="is a link to no file in the archive")
             with suppress(KeyError, RecursionError):
                 if target := opener():
-                    mode = (
-                        entry.mode & 0o777 if entry.islnk() else 0o600
-                    )  # a symbolic link's own says nothing
+                    mode = entry.mode & 0o777 if entry.islnk() else 0o600  # a symlink has no real mode
                     info = Info(target.seek(0, 2), entry.mtime, mode=mode)
         else:
             info = Info(problem="is a device or a pipe")

@@ -301,12 +301,8 @@ class FsspecDriver(RenamingDriver):
         cause = error.__cause__
         status = _status(cause)
         is_outage = isinstance(cause, OSError) and cause.errno not in (None, errno.ENOENT, errno.ENOTDIR)
-        if isinstance(cause, Exception) and (
-            is_outage
-            or isinstance(cause, TimeoutError)
-            or status not in (None, 404, 410)
-            or "Cert" in repr(type(cause))
-        ):
+        is_refusal = status not in (None, 404, 410) or "Cert" in repr(type(cause))
+        if isinstance(cause, Exception) and (is_outage or is_refusal or isinstance(cause, TimeoutError)):
             return self.explain(cause)
         return NotFound()
 

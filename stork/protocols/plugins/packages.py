@@ -1,5 +1,6 @@
 """Which package provides a scheme, and how to get it."""
 
+from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
@@ -8,7 +9,6 @@ from fsspec.registry import known_implementations
 
 from dagman.common.problems import nearest
 from dagman.common.transfer_errors import PermanentError
-from stork.protocols import SCHEMES
 
 # Each extra of pyproject.toml: the module that it installs, and its schemes.
 EXTRAS = {
@@ -19,7 +19,7 @@ EXTRAS = {
 }
 
 
-def check_installed(scheme: str) -> None:
+def check_installed(scheme: str, built_in: Iterable[str] = ()) -> None:
     if scheme in fsspec.registry:
         return
     for extra, (module, schemes) in EXTRAS.items():
@@ -27,7 +27,7 @@ def check_installed(scheme: str) -> None:
             raise PermanentError(f"{scheme}:// needs a plug-in. Install it: pip install 'dagman[{extra}]'")
     if scheme not in known_implementations:
         known = [
-            *SCHEMES,
+            *built_in,
             *known_implementations,
             *(one for _, schemes in EXTRAS.values() for one in schemes),
         ]

@@ -18,8 +18,7 @@ from botocore.config import Config
 from botocore.credentials import Credentials
 
 from dagman.common.site import Site
-from dagman.common.transfer_errors import PermanentError, TransientError
-from stork.protocols.driver import reason_of
+from dagman.common.transfer_errors import PermanentError, TransientError, reason_of
 from stork.protocols.settings import s3_settings
 from stork.protocols.web.http_client import Headers
 from stork.urls import Url

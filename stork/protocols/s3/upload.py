@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from html import escape
-from typing import IO, TYPE_CHECKING, NamedTuple, cast
+from typing import IO, NamedTuple, cast
 from xml.etree.ElementTree import Element
 
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
@@ -26,20 +26,16 @@ from stork.protocols.driver import (
     digest_of,
     hashed,
 )
+from stork.protocols.s3.client import BucketClient
 from stork.protocols.s3.listing import UnknownRequest
 from stork.protocols.web.http_client import Body, Headers, Response
 from stork.urls import Url
-
-if TYPE_CHECKING:
-    from stork.protocols.s3.driver import S3Driver
 
 MTIME = "x-amz-meta-mtime"  # as rclone has it
 
 _PART = 8 << 20  # and the size up to which a file goes in one piece
 _LARGEST_IN_MEMORY = 16 << 20
-_PARTS_IN_MEMORY = threading.Semaphore(
-    4
-)  # of all uploads together; further ones wait in the temporary folder
+_PARTS_IN_MEMORY = threading.Semaphore(4)  # of all uploads; further ones wait in the temporary folder
 _MAX_PARTS = 10_000
 _NOTED_DIGITS = 12
 
@@ -61,7 +57,7 @@ class S3Upload(Upload):
     that every store knows, and locked buckets demand one. A checksum after the content would need no
     gathering, but some stores keep its framing as a part of the object."""
 
-    def __init__(self, driver: "S3Driver", url: Url, token: Token, save: Callable[[], None]) -> None:
+    def __init__(self, driver: BucketClient, url: Url, token: Token, save: Callable[[], None]) -> None:
         self._driver = driver
         self._url = url
         self._token = token
@@ -115,7 +111,7 @@ class S3Upload(Upload):
 
     def write_part(self, driver: ProtocolDriver, chunks: Chunks, start: int, size: int) -> None:
         number = start // self._part_size(self._source.size or 0) + 1
-        self._send_part(cast("S3Driver", driver), number, chunks, size)
+        self._send_part(cast(BucketClient, driver), number, chunks, size)
 
     def end_parts(self, source: Info) -> None:
         if self._size != source.size:
@@ -200,7 +196,7 @@ class S3Upload(Upload):
         self._token["upload"] = upload
         self._save()
 
-    def _send_part(self, driver: "S3Driver", number: int, chunks: Chunks, most: int) -> bool:
+    def _send_part(self, driver: BucketClient, number: int, chunks: Chunks, most: int) -> bool:
         """False if the source was at its end."""
         with ExitStack() as cleanup:
             if in_memory := most <= _LARGEST_IN_MEMORY and _PARTS_IN_MEMORY.acquire(blocking=False):
@@ -224,7 +220,7 @@ class S3Upload(Upload):
         self._parts[number] = _UploadPart(part.size, response.headers["etag"], part.md5)
         return True
 
-    def _refuses_damage(self, driver: "S3Driver", part: dict[str, str]) -> bool:
+    def _refuses_damage(self, driver: BucketClient, part: dict[str, str]) -> bool:
         """An ETag that is not the part's MD5 is harmless from a store that has checked the part itself."""
         if not driver.checks_md5:
             headers = {**driver.account.customer_key_headers, "Content-MD5": _base64("0" * 32)}
@@ -305,7 +301,7 @@ def _gather(chunks: Chunks, in_memory: bool) -> _Gathered:
 
 
 def _put(
-    driver: "S3Driver", url: Url, query: dict[str, str], headers: Headers, content: _Gathered
+    driver: BucketClient, url: Url, query: dict[str, str], headers: Headers, content: _Gathered
 ) -> Response:
     headers = {**headers, "Content-MD5": _base64(content.md5)}
     response = driver.request("PUT", url, query, headers, Body(content.file, content.size))

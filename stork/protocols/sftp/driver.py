@@ -1,4 +1,4 @@
-"""SFTP, on a connection from `ssh.py`."""
+"""SFTP, on a connection from `dagman.ssh`."""
 
 import os
 import re
@@ -10,7 +10,8 @@ from functools import cached_property
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
-from dagman.ssh.connection import Address, connection_to
+from dagman.ssh.connect import connection_to
+from dagman.ssh.connection import Address
 from stork.protocols.driver import (
     CHUNK,
     Chunks,
@@ -59,9 +60,8 @@ class SftpDriver(RenamingDriver):
 
     @cached_property
     def _session(self) -> SftpSession:
-        if (
-            self._login_failure
-        ):  # a caller may pass over one failure, and a second refusal can get a user banned
+        # A caller may pass over one failure, and a second refusal can get a user banned.
+        if self._login_failure:
             raise self._login_failure
         try:
             return self._log_in()
@@ -254,10 +254,10 @@ class SftpDriver(RenamingDriver):
                 try:
                     session.answer(request)
                 except (*_DECLINED, NoSpace) as failure:
-                    verdict = self._full_or(failure, url)
+                    interruption = self._full_or(failure, url)
                     if source:
                         self._cut_back(url, start)
-                    raise verdict from None
+                    raise interruption from None
 
         for chunk in chunks:
             for start in range(0, len(chunk), block):
@@ -282,10 +282,10 @@ class SftpDriver(RenamingDriver):
                     session.answer(synced)
             session.answer(closed)
         except (*_DECLINED, NoSpace) as failure:  # any of the writes may be the one that was lost
-            verdict = self._full_or(failure, url)
+            interruption = self._full_or(failure, url)
             if source:
                 self._cut_back(url, first)
-            raise verdict from None
+            raise interruption from None
         self.expect_silence(0)
         if timed is not None:
             with suppress(*_DECLINED, NotFound):

@@ -9,8 +9,7 @@ from typing import IO, Any
 
 import pycurl
 
-from dagman.common.transfer_errors import PermanentError
-from stork.protocols.driver import reason_of
+from dagman.common.transfer_errors import PermanentError, reason_of
 from stork.protocols.web.curlrc import read_curlrc
 
 

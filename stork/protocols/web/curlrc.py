@@ -9,8 +9,7 @@ from typing import Any
 
 import pycurl
 
-from dagman.common.transfer_errors import PermanentError
-from stork.protocols.driver import reason_of
+from dagman.common.transfer_errors import PermanentError, reason_of
 
 _LINE = re.compile(r"""\s*(-[A-Za-z0-9]|(?:--)?[a-z][\w.-]*)[\s=:]*(?:"((?:[^"\\]|\\.)*)"|(\S*))""")
 _SHORT = {"-A": "user-agent", "-b": "cookie", "-E": "cert", "-U": "proxy-user", "-x": "proxy"}

@@ -1,4 +1,4 @@
-"""Reading from web servers, where a folder is its index page. `web.py` adds writing."""
+"""Reading from web servers, where a folder is its index page. `driver.py` adds writing."""
 
 import re
 import zlib
@@ -143,11 +143,9 @@ class WebReader(ProtocolDriver):
         # Another version may be a changed file, or the same one on another machine behind the same name.
         # One stream from the start is right for both.
         span = response.span
-        if (
-            not span
-            or span[:2] != (start, end)
-            or self._download_info(response, span.total, url).version != version
-        ):
+        if not span or span[:2] != (start, end):
+            raise RangesRefused
+        if self._download_info(response, span.total, url).version != version:
             raise RangesRefused
         return self._chunks(response, url, found_at)
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import pycurl
 
 from dagman.common.site import Site
-from dagman.common.transfer_errors import PermanentError
-from stork.protocols.driver import reason_of
+from dagman.common.transfer_errors import PermanentError, reason_of
 from stork.protocols.settings import WebSettings
 from stork.protocols.web.curlrc import read_curlrc
 

@@ -89,10 +89,8 @@ def _status(element: Element) -> int:
 
 
 def _info(href: str, facts: dict[str, Element]) -> Info:
-    kind, flag = (
-        facts.get("resourcetype"),
-        _text(facts.get("iscollection")).lower(),
-    )  # the second is Microsoft's
+    kind = facts.get("resourcetype")
+    flag = _text(facts.get("iscollection")).lower()  # Microsoft's way to say the same
     if (kind is not None and kind.find("{*}collection") is not None) or flag in ("1", "true"):
         return FOLDER
     size = _number(facts.get("getcontentlength"))

@@ -18,7 +18,7 @@ from dagman.common.units import spell_size
 from dagman.common.whole_files import sync
 from dagman.condor import eventlog
 from stork.places import place_of
-from stork.scheduler.dispatcher import Holds
+from stork.scheduler.dispatcher import WaitReasons
 from stork.scheduler.log import describe_fault
 from stork.scheduler.space.deadlocks import AreaSpace, Stall, may_go_first, refusals, stalled_lots
 from stork.scheduler.space.lots import Lots
@@ -48,10 +48,10 @@ class Space:
         self,
         transaction: Transaction,
         lots: Lots,
-        pool: Callable[[int], DriverCache],
+        drivers: Callable[[int], DriverCache],
         wake: Callable[[], None],
     ) -> None:
-        self._transaction, self._lots, self._pool, self._wake = transaction, lots, pool, wake
+        self._transaction, self._lots, self._drivers, self._wake = transaction, lots, drivers, wake
         self.quotas: Mapping[str, int] = {}
         self._readings: dict[str, SpaceReading] = {}
         self._measuring: set[str] = set()
@@ -160,7 +160,7 @@ class Space:
         for lot in stalled_lots(self._transaction, stall):
             self._readings.pop(lot["area"], None)
 
-    def grant(self) -> Holds:
+    def grant(self) -> WaitReasons:
         """Free what can be freed, grant what fits, and say why the rest waits."""
         transaction = self._transaction
         while True:
@@ -336,17 +336,17 @@ class Space:
         age = time.monotonic() - reading.time if reading else float("inf")
         if age > _READING_SECONDS and area not in self._measuring:
             self._measuring.add(area)
-            arguments = [self._pool(lot["site"]), lot, landed]
+            arguments = [self._drivers(lot["site"]), lot, landed]
             try:
                 threading.Thread(target=self._measure, args=arguments, daemon=True).start()
             except RuntimeError:
                 self._note_reading(area, NoThread(), landed)
         return reading if age < 3 * _READING_SECONDS else None
 
-    def _measure(self, pool: DriverCache, lot: Row, landed: int) -> None:
+    def _measure(self, drivers: DriverCache, lot: Row, landed: int) -> None:
         free: int | TransferError | None
         try:
-            free = free_space(pool, Url.parse(os.fsdecode(lot["url"]))) if lot["url"] else None
+            free = free_space(drivers, Url.parse(os.fsdecode(lot["url"]))) if lot["url"] else None
         except TransferError as error:
             free = error
         except Exception as error:  # or the area would wait for ever

@@ -18,7 +18,7 @@ from dagman._backends.worker.system import processes
 from dagman.backend import Context, Ended, Interrupted, Refused, Started, Waiting
 from dagman.common.problems import InvalidInput
 from dagman.job import Resources
-from dagman.ssh.connection import connection_to
+from dagman.ssh.connect import connection_to
 from tests.backends.ssh.servers import new_key
 
 both_clients = pytest.mark.parametrize("client", [{}, {"ssh_command": "ssh"}], ids=["paramiko", "ssh"])

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from dagman.language.classad import ERROR, UNDEFINED, Ad, evaluate, is_true, literal, parse
-from dagman.language.classad.functions.pcre import compile_regex
+from dagman.language.classad.functions.pcre import compile_regex, search
 
 
 def test_an_ad_falls_back_to_its_parent_whose_expressions_see_the_child():
@@ -84,7 +84,25 @@ def test_an_everyday_pattern_on_a_long_text_stays_within_the_limit():
     assert Ad({"a": 'regexp(".*memory.*limit.*", b)', "b": literal("memory " * 1000)}).evaluate("a") is False
 
 
-def test_the_counted_matcher_finds_what_re_finds():
+@pytest.mark.parametrize(
+    ("pattern", "text", "value"),
+    [
+        (r"^\Qa.b\E\h[[:digit:]]\Z", "a.b 1\n", True),
+        (r"a\z", "a\n", False),
+        ("^a{e}$", "a", False),
+        ("^[(]x{2}[]{]$", "(xx{", True),
+        ("(?R)", "a", ERROR),
+        ("(?:a{60000}){60000}", "a", ERROR),
+        ("(" * 40 + "a" + ")+" * 40, "a", ERROR),
+        ("(" * 2000 + ")" * 2000, "a", ERROR),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_patterns_are_read_as_by_pcre_and_cannot_fill_the_memory(pattern, text, value):
+    assert evaluate(parse(f"regexp({literal(pattern)}, {literal(text)})")) is value
+
+
+def test_the_matcher_finds_what_re_finds():
     random = Random(1)
     atoms = ["a", "b", ".", "[ab]", "(a|bc)", "(b*)", "(?:ab?)", "(?>a+)"]
     pieces = [atom + times for atom in atoms for times in ("", "", "*", "+", "?", "*?", "{2}", "{1,2}?")]
@@ -92,6 +110,6 @@ def test_the_counted_matcher_finds_what_re_finds():
     for _ in range(1000):
         pattern = "".join(random.choices(pieces, k=3)).encode()
         text = bytes(random.choices(b"aabbc ", k=6))
-        groups = compile_regex(pattern, "").search(text, lambda steps: None)
+        groups = search(compile_regex(pattern, ""), text, lambda steps: None)
         found = re.search(pattern, text)
         assert groups == (found and sum(found.regs, ())), (pattern, text)

@@ -8,7 +8,7 @@ import pytest
 from stork.requests import Request
 from stork.scheduler import retries
 from stork.scheduler.dispatcher import TransferDispatcher
-from stork.scheduler.tasks import Finished, QueueTask, Work, lane_of
+from stork.scheduler.tasks import Finished, QueueTask, Work, hosts_key_of
 from stork.settings import StorkSettings
 from tests.stork.queue.support import until
 
@@ -23,9 +23,9 @@ class Bench:
         number = len(self.gates) + 1
         self.gates[number].clear()
         work = Work(number, Request("transfer", source, destination), submitted=0)
-        lane = lane_of(work.routes)
-        row = (number, number, "copy", "", None, "tag", lane, priority, None, False, None, None, None)
-        self.dispatcher.add(lane, [QueueTask(row, work)], has_backlog=False)
+        hosts_key = hosts_key_of(work.routes)
+        row = (number, number, "copy", "", None, "tag", hosts_key, priority, None, False, None, None, None)
+        self.dispatcher.add(hosts_key, [QueueTask(row, work)], has_backlog=False)
 
     def running(self):
         self.dispatcher.start()

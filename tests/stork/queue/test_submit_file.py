@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dagman.common.problems import InvalidInput
 from stork.requests import Request
-from stork.scheduler.tasks import Work, lane_of
+from stork.scheduler.tasks import Work, hosts_key_of
 from stork.settings import read_settings
 from stork.submit_file import SubmitFile
 from tests.stork.queue.support import MIB, put
@@ -243,7 +243,7 @@ def test_any_text_is_refused_with_a_place_or_gives_requests_that_the_scheduler_c
     for request in requests:
         stored = Request(**json.loads(json.dumps(request.stored(), allow_nan=False)))
         assert stored.shown() == request.shown()
-        assert lane_of(Work(1, stored, 0).routes) == lane_of(Work(1, request, 0).routes)
+        assert hosts_key_of(Work(1, stored, 0).routes) == hosts_key_of(Work(1, request, 0).routes)
 
 
 def test_settings_take_units():

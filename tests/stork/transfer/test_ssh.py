@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dagman.common.transfer_errors import PermanentError
-from dagman.ssh.connection import connection_to
+from dagman.ssh.connect import connection_to
 from stork.protocols.sftp import driver as sftp
 from stork.transfer import DriverCache
 from stork.urls import Url

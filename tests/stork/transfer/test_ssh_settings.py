@@ -12,7 +12,7 @@ import pytest
 from dagman.common.transfer_errors import PermanentError, TransientError
 from dagman.ssh import config as ssh_config
 from dagman.ssh.by_command import Child
-from dagman.ssh.connection import connection_to
+from dagman.ssh.connect import connection_to
 from tests.backends.ssh.servers import Server, new_key, why_no_server
 from tests.waiting import until
 

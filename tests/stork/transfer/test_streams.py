@@ -7,8 +7,7 @@ import pytest
 from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols import local
 from stork.protocols.driver import RangesRefused
-from stork.transfer import CopyOptions, FileCopy
-from stork.transfer import file_copy as attempt
+from stork.transfer import CopyOptions, FileCopy, file_copy
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, sha256
 from tests.stork.transfer.scripted import WebServer, reply
@@ -19,8 +18,8 @@ SIZE = 17 * MIB + 5
 @pytest.fixture
 def ends(tmp_path, monkeypatch):
     """Local files, which are split here though they would gain nothing by it."""
-    monkeypatch.setattr(attempt, "_WORTH_STREAMS", 4 * MIB)
-    monkeypatch.setattr(attempt, "_gains_by_streams", lambda *_: True)
+    monkeypatch.setattr(file_copy, "_WORTH_STREAMS", 4 * MIB)
+    monkeypatch.setattr(file_copy, "_gains_by_streams", lambda *_: True)
     (tmp_path / "a").write_bytes(content(SIZE))
     return tmp_path / "a", tmp_path / "b"
 

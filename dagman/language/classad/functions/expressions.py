@@ -3,7 +3,14 @@
 from dagman.language.classad import tree
 from dagman.language.classad.evaluator import Ad, AdScope
 from dagman.language.classad.functions.patterns import regexp
-from dagman.language.classad.functions.table import Site, Unusable, a_list, a_string, as_string, builtin
+from dagman.language.classad.functions.table import (
+    BadArgument,
+    CallSite,
+    a_list,
+    a_string,
+    as_string,
+    builtin,
+)
 from dagman.language.classad.lexer import ClassAdSyntaxError
 from dagman.language.classad.parser import parse
 from dagman.language.classad.spelling import unparse_for_string
@@ -22,14 +29,14 @@ builtin("debug")(lambda value: value)
 
 
 @builtin("ifThenElse", lazy=True)
-def if_then_else(site: Site, condition: Expr, if_true: Expr, if_false: Expr) -> Value:
+def if_then_else(site: CallSite, condition: Expr, if_true: Expr, if_false: Expr) -> Value:
     evaluation, scope = site  # not site.value: nests of these are deep, and each frame counts
     holds = truth(evaluation.value(condition, scope))
     return holds if isinstance(holds, Special) else evaluation.value(if_true if holds else if_false, scope)
 
 
 @builtin("eval")
-def evaluate_text(site: Site, value: Value) -> Value:
+def evaluate_text(site: CallSite, value: Value) -> Value:
     if isinstance(value, Special):
         return ERROR
     text = as_string(value)
@@ -41,12 +48,12 @@ def evaluate_text(site: Site, value: Value) -> Value:
 
 
 @builtin("unparse", lazy=True)
-def unparse(site: Site, attribute: Expr) -> Value:
+def unparse(site: CallSite, attribute: Expr) -> Value:
     return _definition(site, attribute)[1]
 
 
 @builtin("unresolved", lazy=True)
-def unresolved(site: Site, attribute: Expr, pattern: Expr | None = None) -> Value:
+def unresolved(site: CallSite, attribute: Expr, pattern: Expr | None = None) -> Value:
     definition, _ = _definition(site, attribute)
     if not definition:
         return UNDEFINED
@@ -62,10 +69,10 @@ def unresolved(site: Site, attribute: Expr, pattern: Expr | None = None) -> Valu
     return any(regexp(site, text, name, "i") for name in names.values())
 
 
-def _definition(site: Site, attribute: Expr) -> tuple[Expr | None, str]:
+def _definition(site: CallSite, attribute: Expr) -> tuple[Expr | None, str]:
     """The expression that an attribute is set to, and its text."""
     if not isinstance(attribute, (tree.Name, tree.Select)):
-        raise Unusable
+        raise BadArgument
     ad = site.value(attribute.base) if isinstance(attribute, tree.Select) else site.scope.ad
     definition = ad.lookup(attribute.key) if isinstance(ad, Ad) else None
     text = unparse_for_string(definition) if definition else ""
@@ -74,24 +81,24 @@ def _definition(site: Site, attribute: Expr) -> tuple[Expr | None, str]:
 
 
 @builtin("evalInEachContext", lazy=True)
-def evaluate_in_each(site: Site, expr: Expr, contexts: Expr) -> Value:
+def evaluate_in_each(site: CallSite, expr: Expr, contexts: Expr) -> Value:
     ads = site.value(contexts)
     return UNDEFINED if ads is UNDEFINED else _in_each(site, expr, a_list(ads))
 
 
 @builtin("countMatches", lazy=True)
-def count_matches(site: Site, expr: Expr, contexts: Expr) -> Value:
+def count_matches(site: CallSite, expr: Expr, contexts: Expr) -> Value:
     ads = site.value(contexts)
     return 0 if ads is UNDEFINED else sum(map(is_true, _in_each(site, expr, a_list(ads))))
 
 
-def _in_each(site: Site, expr: Expr, ads: list[Value]) -> list[Value]:
+def _in_each(site: CallSite, expr: Expr, ads: list[Value]) -> list[Value]:
     if isinstance(expr, (tree.Name, tree.Select)):  # as in countMatches(RequireGPUs, AvailableGPUs)
         expr = _definition(site, expr)[0] or expr
     return [_in_context(site, expr, ad) for ad in ads]
 
 
-def _in_context(site: Site, expr: Expr, ad: Value) -> Value:
+def _in_context(site: CallSite, expr: Expr, ad: Value) -> Value:
     if not isinstance(ad, Ad):
         return UNDEFINED if ad is UNDEFINED else ERROR
     scope = site.scope.inside(ad)

@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from dagman.language.classad import operators
 from dagman.language.classad.evaluator import Ad
-from dagman.language.classad.functions.table import Site, Unusable, a_list, a_string, builtin, defined
+from dagman.language.classad.functions.table import BadArgument, CallSite, a_list, a_string, builtin, defined
 from dagman.language.classad.values import ERROR, UNDEFINED, Value, to_bytes
 
 
@@ -18,7 +18,7 @@ def size(value: Value) -> Value:
 
 
 @builtin("member")
-def member(site: Site, wanted: Value, items: Value) -> Value:
+def member(site: CallSite, wanted: Value, items: Value) -> Value:
     defined(wanted, items)
     if wanted is ERROR:
         return ERROR
@@ -26,32 +26,32 @@ def member(site: Site, wanted: Value, items: Value) -> Value:
 
 
 @builtin("identicalMember")
-def identical_member(site: Site, wanted: Value, items: Value) -> Value:
+def identical_member(site: CallSite, wanted: Value, items: Value) -> Value:
     defined(items)
     return _has(site, "is", items, wanted)
 
 
-def _has(site: Site, symbol: str, items: Value, wanted: Value) -> bool:
+def _has(site: CallSite, symbol: str, items: Value, wanted: Value) -> bool:
     if isinstance(wanted, (list, Ad)):
-        raise Unusable
+        raise BadArgument
     return any(result is True for result in _compared(site, symbol, items, wanted))
 
 
-def _compared(site: Site, symbol: str, items: Value, other: Value) -> Iterator[Value]:
+def _compared(site: CallSite, symbol: str, items: Value, other: Value) -> Iterator[Value]:
     for item in a_list(items):
         site.evaluation.spend_on_text(len(other) if isinstance(other, str) else 0)
         yield operators.binary(symbol, item, other)
 
 
-def _comparisons(site: Site, symbol: Value, items: Value, other: Value) -> Iterator[bool]:
+def _comparisons(site: CallSite, symbol: Value, items: Value, other: Value) -> Iterator[bool]:
     defined(symbol)
     name = a_string(symbol)
     if name not in operators.COMPARISONS and name not in operators.IDENTITY_TESTS:
-        raise Unusable
+        raise BadArgument
     defined(items)
     for result in _compared(site, name, items, other):
         if result is ERROR:
-            raise Unusable
+            raise BadArgument
         yield result is True
 
 
@@ -63,7 +63,7 @@ def _numbers(items: Value) -> list[int | float]:
     defined(items)
     numbers = [item for item in a_list(items) if isinstance(item, (int, float))]
     if len(numbers) + a_list(items).count(UNDEFINED) < len(a_list(items)):
-        raise Unusable
+        raise BadArgument
     return numbers
 
 

@@ -5,7 +5,7 @@ import random
 import re
 from collections.abc import Callable
 
-from dagman.language.classad.functions.table import Site, Unusable, builtin
+from dagman.language.classad.functions.table import BadArgument, CallSite, builtin
 from dagman.language.classad.operators import quotient
 from dagman.language.classad.values import ERROR, SMALLEST_INTEGER, UNDEFINED, Special, Value, truth, wrapped
 
@@ -18,7 +18,7 @@ def leading_number(text: str) -> float:
     """The number that a string begins with, as C's strtod reads it."""
     found = _LEADING_NUMBER.match(text)
     if not found:
-        raise Unusable
+        raise BadArgument
     try:
         return float.fromhex(found[0]) if found[1] else float(found[0])
     except OverflowError:
@@ -29,7 +29,7 @@ def as_real(value: Value) -> float:
     if isinstance(value, str):
         return leading_number(value)
     if not isinstance(value, (int, float)):
-        raise Unusable
+        raise BadArgument
     return float(value)
 
 
@@ -106,7 +106,7 @@ def _next_multiple(value: Value, step: Value) -> Value:
 
 
 @builtin("random")
-def random_below(site: Site, limit: Value = 1.0) -> Value:
+def random_below(site: CallSite, limit: Value = 1.0) -> Value:
     draws = random.Random(site.evaluation.next_seed())
     if type(limit) is int and limit > 0:
         return draws.randrange(limit)

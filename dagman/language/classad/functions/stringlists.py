@@ -2,14 +2,14 @@
 
 from dagman.language.classad.functions.lists import extreme
 from dagman.language.classad.functions.numbers import leading_number, whole
-from dagman.language.classad.functions.table import Site, a_string, builtin, defined, sound
+from dagman.language.classad.functions.table import CallSite, a_string, builtin, defined, sound
 from dagman.language.classad.values import UNDEFINED, Value, from_bytes, to_bytes
 
 DELIMITERS = ", "
 _BLANKS = " \t\n\r\f\v"
 
 
-def items_of(site: Site, value: Value, delimiters: Value) -> list[str]:
+def items_of(site: CallSite, value: Value, delimiters: Value) -> list[str]:
     breaks = dict.fromkeys(map(ord, a_string(delimiters)), "\0")
     pieces = a_string(value).translate(breaks).split("\0")
     site.evaluation.spend(len(pieces))
@@ -19,7 +19,7 @@ def items_of(site: Site, value: Value, delimiters: Value) -> list[str]:
 builtin("stringListSize")(lambda site, text, delimiters=DELIMITERS: len(items_of(site, text, delimiters)))
 
 
-def _numbers(site: Site, text: Value, delimiters: Value) -> list[int | float]:
+def _numbers(site: CallSite, text: Value, delimiters: Value) -> list[int | float]:
     """All integers, or all reals."""
     items = items_of(site, text, delimiters)
     numbers = [*map(leading_number, items)]
@@ -27,13 +27,13 @@ def _numbers(site: Site, text: Value, delimiters: Value) -> list[int | float]:
 
 
 @builtin("stringListSum")
-def total(site: Site, text: Value, delimiters: Value = DELIMITERS) -> Value:
+def total(site: CallSite, text: Value, delimiters: Value = DELIMITERS) -> Value:
     numbers = _numbers(site, text, delimiters)
     return _like(numbers, sum(numbers)) if numbers else 0.0
 
 
 @builtin("stringListAvg")
-def average(site: Site, text: Value, delimiters: Value = DELIMITERS) -> Value:
+def average(site: CallSite, text: Value, delimiters: Value = DELIMITERS) -> Value:
     numbers = _numbers(site, text, delimiters)
     return _like(numbers, sum(numbers) / len(numbers)) if numbers else 0.0
 
@@ -59,12 +59,12 @@ def _strings(first: Value, second: Value, delimiters: Value, fold: bool) -> tupl
 
 def _enter_set_tests(infix: str, fold: bool) -> None:
     @builtin(f"stringList{infix}Member")
-    def member(site: Site, item: Value, text: Value, delimiters: Value = DELIMITERS) -> Value:
+    def member(site: CallSite, item: Value, text: Value, delimiters: Value = DELIMITERS) -> Value:
         one, other, marks = _strings(item, text, delimiters, fold)
         return one in items_of(site, other, marks)
 
     @builtin(f"stringList{infix}SubsetMatch")
-    def subset(site: Site, part: Value, text: Value, delimiters: Value = DELIMITERS) -> Value:
+    def subset(site: CallSite, part: Value, text: Value, delimiters: Value = DELIMITERS) -> Value:
         one, other, marks = _strings(part, text, delimiters, fold)
         return not one or set() < set(items_of(site, one, marks)) <= set(items_of(site, other, marks))
 
@@ -74,6 +74,6 @@ _enter_set_tests("I", fold=True)
 
 
 @builtin("stringListsIntersect")
-def intersect(site: Site, one: Value, other: Value, delimiters: Value = DELIMITERS) -> Value:
+def intersect(site: CallSite, one: Value, other: Value, delimiters: Value = DELIMITERS) -> Value:
     sound(one, other, delimiters)
     return not set(items_of(site, one, delimiters)).isdisjoint(items_of(site, other, delimiters))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import dropwhile
 
 from dagman.language.classad.functions.table import (
-    Site,
-    Unusable,
+    BadArgument,
+    CallSite,
     a_list,
     a_string,
     an_integer,
@@ -107,7 +107,7 @@ def version_in_range(version: Value, lowest: Value, highest: Value) -> Value:
 
 
 @builtin("split")
-def split(site: Site, value: Value, delimiters: Value = ", \t") -> Value:
+def split(site: CallSite, value: Value, delimiters: Value = ", \t") -> Value:
     """Delimiters run together, but the same one twice, blanks aside, has an empty item between."""
     text, marks = a_string(value), set(a_string(delimiters))
     site.evaluation.spend(len(text))
@@ -132,16 +132,16 @@ builtin("listToArgs")(lambda items: join_words([*map(a_string, a_list(items))]))
 
 
 @builtin("argsToList")
-def arguments_to_list(site: Site, text: Value) -> list[str]:
+def arguments_to_list(site: CallSite, text: Value) -> list[str]:
     site.evaluation.spend(len(a_string(text)))
     words = split_words(a_string(text))
     if words is None:
-        raise Unusable
+        raise BadArgument
     return words
 
 
 @builtin("envV1ToV2")
-def convert_environment(site: Site, text: Value) -> Value:
+def convert_environment(site: CallSite, text: Value) -> Value:
     defined(text)
     site.evaluation.spend(len(a_string(text)))
     return _environment(
@@ -150,7 +150,7 @@ def convert_environment(site: Site, text: Value) -> Value:
 
 
 @builtin("mergeEnvironment")
-def merge_environments(site: Site, *texts: Value) -> Value:
+def merge_environments(site: CallSite, *texts: Value) -> Value:
     return _environment(
         [word for text in texts if text is not UNDEFINED for word in arguments_to_list(site, text)]
     )

@@ -12,7 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 _HAS_STAR_ARGUMENTS = 0x04  # in co_flags
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """Where a function is called. One that needs this takes it as a first parameter named `site`."""
 
     evaluation: Evaluation
@@ -22,7 +22,7 @@ class Site(NamedTuple):
         return self.evaluation.value(expr, self.scope)
 
 
-class Unusable(Exception):
+class BadArgument(Exception):
     """An argument that a function cannot work with, and what the call then gives."""
 
     def __init__(self, result: Special = ERROR) -> None:
@@ -59,12 +59,12 @@ def call(evaluation: Evaluation, expr: tree.FunctionCall, scope: AdScope) -> Val
     entry = _TABLE.get(expr.key)
     if not entry or not entry.fewest <= len(expr.arguments) <= entry.most:
         return ERROR
-    arguments: list[object] = [Site(evaluation, scope)] if entry.takes_site else []
+    arguments: list[object] = [CallSite(evaluation, scope)] if entry.takes_site else []
     for argument in expr.arguments:
         arguments.append(argument if entry.lazy else evaluation.whole_value(argument, scope))
     try:
         result = entry.function(*arguments)
-    except Unusable as unusable:
+    except BadArgument as unusable:
         return unusable.result
     if isinstance(result, str):
         check_length(len(result))
@@ -82,36 +82,36 @@ def check_length(length: int) -> None:
 def defined(*values: Value) -> None:
     """The call is undefined if any of these is."""
     if any(value is UNDEFINED for value in values):
-        raise Unusable(UNDEFINED)
+        raise BadArgument(UNDEFINED)
 
 
 def sound(*values: Value) -> None:
     """As `defined`, but an error among them comes first."""
     if any(value is ERROR for value in values):
-        raise Unusable
+        raise BadArgument
     defined(*values)
 
 
 def a_string(value: Value) -> str:
     if not isinstance(value, str):
-        raise Unusable
+        raise BadArgument
     return value
 
 
 def a_list(value: Value) -> list[Value]:
     if not isinstance(value, list):
-        raise Unusable
+        raise BadArgument
     return value
 
 
 def an_integer(value: Value) -> int:
     if type(value) is not int:
-        raise Unusable
+        raise BadArgument
     return value
 
 
 def as_string(value: Value) -> str:
     """What string() makes of a value."""
     if isinstance(value, Special):
-        raise Unusable(value)
+        raise BadArgument(value)
     return value if isinstance(value, str) else unparse_for_string(expression_of(value))

@@ -5,7 +5,7 @@ import time
 from datetime import datetime
 
 from dagman.language.classad.functions.numbers import as_real, whole
-from dagman.language.classad.functions.table import Site, Unusable, a_string, builtin, defined
+from dagman.language.classad.functions.table import BadArgument, CallSite, a_string, builtin, defined
 from dagman.language.classad.values import ERROR, Value
 
 _LONGEST_FORMAT = 1000
@@ -18,12 +18,12 @@ builtin("isRelTime")(lambda value: False)
 
 def _seconds(value: Value) -> int:
     if isinstance(value, str):
-        raise Unusable
+        raise BadArgument
     return whole(as_real(value))
 
 
 @builtin("formatTime")
-def format_time(site: Site, instant: Value | None = None, layout: Value = "%c") -> Value:
+def format_time(site: CallSite, instant: Value | None = None, layout: Value = "%c") -> Value:
     if len(a_string(layout)) > _LONGEST_FORMAT:
         return ERROR
     try:
@@ -44,7 +44,7 @@ def interval(value: Value) -> Value:
 
 
 @builtin("absTime")
-def absolute_time(site: Site, value: Value | None = None, zone: Value = 0) -> Value:
+def absolute_time(site: CallSite, value: Value | None = None, zone: Value = 0) -> Value:
     if value is None:
         return site.evaluation.now()
     defined(value, zone)

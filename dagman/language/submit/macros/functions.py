@@ -7,26 +7,27 @@ import re
 from collections.abc import Callable
 
 from dagman.language.submit import expressions
-from dagman.language.submit.macros.scope import MacroScope
-from dagman.language.submit.macros.templates import BadValue, Endless, reference
+from dagman.language.submit.bad_value import BadValue
+from dagman.language.submit.macros.predefined import JobMacros
+from dagman.language.submit.macros.templates import RunawayExpansion, reference
 
 # Text, one printf conversion of a bounded width, and text.
 _FORMAT = re.compile(r"((?:[^%]|%%)*+)(%[-+ #0]{0,5}\d{0,3}(?:\.\d{0,3})?)[lh]{0,2}([a-zA-Z])((?:[^%]|%%)*+)")
 _READS_CLOCK_OR_DICE = re.compile(r"(?:time|random)\s*\(|currenttime", re.I)
 
 
-def call(function: str, inside: str, scope: MacroScope) -> str:
+def call(function: str, inside: str, scope: JobMacros) -> str:
     try:
         if function.startswith("F"):
             return _path_parts(function[1:].lower(), _named(inside, scope), scope.context.folder)
         return _FUNCTIONS[function](inside, scope)
-    except Endless:
+    except RunawayExpansion:
         raise
     except BadValue as error:
         raise error.about(f"${function}()") from None
 
 
-def _named(word: str, scope: MacroScope) -> str:
+def _named(word: str, scope: JobMacros) -> str:
     """An argument is the name of a macro or, if there is none, stands for itself."""
     text = scope.macro(word.strip().lower())
     if text is not None:
@@ -34,18 +35,18 @@ def _named(word: str, scope: MacroScope) -> str:
     return "" if word.strip().lower() in scope.table else word.strip()
 
 
-def _expression(word: str, scope: MacroScope) -> str:
+def _expression(word: str, scope: JobMacros) -> str:
     text = _named(word, scope)
     if _READS_CLOCK_OR_DICE.search(text):  # a job must get the same value whenever it is expanded
         return expressions.settled(text, scope.submitted_at, _seed(scope))
     return text
 
 
-def _integer(word: str, scope: MacroScope) -> int:
+def _integer(word: str, scope: JobMacros) -> int:
     return expressions.integer(_expression(word, scope))
 
 
-def _environment(inside: str, scope: MacroScope) -> str:
+def _environment(inside: str, scope: JobMacros) -> str:
     if not reference(inside):
         return f"$ENV({inside})"
     name, colon, default = inside.partition(":")
@@ -72,30 +73,30 @@ def _printf(pattern: str, conversions: str, value: float | str) -> str:
     return "".join(found.groups()) % value
 
 
-def _int(inside: str, scope: MacroScope) -> str:
+def _int(inside: str, scope: JobMacros) -> str:
     word, pattern = _with_format(inside)
     return _printf(pattern or "%d", "diuxXo", _integer(word, scope))
 
 
-def _real(inside: str, scope: MacroScope) -> str:
+def _real(inside: str, scope: JobMacros) -> str:
     word, pattern = _with_format(inside)
     number = float(expressions.number(_expression(word, scope)))
     text = _printf(pattern or "%.16G", "feEgG", number)
     return f"{text}.0" if pattern and "." not in text and math.isfinite(number) else text
 
 
-def _string(inside: str, scope: MacroScope) -> str:
+def _string(inside: str, scope: JobMacros) -> str:
     word, pattern = _with_format(inside)
     text = _expression(word, scope)
     string = expressions.string(text)
     return _printf(pattern or "%s", "s", text if string is None else string)
 
 
-def _eval(inside: str, scope: MacroScope) -> str:
+def _eval(inside: str, scope: JobMacros) -> str:
     return expressions.shown(_expression(inside, scope))
 
 
-def _substring(inside: str, scope: MacroScope) -> str:
+def _substring(inside: str, scope: JobMacros) -> str:
     name, *bounds = inside.split(",")
     if not 1 <= len(bounds) <= 2:
         raise BadValue(
@@ -105,11 +106,11 @@ def _substring(inside: str, scope: MacroScope) -> str:
     return rest[: _integer(bounds[1], scope)] if bounds[1:] else rest
 
 
-def _choices(listed: str, scope: MacroScope) -> list[str]:
+def _choices(listed: str, scope: JobMacros) -> list[str]:
     return [choice.strip() for choice in (listed if "," in listed else _named(listed, scope)).split(",")]
 
 
-def _choice(inside: str, scope: MacroScope) -> str:
+def _choice(inside: str, scope: JobMacros) -> str:
     word, _, listed = inside.partition(",")
     index, choices = _integer(word, scope), _choices(listed, scope)
     if not 0 <= index < len(choices):
@@ -117,11 +118,11 @@ def _choice(inside: str, scope: MacroScope) -> str:
     return choices[index]
 
 
-def _random_choice(inside: str, scope: MacroScope) -> str:
+def _random_choice(inside: str, scope: JobMacros) -> str:
     return random.Random(_seed(scope)).choice(_choices(inside, scope))
 
 
-def _random_integer(inside: str, scope: MacroScope) -> str:
+def _random_integer(inside: str, scope: JobMacros) -> str:
     numbers = [_integer(word, scope) for word in inside.split(",")]
     low, high, step = [*numbers, 1][:3] if len(numbers) in (2, 3) else (0, 0, 0)
     if low > high or step < 1:
@@ -130,11 +131,11 @@ def _random_integer(inside: str, scope: MacroScope) -> str:
     return str(random.Random(_seed(scope)).randrange(low, high + 1, step))
 
 
-def _seed(scope: MacroScope) -> bytes:
+def _seed(scope: JobMacros) -> bytes:
     return os.fsencode(scope.random_seed())
 
 
-def _basename(inside: str, scope: MacroScope) -> str:
+def _basename(inside: str, scope: JobMacros) -> str:
     word, _, suffix = inside.partition(",")
     return _path_parts("nx", _named(word, scope), "").removesuffix(suffix.strip())
 
@@ -173,7 +174,7 @@ def _selected(letters: str, path: str) -> str:
     return folders[:-1] if "b" in letters else folders
 
 
-_FUNCTIONS: dict[str, Callable[[str, MacroScope], str]] = {
+_FUNCTIONS: dict[str, Callable[[str, JobMacros], str]] = {
     "ENV": _environment,
     "INT": _int,
     "REAL": _real,

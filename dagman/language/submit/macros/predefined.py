@@ -7,13 +7,18 @@ from collections.abc import Callable
 from functools import cache
 from typing import Protocol
 
+from dagman.language.platforms import platform_attributes
 from dagman.language.submit.context import NodeContext
+from dagman.language.submit.macros.definitions import Table
 
 HTCONDOR_VERSION = (25, 7, 2)  # what `if version` compares with
 CLUSTER_MACROS = frozenset(("cluster", "clusterid", "joblistid", "jobid"))
 
 
-class _JobMacros(Protocol):
+class JobMacros(Protocol):
+    """What predefined macros and functions use of a `MacroScope`."""
+
+    table: Table
     context: NodeContext
     source: str
     submitted_at: float
@@ -21,40 +26,31 @@ class _JobMacros(Protocol):
     row: int
     step: int
 
+    def macro(self, name: str) -> str | None: ...
+    def random_seed(self) -> str: ...
+
 
 @cache
 def _of_this_machine(attribute: str) -> str:
     import platform
 
-    from dagman.matching import machine_ad
-
     try:
         release = platform.freedesktop_os_release()
     except OSError:
         release = {}
-    system, name, *_, machine = os.uname()
-    ad = machine_ad(
-        name=name,
-        cpus=0,
-        memory_mib=0,
-        disk_kib=0,
-        gpus=0,
-        system=system,
-        machine=machine,
-        os_release=release,
-    )
-    return str(ad.evaluate(attribute)) if attribute in ad else ""
+    attributes = platform_attributes(os.uname().sysname, os.uname().machine, release)
+    return next((str(value) for name, value in attributes.items() if name.lower() == attribute), "")
 
 
-def _machine(attribute: str) -> Callable[[_JobMacros], str]:
+def _machine(attribute: str) -> Callable[[JobMacros], str]:
     return lambda _: _of_this_machine(attribute)
 
 
-def _date(pattern: str) -> Callable[[_JobMacros], str]:
+def _date(pattern: str) -> Callable[[JobMacros], str]:
     return lambda job: time.strftime(pattern, time.localtime(job.submitted_at))
 
 
-PREDEFINED: dict[str, Callable[[_JobMacros], str]] = {
+PREDEFINED: dict[str, Callable[[JobMacros], str]] = {
     **dict.fromkeys(("cluster", "clusterid", "joblistid"), lambda job: str(job.context.cluster)),
     **dict.fromkeys(("process", "procid"), lambda job: str(job.process)),
     **dict.fromkeys(("itemindex", "row"), lambda job: str(job.row)),

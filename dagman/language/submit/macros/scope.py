@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dagman.common.problems import InvalidInput, Place
 from dagman.job import NOTHING
 from dagman.language.submit import limits
+from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.macros.definitions import DefinedBy, Definition, Table
 from dagman.language.submit.macros.predefined import CLUSTER_MACROS, PREDEFINED
 from dagman.language.submit.macros.templates import (
-    BadValue,
-    Endless,
     MacroCall,
     Reference,
+    RunawayExpansion,
     Template,
     compile_template,
     name_before_default,
@@ -116,7 +116,9 @@ class MacroScope:
             if self._open[-1].name.lower() != name:
                 circle = [one.name for one in self._open[self._open.index(definition) :]]
                 hint = "Give one of them a value that does not use the others."
-                raise Endless(f"macros are defined in a circle: {' -> '.join([*circle, name])}", hint)
+                raise RunawayExpansion(
+                    f"macros are defined in a circle: {' -> '.join([*circle, name])}", hint
+                )
             definition = self._open[-1].hidden
         if definition is None:
             return self._automatic(name) or None

@@ -4,38 +4,11 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.language.submit import limits
-from dagman.language.submit.syntax import COMMENT_HINT, has_comment
+from dagman.language.submit.bad_value import BadValue
 
 
-class BadValue(Exception):
-    """A text cannot be used. Whoever knows where it was written calls `at`."""
-
-    def __init__(self, message: str, hint: str, *, without_value: str = "") -> None:
-        """A message that quotes the text needs a second wording, `without_value`."""
-        super().__init__(message)
-        self.message, self.hint, self.without_value = message, hint, without_value or message
-
-    @classmethod
-    def quoting(cls, text: str, complaint: str, hint: str) -> "BadValue":
-        return cls(f'"{text[:60]}" {complaint}', hint, without_value=f"the value {complaint}")
-
-    def about(self, subject: str) -> "BadValue":
-        return BadValue(
-            f"{subject}: {self.message}", self.hint, without_value=f"{subject}: {self.without_value}"
-        )
-
-    def expanded_from(self, written: str | None) -> "BadValue":
-        """A value is quoted only if it stands in the file. One that came from a variable may be a secret."""
-        return BadValue(self.without_value, self.hint) if written is None or "$" in written else self
-
-    def at(self, place: Place) -> InvalidInput:
-        hint = f"{self.hint} {COMMENT_HINT}" if has_comment(place.text) else self.hint
-        return InvalidInput(Problem(self.message, place, hint))
-
-
-class Endless(BadValue):
+class RunawayExpansion(BadValue):
     """An expansion would not end, or passes a limit."""
 
 
@@ -150,13 +123,15 @@ def with_earlier_value(name: str, text: str, earlier: str) -> str:
     return "".join([*pieces, text[end:]])
 
 
-def too_deep() -> Endless:
-    return Endless(f"macros are nested more than {limits.MACRO_DEPTH} deep", "Define them in fewer steps.")
+def too_deep() -> RunawayExpansion:
+    return RunawayExpansion(
+        f"macros are nested more than {limits.MACRO_DEPTH} deep", "Define them in fewer steps."
+    )
 
 
-def too_long() -> Endless:
+def too_long() -> RunawayExpansion:
     message = (
         f"macros expand without end: past {limits.MACRO_CHARACTERS:,} characters "
         f"or {limits.MACRO_STEPS:,} references"
     )
-    return Endless(message, "Look for macros that each repeat the one before.")
+    return RunawayExpansion(message, "Look for macros that each repeat the one before.")

@@ -7,8 +7,8 @@ from types import MappingProxyType
 
 from dagman.job import NOTHING
 from dagman.language.submit import expressions, words
+from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.macros.definitions import DefinedBy, Definition
-from dagman.language.submit.macros.templates import BadValue
 from dagman.language.submit.parts import requests
 from dagman.language.submit.parts.draft import Draft
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.catalogue import ALIASES, treatment
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.macros.definitions import DefinedBy, Definition, Table
 from dagman.language.submit.macros.scope import MacroScope
-from dagman.language.submit.macros.templates import BadValue
 from dagman.language.submit.syntax import BLANKS
 
 T = TypeVar("T")

@@ -8,10 +8,10 @@ from typing import Any
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.job import Job
 from dagman.language.submit import limits
+from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.clashes import clash_between, clashes
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.macros.definitions import DefinedBy, declare
-from dagman.language.submit.macros.templates import BadValue
 from dagman.language.submit.parts import attributes, policy, program, transfer
 from dagman.language.submit.parts.draft import Draft, Form, SubmitCommands, TransferMode
 from dagman.language.submit.queue.items import Items

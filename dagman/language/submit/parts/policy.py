@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from dagman.job import Policy, Resources, Supervision
 from dagman.language.submit import expressions, words
-from dagman.language.submit.macros.templates import BadValue
+from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.parts import program, requests
 from dagman.language.submit.parts.attributes import attributes, from_commands
 from dagman.language.submit.parts.draft import Draft

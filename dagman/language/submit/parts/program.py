@@ -8,7 +8,7 @@ from types import MappingProxyType
 from dagman.common.problems import nearest
 from dagman.job import NOTHING, Container
 from dagman.language.submit import expressions, words
-from dagman.language.submit.macros.templates import BadValue
+from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.parts.draft import Draft
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")

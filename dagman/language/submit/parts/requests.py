@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from dagman.job import Resources
 from dagman.language.submit import expressions, limits
+from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.expressions import KIB, MIB
-from dagman.language.submit.macros.templates import BadValue
 from dagman.language.submit.parts.draft import Draft
 
 _DEFAULT_MEMORY_MIB = 128  # HTCondor's, from which a retry grows if the job asked for none

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from dagman.job import Transfer
 from dagman.language.submit import expressions, words
-from dagman.language.submit.macros.templates import BadValue
+from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.parts import program
 from dagman.language.submit.parts.draft import Draft
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from dagman.common.problems import Problem
 from dagman.language.submit import expressions, limits
+from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.macros.scope import MacroScope
-from dagman.language.submit.macros.templates import BadValue
 from dagman.language.submit.queue.rows import (
     NAME,
     ItemRow,
@@ -19,7 +19,7 @@ from dagman.language.submit.queue.rows import (
     refuse_rows_that_are_no_jobs,
     split_line,
 )
-from dagman.language.submit.reading import Outside
+from dagman.language.submit.reading import FilesAndPrograms
 from dagman.language.submit.sources import read_text
 from dagman.language.submit.syntax import (
     BLANKS,
@@ -60,17 +60,17 @@ class _ItemText(NamedTuple):
     path: str = ""
 
 
-def queued_items(queue: QueueStatement, scope: MacroScope, outside: Outside) -> Items:
+def queued_items(queue: QueueStatement, scope: MacroScope, external: FilesAndPrograms) -> Items:
     try:
-        return _items(queue, scope, outside)
+        return _items(queue, scope, external)
     except BadValue as error:
         raise error.expanded_from(queue.text).at(queue.place) from None
 
 
-def _items(queue: QueueStatement, scope: MacroScope, outside: Outside) -> Items:
+def _items(queue: QueueStatement, scope: MacroScope, external: FilesAndPrograms) -> Items:
     def warn_of_none() -> None:
         message = "this asks for no job, but a node always has one, so one runs, as under DAGMan"
-        outside.warn(Problem(message, queue.place, "To run nothing, set noop_job = true.", warning=True))
+        external.warn(Problem(message, queue.place, "To run nothing, set noop_job = true.", warning=True))
 
     head, *tail = _KEYWORD.split(scope.expand(queue.text, queue.place).strip(BLANKS), 1)
     count, names = _count_and_names(head) if tail else (head, ())
@@ -82,11 +82,11 @@ def _items(queue: QueueStatement, scope: MacroScope, outside: Outside) -> Items:
         return Items(_within_limit(repeats))
     keyword = tail[0].lower()
     kind, selection, rest = _options(tail[1], keyword)
-    listed = _listed(rest, keyword, queue, scope, outside)
+    listed = _listed(rest, keyword, queue, scope, external)
     if listed is None:
         return Items(1, names or ("item",))
     if kind == "table":
-        names, rows = read_table(*listed[:3], names, _macros(scope), outside.warn)
+        names, rows = read_table(*listed[:3], names, _macros(scope), external.warn)
         if selection == slice(None):
             refuse_rows_that_are_no_jobs(rows[0], rows[-1], listed.file)
     else:
@@ -165,7 +165,7 @@ def _options(text: str, keyword: str) -> tuple[str, slice, str]:
 
 
 def _listed(
-    rest: str, keyword: str, queue: QueueStatement, scope: MacroScope, outside: Outside
+    rest: str, keyword: str, queue: QueueStatement, scope: MacroScope, external: FilesAndPrograms
 ) -> _ItemText | None:
     """None if the list would come from a program that is not to be run."""
     file, line = queue.place[:2]
@@ -181,7 +181,7 @@ def _listed(
     if keyword != "from":
         return _ItemText(rest, file, line)
     if rest.endswith("|"):
-        printed = outside.output_of(rest[:-1], scope.context, queue.place)
+        printed = external.output_of(rest[:-1], scope.context, queue.place)
         return None if printed is None else _ItemText(printed, f"the output of {rest.split()[0]}")
     path = os.path.join(scope.context.folder, rest)
     return _ItemText(read_text(path, queue.place), shown(path), 1, path)

@@ -29,9 +29,7 @@ _STATED_SEPARATOR = re.compile(r'"?sep=([,;|\t])"?[,;]*\n', re.I)  # Excel's fir
 _UNIT = re.compile(r"\s*[(\[].*", re.S)
 _ONLY_A_UNIT = re.compile(r"-|\([^\d()]{1,12}\)|\[[^\d\[\]]{1,12}\]")
 _TOTAL = re.compile(r"(?:Grand )?(?:Totals?|TOTALS?):?")
-_SHELL_COMMANDS = re.compile(
-    r"[^\s,;]*[\s,].*; "
-)  # in the last field, whose semicolons then separate nothing
+_SHELL_COMMANDS = re.compile(r"[^\s,;]*[\s,].*; ")  # in the last field, where semicolons separate nothing
 _OPTION = re.compile(r"\s--?[A-Za-z]")
 _RULE = re.compile(r"[-=:+| ]*---[-=:+| ]*")  # drawn under a header
 _NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+")
