@@ -1,4 +1,4 @@
-"""How a client's way to its servers reaches a scheduler that started earlier, elsewhere, or after a reboot.
+"""Passing a client's credentials and settings to a scheduler that started earlier, elsewhere, or after a reboot.
 
 What decides where data goes is kept with each request, as tables of `dagman.toml`. Keys and agents are read
 from the environment by the libraries, so a scheduler has one set of them: the newest that it was given.

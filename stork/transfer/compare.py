@@ -88,7 +88,7 @@ class Comparison:
         if not must_read and not (info.md5 and there.md5) and self._times_agree(there):
             return True
         algorithm = "md5" if info.md5 or there.md5 else "sha256"
-        # What a store tells as an MD5 is proof if it agrees. If not, it may be an ETag that only looks like one.
+        # A store's MD5 that agrees is proof. One that differs is not: it may be an ETag that only looks like an MD5.
         if there.md5 and there.md5 == info.md5:
             return True
         ends = [(self._destination, info.md5), (self._source, there.md5)]

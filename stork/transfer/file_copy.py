@@ -396,7 +396,7 @@ class FileCopy:
             self._source_digests[algorithm] = found
         if self._options.verify_checksum or not found:
             found = self._stored_digest(upload, algorithm)
-        # A copy that has the user's checksum needs no other witness.
+        # A copy that matches the user's checksum needs no other check.
         is_right = found == self._wanted[1] if self._wanted else self._source_has(found, info, algorithm)
         if is_right:
             return

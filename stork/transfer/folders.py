@@ -20,7 +20,7 @@ ANY_MODE = 0o777
 class ListedFile(NamedTuple):
     name: str  # a path below the source and the destination, empty for the source itself
     size: int | None = None  # where the listing tells it
-    widest_mode: int = ANY_MODE  # see `Attempt`
+    widest_mode: int = ANY_MODE  # see `FileCopy`
     problem: PermanentError | None = None  # why it cannot be copied
 
 
@@ -160,7 +160,7 @@ class Listing:
             folder = self._destination.below(entry.path) if entry.path else self._destination
             with BorrowedDrivers(self._drivers) as loan, loan.borrow(folder) as driver:
                 if is_private and driver.has_modes:
-                    # Whom the source's folder kept out, and this one does not, the files must keep out.
+                    # If this folder is more open than the source's, the files' own modes must keep the same people out.
                     widest &= _who_may_enter(mode) | ~_who_may_enter(_make_private(driver, folder, mode))
                 elif is_left_out:
                     driver.make_folders(folder)

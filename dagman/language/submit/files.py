@@ -1,4 +1,4 @@
-"""The way in: the jobs of a node, from its description."""
+"""The package's entry point: the jobs of a node, from its description."""
 
 from collections.abc import Callable, Hashable, Sequence
 

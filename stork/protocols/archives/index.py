@@ -43,7 +43,7 @@ def _zip_members(file: Any) -> Iterator[tuple[str, Member]]:
     for entry in archive.infolist():
         mode, modified = entry.external_attr >> 16, None
         with suppress(ValueError, OverflowError):
-            modified = time.mktime((*entry.date_time, 0, 0, -1))  # zip keeps the time on the wall
+            modified = time.mktime((*entry.date_time, 0, 0, -1))  # zip stores local time
         # No version: a member is read from its start, since only the whole has a checksum.
         info = Info(entry.file_size, modified, mode=mode & 0o777 or None)
         if entry.filename.endswith("/"):

@@ -99,7 +99,7 @@ class FtpConnection:
         """A reply for each command, whether good or bad."""
         _refuse_line_breaks(*commands)
         replies = self._with_tls_if_wanted(lambda: self._ask(commands))
-        if not self._is_set_up:  # a new login was made under them, so they went unprepared
+        if not self._is_set_up:  # libcurl logged in again, so the commands ran without our setup
             only_look = all(command.startswith(("SIZE", "MLST", "STAT", "CWD")) for command in commands)
             replies = self._ask(commands) if only_look else replies
         return replies

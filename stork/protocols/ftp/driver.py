@@ -33,7 +33,7 @@ from stork.urls import Url
 _PROBE_TAG = "is there room?"
 _UNKNOWN_COMMAND = (500, 502, 504)
 _NO_FILES = re.compile("(?i)no files|is empty")
-# With these, vsftpd and Pure-FTPd report a listing as a success that is none.
+# vsftpd and Pure-FTPd end a failed listing with a success code and one of these texts.
 _NOT_WHOLE = re.compile("(?i)failed to open|truncated")
 _LOOKS_BEFORE_LISTING = 20
 _LISTED_MODES_SECONDS = 60
@@ -137,7 +137,7 @@ class FtpDriver(RenamingDriver):
                 is_link = _leads_elsewhere(here, name, self.real_path(url))
         except NotFound:
             if listed and listed.is_folder:
-                return listed  # and listing it will say why not
+                return listed  # listing it will give the reason
             return Info(is_link=is_link, problem="is a link to nothing" if is_link else "cannot be reached")
         except PermanentError as error:
             return Info(is_link=is_link, problem=f"cannot be looked at: {error.reason}")
