@@ -11,56 +11,38 @@ from contextlib import suppress
 from typing import Any, Sequence
 
 from ..job.execution import Execution
-from ..job.memory_kills import MemoryKills
-from ..job.runner import Runner
 from ..job.scratch import remove_tree
 from ..job.shortages import CannotRecord
-from ..protocol import Config, Decoder, Task, line, report_line
+from ..protocol import Config, Decoder, line, report_line
 from ..reports import (
     EndedReport,
-    InterruptedReport,
     LastReport,
-    RefusedReport,
     Report,
     StartedReport,
     UnknownReport,
 )
 from ..system import disks, processes
 from ..system.loop import Timer, close_descriptors
-from ..system.machine import find_gpus
 from . import records
 from .channel import PoolChannel
-from .packing import Amount, Packer, need_of
+from .task_pool import TaskPool
 
 HEARTBEAT_SECONDS = 3.0  # while no client is attached
 _BATCH_SECONDS = 0.03
 _RETRY_SECONDS = 1.0
 _AWAKE_SECONDS = 0.001
-_STARTING_SECONDS = 0.1  # the longest that it starts tasks without looking for signals and messages
 
 
-def need_of_task(task: Task) -> Amount:
-    shape = task.shape
-    return need_of(shape.universe, shape.cpus, shape.memory_mib, shape.gpus, shape.is_service)
-
-
-class Pool(Runner):
+class Pool(TaskPool):
     def __init__(self, link: socket.socket, path: str) -> None:
         """`link` listens for clients, or is connected to the only one that can reach this pool."""
         self._header = records.Records(path).header
         super().__init__(self._header["name"], Config())
         self._records = records.RecordWriter(path)
-        self.memory_kills = MemoryKills(self.loop)
         self._listener = link
         self._is_listening = False
         self._channel: PoolChannel | None = None
         self._last_channel: PoolChannel | None = None  # left open, so that a client can await the pool's end
-        self._decoder = Decoder()
-        self._packer = Packer(need_of_task)
-        self._gpus: list[str] | None = None
-        self._gpus_lent: dict[Execution, list[str]] = {}
-        self._running: dict[str, Execution] = {}
-        self._disowned: dict[Execution, str] = {}  # still dying, under another name in the packer
         self._told: dict[str, bytes] = {}  # the starts and ends that `adopt` would tell again
         self._unsynced: set[str] = set()  # the ended tasks whose files only a client would get onto the disk
         self._is_syncing = False
@@ -69,7 +51,6 @@ class Pool(Runner):
         self._retry: Timer | None = None
         self._heartbeat: Timer | None = None
         self._inbox_read = 0
-        self._ending = False
         self.note(["process", time.time(), os.getpid(), processes.identity(os.getpid())])
         self.note(["mount", time.time(), disks.mount_id(path)])
         disks.sync_name(path)  # or after a power cut nothing would tell that tasks may have run
@@ -98,44 +79,13 @@ class Pool(Runner):
         remove_tree(os.path.dirname(self._header["socket"]))
 
     def _is_done(self) -> bool:
-        if self._running or self._disowned or self._packer.waiting:
+        if self.has_tasks:
             return False
         owes_records = self._records.unwritten and self._told
         client_has_left = bool(self._last_channel and not self._channel)
         return not owes_records and (self._ending or client_has_left)
 
     # Tasks
-
-    def _queue(self, task: Task) -> None:
-        if task.shape.gpus and self._gpus is None:
-            self._resize(find_gpus())
-        if self._packer.can_ever_fit(task):
-            self._packer.add(task)
-        else:
-            self._refuse(task.tag)
-
-    def _refuse(self, tag: str) -> None:
-        size = f"{self.config.cpus} CPUs, {self.config.memory_mib} MiB and {len(self._gpus or ())} GPUs"
-        self._tell(RefusedReport(time.time(), tag, f"it asks for more than the pool's {size}"))
-
-    def _start_tasks(self) -> None:
-        self.shortages.retry_if_eased()
-        until = time.monotonic() + _STARTING_SECONDS
-        while not self._ending and self.shortages.admits_more and (task := self._packer.take()):
-            self._start(task)
-            if time.monotonic() > until:
-                self.loop.after(0, lambda: None)  # so that the next turn does not sleep
-                return
-
-    def _start(self, task: Task) -> None:
-        gpus: list[str] = []
-        if task.shape.gpus and task.shape.universe == "vanilla":
-            lent = {gpu for held in self._gpus_lent.values() for gpu in held}
-            gpus = [gpu for gpu in self._gpus or () if gpu not in lent][: task.shape.gpus]
-        execution = self._running[task.tag] = Execution(self, task, gpus)
-        if gpus:
-            self._gpus_lent[execution] = gpus
-        execution.start()
 
     def begin(self, tag: str, container_runtime: str | None) -> None:
         try:
@@ -157,57 +107,21 @@ class Pool(Runner):
             self._channel.unsent += report_line(report)
 
     def concluded(self, execution: Execution, report: LastReport) -> None:
-        self._gpus_lent.pop(execution, None)
-        if execution in self._disowned:
-            self._packer.release(self._disowned.pop(execution))
-            return
-        tag = execution.task.tag
-        del self._running[tag]
-        self._packer.release(tag)
-        self._tell(report)
-        if isinstance(report, EndedReport):
-            self._unsynced.add(tag)
+        if isinstance(report, EndedReport) and execution not in self._disowned:
+            self._unsynced.add(report.tag)
+        super().concluded(execution, report)
         if execution.task.shape.universe != "vanilla":
             self._urgent = True  # the depth of the queue says nothing about who waits for these
-
-    def terminate(self) -> None:
-        self._ending = True
-        self._interrupt(list(self._packer.waiting), "unsent", "")
-        self._interrupt(list(self._running), "evicted", "the pool was told to end")
-
-    def _interrupt(self, tags: list[str], how: str, reason: str) -> None:
-        for tag in self._packer.withdraw(tags):
-            self._tell(InterruptedReport(time.time(), tag, how, reason))
-        for tag in tags:
-            if tag in self._running:
-                self._running[tag].stop((how, reason))
 
     # Messages
 
     def _obey(self, kind: str, body: Any) -> None:
-        if kind == "run":
-            for task in self._decoder.decode(body):
-                if not self._ending:
-                    self._queue(task)
-        elif kind == "forget":
+        if kind == "forget":
             self._forget(body)
-        elif kind == "cancel":
-            self.loop.reap()  # a job that is already over keeps its result
-            self._interrupt(body, "cancelled", "")
-        elif kind == "withdraw":
-            self._interrupt([tag for tag in body if tag in self._packer.waiting], "unsent", "")
         elif kind == "adopt":
             self._adopt(body)
-        elif kind == "configure":
-            self.config = Config(*body)
-            self._resize(self._gpus if self.config.gpus is None else list(self.config.gpus))
-
-    def _resize(self, gpus: list[str] | None) -> None:
-        self._gpus = gpus
-        self._packer.resize(self.config.cpus, self.config.memory_mib, len(gpus or ()))
-        too_large = [tag for tag, task in self._packer.waiting.items() if not self._packer.can_ever_fit(task)]
-        for tag in self._packer.withdraw(too_large):
-            self._refuse(tag)
+        else:
+            super()._obey(kind, body)
 
     def _forget(self, tags: list[str]) -> None:
         for tag in tags:
@@ -217,15 +131,11 @@ class Pool(Runner):
                 self._records.forget(tag)
 
     def _adopt(self, tags: list[str]) -> None:
-        """Tell all about these tasks, and drop every other: nobody would hear how it ends."""
+        """Tell all about these tasks, and drop every other."""
         wanted = set(tags)
-        self._packer.withdraw([tag for tag in self._packer.waiting if tag not in wanted])
-        for tag in [tag for tag in self._running if tag not in wanted]:
-            execution = self._running.pop(tag)
-            self._disowned[execution] = f"disowned {id(execution)}"
-            self._packer.rename(tag, self._disowned[execution])
+        for tag in self._running.keys() - wanted:
             self._records.forget(tag)
-            execution.stop(("cancelled", ""))
+        self._keep_only(wanted)
         self._forget([tag for tag in self._told if tag not in wanted])
         if self._channel:
             self._channel.unsent += line(("adopted", time.time()))

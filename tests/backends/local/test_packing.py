@@ -5,7 +5,7 @@ import random
 import pytest
 
 from dagman._backends.worker.pool.packing import MAX_LOCAL_JOBS, Packer
-from dagman._backends.worker.pool.server import need_of_task
+from dagman._backends.worker.pool.task_pool import need_of_task
 from dagman._backends.worker.protocol import Shape, Task
 
 

@@ -1,0 +1,129 @@
+"""What every pool does with its tasks, whichever way its messages come and its reports go."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from ..job.execution import Execution
+from ..job.memory_kills import MemoryKills
+from ..job.runner import Runner
+from ..protocol import Config, Decoder, Task
+from ..reports import (
+    InterruptedReport,
+    LastReport,
+    RefusedReport,
+    Report,
+)
+from ..system.machine import find_gpus
+from .packing import Amount, Packer, need_of
+
+_STARTING_SECONDS = 0.1  # the longest that it starts tasks without looking for signals and messages
+
+
+def need_of_task(task: Task) -> Amount:
+    shape = task.shape
+    return need_of(shape.universe, shape.cpus, shape.memory_mib, shape.gpus, shape.is_service)
+
+
+class TaskPool(Runner):
+    def __init__(self, name: str, config: Config) -> None:
+        super().__init__(name, config)
+        self.memory_kills = MemoryKills(self.loop)
+        self._decoder = Decoder()
+        self._packer = Packer(need_of_task)
+        self._gpus: list[str] | None = None
+        self._gpus_lent: dict[Execution, list[str]] = {}
+        self._running: dict[str, Execution] = {}
+        self._disowned: dict[Execution, str] = {}  # still dying, under another name in the packer
+        self._ending = False
+
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self._running or self._disowned or self._packer.waiting)
+
+    def _tell(self, report: Report) -> None:
+        """Pass on a task's last report."""
+        raise NotImplementedError
+
+    def _queue(self, task: Task) -> None:
+        if task.shape.gpus and self._gpus is None:
+            self._resize(find_gpus())
+        if self._packer.can_ever_fit(task):
+            self._packer.add(task)
+        else:
+            self._refuse(task.tag)
+
+    def _refuse(self, tag: str) -> None:
+        size = f"{self.config.cpus} CPUs, {self.config.memory_mib} MiB and {len(self._gpus or ())} GPUs"
+        self._tell(RefusedReport(time.time(), tag, f"it asks for more than the pool's {size}"))
+
+    def _start_tasks(self) -> None:
+        self.shortages.retry_if_eased()
+        until = time.monotonic() + _STARTING_SECONDS
+        while not self._ending and self.shortages.admits_more and (task := self._packer.take()):
+            self._start(task)
+            if time.monotonic() > until:
+                self.loop.after(0, lambda: None)  # so that the next turn does not sleep
+                return
+
+    def _start(self, task: Task) -> None:
+        gpus: list[str] = []
+        if task.shape.gpus and task.shape.universe == "vanilla":
+            lent = {gpu for held in self._gpus_lent.values() for gpu in held}
+            gpus = [gpu for gpu in self._gpus or () if gpu not in lent][: task.shape.gpus]
+        execution = self._running[task.tag] = Execution(self, task, gpus)
+        if gpus:
+            self._gpus_lent[execution] = gpus
+        execution.start()
+
+    def concluded(self, execution: Execution, report: LastReport) -> None:
+        self._gpus_lent.pop(execution, None)
+        if execution in self._disowned:
+            self._packer.release(self._disowned.pop(execution))
+        else:
+            del self._running[report.tag]
+            self._packer.release(report.tag)
+            self._tell(report)
+
+    def terminate(self) -> None:
+        self._ending = True
+        self._interrupt(list(self._packer.waiting), "unsent", "")
+        self._interrupt(list(self._running), "evicted", "the pool was told to end")
+
+    def _interrupt(self, tags: list[str], how: str, reason: str) -> None:
+        for tag in self._packer.withdraw(tags):
+            self._tell(InterruptedReport(time.time(), tag, how, reason))
+        for tag in tags:
+            if tag in self._running:
+                self._running[tag].stop((how, reason))
+
+    def _keep_only(self, wanted: set[str]) -> None:
+        """Drop every other task, since nobody would hear how it ends."""
+        self._packer.withdraw([tag for tag in self._packer.waiting if tag not in wanted])
+        for tag in [tag for tag in self._running if tag not in wanted]:
+            execution = self._running.pop(tag)
+            self._disowned[execution] = f"disowned {id(execution)}"
+            self._packer.rename(tag, self._disowned[execution])
+            execution.stop(("cancelled", ""))
+
+    def _obey(self, kind: str, body: Any) -> None:
+        if kind == "run":
+            for task in self._decoder.decode(body):
+                if not self._ending:
+                    self._queue(task)
+        elif kind == "cancel":
+            self.loop.reap()  # a job that is already over keeps its result
+            self._interrupt(body, "cancelled", "")
+        elif kind == "withdraw":
+            self._interrupt([tag for tag in body if tag in self._packer.waiting], "unsent", "")
+        elif kind == "configure":
+            self.config = Config(*body)
+            self._resize(self._gpus if self.config.gpus is None else list(self.config.gpus))
+
+    def _resize(self, gpus: list[str] | None) -> None:
+        self._gpus = gpus
+        self._packer.resize(self.config.cpus, self.config.memory_mib, len(gpus or ()))
+        too_large = [tag for tag, task in self._packer.waiting.items() if not self._packer.can_ever_fit(task)]
+        for tag in self._packer.withdraw(too_large):
+            self._refuse(tag)
