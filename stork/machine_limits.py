@@ -30,7 +30,7 @@ class MachineLimits:
         self._bandwidth = Bandwidth()
         self._lock = threading.Lock()
         self._rows: list[tuple[str, int]] = []  # names and lengths
-        self._held: list[list[lease.Lease]] = []  # for each stream
+        self._held: list[list[lease.PipeLease]] = []  # for each stream
         self._share, self._counted_at = 1.0, 0.0
         self._folder: str | None = None
         with suppress(OSError):  # on a machine with nowhere to write, each job keeps the limits by itself
@@ -48,7 +48,7 @@ class MachineLimits:
         rows += [] if source.is_local else [("downloads", limits.max_downloads)]
         rows += [] if destination.is_local else [("uploads", limits.max_uploads)]
         self._rows = [row for row in (*rows, (_ALL, limits.max_transfers)) if row[1]]
-        self._held = [first := list[lease.Lease]()]
+        self._held = [first := list[lease.PipeLease]()]
         try:
             for row in self._rows:
                 waits = 0
@@ -61,7 +61,7 @@ class MachineLimits:
                 self.give_back()
 
     def take(self) -> bool:
-        slots: list[lease.Lease] = []
+        slots: list[lease.PipeLease] = []
         is_granted = all(self._take_slot(*row, slots) for row in self._rows)
         with self._lock:
             self._held.append(slots)
@@ -90,7 +90,7 @@ class MachineLimits:
             with suppress(OSError):
                 slot.release()
 
-    def _take_slot(self, name: str, length: int, slots: list[lease.Lease]) -> bool:
+    def _take_slot(self, name: str, length: int, slots: list[lease.PipeLease]) -> bool:
         if not self._folder:
             return True
         try:

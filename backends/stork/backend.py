@@ -156,7 +156,7 @@ class StorkBackend(ThreadedBackend):
         self.step()
         if self._listener:
             self._is_closing = True
-            self._client.listen().ring()
+            self._client.listen().wake()
             self._listener.join()
         self._client.close()
         if not (self._is_shared or self._nodes or self._posted):
@@ -247,10 +247,10 @@ class StorkBackend(ThreadedBackend):
             self._posted.popleft()
         self._report(self._watch, self._watch.poll())
 
-    def _listen(self, bell: WakeupPipe) -> None:
+    def _listen(self, pipe: WakeupPipe) -> None:
         """Have a step follow each of the scheduler's commits."""
         while not self._is_closing:
-            bell.wait(None)
+            pipe.wait(None)
             self.call_soon(lambda: None)
 
     def _follow(self, watch: Watch, tags: list[str]) -> None:

@@ -1,19 +1,19 @@
-"""One manager to a DAG, on any host that shares its folder, with no unlock step.
+"""One manager to a DAG: the lease `lock.N` in its run folder.
 
-The holder is whoever made the highest-numbered file `lock.N`; making one is atomic, on NFS too. On its own
-host the holder is alive while the kernel holds its flock or, on a file system without flock, while the very
-process that it names is there. From another host it is alive while it keeps touching the file.
+Its sign of life is an flock. A holder on another host is watched for a change of its file's time, which
+needs no right to write and no clock that agrees.
 """
 
 import fcntl
-import json
 import math
 import os
 import threading
 import time
 from contextlib import suppress
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
+from dagman.common.whole_files import sync
+from dagman.common.lease import Holder, Lease, LeaseFolder, is_running, pid_space, start_of
 from dagman.common.problems import DagmanError, printable
 from dagman.folder.layout import RunFolder, typed
 
@@ -21,20 +21,9 @@ BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 30.0
 _CLOCK_SKEW_SECONDS = 300.0
 _BEATS_TO_WATCH = 2.5  # where the file's time says that its holder is long dead, which a wrong clock says too
-_PREFIX = "lock."
-_LONGEST_TEXT = 4096
 
 # By lock file: its time when we last looked, and when, by our own monotonic clock, we last saw that change.
 _beats_seen: dict[str, tuple[float, float]] = {}
-
-
-class Holder(NamedTuple):
-    host: str
-    pid: int
-    since: float
-
-    def __str__(self) -> str:
-        return f"process {self.pid} on {self.host}, since {time.strftime('%Y-%m-%d %H:%M', time.localtime(self.since))}"
 
 
 class Busy(DagmanError):
@@ -43,19 +32,18 @@ class Busy(DagmanError):
 
 def holder_of(folder: RunFolder, *, certain: bool = False) -> Holder | None:
     """The live manager, if there is one. Being `certain` that one on another host is dead can take half a minute."""
-    while number := newest_lock(folder):
+    leases = _leases(folder)
+    while number := leases.newest():
         with suppress(FileNotFoundError):  # a newer lock has just replaced it
-            return _live_holder(_path(folder, number), certain)
+            if certain:
+                _await_text(leases.file(number))
+            return leases.live_holder(number, lambda holder, file: _is_alive(holder, file, certain))
     return None
 
 
 def newest_lock(folder: RunFolder) -> int:
     """Its number, which no other manager of this DAG has had or will have. 0 if there is none."""
-    try:
-        endings = [name.removeprefix(_PREFIX) for name in os.listdir(folder.path) if name.startswith(_PREFIX)]
-    except FileNotFoundError:
-        return 0
-    return max((int(ending) for ending in endings if ending.isdecimal()), default=0)
+    return _leases(folder).newest()
 
 
 def refuse_if_held(folder: RunFolder) -> None:
@@ -65,24 +53,32 @@ def refuse_if_held(folder: RunFolder) -> None:
         raise Busy(printable(f"error: {name} is already running: {holder}. {next_step}"))
 
 
-class Lock:
+class Lock(Lease):
+    """Held from its making until `release`. Raises Busy."""
+
     def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._number, self._descriptor = self._take()
-        self._text = os.pread(self._descriptor, _LONGEST_TEXT, 0)
+        self._flocked: int | None = None  # a descriptor
+        while True:
+            super().__init__(_leases(folder), newest_lock(folder) + 1)
+            refuse_if_held(folder)
+            os.makedirs(folder.path, exist_ok=True)
+            self._claim_began = time.monotonic()
+            if self.claim():
+                break
         self._confirmed = time.monotonic()
         self._released = threading.Event()
         self._beater = threading.Thread(target=self._beat, name="lock", daemon=True)
         try:
+            sync(self._path)  # after a power cut, an empty file would make the next manager wait for its text
             self._beater.start()
         except BaseException:
-            _let_go(self._descriptor)
+            super().release()
             raise
 
     def confirm(self) -> None:
         """Raise if another host took over while we were suspended or cut off. Costs a system call now and then."""
         if (now := time.monotonic()) - self._confirmed > BEAT_SECONDS:
-            if newest_lock(self._folder) != self._number or self._is_replaced():
+            if self.is_taken_over():
                 raise Busy(
                     "error: another manager has taken over this DAG, or its run folder is gone. This one ends."
                 )
@@ -91,84 +87,35 @@ class Lock:
     def release(self) -> None:
         self._released.set()
         self._beater.join()
-        _let_go(self._descriptor)
+        super().release()
 
-    def _is_replaced(self) -> bool:
-        """Once the run's folder is deleted, the numbers begin again."""
-        with suppress(OSError), open(_path(self._folder, self._number), "rb") as file:
-            return file.read(_LONGEST_TEXT) != self._text
-        return False
+    def _open_sign_of_life(self, file: BinaryIO) -> dict[str, Any]:
+        fields = {"version": 2, "since": time.time()}
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return {**fields, "flock": False, "processes": pid_space(), "born": start_of(os.getpid())}
+        self._flocked = os.dup(file.fileno())
+        return fields
 
-    def _take(self) -> tuple[int, int]:
-        folder = self._folder
-        while True:
-            newest = newest_lock(folder)
-            refuse_if_held(folder)
-            if (descriptor := _make(folder, newest + 1)) is None:
-                continue
-            if newest_lock(folder) == newest + 1:
-                with suppress(OSError):
-                    os.unlink(_path(folder, newest))
-                return newest + 1, descriptor
-            _let_go(descriptor)
+    def _close_sign_of_life(self) -> None:
+        if self._flocked is not None:
+            os.close(self._flocked)
+            self._flocked = None
+
+    def _has_rival(self) -> bool:
+        """Rivals wait for the text. If we were so slow that one may have given up, let its lock appear."""
+        if time.monotonic() - self._claim_began > BEAT_SECONDS:
+            time.sleep(BEAT_SECONDS)
+        return super()._has_rival()
 
     def _beat(self) -> None:
         while not self._released.wait(BEAT_SECONDS):
-            with suppress(OSError):
-                os.utime(self._descriptor)
+            self.renew()
 
 
-def _path(folder: RunFolder, number: int) -> str:
-    return os.path.join(folder.path, f"{_PREFIX}{number}")
-
-
-def _make(folder: RunFolder, number: int) -> int | None:
-    """None if a rival was quicker. Rivals that find the new file empty wait for its text."""
-    os.makedirs(folder.path, exist_ok=True)
-    holder = Holder(os.uname().nodename, os.getpid(), time.time())
-    fields: dict[str, Any] = {"version": 2, **holder._asdict()}
-    began, path = time.monotonic(), _path(folder, number)
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-    except FileExistsError:
-        return None
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        fields |= {"flock": False, "processes": _process_table(), "born": _birth(holder.pid)}
-    try:
-        os.write(descriptor, json.dumps(fields).encode())
-        os.fsync(descriptor)
-    except OSError:
-        os.close(descriptor)
-        os.unlink(path)
-        raise
-    if time.monotonic() - began > BEAT_SECONDS:
-        time.sleep(BEAT_SECONDS)  # a rival may have given up waiting: let its lock appear before we look
-    return descriptor
-
-
-def _let_go(descriptor: int) -> None:
-    """The file stays, so that its number is never used again. One byte tells it from a file that is being made."""
-    with suppress(OSError):
-        os.ftruncate(descriptor, 1)
-    os.close(descriptor)
-
-
-def _live_holder(path: str, certain: bool) -> Holder | None:
-    if certain:
-        _await_text(path)
-    with open(path, "rb") as file:
-        try:
-            fields = json.load(file)
-            holder = Holder(fields["host"], fields["pid"], fields["since"])
-        except (ValueError, KeyError, TypeError):
-            return None  # released
-        is_alive = _is_alive_here(file, fields) if holder.host == os.uname().nodename else None
-        beat = os.fstat(file.fileno()).st_mtime
-    if is_alive is None:
-        is_alive = _is_beating(path, beat, certain)
-    return holder if is_alive else None
+def _leases(folder: RunFolder) -> LeaseFolder:
+    return LeaseFolder(folder.path, "lock.", 0o666)
 
 
 def _await_text(path: str) -> None:
@@ -178,38 +125,20 @@ def _await_text(path: str) -> None:
         time.sleep(BEAT_SECONDS / 100)
 
 
-def _is_alive_here(file: BinaryIO, fields: dict[str, Any]) -> bool | None:
+def _is_alive(holder: Holder, file: BinaryIO, certain: bool) -> bool:
+    answer = _is_alive_here(holder, file) if holder.is_on_this_host else None
+    return _is_beating(holder.path, holder.touched, certain) if answer is None else answer
+
+
+def _is_alive_here(holder: Holder, file: BinaryIO) -> bool | None:
     """None if this host cannot tell."""
-    if fields.get("flock", True):
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return True if isinstance(error, BlockingIOError) else None
-        return False
-    if fields["processes"] != _process_table():
-        return None
-    if (born := _birth(fields["pid"])) is not None:
-        return bool(born == fields["born"])
+    if not holder.fields.get("flock", True):
+        return is_running(holder.pid, holder.fields["processes"], holder.fields["born"])
     try:
-        os.kill(fields["pid"], 0)
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
-        return False if isinstance(error, ProcessLookupError) else None
-    return None
-
-
-def _process_table() -> str | None:
-    """Names the boot and the container in which process ids mean what they mean to us."""
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
-    return None
-
-
-def _birth(pid: int) -> str | None:
-    """When the process began, which tells it from a later one with its id. None if that cannot be seen."""
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        state, *fields = file.read().rpartition(b")")[2].decode().split()
-        return "ended" if state in ("Z", "X") else fields[18]
-    return None
+        return True if isinstance(error, BlockingIOError) else None
+    return False
 
 
 def _is_beating(path: str, beat: float, certain: bool) -> bool:

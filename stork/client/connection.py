@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from dagman.common.lease import Holder
 from dagman.common.site import Site
 from stork import access
 from stork.requests import Request
@@ -115,7 +116,7 @@ class QueueClient:
         with self.explaining():
             return inbox.pending(self.folder)
 
-    def scheduler(self, *, wake: bool = False) -> lease.Holder | None:
+    def scheduler(self, *, wake: bool = False) -> Holder | None:
         with self.explaining():
             return lease.holder(self.folder.leases, wake=wake)
 
@@ -159,7 +160,7 @@ class QueueClient:
                 "The requests are kept, and go on by themselves once there is room."
             )
 
-    def _check_version(self, holder: lease.Holder) -> None:
+    def _check_version(self, holder: Holder) -> None:
         """A scheduler of this version upgrades the database as it starts."""
         if self._needs_upgrade_since and self.folder.format() == FORMAT:
             self._needs_upgrade_since = None

@@ -16,20 +16,20 @@ _POLL_SECONDS = 0.1
 
 
 class WakeupPipe:
-    """Something to wait on, which other threads and processes can ring."""
+    """Something to wait on, which other threads and processes can wake."""
 
     def __init__(self, folder: str) -> None:
         self.name = f"{token()}@{this_host()}"
         self._path = os.path.join(folder, self.name)
         ends = _open_named_pipe(self._path)
-        self.is_named_pipe = ends is not None  # if not, only this process can ring it
+        self.is_named_pipe = ends is not None  # if not, only this process can wake it
         self._reading, self._writing = ends or os.pipe()
         os.set_blocking(self._reading, False)
         os.set_blocking(self._writing, False)
-        self._lock = threading.RLock()  # a signal handler may ring
+        self._lock = threading.RLock()  # a signal handler may wake it
         self._is_open = True
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with self._lock, suppress(BlockingIOError):
             if self._is_open:
                 os.write(self._writing, b"!")
@@ -71,14 +71,14 @@ def _open_named_pipe(path: str) -> tuple[int, int] | None:
     return ends[0], ends[1]
 
 
-def has_listener(path: str, *, ring: bool = False) -> bool:
-    """Whether a process of this machine listens to the bell."""
+def has_listener(path: str, *, wake: bool = False) -> bool:
+    """Whether a process of this machine listens to the pipe."""
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
     except OSError:
         return False
     try:
-        if ring:
+        if wake:
             with suppress(BlockingIOError, BrokenPipeError):
                 os.write(descriptor, b"!")
     finally:
@@ -87,17 +87,17 @@ def has_listener(path: str, *, ring: bool = False) -> bool:
 
 
 def anyone_listens(folder: str) -> bool:
-    return any(has_listener(os.path.join(folder, name)) for name in _bells_in(folder))
+    return any(has_listener(os.path.join(folder, name)) for name in _pipes_in(folder))
 
 
-def ring_all(folder: str) -> None:
-    """Wake everyone who listens here. Bells that this machine's dead left behind go."""
-    for name in _bells_in(folder):
+def wake_all(folder: str) -> None:
+    """Wake everyone who listens here. Pipes that this machine's dead left behind go."""
+    for name in _pipes_in(folder):
         path = os.path.join(folder, name)
-        if not has_listener(path, ring=True) and name.endswith(f"@{this_host()}"):
+        if not has_listener(path, wake=True) and name.endswith(f"@{this_host()}"):
             discard(path)
 
 
-def _bells_in(folder: str) -> list[str]:
-    """Leases lie beside them, and ringing one would write into it."""
+def _pipes_in(folder: str) -> list[str]:
+    """Leases lie beside them, and waking one would write into it."""
     return [name for name in names_in(folder) if "@" in name]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from dagman.common.lease import LeaseFolder
 from stork import Queue, QueueError
 from stork.client import connection as client
 from stork.state import database, lease, wakeup
@@ -44,7 +45,7 @@ def test_a_scheduler_on_another_machine_lives_until_it_falls_silent(folder):
     os.utime(theirs, (long_ago, long_ago))
     ours = lease.acquire(folder.leases)
     assert ours.renew()
-    assert not lease.Lease(str(theirs), ours.bell).renew()
+    assert not lease.PipeLease(LeaseFolder(folder.leases), 7).renew()
     ours.release()
 
 
