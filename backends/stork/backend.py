@@ -7,9 +7,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Literal
 
+from dagman._backends.base.launches import LastEvent, LaunchEntry, LaunchTable
 from dagman._backends.base.threaded import ThreadedBackend
 from dagman._backends.stork.queues import UserQueues
 from dagman.backend import (
@@ -22,7 +24,6 @@ from dagman.backend import (
     Progress,
     Refused,
     Started,
-    Waiting,
 )
 from dagman.common.problems import InvalidInput, Problem, printable
 from dagman.job import Job
@@ -51,7 +52,7 @@ _PASSING_TROUBLE = re.compile("disk is full|No space left|quota exceeded|Stale f
 _EXIT_SECONDS = 2.0
 _NO_ROOM = "no room in "  # how the scheduler's reason begins, for a request whose lot does not fit
 # A run that is going to fail anyway waits no longer than this for its own lots to expire.
-_EXPIRY_PATIENCE_SECONDS = 600
+_EXPIRY_WAIT_SECONDS = 600
 
 
 class StorkBackend(ThreadedBackend):
@@ -71,19 +72,17 @@ class StorkBackend(ThreadedBackend):
             self._client.check()
         except QueueError as error:
             raise InvalidInput(Problem(str(error))) from None
+        self._launches = LaunchTable[_DataLaunch](self.emit)
         self._to_find: list[str] = []
         self._to_submit: dict[str, list[Request]] = {}  # by tag
         self._to_remove: dict[Removal, list[str]] = {"withdraw": [], "cancel": []}
         self._posted: deque[tuple[str, list[str]]] = deque()  # orders, with the tags to follow after each
-        self._nodes: dict[int, _DataLaunch] = {}  # by request
+        self._by_request: dict[int, _DataLaunch] = {}
         self._watch: Watch | None = None
         self._listener: threading.Thread | None = None
         self._is_closing = False
         self._trouble = ""
-        self._trouble_times = (
-            0.0,
-            -_CALM_SECONDS,
-        )  # by the monotonic clock: when it began, and was last seen
+        self._trouble_times = 0.0, -_CALM_SECONDS  # when it began, and when it was last seen
         self._warned: set[Problem] = set()
         self._to_unblock: tuple[list[str], bool, Callable[[str], bool]] | None = None  # as given to `unblock`
         self._failures_in_a_row = 0
@@ -130,6 +129,7 @@ class StorkBackend(ThreadedBackend):
             else:
                 self.emit(*(Notice(time.time(), str(one)) for one in warnings if one not in self._warned))
                 self._warned.update(warnings)
+                self._launches.add(_DataLaunch(launch))
                 self._to_submit[launch.tag] = [
                     one._replace(priority=one.priority + job.priority, node=launch.node) for one in requests
                 ]
@@ -141,16 +141,21 @@ class StorkBackend(ThreadedBackend):
         self._note_removal("withdraw", tags)
 
     def on_adopt(self, launches: list[Launch]) -> None:
-        self._to_find += [launch.tag for launch in launches]
+        for launch in launches:
+            self._launches.add(_DataLaunch(launch))
+            self._to_find.append(launch.tag)
+
+    def on_journalled(self, events: list[Event]) -> None:
+        self._launches.journalled(events)
 
     def step(self) -> float | None:
         try:
             self._post()
             self._look()
         except QueueError as error:
-            self._bear(str(error))
+            self._wait_out(str(error))
             return _TROUBLE_SECONDS
-        return POLL_SECONDS if self._nodes or self._posted else None
+        return POLL_SECONDS if self._by_request or self._posted else None
 
     def on_close(self) -> None:
         self.step()
@@ -159,10 +164,10 @@ class StorkBackend(ThreadedBackend):
             self._client.listen().wake()
             self._listener.join()
         self._client.close()
-        if not (self._is_shared or self._nodes or self._posted):
+        if not (self._is_shared or self._by_request or self._posted):
             self._client.await_exit(_EXIT_SECONDS)
 
-    def _bear(self, trouble: str) -> None:
+    def _wait_out(self, trouble: str) -> None:
         """A scheduler that cannot run is started again and again, so trouble is over only after a calm."""
         now, (began, seen) = time.monotonic(), self._trouble_times
         is_new = now - seen >= _CALM_SECONDS
@@ -174,12 +179,11 @@ class StorkBackend(ThreadedBackend):
 
     def _fail_all(self, reason: str) -> None:
         """Their requests are cancelled, or a later scheduler would carry them out behind the run's back."""
-        posted = {node.tag for node in self._nodes.values()}.union(self._to_find)
-        posted.update(tag for _, tags in self._posted for tag in tags)
-        self.emit(*(Ended(time.time(), tag, 1, reason=reason) for tag in (*posted, *self._to_submit)))
-        self._to_remove["cancel"] += posted
+        self._to_remove["cancel"] += self._launches.live.keys() - self._to_submit.keys()
+        for tag in list(self._launches.live):
+            self._launches.conclude(Ended(time.time(), tag, 1, reason=reason))
         self._posted.clear()
-        self._nodes, self._to_submit, self._to_find, self._watch = {}, {}, [], None
+        self._by_request, self._to_submit, self._to_find, self._watch = {}, {}, [], None
 
     def _key(self, tag: str) -> str:
         return f"{self.context.run_id}/{tag}"
@@ -187,8 +191,8 @@ class StorkBackend(ThreadedBackend):
     def _note_removal(self, action: Removal, tags: list[str]) -> None:
         for tag in tags:
             if self._to_submit.pop(tag, None):
-                self.emit(Interrupted(time.time(), tag, _OUTCOMES[action]))
-            elif self._nodes or self._posted or self._to_find:
+                self._launches.conclude(Interrupted(time.time(), tag, _OUTCOMES[action]))
+            elif self._by_request or self._posted or self._to_find:
                 self._to_remove[action].append(tag)
 
     def _note_stall(self, tags: list[str], run_has_failed: bool, is_abandoned: Callable[[str], bool]) -> None:
@@ -226,13 +230,13 @@ class StorkBackend(ThreadedBackend):
             "keys": list(map(self._key, tags)),
             # One at first, since a POST script or a WEAK child may answer its failure by freeing room.
             "most_failures": self._failures_in_a_row + 1,
-            "patience": _EXPIRY_PATIENCE_SECONDS if run_has_failed else None,
+            "patience": _EXPIRY_WAIT_SECONDS if run_has_failed else None,
             "abandoned": [each for (each,) in holders if each not in ("", owner) and is_abandoned(each)],
         }
         self._posted.append((self._client.post("unblock", stall=stall), []))
 
     def _look(self) -> None:
-        if not (self._nodes or self._posted):
+        if not (self._by_request or self._posted):
             return
         if self._listener is None:
             listener = threading.Thread(target=self._listen, args=[self._client.listen()], daemon=True)
@@ -254,81 +258,76 @@ class StorkBackend(ThreadedBackend):
             self.call_soon(lambda: None)
 
     def _follow(self, watch: Watch, tags: list[str]) -> None:
-        nodes = {self._key(tag): _DataLaunch(tag) for tag in tags}
-        rows = self._client.rows("key", list(nodes))
+        entries = {self._key(entry.tag): entry for entry in self._launches.named(tags)}
+        rows = self._client.rows("key", list(entries))
         statuses = watch.add(rows)
         for row, status in zip(rows, statuses, strict=True):
-            self._nodes[status.id] = node = nodes[row["key"]]
-            node.requests[status.id] = status
-        unknown = [node.tag for node in nodes.values() if not node.requests]
-        self.emit(*(Interrupted(time.time(), tag, "unsent") for tag in unknown))
+            self._by_request[status.id] = entry = entries[row["key"]]
+            entry.requests[status.id] = status
+        for entry in entries.values():
+            if not entry.requests:
+                self._launches.conclude(Interrupted(time.time(), entry.tag, "unsent"))
         self._report(watch, statuses)
 
     def _report(self, watch: Watch, statuses: list[Status]) -> None:
         changed = {}
         for status in statuses:
-            if node := self._nodes.get(status.id):
-                node.requests[status.id] = status
-                changed[node.tag] = node
-        for node in changed.values():
-            self.emit(*node.news(time.time()))
-            if node.is_over:
-                has_succeeded = all(status.ok for status in node.requests.values())
+            if entry := self._by_request.get(status.id):
+                entry.requests[status.id] = status
+                changed[entry.tag] = entry
+        for entry in changed.values():
+            entry.tell_news(self._launches, time.time())
+            if entry.tag not in self._launches.live:
+                has_succeeded = all(status.ok for status in entry.requests.values())
                 self._failures_in_a_row = 0 if has_succeeded else self._failures_in_a_row + 1
-                for number in node.requests:
-                    del self._nodes[number]
+                for number in entry.requests:
+                    del self._by_request[number]
                     watch.forget(number)
 
 
-class _DataLaunch:
+@dataclass(eq=False, slots=True)
+class _DataLaunch(LaunchEntry):
     """The requests of one launch, and what the manager has been told of them."""
 
-    def __init__(self, tag: str) -> None:
-        self.tag = tag
-        self.requests: dict[int, Status] = {}
-        self.is_over = False
-        self._has_started = False
-        self._reason = ""
-        self._awaits_room = False
-        self._bytes = (0, 0)
-        self._bytes_told_at = 0.0
+    requests: dict[int, Status] = field(default_factory=dict)
+    has_started: bool = False
+    bytes_told: tuple[int, int] = (0, 0)
+    bytes_told_at: float = 0.0
 
-    def news(self, now: float) -> list[Event]:
+    def tell_news(self, launches: "LaunchTable[_DataLaunch]", now: float) -> None:
         statuses = list(self.requests.values())
         backend_id = str(statuses[0].id)
-        events: list[Event] = []
         starts = [status.started for status in statuses if status.started]
-        if starts and not self._has_started:
-            self._has_started, self._reason = True, ""  # a start takes back the reason for waiting
-            events.append(Started(min(starts), self.tag, backend_id=backend_id))
+        if starts and not self.has_started:
+            self.has_started, self.waiting = True, None
+            launches.emit(Started(min(starts), self.tag, backend_id=backend_id))
         # A partial file on a host that is down is deleted later, and must not hold up a stop.
         if all(one.finished or (one.state == "removing" and one.next_try) for one in statuses):
-            self.is_over = True
-            return [*events, self._last_event(statuses, now)]
+            launches.conclude(self._last_event(statuses, now))
+            return
         left = [one for one in statuses if not one.finished]
-        awaits_room = all(one.state == "waiting" and one.error.startswith(_NO_ROOM) for one in left)
-        reason = self._why_waiting(statuses)
-        if (reason, awaits_room) != (self._reason, self._awaits_room):
-            self._reason, self._awaits_room = reason, awaits_room
-            takes_slot = not awaits_room or any(one.kind not in ("reserve", "release") for one in left)
-            events.append(Waiting(now, self.tag, reason, backend_id, awaits_room, takes_slot))
+        for_room = all(one.state == "waiting" and one.error.startswith(_NO_ROOM) for one in left)
+        takes_slot = not for_room or any(one.kind not in ("reserve", "release") for one in left)
+        launches.tell_waiting(
+            self, self._why_waiting(statuses), backend_id, for_room=for_room, takes_slot=takes_slot
+        )
         moved = sum(one.bytes_done for one in statuses), sum(one.bytes_total for one in statuses)
-        if moved != self._bytes and now - self._bytes_told_at >= _PROGRESS_SECONDS:
-            self._bytes, self._bytes_told_at = moved, now
-            events.append(Progress(now, self.tag, bytes_done=moved[0], bytes_total=moved[1]))
-        return events
+        if moved != self.bytes_told and now - self.bytes_told_at >= _PROGRESS_SECONDS:
+            self.bytes_told, self.bytes_told_at = moved, now
+            launches.emit(Progress(now, self.tag, bytes_done=moved[0], bytes_total=moved[1]))
 
     def _why_waiting(self, statuses: list[Status]) -> str:
         if any(one.bytes_per_second for one in statuses):
             return ""
         waiting = next((one for one in statuses if one.state == "waiting"), None)
         if not waiting:
-            return self._reason if any(one.error and not one.finished for one in statuses) else ""
+            is_retrying = any(one.error and not one.finished for one in statuses)
+            return self.waiting.reason if self.waiting and is_retrying else ""
         if not waiting.next_try:
             return waiting.error
         return f"{waiting.error}; next try at {time.strftime('%H:%M:%S', time.localtime(waiting.next_try))}"
 
-    def _last_event(self, statuses: list[Status], now: float) -> Event:
+    def _last_event(self, statuses: list[Status], now: float) -> LastEvent:
         ended = max(status.ended or now for status in statuses)
         removed = [status for status in statuses if status.state in ("removing", "removed")]
         for action, cause in _CAUSES.items():

@@ -12,9 +12,9 @@ import time
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from dagman.common.whole_files import sync
 from dagman.common.lease import Holder, Lease, LeaseFolder, is_running, pid_space, start_of
 from dagman.common.problems import DagmanError, printable
+from dagman.common.whole_files import sync
 from dagman.folder.layout import RunFolder, typed
 
 BEAT_SECONDS = 2.0
