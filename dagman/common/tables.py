@@ -1,10 +1,12 @@
 """Checking one table of `dagman.toml`, so that every part refuses a bad setting in the same words."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from dagman.common.problems import InvalidInput, Place, Problem, nearest
 from dagman.common.site import FILE_NAME
+from dagman.common.transfer_errors import PermanentError
 
 #: For each key: what reads its value or raises ValueError, and what the value should be, in words.
 #: Without those words, the ValueError's own are used, and the value is not repeated: it may be a secret.
@@ -68,3 +70,13 @@ def whole_number(least: int) -> Reader:
 
 
 SWITCH: Reader = (lambda value: required(value, isinstance(value, bool)), "true or false")
+
+
+@contextmanager
+def failing_the_transfer() -> Iterator[None]:
+    """For a table that is read only when a transfer or a login needs it."""
+    try:
+        yield
+    except InvalidInput as error:
+        problem = error.problems[0]
+        raise PermanentError(". ".join(filter(None, (problem.message, problem.hint)))) from None

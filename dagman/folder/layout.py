@@ -2,8 +2,6 @@
 
 import os
 import shlex
-from collections.abc import Iterable
-from contextlib import suppress
 from typing import NamedTuple
 
 SUFFIX = ".run"
@@ -49,43 +47,6 @@ class RunFolder(NamedTuple):
 
     def of_backend(self, name: str) -> str:
         return os.path.join(self.path, name)
-
-
-def replace_file(path: str, parts: Iterable[str], *, durable: bool = False, mode: int = 0o666) -> None:
-    """Write a file so that readers, and a crash, find the old one or the whole new one. If it is `durable`,
-    that holds after a power cut too. The umask narrows `mode`."""
-    encoded = (part.encode(errors="surrogateescape") for part in parts)
-    replace_bytes(path, encoded, durable=durable, mode=mode)
-
-
-def replace_bytes(path: str, parts: Iterable[bytes], *, durable: bool = False, mode: int = 0o666) -> None:
-    temporary = f"{path}.tmp"
-    with suppress(FileNotFoundError):
-        os.unlink(temporary)  # one that a crash left would keep its mode and its owner
-    try:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.writelines(parts)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except OSError as error:
-        with suppress(OSError):
-            os.unlink(temporary)
-        error.filename = path if error.filename in (None, temporary) else error.filename
-        raise
-    if durable:
-        sync_folder(os.path.dirname(path))
-
-
-def sync_folder(path: str) -> None:
-    """Put the names in a folder on the disk. Some file systems cannot be asked to, and do it by themselves."""
-    with suppress(OSError):
-        descriptor = os.open(path or ".", os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def shown(path: str) -> str:

@@ -21,6 +21,7 @@ import shlex
 from contextlib import suppress
 
 from dagman.common.site import FILE_NAME, Site
+from dagman.common.tables import Readers, failing_the_transfer, read_table, table_in
 from dagman.common.transfer_errors import PermanentError
 from dagman.ssh.connection import Address, SshConnection
 
@@ -43,17 +44,26 @@ def connection_to(address: Address | str, site: Site, password: str | None = Non
     return ParamikoConnection(address, config_file, password)
 
 
+@failing_the_transfer()
 def _settings(site: Site) -> tuple[str | None, list[str]]:
-    """The configuration file, and the words of the user's own client."""
-    if not isinstance(table := site.get("ssh", {}), dict):
-        raise PermanentError(f"ssh in {FILE_NAME} must be a table. Start it with the line [ssh].")
-    config_file, command = table.get("config_file"), table.get("ssh_command", [])
-    if config_file is not None:
-        if not isinstance(config_file, str) or not os.path.exists(os.path.expanduser(config_file)):
-            raise PermanentError(f"config_file under [ssh] in {FILE_NAME} names no file: {config_file!r}")
-        config_file = os.path.expanduser(config_file)
+    """The configuration file, and the words of the user's own client. The SSH backend checks the other keys."""
+    table = {key: value for key, value in table_in(site, "ssh").items() if key in _READERS}
+    values = read_table(table, f"[ssh] in {FILE_NAME}", _READERS)
+    return values.get("config_file"), values.get("ssh_command", [])
+
+
+def _config_file(value: object) -> str:
+    if not isinstance(value, str) or not os.path.exists(os.path.expanduser(value)):
+        raise ValueError(f"names no file: {value!r}")
+    return os.path.expanduser(value)
+
+
+def _command(words: object) -> list[str]:
     with suppress(ValueError):
-        command = shlex.split(command) if isinstance(command, str) else command
-    if not isinstance(command, list) or not all(isinstance(word, str) for word in command):
-        raise PermanentError(f'ssh_command under [ssh] in {FILE_NAME} must be a command, such as "ssh -K"')
-    return config_file, [os.path.expanduser(word) for word in command]
+        words = shlex.split(words) if isinstance(words, str) else words
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+        raise ValueError('must be a command, such as "ssh -K"')
+    return [os.path.expanduser(word) for word in words]
+
+
+_READERS: Readers = {"config_file": (_config_file, ""), "ssh_command": (_command, "")}

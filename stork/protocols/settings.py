@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dagman.common.problems import InvalidInput
 from dagman.common.site import FILE_NAME, Site
-from dagman.common.tables import SWITCH, Readers, read_table, required, table_in
+from dagman.common.tables import SWITCH, Readers, failing_the_transfer, read_table, required, table_in
 from dagman.common.transfer_errors import PermanentError
 
 
@@ -66,8 +65,9 @@ class WebSettings(NamedTuple):
     html_hosts: list[str]  # whose web pages are taken for data under any name
 
     @staticmethod
+    @failing_the_transfer()
     def of(site: Site) -> "WebSettings":
-        table = _read(_table(site, "http"), "http", _HTTP_READERS)
+        table = read_table(table_in(site, "http"), f"[http] in {FILE_NAME}", _HTTP_READERS)
         return WebSettings(
             table.get("ca_file"),
             table.get("cert_file"),
@@ -91,33 +91,21 @@ def check_tables(site: Mapping[str, Any]) -> None:
     read_table(schemes, f"[fsspec] in {FILE_NAME}", dict.fromkeys(schemes, is_table))
 
 
+@failing_the_transfer()
 def s3_settings(site: Site, bucket: str) -> dict[str, Any]:
-    table = _table(site, "s3")
-    settings = _read(_without_tables(table), "s3", _S3_READERS)
+    table = table_in(site, "s3")
+    settings = read_table(_without_tables(table), f"[s3] in {FILE_NAME}", _S3_READERS)
     if isinstance(table.get(bucket), dict):
-        settings |= _read(table[bucket], f"s3.{bucket}", _S3_READERS)
+        settings |= read_table(table[bucket], f"[s3.{bucket}] in {FILE_NAME}", _S3_READERS)
     return settings
 
 
+@failing_the_transfer()
 def fsspec_options(site: Site, scheme: str) -> dict[str, Any]:
-    options = _table(site, "fsspec").get(scheme, {})
+    options = table_in(site, "fsspec").get(scheme, {})
     if not isinstance(options, dict):
         raise PermanentError(f"options for {scheme} belong under [fsspec.{scheme}] in {FILE_NAME}")
     return options
-
-
-def _table(site: Site, name: str) -> dict[str, Any]:
-    table = site.get(name, {})
-    if not isinstance(table, dict):
-        raise PermanentError(f"{name} in {FILE_NAME} must be a table. Start it with the line [{name}].")
-    return table
-
-
-def _read(table: Mapping[str, Any], name: str, readers: Readers) -> dict[str, Any]:
-    try:
-        return read_table(table, f"[{name}] in {FILE_NAME}", readers)
-    except InvalidInput as error:
-        raise PermanentError(f"{error.problems[0].message}. {error.problems[0].hint}") from None
 
 
 def _without_tables(table: Mapping[str, Any]) -> dict[str, Any]:

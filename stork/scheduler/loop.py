@@ -81,15 +81,15 @@ def _start_again(folder: QueueFolder, forever: bool) -> None:
 
 
 class Scheduler:
-    def __init__(self, folder: QueueFolder, held: lease.Lease, connection: database.Connection) -> None:
+    def __init__(self, folder: QueueFolder, held: lease.PipeLease, connection: database.Connection) -> None:
         self._folder, self._lease = folder, held
         self._transaction = transaction = Transaction(connection)
         lots = Lots(transaction)
         self._sites = Sites(transaction)
         self._task_store = TaskStore(transaction, lots, self._sites)
-        self._runner = TaskRunner(self._task_store, held.bell.ring)
+        self._runner = TaskRunner(self._task_store, held.pipe.wake)
         self._dispatcher = self._runner.dispatcher
-        self._space = Space(transaction, lots, self._sites.of, held.bell.ring)
+        self._space = Space(transaction, lots, self._sites.of, held.pipe.wake)
         self._orders = Orders(transaction, self._task_store, self._space, self._dispatcher)
         self._progress = progress.LiveProgress(folder.progress, transaction)
         self._news: list[News] = []  # collected, and not committed yet
@@ -118,7 +118,7 @@ class Scheduler:
                         self._orders.forget_credentials()
                         database.drop_journal(self._transaction.database)
                         return
-                    self._lease.bell.wait(self._seconds_to_wait())
+                    self._lease.pipe.wait(self._seconds_to_wait())
                 self._dispatcher.stop()
                 self._commit_and_dispatch()
             finally:
@@ -132,7 +132,7 @@ class Scheduler:
 
     def _is_expected_to_stay(self, busy_at: float) -> bool:
         idle = time.monotonic() - busy_at
-        if not self._lease.bell.is_named_pipe:
+        if not self._lease.pipe.is_named_pipe:
             return idle < _BLIND_LINGER_SECONDS
         return idle < _LINGER_SECONDS and wakeup.anyone_listens(self._folder.listeners)
 
@@ -174,9 +174,9 @@ class Scheduler:
             discard(path)
         self._progress.publish(self._dispatcher.running(), time.monotonic())
         if len(paths) == _ORDERS_AT_ONCE:
-            self._lease.bell.ring()
+            self._lease.pipe.wake()
         if has_changed := bool(paths) or connection.total_changes != changes:
-            wakeup.ring_all(self._folder.listeners)
+            wakeup.wake_all(self._folder.listeners)
         if len(news) > 2 * self._dispatcher.settings.max_transfers and self._dispatcher.running():
             time.sleep(_GATHER_SECONDS)
         return has_changed
@@ -254,7 +254,7 @@ class Scheduler:
     def _check_lease(self) -> None:
         if not self._lease.renew():
             # Threads that write partial files must stop with us, at once: a successor has their tasks.
-            if trouble := self._lease.trouble:
+            if trouble := self._lease.renewal_error:
                 log_error(f"cannot touch {trouble.filename}: {trouble.strerror}")
                 os._exit(1)
             log_error("the queue is gone, or another scheduler has taken it over")
@@ -282,7 +282,7 @@ class Scheduler:
     def _stopping_on_signals(self) -> Iterator[None]:
         def stop(*_: object) -> None:
             self.is_stopping = True
-            self._lease.bell.ring()
+            self._lease.pipe.wake()
 
         numbers = (
             (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 
 from dagman.common.problems import DagmanError, printable
-from dagman.common.versions import newer_format
+from dagman.common.versions import UPGRADE
 from stork.state.files import discard, open_private, token
 
 FORMAT = 2  # of everything in the folder
@@ -48,8 +48,9 @@ class QueueFolder:
         if header and not header.startswith(b"SQLite format 3\0"):
             raise self.damaged("it is not a database")
         if (version := int.from_bytes(header[60:])) > FORMAT:
-            problem = newer_format("queue", version, FORMAT)
-            raise QueueError(f"{self.path}: {problem.message}. {problem.hint}")
+            raise QueueError(
+                f"{self.path} is a queue of format {version}, and this Stork knows only {FORMAT}. {UPGRADE}"
+            )
         return header if version else b""
 
     def format(self) -> int:

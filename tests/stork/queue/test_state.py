@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from dagman.common.lease import LeaseFolder
+from dagman.common.lease import Holder, LeaseFolder
 from stork import Queue, QueueError
 from stork.client import connection as client
 from stork.state import database, lease, wakeup
@@ -54,7 +54,7 @@ def test_a_client_on_another_machine_uses_the_same_scheduler(queue, web, monkeyp
     scheduler = scheduler_of(queue.folder)
     put("b")
     with monkeypatch.context() as login2, Queue(queue.folder) as remote:
-        login2.setattr(lease, "this_host", lambda: "login2")
+        login2.setattr(Holder, "is_on_this_host", False)
         login2.setattr(wakeup, "has_listener", lambda *_, **__: False)  # a pipe does not reach across NFS
         assert end_of(remote, remote.copy("b", "c")).ok
         assert remote.remove(running)[0].state == "removed"
