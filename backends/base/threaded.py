@@ -132,9 +132,9 @@ class ThreadedBackend(Backend):
     def __work(self) -> None:
         try:
             try:
-                patience = None
-                while self.__make_calls(patience):
-                    patience = self.step()
+                timeout = None
+                while self.__make_calls(timeout):
+                    timeout = self.step()
             finally:
                 self.on_close()
         except BaseException as error:
@@ -142,10 +142,10 @@ class ThreadedBackend(Backend):
                 self.__failure = error
                 self.__wake_manager()
 
-    def __make_calls(self, patience: float | None) -> bool:
+    def __make_calls(self, timeout: float | None) -> bool:
         """Wait for a call, and make it with those that are behind it. False once the backend is closed."""
         try:
-            calls = [self.__calls.get(timeout=None if patience is None else max(patience, 0))]
+            calls = [self.__calls.get(timeout=None if timeout is None else max(timeout, 0))]
         except Empty:
             return True
         calls += [self.__calls.get() for _ in range(self.__calls.qsize())]

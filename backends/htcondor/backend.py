@@ -64,8 +64,8 @@ class _Closing(Exception):
     """The manager is leaving, and waits for no tool."""
 
 
-class _Chore:
-    """Work that needs the schedd."""
+class _Routine:
+    """Work that needs the schedd, and is done whenever it is needed."""
 
     def __init__(self, work: Callable[[], None], is_needed: Callable[[], object]) -> None:
         self.work = work
@@ -80,7 +80,7 @@ class _Chore:
     def is_failing(self) -> bool:
         return bool(self.backoff and self._is_needed())
 
-    def rest(self, seconds: float) -> None:
+    def postpone(self, seconds: float) -> None:
         self._not_before = time.monotonic() + seconds
 
 
@@ -96,17 +96,17 @@ class HTCondorBackend(ThreadedBackend):
             raise InvalidInput(Problem(f"the htcondor backend needs {missing}, and finds none", hint=hint))
         self._folder = CondorFolder(context.folder, context.run_id)
         self._ends = SyncedEnds(anywhere=True)
-        self._ledger = CondorLaunches(self.emit, self._ends.add)
+        self._table = CondorLaunches(self.emit, self._ends.add)
         self._has_submitted = False  # the schedd has taken jobs of this run, so its silence is an outage
         self._unsent: dict[str, Submission] = {}
         self._fresh: list[Submission] = []  # those of the unsent that are in no cluster yet
         self._clusters: deque[list[Submission]] = deque()
         self._doubtful: dict[str, Submission] = {}  # condor_submit failed, and may have submitted them
-        self._ordering, self._judging, self._checking, self._submitting = self._chores = (
-            _Chore(self._pass_on_orders, lambda: self._ledger.orders),
-            _Chore(self._judge_holds, lambda: self._ledger.untold_holds),
-            _Chore(self._check, lambda: self._ledger.entries),
-            _Chore(self._submit_next, lambda: self._unsent),
+        self._ordering, self._judging, self._checking, self._submitting = self._routines = (
+            _Routine(self._pass_on_orders, lambda: self._table.orders),
+            _Routine(self._judge_holds, lambda: self._table.untold_holds),
+            _Routine(self._check, lambda: self._table.live),
+            _Routine(self._submit_next, lambda: self._unsent),
         )
         self._news_at = self._repeat_at = 0.0
         self._is_origin_in_doubt = False
@@ -148,7 +148,7 @@ class HTCondorBackend(ThreadedBackend):
     def reconfigure(self, context: Context) -> None:
         settings, before = read_settings(context.settings), self._settings
         is_another = (settings.schedd, settings.pool) != (before.schedd, before.pool)
-        if is_another and self._has_submitted and self._ledger.entries:
+        if is_another and self._has_submitted and self._table.live:
             hint = "Set schedd and pool under [htcondor] as they were, until those jobs are over."
             raise InvalidInput(Problem("this run has jobs with another schedd", hint=hint))
         self.context = context
@@ -167,8 +167,8 @@ class HTCondorBackend(ThreadedBackend):
     # In the backend's thread
 
     def on_submit(self, launches: list[Launch]) -> None:
-        if not self._ledger.entries:
-            self._checking.rest(self._settings.check_interval)
+        if not self._table.live:
+            self._checking.postpone(self._settings.check_interval)
         for launch in launches:
             try:
                 submission = Submission(launch, commands_of(launch, self._defaults))
@@ -180,7 +180,7 @@ class HTCondorBackend(ThreadedBackend):
                 continue
             if self.context.ignore_requirements:
                 submission.commands.pop("requirements", "")
-            self._ledger.entries[launch.tag] = CondorLaunch(launch)
+            self._table.live[launch.tag] = CondorLaunch(launch)
             self._line_up(submission)
 
     def on_cancel(self, tags: list[str]) -> None:
@@ -190,19 +190,19 @@ class HTCondorBackend(ThreadedBackend):
         self._give("withdraw", tags)
 
     def on_adopt(self, launches: list[Launch]) -> None:
-        self._ledger.entries |= {launch.tag: CondorLaunch(launch, adopted=True) for launch in launches}
+        self._table.live |= {launch.tag: CondorLaunch(launch, adopted=True) for launch in launches}
         self._is_origin_in_doubt = True
         self._has_submitted = bool(launches)
         self._folder.adopt({launch.tag for launch in launches})
-        with self._ledger.catching_up():
+        with self._table.catching_up():
             self._follow_log()
 
     def on_journalled(self, events: list[Event]) -> None:
-        if over := {event.tag for event in events if isinstance(event, Ended | Interrupted | Refused)}:
-            self._folder.forget(over)
+        if over := self._table.journalled(events):
+            self._folder.forget({entry.tag for entry in over})
 
     def on_close(self) -> None:
-        if not self._ledger.entries and not any(self._folder.logs.values()):
+        if not self._table.live and not any(self._folder.logs.values()):
             self._folder.clear()
 
     def step(self) -> float | None:
@@ -213,17 +213,17 @@ class HTCondorBackend(ThreadedBackend):
             if self._is_origin_in_doubt:
                 self._folder.check_origin(self._schedd_name)
                 self._is_origin_in_doubt = False
-            for chore in self._chores:
-                if chore.is_due():
-                    self._do(chore)
+            for routine in self._routines:
+                if routine.is_due():
+                    self._do(routine)
         except _Closing:
             return None
         except NoAnswer as error:  # from asking which schedd we have, without which nothing may be done
-            for entry in self._ledger.entries.values():
-                self._ledger.wait(entry, f"waiting for HTCondor: {error}")
+            for entry in self._table.live.values():
+                self._table.wait(entry, f"waiting for HTCondor: {error}")
             return _LOG_SECONDS[1]
         self.emit(*self._ends.take())
-        if not self._ledger.entries:
+        if not self._table.live:
             return None
         least, most = _LOG_SECONDS
         pause = min(max(least, (time.monotonic() - self._news_at) / 50), most)
@@ -232,35 +232,35 @@ class HTCondorBackend(ThreadedBackend):
     def _take_up(self, settings: HTCondorSettings, is_another_schedd: bool) -> None:
         self._use(settings)
         self._has_submitted &= not is_another_schedd
-        self._submitting.rest(0)
+        self._submitting.postpone(0)
 
-    def _do(self, chore: _Chore) -> None:
-        """Each chore backs off by itself, so that one tool that fails does not stop the others."""
-        was_well = not any(each.is_failing() for each in self._chores)
+    def _do(self, routine: _Routine) -> None:
+        """Each routine backs off by itself, so that one tool that fails does not stop the others."""
+        was_well = not any(each.is_failing() for each in self._routines)
         try:
-            chore.work()
+            routine.work()
         except NoAnswer as error:
-            is_refused = isinstance(error, LoginRefused) and chore is not self._submitting
-            chore.refused_since = (chore.refused_since or time.monotonic()) if is_refused else None
-            if chore.refused_since and time.monotonic() - chore.refused_since >= _LOCKED_OUT_SECONDS:
+            is_refused = isinstance(error, LoginRefused) and routine is not self._submitting
+            routine.refused_since = (routine.refused_since or time.monotonic()) if is_refused else None
+            if routine.refused_since and time.monotonic() - routine.refused_since >= _LOCKED_OUT_SECONDS:
                 self._leave_if_stuck(error)
-            chore.backoff = min(chore.backoff * 2 or _FIRST_RETRY_SECONDS, self._settings.check_interval)
-            chore.rest(chore.backoff)
+            routine.backoff = min(routine.backoff * 2 or _FIRST_RETRY_SECONDS, self._settings.check_interval)
+            routine.postpone(routine.backoff)
             if was_well:
                 self.emit(Notice(time.time(), f"Waiting for HTCondor; jobs keep their state. {error}"))
-            for tag in (*self._unsent, *self._doubtful) if chore is self._submitting else ():
-                if entry := self._ledger.entries.get(tag):
-                    self._ledger.wait(entry, f"waiting for HTCondor: {error}")
+            for tag in (*self._unsent, *self._doubtful) if routine is self._submitting else ():
+                if entry := self._table.live.get(tag):
+                    self._table.wait(entry, f"waiting for HTCondor: {error}")
         else:
-            had_failed, chore.backoff, chore.refused_since = chore.backoff, 0, None
-            if had_failed and not any(each.is_failing() for each in self._chores):
+            had_failed, routine.backoff, routine.refused_since = routine.backoff, 0, None
+            if had_failed and not any(each.is_failing() for each in self._routines):
                 self.emit(Notice(time.time(), "HTCondor serves us again."))
 
     def _leave_if_stuck(self, error: NoAnswer) -> None:
         """The log alone tells how queued and running jobs end. Any other needs the schedd, and to give it up could
         run it twice. So the manager leaves, and the next one takes all jobs up."""
-        entries = [entry for tag, entry in self._ledger.entries.items() if tag not in self._unsent]
-        if self._ledger.orders or any(entry.cluster is None or entry.status == HELD for entry in entries):
+        entries = [entry for tag, entry in self._table.live.items() if tag not in self._unsent]
+        if self._table.orders or any(entry.cluster is None or entry.status == HELD for entry in entries):
             message = f"HTCondor keeps refusing your login, and this run's jobs stay with it: {error}"
             raise InvalidInput(Problem(message, hint=f'{_RENEW}, then go on with "dag submit".'))
 
@@ -271,53 +271,53 @@ class HTCondorBackend(ThreadedBackend):
         self.emit(*self._ends.take())
 
     def _follow_log(self) -> None:
-        ledger = self._ledger
+        table = self._table
         for log in self._folder.logs:
             for event in log.read():
                 self._news_at = time.monotonic()
-                ledger.note_event(event)
+                table.note_event(event)
         # The user should not have to wait for a silent condor_q to hear of a hold.
-        for entry in list(ledger.untold_holds.values()):
+        for entry in list(table.untold_holds.values()):
             if time.monotonic() - entry.held_at > _LAG_SECONDS:
-                ledger.tell_hold(entry, may_clear=True)
+                table.tell_hold(entry, may_clear=True)
 
     # Orders
 
     def _give(self, order: Order, tags: list[str]) -> None:
-        ledger = self._ledger
+        table = self._table
         for tag in tags:
-            entry = ledger.entries.get(tag)
-            is_busy = tag in ledger.orders or tag in ledger.unconfirmed
+            entry = table.live.get(tag)
+            is_busy = tag in table.orders or tag in table.unconfirmed
             if entry is None or entry.order == "cancel" or (order == "withdraw" and is_busy):
                 continue
             if tag not in self._unsent:
-                ledger.owe(entry, order)
-                self._ordering.rest(0)  # whatever has become of earlier ones
+                table.owe(entry, order)
+                self._ordering.postpone(0)  # whatever has become of earlier ones
             elif order != "release":
                 del self._unsent[tag]
-                ledger.end(Interrupted(time.time(), tag, "cancelled" if order == "cancel" else "unsent"))
+                table.end(Interrupted(time.time(), tag, "cancelled" if order == "cancel" else "unsent"))
 
     def _repeat_unconfirmed_orders(self) -> None:
-        ledger, now = self._ledger, time.monotonic()
+        table, now = self._table, time.monotonic()
         if now < self._repeat_at:
             return
         self._repeat_at = now + _FIRST_RETRY_SECONDS
-        for tag in [tag for tag, due in ledger.unconfirmed.items() if due <= now]:
-            entry = ledger.entries[tag]
+        for tag in [tag for tag, due in table.unconfirmed.items() if due <= now]:
+            entry = table.live[tag]
             assert entry.order
-            del ledger.unconfirmed[tag]
-            ledger.orders[tag] = entry.order
-            ledger.complain(entry, f"{ORDERS[entry.order][0]} has shown no effect yet")
+            del table.unconfirmed[tag]
+            table.orders[tag] = entry.order
+            table.complain(entry, f"{ORDERS[entry.order][0]} has shown no effect yet")
 
     def _pass_on_orders(self) -> None:
         """Each kind of order is tried, whatever becomes of the others."""
-        orders = self._ledger.orders
-        errands: list[Callable[[], None]] = [self._remove_factories]
-        errands += [partial(self._pass_on, order) for order in ORDERS if order in orders.values()]
+        orders = self._table.orders
+        calls: list[Callable[[], None]] = [self._remove_factories]
+        calls += [partial(self._pass_on, order) for order in ORDERS if order in orders.values()]
         failure = None
-        for errand in errands:
+        for call in calls:
             try:
-                errand()
+                call()
             except NoAnswer as error:
                 failure = error
         self._news_at = time.monotonic()
@@ -325,34 +325,34 @@ class HTCondorBackend(ThreadedBackend):
             raise failure
 
     def _pass_on(self, order: Order) -> None:
-        ledger = self._ledger
-        tags = [tag for tag, owed in ledger.orders.items() if owed == order]
+        table = self._table
+        tags = [tag for tag, owed in table.orders.items() if owed == order]
         for tag in tags:
-            del ledger.orders[tag]  # first, as a job that appears meanwhile is owed it again
+            del table.orders[tag]  # first, as a job that appears meanwhile is owed it again
         try:
             self._schedd.order(order, tags)
         except NoAnswer as error:
-            for entry in filter(None, map(ledger.entries.get, tags)):
-                ledger.orders[entry.launch.tag] = order
-                ledger.complain(entry, str(error))
+            for entry in filter(None, map(table.live.get, tags)):
+                table.orders[entry.tag] = order
+                table.complain(entry, str(error))
             raise
         self._follow_log()
-        for entry in filter(None, map(ledger.entries.get, tags)):
-            patience = min(_CONFIRM_SECONDS * 2 ** min(entry.order_tries, 10), self._settings.check_interval)
-            ledger.heard(entry, again_at=time.monotonic() + patience)
+        for entry in filter(None, map(table.live.get, tags)):
+            pause = min(_CONFIRM_SECONDS * 2 ** min(entry.order_tries, 10), self._settings.check_interval)
+            table.heard(entry, again_at=time.monotonic() + pause)
 
     def _remove_factories(self) -> None:
-        ledger = self._ledger
-        for cluster in list(ledger.factories):
+        table = self._table
+        for cluster in list(table.factories):
             # After a restart we do not know which factory is to make a job.
             its_jobs = [
                 entry
-                for entry in ledger.entries.values()
+                for entry in table.live.values()
                 if entry.cluster == cluster or (entry.adopted and entry.cluster is None)
             ]
             if {entry.order for entry in its_jobs} == {"cancel"}:
                 self._schedd.remove_factory(cluster)
-                self._checking.rest(0)  # the jobs that it never made get no event
+                self._checking.postpone(0)  # the jobs that it never made get no event
 
     # Submitting
 
@@ -379,7 +379,7 @@ class HTCondorBackend(ThreadedBackend):
                     raise NoAnswer(str(error)) from None
                 else:
                     del self._unsent[cluster[0].launch.tag]
-                    self._ledger.end(Refused(time.time(), cluster[0].launch.tag, str(error)))
+                    self._table.end(Refused(time.time(), cluster[0].launch.tag, str(error)))
                     return
 
     def _submit(self, cluster: list[Submission]) -> None:
@@ -390,11 +390,12 @@ class HTCondorBackend(ThreadedBackend):
                 self._failing_since = time.monotonic()
             self._failed_submits, self._submit_error = self._failed_submits + 1, str(error)
             self._doubtful |= {each.launch.tag: self._unsent.pop(each.launch.tag) for each in cluster}
-            self._checking.rest(0)
+            self._checking.postpone(0)
             raise
         except NoCredential as error:
+            longest_wait = _NO_CREDENTIAL_SECONDS if self._has_submitted else _WRONG_NAME_SECONDS
             self._no_credential_since = self._no_credential_since or time.monotonic()
-            if time.monotonic() - self._no_credential_since >= self._patience_for_credential():
+            if time.monotonic() - self._no_credential_since >= longest_wait:
                 self._refuse(cluster, f"{error}. {_RENEW}.")
                 return
             self._clusters.append(cluster)  # the others may not need it
@@ -412,11 +413,8 @@ class HTCondorBackend(ThreadedBackend):
         self._follow_log()  # which tells whether the cluster is a factory
         for process, (launch, _) in enumerate(cluster):
             del self._unsent[launch.tag]
-            if entry := self._ledger.entries.get(launch.tag):
-                self._ledger.accepted(entry, number, process)
-
-    def _patience_for_credential(self) -> float:
-        return _NO_CREDENTIAL_SECONDS if self._has_submitted else _WRONG_NAME_SECONDS
+            if entry := self._table.live.get(launch.tag):
+                self._table.accepted(entry, number, process)
 
     def _has_waited_enough_for_access(self, error: NoAnswer) -> bool:
         if not isinstance(error, LoginRefused if self._has_submitted else NoAccess):
@@ -424,8 +422,8 @@ class HTCondorBackend(ThreadedBackend):
             return False
         self._no_access_since = self._no_access_since or time.monotonic()
         at_first = _WRONG_NAME_SECONDS if self._schedd_name else _NO_SCHEDD_SECONDS
-        patience = _LOCKED_OUT_SECONDS if self._has_submitted else at_first
-        return time.monotonic() - self._no_access_since >= patience
+        longest_wait = _LOCKED_OUT_SECONDS if self._has_submitted else at_first
+        return time.monotonic() - self._no_access_since >= longest_wait
 
     def _is_submitting_hopeless(self) -> bool:
         """The schedd answers questions, and yet condor_submit keeps failing with no clear cause."""
@@ -436,7 +434,7 @@ class HTCondorBackend(ThreadedBackend):
     def _refuse(self, unsent: list[Submission], reason: str) -> None:
         for launch, _ in unsent:
             del self._unsent[launch.tag]
-            self._ledger.end(Refused(time.time(), launch.tag, reason))
+            self._table.end(Refused(time.time(), launch.tag, reason))
         if not self._unsent:
             self._clusters.clear()
         self._submitting.backoff = 0  # the outage has not ended, so its end is not to be told
@@ -472,76 +470,76 @@ class HTCondorBackend(ThreadedBackend):
         return self._settings.schedd or self._configuration.get("SCHEDD_HOST")
 
     def _judge_holds(self) -> None:
-        ledger = self._ledger
-        for entry in list(ledger.untold_holds.values()):
+        table = self._table
+        for entry in list(table.untold_holds.values()):
             if entry.hold and entry.hold.code == HoldCode.USER_REQUEST:
-                ledger.tell_hold(entry, may_clear=True)
+                table.tell_hold(entry, may_clear=True)
         configuration = self._configuration
-        for ad in self._schedd.whole_ads(list(ledger.untold_holds)):
-            if ad.get("JobStatus") == HELD and (held := ledger.untold_holds.get(ad[TAG_ATTRIBUTE])):
-                ledger.tell_hold(held, holds.may_clear(ad, configuration), holds.own_failure(ad))
-        if ledger.untold_holds:  # the log has it before the queue does
-            self._judging.rest(_FIRST_RETRY_SECONDS)
+        for ad in self._schedd.whole_ads(list(table.untold_holds)):
+            if ad.get("JobStatus") == HELD and (held := table.untold_holds.get(ad[TAG_ATTRIBUTE])):
+                table.tell_hold(held, holds.may_clear(ad, configuration), holds.own_failure(ad))
+        if table.untold_holds:  # the log has it before the queue does
+            self._judging.postpone(_FIRST_RETRY_SECONDS)
 
     def _check(self) -> None:
         """Compare what we believe with the queue, and look in the history for what is not there.
 
         A job moves from a factory to the queue to the history, so by asking in that order we cannot miss it.
         """
-        ledger, began = self._ledger, time.monotonic()
-        unknown = [entry for entry in ledger.entries.values() if entry.adopted and entry.cluster is None]
+        table, began = self._table, time.monotonic()
+        unknown = [entry for entry in table.live.values() if entry.adopted and entry.cluster is None]
         if unknown and self._folder.is_submitting():
-            self._checking.rest(_FIRST_RETRY_SECONDS)
+            self._checking.postpone(_FIRST_RETRY_SECONDS)
             for entry in unknown:
-                ledger.wait(entry, "the last manager's condor_submit is still running")
+                table.wait(entry, "the last manager's condor_submit is still running")
             return
-        sent = [entry for tag, entry in ledger.entries.items() if tag not in self._unsent]
+        sent = [entry for tag, entry in table.live.items() if tag not in self._unsent]
         factories = self._schedd.factories() if any(entry.process is None for entry in sent) else set()
         if not sent:
-            self._checking.rest(self._settings.check_interval)
+            self._checking.postpone(self._settings.check_interval)
             return
-        missing = self._not_among(self._schedd.queue(), [entry.launch.tag for entry in sent], began)
+        missing = self._not_among(self._schedd.queue(), [entry.tag for entry in sent], began)
         missing = self._not_among(self._schedd.history(missing), missing, began)
         if missing and (fault := next((log.fault for log in self._folder.logs if log.fault), "")):
             raise NoAnswer(fault)  # their ends may stand there
-        self._checking.rest(self._settings.check_interval)
+        self._checking.postpone(self._settings.check_interval)
         for tag in missing:
-            entry = ledger.entries[tag]
+            entry = table.live[tag]
             may_be_to_come = factories and entry.process is None and entry.cluster in (None, *factories)
             if not may_be_to_come:
                 self._not_found(entry)
         self._doubtful = {
             tag: submission
             for tag, submission in self._doubtful.items()
-            if tag in ledger.entries and ledger.entries[tag].cluster is None and tag not in self._unsent
+            if tag in table.live and table.live[tag].cluster is None and tag not in self._unsent
         }
 
     def _not_among(self, ads: list[Record], tags: list[str], asked_at: float) -> list[str]:
         """Take in the ads, after what the log has by now. Returns the launches that are still unaccounted for."""
         self._follow_log()
         for ad in ads:
-            self._ledger.note_ad(ad, settled_before=asked_at - self._lag)
+            self._table.note_ad(ad, settled_before=asked_at - self._lag)
         found = {ad.get(TAG_ATTRIBUTE) for ad in ads}
-        return [tag for tag in tags if tag in self._ledger.entries and tag not in found]
+        return [tag for tag in tags if tag in self._table.live and tag not in found]
 
     def _not_found(self, entry: CondorLaunch) -> None:
-        tag, ledger = entry.launch.tag, self._ledger
+        tag, table = entry.tag, self._table
         if entry.order == "cancel":
-            ledger.end(Interrupted(time.time(), tag, "cancelled"))
+            table.end(Interrupted(time.time(), tag, "cancelled"))
         elif entry.cluster is None and tag in self._doubtful and entry.order in (None, "release"):
             if not self._is_submitting_hopeless():
                 self._line_up(self._doubtful[tag])
             else:
-                ledger.end(Refused(time.time(), tag, f"{self._submit_error}. {_NO_ACCESS_HINT}"))
+                table.end(Refused(time.time(), tag, f"{self._submit_error}. {_NO_ACCESS_HINT}"))
         elif entry.cluster is None:
-            ledger.end(Interrupted(time.time(), tag, "unsent"))
+            table.end(Interrupted(time.time(), tag, "unsent"))
         elif not entry.missed:
             entry.missed = True
-            self._checking.rest(self._lag)
+            self._checking.postpone(self._lag)
         elif entry.process is None:
             reason = "removed: its cluster left the queue before HTCondor had made this job"
-            ledger.end(Ended(time.time(), tag, JOB_REMOVED, reason=reason))
+            table.end(Ended(time.time(), tag, JOB_REMOVED, reason=reason))
         else:
             reason = f"HTCondor job {entry.id} is in neither queue nor history, and its log tells of no end"
             self.emit(Notice(time.time(), f"{entry.launch.node}: {reason}. It runs again."))
-            ledger.end(Interrupted(time.time(), tag, "lost", reason))
+            table.end(Interrupted(time.time(), tag, "lost", reason))

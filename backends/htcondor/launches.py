@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 
+from dagman._backends.base.launches import LastEvent, LaunchEntry, LaunchTable
 from dagman._backends.htcondor.description import TAG_ATTRIBUTE, TAG_IN_NOTES
 from dagman._backends.htcondor.log import Code, Record
 from dagman._backends.htcondor.schedd import CANCELLED, WITHDRAWN, Order
@@ -47,8 +48,7 @@ _REQUEUES: Mapping[int, str] = {
 
 
 @dataclass(eq=False, slots=True)
-class CondorLaunch:
-    launch: Launch
+class CondorLaunch(LaunchEntry):
     adopted: bool = False
     cluster: int | None = None  # HTCondor's own; None until the schedd is known to have taken it
     process: int | None = None  # None until it has been seen, which in a factory's cluster can take long
@@ -57,7 +57,6 @@ class CondorLaunch:
     order_tries: int = 0  # how often the schedd has heard it
     start: Started | None = None  # the latest, like the hold
     hold: HeldThere | None = None
-    waiting: tuple[str, str] = ("", "")  # what `wait` told last
     peak_memory_kib: int = 0
     heard_at: float = 0.0  # when the log last spoke of it
     held_at: float = 0.0
@@ -68,12 +67,12 @@ class CondorLaunch:
         return "" if self.process is None else f"{self.cluster}.{self.process}"
 
 
-class CondorLaunches:
+class CondorLaunches(LaunchTable[CondorLaunch]):
     def __init__(self, emit: Callable[[Event], None], exited: Callable[[Ended, Job], None]) -> None:
         """`exited` gets the end of a job that may have sent files back, and `emit` every other event."""
-        self._emit = emit
+        super().__init__(self._pass_on)
+        self._to_manager = emit
         self._exited_with_files = exited
-        self.entries: dict[str, CondorLaunch] = {}  # of the launches that are not over, by tag
         self.orders: dict[str, Order] = {}  # those that the schedd has yet to hear
         # Those that it has heard, and whose effect has not been seen: when to give each again.
         self.unconfirmed: dict[str, float] = {}
@@ -91,7 +90,7 @@ class CondorLaunches:
             self.factories.discard(cluster)
         elif code == Code.SUBMITTED:
             found = TAG_IN_NOTES.search(event.get("UserNotes", ""))
-            if found and (entry := self.entries.get(found[1])):
+            if found and (entry := self.live.get(found[1])):
                 self._seen(entry, cluster, process)
         elif entry := self._by_id.get((cluster, process)):
             entry.heard_at = time.monotonic()
@@ -100,7 +99,7 @@ class CondorLaunches:
     def note_ad(self, ad: Record, settled_before: float) -> None:
         """Make up for what the log has not told. The queue lags behind the log, so a job that the log has spoken
         of since `settled_before` can only be found to have ended."""
-        entry = self.entries.get(ad.get(TAG_ATTRIBUTE, ""))
+        entry = self.live.get(ad.get(TAG_ATTRIBUTE, ""))
         if entry is None:
             return
         entry.missed = False
@@ -109,12 +108,12 @@ class CondorLaunches:
         if status == COMPLETED and not (ad.get("ExitBySignal") or "ExitCode" in ad):
             if entry.heard_at < settled_before:
                 reason = f"HTCondor calls job {entry.id} completed, but has no exit code for it"
-                self.end(Ended(now, entry.launch.tag, 1, reason=reason))
+                self.end(Ended(now, entry.tag, 1, reason=reason))
         elif status == COMPLETED:
             code = -ad.get("ExitSignal", 1) if ad.get("ExitBySignal") else ad["ExitCode"]
             self._exited(entry, now, code, ad.get("RemoteUserCpu", 0) + ad.get("RemoteSysCpu", 0))
         elif status == REMOVED and ad.get("RemoteHost") and entry.status == RUNNING:
-            self.unconfirmed.pop(entry.launch.tag, None)
+            self.unconfirmed.pop(entry.tag, None)
             self.wait(entry, "HTCondor is still removing it from its machine")
         elif status == REMOVED:
             self._removed(entry, now, ad.get("RemoveReason", ""))
@@ -129,13 +128,13 @@ class CondorLaunches:
             self.wait(entry, "HTCondor adds its node's jobs to the queue a few at a time")
 
     def owe(self, entry: CondorLaunch, order: Order) -> None:
-        entry.order = self.orders[entry.launch.tag] = order
+        entry.order = self.orders[entry.tag] = order
         entry.order_tries = 0
-        self.unconfirmed.pop(entry.launch.tag, None)
+        self.unconfirmed.pop(entry.tag, None)
 
     def heard(self, entry: CondorLaunch, again_at: float) -> None:
         """The schedd has heard its order. A job that is not in the queue yet is owed it again when it appears."""
-        tag = entry.launch.tag
+        tag = entry.tag
         entry.order_tries += 1
         if tag in self.orders:
             return
@@ -146,7 +145,7 @@ class CondorLaunches:
         if entry.order == "hold" and entry.status == HELD:
             self.untold_holds[tag] = entry  # the manager takes this for the confirmation
         elif entry.order == "release" and entry.status == RUNNING and entry.start and entry.order_tries == 1:
-            self._tell(entry.start)  # its hold never got through, and the manager takes it for idle
+            self.emit(entry.start)  # its hold never got through, and the manager takes it for idle
         self._confirm(entry)
 
     def complain(self, entry: CondorLaunch, cause: str) -> None:
@@ -154,29 +153,24 @@ class CondorLaunches:
         self.wait(entry, f"{cause.removesuffix('.')}{_TRYING_AGAIN}")
 
     def wait(self, entry: CondorLaunch, reason: str) -> None:
-        if (reason, entry.id) != entry.waiting:
-            entry.waiting = (reason, entry.id)
-            self._tell(Waiting(time.time(), entry.launch.tag, reason, entry.id))
+        self.tell_waiting(entry, reason, entry.id)
 
     def tell_hold(self, entry: CondorLaunch, may_clear: bool, own_failure: str = "") -> None:
-        if self.untold_holds.pop(entry.launch.tag, None) and entry.hold:
+        if self.untold_holds.pop(entry.tag, None) and entry.hold:
             if own_failure and not entry.hold.reason.startswith(own_failure):
                 entry.hold = entry.hold._replace(reason=f"{own_failure}. Besides, {entry.hold.reason}")
-            self._tell(entry.hold._replace(may_clear=may_clear))
+            self.emit(entry.hold._replace(may_clear=may_clear))
 
     def end(self, event: Ended | Interrupted | Refused) -> None:
-        entry = self.entries.pop(event.tag)
+        entry = self.live[event.tag]
         self.tell_hold(entry, may_clear=True)
         self.orders.pop(event.tag, None)
         self.unconfirmed.pop(event.tag, None)
         if entry.cluster is not None and entry.process is not None:
             del self._by_id[entry.cluster, entry.process]
         if self._catching_up and entry.start:
-            self._emit(entry.start)
-        if isinstance(event, Ended) and event.code != JOB_REMOVED:
-            self._exited_with_files(event, entry.launch.job)
-        else:
-            self._emit(event)
+            self._to_manager(entry.start)
+        self.conclude(event)
 
     @contextmanager
     def catching_up(self) -> Iterator[None]:
@@ -184,27 +178,29 @@ class CondorLaunches:
         self._catching_up = True
         yield
         self._catching_up = False
-        for tag, entry in self.entries.items():
-            entry.waiting = ("", "")
+        for tag, entry in self.live.items():
+            entry.waiting = None
             if entry.status != HELD and entry.hold:
-                self._emit(ReleasedThere(time.time(), tag))
+                self.emit(ReleasedThere(time.time(), tag))
             if entry.start and entry.status != HELD:
-                self._emit(
+                self.emit(
                     entry.start if entry.status == RUNNING else RequeuedThere(time.time(), tag, _IN_QUEUE)
                 )
 
-    def _tell(self, event: Event) -> None:
-        if not self._catching_up:
-            self._emit(event)
+    def _pass_on(self, event: Event) -> None:
+        if isinstance(event, Ended) and event.code != JOB_REMOVED:
+            self._exited_with_files(event, self.concluded[event.tag].launch.job)
+        elif isinstance(event, LastEvent) or not self._catching_up:
+            self._to_manager(event)
 
     def _confirm(self, entry: CondorLaunch) -> None:
         is_done = entry.order == ("hold" if entry.status == HELD else "release")
-        if is_done and entry.launch.tag in self.unconfirmed:
-            del self.unconfirmed[entry.launch.tag]
+        if is_done and entry.tag in self.unconfirmed:
+            del self.unconfirmed[entry.tag]
             self._take_back_complaint(entry)
 
     def _take_back_complaint(self, entry: CondorLaunch) -> None:
-        if _TRYING_AGAIN in entry.waiting[0]:
+        if entry.waiting and _TRYING_AGAIN in entry.waiting.reason:
             self.wait(entry, "")
 
     def _seen(self, entry: CondorLaunch, cluster: int, process: int) -> None:
@@ -244,11 +240,11 @@ class CondorLaunches:
             self.wait(entry, _PASSING_STATES[code])
         elif code == Code.IMAGE_SIZE and (memory_kib := event.get("ResidentSetSize", 0)):
             entry.peak_memory_kib = max(entry.peak_memory_kib, memory_kib)
-            self._tell(Progress(when, entry.launch.tag, memory_kib))
+            self.emit(Progress(when, entry.tag, memory_kib))
 
     def _agree_with(self, entry: CondorLaunch, ad: Record, now: float) -> None:
         status = ad.get("JobStatus")
-        tag = entry.launch.tag
+        tag = entry.tag
         if status == HELD:
             self._held(entry, now, ad)
         elif status == RUNNING and entry.status != RUNNING and not ad.get("TransferringInput"):
@@ -266,14 +262,14 @@ class CondorLaunches:
 
     def _started(self, entry: CondorLaunch, when: float, host: str) -> None:
         self._released(entry, when)
-        entry.status, entry.start = RUNNING, Started(when, entry.launch.tag, host, entry.id)
-        entry.waiting = ("", entry.id)
-        self._tell(entry.start)
+        entry.status, entry.start = RUNNING, Started(when, entry.tag, host, entry.id)
+        entry.waiting = None
+        self.emit(entry.start)
 
     def _requeued(self, entry: CondorLaunch, when: float, reason: str) -> None:
         if entry.status == RUNNING:
             entry.status = IDLE
-            self._tell(RequeuedThere(when, entry.launch.tag, f"{_IN_QUEUE} again ({reason})"))
+            self.emit(RequeuedThere(when, entry.tag, f"{_IN_QUEUE} again ({reason})"))
         elif entry.status == IDLE:
             self.wait(entry, f"{_IN_QUEUE} again ({reason})")
 
@@ -281,15 +277,15 @@ class CondorLaunches:
         if entry.status != HELD:
             code, subcode = record.get("HoldReasonCode", 0), record.get("HoldReasonSubCode", 0)
             entry.status, entry.held_at = HELD, time.monotonic()
-            entry.hold = HeldThere(when, entry.launch.tag, code, record.get("HoldReason", ""), subcode)
-            self.untold_holds[entry.launch.tag] = entry
+            entry.hold = HeldThere(when, entry.tag, code, record.get("HoldReason", ""), subcode)
+            self.untold_holds[entry.tag] = entry
             self._confirm(entry)
 
     def _released(self, entry: CondorLaunch, when: float) -> None:
         if entry.status == HELD:
             self.tell_hold(entry, may_clear=True)
             entry.status = IDLE
-            self._tell(ReleasedThere(when, entry.launch.tag))
+            self.emit(ReleasedThere(when, entry.tag))
             self._confirm(entry)
             if entry.order == "hold":  # and only "dag release" lifts that
                 self.owe(entry, "hold")
@@ -303,10 +299,10 @@ class CondorLaunches:
             code, reason = 1, f"it exited with 0 but did not make {', '.join(missing[:10])}"
         when = max(when, entry.start.time) if entry.start else when
         usage = (cpu_seconds, entry.peak_memory_kib, moved)
-        self.end(Ended(when, entry.launch.tag, code, *usage, reason, _stderr(entry) if code else ""))
+        self.end(Ended(when, entry.tag, code, *usage, reason, _stderr(entry) if code else ""))
 
     def _removed(self, entry: CondorLaunch, when: float, reason: str) -> None:
-        tag = entry.launch.tag
+        tag = entry.tag
         if reason.startswith(WITHDRAWN):
             self.end(Interrupted(when, tag, "unsent"))
         elif reason.startswith(CANCELLED):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from dagman._backends.base.commands import Answer, Command
 from dagman._backends.htcondor.description import RUN_ATTRIBUTE, TAG_ATTRIBUTE
 from dagman._backends.htcondor.folder import note_process
 from dagman._backends.htcondor.log import Record
@@ -37,8 +38,7 @@ _STATE = (
     "HoldReasonSubCode,RemoveReason,ExitBySignal,ExitCode,ExitSignal,RemoteUserCpu,RemoteSysCpu,TransferringInput"
 )
 _TAGS_AT_ONCE = 2000  # an argument may hold 128 KiB
-_PATIENCE_SECONDS = 600
-_GLANCE_SECONDS = 0.05
+_TIMEOUT_SECONDS = 600
 
 _NEVER_CONNECTED = re.compile(r"Can't find address of|Failed to connect to (?:local )?queue manager")
 # condor_submit has the first and the last on its standard output.
@@ -88,17 +88,6 @@ class OverLimit(Rejected):
     """There is no room for so many jobs now."""
 
 
-class _Answer(NamedTuple):
-    code: int
-    printed: str
-    complaint: str
-
-    @property
-    def words(self) -> str:
-        text = self.complaint.partition("Extra Info:")[0] or self.printed
-        return " ".join(text.replace("ERROR: ", "").split())[:1000] or f"it ended with code {self.code}"
-
-
 class Schedd:
     def __init__(self, settings: HTCondorSettings, run_id: str, meanwhile: Callable[[], object]) -> None:
         """`meanwhile` is called again and again while a tool runs. If it raises, the tool is left to finish."""
@@ -119,24 +108,24 @@ class Schedd:
         command = ["condor_submit", *self._address, "-terse", "-disable", "-allow-crlf-script", "-"]
         answer = self._run(command, text, lock)
         note_process(lock, 0)
-        if found := re.search(r"^(\d+)\.\d+ - \d+\.\d+$", answer.printed, re.M):
+        if found := re.search(r"^(\d+)\.\d+ - \d+\.\d+$", answer.output, re.M):
             return int(found[1])
-        if found := _NO_CREDENTIAL.search(f"{answer.printed}\n{answer.complaint}"):
+        if found := _NO_CREDENTIAL.search(f"{answer.output}\n{answer.errors}"):
             raise NoCredential(f"condor_submit: {' '.join(found[0].split())[:1000]}")
-        if _ASKS_FOR_A_VISIT in answer.printed:  # the link is for the user's eyes only
+        if _ASKS_FOR_A_VISIT in answer.output:  # the link is for the user's eyes only
             raise NoCredential(
                 "condor_submit wants a login for a token, and shows the link if you run it yourself"
             )
-        if _NEVER_CONNECTED.search(answer.complaint):
-            if _NO_SUCH_SCHEDD.search(answer.complaint):
-                raise NoAccess(f"condor_submit: {answer.words}")
+        if _NEVER_CONNECTED.search(answer.errors):
+            if _NO_SUCH_SCHEDD.search(answer.errors):
+                raise NoAccess(f"condor_submit: {_words(answer)}")
             raise _failure("condor_submit", answer)
-        if found := _OVER_A_LIMIT.search(answer.complaint):
+        if found := _OVER_A_LIMIT.search(answer.errors):
             raise OverLimit(f"The schedd takes no more jobs for now: they {found[0]}.")
-        errors = re.sub(r"(?m)^WARNING.*", "", answer.complaint)
+        errors = re.sub(r"(?m)^WARNING.*", "", answer.errors)
         if answer.code != 1 or _CUT_OFF.fullmatch(errors):
-            raise MaybeSubmitted(f"condor_submit: {answer.words}")
-        raise Rejected(f"condor_submit refused it: {answer._replace(complaint=errors).words}")
+            raise MaybeSubmitted(f"condor_submit: {_words(answer)}")
+        raise Rejected(f"condor_submit refused it: {_words(answer._replace(errors=errors))}")
 
     def order(self, order: Order, tags: Sequence[str]) -> None:
         program, reason, condition = ORDERS[order]
@@ -173,8 +162,8 @@ class Schedd:
         """This machine's settings whose names hold one of the patterns."""
         answer = self._run(["condor_config_val", "-dump", "-expand", *patterns])
         if answer.code < 0:  # killed, as for want of memory
-            raise NoAnswer(f"condor_config_val: {answer.words}")
-        return {name.upper(): text for name, text in re.findall(r"(?m)^([\w.]+) = (.+)$", answer.printed)}
+            raise NoAnswer(f"condor_config_val: {_words(answer)}")
+        return {name.upper(): text for name, text in re.findall(r"(?m)^([\w.]+) = (.+)$", answer.output)}
 
     def _act(self, program: str, reason: str, constraint: str) -> None:
         answer = self._run(
@@ -182,67 +171,40 @@ class Schedd:
         )
         # That no job matches is no failure. Whether an order had its effect is seen in the log.
         if answer.code and (
-            _ERROR_WITH_CODE.search(answer.complaint) or not _NOT_ALL_FOUND.search(answer.complaint)
+            _ERROR_WITH_CODE.search(answer.errors) or not _NOT_ALL_FOUND.search(answer.errors)
         ):
-            cause = _NOT_ALL_FOUND.split(answer.complaint)[0]  # without our long constraint
-            raise _failure(program, answer._replace(complaint=cause))
+            cause = _NOT_ALL_FOUND.split(answer.errors)[0]  # without our long constraint
+            raise _failure(program, answer._replace(errors=cause))
 
     def _ask(self, command: list[str], constraint: str) -> list[Record]:
         answer = self._run(
             [*command, *self._address, "-json", "-constraint", f"{self._ours} && {constraint}"]
         )
-        if not answer.code and "Failed to fetch ads" not in answer.complaint:
+        if not answer.code and "Failed to fetch ads" not in answer.errors:
             with suppress(ValueError):
-                return list(json.loads(answer.printed.strip() or "[]", strict=False))
+                return list(json.loads(answer.output.strip() or "[]", strict=False))
         raise _failure(command[0], answer)
 
-    def _run(self, command: list[str], text: str = "", lock: int | None = None) -> _Answer:
-        """Files stand in for pipes, so that a tool that outlives us neither reads half its input nor dies writing."""
-        tool = None
+    def _run(self, words: list[str], text: str = "", lock: int | None = None) -> Answer:
+        command = None
         try:
-            with (
-                tempfile.TemporaryFile() as given,
-                tempfile.TemporaryFile() as printed,
-                tempfile.TemporaryFile() as complaint,
-            ):
-                given.write(os.fsencode(text))
-                given.seek(0)
-                tool = subprocess.Popen(
-                    command,
-                    stdin=given,
-                    stdout=printed,
-                    stderr=complaint,
-                    pass_fds=() if lock is None else (lock,),
-                    start_new_session=True,
-                )
-                if lock is not None:
-                    note_process(lock, tool.pid)
-                in_time = self._wait_for(tool)
-                printed.seek(0)
-                complaint.seek(0)
-                said = [file.read().decode(errors="replace") for file in (printed, complaint)]
+            command = Command(words, given=text, pass_fds=() if lock is None else (lock,))
+            if lock is not None:
+                note_process(lock, command.pid)
+            return command.wait(_TIMEOUT_SECONDS, self._meanwhile)
         except OSError as error:
-            failure = MaybeSubmitted if text and tool else NoAnswer
-            raise failure(f"cannot run {command[0]}: {error.strerror}") from None
-        return _Answer(
-            tool.returncode, said[0], said[1] if in_time else f"no answer in {_PATIENCE_SECONDS} s"
-        )
-
-    def _wait_for(self, tool: subprocess.Popen[bytes]) -> bool:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while time.monotonic() < deadline:
-            with suppress(subprocess.TimeoutExpired):
-                tool.wait(_GLANCE_SECONDS)
-                return True
-            self._meanwhile()
-        os.killpg(tool.pid, signal.SIGKILL)
-        tool.wait()
-        return False
+            failure = MaybeSubmitted if text and command else NoAnswer
+            raise failure(f"cannot run {words[0]}: {error.strerror}") from None
 
 
-def _failure(program: str, answer: _Answer) -> NoAnswer:
-    return (LoginRefused if _LOGIN_REFUSED.search(answer.complaint) else NoAnswer)(
-        f"{program}: {answer.words}"
+def _words(answer: Answer) -> str:
+    text = answer.errors.partition("Extra Info:")[0] or answer.output
+    return " ".join(text.replace("ERROR: ", "").split())[:1000] or f"it ended with code {answer.code}"
+
+
+def _failure(program: str, answer: Answer) -> NoAnswer:
+    return (LoginRefused if _LOGIN_REFUSED.search(answer.errors) else NoAnswer)(
+        f"{program}: {_words(answer)}"
     )
 
 

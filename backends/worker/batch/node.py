@@ -1,4 +1,4 @@
-"""What a Slurm job can see of itself on its node: its GPUs, its kills for memory, and what Slurm has logged."""
+"""What a batch job can see of itself on its node: its names, its GPUs, its kills for memory, and its log."""
 
 from __future__ import annotations
 
@@ -6,73 +6,109 @@ import os
 import re
 import select
 from contextlib import suppress
-from typing import Mapping, NamedTuple
+from enum import Enum
+from typing import Mapping, NamedTuple, Sequence
 
 from ..system import gpus
 
-#: What slurmstepd writes to a job's log, by the job state that it stands for. The first that matches counts.
-LOGGED_CAUSES = {
-    "OUT_OF_MEMORY": r"oom[-_]kill event|[Ee]xceeded (virtual |job |step )?memory limit",
-    "TIMEOUT": r"DUE TO TIME LIMIT",
-    "PREEMPTED": r"DUE TO PREEMPTION",
-    "NODE_FAIL": r"DUE TO NODE FAILURE",
-    "REQUEUED": r"DUE TO JOB REQUEUE",
-    "CANCELLED": r"\*\*\* JOB .* CANCELLED AT",
-}
 _CARD = re.compile(r"[\d.]+|(GPU|MIG)-.+")  # and not -1 or NoDevFiles
+
+
+class Cause(str, Enum):
+    """Why a batch system ended a job."""
+
+    NONE = ""
+    OUT_OF_MEMORY = "OUT_OF_MEMORY"
+    TIMEOUT = "TIMEOUT"
+    DEADLINE = "DEADLINE"
+    PREEMPTED = "PREEMPTED"
+    NODE_FAIL = "NODE_FAIL"
+    BOOT_FAIL = "BOOT_FAIL"
+    REQUEUED = "REQUEUED"
+    CANCELLED = "CANCELLED"
+
+
+class NodeConventions(NamedTuple):
+    """How a batch system shows itself to its jobs. This is data, so that it can travel to the nodes with a task.
+
+    The patterns are regular expressions, in which ID stands for the job's id. An empty one matches nothing."""
+
+    system: str = "the batch system"  # its name in messages
+    id_variable: str = ""  # holds the job's id, and is set only inside a job
+    array_id_variable: str = ""
+    index_variable: str = ""  # holds the job's index in its array
+    array_task_id: str = "{array}.{index}"
+    passed_on: str = ""  # a pattern for the names of its variables that the job's program gets
+    node_count_variables: Sequence[str] = ()
+    gpu_list_variable: str = ""  # holds the cards of the job, as the host names them
+    gpu_count_variable: str = ""
+    #: A pattern for what it writes to a job's log, by the name of each `Cause`. The first that matches counts.
+    logged_causes: Mapping[str, str] = {}
+    logged_job: str = ""  # a pattern whose group is the id of the job that a line of the log is about
+    control_group: str = ""  # a pattern whose last matching group is the path of the job's own control group
+    step_kill: str = ""  # a pattern for its report, in the job's streams, that a step was killed for memory
+    step_kill_words: Sequence[str] = ()  # one of which is in each such report
 
 
 class Evidence(NamedTuple):
     """What the node saw as the program ended. It is stored with the result."""
 
     counts_memory_kills: bool = False  # it would have seen one
-    needs_slurms_word: bool = False  # there are signs of a kill, or other nodes that it cannot see
+    has_doubts: bool = False  # there are signs of a kill, or other nodes that it cannot see
     log_was_clean: bool = False  # so a cause that is in the log now came after the program's end
 
 
-def logged_cause(log: str) -> str:
-    return next((state for state, pattern in LOGGED_CAUSES.items() if re.search(pattern, log)), "")
+def logged_cause(conventions: NodeConventions, log: str) -> Cause:
+    found = (name for name, pattern in conventions.logged_causes.items() if re.search(pattern, log))
+    return Cause(next(found, ""))
 
 
-def own_ids(variables: Mapping[str, str]) -> list[str]:
-    """The names that Slurm has for this job."""
-    array, task = variables.get("SLURM_ARRAY_JOB_ID"), variables.get("SLURM_ARRAY_TASK_ID")
-    return [variables.get("SLURM_JOB_ID", ""), *([f"{array}_{task}"] if array else [])]
+class BatchNode:
+    """The batch job that this process is part of."""
 
+    def __init__(self, conventions: NodeConventions) -> None:
+        self.conventions = conventions
+        self.job_id = os.environ.get(conventions.id_variable, "")
+        self._array_id = os.environ.get(conventions.array_id_variable, "")
+        index = os.environ.get(conventions.index_variable)
+        in_array = conventions.array_task_id.format(array=self._array_id, index=index)
+        self._ids = [self.job_id, in_array] if self._array_id else [self.job_id]
+        self.has_other_nodes = any(os.environ.get(name, "1") != "1" for name in conventions.node_count_variables)
+        #: Those that the batch system has set, which differs from site to site.
+        self.gpu_variables = {name: os.environ[name] for name in gpus.VARIABLES if name in os.environ}
 
-def own_lines(log: str, variables: Mapping[str, str]) -> str:
-    """Without those about another job. A launch that sbatch took twice has one log for both."""
-    own = {*own_ids(variables), variables.get("SLURM_ARRAY_JOB_ID")}
-    lines = ((line, re.search(r"\*\*\* JOB (\d\S*)", line)) for line in log.splitlines())
-    return "\n".join(line for line, job in lines if not job or job[1] in own)
+    def pattern(self, text: str) -> str:
+        """One of the conventions' patterns, for this job."""
+        return text.replace("ID", f"(?:{'|'.join(map(re.escape, self._ids))})") or "(?!)"
 
+    def variables_for_program(self) -> dict[str, str]:
+        passed_on = re.compile(self.conventions.passed_on or "(?!)")
+        return {name: value for name, value in os.environ.items() if passed_on.match(name)}
 
-def has_other_nodes(variables: Mapping[str, str]) -> bool:
-    return any(variables.get(name, "1") != "1" for name in ("SLURM_JOB_NUM_NODES", "SLURM_NNODES"))
+    def cause_in(self, log: str) -> Cause:
+        """Lines about another job do not count. A launch that was submitted twice has one log for both."""
+        own = {*self._ids, self._array_id}
+        lines = ((line, re.search(self.pattern(self.conventions.logged_job), line)) for line in log.splitlines())
+        return logged_cause(self.conventions, "\n".join(line for line, job in lines if not job or job[1] in own))
 
+    def visible_gpus(self) -> list[str]:
+        """The job's cards on this node, as its program would name them."""
+        if self.gpu_variables:
+            return max(map(_cards_in, self.gpu_variables.values()), key=len)
+        count = os.environ.get(self.conventions.gpu_count_variable, "")
+        return self._listed_gpus() or [str(number) for number in range(int(count) if count.isdecimal() else 0)]
 
-def gpu_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    """Which of them Slurm sets depends on the site's gres.conf."""
-    return {name: variables[name] for name in gpus.VARIABLES if name in variables}
+    def host_gpus(self) -> list[str]:
+        """The same cards as the host names them, for Podman and Docker. Where devices are constrained, the job's
+        own numbers for them start from 0."""
+        visible = self.visible_gpus()
+        for cards in (visible, gpus.find_gpus() if visible else []):
+            if len(cards) == len(visible) and all(card.startswith(("GPU-", "MIG-")) for card in cards):
+                return cards
+        return self._listed_gpus() or visible
 
-
-def visible_gpus(variables: Mapping[str, str]) -> list[str]:
-    """The job's cards on this node, as its program would name them."""
-    if lists := gpu_variables(variables).values():
-        return max(map(_cards_in, lists), key=len)
-    count = variables.get("SLURM_GPUS_ON_NODE", "")
-    numbered = [str(number) for number in range(int(count))] if count.isdecimal() else []
-    return _cards_in(variables.get("SLURM_JOB_GPUS", "")) or numbered
-
-
-def host_gpus() -> list[str]:
-    """The same cards as the host names them, for Podman and Docker. Where Slurm constrains devices, the job's
-    own numbers for them start from 0."""
-    visible = visible_gpus(os.environ)
-    for cards in (visible, gpus.find_gpus() if visible else []):
-        if len(cards) == len(visible) and all(card.startswith(("GPU-", "MIG-")) for card in cards):
-            return cards
-    return _cards_in(os.environ.get("SLURM_JOB_GPUS", "")) or visible
+    def _listed_gpus(self) -> list[str]:
+        return _cards_in(os.environ.get(self.conventions.gpu_list_variable, ""))
 
 
 def _cards_in(text: str) -> list[str]:
@@ -82,16 +118,17 @@ def _cards_in(text: str) -> list[str]:
 class CgroupMemoryKills:
     """Counts the processes that the kernel has killed for memory in the job's control group, version 1 or 2."""
 
-    def __init__(self, job_id: str, root: str = "") -> None:
+    def __init__(self, own_group: str, root: str = "") -> None:
+        """`own_group` is `NodeConventions.control_group`, for this job."""
         self._folder, self._file_name = "", ""
         #: False for a group that other jobs share, whose kills may be theirs.
         self.is_own = False
         for row in _read(f"{root}/proc/self/cgroup").splitlines():
             _, controllers, path = row.split(":", 2)
             if "memory" in controllers.split(","):
-                self._choose(f"{root}/sys/fs/cgroup/memory", path, "memory.oom_control", job_id)
+                self._choose(f"{root}/sys/fs/cgroup/memory", path, "memory.oom_control", own_group)
             elif not controllers and not self._folder:
-                self._choose(f"{root}/sys/fs/cgroup", path, "memory.events", job_id)
+                self._choose(f"{root}/sys/fs/cgroup", path, "memory.events", own_group)
         self._before = self._counts()
         self._alarm = _memory_alarm(self._folder) if self._is_split else None
 
@@ -111,10 +148,9 @@ class CgroupMemoryKills:
             return False
         return any(int(_read(f"{self._folder}/memory.{name}") or 0) for name in ("failcnt", "memsw.failcnt"))
 
-    def _choose(self, mount: str, path: str, file_name: str, job_id: str) -> None:
-        """Slurm's group for the job holds those of its steps, and is named job_ID or by the job's SLUID."""
-        found = re.match(rf"(.*)/step_batch(?:/|$)|(.*/job_{re.escape(job_id)})(?:/|$)", path)
-        folder = mount + ((found[1] or found[2] or "") if found else path)
+    def _choose(self, mount: str, path: str, file_name: str, own_group: str) -> None:
+        found = re.match(own_group, path)
+        folder = mount + (found[found.lastindex or 0] if found else path)
         if _kills_in(f"{folder}/{file_name}") is not None:  # Linux counts them since 4.13
             members = set(_read(f"{folder}/cgroup.procs").split())
             worker, parent = str(os.getpid()), str(os.getppid())

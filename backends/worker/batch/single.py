@@ -1,4 +1,4 @@
-"""Running one task, as a Slurm job's script does, with its start and its result left in files."""
+"""Running one task, as a batch job's script does, with its start and its result left in files."""
 
 from __future__ import annotations
 
@@ -29,23 +29,23 @@ from ..protocol import (
 from ..reports import EndedReport, LastReport, Report, StartedReport, StoppedReport, from_message, to_message
 from ..system import disks, gpus
 from ..system.machine import scratch_base
-from . import node, steps
-from .node import CgroupMemoryKills, Evidence
+from .node import BatchNode, Cause, CgroupMemoryKills, Evidence, NodeConventions
+from .steps import StepKillSearch, WatchedTail
 
 MEMORY_KILL = "one of its processes was killed for using too much memory"
 
 _RETRY_SECONDS = 2.0
 _MEMORY_CHECK_SECONDS = 5.0
 _CANCEL_CHECK_SECONDS = 10.0
-# Slurm signals a job's processes one by one, so a script can lose its child and exit 0 before we are told.
+# Processes may be signalled one by one, so a script can lose its child and exit 0 before we are told.
 _LATE_SIGNAL_SECONDS = 0.1
 _TOLD_TO_END = ("evicted", "the batch system told it to end")
 _NEWER = "it was written by a newer version of dagman"
 
 
-def task_text(config: Config, task: Task) -> str:
+def task_text(config: Config, task: Task, conventions: NodeConventions | None = None) -> str:
     """One line, for the file that `main` reads."""
-    return json.dumps([VERSION, config, task]) + "\n"
+    return json.dumps([VERSION, config, task, conventions or ()]) + "\n"
 
 
 def read_reports(folder: str, tag: str) -> list[Report]:
@@ -81,38 +81,38 @@ def claim(folder: str, tag: str, report: Report) -> bool:
 
 
 class Single(Runner):
-    def __init__(self, config: Config, task: Task, folder: str, log: str) -> None:
+    def __init__(self, config: Config, task: Task, node: BatchNode, folder: str, log: str) -> None:
         super().__init__(f"dagman-{os.urandom(6).hex()}", config)
         self._folder = folder
         self._log = log
-        self._job_id = os.environ.get("SLURM_JOB_ID", "")
+        self._node = node
         self._result: LastReport | None = None
-        self._memory_kills = CgroupMemoryKills(self._job_id)
-        self._step_report = steps.report_pattern(os.environ)
+        self._memory_kills = CgroupMemoryKills(node.pattern(node.conventions.control_group))
+        self._step_kills = StepKillSearch(node)
         self._evidence = Evidence()
         self._signals: set[int] = set()
         for number in (signal.SIGTERM, signal.SIGCONT):
             signal.signal(number, lambda number, _: self._signals.add(number))
-        self.gpu_variables = node.gpu_variables(os.environ)
-        if node.has_other_nodes(os.environ):  # where the tasks of srun would find no scratch folder
+        self.gpu_variables = node.gpu_variables
+        if node.has_other_nodes:  # where its steps would find no scratch folder
             self.temporary_folder = scratch_base(None)
-        cards = node.host_gpus() if task.shape.image else node.visible_gpus(os.environ)
+        cards = node.host_gpus() if task.shape.image else node.visible_gpus()
         self._execution = Execution(self, task, cards)
 
     def run(self, task_file: str) -> None:
-        task = self._execution.task
-        if not claim(self._folder, task.tag, StartedReport(time.time(), task.tag, self.host, self._job_id)):
+        task, node = self._execution.task, self._node
+        if not claim(self._folder, task.tag, StartedReport(time.time(), task.tag, self.host, node.job_id)):
             sys.exit(f"dagman: {task.tag} has been started before, and is not run again")
         disks.sync_name(_record_path(self._folder, task.tag, "start"))
         # A manager that has given the task up removes its file first, and its own claim after that.
         with open(task_file, "rb"):
             pass
-        if (given := len(node.visible_gpus(os.environ))) < task.shape.gpus:
-            shortfall = (
-                f"Slurm gave it {given} of the {task.shape.gpus} GPUs that it asked for on {self.host}"
+        if (given := len(node.visible_gpus())) < task.shape.gpus:
+            reason = (
+                f"{node.conventions.system} gave it {given} of the {task.shape.gpus} GPUs that it asked for on "
+                f"{self.host}, so it was not started. Check its options, or ask the cluster's administrators."
             )
-            advice = "Check its partition and its options of sbatch, or ask the cluster's administrators."
-            self._execution.stop(Hold(CANNOT_START, f"{shortfall}, so it was not started. {advice}"))
+            self._execution.stop(Hold(CANNOT_START, reason))
         else:
             _refresh_folders(task)
             self._execution.start()
@@ -126,17 +126,17 @@ class Single(Runner):
     def verdict_at_exit(self) -> Hold | tuple[str, str] | None:
         time.sleep(_LATE_SIGNAL_SECONDS)
         log = end_of_file(self._log).decode(errors="replace")
-        cause = node.logged_cause(node.own_lines(log, os.environ))
+        cause = self._node.cause_in(log)
         kills = self._memory_kills.since_start()
-        if cause == "OUT_OF_MEMORY" or (kills and self._memory_kills.is_own) or self._has_lost_a_step():
+        if cause is Cause.OUT_OF_MEMORY or (kills and self._memory_kills.is_own) or self._has_lost_a_step():
             return _memory_hold()
-        if cause or signal.SIGTERM in self._signals:
+        if cause is not Cause.NONE or signal.SIGTERM in self._signals:
             return _TOLD_TO_END
-        # Slurm sends CONT to all of a job's steps before it sends TERM to any.
+        # CONT may reach all of a job's steps before TERM reaches any.
         has_signs = bool(kills) or signal.SIGCONT in self._signals or "error: " in log
         self._evidence = Evidence(
             counts_memory_kills=self._memory_kills.is_own,
-            needs_slurms_word=has_signs or node.has_other_nodes(os.environ),
+            has_doubts=has_signs or self._node.has_other_nodes,
             log_was_clean=True,
         )
         return None
@@ -154,7 +154,7 @@ class Single(Runner):
             self._execution.stop(_TOLD_TO_END)
 
     def lend_tail(self) -> Tail:
-        return steps.WatchedTail(self.loop, self._step_report)
+        return WatchedTail(self.loop, self._step_kills)
 
     def _has_lost_a_step(self) -> bool:
         execution = self._execution
@@ -162,13 +162,13 @@ class Single(Runner):
         paths: Sequence[str | None] = task.output, task.error
         if task.shape.sandbox and execution.scratch:
             paths = Sandbox(task, execution.scratch.path, self.config.python).streams()[1:]
-        if isinstance(tail, steps.WatchedTail) and tail.peek() and tail.has_report:
+        if isinstance(tail, WatchedTail) and tail.peek() and tail.has_report:
             return True
-        return steps.is_in_files(self._step_report, set(filter(None, paths)))
+        return self._step_kills.is_in_files(set(filter(None, paths)))
 
     def _watch_for_cancel(self, task_file: str) -> None:
-        """The manager's note reaches the job even while scancel does not. And a job that squeue has failed to
-        show must not run on beside its successor."""
+        """The manager's note reaches the job even while its cancel command does not. And a job that the queue
+        has failed to show must not run on beside its successor."""
         note = _record_path(self._folder, self._execution.task.tag, "cancel")
         if os.path.exists(note) or _was_removed(task_file):
             self.terminate()
@@ -209,7 +209,7 @@ class Single(Runner):
 
 def main(task_file: str, folder: str) -> None:
     with open(task_file, encoding="ascii") as file:
-        version, config, (shape, *rest) = json.load(file)
+        version, config, (shape, *rest), conventions = json.load(file)
     if version > VERSION:
         raise ValueError(_NEWER)
     os.makedirs(folder, exist_ok=True)
@@ -219,13 +219,12 @@ def main(task_file: str, folder: str) -> None:
     task = Task(Shape(*shape), *rest)
     for name in gpus.VARIABLES:
         task.shape.environment.pop(name, None)
-    # With these the job can call srun. That it is part of an array is none of its business.
-    for name, value in os.environ.items():
-        if name.startswith("SLURM_") and not name.startswith("SLURM_ARRAY_"):
-            task.shape.environment.setdefault(name, value)
+    node = BatchNode(NodeConventions(*conventions))
+    for name, value in node.variables_for_program().items():
+        task.shape.environment.setdefault(name, value)
     task_file = os.path.abspath(task_file)
     log = os.path.splitext(task_file)[0] + ".log"
-    Single(Config(*config), task, os.path.abspath(folder), log).run(task_file)
+    Single(Config(*config), task, node, os.path.abspath(folder), log).run(task_file)
 
 
 def _refresh_folders(task: Task) -> None:

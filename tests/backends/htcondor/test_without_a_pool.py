@@ -52,11 +52,11 @@ TERMINATED = (
 class Follower:
     def __init__(self, folder, **fields):
         self.path, self.told = folder / "events.log", []
-        self.log, self.ledger = (
+        self.log, self.table = (
             Log(str(self.path)),
             CondorLaunches(self.told.append, lambda ended, _: self.told.append(ended)),
         )
-        self.ledger.entries["1.0.1"] = CondorLaunch(
+        self.table.live["1.0.1"] = CondorLaunch(
             Launch("1.0.1", Job("/bin/true", (), str(folder), **fields), "A")
         )
 
@@ -66,7 +66,7 @@ class Follower:
         with open(self.path, "a") as file:
             file.write(text)
         for event in self.log.read():
-            self.ledger.note_event(event)
+            self.table.note_event(event)
         return [event for event in self.told[before:] if not isinstance(event, Waiting)]
 
 
@@ -121,7 +121,7 @@ def test_a_hold_has_its_reason_and_codes(follower):
 
 
 def test_a_new_manager_does_not_count_old_holds_again(follower):
-    with follower.ledger.catching_up():
+    with follower.table.catching_up():
         follower.hear(SUBMITTED + (EXECUTING + HELD + RELEASED) * 3 + EXECUTING)
     assert [type(event) for event in follower.told] == [ReleasedThere, Started]
 
@@ -344,7 +344,7 @@ def test_a_job_whose_files_the_disk_lost_runs_again(running, monkeypatch):
 
 
 def test_completed_without_an_exit_code_is_no_success(follower):
-    follower.ledger.note_ad({"DagLaunch": "1.0.1", "ClusterId": 12, "ProcId": 0, "JobStatus": 4}, math.inf)
+    follower.table.note_ad({"DagLaunch": "1.0.1", "ClusterId": 12, "ProcId": 0, "JobStatus": 4}, math.inf)
     assert follower.told[-1].code == 1
 
 
