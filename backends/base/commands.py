@@ -60,7 +60,9 @@ class Command:
         """With `given` as its input, files stand in for pipes, so that a command that outlives us neither reads
         half its input nor dies writing."""
         with ExitStack() as stack:
-            self._files = [] if given is None else [stack.enter_context(tempfile.TemporaryFile()) for _ in "012"]
+            self._files = (
+                [] if given is None else [stack.enter_context(tempfile.TemporaryFile()) for _ in "012"]
+            )
             if given:
                 self._files[0].write(os.fsencode(given))
                 self._files[0].seek(0)
@@ -93,7 +95,9 @@ class Command:
         for file in self._files:
             file.seek(0)
         output, errors = [file.read() for file in self._files[1:]] or piped
-        return Answer(self._process.returncode, output.decode(errors="replace"), errors.decode(errors="replace"))
+        return Answer(
+            self._process.returncode, output.decode(errors="replace"), errors.decode(errors="replace")
+        )
 
 
 class CommandThread:

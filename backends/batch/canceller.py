@@ -1,124 +1,126 @@
-"""Ending the Slurm jobs of launches, again and again until they are seen gone."""
+"""Ending the batch jobs of launches, again and again until they are seen gone."""
 
 import shlex
 import time
 from collections.abc import Iterable
 from functools import partial
 
-from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Stage
-from dagman._backends.batch.slurm import refusals
-from dagman._backends.batch.slurm.replies import Answer, CommandThread, RateLimit
+from dagman._backends.base.commands import Answer, CommandThread, RateLimit
+from dagman._backends.batch.dialect import QueueState
+from dagman._backends.batch.launches import COMMAND_SECONDS, BatchLaunch, BatchLaunches, Phase
 from dagman.backend import Interrupted
 from dagman.common.problems import printable
 
 _CALL_SECONDS, _CALL_BURST = 1, 10
 _IDS_PER_CALL = 1000
-_FROZEN = ("SUSPENDED", "STOPPED")
 _WIND_UP_SECONDS = 20  # for the worker, after the job's grace period
-_FIRST_PAUSE_SECONDS = 1  # before the next scancel; it doubles up to poll_interval
+_FIRST_PAUSE_SECONDS = 1  # before the next call; it doubles up to poll_interval
 _PAUSE_AFTER_SUCCESS_SECONDS = 10
-_SIGNAL_SECONDS = 15  # scancel keeps trying for minutes to signal a job that is suspended
+_SIGNAL_SECONDS = 15  # the command may keep trying for minutes to signal a job that is suspended
 
 
 class Canceller:
     """A running job is first ended through its worker, which knows the job's own signal and grace period.
-    If that does not do it, Slurm ends it."""
+    If that does not do it, the batch system ends it."""
 
-    def __init__(self, tickets: BatchLaunches, lane: CommandThread) -> None:
-        self._tickets = tickets
-        self._lane = lane
+    def __init__(self, table: BatchLaunches, commands: CommandThread) -> None:
+        self._table = table
+        self._commands = commands
         self._pace = RateLimit(_CALL_SECONDS, _CALL_BURST)
 
-    def cancel(self, doomed: Iterable[BatchLaunch]) -> None:
-        for ticket in doomed:
-            if ticket.cancelled_at is None and not self._rule_out(ticket):
-                ticket.cancelled_at = time.monotonic()
-                self._tickets.spool.note_cancel(ticket.tag)
-                self._tickets.tell_waiting(ticket, "")
+    def cancel(self, entries: Iterable[BatchLaunch]) -> None:
+        table = self._table
+        for entry in entries:
+            if not (
+                entry.is_cancelled or table.rule_out(entry, Interrupted(time.time(), entry.tag, "cancelled"))
+            ):
+                entry.is_cancelled = True
+                table.spool.note_cancel(entry.tag)
+                table.explain(entry, "")
+        table.touch()
 
     def step(self, now: float) -> None:
-        if not self._lane.busy and self._pace.allows(now) and self.send(now):
+        if not self._commands.busy and self._pace.allows(now) and self.send(now):
             self._pace.spend(now)
         self._leave_lingering(now)
 
     def send(self, now: float) -> bool:
-        """Start the next scancel, if one is owed."""
-        owed = [each for each in self._tickets.live.values() if _is_owed_scancel(each, now)]
-        forced = [each for each in owed if each.last or each.scancels or each.state in _FROZEN]
-        strays = self._tickets.strays
-        if any(each.cancelled_at is not None and not each.scancels for each in owed):
-            self._tickets.spool.sync_cancel_notes()
+        """Start the next command, if one is owed."""
+        dialect, strays = self._table.dialect, self._table.strays
+        owed = [each for each in self._table.live.values() if _is_owed_a_call(each, now)]
+        forced = [
+            each
+            for each in owed
+            if each.last or each.cancel_calls or each.queue_state is QueueState.SUSPENDED
+        ]
+        if any(each.is_cancelled and not each.cancel_calls for each in owed):
+            self._table.spool.sync_cancel_notes()
         # The queued ones go first, or they would take the places that the running ones leave.
         if forced or strays:
             forced = forced[:_IDS_PER_CALL]
-            # A stray would do nothing if it ran, and comes back with the next squeue if this call fails.
+            # A stray would do nothing if it ran, and comes back with the next query if this call fails.
             ids = {each.job_id for each in forced} | {strays.pop() for _ in list(strays)[:_IDS_PER_CALL]}
-            self._lane.run(["scancel", "--quiet", *_folded(sorted(ids))], partial(self._cancelled, forced))
+            self._commands.run(
+                dialect.cancel_command(sorted(ids)), partial(self._cancelled, forced), COMMAND_SECONDS
+            )
         elif owed := owed[:_IDS_PER_CALL]:
-            words = ["scancel", "--quiet", "--batch", "--signal=TERM", *_folded(each.job_id for each in owed)]
-            self._lane.run(words, partial(self._signalled, owed), _SIGNAL_SECONDS)
-        return self._lane.busy
+            if words := dialect.signal_command([each.job_id for each in owed]):
+                self._commands.run(words, partial(self._signalled, owed), _SIGNAL_SECONDS)
+            else:
+                self._signalled(owed, Answer(0, "", ""))
+        return self._commands.busy
 
     def _leave_lingering(self, now: float) -> None:
-        """A job that can run nothing more is not worth an endless wait. If squeue shows it later, it is a stray."""
-        patience = refusals.patience(self._tickets.settings.poll_interval, has_worked=False)
-        overdue = []
-        for ticket in self._tickets.live.values():
-            if ticket.last and not ticket.is_gone and ticket.stage is not Stage.SENDING:
-                ticket.lingers_since = ticket.lingers_since or now
-                if now - ticket.lingers_since >= patience:
-                    overdue.append((ticket, ticket.last))
+        """A job that can run nothing more is not worth an endless wait. If the queue shows it later, it is a stray."""
+        table = self._table
+        cutoff = now - table.settings.retry_seconds(has_worked=False)
+        leaving = (each for each in table.live.values() if each.phase is Phase.LEAVING)
+        overdue = [each for each in leaving if max(each.since, each.sent_at) <= cutoff]
         if not overdue:
             return
-        ids = shlex.join(_folded(sorted(ticket.job_id for ticket, _ in overdue if ticket.job_id)))
-        cluster = f" --clusters={self._lane.cluster}" if self._lane.cluster else ""
-        step = f'"scancel{cluster} {ids}"' if ids else 'scancel; "squeue --me" lists them'
-        cause = next((f" ({ticket.scancel_error})" for ticket, _ in overdue if ticket.scancel_error), "")
+        ids = sorted(each.job_id for each in overdue if each.job_id)
+        command = shlex.join(word for word in table.dialect.cancel_command(ids) if word != "--quiet")
+        step = f'"{command}"' if ids else f"{table.cancel_program}; {table.queue_program} lists them"
+        cause = next((f" ({each.cancel_error})" for each in overdue if each.cancel_error), "")
         more = f" and {len(overdue) - 1} more" if overdue[1:] else ""
-        self._tickets.notice(
-            f"Slurm has not confirmed that it cancelled {printable(overdue[0][0].launch.node)}{more}{cause}. "
+        table.notice(
+            f"{table.system} has not confirmed that it cancelled {printable(overdue[0].launch.node)}{more}{cause}. "
             f"Such jobs may still be queued, but do nothing if they start. Remove them with {step}."
         )
-        for ticket, last in overdue:
-            self._tickets.conclude(ticket, last._replace(time=time.time()))
+        for entry in overdue:
+            assert entry.last
+            table.conclude(entry.last._replace(time=time.time()))
 
-    def _signalled(self, tickets: list[BatchLaunch], answer: Answer) -> None:
-        for ticket in tickets:
-            grace = ticket.launch.job.supervision.kill_grace_seconds
-            pause = (self._tickets.settings.kill_grace if grace is None else grace) + _WIND_UP_SECONDS
-            self._note(ticket, answer, 0 if answer.code else pause)
+    def _signalled(self, entries: list[BatchLaunch], answer: Answer) -> None:
+        for entry in entries:
+            grace = entry.launch.job.supervision.kill_grace_seconds
+            pause = (self._table.settings.kill_grace if grace is None else grace) + _WIND_UP_SECONDS
+            self._note(entry, answer, 0 if answer.code else pause)
 
-    def _cancelled(self, tickets: list[BatchLaunch], answer: Answer) -> None:
-        for ticket in tickets:
+    def _cancelled(self, entries: list[BatchLaunch], answer: Answer) -> None:
+        for entry in entries:
             pause = min(
-                _FIRST_PAUSE_SECONDS * 2 ** min(ticket.scancels, 10), self._tickets.settings.poll_interval
+                _FIRST_PAUSE_SECONDS * 2 ** min(entry.cancel_calls, 10), self._table.settings.poll_interval
             )
-            self._note(ticket, answer, pause if answer.code else max(pause, _PAUSE_AFTER_SUCCESS_SECONDS))
-        if answer.code and tickets:
-            self._tickets.notice(f"scancel failed, and will be tried again: {answer.complaint}")
+            self._note(entry, answer, pause if answer.code else max(pause, _PAUSE_AFTER_SUCCESS_SECONDS))
+        if answer.code and entries:
+            self._table.notice(
+                f"{self._table.cancel_program} failed, and will be tried again: {answer.complaint}"
+            )
 
-    def _note(self, ticket: BatchLaunch, answer: Answer, pause: float) -> None:
+    def _note(self, entry: BatchLaunch, answer: Answer, pause: float) -> None:
         now = time.monotonic()
-        ticket.scancels += 1
-        ticket.scancel_due = now + pause
-        ticket.scancel_error = answer.complaint if answer.code else ""
+        entry.cancel_calls += 1
+        entry.cancel_due = now + pause
+        entry.cancel_error = answer.complaint if answer.code else ""
         if not answer.code:
-            ticket.scancelled_at = now
-        self._tickets.tell_waiting(ticket, "")
-        self._tickets.touch()
-
-    def _rule_out(self, ticket: BatchLaunch) -> bool:
-        return self._tickets.rule_out(ticket, Interrupted(time.time(), ticket.tag, "cancelled"))
+            entry.cancel_taken_at = now
+        self._table.explain(entry, "")
+        self._table.touch()
 
 
-def _is_owed_scancel(ticket: BatchLaunch, now: float) -> bool:
-    is_wanted = ticket.last is not None or (ticket.cancelled_at is not None and not ticket.result)
-    return is_wanted and bool(ticket.job_id) and not ticket.is_gone and ticket.scancel_due <= now
-
-
-def _folded(ids: Iterable[str]) -> list[str]:
-    """The tasks of an array as one word, which is one request to the controller."""
-    tasks: dict[str, list[str]] = {}
-    for job, _, task in (each.partition("_") for each in ids):
-        tasks.setdefault(job, []).append(task)
-    return [f"{job}_[{','.join(each)}]" if all(each) else job for job, each in tasks.items()]
+def _is_owed_a_call(entry: BatchLaunch, now: float) -> bool:
+    must_end = entry.phase is Phase.LEAVING or (
+        entry.is_cancelled and entry.phase in (Phase.QUEUED, Phase.RUNNING)
+    )
+    return must_end and bool(entry.job_id) and entry.cancel_due <= now

@@ -1,177 +1,195 @@
-"""What is known of each launch, from its arrival until the journal has its last event.
+"""The state of each batch launch, from its arrival until the journal has its last event. Times are monotonic."""
 
-Times here are by the monotonic clock.
-"""
-
+import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from dagman._backends.base.launches import LastEvent, LaunchEntry, LaunchTable
 from dagman._backends.base.tasks import report_of
-from dagman._backends.batch.settings import SlurmSettings
-from dagman._backends.batch.slurm.options import BatchRequest
-from dagman._backends.batch.slurm.replies import QUEUED, QueueRow, SlurmCommands
+from dagman._backends.batch.dialect import BatchRequest, ClusterFacts, Dialect, QueueRow, QueueState
+from dagman._backends.batch.settings import BatchSettings
 from dagman._backends.batch.spool import Batch, Spool
 from dagman._backends.worker.batch.node import Evidence
 from dagman._backends.worker.protocol import Task
 from dagman._backends.worker.reports import Report
-from dagman.backend import Ended, Event, Interrupted, Launch, Notice, Refused, Started, Stopped, Waiting
+from dagman.backend import Event, Started
 
-Last = Ended | Stopped | Interrupted | Refused
+COMMAND_SECONDS = (
+    300  # the longest that a command may take; one may sleep for minutes while its controller is full
+)
 
-_NOTICE_SECONDS = 3600  # before the same notice is given again
 
-
-class Stage(Enum):
+class Phase(Enum):
     UNSENT = auto()
-    SENDING = auto()
-    UNSURE = auto()  # sbatch failed in a way that leaves open whether Slurm took the job
-    SENT = auto()  # or adopted
+    SENDING = auto()  # the submit command runs
+    UNSURE = auto()  # it failed in a way that leaves open whether the system took the job
+    QUEUED = auto()  # the system took it, or it was adopted
+    RUNNING = auto()  # it has a start record
+    REPORTED = auto()  # it has the worker's result, which the system's word may overrule
+    DROPPED = auto()  # the system is done with it, and it has no start record
+    OVER = auto()  # the system is done with it, and it had begun
+    LEAVING = auto()  # it will run nothing more, and gets its last event once its job is seen gone
+    GONE = auto()
+
+
+class News(Enum):
+    SUBMITTING = auto()
+    TAKEN = auto()
+    NOT_TAKEN = auto()
+    MAYBE_TAKEN = auto()
+    BEGAN = auto()
+    RESULT = auto()
+    ALIVE = auto()  # the queue shows that its job lives
+    ENDED = auto()  # the queue shows that it is over
+    MISSING = auto()  # the queue does not show it
+    DECIDED = auto()  # its last event is known
+
+
+_ONCE_SENT = {News.BEGAN: Phase.RUNNING, News.DECIDED: Phase.LEAVING}
+_ONCE_BEGUN = {News.ENDED: Phase.OVER, News.MISSING: Phase.OVER, News.DECIDED: Phase.LEAVING}
+#: Other news leaves the phase as it is.
+_NEXT_PHASE: dict[Phase, dict[News, Phase]] = {
+    # It can begin if a submit command that seemed to have failed did get through.
+    Phase.UNSENT: {News.SUBMITTING: Phase.SENDING, News.BEGAN: Phase.RUNNING, News.DECIDED: Phase.GONE},
+    Phase.SENDING: {News.TAKEN: Phase.QUEUED, News.NOT_TAKEN: Phase.UNSENT, News.MAYBE_TAKEN: Phase.UNSURE, **_ONCE_SENT},
+    Phase.UNSURE: {News.ALIVE: Phase.QUEUED, News.ENDED: Phase.DROPPED, News.MISSING: Phase.UNSENT, **_ONCE_SENT},
+    Phase.QUEUED: {News.ENDED: Phase.DROPPED, News.MISSING: Phase.DROPPED, **_ONCE_SENT},
+    Phase.RUNNING: {News.RESULT: Phase.REPORTED, **_ONCE_BEGUN},
+    Phase.REPORTED: _ONCE_BEGUN,
+    Phase.DROPPED: {News.BEGAN: Phase.OVER, News.ALIVE: Phase.QUEUED, News.DECIDED: Phase.GONE},
+    Phase.OVER: {News.ALIVE: Phase.RUNNING, News.DECIDED: Phase.GONE},
+    Phase.LEAVING: {News.NOT_TAKEN: Phase.GONE, News.ENDED: Phase.GONE, News.MISSING: Phase.GONE},
+    Phase.GONE: {},
+}  # fmt: skip
 
 
 @dataclass(eq=False, slots=True)
-class BatchLaunch:
-    launch: Launch
-    stage: Stage
-    since: float  # when it reached that stage
+class BatchLaunch(LaunchEntry):
+    phase: Phase
     request: BatchRequest | None = None  # neither this nor the task is known of an adopted launch
     task: Task | None = None
     batch: Batch | None = None
-    position: int = 0
-    job_id: str = ""
-    seen_at: float | None = None  # when Slurm last showed that it has the job
-    state: str = ""  # as it showed it then
-    stuck_since: float | None = None  # since when it is queued for a reason that waiting does not remove
-    waiting: str = ""  # the reason that the manager has been told
+    position: int = 0  # its index in the batch
+    since: float = field(default_factory=time.monotonic)  # when it reached its phase
 
-    begun_at: float | None = None  # when we learnt that it has a start record
-    started: Started | None = None  # that record, which the worker makes before it fetches the job's files
+    job_id: str = ""
+    # When the submit command answered; infinite while it runs. An earlier query says nothing of the launch.
+    sent_at: float = field(default_factory=time.monotonic)
+    seen_at: float = -math.inf  # when the system last showed that it has the job
+    queue_state: QueueState | None = None  # as it showed it last
+    fate: QueueRow | None = None  # the row that showed it over
+
+    started: Started | None = (
+        None  # its start record, which the worker makes before it fetches the job's files
+    )
     is_announced: bool = False  # whether the manager has been told that the program runs
     progress: Report | None = None
     shortage: str = ""  # what the worker waits for
-    result: Last | None = None  # the worker's word, which Slurm's may overrule
-    result_at: float = 0
+    result: LastEvent | None = None
     evidence: Evidence = field(default_factory=Evidence)
+    last: LastEvent | None = None  # from LEAVING on
 
-    over_at: float | None = None  # when we learnt that Slurm is done with it
-    fate: QueueRow | None = None  # how; None if Slurm knows it no more
+    is_cancelled: bool = False  # after it had begun
+    cancel_calls: int = 0
+    cancel_due: float = 0
+    cancel_error: str = ""  # of the latest call
+    cancel_taken_at: float = 0  # when the latest call that worked was answered
 
-    cancelled_at: float | None = None  # when it was cancelled, if it had begun by then
-    last: Last | None = None  # it will run nothing more, and gets this event once its job is seen gone
-    lingers_since: float | None = None  # since when it has that event, and is not seen gone
-    scancels: int = 0
-    scancel_due: float = 0
-    scancel_error: str = ""  # of the latest call
-    scancelled_at: float | None = None  # when the latest call that worked was answered
+    def note(self, news: News) -> None:
+        """The one place where the phase changes."""
+        if phase := _NEXT_PHASE[self.phase].get(news):
+            is_requeued = (
+                phase is Phase.GONE and self.queue_state is QueueState.QUEUED
+            )  # over, and not yet gone
+            self.phase, self.since = Phase.LEAVING if is_requeued else phase, time.monotonic()
 
     @property
-    def tag(self) -> str:
-        return self.launch.tag
+    def has_begun(self) -> bool:
+        return self.phase in (Phase.RUNNING, Phase.REPORTED, Phase.OVER)
+
+    @property
+    def is_over(self) -> bool:
+        return self.phase in (Phase.DROPPED, Phase.OVER, Phase.GONE)
 
     @property
     def job_key(self) -> tuple[int, int]:
         """The same for each launch of one job."""
         return self.launch.cluster, self.launch.process
 
-    @property
-    def is_gone(self) -> bool:
-        """A job that Slurm has requeued is over, but not gone."""
-        return self.over_at is not None and self.state not in QUEUED
-
-    def note_begun(self, now: float) -> None:
-        if self.begun_at is None:
-            self.begun_at = now
-        if self.stage is Stage.UNSENT:  # an sbatch that seemed to have failed did get through
-            self.stage = Stage.SENT
-
     def is_run_by(self, row: QueueRow) -> bool:
         return self.started is not None and self.started.backend_id == row.number
 
 
-class BatchLaunches:
-    def __init__(self, spool: Spool, emit: Callable[[Event], None]) -> None:
+class BatchLaunches(LaunchTable[BatchLaunch]):
+    """With what the submitter, the watcher and the canceller have learnt of the cluster."""
+
+    def __init__(self, dialect: Dialect, spool: Spool, emit: Callable[[Event], None]) -> None:
+        super().__init__(emit)
+        self.dialect = dialect
+        self.system = dialect.node.system
+        self.submit_program, self.queue_program, self.cancel_program = dialect.programs[:3]
         self.spool = spool
-        self.emit = emit
-        self.live: dict[str, BatchLaunch] = {}
-        self.concluded: dict[str, BatchLaunch] = {}  # until the journal has their last event
-        self.cluster: SlurmCommands | None = None  # once Slurm has told
-        self.is_queue_empty = False  # whether the latest squeue showed no live job of the user's
+        self.cluster: ClusterFacts | None = None  # once the system has told
+        self.is_queue_empty = False  # whether the latest query showed no live job of the user's
         self.strays: set[str] = set()  # the ids of jobs that are still queued for launches that are over
         self.good_nodes: set[str] = set()  # where jobs have started
         self.bad_nodes: dict[str, float] = {}  # each with the time when it was set aside
         # By job: how often in a row its script has failed before the program, and when to send it again.
         self.false_starts: dict[tuple[int, int], tuple[int, float]] = {}
         self.changed_at = time.monotonic()
-        self._noticed_at: dict[str, float] = {}
 
     @property
-    def settings(self) -> SlurmSettings:
-        return self.spool.settings
-
-    def add(self, ticket: BatchLaunch) -> None:
-        self.live[ticket.tag] = ticket
-        self.touch()
-
-    def named(self, tags: Iterable[str]) -> list[BatchLaunch]:
-        return [self.live[tag] for tag in dict.fromkeys(tags) if tag in self.live]
+    def settings(self) -> BatchSettings:
+        return self.dialect.settings
 
     def touch(self) -> None:
         """Something has happened, so more is likely to."""
         self.changed_at = time.monotonic()
 
-    def tell_waiting(self, ticket: BatchLaunch, reason: str) -> None:
-        if ticket.last or ticket.cancelled_at is not None:
-            cause = (
-                f"scancel failed, and is tried again: {ticket.scancel_error}"
-                if ticket.scancel_error
-                else reason
+    def explain(self, entry: BatchLaunch, reason: str) -> None:
+        """Tell why it waits. A cancel that is under way comes first."""
+        if entry.last or entry.is_cancelled:
+            if entry.cancel_error:
+                reason = f"{self.cancel_program} failed, and is tried again: {entry.cancel_error}"
+            reason = (
+                f"its {self.system} job is being cancelled, and is not yet seen gone{reason and ': '}{reason}"
             )
-            reason = f"its Slurm job is being cancelled, and is not yet seen gone{cause and ': '}{cause}"
-        if reason != ticket.waiting and ticket.tag in self.live:
-            ticket.waiting = reason
-            self.emit(Waiting(time.time(), ticket.tag, reason, ticket.job_id))
+        self.tell_waiting(entry, reason, entry.job_id)
 
-    def notice(self, text: str) -> None:
-        now = time.monotonic()
-        if text not in self._noticed_at or now - self._noticed_at[text] > _NOTICE_SECONDS:
-            self._noticed_at[text] = now
-            self.emit(Notice(time.time(), text))
-
-    def conclude(self, ticket: BatchLaunch, last: Last) -> None:
-        self.concluded[ticket.tag] = self.live.pop(ticket.tag)
-        self.emit(last)
+    def conclude(self, last: LastEvent) -> None:
+        super().conclude(last)
         self.touch()
 
-    def conclude_once_gone(self, ticket: BatchLaunch, last: Last) -> None:
-        if ticket.stage is Stage.UNSENT or ticket.is_gone:
-            self.conclude(ticket, last._replace(time=time.time()))
-        elif not ticket.last:
-            ticket.last = last
-            self.tell_waiting(ticket, "")
-            self.touch()
+    def conclude_once_gone(self, entry: BatchLaunch, last: LastEvent) -> None:
+        entry.last = last
+        entry.note(News.DECIDED)
+        self.touch()
+        if entry.phase is Phase.GONE:
+            self.conclude(last._replace(time=time.time()))
+        else:
+            self.explain(entry, "")
 
-    def rule_out(self, ticket: BatchLaunch, last: Last) -> bool:
+    def rule_out(self, entry: BatchLaunch, last: LastEvent) -> bool:
         """End a launch so that it never begins. False if it is too late, or if the disk forbids it for now."""
-        if ticket.last:
-            return True
-        if ticket.begun_at is not None:
-            return False
-        if ticket.batch:
-            try:
-                if not self.spool.rule_out(report_of(last)):
-                    ticket.note_begun(time.monotonic())
-                    return False
-            except OSError as error:
-                self.tell_waiting(ticket, cannot_write(error))
+        if entry.last or entry.has_begun:
+            return bool(entry.last)
+        try:
+            if entry.batch and not self.spool.rule_out(report_of(last)):
+                entry.note(News.BEGAN)
                 return False
-        self.conclude_once_gone(ticket, last)
+        except OSError as error:
+            self.explain(entry, cannot_write(error))
+            return False
+        self.conclude_once_gone(entry, last)
         return True
 
-    def journalled(self, events: Iterable[Event]) -> None:
-        for event in events:
-            if isinstance(event, Last) and (ticket := self.concluded.pop(event.tag, None)) and ticket.batch:
-                self.spool.forget(ticket.batch, ticket.position)
+    def forget(self, events: Iterable[Event]) -> None:
+        """The journal has these events, so the files of the launches that they ended can go."""
+        for entry in self.journalled(events):
+            if entry.batch:
+                self.spool.forget(entry.batch, entry.position)
 
 
 def cannot_write(error: OSError) -> str:

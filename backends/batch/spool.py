@@ -4,13 +4,13 @@
     batches/NAME.sh        the script of one or more like launches
     batches/NAME.json      [VERSION, where it went, the launches' tags]; made once the others are on disk
     batches/NAME.N.task    what the Nth of them runs
-    batches/NAME.N.log     what Slurm and the worker said of it
+    batches/NAME.N.log     what the batch system and the worker said of it
     records/TAG.start      made once only: by the worker before it runs the job, or by us to rule that out
     records/TAG.result     the worker's last report
     records/TAG.KIND       its latest report of each other kind: started, waiting, progress
     records/TAG.cancel     we want it ended; the worker looks for this too
 
-All of a batch is on disk before sbatch is called. The files of a launch go as soon as the journal has its last event.
+All of a batch is on disk before it is submitted. The files of a launch go as soon as the journal has its last event.
 They are for the user alone, as a job's environment and stderr may hold secrets.
 """
 
@@ -27,7 +27,7 @@ from functools import cached_property
 from pathlib import Path
 
 from dagman._backends.base import bundle
-from dagman._backends.batch.settings import SlurmSettings
+from dagman._backends.batch.dialect import ClusterFacts, Dialect
 from dagman._backends.worker.batch import single
 from dagman._backends.worker.batch.node import Evidence
 from dagman._backends.worker.job.scratch import end_of_file, last_lines, remove_tree
@@ -43,14 +43,17 @@ VERSION = 1
 @dataclass(eq=False)
 class Batch:
     name: str
-    owner: str  # the cluster and the user, which decide whether squeue shows its jobs
-    tags: list[str]
+    owner: str  # the cluster and the user, which decide whether the queue shows its jobs
+    tags: dict[int, str]  # by index
     remembered: int  # how many of its launches still have their files
+
+    @property
+    def is_array(self) -> bool:
+        return len(self.tags) > 1
 
 
 class Spool:
-    def __init__(self, context: Context, settings: SlurmSettings) -> None:
-        self.settings = settings
+    def __init__(self, context: Context) -> None:
         self._packed_worker = bundle.zip_bytes()  # now, as the package may be upgraded under a live run
         self._top = Path(context.folder, context.run_id)
         self._records = self._top / "records"
@@ -58,18 +61,20 @@ class Spool:
         #: The name of each batch of this run begins with it.
         self.mark = _digest(os.fsencode(f"{context.run_id} {os.path.basename(context.folder)}"))
 
-    def write(self, owner: str, tasks: Sequence[Task]) -> Batch:
-        batch = Batch(f"{self.mark}-{os.urandom(6).hex()}", owner, [task.tag for task in tasks], len(tasks))
-        settings = self.settings
+    def write(self, dialect: Dialect, cluster: ClusterFacts, tasks: Sequence[Task]) -> Batch:
+        settings, owner, tags = dialect.settings, owner_on(cluster), [task.tag for task in tasks]
+        batch = Batch(
+            f"{self.mark}-{os.urandom(6).hex()}", owner, dict(enumerate(tags, dialect.first_index)), len(tags)
+        )
         config = Config(scratch=settings.scratch, kill_grace=settings.kill_grace, python=settings.python)
         try:
             self._records.mkdir(parents=True, exist_ok=True)
             self.batches.mkdir(exist_ok=True)
-            for position, task in enumerate(tasks):
-                _write(self._file(batch, f"{position}.task"), single.task_text(config, task))
-                _write(self._file(batch, f"{position}.log"), "")  # Slurm would let everyone read it
-            _write(self.script(batch), self._script_text(batch))
-            _write(self._file(batch, "part"), json.dumps([VERSION, owner, batch.tags]))
+            for position, task in zip(batch.tags, tasks, strict=True):
+                _write(self._file(batch, f"{position}.task"), single.task_text(config, task, dialect.node))
+                _write(self._file(batch, f"{position}.log"), "")  # the system would let everyone read it
+            _write(self._file(batch, "sh"), self._script_text(dialect, batch))
+            _write(self._file(batch, "part"), json.dumps([VERSION, owner, tags]))
             disks.sync([str(self.batches)], local_disks=False)
             self._file(batch, "part").rename(self._file(batch, "json"))
             disks.sync_name(str(self._file(batch, "json")))
@@ -79,7 +84,7 @@ class Spool:
             raise
         return batch
 
-    def found(self) -> Iterator[Batch]:
+    def found(self, dialect: Dialect) -> Iterator[Batch]:
         """The batches that earlier managers wrote."""
         for path in self.batches.glob("*.json"):
             try:
@@ -88,26 +93,13 @@ class Spool:
                     raise _too_new(path)
                 owner, tags = fields
             except PermissionError:
-                message = f"this run has Slurm jobs of user {path.stat().st_uid}, and you are {os.getuid()}"
+                message = f"this run has {dialect.node.system} jobs of user {path.stat().st_uid}, and you are {os.getuid()}"
                 hint = "Only that user can follow or cancel them, and so go on with the run."
                 raise InvalidInput(Problem(message, Place(str(path)), hint)) from None
             except (ValueError, TypeError):
-                hint = "Make sure with squeue that none of this run's jobs is left, then remove the file."
+                hint = f"Make sure with {dialect.programs[1]} that none of this run's jobs is left, then remove the file."
                 raise InvalidInput(Problem("this list of jobs is damaged", Place(str(path)), hint)) from None
-            yield Batch(path.stem, owner, tags, 0)
-
-    def script(self, batch: Batch) -> Path:
-        return self._file(batch, "sh")
-
-    @property
-    def allows_arrays(self) -> bool:
-        """A backslash anywhere in --output turns its patterns off, and each task needs a log of its own."""
-        return "\\" not in str(self.batches)
-
-    def log_pattern(self, batch: Batch) -> str:
-        special = "%" if self.allows_arrays else "\\"
-        stem = str(self.batches / batch.name).replace(special, 2 * special)
-        return f"{stem}.{'%a' if len(batch.tags) > 1 else 0}.log"
+            yield Batch(path.stem, owner, dict(enumerate(tags, dialect.first_index)), 0)
 
     def record_names(self, afresh: bool) -> set[str]:
         """Listing a folder makes most NFS clients look at it afresh, and changing it makes all of them."""
@@ -159,7 +151,7 @@ class Spool:
         _remove(self._file(batch, f"{position}.log"))
         batch.remembered -= 1
         if not batch.remembered:
-            _remove(self.script(batch))
+            _remove(self._file(batch, "sh"))
             _remove(self._file(batch, "json"))
 
     def remove(self) -> None:
@@ -172,13 +164,14 @@ class Spool:
     def _file(self, batch: Batch, ending: str) -> Path:
         return self.batches / f"{batch.name}.{ending}"
 
-    def _script_text(self, batch: Batch) -> str:
-        task = shlex.quote(str(self.batches / batch.name)) + '."${SLURM_ARRAY_TASK_ID:-0}".task'
+    def _script_text(self, dialect: Dialect, batch: Batch) -> str:
+        index = f'"${dialect.node.index_variable}"' if batch.is_array else dialect.first_index
+        task = f"{shlex.quote(str(self.batches / batch.name))}.{index}.task"
         worker, records = shlex.quote(str(self._worker)), shlex.quote(str(self._records))
-        # With `exec` the worker is the process that Slurm signals.
+        # With `exec` the worker is the process that the system signals.
         return (
-            f"#!/bin/bash\nset -e\n{self.settings.setup}\n"
-            f"exec {shlex.quote(self.settings.python)} -I -S {worker} single {task} {records}\n"
+            f"#!/bin/bash\nset -e\n{dialect.settings.setup}\n"
+            f"exec {shlex.quote(dialect.settings.python)} -I -S {worker} single {task} {records}\n"
         )
 
     @cached_property
@@ -190,6 +183,10 @@ class Spool:
             disks.sync([str(self._top)], local_disks=False)
             folder.with_suffix(".part").rename(folder)
         return folder
+
+
+def owner_on(cluster: ClusterFacts) -> str:
+    return f"user {os.getuid()} on the cluster {cluster.name}"
 
 
 def _digest(data: bytes) -> str:

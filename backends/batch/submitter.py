@@ -1,16 +1,23 @@
-"""When, and in what arrays, launches go to sbatch."""
+"""When, and in what arrays, launches go to the submit command."""
 
 import errno
+import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Stage, cannot_write
-from dagman._backends.batch.slurm import refusals
-from dagman._backends.batch.slurm.options import BatchRequest
-from dagman._backends.batch.slurm.refusals import CommandFailure
-from dagman._backends.batch.slurm.replies import TIMEOUT_SECONDS, Answer, CommandThread, RateLimit, job_id_in
+from dagman._backends.base.commands import Answer, CommandThread, RateLimit
+from dagman._backends.batch.dialect import BatchRequest, BatchSubmission, CommandFailure
+from dagman._backends.batch.launches import (
+    COMMAND_SECONDS,
+    BatchLaunch,
+    BatchLaunches,
+    News,
+    Phase,
+    cannot_write,
+)
 from dagman._backends.batch.spool import Batch
 from dagman.backend import Refused
 from dagman.common.problems import printable
@@ -19,221 +26,206 @@ _LARGEST_ARRAY = 1000
 _CALL_SECONDS, _CALL_BURST = 0.2, 20
 _SLOW_SECONDS = 3
 _FIRST_PAUSE_SECONDS = 0.5
+_CLOSED_SECONDS = (
+    7 * 24 * 3600
+)  # for which a cluster may take no job of the user's, as maintenance can last days
 _GATHER_SHARE = 4
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_BEFORE_TAKEN = (Phase.UNSENT, Phase.SENDING, Phase.UNSURE)
 
 
 @dataclass
-class _Gate:
-    """How a partition, account and QOS have lately answered. Nothing tells how much room a limit leaves,
+class _QueueBackoff:
+    """How one `BatchRequest.queue` has lately answered. Nothing tells how much room a limit leaves,
     so the size of arrays is halved at each refusal, and doubled at each success."""
 
-    size: int = _LARGEST_ARRAY
+    array_size: int = _LARGEST_ARRAY
     pause: float = _FIRST_PAUSE_SECONDS
-    opens_at: float = 0
-    reason: str = ""  # why it is shut
+    next_try_at: float = 0
+    reason: str = ""  # for the pause
     has_worked: bool = False
     failing_since: float | None = None  # with errors that may never pass
     failed_at: float = 0
-    patience: float = 0  # for the latest of them
+    retry_seconds: float = 0  # for the latest of them
 
 
 class Submitter:
-    def __init__(self, tickets: BatchLaunches, lane: CommandThread) -> None:
-        self._tickets = tickets
-        self._lane = lane
+    def __init__(self, table: BatchLaunches, commands: CommandThread) -> None:
+        self._table = table
+        self._commands = commands
         self._pace = RateLimit(_CALL_SECONDS, _CALL_BURST)
-        self._gates: dict[tuple[str, ...], _Gate] = {}
+        self._backoffs: dict[tuple[str, ...], _QueueBackoff] = {}
         self._sending: list[BatchLaunch] = []
-
-    @property
-    def _longest_pause(self) -> float:
-        return self._tickets.settings.poll_interval
+        self._sending_since = 0.0
 
     def start_afresh(self) -> None:
         """The settings have changed, so earlier refusals say little."""
-        self._gates = {queue: _Gate(has_worked=gate.has_worked) for queue, gate in self._gates.items()}
+        self._backoffs = {
+            queue: _QueueBackoff(has_worked=old.has_worked) for queue, old in self._backoffs.items()
+        }
 
     def step(self, now: float) -> None:
-        if self._lane.busy:
-            if all(ticket.last and now - ticket.since > _SLOW_SECONDS for ticket in self._sending):
-                self._lane.interrupt()
-            for ticket in self._sending:
-                if now - ticket.since > _SLOW_SECONDS and not ticket.waiting:
-                    self._tickets.tell_waiting(ticket, "sbatch has not answered: Slurm is busy, or full")
-        elif self._tickets.cluster and self._pace.allows(now) and (like := self._next(now)):
-            self._pace.spend(now)
-            self._send(like, now)
+        table = self._table
+        if not self._commands.busy:
+            if table.cluster and self._pace.allows(now) and (like := self._next(now)):
+                self._pace.spend(now)
+                self._send(like, now)
+        elif now - self._sending_since > _SLOW_SECONDS:
+            if all(entry.last for entry in self._sending):
+                self._commands.finish(0)
+            for entry in self._sending:
+                if not entry.waiting:
+                    table.explain(
+                        entry, f"{table.submit_program} has not answered: {table.system} is busy, or full"
+                    )
 
-    def _gate(self, request: BatchRequest) -> _Gate:
-        return self._gates.get(request.queue) or self._gates.setdefault(request.queue, _Gate())
+    def _backoff(self, request: BatchRequest) -> _QueueBackoff:
+        return self._backoffs.get(request.queue) or self._backoffs.setdefault(request.queue, _QueueBackoff())
 
     def _next(self, now: float) -> list[BatchLaunch]:
         """The like launches among which is the one that should start first, in their order."""
+        table = self._table
         groups: dict[tuple[BatchRequest, Batch | None], list[BatchLaunch]] = {}
         pending: Counter[BatchRequest] = Counter()
-        for ticket in self._tickets.live.values():
-            if not _may_be_sent(ticket):
+        for entry in table.live.values():
+            if not entry.request or entry.is_cancelled:
                 continue
-            assert ticket.request
-            if ticket.stage is not Stage.UNSENT:
-                pending[ticket.request] += 1
-            elif self._tickets.false_starts.get(ticket.job_key, (0, 0))[1] > now:
-                self._tickets.tell_waiting(ticket, "it failed to start on a node, and is sent again shortly")
-            elif (gate := self._gate(ticket.request)).opens_at > now:
-                self._tickets.tell_waiting(ticket, gate.reason)
+            if entry.phase is not Phase.UNSENT:
+                pending[entry.request] += entry.phase in (Phase.UNSURE, Phase.QUEUED)
+            elif table.false_starts.get(entry.job_key, (0, 0))[1] > now:
+                table.explain(entry, "it failed to start on a node, and is sent again shortly")
+            elif (backoff := self._backoff(entry.request)).next_try_at > now:
+                table.explain(entry, backoff.reason)
             else:
-                groups.setdefault((ticket.request, ticket.batch), []).append(ticket)
-        # While many like jobs are queued in Slurm, new ones lose nothing by gathering into a larger array.
+                groups.setdefault((entry.request, entry.batch), []).append(entry)
+        # While many like jobs are queued, new ones lose nothing by gathering into a larger array.
         due = [
-            sorted(like, key=lambda ticket: ticket.launch.order)
+            sorted(like, key=lambda entry: entry.launch.order)
             for (request, batch), like in groups.items()
             if batch
             or len(like) >= pending[request] // _GATHER_SHARE
-            or now - like[0].since > self._longest_pause
+            or now - like[0].since > table.settings.poll_interval
         ]
         return min(due, key=lambda like: like[0].launch.order, default=[])
 
     def _send(self, like: list[BatchLaunch], now: float) -> None:
-        request, cluster, spool = like[0].request, self._tickets.cluster, self._tickets.spool
-        assert request and cluster
-        gate = self._gate(request)
-        like = like[
-            : min(gate.size, cluster.array_size) if spool.allows_arrays and spool.settings.arrays else 1
-        ]
+        table, request, batch = self._table, like[0].request, like[0].batch
+        dialect, spool = table.dialect, table.spool
+        assert request and table.cluster
+        backoff = self._backoff(request)
+        uses_arrays = table.settings.arrays and dialect.allows_arrays(str(spool.batches))
+        like = like[: min(backoff.array_size, table.cluster.array_size) if uses_arrays else 1]
         try:
-            batch = like[0].batch or spool.write(cluster.owner, [each.task for each in like if each.task])
+            batch = batch or spool.write(dialect, table.cluster, [each.task for each in like if each.task])
         except OSError as error:
-            if error.errno not in _NO_ROOM and self._is_hopeless(gate, self._patience(gate.has_worked), now):
+            retry_seconds = table.settings.retry_seconds(backoff.has_worked)
+            if error.errno not in _NO_ROOM and self._is_hopeless(backoff, retry_seconds):
                 self._refuse(request, f"cannot write to {spool.batches}: {error.strerror}")
             else:
-                self._shut(gate, cannot_write(error), like)
+                self._pause(backoff, cannot_write(error), like)
             return
-        for position, ticket in enumerate(like):
-            if not ticket.batch:
-                ticket.batch, ticket.position, ticket.task = batch, position, None
-            ticket.stage, ticket.since = Stage.SENDING, now
-        is_array = len(batch.tags) > 1
-        avoided = self._tickets.bad_nodes
-        # Of two options the later wins: the user's follow our defaults, and precede what we rely on.
-        words = [
-            "sbatch",
-            f"--job-name={_job_name(like)}",
-            *([f"--exclude={','.join(avoided)}"] if avoided else []),
-            *request.queue,
-            *request.rest,
-            "--open-mode=append",
-            "--parsable",
-            "--no-requeue",  # the manager is the only one to run a job again
-            f"--chdir={spool.batches}",
-            f"--output={spool.log_pattern(batch)}",
-            *([f"--array={_ranges(sorted(ticket.position for ticket in like))}"] if is_array else []),
-            str(spool.script(batch)),
-        ]
-        self._sending = like
-        self._lane.run(words, partial(self._answered, request, words))
-
-    def _answered(self, request: BatchRequest, words: list[str], answer: Answer) -> None:
-        like, self._sending = self._sending, []
-        tickets, gate, now = self._tickets, self._gate(request), time.monotonic()
-        tickets.touch()
-        job_id = job_id_in(answer.output)
-        if answer.code == 0 and job_id:
-            gate.size, gate.pause = min(2 * gate.size, _LARGEST_ARRAY), _FIRST_PAUSE_SECONDS
-            gate.has_worked, gate.failing_since, tickets.is_queue_empty = True, None, False
-            for ticket in like:
-                assert ticket.batch
-                ticket.job_id = f"{job_id}_{ticket.position}" if len(ticket.batch.tags) > 1 else job_id
-                ticket.stage, ticket.since, ticket.seen_at = Stage.SENT, now, now
-                tickets.tell_waiting(ticket, "")
-            return
-        has_like_jobs = any(each.request == request and each.job_id for each in tickets.live.values())
-        failure = refusals.failure_of(answer, len(like), has_like_jobs)
-        if job_id and failure is not CommandFailure.OUTAGE:  # a script around sbatch can fail after it
-            failure = CommandFailure.UNSURE
-        for ticket in like:
-            # Only squeue can say more of one that an earlier, unsure call has started.
-            is_unsure = (
-                failure in (CommandFailure.OUTAGE, CommandFailure.UNSURE) or ticket.begun_at is not None
+        for position, entry in enumerate(like, dialect.first_index):
+            if not entry.batch:
+                entry.batch, entry.position, entry.task = batch, position, None
+        # Launches that were ruled out leave gaps in a batch. What follows a gap goes with the next call.
+        like.sort(key=lambda entry: entry.position)
+        like = [entry for position, entry in enumerate(like, like[0].position) if entry.position == position]
+        for entry in like:
+            entry.note(News.SUBMITTING)
+            entry.sent_at = math.inf
+        stem, indexes = str(spool.batches / batch.name), range(like[0].position, like[-1].position + 1)
+        words = dialect.submit_command(
+            BatchSubmission(
+                request, f"{stem}.sh", stem, indexes, batch.is_array, _label(like), list(table.bad_nodes)
             )
-            ticket.stage, ticket.since = Stage.UNSURE if is_unsure else Stage.UNSENT, now
-        if any(map(_may_be_sent, like)):
-            self._failed(request, words, like, failure, answer.complaint)
+        )
+        self._sending, self._sending_since = like, now
+        self._commands.run(words, partial(self._answered, request, batch, words), COMMAND_SECONDS)
 
-    def _failed(
-        self,
-        request: BatchRequest,
-        words: list[str],
-        like: list[BatchLaunch],
-        failure: CommandFailure,
-        complaint: str,
-    ) -> None:
-        tickets, gate, now = self._tickets, self._gate(request), time.monotonic()
+    def _answered(self, request: BatchRequest, batch: Batch, words: Sequence[str], answer: Answer) -> None:
+        like, self._sending = self._sending, []
+        table, backoff, now = self._table, self._backoff(request), time.monotonic()
+        table.touch()
+        for entry in like:
+            entry.sent_at = now
+        job_id = table.dialect.job_id_in(answer.output)
+        if answer.code == 0 and job_id:
+            self._backoffs[request.queue] = _QueueBackoff(
+                min(2 * backoff.array_size, _LARGEST_ARRAY), has_worked=True
+            )
+            table.is_queue_empty = False
+            for entry in like:
+                in_array = table.dialect.node.array_task_id.format(array=job_id, index=entry.position)
+                entry.job_id, entry.seen_at = in_array if batch.is_array else job_id, now
+                entry.note(News.TAKEN)
+                table.explain(entry, "")
+            return
+        has_like_jobs = any(each.request == request and each.job_id for each in table.live.values())
+        failure = table.dialect.failure_of(answer, len(like), has_like_jobs)
+        if job_id and failure is not CommandFailure.OUTAGE:  # a script around the command can fail after it
+            failure = CommandFailure.UNSURE
+        for entry in like:
+            entry.note(
+                News.MAYBE_TAKEN
+                if failure in (CommandFailure.OUTAGE, CommandFailure.UNSURE)
+                else News.NOT_TAKEN
+            )
+        if not any(entry.phase in _BEFORE_TAKEN and not entry.is_cancelled for entry in like):
+            return
         is_limit = failure in (CommandFailure.FULL, CommandFailure.QUEUE_LIMIT)
         if is_limit:
-            gate.size = max(1, len(like) // 2)
+            backoff.array_size = max(1, len(like) // 2)
             if len(like) > 1:
                 return
-        # A limit on the user's jobs that refuses a single one while the user has none will never let it in.
-        if failure is CommandFailure.QUEUE_LIMIT and tickets.is_queue_empty:
-            is_final = self._is_hopeless(gate, self._patience(has_worked=False), now)
-        elif failure in (CommandFailure.UNSURE, CommandFailure.TROUBLE):
-            is_final = self._is_hopeless(gate, self._patience(gate.has_worked), now)
-        elif (
-            failure is CommandFailure.OUTAGE
-        ):  # squeue answers between two tries, so these may be a filter's words
-            is_final = self._is_hopeless(gate, self._patience(has_worked=True), now)
-        elif failure is CommandFailure.FULL and tickets.is_queue_empty:
-            is_final = self._is_hopeless(gate, refusals.CLOSED_PATIENCE_SECONDS, now)
-        else:
-            is_final, gate.failing_since = failure is CommandFailure.FINAL, None
-        if is_final:
-            advice = refusals.advice(complaint, words, tickets.settings.table)
-            what = "Slurm refused it" if failure is CommandFailure.FINAL else "sbatch kept failing"
-            self._refuse(request, f"{what}: {complaint}. {advice}")
+        complaint, program = answer.complaint, table.submit_program
+        if self._is_hopeless(backoff, self._retry_seconds(failure, backoff.has_worked)):
+            what = (
+                f"{table.system} refused it" if failure is CommandFailure.FINAL else f"{program} kept failing"
+            )
+            self._refuse(request, f"{what}: {complaint}. {table.dialect.advice_on_refusal(complaint, words)}")
         elif is_limit:
-            self._shut(gate, f"Slurm takes no more jobs for now: {complaint}", like)
+            self._pause(backoff, f"{table.system} takes no more jobs for now: {complaint}", like)
         else:
-            self._shut(gate, f"sbatch failed, and will be tried again: {complaint}", like)
+            self._pause(backoff, f"{program} failed, and will be tried again: {complaint}", like)
 
-    def _patience(self, has_worked: bool) -> float:
-        return refusals.patience(self._longest_pause, has_worked)
+    def _retry_seconds(self, failure: CommandFailure, has_worked: bool) -> float:
+        settings = self._table.settings
+        if failure is CommandFailure.FINAL:
+            return 0
+        if (
+            failure is CommandFailure.OUTAGE
+        ):  # the queue answers between two tries, so these may be a filter's words
+            return settings.retry_seconds(has_worked=True)
+        if failure in (CommandFailure.UNSURE, CommandFailure.TROUBLE):
+            return settings.retry_seconds(has_worked)
+        if not self._table.is_queue_empty:
+            return math.inf
+        # A limit on the user's jobs that refuses a single one while the user has none will never let it in.
+        return _CLOSED_SECONDS if failure is CommandFailure.FULL else settings.retry_seconds(has_worked=False)
 
-    def _is_hopeless(self, gate: _Gate, patience: float, now: float) -> bool:
-        """Note one more error that may never pass. Whether such errors have gone on for too long."""
-        is_new_spell = now - gate.failed_at > TIMEOUT_SECONDS + 2 * self._longest_pause
-        if gate.failing_since is None or is_new_spell or patience != gate.patience:
-            gate.failing_since = now
-        gate.failed_at, gate.patience = now, patience
-        return now - gate.failing_since >= patience
+    def _is_hopeless(self, backoff: _QueueBackoff, retry_seconds: float) -> bool:
+        """Note one more error. Whether errors of its kind have gone on for too long."""
+        now = time.monotonic()
+        is_new_spell = now - backoff.failed_at > COMMAND_SECONDS + 2 * self._table.settings.poll_interval
+        if backoff.failing_since is None or is_new_spell or retry_seconds != backoff.retry_seconds:
+            backoff.failing_since = now
+        backoff.failed_at, backoff.retry_seconds = now, retry_seconds
+        return now - backoff.failing_since >= retry_seconds
 
     def _refuse(self, request: BatchRequest, reason: str) -> None:
-        """With all like launches that Slurm has not taken, each of which would get the same answer."""
-        for ticket in list(self._tickets.live.values()):
-            if ticket.request == request and ticket.stage is not Stage.SENT:
-                self._tickets.rule_out(ticket, Refused(time.time(), ticket.tag, reason))
+        """With all like launches that the system has not taken, each of which would get the same answer."""
+        for entry in list(self._table.live.values()):
+            if entry.request == request and entry.phase in _BEFORE_TAKEN:
+                self._table.rule_out(entry, Refused(time.time(), entry.tag, reason))
 
-    def _shut(self, gate: _Gate, reason: str, like: list[BatchLaunch]) -> None:
-        gate.reason, gate.opens_at = reason, time.monotonic() + min(gate.pause, self._longest_pause)
-        gate.pause = min(2 * gate.pause, self._longest_pause)
-        self._tickets.notice(reason)
-        for ticket in like:
-            self._tickets.tell_waiting(ticket, reason)
-
-
-def _may_be_sent(ticket: BatchLaunch) -> bool:
-    return (
-        bool(ticket.request) and not ticket.last and ticket.begun_at is None and ticket.cancelled_at is None
-    )
+    def _pause(self, backoff: _QueueBackoff, reason: str, like: list[BatchLaunch]) -> None:
+        pause = min(backoff.pause, self._table.settings.poll_interval)
+        backoff.reason, backoff.next_try_at, backoff.pause = reason, time.monotonic() + pause, 2 * pause
+        self._table.notice(reason)
+        for entry in like:
+            self._table.explain(entry, reason)
 
 
-def _job_name(like: list[BatchLaunch]) -> str:
-    others = len({ticket.launch.node for ticket in like}) - 1
+def _label(like: list[BatchLaunch]) -> str:
+    others = len({entry.launch.node for entry in like}) - 1
     return printable(like[0].launch.node)[:100] + (f"+{others}" if others else "")
-
-
-def _ranges(numbers: list[int]) -> str:
-    present = set(numbers)
-    firsts = (number for number in numbers if number - 1 not in present)
-    lasts = (number for number in numbers if number + 1 not in present)
-    return ",".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True))

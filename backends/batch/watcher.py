@@ -1,27 +1,20 @@
-"""From the workers' records and Slurm's queue to events."""
+"""From the workers' records and the batch system's queue to events."""
 
+import getpass
+import math
 import os
+import shlex
 import time
 from contextlib import suppress
 from functools import partial
 
+from dagman._backends.base.commands import Answer, CommandThread, RateLimit
+from dagman._backends.base.launches import LastEvent
 from dagman._backends.base.tasks import event_of
-from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Last, Stage
+from dagman._backends.batch.dialect import CommandFailure, QueueRow, QueueState
+from dagman._backends.batch.launches import COMMAND_SECONDS, BatchLaunch, BatchLaunches, News, Phase
 from dagman._backends.batch.outcomes import Outcomes, is_success
-from dagman._backends.batch.settings import SlurmSettings
-from dagman._backends.batch.slurm import refusals, verdicts
-from dagman._backends.batch.slurm.replies import (
-    CONFIG_QUERY,
-    ENDS,
-    QUEUE_QUERY,
-    QUEUED,
-    Answer,
-    CommandThread,
-    QueueRow,
-    RateLimit,
-    cluster_in,
-    rows_in,
-)
+from dagman._backends.batch.spool import owner_on
 from dagman._backends.worker.reports import WaitingReport
 from dagman.backend import Ended, Refused, Started
 from dagman.common.problems import InvalidInput, Problem, printable
@@ -32,265 +25,257 @@ _QUERY_BURST = 12
 _LEAST_GAP_SECONDS = 0.2
 _SUCCESS_GAP_SECONDS = 1  # the least between two queries that only successes wait for
 _STUCK_POLLS = 2  # for so many intervals a job stays queued for a reason that waiting does not remove
-# scontrol has the same words for a cluster that does not exist and for a database that is down.
-_UNKNOWN_CLUSTER, _UNKNOWN_CLUSTER_SECONDS = "is an invalid entry for", 10
+_UNKNOWN_CLUSTER_SECONDS = 10  # a database that is down can pass for a cluster that does not exist
 
 
 class QueueWatcher:
-    def __init__(self, tickets: BatchLaunches, lane: CommandThread) -> None:
-        self._tickets = tickets
-        self._spool = tickets.spool
-        self._lane = lane
-        self._answered_at = float("-inf")
+    def __init__(self, table: BatchLaunches, commands: CommandThread) -> None:
+        self._table = table
+        self._spool = table.spool
+        self._commands = commands
+        self._answered_at = -math.inf
         self._silence = ""  # why the last query failed
-        self._outcomes = Outcomes(tickets)
-        self._breaks_limit_alone = False
+        self._outcomes = Outcomes(table)
+        self._stuck_since: dict[str, float] = {}  # by tag: queued for a reason that waiting does not remove
         self.start_afresh()
-
-    @property
-    def _settings(self) -> SlurmSettings:
-        return self._tickets.settings
 
     def start_afresh(self) -> None:
         """With the settings as they are now."""
-        self._pace = RateLimit(self._settings.poll_interval / _HURRY, _QUERY_BURST)
-        self._gap = min(_FIRST_GAP_SECONDS, self._settings.poll_interval)
+        self._pace = RateLimit(self._table.settings.poll_interval / _HURRY, _QUERY_BURST)
+        self._gap = min(_FIRST_GAP_SECONDS, self._table.settings.poll_interval)
         self._unreachable_since: float | None = None
 
     def step(self, now: float) -> None:
         self._read_records(now)
-        if self._tickets.live and not self._lane.busy and self._pace.allows(now) and self._is_due(now):
+        table = self._table
+        if table.live and not self._commands.busy and self._pace.allows(now) and self._is_due(now):
             self._pace.spend(now)
-            if self._tickets.cluster:
-                self._lane.run(QUEUE_QUERY, partial(self._queue_told, now))
+            if table.cluster:
+                words = table.dialect.queue_command(os.getuid(), getpass.getuser())
+                self._commands.run(words, partial(self._queue_told, now), COMMAND_SECONDS)
             else:
-                self._lane.run(CONFIG_QUERY, self._config_told)
+                self._commands.run(table.dialect.cluster_command(), self._cluster_told, COMMAND_SECONDS)
 
     # Records
 
     def _read_records(self, now: float) -> None:
-        live = list(self._tickets.live.values())
+        live = list(self._table.live.values())
         try:
-            names = self._spool.record_names(afresh=any(each.over_at and not each.result for each in live))
+            names = self._spool.record_names(afresh=any(each.is_over and not each.result for each in live))
         except OSError as error:
-            self._tickets.notice(_cannot_read(error))
+            self._cannot_read(error)
             return
         folders: set[str] = set()
-        settled: list[BatchLaunch] = []
-        for ticket in live:
-            tag = ticket.tag
-            awaited = f"{tag}.{'result' if ticket.started else 'start'}"
-            if not (ticket.result or ticket.last) and awaited in names:
+        to_settle: list[BatchLaunch] = []
+        for entry in live:
+            awaited = f"{entry.tag}.{'result' if entry.started else 'start'}"
+            if not (entry.result or entry.last) and awaited in names:
                 try:
-                    self._read(ticket, now)
+                    self._read(entry)
                 except OSError as error:  # its result may be there, so it must not be given up
-                    self._tickets.notice(_cannot_read(error))
+                    self._cannot_read(error)
                     continue
-                if ticket.result:
-                    job = ticket.launch.job
+                if entry.result:
+                    job = entry.launch.job
                     folders.update((job.folder, *map(os.path.dirname, filter(None, (job.output, job.error)))))
-            if ticket.started and not ticket.last:
-                self._read_news(ticket, names)
-            if ticket.cancelled_at is None and f"{tag}.cancel" in names:
-                ticket.cancelled_at = now
-            if ticket.result or ticket.last or ticket.over_at is not None:
-                settled.append(ticket)
+            if entry.started and not entry.last:
+                self._read_news(entry, entry.started, names)
+            entry.is_cancelled |= f"{entry.tag}.cancel" in names
+            if entry.result or entry.is_over:
+                to_settle.append(entry)
         for folder in folders:
             with suppress(OSError):
                 os.scandir(folder).close()  # an NFS client then sees the job's new files, for POST scripts
-        for ticket in settled:
-            self._outcomes.settle(ticket, now, is_slurm_silent=bool(self._silence))
+        for entry in to_settle:
+            self._outcomes.settle(entry, now, is_system_silent=bool(self._silence))
 
-    def _read(self, ticket: BatchLaunch, now: float) -> None:
-        for event in map(event_of, self._spool.reports(ticket.tag)):
-            if isinstance(event, Last) and not ticket.started:  # an earlier manager has ruled it out
-                ticket.last = event
-            elif isinstance(event, Last):
-                ticket.evidence = self._spool.evidence(ticket.tag)
-                ticket.result, ticket.result_at = event, now
-            elif isinstance(event, Started) and not ticket.started:
-                ticket.started = event
-                ticket.note_begun(now)
-                self._tickets.false_starts.pop(ticket.job_key, None)
-                self._tickets.good_nodes.add(event.host.partition(".")[0])
+    def _cannot_read(self, error: OSError) -> None:
+        self._table.notice(
+            f"Cannot read the results of {self._table.system} jobs: {error.strerror}. Trying again."
+        )
+
+    def _read(self, entry: BatchLaunch) -> None:
+        for event in map(event_of, self._spool.reports(entry.tag)):
+            if isinstance(event, LastEvent) and not entry.started:  # an earlier manager has ruled it out
+                entry.last = event
+                entry.note(News.DECIDED)
+            elif isinstance(event, LastEvent):
+                entry.evidence, entry.result = self._spool.evidence(entry.tag), event
+                entry.note(News.RESULT)
+            elif isinstance(event, Started) and not entry.started:
+                entry.started = event
+                entry.note(News.BEGAN)
+                self._table.false_starts.pop(entry.job_key, None)
+                self._table.good_nodes.add(event.host.partition(".")[0])
             else:
                 continue
-            self._tickets.touch()
+            self._table.touch()
 
-    def _read_news(self, ticket: BatchLaunch, names: set[str]) -> None:
-        tickets, tag, claim = self._tickets, ticket.tag, ticket.started
-        assert claim
-        if not ticket.is_announced and (ticket.result or f"{tag}.started" in names):
+    def _read_news(self, entry: BatchLaunch, claim: Started, names: set[str]) -> None:
+        table, tag = self._table, entry.tag
+        if not entry.is_announced and (entry.result or f"{tag}.started" in names):
             report = self._spool.latest(tag, "started")
-            if report or isinstance(ticket.result, Ended):
-                ticket.is_announced, ticket.waiting = True, ""
-                began = report.time if report else claim.time
-                tickets.emit(Started(began, tag, claim.host, ticket.job_id or claim.backend_id))
-                tickets.tell_waiting(ticket, "")  # of a cancel that is under way
-        if ticket.result:
-            return
-        if (
-            f"{tag}.waiting" in names
-            and isinstance(report := self._spool.latest(tag, "waiting"), WaitingReport)
-            and report.reason != ticket.shortage
-        ):
-            ticket.shortage = report.reason
-            tickets.tell_waiting(ticket, ticket.shortage)
-        if (
-            f"{tag}.progress" in names
-            and (report := self._spool.latest(tag, "progress"))
-            and report != ticket.progress
-        ):
-            ticket.progress = report
-            tickets.emit(event_of(report))
+            if report or isinstance(entry.result, Ended):
+                entry.is_announced, entry.waiting = True, None
+                table.emit(Started((report or claim).time, tag, claim.host, entry.job_id or claim.backend_id))
+                table.explain(entry, "")  # of a cancel that is under way
+        for kind in () if entry.result else ("waiting", "progress"):
+            report = self._spool.latest(tag, kind) if f"{tag}.{kind}" in names else None
+            if isinstance(report, WaitingReport):
+                if report.reason != entry.shortage:
+                    entry.shortage = report.reason
+                    table.explain(entry, entry.shortage)
+            elif report and report != entry.progress:
+                entry.progress = report
+                table.emit(event_of(report))
 
-    # Slurm
+    # The queue
 
     def _is_due(self, now: float) -> bool:
         idle = now - self._answered_at
-        if not self._tickets.cluster or self._silence:
+        if not self._table.cluster or self._silence:
             return idle >= (self._gap if self._silence else 0)
         is_any_sent = False
-        for ticket in self._tickets.live.values():
-            if ticket.is_gone or ticket.stage is Stage.SENDING:
+        for entry in self._table.live.values():
+            if entry.is_over or entry.sent_at == math.inf:
                 continue
-            if ticket.stage is Stage.UNSENT:
-                is_any_sent = is_any_sent or bool(
-                    ticket.batch
-                )  # refused: the user's queue tells whether for good
+            if entry.phase is Phase.UNSENT:  # if it was refused, the user's queue tells whether for good
+                is_any_sent |= bool(entry.batch)
                 continue
-            is_any_sent = is_any_sent or now - ticket.since >= _LEAST_GAP_SECONDS
-            if ticket.seen_at is None or ticket.stage is Stage.UNSURE:
+            is_any_sent |= now - entry.sent_at >= _LEAST_GAP_SECONDS
+            if entry.seen_at == -math.inf:
                 return True
-            if ticket.result and is_success(ticket.result) and idle < _SUCCESS_GAP_SECONDS:
+            if is_success(entry.result) and idle < _SUCCESS_GAP_SECONDS:
                 continue
-            asked_for = ticket.scancelled_at or (ticket.result_at if ticket.result else None)
-            # The longer an answer fails to come, the less often it is asked for.
-            if asked_for is not None and (age := now - asked_for) > _LEAST_GAP_SECONDS and idle > age / 2:
+            end_expected_at = entry.cancel_taken_at or (entry.since if entry.phase is Phase.REPORTED else now)
+            # The longer an end fails to show, the less often it is asked for.
+            if _LEAST_GAP_SECONDS < now - end_expected_at < 2 * idle:
                 return True
         return is_any_sent and idle >= self._gap
 
-    def _config_told(self, answer: Answer) -> None:
-        cluster = cluster_in(answer.output)
-        if not self._is_sound(answer, cluster is not None) or not cluster:
+    def _cluster_told(self, answer: Answer) -> None:
+        cluster = self._table.dialect.cluster_in(answer)
+        self._note_answer(answer, has_worked=cluster is not None)
+        if not cluster:
             self._refuse_if_hopeless(answer)
             return
-        for ticket in self._tickets.live.values():
-            if ticket.batch and ticket.batch.owner != cluster.owner:
-                message = f"this run has Slurm jobs of {ticket.batch.owner}, and you are {cluster.owner}"
+        owner = owner_on(cluster)
+        for entry in self._table.live.values():
+            if entry.batch and entry.batch.owner != owner:
+                message = (
+                    f"this run has {self._table.system} jobs of {entry.batch.owner}, and you are {owner}"
+                )
                 raise InvalidInput(Problem(message, hint="Go on with it there, so that no job runs twice."))
-        self._tickets.cluster = cluster
+        self._table.cluster = cluster
 
     def _refuse_if_hopeless(self, answer: Answer) -> None:
-        """Slurm has never answered this manager. Launches that it may have already must wait all the same."""
-        tickets, now = self._tickets, time.monotonic()
-        if refusals.failure_of(answer) is refusals.CommandFailure.OUTAGE:
+        """The system has never answered this manager. Launches that it may have already must wait all the same."""
+        table, dialect, now = self._table, self._table.dialect, time.monotonic()
+        if dialect.failure_of(answer, 1, False) is CommandFailure.OUTAGE:
             self._unreachable_since = None
             return
         self._unreachable_since = self._unreachable_since or now
-        has_worked = any(ticket.batch for ticket in tickets.live.values())
-        patience = refusals.patience(self._settings.poll_interval, has_worked)
-        advice = 'Run dag where "scontrol show config" works.'
-        if _UNKNOWN_CLUSTER in answer.errors and not has_worked:
-            patience = _UNKNOWN_CLUSTER_SECONDS
-            advice = f"Check cluster in [{self._settings.table}] of dagman.toml, and $SLURM_CLUSTERS."
-        if now - self._unreachable_since >= patience:
-            for ticket in [each for each in tickets.live.values() if not each.batch]:
-                reason = f"Slurm cannot be reached: {answer.complaint}. {advice}"
-                tickets.conclude(ticket, Refused(time.time(), ticket.tag, reason))
+        has_worked = any(entry.batch for entry in table.live.values())
+        advice = None if has_worked else dialect.advice_on_unknown_cluster(answer)
+        retry_seconds = _UNKNOWN_CLUSTER_SECONDS if advice else table.settings.retry_seconds(has_worked)
+        if now - self._unreachable_since >= retry_seconds:
+            advice = advice or f'Run dag where "{shlex.join(dialect.cluster_command())}" works.'
+            for entry in [each for each in table.live.values() if not each.batch]:
+                reason = f"{table.system} cannot be reached: {answer.complaint}. {advice}"
+                table.conclude(Refused(time.time(), entry.tag, reason))
 
     def _queue_told(self, asked_at: float, answer: Answer) -> None:
-        # A site's script around squeue can lose its exit code, and an empty queue would mean that all is lost.
-        listed = rows_in(answer.output)
-        is_down = not listed and refusals.failure_of(answer) is refusals.CommandFailure.OUTAGE
-        has_failed = answer.code or is_down or "slurm_load_jobs error" in answer.errors + answer.output
-        if not self._is_sound(answer, not has_failed):
+        table, state_of = self._table, self._table.dialect.state_of
+        listed = table.dialect.rows_in(answer)
+        self._note_answer(answer, has_worked=listed is not None)
+        if listed is None:
             return
-        # An sbatch whose outcome was unsure can leave two jobs for one launch, of which only one runs it.
+        # A submit command whose outcome was unsure can leave two jobs for one launch, of which only one runs it.
         rows: dict[tuple[str, int], list[QueueRow]] = {}
-        # Some sites wrap sbatch so that Slurm never sees our script's path. A job is then known by the id that
-        # sbatch has just given, or by id and node together.
+        # Some sites wrap that command so that the system never sees our script's path. A job is then known by the
+        # id that the command has just given, or by id and node together.
         others: dict[str | tuple[str, str], list[QueueRow]] = {}
-        self._tickets.is_queue_empty = all(row.state in ENDS for row in listed)
-        self._breaks_limit_alone = verdicts.breaks_limit_alone(listed)
+        table.is_queue_empty = all(state_of(row).is_over for row in listed)
         for row in listed:
             if row.batch.startswith(self._spool.mark):
                 rows.setdefault((row.batch, row.position), []).append(row)
             else:
                 others[row.id] = others[row.number, row.nodes] = [row]
-        for ticket in list(self._tickets.live.values()):
-            if ticket.batch:
-                own = rows.pop((ticket.batch.name, ticket.position), []) or others.get(ticket.job_id, [])
-                if not own and (started := ticket.started):
-                    own = others.get((started.backend_id, started.host.partition(".")[0]), [])
-                if ticket.stage in (Stage.SENT, Stage.UNSURE) and ticket.since <= asked_at:
-                    self._update(ticket, min(own, key=partial(_doubt, ticket), default=None), asked_at)
-        self._tickets.strays.update(row.id for own in rows.values() for row in own if row.state in QUEUED)
-
-    def _is_sound(self, answer: Answer, is_sound: bool) -> bool:
-        """A failed query says nothing of any job."""
-        tickets, before = self._tickets, self._silence
-        self._answered_at = time.monotonic()
-        self._gap = min(
-            _FIRST_GAP_SECONDS / 2 if is_sound == bool(before) else 2 * self._gap,
-            self._settings.poll_interval,
+        trouble_of_all = table.dialect.trouble_of_all(listed)
+        stuck_before, self._stuck_since = self._stuck_since, {}
+        for entry in [each for each in table.live.values() if each.batch]:
+            assert entry.batch
+            own = rows.pop((entry.batch.name, entry.position), []) or others.get(entry.job_id, [])
+            if not own and (started := entry.started):
+                own = others.get((started.backend_id, started.host.partition(".")[0]), [])
+            if entry.phase is not Phase.UNSENT and entry.sent_at <= asked_at:
+                # The job that runs the launch counts, or else one that yet may.
+                best = min(
+                    own, key=lambda row: (not entry.is_run_by(row), state_of(row).is_over), default=None
+                )
+                if self._update(entry, best, asked_at) is News.ALIVE and best:
+                    self._give_up_if_stuck(entry, best, stuck_before.get(entry.tag), trouble_of_all)
+        table.strays.update(
+            row.id for own in rows.values() for row in own if state_of(row) is QueueState.QUEUED
         )
-        self._silence = "" if is_sound else f"Slurm does not answer: {answer.complaint}"
+
+    def _note_answer(self, answer: Answer, has_worked: bool) -> None:
+        """A failed query says nothing of any job."""
+        table, was_silent = self._table, bool(self._silence)
+        self._answered_at = time.monotonic()
+        self._silence = "" if has_worked else f"{table.system} does not answer: {answer.complaint}"
+        has_changed = was_silent != bool(self._silence)
+        self._gap = min(
+            _FIRST_GAP_SECONDS / 2 if has_changed else 2 * self._gap, table.settings.poll_interval
+        )
         if self._silence:
-            tickets.notice(f"{self._silence}. Jobs keep their state until it does.")
-        if self._silence or before:
-            for ticket in tickets.live.values():
-                tickets.tell_waiting(ticket, self._silence)
-        return is_sound
+            table.notice(f"{self._silence}. Jobs keep their state until it does.")
+        if self._silence or was_silent:
+            for entry in table.live.values():
+                table.explain(entry, self._silence)
 
-    def _update(self, ticket: BatchLaunch, row: QueueRow | None, asked_at: float) -> None:
-        tickets, now = self._tickets, time.monotonic()
-        if not row and ticket.stage is Stage.UNSURE and ticket.begun_at is None:
-            ticket.stage = Stage.UNSENT
-            return
-        ticket.stage = Stage.SENT
+    def _update(self, entry: BatchLaunch, row: QueueRow | None, asked_at: float) -> News:
+        table = self._table
+        entry.queue_state = table.dialect.state_of(row) if row else None
         if row:
-            ticket.job_id, ticket.seen_at = row.id, now
-        ticket.state = row.state if row else ""
-        if ticket.fate:
-            return
-        if not row or self._is_over(ticket, row, asked_at):
-            if ticket.over_at is None:
-                ticket.over_at = now
-                tickets.touch()
-            ticket.fate = row
-            return
-        ticket.over_at = None
-        if not (ticket.started and row.state == "PENDING"):  # it started after the question was put
-            tickets.tell_waiting(ticket, verdicts.why_waiting(row) or ticket.shortage)
-        self._give_up_if_stuck(ticket, row, now)
+            entry.job_id, entry.seen_at = row.id, time.monotonic()
+        news = (
+            News.MISSING if not row else News.ENDED if self._has_ended(entry, row, asked_at) else News.ALIVE
+        )
+        was_over = entry.is_over
+        entry.note(news)
+        if entry.is_over and not was_over:
+            table.touch()
+        if news is News.ENDED:
+            entry.fate = entry.fate or row
+        elif row and not (
+            entry.started and entry.queue_state is QueueState.QUEUED
+        ):  # it started since we asked
+            table.explain(entry, table.dialect.why_waiting(row) or entry.shortage)
+        return news
 
-    def _give_up_if_stuck(self, ticket: BatchLaunch, row: QueueRow, now: float) -> None:
-        advice, patience = verdicts.lasting_trouble(row), _STUCK_POLLS * self._settings.poll_interval
-        if self._breaks_limit_alone:  # the reason can lag behind the end of the user's last job
-            advice = "It asks for more than you may use at once in its QOS."
-            patience = refusals.patience(self._settings.poll_interval, has_worked=False)
-        if not advice:
-            ticket.stuck_since = None
-        elif ticket.stuck_since is None:
-            ticket.stuck_since = now
-        elif now - ticket.stuck_since >= patience:
-            reason = f"Slurm would never start job {row.id} ({printable(row.reason)}). {advice}"
-            self._tickets.rule_out(ticket, Refused(time.time(), ticket.tag, reason))
+    def _has_ended(self, entry: BatchLaunch, row: QueueRow, asked_at: float) -> bool:
+        state = self._table.dialect.state_of(row)
+        if entry.phase is Phase.LEAVING:
+            return state.is_over or state is QueueState.ENDING
+        if entry.fate:
+            return True
+        if state is QueueState.QUEUED:  # requeued against our wish, if it had begun before we asked
+            return entry.is_run_by(row) and entry.since <= asked_at
+        # A sick node can keep a job ENDING for hours after its worker is done.
+        is_overdue = entry.phase is Phase.REPORTED and asked_at - entry.since > self._table.settings.file_wait
+        return state.is_over or is_overdue
 
-    def _is_over(self, ticket: BatchLaunch, row: QueueRow, asked_at: float) -> bool:
-        if row.state in QUEUED:  # requeued in spite of --no-requeue, if it had begun before we asked
-            return ticket.is_run_by(row) and ticket.begun_at is not None and ticket.begun_at <= asked_at
-        # A sick node can keep a job COMPLETING for hours after its worker is done.
-        is_stuck = ticket.result is not None and asked_at - ticket.result_at > self._settings.file_wait
-        is_ruled_out = ticket.last is not None and row.state == "COMPLETING"
-        return row.state in ENDS or is_stuck or is_ruled_out
-
-
-def _doubt(ticket: BatchLaunch, row: QueueRow) -> tuple[bool, bool]:
-    """Least for the job that runs the launch, or else for one that yet may."""
-    return not ticket.is_run_by(row), row.state in ENDS
-
-
-def _cannot_read(error: OSError) -> str:
-    return f"Cannot read the results of Slurm jobs: {error.strerror}. Trying again."
+    def _give_up_if_stuck(
+        self, entry: BatchLaunch, row: QueueRow, since: float | None, of_all: str | None
+    ) -> None:
+        table, now = self._table, time.monotonic()
+        if advice := of_all or table.dialect.lasting_trouble(row):
+            since = self._stuck_since[entry.tag] = since or now
+            # A reason that all jobs share can lag behind the end of the user's last job.
+            seconds = (
+                table.settings.retry_seconds(False) if of_all else _STUCK_POLLS * table.settings.poll_interval
+            )
+            if now - since >= seconds:
+                reason = f"{table.system} would never start job {row.id} ({printable(row.reason)}). {advice}"
+                table.rule_out(entry, Refused(time.time(), entry.tag, reason))

@@ -1,5 +1,6 @@
 """Joining `request_gpus` with the options of sbatch that ask for GPUs or other generic resources."""
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -14,6 +15,12 @@ VARIABLES = {
 }
 _GPU_ENTRY = re.compile(r"(?:gres[/:])?gpu(?:[:=](.*))?")
 _SEVERAL_NODES = re.compile(r"(-N|--nodes=)(?!1(-1)?$)")
+
+
+def options_of_shell() -> list[str]:
+    """Inside a batch job, the variables were meant for that job."""
+    variables = {} if "SLURM_JOB_ID" in os.environ else VARIABLES
+    return [f"{option}={os.environ[name]}" for name, option in variables.items() if os.environ.get(name)]
 
 
 def with_gpus(words: Sequence[str], count: int, gpu_type: str | None) -> tuple[list[str], int]:

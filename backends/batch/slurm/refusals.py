@@ -6,14 +6,9 @@ own words, on either stream.
 
 import re
 from collections.abc import Sequence
-from enum import Enum, auto
 
-from dagman._backends.batch.slurm.replies import Answer
-
-_SHORT_PATIENCE_POLLS, _LEAST_PATIENCE_SECONDS = 10, 40
-_LONG_PATIENCE_SECONDS = 24 * 3600
-#: For a cluster that takes no job of the user's at all. Maintenance can last days.
-CLOSED_PATIENCE_SECONDS = 7 * 24 * 3600
+from dagman._backends.base.commands import Answer
+from dagman._backends.batch.dialect import CommandFailure
 
 _VERDICT = re.compile(r"Batch job submission failed: (.*)")
 # With these, the cause is in the lines before: those of a site's plugin, or the name of a limit.
@@ -50,17 +45,7 @@ _FORBIDDEN = re.compile(
 )
 
 
-class CommandFailure(Enum):
-    OUTAGE = auto()  # the controller is out of reach, and may have taken the job all the same
-    UNSURE = auto()  # nothing tells whether it took the job, or why not
-    FULL = auto()  # it will take the job later, or in a smaller array
-    QUEUE_LIMIT = auto()  # the same, but only as the user's own jobs leave the queue
-    TROUBLE = auto()  # a fault of this machine or of a service, which may pass or may not
-    FINAL = auto()
-
-
 def failure_of(answer: Answer, array_size: int = 1, has_like_jobs: bool = False) -> CommandFailure:
-    """Of a command that did not do its work. `has_like_jobs` says that Slurm has taken the same request before."""
     verdicts = _VERDICT.findall(f"{answer.output}\n{answer.errors}")
     is_slurms = bool(verdicts) and not _VAGUE.search(verdicts[-1])
     words = verdicts[-1] if is_slurms else "\n".join(answer.telling_lines)
@@ -82,18 +67,12 @@ def failure_of(answer: Answer, array_size: int = 1, has_like_jobs: bool = False)
     return CommandFailure.QUEUE_LIMIT if array_size > 1 or has_like_jobs else CommandFailure.FINAL
 
 
-def patience(poll_interval: float, has_worked: bool) -> float:
-    """For how many seconds to try again after an error that may never pass."""
-    short = max(_LEAST_PATIENCE_SECONDS, _SHORT_PATIENCE_POLLS * poll_interval)
-    return _LONG_PATIENCE_SECONDS if has_worked else short
-
-
-def advice(complaint: str, options: Sequence[str], table: str) -> str:
-    """The next step after sbatch has refused these options for good."""
+def advice(complaint: str, options: Sequence[str], table: str) -> str | None:
+    """The next step after sbatch has refused these options for good, if a setting would mend that."""
     names = {option.partition("=")[0] for option in options}
     if "--array" in names and _ARRAYS.search(complaint):
         return f"If this site forbids job arrays, set arrays = false in [{table}] of dagman.toml."
     if "--mem" in names and re.search(r"(?i)\bmem|[a-z]Mem", complaint):
         setting = f"send_memory = false in [{table}] of dagman.toml"
         return f"Check request_memory. If this site forbids memory options, set {setting}."
-    return f"Check the job's requests, and [{table}] in dagman.toml."
+    return None

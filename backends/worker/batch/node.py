@@ -31,7 +31,7 @@ class Cause(str, Enum):
 class NodeConventions(NamedTuple):
     """How a batch system shows itself to its jobs. This is data, so that it can travel to the nodes with a task.
 
-    The patterns are regular expressions, in which ID stands for the job's id. An empty one matches nothing."""
+    The patterns are regular expressions, in which {id} stands for the job's id. An empty one matches nothing."""
 
     system: str = "the batch system"  # its name in messages
     id_variable: str = ""  # holds the job's id, and is set only inside a job
@@ -73,13 +73,15 @@ class BatchNode:
         index = os.environ.get(conventions.index_variable)
         in_array = conventions.array_task_id.format(array=self._array_id, index=index)
         self._ids = [self.job_id, in_array] if self._array_id else [self.job_id]
-        self.has_other_nodes = any(os.environ.get(name, "1") != "1" for name in conventions.node_count_variables)
+        self.has_other_nodes = any(
+            os.environ.get(name, "1") != "1" for name in conventions.node_count_variables
+        )
         #: Those that the batch system has set, which differs from site to site.
         self.gpu_variables = {name: os.environ[name] for name in gpus.VARIABLES if name in os.environ}
 
     def pattern(self, text: str) -> str:
         """One of the conventions' patterns, for this job."""
-        return text.replace("ID", f"(?:{'|'.join(map(re.escape, self._ids))})") or "(?!)"
+        return text.replace("{id}", f"(?:{'|'.join(map(re.escape, self._ids))})") or "(?!)"
 
     def variables_for_program(self) -> dict[str, str]:
         passed_on = re.compile(self.conventions.passed_on or "(?!)")
@@ -88,15 +90,21 @@ class BatchNode:
     def cause_in(self, log: str) -> Cause:
         """Lines about another job do not count. A launch that was submitted twice has one log for both."""
         own = {*self._ids, self._array_id}
-        lines = ((line, re.search(self.pattern(self.conventions.logged_job), line)) for line in log.splitlines())
-        return logged_cause(self.conventions, "\n".join(line for line, job in lines if not job or job[1] in own))
+        lines = (
+            (line, re.search(self.pattern(self.conventions.logged_job), line)) for line in log.splitlines()
+        )
+        return logged_cause(
+            self.conventions, "\n".join(line for line, job in lines if not job or job[1] in own)
+        )
 
     def visible_gpus(self) -> list[str]:
         """The job's cards on this node, as its program would name them."""
         if self.gpu_variables:
             return max(map(_cards_in, self.gpu_variables.values()), key=len)
         count = os.environ.get(self.conventions.gpu_count_variable, "")
-        return self._listed_gpus() or [str(number) for number in range(int(count) if count.isdecimal() else 0)]
+        return self._listed_gpus() or [
+            str(number) for number in range(int(count) if count.isdecimal() else 0)
+        ]
 
     def host_gpus(self) -> list[str]:
         """The same cards as the host names them, for Podman and Docker. Where devices are constrained, the job's

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from dagman._backends.batch.backend import SlurmBackend
+from dagman._backends.batch.slurm.dialect import SlurmBackend
 from dagman.testing import Driver
 from tests.backends.slurm.clusters import QUICK, Calls, Cluster
 

@@ -1,6 +1,6 @@
 import pytest
 
-from dagman._backends.batch.backend import SlurmBackend
+from dagman._backends.batch.slurm.dialect import SlurmBackend
 from dagman.testing import BackendContract
 
 

@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 
 from dagman._backends.worker.batch import node
+from dagman._backends.batch.slurm.replies import NODE
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Refused, Started, Stopped
 from dagman.job import Resources, Transfer
 from tests.waiting import until
 
 CANCELLED = "slurmstepd: error: *** JOB $SLURM_JOB_ID ON n1 CANCELLED AT 2030-01-01T00:00:00{} ***"
 OOM = "slurmstepd: error: Detected 1 oom_kill event in StepId=7.batch."
+OWN_GROUP = NODE.control_group.replace("{id}", "7")
 WITH_CONTROL_GROUPS = '"$real" "$@" | sed "s,task/none,task/cgroup,"; exit'
 WITH_PREEMPTION = '"$real" "$@" | sed "s,preempt/none,preempt/qos,"; exit'
 
@@ -196,14 +198,14 @@ def test_kills_are_counted_in_either_version_of_control_groups(tmp_path, members
     path.parent.mkdir(parents=True)
     for folder in (path.parent, *path.parents[:3]):
         (folder / path.name).write_text("oom_kill_disable 0\noom 9\noom_kill 2\n")
-    kills = node.CgroupMemoryKills("7", str(tmp_path))
+    kills = node.CgroupMemoryKills(OWN_GROUP, str(tmp_path))
     assert (kills.is_own, kills.since_start()) == (is_own, 0)
     path.write_text("oom_kill 3\noom_group_kill 5\n")
     assert kills.since_start() == 1
 
 
 def test_a_kernel_that_counts_no_kills_vouches_for_nothing(tmp_path):
-    kills = node.CgroupMemoryKills("7", str(tmp_path))
+    kills = node.CgroupMemoryKills(OWN_GROUP, str(tmp_path))
     assert (kills.is_own, kills.since_start()) == (False, 0)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from dagman._backends.worker.batch import node
 from dagman._backends.worker.system import gpus
+from dagman._backends.batch.slurm.replies import NODE
 from dagman.backend import HoldCode
 from dagman.job import Resources
 
@@ -62,7 +63,7 @@ def test_containers_get_the_hosts_names_for_constrained_cards(tmp_path, monkeypa
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     for name, value in {"SLURM_JOB_ID": "7", "CUDA_VISIBLE_DEVICES": "0,1", "SLURM_JOB_GPUS": "2,3"}.items():
         monkeypatch.setenv(name, value)
-    assert node.host_gpus() == named
+    assert node.BatchNode(NODE).host_gpus() == named
 
 
 def test_a_job_on_several_nodes_gets_a_temporary_folder_that_each_has(slurm):

@@ -2,11 +2,11 @@
 
 import pytest
 
-from dagman._backends.batch.backend import SlurmBackend
-from dagman._backends.batch.settings import read_settings
-from dagman._backends.batch.slurm import refusals, verdicts
-from dagman._backends.batch.slurm.options import how_to_raise_time, request_of, why_not_request_memory
-from dagman._backends.batch.slurm.replies import Answer, QueueRow, RateLimit, cluster_in, job_id_in, rows_in
+from dagman._backends.base.commands import Answer, RateLimit
+from dagman._backends.batch.dialect import QueueRow
+from dagman._backends.batch.slurm import refusals, replies
+from dagman._backends.batch.slurm.dialect import Slurm, SlurmBackend
+from dagman._backends.batch.slurm.replies import cluster_in, job_id_in, rows_in
 from dagman.backend import Context, Launch, Refused
 from dagman.common.problems import InvalidInput
 from dagman.job import Container, Job, Resources, Supervision
@@ -20,7 +20,7 @@ def job(**fields):
 
 
 def options(table=None, category=None, **fields):
-    request = request_of(job(**fields), category, read_settings(table or {}, "slurm"))
+    request = Slurm(table or {}, "slurm").request(job(**fields), category)
     return [*request.queue, *request.rest]
 
 
@@ -123,7 +123,7 @@ def test_options_that_clash_with_ours_replace_them():
 )
 def test_every_way_to_ask_for_gpus_adds_up(site, own, count, sent, needed):
     asking = job(commands={"slurm_options": own}, resources=Resources(1, 0, 0, count))
-    request = request_of(asking, None, read_settings({"options": site}, "slurm"))
+    request = Slurm({"options": site}, "slurm").request(asking, None)
     assert (" ".join(request.rest[2:]), request.gpus) == (sent, needed)
 
 
@@ -149,12 +149,12 @@ def test_memory_is_left_out_where_the_site_forbids_it():
     ],
 )
 def test_the_advice_for_a_time_limit_names_the_setting_that_wins(table, commands, words):
-    assert words in how_to_raise_time(job(commands=commands), "c", read_settings(table, "big"))
+    assert words in Slurm(table, "big").advice_on_time(job(commands=commands), "c")
 
 
 def test_request_memory_is_not_advised_where_it_would_do_nothing():
     def advice(**table):
-        return why_not_request_memory(job(), None, read_settings(table, "slurm"))
+        return Slurm(table, "slurm").advice_on_memory(job(), None)
 
     assert advice(options="--mem-bind=local") is None
     assert "options in [slurm]" in advice(options="--mem-per-cpu=1G")
@@ -188,7 +188,7 @@ def test_request_memory_is_not_advised_where_it_would_do_nothing():
 )
 def test_a_bad_setting_is_named(table, words):
     with pytest.raises(InvalidInput) as caught:
-        read_settings(table, "slurm")
+        Slurm(table, "slurm")
     assert words in str(caught.value)
 
 
@@ -220,7 +220,7 @@ def test_options_that_only_begin_like_reserved_ones_pass():
 
 
 def test_python_may_be_under_the_home_folder(isolated_home):
-    assert read_settings({"python": "~/bin/python"}, "slurm").python == f"{isolated_home}/bin/python"
+    assert Slurm({"python": "~/bin/python"}, "slurm").settings.python == f"{isolated_home}/bin/python"
 
 
 def test_without_slurm_a_job_is_refused(tmp_path, monkeypatch):
@@ -372,7 +372,7 @@ def test_a_filter_is_heard_on_either_stream_below_its_banner(stream, words, alon
     ],
 )
 def test_reasons_that_will_not_clear_are_flagged(reason, lasts):
-    said = verdicts.why_waiting(QueueRow("1", "1", 0, "PENDING", "", "", reason, "b"))
+    said = replies.why_waiting(QueueRow("1", "1", 0, "PENDING", "", "", reason, "b"))
     assert reason in said
     assert ("will not start" in said) == lasts
 
@@ -391,7 +391,7 @@ def test_reasons_that_will_not_clear_are_flagged(reason, lasts):
     ],
 )
 def test_the_log_tells_the_cause_once_slurm_has_forgotten(line, cause):
-    assert verdicts.cause_of(None, f"slurmstepd: error: {line}") == cause
+    assert replies.cause_of(None, f"slurmstepd: error: {line}") == cause
 
 
 @pytest.mark.parametrize(
@@ -401,7 +401,7 @@ def test_the_log_tells_the_cause_once_slurm_has_forgotten(line, cause):
 )  # fmt: skip
 def test_a_limit_for_each_user_lasts_only_if_no_other_job_can_make_room(state, reason, alone):
     ours = QueueRow("1", "1", 0, "PENDING", "", "", "QOSMaxCpuPerUserLimit", "b")
-    assert verdicts.breaks_limit_alone([ours, ours._replace(state=state, reason=reason)]) == alone
+    assert replies.breaks_limit_alone([ours, ours._replace(state=state, reason=reason)]) == alone
 
 
 def test_calls_are_paced_after_a_burst():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dagman._backends.batch.launches import BatchLaunches
-from dagman._backends.batch.slurm import refusals
+from dagman._backends.batch import settings, submitter
 from dagman.backend import Ended, Refused, Started
 from dagman.common.problems import InvalidInput
 from dagman.job import Resources, Supervision
@@ -19,8 +19,8 @@ TIMED_OUT = "echo 'scancel: error: Socket timed out on send/recv operation' >&2;
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(refusals, "_LEAST_PATIENCE_SECONDS", 1)
-    monkeypatch.setattr(refusals, "_SHORT_PATIENCE_POLLS", 1)
+    monkeypatch.setattr(settings, "_LEAST_RETRY_SECONDS", 1)
+    monkeypatch.setattr(settings, "_SHORT_RETRY_POLLS", 1)
     monkeypatch.setattr("dagman._backends.batch.watcher._UNKNOWN_CLUSTER_SECONDS", 0)
 
 
@@ -136,8 +136,8 @@ def test_an_error_that_does_not_pass_fails_the_launch(impatient, driver, calls, 
 def test_an_error_that_should_pass_and_does_not_fails_the_launch_in_the_end(
     driver, calls, monkeypatch, words
 ):
-    for name in ("_LONG_PATIENCE_SECONDS", "CLOSED_PATIENCE_SECONDS"):
-        monkeypatch.setattr(refusals, name, 1)
+    monkeypatch.setattr(settings, "_LONG_RETRY_SECONDS", 1)
+    monkeypatch.setattr(submitter, "_CLOSED_SECONDS", 1)
     calls.spoil("squeue", "exit 0")
     calls.spoil("sbatch", failing(words))
     refused = driver.run()

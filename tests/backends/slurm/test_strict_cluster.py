@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from dagman._backends.batch.backend import SlurmBackend
+from dagman._backends.batch.slurm.dialect import SlurmBackend
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Refused, Started, Stopped
 from dagman.job import Resources
 from dagman.testing import Driver
