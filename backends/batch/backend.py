@@ -24,7 +24,7 @@ from dagman._backends.worker.protocol import Task
 from dagman._backends.worker.system import gpus, machine
 from dagman.backend import Context, Event, Interrupted, Launch, Refused, Stopped
 from dagman.common.problems import InvalidInput, Problem
-from dagman.job import Job, Resources
+from dagman.job import Job
 
 # Whether a request fits some node is for the batch system to say.
 _BOUNDLESS = {"cpus": 2**16, "memory_mib": 2**30, "disk_kib": 2**44}
@@ -175,8 +175,9 @@ class BatchBackend(ThreadedBackend):
         if not isinstance(task, Task):
             return task
         shape = task.shape
-        if shape.resources != launch.job.resources:  # requests that were expressions are settled now
-            launch = replace(launch, job=replace(launch.job, resources=Resources(*shape.resources)))
+        settled = launch.job.resources._replace(cpus=shape.cpus, memory_mib=shape.memory_mib, gpus=shape.gpus)
+        if settled != launch.job.resources:
+            launch = replace(launch, job=replace(launch.job, resources=settled))
         try:
             request = self._dialect.request(launch.job, launch.category)
         except InvalidInput as error:
@@ -186,8 +187,8 @@ class BatchBackend(ThreadedBackend):
             shape = shape._replace(
                 environment=dict(item for item in shape.environment.items() if item not in self._inherited)
             )
-        if request.gpus != shape.resources.gpus:
-            shape = shape._replace(resources=shape.resources._replace(gpus=request.gpus))
+        if request.gpus != shape.gpus:
+            shape = shape._replace(gpus=request.gpus)
         return BatchLaunch(launch, Phase.UNSENT, request, task._replace(shape=shape))
 
     def _missing_program(self, job: Job) -> str | None:

@@ -9,6 +9,7 @@ from dagman._backends.base.commands import Answer, CommandThread, RateLimit
 from dagman._backends.batch.dialect import QueueState
 from dagman._backends.batch.launches import COMMAND_SECONDS, BatchLaunch, BatchLaunches, Phase
 from dagman.backend import Interrupted
+from dagman.common.back_off import back_off
 from dagman.common.problems import printable
 
 _CALL_SECONDS, _CALL_BURST = 1, 10
@@ -99,9 +100,7 @@ class Canceller:
 
     def _cancelled(self, entries: list[BatchLaunch], answer: Answer) -> None:
         for entry in entries:
-            pause = min(
-                _FIRST_PAUSE_SECONDS * 2 ** min(entry.cancel_calls, 10), self._table.settings.poll_interval
-            )
+            pause = back_off(_FIRST_PAUSE_SECONDS, entry.cancel_calls, self._table.settings.poll_interval)
             self._note(entry, answer, pause if answer.code else max(pause, _PAUSE_AFTER_SUCCESS_SECONDS))
         if answer.code and entries:
             self._table.notice(

@@ -38,7 +38,7 @@ class News(Enum):
     SUBMITTING = auto()
     TAKEN = auto()
     NOT_TAKEN = auto()
-    MAYBE_TAKEN = auto()
+    UNCLEAR = auto()
     BEGAN = auto()
     RESULT = auto()
     ALIVE = auto()  # the queue shows that its job lives
@@ -53,7 +53,7 @@ _ONCE_BEGUN = {News.ENDED: Phase.OVER, News.MISSING: Phase.OVER, News.DECIDED: P
 _NEXT_PHASE: dict[Phase, dict[News, Phase]] = {
     # It can begin if a submit command that seemed to have failed did get through.
     Phase.UNSENT: {News.SUBMITTING: Phase.SENDING, News.BEGAN: Phase.RUNNING, News.DECIDED: Phase.GONE},
-    Phase.SENDING: {News.TAKEN: Phase.QUEUED, News.NOT_TAKEN: Phase.UNSENT, News.MAYBE_TAKEN: Phase.UNSURE, **_ONCE_SENT},
+    Phase.SENDING: {News.TAKEN: Phase.QUEUED, News.NOT_TAKEN: Phase.UNSENT, News.UNCLEAR: Phase.UNSURE, **_ONCE_SENT},
     Phase.UNSURE: {News.ALIVE: Phase.QUEUED, News.ENDED: Phase.DROPPED, News.MISSING: Phase.UNSENT, **_ONCE_SENT},
     Phase.QUEUED: {News.ENDED: Phase.DROPPED, News.MISSING: Phase.DROPPED, **_ONCE_SENT},
     Phase.RUNNING: {News.RESULT: Phase.REPORTED, **_ONCE_BEGUN},

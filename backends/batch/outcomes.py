@@ -105,7 +105,8 @@ class Outcomes:
             return Stopped(now, tag, HoldCode.OUT_OF_RESOURCES, reason, MEMORY_SUBCODE, peak, stderr)
         if cause is Cause.TIMEOUT:
             limit = f" of {entry.fate.time_limit}" if entry.fate and entry.fate.time_limit else ""
-            reason = f"{system} ended {job} at its time limit{limit}. {dialect.advice_on_time(launch.job, launch.category)}"
+            advice = dialect.advice_on_time(launch.job, launch.category)
+            reason = f"{system} ended {job} at its time limit{limit}. {advice}"
             return Stopped(now, tag, HoldCode.JOB_DURATION, reason, 0, peak, stderr)
         if cause is Cause.DEADLINE:
             return Stopped(

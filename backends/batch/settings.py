@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dagman._backends.base.host_settings import READERS
 from dagman.common.problems import Problem, nearest
-from dagman.common.tables import Readers, read_table, required, table_of_tables
+from dagman.common.tables import SWITCH, Readers, read_table, required, table_of_tables, whole_number
 from dagman.common.units import parse_duration
 from dagman.job import NOTHING, Job
 from dagman.language.submit.words import unquoted
@@ -136,7 +136,7 @@ def options_reader(is_reserved: Callable[[str], bool]) -> Callable[[Any], tuple[
 
 
 def _time(value: Any) -> float:
-    """The seconds of [DAYS-]HOURS:MINUTES:SECONDS, of a part of that, or of a number with a unit, by default minutes."""
+    """The seconds of a time such as 2-03:04:05, 10:01 or 2h. A bare number is minutes."""
     text = str(required(value, type(value) in (int, float, str))).strip()
     if found := _CLOCK_TIME.fullmatch(text):
         days, *parts = found.groups()
@@ -160,9 +160,9 @@ SETTINGS: Readers = {
         lambda value: required(value, isinstance(value, str) and "\0" not in value).replace("\r\n", "\n"),
         'shell commands, such as "module load apptainer"',
     ),
-    "arrays": READERS["enforce_memory"],
-    "send_memory": READERS["enforce_memory"],
-    "max_pending": READERS["cpus"],
+    "arrays": SWITCH,
+    "send_memory": SWITCH,
+    "max_pending": whole_number(1),
     "poll_interval": (_seconds, "a number of seconds above zero"),
     "file_wait": (_seconds, "a number of seconds above zero"),
     **{key: READERS[key] for key in ("scratch", "kill_grace", "attributes")},

@@ -36,6 +36,7 @@ from dagman._backends.worker.reports import Report
 from dagman._backends.worker.system import disks
 from dagman.backend import Context
 from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.versions import refuse_newer
 
 VERSION = 1
 
@@ -89,15 +90,14 @@ class Spool:
         for path in self.batches.glob("*.json"):
             try:
                 version, *fields = json.loads(path.read_bytes())
-                if version > VERSION:
-                    raise _too_new(path)
+                refuse_newer("list of jobs", version, VERSION, Place(str(path)))
                 owner, tags = fields
             except PermissionError:
-                message = f"this run has {dialect.node.system} jobs of user {path.stat().st_uid}, and you are {os.getuid()}"
+                message = f"this run has batch jobs of user {path.stat().st_uid}, and you are {os.getuid()}"
                 hint = "Only that user can follow or cancel them, and so go on with the run."
                 raise InvalidInput(Problem(message, Place(str(path)), hint)) from None
             except (ValueError, TypeError):
-                hint = f"Make sure with {dialect.programs[1]} that none of this run's jobs is left, then remove the file."
+                hint = "Make sure that none of this run's jobs is left in the queue, then remove the file."
                 raise InvalidInput(Problem("this list of jobs is damaged", Place(str(path)), hint)) from None
             yield Batch(path.stem, owner, dict(enumerate(tags, dialect.first_index)), 0)
 

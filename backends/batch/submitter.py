@@ -20,6 +20,7 @@ from dagman._backends.batch.launches import (
 )
 from dagman._backends.batch.spool import Batch
 from dagman.backend import Refused
+from dagman.common.back_off import back_off
 from dagman.common.problems import printable
 
 _LARGEST_ARRAY = 1000
@@ -40,7 +41,7 @@ class _QueueBackoff:
     so the size of arrays is halved at each refusal, and doubled at each success."""
 
     array_size: int = _LARGEST_ARRAY
-    pause: float = _FIRST_PAUSE_SECONDS
+    pauses: int = 0
     next_try_at: float = 0
     reason: str = ""  # for the pause
     has_worked: bool = False
@@ -166,9 +167,7 @@ class Submitter:
             failure = CommandFailure.UNSURE
         for entry in like:
             entry.note(
-                News.MAYBE_TAKEN
-                if failure in (CommandFailure.OUTAGE, CommandFailure.UNSURE)
-                else News.NOT_TAKEN
+                News.UNCLEAR if failure in (CommandFailure.OUTAGE, CommandFailure.UNSURE) else News.NOT_TAKEN
             )
         if not any(entry.phase in _BEFORE_TAKEN and not entry.is_cancelled for entry in like):
             return
@@ -219,8 +218,9 @@ class Submitter:
                 self._table.rule_out(entry, Refused(time.time(), entry.tag, reason))
 
     def _pause(self, backoff: _QueueBackoff, reason: str, like: list[BatchLaunch]) -> None:
-        pause = min(backoff.pause, self._table.settings.poll_interval)
-        backoff.reason, backoff.next_try_at, backoff.pause = reason, time.monotonic() + pause, 2 * pause
+        pause = back_off(_FIRST_PAUSE_SECONDS, backoff.pauses, self._table.settings.poll_interval)
+        backoff.reason, backoff.next_try_at = reason, time.monotonic() + pause
+        backoff.pauses += 1
         self._table.notice(reason)
         for entry in like:
             self._table.explain(entry, reason)

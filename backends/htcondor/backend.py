@@ -36,6 +36,7 @@ from dagman._backends.htcondor.schedd import (
 )
 from dagman._backends.htcondor.settings import HTCondorSettings, read_settings
 from dagman.backend import JOB_REMOVED, Context, Ended, Event, HoldCode, Interrupted, Launch, Notice, Refused
+from dagman.common.back_off import back_off
 from dagman.common.problems import InvalidInput, Problem
 from dagman.job import Job
 from dagman.language.classad import literal
@@ -71,14 +72,14 @@ class _Routine:
         self.work = work
         self._is_needed = is_needed
         self._not_before = 0.0
-        self.backoff = 0.0  # seconds; 0 unless it failed last time
+        self.failures = 0  # in a row
         self.refused_since: float | None = None  # since when each try has had its login refused
 
     def is_due(self) -> bool:
         return bool(self._is_needed()) and time.monotonic() >= self._not_before
 
     def is_failing(self) -> bool:
-        return bool(self.backoff and self._is_needed())
+        return bool(self.failures and self._is_needed())
 
     def postpone(self, seconds: float) -> None:
         self._not_before = time.monotonic() + seconds
@@ -244,15 +245,15 @@ class HTCondorBackend(ThreadedBackend):
             routine.refused_since = (routine.refused_since or time.monotonic()) if is_refused else None
             if routine.refused_since and time.monotonic() - routine.refused_since >= _LOCKED_OUT_SECONDS:
                 self._leave_if_stuck(error)
-            routine.backoff = min(routine.backoff * 2 or _FIRST_RETRY_SECONDS, self._settings.check_interval)
-            routine.postpone(routine.backoff)
+            routine.postpone(back_off(_FIRST_RETRY_SECONDS, routine.failures, self._settings.check_interval))
+            routine.failures += 1
             if was_well:
                 self.emit(Notice(time.time(), f"Waiting for HTCondor; jobs keep their state. {error}"))
             for tag in (*self._unsent, *self._doubtful) if routine is self._submitting else ():
                 if entry := self._table.live.get(tag):
                     self._table.wait(entry, f"waiting for HTCondor: {error}")
         else:
-            had_failed, routine.backoff, routine.refused_since = routine.backoff, 0, None
+            had_failed, routine.failures, routine.refused_since = routine.failures, 0, None
             if had_failed and not any(each.is_failing() for each in self._routines):
                 self.emit(Notice(time.time(), "HTCondor serves us again."))
 
@@ -338,7 +339,7 @@ class HTCondorBackend(ThreadedBackend):
             raise
         self._follow_log()
         for entry in filter(None, map(table.live.get, tags)):
-            pause = min(_CONFIRM_SECONDS * 2 ** min(entry.order_tries, 10), self._settings.check_interval)
+            pause = back_off(_CONFIRM_SECONDS, entry.order_tries, self._settings.check_interval)
             table.heard(entry, again_at=time.monotonic() + pause)
 
     def _remove_factories(self) -> None:
@@ -437,7 +438,7 @@ class HTCondorBackend(ThreadedBackend):
             self._table.end(Refused(time.time(), launch.tag, reason))
         if not self._unsent:
             self._clusters.clear()
-        self._submitting.backoff = 0  # the outage has not ended, so its end is not to be told
+        self._submitting.failures = 0  # the outage has not ended, so its end is not to be told
 
     def _run_condor_submit(self, cluster: list[Submission]) -> int:
         shared = {

@@ -12,6 +12,8 @@ from dagman._backends.htcondor.log import Log
 from dagman._backends.worker.system import processes
 from dagman._backends.worker.system.disks import sync_name
 from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.versions import refuse_newer
+from dagman.common.whole_files import replace_file
 
 _VERSION = 1
 _ASK_THE_OWNER = "Only the user who submitted the jobs of this run can go on with it."
@@ -43,9 +45,7 @@ class CondorFolder:
             raise InvalidInput(
                 Problem(f"cannot read: {error.strerror}", Place(path), _ASK_THE_OWNER)
             ) from None
-        if origin["version"] > _VERSION:
-            message = "this file was written by a newer version of dagman"
-            raise InvalidInput(Problem(message, Place(path), "Upgrade dagman to go on with this run."))
+        refuse_newer("file", origin["version"], _VERSION, Place(path))
         if origin["schedd"] and origin["schedd"] != schedd:
             hint = f'Set schedd = "{origin["schedd"]}" under [htcondor] again, until this run is over.'
             raise InvalidInput(
@@ -67,12 +67,7 @@ class CondorFolder:
         origin = {"version": _VERSION, "host": os.uname().nodename, "schedd": schedd}
         if origin != self._origin:
             os.makedirs(self._path, exist_ok=True)
-            with open(f"{self._stem}.new", "w", encoding="utf-8") as file:
-                json.dump(origin, file)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(f"{self._stem}.new", f"{self._stem}.json")
-            sync_name(f"{self._stem}.json")
+            replace_file(f"{self._stem}.json", [json.dumps(origin)], durable=True)
             self._origin = origin
         if self._newest is None or self._room <= 0:
             os.makedirs(self._path, exist_ok=True)

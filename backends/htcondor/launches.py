@@ -20,13 +20,11 @@ from dagman.backend import (
     HeldThere,
     HoldCode,
     Interrupted,
-    Launch,
     Progress,
     Refused,
     ReleasedThere,
     RequeuedThere,
     Started,
-    Waiting,
 )
 from dagman.job import Job
 

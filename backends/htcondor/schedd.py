@@ -2,15 +2,10 @@
 
 import errno
 import json
-import os
 import re
-import signal
-import subprocess
-import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from dagman._backends.base.commands import Answer, Command
 from dagman._backends.htcondor.description import RUN_ATTRIBUTE, TAG_ATTRIBUTE

@@ -27,7 +27,8 @@ NODE = NodeConventions(
     },
     logged_job=r"\*\*\* JOB (\d\S*)",
     control_group=r"(.*)/step_batch(?:/|$)|(.*/job_{id})(?:/|$)",  # named job_ID, or by the job's SLUID
-    step_kill=r"oom[-_]kill event\S* in (StepId=|[Ss]tep ){id}\.\d+\b|(StepId=|[Ss]tep ){id}\.\d+ exceeded (virtual )?memory limit",
+    step_kill=r"oom[-_]kill event\S* in (StepId=|[Ss]tep ){id}\.\d+\b"
+    r"|(StepId=|[Ss]tep ){id}\.\d+ exceeded (virtual )?memory limit",
     step_kill_words=("kill event", "memory limit"),
 )
 

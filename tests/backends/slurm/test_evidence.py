@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from dagman._backends.worker.batch import node
 from dagman._backends.batch.slurm.replies import NODE
+from dagman._backends.worker.batch import node
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Refused, Started, Stopped
 from dagman.job import Resources, Transfer
 from tests.waiting import until

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
+from dagman._backends.batch.slurm.replies import NODE
 from dagman._backends.worker.batch import node
 from dagman._backends.worker.system import gpus
-from dagman._backends.batch.slurm.replies import NODE
 from dagman.backend import HoldCode
 from dagman.job import Resources
 

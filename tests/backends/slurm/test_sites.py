@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from dagman._backends.batch.launches import BatchLaunches
 from dagman._backends.batch import settings, submitter
+from dagman._backends.batch.launches import BatchLaunches
 from dagman.backend import Ended, Refused, Started
 from dagman.common.problems import InvalidInput
 from dagman.job import Resources, Supervision
