@@ -5,7 +5,6 @@ import re
 import shutil
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import ClassVar
 
@@ -20,7 +19,6 @@ from dagman._backends.batch.spool import Spool
 from dagman._backends.batch.submitter import Submitter
 from dagman._backends.batch.watcher import QueueWatcher
 from dagman._backends.worker.job import containers
-from dagman._backends.worker.protocol import Task
 from dagman._backends.worker.system import gpus, machine
 from dagman.backend import Context, Event, Interrupted, Launch, Refused, Stopped
 from dagman.common.problems import InvalidInput, Problem
@@ -171,25 +169,25 @@ class BatchBackend(ThreadedBackend):
     def _entry(self, launch: Launch) -> BatchLaunch | Refused | Stopped:
         if reason := self._missing_program(launch.job):
             return Refused(time.time(), launch.tag, reason)
-        task = self._tasks.match(launch)
-        if not isinstance(task, Task):
-            return task
-        shape = task.shape
-        settled = launch.job.resources._replace(cpus=shape.cpus, memory_mib=shape.memory_mib, gpus=shape.gpus)
-        if settled != launch.job.resources:
-            launch = replace(launch, job=replace(launch.job, resources=settled))
+        settled = self._tasks.settle(launch)
+        if not isinstance(settled, Launch):
+            return settled
         try:
-            request = self._dialect.request(launch.job, launch.category)
+            request = self._dialect.request(settled.job, settled.category)
         except InvalidInput as error:
             problem = error.problems[0]
             return Refused(time.time(), launch.tag, f"{problem.message}. {problem.hint}")
-        if self._inherited:  # which `getenv` has copied
-            shape = shape._replace(
-                environment=dict(item for item in shape.environment.items() if item not in self._inherited)
-            )
-        if request.gpus != shape.gpus:
-            shape = shape._replace(gpus=request.gpus)
-        return BatchLaunch(launch, Phase.UNSENT, request, task._replace(shape=shape))
+        task = self._tasks.make(settled)
+        environment = {
+            name: value
+            for name, value in task.shape.environment.items()
+            if (name, value) not in self._inherited
+        }
+        if (
+            environment != task.shape.environment or request.gpus != task.shape.gpus
+        ):  # `getenv` copies them all
+            task = task._replace(shape=task.shape._replace(environment=environment, gpus=request.gpus))
+        return BatchLaunch(settled, Phase.UNSENT, request, task)
 
     def _missing_program(self, job: Job) -> str | None:
         if self._missing_command:
@@ -198,7 +196,7 @@ class BatchBackend(ThreadedBackend):
         if (
             job.container
             and not self._dialect.settings.setup
-            and not containers.find_runtime(job.container.image)
+            and not machine.find_runtime(job.container.image)
         ):
             advice = f"If only the compute nodes have it, give setup in [{self._name}] of dagman.toml."
             return f"{containers.why_no_runtime(job.container.image)} {advice}"

@@ -28,15 +28,16 @@ from pathlib import Path
 
 from dagman._backends.base import bundle
 from dagman._backends.batch.dialect import ClusterFacts, Dialect
+from dagman._backends.worker import protocol
 from dagman._backends.worker.batch import single
 from dagman._backends.worker.batch.node import Evidence
 from dagman._backends.worker.job.scratch import end_of_file, last_lines, remove_tree
-from dagman._backends.worker.protocol import Config, Task
+from dagman._backends.worker.protocol import Config, NewerRecords, Task
 from dagman._backends.worker.reports import Report
 from dagman._backends.worker.system import disks
 from dagman.backend import Context
 from dagman.common.problems import InvalidInput, Place, Problem
-from dagman.common.versions import refuse_newer
+from dagman.common.versions import newer_format, refuse_newer
 
 VERSION = 1
 
@@ -116,8 +117,9 @@ class Spool:
         """Raises OSError for records that are there, and cannot be read now."""
         try:
             return single.read_reports(str(self._records), tag)
-        except ValueError:
-            raise _too_new(self._records / f"{tag}.start") from None
+        except NewerRecords as error:
+            path, version = error.args
+            raise InvalidInput(newer_format("record", version, protocol.VERSION, Place(path))) from None
 
     def evidence(self, tag: str) -> Evidence:
         return single.read_evidence(str(self._records), tag)
@@ -204,8 +206,3 @@ def _remove(path: Path) -> bool:
     except OSError:
         return False
     return True
-
-
-def _too_new(path: Path) -> InvalidInput:
-    message = "this was written by a newer version of dagman"
-    return InvalidInput(Problem(message, Place(str(path)), "Upgrade dagman to go on with this run."))

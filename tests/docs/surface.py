@@ -16,7 +16,8 @@ import dagman.backend
 import dagman.job
 import stork
 from dagman._backends.base.host_settings import READERS
-from dagman._backends.batch import settings as slurm
+from dagman._backends.batch import settings as batch
+from dagman._backends.batch.slurm.dialect import Slurm
 from dagman._backends.htcondor import settings as htcondor
 from dagman._backends.ssh import settings as ssh
 from dagman.loading import config
@@ -60,7 +61,7 @@ def settings():
         "dagman.toml": {"backend", "notify", "categories.NAME.backend", "NAME.type"},
         "[dag]": set(config._OF_SITE),
         "[local]": set(READERS),
-        "[slurm]": {*slurm.REQUESTS, *slurm._OTHERS},
+        "[slurm]": {*Slurm.requests, *Slurm.own_settings, *batch.SETTINGS, "time", "categories"},
         "[ssh]": set(ssh._OF_ALL),
         "[ssh.hosts.NAME]": set(ssh._OF_A_HOST),
         "[htcondor]": set(htcondor._READERS),

@@ -23,8 +23,10 @@ from ..protocol import (
     VERSION,
     Config,
     Hold,
+    NewerRecords,
     Shape,
     Task,
+    refuse_newer,
 )
 from ..reports import EndedReport, LastReport, Report, StartedReport, StoppedReport, from_message, to_message
 from ..system import disks, gpus
@@ -40,7 +42,7 @@ _CANCEL_CHECK_SECONDS = 10.0
 # Processes may be signalled one by one, so a script can lose its child and exit 0 before we are told.
 _LATE_SIGNAL_SECONDS = 0.1
 _TOLD_TO_END = ("evicted", "the batch system told it to end")
-_NEWER = "it was written by a newer version of dagman"
+_PRIVATE = 0o600  # a report can quote the job's stderr
 
 
 def task_text(config: Config, task: Task, conventions: NodeConventions | None = None) -> str:
@@ -50,7 +52,7 @@ def task_text(config: Config, task: Task, conventions: NodeConventions | None = 
 
 def read_reports(folder: str, tag: str) -> list[Report]:
     """Nothing, the start, or the start and the last report. A record that a crash has torn counts as none,
-    and those of a later version raise ValueError."""
+    and those of a later version raise NewerRecords."""
     # In this order, a result never comes without its start.
     result, start = (_read(_record_path(folder, tag, kind)) for kind in ("result", "start"))
     reports = [from_message(stored[0]) for stored in (start, result) if stored]
@@ -64,7 +66,7 @@ def read_evidence(folder: str, tag: str) -> Evidence:
 
 def read_latest(folder: str, tag: str, kind: str) -> Report | None:
     """The latest report of a kind that is not a last one. `started` tells that the program itself began."""
-    with suppress(OSError, ValueError):
+    with suppress(OSError, NewerRecords):
         stored = _read(_record_path(folder, tag, kind))
         return from_message(stored[0]) if stored else None
     return None
@@ -73,10 +75,18 @@ def read_latest(folder: str, tag: str, kind: str) -> Report | None:
 def claim(folder: str, tag: str, report: Report) -> bool:
     """Write the task's start record, unless there is one. Only one caller can win, on NFS too. A manager may do
     this to make sure that a task never runs."""
+    path = _record_path(folder, tag, "start")
     try:
-        _create(_record_path(folder, tag, "start"), [to_message(report)])
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _PRIVATE)
     except FileExistsError:
         return False
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(json.dumps([VERSION, to_message(report)]).encode())
+    except OSError:
+        with suppress(OSError):
+            os.unlink(path)
+        raise
     return True
 
 
@@ -210,8 +220,7 @@ class Single(Runner):
 def main(task_file: str, folder: str) -> None:
     with open(task_file, encoding="ascii") as file:
         version, config, (shape, *rest), conventions = json.load(file)
-    if version > VERSION:
-        raise ValueError(_NEWER)
+    refuse_newer(version, task_file)
     os.makedirs(folder, exist_ok=True)
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
@@ -260,30 +269,10 @@ def _read(path: str) -> list[Any]:
             stored: list[Any] = json.loads(file.read())
     except (FileNotFoundError, ValueError):
         return []
-    if stored[0] > VERSION:
-        raise ValueError(_NEWER)
+    refuse_newer(stored[0], path)
     return stored[1:]
 
 
-def _create(path: str, fields: Sequence[object], durable: bool = False) -> None:
-    """For the user alone, as a report can quote the job's stderr."""
-    data = json.dumps([VERSION, *fields]).encode()
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(descriptor)
-    except OSError:
-        with suppress(OSError):
-            os.unlink(path)
-        raise
-
-
 def _replace(path: str, fields: Sequence[object], durable: bool) -> None:
-    draft = f"{path}.{os.urandom(4).hex()}.part"
-    _create(draft, fields, durable)
-    os.replace(draft, path)
-    if durable:
-        disks.sync_name(path)
+    with disks.replacing(path, durable=durable, mode=_PRIVATE) as file:
+        file.write(json.dumps([VERSION, *fields]).encode())
