@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import json
 import os
-import subprocess
 import time
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -354,6 +353,8 @@ class Sandbox:
     def _fetch_urls(self, hold_code: int) -> None:
         if not self._urls:
             return
+        import subprocess
+
         folder = self._shape.site_folder
         with subprocess.Popen(
             [self._python, "-m", "stork.fetch"],

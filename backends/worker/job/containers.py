@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import subprocess
 from contextlib import suppress
 from typing import NamedTuple, Sequence
 
@@ -159,6 +158,8 @@ def full_name(image: str) -> str:
 
 def remove(runtime: str, mark: str) -> None:
     """End a container that belongs to a daemon, and so lives on when its client is killed."""
+    import subprocess
+
     if os.path.basename(runtime) in ENGINES:
         for words in (["kill"], ["rm", "--force"]):  # Podman's rm alone would add a grace period of its own
             with suppress(OSError, subprocess.TimeoutExpired):

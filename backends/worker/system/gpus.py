@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import subprocess
 from functools import lru_cache
 from typing import Sequence
 
@@ -99,6 +98,8 @@ def _pick(cards: list[str], numbers: list[str]) -> list[str]:
 
 def _nvidia_uuids() -> list[str]:
     """By UUID, because CUDA and nvidia-smi number the same cards differently."""
+    import subprocess
+
     query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     try:
         names = subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL, timeout=30).split()
