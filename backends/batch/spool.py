@@ -31,7 +31,7 @@ from dagman._backends.batch.dialect import ClusterFacts, Dialect
 from dagman._backends.worker import protocol
 from dagman._backends.worker.batch import single
 from dagman._backends.worker.batch.node import Evidence
-from dagman._backends.worker.job.scratch import end_of_file, last_lines, remove_tree
+from dagman._backends.worker.files.scratch import end_of_file, last_lines, remove_tree
 from dagman._backends.worker.protocol import Config, NewerRecords, Task
 from dagman._backends.worker.reports import Report
 from dagman._backends.worker.system import disks

@@ -12,7 +12,7 @@ from dagman._backends.base.launches import LastEvent, LaunchEntry, LaunchTable
 from dagman._backends.htcondor.description import TAG_ATTRIBUTE, TAG_IN_NOTES
 from dagman._backends.htcondor.log import Code, Record
 from dagman._backends.htcondor.schedd import CANCELLED, WITHDRAWN, Order
-from dagman._backends.worker.job.scratch import end_of_file, last_lines
+from dagman._backends.worker.files.scratch import end_of_file, last_lines
 from dagman.backend import (
     JOB_REMOVED,
     Ended,

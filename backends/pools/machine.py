@@ -12,6 +12,7 @@ from dagman._backends.worker.job import containers
 from dagman._backends.worker.pool import packing
 from dagman._backends.worker.pool.packing import Amount
 from dagman._backends.worker.protocol import Config
+from dagman._backends.worker.system.machine import runtimes_for
 from dagman.backend import Context, Launch
 from dagman.job import Job
 from dagman.language.submit.clashes import sandbox_clashes
@@ -83,7 +84,7 @@ class Machine:
             return reason
         settled = self.settled(launch)
         job = settled.job
-        if job.container and self._runtime not in containers.runtimes_for(job.container.image):
+        if job.container and self._runtime not in runtimes_for(job.container.image):
             return f"on {self.name}, {containers.why_no_runtime(job.container.image)}"
         return Offer(need_of(settled), rank(launch, self.tasks.machine))
 

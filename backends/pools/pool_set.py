@@ -14,7 +14,7 @@ from dagman._backends.pools.link import Endpoint
 from dagman._backends.pools.placement import UnplacedLaunches
 from dagman._backends.pools.placement_log import Placement, Placements
 from dagman._backends.pools.staging import TRANSIT
-from dagman._backends.worker.job.scratch import remove_tree
+from dagman._backends.worker.files.scratch import remove_tree
 from dagman._backends.worker.pool.packing import Amount
 from dagman.backend import Context, Ended, Event, Interrupted, Launch, Notice
 from dagman.common.problems import InvalidInput, Problem

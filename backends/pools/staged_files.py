@@ -18,10 +18,16 @@ from contextlib import contextmanager, suppress
 from dagman._backends.worker.files import file_stream
 from dagman._backends.worker.files.copying import walk
 from dagman._backends.worker.files.file_stream import CHECKPOINTS, Wire
+from dagman._backends.worker.files.scratch import remove_tree
 from dagman._backends.worker.files.transfer import Sandbox
-from dagman._backends.worker.job.program import SHORTAGES
-from dagman._backends.worker.job.scratch import remove_tree
-from dagman._backends.worker.protocol import BAD_CONTAINER, CANNOT_OPEN_OUTPUT, INPUT_TRANSFER, Hold, Task
+from dagman._backends.worker.protocol import (
+    BAD_CONTAINER,
+    CANNOT_OPEN_OUTPUT,
+    INPUT_TRANSFER,
+    SHORTAGES,
+    Hold,
+    Task,
+)
 from dagman._backends.worker.system import disks
 from dagman.job import Job
 

@@ -18,10 +18,9 @@ from dagman._backends.pools.machine import Machine, in_a_sandbox
 from dagman._backends.pools.placed import Owner, Placed, deadline_words
 from dagman._backends.pools.staged_files import StagedFiles
 from dagman._backends.worker.files.file_stream import Wire
+from dagman._backends.worker.files.scratch import remove_tree
 from dagman._backends.worker.job.execution import missing_outputs
-from dagman._backends.worker.job.program import SHORTAGES
-from dagman._backends.worker.job.scratch import remove_tree
-from dagman._backends.worker.protocol import Hold, Task
+from dagman._backends.worker.protocol import SHORTAGES, Hold, Task
 from dagman.backend import Context, Ended, HoldCode, Launch, Refused, Stopped
 from dagman.common.transfer_errors import PermanentError
 from dagman.job import Job

@@ -89,7 +89,7 @@ def _relay(folder: str, run_id: str) -> None:
         _worker("files.stage_server").keep_only(folder + "/files", json.loads(answer))
         _worker("client.relay").main(folder + "/pool", run_id)
         if not os.path.exists(folder + "/pool"):  # no task is left
-            _worker("job.scratch").remove_tree(folder + "/files")
+            _worker("files.scratch").remove_tree(folder + "/files")
 
 
 def _install(base: str, request: "dict[str, Any]") -> str:

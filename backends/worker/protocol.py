@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 from typing import Any, Iterable, NamedTuple, Sequence
 
@@ -23,6 +24,9 @@ POST_CMD = 44
 JOB_DURATION = 46
 EXECUTE_DURATION = 47
 MEMORY_SUBCODE = 102
+
+#: Errors that say nothing against the job, and pass: it waits and tries again.
+SHORTAGES = frozenset((errno.ENOSPC, errno.EDQUOT, errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE))
 
 _SHAPES_KEPT = 256
 

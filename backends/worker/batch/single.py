@@ -10,16 +10,16 @@ import time
 from contextlib import suppress
 from typing import Any, Sequence
 
+from ..files.scratch import Tail, end_of_file
 from ..files.transfer import Sandbox
 from ..job.execution import Execution
-from ..job.program import SHORTAGES
 from ..job.runner import Runner
-from ..job.scratch import Tail, end_of_file
 from ..protocol import (
     CANNOT_START,
     MEMORY_SUBCODE,
     OUT_OF_RESOURCES,
     OUTPUT_TRANSFER,
+    SHORTAGES,
     VERSION,
     Config,
     Hold,

@@ -11,7 +11,7 @@ import re
 from contextlib import suppress
 from typing import Iterable
 
-from ..job.scratch import Tail
+from ..files.scratch import Tail
 from ..system.loop import Loop
 from .node import BatchNode
 

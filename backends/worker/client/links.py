@@ -9,7 +9,7 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 
-from ..job.scratch import remove_tree
+from ..files.scratch import remove_tree
 from ..pool import records
 from ..pool.channel import PoolChannel
 from ..pool.records import Records

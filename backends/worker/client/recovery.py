@@ -7,8 +7,8 @@ import time
 from contextlib import suppress
 from typing import Iterable, Sequence
 
+from ..files.scratch import end_of_file, last_lines, remove_tree
 from ..job import containers
-from ..job.scratch import end_of_file, last_lines, remove_tree
 from ..pool import records
 from ..pool.records import Records
 from ..protocol import VERSION, line

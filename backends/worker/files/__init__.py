@@ -1,1 +1,1 @@
-"""Moving a task's files on its host."""
+"""A task's files on its host: its scratch folder, and what moves in and out of it."""

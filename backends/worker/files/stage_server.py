@@ -16,8 +16,8 @@ import time
 from contextlib import suppress
 from typing import Iterable
 
-from ..job.scratch import remove_tree
 from .file_stream import CHECKPOINTS, StreamEnded, Wire, newest_generation, receive, send
+from .scratch import remove_tree
 
 _CACHE = "cache"  # no tag is spelled like this
 _CACHED_SECONDS = 30  # after the last job that used it

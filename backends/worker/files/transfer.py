@@ -10,15 +10,14 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, Callable, Iterator
 
-from ..job.program import SHORTAGES
-from ..job.scratch import FEW_BYTES, FEW_FILES, JOB_AD, MACHINE_AD, remove_tree
-from ..protocol import INPUT_TRANSFER, OUTPUT_TRANSFER, Hold, Task
+from ..protocol import INPUT_TRANSFER, OUTPUT_TRANSFER, SHORTAGES, Hold, Task
 from ..system import disks
 from . import urls
 from .clashes import Destinations, Move, check_streams, clash, contested, cut_name, identity
 from .copying import copy_file, make_folder
 from .copying import walk as walk
 from .kept_files import KeptFiles
+from .scratch import FEW_BYTES, FEW_FILES, JOB_AD, MACHINE_AD, remove_tree
 from .urls import is_url, last_name, local, shown
 
 _STREAM_FILES = ("_condor_stdout", "_condor_stderr")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from ..files.scratch import Scratch
 from ..protocol import Shape
 from ..system import processes
 from . import program
 from .containers import ContainerCommand, ContainerRun
-from .scratch import Scratch
 
 _MARK = processes.MARK.encode()
 

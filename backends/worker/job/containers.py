@@ -10,7 +10,6 @@ from typing import NamedTuple, Sequence
 from ..protocol import BAD_CONTAINER, Hold, Shape
 from ..system.gpus import AMD, NVIDIA, VARIABLES, maker, render_nodes
 from ..system.machine import APPTAINERS, ENGINES, find_runtime
-from ..system.machine import runtimes_for as runtimes_for
 
 # The variables that steer Podman or Docker itself, and so must not reach it with a job's values.
 _OF_THE_CLIENT = re.compile(

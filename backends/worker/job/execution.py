@@ -12,6 +12,7 @@ from typing import Any, Callable, Sequence
 
 from .. import protocol
 from ..files import clashes
+from ..files.scratch import Scratch, Tail, end_of_file, last_lines
 from ..files.transfer import Sandbox, TooSlow
 from ..protocol import Hold, Hook, Task
 from ..reports import EndedReport, InterruptedReport, LastReport, StartedReport, StoppedReport, WaitingReport
@@ -22,7 +23,6 @@ from .command import command_for
 from .containers import ContainerRun
 from .limits import Limits
 from .runner import Runner, Verdict
-from .scratch import Scratch, Tail, end_of_file, last_lines
 
 _BEGIN_SECONDS = 20.0  # for which a `begin` record holds good; `client.recovery` allows for more
 _MEMORY_KILL = "the kernel killed a process for lack of memory while the job ran, most likely one of its own"

@@ -6,12 +6,9 @@ import errno
 import os
 from typing import Mapping, NamedTuple, Sequence
 
-from ..protocol import BAD_FOLDER, CANNOT_OPEN_INPUT, CANNOT_OPEN_OUTPUT, CANNOT_START, Hold, Shape
+from ..files.scratch import JOB_AD, MACHINE_AD
+from ..protocol import BAD_FOLDER, CANNOT_OPEN_INPUT, CANNOT_OPEN_OUTPUT, CANNOT_START, SHORTAGES, Hold, Shape
 from ..system import gpus
-from .scratch import JOB_AD, MACHINE_AD
-
-#: Errors that say nothing against the job, and pass: it waits and tries again.
-SHORTAGES = frozenset((errno.ENOSPC, errno.EDQUOT, errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE))
 
 #: What `dagman.matching` makes of $$(CondorScratchDir), as HTCondor does.
 _SCRATCH_MARK = "#CoNdOrScRaTcHdIr#"

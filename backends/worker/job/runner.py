@@ -8,14 +8,13 @@ import signal
 import time
 from typing import Any, Mapping, Sequence, Tuple, Union
 
-from ..protocol import CANNOT_START, Config, Hold
+from ..files.scratch import Scratch, Tail, remove_tree
+from ..protocol import CANNOT_START, SHORTAGES, Config, Hold
 from ..reports import LastReport, Report
 from ..system import processes
 from ..system.loop import Loop
 from ..system.machine import scratch_base
 from .memory_kills import MemoryKills
-from .program import SHORTAGES
-from .scratch import Scratch, Tail, remove_tree
 from .shortages import Shortages, has_descriptors
 from .usage import UsageMeter
 

@@ -9,8 +9,7 @@ import time
 from contextlib import suppress
 from typing import Protocol
 
-from ..protocol import Task
-from .program import SHORTAGES
+from ..protocol import SHORTAGES, Task
 
 BUSY_FILE_SECONDS = 30.0  # for a program that is open for writing
 IDLE_SECONDS = 30.0  # for descriptors, processes, memory or scratch space, with no job left to free any

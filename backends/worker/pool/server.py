@@ -10,8 +10,8 @@ import time
 from contextlib import suppress
 from typing import Any, Sequence
 
+from ..files.scratch import remove_tree
 from ..job.execution import Execution
-from ..job.scratch import remove_tree
 from ..job.shortages import CannotRecord
 from ..protocol import Config, Decoder, line, report_line
 from ..reports import (

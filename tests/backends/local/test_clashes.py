@@ -5,7 +5,7 @@ import os
 import pytest
 
 from dagman._backends.worker.files import urls
-from dagman._backends.worker.job.scratch import FEW_BYTES
+from dagman._backends.worker.files.scratch import FEW_BYTES
 from dagman.backend import Ended, HoldCode, Stopped
 from dagman.job import Supervision, Transfer
 from stork.urls import Url

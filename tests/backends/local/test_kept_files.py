@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from dagman._backends.worker.files.kept_files import FOLDER, KeptFiles
-from dagman._backends.worker.job.scratch import FEW_BYTES
+from dagman._backends.worker.files.scratch import FEW_BYTES
 from dagman._backends.worker.protocol import Shape, Task
 from dagman.backend import Ended, HoldCode
 from dagman.job import Transfer

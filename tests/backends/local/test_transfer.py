@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from dagman._backends.local import LocalBackend
-from dagman._backends.worker.job.scratch import FEW_BYTES, FEW_FILES
+from dagman._backends.worker.files.scratch import FEW_BYTES, FEW_FILES
 from dagman.backend import HoldCode, Started
 from dagman.job import Supervision, Transfer
 from dagman.testing import Driver

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from dagman._backends.worker.files.scratch import FEW_BYTES
 from dagman._backends.worker.job import memory_kills
-from dagman._backends.worker.job.scratch import FEW_BYTES
 from dagman._backends.worker.system import machine, processes
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Started, Stopped
 from dagman.job import Supervision, Transfer
