@@ -13,9 +13,9 @@ __all__ = ["DagmanError", "InvalidInput", "Node", "NodeError", "Part", "Run", "S
 _HOMES = {
     "DagmanError": "common.problems",
     "InvalidInput": "common.problems",
-    "Node": "api.building.nodes",
+    "Node": "api.nodes",
     "NodeError": "api.run",
-    "Part": "api.building.nodes",
+    "Part": "api.nodes",
     "Run": "api.run",
     "Script": "graph.spec",
     "Workflow": "api.workflow",

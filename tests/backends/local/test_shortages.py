@@ -35,7 +35,7 @@ def in_the_pool(monkeypatch):
 
 
 def limit_descriptors(driver, count):
-    driver.run(universe="script")
+    assert driver.run(universe="script").code == 0  # or the pid below is 0, which means this process
     resource.prlimit(records_of(driver).pid, resource.RLIMIT_NOFILE, (count, count))
 
 
