@@ -6,7 +6,7 @@ import errno
 import json
 from typing import Any, Iterable, NamedTuple, Sequence
 
-from .reports import Report, to_message
+from .reports import EndedReport, Report, StartedReport, to_message
 
 VERSION = 2  # of the messages and of the records
 
@@ -130,6 +130,13 @@ def line(message: Sequence[Any]) -> bytes:
 
 
 def report_line(report: Report) -> bytes:
+    """The two that every job gets are spelled out, which takes half the time that the encoder needs."""
+    head = f"{report.time!r},{_encode(report.tag)}"
+    if type(report) is StartedReport:
+        return f'["started",{head},{_encode(report.host)},{_encode(report.backend_id)}]\n'.encode()
+    if type(report) is EndedReport and not (report.reason or report.stderr):
+        usage = f"{report.cpu_seconds!r},{report.peak_memory_kib},{report.bytes_moved}"
+        return f'["ended",{head},{report.code},{usage},"",""]\n'.encode()
     return line(to_message(report))
 
 
