@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dagman._backends.base.hooks import NO_HOOKS, Hooks, hooks_of, why_unreadable
+from dagman._backends.base.launches import LastEvent
 from dagman._backends.worker import reports
 from dagman._backends.worker.protocol import Shape, Task
 from dagman.backend import (
@@ -29,14 +30,9 @@ from dagman.matching import UnsettledMacro, machine_ad, mismatch, settle, slot_a
 UNIVERSES = ("vanilla", "local", "scheduler", "script")
 _SHAPES_KEPT = 256
 _NOT_FOR_THE_WORKER = ("disk_kib", "stream_output", "stream_error")
-_EVENTS: dict[type, Callable[..., Event]] = {
-    reports.StartedReport: Started,
-    reports.EndedReport: Ended,
-    reports.StoppedReport: Stopped,
-    reports.InterruptedReport: Interrupted,
-    reports.RefusedReport: Refused,
-    reports.WaitingReport: Waiting,
-    reports.ProgressReport: Progress,
+_EVENTS: dict[object, Callable[..., Event]] = {
+    reports.CLASS_OF_KIND[event.__name__.lower()]: event
+    for event in (Started, Ended, Stopped, Interrupted, Refused, Waiting, Progress)
 }
 
 
@@ -44,7 +40,7 @@ def event_of(report: reports.Report) -> Event:
     return _EVENTS[type(report)](*report)
 
 
-def report_of(last: Ended | Stopped | Interrupted | Refused) -> reports.Report:
+def report_of(last: LastEvent) -> reports.Report:
     """For a launch that ends on the manager's side, and is put on record as if the worker had told it."""
     return reports.from_message((type(last).__name__.lower(), *last))
 

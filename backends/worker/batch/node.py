@@ -10,6 +10,7 @@ from enum import Enum
 from typing import Mapping, NamedTuple, Sequence
 
 from ..system import gpus
+from ..system.processes import libc, read_text
 
 _CARD = re.compile(r"[\d.]+|(GPU|MIG)-.+")  # and not -1 or NoDevFiles
 
@@ -131,7 +132,7 @@ class CgroupMemoryKills:
         self._folder, self._file_name = "", ""
         #: False for a group that other jobs share, whose kills may be theirs.
         self.is_own = False
-        for row in _read(f"{root}/proc/self/cgroup").splitlines():
+        for row in read_text(f"{root}/proc/self/cgroup").splitlines():
             _, controllers, path = row.split(":", 2)
             if "memory" in controllers.split(","):
                 self._choose(f"{root}/sys/fs/cgroup/memory", path, "memory.oom_control", own_group)
@@ -154,13 +155,15 @@ class CgroupMemoryKills:
         another job, so the job must have met its own limit too."""
         if not (self._alarm and self._alarm.poll(0)):
             return False
-        return any(int(_read(f"{self._folder}/memory.{name}") or 0) for name in ("failcnt", "memsw.failcnt"))
+        return any(
+            int(read_text(f"{self._folder}/memory.{name}") or 0) for name in ("failcnt", "memsw.failcnt")
+        )
 
     def _choose(self, mount: str, path: str, file_name: str, own_group: str) -> None:
         found = re.match(own_group, path)
         folder = mount + (found[found.lastindex or 0] if found else path)
         if _kills_in(f"{folder}/{file_name}") is not None:  # Linux counts them since 4.13
-            members = set(_read(f"{folder}/cgroup.procs").split())
+            members = set(read_text(f"{folder}/cgroup.procs").split())
             worker, parent = str(os.getpid()), str(os.getppid())
             self._folder, self._file_name = folder, file_name
             self.is_own = bool(found) or members in ({worker}, {worker, parent})
@@ -172,10 +175,8 @@ class CgroupMemoryKills:
 
 def _memory_alarm(folder: str) -> select.poll | None:
     """It is ready once this group of version 1 has run out of memory. Any user may ask for that."""
-    with suppress(ImportError, OSError), open(f"{folder}/memory.oom_control", "rb") as control:
-        import ctypes
-
-        event = ctypes.CDLL(None).eventfd(0, os.O_CLOEXEC)  # os.eventfd needs Python 3.10
+    with suppress(AttributeError, OSError), open(f"{folder}/memory.oom_control", "rb") as control:
+        event = libc().eventfd(0, os.O_CLOEXEC)  # os.eventfd needs Python 3.10
         with open(f"{folder}/cgroup.event_control", "wb", buffering=0) as requests:
             requests.write(f"{event} {control.fileno()}".encode())
         alarm = select.poll()
@@ -185,11 +186,5 @@ def _memory_alarm(folder: str) -> select.poll | None:
 
 
 def _kills_in(path: str) -> int | None:
-    found = re.search(r"^oom_kill (\d+)$", _read(path), re.MULTILINE)
+    found = re.search(r"^oom_kill (\d+)$", read_text(path), re.MULTILINE)
     return int(found[1]) if found else None
-
-
-def _read(path: str) -> str:
-    with suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
-        return file.read()
-    return ""

@@ -14,7 +14,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, Callable, Iterator
 
 from ..protocol import LineSplitter, line
-from .transfer import generations_in, walk
+from ..system.disks import write_all
+from .copying import walk
+from .transfer import generations_in
 
 CHECKPOINTS = "checkpoints"
 _CHUNK = 1 << 20
@@ -40,11 +42,9 @@ class Wire:
 
     def flush(self) -> None:
         data, self._unsent = bytes(self._unsent), bytearray()
-        try:
-            if data:
+        if data:
+            with _ending_stream():
                 self._send(data)
-        except (OSError, EOFError) as error:
-            raise StreamEnded from error
 
     def read_line(self) -> bytes:
         while b"\n" not in self._unread:
@@ -52,12 +52,12 @@ class Wire:
         return self.read(self._unread.index(b"\n") + 1)
 
     def hear(self) -> Any:
-        with _garbled():
+        with _ending_stream():
             return json.loads(self.read_line())
 
     def hear_many(self) -> list[Any]:
         """All the messages that have come, and at least one."""
-        with _garbled():
+        with _ending_stream():
             return LineSplitter().feed(self.read_line() + self.read(self._unread.rfind(b"\n") + 1))
 
     def read(self, size: int) -> bytes:
@@ -69,20 +69,22 @@ class Wire:
 
     def _fill(self) -> None:
         self.flush()
-        try:
+        with _ending_stream():
             data = self._receive(_CHUNK)
-        except (OSError, EOFError) as error:
-            raise StreamEnded from error
         if not data:
             raise StreamEnded
         self._unread += data
 
 
 @contextmanager
-def _garbled() -> Iterator[None]:
+def _ending_stream() -> Iterator[None]:
     try:
         yield
-    except ValueError as error:  # a login script's background job has written among the messages
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+    ) as error:  # the last: a login script's job wrote among the messages
         raise StreamEnded from error
 
 
@@ -180,8 +182,7 @@ class _Unpacker:
 
     def _write(self, data: bytes) -> None:
         try:
-            while data:
-                data = data[os.write(self._descriptor, data) :]
+            write_all(self._descriptor, data)
         except OSError as error:
             error.filename = self._path
             raise

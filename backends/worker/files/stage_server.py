@@ -16,6 +16,7 @@ import time
 from contextlib import suppress
 from typing import Iterable
 
+from ..system.disks import write_all
 from .file_stream import CHECKPOINTS, StreamEnded, Wire, newest_generation, receive, send
 from .scratch import remove_tree
 
@@ -30,13 +31,8 @@ def keep_only(root: str, tags: Iterable[str]) -> None:
 
 def serve(root: str) -> None:
     """Answer the manager on stdin and stdout, until it lets go."""
-
-    def write(data: bytes) -> None:
-        while data:
-            data = data[os.write(1, data) :]
-
     os.umask(0o077)  # for folders; each file gets the mode of its source
-    wire = Wire(lambda size: os.read(0, size), write)
+    wire = Wire(lambda size: os.read(0, size), lambda data: write_all(1, data))
     with suppress(StreamEnded):
         while True:
             kind, subject, *details = wire.hear()

@@ -14,8 +14,7 @@ from ..protocol import INPUT_TRANSFER, OUTPUT_TRANSFER, SHORTAGES, Hold, Task
 from ..system import disks
 from . import urls
 from .clashes import Destinations, Move, check_streams, clash, contested, cut_name, identity
-from .copying import copy_file, make_folder
-from .copying import walk as walk
+from .copying import copy_file, make_folder, walk
 from .kept_files import KeptFiles
 from .scratch import FEW_BYTES, FEW_FILES, JOB_AD, MACHINE_AD, remove_tree
 from .urls import is_url, last_name, local, shown

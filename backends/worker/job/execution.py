@@ -19,7 +19,6 @@ from ..reports import EndedReport, InterruptedReport, LastReport, StartedReport,
 from ..system import processes
 from ..system.loop import GIVE_UP, OnExit, Timer
 from . import containers, hooks, program, shortages
-from .command import command_for
 from .containers import ContainerRun
 from .limits import Limits
 from .runner import Runner, Verdict
@@ -254,7 +253,7 @@ class Execution:
         program.enter(folder)
         words = [*self._interpreter, self._executable, *self.task.arguments]
         if self.scratch:
-            words, environment = command_for(
+            words, environment = program.command_for(
                 shape, words, folder, self.scratch, self._share(), self._container, self.mark
             )
         else:
@@ -341,7 +340,7 @@ class Execution:
         strays = self._runner.warn_strays(self._group, self.mark, self._shape.kill_signal)
 
         def look() -> None:
-            if not self._was_killed and any(map(processes.exists, [-self._group, *strays])):
+            if not self._was_killed and any(processes.send(pid, 0) for pid in (-self._group, *strays)):
                 self._after(_GRACE_POLL_SECONDS, look)
             else:
                 self._runner.kill_leftovers(self._group, self.mark)
@@ -489,7 +488,7 @@ class Execution:
             processes.send(helper, GIVE_UP)
             self._after(2, lambda: processes.send(helper, signal.SIGKILL))
 
-    def _after(self, seconds: float, callback: Callable[[], None]) -> Timer:
+    def _after(self, seconds: float, callback: Callable[[], object]) -> Timer:
         timer = self._runner.loop.after(seconds, callback)
         self._timers = (*(kept for kept in self._timers if kept.callback), timer)
         return timer

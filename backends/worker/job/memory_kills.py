@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from ..system.loop import Loop
 from ..system.machine import control_groups, usable_memory_mib
-from ..system.processes import children_of, read_proc
+from ..system.processes import children_of, read_proc, read_text
 
 _LOOK_SECONDS = 1.0
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second is how a shell passes it on
@@ -112,9 +112,7 @@ class MemoryKills:
 
     def _least_victim_kib(self) -> int:
         """Half of the largest survivor, which may have grown since. Every job's peak is at least the pool's own."""
-        pids: list[str] = []
-        with suppress(OSError), open(f"{self._group}/cgroup.procs", encoding="ascii") as file:
-            pids = file.read().split()
+        pids = read_text(f"{self._group}/cgroup.procs").split()
         return max([_kib("self", b"VmHWM:") * 5 // 4, *(_kib(pid, b"VmRSS:") // 2 for pid in pids)])
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
+from contextlib import suppress
 from typing import Mapping, NamedTuple, Sequence
 
-from ..files.scratch import JOB_AD, MACHINE_AD
+from ..files.scratch import JOB_AD, MACHINE_AD, Scratch
 from ..protocol import BAD_FOLDER, CANNOT_OPEN_INPUT, CANNOT_OPEN_OUTPUT, CANNOT_START, SHORTAGES, Hold, Shape
-from ..system import gpus
+from ..system import gpus, processes
+from .containers import ContainerCommand, ContainerRun
 
 #: What `dagman.matching` makes of $$(CondorScratchDir), as HTCondor does.
 _SCRATCH_MARK = "#CoNdOrScRaTcHdIr#"
@@ -61,6 +63,30 @@ def environment_of(shape: Shape, scratch: str, share: HostShare) -> dict[str, st
         "_CONDOR_SLOT": os.path.basename(scratch),
         **cards,
     }
+
+
+def command_for(
+    shape: Shape,
+    words: list[str],
+    folder: str,
+    scratch: Scratch,
+    share: HostShare,
+    container: ContainerRun | None,
+    mark: str,
+) -> tuple[list[str], dict[bytes, bytes]]:
+    """The variables of a plain job are kept with its scratch folder, for the next job of its shape."""
+    if share.gpus or container:
+        variables = {**environment_of(shape, scratch.path, share), processes.MARK: mark}
+        if container:
+            words, variables = container.wrap(
+                ContainerCommand(words, variables), scratch.path, folder, share.gpus
+            )
+        return words, encoded({**variables, processes.MARK: mark})
+    if not scratch.prepared or scratch.prepared[0] is not shape:
+        scratch.prepared = shape, encoded(environment_of(shape, scratch.path, share))
+    environment = scratch.prepared[1]
+    environment[processes.MARK.encode()] = mark.encode()
+    return words, environment
 
 
 def encoded(environment: Mapping[str, str]) -> dict[bytes, bytes]:
@@ -169,10 +195,7 @@ def _cause(path: str, error: OSError) -> str:
 
 
 def _first_line(path: str) -> bytes:
-    try:
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                return file.readline(512)
-    except OSError:
-        pass
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return file.readline(512)
     return b""

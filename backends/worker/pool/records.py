@@ -22,6 +22,7 @@ from __future__ import annotations
 import json
 import os
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..protocol import refuse_newer, report_line
@@ -44,11 +45,6 @@ def log_of(path: str) -> str:
     return path[: -len(SUFFIX)] + ".log"
 
 
-def open_private(path: str, flags: int) -> int:
-    """An opener for a file that holds the last lines that jobs printed."""
-    return os.open(path, flags, 0o600)
-
-
 def private_of(path: str) -> str:
     return path[: -len(SUFFIX)] + ".private"
 
@@ -69,7 +65,7 @@ def without_texts(path: str, line: bytes) -> bytes:
     if not line.startswith(_WITH_TEXTS) or line.endswith(b',"",""]\n'):
         return line
     # On a full disk the texts still reach a manager that is there to hear them.
-    with suppress(OSError), open(private_of(path), "ab", opener=open_private) as file:
+    with suppress(OSError), open(private_of(path), "ab", opener=partial(os.open, mode=0o600)) as file:
         file.write(line)
     report = from_message(json.loads(line))
     assert isinstance(report, (EndedReport, StoppedReport))

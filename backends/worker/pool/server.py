@@ -14,13 +14,7 @@ from ..files.scratch import remove_tree
 from ..job.execution import Execution
 from ..job.shortages import CannotRecord
 from ..protocol import Config, Decoder, line, report_line
-from ..reports import (
-    EndedReport,
-    LastReport,
-    Report,
-    StartedReport,
-    UnknownReport,
-)
+from ..reports import EndedReport, LastReport, Report, StartedReport, UnknownReport
 from ..system import disks, processes
 from ..system.loop import Timer, close_descriptors
 from . import records

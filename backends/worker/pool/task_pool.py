@@ -9,12 +9,7 @@ from ..job.execution import Execution
 from ..job.memory_kills import MemoryKills
 from ..job.runner import Runner
 from ..protocol import Config, Decoder, Task
-from ..reports import (
-    InterruptedReport,
-    LastReport,
-    RefusedReport,
-    Report,
-)
+from ..reports import InterruptedReport, LastReport, RefusedReport, Report
 from ..system.machine import find_gpus
 from .packing import Amount, Packer, need_of
 

@@ -12,10 +12,10 @@ import struct
 import sys
 import threading
 from contextlib import contextmanager, suppress
-from functools import lru_cache
-from typing import Any, BinaryIO, Iterable, Iterator
+from functools import partial
+from typing import BinaryIO, Iterable, Iterator
 
-from .processes import boot_id
+from .processes import boot_id, libc, read_text
 
 # These keep a closed file in the client's memory. NFS and SMB send it to their server when it is closed.
 _CLUSTER_TYPES = frozenset(("lustre", "gpfs", "ceph", "beegfs", "wekafs", "panfs", "dvs", "virtiofs", "9p"))
@@ -33,7 +33,7 @@ def sync(folders: Iterable[str], *, local_disks: bool = True) -> None:
     """Wait until all that was written so far is safe from a power cut: on the file systems of `folders`, on the
     cluster file systems and on the local disks. Raises OSError if that of one of the `folders` reports a loss."""
     folders = set(folders)
-    if not hasattr(_libc(), "syncfs"):
+    if not hasattr(libc(), "syncfs"):
         _sync_everything(folders)
         return
     synced: set[int] = set()
@@ -52,12 +52,8 @@ def sync_name(path: str) -> None:
     """Wait until a new file, and the new folder that it is in, are on the disk under their names."""
     folder = os.path.dirname(path)
     for each in (path, folder, os.path.dirname(folder)):
-        with suppress(OSError):  # not every file system can sync a folder
-            descriptor = os.open(each, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        with suppress(OSError), _opened(each) as descriptor:  # not every file system can sync a folder
+            os.fsync(descriptor)
 
 
 @contextmanager
@@ -65,7 +61,7 @@ def replacing(path: str, *, durable: bool = False, mode: int = 0o666) -> Iterato
     """Write `path`.new and rename it, so that a reader finds the old file or all of the new. For one writer."""
     draft = f"{path}.new"
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(draft, "wb", opener=partial(os.open, mode=mode)) as file:
             yield file
             if durable:
                 file.flush()
@@ -79,29 +75,32 @@ def replacing(path: str, *, durable: bool = False, mode: int = 0o666) -> Iterato
         sync_name(path)
 
 
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
 def mount_id(path: str) -> str:
     """Stays the same for as long as the file system of `path` keeps what was written but not yet synced.
     Before Linux 6.8 it tells only of a restart of the machine, and not of a disk that was mounted anew."""
     number = 0
-    status = bytearray(256)
-    if hasattr(_libc(), "statx"):
+    if hasattr(libc(), "statx"):
         import ctypes
 
-        buffer = (ctypes.c_char * len(status)).from_buffer(status)
-        _libc().statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_MNT_ID_UNIQUE, buffer)
-    if struct.unpack_from("I", status)[0] & _STATX_MNT_ID_UNIQUE:
-        number = struct.unpack_from("Q", status, _STATX_MNT_ID_OFFSET)[0]
+        status = ctypes.create_string_buffer(256)
+        libc().statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_MNT_ID_UNIQUE, status)
+        if struct.unpack_from("I", status)[0] & _STATX_MNT_ID_UNIQUE:
+            number = struct.unpack_from("Q", status, _STATX_MNT_ID_OFFSET)[0]
     return f"{boot_id()} {number}"
 
 
-@lru_cache(maxsize=None)
-def _libc() -> Any:
+@contextmanager
+def _opened(path: str) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        import ctypes
-
-        return ctypes.CDLL(None, use_errno=True)
-    except (ImportError, OSError):  # a host's own Python may be built without it
-        return None
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _sync_everything(folders: set[str]) -> None:
@@ -110,37 +109,25 @@ def _sync_everything(folders: set[str]) -> None:
         import fcntl
 
         for folder in folders:
-            with suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY)
-                try:
-                    fcntl.fcntl(descriptor, _F_FULLFSYNC)
-                finally:
-                    os.close(descriptor)
+            with suppress(OSError), _opened(folder) as descriptor:
+                fcntl.fcntl(descriptor, _F_FULLFSYNC)
 
 
 def _sync_file_system(path: str, synced: set[int]) -> None:
     import ctypes
 
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
+    with _opened(path) as descriptor:
         device = os.fstat(descriptor).st_dev
         if device not in synced:
             synced.add(device)
-            if _libc().syncfs(descriptor):
+            if libc().syncfs(descriptor):
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
-    finally:
-        os.close(descriptor)
 
 
 def _mount_points(local_disks: bool) -> list[str]:
     """Of the writable file systems that hold back what is written to them."""
-    try:
-        with open("/proc/filesystems", encoding="ascii") as file:
-            local_types = {row.strip() for row in file if row[0] == "\t"} | _LOCAL_TYPES_WITHOUT_DEVICE
-        with open("/proc/self/mounts", encoding="utf-8", errors="surrogateescape") as file:
-            mounts = [row.split(" ")[1:4] for row in file]
-    except OSError:
-        return []
+    local_types = {*re.findall(r"(?m)^\t(.+)", read_text("/proc/filesystems")), *_LOCAL_TYPES_WITHOUT_DEVICE}
+    mounts = re.findall(r"(?m)^[^ ]* ([^ ]+) ([^ ]+) ([^ ]+)", read_text("/proc/self/mounts"))
     points = []
     for escaped, kind, options in mounts:
         point = re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), escaped)

@@ -6,6 +6,8 @@ import os
 from functools import lru_cache
 from typing import Sequence
 
+from .processes import read_text
+
 NVIDIA, AMD, INTEL = "nvidia", "amd", "intel"
 #: What limits the cards that a program sees. AMD's HIP obeys the first too, counting within the second.
 VARIABLES = (
@@ -77,11 +79,7 @@ def render_nodes(root: str = "") -> list[str]:
 
 
 def _is_intel(node: str, root: str) -> bool:
-    try:
-        with open(f"{root}/sys/class/drm/{os.path.basename(node)}/device/vendor", "rb") as file:
-            return file.read().strip() == b"0x8086"
-    except OSError:
-        return False
+    return read_text(f"{root}/sys/class/drm/{os.path.basename(node)}/device/vendor").strip() == "0x8086"
 
 
 def _listed(variable: str) -> list[str]:

@@ -57,9 +57,7 @@ class Loop:
     def watch_writing(self, descriptor: int, wanted: bool) -> None:
         """Have a watched descriptor's callback also called when it can be written to."""
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if wanted else 0)
-        key = self._selector.get_key(descriptor)
-        if key.events != events:
-            self._selector.modify(descriptor, events, key.data)
+        self._selector.modify(descriptor, events, self._selector.get_key(descriptor).data)
 
     def unwatch(self, descriptor: int) -> None:
         self._selector.unregister(descriptor)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, Iterator
 
 from .gpus import find_gpus as find_gpus
+from .processes import read_text
 from .processor import features
 
 APPTAINERS = ("apptainer", "singularity")
@@ -30,7 +31,7 @@ def survey(scratch: str | None = None) -> dict[str, Any]:
         "system": names.sysname,
         "machine": names.machine,
         "processor": features(names.machine),
-        "os_release": _read("/etc/os-release"),
+        "os_release": read_text("/etc/os-release"),
         "container_runtime": find_runtime(),
     }
 
@@ -63,7 +64,7 @@ def usable_cpus(root: str = "") -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in control_groups("cpu", root):
         files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # of version 2, and the two of version 1
-        limit = "".join(_read(f"{group}/{name}") for name in files)
+        limit = "".join(read_text(f"{group}/{name}") for name in files)
         with suppress(ValueError):  # "max", or no such file
             quota, period = map(int, limit.split())
             if quota > 0:
@@ -76,23 +77,15 @@ def usable_memory_mib(root: str = "") -> int:
     for group in control_groups("memory", root):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             with suppress(ValueError):
-                memory = min(memory, int(_read(f"{group}/{name}")))
+                memory = min(memory, int(read_text(f"{group}/{name}")))
     return memory // _MIB
 
 
 def control_groups(controller: str, root: str) -> Iterator[str]:
     """The folders of this process's control group and of all above it, in version 1 and 2."""
-    for row in _read(f"{root}/proc/self/cgroup").splitlines():
+    for row in read_text(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, path = row.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = f"{root}/sys/fs/cgroup/{controller if controllers else ''}"
             parts = path.split("/")
             yield from (mount + "/".join(parts[:depth]) for depth in range(len(parts), 0, -1))
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""

@@ -7,7 +7,8 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from typing import Callable, Collection, Iterable, NamedTuple
+from functools import lru_cache
+from typing import Any, Callable, Collection, Iterable, NamedTuple
 
 #: Set for every job. It tells whose a process is once it has left both its parent and its process group.
 MARK = "_DAGMAN_LAUNCH"
@@ -109,19 +110,12 @@ class Families:
         return list(found.values())
 
 
-def send(pid: int, number: int) -> None:
-    """Signal a process, or with a negative id a group, if it is still there."""
+def send(pid: int, number: int) -> bool:
+    """Signal a process, or with a negative id a group. False if there is no such of ours, which signal 0 asks."""
     with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
-
-
-def exists(pid: int) -> bool:
-    """Whether there is such a process of ours, or with a negative id a group."""
-    try:
-        os.kill(pid, 0)
-    except (ProcessLookupError, PermissionError):
-        return False
-    return True
+        return True
+    return False
 
 
 def group_of(pid: int) -> int | None:
@@ -173,12 +167,9 @@ class Orphans:
     def __init__(self) -> None:
         self._children: int | None = None
         self._marks: dict[int, str | None] = {}  # kept, since a thousand jobs may each ask about them all
-        with suppress(ImportError, OSError):  # some builds of Python lack ctypes, and some kernels the list
-            if LINUX:
-                import ctypes
-
-                if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0:
-                    self._children = os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
+        with suppress(OSError):  # some kernels lack the list
+            if hasattr(libc(), "prctl") and libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0:
+                self._children = os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
 
     def of(self, group: int, mark: str, own: Collection[int]) -> list[int] | None:
         """Those that a job left, given the children that this process started itself. None if it is certain
@@ -198,12 +189,26 @@ class Orphans:
         return [pid for pid in ours if _status(str(pid))]
 
 
+@lru_cache(maxsize=None)
+def libc() -> Any:
+    with suppress(ImportError, OSError):  # a host's own Python may be built without ctypes
+        import ctypes
+
+        return ctypes.CDLL(None, use_errno=True)
+    return None
+
+
 def read_proc(name: str) -> bytes:
-    try:
-        with open(f"/proc/{name}", "rb", buffering=0) as file:
-            return file.read()
-    except OSError:
-        return b""
+    with suppress(OSError), open(f"/proc/{name}", "rb", buffering=0) as file:
+        return file.read()
+    return b""
+
+
+def read_text(path: str) -> str:
+    """One of the system's own files, or nothing if this system lacks it."""
+    with suppress(OSError), open(path, encoding="utf-8", errors="surrogateescape") as file:
+        return file.read()
+    return ""
 
 
 def _status(pid: str) -> list[bytes]:
