@@ -1,7 +1,6 @@
 """The local pool: jobs run on this machine, under a worker that outlives the manager."""
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -14,11 +13,12 @@ from dagman._backends.base.tasks import Tasks, ad_of_survey, event_of, report_of
 from dagman._backends.worker.client import recovery
 from dagman._backends.worker.client.pool_client import PoolClient
 from dagman._backends.worker.job import containers
-from dagman._backends.worker.protocol import Config, NewerRecords, Task
+from dagman._backends.worker.protocol import VERSION, Config, NewerRecords, Task
 from dagman._backends.worker.reports import LAST
 from dagman._backends.worker.system import disks, machine
 from dagman.backend import Backend, Context, Event, Launch, Refused, Stopped
 from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.versions import newer_format
 from dagman.job import Job, Resources
 
 
@@ -28,15 +28,8 @@ class LocalBackend(Backend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         settings = self._settings = read_host_settings(context.settings, "[local]")
-        self._config = Config(
-            cpus=settings.cpus or machine.usable_cpus(),
-            memory_mib=settings.memory or machine.usable_memory_mib(),
-            gpus=None if settings.gpus is None else gpu_ids(settings.gpus, machine.find_gpus),
-            scratch=settings.scratch,
-            kill_grace=settings.kill_grace,
-            enforce_memory=settings.enforce_memory,
-            python=sys.executable,
-        )
+        gpus = None if settings.gpus is None else gpu_ids(settings.gpus, machine.find_gpus)
+        self._config = settings.config(machine.usable_cpus(), machine.usable_memory_mib(), gpus)
         self.queue_length = 120 + 4 * self._config.cpus
         # The tags of the last events that were delivered. Their records are the only evidence of how they ended,
         # until their files are on the disk and the journal says so, which it does by the time of the next sync.
@@ -57,7 +50,7 @@ class LocalBackend(Backend):
 
     def prepare(self) -> None:
         with _reading_records():
-            self._client.start_pool()
+            self._client.run([])  # the pool then loads while the first tasks are being made
 
     def submit(self, launches: Sequence[Launch]) -> None:
         tasks = []
@@ -101,7 +94,11 @@ class LocalBackend(Backend):
 
     def reconfigure(self, context: Context) -> None:
         fresh = LocalBackend(context)
-        self.context, self._settings, self._config = context, fresh._settings, fresh._config
+        self.context, self._settings = context, fresh._settings
+        self._configure(fresh._config)
+
+    def _configure(self, config: Config) -> None:
+        self._config = config
         vars(self).pop("_tasks", None)
         if "_client" in vars(self):
             self._client.configure(self._config)
@@ -136,13 +133,9 @@ class LocalBackend(Backend):
 
     def _find_gpus_for(self, job: Job) -> None:
         """Looking can take seconds, so it waits until a job asks."""
-        if self._config.gpus is None and (
-            job.resources.gpus or "requestgpus" in map(str.lower, job.attributes)
-        ):
-            self._config = self._config._replace(gpus=machine.find_gpus())
-            vars(self).pop("_tasks", None)
-            if "_client" in vars(self):
-                self._client.configure(self._config)
+        asks = job.resources.gpus or "requestgpus" in map(str.lower, job.attributes)
+        if asks and self._config.gpus is None:
+            self._configure(self._config._replace(gpus=machine.find_gpus()))
 
 
 def _container_fault(job: Job) -> str | None:
@@ -156,10 +149,8 @@ def _reading_records() -> Iterator[None]:
     try:
         yield
     except NewerRecords as error:
-        message = "these records were written by a newer version of dagman"
-        raise InvalidInput(
-            Problem(message, Place(error.args[0]), "Upgrade dagman to go on with this run.")
-        ) from None
+        path, version = error.args
+        raise InvalidInput(newer_format("file of records", version, VERSION, Place(path))) from None
     except PermissionError as error:
         hint = "Only the user who started these jobs can take them over or remove them. Ask them to."
         raise InvalidInput(Problem("cannot read this pool's records", Place(error.filename), hint)) from None

@@ -2,9 +2,11 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from dagman._backends.worker.protocol import Config
 from dagman.common.tables import SWITCH, Readers, read_table, required, whole_number
 from dagman.common.units import parse_size
 from dagman.language.classad import literal
@@ -23,6 +25,12 @@ class HostSettings(NamedTuple):
     kill_grace: float = 10.0
     enforce_memory: bool = False
     attributes: Mapping[str, str] = {}  # as ClassAd text
+
+    def config(self, found_cpus: int, found_memory_mib: int, gpus: list[str] | None) -> Config:
+        cpus, memory_mib = self.cpus or found_cpus, self.memory or found_memory_mib
+        return Config(
+            cpus, memory_mib, gpus, self.scratch, self.kill_grace, self.enforce_memory, sys.executable
+        )
 
 
 def read_host_settings(table: Mapping[str, Any], where: str) -> HostSettings:

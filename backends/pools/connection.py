@@ -60,8 +60,10 @@ class PoolConnection:
         if self._link and now - self._link.heard_at > SILENCE_SECONDS:
             self._lose(HostDown(f"it has been silent for {spell_duration(SILENCE_SECONDS)}"))
         if not self._link and now >= self._connect_at:
-            self._encoder = Encoder()
-            self._link = self._listener.connect(partial(self._hear_soon, self._encoder))
+            encoder = self._encoder = Encoder()
+            self._link = self._listener.connect(
+                lambda news: self._call_soon(partial(self._hear, encoder, news))
+            )
         return math.inf if self._link else self._connect_at
 
     def start_over(self) -> None:
@@ -93,9 +95,6 @@ class PoolConnection:
         """Wait until the host has taken our last messages."""
         if self._link and self.is_up:
             self._link.finish(deadline)
-
-    def _hear_soon(self, encoder: Encoder, news: News) -> None:
-        self._call_soon(partial(self._hear, encoder, news))
 
     def _hear(self, encoder: Encoder, news: News) -> None:
         if not self._link or encoder is not self._encoder:  # it is from a link that has been closed

@@ -33,6 +33,7 @@ class Host:
         self.endpoint = endpoint
         self.machine: Machine | None = None  # once it has answered
         self.own_name = ""  # of the machine that the name led to, which has the launches
+        # Taken out of the settings. It finishes its jobs if it can be reached, and else they are given up.
         self.is_retired = False
         self.health = Health()
         self.launches: LaunchTable[Placed] = LaunchTable(self._emit)
@@ -92,10 +93,6 @@ class Host:
                 self.machine = None  # no launch is to be refused for what it used to offer
             self.connection.start_over()
         self._staging.retry_now()
-
-    def retire(self) -> None:
-        """It was taken out of the settings. It finishes its jobs if it can be reached, and else they are given up."""
-        self.is_retired = True
 
     def is_worth_waiting_for(self, now: float) -> bool:
         return self.connection.is_up or now - self.connection.down_since < _AWAITED_SECONDS

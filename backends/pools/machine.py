@@ -1,7 +1,6 @@
 """What a host offers, from its own survey and the user's settings, and whether a job fits it."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +10,6 @@ from dagman._backends.base.tasks import Tasks, ad_of_survey
 from dagman._backends.worker.job import containers
 from dagman._backends.worker.pool import packing
 from dagman._backends.worker.pool.packing import Amount
-from dagman._backends.worker.protocol import Config
 from dagman._backends.worker.system.machine import runtimes_for
 from dagman.backend import Context, Launch
 from dagman.job import Job
@@ -37,15 +35,8 @@ class Machine:
         self.is_shared = is_shared
         self.stages: str = facts["stages"]
         gpus = gpu_ids(settings.gpus, lambda: facts["gpus"])
-        self.config = Config(
-            cpus=settings.cpus or survey["cpus"],
-            memory_mib=settings.memory or survey["memory_mib"],
-            gpus=gpus,
-            scratch=settings.scratch,
-            kill_grace=settings.kill_grace,
-            enforce_memory=settings.enforce_memory,
-            python=sys.executable,  # only a host that shares our folders is given URLs to fetch
-        )
+        # Its Python is ours, as only a host that shares our folders is given URLs to fetch.
+        self.config = settings.config(survey["cpus"], survey["memory_mib"], gpus)
         self.size = packing.size_of(self.config.cpus, self.config.memory_mib, len(gpus))
         described = {**survey, "name": self.name, "cpus": self.size[0], "memory_mib": self.size[1]}
         self.tasks = Tasks(context, ad_of_survey(described, len(gpus), settings.attributes))

@@ -131,13 +131,12 @@ class PoolSet(ThreadedBackend):
 
     def _take_endpoints(self, endpoints: Sequence[Endpoint]) -> None:
         for name in self._hosts.keys() - {endpoint.name for endpoint in endpoints}:
-            self._hosts[name].retire()
+            self._hosts[name].is_retired = True
         for endpoint in endpoints:
             if not (host := self._hosts.get(endpoint.name)):
                 self._hosts[endpoint.name] = Host(endpoint, self.context, self)
-            elif (
-                not host.has_launches or endpoint.folder == host.endpoint.folder
-            ):  # it may have just got a job
+            # It may have got a job since `set_endpoints` looked.
+            elif not host.has_launches or endpoint.folder == host.endpoint.folder:
                 host.reconfigure(endpoint)
         self._queue.hosts = [self._hosts[endpoint.name] for endpoint in endpoints]
         self._must_review = True

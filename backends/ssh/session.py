@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-import math
 import re
 import threading
 import time
@@ -12,6 +11,7 @@ from importlib.resources import files
 from typing import Any, Literal
 
 from dagman._backends.base import bundle
+from dagman._backends.base.commands import RateLimit
 from dagman._backends.pools.link import out_of_resources
 from dagman._backends.pools.machine import Machine
 from dagman._backends.pools.placement_log import path_of
@@ -31,28 +31,17 @@ _PYTHON_FLAGS = (
 
 _HOST_IS_SHORT = re.compile(r"Resource temporarily unavailable|Cannot allocate memory|[Cc]an(?:not|'t) fork")
 
+_pace, _turn = RateLimit(0.06, burst=5), threading.Lock()
+
 Mode = Literal["survey", "pool", "files"]
 
 
-class _LoginPace:
+def _wait_for_turn() -> None:
     """Spreads logins out. Many hosts may lie behind one jump host, whose sshd drops some once ten are under way."""
-
-    _AT_ONCE, _SECONDS_APART = 5, 0.06
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._last = -math.inf
-
-    def wait_turn(self) -> None:
-        with self._lock:
-            now = time.monotonic()
-            turn = self._last = (
-                max(self._last, now - self._AT_ONCE * self._SECONDS_APART) + self._SECONDS_APART
-            )
-        time.sleep(max(0, turn - now))
-
-
-_pace = _LoginPace()
+    with _turn:
+        while not _pace.allows(time.monotonic()):
+            time.sleep(0.01)
+        _pace.spend(time.monotonic())
 
 
 class SshSession:
@@ -68,7 +57,7 @@ class SshSession:
 
     def open(self, mode: Mode) -> dict[str, Any]:
         """Log in, and return what the host says of itself. Raises TransferError."""
-        _pace.wait_turn()
+        _wait_for_turn()
         try:
             self._connection.open()
             self.channel = self._connection.run(f"{self._target.python} {_PYTHON_FLAGS}")

@@ -8,7 +8,7 @@ from dagman._backends.base.host_settings import READERS, HostSettings
 from dagman.backend import Context
 from dagman.common.problems import InvalidInput, Place, Problem, nearest
 from dagman.common.site import FILE_NAME, Site
-from dagman.common.tables import Readers, read_table, required, table_of_tables
+from dagman.common.tables import SWITCH, Readers, read_table, required, table_of_tables
 from dagman.common.transfer_errors import TransferError
 from dagman.common.units import parse_duration
 from dagman.ssh.connect import connection_to
@@ -81,7 +81,7 @@ _OF_ALL: Readers = {
 }
 _OF_A_HOST: Readers = {
     **READERS,
-    "shared_filesystem": READERS["enforce_memory"],
+    "shared_filesystem": SWITCH,
     "folder": READERS["scratch"],
     "python": (
         lambda value: required(value, isinstance(value, str) and value.isprintable() and bool(value.strip())),

@@ -82,10 +82,6 @@ class PoolClient:
             self._ask(found, asked)
         self._tell(UnknownReport(time.time(), tag) for tag in tags)
 
-    def start_pool(self) -> None:
-        """It then loads while the first tasks are being made."""
-        self.run([])
-
     def run(self, tasks: Sequence[Task]) -> None:
         if not self._has_looked:
             self.adopt([])

@@ -27,7 +27,7 @@ def main(folder: str, run_id: str) -> None:
     client = PoolClient(folder, run_id, Config())
     try:
         with suppress(BrokenPipeError):
-            _write(line(("hello", VERSION, survey())))
+            disks.write_all(1, line(("hello", VERSION, survey())))
             _relay(client, folder)
     except NewerRecords as error:
         sys.exit(f"dagman: {error.args[0]} was written by a newer version of dagman")
@@ -49,17 +49,11 @@ def _take_over(path: str) -> None:
 
 def _relay(client: PoolClient, folder: str) -> None:
     lines, decoder = LineSplitter(), Decoder()
-    actions = {
-        "adopt": client.adopt,
-        "cancel": client.cancel,
-        "withdraw": client.withdraw,
-        "forget": client.forget,
-    }
     alive_due = time.monotonic() + ALIVE_SECONDS
     while True:
         if time.monotonic() >= alive_due:
             alive_due = time.monotonic() + ALIVE_SECONDS
-            _write(line(["alive"]))
+            disks.write_all(1, line(["alive"]))
         if 0 in select.select([0, client.fileno()], [], [], max(0, alive_due - time.monotonic()))[0]:
             data = os.read(0, 1 << 16)
             if not data:
@@ -70,11 +64,11 @@ def _relay(client: PoolClient, folder: str) -> None:
                 elif kind == "configure":
                     client.configure(Config(*body))
                 else:
-                    actions[kind](body)
+                    getattr(client, kind)(body)  # adopt, cancel, withdraw or forget
         reports = client.receive()
         if any(isinstance(report, EndedReport) for report in reports):
             _sync_files(folder)
-        _write(b"".join(map(report_line, reports)))
+        disks.write_all(1, b"".join(map(report_line, reports)))
 
 
 def _sync_files(folder: str) -> None:
@@ -84,7 +78,7 @@ def _sync_files(folder: str) -> None:
 
     def show_life() -> None:
         while not is_over.wait(ALIVE_SECONDS):
-            _write(line(["alive"]))
+            disks.write_all(1, line(["alive"]))
 
     thread = threading.Thread(target=show_life, daemon=True)
     with suppress(RuntimeError):  # with no thread to be had, a slow sync costs at worst a new connection
@@ -93,8 +87,3 @@ def _sync_files(folder: str) -> None:
     is_over.set()
     if thread.is_alive():
         thread.join()
-
-
-def _write(data: bytes) -> None:
-    while data:
-        data = data[os.write(1, data) :]
