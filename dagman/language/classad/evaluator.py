@@ -214,12 +214,6 @@ class Evaluation:
             return scope.named_ad(expr.key) or UNDEFINED
         return self._attribute(expr.key, scope)
 
-    def _group(self, expr: tree.Parentheses, scope: AdScope) -> Value:
-        return self.value(expr.inner, scope)
-
-    def _unary(self, expr: tree.Unary, scope: AdScope) -> Value:
-        return operators.unary(expr.operator, self.value(expr.operand, scope))
-
     def _chain(self, expr: tree.Chain, scope: AdScope) -> Value:
         left = self.value(expr.first, scope)
         for symbol, operand in expr.rest:
@@ -246,9 +240,6 @@ class Evaluation:
                 return self.value(result, scope)
         return self.value(expr.otherwise, scope)
 
-    def _select(self, expr: tree.Select, scope: AdScope) -> Value:
-        return self._member(self.value(expr.base, scope), expr.key, scope)
-
     def _member(self, base: Value, key: str, scope: AdScope) -> Value:
         if isinstance(base, list):
             self.spend(len(base))
@@ -274,29 +265,9 @@ class Evaluation:
             return base[index]
         return ERROR
 
-    def _call(self, expr: tree.FunctionCall, scope: AdScope) -> Value:
-        return _builtins()(self, expr, scope)
-
-    def _list(self, expr: tree.ListOf, scope: AdScope) -> Value:
-        return [self.whole_value(item, scope) for item in expr.items]
-
     def _record(self, expr: tree.RecordOf, scope: AdScope) -> Value:
         self.spend(len(expr.entries))
         return Ad.from_record(expr, scope)
-
-
-_RULES: dict[type[Expr], Callable[[Evaluation, Any, AdScope], Value]] = {
-    tree.Name: Evaluation._name,
-    tree.Parentheses: Evaluation._group,
-    tree.Unary: Evaluation._unary,
-    tree.Chain: Evaluation._chain,
-    tree.Conditional: Evaluation._conditional,
-    tree.Select: Evaluation._select,
-    tree.Subscript: Evaluation._subscript,
-    tree.FunctionCall: Evaluation._call,
-    tree.ListOf: Evaluation._list,
-    tree.RecordOf: Evaluation._record,
-}
 
 
 @cache
@@ -305,3 +276,17 @@ def _builtins() -> Callable[[Evaluation, tree.FunctionCall, AdScope], Value]:
     from dagman.language.classad.functions import call
 
     return call
+
+
+_RULES: dict[type[Expr], Callable[[Evaluation, Any, AdScope], Value]] = {
+    tree.Name: Evaluation._name,
+    tree.Parentheses: lambda self, expr, scope: self.value(expr.inner, scope),
+    tree.Unary: lambda self, expr, scope: operators.unary(expr.operator, self.value(expr.operand, scope)),
+    tree.Chain: Evaluation._chain,
+    tree.Conditional: Evaluation._conditional,
+    tree.Select: lambda self, expr, scope: self._member(self.value(expr.base, scope), expr.key, scope),
+    tree.Subscript: Evaluation._subscript,
+    tree.FunctionCall: lambda self, expr, scope: _builtins()(self, expr, scope),
+    tree.ListOf: lambda self, expr, scope: [self.whole_value(item, scope) for item in expr.items],
+    tree.RecordOf: Evaluation._record,
+}

@@ -1,6 +1,7 @@
 """Parsed expressions. Runs of operators are flat, so only brackets make a tree deep."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from dagman.language.classad.values import Scalar
 
@@ -16,11 +17,9 @@ class Expr:
         return ()
 
 
+@dataclass(slots=True, eq=False)
 class Constant(Expr):
-    __slots__ = ("value",)
-
-    def __init__(self, value: Scalar) -> None:
-        self.value = value
+    value: Scalar
 
 
 class Name(Expr):
@@ -30,47 +29,42 @@ class Name(Expr):
         self.name, self.key = name, name.lower()
 
 
+@dataclass(slots=True, eq=False)
 class Parentheses(Expr):
     """Parentheses, kept so that an expression is written back as it was typed."""
 
-    __slots__ = ("inner",)
-
-    def __init__(self, inner: Expr) -> None:
-        self.inner = inner
+    inner: Expr
 
     def parts(self) -> Iterable[Expr]:
         return (self.inner,)
 
 
+@dataclass(slots=True, eq=False)
 class Unary(Expr):
-    __slots__ = ("operand", "operator")
-
-    def __init__(self, operator: str, operand: Expr) -> None:
-        self.operator, self.operand = operator, operand
+    operator: str
+    operand: Expr
 
     def parts(self) -> Iterable[Expr]:
         return (self.operand,)
 
 
+@dataclass(slots=True, eq=False)
 class Chain(Expr):
     """Binary operators of one precedence, applied from the left: `a + b - c`."""
 
-    __slots__ = ("first", "rest")
-
-    def __init__(self, first: Expr, rest: Sequence[tuple[str, Expr]]) -> None:
-        self.first, self.rest = first, rest
+    first: Expr
+    rest: Sequence[tuple[str, Expr]]
 
     def parts(self) -> Iterable[Expr]:
         return (self.first, *(operand for _, operand in self.rest))
 
 
+@dataclass(slots=True, eq=False)
 class Conditional(Expr):
     """`a ? b : c ? d : e`."""
 
-    __slots__ = ("arms", "otherwise")
-
-    def __init__(self, arms: Sequence[tuple[Expr, Expr]], otherwise: Expr) -> None:
-        self.arms, self.otherwise = arms, otherwise
+    arms: Sequence[tuple[Expr, Expr]]
+    otherwise: Expr
 
     def parts(self) -> Iterable[Expr]:
         return (*(part for arm in self.arms for part in arm), self.otherwise)
@@ -88,13 +82,12 @@ class Select(Expr):
         return (self.base,)
 
 
+@dataclass(slots=True, eq=False)
 class Subscript(Expr):
     """`base[index]`"""
 
-    __slots__ = ("base", "index")
-
-    def __init__(self, base: Expr, index: Expr) -> None:
-        self.base, self.index = base, index
+    base: Expr
+    index: Expr
 
     def parts(self) -> Iterable[Expr]:
         return (self.base, self.index)
@@ -110,23 +103,19 @@ class FunctionCall(Expr):
         return self.arguments
 
 
+@dataclass(slots=True, eq=False)
 class ListOf(Expr):
-    __slots__ = ("items",)
-
-    def __init__(self, items: Sequence[Expr]) -> None:
-        self.items = items
+    items: Sequence[Expr]
 
     def parts(self) -> Iterable[Expr]:
         return self.items
 
 
+@dataclass(slots=True, eq=False)
 class RecordOf(Expr):
     """`[a = 1; b = 2]`, as the name and value for each lower-case name."""
 
-    __slots__ = ("entries",)
-
-    def __init__(self, entries: Mapping[str, tuple[str, Expr]]) -> None:
-        self.entries = entries
+    entries: Mapping[str, tuple[str, Expr]]
 
     def parts(self) -> Iterable[Expr]:
         return (value for _, value in self.entries.values())

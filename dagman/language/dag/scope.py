@@ -81,27 +81,23 @@ class DagScope:
     def node(self, line: DagLine, name: str) -> int:
         found = self._find(line, name)
         if isinstance(found, DagScope):
-            line.point_at(name)
             hint = "Put the line in the splice's file, with ALL_NODES, or make it a SUBDAG EXTERNAL."
-            raise line.error(f'"{name}" is a splice, and this command needs a node', hint)
+            raise line.error(f'"{name}" is a splice, and this command needs a node', hint, at=name)
         return found
 
     def splice(self, line: DagLine, name: str) -> "DagScope":
         found = self._find(line, name)
         if not isinstance(found, DagScope):
-            line.point_at(name)
-            raise line.error(f'"{name}" is a node, and this command needs a splice')
+            raise line.error(f'"{name}" is a node, and this command needs a splice', at=name)
         return found
 
     def _find(self, line: DagLine, name: str) -> "int | DagScope":
         found = self.nodes.get(name, self.others.get(name))
         if "+" in name and isinstance(self.others.get(name.partition("+")[0]), DagScope):
-            line.point_at(name)
             hint = "Name the whole splice, move the line into its file, or use PIN_IN and PIN_OUT."
-            raise line.error("a node of a splice cannot be named from outside", hint)
+            raise line.error("a node of a splice cannot be named from outside", hint, at=name)
         if found is None:
-            line.point_at(name)
-            raise line.error(f'no node is named "{name[:100]}"', self._guess(name))
+            raise line.error(f'no node is named "{name[:100]}"', self._guess(name), at=name)
         return found
 
     def _guess(self, name: str) -> str:
@@ -194,8 +190,9 @@ class DagScope:
         if isinstance(found, DagScope):
             return found.exits if side == "exits" else found.entries
         if (role := self.graph.specs[found].role) is not Role.NORMAL:
-            line.point_at(name)
-            raise line.error(f'the {role.name} node "{name}" cannot have edges', "Take it off this line.")
+            raise line.error(
+                f'the {role.name} node "{name}" cannot have edges', "Take it off this line.", at=name
+            )
         return (found,)
 
     def connect_pins(self, line: DagLine, first: str, second: str) -> None:

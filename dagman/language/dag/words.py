@@ -133,7 +133,9 @@ class DagLine:
     def place(self) -> Place:
         return Place(self.file, self.number, self._start + 1, self._end - self._start, self._quotable())
 
-    def error(self, message: str, hint: str = "") -> InvalidInput:
+    def error(self, message: str, hint: str = "", *, at: str = "") -> InvalidInput:
+        if at:
+            self.point_at(at)
         place = self.place
         word = self.text[self._start : self._end]
         for length in (100, 60) if word else ():  # at which messages cut a word

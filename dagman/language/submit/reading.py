@@ -1,9 +1,9 @@
 """Runs the statements of a description, from the top to its first `queue`."""
 
-import operator
 import os
 import re
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.whole_files import replace_file
@@ -21,14 +21,6 @@ from dagman.language.submit.syntax import Assignment, Description, Directive, Qu
 _DEFINED = re.compile(r"defined(?:\s+([\w.]*))?", re.I)
 _VERSION = re.compile(r"version\s*([<>]=?|[=!]=)\s*([0-9]{1,9}(?:\.[0-9]{1,9}){1,2})", re.I)
 _INCLUDE_OPTIONS = re.compile(r"(ifexists?)?\s*(?:(command)(?:\s+into\s+(.+))?)?", re.I)
-_COMPARISONS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
-}
 
 
 class FilesAndPrograms:
@@ -52,14 +44,14 @@ class FilesAndPrograms:
         return None
 
 
+@dataclass
 class _Branch:
     """An `if` that is still open."""
 
-    def __init__(self, place: Place, reached: bool) -> None:
-        self.place = place
-        self.active = False
-        self.decided = not reached
-        self.had_else = False
+    place: Place
+    decided: bool  # one of its arms has been taken, or it is itself not reached
+    active: bool = False
+    had_else: bool = False
 
 
 class DefinitionsAtQueue:
@@ -132,7 +124,7 @@ class DefinitionsAtQueue:
     def _branch(self, statement: Directive, branches: list[_Branch]) -> None:
         keyword = statement.keyword
         if keyword == "if":
-            branches.append(_Branch(statement.place, reached=not branches or branches[-1].active))
+            branches.append(_Branch(statement.place, decided=bool(branches) and not branches[-1].active))
         elif not branches:
             raise BadValue(f'this "{keyword}" has no "if"', 'Remove it, or add the "if".')
         if keyword == "endif":
@@ -156,8 +148,10 @@ class DefinitionsAtQueue:
             is_value = name in ("true", "false", "yes", "no") or name.replace(".", "", 1).isdigit()
             truth = is_value or (bool(name) and self._scope.is_defined(name))
         elif found := _VERSION.fullmatch(condition):
+            from dagman.language.classad.operators import COMPARISONS
+
             version = tuple(map(int, found[2].split(".")))
-            truth = _COMPARISONS[found[1]](HTCONDOR_VERSION[: len(version)], version)
+            truth = COMPARISONS[found[1]](HTCONDOR_VERSION[: len(version)], version)
         elif (truth := bool(condition) and expressions.maybe_boolean(condition)) is None:
             hint = 'Write "defined NAME", "version >= 24.0", or something that expands to true or false.'
             raise BadValue.quoting(condition, "is not a condition", hint).expanded_from(statement.text)

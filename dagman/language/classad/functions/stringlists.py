@@ -26,22 +26,18 @@ def _numbers(site: CallSite, text: Value, delimiters: Value) -> list[int | float
     return numbers if any(item.strip("+-0123456789") for item in items) else [*map(whole, numbers)]
 
 
-@builtin("stringListSum")
-def total(site: CallSite, text: Value, delimiters: Value = DELIMITERS) -> Value:
-    numbers = _numbers(site, text, delimiters)
-    return _like(numbers, sum(numbers)) if numbers else 0.0
-
-
-@builtin("stringListAvg")
-def average(site: CallSite, text: Value, delimiters: Value = DELIMITERS) -> Value:
-    numbers = _numbers(site, text, delimiters)
-    return _like(numbers, sum(numbers) / len(numbers)) if numbers else 0.0
-
-
-def _like(numbers: list[int | float], result: float) -> Value:
+def _total(numbers: list[int | float], *, average: bool = False) -> Value:
+    """An integer if they are."""
+    if not numbers:
+        return 0.0
+    result = sum(numbers) / len(numbers) if average else sum(numbers)
     return whole(result) if isinstance(numbers[0], int) else result
 
 
+builtin("stringListSum")(lambda site, text, marks=DELIMITERS: _total(_numbers(site, text, marks)))
+builtin("stringListAvg")(
+    lambda site, text, marks=DELIMITERS: _total(_numbers(site, text, marks), average=True)
+)
 builtin("stringListMin")(lambda site, text, marks=DELIMITERS: extreme(min, _numbers(site, text, marks)))
 builtin("stringListMax")(lambda site, text, marks=DELIMITERS: extreme(max, _numbers(site, text, marks)))
 

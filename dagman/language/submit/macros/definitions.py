@@ -1,6 +1,7 @@
 """The table of names that a description and its node define, before anything is expanded."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import Enum
 
 from dagman.common.problems import Place
@@ -14,20 +15,16 @@ class DefinedBy(Enum):
     QUEUE = "queue"
 
 
+@dataclass(slots=True, eq=False)
 class Definition:
     """One name. Only a file's own text is held here, so that many nodes can share a table."""
 
-    __slots__ = ("hidden", "name", "origin", "place", "template", "text")
-
-    def __init__(
-        self, name: str, origin: DefinedBy, place: Place, hidden: "Definition | None", text: str | None = None
-    ) -> None:
-        self.name = name  # in lower case, or `my.Name`
-        self.origin = origin
-        self.place = place
-        self.hidden = hidden  # of an earlier origin: what this one's own name means inside it
-        self.text = text
-        self.template: Template | None = None
+    name: str  # in lower case, or `my.Name`
+    origin: DefinedBy
+    place: Place
+    hidden: "Definition | None"  # of an earlier origin: what this one's own name means inside it
+    text: str | None = None
+    template: Template | None = None
 
 
 Table = dict[str, Definition]  # by lower-case name

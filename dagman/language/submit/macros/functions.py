@@ -92,10 +92,6 @@ def _string(inside: str, scope: JobMacros) -> str:
     return _printf(pattern or "%s", "s", text if string is None else string)
 
 
-def _eval(inside: str, scope: JobMacros) -> str:
-    return expressions.shown(_expression(inside, scope))
-
-
 def _substring(inside: str, scope: JobMacros) -> str:
     name, *bounds = inside.split(",")
     if not 1 <= len(bounds) <= 2:
@@ -116,10 +112,6 @@ def _choice(inside: str, scope: JobMacros) -> str:
     if not 0 <= index < len(choices):
         raise BadValue("there is no choice of that number", f"They count from 0 to {len(choices) - 1}.")
     return choices[index]
-
-
-def _random_choice(inside: str, scope: JobMacros) -> str:
-    return random.Random(_seed(scope)).choice(_choices(inside, scope))
 
 
 def _random_integer(inside: str, scope: JobMacros) -> str:
@@ -179,10 +171,10 @@ _FUNCTIONS: dict[str, Callable[[str, JobMacros], str]] = {
     "INT": _int,
     "REAL": _real,
     "STRING": _string,
-    "EVAL": _eval,
+    "EVAL": lambda inside, scope: expressions.shown(_expression(inside, scope)),
     "SUBSTR": _substring,
     "CHOICE": _choice,
-    "RANDOM_CHOICE": _random_choice,
+    "RANDOM_CHOICE": lambda inside, scope: random.Random(_seed(scope)).choice(_choices(inside, scope)),
     "RANDOM_INTEGER": _random_integer,
     "DIRNAME": lambda inside, scope: _path_parts("p", _named(inside, scope), ""),
     "BASENAME": _basename,

@@ -54,6 +54,7 @@ class JobRecipe:
         )
         queue = reading.queue
         self.queue = queue if queue and queue.text not in ("", "1") else None  # None: just one job
+        self._queue_place = queue.place if queue else Place(reading.file)
         self._environment = context.environment  # plans are found by its id, which must stay taken
         self._assembler = Assembler(self.form)
         self._with_items: tuple[tuple[tuple[str, ...], str], Assembler] = (((), ""), self._assembler)
@@ -83,20 +84,16 @@ class JobRecipe:
                     message = (
                         f"the macros of these jobs come to more than {limits.NODE_CHARACTERS:,} characters"
                     )
-                    raise BadValue(message, "Put long lists in files.").at(self._queue_place())
+                    raise BadValue(message, "Put long lists in files.").at(self._queue_place)
         if len(jobs) > 1 and assembler.files_vary and (clash := clash_between(jobs)):
             raise draft.fault(*clash)
         return jobs
-
-    def _queue_place(self) -> Place:
-        assert self.queue
-        return self.queue.place
 
     def _assembler_for(self, names: tuple[str, ...], rows_file: str) -> "Assembler":
         """The variables of `queue` may be commands, so they make a form of their own."""
         if (names, rows_file) != self._with_items[0]:
             form, table = self.form, dict(self.form.table)
-            declare(table, names, DefinedBy.QUEUE, self._queue_place())
+            declare(table, names, DefinedBy.QUEUE, self._queue_place)
             own_files = form.own_files | {os.path.normpath(rows_file)} if rows_file else form.own_files
             form = Form(table, form.file, form.source, form.transfer_mode, own_files)
             self._with_items = ((names, rows_file), Assembler(form))
