@@ -18,19 +18,13 @@ from dagman.common.problems import DagmanError
 from dagman.common.site import read_site
 from dagman.common.transfer_errors import PermanentError, TransferError, TransientError
 from stork.machine_limits import MachineLimits
+from stork.protocols.driver import Token
 from stork.settings import StorkSettings, read_settings
-from stork.transfer import (
-    DriverCache,
-    FileCopy,
-    ListedFile,
-    Pair,
-    Result,
-    Token,
-    discard,
-    expand,
-    make_durable,
-    pair_of,
-)
+from stork.transfer.driver_cache import DriverCache
+from stork.transfer.durable import make_durable
+from stork.transfer.file_copy import FileCopy, discard
+from stork.transfer.folders import ListedFile, Pair, expand, pair_of
+from stork.transfer.options import Result
 from stork.urls import Url
 
 _ATTEMPTS = 5

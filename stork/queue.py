@@ -25,7 +25,7 @@ from stork.urls import Url
 
 if TYPE_CHECKING:
     from stork.client.preview import Change, File
-    from stork.transfer import DriverCache
+    from stork.transfer.driver_cache import DriverCache
 
 Path = str | os.PathLike[str]
 Ids = int | Iterable[int]
@@ -87,9 +87,9 @@ class Queue:
         """Copy what differs in a folder, and then delete what only the destination has. To delete no more
         than somebody has agreed to, pass what the method `deletions` returned."""
         (request,) = _requests("sync", [source], destination, None, attributes)
-        return self._add([request._replace(deletions=None if deletions is None else tuple(deletions))], True)[
-            0
-        ]
+        if deletions is not None:
+            request = request._replace(deletions=tuple(deletions))
+        return self._add([request], True)[0]
 
     def add(
         self,
@@ -247,7 +247,7 @@ class Queue:
         return self.submit([{**attributes, **needed, "dap_type": kind}])[0]
 
     def _drivers(self) -> "DriverCache":
-        from stork.transfer import DriverCache
+        from stork.transfer.driver_cache import DriverCache
 
         drivers = DriverCache(self._client.tables())
         drivers.stall_seconds = self._settings.stall_timeout

@@ -15,7 +15,8 @@ from stork.urls import Url
 
 if TYPE_CHECKING:  # a client that only submits does not load the transfer code
     from stork.settings import StorkSettings
-    from stork.transfer import CopyOptions, Filters
+    from stork.transfer.options import CopyOptions
+    from stork.transfer.patterns import Filters
 
 WITH_SOURCE = ("transfer", "move", "sync", "check")  # the kinds of request that have two ends
 MAX_ROUTES = 60  # the scheduler keeps one bit for each
@@ -81,7 +82,7 @@ class Request(NamedTuple):
         return self.sync_only or self.update or self.replace_newer or self.dap_type == "sync"
 
     def filters(self) -> "Filters":
-        from stork.transfer import Filters
+        from stork.transfer.patterns import Filters
 
         return Filters(self.include, self.exclude)
 
@@ -116,18 +117,9 @@ class Request(NamedTuple):
 
 _FOR_ALL = {"priority", "log", "max_retry"}
 _FOR_TWO_ENDS = {"src_url", "dest_url", "include", "exclude"}
-_FOR_WRITING = _FOR_TWO_ENDS | {
-    *(
-        "restart_in",
-        "verify_filesize",
-        "verify_checksum",
-        "update",
-        "replace_newer",
-        "inplace",
-        "bwlimit",
-        "streams",
-    ),
-}
+_FOR_VERIFYING = {"verify_filesize", "verify_checksum"}
+_FOR_REPLACING = {"update", "replace_newer", "inplace"}
+_FOR_WRITING = _FOR_TWO_ENDS | _FOR_VERIFYING | _FOR_REPLACING | {"restart_in", "bwlimit", "streams"}
 _FOR_COPYING = _FOR_WRITING | {"checksum", "sync_only", "recursive_copy", "if_exists", "reserve_id"}
 _ATTRIBUTES = {
     "transfer": _FOR_COPYING | {"mirrors", "alt_protocols"},
@@ -166,11 +158,8 @@ def read_request(
     kind = str(attributes.get("dap_type", "")).lower()
     if kind not in _ATTRIBUTES:
         message = f'there is no dap_type "{kind[:40]}"' if kind else "dap_type is missing"
-        return None, [
-            Problem(
-                message, locate("dap_type"), "Write transfer, move, sync, check, reserve, release or remove."
-            )
-        ]
+        hint = "Write transfer, move, sync, check, reserve, release or remove."
+        return None, [Problem(message, locate("dap_type"), hint)]
     known = _ATTRIBUTES[kind] | _FOR_ALL
     fields: dict[str, Any] = {}
     problems = []
@@ -267,7 +256,7 @@ def _unfit_for_sync(request: Request) -> str | None:
 
 
 def _patterns(value: object, folder: str) -> tuple[str, ...]:
-    from stork.transfer import Filters
+    from stork.transfer.patterns import Filters
 
     return tuple(Filters(map(values.text, value if isinstance(value, (list, tuple)) else [value])).include)
 
@@ -308,7 +297,7 @@ def _protocol_pairs(value: object, folder: str) -> tuple[tuple[str, str], ...]:
 
 
 def _checksum(value: object, folder: str) -> str:
-    from stork.transfer import parse_checksum
+    from stork.transfer.options import parse_checksum
 
     return ":".join(parse_checksum(values.text(value)))
 
@@ -324,6 +313,7 @@ def _destination_host(value: object, folder: str) -> tuple[str, str]:
     return place, url.text if url else ""
 
 
+_SWITCHES = [name for name, default in Request._field_defaults.items() if default is False]
 _READERS: dict[str, Callable[[object, str], object]] = {
     "src_url": _url,
     "dest_url": _url,
@@ -344,17 +334,4 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "restart_in": lambda value, _: values.duration(value) or None,
     "duration": lambda value, _: values.duration(value, bare=60) or None,
     "reserve_size": lambda value, _: values.size(value, bare=MIB),
-} | dict.fromkeys(
-    (
-        "verify_filesize",
-        "verify_checksum",
-        "sync_only",
-        "recursive_copy",
-        "update",
-        "replace_newer",
-        "inplace",
-        "one_way",
-        "size_only",
-    ),
-    lambda value, _: values.flag(value),
-)
+} | dict.fromkeys(_SWITCHES, lambda value, _: values.flag(value))

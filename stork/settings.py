@@ -16,7 +16,7 @@ from stork.places import read_place
 from stork.state.files import own_temporary_folder
 
 if TYPE_CHECKING:
-    from stork.transfer import CopyOptions
+    from stork.transfer.options import CopyOptions
 
 
 class StorkSettings(NamedTuple):
@@ -38,7 +38,7 @@ class StorkSettings(NamedTuple):
 
     def options(self, bandwidth: int) -> "CopyOptions":
         """For a transfer that shares this bandwidth with the others."""
-        from stork.transfer import CopyOptions
+        from stork.transfer.options import CopyOptions
 
         return CopyOptions(
             streams=self.max_streams,

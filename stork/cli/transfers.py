@@ -3,9 +3,9 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -19,6 +19,8 @@ from stork.cli.outcomes import FAILED, after_adding
 from stork.queue import Queue
 from stork.urls import Url
 
+_NOT_ATTRIBUTES = {"source", "destination", "from_list", "wait", "yes", "dry_run", "queue", "as_json"}
+_ATTRIBUTE_NAMES = {"recursive": "recursive_copy", "mirror": "mirrors"}
 _SUMS = {
     "copy": "to copy",
     "move": "to move",
@@ -29,6 +31,7 @@ _SUMS = {
 
 
 def copy(
+    context: typer.Context,
     ends: flags.Ends,
     wait: flags.Wait = False,
     dry_run: flags.DryRun = False,
@@ -66,37 +69,11 @@ def copy(
       stork copy 's3://bucket/raw/**/*.fq' raw/ --sync-only
       stork copy --from-list md5sums.txt https://example.org/pub/ data/
     """
-    attributes = {
-        "include": include,
-        "exclude": exclude,
-        "recursive_copy": recursive or None,
-        "sync_only": sync_only,
-        "update": update,
-        "replace_newer": replace_newer,
-        "if_exists": if_exists,
-        "verify_filesize": verify_filesize,
-        "verify_checksum": verify_checksum,
-        "checksum": checksum,
-        "inplace": inplace,
-        "bwlimit": bwlimit,
-        "streams": streams,
-        "mirrors": mirror,
-        "alt_protocols": alt_protocols,
-        "max_retry": max_retry,
-        "restart_in": restart_in,
-        "priority": priority,
-        "reserve_id": reserve_id,
-        "log": log,
-    }
-    with Queue(queue) as opened:
-        if dry_run:
-            _preview(opened, "copy", ends, from_list, attributes, as_json)
-        else:
-            ids = opened.add("copy", ends[:-1], ends[-1], from_list, **attributes)
-            after_adding(opened, ids, wait, as_json, _has_secrets([*ends, *(mirror or [])]))
+    _carry_out("copy", **context.params)
 
 
 def move(
+    context: typer.Context,
     ends: flags.Ends,
     wait: flags.Wait = False,
     dry_run: flags.DryRun = False,
@@ -127,33 +104,11 @@ def move(
     \b
       stork move scratch/run7/ sftp://archive/run7/ --verify-checksum
     """
-    attributes = {
-        "include": include,
-        "exclude": exclude,
-        "recursive_copy": recursive or None,
-        "sync_only": sync_only,
-        "update": update,
-        "replace_newer": replace_newer,
-        "if_exists": if_exists,
-        "verify_checksum": verify_checksum,
-        "checksum": checksum,
-        "inplace": inplace,
-        "bwlimit": bwlimit,
-        "streams": streams,
-        "max_retry": max_retry,
-        "priority": priority,
-        "reserve_id": reserve_id,
-        "log": log,
-    }
-    with Queue(queue) as opened:
-        if dry_run:
-            _preview(opened, "move", ends, from_list, attributes, as_json)
-        else:
-            ids = opened.add("move", ends[:-1], ends[-1], from_list, **attributes)
-            after_adding(opened, ids, wait, as_json, _has_secrets(ends))
+    _carry_out("move", **context.params)
 
 
 def sync(
+    context: typer.Context,
     source: Annotated[str, Argument(metavar="SRC")],
     destination: Annotated[str, Argument(metavar="DEST")],
     wait: flags.Wait = False,
@@ -181,19 +136,7 @@ def sync(
     \b
       stork sync results/ s3://bucket/results/ --exclude '*.tmp'
     """
-    attributes = {
-        "include": include,
-        "exclude": exclude,
-        "update": update,
-        "replace_newer": replace_newer,
-        "verify_checksum": verify_checksum,
-        "inplace": inplace,
-        "bwlimit": bwlimit,
-        "streams": streams,
-        "max_retry": max_retry,
-        "priority": priority,
-        "log": log,
-    }
+    attributes = _attributes(context.params)
     with Queue(queue) as opened:
         if dry_run:
             _preview(opened, "sync", [source, destination], None, attributes, as_json)
@@ -208,6 +151,7 @@ def sync(
 
 
 def check(
+    context: typer.Context,
     ends: flags.Ends,
     from_list: flags.FromList = None,
     include: flags.Include = None,
@@ -228,17 +172,7 @@ def check(
       stork check results/ sftp://archive/run7/
       stork check --from-list md5sums.txt data/
     """
-    attributes = {
-        "include": include,
-        "exclude": exclude,
-        "one_way": one_way,
-        "size_only": size_only,
-        "max_retry": max_retry,
-        "priority": priority,
-    }
-    with Queue(queue) as opened:
-        ids = opened.add("check", ends[:-1], ends[-1], from_list, **attributes)
-        after_adding(opened, ids, wait, as_json, _has_secrets(ends))
+    _carry_out("check", **context.params)
 
 
 def ls(
@@ -266,6 +200,26 @@ def ls(
             else:
                 print(f"{-1 if file.size is None else file.size:9} {printable(file.path)}")
     raise typer.Exit(FAILED if problems else 0)
+
+
+def _attributes(given: Mapping[str, Any]) -> dict[str, object]:
+    """The attributes of a request, from a command's parameters, most of which bear their names."""
+    return {
+        _ATTRIBUTE_NAMES.get(name, name): list(value) if isinstance(value, tuple) else value
+        for name, value in given.items()
+        if name not in _NOT_ATTRIBUTES and value is not False and value != ()
+    }
+
+
+def _carry_out(action: Literal["copy", "move", "check"], ends: Sequence[str], **given: Any) -> None:
+    attributes, from_list, as_json = _attributes(given), given["from_list"], given["as_json"]
+    with Queue(given["queue"]) as opened:
+        if action != "check" and given["dry_run"]:
+            _preview(opened, action, list(ends), from_list, attributes, as_json)
+        else:
+            ids = opened.add(action, list(ends[:-1]), ends[-1], from_list, **attributes)
+            has_secrets = _has_secrets([*ends, *(given.get("mirror") or ())])
+            after_adding(opened, ids, given["wait"], as_json, has_secrets)
 
 
 def _preview(

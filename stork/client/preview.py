@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dagman.common.transfer_errors import NotFound, PermanentError
-from stork import transfer
 from stork.requests import Request
 from stork.settings import StorkSettings
-from stork.transfer import DriverCache, Filters
+from stork.transfer import compare, deleting, folders
+from stork.transfer.driver_cache import DriverCache
+from stork.transfer.patterns import Filters
 from stork.transfer.walk import Walk
 from stork.urls import Url
 
@@ -32,7 +33,7 @@ class Change(NamedTuple):
 
 
 def files_in(drivers: DriverCache, url: Url, filters: Filters) -> Iterator[File]:
-    if not (url.is_folder or url.has_wildcard) and not (info := transfer.stat(drivers, url)).is_folder:
+    if not (url.is_folder or url.has_wildcard) and not (info := folders.stat(drivers, url)).is_folder:
         if filters.takes(url.name):
             yield File(url.name, info.size, info.modified)
         return
@@ -40,7 +41,7 @@ def files_in(drivers: DriverCache, url: Url, filters: Filters) -> Iterator[File]
         info, problem = entry.info, entry.problem
         if entry.kind == "file" and info.size is None:
             try:
-                info = transfer.stat(drivers, transfer.source_of(url, entry.path))
+                info = folders.stat(drivers, folders.source_of(url, entry.path))
             except PermanentError as error:
                 problem = error
         if entry.kind in ("file", "problem"):
@@ -54,7 +55,7 @@ def changes_of(
     source, destination = Url.parse(request.src_url), Url.parse(request.dest_url)
     options, is_move = request.options(settings), request.dap_type == "move"
     links = request.links()
-    for listed in transfer.Listing(
+    for listed in folders.Listing(
         drivers,
         source,
         destination,
@@ -67,11 +68,11 @@ def changes_of(
         if listed.problem:
             yield Change("fail", str(listed.problem.url), "", None, str(listed.problem))
             continue
-        one, other, size, _ = transfer.pair_of(source, destination, listed)
+        one, other, size, _ = folders.pair_of(source, destination, listed)
         try:
             if not listed.name:
                 size = _size_of_file(drivers, one)
-            is_copied = transfer.would_copy(
+            is_copied = compare.would_copy(
                 drivers, one, other, options, known(other) if options.sync_only else None
             )
         except PermanentError as error:
@@ -86,12 +87,12 @@ def changes_of(
 
 def deletions_of(drivers: DriverCache, request: Request) -> list[str]:
     source = Url.parse(request.src_url)
-    if not transfer.stat(drivers, source).is_folder:
+    if not folders.stat(drivers, source).is_folder:
         raise NotFound("is a file, not a folder. To copy it, use stork copy --sync-only.", source)
-    return transfer.extras(drivers, source, Url.parse(request.dest_url), request.filters())
+    return deleting.extras(drivers, source, Url.parse(request.dest_url), request.filters())
 
 
 def _size_of_file(drivers: DriverCache, url: Url) -> int | None:
-    if (info := transfer.stat(drivers, url)).is_folder:
+    if (info := folders.stat(drivers, url)).is_folder:
         raise PermanentError("is a folder, not a file. End its name with / to copy the files in it.", url)
     return info.size

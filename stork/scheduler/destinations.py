@@ -9,7 +9,7 @@ from dagman.common.transfer_errors import PermanentError
 from stork.places import key_of
 from stork.scheduler.tasks import Work
 from stork.scheduler.transaction import Transaction
-from stork.transfer import source_of
+from stork.transfer.folders import source_of
 
 
 def group_by_folder(transaction: Transaction, works: Sequence[Work], run: str) -> None:

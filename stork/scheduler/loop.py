@@ -26,7 +26,7 @@ from stork.scheduler.transaction import Transaction
 from stork.state import database, inbox, lease, wakeup
 from stork.state.files import discard, open_private
 from stork.state.folder import QueueFolder, SchedulerCannotRun
-from stork.transfer import make_durable
+from stork.transfer.durable import make_durable
 
 _POLL_SECONDS = 0.5  # for orders from other machines
 _LINGER_SECONDS = 5.0  # when idle, for a client that is still there and may have more

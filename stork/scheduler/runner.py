@@ -17,15 +17,18 @@ from dagman.common.transfer_errors import (
     TransferError,
     TransientError,
 )
-from stork import transfer
-from stork.protocols.driver import already_there
+from stork.protocols.driver import Token, already_there
 from stork.scheduler import retries
 from stork.scheduler.dispatcher import TransferDispatcher
 from stork.scheduler.log import describe_fault, log_error
 from stork.scheduler.task_store import TaskStore
 from stork.scheduler.tasks import FailedTry, Finished, Outcome, QueueTask, Work
-from stork.transfer import CopyOptions, FileCopy, ListedFile, Listing, Result, Token
+from stork.transfer import compare, deleting, folders
 from stork.transfer.bandwidth import Bandwidth
+from stork.transfer.driver_cache import cancelling_when
+from stork.transfer.file_copy import FileCopy, discard
+from stork.transfer.folders import ListedFile, Listing
+from stork.transfer.options import CopyOptions, Result
 from stork.urls import Url
 
 _LISTED_AT_ONCE = 5000
@@ -69,7 +72,7 @@ class TaskRunner:
                 raise Cancelled("removed")
             if task.action == "copy":
                 return Finished(task, self._copy(task))
-            with transfer.cancelling_when(lambda: task.is_unwanted):
+            with cancelling_when(lambda: task.is_unwanted):
                 return self._actions[task.action](task)
         except TransferError as error:
             failure = error.with_traceback(None)
@@ -227,8 +230,8 @@ class TaskRunner:
         work, source = task.work, task.source()
         destination = work.routes[0].destination
         may_be_tree = work.request.recursive_copy and not source.has_wildcard
-        if may_be_tree and transfer.is_tree(work.drivers, source, True):
-            for path in transfer.extras(work.drivers, source, destination, work.request.filters(), "follow"):
+        if may_be_tree and folders.is_tree(work.drivers, source, True):
+            for path in deleting.extras(work.drivers, source, destination, work.request.filters(), "follow"):
                 if not path.endswith("/"):
                     yield ListedFile(
                         path, problem=PermanentError("is not in the source", destination.below(path))
@@ -238,12 +241,12 @@ class TaskRunner:
         work = task.work
         ends = task.source(), task.destination()
         return Finished(
-            task, Result(transfer.check(work.drivers, *ends, self._options(work), work.request.size_only), 0)
+            task, Result(compare.check(work.drivers, *ends, self._options(work), work.request.size_only), 0)
         )
 
     def _delete_source(self, task: QueueTask) -> Finished:
         assert task.token
-        transfer.delete_source(
+        deleting.delete_source(
             task.work.drivers, task.source(), task.destination(), task.token["state"], task.token["size"]
         )
         return Finished(task)
@@ -253,21 +256,21 @@ class TaskRunner:
         only = None if request.deletions is None else set(request.deletions)
         if only is not None and not only:
             return Finished(task)
-        deleted = transfer.prune(
+        deleted = deleting.prune(
             work.drivers, task.source(), work.routes[0].destination, request.filters(), only
         )
         return Finished(task, deleted=sum(1 for _ in deleted))
 
     def _remove(self, task: QueueTask) -> Finished:
         work = task.work
-        transfer.remove(work.drivers, work.routes[0].destination, work.request.recursive_copy)
+        deleting.remove(work.drivers, work.routes[0].destination, work.request.recursive_copy)
         return Finished(task)
 
     def _discard(self, task: QueueTask) -> Finished:
         work = task.work
         scheme = task.history.scheme
         route = next((one for one in work.routes if one.destination.scheme == scheme), work.routes[0])
-        transfer.discard(work.drivers, work.destination(route, task.name), task.tag, task.token)
+        discard(work.drivers, work.destination(route, task.name), task.tag, task.token)
         task.touched, task.token = False, None
         return Finished(task)
 

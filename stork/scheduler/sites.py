@@ -4,7 +4,8 @@ import json
 
 from dagman.common.site import Site
 from stork.scheduler.transaction import Transaction
-from stork.transfer import CopyOptions, DriverCache
+from stork.transfer.driver_cache import DriverCache
+from stork.transfer.options import CopyOptions
 
 
 class Sites:

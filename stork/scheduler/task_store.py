@@ -27,8 +27,8 @@ from stork.scheduler.tasks import (
 )
 from stork.scheduler.transaction import Transaction
 from stork.state.files import this_host, token
-from stork.transfer import ListedFile
 from stork.transfer.bandwidth import Bandwidth
+from stork.transfer.folders import ListedFile
 
 CLEANUP_PRIORITY = 2**40  # above any that a user can give
 

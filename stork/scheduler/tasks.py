@@ -13,9 +13,11 @@ from dagman.common.transfer_errors import PermanentError, TransferError
 from stork.requests import Request
 from stork.settings import StorkSettings
 from stork.state.database import Row
-from stork.transfer import CopyOptions, DriverCache, FileCopy, Result, source_of
 from stork.transfer.bandwidth import Bandwidth
-from stork.transfer.folders import ANY_MODE
+from stork.transfer.driver_cache import DriverCache
+from stork.transfer.file_copy import FileCopy
+from stork.transfer.folders import ANY_MODE, source_of
+from stork.transfer.options import CopyOptions, Result
 from stork.urls import Url
 
 

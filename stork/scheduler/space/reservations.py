@@ -26,7 +26,8 @@ from stork.scheduler.tasks import Work
 from stork.scheduler.transaction import Transaction
 from stork.state.database import Row
 from stork.state.files import this_host
-from stork.transfer import DriverCache, free_space
+from stork.transfer.driver_cache import DriverCache
+from stork.transfer.folders import free_space
 from stork.urls import Url
 
 _READING_SECONDS = 2.0  # how long a figure for free space is good

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from stork import InvalidInput
-from stork.transfer import Filters
+from stork.transfer.patterns import Filters
 from tests.stork.queue.support import (
     MIB,
     PATIENCE,

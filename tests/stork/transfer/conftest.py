@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from stork.transfer import DriverCache
+from stork.transfer.driver_cache import DriverCache
 from tests.stork.servers import storage  # noqa: F401
 
 

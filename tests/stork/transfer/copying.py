@@ -4,7 +4,9 @@ import hashlib
 import random
 from functools import cache
 
-from stork.transfer import CopyOptions, FileCopy, discard, expand
+from stork.transfer.file_copy import FileCopy, discard
+from stork.transfer.folders import expand
+from stork.transfer.options import CopyOptions
 from stork.urls import Url
 
 MIB = 1 << 20

@@ -9,7 +9,7 @@ import pytest
 
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
 from stork.protocols import check_scheme, new_driver
-from stork.transfer import remove
+from stork.transfer.deleting import remove
 from stork.urls import Url
 from tests.stork.servers import Fault
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree

@@ -5,7 +5,8 @@ import hashlib
 import pytest
 
 from dagman.common.transfer_errors import HostDown, NotFound, PermanentError
-from stork.transfer import free_space, remove, stat
+from stork.transfer.deleting import remove
+from stork.transfer.folders import free_space, stat
 from stork.urls import Url
 from tests.stork.servers import PROTOCOLS
 from tests.stork.transfer.copying import MIB, REMOTE, Transfer, content, copy, copy_tree, sha256

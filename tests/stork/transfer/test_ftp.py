@@ -6,7 +6,8 @@ import pytest
 
 from dagman.common.transfer_errors import HostDown, NotFound, PermanentError, TransientError
 from stork.protocols import new_driver
-from stork.transfer import expand, remove
+from stork.transfer.deleting import remove
+from stork.transfer.folders import expand
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy
 from tests.stork.transfer.scripted import FtpServer, WebServer, reply

@@ -10,7 +10,8 @@ import pytest
 from dagman.common.transfer_errors import Cancelled, NoSpace, PermanentError, TransferError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import Info
-from stork.transfer import DriverCache, remove
+from stork.transfer.deleting import remove
+from stork.transfer.driver_cache import DriverCache
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
 from tests.waiting import until

@@ -19,7 +19,9 @@ from fsspec.registry import known_implementations
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
 from stork.protocols import check_scheme
 from stork.protocols.plugins import packages as plugins
-from stork.transfer import DriverCache, expand, remove
+from stork.transfer.deleting import remove
+from stork.transfer.driver_cache import DriverCache
+from stork.transfer.folders import expand
 from stork.transfer.walk import Walk
 from stork.urls import Url
 from tests.stork.servers import Fault

@@ -10,7 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dagman.common.transfer_errors import Cancelled, PermanentError
-from stork.transfer import make_durable, parse_checksum, remove
+from stork.transfer.deleting import remove
+from stork.transfer.durable import make_durable
+from stork.transfer.options import parse_checksum
 from stork.urls import Url
 from tests.stork.transfer.copying import Transfer, copy, copy_tree
 from tests.stork.transfer.scripted import WebServer, reply

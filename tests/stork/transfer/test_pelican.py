@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
-from stork.transfer import remove
+from stork.transfer.deleting import remove
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
 from tests.stork.transfer.scripted import WebServer, reply
@@ -135,7 +135,8 @@ def test_a_federation_is_found_by_its_host_name(serve, director, origin, tmp_pat
     source = f"pelican://127.0.0.1:{found.port}{Url.parse(origin.base).path}/a"
     # In a process of its own, since aiohttp reads its authorities once.
     script = (
-        "import sys, stork.transfer as s, tests.stork.transfer.copying as c; c.copy(s.Pool(), *sys.argv[1:])"
+        "import sys, stork.transfer.driver_cache as s, tests.stork.transfer.copying as c\n"
+        "c.copy(s.DriverCache(), *sys.argv[1:])"
     )
     environment = {**os.environ, "SSL_CERT_FILE": str(certificate)}
     subprocess.run(

@@ -11,7 +11,8 @@ from botocore.credentials import Credentials
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.s3.account import S3Account
-from stork.transfer import DriverCache, Listing, expand, stat
+from stork.transfer.driver_cache import DriverCache
+from stork.transfer.folders import Listing, expand, stat
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
 from tests.stork.transfer.scripted import WebServer, reply

@@ -14,7 +14,7 @@ import pytest
 from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import Info
-from stork.transfer import stat
+from stork.transfer.folders import stat
 from stork.urls import Url
 from tests.stork.servers import BucketStore, Fault
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree

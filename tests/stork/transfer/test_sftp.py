@@ -13,7 +13,8 @@ from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import Info
 from stork.protocols.sftp.wire import Ask, SftpSession
-from stork.transfer import DriverCache, stat
+from stork.transfer.driver_cache import DriverCache
+from stork.transfer.folders import stat
 from stork.urls import Url
 from tests.stork.servers import Fault
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree

@@ -11,7 +11,7 @@ import pytest
 from dagman.common.transfer_errors import PermanentError
 from dagman.ssh.connect import connection_to
 from stork.protocols.sftp import driver as sftp
-from stork.transfer import DriverCache
+from stork.transfer.driver_cache import DriverCache
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, content, copy
 

@@ -7,7 +7,9 @@ import pytest
 from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols import local
 from stork.protocols.driver import RangesRefused
-from stork.transfer import CopyOptions, FileCopy, file_copy
+from stork.transfer import file_copy
+from stork.transfer.file_copy import FileCopy
+from stork.transfer.options import CopyOptions
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, sha256
 from tests.stork.transfer.scripted import WebServer, reply

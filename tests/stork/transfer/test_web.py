@@ -9,7 +9,9 @@ import pytest
 from dagman.common.transfer_errors import HostDown, NoSpace, NotFound, PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import RangesRefused
-from stork.transfer import DriverCache, expand, remove, stat
+from stork.transfer.deleting import remove
+from stork.transfer.driver_cache import DriverCache
+from stork.transfer.folders import expand, stat
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree, sha256
 from tests.stork.transfer.scripted import Server, WebServer, reply

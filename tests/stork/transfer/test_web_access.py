@@ -11,7 +11,7 @@ import pytest
 from dagman.common.problems import InvalidInput
 from dagman.common.transfer_errors import HostDown, PermanentError
 from stork.protocols.settings import check_tables
-from stork.transfer import DriverCache
+from stork.transfer.driver_cache import DriverCache
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, content, copy
 from tests.stork.transfer.scripted import Server, WebServer, reply

@@ -5,7 +5,9 @@ import gzip
 import pytest
 
 from dagman.common.transfer_errors import PermanentError, TransientError
-from stork.transfer import DriverCache, remove, stat
+from stork.transfer.deleting import remove
+from stork.transfer.driver_cache import DriverCache
+from stork.transfer.folders import stat
 from stork.urls import Url
 from tests.stork.transfer.copying import copy, copy_tree
 from tests.stork.transfer.scripted import WebServer, reply

@@ -8,7 +8,7 @@ import pytest
 from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.web import driver as web
-from stork.transfer import stat
+from stork.transfer.folders import stat
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
 from tests.stork.transfer.scripted import Relay, WebServer, edited, reply
