@@ -32,6 +32,7 @@ from dagman.api.writing.files import write_folder
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.garbage_collection import without_collection
 from dagman.common.problems import nearest
+from dagman.graph.networkx import to_networkx
 from dagman.graph.spec import Kind, Variable
 
 if TYPE_CHECKING:
@@ -275,8 +276,6 @@ class Workflow:
 
     def to_networkx(self) -> "networkx.DiGraph[str]":
         """Its nodes by name, each with the `Node` as its attribute `node`, and all edges, those of files too."""
-        from dagman.graph.networkx import to_networkx
-
         graph = to_networkx(self._builder.wiring().graph)
         graph.graph.update(name=self.name, limits=dict(self._builder.limits))
         for node in self:

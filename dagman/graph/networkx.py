@@ -1,6 +1,5 @@
 """A graph for networkx, whose algorithms and file formats are then at hand."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from dagman.graph.model import Graph
@@ -9,19 +8,15 @@ if TYPE_CHECKING:
     import networkx
 
 
-def to_networkx(graph: Graph, states: Sequence[str] | None = None) -> "networkx.DiGraph[str]":
-    """Nodes go by name, with `kind`, `priority`, and `file`, `category` and `state` where they have one. Every
+def to_networkx(graph: Graph) -> "networkx.DiGraph[str]":
+    """Nodes go by name, with `kind`, `priority`, and `file` and `category` where they have one. Every
     edge has `weak`. A PARENT line of m parents and n children becomes m times n edges."""
     import networkx
 
     result: networkx.DiGraph[str] = networkx.DiGraph()
     names = graph.names
-    for node, (name, spec, source) in enumerate(zip(names, graph.specs, graph.sources, strict=True)):
-        known = {
-            "file": source if isinstance(source, str) else None,
-            "category": spec.category,
-            "state": states[node] if states else None,
-        }
+    for name, spec, source in zip(names, graph.specs, graph.sources, strict=True):
+        known = {"file": source if isinstance(source, str) else None, "category": spec.category}
         given = {key: value for key, value in known.items() if value is not None}
         result.add_node(name, kind=spec.kind.value, priority=spec.priority, **given)
     for node, name in enumerate(names):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import pairwise
 
-from dagman.graph.folding import MOST_BOXES, Box, Folded, fold
+from dagman.graph.folding import Box, Folded, fold
 from dagman.graph.layout import Point, lay_out
 from dagman.graph.looks import LOOKS, lines_of, look_of, state_of
 from dagman.graph.model import Graph
@@ -17,9 +17,9 @@ _EDGE = "#8b93a1"
 _ARROW = 7
 
 
-def draw_svg(graph: Graph, states: Sequence[str] | None = None, most_boxes: int | None = MOST_BOXES) -> str:
-    """`states` is by node, in the words of `dag status`. Past `most_boxes` nodes, like ones share a box."""
-    return svg_of(fold(graph, states, most_boxes))
+def draw_svg(graph: Graph, states: Sequence[str] | None = None) -> str:
+    """`states` is by node, in the words of `dag status`. In a large graph, like nodes share a box."""
+    return svg_of(fold(graph, states))
 
 
 def svg_of(folded: Folded) -> str:

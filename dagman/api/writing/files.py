@@ -6,7 +6,6 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from dagman.api.writing.foreign_outputs import keep_foreign_outputs
 from dagman.api.writing.pack import PackWriter
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.api.writing.statements import assignments, node_template, variable_lines
-from dagman.common.whole_files import replace_file
+from dagman.common.whole_files import replace_file, replacing
 from dagman.folder.layout import RunFolder, shown
 from dagman.folder.lock import refuse_if_held
 from dagman.folder.permissions import PRIVATE, close_to_outsiders, mode_like
@@ -312,11 +311,8 @@ def _copy(source: str, target: str) -> None:
         return
     status = os.stat(source)
     mode = status.st_mode & (mode_like([source], target) | 0o111)
-    with open(source, "rb") as file:
-        with suppress(FileNotFoundError):
-            os.unlink(target)  # it would keep its mode
-        with open(target, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as copy:
-            shutil.copyfileobj(file, copy)
+    with open(source, "rb") as file, replacing(target, mode=mode, many_writers=True) as copy:
+        shutil.copyfileobj(file, copy)
     os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 

@@ -19,14 +19,8 @@ def _events(run: RunFigures) -> Iterator[dict[str, Any]]:
 
     def stretch(name: str, began: float, ended: float, process: int, thread: int) -> dict[str, Any]:
         since, until = (round((each - start) * 1e6) for each in (began, ended or now))
-        return {
-            "ph": "X",
-            "name": name,
-            "ts": since,
-            "dur": max(until - since, 0),
-            "pid": process,
-            "tid": thread,
-        }
+        length = max(until - since, 0)
+        return {"ph": "X", "name": name, "ts": since, "dur": length, "pid": process, "tid": thread}
 
     for node in run.critical_path:
         yield stretch(node.name, node.attempts[0].began, node.attempts[-1].ended, 1, 1)
