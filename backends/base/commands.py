@@ -46,7 +46,7 @@ class Answer(NamedTuple):
         return printable("; ".join(line.rstrip(".") for line in self.telling_lines)) or "it gave no answer"
 
 
-class Command:
+class CommandProcess:
     """One that has been started, in a session of its own, since Ctrl-C is for the manager."""
 
     def __init__(
@@ -103,11 +103,11 @@ class Command:
 class CommandThread:
     """Runs one command at a time in a thread. Its answer is acted on by whoever calls `collect`."""
 
-    def __init__(self, start: Callable[[Sequence[str]], Command], wake: Callable[[], None]) -> None:
+    def __init__(self, start: Callable[[Sequence[str]], CommandProcess], wake: Callable[[], None]) -> None:
         self._start = start
         self._wake = wake
         self._thread: threading.Thread | None = None
-        self._command: Command | None = None
+        self._command: CommandProcess | None = None
         self._answer: Answer | None = None
         self._then: Callable[[Answer], None] | None = None
 
@@ -143,7 +143,7 @@ class CommandThread:
             self._command.kill()
             self._thread.join()
 
-    def _listen(self, command: Command, timeout: float) -> None:
+    def _listen(self, command: CommandProcess, timeout: float) -> None:
         self._answer = command.wait(timeout)
         self._wake()
 

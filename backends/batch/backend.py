@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import ClassVar
 
-from dagman._backends.base.commands import Command, CommandThread
+from dagman._backends.base.commands import CommandProcess, CommandThread
 from dagman._backends.base.job_urls import url_problems
 from dagman._backends.base.tasks import Tasks, ad_of_survey
 from dagman._backends.base.threaded import ThreadedBackend
 from dagman._backends.batch.canceller import Canceller
 from dagman._backends.batch.dialect import Dialect
-from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Phase
+from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, State
 from dagman._backends.batch.spool import Spool
 from dagman._backends.batch.submitter import Submitter
 from dagman._backends.batch.watcher import QueueWatcher
@@ -108,7 +108,7 @@ class BatchBackend(ThreadedBackend):
             for position, tag in batch.tags.items():
                 if launch := unfound.pop(tag, None):
                     batch.remembered += 1
-                    table.add(BatchLaunch(launch, Phase.QUEUED, batch=batch, position=position))
+                    table.add(BatchLaunch(launch, State.QUEUED, batch=batch, position=position))
         begun = table.spool.record_names(afresh=False) if unfound else set()
         for tag in unfound:
             if f"{tag}.start" in begun:
@@ -145,8 +145,8 @@ class BatchBackend(ThreadedBackend):
         if not (self._table.live or self._table.concluded or self._has_failed_to_adopt):
             self._table.spool.remove()
 
-    def _start(self, words: Sequence[str]) -> Command:
-        return Command(words, environment=dict(os.environ.items() - self._inherited))
+    def _start(self, words: Sequence[str]) -> CommandProcess:
+        return CommandProcess(words, environment=dict(os.environ.items() - self._inherited))
 
     @cached_property
     def _inherited(self) -> set[tuple[str, str]]:
@@ -187,7 +187,7 @@ class BatchBackend(ThreadedBackend):
             environment != task.shape.environment or request.gpus != task.shape.gpus
         ):  # `getenv` copies them all
             task = task._replace(shape=task.shape._replace(environment=environment, gpus=request.gpus))
-        return BatchLaunch(settled, Phase.UNSENT, request, task)
+        return BatchLaunch(settled, State.UNSENT, request, task)
 
     def _missing_program(self, job: Job) -> str | None:
         if self._missing_command:

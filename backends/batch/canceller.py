@@ -7,7 +7,7 @@ from functools import partial
 
 from dagman._backends.base.commands import Answer, CommandThread, RateLimit
 from dagman._backends.batch.dialect import QueueState
-from dagman._backends.batch.launches import COMMAND_SECONDS, BatchLaunch, BatchLaunches, Phase
+from dagman._backends.batch.launches import COMMAND_SECONDS, BatchLaunch, BatchLaunches, State
 from dagman.backend import Interrupted
 from dagman.common.back_off import back_off
 from dagman.common.problems import printable
@@ -75,7 +75,7 @@ class Canceller:
         """A job that can run nothing more is not worth an endless wait. If the queue shows it later, it is a stray."""
         table = self._table
         cutoff = now - table.settings.retry_seconds(has_worked=False)
-        leaving = (each for each in table.live.values() if each.phase is Phase.LEAVING)
+        leaving = (each for each in table.live.values() if each.state is State.LEAVING)
         overdue = [each for each in leaving if max(each.since, each.sent_at) <= cutoff]
         if not overdue:
             return
@@ -119,7 +119,7 @@ class Canceller:
 
 
 def _is_owed_a_call(entry: BatchLaunch, now: float) -> bool:
-    must_end = entry.phase is Phase.LEAVING or (
-        entry.is_cancelled and entry.phase in (Phase.QUEUED, Phase.RUNNING)
+    must_end = entry.state is State.LEAVING or (
+        entry.is_cancelled and entry.state in (State.QUEUED, State.RUNNING)
     )
     return must_end and bool(entry.job_id) and entry.cancel_due <= now

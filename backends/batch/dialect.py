@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from dagman._backends.base.commands import Answer
 from dagman._backends.batch.settings import BatchSettings, read_settings
-from dagman._backends.worker.batch.node import Cause, NodeConventions, logged_cause
+from dagman._backends.worker.batch.node import EndCause, NodeConventions, logged_cause
 from dagman.common.tables import Readers
 from dagman.job import Job
 
@@ -165,10 +165,10 @@ class Dialect(ABC):
         """The same, for a reason that lasts only because it keeps all of the user's jobs waiting."""
         return None
 
-    def cause_of(self, row: QueueRow | None, log: str) -> Cause:
+    def cause_of(self, row: QueueRow | None, log: str) -> EndCause:
         """Why the system ended a job, by its last row, if it still has one, and the end of its log."""
         is_requeued = row is not None and self.state_of(row) is QueueState.QUEUED
-        return Cause.REQUEUED if is_requeued else logged_cause(self.node, log)
+        return EndCause.REQUEUED if is_requeued else logged_cause(self.node, log)
 
     def advice_on_time(self, job: Job, category: str | None) -> str:
         return self.settings.how_to_raise_time(job, category)

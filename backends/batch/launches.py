@@ -21,7 +21,7 @@ COMMAND_SECONDS = (
 )
 
 
-class Phase(Enum):
+class State(Enum):
     UNSENT = auto()
     SENDING = auto()  # the submit command runs
     UNSURE = auto()  # it failed in a way that leaves open whether the system took the job
@@ -47,32 +47,32 @@ class News(Enum):
     DECIDED = auto()  # its last event is known
 
 
-_ONCE_SENT = {News.BEGAN: Phase.RUNNING, News.DECIDED: Phase.LEAVING}
-_ONCE_BEGUN = {News.ENDED: Phase.OVER, News.MISSING: Phase.OVER, News.DECIDED: Phase.LEAVING}
-#: Other news leaves the phase as it is.
-_NEXT_PHASE: dict[Phase, dict[News, Phase]] = {
+_ONCE_SENT = {News.BEGAN: State.RUNNING, News.DECIDED: State.LEAVING}
+_ONCE_BEGUN = {News.ENDED: State.OVER, News.MISSING: State.OVER, News.DECIDED: State.LEAVING}
+#: Other news leaves the state as it is.
+_NEXT_STATE: dict[State, dict[News, State]] = {
     # It can begin if a submit command that seemed to have failed did get through.
-    Phase.UNSENT: {News.SUBMITTING: Phase.SENDING, News.BEGAN: Phase.RUNNING, News.DECIDED: Phase.GONE},
-    Phase.SENDING: {News.TAKEN: Phase.QUEUED, News.NOT_TAKEN: Phase.UNSENT, News.UNCLEAR: Phase.UNSURE, **_ONCE_SENT},
-    Phase.UNSURE: {News.ALIVE: Phase.QUEUED, News.ENDED: Phase.DROPPED, News.MISSING: Phase.UNSENT, **_ONCE_SENT},
-    Phase.QUEUED: {News.ENDED: Phase.DROPPED, News.MISSING: Phase.DROPPED, **_ONCE_SENT},
-    Phase.RUNNING: {News.RESULT: Phase.REPORTED, **_ONCE_BEGUN},
-    Phase.REPORTED: _ONCE_BEGUN,
-    Phase.DROPPED: {News.BEGAN: Phase.OVER, News.ALIVE: Phase.QUEUED, News.DECIDED: Phase.GONE},
-    Phase.OVER: {News.ALIVE: Phase.RUNNING, News.DECIDED: Phase.GONE},
-    Phase.LEAVING: {News.NOT_TAKEN: Phase.GONE, News.ENDED: Phase.GONE, News.MISSING: Phase.GONE},
-    Phase.GONE: {},
+    State.UNSENT: {News.SUBMITTING: State.SENDING, News.BEGAN: State.RUNNING, News.DECIDED: State.GONE},
+    State.SENDING: {News.TAKEN: State.QUEUED, News.NOT_TAKEN: State.UNSENT, News.UNCLEAR: State.UNSURE, **_ONCE_SENT},
+    State.UNSURE: {News.ALIVE: State.QUEUED, News.ENDED: State.DROPPED, News.MISSING: State.UNSENT, **_ONCE_SENT},
+    State.QUEUED: {News.ENDED: State.DROPPED, News.MISSING: State.DROPPED, **_ONCE_SENT},
+    State.RUNNING: {News.RESULT: State.REPORTED, **_ONCE_BEGUN},
+    State.REPORTED: _ONCE_BEGUN,
+    State.DROPPED: {News.BEGAN: State.OVER, News.ALIVE: State.QUEUED, News.DECIDED: State.GONE},
+    State.OVER: {News.ALIVE: State.RUNNING, News.DECIDED: State.GONE},
+    State.LEAVING: {News.NOT_TAKEN: State.GONE, News.ENDED: State.GONE, News.MISSING: State.GONE},
+    State.GONE: {},
 }  # fmt: skip
 
 
 @dataclass(eq=False, slots=True)
 class BatchLaunch(LaunchEntry):
-    phase: Phase
+    state: State
     request: BatchRequest | None = None  # neither this nor the task is known of an adopted launch
     task: Task | None = None
     batch: Batch | None = None
     position: int = 0  # its index in the batch
-    since: float = field(default_factory=time.monotonic)  # when it reached its phase
+    since: float = field(default_factory=time.monotonic)  # when it reached its state
 
     job_id: str = ""
     # When the submit command answered; infinite while it runs. An earlier query says nothing of the launch.
@@ -98,20 +98,20 @@ class BatchLaunch(LaunchEntry):
     cancel_taken_at: float = 0  # when the latest call that worked was answered
 
     def note(self, news: News) -> None:
-        """The one place where the phase changes."""
-        if phase := _NEXT_PHASE[self.phase].get(news):
+        """The one place where the state changes."""
+        if state := _NEXT_STATE[self.state].get(news):
             is_requeued = (
-                phase is Phase.GONE and self.queue_state is QueueState.QUEUED
+                state is State.GONE and self.queue_state is QueueState.QUEUED
             )  # over, and not yet gone
-            self.phase, self.since = Phase.LEAVING if is_requeued else phase, time.monotonic()
+            self.state, self.since = State.LEAVING if is_requeued else state, time.monotonic()
 
     @property
     def has_begun(self) -> bool:
-        return self.phase in (Phase.RUNNING, Phase.REPORTED, Phase.OVER)
+        return self.state in (State.RUNNING, State.REPORTED, State.OVER)
 
     @property
     def is_over(self) -> bool:
-        return self.phase in (Phase.DROPPED, Phase.OVER, Phase.GONE)
+        return self.state in (State.DROPPED, State.OVER, State.GONE)
 
     @property
     def job_key(self) -> tuple[int, int]:
@@ -166,7 +166,7 @@ class BatchLaunches(LaunchTable[BatchLaunch]):
         entry.last = last
         entry.note(News.DECIDED)
         self.touch()
-        if entry.phase is Phase.GONE:
+        if entry.state is State.GONE:
             self.conclude(last._replace(time=time.time()))
         else:
             self.explain(entry, "")

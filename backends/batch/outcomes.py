@@ -4,8 +4,8 @@ import time
 
 from dagman._backends.base.launches import LastEvent
 from dagman._backends.batch.dialect import QueueState
-from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Phase
-from dagman._backends.worker.batch.node import Cause, logged_cause
+from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, State
+from dagman._backends.worker.batch.node import EndCause, logged_cause
 from dagman._backends.worker.batch.single import MEMORY_KILL
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Refused, Stopped
 from dagman.common.problems import printable
@@ -14,10 +14,10 @@ _FRESH_SECONDS = 300  # a job that was seen more lately than this has not just b
 _MOST_BAD_NODES = 20
 _FALSE_START_POLLS = (0, 1, 4)  # so many intervals pass before each further try to start a job
 _EVICTIONS = {
-    Cause.PREEMPTED: "{system} preempted {job}",
-    Cause.NODE_FAIL: "the node of {system}'s {job} failed",
-    Cause.BOOT_FAIL: "the node for {system}'s {job} did not boot",
-    Cause.REQUEUED: "{system} requeued {job}",
+    EndCause.PREEMPTED: "{system} preempted {job}",
+    EndCause.NODE_FAIL: "the node of {system}'s {job} failed",
+    EndCause.BOOT_FAIL: "the node for {system}'s {job} did not boot",
+    EndCause.REQUEUED: "{system} requeued {job}",
 }
 
 
@@ -30,19 +30,19 @@ class Outcomes:
         table = self._table
         has_waited_for_files = now - entry.since >= table.settings.file_wait
         if entry.last:
-            if entry.phase is Phase.GONE:
+            if entry.state is State.GONE:
                 table.conclude(entry.last._replace(time=time.time()))
         elif last := self._by_result_alone(entry):
             table.conclude(last)
-        elif entry.phase is Phase.REPORTED and is_system_silent and has_waited_for_files:
+        elif entry.state is State.REPORTED and is_system_silent and has_waited_for_files:
             table.conclude(
                 self._after_start(entry)
             )  # by now the job's log shows all that the system has to say
-        elif entry.phase is Phase.DROPPED:
+        elif entry.state is State.DROPPED:
             table.rule_out(entry, self._never_begun(entry, now))
-        elif entry.phase is Phase.OVER and (entry.result or has_waited_for_files):
+        elif entry.state is State.OVER and (entry.result or has_waited_for_files):
             table.conclude_once_gone(entry, self._after_start(entry))
-        elif entry.phase is Phase.OVER:
+        elif entry.state is State.OVER:
             table.explain(entry, f"it is over in {table.system}, and its result is not yet visible here")
 
     def _by_result_alone(self, entry: BatchLaunch) -> LastEvent | None:
@@ -51,7 +51,7 @@ class Outcomes:
         if result and is_success(result):
             return None if self._may_hide_a_kill(entry) else result
         if isinstance(result, Stopped) and result.reason == MEMORY_KILL:
-            return self._by_cause(entry, Cause.OUT_OF_MEMORY)
+            return self._by_cause(entry, EndCause.OUT_OF_MEMORY)
         return self._after_start(entry) if result and entry.is_cancelled else None
 
     def _may_hide_a_kill(self, entry: BatchLaunch) -> bool:
@@ -63,7 +63,9 @@ class Outcomes:
 
     def _after_start(self, entry: BatchLaunch) -> LastEvent:
         result, log = entry.result, self._log(entry)
-        cause = Cause.NONE if self._is_unharmed(entry, log) else self._table.dialect.cause_of(entry.fate, log)
+        cause = (
+            EndCause.NONE if self._is_unharmed(entry, log) else self._table.dialect.cause_of(entry.fate, log)
+        )
         by_system = self._by_cause(entry, cause)
         if entry.is_cancelled and (by_system or not isinstance(result, Ended | Stopped)):
             return Interrupted(time.time(), entry.tag, "cancelled")
@@ -78,8 +80,8 @@ class Outcomes:
         job's. A cancel is logged before its signal is sent, but a kill for memory only at the job's end."""
         ended_first = isinstance(entry.result, Ended) and entry.evidence.log_was_clean
         if not ended_first or logged_cause(self._table.dialect.node, log) in (
-            Cause.NONE,
-            Cause.OUT_OF_MEMORY,
+            EndCause.NONE,
+            EndCause.OUT_OF_MEMORY,
         ):
             return False
         return not entry.evidence.has_doubts or self._has_succeeded(entry)
@@ -87,14 +89,14 @@ class Outcomes:
     def _has_succeeded(self, entry: BatchLaunch) -> bool:
         return entry.fate is not None and self._table.dialect.state_of(entry.fate) is QueueState.SUCCEEDED
 
-    def _by_cause(self, entry: BatchLaunch, cause: Cause) -> LastEvent | None:
+    def _by_cause(self, entry: BatchLaunch, cause: EndCause) -> LastEvent | None:
         """The last event of a launch that the system brought to its end. None if it did not."""
         now, tag, result, launch, job = time.time(), entry.tag, entry.result, entry.launch, _job_name(entry)
         dialect, system = self._table.dialect, self._table.system
         peak, stderr = (
             (result.peak_memory_kib, result.stderr) if isinstance(result, Ended | Stopped) else (0, "")
         )
-        if cause is Cause.OUT_OF_MEMORY:
+        if cause is EndCause.OUT_OF_MEMORY:
             instead, asked = (
                 dialect.advice_on_memory(launch.job, launch.category),
                 launch.job.resources.memory_mib,
@@ -103,18 +105,18 @@ class Outcomes:
             killed = f"{system} killed a process of {job} for using more memory than {amount}"
             reason = f"{killed}. {instead or 'Raise request_memory.'}"
             return Stopped(now, tag, HoldCode.OUT_OF_RESOURCES, reason, MEMORY_SUBCODE, peak, stderr)
-        if cause is Cause.TIMEOUT:
+        if cause is EndCause.TIMEOUT:
             limit = f" of {entry.fate.time_limit}" if entry.fate and entry.fate.time_limit else ""
             advice = dialect.advice_on_time(launch.job, launch.category)
             reason = f"{system} ended {job} at its time limit{limit}. {advice}"
             return Stopped(now, tag, HoldCode.JOB_DURATION, reason, 0, peak, stderr)
-        if cause is Cause.DEADLINE:
+        if cause is EndCause.DEADLINE:
             return Stopped(
                 now, tag, HoldCode.JOB_DURATION, f"{system}'s {job} missed its deadline. Give a later one."
             )
         if cause in _EVICTIONS:
             return Interrupted(now, tag, "evicted", _EVICTIONS[cause].format(system=system, job=job))
-        if cause is Cause.CANCELLED:  # which removes it, as condor_rm does under DAGMan
+        if cause is EndCause.CANCELLED:  # which removes it, as condor_rm does under DAGMan
             by_whom = f"with {self._table.cancel_program}, by you or an administrator"
             return Refused(now, tag, f"{system}'s {job} was cancelled {by_whom}")
         return None

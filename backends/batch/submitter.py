@@ -15,7 +15,7 @@ from dagman._backends.batch.launches import (
     BatchLaunch,
     BatchLaunches,
     News,
-    Phase,
+    State,
     cannot_write,
 )
 from dagman._backends.batch.spool import Batch
@@ -32,7 +32,7 @@ _CLOSED_SECONDS = (
 )  # for which a cluster may take no job of the user's, as maintenance can last days
 _GATHER_SHARE = 4
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
-_BEFORE_TAKEN = (Phase.UNSENT, Phase.SENDING, Phase.UNSURE)
+_BEFORE_TAKEN = (State.UNSENT, State.SENDING, State.UNSURE)
 
 
 @dataclass
@@ -91,8 +91,8 @@ class Submitter:
         for entry in table.live.values():
             if not entry.request or entry.is_cancelled:
                 continue
-            if entry.phase is not Phase.UNSENT:
-                pending[entry.request] += entry.phase in (Phase.UNSURE, Phase.QUEUED)
+            if entry.state is not State.UNSENT:
+                pending[entry.request] += entry.state in (State.UNSURE, State.QUEUED)
             elif table.false_starts.get(entry.job_key, (0, 0))[1] > now:
                 table.explain(entry, "it failed to start on a node, and is sent again shortly")
             elif (backoff := self._backoff(entry.request)).next_try_at > now:
@@ -169,7 +169,7 @@ class Submitter:
             entry.note(
                 News.UNCLEAR if failure in (CommandFailure.OUTAGE, CommandFailure.UNSURE) else News.NOT_TAKEN
             )
-        if not any(entry.phase in _BEFORE_TAKEN and not entry.is_cancelled for entry in like):
+        if not any(entry.state in _BEFORE_TAKEN and not entry.is_cancelled for entry in like):
             return
         is_limit = failure in (CommandFailure.FULL, CommandFailure.QUEUE_LIMIT)
         if is_limit:
@@ -214,7 +214,7 @@ class Submitter:
     def _refuse(self, request: BatchRequest, reason: str) -> None:
         """With all like launches that the system has not taken, each of which would get the same answer."""
         for entry in list(self._table.live.values()):
-            if entry.request == request and entry.phase in _BEFORE_TAKEN:
+            if entry.request == request and entry.state in _BEFORE_TAKEN:
                 self._table.rule_out(entry, Refused(time.time(), entry.tag, reason))
 
     def _pause(self, backoff: _QueueBackoff, reason: str, like: list[BatchLaunch]) -> None:

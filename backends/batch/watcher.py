@@ -12,7 +12,7 @@ from dagman._backends.base.commands import Answer, CommandThread, RateLimit
 from dagman._backends.base.launches import LastEvent
 from dagman._backends.base.tasks import event_of
 from dagman._backends.batch.dialect import CommandFailure, QueueRow, QueueState
-from dagman._backends.batch.launches import COMMAND_SECONDS, BatchLaunch, BatchLaunches, News, Phase
+from dagman._backends.batch.launches import COMMAND_SECONDS, BatchLaunch, BatchLaunches, News, State
 from dagman._backends.batch.outcomes import Outcomes, is_success
 from dagman._backends.batch.spool import owner_on
 from dagman._backends.worker.reports import WaitingReport
@@ -139,7 +139,7 @@ class QueueWatcher:
         for entry in self._table.live.values():
             if entry.is_over or entry.sent_at == math.inf:
                 continue
-            if entry.phase is Phase.UNSENT:  # if it was refused, the user's queue tells whether for good
+            if entry.state is State.UNSENT:  # if it was refused, the user's queue tells whether for good
                 is_any_sent |= bool(entry.batch)
                 continue
             is_any_sent |= now - entry.sent_at >= _LEAST_GAP_SECONDS
@@ -147,7 +147,7 @@ class QueueWatcher:
                 return True
             if is_success(entry.result) and idle < _SUCCESS_GAP_SECONDS:
                 continue
-            end_expected_at = entry.cancel_taken_at or (entry.since if entry.phase is Phase.REPORTED else now)
+            end_expected_at = entry.cancel_taken_at or (entry.since if entry.state is State.REPORTED else now)
             # The longer an end fails to show, the less often it is asked for.
             if _LEAST_GAP_SECONDS < now - end_expected_at < 2 * idle:
                 return True
@@ -208,7 +208,7 @@ class QueueWatcher:
             own = rows.pop((entry.batch.name, entry.position), []) or others.get(entry.job_id, [])
             if not own and (started := entry.started):
                 own = others.get((started.backend_id, started.host.partition(".")[0]), [])
-            if entry.phase is not Phase.UNSENT and entry.sent_at <= asked_at:
+            if entry.state is not State.UNSENT and entry.sent_at <= asked_at:
                 # The job that runs the launch counts, or else one that yet may.
                 best = min(
                     own, key=lambda row: (not entry.is_run_by(row), state_of(row).is_over), default=None
@@ -256,14 +256,14 @@ class QueueWatcher:
 
     def _has_ended(self, entry: BatchLaunch, row: QueueRow, asked_at: float) -> bool:
         state = self._table.dialect.state_of(row)
-        if entry.phase is Phase.LEAVING:
+        if entry.state is State.LEAVING:
             return state.is_over or state is QueueState.ENDING
         if entry.fate:
             return True
         if state is QueueState.QUEUED:  # requeued against our wish, if it had begun before we asked
             return entry.is_run_by(row) and entry.since <= asked_at
         # A sick node can keep a job ENDING for hours after its worker is done.
-        is_overdue = entry.phase is Phase.REPORTED and asked_at - entry.since > self._table.settings.file_wait
+        is_overdue = entry.state is State.REPORTED and asked_at - entry.since > self._table.settings.file_wait
         return state.is_over or is_overdue
 
     def _give_up_if_stuck(

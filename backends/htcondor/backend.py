@@ -4,6 +4,7 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 from dagman._backends.base.synced_ends import SyncedEnds
@@ -65,24 +66,24 @@ class _Closing(Exception):
     """The manager is leaving, and waits for no tool."""
 
 
+@dataclass
 class _Routine:
     """Work that needs the schedd, and is done whenever it is needed."""
 
-    def __init__(self, work: Callable[[], None], is_needed: Callable[[], object]) -> None:
-        self.work = work
-        self._is_needed = is_needed
-        self._not_before = 0.0
-        self.failures = 0  # in a row
-        self.refused_since: float | None = None  # since when each try has had its login refused
+    work: Callable[[], None]
+    is_needed: Callable[[], object]
+    not_before: float = 0.0
+    failures: int = 0  # in a row
+    refused_since: float | None = None  # since when each try has had its login refused
 
     def is_due(self) -> bool:
-        return bool(self._is_needed()) and time.monotonic() >= self._not_before
+        return bool(self.is_needed()) and time.monotonic() >= self.not_before
 
     def is_failing(self) -> bool:
-        return bool(self.failures and self._is_needed())
+        return bool(self.failures and self.is_needed())
 
     def postpone(self, seconds: float) -> None:
-        self._not_before = time.monotonic() + seconds
+        self.not_before = time.monotonic() + seconds
 
 
 class HTCondorBackend(ThreadedBackend):
@@ -496,10 +497,7 @@ class HTCondorBackend(ThreadedBackend):
             return
         sent = [entry for tag, entry in table.live.items() if tag not in self._unsent]
         factories = self._schedd.factories() if any(entry.process is None for entry in sent) else set()
-        if not sent:
-            self._checking.postpone(self._settings.check_interval)
-            return
-        missing = self._not_among(self._schedd.queue(), [entry.tag for entry in sent], began)
+        missing = self._not_among(self._schedd.queue(), [entry.tag for entry in sent], began) if sent else []
         missing = self._not_among(self._schedd.history(missing), missing, began)
         if missing and (fault := next((log.fault for log in self._folder.logs if log.fault), "")):
             raise NoAnswer(fault)  # their ends may stand there

@@ -46,16 +46,13 @@ class CondorFolder:
                 Problem(f"cannot read: {error.strerror}", Place(path), _ASK_THE_OWNER)
             ) from None
         refuse_newer("file", origin["version"], _VERSION, Place(path))
+        went = "the jobs of this run went to the schedd"
         if origin["schedd"] and origin["schedd"] != schedd:
             hint = f'Set schedd = "{origin["schedd"]}" under [htcondor] again, until this run is over.'
-            raise InvalidInput(
-                Problem(f"the jobs of this run went to the schedd {origin['schedd']}", hint=hint)
-            )
+            raise InvalidInput(Problem(f"{went} {origin['schedd']}", hint=hint))
         if not schedd and origin["host"] != os.uname().nodename:
             hint = 'Go on there, or give that schedd\'s name under [htcondor], as schedd = "NAME".'
-            raise InvalidInput(
-                Problem(f"the jobs of this run went to the schedd of {origin['host']}", hint=hint)
-            )
+            raise InvalidInput(Problem(f"{went} of {origin['host']}", hint=hint))
 
     def adopt(self, tags: set[str]) -> None:
         for path in glob.glob(f"{glob.escape(self._stem)}.*.log"):
@@ -65,12 +62,11 @@ class CondorFolder:
 
     def log_for(self, tags: list[str], schedd: str | None) -> str:
         origin = {"version": _VERSION, "host": os.uname().nodename, "schedd": schedd}
+        os.makedirs(self._path, exist_ok=True)
         if origin != self._origin:
-            os.makedirs(self._path, exist_ok=True)
             replace_file(f"{self._stem}.json", [json.dumps(origin)], durable=True)
             self._origin = origin
         if self._newest is None or self._room <= 0:
-            os.makedirs(self._path, exist_ok=True)
             path = f"{self._stem}.{os.urandom(4).hex()}.log"
             # A later manager must find it before HTCondor has written to it. Hold reasons in it quote arguments.
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))

@@ -99,10 +99,8 @@ def _parse(text: str) -> Record:
 
 
 def _of_text(header: re.Match[str], body: str) -> Record:
-    if _HEADER.search(
-        header.string, header.start() + 1
-    ):  # cut short in mid-line, so this body is another event's
-        return {}
+    if _HEADER.search(header.string, header.start() + 1):
+        return {}  # cut short in mid-line, so this body is another event's
     code, cluster, process = map(int, header.groups()[:3])
     record: Record = {"EventTypeNumber": code, "Cluster": cluster, "Proc": process, "EventTime": header[4]}
     title, first_line, *_ = body.split("\n")

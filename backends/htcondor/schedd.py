@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Literal
 
-from dagman._backends.base.commands import Answer, Command
+from dagman._backends.base.commands import Answer, CommandProcess
 from dagman._backends.htcondor.description import RUN_ATTRIBUTE, TAG_ATTRIBUTE
 from dagman._backends.htcondor.folder import note_process
 from dagman._backends.htcondor.log import Record
@@ -183,7 +183,7 @@ class Schedd:
     def _run(self, words: list[str], text: str = "", lock: int | None = None) -> Answer:
         command = None
         try:
-            command = Command(words, given=text, pass_fds=() if lock is None else (lock,))
+            command = CommandProcess(words, given=text, pass_fds=() if lock is None else (lock,))
             if lock is not None:
                 note_process(lock, command.pid)
             return command.wait(_TIMEOUT_SECONDS, self._meanwhile)

@@ -125,9 +125,17 @@ class Slurm(Dialect):
         )
 
     def advice_on_refusal(self, complaint: str, words: Sequence[str]) -> str:
-        return refusals.advice(complaint, words, self.settings.table) or super().advice_on_refusal(
-            complaint, words
+        names, where = (
+            {word.partition("=")[0] for word in words},
+            f"in [{self.settings.table}] of dagman.toml",
         )
+        if "--array" in names and refusals.ARRAYS.search(complaint):
+            return f"If this site forbids job arrays, set arrays = false {where}."
+        if "--mem" in names and re.search(r"(?i)\bmem|[a-z]Mem", complaint):
+            return (
+                f"Check request_memory. If this site forbids memory options, set send_memory = false {where}."
+            )
+        return super().advice_on_refusal(complaint, words)
 
     def queue_command(self, user_id: int, user_name: str) -> list[str]:
         everything = ("--states=all", "--all", "--array", "--noheader")
@@ -137,18 +145,12 @@ class Slurm(Dialect):
         # A site's script around squeue can lose its exit code, and an empty queue would mean that all is lost.
         rows = replies.rows_in(answer.output)
         is_down = not rows and refusals.failure_of(answer) is CommandFailure.OUTAGE
-        return (
-            None
-            if answer.code or is_down or "slurm_load_jobs error" in answer.errors + answer.output
-            else rows
-        )
+        has_failed = answer.code or is_down or "slurm_load_jobs error" in answer.errors + answer.output
+        return None if has_failed else rows
 
     def trouble_of_all(self, rows: Sequence[QueueRow]) -> str | None:
-        return (
-            "It asks for more than you may use at once in its QOS."
-            if replies.breaks_limit_alone(rows)
-            else None
-        )
+        advice = "It asks for more than you may use at once in its QOS."
+        return advice if replies.breaks_limit_alone(rows) else None
 
     def advice_on_time(self, job: Job, category: str | None) -> str:
         place = self.settings.place_of_option(r"--time(=|$)|-t", job, category)

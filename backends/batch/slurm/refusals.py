@@ -5,7 +5,6 @@ own words, on either stream.
 """
 
 import re
-from collections.abc import Sequence
 
 from dagman._backends.base.commands import Answer
 from dagman._backends.batch.dialect import CommandFailure
@@ -39,7 +38,7 @@ _TROUBLE = re.compile(
     r"|cannot run s\w+:|allocate memory|Too many open files|No space left|Stale file|Input/output error"
     r"|temporar(y|ily) (fail|unav|unable|dis|down|out)|(try again|retry) (later|in |shortly|soon)"
 )
-_ARRAYS = re.compile(r"(?i)\barrays?\b")
+ARRAYS = re.compile(r"(?i)\barrays?\b")
 _FORBIDDEN = re.compile(
     r"(?i)not (be )?(allow|permit|support|accept|use)|forbid|disabled|prohibit|unsupported"
 )
@@ -61,18 +60,7 @@ def failure_of(answer: Answer, array_size: int = 1, has_like_jobs: bool = False)
         return CommandFailure.QUEUE_LIMIT
     if _TROUBLE.search(words):
         return CommandFailure.TROUBLE
-    if is_slurms or (_ARRAYS.search(words) and _FORBIDDEN.search(words)):
+    if is_slurms or (ARRAYS.search(words) and _FORBIDDEN.search(words)):
         return CommandFailure.FINAL
     # A filter's words for a limit can be any, so a smaller array or a shorter queue has to show.
     return CommandFailure.QUEUE_LIMIT if array_size > 1 or has_like_jobs else CommandFailure.FINAL
-
-
-def advice(complaint: str, options: Sequence[str], table: str) -> str | None:
-    """The next step after sbatch has refused these options for good, if a setting would mend that."""
-    names = {option.partition("=")[0] for option in options}
-    if "--array" in names and _ARRAYS.search(complaint):
-        return f"If this site forbids job arrays, set arrays = false in [{table}] of dagman.toml."
-    if "--mem" in names and re.search(r"(?i)\bmem|[a-z]Mem", complaint):
-        setting = f"send_memory = false in [{table}] of dagman.toml"
-        return f"Check request_memory. If this site forbids memory options, set {setting}."
-    return None

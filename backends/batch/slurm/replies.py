@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from dagman._backends.batch.dialect import ClusterFacts, QueueRow, QueueState
-from dagman._backends.worker.batch.node import Cause, NodeConventions, logged_cause
+from dagman._backends.worker.batch.node import EndCause, NodeConventions, logged_cause
 from dagman.common.problems import printable
 
 NODE = NodeConventions(
@@ -18,12 +18,12 @@ NODE = NodeConventions(
     gpu_list_variable="SLURM_JOB_GPUS",
     gpu_count_variable="SLURM_GPUS_ON_NODE",
     logged_causes={
-        Cause.OUT_OF_MEMORY: r"oom[-_]kill event|[Ee]xceeded (virtual |job |step )?memory limit",
-        Cause.TIMEOUT: r"DUE TO TIME LIMIT",
-        Cause.PREEMPTED: r"DUE TO PREEMPTION",
-        Cause.NODE_FAIL: r"DUE TO NODE FAILURE",
-        Cause.REQUEUED: r"DUE TO JOB REQUEUE",
-        Cause.CANCELLED: r"\*\*\* JOB .* CANCELLED AT",
+        EndCause.OUT_OF_MEMORY: r"oom[-_]kill event|[Ee]xceeded (virtual |job |step )?memory limit",
+        EndCause.TIMEOUT: r"DUE TO TIME LIMIT",
+        EndCause.PREEMPTED: r"DUE TO PREEMPTION",
+        EndCause.NODE_FAIL: r"DUE TO NODE FAILURE",
+        EndCause.REQUEUED: r"DUE TO JOB REQUEUE",
+        EndCause.CANCELLED: r"\*\*\* JOB .* CANCELLED AT",
     },
     logged_job=r"\*\*\* JOB (\d\S*)",
     control_group=r"(.*)/step_batch(?:/|$)|(.*/job_{id})(?:/|$)",  # named job_ID, or by the job's SLUID
@@ -109,9 +109,9 @@ def why_waiting(row: QueueRow) -> str:
     return f"{said}, and will not start as it is. {advice}" if advice else said
 
 
-def cause_of(row: QueueRow | None, log: str) -> Cause:
+def cause_of(row: QueueRow | None, log: str) -> EndCause:
     """The log outlasts Slurm's memory of the job, and tells what lies behind a state of CANCELLED."""
     state = "" if not row else "REQUEUED" if state_of(row) is QueueState.QUEUED else row.state
-    by_state, logged = Cause.__members__.get(state, Cause.NONE), logged_cause(NODE, log)
-    is_state_vague = by_state in (Cause.NONE, Cause.CANCELLED) and logged is not Cause.NONE
-    return logged if is_state_vague or logged is Cause.OUT_OF_MEMORY else by_state
+    by_state, logged = EndCause.__members__.get(state, EndCause.NONE), logged_cause(NODE, log)
+    is_state_vague = by_state in (EndCause.NONE, EndCause.CANCELLED) and logged is not EndCause.NONE
+    return logged if is_state_vague or logged is EndCause.OUT_OF_MEMORY else by_state

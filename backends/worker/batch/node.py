@@ -15,7 +15,7 @@ from ..system.processes import libc, read_text
 _CARD = re.compile(r"[\d.]+|(GPU|MIG)-.+")  # and not -1 or NoDevFiles
 
 
-class Cause(str, Enum):
+class EndCause(str, Enum):
     """Why a batch system ended a job."""
 
     NONE = ""
@@ -43,7 +43,7 @@ class NodeConventions(NamedTuple):
     node_count_variables: Sequence[str] = ()
     gpu_list_variable: str = ""  # holds the cards of the job, as the host names them
     gpu_count_variable: str = ""
-    #: A pattern for what it writes to a job's log, by the name of each `Cause`. The first that matches counts.
+    #: A pattern for what it writes to a job's log, by the name of each `EndCause`. The first that matches counts.
     logged_causes: Mapping[str, str] = {}
     logged_job: str = ""  # a pattern whose group is the id of the job that a line of the log is about
     control_group: str = ""  # a pattern whose last matching group is the path of the job's own control group
@@ -59,9 +59,9 @@ class Evidence(NamedTuple):
     log_was_clean: bool = False  # so a cause that is in the log now came after the program's end
 
 
-def logged_cause(conventions: NodeConventions, log: str) -> Cause:
+def logged_cause(conventions: NodeConventions, log: str) -> EndCause:
     found = (name for name, pattern in conventions.logged_causes.items() if re.search(pattern, log))
-    return Cause(next(found, ""))
+    return EndCause(next(found, ""))
 
 
 class BatchNode:
@@ -88,7 +88,7 @@ class BatchNode:
         passed_on = re.compile(self.conventions.passed_on or "(?!)")
         return {name: value for name, value in os.environ.items() if passed_on.match(name)}
 
-    def cause_in(self, log: str) -> Cause:
+    def cause_in(self, log: str) -> EndCause:
         """Lines about another job do not count. A launch that was submitted twice has one log for both."""
         own = {*self._ids, self._array_id}
         lines = (

@@ -31,7 +31,7 @@ from ..protocol import (
 from ..reports import EndedReport, LastReport, Report, StartedReport, StoppedReport, from_message, to_message
 from ..system import disks, gpus
 from ..system.machine import scratch_base
-from .node import BatchNode, Cause, CgroupMemoryKills, Evidence, NodeConventions
+from .node import BatchNode, CgroupMemoryKills, EndCause, Evidence, NodeConventions
 from .steps import StepKillSearch, WatchedTail
 
 MEMORY_KILL = "one of its processes was killed for using too much memory"
@@ -138,9 +138,13 @@ class Single(Runner):
         log = end_of_file(self._log).decode(errors="replace")
         cause = self._node.cause_in(log)
         kills = self._memory_kills.since_start()
-        if cause is Cause.OUT_OF_MEMORY or (kills and self._memory_kills.is_own) or self._has_lost_a_step():
+        if (
+            cause is EndCause.OUT_OF_MEMORY
+            or (kills and self._memory_kills.is_own)
+            or self._has_lost_a_step()
+        ):
             return _memory_hold()
-        if cause is not Cause.NONE or signal.SIGTERM in self._signals:
+        if cause is not EndCause.NONE or signal.SIGTERM in self._signals:
             return _TOLD_TO_END
         # CONT may reach all of a job's steps before TERM reaches any.
         has_signs = bool(kills) or signal.SIGCONT in self._signals or "error: " in log
