@@ -14,10 +14,8 @@ from dagman.common.whole_files import replace_file
 class UserQueues:
     def __init__(self, folder: str) -> None:
         self._first, self._last_user = os.path.join(folder, "queue"), os.path.join(folder, "last-user")
-        is_a_colleagues = not os.access(self._first, os.W_OK) and _owner(self._first) not in (
-            None,
-            os.geteuid(),
-        )
+        owner = _owner(self._first)
+        is_a_colleagues = owner not in (None, os.geteuid()) and not os.access(self._first, os.W_OK)
         self.own = f"{self._first}.{os.geteuid()}" if is_a_colleagues else self._first
         self._is_noted = False
 

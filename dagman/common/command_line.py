@@ -54,10 +54,8 @@ class _StandardOutput(io.FileIO):
 
     def write(self, data: "ReadableBuffer", /) -> int:
         try:
-            while (
-                written := super().write(data)
-            ) is None:  # another program made the descriptor non-blocking
-                select.select([], [self], [])
+            while (written := super().write(data)) is None:
+                select.select([], [self], [])  # another program made the descriptor non-blocking
             return written
         except OSError as error:
             raise _OutputFailed(error.errno, error.strerror) from None

@@ -76,6 +76,11 @@ def nearest(word: str, candidates: Iterable[str]) -> str | None:
     return by_lower_case[matches[0]] if matches else None
 
 
+def did_you_mean(word: str, candidates: Iterable[str], otherwise: str = "") -> str:
+    guess = nearest(word, candidates)
+    return f'Did you mean "{guess}"?' if guess else otherwise
+
+
 def _excerpt(place: Place) -> list[str]:
     column = max(place.column - 1, 0)
     start = max(0, column - _EXCERPT_WIDTH // 2) if len(place.text) > _EXCERPT_WIDTH else 0

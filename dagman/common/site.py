@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from dagman.common.problems import InvalidInput, Place, Problem, nearest
+from dagman.common.problems import InvalidInput, Place, Problem, did_you_mean
 
 FILE_NAME = "dagman.toml"
 BACKEND_ENTRY_POINTS = "dagman.backends"
@@ -96,12 +96,16 @@ def _faults(site: Site) -> Iterator[tuple[str, str, str]]:
             otherwise = (
                 "Only backend and notify stand at the top. Put it under its table, such as [dag] or [slurm]."
             )
-            yield key, f'there is no setting "{key}"', _guess(key, {*_TEXT_SETTINGS, *tables}, otherwise)
+            yield (
+                key,
+                f'there is no setting "{key}"',
+                did_you_mean(key, {*_TEXT_SETTINGS, *tables}, otherwise),
+            )
         elif "type" not in value and key not in (installed := _installed_backends()):
             otherwise = (
                 'For a backend under a name of your own, give the table a type, such as type = "slurm".'
             )
-            yield key, f"there is no table [{key}]", _guess(key, {*tables, *installed}, otherwise)
+            yield key, f"there is no table [{key}]", did_you_mean(key, {*tables, *installed}, otherwise)
     categories = site.get("categories")
     for name, table in categories.items() if isinstance(categories, dict) else ():
         example = f'Write backend = "local" under [categories.{name}].'
@@ -110,12 +114,11 @@ def _faults(site: Site) -> Iterator[tuple[str, str, str]]:
             continue
         for key in table.keys() - {"backend"}:
             otherwise = "It takes only backend. A category's limit is MAXJOBS in the DAG file."
-            yield key, f'[categories.{name}] has no setting "{key}"', _guess(key, ["backend"], otherwise)
-
-
-def _guess(key: str, known: Collection[str], otherwise: str) -> str:
-    guess = nearest(key, known)
-    return f'Did you mean "{guess}"?' if guess else otherwise
+            yield (
+                key,
+                f'[categories.{name}] has no setting "{key}"',
+                did_you_mean(key, ["backend"], otherwise),
+            )
 
 
 def _installed_backends() -> set[str]:

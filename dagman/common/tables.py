@@ -1,10 +1,10 @@
 """Checking one table of `dagman.toml`, so that every part refuses a bad setting in the same words."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from dagman.common.problems import InvalidInput, Place, Problem, nearest
+from dagman.common.problems import InvalidInput, Place, Problem, did_you_mean
 from dagman.common.site import FILE_NAME
 from dagman.common.transfer_errors import PermanentError
 
@@ -31,7 +31,8 @@ def read_table(
     values, problems = {}, []
     for key, value in table.items():
         if key not in readers:
-            problems.append(no_such_setting(key, where, readers, place))
+            hint = did_you_mean(key, readers, f"The settings are {', '.join(readers)}.")
+            problems.append(Problem(f'{where} has no setting "{key}"', place, hint))
             continue
         read, wanted = readers[key]
         try:
@@ -44,12 +45,6 @@ def read_table(
     if problems:
         raise InvalidInput(*problems)
     return values
-
-
-def no_such_setting(key: str, where: str, known: Collection[str], place: Place | None = None) -> Problem:
-    guess = nearest(key, known)
-    hint = f'Did you mean "{guess}"?' if guess else f"The settings are {', '.join(known)}."
-    return Problem(f'{where} has no setting "{key}"', place, hint)
 
 
 def required(value: Any, holds: bool) -> Any:

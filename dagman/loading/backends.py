@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 
 from dagman.backend import Backend, Context
-from dagman.common.problems import InvalidInput, Problem, nearest
+from dagman.common.problems import InvalidInput, Problem, did_you_mean
 from dagman.common.site import BACKEND_ENTRY_POINTS, RUN_TABLES, TRANSFER_TABLES, Site
 from dagman.common.system_errors import installation_has_changed
 from dagman.common.tables import table_in
@@ -91,10 +91,7 @@ def _find(name: str) -> type[Backend]:
     if name not in known.names:
         if installation_has_changed():  # no fault of the node that asks for it
             raise ImportError(f'there is no backend "{name}" any more')
-        guess = nearest(name, known.names)
-        hint = (
-            f'Did you mean "{guess}"?' if guess else f"Use one of {', '.join(sorted(known.names - {STORK}))}."
-        )
+        hint = did_you_mean(name, known.names, f"Use one of {', '.join(sorted(known.names - {STORK}))}.")
         raise InvalidInput(Problem(f'there is no backend "{name}"', hint=hint))
     kind: type[Backend] = known[name].load()
     return kind

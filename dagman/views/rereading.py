@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
-from dagman.common.problems import DagmanError, InvalidInput, nearest, printable
+from dagman.common.problems import DagmanError, InvalidInput, did_you_mean, printable
 from dagman.engine.facts import DagOpened, NodeFact
 from dagman.engine.state.dag import Agenda, DagState, JobTable
 from dagman.folder.layout import RunFolder, shown
@@ -47,11 +47,10 @@ class Rereader(Loader):
         return dag, node
 
     def unknown_node(self, name: str) -> DagmanError:
-        guess = nearest(name, self.root().dag.graph.names[:_MOST_GUESSES])
-        hint = (
-            f'Did you mean "{guess}"?'
-            if guess
-            else "A node of a sub-DAG is OUTER/INNER, once that has begun."
+        hint = did_you_mean(
+            name,
+            self.root().dag.graph.names[:_MOST_GUESSES],
+            "A node of a sub-DAG is OUTER/INNER, once that has begun.",
         )
         return DagmanError(
             printable(f'error: the run of {shown(self.files[0])} has no node "{name}". {hint}')

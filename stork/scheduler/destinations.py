@@ -15,7 +15,7 @@ from stork.transfer.folders import source_of
 def group_by_folder(transaction: Transaction, works: Sequence[Work], run: str) -> None:
     """Of new requests that came in one order, and so in no sequence, mark those that copy into a folder into
     which another of them copies many files. The retry of a DAG's node joins the group in which it failed."""
-    writers = [work for work in works if work.replaces_files]
+    writers = [work for work in works if work.request.replaces_files]
     listings = Counter(next(_folders_around(work)) for work in writers if work.needs_listing)
     if not listings:
         return

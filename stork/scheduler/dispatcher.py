@@ -27,9 +27,8 @@ from stork.settings import StorkSettings
 _FIRST_WINDOW, _WIDEST_WINDOW = 16, 4096
 _WIDENING_WHEN_DRY = 16  # small files would wait for a commit at each doubling
 
-WaitReasons = dict[
-    str, tuple[str, float | None]
-]  # by hosts key: why nothing starts, and until when (wall clock)
+# By hosts key: why nothing starts, and until when (wall clock).
+WaitReasons = dict[str, tuple[str, float | None]]
 
 
 class HostQueue:

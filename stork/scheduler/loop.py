@@ -65,7 +65,7 @@ def serve(folder: QueueFolder, forever: bool) -> bool:
             raise folder.damaged(str(error)) from None
         finally:
             held.release()
-        if scheduler.is_outdated and not scheduler.is_stopping:
+        if scheduler.runner.is_outdated and not scheduler.is_stopping:
             _start_again(folder, forever)
         # A client that posted while we were leaving saw a live scheduler, and started none.
         if scheduler.is_stopping or not inbox.pending(folder):
@@ -87,8 +87,8 @@ class Scheduler:
         lots = Lots(transaction)
         self._sites = Sites(transaction)
         self._task_store = TaskStore(transaction, lots, self._sites)
-        self._runner = TaskRunner(self._task_store, held.pipe.wake)
-        self._dispatcher = self._runner.dispatcher
+        self.runner = TaskRunner(self._task_store, held.pipe.wake)
+        self._dispatcher = self.runner.dispatcher
         self._space = Space(transaction, lots, self._sites.of, held.pipe.wake)
         self._orders = Orders(transaction, self._task_store, self._space, self._dispatcher)
         self._progress = progress.LiveProgress(folder.progress, transaction)
@@ -99,10 +99,6 @@ class Scheduler:
         self._disk_error_since = 0.0
         self.is_stopping = False
 
-    @property
-    def is_outdated(self) -> bool:
-        return self._runner.is_outdated
-
     def run(self, forever: bool) -> None:
         self._orders.is_served = forever
         self._orders.apply_settings()
@@ -111,7 +107,7 @@ class Scheduler:
         busy_at = time.monotonic()
         with self._heartbeat(), self._stopping_on_signals():
             try:
-                while not (self.is_stopping or self.is_outdated):
+                while not (self.is_stopping or self.runner.is_outdated):
                     if self._commit_and_dispatch() or self._has_work():
                         busy_at = time.monotonic()
                     if not forever and not self._has_work() and not self._is_expected_to_stay(busy_at):

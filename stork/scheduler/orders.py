@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from dataclasses import dataclass
 
 from dagman.common.problems import printable
 from dagman.common.site import Site, overlay
@@ -19,21 +20,17 @@ from stork.scheduler.tasks import FRESH_HISTORY, Work, hosts_key_of
 from stork.scheduler.transaction import Transaction
 from stork.settings import StorkSettings
 from stork.state.database import Row
-from stork.state.files import this_host, token
+from stork.state.files import this_host
 from stork.state.inbox import Order
 
 
+@dataclass
 class Orders:
-    def __init__(
-        self, transaction: Transaction, task_store: TaskStore, space: Space, dispatcher: TransferDispatcher
-    ) -> None:
-        self._transaction, self._task_store, self._space, self._dispatcher = (
-            transaction,
-            task_store,
-            space,
-            dispatcher,
-        )
-        self.is_served = False  # by `stork serve`, whose limits stand while the queue is idle too
+    _transaction: Transaction
+    _task_store: TaskStore
+    _space: Space
+    _dispatcher: TransferDispatcher
+    is_served: bool = False  # by `stork serve`, whose limits stand while the queue is idle too
 
     def carry_out(self, order: Order) -> None:
         action = order["action"]
@@ -78,16 +75,13 @@ class Orders:
 
     def _adopt_credentials(self, given: Order) -> None:
         access.adopt(given)
-        if access.credentials() != self._fact("credentials"):
-            self._transaction.run(
-                "REPLACE INTO facts VALUES ('credentials', ?)", json.dumps(access.credentials())
-            )
+        if (credentials := access.credentials()) != self._fact("credentials"):
+            self._transaction.run("REPLACE INTO facts VALUES ('credentials', ?)", json.dumps(credentials))
 
     def _fact(self, name: str) -> Order:
-        fact: Order = json.loads(
-            self._transaction.value("SELECT value FROM facts WHERE name = ?", name) or "{}"
+        return dict(
+            json.loads(self._transaction.value("SELECT value FROM facts WHERE name = ?", name) or "{}")
         )
-        return fact
 
     def _configure(self, stated: Order, keep: bool) -> None:
         """While there is work or a lot, a client with no opinion does not lift the limits of the others."""
@@ -123,31 +117,24 @@ class Orders:
         if action in WITH_SOURCE:
             action = "list" if work.needs_listing else work.file_action
         hosts_key, log = hosts_key_of(work.routes), os.fsencode(request.log) if request.log else None
-        transaction.run(
-            "INSERT INTO requests (key, owner, run, site, spec, log, kind, source, destination, reserve_id, "
-            "lane, submitted, files) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            *(
-                work.key,
-                owner,
-                run,
-                site,
-                json.dumps(request.stored()),
-                log,
-                request.dap_type,
-                *map(printable, request.shown()),
-            ),
-            *(
-                request.reserve_id and printable(request.reserve_id),
-                hosts_key,
-                transaction.now,
-                action == work.file_action,
-            ),
+        source, destination = map(printable, request.shown())
+        work.id = transaction.insert(
+            "requests",
+            key=work.key,
+            owner=owner,
+            run=run,
+            site=site,
+            spec=json.dumps(request.stored()),
+            log=log,
+            kind=request.dap_type,
+            source=source,
+            destination=destination,
+            reserve_id=request.reserve_id and printable(request.reserve_id),
+            lane=hosts_key,
+            submitted=transaction.now,
+            files=action == work.file_action,
         )
-        work.id = transaction.value("SELECT last_insert_rowid()")
-        transaction.run(
-            "INSERT INTO tasks (request, action, tag, lane, priority, state) VALUES (?, ?, ?, ?, ?, 'ready')",
-            *(work.id, action, token(), hosts_key, request.priority),
-        )
+        self._task_store.add(work, action, "ready")
         transaction.touched.add(work.id)
         transaction.note(
             log, work.id, eventlog.submitted(*([f"DAG Node: {request.node}"] if request.node else []))
@@ -166,7 +153,7 @@ class Orders:
         """Why a new request fails before it is tried."""
         if work.request.src_url in missing:
             return str(NotFound(url=work.routes[0].source))
-        if action != "copy" or not work.replaces_files:
+        if action != "copy" or not work.request.replaces_files:
             return None
         try:
             if rival := destinations.rival_of(self._transaction, work):
@@ -184,10 +171,8 @@ class Orders:
         transaction.keys_with_ready_tasks.add(hosts_key_of(work.routes))
         try:
             if request.dap_type == "reserve":
-                lot, state = (
-                    self._space.reserve(work, owner, transaction.request(work.id)["site"]),
-                    "reserving",
-                )
+                site = transaction.request(work.id)["site"]
+                lot, state = self._space.reserve(work, owner, site), "reserving"
                 transaction.update(work.id, "reserve_id = coalesce(reserve_id, CAST(id AS TEXT))")
             elif request.reserve_id is None:
                 return

@@ -19,12 +19,10 @@ class Sites:
     def number_of(self, tables: Site) -> int:
         text = json.dumps(tables, sort_keys=True)
         self._transaction.run("INSERT OR IGNORE INTO sites (tables) VALUES (?)", text)
-        number: int = self._transaction.value("SELECT id FROM sites WHERE tables = ?", text)
-        return number
+        return int(self._transaction.value("SELECT id FROM sites WHERE tables = ?", text))
 
     def tables(self, site: int) -> Site:
-        tables: Site = json.loads(self._text(site))
-        return tables
+        return dict(json.loads(self._text(site)))
 
     def of(self, site: int) -> DriverCache:
         if (text := self._text(site)) not in self._caches:

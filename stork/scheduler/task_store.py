@@ -90,9 +90,14 @@ class TaskStore:
                 task.claimed = self.lots.claim(task, task.listed_size, task.listed_size)[0]
         return tasks
 
+    def add(self, work: Work, action: str, state: str, **columns: object) -> None:
+        own = {"request": work.id, "lane": hosts_key_of(work.routes), "priority": work.request.priority}
+        self._transaction.insert("tasks", action=action, state=state, tag=token(), **own, **columns)
+
     def save_token(self, task: QueueTask) -> None:
-        statement = "UPDATE tasks SET token = ?, history = ? WHERE id = ?"
-        self._transaction.run(statement, _stored(task.token), json.dumps(task.history), task.id)
+        self._transaction.change(
+            "tasks", task.id, token=_stored(task.token), history=json.dumps(task.history)
+        )
 
     def add_listed(self, lister: QueueTask, files: list[ListedFile], is_first: bool) -> None:
         work, prefix = lister.work, token()
@@ -121,9 +126,10 @@ class TaskStore:
         for number, name in transaction.run(query, work.id):
             target = _target(work, os.fsdecode(name))
             if old := transaction.first("SELECT id, tag, token FROM tasks WHERE target = ?", target):
-                statement = "UPDATE tasks SET tag = ?, token = ?, touched = ?, target = NULL WHERE id = ?"
-                transaction.run(statement, old["tag"], old["token"], True, number)
-                transaction.run(statement, token(), None, False, old["id"])
+                transaction.change(
+                    "tasks", number, tag=old["tag"], token=old["token"], touched=True, target=None
+                )
+                transaction.change("tasks", old["id"], tag=token(), token=None, touched=False, target=None)
 
     def clean_up(self, work: Work) -> None:
         """Of a removed request's tasks that are not in memory, keep those with a partial file to delete."""
@@ -182,11 +188,7 @@ class TaskStore:
         if names:
             transaction.run(f"DELETE FROM tasks WHERE {problems}", work.id)
             transaction.update(work.id, "files = files - ?", len(names))
-            transaction.run(
-                "INSERT INTO tasks (request, action, tag, priority, state, token) "
-                "VALUES (?, 'list', ?, ?, 'failed', ?)",
-                *(work.id, token(), work.request.priority, json.dumps({"only": names})),
-            )
+            self.add(work, "list", "failed", token=json.dumps({"only": names}))
 
     def _finished(self, finished: Finished, sums: Sums) -> None:
         task, result, deleted, note = finished
@@ -240,10 +242,7 @@ class TaskStore:
         transaction.make_ready(listed, work.id)
         self.inherit_leftovers(work)
         if work.request.dap_type == "sync" and not task.token:
-            transaction.run(
-                "INSERT INTO tasks (request, action, tag, lane, priority, state) VALUES (?, 'prune', ?, ?, ?, 'after')",
-                *(work.id, token(), hosts_key_of(work.routes), work.request.priority),
-            )
+            self.add(work, "prune", "after")
 
     def _failed(self, failed: FailedTry, sums: Sums) -> None:
         task, error, due = failed
@@ -259,20 +258,17 @@ class TaskStore:
         hosts_key = hosts_key_of(task.routes[index] for index in sorted(task.open_routes())) or task.hosts_key
         state = "failed" if due is None else "later" if due else "ready"
         target = _target(work, task.name) if due is None and task.token and task.action == "copy" else None
-        transaction.run(
-            "UPDATE tasks SET state = ?, lane = ?, due = ?, touched = ?, history = ?, token = ?, target = ?, "
-            "error = ? WHERE id = ?",
-            *(
-                state,
-                hosts_key,
-                due and transaction.wall_time(due),
-                task.touched,
-                json.dumps(task.history),
-                _stored(task.token),
-                target,
-            ),
-            *(str(error), task.id),
+        transaction.change(
+            "tasks",
+            task.id,
+            state=state,
+            lane=hosts_key,
+            due=due and transaction.wall_time(due),
+            touched=task.touched,
+            target=target,
+            error=str(error),
         )
+        self.save_token(task)
         transaction.keys_with_ready_tasks.add(hosts_key)
         if task.action == "list":
             self._forget_listed(work.id)

@@ -82,10 +82,6 @@ class Work:
         )
 
     @property
-    def replaces_files(self) -> bool:
-        return self.request.replaces_files
-
-    @property
     def file_action(self) -> str:
         return "compare" if self.request.dap_type == "check" else "copy"
 
@@ -144,23 +140,6 @@ class QueueTask:
     discard        a partial file
     problem        an entry of a listing that has failed, and is never run
     """
-
-    __slots__ = (
-        *(
-            "action",
-            "attempt",
-            "began",
-            "claimed",
-            "errors",
-            "history",
-            "id",
-            "hosts_key",
-            "listed_size",
-            "lot",
-        ),
-        *("moved", "name", "position", "probes", "rank", "route", "routes", "size", "tag", "token"),
-        *("touched", "work", "widest_mode", "known"),
-    )
 
     def __init__(self, row: Sequence[Any], work: Work) -> None:
         """`row` holds `TASK_COLUMNS`."""

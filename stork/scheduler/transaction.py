@@ -82,6 +82,14 @@ class Transaction:
     def run(self, statement: str, *arguments: object) -> list[Row]:
         return self.database.execute(statement, arguments).fetchall()
 
+    def insert(self, table: str, **columns: object) -> int:
+        """Returns the id of the new row."""
+        statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+        return self.database.execute(statement, [*columns.values()]).lastrowid or 0
+
+    def change(self, table: str, row: int, **columns: object) -> None:
+        self.run(f"UPDATE {table} SET {' = ?, '.join(columns)} = ? WHERE id = ?", *columns.values(), row)
+
     def first(self, query: str, *arguments: object) -> Row | None:
         row: Row | None = self.database.execute(query, arguments).fetchone()
         return row

@@ -36,8 +36,7 @@ def pending(folder: QueueFolder) -> list[str]:
 
 def read(path: str) -> Order:
     with open(path, "rb") as file:
-        order: Order = json.load(file)
-    return order
+        return dict(json.load(file))
 
 
 def set_aside(path: str) -> None:

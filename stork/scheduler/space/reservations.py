@@ -78,18 +78,14 @@ class Space:
         same = (
             one for one in self._lots.named(name, owner) if (one["owner"], one["place"]) == (owner, place)
         )
-        if lot := next(same, None):
-            number: int = lot["id"]
-        else:
-            transaction.run(
-                "INSERT INTO lots (owner, name, place) VALUES (?, ?, ?)", owner, printable(name), place
-            )
-            number = transaction.value("SELECT last_insert_rowid()")
-        url = os.fsencode(request.dest_url)
+        lot = next(same, None)
+        number: int = (
+            lot["id"] if lot else transaction.insert("lots", owner=owner, name=printable(name), place=place)
+        )
         transaction.run(
             "UPDATE lots SET url = ?, site = ?, area = ?, size = ?, duration = ?, priority = ?, "
             "state = 'waiting', expires = NULL WHERE id = ?",
-            *(url, site, area, request.reserve_size, request.duration),
+            *(os.fsencode(request.dest_url), site, area, request.reserve_size, request.duration),
             *(request.priority, number),
         )
         if lot and lot["granted"] >= max(request.reserve_size, 1):
@@ -127,8 +123,7 @@ class Space:
         lot = max(around, key=lambda one: len(one["place"]))
         if lot["state"] in ("expired", "released"):
             self._transaction.run("UPDATE lots SET state = 'waiting' WHERE id = ?", lot["id"])
-        number: int = lot["id"]
-        return number
+        return int(lot["id"])
 
     def give_back(self, reserve: Row) -> None:
         """A reserve is removed. If it was granted, its lot goes once no transfer is writing into it."""
@@ -140,9 +135,7 @@ class Space:
                 continue  # the lot is another reserve's
             self._transaction.fail_tasks(f'the lot "{name}" was removed', _WAITING_FOR_LOT, lot["id"])
             if self._has_tasks(lot["id"], _UNDER_WAY):
-                self._transaction.run(
-                    "UPDATE lots SET expires = ? WHERE id = ?", self._transaction.now, lot["id"]
-                )
+                self._transaction.change("lots", lot["id"], expires=self._transaction.now)
             else:
                 self._free(lot, run="")
 
@@ -151,8 +144,7 @@ class Space:
             "SELECT id FROM lots WHERE expires <= ?", self._transaction.now
         ):
             if not self._has_tasks(number, f"{_UNDER_WAY}, 'held', 'reserving'"):
-                statement = "UPDATE lots SET state = 'expired', granted = 0, expires = NULL WHERE id = ?"
-                self._transaction.run(statement, number)
+                self._transaction.change("lots", number, state="expired", granted=0, expires=None)
 
     def unblock(self, stall: Stall) -> None:
         """`grant` decides what becomes of it, once it has fresh figures."""
@@ -220,14 +212,13 @@ class Space:
             self._free(lot, row["run"])
 
     def _confirm(self, work: Work, lot: Row) -> None:
-        transaction = self._transaction
-        if path := work.request.output_file:
-            try:
+        try:
+            if path := work.request.output_file:
                 _describe(lot, path)
-            except OSError as error:
-                transaction.fail_tasks(f"cannot write {path}: {error.strerror}", "request = ?", work.id)
-                return
-        self._complete(work)
+        except OSError as error:
+            self._transaction.fail_tasks(f"cannot write {path}: {error.strerror}", "request = ?", work.id)
+        else:
+            self._complete(work)
 
     def _complete(self, work: Work) -> None:
         self._transaction.run("DELETE FROM tasks WHERE request = ?", work.id)
@@ -238,11 +229,7 @@ class Space:
         transaction, number = self._transaction, lot["id"]
         transaction.run("DELETE FROM claims WHERE lot = ?", number)
         transaction.run("UPDATE tasks SET lot = NULL WHERE lot = ? AND state = 'failed'", number)
-        transaction.run(
-            "UPDATE lots SET state = 'released', granted = 0, expires = NULL, released_in = ? WHERE id = ?",
-            run,
-            number,
-        )
+        transaction.change("lots", number, state="released", granted=0, expires=None, released_in=run)
         if not lot["owner"]:  # only a DAG's can be wanted again, and the URL may hold a password
             transaction.run("UPDATE lots SET url = x'' WHERE id = ?", number)
         transaction.touched_lots.add(number)

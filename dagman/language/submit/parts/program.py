@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from types import MappingProxyType
 
-from dagman.common.problems import nearest
+from dagman.common.problems import did_you_mean
 from dagman.job import NOTHING, Container
 from dagman.language.submit import expressions, words
 from dagman.language.submit.bad_value import BadValue
@@ -37,8 +37,7 @@ def absolute(path: str, folder: str) -> str:
 def _universe_name(text: str) -> str:
     name = _UNIVERSE_NUMBERS.get(text, text.lower())
     if name not in _UNIVERSES:
-        meant = nearest(name, _UNIVERSES)
-        hint = f'Did you mean "{meant}"?' if meant else "Most jobs belong in the vanilla universe."
+        hint = did_you_mean(name, _UNIVERSES, "Most jobs belong in the vanilla universe.")
         raise BadValue.quoting(text, "is no universe", hint)
     return name
 
