@@ -9,6 +9,8 @@ import typer
 from dagman.cli.common import print_json, print_lines
 from dagman.common.command_line import AsJson
 from dagman.common.problems import printable, without_passwords
+from dagman.folder.layout import SUFFIX, RunFolder, shown
+from dagman.journal.finding import find_run
 
 FileAndNode = Annotated[
     list[str] | None,
@@ -22,8 +24,6 @@ FileAndNode = Annotated[
 
 def why(words: FileAndNode = None, as_json: AsJson = False) -> None:
     """Tell why a node waits or failed, and list its attempts. With no node, why the run ended or stands still."""
-    from dagman.folder.layout import RunFolder
-    from dagman.journal.finding import find_run
     from dagman.views.status import read_status
     from dagman.views.why.answer import why_lines, why_node, why_run
 
@@ -52,8 +52,6 @@ def logs(
     """Print what a node's latest attempt wrote: its scripts, and its jobs' stdout and stderr."""
     import json
 
-    from dagman.folder.layout import shown
-    from dagman.journal.finding import find_run
     from dagman.views.logs import Logs
 
     file, node = _file_and_node(words or [])
@@ -74,7 +72,6 @@ def logs(
 
 
 def _file_and_node(words: list[str]) -> tuple[str | None, str]:
-    from dagman.folder.layout import SUFFIX
 
     if len(words) > 2:
         raise typer.BadParameter("name one DAG file and one node.")

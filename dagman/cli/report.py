@@ -10,6 +10,8 @@ import typer
 from dagman.cli.common import RunFile, print_json, print_lines, write_result
 from dagman.common.command_line import AsJson
 from dagman.common.problems import printable
+from dagman.folder.layout import shown, typed
+from dagman.journal.finding import find_run
 
 
 def report(
@@ -24,8 +26,6 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write the latest run, live or finished, as one HTML page that needs no network."""
-    from dagman.folder.layout import shown, typed
-    from dagman.journal.finding import find_run
     from dagman.views.report.figures import figures_as_json, gather, has_private_texts
     from dagman.views.report.page import page_of
     from dagman.views.report.trace import trace_of

@@ -9,9 +9,10 @@ import typer
 
 from dagman.cli.common import RunFile, print_json, print_lines
 from dagman.common.command_line import AsJson
+from dagman.folder.layout import RunFolder
+from dagman.journal.finding import find_run
 
 if TYPE_CHECKING:
-    from dagman.folder.layout import RunFolder
     from dagman.journal.summary import RunSummary
 
 _LOOK_SECONDS = 0.5
@@ -25,7 +26,6 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show a run's totals, and what needs attention."""
-    from dagman.journal.finding import find_run
     from dagman.views.status import read_status, status_lines, with_forecast
 
     folder = find_run(file)
@@ -39,7 +39,6 @@ def status(
 
 def wait(file: RunFile = None, as_json: AsJson = False) -> None:
     """Wait for a run to end, and exit with its code. If its manager is dead, say so and exit with 1."""
-    from dagman.journal.finding import find_run
     from dagman.views.status import ending_lines, headline
 
     summary = _follow(find_run(file))
@@ -50,7 +49,7 @@ def wait(file: RunFile = None, as_json: AsJson = False) -> None:
     raise typer.Exit(1 if summary["exit_code"] is None else summary["exit_code"])
 
 
-def _follow(folder: "RunFolder", show: "Callable[[RunSummary], None]" = lambda _: None) -> "RunSummary":
+def _follow(folder: RunFolder, show: "Callable[[RunSummary], None]" = lambda _: None) -> "RunSummary":
     from dagman.views.status import read_status
 
     while (summary := read_status(folder))["state"] in ("running", "paused", "stopping"):
@@ -59,7 +58,7 @@ def _follow(folder: "RunFolder", show: "Callable[[RunSummary], None]" = lambda _
     return summary
 
 
-def _watch(folder: "RunFolder") -> "RunSummary":
+def _watch(folder: RunFolder) -> "RunSummary":
     from dagman.views.status import read_status, totals
 
     if sys.stdout.isatty():

@@ -12,9 +12,10 @@ import typer
 from dagman.cli.common import RunFile, print_json, print_lines
 from dagman.common.command_line import AsJson
 from dagman.common.problems import DagmanError, InvalidInput, printable
+from dagman.folder.layout import RunFolder, typed
+from dagman.journal.finding import find_run
 
 if TYPE_CHECKING:
-    from dagman.folder.layout import RunFolder
     from dagman.journal.summary import RunSummary, Unconfirmed
     from dagman.run.steering.inbox import Command, Reply
 
@@ -64,7 +65,7 @@ def stop(
     from dagman.views.status import next_step, read_status
     from dagman.views.unconfirmed import ConfirmationWatch, unconfirmed_lines
 
-    folder, watch = _folder(file), ConfirmationWatch()
+    folder, watch = find_run(file), ConfirmationWatch()
 
     def keeps_waiting(summary: "RunSummary") -> bool:
         for line in watch.news(summary["unconfirmed"]):
@@ -90,7 +91,8 @@ def stop(
         _tell(reply, as_json, unconfirmed=unconfirmed)
     if summary and (unconfirmed or holder):
         step = (
-            next_step(summary) or f'Its manager keeps trying: "dag wait {_word(folder)}" waits for the end.'
+            next_step(summary)
+            or f'Its manager keeps trying: "dag wait {typed(folder.dag_file)}" waits for the end.'
         )
         raise DagmanError("\n".join(["error: the run has not ended.", *unconfirmed_lines(unconfirmed), step]))
 
@@ -99,14 +101,14 @@ def pause(file: RunFile = None, as_json: AsJson = False) -> None:
     """Start nothing new. Jobs that run are left alone."""
     from dagman.run.steering.inbox import Command
 
-    _tell(_send(_folder(file), Command("pause")), as_json)
+    _tell(_send(find_run(file), Command("pause")), as_json)
 
 
 def resume(file: RunFile = None, as_json: AsJson = False) -> None:
     """Go on after "dag pause". To go on with a run that has ended, use "dag submit"."""
     from dagman.run.steering.inbox import Command
 
-    _tell(_send(_folder(file), Command("resume")), as_json)
+    _tell(_send(find_run(file), Command("resume")), as_json)
 
 
 def throttle(
@@ -131,7 +133,7 @@ def throttle(
         raise typer.BadParameter("--category takes NAME=N.")
     limits = {name: limit for name, _, limit in (each.rpartition("=") for each in category or ())}
     command = Command("throttle", Selection([subdag] if subdag else []), limits, maxjobs)
-    _tell(_send(_folder(file), command), as_json)
+    _tell(_send(find_run(file), command), as_json)
 
 
 def hold(
@@ -222,20 +224,6 @@ def rerun(
 COMMANDS = (stop, pause, resume, throttle, hold, release, edit, rerun)
 
 
-def split_file(words: list[str] | None) -> "tuple[RunFolder, list[str]]":
-    """The run that the words name, or the only one here, and the words that are left."""
-    first, *rest = words or [""]
-    if os.path.isdir(f"{first}.run") or first.endswith(".dag"):
-        return _folder(first), rest
-    return _folder(None), words or []
-
-
-def _folder(file: str | None) -> "RunFolder":
-    from dagman.journal.finding import find_run
-
-    return find_run(file)
-
-
 def _about_nodes(
     verb: Literal["hold", "release", "edit", "rerun"],
     words: list[str] | None,
@@ -246,17 +234,13 @@ def _about_nodes(
 ) -> "tuple[RunFolder, Command]":
     from dagman.run.steering.inbox import Command, Selection
 
-    folder, patterns = split_file(words)
+    first, *rest = words or [""]
+    names_file = os.path.isdir(f"{first}.run") or first.endswith(".dag")
+    folder, patterns = (find_run(first), rest) if names_file else (find_run(None), words or [])
     return folder, Command(verb, Selection(patterns, category, state, reason), dry_run=dry_run)
 
 
-def _word(folder: "RunFolder") -> str:
-    from dagman.folder.layout import typed
-
-    return typed(folder.dag_file)
-
-
-def _unless_ended(folder: "RunFolder") -> "RunSummary | None":
+def _unless_ended(folder: RunFolder) -> "RunSummary | None":
     """The status of a run that was told to stop, or None if it has ended."""
     from dagman.journal.file import survey
     from dagman.views.status import read_status
@@ -268,7 +252,7 @@ def _unless_ended(folder: "RunFolder") -> "RunSummary | None":
     return None
 
 
-def _await_holds(folder: "RunFolder", nodes: set[str]) -> "list[Unconfirmed]":
+def _await_holds(folder: RunFolder, nodes: set[str]) -> "list[Unconfirmed]":
     """The jobs whose hold is not confirmed, after a short wait for those of these nodes."""
     from dagman.views.status import read_fresh_status, read_status
 
@@ -285,7 +269,7 @@ def _await_holds(folder: "RunFolder", nodes: set[str]) -> "list[Unconfirmed]":
 
 
 def _send(
-    folder: "RunFolder", command: "Command", keeps_waiting: "Callable[[RunSummary], bool]" = lambda _: True
+    folder: RunFolder, command: "Command", keeps_waiting: "Callable[[RunSummary], bool]" = lambda _: True
 ) -> "Reply":
     from dagman.folder.lock import Busy, holder_of
     from dagman.run.steering.inbox import ask
@@ -300,7 +284,7 @@ def _send(
         except Busy:  # another command, or a new manager, was quicker
             if time.monotonic() > deadline:
                 raise
-    reply = reply._replace(message=reply.message.replace("{file}", _word(folder)))
+    reply = reply._replace(message=reply.message.replace("{file}", typed(folder.dag_file)))
     if reply.error:
         raise DagmanError(f"error: {printable(reply.message)}")
     return reply

@@ -18,6 +18,7 @@ from dagman.cli.options import (
     request_from,
 )
 from dagman.common.command_line import drop_unwritten
+from dagman.folder.layout import RunFolder
 
 if TYPE_CHECKING:
     from dagman.settings import Options
@@ -102,7 +103,6 @@ def submit(
 
 
 def _as_it_would_run(options: "Options") -> "Options":
-    from dagman.folder.layout import RunFolder
     from dagman.journal.file import survey
     from dagman.recovery.kept_flags import with_kept_flags
 

@@ -18,7 +18,7 @@ class Submit(NamedTuple):
 
 
 class Describe(NamedTuple):
-    """Read a submit file again, after a restart or an edit. Answer with `describe` or `cannot_describe`."""
+    """Read a submit file again, after a restart or an edit. Answer with `describe`, or set its `unreadable`."""
 
     cluster: Cluster
 

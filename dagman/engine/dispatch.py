@@ -1,7 +1,6 @@
 """Decisions about jobs: what follows each change, and which job goes to its backend next."""
 
 from collections.abc import Sequence
-from functools import partial
 from heapq import heappop, heappush
 
 from dagman.backend import MEMORY_SUBCODE, Ended, HeldThere, HoldCode, Launch, Stopped
@@ -73,7 +72,7 @@ class Dispatcher:
         if cluster.submitted.policy and (verdict := self._by_policy(job, now)):
             return verdict
         if job.refusal and not (cluster.submitted.policy and policy.may_clear(job, now)):
-            return JobRemoved(*_where(job, now), job.refusal)
+            return JobRemoved(*job.stamp(now), job.refusal)
         if not job.queued and _may_launch(job) and (job.start_at or 0) <= now:
             assert cluster.queue is not None
             job.queued = True
@@ -87,7 +86,7 @@ class Dispatcher:
             if verdict := policy.before_launch(job, now):
                 return verdict
             if job.start_at is not None and not deferred_before:
-                self._review_at(job, job.start_at)
+                self._agenda.review_at(job.start_at, job)
         if not policy.is_periodic(job):
             return None
         # Checks thin out as a job stays the same, so that a long wait costs next to nothing.
@@ -97,11 +96,8 @@ class Dispatcher:
         due = has_settled and 0 < job.check_at <= now
         if job.check_at <= now or job.check_at > now + pause:
             job.check_at = now + pause
-            self._review_at(job, job.check_at)
+            self._agenda.review_at(job.check_at, job)
         return policy.periodic(job, now) if due else None
-
-    def _review_at(self, job: JobState, due: float) -> None:
-        self._agenda.at(due, partial(self._agenda.jobs.setdefault, job, None))
 
 
 def launch_of(job: JobState) -> Launch:
@@ -136,28 +132,24 @@ def _may_launch(job: JobState) -> bool:
     return job.status == IDLE and not (job.tag or job.refusal or job.outcome or job.cluster.removal_reason)
 
 
-def _where(job: JobState, now: float) -> tuple[float, int, int]:
-    return now, job.cluster.submitted.cluster, job.process
-
-
 def _by_command_or_stop(job: JobState, now: float) -> JobFact | None:
     """What a stop or a command does to the job, whatever its own policy says."""
     cluster = job.cluster
     dag = cluster.dag
     if cluster.removal_reason:
-        return JobRemoved(*_where(job, now), cluster.removal_reason)
+        return JobRemoved(*job.stamp(now), cluster.removal_reason)
     may_finish = job.status != HELD and (cluster.begun or job.tag)  # a drain waits for such a job
     if dag.stop and dag.stops(cluster.node) and not may_finish:
-        return JobRemoved(*_where(job, now), dag.stop.reason)
+        return JobRemoved(*job.stamp(now), dag.stop.reason)
     if job.release_owed:
-        return JobReleased(*_where(job, now), "released by dag release")
+        return JobReleased(*job.stamp(now), "released by dag release")
     if job.status == HELD:
         return None
     if dag.held_nodes and cluster.node in dag.held_nodes:
-        return JobHeld(*_where(job, now), HoldCode.USER_REQUEST, HELD_BY_USER)
+        return JobHeld(*job.stamp(now), HoldCode.USER_REQUEST, HELD_BY_USER)
     if job.losses >= MAX_LOSSES:
         reason = f"it was lost {job.losses} times: something kills the pool or the machine while it runs"
-        return JobHeld(*_where(job, now), _NO_HOLD_CODE, reason)
+        return JobHeld(*job.stamp(now), _NO_HOLD_CODE, reason)
     return None
 
 
@@ -166,7 +158,7 @@ def _without_description(job: JobState, now: float) -> Action | None:
     if not cluster.unreadable:
         return Describe(cluster)
     if job.tag is None and job.status != HELD:
-        return JobHeld(*_where(job, now), _NO_HOLD_CODE, cluster.unreadable)
+        return JobHeld(*job.stamp(now), _NO_HOLD_CODE, cluster.unreadable)
     return None
 
 
@@ -177,8 +169,8 @@ def _after_launch(job: JobState, outcome: Ended | Stopped, now: float) -> JobFac
     if description.policy and (outcome.code, outcome.subcode) == (HoldCode.OUT_OF_RESOURCES, MEMORY_SUBCODE):
         for memory_mib in description.policy.retry_memory_mib:
             if memory_mib > description.resources.memory_mib:
-                return JobRequeued(*_where(job, now), outcome.reason, memory_mib)
-    return JobHeld(*_where(job, now), outcome.code, outcome.reason, outcome.subcode)
+                return JobRequeued(*job.stamp(now), outcome.reason, memory_mib)
+    return JobHeld(*job.stamp(now), outcome.code, outcome.reason, outcome.subcode)
 
 
 def may_clear(job: JobState, now: float) -> bool:

@@ -145,9 +145,6 @@ class Engine:
         self._dispatcher.describe(cluster, descriptions, queue)
         self._agenda.dags[cluster.dag] = None
 
-    def cannot_describe(self, cluster: Cluster, reason: str) -> None:
-        cluster.unreadable = reason
-
     def is_news(self, event: backend.Event) -> bool:
         """Whether it tells anything new. A backend may repeat itself after a restart."""
         if isinstance(event, backend.Notice):
@@ -225,7 +222,7 @@ class Engine:
         for dag in self.dags.values():
             clock.shift_dag(dag, fact.seconds)
             self.scripts.update(dag.scripts)
-        clock.shift_jobs(self.jobs, self._agenda, fact.seconds)
+        clock.shift_jobs(self.jobs, fact.seconds)
 
     def _dag_opened(self, fact: facts.DagOpened) -> Subject:
         self._lasting_commands.opened(fact)

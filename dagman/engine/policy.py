@@ -35,7 +35,7 @@ def history_text(job: JobState) -> dict[str, str]:
 
 def before_launch(job: JobState, now: float) -> JobFact | None:
     """Whether it is held or done with no launch at all. Sets `start_at` if it is deferred."""
-    ad, where = _ad(job), (now, job.cluster.submitted.cluster, job.process)
+    ad, where = _ad(job), job.stamp(now)
     policy = job.description.policy
     if policy and policy.starts_held and not job.holds:
         return JobHeld(*where, HoldCode.SUBMITTED_ON_HOLD, "submitted on hold at user's request")
@@ -55,7 +55,7 @@ def before_launch(job: JobState, now: float) -> JobFact | None:
 def on_exit(job: JobState, ended: Ended, now: float) -> JobFact:
     if verdict := periodic(job, now):
         return verdict
-    ad, where = _ad(job), (now, job.cluster.submitted.cluster, job.process)
+    ad, where = _ad(job), job.stamp(now)
     if is_true(ad.evaluate("OnExitHold", now=now)):
         return _hold(job, ad, "OnExitHold", now)
     leaves = ad.evaluate("OnExitRemove", now=now)
@@ -65,7 +65,7 @@ def on_exit(job: JobState, ended: Ended, now: float) -> JobFact:
 
 
 def periodic(job: JobState, now: float) -> JobFact | None:
-    ad, where = _ad(job), (now, job.cluster.submitted.cluster, job.process)
+    ad, where = _ad(job), job.stamp(now)
     if job.status != HELD and is_true(ad.evaluate("PeriodicHold", now=now)):
         return _hold(job, ad, "PeriodicHold", now)
     if _releasable(job) and is_true(ad.evaluate("PeriodicRelease", now=now)):
@@ -92,14 +92,8 @@ def _releasable(job: JobState) -> bool:
 
 def _hold(job: JobState, ad: Ad, name: str, now: float) -> JobHeld:
     reason = ad.evaluate(f"{name}Reason", now=now)
-    return JobHeld(
-        now,
-        job.cluster.submitted.cluster,
-        job.process,
-        HoldCode.JOB_POLICY,
-        reason if isinstance(reason, str) and reason else _because(ad, name),
-        int(_number(ad, f"{name}SubCode", now) or 0),
-    )
+    reason = reason if isinstance(reason, str) and reason else _because(ad, name)
+    return JobHeld(*job.stamp(now), HoldCode.JOB_POLICY, reason, int(_number(ad, f"{name}SubCode", now) or 0))
 
 
 def _because(ad: Ad, name: str, value: str = "TRUE") -> str:

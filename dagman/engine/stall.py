@@ -28,16 +28,7 @@ def facts_to_end_stall(engine: Engine, now: float, *, wait_for_user: bool = Fals
     if wait_for_user or any(dag.held_back for dag in dags) or any(may_clear(job, now) for job in stuck):
         return []
     if stuck:
-        return [
-            JobRemoved(
-                now,
-                job.cluster.submitted.cluster,
-                job.process,
-                f"held: {job.hold.reason}" if job.status == HELD and job.hold else job.refusal,
-                give_up=True,
-            )
-            for job in stuck
-        ]
+        return [JobRemoved(*job.stamp(now), _why_stuck(job), give_up=True) for job in stuck]
     return [
         DagStopping(now, dag.id, "removed", f'no node of the category "{name}" can start: its MAXJOBS is 0')
         for dag in dags
@@ -95,6 +86,10 @@ def _free_slots(engine: Engine, now: float) -> list[Fact]:
         if fills_category or fills_max_jobs:
             in_the_way.setdefault(dag, {})[dag.graph.names[node]] = None
     return [NodesUncounted(now, dag.id, list(names)) for dag, names in in_the_way.items()]
+
+
+def _why_stuck(job: JobState) -> str:
+    return f"held: {job.hold.reason}" if job.status == HELD and job.hold else job.refusal
 
 
 def _stuck_jobs(engine: Engine) -> list[JobState]:

@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dagman.backend import Event
 from dagman.common.problems import InvalidInput, Place, Problem
@@ -27,6 +27,7 @@ from dagman.journal.records import VERSION, decode, decode_all, encode, opening_
 
 _SYNC_SECONDS = 0.5
 _BLOCK = 1 << 15
+F = TypeVar("F")
 
 
 class JournalWriter:
@@ -131,6 +132,15 @@ def last_sync(path: str, run: LastRun) -> FilesSynced | None:
     return None
 
 
+def run_id_at(path: str, offset: int) -> str | None:
+    """Of the run that begins there, if one does. The journal may have been replaced since the place was noted."""
+    with suppress(OSError), open(path, "rb") as file:
+        file.seek(offset)
+        if isinstance(fact := decode(file.readline()), RunStarted):
+            return fact.run_id
+    return None
+
+
 def time_of_last_decision(path: str) -> float:
     """By the clock of the manager that made it. Events may bear the time of another host."""
     with open(path, "rb") as file:
@@ -184,16 +194,12 @@ def read_facts(
                         return  # its rest may be on the way, and must not pass for a line of its own
                 else:
                     if damage_at is not None:
-                        _report(_damage(path, damage_at), on_damage)
+                        if on_damage is None:
+                            raise InvalidInput(_damage(path, damage_at))
+                        on_damage(_damage(path, damage_at))
                         damage_at = None
                     yield reveal(fact, path)
                 position += len(line)
-
-
-def _report(damage: Problem, on_damage: Callable[[Problem], None] | None) -> None:
-    if on_damage is None:
-        raise InvalidInput(damage)
-    on_damage(damage)
 
 
 def _damage(path: str, offset: int) -> Problem:
@@ -223,11 +229,11 @@ def _sound_length(text: mmap.mmap) -> int:
     return end
 
 
-def _records(text: mmap.mmap, kind: type, start: int, end: int) -> Iterator[Fact]:
+def _records(text: mmap.mmap, kind: type[F], start: int, end: int) -> Iterator[F]:
     # Quotes inside a string are escaped, so a user's text cannot pass for the opening of a record.
     while (start := text.find(opening_of(kind), start, end)) >= 0:
         line_end = text.find(b"\n", start, end) + 1
-        if fact := decode(text[start:line_end]):
+        if isinstance(fact := decode(text[start:line_end]), kind):
             yield fact
         start = line_end
 
@@ -238,13 +244,11 @@ def _last_run(text: mmap.mmap, length: int) -> LastRun | None:
     while (offset := text.rfind(opening_of(RunStarted), 0, end)) >= 0:
         started = decode(text[offset : text.find(b"\n", offset) + 1])
         opened = next(_records(text, DagOpened, offset, end), None)
-        if isinstance(started, RunStarted) and isinstance(opened, DagOpened) and not opened.parent:
+        if isinstance(started, RunStarted) and opened and not opened.parent:
             host = ""
             for manager in _records(text, ManagerStarted, offset, end):
-                assert isinstance(manager, ManagerStarted)
                 started, host = started._replace(options=manager.options or started.options), manager.host
-            closings = _records(text, DagClosed, offset, end)
-            closed = {each.dag: each for each in closings if isinstance(each, DagClosed)}
+            closed = {each.dag: each for each in _records(text, DagClosed, offset, end)}
             reported = text.rfind(opening_of(RunReported), offset, end) >= 0
             return LastRun(started, opened, offset, closed, reported, host)
         end = offset

@@ -25,8 +25,7 @@ from dagman.engine.facts import RunStarted, Submitted
 from dagman.folder.layout import RunFolder
 from dagman.journal.attempts import AttemptHistory, Step, attempts_in
 from dagman.journal.durations import Durations, Timing
-from dagman.journal.file import LastRun, read_facts, survey
-from dagman.journal.records import decode
+from dagman.journal.file import LastRun, read_facts, run_id_at, survey
 
 _STEP_FIELDS = [each.name for each in fields(Step)]
 _FORMAT = [1, _STEP_FIELDS, list(Submitted._fields)]  # a new field outdates the index
@@ -128,7 +127,7 @@ def _read_index(folder: RunFolder, run: LastRun) -> _PastRunsIndex:
         if (
             stored["format"] == _FORMAT
             and offset <= run.offset
-            and _run_id_at(folder, offset) == stored["run_id"]
+            and run_id_at(folder.journal, offset) == stored["run_id"]
             and length <= os.path.getsize(_path(folder, "attempts"))
         ):
             durations = Durations()
@@ -138,13 +137,6 @@ def _read_index(folder: RunFolder, run: LastRun) -> _PastRunsIndex:
             }
             return _PastRunsIndex(offset, length, stored["lines"], durations)
     return _PastRunsIndex()
-
-
-def _run_id_at(folder: RunFolder, offset: int) -> str | None:
-    with open(folder.journal, "rb") as journal:
-        journal.seek(offset)
-        fact = decode(journal.readline())
-    return fact.run_id if isinstance(fact, RunStarted) else None
 
 
 def _extend(folder: RunFolder, index: _PastRunsIndex, run: LastRun) -> None:

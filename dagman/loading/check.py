@@ -4,12 +4,11 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from typing import NamedTuple
 
 from dagman.common.problems import InvalidInput, Problem
 from dagman.common.site import FILE_NAME
-from dagman.engine.engine import Engine
-from dagman.engine.facts import DagOpened
 from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder, shown
 from dagman.graph.model import Dag
@@ -85,7 +84,7 @@ def _misspelt_categories(loader: Loader, dag: Dag) -> Iterator[Problem]:
 class _Checker:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._engine = Engine()
+        self._ids = count(1)
         self._backends = Backends(loader.options, loader.site, RunFolder(loader.files[0]), run_id="check")
         self._backends.check_settings()
         self._describer = Describer(loader, "check", self._note, run_programs=False)
@@ -116,23 +115,14 @@ class _Checker:
                 plain = Job(job.executable, (), job.folder, universe=job.universe, backend=job.backend)
                 without = self._problems_of(dag, node, plain)
                 plain.container = job.container
-                errors = [
-                    each
-                    for each in self._problems_of(dag, node, plain)
-                    if not each.warning and each not in without
-                ]
-                if errors:
+                problems = self._problems_of(dag, node, plain)
+                if errors := [each for each in problems if not each.warning and each not in without]:
                     raise InvalidInput(*errors)
 
-    def _open(self, loaded: LoadedDag, parent: int = 0, node: str = "") -> DagState:
-        dag = loaded.dag
-        opened = DagOpened(
-            0, len(self._engine.dags) + 1, dag.files, dag.folder, len(dag.graph.names), parent, node
-        )
-        self._loader.load_into(self._engine, opened, loaded)  # never applied, so no node is queued
-        for warning in dag.warnings:
+    def _open(self, loaded: LoadedDag, outer: DagState | None = None, node: str = "") -> DagState:
+        for warning in loaded.dag.warnings:
             self._note(warning)
-        return self._engine.dags[opened.dag]
+        return self._loader.unopened(loaded, outer, node, next(self._ids))
 
     def _check_node(self, dag: DagState, node: int) -> Iterator[DagState]:
         """Yields its sub-DAG, if it has one that is new to us."""
@@ -150,7 +140,7 @@ class _Checker:
                 self._check_jobs(dag, node, self._describer.jobs(dag, node, 1))
             elif path and path not in self._inner_files:
                 self._inner_files.add(path)
-                yield self._open(self._loader.inner(dag, node), dag.id, dag.graph.names[node])
+                yield self._open(self._loader.inner(dag, node), dag, dag.graph.names[node])
         except InvalidInput as error:
             for problem in error.problems:
                 self._note(problem)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
 from dagman.common.problems import InvalidInput, Place, Problem
@@ -10,7 +11,7 @@ from dagman.common.site import Site, read_site, unread_settings
 from dagman.engine.engine import Engine
 from dagman.engine.facts import DagOpened
 from dagman.engine.macros import check_script_macros
-from dagman.engine.state.dag import DagState
+from dagman.engine.state.dag import Agenda, DagState, JobTable
 from dagman.folder.layout import RunFolder
 from dagman.graph.model import Dag
 from dagman.language.dag import read_dag
@@ -38,6 +39,7 @@ class Loader:
         self.files = tuple(os.path.normpath(os.path.join(folder, file)) for file in options.files)
         self.site: Site = read_site(os.path.dirname(self.files[0]))
         self.environments: dict[int, Mapping[str, str]] = {}  # of the open DAGs, by id
+        self._spare_ids = count(-1, -1)
 
     def root(self) -> LoadedDag:
         dag = read_dag(self.options.files, self.folder, use_dag_dir=self.options.use_dag_dir)
@@ -56,6 +58,15 @@ class Loader:
         settings = settings._replace(priority=parent.priority(node))
         environment = manager_environment(dag, self.options, os.environ, self.environments[parent.id])
         return self._finish(dag, settings, environment, (parent, node))
+
+    def unopened(
+        self, loaded: LoadedDag, outer: DagState | None = None, node: str = "", number: int = 0
+    ) -> DagState:
+        """A state that no engine drives, so that the DAG's nodes can be described. `number` is its id."""
+        dag, agenda = loaded.dag, Agenda()
+        opened = DagOpened(0, number or next(self._spare_ids), dag.files, dag.folder, 0, 0, node)
+        self.environments[opened.dag] = loaded.environment
+        return DagState(opened, dag, loaded.settings, outer, JobTable(agenda), agenda)
 
     def load_into(self, engine: Engine, opened: DagOpened, loaded: LoadedDag) -> DagState:
         self.environments[opened.dag] = loaded.environment

@@ -136,7 +136,7 @@ class Executor:
                     f"its submit file gives {len(jobs)} jobs, and gave {len(cluster.jobs)} when it began"
                 )
         except DagmanError as error:
-            self.engine.cannot_describe(cluster, in_one_line(error))
+            cluster.unreadable = in_one_line(error)
         else:
             self.engine.describe(cluster, jobs, queue)
 

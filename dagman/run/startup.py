@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from dagman.backend import Backend, Event, Launch
+from dagman.backend import Event, Launch
 from dagman.common.full_disk import FullDiskRetry
 from dagman.common.problems import DagmanError, InvalidInput, Place, Problem
 from dagman.common.units import plural
@@ -175,8 +175,18 @@ def remove_launches(
     outboxes = Outboxes(Backends(loader.options, loader.site, folder, run.started.run_id))
     deadline = time.monotonic() + _ABANDON_SECONDS
     for name in set(unfinished.values()):
-        tags = {tag for tag, backend in unfinished.items() if backend == name}
-        _remove(outboxes[name].backend, name, tags, loader, deadline, record)
+        tags = {tag for tag, its_backend in unfinished.items() if its_backend == name}
+        backend = outboxes[name].backend
+        backend.adopt([_launch_by_tag(tag, loader) for tag in tags])
+        backend.cancel(list(tags))
+        while tags:
+            if not select.select([backend], [], [], max(0, deadline - time.monotonic()))[0]:
+                raise DagmanError(
+                    f"error: {len(tags)} jobs of the last run on {name} could not be removed yet. Try again later."
+                )
+            ends = [event for event in backend.events() if isinstance(event, LAST_EVENTS)]
+            record([*ends])
+            tags -= {event.tag for event in ends}
     outboxes.close()
 
 
@@ -198,23 +208,3 @@ def _options_from_now_on(run: LastRun, loader: Loader) -> dict[str, Any] | None:
 
 def _launch_by_tag(tag: str, loader: Loader) -> Launch:
     return Launch(tag, Job("", (), loader.folder), node="")
-
-
-def _remove(
-    backend: Backend,
-    name: str,
-    tags: set[str],
-    loader: Loader,
-    deadline: float,
-    record: Callable[[list[Event]], None],
-) -> None:
-    backend.adopt([_launch_by_tag(tag, loader) for tag in tags])
-    backend.cancel(list(tags))
-    while tags:
-        if not select.select([backend], [], [], max(0, deadline - time.monotonic()))[0]:
-            raise DagmanError(
-                f"error: {len(tags)} jobs of the last run on {name} could not be removed yet. Try again later."
-            )
-        ends = [event for event in backend.events() if isinstance(event, LAST_EVENTS)]
-        record([*ends])
-        tags -= {event.tag for event in ends}

@@ -54,9 +54,12 @@ def run_dag(
     loader = Loader(options, folder)
     run_folder = RunFolder(loader.files[0])
     notifier = Notifier(options.notify or loader.site.get("notify"), run_folder.dag_file, watcher.said)
-    retry_on_full_disk = FullDiskRetry(
-        lambda text: _alert(text, watcher, notifier), lambda: bool(stop_requests.requests)
-    )
+
+    def alert(text: str) -> None:
+        watcher.said(text)
+        notifier.attention(text)
+
+    retry_on_full_disk = FullDiskRetry(alert, lambda: bool(stop_requests.requests))
     with ExitStack() as cleanup:
         with _explaining(run_folder), without_collection():
             # A DAG with faults in it should leave nothing behind, so it is read before the folder is made.
@@ -144,11 +147,6 @@ def _to_recover(found: Survey, options: Options) -> LastRun | None:
         getattr(options, name) not in (None, found.last_run.started.options.get(name)) for name in starts
     )
     return None if options.force or asks_for_other_start else found.last_run
-
-
-def _alert(text: str, watcher: Watcher, notifier: Notifier) -> None:
-    watcher.said(text)
-    notifier.attention(text)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 
 from dagman.common.problems import DagmanError, InvalidInput
 from dagman.condor import rescue
-from dagman.engine.facts import DagOpened, DagStopping, Fact, RunReported
+from dagman.engine.facts import DagStopping, Fact, RunReported
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.steering import outdated_subdags
 from dagman.engine.status import whereabouts
@@ -160,9 +160,7 @@ def _forget_inner_progress(loader: Loader, dag: DagState, node: int) -> None:
         return
     files = loaded.dag.files
     rescue.set_aside([rescue.rescue_path(files, number) for number in rescue.rescue_numbers(files)])
-    opened = DagOpened(0, -1 - dag.depth, files, loaded.dag.folder, 0, dag.id, dag.graph.names[node])
-    loader.environments[opened.dag] = loaded.environment
-    inner = DagState(opened, loaded.dag, loaded.settings, dag, dag.jobs, dag.agenda)
+    inner = loader.unopened(loaded, dag, dag.graph.names[node])
     for each, spec in enumerate(inner.specs):
         if spec.kind is Kind.SUBDAG:
             _forget_inner_progress(loader, inner, each)

@@ -18,8 +18,7 @@ from dagman.folder.lock import holder_of
 from dagman.folder.permissions import open_private
 from dagman.journal import history_entry
 from dagman.journal.accounts import SHARES, RunAccount, account_of
-from dagman.journal.file import read_facts, survey
-from dagman.journal.records import decode
+from dagman.journal.file import read_facts, run_id_at, survey
 from dagman.views.words import moment
 
 VERSION = 1
@@ -145,7 +144,9 @@ def _take_in_entries(database: sqlite3.Connection, warn: Warn) -> None:
         run_id, file = os.path.basename(path).removesuffix(".json"), entry["file"]
         if not entry["account"] and file not in journals:
             folder, offset = RunFolder(file), entry.get("offset", 0)
-            journals[file] = _accounts_in(folder, warn, offset if _begins_at(folder, run_id, offset) else 0)
+            journals[file] = _accounts_in(
+                folder, warn, offset if run_id_at(folder.journal, offset) == run_id else 0
+            )
         accounts = [entry["account"]] if entry["account"] else journals[file]
         ours = [account for account in accounts if account["run_id"] == run_id]
         _store(database, ours)
@@ -172,14 +173,6 @@ def _entries() -> Iterator[tuple[str, dict[str, Any]]]:
             and entry.get("version") == history_entry.VERSION
         ):
             yield path, entry
-
-
-def _begins_at(folder: RunFolder, run_id: str, offset: int) -> bool:
-    """The journal may have been replaced since."""
-    with suppress(OSError), open(folder.journal, "rb") as file:
-        file.seek(offset)
-        return isinstance(fact := decode(file.readline()), RunStarted) and fact.run_id == run_id
-    return False
 
 
 def _accounts_in(folder: RunFolder, warn: Warn, offset: int = 0) -> list[RunAccount]:

@@ -73,9 +73,9 @@ def replay_for_view(
     # A sub-DAG that has failed is read too, for the sake of the nodes that failed inside it.
     succeeded = {dag: closed for dag, closed in run.closed_dags.items() if not closed.code}
     engine = replay(folder, run._replace(closed_dags=succeeded), loader, listener=listen).engine
-    for attempt in attempts.open.values() if attempts else ():
-        assert on_attempt
-        on_attempt(attempt)
+    if attempts and on_attempt:
+        for attempt in attempts.open.values():
+            on_attempt(attempt)
     assert engine.root
     now = engine.closed.time if engine.closed else time.time() if alive else latest
     return ReplayedRun(folder, run, loader, engine, engine.root, dags, alive, now)

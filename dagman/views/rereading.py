@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import cached_property
 
 from dagman.common.problems import DagmanError, InvalidInput, did_you_mean, printable
-from dagman.engine.facts import DagOpened, NodeFact
-from dagman.engine.state.dag import Agenda, DagState, JobTable
+from dagman.engine.facts import NodeFact
+from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder, shown
 from dagman.graph.model import Dag, Graph
 from dagman.graph.spec import Kind, NodeSpec
@@ -37,13 +37,13 @@ class Rereader(Loader):
 
     def locate(self, name: str) -> tuple[DagState, int] | None:
         """A node by its full name, with no replay: in a DAG that stands as if the run had just begun."""
-        dag = self._open(self.root(), None, "")
+        dag = self.unopened(self.root(), number=self.run.opened.dag)
         while (node := dag.graph.index.get(rest := name[len(dag.path) :])) is None:
             outer = rest.partition("/")[0]
             outer_node = dag.graph.index.get(outer)
             if outer_node is None or dag.specs[outer_node].kind is not Kind.SUBDAG:
                 return None
-            dag = self._open(self.inner(dag, outer_node), dag, outer)
+            dag = self.unopened(self.inner(dag, outer_node), dag, outer)
         return dag, node
 
     def unknown_node(self, name: str) -> DagmanError:
@@ -55,14 +55,6 @@ class Rereader(Loader):
         return DagmanError(
             printable(f'error: the run of {shown(self.files[0])} has no node "{name}". {hint}')
         )
-
-    def _open(self, loaded: LoadedDag, parent: DagState | None, node: str) -> DagState:
-        dag, agenda = loaded.dag, Agenda()
-        opened = (
-            DagOpened(0, -1 - parent.depth, dag.files, dag.folder, 0, 0, node) if parent else self.run.opened
-        )
-        self.environments[opened.dag] = loaded.environment
-        return DagState(opened, dag, loaded.settings, parent, JobTable(agenda), agenda)
 
     @cached_property
     def _root(self) -> LoadedDag:

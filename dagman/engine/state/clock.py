@@ -1,9 +1,7 @@
 """When the clock is set, the moments that the engine remembers move with it, so that ages and delays stay right."""
 
-from functools import partial
-
 from dagman.engine.state import moves
-from dagman.engine.state.dag import Agenda, DagState, JobTable
+from dagman.engine.state.dag import DagState, JobTable
 
 
 def shift_dag(dag: DagState, seconds: float) -> None:
@@ -16,7 +14,7 @@ def shift_dag(dag: DagState, seconds: float) -> None:
     dag.agenda.dags[dag] = None
 
 
-def shift_jobs(table: JobTable, agenda: Agenda, seconds: float) -> None:
+def shift_jobs(table: JobTable, seconds: float) -> None:
     """Sets their timers afresh. A deferral_time names a time by the clock, so it stays."""
     table.unconfirmed = {job: since + seconds for job, since in table.unconfirmed.items()}
     for cluster in table.clusters.values():
@@ -32,4 +30,4 @@ def shift_jobs(table: JobTable, agenda: Agenda, seconds: float) -> None:
                 job.ended = job.ended._replace(time=job.ended.time + seconds)
             job.check_at = job.check_at and job.check_at + seconds
             for due in filter(None, (job.check_at, job.start_at)):
-                agenda.at(due, partial(agenda.jobs.setdefault, job, None))
+                table.agenda.review_at(due, job)

@@ -9,6 +9,7 @@ from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from heapq import heappop, heappush
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -154,6 +155,10 @@ class JobState:
             )
         return job
 
+    def stamp(self, now: float) -> tuple[float, int, int]:
+        """The first fields of every fact about it."""
+        return now, self.cluster.submitted.cluster, self.process
+
     def as_launch(self, tag: str, job: Job) -> Launch:
         cluster = self.cluster
         dag, submitted = cluster.dag, cluster.submitted
@@ -272,6 +277,9 @@ class Agenda:
 
     def at(self, due: float, wake: Callable[[], object]) -> None:
         heappush(self.timers, (due, next(self._timer_numbers), wake))
+
+    def review_at(self, due: float, job: JobState) -> None:
+        self.at(due, partial(self.jobs.setdefault, job, None))
 
     def fire_timers(self, now: float) -> None:
         while self.timers and self.timers[0][0] <= now:
@@ -408,11 +416,6 @@ class DagState:
     def set_counted(self, node: int, counted: bool) -> None:
         self.nodes.set_counted(node, counted)
         self.agenda.dags[self] = None
-
-    def job_held(self, node: int) -> None:
-        if self.specs[node].hold and not self.stops(node):
-            self.hold_scripts_owed.append(node)
-            self.agenda.dags[self] = None
 
     def owe_stop(self, how: StopKind, reason: str, code: int = 1) -> None:
         if all(stop is None or SEVERITY[stop.how] < SEVERITY[how] for stop in (self.stop, self.stop_owed)):

@@ -117,9 +117,14 @@ def held(table: JobTable, job: JobState, fact: JobHeld | HeldThere) -> None:
     _leave_queue(job)
     _move(table, job, HELD, fact.time)
     table.stuck[job] = None
-    cluster = job.cluster
-    if fact.code != HoldCode.SUBMITTED_ON_HOLD:
-        cluster.dag.job_held(cluster.node)
+    cluster, dag = job.cluster, job.cluster.dag
+    if (
+        fact.code != HoldCode.SUBMITTED_ON_HOLD
+        and dag.specs[cluster.node].hold
+        and not dag.stops(cluster.node)
+    ):
+        dag.hold_scripts_owed.append(cluster.node)
+        dag.agenda.dags[dag] = None
     if 0 < cluster.dag.settings.max_job_holds <= cluster.holds:
         table.remove_all(
             cluster, f"held {cluster.holds} times (DAGMAN_MAX_JOB_HOLDS), the last because: {fact.reason}"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 
-from dagman.common.problems import DagmanError, nearest
+from dagman.common.problems import DagmanError, did_you_mean
 from dagman.engine import facts
 from dagman.engine.engine import Engine
 from dagman.engine.facts import Fact, StopKind
@@ -16,7 +16,13 @@ from dagman.journal.summary import STOPPED_BY_USER
 from dagman.loading.jobs import macro_key
 from dagman.run.executor import halt_file
 from dagman.run.steering.inbox import Command, Reply
-from dagman.run.steering.selection import Chosen, select, select_apart, with_descendants, with_inner_nodes
+from dagman.run.steering.selection import (
+    Chosen,
+    select,
+    select_apart,
+    with_descendants,
+    with_inner_nodes,
+)
 
 Outcome = tuple[list[Fact], Reply]
 
@@ -67,9 +73,9 @@ def interpret(
         chosen = select(engine.dags.values(), command.selection)
         match command.verb:
             case "hold":
-                return _hold(with_inner_nodes(chosen), now)
+                return _mark(facts.NodesHeld, "held", _only(with_inner_nodes(chosen), _can_be_held), now)
             case "release":
-                return _release(with_inner_nodes(chosen), now)
+                return _mark(facts.NodesReleased, "released", _only(with_inner_nodes(chosen), _is_held), now)
             case _:
                 if any(dag.stop or dag.winding_up for dag in chosen):
                     raise DagmanError("that DAG is about to end. Wait for its end, then try again.")
@@ -84,8 +90,8 @@ def rerun(chosen: Chosen, now: float) -> Outcome:
     discards = sum(
         dag.nodes.states[node] in (DONE, SUBMITTED, POST) for dag, nodes in affected.items() for node in nodes
     )
-    reply = _reply("to run again", affected)._replace(discards=discards)
-    return [facts.NodesReset(now, dag.id, _names(dag, nodes)) for dag, nodes in affected.items()], reply
+    changes, reply = _mark(facts.NodesReset, "to run again", affected, now)
+    return changes, reply._replace(discards=discards)
 
 
 def _throttle(engine: Engine, root: DagState, command: Command, now: float) -> Outcome:
@@ -101,10 +107,7 @@ def _throttle(engine: Engine, root: DagState, command: Command, now: float) -> O
     known = {dag.path + name: (dag, name) for dag in engine.dags.values() for name in dag.throttles}
     for category, text in command.settings.items():
         if category not in known:
-            guess = nearest(category, known)
-            raise DagmanError(
-                f'no category is named "{category}".' + (f' Did you mean "{guess}"?' if guess else "")
-            )
+            raise DagmanError(f'no category is named "{category}". {did_you_mean(category, known)}'.rstrip())
         dag, name = known[category]
         limit, before = _number(category, text, least=0), dag.throttles[name].limit
         changes.append(facts.Throttled(now, dag.id, categories={name: limit}))
@@ -119,23 +122,8 @@ def _throttle(engine: Engine, root: DagState, command: Command, now: float) -> O
 def _open_sub_dag(engine: Engine, name: str) -> DagState:
     known = {dag.path[:-1]: dag for dag in engine.dags.values() if dag.parent}
     if name not in known:
-        guess = nearest(name, known)
-        raise DagmanError(f'no sub-DAG "{name}" is running.' + (f' Did you mean "{guess}"?' if guess else ""))
+        raise DagmanError(f'no sub-DAG "{name}" is running. {did_you_mean(name, known)}'.rstrip())
     return known[name]
-
-
-def _hold(chosen: Chosen, now: float) -> Outcome:
-    chosen = _only(chosen, lambda dag, node: _unfinished(dag, node) and node not in dag.held_nodes)
-    changes: list[Fact] = [facts.NodesHeld(now, dag.id, _names(dag, nodes)) for dag, nodes in chosen.items()]
-    return changes, _reply("held", chosen)
-
-
-def _release(chosen: Chosen, now: float) -> Outcome:
-    chosen = _only(chosen, lambda dag, node: node in dag.held_nodes or hold_reason(dag, node) is not None)
-    changes: list[Fact] = [
-        facts.NodesReleased(now, dag.id, _names(dag, nodes)) for dag, nodes in chosen.items()
-    ]
-    return changes, _reply("released", chosen)
 
 
 def _edit(
@@ -177,8 +165,16 @@ def _edit(
     return changes, reply
 
 
-def _unfinished(dag: DagState, node: int) -> bool:
-    return dag.nodes.states[node] in (WAITING, FUTILE, *ACTIVE)
+def _can_be_held(dag: DagState, node: int) -> bool:
+    return dag.nodes.states[node] in (WAITING, FUTILE, *ACTIVE) and node not in dag.held_nodes
+
+
+def _is_held(dag: DagState, node: int) -> bool:
+    return node in dag.held_nodes or hold_reason(dag, node) is not None
+
+
+def _mark(kind: Callable[[float, int, list[str]], Fact], what: str, chosen: Chosen, now: float) -> Outcome:
+    return [kind(now, dag.id, _names(dag, nodes)) for dag, nodes in chosen.items()], _reply(what, chosen)
 
 
 def _only(chosen: Chosen, keep: Callable[[DagState, int], bool]) -> Chosen:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import get_args
 
-from dagman.common.problems import DagmanError, nearest
+from dagman.common.problems import DagmanError, did_you_mean
 from dagman.engine.state.dag import HELD, DagState
 from dagman.engine.state.steering import live_cluster
 from dagman.engine.status import StateName, hold_reason, status_of
@@ -81,10 +81,8 @@ def _by_name(dags: list[DagState], patterns: Iterable[str]) -> dict[DagState, It
                 raise DagmanError(
                     f'the sub-DAG "{outer}" is not running, so its nodes cannot be chosen singly. Name "{outer}".'
                 )
-            guess = nearest(pattern, (dag.path + name for dag in dags for name in dag.graph.names[:10_000]))
-            raise DagmanError(
-                f'no node is named "{pattern}".' + (f' Did you mean "{guess}"?' if guess else "")
-            )
+            known = (dag.path + name for dag in dags for name in dag.graph.names[:10_000])
+            raise DagmanError(f'no node is named "{pattern}". {did_you_mean(pattern, known)}'.rstrip())
         for dag, node in matches:
             found[dag].add(node)
     return {dag: sorted(nodes) for dag, nodes in found.items()}
