@@ -11,13 +11,13 @@ from dagman.common.problems import InvalidInput, Place, Problem, nearest
 from dagman.common.system_errors import explaining_failures
 from dagman.folder.layout import shown
 
-_OURS = os.path.dirname(__file__) + os.sep
+OUR_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 def users_frame() -> FrameType:
     """The innermost frame outside this package."""
     frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_OURS) and frame.f_back:
+    while frame.f_code.co_filename.startswith(OUR_FOLDER) and frame.f_back:
         frame = frame.f_back
     return frame
 

@@ -1,6 +1,7 @@
 """Nodes, and the kinds of work that they do."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import getitem
 from types import CodeType
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -17,6 +18,9 @@ class NodeSettings(NamedTuple):
     spec: NodeSpec = NodeSpec()
     environment: Pairs = ()
     commands: Pairs = ()  # in the submit language
+    strict: bool = True  # a shell line runs under bash with -euo pipefail, and else under /bin/sh
+    conda: str = ""  # an environment's name, its folder (which has a slash), or its file
+    expands: bool = False  # it is the `writer` of an `Expansion`
 
 
 class WorkFromFile(NamedTuple):
@@ -36,6 +40,12 @@ class StorkWork(NamedTuple):
     removes: str | None = None
 
 
+class Expansion(NamedTuple):
+    """A sub-DAG that exists only once the node `writer` has called the user's function and written it."""
+
+    writer: "Node"
+
+
 class WorkWithNodes(Protocol):
     """Work that refers to other nodes: a `Call` takes their values, and a `Wiring` runs them as a sub-DAG."""
 
@@ -44,12 +54,12 @@ class WorkWithNodes(Protocol):
 
 
 # A text is a shell line, and a list is a program with its arguments.
-Work: TypeAlias = str | list[str] | WorkFromFile | StorkWork | WorkWithNodes
+Work: TypeAlias = str | list[str] | WorkFromFile | StorkWork | Expansion | WorkWithNodes
 
 
 class Node:
     """One step of a workflow, as its methods return it. Give it to `after=`, pass it to a Python function, which
-    then receives its value, or look it up in a run.
+    then receives its value, or look it up in a run. `node[key]` stands for that item of its value.
 
     `name`, `inputs` and `outputs` may be read.
     """
@@ -67,6 +77,11 @@ class Node:
     code: CodeType  # with `offset`, the place in the user's code that added the node
     offset: int
 
+    __iter__ = None  # or Python would iterate with __getitem__, for ever
+
+    def __getitem__(self, key: object) -> "NodeItem":
+        return NodeItem(self, key)
+
     def __repr__(self) -> str:
         return f"<Node {self.name}>"
 
@@ -79,6 +94,29 @@ class Node:
     def __dir__(self) -> list[str]:
         """What a notebook offers to complete. The other attributes are this package's own."""
         return ["inputs", "name", "outputs"]
+
+
+class NodeItem:
+    """`node[key]`. In a pickle it becomes the node and a look-up, so a function receives the item itself."""
+
+    __slots__ = ("key", "node", "whole")
+    __iter__ = None
+
+    def __init__(self, whole: "Node | NodeItem", key: object) -> None:
+        self.whole, self.key = whole, key
+        self.node: Node = whole if isinstance(whole, Node) else whole.node
+
+    def __getitem__(self, key: object) -> "NodeItem":
+        return NodeItem(self, key)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return getitem, (self.whole, self.key)
+
+    def __repr__(self) -> str:
+        return f"{self.whole!r}[{self.key!r}]"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.node, spec)
 
 
 def place_of(node: Node) -> Place:
@@ -105,7 +143,7 @@ class Part:
         return iter(self._copies.values())
 
 
-After: TypeAlias = Node | Iterable["After"]
+After: TypeAlias = Node | NodeItem | Iterable["After"]
 
 
 class Edges(NamedTuple):

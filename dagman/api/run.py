@@ -5,8 +5,9 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakSet
@@ -16,13 +17,14 @@ from dagman.api.errors import refusal
 from dagman.api.functions.calls import script_classes
 from dagman.api.job.call import NewerFormat, Raised, read_outcome
 from dagman.api.managing import RunRequest
-from dagman.api.nodes import Node
+from dagman.api.nodes import Node, NodeItem
 from dagman.api.planning.ledger import start_of
 from dagman.api.planning.stamps import glance
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.problems import DagmanError, printable
+from dagman.common.units import plural
 from dagman.engine.engine import Subject
-from dagman.engine.facts import Fact, NodeRetried, Submitted
+from dagman.engine.facts import Fact, NodeDone, NodeFailed, NodeRetried, Submitted
 from dagman.engine.state.dag import DagState
 from dagman.engine.status import NodeStatus, StateName, status_of
 from dagman.folder.layout import shown
@@ -33,6 +35,7 @@ from dagman.views.status import read_status
 
 _KEPT_BYTES = 64 * 2**20  # of stored values, the smallest first, are read before a later run can replace them
 _REFRESH_SECONDS = 0.25
+_LEAST_PAUSE_SECONDS = 0.05
 
 
 _runs: "WeakSet[Run]" = WeakSet()
@@ -54,6 +57,7 @@ class Snapshot(NamedTuple):
     code: int | None
     attempts: dict[str, int]
     streams: dict[str, tuple[str, str]]
+    end_times: dict[str, float]
 
 
 class Run:
@@ -73,6 +77,7 @@ class Run:
         self._latest: Snapshot | None = None
         self._ended_ns = 0  # by the file system's clock. A value that is newer belongs to a later run
         self._kept: dict[str, bytes] = {}
+        self._completed: dict[str, StateName] = {}  # what `as_completed` has given out
         _runs.add(self)
         if manager is None:
             self._conclude()
@@ -108,6 +113,34 @@ class Run:
             self._conclude()
         return self
 
+    def as_completed(
+        self, nodes: Iterable[Node | str] | None = None, timeout: float | None = None
+    ) -> Iterator[Node]:
+        """Give each of these nodes, or of all, once it is done, has failed or cannot run. `run[node]` then answers
+        at once. Raises `TimeoutError` if some are left `timeout` seconds after the first was asked for."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        given = self._wiring.nodes if nodes is None else nodes
+        left = {self._find(each) if isinstance(each, str) else each: self._own(each)[0] for each in given}
+        while left:
+            began, is_over = time.monotonic(), self.finished
+            now = self._snapshot()
+            names = {node: self._name(own) for node, own in left.items()}
+            states = {node: status_of(now.dag, now.dag.graph.index[names[node]]).state for node in left}
+            ended = [node for node in left if is_over or states[node] in ("done", "failed", "blocked")]
+            pause = max(_LEAST_PAUSE_SECONDS, 4 * (time.monotonic() - began))  # a large run is slow to read
+            ended.sort(
+                key=lambda node: (states[node] not in ("done", "failed"), now.end_times.get(names[node], 0))
+            )
+            for node in ended:
+                self._completed[left.pop(node).name] = states[node]
+                yield node
+            if left:
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(
+                        f"{plural(len(left), 'node')} of {shown(self.file)} did not end in time"
+                    )
+                time.sleep(min(pause, max(0, deadline - time.monotonic())))
+
     def stop(self) -> "Run":
         """Remove the jobs, and wait until they are gone. A later run goes on from here."""
         if self._manager:
@@ -130,14 +163,17 @@ class Run:
         """The same for its errors."""
         return self._stream(node, 1)
 
-    def __getitem__(self, node: Node | str) -> Any:
+    def __getitem__(self, node: Node | NodeItem | str) -> Any:
         """The node's value: what its function returned, what its command printed, or the destination of its
-        transfer. Waits for the end of the run. If the node failed, this raises the function's exception, or else
-        `NodeError`."""
-        self.wait(quiet=True)
+        transfer. Waits for the end of the run, unless `as_completed` has given the node. If the node failed, this
+        raises the function's exception, or else `NodeError`."""
+        if isinstance(node, NodeItem):
+            return self[node.whole][self[node.key] if isinstance(node.key, Node | NodeItem) else node.key]
         own, inner, paths = self._own(node)
+        if self.finished or own.name not in self._completed:
+            self.wait(quiet=True)
         how, what = paths.value(inner)
-        word = self._standing(own).state
+        word = self._standing(own).state if self._ended_ns else self._completed[own.name]
         if how == "pickle" and (word == "done" or (word == "failed" and self._has(what))):
             outcome = self._outcome(inner, what)
             if isinstance(outcome, Raised):
@@ -164,12 +200,17 @@ class Run:
 
     # Nodes
 
+    @cached_property
+    def _by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self._wiring.nodes}
+
     def _own(self, node: Node | str) -> tuple[Node, Node, WorkflowPaths]:
         """The top-level node, the node itself (which differs if it lies in a sub-DAG), and the paths of its files."""
         if isinstance(node, Node) and (found := _in_subdags(self._wiring, self._paths, node)):
             return found
-        own, nodes = self._find(node), self._wiring.nodes
-        if own.index >= len(nodes):
+        # A notebook may have replaced the node since, and this run still knows the old one.
+        own = node if isinstance(node, Node) and self._by_name.get(node.name) is node else self._find(node)
+        if self._by_name.get(own.name) is not own:
             raise refusal(f'"{own.name}" was added after this run began', "Run the workflow again.")
         return own, own, self._paths
 
@@ -227,8 +268,8 @@ class Run:
         if path in self._kept:
             return True
         stamp = glance(os.path.join(self._request.folder, path))
-        if stamp is None:
-            return False
+        if stamp is None or not self._ended_ns:
+            return stamp is not None
         # The clock may have been set back, so times count only once a later run has begun, and seems later.
         journal = glance(self._request.run_folder.journal)
         if journal and journal.changed_ns <= self._ended_ns:
@@ -265,6 +306,7 @@ class Run:
             raise DagmanError(f"error: {shown(self.file)} has been run again since. Ask that run.")
         attempts: dict[str, int] = {}
         streams: dict[str, tuple[str, str]] = {}
+        end_times: dict[str, float] = {}
         retries: dict[str, int] = {}
         root = run.opened.dag
 
@@ -275,13 +317,15 @@ class Run:
                     streams[fact.node] = fact.output, fact.error
             elif type(fact) is NodeRetried and fact.dag == root:
                 retries[fact.node] = retries.get(fact.node, 0) + 1
+            elif isinstance(fact, NodeDone | NodeFailed) and fact.dag == root:
+                end_times[fact.node] = fact.time
 
         # A sub-DAG that has failed is read too, for the sake of the nodes that failed inside it.
         run = run._replace(closed_dags={dag: each for dag, each in run.closed_dags.items() if not each.code})
         engine = replay(folder, run, loader_for(run), on_damage=lambda _: None, listener=listen).engine
         assert engine.root
         code = engine.closed.code if engine.closed else None
-        self._latest = Snapshot(found.sound_length, engine.root, code, attempts, streams)
+        self._latest = Snapshot(found.sound_length, engine.root, code, attempts, streams, end_times)
         return self._latest
 
     def _watch(self, manager: "subprocess.Popen[bytes]", deadline: float, quiet: bool) -> None:

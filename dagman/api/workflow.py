@@ -1,13 +1,16 @@
 """`Workflow`: the methods with which a script adds nodes, and writes or runs them."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
 from dagman.api.building import transfers
 from dagman.api.building.builder import Builder
-from dagman.api.building.names import check_name, name_of_call
+from dagman.api.building.calls import CallAdder, PathsByItem, call_settings, check_function, check_map
+from dagman.api.building.conda import with_environment
+from dagman.api.building.names import check_name, function_name
 from dagman.api.building.networks import add_graph
 from dagman.api.building.options import (
     DEFAULT_SETTINGS,
@@ -17,21 +20,22 @@ from dagman.api.building.options import (
     Text,
     Word,
     category_name,
+    lenient,
     literal,
     macros_from,
+    paths_from,
     settings_from,
     whole_number,
     word_of,
 )
 from dagman.api.building.transfers import TransferOptions, base_name, location
 from dagman.api.errors import refusal
-from dagman.api.functions.calls import CallFreezer
-from dagman.api.nodes import After, Edges, Node, Part, StorkWork, WorkFromFile
+from dagman.api.nodes import After, Edges, Node, NodeItem, Part, StorkWork, WorkFromFile
 from dagman.api.settings import RunSettings, options_from
-from dagman.api.writing.files import write_folder
-from dagman.api.writing.paths import WorkflowPaths
+from dagman.api.writing.expansion import Surroundings
+from dagman.api.writing.files import WorkflowFiles, write_folder
+from dagman.api.writing.paths import VALUE_NODE, WorkflowPaths
 from dagman.common.garbage_collection import without_collection
-from dagman.common.problems import nearest
 from dagman.graph.networkx import to_networkx
 from dagman.graph.spec import Kind, Variable
 
@@ -57,11 +61,11 @@ class Workflow:
         self.name = name
         self.folder = Path(os.path.abspath(folder))
         self._python = word_of(python) if python else None
-        self._builder = Builder(str(self.folder))
-        self._freezer = CallFreezer()
-        self._origin: tuple[str, object] | None = (
-            None  # a loaded DAG file, and `_extent()` just after loading
-        )
+        outer = Surroundings.of_this_job()
+        self._builder = Builder(str(self.folder), outer.stem if outer else name)
+        self._calls = CallAdder(self._builder)
+        # A DAG file that was loaded, and `_extent()` just after that.
+        self._origin: tuple[str, object] | None = None
 
     # Nodes
 
@@ -73,16 +77,24 @@ class Workflow:
         after: After = (),
         inputs: Paths = (),
         outputs: Paths = (),
+        strict: bool = True,
         **options: Unpack[JobOptions],
     ) -> Node:
-        """Add a line for /bin/sh, or a list of a program and its arguments, which no shell interprets. The node's
-        value is what it prints."""
+        """Add a line for bash, or a list of a program and its arguments, which no shell interprets. The node's
+        value is what it prints.
+
+        The line runs with `-euo pipefail`, so the first command that fails ends it, inside a pipe too. With
+        `strict=False` it runs under /bin/sh, and only its last command counts.
+        """
         work = command if type(command) is str else _command(command)
         settings = settings_from(options) if options else DEFAULT_SETTINGS
+        if not strict:
+            settings = lenient(settings)
         if name is None:
-            name = self._builder.default_name(
-                work if isinstance(work, str) else " ".join(work), work, settings
-            )
+            text = work if isinstance(work, str) else " ".join(work)
+            name = self._builder.default_name(text, work, settings)
+        if settings.conda:
+            after, inputs = with_environment(self._builder, settings.conda, after, inputs)
         return self._builder.add(work, settings, name, after, inputs, outputs)
 
     def python(
@@ -99,22 +111,65 @@ class Workflow:
     ) -> Node:
         """Add the call `function(*args, **kwargs)`, as a job. The function and its arguments are taken as they are
         now. A node among them, at any depth, is waited for and arrives as its value."""
-        builder = self._builder
-        for unknown in options.keys() - JobOptions.__optional_keys__ if options else ():
-            if not nearest(unknown, JobOptions.__optional_keys__):
-                hint = f'If it is for the function, write kwargs={{"{unknown}": ...}}.'
-                raise refusal(f'there is no option "{unknown}"', hint)
-        settings = settings_from(options) if options else DEFAULT_SETTINGS
-        call = self._freezer.call(function, args, kwargs or {})
-        if given := call.nodes:
-            if (own := list(map(builder.find, given))) != given:
-                call = call.with_nodes(builder.find)
-            after = [after, own] if after else own
-        if name is None:
-            name = builder.default_name(
-                name_of_call(function, [*args, *(kwargs or {}).values()]), call, settings
-            )
-        return builder.add(call, settings, name, after, inputs, outputs)
+        settings = call_settings(options) if options else DEFAULT_SETTINGS
+        return self._calls.add(function, args, kwargs or {}, settings, name, after, inputs, outputs)
+
+    def map(
+        self,
+        function: Callable[..., object],
+        items: Iterable[object] | Node | NodeItem,
+        /,
+        *,
+        kwargs: Mapping[str, object] | None = None,
+        name: str | None = None,
+        after: After = (),
+        inputs: PathsByItem = (),
+        outputs: PathsByItem = (),
+        **options: Unpack[JobOptions],
+    ) -> Node:
+        """Add the call `function(item, **kwargs)` for each item, and return a node whose value is the list of
+        their values. If `items` is a node, the calls are added when it has run.
+
+        The options are for each call. `inputs` and `outputs` may be functions, which give them for one item.
+        """
+        settings = call_settings(options) if options else DEFAULT_SETTINGS
+        check_map(function, items, outputs)
+        if not isinstance(items, Node | NodeItem):
+            return self._calls.add_map(function, items, kwargs or {}, settings, name, after, inputs, outputs)
+        inputs = inputs if callable(inputs) else paths_from(inputs)
+        expander = partial(_expand, partial(_map_workflow, function, inputs, outputs, options))
+        shared: Paths = () if callable(inputs) else inputs
+        if settings.conda:
+            after, shared = with_environment(self._builder, settings.conda, after, shared)
+        whole, label = (
+            settings_from({"noop": settings.spec.noop}, Kind.SUBDAG),
+            f"map {function_name(function)}",
+        )
+        return self._calls.add_expansion(
+            expander, [items], kwargs or {}, whole, name, after, shared, (), label
+        )
+
+    def expand(
+        self,
+        function: Callable[..., "Workflow"],
+        /,
+        *args: object,
+        kwargs: Mapping[str, object] | None = None,
+        name: str | None = None,
+        after: After = (),
+        inputs: Paths = (),
+        outputs: Paths = (),
+        **options: Unpack[NodeOptions],
+    ) -> Node:
+        """Add a part of the graph that is known only at run time. When the nodes among the arguments have run,
+        `function(*args, **kwargs)` is called with their values, on this machine, and the `Workflow` that it
+        returns runs as a sub-DAG. The node's value is that of the last node that the function added."""
+        check_function(function)
+        settings = settings_from(options, Kind.SUBDAG)
+        expander, label = partial(_expand, function), function_name(function)
+        return self._calls.add_expansion(
+            expander, args, kwargs or {}, settings, name, after, inputs, outputs, label
+        )
 
     def submit(
         self,
@@ -131,6 +186,8 @@ class Workflow:
         path, pairs = word_of(file), macros_from(variables or {})
         work = WorkFromFile(path, tuple([Variable(key, literal(value)) for key, value in pairs]))
         settings = settings_from(options) if options else DEFAULT_SETTINGS
+        if settings.conda:
+            raise refusal("a submit node cannot take conda", "Activate the environment in its executable.")
         if name is None:
             text = " ".join([Path(path).stem, *(value for _, value in pairs)])
             name = self._builder.default_name(text, work, settings)
@@ -242,7 +299,7 @@ class Workflow:
         """Make nodes that exist already wait for others. Over a `weak` edge they run even if those fail."""
         above, below = self._builder.find_all(parents), self._builder.find_all(children)
         if above and below:
-            self._builder.edges.append(Edges(above, below, weak))
+            self._builder.add_edges(Edges(above, below, weak))
 
     def limit(self, category: str, jobs: int) -> None:
         """Let at most this many nodes of a category run at a time."""
@@ -251,14 +308,18 @@ class Workflow:
     # Looking at it
 
     def __len__(self) -> int:
-        return len(self._builder.nodes)
+        return len(self._nodes())
 
     def __iter__(self) -> Iterator[Node]:
-        return iter(list(self._builder.nodes.values()))
+        return iter(list(self._nodes().values()))
 
     def __contains__(self, node: object) -> bool:
-        nodes = self._builder.nodes
+        nodes = self._nodes()
         return nodes.get(node.name) is node if isinstance(node, Node) else node in nodes
+
+    def _nodes(self) -> Mapping[str, Node]:
+        self._builder.settle()
+        return self._builder.nodes
 
     def __getitem__(self, name: str) -> Node:
         return self._builder.find(name)
@@ -360,6 +421,43 @@ class Workflow:
         """Changes whenever something is added."""
         builder = self._builder
         return len(builder.nodes), len(builder.edges), dict(builder.limits)
+
+
+# These two run in the job of `expand`, which finds them by their names.
+
+
+def _expand(function: Callable[..., object], /, *args: object, **kwargs: object) -> None:
+    made = function(*args, **kwargs)
+    if not isinstance(made, Workflow):
+        raise TypeError(f"the function of expand() must return a Workflow, and returned {made!r:.60}")
+    outer = Surroundings.of_this_job()
+    assert outer
+    if not os.path.samefile(made.folder, "."):
+        raise refusal(
+            f"the workflow is to run in {made.folder}, and not in {os.getcwd()}", "Give it no folder."
+        )
+    made._calls.add_value_node(VALUE_NODE)
+    made._builder.limits = {**outer.limits, **made._builder.limits}
+    wiring = made._builder.wiring()
+    wiring.refuse_missing_inputs(wiring.folder)
+    files = WorkflowFiles(wiring, WorkflowPaths(outer.stem), made._python or outer.python)
+    files.save(wiring.folder)
+    files.remove_leftovers(wiring.folder)
+
+
+def _map_workflow(
+    function: Callable[..., object],
+    inputs: PathsByItem,
+    outputs: PathsByItem,
+    options: JobOptions,
+    items: Any,
+    /,
+    **kwargs: object,
+) -> Workflow:
+    check_map(function, items, outputs)
+    workflow, settings = Workflow("map"), settings_from(options)
+    workflow._calls.add_map(function, items, kwargs, settings, None, (), inputs, outputs, VALUE_NODE)
+    return workflow
 
 
 def _command(command: str | Sequence[Word]) -> str | list[str]:

@@ -22,10 +22,12 @@ def check(where, backend, **options):
     wf = Workflow("w", where)
     said = wf.shell("tee 'made/é x' < seed", inputs="seed", outputs="made/é x", **options)
     looked = wf.python(look, said, inputs="made/é x", outputs="out/double", **options)
+    late = wf.map(str.upper, wf.python(list, said, **options), **options)
     broken = wf.python(int, "x", **options)
     run = wf.run(backend=backend, quiet=True)
     text, environment, cwd = run[looked]
     assert (text, (where / "out/double").read_text()) == ("ab", "abab")
+    assert run[late] == ["A", "B"]
     with pytest.raises(ValueError, match="invalid literal"):
         run[broken]
     return environment, cwd

@@ -1,4 +1,4 @@
-"""The script at the top of docs/python.md, from a file and from a notebook; the rest of that page; the examples."""
+"""The script at the top of docs/python.md, from a file and from a notebook; the rest of those pages; the examples."""
 
 import re
 import shutil
@@ -11,7 +11,7 @@ import pytest
 import dagman
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "python.md").read_text()
+PAGE = "".join((ROOT / "docs" / f"python{end}.md").read_text() for end in ("", "-map", "-jobs"))
 BLOCKS = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 WORDS = BLOCKS[0]
 EDITED = WORDS.replace(".split())", ".split()) * 2")
@@ -80,7 +80,9 @@ def test_the_page_lists_every_public_name():
     ] == []
 
 
-@pytest.mark.parametrize(("example", "last_line"), [("sweep", "Best: "), ("converge", "Converged ")])
+@pytest.mark.parametrize(
+    ("example", "last_line"), [("sweep", "Best: "), ("converge", "Converged "), ("pieces", "Of 1000")]
+)
 def test_examples_run_and_then_have_nothing_to_do(example, last_line):
     shutil.copy(ROOT / "examples" / "python" / f"{example}.py", ".")
     journal = Path(f"{example}.dag.run/journal")

@@ -2,37 +2,66 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 
+from dagman.api.building.cells import notebook_cells
 from dagman.api.building.names import RESERVED, Namer, check_name
 from dagman.api.building.options import Paths, is_url, paths_from
 from dagman.api.building.wiring import Wiring, WorkflowContents
-from dagman.api.errors import refusal
+from dagman.api.errors import OUR_FOLDER, refusal, users_frame
 from dagman.api.functions.calls import Call
-from dagman.api.nodes import After, Edges, Node, NodeSettings, StorkWork, Work, WorkFromFile, place_of
+from dagman.api.nodes import (
+    After,
+    Edges,
+    Expansion,
+    Node,
+    NodeItem,
+    NodeSettings,
+    StorkWork,
+    Work,
+    WorkFromFile,
+    place_of,
+    refusal_at,
+)
 from dagman.common.problems import nearest
 from dagman.graph.spec import Role
 
 
 class Builder:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, name: str | None = None) -> None:
+        """`name` is the stem of the workflow's files. A copy that no user adds to has none."""
         self.folder = folder
         self.nodes: dict[str, Node] = {}
         self.edges: list[Edges] = []
         self.limits: dict[str, int] = {}
         self.preamble: list[str] = []
         self.copies: dict[Node, Node | None] = {}
-        self.default_name = Namer(self.nodes).name
+        self.namer = Namer(self.nodes, name and os.path.join(folder, name))
+        self._cells = notebook_cells() if name else None
+        self._retired: set[Node] = set()  # their cell has run again
+        self._revived: list[Node] = []  # retired, and back in `nodes` since another node waits for them
+        self._is_settled = True
         self._last_after: tuple[Node, ...] = ()
+
+    def default_name(
+        self, text: str, work: Work | None = None, settings: NodeSettings | None = None, data: object = None
+    ) -> str:
+        if self._cells:
+            self._enter_cell(self.namer.stem(text, settings, data))
+        return self.namer.name(text, work, settings, data)
 
     def add(
         self, work: Work, settings: NodeSettings, name: str, after: After, inputs: Paths, outputs: Paths
     ) -> Node:
-        """Call it straight from the `Workflow` method, since it notes the frame two up as the user's line.
-        A million calls should take a second or two."""
+        """A million calls should take a second or two."""
         nodes = self.nodes
         if not (type(name) is str and name.isidentifier() and len(name) < 50) or name.upper() in RESERVED:
             check_name(name, "node")
+        if self._cells:
+            self._enter_cell(name)
+            if name in nodes and self._cells.is_from_other_cell(nodes[name]):
+                self._retire([nodes[name]])
         if name in nodes:
             raise refusal(
                 f'there is a node "{name}" already, from {place_of(nodes[name])}', "Choose another name."
@@ -47,21 +76,36 @@ class Builder:
         node.name, node.work, node.settings = name, work, settings
         node.index = len(nodes)
         caller = sys._getframe(2)
+        if caller.f_code.co_filename.startswith(OUR_FOLDER):
+            caller = users_frame()
         node.code, node.offset = caller.f_code, caller.f_lasti
         nodes[name] = node
+        if self._cells:
+            self._cells.current.nodes.append(node)
         return node
 
-    def find(self, node: Node | str) -> Node:
+    def add_edges(self, edges: Edges) -> None:
+        if self._cells:
+            self._enter_cell(None)
+            self._cells.current.edges.append(edges)
+        self.edges.append(edges)
+
+    def find(self, node: Node | NodeItem | str) -> Node:
         """This workflow's own node, for a name, for itself, or for the node that it is a copy of."""
         if isinstance(node, str):
             if found := self.nodes.get(node) or self.nodes.get(node.replace("+", ".")):
                 return found
             guess = nearest(node, list(self.nodes)[:5000])
             raise refusal(f"no node is named {node!r:.80}", f'Did you mean "{guess}"?' if guess else "")
+        if isinstance(node, NodeItem):
+            node = node.node
         if not isinstance(node, Node):
             raise refusal(f"expected a node, not {node!r:.60}", "Give what shell() or python() returned.")
         if found := node if self.nodes.get(node.name) is node else self.copies.get(node):
             return found
+        if node in self._retired:
+            self._is_settled = False
+            return self.nodes.get(node.name, node)
         if node in self.copies:
             raise refusal(f'"{node.name}" was spliced in several times', "Choose one with part[node].")
         hint = "Splice that workflow into this one. In a notebook, run the cell that makes the node again."
@@ -75,11 +119,13 @@ class Builder:
         return self._last_after
 
     def wiring(self) -> Wiring:
+        self.settle()
         parts = list(self.nodes.values()), list(self.edges), dict(self.limits), list(self.preamble)
-        return Wiring(WorkflowContents(self.folder, *parts, dict(self.copies)))
+        return Wiring(WorkflowContents(self.folder, *parts, self.namer.to_store(), dict(self.copies)))
 
     def take(self, other: "Builder", prefix: str, after: Sequence[Node]) -> dict[str, Node]:
         """Copy all of another workflow. Its nodes without parents come after `after`."""
+        other.settle()
         copies: dict[Node, Node] = {}
         moved: dict[int, NodeSettings] = {}
         offset = os.path.relpath(other.folder, self.folder)
@@ -98,7 +144,7 @@ class Builder:
         for original, copy_there in other.copies.items():
             self.copies[original] = None if original in self.copies or not copy_there else copies[copy_there]
         for parents, children, weak in list(other.edges):
-            self.edges.append(
+            self.add_edges(
                 Edges(tuple(map(copies.__getitem__, parents)), tuple(map(copies.__getitem__, children)), weak)
             )
         self.limits.update({_in_splice(category, prefix): limit for category, limit in other.limits.items()})
@@ -116,20 +162,85 @@ class Builder:
                 )
             return copies[each]
 
-        work = node.work
-        if isinstance(work, Call):
-            work = work.with_nodes(counterpart)
-        elif isinstance(work, StorkWork) and work.lot:
-            work = work._replace(lot=counterpart(work.lot))
+        work = _with_nodes(node.work, counterpart)
         copy = copies[node] = self.add(work, settings, name, after, (), ())
         copy.inputs, copy.outputs, copy.code, copy.offset = node.inputs, node.outputs, node.code, node.offset
         self.copies[node] = None if node in self.copies else copy
         return copy
 
+    # Notebooks
+
+    def _enter_cell(self, name: str | None) -> None:
+        assert self._cells
+        for run in self._cells.replaced_runs(name):
+            self._retire(run.nodes)
+            own = set(map(_by_name, run.edges))
+            self.edges = [edges for edges in self.edges if _by_name(edges) not in own]
+        if self._revived:
+            self._retire(self._revived)
+            self._revived = []
+
+    def _retire(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if self.nodes.get(node.name) is node:
+                del self.nodes[node.name]
+                self._retired.add(node)
+        self.copies = {original: copy for original, copy in self.copies.items() if copy not in self._retired}
+        self.namer.forget_repeats()
+        self._last_after, self._is_settled = (), False
+
+    def settle(self) -> None:
+        """After a cell has run again, let the nodes of other cells wait for the new nodes that have the names of
+        their parents. A parent without such a successor stays, for as long as a node waits for it."""
+        if self._is_settled:
+            return
+        unseen = list(self.nodes.values())
+
+        def successor(node: Node) -> Node:
+            if node.name not in self.nodes:
+                self.nodes[node.name] = node
+                self._revived.append(node)
+                unseen.append(node)
+            return self.nodes[node.name]
+
+        self.edges = [
+            Edges(tuple(map(successor, parents)), tuple(map(successor, children)), weak)
+            for parents, children, weak in self.edges
+        ]
+        while unseen:
+            node = unseen.pop()
+            node.after, node.work = tuple(map(successor, node.after)), _with_nodes(node.work, successor)
+        ordered = _parents_first(self.nodes.values())
+        self.nodes.clear()
+        for index, node in enumerate(ordered):
+            node.index, self.nodes[node.name] = index, node
+        self._is_settled = True
+
+
+def _with_nodes(work: Work, replace: Callable[[Node], Node]) -> Work:
+    if isinstance(work, Call):
+        return work.with_nodes(replace)
+    if isinstance(work, StorkWork) and work.lot:
+        return work._replace(lot=replace(work.lot))
+    return Expansion(replace(work.writer)) if isinstance(work, Expansion) else work
+
+
+def _by_name(edges: Edges) -> object:
+    return *(tuple(node.name for node in ends) for ends in (edges.parents, edges.children)), edges.weak
+
+
+def _parents_first(nodes: Iterable[Node]) -> list[Node]:
+    try:
+        return list(TopologicalSorter({node: node.after for node in nodes}).static_order())
+    except CycleError as error:
+        cycle: list[Node] = error.args[1]
+        message = f"these nodes wait for each other in a cycle: {' -> '.join(node.name for node in cycle)}"
+        raise refusal_at(cycle[0], message, "Run the cells that make them again, from the top.") from None
+
 
 def _flat(given: Sequence[object]) -> Iterator[Node]:
     for each in given:
-        if hasattr(each, "__iter__") and not isinstance(each, str):
+        if isinstance(each, Iterable) and not isinstance(each, str):
             yield from _flat(list(each.values() if isinstance(each, Mapping) else each))
         else:
             yield each  # type: ignore[misc]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from dagman.api.building.builder import Builder
 from dagman.api.building.options import JobOptions
-from dagman.api.errors import refusal, users_frame
+from dagman.api.errors import refusal
 from dagman.api.nodes import Edges, Node
 
 if TYPE_CHECKING:
@@ -27,7 +27,6 @@ def add_graph(builder: Builder, graph: "networkx.DiGraph[Any]", add_node: Callab
         raise refusal(
             f"the graph has a cycle: {' -> '.join([*cycle, cycle[0]])}", "Remove one of these edges."
         ) from None
-    caller = users_frame()
     nodes: dict[object, Node] = {}
     copies: dict[Node, Node] = {}
     for label in order:
@@ -39,7 +38,6 @@ def add_graph(builder: Builder, graph: "networkx.DiGraph[Any]", add_node: Callab
             nodes[label] = builder.copy(original, name, original.settings, after, copies)
         else:
             options = {key: value for key, value in data.items() if key in _OPTIONS}
-            nodes[label] = node = add_node(data, name=name, after=after, **options)
-            node.code, node.offset = caller.f_code, caller.f_lasti
+            nodes[label] = add_node(data, name=name, after=after, **options)
         if weak_parents := [parent for parent, weak in edges if weak]:
-            builder.edges.append(Edges(tuple(weak_parents), (nodes[label],), weak=True))
+            builder.add_edges(Edges(tuple(weak_parents), (nodes[label],), weak=True))

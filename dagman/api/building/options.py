@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 from dagman.api import quoting
 from dagman.api.building.names import check_name
 from dagman.api.errors import refusal, refuse_unknown
-from dagman.api.nodes import Node, NodeSettings, Pairs
+from dagman.api.nodes import Node, NodeItem, NodeSettings, Pairs
 from dagman.graph.spec import Kind, NodeSpec, Role, Script
 
 Text: TypeAlias = str | os.PathLike[str]
@@ -56,7 +56,7 @@ class NodeOptions(TypedDict, total=False):
 
 
 class JobOptions(NodeOptions, total=False):
-    """What shell, Python and submit nodes take besides."""
+    """What shell, Python and submit nodes take besides. `conda` is not for submit nodes."""
 
     role: Literal["final", "service", "provisioner"] | None
     cpus: int
@@ -64,11 +64,14 @@ class JobOptions(NodeOptions, total=False):
     disk: int | str
     gpus: int
     backend: str | None
+    container: Text | None
+    conda: Text | None
     env: Mapping[str, Word]
     commands: Mapping[str, Word]
 
 
 DEFAULT_SETTINGS = NodeSettings()
+ON_THIS_MACHINE = NodeSettings(commands=(("universe", "local"), ("should_transfer_files", "NO")))
 
 
 def settings_from(options: Mapping[str, Any], kind: Kind = Kind.JOB) -> NodeSettings:
@@ -93,10 +96,47 @@ def _settings(kind: Kind, /, **options: Any) -> NodeSettings:
             raise refusal(
                 f"{name!r:.80} cannot be the name of an environment variable", "Use letters, digits and _."
             )
-    return NodeSettings(_spec(kind, given), environment, macros_from(commands))
+    if "container" in given:
+        commands["container_image"] = literal(_image(given["container"]))
+    conda = _conda(given["conda"]) if "conda" in given else ""
+    if "container" in given and is_environment_file(conda):
+        hint = "Build the environment into the image, and give its name or folder there."
+        raise refusal("an environment file cannot be built for a container", hint)
+    return NodeSettings(_spec(kind, given), environment, macros_from(commands), conda=conda)
+
+
+def _image(given: object) -> str:
+    image = _path(given)
+    if not is_url(image) and ":" in image and not os.path.exists(image):
+        raise refusal(f"there is no image file {image}", f'For one of a registry, write "docker://{image}".')
+    return image
+
+
+def image_file(settings: NodeSettings) -> str | None:
+    """The node's container image, if that is a file or folder on this machine."""
+    image = dict(settings.commands).get("container_image", "")
+    return None if is_url(image) or "$" in image or image.startswith("/cvmfs/") else image or None
+
+
+def _conda(given: object) -> str:
+    """As for conda itself, a text without a slash is a name."""
+    path = _path(given)
+    if is_url(path):
+        raise refusal("conda cannot be a URL", "Fetch the file with transfer(), and give its path.")
+    is_name = isinstance(given, str) and "/" not in given
+    return path if is_name or "/" in path or is_environment_file(path) else f"./{path}"
+
+
+def is_environment_file(conda: str) -> bool:
+    return conda.lower().endswith((".yml", ".yaml"))
 
 
 _shared_settings = lru_cache(maxsize=256, typed=True)(_settings)
+
+
+@lru_cache(maxsize=256)
+def lenient(settings: NodeSettings) -> NodeSettings:
+    return settings._replace(strict=False)
 
 
 def _spec(kind: Kind, given: Mapping[str, Any]) -> NodeSpec:
@@ -174,7 +214,9 @@ def word_of(value: object) -> str:
         return os.fsdecode(value)
     if isinstance(value, str) or hasattr(value, "__float__"):
         return str(value)
-    hint = "Only Python functions can receive the value of a node." if isinstance(value, Node) else ""
+    hint = (
+        "Only Python functions can receive the value of a node." if isinstance(value, Node | NodeItem) else ""
+    )
     raise refusal(f"expected a text, a path or a number, not {value!r:.80}", hint)
 
 
@@ -186,6 +228,8 @@ def paths_from(given: Paths) -> tuple[str, ...]:
 
 
 def _path(given: object) -> str:
+    if isinstance(given, NodeItem):
+        given = given.node
     if isinstance(given, Node):
         raise refusal(f'the node "{given.name}" is not a file', "Give its outputs here, or put it in after=.")
     path = word_of(given)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from dagman.api.building.options import DEFAULT_SETTINGS, is_url
+from dagman.api.building.options import DEFAULT_SETTINGS, image_file, is_url
 from dagman.api.building.output_index import OutputIndex, folders_above
 from dagman.api.building.transfers import base_name
 from dagman.api.nodes import Edges, Node, StorkWork, WorkFromFile, place_of, refusal_at
@@ -31,6 +31,7 @@ class WorkflowContents(NamedTuple):
     edges: Sequence[Edges]  # besides those of each node's `after`
     limits: Mapping[str, int]
     preamble: Sequence[str]  # lines about the whole DAG, from a file that was loaded
+    names: bytes  # for NAME.files/names.json, or nothing
     copies: Mapping[Node, Node | None]  # by a spliced workflow's node, its copy; None if it has several
 
 
@@ -124,9 +125,11 @@ class Wiring:
     def tools_of(self, node: Node) -> list[str]:
         """The files that a node runs, and that the user has no need to list as inputs."""
         spec, work = node.settings.spec, node.work
-        if type(work) is str and not (spec.pre or spec.post or spec.hold):
+        if type(work) is str and node.settings is DEFAULT_SETTINGS:
             return []
         paths = [script.program for script in (spec.pre, spec.post, spec.hold) if script]
+        if image := node.settings.commands and image_file(node.settings):
+            paths.append(image)
         if isinstance(work, Wiring):
             return paths + list(
                 dict.fromkeys(tool for inner in work._not_bare for tool in work.tools_of(inner))
@@ -212,7 +215,8 @@ class Wiring:
                 parents += (makers := self.makers_of(path))
                 if not (makers or is_url(path)):
                     self.outside.setdefault(path, node)
-            for tool in self.tools_of(node) if self._makers.by_path else ():
+            conda_folder = [node.settings.conda] if "/" in node.settings.conda else []
+            for tool in self.tools_of(node) + conda_folder if self._makers.by_path else ():
                 parents += (each for each in self.makers_of(tool) if each is not node)
             if isinstance(node.work, WorkFromFile) and not (parents or node.after or self.contents.edges):
                 self._require_source(node, node.work)

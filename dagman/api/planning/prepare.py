@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 
 from dagman.api.building.wiring import Wiring
 from dagman.api.functions.calls import Call
-from dagman.api.nodes import Node, WorkFromFile
+from dagman.api.nodes import Expansion, Node, WorkFromFile
 from dagman.api.planning.ledger import PythonLedger
 from dagman.api.planning.staleness import NEW, Assessment
 from dagman.api.writing.files import WorkflowFiles
@@ -114,6 +114,8 @@ def _remove_traces(node: Node, folder: str, paths: WorkflowPaths, reason: str) -
     if isinstance(work, Call) and not spec.noop:
         with suppress(FileNotFoundError):
             os.unlink(os.path.join(folder, paths.value(node)[1]))
+    elif isinstance(work, Expansion):
+        _remove_rescue_files(os.path.join(folder, paths.inner(work.writer).dag))
     elif isinstance(work, Wiring):
         _remove_rescue_files(os.path.join(folder, paths.inner(node).dag))
         for inner in work.nodes:

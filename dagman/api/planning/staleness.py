@@ -9,7 +9,7 @@ from dagman.api.building.wiring import Wiring, scripts_of
 from dagman.api.functions.calls import Call
 from dagman.api.functions.fingerprint import digest_of_plain
 from dagman.api.job.call import HEADER, VERSION
-from dagman.api.nodes import Node, StorkWork, WorkFromFile
+from dagman.api.nodes import Expansion, Node, StorkWork, WorkFromFile
 from dagman.api.planning.ledger import LedgerEntry, PythonLedger
 from dagman.api.planning.stamps import ABSENT, UNKNOWN, Stamper
 from dagman.api.writing.paths import WorkflowPaths
@@ -33,7 +33,7 @@ _SUBJECTS: dict[type, str] = {
 
 def definition_of(node: Node) -> str:
     """Three digests: of its work, of that work's arguments, and of the settings that can change its result."""
-    work, (spec, environment, commands) = node.work, node.settings
+    work, (spec, environment, commands, *_) = node.work, node.settings
     what: object
     arguments: object = None
     if isinstance(work, Call):
@@ -51,10 +51,18 @@ def definition_of(node: Node) -> str:
             for each in work.nodes
         ]
     else:
-        what = work
+        what = None if isinstance(work, Expansion) else work
     scripts = [script[:2] if script else None for script in (spec.pre, spec.post)]
     commands = tuple(pair for pair in commands if _matters(pair[0]))
-    settings = environment, commands, scripts, spec.noop, spec.folder, spec.pre_skip
+    settings = (
+        environment,
+        commands,
+        scripts,
+        spec.noop,
+        spec.folder,
+        spec.pre_skip,
+        *filter(None, [node.settings.conda]),
+    )
     return " ".join([digest_of_plain(part)[:12].hex() for part in (what, arguments, settings)])
 
 

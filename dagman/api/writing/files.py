@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from dagman.api import quoting
+from dagman.api.building.names import NAMES_FILE
 from dagman.api.building.options import DEFAULT_SETTINGS, is_url
 from dagman.api.building.wiring import Wiring, matches
 from dagman.api.errors import explaining_folder_errors, refusal
 from dagman.api.functions.calls import Call
-from dagman.api.nodes import Node, NodeSettings, Pairs, StorkWork, WorkFromFile, refusal_at
+from dagman.api.nodes import Expansion, Node, NodeSettings, Pairs, StorkWork, WorkFromFile, refusal_at
 from dagman.api.quoting import Unwritable, is_listable, is_plain_line, plain_words, start_words, vars_value
+from dagman.api.writing.expansion import writer_as_job
 from dagman.api.writing.foreign_outputs import keep_foreign_outputs
 from dagman.api.writing.pack import PackWriter
 from dagman.api.writing.paths import WorkflowPaths
@@ -32,6 +34,13 @@ _MOST_LISTED = 1000  # values that a job is sent one by one; for more, it gets t
 _JOB = Path(__file__).parents[1] / "job"
 _NAMED_BY_CONTENT = re.compile(r"[a-z]+-[0-9a-f]{12}\.(sub|stork|pack)")
 _FINDS_PYTHON = 'python=$1; [ -x "$1" ] || python=$2; shift 2; exec "$python" "$@"'
+_FINDS_PYTHON_IN_IMAGE = 'python=$(command -v "$1") || python=python3; shift; exec "$python" "$@"'
+_THIS_VERSION = "python{}.{}".format(*sys.version_info)
+_STRICT_BASH = "/bin/bash --norc -euo pipefail -c"  # by its path, since env= may set any PATH
+_CONDA_VARIABLES = (
+    "CONDA_EXE CONDA_ENVS_PATH CONDA_PKGS_DIRS CONDARC MAMBA_EXE MAMBA_ROOT_PREFIX MAMBARC DAGMAN_CONDA_DIR"
+    " SSL_CERT_FILE CURL_CA_BUNDLE REQUESTS_CA_BUNDLE"
+)
 _SUBMIT_FILE = """\
 executable = {files}/start.sh
 arguments = "$(outputs) $(escaped_outputs) -- $(assignments) -- {program}"
@@ -61,7 +70,9 @@ class WorkflowFiles:
         self._inners: list[WorkflowFiles] = []
         self._sources: dict[object, str] = {}
         self._descriptions: dict[Inline, str] = {}
-        self._templates: dict[tuple[int, str], list[str]] = {}
+        self._templates: dict[tuple[int, int, str], list[str]] = {}
+        self._copies: dict[str, str] = {}
+        self._pack = ""
         self._offsets: dict[Node, int] = {}
         self._dag = [FIRST_LINE, "".join(self._lines()).encode(errors="surrogateescape")]
 
@@ -88,6 +99,8 @@ class WorkflowFiles:
         contents = self._wiring.contents
         lines = [f"MAXJOBS {category} {limit}\n" for category, limit in contents.limits.items()]
         add = lines.append
+        if contents.names:
+            self._files[f"{self._paths.files}/{NAMES_FILE}"] = [contents.names]
         writers: dict[type, Callable[[Node, Any], str]] = {
             str: self._shell,
             list: self._program,
@@ -95,6 +108,7 @@ class WorkflowFiles:
             WorkFromFile: self._described,
             StorkWork: self._request,
             Wiring: self._subdag,
+            Expansion: self._expansion,
         }
         shell = program = ""
         for node in contents.nodes:
@@ -102,11 +116,11 @@ class WorkflowFiles:
             # The commonest nodes, as `_shell` and `_program` would write them, in a quarter of the time.
             if node.settings is DEFAULT_SETTINGS and not (node.inputs or node.outputs):
                 if type(work) is str and is_plain_line(work):
-                    shell = shell or self._shell_file()
+                    shell = shell or self._shell_file(DEFAULT_SETTINGS)
                     add(f'JOB {node.name} {shell}\nVARS {node.name} line="{work}"\n')
                     continue
                 if type(work) is list and "/" not in work[0] and (words := plain_words(work)):
-                    program = program or self._program_file()
+                    program = program or self._program_file(DEFAULT_SETTINGS)
                     add(f'JOB {node.name} {program}\nVARS {node.name} words="{words}"\n')
                     continue
             try:
@@ -122,6 +136,8 @@ class WorkflowFiles:
             for inline, name in self._descriptions.items()
         ]
         lines[:0] = [*contents.preamble, *described]
+        if "conda.bash" in self._copies:
+            lines.append(f"ENV GET {_CONDA_VARIABLES}\n")
         return lines
 
     # Each kind of work
@@ -132,45 +148,48 @@ class WorkflowFiles:
             if is_plain_line(line)
             else vars_value(quoting.in_single_quotes(quoting.escaped(line)))
         )
-        return self._job(node, self._shell_file(), f"line={text}", node.inputs, node.outputs)
+        return self._job(node, self._shell_file(node.settings), f"line={text}", node.inputs, node.outputs)
 
-    def _shell_file(self) -> str:
-        return self._sources.get("shell") or self._submit_file("shell", "/bin/sh -c '$(line)'")
+    def _shell_file(self, settings: NodeSettings) -> str:
+        if not settings.strict:
+            return self._submit_file("shell", "/bin/sh -c '$(line)'", settings)
+        strict = self._copy("strict.bash")
+        return self._submit_file("shell", f"{_STRICT_BASH} '. {strict}; $(line)'", settings, f"{strict}, ")
 
-    def _program_file(self) -> str:
-        return self._sources.get("program") or self._submit_file("program", "$(words)")
+    def _program_file(self, settings: NodeSettings) -> str:
+        return self._submit_file("program", "$(words)", settings)
 
     def _program(self, node: Node, words: list[str]) -> str:
         needs = (*node.inputs, os.path.normpath(words[0])) if "/" in words[0] else node.inputs
         text = plain_words(words) or start_words(words)
-        return self._job(node, self._program_file(), f"words={vars_value(text)}", needs, node.outputs)
+        return self._job(
+            node, self._program_file(node.settings), f"words={vars_value(text)}", needs, node.outputs
+        )
 
     def _call(self, node: Node, call: Call) -> str:
-        source, value = self._sources.get("python") or self._python_file(), self._paths.value
+        source, value = self._python_file(node.settings), self._paths.value
+        offset = self._offsets[node]
+        if node.settings.expands:
+            node = writer_as_job(node, self._paths, self._python, self._wiring.contents.limits)
         values = [what for how, what in map(value, call.nodes) if how != "constant"]
         needs = [
             *node.inputs,
             *(values if len(values) < _MOST_LISTED else sorted(set(map(os.path.dirname, values)))),
         ]
         makes = (*node.outputs, *filter(None, value(node)[1:]))
-        return self._job(node, source, f'call="{self._offsets[node]}"', needs, makes)
+        return self._job(node, source, f'call="{offset}"', needs, makes)
 
-    def _python_file(self) -> str:
-        pack = PackWriter(
-            self._paths, ((node, node.work) for node in self._wiring.nodes if type(node.work) is Call)
-        )
-        self._offsets = pack.offsets
-        caller, packed = self._copy("call.py"), self._named_by_content("calls", "pack", pack.parts)
-        found = [
-            "/bin/sh",
-            "-c",
-            _FINDS_PYTHON,
-            "sh",
-            sys.executable,
-            "python{}.{}".format(*sys.version_info),
-        ]
-        words = start_words([*([self._python] if self._python else found), caller, packed])
-        return self._submit_file("python", f"{words} $(call)", f"{caller}, {packed}, ")
+    def _python_file(self, settings: NodeSettings) -> str:
+        if not self._pack:
+            calls = ((node, node.work) for node in self._wiring.nodes if type(node.work) is Call)
+            pack = PackWriter(self._paths, calls)
+            self._offsets, self._pack = pack.offsets, self._named_by_content("calls", "pack", pack.parts)
+        caller = self._copy("call.py")
+        if (key := ("python", settings)) not in self._sources:
+            words = start_words([*_interpreter(settings, self._python), caller, self._pack])
+            needs = f"{caller}, {self._pack}, "
+            self._sources[key] = self._submit_file("python", f"{words} $(call)", settings, needs)
+        return self._sources[key]
 
     def _described(self, node: Node, work: WorkFromFile) -> str:
         source = work.source
@@ -210,10 +229,13 @@ class WorkflowFiles:
         self._inners.append(WorkflowFiles(inner, paths, self._python))
         return self._declaration(node, paths.dag)
 
+    def _expansion(self, node: Node, expansion: Expansion) -> str:
+        return self._declaration(node, self._paths.inner(expansion.writer).dag)
+
     # What they share
 
     def _declaration(self, node: Node, source: str) -> str:
-        key = id(node.settings), source
+        key = id(node.settings.spec), id(node.settings.commands), source
         if key not in self._templates:
             commands = (
                 node.settings.commands
@@ -228,6 +250,8 @@ class WorkflowFiles:
     ) -> str:
         if environment := node.settings.environment:
             variables += f" assignments={vars_value(start_words(map('='.join, environment)))}"
+        if conda := node.settings.conda:
+            variables += f" conda={vars_value(start_words([conda]))}"
         if node.outputs:
             words = start_words(_local(node.outputs))
             name = "escaped_outputs" if "\\" in words else "outputs"
@@ -238,17 +262,23 @@ class WorkflowFiles:
             variables += f' makes="{listed}"'
         return f"{self._declaration(node, source)}VARS {node.name} {variables}\n"
 
-    def _submit_file(self, kind: str, program: str, needs: str = "") -> str:
-        self._copy("start.sh")
-        text = _SUBMIT_FILE.format(
-            files=self._paths.files, logs=self._paths.logs, program=program, needs=needs
-        )
-        self._sources[kind] = self._named_by_content(kind, "sub", [text.encode()])
-        return self._sources[kind]
+    def _submit_file(self, kind: str, program: str, settings: NodeSettings, needs: str = "") -> str:
+        if settings.conda:
+            wrapper = self._copy("conda.bash")
+            program, needs = f"/bin/bash --norc {wrapper} $(conda) {program}", f"{wrapper}, {needs}"
+        if program not in self._sources:
+            self._copy("start.sh")
+            text = _SUBMIT_FILE.format(
+                files=self._paths.files, logs=self._paths.logs, program=program, needs=needs
+            )
+            self._sources[program] = self._named_by_content(kind, "sub", [text.encode()])
+        return self._sources[program]
 
     def _copy(self, name: str) -> str:
-        self._files[path := f"{self._paths.files}/{name}"] = [(_JOB / name).read_bytes()]
-        return path
+        if name not in self._copies:
+            self._copies[name] = path = f"{self._paths.files}/{name}"
+            self._files[path] = [(_JOB / name).read_bytes()]
+        return self._copies[name]
 
     def _named_by_content(self, kind: str, suffix: str, parts: Sequence[bytes]) -> str:
         digest = sha256()
@@ -323,6 +353,16 @@ def _copy_if_absent(source: str, target: str) -> None:
     elif not filecmp.cmp(source, target):
         message = f"{shown(target)} exists, and is not the same as the input {shown(source)}"
         raise refusal(message, "Move it away, or write the workflow to another folder.")
+
+
+def _interpreter(settings: NodeSettings, chosen: str | None) -> list[str]:
+    if settings.conda:
+        return ["python"]
+    if chosen and not settings.expands:  # which needs dagman, and so the script's own
+        return [chosen]
+    if "container_image" in dict(settings.commands):
+        return ["/bin/sh", "-c", _FINDS_PYTHON_IN_IMAGE, "sh", _THIS_VERSION]
+    return ["/bin/sh", "-c", _FINDS_PYTHON, "sh", sys.executable, _THIS_VERSION]
 
 
 def _own_commands(settings: NodeSettings) -> Pairs:

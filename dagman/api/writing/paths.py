@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from dagman.api.functions.calls import Call
-from dagman.api.nodes import Node, StorkWork
+from dagman.api.nodes import Expansion, Node, StorkWork
+
+VALUE_NODE = "_value"  # in the sub-DAG of an `Expansion`, the call that returns its value
 
 
 class WorkflowPaths(NamedTuple):
@@ -35,6 +37,8 @@ class WorkflowPaths(NamedTuple):
             return "constant", None
         if isinstance(work, Call):
             return "pickle", self.value_file(node.name)
+        if isinstance(work, Expansion):
+            return "pickle", self.inner(work.writer).value_file(VALUE_NODE)
         if isinstance(work, str | list):
             return "text", f"{self.logs}/{node.name}.out"
         return "constant", work.value if isinstance(work, StorkWork) else None
