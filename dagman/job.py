@@ -72,6 +72,21 @@ class DataFile(NamedTuple):
     variables: Mapping[str, str]
 
 
+class Tracking(NamedTuple):
+    """What its result depends on, beyond its command and transfers. Paths are as in `Transfer`. Only the manager
+    reads this."""
+
+    inputs: tuple[str, ...] = ()
+    possible_inputs: tuple[str, ...] = ()  # they count if they are there, and the job does not change them
+    outputs: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()
+    # A program that writes DAGs can state the work behind its wrapper, as a shell line or as named digests. Then
+    # the executable, the arguments, the environment and the transfers do not count.
+    command: str = ""
+    parameters: tuple[tuple[str, str], ...] = ()
+    skip_if_dataflow: bool = False
+
+
 @dataclass(slots=True)
 class Job:
     executable: str
@@ -100,3 +115,4 @@ class Job:
     needs_match: bool = False
     # Every line of the description by lower-case name, expanded when asked for.
     commands: Mapping[str, str] = field(default_factory=lambda: NOTHING)
+    tracking: Tracking = Tracking()  # noqa: RUF009

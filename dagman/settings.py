@@ -10,6 +10,7 @@ LOCAL = "local"  # the backend that runs scripts, and jobs by default
 STORK = "stork"  # that of DATA nodes
 
 Order = Literal["breadth-first", "depth-first", "critical-path"]
+Changed = Literal["redo", "keep"]  # what becomes of finished nodes that have changed
 
 
 class Settings(NamedTuple):
@@ -37,6 +38,7 @@ class Settings(NamedTuple):
     prohibit_multi_jobs: bool = False
     suppress_job_logs: bool = False
     record_retry: bool = False  # whether job ads have DAGManNodeRetry
+    changed: Changed | None = None
     config: str | None = None  # the file that these were read from
     inherited: Mapping[str, str] = _EMPTY  # the submit commands that SET_JOB_ATTR gives every job
 
@@ -64,3 +66,8 @@ class Options(NamedTuple):
     notify: str | None = None  # a shell line to call when the run ends or needs attention
     forget_flags: bool = False  # going on from a rescue file keeps no flag of the run before
     turned_off: tuple[str, ...] = ()  # fields that Python gave as False or empty, which are not kept either
+    changed: Changed | None = None  # it beats the setting
+    # As Python runs: rescue files are not read, what has changed is redone, and having nothing to do is success.
+    by_records: bool = False
+    outdated: Mapping[str, str] = _EMPTY  # nodes to run whatever their records say, with why
+    adopt: bool = False  # a node that has never run counts as done if its declared outputs are all there

@@ -95,7 +95,7 @@ class StorkBackend(ThreadedBackend):
     def check(self, job: Job) -> list[Problem]:
         assert job.data
         try:
-            return _parsed(job.data.path).check(job.folder, job.data.variables)
+            return parsed(job.data.path).check(job.folder, job.data.variables)
         except InvalidInput as error:
             return list(error.problems)
 
@@ -116,7 +116,7 @@ class StorkBackend(ThreadedBackend):
             job = launch.job
             assert job.data
             try:
-                requests, warnings = _parsed(job.data.path).requests(job.folder, job.data.variables)
+                requests, warnings = parsed(job.data.path).requests(job.folder, job.data.variables)
                 refuse_deleting_queue(requests, self._client.folder.path)
                 if any(request.dap_type == "move" for request in requests):
                     refuse_shared_destinations(requests)
@@ -341,7 +341,7 @@ class _DataLaunch(LaunchEntry):
         return Ended(ended, self.tag, 1 if failures else 0, bytes_moved=moved, reason=reason)
 
 
-def _parsed(path: str) -> SubmitFile:
+def parsed(path: str) -> SubmitFile:
     """A file is parsed once for all its nodes, but looked at for each: a PRE script may rewrite it."""
     try:
         found = os.stat(path)

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, TextIO
 
@@ -42,6 +42,22 @@ class ProgressPrinter(Watcher):
         self._trouble_lines = 0
         self._untold: Counter[str] = Counter()  # troubles beyond the limit of lines, by their first word
         self._confirmations = ConfirmationWatch()
+        self._kept = 0
+        self.can_ask = all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
+
+    def ask(self, lines: Sequence[str], question: str, choices: Mapping[str, str]) -> str:
+        for line in (*lines, question):
+            self._print(line, sys.stderr)
+        while True:
+            print(
+                ", ".join(f"[{letter}] {words}" for letter, words in choices.items()),
+                end=": ",
+                file=sys.stderr,
+                flush=True,
+            )
+            answer = sys.stdin.readline().strip().lower()[:1] or "n"
+            if answer in choices:
+                return answer
 
     def began(self, summary: RunSummary) -> None:
         self._on_begin()
@@ -69,8 +85,9 @@ class ProgressPrinter(Watcher):
 
     def noted(self, fact: Fact, subject: Subject) -> None:
         if type(fact) is facts.NodeDone:
+            self._kept += fact.kept
             if self._name_each_node and isinstance(subject, DagState):
-                self._print(f"done      {subject.path}{fact.node}")
+                self._print(f"{'current' if fact.kept else 'done':<9} {subject.path}{fact.node}")
         elif type(fact) in _TROUBLES and (line := _trouble(fact, subject)):
             self._trouble_lines += 1
             is_of_run = isinstance(fact, Notice | facts.DagStopping)
@@ -102,6 +119,8 @@ class ProgressPrinter(Watcher):
     def ended(self, summary: RunSummary) -> None:
         self.close()
         self._count_untold()
+        if self._kept:
+            self._print(f"{plural(self._kept, 'node')} did not need to run after all.")
         for line in ending_lines(summary):
             self._print(line, sys.stdout if summary["exit_code"] == 0 else sys.stderr)
 

@@ -68,20 +68,32 @@ def submit(
         bool,
         typer.Option("--forget-flags", help="Go on from a rescue file without the flags of the last run."),
     ] = False,
+    redo_changed: Annotated[
+        bool,
+        typer.Option("--redo-changed", help="Run finished nodes that have changed again, without asking."),
+    ] = False,
+    keep_finished: Annotated[
+        bool, typer.Option("--keep-finished", help="Take finished nodes as they are, changed or not.")
+    ] = False,
     dry_run: Annotated[
         bool,
-        typer.Option("--dry-run", help="Start nothing: show what would run, and how long it would take."),
+        typer.Option(
+            "--dry-run", help="Start nothing: show what would run, why, and how long it would take."
+        ),
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print JSON.")] = False,
 ) -> None:
-    """Run a DAG, or go on from its rescue file or after a crash.
+    """Run a DAG, go on after a failure or a crash, or bring a finished DAG up to date.
 
     Going on keeps the backend and flags of the run before, unless others are given.
-    Exits with 0 if the DAG succeeds, 1 if it fails or cannot be read, or with the code of an ABORT-DAG-ON.
+    Exits with 0 if the DAG succeeds, with the code of an ABORT-DAG-ON, or else with 1, also if nothing is left to run.
     Ctrl-C removes the jobs and writes a rescue file.
     """
     overrides = {"order": order, "starts_per_second": starts_per_second, "retry_delay": retry_delay}
+    if redo_changed and keep_finished:
+        raise typer.BadParameter("give --redo-changed or --keep-finished, not both.")
     fields = {
+        "changed": "redo" if redo_changed else "keep" if keep_finished else None,
         "backend": backend,
         "transfer": transfer,
         "ignore_requirements": ignore_requirements,

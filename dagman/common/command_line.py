@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dagman.common.problems import DagmanError, InvalidInput, printable
+from dagman.common.problems import DagmanError, Declined, InvalidInput, printable
 from dagman.common.system_errors import explaining_failures
 
 if TYPE_CHECKING:
@@ -114,4 +114,6 @@ def _in_words(error: DagmanError | OSError) -> str:
         place = error.filename or (error.errno == errno.ENOENT and "the working folder")
         return printable(f"error: {place}: {error.strerror}" if place else f"error: {error.strerror}")
     text = str(error)
-    return text if isinstance(error, InvalidInput) or text.startswith("error: ") else f"error: {text}"
+    return (
+        text if isinstance(error, InvalidInput | Declined) or text.startswith("error: ") else f"error: {text}"
+    )

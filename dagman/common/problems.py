@@ -44,6 +44,10 @@ class DagmanError(Exception):
     """The base of every expected error. Commands print its text, and no traceback."""
 
 
+class Declined(DagmanError):
+    """Nothing is wrong, but the command did not do what it usually does. The text is shown as it is."""
+
+
 class InvalidInput(DagmanError):
     """A file or setting cannot be used. `problems` lists all that is wrong with it."""
 

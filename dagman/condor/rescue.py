@@ -1,7 +1,7 @@
 """Rescue and save point files, in DAGMan's format, under its names.
 
-What DAGMan's format has no command for stands in comments at the top: the run's flags, and the sub-DAGs whose own
-rescue files are out of date.
+What DAGMan's format has no command for stands in comments at the top: the run's flags, the sub-DAGs whose own
+rescue files are out of date, and a checksum that tells whether the user has edited the file.
 """
 
 import os
@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from dagman.common.problems import InvalidInput, Place, Problem, printable
 from dagman.common.whole_files import replace_file, sync_folder
@@ -30,7 +31,18 @@ _MOST_PROBLEMS = 20
 _MOST_LISTED = 500
 _FLAGS_COMMENT = "# Flags of the run: "
 _STARTS_OVER_COMMENT = "# Sub-DAG that starts over: "
-_NOT_KEPT = ("files", "force", "rescue_from", "rescue_file", "load_save", "salvage")
+_CHECKSUM_COMMENT = "# DAG and checksum of the DONE lines: "
+_NOT_KEPT = (
+    "files",
+    "force",
+    "rescue_from",
+    "rescue_file",
+    "load_save",
+    "salvage",
+    "changed",
+    "by_records",
+    "adopt",
+)
 
 
 class StartingPoint(NamedTuple):
@@ -62,11 +74,33 @@ def starting_point(dag: Dag, settings: Settings, options: Options) -> StartingPo
     elif options.rescue_from:
         keep = number = options.rescue_from
     elif settings.auto_rescue:
-        number = max((each for each in numbers if each <= min(keep, settings.max_rescue_number)), default=0)
+        number = _highest(numbers, min(keep, settings.max_rescue_number))
     file = file or (rescue_path(dag.files, number) if number else None)
     superseded = [rescue_path(dag.files, each) for each in numbers if each > keep]
     found = StartingPoint(file, number, min(keep + 1, settings.max_rescue_number), [], {}, superseded, [])
     return _with_marks(found, file, dag, settings) if file else found
+
+
+def newest(dag: Dag, settings: Settings) -> str | None:
+    """The rescue file that DAGMan would read."""
+    number = _highest(rescue_numbers(dag.files), settings.max_rescue_number)
+    return rescue_path(dag.files, number) if number else None
+
+
+def _highest(numbers: list[int], limit: int) -> int:
+    return max((each for each in numbers if each <= limit), default=0)
+
+
+def written_by(path: str) -> int | None:
+    """The id of the DAG that wrote this rescue file. None if its DONE lines were edited, or another tool wrote it."""
+    for _, text in _comments(path, _CHECKSUM_COMMENT):
+        if found := re.fullmatch(r"([0-9]{1,18}) ([0-9a-f]{8})", text):
+            return int(found[1]) if found[2] == _checksum(read_marks(path).done) else None
+    return None
+
+
+def _checksum(names: Iterable[str]) -> str:
+    return f"{sum(crc32(name.encode(errors='surrogateescape')) for name in names) & 0xFFFFFFFF:08x}"
 
 
 def set_aside(paths: list[str]) -> None:
@@ -81,7 +115,13 @@ def write_rescue(
 ) -> str:
     """`options` are the run's, as the journal has them."""
     path = rescue_path(dag.dag.files, number)
-    comments = [*_flags_comment(options), *_starts_over_comments(dag, dag.starts_over)]
+    done = (
+        name
+        for node, name in enumerate(dag.graph.names)
+        if node not in without and _counts_as_done(dag, node)
+    )
+    checksum = f"{_CHECKSUM_COMMENT}{dag.id} {_checksum(done)}\n"
+    comments = [*_flags_comment(options), *_starts_over_comments(dag, dag.starts_over), checksum]
     lines = _lines(dag, "Rescue DAG", comments, without)
     replace_file(path, lines, durable=True, mode=mode_like(dag.dag.files, path))
     return path
@@ -188,6 +228,13 @@ def _starts_over_comments(dag: DagState, starts_over: Callable[[int], bool]) -> 
             yield f"{_STARTS_OVER_COMMENT}{dag.graph.names[node]}\n"
 
 
+def _counts_as_done(dag: DagState, node: int) -> bool:
+    if dag.specs[node].role in (Role.FINAL, Role.SERVICE):
+        return False
+    state, graph = dag.nodes.states[node], dag.graph
+    return state == DONE or (state == FAILED and node in graph.weak_children and not graph.children(node))
+
+
 def _lines(dag: DagState, title: str, comments: Iterable[str], without: Collection[int]) -> Iterator[str]:
     graph, states = dag.graph, dag.nodes.states
     yield f"# {title} file, created after running\n"
@@ -203,11 +250,8 @@ def _lines(dag: DagState, title: str, comments: Iterable[str], without: Collecti
     for node, (name, spec) in enumerate(zip(graph.names, dag.specs, strict=True)):
         if spec.role is Role.FINAL or spec.role is Role.SERVICE:
             continue
-        if node not in without:
-            if states[node] == DONE:
-                yield f"DONE {name}\n"
-            elif states[node] == FAILED and node in graph.weak_children and not graph.children(node):
-                yield f"# Failed, but all its children are weak:\nDONE {name}\n"
+        if node not in without and _counts_as_done(dag, node):
+            yield "# Failed, but all its children are weak:\n" * (states[node] == FAILED) + f"DONE {name}\n"
         if spec.retries:
             used = 0 if dag.settings.reset_retries_upon_rescue else dag.retries_used.get(node, 0)
             unless = "" if spec.unless_exit is None else f" UNLESS-EXIT {spec.unless_exit}"

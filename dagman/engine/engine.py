@@ -92,6 +92,7 @@ class Engine:
             facts.ManagerStarted: lambda _: None,
             facts.RunReported: lambda _: None,
             backend.Notice: lambda _: None,
+            **dict.fromkeys(facts.ResultFact.__args__, lambda _: None),
             facts.FilesSynced: self._files_synced,
             facts.Paused: self._paused,
             facts.ClockStepped: self._clock_stepped,

@@ -69,6 +69,9 @@ class DagOpened(NamedTuple):
     done: Sequence[str] = ()  # before this run
     retries: Mapping[str, int] | None = None  # left from an earlier run
     forced: bool = False  # it started over, and so do its sub-DAGs
+    changed: str = (
+        ""  # what it does about finished nodes that have changed, if not to go on: a `results.plan.Mode`
+    )
 
 
 class DagStopping(NamedTuple):
@@ -146,10 +149,47 @@ class SubmitFailed(NamedTuple):
     bad_dag: bool = False  # DAGMan counts a sub-DAG with a fault in it as one that ran and failed
 
 
+class NodeBegan(NamedTuple):
+    """Its earlier result is void from here on."""
+
+    time: float
+    dag: int
+    node: str
+    result: Mapping[str, Any]  # what is known so far of a `results.record.Result`
+
+
 class NodeDone(NamedTuple):
     time: float
     dag: int
     node: str
+    kept: bool = False  # it did not run, since its earlier result turned out to be current
+    same: bool = False  # its declared outputs came out as they were before
+    noop: bool = False  # it has neither a job nor a script, and needs no record
+    result: Mapping[str, Any] | None = None  # the first release had none
+
+
+class ResultTaken(NamedTuple):
+    """The node's result counts as current with this record, though it has not run again."""
+
+    time: float
+    dag: int  # 0, since `node` is its full name
+    node: str
+    result: Mapping[str, Any]
+
+
+class ResultsDropped(NamedTuple):
+    time: float
+    nodes: Mapping[str, str]  # by full name: why each has to run again
+
+
+class FilesChanged(NamedTuple):
+    """These files look otherwise than in their nodes' records, by the run's own doing."""
+
+    time: float
+    files: Sequence[
+        tuple[str, int, int, Sequence[Any]]
+    ]  # the key, its size and time before, and its stamp now
+    same_content: bool = False
 
 
 class NodeRetried(NamedTuple):
@@ -260,6 +300,7 @@ class NodesReset(NamedTuple):
     time: float
     dag: int
     nodes: Sequence[str]
+    if_changed: bool = False  # one whose result stands, and is current at its turn, stays done
 
 
 NodeFact = ScriptLaunched | Submitted | SubmitFailed | NodeDone | NodeRetried | NodeFailed
@@ -267,4 +308,16 @@ JobFact = JobHeld | JobReleased | JobRequeued | JobCompleted | JobRemoved
 DagFact = DagStopping | DagHalted | DagProvisioned | DagWindingUp | NodesUncounted
 SteeringFact = Throttled | NodesHeld | NodesReleased | NodesEdited | NodesReset
 RunFact = RunStarted | ManagerStarted | RunReported | FilesSynced | ClockStepped | Paused
-Fact = RunFact | DagOpened | DagClosed | DagFact | NodeFact | Launched | JobFact | SteeringFact | Event
+ResultFact = NodeBegan | ResultTaken | ResultsDropped | FilesChanged
+Fact = (
+    RunFact
+    | ResultFact
+    | DagOpened
+    | DagClosed
+    | DagFact
+    | NodeFact
+    | Launched
+    | JobFact
+    | SteeringFact
+    | Event
+)

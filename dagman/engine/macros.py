@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dagman.common.problems import Problem, nearest
-from dagman.engine.state.dag import COMPLETED, REMOVED, Attempt, Cluster, DagState, JobState
+from dagman.engine.state.dag import COMPLETED, REMOVED, Attempt, DagState, JobState
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, SUBMITTED
 from dagman.graph.model import Graph
 from dagman.graph.spec import Script
@@ -70,15 +70,6 @@ def script_arguments(dag: DagState, node: int, script: Script) -> list[str]:
         return word
 
     return [expand(word) for word in script.arguments]
-
-
-def submit_macros(dag: DagState, node: int, cluster: Cluster | None) -> SubmitMacros:
-    """`cluster` is the node's, if it is being described again, as after a restart."""
-    if cluster:
-        status, failed = cluster.dag_status, cluster.failed_count
-    else:
-        status, failed = dag.status_code, dag.count(FAILED) if dag.failures else 0
-    return SubmitMacros(dag.graph, node, dag.retries_used.get(node, 0), dag.id, status, failed)
 
 
 def check_script_macros(graph: Graph, *, strict: bool) -> Iterator[Problem]:

@@ -89,7 +89,7 @@ def _next_start(dag: DagState, now: float) -> Action | None:
         return Submit(dag, node)
     if spec.post or spec.abort_on is not None:
         return Submitted(now, dag.id, dag.graph.names[node], cluster=0, jobs=0)
-    return NodeDone(now, dag.id, dag.graph.names[node])
+    return NodeDone(now, dag.id, dag.graph.names[node], False, False, not spec.pre)
 
 
 def _provisioning(dag: DagState, now: float) -> Action | None:

@@ -23,12 +23,17 @@ class Graph:
     The reader fills it in and calls `seal`. What is derived from the edges is worked out when first needed.
     """
 
-    def __init__(self, variables: Callable[[int], list[Variable]]) -> None:
+    def __init__(
+        self,
+        variables: Callable[[int], list[Variable]],
+        variable_lines: Callable[[int], list[str]] = lambda _: [],
+    ) -> None:
         self.names: list[str] = []
         self.index: dict[str, int] = {}
         self.specs: list[NodeSpec] = []
         self.sources: list[str | Inline] = []  # each node's submit, Stork or DAG file, relative to its folder
         self.variables = variables  # a node's VARS, those of ALL_NODES included, in the order of their lines
+        self.variable_lines = variable_lines  # the same as they are written, which is quicker
         self.special: list[int] = []  # FINAL, SERVICE and PROVISIONER nodes
         self.lines = array("I")  # of each node's declaration
         self.files: list[tuple[int, str]] = []  # the first node of each stretch, and the file that has it

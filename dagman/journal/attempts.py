@@ -258,6 +258,8 @@ class AttemptFold:
             self._raised_memory[fact.cluster, fact.process] = fact.memory_mib
 
     def _judged(self, fact: facts.NodeDone | facts.NodeFailed | facts.NodeRetried) -> None:
+        if type(fact) is facts.NodeDone and fact.kept:
+            return
         attempt = self._attempt(fact.dag, fact.node, fact.time)
         if isinstance(fact, facts.NodeDone):
             attempt.verdict = "done"

@@ -16,7 +16,12 @@ VERSION = 2
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Fact)}
 _SEAL = b',"crc":"%08x"}\n'
-_SPELLINGS = {str: ("%s", "_quote({})"), int: ("%d", "{}"), float: ("%.6f", "{}")}
+_SPELLINGS = {
+    str: ("%s", "_quote({})"),
+    int: ("%d", "{}"),
+    float: ("%.6f", "{}"),
+    bool: ("%s", "('true' if {} else 'false')"),
+}
 _SEAL_LENGTH = len(_SEAL % 0)
 _writers: dict[type, Callable[..., bytes]] = {}
 _quote = json.encoder.encode_basestring_ascii

@@ -10,7 +10,16 @@ from dagman.folder.layout import as_word, typed
 
 SITE_BACKEND = "site_backend"  # among a run's stored options: the backend that dagman.toml named
 _SPELLED = {"files", "backend", "use_dag_dir"}
-_FOR_ONE_START = {"force", "rescue_from", "rescue_file", "load_save", "salvage"}
+_FOR_ONE_START = {
+    "force",
+    "rescue_from",
+    "rescue_file",
+    "load_save",
+    "salvage",
+    "changed",
+    "by_records",
+    "adopt",
+}
 _NOT_STORED = {"inserted_names": "-insert_env", "notifies": "--notify"}
 
 

@@ -15,7 +15,7 @@ from dagman.language.submit.macros.scope import MacroScope
 from dagman.language.submit.reading import DefinitionsAtQueue, FilesAndPrograms
 from dagman.language.submit.sources import read_text
 from dagman.language.submit.syntax import Description
-from dagman.settings import Options, Order, Settings
+from dagman.settings import Changed, Options, Order, Settings
 
 _Texts = dict[str, tuple[str, Place]]  # by the setting's name in capitals
 
@@ -93,6 +93,7 @@ _AMOUNT = (lambda value: required(value, type(value) in (int, float) and value >
 _OF_SITE: Readers = {
     **dict.fromkeys(("max_jobs", "max_idle", "max_pre", "max_post"), whole_number(0)),
     **dict.fromkeys(("starts_per_second", "retry_delay"), _AMOUNT),
+    "changed": (lambda value: required(value, value in get_args(Changed)), '"redo" or "keep"'),
     "order": (
         lambda value: required(value, value in get_args(Order)),
         f"one of {', '.join(get_args(Order))}",
@@ -107,7 +108,9 @@ def resolve_settings(
     """A sub-DAG without a CONFIG line has its parent's file, and few of the flags. Warnings go to the DAG."""
     config = (dag.config or parent.config) if parent else _one_config(dag, options)
     overrides = {
-        name: value for name, value in options.overrides.items() if not parent or name in _REACH_SUBDAGS
+        name: value
+        for name, value in options.overrides.items()
+        if not parent or options.by_records or name in _REACH_SUBDAGS
     }
     texts = {
         name[len(_ENVIRONMENT_PREFIX) :].upper(): (text, Place(f"the variable {name}"))

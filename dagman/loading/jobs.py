@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from dagman.backend import Launch
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.site import FILE_NAME
-from dagman.engine.macros import script_arguments, submit_macros
-from dagman.engine.state.dag import DagState, ScriptRun
+from dagman.engine.macros import SubmitMacros, script_arguments
+from dagman.engine.state.dag import Cluster, DagState, ScriptRun
+from dagman.engine.state.nodes import FAILED
 from dagman.folder.ids import ClusterIds
 from dagman.folder.layout import RunFolder
 from dagman.graph.spec import Kind, Script
@@ -22,6 +24,33 @@ from dagman.language.submit.parts.draft import SubmitCommands
 from dagman.loading.dags import Loader, node_folder
 
 _MOST_NUMBERS_TRIED = 26  # ever further apart, so they reach past 60 million
+
+
+class RunNumbers(NamedTuple):
+    """What a submit file can read that differs from one attempt to the next. With the same numbers, the same file
+    gives the same jobs."""
+
+    cluster: int = 0
+    retry: int = 0
+    dag_id: int = 0
+    dag_status: int = 0
+    failed_count: int = 0
+    submitted_at: int = 1
+    run_id: str = ""  # with the cluster, it seeds $RANDOM_CHOICE and $RANDOM_INTEGER
+
+    @classmethod
+    def of(cls, cluster: Cluster, run_id: str) -> "RunNumbers":
+        dag, submitted = cluster.dag, cluster.submitted
+        retry = dag.retries_used.get(cluster.node, 0)
+        return cls(
+            submitted.cluster,
+            retry,
+            dag.id,
+            cluster.dag_status,
+            cluster.failed_count,
+            int(submitted.time),
+            run_id,
+        )
 
 
 class Describer:
@@ -63,23 +92,34 @@ class Describer:
         self, dag: DagState, node: int, cluster: int, trial: Mapping[str, str] = NOTHING, *, now: float = 0.0
     ) -> Sequence[Job]:
         """Raises `InvalidInput` if its file is missing or wrong."""
+        attempt = dag.attempts.get(node)
+        if attempt and attempt.cluster and attempt.cluster.submitted.cluster == cluster:
+            return self.jobs_as_then(dag, node, RunNumbers.of(attempt.cluster, self._run_id), trial)
+        return self.jobs_as_then(dag, node, self.numbers(dag, node, cluster, now), trial)
+
+    def numbers(self, dag: DagState, node: int, cluster: int, now: float) -> RunNumbers:
+        """Those of an attempt that is submitted now."""
+        failed = dag.count(FAILED) if dag.failures else 0
+        return RunNumbers(
+            cluster, dag.retries_used.get(node, 0), dag.id, dag.status_code, failed, int(now), self._run_id
+        )
+
+    def jobs_as_then(
+        self, dag: DagState, node: int, numbers: RunNumbers, trial: Mapping[str, str] = NOTHING
+    ) -> Sequence[Job]:
         before, after = self._variables(dag, node)
         if trial:
             after = {**after, **trial}
         folder, source = node_folder(dag, node), dag.graph.sources[node]
-        attempt = dag.attempts.get(node)
-        earlier = attempt.cluster if attempt else None
-        if earlier and earlier.submitted.cluster != cluster:
-            earlier = None
-        macros = submit_macros(dag, node, earlier)
+        cluster, retry, dag_id, dag_status, failed_count, submitted_at, run_id = numbers
+        macros = SubmitMacros(dag.graph, node, retry, dag_id, dag_status, failed_count)
         if dag.specs[node].kind is Kind.DATA:
             assert isinstance(source, str)
             builtin = {name: macros.value(name) or "" for name in ("job", "retry")}
             data = DataFile(os.path.join(folder, source), {**builtin, **before, **after})
             return [Job("", (), folder, universe="data", priority=dag.priority(node), data=data)]
         environment = self._loader.environments[dag.id]
-        seed = f"{self._run_id}.{cluster}"
-        submitted_at = earlier.submitted.time if earlier else now
+        seed = f"{run_id}.{cluster}"
         dag_files = self._dag_files.get(dag.id) or remember(self._dag_files, dag.id, self._files_of(dag))
         context = NodeContext(
             folder, cluster, before, after, macros.value, environment, seed, submitted_at, dag_files

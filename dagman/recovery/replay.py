@@ -25,7 +25,9 @@ class Replayed(NamedTuple):
 
 def options_for_journal(options: Options) -> dict[str, Any]:
     """Values of variables stay out: they may be secrets."""
-    fields = options._replace(insert_env={}, notify=None, forget_flags=False, turned_off=())._asdict()
+    fields = options._replace(
+        insert_env={}, notify=None, forget_flags=False, turned_off=(), outdated={}
+    )._asdict()
     fields |= {"inserted_names": sorted(options.insert_env), "notifies": bool(options.notify)}
     return {name: value for name, value in fields.items() if value}
 

@@ -17,9 +17,9 @@ def fork_manager() -> Callable[[], None] | int:
         os.close(signal_ready)
         return 0 if os.read(waiting, 1) else os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     os.close(waiting)
-    os.setsid()
 
     def ready() -> None:
+        os.setsid()  # not before, since the user may be asked a question, and answer it with Ctrl-C
         with suppress(BrokenPipeError):
             os.write(signal_ready, b".")
         os.close(signal_ready)

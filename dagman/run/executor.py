@@ -26,14 +26,17 @@ from dagman.job import Resources
 from dagman.journal.file import JournalWriter
 from dagman.journal.redaction import redacted
 from dagman.loading.backends import Backends
-from dagman.loading.dags import LoadedDag, Loader, node_folder
+from dagman.loading.dags import LoadedDag, node_folder
 from dagman.loading.jobs import Describer
 from dagman.loading.late_files import LOOK_AGAIN_SECONDS, LateFiles
 from dagman.recovery.replay import options_for_journal
+from dagman.results.assessment import Assessor
+from dagman.results.plan import Plan
+from dagman.results.recorder import Recorder
 from dagman.run.outboxes import Outboxes
 from dagman.run.syncing import FileSyncer
 from dagman.run.watcher import Watcher
-from dagman.settings import LOCAL, Options
+from dagman.settings import LOCAL
 
 _USUAL_REQUESTS = Resources()
 
@@ -43,7 +46,7 @@ class Executor:
         self,
         engine: Engine,
         started: facts.RunStarted,
-        loader: Loader,
+        assessor: Assessor,
         backends: Backends,
         journal: JournalWriter,
         watcher: Watcher,
@@ -51,7 +54,7 @@ class Executor:
     ) -> None:
         self.engine = engine
         self.started = started
-        self.loader = loader
+        self.loader = loader = assessor.loader
         self.backends = backends
         self.outboxes = outboxes = Outboxes(backends)
         self.journal = journal
@@ -64,10 +67,11 @@ class Executor:
         self.describer = Describer(loader, started.run_id, watcher.said)
         self.condor_files = CondorFiles(loader, watcher.said)
         self.condor_files.before_save_point = self.sync_files
+        self.results = Recorder(assessor, started, self.record, lambda: retry_on_full_disk(journal.flush))
         self.on_trouble: Callable[[str], None] = lambda message: None
         self._performers: dict[type, Callable[[Any, float], object]] = {
             actions.Submit: self._submit,
-            actions.Describe: lambda action, _: self.describe_again(action.cluster),
+            actions.Describe: lambda action, _: self._describe_for_launch(action.cluster),
             actions.Cancel: lambda action, _: outboxes[action.backend].cancels.append(action.tag),
             actions.Withdraw: lambda action, _: outboxes[action.backend].withdrawals.append(action.tag),
             actions.Steer: lambda action, _: outboxes[action.backend].holds.update({action.tag: action.hold}),
@@ -75,7 +79,10 @@ class Executor:
             facts.Launched: self._launch,
             facts.ScriptLaunched: self._launch_script,
             facts.DagWindingUp: self._wind_up,
-            facts.NodeFailed: self._report_trouble,
+            facts.Submitted: self._submit_noop,
+            facts.NodeDone: self._finish,
+            facts.NodeRetried: self._give_up,
+            facts.NodeFailed: self._give_up,
             facts.JobHeld: self._report_trouble,
         }
 
@@ -102,13 +109,15 @@ class Executor:
         self,
         loaded: LoadedDag,
         found: rescue.StartingPoint,
+        plan: Plan | None,
         now: float,
         parent: int = 0,
         node: str = "",
         *,
         forced: bool,
     ) -> None:
-        dag = loaded.dag
+        """With no `plan`, there are no earlier results to think of."""
+        dag, done = loaded.dag, plan.done if plan else found.done
         for warning in (*dag.warnings, *found.warnings):
             self.watcher.said(warning)
         rescue.set_aside(found.superseded)
@@ -116,13 +125,14 @@ class Executor:
             os.unlink(halt_file(dag.files[0]))  # left by the run that it halted
         size = len(dag.graph.names)
         if found.file:
-            self.watcher.said(
-                f"Going on from {shown(found.file)}: {len(found.done)} of {size} nodes are done."
-            )
-        start = (found.number, found.next_number, found.done, found.retries or None, forced)
+            self.watcher.said(f"Going on from {shown(found.file)}: {len(done)} of {size} nodes are done.")
+        mode = plan.mode if plan and plan.mode != "go on" else ""
+        start = (found.number, found.next_number, done, found.retries or None, forced, mode)
         opened = facts.DagOpened(now, self.ids.take(), dag.files, dag.folder, size, parent, node, *start)
         self.loader.load_into(self.engine, opened, loaded)
         self.record(opened)
+        if plan:
+            self.results.follow(plan)
         if found.starting_over:
             self.record(facts.NodesReset(now, opened.dag, found.starting_over))
         self.condor_files.follow(self.engine.dags[opened.dag], now)
@@ -139,6 +149,11 @@ class Executor:
             cluster.unreadable = in_one_line(error)
         else:
             self.engine.describe(cluster, jobs, queue)
+
+    def _describe_for_launch(self, cluster: Cluster) -> None:
+        spelling = self.results.spelling(cluster.dag, cluster.node)
+        self.describe_again(cluster)
+        self.results.begin_again(cluster, spelling)
 
     def try_edit(self, dag: DagState, node: int, commands: Mapping[str, str]) -> None:
         try:
@@ -157,19 +172,26 @@ class Executor:
         if self.late_files.is_awaited(dag, node, time.monotonic()):
             moves.postpone(dag, node, now + LOOK_AGAIN_SECONDS)
             return
+        if self._stays_done(dag, node, now):
+            return
         if dag.specs[node].kind is Kind.SUBDAG:
             self._open_inner(dag, node, now)
             return
-        name = dag.graph.names[node]
+        name, spelling = dag.graph.names[node], self.results.spelling(dag, node)
         try:
             number, jobs = self.describer.new_jobs(dag, node, self.ids, now)
             queue = self.backends.queue_for(jobs[0], dag.specs[node].category)
             if jobs[0].folder != dag.dag.folder and queue.backend == LOCAL:
                 _require_folder(jobs[0].folder)
         except InvalidInput as error:
+            self.results.begin(dag, node, spelling)
             self.record(facts.SubmitFailed(now, dag.id, name, in_one_line(error)))
             return
         first = jobs[0]
+        self.results.begin(dag, node, spelling, jobs, self.describer.numbers(dag, node, number, now))
+        if first.tracking.skip_if_dataflow and self.results.is_dataflow(dag, node):
+            self.record(facts.Submitted(now, dag.id, name, number, jobs=0))
+            return
         policy = not queue.applies_policy and any(job.policy for job in jobs)
         requests = () if first.resources == _USUAL_REQUESTS else first.resources
         streams = (first.output or "", first.error or "")
@@ -185,22 +207,51 @@ class Executor:
             self.outboxes[queue.backend].backend.prepare()
 
     def _open_inner(self, dag: DagState, node: int, now: float) -> None:
-        name, asked = dag.graph.names[node], self.loader.options
-        force = dag.starts_over(node)
+        name, results = dag.graph.names[node], self.results
+        results.begin(dag, node, results.spelling(dag, node))
         try:
             loaded = self.loader.inner(dag, node)
-            found = rescue.starting_point(
-                loaded.dag, loaded.settings, Options((), force=force, rescue_from=asked.rescue_from)
-            )
+            start, plan = results.inner_start(loaded, dag, node)
         except InvalidInput as error:
             is_there = os.path.exists(os.path.join(node_folder(dag, node), str(dag.graph.sources[node])))
             self.record(facts.SubmitFailed(now, dag.id, name, in_one_line(error), bad_dag=is_there))
         else:
-            self.open(loaded, found, now, dag.id, name, forced=force)
+            self.open(loaded, start.point, plan, now, dag.id, name, forced=start.forced)
+
+    def _stays_done(self, dag: DagState, node: int, now: float) -> bool:
+        if self.results.has_earlier_results and self.results.stays(dag, node):
+            self.record(facts.NodeDone(now, dag.id, dag.graph.names[node], kept=True))
+            return True
+        return False
+
+    def _node_of(self, fact: facts.NodeFact) -> tuple[DagState, int]:
+        dag = self.engine.dags[fact.dag]
+        return dag, dag.graph.index[fact.node]
+
+    def _submit_noop(self, fact: facts.Submitted, now: float) -> None:
+        dag, node = self._node_of(fact)
+        if not self._stays_done(dag, node, now):
+            self.results.begin(dag, node, self.results.spelling(dag, node))
+            self.record(fact)
+
+    def _finish(self, fact: facts.NodeDone, now: float) -> None:
+        if not fact.noop:
+            self.record(self.results.finish(*self._node_of(fact), fact))
+        elif not (self.results.has_earlier_results and self._stays_done(*self._node_of(fact), now)):
+            self.record(fact)
+
+    def _give_up(self, fact: facts.NodeFailed | facts.NodeRetried, now: float) -> None:
+        self.results.give_up(self.engine.dags[fact.dag], fact.node)
+        if isinstance(fact, facts.NodeFailed):
+            self._report_trouble(fact, now)
+        else:
+            self.record(fact)
 
     def _launch(self, fact: facts.Launched, now: float) -> None:
         job = self.record(fact)
         assert isinstance(job, JobState)
+        if job.launches > 1 and not job.process:
+            self.results.begin_again(job.cluster)
         self._post(fact.backend, launch_of(job))
 
     def _post(self, backend: str, launch: Launch) -> None:
@@ -213,6 +264,11 @@ class Executor:
             outbox.launches.append(launch)
 
     def _launch_script(self, fact: facts.ScriptLaunched, now: float) -> None:
+        if fact.kind == "pre":
+            dag, node = self._node_of(fact)
+            if self._stays_done(dag, node, now):
+                return
+            self.results.begin(dag, node, self.results.spelling(dag, node))
         script = self.record(fact)
         assert isinstance(script, ScriptRun)
         self._post(LOCAL, self.describer.script(script, fact.tag))
@@ -225,6 +281,7 @@ class Executor:
 
     def _close(self, action: actions.Close, now: float) -> None:
         dag = action.dag
+        self.results.close(dag)
         if dag is self.engine.root:
             self.retry_on_full_disk(self.journal.flush)
             self.syncer.sync_now()

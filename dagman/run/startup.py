@@ -5,14 +5,13 @@ import os
 import select
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from typing import Any
+from contextlib import ExitStack, closing, suppress
+from typing import Any, cast
 
 from dagman.backend import Event, Launch
 from dagman.common.full_disk import FullDiskRetry
 from dagman.common.problems import DagmanError, InvalidInput, Place, Problem
 from dagman.common.units import plural
-from dagman.condor import rescue
 from dagman.engine import facts
 from dagman.engine.dispatch import launch_of
 from dagman.engine.engine import Engine
@@ -25,6 +24,10 @@ from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, Loader
 from dagman.recovery.dag_copy import copy_dag, differences
 from dagman.recovery.replay import LAST_EVENTS, options_for_journal, replay, unfinished_launches
+from dagman.results.assessment import Assessor
+from dagman.results.plan import Mode, Plan
+from dagman.results.recorder import Recorder
+from dagman.run import reruns
 from dagman.run.executor import Executor
 from dagman.run.outboxes import Outboxes
 from dagman.run.watcher import Watcher
@@ -46,18 +49,37 @@ class Startup:
         self._cleanup = cleanup
 
     def afresh(self, loader: Loader, loaded: LoadedDag) -> Executor:
-        folder, now = RunFolder(loader.files[0]), time.time()
-        start = rescue.starting_point(loaded.dag, loaded.settings, loader.options)
+        folder = RunFolder(loader.files[0])
+        assessor, last = self._assessor(loader), self._found.last_run
+        start = assessor.start(assessor.unopened(loaded), loader.options)
+        has_earlier_results = bool(last and not start.forced)
+        plan = None
+        if has_earlier_results or start.point.done or loader.options.by_records:
+            plan = reruns.decide(assessor, start, self._watcher)
+            if (
+                last
+                and last.ended
+                and start.had_finished
+                and not (plan.has_work or loader.options.by_records)
+            ):
+                self._accept_without_run(assessor, last, plan)
+                raise reruns.nothing_to_do(start, plan, last.ended.time)
         options = options_for_journal(loader.options)
         if backend := loader.site.get("backend"):
             options[SITE_BACKEND] = backend
+        now = time.time()
         started = facts.RunStarted(now, VERSION, os.urandom(6).hex(), loader.folder, options)
-        executor = self._executor(Engine(), started, loader)
-        if (last := self._found.last_run) and not last.ended:
+        executor = self._executor(Engine(), started, assessor)
+        if plan:
+            executor.results.mode = plan.mode
+            executor.results.has_earlier_results = has_earlier_results or bool(plan.accepted)
+            reruns.announce(start, plan, self._watcher)
+            self._watcher.planned(plan)
+        if last and not last.ended:
             self._abandon(folder, last, loader)
         executor.record(started)
         executor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid()))
-        executor.open(loaded, start, now, forced=loader.options.force)
+        executor.open(loaded, start.point, plan, now, forced=start.forced)
         self._mark_synced(executor)
         if self._found.last_run:
             from dagman.journal.past_runs import indexing
@@ -67,7 +89,7 @@ class Startup:
             copy_dag(folder, loader.files)
         return executor
 
-    def recovered(self, loader: Loader, run: LastRun) -> Executor:
+    def recovered(self, loader: Loader, run: LastRun, *, only_to_stop: bool) -> Executor:
         """Replay the journal and take over what its manager left running."""
         folder, now, say = RunFolder(loader.files[0]), time.time(), self._watcher.said
 
@@ -78,7 +100,16 @@ class Startup:
             folder, run, loader, on_damage=pass_over if loader.options.salvage else None
         )
         _refuse_emptied_dags(engine)
-        executor = self._executor(engine, run.started, loader)
+        last_sign_of_life = os.path.getmtime(folder.journal)
+        executor = self._executor(engine, run.started, self._assessor(loader))
+        assert engine.root
+        executor.results.has_earlier_results = True
+        executor.results.mode = cast(Mode, engine.root.opened.changed or "go on")
+        resets = []
+        if not (engine.closed or only_to_stop):
+            executor.results.note_own_changes(engine.root, last_sign_of_life)
+            executor.results.history.catch_up()
+            resets = reruns.recheck_crashed_run(engine, executor.results, self._watcher)
         executor.ids.skip_past(last_id)
         if engine.closed:
             say(
@@ -89,7 +120,7 @@ class Startup:
                 f"The last manager did not finish. Taking over its run, with {plural(len(unfinished), 'job')} out."
             )
         if changes := differences(folder, loader.files):
-            say("The DAG was edited meanwhile. Nodes are matched by name, and those that are done stay done:")
+            say("The DAG was edited meanwhile. Nodes are matched by name:")
             for line in changes:
                 say(f"  {line}")
             with suppress(OSError):
@@ -100,6 +131,8 @@ class Startup:
         executor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid(), options))
         for dag in engine.dags.values():
             executor.condor_files.follow(dag, now)
+        for reset in resets:
+            executor.record(reset)
         for inner, (dag, node) in engine.nodes_without_subdag().items():
             executor.record(facts.NodesReset(now, dag.id, [dag.graph.names[node]]))
             executor.record(facts.DagClosed(now, inner, 1, "its node is no longer a sub-DAG"))
@@ -116,8 +149,24 @@ class Startup:
         executor.journal.add(facts.FilesSynced(time.time(), executor.journal.length))
         self._retry_on_full_disk(executor.journal.sync_with_name)
 
-    def _executor(self, engine: Engine, started: facts.RunStarted, loader: Loader) -> Executor:
-        folder = RunFolder(loader.files[0])
+    def _assessor(self, loader: Loader) -> Assessor:
+        assessor = Assessor(loader)
+        self._cleanup.callback(assessor.close)
+        if self._found.torn_bytes:
+            os.truncate(assessor.folder.journal, self._found.sound_length)
+        return assessor
+
+    def _accept_without_run(self, assessor: Assessor, last: LastRun, plan: Plan) -> None:
+        """Results of the first release get their records, so that the next change is noticed."""
+        if plan.accepted:
+            with closing(JournalWriter(assessor.folder.journal, self._found.sound_length)) as journal:
+                recorder = Recorder(assessor, last.started, journal.add, journal.flush)
+                recorder.follow(plan)
+                recorder.ask_about_remote_files()
+                journal.sync()
+
+    def _executor(self, engine: Engine, started: facts.RunStarted, assessor: Assessor) -> Executor:
+        loader, folder = assessor.loader, assessor.folder
         backends = Backends(loader.options, loader.site, folder, started.run_id)
         backends.check_settings()
         if self._found.torn_bytes:
@@ -130,7 +179,7 @@ class Startup:
         journal = JournalWriter(folder.journal, self._found.sound_length)
         self._cleanup.callback(journal.close)
         executor = Executor(
-            engine, started, loader, backends, journal, self._watcher, self._retry_on_full_disk
+            engine, started, assessor, backends, journal, self._watcher, self._retry_on_full_disk
         )
         self._cleanup.callback(executor.syncer.close)
         return executor

@@ -9,7 +9,7 @@ from dagman.common.full_disk import FullDiskRetry
 from dagman.common.garbage_collection import without_collection
 from dagman.common.problems import DagmanError, InvalidInput, Place, Problem
 from dagman.common.system_errors import cause_of, explaining_failures
-from dagman.engine.facts import DagStopping
+from dagman.engine.facts import DagStopping, DagWindingUp
 from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder, shown
 from dagman.folder.lock import Lock, holder_of
@@ -28,6 +28,7 @@ from dagman.recovery.kept_flags import (
     with_kept_flags,
 )
 from dagman.recovery.power_cut import drop_unsynced_results
+from dagman.recovery.replay import facts_of
 from dagman.run.manager import Manager, StopRequests
 from dagman.run.notify import Notifier
 from dagman.run.startup import Startup
@@ -73,12 +74,12 @@ def run_dag(
                 watcher.said(power_cut)
             found = survey(run_folder.journal)
             startup = Startup(found, watcher, retry_on_full_disk, cleanup)
-            if crashed := _to_recover(found, options):
+            if crashed := _to_recover(found, options, folder):
                 loader = as_it_was_run(options, crashed)
                 if not (stop or crashed.ended):
                     ask_for_what_was_not_kept(loader.options, crashed, watcher.said)
                     refuse_unreadable_edits(run_folder, crashed.offset)
-                executor = startup.recovered(loader, crashed)
+                executor = startup.recovered(loader, crashed, only_to_stop=bool(stop))
             elif stop:
                 raise DagmanError(f"error: {shown(run_folder.dag_file)} has ended meanwhile.")
             else:
@@ -139,14 +140,24 @@ def refuse_copy_of_live_run(folder: RunFolder, run: LastRun | None) -> None:
         )
 
 
-def _to_recover(found: Survey, options: Options) -> LastRun | None:
+def _to_recover(found: Survey, options: Options, folder: str) -> LastRun | None:
     if found.last_run is None or found.last_run.reported:
+        return None
+    if options.by_records and _is_ending(RunFolder(os.path.join(folder, options.files[0])), found.last_run):
         return None
     starts = ("rescue_from", "rescue_file", "load_save")
     asks_for_other_start = any(
         getattr(options, name) not in (None, found.last_run.started.options.get(name)) for name in starts
     )
     return None if options.force or asks_for_other_start else found.last_run
+
+
+def _is_ending(folder: RunFolder, run: LastRun) -> bool:
+    """Such a run starts no more nodes, so taking it over would not bring a workflow up to date."""
+    ends = (
+        fact for fact in facts_of(folder, run, lambda _: None) if isinstance(fact, DagStopping | DagWindingUp)
+    )
+    return bool(run.ended) or any(fact.dag == run.opened.dag for fact in ends)
 
 
 @contextmanager

@@ -93,7 +93,7 @@ def _stop_crashed(
     how, _ = STOPS[command.verb]
     stop = DagStopping(time.time(), run.opened.dag, how, STOPPED_BY_USER)
     refuse_copy_of_live_run(folder, run)
-    options, watcher = loader.options._replace(force=False), _StopWatcher(keeps_waiting)
+    options, watcher = loader.options._replace(force=False, by_records=False), _StopWatcher(keeps_waiting)
     try:
         summary = run_dag(options, loader.folder, watcher, watcher.stop_requests, stop=stop, lock=lock)
     except InvalidInput as error:

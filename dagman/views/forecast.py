@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from typing import TypedDict
 
 from dagman.common.problems import Problem
@@ -18,6 +19,8 @@ from dagman.journal.past_runs import earlier_durations
 from dagman.loading.dags import Loader
 from dagman.recovery.kept_flags import as_it_was_run
 from dagman.recovery.replay import loader_for
+from dagman.results.assessment import NEW
+from dagman.results.plan import STARTS_OVER
 from dagman.settings import Options
 from dagman.views.replayed import ReplayedRun, replay_for_view
 from dagman.views.simulation import HeadStart, Simulation
@@ -37,6 +40,9 @@ class Forecast(TypedDict):
     file: str
     already_done: int
     would_run: list[Timed]  # with when each would start
+    reasons: dict[str, str]  # by node: why it would run
+    may_stay: list[str]  # those that are looked at again when their parents are done
+    needs_answer: bool  # whether this is what --redo-changed would do, and a submit without it would ask
     would_not_run: int
     would_fail: dict[str, str]
     timed: int  # how many of those that would run have succeeded before
@@ -56,7 +62,8 @@ def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
         loader = as_it_was_run(options, last)
     loaded, durations = loader.root(), loader.durations
     simulation = Simulation(loader, durations, _head_start(replay_for_view(run_folder)) if goes_on else None)
-    root = simulation.run(loaded)
+    with closing((preview := simulation.preview).assessor):
+        root = simulation.run(loaded)
 
     def timed(pairs: list[tuple[str, float]]) -> list[Timed]:
         return [Timed(node=node, seconds=round(each, 3) if durations.seen else None) for node, each in pairs]
@@ -67,6 +74,9 @@ def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
         file=run_folder.dag_file,
         already_done=simulation.already_done,
         would_run=timed(simulation.started),
+        reasons=preview.reasons,
+        may_stay=[name for name in preview.reasons if name in preview.may_stay],
+        needs_answer=preview.needs_answer,
         would_not_run=root.nodes.size - len(root.services) - root.count(DONE),
         would_fail={name: failure.reason for name, failure in root.all_failures()},
         timed=sum(name in durations.seen for name, _ in simulation.started),
@@ -121,7 +131,14 @@ def forecast_lines(result: Forecast) -> Iterator[str]:
     names = [each["node"] for each in result["would_run"]]
     done = f", and {result['already_done']:,} are done already" if result["already_done"] else ""
     yield f"{shown(result['file'])}: {plural(len(names), 'node')} would run{done}. Nothing was started."
-    yield from _what_would_run(names)
+    reasons = {
+        name: why for name in names if (why := result["reasons"].get(name, NEW)) not in (NEW, STARTS_OVER)
+    }
+    yield from _what_would_run(names, reasons if not reasons else dict.fromkeys(names, NEW) | reasons)
+    if may_stay := len(result["may_stay"]):
+        yield f"{may_stay:,} of them may stay done, if what they read comes out the same."
+    if result["needs_answer"]:
+        yield "That is with --redo-changed. Without it or --keep-finished, you would be asked."
     for name, reason in list(result["would_fail"].items())[:_MOST_FAILURES]:
         yield f"{name} would fail: {reason}."
     if result["would_not_run"]:
@@ -146,7 +163,13 @@ def forecast_lines(result: Forecast) -> Iterator[str]:
         yield f"This assumes that {backend} has room for every job. Time in its queue comes on top."
 
 
-def _what_would_run(names: list[str]) -> Iterator[str]:
+def _what_would_run(names: list[str], reasons: dict[str, str]) -> Iterator[str]:
+    """`reasons` is empty for a first run."""
+    if reasons:
+        yield from (
+            f"  {row}" for row in abridged([f"{name}: {reasons[name]}" for name in names], 2 * _MOST_ROWS)
+        )
+        return
     if len(names) <= _MOST_ROWS:
         yield from (f"  {name}" for name in names)
         return

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from dagman._backends.worker.pool.packing import Amount, Packer, need_of
 from dagman.backend import Ended, Interrupted, Refused, Started
 from dagman.common.problems import InvalidInput, Problem
-from dagman.condor import rescue
 from dagman.engine import actions, facts
 from dagman.engine.actions import Action
 from dagman.engine.engine import Engine
@@ -24,7 +23,7 @@ from dagman.journal.durations import Durations
 from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, Loader
 from dagman.loading.jobs import Describer
-from dagman.settings import Options
+from dagman.results.preview import Preview
 
 
 class HeadStart(NamedTuple):
@@ -68,6 +67,7 @@ class Simulation:
         self._backends = Backends(loader.options, loader.site, RunFolder(loader.files[0]), "forecast")
         self._backends.check_settings()
         self._describer = Describer(loader, "forecast", lambda _: None, run_programs=False)
+        self.preview = Preview(loader)
         self._ids = count(1)
         self._events: list[tuple[float, int, str, Callable[[], object]]] = []
         self._pools: dict[BackendQueue, _SimulatedPool | None] = {}
@@ -76,7 +76,7 @@ class Simulation:
 
     def run(self, loaded: LoadedDag) -> DagState:
         engine = self.engine
-        root = self._open(loaded, self._loader.options, None, "")
+        root = self._open(loaded, None)
         if self._head_start and self._head_start.limits:
             engine.apply(self._head_start.limits._replace(dag=root.id))
         while not engine.closed:
@@ -106,18 +106,20 @@ class Simulation:
             elif isinstance(action, facts.ScriptLaunched) and isinstance(subject, ScriptRun):
                 self._run_script(subject, action.tag)
 
-    def _open(self, loaded: LoadedDag, options: Options, parent: DagState | None, node: str) -> DagState:
+    def _open(self, loaded: LoadedDag, outer: tuple[DagState, int] | None) -> DagState:
         dag = loaded.dag
+        parent, node = (outer[0], outer[0].graph.names[outer[1]]) if outer else (None, "")
         done = (
             self._head_start.done.get(f"{parent.path}{node}/" if parent else "") if self._head_start else None
         )
         starting_over: Sequence[str] = ()
+        forced = False
         if done is None:
-            found = rescue.starting_point(dag, loaded.settings, options)
-            done, starting_over = found.done, found.starting_over
+            start, plan = self.preview.inner(loaded, *outer) if outer else self.preview.root(loaded)
+            done, starting_over, forced = plan.done, start.point.starting_over, start.forced
         place = (parent.id if parent else 0, node)
         opened = facts.DagOpened(
-            self.now, next(self._ids), dag.files, dag.folder, 0, *place, done=done, forced=options.force
+            self.now, next(self._ids), dag.files, dag.folder, 0, *place, done=done, forced=forced
         )
         self._loader.load_into(self.engine, opened, loaded)
         self.engine.apply(opened)
@@ -155,7 +157,7 @@ class Simulation:
             if not is_subdag:
                 jobs = self._describer.jobs(dag, node, number)
             elif not _runs_inside(dag, (inner := self._loader.inner(dag, node)).dag.files):
-                self._open(inner, Options((), force=dag.starts_over(node)), dag, name)
+                self._open(inner, (dag, node))
                 return
         except InvalidInput as error:
             self.problems.setdefault(error.problems[0].message, error.problems[0])

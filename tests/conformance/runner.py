@@ -31,6 +31,7 @@ from typing import NamedTuple
 
 CASES = Path(__file__).parent / "cases"
 FUNCTIONS = Path(__file__).with_name("functions.bash")
+KEEP_FINISHED = ("edited-dag",)  # DAGMan keeps finished nodes that were edited, where we would ask
 POOL_USER = "dagtest"  # HTCondor takes no job from root
 POOL_SCRATCH = Path("/var/tmp")  # condor_dagman refuses folders in /tmp
 
@@ -148,6 +149,8 @@ def play(case: Path, player: Player) -> Outcome:
     top = Path(tempfile.mkdtemp(prefix=f"{case.stem}-", dir=player.scratch)).resolve()
     files = read_case(case)
     unpack(files, top / "case")
+    if case.stem in KEEP_FINISHED:
+        player = player._replace(flags=f"{player.flags} --keep-finished")
     return run_script(files["run"], top, player)
 
 

@@ -79,8 +79,8 @@ def test_death_just_after_the_end_does_not_start_the_dag_over(project):
     project.journal.write_bytes(b"".join(sound))
     assert "Nothing runs this time" in project.submit()
     assert project.ran == {"A": 1}
-    project.submit()
-    assert project.ran == {"A": 2}
+    assert "nothing is left to run" in project.submit(exits=1)
+    assert project.ran == {"A": 1}
 
 
 def test_a_job_whose_pool_died_is_ended_and_runs_again_without_a_retry(project):

@@ -108,7 +108,7 @@ def test_output_that_goes_nowhere_does_not_change_the_exit_code(project):
     os.close(reader)
     assert project.start(stdout=writer, env=buffered).wait() == 0
     os.close(writer)
-    assert subprocess.run("dag submit d.dag <&- >&- 2>&-", shell=True, cwd=project.folder).returncode == 0
+    assert subprocess.run("dag submit -f d.dag <&- >&- 2>&-", shell=True, cwd=project.folder).returncode == 0
     from_nowhere = f"mkdir gone && cd gone && rmdir ../gone && dag why {project.folder}/d.dag --json"
     assert (
         json.loads(subprocess.check_output(from_nowhere, shell=True, cwd=project.folder))["state"]

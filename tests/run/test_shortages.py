@@ -109,7 +109,7 @@ def test_runs_without_a_home_keep_each_other_s_outputs(project):
     project.write("d.dag", "JOB A {\nshell = echo A\noutput = out.$(Cluster)\n}\n")
     homeless = f"env -u XDG_STATE_HOME -u XDG_CONFIG_HOME HOME={os.devnull}"
     for _ in range(2):
-        assert shell(project, f"{homeless} dag submit d.dag").returncode == 0
+        assert shell(project, f"{homeless} dag submit -f d.dag").returncode == 0
     assert len(list(project.folder.glob("out.*"))) == 2
     assert "XDG_STATE_HOME" in shell(project, f"{homeless} dag history").stderr
     assert (

@@ -56,7 +56,7 @@ def test_settings_in_the_working_folder_that_do_not_count_are_named(project):
     project.write("dagman.toml", 'backend = "slurm"\n')
     assert "dagman.toml: warning: these settings do not count" in project.run("submit", "sub/a.dag")
     project.write("sub/dagman.toml")
-    assert "warning" not in project.run("submit", "sub/a.dag")
+    assert "warning" not in project.run("submit", "-f", "sub/a.dag")
 
 
 def test_sound_tables_of_unused_backends_need_none_of_their_programs(project, monkeypatch):

@@ -44,7 +44,7 @@ def files_in(folder):
 def test_the_time_and_the_limit_that_binds(project, flags, more, seconds, limit):
     record_run(project.folder, DIAMOND, lambda name, _: Fate(LENGTHS[name]))
     project.write("d.dag", DIAMOND + more)
-    result = forecast(project, *flags)
+    result = forecast(project, "-force", *flags)
     assert (result["seconds"], names(result["critical_path"])) == (seconds, "ABF")
     assert result["binding_limit"].endswith(limit) if limit else result["binding_limit"] is None
 
@@ -60,7 +60,7 @@ def test_the_forecast_holds_for_a_next_run_whose_jobs_vary(project, tmp_path_fac
         return Fate(usual[name] * chance.uniform(0.95, 1.05))
 
     record_run(project.folder, text, fate_of, cpus=8)
-    expected = forecast(project, "--cpus", str(cpus), "-maxjobs", str(max_jobs))["seconds"]
+    expected = forecast(project, "-force", "--cpus", str(cpus), "-maxjobs", str(max_jobs))["seconds"]
     summary = project.data(
         "status", record_run(tmp_path_factory.mktemp("next"), text, fate_of, cpus, max_jobs).dag_file
     )
@@ -120,14 +120,14 @@ def test_critical_path_order_goes_by_depth_and_below_priority(project):
     project.open("all")
     project.submit("-maxjobs", "1", "--order", "critical-path")
     assert "".join(project.ran) == "EBCAD"
-    assert names(forecast(project, "-maxjobs", "1")["would_run"]) == "EABCD"
+    assert names(forecast(project, "-force", "-maxjobs", "1")["would_run"]) == "EABCD"
 
 
 def test_critical_path_order_goes_by_past_durations(project):
     text = "JOB A j.sub\nJOB B j.sub\nJOB C j.sub\nJOB L j.sub\nPARENT A CHILD B\n"
     record_run(project.folder, text, lambda name, _: Fate(300 if name == "L" else 100))
-    assert forecast(project, "--cpus", "2")["seconds"] == 400
-    ordered = forecast(project, "--cpus", "2", "--order", "critical-path")
+    assert forecast(project, "-force", "--cpus", "2")["seconds"] == 400
+    ordered = forecast(project, "-force", "--cpus", "2", "--order", "critical-path")
     assert (names(ordered["would_run"])[0], ordered["seconds"]) == ("L", 300)
 
 

@@ -94,7 +94,7 @@ def test_a_live_run_enters_without_a_look_at_the_runs_before_it(project):
     project.submit()
     project.data("history")
     os.unlink("A.open")
-    project.start()
+    project.start("-force")
     project.await_records("Started", 2)
     with open(project.journal, "r+b") as journal:
         journal.write(b"damage")

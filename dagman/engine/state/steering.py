@@ -34,7 +34,7 @@ def steer(dag: DagState, fact: SteeringFact) -> None:
         case NodesEdited(inside=""):
             _edit(dag, nodes, fact)
         case NodesReset():
-            _reset(dag, nodes)
+            _reset(dag, nodes, fact)
 
 
 def live_cluster(dag: DagState, node: int) -> Cluster | None:
@@ -149,9 +149,9 @@ def _edit(dag: DagState, nodes: list[int], fact: NodesEdited) -> None:
                 job.memory_mib = 0
 
 
-def _reset(dag: DagState, nodes: list[int]) -> None:
+def _reset(dag: DagState, nodes: list[int], fact: NodesReset) -> None:
     active = [node for node in nodes if dag.nodes.states[node] in ACTIVE]
-    dag.reset_nodes.update(outdated_subdags(dag, nodes))
+    dag.reset_nodes.update(() if fact.if_changed else outdated_subdags(dag, nodes))
     for node in nodes:
         dag.retries_used.pop(node, None)
         dag.inner_failures.pop(node, None)

@@ -22,7 +22,7 @@ class StopReading(Exception):
 class DagReading:
     def __init__(self, files: Sequence[str], folder: str) -> None:
         self._variables = VariableTable()
-        self._graph = Graph(self._variables.of)
+        self._graph = Graph(self._variables.of, self._variables.lines_of)
         paths = tuple(os.path.normpath(os.path.join(folder, file)) for file in files)
         self.dag = Dag(paths, folder, self._graph)
         self.problems: dict[Problem, None] = {}

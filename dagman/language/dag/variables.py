@@ -82,19 +82,22 @@ class VariableTable:
         del recent[:whole]
 
     def of(self, node: int) -> list[Variable]:
+        return [variable for line in self.lines_of(node) for variable in _parse(line)]
+
+    def lines_of(self, node: int) -> list[str]:
         numbers = self._by_owner(node + 1) if node < self._last_owner else []
         stretch = bisect_right(self._starts, node)
         for nodes, shared in self._from_the_start + self._shared[max(stretch - 1, 0) : stretch]:
             if node in nodes and node not in self.exempt:
                 numbers = sorted([*numbers, *shared])
-        variables: list[Variable] = []
+        lines = []
         for number in numbers:
             bundle, offset = divmod(number, _LINES_PER_BUNDLE)
             if bundle < len(self._bundles):
-                variables += _parse(self._bundles[bundle].split("\n")[offset])
+                lines.append(self._bundles[bundle].split("\n")[offset])
             else:
-                variables += _parse(self.recent[number - len(self._bundles) * _LINES_PER_BUNDLE])
-        return variables
+                lines.append(self.recent[number - len(self._bundles) * _LINES_PER_BUNDLE])
+        return lines
 
     @cached_property
     def _last_owner(self) -> int:

@@ -76,6 +76,13 @@ _RUN = """
     container_target_dir containertargetdir
     dag_backend
     dag_expected_outputs
+    dag_inputs
+    dag_possible_inputs
+    dag_outputs
+    dag_programs
+    dag_command
+    dag_parameters
+    skip_if_dataflow skipifdataflow
 """
 _PASSED_ON = """
     accounting_group accounting_group_user batch_extra_submit_args batch_project batch_queue batch_runtime
@@ -96,7 +103,7 @@ _NO_EFFECT = """
     encrypt_output_files erase_output_and_error_on_restart gpus_maximum_capability gpus_minimum_capability
     gpus_minimum_memory gpus_minimum_runtime gs_access_key_id_file gs_secret_access_key_file log_xml manifest
     manifest_dir max_transfer_input_mb max_transfer_output_mb mount_under_scratch hold_kill_sig
-    periodic_vacate primary_unix_group require_gpus scitokens_file skip_if_dataflow stack_size
+    periodic_vacate primary_unix_group require_gpus scitokens_file stack_size
     transfer_plugins use_oauth_services use_scitokens use_x509userproxy want_job_networking x509userproxy
     remote_initialdir s3_access_key_id_file s3_secret_access_key_file
     request_* *_container_port *_oauth_permissions* *_oauth_resource*

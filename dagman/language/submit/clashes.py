@@ -100,6 +100,13 @@ def results(job: Job) -> list[str]:
     return [path for path in targets if path and path != job.log and path[0] == "/" and path[:5] != "/dev/"]
 
 
+def declared_results(job: Job) -> list[str]:
+    """Where the files of transfer_output_files end up."""
+    if not job.transfer.sandbox:
+        return [_normal(_absolute(name, job.folder)) for name in job.transfer.outputs or ()]
+    return [target for _, _, name, target in _outputs(job) if name and not target.startswith("/dev/")]
+
+
 def _read(job: Job) -> dict[str, str]:
     """What the job reads, and as what."""
     read = {_normal(_absolute(name, job.folder)): "an input of this job" for name in job.transfer.inputs}

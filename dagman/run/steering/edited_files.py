@@ -64,6 +64,7 @@ def _reread_dag(dag: DagState, nodes: list[int], loader: Loader, *, with_scripts
     if variables:
         before = graph.variables
         graph.variables = lambda node: variables[node] if node in variables else before(node)
+        graph.variable_lines = lambda node: list(map(repr, graph.variables(node)))
     has_same_shape = (today.names, today.tails, today.heads) == (graph.names, graph.tails, graph.heads)
     if edited and has_same_shape and not dag.parent:
         with suppress(OSError):  # it serves only the views

@@ -19,6 +19,7 @@ from dagman.views.status import group_subject, headline, next_step, stderr_lines
 from dagman.views.unconfirmed import unconfirmed_lines
 from dagman.views.why.advice import remedy
 from dagman.views.why.attempts import attempt_lines, record_of
+from dagman.views.why.tracked import Tracked, tracked, tracked_lines
 
 _URGENCY = (
     "failed", "stopping", "held", "retrying", "ready", "queued", "running", "waiting", "blocked", "done"
@@ -42,6 +43,7 @@ class Why(TypedDict):
     error_file: str
     command: str | None
     attempts: list[dict[str, Any]]
+    tracked: Tracked | None  # of a node that is done
     unconfirmed: list[Unconfirmed]  # the jobs that were told to stop, and may still run
 
 
@@ -87,6 +89,7 @@ def why_run(summary: RunSummary) -> Why:
         error_file=first.get("error_file", "") if first else "",
         command=None,
         attempts=[],
+        tracked=None,
         unconfirmed=summary["unconfirmed"],
     )
 
@@ -119,6 +122,7 @@ def why_node(folder: RunFolder, name: str) -> Why:
         itself = causes[0] = itself._replace(reason=f"{own[-1].reason}; next comes {itself.reason}")
     root = causes[0]
     failure = failures.get(root.node) if root.state == "failed" else None
+    success = next((attempt for attempt in reversed(own) if attempt.verdict == "done"), None)
     stderr = failure.stderr if failure else ""
     if own and itself.state in ("held", "retrying"):
         stderr = next((step.stderr for step in reversed(own[-1].steps) if step.stderr), "")
@@ -135,6 +139,7 @@ def why_node(folder: RunFolder, name: str) -> Why:
         error_file=failure.submitted.error if failure and failure.submitted else "",
         command=command_for(replayed.loader, own[-1]) if own else None,
         attempts=list(map(record_of, own)),
+        tracked=tracked(folder, name, success) if itself.state == "done" else None,
         unconfirmed=[job for job in summary["unconfirmed"] if f"{job['node']}/".startswith(f"{name}/")],
     )
 
@@ -163,6 +168,7 @@ def why_lines(why: Why, summary: RunSummary | None = None) -> Iterator[str]:
         )
         if summary["power_cut"]:
             yield summary["power_cut"]
+    yield from tracked_lines(why["tracked"])
     yield from attempt_lines(why["attempts"])
     if why["command"]:
         yield ""

@@ -13,6 +13,17 @@ from dagman.language.submit.syntax import BLANKS
 
 T = TypeVar("T")
 TransferMode = Literal["always", "if-needed"] | None
+# How the attributes begin by which sites place and account for jobs, and the one by which DAGMan counts retries.
+_PLACING_ATTRIBUTES = (
+    "request",
+    "want",
+    "desired",
+    "maxruntime",
+    "maxwall",
+    "jobflavour",
+    "project",
+    "dagmannode",
+)
 
 
 class Form:
@@ -120,6 +131,15 @@ class SubmitCommands(Mapping[str, str]):
     def is_numbered(self) -> bool:
         """Whether another $(Cluster) may have made another job."""
         return self._scope.is_numbered
+
+    def attributes_from_variables(self) -> list[tuple[str, str]]:
+        """The job's own attributes that a node's variables give or fill in, apart from those that ask for resources."""
+        return [
+            (name, self[name])
+            for name, definition in self._scope.table.items()
+            if name.startswith("my.") and (definition.text is None or "$(" in definition.text)
+            if not (treatment(name) or treatment(name[3:]) or name[3:].startswith(_PLACING_ATTRIBUTES))
+        ]
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name.lower() in self._scope.table

@@ -1,0 +1,130 @@
+"""Stork's part in telling whether a result is current: a DATA node's files, and what servers have now."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from hashlib import sha256
+
+from dagman._backends.stork.backend import parsed
+from dagman.common.site import Site
+from dagman.common.transfer_errors import HostDown, NotFound, TransferError
+from dagman.job import Job
+from dagman.transfers import DataWork, RemoteFile
+from stork.protocols.driver import Info
+from stork.requests import WITH_SOURCE
+from stork.transfer.driver_cache import DriverCache
+from stork.transfer.folders import source_of, stat
+from stork.transfer.walk import Walk, entries_of
+from stork.urls import Url
+
+Answer = RemoteFile | str | None
+
+_AT_ONCE = 4  # connections; some servers turn more away
+_LEAST_TO_LIST = 20  # files in one folder, for which one listing is cheaper than a question for each
+_EXACT_LISTINGS = ("s3", "sftp")  # these list a file with the same facts as they tell of it alone
+_NO_FACTS = "its server tells neither a time nor an ETag"
+
+
+class StorkTransfers:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def work_of(self, job: Job) -> DataWork:
+        assert job.data
+        work = DataWork([], [], [], [], [], [], [])
+        for request in parsed(job.data.path).requests(job.folder, job.data.variables)[0]:
+            kind, lot = request.dap_type, filter(None, [request.reserve_id])
+            chosen = request.checksum, request.recursive_copy, request.include, request.exclude
+            work.settings.append((kind, request.if_exists, request.update, *chosen))
+            if kind in WITH_SOURCE:
+                source, destination = Url.parse(request.src_url), Url.parse(request.dest_url)
+                if destination.is_folder and not (
+                    source.is_folder or source.has_wildcard or request.recursive_copy
+                ):
+                    destination = destination.child(source.name)
+                (work.removed if kind == "move" else work.sources).append(_text(source))
+                (work.sources if kind == "check" else work.destinations).append(_text(destination))
+                work.lots_used.extend(lot)
+            elif kind == "remove":
+                work.removed.append(_text(Url.parse(request.dest_url)))
+            else:
+                (work.lots_reserved if kind == "reserve" else work.lots_released).extend(lot)
+        return work
+
+    def ask(self, urls: Collection[str], seconds: float) -> dict[str, Answer]:
+        with DriverCache(self._site) as drivers, ThreadPoolExecutor(_AT_ONCE) as threads:
+            drivers.stall_seconds = seconds
+            return _Questions(drivers).answers(urls, threads)
+
+
+class _Questions:
+    def __init__(self, drivers: DriverCache) -> None:
+        self._drivers = drivers
+        self._down: dict[str, str] = {}  # by host: why. It is not waited for once for each of its files.
+
+    def answers(self, texts: Collection[str], threads: ThreadPoolExecutor) -> dict[str, Answer]:
+        answers: dict[str, Answer] = {}
+        by_folder: defaultdict[Url, dict[str, Url]] = defaultdict(dict)
+        for text in texts:
+            try:
+                url = Url.parse(text)
+                by_folder[url.parent][text] = url
+            except TransferError as error:
+                answers[text] = error.reason
+        for listed in threads.map(self._by_listing, by_folder, by_folder.values()):
+            answers |= listed
+        left = {text: url for urls in by_folder.values() for text, url in urls.items() if text not in answers}
+        return answers | dict(zip(left, threads.map(self._alone, left.values()), strict=True))
+
+    def _by_listing(self, folder: Url, urls: dict[str, Url]) -> dict[str, Answer]:
+        if len(urls) < _LEAST_TO_LIST or folder.scheme not in _EXACT_LISTINGS or folder.has_wildcard:
+            return {}
+        with suppress(TransferError):  # its files may be open to us though the folder is not
+            files = {name: info for name, info in entries_of(self._drivers, folder) if _is_told(info)}
+            return {text: _file(files[url.name]) for text, url in urls.items() if url.name in files}
+        return {}
+
+    def _alone(self, url: Url) -> Answer:
+        if url.host_key in self._down:
+            return self._down[url.host_key]
+        try:
+            file = url.archive or url
+            if file.has_wildcard or file.is_folder or (info := stat(self._drivers, file)).is_folder:
+                return self._tree(file)
+            return _file(info) if _is_told(info) else _NO_FACTS
+        except NotFound:
+            return None
+        except TransferError as error:
+            if isinstance(error, HostDown):
+                self._down[url.host_key] = error.reason
+            return error.reason
+
+    def _tree(self, top: Url) -> Answer:
+        files = list(self._files_below(top))
+        if not all(_is_told(info) for _, info in files):
+            return _NO_FACTS
+        listing = sorted((path, info.size, info.version or info.modified) for path, info in files)
+        return RemoteFile(
+            sum(info.size or 0 for _, info in files),
+            max((info.modified or 0 for _, info in files), default=0),
+            sha256(ascii(listing).encode()).hexdigest(),
+        )
+
+    def _files_below(self, top: Url) -> Iterator[tuple[str, Info]]:
+        for entry in Walk(self._drivers, top, recursive=True):
+            if entry.kind == "file":
+                info = entry.info
+                yield entry.path, info if _is_told(info) else stat(self._drivers, source_of(top, entry.path))
+
+
+def _is_told(info: Info) -> bool:
+    return not info.is_folder and bool(info.modified or info.version)
+
+
+def _file(info: Info) -> RemoteFile:
+    return RemoteFile(info.size, info.modified, info.version)
+
+
+def _text(url: Url) -> str:
+    return url.path if url.is_local else url.text

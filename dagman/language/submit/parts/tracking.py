@@ -1,0 +1,38 @@
+"""The part of a job that says what its result depends on, beyond what HTCondor's commands tell."""
+
+import re
+
+from dagman.job import Tracking
+from dagman.language.submit import expressions, words
+from dagman.language.submit.bad_value import BadValue
+from dagman.language.submit.parts.draft import Draft
+
+_NAMED_DIGEST = re.compile(r"[\w-]+=\w+", re.ASCII)
+
+
+def file_names(text: str) -> tuple[str, ...]:
+    """In double quotes, words as in `arguments`. Without them, names between commas or blanks."""
+    if text.startswith('"'):
+        return tuple(name for word in words.quoted_words(text) if (name := word.removesuffix(",")))
+    return tuple(text.replace(",", " ").split())
+
+
+def _named_digests(text: str) -> tuple[tuple[str, str], ...]:
+    parts = words.unquoted(text).split()
+    if not all(map(_NAMED_DIGEST.fullmatch, parts)):
+        raise BadValue(
+            "each of its words must be NAME=DIGEST", 'Write it as in "function=5b1f0a77 data=90e1".'
+        )
+    return tuple((name, digest) for name, _, digest in (part.partition("=") for part in parts))
+
+
+def tracking(draft: Draft) -> Tracking:
+    return Tracking(
+        inputs=draft.read("dag_inputs", file_names) or (),
+        possible_inputs=draft.read("dag_possible_inputs", file_names) or (),
+        outputs=draft.read("dag_outputs", file_names) or (),
+        programs=draft.read("dag_programs", file_names) or (),
+        command=draft.text("dag_command"),
+        parameters=draft.read("dag_parameters", _named_digests) or (),
+        skip_if_dataflow=bool(draft.read("skip_if_dataflow", expressions.boolean)),
+    )

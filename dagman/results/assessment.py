@@ -1,0 +1,290 @@
+"""Which of a DAG's finished nodes have changed, and where a run of it starts from."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple
+
+from dagman.common.problems import InvalidInput
+from dagman.condor import rescue
+from dagman.engine.engine import Engine
+from dagman.engine.facts import DagOpened
+from dagman.engine.state.dag import DagState
+from dagman.folder.layout import RunFolder
+from dagman.graph.spec import Kind, Role
+from dagman.language.dag import read_marks
+from dagman.loading.dags import LoadedDag, Loader
+from dagman.loading.jobs import RunNumbers
+from dagman.results.changes import ChangeKind, Comparer, NodeChange, remote_keys
+from dagman.results.history import BEGAN, DROPPED, FAILED, NEVER_BEGAN, STANDS, History, LastOpening
+from dagman.results.observing import Observer
+from dagman.results.parents import NewerParents
+from dagman.results.record import ABSENT, Result, is_remote
+from dagman.settings import Options
+
+NEW = "it has not run before"
+_WHY_UNFINISHED = {NEVER_BEGAN: NEW, BEGAN: "it did not finish last time", FAILED: "it failed last time"}
+_GRAVITY: list[ChangeKind] = ["work", "unchecked", "program", "older program"]
+_trial_ids = count(-1, -1)
+
+
+class Finding(NamedTuple):
+    dag: DagState
+    node: int
+    change: NodeChange | None  # None: its result counts as current, and has no record yet
+
+    @property
+    def name(self) -> str:
+        return self.dag.path + self.dag.graph.names[self.node]
+
+
+@dataclass
+class Assessment:
+    """Any ordinary node that is in neither `unfinished` nor `unreached` is finished."""
+
+    dag: DagState
+    unfinished: dict[int, str] = field(default_factory=dict)  # with why each has to run
+    unreached: set[int] = field(
+        default_factory=set
+    )  # their results stand, but the last run was to look again
+    changed: dict[int, NodeChange] = field(default_factory=dict)
+    changed_inside: set[int] = field(
+        default_factory=set
+    )  # the sub-DAGs among those that are themselves as before
+    findings: list[Finding] = field(default_factory=list)  # node by node, of its sub-DAGs too
+
+
+class Start(NamedTuple):
+    dag: DagState  # as it would be before it opens
+    point: rescue.StartingPoint
+    forced: bool = False
+    assessment: Assessment | None = None  # None: `point` is taken at its word
+    had_finished: bool = False  # whether its last run got through
+
+
+class Assessor:
+    """Reads the journal and looks at files. It changes nothing."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self.observer = Observer(loader)
+        self.folder = RunFolder(loader.files[0])
+
+    @cached_property
+    def history(self) -> History:
+        return History(self.folder)
+
+    @cached_property
+    def comparer(self) -> Comparer:
+        return Comparer(self.observer, self.history)
+
+    def close(self) -> None:
+        if "history" in vars(self):
+            self.history.close()
+
+    def unopened(self, loaded: LoadedDag, outer: DagState | None = None, node: str = "") -> DagState:
+        """A state for the DAG that no engine knows, so that its nodes can be described."""
+        dag, engine = loaded.dag, Engine()
+        opened = DagOpened(0, next(_trial_ids), dag.files, dag.folder, 0, outer.id if outer else 0, node)
+        self.loader.environments[opened.dag] = loaded.environment
+        return DagState(opened, dag, loaded.settings, outer, engine.jobs, engine.jobs.agenda)
+
+    def start(self, dag: DagState, options: Options) -> Start:
+        """DAGMan's flags keep their meaning, and so does a rescue file that is not as the last run wrote it."""
+        settings = dag.settings
+        if (
+            options.force
+            or options.rescue_from
+            or options.rescue_file
+            or options.load_save
+            or not settings.auto_rescue
+        ):
+            return Start(dag, rescue.starting_point(dag.dag, settings, options), options.force)
+        last, newest = self.history.openings.get(dag.path), rescue.newest(dag.dag, settings)
+        had_finished = bool(last and last.finished)
+        if self.loader.options.by_records or (last and had_finished and self._is_spent(newest, last)):
+            point = rescue.starting_point(dag.dag, settings._replace(auto_rescue=False), options)
+            if last and last.starts_over:
+                return Start(dag, point, forced=True)
+            return Start(dag, point, False, self.assess(dag, None), had_finished)
+        point = rescue.starting_point(dag.dag, settings, options)
+        if last and newest and rescue.written_by(newest) == last.id:
+            return Start(dag, point, False, self.assess(dag, {dag.graph.index[name] for name in point.done}))
+        return Start(dag, point)
+
+    def assess(self, dag: DagState, finished: Collection[int] | None, *, is_live: bool = False) -> Assessment:
+        """With no word on which nodes are `finished`, they are those whose results stand."""
+        history, found = self.history, Assessment(dag)
+        parents, last = NewerParents(dag, history, self.observer.reader), history.openings.get(dag.path)
+        outdated = self.loader.options.outdated
+        carried: set[str] | None = None  # done before the last run began, as under the first release
+        with_remote_files: dict[int, Result] = {}
+        self.comparer.look_afresh()
+        for node, (own_name, spec) in enumerate(zip(dag.graph.names, dag.specs, strict=True)):
+            if spec.done or spec.role is not Role.NORMAL:
+                continue
+            state = history.state(name := dag.path + own_name)
+            if outdated and name in outdated:
+                found.unfinished[node] = outdated[name]
+            elif state == STANDS and (finished is None or node in finished):
+                if (result := history.result(name)) and not self._is_of_old_wrapper(result):
+                    self._compare(found, node, result, parents)
+                    if any(remote_keys(result)):
+                        with_remote_files[node] = result
+                else:
+                    self._take(found, node)
+            elif state == STANDS:
+                found.unreached.add(node)
+            else:
+                if finished is None and state == NEVER_BEGAN and carried is None:
+                    carried = set(history.fact_of(last).done if last else ())
+                is_carried = state == NEVER_BEGAN and own_name in (carried or ())
+                if (
+                    is_carried
+                    or node in (finished or ())
+                    or (state == NEVER_BEGAN and self._can_adopt(dag, node))
+                ):
+                    self._take(found, node)
+                else:
+                    found.unfinished[node] = (
+                        history.dropped_for[name] if state == DROPPED else _WHY_UNFINISHED[state]
+                    )
+                    if spec.kind is Kind.SUBDAG and not is_live:
+                        found.findings += self._inside_unfinished(dag, node)
+        self.comparer.ask_about(with_remote_files.values())
+        for node, result in with_remote_files.items():
+            change, known = self.comparer.remote_change(result), found.changed.get(node)
+            if change and not (known and known.kind == "work"):
+                found.changed[node] = change
+        if finished is not None:
+            for node, parent in self._with_new_parents(found):
+                found.changed[node] = NodeChange("work", f"it has a new parent, {parent}")
+                found.changed_inside.discard(node)
+        own = (node for node in found.changed if node not in found.changed_inside)
+        found.findings += [Finding(dag, node, found.changed[node]) for node in own]
+        return found
+
+    def change(
+        self, dag: DagState, node: int, parents: NewerParents, since: float
+    ) -> tuple[NodeChange | None, bool]:
+        """Of one node whose result stands, once its parents are done; and whether that lies inside its sub-DAG."""
+        found, name = Assessment(dag), dag.path + dag.graph.names[node]
+        if (result := self.history.result(name)) is None:
+            parent = parents.first_that_matters(node, name, Result())
+            return NodeChange("work", f"{parent} has run since it did") if parent else None, False
+        self.comparer.look_afresh()
+        self._compare(found, node, result, parents, since)
+        change = found.changed.get(node)
+        if not (change and change.kind == "work"):
+            self.comparer.ask_about([result])
+            change = self.comparer.remote_change(result) or change
+        return change, node in found.changed_inside
+
+    def _compare(
+        self, found: Assessment, node: int, result: Result, parents: NewerParents, since: float = 0
+    ) -> None:
+        dag = found.dag
+        change = self.comparer.change(dag, node, result, since)
+        if not (change and change.kind == "work"):
+            is_subdag = dag.specs[node].kind is Kind.SUBDAG
+            if is_subdag and (inner := self._inside_finished(dag, node, result)):
+                found.findings += inner.findings
+                if (inside := self._gravest(inner)) and (change is None or inside.kind == "work"):
+                    change = inside
+                    found.changed_inside.add(node)
+            elif parent := parents.first_that_matters(node, dag.path + dag.graph.names[node], result):
+                change = NodeChange("work", f"{parent} has run since it did")
+        if change:
+            found.changed[node] = change
+
+    def _take(self, found: Assessment, node: int) -> None:
+        found.findings.append(Finding(found.dag, node, None))
+        if found.dag.specs[node].kind is Kind.SUBDAG and (
+            inner := self._inside_finished(found.dag, node, Result())
+        ):
+            found.findings += inner.findings
+            if inside := self._gravest(inner):
+                found.changed[node] = inside
+                found.changed_inside.add(node)
+
+    def _gravest(self, inner: Assessment) -> NodeChange | None:
+        """A sub-DAG can succeed without all its nodes, by a FINAL node or ABORT-DAG-ON. Then none of them is new."""
+        dag, last = inner.dag, self.history.openings[inner.dag.path]
+        changes = dict(inner.changed)
+        if last.finished and last.closed and not last.closed.reason:
+            changes |= {node: NodeChange("work", why) for node, why in inner.unfinished.items()}
+        if not changes:
+            return None
+        node = min(changes, key=lambda each: _GRAVITY.index(changes[each].kind))
+        return NodeChange(changes[node].kind, f"{dag.path}{dag.graph.names[node]}: {changes[node].why}")
+
+    def _inner(self, dag: DagState, node: int) -> DagState | None:
+        """None unless the sub-DAG has run, and can be read."""
+        name = dag.graph.names[node]
+        if f"{dag.path}{name}/" in self.history.openings and not dag.specs[node].noop:
+            with suppress(InvalidInput):
+                return self.unopened(self.loader.inner(dag, node), dag, name)
+        return None
+
+    def _inside_finished(self, dag: DagState, node: int, result: Result) -> Assessment | None:
+        inner = None if self.comparer.was_rewritten(result.description) else self._inner(dag, node)
+        return self.assess(inner, None, is_live=True) if inner else None
+
+    def _inside_unfinished(self, dag: DagState, node: int) -> list[Finding]:
+        inner = self._inner(dag, node)
+        if inner and not self.history.openings[inner.path].finished:
+            with suppress(InvalidInput):  # its node will fail with that
+                if assessment := self.start(inner, Options(())).assessment:
+                    return assessment.findings
+        return []
+
+    def _with_new_parents(self, found: Assessment) -> Iterator[tuple[int, str]]:
+        """Finished nodes with a parent that is still to run. A WEAK child may well have run after its parent failed."""
+        dag, history, passed = found.dag, self.history, set()
+        graph, size = dag.graph, len(dag.graph.names)
+        for parent in (*found.unfinished, *found.unreached):
+            name = dag.path + graph.names[parent]
+            unseen = list(
+                graph.children(parent) if history.state(name) == FAILED else graph.successors(parent)
+            )
+            for child in unseen:
+                if child >= size and child not in passed:
+                    passed.add(child)
+                    unseen += graph.children(child)
+                elif child < size and not (
+                    child in found.unfinished or child in found.unreached or dag.specs[child].done
+                ):
+                    yield child, name
+
+    def _is_spent(self, path: str | None, last: LastOpening) -> bool:
+        """Whether the rescue file, if there is one, has nothing to say to what comes after a finished run."""
+        if path is None or (rescue.written_by(path) or last.id + 1) <= last.id:
+            return True
+        opened = self.history.fact_of(last)
+        if os.path.getmtime(path) < opened.time:
+            return True
+        return path.endswith(f"{opened.rescue_read:03}") and read_marks(path).done.keys() == {*opened.done}
+
+    def _is_of_old_wrapper(self, result: Result) -> bool:
+        """Whether "dag submit" made this record from the files that the first release wrote for a Python workflow.
+        They do not state the work behind their wrapper, so the record cannot be compared with today's."""
+        return self.loader.options.by_records and any(
+            key.endswith(".files/start.sh") for key in result.programs
+        )
+
+    def _can_adopt(self, dag: DagState, node: int) -> bool:
+        if not self.loader.options.adopt:
+            return False
+        try:
+            outputs = self.observer.work_as_then(dag, node, RunNumbers()).outputs
+        except InvalidInput:
+            return False
+        self.observer.remote.ask(filter(is_remote, outputs))
+        answers, exists = self.observer.remote.answers, self.observer.stamper.exists
+        return bool(outputs) and all(
+            isinstance(answers[key], tuple) and answers[key] != ABSENT if is_remote(key) else exists(key)
+            for key in outputs
+        )

@@ -1,0 +1,163 @@
+"""How a finished node differs from its record."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from dagman.common.problems import InvalidInput
+from dagman.engine.state.dag import DagState
+from dagman.results.history import History
+from dagman.results.observing import Observer
+from dagman.results.record import ABSENT, NOT_ASKED, Result, Stamp, Stamps, is_remote, parts_of
+from dagman.results.remote import as_it_was_read, is_same_version, shown_key
+from dagman.results.work import NodeWork
+
+# work: its parameters, inputs, outputs or parents. unchecked: a remote file that cannot be asked about.
+# older program: its program changed before a rescue run, which went on with the result.
+ChangeKind = Literal["work", "unchecked", "program", "older program"]
+NO_JOBS = "command=none"  # the parameters of a node whose `queue` line matches nothing since it ran
+_MOST_REMEMBERED = 10_000
+
+
+class NodeChange(NamedTuple):
+    kind: ChangeKind
+    why: str
+
+
+class Comparer:
+    def __init__(self, observer: Observer, history: History) -> None:
+        self._observer, self._history = observer, history
+        self._stamper, self._remote = observer.stamper, observer.remote
+        self._shared: dict[tuple[str, Stamp], bool] = {}  # submit files and programs serve many nodes
+
+    def look_afresh(self) -> None:
+        self._shared.clear()
+
+    def change(self, dag: DagState, node: int, result: Result, since: float) -> NodeChange | None:
+        """Apart from its parents and remote files. A folder is not walked again if it was after `since`."""
+        spec = dag.specs[node]
+        if spec.noop and not (spec.pre or spec.post):
+            return None  # which is how DAGMan's users switch finished work off
+        if why := self.other_parameters(dag, node, result) or self._other_files(result, since):
+            return NodeChange("work", why)
+        for key, then in result.programs.items():
+            if not self._is_shared_as(key, then):
+                return NodeChange("program", self._what_became_of("program", key))
+        return NodeChange("older program", "it ran an older program") if result.has_older_program else None
+
+    def ask_about(self, results: Iterable[Result]) -> None:
+        self._remote.ask(key for result in results for key in remote_keys(result))
+
+    def remote_change(self, result: Result) -> NodeChange | None:
+        """Call `ask_about` first."""
+        unchecked = None
+        for role, stamps in (("input", result.inputs), ("output", result.outputs)):
+            for key, then in stamps.items():
+                if not is_remote(key):
+                    continue
+                now, shown = self._remote.answers.get(key, "its URL is not known"), shown_key(key)
+                known = [then, *self._history.later_stamps(key, then)]
+                if isinstance(now, str):
+                    unchecked = NodeChange("unchecked", f"its {role} {shown} cannot be checked: {now}")
+                elif now == ABSENT and ABSENT not in known:
+                    return NodeChange("work", f"its {role} {shown} is gone")
+                elif (
+                    role == "input"
+                    and now != ABSENT
+                    and not any(is_same_version(now, each) for each in known)
+                ):
+                    if known[-1].size != NOT_ASKED or as_it_was_read(now, then) != now:
+                        return NodeChange("work", f"its input {shown} changed")
+                    if not now.modified_ns:
+                        unchecked = NodeChange(
+                            "unchecked", f"its input {shown} cannot be checked: no ETag was recorded"
+                        )
+        return unchecked
+
+    def other_parameters(self, dag: DagState, node: int, result: Result) -> str:
+        has_same_lines = self._observer.reader.lines(dag, node)[0] == result.lines
+        has_remote_files = any(remote_keys(result))  # whose URLs only the description has
+        if (
+            has_same_lines
+            and not (result.reads_more or has_remote_files)
+            and self._has_same_description(result)
+        ):
+            return ""
+        then = parts_of(result.parameters)
+        is_own_text = has_same_lines and self.was_rewritten(result.description)
+        try:
+            work = self._observer.work_as_then(dag, node, result.numbers)
+        except InvalidInput:
+            is_gone = not all(map(self._stamper.exists, result.description))
+            if has_same_lines and (
+                is_own_text or is_gone or result.parameters == NO_JOBS or not result.parameters
+            ):
+                return ""
+            return "its description cannot be read"
+        # Nothing is known of the job of a node that its PRE script skipped, and none is left of a NOOP node's.
+        only_scripts = then.keys() <= {"scripts"} or dag.specs[node].noop
+        names = ["scripts"] if only_scripts else list(work.parameters | then)
+        changed = [name for name in names if then.get(name) != work.parameters.get(name)]
+        if is_own_text or (only_scripts and not changed):
+            return ""
+        if "noop" in changed:
+            return "it is no longer NOOP"
+        if changed == ["inputs"]:
+            return _other_inputs(work, result)
+        if changed:
+            return f"its {' and '.join(name for name in changed if name != 'inputs')} changed"
+        missing = (
+            key
+            for key, is_due in work.outputs.items()
+            if is_due and key not in result.outputs and not self._stamper.exists(key)
+        )
+        return next((f"its output {shown_key(key)} is not there" for key in missing), "")
+
+    def _has_same_description(self, result: Result) -> bool:
+        return all(self._is_shared_as(key, then) for key, then in result.description.items())
+
+    def was_rewritten(self, description: Stamps) -> bool:
+        """Whether the run itself has since written another text under that name, or deleted it."""
+        return any(
+            self._stamper.is_as(key, self._stamper.glance(key), later)
+            for key, then in description.items()
+            for later in self._history.later_stamps(key, then)
+            if not (later.digest and later.digest == then.digest)
+        )
+
+    def _other_files(self, result: Result, since: float) -> str:
+        for key, then in result.inputs.items():
+            if "://" not in key and not self._is_as(key, then, since):
+                return self._what_became_of("input", key)
+        for key, then in result.outputs.items():
+            is_missing = not self._stamper.exists(key) and "://" not in key
+            if is_missing and ABSENT not in (then, *self._history.later_stamps(key, then)):
+                return f"its output {key} is gone"
+        return ""
+
+    def _is_as(self, key: str, then: Stamp, since: float) -> bool:
+        stamper = self._stamper
+        now = stamper.glance(key, since)
+        return stamper.is_as(key, now, then) or any(
+            stamper.is_as(key, now, later) for later in self._history.later_stamps(key, then)
+        )
+
+    def _is_shared_as(self, key: str, then: Stamp) -> bool:
+        if (answer := self._shared.get((key, then))) is None:
+            if len(self._shared) >= _MOST_REMEMBERED:
+                self._shared.clear()
+            answer = self._shared[key, then] = self._is_as(key, then, 0)
+        return answer
+
+    def _what_became_of(self, role: str, key: str) -> str:
+        return f"its {role} {key} {'changed' if self._stamper.glance(key, 0) != ABSENT else 'is gone'}"
+
+
+def remote_keys(result: Result) -> Iterator[str]:
+    return (key for stamps in (result.inputs, result.outputs) for key in stamps if "://" in key)
+
+
+def _other_inputs(work: NodeWork, result: Result) -> str:
+    if new := [key for key in work.inputs if key not in result.inputs]:
+        return f"it has a new input, {shown_key(new[0])}"
+    dropped = [key for key in result.inputs if key not in work.inputs]
+    return f"{shown_key(dropped[0])} is no longer its input" if dropped else "its inputs changed"

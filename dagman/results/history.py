@@ -1,0 +1,245 @@
+"""Which result each node has, and in what order they came about: one pass over the journal.
+
+Places in the journal serve as the clock, since nobody can set them back. Only they are kept in memory, and a
+record is read when it is asked for.
+"""
+
+import json
+import mmap
+import re
+from array import array
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from dagman.engine import facts
+from dagman.folder.layout import RunFolder
+from dagman.journal.records import decode, opening_of
+from dagman.results.record import ABSENT, Result, Stamp, read_result
+
+NEVER_BEGAN, BEGAN, FAILED, DROPPED, STANDS = range(5)
+NOOP = Result(parameters="noop=1")
+RERUN = '"dag rerun" asked for it'
+
+# Quotes inside a string are escaped, so a user's text cannot pass for any of this.
+_LINE = re.compile(
+    rb'\{"e":"(?:(NodeBegan|NodeDone|NodeFailed|ResultTaken)","time":[\d.]++,"dag":(\d++),'
+    rb'"node":"((?:[^"\\]++|\\.)*+)"(?:,"(kept|same)":true)?'
+    rb'|(DagOpened|DagClosed|NodesReset|ResultsDropped|FilesChanged)")'
+)
+_FORCED = b',"forced":true'
+_BLOCK = 1 << 20
+
+
+@dataclass(slots=True)
+class LastOpening:
+    """The latest time that a DAG or sub-DAG ran."""
+
+    id: int
+    offset: int
+    closed: facts.DagClosed | None = None
+    # A sub-DAG that succeeded runs from its start the next time, unless its node succeeded too. That makes loops.
+    starts_over: bool = False
+
+    @property
+    def finished(self) -> bool:
+        return self.closed is not None and not (self.closed.code or self.closed.rescue_file)
+
+
+class History:
+    """Nodes go by their full names. A run that started over voids all before it, so that is read only if `whole`."""
+
+    def __init__(self, folder: RunFolder, *, whole: bool = False) -> None:
+        self._path = folder.journal
+        self._file: BinaryIO | None = None
+        self._offset = 0 if whole else _last_start_over(folder.journal)
+        self._rows: dict[str, int] = {}
+        self._states = bytearray()
+        self._began, self._ended, self._differed, self._records = (array("q") for _ in range(4))
+        self._paths: dict[bytes, str] = {b"0": ""}  # of the DAGs, by id
+        self._void_before: dict[str, int] = {}  # by the path of a DAG that started over
+        self.openings: dict[str, LastOpening] = {}  # by path
+        self.dropped_for: dict[str, str] = {}  # by node: why it has to run
+        self._became: dict[tuple[str, int, int], Stamp] = {}
+        self.altered: dict[str, Stamp] = {}  # the files that a run has changed or deleted, as it left them
+        self.catch_up()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def catch_up(self) -> None:
+        """Take in what the journal has gained."""
+        if self._file is None:
+            try:
+                self._file = open(self._path, "rb")  # noqa: SIM115 - until `close`
+            except (FileNotFoundError, NotADirectoryError):
+                return
+        self._file.seek(self._offset)
+        while block := self._file.read(_BLOCK) + self._file.readline():
+            length = block.rfind(b"\n") + 1
+            self._fold(block, length)
+            self._offset += length
+            if length < len(block):
+                return
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._rows
+
+    def names(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def state(self, name: str) -> int:
+        row = self._rows.get(name)
+        if row is None:
+            return NEVER_BEGAN
+        if self._void_before and self._began[row] < self._start_over_around(name):
+            return NEVER_BEGAN
+        return self._states[row]
+
+    def stands(self, name: str) -> bool:
+        """Whether the node succeeded, and has neither begun again nor been told to."""
+        return self.state(name) == STANDS
+
+    def result(self, name: str) -> Result | None:
+        """Its latest, whether or not that stands. None also for one of the first release, which has no record."""
+        row = self._rows.get(name)
+        return self._read_result(self._records[row]) if row is not None and self._records[row] else None
+
+    def attempt(self, name: str) -> Result | None:
+        """What was known when it last began."""
+        row = self._rows.get(name)
+        return self._read_result(self._began[row]) if row is not None and self._began[row] else None
+
+    def began(self, name: str) -> int:
+        return self._began[row] if (row := self._rows.get(name)) is not None else 0
+
+    def ended(self, name: str) -> int:
+        return self._ended[row] if (row := self._rows.get(name)) is not None else 0
+
+    def differed(self, name: str) -> int:
+        """When it last ended with other outputs than the time before."""
+        return self._differed[self._rows[name]]
+
+    def fact_of(self, opening: LastOpening) -> facts.DagOpened:
+        opened = self._read(opening.offset)
+        return opened if isinstance(opened, facts.DagOpened) else facts.DagOpened(0, opening.id, (), "", 0)
+
+    def later_stamps(self, key: str, stamp: Stamp) -> list[Stamp]:
+        """What runs have since made of a file that looked so, in order."""
+        stamps: list[Stamp] = []
+        while stamp != ABSENT and (later := self._became.get((key, *stamp[:2]))) and later not in stamps:
+            stamps.append(stamp := later)
+        return stamps
+
+    def _start_over_around(self, name: str) -> int:
+        latest, end = self._void_before.get("", 0), 0
+        while end := name.find("/", end) + 1:
+            latest = max(latest, self._void_before.get(name[:end], 0))
+        return latest
+
+    def _read(self, offset: int) -> facts.Fact | None:
+        assert self._file
+        self._file.seek(offset)
+        return decode(self._file.readline())
+
+    def _read_result(self, offset: int) -> Result | None:
+        return result_in(self._read(offset))
+
+    def _add_row(self, name: str) -> int:
+        row = self._rows[name] = len(self._states)
+        self._states.append(NEVER_BEGAN)
+        for column in (self._began, self._ended, self._differed, self._records):
+            column.append(0)
+        return row
+
+    def _fold(self, block: bytes, length: int) -> None:
+        rows, states, paths = self._rows, self._states, self._paths
+        for found in _LINE.finditer(block, 0, length):
+            kind, dag, node, remark, other = found.groups()
+            offset = self._offset + found.start()
+            if other:
+                self._fold_other(other, block[found.start() : block.find(b"\n", found.end()) + 1], offset)
+                continue
+            if remark == b"kept" or dag not in paths:
+                continue
+            name = paths[dag] + (json.loads(b'"%b"' % node) if b"\\" in node else node.decode())
+            row = rows.get(name)
+            if row is None:
+                row = self._add_row(name)
+            if kind == b"NodeBegan":
+                states[row], self._began[row] = BEGAN, offset
+            elif kind == b"NodeFailed":
+                states[row], self._began[row] = FAILED, self._began[row] or offset
+            else:
+                if states[row] != BEGAN or kind == b"ResultTaken":
+                    self._began[row] = offset
+                if kind == b"NodeDone":
+                    self._ended[row] = offset
+                    self._differed[row] = self._differed[row] if remark else offset
+                states[row], self._records[row] = STANDS, offset
+                if self.dropped_for:
+                    self.dropped_for.pop(name, None)
+                if len(self.openings) > 1 and (inner := self.openings.get(f"{name}/")):
+                    inner.starts_over = False
+
+    def _fold_other(self, kind: bytes, line: bytes, offset: int) -> None:
+        if kind == b"DagOpened" and b',"parent":' not in line:  # which spares reading a million names
+            if number := re.search(rb'"dag":(\d+)', line):
+                self._open(int(number[1]), "", offset, forced=_FORCED in line)
+            return
+        match fact := decode(line):
+            case facts.DagOpened():
+                path = f"{self._paths.get(b'%d' % fact.parent, '')}{fact.node}/"
+                self._open(fact.dag, path, offset, forced=fact.forced)
+            case facts.DagClosed() if (path_of := self._paths.get(b"%d" % fact.dag)) is not None:
+                opening = self.openings[path_of]
+                opening.closed = fact
+                opening.starts_over = bool(path_of) and opening.finished
+            case facts.NodesReset(if_changed=False) if b"%d" % fact.dag in self._paths:
+                for node in fact.nodes:
+                    self._drop(self._paths[b"%d" % fact.dag] + node, RERUN, offset)
+            case facts.ResultsDropped():
+                for name, why in fact.nodes.items():
+                    self._drop(name, why, offset)
+            case facts.FilesChanged():
+                for key, size, modified_ns, stamp in fact.files:
+                    self._became[key, size, modified_ns] = Stamp(*stamp)
+                    if not fact.same_content:
+                        self.altered[key] = Stamp(*stamp)
+
+    def _open(self, number: int, path: str, offset: int, *, forced: bool) -> None:
+        self._paths[b"%d" % number] = path
+        self.openings[path] = LastOpening(number, offset)
+        if forced:
+            self._void_before[path] = offset
+
+    def _drop(self, name: str, why: str, offset: int) -> None:
+        row = self._rows[name] if name in self._rows else self._add_row(name)
+        self._began[row] = self._began[row] or offset
+        self._states[row], self.dropped_for[name] = DROPPED, why
+        if inner := self.openings.get(f"{name}/"):
+            inner.starts_over = inner.finished
+
+
+def result_in(fact: facts.Fact | None) -> Result | None:
+    if isinstance(fact, facts.NodeDone | facts.NodeBegan | facts.ResultTaken) and fact.result is not None:
+        return read_result(fact.result)
+    return NOOP if isinstance(fact, facts.NodeDone) and fact.noop else None
+
+
+def _last_start_over(journal: str) -> int:
+    with (
+        suppress(OSError, ValueError),
+        open(journal, "rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text,
+    ):
+        end = len(text)
+        while (end := text.rfind(_FORCED, 0, end)) >= 0:
+            start = text.rfind(b"\n", 0, end) + 1
+            line = text[start:end]
+            if line.startswith(opening_of(facts.DagOpened)) and b',"parent":' not in line:
+                return start
+    return 0

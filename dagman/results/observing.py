@@ -1,0 +1,209 @@
+"""Making a node's record: its files are looked at as it begins, and again when it has succeeded."""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from dagman.common.problems import InvalidInput
+from dagman.engine.state.dag import DagState
+from dagman.folder.layout import RunFolder
+from dagman.graph.spec import Inline, Kind
+from dagman.loading.dags import Loader
+from dagman.loading.jobs import Describer, RunNumbers
+from dagman.results.command_words import CommandWords
+from dagman.results.python_imports import is_python_script, own_modules
+from dagman.results.record import ABSENT, NO_FILES, NOT_ASKED, PRESENT, Result, Stamp, Stamps, is_remote
+from dagman.results.remote import RemoteFiles
+from dagman.results.stamps import Stamper
+from dagman.results.work import NodeWork, WorkReader, reads_more
+
+# An upgrade of the system, or another login node, must not make weeks of work run again.
+_OF_THE_SYSTEM = (
+    "/bin/",
+    "/sbin/",
+    "/usr/bin/",
+    "/usr/sbin/",
+    "/usr/lib",
+    "/lib",
+    "/etc/",
+    "/dev/",
+    "/proc/",
+    "/sys/",
+)
+# No job writes these. If one changes while the job runs, its user was at work.
+is_source_code = re.compile(r".*\.(?:py|sh|bash|[rR]|jl|pl|rb|m|awk|C|js|lua|do|sql|ipynb|Rmd)").fullmatch
+_MOST_FILES_OF_SHARED_FOLDER = 1000
+
+
+class Begun(NamedTuple):
+    work: NodeWork
+    result: Result  # so far: it has only the files that were there, and as outputs the folders among them
+
+
+class Observer:
+    def __init__(self, loader: Loader) -> None:
+        self.stamper = Stamper(RunFolder(loader.files[0]))
+        self.remote = RemoteFiles(loader.site)
+        self.reader = WorkReader(self.stamper, self.remote, loader.options.job_commands)
+        self._describer = Describer(loader, "", lambda _: None, run_programs=False)
+        self._large_folders: dict[str, str] = {}  # by key: the first node to have it as an output
+
+    def work_as_then(self, dag: DagState, node: int, numbers: Sequence[object]) -> NodeWork:
+        """By today's files, but with the $(Cluster) and other numbers of an earlier run. Raises `InvalidInput`."""
+        spec = dag.specs[node]
+        has_jobs = not spec.noop and spec.kind is not Kind.SUBDAG
+        jobs = self._describer.jobs_as_then(dag, node, RunNumbers(*numbers)) if has_jobs else ()  # type: ignore[arg-type]
+        return self.reader.work(dag, node, jobs)
+
+    def spelling(self, dag: DagState, node: int) -> Result:
+        """Look before its description is read, so that an edit in between cannot pass for what was read."""
+        lines, is_open = self.reader.lines(dag, node)
+        if (key := self.reader.description(dag, node)) is None:
+            return Result("", (), lines, NO_FILES, is_open)
+        stamp = self.stamper.stamp(key)
+        if dag.specs[node].kind is not Kind.SUBDAG:
+            is_open = is_open or reads_more(self.reader.text_of(key, stamp))
+        return Result("", (), lines, {key: stamp} if stamp != ABSENT else NO_FILES, is_open)
+
+    def description_text(self, dag: DagState, node: int, spelling: Result) -> str:
+        source = dag.graph.sources[node]
+        texts = (self.reader.text_of(key, stamp) for key, stamp in spelling.description.items())
+        return source.text if isinstance(source, Inline) else "".join(texts)
+
+    def begin(
+        self, spelling: Result, work: NodeWork, numbers: Sequence[object], why: str, since: float
+    ) -> Begun:
+        """Folders are not walked again if they were after the time `since`."""
+        stamper, inputs, folders = self.stamper, {}, {}
+        for key in (*work.inputs, *(key for key in work.possible_inputs if key not in work.outputs)):
+            stamp = Stamp(NOT_ASKED, time.time_ns()) if is_remote(key) else stamper.stamp(key, since)
+            if stamp != ABSENT:
+                inputs[key] = stamp
+        for key in work.outputs:
+            if key not in self._large_folders and stamper.is_folder(key):
+                folders[key] = stamper.glance(key)
+        programs, touched = self._programs(work)
+        _, _, lines, description, is_open, *_ = spelling
+        parameters = work.spelled_parameters
+        return Begun(
+            work,
+            Result(parameters, numbers, lines, description, is_open, inputs, programs, folders, touched, why),
+        )
+
+    def finish(self, name: str, begun: Begun, earlier: Result | None) -> Result:
+        work, result = begun
+        if not (work.inputs or work.outputs or result.inputs or result.programs):
+            return result
+        stamper, programs, touched = self.stamper, {}, list(result.touched)
+        for key, then in result.programs.items():
+            if key in work.programs or is_source_code(key) or stamper.glance(key)[:2] == then[:2]:
+                programs[key] = then
+            else:
+                touched.append(key)
+        # An input that was missing has come while the job waited or was held.
+        inputs = {key: result.inputs.get(key) or self._late_input(key) for key in work.inputs}
+        for key in result.inputs.keys() - inputs.keys():  # the possible ones
+            if stamper.glance(key)[:2] == result.inputs[key][:2]:
+                inputs[key] = result.inputs[key]
+            else:
+                touched.append(key)
+        for key, inode in work.returning.items():
+            if inode != stamper.inode(key):  # the job changed it, and its sandbox brought it back
+                inputs[key] = stamper.stamp(key)
+                touched.append(key)
+        outputs: dict[str, Stamp] = {}
+        for key in work.outputs:
+            outputs |= self._made(name, key, result.outputs.get(key, ABSENT), earlier)
+        return result._replace(inputs=inputs, programs=programs, outputs=outputs, touched=touched)
+
+    def take(self, dag: DagState, node: int, earlier: Result | None) -> Result:
+        """The record of a node whose result is to count as current, whatever it was made with."""
+        name, numbers = dag.path + dag.graph.names[node], (earlier and earlier.numbers) or RunNumbers()
+        spelling, work = self.spelling(dag, node), self.reader.work(dag, node, ())
+        with suppress(InvalidInput):  # then only its scripts count
+            work = self.work_as_then(dag, node, numbers)
+        work.written += earlier.touched if earlier else ()
+        begun = self.begin(spelling, work, numbers, earlier.why if earlier else "", 0)
+        result = self.finish(name, Begun(work, begun.result._replace(outputs=NO_FILES)), None)
+        if earlier:  # a file that was edited by hand, or put there, does not become the node's own
+            kept = {
+                key: stamp for key, stamp in earlier.outputs.items() if stamp == ABSENT or self._is_there(key)
+            }
+            new = {key: PRESENT if self._is_there(key) else ABSENT for key in work.outputs if key not in kept}
+            result = result._replace(outputs=kept | new)
+        return result
+
+    def _is_there(self, key: str) -> bool:
+        return is_remote(key) or self.stamper.exists(key)
+
+    def _late_input(self, key: str) -> Stamp:
+        return Stamp(NOT_ASKED, time.time_ns()) if is_remote(key) else self.stamper.stamp(key)
+
+    def _made(self, name: str, key: str, before: Stamp, earlier: Result | None) -> Stamps:
+        """Of a folder, the files that are newer than all that it held before, or that were the node's already."""
+        stamper = self.stamper
+        if is_remote(key):
+            return {key: Stamp(NOT_ASKED, time.time_ns())}
+        if not stamper.is_folder(key):
+            return {key: stamper.stamp(key)}
+        if (
+            self._large_folders.get(key, name) != name
+        ):  # walking it for each node would cost their number squared
+            return {key: PRESENT}
+        own = earlier.outputs if earlier else NO_FILES
+        found = list(stamper.files_in(key))
+        files = {
+            each: stamper.stamp(each)
+            for each, at in found
+            if at.st_ctime_ns > before.changed_ns or each in own
+        }
+        if len(found) - len(files) > _MOST_FILES_OF_SHARED_FOLDER:
+            self._large_folders[key] = name
+        return {key: PRESENT, **files}
+
+    def _programs(self, work: NodeWork) -> tuple[Stamps, Sequence[str]]:
+        """The files that its commands name and that are there now, apart from those that it is known to write."""
+        stamper, programs = self.stamper, {}
+        written = {
+            stamper.key(word, words.folders[-1]) for words in work.commands for word in words.written if word
+        }
+        written.update(work.written)
+        touched = [key for key in written if key not in work.outputs and self._is_there(key)]
+        for key in (*work.programs, *self.named(work)):
+            if key in programs or key in written or key in work.inputs or key in work.outputs:
+                continue
+            if not key.startswith(_OF_THE_SYSTEM) and (stamp := stamper.stamp_of_file(key)):
+                programs[key] = stamp
+            elif "/" in key and key not in work.programs:
+                written.add(key)
+        folders = {key.rpartition("/")[0] for key in written if key not in touched and key[0] != "/"} - {""}
+        touched += filter(stamper.is_folder, folders)
+        for key in self._imported(work, programs):
+            if key not in work.inputs and (stamp := stamper.stamp_of_file(key)):
+                programs[key] = stamp
+        return programs, touched
+
+    def named(self, work: NodeWork) -> Iterator[str]:
+        key = self.stamper.key
+        return (
+            key(word, folder) for words in work.commands for folder in words.folders for word in words.named
+        )
+
+    def _imported(self, work: NodeWork, programs: Stamps) -> list[str]:
+        path, commands = self.stamper.path, work.commands
+        scripts = [path(key) for key, stamp in programs.items() if is_python_script(path(key), stamp)]
+        scripts += [path(key) for key in work.inputs if key.endswith(".py") and not is_remote(key)]
+        modules = [name for words in commands for name in words.modules]
+        code = {text for words in commands for text in words.python_code}
+        if not (scripts or modules or code):
+            return []
+        roots = dict.fromkeys(root for words in commands for root in _roots(words))
+        return [
+            self.stamper.key(file) for file in own_modules(scripts, dict.fromkeys(modules), code, [*roots])
+        ]
+
+
+def _roots(words: CommandWords) -> list[str]:
+    return [*words.python_path, *reversed(words.folders)]

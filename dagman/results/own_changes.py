@@ -1,0 +1,113 @@
+"""What a run itself did to the files of its finished nodes, as by a clean-up node or a shared log. That is no change.
+
+Nothing tells who changed a file, so the user's edits during a run are told apart by the kind of file. A change is
+the run's own if the file is gone, if the workflow made it, or if a node that names it saw it change.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from dagman.results.assessment import Assessor
+from dagman.results.history import BEGAN, FAILED
+from dagman.results.observing import is_source_code
+from dagman.results.record import ABSENT, NOT_ASKED, REPLACED, Result, Stamp, is_remote
+from dagman.results.remote import as_it_was_read, is_same_version
+
+Became = tuple[str, int, int, Stamp]  # as in `FilesChanged`
+_TICK_NS = 20_000_000  # by which a file's times can lag behind the clock
+
+
+class OwnChanges:
+    def __init__(self, assessor: Assessor, began: float, last_sign_of_life: float | None = None) -> None:
+        """For a run that `began` then. If its manager died, what came after its last sign of life is the user's."""
+        self._history, self._stamper = assessor.history, assessor.observer.stamper
+        self._remote = assessor.observer.remote
+        self._began_ns = int(began * 1e9)
+        self._until_ns = None if last_sign_of_life is None else int(last_sign_of_life * 1e9) + _TICK_NS
+        self._now = time.time()
+        self._written = {"."}  # with the folders above them
+        self._touched: set[str] = set()
+
+    def find(self, is_done: Callable[[str], bool], seconds_to_ask: float) -> Iterator[Became]:
+        history = self._history
+        differing: dict[tuple[str, Stamp], Stamp] = {}
+        remote: set[tuple[str, Stamp]] = set()
+        looked_at: set[tuple[str, Stamp]] = set()  # only of the files that nodes share
+        for name in filter(is_done, filter(history.stands, history.names())):
+            result = history.result(name) or Result()
+            shared = {*result.description.items(), *result.programs.items()} - looked_at
+            looked_at = looked_at | shared if shared and len(looked_at) < 1000 else looked_at
+            for key, then in chain(shared, result.inputs.items(), result.outputs.items()):
+                if is_remote(key):
+                    remote.add((key, then))
+                elif now := self._if_different(key, then):
+                    differing[key, then] = now
+        if differing or remote:
+            self._note_what_nodes_write()
+        for (key, then), now in differing.items():
+            if self._is_own(key, then, now):
+                yield key, *self._latest(key, then)[:2], self._stamper.stamp(key)
+        yield from self._of_remote_files(remote, seconds_to_ask)
+
+    def _latest(self, key: str, then: Stamp) -> Stamp:
+        return [then, *self._history.later_stamps(key, then)][-1]
+
+    def _if_different(self, key: str, then: Stamp) -> Stamp | None:
+        if then.size < 0:
+            return None if then == ABSENT or self._stamper.exists(key) else ABSENT
+        now = self._stamper.glance(key, self._now)
+        is_known = self._stamper.is_as(key, now, then) or self._stamper.is_as(
+            key, now, self._latest(key, then)
+        )
+        return None if is_known else now
+
+    def _note_what_nodes_write(self) -> None:
+        history = self._history
+        for name in history.names():
+            has_ended_badly = history.state(name) in (BEGAN, FAILED)
+            if result := history.attempt(name) if has_ended_badly else history.result(name):
+                # Of a node that did not finish, it is not known which of the files that it names it changed.
+                named = [key for key in result.programs if has_ended_badly and not is_source_code(key)]
+                self._touched.update(result.touched, named)
+                for key in chain(result.outputs, result.touched, named):
+                    while key and key not in self._written:
+                        self._written.add(key)
+                        key = "" if is_remote(key) or key in (".", "/") else os.path.dirname(key) or "."
+
+    def _is_own(self, key: str, then: Stamp, now: Stamp) -> bool:
+        if self._latest(key, then) == ABSENT:
+            return False
+        is_written = key in self._written or (
+            "*" in key and (os.path.dirname(key.partition("*")[0]) or ".") in self._written
+        )
+        if now == ABSENT:
+            return self._until_ns is None or self._was_deleted_in_time(key)
+        is_in_time = self._until_ns is None or now.changed_ns <= self._until_ns
+        is_of_folder = now.changed_ns <= then.changed_ns  # whose files were only deleted
+        if not is_in_time or (now.changed_ns < self._began_ns - _TICK_NS and not is_of_folder):
+            return False
+        return is_written or then.changed_ns >= self._began_ns
+
+    def _was_deleted_in_time(self, key: str) -> bool:
+        assert self._until_ns
+        folder = os.path.dirname(self._stamper.path(key))
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+        return os.stat(folder).st_ctime_ns <= self._until_ns or key in self._touched
+
+    def _of_remote_files(self, files: set[tuple[str, Stamp]], seconds: float) -> Iterator[Became]:
+        latest = {(key, self._latest(key, then)) for key, then in files}
+        unsure = [(key, then) for key, then in latest if then.size == NOT_ASKED or key in self._touched]
+        for key, _ in unsure:
+            self._remote.answers.pop(key, None)
+        self._remote.ask((key for key, _ in unsure), seconds)
+        for key, then in unsure:
+            now = self._remote.answers.get(key)
+            if not isinstance(now, Stamp) or then in (ABSENT, REPLACED) or is_same_version(now, then):
+                continue
+            if then.size == NOT_ASKED:
+                yield key, *then[:2], now if key in self._written else as_it_was_read(now, then)
+            elif now == ABSENT and self._until_ns is None:
+                yield key, *then[:2], now

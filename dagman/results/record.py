@@ -1,0 +1,67 @@
+"""A result as the journal keeps it: what its node was, read and made."""
+
+from collections.abc import Mapping, Sequence
+from hashlib import blake2b
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+
+class Stamp(NamedTuple):
+    """How a file looked. A folder has the sum of its sizes, and a hash of its names and times as `modified_ns`."""
+
+    size: int
+    modified_ns: int = 0
+    changed_ns: int = 0  # unlike the other time, no program can set it back
+    digest: str = ""  # of the content, or of a server's ETag
+
+
+ABSENT = Stamp(-1)
+PRESENT = Stamp(-2)  # of what is known only to be there: a folder output, a lot
+NOT_ASKED = -3  # the size of a remote file that its server was not asked about yet. Its time is the node's.
+REPLACED = Stamp(-4)  # of a remote file that is newer than the node that read it
+
+# By key: a path from the DAG file's folder, an absolute one, a URL without its secrets, or `lot:NAME`.
+Stamps = Mapping[str, Stamp]
+NO_FILES: Stamps = MappingProxyType({})
+LOT = "lot:"
+_STAMP_FIELDS = ("description", "inputs", "programs", "outputs")
+
+
+class Result(NamedTuple):
+    parameters: str = ""  # digests by what they are of, as in "command=5b1f0a77c2d4 inputs=90e1b2c3d4e5"
+    numbers: Sequence[Any] = ()  # the `RunNumbers` that its submit file was expanded with
+    # While the node's lines in the DAG and its submit file are as they were, so are the parameters, and the
+    # file need not be expanded. That does not hold for one that `reads_more`, as with $ENV or `queue from`.
+    lines: str = ""
+    description: Stamps = NO_FILES
+    reads_more: bool = False
+    inputs: Stamps = NO_FILES
+    programs: Stamps = NO_FILES
+    outputs: Stamps = NO_FILES  # with each file that it put in a folder
+    touched: Sequence[str] = ()  # other files that it changed, and folders that it may have added to
+    why: str = ""  # it ran again
+    has_older_program: bool = False  # a rescue run went on with it after its program was edited
+
+    def stored(self) -> dict[str, Any]:
+        return {name: value for name, value in zip(self._fields, self, strict=True) if value}
+
+
+def read_result(stored: Mapping[str, Any]) -> Result:
+    fields = dict(stored)
+    for name in _STAMP_FIELDS:
+        if name in fields:
+            fields[name] = {key: Stamp(*stamp) for key, stamp in fields[name].items()}
+    return Result(**fields)
+
+
+def digest_of(value: object) -> str:
+    """Of a value made of texts, numbers, tuples and lists."""
+    return blake2b(ascii(value).encode(), digest_size=6).hexdigest()
+
+
+def parts_of(parameters: str) -> dict[str, str]:
+    return {name: digest for name, _, digest in (part.partition("=") for part in parameters.split())}
+
+
+def is_remote(key: str) -> bool:
+    return "://" in key

@@ -1,0 +1,362 @@
+"""The manager's side: the facts that record results, and the last look at a node whose turn has come."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+
+from dagman.common.problems import InvalidInput
+from dagman.engine import facts
+from dagman.engine.state.dag import COMPLETED, RUNNING, Cluster, DagState
+from dagman.engine.state.nodes import DONE
+from dagman.graph.spec import Kind, Role
+from dagman.job import Job
+from dagman.loading.dags import LoadedDag
+from dagman.loading.jobs import RunNumbers
+from dagman.results.assessment import Assessor, Finding, Start
+from dagman.results.changes import NO_JOBS
+from dagman.results.history import BEGAN, FAILED, History
+from dagman.results.observing import Begun
+from dagman.results.own_changes import Became, OwnChanges
+from dagman.results.own_files import OwnFiles
+from dagman.results.parents import NewerParents
+from dagman.results.plan import TOLERATED, Mode, Plan
+from dagman.results.preview import inner_start
+from dagman.results.record import ABSENT, NO_FILES, Result, Stamp, Stamps, is_remote
+from dagman.results.remote import ASK_SECONDS
+from dagman.results.work import NodeWork, matches_files
+
+_LARGEST_COMPARED = (
+    256 << 20
+)  # of the outputs of a node that runs again; the manager does nothing else meanwhile
+_FILES_PER_FACT = 1000
+_ASK_SECONDS_WHEN_STOPPED = 3.0
+
+
+class Recorder:
+    def __init__(
+        self,
+        assessor: Assessor,
+        started: facts.RunStarted,
+        record: Callable[[facts.Fact], object],
+        flush: Callable[[], object],
+    ) -> None:
+        self.assessor = assessor
+        self.mode: Mode = "go on"
+        self.has_earlier_results = (
+            False  # if not, as in a first run, the journal is not read while it goes on
+        )
+        self._started, self._record, self._flush = started, record, flush
+        self._observer, self._stamper = assessor.observer, assessor.observer.stamper
+        self._begun: dict[str, Begun] = {}
+        self._large_outputs: dict[str, Stamps] = {}  # by node: with digests, as they were before it ran again
+        self._reasons: dict[str, str] = {}
+        self._parents: dict[int, NewerParents] = {}  # by the DAG's id
+        self._matching: dict[int, set[str]] = {}  # by the DAG's id: its nodes with `queue matching`
+        self._shared_files: set[tuple[str, Stamp]] = (
+            set()
+        )  # all that this run's results have, unless they are many
+        self._has_many_files = False
+
+    @property
+    def history(self) -> History:
+        self._flush()
+        self.assessor.history.catch_up()
+        return self.assessor.history
+
+    @cached_property
+    def own(self) -> OwnFiles:
+        self._flush()
+        return OwnFiles(self.assessor.folder)
+
+    # Before nodes run
+
+    def follow(self, plan: Plan) -> None:
+        if plan.dropped:
+            self._record(facts.ResultsDropped(time.time(), plan.dropped))
+        self.accept(plan.accepted, only_programs=plan.mode == "go on")
+
+    def accept(self, findings: Iterable[Finding], *, only_programs: bool) -> None:
+        for number, finding in enumerate(findings, 1):
+            earlier = self.assessor.history.result(finding.name)
+            if only_programs and finding.change and earlier:
+                programs = {key: now for key in earlier.programs if (now := self._stamper.stamp_of_file(key))}
+                self._take(finding.name, earlier._replace(programs=programs, has_older_program=True))
+            else:
+                self._take(finding.name, self._observer.take(finding.dag, finding.node, earlier))
+            if number % _FILES_PER_FACT == 0:
+                self._flush()
+
+    def inner_start(self, loaded: LoadedDag, dag: DagState, node: int) -> tuple[Start, Plan | None]:
+        """A sub-DAG may have run before in this very run."""
+        if self.has_earlier_results or node in dag.opened_nodes:
+            self.history.catch_up()
+        start, plan = inner_start(self.assessor, loaded, dag, node, self.mode)
+        if plan and start.assessment:
+            self.has_earlier_results |= bool(plan.may_stay)
+        return start, plan
+
+    def stays(self, dag: DagState, node: int) -> bool:
+        """Whether its earlier result is current after all, now that its parents are done."""
+        name = dag.path + dag.graph.names[node]
+        if node in dag.attempts or dag.specs[node].role is not Role.NORMAL or not self.history.stands(name):
+            return False
+        if dag.id not in self._parents or self._parents[dag.id].dag is not dag:  # as after `dag reload`
+            self._parents[dag.id] = NewerParents(dag, self.assessor.history, self._observer.reader)
+        change, is_inside = self.assessor.change(dag, node, self._parents[dag.id], dag.ready_at[node])
+        if change is None or change.kind in TOLERATED["redo" if self.mode == "redo" else "update"]:
+            return True
+        if dag.specs[node].kind is Kind.SUBDAG and not is_inside:  # then all of it runs again
+            self._record(facts.ResultsDropped(time.time(), {name: change.why}))
+        self._reasons[name] = change.why
+        return False
+
+    def spelling(self, dag: DagState, node: int) -> Result:
+        return self._observer.spelling(dag, node)
+
+    def begin(
+        self,
+        dag: DagState,
+        node: int,
+        spelling: Result,
+        jobs: Sequence[Job] = (),
+        numbers: Sequence[object] = (),
+    ) -> None:
+        """Before its PRE script, and again before its jobs, whose files that may have written."""
+        own_name = dag.graph.names[node]
+        name, why = dag.path + own_name, ""
+        if self.has_earlier_results:
+            why = self._why(name)
+            self._read_large_outputs(dag, node, name)
+        since = time.time() if dag.specs[node].pre else dag.ready_at[node]
+        self._note_beginning(
+            dag, node, self._observer.begin(spelling, self._work(dag, node, jobs), numbers, why, since)
+        )
+        if (
+            spelling.reads_more
+            and jobs
+            and matches_files(self._observer.description_text(dag, node, spelling))
+        ):
+            self._matching.setdefault(dag.id, set()).add(own_name)
+
+    def begin_again(self, cluster: Cluster, spelling: Result | None = None) -> None:
+        """A job that was held or evicted starts anew, and its user may have mended it meanwhile. `spelling` is
+        given if its description was read again."""
+        dag, node = cluster.dag, cluster.node
+        if cluster.descriptions and not any(job.status in (RUNNING, COMPLETED) for job in cluster.jobs):
+            first = self._attempt(dag, node).result
+            work = self._work(dag, node, cluster.descriptions)
+            numbers = RunNumbers.of(cluster, self._started.run_id)
+            result = self._observer.begin(spelling or first, work, numbers, first.why, time.time()).result
+            self._note_beginning(dag, node, Begun(work, result._replace(outputs=first.outputs)))
+
+    def _work(self, dag: DagState, node: int, jobs: Sequence[Job]) -> NodeWork:
+        try:
+            return self._observer.reader.work(dag, node, jobs)
+        except InvalidInput:  # a DATA node's file, which its backend will refuse
+            return self._observer.reader.work(dag, node, ())
+
+    def _note_beginning(self, dag: DagState, node: int, begun: Begun) -> None:
+        name = dag.graph.names[node]
+        self._begun[dag.path + name] = begun
+        self._record(facts.NodeBegan(time.time(), dag.id, name, begun.result.stored()))
+
+    def is_dataflow(self, dag: DagState, node: int) -> bool:
+        """For skip_if_dataflow: whether all its outputs are newer than all that it reads. Call `begin` first."""
+        work, result = self._begun[dag.path + dag.graph.names[node]]
+        outputs = [*work.outputs] or work.stdout
+        if not outputs or any(map(is_remote, (*work.inputs, *outputs))) or work.inputs.keys() - result.inputs:
+            return False
+        earlier = self.history.result(dag.path + dag.graph.names[node]) if self.has_earlier_results else None
+        if earlier and self.assessor.comparer.other_parameters(dag, node, earlier):
+            return False  # which times cannot tell
+        if not all(map(self._stamper.exists, outputs)):
+            return False
+        made, read = (
+            [found.st_mtime_ns for key in keys for _, found in self._stamper.files_in(key)]
+            for keys in (outputs, (*result.inputs, *result.programs))
+        )
+        return bool(made) and min(made) > max(read, default=0)
+
+    def reads(self, dag: DagState, node: int) -> list[str]:
+        """The absolute paths of the local inputs and programs of its present attempt. A folder is one path."""
+        work, result = self._attempt(dag, node)
+        stamper, paths = self._stamper, []
+        for key in (*work.inputs, *result.programs):
+            if "*" in key and not is_remote(key) and not stamper.exists(key):
+                paths += [stamper.path(each) for each, _ in stamper.files_in(key)]
+            elif os.path.exists(stamper.path(key)):
+                paths.append(stamper.path(key))
+        return paths
+
+    def has_changed_since_it_began(self, dag: DagState, node: int) -> bool:
+        """Of a node that did not finish. Its program counts only if the run redoes what has changed."""
+        name, history = dag.path + dag.graph.names[node], self.history
+        attempt = history.attempt(name)
+        if attempt is None:
+            return True
+        self.assessor.comparer.look_afresh()
+        change = self.assessor.comparer.change(dag, node, attempt._replace(outputs=NO_FILES), time.time())
+        if change and change.kind not in TOLERATED["redo" if self.mode == "redo" else "go on"]:
+            return True
+        return (
+            NewerParents(dag, history, self._observer.reader).first_that_matters(node, name, attempt)
+            is not None
+        )
+
+    def changes(self, dag: DagState) -> dict[str, str]:
+        """Of the nodes of a live DAG that are done: how each has changed, by its full name."""
+        self.history.catch_up()
+        found = self.assessor.assess(dag, set(dag.nodes.having(DONE)), is_live=True)
+        return {dag.path + dag.graph.names[node]: change.why for node, change in found.changed.items()}
+
+    # After
+
+    def finish(self, dag: DagState, node: int, done: facts.NodeDone) -> facts.NodeDone:
+        name = dag.path + done.node
+        begun = self._attempt(dag, node)
+        del self._begun[name]
+        earlier = self.history.result(name) if self.has_earlier_results and begun.work.outputs else None
+        result = self._observer.finish(name, begun, earlier)
+        is_same = earlier is not None and self._are_same(name, earlier.outputs, result.outputs)
+        self._large_outputs.pop(name, None)
+        if result.inputs or result.outputs or len(self._shared_files) > _FILES_PER_FACT:
+            self._has_many_files = True
+        else:
+            self._shared_files.update(result.description.items(), result.programs.items())
+        if result.outputs and "own" in vars(self):
+            self.own.add(name, result)
+        return facts.NodeDone(done.time, done.dag, done.node, False, is_same, False, result.stored())
+
+    def give_up(self, dag: DagState, name: str) -> None:
+        self._begun.pop(dag.path + name, None)
+        self._large_outputs.pop(dag.path + name, None)
+
+    def close(self, dag: DagState) -> None:
+        """So that the next run finds nothing changed unless somebody changes it."""
+        self._parents.pop(dag.id, None)
+        for name in dag.graph.index.keys() & self._matching.pop(dag.id, ()):
+            self._accept_other_matches(dag, dag.graph.index[name])
+        if dag.opened.done and dag.opened.changed not in ("redo", "update"):
+            self._accept_later_parents(dag)
+        if dag.parent is None and (self.has_earlier_results or self._has_files_to_look_at()):
+            self.note_own_changes(dag, None)
+
+    def note_own_changes(self, root: DagState, last_sign_of_life: float | None) -> None:
+        history = self.history
+        opened = history.openings[""].offset
+
+        def is_done(name: str) -> bool:
+            node = root.graph.index.get(name)
+            node = root.graph.index.get(name.partition("/")[0]) if node is None else node
+            return node is not None and (root.nodes.states[node] == DONE or history.ended(name) > opened)
+
+        seconds = _ASK_SECONDS_WHEN_STOPPED if root.stop else ASK_SECONDS
+        self.note_files(
+            OwnChanges(self.assessor, self._started.time, last_sign_of_life).find(is_done, seconds)
+        )
+
+    def ask_about_remote_files(self) -> None:
+        """For results that were taken with no run to follow."""
+        self.history.catch_up()
+        self.note_files(OwnChanges(self.assessor, time.time(), 0).find(lambda _: True, ASK_SECONDS))
+
+    def note_files(self, files: Iterator[Became], *, same_content: bool = False) -> None:
+        while some := list(islice(files, _FILES_PER_FACT)):
+            self._record(facts.FilesChanged(time.time(), some, same_content))
+
+    def _has_files_to_look_at(self) -> bool:
+        """Spares a run whose nodes have only a few submit files and programs a pass over its journal."""
+        return self._has_many_files or any(
+            self._stamper.glance(key)[:3] != then[:3] for key, then in self._shared_files
+        )
+
+    def _take(self, name: str, result: Result) -> None:
+        self._record(facts.ResultTaken(time.time(), 0, name, result.stored()))
+        if "own" in vars(self):
+            self.own.add(name, result)
+
+    def _why(self, name: str) -> str:
+        if begun := self._begun.get(name):
+            return begun.result.why
+        history = self.history
+        if why := self._reasons.pop(name, None) or history.dropped_for.get(name):
+            return why
+        attempt = history.attempt(name) if history.state(name) in (BEGAN, FAILED) else None
+        return attempt.why if attempt else ""
+
+    def _attempt(self, dag: DagState, node: int) -> Begun:
+        """After a restart, what was seen as it began is read back from the journal."""
+        name = dag.path + dag.graph.names[node]
+        if name not in self._begun:
+            result = self.history.attempt(name) if self.history.state(name) == BEGAN else None
+            work = self._observer.reader.work(dag, node, ())
+            if (attempt := dag.attempts.get(node)) and attempt.cluster:
+                with suppress(InvalidInput):
+                    numbers = RunNumbers.of(attempt.cluster, self._started.run_id)
+                    work = self._observer.work_as_then(dag, node, numbers)
+                    result = (
+                        result or self._observer.begin(self.spelling(dag, node), work, numbers, "", 0).result
+                    )
+            self._begun[name] = Begun(work, result or Result(work.spelled_parameters))
+        return self._begun[name]
+
+    def _read_large_outputs(self, dag: DagState, node: int, name: str) -> None:
+        """A large file is read only once there is a reason to: its node runs again, and children may be spared."""
+        if name in self._large_outputs or not dag.graph.successors(node):
+            return
+        earlier = self.assessor.history.result(name)
+        large = (
+            {key: then for key, then in earlier.outputs.items() if then.size > 0 and not then.digest}
+            if earlier
+            else {}
+        )
+        if large and sum(then.size for then in large.values()) <= _LARGEST_COMPARED:
+            stamps = {key: self._stamper.stamp(key, largest=then.size) for key, then in large.items()}
+            self._large_outputs[name] = {key: now for key, now in stamps.items() if now[:2] == large[key][:2]}
+
+    def _are_same(self, name: str, before: Stamps, after: Stamps) -> bool:
+        if before.keys() != after.keys() or any(map(is_remote, after)):
+            return False
+        large, renewed = self._large_outputs.get(name, NO_FILES), []
+        for key, now in after.items():
+            then = large.get(key, before[key])
+            if then[:2] == now[:2] and then.digest in ("", now.digest) and now != ABSENT:
+                continue
+            if then.size != now.size or (now.size >= 0 and not then.digest):
+                return False
+            if now.size >= 0 and self._stamper.stamp(key, largest=now.size).digest != then.digest:
+                return False
+            if key in large:
+                renewed.append((key, then.size, then.modified_ns, now))
+        self.note_files(iter(renewed), same_content=True)
+        return any(stamp != ABSENT for stamp in after.values())
+
+    def _accept_other_matches(self, dag: DagState, node: int) -> None:
+        """`queue matching` finds other files once the run has added or removed some."""
+        name = dag.path + dag.graph.names[node]
+        result = self.history.result(name) if dag.nodes.states[node] == DONE else None
+        if result and self.spelling(dag, node)[2:4] == result[2:4]:
+            parameters = NO_JOBS
+            with suppress(InvalidInput):
+                parameters = self._observer.work_as_then(dag, node, result.numbers).spelled_parameters
+            if parameters != result.parameters:
+                self._take(name, result._replace(parameters=parameters))
+
+    def _accept_later_parents(self, dag: DagState) -> None:
+        """A node that was kept by its user's word is not outdated by a parent that ran in spite of that."""
+        history = self.history
+        parents, kept = NewerParents(dag, history, self._observer.reader), set()
+        for own_name in dag.opened.done:
+            node, name = dag.graph.index.get(own_name), dag.path + own_name
+            if node is not None and history.stands(name) and parents.first_that_matters(node, name, Result()):
+                kept.add(name)
+        inner = tuple(f"{name}/" for name in kept if f"{name}/" in history.openings)
+        for name in [
+            *kept,
+            *(name for name in history.names() if name.startswith(inner) and history.stands(name)),
+        ]:
+            if result := history.result(name):
+                self._take(name, result)

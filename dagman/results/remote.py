@@ -1,0 +1,65 @@
+"""Remote files, and the files of DATA nodes. Only Stork understands those, and it is found by an entry point."""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+from dagman.common.site import Site
+from dagman.results.record import ABSENT, NOT_ASKED, REPLACED, Stamp, digest_of
+from dagman.transfers import TRANSFERS_ENTRY_POINTS, RemoteFile, TransferInspector
+
+ASK_SECONDS = 20.0
+_HOST_AND_NAME = re.compile(r"(\w[\w+.-]*://)(?:[^/?#]*@)?([\w.:\[\]-]*)[^?#]*?([^/?#]*/?)(?:[?#].*)?", re.S)
+
+
+class RemoteFiles:
+    """A key shows only a URL's host and last name, since any other part may be a secret. So a file can be asked
+    about only after its node's description was read, and `key` has seen the whole URL."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._urls: dict[str, str] = {}
+        self.answers: dict[str, Stamp | str] = {}  # by key: the file, or why it cannot be checked
+
+    @cached_property
+    def transfers(self) -> TransferInspector:
+        from importlib.metadata import entry_points
+
+        found: TransferInspector = entry_points(group=TRANSFERS_ENTRY_POINTS)["stork"].load()(self._site)
+        return found
+
+    def key(self, url: str) -> str:
+        parts = _HOST_AND_NAME.fullmatch(url)
+        shown = f"{parts[1]}{parts[2]}/.../{parts[3]}" if parts and "@" not in parts[3] else "...://..."
+        self._urls[key := f"{shown}#{digest_of(url)}"] = url
+        return key
+
+    def ask(self, keys: Iterable[str], seconds: float = ASK_SECONDS) -> None:
+        """About those that have no answer yet, all at once. A server may be silent for so many seconds."""
+        wanted = {self._urls[key]: key for key in keys if key in self._urls and key not in self.answers}
+        for url, answer in self.transfers.ask(wanted, seconds).items() if wanted else ():
+            self.answers[wanted[url]] = answer if isinstance(answer, str) else _stamp_of(answer)
+
+
+def _stamp_of(file: RemoteFile | None) -> Stamp:
+    if file is None:
+        return ABSENT
+    modified = int(file.modified or 0) * 10**9  # a listing may be more exact than the answer about one file
+    return Stamp(file.size or 0, modified, modified, digest_of(file.version) if file.version else "")
+
+
+def shown_key(key: str) -> str:
+    return key.rpartition("#")[0] if "://" in key else key
+
+
+def as_it_was_read(now: Stamp, then: Stamp) -> Stamp:
+    """Servers are asked after a node has run, not before. What they have then is what it read, unless it is newer."""
+    if then.size != NOT_ASKED:
+        return then
+    return REPLACED if now.modified_ns > then.modified_ns else now
+
+
+def is_same_version(now: Stamp, then: Stamp) -> bool:
+    if now.size != then.size:
+        return False
+    return now.digest == then.digest if now.digest and then.digest else now.modified_ns == then.modified_ns

@@ -1,0 +1,171 @@
+"""Looking at the files and folders of this machine."""
+
+import glob
+import hashlib
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from dagman.folder.layout import SUFFIX, RunFolder
+from dagman.results.record import ABSENT, LOT, PRESENT, Stamp, digest_of
+
+LARGEST_READ = 4 << 20  # a larger file is known by its size and time
+_LARGEST_FOLDER_READ = 32 << 20
+_LARGEST_GUESSABLE = 1024  # the digest of so short a text could be used to guess a password in it
+_SETTLED_NS = 50_000_000  # until a file is this old, it can change again within one tick of its clock
+_MOST_REMEMBERED = 20_000
+_BLOCK = 1 << 18
+
+
+class Stamper:
+    """Files go by keys, which stay the same when the DAG's folder is moved or copied."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._base = os.path.join(os.path.dirname(folder.dag_file), "")
+        self._real_base = os.path.join(os.path.realpath(self._base), "")
+        name = os.path.basename(folder.dag_file)
+        # What a run writes by itself is not part of a folder that happens to hold it.
+        self._own_names = (f"{name}.", f"{name.removesuffix('.dag')}.files", ".dagman-runs")
+        self._journal = folder.journal
+        self._digests: dict[str, Stamp] = {}
+        self._folders: dict[str, tuple[float, Stamp]] = {}  # with when each was walked
+
+    def key(self, path: str, folder: str = "") -> str:
+        path = path if path[0] == "/" else f"{folder}/{path}"
+        if "/../" in path:  # where that leads depends on links
+            head, tail = os.path.split(path.rstrip("/"))
+            path = os.path.join(os.path.realpath(head), tail)
+            if path.startswith(self._real_base):
+                path = self._base + path[len(self._real_base) :]
+        if "/." in path or "//" in path or path[-1] == "/":
+            path = os.path.normpath(path)
+        return path.removeprefix(self._base) if path != self._base[:-1] else "."
+
+    def path(self, key: str) -> str:
+        return key if key[0] == "/" else self._base + key
+
+    def exists(self, key: str) -> bool:
+        return os.access(self.path(key), os.F_OK) or key.startswith(LOT)
+
+    def inode(self, key: str) -> int:
+        try:
+            return os.stat(self.path(key)).st_ino
+        except OSError:
+            return 0
+
+    def is_folder(self, key: str) -> bool:
+        return os.path.isdir(self.path(key))
+
+    def stamp_of_file(self, key: str) -> Stamp | None:
+        """None unless it is a plain file."""
+        return self.stamp(key) if os.path.isfile(self.path(key)) else None
+
+    def glance(self, key: str, since: float = float("inf")) -> Stamp:
+        """Without reading a file. A folder is not walked again if it was after the time `since`."""
+        try:
+            found = os.stat(key if key[0] == "/" else self._base + key)
+        except (OSError, ValueError):
+            if "*" in key:
+                return self._of_several(key, since)
+            return PRESENT if key.startswith(LOT) else ABSENT
+        if stat.S_ISREG(found.st_mode):
+            return Stamp(found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+        return self._of_several(key, since) if stat.S_ISDIR(found.st_mode) else PRESENT
+
+    def stamp(self, key: str, since: float = float("inf"), largest: int = LARGEST_READ) -> Stamp:
+        """With a digest, unless that would take long."""
+        now = self.glance(key, since)
+        if now.size < 0:
+            return now
+        if (
+            (known := self._digests.get(key))
+            and known[:3] == now[:3]
+            and (known.digest or now.size > largest)
+        ):
+            return known
+        now = self._read(key, largest) or self._read_several(key, now)
+        if time.time_ns() - now.changed_ns > _SETTLED_NS:
+            if len(self._digests) >= _MOST_REMEMBERED:
+                self._digests.clear()
+            self._digests[key] = now
+        return now
+
+    def is_as(self, key: str, now: Stamp, then: Stamp) -> bool:
+        """`now` is a glance at the file. One that was only touched or copied counts as the same."""
+        if now.size != then.size:
+            return False
+        if now.modified_ns == then.modified_ns and (now.changed_ns == then.changed_ns or not then.digest):
+            return True
+        return bool(then.digest) and self.stamp(key, 0, then.size).digest == then.digest
+
+    def files_in(self, key: str) -> Iterator[tuple[str, os.stat_result]]:
+        """Of a folder at any depth, or of all that a `*` stands for, by key and in a fixed order."""
+        is_pattern = "*" in key and not self.exists(key)
+        pattern = "*".join(map(glob.escape, key.split("*")))
+        unseen = sorted(glob.glob(pattern, root_dir=self._base, recursive=True)) if is_pattern else [key]
+        entered = set()
+        while unseen:
+            with suppress(OSError):
+                found = os.stat(path := self.path(name := unseen.pop()))
+                if stat.S_ISREG(found.st_mode):
+                    yield name, found
+                elif stat.S_ISDIR(found.st_mode) and (found.st_dev, found.st_ino) not in entered:
+                    entered.add((found.st_dev, found.st_ino))
+                    prefix = "" if name == "." else os.path.join(name, "")
+                    unseen += (prefix + each for each in sorted(os.listdir(path)) if self._counts(each))
+
+    def _counts(self, name: str) -> bool:
+        return not (
+            name in ("__pycache__", ".git")
+            or name.startswith(self._own_names)
+            or name.endswith(f".dag{SUFFIX}")
+        )
+
+    def _of_several(self, key: str, since: float) -> Stamp:
+        if (known := self._folders.get(key)) and known[0] > since:
+            return known[1]
+        began, names, size, changed = time.time(), hashlib.blake2b(digest_size=6), 0, 0
+        for name, found in self.files_in(key):
+            names.update(f"{name!a} {found.st_size} {found.st_mtime_ns}".encode())
+            size, changed = size + found.st_size, max(changed, found.st_ctime_ns)
+        stamp = Stamp(size, int.from_bytes(names.digest()), changed)
+        if len(self._folders) >= _MOST_REMEMBERED:
+            self._folders.clear()
+        self._folders[key] = began, stamp
+        return stamp
+
+    def _read_several(self, key: str, glance: Stamp) -> Stamp:
+        if glance.size > _LARGEST_FOLDER_READ:
+            return glance
+        stamps = ((name, self._read(name, LARGEST_READ) or ABSENT) for name, _ in self.files_in(key))
+        return glance._replace(digest=digest_of([(name, each.digest or each[:2]) for name, each in stamps]))
+
+    def _read(self, key: str, largest: int) -> Stamp | None:
+        """None unless it is a plain file that can be read. Opening it also makes NFS ask its server."""
+        try:
+            descriptor = os.open(self.path(key), os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            return None
+        try:
+            found = os.fstat(descriptor)
+            if not stat.S_ISREG(found.st_mode):
+                return None
+            if found.st_size > largest or self._may_be_secret(found):
+                return Stamp(found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+            content = hashlib.sha256()
+            while block := os.read(descriptor, min(_BLOCK, found.st_size + 1)):
+                content.update(block)
+            return Stamp(found.st_size, found.st_mtime_ns, found.st_ctime_ns, content.hexdigest()[:20])
+        except OSError:
+            return None
+        finally:
+            os.close(descriptor)
+
+    def _may_be_secret(self, found: os.stat_result) -> bool:
+        """Whether it is short, and closed to some who can read the journal."""
+        closed_to = ~found.st_mode & (stat.S_IRGRP | stat.S_IROTH)
+        if not closed_to or found.st_size > _LARGEST_GUESSABLE or not os.path.exists(self._journal):
+            return False
+        return bool(closed_to & os.stat(self._journal).st_mode)

@@ -1,0 +1,215 @@
+"""What a node's lines and files say that it does: its parameters, and the files that it names."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from dagman.engine.state.dag import DagState
+from dagman.graph.spec import Inline, Kind, NodeSpec
+from dagman.job import Job
+from dagman.language.submit.bad_value import BadValue
+from dagman.language.submit.clashes import declared_results
+from dagman.language.submit.parts.draft import SubmitCommands
+from dagman.language.submit.parts.tracking import file_names
+from dagman.loading.dags import node_folder
+from dagman.results.command_words import CommandWords
+from dagman.results.record import LOT, Stamp, digest_of
+from dagman.results.remote import RemoteFiles
+from dagman.results.stamps import Stamper
+
+# What a description can read beyond its own text and the node's lines. The output of a program is not among it,
+# since looking must run nothing.
+_READS_MORE = re.compile(
+    r"\$ENV|dag_parent_names|\$read_from_file|^[ \t]*(?:include\b|queue\b.*\b(?:matching|from)\b(?![ \t]*\())",
+    re.I | re.M,
+)
+_RUNS_PROGRAM = re.compile(r"^[ \t]*(?:include\b.*\bcommand\b|(?:include|queue)\b.*\|[ \t\r]*$)", re.I | re.M)
+_MATCHES_FILES = re.compile(r"^[ \t]*queue\b.*\bmatching\b", re.I | re.M)
+_LOCAL_URL = re.compile(r"file://(?:localhost)?(?=/)", re.I)
+_ENVIRONMENT_COMMANDS = ("environment", "env", "getenv", "get_env")
+
+
+@dataclass(slots=True)
+class NodeWork:
+    """Files go by their keys."""
+
+    parameters: dict[str, str] = field(default_factory=dict)
+    inputs: dict[str, bool] = field(default_factory=dict)
+    possible_inputs: list[str] = field(default_factory=list)
+    outputs: dict[str, bool] = field(default_factory=dict)  # with whether each has to be there
+    programs: list[str] = field(default_factory=list)  # the files that are known to be such
+    commands: list[CommandWords] = field(default_factory=list)  # any word of these may name another
+    written: list[str] = field(default_factory=list)  # its streams, and what it removes
+    returning: dict[str, int] = field(
+        default_factory=dict
+    )  # inputs that a sandbox may bring back, with their inodes
+    stdout: list[str] = field(default_factory=list)
+
+    @property
+    def spelled_parameters(self) -> str:
+        return " ".join([f"{name}={digest}" for name, digest in self.parameters.items()])
+
+
+class WorkReader:
+    def __init__(self, stamper: Stamper, remote: RemoteFiles, job_commands: Mapping[str, str]) -> None:
+        self._stamper, self._remote = stamper, remote
+        self._job_commands = sorted(job_commands.items())
+        self._shared_lines: dict[tuple[int, int], tuple[NodeSpec, str]] = {}  # by the ids of DAG and spec
+
+    def lines(self, dag: DagState, node: int) -> tuple[str, bool]:
+        """A digest of all that the DAG says of the node's work, and whether that reads more than its text."""
+        spec, source = dag.specs[node], dag.graph.sources[node]
+        if (shared := self._shared_lines.get((dag.id, id(spec)))) is None:
+            settings = dag.settings.append_vars, sorted(dag.settings.inherited.items()), self._job_commands
+            own = spec.kind.value, spec.noop, self._stamper.key(node_folder(dag, node)), _scripts(spec)
+            shared = spec, digest_of((own, settings, sorted(dag.dag.env_set.items())))
+            self._shared_lines[dag.id, id(spec)] = shared
+        text = f"{shared[1]} {source if type(source) is str else source[0]} {dag.graph.variable_lines(node)}"
+        is_inline = type(source) is not str
+        return digest_of(text), ("$" in text or is_inline) and reads_more(text)
+
+    def description(self, dag: DagState, node: int) -> str | None:
+        """The key of its submit, Stork or DAG file."""
+        source = dag.graph.sources[node]
+        if isinstance(source, Inline) or dag.specs[node].noop:
+            return None
+        return self._stamper.key(source, node_folder(dag, node))
+
+    def text_of(self, key: str, stamp: Stamp) -> str:
+        return _text_of(self._stamper.path(key), stamp)
+
+    def work(self, dag: DagState, node: int, jobs: Sequence[Job]) -> NodeWork:
+        """With no `jobs`, only its scripts are known. Raises `InvalidInput` for a fault in a DATA node's file."""
+        work, spec = NodeWork(), dag.specs[node]
+        if spec.noop:
+            work.parameters["noop"] = "1"
+        elif spec.kind is Kind.SUBDAG:
+            work.parameters["sub-DAG"] = "1"
+            self._add_declared_by_variables(work, dag, node)
+        elif jobs and jobs[0].data:
+            self._add_transfers(work, jobs[0])
+        elif jobs:
+            self._add_jobs(work, jobs, dag.dag.env_set)
+        if spec.pre or spec.post:
+            work.parameters["scripts"] = digest_of((_scripts(spec), sorted(dag.dag.env_set.items())))
+            folder = node_folder(dag, node)
+            for script in filter(None, (spec.pre, spec.post)):
+                work.programs.append(self._stamper.key(script.program, folder))
+                work.commands.append(
+                    CommandWords((script.program, *script.arguments), folder, dag.dag.env_set)
+                )
+        if work.outputs:
+            for key in work.inputs.keys() & work.outputs:
+                del work.inputs[key]  # it updates the file
+                work.returning.pop(key, None)
+        if work.inputs:
+            work.parameters["inputs"] = digest_of(sorted(work.inputs))
+        return work
+
+    def _key(self, name: str, folder: str) -> str:
+        if "://" in name:
+            if not (local := _LOCAL_URL.match(name)):
+                return self._remote.key(name)
+            name = name[local.end() :]
+        return self._stamper.key(name, folder)
+
+    def _keys(self, names: Iterable[str], folder: str) -> dict[str, bool]:
+        """A name with $$() is not known before its job has a machine."""
+        return {self._key(name, folder): True for name in names if name and "$$(" not in name}
+
+    def _add_declared_by_variables(self, work: NodeWork, dag: DagState, node: int) -> None:
+        """A sub-DAG has no submit file, so it declares its files in VARS."""
+        for name, value, _ in dag.graph.variables(node):
+            if name.lower() in ("dag_inputs", "dag_outputs"):
+                with suppress(BadValue):
+                    keys = self._keys(file_names(value), node_folder(dag, node))
+                    (work.inputs if name.lower() == "dag_inputs" else work.outputs).update(keys)
+
+    def _add_transfers(self, work: NodeWork, job: Job) -> None:
+        data = self._remote.transfers.work_of(job)
+        work.inputs = self._keys(data.sources, job.folder) | {LOT + lot: True for lot in data.lots_used}
+        work.outputs = self._keys(data.destinations, job.folder) | {
+            LOT + lot: True for lot in data.lots_reserved
+        }
+        work.written = [*self._keys(data.removed, job.folder), *(LOT + lot for lot in data.lots_released)]
+        ends = [
+            [self._key(name, job.folder) for name in names] for names in (data.sources, data.destinations)
+        ]
+        work.parameters["request"] = digest_of((data.settings, ends, work.written))
+
+    def _add_jobs(self, work: NodeWork, jobs: Sequence[Job], env_set: Mapping[str, str]) -> None:
+        key = self._stamper.key
+        commands: list[object] = []
+        environments, variables, stated = [], [], dict[str, str]()
+        for job in jobs:
+            folder, tracking = job.folder, job.tracking
+            if tracking.inputs:
+                work.inputs |= self._keys(tracking.inputs, folder)
+            if tracking.possible_inputs:
+                work.possible_inputs += self._keys(tracking.possible_inputs, folder)
+            if tracking.outputs:
+                work.outputs |= dict.fromkeys(self._keys(tracking.outputs, folder), False)
+            if job.supervision.expected_outputs:
+                work.outputs |= self._keys(job.supervision.expected_outputs, folder)
+            if tracking.programs:
+                work.programs += self._keys(tracking.programs, folder)
+            streams = [self._key(path, folder) for path in (job.output, job.error, job.log) if path]
+            work.written += streams
+            work.stdout += streams[:1] if job.output else ()
+            image = job.container and job.container.image
+            if image and image[0] == "/":
+                work.programs.append(image := key(image))
+            if tracking.parameters or tracking.command:
+                stated |= tracking.parameters
+                commands += [tracking.command] if tracking.command else []
+                work.commands.append(CommandWords((tracking.command,), folder, job.environment))
+                continue
+            if job.input or job.transfer.inputs:
+                work.inputs |= self._keys((job.input or "", *job.transfer.inputs), folder)
+            if job.transfer.sandbox and job.transfer.outputs is None:
+                beside = self._keys((name for name in job.transfer.inputs if "/" not in name), folder)
+                work.returning |= {each: self._stamper.inode(each) for each in beside}
+            if job.transfer.outputs:
+                work.outputs |= self._keys(declared_results(job), folder)
+            executable = job.executable
+            if executable[:1] == "/":
+                work.programs.append(executable := key(executable))
+            work.commands.append(CommandWords((job.executable, *job.arguments), folder, job.environment))
+            stdin, stdout = job.input and self._key(job.input, folder), job.output and streams[0]
+            commands.append(
+                (executable, job.arguments, key(folder), stdin, stdout, image, job.transfer.remaps)
+            )
+            if job.environment:
+                lines = [job.commands.get(name) for name in _ENVIRONMENT_COMMANDS]
+                environments.append((lines, [pair for pair in env_set.items() if pair[0] in job.environment]))
+            if job.attributes and isinstance(job.commands, SubmitCommands):
+                variables += job.commands.attributes_from_variables()
+        for name, values in (("command", commands), ("environment", environments), ("variables", variables)):
+            if values:
+                work.parameters[name] = digest_of(values)
+        work.parameters |= stated
+
+
+def _scripts(spec: NodeSpec) -> list[object]:
+    return [script and script[:2] for script in (spec.pre, spec.post)]
+
+
+@lru_cache(maxsize=256)
+def reads_more(text: str) -> bool:
+    return bool(_READS_MORE.search(text)) and not _RUNS_PROGRAM.search(text)
+
+
+def matches_files(text: str) -> bool:
+    """Whether its `queue` line lists a folder."""
+    return bool(_MATCHES_FILES.search(text))
+
+
+@lru_cache(maxsize=256)
+def _text_of(path: str, _stamp: Stamp) -> str:
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""

@@ -1,0 +1,161 @@
+"""What a run does about the results of earlier ones: go on, redo what has changed, ask, or do nothing."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from dagman.common.problems import Declined
+from dagman.common.units import plural
+from dagman.engine import facts
+from dagman.engine.engine import Engine
+from dagman.engine.state.dag import DagState
+from dagman.engine.state.nodes import ACTIVE, DONE, FAILED, WAITING
+from dagman.folder.layout import shown, typed
+from dagman.results.assessment import Assessment, Assessor, Finding, Start
+from dagman.results.plan import TOLERATED, Mode, Plan, make_plan, plan_from
+from dagman.results.preview import needs_answer, stated_mode, usual_mode
+from dagman.results.recorder import Recorder
+from dagman.run.watcher import Watcher
+
+_MOST_LISTED = 20
+_FLAGS = (
+    "Add --redo-changed to run them and their descendants again, or --keep-finished to take them as they are."
+)
+
+
+def decide(assessor: Assessor, start: Start, watcher: Watcher) -> Plan:
+    """Raises `Declined` if an answer is needed and none is given."""
+    mode = stated_mode(start, assessor.loader.options)
+    if mode is None and start.assessment and needs_answer(start):
+        mode = _ask_after_failure(start.assessment.findings, watcher)
+    plan = make_plan(assessor, start, mode or usual_mode(start))
+    if mode is None and start.had_finished and watcher.can_ask:
+        discarded = sum(map(assessor.history.stands, plan.reasons)) - len(start.dag.graph.special)
+        if plan.has_work and (plan.dropped or plan.may_stay):
+            question = f"Run them, and replace up to {plural(max(discarded, 1), 'finished result')}?"
+            answer = watcher.ask(
+                _listed(plan.reasons.items()),
+                question,
+                {"y": "yes", "k": "keep the finished ones", "n": "no"},
+            )
+            if answer == "n":
+                raise Declined("Nothing was run.")
+            plan = make_plan(assessor, start, "keep") if answer == "k" else plan
+    return plan
+
+
+def announce(start: Start, plan: Plan, watcher: Watcher) -> None:
+    if start.assessment is None:
+        return
+    if plan.mode in ("redo", "update") and (start.had_finished or start.assessment.changed):
+        for line in _listed(plan.reasons.items()):
+            watcher.said(line)
+        watcher.said(
+            f"{plural(len(plan.done), 'other node')} {'is' if len(plan.done) == 1 else 'are'} current."
+        )
+    for line in remarks(start.assessment.findings, plan.mode):
+        watcher.said(line)
+
+
+def remarks(findings: Sequence[Finding], mode: Mode) -> list[str]:
+    """On the changes that a run leaves as they are."""
+    kept = [
+        (each.name, each.change) for each in findings if each.change and each.change.kind in TOLERATED[mode]
+    ]
+    if mode == "keep":
+        return (
+            [f"{plural(len(kept), 'finished node')} changed, and {_count_as(len(kept))} current from now on."]
+            if kept
+            else []
+        )
+    lines = _listed([(name, change.why) for name, change in kept if change.kind == "unchecked"])
+    if older := sum(change.kind != "unchecked" for _, change in kept):
+        lines.append(
+            f"{plural(older, 'finished node')} ran an older program. --redo-changed would run such nodes again."
+        )
+    return lines
+
+
+def nothing_to_do(start: Start, plan: Plan, ended: float) -> Declined:
+    assert start.assessment
+    file, when = start.dag.dag.files[0], time.strftime("%Y-%m-%d %H:%M", time.localtime(ended))
+    lines = [
+        f"{shown(file)} finished on {when}, and nothing is left to run.",
+        *remarks(start.assessment.findings, plan.mode),
+        f'To repeat all of it, add -force. To repeat a part, first name its nodes: "dag rerun {typed(file)} NODE".',
+    ]
+    return Declined("\n".join(lines))
+
+
+def recheck_crashed_run(engine: Engine, recorder: Recorder, watcher: Watcher) -> list[facts.Fact]:
+    """The same rule for a run whose manager died. Returns the facts that make nodes run again."""
+    assessor, resets = recorder.assessor, list[facts.Fact]()
+    assert engine.root
+    options = assessor.loader.options
+    mode: Mode | None = "redo" if options.by_records else options.changed or engine.root.settings.changed
+    dags = [dag for dag in engine.dags.values() if not (dag.stop or dag.winding_up)]
+    assessments = [assessor.assess(dag, set(dag.nodes.having(DONE)), is_live=True) for dag in dags]
+    findings = [each for assessment in assessments for each in assessment.findings]
+    if mode is None and any(each.change and each.change.kind == "work" for each in findings):
+        mode = _ask_after_failure(findings, watcher, " Its jobs go on meanwhile.")
+    if mode == "redo":
+        recorder.mode = mode
+    for found in assessments:
+        plan = plan_from(assessor, found, mode or "go on", [])
+        if found.dag is engine.root:
+            watcher.planned(plan)
+        if plan.mode == "redo" and (nodes := _to_reset(found, plan, recorder)):
+            resets.append(facts.NodesReset(time.time(), found.dag.id, nodes, if_changed=True))
+        recorder.follow(plan)
+    for line in remarks(findings, mode or "go on"):
+        watcher.said(line)
+    return resets
+
+
+def _to_reset(found: Assessment, plan: Plan, recorder: Recorder) -> list[str]:
+    dag: DagState = found.dag
+    retries_failures = recorder.assessor.loader.options.by_records
+
+    def is_outdated(node: int) -> bool:
+        state = dag.nodes.states[node]
+        if state == WAITING or node in dag.graph.special:
+            return False
+        if (
+            state == DONE
+            or node in plan.has_running_parent
+            or dag.path + dag.graph.names[node] in plan.dropped
+        ):
+            return True
+        if state in ACTIVE:
+            # A job that the first release started has no record to compare with.
+            is_recorded = node in dag.attempts and recorder.history.attempt(dag.path + dag.graph.names[node])
+            return bool(is_recorded) and recorder.has_changed_since_it_began(dag, node)
+        return state == FAILED and retries_failures
+
+    names = (name.removeprefix(dag.path) for name in plan.reasons)
+    return [name for name in names if is_outdated(dag.graph.index[name])]
+
+
+def _ask_after_failure(findings: Sequence[Finding], watcher: Watcher, meanwhile: str = "") -> Mode:
+    changed = [
+        (each.name, each.change.why) for each in findings if each.change and each.change.kind == "work"
+    ]
+    headline = f"{plural(len(changed), 'finished node')} changed after the last run:"
+    if not watcher.can_ask:
+        raise Declined(
+            "\n".join([f"error: {headline}", *_listed(changed), f"Nothing was run.{meanwhile} {_FLAGS}"])
+        )
+    choices = {"r": "redo them and their descendants", "k": "keep them", "n": "run nothing"}
+    answer = watcher.ask([headline, *_listed(changed)], "What is to become of them?", choices)
+    if answer == "n":
+        raise Declined(f"Nothing was run.{meanwhile}")
+    return "redo" if answer == "r" else "keep"
+
+
+def _listed(reasons: Iterable[tuple[str, str]]) -> list[str]:
+    lines = [f"  {name}: {why}" for name, why in reasons]
+    more = [f'  and {len(lines) - _MOST_LISTED:,} more, which "dag submit --dry-run --json" lists']
+    return lines if len(lines) <= _MOST_LISTED + 1 else lines[:_MOST_LISTED] + more
+
+
+def _count_as(number: int) -> str:
+    return "counts as" if number == 1 else "count as"

@@ -1,0 +1,36 @@
+"""What the manager asks of Stork in order to tell whether a result is current."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, Protocol
+
+from dagman.job import Job
+
+TRANSFERS_ENTRY_POINTS = "dagman.transfers"
+
+
+class RemoteFile(NamedTuple):
+    """It has a time or a version, or both. A folder or a pattern stands for all its files."""
+
+    size: int | None
+    modified: float | None
+    version: str | None  # differs once the content does
+
+
+class DataWork(NamedTuple):
+    """What a DATA node does. Files are absolute paths, or URLs with their secrets."""
+
+    settings: list[object]  # all that decides what it does, apart from its files
+    sources: list[str]
+    destinations: list[str]
+    removed: list[str]
+    lots_reserved: list[str]
+    lots_used: list[str]
+    lots_released: list[str]
+
+
+class TransferInspector(Protocol):
+    def work_of(self, job: Job) -> DataWork:
+        """Raises `InvalidInput` if its file is missing or wrong."""
+
+    def ask(self, urls: Collection[str], seconds: float) -> Mapping[str, RemoteFile | str | None]:
+        """For each: the file, None if the server says that there is none, or else why that is not known."""
