@@ -48,6 +48,7 @@ class Supervision(NamedTuple):
     enforce_memory: bool = False
     report_usage: bool = False  # its policy reads MemoryUsage or the like
     expected_outputs: tuple[str, ...] = ()  # exit 0 without these files is a failure
+    fork_server: bool = False  # it is a Python call, which a pool may fork from a warm interpreter
 
 
 class Policy(NamedTuple):

@@ -19,7 +19,7 @@ from dagman._backends.pools.placed import Owner, Placed, deadline_words
 from dagman._backends.pools.staged_files import StagedFiles
 from dagman._backends.worker.files.file_stream import Wire
 from dagman._backends.worker.files.scratch import remove_tree
-from dagman._backends.worker.job.execution import missing_outputs
+from dagman._backends.worker.job.execution import missing_outputs, remove_empty_logs
 from dagman._backends.worker.protocol import SHORTAGES, Hold, Task
 from dagman.backend import Context, Ended, HoldCode, Launch, Refused, Stopped
 from dagman.common.transfer_errors import PermanentError
@@ -233,6 +233,8 @@ class HostStaging:
             if job.supervision.checkpoint_exit_code is not None:
                 remove_tree(checkpoint_folder(self._context, staged.launch))
             reason = "" if last.code else missing_outputs(job.supervision.expected_outputs, job.folder)
+            if job.supervision.fork_server and not (last.code or reason):
+                remove_empty_logs(job.output, job.error)
             last = last if last.code else last._replace(reason=staged.files.notice)
             self._host.conclude(last._replace(code=1, reason=reason) if reason else last)
 

@@ -106,6 +106,7 @@ class Shape(NamedTuple):
     streams_stay: bool = False
     is_service: bool = False  # it ends only after the other jobs, so it must not keep them out
     claims_folder: str = ""  # see `claims`
+    fork_server: bool = False
 
 
 class Task(NamedTuple):

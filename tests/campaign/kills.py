@@ -2,6 +2,7 @@
 
 python -m tests.campaign.kills --kills 1000
 python -m tests.campaign.kills --kills 300 --pool-too
+python -m tests.campaign.kills --kills 300 --python         Python nodes; their fork servers are killed too
 python -m tests.campaign.kills --kills 100 --backend slurm --pause 2
 """
 
@@ -12,6 +13,7 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -19,7 +21,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from dagman._backends.worker.system.processes import read_proc
 from dagman.engine.state.dag import MAX_LOSSES
+from tests.campaign.python_workflow import write_python_workflow
 from tests.campaign.workflow import FLAGS, ledger_of, limits_passed, results_in, starts_in, write_workflow
 from tests.waiting import processes_in, until
 
@@ -30,6 +34,7 @@ class Plan(NamedTuple):
     kills: int
     seed: int = 1
     pool_too: bool = False
+    python: bool = False
     backend: str = "local"
     pause: float = 0.08  # the longest that a manager lives once it has taken over
     size: int = 30
@@ -42,7 +47,8 @@ def campaign(plan: Plan, top: Path) -> Counter:
     """Raises AssertionError at the first round that breaks a promise, and leaves its folder."""
     totals = Counter()
     # On a busy machine, a round's kills can all come before the first job starts a pool.
-    while (left := plan.kills - totals["kills"]) > 0 or (plan.pool_too and not totals["pool kills"]):
+    wanted = ["pool kills"] * plan.pool_too + ["server kills"] * plan.python
+    while (left := plan.kills - totals["kills"]) > 0 or not all(totals[each] for each in wanted):
         seed = plan.seed * 10_000 + totals["rounds"]
         totals += _round(plan, top / str(seed), seed, min(left if left > 0 else plan.kills, _KILLS_PER_ROUND))
         shutil.rmtree(top / str(seed))
@@ -52,7 +58,7 @@ def campaign(plan: Plan, top: Path) -> Counter:
 def _round(plan: Plan, top: Path, seed: int, most_kills: int) -> Counter:
     calm, folder, chance = top / "calm", top / "disturbed", random.Random(seed)
     for each in (calm, folder):
-        write_workflow(each, seed, plan.size)
+        (write_python_workflow if plan.python else write_workflow)(each, seed, plan.size)
         if plan.ledgers:
             (each / "ledger").symlink_to(Path(plan.ledgers, f"{seed}-{each.name}"))
     expected_code = _submit(calm, "local").wait()
@@ -68,6 +74,9 @@ def _round(plan: Plan, top: Path, seed: int, most_kills: int) -> Counter:
                 time.sleep(chance.uniform(0, 0.5))
             if plan.pool_too and totals["pool kills"] < MAX_LOSSES - 1 and chance.random() < 0.4:
                 totals["pool kills"] += _kill_pool(folder)
+                time.sleep(chance.choice([0, 0.05]))
+            if plan.python and chance.random() < 0.5:
+                totals["server kills"] += _kill_fork_servers(folder)
                 time.sleep(chance.choice([0, 0.05]))
             manager.kill()
         code = manager.wait()
@@ -88,11 +97,17 @@ def _round(plan: Plan, top: Path, seed: int, most_kills: int) -> Counter:
         assert not lost, (folder, lost)
     assert not limits_passed(folder), folder
     until(lambda: not processes_in(folder), f"no process is left in {folder}")
+    until(
+        lambda: not any(_is_fork_server(pid, folder) for pid in _parents_of_steps(folder)),
+        "no server is left",
+    )
     return totals + Counter(lost=lost.total(), repeated=repeated.total(), steps=starts_in(folder).total())
 
 
 def _submit(folder: Path, backend: str) -> subprocess.Popen:
     command = ["dag", "submit", "--cpus", "8", "--backend", backend, *FLAGS, "w.dag"]
+    if (folder / "flow.py").exists():
+        command = [sys.executable, "flow.py", backend]
     with open(folder / "said", "a") as said:
         return subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, stdout=said, stderr=said)
 
@@ -124,13 +139,32 @@ def _lost(folder: Path) -> Counter:
 
 
 def _kill_pool(folder: Path) -> int:
-    """The pool is the parent of the latest step, and was started by one of our managers."""
-    parents = [int(entry[4]) for entry in ledger_of(folder) if entry[0] == "start"]
-    with suppress(ProcessLookupError):
-        if parents and parents[-1] in processes_in(folder):
-            os.kill(parents[-1], signal.SIGKILL)
-            return 1
+    """The pool is the parent of a recent step, and was started by one of our managers."""
+    for pid in _parents_of_steps(folder)[::-1]:
+        with suppress(OSError):
+            if pid in processes_in(folder) and not _is_fork_server(pid, folder):
+                os.kill(pid, signal.SIGKILL)
+                return 1
     return 0
+
+
+def _kill_fork_servers(folder: Path) -> int:
+    killed = 0
+    for pid in set(_parents_of_steps(folder)):
+        with suppress(OSError):
+            if _is_fork_server(pid, folder):
+                os.kill(pid, signal.SIGKILL)
+                killed += 1
+    return killed
+
+
+def _parents_of_steps(folder: Path) -> list[int]:
+    return list(dict.fromkeys(int(entry[4]) for entry in ledger_of(folder) if entry[0] == "start"))
+
+
+def _is_fork_server(pid: int, folder: Path) -> bool:
+    variables = read_proc(f"{pid}/environ")
+    return f"_CONDOR_JOB_IWD={folder}\0".encode() in variables and b"-fork-server-" in variables
 
 
 def main() -> None:
@@ -139,6 +173,7 @@ def main() -> None:
     )
     parser.add_argument("--kills", type=int, required=True)
     parser.add_argument("--pool-too", action="store_true")
+    parser.add_argument("--python", action="store_true")
     for name in ("seed", "backend", "pause", "size", "ledgers"):
         default = Plan._field_defaults[name]
         parser.add_argument(f"--{name}", type=type(default), default=default)

@@ -20,6 +20,13 @@ def test_killing_the_pool_too_repeats_only_what_was_lost(tmp_path):
     assert totals["repeated"] <= totals["lost"]
 
 
+@pytest.mark.parametrize("pool_too", [False, True])
+def test_python_calls_outlive_the_manager_and_their_fork_server(tmp_path, pool_too):
+    totals = campaign(Plan(kills=6, seed=3, pool_too=pool_too, python=True, pause=0.4), tmp_path)
+    assert totals["server kills"] > 0
+    assert totals["repeated"] <= totals["lost"]
+
+
 @pytest.mark.parametrize(
     ("events", "passed"),
     [("start x,start y,end x,end y", {"a"}), ("start x,start y,end y,start x,end x", set())],

@@ -6,6 +6,7 @@ import errno
 import os
 import signal
 import time
+from contextlib import suppress
 from enum import IntEnum, auto
 from resource import struct_rusage
 from typing import Any, Callable, Sequence
@@ -20,6 +21,7 @@ from ..system import processes
 from ..system.loop import GIVE_UP, OnExit, Timer
 from . import containers, hooks, program, shortages
 from .containers import ContainerRun
+from .fork_servers import ForkServer, ForkServers
 from .limits import Limits
 from .runner import Runner, Verdict
 
@@ -37,6 +39,7 @@ class Phase(IntEnum):
     FETCHING = auto()  # its inputs go into its sandbox
     COPYING_PROGRAM = auto()  # which cannot run where it is
     PRE_HOOK = auto()
+    AWAITING_FORK = auto()  # its fork server has no process ready for it
     RUNNING = auto()
     STOPPING = auto()  # the program is gone after a verdict, and its other processes have the grace period
     SAVING_CHECKPOINT = auto()  # then it runs again
@@ -70,6 +73,7 @@ class Execution:
     _group = _hook_group = 0  # the process groups of the program and of the first hook
     _sandbox: Sandbox
     _container: ContainerRun | None = None
+    _server: ForkServer | None = None
     _limits: Limits | None = None
     _timers: tuple[Timer, ...] = ()
     _retry: Timer | None = None  # from a shortage until a process of it starts
@@ -87,8 +91,11 @@ class Execution:
     _was_killed = _lacked_memory = False
     _notice = ""  # what the user should hear although the job has succeeded
 
-    def __init__(self, runner: Runner, task: Task, gpus: Sequence[str]) -> None:
+    def __init__(
+        self, runner: Runner, task: Task, gpus: Sequence[str], fork_servers: ForkServers | None = None
+    ) -> None:
         self._runner = runner
+        self._fork_servers = fork_servers if task.shape.fork_server and not task.shape.image else None
         self.task = task
         self.mark = f"{runner.name}-{task.tag}"
         self._shape = task.shape
@@ -251,6 +258,10 @@ class Execution:
         shape, runner = self._shape, self._runner
         folder = self.scratch.path if self.scratch and shape.sandbox else shape.folder
         program.enter(folder)
+        if self._fork_servers:
+            self._server = self._fork_servers.server_for(self.task, folder, self._share())
+        if self._server and not self._server.has_spare:
+            return Phase.AWAITING_FORK
         words = [*self._interpreter, self._executable, *self.task.arguments]
         if self.scratch:
             words, environment = program.command_for(
@@ -266,9 +277,9 @@ class Execution:
             self._record_begin()
             if runner.memory_kills:
                 self._memory_kills_before = runner.memory_kills.count()
-            self.pid = self._group = program.spawn(
-                words, environment, {2: self.tail.writing, **streams} if self.tail else streams
-            )
+            given = {2: self.tail.writing, **streams} if self.tail else streams
+            forked = self._server and self._server.start_call(words, environment, folder, given)
+            self.pid = self._group = forked or program.spawn(words, environment, given)
         except OSError as error:
             return self._after_failed_spawn(error)
         finally:
@@ -284,6 +295,10 @@ class Execution:
         if limit_mib or shape.report_usage:
             runner.meter.add(self, limit_mib)
         return None
+
+    def _await_fork(self) -> None:
+        assert self._server
+        self._server.wait_for_spare(lambda: self._enter(None if self._verdict else Phase.RUNNING))
 
     def _after_failed_spawn(self, error: OSError) -> Phase:
         """A program that lacks only the execute bit is run all the same."""
@@ -385,6 +400,8 @@ class Execution:
         if self._hook_group:
             self._runner.kill_orphans(self._hook_group, self.mark)
         report, runner = self._last_report(), self._runner
+        if self._shape.fork_server and isinstance(report, EndedReport) and not report.code:
+            remove_empty_logs(self.task.output, self.task.error)
         runner.shortages.finished(self)
         runner.meter.discard(self)
         runner.take_back(self.scratch, self.tail)
@@ -448,7 +465,7 @@ class Execution:
 
     def _watch(self, exited: OnExit) -> None:
         """The program or a hook has been started."""
-        self._runner.loop.children[self.pid] = exited
+        self._runner.loop.watch_exit(self.pid, exited)
         self._runner.shortages.started(self)
         self._begun_until, self._busy_since = 0.0, time.monotonic()
         if self._retry:
@@ -499,6 +516,7 @@ _STEPS: dict[Phase, Callable[[Execution], Phase | None]] = {
     Phase.FETCHING: Execution._fetch,
     Phase.COPYING_PROGRAM: Execution._copy_program,
     Phase.PRE_HOOK: Execution._run_hook,
+    Phase.AWAITING_FORK: Execution._await_fork,
     Phase.RUNNING: Execution._run,
     Phase.STOPPING: Execution._await_other_processes,
     Phase.SAVING_CHECKPOINT: Execution._save_checkpoint,
@@ -518,6 +536,15 @@ def _failure_words(code: int, lacked_memory: bool, verdict: Verdict | None) -> s
         _, reason, _ = verdict.args
         return f"{words}. Besides, {reason}"
     return f"{words}. It was stopped before its outputs were delivered" if verdict else words
+
+
+def remove_empty_logs(*paths: str | None) -> None:
+    """A Python call that has printed nothing leaves only its value. A file that the user named may be shared."""
+    for path in paths:
+        if path and os.path.dirname(path).endswith(".files/logs"):
+            with suppress(OSError):
+                if not os.path.getsize(path):
+                    os.unlink(path)
 
 
 def missing_outputs(names: Sequence[str], folder: str) -> str:

@@ -67,7 +67,7 @@ class MemoryKills:
         count = self._read()
         if count > self._count:
             self._unexplained.update(dict.fromkeys(range(self._count, count), self._least_victim_kib()))
-            for pid in self._loop.children if _LISTS_CHILDREN else ():
+            for pid in (*self._loop.children, *self._loop.grandchildren) if _LISTS_CHILDREN else ():
                 # Twice, since a process may be waited for between the looks at its parent and at it.
                 if all(
                     snapshot_of(pid).lost_none_since(self._snapshots.get(pid, ProcessSnapshot()))
@@ -99,7 +99,7 @@ class MemoryKills:
         self._is_watching = False
         if self._loop.children:
             began = time.process_time()
-            snapshots = {pid: snapshot_of(pid) for pid in self._loop.children}
+            snapshots = {pid: snapshot_of(pid) for pid in (*self._loop.children, *self._loop.grandchildren)}
             self._look_seconds = max(_LOOK_SECONDS, (time.process_time() - began) / _LOOK_SHARE)
             self.count()  # after them, so that none holds the traces of a kill that is yet to be counted
             self._snapshots = snapshots

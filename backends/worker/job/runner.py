@@ -37,7 +37,7 @@ class Runner:
         self.loop = Loop(self.terminate)
         self.meter = UsageMeter(self.loop, self.report)
         self.shortages = Shortages()
-        self._orphans = processes.Orphans()
+        self.orphans = processes.Orphans()
         self._scratch_root: str | None = None
         self._next_root: str | None = None  # on record, but not yet made
         self._scratches_made = 0
@@ -141,14 +141,14 @@ class Runner:
 
     def warn_strays(self, group: int, mark: str, number: int) -> list[int]:
         """Signal the orphans of a job that have left its process group, and so missed its signal."""
-        orphans = self._orphans.of(group, mark, self.loop.children) or []
+        orphans = self.orphans.of(group, mark, self.loop.children) or []
         strays = [pid for pid in orphans if processes.group_of(pid) != group]
         for pid in strays:
             processes.send(-pid if processes.group_of(pid) == pid else pid, number)
         return strays
 
     def kill_leftovers(self, group: int, mark: str) -> None:
-        orphans = self._orphans.of(group, mark, self.loop.children)
+        orphans = self.orphans.of(group, mark, self.loop.children)
         if orphans is not None:
             processes.kill_trees(orphans)
             processes.send(-group, signal.SIGKILL)
@@ -156,7 +156,7 @@ class Runner:
     def kill_orphans(self, group: int, mark: str) -> None:
         """For a process group that may be long gone, so that its id may be another job's by now.
         A process shows no mark while it is changing to another program."""
-        orphans = self._orphans.of(group, mark, self.loop.children) or ()
+        orphans = self.orphans.of(group, mark, self.loop.children) or ()
         processes.kill_trees(pid for pid in orphans if processes.mark_of(pid) in (mark, None))
 
     def discard(self, folder: str) -> None:

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from ..job.execution import Execution
+from ..job.fork_servers import ForkServers
 from ..job.memory_kills import MemoryKills
 from ..job.runner import Runner
 from ..protocol import Config, Decoder, Task
@@ -25,6 +26,7 @@ class TaskPool(Runner):
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)
         self.memory_kills = MemoryKills(self.loop)
+        self._fork_servers = ForkServers(self) if self.orphans.is_subreaper else None
         self._decoder = Decoder()
         self._packer = Packer(need_of_task)
         self._gpus: list[str] | None = None
@@ -67,7 +69,7 @@ class TaskPool(Runner):
         if task.shape.gpus and task.shape.universe == "vanilla":
             lent = {gpu for held in self._gpus_lent.values() for gpu in held}
             gpus = [gpu for gpu in self._gpus or () if gpu not in lent][: task.shape.gpus]
-        execution = self._running[task.tag] = Execution(self, task, gpus)
+        execution = self._running[task.tag] = Execution(self, task, gpus, self._fork_servers)
         if gpus:
             self._gpus_lent[execution] = gpus
         execution.start()
@@ -80,6 +82,14 @@ class TaskPool(Runner):
             del self._running[report.tag]
             self._packer.release(report.tag)
             self._tell(report)
+
+    def clean_up(self) -> None:
+        self._end_fork_servers()
+        super().clean_up()
+
+    def _end_fork_servers(self) -> None:
+        if self._fork_servers:
+            self._fork_servers.end_all()
 
     def terminate(self) -> None:
         self._ending = True
@@ -95,6 +105,7 @@ class TaskPool(Runner):
 
     def _keep_only(self, wanted: set[str]) -> None:
         """Drop every other task, since nobody would hear how it ends."""
+        self._end_fork_servers()  # a new manager may have brought other environments under the old names
         self._packer.withdraw([tag for tag in self._packer.waiting if tag not in wanted])
         for tag in [tag for tag in self._running if tag not in wanted]:
             execution = self._running.pop(tag)

@@ -36,6 +36,8 @@ class Timer:
 class Loop:
     def __init__(self, on_terminate: Callback) -> None:
         self.children: dict[int, OnExit] = {}
+        #: Those that their parents report on, unless these die first and leave them to this process.
+        self.grandchildren: dict[int, OnExit] = {}
         self._selector = selectors.DefaultSelector()
         self._timers: list[Timer] = []
         self._timers_to_sweep_at = 64
@@ -53,6 +55,9 @@ class Loop:
 
     def watch(self, descriptor: int, callback: Callback) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, callback)
+
+    def watch_exit(self, pid: int, on_exit: OnExit) -> None:
+        (self.grandchildren if pid in self.grandchildren else self.children)[pid] = on_exit
 
     def watch_writing(self, descriptor: int, wanted: bool) -> None:
         """Have a watched descriptor's callback also called when it can be written to."""
@@ -132,8 +137,8 @@ class Loop:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
                 if not pid:
                     break
-                if pid in self.children:
-                    exits.append((self.children.pop(pid), status, usage))
+                if on_exit := self.children.pop(pid, None) or self.grandchildren.pop(pid, None):
+                    exits.append((on_exit, status, usage))
         except ChildProcessError:
             pass
         for on_exit, status, usage in exits:

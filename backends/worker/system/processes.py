@@ -171,6 +171,10 @@ class Orphans:
             if hasattr(libc(), "prctl") and libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0:
                 self._children = os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
 
+    @property
+    def is_subreaper(self) -> bool:
+        return self._children is not None
+
     def of(self, group: int, mark: str, own: Collection[int]) -> list[int] | None:
         """Those that a job left, given the children that this process started itself. None if it is certain
         that nothing of the job remains."""

@@ -1,14 +1,15 @@
 """A Python function with its arguments, frozen at the moment that its node is added."""
 
+import dis
 import functools
-import io
 import linecache
 import marshal
 import pickle
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from operator import is_
+from operator import is_, itemgetter
 from types import CodeType, FunctionType, MappingProxyType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -16,15 +17,28 @@ from weakref import WeakValueDictionary
 import cloudpickle
 
 from dagman.api.errors import refusal, users_frame
-from dagman.api.functions.fingerprint import SCALARS, Fingerprinter, digest_of_plain, references
+from dagman.api.functions.attributes import changed_attributes
+from dagman.api.functions.data_files import DataFiles, PackageData
+from dagman.api.functions.fingerprint import (
+    CACHED_FUNCTION,
+    SCALARS,
+    Fingerprinter,
+    digest_of_plain,
+    is_found_by_name,
+    is_single_dispatch,
+    references,
+)
 from dagman.api.functions.modules import Source, home_of_method, is_installed, with_imports
-from dagman.api.job.call import value_of_node
+from dagman.api.functions.segments import Segments, SegmentStore, SegmentWriter
+from dagman.api.job.call import cached, register_all, value_of_node
 from dagman.api.nodes import Node
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _MOST_REMEMBERED = 1000
 _LONGEST_INLINE = 1000  # a longer text is stored once, however many nodes get it
-_CACHED_FUNCTION = type(functools.cache(len))
+_SETS_VARIABLES = re.compile(
+    rb"environ(\[.*\]\s*=(?!=)|\.(update|setdefault|pop|clear)\b)|del +\S*environ|putenv|load_dotenv"
+)
 
 # The classes that no import can find, by fingerprint, so that stored values come back as instances of them.
 script_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
@@ -33,12 +47,16 @@ script_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 class Piece(NamedTuple):
     """A function, or one argument."""
 
-    data: bytes
+    data: Segments
     classes: bytes
     digest: bytes
     nodes: tuple[Node, ...]  # whose values belong in it
     modules: Mapping[str, Source]
     texts: Mapping[str, str]  # of the files and cells that define its functions, for tracebacks
+    paths: tuple[str, ...] = ()  # the `Path` objects in it
+    #: The installed modules that a fork server may import for it. None if it sets variables that they may read.
+    libraries: tuple[str, ...] | None = ()
+    data_files: Mapping[str, PackageData] = _NOTHING
 
 
 class Call(NamedTuple):
@@ -67,9 +85,9 @@ class Call(NamedTuple):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, nodes: dict[Node, int]) -> None:
+    def __init__(self, file: SegmentWriter, nodes: dict[Node, int], script: str) -> None:
         super().__init__(file)
-        self._nodes = nodes
+        self._nodes, self._script = nodes, script
         self.classes: list[type] = []
 
     def reducer_override(self, obj: Any) -> Any:
@@ -80,10 +98,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(obj, 2),)
         if home := home_of_method(obj):
             return getattr, (home, obj.__name__)
-        if type(obj) is _CACHED_FUNCTION and not is_installed(obj.__module__):
-            # Pickle would name it, and the job has no script to look it up in.
-            unbounded = obj.cache_parameters()["maxsize"] is None
-            return functools.cache if unbounded else functools.lru_cache, (obj.__wrapped__,)
+        # Pickle would name a cached function, and the job has no script to look it up in.
+        if type(obj) is CACHED_FUNCTION and not self._is_importable(obj):
+            own = {name: value for name, value in vars(obj).items() if name != "cache_parameters"}
+            return cached, (obj.__wrapped__, obj.cache_parameters()), own
+        if is_single_dispatch(obj) and not self._is_importable(obj):
+            return (
+                functools.singledispatch,
+                (obj.registry[object],),
+                dict(obj.registry),
+                None,
+                None,
+                register_all,
+            )
         if type(obj) is functools.cached_property:  # which holds a lock up to Python 3.11
             return type(obj), (obj.func,), {"attrname": obj.attrname}
         recipe = super().reducer_override(obj)
@@ -91,12 +118,24 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.classes.append(obj)
         return recipe
 
+    def _is_importable(self, function: Any) -> bool:
+        return function.__module__ not in ("__main__", self._script) and is_found_by_name(function)
+
+
+class _Last(list[object]):
+    """Unpickles as its last item, after the others."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return itemgetter(-1), (list(self),)
+
 
 class CallFreezer:
     """One for each workflow. What many nodes have in common is worked out and kept once."""
 
     def __init__(self) -> None:
-        self._pieces: dict[tuple[bytes, tuple[Node, ...]], Piece] = {}
+        self._store = SegmentStore()
+        self._data_files = DataFiles(self._store)
+        self._pieces: dict[tuple[Segments, tuple[Node, ...]], Piece] = {}
         self._unchanging: dict[int, tuple[object, Piece, list[tuple[FunctionType, list[object]]]]] = {}
         self._changeable: set[int] = set()
         self._texts: dict[str, str] = {}
@@ -134,7 +173,7 @@ class CallFreezer:
         # Its pickle tells whether it has changed, in a third of the time that a fingerprint takes.
         if id(function) in self._changeable:
             return self._piece(function, "the function")
-        fingerprinter = Fingerprinter(_script())
+        fingerprinter = Fingerprinter(_script(), self._store)
         piece = self._piece(function, "the function", fingerprinter)
         if fingerprinter.met_mutable:
             self._changeable.add(id(function))
@@ -150,14 +189,20 @@ class CallFreezer:
         nodes: dict[Node, int] = {}
         try:
             with _sent_whole(script):
-                data, classes = _pickled(value, nodes)
+                data, classes = _pickled(value, nodes, self._store, script)
                 known = self._pieces.get((data, tuple(nodes)))
                 if known and not (known.modules or fingerprinter):
                     return known
-                table = {Fingerprinter(script).digest(each).hex(): each for each in classes}
-                class_data = _pickled(table, nodes)[0] if table else b""
-            fingerprinter = fingerprinter or Fingerprinter(script)
-            digest = fingerprinter.digest(value) + fingerprinter.of_drifted_modules()
+                fingerprinter = fingerprinter or Fingerprinter(script, self._store)
+                digest = fingerprinter.digest(value)
+                if changed := changed_attributes(fingerprinter):
+                    names = ", ".join(".".join(filter(None, each.key)) for each in changed)
+                    what = f"{what} uses what the script has changed ({names}), which"
+                    data, classes = _pickled(_Last([*changed, value]), nodes, self._store, script)
+                    known = self._pieces.get((data, tuple(nodes)))
+                    digest += fingerprinter.digest([(each.key, each.value) for each in changed])
+                table = {Fingerprinter(script, self._store).digest(each).hex(): each for each in classes}
+                class_data = _joined(_pickled(table, nodes, self._store, script)[0]) if table else b""
         except (pickle.PicklingError, TypeError, ValueError, AttributeError, RecursionError) as error:
             hint = (
                 "Make files, locks and connections inside the function, and look at the globals that it uses."
@@ -167,7 +212,13 @@ class CallFreezer:
         files = {each.__code__.co_filename for each in fingerprinter.functions}
         texts = {name: self._text(name) for name in sorted(files)}
         modules = with_imports(fingerprinter.modules)
-        piece = Piece(known.data if known else data, class_data, digest, tuple(nodes), modules, texts)
+        data_files = self._data_files.of(modules)
+        digest += fingerprinter.of_drifted_modules() + b"".join(
+            each.digest for _, each in sorted(data_files.items())
+        )
+        libraries, paths = _libraries(fingerprinter, modules), tuple(dict.fromkeys(fingerprinter.paths))
+        data = known.data if known else data
+        piece = Piece(data, class_data, digest, tuple(nodes), modules, texts, paths, libraries, data_files)
         self._pieces[piece.data, piece.nodes] = piece
         return piece
 
@@ -177,14 +228,45 @@ class CallFreezer:
         return self._texts[file]
 
 
-def _pickled(value: object, nodes: dict[Node, int]) -> tuple[bytes, list[type]]:
-    file = io.BytesIO()
-    pickler = _Pickler(file, nodes)
+def _pickled(
+    value: object, nodes: dict[Node, int], store: SegmentStore, script: str
+) -> tuple[Segments, list[type]]:
+    file = SegmentWriter(store)
+    pickler = _Pickler(file, nodes, script)
     pickler.dump(value)
-    return file.getvalue(), pickler.classes
+    return file.segments(), pickler.classes
 
 
-_JUST_A_NODE = _pickled(Node(), {})[0]
+def _joined(segments: Segments) -> bytes:
+    return b"".join(each if isinstance(each, bytes) else each.data for each in segments)
+
+
+def _libraries(fingerprinter: Fingerprinter, modules: Mapping[str, Source]) -> tuple[str, ...] | None:
+    """A library may read a variable as it is imported, so none is imported ahead of code that sets one."""
+    if any(_SETS_VARIABLES.search(each.text or b"") for each in modules.values()):
+        return None
+    names = [name for _, each in sorted(modules.items()) for name in each.imports_at_once]
+    names += fingerprinter.libraries
+    if not any(map(_may_set_variables, (each.__code__ for each in fingerprinter.functions))):
+        names += fingerprinter.imported_by_functions
+    own = {name.partition(".")[0] for name in modules} | {"__main__", "builtins", "dagman"}
+    return tuple(name for name in dict.fromkeys(names) if name.partition(".")[0] not in own)
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_set_variables(code: CodeType) -> bool:
+    """Any use of `environ` counts, but `environ[name]`, `environ.get`, `in environ` and `dict(environ)`."""
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for step, first, second in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.argval in ("environ", "putenv", "load_dotenv") and step.opname.startswith("LOAD_"):
+            is_read = first.argval == "get" or first.opname in ("CONTAINS_OP", "PRECALL", "CALL")
+            is_looked_up = second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"
+            if step.argval != "environ" or not (is_read or is_looked_up):
+                return True
+    return any(_may_set_variables(each) for each in code.co_consts if isinstance(each, CodeType))
+
+
+_JUST_A_NODE = _pickled(Node(), {}, SegmentStore(), "__main__")[0]
 
 
 def _of_node(node: Node) -> Piece:

@@ -11,10 +11,11 @@ import marshal
 import sys
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from functools import cached_property, lru_cache, reduce
+from functools import cache, cached_property, lru_cache, reduce, singledispatch
 from hashlib import sha256
+from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import cloudpickle
 
@@ -26,13 +27,16 @@ from dagman.api.functions.modules import (
     source_of,
     with_imports,
 )
+from dagman.api.functions.segments import LARGE, SegmentStore
 from dagman.api.nodes import Node
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
+CACHED_FUNCTION = type(cache(len))
 _WITHOUT_SHARING = 2  # the last version of marshal that does not look at the identity of objects
 _MEANINGFUL_FLAGS = (
     inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 ) | inspect.CO_ASYNC_GENERATOR
+_SINGLE_DISPATCH = cast(FunctionType, singledispatch(len)).__code__
 _BOOKKEEPING = frozenset(
     {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
     | {"_value2member_map_", "__annotations_cache__", "__annotate_func__", "__static_attributes__"}
@@ -92,8 +96,10 @@ def _read(code: CodeType) -> _CodeSummary:
     return _CodeSummary(digest_of_plain(shape), tuple(dict.fromkeys(map(tuple, chains))), tuple(imports))
 
 
-def references(function: FunctionType, modules: set[str] | None = None) -> list[object]:
-    """All that a function's behaviour rests on. The user's modules on the way to it are added to `modules`."""
+def references(
+    function: FunctionType, attributes: list[tuple[Any, str | None]] | None = None
+) -> list[object]:
+    """All that a function's behaviour rests on. Those that it takes from modules are added to `attributes`."""
     found: list[object] = [function.__code__, function.__defaults__]
     for mapping in (function.__kwdefaults__, function.__dict__):
         for pair in mapping.items() if mapping else ():
@@ -106,17 +112,24 @@ def references(function: FunctionType, modules: set[str] | None = None) -> list[
     if (chains := _read(function.__code__).globals) and not is_installed(
         function.__globals__.get("__name__")
     ):
-        for first, *attributes in chains:
+        home = sys.modules.get(function.__globals__.get("__name__", ""))
+        for first, *chain in chains:
             value = function.__globals__.get(first, _UNBOUND)
-            for attribute in attributes:
+            if (
+                attributes is not None
+                and value is not _UNBOUND
+                and getattr(home, "__dict__", None) is function.__globals__
+            ):
+                attributes.append((home, first))
+            for attribute in chain:
                 if (
                     type(value) is not ModuleType
                     or is_installed(value.__name__)
                     or attribute not in vars(value)
                 ):
                     break
-                if modules is not None:
-                    modules.add(value.__name__)
+                if attributes is not None:
+                    attributes.append((value, attribute))
                 value = vars(value)[attribute]
             # __file__ does not count: a folder that has moved is the same work.
             found.append(_UNBOUND if first == "__file__" else value)
@@ -126,16 +139,24 @@ def references(function: FunctionType, modules: set[str] | None = None) -> list[
 class Fingerprinter:
     """Digests values, and notes what it has met on the way."""
 
-    def __init__(self, script: str = "__main__") -> None:
+    def __init__(self, script: str = "__main__", store: SegmentStore | None = None) -> None:
         self._script = script  # the module whose code is sent whole, and is not imported by the job
         # By id. Holding the object keeps its id from being reused.
         self._digests: dict[int, tuple[bytes, object]] = {}
         self._depth = 0
+        self._store = store  # which has hashed large values before
         self.modules: set[str] = set()  # the user's, which the job will import
+        #: Of those modules, and of their classes and functions. Without a name, all of that owner's.
+        self.attributes: list[tuple[Any, str | None]] = []
+        self.libraries: dict[str, None] = {}  # the installed modules that unpickling the value imports
+        self.imported_by_functions: dict[str, None] = {}
         self.functions: list[FunctionType] = []
+        self.paths: list[str] = []  # of the `Path` objects
         self.met_mutable = False
 
     def digest(self, value: object) -> bytes:
+        if type(value) is bytes and len(value) >= LARGE and self._store:
+            return self._store.segment(value).digest
         if type(value) in SCALARS:
             return digest_of_plain(value)
         if known := self._digests.get(id(value)):
@@ -184,22 +205,36 @@ class Fingerprinter:
         if isinstance(value, ModuleType):
             return self._of_module(value)
         if kind is FunctionType or isinstance(value, type):
-            if is_installed(value.__module__) and _is_found_by_name(value):
+            if is_installed(value.__module__) and is_found_by_name(value):
+                self.libraries[value.__module__] = None
                 return "installed", value.__module__, value.__qualname__
-            self._note_module(value.__module__)
+            if self._note_module(value.__module__) and is_found_by_name(value):
+                self.attributes.append((value, None))
             return self._of_function(value) if kind is FunctionType else self._of_class(value)
         if home := home_of_method(value):
+            self.libraries[home.__name__] = None
             return "installed", home.__name__, value.__name__
+        if isinstance(value, Path):
+            self.paths.append(str(value))
         return self._of_object(value)
 
-    def _note_module(self, name: str | None) -> None:
+    def _note_module(self, name: str | None) -> bool:
+        """Whether it is one that the job imports from the user's source."""
         if name and name not in ("__main__", self._script) and not is_installed(name):
             self.modules.add(name)
+        return name in self.modules and name not in ("__main__", self._script)
 
     def _of_function(self, function: FunctionType) -> Iterator[object]:
         self.functions.append(function)
+        if is_single_dispatch(function):  # its closure holds a cache of the types that it has met
+            self.met_mutable = True
+            yield from ("single dispatch", dict(vars(function)["registry"]))
+            return
         yield "function"
-        yield from references(function, self.modules)
+        attributes: list[tuple[Any, str | None]] = []
+        found = references(function, attributes)
+        self.attributes += [pair for pair in attributes if self._note_module(pair[0].__name__)]
+        yield from found
         if not is_installed(function.__globals__.get("__name__")):
             package = function.__globals__.get("__package__")
             if any(chain[0] in _REACH_ANY_GLOBAL for chain in _read(function.__code__).globals):
@@ -207,12 +242,17 @@ class Fingerprinter:
                     [function.__module__] if function.__module__ in self.modules else []
                 )
             for module, level, names in _read(function.__code__).imports:
-                yield from self._of_sources(imported_by(module, level, names, package))
+                imported = imported_by(module, level, names, package)
+                self.imported_by_functions |= dict.fromkeys(imported)
+                yield from self._of_sources(imported)
 
     def _of_sources(self, names: list[str]) -> Iterator[object]:
         """Modules that may not be imported here are known by their text."""
         for name, source in sorted(with_imports(names).items()):
             self.modules.add(name)
+            if name in sys.modules and self._note_module(name):  # the script may have changed it, or may yet
+                self.attributes.append((sys.modules[name], None))
+                self.met_mutable = True
             yield source.digest
 
     def _of_class(self, kind: type) -> Iterator[object]:
@@ -225,9 +265,12 @@ class Fingerprinter:
     def _of_module(self, module: ModuleType) -> Iterator[object]:
         """For one that is used in some other way than `module.name`."""
         yield from ("module", module.__name__)
-        if not is_installed(module.__name__):
+        if is_installed(module.__name__):
+            self.libraries[module.__name__] = None
+        else:
             self.met_mutable = True
-            self._note_module(module.__name__)
+            if self._note_module(module.__name__):
+                self.attributes.append((module, None))
             for name, member in sorted(vars(module).items()):
                 if not name.startswith("__"):
                     yield from (name, member)
@@ -247,15 +290,24 @@ class Fingerprinter:
             return "object", maker, arguments, state, items and tuple(items), pairs and tuple(pairs)
         module = getattr(value, "__module__", None)
         if module is None or is_installed(module):
+            self.libraries[module or "builtins"] = None
             return "installed", module, recipe
+        if module in ("__main__", self._script) and type(value) is not CACHED_FUNCTION:
+            raise TypeError(f"{recipe} can only be found by its name, and a job has no script to look in")
         self._note_module(module)
         compiled = (
             source_of(module) if kind is BuiltinFunctionType or not hasattr(value, "__wrapped__") else None
         )
+        if type(value) is CACHED_FUNCTION and value.cache_parameters()["typed"]:
+            recipe += ", typed"
         return "named", recipe, compiled.digest if compiled else getattr(value, "__wrapped__", None)
 
 
-def _is_found_by_name(value: Any) -> bool:
+def is_single_dispatch(value: object) -> bool:
+    return type(value) is FunctionType and value.__code__ is _SINGLE_DISPATCH
+
+
+def is_found_by_name(value: Any) -> bool:
     try:
         return reduce(getattr, value.__qualname__.split("."), sys.modules[value.__module__]) is value
     except (AttributeError, KeyError):

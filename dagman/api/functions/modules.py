@@ -26,6 +26,7 @@ class Source(NamedTuple):
     text: bytes | None  # None for compiled code
     digest: bytes  # blind to comments and layout
     imports: tuple[str, ...]
+    imports_at_once: tuple[str, ...] = ()  # those that are made whenever it is imported
 
 
 def is_installed(name: str | None) -> bool:
@@ -52,6 +53,10 @@ def _is_installed(spec: ModuleSpec) -> bool:
     path = spec.origin if spec.has_location else next(iter(spec.submodule_search_locations or ()), None)
     if path is None or spec.name.partition(".")[0] in ("dagman", "stork"):
         return True
+    return is_installed_file(path)
+
+
+def is_installed_file(path: str) -> bool:
     return path.startswith(_STANDARD_LIBRARY) or "/site-packages/" in path or "/dist-packages/" in path
 
 
@@ -96,12 +101,18 @@ def _read(name: str, origin: str, folders: tuple[str, ...] | None, _version: obj
     except (SyntaxError, ValueError):  # the job that imports it will say so
         return Source(name, origin, folders, text, sha256(text).digest(), ())
     package = name if folders is not None else name.rpartition(".")[0]
-    imports = tuple(dict.fromkeys(_imports(tree, package)))
-    return Source(name, origin, folders, text, sha256(ast.dump(tree).encode()).digest(), imports)
+    imports = tuple(dict.fromkeys(_imports(ast.walk(tree), package)))
+    at_once = tuple(_imports(_unconditional(tree.body), package))
+    return Source(name, origin, folders, text, sha256(ast.dump(tree).encode()).digest(), imports, at_once)
 
 
-def _imports(tree: ast.AST, package: str) -> Iterator[str]:
-    for statement in ast.walk(tree):
+def _unconditional(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+    for each in statements:
+        yield from _unconditional(each.body) if isinstance(each, ast.Try | ast.With) else [each]
+
+
+def _imports(statements: Iterable[ast.AST], package: str) -> Iterator[str]:
+    for statement in statements:
         if isinstance(statement, ast.Import):
             yield from (each.name for each in statement.names)
         elif isinstance(statement, ast.ImportFrom):

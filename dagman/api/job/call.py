@@ -1,9 +1,10 @@
 """Makes one call of a Python node, and stores its outcome:
 
-    python call.py PACK OFFSET
+    python call.py PACK CONTEXT [PART:]OFFSET
+    python call.py PACK CONTEXT serve           see fork_server.py
 
-A pack is a row of pickles, which refer to each other by their offsets. This file also holds the format of stored
-values, which dagman reads with `read_outcome`.
+A pack is a row of pickles, which refer to each other by their offsets; `dagman.api.writing.pack` has the layout.
+This file also holds the format of stored values, which dagman reads with `read_outcome`.
 """
 
 import io
@@ -11,7 +12,8 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, MutableMapping, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType
 from typing import IO, Any, NamedTuple
 
 VERSION = 1
@@ -40,11 +42,25 @@ def class_of_script(fingerprint: str, copy: bytes) -> type:
     raise NotImplementedError
 
 
+def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    """Remakes a function of the script that has `functools.lru_cache`."""
+    from functools import lru_cache
+
+    return lru_cache(**parameters)(function)
+
+
+def register_all(dispatcher: Any, registry: dict[type, Callable[..., Any]]) -> None:
+    """Likewise for `functools.singledispatch`."""
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)
+
+
 class Reader(pickle.Unpickler):
     def __init__(self, file: IO[bytes], classes: Classes, values: Callable[[int], Any] | None = None) -> None:
         super().__init__(file)
         self._classes = classes
-        self._stand_ins = {"value_of_node": values, "class_of_script": self._class}
+        self._stand_ins: dict[str, Any] = {"value_of_node": values, "class_of_script": self._class}
+        self._stand_ins |= {"cached": cached, "register_all": register_all}
 
     def find_class(self, module: str, name: str) -> Any:
         if module in ("__main__", "dagman.api.job.call") and name in self._stand_ins:
@@ -80,6 +96,9 @@ def read_value(how: str, what: Any, classes: Classes) -> Any:
 
 
 def _dump(value: object, file: IO[bytes], classes: Classes) -> None:
+    if type(value) in (type(None), bool, int, float, str, bytes):
+        pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+        return
     import cloudpickle
 
     fingerprints = {id(each): fingerprint for fingerprint, each in classes.items()}
@@ -96,76 +115,129 @@ def _dump(value: object, file: IO[bytes], classes: Classes) -> None:
 
 
 class _Pack:
-    """Also imports the user's modules, as they were when the workflow was written."""
+    """Also finds the user's modules, as they were when the workflow was written."""
 
-    def __init__(self, path: str) -> None:
-        self._path = os.path.abspath(path)
-        self.modules: dict[str, tuple[str | None, list[str] | None, int]] = {}
+    def __init__(self, path: str, context_offset: int) -> None:
+        self.path = os.path.abspath(path)
+        self.context = self.read("", context_offset)
+        self.modules: dict[str, tuple[str | None, list[str] | None, int]] = self.context["modules"]
         self.classes: Classes = {}
+        self._code: dict[str, CodeType] = {}
+        self._unpacked: dict[str, str] = {}
 
-    def read(self, offset: int) -> Any:
-        with open(self._path, "rb") as file:
+    def read(self, part: str, offset: int) -> Any:
+        with open(self._beside(part) if part else self.path, "rb") as file:
             file.seek(offset)
             return pickle.load(file)
 
-    def piece(self, offset: int, sources: Sequence[tuple[str, Any]]) -> Any:
+    def piece(self, part: str, offset: int, sources: Sequence[tuple[str, Any]]) -> Any:
         def value(number: int) -> Any:
             return read_value(*sources[number], self.classes)
 
-        classes, data = self.read(offset)
+        classes, segments = self.read(part, offset)
         if classes:
             self.classes.update(Reader(io.BytesIO(classes), self.classes, value).load())
-        return Reader(io.BytesIO(data), self.classes, value).load()
+        return Reader(io.BytesIO(self._joined(segments)), self.classes, value).load()
+
+    def _beside(self, name: str) -> str:
+        return os.path.join(os.path.dirname(self.path), name)
+
+    def _joined(self, segments: Sequence[bytes | str]) -> bytes:
+        """A text is the name of a file that holds that segment."""
+        parts = []
+        for segment in segments:
+            if isinstance(segment, str):
+                with open(self._beside(segment), "rb") as file:
+                    segment = file.read()
+            parts.append(segment)
+        return b"".join(parts)
+
+    def code_of(self, name: str) -> CodeType:
+        if name not in self._code:
+            origin, _, offset = self.modules[name]
+            self._code[name] = compile(self.read("", offset), origin or name, "exec", dont_inherit=True)
+        return self._code[name]
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name not in self.modules:
             return None
         origin, folders, _offset = self.modules[name]
-        spec = ModuleSpec(name, self, origin=origin)  # type: ignore[arg-type]
-        spec.has_location, spec.submodule_search_locations = origin is not None, folders
+        if origin is None and all(map(os.path.isdir, folders or ())):
+            return None  # a folder without __init__.py, which Python finds as usual
+        origin = origin and self._here(origin)
+        spec = ModuleSpec(name, _Loader(name, origin, self) if origin else None, origin=origin)
+        spec.has_location = origin is not None
+        spec.submodule_search_locations = folders and list(map(self._here, folders))
         return spec
 
-    def create_module(self, _: ModuleSpec) -> None:
-        return None
+    def _here(self, path: str) -> str:
+        """On a host that lacks a package's folder, its data files are unpacked into a temporary one."""
+        for folder, files in self.context["data files"].items():
+            if f"{path}/".startswith(f"{folder}/") and not os.path.isdir(folder):
+                if folder not in self._unpacked:
+                    import tempfile
 
-    def exec_module(self, module: Any) -> None:
-        origin, _, offset = self.modules[module.__name__]
-        exec(compile(self.read(offset), origin or module.__name__, "exec", dont_inherit=True), vars(module))
+                    self._unpacked[folder] = os.path.join(tempfile.mkdtemp(), os.path.basename(folder))
+                    for name, (mode, offset) in files.items():
+                        os.makedirs(
+                            os.path.dirname(copy := f"{self._unpacked[folder]}/{name}"), exist_ok=True
+                        )
+                        with open(os.open(copy, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+                            file.write(self._joined(self.read("", offset)))
+                return self._unpacked[folder] + path.removeprefix(folder)
+        return path
 
 
-def _prepare(pack: _Pack, context: dict[str, Any]) -> None:
-    if sys.version_info[:2] != context["python"]:
-        wanted = ".".join(map(str, context["python"]))
-        sys.exit(
-            f"This function needs Python {wanted}, not {sys.executable}. Name one with Workflow(python=...)."
-        )
+class _Loader(SourceFileLoader):
+    """Its base class serves `importlib.resources` and `pkgutil.get_data`."""
+
+    def __init__(self, name: str, path: str, pack: _Pack) -> None:
+        super().__init__(name, path)
+        self._pack = pack
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self._pack.code_of(fullname)
+
+
+def _prepare(pack: _Pack) -> None:
+    context = pack.context
     sys.path[:1] = context["path"]
-    pack.modules = context["modules"]
     sys.meta_path.insert(0, pack)
-    try:
-        __import__("cloudpickle")
-    except ImportError:
-        pack.modules.update(context["spare modules"])
+    if sys.version_info[:2] == context["python"]:
+        try:
+            __import__("cloudpickle")
+        except ImportError:
+            pack.modules.update(context["spare modules"])
+    if cells := [name for name in context["texts"] if not os.path.exists(name)]:
+        _remember_texts(pack, cells)
+
+
+def _remember_texts(pack: _Pack, names: Sequence[str]) -> None:
+    """For tracebacks and `inspect.getsource`. The files may have changed, and cells have none."""
+    import linecache
+
+    for name in names:
+        lines = pack.read("", pack.context["texts"][name]).splitlines(keepends=True)
+        linecache.cache[name] = 0, None, lines, name
 
 
 def _store(path: str, kind: bytes, write: Callable[[IO[bytes]], object]) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(f"{path}.tmp", "wb") as file:
+    """No fsync: a backend gets the files of many jobs onto the disk at once, before their ends count."""
+    draft = f"{path}~"  # which is the name of no node
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        os.makedirs(folder, exist_ok=True)
+    with open(draft, "wb") as file:
         file.write(HEADER % (kind, VERSION))
         write(file)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(f"{path}.tmp", path)
+    os.replace(draft, path)
 
 
-def _store_error(path: str, error: BaseException, pack: _Pack, context: dict[str, Any]) -> None:
-    import linecache
+def _store_error(path: str, error: BaseException, pack: _Pack) -> None:
     import traceback
 
-    for name, offset in context["texts"].items():  # the files may have changed, and cells have none
-        linecache.cache[name] = 0, None, pack.read(offset).splitlines(keepends=True), name
+    _remember_texts(pack, list(pack.context["texts"]))
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
+    report.stack[:] = [frame for frame in report.stack if frame.filename != main.__code__.co_filename]
     text = "".join(report.format())
     sys.stderr.write(text)
     stored = io.BytesIO()
@@ -176,25 +248,48 @@ def _store_error(path: str, error: BaseException, pack: _Pack, context: dict[str
     _store(path, b"error", lambda file: file.write(pickle.dumps(text) + stored.getvalue()))
 
 
-def main(path: str, offset: str) -> int:
-    pack = _Pack(path)
-    context_offset, target, function, arguments, pieces = pack.read(int(offset))
-    context, target = pack.read(context_offset), os.path.abspath(target)
-    if os.path.exists(target):  # from an earlier attempt
+def main(path: str, context_offset: str, place: str) -> int:
+    pack = _Pack(path, int(context_offset))
+    _prepare(pack)
+    if place != "serve":
+        return _call(pack, place)
+    own_modules = pack.modules.keys() - pack.context["spare modules"].keys()
+    for name in own_modules:
+        pack.code_of(name)
+    server: dict[str, Any] = {"__name__": "dagman_fork_server"}
+    exec(compile(pack.read("", pack.context["fork server"]), "fork_server.py", "exec"), server)
+    sys.argv[-1], process = server["serve"](["cloudpickle", *pack.context["libraries"]], own_modules)
+    pack.path = os.path.abspath(path)
+    code = process.exit_code = _call(pack, sys.argv[-1])
+    return code
+
+
+def _call(pack: _Pack, place: str) -> int:
+    part, _, offset = place.rpartition(":")
+    target, function, arguments, pieces = pack.read(part, int(offset))
+    if os.path.exists(target := os.path.abspath(target)):  # from an earlier attempt
         os.unlink(target)
-    _prepare(pack, context)
+    if sys.version_info[:2] != pack.context["python"]:
+        wanted = ".".join(map(str, pack.context["python"]))
+        advice = "Name one with Workflow(python=...)."
+        print(f"This function needs Python {wanted}, not {sys.executable}. {advice}", file=sys.stderr)
+        return 1
+
+    def load(other: str | None, offset: int, sources: Sequence[tuple[str, Any]]) -> Any:
+        return pack.piece(part if other is None else other, offset, sources)
+
     try:
-        called = pack.piece(*function)
+        called = load(*function)
         positional, named = pickle.loads(arguments)
         for slot, *piece in pieces:
-            (named if isinstance(slot, str) else positional)[slot] = pack.piece(*piece)
+            (named if isinstance(slot, str) else positional)[slot] = load(*piece)
         value = called(*positional, **named)
         _store(target, b"value", lambda file: _dump_value(value, file, pack.classes))
     except SystemExit as error:
-        _store_error(target, error, pack, context)
+        _store_error(target, error, pack)
         return error.code if isinstance(error.code, int) and error.code % 256 else 1
     except Exception as error:
-        _store_error(target, error, pack, context)
+        _store_error(target, error, pack)
         return 1
     return 0
 

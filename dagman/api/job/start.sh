@@ -19,7 +19,7 @@ make_room() {
         case $dag_word in
             ?*/*) [ -d "${dag_word%/*}" ] || mkdir -p -- "${dag_word%/*}" || exit ;;
         esac
-        [ ! -f "$dag_word" ] || rm -f -- "$dag_word" || exit
+        if [ -f "$dag_word" ] || [ -L "$dag_word" ]; then rm -f -- "$dag_word" || exit; fi
     done
 }
 

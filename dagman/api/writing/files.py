@@ -32,7 +32,7 @@ from dagman.graph.spec import Inline, Kind
 FIRST_LINE = b"# Written by dagman from a Python workflow. Edits will be overwritten.\n"
 _MOST_LISTED = 1000  # values that a job is sent one by one; for more, it gets their whole folder
 _JOB = Path(__file__).parents[1] / "job"
-_NAMED_BY_CONTENT = re.compile(r"[a-z]+-[0-9a-f]{12}\.(sub|stork|pack)")
+_NAMED_BY_CONTENT = re.compile(r"[a-z]+-[0-9a-f]{12}\.(sub|stork|pack|py)")
 _FINDS_PYTHON = 'python=$1; [ -x "$1" ] || python=$2; shift 2; exec "$python" "$@"'
 _FINDS_PYTHON_IN_IMAGE = 'python=$(command -v "$1") || python=python3; shift; exec "$python" "$@"'
 _THIS_VERSION = "python{}.{}".format(*sys.version_info)
@@ -48,6 +48,7 @@ getenv = true
 output = {logs}/$(JOB).out
 error = {logs}/$(JOB).err
 dag_expected_outputs = "$(outputs)"
+dag_fork_server = {is_call}
 
 # For hosts that do not share this folder.
 should_transfer_files = IF_NEEDED
@@ -72,8 +73,7 @@ class WorkflowFiles:
         self._descriptions: dict[Inline, str] = {}
         self._templates: dict[tuple[int, int, str], list[str]] = {}
         self._copies: dict[str, str] = {}
-        self._pack = ""
-        self._offsets: dict[Node, int] = {}
+        self._pack: PackWriter | None = None
         self._dag = [FIRST_LINE, "".join(self._lines()).encode(errors="surrogateescape")]
 
     def save(self, folder: str) -> None:
@@ -168,26 +168,32 @@ class WorkflowFiles:
 
     def _call(self, node: Node, call: Call) -> str:
         source, value = self._python_file(node.settings), self._paths.value
-        offset = self._offsets[node]
+        packed = self._packed().calls[node]
         if node.settings.expands:
             node = writer_as_job(node, self._paths, self._python, self._wiring.contents.limits)
         values = [what for how, what in map(value, call.nodes) if how != "constant"]
         needs = [
             *node.inputs,
+            *(f"{self._paths.files}/{name}" for name in packed.files),
             *(values if len(values) < _MOST_LISTED else sorted(set(map(os.path.dirname, values)))),
         ]
         makes = (*node.outputs, *filter(None, value(node)[1:]))
-        return self._job(node, source, f'call="{offset}"', needs, makes)
+        return self._job(node, source, f'call="{packed.words}"', needs, makes)
 
-    def _python_file(self, settings: NodeSettings) -> str:
+    def _packed(self) -> PackWriter:
         if not self._pack:
             calls = ((node, node.work) for node in self._wiring.nodes if type(node.work) is Call)
-            pack = PackWriter(self._paths, calls)
-            self._offsets, self._pack = pack.offsets, self._named_by_content("calls", "pack", pack.parts)
-        caller = self._copy("call.py")
+            self._pack = PackWriter(self._paths, calls)
+            self._files |= {f"{self._paths.files}/{name}": parts for name, parts in self._pack.files.items()}
+        return self._pack
+
+    def _python_file(self, settings: NodeSettings) -> str:
         if (key := ("python", settings)) not in self._sources:
-            words = start_words([*_interpreter(settings, self._python), caller, self._pack])
-            needs = f"{caller}, {self._pack}, "
+            # Named by content, as queued jobs of an earlier version need the call.py that reads their pack.
+            caller = self._named_by_content("call", "py", [(_JOB / "call.py").read_bytes()])
+            pack = f"{self._paths.files}/{self._packed().name}"
+            words = start_words([*_interpreter(settings, self._python), caller, pack])
+            needs = f"{caller}, {pack}, "
             self._sources[key] = self._submit_file("python", f"{words} $(call)", settings, needs)
         return self._sources[key]
 
@@ -268,8 +274,9 @@ class WorkflowFiles:
             program, needs = f"/bin/bash --norc {wrapper} $(conda) {program}", f"{wrapper}, {needs}"
         if program not in self._sources:
             self._copy("start.sh")
+            is_call = "true" if kind == "python" else "false"
             text = _SUBMIT_FILE.format(
-                files=self._paths.files, logs=self._paths.logs, program=program, needs=needs
+                files=self._paths.files, logs=self._paths.logs, program=program, needs=needs, is_call=is_call
             )
             self._sources[program] = self._named_by_content(kind, "sub", [text.encode()])
         return self._sources[program]

@@ -1,73 +1,166 @@
-"""The one file that holds all the calls of a workflow. job/call.py reads it."""
+"""The files that hold the calls of a workflow, as rows of pickles. job/call.py reads them.
 
+    calls-HASH.pack   the pack: the contexts (what a kind of call imports), modules, and the first megabyte of calls
+    part-HASH.pack    each further megabyte of calls
+    data-HASH.pack    one large segment of an argument, as it is
+
+A job needs the pack and those others that its call refers to, so that what it is sent does not grow with the workflow.
+"""
+
+import os
 import pickle
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple
 
 from dagman.api.functions.calls import Call, Piece
-from dagman.api.functions.modules import Source, search_path, source_of
+from dagman.api.functions.modules import Source, is_installed_file, search_path, source_of
+from dagman.api.functions.segments import Segments
 from dagman.api.nodes import Node
 from dagman.api.writing.paths import WorkflowPaths
 
 _CLOUDPICKLE = ("cloudpickle", "cloudpickle.cloudpickle", "cloudpickle.cloudpickle_fast")
+_FORK_SERVER = Path(__file__).parents[1] / "job" / "fork_server.py"
+_PART_BYTES = 1 << 20
+
+
+class PackedCall(NamedTuple):
+    words: str  # for call.py, after the pack's name
+    files: Sequence[str]  # that it needs besides the pack
+
+
+class _PackFile:
+    def __init__(self) -> None:
+        self.name = ""  # once it is full; the pack itself is always called ""
+        self.pickles: list[bytes] = []
+        self.length = 0
+
+    def add(self, record: object) -> int:
+        self.pickles.append(data := pickle.dumps(record))
+        self.length += len(data)
+        return self.length - len(data)
 
 
 class PackWriter:
     def __init__(self, paths: WorkflowPaths, calls: Iterable[tuple[Node, Call]]) -> None:
-        self.parts: list[bytes] = []
-        self.offsets: dict[Node, int] = {}
+        self.files: dict[str, Sequence[bytes]] = {}  # by name, in the workflow's folder of files
+        self.source_texts: dict[str, bytes] = {}  # of the user's files that the calls have code of, by path
         self._paths = paths
-        self._length = 0
-        self._shared: dict[object, int] = {}
-        self._contexts: dict[object, int] = {}
+        self._pack = self._part = _PackFile()
+        self._offsets: dict[object, int] = {}  # in the pack
+        self._pieces: dict[tuple[bytes, Segments], tuple[_PackFile, int, list[str]]] = {}
+        self._contexts: dict[object, tuple[int, list[str]]] = {}
         # For a host whose Python lacks cloudpickle.
         spare = (source_of(name, installed=True) for name in _CLOUDPICKLE)
-        self._spare = self._modules({source.name: source for source in spare if source})
-        self._path = search_path()
-        for node, call in calls:
-            pieces = [(slot, *self._piece(piece)) for slot, piece in call.pieces]
-            entry = (
-                self._context(call),
-                paths.value(node)[1],
-                self._piece(call.function),
-                call.arguments,
-                pieces,
-            )
-            self.offsets[node] = self._add(entry)
+        self._common = {
+            "python": sys.version_info[:2],
+            "path": search_path(),
+            "spare modules": self._modules({source.name: source for source in spare if source}),
+            "fork server": self._once(_FORK_SERVER.read_bytes()),
+        }
+        added = [(node, *self._add_call(node, call)) for node, call in calls]
+        self._close_part()
+        self.name = self._named("calls", self._pack.pickles)
+        self.calls = {
+            node: PackedCall(f"{context} {part.name}:{offset}", [part.name, *files])
+            if part.name
+            else PackedCall(f"{context} {offset}", files)
+            for node, context, part, offset, files in added
+        }
 
-    def _add(self, record: object) -> int:
-        self.parts.append(part := pickle.dumps(record))
-        self._length += len(part)
-        return self._length - len(part)
+    def _add_call(self, node: Node, call: Call) -> tuple[int, _PackFile, int, Sequence[str]]:
+        if self._part.length > _PART_BYTES:
+            self._close_part()
+        context, data_files = self._context(call)
+        files = [*data_files]
+        pieces = [(slot, *self._piece(piece, files)) for slot, piece in call.pieces]
+        entry = self._paths.value(node)[1], self._piece(call.function, files), call.arguments, pieces
+        return context, self._part, self._part.add(entry), tuple(dict.fromkeys(files))
+
+    def _close_part(self) -> None:
+        if self._part is not self._pack:
+            self._part.name = self._named("part", self._part.pickles)
+        self._part = _PackFile()
+
+    def _named(self, kind: str, contents: Sequence[bytes]) -> str:
+        digest = sha256()
+        for each in contents:
+            digest.update(each)
+        self.files[name := f"{kind}-{digest.hexdigest()[:12]}.pack"] = contents
+        return name
 
     def _once(self, record: object) -> int:
-        if record not in self._shared:
-            self._shared[record] = self._add(record)
-        return self._shared[record]
+        if record not in self._offsets:
+            self._offsets[record] = self._pack.add(record)
+        return self._offsets[record]
 
-    def _piece(self, piece: Piece) -> tuple[int, list[tuple[str, Any]]]:
-        return self._once((piece.classes, piece.data)), list(map(self._paths.value, piece.nodes))
+    def _piece(self, piece: Piece, files: list[str]) -> tuple[str | None, int, list[tuple[str, object]]]:
+        """Its file, which is None for the call's own, its offset, and where the values of its nodes are."""
+        if (key := (piece.classes, piece.data)) not in self._pieces:
+            large: list[str] = []
+            offset = self._part.add((piece.classes, self._segments(piece.data, large)))
+            self._pieces[key] = self._part, offset, large
+        part, offset, large = self._pieces[key]
+        files += [part.name, *large] if part.name else large
+        return None if part is self._part else part.name, offset, list(map(self._paths.value, piece.nodes))
 
-    def _context(self, call: Call) -> int:
-        pieces = [call.function, *(piece for _, piece in call.pieces if piece.modules or piece.texts)]
+    def _segments(self, segments: Segments, files: list[str]) -> tuple[bytes | str, ...]:
+        """With the name of a file in the place of each large one. Those names are added to `files`."""
+        stored: list[bytes | str] = []
+        for segment in segments:
+            if isinstance(segment, bytes):
+                stored.append(segment)
+            else:
+                self.files[name := f"data-{segment.digest.hex()[:12]}.pack"] = [segment.data]
+                stored.append(name)
+                files.append(name)
+        return tuple(stored)
+
+    def _context(self, call: Call) -> tuple[int, list[str]]:
+        """Its offset, and the large data files that it needs. Calls with the same context share a fork server."""
+        pieces = [
+            call.function,
+            *(each for _, each in call.pieces if each.modules or each.texts or each.libraries),
+        ]
         if (key := tuple([id(piece.texts) for piece in pieces])) not in self._contexts:
-            modules = {name: source for piece in pieces for name, source in piece.modules.items()}
-            texts = {name: self._once(text) for piece in pieces for name, text in piece.texts.items()}
-            context = {
-                "python": sys.version_info[:2],
-                "path": self._path,
-                "modules": self._modules(modules),
-                "spare modules": self._spare,
-                "texts": texts,
+            large: list[str] = []
+            sets_variables = any(piece.libraries is None for piece in pieces)
+            libraries = [] if sets_variables else [name for piece in pieces for name in piece.libraries or ()]
+            own = {
+                "modules": self._modules(
+                    {name: each for piece in pieces for name, each in piece.modules.items()}
+                ),
+                "texts": {name: self._once(text) for piece in pieces for name, text in piece.texts.items()},
+                "libraries": list(dict.fromkeys(libraries)),
+                "data files": {
+                    folder: {
+                        name: (mode, self._once(self._segments(segments, large)))
+                        for name, (mode, segments) in package.files.items()
+                    }
+                    for piece in pieces
+                    for folder, package in piece.data_files.items()
+                },
             }
-            same = repr((context["modules"], texts))
-            self._contexts[key] = self._contexts[same] = self._contexts.get(same) or self._add(context)
+            if (same := repr(own)) not in self._contexts:
+                for piece in pieces:
+                    self._note_sources(piece)
+                self._contexts[same] = self._pack.add(self._common | own), large
+            self._contexts[key] = self._contexts[same]
         return self._contexts[key]
+
+    def _note_sources(self, piece: Piece) -> None:
+        for path, text in piece.texts.items():
+            if os.path.isfile(path) and not is_installed_file(path):
+                self.source_texts[os.path.abspath(path)] = text.encode(errors="surrogateescape")
+        self.source_texts |= {
+            each.origin: each.text for each in piece.modules.values() if each.origin and each.text
+        }
 
     def _modules(self, sources: Mapping[str, Source]) -> dict[str, object]:
         return {
-            name: (origin, None if folders is None else list(folders), self._once(text))
-            for name, origin, folders, text, _, _ in sources.values()
-            if text is not None
+            name: (each.origin, None if each.folders is None else list(each.folders), self._once(each.text))
+            for name, each in sources.items()
+            if each.text is not None
         }

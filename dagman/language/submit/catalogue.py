@@ -83,6 +83,7 @@ _RUN = """
     dag_command
     dag_parameters
     skip_if_dataflow skipifdataflow
+    dag_fork_server
 """
 _PASSED_ON = """
     accounting_group accounting_group_user batch_extra_submit_args batch_project batch_queue batch_runtime

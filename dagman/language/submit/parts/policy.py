@@ -98,6 +98,7 @@ def supervision(draft: Draft) -> Supervision:
         enforce_memory=draft.part(_memory_retries) is not None,
         report_usage=bool(checks) and _reads_usage(checks, draft.part(attributes)),
         expected_outputs=tuple(draft.read("dag_expected_outputs", words.quoted_words) or ()),
+        fork_server=bool(draft.read("dag_fork_server", expressions.boolean)),
     )
 
 

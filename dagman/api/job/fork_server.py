@@ -1,0 +1,260 @@
+"""Imports the libraries of some calls once, and forks a process for each call. Linux only.
+
+It travels inside the pack, and call.py runs it. `backends/worker/job/fork_servers.py` is the pool's end, and lists
+the messages. A call must not be able to tell it from a fresh interpreter. So only libraries are imported here, and
+never the user's modules; and if they have set up what forked processes would share, the server exits, and the pool
+starts each call afresh.
+"""
+
+import atexit
+import ctypes
+import gc
+import io
+import os
+import random
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+_MARK = b"_DAGMAN_LAUNCH"
+_CHECK_SECONDS = 1.0  # how long a look at all the imported files holds good
+_HARMLESS_FILES = ("/dev/null", "/dev/urandom", "/dev/random")
+_HARMLESS_THREADS = ("jemalloc_bg_thd\n",)  # pyarrow's allocator, which prepares itself for a fork
+
+
+class WarmProcess:
+    """An interpreter with libraries imported, and what it takes to make a fork of it pass for a fresh one."""
+
+    def __init__(self, libraries: Sequence[str], own_modules: Collection[str]) -> None:
+        self.exit_code = 1  # of the call, which sets it
+        self._is_call = False
+        self._environment, self._folder = dict(os.environb), os.getcwd()
+        self._libc = ctypes.PyDLL(None)
+        self._libc.getenv.restype = ctypes.c_void_p
+        self._mark_address = self._libc.getenv(_MARK)
+        atexit.register(self._exit_quickly)  # before any library's, so it runs after them
+        shared, random_state = _shared_state(), random.getstate()
+        self._printed, self._unseeded = _import_all(libraries)
+        if random.getstate() != random_state or not set(own_modules).isdisjoint(sys.modules):
+            sys.exit("a library has seeded the random numbers, or imports a module of the user's")
+        if os.fork() == 0:  # libraries that can be forked, such as OpenBLAS, stop their threads now
+            os._exit(0)
+        os.wait()
+        if _shared_state() - shared:
+            sys.exit("a library has opened or started something")
+        self._modules = set(sys.modules)
+        files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+        files.discard(sys.modules["__main__"].__file__)
+        self._files = _stamps([path for path in files if isinstance(path, str)])
+        self._package_folders = _stamps([path for path in sys.path if path.endswith("-packages")])
+        self._checked_at = time.monotonic()
+        gc.collect()
+        gc.freeze()  # a collection in a call would copy every page
+
+    def is_outdated(self, within: float) -> bool:
+        """Whether a library was installed or edited. An edit of the last `within` seconds may go unnoticed."""
+        if _stamps(self._package_folders) != self._package_folders:
+            return True
+        if time.monotonic() - self._checked_at < within:
+            return False
+        self._checked_at = time.monotonic()
+        return _stamps(self._files) != self._files
+
+    def become_call(self, connection: socket.socket) -> str:
+        """Wait for a job, take on its folder, streams and variables, and return its last argument."""
+        with connection:
+            message, descriptors, _, _ = socket.recv_fds(connection, 1 << 17, 3)
+        if not message:
+            os._exit(0)
+        folder, numbers, count, *fields = message.split(b"\0")
+        words = fields[: int(count)]
+        changes = {name: value for name, _, value in (each.partition(b"=") for each in fields[int(count) :])}
+        # Other processes read the variables that this one was started with, and the pool knows its jobs by this one.
+        if len(mark := changes[_MARK]) <= len(self._environment[_MARK]):
+            ctypes.memmove(self._mark_address, mark + b"\0", len(mark) + 1)
+        for number, descriptor in zip(numbers.decode(), descriptors, strict=True):
+            os.dup2(descriptor, int(number))
+            os.close(descriptor)
+        os.chdir(folder)
+        start = words.index(b"--")
+        if self.is_outdated(2 * _CHECK_SECONDS) or not _make_room(words[1:start]):
+            for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # by Python, and by no job
+                signal.signal(ignored, signal.SIG_DFL)
+            os.execve(words[0], words, self._environment | changes)
+        for assignment in words[start + 1 : words.index(b"--", start + 1)]:  # the node's own `env` stands
+            changes.pop(assignment.partition(b"=")[0], None)
+        os.environb.update(changes)
+        self._move_to(os.getcwd())
+        if "tempfile" in sys.modules:
+            sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
+        for reseed in self._unseeded:
+            reseed()
+        for stream, text in self._printed.items():
+            os.write(stream, text)
+        self._is_call = True
+        return words[-1].decode()
+
+    def _move_to(self, folder: str) -> None:
+        """Each job with a sandbox has a folder of its own."""
+        if folder != self._folder:
+            for place, path in enumerate(sys.path):
+                if f"{path}/".startswith(f"{self._folder}/"):
+                    sys.path[place] = folder + path.removeprefix(self._folder)
+            sys.modules["__main__"].__file__ = os.path.abspath(sys.argv[0])
+            os.environ["PWD"] = folder
+
+    def _exit_quickly(self) -> None:
+        """Python has waited for the call's threads, and run its exit handlers. To take all the libraries apart next
+        would cost more than most calls do, so only what the call has made is flushed and let go."""
+        if not self._is_call:
+            return
+        for each in gc.get_objects():  # which leaves out the frozen ones
+            if issubclass(type(each), io.IOBase):
+                with suppress(Exception):
+                    each.flush()
+        for name in sys.modules.keys() - self._modules:
+            del sys.modules[name]
+        gc.collect()
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            try:
+                if stream and not stream.closed:
+                    stream.flush()
+            except Exception:
+                self.exit_code = 120  # as Python has it
+        self._libc.exit(self.exit_code)  # unlike os._exit, it flushes the files of C and Fortran
+
+
+def serve(libraries: Sequence[str], own_modules: Collection[str]) -> tuple[str, WarmProcess]:
+    """Returns in each forked process that has got a job, with the job's last argument."""
+    pool = socket.socket(fileno=os.dup(0))
+    os.dup2(1, 0)  # /dev/null
+    warm = WarmProcess(libraries, own_modules)
+    os.chdir("/")
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    usual_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        ready = select.select([pool.fileno(), woken], [], [])[0]
+        if woken in ready:
+            os.read(woken, 1 << 16)
+            _report_exits(pool)
+        if pool.fileno() not in ready:
+            continue
+        if not pool.recv(1) or warm.is_outdated(_CHECK_SECONDS):
+            os._exit(0)
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        if (pid := os.fork()) == 0:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, usual_handler)
+            for descriptor in (pool.detach(), theirs.detach(), woken, wake):
+                os.close(descriptor)
+            return warm.become_call(ours), warm
+        with ours, theirs:
+            os.setpgid(pid, pid)
+            socket.send_fds(pool, [b"spare %d" % pid], [theirs.fileno()])
+
+
+def _report_exits(pool: socket.socket) -> None:
+    """The code goes out before the process is reaped, so that no death of the server can lose it."""
+    with suppress(ChildProcessError):
+        while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            pid, status = exited.si_pid, exited.si_status
+            pool.send(b"code %d %d" % (pid, status if exited.si_code == os.CLD_EXITED else -status))
+            usage = os.wait4(pid, 0)[2]
+            pool.send(b"usage %d %f %d" % (pid, usage.ru_utime + usage.ru_stime, usage.ru_maxrss))
+
+
+def _import_all(libraries: Sequence[str]) -> tuple[dict[int, bytes], list[Callable[[], object]]]:
+    """Returns what was printed to each stream, and what reseeds each generator that was given no seed."""
+    seeds: dict[random.Random, object] = {}
+    usual_seed = random.Random.seed
+
+    def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+        seeds[generator] = a
+        usual_seed(generator, a, version)
+
+    captures = {number: os.memfd_create("printed") for number in (1, 2)}
+    for number, capture in captures.items():
+        os.dup2(capture, number)
+    random.Random.seed = seed  # type: ignore[method-assign,assignment]
+    for name in libraries:
+        with suppress(ModuleNotFoundError):  # an optional one, or the name of a function in a module
+            import_module(name)
+    random.Random.seed = usual_seed  # type: ignore[method-assign]
+    sys.stdout.flush()
+    sys.stderr.flush()
+    ctypes.CDLL(None).fflush(None)
+    printed = {}
+    for number, capture in captures.items():
+        os.dup2(0, number)
+        with open(capture, "rb") as file:
+            file.seek(0)
+            printed[number] = file.read()
+    unseeded = [generator.seed for generator, given in seeds.items() if given is None]
+    return {number: text for number, text in printed.items() if text}, [*unseeded, *_reseeders_of_libraries()]
+
+
+def _reseeders_of_libraries() -> list[Callable[[], object]]:
+    """Python reseeds only `random`'s own generator after a fork."""
+    found: list[Callable[[], object]] = []
+    if numpy_random := sys.modules.get("numpy.random"):
+        for each in gc.get_objects():
+            if issubclass(type(each), numpy_random.BitGenerator):
+                if not hasattr(each, "seed_seq"):
+                    sys.exit("before version 1.25, NumPy does not tell whether a generator was seeded")
+                entropy = getattr(each.seed_seq, "entropy", None)
+                if isinstance(entropy, int) and entropy >> 64:  # 128 bits from the system
+                    found.append(lambda each=each: setattr(each, "state", type(each)().state))  # type: ignore[misc]
+    if torch := sys.modules.get("torch"):
+        found.append(lambda: torch.default_generator.seed())
+    return found
+
+
+def _shared_state() -> set[object]:
+    """What a fork would lose, or would share with the other calls. A GPU's context shows as open devices."""
+    state: set[object] = set()
+    for thread in os.listdir("/proc/self/task"):
+        if _read(f"/proc/self/task/{thread}/comm") not in _HARMLESS_THREADS:
+            state.add(("thread", thread))
+        state.update(("child", pid) for pid in _read(f"/proc/self/task/{thread}/children").split())
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):  # the one that listed them
+            if (target := os.readlink(f"/proc/self/fd/{descriptor}")) not in _HARMLESS_FILES:
+                state.add(("file", target))
+    state.update(("memory", row) for row in _read("/proc/self/maps").splitlines() if " rw-s " in row)
+    state.update(("temporary file", name) for name in os.listdir(os.environ["_CONDOR_SCRATCH_DIR"]))
+    return state
+
+
+def _read(path: str) -> str:
+    with suppress(FileNotFoundError, ProcessLookupError), open(path, errors="replace") as file:
+        return file.read()
+    return ""  # the thread has just ended
+
+
+def _stamps(paths: Collection[str]) -> dict[str, int]:
+    stamps = dict.fromkeys(paths, 0)
+    for path in paths:
+        with suppress(OSError):
+            stamps[path] = os.stat(path).st_ctime_ns
+    return stamps
+
+
+def _make_room(outputs: Sequence[bytes]) -> bool:
+    """As start.sh does. False leaves it to start.sh: for names that need decoding, and to report a fault."""
+    try:
+        for path in outputs:
+            if b"\\" in path:
+                return False
+            os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
+            if os.path.isfile(path) or os.path.islink(path):
+                os.unlink(path)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,235 @@
+"""A job gives what a direct call gives, or the node is refused with the reason."""
+
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dagman import InvalidInput
+from dagman.api.functions import segments
+from dagman.api.writing import pack
+
+KNOBS = """
+import dataclasses, math, os, random, threading
+THRESHOLD = 1
+TABLE = {"a": 1}
+COMPUTED = len("abc")
+LOCK, RNG, RESEEDED, PID = threading.Lock(), random.Random(), random.Random(), os.getpid()
+activation = math.floor
+connection = None
+
+@dataclasses.dataclass
+class Model:
+    size: int = 2
+    rate = 0.5
+
+def configure(value):
+    global COMPUTED
+    COMPUTED = value
+
+def helper():
+    return "original"
+
+def report():
+    with LOCK:
+        return THRESHOLD, TABLE, COMPUTED, activation(1.5), Model().rate, helper(), RESEEDED.random()
+
+def own():
+    return RNG.random(), PID == os.getpid(), connection
+"""
+
+
+def test_what_the_script_has_set_in_its_modules_reaches_the_job(script):
+    Path("knobs.py").write_text(KNOBS)
+    Path("derived.py").write_text("import knobs\ndef scale(by=knobs.THRESHOLD):\n    return by\n")
+    flow = """
+        import math, os, random, threading
+        import knobs
+        from dagman import Workflow
+
+        knobs.THRESHOLD = int(os.environ["VALUE"])
+        knobs.TABLE["b"] = 2
+        knobs.configure(9)
+        knobs.activation = math.ceil
+        knobs.Model.rate = 0.1
+        knobs.helper = lambda: "patched"
+        knobs.RESEEDED = random.Random(4)
+        knobs.ADDED = "new"
+        import derived
+
+        def late():
+            import knobs
+            return knobs.THRESHOLD, knobs.ADDED
+
+        functions = [knobs.report, late, lambda: knobs.THRESHOLD, derived.scale]
+        wf = Workflow("w")
+        nodes = [wf.python(each, name=f"n{number}") for number, each in enumerate(functions)]
+        own = [wf.python(knobs.own, name=name) for name in "ab"]
+        run = wf.run(quiet=True)
+        assert [run[node] for node in nodes] == [each() for each in functions]
+        assert run[own[0]][0] != run[own[1]][0] and run[own[0]][1]
+        print(*sorted(name for name in run.reasons if name[0] == "n"))
+    """
+    assert [script(flow, VALUE=value) for value in "57"] == ["n0 n1 n2 n3"] * 2
+
+
+def test_a_setting_that_cannot_travel_is_refused_by_name(script):
+    Path("knobs.py").write_text(KNOBS)
+    flow = """
+        import threading
+        import knobs
+        from dagman import InvalidInput, Workflow
+
+        knobs.connection = threading.Lock()
+        try:
+            Workflow("w").python(knobs.own)
+        except InvalidInput as error:
+            print(repr(str(error)))
+    """
+    assert "the script has changed (knobs.connection), which cannot be sent" in script(flow)
+
+
+def test_a_module_whose_source_tells_all_is_not_imported_a_second_time(script):
+    Path("plain.py").write_text(
+        "import math\nfrom os import path\nopen('imports', 'a').write('.')\nLIMIT = (1, 2)\n"
+        "def f(x=1): return math.floor(x), path.sep, LIMIT\n"
+    )
+    script("import plain, dagman\ndagman.Workflow('w').python(plain.f)\nprint()")
+    assert Path("imports").read_text() == "."
+
+
+def test_decorated_helpers(script):
+    flow = """
+        import contextlib, functools
+        from dagman import Workflow
+
+        @functools.lru_cache(maxsize=2, typed=True)
+        def label(value, unit):
+            return f"{value!r}{unit}"
+        label.note = "kept"
+
+        @functools.cache
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+        @functools.singledispatch
+        def size(value):
+            return 1
+
+        @size.register
+        def _(value: list):
+            return sum(map(size, value))
+
+        @contextlib.contextmanager
+        def inside():
+            yield "in"
+
+        class Shape:
+            @functools.singledispatchmethod
+            def scale(self, by):
+                return "any"
+
+            @scale.register
+            def _(self, by: int):
+                return "int"
+
+            @functools.cache
+            def area(self):
+                return 4
+
+        def work():
+            with inside() as word:
+                labels = [label(each, "m") for each in (1, 1.0, True)], label.cache_parameters(), label.note
+                return labels, fibonacci(60), size([1, [2, 3]]), word, Shape().scale(1), Shape().area()
+
+        wf = Workflow("w")
+        node = wf.python(work)
+        print(wf.run(quiet=True)[node] == work())
+    """
+    assert script(flow) == "True"
+
+
+def test_typed_is_part_of_a_cached_helper(wf):
+    def label(value):
+        return repr(value)
+
+    nodes = [wf.python(functools.lru_cache(typed=typed)(label), 1) for typed in (False, True)]
+    assert nodes[0].work.function.digest != nodes[1].work.function.digest
+
+
+def test_an_object_that_only_the_script_can_name_is_refused(wf):
+    class Named:
+        def __reduce__(self):
+            return "ONLY_HERE"
+
+    globals()["ONLY_HERE"] = named = Named()
+    with pytest.raises(InvalidInput, match="ONLY_HERE can only be found by its name"):
+        wf.python(repr, named)
+
+
+def test_a_packages_data_files_count_and_travel(script, dag):
+    Path("tools/data").mkdir(parents=True)
+    Path("tools/__init__.py").write_text(
+        "import importlib.resources, pathlib, pkgutil\n"
+        "def read():\n"
+        "    return (importlib.resources.files(__name__).joinpath('data/a.txt').read_text(),\n"
+        "        pkgutil.get_data(__name__, 'b.csv').decode(), (pathlib.Path(__file__).parent / 'b.csv').read_text())\n"
+        "def save():\n"
+        "    pathlib.Path('saved').write_text(''.join(read()))\n"
+    )
+    Path("tools/data/a.txt").write_text("a")
+    Path("tools/b.csv").write_text("b")
+    flow = """
+        import tools
+        from dagman import Workflow
+        wf = Workflow("w")
+        node = wf.python(tools.read)
+        run = wf.run(quiet=True)
+        assert run[node] == tools.read()
+        moved = Workflow("moved")
+        moved.python(tools.save)
+        moved.write("elsewhere")
+        print(len(run.reasons))
+    """
+    assert script(flow) == "1"
+    Path("tools/README.md").write_text("not read")
+    assert script(flow) == "0"
+    Path("tools/b.csv").write_text("B")
+    assert script(flow) == "1"
+    shutil.rmtree("tools")
+    dag("submit", "moved.dag", cwd="elsewhere")
+    assert Path("elsewhere/saved").read_text() == "aBB"
+
+
+def test_a_large_argument_is_hashed_and_stored_once_and_a_change_is_seen(wf, monkeypatch):
+    hashed, original = [], segments.LargeSegment.__init__
+    monkeypatch.setattr(
+        segments.LargeSegment,
+        "__init__",
+        lambda self, data: (hashed.append(len(data)), original(self, data))[1],
+    )
+    large = bytearray(2 * segments.LARGE)
+    nodes = [
+        wf.python(lambda given: (given["n"], sum(given["data"])), {"data": large, "n": n}) for n in range(3)
+    ]
+    nodes += [wf.python(sum, large, name=name) for name in "ab"]
+    assert hashed == [len(large)]
+    large[12345] = 7
+    nodes.append(wf.python(sum, large))
+    wf.python(abs, 1, name="small")
+    run = wf.run(quiet=True)
+    assert [run[node] for node in nodes] == [(0, 0), (1, 0), (2, 0), 0, 0, 7]
+    sizes = sorted(map(os.path.getsize, Path("w.files").glob("*.pack")))
+    assert sizes[0] < segments.LARGE and sizes[1:] == [len(large)] * 2
+    assert not any("data-" in line for line in Path("w.dag").read_text().splitlines() if " small " in line)
+
+
+def test_calls_beyond_the_first_pack_go_into_parts(wf, monkeypatch):
+    monkeypatch.setattr(pack, "_PART_BYTES", 3000)
+    texts = [str(number) * 2000 for number in (1, 2, 3, 1, 4, 2)]
+    nodes = [wf.python(lambda text, number: text[0] * number, text, n) for n, text in enumerate(texts)]
+    run = wf.run(quiet=True, transfer="always")
+    assert [run[node] for node in nodes] == ["", "2", "33", "111", "4444", "22222"]
+    assert len(list(Path("w.files").glob("part-*"))) > 1
