@@ -64,6 +64,7 @@ class Options(NamedTuple):
     transfer: Literal["always", "if-needed"] | None = None
     ignore_requirements: bool = False
     notify: str | None = None  # a shell line to call when the run ends or needs attention
+    only: tuple[str, ...] = ()  # nodes or output files: run these and what they need, and leave the rest
     forget_flags: bool = False  # going on from a rescue file keeps no flag of the run before
     turned_off: tuple[str, ...] = ()  # fields that Python gave as False or empty, which are not kept either
     changed: Changed | None = None  # it beats the setting

@@ -20,12 +20,18 @@ def report(
         str | None,
         typer.Option("--output", "-o", metavar="PATH", help="Default: FILE.html, or FILE.trace.json."),
     ] = None,
+    only_run: Annotated[
+        str | None,
+        typer.Option(
+            "--run", metavar="N", help="Only this run: 1 for the first, -1 for the latest, or its id."
+        ),
+    ] = None,
     trace: Annotated[
         bool, typer.Option("--trace", help="Write the Chrome trace format instead, for Perfetto.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write the latest run, live or finished, as one HTML page that needs no network."""
+    """Write each node's latest result, across runs, as one HTML page that needs no network."""
     from dagman.views.report.figures import figures_as_json, gather, has_private_texts
     from dagman.views.report.page import page_of
     from dagman.views.report.trace import trace_of
@@ -33,7 +39,7 @@ def report(
     if as_json and (trace or output):
         raise typer.BadParameter("--json prints the report's figures, and writes no file.")
     folder = find_run(file)
-    run = gather(folder)
+    run = gather(folder, only_run)
     if as_json:
         print_json(figures_as_json(run))
         return

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
@@ -23,11 +23,22 @@ def status(
     watch: Annotated[
         bool, typer.Option("--watch", help="Keep showing it until the run ends. Ctrl-C leaves the run alone.")
     ] = False,
+    state: Annotated[
+        str | None,
+        typer.Option(
+            "--state", metavar="STATE", help="List every node in this state, such as failed, with its VARS."
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a run's totals, and what needs attention."""
     from dagman.views.status import read_status, status_lines, with_forecast
 
+    if state is not None:
+        if watch:
+            raise typer.BadParameter("--state lists the nodes once. Leave out --watch.")
+        _list_nodes(file, state, as_json)
+        return
     folder = find_run(file)
     summary = _watch(folder) if watch and not as_json else _follow(folder) if watch else read_status(folder)
     summary = with_forecast(summary, folder)
@@ -47,6 +58,21 @@ def wait(file: RunFile = None, as_json: AsJson = False) -> None:
     else:
         print_lines([headline(summary)] * (summary["state"] == "dead") + list(ending_lines(summary)))
     raise typer.Exit(1 if summary["exit_code"] is None else summary["exit_code"])
+
+
+def _list_nodes(file: str | None, state: str, as_json: bool) -> None:
+    from dagman.engine.status import StateName
+    from dagman.views.node_list import node_lines, nodes_in_state
+
+    if state not in get_args(StateName):
+        raise typer.BadParameter(f'"{state}" is not a state. Use one of: {", ".join(get_args(StateName))}.')
+    nodes = nodes_in_state(find_run(file), state)
+    if as_json:
+        print_json({"nodes": nodes})
+    elif nodes:
+        print_lines(node_lines(nodes))
+    else:
+        print(f"No node is {state}.", file=sys.stderr)
 
 
 def _follow(folder: RunFolder, show: "Callable[[RunSummary], None]" = lambda _: None) -> "RunSummary":

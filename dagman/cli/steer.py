@@ -221,7 +221,17 @@ def rerun(
     _tell(_send(folder, command), as_json, dry_run)
 
 
-COMMANDS = (stop, pause, resume, throttle, hold, release, edit, rerun)
+def reload(file: RunFile = None, dry_run: DryRun = False, as_json: AsJson = False) -> None:
+    """Make a live run take up its edited files: new nodes, edges, VARS, limits and the rest.
+
+    No running job is disturbed, and nodes that are done stay done. "dag rerun" runs those again.
+    """
+    from dagman.run.steering.inbox import Command
+
+    _tell(_send(find_run(file), Command("reload", dry_run=dry_run)), as_json, dry_run)
+
+
+COMMANDS = (stop, pause, resume, throttle, hold, release, edit, rerun, reload)
 
 
 def _about_nodes(

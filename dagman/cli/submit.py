@@ -75,6 +75,13 @@ def submit(
     keep_finished: Annotated[
         bool, typer.Option("--keep-finished", help="Take finished nodes as they are, changed or not.")
     ] = False,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NODES",
+            help="Run only these nodes, or the makers of these files, and what they need. Repeatable.",
+        ),
+    ] = None,
     dry_run: Annotated[
         bool,
         typer.Option(
@@ -99,6 +106,7 @@ def submit(
         "ignore_requirements": ignore_requirements,
         "notify": notify,
         "forget_flags": forget_flags,
+        "only": tuple(only or ()),
     }
     request = request_from(words, cpus, memory, overrides, **fields)
     if dry_run:

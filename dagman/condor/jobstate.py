@@ -27,6 +27,14 @@ class JobstateLog:
         self._job_ids: dict[int, str] = {}
         self._tags: dict[int, str] = {}
 
+    def go_on_from(self, earlier: "JobstateLog") -> None:
+        """That of the same DAG before a reload."""
+        names, index = earlier._dag.graph.names, self._dag.graph.index
+        same = {node: index[names[node]] for node in earlier._numbers if names[node] in index}
+        self._numbers = {same[node]: earlier._numbers[node] for node in same}
+        self._tags = {same[node]: earlier._tags[node] for node in same}
+        self._job_ids = {same[node]: job_id for node, job_id in earlier._job_ids.items() if node in same}
+
     def internal(self, time: float, words: str) -> str:
         return f"{int(time)} INTERNAL *** {words} ***\n"
 
@@ -65,7 +73,7 @@ class JobstateLog:
         elif isinstance(subject, JobState):
             yield from _job_steps(subject, fact)
         elif isinstance(subject, Cluster) and subject.jobs:
-            ids = [f"{subject.submitted.cluster}.{job.process}" for job in subject.jobs]
+            ids = [f"{subject.submitted.cluster}.{job.process}" for job in subject.jobs if not job.finished]
             self._job_ids[node] = ids[0]
             yield from (("SUBMIT", each) for each in ids)
         elif isinstance(fact, facts.SubmitFailed):

@@ -42,6 +42,7 @@ _NOT_KEPT = (
     "changed",
     "by_records",
     "adopt",
+    "only",
 )
 
 

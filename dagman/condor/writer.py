@@ -69,10 +69,22 @@ class CondorFiles:
             self._write_dot(dag, optional, now)
             self._write_status(dag, optional, now)
 
+    def follow_instead(self, old: DagState, new: DagState) -> None:
+        """The DAG has been reloaded. Its nodes may have other numbers."""
+        self.flush()
+        before, optional = self._optional.pop(old, None), _OptionalFiles(new, self._loader)
+        for node in (*new.attempts, *new.retries_used):
+            optional.unsaved.pop(node, None)
+        if before and before.jobstate and optional.jobstate:
+            optional.jobstate.go_on_from(before.jobstate)
+        if optional.jobstate or optional.unsaved or new.dag.dot or new.dag.status_file:
+            optional.dot_stale = optional.status_stale = True
+            self._optional[new] = optional
+
     def described(self, cluster: Cluster) -> None:
         """A cluster that has just been submitted has its descriptions."""
         for job in cluster.jobs:
-            if path := joblog.log_of(job):
+            if (path := joblog.log_of(job)) and not job.finished:
                 self._log(path, job, joblog.submit_event(cluster), cluster.submitted.time)
 
     def note(self, fact: Fact, subject: Subject) -> None:

@@ -91,6 +91,7 @@ class Engine:
             facts.RunStarted: lambda _: None,
             facts.ManagerStarted: lambda _: None,
             facts.RunReported: lambda _: None,
+            facts.JobsSucceeded: lambda _: None,
             backend.Notice: lambda _: None,
             **dict.fromkeys(facts.ResultFact.__args__, lambda _: None),
             facts.FilesSynced: self._files_synced,

@@ -139,6 +139,7 @@ class Submitted(NamedTuple):
     error: str = ""
     requests: Sequence[int] = ()  # its Resources, if they are not the default
     category: str = ""  # for the accounts, which must not need the DAG file
+    kept: Sequence[int] = ()  # the processes that succeeded in an earlier attempt, and do not run
 
 
 class SubmitFailed(NamedTuple):
@@ -211,6 +212,13 @@ class NodeFailed(NamedTuple):
     stderr: str = ""
     error_file: str = ""
     held: bool = False  # given up on, because nothing could release it
+
+
+class JobsSucceeded(NamedTuple):
+    """Before a DAG closes: by full name, the nodes that are not done although these processes of theirs are."""
+
+    time: float
+    nodes: Mapping[str, Sequence[int]]
 
 
 class Launched(NamedTuple):
@@ -303,11 +311,28 @@ class NodesReset(NamedTuple):
     if_changed: bool = False  # one whose result stands, and is current at its turn, stays done
 
 
+class DagReloaded(NamedTuple):
+    """From here on the run goes by the DAG's edited files, in which it has `size` nodes."""
+
+    time: float
+    dag: int
+    nodes: Sequence[str]  # those whose jobs were submitted already, and are described again
+    size: int
+
+
+class TargetsChosen(NamedTuple):
+    """From here on only these nodes start, and those that they wait for. With none, all do."""
+
+    time: float
+    dag: int
+    nodes: Sequence[str]
+
+
 NodeFact = ScriptLaunched | Submitted | SubmitFailed | NodeDone | NodeRetried | NodeFailed
 JobFact = JobHeld | JobReleased | JobRequeued | JobCompleted | JobRemoved
 DagFact = DagStopping | DagHalted | DagProvisioned | DagWindingUp | NodesUncounted
-SteeringFact = Throttled | NodesHeld | NodesReleased | NodesEdited | NodesReset
-RunFact = RunStarted | ManagerStarted | RunReported | FilesSynced | ClockStepped | Paused
+SteeringFact = Throttled | NodesHeld | NodesReleased | NodesEdited | NodesReset | DagReloaded | TargetsChosen
+RunFact = RunStarted | ManagerStarted | RunReported | FilesSynced | ClockStepped | Paused | JobsSucceeded
 ResultFact = NodeBegan | ResultTaken | ResultsDropped | FilesChanged
 Fact = (
     RunFact

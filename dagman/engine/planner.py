@@ -121,6 +121,7 @@ def close(dag: DagState) -> Close:
     stop, final = dag.stop, dag.final
     final_done = final is not None and dag.nodes.states[final] == DONE
     left = dag.nodes.size - len(dag.services) - dag.count(DONE) - (final is not None and not final_done)
+    left -= dag.count_left_out()
     aborted = stop is not None and stop.how == "aborted"
     code = stop.code if stop and aborted else int(left > 0)
     rescue = code != 0

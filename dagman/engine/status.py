@@ -13,6 +13,9 @@ StateName = Literal[
 ]
 
 
+LEFT_OUT = "left out by --only"
+
+
 class NodeStatus(NamedTuple):
     state: StateName
     reason: str = ""
@@ -35,6 +38,8 @@ def status_of(dag: DagState, node: int) -> NodeStatus:
         return _of_submitted(dag, node)
     if node in dag.held_nodes and not dag.stops(node):  # a hold ends with its run
         return NodeStatus("held", HELD_BY_USER)
+    if state == WAITING and dag.is_left_out(node):
+        return NodeStatus("waiting", LEFT_OUT)
     if state == WAITING:
         return NodeStatus("waiting", why_waiting(dag))
     part = "PRE" if state == PRE else "POST"

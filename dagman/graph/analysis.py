@@ -51,6 +51,17 @@ def find_cycle(graph: Graph) -> list[int]:
     return cycle[start:] + cycle[:start]
 
 
+def nodes_needed_for(graph: Graph, nodes: Iterable[int]) -> set[int]:
+    """The nodes, all that they wait for, and the FINAL, SERVICE and PROVISIONER nodes."""
+    reached = {*nodes, *graph.special}
+    stack = list(reached)
+    while stack:
+        parents = set(graph.predecessors(stack.pop())) - reached
+        reached |= parents
+        stack += parents
+    return {vertex for vertex in reached if vertex < len(graph.names)}
+
+
 def levels_of(graph: Graph) -> list[int]:
     """By node or junction: how many nodes stand before it on the longest chain to it."""
     size = len(graph.names)

@@ -78,6 +78,8 @@ def _noting(run: Iterable[Fact], account: RunAccount) -> Iterator[Fact]:
         elif type(fact) is facts.DagOpened and not fact.parent:
             root, account["file"], account["nodes"] = fact.dag, fact.files[0], fact.nodes
             verdicts = dict.fromkeys(fact.done, True)
+        elif type(fact) is facts.DagReloaded and fact.dag == root:
+            account["nodes"] = fact.size
         elif type(fact) is facts.DagStopping and fact.dag == root:
             stopped = fact.how != "aborted"
         elif type(fact) is facts.DagClosed and fact.dag == root:

@@ -15,6 +15,7 @@ from dagman.common.whole_files import sync_folder
 from dagman.engine.facts import (
     DagClosed,
     DagOpened,
+    DagReloaded,
     Fact,
     FilesSynced,
     ManagerStarted,
@@ -141,6 +142,26 @@ def run_id_at(path: str, offset: int) -> str | None:
     return None
 
 
+def records_since(path: str, kind: type[F], offset: int) -> Iterator[tuple[int, F]]:
+    """The records of one kind, each with its place, without reading the others."""
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        while (offset := text.find(opening_of(kind), offset)) >= 0 and (end := text.find(b"\n", offset) + 1):
+            if isinstance(fact := decode(text[offset:end]), kind):
+                yield offset, fact
+            offset = end
+
+
+def all_runs(path: str) -> list[LastRun]:
+    """The oldest first."""
+    runs: list[LastRun] = []
+    if end := survey(path).sound_length:
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            while run := _last_run(text, end):
+                runs.append(_relocated(_revealed(run, path), path))
+                end = run.offset
+    return runs[::-1]
+
+
 def time_of_last_decision(path: str) -> float:
     """By the clock of the manager that made it. Events may bear the time of another host."""
     with open(path, "rb") as file:
@@ -248,6 +269,9 @@ def _last_run(text: mmap.mmap, length: int) -> LastRun | None:
             host = ""
             for manager in _records(text, ManagerStarted, offset, end):
                 started, host = started._replace(options=manager.options or started.options), manager.host
+            for reloaded in _records(text, DagReloaded, offset, end):
+                if reloaded.dag == opened.dag:
+                    opened = opened._replace(nodes=reloaded.size)
             closed = {each.dag: each for each in _records(text, DagClosed, offset, end)}
             reported = text.rfind(opening_of(RunReported), offset, end) >= 0
             return LastRun(started, opened, offset, closed, reported, host)

@@ -12,10 +12,10 @@ The lines follow from the journal alone, so two processes that write them at onc
 import json
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
-from itertools import takewhile
+from itertools import chain, takewhile
 from operator import attrgetter
 from typing import Any
 
@@ -55,6 +55,27 @@ def earlier_attempts(folder: RunFolder, run: LastRun, node: str) -> list[Attempt
             os.unlink(_path(folder, "json"))
         index, indexed = _PastRunsIndex(), []
     return indexed + [each for each in _attempts_between(folder, index.offset, run) if each.node == node]
+
+
+def latest_attempts(
+    folder: RunFolder, run: LastRun, is_wanted: Callable[[str], bool]
+) -> dict[str, list[AttemptHistory]]:
+    """By node: its attempts in the latest run before `run` in which it did any work."""
+    if not run.offset:
+        return {}
+    index = _caught_up(folder, run)
+    try:
+        indexed = [_read_attempts(folder, index, node) for node in index.lines if is_wanted(node)]
+    except (OSError, ValueError, TypeError):
+        index, indexed = _PastRunsIndex(), []
+    latest: dict[str, list[AttemptHistory]] = {}
+    for attempt in chain(*indexed, _attempts_between(folder, index.offset, run)):
+        if attempt.steps and is_wanted(attempt.node):
+            known = latest.setdefault(attempt.node, [])
+            if known and known[0].run.run_id != attempt.run.run_id:
+                known.clear()
+            known.append(attempt)
+    return latest
 
 
 def earlier_durations(folder: RunFolder, run: LastRun) -> Durations:

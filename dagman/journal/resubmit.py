@@ -9,7 +9,7 @@ from dagman.engine.facts import RunStarted
 from dagman.folder.layout import as_word, typed
 
 SITE_BACKEND = "site_backend"  # among a run's stored options: the backend that dagman.toml named
-_SPELLED = {"files", "backend", "use_dag_dir"}
+_SPELLED = {"files", "backend", "use_dag_dir", "only"}
 _FOR_ONE_START = {
     "force",
     "rescue_from",
@@ -37,6 +37,7 @@ def resubmit_of(started: RunStarted) -> Resubmit:
         words.append(f"--backend {shlex.quote(backend)}")
     if options.get("use_dag_dir"):
         words.append("-usedagdir")
+    words += (f"--only={shlex.quote(target)}" for target in options.get("only", ()))
     command = " ".join([*words, *map(as_word, options.get("files", ()))])
     others = options.keys() - _SPELLED - _FOR_ONE_START - {"backend_settings", SITE_BACKEND}
     has_others = bool(others) or any(options.get("backend_settings", {}).values())

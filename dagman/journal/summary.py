@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Literal, NotRequired, TypedDict
 
 from dagman.common.problems import without_passwords
@@ -12,6 +13,7 @@ from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, POST, PRE, READY, WAITING
 from dagman.engine.state.steering import live_cluster
 from dagman.engine.status import (
+    LEFT_OUT,
     NodeStatus,
     StateName,
     host_of,
@@ -86,6 +88,15 @@ class SubDag(TypedDict):
     failed: int
 
 
+class JobCounts(TypedDict):
+    """Of a node with several jobs that runs or has failed."""
+
+    node: str
+    total: int
+    succeeded: int
+    unfinished: int
+
+
 class RunSummary(TypedDict):
     file: str
     run_id: str
@@ -106,6 +117,8 @@ class RunSummary(TypedDict):
     unconfirmed: list[Unconfirmed]  # all of them
     categories: list[Category]
     subdags: list[SubDag]
+    jobs: NotRequired[list[JobCounts]]
+    left_out: NotRequired[int]  # by --only
 
 
 class _Groups:
@@ -200,11 +213,27 @@ def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> 
             Category(name=dag.path + each.name, limit=each.limit, used=each.used, waiting=each.waiting)
             for dag, each in throttles[:_MOST_ROWS]
         ],
+        jobs=list(islice(_job_counts(engine, dags), _MOST_ROWS)),
+        left_out=root.count_left_out(),
         subdags=[
             SubDag(node=dag.path[:-1], total=dag.nodes.size, done=dag.count(DONE), failed=dag.count(FAILED))
             for dag in dags[1 : _MOST_ROWS + 1]
         ],
     )
+
+
+def _job_counts(engine: Engine, dags: list[DagState]) -> Iterator[JobCounts]:
+    for dag in dags:
+        for node, (processes, total) in dag.succeeded_jobs.items():
+            yield JobCounts(
+                node=dag.path + dag.graph.names[node], total=total, succeeded=len(processes), unfinished=0
+            )
+    for cluster in engine.jobs.clusters.values():
+        if (total := len(cluster.jobs)) > 1:
+            name, left = cluster.dag.path + cluster.submitted.node, cluster.unfinished
+            yield JobCounts(
+                node=name, total=total, succeeded=total - left - cluster.failures, unfinished=left
+            )
 
 
 def _state(engine: Engine, root: DagState) -> RunState:
@@ -258,7 +287,9 @@ def _reasons_to_wait(
     scripts_wait = "their scripts wait for their turn (-maxpre, -maxpost)"
     yield "ready", why_not_started(dag, None) if dag.halted else scripts_wait, unseen[PRE]
     yield "ready", scripts_wait, unseen[POST]
-    yield "waiting", why_waiting(dag), unseen[WAITING]
+    left_out = min(dag.count_left_out(), unseen[WAITING])
+    yield "waiting", why_waiting(dag), unseen[WAITING] - left_out
+    yield "waiting", LEFT_OUT, left_out
     if dag.failures:
         first, others = next(iter(dag.failures.values())).node, len(dag.failures) - 1
         reason = f"by {dag.path}{first}" + (f" or {others} other failed" if others else "")
@@ -303,5 +334,5 @@ def _seconds_left(engine: Engine, dag: DagState, now: float) -> float | None:
     finished = dag.count(DONE, FAILED) - dag.done_at_start
     if finished <= 0 or not is_predictable(engine):
         return None
-    left = dag.nodes.size - len(dag.services) - dag.count(DONE, FAILED, FUTILE)
+    left = max(dag.nodes.size - len(dag.services) - dag.count(DONE, FAILED, FUTILE) - dag.count_left_out(), 0)
     return max((now - dag.opened.time) * left / finished, seconds_until_delays_end(engine, now))

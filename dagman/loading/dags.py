@@ -64,7 +64,9 @@ class Loader:
     ) -> DagState:
         """A state that no engine drives, so that the DAG's nodes can be described. `number` is its id."""
         dag, agenda = loaded.dag, Agenda()
-        opened = DagOpened(0, number or next(self._spare_ids), dag.files, dag.folder, 0, 0, node)
+        opened = DagOpened(
+            0, number or next(self._spare_ids), dag.files, dag.folder, 0, outer.id if outer else 0, node
+        )
         self.environments[opened.dag] = loaded.environment
         return DagState(opened, dag, loaded.settings, outer, JobTable(agenda), agenda)
 

@@ -135,6 +135,9 @@ class Describer:
             raise InvalidInput(Problem(message, dag.graph.place(node), "Give each job a node of its own."))
         return jobs
 
+    def forget_dag_files(self) -> None:
+        self._dag_files.clear()
+
     def script(self, run: ScriptRun, tag: str) -> Launch:
         dag, node = run.dag, run.node
         spec, folder = dag.specs[node], node_folder(dag, node)

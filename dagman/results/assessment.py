@@ -1,34 +1,33 @@
 """Which of a DAG's finished nodes have changed, and where a run of it starts from."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import count
 from typing import NamedTuple
 
 from dagman.common.problems import InvalidInput
 from dagman.condor import rescue
-from dagman.engine.engine import Engine
-from dagman.engine.facts import DagOpened
 from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder
+from dagman.graph.analysis import nodes_needed_for
 from dagman.graph.spec import Kind, Role
 from dagman.language.dag import read_marks
-from dagman.loading.dags import LoadedDag, Loader
+from dagman.loading.dags import Loader
 from dagman.loading.jobs import RunNumbers
 from dagman.results.changes import ChangeKind, Comparer, NodeChange, remote_keys
 from dagman.results.history import BEGAN, DROPPED, FAILED, NEVER_BEGAN, STANDS, History, LastOpening
 from dagman.results.observing import Observer
 from dagman.results.parents import NewerParents
 from dagman.results.record import ABSENT, Result, is_remote
+from dagman.results.targets import targets_in
 from dagman.settings import Options
 
 NEW = "it has not run before"
+FORCED = "-force asked for it"
 _WHY_UNFINISHED = {NEVER_BEGAN: NEW, BEGAN: "it did not finish last time", FAILED: "it failed last time"}
 _GRAVITY: list[ChangeKind] = ["work", "unchecked", "program", "older program"]
-_trial_ids = count(-1, -1)
 
 
 class Finding(NamedTuple):
@@ -63,6 +62,7 @@ class Start(NamedTuple):
     forced: bool = False
     assessment: Assessment | None = None  # None: `point` is taken at its word
     had_finished: bool = False  # whether its last run got through
+    targets: Sequence[str] = ()  # the nodes that --only names
 
 
 class Assessor:
@@ -85,14 +85,30 @@ class Assessor:
         if "history" in vars(self):
             self.history.close()
 
-    def unopened(self, loaded: LoadedDag, outer: DagState | None = None, node: str = "") -> DagState:
-        """A state for the DAG that no engine knows, so that its nodes can be described."""
-        dag, engine = loaded.dag, Engine()
-        opened = DagOpened(0, next(_trial_ids), dag.files, dag.folder, 0, outer.id if outer else 0, node)
-        self.loader.environments[opened.dag] = loaded.environment
-        return DagState(opened, dag, loaded.settings, outer, engine.jobs, engine.jobs.agenda)
+    def targets(self, dag: DagState) -> list[str]:
+        """Of the outermost DAG. Raises `InvalidInput` if --only names what is not there."""
+        words = self.loader.options.only
+        return targets_in(dag, words, self.loader.folder, self.observer) if words else []
 
     def start(self, dag: DagState, options: Options) -> Start:
+        if not options.only:
+            return self._start_of_all(dag, options)
+        targets = self.targets(dag)
+        dag.wanted = nodes_needed_for(dag.graph, map(dag.graph.index.__getitem__, targets))
+        # -force repeats the chosen nodes, and must not void the results of the others.
+        start = self._start_of_all(dag, options._replace(force=False))._replace(targets=targets)
+        if options.force and not start.assessment:
+            done = {dag.graph.index[name] for name in start.point.done}
+            start = start._replace(assessment=self.assess(dag, done))
+        if found := start.assessment:
+            _leave_out_changes(found, are_due=start.had_finished or options.by_records)
+            for node in dag.wanted.difference(found.unfinished, dag.graph.special) if options.force else ():
+                if not dag.specs[node].done:
+                    found.changed[node] = NodeChange("work", FORCED)
+                    found.changed_inside.discard(node)
+        return start
+
+    def _start_of_all(self, dag: DagState, options: Options) -> Start:
         """DAGMan's flags keep their meaning, and so does a rescue file that is not as the last run wrote it."""
         settings = dag.settings
         if (
@@ -226,7 +242,7 @@ class Assessor:
         name = dag.graph.names[node]
         if f"{dag.path}{name}/" in self.history.openings and not dag.specs[node].noop:
             with suppress(InvalidInput):
-                return self.unopened(self.loader.inner(dag, node), dag, name)
+                return self.loader.unopened(self.loader.inner(dag, node), dag, name)
         return None
 
     def _inside_finished(self, dag: DagState, node: int, result: Result) -> Assessment | None:
@@ -288,3 +304,25 @@ class Assessor:
             isinstance(answers[key], tuple) and answers[key] != ABSENT if is_remote(key) else exists(key)
             for key in outputs
         )
+
+
+def _leave_out_changes(found: Assessment, *, are_due: bool) -> None:
+    """The changes of nodes that --only leaves out are for a later run, which finds their records as they are.
+    If they `are_due` to run without a question, they do not count as done meanwhile."""
+    dag = found.dag
+    nodes = {
+        node
+        for node, change in found.changed.items()
+        if dag.is_left_out(node) and (are_due or change.kind == "work")
+    }
+    for node in nodes:
+        del found.changed[node]
+    if are_due:
+        found.unreached |= nodes
+
+    def is_left_out(finding: Finding) -> bool:
+        _, outermost = [*finding.dag.with_outer_nodes(finding.node)][-1]
+        is_unfinished = outermost in found.unfinished and dag.is_left_out(outermost)
+        return finding.change is not None and (outermost in nodes or is_unfinished)
+
+    found.findings = [each for each in found.findings if not is_left_out(each)]

@@ -10,7 +10,7 @@ from dagman.common.problems import InvalidInput
 from dagman.engine.state.dag import DagState
 from dagman.graph.spec import Kind, Role
 from dagman.loading.jobs import RunNumbers
-from dagman.results.assessment import NEW, Assessment, Assessor, Finding, Start
+from dagman.results.assessment import FORCED, NEW, Assessment, Assessor, Finding, Start
 from dagman.results.changes import ChangeKind
 from dagman.results.record import ABSENT, LOT, is_remote
 from dagman.results.remote import shown_key
@@ -56,6 +56,8 @@ def make_plan(assessor: Assessor, start: Start, mode: Mode) -> Plan:
             plan.reasons[name] = plan.dropped[name] = NOT_MARKED_DONE
         elif not spec.done:
             plan.reasons[name] = STARTS_OVER if start.forced else NEW
+        if dag.is_left_out(node):
+            plan.reasons.pop(name, None)
     return plan
 
 
@@ -71,13 +73,14 @@ def plan_from(assessor: Assessor, found: Assessment, mode: Mode, marked: list[st
         needed = _Spread(assessor, dag, runs, plan.has_running_parent).needed
         # A parent that runs may yet put a file back as it was.
         sure = changed.keys() - found.changed_inside - plan.has_running_parent | needed
+        sure |= {node for node, why in changed.items() if why == FORCED}
         plan.dropped = {path + names[node]: runs[node] for node in sorted(sure)}
     plan.dropped |= {name: why for name, why in assessor.loader.options.outdated.items() if not path}
-    plan.has_work = bool(runs)
+    plan.has_work = not all(map(dag.is_left_out, runs))
     for node in dag.graph.special:
         if not (dag.specs[node].role is Role.PROVISIONER and names[node] in marked):
             runs[node] = f"a {dag.specs[node].role.value} node always runs"
-    plan.reasons = {path + names[node]: runs[node] for node in sorted(runs)}
+    plan.reasons = {path + names[node]: runs[node] for node in sorted(runs) if not dag.is_left_out(node)}
     plan.may_stay = {name for name in plan.reasons if assessor.history.stands(name)} - plan.dropped.keys()
     plan.may_stay -= {path + names[node] for node in dag.graph.special}
     plan.done = [name for node, name in enumerate(names) if node not in runs and not dag.specs[node].done]
@@ -100,7 +103,9 @@ class _Spread:
         unseen = [(node, node) for node in reversed(runs)]
         while unseen:
             vertex, cause = unseen.pop()
-            for maker, why in self._makers_for(vertex) if vertex < size else ():
+            for maker, why in (
+                self._makers_for(vertex) if vertex < size and not dag.is_left_out(vertex) else ()
+            ):
                 if maker not in runs:
                     unseen.append((maker, maker))
                 if maker not in self.needed:

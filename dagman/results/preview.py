@@ -13,7 +13,11 @@ from dagman.settings import Options
 
 def stated_mode(start: Start, options: Options) -> Mode | None:
     """By a flag or the setting."""
-    return "redo" if options.by_records else options.changed or start.dag.settings.changed
+    return (
+        "redo"
+        if options.by_records or (options.force and options.only)
+        else options.changed or start.dag.settings.changed
+    )
 
 
 def usual_mode(start: Start) -> Mode:
@@ -38,7 +42,7 @@ def inner_start(
 ) -> tuple[Start, Plan | None]:
     """For a sub-DAG whose turn has come. With no plan, it starts from its rescue file or from nothing, as in DAGMan."""
     options = Options((), force=outer.starts_over(node), rescue_from=assessor.loader.options.rescue_from)
-    dag = assessor.unopened(loaded, outer, outer.graph.names[node])
+    dag = assessor.loader.unopened(loaded, outer, outer.graph.names[node])
     if node in outer.opened_nodes and outer.retries_used.get(node) and not options.force:
         # A retry is no new run: it goes on after a failure, and is the next round of a loop after a success.
         last = assessor.history.openings.get(dag.path)
@@ -72,7 +76,7 @@ class Preview:
 
     def root(self, loaded: LoadedDag) -> tuple[Start, Plan]:
         options = self.assessor.loader.options
-        start = self.assessor.start(self.assessor.unopened(loaded), options)
+        start = self.assessor.start(self.assessor.loader.unopened(loaded), options)
         stated = stated_mode(start, options)
         self.needs_answer = stated is None and needs_answer(start)
         self._mode = stated or ("redo" if self.needs_answer else usual_mode(start))

@@ -206,11 +206,14 @@ class Recorder:
             is not None
         )
 
-    def changes(self, dag: DagState) -> dict[str, str]:
-        """Of the nodes of a live DAG that are done: how each has changed, by its full name."""
-        self.history.catch_up()
-        found = self.assessor.assess(dag, set(dag.nodes.having(DONE)), is_live=True)
-        return {dag.path + dag.graph.names[node]: change.why for node, change in found.changed.items()}
+    def done_with_other_parameters(self, dag: DagState) -> list[int]:
+        """Of a live DAG. Files are not compared, since the run's own changes to them are noted only at its end."""
+        history, comparer = self.history, self.assessor.comparer
+        comparer.look_afresh()
+        results = (
+            (node, history.result(dag.path + dag.graph.names[node])) for node in dag.nodes.having(DONE)
+        )
+        return [node for node, result in results if result and comparer.other_parameters(dag, node, result)]
 
     # After
 
@@ -351,7 +354,9 @@ class Recorder:
         parents, kept = NewerParents(dag, history, self._observer.reader), set()
         for own_name in dag.opened.done:
             node, name = dag.graph.index.get(own_name), dag.path + own_name
-            if node is not None and history.stands(name) and parents.first_that_matters(node, name, Result()):
+            if node is None or dag.is_left_out(node):
+                continue
+            if history.stands(name) and parents.first_that_matters(node, name, Result()):
                 kept.add(name)
         inner = tuple(f"{name}/" for name in kept if f"{name}/" in history.openings)
         for name in [

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from dagman.backend import Launch
@@ -33,6 +33,7 @@ from dagman.recovery.replay import options_for_journal
 from dagman.results.assessment import Assessor
 from dagman.results.plan import Plan
 from dagman.results.recorder import Recorder
+from dagman.run.kept_jobs import KeptJobs
 from dagman.run.outboxes import Outboxes
 from dagman.run.syncing import FileSyncer
 from dagman.run.watcher import Watcher
@@ -68,6 +69,7 @@ class Executor:
         self.condor_files = CondorFiles(loader, watcher.said)
         self.condor_files.before_save_point = self.sync_files
         self.results = Recorder(assessor, started, self.record, lambda: retry_on_full_disk(journal.flush))
+        self._kept_jobs = KeptJobs(self.results, self.describer)
         self.on_trouble: Callable[[str], None] = lambda message: None
         self._performers: dict[type, Callable[[Any, float], object]] = {
             actions.Submit: self._submit,
@@ -137,6 +139,13 @@ class Executor:
             self.record(facts.NodesReset(now, opened.dag, found.starting_over))
         self.condor_files.follow(self.engine.dags[opened.dag], now)
 
+    def replace_engine(self, engine: Engine) -> None:
+        """Go on with an engine that has replayed this run over edited files."""
+        for dag in engine.dags.values():
+            self.condor_files.follow_instead(self.engine.dags[dag.id], dag)
+        self.describer.forget_dag_files()
+        self.engine = engine
+
     def describe_again(self, cluster: Cluster) -> None:
         try:
             jobs = self.describer.jobs(cluster.dag, cluster.node, cluster.submitted.cluster)
@@ -154,18 +163,6 @@ class Executor:
         spelling = self.results.spelling(cluster.dag, cluster.node)
         self.describe_again(cluster)
         self.results.begin_again(cluster, spelling)
-
-    def try_edit(self, dag: DagState, node: int, commands: Mapping[str, str]) -> None:
-        try:
-            self.describer.jobs(dag, node, 0)
-        except InvalidInput:
-            return  # its file is not written yet, or the edit is meant to mend it
-        try:
-            self.describer.jobs(dag, node, 0, commands)
-        except InvalidInput as error:
-            raise DagmanError(
-                f"nothing was changed: {error.problems[0].message}. {error.problems[0].hint}"
-            ) from None
 
     def _submit(self, action: actions.Submit, now: float) -> None:
         dag, node = action
@@ -188,6 +185,7 @@ class Executor:
             self.record(facts.SubmitFailed(now, dag.id, name, in_one_line(error)))
             return
         first = jobs[0]
+        kept = self._kept_jobs.of(dag, node, number, jobs) if len(jobs) > 1 else ()
         self.results.begin(dag, node, spelling, jobs, self.describer.numbers(dag, node, number, now))
         if first.tracking.skip_if_dataflow and self.results.is_dataflow(dag, node):
             self.record(facts.Submitted(now, dag.id, name, number, jobs=0))
@@ -197,7 +195,9 @@ class Executor:
         streams = (first.output or "", first.error or "")
         category = dag.specs[node].category or ""
         cluster = self.record(
-            facts.Submitted(now, dag.id, name, number, len(jobs), policy, *streams, requests, category)
+            facts.Submitted(
+                now, dag.id, name, number, len(jobs), policy, *streams, requests, category, kept or ()
+            )
         )
         assert isinstance(cluster, Cluster)
         self.engine.describe(cluster, jobs, queue)
@@ -286,6 +286,10 @@ class Executor:
             self.retry_on_full_disk(self.journal.flush)
             self.syncer.sync_now()
         path = self._write_rescue(dag) if action.rescue else ""
+        if succeeded := {
+            dag.path + dag.graph.names[node]: each.processes for node, each in dag.succeeded_jobs.items()
+        }:
+            self.record(facts.JobsSucceeded(now, succeeded))
         closed = facts.DagClosed(now, dag.id, action.code, action.reason, path)
         self.condor_files.closing(dag, closed)
         self.record(closed)

@@ -8,8 +8,6 @@ from contextlib import suppress
 from typing import Literal
 
 from dagman.backend import Backend, Ended, Notice, Progress
-from dagman.common.problems import InvalidInput
-from dagman.common.site import read_site
 from dagman.engine import facts
 from dagman.engine.state.dag import DagState
 from dagman.folder.lock import Lock
@@ -17,12 +15,11 @@ from dagman.journal.private import store_status
 from dagman.journal.redaction import redacted
 from dagman.journal.summary import VERSION, RunSummary, summarize
 from dagman.recovery.replay import LAST_EVENTS
-from dagman.run.executor import Executor, halt_file, in_one_line
+from dagman.run.executor import Executor, halt_file
 from dagman.run.notify import Notifier
 from dagman.run.stalls import StallWatch
-from dagman.run.steering.commands import interpret
-from dagman.run.steering.edited_files import take_up_edits
-from dagman.run.steering.inbox import Command, Inbox, Reply
+from dagman.run.steering.inbox import Inbox, Reply
+from dagman.run.steering.live import LiveSteering
 
 _ACTIONS_PER_TURN = 5000  # so that a million NOOP nodes do not keep events and commands waiting
 _PERIOD_SECONDS = 0.25
@@ -32,7 +29,6 @@ _MOST_JOB_NOTICES = 10
 _MOST_BUSY = 0.02  # the share of our time that summaries may take
 _STEP_SECONDS = 2.0
 _STEADY_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # which runs on while a laptop sleeps
-_REREAD_SETTINGS = ("release", "rerun", "edit")  # the commands that follow the mending of a cause
 
 Request = Literal["interrupt", "leave"]
 
@@ -67,7 +63,7 @@ class Manager:
     ) -> None:
         """With `wait_for_user`, held jobs stay held for ever, instead of being given up when nothing else moves."""
         self._executor = executor
-        self._engine = executor.engine
+        self._steering = LiveSteering(executor)
         self._lock = lock
         self._stop_requests = stop_requests
         self._notifier = notifier
@@ -92,7 +88,7 @@ class Manager:
 
     def run(self) -> RunSummary:
         """Returns when the run is over, or when asked to leave it to a later manager."""
-        executor, engine = self._executor, self._engine
+        executor = self._executor
         executor.watcher.began(self._summary)
         while not self._leaving:
             now = self._read_clock()
@@ -100,14 +96,14 @@ class Manager:
                 self._do_periodic_work(now)
             self._decide(now)
             self._send()
-            if engine.closed:
+            if executor.engine.closed:
                 break
             self._wait()
         executor.sync_files()
         executor.outboxes.close()
         summary = self._summarize(time.time())
         executor.watcher.ended(summary)
-        if engine.closed:
+        if executor.engine.closed:
             executor.record(facts.RunReported(time.time()))
         self._store(summary)
         return summary
@@ -124,7 +120,7 @@ class Manager:
         return now
 
     def _decide(self, now: float) -> None:
-        engine, perform = self._engine, self._executor.perform
+        engine, perform = self._executor.engine, self._executor.perform
         if engine.root and not engine.closed:
             self._look_for_halt_file(engine.root, now)  # a job that has just ended may have made it
         for _ in range(_ACTIONS_PER_TURN):
@@ -156,7 +152,7 @@ class Manager:
         self._sync_due_in = executor.syncer.begin_if_due(is_awaited=is_awaited)
 
     def _wait(self) -> None:
-        engine = self._engine
+        engine = self._executor.engine
         seconds = min(self._periodic_work_due - time.monotonic(), self._sync_due_in or _PERIOD_SECONDS)
         if timer := engine.next_timer:
             seconds = min(seconds, timer - time.time())
@@ -174,7 +170,7 @@ class Manager:
         """In a chain of very short jobs, waking up is a fifth of each step, so there we stay awake a moment."""
         began = time.monotonic()
         ready: list[tuple[int, int]] = []
-        if seconds and self._events_come_quickly and len(self._engine.jobs.live) == 1:
+        if seconds and self._events_come_quickly and len(self._executor.engine.jobs.live) == 1:
             while not (ready := self._poll.poll(0)) and time.monotonic() < began + _QUICK_SECONDS:
                 os.sched_yield()
         ready = ready or self._poll.poll(seconds * 1000)
@@ -186,7 +182,7 @@ class Manager:
         self._poll.register(backend.fileno(), select.POLLIN)
 
     def _take_events(self, backend: Backend) -> None:
-        engine, record = self._engine, self._executor.record
+        engine, record = self._executor.engine, self._executor.record
         if backend.outlives_host:
             self._executor.late_files.remote_backend_reported(time.monotonic())
         for event in backend.events():
@@ -216,7 +212,7 @@ class Manager:
 
     def _obey_stop_requests(self) -> None:
         os.read(self._stop_requests.descriptor, 1024)
-        root = self._engine.root
+        root = self._executor.engine.root
         while self._stop_requests.requests and root:
             if self._stop_requests.requests.popleft() == "leave" or (root.stop and root.stop.how == "killed"):
                 self._leaving = True
@@ -233,7 +229,7 @@ class Manager:
         length = executor.journal.length
         self._stalls.look(now)
         if time.monotonic() >= self._publish_due:
-            for dag in self._engine.dags.values():
+            for dag in self._executor.engine.dags.values():
                 self._look_for_halt_file(dag, now)
             executor.condor_files.refresh(now)
             self._notifier.refresh()
@@ -243,37 +239,14 @@ class Manager:
             executor.watcher.refreshed(self._summary)
 
     def _obey_commands(self, now: float) -> None:
-        executor = self._executor
         for address, command in self._inbox.take():
             if command is None:
                 reply = Reply("the manager runs another version of dagman. Use that one.", error=True)
-            elif fault := self._reread_settings(command):
-                reply = Reply(f"nothing was changed: {fault}", error=True)
             else:
-                changes, reply = interpret(self._engine, command, now, executor.try_edit)
-                if changes and not command.dry_run:
-                    notes = take_up_edits(self._engine, executor.loader, changes)
-                    reply = reply._replace(message=reply.message + notes)
-                    for fact in changes:
-                        executor.record(fact)
-                    executor.retry_on_full_disk(executor.journal.sync)
-                    self._publish_due = 0
+                reply = self._steering.obey(command, now)
+                self._publish_due = 0
             with suppress(OSError):  # the sender notices, and the run must not suffer
                 self._inbox.answer(address, reply)
-
-    def _reread_settings(self, command: Command) -> str | None:
-        """Our advice for a held job is often to change dagman.toml. Returns what is wrong with that, if anything."""
-        loader = self._executor.loader
-        if command.verb not in _REREAD_SETTINGS or command.dry_run:
-            return None
-        try:
-            site = read_site(os.path.dirname(loader.files[0]))
-            # Also if nothing has changed: a backend takes it as the sign to try a refused login again.
-            self._executor.backends.reconfigure(site)
-            loader.site = site
-        except InvalidInput as error:
-            return in_one_line(error)
-        return None
 
     def _look_for_halt_file(self, dag: DagState, now: float) -> None:
         if os.access(halt_file(dag.dag.files[0]), os.F_OK) != dag.halted:
@@ -286,7 +259,7 @@ class Manager:
         return summary
 
     def _summarize(self, now: float) -> RunSummary:
-        return summarize(self._engine, self._executor.started, self._executor.backends.default, now)
+        return summarize(self._executor.engine, self._executor.started, self._executor.backends.default, now)
 
     def _store(self, summary: RunSummary) -> None:
         executor = self._executor

@@ -78,6 +78,10 @@ def remarks(findings: Sequence[Finding], mode: Mode) -> list[str]:
 def nothing_to_do(start: Start, plan: Plan, ended: float) -> Declined:
     assert start.assessment
     file, when = start.dag.dag.files[0], time.strftime("%Y-%m-%d %H:%M", time.localtime(ended))
+    if start.targets:
+        return Declined(
+            "All that --only needs is done and current, so nothing is left to run. -force repeats it."
+        )
     lines = [
         f"{shown(file)} finished on {when}, and nothing is left to run.",
         *remarks(start.assessment.findings, plan.mode),

@@ -51,7 +51,7 @@ class Startup:
     def afresh(self, loader: Loader, loaded: LoadedDag) -> Executor:
         folder = RunFolder(loader.files[0])
         assessor, last = self._assessor(loader), self._found.last_run
-        start = assessor.start(assessor.unopened(loaded), loader.options)
+        start = assessor.start(assessor.loader.unopened(loaded), loader.options)
         has_earlier_results = bool(last and not start.forced)
         plan = None
         if has_earlier_results or start.point.done or loader.options.by_records:
@@ -80,6 +80,8 @@ class Startup:
         executor.record(started)
         executor.record(facts.ManagerStarted(now, os.uname().nodename, os.getpid()))
         executor.open(loaded, start.point, plan, now, forced=start.forced)
+        if start.targets:
+            executor.record(facts.TargetsChosen(now, next(iter(executor.engine.dags)), start.targets))
         self._mark_synced(executor)
         if self._found.last_run:
             from dagman.journal.past_runs import indexing
@@ -107,6 +109,8 @@ class Startup:
         executor.results.mode = cast(Mode, engine.root.opened.changed or "go on")
         resets = []
         if not (engine.closed or only_to_stop):
+            if (targets := executor.results.assessor.targets(engine.root)) or engine.root.wanted:
+                executor.record(facts.TargetsChosen(now, engine.root.id, targets))
             executor.results.note_own_changes(engine.root, last_sign_of_life)
             executor.results.history.catch_up()
             resets = reruns.recheck_crashed_run(engine, executor.results, self._watcher)

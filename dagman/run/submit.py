@@ -29,6 +29,7 @@ from dagman.recovery.kept_flags import (
 )
 from dagman.recovery.power_cut import drop_unsynced_results
 from dagman.recovery.replay import facts_of
+from dagman.results.assessment import Assessor
 from dagman.run.manager import Manager, StopRequests
 from dagman.run.notify import Notifier
 from dagman.run.startup import Startup
@@ -125,6 +126,8 @@ def _without_unreadable_final(stop: DagStopping, root: DagState | None) -> DagSt
 def _load(loader: Loader) -> LoadedDag:
     loaded = loader.root()
     refuse_what_cannot_run(loader, loaded)
+    if loader.options.only and not RunFolder(loader.files[0]).has_run():
+        Assessor(loader).targets(loader.unopened(loaded))
     return loaded
 
 

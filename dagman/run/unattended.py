@@ -41,6 +41,11 @@ def steer_unattended(
         lock = Lock(folder)
         cleanup.callback(lock.release)
         run = survey(folder.journal).last_run
+        if command.verb == "reload":
+            return Reply(
+                f'{name} has no live manager. "dag submit {name}" reads its files as they are now.',
+                error=True,
+            )
         if run is None or (run.ended and command.verb != "rerun"):
             return _too_late(command, name)
         if run.ended:
@@ -50,7 +55,7 @@ def steer_unattended(
         drop_unsynced_results(folder)  # or a command would pass over a node that only seems to be done
         run = survey(folder.journal).last_run or run
         engine = replay(folder, run, loader_for(run)).engine
-        changes, reply = interpret(engine, command, time.time(), lambda *_: None)
+        changes, reply = interpret(engine, command, time.time(), lambda *_: True)
         if not changes or command.dry_run:
             return reply
         _append(folder, changes)

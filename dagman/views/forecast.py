@@ -77,7 +77,7 @@ def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
         reasons=preview.reasons,
         may_stay=[name for name in preview.reasons if name in preview.may_stay],
         needs_answer=preview.needs_answer,
-        would_not_run=root.nodes.size - len(root.services) - root.count(DONE),
+        would_not_run=root.nodes.size - len(root.services) - root.count(DONE) - root.count_left_out(),
         would_fail={name: failure.reason for name, failure in root.all_failures()},
         timed=sum(name in durations.seen for name, _ in simulation.started),
         seconds=round(simulation.now, 3) if durations.seen else None,

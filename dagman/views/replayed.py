@@ -43,12 +43,14 @@ def replay_for_view(
     folder: RunFolder,
     on_attempt: Callable[[AttemptHistory], object] | None = None,
     on_fact: Callable[[Fact], object] | None = None,
+    earlier: LastRun | None = None,
 ) -> ReplayedRun:
-    """`on_attempt` hears of each attempt as it ends, and last of those that have not."""
-    alive = holder_of(folder) is not None
-    if not alive:
+    """`on_attempt` hears of each attempt as it ends, and last of those that have not. With `earlier`, it is that run
+    instead of the latest."""
+    alive = earlier is None and holder_of(folder) is not None
+    if not (alive or earlier):
         repair_for_views(folder)
-    loader = Rereader(folder)
+    loader = Rereader(folder, earlier)
     run = loader.run
     attempts = AttemptFold(on_attempt) if on_attempt else None
     dags: dict[str, DagState] = {}

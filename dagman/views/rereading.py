@@ -11,7 +11,7 @@ from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder, shown
 from dagman.graph.model import Dag, Graph
 from dagman.graph.spec import Kind, NodeSpec
-from dagman.journal.file import survey
+from dagman.journal.file import LastRun, survey
 from dagman.language.dag import read_dag
 from dagman.loading.config import resolve_settings
 from dagman.loading.dags import LoadedDag, Loader
@@ -25,8 +25,8 @@ _MOST_GUESSES = 10_000
 class Rereader(Loader):
     """Reads the DAG as the run did, whatever has become of its files."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        run = survey(folder.journal).last_run
+    def __init__(self, folder: RunFolder, run: LastRun | None = None) -> None:
+        run = run or survey(folder.journal).last_run
         if run is None:
             raise DagmanError(printable(f"error: no run of {shown(folder.dag_file)} has begun yet."))
         super().__init__(loader_for(run).options, run.started.folder)

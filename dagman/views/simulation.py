@@ -125,6 +125,8 @@ class Simulation:
         self.engine.apply(opened)
         state = self.engine.dags[opened.dag]
         state.reset_nodes.update(dag.graph.index[name] for name in starting_over)
+        if not outer and (targets := self.preview.assessor.targets(state)):
+            self.engine.apply(facts.TargetsChosen(self.now, state.id, targets))
         self.already_done += state.done_at_start
         self._costs[state.id] = defaultdict(float)
         if not state.provisioned:

@@ -157,7 +157,14 @@ def running_line(node: Running) -> str:
 
 
 def part_lines(summary: RunSummary) -> Iterator[str]:
-    """The sub-DAGs and categories that are at work."""
+    """The sub-DAGs, nodes with several jobs, and categories that are at work."""
+    for each in summary.get("jobs", [])[:_MOST_ROWS]:
+        others = {
+            "did not": each["total"] - each["succeeded"] - each["unfinished"],
+            "to go": each["unfinished"],
+        }
+        rest = "".join(f", {count:,} {words}" for words, count in others.items() if count)
+        yield _row("jobs", each["node"], f"{each['succeeded']:,} of {each['total']:,} succeeded{rest}")
     for inner in summary["subdags"][:_MOST_ROWS]:
         failed = f", {inner['failed']} failed" if inner["failed"] else ""
         yield _row("sub-DAG", inner["node"], f"{inner['done']} of {inner['total']} done{failed}")
@@ -259,6 +266,8 @@ def _next_step(summary: RunSummary) -> str:
         return f"Remove {halt}.halt to go on. Otherwise the run ends, with a rescue file, once nothing runs."
     if state == "paused":
         return f'"dag resume {name}" goes on.'
+    if state == "succeeded" and (left_out := summary.get("left_out")):
+        return f'--only has left out {plural(left_out, "node")}. "dag submit {name}" runs the rest.'
     if rescue_file := summary["rescue_file"]:
         is_wanted = summary["reason"].startswith((STOPPED_BY_USER, "interrupted", HALTED))
         mend = "To go on," if is_wanted and not summary["counts"].get("failed") else "Mend the cause, then"

@@ -45,6 +45,7 @@ NOT_SUBMITTED = -1001
 JOB_SKIPPED = -1004
 
 HELD_BY_USER = "held by dag hold"
+_NONE_KEPT: frozenset[int] = frozenset()
 MAX_LOSSES = 5  # of one job or script, before it is held or fails
 
 
@@ -66,6 +67,7 @@ class Cluster:
 
     __slots__ = (
         "begun", "dag", "dag_status", "descriptions", "failed_count", "failures", "first_failure", "holds", "jobs",
+        "kept",
         "node", "queue", "rank", "ready_at", "removal_reason", "submitted", "unfinished", "unreadable",
     )  # fmt: skip
 
@@ -79,7 +81,10 @@ class Cluster:
         self.dag_status = dag.status_code
         self.failed_count = dag.count(FAILED) if dag.failures else 0
         self.jobs = [JobState(self, process, submitted.time) for process in range(submitted.jobs)]
-        self.unfinished = submitted.jobs
+        self.kept = frozenset(submitted.kept) if submitted.kept else _NONE_KEPT
+        for process in submitted.kept:
+            self.jobs[process].status = COMPLETED
+        self.unfinished = submitted.jobs - len(submitted.kept)
         self.failures = self.holds = 0
         self.first_failure: JobState | None = None
         self.begun = False
@@ -190,7 +195,7 @@ class JobTable:
 
     def add(self, cluster: Cluster) -> None:
         self.clusters[cluster.submitted.cluster] = cluster
-        cluster.dag.count_idle(cluster, len(cluster.jobs))
+        cluster.dag.count_idle(cluster, cluster.unfinished)
         self.review(cluster)
 
     def find(self, cluster: int, process: int) -> JobState | None:
@@ -227,6 +232,13 @@ class ExitCodes(NamedTuple):
     job: int
     post: int | None
     job_id: str
+
+
+class SucceededJobs(NamedTuple):
+    """Of a node with several jobs, in an attempt that the others made fail."""
+
+    processes: list[int]
+    total: int
 
 
 class Attempt:
@@ -323,6 +335,8 @@ class DagState:
         self.retries_used: dict[int, int] = {}
         self.failures: dict[int, NodeFailed] = {}
         self.failure_codes: dict[int, ExitCodes] = {}
+        self.succeeded_jobs: dict[int, SucceededJobs] = {}  # until the node is submitted again
+        self.wanted: set[int] | None = None  # under --only, the nodes that may start
         self.cut_short: set[int] = set()  # by a stop; they are waiting again
         self.inner_failures: dict[int, list[tuple[str, NodeFailed]]] = {}  # of sub-DAGs that have closed
         self.inners: dict[int, DagState] = {}
@@ -390,6 +404,16 @@ class DagState:
         """The node of a fact that begins a part, unless an edit of the DAG took it out or marked it DONE."""
         node = self.graph.index.get(name)
         return None if node is None or self.nodes.states[node] == DONE else node
+
+    def is_left_out(self, node: int) -> bool:
+        return self.wanted is not None and node not in self.wanted
+
+    def count_left_out(self) -> int:
+        """The nodes that are not done, and that --only leaves for a later run."""
+        if self.wanted is None:
+            return 0
+        wanted_undone = sum(self.nodes.states[node] != DONE for node in self.wanted)
+        return self.nodes.size - self.nodes.counts[DONE] - wanted_undone
 
     def starts_over(self, node: int) -> bool:
         """Whether this sub-DAG node is to ignore its rescue files."""

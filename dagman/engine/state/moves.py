@@ -18,11 +18,13 @@ from dagman.engine.facts import (
     Submitted,
 )
 from dagman.engine.state.dag import (
+    COMPLETED,
     NOT_SUBMITTED,
     Attempt,
     Cluster,
     DagState,
     JobState,
+    SucceededJobs,
 )
 from dagman.engine.state.nodes import ACTIVE, DONE, FAILED, POST, PRE, READY, SUBMITTED, WAITING
 from dagman.engine.state.ready import make_key, rank_of
@@ -36,7 +38,9 @@ def submitted(dag: DagState, node: int, fact: Submitted) -> Cluster:
         cluster.ready_at = min(dag.ready_at[node], fact.time)
     dag.ready_at[node] = math.inf
     _count_start(dag, fact.time)
-    dag.jobs_submitted += fact.jobs
+    dag.jobs_submitted += cluster.unfinished
+    if dag.succeeded_jobs:
+        dag.succeeded_jobs.pop(node, None)
     if fact.jobs:
         dag.jobs.add(cluster)
     else:
@@ -46,6 +50,7 @@ def submitted(dag: DagState, node: int, fact: Submitted) -> Cluster:
 
 def submit_failed(dag: DagState, node: int, fact: SubmitFailed) -> None:
     attempt = begin_part(dag, node, SUBMITTED)
+    dag.succeeded_jobs.pop(node, None)
     attempt.number = dag.retries_used.get(node, 0) + 1
     if not fact.bad_dag:
         # As under DAGMan there is no retry, and $RETRY says so.
@@ -75,6 +80,8 @@ def inner_closed(dag: DagState, node: int, fact: DagClosed) -> None:
 def node_done(dag: DagState, node: int, fact: NodeDone) -> None:
     if dag.nodes.states[node] != DONE:
         _close_attempt(dag, node)
+        if dag.succeeded_jobs:
+            dag.succeeded_jobs.pop(node, None)
         start_nodes(dag, dag.nodes.succeed(node), fact.time)
         if node == dag.final:
             call_off_services(dag)
@@ -107,6 +114,9 @@ def jobs_ended(dag: DagState, cluster: Cluster) -> None:
         attempt.called_off |= job.code == JOB_REMOVED and dag.stops(cluster.node)
         error_file = cluster.descriptions[job.process].error if cluster.descriptions else None
         attempt.end_part(job.code, *failure_of(job), error_file or "")
+        if len(cluster.jobs) > 1 and not attempt.discarded:
+            processes = [each.process for each in cluster.jobs if each.status == COMPLETED and not each.code]
+            dag.succeeded_jobs[cluster.node] = SucceededJobs(processes, len(cluster.jobs))
     _job_part_ended(dag, cluster.node, attempt)
 
 
@@ -155,7 +165,7 @@ def start_nodes(dag: DagState, nodes: Iterable[int], time: float = math.inf) -> 
     """Start nodes that wait for no parent. The FINAL node starts only when the DAG winds up, and then no other."""
     for node in nodes:
         may_start = node == dag.final if dag.winding_up else node != dag.final
-        if may_start:
+        if may_start and (dag.wanted is None or node in dag.wanted):
             dag.ready_at[node] = time
             enter(dag, node, PRE if dag.specs[node].pre else READY)
 

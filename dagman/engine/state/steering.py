@@ -5,17 +5,20 @@ from collections.abc import Collection
 
 from dagman.engine.facts import (
     DagOpened,
+    DagReloaded,
     NodesEdited,
     NodesHeld,
     NodesReleased,
     NodesReset,
     SteeringFact,
+    TargetsChosen,
     Throttled,
 )
 from dagman.engine.state import moves
 from dagman.engine.state.dag import HELD, Cluster, DagState
-from dagman.engine.state.nodes import ACTIVE, POST, WAITING
+from dagman.engine.state.nodes import ACTIVE, POST, PRE, READY, WAITING
 from dagman.engine.state.phases import open_to_all
+from dagman.graph.analysis import nodes_needed_for
 from dagman.graph.spec import Kind
 
 
@@ -35,6 +38,12 @@ def steer(dag: DagState, fact: SteeringFact) -> None:
             _edit(dag, nodes, fact)
         case NodesReset():
             _reset(dag, nodes, fact)
+        case DagReloaded():
+            dag.opened = dag.opened._replace(nodes=fact.size)
+            for cluster in filter(None, (live_cluster(dag, node) for node in nodes)):
+                forget_descriptions(cluster)
+        case TargetsChosen():
+            _choose_targets(dag, nodes if fact.nodes else None)
 
 
 def live_cluster(dag: DagState, node: int) -> Cluster | None:
@@ -81,7 +90,7 @@ class LastingCommands:
         self._paths[fact.dag] = f"{self._paths.get(fact.parent, '')}{fact.node}/" if fact.parent else ""
 
     def note(self, fact: SteeringFact) -> None:
-        if fact.dag in self._paths and not isinstance(fact, NodesReset):
+        if fact.dag in self._paths and not isinstance(fact, NodesReset | DagReloaded | TargetsChosen):
             path = self._paths[fact.dag]
             if isinstance(fact, NodesEdited):
                 path, fact = path + fact.inside, fact._replace(inside="")
@@ -161,5 +170,18 @@ def _reset(dag: DagState, nodes: list[int], fact: NodesReset) -> None:
     dag.nodes.recount()
     for node in active:
         moves.call_off(dag, node, "it is to run again", discard=True)
+    if dag.provisioned:
+        open_to_all(dag)
+
+
+def _choose_targets(dag: DagState, targets: list[int] | None) -> None:
+    """A node that has begun is finished, whether or not it is wanted."""
+    dag.wanted = None
+    if targets is not None:
+        dag.wanted = nodes_needed_for(dag.graph, targets)
+        dag.wanted.update(dag.attempts)
+        for node in (*dag.nodes.having(PRE), *dag.nodes.having(READY)):
+            if node not in dag.wanted:
+                moves.abandon(dag, node)
     if dag.provisioned:
         open_to_all(dag)

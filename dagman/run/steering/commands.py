@@ -16,15 +16,11 @@ from dagman.journal.summary import STOPPED_BY_USER
 from dagman.loading.jobs import macro_key
 from dagman.run.executor import halt_file
 from dagman.run.steering.inbox import Command, Reply
-from dagman.run.steering.selection import (
-    Chosen,
-    select,
-    select_apart,
-    with_descendants,
-    with_inner_nodes,
-)
+from dagman.run.steering.selection import Chosen, select, select_apart, with_descendants, with_inner_nodes
 
 Outcome = tuple[list[Fact], Reply]
+TryEdit = Callable[[DagState, int, Mapping[str, str]], bool]
+_MOST_TRIED = 200
 
 STOPS: dict[str, tuple[StopKind, str]] = {
     "drain": (
@@ -36,10 +32,8 @@ STOPS: dict[str, tuple[StopKind, str]] = {
 }
 
 
-def interpret(
-    engine: Engine, command: Command, now: float, try_edit: Callable[[DagState, int, Mapping[str, str]], None]
-) -> Outcome:
-    """`try_edit` raises `DagmanError` if a node's description would be wrong with these commands.
+def interpret(engine: Engine, command: Command, now: float, try_edit: TryEdit) -> Outcome:
+    """`try_edit` tells whether submit commands change a node's jobs, and raises `DagmanError` if they are wrong.
     A reply has `{file}` for the DAG file, which the sender spells as it is seen from its own folder."""
     assert engine.root is not None
     try:
@@ -130,7 +124,7 @@ def _edit(
     engine: Engine,
     command: Command,
     now: float,
-    try_edit: Callable[[DagState, int, Mapping[str, str]], None],
+    try_edit: TryEdit,
 ) -> Outcome:
     chosen, closed = select_apart(engine.dags.values(), command.selection)
     commands = {macro_key(name): value for name, value in command.settings.items()}
@@ -154,6 +148,16 @@ def _edit(
         path, _, own = name.removeprefix(dag.path).rpartition("/")
         changes.append(facts.NodesEdited(now, dag.id, [own], commands, priority, retries, f"{path}/"))
     reply = _reply("edited", chosen, closed)
+    if reply.nodes:
+        nodes_of = [(dag, node) for dag, nodes in chosen.items() for node in nodes]
+        if closed or _changes_any(nodes_of, commands, priority, retries, try_edit):
+            note = "That lasts until this run ends: to keep it, put it in the files too."
+        else:
+            tried = f" for the first {_MOST_TRIED}" if commands and len(nodes_of) > _MOST_TRIED else ""
+            note = (
+                f"That changes nothing{tried}: the values are the same, or no submit file uses these names."
+            )
+        reply = reply._replace(message=f"{reply.message} {note}")
     if commands and any(
         (cluster := live_cluster(dag, node)) and cluster.begun
         for dag, nodes in chosen.items()
@@ -163,6 +167,25 @@ def _edit(
             message=f"{reply.message} A job that is running gets the change when it next starts."
         )
     return changes, reply
+
+
+def _changes_any(
+    nodes: list[tuple[DagState, int]],
+    commands: Mapping[str, str],
+    priority: int | None,
+    retries: int | None,
+    try_edit: TryEdit,
+) -> bool:
+    specs = [dag.specs[node] for dag, node in nodes]
+    if any(priority not in (None, spec.priority) or retries not in (None, spec.retries) for spec in specs):
+        return True
+    return (
+        bool(commands)
+        and any(
+            spec.kind is Kind.SUBDAG or try_edit(dag, node, commands)  # the nodes inside may not be known yet
+            for (dag, node), spec in zip(nodes[:_MOST_TRIED], specs, strict=False)
+        )
+    )
 
 
 def _can_be_held(dag: DagState, node: int) -> bool:

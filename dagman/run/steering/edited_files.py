@@ -1,87 +1,64 @@
-"""Before `dag release` and `dag rerun` take effect: take up what the user has mended in the DAG and submit files."""
+"""What the user has edited in the files of a DAG since a live run read them."""
 
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
-from dagman.common.problems import InvalidInput
-from dagman.common.units import plural
-from dagman.engine.engine import Engine
-from dagman.engine.facts import Fact, NodesReleased, NodesReset
 from dagman.engine.state.dag import Cluster, DagState
-from dagman.engine.state.steering import forget_descriptions, live_cluster
-from dagman.folder.layout import RunFolder
 from dagman.graph.model import Graph
-from dagman.graph.spec import Inline, NodeSpec, Variable
-from dagman.language.dag import read_dag
-from dagman.loading.dags import Loader, node_folder
-from dagman.recovery.dag_copy import copy_dag
-from dagman.run.executor import in_one_line
-
-# The rest of a spec is the node's place in the run, or is changed by `dag edit`.
-_MENDABLE = ("folder", "pre", "post", "hold")
+from dagman.graph.spec import Inline
+from dagman.loading.dags import LoadedDag, node_folder
 
 
-def take_up_edits(engine: Engine, loader: Loader, changes: Iterable[Fact]) -> str:
-    """Call it before the changes are applied. Returns what to add to the reply.
+class DagEdits(NamedTuple):
+    """Nodes go by their names in that DAG."""
 
-    No fact tells of this, since a restart reads today's files anyway."""
-    notes = []
-    for fact in changes:
-        if not isinstance(fact, NodesReleased | NodesReset) or not (dag := engine.dags.get(fact.dag)):
+    added: list[str]
+    removed: list[str]
+    other_work: set[str]  # another description, VARS, DIR or script
+    other_parents: set[str]
+    other_rules: set[str]  # RETRY, PRIORITY, CATEGORY and the like
+    other_settings: bool  # of the DAG as a whole: CONFIG, MAXJOBS, ENV, the files that it asks for
+
+    @property
+    def edited(self) -> set[str]:
+        return self.other_work | self.other_parents | self.other_rules
+
+
+def edits_of(dag: DagState, today: LoadedDag, environment: object) -> DagEdits:
+    """`environment` is the one that the run gave this DAG."""
+    then, now = dag.graph, today.dag.graph
+    added = [name for name in now.names if name not in then.index]
+    removed = [name for name in then.names if name not in now.index]
+    whole_then = (
+        _whole_dag(dag),
+        dag.settings._replace(priority=0) if dag.parent else dag.settings,
+        environment,
+    )
+    whole_now = (_whole_dag(today), today.settings._replace(priority=0) if dag.parent else today.settings)
+    edits = DagEdits(added, removed, set(), set(), set(), whole_then != (*whole_now, today.environment))
+    for old, name in enumerate(then.names):
+        if (new := now.index.get(name)) is None:
             continue
-        nodes = [dag.graph.index[name] for name in fact.nodes]
-        try:
-            edited = _reread_dag(dag, nodes, loader, with_scripts=isinstance(fact, NodesReset))
-        except InvalidInput as error:
-            edited = set()
-            notes.append(f"The DAG counts as it was, since its file cannot be read now: {in_one_line(error)}")
-        for node in nodes if isinstance(fact, NodesReleased) else ():
-            cluster = live_cluster(dag, node)
-            if cluster and (node in edited or _is_file_edited(cluster)):
-                forget_descriptions(cluster)
-                edited.add(node)
-        if edited:
-            notes.append(f"The edited files count for {plural(len(edited), 'node')}.")
-    return "".join(f" {note}" for note in notes)
+        if _work_of(then, old) != _work_of(now, new):
+            edits.other_work.add(name)
+        elif then.specs[old] != now.specs[new]:
+            edits.other_rules.add(name)
+    if (then.names, then.tails, then.heads, then.weak_edges) != (
+        now.names,
+        now.tails,
+        now.heads,
+        now.weak_edges,
+    ):
+        numbers: dict[Hashable, int] = {}
+        parents_then = dict(_parents(then, numbers))
+        edits.other_parents.update(
+            name for name, parents in _parents(now, numbers) if parents_then.get(name, parents) != parents
+        )
+    return edits
 
 
-def _reread_dag(dag: DagState, nodes: list[int], loader: Loader, *, with_scripts: bool) -> set[int]:
-    """Give the nodes the descriptions and VARS that the file has now. Returns those that changed."""
-    graph, files = dag.graph, dag.dag.files
-    today = read_dag(files, dag.dag.folder, use_dag_dir=loader.options.use_dag_dir).graph
-    edited, variables = set(), {}
-    for node in nodes:
-        same = today.index.get(graph.names[node])
-        if same is None or today.specs[same].kind is not dag.specs[node].kind:
-            continue
-        if _text_of(today, same) != _text_of(graph, node):
-            graph.sources[node], variables[node] = today.sources[same], today.variables(same)
-            edited.add(node)
-        if with_scripts and (mended := _mendable(today.specs[same])) != _mendable(dag.specs[node]):
-            dag.change_specs([node], **mended)
-            edited.add(node)
-    if variables:
-        before = graph.variables
-        graph.variables = lambda node: variables[node] if node in variables else before(node)
-        graph.variable_lines = lambda node: list(map(repr, graph.variables(node)))
-    has_same_shape = (today.names, today.tails, today.heads) == (graph.names, graph.tails, graph.heads)
-    if edited and has_same_shape and not dag.parent:
-        with suppress(OSError):  # it serves only the views
-            copy_dag(RunFolder(files[0]), files)
-    return edited
-
-
-def _text_of(graph: Graph, node: int) -> tuple[str, list[Variable]]:
-    source = graph.sources[node]
-    return source.text if isinstance(source, Inline) else source, graph.variables(node)
-
-
-def _mendable(spec: NodeSpec) -> dict[str, object]:
-    return {name: getattr(spec, name) for name in _MENDABLE}
-
-
-def _is_file_edited(cluster: Cluster) -> bool:
+def is_submit_file_edited(cluster: Cluster, since: float) -> bool:
     """An untouched submit file is not read again, since its `queue` line may match other files by now."""
     dag, node = cluster.dag, cluster.node
     if not isinstance(source := dag.graph.sources[node], str):
@@ -93,4 +70,33 @@ def _is_file_edited(cluster: Cluster) -> bool:
     # An older file that was moved here has a new ctime. So has one after chmod, which must not cost a job that its
     # backend keeps, with its checkpoints, a new launch.
     is_kept = any(job.tag for job in cluster.jobs)
-    return (found.st_mtime if is_kept else found.st_ctime) > cluster.submitted.time
+    return (found.st_mtime if is_kept else found.st_ctime) > since
+
+
+def _whole_dag(holder: DagState | LoadedDag) -> tuple[object, ...]:
+    dag = holder.dag
+    return dag.category_limits, dag.dot, dag.status_file, dag.jobstate_log
+
+
+def _work_of(graph: Graph, node: int) -> tuple[object, ...]:
+    source, spec = graph.sources[node], graph.specs[node]
+    text = source.text if isinstance(source, Inline) else source
+    return text, graph.variables(node), spec.kind, spec.folder, spec.noop, spec.pre, spec.post
+
+
+def _parents(graph: Graph, numbers: dict[Hashable, int]) -> Iterator[tuple[str, int]]:
+    """Each node with a number that stands for its parents. Equal sets of parents get the same one from `numbers`,
+    and a junction counts as one parent, so that a line of m parents and n children costs m + n."""
+    size = len(graph.names)
+    weak = {(graph.tails[edge], graph.heads[edge]) for edge in graph.weak_edges}
+    junctions: dict[int, int] = {}
+
+    def number_of(vertex: int) -> int:
+        parents = frozenset(
+            (graph.names[each] if each < size else junctions[each], (each, vertex) in weak)
+            for each in graph.predecessors(vertex)
+        )
+        return numbers.setdefault(parents, len(numbers))
+
+    junctions.update((vertex, number_of(vertex)) for vertex in range(size, graph.vertices))
+    return ((name, number_of(node)) for node, name in enumerate(graph.names))

@@ -33,7 +33,9 @@ class Selection(NamedTuple):
 
 
 class Command(NamedTuple):
-    verb: Literal["stop", "drain", "kill", "pause", "resume", "throttle", "hold", "release", "edit", "rerun"]
+    verb: Literal[
+        "stop", "drain", "kill", "pause", "resume", "throttle", "hold", "release", "edit", "rerun", "reload"
+    ]
     selection: Selection = Selection()
     settings: Mapping[str, str] = NOTHING  # of edit: name to value; of throttle: category to limit
     max_jobs: int | None = None

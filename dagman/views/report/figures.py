@@ -3,32 +3,40 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple, TypedDict
 
 from dagman.backend import HoldCode
-from dagman.common.problems import InvalidInput, without_passwords
+from dagman.common.problems import DagmanError, InvalidInput, printable, without_passwords
 from dagman.engine.facts import Fact, ManagerStarted, Throttled
+from dagman.engine.state.nodes import DONE
 from dagman.engine.status import status_of
-from dagman.folder.layout import RunFolder
+from dagman.folder.layout import RunFolder, shown
 from dagman.graph.analysis import last_chain
 from dagman.graph.folding import Folded, fold, likeness
+from dagman.graph.spec import Kind
 from dagman.journal.accounts import Tally, Usage
 from dagman.journal.attempts import AttemptHistory, Step
+from dagman.journal.file import LastRun, all_runs
+from dagman.journal.past_runs import latest_attempts
 from dagman.journal.redaction import redacted, redacted_summary
 from dagman.journal.summary import RunSummary
 from dagman.loading.backends import Backends
 from dagman.settings import STORK
 from dagman.views.replayed import ReplayedRun, replay_for_view
 from dagman.views.report.series import Stretch, binned, peak
+from dagman.views.words import abridged, moment
 
 _MOST_CATEGORIES = 12
 _MOST_GROUPS = 60
 _MEMORY_MARGIN = 1.25
 _SHORTEST_SAMPLE = 1.0  # seconds: the share of CPUs that a shorter job used says nothing
 _CPU_SLACK = 0.2
+_SHORTEST_ID = 4
+_MOST_RUNS_LISTED = 21
 
 
 class NodeFigures(NamedTuple):
@@ -48,10 +56,16 @@ class RunFigures:
     critical_path: list[NodeFigures] = field(default_factory=list)
     throttled: list[Throttled] = field(default_factory=list)
     pool_cpus: int | None = None
+    # By id, the earlier runs that made some of the results. Charts leave out the pauses between runs, so the times of
+    # their attempts are later than the true ones by this much.
+    shifts: dict[str, float] = field(default_factory=dict)
+    earlier_seconds: float = 0  # how long those runs took
 
     @property
     def span(self) -> tuple[float, float]:
-        return self.summary["started"], max(self.replayed.now, self.summary["started"] + 1e-3)
+        return self.summary["started"] - self.earlier_seconds, max(
+            self.replayed.now, self.summary["started"] + 1e-3
+        )
 
     def jobs(self) -> Iterator[tuple[NodeFigures, Step]]:
         """Every start of a job or transfer."""
@@ -87,7 +101,8 @@ class ResourceUse(TypedDict):
     killed_for_memory: int
 
 
-def gather(folder: RunFolder) -> RunFigures:
+def gather(folder: RunFolder, only_run: str | None = None) -> RunFigures:
+    """Each node's latest result. `only_run` is the number or id of one run, to have only what that one did."""
     attempts: defaultdict[str, list[AttemptHistory]] = defaultdict(list)
     throttled: list[Throttled] = []
     hosts: list[str] = []
@@ -98,7 +113,12 @@ def gather(folder: RunFolder) -> RunFigures:
         elif type(fact) is ManagerStarted:
             hosts.append(fact.host)
 
-    replayed = replay_for_view(folder, lambda attempt: attempts[attempt.node].append(attempt), note)
+    earlier = None if only_run is None else _earlier_run(folder, only_run)
+    replayed = replay_for_view(folder, lambda attempt: attempts[attempt.node].append(attempt), note, earlier)
+    summary = replayed.summary()
+    inherited = _results_of_earlier_runs(replayed, attempts) if only_run is None else {}
+    shifts, earlier_seconds = _close_gaps(inherited.values(), summary["started"])
+    attempts.update(inherited)
     root = replayed.root
     statuses = [status_of(root, node) for node in range(root.nodes.size)]
     folded = fold(root.graph, [each.state for each in statuses])
@@ -113,13 +133,71 @@ def gather(folder: RunFolder) -> RunFigures:
         root.graph, [(each.attempts[-1].ended or replayed.now) if each.attempts else 0 for each in nodes]
     )
     nodes += _inner_nodes(replayed, attempts, box_of)
-    run = RunFigures(replayed, replayed.summary(), folded, nodes, [nodes[node] for node in path], throttled)
+    run = RunFigures(replayed, summary, folded, nodes, [nodes[node] for node in path], throttled)
+    run.shifts, run.earlier_seconds = shifts, earlier_seconds
     if hosts[-1:] == [os.uname().nodename]:  # another machine's pool may be of any size
         with suppress(InvalidInput):
             backends = Backends(replayed.loader.options, replayed.loader.site, folder, "report")
             size = backends.get(backends.default).capacity()
             run.pool_cpus = size.cpus if size else None
     return run
+
+
+def _earlier_run(folder: RunFolder, word: str) -> LastRun | None:
+    """None for the latest."""
+    runs = all_runs(folder.journal)
+    by_number = [
+        run for number, run in enumerate(runs, 1) if word in (str(number), str(number - len(runs) - 1))
+    ]
+    found = by_number or [
+        run for run in runs if len(word) >= _SHORTEST_ID and run.started.run_id.startswith(word)
+    ]
+    if len(found) != 1:
+        known = [f"  {n}  {run.started.run_id}  {moment(run.started.time)}" for n, run in enumerate(runs, 1)]
+        message = printable(
+            f'error: {shown(folder.dag_file)} has no run "{word}". Give the number or id of one of:'
+        )
+        raise DagmanError("\n".join([message, *abridged(known, _MOST_RUNS_LISTED)]))
+    return None if found[0] is runs[-1] else found[0]
+
+
+def _results_of_earlier_runs(
+    replayed: ReplayedRun, attempts: dict[str, list[AttemptHistory]]
+) -> dict[str, list[AttemptHistory]]:
+    """For the nodes that are done and did no work in this run."""
+
+    def is_inherited(name: str) -> bool:
+        if any(attempt.steps for attempt in attempts.get(name, ())):
+            return False
+        inner = name
+        while not (
+            place := replayed.find(inner)
+        ):  # it lies in a sub-DAG that is not read, as it has succeeded
+            if not (inner := inner.rpartition("/")[0]):
+                return False
+        dag, node = place
+        return dag.nodes.states[node] == DONE and (inner == name or dag.specs[node].kind is Kind.SUBDAG)
+
+    latest = latest_attempts(replayed.folder, replayed.run, is_inherited)
+    return {name: own for name, own in latest.items() if own[-1].verdict == "done"}
+
+
+def _close_gaps(inherited: Iterable[list[AttemptHistory]], start: float) -> tuple[dict[str, float], float]:
+    """Move the attempts of earlier runs, so that each run ends as the next begins, and the last at `start`.
+    Returns by how much each run has moved, and how long they are together."""
+    by_run: defaultdict[tuple[float, str], list[AttemptHistory]] = defaultdict(list)
+    for attempt in chain.from_iterable(inherited):
+        by_run[attempt.run.time, attempt.run.run_id].append(attempt)
+    shifts, end = {}, start
+    for (_, run_id), own in sorted(by_run.items(), reverse=True):
+        shift = shifts[run_id] = end - max(attempt.ended or attempt.began for attempt in own)
+        for attempt in own:
+            attempt.began, attempt.ended = attempt.began + shift, attempt.ended and attempt.ended + shift
+            for step in attempt.steps:
+                step.queued, step.started = step.queued + shift, step.started and step.started + shift
+                step.ended = step.ended + shift if step.ended else attempt.ended
+        end = min(attempt.began for attempt in own)
+    return shifts, start - end
 
 
 def _inner_nodes(
@@ -170,7 +248,8 @@ def row_of(run: RunFigures, node: NodeFigures) -> dict[str, Any]:
         "state": node.state,
         "reason": node.reason,
         "attempts": len(node.attempts),
-        "started": steps[0].started if steps else None,
+        "run_id": last.run.run_id if last else None,
+        "started": steps[0].started - run.shifts.get(last.run.run_id, 0) if last and steps else None,
         "seconds": round(max(step.ended or now for step in steps) - steps[0].started, 3) if steps else None,
         "host": jobs[-1].host if jobs else "",
         "cpu_seconds": sum(step.cpu_seconds for step in jobs),

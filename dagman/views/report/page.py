@@ -9,7 +9,7 @@ from importlib.resources import files
 from itertools import pairwise
 from os.path import basename
 
-from dagman.common.units import spell_duration, spell_size
+from dagman.common.units import plural, spell_duration, spell_size
 from dagman.graph.looks import LOOKS
 from dagman.graph.svg import svg_of
 from dagman.journal.accounts import SHARES, Usage
@@ -91,10 +91,12 @@ def _header(run: RunFigures, usage: list[Usage]) -> str:
     }
     if moved := sum(row["bytes_moved"] for row in usage):
         figures["moved"] = spell_size(moved)
+    earlier = f" It includes the results of {plural(len(run.shifts), 'earlier run')}, without the pauses between runs."
     stopped = f" {summary['reason'].capitalize()}." if state == "stopped" else ""
     return (
         f"<h1>{text(basename(summary['file']))} {badge}</h1>"
-        f'<p class="lead">Begun {moment(start)} on {text(summary["backend"])}.{text(stopped)}'
+        f'<p class="lead">Begun {moment(summary["started"])} on {text(summary["backend"])}.{text(stopped)}'
+        f"{earlier if run.shifts else ''}"
         f" {text(next_step(summary))}</p>"
         f"<dl>{''.join(f'<div><dt>{name}</dt><dd>{value}</dd></div>' for name, value in figures.items())}</dl>"
         + _tag("div", "shares", (f'<i class="{word}" style="flex:{counts[word]}"></i>' for word in order))
@@ -253,7 +255,12 @@ def _packed_rows(run: RunFigures) -> str:
     urgency = {state: rank for rank, state in enumerate(LOOKS)}
     nodes = sorted(run.nodes, key=lambda node: urgency[node.state])[:MOST_ROWS]
     rows = [row_of(run, node) for node in nodes]
-    starts = [round((row["started"] - run.span[0]) * 100) if row["started"] else -1 for row in rows]
+    starts = [
+        round((row["started"] + run.shifts.get(row["run_id"], 0) - run.span[0]) * 100)
+        if row["started"]
+        else -1
+        for row in rows
+    ]
     table = {
         "marks": {state: look.mark for state, look in LOOKS.items()},
         "labels": [box.label for box in run.folded.boxes],
