@@ -8,6 +8,7 @@ _EMPTY: Mapping[str, Any] = MappingProxyType({})
 
 LOCAL = "local"  # the backend that runs scripts, and jobs by default
 STORK = "stork"  # that of DATA nodes
+IN_A_NOTEBOOK = "-"  # as `Options.script`, if no file builds the DAG
 
 Order = Literal["breadth-first", "depth-first", "critical-path"]
 Changed = Literal["redo", "keep"]  # what becomes of finished nodes that have changed
@@ -71,4 +72,5 @@ class Options(NamedTuple):
     # As Python runs: rescue files are not read, what has changed is redone, and having nothing to do is success.
     by_records: bool = False
     outdated: Mapping[str, str] = _EMPTY  # nodes to run whatever their records say, with why
+    script: str | None = None  # the Python file that builds the DAG, from the working folder, for advice
     adopt: bool = False  # a node that has never run counts as done if its declared outputs are all there

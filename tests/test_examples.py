@@ -1,11 +1,12 @@
 """The examples that need no server. The others are run beside their backends."""
 
 import re
+import shutil
 from collections import Counter
 
 import pytest
 
-from tests.examples import run_example
+from tests.examples import ROOT, run_example, run_shell
 
 
 def test_diamond(tmp_path):
@@ -37,3 +38,18 @@ def test_a_mended_run_repeats_only_what_failed(tmp_path):
 def test_the_demo_finds_the_periods_that_the_curves_were_made_with(tmp_path):
     periods = [float(text) for text in re.findall(r"([\d.]+) days", run_example("demo", tmp_path))]
     assert periods == pytest.approx([0.57, 5.37, 2.87, 1.21, 3.52, 7.9], abs=0.08)
+
+
+@pytest.mark.skipif(
+    not all(map(shutil.which, ("bwa", "samtools", "bcftools"))), reason="needs bwa, samtools and bcftools"
+)
+def test_a_new_sample_is_mapped_alone_and_its_variants_are_called(tmp_path):
+    def variants():
+        return sum(line[0] != "#" for line in (tmp_path / "calls/all.vcf").read_text().splitlines())
+
+    shutil.copytree(ROOT / "examples" / "python" / "variants", tmp_path, dirs_exist_ok=True)
+    run_shell("python simulate.py && python pipeline.py", tmp_path)
+    of_two = variants()
+    said = run_shell("""sed -i.old 's/"B"]/"B", "C"]/' pipeline.py && python pipeline.py""", tmp_path)
+    assert re.findall(r"^done +(\w+)", said, re.MULTILINE) == ["map_C", "sort_C", "index_C", "call", "plot"]
+    assert 20 <= of_two < variants()  # each sample has 12

@@ -11,16 +11,17 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from dagman.api.errors import explaining_folder_errors
-from dagman.api.planning.ledger import PythonLedger, start_of
-from dagman.api.planning.stamps import Stamp, glance
-from dagman.common.garbage_collection import without_collection
-from dagman.common.problems import DagmanError, Problem
+from dagman.api.first_release.ledger import start_of
+from dagman.api.writing.paths import WorkflowPaths
+from dagman.common.problems import DagmanError, Declined, Problem
 from dagman.common.system_errors import explaining_failures, installation_has_changed
 from dagman.engine.engine import Subject
-from dagman.engine.facts import DagOpened, Fact
+from dagman.engine.facts import Fact
+from dagman.engine.state.dag import Cluster, ScriptRun
 from dagman.folder.layout import RunFolder
 from dagman.folder.lock import Lock
 from dagman.journal.summary import RunSummary
+from dagman.results.plan import Plan
 from dagman.run.manager import StopRequests
 from dagman.run.submit import run_dag
 from dagman.run.watcher import Watcher
@@ -32,36 +33,38 @@ class RunRequest(NamedTuple):
 
     options: Options
     folder: str
-    reasons: dict[str, str] | None  # None for a DAG file that runs as it is, with no ledger
 
     @property
     def run_folder(self) -> RunFolder:
         return RunFolder(os.path.normpath(os.path.join(self.folder, self.options.files[0])))
 
 
-class _InputRecorder(Watcher):
-    """Notes what each node's inputs are when it begins, and passes everything on."""
+class Beginning(NamedTuple):
+    run_id: str | None  # None if a DAG file that runs as it is has nothing left to do
+    reasons: dict[str, str]
 
-    def __init__(
-        self, inner: Watcher, ledger: PythonLedger, folder: str, on_begin: Callable[[RunSummary], None]
-    ) -> None:
-        self._inner, self._records, self._folder, self._on_begin = inner, ledger.records, folder, on_begin
-        self._root = ledger.root
-        self.seen: dict[str, dict[str, Stamp | None]] = {}
+
+class _PythonWatcher(Watcher):
+    """Keeps the plan, deletes each node's old value as it begins, and passes everything on."""
+
+    def __init__(self, inner: Watcher, on_begin: Callable[[Beginning], None]) -> None:
+        self._inner, self._on_begin = inner, on_begin
+        self._reasons: dict[str, str] = {}
+
+    def planned(self, plan: Plan) -> None:
+        self._reasons = plan.reasons
+        self._inner.planned(plan)
 
     def began(self, summary: RunSummary) -> None:
-        self._on_begin(summary)
+        self._on_begin(Beginning(summary["run_id"], self._reasons))
         self._inner.began(summary)
 
     def noted(self, fact: Fact, subject: Subject) -> None:
-        if start := start_of(fact):
-            record = self._records.get(start[1]) if start[0] == self._root else None
-            if record and record.inputs and not (record.kind == "subdag" and start[1] in self.seen):
-                self.seen[start[1]] = {
-                    path: glance(os.path.join(self._folder, path)) for path in record.inputs
-                }
-        elif type(fact) is DagOpened:
-            self._root = fact.dag
+        # Or it would pass for the outcome of an attempt whose function is never called, as after PRE_SKIP.
+        if start_of(fact) and isinstance(subject, Cluster | ScriptRun):
+            paths = WorkflowPaths(subject.dag.dag.files[0].removesuffix(".dag"))
+            with suppress(OSError):
+                os.unlink(paths.value_file(subject.dag.graph.names[subject.node]))
         self._inner.noted(fact, subject)
 
     def said(self, message: str | Problem) -> None:
@@ -75,14 +78,15 @@ class _InputRecorder(Watcher):
 
 
 def manage(
-    request: RunRequest, lock: Lock, watcher: Watcher, on_begin: Callable[[RunSummary], None] | None = None
+    request: RunRequest,
+    lock: Lock,
+    watcher: Watcher,
+    on_begin: Callable[[Beginning], None],
+    *,
+    detached: bool,
 ) -> bool:
-    """Run it to its end, and say whether Ctrl-C was pressed. With `on_begin` it runs unattended."""
-    ledger, stop_requests = PythonLedger(request.run_folder), StopRequests()
-    if request.reasons is not None:
-        with without_collection():
-            ledger.read()
-    interrupts = []
+    """Run it to its end, and say whether Ctrl-C was pressed."""
+    stop_requests, interrupts = StopRequests(), []
 
     def interrupt(*_: object) -> None:
         interrupts.append(True)
@@ -90,24 +94,26 @@ def manage(
 
     with ExitStack() as cleanup:
 
-        def begin(summary: RunSummary) -> None:
+        def begin(beginning: Beginning) -> None:
             if threading.current_thread() is threading.main_thread():
                 cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
-            if on_begin:
+            if detached:
                 signal.signal(signal.SIGTERM, lambda *_: stop_requests.add("leave"))
-                on_begin(summary)
+            on_begin(beginning)
 
-        recorder = _InputRecorder(watcher, ledger, request.folder, begin)
-        run_dag(
-            request.options, request.folder, recorder, stop_requests, wait_for_user=bool(on_begin), lock=lock
-        )
-        with explaining_folder_errors(request.folder):
-            ledger.settle(request.folder, recorder.seen)
+        watcher = _PythonWatcher(watcher, begin)
+        try:
+            run_dag(
+                request.options, request.folder, watcher, stop_requests, wait_for_user=detached, lock=lock
+            )
+        except Declined:  # nobody is asked, so it can only be that nothing is left to run
+            watcher.said("All nodes are up to date.")
+            on_begin(Beginning(None, {}))
     return bool(interrupts)
 
 
 @explaining_failures("start the workflow again.")
-def detach(request: RunRequest) -> tuple["subprocess.Popen[bytes]", RunSummary]:
+def detach(request: RunRequest) -> tuple["subprocess.Popen[bytes]", Beginning]:
     """Start a manager that outlives this process. Returns when its run has begun, or raises why it has not."""
     if installation_has_changed():
         raise ImportError("a manager would run another version than this script, or none")
@@ -132,7 +138,11 @@ def detach(request: RunRequest) -> tuple["subprocess.Popen[bytes]", RunSummary]:
 
 
 def _plain(options: Options) -> Options:
-    return options._replace(insert_env=dict(options.insert_env), job_commands=dict(options.job_commands))
+    return options._replace(
+        insert_env=dict(options.insert_env),
+        job_commands=dict(options.job_commands),
+        outdated=dict(options.outdated),
+    )
 
 
 def serve() -> None:
@@ -152,7 +162,7 @@ def serve() -> None:
             lock = Lock(request.run_folder)
         try:
             redirect_output(request.run_folder.output)
-            manage(request, lock, Display(request.reasons), answer)
+            manage(request, lock, Display(), answer, detached=True)
         finally:
             lock.release()
     except DagmanError as error:

@@ -14,22 +14,23 @@ from weakref import WeakSet
 
 from dagman.api.building.wiring import Wiring
 from dagman.api.errors import refusal
+from dagman.api.first_release.ledger import start_of
+from dagman.api.first_release.stamps import glance
 from dagman.api.functions.calls import script_classes
 from dagman.api.job.call import NewerFormat, Raised, read_outcome
-from dagman.api.managing import RunRequest
+from dagman.api.managing import Beginning, RunRequest
 from dagman.api.nodes import Node, NodeItem
-from dagman.api.planning.ledger import start_of
-from dagman.api.planning.stamps import glance
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.problems import DagmanError, printable
 from dagman.common.units import plural
 from dagman.engine.engine import Subject
-from dagman.engine.facts import Fact, NodeDone, NodeFailed, NodeRetried, Submitted
+from dagman.engine.facts import Fact, NodeBegan, NodeDone, NodeFailed, NodeRetried, Submitted
 from dagman.engine.state.dag import DagState
 from dagman.engine.status import NodeStatus, StateName, status_of
 from dagman.folder.layout import shown
 from dagman.journal.file import survey
 from dagman.recovery.replay import loader_for, replay
+from dagman.results.assessment import NEW
 from dagman.run.watcher import Watcher
 from dagman.views.status import read_status
 
@@ -58,6 +59,7 @@ class Snapshot(NamedTuple):
     attempts: dict[str, int]
     streams: dict[str, tuple[str, str]]
     end_times: dict[str, float]
+    reasons: dict[str, str]
 
 
 class Run:
@@ -69,11 +71,11 @@ class Run:
         paths: WorkflowPaths,
         request: RunRequest,
         find: Callable[[Node | str], Node],
+        beginning: Beginning,
         manager: "subprocess.Popen[bytes] | None" = None,
-        run_id: str | None = None,
     ) -> None:
         self._wiring, self._paths, self._request, self._find = wiring, paths, request, find
-        self._manager, self._run_id = manager, run_id
+        self._manager, self._run_id, self._planned = manager, beginning.run_id, beginning.reasons
         self._latest: Snapshot | None = None
         self._ended_ns = 0  # by the file system's clock. A value that is newer belongs to a later run
         self._kept: dict[str, bytes] = {}
@@ -89,8 +91,9 @@ class Run:
 
     @property
     def reasons(self) -> Mapping[str, str]:
-        """By name, the nodes that this run set out to run, and why. The others were up to date."""
-        return self._request.reasons or {}
+        """By name, the nodes that this run had to run, and why. The others were up to date. Until its parents are
+        done, a node counts that may yet turn out to be so."""
+        return self._snapshot().reasons
 
     @property
     def finished(self) -> bool:
@@ -216,9 +219,7 @@ class Run:
 
     def _name(self, node: Node) -> str:
         """A loaded DAG that runs as it is has the nodes in the same order, but spells those of splices with +."""
-        return (
-            node.name if self._request.reasons is not None else self._snapshot().dag.graph.names[node.index]
-        )
+        return node.name if self._request.options.by_records else self._snapshot().dag.graph.names[node.index]
 
     def _standing(self, node: Node) -> NodeStatus:
         dag = self._snapshot().dag
@@ -308,9 +309,12 @@ class Run:
         streams: dict[str, tuple[str, str]] = {}
         end_times: dict[str, float] = {}
         retries: dict[str, int] = {}
+        reasons, is_unplanned = dict(self._planned), not (self._planned or run.opened.done)
         root = run.opened.dag
 
         def listen(fact: Fact, _: Subject) -> None:
+            if self._run_id is None:  # the journal's last run is an earlier one
+                return
             if (start := start_of(fact)) and start[0] == root:
                 attempts[start[1]] = retries.get(start[1], 0) + 1
                 if type(fact) is Submitted:
@@ -319,19 +323,23 @@ class Run:
                 retries[fact.node] = retries.get(fact.node, 0) + 1
             elif isinstance(fact, NodeDone | NodeFailed) and fact.dag == root:
                 end_times[fact.node] = fact.time
+                if type(fact) is NodeDone and fact.kept:
+                    reasons.pop(fact.node, None)
+            elif type(fact) is NodeBegan and fact.dag == root and is_unplanned:
+                reasons[fact.node] = NEW  # the first run of a DAG file needs no plan
 
         # A sub-DAG that has failed is read too, for the sake of the nodes that failed inside it.
         run = run._replace(closed_dags={dag: each for dag, each in run.closed_dags.items() if not each.code})
         engine = replay(folder, run, loader_for(run), on_damage=lambda _: None, listener=listen).engine
         assert engine.root
         code = engine.closed.code if engine.closed else None
-        self._latest = Snapshot(found.sound_length, engine.root, code, attempts, streams, end_times)
+        self._latest = Snapshot(found.sound_length, engine.root, code, attempts, streams, end_times, reasons)
         return self._latest
 
     def _watch(self, manager: "subprocess.Popen[bytes]", deadline: float, quiet: bool) -> None:
         from dagman.api.display import display_for
 
-        display = None if quiet else display_for(self._request.reasons)
+        display = None if quiet else display_for()
         watcher = display or Watcher()
         watcher.began(read_status(self._request.run_folder))
         try:

@@ -31,7 +31,8 @@ from dagman.api.building.options import (
 from dagman.api.building.transfers import TransferOptions, base_name, location
 from dagman.api.errors import refusal
 from dagman.api.nodes import After, Edges, Node, NodeItem, Part, StorkWork, WorkFromFile
-from dagman.api.settings import RunSettings, options_from
+from dagman.api.settings import RunSettings, options_from, script_from
+from dagman.api.targets import target_nodes
 from dagman.api.writing.expansion import Surroundings
 from dagman.api.writing.files import WorkflowFiles, write_folder
 from dagman.api.writing.paths import VALUE_NODE, WorkflowPaths
@@ -398,24 +399,37 @@ class Workflow:
         """
         from dagman.api.running import run_here
 
-        return run_here(self._plan(settings), quiet)
+        return run_here(self._prepared(settings), quiet)
 
     def start(self, **settings: Unpack[RunSettings]) -> "Run":
         """As `run`, but return as soon as the run has begun. It goes on when this script or notebook has ended."""
         from dagman.api.running import run_detached
 
-        return run_detached(self._plan(settings))
+        return run_detached(self._prepared(settings))
 
-    def _plan(self, settings: Mapping[str, Any]) -> "PreparedRun":
+    def plan(self, **settings: Unpack[RunSettings]) -> dict[str, str]:
+        """By name, the nodes that `run` would run with these settings, and why. It runs and changes nothing."""
+        from dagman.api.running import reasons_to_run
+
+        return reasons_to_run(self._prepared(settings))
+
+    def _prepared(self, settings: Mapping[str, Any]) -> "PreparedRun":
         from dagman.api.running import PreparedRun
 
         file, extent = self._origin or (None, None)
         is_untouched = extent == self._extent()
         paths = WorkflowPaths(f"{self.name}-extended" if file and not is_untouched else self.name)
-        options = options_from(file if file and is_untouched else paths.dag, settings)
-        return PreparedRun(
-            self._builder.wiring(), paths, self._python, options, is_untouched, self._builder.find
-        )
+        wiring = self._builder.wiring()
+        if (targets := settings.get("targets")) is not None and not is_untouched:
+            nodes = target_nodes(targets, wiring, self._builder.find)
+            settings = {**settings, "targets": [node.name for node in nodes]}
+        if file and is_untouched:
+            options = options_from(file, settings)._replace(changed="redo")
+        else:
+            options = options_from(paths.dag, settings)._replace(
+                by_records=True, script=script_from(wiring.folder)
+            )
+        return PreparedRun(wiring, paths, self._python, options, self._builder.find)
 
     def _extent(self) -> object:
         """Changes whenever something is added."""

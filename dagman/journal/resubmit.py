@@ -7,9 +7,10 @@ from typing import NotRequired, TypedDict
 
 from dagman.engine.facts import RunStarted
 from dagman.folder.layout import as_word, typed
+from dagman.settings import IN_A_NOTEBOOK
 
 SITE_BACKEND = "site_backend"  # among a run's stored options: the backend that dagman.toml named
-_SPELLED = {"files", "backend", "use_dag_dir", "only"}
+_SPELLED = {"files", "backend", "use_dag_dir", "only", "script"}
 _FOR_ONE_START = {
     "force",
     "rescue_from",
@@ -27,6 +28,7 @@ class Resubmit(TypedDict):
     folder: str  # where the run was started, and relative paths begin
     command: str
     other_flags: bool  # whether the run had any that `command` leaves out
+    script: NotRequired[str]  # of a Python workflow, which is to be run instead of `command`
     give_again: NotRequired[list[str]]  # those of them whose values are not stored
 
 
@@ -44,11 +46,23 @@ def resubmit_of(started: RunStarted) -> Resubmit:
     resubmit = Resubmit(folder=started.folder, command=command, other_flags=has_others)
     if give_again := [flag for name, flag in _NOT_STORED.items() if name in options]:
         resubmit["give_again"] = give_again
+    if script := options.get("script"):
+        resubmit["script"] = script
     return resubmit
+
+
+def script_of(resubmit: Resubmit) -> str | None:
+    """What to call a Python workflow in advice. Only its script knows its functions as they are now."""
+    script = resubmit.get("script")
+    if script == IN_A_NOTEBOOK:
+        return "the Python workflow"
+    return script and typed(os.path.normpath(os.path.join(resubmit["folder"], script)))
 
 
 def run_again(resubmit: Resubmit) -> str:
     """The advice, with a command that is fit to paste where the reader is."""
+    if script := script_of(resubmit):
+        return f"run {script} again"
     move = f"cd {typed(resubmit['folder'])} && "
     with suppress(OSError):
         move = "" if os.path.samefile(resubmit["folder"], ".") else move

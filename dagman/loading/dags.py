@@ -41,8 +41,11 @@ class Loader:
         self.environments: dict[int, Mapping[str, str]] = {}  # of the open DAGs, by id
         self._spare_ids = count(-1, -1)
 
+    def read(self, files: Sequence[str], folder: str) -> Dag:
+        return read_dag(files, folder, use_dag_dir=self.options.use_dag_dir)
+
     def root(self) -> LoadedDag:
-        dag = read_dag(self.options.files, self.folder, use_dag_dir=self.options.use_dag_dir)
+        dag = self.read(self.options.files, self.folder)
         dag.warnings += unread_settings(os.path.dirname(self.files[0]), self.folder)
         settings = resolve_settings(dag, self.options, self.site, os.environ)
         return self._finish(dag, settings, manager_environment(dag, self.options, os.environ, {}))
@@ -53,7 +56,7 @@ class Loader:
             raise InvalidInput(Problem(message, Place(parent.dag.files[0]), "Does this DAG run itself?"))
         file = parent.graph.sources[node]
         assert isinstance(file, str)
-        dag = read_dag([file], node_folder(parent, node), use_dag_dir=self.options.use_dag_dir)
+        dag = self.read([file], node_folder(parent, node))
         settings = resolve_settings(dag, self.options, self.site, os.environ, parent=parent.settings)
         settings = settings._replace(priority=parent.priority(node))
         environment = manager_environment(dag, self.options, os.environ, self.environments[parent.id])

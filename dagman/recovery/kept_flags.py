@@ -85,6 +85,7 @@ def laid_over(options: Options, then: Options) -> Options:
         overrides={**then.overrides, **options.overrides},
         job_commands={**then.job_commands, **options.job_commands},
         backend_settings=backend_settings,
+        script=options.script or then.script,
         **{name: getattr(then, name) for name in left_out},
     )
 

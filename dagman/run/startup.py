@@ -73,7 +73,8 @@ class Startup:
         if plan:
             executor.results.mode = plan.mode
             executor.results.has_earlier_results = has_earlier_results or bool(plan.accepted)
-            reruns.announce(start, plan, self._watcher)
+            if not loader.options.by_records:  # Python tells of the plan in its own words
+                reruns.announce(start, plan, self._watcher)
             self._watcher.planned(plan)
         if last and not last.ended:
             self._abandon(folder, last, loader)

@@ -22,6 +22,7 @@ from dagman.journal.redaction import redacted
 from dagman.journal.summary import RunSummary
 from dagman.loading.check import refuse_what_cannot_run
 from dagman.loading.dags import LoadedDag, Loader
+from dagman.loading.python_sources import refuse_edited_sources
 from dagman.recovery.kept_flags import (
     as_it_was_run,
     ask_for_what_was_not_kept,
@@ -64,6 +65,8 @@ def run_dag(
     retry_on_full_disk = FullDiskRetry(alert, lambda: bool(stop_requests.requests))
     with ExitStack() as cleanup:
         with _explaining(run_folder), without_collection():
+            if not (stop or options.by_records):
+                refuse_edited_sources(run_folder.dag_file)
             # A DAG with faults in it should leave nothing behind, so it is read before the folder is made.
             loaded = None if run_folder.has_run() else _load(loader)
             if lock is None:

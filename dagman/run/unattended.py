@@ -15,7 +15,7 @@ from dagman.folder.lock import Lock
 from dagman.graph.spec import Kind
 from dagman.journal.attempts import attempts_in
 from dagman.journal.file import JournalWriter, LastRun, survey
-from dagman.journal.resubmit import resubmit_of, run_again
+from dagman.journal.resubmit import resubmit_of, run_again, script_of
 from dagman.journal.summary import STOPPED_BY_USER, RunSummary
 from dagman.loading.dags import Loader
 from dagman.recovery.power_cut import drop_unsynced_results
@@ -59,9 +59,9 @@ def steer_unattended(
         if not changes or command.dry_run:
             return reply
         _append(folder, changes)
-        return reply._replace(
-            message=f'{reply.message} Its manager is dead: "dag submit {name}" goes on with this.'
-        )
+        script = script_of(resubmit_of(run.started))
+        going_on = f"running {script} again" if script else f'"dag submit {name}"'
+        return reply._replace(message=f"{reply.message} Its manager is dead: {going_on} goes on with this.")
 
 
 def _append(folder: RunFolder, facts: Iterable[Fact]) -> None:
@@ -152,9 +152,9 @@ def _rerun_later(folder: RunFolder, run: LastRun, command: Command) -> Reply:
     path = rescue.write_rescue(dag, number, run.started.options, without=nodes)
     # The journal has it too, so that a second `dag rerun` adds to this one.
     _append(folder, [*rerun({dag: sorted(nodes)}, time.time())[0], RunReported(time.time())])
-    return reply._replace(
-        message=f"{reply.message} To start them, {run_again(resubmit_of(run.started))}: it reads {shown(path)}."
-    )
+    resubmit = resubmit_of(run.started)
+    how = "" if "script" in resubmit else f": it reads {shown(path)}"
+    return reply._replace(message=f"{reply.message} To start them, {run_again(resubmit)}{how}.")
 
 
 def _forget_inner_progress(loader: Loader, dag: DagState, node: int) -> None:

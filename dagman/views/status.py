@@ -12,7 +12,7 @@ from dagman.engine.status import StateName
 from dagman.engine.time_left import is_overdue
 from dagman.folder.layout import RunFolder, shown, typed
 from dagman.folder.lock import holder_of
-from dagman.journal.resubmit import run_again
+from dagman.journal.resubmit import run_again, script_of
 from dagman.journal.summary import (
     HALTED,
     STOPPED_BY_USER,
@@ -253,14 +253,14 @@ def _last_error(summary: RunSummary) -> str:
 
 def _next_step(summary: RunSummary) -> str:
     name, state = printable(typed(summary["file"])), summary["state"]
+    script = script_of(summary["resubmit"]) if "resubmit" in summary else None
     if state == "dead":
+        going_on = f"Running {printable(script)} again" if script else f'"dag submit {name}"'
         if summary["unconfirmed"] and summary["reason"] not in ("", HALTED):
             return f'Nobody is stopping those jobs now. "dag stop {name}" tries again, and ends the run.'
         if not (summary["running"] or summary["unconfirmed"] or summary["counts"].get("queued")):
-            return f'"dag submit {name}" takes the run up and goes on; "dag stop {name}" ends it.'
-        return (
-            f'Its jobs run on. "dag submit {name}" takes them up and goes on; "dag stop {name}" removes them.'
-        )
+            return f'{going_on} takes the run up and goes on; "dag stop {name}" ends it.'
+        return f'Its jobs run on. {going_on} takes them up and goes on; "dag stop {name}" removes them.'
     if summary["reason"] == HALTED:
         halt = printable(shown(summary["file"]))
         return f"Remove {halt}.halt to go on. Otherwise the run ends, with a rescue file, once nothing runs."
@@ -271,7 +271,10 @@ def _next_step(summary: RunSummary) -> str:
     if rescue_file := summary["rescue_file"]:
         is_wanted = summary["reason"].startswith((STOPPED_BY_USER, "interrupted", HALTED))
         mend = "To go on," if is_wanted and not summary["counts"].get("failed") else "Mend the cause, then"
-        return printable(
-            f"{mend} {run_again(summary['resubmit'])}: it reads {shown(rescue_file)} and skips finished nodes."
+        how = (
+            "it repeats only what failed or changed"
+            if script
+            else f"it reads {shown(rescue_file)} and skips finished nodes"
         )
+        return printable(f"{mend} {run_again(summary['resubmit'])}: {how}.")
     return ""

@@ -147,7 +147,9 @@ def test_options_become_the_commands_of_the_dag(wf, tmp_path):
     scripts = {"pre": Script("a", ("b",)), "post": post, "hold": Script("c", ("1",))}
     assert dag.graph.specs[0] == NodeSpec(category="big", retries=2, noop=True, **scripts, **numbers)
     assert dag.category_limits == {"big": 4}
-    assert {name: value for name, value, append in dag.graph.variables(1) if append} == {
+    assert {
+        name: value for name, value, append in dag.graph.variables(1) if append and name != "dag_parameters"
+    } == {
         "request_cpus": "2",
         "request_memory": "3GB",
         "request_disk": "10",

@@ -66,3 +66,33 @@ def test_a_damaged_record_is_named_and_force_starts_over():
     script.write_text(script.read_text().replace("quiet=", "force=True, quiet="))
     with pytest.warns(UserWarning, match="copy.txt"):  # nothing says any more who made it
         assert run_script()["Length"] == 6
+
+
+def edit(path, old, new):
+    Path(path).write_text(Path(path).read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("change", "reasons"),
+    [
+        (lambda: edit("input.txt", "words", "other"), {"copy": "its input input.txt changed"}),
+        (lambda: edit("script.py", "tee ", "tee -- "), {"copy": "its command changed"}),
+        (lambda: edit("script.py", 'inputs="input.txt", ', ""), {"copy": "input.txt is no longer its input"}),
+        (lambda: Path("copy.txt").unlink(), {"copy": "its output copy.txt is gone"}),
+        (lambda: Path("sample.files/values/shout").unlink(), {"shout": "its stored value is gone"}),
+    ],
+    ids=["input", "command", "dropped input", "output", "value"],
+)
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="another Python changes every function")
+def test_what_changed_since_the_first_release_ran_runs_again(change, reasons):
+    change()
+    assert reasons.items() <= run_script().reasons.items()
+    assert list(run_script().reasons) == ["refuse"]
+
+
+def test_the_ledger_is_read_once():
+    run_script()
+    Path("sample.dag.run/python").write_text("no longer needed")
+    assert list(run_script().reasons) == ["refuse"]
+    edit("input.txt", "words", "other")
+    assert run_script()["shout"] == {"text": "OTHER\n"}

@@ -40,7 +40,6 @@ def squares(numbers, late):
 
 
 @pytest.mark.parametrize("late", [False, True])
-@pytest.mark.xfail(reason="a sub-DAG is still repeated as a whole", strict=False)
 def test_map_gives_a_list_and_calls_only_for_new_items(late):
     assert (squares([3, 2], late), calls()) == (([9, 4], 13), [2, 3])
     assert (squares([3, 2], late), calls()) == (([9, 4], 13), [])
@@ -49,7 +48,6 @@ def test_map_gives_a_list_and_calls_only_for_new_items(late):
 
 
 @pytest.mark.parametrize("late", [False, True])
-@pytest.mark.xfail(reason="a sub-DAG is still repeated as a whole", strict=False)
 def test_after_a_failure_only_that_item_is_called_again(late):
     Path("2.bad").touch()
     run, mapped = squares([1, 2], late)
@@ -59,7 +57,6 @@ def test_after_a_failure_only_that_item_is_called_again(late):
     assert (squares([1, 2], late), calls()) == (([1, 4], 5), [1, 2, 2])
 
 
-@pytest.mark.xfail(reason="a sub-DAG is still repeated as a whole", strict=False)
 def test_other_resources_repeat_no_call_of_a_late_map():
     for memory in (50, 60):
         wf = Workflow("w")
@@ -133,7 +130,6 @@ def count_by_pieces(text):
     return wf.run(quiet=True)[double], sorted(Path("ran").read_text().split())
 
 
-@pytest.mark.xfail(reason="a sub-DAG is still repeated as a whole", strict=False)
 def test_expand_runs_only_the_inner_nodes_that_changed():
     assert count_by_pieces("a b\nc\n") == (6, ["aa", "ab"])
     assert count_by_pieces("a b\nc\n") == (6, [])

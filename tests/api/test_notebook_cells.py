@@ -86,7 +86,6 @@ def test_a_name_from_another_cell_replaces_that_node_alone(cell):
         ("pieces", ("LINES = 1000", "LINES = 1400"), "1000 lines in 3 pieces", "1400 lines in 4 pieces"),
     ],
 )
-@pytest.mark.xfail(reason="a sub-DAG is still repeated as a whole", strict=False)
 def test_examples_with_a_cell_edited_and_run_again(cell, example, edit, before, after):
     if not cell.has_ids and example == "pieces":
         pytest.skip("one example shows that a front end may send no ids")

@@ -29,6 +29,12 @@ def ran():
     return "".join(names)
 
 
+def everything():
+    return {
+        path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns) for path in Path().rglob("*")
+    }
+
+
 @pytest.fixture
 def done():
     Path("in").write_text("1")
@@ -41,15 +47,19 @@ def done():
         (lambda: Path("in").write_text("2"), {"a": "its input in changed", "b": "a runs again"}),
         (lambda: Path("in").write_text("1"), {}),
         (lambda: Path("mid").write_text("2"), {"b": "its input mid changed"}),
-        (lambda: os.unlink("mid"), {"a": "its output mid is gone", "b": "its input mid is gone"}),
+        (lambda: os.unlink("mid"), {"a": "its output mid is gone"}),
         (lambda: os.unlink("out"), {"b": "its output out is gone"}),
-        (lambda: chain("head in"), {"a": "its command changed", "b": "a runs again"}),
-        (lambda: chain(env={"A": 1}), {"a": "its settings changed", "b": "a runs again"}),
+        (lambda: chain("head in"), {"a": "its command changed"}),
+        (lambda: chain("echo other"), {"a": "its command changed", "b": "a runs again"}),
+        (lambda: chain(env={"A": 1}), {"a": "its settings changed"}),
         (lambda: chain(retry=3, memory=10, priority=1, category="x"), {}),
     ],
 )
 def test_what_a_change_repeats(done, change, reasons, capsys):
     wf = changed if isinstance(changed := change(), Workflow) else chain()
+    before = everything()
+    planned = wf.plan()
+    assert everything() == before and reasons.items() <= planned.items()
     run = wf.run()
     assert (run.reasons, ran(), run["b"]) == (reasons, "".join(reasons), Path("mid").read_text())
     said = capsys.readouterr().out
@@ -70,7 +80,7 @@ def test_a_copied_folder_is_up_to_date(done, tmp_path_factory):
 
 def test_an_input_that_changes_while_its_node_runs(wf):
     Path("in").write_text("1")
-    node = wf.shell("cat in; [ -e once ] || echo 2 > in; touch once", inputs="in")
+    node = wf.shell("cat in; [ -e once ] || echo 2 | tee i? > /dev/null; touch once", inputs="in")
     assert [wf.run(quiet=True)[node] for _ in range(2)] == ["1", "2\n"]
 
 
@@ -84,7 +94,7 @@ def test_folders_programs_and_submit_files_are_inputs(wf):
         wf.submit("job.sub", name="job"),
     )
     wf.run(quiet=True)
-    for path, names in {"tree/deep/new": ["tree"], "tool": ["tool", "job"], "job.sub": ["job"]}.items():
+    for path, names in {"tree/deep/new": ["tree"], "tool": ["tool", "job"], "job.sub": []}.items():
         with open(path, "a") as file:
             file.write("# more\n")
         assert list(wf.run(quiet=True).reasons) == names
@@ -149,7 +159,7 @@ def test_a_node_that_comes_back_after_its_parent_ran_or_its_file_was_taken(done)
     first = pair(1, with_child=True)
     pair(2, with_child=False)
     run = pair(2, with_child=True)
-    assert (run["lower"], run.reasons) == ("2", {"lower": "upper has run since it did"})
+    assert (run["lower"], list(run.reasons)) == ("2", ["lower"])
     assert first["lower"] == "1"
 
 
@@ -161,7 +171,7 @@ def test_going_back_to_an_earlier_command_runs_it_again():
         assert Path("unlisted").read_text() == f"{word}\n"
 
 
-def test_a_subdag_goes_on_after_a_failure_but_not_after_a_change():
+def test_a_subdag_repeats_only_what_failed_or_changed():
     def outer(first):
         wf = Workflow("outer")
         wf.subdag(chain(first))
@@ -172,7 +182,7 @@ def test_a_subdag_goes_on_after_a_failure_but_not_after_a_change():
         outer("cat in")["w"]
     assert not outer("cat in").ok and ran() == "ac"
     os.unlink("broken")
-    assert outer("echo 2").ok and ran() == "abc"
+    assert outer("echo 2").ok and ran() == "ab"
     assert outer("echo 2").reasons == {}
 
 

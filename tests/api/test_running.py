@@ -80,7 +80,7 @@ def test_failures_come_back_with_their_cause(wf, capsys):
     shell, idle = wf.shell("echo no luck >&2; exit 3"), wf.shell("true", outputs="deep/never")
     fine = wf.shell("true", name="fine")
     run = wf.run()
-    assert not run.ok and "Run the workflow again" in capsys.readouterr().err
+    assert not run.ok and "test_running.py again" in capsys.readouterr().err
     assert [run.state(node) for node in (broken, below, fine)] == ["failed", "blocked", "done"]
     assert (run.attempts(broken), run.stdout(broken), run.stderr(shell)) == (
         2,
@@ -143,7 +143,7 @@ def test_space_is_reserved_filled_and_given_back(wf):
     text = wf.python(int, read)
     run = wf.run(quiet=True)
     assert run[text] == 1 and len(run.reasons) == len(wf)
-    assert "which remove_big removed" in run.reasons["transfer_big"] and "released" in run.reasons[lot.name]
+    assert "needs scratch/big" in run.reasons["transfer_big"] and "released" in run.reasons[lot.name]
 
 
 def test_settings_reach_the_engine(wf, monkeypatch):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from dagman.api.building.options import DEFAULT_SETTINGS, image_file, is_url
 from dagman.api.building.output_index import OutputIndex, folders_above
 from dagman.api.building.transfers import base_name
+from dagman.api.functions.calls import Call
 from dagman.api.nodes import Edges, Node, StorkWork, WorkFromFile, place_of, refusal_at
 from dagman.common.problems import InvalidInput, Problem
 from dagman.graph.analysis import find_cycle
@@ -63,6 +64,11 @@ class Wiring:
     @cached_property
     def subdags(self) -> list[tuple[Node, "Wiring"]]:
         return [(node, node.work) for node in self._not_bare if isinstance(node.work, Wiring)]
+
+    @cached_property
+    def read_nodes(self) -> set[Node]:
+        """Those whose values are passed to a function."""
+        return {each for node in self._not_bare if type(node.work) is Call for each in node.work.nodes}
 
     # Edges
 
@@ -175,10 +181,12 @@ class Wiring:
             if paths:
                 yield from (path for path in paths if not self.makers_of(path))
 
-    def refuse_missing_inputs(self, *folders: str) -> None:
-        """An input is there if one of the folders has it."""
-        problems = []
-        for path, node in self.outside.items():
+    def refuse_missing_inputs(self, *folders: str, of: Iterable[Node] | None = None) -> None:
+        """An input is there if one of the folders has it. `of` are the nodes to look at, if not all."""
+        problems, outside = [], self.outside
+        if of is not None:
+            outside = {path: node for node in of for path in node.inputs if path in outside}
+        for path, node in outside.items():
             if not (self.remover_of(path) or any(matches(folder, path) for folder in folders)):
                 message = f'the input {path} of "{node.name}" is not there, and no node makes it'
                 hint = f"Check the name, or list it in the outputs of a node. Paths start from {folders[0]}."

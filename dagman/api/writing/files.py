@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,13 @@ from dagman.api.writing.foreign_outputs import keep_foreign_outputs
 from dagman.api.writing.pack import PackWriter
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.api.writing.statements import assignments, node_template, variable_lines
+from dagman.api.writing.tracking import PLAIN_COMMANDS, TrackingLines
 from dagman.common.whole_files import replace_file, replacing
 from dagman.folder.layout import RunFolder, shown
 from dagman.folder.lock import refuse_if_held
 from dagman.folder.permissions import PRIVATE, close_to_outsiders, mode_like
 from dagman.graph.spec import Inline, Kind
+from dagman.loading.python_sources import source_lines
 
 FIRST_LINE = b"# Written by dagman from a Python workflow. Edits will be overwritten.\n"
 _MOST_LISTED = 1000  # values that a job is sent one by one; for more, it gets their whole folder
@@ -49,6 +51,7 @@ output = {logs}/$(JOB).out
 error = {logs}/$(JOB).err
 dag_expected_outputs = "$(outputs)"
 dag_fork_server = {is_call}
+dag_command = {command}
 
 # For hosts that do not share this folder.
 should_transfer_files = IF_NEEDED
@@ -64,8 +67,10 @@ _NO_TRANSFER = (("transfer_input_files", ""), ("transfer_output_files", ""), ("w
 class WorkflowFiles:
     """The text of every file is made at once, so that nothing is written for a workflow with a fault in it."""
 
-    def __init__(self, wiring: Wiring, paths: WorkflowPaths, python: str | None) -> None:
-        self._wiring, self._paths, self._python = wiring, paths, python
+    def __init__(
+        self, wiring: Wiring, paths: WorkflowPaths, python: str | None, *, adopting: bool = False
+    ) -> None:
+        self._wiring, self._paths, self._python, self._adopting = wiring, paths, python, adopting
         self._files: dict[str, Sequence[bytes]] = {}
         self._folders = {paths.logs}
         self._inners: list[WorkflowFiles] = []
@@ -86,6 +91,25 @@ class WorkflowFiles:
             inner.save(folder)
         for name, parts in (*self._files.items(), (self._paths.dag, self._dag)):
             _put(os.path.join(folder, name), parts)
+
+    def save_texts(self, folder: str) -> None:
+        """Only the DAG and submit files, and with no care for a power cut."""
+        os.makedirs(os.path.join(folder, self._paths.files), exist_ok=True)
+        for inner in self._inners:
+            inner.save_texts(folder)
+        for name, parts in (*self._files.items(), (self._paths.dag, self._dag)):
+            if name.endswith((".dag", ".sub", ".stork")):
+                Path(folder, name).write_bytes(b"".join(parts))
+
+    def name_sources(self) -> None:
+        """Have the DAG name the files of its functions. Only one that stays beside them is to follow their edits."""
+        self._dag.insert(1, source_lines(dict(self._source_texts()), self._wiring.folder).encode())
+
+    def _source_texts(self) -> Iterator[tuple[str, bytes]]:
+        for inner in self._inners:
+            yield from inner._source_texts()
+        if self._pack:
+            yield from self._pack.source_texts.items()
 
     def remove_leftovers(self, folder: str) -> None:
         """Delete the submit files and packs of earlier versions of the workflow, once no job needs them."""
@@ -111,10 +135,11 @@ class WorkflowFiles:
             Expansion: self._expansion,
         }
         shell = program = ""
+        tracking, read = TrackingLines(self._wiring, self._paths, self._adopting), self._wiring.read_nodes
         for node in contents.nodes:
             work = node.work
             # The commonest nodes, as `_shell` and `_program` would write them, in a quarter of the time.
-            if node.settings is DEFAULT_SETTINGS and not (node.inputs or node.outputs):
+            if node.settings is DEFAULT_SETTINGS and not (node.inputs or node.outputs or node in read):
                 if type(work) is str and is_plain_line(work):
                     shell = shell or self._shell_file(DEFAULT_SETTINGS)
                     add(f'JOB {node.name} {shell}\nVARS {node.name} line="{work}"\n')
@@ -124,7 +149,7 @@ class WorkflowFiles:
                     add(f'JOB {node.name} {program}\nVARS {node.name} words="{words}"\n')
                     continue
             try:
-                add(writers[type(work)](node, work))
+                add(writers[type(work)](node, work) + tracking.of(node))
             except Unwritable as error:
                 raise refusal_at(node, f'"{node.name}" cannot be written: {error}') from None
         for parents, children, weak in self._wiring.edges():
@@ -232,7 +257,7 @@ class WorkflowFiles:
 
     def _subdag(self, node: Node, inner: Wiring) -> str:
         paths = self._paths.inner(node)
-        self._inners.append(WorkflowFiles(inner, paths, self._python))
+        self._inners.append(WorkflowFiles(inner, paths, self._python, adopting=self._adopting))
         return self._declaration(node, paths.dag)
 
     def _expansion(self, node: Node, expansion: Expansion) -> str:
@@ -276,7 +301,12 @@ class WorkflowFiles:
             self._copy("start.sh")
             is_call = "true" if kind == "python" else "false"
             text = _SUBMIT_FILE.format(
-                files=self._paths.files, logs=self._paths.logs, program=program, needs=needs, is_call=is_call
+                files=self._paths.files,
+                logs=self._paths.logs,
+                program=program,
+                needs=needs,
+                is_call=is_call,
+                command=PLAIN_COMMANDS[kind],
             )
             self._sources[program] = self._named_by_content(kind, "sub", [text.encode()])
         return self._sources[program]
@@ -313,15 +343,17 @@ def write_folder(
             folder, wiring.folder
         ):
             _copy_own_files(wiring, folder, _copy_if_absent if is_first else _copy)
+        else:
+            writing.name_sources()
         writing.save(folder)
         if tidy and not has_run:
             writing.remove_leftovers(folder)
 
 
 def refuse_to_overwrite(dag_file: str) -> None:
-    # Only its author can read a written DAG file, so a colleague's is known by its run folder.
-    is_a_colleagues = not os.access(dag_file, os.R_OK) and os.path.exists(
-        f"{RunFolder(dag_file).path}/python"
+    # Only its author can read a written DAG file, so a colleague's is known by the folder beside it.
+    is_a_colleagues = not os.access(dag_file, os.R_OK) and os.path.isdir(
+        f"{dag_file.removesuffix('.dag')}.files/logs"
     )
     if os.path.exists(dag_file) and not is_a_colleagues:
         with open(dag_file, "rb") as file:

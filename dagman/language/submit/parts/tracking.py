@@ -7,14 +7,19 @@ from dagman.language.submit import expressions, words
 from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.parts.draft import Draft
 
+_QUOTED_OR_NOT = re.compile(r'"(?:[^"]|"")*+"?|[^"]++')
 _NAMED_DIGEST = re.compile(r"[\w-]+=\w+", re.ASCII)
 
 
 def file_names(text: str) -> tuple[str, ...]:
-    """In double quotes, words as in `arguments`. Without them, names between commas or blanks."""
-    if text.startswith('"'):
-        return tuple(name for word in words.quoted_words(text) if (name := word.removesuffix(",")))
-    return tuple(text.replace(",", " ").split())
+    """In double quotes, words as in `arguments`. Outside them, names between commas or blanks."""
+    names: list[str] = []
+    for part in _QUOTED_OR_NOT.findall(text):
+        if part.startswith('"'):
+            names += (name for word in words.quoted_words(part) if (name := word.removesuffix(",")))
+        else:
+            names += part.replace(",", " ").split()
+    return tuple(names)
 
 
 def _named_digests(text: str) -> tuple[tuple[str, str], ...]:

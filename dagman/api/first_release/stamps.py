@@ -1,4 +1,4 @@
-"""Telling whether an input is still what a node saw."""
+"""The ledger's stamps of files, and whether a file still fits its stamp."""
 
 import hashlib
 import os
@@ -10,18 +10,18 @@ from dagman.api.building.wiring import matches
 _LARGEST_COMPARED = 4 * 2**20  # a larger file is known by its size and time alone
 
 
-class Stamp(NamedTuple):
+class LedgerStamp(NamedTuple):
     size: int
     modified_ns: int
     changed_ns: int  # unlike the other time, no program can set it back
     digest: str = ""
 
 
-ABSENT = Stamp(-1, 0, 0)
-UNKNOWN = Stamp(-2, 0, 0)  # it changed after the node began
+ABSENT = LedgerStamp(-1, 0, 0)
+UNKNOWN = LedgerStamp(-2, 0, 0)  # it changed after the node began
 
 
-def glance(path: str) -> Stamp | None:
+def glance(path: str) -> LedgerStamp | None:
     """The stamp of a plain file without its digest, or else None."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening makes NFS ask the server
@@ -32,26 +32,26 @@ def glance(path: str) -> Stamp | None:
     finally:
         os.close(descriptor)
     return (
-        Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        LedgerStamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if stat.S_ISREG(status.st_mode)
         else None
     )
 
 
-class Stamper:
+class LedgerStamper:
     """Looks at each file once, so it serves for one moment only."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._glances: dict[str, Stamp] = {}
+        self._glances: dict[str, LedgerStamp] = {}
         self._digests: dict[str, str] = {}
 
-    def quick(self, path: str) -> Stamp:
+    def quick(self, path: str) -> LedgerStamp:
         if path not in self._glances:
             self._glances[path] = glance(os.path.join(self._folder, path)) or self._of_several(path)
         return self._glances[path]
 
-    def full(self, path: str) -> Stamp:
+    def full(self, path: str) -> LedgerStamp:
         stamp = self.quick(path)
         if stamp.digest or not 0 <= stamp.size <= _LARGEST_COMPARED:
             return stamp
@@ -60,7 +60,7 @@ class Stamper:
                 self._digests[path] = hashlib.file_digest(file, "sha256").hexdigest()[:32]
         return stamp._replace(digest=self._digests[path])
 
-    def is_as(self, path: str, then: Stamp) -> bool:
+    def is_as(self, path: str, then: LedgerStamp) -> bool:
         now = self.quick(path)
         if now.size != then.size:
             return False
@@ -68,7 +68,7 @@ class Stamper:
             return True
         return self.full(path).digest == then.digest if then.digest else now.modified_ns == then.modified_ns
 
-    def _of_several(self, pattern: str) -> Stamp:
+    def _of_several(self, pattern: str) -> LedgerStamp:
         """A folder, or the files that a `*` stands for, by all that is in it."""
         if not (unseen := list(matches(self._folder, pattern))):
             return ABSENT
@@ -89,4 +89,4 @@ class Stamper:
                 unseen += (
                     os.path.join(name, each) for each in sorted(os.listdir(path)) if each != "__pycache__"
                 )
-        return Stamp(size, 0, changed, digest.hexdigest()[:32])
+        return LedgerStamp(size, 0, changed, digest.hexdigest()[:32])

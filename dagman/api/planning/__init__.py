@@ -1,1 +1,0 @@
-"""Deciding which nodes of a Python workflow have to run."""
