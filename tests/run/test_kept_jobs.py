@@ -92,3 +92,17 @@ def test_dag_rerun_repeats_only_the_failed_job_also_after_a_kill(project):
     project.open("all")
     assert manager.wait() == 0
     assert ran_since(project) == ALL
+
+
+def test_jobs_that_ended_before_a_stop_are_kept(project):
+    project.write("g.sub", "executable = gate.sh\narguments = $(Process)\nqueue 3\n")
+    project.dag("", "JOB A g.sub")
+    project.open("0", "1")
+    manager = project.start()
+    project.await_start("2")
+    project.await_records("Ended", 2)
+    project.run("stop")
+    assert manager.wait() == 1
+    project.open("all")
+    project.submit()
+    assert project.ran == {"0": 1, "1": 1, "2": 2}

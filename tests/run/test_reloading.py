@@ -130,3 +130,16 @@ def test_an_edit_says_that_it_ends_with_the_run_or_changes_nothing(project):
     assert "changes nothing" in project.run("edit", "B", "request_memory=64M")
     project.open("all")
     assert manager.wait() == 0
+
+
+def test_an_edited_submit_file_reaches_a_queued_node_even_with_another_number_of_jobs(project):
+    project.write("e.sub", ECHO)
+    project.dag("R", "JOB D e.sub", "JOB Q e.sub", "PRIORITY D 2", "PRIORITY R 1")
+    manager = project.start("--cpus", "1")
+    project.await_start("R")
+    project.write("e.sub", ECHO.replace("$(p)", "$(Process)").replace("queue", "queue 2"))
+    said = project.run("reload")
+    assert "count for 1 node" in said and 'will stay done: "dag rerun d.dag D"' in said
+    project.open("all")
+    assert manager.wait() == 0
+    assert echoed(project) == ["D=", "Q=0", "Q=1"]

@@ -64,3 +64,15 @@ def test_the_targets_outlast_a_kill_but_not_a_failure(project):
     (project.folder / "B.fails").unlink()
     project.submit()
     assert project.ran == {"A": 1, "B": 2, "C": 1, "X": 1}
+
+
+def test_dag_rerun_reaches_a_finished_node_that_is_left_out(project):
+    project.dag("AZ")
+    project.open("Z")
+    project.submit("--only", "Z")
+    manager = project.start("--only", "A")
+    project.await_start("A")
+    project.run("rerun", "Z", "--yes")
+    project.open("all")
+    assert manager.wait() == 0
+    assert project.ran == {"A": 1, "Z": 2}

@@ -16,7 +16,7 @@ from dagman.engine.facts import (
 )
 from dagman.engine.state import moves
 from dagman.engine.state.dag import HELD, Cluster, DagState
-from dagman.engine.state.nodes import ACTIVE, POST, PRE, READY, WAITING
+from dagman.engine.state.nodes import ACTIVE, DONE, POST, PRE, READY, WAITING
 from dagman.engine.state.phases import open_to_all
 from dagman.graph.analysis import nodes_needed_for
 from dagman.graph.spec import Kind
@@ -160,6 +160,10 @@ def _edit(dag: DagState, nodes: list[int], fact: NodesEdited) -> None:
 
 def _reset(dag: DagState, nodes: list[int], fact: NodesReset) -> None:
     active = [node for node in nodes if dag.nodes.states[node] in ACTIVE]
+    if (
+        dag.wanted is not None and not fact.if_changed
+    ):  # a result that the user discards is made again, despite --only
+        dag.wanted |= nodes_needed_for(dag.graph, (node for node in nodes if dag.nodes.states[node] == DONE))
     dag.reset_nodes.update(() if fact.if_changed else outdated_subdags(dag, nodes))
     for node in nodes:
         dag.retries_used.pop(node, None)
