@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from dagman._backends.worker.system import processes
 from dagman.common.problems import printable
@@ -46,7 +46,13 @@ class Answer(NamedTuple):
         return printable("; ".join(line.rstrip(".") for line in self.telling_lines)) or "it gave no answer"
 
 
-class CommandProcess:
+class RunningCommand(Protocol):
+    def wait(self, timeout: float) -> Answer: ...
+
+    def kill(self) -> None: ...
+
+
+class Command:
     """One that has been started, in a session of its own, since Ctrl-C is for the manager."""
 
     def __init__(
@@ -103,11 +109,11 @@ class CommandProcess:
 class CommandThread:
     """Runs one command at a time in a thread. Its answer is acted on by whoever calls `collect`."""
 
-    def __init__(self, start: Callable[[Sequence[str]], CommandProcess], wake: Callable[[], None]) -> None:
+    def __init__(self, start: Callable[[Sequence[str]], RunningCommand], wake: Callable[[], None]) -> None:
         self._start = start
         self._wake = wake
         self._thread: threading.Thread | None = None
-        self._command: CommandProcess | None = None
+        self._command: RunningCommand | None = None
         self._answer: Answer | None = None
         self._then: Callable[[Answer], None] | None = None
 
@@ -143,7 +149,7 @@ class CommandThread:
             self._command.kill()
             self._thread.join()
 
-    def _listen(self, command: CommandProcess, timeout: float) -> None:
+    def _listen(self, command: RunningCommand, timeout: float) -> None:
         self._answer = command.wait(timeout)
         self._wake()
 

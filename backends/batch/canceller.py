@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from dagman._backends.base.commands import Answer, CommandThread, RateLimit
@@ -30,20 +30,24 @@ class Canceller:
         self._pace = RateLimit(_CALL_SECONDS, _CALL_BURST)
 
     def cancel(self, entries: Iterable[BatchLaunch]) -> None:
-        table = self._table
-        for entry in entries:
-            if not (
-                entry.is_cancelled or table.rule_out(entry, Interrupted(time.time(), entry.tag, "cancelled"))
-            ):
-                entry.is_cancelled = True
-                table.spool.note_cancel(entry.tag)
-                table.explain(entry, "")
+        table, fresh = self._table, [entry for entry in entries if not entry.is_cancelled]
+        table.rule_out(*(Interrupted(time.time(), entry.tag, "cancelled") for entry in fresh))
+        if begun := [entry for entry in fresh if not entry.last]:
+            table.spool.note_cancels([entry.tag for entry in begun])
+        for entry in begun:
+            entry.is_cancelled = True
+            table.explain(entry, "")
         table.touch()
 
     def step(self, now: float) -> None:
         if not self._commands.busy and self._pace.allows(now) and self.send(now):
             self._pace.spend(now)
         self._leave_lingering(now)
+        # A full disk may have kept these from being ruled out. They have no job that a command could end.
+        unsent = [
+            each for each in self._table.live.values() if each.is_cancelled and each.phase is Phase.UNSENT
+        ]
+        self._table.rule_out(*(Interrupted(time.time(), each.tag, "cancelled") for each in unsent))
 
     def send(self, now: float) -> bool:
         """Start the next command, if one is owed."""
@@ -54,19 +58,19 @@ class Canceller:
             for each in owed
             if each.last or each.cancel_calls or each.queue_state is QueueState.SUSPENDED
         ]
-        if any(each.is_cancelled and not each.cancel_calls for each in owed):
-            self._table.spool.sync_cancel_notes()
         # The queued ones go first, or they would take the places that the running ones leave.
         if forced or strays:
             forced = forced[:_IDS_PER_CALL]
             # A stray would do nothing if it ran, and comes back with the next query if this call fails.
             ids = {each.job_id for each in forced} | {strays.pop() for _ in list(strays)[:_IDS_PER_CALL]}
             self._commands.run(
-                dialect.cancel_command(sorted(ids)), partial(self._cancelled, forced), COMMAND_SECONDS
+                dialect.cancel_command(sorted(ids)),
+                partial(self._answered, self._cancelled, forced),
+                COMMAND_SECONDS,
             )
         elif owed := owed[:_IDS_PER_CALL]:
             if words := dialect.signal_command([each.job_id for each in owed]):
-                self._commands.run(words, partial(self._signalled, owed), _SIGNAL_SECONDS)
+                self._commands.run(words, partial(self._answered, self._signalled, owed), _SIGNAL_SECONDS)
             else:
                 self._signalled(owed, Answer(0, "", ""))
         return self._commands.busy
@@ -91,6 +95,11 @@ class Canceller:
         for entry in overdue:
             assert entry.last
             table.conclude(entry.last._replace(time=time.time()))
+
+    def _answered(
+        self, then: Callable[[list[BatchLaunch], Answer], None], entries: list[BatchLaunch], answer: Answer
+    ) -> None:
+        then(entries, answer._replace(code=int(self._table.dialect.has_cancel_failed(answer))))
 
     def _signalled(self, entries: list[BatchLaunch], answer: Answer) -> None:
         for entry in entries:

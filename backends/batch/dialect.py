@@ -88,6 +88,8 @@ class Dialect(ABC):
     own_settings: ClassVar[Readers] = {}
     #: A pattern for the names of the variables that an enclosing job has set, or that would steer the commands.
     dropped_variables: ClassVar[str] = "(?!)"
+    #: A pattern for the `options` with which a job cannot share an allocation, as with several nodes.
+    unshared_options: ClassVar[str] = "-"
     first_index: ClassVar[int] = 1  # of an array
 
     def __init__(self, table: Mapping[str, Any], name: str) -> None:
@@ -182,6 +184,10 @@ class Dialect(ABC):
     @abstractmethod
     def cancel_command(self, ids: Sequence[str]) -> Sequence[str]:
         """Removes these jobs, queued or running."""
+
+    def has_cancel_failed(self, answer: Answer) -> bool:
+        """Of that command or the next. That a job is gone already is no failure."""
+        return answer.code != 0
 
     def signal_command(self, ids: Sequence[str]) -> Sequence[str] | None:
         """Sends TERM to the scripts of these jobs, and to no other process. Without one, the worker finds a note."""

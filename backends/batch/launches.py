@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from dagman._backends.base.launches import LastEvent, LaunchEntry, LaunchTable
-from dagman._backends.base.tasks import report_of
 from dagman._backends.batch.dialect import BatchRequest, ClusterFacts, Dialect, QueueRow, QueueState
 from dagman._backends.batch.settings import BatchSettings
 from dagman._backends.batch.spool import Batch, Spool
 from dagman._backends.worker.batch.node import Evidence
+from dagman._backends.worker.batch.single import AllocationTask
 from dagman._backends.worker.protocol import Task
-from dagman._backends.worker.reports import Report
-from dagman.backend import Event, Started
+from dagman.backend import Event, Progress, Started
 
 COMMAND_SECONDS = (
     300  # the longest that a command may take; one may sleep for minutes while its controller is full
@@ -69,7 +68,7 @@ _NEXT_STATE: dict[State, dict[News, State]] = {
 class BatchLaunch(LaunchEntry):
     state: State
     request: BatchRequest | None = None  # neither this nor the task is known of an adopted launch
-    task: Task | None = None
+    task: Task | AllocationTask | None = None
     batch: Batch | None = None
     position: int = 0  # its index in the batch
     since: float = field(default_factory=time.monotonic)  # when it reached its state
@@ -85,7 +84,7 @@ class BatchLaunch(LaunchEntry):
         None  # its start record, which the worker makes before it fetches the job's files
     )
     is_announced: bool = False  # whether the manager has been told that the program runs
-    progress: Report | None = None
+    progress: Progress | None = None
     shortage: str = ""  # what the worker waits for
     result: LastEvent | None = None
     evidence: Evidence = field(default_factory=Evidence)
@@ -171,25 +170,33 @@ class BatchLaunches(LaunchTable[BatchLaunch]):
         else:
             self.explain(entry, "")
 
-    def rule_out(self, entry: BatchLaunch, last: LastEvent) -> bool:
-        """End a launch so that it never begins. False if it is too late, or if the disk forbids it for now."""
-        if entry.last or entry.has_begun:
-            return bool(entry.last)
+    def rule_out(self, *lasts: LastEvent) -> None:
+        """End live launches so that they never begin, unless it is too late or the disk forbids it for now."""
+        open_lasts = [
+            last for last in lasts if not (self.live[last.tag].last or self.live[last.tag].has_begun)
+        ]
+        written = [last for last in open_lasts if self.live[last.tag].batch]
         try:
-            if entry.batch and not self.spool.rule_out(report_of(last)):
-                entry.note(News.BEGAN)
-                return False
+            claims = self.spool.rule_out(written) if written else []
         except OSError as error:
-            self.explain(entry, cannot_write(error))
-            return False
-        self.conclude_once_gone(entry, last)
-        return True
+            for last in written:
+                self.explain(self.live[last.tag], cannot_write(error))
+            open_lasts, written, claims = (
+                [last for last in open_lasts if not self.live[last.tag].batch],
+                [],
+                [],
+            )
+        begun = {last.tag for last, is_claimed in zip(written, claims, strict=True) if not is_claimed}
+        for last in open_lasts:
+            if last.tag in begun:
+                self.live[last.tag].note(News.BEGAN)
+            else:
+                self.conclude_once_gone(self.live[last.tag], last)
 
     def forget(self, events: Iterable[Event]) -> None:
         """The journal has these events, so the files of the launches that they ended can go."""
-        for entry in self.journalled(events):
-            if entry.batch:
-                self.spool.forget(entry.batch, entry.position)
+        if written := [(entry.batch, entry.position) for entry in self.journalled(events) if entry.batch]:
+            self.spool.forget(written)
 
 
 def cannot_write(error: OSError) -> str:

@@ -38,9 +38,9 @@ class Outcomes:
             table.conclude(
                 self._after_start(entry)
             )  # by now the job's log shows all that the system has to say
-        elif entry.state is State.DROPPED:
-            table.rule_out(entry, self._never_begun(entry, now))
-        elif entry.state is State.OVER and (entry.result or has_waited_for_files):
+        elif entry.phase is Phase.DROPPED:
+            table.rule_out(self._never_begun(entry, now))
+        elif entry.phase is Phase.OVER and (entry.result or has_waited_for_files):
             table.conclude_once_gone(entry, self._after_start(entry))
         elif entry.state is State.OVER:
             table.explain(entry, f"it is over in {table.system}, and its result is not yet visible here")

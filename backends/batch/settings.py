@@ -4,7 +4,6 @@ import math
 import os
 import re
 import shlex
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -29,9 +28,12 @@ class BatchSettings(NamedTuple):
     requests: Mapping[str, Any]
     categories: Mapping[str, Mapping[str, Any]]  # the same, for the nodes of each category
     own: Mapping[str, Any]  # the dialect's further settings
+    login: str | None = None  # None: the commands run on this machine
+    folder: str = "~/.local/state/dagman/clusters"  # behind the login
+    shared_filesystem: bool | None = None  # None: as it turns out
     arrays: bool = True
     send_memory: bool = True
-    python: str = sys.executable
+    python: str | None = None
     setup: str = ""
     max_pending: int = 1000
     poll_interval: float = 30
@@ -110,6 +112,8 @@ def read_settings(
         category: read_table(keys, f"[{name}.categories.{category}]", requests)
         for category, keys in values.pop("categories", {}).items()
     }
+    if "python" in values and "login" not in values:
+        values["python"] = os.path.expanduser(values["python"])
     # HTCondor's own commands come first, so that the others win.
     commands = {**standard, "batch_runtime": "time", **{prefix + key: key for key in requests}}
     readers = {command: requests[key] for command, key in commands.items()}
@@ -153,13 +157,16 @@ def _seconds(value: Any) -> float:
 
 SETTINGS: Readers = {
     "python": (
-        lambda value: os.path.expanduser(read_name(value)),
+        read_name,
         "the path of a Python on the compute nodes",
     ),
     "setup": (
         lambda value: required(value, isinstance(value, str) and "\0" not in value).replace("\r\n", "\n"),
         'shell commands, such as "module load apptainer"',
     ),
+    "login": (read_name, 'a host that ssh knows, such as "login.example.org"'),
+    "folder": READERS["scratch"],
+    "shared_filesystem": SWITCH,
     "arrays": SWITCH,
     "send_memory": SWITCH,
     "max_pending": whole_number(1),

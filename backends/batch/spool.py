@@ -14,28 +14,27 @@ All of a batch is on disk before it is submitted. The files of a launch go as so
 They are for the user alone, as a job's environment and stderr may hold secrets.
 """
 
+import base64
 import hashlib
-import io
 import json
 import os
 import shlex
-import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from dagman._backends.base import bundle
+from dagman._backends.base.launches import LastEvent
+from dagman._backends.base.tasks import event_of, report_of
 from dagman._backends.batch.dialect import ClusterFacts, Dialect
+from dagman._backends.batch.submit_host import SubmitHost
 from dagman._backends.worker import protocol
-from dagman._backends.worker.batch import single
+from dagman._backends.worker.batch import single, spool_files
 from dagman._backends.worker.batch.node import Evidence
-from dagman._backends.worker.files.scratch import end_of_file, last_lines, remove_tree
-from dagman._backends.worker.protocol import Config, NewerRecords, Task
-from dagman._backends.worker.reports import Report
-from dagman._backends.worker.system import disks
-from dagman.backend import Context
+from dagman._backends.worker.batch.single import AllocationTask
+from dagman._backends.worker.protocol import Config, Task
+from dagman._backends.worker.reports import from_message, to_message
+from dagman.backend import Context, Event
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.versions import newer_format, refuse_newer
 
@@ -54,155 +53,111 @@ class Batch:
         return len(self.tags) > 1
 
 
+class LaunchRecords(NamedTuple):
+    start_and_result: Sequence[Event] = ()  # as far as they are there
+    latest: Sequence[Event] = ()
+    evidence: Evidence = Evidence()
+    error: str = ""  # they are there, and cannot be read now
+
+
 class Spool:
-    def __init__(self, context: Context) -> None:
-        self._packed_worker = bundle.zip_bytes()  # now, as the package may be upgraded under a live run
-        self._top = Path(context.folder, context.run_id)
-        self._records = self._top / "records"
-        self.batches = self._top / "batches"
+    def __init__(self, context: Context, host: SubmitHost, packed_worker: bytes) -> None:
+        self.host = host
+        self.top = os.path.join(host.facts.folder, context.run_id)
+        self.batches = f"{self.top}/batches"
         #: The name of each batch of this run begins with it.
         self.mark = _digest(os.fsencode(f"{context.run_id} {os.path.basename(context.folder)}"))
+        self._worker = f"{self.top}/worker-{_digest(packed_worker)}"
+        self._worker_to_install = packed_worker
 
-    def write(self, dialect: Dialect, cluster: ClusterFacts, tasks: Sequence[Task]) -> Batch:
-        settings, owner, tags = dialect.settings, owner_on(cluster), [task.tag for task in tasks]
-        batch = Batch(
-            f"{self.mark}-{os.urandom(6).hex()}", owner, dict(enumerate(tags, dialect.first_index)), len(tags)
-        )
-        config = Config(scratch=settings.scratch, kill_grace=settings.kill_grace, python=settings.python)
-        try:
-            self._records.mkdir(parents=True, exist_ok=True)
-            self.batches.mkdir(exist_ok=True)
-            for position, task in zip(batch.tags, tasks, strict=True):
-                _write(self._file(batch, f"{position}.task"), single.task_text(config, task, dialect.node))
-                _write(self._file(batch, f"{position}.log"), "")  # the system would let everyone read it
-            _write(self._file(batch, "sh"), self._script_text(dialect, batch))
-            _write(self._file(batch, "part"), json.dumps([VERSION, owner, tags]))
-            disks.sync([str(self.batches)], local_disks=False)
-            self._file(batch, "part").rename(self._file(batch, "json"))
-            disks.sync_name(str(self._file(batch, "json")))
-        except OSError:
-            for path in self.batches.glob(f"{batch.name}.*"):
-                _remove(path)
-            raise
+    def owner_on(self, cluster: ClusterFacts) -> str:
+        return f"user {self.host.facts.user_id} on the cluster {cluster.name}"
+
+    def write(self, dialect: Dialect, cluster: ClusterFacts, tasks: Sequence[Task | AllocationTask]) -> Batch:
+        settings, tags = dialect.settings, [task.tag for task in tasks]
+        name, by_index = f"{self.mark}-{os.urandom(6).hex()}", dict(enumerate(tags, dialect.first_index))
+        batch = Batch(name, self.owner_on(cluster), by_index, len(tags))
+        # Behind a login, only the host itself can say where a ~ leads.
+        python = settings.python if settings.python and settings.python[0] != "~" else self.host.facts.python
+        config = Config(scratch=settings.scratch, kill_grace=settings.kill_grace, python=python)
+        index = f'"${dialect.node.index_variable}"' if batch.is_array else dialect.first_index
+        start = shlex.join([python, "-I", "-S", self._worker, "single"])
+        files = f"{shlex.quote(f'{self.batches}/{name}')}.{index}.task {shlex.quote(f'{self.top}/records')}"
+        # With `exec` the worker is the process that the system signals.
+        texts = {"sh": f"#!/bin/bash\nset -e\n{settings.setup}\nexec {start} {files}\n"}
+        for position, task in zip(by_index, tasks, strict=True):
+            texts[f"{position}.task"] = single.task_text(config, task, dialect.node)
+            texts[f"{position}.log"] = ""  # the system would let everyone read it
+        if self._worker_to_install:
+            packed = base64.b64encode(self._worker_to_install).decode()
+            self.host.call(spool_files.install_worker, self._worker, packed, repeatable=True)
+            self._worker_to_install = b""
+        self._call(spool_files.write_batch, name, texts, json.dumps([VERSION, batch.owner, tags]))
         return batch
 
     def found(self, dialect: Dialect) -> Iterator[Batch]:
         """The batches that earlier managers wrote."""
-        for path in self.batches.glob("*.json"):
-            try:
-                version, *fields = json.loads(path.read_bytes())
-                refuse_newer("list of jobs", version, VERSION, Place(str(path)))
-                owner, tags = fields
-            except PermissionError:
-                message = f"this run has batch jobs of user {path.stat().st_uid}, and you are {os.getuid()}"
+        for path, user_id, listing in self._call(spool_files.read_listings):
+            if listing is None:
+                message = f"this run has batch jobs of user {user_id}, and you are {self.host.facts.user_id}"
                 hint = "Only that user can follow or cancel them, and so go on with the run."
-                raise InvalidInput(Problem(message, Place(str(path)), hint)) from None
+                raise InvalidInput(Problem(message, Place(path), hint))
+            try:
+                version, *fields = json.loads(listing)
+                refuse_newer("list of jobs", version, VERSION, Place(path))
+                owner, tags = fields
             except (ValueError, TypeError):
                 hint = "Make sure that none of this run's jobs is left in the queue, then remove the file."
-                raise InvalidInput(Problem("this list of jobs is damaged", Place(str(path)), hint)) from None
-            yield Batch(path.stem, owner, dict(enumerate(tags, dialect.first_index)), 0)
+                raise InvalidInput(Problem("this list of jobs is damaged", Place(path), hint)) from None
+            yield Batch(Path(path).stem, owner, dict(enumerate(tags, dialect.first_index)), 0)
 
     def record_names(self, afresh: bool) -> set[str]:
-        """Listing a folder makes most NFS clients look at it afresh, and changing it makes all of them."""
-        if afresh:
-            with suppress(OSError):
-                (self._records / "nudge").touch()
-                (self._records / "nudge").unlink()
-        try:
-            return set(os.listdir(self._records))
-        except FileNotFoundError:
-            return set()
+        return set(self._call(spool_files.record_names, afresh))
 
-    def reports(self, tag: str) -> list[Report]:
-        """Raises OSError for records that are there, and cannot be read now."""
-        try:
-            return single.read_reports(str(self._records), tag)
-        except NewerRecords as error:
-            path, version = error.args
-            raise InvalidInput(newer_format("record", version, protocol.VERSION, Place(path))) from None
+    def read(self, wanted: Mapping[str, Sequence[str]]) -> dict[str, LaunchRecords]:
+        """The records of these kinds, by tag."""
+        found = self._call(spool_files.read_records, wanted) if wanted else {}
+        return {tag: self._records_in(each) for tag, each in found.items()}
 
-    def evidence(self, tag: str) -> Evidence:
-        return single.read_evidence(str(self._records), tag)
-
-    def latest(self, tag: str, kind: str) -> Report | None:
-        return single.read_latest(str(self._records), tag, kind)
-
-    def rule_out(self, last: Report) -> bool:
-        """Make sure that a launch never begins, and leave this as its last report. False if it has begun.
+    def rule_out(self, lasts: Sequence[LastEvent]) -> list[bool]:
+        """Make sure that launches never begin, and leave these as their last reports. False for one that has begun.
         The file server decides this, so no cache can mislead us."""
-        self._records.mkdir(parents=True, exist_ok=True)
-        return single.claim(str(self._records), last.tag, last)
+        return list(self._call(spool_files.rule_out, [to_message(report_of(last)) for last in lasts]))
 
-    def note_cancel(self, tag: str) -> None:
-        with suppress(OSError):
-            (self._records / f"{tag}.cancel").touch()
-
-    def sync_cancel_notes(self) -> None:
-        """Without its note, a job that we have cancelled would pass for one that the user has."""
-        with suppress(OSError):
-            disks.sync([str(self._records)], local_disks=False)
+    def note_cancels(self, tags: Sequence[str]) -> None:
+        self._call(spool_files.note_cancels, tags)
 
     def log(self, batch: Batch, position: int) -> str:
-        return last_lines(end_of_file(str(self._file(batch, f"{position}.log"))))
+        path = f"{self.batches}/{batch.name}.{position}.log"
+        return str(self.host.call(spool_files.read_log, path, repeatable=True))
 
-    def forget(self, batch: Batch, position: int) -> None:
-        # The task goes first: a job that starts late looks for it again once it has made its start record.
-        if _remove(self._file(batch, f"{position}.task")):
-            for kind in ("start", "result", "started", "waiting", "progress", "cancel"):
-                _remove(self._records / f"{batch.tags[position]}.{kind}")
-        _remove(self._file(batch, f"{position}.log"))
-        batch.remembered -= 1
-        if not batch.remembered:
-            _remove(self._file(batch, "sh"))
-            _remove(self._file(batch, "json"))
-
-    def remove(self) -> None:
-        remove_tree(str(self.batches))
-        remove_tree(str(self._top))
-        for folder in (self._top.parent / "checkpoints", self._top.parent):
-            with suppress(OSError):
-                folder.rmdir()
-
-    def _file(self, batch: Batch, ending: str) -> Path:
-        return self.batches / f"{batch.name}.{ending}"
-
-    def _script_text(self, dialect: Dialect, batch: Batch) -> str:
-        index = f'"${dialect.node.index_variable}"' if batch.is_array else dialect.first_index
-        task = f"{shlex.quote(str(self.batches / batch.name))}.{index}.task"
-        worker, records = shlex.quote(str(self._worker)), shlex.quote(str(self._records))
-        # With `exec` the worker is the process that the system signals.
-        return (
-            f"#!/bin/bash\nset -e\n{dialect.settings.setup}\n"
-            f"exec {shlex.quote(dialect.settings.python)} -I -S {worker} single {task} {records}\n"
+    def forget(self, launches: Sequence[tuple[Batch, int]]) -> None:
+        for batch, _ in launches:
+            batch.remembered -= 1
+        stems = [(batch.tags[position], f"{batch.name}.{position}") for batch, position in launches]
+        self._call(
+            spool_files.forget, stems, list({batch.name for batch, _ in launches if not batch.remembered})
         )
 
-    @cached_property
-    def _worker(self) -> Path:
-        """A copy, so that an upgrade does not reach queued jobs; unpacked, so that Python compiles it once."""
-        folder = self._top / f"worker-{_digest(self._packed_worker)}"
-        if not folder.exists():
-            zipfile.ZipFile(io.BytesIO(self._packed_worker)).extractall(folder.with_suffix(".part"))
-            disks.sync([str(self._top)], local_disks=False)
-            folder.with_suffix(".part").rename(folder)
-        return folder
+    def remove(self) -> None:
+        self._call(spool_files.remove)
 
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self.host.call(function, self.top, *arguments, repeatable=True)
 
-def owner_on(cluster: ClusterFacts) -> str:
-    return f"user {os.getuid()} on the cluster {cluster.name}"
+    def _records_in(self, found: Mapping[str, Any]) -> LaunchRecords:
+        if "newer" in found:
+            path, version = found["newer"]
+            raise InvalidInput(newer_format("record", version, protocol.VERSION, Place(path)))
+        if "error" in found:
+            return LaunchRecords(error=found["error"])
+        lag = self.host.facts.clock_lag
+        reports, latest = (
+            [event_of(report._replace(time=report.time + lag)) for report in map(from_message, found[key])]
+            for key in ("reports", "latest")
+        )
+        return LaunchRecords(reports, latest, Evidence(*found["evidence"]))
 
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
-
-
-def _write(path: Path, text: str) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(os.fsencode(text))
-
-
-def _remove(path: Path) -> bool:
-    try:
-        path.unlink(missing_ok=True)
-    except OSError:
-        return False
-    return True

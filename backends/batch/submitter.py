@@ -114,7 +114,7 @@ class Submitter:
         dialect, spool = table.dialect, table.spool
         assert request and table.cluster
         backoff = self._backoff(request)
-        uses_arrays = table.settings.arrays and dialect.allows_arrays(str(spool.batches))
+        uses_arrays = table.settings.arrays and dialect.allows_arrays(spool.batches)
         like = like[: min(backoff.array_size, table.cluster.array_size) if uses_arrays else 1]
         try:
             batch = batch or spool.write(dialect, table.cluster, [each.task for each in like if each.task])
@@ -134,7 +134,7 @@ class Submitter:
         for entry in like:
             entry.note(News.SUBMITTING)
             entry.sent_at = math.inf
-        stem, indexes = str(spool.batches / batch.name), range(like[0].position, like[-1].position + 1)
+        stem, indexes = f"{spool.batches}/{batch.name}", range(like[0].position, like[-1].position + 1)
         words = dialect.submit_command(
             BatchSubmission(
                 request, f"{stem}.sh", stem, indexes, batch.is_array, _label(like), list(table.bad_nodes)
@@ -213,9 +213,12 @@ class Submitter:
 
     def _refuse(self, request: BatchRequest, reason: str) -> None:
         """With all like launches that the system has not taken, each of which would get the same answer."""
-        for entry in list(self._table.live.values()):
-            if entry.request == request and entry.state in _BEFORE_TAKEN:
-                self._table.rule_out(entry, Refused(time.time(), entry.tag, reason))
+        like = [
+            each
+            for each in self._table.live.values()
+            if each.request == request and each.phase in _BEFORE_TAKEN
+        ]
+        self._table.rule_out(*(Refused(time.time(), each.tag, reason) for each in like))
 
     def _pause(self, backoff: _QueueBackoff, reason: str, like: list[BatchLaunch]) -> None:
         pause = back_off(_FIRST_PAUSE_SECONDS, backoff.pauses, self._table.settings.poll_interval)

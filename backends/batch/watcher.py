@@ -1,22 +1,19 @@
 """From the workers' records and the batch system's queue to events."""
 
-import getpass
 import math
 import os
 import shlex
 import time
-from contextlib import suppress
 from functools import partial
 
 from dagman._backends.base.commands import Answer, CommandThread, RateLimit
 from dagman._backends.base.launches import LastEvent
-from dagman._backends.base.tasks import event_of
 from dagman._backends.batch.dialect import CommandFailure, QueueRow, QueueState
 from dagman._backends.batch.launches import COMMAND_SECONDS, BatchLaunch, BatchLaunches, News, State
 from dagman._backends.batch.outcomes import Outcomes, is_success
-from dagman._backends.batch.spool import owner_on
-from dagman._backends.worker.reports import WaitingReport
-from dagman.backend import Ended, Refused, Started
+from dagman._backends.batch.spool import LaunchRecords
+from dagman._backends.worker.batch.spool_files import look_again
+from dagman.backend import Ended, Progress, Refused, Started, Waiting
 from dagman.common.problems import InvalidInput, Problem, printable
 
 _FIRST_GAP_SECONDS = 2  # between queries; it doubles up to poll_interval
@@ -51,7 +48,9 @@ class QueueWatcher:
         if table.live and not self._commands.busy and self._pace.allows(now) and self._is_due(now):
             self._pace.spend(now)
             if table.cluster:
-                words = table.dialect.queue_command(os.getuid(), getpass.getuser())
+                words = table.dialect.queue_command(
+                    self._spool.host.facts.user_id, self._spool.host.facts.user_name
+                )
                 self._commands.run(words, partial(self._queue_told, now), COMMAND_SECONDS)
             else:
                 self._commands.run(table.dialect.cluster_command(), self._cluster_told, COMMAND_SECONDS)
@@ -60,47 +59,44 @@ class QueueWatcher:
 
     def _read_records(self, now: float) -> None:
         live = list(self._table.live.values())
+        if not any(each.batch for each in live):
+            return
         try:
             names = self._spool.record_names(afresh=any(each.is_over and not each.result for each in live))
         except OSError as error:
-            self._cannot_read(error)
+            self._cannot_read(error.strerror)
             return
+        found = self._spool.read({each.tag: kinds for each in live if (kinds := _kinds_to_read(each, names))})
         folders: set[str] = set()
         to_settle: list[BatchLaunch] = []
         for entry in live:
-            awaited = f"{entry.tag}.{'result' if entry.started else 'start'}"
-            if not (entry.result or entry.last) and awaited in names:
-                try:
-                    self._read(entry)
-                except OSError as error:  # its result may be there, so it must not be given up
-                    self._cannot_read(error)
+            if records := found.get(entry.tag):
+                if records.error:  # its result may be there, so it must not be given up
+                    self._cannot_read(records.error)
                     continue
+                self._take_start_and_result(entry, records)
+                if entry.started and not entry.last:
+                    self._tell_latest(entry, entry.started, records)
                 if entry.result:
                     job = entry.launch.job
                     folders.update((job.folder, *map(os.path.dirname, filter(None, (job.output, job.error)))))
-            if entry.started and not entry.last:
-                self._read_news(entry, entry.started, names)
             entry.is_cancelled |= f"{entry.tag}.cancel" in names
             if entry.result or entry.is_over:
                 to_settle.append(entry)
-        for folder in folders:
-            with suppress(OSError):
-                os.scandir(folder).close()  # an NFS client then sees the job's new files, for POST scripts
+        look_again(list(folders))  # for POST scripts
         for entry in to_settle:
             self._outcomes.settle(entry, now, is_system_silent=bool(self._silence))
 
-    def _cannot_read(self, error: OSError) -> None:
-        self._table.notice(
-            f"Cannot read the results of {self._table.system} jobs: {error.strerror}. Trying again."
-        )
+    def _cannot_read(self, cause: str | None) -> None:
+        self._table.notice(f"Cannot read the results of {self._table.system} jobs: {cause}. Trying again.")
 
-    def _read(self, entry: BatchLaunch) -> None:
-        for event in map(event_of, self._spool.reports(entry.tag)):
+    def _take_start_and_result(self, entry: BatchLaunch, records: LaunchRecords) -> None:
+        for event in records.start_and_result:
             if isinstance(event, LastEvent) and not entry.started:  # an earlier manager has ruled it out
                 entry.last = event
                 entry.note(News.DECIDED)
             elif isinstance(event, LastEvent):
-                entry.evidence, entry.result = self._spool.evidence(entry.tag), event
+                entry.evidence, entry.result = records.evidence, event
                 entry.note(News.RESULT)
             elif isinstance(event, Started) and not entry.started:
                 entry.started = event
@@ -111,23 +107,22 @@ class QueueWatcher:
                 continue
             self._table.touch()
 
-    def _read_news(self, entry: BatchLaunch, claim: Started, names: set[str]) -> None:
-        table, tag = self._table, entry.tag
-        if not entry.is_announced and (entry.result or f"{tag}.started" in names):
-            report = self._spool.latest(tag, "started")
-            if report or isinstance(entry.result, Ended):
-                entry.is_announced, entry.waiting = True, None
-                table.emit(Started((report or claim).time, tag, claim.host, entry.job_id or claim.backend_id))
-                table.explain(entry, "")  # of a cancel that is under way
-        for kind in () if entry.result else ("waiting", "progress"):
-            report = self._spool.latest(tag, kind) if f"{tag}.{kind}" in names else None
-            if isinstance(report, WaitingReport):
-                if report.reason != entry.shortage:
-                    entry.shortage = report.reason
-                    table.explain(entry, entry.shortage)
-            elif report and report != entry.progress:
-                entry.progress = report
-                table.emit(event_of(report))
+    def _tell_latest(self, entry: BatchLaunch, claim: Started, records: LaunchRecords) -> None:
+        table = self._table
+        began = next((event for event in records.latest if isinstance(event, Started)), None)
+        if not entry.is_announced and (began or isinstance(entry.result, Ended)):
+            entry.is_announced, entry.waiting = True, None
+            table.emit(
+                Started((began or claim).time, entry.tag, claim.host, entry.job_id or claim.backend_id)
+            )
+            table.explain(entry, "")  # of a cancel that is under way
+        for event in () if entry.result else records.latest:
+            if isinstance(event, Waiting) and event.reason != entry.shortage:
+                entry.shortage = event.reason
+                table.explain(entry, entry.shortage)
+            elif isinstance(event, Progress) and event != entry.progress:
+                entry.progress = event
+                table.emit(event)
 
     # The queue
 
@@ -159,7 +154,7 @@ class QueueWatcher:
         if not cluster:
             self._refuse_if_hopeless(answer)
             return
-        owner = owner_on(cluster)
+        owner = self._spool.owner_on(cluster)
         for entry in self._table.live.values():
             if entry.batch and entry.batch.owner != owner:
                 message = (
@@ -278,4 +273,16 @@ class QueueWatcher:
             )
             if now - since >= seconds:
                 reason = f"{table.system} would never start job {row.id} ({printable(row.reason)}). {advice}"
-                table.rule_out(entry, Refused(time.time(), entry.tag, reason))
+                table.rule_out(Refused(time.time(), entry.tag, reason))
+
+
+def _kinds_to_read(entry: BatchLaunch, names: set[str]) -> list[str]:
+    if entry.result or entry.last:
+        return []
+    has_news = f"{entry.tag}.{'result' if entry.started else 'start'}" in names
+    if not (has_news or entry.started):
+        return []
+    kinds = [kind for kind in ("waiting", "progress") if f"{entry.tag}.{kind}" in names]
+    if not entry.is_announced and (has_news or f"{entry.tag}.started" in names):
+        kinds.append("started")
+    return [*kinds, "result"] if has_news else kinds

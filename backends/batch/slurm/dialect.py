@@ -62,6 +62,10 @@ class Slurm(Dialect):
         r"(?!(SLURM_(CONF|CONF_SERVER|JWT)|SBATCH_(ACCOUNT|PARTITION|QOS))$)"
         r"(SLURMD?|SBATCH|SQUEUE|SCANCEL|SCONTROL|SRUN|SALLOC)_"
     )
+    unshared_options = (
+        r"-[NnctGdb]|--(nodes|ntasks|cpus-per|mem(=|$|-per)|time|gres|gpus|tres|exclusive|begin|deadline|dependency|hold"
+        r"|signal|mail|licenses|tmp)|-[HL]"
+    )
     first_index = 0
 
     job_id_in = staticmethod(replies.job_id_in)
@@ -74,7 +78,7 @@ class Slurm(Dialect):
     def __init__(self, table: Mapping[str, Any], name: str) -> None:
         # Slurm's commands obey this variable, so it is the default. Naming it keeps all of them to one cluster.
         inherited = {"cluster": os.environ["SLURM_CLUSTERS"]} if os.environ.get("SLURM_CLUSTERS") else {}
-        super().__init__({**inherited, **table}, name)
+        super().__init__(table if "login" in table else {**inherited, **table}, name)
 
     @property
     def cluster(self) -> str | None:
@@ -101,9 +105,8 @@ class Slurm(Dialect):
             words.append(f"--mem={max(memory_mib, _LEAST_MEMORY_MIB)}M")
         if "time" in asked:
             words.append(f"--time={max(1, math.ceil(asked['time'] / 60))}")  # zero would mean no limit
-        further, needed = gpus.with_gpus(
-            [*gpus.options_of_shell(), *asked["options"]], count, asked.get("gpu_type")
-        )
+        of_shell = [] if self.settings.login else gpus.options_of_shell()
+        further, needed = gpus.with_gpus([*of_shell, *asked["options"]], count, asked.get("gpu_type"))
         queue = tuple(f"--{key}={asked[key]}" for key in ("partition", "account", "qos") if key in asked)
         return BatchRequest(queue, (*words, *further), needed)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import select
+import signal
 from contextlib import suppress
 from enum import Enum
 from typing import Mapping, NamedTuple, Sequence
@@ -27,6 +28,7 @@ class EndCause(str, Enum):
     BOOT_FAIL = "BOOT_FAIL"
     REQUEUED = "REQUEUED"
     CANCELLED = "CANCELLED"
+    WARNED = "WARNED"  # it was about to be suspended, or had met a limit that the system does not name
 
 
 class NodeConventions(NamedTuple):
@@ -45,6 +47,8 @@ class NodeConventions(NamedTuple):
     gpu_count_variable: str = ""
     #: A pattern for what it writes to a job's log, by the name of each `EndCause`. The first that matches counts.
     logged_causes: Mapping[str, str] = {}
+    #: The names of the signals, besides SIGTERM, that warn of a job's end. The worker logs "dagman: got NAME".
+    warning_signals: Sequence[str] = ()
     logged_job: str = ""  # a pattern whose group is the id of the job that a line of the log is about
     control_group: str = ""  # a pattern whose last matching group is the path of the job's own control group
     step_kill: str = ""  # a pattern for its report, in the job's streams, that a step was killed for memory
@@ -73,6 +77,7 @@ class BatchNode:
         self._array_id = os.environ.get(conventions.array_id_variable, "")
         index = os.environ.get(conventions.index_variable)
         in_array = conventions.array_task_id.format(array=self._array_id, index=index)
+        self.end_signals = [signal.SIGTERM, *(signal.Signals[name] for name in conventions.warning_signals)]
         self._ids = [self.job_id, in_array] if self._array_id else [self.job_id]
         self.has_other_nodes = any(
             os.environ.get(name, "1") != "1" for name in conventions.node_count_variables

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import signal
 import sys
 import time
 from contextlib import suppress
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from ..files.scratch import Tail, end_of_file
 from ..files.transfer import Sandbox
@@ -45,7 +46,15 @@ _TOLD_TO_END = ("evicted", "the batch system told it to end")
 _PRIVATE = 0o600  # a report can quote the job's stderr
 
 
-def task_text(config: Config, task: Task, conventions: NodeConventions | None = None) -> str:
+class AllocationTask(NamedTuple):
+    """In place of a task: a call of `main(node, *arguments)` in this module of the worker."""
+
+    module: str
+    tag: str
+    arguments: Sequence[Any]
+
+
+def task_text(config: Config, task: Task | AllocationTask, conventions: NodeConventions | None = None) -> str:
     """One line, for the file that `main` reads."""
     return json.dumps([VERSION, config, task, conventions or ()]) + "\n"
 
@@ -101,8 +110,8 @@ class Single(Runner):
         self._step_kills = StepKillSearch(node)
         self._evidence = Evidence()
         self._signals: set[int] = set()
-        for number in (signal.SIGTERM, signal.SIGCONT):
-            signal.signal(number, lambda number, _: self._signals.add(number))
+        for number in (*node.end_signals, signal.SIGCONT):
+            signal.signal(number, self._note_signal)
         self.gpu_variables = node.gpu_variables
         if node.has_other_nodes:  # where its steps would find no scratch folder
             self.temporary_folder = scratch_base(None)
@@ -111,12 +120,7 @@ class Single(Runner):
 
     def run(self, task_file: str) -> None:
         task, node = self._execution.task, self._node
-        if not claim(self._folder, task.tag, StartedReport(time.time(), task.tag, self.host, node.job_id)):
-            sys.exit(f"dagman: {task.tag} has been started before, and is not run again")
-        disks.sync_name(_record_path(self._folder, task.tag, "start"))
-        # A manager that has given the task up removes its file first, and its own claim after that.
-        with open(task_file, "rb"):
-            pass
+        _begin(self._folder, task.tag, node, task_file)
         if (given := len(node.visible_gpus())) < task.shape.gpus:
             reason = (
                 f"{node.conventions.system} gave it {given} of the {task.shape.gpus} GPUs that it asked for on "
@@ -132,6 +136,13 @@ class Single(Runner):
             self.loop.turn()
         self._write_result(self._with_files_on_disk(self._result))
         self.clean_up()
+
+    def _note_signal(self, number: int, _: object) -> None:
+        self._signals.add(number)
+        if number not in (signal.SIGTERM, signal.SIGCONT):
+            with suppress(OSError):
+                os.write(2, f"dagman: got {signal.Signals(number).name}\n".encode())
+            os.kill(os.getpid(), signal.SIGTERM)  # at which the loop ends the job
 
     def verdict_at_exit(self) -> Hold | tuple[str, str] | None:
         time.sleep(_LATE_SIGNAL_SECONDS)
@@ -223,21 +234,48 @@ class Single(Runner):
 
 def main(task_file: str, folder: str) -> None:
     with open(task_file, encoding="ascii") as file:
-        version, config, (shape, *rest), conventions = json.load(file)
+        version, config, (subject, *rest), conventions = json.load(file)
     refuse_newer(version, task_file)
     os.makedirs(folder, exist_ok=True)
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
     os.dup2(nothing, 1)
-    task = Task(Shape(*shape), *rest)
+    node = BatchNode(NodeConventions(*conventions))
+    if isinstance(subject, str):
+        _run_allocation(AllocationTask(subject, *rest), node, folder, task_file)
+        return
+    task = Task(Shape(*subject), *rest)
     for name in gpus.VARIABLES:
         task.shape.environment.pop(name, None)
-    node = BatchNode(NodeConventions(*conventions))
     for name, value in node.variables_for_program().items():
         task.shape.environment.setdefault(name, value)
     task_file = os.path.abspath(task_file)
     log = os.path.splitext(task_file)[0] + ".log"
     Single(Config(*config), task, node, os.path.abspath(folder), log).run(task_file)
+
+
+def _run_allocation(task: AllocationTask, node: BatchNode, folder: str, task_file: str) -> None:
+    """Its result has no evidence, so the manager waits until the batch system says that it is over."""
+    _replace(
+        _record_path(folder, task.tag, "started"),
+        [to_message(_begin(folder, task.tag, node, task_file))],
+        False,
+    )
+    importlib.import_module(f"..{task.module}", __package__).main(node, *task.arguments)
+    _replace(
+        _record_path(folder, task.tag, "result"), [to_message(EndedReport(time.time(), task.tag, 0))], True
+    )
+
+
+def _begin(folder: str, tag: str, node: BatchNode, task_file: str) -> StartedReport:
+    """Win the start record, or exit."""
+    started = StartedReport(time.time(), tag, os.uname().nodename, node.job_id)
+    if not claim(folder, tag, started):
+        sys.exit(f"dagman: {tag} has been started before, and is not run again")
+    disks.sync_name(_record_path(folder, tag, "start"))
+    # A manager that has given the task up removes its file first, and its own claim after that.
+    with open(task_file, "rb"):
+        return started
 
 
 def _refresh_folders(task: Task) -> None:

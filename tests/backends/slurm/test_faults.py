@@ -62,7 +62,7 @@ def test_a_job_that_arrives_while_a_limit_holds_back_its_second_sending_is_follo
 
 
 def test_an_sbatch_that_outlives_its_manager_runs_nothing(driver, calls, cluster, monkeypatch):
-    monkeypatch.setattr("dagman._backends.batch.backend._CLOSING_SECONDS", 0)
+    monkeypatch.setattr("dagman._backends.batch.jobs._CLOSING_SECONDS", 0)
     calls.spoil("sbatch", 'cp "${@: -1}" script; exec sleep 600', once=True)
     (launch,) = counting(driver)
     driver.submit(launch)
@@ -77,7 +77,7 @@ def test_an_sbatch_that_outlives_its_manager_runs_nothing(driver, calls, cluster
 def test_a_job_is_adopted_though_its_id_was_never_heard_and_its_name_has_changed(
     driver, calls, cluster, monkeypatch
 ):
-    monkeypatch.setattr("dagman._backends.batch.backend._CLOSING_SECONDS", 0)
+    monkeypatch.setattr("dagman._backends.batch.jobs._CLOSING_SECONDS", 0)
     calls.spoil("sbatch", '"$real" "$@" >draft.id; mv draft.id id; exec sleep 600', once=True)
     launches = counting(driver, 2, commands=HELD)
     driver.submit(*launches)
@@ -258,7 +258,7 @@ def test_a_full_disk_is_a_wait(driver, monkeypatch):
 
     launches = counting(driver)
     with monkeypatch.context() as patch:
-        patch.setattr("dagman._backends.batch.spool._write", full)
+        patch.setattr("dagman._backends.worker.batch.spool_files._write", full)
         driver.submit(*launches)
         told(driver, launches[0], "No space left on device")
     each_ran_once(driver, launches)

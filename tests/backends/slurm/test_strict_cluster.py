@@ -219,7 +219,7 @@ def filled(cluster):
 
 
 def test_calls_are_served_while_sbatch_sleeps_on_a_full_controller(driver, cluster, monkeypatch):
-    monkeypatch.setattr("dagman._backends.batch.backend._CLOSING_SECONDS", 0)
+    monkeypatch.setattr("dagman._backends.batch.jobs._CLOSING_SECONDS", 0)
     monkeypatch.setattr("dagman._backends.batch.submitter._SLOW_SECONDS", 0.5)
     first, _ = running(driver)
     with filled(cluster):
