@@ -13,9 +13,9 @@ from typing import Any, Protocol
 from dagman._backends.base.launches import LastEvent, LaunchTable
 from dagman._backends.base.tasks import checkpoint_folder
 from dagman._backends.pools.file_sessions import FileSessions, StagingStep
-from dagman._backends.pools.link import Endpoint, Session
+from dagman._backends.pools.link import Session
 from dagman._backends.pools.machine import Machine, in_a_sandbox
-from dagman._backends.pools.placed import Owner, Placed, deadline_words
+from dagman._backends.pools.placed import Placed, deadline_words
 from dagman._backends.pools.staged_files import StagedFiles
 from dagman._backends.worker.files.file_stream import Wire
 from dagman._backends.worker.files.scratch import remove_tree
@@ -30,11 +30,24 @@ TRANSIT = "transit"  # in the backend's folder
 _MEND = "Mend that, and release the job"
 
 
+class SessionWording(Protocol):
+    session_word: str  # what users call a session, in messages
+
+
+class ThreadOwner(Protocol):
+    @property
+    def call_soon(self) -> Callable[[Callable[[], object]], None]: ...
+
+
 class StagedHost(Protocol):
     name: str
-    endpoint: Endpoint
-    machine: Machine | None
     launches: LaunchTable[Placed]
+
+    @property
+    def endpoint(self) -> SessionWording: ...
+
+    @property
+    def machine(self) -> Machine | None: ...
 
     @property
     def lost_after(self) -> float: ...
@@ -57,7 +70,7 @@ class _Staged:
 
 
 class HostStaging:
-    def __init__(self, host: StagedHost, context: Context, owner: Owner) -> None:
+    def __init__(self, host: StagedHost, context: Context, owner: ThreadOwner) -> None:
         self._host = host
         self._context = context
         self._owner = owner

@@ -37,6 +37,8 @@ def main(request: "dict[str, Any]") -> None:
         _greet(facts)
         if request["mode"] == "files":
             _worker("files.stage_server").serve(folder + "/files")
+        elif request["mode"] == "login":
+            _worker("batch.login_server").serve()
         elif request["mode"] == "pool":
             _relay(folder, request["run_id"])
     finally:

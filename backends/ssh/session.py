@@ -22,7 +22,7 @@ from dagman._backends.worker.protocol import line
 from dagman.backend import Context
 from dagman.common.transfer_errors import HostDown, PermanentError, TransferError
 from dagman.ssh.connect import connection_to
-from dagman.ssh.connection import SshChannel
+from dagman.ssh.connection import SshChannel, SshConnection
 
 # Short, and quoted in a way that sh, csh and fish all read alike.
 _PYTHON_FLAGS = (
@@ -31,9 +31,7 @@ _PYTHON_FLAGS = (
 
 _HOST_IS_SHORT = re.compile(r"Resource temporarily unavailable|Cannot allocate memory|[Cc]an(?:not|'t) fork")
 
-_pace, _turn = RateLimit(0.06, burst=5), threading.Lock()
-
-Mode = Literal["survey", "pool", "files"]
+Mode = Literal["survey", "pool", "files", "login"]
 
 
 def _wait_for_turn() -> None:
@@ -48,12 +46,18 @@ class SshSession:
     channel: SshChannel
     wire: Wire
 
-    def __init__(self, target: Target, context: Context, own_name: str | None = None) -> None:
+    def __init__(
+        self,
+        target: Target,
+        context: Context,
+        own_name: str | None = None,
+        connection: SshConnection | None = None,
+    ) -> None:
         """With `own_name`, that machine has jobs of this run: no other machine or folder will do."""
         self._own_name = own_name
         self._target = target
         self._context = context
-        self._connection = connection_to(target.name, target.site)
+        self._connection = connection or connection_to(target.name, target.site)
 
     def open(self, mode: Mode) -> dict[str, Any]:
         """Log in, and return what the host says of itself. Raises TransferError."""

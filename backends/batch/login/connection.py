@@ -18,7 +18,8 @@ from dagman._backends.worker.files.file_stream import StreamEnded
 from dagman._backends.worker.protocol import line
 from dagman.backend import Context
 from dagman.common.transfer_errors import HostDown
-from dagman.ssh.connection import SshChannel, SshConnection, connection_to
+from dagman.ssh.connect import connection_to
+from dagman.ssh.connection import SshChannel, SshConnection
 
 SILENCE_SECONDS = 9 * login_server.ALIVE_SECONDS
 _CUT = "the connection was lost"

@@ -23,7 +23,7 @@ from dagman.backend import Context
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.site import FILE_NAME
 from dagman.common.transfer_errors import HostDown, PermanentError, TransferError
-from dagman.ssh.connection import connection_to
+from dagman.ssh.connect import connection_to
 
 _SKEW_SECONDS = 2.0  # a clock that differs by less is taken to be right
 _CLOSING_SECONDS = 15  # for the calls that the manager makes as it leaves
@@ -32,6 +32,7 @@ _CLOSING_SECONDS = 15  # for the calls that the manager makes as it leaves
 class LoginHost:
     """Like a file server that is mounted hard, it makes its callers wait while it is out of reach."""
 
+    session_word = "channel"
     facts: HostFacts  # from the first connection on, like the next three
     is_shared: bool
     stages: str
@@ -58,13 +59,13 @@ class LoginHost:
         python = settings.python or "python3"
         python = f"~/{shlex.quote(python[2:])}" if python.startswith("~/") else shlex.quote(python)
         try:
-            connection_to(settings.login, context.site)  # which checks the name, and opens nothing
+            connection_to(settings.login, dict(context.site))  # which checks the name, and opens nothing
         except TransferError as error:
             raise InvalidInput(
                 Problem(f"cannot use login in [{settings.table}]: {error}", Place(FILE_NAME))
             ) from None
         self._target = Target(
-            settings.login, context.site, HostSettings(gpus=0), folder=settings.folder, python=python
+            settings.login, dict(context.site), HostSettings(gpus=0), folder=settings.folder, python=python
         )
         self._context, self._dialect = context, dialect
         self.name = settings.login

@@ -29,15 +29,14 @@ class StagingDispatcher:
     """It plays the host for `HostStaging`."""
 
     lost_after = math.inf  # the batch system alone says that a job is lost
-    session_word = "channel"
 
     def __init__(self, parts: BackendParts, host: LoginHost) -> None:
-        self.name, self.new_session = host.name, host.new_session
+        self.name, self.new_session, self.endpoint = host.name, host.new_session, host
         self.launches: LaunchTable[Placed] = LaunchTable(self._tell)
         self._host, self._context, self._to_manager = host, parts.context, parts.emit
         self._inner = Dispatcher(parts._replace(emit=self._hear), host)
         self._machine = self._describe(parts.context, parts.dialect)
-        self._staging = HostStaging(self, parts.context, parts.call_soon)
+        self._staging = HostStaging(self, parts.context, parts)
         self._ends = SyncedEnds(anywhere=False)
         self._arrived: list[Task] = []  # their files are there, and they are yet to be submitted
         self._ended: list[LastEvent] = []  # their files are yet to be asked for
