@@ -46,7 +46,7 @@ class QueueRow(NamedTuple):
     id: str  # as users know it, and as the cancel command takes it
     position: int  # its index in its array, or else `Dialect.first_index`
     state: str  # in the system's own words
-    time_limit: str = ""
+    time_limit: str = ""  # for messages; in seconds, if the dialect `hides_time_limits`
     nodes: str = ""
     reason: str = ""
     batch: str = ""  # BATCH of the script BATCH.sh that it runs
@@ -90,6 +90,8 @@ class Dialect(ABC):
     dropped_variables: ClassVar[str] = "(?!)"
     #: A pattern for the `options` with which a job cannot share an allocation, as with several nodes.
     unshared_options: ClassVar[str] = "-"
+    #: True if a job that meets its time limit looks as if it was cancelled. How long it ran then decides.
+    hides_time_limits: ClassVar[bool] = False
     first_index: ClassVar[int] = 1  # of an array
 
     def __init__(self, table: Mapping[str, Any], name: str) -> None:

@@ -78,6 +78,7 @@ class BatchLaunch(LaunchEntry):
     sent_at: float = field(default_factory=time.monotonic)
     seen_at: float = -math.inf  # when the system last showed that it has the job
     queue_state: QueueState | None = None  # as it showed it last
+    time_limit: str = ""  # likewise
     fate: QueueRow | None = None  # the row that showed it over
 
     started: Started | None = (
@@ -137,6 +138,7 @@ class BatchLaunches(LaunchTable[BatchLaunch]):
         self.bad_nodes: dict[str, float] = {}  # each with the time when it was set aside
         # By job: how often in a row its script has failed before the program, and when to send it again.
         self.false_starts: dict[tuple[int, int], tuple[int, float]] = {}
+        self.warned_after: dict[tuple[int, int], float] = {}  # by job: how long it ran until `Cause.WARNED`
         self.changed_at = time.monotonic()
 
     @property

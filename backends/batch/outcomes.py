@@ -1,5 +1,6 @@
 """Deciding a launch's last event, from the worker's result, the job's log and the batch system's word."""
 
+import math
 import time
 
 from dagman._backends.base.launches import LastEvent
@@ -12,12 +13,15 @@ from dagman.common.problems import printable
 
 _FRESH_SECONDS = 300  # a job that was seen more lately than this has not just been forgotten
 _MOST_BAD_NODES = 20
+_SETUP_SECONDS = 60  # of its time limit, a job may have spent this much before its start record
+_SAME_SECONDS = 5
 _FALSE_START_POLLS = (0, 1, 4)  # so many intervals pass before each further try to start a job
 _EVICTIONS = {
-    EndCause.PREEMPTED: "{system} preempted {job}",
-    EndCause.NODE_FAIL: "the node of {system}'s {job} failed",
-    EndCause.BOOT_FAIL: "the node for {system}'s {job} did not boot",
-    EndCause.REQUEUED: "{system} requeued {job}",
+    Cause.PREEMPTED: "{system} preempted {job}",
+    Cause.NODE_FAIL: "the node of {system}'s {job} failed",
+    Cause.BOOT_FAIL: "the node for {system}'s {job} did not boot",
+    Cause.REQUEUED: "{system} requeued {job}",
+    Cause.WARNED: "{system} was about to suspend or end {job}",
 }
 
 
@@ -63,10 +67,10 @@ class Outcomes:
 
     def _after_start(self, entry: BatchLaunch) -> LastEvent:
         result, log = entry.result, self._log(entry)
-        cause = (
-            EndCause.NONE if self._is_unharmed(entry, log) else self._table.dialect.cause_of(entry.fate, log)
+        cause = Cause.NONE if self._is_unharmed(entry, log) else self._table.dialect.cause_of(entry.fate, log)
+        by_system = self._by_cause(
+            entry, Cause.TIMEOUT if self._has_met_hidden_limit(entry, cause) else cause
         )
-        by_system = self._by_cause(entry, cause)
         if entry.is_cancelled and (by_system or not isinstance(result, Ended | Stopped)):
             return Interrupted(time.time(), entry.tag, "cancelled")
         if last := by_system or result:
@@ -74,6 +78,21 @@ class Outcomes:
         state = f"ended as {entry.fate.state}" if entry.fate else "is gone"
         reason = f"{self._table.system}'s {_job_name(entry)} {state}, and left no result{_last_words(log)}"
         return Interrupted(time.time(), entry.tag, "lost", reason)
+
+    def _has_met_hidden_limit(self, entry: BatchLaunch, cause: Cause) -> bool:
+        table, launch = self._table, entry.launch
+        if not (table.dialect.hides_time_limits and entry.started and entry.result):
+            return False
+        seconds = entry.result.time - entry.started.time
+        if cause is Cause.WARNED:  # a suspension would hardly come twice at the same age
+            before, table.warned_after[entry.job_key] = (
+                table.warned_after.get(entry.job_key, -math.inf),
+                seconds,
+            )
+            return abs(seconds - before) < _SAME_SECONDS
+        asked = table.settings.asked(launch.job, launch.category).get("time", math.inf)
+        limit = float(entry.time_limit) if entry.time_limit.isdecimal() else asked
+        return cause is Cause.CANCELLED and seconds >= limit - min(_SETUP_SECONDS, limit / 2)
 
     def _is_unharmed(self, entry: BatchLaunch, log: str) -> bool:
         """Whether the program ended by itself, whatever the log says of a cancel: that came later, or was another
@@ -118,7 +137,8 @@ class Outcomes:
             return Interrupted(now, tag, "evicted", _EVICTIONS[cause].format(system=system, job=job))
         if cause is EndCause.CANCELLED:  # which removes it, as condor_rm does under DAGMan
             by_whom = f"with {self._table.cancel_program}, by you or an administrator"
-            return Refused(now, tag, f"{system}'s {job} was cancelled {by_whom}")
+            doubt = ", or met its queue's own time limit" if dialect.hides_time_limits else ""
+            return Refused(now, tag, f"{system}'s {job} was cancelled {by_whom}{doubt}")
         return None
 
     def _never_begun(self, entry: BatchLaunch, now: float) -> LastEvent:

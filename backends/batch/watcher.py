@@ -233,7 +233,7 @@ class QueueWatcher:
         table = self._table
         entry.queue_state = table.dialect.state_of(row) if row else None
         if row:
-            entry.job_id, entry.seen_at = row.id, time.monotonic()
+            entry.job_id, entry.time_limit, entry.seen_at = row.id, row.time_limit, time.monotonic()
         news = (
             News.MISSING if not row else News.ENDED if self._has_ended(entry, row, asked_at) else News.ALIVE
         )

@@ -11,7 +11,7 @@ FILE_NAME = "dagman.toml"
 BACKEND_ENTRY_POINTS = "dagman.backends"
 RUN_TABLES = frozenset(("dag", "categories"))
 TRANSFER_TABLES = frozenset(("http", "s3", "fsspec"))
-_BUNDLED_BACKENDS = frozenset(("local", "slurm", "ssh", "htcondor", "stork"))
+_BUNDLED_BACKENDS = frozenset(("local", "slurm", "gridengine", "ssh", "htcondor", "stork"))
 _TEXT_SETTINGS = {"backend": 'backend = "slurm"', "notify": 'notify = "COMMAND"'}
 
 Site = dict[str, Any]

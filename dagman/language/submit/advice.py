@@ -13,7 +13,7 @@ from dagman.language.submit.syntax import COMMENT_HINT, has_comment, mentioned_n
 
 _NAMES = [name for name in COMMANDS if "*" not in name]
 _SHORT_FORMS = {"out": "output", "err": "error", "in": "input", "exe": "executable", "cmd": "executable"}
-_BACKEND_PREFIX = "slurm_"
+_BACKEND_PREFIXES = ("slurm_", "gridengine_")  # those backends check these commands themselves
 ONLY_ON_HTCONDOR = "Anywhere else the job runs without it."
 _MOST_NAMES = 500  # finding a near spelling takes a millisecond
 
@@ -23,7 +23,7 @@ def warnings(reading: DefinitionsAtQueue, context: NodeContext) -> Iterator[Prob
     used.update(*(description.mentions for description in reading.descriptions))
     for name, definition in islice(reading.table.items(), _MOST_NAMES):
         notes = list(_about_text(name, definition.text or ""))
-        if name not in used and not name.startswith(("my.", _BACKEND_PREFIX)):
+        if name not in used and not name.startswith(("my.", *_BACKEND_PREFIXES)):
             notes += _about_name(name, is_in_file=definition.text is not None)
         yield from (Problem(message, definition.place, hint, warning=True) for message, hint in notes)
 

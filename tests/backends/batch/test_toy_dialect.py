@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from dagman._backends.batch.backend import BatchBackend
-from dagman._backends.batch.dialect import (
+from dagman.batch import BatchBackend
+from dagman.batch import (
     BatchRequest,
     ClusterFacts,
     CommandFailure,
@@ -13,7 +13,7 @@ from dagman._backends.batch.dialect import (
     QueueRow,
     QueueState,
 )
-from dagman._backends.worker.batch.node import NodeConventions
+from dagman.batch import NodeConventions
 from dagman.testing import BackendContract
 
 # Each job is a file in $TOY_QUEUE, for as long as it runs. The file holds a process id, and the job's script.
