@@ -12,17 +12,17 @@ from dagman._backends.batch.dialect import (
     QueueState,
 )
 from dagman._backends.batch.settings import options_reader, read_name
-from dagman._backends.worker.batch.node import Cause, NodeConventions
+from dagman._backends.worker.batch.node import EndCause, NodeConventions
 
 __all__ = [
     "Answer",
     "BatchBackend",
     "BatchRequest",
     "BatchSubmission",
-    "Cause",
     "ClusterFacts",
     "CommandFailure",
     "Dialect",
+    "EndCause",
     "NodeConventions",
     "QueueRow",
     "QueueState",

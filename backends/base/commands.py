@@ -52,7 +52,7 @@ class RunningCommand(Protocol):
     def kill(self) -> None: ...
 
 
-class Command:
+class CommandProcess:
     """One that has been started, in a session of its own, since Ctrl-C is for the manager."""
 
     def __init__(

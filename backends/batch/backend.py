@@ -12,7 +12,7 @@ from dagman._backends.base.job_urls import url_problems
 from dagman._backends.base.tasks import UNIVERSES, Tasks
 from dagman._backends.base.threaded import ThreadedBackend
 from dagman._backends.batch.dialect import Dialect
-from dagman._backends.batch.dispatcher import BackendParts, Dispatcher, tasks_for
+from dagman._backends.batch.dispatcher import BackendParts, BatchDispatcher, tasks_for
 from dagman._backends.batch.login.record import refuse_other_place
 from dagman._backends.batch.submit_host import LeftUnreached, ThisMachine
 from dagman._backends.worker.job import containers
@@ -47,8 +47,8 @@ class BatchBackend(ThreadedBackend):
         return BackendParts(self.context, self._dialect, self._packed_worker, self.emit, self.call_soon)
 
     @cached_property
-    def _dispatcher(self) -> "Dispatcher | LoginDispatcher":
-        return self._login or Dispatcher(self._parts(), self._here, self._here.inherited)
+    def _dispatcher(self) -> "BatchDispatcher | LoginDispatcher":
+        return self._login or BatchDispatcher(self._parts(), self._here, self._here.inherited)
 
     # In the manager's thread
 

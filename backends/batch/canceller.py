@@ -45,7 +45,7 @@ class Canceller:
         self._leave_lingering(now)
         # A full disk may have kept these from being ruled out. They have no job that a command could end.
         unsent = [
-            each for each in self._table.live.values() if each.is_cancelled and each.phase is Phase.UNSENT
+            each for each in self._table.live.values() if each.is_cancelled and each.state is State.UNSENT
         ]
         self._table.rule_out(*(Interrupted(time.time(), each.tag, "cancelled") for each in unsent))
 

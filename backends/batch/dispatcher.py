@@ -33,7 +33,7 @@ def tasks_for(context: Context, dialect: Dialect, survey: dict[str, Any]) -> Tas
     return Tasks(context, ad_of_survey(described, BOUNDLESS_GPUS, dialect.settings.attributes))
 
 
-class Dispatcher:
+class BatchDispatcher:
     def __init__(
         self, parts: BackendParts, host: SubmitHost, inherited: Collection[tuple[str, str]] = ()
     ) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from dagman._backends.base.commands import CommandThread
 from dagman._backends.batch.canceller import Canceller
 from dagman._backends.batch.dialect import BatchRequest, Dialect
-from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, Phase
+from dagman._backends.batch.launches import BatchLaunch, BatchLaunches, State
 from dagman._backends.batch.spool import Spool
 from dagman._backends.batch.submitter import Submitter
 from dagman._backends.batch.watcher import QueueWatcher
@@ -50,7 +50,7 @@ class BatchJobs:
         if request := self._request(launch):
             if request.gpus != task.shape.gpus:
                 task = task._replace(shape=task.shape._replace(gpus=request.gpus))
-            self.table.add(BatchLaunch(launch, Phase.UNSENT, request, task))
+            self.table.add(BatchLaunch(launch, State.UNSENT, request, task))
 
     def allocate(
         self,
@@ -66,7 +66,7 @@ class BatchJobs:
         job = replace(like.job, resources=resources, supervision=Supervision(), commands=commands)
         launch = Launch(tag, job, "dagman-pool", like.category, cluster=-1, order=like.order)
         if request := self._request(launch):
-            self.table.add(BatchLaunch(launch, Phase.UNSENT, request, AllocationTask(module, tag, arguments)))
+            self.table.add(BatchLaunch(launch, State.UNSENT, request, AllocationTask(module, tag, arguments)))
 
     def _request(self, launch: Launch) -> BatchRequest | None:
         self.table.touch()
@@ -91,7 +91,7 @@ class BatchJobs:
             for position, tag in batch.tags.items():
                 if launch := unfound.pop(tag, None):
                     batch.remembered += 1
-                    table.add(BatchLaunch(launch, Phase.QUEUED, batch=batch, position=position))
+                    table.add(BatchLaunch(launch, State.QUEUED, batch=batch, position=position))
         begun = table.spool.record_names(afresh=False) if unfound else set()
         for tag in unfound:
             if f"{tag}.start" in begun:

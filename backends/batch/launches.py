@@ -138,7 +138,9 @@ class BatchLaunches(LaunchTable[BatchLaunch]):
         self.bad_nodes: dict[str, float] = {}  # each with the time when it was set aside
         # By job: how often in a row its script has failed before the program, and when to send it again.
         self.false_starts: dict[tuple[int, int], tuple[int, float]] = {}
-        self.warned_after: dict[tuple[int, int], float] = {}  # by job: how long it ran until `Cause.WARNED`
+        self.warned_after: dict[
+            tuple[int, int], float
+        ] = {}  # by job: how long it ran until `EndCause.WARNED`
         self.changed_at = time.monotonic()
 
     @property

@@ -17,11 +17,11 @@ _SETUP_SECONDS = 60  # of its time limit, a job may have spent this much before 
 _SAME_SECONDS = 5
 _FALSE_START_POLLS = (0, 1, 4)  # so many intervals pass before each further try to start a job
 _EVICTIONS = {
-    Cause.PREEMPTED: "{system} preempted {job}",
-    Cause.NODE_FAIL: "the node of {system}'s {job} failed",
-    Cause.BOOT_FAIL: "the node for {system}'s {job} did not boot",
-    Cause.REQUEUED: "{system} requeued {job}",
-    Cause.WARNED: "{system} was about to suspend or end {job}",
+    EndCause.PREEMPTED: "{system} preempted {job}",
+    EndCause.NODE_FAIL: "the node of {system}'s {job} failed",
+    EndCause.BOOT_FAIL: "the node for {system}'s {job} did not boot",
+    EndCause.REQUEUED: "{system} requeued {job}",
+    EndCause.WARNED: "{system} was about to suspend or end {job}",
 }
 
 
@@ -42,9 +42,9 @@ class Outcomes:
             table.conclude(
                 self._after_start(entry)
             )  # by now the job's log shows all that the system has to say
-        elif entry.phase is Phase.DROPPED:
+        elif entry.state is State.DROPPED:
             table.rule_out(self._never_begun(entry, now))
-        elif entry.phase is Phase.OVER and (entry.result or has_waited_for_files):
+        elif entry.state is State.OVER and (entry.result or has_waited_for_files):
             table.conclude_once_gone(entry, self._after_start(entry))
         elif entry.state is State.OVER:
             table.explain(entry, f"it is over in {table.system}, and its result is not yet visible here")
@@ -67,9 +67,11 @@ class Outcomes:
 
     def _after_start(self, entry: BatchLaunch) -> LastEvent:
         result, log = entry.result, self._log(entry)
-        cause = Cause.NONE if self._is_unharmed(entry, log) else self._table.dialect.cause_of(entry.fate, log)
+        cause = (
+            EndCause.NONE if self._is_unharmed(entry, log) else self._table.dialect.cause_of(entry.fate, log)
+        )
         by_system = self._by_cause(
-            entry, Cause.TIMEOUT if self._has_met_hidden_limit(entry, cause) else cause
+            entry, EndCause.TIMEOUT if self._has_met_hidden_limit(entry, cause) else cause
         )
         if entry.is_cancelled and (by_system or not isinstance(result, Ended | Stopped)):
             return Interrupted(time.time(), entry.tag, "cancelled")
@@ -79,12 +81,12 @@ class Outcomes:
         reason = f"{self._table.system}'s {_job_name(entry)} {state}, and left no result{_last_words(log)}"
         return Interrupted(time.time(), entry.tag, "lost", reason)
 
-    def _has_met_hidden_limit(self, entry: BatchLaunch, cause: Cause) -> bool:
+    def _has_met_hidden_limit(self, entry: BatchLaunch, cause: EndCause) -> bool:
         table, launch = self._table, entry.launch
         if not (table.dialect.hides_time_limits and entry.started and entry.result):
             return False
         seconds = entry.result.time - entry.started.time
-        if cause is Cause.WARNED:  # a suspension would hardly come twice at the same age
+        if cause is EndCause.WARNED:  # a suspension would hardly come twice at the same age
             before, table.warned_after[entry.job_key] = (
                 table.warned_after.get(entry.job_key, -math.inf),
                 seconds,
@@ -92,7 +94,7 @@ class Outcomes:
             return abs(seconds - before) < _SAME_SECONDS
         asked = table.settings.asked(launch.job, launch.category).get("time", math.inf)
         limit = float(entry.time_limit) if entry.time_limit.isdecimal() else asked
-        return cause is Cause.CANCELLED and seconds >= limit - min(_SETUP_SECONDS, limit / 2)
+        return cause is EndCause.CANCELLED and seconds >= limit - min(_SETUP_SECONDS, limit / 2)
 
     def _is_unharmed(self, entry: BatchLaunch, log: str) -> bool:
         """Whether the program ended by itself, whatever the log says of a cancel: that came later, or was another

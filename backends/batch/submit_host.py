@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
-from dagman._backends.base.commands import Command, RunningCommand
+from dagman._backends.base.commands import CommandProcess, RunningCommand
 from dagman._backends.batch.dialect import Dialect
 from dagman._backends.worker.system import gpus, machine
 from dagman.backend import Context
@@ -65,5 +65,5 @@ class ThisMachine:
     def call(self, function: Callable[..., Any], *arguments: Any, repeatable: bool = False) -> Any:
         return function(*arguments)
 
-    def start(self, words: Sequence[str]) -> Command:
-        return Command(words, environment=dict(os.environ.items() - self.inherited))
+    def start(self, words: Sequence[str]) -> CommandProcess:
+        return CommandProcess(words, environment=dict(os.environ.items() - self.inherited))

@@ -216,7 +216,7 @@ class Submitter:
         like = [
             each
             for each in self._table.live.values()
-            if each.request == request and each.phase in _BEFORE_TAKEN
+            if each.request == request and each.state in _BEFORE_TAKEN
         ]
         self._table.rule_out(*(Refused(time.time(), each.tag, reason) for each in like))
 

@@ -31,6 +31,8 @@ _PYTHON_FLAGS = (
 
 _HOST_IS_SHORT = re.compile(r"Resource temporarily unavailable|Cannot allocate memory|[Cc]an(?:not|'t) fork")
 
+_pace, _turn = RateLimit(0.06, burst=5), threading.Lock()
+
 Mode = Literal["survey", "pool", "files", "login"]
 
 

@@ -17,7 +17,9 @@ Words = Annotated[
 BackendName = Annotated[
     str | None,
     typer.Option(
-        "--backend", metavar="NAME", help="Where jobs run: local (the default), slurm, gridengine, ssh or htcondor."
+        "--backend",
+        metavar="NAME",
+        help="Where jobs run: local (the default), slurm, gridengine, ssh or htcondor.",
     ),
 ]
 Cpus = Annotated[

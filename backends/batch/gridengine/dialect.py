@@ -21,7 +21,7 @@ from dagman._backends.batch.dialect import (
     QueueState,
 )
 from dagman._backends.batch.settings import options_reader, read_name
-from dagman._backends.worker.batch.node import Cause, NodeConventions
+from dagman._backends.worker.batch.node import EndCause, NodeConventions
 from dagman.common.problems import printable
 from dagman.common.tables import Reader, Readers, required
 from dagman.job import Job
@@ -66,9 +66,9 @@ class GridEngine(Dialect):
         node_count_variables=("NHOSTS",),
         warning_signals=("SIGUSR1", "SIGUSR2", "SIGXCPU"),
         logged_causes={
-            Cause.OUT_OF_MEMORY: "dagman: got SIGXCPU",  # s_vmem
-            Cause.CANCELLED: "dagman: got SIGUSR2",  # qdel, or h_rt
-            Cause.WARNED: "dagman: got SIGUSR1",  # a suspension, or a queue's s_rt
+            EndCause.OUT_OF_MEMORY: "dagman: got SIGXCPU",  # s_vmem
+            EndCause.CANCELLED: "dagman: got SIGUSR2",  # qdel, or h_rt
+            EndCause.WARNED: "dagman: got SIGUSR1",  # a suspension, or a queue's s_rt
         },
     )
     programs = ("qsub", "qstat", "qdel", "qconf")

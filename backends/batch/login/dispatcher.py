@@ -1,4 +1,4 @@
-"""What a login adds to a `Dispatcher`: launches wait for the first connection, and hear of each outage."""
+"""What a login adds to a `BatchDispatcher`: launches wait for the first connection, and hear of each outage."""
 
 import os
 import time
@@ -8,7 +8,7 @@ from functools import partial
 
 from dagman._backends.base.launches import LastEvent
 from dagman._backends.batch.dialect import Dialect
-from dagman._backends.batch.dispatcher import BackendParts, Dispatcher
+from dagman._backends.batch.dispatcher import BackendParts, BatchDispatcher
 from dagman._backends.batch.login.host import LoginHost
 from dagman._backends.batch.login.record import IF_NONE_IS_LEFT, record_path
 from dagman._backends.batch.login.staging import StagingDispatcher
@@ -26,7 +26,7 @@ class LoginDispatcher:
         self._host = LoginHost(
             parts.context, parts.dialect, self._tell_fault, partial(parts.call_soon, lambda: None)
         )
-        self._inner: Dispatcher | StagingDispatcher | None = None  # from the first connection on
+        self._inner: BatchDispatcher | StagingDispatcher | None = None  # from the first connection on
         self._early: dict[str, Launch] = {}  # the launches that came before it
         self._reasons: dict[
             str, Waiting | None
@@ -116,8 +116,10 @@ class LoginDispatcher:
             with suppress(OSError):
                 os.rmdir(self._parts.context.folder)
 
-    def _begin(self) -> Dispatcher | StagingDispatcher:
-        self._inner = (Dispatcher if self._host.is_shared else StagingDispatcher)(self._parts, self._host)
+    def _begin(self) -> BatchDispatcher | StagingDispatcher:
+        self._inner = (BatchDispatcher if self._host.is_shared else StagingDispatcher)(
+            self._parts, self._host
+        )
         return self._inner
 
     def _refuse_if_hopeless(self) -> None:

@@ -1,4 +1,4 @@
-"""A `Dispatcher` for a cluster that shares no folder with this machine. Files travel as they do to SSH hosts: to a
+"""A `BatchDispatcher` for a cluster that shares no folder with this machine. Files travel as they do to SSH hosts: to a
 stage in the cluster's own file system before the job is submitted, and back from there once it has ended."""
 
 import math
@@ -11,7 +11,7 @@ from dagman._backends.base.host_settings import HostSettings
 from dagman._backends.base.launches import LastEvent, LaunchTable
 from dagman._backends.base.synced_ends import SyncedEnds
 from dagman._backends.batch.dialect import Dialect
-from dagman._backends.batch.dispatcher import BOUNDLESS, BOUNDLESS_GPUS, BackendParts, Dispatcher
+from dagman._backends.batch.dispatcher import BOUNDLESS, BOUNDLESS_GPUS, BackendParts, BatchDispatcher
 from dagman._backends.batch.login.host import LoginHost
 from dagman._backends.batch.login.record import remove_record, write_record
 from dagman._backends.pools.machine import Machine, in_a_sandbox, need_of
@@ -34,7 +34,7 @@ class StagingDispatcher:
         self.name, self.new_session, self.endpoint = host.name, host.new_session, host
         self.launches: LaunchTable[Placed] = LaunchTable(self._tell)
         self._host, self._context, self._to_manager = host, parts.context, parts.emit
-        self._inner = Dispatcher(parts._replace(emit=self._hear), host)
+        self._inner = BatchDispatcher(parts._replace(emit=self._hear), host)
         self._machine = self._describe(parts.context, parts.dialect)
         self._staging = HostStaging(self, parts.context, parts)
         self._ends = SyncedEnds(anywhere=False)

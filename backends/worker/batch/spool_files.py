@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ..job.scratch import end_of_file, last_lines, remove_tree
+from ..files.scratch import end_of_file, last_lines, remove_tree
 from ..protocol import NewerRecords
 from ..reports import from_message, to_message
 from ..system import disks

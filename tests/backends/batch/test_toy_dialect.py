@@ -4,16 +4,16 @@ import os
 
 import pytest
 
-from dagman.batch import BatchBackend
 from dagman.batch import (
+    BatchBackend,
     BatchRequest,
     ClusterFacts,
     CommandFailure,
     Dialect,
+    NodeConventions,
     QueueRow,
     QueueState,
 )
-from dagman.batch import NodeConventions
 from dagman.testing import BackendContract
 
 # Each job is a file in $TOY_QUEUE, for as long as it runs. The file holds a process id, and the job's script.
