@@ -26,7 +26,7 @@ from dagman.common.transfer_errors import HostDown, PermanentError, TransferErro
 from dagman.ssh.connect import connection_to
 
 _SKEW_SECONDS = 2.0  # a clock that differs by less is taken to be right
-_CLOSING_SECONDS = 15  # for the calls that the manager makes as it leaves
+_CLOSING_SECONDS = 30  # for the calls that the manager makes as it leaves
 
 
 class LoginHost:

@@ -3,15 +3,17 @@
 import os
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from dagman._backends.batch.login import connection
+from dagman._backends.batch.slurm.dialect import SlurmBackend
 from dagman._backends.worker.system import processes
-from dagman.backend import Ended, Refused, Started
+from dagman.backend import Context, Ended, Launch, Refused, Started
 from dagman.common.problems import InvalidInput
-from dagman.job import Transfer
+from dagman.job import Job, Transfer
 from tests.backends.slurm.clusters import told
 
 
@@ -141,3 +143,29 @@ def test_a_manager_that_would_not_find_the_jobs_refuses_to_go_on(new_login_node,
     driver.restart(launch, meanwhile=lambda: changed or folder.with_name("away").rename(folder))
     driver.open_gate("gate")
     assert (driver.wait_for(launch, Ended).code, len(driver.lines("gate.ran"))) == (0, 1)
+
+
+def test_a_connection_that_the_user_has_opened_serves_the_whole_run(new_login_node, drive, tmp_path_factory):
+    """As where a login needs a second factor: without the key, no further one can succeed."""
+    node, socket = new_login_node(), tmp_path_factory.mktemp("m") / "s"
+    with open(node.config_file, "a") as config:
+        config.write(f"ControlMaster auto\nControlPath {socket}\n")
+    with subprocess.Popen(["ssh", "-F", node.config_file, "-N", "node"]) as master:
+        try:
+            driver = drive(node, shared_filesystem=False)
+            driver.until(socket.exists, listening=False)
+            (node.folder / "key.pub").write_text("")
+            assert driver.run("echo said", output=str(driver.folder / "out")).code == 0
+            assert (driver.lines("out"), node.logins()) == (["said"], 1)
+        finally:
+            master.terminate()
+
+
+@pytest.mark.parametrize(("version", "words"), [(1, 'keep login = "hpc"'), (2, "newer version")])
+def test_the_stored_note_of_a_login_is_read_by_a_manager_without_one(tmp_path, version, words):
+    sample = Path(__file__).parents[2] / "formats" / "cluster-login-1" / "run.login"
+    (tmp_path / "run.login").write_text(sample.read_text().replace('"version": 1', f'"version": {version}'))
+    backend = SlurmBackend(Context("run", str(tmp_path), {}, {}))
+    backend.adopt([Launch("1.0.1", Job("/bin/true", (), "/"), "node")])
+    with pytest.raises(InvalidInput, match=words):
+        backend.close()

@@ -1,0 +1,1 @@
+{"version": 1, "login": "hpc", "folder": "~/.local/state/dagman/clusters"}
