@@ -18,6 +18,7 @@ from dagman._backends.pools.machine import Machine, in_a_sandbox, need_of
 from dagman._backends.pools.placed import Placed
 from dagman._backends.pools.staging import TRANSIT, HostStaging
 from dagman._backends.worker.batch import login_server, spool_files
+from dagman._backends.worker.files.scratch import remove_tree
 from dagman._backends.worker.protocol import Task
 from dagman.backend import Context, Ended, Event, Interrupted, Launch, Refused, Started, Stopped
 
@@ -111,7 +112,7 @@ class StagingDispatcher:
             for name in (TRANSIT, "checkpoints"):
                 with suppress(OSError):
                     os.rmdir(os.path.join(self._context.folder, name))
-            self._host.call(spool_files.remove, self._host.facts.folder)
+            self._host.call(remove_tree, self._host.facts.folder)
 
     # For `HostStaging`
 
