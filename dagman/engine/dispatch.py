@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from heapq import heappop, heappush
 
-from dagman.backend import MEMORY_SUBCODE, Ended, HeldThere, HoldCode, Launch, Stopped
+from dagman.backend import Ended, HeldThere, HoldCode, Launch, Stopped
 from dagman.engine import policy
 from dagman.engine.actions import Action, Cancel, Describe, Steer, Withdraw
 from dagman.engine.facts import JobFact, JobHeld, JobReleased, JobRemoved, JobRequeued, Launched
+from dagman.engine.memory import larger_request
 from dagman.engine.state.dag import (
     HELD,
     HELD_BY_USER,
@@ -165,11 +166,8 @@ def _without_description(job: JobState, now: float) -> Action | None:
 def _after_launch(job: JobState, outcome: Ended | Stopped, now: float) -> JobFact:
     if isinstance(outcome, Ended):
         return policy.on_exit(job, outcome, now)
-    description = job.description
-    if description.policy and (outcome.code, outcome.subcode) == (HoldCode.OUT_OF_RESOURCES, MEMORY_SUBCODE):
-        for memory_mib in description.policy.retry_memory_mib:
-            if memory_mib > description.resources.memory_mib:
-                return JobRequeued(*job.stamp(now), outcome.reason, memory_mib)
+    if larger := larger_request(job, outcome):
+        return JobRequeued(*job.stamp(now), *larger)
     return JobHeld(*job.stamp(now), outcome.code, outcome.reason, outcome.subcode)
 
 
