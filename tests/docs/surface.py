@@ -13,10 +13,12 @@ from pathlib import Path
 
 import dagman
 import dagman.backend
+import dagman.batch
 import dagman.job
 import stork
 from dagman._backends.base.host_settings import READERS
 from dagman._backends.batch import settings as batch
+from dagman._backends.batch.gridengine.dialect import GridEngine
 from dagman._backends.batch.slurm.dialect import Slurm
 from dagman._backends.htcondor import settings as htcondor
 from dagman._backends.ssh import settings as ssh
@@ -62,6 +64,13 @@ def settings():
         "[dag]": set(config._OF_SITE),
         "[local]": set(READERS),
         "[slurm]": {*Slurm.requests, *Slurm.own_settings, *batch.SETTINGS, "time", "categories"},
+        "[gridengine]": {
+            *GridEngine.requests,
+            *GridEngine.own_settings,
+            *batch.SETTINGS,
+            "time",
+            "categories",
+        },
         "[ssh]": set(ssh._OF_ALL),
         "[ssh.hosts.NAME]": set(ssh._OF_A_HOST),
         "[htcondor]": set(htcondor._READERS),
@@ -77,7 +86,7 @@ def python_names():
     """For a class: its fields and properties, and its methods with their arguments."""
     exported = {
         f"{module.__name__}.{name}": getattr(module, name)
-        for module in (dagman, stork)
+        for module in (dagman, stork, dagman.batch)
         for name in module.__all__
     }
     for module in (dagman.backend, dagman.job):
@@ -91,6 +100,8 @@ def python_names():
 
 
 def _members(kind):
+    if inspect.isfunction(kind) or kind is dagman.batch.BatchBackend:  # only its `dialect` is public
+        return
     if issubclass(kind, Enum):
         yield from kind.__members__
         return
