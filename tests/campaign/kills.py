@@ -21,7 +21,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dagman._backends.worker.system.processes import read_proc
+from dagman._backends.worker.system.processes import read_proc, send
 from dagman.engine.state.dag import MAX_LOSSES
 from tests.campaign.python_workflow import write_python_workflow
 from tests.campaign.workflow import FLAGS, ledger_of, limits_passed, results_in, starts_in, write_workflow
@@ -72,11 +72,11 @@ def _round(plan: Plan, top: Path, seed: int, most_kills: int) -> Counter:
                 time.sleep(chance.uniform(0, plan.pause))
             else:
                 time.sleep(chance.uniform(0, 0.5))
+            if plan.python and chance.random() < 0.5:
+                totals["server kills"] += _kill_fork_servers(manager, folder)
+                time.sleep(chance.choice([0, 0.05]))
             if plan.pool_too and totals["pool kills"] < MAX_LOSSES - 1 and chance.random() < 0.4:
                 totals["pool kills"] += _kill_pool(folder)
-                time.sleep(chance.choice([0, 0.05]))
-            if plan.python and chance.random() < 0.5:
-                totals["server kills"] += _kill_fork_servers(folder)
                 time.sleep(chance.choice([0, 0.05]))
             manager.kill()
         code = manager.wait()
@@ -97,10 +97,7 @@ def _round(plan: Plan, top: Path, seed: int, most_kills: int) -> Counter:
         assert not lost, (folder, lost)
     assert not limits_passed(folder), folder
     until(lambda: not processes_in(folder), f"no process is left in {folder}")
-    until(
-        lambda: not any(_is_fork_server(pid, folder) for pid in _parents_of_steps(folder)),
-        "no server is left",
-    )
+    until(lambda: not _fork_servers(folder), "no fork server is left")
     return totals + Counter(lost=lost.total(), repeated=repeated.total(), steps=starts_in(folder).total())
 
 
@@ -148,14 +145,14 @@ def _kill_pool(folder: Path) -> int:
     return 0
 
 
-def _kill_fork_servers(folder: Path) -> int:
-    killed = 0
-    for pid in set(_parents_of_steps(folder)):
-        with suppress(OSError):
-            if _is_fork_server(pid, folder):
-                os.kill(pid, signal.SIGKILL)
-                killed += 1
-    return killed
+def _kill_fork_servers(manager: subprocess.Popen, folder: Path) -> int:
+    """Once there is one: each manager begins without."""
+    until(lambda: manager.poll() is not None or _fork_servers(folder))
+    return sum(send(pid, signal.SIGKILL) for pid in _fork_servers(folder))
+
+
+def _fork_servers(folder: Path) -> list[int]:
+    return [pid for pid in _parents_of_steps(folder) if _is_fork_server(pid, folder)]
 
 
 def _parents_of_steps(folder: Path) -> list[int]:

@@ -20,11 +20,10 @@ def test_killing_the_pool_too_repeats_only_what_was_lost(tmp_path):
     assert totals["repeated"] <= totals["lost"]
 
 
-@pytest.mark.parametrize("pool_too", [False, True])
-def test_python_calls_outlive_the_manager_and_their_fork_server(tmp_path, pool_too):
-    totals = campaign(Plan(kills=6, seed=3, pool_too=pool_too, python=True, pause=0.4), tmp_path)
+def test_python_calls_outlive_the_manager_and_their_fork_server(tmp_path):
+    totals = campaign(Plan(kills=6, seed=3, python=True, pause=0.2), tmp_path)
     assert totals["server kills"] > 0
-    assert totals["repeated"] <= totals["lost"]
+    assert totals["repeated"] == 0
 
 
 @pytest.mark.parametrize(
