@@ -35,15 +35,15 @@ def bare_environment(folder: Path) -> dict[str, str]:
     return places | {"LC_ALL": "C", "CONDOR_CONFIG": "ONLY_ENV"}
 
 
-def measure(command: str, folder: Path) -> Cost:
-    """Ends the benchmark if the command fails."""
+def measure(command: str, folder: Path, *, code: int = 0) -> Cost:
+    """Ends the benchmark unless the command exits with `code`."""
     with tempfile.TemporaryFile("w+") as errors:
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": errors}
         start = time.perf_counter()
         child = subprocess.Popen(shlex.split(command), cwd=folder, env=bare_environment(folder), **streams)
         _, child.returncode, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
-        if child.returncode:
+        if os.waitstatus_to_exitcode(child.returncode) != code:
             errors.seek(0)
             sys.exit(f"{errors.read()[-2000:]}\n{command}: wait status {child.returncode}")
     return Cost(seconds, usage.ru_maxrss / 1024)

@@ -2,7 +2,7 @@
 """Print the tables of docs/benchmarks.md. `make bench` installs the peers and runs this.
 
 table.py             every section
-table.py jobs start  some of them: jobs, plan, noop, start, idle, held, shapes
+table.py jobs start  some of them: jobs, plan, current, noop, start, idle, held, shapes
 """
 
 import json
@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import peers
+import reruns
 import shapes
 from measuring import Cost, bare_environment, measure, medians, new_folder, write_lines
 
@@ -93,8 +94,12 @@ def noop() -> Iterator[Row]:
     yield ["`dag status` on that run", f"{status:.3g} s", times(status, check, "`dag check`")]
 
 
+def current() -> Iterator[Row]:
+    return (beside(title, costs) for title, costs in reruns.comparisons())
+
+
 def start() -> Iterator[Row]:
-    commands = [f"{sys.executable} -c 'import typer'", "dag --help", "dag submit w.dag"]
+    commands = [f"{sys.executable} -c 'import typer'", "dag --help", "dag submit -force w.dag"]
     with new_folder() as folder:
         peers.write_files("dag", "wide", 1, folder)
         rounds = [[measure(command, folder).seconds for command in commands] for _ in range(31)]
@@ -174,7 +179,7 @@ def print_table(header: Row, rows: Iterator[Row]) -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (jobs, plan, noop, start, idle, held)}
+    sections = {section.__name__: section for section in (jobs, plan, current, noop, start, idle, held)}
     wanted = sys.argv[1:] or [*sections, "shapes"]
     if not {*wanted} <= {*sections, "shapes"}:
         sys.exit(__doc__)

@@ -114,9 +114,11 @@ def measure_forecast(folder):
     (folder / "d.dag").write_text("\n".join(lines))
     dag(folder, "submit", "--cpus", "8", "d.dag")
     throttles = ["--cpus 8", "--cpus 3", "--cpus 8 -maxjobs 5"]
-    forecasts = [dag(folder, "submit", "--dry-run", "--json", *each.split(), "d.dag") for each in throttles]
+    forecasts = [
+        dag(folder, "submit", "-force", "--dry-run", "--json", *each.split(), "d.dag") for each in throttles
+    ]
     for flags, forecast in zip(throttles, map(json.loads, forecasts), strict=True):
-        dag(folder, "submit", *flags.split(), "d.dag")
+        dag(folder, "submit", "-force", *flags.split(), "d.dag")
         summary = json.loads(dag(folder, "status", "--json"))
         expected, took = forecast["seconds"], summary["updated"] - summary["started"]
         print(f"{flags:<20}  forecast {expected:5.2f} s, took {took:5.2f} s: {expected / took - 1:+.1%}")

@@ -166,6 +166,7 @@ class NodeDone(NamedTuple):
     kept: bool = False  # it did not run, since its earlier result turned out to be current
     same: bool = False  # its declared outputs came out as they were before
     noop: bool = False  # it has neither a job nor a script, and needs no record
+    as_begun: bool = False  # its record is that of its `NodeBegan`
     result: Mapping[str, Any] | None = None  # the first release had none
 
 

@@ -25,6 +25,7 @@ _SPELLINGS = {
 _SEAL_LENGTH = len(_SEAL % 0)
 _writers: dict[type, Callable[..., bytes]] = {}
 _quote = json.encoder.encode_basestring_ascii
+_load = json.JSONDecoder().raw_decode
 _dump = json.JSONEncoder(separators=(",", ":"), default=dict).encode
 
 
@@ -58,6 +59,15 @@ def decode(line: bytes) -> Fact | None:
     """The fact on this line, or None if the line is not whole and sound."""
     facts = decode_all([line])
     return facts[0] if facts else None
+
+
+def decode_last_field(line: bytes, name: bytes) -> Any:
+    """In half the time of `decode`. None if the line is not sound, or has no such field."""
+    body = line[:-_SEAL_LENGTH]
+    start = body.find(b',"%b":' % name)
+    if start < 0 or line[-_SEAL_LENGTH:] != _SEAL % crc32(body):
+        return None
+    return _load(body.decode(), start + len(name) + 4)[0]
 
 
 def decode_all(lines: Sequence[bytes]) -> list[Fact] | None:

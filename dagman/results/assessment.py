@@ -16,7 +16,7 @@ from dagman.graph.spec import Kind, Role
 from dagman.language.dag import read_marks
 from dagman.loading.dags import Loader
 from dagman.loading.jobs import RunNumbers
-from dagman.results.changes import ChangeKind, Comparer, NodeChange, remote_keys
+from dagman.results.changes import ChangeKind, Comparer, NodeChange
 from dagman.results.history import BEGAN, DROPPED, FAILED, NEVER_BEGAN, STANDS, History, LastOpening
 from dagman.results.observing import Observer
 from dagman.results.parents import NewerParents
@@ -135,6 +135,7 @@ class Assessor:
         """With no word on which nodes are `finished`, they are those whose results stand."""
         history, found = self.history, Assessment(dag)
         parents, last = NewerParents(dag, history, self.observer.reader), history.openings.get(dag.path)
+        suspects, is_untouched = parents.children(), self.comparer.is_untouched
         outdated = self.loader.options.outdated
         carried: set[str] | None = None  # done before the last run began, as under the first release
         with_remote_files: dict[int, Result] = {}
@@ -146,9 +147,12 @@ class Assessor:
             if outdated and name in outdated:
                 found.unfinished[node] = outdated[name]
             elif state == STANDS and (finished is None or node in finished):
+                is_plain = spec.kind is not Kind.SUBDAG and node not in suspects
+                if is_plain and is_untouched(dag, node, history.stored_result(name)):
+                    continue
                 if (result := history.result(name)) and not self._is_of_old_wrapper(result):
-                    self._compare(found, node, result, parents)
-                    if any(remote_keys(result)):
+                    self._compare(found, node, result, parents if node in suspects else None)
+                    if result.has_remote_files:
                         with_remote_files[node] = result
                 else:
                     self._take(found, node)
@@ -200,7 +204,7 @@ class Assessor:
         return change, node in found.changed_inside
 
     def _compare(
-        self, found: Assessment, node: int, result: Result, parents: NewerParents, since: float = 0
+        self, found: Assessment, node: int, result: Result, parents: NewerParents | None, since: float = 0
     ) -> None:
         dag = found.dag
         change = self.comparer.change(dag, node, result, since)
@@ -211,7 +215,9 @@ class Assessor:
                 if (inside := self._gravest(inner)) and (change is None or inside.kind == "work"):
                     change = inside
                     found.changed_inside.add(node)
-            elif parent := parents.first_that_matters(node, dag.path + dag.graph.names[node], result):
+            elif parents and (
+                parent := parents.first_that_matters(node, dag.path + dag.graph.names[node], result)
+            ):
                 change = NodeChange("work", f"{parent} has run since it did")
         if change:
             found.changed[node] = change

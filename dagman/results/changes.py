@@ -1,13 +1,13 @@
 """How a finished node differs from its record."""
 
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dagman.common.problems import InvalidInput
 from dagman.engine.state.dag import DagState
 from dagman.results.history import History
 from dagman.results.observing import Observer
-from dagman.results.record import ABSENT, NOT_ASKED, Result, Stamp, Stamps, is_remote, parts_of
+from dagman.results.record import ABSENT, NO_FILES, NOT_ASKED, Result, Stamp, Stamps, is_remote, parts_of
 from dagman.results.remote import as_it_was_read, is_same_version, shown_key
 from dagman.results.work import NodeWork
 
@@ -15,6 +15,7 @@ from dagman.results.work import NodeWork
 # older program: its program changed before a rescue run, which went on with the result.
 ChangeKind = Literal["work", "unchecked", "program", "older program"]
 NO_JOBS = "command=none"  # the parameters of a node whose `queue` line matches nothing since it ran
+_NEEDS_CLOSER_LOOK = frozenset(("reads_more", "has_remote_files", "has_older_program"))
 _MOST_REMEMBERED = 10_000
 
 
@@ -28,9 +29,30 @@ class Comparer:
         self._observer, self._history = observer, history
         self._stamper, self._remote = observer.stamper, observer.remote
         self._shared: dict[tuple[str, Stamp], bool] = {}  # submit files and programs serve many nodes
+        self._untouched: dict[
+            str, Any
+        ] = {}  # by field of a record: the shared files that were last seen to be so
+        self._made: set[int] | None = None  # a hash for each output of all nodes, once one is needed
 
     def look_afresh(self) -> None:
         self._shared.clear()
+        self._untouched.clear()
+
+    def is_untouched(self, dag: DagState, node: int, stored: Any) -> bool:
+        """The usual answer, in half the time that `change` takes to give it. False means only that it is not sure."""
+        if not (stored and _NEEDS_CLOSER_LOOK.isdisjoint(stored)):
+            return False
+        are_untouched = self._stamper.are_untouched
+        for field in ("description", "programs"):
+            if (files := stored.get(field)) and files != self._untouched.get(field):
+                if not are_untouched(files):
+                    return False
+                self._untouched[field] = files
+        return (
+            self._observer.reader.lines(dag, node)[0] == stored.get("lines")
+            and are_untouched(stored.get("inputs", NO_FILES))
+            and are_untouched(stored.get("outputs", NO_FILES))
+        )
 
     def change(self, dag: DagState, node: int, result: Result, since: float) -> NodeChange | None:
         """Apart from its parents and remote files. A folder is not walked again if it was after `since`."""
@@ -45,7 +67,7 @@ class Comparer:
         return NodeChange("older program", "it ran an older program") if result.has_older_program else None
 
     def ask_about(self, results: Iterable[Result]) -> None:
-        self._remote.ask(key for result in results for key in remote_keys(result))
+        self._remote.ask(key for result in results for key in _remote_keys(result))
 
     def remote_change(self, result: Result) -> NodeChange | None:
         """Call `ask_about` first."""
@@ -75,10 +97,9 @@ class Comparer:
 
     def other_parameters(self, dag: DagState, node: int, result: Result) -> str:
         has_same_lines = self._observer.reader.lines(dag, node)[0] == result.lines
-        has_remote_files = any(remote_keys(result))  # whose URLs only the description has
         if (
             has_same_lines
-            and not (result.reads_more or has_remote_files)
+            and not (result.reads_more or result.has_remote_files)
             and self._has_same_description(result)
         ):
             return ""
@@ -113,7 +134,7 @@ class Comparer:
         return next((f"its output {shown_key(key)} is not there" for key in missing), "")
 
     def _has_same_description(self, result: Result) -> bool:
-        return all(self._is_shared_as(key, then) for key, then in result.description.items())
+        return all(map(self._is_shared_as, result.description, result.description.values()))
 
     def was_rewritten(self, description: Stamps) -> bool:
         """Whether the run itself has since written another text under that name, or deleted it."""
@@ -129,16 +150,35 @@ class Comparer:
             if "://" not in key and not self._is_as(key, then, since):
                 return self._what_became_of("input", key)
         for key, then in result.outputs.items():
-            is_missing = not self._stamper.exists(key) and "://" not in key
-            if is_missing and ABSENT not in (then, *self._history.later_stamps(key, then)):
+            if then.size < 0:  # a folder, a remote file, or one that it did not make
+                now = then if "://" in key or self._stamper.exists(key) else ABSENT
+            else:
+                now = self._stamper.glance(key, since)
+            if now[:2] == then[:2] or then == ABSENT:
+                continue
+            later = self._history.later_stamps(key, then)
+            if now == ABSENT and ABSENT not in later:
                 return f"its output {key} is gone"
+            if not any(now[:2] == each[:2] for each in later) and self._is_made_by_other(key, now, then):
+                return f"its output {key} was replaced by another node"
         return ""
+
+    def _is_made_by_other(self, key: str, now: Stamp, then: Stamp) -> bool:
+        """As happens while its node is out of the DAG. An output that was edited by hand stays its node's."""
+        if self._made is None:
+            results = map(self._history.result, self._history.names())
+            self._made = {
+                hash((key, stamp[:2])) for each in results if each for key, stamp in each.outputs.items()
+            }
+        return hash((key, now[:2])) in self._made and not self._stamper.is_as(key, now, then)
 
     def _is_as(self, key: str, then: Stamp, since: float) -> bool:
         stamper = self._stamper
         now = stamper.glance(key, since)
-        return stamper.is_as(key, now, then) or any(
-            stamper.is_as(key, now, later) for later in self._history.later_stamps(key, then)
+        return (
+            now[:3] == then[:3]
+            or stamper.is_as(key, now, then)
+            or any(stamper.is_as(key, now, later) for later in self._history.later_stamps(key, then))
         )
 
     def _is_shared_as(self, key: str, then: Stamp) -> bool:
@@ -152,7 +192,7 @@ class Comparer:
         return f"its {role} {key} {'changed' if self._stamper.glance(key, 0) != ABSENT else 'is gone'}"
 
 
-def remote_keys(result: Result) -> Iterator[str]:
+def _remote_keys(result: Result) -> Iterator[str]:
     return (key for stamps in (result.inputs, result.outputs) for key in stamps if "://" in key)
 
 

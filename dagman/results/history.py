@@ -8,14 +8,14 @@ import json
 import mmap
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from dagman.engine import facts
 from dagman.folder.layout import RunFolder
-from dagman.journal.records import decode, opening_of
+from dagman.journal.records import decode, decode_last_field, opening_of
 from dagman.results.record import ABSENT, Result, Stamp, read_result
 
 NEVER_BEGAN, BEGAN, FAILED, DROPPED, STANDS = range(5)
@@ -25,10 +25,11 @@ RERUN = '"dag rerun" asked for it'
 # Quotes inside a string are escaped, so a user's text cannot pass for any of this.
 _LINE = re.compile(
     rb'\{"e":"(?:(NodeBegan|NodeDone|NodeFailed|ResultTaken)","time":[\d.]++,"dag":(\d++),'
-    rb'"node":"((?:[^"\\]++|\\.)*+)"(?:,"(kept|same)":true)?'
+    rb'"node":"((?:[^"\\]++|\\.)*+)"(?:,"(kept|same|noop|as_begun)":true)?'
     rb'|(DagOpened|DagClosed|NodesReset|ResultsDropped|FilesChanged)")'
 )
 _FORCED = b',"forced":true'
+_NO_RECORD = -1  # the place of the record of a NOOP node
 _BLOCK = 1 << 20
 
 
@@ -73,7 +74,7 @@ class History:
         """Take in what the journal has gained."""
         if self._file is None:
             try:
-                self._file = open(self._path, "rb")  # noqa: SIM115 - until `close`
+                self._file = open(self._path, "rb", buffering=1 << 15)  # noqa: SIM115 - until `close`
             except (FileNotFoundError, NotADirectoryError):
                 return
         self._file.seek(self._offset)
@@ -108,6 +109,11 @@ class History:
         row = self._rows.get(name)
         return self._read_result(self._records[row]) if row is not None and self._records[row] else None
 
+    def stored_result(self, name: str) -> Any:
+        """As `result`, but as the journal has it, and None for a NOOP node."""
+        offset = self._records[self._rows[name]]
+        return self._read_stored(offset) if offset > 0 else None
+
     def attempt(self, name: str) -> Result | None:
         """What was known when it last began."""
         row = self._rows.get(name)
@@ -118,6 +124,14 @@ class History:
 
     def ended(self, name: str) -> int:
         return self._ended[row] if (row := self._rows.get(name)) is not None else 0
+
+    def spans(self, names: Iterable[str]) -> tuple[list[int], list[int]]:
+        """`began` and `ended`, for many."""
+        rows = list(map(self._rows.get, names))
+        began, ended = self._began, self._ended
+        return [0 if row is None else began[row] for row in rows], [
+            0 if row is None else ended[row] for row in rows
+        ]
 
     def differed(self, name: str) -> int:
         """When it last ended with other outputs than the time before."""
@@ -146,7 +160,15 @@ class History:
         return decode(self._file.readline())
 
     def _read_result(self, offset: int) -> Result | None:
-        return result_in(self._read(offset))
+        if offset == _NO_RECORD:
+            return NOOP
+        stored = self._read_stored(offset)
+        return None if stored is None else read_result(stored)
+
+    def _read_stored(self, offset: int) -> Any:
+        assert self._file
+        self._file.seek(offset)
+        return decode_last_field(self._file.readline(), b"result")
 
     def _add_row(self, name: str) -> int:
         row = self._rows[name] = len(self._states)
@@ -178,8 +200,11 @@ class History:
                     self._began[row] = offset
                 if kind == b"NodeDone":
                     self._ended[row] = offset
-                    self._differed[row] = self._differed[row] if remark else offset
-                states[row], self._records[row] = STANDS, offset
+                    self._differed[row] = self._differed[row] if remark == b"same" else offset
+                states[row] = STANDS
+                self._records[row] = (
+                    _NO_RECORD if remark == b"noop" else self._began[row] if remark == b"as_begun" else offset
+                )
                 if self.dropped_for:
                     self.dropped_for.pop(name, None)
                 if len(self.openings) > 1 and (inner := self.openings.get(f"{name}/")):
@@ -222,12 +247,6 @@ class History:
         self._states[row], self.dropped_for[name] = DROPPED, why
         if inner := self.openings.get(f"{name}/"):
             inner.starts_over = inner.finished
-
-
-def result_in(fact: facts.Fact | None) -> Result | None:
-    if isinstance(fact, facts.NodeDone | facts.NodeBegan | facts.ResultTaken) and fact.result is not None:
-        return read_result(fact.result)
-    return NOOP if isinstance(fact, facts.NodeDone) and fact.noop else None
 
 
 def _last_start_over(journal: str) -> int:

@@ -89,7 +89,19 @@ class Observer:
         parameters = work.spelled_parameters
         return Begun(
             work,
-            Result(parameters, numbers, lines, description, is_open, inputs, programs, folders, touched, why),
+            Result(
+                parameters,
+                numbers,
+                lines,
+                description,
+                is_open,
+                inputs,
+                programs,
+                folders,
+                False,
+                touched,
+                why,
+            ),
         )
 
     def finish(self, name: str, begun: Begun, earlier: Result | None) -> Result:
@@ -116,7 +128,13 @@ class Observer:
         outputs: dict[str, Stamp] = {}
         for key in work.outputs:
             outputs |= self._made(name, key, result.outputs.get(key, ABSENT), earlier)
-        return result._replace(inputs=inputs, programs=programs, outputs=outputs, touched=touched)
+        return result._replace(
+            inputs=inputs,
+            programs=programs,
+            outputs=outputs,
+            touched=touched,
+            has_remote_files=any(map(is_remote, (*inputs, *work.outputs))),
+        )
 
     def take(self, dag: DagState, node: int, earlier: Result | None) -> Result:
         """The record of a node whose result is to count as current, whatever it was made with."""

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 
 from dagman.results.assessment import Assessor
-from dagman.results.history import BEGAN, FAILED
+from dagman.results.history import BEGAN, FAILED, NOOP
 from dagman.results.observing import is_source_code
-from dagman.results.record import ABSENT, NOT_ASKED, REPLACED, Result, Stamp, is_remote
+from dagman.results.record import ABSENT, NOT_ASKED, REPLACED, Stamp, is_remote
 from dagman.results.remote import as_it_was_read, is_same_version
 
 Became = tuple[str, int, int, Stamp]  # as in `FilesChanged`
@@ -36,7 +36,8 @@ class OwnChanges:
         remote: set[tuple[str, Stamp]] = set()
         looked_at: set[tuple[str, Stamp]] = set()  # only of the files that nodes share
         for name in filter(is_done, filter(history.stands, history.names())):
-            result = history.result(name) or Result()
+            if (result := history.result(name)) is None or result is NOOP:
+                continue
             shared = {*result.description.items(), *result.programs.items()} - looked_at
             looked_at = looked_at | shared if shared and len(looked_at) < 1000 else looked_at
             for key, then in chain(shared, result.inputs.items(), result.outputs.items()):
@@ -66,7 +67,7 @@ class OwnChanges:
     def _note_what_nodes_write(self) -> None:
         history = self._history
         for name in history.names():
-            has_ended_badly = history.state(name) in (BEGAN, FAILED)
+            has_ended_badly = history.state(name) in (BEGAN, FAILED, NOOP)
             if result := history.attempt(name) if has_ended_badly else history.result(name):
                 # Of a node that did not finish, it is not known which of the files that it names it changed.
                 named = [key for key in result.programs if has_ended_badly and not is_source_code(key)]

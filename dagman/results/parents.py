@@ -27,6 +27,20 @@ class NewerParents:
                 break
             inner = outer
 
+    def children(self) -> set[int]:
+        """The nodes that have a newer parent at all, in one pass over the edges."""
+        if self._history.is_empty:
+            return set()
+        graph, size = self.dag.graph, len(self.dag.graph.names)
+        began, ended = self._history.spans(map(self.dag.path.__add__, graph.names))
+        ended += [0] * graph.junctions
+        for tail, head in zip(graph.tails, graph.heads, strict=True) if graph.junctions else ():
+            if head >= size:
+                ended[head] = max(ended[head], ended[tail])
+        edges = zip(graph.tails, graph.heads, strict=True)
+        first = [node for node in range(size) if not graph.parent_counts[node]] if self._outer else []
+        return {*first, *(head for tail, head in edges if head < size and ended[tail] > began[head])}
+
     def first_that_matters(self, node: int, name: str, result: Result) -> str | None:
         """A parent does not matter if its declared outputs came out the same, and the child reads some of them."""
         history, began = self._history, self._history.began(name)

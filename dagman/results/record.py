@@ -38,6 +38,7 @@ class Result(NamedTuple):
     inputs: Stamps = NO_FILES
     programs: Stamps = NO_FILES
     outputs: Stamps = NO_FILES  # with each file that it put in a folder
+    has_remote_files: bool = False  # among these. Their whole URLs are only in the description.
     touched: Sequence[str] = ()  # other files that it changed, and folders that it may have added to
     why: str = ""  # it ran again
     has_older_program: bool = False  # a rescue run went on with it after its program was edited
@@ -46,12 +47,13 @@ class Result(NamedTuple):
         return {name: value for name, value in zip(self._fields, self, strict=True) if value}
 
 
-def read_result(stored: Mapping[str, Any]) -> Result:
-    fields = dict(stored)
+def read_result(stored: Any) -> Result:
+    """From what `Result.stored` gave, as it was just decoded. That is used up."""
     for name in _STAMP_FIELDS:
-        if name in fields:
-            fields[name] = {key: Stamp(*stamp) for key, stamp in fields[name].items()}
-    return Result(**fields)
+        if files := stored.get(name):
+            for key, stamp in files.items():
+                files[key] = tuple.__new__(Stamp, stamp)  # in a third of the time of Stamp(*stamp)
+    return Result(**stored)
 
 
 def digest_of(value: object) -> str:

@@ -231,7 +231,9 @@ class Recorder:
             self._shared_files.update(result.description.items(), result.programs.items())
         if result.outputs and "own" in vars(self):
             self.own.add(name, result)
-        return facts.NodeDone(done.time, done.dag, done.node, False, is_same, False, result.stored())
+        if result == begun.result:
+            return facts.NodeDone(done.time, done.dag, done.node, as_begun=True)
+        return facts.NodeDone(done.time, done.dag, done.node, same=is_same, result=result.stored())
 
     def give_up(self, dag: DagState, name: str) -> None:
         self._begun.pop(dag.path + name, None)
@@ -295,7 +297,7 @@ class Recorder:
         name = dag.path + dag.graph.names[node]
         if name not in self._begun:
             result = self.history.attempt(name) if self.history.state(name) == BEGAN else None
-            work = self._observer.reader.work(dag, node, ())
+            work, is_recorded = self._observer.reader.work(dag, node, ()), result is not None
             if (attempt := dag.attempts.get(node)) and attempt.cluster:
                 with suppress(InvalidInput):
                     numbers = RunNumbers.of(attempt.cluster, self._started.run_id)
@@ -304,6 +306,8 @@ class Recorder:
                         result or self._observer.begin(self.spelling(dag, node), work, numbers, "", 0).result
                     )
             self._begun[name] = Begun(work, result or Result(work.spelled_parameters))
+            if not is_recorded:  # it began under the first release
+                self._note_beginning(dag, node, self._begun[name])
         return self._begun[name]
 
     def _read_large_outputs(self, dag: DagState, node: int, name: str) -> None:

@@ -5,8 +5,9 @@ import hashlib
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from dagman.folder.layout import SUFFIX, RunFolder
 from dagman.results.record import ABSENT, LOT, PRESENT, Stamp, digest_of
@@ -60,7 +61,12 @@ class Stamper:
 
     def stamp_of_file(self, key: str) -> Stamp | None:
         """None unless it is a plain file."""
-        return self.stamp(key) if os.path.isfile(self.path(key)) else None
+        path = self.path(key)
+        return (
+            self.stamp(key)
+            if "\0" not in path and os.access(path, os.F_OK) and os.path.isfile(path)
+            else None
+        )
 
     def glance(self, key: str, since: float = float("inf")) -> Stamp:
         """Without reading a file. A folder is not walked again if it was after the time `since`."""
@@ -71,7 +77,7 @@ class Stamper:
                 return self._of_several(key, since)
             return PRESENT if key.startswith(LOT) else ABSENT
         if stat.S_ISREG(found.st_mode):
-            return Stamp(found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+            return tuple.__new__(Stamp, (found.st_size, found.st_mtime_ns, found.st_ctime_ns, ""))
         return self._of_several(key, since) if stat.S_ISDIR(found.st_mode) else PRESENT
 
     def stamp(self, key: str, since: float = float("inf"), largest: int = LARGEST_READ) -> Stamp:
@@ -91,6 +97,21 @@ class Stamper:
                 self._digests.clear()
             self._digests[key] = now
         return now
+
+    def are_untouched(self, files: Mapping[str, Sequence[Any]]) -> bool:
+        """Whether each is a plain file with the very size and times of its stamp."""
+        try:
+            for key, (size, modified_ns, changed_ns, _) in files.items():
+                found = os.stat(key if key[0] == "/" else self._base + key)
+                if (
+                    found.st_ctime_ns != changed_ns
+                    or found.st_mtime_ns != modified_ns
+                    or found.st_size != size
+                ):
+                    return False
+        except OSError:
+            return False
+        return True
 
     def is_as(self, key: str, now: Stamp, then: Stamp) -> bool:
         """`now` is a glance at the file. One that was only touched or copied counts as the same."""
@@ -157,6 +178,8 @@ class Stamper:
             content = hashlib.sha256()
             while block := os.read(descriptor, min(_BLOCK, found.st_size + 1)):
                 content.update(block)
+                if len(block) == found.st_size:
+                    break
             return Stamp(found.st_size, found.st_mtime_ns, found.st_ctime_ns, content.hexdigest()[:20])
         except OSError:
             return None

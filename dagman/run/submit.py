@@ -73,10 +73,15 @@ def run_dag(
                 lock = Lock(run_folder)
                 cleanup.callback(lock.release)
             _restrict_access(run_folder, loader)
-            refuse_copy_of_live_run(run_folder, survey(run_folder.journal).last_run)
-            if power_cut := drop_unsynced_results(run_folder):
-                watcher.said(power_cut)
             found = survey(run_folder.journal)
+            refuse_copy_of_live_run(run_folder, found.last_run)
+            if (
+                found.last_run
+                and not found.last_run.ended
+                and (power_cut := drop_unsynced_results(run_folder))
+            ):
+                watcher.said(power_cut)
+                found = survey(run_folder.journal)
             startup = Startup(found, watcher, retry_on_full_disk, cleanup)
             if crashed := _to_recover(found, options, folder):
                 loader = as_it_was_run(options, crashed)

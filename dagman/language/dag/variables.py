@@ -86,15 +86,16 @@ class VariableTable:
 
     def lines_of(self, node: int) -> list[str]:
         numbers = self._by_owner(node + 1) if node < self._last_owner else []
-        stretch = bisect_right(self._starts, node)
-        for nodes, shared in self._from_the_start + self._shared[max(stretch - 1, 0) : stretch]:
-            if node in nodes and node not in self.exempt:
-                numbers = sorted([*numbers, *shared])
+        if self._from_the_start or self._shared:
+            stretch = bisect_right(self._starts, node)
+            for nodes, shared in self._from_the_start + self._shared[max(stretch - 1, 0) : stretch]:
+                if node in nodes and node not in self.exempt:
+                    numbers = sorted([*numbers, *shared])
         lines = []
         for number in numbers:
             bundle, offset = divmod(number, _LINES_PER_BUNDLE)
             if bundle < len(self._bundles):
-                lines.append(self._bundles[bundle].split("\n")[offset])
+                lines.append(self._bundles[bundle].split("\n", offset + 1)[offset])
             else:
                 lines.append(self.recent[number - len(self._bundles) * _LINES_PER_BUNDLE])
         return lines

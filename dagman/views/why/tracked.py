@@ -1,15 +1,15 @@
 """What the result of a finished node depends on, and why it last ran."""
 
+import json
 import mmap
 from collections.abc import Iterator
 from typing import TypedDict
 
-from dagman.engine.facts import NodeDone, ResultTaken
+from dagman.engine.facts import Fact, NodeBegan, NodeDone, ResultTaken
 from dagman.folder.layout import RunFolder
 from dagman.journal.attempts import AttemptHistory
-from dagman.journal.records import decode, encode
-from dagman.results.history import result_in
-from dagman.results.record import ABSENT, Result, parts_of
+from dagman.journal.records import decode
+from dagman.results.record import ABSENT, Result, parts_of, read_result
 from dagman.results.remote import shown_key
 from dagman.views.words import abridged
 
@@ -53,18 +53,21 @@ def tracked_lines(found: Tracked | None) -> Iterator[str]:
 def _latest_result(folder: RunFolder, name: str, success: AttemptHistory | None) -> Result | None:
     """The journal is searched from its end, so that the runs before the node's last cost nothing."""
     with open(folder.journal, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        start, result = 0, None
-        if success:
-            start, result = _last(text, NodeDone(0, success.dag, name.rpartition("/")[2], result={}), 0)
-        return _last(text, ResultTaken(0, 0, name, {}), start)[1] or result
+        start, stored = 0, None
+        for place, fact in _facts_about(text, success.dag, name.rpartition("/")[2], 0) if success else ():
+            if (isinstance(fact, NodeDone) and not fact.kept) or (isinstance(fact, NodeBegan) and start):
+                start, stored = start or place, fact.result
+                if not (isinstance(fact, NodeDone) and fact.as_begun):
+                    break
+        taken = (
+            fact.result for _, fact in _facts_about(text, 0, name, start) if isinstance(fact, ResultTaken)
+        )
+        stored = next(taken, stored)
+    return None if stored is None else read_result(stored)
 
 
-def _last(text: mmap.mmap, like: NodeDone | ResultTaken, start: int) -> tuple[int, Result | None]:
-    """The place and the result of the last record of this kind, DAG and node."""
-    line = encode(like)
-    mark, end = line[line.index(b',"dag":') : line.rindex(b'"result":')], len(text)
+def _facts_about(text: mmap.mmap, dag: int, node: str, start: int) -> Iterator[tuple[int, Fact | None]]:
+    """With their places, the latest first."""
+    mark, end = f',"dag":{dag},"node":{json.dumps(node)},'.encode(), len(text)
     while (end := text.rfind(mark, start, end)) >= 0:
-        fact = decode(text[text.rfind(b"\n", 0, end) + 1 : text.find(b"\n", end) + 1])
-        if type(fact) is type(like) and not (isinstance(fact, NodeDone) and fact.kept):
-            return end, result_in(fact)
-    return 0, None
+        yield end, decode(text[text.rfind(b"\n", 0, end) + 1 : text.find(b"\n", end) + 1])
