@@ -3,13 +3,14 @@
 It is a cache of the journal: whatever it lacks is read from there, and one that is damaged, or of another journal
 or version, is made again. It quotes jobs' stderr, so each user has their own, in two files of the run's folder:
 
-    index.UID.json      up to where the journal is indexed; by node, its duration and its latest line in:
+    index.UID.json      where each indexed run is; by node, its duration and its latest line in:
     index.UID.attempts  a line for each attempt, with the place of the node's line before it
 
 The lines follow from the journal alone, so two processes that write them at once write the same bytes.
 """
 
 import json
+import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -17,22 +18,31 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from itertools import chain, takewhile
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from dagman.common.problems import DagmanError
 from dagman.common.whole_files import replace_file
-from dagman.engine.facts import RunStarted, Submitted
+from dagman.engine.facts import ResultTaken, RunStarted, Submitted
 from dagman.folder.layout import RunFolder
 from dagman.journal.attempts import AttemptHistory, Step, attempts_in
 from dagman.journal.durations import Durations, Timing
 from dagman.journal.file import LastRun, read_facts, run_id_at, survey
+from dagman.journal.records import opening_of
 
 _STEP_FIELDS = [each.name for each in fields(Step)]
-_FORMAT = [1, _STEP_FIELDS, list(Submitted._fields)]  # a new field outdates the index
+_FORMAT = [2, _STEP_FIELDS, list(Submitted._fields)]  # a new field outdates the index
 _NO_LINE = -1
 _MOST_BYTES_TO_AWAIT = 30_000_000  # of journal: a few seconds' work
 _step_values = attrgetter(*_STEP_FIELDS)
 _dump = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class RunSpan(NamedTuple):
+    """Where a run is in the journal."""
+
+    start: int
+    end: int
+    takes_results: bool  # whether it has a `ResultTaken`
 
 
 @dataclass
@@ -41,6 +51,7 @@ class _PastRunsIndex:
     length: int = 0  # of the file of attempts
     lines: dict[str, int] = field(default_factory=dict)  # by node: where its latest line begins
     durations: Durations = field(default_factory=Durations)
+    runs: dict[str, RunSpan] = field(default_factory=dict)  # by id
 
 
 def earlier_attempts(folder: RunFolder, run: LastRun, node: str) -> list[AttemptHistory]:
@@ -55,6 +66,24 @@ def earlier_attempts(folder: RunFolder, run: LastRun, node: str) -> list[Attempt
             os.unlink(_path(folder, "json"))
         index, indexed = _PastRunsIndex(), []
     return indexed + [each for each in _attempts_between(folder, index.offset, run) if each.node == node]
+
+
+def earlier_runs(folder: RunFolder, run: LastRun) -> dict[str, RunSpan]:
+    """By their ids, the oldest first."""
+    index = _caught_up(folder, run) if run.offset else _PastRunsIndex()
+    return index.runs | _runs_between(folder, index.offset, run.offset)
+
+
+def _runs_between(folder: RunFolder, start: int, end: int) -> dict[str, RunSpan]:
+    runs = {}
+    with open(folder.journal, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        while start < end:
+            following = text.find(opening_of(RunStarted), start + 1, end)
+            following = end if following < 0 else following
+            takes_results = text.find(opening_of(ResultTaken), start, following) >= 0
+            runs[run_id_at(folder.journal, start) or ""] = RunSpan(start, following, takes_results)
+            start = following
+    return runs
 
 
 def latest_attempts(
@@ -156,7 +185,8 @@ def _read_index(folder: RunFolder, run: LastRun) -> _PastRunsIndex:
             durations.seen = {
                 node: Timing(pre, tuple(jobs), post) for node, (pre, jobs, post) in stored["timings"].items()
             }
-            return _PastRunsIndex(offset, length, stored["lines"], durations)
+            runs = {run_id: RunSpan(*span) for run_id, span in stored["runs"].items()}
+            return _PastRunsIndex(offset, length, stored["lines"], durations, runs)
     return _PastRunsIndex()
 
 
@@ -170,6 +200,7 @@ def _extend(folder: RunFolder, index: _PastRunsIndex, run: LastRun) -> None:
             index.lines[attempt.node] = index.length
             index.length += file.write(line)
             index.durations.add(attempt)
+    index.runs |= _runs_between(folder, index.offset, run.offset)
     index.offset = run.offset
     stored = {
         "format": _FORMAT,
@@ -179,6 +210,7 @@ def _extend(folder: RunFolder, index: _PastRunsIndex, run: LastRun) -> None:
         "latency": index.durations.latency,
         "timings": index.durations.seen,
         "lines": index.lines,
+        "runs": index.runs,
     }
     replace_file(_path(folder, "json"), [_dump(stored)], mode=0o600, many_writers=True)
 

@@ -14,6 +14,7 @@ from dagman.results.work import NodeWork
 # work: its parameters, inputs, outputs or parents. unchecked: a remote file that cannot be asked about.
 # older program: its program changed before a rescue run, which went on with the result.
 ChangeKind = Literal["work", "unchecked", "program", "older program"]
+UNREADABLE = "its description cannot be read"
 NO_JOBS = "command=none"  # the parameters of a node whose `queue` line matches nothing since it ran
 _NEEDS_CLOSER_LOOK = frozenset(("reads_more", "has_remote_files", "has_older_program"))
 _MOST_REMEMBERED = 10_000
@@ -113,7 +114,7 @@ class Comparer:
                 is_own_text or is_gone or result.parameters == NO_JOBS or not result.parameters
             ):
                 return ""
-            return "its description cannot be read"
+            return UNREADABLE
         # Nothing is known of the job of a node that its PRE script skipped, and none is left of a NOOP node's.
         only_scripts = then.keys() <= {"scripts"} or dag.specs[node].noop
         names = ["scripts"] if only_scripts else list(work.parameters | then)

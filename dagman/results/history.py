@@ -148,6 +148,12 @@ class History:
             stamps.append(stamp := later)
         return stamps
 
+    def take_in(self, changed: facts.FilesChanged) -> None:
+        for key, size, modified_ns, stamp in changed.files:
+            self._became[key, size, modified_ns] = Stamp(*stamp)
+            if not changed.same_content:
+                self.altered[key] = Stamp(*stamp)
+
     def _start_over_around(self, name: str) -> int:
         latest, end = self._void_before.get("", 0), 0
         while end := name.find("/", end) + 1:
@@ -230,10 +236,7 @@ class History:
                 for name, why in fact.nodes.items():
                     self._drop(name, why, offset)
             case facts.FilesChanged():
-                for key, size, modified_ns, stamp in fact.files:
-                    self._became[key, size, modified_ns] = Stamp(*stamp)
-                    if not fact.same_content:
-                        self.altered[key] = Stamp(*stamp)
+                self.take_in(fact)
 
     def _open(self, number: int, path: str, offset: int, *, forced: bool) -> None:
         self._paths[b"%d" % number] = path

@@ -9,14 +9,28 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import chain
 
+from dagman.engine.state.dag import DagState
+from dagman.engine.state.nodes import DONE
 from dagman.results.assessment import Assessor
-from dagman.results.history import BEGAN, FAILED, NOOP
+from dagman.results.history import BEGAN, FAILED, NOOP, History
 from dagman.results.observing import is_source_code
 from dagman.results.record import ABSENT, NOT_ASKED, REPLACED, Stamp, is_remote
 from dagman.results.remote import as_it_was_read, is_same_version
 
 Became = tuple[str, int, int, Stamp]  # as in `FilesChanged`
 _TICK_NS = 20_000_000  # by which a file's times can lag behind the clock
+
+
+def done_in(root: DagState, history: History) -> Callable[[str], bool]:
+    """Tells by a node's full name whether the latest run has it as done."""
+    opened = history.openings[""].offset
+
+    def is_done(name: str) -> bool:
+        node = root.graph.index.get(name)
+        node = root.graph.index.get(name.partition("/")[0]) if node is None else node
+        return node is not None and (root.nodes.states[node] == DONE or history.ended(name) > opened)
+
+    return is_done
 
 
 class OwnChanges:
@@ -67,7 +81,7 @@ class OwnChanges:
     def _note_what_nodes_write(self) -> None:
         history = self._history
         for name in history.names():
-            has_ended_badly = history.state(name) in (BEGAN, FAILED, NOOP)
+            has_ended_badly = history.state(name) in (BEGAN, FAILED, NOOP, History)
             if result := history.attempt(name) if has_ended_badly else history.result(name):
                 # Of a node that did not finish, it is not known which of the files that it names it changed.
                 named = [key for key in result.programs if has_ended_badly and not is_source_code(key)]

@@ -1,22 +1,28 @@
 """What a run would do, and why, without touching anything."""
 
+import os
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 
 from dagman.condor import rescue
+from dagman.engine.facts import FilesChanged
 from dagman.engine.state.dag import DagState
+from dagman.engine.state.nodes import DONE
 from dagman.graph.spec import Kind
 from dagman.loading.dags import LoadedDag, Loader
-from dagman.results.assessment import Assessor, Start
-from dagman.results.plan import Mode, Plan, make_plan
+from dagman.results.assessment import Assessment, Assessor, Finding, Start
+from dagman.results.own_changes import OwnChanges, done_in
+from dagman.results.plan import Mode, Plan, make_plan, plan_from
+from dagman.results.remote import ASK_SECONDS
 from dagman.settings import Options
 
 
-def stated_mode(start: Start, options: Options) -> Mode | None:
+def stated_mode(dag: DagState, options: Options) -> Mode | None:
     """By a flag or the setting."""
     return (
         "redo"
         if options.by_records or (options.force and options.only)
-        else options.changed or start.dag.settings.changed
+        else options.changed or dag.settings.changed
     )
 
 
@@ -27,7 +33,17 @@ def usual_mode(start: Start) -> Mode:
 def needs_answer(start: Start) -> bool:
     """Whether a run after a failure has finished nodes of which only the user knows if they are to stay."""
     findings = start.assessment.findings if start.assessment and not start.had_finished else []
+    return has_other_work(findings)
+
+
+def has_other_work(findings: Iterable[Finding]) -> bool:
     return any(each.change and each.change.kind == "work" for each in findings)
+
+
+def assess_open_dags(assessor: Assessor, dags: Iterable[DagState]) -> list[Assessment]:
+    """Of a run whose manager died. One that is ending starts nothing more, and is left to the next run."""
+    going_on = (dag for dag in dags if not (dag.stop or dag.winding_up))
+    return [assessor.assess(dag, set(dag.nodes.having(DONE)), is_live=True) for dag in going_on]
 
 
 def inner_mode(start: Start, outer: Mode) -> Mode:
@@ -77,10 +93,25 @@ class Preview:
     def root(self, loaded: LoadedDag) -> tuple[Start, Plan]:
         options = self.assessor.loader.options
         start = self.assessor.start(self.assessor.loader.unopened(loaded), options)
-        stated = stated_mode(start, options)
+        stated = stated_mode(start.dag, options)
         self.needs_answer = stated is None and needs_answer(start)
         self._mode = stated or ("redo" if self.needs_answer else usual_mode(start))
-        return start, self._noted(start, make_plan(self.assessor, start, self._mode))
+        return start, self._noted(start.dag, make_plan(self.assessor, start, self._mode))
+
+    def crashed(self, dags: Sequence[DagState], began: float) -> dict[str, list[str]]:
+        """For a run that `began` then and whose manager died: of each of its open DAGs, the nodes that stay done."""
+        assessor, history, options = self.assessor, self.assessor.history, self.assessor.loader.options
+        own_changes = OwnChanges(assessor, began, os.path.getmtime(assessor.folder.journal))
+        history.take_in(FilesChanged(0, list(own_changes.find(done_in(dags[0], history), ASK_SECONDS))))
+        assessments = assess_open_dags(assessor, dags)
+        stated = stated_mode(dags[0], options)
+        self.needs_answer = stated is None and any(has_other_work(each.findings) for each in assessments)
+        self._mode = stated or ("redo" if self.needs_answer else "go on")
+        plans = {
+            each.dag.path: self._noted(each.dag, plan_from(assessor, each, self._mode, []))
+            for each in assessments
+        }
+        return {path: plan.done for path, plan in plans.items()}
 
     def inner(self, loaded: LoadedDag, outer: DagState, node: int) -> tuple[Start, Plan]:
         start, plan = inner_start(self.assessor, loaded, outer, node, self._mode)
@@ -93,10 +124,9 @@ class Preview:
                 plan.mode, [], inside | plan.reasons, set() if is_dropped else plan.may_stay | {*inside}
             )
             plan.has_running_parent = set(range(len(start.dag.graph.names)))
-        return start, self._noted(start, plan)
+        return start, self._noted(start.dag, plan)
 
-    def _noted(self, start: Start, plan: Plan) -> Plan:
-        dag = start.dag
+    def _noted(self, dag: DagState, plan: Plan) -> Plan:
         self.reasons |= plan.reasons
         self.may_stay |= plan.may_stay
         nodes = (node for node in plan.has_running_parent if node < len(dag.specs))

@@ -18,8 +18,8 @@ from dagman.loading.jobs import RunNumbers
 from dagman.results.assessment import Assessor, Finding, Start
 from dagman.results.changes import NO_JOBS
 from dagman.results.history import BEGAN, FAILED, History
-from dagman.results.observing import Begun
-from dagman.results.own_changes import Became, OwnChanges
+from dagman.results.observing import Begun, is_source_code
+from dagman.results.own_changes import Became, OwnChanges, done_in
 from dagman.results.own_files import OwnFiles
 from dagman.results.parents import NewerParents
 from dagman.results.plan import TOLERATED, Mode, Plan
@@ -197,8 +197,22 @@ class Recorder:
         attempt = history.attempt(name)
         if attempt is None:
             return True
+        try:
+            work = self._observer.work_as_then(dag, node, attempt.numbers)
+        except InvalidInput:
+            work = NodeWork()
+        # Any other file that it names may have been changed by its own jobs.
+        inputs = {
+            key: then
+            for key, then in attempt.inputs.items()
+            if key in work.inputs and key not in work.returning
+        }
+        programs = {
+            key: then for key, then in attempt.programs.items() if key in work.programs or is_source_code(key)
+        }
         self.assessor.comparer.look_afresh()
-        change = self.assessor.comparer.change(dag, node, attempt._replace(outputs=NO_FILES), time.time())
+        read = attempt._replace(inputs=inputs, programs=programs, outputs=NO_FILES)
+        change = self.assessor.comparer.change(dag, node, read, time.time())
         if change and change.kind not in TOLERATED["redo" if self.mode == "redo" else "go on"]:
             return True
         return (
@@ -250,14 +264,7 @@ class Recorder:
             self.note_own_changes(dag, None)
 
     def note_own_changes(self, root: DagState, last_sign_of_life: float | None) -> None:
-        history = self.history
-        opened = history.openings[""].offset
-
-        def is_done(name: str) -> bool:
-            node = root.graph.index.get(name)
-            node = root.graph.index.get(name.partition("/")[0]) if node is None else node
-            return node is not None and (root.nodes.states[node] == DONE or history.ended(name) > opened)
-
+        is_done = done_in(root, self.history)
         seconds = _ASK_SECONDS_WHEN_STOPPED if root.stop else ASK_SECONDS
         self.note_files(
             OwnChanges(self.assessor, self._started.time, last_sign_of_life).find(is_done, seconds)

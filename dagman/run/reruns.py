@@ -1,18 +1,19 @@
 """What a run does about the results of earlier ones: go on, redo what has changed, ask, or do nothing."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from dagman.common.problems import Declined
 from dagman.common.units import plural
 from dagman.engine import facts
 from dagman.engine.engine import Engine
-from dagman.engine.state.dag import DagState
+from dagman.engine.state.dag import HELD, DagState
 from dagman.engine.state.nodes import ACTIVE, DONE, FAILED, WAITING
 from dagman.folder.layout import shown, typed
 from dagman.results.assessment import Assessment, Assessor, Finding, Start
+from dagman.results.changes import UNREADABLE, NodeChange
 from dagman.results.plan import TOLERATED, Mode, Plan, make_plan, plan_from
-from dagman.results.preview import needs_answer, stated_mode, usual_mode
+from dagman.results.preview import assess_open_dags, has_other_work, needs_answer, stated_mode, usual_mode
 from dagman.results.recorder import Recorder
 from dagman.run.watcher import Watcher
 
@@ -24,7 +25,7 @@ _FLAGS = (
 
 def decide(assessor: Assessor, start: Start, watcher: Watcher) -> Plan:
     """Raises `Declined` if an answer is needed and none is given."""
-    mode = stated_mode(start, assessor.loader.options)
+    mode = stated_mode(start.dag, assessor.loader.options)
     if mode is None and start.assessment and needs_answer(start):
         mode = _ask_after_failure(start.assessment.findings, watcher)
     plan = make_plan(assessor, start, mode or usual_mode(start))
@@ -94,13 +95,13 @@ def recheck_crashed_run(engine: Engine, recorder: Recorder, watcher: Watcher) ->
     """The same rule for a run whose manager died. Returns the facts that make nodes run again."""
     assessor, resets = recorder.assessor, list[facts.Fact]()
     assert engine.root
-    options = assessor.loader.options
-    mode: Mode | None = "redo" if options.by_records else options.changed or engine.root.settings.changed
-    dags = [dag for dag in engine.dags.values() if not (dag.stop or dag.winding_up)]
-    assessments = [assessor.assess(dag, set(dag.nodes.having(DONE)), is_live=True) for dag in dags]
+    mode = stated_mode(engine.root, assessor.loader.options)
+    assessments = assess_open_dags(assessor, engine.dags.values())
     findings = [each for assessment in assessments for each in assessment.findings]
-    if mode is None and any(each.change and each.change.kind == "work" for each in findings):
-        mode = _ask_after_failure(findings, watcher, " Its jobs go on meanwhile.")
+    if mode is None:
+        begun = [each for found in assessments for each in _begun_with_other_work(found, recorder)]
+        if has_other_work(findings) or begun:
+            mode = _ask_after_failure(findings + begun, watcher, " Its jobs go on meanwhile.")
     if mode == "redo":
         recorder.mode = mode
     for found in assessments:
@@ -113,6 +114,25 @@ def recheck_crashed_run(engine: Engine, recorder: Recorder, watcher: Watcher) ->
     for line in remarks(findings, mode or "go on"):
         watcher.said(line)
     return resets
+
+
+def _begun_with_other_work(found: Assessment, recorder: Recorder) -> Iterator[Finding]:
+    """Their jobs may have ended since the manager died, and would pass for the work that is now asked for."""
+    dag, comparer = found.dag, recorder.assessor.comparer
+    for node, attempt in dag.attempts.items():
+        began = recorder.history.attempt(dag.path + dag.graph.names[node])
+        cluster = attempt.cluster
+        # A held job is read again when it is released, and a description that cannot be read is told of then.
+        is_out = cluster and (
+            not cluster.unfinished or any(job.tag and job.status != HELD for job in cluster.jobs)
+        )
+        if (
+            began
+            and is_out
+            and node in found.unfinished
+            and (why := comparer.other_parameters(dag, node, began)) not in ("", UNREADABLE)
+        ):
+            yield Finding(dag, node, NodeChange("work", why))
 
 
 def _to_reset(found: Assessment, plan: Plan, recorder: Recorder) -> list[str]:
@@ -143,7 +163,7 @@ def _ask_after_failure(findings: Sequence[Finding], watcher: Watcher, meanwhile:
     changed = [
         (each.name, each.change.why) for each in findings if each.change and each.change.kind == "work"
     ]
-    headline = f"{plural(len(changed), 'finished node')} changed after the last run:"
+    headline = f"{plural(len(changed), 'node')} changed after running:"
     if not watcher.can_ask:
         raise Declined(
             "\n".join([f"error: {headline}", *_listed(changed), f"Nothing was run.{meanwhile} {_FLAGS}"])

@@ -18,9 +18,10 @@ from dagman.journal.file import survey
 from dagman.journal.past_runs import earlier_durations
 from dagman.loading.dags import Loader
 from dagman.recovery.kept_flags import as_it_was_run
-from dagman.recovery.replay import loader_for
+from dagman.recovery.replay import loader_for, replay
 from dagman.results.assessment import NEW
 from dagman.results.plan import STARTS_OVER
+from dagman.results.preview import Preview
 from dagman.settings import Options
 from dagman.views.replayed import ReplayedRun, replay_for_view
 from dagman.views.simulation import HeadStart, Simulation
@@ -61,8 +62,9 @@ def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
     if last and goes_on:
         loader = as_it_was_run(options, last)
     loaded, durations = loader.root(), loader.durations
-    simulation = Simulation(loader, durations, _head_start(replay_for_view(run_folder)) if goes_on else None)
-    with closing((preview := simulation.preview).assessor):
+    with closing((preview := Preview(loader)).assessor):
+        head_start = _head_start_of_takeover(replay_for_view(run_folder), preview) if goes_on else None
+        simulation = Simulation(loader, durations, head_start, preview)
         root = simulation.run(loaded)
 
     def timed(pairs: list[tuple[str, float]]) -> list[Timed]:
@@ -125,6 +127,15 @@ def _head_start(replayed: ReplayedRun) -> HeadStart:
         },
         limits=Throttled(0, 0, root.max_jobs, limits) if replayed.alive else None,
     )
+
+
+def _head_start_of_takeover(replayed: ReplayedRun, preview: Preview) -> HeadStart:
+    head_start = _head_start(replayed)
+    if replayed.alive:
+        return head_start
+    today = replay(replayed.folder, replayed.run, preview.assessor.loader).engine  # a view has the DAG as it ran
+    still_done = preview.crashed(list(today.dags.values()), replayed.run.started.time)
+    return head_start._replace(done={**head_start.done, **still_done})
 
 
 def forecast_lines(result: Forecast) -> Iterator[str]:

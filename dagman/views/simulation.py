@@ -54,7 +54,13 @@ class _SimulatedPool(Packer[_QueuedJob]):
 
 
 class Simulation:
-    def __init__(self, loader: Loader, durations: Durations, head_start: HeadStart | None = None) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        durations: Durations,
+        head_start: HeadStart | None = None,
+        preview: Preview | None = None,
+    ) -> None:
         self.engine = Engine()
         self.now = 0.0
         self.started: list[tuple[str, float]] = []  # each node as its first job starts
@@ -67,7 +73,7 @@ class Simulation:
         self._backends = Backends(loader.options, loader.site, RunFolder(loader.files[0]), "forecast")
         self._backends.check_settings()
         self._describer = Describer(loader, "forecast", lambda _: None, run_programs=False)
-        self.preview = Preview(loader)
+        self._preview = preview or Preview(loader)
         self._ids = count(1)
         self._events: list[tuple[float, int, str, Callable[[], object]]] = []
         self._pools: dict[BackendQueue, _SimulatedPool | None] = {}
@@ -115,7 +121,7 @@ class Simulation:
         starting_over: Sequence[str] = ()
         forced = False
         if done is None:
-            start, plan = self.preview.inner(loaded, *outer) if outer else self.preview.root(loaded)
+            start, plan = self._preview.inner(loaded, *outer) if outer else self._preview.root(loaded)
             done, starting_over, forced = plan.done, start.point.starting_over, start.forced
         place = (parent.id if parent else 0, node)
         opened = facts.DagOpened(
@@ -125,7 +131,7 @@ class Simulation:
         self.engine.apply(opened)
         state = self.engine.dags[opened.dag]
         state.reset_nodes.update(dag.graph.index[name] for name in starting_over)
-        if not outer and (targets := self.preview.assessor.targets(state)):
+        if not outer and (targets := self._preview.assessor.targets(state)):
             self.engine.apply(facts.TargetsChosen(self.now, state.id, targets))
         self.already_done += state.done_at_start
         self._costs[state.id] = defaultdict(float)

@@ -139,7 +139,7 @@ def why_node(folder: RunFolder, name: str) -> Why:
         error_file=failure.submitted.error if failure and failure.submitted else "",
         command=command_for(replayed.loader, own[-1]) if own else None,
         attempts=list(map(record_of, own)),
-        tracked=tracked(folder, name, success) if itself.state == "done" else None,
+        tracked=tracked(folder, replayed.run, name, success) if itself.state == "done" else None,
         unconfirmed=[job for job in summary["unconfirmed"] if f"{job['node']}/".startswith(f"{name}/")],
     )
 

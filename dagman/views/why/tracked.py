@@ -8,6 +8,8 @@ from typing import TypedDict
 from dagman.engine.facts import Fact, NodeBegan, NodeDone, ResultTaken
 from dagman.folder.layout import RunFolder
 from dagman.journal.attempts import AttemptHistory
+from dagman.journal.file import LastRun
+from dagman.journal.past_runs import RunSpan, earlier_runs
 from dagman.journal.records import decode
 from dagman.results.record import ABSENT, Result, parts_of, read_result
 from dagman.results.remote import shown_key
@@ -24,9 +26,9 @@ class Tracked(TypedDict):
     outputs: list[str]
 
 
-def tracked(folder: RunFolder, name: str, success: AttemptHistory | None) -> Tracked | None:
+def tracked(folder: RunFolder, run: LastRun, name: str, success: AttemptHistory | None) -> Tracked | None:
     """`success` is the node's latest. None if its result has no record."""
-    if (result := _latest_result(folder, name, success)) is None:
+    if (result := _latest_result(folder, run, name, success)) is None:
         return None
     return Tracked(
         ran_again_because=result.why,
@@ -50,24 +52,35 @@ def tracked_lines(found: Tracked | None) -> Iterator[str]:
         yield f"  {kind:<11} {', '.join(abridged(found[kind], _MOST_FILES)) or 'none'}"
 
 
-def _latest_result(folder: RunFolder, name: str, success: AttemptHistory | None) -> Result | None:
-    """The journal is searched from its end, so that the runs before the node's last cost nothing."""
+def _latest_result(
+    folder: RunFolder, run: LastRun, name: str, success: AttemptHistory | None
+) -> Result | None:
+    """Only the runs that may have it are searched, so that the others cost nothing."""
     with open(folder.journal, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        start, stored = 0, None
-        for place, fact in _facts_about(text, success.dag, name.rpartition("/")[2], 0) if success else ():
-            if (isinstance(fact, NodeDone) and not fact.kept) or (isinstance(fact, NodeBegan) and start):
-                start, stored = start or place, fact.result
-                if not (isinstance(fact, NodeDone) and fact.as_begun):
-                    break
-        taken = (
-            fact.result for _, fact in _facts_about(text, 0, name, start) if isinstance(fact, ResultTaken)
-        )
-        stored = next(taken, stored)
-    return None if stored is None else read_result(stored)
+        runs = earlier_runs(folder, run) | {run.started.run_id: RunSpan(run.offset, len(text), True)}
+        for run_id, span in reversed(runs.items()):
+            taken = _records_about(text, span, 0, name) if span.takes_results else iter(())
+            found = [next(taken, (0, None))]
+            if success and success.run.run_id == run_id:
+                found.append(_success(_records_about(text, span, success.dag, name.rpartition("/")[2])))
+            place, fact = max(found, key=lambda each: each[0])
+            if place:
+                stored = fact.result if isinstance(fact, NodeBegan | NodeDone | ResultTaken) else None
+                return None if stored is None else read_result(stored)
+    return None
 
 
-def _facts_about(text: mmap.mmap, dag: int, node: str, start: int) -> Iterator[tuple[int, Fact | None]]:
+def _success(records: Iterator[tuple[int, Fact | None]]) -> tuple[int, Fact | None]:
+    """The place of the node's last success, and the fact that has its record."""
+    for place, fact in records:
+        if isinstance(fact, NodeDone) and not fact.kept:
+            began = (each for _, each in records if isinstance(each, NodeBegan))
+            return place, next(began, None) if fact.as_begun else fact
+    return 0, None
+
+
+def _records_about(text: mmap.mmap, span: RunSpan, dag: int, node: str) -> Iterator[tuple[int, Fact | None]]:
     """With their places, the latest first."""
-    mark, end = f',"dag":{dag},"node":{json.dumps(node)},'.encode(), len(text)
-    while (end := text.rfind(mark, start, end)) >= 0:
+    mark, end = f',"dag":{dag},"node":{json.dumps(node)},'.encode(), span.end
+    while (end := text.rfind(mark, span.start, end)) >= 0:
         yield end, decode(text[text.rfind(b"\n", 0, end) + 1 : text.find(b"\n", end) + 1])

@@ -1,0 +1,91 @@
+"""Remote inputs and outputs, on real servers."""
+
+from contextlib import closing
+
+import pytest
+
+from dagman._backends.stork import remote_files
+from dagman.results.remote import RemoteFiles
+from tests.results.lab import job
+from tests.stork.queue.support import Web, kill_scheduler
+from tests.stork.servers import storage  # noqa: F401
+
+COPY = '[ dap_type = transfer; src_url = "$(from)"; dest_url = "$(to)"; max_retry = 0 ]'
+
+
+@pytest.fixture(autouse=True)
+def no_scheduler_is_left(lab):
+    lab.write("copy.stork", COPY)
+    yield
+    for log in lab.folder.rglob("scheduler.log"):
+        kill_scheduler(log.parent)
+
+
+@pytest.fixture
+def web():
+    with closing(Web().start()) as server:
+        yield server
+
+
+def copy(name, source, destination):
+    return f'DATA {name} copy.stork\nVARS {name} from="{source}" to="{destination}"\n'
+
+
+def test_a_replaced_download_is_fetched_again_and_its_secrets_stay_out_of_the_journal(lab, web):
+    url = web.offer("hunter1/in.txt", b"one").replace("//", "//ana:hunter2@") + "?token=hunter3"
+    lab.write("d.dag", copy("get", url, "in.txt") + job("use", "cat in.txt > out") + "PARENT get CHILD use\n")
+    assert [lab.submit(), lab.submit()] == ["get use", ""]
+    web.offer("hunter1/in.txt", b"two")
+    assert lab.reasons()["get"] == f"its input http://{web.host}/.../in.txt changed"
+    assert [lab.submit(), lab.read("out"), lab.submit()] == ["get use", "two", ""]
+    assert "hunter" not in lab.read("d.dag.run/journal")
+
+
+def test_a_server_that_cannot_be_asked_is_not_taken_for_unchanged(lab, web):
+    lab.write("d.dag", job("a", "true", f"dag_inputs = {web.offer('in')}") + job("b", "false"))
+    lab.submit()
+    web.close()
+    assert lab.submit() == "b" and "a: its input http://" in lab.said and "cannot be checked" in lab.said
+    assert "cannot be checked" in lab.reasons(changed="redo")["a"]
+
+
+@pytest.mark.parametrize("protocol", ["s3", "sftp", "ftp", "webdav"])
+def test_files_and_folders_of_each_protocol(lab, storage, protocol):  # noqa: F811
+    store = storage.store(protocol)
+    for name in ("one", "other", "tree/deep/leaf"):
+        store.put(name, b"1")
+    reads = {"one": "one", "other": "other", "tree": "tree/", "star": "o*"}
+    lab.write(
+        "d.dag", "".join(job(name, "true", f"dag_inputs = {store.url(path)}") for name, path in reads.items())
+    )
+    lab.submit()
+    assert lab.reasons() == {}
+    store.put("one", b"2")
+    store.put("tree/deep/new", b"2")
+    assert lab.reasons().keys() == {"one", "tree", "star"}
+
+
+@pytest.mark.parametrize("protocol", ["s3", "sftp"])
+def test_many_files_of_a_folder_take_one_listing(storage, protocol, monkeypatch):  # noqa: F811
+    store, alone, listed = storage.store(protocol), RemoteFiles(storage.site), RemoteFiles(storage.site)
+    urls = [store.url(f"f{number}") for number in range(20)]
+    for number in range(20):
+        store.put(f"f{number}", b"x" * number)
+    alone.ask([key := alone.key(urls[7])])
+    monkeypatch.delattr(remote_files, "stat")
+    listed.ask(list(map(listed.key, urls)))
+    assert len(listed.answers) == 20 and listed.answers[key] == alone.answers[key]
+
+
+def test_an_upload_that_is_gone_is_made_again_unless_the_run_removed_it(lab, storage):  # noqa: F811
+    store = storage.store("webdav")
+    lab.write("in", "1")
+    lab.write("remove.stork", f'[ dap_type = remove; url = "{store.url("passing")}" ]')
+    nodes = copy("keep", "in", store.url("kept")) + copy("up", "in", store.url("passing"))
+    nodes += copy("down", store.url("passing"), "back") + "DATA tidy remove.stork\n"
+    lab.write("d.dag", f"{nodes}PARENT up CHILD down\nPARENT down CHILD tidy\n")
+    assert [lab.submit(), lab.code, lab.submit()] == ["down keep tidy up", 0, ""]
+    (store.folder / "kept").unlink()
+    assert lab.submit() == "keep"
+    lab.remove("back")
+    assert [lab.submit(), lab.code, lab.submit()] == ["down tidy up", 0, ""]
