@@ -48,7 +48,7 @@ FILES = {
     "copy.stork": '[ dap_type = transfer; src_url = "d.dag"; dest_url = "copied"; ]',
     "lot.stork": '[ dap_type = reserve; dest_host = "."; reserve_size = 1; reserve_id = "a"; ]',
 }
-KEYED_BY_DATA = ("counts", "states", "would_fail")
+KEYED_BY_DATA = ("counts", "states", "would_fail", "reasons")
 
 
 def flags():

@@ -29,4 +29,7 @@ submit {dag}; touch $MENDED; submit {dag}; submit {dag}
     outcome = run_script(script, tmp_path, Player())
     said = outcome.said()
     assert "changed" not in said and "older program" not in said, said
-    assert "nothing is left to run" in said and outcome.printed.endswith("exit 0\nexit 1\n"), said
+    if "ABORT-DAG-ON" in said:  # which ends it early, with success
+        assert outcome.printed == "exit 0\n" * 3, said
+    else:
+        assert "nothing is left to run" in said and outcome.printed.endswith("exit 0\nexit 1\n"), said

@@ -18,7 +18,9 @@ def sample(project):
     return project
 
 
-@pytest.mark.parametrize("file", ["journal-1/every-record", "journal-2/new-records", "journal-2/result-records"])
+@pytest.mark.parametrize(
+    "file", ["journal-1/every-record", "journal-2/new-records", "journal-2/result-records"]
+)
 def test_every_kind_of_record_keeps_its_fields(file):
     for line in (FORMATS / file).read_bytes().splitlines(keepends=True):
         fact, stored = decode(line), json.loads(line)

@@ -80,7 +80,9 @@ class Lister:
 
 def _listed(entry: Element) -> Info:
     size = entry.findtext("{*}Size", "")
-    info = Info(int(size) if size.isdecimal() and len(size) < 20 else None)
+    info = Info(
+        int(size) if size.isdecimal() and len(size) < 20 else None, version=entry.findtext("{*}ETag") or None
+    )
     with suppress(ValueError):
         return info._replace(
             modified=datetime.fromisoformat(entry.findtext("{*}LastModified", "")).timestamp()
