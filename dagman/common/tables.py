@@ -74,4 +74,5 @@ def failing_the_transfer() -> Iterator[None]:
         yield
     except InvalidInput as error:
         problem = error.problems[0]
-        raise PermanentError(". ".join(filter(None, (problem.message, problem.hint)))) from None
+        where = "" if FILE_NAME in problem.message else f"{FILE_NAME}: "
+        raise PermanentError(where + ". ".join(filter(None, (problem.message, problem.hint)))) from None

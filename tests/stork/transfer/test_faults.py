@@ -188,7 +188,7 @@ def test_a_stalled_transfer_can_be_ended(prepare, storage, protocol, direction, 
     if ender == "cancel":
         attempt.cancel()
     else:  # only now, since a loaded machine can take this long to connect
-        attempt._lease._options = transfer.options._replace(stall_seconds=0.15)
+        attempt._loan._options = transfer.options._replace(stall_seconds=0.15)
     error = running.exception(timeout=60)
     assert type(error) is (Cancelled if ender == "cancel" else TransientError)
     assert ender == "cancel" or ("no answer for 0.15 s" in str(error) and not error.url.is_local)

@@ -157,7 +157,7 @@ def test_a_cut_during_the_trial_of_escapes_leaves_no_file_behind(pool, here, wit
     transfer = Transfer(pool, here.url("a"), store.url("a b"))
     with pytest.raises(TransientError):
         transfer.run()
-    web._decodes_destination[web.Origin.of(transfer.destination)] = True  # as by another file meanwhile
+    web._decodes_destination[web.HttpOrigin.of(transfer.destination)] = True  # as by another file meanwhile
     transfer.run()
     assert store.names() == ["a b"]
 
