@@ -14,14 +14,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
 
-class Holder(NamedTuple):
+@dataclass(frozen=True)
+class Holder:
     host: str
     pid: int
     path: str
-    touched: float
+    touched: float = field(compare=False)  # it is the same holder after each renewal
     fields: dict[str, Any]  # all that its file says
 
     def __str__(self) -> str:

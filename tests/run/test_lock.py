@@ -177,3 +177,11 @@ def test_of_many_rivals_one_wins(folder, monkeypatch, request, is_bare):
     (winner,) = filter(None, won)
     winner.release()
     assert len(won) == 8
+
+
+def test_a_holder_stays_the_same_through_its_heartbeats(folder):
+    held = Lock(folder)
+    first = holder_of(folder)
+    until(lambda: holder_of(folder).touched != first.touched)
+    assert holder_of(folder) == first
+    held.release()
