@@ -225,7 +225,9 @@ class Recorder:
         history, comparer = self.history, self.assessor.comparer
         comparer.look_afresh()
         results = (
-            (node, history.result(dag.path + dag.graph.names[node])) for node in dag.nodes.having(DONE)
+            (node, history.result(dag.path + dag.graph.names[node]))
+            for node in dag.nodes.having(DONE)
+            if not dag.specs[node].noop
         )
         return [node for node, result in results if result and comparer.other_parameters(dag, node, result)]
 

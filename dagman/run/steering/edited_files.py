@@ -40,7 +40,10 @@ def edits_of(dag: DagState, today: LoadedDag, environment: object) -> DagEdits:
     for old, name in enumerate(then.names):
         if (new := now.index.get(name)) is None:
             continue
-        if _work_of(then, old) != _work_of(now, new):
+        # Parsing VARS is most of the cost, and is needed only where their text differs.
+        has_other_lines = then.variable_lines(old) != now.variable_lines(new)
+        has_other_variables = has_other_lines and then.variables(old) != now.variables(new)
+        if has_other_variables or _work_of(then, old) != _work_of(now, new):
             edits.other_work.add(name)
         elif then.specs[old] != now.specs[new]:
             edits.other_rules.add(name)
@@ -81,7 +84,7 @@ def _whole_dag(holder: DagState | LoadedDag) -> tuple[object, ...]:
 def _work_of(graph: Graph, node: int) -> tuple[object, ...]:
     source, spec = graph.sources[node], graph.specs[node]
     text = source.text if isinstance(source, Inline) else source
-    return text, graph.variables(node), spec.kind, spec.folder, spec.noop, spec.pre, spec.post
+    return text, spec.kind, spec.folder, spec.noop, spec.pre, spec.post
 
 
 def _parents(graph: Graph, numbers: dict[Hashable, int]) -> Iterator[tuple[str, int]]:
