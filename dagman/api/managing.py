@@ -11,12 +11,11 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from dagman.api.errors import explaining_folder_errors
-from dagman.api.first_release.ledger import start_of
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.problems import DagmanError, Declined, Problem
 from dagman.common.system_errors import explaining_failures, installation_has_changed
 from dagman.engine.engine import Subject
-from dagman.engine.facts import Fact
+from dagman.engine.facts import DagOpened, Fact, ScriptLaunched, Submitted
 from dagman.engine.state.dag import Cluster, ScriptRun
 from dagman.folder.layout import RunFolder
 from dagman.folder.lock import Lock
@@ -42,6 +41,13 @@ class RunRequest(NamedTuple):
 class Beginning(NamedTuple):
     run_id: str | None  # None if a DAG file that runs as it is has nothing left to do
     reasons: dict[str, str]
+
+
+def start_of(fact: Fact) -> tuple[int, str] | None:
+    """The DAG and the node that this fact sets to work."""
+    if type(fact) is Submitted or (type(fact) is ScriptLaunched and fact.kind == "pre"):
+        return fact.dag, fact.node
+    return (fact.parent, fact.node) if type(fact) is DagOpened and fact.parent else None
 
 
 class _PythonWatcher(Watcher):

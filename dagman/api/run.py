@@ -14,11 +14,9 @@ from weakref import WeakSet
 
 from dagman.api.building.wiring import Wiring
 from dagman.api.errors import refusal
-from dagman.api.first_release.ledger import start_of
-from dagman.api.first_release.stamps import glance
 from dagman.api.functions.calls import script_classes
 from dagman.api.job.call import NewerFormat, Raised, read_outcome
-from dagman.api.managing import Beginning, RunRequest
+from dagman.api.managing import Beginning, RunRequest, start_of
 from dagman.api.nodes import Node, NodeItem
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.problems import DagmanError, printable
@@ -268,14 +266,14 @@ class Run:
         """Whether this run's version of the file is at hand."""
         if path in self._kept:
             return True
-        stamp = glance(os.path.join(self._request.folder, path))
+        stamp = _status_of_file(os.path.join(self._request.folder, path))
         if stamp is None or not self._ended_ns:
             return stamp is not None
         # The clock may have been set back, so times count only once a later run has begun, and seems later.
-        journal = glance(self._request.run_folder.journal)
-        if journal and journal.changed_ns <= self._ended_ns:
-            return journal.size == self._snapshot().length
-        return min(stamp.modified_ns, stamp.changed_ns) <= self._ended_ns
+        journal = _status_of_file(self._request.run_folder.journal)
+        if journal and journal.st_ctime_ns <= self._ended_ns:
+            return journal.st_size == self._snapshot().length
+        return min(stamp.st_mtime_ns, stamp.st_ctime_ns) <= self._ended_ns
 
     def _bytes(self, node: Node, path: str) -> bytes:
         if not self._has(path):
@@ -362,6 +360,12 @@ def preserve_earlier_runs(dag_file: str) -> None:
         if run.file == dag_file and run.finished:
             with suppress(DagmanError, OSError):  # another process has run it since, or deleted it
                 run.wait(quiet=True)._keep_values()
+
+
+def _status_of_file(path: str) -> os.stat_result | None:
+    with suppress(OSError), open(path, "rb", buffering=0) as file:  # opening makes NFS ask its server
+        return os.fstat(file.fileno())
+    return None
 
 
 def _in_subdags(

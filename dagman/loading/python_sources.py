@@ -21,14 +21,20 @@ def source_lines(texts: Mapping[str, bytes], folder: str) -> str:
     return "".join(f"{_OPENING}{json.dumps(pair)}\n" for pair in pairs)
 
 
-def refuse_edited_sources(dag_file: str) -> None:
-    """A file that is not there any more has not been edited: the DAG may have been moved without it."""
+def edited_source(dag_file: str) -> str | None:
+    """The first that is no longer as it was. One that is gone does not count: the DAG may have moved without it."""
     for path, digest in _sources(dag_file):
         with suppress(OSError), open(path, "rb") as file:
             if _digest(file.read()) != digest:
-                message = f"{shown(path)} has been edited, and this DAG still has its old code"
-                hint = "Run the script that builds the workflow. It repeats only what failed or changed."
-                raise InvalidInput(Problem(message, Place(shown(dag_file)), hint))
+                return path
+    return None
+
+
+def refuse_edited_sources(dag_file: str) -> None:
+    if path := edited_source(dag_file):
+        message = f"{shown(path)} has been edited, and this DAG still has its old code"
+        hint = "Run the script that builds the workflow. It repeats only what failed or changed."
+        raise InvalidInput(Problem(message, Place(shown(dag_file)), hint))
 
 
 def _sources(dag_file: str) -> Iterator[tuple[str, str]]:

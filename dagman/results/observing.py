@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -35,6 +36,7 @@ _OF_THE_SYSTEM = (
 # No job writes these. If one changes while the job runs, its user was at work.
 is_source_code = re.compile(r".*\.(?:py|sh|bash|[rR]|jl|pl|rb|m|awk|C|js|lua|do|sql|ipynb|Rmd)").fullmatch
 _MOST_FILES_OF_SHARED_FOLDER = 1000
+_CALLS_THAT_SHOW_A_HABIT = 20  # of one function, that each changed a file or folder that they were given
 
 
 class Begun(NamedTuple):
@@ -49,6 +51,7 @@ class Observer:
         self.reader = WorkReader(self.stamper, self.remote, loader.options.job_commands)
         self._describer = Describer(loader, "", lambda _: None, run_programs=False)
         self._large_folders: dict[str, str] = {}  # by key: the first node to have it as an output
+        self._changed_by: Counter[tuple[str, str]] = Counter()  # by possible input and function
 
     def work_as_then(self, dag: DagState, node: int, numbers: Sequence[object]) -> NodeWork:
         """By today's files, but with the $(Cluster) and other numbers of an earlier run. Raises `InvalidInput`."""
@@ -77,7 +80,13 @@ class Observer:
     ) -> Begun:
         """Folders are not walked again if they were after the time `since`."""
         stamper, inputs, folders = self.stamper, {}, {}
-        for key in (*work.inputs, *(key for key in work.possible_inputs if key not in work.outputs)):
+        # Walking the folder that a function writes to for each of its calls would cost their number squared.
+        function = work.parameters.get("function", "")
+        written = [
+            key for key in work.possible_inputs if self._changed_by[key, function] >= _CALLS_THAT_SHOW_A_HABIT
+        ]
+        possible = (key for key in work.possible_inputs if key not in work.outputs and key not in written)
+        for key in (*work.inputs, *possible):
             stamp = Stamp(NOT_ASKED, time.time_ns()) if is_remote(key) else stamper.stamp(key, since)
             if stamp != ABSENT:
                 inputs[key] = stamp
@@ -85,6 +94,7 @@ class Observer:
             if key not in self._large_folders and stamper.is_folder(key):
                 folders[key] = stamper.glance(key)
         programs, touched = self._programs(work)
+        touched = [*touched, *written]
         _, _, lines, description, is_open, *_ = spelling
         parameters = work.spelled_parameters
         return Begun(
@@ -121,6 +131,8 @@ class Observer:
                 inputs[key] = result.inputs[key]
             else:
                 touched.append(key)
+                if function := work.parameters.get("function"):
+                    self._changed_by[key, function] += 1
         for key, inode in work.returning.items():
             if inode != stamper.inode(key):  # the job changed it, and its sandbox brought it back
                 inputs[key] = stamper.stamp(key)

@@ -2,12 +2,15 @@
 
 import os
 import subprocess
+import threading
 from dataclasses import dataclass
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from dagman import InvalidInput, NodeError, Workflow
+from tests.waiting import until
 
 
 def reasons(add, **settings):
@@ -227,3 +230,41 @@ def test_the_advice_names_the_script_and_dag_submit_runs_no_edited_function(scri
     refused = subprocess.run(["dag", "submit", "w.dag"], capture_output=True, text=True)
     assert "script.py has been edited" in refused.stderr and not os.path.exists("out")
     assert (script(edited), Path("out").read_text()) == ("True", "9")
+
+
+def test_a_live_run_says_that_it_keeps_its_old_code(script, dag):
+    text = FAILING.replace("print(wf.run().ok)", "wf.shell('sleep 600')\nprint(wf.start(cpus=2).file)")
+    script(text)
+    try:
+        until(lambda: "failed" in dag("status", "w.dag"))
+        Path("script.py").write_text(text.replace("* 2", "* 9"))
+        assert "script.py has been edited, but this run keeps" in dag("rerun", "--yes", "w.dag", "scale")
+    finally:
+        dag("stop", "w.dag")
+
+
+def test_a_replaced_download_is_fetched_again():
+    def add(wf):
+        wf.transfer(f"http://127.0.0.1:{server.server_port}/served.txt", "copy.txt", name="get")
+        wf.shell("cat copy.txt > out.txt", name="use", inputs="copy.txt", outputs="out.txt")
+
+    Path("served.txt").write_text("old"), os.utime("served.txt", (1e9, 1e9))
+    with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        reasons(add)
+        assert reasons(add) == {}
+        Path("served.txt").write_text("new")
+        assert (list(reasons(add)), Path("out.txt").read_text()) == (["get", "use"], "new")
+        server.shutdown()
+
+
+def test_the_folder_that_calls_write_to_is_an_input_only_of_the_one_that_reads_it():
+    def add(wf):
+        writers = [wf.python(lambda i, out: (out / f"{i}").touch(), i, Path("out")) for i in range(25)]
+        wf.python(os.listdir, Path("out"), name="read", after=writers)
+
+    os.mkdir("out")
+    reasons(add)
+    assert reasons(add) == {}
+    Path("out/more").touch()
+    assert list(reasons(add)) == ["read"]

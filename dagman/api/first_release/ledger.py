@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from dagman.api.first_release.stamps import UNKNOWN, LedgerStamp, LedgerStamper
+from dagman.api.managing import start_of
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.versions import refuse_newer
 from dagman.engine import facts
@@ -31,13 +32,6 @@ class LedgerEntry:
     turn: int  # 0 until it begins; a node that began later has a higher one
     done: bool
     why: str  # it has to run
-
-
-def start_of(fact: facts.Fact) -> tuple[int, str] | None:
-    """The DAG and the node that this fact sets to work."""
-    if type(fact) is facts.Submitted or (type(fact) is facts.ScriptLaunched and fact.kind == "pre"):
-        return fact.dag, fact.node
-    return (fact.parent, fact.node) if type(fact) is facts.DagOpened and fact.parent else None
 
 
 def ledger_path(run_folder: RunFolder) -> str:

@@ -9,7 +9,7 @@ from dagman.api.building.options import is_url
 from dagman.api.building.wiring import Wiring, scripts_of
 from dagman.api.first_release.ledger import LedgerEntry, PythonLedger
 from dagman.api.first_release.stamps import ABSENT, LedgerStamper
-from dagman.api.functions.calls import Call
+from dagman.api.functions.calls import Call, Piece
 from dagman.api.functions.fingerprint import digest_of_plain
 from dagman.api.nodes import Node, StorkWork, WorkFromFile
 from dagman.api.writing.paths import WorkflowPaths
@@ -131,8 +131,8 @@ def _definition(node: Node) -> str:
     what: object = work if isinstance(work, str | list) else None
     arguments: object = None
     if isinstance(work, Call):
-        what = work.function.digest
-        pieces = [(slot, piece.digest) for slot, piece in work.pieces]
+        what = _digest_of_code(work.function)
+        pieces = [(slot, _digest_of_code(piece)) for slot, piece in work.pieces]
         arguments = work.digest, pieces, sorted({each.name for each in work.nodes})
     elif isinstance(work, WorkFromFile):
         what = work.source if isinstance(work.source, str) else work.source.text
@@ -148,6 +148,11 @@ def _definition(node: Node) -> str:
     commands = tuple(pair for pair in node.settings.commands if _is_digested(pair[0]))
     settings = node.settings.environment, commands, scripts, spec.noop, spec.folder, spec.pre_skip
     return " ".join([digest_of_plain(part)[:12].hex() for part in (what, arguments, settings)])
+
+
+def _digest_of_code(piece: Piece) -> bytes:
+    """Without the digests of packages' data files, which follow its SHA-256 now."""
+    return piece.digest[:32] if piece.data_files else piece.digest
 
 
 def _is_digested(name: str) -> bool:

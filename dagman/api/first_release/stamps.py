@@ -21,7 +21,7 @@ ABSENT = LedgerStamp(-1, 0, 0)
 UNKNOWN = LedgerStamp(-2, 0, 0)  # it changed after the node began
 
 
-def glance(path: str) -> LedgerStamp | None:
+def _glance(path: str) -> LedgerStamp | None:
     """The stamp of a plain file without its digest, or else None."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening makes NFS ask the server
@@ -48,7 +48,7 @@ class LedgerStamper:
 
     def quick(self, path: str) -> LedgerStamp:
         if path not in self._glances:
-            self._glances[path] = glance(os.path.join(self._folder, path)) or self._of_several(path)
+            self._glances[path] = _glance(os.path.join(self._folder, path)) or self._of_several(path)
         return self._glances[path]
 
     def full(self, path: str) -> LedgerStamp:
@@ -75,7 +75,7 @@ class LedgerStamper:
         digest, size, changed, entered = hashlib.sha256(), 0, 0, set()
         while unseen:
             path = os.path.join(self._folder, name := unseen.pop())
-            if glance(path):
+            if _glance(path):
                 stamp = self.full(name)
                 size, changed = size + stamp.size, max(changed, stamp.changed_ns)
                 digest.update(repr((name, stamp.digest or stamp[:2])).encode())

@@ -13,6 +13,7 @@ from dagman.engine.state.dag import Cluster, DagState
 from dagman.engine.state.nodes import DONE, FAILED
 from dagman.job import NOTHING, Job
 from dagman.language.submit.catalogue import treatment
+from dagman.loading.python_sources import edited_source
 from dagman.run.executor import Executor, in_one_line
 from dagman.run.steering.commands import interpret
 from dagman.run.steering.inbox import Command, Reply
@@ -43,6 +44,12 @@ class LiveSteering:
             changes, reply = interpret(executor.engine, command, now, self._changes_its_jobs)
             if changes and command.verb in ("release", "rerun"):
                 changes, reply = self._with_todays_files(command, changes, reply, now)
+        if command.verb in ("rerun", "reload") and (path := edited_source(executor.loader.files[0])):
+            note = (
+                f"{os.path.basename(path)} has been edited, but this run keeps the code that it began with."
+            )
+            step = 'To use the new code, end it with "dag stop {file}" and run the script again.'
+            reply = reply._replace(message=f"{reply.message} {note} {step}")
         if changes and not command.dry_run:
             for fact in changes:
                 executor.record(fact)
