@@ -48,6 +48,8 @@ class Launch:
     is_service: bool = False  # it runs until the other nodes have ended, so it must not keep a slot from them
     # Since when it could have run. A file that is newer came from no parent of its node, and from no earlier try.
     ready_at: float = 0.0
+    # How long it, or else like nodes, ran in earlier runs. Told only to a backend that `uses_earlier_runs`.
+    earlier_seconds: float | None = None
 
 
 class HoldCode(IntEnum):
@@ -186,8 +188,26 @@ class Notice(NamedTuple):
     text: str
 
 
+class AllocationChanged(NamedTuple):
+    """All that is known of an allocation: CPUs that the backend holds for many jobs, and pays for while they idle.
+    The `Started` events of its jobs bear its `backend_id`."""
+
+    time: float
+    backend: str  # the name of its table in dagman.toml
+    name: str
+    state: Literal["queued", "running", "over"]
+    cpus: int
+    backend_id: str = ""
+    host: str = ""
+    reason: str = ""  # why it is queued, or over
+    began: float = 0.0
+    ended: float = 0.0
+
+
+#: The events that concern no single launch, and have no tag.
+RunEvent = Notice | AllocationChanged
 PolicyEvent = HeldThere | ReleasedThere | RequeuedThere
-Event = Started | Ended | Stopped | Interrupted | Refused | Waiting | Progress | PolicyEvent | Notice
+Event = Started | Ended | Stopped | Interrupted | Refused | Waiting | Progress | PolicyEvent | RunEvent
 
 
 class Backend(ABC):
@@ -199,6 +219,8 @@ class Backend(ABC):
     applies_policy: bool = False
     #: True if its jobs survive a power cut on this machine: the journal is then synced before `submit`.
     outlives_host: bool = True
+    #: True if it wants `Launch.earlier_seconds`, for which the manager has to read the earlier runs.
+    uses_earlier_runs: bool = False
 
     def __init__(self, context: Context) -> None:
         """Check the settings, raising `InvalidInput`. Start nothing yet: `dag check` makes backends too."""
@@ -275,6 +297,10 @@ class Backend(ABC):
 
     def capacity(self) -> Resources | None:
         """The CPUs and memory that the run's jobs share, for forecasts. None where that cannot be known."""
+        return None
+
+    def packed_capacity(self, launch: Launch) -> Resources | None:
+        """For forecasts: the most CPUs and memory of all its allocations together, if it would pack this launch."""
         return None
 
     def check(self, job: Job) -> list[Problem]:

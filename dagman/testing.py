@@ -28,8 +28,8 @@ from dagman.backend import (
     HoldCode,
     Interrupted,
     Launch,
-    Notice,
     Refused,
+    RunEvent,
     Started,
     Stopped,
 )
@@ -138,7 +138,7 @@ class Driver:
         if seconds <= 0 or not select.select([self.backend.fileno()], [], [], seconds)[0]:
             return False
         for event in self.backend.events():
-            if not isinstance(event, Notice):
+            if not isinstance(event, RunEvent):
                 assert event.tag in self._open, f"{event} concerns no launch that is under way"
                 self.seen.setdefault(event.tag, []).append(event)
                 if isinstance(event, _LAST):

@@ -47,6 +47,7 @@ class Engine:
         self.closed: facts.DagClosed | None = None
         self.dags: dict[int, DagState] = {}  # those that are open
         self.scripts: dict[str, ScriptRun] = {}  # by tag
+        self.allocations: dict[tuple[str, str], backend.AllocationChanged] = {}  # by backend and name
         self.paused = False
         self.power_cut = ""  # what was announced after the latest
         self.clock_steps = 0.0  # by how much the clock has been set since the run began
@@ -94,6 +95,7 @@ class Engine:
             facts.JobsSucceeded: lambda _: None,
             backend.Notice: lambda _: None,
             **dict.fromkeys(facts.ResultFact.__args__, lambda _: None),
+            backend.AllocationChanged: self._allocation_changed,
             facts.FilesSynced: self._files_synced,
             facts.Paused: self._paused,
             facts.ClockStepped: self._clock_stepped,
@@ -151,6 +153,8 @@ class Engine:
         """Whether it tells anything new. A backend may repeat itself after a restart."""
         if isinstance(event, backend.Notice):
             return True
+        if isinstance(event, backend.AllocationChanged):
+            return event[1:] != self.allocations.get((event.backend, event.name), ())[1:]
         job = self.jobs.live.get(event.tag)
         if job is None:
             return event.tag in self.scripts and not isinstance(event, backend.Started | backend.Progress)
@@ -208,6 +212,9 @@ class Engine:
         return self._agenda.timers[0][0] if self._agenda.timers else None
 
     # Facts that concern more than one DAG or job
+
+    def _allocation_changed(self, fact: backend.AllocationChanged) -> None:
+        self.allocations[fact.backend, fact.name] = fact
 
     def _paused(self, fact: facts.Paused) -> None:
         self.paused = fact.paused

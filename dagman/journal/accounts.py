@@ -1,8 +1,10 @@
 """What a run cost, folded from its part of the journal."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
+from dagman.backend import AllocationChanged
 from dagman.engine import facts
 from dagman.engine.facts import Fact
 from dagman.journal.attempts import AttemptHistory, Step, attempts_in
@@ -23,6 +25,15 @@ class Usage(TypedDict):
     bytes_moved: int
 
 
+class AllocationUsage(TypedDict):
+    """Of one backend's allocations that have run. The core seconds include those of the packed jobs."""
+
+    backend: str
+    allocations: int
+    core_seconds: float
+    idle_core_seconds: float
+
+
 class RunAccount(TypedDict):
     run_id: str
     file: str
@@ -35,6 +46,7 @@ class RunAccount(TypedDict):
     done: int
     failed: int
     usage: list[Usage]
+    allocations: NotRequired[list[AllocationUsage]]
 
 
 Share = Literal["useful_core_seconds", "failed_core_seconds", "lost_core_seconds", "cancelled_core_seconds"]
@@ -53,13 +65,18 @@ def account_of(run: Iterable[Fact]) -> RunAccount:
         nodes=0, done=0, failed=0, usage=[],
     )  # fmt: skip
     tally = Tally()
-    for attempt in attempts_in(_noting(run, account)):
+    allocations: dict[tuple[str, str], AllocationChanged] = {}
+    for attempt in attempts_in(_noting(run, account, allocations)):
         tally.add(attempt, account["updated"])
     account["usage"] = tally.rows()
+    if rows := tally.allocation_rows(allocations.values(), account["updated"]):
+        account["allocations"] = rows
     return account
 
 
-def _noting(run: Iterable[Fact], account: RunAccount) -> Iterator[Fact]:
+def _noting(
+    run: Iterable[Fact], account: RunAccount, allocations: dict[tuple[str, str], AllocationChanged]
+) -> Iterator[Fact]:
     root, stopped = 0, False
     verdicts: dict[str, bool] = {}
     for fact in run:
@@ -71,6 +88,8 @@ def _noting(run: Iterable[Fact], account: RunAccount) -> Iterator[Fact]:
         if isinstance(fact, facts.NodeDone | facts.NodeFailed):
             if fact.dag == root:
                 verdicts[fact.node] = isinstance(fact, facts.NodeDone)
+        elif type(fact) is AllocationChanged:
+            allocations[fact.backend, fact.name] = fact
         elif type(fact) is facts.RunStarted:
             account["run_id"], account["started"] = fact.run_id, fact.time
         elif type(fact) is facts.ManagerStarted:
@@ -93,6 +112,7 @@ def _noting(run: Iterable[Fact], account: RunAccount) -> Iterator[Fact]:
 class Tally:
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str], Usage] = {}
+        self._packed_core_seconds: dict[str, float] = defaultdict(float)  # by backend
 
     def add(self, attempt: AttemptHistory, now: float) -> None:
         for step in attempt.steps:
@@ -103,9 +123,27 @@ class Tally:
                 row["bytes_moved"] += step.bytes_moved
                 if step.backend != STORK:
                     row[_share_of(attempt, step)] += step.seconds(now) * step.cpus
+                if step.packed:
+                    self._packed_core_seconds[step.backend] += step.seconds(now) * step.cpus
 
     def rows(self) -> list[Usage]:
         return [self._rows[key] for key in sorted(self._rows)]
+
+    def allocation_rows(self, allocations: Iterable[AllocationChanged], now: float) -> list[AllocationUsage]:
+        """One whose end is not known counts until `now`."""
+        spent = defaultdict(list)
+        for each in allocations:
+            if each.began:
+                spent[each.backend].append(max((each.ended or now) - each.began, 0) * each.cpus)
+        return [
+            AllocationUsage(
+                backend=backend,
+                allocations=len(seconds),
+                core_seconds=sum(seconds),
+                idle_core_seconds=max(sum(seconds) - self._packed_core_seconds[backend], 0),
+            )
+            for backend, seconds in sorted(spent.items())
+        ]
 
     def _row(self, category: str, backend: str) -> Usage:
         if (category, backend) not in self._rows:

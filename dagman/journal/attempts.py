@@ -42,6 +42,7 @@ class Step:
     cpu_seconds: float = 0
     peak_memory_kib: int = 0
     bytes_moved: int = 0
+    packed: bool = False  # it ran in an allocation, which `backend_id` names
 
     def seconds(self, now: float) -> float:
         return max((self.ended or now) - self.started, 0) if self.started else 0
@@ -90,6 +91,7 @@ class AttemptFold:
         self._live: dict[str, tuple[AttemptHistory, Step]] = {}
         self._jobs_out: set[str] = set()  # as CLUSTER.PROCESS
         self._raised_memory: dict[tuple[int, int], int] = {}
+        self._allocation_ids: set[tuple[str, str]] = set()  # each with its backend
         self._handlers: dict[type, Callable[[Any], None]] = {
             facts.RunStarted: self._run_started,
             facts.ManagerStarted: self._manager_started,
@@ -101,6 +103,7 @@ class AttemptFold:
             facts.Launched: self._launched,
             backend.Started: self._started,
             backend.Waiting: self._waiting,
+            backend.AllocationChanged: lambda fact: self._allocation_ids.add((fact.backend, fact.backend_id)),
             **dict.fromkeys((facts.NodeDone, facts.NodeFailed, facts.NodeRetried), self._judged),
             **dict.fromkeys(_JOB_WORDS, self._job_changed),
             **dict.fromkeys((backend.HeldThere, backend.RequeuedThere), self._sent_back),
@@ -120,6 +123,7 @@ class AttemptFold:
         for table in (self.open, self._paths, self._numbers, self._clusters, self._live, self._raised_memory):
             table.clear()
         self._jobs_out.clear()
+        self._allocation_ids.clear()
 
     def _manager_started(self, fact: facts.ManagerStarted) -> None:
         self._manager_host = fact.host
@@ -200,6 +204,7 @@ class AttemptFold:
             step = live[1]
             step.started, step.host = fact.time, fact.host
             step.backend_id = fact.backend_id or step.backend_id
+            step.packed = bool(step.backend_id) and (step.backend, step.backend_id) in self._allocation_ids
 
     def _waiting(self, fact: backend.Waiting) -> None:
         if fact.backend_id and (live := self._live.get(fact.tag)):

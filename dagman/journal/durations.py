@@ -57,6 +57,11 @@ class Durations:
             return _UNKNOWN
         return self.seen.get(name) or self._of_like.get(likeness(name)) or self._of_all
 
+    def of_job(self, name: str, process: int) -> float | None:
+        """By its own node or like ones alone, since a guess from other nodes may be far off."""
+        timing = (self.seen.get(name) or self._of_like.get(likeness(name))) if self.seen else None
+        return timing.jobs[process % len(timing.jobs)] if timing else None
+
     def ranks(self, graph: Graph, path: str, later: int) -> list[int]:
         """By node, the work behind it. `later` is the work behind the whole of this sub-DAG."""
         costs = [

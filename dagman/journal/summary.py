@@ -97,6 +97,17 @@ class JobCounts(TypedDict):
     unfinished: int
 
 
+class AllocationCounts(TypedDict):
+    """Of one backend."""
+
+    backend: str
+    running: int
+    cpus: int  # of those that run
+    cpus_used: int
+    queued: int
+    reason: str  # why the first of those waits
+
+
 class RunSummary(TypedDict):
     file: str
     run_id: str
@@ -119,6 +130,7 @@ class RunSummary(TypedDict):
     subdags: list[SubDag]
     jobs: NotRequired[list[JobCounts]]
     left_out: NotRequired[int]  # by --only
+    allocations: NotRequired[list[AllocationCounts]]
 
 
 class _Groups:
@@ -219,6 +231,7 @@ def summarize(engine: Engine, started: RunStarted, backend: str, now: float) -> 
             SubDag(node=dag.path[:-1], total=dag.nodes.size, done=dag.count(DONE), failed=dag.count(FAILED))
             for dag in dags[1 : _MOST_ROWS + 1]
         ],
+        allocations=[] if closed else _allocations(engine),
     )
 
 
@@ -234,6 +247,29 @@ def _job_counts(engine: Engine, dags: list[DagState]) -> Iterator[JobCounts]:
             yield JobCounts(
                 node=name, total=total, succeeded=total - left - cluster.failures, unfinished=left
             )
+
+
+def _allocations(engine: Engine) -> list[AllocationCounts]:
+    live = [each for each in engine.allocations.values() if each.state != "over"]
+    counts = []
+    for backend in sorted({each.backend for each in live}):
+        running = [each for each in live if each.backend == backend and each.state == "running"]
+        reasons = [each.reason for each in live if each.backend == backend and each.state == "queued"]
+        ids = {each.backend_id for each in running}
+        packed = (
+            job for job in engine.jobs.live.values() if job.backend_id in ids and job.backend == backend
+        )
+        counts.append(
+            AllocationCounts(
+                backend=backend,
+                running=len(running),
+                cpus=sum(each.cpus for each in running),
+                cpus_used=sum((job.cluster.submitted.requests or (1,))[0] for job in packed),
+                queued=len(reasons),
+                reason=without_passwords(next(filter(None, reasons), "")),
+            )
+        )
+    return counts
 
 
 def _state(engine: Engine, root: DagState) -> RunState:

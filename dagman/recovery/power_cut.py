@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 
-from dagman.backend import Backend, Ended, Event, Notice, Started
+from dagman.backend import AllocationChanged, Backend, Ended, Event, Notice, Started
 from dagman.common.problems import DagmanError
 from dagman.common.whole_files import replacing
 from dagman.engine import facts
@@ -112,6 +112,8 @@ class _JournalCut:
     def _stays(self, fact: facts.Fact) -> bool:
         if isinstance(fact, facts.DagStopping):  # an abort was decided by a job's end
             return fact.dag == self._root and fact.how != "aborted"
+        if isinstance(fact, AllocationChanged):
+            return True
         if isinstance(fact, Event) and not isinstance(fact, Notice):
             return fact.tag in self._elsewhere
         return isinstance(fact, _ORDERS)

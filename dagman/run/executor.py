@@ -252,7 +252,11 @@ class Executor:
         assert isinstance(job, JobState)
         if job.launches > 1 and not job.process:
             self.results.begin_again(job.cluster)
-        self._post(fact.backend, launch_of(job))
+        launch = launch_of(job)
+        if self.outboxes[fact.backend].backend.uses_earlier_runs:
+            name = job.cluster.dag.path + launch.node
+            launch.earlier_seconds = self.loader.durations.of_job(name, launch.process)
+        self._post(fact.backend, launch)
 
     def _post(self, backend: str, launch: Launch) -> None:
         outbox, syncer = self.outboxes[backend], self.syncer

@@ -51,6 +51,7 @@ class Forecast(TypedDict):
     critical_path: list[Timed]  # with how long each would take
     binding_limit: str | None
     assumed_unlimited: list[str]
+    packed: dict[str, int]  # by backend, the jobs that would run in allocations
 
 
 def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
@@ -86,6 +87,7 @@ def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
         critical_path=timed(simulation.critical_path),
         binding_limit=limits[0][0] if limits else None,
         assumed_unlimited=sorted(simulation.unbounded),
+        packed=dict(simulation.packed),
     )
     return result, list(simulation.problems.values())
 
@@ -172,6 +174,8 @@ def forecast_lines(result: Forecast) -> Iterator[str]:
         chain = " > ".join(abridged([each["node"] for each in path], 7))
         yield f"Critical path:  {plural(len(path), 'node')}{length}: {chain}"
     yield f"Limited by:     {result['binding_limit'] or 'the critical path: higher limits would not help'}"
+    for backend, count in result["packed"].items():
+        yield f"Packed:         {plural(count, 'job')}, into allocations on {backend}. Time in its queue comes on top."
     for backend in result["assumed_unlimited"]:
         yield f"This assumes that {backend} has room for every job. Time in its queue comes on top."
 

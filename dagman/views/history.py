@@ -38,6 +38,13 @@ CREATE TABLE IF NOT EXISTS usage (
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+# It is made for the first run that needs it. Readers that do not know it lose nothing, so the version stays.
+_ALLOCATIONS = """
+CREATE TABLE IF NOT EXISTS allocations (
+    run_id TEXT NOT NULL REFERENCES runs, backend TEXT NOT NULL, allocations INTEGER NOT NULL,
+    core_seconds REAL NOT NULL, idle_core_seconds REAL NOT NULL, PRIMARY KEY (run_id, backend)
+)
+"""
 _SUMS = ", ".join(
     f"coalesce(sum({column}), 0) AS {column}" for column in ("starts", *SHARES, "cpu_seconds", "bytes_moved")
 )
@@ -61,12 +68,21 @@ def read_history(
             for file in files or known:
                 _store(database, _accounts_in(RunFolder(file), warn))
         columns, key, order = ("runs.*", "run_id", "started") if by == "run" else (by, by, by)
-        rows = database.execute(
+        chosen = f"started >= ? AND (? OR file IN ({', '.join('?' * len(files))}))"
+        values = [since, not files, *map(_storable, files)]
+        found = database.execute(
             f"SELECT {columns}, {_SUMS} FROM runs {'LEFT' if by == 'run' else ''} JOIN usage USING (run_id)"
-            f" WHERE started >= ? AND (? OR file IN ({', '.join('?' * len(files))})) GROUP BY {key} ORDER BY {order}",
-            [since, not files, *map(_storable, files)],
+            f" WHERE {chosen} GROUP BY {key} ORDER BY {order}",
+            values,
         )
-        return list(map(dict, rows))
+        rows = list(map(dict, found))
+        if by != "category" and database.execute("PRAGMA table_info(allocations)").fetchall():
+            query = f"SELECT {key}, sum(idle_core_seconds) FROM runs JOIN allocations USING (run_id)"
+            idle = dict(database.execute(f"{query} WHERE {chosen} GROUP BY {key}", values).fetchall())
+            for row in rows:
+                if row[key] in idle:
+                    row["idle_core_seconds"] = idle[row[key]]
+        return rows
 
 
 def hiattempt_lines(rows: list[dict[str, Any]], by: Grouping) -> Iterator[str]:
@@ -81,16 +97,17 @@ def hiattempt_lines(rows: list[dict[str, Any]], by: Grouping) -> Iterator[str]:
         "LOST TO SYSTEM",
         "MOVED",
     ]
-    table = [left + right]
+    has_idle = any("idle_core_seconds" in row for row in rows)
+    table = [left + right + ["IDLE IN ALLOCATIONS"] * has_idle]
     for row in rows:
         if by == "run":
             cells = [moment(row["started"])[:-3], shown(row["file"]), row["state"]]
             cells += [spell_duration(row["updated"] - row["started"]), f"{row['done']}/{row['nodes']}"]
         else:
             cells = [row[by] or "(none)"]
-        table.append(cells + _cost_cells([row]))
+        table.append(cells + _cost_cells([row], has_idle))
     if len(rows) > 1:
-        costs = _cost_cells(rows)
+        costs = _cost_cells(rows, has_idle)
         table.append(["total", *[""] * (len(table[0]) - len(costs) - 1), *costs])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:
@@ -100,15 +117,16 @@ def hiattempt_lines(rows: list[dict[str, Any]], by: Grouping) -> Iterator[str]:
         )
 
 
-def _cost_cells(rows: list[dict[str, Any]]) -> list[str]:
+def _cost_cells(rows: list[dict[str, Any]], has_idle: bool) -> list[str]:
     def total(*columns: str) -> float:
-        return sum(row[column] for row in rows for column in columns)
+        return sum(row.get(column, 0) for row in rows for column in columns)
 
     hours = (total(*SHARES), total("failed_core_seconds"), total("lost_core_seconds"))
     return [
         f"{total('starts'):,}",
         *(f"{each / 3600:,.2f}" for each in hours),
         spell_size(total("bytes_moved")),
+        *[f"{total('idle_core_seconds') / 3600:,.2f}"] * has_idle,
     ]
 
 
@@ -215,9 +233,14 @@ def _store(database: sqlite3.Connection, accounts: Iterable[RunAccount]) -> None
 
     with database:
         for account in accounts:
-            insert("runs", {key: value for key, value in account.items() if key != "usage"})
+            insert(
+                "runs", {key: value for key, value in account.items() if key not in ("usage", "allocations")}
+            )
             for usage in account["usage"]:
                 insert("usage", {"run_id": account["run_id"], **usage})
+            for allocations in account.get("allocations", ()):
+                database.execute(_ALLOCATIONS)
+                insert("allocations", {"run_id": account["run_id"], **allocations})
 
 
 def _storable(value: Any) -> Any:

@@ -68,6 +68,7 @@ class Simulation:
         self.problems: dict[str, Problem] = {}  # by message
         self.seconds_full: Counter[str] = Counter()  # by limit: for how long it held nodes back
         self.unbounded: set[str] = set()  # backends that are taken to have room for all
+        self.packed: Counter[str] = Counter()  # by backend: the jobs that would run in allocations
         self.critical_path: list[tuple[str, float]] = []
         self._loader, self._durations, self._head_start = loader, durations, head_start
         self._backends = Backends(loader.options, loader.site, RunFolder(loader.files[0]), "forecast")
@@ -76,7 +77,7 @@ class Simulation:
         self._preview = preview or Preview(loader)
         self._ids = count(1)
         self._events: list[tuple[float, int, str, Callable[[], object]]] = []
-        self._pools: dict[BackendQueue, _SimulatedPool | None] = {}
+        self._pools: dict[BackendQueue | str, _SimulatedPool | None] = {}  # a name stands for allocations
         self._pool_of: dict[str, _SimulatedPool] = {}  # by tag
         self._costs: dict[int, defaultdict[int, float]] = {}  # by DAG and node, were there no limits
 
@@ -187,13 +188,13 @@ class Simulation:
     def _launch(self, job: JobState, tag: str) -> None:
         queue, asked = job.cluster.queue, job.description.resources
         assert queue
+        takes_slot = job.description.universe not in ("local", "scheduler", "data")
         if queue not in self._pools:
-            takes_slot = job.description.universe not in ("local", "scheduler", "data")
             size = self._backends.get(queue.backend).capacity() if takes_slot else None
             self._pools[queue] = _SimulatedPool(queue.backend, size) if size else None
-            self.unbounded.update([queue.backend] if takes_slot and not size else [])
-        pool = self._pools[queue]
+        pool = self._pools[queue] or self._allocations_for(job, tag)
         if pool is None:
+            self.unbounded.update([queue.backend] if takes_slot else [])
             self._after(self._durations.latency.get(queue.backend, 0), tag, partial(self._start, tag))
             return
         is_service = job.cluster.node in job.cluster.dag.services
@@ -204,6 +205,18 @@ class Simulation:
             self._pool_of[tag] = pool
         else:
             self._end(Refused(self.now, tag, f"it asks for more than {pool.limit_on(need, pool.size)}"))
+
+    def _allocations_for(self, job: JobState, tag: str) -> _SimulatedPool | None:
+        """All the allocations of its backend as one pool, if the job would be packed."""
+        launch = job.as_launch(tag, job.description)
+        launch.earlier_seconds = self._durations.of_job(job.cluster.dag.path + launch.node, job.process)
+        launch.is_service = job.cluster.node in job.cluster.dag.services
+        if not (size := self._backends.get(job.backend).packed_capacity(launch)):
+            return None
+        self.packed[job.backend] += 1
+        if job.backend not in self._pools:
+            self._pools[job.backend] = _SimulatedPool(f"{job.backend} allocation", size)
+        return self._pools[job.backend]
 
     def _fill(self, pool: _SimulatedPool) -> bool:
         """Start what fits. True if anything did."""

@@ -157,7 +157,12 @@ def running_line(node: Running) -> str:
 
 
 def part_lines(summary: RunSummary) -> Iterator[str]:
-    """The sub-DAGs, nodes with several jobs, and categories that are at work."""
+    """The allocations, sub-DAGs, nodes with several jobs, and categories that are at work."""
+    for counts in summary.get("allocations", ()):
+        running = f"{counts['running']} running, with {counts['cpus_used']} of {counts['cpus']} CPUs in use"
+        queued = f"{counts['queued']} queued" + (f" ({counts['reason']})" if counts["reason"] else "")
+        parts = [running] * bool(counts["running"]) + [queued] * bool(counts["queued"])
+        yield _row("packing", counts["backend"], f"allocations: {'; '.join(parts)}")
     for each in summary.get("jobs", [])[:_MOST_ROWS]:
         others = {
             "did not": each["total"] - each["succeeded"] - each["unfinished"],

@@ -18,7 +18,7 @@ from dagman.folder.layout import RunFolder, shown
 from dagman.graph.analysis import last_chain
 from dagman.graph.folding import Folded, fold, likeness
 from dagman.graph.spec import Kind
-from dagman.journal.accounts import Tally, Usage
+from dagman.journal.accounts import AllocationUsage, Tally, Usage
 from dagman.journal.attempts import AttemptHistory, Step
 from dagman.journal.file import LastRun, all_runs
 from dagman.journal.past_runs import latest_attempts
@@ -233,6 +233,7 @@ def figures_as_json(run: RunFigures) -> dict[str, Any]:
         "transfers": transfers_of(run),
         "resources": resource_use_of(run),
         "usage": usage_of(run),
+        "allocations": allocations_of(run),
         "nodes": [row_of(run, node) for node in run.nodes],
     }
 
@@ -258,11 +259,22 @@ def row_of(run: RunFigures, node: NodeFigures) -> dict[str, Any]:
 
 
 def usage_of(run: RunFigures) -> list[Usage]:
+    return _tally_of(run, (attempt for node in run.nodes for attempt in node.attempts)).rows()
+
+
+def allocations_of(run: RunFigures) -> list[AllocationUsage]:
+    """Those of the one run that is replayed, and not of earlier ones whose results are shown."""
+    if not (allocations := run.replayed.engine.allocations.values()):
+        return []
+    own = (each for node in run.nodes for each in node.attempts if each.run.run_id == run.summary["run_id"])
+    return _tally_of(run, own).allocation_rows(allocations, run.replayed.now)
+
+
+def _tally_of(run: RunFigures, attempts: Iterable[AttemptHistory]) -> Tally:
     tally = Tally()
-    for node in run.nodes:
-        for attempt in node.attempts:
-            tally.add(attempt, run.replayed.now)
-    return tally.rows()
+    for attempt in attempts:
+        tally.add(attempt, run.replayed.now)
+    return tally
 
 
 def throttles_of(run: RunFigures) -> list[ThrottleFigures]:

@@ -12,12 +12,13 @@ from os.path import basename
 from dagman.common.units import plural, spell_duration, spell_size
 from dagman.graph.looks import LOOKS
 from dagman.graph.svg import svg_of
-from dagman.journal.accounts import SHARES, Usage
+from dagman.journal.accounts import SHARES, AllocationUsage, Usage
 from dagman.journal.summary import NodeGroup
 from dagman.views.report.charts import area, lane, text, timeline, with_axis
 from dagman.views.report.figures import (
     ResourceUse,
     RunFigures,
+    allocations_of,
     resource_use_of,
     row_of,
     throttles_of,
@@ -54,7 +55,7 @@ def page_of(run: RunFigures) -> str:
         "Slots": _slots(run),
         "Transfers": _transfers(run),
         "Resources": _resources(resource_use_of(run)),
-        "Cost": _cost(usage),
+        "Cost": _cost(usage) + _allocations(allocations_of(run)),
         "Nodes": _nodes(run),
     }
     shown = {title.split()[-1].lower(): (title, body) for title, body in sections.items() if body}
@@ -237,6 +238,24 @@ def _cost(usage: list[Usage]) -> str:
     ]
     about = "<p>Core time is the time that jobs ran, times the CPUs that they requested.</p>"
     return about + _table(headings, rows, "cost") if rows else ""
+
+
+def _allocations(usage: list[AllocationUsage]) -> str:
+    rows = [
+        [
+            text(row["backend"]),
+            f"{row['allocations']:,}",
+            _core_time(row["core_seconds"]),
+            _core_time(row["idle_core_seconds"]),
+        ]
+        for row in usage
+    ]
+    about = "<p>Short jobs were packed into allocations. The time that those stood idle comes on top.</p>"
+    return (
+        about + _table(("Backend", "Allocations", "Core time", "Of that, idle"), rows, "allocations")
+        if rows
+        else ""
+    )
 
 
 def _nodes(run: RunFigures) -> str:

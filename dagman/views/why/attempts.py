@@ -61,6 +61,7 @@ def _step_line(step: dict[str, Any]) -> str:
     what = _PARTS.get(step["part"]) or f"job {step['tag'].rpartition('.')[0]}"
     if step["part"] == "job":
         where = f"{step['backend']} id {step['backend_id']}" if step["backend_id"] else step["backend"]
+        where = f"packed in {where}" if step["packed"] else where
         what += f" ({where})" + (f" on {step['host']}" if step["host"] else "")
     details = []
     if step["started"] and step["started"] - step["queued"] >= 1:
