@@ -14,12 +14,13 @@ from dagman._backends.base.threaded import ThreadedBackend
 from dagman._backends.batch.dialect import Dialect
 from dagman._backends.batch.dispatcher import BackendParts, BatchDispatcher, tasks_for
 from dagman._backends.batch.login.record import refuse_other_place
+from dagman._backends.batch.packing.choice import Packable, PackChoice
 from dagman._backends.batch.submit_host import LeftUnreached, ThisMachine
 from dagman._backends.worker.job import containers
 from dagman._backends.worker.system import machine
 from dagman.backend import Context, Event, Launch, Refused
 from dagman.common.problems import InvalidInput, Problem
-from dagman.job import Job
+from dagman.job import Job, Resources
 
 if TYPE_CHECKING:
     from dagman._backends.batch.login.dispatcher import LoginDispatcher
@@ -29,6 +30,7 @@ class BatchBackend(ThreadedBackend):
     """A subclass names its `dialect`, and nothing else."""
 
     dialect: ClassVar[type[Dialect]]
+    uses_earlier_runs = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -70,6 +72,15 @@ class BatchBackend(ThreadedBackend):
             problems += error.problems
         return problems
 
+    def packed_capacity(self, launch: Launch) -> Resources | None:
+        self._pack_choice.launches_seen += 1
+        if not isinstance(self._pack_choice.of(launch), Packable):
+            return None
+        bounds = self._dialect.settings.packing
+        return Resources(
+            bounds.pack_allocations * bounds.pack_cpus, bounds.pack_allocations * bounds.pack_memory
+        )
+
     def reconfigure(self, context: Context) -> None:
         dialect, before = self.dialect(context.settings, self._name), self._dialect
         if bool(dialect.settings.login) != bool(before.settings.login):
@@ -100,6 +111,10 @@ class BatchBackend(ThreadedBackend):
     @cached_property
     def _tasks(self) -> Tasks:
         return tasks_for(self.context, self._dialect, self._here.facts.survey)
+
+    @cached_property
+    def _pack_choice(self) -> PackChoice:
+        return PackChoice(self._dialect)
 
     @cached_property
     def _missing_command(self) -> str | None:

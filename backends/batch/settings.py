@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from dagman._backends.base.host_settings import READERS
+from dagman._backends.batch.pack_settings import PACK, PACK_READERS, PackSettings
 from dagman.common.problems import Problem, nearest
 from dagman.common.tables import SWITCH, Readers, read_table, required, table_of_tables, whole_number
 from dagman.common.units import parse_duration
@@ -28,6 +29,7 @@ class BatchSettings(NamedTuple):
     requests: Mapping[str, Any]
     categories: Mapping[str, Mapping[str, Any]]  # the same, for the nodes of each category
     own: Mapping[str, Any]  # the dialect's further settings
+    packing: PackSettings
     login: str | None = None  # None: the commands run on this machine
     folder: str = "~/.local/state/dagman/clusters"  # behind the login
     shared_filesystem: bool | None = None  # None: as it turns out
@@ -107,9 +109,11 @@ def read_settings(
     """`name` is that of the table. The rest is the dialect's."""
     requests = {**requests, "time": (_time, 'a time above zero, such as "90m", "12:00:00" or "2-00:00:00"')}
     by_category = table_of_tables, f"a table for each category, such as [{name}.categories.heavy]"
-    values = read_table(table, f"[{name}]", {**requests, "categories": by_category, **own, **SETTINGS})
+    values = read_table(
+        table, f"[{name}]", {**requests, "categories": by_category, **own, **SETTINGS, **PACK_READERS}
+    )
     categories = {
-        category: read_table(keys, f"[{name}.categories.{category}]", requests)
+        category: read_table(keys, f"[{name}.categories.{category}]", {**requests, "pack": PACK})
         for category, keys in values.pop("categories", {}).items()
     }
     if "python" in values and "login" not in values:
@@ -119,7 +123,8 @@ def read_settings(
     readers = {command: requests[key] for command, key in commands.items()}
     readers["batch_runtime"] = parse_duration, "a number of seconds"
     asked, own_values = ({key: values.pop(key) for key in keys if key in values} for keys in (requests, own))
-    return BatchSettings(name, prefix, commands, readers, asked, categories, own_values, **values)
+    packing = PackSettings(**{key: values.pop(key) for key in PACK_READERS if key in values})
+    return BatchSettings(name, prefix, commands, readers, asked, categories, own_values, packing, **values)
 
 
 def read_name(value: Any) -> str:

@@ -38,6 +38,9 @@ class SubmitHost(Protocol):
         While the host is out of reach this waits. If the link is cut during the call, one that is `repeatable`
         is made again. Any other raises OSError, and may have been made or not."""
 
+    def call_if_up(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The same from any thread. While the host is out of reach, it raises OSError."""
+
     def start(self, words: Sequence[str]) -> RunningCommand: ...
 
 
@@ -63,6 +66,9 @@ class ThisMachine:
         return next((name for name in self._programs if not shutil.which(name)), None)
 
     def call(self, function: Callable[..., Any], *arguments: Any, repeatable: bool = False) -> Any:
+        return function(*arguments)
+
+    def call_if_up(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
     def start(self, words: Sequence[str]) -> CommandProcess:

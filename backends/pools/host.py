@@ -1,21 +1,20 @@
 """One host: the launches that it has, while its connection comes and goes. All in the backend's thread."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
-from dagman._backends.base.launches import LastEvent, LaunchTable
+from dagman._backends.base.launches import LastEvent
 from dagman._backends.pools.connection import PoolConnection
 from dagman._backends.pools.health import Health
 from dagman._backends.pools.link import Endpoint, Greeting, Link, News, Session
 from dagman._backends.pools.machine import Machine, need_of
-from dagman._backends.pools.placed import Owner, Placed, deadline_words
+from dagman._backends.pools.placed import Owner, Placed, PoolLaunches, deadline_words
 from dagman._backends.pools.staging import HostStaging
-from dagman._backends.worker.pool.packing import NOTHING, Amount, minus, plus
+from dagman._backends.worker.pool.packing import NOTHING, Amount, minus
 from dagman._backends.worker.protocol import Task
-from dagman.backend import Context, Ended, Event, Interrupted, Launch, Notice, Started, Stopped
+from dagman._backends.worker.system.disks import refresh_folders
+from dagman.backend import Context, Ended, Event, Interrupted, Launch, Notice, RunEvent, Started, Stopped
 from dagman.common.units import spell_duration
 
 CONFIRM_SECONDS = 3.0  # after which the user is told that a cancel is not confirmed
@@ -36,14 +35,12 @@ class Host:
         # Taken out of the settings. It finishes its jobs if it can be reached, and else they are given up.
         self.is_retired = False
         self.health = Health()
-        self.launches: LaunchTable[Placed] = LaunchTable(self._emit)
+        self.launches = PoolLaunches(self._emit)
         self.connection = PoolConnection(self.name, owner.call_soon, self)
         self._staging = HostStaging(self, context, owner)
         self._owner = owner
         self._unconfirmed: dict[str, Placed] = {}  # cancelled, and not yet seen to be over
         self._is_missed = False  # the user has been told
-        self._used = NOTHING
-        self._unstarted: dict[str, Placed] = {}
         self._short_ends: deque[float] = deque(maxlen=_LONGEST_BACKLOG)
 
     # For the choice of a host
@@ -67,7 +64,7 @@ class Host:
     @property
     def free(self) -> Amount:
         """Negative while launches wait in its backlog."""
-        return minus(self.size, self._used)
+        return minus(self.size, self.launches.used)
 
     def why_barred(self) -> str:
         """Why no launch should wait for it: it has never let us in and will not, or has been away too long."""
@@ -101,7 +98,7 @@ class Host:
         """How many more launches may go there to wait for a slot."""
         while self._short_ends and self._short_ends[0] < now - SHORT_SECONDS:
             self._short_ends.popleft()
-        return len(self._short_ends) - len(self._unstarted)
+        return len(self._short_ends) - len(self.launches.unstarted)
 
     # Launches
 
@@ -109,7 +106,7 @@ class Host:
         assert self.machine
         tasks = []
         for launch, need in launches:
-            placed = self._add(Placed(launch, need, not self.machine.is_shared, now))
+            self.launches.add(placed := Placed(launch, need, not self.machine.is_shared, now))
             outcome = self._staging.send(launch) if placed.travels else self.machine.tasks.match(launch)
             if isinstance(outcome, Task):
                 tasks.append(outcome)
@@ -125,7 +122,7 @@ class Host:
 
     def adopt(self, launch: Launch, travels: bool, own_name: str) -> None:
         self.own_name = own_name or self.own_name
-        self._add(Placed(launch, need_of(launch), travels, time.monotonic())).is_sent = True
+        self.launches.add(Placed(launch, need_of(launch), travels, time.monotonic(), is_sent=True))
 
     def recall(self, how: str, tags: Iterable[str]) -> None:
         """`how` is "cancel" or "withdraw". Tags that it does not have are passed over."""
@@ -153,7 +150,7 @@ class Host:
     def conclude(self, event: LastEvent, is_suspect: bool = True) -> None:
         """Give a launch its last event. Without `is_suspect`, a failure is known not to be the host's doing."""
         placed = self.launches.live[event.tag]
-        self._release(placed)
+        self.launches.release(placed)
         if placed.travels:
             self._staging.abandon(event.tag)
         if is_suspect:
@@ -169,7 +166,9 @@ class Host:
             return
         self._staging.tend(now)
         if has_other_hosts and min(self.free) < 0:
-            waiting = [placed for placed in self._unstarted.values() if placed.is_sent and not placed.recall]
+            waiting = [
+                placed for placed in self.launches.unstarted.values() if placed.is_sent and not placed.recall
+            ]
             stale = [placed.tag for placed in waiting if now - placed.placed_at > STALE_SECONDS]
             self.recall("withdraw", stale)
 
@@ -182,26 +181,14 @@ class Host:
     def _all(self) -> list[Placed]:
         return [*self.launches.live.values(), *self.launches.concluded.values()]
 
-    def _add(self, placed: Placed) -> Placed:
-        self.launches.add(placed)
-        self._unstarted[placed.tag] = placed
-        self._used = plus(self._used, placed.need)
-        return placed
-
-    def _release(self, placed: Placed) -> None:
-        if not placed.is_reported:
-            placed.is_reported = True
-            self._unstarted.pop(placed.tag, None)
-            self._used = minus(self._used, placed.need)
-
     # The pool's events
 
     def reported(self, events: list[Event]) -> None:
         now, strays = time.monotonic(), []
         ended = (self.launches.live.get(event.tag) for event in events if isinstance(event, Ended))
-        _refresh_folders({placed.launch.job.folder for placed in ended if placed and not placed.travels})
+        refresh_folders({placed.launch.job.folder for placed in ended if placed and not placed.travels})
         for event in events:
-            assert not isinstance(event, Notice)
+            assert not isinstance(event, RunEvent)
             placed = self.launches.live.get(event.tag)
             if not placed and isinstance(event, LastEvent) and event.tag not in self.launches.concluded:
                 strays.append(event.tag)  # told again, as it was being forgotten
@@ -211,14 +198,12 @@ class Host:
                 self._take_last(placed, event, now)
             elif not isinstance(event, Started):
                 self._owner.emit(event)
-            elif not placed.started_at:
-                placed.started_at, placed.waiting = event.time, None
-                del self._unstarted[event.tag]
+            elif self.launches.note_started(placed, event.time):
                 self._owner.emit(Started(event.time, event.tag, self.name, event.backend_id))
         self._say("forget", strays)
 
     def _take_last(self, placed: Placed, event: LastEvent, now: float) -> None:
-        self._release(placed)
+        self.launches.release(placed)
         if isinstance(event, Ended):
             if not event.code and event.time - placed.started_at < SHORT_SECONDS:
                 self._short_ends.append(now)
@@ -261,7 +246,7 @@ class Host:
         self._staging.close()
         unsent = [placed for placed in self.launches.live.values() if not placed.is_sent]
         for placed in unsent:
-            self._release(placed)
+            self.launches.release(placed)
             self._staging.abandon(placed.tag)
             del self.launches.live[placed.tag]
         self._owner.host_changed([placed.launch for placed in unsent])
@@ -327,10 +312,3 @@ class Host:
 def given_up(launches: list[Launch], reason: str) -> Notice:
     more = f" and {len(launches) - 1} more" if launches[1:] else ""
     return Notice(time.time(), f"{reason}. Giving up {launches[0].node}{more}, which may still run there.")
-
-
-def _refresh_folders(folders: Iterable[str]) -> None:
-    """Opening a folder makes NFS drop what it remembers of it, so the next node finds the files just made."""
-    for folder in folders:
-        with suppress(OSError):
-            os.close(os.open(folder, os.O_RDONLY))

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from dagman._backends.base.launches import LaunchEntry
-from dagman._backends.worker.pool.packing import Amount
+from dagman._backends.base.launches import LaunchEntry, LaunchTable
+from dagman._backends.worker.pool.packing import NOTHING, Amount, minus, plus
 from dagman.backend import Ended, Event, Launch
 from dagman.job import Job
 
@@ -33,6 +33,34 @@ class Placed(LaunchEntry):
     started_at: float = 0.0
     recall: str = ""  # "cancel" or "withdraw", to be said again to each new link
     recalled_at: float = 0.0
+
+
+class PoolLaunches(LaunchTable[Placed]):
+    """The launches of one pool, and the room that they take there."""
+
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        super().__init__(emit)
+        self.used = NOTHING
+        self.unstarted: dict[str, Placed] = {}
+
+    def add(self, entry: Placed) -> None:
+        self.live[entry.tag] = self.unstarted[entry.tag] = entry
+        self.used = plus(self.used, entry.need)
+
+    def note_started(self, placed: Placed, at: float) -> bool:
+        """False if that was known."""
+        if placed.started_at:
+            return False
+        placed.started_at, placed.waiting = at, None
+        del self.unstarted[placed.tag]
+        return True
+
+    def release(self, placed: Placed) -> None:
+        """The pool is done with it."""
+        if not placed.is_reported:
+            placed.is_reported = True
+            self.unstarted.pop(placed.tag, None)
+            self.used = minus(self.used, placed.need)
 
 
 def deadline_words(since: float, seconds: float) -> str:

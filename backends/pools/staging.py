@@ -41,13 +41,15 @@ class ThreadOwner(Protocol):
 
 class StagedHost(Protocol):
     name: str
-    launches: LaunchTable[Placed]
 
     @property
     def endpoint(self) -> SessionWording: ...
 
     @property
     def machine(self) -> Machine | None: ...
+
+    @property
+    def launches(self) -> LaunchTable[Placed]: ...
 
     @property
     def lost_after(self) -> float: ...

@@ -64,6 +64,7 @@ class GridEngine(Dialect):
         index_variable="SGE_TASK_ID",
         passed_on=r"(JOB_ID|NSLOTS|NHOSTS|PE_HOSTFILE|QUEUE)$|SGE_(ROOT|CELL|QMASTER_PORT|EXECD_PORT|HGR_)",
         node_count_variables=("NHOSTS",),
+        cpu_count_variables=("NSLOTS",),
         warning_signals=("SIGUSR1", "SIGUSR2", "SIGXCPU"),
         logged_causes={
             EndCause.OUT_OF_MEMORY: "dagman: got SIGXCPU",  # s_vmem

@@ -108,6 +108,12 @@ class LoginHost:
                 return self.wait_until_up().ask(function, *arguments)()
         return self.wait_until_up().ask(function, *arguments)()
 
+    def call_if_up(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        connection = self._connection
+        if not (connection and connection.is_up):
+            raise ConnectionError("the connection was lost")
+        return connection.ask(function, *arguments)()
+
     def start(self, words: Sequence[str]) -> RemoteCommand:
         return RemoteCommand(self.wait_until_up(), words)
 

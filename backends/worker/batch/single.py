@@ -31,6 +31,7 @@ from ..protocol import (
 )
 from ..reports import EndedReport, LastReport, Report, StartedReport, StoppedReport, from_message, to_message
 from ..system import disks, gpus
+from ..system.disks import refresh_folders
 from ..system.machine import scratch_base
 from .node import BatchNode, CgroupMemoryKills, EndCause, Evidence, NodeConventions
 from .steps import StepKillSearch, WatchedTail
@@ -128,7 +129,7 @@ class Single(Runner):
             )
             self._execution.stop(Hold(CANNOT_START, reason))
         else:
-            _refresh_folders(task)
+            refresh_folders(folders_read_by(task))
             self._execution.start()
             self._watch_memory()
             self.loop.after(_CANCEL_CHECK_SECONDS, lambda: self._watch_for_cancel(task_file))
@@ -144,7 +145,7 @@ class Single(Runner):
                 os.write(2, f"dagman: got {signal.Signals(number).name}\n".encode())
             os.kill(os.getpid(), signal.SIGTERM)  # at which the loop ends the job
 
-    def verdict_at_exit(self) -> Hold | tuple[str, str] | None:
+    def verdict_at_exit(self, code: int) -> Hold | tuple[str, str] | None:
         time.sleep(_LATE_SIGNAL_SECONDS)
         log = end_of_file(self._log).decode(errors="replace")
         cause = self._node.cause_in(log)
@@ -195,7 +196,7 @@ class Single(Runner):
         """The manager's note reaches the job even while its cancel command does not. And a job that the queue
         has failed to show must not run on beside its successor."""
         note = _record_path(self._folder, self._execution.task.tag, "cancel")
-        if os.path.exists(note) or _was_removed(task_file):
+        if os.path.exists(note) or was_removed(task_file):
             self.terminate()
         else:
             self.loop.after(_CANCEL_CHECK_SECONDS, lambda: self._watch_for_cancel(task_file))
@@ -211,10 +212,8 @@ class Single(Runner):
     def _with_files_on_disk(self, result: LastReport) -> LastReport:
         task = self._execution.task
         if isinstance(result, EndedReport):
-            paths = [task.output, task.error, *(target for _, target in task.shape.remaps)]
-            folders = [os.path.dirname(os.path.join(task.shape.folder, path)) for path in paths if path]
             try:
-                disks.sync([task.shape.folder, self._folder, *folders], local_disks=False)
+                disks.sync([self._folder, *folders_written_by(task)], local_disks=False)
             except OSError as error:
                 reason = f"its files did not reach the disk of {error.filename}: {error.strerror}"
                 return StoppedReport(time.time(), task.tag, OUTPUT_TRANSFER, reason, error.errno or 0)
@@ -255,16 +254,18 @@ def main(task_file: str, folder: str) -> None:
 
 
 def _run_allocation(task: AllocationTask, node: BatchNode, folder: str, task_file: str) -> None:
-    """Its result has no evidence, so the manager waits until the batch system says that it is over."""
+    """Its pool has told of each task, so its result hides no kill."""
     _replace(
         _record_path(folder, task.tag, "started"),
         [to_message(_begin(folder, task.tag, node, task_file))],
         False,
     )
     importlib.import_module(f"..{task.module}", __package__).main(node, *task.arguments)
-    _replace(
-        _record_path(folder, task.tag, "result"), [to_message(EndedReport(time.time(), task.tag, 0))], True
-    )
+    result = [
+        to_message(EndedReport(time.time(), task.tag, 0)),
+        Evidence(counts_memory_kills=True, log_was_clean=True),
+    ]
+    _replace(_record_path(folder, task.tag, "result"), result, True)
 
 
 def _begin(folder: str, tag: str, node: BatchNode, task_file: str) -> StartedReport:
@@ -278,17 +279,19 @@ def _begin(folder: str, tag: str, node: BatchNode, task_file: str) -> StartedRep
         return started
 
 
-def _refresh_folders(task: Task) -> None:
-    """Opening a folder makes an NFS client see the files that other hosts have just made in it."""
+def folders_read_by(task: Task) -> set[str]:
     shape = task.shape
     paths = [shape.executable, task.input, *shape.inputs, *task.arguments]
-    folders = {os.path.dirname(os.path.join(shape.folder, path)) for path in paths if path}
-    for folder in {shape.folder, *folders}:
-        with suppress(OSError, ValueError):
-            os.scandir(folder).close()
+    return {shape.folder, *(os.path.dirname(os.path.join(shape.folder, path)) for path in paths if path)}
 
 
-def _was_removed(path: str) -> bool:
+def folders_written_by(task: Task) -> set[str]:
+    shape = task.shape
+    paths = [task.output, task.error, *(target for _, target in shape.remaps)]
+    return {shape.folder, *(os.path.dirname(os.path.join(shape.folder, path)) for path in paths if path)}
+
+
+def was_removed(path: str) -> bool:
     """And is not merely out of reach, with its file system."""
     folder, name = os.path.split(path)
     with suppress(OSError):

@@ -26,7 +26,7 @@ from .limits import Limits
 from .runner import Runner, Verdict
 
 _BEGIN_SECONDS = 20.0  # for which a `begin` record holds good; `client.recovery` allows for more
-_MEMORY_KILL = "the kernel killed a process for lack of memory while the job ran, most likely one of its own"
+MEMORY_KILL = "the kernel killed a process for lack of memory while the job ran, most likely one of its own"
 _GRACE_POLL_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 30.0  # for outputs, where each try may copy much
 _MAXRSS_PER_KIB = 1 if processes.LINUX else 1024
@@ -320,7 +320,7 @@ class Execution:
         self._cpu_seconds += usage.ru_utime + usage.ru_stime
         self.peak_memory_kib = max(self.peak_memory_kib, peak_kib)
         overrun = self._limits.program_ended() if self._limits else None
-        self._verdict = self._verdict or self._runner.verdict_at_exit()
+        self._verdict = self._verdict or self._runner.verdict_at_exit(code)
         if not self._verdict:
             self._has_failed = code not in (0, shape.only_on_exit_code, shape.checkpoint_exit_code)
             self._verdict = self._memory_fault(peak_kib) or overrun
@@ -340,7 +340,7 @@ class Execution:
         if self._has_failed:
             return None
         advice = "Raise request_memory, so that fewer jobs run beside it, or make it use less."
-        return Hold(protocol.OUT_OF_RESOURCES, f"{_MEMORY_KILL}. {advice}", protocol.MEMORY_SUBCODE)
+        return Hold(protocol.OUT_OF_RESOURCES, f"{MEMORY_KILL}. {advice}", protocol.MEMORY_SUBCODE)
 
     def _hidden_start_fault(self) -> Hold | None:
         """A failure that came from `env` or the container runtime, before the job's own program began."""
@@ -531,7 +531,7 @@ def _failure_words(code: int, lacked_memory: bool, verdict: Verdict | None) -> s
     """How a program failed, and then what else went wrong."""
     words = f"killed by signal {-code}" if code < 0 else f"exit {code}"
     if lacked_memory:
-        words += f": {_MEMORY_KILL}"
+        words += f": {MEMORY_KILL}"
     if isinstance(verdict, Hold):
         _, reason, _ = verdict.args
         return f"{words}. Besides, {reason}"

@@ -56,7 +56,7 @@ class Runner:
     def note(self, record: Sequence[object], tag: str = "") -> None:
         """Put on record what would have to be cleaned up if this process were killed."""
 
-    def verdict_at_exit(self) -> Verdict | None:
+    def verdict_at_exit(self, code: int) -> Verdict | None:
         """The program has just ended by itself. Why that end does not count, if it does not."""
         return None
 

@@ -80,6 +80,13 @@ def write_all(descriptor: int, data: bytes) -> None:
         data = data[os.write(descriptor, data) :]
 
 
+def refresh_folders(folders: Iterable[str]) -> None:
+    """Opening a folder makes an NFS client see the files that other hosts have just made in it."""
+    for folder in folders:
+        with suppress(OSError, ValueError):
+            os.scandir(folder).close()
+
+
 def mount_id(path: str) -> str:
     """Stays the same for as long as the file system of `path` keeps what was written but not yet synced.
     Before Linux 6.8 it tells only of a restart of the machine, and not of a disk that was mounted anew."""

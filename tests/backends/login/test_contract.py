@@ -20,3 +20,9 @@ class TestLoginWithStaging(BackendContract):
     @pytest.fixture
     def make_backend(self, login_node):
         return lambda context: login_node.make_backend(context, shared_filesystem=False)
+
+
+class TestPackedWithStaging(TestLoginWithASharedFolder):
+    @pytest.fixture
+    def make_backend(self, login_node):
+        return lambda context: login_node.make_backend(context, shared_filesystem=False, pack="always")

@@ -1,0 +1,1 @@
+"""Packing short jobs into allocations: batch jobs that each hold a pool, and are fed through two files."""

@@ -1,0 +1,137 @@
+"""Whether a job is packed, and with which others."""
+
+import hashlib
+import os
+import re
+from collections import Counter
+from collections.abc import Hashable
+from contextlib import suppress
+from enum import Enum, auto
+from typing import NamedTuple
+
+from dagman._backends.batch.dialect import Dialect
+from dagman._backends.batch.packing.lengths import JobLengths
+from dagman.backend import Launch
+from dagman.common.problems import InvalidInput
+
+SMALL_RUN = 10  # so few jobs trouble no queue, and gain little by sharing
+_MOST_STARTS = 3  # after which a job that keeps being evicted is packed no more
+_MARGIN = 3  # a job may be so many times longer than expected, and still end in time
+_SCRIPT_BYTES = 1 << 16
+_MOST_KEPT = 1024
+_LAUNCHERS = r"\b(srun|mpirun|mpiexec|aprun|ibrun|qrsh)\b"
+
+
+class Packable(NamedTuple):
+    group: str  # jobs of one group can share an allocation
+    seconds: float  # that an allocation must have left for it
+    stated_seconds: float | None
+
+
+class Unpacked(Enum):
+    ALONE = auto()
+    UNKNOWN = auto()  # it could be packed, if it proves short
+
+
+class _Rules(NamedTuple):
+    """What holds for all jobs with one program, category and request."""
+
+    group: str  # empty if they are never packed
+    is_forced: bool = False
+    stated_seconds: float | None = None
+
+
+class PackChoice:
+    def __init__(self, dialect: Dialect) -> None:
+        self.launches_seen = 0
+        self.lengths = JobLengths()
+        self.strikes: Counter[tuple[int, int]] = Counter()  # by job; two send it to a batch job of its own
+        self.configure(dialect)
+
+    def configure(self, dialect: Dialect) -> None:
+        self._dialect, self._settings = dialect, dialect.settings.packing
+        self._rules: dict[Hashable, _Rules] = {}
+        # A job that speaks of these takes its batch job for its own: it may name files by its id, or use all its CPUs.
+        variables = dialect.node.id_variable, dialect.node.passed_on.replace("$", r"\b")
+        self._own_job_words = re.compile("|".join(filter(None, (_LAUNCHERS, *variables))))
+
+    def of(self, launch: Launch) -> Packable | Unpacked:
+        job, limits, settings = launch.job, launch.job.supervision, self._settings
+        commands = tuple(map(job.commands.get, self._dialect.settings.command_keys))
+        key = (
+            launch.category,
+            job.executable,
+            job.resources,
+            limits.job_seconds,
+            limits.execute_seconds,
+            limits.checkpoint_exit_code,
+            commands,
+        )
+        if not (rules := self._rules.get(key)):
+            if len(self._rules) >= _MOST_KEPT:
+                self._rules.clear()
+            rules = self._rules[key] = self._rules_for(launch)
+        if not rules.group or launch.is_service or self._has_had_its_chance(launch):
+            return Unpacked.ALONE
+        stated, expected = rules.stated_seconds, self.lengths.expected(launch)
+        likely = min((each for each in (stated, expected) if each is not None), default=None)
+        if not rules.is_forced:
+            if self.launches_seen <= SMALL_RUN or self._own_job_words.search(" ".join(job.arguments)):
+                return Unpacked.ALONE
+            if likely is None or likely > settings.pack_short:
+                return Unpacked.UNKNOWN if expected is None else Unpacked.ALONE
+        half = settings.pack_time / 2
+        if likely is not None and likely > half:
+            return Unpacked.UNKNOWN if expected is None else Unpacked.ALONE
+        seconds = (
+            min(settings.pack_short, half / 2)
+            if likely is None
+            else min(_MARGIN * likely, stated or half, half)
+        )
+        return Packable(rules.group, seconds, stated)
+
+    def _has_had_its_chance(self, launch: Launch) -> bool:
+        """The count of starts is from the journal, and so outlives a manager."""
+        starts = launch.history.get("NumJobStarts", "0")
+        is_restarted_often = starts.isdecimal() and int(starts) >= _MOST_STARTS
+        return is_restarted_often or self.strikes[launch.cluster, launch.process] >= 2
+
+    def _rules_for(self, launch: Launch) -> _Rules:
+        job, dialect, settings = launch.job, self._dialect, self._settings
+        mode = dialect.settings.categories.get(launch.category or "", {}).get("pack", settings.pack)
+        try:
+            asked, gpus = (
+                dialect.settings.asked(job, launch.category),
+                dialect.request(job, launch.category).gpus,
+            )
+        except InvalidInput:  # for which the core refuses it
+            return _Rules("")
+        has_own_options = any(map(re.compile(dialect.unshared_options).match, asked["options"]))
+        share = 1 if mode == "always" else 2  # at least two jobs should fit
+        is_wide = (
+            share * job.resources.cpus > settings.pack_cpus
+            or share * job.resources.memory_mib > settings.pack_memory
+        )
+        if mode == "never" or is_wide or gpus or job.resources.gpus or has_own_options:
+            return _Rules("")
+        if mode == "auto" and self._own_job_words.search(_script_text(job.executable)):
+            return _Rules("")
+        alike = [
+            sorted((key, value) for key, value in asked.items() if key not in ("time", "pack")),
+            bool(job.resources.memory_mib),
+            [getattr(dialect.settings, key) for key in ("setup", "python", "scratch", "kill_grace")],
+        ]
+        return _Rules(
+            hashlib.sha256(ascii(alike).encode()).hexdigest()[:12], mode == "always", asked.get("time")
+        )
+
+
+def _script_text(path: str) -> str:
+    with suppress(OSError, ValueError), open(path, "rb", opener=_open_without_waiting) as file:
+        if (start := file.read(_SCRIPT_BYTES) or b"").startswith(b"#!"):
+            return start.decode("latin-1")
+    return ""
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
