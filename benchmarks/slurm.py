@@ -6,7 +6,7 @@
 Every job is `touch out/N`, and a run counts only if every file was made. The tools:
 
     sbatch      one bare `sbatch --array`, until squeue, asked five times a second, shows none of its tasks
-    dag         `dag submit --backend slurm`, with the default settings
+    dag         `dag submit --backend slurm`, with pack = "never"; packing.py times the other values
     snakemake   `snakemake --executor slurm`, told to look at the queue after one second in place of forty
 
 A tool that takes longer than --patience is interrupted, and what it has done by then is shown.
@@ -40,6 +40,7 @@ def sbatch(count, folder):
 def dag(count, folder):
     (folder / "j.sub").write_text("executable = /usr/bin/touch\narguments = out/$(JOB)\nqueue\n")
     (folder / "w.dag").write_text("".join(f"JOB {number} j.sub\n" for number in range(count)))
+    (folder / "dagman.toml").write_text('[slurm]\npack = "never"\n')
     return "exec dag submit --backend slurm w.dag"
 
 

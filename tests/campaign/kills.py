@@ -68,7 +68,7 @@ def _round(plan: Plan, top: Path, seed: int, most_kills: int) -> Counter:
         manager = _submit(folder, plan.backend)
         if totals["kills"] < most_kills:
             if chance.random() < 0.85:  # or else while it starts up and replays
-                _await_takeover(manager, folder, managers_before)
+                await_takeover(manager, folder, managers_before)
                 time.sleep(chance.uniform(0, plan.pause))
             else:
                 time.sleep(chance.uniform(0, 0.5))
@@ -109,7 +109,7 @@ def _submit(folder: Path, backend: str) -> subprocess.Popen:
         return subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, stdout=said, stderr=said)
 
 
-def _await_takeover(manager: subprocess.Popen, folder: Path, managers_before: int) -> None:
+def await_takeover(manager: subprocess.Popen, folder: Path, managers_before: int) -> None:
     until(lambda: manager.poll() is not None or _count(folder, "ManagerStarted") > managers_before)
 
 
