@@ -197,7 +197,8 @@ class Run:
     def _repr_svg_(self) -> str:
         from dagman.graph.svg import draw_svg
 
-        return draw_svg(self._wiring.graph, [self.state(node) for node in self._wiring.nodes])
+        dag = self._snapshot().dag
+        return draw_svg(dag.graph, [status_of(dag, node).state for node in range(len(dag.graph.names))])
 
     # Nodes
 
@@ -226,16 +227,19 @@ class Run:
     def _error(self, node: Node) -> NodeError:
         dag, now = self._snapshot().dag, self._standing(node)
         index = dag.graph.index[self._name(node)]
+        start = ""
         if now.state == "blocked":
-            name = dag.graph.names[_failed_ancestor(dag, index)]
-            return NodeError(f'"{node.name}" did not run, because "{name}" failed')
-        if now.state != "failed":
+            index, start = _failed_ancestor(dag, index), f'"{node.name}" did not run, because '
+            if index not in dag.failures:
+                return NodeError(f'{start}"{dag.graph.names[index]}" failed')
+        elif now.state != "failed":
             return NodeError(
                 printable(f'"{node.name}" did not finish: {now.reason or "its manager is gone"}')
             )
-        name, failure = next(iter(dag.inner_failures.get(index, ())), (node.name, dag.failures[index]))
+        own = dag.graph.names[index] if start else node.name, dag.failures[index]
+        name, failure = next(iter(dag.inner_failures.get(index, ())), own)
         lines = [
-            f'"{name}" failed: {failure.reason}',
+            f'{start}"{name}" failed: {failure.reason}',
             *(f"  | {line}" for line in failure.stderr.splitlines()),
         ]
         return NodeError("\n".join(map(printable, lines)))

@@ -140,15 +140,18 @@ class Workflow:
         inputs = inputs if callable(inputs) else paths_from(inputs)
         expander = partial(_expand, partial(_map_workflow, function, inputs, outputs, options))
         shared: Paths = () if callable(inputs) else inputs
+        after = stated = self._builder.find_all(after)
         if settings.conda:
             after, shared = with_environment(self._builder, settings.conda, after, shared)
         whole, label = (
             settings_from({"noop": settings.spec.noop}, Kind.SUBDAG),
             f"map {function_name(function)}",
         )
-        return self._calls.add_expansion(
+        node = self._calls.add_expansion(
             expander, [items], kwargs or {}, whole, name, after, shared, (), label
         )
+        node.after += stated  # so that the calls run again after these, as those of a list do
+        return node
 
     def expand(
         self,
@@ -454,7 +457,7 @@ def _expand(function: Callable[..., object], /, *args: object, **kwargs: object)
     made._builder.limits = {**outer.limits, **made._builder.limits}
     wiring = made._builder.wiring()
     wiring.refuse_missing_inputs(wiring.folder)
-    files = WorkflowFiles(wiring, WorkflowPaths(outer.stem), made._python or outer.python)
+    files = WorkflowFiles(wiring, WorkflowPaths(outer.stem, is_expansion=True), made._python or outer.python)
     files.save(wiring.folder)
     files.remove_leftovers(wiring.folder)
 

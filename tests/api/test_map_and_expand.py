@@ -1,6 +1,7 @@
 """`map`, `expand` and `node[key]`."""
 
 import os
+import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +52,7 @@ def test_map_gives_a_list_and_calls_only_for_new_items(late):
 def test_after_a_failure_only_that_item_is_called_again(late):
     Path("2.bad").touch()
     run, mapped = squares([1, 2], late)
-    with pytest.raises(NodeError, match='square_2" failed'):
+    with pytest.raises(NodeError, match=r'(?s)square_2" failed.*ValueError: 2 is bad'):
         run[mapped]
     Path("2.bad").unlink()
     assert (squares([1, 2], late), calls()) == (([1, 4], 5), [1, 2, 2])
@@ -63,6 +64,20 @@ def test_other_resources_repeat_no_call_of_a_late_map():
         mapped = wf.map(square, wf.python(range, 2), memory=memory)
         assert wf.run(quiet=True)[mapped] == [0, 1]
     assert calls() == [0, 1]
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_the_calls_of_a_map_run_again_after_the_nodes_that_it_waits_for(late):
+    for line in ("true", "true again"):
+        wf = Workflow("w")
+        wf.map(square, wf.python(list, [2]) if late else [2], after=wf.shell(line, name="prepare"))
+        assert (wf.run(quiet=True).ok, calls()) == (True, [2])
+
+
+def test_deleted_files_of_an_expansion_are_written_again():
+    squares([2], late=True)
+    shutil.rmtree("w.files/map_square.expand.files")
+    assert squares([2], late=True) == ([4], 4)
 
 
 def test_map_takes_nodes_keywords_and_files_by_item(wf):
@@ -155,7 +170,8 @@ def test_a_function_that_returns_no_workflow_fails_with_the_reason(wf):
     node = wf.expand(list)
     run = wf.run(quiet=True)
     assert run.state(node) == "blocked"
-    assert "must return a Workflow, and returned []" in run.stderr("list.expand")
+    with pytest.raises(NodeError, match=r"must return a Workflow, and returned \[\]"):
+        run[node]
 
 
 def test_a_written_folder_expands_where_it_was_moved_to(wf, dag):

@@ -34,7 +34,6 @@ def cell(request, client, tmp_path):
                 if reply["content"].get("execution_state") == "idle":
                     return printed.strip().rpartition("\n")[2]
 
-    run.has_ids = request.param == "with ids"
     run(f"%reset -f\nimport os\nos.chdir({str(tmp_path)!r})")
     run("from dagman import Workflow\nwf = Workflow('w')", "start")
     return run
@@ -58,6 +57,7 @@ def test_nodes_of_later_cells_follow_the_new_ones_and_an_old_run_keeps_its_own(c
     assert cell(NAMES) == "echo_hi f_2 f_3 map_f sum_map_f"
     assert cell("run = wf.run(quiet=True)\nprint(run[total], run.attempts(other))") == "50 0"
     assert cell("print(first[old], first[total])") == "[2, 4] 6"
+    assert cell("print('f_1' in first._repr_svg_())") == "True"
 
 
 def test_a_parent_stays_until_the_cell_that_uses_it_has_run_again(cell):
@@ -80,15 +80,20 @@ def test_a_name_from_another_cell_replaces_that_node_alone(cell):
 
 
 @pytest.mark.parametrize(
-    ("example", "edit", "before", "after"),
+    ("cell", "example", "edit", "before", "after"),
     [
-        ("sweep", ("[20, 35, 50]", "[20, 30, 35]"), "at 35 degrees", "at 35 degrees"),
-        ("pieces", ("LINES = 1000", "LINES = 1400"), "1000 lines in 3 pieces", "1400 lines in 4 pieces"),
+        ("without ids", "sweep", ("[20, 35, 50]", "[20, 30, 35]"), "at 35 degrees", "at 35 degrees"),
+        (
+            "with ids",
+            "pieces",
+            ("LINES = 1000", "LINES = 1400"),
+            "1000 lines in 3 pieces",
+            "1400 lines in 4 pieces",
+        ),
     ],
+    indirect=["cell"],
 )
 def test_examples_with_a_cell_edited_and_run_again(cell, example, edit, before, after):
-    if not cell.has_ids and example == "pieces":
-        pytest.skip("one example shows that a front end may send no ids")
     cells = re.split(r"^# %%.*\n", (EXAMPLES / f"{example}.py").read_text(), flags=re.MULTILINE)
     assert before in [cell(text, str(number)) for number, text in enumerate(cells)][-1]
     size, edited = (

@@ -11,10 +11,12 @@ VALUE_NODE = "_value"  # in the sub-DAG of an `Expansion`, the call that returns
 
 class WorkflowPaths(NamedTuple):
     stem: str  # the workflow's name, after the folder of the outer one if it is a sub-DAG
+    is_expansion: bool = False
 
     @property
     def dag(self) -> str:
-        return f"{self.stem}.dag"
+        """An expansion's lies among its other files, so that it is written again if their folder is deleted."""
+        return f"{self.files}/_nodes.dag" if self.is_expansion else f"{self.stem}.dag"
 
     @property
     def files(self) -> str:
@@ -25,7 +27,7 @@ class WorkflowPaths(NamedTuple):
         return f"{self.stem}.files/logs"
 
     def inner(self, node: Node) -> "WorkflowPaths":
-        return WorkflowPaths(f"{self.files}/{_file_name(node.name)}")
+        return WorkflowPaths(f"{self.files}/{_file_name(node.name)}", node.settings.expands)
 
     def value_file(self, name: str) -> str:
         return f"{self.files}/values/{_file_name(name)}"
