@@ -12,7 +12,7 @@ from dagman._backends.batch.dialect import CommandFailure, QueueRow, QueueState
 from dagman._backends.batch.launches import COMMAND_SECONDS, BatchLaunch, BatchLaunches, News, State
 from dagman._backends.batch.outcomes import Outcomes, is_success
 from dagman._backends.batch.spool import LaunchRecords
-from dagman._backends.worker.batch.spool_files import look_again
+from dagman._backends.worker.system.disks import refresh_folders
 from dagman.backend import Ended, Progress, Refused, Started, Waiting
 from dagman.common.problems import InvalidInput, Problem, printable
 
@@ -83,7 +83,7 @@ class QueueWatcher:
             entry.is_cancelled |= f"{entry.tag}.cancel" in names
             if entry.result or entry.is_over:
                 to_settle.append(entry)
-        look_again(list(folders))  # for POST scripts
+        refresh_folders(folders)  # for POST scripts
         for entry in to_settle:
             self._outcomes.settle(entry, now, is_system_silent=bool(self._silence))
 

@@ -17,9 +17,10 @@ from dagman._backends.batch.login.record import remove_record, write_record
 from dagman._backends.pools.machine import Machine, in_a_sandbox, need_of
 from dagman._backends.pools.placed import Placed
 from dagman._backends.pools.staging import TRANSIT, HostStaging
-from dagman._backends.worker.batch import login_server, spool_files
+from dagman._backends.worker.batch import login_server
 from dagman._backends.worker.files.scratch import remove_tree
 from dagman._backends.worker.protocol import Task
+from dagman._backends.worker.system.disks import refresh_folders
 from dagman.backend import Context, Ended, Event, Interrupted, Launch, Refused, Started, Stopped
 
 _TEND_SECONDS = 1.0
@@ -92,9 +93,7 @@ class StagingDispatcher:
         if self._ended:
             ended, self._ended = self._ended, []
             stages = [f"{self._host.stages}/{last.tag}" for last in ended]
-            self._host.call(
-                spool_files.look_again, [*stages, *(f"{each}/out" for each in stages)], repeatable=True
-            )
+            self._host.call(refresh_folders, [*stages, *(f"{each}/out" for each in stages)], repeatable=True)
             for last in ended:
                 self._staging.collect(self.launches.live[last.tag].launch, last)
         if (now := time.monotonic()) >= self._tend_at or not self.launches.live:

@@ -138,13 +138,6 @@ def remove(top: str) -> None:
             folder.rmdir()
 
 
-def look_again(folders: Sequence[str]) -> None:
-    """Opening a folder makes an NFS client see the files that other hosts have just made in it."""
-    for folder in folders:
-        with suppress(OSError):
-            os.scandir(folder).close()
-
-
 def _write(path: str, text: str) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(os.fsencode(text))
