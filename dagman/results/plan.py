@@ -136,12 +136,13 @@ class _Spread:
                 makers = [maker] if maker != node else []
             else:  # a parent that declares no outputs may have made it
                 makers = [each for each in dag.graph.parents(node) if not self._declares_outputs(each)]
-            what = "the space" if key.startswith(LOT) else shown_key(key)
-            yield from (
-                (each, f"{name} needs {what}, which is no longer as it was made")
-                for each in makers
-                if self._stands(each)
+            is_lot = key.startswith(LOT)
+            what = (
+                "the space, which was released"
+                if is_lot
+                else f"{shown_key(key)}, which is no longer as it was made"
             )
+            yield from ((each, f"{name} needs {what}") for each in makers if self._stands(each))
 
     def _reads(self, node: int) -> set[str]:
         history, observer = self._assessor.history, self._assessor.observer
