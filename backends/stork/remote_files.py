@@ -8,7 +8,7 @@ from hashlib import sha256
 
 from dagman._backends.stork.backend import parsed
 from dagman.common.site import Site
-from dagman.common.transfer_errors import HostDown, NotFound, TransferError
+from dagman.common.transfer_errors import HostDown, NotFound, TransferError, TransientError
 from dagman.job import Job
 from dagman.transfers import DataWork, RemoteFile
 from stork.protocols.driver import Info
@@ -21,6 +21,7 @@ from stork.urls import Url
 Answer = RemoteFile | str | None
 
 _AT_ONCE = 4  # connections; some servers turn more away
+_MOST_FAILURES = 2 * _AT_ONCE
 _LEAST_TO_LIST = 20  # files in one folder, for which one listing is cheaper than a question for each
 _EXACT_LISTINGS = ("s3", "sftp")  # these list a file with the same facts as they tell of it alone
 _NO_FACTS = "its server tells neither a time nor an ETag"
@@ -61,7 +62,9 @@ class StorkTransfers:
 class _Questions:
     def __init__(self, drivers: DriverCache) -> None:
         self._drivers = drivers
-        self._down: dict[str, str] = {}  # by host: why. It is not waited for once for each of its files.
+        # By host: its passing failures in a row. One that is down is not waited for once for each of its files.
+        self._failures: defaultdict[str, list[str]] = defaultdict(list)
+        self._worth_repeating: set[Url] = set()
 
     def answers(self, texts: Collection[str], threads: ThreadPoolExecutor) -> dict[str, Answer]:
         answers: dict[str, Answer] = {}
@@ -75,7 +78,11 @@ class _Questions:
         for listed in threads.map(self._by_listing, by_folder, by_folder.values()):
             answers |= listed
         left = {text: url for urls in by_folder.values() for text, url in urls.items() if text not in answers}
-        return answers | dict(zip(left, threads.map(self._alone, left.values()), strict=True))
+        answers |= zip(left, threads.map(self._alone, left.values()), strict=True)
+        # One at a time, since a server may have refused only a further connection.
+        return answers | {
+            text: self._alone(url) for text, url in left.items() if url in self._worth_repeating
+        }
 
     def _by_listing(self, folder: Url, urls: dict[str, Url]) -> dict[str, Answer]:
         if len(urls) < _LEAST_TO_LIST or folder.scheme not in _EXACT_LISTINGS or folder.has_wildcard:
@@ -86,19 +93,24 @@ class _Questions:
         return {}
 
     def _alone(self, url: Url) -> Answer:
-        if url.host_key in self._down:
-            return self._down[url.host_key]
+        failures = self._failures[url.host_key]
+        if too_many := failures[_MOST_FAILURES - 1 :]:
+            return too_many[0]
         try:
-            file = url.archive or url
-            if file.has_wildcard or file.is_folder or (info := stat(self._drivers, file)).is_folder:
-                return self._tree(file)
-            return _file(info) if _is_told(info) else _NO_FACTS
-        except NotFound:
-            return None
-        except TransferError as error:
-            if isinstance(error, HostDown):
-                self._down[url.host_key] = error.reason
+            answer = self._ask(url.archive or url)
+        except TransientError as error:
+            failures += [error.reason] * (_MOST_FAILURES if isinstance(error, HostDown) else 1)
+            self._worth_repeating.add(url)
             return error.reason
+        except TransferError as error:
+            answer = None if isinstance(error, NotFound) else error.reason
+        failures.clear()
+        return answer
+
+    def _ask(self, url: Url) -> Answer:
+        if url.has_wildcard or url.is_folder or (info := stat(self._drivers, url)).is_folder:
+            return self._tree(url)
+        return _file(info) if _is_told(info) else _NO_FACTS
 
     def _tree(self, top: Url) -> Answer:
         files = list(self._files_below(top))

@@ -1,6 +1,7 @@
 """Which of a DAG's finished nodes have changed, and where a run of it starts from."""
 
 import os
+import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -140,6 +141,7 @@ class Assessor:
         carried: set[str] | None = None  # done before the last run began, as under the first release
         with_remote_files: dict[int, Result] = {}
         self.comparer.look_afresh()
+        began = time.time()
         for node, (own_name, spec) in enumerate(zip(dag.graph.names, dag.specs, strict=True)):
             if spec.done or spec.role is not Role.NORMAL:
                 continue
@@ -151,7 +153,7 @@ class Assessor:
                 if is_plain and is_untouched(dag, node, history.stored_result(name)):
                     continue
                 if (result := history.result(name)) and not self._is_of_old_wrapper(result):
-                    self._compare(found, node, result, parents if node in suspects else None)
+                    self._compare(found, node, result, parents if node in suspects else None, began)
                     if result.has_remote_files:
                         with_remote_files[node] = result
                 else:
@@ -204,7 +206,7 @@ class Assessor:
         return change, node in found.changed_inside
 
     def _compare(
-        self, found: Assessment, node: int, result: Result, parents: NewerParents | None, since: float = 0
+        self, found: Assessment, node: int, result: Result, parents: NewerParents | None, since: float
     ) -> None:
         dag = found.dag
         change = self.comparer.change(dag, node, result, since)

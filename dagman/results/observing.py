@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -27,7 +27,8 @@ _OF_THE_SYSTEM = (
     "/usr/bin/",
     "/usr/sbin/",
     "/usr/lib",
-    "/lib",
+    "/lib/",
+    "/lib64/",
     "/etc/",
     "/dev/",
     "/proc/",
@@ -52,6 +53,7 @@ class Observer:
         self._describer = Describer(loader, "", lambda _: None, run_programs=False)
         self._large_folders: dict[str, str] = {}  # by key: the first node to have it as an output
         self._changed_by: Counter[tuple[str, str]] = Counter()  # by possible input and function
+        self._last_description, self._it_reads_more = NO_FILES, False
 
     def work_as_then(self, dag: DagState, node: int, numbers: Sequence[object]) -> NodeWork:
         """By today's files, but with the $(Cluster) and other numbers of an earlier run. Raises `InvalidInput`."""
@@ -66,9 +68,12 @@ class Observer:
         if (key := self.reader.description(dag, node)) is None:
             return Result("", (), lines, NO_FILES, is_open)
         stamp = self.stamper.stamp(key)
-        if dag.specs[node].kind is not Kind.SUBDAG:
-            is_open = is_open or reads_more(self.reader.text_of(key, stamp))
-        return Result("", (), lines, {key: stamp} if stamp != ABSENT else NO_FILES, is_open)
+        if self._last_description.get(key) is not stamp:  # most nodes share theirs with the one before
+            self._last_description = {key: stamp} if stamp != ABSENT else NO_FILES
+            self._it_reads_more = dag.specs[node].kind is not Kind.SUBDAG and reads_more(
+                self.reader.text_of(key, stamp)
+            )
+        return Result("", (), lines, self._last_description, is_open or self._it_reads_more)
 
     def description_text(self, dag: DagState, node: int, spelling: Result) -> str:
         source = dag.graph.sources[node]
@@ -80,12 +85,7 @@ class Observer:
     ) -> Begun:
         """Folders are not walked again if they were after the time `since`."""
         stamper, inputs, folders = self.stamper, {}, {}
-        # Walking the folder that a function writes to for each of its calls would cost their number squared.
-        function = work.parameters.get("function", "")
-        written = [
-            key for key in work.possible_inputs if self._changed_by[key, function] >= _CALLS_THAT_SHOW_A_HABIT
-        ]
-        possible = (key for key in work.possible_inputs if key not in work.outputs and key not in written)
+        possible, written = self._possible_inputs(work) if work.possible_inputs else ((), ())
         for key in (*work.inputs, *possible):
             stamp = Stamp(NOT_ASKED, time.time_ns()) if is_remote(key) else stamper.stamp(key, since)
             if stamp != ABSENT:
@@ -94,25 +94,20 @@ class Observer:
             if key not in self._large_folders and stamper.is_folder(key):
                 folders[key] = stamper.glance(key)
         programs, touched = self._programs(work)
-        touched = [*touched, *written]
-        _, _, lines, description, is_open, *_ = spelling
-        parameters = work.spelled_parameters
-        return Begun(
-            work,
-            Result(
-                parameters,
-                numbers,
-                lines,
-                description,
-                is_open,
-                inputs,
-                programs,
-                folders,
-                False,
-                touched,
-                why,
-            ),
-        )
+        files = inputs, programs, folders, False, [*touched, *written]
+        as_spelled = spelling.lines, spelling.description, spelling.reads_more
+        return Begun(work, Result(work.spelled_parameters, numbers, *as_spelled, *files, why))
+
+    def _possible_inputs(self, work: NodeWork) -> tuple[Sequence[str], Sequence[str]]:
+        """Those to look at, and those that its function is known to write. Walking the folder that a function writes
+        to for each of its calls would cost their number squared."""
+        function = work.parameters.get("function", "")
+        written = [
+            key for key in work.possible_inputs if self._changed_by[key, function] >= _CALLS_THAT_SHOW_A_HABIT
+        ]
+        return [
+            key for key in work.possible_inputs if key not in work.outputs and key not in written
+        ], written
 
     def finish(self, name: str, begun: Begun, earlier: Result | None) -> Result:
         work, result = begun
@@ -194,32 +189,39 @@ class Observer:
         return {key: PRESENT, **files}
 
     def _programs(self, work: NodeWork) -> tuple[Stamps, Sequence[str]]:
-        """The files that its commands name and that are there now, apart from those that it is known to write."""
-        stamper, programs = self.stamper, {}
-        written = {
-            stamper.key(word, words.folders[-1]) for words in work.commands for word in words.written if word
-        }
-        written.update(work.written)
-        touched = [key for key in written if key not in work.outputs and self._is_there(key)]
-        for key in (*work.programs, *self.named(work)):
-            if key in programs or key in written or key in work.inputs or key in work.outputs:
-                continue
-            if not key.startswith(_OF_THE_SYSTEM) and (stamp := stamper.stamp_of_file(key)):
-                programs[key] = stamp
-            elif "/" in key and key not in work.programs:
-                written.add(key)
-        folders = {key.rpartition("/")[0] for key in written if key not in touched and key[0] != "/"} - {""}
-        touched += filter(stamper.is_folder, folders)
-        for key in self._imported(work, programs):
-            if key not in work.inputs and (stamp := stamper.stamp_of_file(key)):
-                programs[key] = stamp
+        """The files that its commands name and that are there now, and apart from those, what it is known to write."""
+        stamper, programs, missing = self.stamper, {}, []
+        written = work.written
+        for words in work.commands:
+            if words.written:
+                written = written + [stamper.key(word, words.folders[-1]) for word in words.written if word]
+        others = {*written, *work.inputs, *work.outputs}
+        for key in work.programs + self.named(work):
+            if key not in others and not key.startswith(_OF_THE_SYSTEM):
+                others.add(key)
+                if stamp := stamper.stamp_of_file(key):
+                    programs[key] = stamp
+                else:
+                    missing.append(key)
+        if programs or work.inputs or work.runs_python_code:
+            for key in self._imported(work, programs):
+                if key not in work.inputs and (stamp := stamper.stamp_of_file(key)):
+                    programs[key] = stamp
+        touched = (
+            [key for key in dict.fromkeys(written) if key not in work.outputs and self._is_there(key)]
+            if written
+            else []
+        )
+        if stamper.has_walked_folders:  # so some node may have one as an input, to which this one adds
+            folders = {key.rpartition("/")[0] for key in (*written, *missing) if key not in touched}
+            touched += [key for key in folders if key and not is_remote(key) and stamper.is_folder(key)]
         return programs, touched
 
-    def named(self, work: NodeWork) -> Iterator[str]:
+    def named(self, work: NodeWork) -> list[str]:
         key = self.stamper.key
-        return (
+        return [
             key(word, folder) for words in work.commands for folder in words.folders for word in words.named
-        )
+        ]
 
     def _imported(self, work: NodeWork, programs: Stamps) -> list[str]:
         path, commands = self.stamper.path, work.commands

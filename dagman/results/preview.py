@@ -36,6 +36,10 @@ def needs_answer(start: Start) -> bool:
     return has_other_work(findings)
 
 
+def has_nothing_to_run(start: Start, plan: Plan, options: Options) -> bool:
+    return start.had_finished and not (plan.has_work or options.by_records)
+
+
 def has_other_work(findings: Iterable[Finding]) -> bool:
     return any(each.change and each.change.kind == "work" for each in findings)
 
@@ -96,7 +100,10 @@ class Preview:
         stated = stated_mode(start.dag, options)
         self.needs_answer = stated is None and needs_answer(start)
         self._mode = stated or ("redo" if self.needs_answer else usual_mode(start))
-        return start, self._noted(start.dag, make_plan(self.assessor, start, self._mode))
+        plan = make_plan(self.assessor, start, self._mode)
+        if has_nothing_to_run(start, plan, options):  # not even a FINAL node
+            plan.done, plan.reasons = plan.done + list(plan.reasons), {}
+        return start, self._noted(start.dag, plan)
 
     def crashed(self, dags: Sequence[DagState], began: float) -> dict[str, list[str]]:
         """For a run that `began` then and whose manager died: of each of its open DAGs, the nodes that stay done."""

@@ -58,7 +58,7 @@ class Recorder:
         self._shared_files: set[tuple[str, Stamp]] = (
             set()
         )  # all that this run's results have, unless they are many
-        self._has_many_files = False
+        self._has_many_files, self._last_description = False, NO_FILES
 
     @property
     def history(self) -> History:
@@ -243,7 +243,8 @@ class Recorder:
         self._large_outputs.pop(name, None)
         if result.inputs or result.outputs or len(self._shared_files) > _FILES_PER_FACT:
             self._has_many_files = True
-        else:
+        elif result.programs or result.description is not self._last_description:
+            self._last_description = result.description
             self._shared_files.update(result.description.items(), result.programs.items())
         if result.outputs and "own" in vars(self):
             self.own.add(name, result)

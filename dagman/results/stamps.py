@@ -25,6 +25,7 @@ class Stamper:
 
     def __init__(self, folder: RunFolder) -> None:
         self._base = os.path.join(os.path.dirname(folder.dag_file), "")
+        self._folder = self._base[:-1]
         self._real_base = os.path.join(os.path.realpath(self._base), "")
         name = os.path.basename(folder.dag_file)
         # What a run writes by itself is not part of a folder that happens to hold it.
@@ -32,6 +33,10 @@ class Stamper:
         self._journal = folder.journal
         self._digests: dict[str, Stamp] = {}
         self._folders: dict[str, tuple[float, Stamp]] = {}  # with when each was walked
+
+    @property
+    def has_walked_folders(self) -> bool:
+        return bool(self._folders)
 
     def key(self, path: str, folder: str = "") -> str:
         path = path if path[0] == "/" else f"{folder}/{path}"
@@ -42,7 +47,7 @@ class Stamper:
                 path = self._base + path[len(self._real_base) :]
         if "/." in path or "//" in path or path[-1] == "/":
             path = os.path.normpath(path)
-        return path.removeprefix(self._base) if path != self._base[:-1] else "."
+        return path.removeprefix(self._base) if path != self._folder else "."
 
     def path(self, key: str) -> str:
         return key if key[0] == "/" else self._base + key

@@ -42,10 +42,17 @@ class NodeWork:
     programs: list[str] = field(default_factory=list)  # the files that are known to be such
     commands: list[CommandWords] = field(default_factory=list)  # any word of these may name another
     written: list[str] = field(default_factory=list)  # its streams, and what it removes
-    returning: dict[str, int] = field(
-        default_factory=dict
-    )  # inputs that a sandbox may bring back, with their inodes
+    # The inputs that a sandbox may bring back, with their inodes.
+    returning: dict[str, int] = field(default_factory=dict)
     stdout: list[str] = field(default_factory=list)
+
+    @property
+    def runs_python_code(self) -> bool:
+        """Other than a script."""
+        for words in self.commands:  # noqa: SIM110 - any() takes four times as long, for each job
+            if words.modules or words.python_code:
+                return True
+        return False
 
     @property
     def spelled_parameters(self) -> str:
@@ -155,9 +162,10 @@ class WorkReader:
                 work.outputs |= self._keys(job.supervision.expected_outputs, folder)
             if tracking.programs:
                 work.programs += self._keys(tracking.programs, folder)
-            streams = [self._key(path, folder) for path in (job.output, job.error, job.log) if path]
-            work.written += streams
-            work.stdout += streams[:1] if job.output else ()
+            stdout = job.output and self._key(job.output, folder)
+            if stdout or job.error or job.log:
+                work.written += [self._key(path, folder) for path in (job.output, job.error, job.log) if path]
+                work.stdout += [stdout] if stdout else ()
             image = job.container and job.container.image
             if image and image[0] == "/":
                 work.programs.append(image := key(image))
@@ -177,7 +185,7 @@ class WorkReader:
             if executable[:1] == "/":
                 work.programs.append(executable := key(executable))
             work.commands.append(CommandWords((job.executable, *job.arguments), folder, job.environment))
-            stdin, stdout = job.input and self._key(job.input, folder), job.output and streams[0]
+            stdin = job.input and self._key(job.input, folder)
             commands.append(
                 (executable, job.arguments, key(folder), stdin, stdout, image, job.transfer.remaps)
             )

@@ -26,6 +26,7 @@ from dagman.recovery.dag_copy import copy_dag, differences
 from dagman.recovery.replay import LAST_EVENTS, options_for_journal, replay, unfinished_launches
 from dagman.results.assessment import Assessor
 from dagman.results.plan import Mode, Plan
+from dagman.results.preview import has_nothing_to_run
 from dagman.results.recorder import Recorder
 from dagman.run import reruns
 from dagman.run.executor import Executor
@@ -56,12 +57,7 @@ class Startup:
         plan = None
         if has_earlier_results or start.point.done or loader.options.by_records:
             plan = reruns.decide(assessor, start, self._watcher)
-            if (
-                last
-                and last.ended
-                and start.had_finished
-                and not (plan.has_work or loader.options.by_records)
-            ):
+            if last and last.ended and has_nothing_to_run(start, plan, loader.options):
                 self._accept_without_run(assessor, last, plan)
                 raise reruns.nothing_to_do(start, plan, last.ended.time)
         options = options_for_journal(loader.options)

@@ -166,7 +166,7 @@ def test_noop_switches_work_off_for_nothing_and_on_for_a_run(lab):
 
 def test_a_final_node_runs_only_with_others(lab):
     lab.write("d.dag", job("a", "true") + job("f", "true").replace("JOB", "FINAL"))
-    assert [lab.submit(), lab.submit()] == ["a f", ""]
+    assert [lab.submit(), lab.reasons(), lab.submit()] == ["a f", {}, ""]
     lab.write("d.dag", lab.read("d.dag") + job("b", "true"))
     assert lab.submit() == "b f"
 
