@@ -13,8 +13,8 @@ from dagman.folder.layout import RunFolder
 from dagman.graph.spec import Inline, Kind
 from dagman.loading.dags import Loader
 from dagman.loading.jobs import Describer, RunNumbers
-from dagman.results.command_words import CommandWords
-from dagman.results.python_imports import is_python_script, own_modules
+from dagman.results.programs.command_words import CommandWords
+from dagman.results.programs.python_imports import is_python_script, own_modules
 from dagman.results.record import ABSENT, NO_FILES, NOT_ASKED, PRESENT, Result, Stamp, Stamps, is_remote
 from dagman.results.remote import RemoteFiles
 from dagman.results.stamps import Stamper

@@ -14,7 +14,7 @@ from dagman.language.submit.clashes import declared_results
 from dagman.language.submit.parts.draft import SubmitCommands
 from dagman.language.submit.parts.tracking import file_names
 from dagman.loading.dags import node_folder
-from dagman.results.command_words import CommandWords
+from dagman.results.programs.command_words import CommandWords
 from dagman.results.record import LOT, Stamp, digest_of
 from dagman.results.remote import RemoteFiles
 from dagman.results.stamps import Stamper

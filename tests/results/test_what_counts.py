@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from dagman.folder.layout import RunFolder
-from dagman.results.command_words import CommandWords
 from dagman.results.own_files import OwnFiles
+from dagman.results.programs.command_words import CommandWords
 from dagman.results.stamps import LARGEST_READ
 from tests.results.lab import Lab, job
 

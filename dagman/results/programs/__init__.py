@@ -1,0 +1,1 @@
+"""Finding the files that a command runs: its words, and the modules that a Python script imports."""
