@@ -113,7 +113,7 @@ def _routes(request: Request) -> list[Route]:
     return list(dict.fromkeys(routes))
 
 
-class History(NamedTuple):
+class FailureHistory(NamedTuple):
     """What the failures of a task leave behind for its next attempt."""
 
     failures: int = 0  # those that count against max_retry
@@ -125,7 +125,7 @@ class History(NamedTuple):
     waited_for_room: float = 0  # seconds
 
 
-_NO_HISTORY = History()
+_NO_HISTORY = FailureHistory()
 FRESH_HISTORY = "json_array(0, 0, 0, 0, 0, coalesce(json_extract(history, '$[5]'), ''))"  # keeps the scheme
 
 
@@ -159,7 +159,7 @@ class QueueTask:
         self.widest_mode: int = ANY_MODE if widest_mode is None else widest_mode
         self.known: bytes | None = None  # the stamp of its destination
         self.touched = bool(touched)  # whether a partial file may exist
-        self.history = History(*json.loads(history)) if history else _NO_HISTORY
+        self.history = FailureHistory(*json.loads(history)) if history else _NO_HISTORY
         self.token: dict[str, Any] | None = json.loads(token) if token else None
         self.routes = [work.cleanup_route] if action == "discard" else work.routes
         self.route = self.history.route
