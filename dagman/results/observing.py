@@ -94,9 +94,19 @@ class Observer:
             if key not in self._large_folders and stamper.is_folder(key):
                 folders[key] = stamper.glance(key)
         programs, touched = self._programs(work)
-        files = inputs, programs, folders, False, [*touched, *written]
-        as_spelled = spelling.lines, spelling.description, spelling.reads_more
-        return Begun(work, Result(work.spelled_parameters, numbers, *as_spelled, *files, why))
+        result = Result(
+            work.spelled_parameters,
+            numbers,
+            spelling.lines,
+            spelling.description,
+            spelling.reads_more,
+            inputs,
+            programs,
+            folders,
+            touched=[*touched, *written],
+            why=why,
+        )
+        return Begun(work, result)
 
     def _possible_inputs(self, work: NodeWork) -> tuple[Sequence[str], Sequence[str]]:
         """Those to look at, and those that its function is known to write. Walking the folder that a function writes

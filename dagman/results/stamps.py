@@ -165,7 +165,10 @@ class Stamper:
     def _read_several(self, key: str, glance: Stamp) -> Stamp:
         if glance.size > _LARGEST_FOLDER_READ:
             return glance
-        stamps = ((name, self._read(name, LARGEST_READ) or ABSENT) for name, _ in self.files_in(key))
+        stamps = (
+            (name, self._read(name, LARGEST_READ) or Stamp(at.st_size, at.st_mtime_ns))
+            for name, at in self.files_in(key)
+        )
         return glance._replace(digest=digest_of([(name, each.digest or each[:2]) for name, each in stamps]))
 
     def _read(self, key: str, largest: int) -> Stamp | None:
