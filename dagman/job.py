@@ -35,6 +35,9 @@ class Transfer(NamedTuple):
     stream_output: bool = False
     stream_error: bool = False
     streams_stay: bool = False  # output and error keep their own paths, whatever the destination
+    # dag_mirror_folder: the sandbox stands for the job's folder. All that the job makes or changes comes back,
+    # however it ends.
+    mirrors_folder: bool = False
 
 
 class Supervision(NamedTuple):
@@ -71,6 +74,7 @@ class DataFile(NamedTuple):
 
     path: str
     variables: Mapping[str, str]
+    backup_folder: str = ""  # gets the local files that its transfers replace or delete
 
 
 class Tracking(NamedTuple):

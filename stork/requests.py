@@ -57,6 +57,7 @@ class Request(NamedTuple):
     one_way: bool = False
     size_only: bool = False
     deletions: tuple[str, ...] | None = None  # all that a sync may delete; None for any extra
+    backup_folder: str = ""  # set for a DATA node: it gets the local files that are replaced or deleted
     # Set by the scheduler; see its `destinations`:
     shares_folder: str = ""  # names the group of requests that must not copy to the same file
     rival: int | None = None
@@ -76,6 +77,10 @@ class Request(NamedTuple):
         return (
             self.dap_type in ("transfer", "move", "sync") and self.if_exists == "replace" and not newest_wins
         )
+
+    @property
+    def writes_here(self) -> bool:
+        return self.dap_type in ("transfer", "move", "sync") and Url.parse(self.dest_url).is_local
 
     @property
     def leaves_same_files(self) -> bool:
@@ -102,7 +107,12 @@ class Request(NamedTuple):
             in_place=self.inplace,
             streams=self.streams or settings.max_streams,
             restart_in=self.restart_in,
+            backups=self.backups(),
         )
+
+    def backups(self) -> tuple[str, ...]:
+        """As in `CopyOptions`. The second folder lies outside the destination, where no sync comes upon it."""
+        return (self.backup_folder, Url.parse(self.dest_url).parent.path) if self.backup_folder else ()
 
     def stored(self) -> dict[str, Any]:
         defaults = self._field_defaults

@@ -107,10 +107,13 @@ class StagedFiles:
             outputs = [name for name in names if f"{arrived}/{name}" not in self._places.values()]
             has_run = all(os.path.exists(path) for path in self._places.values())
             task = task if has_run else task._replace(output=None, error=None)
-            shape = task.shape._replace(outputs=outputs, preserve_paths=False)
+            keeps_paths = task.shape.mirrors_folder
+            shape = task.shape._replace(outputs=outputs, preserve_paths=keeps_paths)
             inbound = _Inbound(task._replace(shape=shape), arrived, sys.executable)
             inbound.kept.inputs_seen = self._inputs_seen
-            inbound.named_outputs = [os.path.basename(name) for name in task.shape.outputs or ()]
+            inbound.named_outputs = [
+                name if keeps_paths else os.path.basename(name) for name in task.shape.outputs or ()
+            ]
             inbound.empty({}, True, False)
             self.notice = inbound.kept.notice
 
@@ -235,6 +238,9 @@ class _Outbound(Sandbox):
     def fetch_executable(self) -> None:
         self._copy(self._shape.executable, self.executable)
 
+    def _prepare_mirror(self) -> None:
+        """The sandbox on the host does."""
+
     def send_downloads(self) -> None:
         self._copy(self._path, self._path)
 
@@ -249,6 +255,9 @@ class _Outbound(Sandbox):
 
 class _Inbound(Sandbox):
     """A sandbox that is thrown away afterwards, so its files may be moved."""
+
+    def _outputs(self, before: dict[str, object]) -> list[str]:
+        return list(self._shape.outputs or ())  # the sandbox on the host has chosen them
 
     def _copy(self, source: str, target: str) -> None:
         if os.path.isfile(target) or not os.path.lexists(target):

@@ -131,7 +131,12 @@ class StorkBackend(ThreadedBackend):
                 self._warned.update(warnings)
                 self._launches.add(_DataLaunch(launch))
                 self._to_submit[launch.tag] = [
-                    one._replace(priority=one.priority + job.priority, node=launch.node) for one in requests
+                    one._replace(
+                        priority=one.priority + job.priority,
+                        node=launch.node,
+                        backup_folder=job.data.backup_folder if one.writes_here else "",
+                    )
+                    for one in requests
                 ]
 
     def on_cancel(self, tags: list[str]) -> None:

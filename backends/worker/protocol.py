@@ -107,6 +107,7 @@ class Shape(NamedTuple):
     is_service: bool = False  # it ends only after the other jobs, so it must not keep them out
     claims_folder: str = ""  # see `claims`
     fork_server: bool = False
+    mirrors_folder: bool = False
 
 
 class Task(NamedTuple):

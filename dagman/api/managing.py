@@ -6,11 +6,12 @@ import signal
 import subprocess
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from dagman.api.errors import explaining_folder_errors
+from dagman.api.errors import explaining_folder_errors, users_frame
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.problems import DagmanError, Declined, Problem
 from dagman.common.system_errors import explaining_failures, installation_has_changed
@@ -22,6 +23,7 @@ from dagman.folder.lock import Lock
 from dagman.journal.summary import RunSummary
 from dagman.results.plan import Plan
 from dagman.run.manager import StopRequests
+from dagman.run.outputs.guard import FileKept
 from dagman.run.submit import run_dag
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
@@ -56,6 +58,8 @@ class _PythonWatcher(Watcher):
     def __init__(self, inner: Watcher, on_begin: Callable[[Beginning], None]) -> None:
         self._inner, self._on_begin = inner, on_begin
         self._reasons: dict[str, str] = {}
+        frame = users_frame()
+        self._users_line = frame.f_code.co_filename, frame.f_lineno
 
     def planned(self, plan: Plan) -> None:
         self._reasons = plan.reasons
@@ -74,6 +78,10 @@ class _PythonWatcher(Watcher):
         self._inner.noted(fact, subject)
 
     def said(self, message: str | Problem) -> None:
+        if isinstance(message, FileKept):  # which a quiet run must tell too
+            with suppress(UserWarning):  # a filter that makes it an error must not end the run
+                warnings.warn_explicit(f"{message.message}. {message.hint}", UserWarning, *self._users_line)
+                return
         self._inner.said(message)
 
     def refreshed(self, summary: RunSummary) -> None:

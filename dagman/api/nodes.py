@@ -64,7 +64,18 @@ class Node:
     `name`, `inputs` and `outputs` may be read.
     """
 
-    __slots__ = ("after", "code", "index", "inputs", "name", "offset", "outputs", "settings", "work")
+    __slots__ = (
+        "after",
+        "code",
+        "has_case_twin",
+        "index",
+        "inputs",
+        "name",
+        "offset",
+        "outputs",
+        "settings",
+        "work",
+    )
 
     # Filled in by the workflow, since a constructor would add a tenth to the time of building.
     name: str
@@ -76,6 +87,7 @@ class Node:
     outputs: tuple[str, ...]
     code: CodeType  # with `offset`, the place in the user's code that added the node
     offset: int
+    has_case_twin: bool  # set only if another node's name differs from its own only in case
 
     __iter__ = None  # or Python would iterate with __getitem__, for ever
 

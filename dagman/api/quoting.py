@@ -65,6 +65,10 @@ def literal(text: str) -> str:
     return one_line(text).replace("$", "$(DOLLAR)")
 
 
+def fits_submit_file(word: str) -> bool:
+    return _LATE_MACRO not in word and "\n" not in word and "\r" not in word
+
+
 def one_line(text: str) -> str:
     if "\n" in text or "\r" in text or "\0" in text:
         raise Unwritable("a line break or NUL character cannot stand in this place of a DAG file")

@@ -249,7 +249,7 @@ class Run:
     def _stream(self, node: Node | str, which: int) -> str:
         own, inner, paths = self._own(node)
         path = self._snapshot().streams.get(self._name(own), ("", ""))[which]
-        path = path or os.path.join(self._request.folder, paths.logs, f"{inner.name}.{('out', 'err')[which]}")
+        path = path or os.path.join(self._request.folder, paths.log(inner, ("out", "err")[which]))
         with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as file:
             return file.read()
         return ""

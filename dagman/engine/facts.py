@@ -194,6 +194,13 @@ class FilesChanged(NamedTuple):
     same_content: bool = False
 
 
+class FoldersMade(NamedTuple):
+    """These declared outputs were made by their jobs, and not by the user: they go whole before a job runs again."""
+
+    time: float
+    folders: Sequence[str]  # from the DAG file's folder, or absolute
+
+
 class NodeRetried(NamedTuple):
     time: float
     dag: int
@@ -334,7 +341,7 @@ JobFact = JobHeld | JobReleased | JobRequeued | JobCompleted | JobRemoved
 DagFact = DagStopping | DagHalted | DagProvisioned | DagWindingUp | NodesUncounted
 SteeringFact = Throttled | NodesHeld | NodesReleased | NodesEdited | NodesReset | DagReloaded | TargetsChosen
 RunFact = RunStarted | ManagerStarted | RunReported | FilesSynced | ClockStepped | Paused | JobsSucceeded
-ResultFact = NodeBegan | ResultTaken | ResultsDropped | FilesChanged
+ResultFact = NodeBegan | ResultTaken | ResultsDropped | FilesChanged | FoldersMade
 Fact = (
     RunFact
     | ResultFact

@@ -15,23 +15,15 @@ class OwnFiles:
     def __init__(self, folder: RunFolder) -> None:
         self._stamper = Stamper(folder)
         self._made: dict[str, list[tuple[str, Stamp]]] = {}  # by key: by which node, and how it looked
-        self._recorded: set[str] = set()
         with closing(History(folder, whole=True)) as history:
             for name in history.names():
                 if result := history.result(name):
                     self.add(name, result)
-            for key, made in self._made.items():
-                made += [(name, later) for name, stamp in made for later in history.later_stamps(key, stamp)]
 
     def add(self, node: str, result: Result) -> None:
-        self._recorded.add(node)
         for key, stamp in result.outputs.items():
             if stamp != ABSENT:
                 self._made.setdefault(key, []).append((node, stamp))
-
-    def has_records(self, node: str) -> bool:
-        """False for a node that has never succeeded, or only under the first release."""
-        return node in self._recorded
 
     def makers(self, path: str) -> set[str]:
         return {node for node, _ in self._made.get(self._stamper.key(path), ())}

@@ -180,16 +180,22 @@ class Recorder:
         )
         return bool(made) and min(made) > max(read, default=0)
 
-    def reads(self, dag: DagState, node: int) -> list[str]:
-        """The absolute paths of the local inputs and programs of its present attempt. A folder is one path."""
+    def reads(self, dag: DagState, node: int, *, any_word: bool = True) -> list[str]:
+        """The absolute paths of the local inputs and programs of its present attempt. A folder is one path.
+        Without `any_word`, a file that its command only names must be source code: it may be one that it writes."""
         work, result = self._attempt(dag, node)
         stamper, paths = self._stamper, []
-        for key in (*work.inputs, *result.programs):
+        programs = (key for key in result.programs if any_word or key in work.programs or is_source_code(key))
+        for key in (*work.inputs, *programs):
             if "*" in key and not is_remote(key) and not stamper.exists(key):
                 paths += [stamper.path(each) for each, _ in stamper.files_in(key)]
             elif os.path.exists(stamper.path(key)):
                 paths.append(stamper.path(key))
         return paths
+
+    def folders_at_start(self, dag: DagState, node: int) -> set[str]:
+        """The absolute paths of the declared outputs that were folders when its present attempt began."""
+        return set(map(self._stamper.path, self._attempt(dag, node).result.outputs))
 
     def has_changed_since_it_began(self, dag: DagState, node: int) -> bool:
         """Of a node that did not finish. Its program counts only if the run redoes what has changed."""

@@ -137,7 +137,9 @@ class Stamper:
                 found = os.stat(path := self.path(name := unseen.pop()))
                 if stat.S_ISREG(found.st_mode):
                     yield name, found
-                elif stat.S_ISDIR(found.st_mode) and (found.st_dev, found.st_ino) not in entered:
+                elif stat.S_ISDIR(found.st_mode):
+                    if (found.st_dev, found.st_ino) in entered and os.path.islink(path):
+                        continue
                     entered.add((found.st_dev, found.st_ino))
                     prefix = "" if name == "." else os.path.join(name, "")
                     unseen += (prefix + each for each in sorted(os.listdir(path)) if self._counts(each))

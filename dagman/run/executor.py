@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from dagman.backend import Launch
+from dagman.backend import HoldCode, Launch
 from dagman.common.full_disk import FullDiskRetry
 from dagman.common.problems import DagmanError, InvalidInput, Problem
 from dagman.condor import rescue
@@ -35,6 +35,8 @@ from dagman.results.plan import Plan
 from dagman.results.recorder import Recorder
 from dagman.run.kept_jobs import KeptJobs
 from dagman.run.outboxes import Outboxes
+from dagman.run.outputs.guard import OutputGuard
+from dagman.run.outputs.travelling import with_tracked_files
 from dagman.run.syncing import FileSyncer
 from dagman.run.watcher import Watcher
 from dagman.settings import LOCAL
@@ -70,6 +72,9 @@ class Executor:
         self.condor_files.before_save_point = self.sync_files
         self.results = Recorder(assessor, started, self.record, lambda: retry_on_full_disk(journal.flush))
         self._kept_jobs = KeptJobs(self.results, self.describer)
+        self.outputs = OutputGuard(
+            self.folder, started.time, self.results, self.describer, self.record, watcher.said
+        )
         self.on_trouble: Callable[[str], None] = lambda message: None
         self._performers: dict[type, Callable[[Any, float], object]] = {
             actions.Submit: self._submit,
@@ -144,6 +149,7 @@ class Executor:
         for dag in engine.dags.values():
             self.condor_files.follow_instead(self.engine.dags[dag.id], dag)
         self.describer.forget_dag_files()
+        self.outputs.follow_reload(engine)
         self.engine = engine
 
     def describe_again(self, cluster: Cluster) -> None:
@@ -158,6 +164,7 @@ class Executor:
             cluster.unreadable = in_one_line(error)
         else:
             self.engine.describe(cluster, jobs, queue)
+            self.outputs.follow(cluster)
 
     def _describe_for_launch(self, cluster: Cluster) -> None:
         spelling = self.results.spelling(cluster.dag, cluster.node)
@@ -236,11 +243,13 @@ class Executor:
 
     def _finish(self, fact: facts.NodeDone, now: float) -> None:
         if not fact.noop:
+            self.outputs.end(*self._node_of(fact), fact)
             self.record(self.results.finish(*self._node_of(fact), fact))
         elif not (self.results.has_earlier_results and self._stays_done(*self._node_of(fact), now)):
             self.record(fact)
 
     def _give_up(self, fact: facts.NodeFailed | facts.NodeRetried, now: float) -> None:
+        self.outputs.end(*self._node_of(fact), fact)
         self.results.give_up(self.engine.dags[fact.dag], fact.node)
         if isinstance(fact, facts.NodeFailed):
             self._report_trouble(fact, now)
@@ -248,13 +257,29 @@ class Executor:
             self.record(fact)
 
     def _launch(self, fact: facts.Launched, now: float) -> None:
-        job = self.record(fact)
-        assert isinstance(job, JobState)
+        number, process, _ = map(int, fact.tag.split("."))
+        job = self.engine.jobs.clusters[number].jobs[process]
+        try:
+            self.outputs.make_way(job, fact.backend)
+        except OSError as error:
+            cause = f"{shown(error.filename or '.')}: {error.strerror}"
+            reason = (
+                f"cannot keep a file that the job would overwrite: {cause}. Rename it, and release the job."
+            )
+            self._report_trouble(
+                facts.JobHeld(now, number, process, HoldCode.CANNOT_OPEN_OUTPUT, reason), now
+            )
+            return
+        self.record(fact)
         if job.launches > 1 and not job.process:
             self.results.begin_again(job.cluster)
-        launch = launch_of(job)
+        launch, cluster = launch_of(job), job.cluster
+        if launch.job.data:
+            launch.job = self.outputs.with_backups(launch.job, cluster)
+        elif launch.job.transfer.mirrors_folder and (launch.job.transfer.sandbox or fact.backend != LOCAL):
+            launch.job = with_tracked_files(launch.job, self.results.reads(cluster.dag, cluster.node))
         if self.outboxes[fact.backend].backend.uses_earlier_runs:
-            name = job.cluster.dag.path + launch.node
+            name = cluster.dag.path + launch.node
             launch.earlier_seconds = self.loader.durations.of_job(name, launch.process)
         self._post(fact.backend, launch)
 
@@ -285,6 +310,7 @@ class Executor:
 
     def _close(self, action: actions.Close, now: float) -> None:
         dag = action.dag
+        self.outputs.close(dag)
         self.results.close(dag)
         if dag is self.engine.root:
             self.retry_on_full_disk(self.journal.flush)

@@ -257,7 +257,12 @@ class TaskRunner:
         if only is not None and not only:
             return Finished(task)
         deleted = deleting.prune(
-            work.drivers, task.source(), work.routes[0].destination, request.filters(), only
+            work.drivers,
+            task.source(),
+            work.routes[0].destination,
+            request.filters(),
+            only,
+            request.backups(),
         )
         return Finished(task, deleted=sum(1 for _ in deleted))
 

@@ -1,12 +1,13 @@
 """Deleting: what is named, the source of a move, and what a sync finds only at its destination."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
 from dagman.common.transfer_errors import NotFound, NothingMatches, PermanentError
+from stork.transfer.backups import back_up
 from stork.transfer.compare import state_of
 from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.durable import sync_folders
@@ -181,7 +182,12 @@ def _spare_source(
 
 
 def prune(
-    drivers: DriverCache, source: Url, destination: Url, filters: Filters, only: Collection[str] | None
+    drivers: DriverCache,
+    source: Url,
+    destination: Url,
+    filters: Filters,
+    only: Collection[str] | None,
+    backups: Sequence[str] = (),
 ) -> Iterator[str]:
     """Delete the `extras`, or those of them that are in `only`, and yield each file that has gone."""
     trees = _compare_trees(drivers, source, destination, filters, "list")
@@ -191,6 +197,7 @@ def prune(
         url = destination.below(path.removesuffix("/"))
         with suppress(NotFound), BorrowedDrivers(drivers) as loan, loan.borrow(url) as driver:
             if not path.endswith("/"):
+                back_up(url, backups)
                 driver.remove(url)
             elif not all_entries(driver, url, was_listed=True):
                 driver.remove_folder(url)

@@ -21,6 +21,7 @@ from stork.protocols.driver import (
     folder_in_the_way,
     hashed,
 )
+from stork.transfer.backups import back_up
 from stork.transfer.compare import Comparison, state_of
 from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.folders import ANY_MODE, folded, probe_in
@@ -124,6 +125,8 @@ class FileCopy:
         self._there = self._look_at_destination()
         if self._there and (finished := self._already_done(comparison, self._there)):
             return finished
+        if options.in_place and "in_place" not in self._token:
+            back_up(destination, options.backups, in_place=True)
         upload, info, offset = self._write()
         self._verify(upload, info)
         if self._token:
@@ -131,6 +134,8 @@ class FileCopy:
             self._save_token()
         if self._loan.interruption:
             raise self._loan.interruption
+        if self._may_replace and not options.in_place:
+            back_up(destination, options.backups)
         with self._destination:
             upload.publish(self._may_replace)
         if options.is_move and self._there and not destination.is_local:

@@ -35,6 +35,8 @@ class CopyOptions(NamedTuple):
     step: int | None = None
     # Leave the sync and the rename of a small local file to `make_durable`, which does many at once.
     sync_in_groups: bool = False
+    # The folder that keeps a local file which is replaced, and one for a file on another file system. See `back_up`.
+    backups: tuple[str, ...] = ()
 
 
 class Result(NamedTuple):

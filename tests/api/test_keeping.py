@@ -36,17 +36,30 @@ def test_writing_keeps_it_too(wf):
     assert kept() == ["precious"]
 
 
-def test_a_file_that_cannot_be_kept_stops_the_run(wf, monkeypatch):
-    def link(source, target, real=os.link):
-        if str(source).endswith("/data"):
-            raise OSError(errno.EXDEV, "another disk")
-        real(source, target)
-
-    monkeypatch.setattr(os, "link", link)
-    wf.shell("true", outputs="data")
+def test_a_file_that_cannot_be_kept_fails_its_node(wf):
+    Path("w.files").mkdir()
+    Path("w.files/kept").write_text("in the way")
+    node = wf.shell("true", outputs="data")
     with pytest.raises(InvalidInput, match="would delete data"):
+        wf.write(".")
+    assert (wf.run(quiet=True).state(node), Path("data").read_text()) == ("failed", "precious")
+
+
+@pytest.mark.parametrize("name", ["back\\slash", "line\nbreak"])
+@pytest.mark.filterwarnings("ignore:.*will replace")
+def test_a_file_is_kept_whatever_its_name(wf, name):
+    os.rename("data", name)
+    wf.shell(["touch", name], outputs=name)
+    assert wf.run(quiet=True).ok
+    assert b"precious" in [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
+
+
+def test_outputs_that_differ_only_in_case_are_refused_where_they_are_one_file(wf):
+    os.link("data", "DATA")
+    wf.shell("true", outputs="out")
+    wf.shell("true", outputs="OUT")
+    with pytest.raises(InvalidInput, match="one file here"):
         wf.run()
-    assert Path("data").read_text() == "precious"
 
 
 def test_an_input_that_is_a_link_to_the_output_is_refused(wf):

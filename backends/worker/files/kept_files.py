@@ -27,7 +27,8 @@ class KeptFiles:
         #: By real path, the times of the new files that the job got as inputs. It may update those.
         self.inputs_seen: dict[str, float] = {}
         self._contested: list[str] = []
-        self._has_own_result = False
+        self._unseen: list[str] = []
+        self._has_own_result = task.shape.mirrors_folder  # then only a declared output holds the job
 
     def note_input(self, path: str) -> None:
         if self._task.ready_at and (written := os.path.getmtime(path)) >= self._task.ready_at:
@@ -50,6 +51,13 @@ class KeptFiles:
                 os.rename(target, place_to_keep(target))
                 self._contested.append(target)
         self._has_own_result |= is_own
+
+    def spare_unseen(self, new: str, target: str) -> None:
+        """Move aside a file that the job did not get. In its own folder it might have added to it."""
+        with suppress(FileNotFoundError):
+            if os.path.isfile(target) and not _are_equal(new, target):
+                os.rename(target, place_to_keep(target))
+                self._unseen.append(target)
 
     def url_for(self, target: str) -> str:
         """Where to upload to. The job that was first keeps the name, because its upload may be under way."""
@@ -75,6 +83,11 @@ class KeptFiles:
 
     @property
     def notice(self) -> str:
+        if self._unseen:
+            return (
+                f"it wrote {self._unseen[0]}, and the earlier file of that name is in {FOLDER} beside it. "
+                "List the file among the node's outputs, or among its inputs if the job adds to it."
+            )
         advice = "If they are not needed, list the wanted files in transfer_output_files."
         return f"{_what_happened(self._contested[0])} {advice}" if self._contested else ""
 

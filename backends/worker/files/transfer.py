@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator
 
 from ..protocol import INPUT_TRANSFER, OUTPUT_TRANSFER, SHORTAGES, Hold, Task
 from ..system import disks
-from . import urls
+from . import mirror, urls
 from .clashes import Destinations, Move, check_streams, clash, contested, cut_name, identity
 from .copying import copy_file, make_folder, walk
 from .kept_files import KeptFiles
@@ -86,6 +86,7 @@ class Sandbox:
         check_streams(self._task)
         with _holding(INPUT_TRANSFER, "Check executable, input and transfer_input_files."):
             places = self._check_inputs()
+            self._prepare_mirror()
             if input and not input.startswith("/dev/"):
                 self._send(input, os.path.join(self._path, last_name(input)))
             folders = {}
@@ -115,6 +116,8 @@ class Sandbox:
         """Deliver the outputs, and return their size. One that is missing does not keep back the others."""
         if self._logs is None:  # only once: a second try finds outputs in the place of empty streams
             self._logs = self._written_logs()
+        if self._shape.mirrors_folder:  # as in the folder itself, where a missing output is a failure
+            with_outputs, insist = True, False
         names = self._outputs(before) if with_outputs else []
         missing = [name for name in names if not os.path.exists(os.path.join(self._path, name))]
         with _holding(OUTPUT_TRANSFER, "Check transfer_output_files and where they go."):
@@ -155,6 +158,10 @@ class Sandbox:
             disks.sync_name(newest)
         for generation in older:
             remove_tree(f"{folder}/{generation}")
+
+    def _prepare_mirror(self) -> None:
+        if self._shape.mirrors_folder:
+            os.makedirs(os.path.join(self._path, mirror.TEMPORARY), exist_ok=True)
 
     def _inputs(self) -> Iterator[Move]:
         """Each file and folder that comes in, with its name in the sandbox. A folder at a URL is not looked into."""
@@ -210,7 +217,14 @@ class Sandbox:
             yield found
 
     def _listing(self) -> dict[str, list[int]]:
-        """The size and time of each file at the top."""
+        """The size and time of each file at the top, or in a mirror at any depth."""
+        if self._shape.mirrors_folder:
+            listing = {}
+            for name, state in mirror.entries(self._path, self._own_names()):
+                listing[name] = state
+                if self._allowance and len(listing) > FEW_FILES:
+                    raise TooSlow
+            return listing
         entries = list(os.scandir(self._path))
         if self._allowance and len(entries) > FEW_FILES:
             raise TooSlow
@@ -218,14 +232,18 @@ class Sandbox:
         return {entry.name: [entry.stat().st_size, entry.stat().st_mtime_ns] for entry in files}
 
     def _outputs(self, before: dict[str, Any]) -> list[str]:
+        if self._shape.mirrors_folder:
+            return mirror.made(before, self._listing(), self.named_outputs)
         if self._shape.outputs is not None:
             return [name for name in self._shape.outputs if name not in _STREAM_FILES]  # which come anyway
-        ours = {JOB_AD, MACHINE_AD, *_STREAM_FILES}
-        if self._shape.transfer_executable:
-            ours.add(os.path.basename(self.executable))
+        ours = self._own_names()
         return sorted(
             name for name, state in self._listing().items() if name not in ours and before.get(name) != state
         )
+
+    def _own_names(self) -> set[str]:
+        executable = [os.path.basename(self.executable)] if self._shape.transfer_executable else []
+        return {JOB_AD, MACHINE_AD, *_STREAM_FILES, *executable}
 
     def _stream_travels(self, path: str | None) -> bool:
         follows = self._shape.destination and not self._shape.streams_stay
@@ -317,10 +335,19 @@ class Sandbox:
             is_stream = os.path.basename(source) in _STREAM_FILES  # which jobs may share
             self._rename = os.rename if is_stream else self.kept.put
             is_upload = is_url(target) and not (is_stream or self._allowance)
+            if self._shape.mirrors_folder and not (is_stream or is_url(target) or self._is_declared(source)):
+                self.kept.spare_unseen(source, target)
             self._send(source, self.kept.url_for(target) if is_upload else target)
         elif not is_url(target):
             self._spend(0)
             make_folder(source, target)
+
+    def _is_declared(self, path: str) -> bool:
+        return mirror.lies_in(os.path.relpath(path, self._path), self._declared)
+
+    @cached_property
+    def _declared(self) -> set[str]:
+        return mirror.normalized((*self.named_outputs, *self._shape.inputs))
 
     def _send(self, source: str, target: str) -> None:
         source, target = local(source), local(target)

@@ -7,6 +7,7 @@ import os
 from contextlib import suppress
 from typing import Mapping, NamedTuple, Sequence
 
+from ..files.mirror import TEMPORARY
 from ..files.scratch import JOB_AD, MACHINE_AD, Scratch
 from ..protocol import BAD_FOLDER, CANNOT_OPEN_INPUT, CANNOT_OPEN_OUTPUT, CANNOT_START, SHORTAGES, Hold, Shape
 from ..system import gpus, processes
@@ -40,7 +41,8 @@ class HostShare(NamedTuple):
 
 def environment_of(shape: Shape, scratch: str, share: HostShare) -> dict[str, str]:
     """What HTCondor's starter would give the job, which is no PATH and no HOME."""
-    defaults = {"BATCH_SYSTEM": "HTCondor", "APPTAINER_CACHEDIR": scratch, "SINGULARITY_CACHEDIR": scratch}
+    spare = f"{scratch}/{TEMPORARY}" if shape.sandbox and shape.mirrors_folder else scratch
+    defaults = {"BATCH_SYSTEM": "HTCondor", "APPTAINER_CACHEDIR": spare, "SINGULARITY_CACHEDIR": spare}
     own = {name: value.replace(_SCRATCH_MARK, scratch) for name, value in shape.environment.items()}
     cards = share.gpu_variables
     if cards is None:
@@ -55,7 +57,7 @@ def environment_of(shape: Shape, scratch: str, share: HostShare) -> dict[str, st
     return {
         **defaults,
         **own,
-        **dict.fromkeys(temporary, share.temporary_folder or scratch),
+        **dict.fromkeys(temporary, share.temporary_folder or spare),
         "_CONDOR_SCRATCH_DIR": scratch,
         "_CONDOR_JOB_AD": f"{scratch}/{JOB_AD}",
         "_CONDOR_MACHINE_AD": f"{scratch}/{MACHINE_AD}",

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -57,7 +58,9 @@ class Wiring:
             or node.settings is not DEFAULT_SETTINGS
             or not (type(node.work) is str or (type(node.work) is list and "/" not in node.work[0]))
         ]
+        self.case_twins = _case_twins(self.nodes)
         self._find_makers()
+        self._refuse_outputs_that_share_a_file()
         self._follow_files()
         self._refuse_impossible_edges()
 
@@ -213,6 +216,17 @@ class Wiring:
             if isinstance(node.work, StorkWork) and node.work.removes:
                 self.removers[self.key(node.work.removes)] = node
 
+    def _refuse_outputs_that_share_a_file(self) -> None:
+        """Names that differ only in case are one file on macOS, and on Windows drives."""
+        paths = self._makers.by_path
+        if len({path.casefold() for path in paths}) == len(paths) or not _ignores_case(self.folder):
+            return
+        first: dict[str, str] = {}
+        for path, (node, *_) in paths.items():
+            if (twin := first.setdefault(path.casefold(), path)) != path and not is_url(path):
+                message = f'"{node.name}" makes {path}, and "{paths[twin][0].name}" makes {twin}'
+                raise refusal_at(node, message, "They are one file here, where case is ignored. Rename one.")
+
     def _follow_files(self) -> None:
         implied: dict[Node, list[Node]] = {}
         users: dict[Node, list[Node]] = {}  # by reserve node, the transfers into its lot
@@ -298,6 +312,28 @@ def matches(folder: str, path: str) -> Iterable[str]:
     return (
         sorted(glob.glob("*".join(map(glob.escape, path.split("*"))), root_dir=folder)) if "*" in path else []
     )
+
+
+def _case_twins(nodes: Sequence[Node]) -> list[Node]:
+    """The nodes that run a command or function, and whose names differ from another's only in case."""
+    if all(node.name.islower() for node in nodes):
+        return []
+    counts = Counter(node.name.lower() for node in nodes)
+    twins = [
+        node for node in nodes if counts[node.name.lower()] > 1 and isinstance(node.work, str | list | Call)
+    ]
+    for node in twins:
+        node.has_case_twin = True
+    return twins
+
+
+def _ignores_case(folder: str) -> bool:
+    with suppress(OSError):
+        name = next((name for name in os.listdir(folder) if name != name.swapcase()), None)
+        path = os.path.join(folder, name) if name else folder
+        other = os.path.join(os.path.dirname(path), os.path.basename(path).swapcase())
+        return other != path and os.path.samestat(os.lstat(path), os.lstat(other))
+    return False
 
 
 def _fills_folder(node: Node) -> bool:

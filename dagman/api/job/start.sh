@@ -19,6 +19,10 @@ make_room() {
         case $dag_word in
             ?*/*) [ -d "${dag_word%/*}" ] || mkdir -p -- "${dag_word%/*}" || exit ;;
         esac
+        case $dag_word in
+            # dagman cannot be told of such a name, and so has not looked whose file this is.
+            *[[:cntrl:]]*|*'$$('*) [ ! -f "$dag_word" ] || mv -- "$dag_word" "$dag_word.kept-$$" || exit ;;
+        esac
         if [ -f "$dag_word" ] || [ -L "$dag_word" ]; then rm -f -- "$dag_word" || exit; fi
     done
 }

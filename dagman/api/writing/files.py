@@ -21,7 +21,7 @@ from dagman.api.quoting import Unwritable, is_listable, is_plain_line, plain_wor
 from dagman.api.writing.expansion import writer_as_job
 from dagman.api.writing.foreign_outputs import keep_foreign_outputs
 from dagman.api.writing.pack import PackWriter
-from dagman.api.writing.paths import WorkflowPaths
+from dagman.api.writing.paths import WorkflowPaths, log_suffix
 from dagman.api.writing.statements import assignments, node_template, variable_lines
 from dagman.api.writing.tracking import PLAIN_COMMANDS, TrackingLines
 from dagman.common.whole_files import replace_file, replacing
@@ -47,14 +47,15 @@ _SUBMIT_FILE = """\
 executable = {files}/start.sh
 arguments = "$(outputs) $(escaped_outputs) -- $(assignments) -- {program}"
 getenv = true
-output = {logs}/$(JOB).out
-error = {logs}/$(JOB).err
+output = {logs}/$(JOB)$(twin:).out
+error = {logs}/$(JOB)$(twin:).err
 dag_expected_outputs = "$(outputs)"
 dag_fork_server = {is_call}
 dag_command = {command}
 
 # For hosts that do not share this folder.
-should_transfer_files = IF_NEEDED
+should_transfer_files = $(sandbox:IF_NEEDED)
+dag_mirror_folder = true
 preserve_relative_paths = true
 transfer_input_files = {needs}$(needs)
 transfer_output_files = $(makes)
@@ -152,6 +153,7 @@ class WorkflowFiles:
                 add(writers[type(work)](node, work) + tracking.of(node))
             except Unwritable as error:
                 raise refusal_at(node, f'"{node.name}" cannot be written: {error}') from None
+        lines += [f'VARS {node.name} twin="{log_suffix(node)}"\n' for node in self._wiring.case_twins]
         for parents, children, weak in self._wiring.edges():
             above = parents[0].name if len(parents) == 1 else " ".join([each.name for each in parents])
             below = children[0].name if len(children) == 1 else " ".join([each.name for each in children])
@@ -283,15 +285,23 @@ class WorkflowFiles:
             variables += f" assignments={vars_value(start_words(map('='.join, environment)))}"
         if conda := node.settings.conda:
             variables += f" conda={vars_value(start_words([conda]))}"
+        appended = ""
         if node.outputs:
-            words = start_words(_local(node.outputs))
+            words = start_words(local := _local(node.outputs))
             name = "escaped_outputs" if "\\" in words else "outputs"
             variables += f' {name}={vars_value(words)} when="ON_SUCCESS"'
+            if name == "escaped_outputs" and (named := [*filter(quoting.fits_submit_file, local)]):
+                pairs = (("dag_expected_outputs", quoting.submit_words(named)),)
+                appended = f"VARS {node.name} APPEND {assignments(pairs)}\n"
+        if any(
+            map(is_url, node.inputs)
+        ):  # in a sandbox of its own, where no other node's download has its name
+            variables += ' sandbox="YES"'
         if needs and (listed := ", ".join(filter(is_listable, needs))):
             variables += f' needs="{listed}"'
         if makes and (listed := ", ".join(filter(is_listable, makes))):
             variables += f' makes="{listed}"'
-        return f"{self._declaration(node, source)}VARS {node.name} {variables}\n"
+        return f"{self._declaration(node, source)}VARS {node.name} {variables}\n{appended}"
 
     def _submit_file(self, kind: str, program: str, settings: NodeSettings, needs: str = "") -> str:
         if settings.conda:
@@ -338,7 +348,7 @@ def write_folder(
             refuse_if_held(run_folder)
         is_first = not os.path.exists(run_folder.dag_file)
         if is_first:
-            keep_foreign_outputs(wiring, (), folder, paths)
+            keep_foreign_outputs(wiring, folder, paths)
         if not all(map(os.path.exists, (folder, wiring.folder))) or not os.path.samefile(
             folder, wiring.folder
         ):

@@ -29,6 +29,9 @@ class WorkflowPaths(NamedTuple):
     def inner(self, node: Node) -> "WorkflowPaths":
         return WorkflowPaths(f"{self.files}/{_file_name(node.name)}", node.settings.expands)
 
+    def log(self, node: Node, ending: str) -> str:
+        return f"{self.logs}/{node.name}{log_suffix(node)}.{ending}"
+
     def value_file(self, name: str) -> str:
         return f"{self.files}/values/{_file_name(name)}"
 
@@ -42,8 +45,13 @@ class WorkflowPaths(NamedTuple):
         if isinstance(work, Expansion):
             return "pickle", self.inner(work.writer).value_file(VALUE_NODE)
         if isinstance(work, str | list):
-            return "text", f"{self.logs}/{node.name}.out"
+            return "text", self.log(node, "out")
         return "constant", work.value if isinstance(work, StorkWork) else None
+
+
+def log_suffix(node: Node) -> str:
+    """What keeps its logs apart from those of a node whose name differs only in case."""
+    return _file_name(node.name).removeprefix(node.name) if hasattr(node, "has_case_twin") else ""
 
 
 def _file_name(name: str) -> str:

@@ -75,6 +75,7 @@ _RUN = """
     docker_image dockerimage
     container_target_dir containertargetdir
     dag_backend
+    dag_mirror_folder
     dag_expected_outputs
     dag_inputs
     dag_possible_inputs

@@ -49,6 +49,7 @@ def transfer(draft: Draft) -> Transfer:
         whether = "YES"
     names_files = bool(inputs or outputs is not None or remaps or destination)
     success = draft.read("success_exit_code", expressions.integer) or 0
+    mirrors = bool(draft.read("dag_mirror_folder", expressions.boolean))
     return Transfer(
         sandbox=_has_sandbox(whether, names_files, draft.form.transfer_mode),
         executable=draft.part(program.transfers_executable),
@@ -57,7 +58,8 @@ def transfer(draft: Draft) -> Transfer:
         remaps=remaps,
         destination=destination,
         streams_stay=bool(directory),
-        preserve_paths=bool(draft.read("preserve_relative_paths", expressions.boolean)),
+        mirrors_folder=mirrors,
+        preserve_paths=mirrors or bool(draft.read("preserve_relative_paths", expressions.boolean)),
         only_on_exit_code=success if when == "ON_SUCCESS" else None,
         checkpoint_files=draft.read("transfer_checkpoint_files", words.file_list),
         stream_output=bool(draft.read("stream_output", expressions.boolean)),

@@ -1,0 +1,396 @@
+"""What happens to a node's declared outputs before each launch, and when its attempt ends.
+
+A file is deleted only if the journal shows that the workflow made it, and nobody has edited it since.
+Every step can be repeated, and comes before the fact that it belongs to, so a crash skips none.
+"""
+
+import filecmp
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from dagman.common import kept_files
+from dagman.common.problems import InvalidInput, Problem
+from dagman.engine import facts
+from dagman.engine.engine import Engine
+from dagman.engine.state.dag import COMPLETED, Cluster, DagState, JobState
+from dagman.folder.layout import RunFolder, shown
+from dagman.graph.spec import Kind
+from dagman.job import Job
+from dagman.journal.file import records_since
+from dagman.language.submit.clashes import declared_results
+from dagman.loading.jobs import Describer
+from dagman.results.recorder import Recorder
+from dagman.run.outputs.emptying import empty
+from dagman.run.outputs.places import Places, discard_tree
+
+_MOST_TOLD = 5  # of each kind of message, in one run
+_LARGEST_COMPARED = 64 << 20
+_COMPILED = "/__pycache__/"
+
+
+class FileKept(Problem):
+    """The warning that a file of the user's is no longer under its name."""
+
+
+@dataclass(slots=True)
+class _AttemptOutputs:
+    cluster: Cluster
+    declarers: Counter[str] = field(default_factory=Counter)  # by output: how many of its jobs declare it
+    launched: dict[int, Job] = field(default_factory=dict)  # by process
+    absent: set[str] = field(default_factory=set)  # the outputs that were not there when it began
+    is_fresh: bool = True  # none of its jobs has run
+    has_leftovers: bool = False
+
+
+class OutputGuard:
+    def __init__(
+        self,
+        run: RunFolder,
+        started: float,
+        results: Recorder,
+        describer: Describer,
+        record: Callable[[facts.Fact], object],
+        say: Callable[[str | Problem], None],
+    ) -> None:
+        self._run, self._started, self._results, self._describer = run, started, results, describer
+        self._record, self._say = record, say
+        self._places = Places(run)
+        self._attempts: dict[str, _AttemptOutputs] = {}  # by the full name of the node
+        self._declared: Counter[str] = Counter()  # by output: how many of those attempts have it
+        self._backed_up: set[str] = set()
+        self._told: Counter[str] = Counter()
+
+    # Before a launch
+
+    def make_way(self, job: JobState, backend: str) -> None:
+        """Raises OSError if a file can be neither deleted nor kept. The job must then not start."""
+        description = job.description
+        if description.supervision.expected_outputs:
+            self._clear(self._attempt_of(job.cluster), job)
+        if description.transfer.outputs and not description.transfer.mirrors_folder:
+            self._back_up_delivered(job, backend)
+
+    def with_backups(self, job: Job, cluster: Cluster) -> Job:
+        """The job of a DATA node, told where to put the files that it replaces."""
+        assert job.data
+        folder = self._places.backups(cluster.dag.path + cluster.submitted.node)
+        return replace(job, data=job.data._replace(backup_folder=folder))
+
+    def follow(self, cluster: Cluster) -> None:
+        """Take up an attempt that an earlier manager began, or whose description has been edited."""
+        if cluster.descriptions and cluster.descriptions[0].supervision.expected_outputs:
+            self._declare(self._attempt_of(cluster), cluster.descriptions)
+
+    def follow_reload(self, engine: Engine) -> None:
+        for attempt in self._attempts.values():
+            dag, name = engine.dags.get(attempt.cluster.dag.id), attempt.cluster.submitted.node
+            state = dag.attempts.get(dag.graph.index.get(name, -1)) if dag else None
+            if (
+                state
+                and state.cluster
+                and state.cluster.submitted.cluster == attempt.cluster.submitted.cluster
+            ):
+                attempt.cluster = state.cluster
+
+    def _declare(self, attempt: _AttemptOutputs, jobs: Iterable[Job]) -> None:
+        for path in attempt.declarers:
+            self._declared[path] -= 1
+            if not self._declared[path]:
+                del self._declared[path]
+        attempt.declarers = Counter(path for job in jobs for path in _outputs_of(job))
+        self._declared.update(attempt.declarers.keys())
+
+    def _attempt_of(self, cluster: Cluster, jobs: Iterable[Job] | None = None) -> _AttemptOutputs:
+        dag, node = cluster.dag, cluster.node
+        attempt = self._attempts.get(_name_of(cluster))
+        if attempt and attempt.cluster.submitted.cluster == cluster.submitted.cluster:
+            return attempt
+        if attempt:  # it was called off
+            self._end(attempt, succeeded=())
+        described = list(jobs or cluster.descriptions or ())
+        attempt = _AttemptOutputs(cluster)
+        self._declare(attempt, described)
+        attempt.launched = {
+            job.process: each for job, each in zip(cluster.jobs, described, strict=False) if job.launches
+        }
+        attempt.is_fresh = not any(job.launches or job.finished for job in cluster.jobs)
+        if attempt.launched:
+            attempt.absent = attempt.declarers.keys() - self._results.folders_at_start(dag, node)
+        self._attempts[_name_of(cluster)] = attempt
+        return attempt
+
+    def _clear(self, attempt: _AttemptOutputs, job: JobState) -> None:
+        description = job.description
+        earlier = attempt.launched.get(job.process)
+        # Its jobs may share an output, which is then cleared before the first of them.
+        paths = [
+            path for path in _outputs_of(description) if attempt.is_fresh or attempt.declarers[path] <= 1
+        ]
+        if earlier and description.supervision.checkpoint_exit_code is not None:
+            paths = []  # it goes on from where it was
+        for path in paths:
+            if is_there := os.path.lexists(path):
+                if earlier and path in _outputs_of(earlier):
+                    self._take_leftovers(attempt, description, path, job.hold.time if job.hold else None)
+                else:
+                    self._take_old_files(attempt, description, path)
+            if not (is_there and os.path.lexists(path)):
+                attempt.absent.add(path)
+        attempt.launched[job.process], attempt.is_fresh = description, False
+
+    def _take_old_files(self, attempt: _AttemptOutputs, job: Job, output: str) -> None:
+        cluster, is_jobs = attempt.cluster, self._is_made_by_jobs(output)
+        has_pre_script = cluster.dag.specs[cluster.node].pre
+
+        def remove(path: str) -> None:
+            if self._results.own.is_own(path) or _COMPILED in path or (is_jobs and _is_link_to_no_file(path)):
+                os.unlink(path)
+            elif not (has_pre_script and os.lstat(path).st_ctime >= self._started):
+                self._keep(cluster, path, os.rename, os.path.dirname(output))
+
+        self._empty(attempt, job, output, remove, is_jobs)
+
+    def _back_up_delivered(self, job: JobState, backend: str) -> None:
+        """`transfer_output_files` keep HTCondor's rules: they stay until the job's own files replace them."""
+        description = job.description
+        # Our worker delivers by a rename. HTCondor, and a job that runs in place, write into the old file.
+        is_renamed = description.transfer.sandbox and backend != "htcondor"
+        for name in declared_results(description):
+            path = os.path.normpath(os.path.join(description.folder, name))
+            with suppress(FileNotFoundError):
+                if (
+                    path in self._backed_up
+                    or not os.path.isfile(path)
+                    or os.path.getmtime(path) >= self._started
+                ):
+                    continue
+                if not (
+                    self._results.own.is_own(path)
+                    or path in self._results.reads(job.cluster.dag, job.cluster.node)
+                ):
+                    how = kept_files.second_name if is_renamed else kept_files.copy
+                    self._keep(
+                        job.cluster,
+                        os.path.realpath(path) if os.path.islink(path) else path,
+                        how,
+                        os.path.dirname(path),
+                    )
+                    self._backed_up.add(path)
+
+    # After an attempt
+
+    def end(
+        self, dag: DagState, node: int, fact: facts.NodeDone | facts.NodeRetried | facts.NodeFailed
+    ) -> None:
+        cluster = (state := dag.attempts.get(node)) and state.cluster
+        if not cluster:
+            return
+        if dag.specs[node].kind is Kind.DATA:
+            self._sort_backups(cluster)
+        elif cluster.descriptions is None and any(job.launches for job in cluster.jobs):  # as after a crash
+            with suppress(InvalidInput):
+                self._attempt_of(cluster, self._describer.jobs(dag, node, cluster.submitted.cluster))
+        if attempt := self._attempts.get(_name_of(cluster)):
+            good = [job.process for job in cluster.jobs if job.status == COMPLETED and not job.code]
+            if isinstance(fact, facts.NodeDone):
+                # A POST script may forgive a job. Without one, the node has only tolerated it.
+                self._end(
+                    attempt,
+                    attempt.launched if dag.specs[node].post or len(cluster.jobs) == 1 else good,
+                    done=True,
+                )
+            else:
+                are_some_good = isinstance(fact, facts.NodeFailed) and cluster.failed
+                self._end(attempt, good if are_some_good else ())
+
+    def close(self, dag: DagState) -> None:
+        """The attempts that a stop has ended."""
+        for attempt in [each for each in self._attempts.values() if each.cluster.dag.id == dag.id]:
+            jobs = attempt.cluster.jobs
+            good = [job.process for job in jobs if job.status == COMPLETED and not job.code]
+            self._end(attempt, good if len(good) < len(jobs) else ())
+        if dag.parent is None:
+            if (untold := self._told["kept"] - _MOST_TOLD) > 0:
+                self._say(f"{untold} more files that the workflow did not make were kept in the same way.")
+            self._places.tidy()
+
+    def _end(self, attempt: _AttemptOutputs, succeeded: Iterable[int], *, done: bool = False) -> None:
+        """`succeeded` are the jobs whose outputs stand."""
+        cluster, good = attempt.cluster, set(succeeded)
+        whole = {
+            path
+            for process in good & attempt.launched.keys()
+            for path in _outputs_of(attempt.launched[process])
+        }
+        if done:
+            self._places.discard_leftovers(_name_of(cluster))
+        for process in attempt.launched.keys() - good:
+            job = attempt.launched[process]
+            for path in _outputs_of(job):
+                try:
+                    if (
+                        path not in whole
+                        and _is_there_now(path)
+                        and (attempt.declarers[path] <= 1 or not good)
+                    ):
+                        self._take_leftovers(attempt, job, path)
+                except OSError as error:
+                    message = (
+                        f'cannot move {shown(path)} aside, which "{_name_of(cluster)}" left: {error.strerror}'
+                    )
+                    self._say(Problem(message, hint="It may be incomplete.", warning=True))
+        if made := [path for path in attempt.absent if os.path.isdir(path)]:
+            self._note_made_by_jobs(made, cluster.submitted.time)
+        self._declare(attempt, ())
+        del self._attempts[_name_of(cluster)]
+
+    def _take_leftovers(
+        self, attempt: _AttemptOutputs, job: Job, output: str, held_at: float | None = None
+    ) -> None:
+        cluster, nearby = attempt.cluster, os.path.dirname(output)
+
+        def remove(path: str) -> None:
+            if held_at and os.lstat(path).st_ctime > held_at:  # by its user, meanwhile
+                self._keep(cluster, path, os.rename, nearby)
+                return
+            name, is_first = _name_of(cluster), not attempt.has_leftovers
+            if is_first:
+                self._places.discard_leftovers(name)
+            folder, attempt.has_leftovers = self._places.keep_leftover(name, path, nearby), True
+            if is_first:
+                self._tell("failed", f"What {name} left unfinished is in {shown(folder)}.")
+
+        self._empty(attempt, job, output, remove, output in attempt.absent or self._is_made_by_jobs(output))
+
+    def _sort_backups(self, cluster: Cluster) -> None:
+        """Of what a DATA node's transfers have replaced, keep what would otherwise be lost."""
+        top = self._places.backups(_name_of(cluster))
+        try:
+            for folder, _, names in os.walk(top):
+                for backup in (os.path.join(folder, name) for name in names):
+                    path = "/" + os.path.relpath(backup, top).partition("/")[2]
+                    if not (self._results.own.is_own(path, at=backup) or _are_alike(path, backup)):
+                        self._keep(cluster, path, os.rename, folder, source=backup)
+        except OSError as error:
+            message = f'cannot sort the files that "{_name_of(cluster)}" replaced: {error.strerror}'
+            self._say(Problem(message, hint=f"They are in {shown(top)}.", warning=True))
+        else:
+            discard_tree(top)
+
+    # Both
+
+    def _empty(
+        self, attempt: _AttemptOutputs, job: Job, output: str, remove: Callable[[str], None], is_jobs: bool
+    ) -> None:
+        if self._places.is_or_holds_own_files(output) or os.path.join(job.folder, "").startswith(
+            f"{output}/"
+        ):
+            return
+        dag, name = attempt.cluster.dag, _name_of(attempt.cluster)
+        listed = (
+            job.executable,
+            job.input,
+            job.output,
+            job.error,
+            job.log,
+            *job.transfer.inputs,
+            *job.tracking.inputs,
+        )
+        used = {os.path.normpath(os.path.join(job.folder, path)) for path in listed if path}
+        used.update(self._results.reads(dag, attempt.cluster.node, any_word=False))
+
+        def is_spared(path: str) -> bool:
+            """The job's inputs and logs, and the outputs of other nodes."""
+            if path in used or self._declared[path] > (path in attempt.declarers):
+                return True
+            own = self._results.own
+            others = (maker for maker in own.makers(path) if maker != name and _is_in_workflow(maker, dag))
+            return any(others) and own.is_own(path)
+
+        empty(output, is_spared, remove, is_jobs=is_jobs)
+
+    def _keep(
+        self, cluster: Cluster, path: str, how: kept_files.Keeper, nearby: str, source: str | None = None
+    ) -> None:
+        folder = self._places.keep(path, how, nearby, source)
+        why = "has been edited" if self._results.own.was_made(path) else "this workflow did not make"
+        message = f'"{_name_of(cluster)}" {"has replaced" if source else "will replace"} {shown(path)!r}, which {why}'
+        self._tell("kept", FileKept(message, hint=f"It is kept in {shown(folder)}.", warning=True))
+
+    def _tell(self, kind: str, message: str | Problem) -> None:
+        self._told[kind] += 1
+        if self._told[kind] <= _MOST_TOLD:
+            self._say(message)
+
+    def _is_made_by_jobs(self, output: str) -> bool:
+        return os.path.isdir(output) and self._places.key(output) in self._made_by_jobs
+
+    def _note_made_by_jobs(self, folders: list[str], time: float) -> None:
+        keys = sorted(map(self._places.key, folders))
+        if "_made_by_jobs" in vars(self):
+            keys = [key for key in keys if key not in self._made_by_jobs]
+            self._made_by_jobs.update(keys)
+        if keys:
+            self._record(facts.FoldersMade(time, keys))
+
+    @cached_property
+    def _made_by_jobs(self) -> set[str]:
+        self._results.history  # noqa: B018 - which writes out the journal
+        return {
+            key for _, fact in records_since(self._run.journal, facts.FoldersMade, 0) for key in fact.folders
+        }
+
+
+def _outputs_of(job: Job) -> set[str]:
+    names = (
+        name for name in job.supervision.expected_outputs if name and "://" not in name and "$$(" not in name
+    )
+    return {_tidied(os.path.join(job.folder, name)) for name in names}
+
+
+def _tidied(path: str) -> str:
+    """Where `..` leads depends on links."""
+    if "/../" not in path:
+        return os.path.normpath(path)
+    head, name = os.path.split(path.rstrip("/"))
+    return os.path.normpath(os.path.join(os.path.realpath(head), name))
+
+
+def _name_of(cluster: Cluster) -> str:
+    return cluster.dag.path + cluster.submitted.node
+
+
+def _is_in_workflow(name: str, dag: DagState) -> bool:
+    """A node of another sub-DAG is taken to be."""
+    if not name.startswith(dag.path):
+        return True
+    own = name.removeprefix(dag.path)
+    return own in dag.graph.index or own.partition("/")[0] in dag.graph.index
+
+
+def _is_there_now(path: str) -> bool:
+    with suppress(OSError):  # opening its folder makes NFS forget that it was not there
+        os.close(os.open(os.path.dirname(path), os.O_RDONLY))
+    return os.path.lexists(path)
+
+
+def _is_link_to_no_file(path: str) -> bool:
+    """Results record only files, and such a link holds nothing."""
+    return os.path.islink(path) and not os.path.isfile(path)
+
+
+def _are_alike(path: str, backup: str) -> bool:
+    """Whether the file that is there now has all that the earlier one had."""
+    try:
+        if os.path.samefile(path, backup):
+            return True
+        now, then = os.stat(path), os.stat(backup)
+        if now.st_size > _LARGEST_COMPARED:  # a transfer gives a file the time of its source
+            return (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
+        return filecmp.cmp(path, backup, shallow=False)
+    except OSError:
+        return False
