@@ -50,6 +50,7 @@ class Launch:
     ready_at: float = 0.0
     # How long it, or else like nodes, ran in earlier runs. Told only to a backend that `uses_earlier_runs`.
     earlier_seconds: float | None = None
+    earlier_memory_mib: int | None = None  # likewise, the most that it and like nodes used
 
 
 class HoldCode(IntEnum):
@@ -219,7 +220,7 @@ class Backend(ABC):
     applies_policy: bool = False
     #: True if its jobs survive a power cut on this machine: the journal is then synced before `submit`.
     outlives_host: bool = True
-    #: True if it wants `Launch.earlier_seconds`, for which the manager has to read the earlier runs.
+    #: True if it wants the `earlier_` fields of `Launch`, for which the manager has to read the earlier runs.
     uses_earlier_runs: bool = False
 
     def __init__(self, context: Context) -> None:

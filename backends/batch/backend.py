@@ -14,6 +14,7 @@ from dagman._backends.base.threaded import ThreadedBackend
 from dagman._backends.batch.dialect import Dialect
 from dagman._backends.batch.dispatcher import BackendParts, BatchDispatcher, tasks_for
 from dagman._backends.batch.login.record import refuse_other_place
+from dagman._backends.batch.memory_fit import MemoryFit
 from dagman._backends.batch.packing.choice import Packable, PackChoice
 from dagman._backends.batch.submit_host import LeftUnreached, ThisMachine
 from dagman._backends.worker.job import containers
@@ -39,6 +40,7 @@ class BatchBackend(ThreadedBackend):
         self._here = ThisMachine(context, self._dialect)
         self._packed_worker = bundle.zip_bytes()  # now, as the package may be upgraded under a live run
         self.queue_length = self._dialect.settings.max_pending
+        self._memory_fit = MemoryFit()
         self._login: LoginDispatcher | None = None
         if self._dialect.settings.login:
             from dagman._backends.batch.login import dispatcher  # which takes long, with its SSH client
@@ -137,7 +139,12 @@ class BatchBackend(ThreadedBackend):
 
     # In the backend's thread
 
+    def emit(self, *events: Event) -> None:
+        super().emit(*map(self._memory_fit.heard, events))
+
     def on_submit(self, launches: list[Launch]) -> None:
+        if self._dialect.settings.fit_memory:
+            launches = [self._memory_fit.fitted(launch, self.emit) for launch in launches]
         reasons = {each.tag: reason for each in launches if (reason := self._missing_program(each.job))}
         self.emit(*(Refused(time.time(), tag, reason) for tag, reason in reasons.items()))
         self._dispatcher.submit([launch for launch in launches if launch.tag not in reasons])
@@ -151,6 +158,8 @@ class BatchBackend(ThreadedBackend):
     def on_adopt(self, launches: list[Launch]) -> None:
         if launches:
             refuse_other_place(self.context, self._dialect.settings)
+        for launch in launches if self._dialect.settings.fit_memory else ():
+            self._memory_fit.adopt(launch)
         self._dispatcher.adopt(launches)
 
     def on_journalled(self, events: list[Event]) -> None:

@@ -35,6 +35,7 @@ class BatchSettings(NamedTuple):
     shared_filesystem: bool | None = None  # None: as it turns out
     arrays: bool = True
     send_memory: bool = True
+    fit_memory: bool = False
     python: str | None = None
     setup: str = ""
     max_pending: int = 1000
@@ -174,6 +175,7 @@ SETTINGS: Readers = {
     "shared_filesystem": SWITCH,
     "arrays": SWITCH,
     "send_memory": SWITCH,
+    "fit_memory": SWITCH,
     "max_pending": whole_number(1),
     "poll_interval": (_seconds, "a number of seconds above zero"),
     "file_wait": (_seconds, "a number of seconds above zero"),

@@ -150,6 +150,7 @@ _TROUBLES = {
     facts.NodeFailed,
     facts.NodeRetried,
     facts.JobHeld,
+    facts.JobRequeued,
     facts.DagStopping,
     HeldThere,
     Refused,
@@ -169,6 +170,8 @@ def _trouble(fact: Fact, subject: Subject) -> str | None:
         case facts.JobHeld() | HeldThere() if isinstance(subject, JobState) and subject.hold is fact:
             if fact.reason != HELD_BY_USER:
                 return f"{'holding' if order_for(subject) else 'held':<9} {name}: {fact.reason}"
+        case facts.JobRequeued() if fact.memory_mib:
+            return f"retrying  {name}: {fact.reason}"
         case Refused() if isinstance(subject, JobState) and subject.cluster.submitted.policy:
             return f"unmatched {name}: {fact.reason}"
         case Interrupted(how="lost" | "evicted") if name:

@@ -20,6 +20,7 @@ class Timing(NamedTuple):
     pre: float
     jobs: tuple[float, ...]  # by process; never empty
     post: float
+    peak_memory_mib: int = 0  # of its jobs; 0 if it is not known
 
     @property
     def total(self) -> float:
@@ -49,8 +50,9 @@ class Durations:
                 jobs[step.process] = step.seconds(attempt.ended)
                 wait = max(step.started - step.queued, 0)
                 self.latency[step.backend] = min(wait, self.latency.get(step.backend, wait))
+        peak_kib = max((step.peak_memory_kib for step in attempt.steps if step.part == "job"), default=0)
         by_process = tuple(jobs[process] for process in sorted(jobs)) or (0,)
-        self.seen[attempt.node] = Timing(scripts["pre"], by_process, scripts["post"])
+        self.seen[attempt.node] = Timing(scripts["pre"], by_process, scripts["post"], -(-peak_kib // 1024))
 
     def of(self, name: str) -> Timing:
         if not self.seen:
@@ -61,6 +63,11 @@ class Durations:
         """By its own node or like ones alone, since a guess from other nodes may be far off."""
         timing = (self.seen.get(name) or self._of_like.get(likeness(name))) if self.seen else None
         return timing.jobs[process % len(timing.jobs)] if timing else None
+
+    def peak_memory_mib(self, name: str) -> int | None:
+        """The most that a job of this node or a like one used, since a node's input may differ from run to run."""
+        like = self._of_like.get(likeness(name)) if self.seen else None
+        return (like.peak_memory_mib or None) if like else None
 
     def ranks(self, graph: Graph, path: str, later: int) -> list[int]:
         """By node, the work behind it. `later` is the work behind the whole of this sub-DAG."""
@@ -83,5 +90,5 @@ class Durations:
 
 
 def _mean(timings: list[Timing]) -> Timing:
-    pres, jobs, posts = zip(*timings, strict=True)
-    return Timing(fmean(pres), (fmean(map(fmean, jobs)),), fmean(posts))
+    pres, jobs, posts, peaks = zip(*timings, strict=True)
+    return Timing(fmean(pres), (fmean(map(fmean, jobs)),), fmean(posts), max(peaks))

@@ -30,7 +30,7 @@ from dagman.journal.file import LastRun, read_facts, run_id_at, survey
 from dagman.journal.records import opening_of
 
 _STEP_FIELDS = [each.name for each in fields(Step)]
-_FORMAT = [2, _STEP_FIELDS, list(Submitted._fields)]  # a new field outdates the index
+_FORMAT = [2, _STEP_FIELDS, list(Submitted._fields), list(Timing._fields)]  # a new field outdates the index
 _NO_LINE = -1
 _MOST_BYTES_TO_AWAIT = 30_000_000  # of journal: a few seconds' work
 _step_values = attrgetter(*_STEP_FIELDS)
@@ -183,7 +183,8 @@ def _read_index(folder: RunFolder, run: LastRun) -> _PastRunsIndex:
             durations = Durations()
             durations.latency = stored["latency"]
             durations.seen = {
-                node: Timing(pre, tuple(jobs), post) for node, (pre, jobs, post) in stored["timings"].items()
+                node: Timing(pre, tuple(jobs), *rest)
+                for node, (pre, jobs, *rest) in stored["timings"].items()
             }
             runs = {run_id: RunSpan(*span) for run_id, span in stored["runs"].items()}
             return _PastRunsIndex(offset, length, stored["lines"], durations, runs)

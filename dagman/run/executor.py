@@ -281,6 +281,7 @@ class Executor:
         if self.outboxes[fact.backend].backend.uses_earlier_runs:
             name = cluster.dag.path + launch.node
             launch.earlier_seconds = self.loader.durations.of_job(name, launch.process)
+            launch.earlier_memory_mib = self.loader.durations.peak_memory_mib(name)
         self._post(fact.backend, launch)
 
     def _post(self, backend: str, launch: Launch) -> None:

@@ -237,3 +237,39 @@ def test_the_time_limit_holds_the_job(overdue):
     driver.finish()
     assert stopped.code == HoldCode.JOB_DURATION
     assert "at its time limit" in stopped.reason
+
+
+def run_dag(folder, *flags):
+    words = ["dag", "submit", "--backend", "slurm", *flags, "w.dag"]
+    return subprocess.run(
+        words, cwd=folder, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ).stdout
+
+
+def test_a_job_that_states_no_memory_runs_again_with_more_and_says_so(calls, tmp_path):
+    calls.spoil("sbatch", 'set -- --mem=150M "$@"')  # as the cluster's default
+    (tmp_path / "dagman.toml").write_text('[slurm]\npoll_interval = 0.5\nfile_wait = 1\npack = "never"\n')
+    (tmp_path / "greedy.py").write_text(
+        "import os, time\nkept = b'x' * 300 * 2**20\n"
+        "time.sleep(600 if os.environ['SLURM_MEM_PER_NODE'] == '150' else 0)\n"
+    )
+    (tmp_path / "w.dag").write_text(
+        f"JOB greedy {{\nexecutable = {sys.executable}\narguments = greedy.py\n}}\n"
+    )
+    assert "It states no request_memory, so it runs again with 1,024 MiB" in run_dag(tmp_path)
+    assert calls.options("--mem") == [None, "1024M"]
+
+
+def test_fit_memory_follows_the_last_run_and_takes_back_a_wrong_guess(calls, tmp_path):
+    settings = '[slurm]\npoll_interval = 0.5\nfile_wait = 1\npack = "never"\nfit_memory = true\n'
+    (tmp_path / "dagman.toml").write_text(settings)
+    (tmp_path / "fickle.py").write_text(
+        "import os, time\nkept = b'x' * (300 * 2**20 * os.path.exists('more'))\n"
+        "time.sleep(600 if os.environ['SLURM_MEM_PER_NODE'] == '256' else 0)\n"
+    )
+    commands = f"executable = {sys.executable}\narguments = fickle.py\nrequest_memory = 900"
+    (tmp_path / "w.dag").write_text(f"JOB fickle {{\n{commands}\n}}\n")
+    run_dag(tmp_path)
+    (tmp_path / "more").touch()
+    assert "ask for 256 MiB in place of 900" in run_dag(tmp_path, "-force")
+    assert calls.options("--mem") == ["900M", "256M", "900M"]
