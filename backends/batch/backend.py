@@ -48,11 +48,13 @@ class BatchBackend(ThreadedBackend):
             self._login = dispatcher.LoginDispatcher(self._parts())
 
     def _parts(self) -> BackendParts:
-        return BackendParts(self.context, self._dialect, self._packed_worker, self.emit, self.call_soon)
+        return BackendParts(
+            self.context, self._dialect, self._packed_worker, self._here.inherited, self.emit, self.call_soon
+        )
 
     @cached_property
     def _dispatcher(self) -> "BatchDispatcher | LoginDispatcher":
-        return self._login or BatchDispatcher(self._parts(), self._here, self._here.inherited)
+        return self._login or BatchDispatcher(self._parts(), self._here)
 
     # In the manager's thread
 

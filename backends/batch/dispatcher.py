@@ -27,6 +27,7 @@ class BackendParts(NamedTuple):
     context: Context
     dialect: Dialect
     packed_worker: bytes
+    inherited: Collection[tuple[str, str]]  # the manager's variables that must not reach a job by `getenv`
     emit: Callable[[Event], None]
     call_soon: Callable[[Callable[[], object]], None]
 
@@ -38,13 +39,10 @@ def tasks_for(context: Context, dialect: Dialect, survey: dict[str, Any]) -> Tas
 
 
 class BatchDispatcher:
-    def __init__(
-        self, parts: BackendParts, host: SubmitHost, inherited: Collection[tuple[str, str]] = ()
-    ) -> None:
-        """`inherited` are the manager's variables that must not reach a job by `getenv`."""
+    def __init__(self, parts: BackendParts, host: SubmitHost) -> None:
         self._emit = parts.emit
         self._host = host
-        self._inherited = inherited
+        self._inherited = parts.inherited
         self._spool = Spool(parts.context, host, parts.packed_worker)
         self._wake = partial(parts.call_soon, lambda: None)
         self._jobs = BatchJobs(parts.dialect, self._spool, self._from_jobs, self._wake_jobs)
@@ -69,14 +67,14 @@ class BatchDispatcher:
         for launch in launches:
             settled = self._tasks.settle(launch)
             if isinstance(settled, Launch):
-                ready.append((settled, self._without_inherited(self._tasks.make(settled))))
+                ready.append((settled, self._tasks.make(settled)))
             else:
                 self._emit(settled)
         self.run(ready)
 
     def run(self, ready: Sequence[tuple[Launch, Task]]) -> None:
         """Each launch is settled, and its task has the paths that the nodes see."""
-        self._packing.submit(ready)
+        self._packing.submit([(launch, self._without_inherited(task)) for launch, task in ready])
 
     def cancel(self, tags: Sequence[str]) -> None:
         self._packing.recall("cancel", tags)

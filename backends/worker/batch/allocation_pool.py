@@ -13,7 +13,7 @@ from ..job.runner import Verdict
 from ..pool.task_pool import TaskPool
 from ..protocol import OUTPUT_TRANSFER, Config, Task, line, report_line
 from ..reports import EndedReport, LastReport, Report, StoppedReport, UnknownReport
-from ..system import disks, gpus, processes
+from ..system import disks, processes
 from ..system.loop import Timer, close_descriptors
 from ..system.machine import usable_memory_mib
 from . import allocation_files as files
@@ -112,8 +112,6 @@ class AllocationPool(TaskPool):
 
     def _start(self, task: Task) -> None:
         shape = task.shape
-        for name in gpus.VARIABLES:
-            shape.environment.pop(name, None)
         if not self._variables.keys() <= shape.environment.keys():  # like tasks share their shape
             counts = self._node.conventions.cpu_count_variables
             for name, value in self._variables.items():

@@ -30,7 +30,7 @@ from ..protocol import (
     refuse_newer,
 )
 from ..reports import EndedReport, LastReport, Report, StartedReport, StoppedReport, from_message, to_message
-from ..system import disks, gpus
+from ..system import disks
 from ..system.disks import refresh_folders
 from ..system.machine import scratch_base
 from .node import BatchNode, CgroupMemoryKills, EndCause, Evidence, NodeConventions
@@ -244,8 +244,6 @@ def main(task_file: str, folder: str) -> None:
         _run_allocation(AllocationTask(subject, *rest), node, folder, task_file)
         return
     task = Task(Shape(*subject), *rest)
-    for name in gpus.VARIABLES:
-        task.shape.environment.pop(name, None)
     for name, value in node.variables_for_program().items():
         task.shape.environment.setdefault(name, value)
     task_file = os.path.abspath(task_file)

@@ -15,6 +15,7 @@ EXAMPLE = Path(__file__).parents[3] / "examples" / "dags" / "slurm"
 SAMPLE = """
     compose/subdag policy/kill-sig policy/memory-grows-with-starts policy/max-retries rescue/diamond-rerun
     retry/abort-stops-running-jobs submit/getenv-true-false submit/match-time-macros
+    submit/own-cuda-visible-devices submit/refused-at-submission
     transfer/checkpoint-exit-code transfer/input-file-missing
 """
 
