@@ -185,8 +185,11 @@ class Executor:
         try:
             number, jobs = self.describer.new_jobs(dag, node, self.ids, now)
             queue = self.backends.queue_for(jobs[0], dag.specs[node].category)
-            if jobs[0].folder != dag.dag.folder and queue.backend == LOCAL:
-                _require_folder(jobs[0].folder)
+            if jobs[0].folder != dag.dag.folder and not queue.applies_policy:
+                # A folder outside the DAG's may be one that only another host has.
+                is_seen_here = queue.backend == LOCAL or jobs[0].folder.startswith(dag.dag.folder + os.sep)
+                if is_seen_here:
+                    _require_folder(jobs[0].folder)
         except InvalidInput as error:
             self.results.begin(dag, node, spelling)
             self.record(facts.SubmitFailed(now, dag.id, name, in_one_line(error)))
