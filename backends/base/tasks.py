@@ -22,7 +22,7 @@ from dagman.backend import (
     Stopped,
     Waiting,
 )
-from dagman.job import NOTHING
+from dagman.job import NOTHING, Job, Transfer
 from dagman.jobad import ad_file_text, job_ad_text
 from dagman.language.classad import Ad, literal
 from dagman.matching import UnsettledMacro, machine_ad, mismatch, settle, slot_ad
@@ -125,7 +125,7 @@ class Tasks:
 
     def _shape(self, launch: Launch, hooks: Hooks) -> Shape:
         job = launch.job
-        transfer, resources = job.transfer, job.resources
+        transfer, resources = _transfer_of(job), job.resources
         if job.universe != "script" and resources not in self._machine_ads:
             self._machine_ads[resources] = ad_file_text(slot_ad(self.machine, resources).texts())
         # The fields of these parts reach the worker by name, so a new one needs no line here.
@@ -149,6 +149,12 @@ class Tasks:
         )
 
 
+def _transfer_of(job: Job) -> Transfer:
+    """Outputs tend to differ from job to job, and only a sandbox needs to know them."""
+    transfer = job.transfer
+    return transfer if transfer.sandbox or not transfer.outputs else transfer._replace(outputs=None)
+
+
 def _likeness(launch: Launch) -> tuple[object, ...]:
     job = launch.job
     environment = id(job.environment) if job.environment else 0
@@ -158,7 +164,7 @@ def _likeness(launch: Launch) -> tuple[object, ...]:
         environment,
         job.universe,
         job.resources,
-        job.transfer,
+        _transfer_of(job),
         job.supervision,
         job.container,
         launch.is_service,

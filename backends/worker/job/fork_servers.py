@@ -5,7 +5,7 @@ and GPUs share a server, which is their own program with the arguments `-- COMMA
 input. `dagman/api/job/fork_server.py` is that end, and says when a fork is safe. A job that has no server, for
 whatever reason, is started in the usual way.
 
-    pool to server   b"."                       fork one more spare process
+    pool to server   b"COUNT"                   fork this many spare processes
     server to pool   b"spare PID", a socket     it waits on that socket, and leads a process group
                      b"code PID CODE"           it has exited, and is not reaped yet
                      b"usage PID SECONDS KIB"   it is reaped
@@ -34,7 +34,8 @@ from .runner import Runner
 IDLE_SECONDS = 60.0  # after which a server gives its memory back
 _MOST_SERVERS = 16
 _MOST_KINDS = 4096
-_MOST_ORDERED = 8  # more might fill the socket
+_MOST_ORDERED = 12
+_CALLS_PER_SPARE = 8
 _LONGEST_ARGUMENTS = 20_000  # a job must fit one message
 _MARK_LENGTH = 128  # a call writes its own mark over the server's
 
@@ -102,7 +103,7 @@ class ForkServer:
         self._mark = f"{runner.name}-fork-server-{os.urandom(4).hex()}".ljust(_MARK_LENGTH, "-")
         self._spares: dict[int, socket.socket] = {}
         self._codes: dict[int, int | None] = {}  # of the processes that it has not reaped
-        self._ordered = 0
+        self._ordered = self._calls = 0
         self._has_forked = self._is_unusable = False
         self.waiting: list[Callable[[], None]] = []  # for a spare process, or else for the server's end
         self.used_at = time.monotonic()
@@ -143,11 +144,12 @@ class ForkServer:
         words, the words, and the variables that differ from the server's."""
         pid, connection = self._spares.popitem()
         self.used_at = time.monotonic()
+        self._calls += 1
         head = folder, "".join(map(str, streams)), str(len(words)), *words
         changes = [b"=".join(pair) for pair in environment.items() - self._environment.items()]
         descriptors = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", streams.values())
         with connection, suppress(OSError):
-            connection.sendmsg([b"\0".join([*map(os.fsencode, head), *changes])], [descriptors])
+            connection.sendmsg([b"\0".join([os.fsencode("\0".join(head)), *changes])], [descriptors])
             self._order()
             return pid
         return None
@@ -163,11 +165,13 @@ class ForkServer:
             self._idle_check = self._loop.after(IDLE_SECONDS / 4, self._end_if_idle)
 
     def _order(self) -> None:
-        """One more than is waited for, so that the next job finds it ready."""
-        with suppress(OSError):  # it has died, which `_exited` is about to hear
-            while self._ordered < min(len(self.waiting) + 1 - len(self._spares), _MOST_ORDERED):
-                self._socket.send(b".")
-                self._ordered += 1
+        """More than are waited for, so that the next job finds one ready; and the busier the server has been, the
+        more at once, which is cheaper."""
+        lacking = len(self.waiting) + 1 - len(self._spares)
+        if lacking > 0 and not self._ordered:
+            self._ordered = min(lacking + self._calls // _CALLS_PER_SPARE, _MOST_ORDERED)
+            with suppress(OSError):  # it has died, which `_exited` is about to hear
+                self._socket.send(b"%d" % self._ordered)
 
     def _read(self) -> None:
         while self._take_message():

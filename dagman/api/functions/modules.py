@@ -74,10 +74,20 @@ def _spec_of(name: str) -> ModuleSpec | None:
     return None
 
 
-def source_of(name: str, *, installed: bool = False) -> Source | None:
-    """None if there is no such module, or if it is installed and that was not asked for."""
+def source_of_library(name: str) -> Source | None:
+    """Without a digest or its imports, which take time to find."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if not (spec and os.path.isfile(spec.origin)):
+        return None
+    folders = spec.submodule_search_locations
+    with open(spec.origin, "rb") as file:
+        return Source(name, spec.origin, folders and tuple(folders), file.read(), b"", ())
+
+
+def source_of(name: str) -> Source | None:
+    """None if there is no such module, or if it is installed."""
     spec = _spec_of(name) if name != "__main__" else None
-    if spec is None or (_is_installed(spec) and not installed):
+    if spec is None or _is_installed(spec):
         return None
     locations = spec.submodule_search_locations
     folders = None if locations is None else tuple(locations)

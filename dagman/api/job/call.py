@@ -12,7 +12,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, MutableMapping, Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
 from typing import IO, Any, NamedTuple
 
@@ -96,9 +96,15 @@ def read_value(how: str, what: Any, classes: Classes) -> Any:
 
 
 def _dump(value: object, file: IO[bytes], classes: Classes) -> None:
-    if type(value) in (type(None), bool, int, float, str, bytes):
-        pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
-        return
+    if "cloudpickle" not in sys.modules:
+        # Then no code of the script is here, and the import would take longer than a short call.
+        start = file.tell()
+        try:
+            pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+            return
+        except Exception:
+            file.seek(start)
+            file.truncate()
     import cloudpickle
 
     fingerprints = {id(each): fingerprint for fingerprint, each in classes.items()}
@@ -203,11 +209,8 @@ def _prepare(pack: _Pack) -> None:
     context = pack.context
     sys.path[:1] = context["path"]
     sys.meta_path.insert(0, pack)
-    if sys.version_info[:2] == context["python"]:
-        try:
-            __import__("cloudpickle")
-        except ImportError:
-            pack.modules.update(context["spare modules"])
+    if not PathFinder.find_spec("cloudpickle"):
+        pack.modules.update(context["spare modules"])
     if cells := [name for name in context["texts"] if not os.path.exists(name)]:
         _remember_texts(pack, cells)
 
@@ -258,9 +261,9 @@ def main(path: str, context_offset: str, place: str) -> int:
         pack.code_of(name)
     server: dict[str, Any] = {"__name__": "dagman_fork_server"}
     exec(compile(pack.read("", pack.context["fork server"]), "fork_server.py", "exec"), server)
-    sys.argv[-1], process = server["serve"](["cloudpickle", *pack.context["libraries"]], own_modules)
+    sys.argv[-1], process = server["serve"](pack.context["libraries"], own_modules)
     pack.path = os.path.abspath(path)
-    code = process.exit_code = _call(pack, sys.argv[-1])
+    process.exit(code := _call(pack, sys.argv[-1]))
     return code
 
 

@@ -4,6 +4,9 @@ It travels inside the pack, and call.py runs it. `backends/worker/job/fork_serve
 the messages. A call must not be able to tell it from a fresh interpreter. So only libraries are imported here, and
 never the user's modules; and if they have set up what forked processes would share, the server exits, and the pool
 starts each call afresh.
+
+A short call costs mostly the pages that it touches, each of which the kernel must copy. That is why `random` and
+`threading`, which do work after every fork, are imported only if a library needs them.
 """
 
 import atexit
@@ -11,19 +14,20 @@ import ctypes
 import gc
 import io
 import os
-import random
 import select
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
 _MARK = b"_DAGMAN_LAUNCH"
+_LONGEST_MESSAGE = 100_000
 _CHECK_SECONDS = 1.0  # how long a look at all the imported files holds good
+_BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _HARMLESS_FILES = ("/dev/null", "/dev/urandom", "/dev/random")
 _HARMLESS_THREADS = ("jemalloc_bg_thd\n",)  # pyarrow's allocator, which prepares itself for a fork
 
@@ -32,23 +36,27 @@ class WarmProcess:
     """An interpreter with libraries imported, and what it takes to make a fork of it pass for a fresh one."""
 
     def __init__(self, libraries: Sequence[str], own_modules: Collection[str]) -> None:
-        self.exit_code = 1  # of the call, which sets it
+        self._exit_code = 1
         self._is_call = False
         self._environment, self._folder = dict(os.environb), os.getcwd()
         self._libc = ctypes.PyDLL(None)
         self._libc.getenv.restype = ctypes.c_void_p
         self._mark_address = self._libc.getenv(_MARK)
         atexit.register(self._exit_quickly)  # before any library's, so it runs after them
-        shared, random_state = _shared_state(), random.getstate()
-        self._printed, self._unseeded = _import_all(libraries)
-        if random.getstate() != random_state or not set(own_modules).isdisjoint(sys.modules):
-            sys.exit("a library has seeded the random numbers, or imports a module of the user's")
+        shared = _shared_state()
+        with _capturing() as self._printed, _noting_generators(libraries) as self._unseeded:
+            for name in libraries:
+                with suppress(ModuleNotFoundError):  # an optional one, or the name of a function in a module
+                    import_module(name)
+        if not set(own_modules).isdisjoint(sys.modules):
+            sys.exit("a library imports a module of the user's")
         if os.fork() == 0:  # libraries that can be forked, such as OpenBLAS, stop their threads now
             os._exit(0)
         os.wait()
         if _shared_state() - shared:
             sys.exit("a library has opened or started something")
         self._modules = set(sys.modules)
+        self._python_exit, self._c_exit = ctypes.pythonapi.Py_Exit, self._libc.exit
         files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
         files.discard(sys.modules["__main__"].__file__)
         self._files = _stamps([path for path in files if isinstance(path, str)])
@@ -69,7 +77,7 @@ class WarmProcess:
     def become_call(self, connection: socket.socket) -> str:
         """Wait for a job, take on its folder, streams and variables, and return its last argument."""
         with connection:
-            message, descriptors, _, _ = socket.recv_fds(connection, 1 << 17, 3)
+            message, descriptors, _, _ = socket.recv_fds(connection, _LONGEST_MESSAGE, 3)
         if not message:
             os._exit(0)
         folder, numbers, count, *fields = message.split(b"\0")
@@ -89,7 +97,8 @@ class WarmProcess:
             os.execve(words[0], words, self._environment | changes)
         for assignment in words[start + 1 : words.index(b"--", start + 1)]:  # the node's own `env` stands
             changes.pop(assignment.partition(b"=")[0], None)
-        os.environb.update(changes)
+        for name, value in changes.items():
+            os.environb[name] = value
         self._move_to(os.getcwd())
         if "tempfile" in sys.modules:
             sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
@@ -109,25 +118,30 @@ class WarmProcess:
             sys.modules["__main__"].__file__ = os.path.abspath(sys.argv[0])
             os.environ["PWD"] = folder
 
+    def exit(self, code: int) -> None:
+        """As `sys.exit`, but without unwinding first, which would free the parsed program page by page."""
+        self._exit_code = code
+        self._python_exit(code)
+
     def _exit_quickly(self) -> None:
         """Python has waited for the call's threads, and run its exit handlers. To take all the libraries apart next
         would cost more than most calls do, so only what the call has made is flushed and let go."""
         if not self._is_call:
             return
         for each in gc.get_objects():  # which leaves out the frozen ones
-            if issubclass(type(each), io.IOBase):
+            if issubclass(type(each), _BUFFERED_FILES):
                 with suppress(Exception):
                     each.flush()
-        for name in sys.modules.keys() - self._modules:
-            del sys.modules[name]
+        while next(reversed(sys.modules)) not in self._modules:
+            sys.modules.popitem()
         gc.collect()
         for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
             try:
                 if stream and not stream.closed:
                     stream.flush()
             except Exception:
-                self.exit_code = 120  # as Python has it
-        self._libc.exit(self.exit_code)  # unlike os._exit, it flushes the files of C and Fortran
+                self._exit_code = 120  # as Python has it
+        self._c_exit(self._exit_code)  # unlike os._exit, it flushes the files of C and Fortran
 
 
 def serve(libraries: Sequence[str], own_modules: Collection[str]) -> tuple[str, WarmProcess]:
@@ -136,28 +150,40 @@ def serve(libraries: Sequence[str], own_modules: Collection[str]) -> tuple[str, 
     os.dup2(1, 0)  # /dev/null
     warm = WarmProcess(libraries, own_modules)
     os.chdir("/")
-    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    usual_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+    # With a descriptor for the signal there is no handler, which each call would have to undo.
+    libc, child_signal = ctypes.CDLL(None), ctypes.create_string_buffer(128)  # a sigset_t
+    libc.sigaddset(child_signal, signal.SIGCHLD.value)
+    libc.sigprocmask(signal.SIG_BLOCK.value, child_signal, None)
+    exits, unblock = libc.signalfd(-1, child_signal, 0), signal.SIG_UNBLOCK.value
     while True:
-        ready = select.select([pool.fileno(), woken], [], [])[0]
-        if woken in ready:
-            os.read(woken, 1 << 16)
+        ready = select.select([pool.fileno(), exits], [], [])[0]
+        if exits in ready:
+            os.read(exits, 1 << 12)
             _report_exits(pool)
         if pool.fileno() not in ready:
             continue
-        if not pool.recv(1) or warm.is_outdated(_CHECK_SECONDS):
+        if not (order := pool.recv(16)) or warm.is_outdated(_CHECK_SECONDS):
             os._exit(0)
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        if (pid := os.fork()) == 0:
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, usual_handler)
-            for descriptor in (pool.detach(), theirs.detach(), woken, wake):
-                os.close(descriptor)
-            return warm.become_call(ours), warm
-        with ours, theirs:
+        # Several forks in a row, since each makes the server copy again whatever it touches next.
+        pairs = [
+            [end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET)] for _ in range(int(order))
+        ]
+        descriptors = [pool.fileno(), exits, *(end for pair in pairs for end in pair)]
+        pids = []
+        for ours, _ in pairs:
+            if (pid := os.fork()) == 0:
+                libc.sigprocmask(unblock, child_signal, None)
+                pool.detach()
+                for descriptor in descriptors:
+                    if descriptor != ours:
+                        os.close(descriptor)
+                return warm.become_call(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, ours)), warm
+            pids.append(pid)
+        for pid, (ours, theirs) in zip(pids, pairs, strict=True):
             os.setpgid(pid, pid)
-            socket.send_fds(pool, [b"spare %d" % pid], [theirs.fileno()])
+            socket.send_fds(pool, [b"spare %d" % pid], [theirs])
+            os.close(ours)
+            os.close(theirs)
 
 
 def _report_exits(pool: socket.socket) -> None:
@@ -170,34 +196,48 @@ def _report_exits(pool: socket.socket) -> None:
             pool.send(b"usage %d %f %d" % (pid, usage.ru_utime + usage.ru_stime, usage.ru_maxrss))
 
 
-def _import_all(libraries: Sequence[str]) -> tuple[dict[int, bytes], list[Callable[[], object]]]:
-    """Returns what was printed to each stream, and what reseeds each generator that was given no seed."""
+@contextmanager
+def _capturing() -> Iterator[dict[int, bytes]]:
+    """Yields what will have been printed, by the number of the stream."""
+    printed: dict[int, bytes] = {}
+    captures = {number: os.memfd_create("printed") for number in (1, 2)}
+    for number, capture in captures.items():
+        os.dup2(capture, number)
+    yield printed
+    sys.stdout.flush()
+    sys.stderr.flush()
+    ctypes.CDLL(None).fflush(None)
+    for number, capture in captures.items():
+        os.dup2(0, number)
+        with open(capture, "rb") as file:
+            file.seek(0)
+            if text := file.read():
+                printed[number] = text
+
+
+@contextmanager
+def _noting_generators(libraries: Sequence[str]) -> Iterator[list[Callable[[], object]]]:
+    """Yields what will reseed each generator that a library has made without a seed."""
+    reseeders: list[Callable[[], object]] = []
+    if all(name.partition(".")[0] in (*sys.stdlib_module_names, "cloudpickle") for name in libraries):
+        yield reseeders
+        return
+    import random
+
     seeds: dict[random.Random, object] = {}
-    usual_seed = random.Random.seed
+    usual_seed, state = random.Random.seed, random.getstate()
 
     def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
         seeds[generator] = a
         usual_seed(generator, a, version)
 
-    captures = {number: os.memfd_create("printed") for number in (1, 2)}
-    for number, capture in captures.items():
-        os.dup2(capture, number)
     random.Random.seed = seed  # type: ignore[method-assign,assignment]
-    for name in libraries:
-        with suppress(ModuleNotFoundError):  # an optional one, or the name of a function in a module
-            import_module(name)
+    yield reseeders
     random.Random.seed = usual_seed  # type: ignore[method-assign]
-    sys.stdout.flush()
-    sys.stderr.flush()
-    ctypes.CDLL(None).fflush(None)
-    printed = {}
-    for number, capture in captures.items():
-        os.dup2(0, number)
-        with open(capture, "rb") as file:
-            file.seek(0)
-            printed[number] = file.read()
-    unseeded = [generator.seed for generator, given in seeds.items() if given is None]
-    return {number: text for number, text in printed.items() if text}, [*unseeded, *_reseeders_of_libraries()]
+    if random.getstate() != state:
+        sys.exit("a library has seeded the random numbers, or has drawn one that calls would share")
+    reseeders += [generator.seed for generator, given in seeds.items() if given is None]
+    reseeders += _reseeders_of_libraries()
 
 
 def _reseeders_of_libraries() -> list[Callable[[], object]]:

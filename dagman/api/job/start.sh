@@ -3,6 +3,7 @@
 #
 #     start.sh OUTPUT... -- NAME=VALUE... -- PROGRAM ARGUMENT...
 #
+# PROGRAM can be "--either PATH NAME": the program at PATH if this host has it, and else NAME.
 # In every word, \0NNN stands for the byte with that octal value.
 
 decode() {
@@ -38,6 +39,10 @@ become_program() {
     case $* in
         *\\*) for dag_word do decode "$dag_word" && shift && set -- "$@" "$dag_word"; done ;;
     esac
+    if [ "$1" = --either ]; then
+        if [ -x "$2" ]; then dag_word=$2; else dag_word=$3; fi
+        shift 3 && set -- "$dag_word" "$@"
+    fi
     exec "$@"
 }
 

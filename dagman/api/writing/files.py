@@ -35,7 +35,6 @@ FIRST_LINE = b"# Written by dagman from a Python workflow. Edits will be overwri
 _MOST_LISTED = 1000  # values that a job is sent one by one; for more, it gets their whole folder
 _JOB = Path(__file__).parents[1] / "job"
 _NAMED_BY_CONTENT = re.compile(r"[a-z]+-[0-9a-f]{12}\.(sub|stork|pack|py)")
-_FINDS_PYTHON = 'python=$1; [ -x "$1" ] || python=$2; shift 2; exec "$python" "$@"'
 _FINDS_PYTHON_IN_IMAGE = 'python=$(command -v "$1") || python=python3; shift; exec "$python" "$@"'
 _THIS_VERSION = "python{}.{}".format(*sys.version_info)
 _STRICT_BASH = "/bin/bash --norc -euo pipefail -c"  # by its path, since env= may set any PATH
@@ -411,7 +410,7 @@ def _interpreter(settings: NodeSettings, chosen: str | None) -> list[str]:
         return [chosen]
     if "container_image" in dict(settings.commands):
         return ["/bin/sh", "-c", _FINDS_PYTHON_IN_IMAGE, "sh", _THIS_VERSION]
-    return ["/bin/sh", "-c", _FINDS_PYTHON, "sh", sys.executable, _THIS_VERSION]
+    return ["--either", sys.executable, _THIS_VERSION]
 
 
 def _own_commands(settings: NodeSettings) -> Pairs:

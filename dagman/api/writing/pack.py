@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dagman.api.functions.calls import Call, Piece
-from dagman.api.functions.modules import Source, is_installed_file, search_path, source_of
+from dagman.api.functions.modules import Source, is_installed_file, search_path, source_of_library
 from dagman.api.functions.segments import Segments
 from dagman.api.nodes import Node
 from dagman.api.writing.paths import WorkflowPaths
@@ -53,7 +53,7 @@ class PackWriter:
         self._pieces: dict[tuple[bytes, Segments], tuple[_PackFile, int, list[str]]] = {}
         self._contexts: dict[object, tuple[int, list[str]]] = {}
         # For a host whose Python lacks cloudpickle.
-        spare = (source_of(name, installed=True) for name in _CLOUDPICKLE)
+        spare = map(source_of_library, _CLOUDPICKLE)
         self._common = {
             "python": sys.version_info[:2],
             "path": search_path(),
@@ -128,6 +128,10 @@ class PackWriter:
             large: list[str] = []
             sets_variables = any(piece.libraries is None for piece in pieces)
             libraries = [] if sets_variables else [name for piece in pieces for name in piece.libraries or ()]
+            # For the script's own code, and for values that plain pickles cannot hold.
+            is_plain = all(name.partition(".")[0] in sys.stdlib_module_names for name in libraries)
+            if not is_plain or any(_needs_cloudpickle(piece) for piece in pieces):
+                libraries.insert(0, "cloudpickle")
             own = {
                 "modules": self._modules(
                     {name: each for piece in pieces for name, each in piece.modules.items()}
@@ -164,3 +168,7 @@ class PackWriter:
             for name, each in sources.items()
             if each.text is not None
         }
+
+
+def _needs_cloudpickle(piece: Piece) -> bool:
+    return any(b"cloudpickle" in each for each in piece.data if isinstance(each, bytes))
