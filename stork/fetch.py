@@ -24,7 +24,7 @@ from stork.transfer.driver_cache import DriverCache
 from stork.transfer.durable import make_durable
 from stork.transfer.file_copy import FileCopy, discard
 from stork.transfer.folders import ListedFile, Pair, expand, pair_of
-from stork.transfer.options import Result
+from stork.transfer.options import CopyResult
 from stork.urls import Url
 
 _ATTEMPTS = 5
@@ -46,7 +46,7 @@ class Fetcher:
 
     def fetch(self, source: Url, destination: Url) -> None:
         """Copy a file, a local folder, a folder written with its `/`, or what `*` matches."""
-        results: list[Result] = []
+        results: list[CopyResult] = []
         with self._limits.turn(source, destination):
             try:
                 for pair in self._briefly(lambda: self._pairs(source, destination)):
@@ -62,7 +62,7 @@ class Fetcher:
         is_tree = source.is_folder or source.has_wildcard or source.is_local
         return list(expand(self._drivers, source, destination, recursive=is_tree))
 
-    def _copy(self, pair: Pair) -> Result:
+    def _copy(self, pair: Pair) -> CopyResult:
         tag = os.urandom(8).hex()
         token: Token = {}
 
@@ -70,7 +70,7 @@ class Fetcher:
             nonlocal token
             token = newer
 
-        def attempt() -> Result:
+        def attempt() -> CopyResult:
             return FileCopy(
                 self._drivers,
                 pair.source,

@@ -28,7 +28,7 @@ from stork.transfer.bandwidth import Bandwidth
 from stork.transfer.driver_cache import cancelling_when
 from stork.transfer.file_copy import FileCopy, discard
 from stork.transfer.folders import ListedFile, Listing
-from stork.transfer.options import CopyOptions, Result
+from stork.transfer.options import CopyOptions, CopyResult
 from stork.urls import Url
 
 _LISTED_AT_ONCE = 5000
@@ -123,7 +123,7 @@ class TaskRunner:
         )
         return retrying(again)
 
-    def _copy(self, task: QueueTask) -> Result:
+    def _copy(self, task: QueueTask) -> CopyResult:
         work = task.work
         source, destination = task.source(), task.destination()
         if len(work.routes) > 1:
@@ -241,7 +241,8 @@ class TaskRunner:
         work = task.work
         ends = task.source(), task.destination()
         return Finished(
-            task, Result(compare.check(work.drivers, *ends, self._options(work), work.request.size_only), 0)
+            task,
+            CopyResult(compare.check(work.drivers, *ends, self._options(work), work.request.size_only), 0),
         )
 
     def _delete_source(self, task: QueueTask) -> Finished:

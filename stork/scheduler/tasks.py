@@ -17,7 +17,7 @@ from stork.transfer.bandwidth import Bandwidth
 from stork.transfer.driver_cache import DriverCache
 from stork.transfer.file_copy import FileCopy
 from stork.transfer.folders import ANY_MODE, source_of
-from stork.transfer.options import CopyOptions, Result
+from stork.transfer.options import CopyOptions, CopyResult
 from stork.urls import Url
 
 
@@ -206,7 +206,7 @@ class Began(NamedTuple):
 
 class Finished(NamedTuple):
     task: QueueTask
-    result: Result | None = None  # of a copy or a comparison
+    result: CopyResult | None = None  # of a copy or a comparison
     deleted: int = 0  # files, by a prune
     note: str = ""  # for the user
 

@@ -10,13 +10,13 @@ from dagman.common.transfer_errors import TransferError, TransientError
 from dagman.common.whole_files import sync
 from stork.protocols.driver import explain_os_error
 from stork.protocols.local import rename
-from stork.transfer.options import Result
+from stork.transfer.options import CopyResult
 from stork.urls import Url
 
 _MANY = 16  # files, from which one sync of their whole file system is cheaper than one each
 
 
-def make_durable(results: Sequence[Result]) -> dict[int, TransferError]:
+def make_durable(results: Sequence[CopyResult]) -> dict[int, TransferError]:
     """Call this on a group of results before recording them as done: they then survive a power cut.
     It is free for remote destinations. Returns why some must be attempted again, by their index.
 

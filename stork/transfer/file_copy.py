@@ -25,7 +25,7 @@ from stork.transfer.backups import back_up
 from stork.transfer.compare import Comparison, state_of
 from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.folders import ANY_MODE, folded, probe_in
-from stork.transfer.options import CopyOptions, Result, parse_checksum
+from stork.transfer.options import CopyOptions, CopyResult, parse_checksum
 from stork.transfer.streams import Slots, Streams, in_steps
 from stork.urls import WEB_SCHEMES, Url
 
@@ -55,7 +55,7 @@ class FileCopy:
     With several streams, both are called from several threads.
 
     `widest_mode` holds the permission bits that the copy may have at most. `known` is the stamp of the last
-    Result for this destination. `slots` grant further streams. Without `may_have_begun`, no partial file
+    CopyResult for this destination. `slots` grant further streams. Without `may_have_begun`, no partial file
     is looked for beside a destination that is left alone.
     """
 
@@ -90,7 +90,7 @@ class FileCopy:
         self._source_digests: dict[str, str] = {}  # by algorithm
         self._position = 0
 
-    def run(self) -> Result:
+    def run(self) -> CopyResult:
         """Call once. After a failure the partial file stays, for the next attempt or for `discard`."""
         try:
             with self._loan:
@@ -109,7 +109,7 @@ class FileCopy:
             return False
         return self._destination.url.is_local or self._destination.driver.traffic > 0
 
-    def _run(self) -> Result:
+    def _run(self) -> CopyResult:
         source, destination = self._urls
         options = self._options
         if destination.is_folder:
@@ -140,7 +140,7 @@ class FileCopy:
             upload.publish(self._may_replace)
         if options.is_move and self._there and not destination.is_local:
             self._check_replaced(comparison, self._there)
-        result = Result(self._position, self._position - offset, False, upload.unsynced)
+        result = CopyResult(self._position, self._position - offset, False, upload.unsynced)
         if options.sync_only:
             with self._destination as driver:
                 there = info if destination.is_local else driver.stat(destination)
@@ -215,7 +215,7 @@ class FileCopy:
                     "If it is a copy or a link, delete it on the server first."
                 )
 
-    def _already_done(self, comparison: Comparison, there: Info) -> Result | None:
+    def _already_done(self, comparison: Comparison, there: Info) -> CopyResult | None:
         url = self._destination.url
         if not self._must_compare() or (decision := comparison.decide(there)).copy:
             return None
@@ -227,7 +227,7 @@ class FileCopy:
                 driver.upload(url, self._tag, self._token, self._save_token).discard()
         state = state_of(comparison.source_info()) if self._options.is_move and decision.is_same else None
         unsynced = Unsynced(url.path) if url.is_local else None
-        return Result(there.size or 0, 0, True, unsynced, decision.stamp, state)
+        return CopyResult(there.size or 0, 0, True, unsynced, decision.stamp, state)
 
     def _may_lead_to_moved_source(self, source_info: Callable[[], Info], there: Info) -> bool:
         """A link to the source looks like its copy, and would be left with nothing. A real copy replaces it."""

@@ -39,7 +39,7 @@ class CopyOptions(NamedTuple):
     backups: tuple[str, ...] = ()
 
 
-class Result(NamedTuple):
+class CopyResult(NamedTuple):
     size: int  # of the file now at the destination
     moved: int  # by this attempt
     skipped: bool = False  # the destination was there already, and was left alone
