@@ -285,7 +285,7 @@ class Queue:
         """After a reboot, the first look at a queue with work left sets it going again."""
         totals = self._client.read(reports.totals)
         if self._client.pending_orders() or (totals and totals["unfinished"]):
-            self._client.summon()
+            self._client.ensure_scheduler()
 
     def _follow(
         self,
@@ -314,7 +314,7 @@ class Queue:
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"the requests are not over after {timeout:g} s")
             pipe = client.listen()
-            client.summon()
+            client.ensure_scheduler()
             pipe.wait(min(left, POLL_SECONDS))
             news = watch.poll()
 

@@ -1,1 +1,1 @@
-"""DATA nodes, as requests to a Stork queue."""
+"""What a run asks of Stork: DATA nodes as requests to a queue, and the stamps of remote files."""

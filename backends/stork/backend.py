@@ -248,7 +248,7 @@ class StorkBackend(ThreadedBackend):
             with suppress(RuntimeError):  # no thread can be had, and polling brings the news a little later
                 listener.start()
                 self._listener = listener
-        self._client.summon()
+        self._client.ensure_scheduler()
         if self._watch is None:
             self._watch = Watch(self._client)
         while self._posted and not inbox.is_pending(self._posted[0][0]):

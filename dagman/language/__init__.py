@@ -1,1 +1,1 @@
-"""Text to values, with file and line: DAG files, submit files, ClassAds, settings."""
+"""Text to values, with file and line: DAG files, submit files and ClassAds."""

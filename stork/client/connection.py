@@ -109,7 +109,7 @@ class QueueClient:
     def await_orders(self, paths: Sequence[str]) -> None:
         for path in paths:
             while inbox.is_pending(path):
-                self.summon()
+                self.ensure_scheduler()
                 self.listen().wait(POLL_SECONDS)
 
     def pending_orders(self) -> list[str]:
@@ -120,7 +120,7 @@ class QueueClient:
         with self.explaining():
             return lease.holder(self.folder.leases, wake=wake)
 
-    def summon(self) -> None:
+    def ensure_scheduler(self) -> None:
         """Start a scheduler unless one lives. Raises SchedulerCannotRun if the last that we started gave
         up, or the one that lives has long been unable to write."""
         if holder := self.scheduler():
@@ -206,7 +206,7 @@ class QueueClient:
             except OSError as error:
                 cause = f"no process can be started: {error.strerror}. See ulimit -u, and end some others"
                 raise self._cannot_run(cause) from None
-        with suppress(RuntimeError):  # with no thread to spare, it is a zombie until `summon` looks
+        with suppress(RuntimeError):  # with no thread to spare, it is a zombie until `ensure_scheduler` looks
             threading.Thread(target=child.wait, daemon=True).start()
         return child
 
@@ -223,7 +223,7 @@ class QueueClient:
                     return database.read(self.folder, query)
             except database.Torn:
                 if pause > 0.01:
-                    self.summon()  # only a scheduler may undo the commit of one that was killed
+                    self.ensure_scheduler()  # only a scheduler may undo the commit of one that was killed
                 time.sleep(pause)
                 pause = min(pause * 1.5, 0.02)
 
