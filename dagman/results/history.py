@@ -8,6 +8,7 @@ import json
 import mmap
 import re
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -60,6 +61,7 @@ class History:
         self._began, self._ended, self._differed, self._records = (array("q") for _ in range(4))
         self._paths: dict[bytes, str] = {b"0": ""}  # of the DAGs, by id
         self._void_before: dict[str, int] = {}  # by the path of a DAG that started over
+        self._runs = [(0, 0.0)]  # where and when each began
         self.openings: dict[str, LastOpening] = {}  # by path
         self.dropped_for: dict[str, str] = {}  # by node: why it has to run
         self._became: dict[tuple[str, int, int], Stamp] = {}
@@ -124,6 +126,10 @@ class History:
 
     def ended(self, name: str) -> int:
         return self._ended[row] if (row := self._rows.get(name)) is not None else 0
+
+    def time_of_run(self, name: str) -> float:
+        """When the run began in which the node last did."""
+        return self._runs[bisect_left(self._runs, (self.began(name), 0.0)) - 1][1]
 
     def spans(self, names: Iterable[str]) -> tuple[list[int], list[int]]:
         """`began` and `ended`, for many."""
@@ -218,8 +224,9 @@ class History:
 
     def _fold_other(self, kind: bytes, line: bytes, offset: int) -> None:
         if kind == b"DagOpened" and b',"parent":' not in line:  # which spares reading a million names
-            if number := re.search(rb'"dag":(\d+)', line):
-                self._open(int(number[1]), "", offset, forced=_FORCED in line)
+            if found := re.search(rb'"time":([\d.]+),"dag":(\d+)', line):
+                self._runs.append((offset, float(found[1])))
+                self._open(int(found[2]), "", offset, forced=_FORCED in line)
             return
         match fact := decode(line):
             case facts.DagOpened():

@@ -47,6 +47,7 @@ class OwnChanges:
     def find(self, is_done: Callable[[str], bool], seconds_to_ask: float) -> Iterator[Became]:
         history = self._history
         differing: dict[tuple[str, Stamp], Stamp] = {}
+        made: set[tuple[str, Stamp]] = set()  # those of them that came about during the run that read them
         remote: set[tuple[str, Stamp]] = set()
         looked_at: set[tuple[str, Stamp]] = set()  # only of the files that nodes share
         for name in filter(is_done, filter(history.stands, history.names())):
@@ -59,10 +60,12 @@ class OwnChanges:
                     remote.add((key, then))
                 elif now := self._if_different(key, then):
                     differing[key, then] = now
+                    if then.changed_ns >= history.time_of_run(name) * 1e9:
+                        made.add((key, then))
         if differing or remote:
             self._note_what_nodes_write()
         for (key, then), now in differing.items():
-            if self._is_own(key, then, now):
+            if self._is_own(key, then, now, was_made=(key, then) in made):
                 yield key, *self._latest(key, then)[:2], self._stamper.stamp(key)
         yield from self._of_remote_files(remote, seconds_to_ask)
 
@@ -91,7 +94,7 @@ class OwnChanges:
                         self._written.add(key)
                         key = "" if is_remote(key) or key in (".", "/") else os.path.dirname(key) or "."
 
-    def _is_own(self, key: str, then: Stamp, now: Stamp) -> bool:
+    def _is_own(self, key: str, then: Stamp, now: Stamp, *, was_made: bool) -> bool:
         if self._latest(key, then) == ABSENT:
             return False
         is_written = key in self._written or (
@@ -103,7 +106,7 @@ class OwnChanges:
         is_of_folder = now.changed_ns <= then.changed_ns  # whose files were only deleted
         if not is_in_time or (now.changed_ns < self._began_ns - _TICK_NS and not is_of_folder):
             return False
-        return is_written or then.changed_ns >= self._began_ns
+        return is_written or was_made
 
     def _was_deleted_in_time(self, key: str) -> bool:
         assert self._until_ns

@@ -50,9 +50,8 @@ def announce(start: Start, plan: Plan, watcher: Watcher) -> None:
     if plan.mode in ("redo", "update") and (start.had_finished or start.assessment.changed):
         for line in _listed(plan.reasons.items()):
             watcher.said(line)
-        watcher.said(
-            f"{plural(len(plan.done), 'other node')} {'is' if len(plan.done) == 1 else 'are'} current."
-        )
+        if current := len(plan.done):
+            watcher.said(f"{plural(current, 'other node')} {'is' if current == 1 else 'are'} current.")
     for line in remarks(start.assessment.findings, plan.mode):
         watcher.said(line)
 

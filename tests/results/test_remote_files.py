@@ -89,3 +89,19 @@ def test_an_upload_that_is_gone_is_made_again_unless_the_run_removed_it(lab, sto
     assert lab.submit() == "keep"
     lab.remove("back")
     assert [lab.submit(), lab.code, lab.submit()] == ["down tidy up", 0, ""]
+
+
+def test_space_that_was_released_is_reserved_again_for_a_node_that_needs_it(lab):
+    lab.write("in", "1")
+    lab.write(
+        "reserve.stork", '[ dap_type = reserve; dest_host = "room"; reserve_size = 1 MB; reserve_id = "L" ]'
+    )
+    lab.write(
+        "fetch.stork", '[ dap_type = transfer; src_url = "in"; dest_url = "room/in"; reserve_id = "L" ]'
+    )
+    lab.write("release.stork", '[ dap_type = release; reserve_id = "L" ]')
+    nodes = "".join(f"DATA {name} {name}.stork\n" for name in ("reserve", "fetch", "release"))
+    lab.write("d.dag", f"{nodes}PARENT reserve CHILD fetch\nPARENT fetch CHILD release\n")
+    lab.submit()
+    lab.write("in", "2")
+    assert [lab.submit(), lab.read("room/in"), lab.submit()] == ["fetch release reserve", "2", ""]

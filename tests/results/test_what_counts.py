@@ -212,3 +212,13 @@ def test_only_unedited_files_that_a_node_wrote_are_its_own(lab):
         False,
         False,
     ]
+
+
+def test_a_submit_file_that_each_pre_script_writes_anew_is_no_change(lab):
+    lab.write("write", "#!/bin/sh\necho shell = echo $1 > j.sub\n")
+    lab.write(
+        "d.dag", "JOB a j.sub\nJOB b j.sub\nSCRIPT PRE a write A\nSCRIPT PRE b write B\nPARENT a CHILD b\n"
+    )
+    assert [lab.submit(), lab.submit()] == ["a b", ""]
+    lab.edit("d.dag", "write B", "write C")
+    assert [lab.submit(), lab.submit()] == ["b", ""]
