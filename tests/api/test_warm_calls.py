@@ -78,6 +78,19 @@ def test_calls_share_an_import_and_nothing_else(wf, library):
     ]
 
 
+@pytest.mark.parametrize(("at_import", "distinct"), [("random.random()", 3), ("random.seed(3)", 1)])
+def test_a_library_may_draw_from_the_default_generator_or_seed_it(wf, library, at_import, distinct):
+    library(at_import)
+
+    def draw(_):
+        import lib
+
+        return is_forked(), lib.random.random()
+
+    forked, drawn = zip(*values(wf, [wf.python(draw, number) for number in range(3)]), strict=True)
+    assert (forked, len(set(drawn))) == ((False, True, True), distinct)
+
+
 def test_numpys_generators_repeat_only_if_they_were_seeded(wf, library):
     pytest.importorskip("numpy")
     library("import numpy.random as r; FREE, FIXED = r.default_rng(), r.default_rng(1)")
@@ -135,7 +148,6 @@ def test_a_library_is_not_imported_ahead_of_code_that_sets_its_variable(wf, libr
         "FILE = open(__file__)",
         "import mmap; SHARED = mmap.mmap(-1, 4096)",
         "import tempfile; FOLDER = tempfile.mkdtemp()",
-        "random.seed(3)",
     ],
 )
 def test_where_a_fork_is_not_safe_calls_start_afresh(wf, library, hazard):

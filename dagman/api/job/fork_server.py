@@ -21,6 +21,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -217,7 +218,7 @@ def _capturing() -> Iterator[dict[int, bytes]]:
 
 @contextmanager
 def _noting_generators(libraries: Sequence[str]) -> Iterator[list[Callable[[], object]]]:
-    """Yields what will reseed each generator that a library has made without a seed."""
+    """Yields what will give the libraries' generators the state that they would have in a fresh process."""
     reseeders: list[Callable[[], object]] = []
     if all(name.partition(".")[0] in (*sys.stdlib_module_names, "cloudpickle") for name in libraries):
         yield reseeders
@@ -225,17 +226,18 @@ def _noting_generators(libraries: Sequence[str]) -> Iterator[list[Callable[[], o
     import random
 
     seeds: dict[random.Random, object] = {}
-    usual_seed, state = random.Random.seed, random.getstate()
+    usual_method, usual_function = random.Random.seed, random.seed
+    default = usual_function.__self__  # type: ignore[attr-defined]
 
     def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
         seeds[generator] = a
-        usual_seed(generator, a, version)
+        usual_method(generator, a, version)
 
-    random.Random.seed = seed  # type: ignore[method-assign,assignment]
+    random.Random.seed, random.seed = seed, partial(seed, default)  # type: ignore[method-assign,assignment]
     yield reseeders
-    random.Random.seed = usual_seed  # type: ignore[method-assign]
-    if random.getstate() != state:
-        sys.exit("a library has seeded the random numbers, or has drawn one that calls would share")
+    random.Random.seed, random.seed = usual_method, usual_function  # type: ignore[method-assign]
+    if seeds.pop(default, None) is not None:  # Python reseeds this one after every fork
+        reseeders.append(partial(random.setstate, random.getstate()))
     reseeders += [generator.seed for generator, given in seeds.items() if given is None]
     reseeders += _reseeders_of_libraries()
 
