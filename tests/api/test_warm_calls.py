@@ -190,6 +190,8 @@ def test_a_forked_call_ends_as_a_process_does(wf, library):
             threading.Timer(0.05, print, ["thread"]).start()
             atexit.register(print, "handler")
             ctypes.CDLL(None).printf(b"from C\n")
+        elif how == "in C":
+            ctypes.CDLL(None).printf(b"no line break")
         elif how == "exit":
             os._exit(7)
         elif how == "signal":
@@ -198,11 +200,13 @@ def test_a_forked_call_ends_as_a_process_does(wf, library):
             raise KeyError(is_forked())
         return is_forked()
 
-    _, tidily, exited, killed, raised = (
-        wf.python(end, how, retry=int(how == "exit")) for how in ("", "tidily", "exit", "signal", "raise")
+    _, tidily, in_c, exited, killed, raised = (
+        wf.python(end, how, retry=int(how == "exit"))
+        for how in ("", "tidily", "in C", "exit", "signal", "raise")
     )
     run = wf.run(cpus=1, quiet=True)
-    assert run[tidily]
+    assert run[tidily] and run[in_c]
+    assert run.stdout(in_c) == "no line break"
     assert sorted(run.stdout(tidily).splitlines()) == ["from C", "handler", "thread"]
     assert Path("unclosed").read_text() == "flushed"
     with pytest.raises(NodeError, match=r"exit.* 7"):

@@ -44,6 +44,9 @@ class WarmProcess:
         self._libc.getenv.restype = ctypes.c_void_p
         self._mark_address = self._libc.getenv(_MARK)
         atexit.register(self._exit_quickly)  # before any library's, so it runs after them
+        os.putenv(
+            "GFORTRAN_UNBUFFERED_PRECONNECTED", "y"
+        )  # or only its exit handler would flush what Fortran prints
         shared = _shared_state()
         with _capturing() as self._printed, _noting_generators(libraries) as self._unseeded:
             for name in libraries:
@@ -57,7 +60,8 @@ class WarmProcess:
         if _shared_state() - shared:
             sys.exit("a library has opened or started something")
         self._modules = set(sys.modules)
-        self._python_exit, self._c_exit = ctypes.pythonapi.Py_Exit, self._libc.exit
+        self._python_exit, self._flush_c_streams = ctypes.pythonapi.Py_Exit, self._libc.fflush
+        self._descriptors = len(os.listdir("/proc/self/fd")) - 1  # a call lacks the pool's socket
         files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
         files.discard(sys.modules["__main__"].__file__)
         self._files = _stamps([path for path in files if isinstance(path, str)])
@@ -142,7 +146,12 @@ class WarmProcess:
                     stream.flush()
             except Exception:
                 self._exit_code = 120  # as Python has it
-        self._c_exit(self._exit_code)  # unlike os._exit, it flushes the files of C and Fortran
+        # The exit handlers of C libraries take long, and matter only while there is a file that they might finish.
+        self._flush_c_streams(None)
+        with suppress(OSError):
+            if len(os.listdir("/proc/self/fd")) <= self._descriptors:
+                os._exit(self._exit_code)
+        self._libc.exit(self._exit_code)
 
 
 def serve(libraries: Sequence[str], own_modules: Collection[str]) -> tuple[str, WarmProcess]:
