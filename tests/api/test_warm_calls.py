@@ -259,15 +259,23 @@ def test_a_call_outlives_its_server_and_later_ones_get_a_new_one(wf, library):
     assert Path("ran").read_text().split() == list("012345")
 
 
-def test_old_outputs_and_links_are_removed_first(wf, library):
-    def link(name):
-        os.symlink(os.path.abspath("site-packages"), name)
+@pytest.mark.filterwarnings("ignore:.*which this workflow did not make")
+def test_a_link_can_be_an_output_and_one_to_a_folder_is_kept(wf, library):
+    def link(name, target):
+        os.symlink(os.path.abspath(target), name)
         return is_forked()
 
-    nodes = [wf.python(link, name, outputs=name) for name in ("a/1", "b/2", "c/é 3")]
+    os.mkdir("disk")
+    os.symlink("disk", "results")
+    wf.shell("touch results/made", outputs="results")
+    names = ["1", "2", "é 3"]
+    for name in names:
+        os.symlink("nowhere", name)
+    nodes = [wf.python(link, name, "site-packages/lib.py", outputs=name) for name in names]
     for _ in range(2):
         assert values(wf, nodes, force=True)[1]
-    assert all(os.path.islink(node.outputs[0]) for node in nodes)
+    assert all(os.path.islink(name) and os.path.isfile(name) for name in names)
+    assert os.listdir("disk") == ["made"]
 
 
 def test_a_call_that_prints_nothing_leaves_one_file(wf):

@@ -16,7 +16,7 @@ from typing import Callable, Iterable, Sequence
 
 from ..pool import records
 from ..pool.records import Records
-from ..protocol import Config, Task, line
+from ..protocol import VERSION, Config, Task, line
 from ..reports import (
     LAST,
     InterruptedReport,
@@ -248,7 +248,8 @@ class PoolClient:
 
     def _ask(self, found: Records, tags: Sequence[str]) -> None:
         here = bool(found.header) and links.is_here(found)
-        pool = links.attach(found) if here and not self._pool else None
+        is_usable = here and found.version == VERSION  # an older pool could not read today's tasks
+        pool = links.attach(found) if is_usable and not self._pool else None
         message = line(("adopt", list(tags)))
         if pool and found.header["run"] == self._run_id:
             pool.tags, pool.adopting = set(tags), True

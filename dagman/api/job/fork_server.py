@@ -157,7 +157,8 @@ class WarmProcess:
 def serve(libraries: Sequence[str], own_modules: Collection[str]) -> tuple[str, WarmProcess]:
     """Returns in each forked process that has got a job, with the job's last argument."""
     pool = socket.socket(fileno=os.dup(0))
-    os.dup2(1, 0)  # /dev/null
+    os.dup2(nothing := os.open(os.devnull, os.O_RDWR), 0)
+    os.close(nothing)
     warm = WarmProcess(libraries, own_modules)
     os.chdir("/")
     # With a descriptor for the signal there is no handler, which each call would have to undo.
@@ -304,7 +305,7 @@ def _make_room(outputs: Sequence[bytes]) -> bool:
             if b"\\" in path:
                 return False
             os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
-            if os.path.isfile(path) or os.path.islink(path):
+            if os.path.isfile(path) or (os.path.islink(path) and not os.path.exists(path)):
                 os.unlink(path)
     except OSError:
         return False

@@ -24,7 +24,8 @@ make_room() {
             # dagman cannot be told of such a name, and so has not looked whose file this is.
             *[[:cntrl:]]*|*'$$('*) [ ! -f "$dag_word" ] || mv -- "$dag_word" "$dag_word.kept-$$" || exit ;;
         esac
-        if [ -f "$dag_word" ] || [ -L "$dag_word" ]; then rm -f -- "$dag_word" || exit; fi
+        # A link that leads nowhere goes too. One to a folder stays, as it may be the user's way to a larger disk.
+        if [ -f "$dag_word" ] || { [ -L "$dag_word" ] && [ ! -e "$dag_word" ]; }; then rm -f -- "$dag_word" || exit; fi
     done
 }
 

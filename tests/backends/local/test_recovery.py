@@ -209,6 +209,20 @@ def test_a_pool_on_another_host_is_followed(driver):
     assert driver.last(ends).code == 0
 
 
+def test_a_pool_of_an_older_version_finishes_its_jobs_and_gets_no_new_ones(driver):
+    launch, old = running(driver), records_of(driver)
+
+    def meanwhile():
+        with open(old.path, "r+b") as file:
+            file.write(b'["dagman-pool",1')
+
+    driver.restart(launch, meanwhile=meanwhile)
+    assert driver.run("echo $PPID >pool").code == 0
+    assert driver.lines("pool") != [str(old.pid)]
+    driver.open_gate("gate")
+    assert driver.last(launch).code == 0
+
+
 def test_a_pool_whose_socket_was_removed_is_followed(driver):
     launch = running(driver)
     driver.restart(launch, meanwhile=lambda: os.unlink(records_of(driver).header["socket"]))
