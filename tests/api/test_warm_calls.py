@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from dagman import NodeError, Workflow
+from tests.backends.slurm.conftest import slurm_bed  # noqa: F401
 from tests.backends.ssh.conftest import new_server, unshared  # noqa: F401
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems start each call afresh")
@@ -299,3 +300,11 @@ def test_on_a_host_without_a_shared_folder(unshared):  # noqa: F811
     assert sorted(run[node] for node in nodes) == [False, True, True, True]
     assert [path.read_text() for path in (hidden / "out").iterdir()] == [str(2 << 20)] * 4
     assert os.listdir(hidden / "w.files/logs") == []
+
+
+def test_in_an_allocation(wf, library, slurm_bed, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("SLURM_CONF", slurm_bed.config)
+    Path("dagman.toml").write_text('[slurm]\npack = "always"\n')
+    nodes = [wf.python(lambda _: (is_forked(), "SLURM_JOB_ID" in os.environ), number) for number in range(12)]
+    run = wf.run(backend="slurm", quiet=True)
+    assert (True, True) in [run[node] for node in nodes]
