@@ -4,6 +4,7 @@ import errno
 import os
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -104,10 +105,12 @@ def test_a_written_folder_shows_no_input_that_lay_in_a_private_one(wf):
 
 
 def test_a_value_is_there_after_the_clock_was_set_back_during_its_run(wf, monkeypatch):
-    def glance(path, real=dagman.api.run.glance):
-        stamp, ahead = real(path), 3600 * 10**9 * ("/values/" in path)
-        return stamp._replace(modified_ns=stamp.modified_ns + ahead, changed_ns=stamp.changed_ns + ahead)
+    def status_of_file(path, real=dagman.api.run._status_of_file):
+        if "/values/" not in path:
+            return real(path)
+        ahead = real(path).st_ctime_ns + 3600 * 10**9
+        return SimpleNamespace(st_mtime_ns=ahead, st_ctime_ns=ahead)
 
-    monkeypatch.setattr(dagman.api.run, "glance", glance)
+    monkeypatch.setattr(dagman.api.run, "_status_of_file", status_of_file)
     node = wf.python(int, "7")
     assert wf.run(quiet=True)[node] == 7
