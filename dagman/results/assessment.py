@@ -253,6 +253,12 @@ class Assessor:
                 return self.loader.unopened(self.loader.inner(dag, node), dag, name)
         return None
 
+    def inside(self, dag: DagState, node: int) -> Assessment | None:
+        """Of a node's sub-DAG, by its records alone."""
+        return self._inside_finished(
+            dag, node, self.history.result(dag.path + dag.graph.names[node]) or Result()
+        )
+
     def _inside_finished(self, dag: DagState, node: int, result: Result) -> Assessment | None:
         inner = None if self.comparer.was_rewritten(result.description) else self._inner(dag, node)
         return self.assess(inner, None, is_live=True) if inner else None

@@ -131,6 +131,13 @@ class History:
         """When the run began in which the node last did."""
         return self._runs[bisect_left(self._runs, (self.began(name), 0.0)) - 1][1]
 
+    def times(self, name: str) -> tuple[float, float] | None:
+        """When its latest job began and when the node ended, by the clock. None if its result was only taken."""
+        began, ended = self._read(self.began(name)), self._read(self.ended(name))
+        if isinstance(began, facts.NodeBegan) and isinstance(ended, facts.NodeDone):
+            return began.time, ended.time
+        return None
+
     def spans(self, names: Iterable[str]) -> tuple[list[int], list[int]]:
         """`began` and `ended`, for many."""
         rows = list(map(self._rows.get, names))

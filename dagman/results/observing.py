@@ -201,10 +201,7 @@ class Observer:
     def _programs(self, work: NodeWork) -> tuple[Stamps, Sequence[str]]:
         """The files that its commands name and that are there now, and apart from those, what it is known to write."""
         stamper, programs, missing = self.stamper, {}, []
-        written = work.written
-        for words in work.commands:
-            if words.written:
-                written = written + [stamper.key(word, words.folders[-1]) for word in words.written if word]
+        written = self.written(work)
         others = {*written, *work.inputs, *work.outputs}
         for key in work.programs + self.named(work):
             if key not in others and not key.startswith(_OF_THE_SYSTEM):
@@ -226,6 +223,13 @@ class Observer:
             folders = {key.rpartition("/")[0] for key in (*written, *missing) if key not in touched}
             touched += [key for key in folders if key and not is_remote(key) and stamper.is_folder(key)]
         return programs, touched
+
+    def written(self, work: NodeWork) -> list[str]:
+        written, key = work.written, self.stamper.key
+        for words in work.commands:
+            if words.written:
+                written = written + [key(word, words.folders[-1]) for word in words.written if word]
+        return written
 
     def named(self, work: NodeWork) -> list[str]:
         key = self.stamper.key

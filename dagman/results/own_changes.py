@@ -14,11 +14,10 @@ from dagman.engine.state.nodes import DONE
 from dagman.results.assessment import Assessor
 from dagman.results.history import BEGAN, FAILED, NOOP, History
 from dagman.results.observing import is_source_code
-from dagman.results.record import ABSENT, NOT_ASKED, REPLACED, Stamp, is_remote
+from dagman.results.record import ABSENT, NOT_ASKED, REPLACED, TICK_NS, Stamp, is_remote
 from dagman.results.remote import as_it_was_read, is_same_version
 
 Became = tuple[str, int, int, Stamp]  # as in `FilesChanged`
-_TICK_NS = 20_000_000  # by which a file's times can lag behind the clock
 
 
 def done_in(root: DagState, history: History) -> Callable[[str], bool]:
@@ -39,7 +38,7 @@ class OwnChanges:
         self._history, self._stamper = assessor.history, assessor.observer.stamper
         self._remote = assessor.observer.remote
         self._began_ns = int(began * 1e9)
-        self._until_ns = None if last_sign_of_life is None else int(last_sign_of_life * 1e9) + _TICK_NS
+        self._until_ns = None if last_sign_of_life is None else int(last_sign_of_life * 1e9) + TICK_NS
         self._now = time.time()
         self._written = {"."}  # with the folders above them
         self._touched: set[str] = set()
@@ -84,7 +83,7 @@ class OwnChanges:
     def _note_what_nodes_write(self) -> None:
         history = self._history
         for name in history.names():
-            has_ended_badly = history.state(name) in (BEGAN, FAILED, NOOP, History)
+            has_ended_badly = history.state(name) in (BEGAN, FAILED)
             if result := history.attempt(name) if has_ended_badly else history.result(name):
                 # Of a node that did not finish, it is not known which of the files that it names it changed.
                 named = [key for key in result.programs if has_ended_badly and not is_source_code(key)]
@@ -104,7 +103,7 @@ class OwnChanges:
             return self._until_ns is None or self._was_deleted_in_time(key)
         is_in_time = self._until_ns is None or now.changed_ns <= self._until_ns
         is_of_folder = now.changed_ns <= then.changed_ns  # whose files were only deleted
-        if not is_in_time or (now.changed_ns < self._began_ns - _TICK_NS and not is_of_folder):
+        if not is_in_time or (now.changed_ns < self._began_ns - TICK_NS and not is_of_folder):
             return False
         return is_written or was_made
 

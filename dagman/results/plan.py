@@ -1,19 +1,12 @@
 """From what has changed to what runs."""
 
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal
 
-from dagman.common.problems import InvalidInput
-from dagman.engine.state.dag import DagState
 from dagman.graph.spec import Kind, Role
-from dagman.loading.jobs import RunNumbers
 from dagman.results.assessment import FORCED, NEW, Assessment, Assessor, Finding, Start
 from dagman.results.changes import ChangeKind
-from dagman.results.record import ABSENT, LOT, is_remote
-from dagman.results.remote import shown_key
+from dagman.results.makers import Makers, Need
 
 # What becomes of finished nodes that have changed. "redo" and "keep" are the user's word. Without it, a run after
 # one that finished is an "update", and one after a failure is to "go on".
@@ -70,11 +63,11 @@ def plan_from(assessor: Assessor, found: Assessment, mode: Mode, marked: list[st
     if redoes and not assessor.history.is_empty:
         changed = {node: change.why for node, change in found.changed.items() if change.kind not in tolerated}
         runs |= changed
-        needed = _Spread(assessor, dag, runs, plan.has_running_parent).needed
+        spread = _Spread(assessor, found, runs, plan.has_running_parent)
         # A parent that runs may yet put a file back as it was.
-        sure = changed.keys() - found.changed_inside - plan.has_running_parent | needed
+        sure = changed.keys() - found.changed_inside - plan.has_running_parent | spread.needed
         sure |= {node for node, why in changed.items() if why == FORCED}
-        plan.dropped = {path + names[node]: runs[node] for node in sorted(sure)}
+        plan.dropped = {path + names[node]: runs[node] for node in sorted(sure)} | spread.needed_inside
     plan.dropped |= {name: why for name, why in assessor.loader.options.outdated.items() if not path}
     plan.has_work = not all(map(dag.is_left_out, runs))
     for node in dag.graph.special:
@@ -96,92 +89,65 @@ def plan_from(assessor: Assessor, found: Assessment, mode: Mode, marked: list[st
 class _Spread:
     """Adds to `runs` all descendants, and the makers of what they need and a run has since deleted or altered."""
 
-    def __init__(self, assessor: Assessor, dag: DagState, runs: dict[int, str], reached: set[int]) -> None:
-        self._assessor, self._dag = assessor, dag
+    def __init__(
+        self, assessor: Assessor, found: Assessment, runs: dict[int, str], reached: set[int]
+    ) -> None:
+        self._assessor, self._found, self._runs, self._reached = assessor, found, runs, reached
+        self._dag, self._makers = found.dag, Makers(assessor, found.dag)
         self.needed: set[int] = set()
-        graph, size = dag.graph, len(dag.graph.names)
-        unseen = [(node, node) for node in reversed(runs)]
+        self.needed_inside: dict[str, str] = {}  # nodes of its sub-DAGs, by full name, with why
+        self.unmet: list[Need] = []  # what none of its nodes makes
+        dag, graph, size = self._dag, self._dag.graph, len(self._dag.graph.names)
+        self._unseen = unseen = [(node, node) for node in reversed(runs)]
         while unseen:
             vertex, cause = unseen.pop()
-            for maker, why in (
-                self._makers_for(vertex) if vertex < size and not dag.is_left_out(vertex) else ()
-            ):
-                if maker not in runs:
-                    unseen.append((maker, maker))
-                if maker not in self.needed:
-                    if maker in reached or maker not in runs:
-                        runs[maker] = why
-                    self.needed.add(maker)
+            if vertex < size and not dag.is_left_out(vertex):
+                self._meet_needs(vertex)
             for child in graph.successors(vertex):
                 if child not in reached and not (child < size and dag.specs[child].done):
                     reached.add(child)
                     if child >= size:
                         unseen.append((child, cause))
-                    elif child not in runs:
-                        runs[child] = f"{self._name(cause)} runs again"
+                    elif (
+                        child not in runs or dag.specs[child].kind is Kind.SUBDAG
+                    ):  # more of that may run now
+                        runs.setdefault(child, f"{dag.path}{graph.names[cause]} runs again")
                         unseen.append((child, child))
 
-    def _name(self, node: int) -> str:
-        return self._dag.path + self._dag.graph.names[node]
-
-    def _stands(self, node: int) -> bool:
-        return self._assessor.history.stands(self._name(node)) and not self._dag.specs[node].done
-
-    def _makers_for(self, node: int) -> Iterator[tuple[int, str]]:
-        dag, name = self._dag, self._name(node)
-        if not dag.graph.parent_counts[node]:
+    def _meet_needs(self, node: int) -> None:
+        dag, makers = self._dag, self._makers
+        if not (dag.graph.parent_counts[node] or dag.parent):
             return
-        for key in filter(self._is_spoilt, self._reads(node)):
-            if (maker := self._makers.get(key)) is not None:
-                makers = [maker] if maker != node else []
-            else:  # a parent that declares no outputs may have made it
-                makers = [each for each in dag.graph.parents(node) if not self._declares_outputs(each)]
-            is_lot = key.startswith(LOT)
-            what = (
-                "the space, which was released"
-                if is_lot
-                else f"{shown_key(key)}, which is no longer as it was made"
-            )
-            yield from ((each, f"{name} needs {what}") for each in makers if self._stands(each))
+        for need in (*makers.needs(node), *self._unmet_inside(node)):
+            if not (names := makers.declaring(need) or makers.likely(need, node)):
+                self.unmet.append(need)
+            for name in names:
+                self._add_maker(name, need)
 
-    def _reads(self, node: int) -> set[str]:
-        history, observer = self._assessor.history, self._assessor.observer
-        result = history.result(self._name(node))
-        keys = {*result.inputs, *result.programs, *result.description} if result else set()
-        if history.altered or self._dag.specs[node].kind is Kind.DATA:
-            with suppress(InvalidInput):
-                work = observer.work_as_then(self._dag, node, (result and result.numbers) or RunNumbers())
-                keys.update(work.inputs, [] if result else history.altered.keys() & observer.named(work))
-        return keys
+    def _unmet_inside(self, node: int) -> list[Need]:
+        assessor, found = self._assessor, self._found
+        if not (self._dag.specs[node].kind is Kind.SUBDAG and assessor.history.altered):
+            return []
+        if (inner := assessor.inside(self._dag, node)) is None:
+            return []
+        is_in_part = (node in found.changed_inside or node in found.unfinished) and node not in self._reached
+        nodes = [*inner.unfinished, *inner.changed] if is_in_part else range(len(inner.dag.specs))
+        return _Spread(assessor, inner, dict.fromkeys(nodes, ""), set()).unmet
 
-    def _is_spoilt(self, key: str) -> bool:
-        history, stamper = self._assessor.history, self._assessor.observer.stamper
-        if key.startswith(LOT):
-            return key in self._released
-        if is_remote(key):
-            return (
-                history.altered.get(key) == ABSENT
-                and self._assessor.observer.remote.answers.get(key, ABSENT) == ABSENT
-            )
-        now = stamper.glance(key, 0)
-        if now == ABSENT:
-            return True
-        return key in history.altered and key in self._makers and now[:2] == history.altered[key][:2]
-
-    def _declares_outputs(self, node: int) -> bool:
-        result = self._assessor.history.result(self._name(node))
-        return bool(result and result.outputs)
-
-    @cached_property
-    def _makers(self) -> dict[str, int]:
-        """Of two nodes with one output, the first makes it, and the other updates it."""
-        history = self._assessor.history
-        nodes = sorted(range(len(self._dag.graph.names)), key=lambda node: -history.began(self._name(node)))
-        results = ((node, history.result(self._name(node))) for node in nodes)
-        return {key: node for node, result in results if result for key in result.outputs}
-
-    @cached_property
-    def _released(self) -> set[str]:
-        history = self._assessor.history
-        results = map(history.result, filter(history.stands, history.names()))
-        return {key for result in results if result for key in result.touched if key.startswith(LOT)}
+    def _add_maker(self, name: str, need: Need) -> None:
+        dag, runs, node = self._dag, self._runs, self._makers.outermost(name)
+        if node is None or name == need.reader or dag.specs[node].done:
+            return
+        if node in self.needed or name in self.needed_inside or not self._assessor.history.stands(name):
+            return
+        if node not in runs:
+            self._unseen.append((node, node))
+        if node in self._reached or node not in runs:
+            runs[node] = need.why
+        if name == dag.path + dag.graph.names[node]:
+            self.needed.add(node)
+            return
+        self.needed_inside[name] = need.why
+        for its_need in self._makers.needs_as_recorded(name):
+            for maker in self._makers.declaring(its_need):
+                self._add_maker(maker, its_need)

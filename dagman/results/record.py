@@ -24,6 +24,7 @@ REPLACED = Stamp(-4)  # of a remote file that is newer than the node that read i
 Stamps = Mapping[str, Stamp]
 NO_FILES: Stamps = MappingProxyType({})
 LOT = "lot:"
+TICK_NS = 20_000_000  # by which a file's times can lag behind the clock
 _STAMP_FIELDS = ("description", "inputs", "programs", "outputs")
 
 

@@ -37,6 +37,7 @@ class NodeWork:
 
     parameters: dict[str, str] = field(default_factory=dict)
     inputs: dict[str, bool] = field(default_factory=dict)
+    updated: list[str] = field(default_factory=list)  # declared as input and as output
     possible_inputs: list[str] = field(default_factory=list)
     outputs: dict[str, bool] = field(default_factory=dict)  # with whether each has to be there
     programs: list[str] = field(default_factory=list)  # the files that are known to be such
@@ -109,7 +110,8 @@ class WorkReader:
                 )
         if work.outputs:
             for key in work.inputs.keys() & work.outputs:
-                del work.inputs[key]  # it updates the file
+                del work.inputs[key]
+                work.updated.append(key)
                 work.returning.pop(key, None)
         if work.inputs:
             work.parameters["inputs"] = digest_of(sorted(work.inputs))
