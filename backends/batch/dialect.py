@@ -1,5 +1,6 @@
 """What the core needs to know of a batch system. A dialect builds commands and reads replies, and runs nothing."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
@@ -92,6 +93,8 @@ class Dialect(ABC):
     unshared_options: ClassVar[str] = "-"
     #: True if a job that meets its time limit looks as if it was cancelled. How long it ran then decides.
     hides_time_limits: ClassVar[bool] = False
+    #: The system rounds a time limit up to a multiple of so many seconds, and so does a packed job's pool.
+    time_step: ClassVar[int] = 1
     first_index: ClassVar[int] = 1  # of an array
 
     def __init__(self, table: Mapping[str, Any], name: str) -> None:
@@ -122,6 +125,13 @@ class Dialect(ABC):
     @abstractmethod
     def request(self, job: Job, category: str | None) -> BatchRequest:
         """From `job.resources` and `settings.asked(job, category)`. May raise InvalidInput."""
+
+    def time_limit(self, job: Job, category: str | None) -> float | None:
+        """In seconds, if the job states one."""
+        seconds = self.settings.asked(job, category).get("time")
+        return (
+            None if seconds is None else float(max(1, math.ceil(seconds / self.time_step)) * self.time_step)
+        )
 
     def allows_arrays(self, folder: str) -> bool:
         """Whether the tasks of an array can each have a log in this folder."""

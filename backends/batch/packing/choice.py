@@ -1,15 +1,14 @@
 """Whether a job is packed, and with which others."""
 
 import hashlib
-import os
 import re
 from collections import Counter
 from collections.abc import Hashable
-from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
 from dagman._backends.batch.dialect import Dialect
+from dagman._backends.batch.packing.job_code import CodeSearch
 from dagman._backends.batch.packing.lengths import JobLengths
 from dagman.backend import Launch
 from dagman.common.problems import InvalidInput
@@ -17,7 +16,6 @@ from dagman.common.problems import InvalidInput
 SMALL_RUN = 10  # so few jobs trouble no queue, and gain little by sharing
 _MOST_STARTS = 3  # after which a job that keeps being evicted is packed no more
 _MARGIN = 3  # a job may be so many times longer than expected, and still end in time
-_SCRIPT_BYTES = 1 << 16
 _MOST_KEPT = 1024
 _LAUNCHERS = r"\b(srun|mpirun|mpiexec|aprun|ibrun|qrsh)\b"
 
@@ -53,7 +51,7 @@ class PackChoice:
         self._rules: dict[Hashable, _Rules] = {}
         # A job that speaks of these takes its batch job for its own: it may name files by its id, or use all its CPUs.
         variables = dialect.node.id_variable, dialect.node.passed_on.replace("$", r"\b")
-        self._own_job_words = re.compile("|".join(filter(None, (_LAUNCHERS, *variables))))
+        self._own_job_words = CodeSearch("|".join(filter(None, (_LAUNCHERS, *variables))))
 
     def of(self, launch: Launch) -> Packable | Unpacked:
         job, limits, settings = launch.job, launch.job.supervision, self._settings
@@ -76,7 +74,7 @@ class PackChoice:
         stated, expected = rules.stated_seconds, self.lengths.expected(launch)
         likely = min((each for each in (stated, expected) if each is not None), default=None)
         if not rules.is_forced:
-            if self.launches_seen <= SMALL_RUN or self._own_job_words.search(" ".join(job.arguments)):
+            if self.launches_seen <= SMALL_RUN or self._own_job_words.finds_in(job):
                 return Unpacked.ALONE
             if likely is None or likely > settings.pack_short:
                 return Unpacked.UNKNOWN if expected is None else Unpacked.ALONE
@@ -114,24 +112,13 @@ class PackChoice:
         )
         if mode == "never" or is_wide or gpus or job.resources.gpus or has_own_options:
             return _Rules("")
-        if mode == "auto" and self._own_job_words.search(_script_text(job.executable)):
-            return _Rules("")
         alike = [
             sorted((key, value) for key, value in asked.items() if key not in ("time", "pack")),
             bool(job.resources.memory_mib),
             [getattr(dialect.settings, key) for key in ("setup", "python", "scratch", "kill_grace")],
         ]
         return _Rules(
-            hashlib.sha256(ascii(alike).encode()).hexdigest()[:12], mode == "always", asked.get("time")
+            hashlib.sha256(ascii(alike).encode()).hexdigest()[:12],
+            mode == "always",
+            dialect.time_limit(job, launch.category),
         )
-
-
-def _script_text(path: str) -> str:
-    with suppress(OSError, ValueError), open(path, "rb", opener=_open_without_waiting) as file:
-        if (start := file.read(_SCRIPT_BYTES) or b"").startswith(b"#!"):
-            return start.decode("latin-1")
-    return ""
-
-
-def _open_without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK)

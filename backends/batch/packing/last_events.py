@@ -37,7 +37,7 @@ def for_manager(
     if MEMORY_KILL in last.reason and not (isinstance(last, Ended) and not last.code):
         return Interrupted(last.time, last.tag, "evicted", f"memory ran out in {where}. {alone}"), 2
     if isinstance(last, Stopped) and last.code == HoldCode.JOB_DURATION:
-        seconds = dialect.settings.asked(launch.job, launch.category).get("time")
+        seconds = dialect.time_limit(launch.job, launch.category)
         if seconds and seconds < (launch.job.supervision.job_seconds or seconds + 1):
             advice = dialect.advice_on_time(launch.job, launch.category)
             return last._replace(

@@ -1,6 +1,5 @@
 """Slurm's settings and commands."""
 
-import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -66,6 +65,7 @@ class Slurm(Dialect):
         r"-[NnctGdb]|--(nodes|ntasks|cpus-per|mem(=|$|-per)|time|gres|gpus|tres|exclusive|begin|deadline|dependency|hold"
         r"|signal|mail|licenses|tmp)|-[HL]"
     )
+    time_step = 60
     first_index = 0
 
     job_id_in = staticmethod(replies.job_id_in)
@@ -103,8 +103,8 @@ class Slurm(Dialect):
         words = ["--nodes=1", f"--cpus-per-task={max(cpus, 1)}"]
         if memory_mib and self.settings.send_memory and not any(map(_OTHER_MEMORY.match, asked["options"])):
             words.append(f"--mem={max(memory_mib, _LEAST_MEMORY_MIB)}M")
-        if "time" in asked:
-            words.append(f"--time={max(1, math.ceil(asked['time'] / 60))}")  # zero would mean no limit
+        if seconds := self.time_limit(job, category):
+            words.append(f"--time={seconds / 60:.0f}")
         of_shell = [] if self.settings.login else gpus.options_of_shell()
         further, needed = gpus.with_gpus([*of_shell, *asked["options"]], count, asked.get("gpu_type"))
         queue = tuple(f"--{key}={asked[key]}" for key in ("partition", "account", "qos") if key in asked)

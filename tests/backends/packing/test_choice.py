@@ -70,6 +70,31 @@ def test_a_script_that_calls_srun_keeps_its_own_job(tmp_path):
     assert choice_of({}).of(launch) is Unpacked.ALONE
 
 
+OWN = "mkdir /tmp/$SLURM_JOB_ID"
+HIDDEN = {
+    "behind its shell": (["/bin/sh", "job.sh"], {"job.sh": OWN}),
+    "without an ending": (["/bin/bash", "-e", "job"], {"job": OWN}),
+    "in a shell line": (["/bin/sh", "-c", "cd . && ./job 3 >out"], {"job": OWN}),
+    "in a library": (["/bin/sh", "a/job.sh"], {"a/job.sh": '. "$(dirname $0)/lib.sh"', "a/lib.sh": OWN}),
+    "in a module": (["/usr/bin/python3", "a/job.py"], {"a/job.py": "import util", "a/util.py": OWN}),
+    "in a function": (["/bin/sh", "w.files/calls-0a.pack"], {"w.files/calls-0a.pack": f"\0{OWN}"}),
+}
+
+
+@pytest.mark.parametrize(("words", "files"), HIDDEN.values(), ids=HIDDEN)
+def test_a_job_that_names_files_by_its_id_in_any_of_its_scripts_keeps_its_own_job(tmp_path, words, files):
+    launch = launch_of(executable=words[0], arguments=words[1:], folder=str(tmp_path), earlier=1)
+    for own, word in ((OWN, "alone"), ("sh job.sh; sh job; import util", "packed")):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(text.replace(OWN, own))
+        assert word_for(choice_of({}).of(launch)) == word
+
+
+def test_a_packed_job_has_the_whole_minutes_that_slurm_would_give_it():
+    assert choice_of({}).of(launch_of(commands={"batch_runtime": "70"})).stated_seconds == 120
+
+
 def test_jobs_share_an_allocation_only_within_one_partition_and_account():
     choice = choice_of(ALWAYS)
     asked = [{}, {"slurm_time": "5"}, {"slurm_partition": "big"}, {"slurm_account": "other"}]
