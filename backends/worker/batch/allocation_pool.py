@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Sequence
 from ..job.execution import Execution
 from ..job.runner import Verdict
 from ..pool.task_pool import TaskPool
-from ..protocol import OUTPUT_TRANSFER, Config, Task, line, report_line
+from ..protocol import OUTPUT_TRANSFER, Config, Shape, Task, line, report_line
 from ..reports import EndedReport, LastReport, Report, StoppedReport, UnknownReport
 from ..system import disks, processes
 from ..system.loop import Timer, close_descriptors
@@ -32,6 +32,7 @@ _CROWDED = 0.8  # of the allocation's memory
 # A batch system signals a job's processes one by one, so a task can die, or lose a child, before we are told.
 _LATE_SIGNAL_SECONDS = 0.25
 _WARNED_SECONDS = 5.0
+_PAUSE_SECONDS = 2.0  # for which tasks stand still after a CONT, in case TERM follows
 _KILLED = {code for number in (signal.SIGTERM, signal.SIGKILL) for code in (-number, 128 + number)}
 
 
@@ -61,6 +62,8 @@ class AllocationPool(TaskPool):
         self._variables = node.variables_for_program()
         self._is_terminated = False
         self._continued_at = -_WARNED_SECONDS
+        self._is_paused = False
+        self._pid = os.getpid()  # its helper processes inherit its signal handlers
         for number in (*node.end_signals, signal.SIGCONT):
             signal.signal(number, self._note_signal)
 
@@ -74,7 +77,11 @@ class AllocationPool(TaskPool):
         self._look_soon(0)
         while self.has_tasks or not self._ending:
             self.loop.turn()
-            self._start_tasks()
+            if self._is_paused and (self._ending or time.monotonic() > self._continued_at + _PAUSE_SECONDS):
+                self._is_paused = False
+                self._signal_tasks(signal.SIGCONT)
+            if not self._is_paused:
+                self._start_tasks()
             self._write_soon()
             self.check_scratches()
         for _ in range(_LAST_TRIES):
@@ -86,21 +93,36 @@ class AllocationPool(TaskPool):
     # Ending
 
     def _note_signal(self, number: int, _: object) -> None:
-        if number == signal.SIGCONT:  # it may reach all processes before TERM reaches any
+        if number == signal.SIGCONT:
+            # Slurm sends CONT to all processes, and a moment later TERM. A task that ended in between could not be
+            # told from one that TERM had reached first, and would run again. So none gets any further.
             self._continued_at = time.monotonic()
+            if os.getpid() == self._pid and not (self._is_terminated or self._ending):
+                self._is_paused = True
+                self._signal_tasks(signal.SIGSTOP)
         else:
             self._is_terminated = True
             if number != signal.SIGTERM:
                 os.kill(os.getpid(), signal.SIGTERM)  # at which the loop calls `terminate`
 
+    def _signal_tasks(self, number: int) -> None:
+        for execution in self._running.values():
+            if execution.pid:
+                processes.send(-execution.pid, number)
+
     def terminate(self) -> None:
+        self._is_terminated = True
         self._end(files.TERMINATED)
 
     def _end(self, why: str) -> None:
         if not self._ending:
             self._ending, self._why_ending = True, why
             self._interrupt(list(self._packer.waiting), "unsent", "")
-            self._interrupt(list(self._running), "evicted", why)
+            self._evict(list(self._running), why)
+
+    def _evict(self, tags: list[str], why: str) -> None:
+        self.loop.reap()  # a job that is already over keeps its result
+        self._interrupt(tags, "evicted", why)
 
     def verdict_at_exit(self, code: int) -> Verdict | None:
         is_suspect = code in _KILLED or time.monotonic() < self._continued_at + _WARNED_SECONDS
@@ -113,15 +135,22 @@ class AllocationPool(TaskPool):
     def _start(self, task: Task) -> None:
         shape = task.shape
         if not self._variables.keys() <= shape.environment.keys():  # like tasks share their shape
-            counts = self._node.conventions.cpu_count_variables
-            for name, value in self._variables.items():
-                shape.environment.setdefault(name, str(max(shape.cpus, 1)) if name in counts else value)
+            for name in self._variables:
+                shape.environment.setdefault(name, self._own_value(name, shape))
         if (shape.kill_grace_seconds or 0) > self.config.kill_grace:
             seconds = self._deadline - (shape.kill_grace_seconds or 0) - time.monotonic()
             self._evictions[task.tag] = self.loop.after(
-                seconds, lambda: self._interrupt([task.tag], "evicted", files.EXPIRED)
+                seconds, lambda: self._evict([task.tag], files.EXPIRED)
             )
         super()._start(task)
+
+    def _own_value(self, name: str, shape: Shape) -> str:
+        """Of one of the batch system's variables: a job that sizes itself by them must keep to its share."""
+        value, conventions, cpus = self._variables[name], self._node.conventions, max(shape.cpus, 1)
+        if name in conventions.memory_variables and value.isdecimal():
+            asked_mib = shape.memory_mib and max(shape.memory_mib, LEAST_SHARE_MIB)
+            return str(asked_mib or int(value) * cpus // self.config.cpus)
+        return str(cpus) if name in conventions.cpu_count_variables else value
 
     def concluded(self, execution: Execution, report: LastReport) -> None:
         if eviction := self._evictions.pop(report.tag, None):

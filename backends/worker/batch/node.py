@@ -53,9 +53,9 @@ class NodeConventions(NamedTuple):
     control_group: str = ""  # a pattern whose last matching group is the path of the job's own control group
     step_kill: str = ""  # a pattern for its report, in the job's streams, that a step was killed for memory
     step_kill_words: Sequence[str] = ()  # one of which is in each such report
-    cpu_count_variables: Sequence[
-        str
-    ] = ()  # a packed job finds its own CPUs in them, and not its allocation's
+    #: A packed job finds its own CPUs in these, and its own MiB in the next, and not its allocation's.
+    cpu_count_variables: Sequence[str] = ()
+    memory_variables: Sequence[str] = ()
 
 
 class Evidence(NamedTuple):

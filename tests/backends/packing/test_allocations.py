@@ -12,6 +12,7 @@ from dagman.backend import Ended, HoldCode, Interrupted, Started, Stopped
 from dagman.job import Resources, Supervision
 from dagman.testing import BackendContract
 from tests.backends.batch.test_toy_dialect import ToyBackend
+from tests.backends.local.test_verdicts import confine  # noqa: F401
 from tests.waiting import until
 
 
@@ -126,8 +127,53 @@ def test_the_end_of_an_allocation_is_an_eviction(toy, toy_jobs, number):
 
 
 def test_a_job_that_the_signal_reaches_before_its_pool_has_not_succeeded(toy):
-    late = "kill -CONT $PPID; (sleep 0.05; kill -TERM $PPID) & exit 0"
-    assert toy().run(late).how == "evicted"
+    slurm = "kill -CONT $PPID; sleep 0.05; kill -TERM $$; kill -CONT $$; sleep 0.05; kill -TERM $PPID"
+    script = f"trap 'exit 0' TERM; setsid sh -c \"{slurm}\" & wait"
+    assert toy().run(script).how == "evicted"
+
+
+def is_stopped(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+
+
+@pytest.mark.parametrize("is_ended", [True, False], ids=["TERM follows", "only resumed"])
+def test_no_job_ends_between_the_warning_and_the_signal_to_be_run_again(toy, toy_jobs, is_ended):
+    driver = toy()
+    os.mkfifo(pipe := driver.folder / "pipe")
+    launch = driver.launch(
+        f"exec 3<>{pipe}; echo $$ >{driver.path('pid')}; read _ <&3; echo >{driver.path('end')}"
+    )
+    driver.submit(launch)
+    driver.wait_for(launch, Started)
+    driver.until(lambda: driver.lines("pid"))
+    (pool,), (job,) = toy_jobs(), driver.lines("pid")
+    os.kill(pool, signal.SIGCONT)
+    until(lambda: is_stopped(job))
+    pipe.write_text("\n")
+    if is_ended:
+        os.kill(pool, signal.SIGTERM)
+    assert (type(driver.last(launch)), driver.lines("end")) == (
+        (Interrupted, []) if is_ended else (Ended, [""])
+    )
+
+
+def test_a_child_that_the_kernel_kills_for_memory_evicts_its_job_and_no_other(toy, toy_jobs, confine):  # noqa: F811
+    driver = toy(pack_cpus=2)
+    hog = f"{sys.executable} -c 'a = b\"x\" * (400 << 20)'"
+    greedy = driver.launch(f"{driver.gate('grow')}; {hog} | cat")
+    modest = driver.launch(driver.gate("gate"))
+    confine(inside=True)
+    try:
+        driver.submit(greedy, modest)
+        driver.wait_for(modest, Started)
+    finally:
+        confine(inside=False)
+    driver.open_gate("grow")
+    evicted = driver.last(greedy)
+    assert evicted.how == "evicted" and "memory" in evicted.reason
+    driver.open_gate("gate")
+    assert driver.last(modest).code == 0
+    os.kill(*toy_jobs(), signal.SIGTERM)
 
 
 def test_a_job_that_takes_its_neighbours_memory_is_sent_away(toy):

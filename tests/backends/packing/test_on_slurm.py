@@ -36,13 +36,13 @@ def test_case(case, batch):
     batch.check(case)
 
 
-def test_an_allocation_asks_for_what_its_jobs_need_and_each_sees_its_own_cpus(calls, drive):
+def test_an_allocation_asks_for_what_its_jobs_need_and_each_sees_its_own_share(calls, drive):
     driver = drive(SlurmBackend, partition="main", time="5m", pack_time="30m")
-    script = f"echo $SLURM_CPUS_PER_TASK $SLURM_JOB_ID >>{driver.path('seen')}"
+    script = f"echo $SLURM_CPUS_PER_TASK $SLURM_MEM_PER_NODE $SLURM_JOB_ID >>{driver.path('seen')}"
     launches = [driver.launch(script, resources=Resources(1, 200)) for _ in range(2)]
     driver.submit(*launches)
     assert [driver.last(launch).code for launch in launches] == [0, 0]
-    assert driver.lines("seen") == [f"1 {driver.wait_for(launches[0], Started).backend_id}"] * 2
+    assert driver.lines("seen") == [f"1 200 {driver.wait_for(launches[0], Started).backend_id}"] * 2
     assert {"--partition=main", "--cpus-per-task=2", "--mem=464M", "--time=30"} <= set(calls.of("sbatch")[0])
 
 
