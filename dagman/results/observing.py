@@ -1,9 +1,9 @@
 """Making a node's record: its files are looked at as it begins, and again when it has succeeded."""
 
-import re
+import os
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ from dagman.folder.layout import RunFolder
 from dagman.graph.spec import Inline, Kind
 from dagman.loading.dags import Loader
 from dagman.loading.jobs import Describer, RunNumbers
-from dagman.results.programs.command_words import CommandWords
+from dagman.results.programs.called_scripts import calls_of
+from dagman.results.programs.command_words import CommandWords, is_source_code
 from dagman.results.programs.python_imports import is_python_script, own_modules
 from dagman.results.record import ABSENT, NO_FILES, NOT_ASKED, PRESENT, Result, Stamp, Stamps, is_remote
 from dagman.results.remote import RemoteFiles
@@ -34,9 +35,8 @@ _OF_THE_SYSTEM = (
     "/proc/",
     "/sys/",
 )
-# No job writes these. If one changes while the job runs, its user was at work.
-is_source_code = re.compile(r".*\.(?:py|sh|bash|[rR]|jl|pl|rb|m|awk|C|js|lua|do|sql|ipynb|Rmd)").fullmatch
 _MOST_FILES_OF_SHARED_FOLDER = 1000
+_MOST_NAMES_LISTED = 300_000  # of one folder in one run, for the patterns in commands
 _CALLS_THAT_SHOW_A_HABIT = 20  # of one function, that each changed a file or folder that they were given
 
 
@@ -53,6 +53,7 @@ class Observer:
         self._describer = Describer(loader, "", lambda _: None, run_programs=False)
         self._large_folders: dict[str, str] = {}  # by key: the first node to have it as an output
         self._changed_by: Counter[tuple[str, str]] = Counter()  # by possible input and function
+        self._names_listed: Counter[str] = Counter()  # by folder
         self._last_description, self._it_reads_more = NO_FILES, False
 
     def work_as_then(self, dag: DagState, node: int, numbers: Sequence[object]) -> NodeWork:
@@ -125,7 +126,11 @@ class Observer:
             return result
         stamper, programs, touched = self.stamper, {}, list(result.touched)
         for key, then in result.programs.items():
-            if key in work.programs or is_source_code(key) or stamper.glance(key)[:2] == then[:2]:
+            if (
+                key in work.programs
+                or stamper.glance(key)[:2] == then[:2]
+                or self.is_never_written(key, work)
+            ):
                 programs[key] = then
             else:
                 touched.append(key)
@@ -152,6 +157,14 @@ class Observer:
             touched=touched,
             has_remote_files=any(map(is_remote, (*inputs, *work.outputs))),
         )
+
+    def is_never_written(self, key: str, work: NodeWork) -> bool:
+        """Whether a program that changed while its job ran was changed by its user. A command can build
+        what a later one runs, but nothing comes before the first."""
+        if key in work.programs or is_source_code(key):
+            return True
+        firsts = ((words.first_program, words.folders[0]) for words in work.commands)
+        return any(word and self.stamper.key(word, folder) == key for word, folder in firsts)
 
     def take(self, dag: DagState, node: int, earlier: Result | None) -> Result:
         """The record of a node whose result is to count as current, whatever it was made with."""
@@ -206,14 +219,12 @@ class Observer:
         for key in work.programs + self.named(work):
             if key not in others and not key.startswith(_OF_THE_SYSTEM):
                 others.add(key)
-                if stamp := stamper.stamp_of_file(key):
+                if stamp := self._stamp_of_pattern(key) if "*" in key else stamper.stamp_of_file(key):
                     programs[key] = stamp
                 else:
                     missing.append(key)
         if programs or work.inputs or work.runs_python_code:
-            for key in self._imported(work, programs):
-                if key not in work.inputs and (stamp := stamper.stamp_of_file(key)):
-                    programs[key] = stamp
+            self._add_called(work, programs, written)
         touched = (
             [key for key in dict.fromkeys(written) if key not in work.outputs and self._is_there(key)]
             if written
@@ -237,10 +248,42 @@ class Observer:
             key(word, folder) for words in work.commands for folder in words.folders for word in words.named
         ]
 
-    def _imported(self, work: NodeWork, programs: Stamps) -> list[str]:
-        path, commands = self.stamper.path, work.commands
-        scripts = [path(key) for key, stamp in programs.items() if is_python_script(path(key), stamp)]
-        scripts += [path(key) for key in work.inputs if key.endswith(".py") and not is_remote(key)]
+    def _stamp_of_pattern(self, key: str) -> Stamp | None:
+        """Listing a folder of samples for the node of each would cost their number squared, so there is a limit."""
+        folder = os.path.dirname(key.partition("*")[0]) or "."
+        if key == "*" or self._names_listed[folder] > _MOST_NAMES_LISTED:  # a bare one mostly multiplies
+            return None
+        with suppress(OSError, ValueError):
+            self._names_listed[folder] += len(os.listdir(self.stamper.path(folder)))
+            return self.stamper.stamp_of_program(key)
+        return None
+
+    def _add_called(self, work: NodeWork, programs: dict[str, Stamp], written: Collection[str]) -> None:
+        """What its scripts run, load or import, in turn."""
+        stamper, commands = self.stamper, [*work.commands]
+        scripts = programs | {
+            key: stamper.glance(key) for key in work.inputs if is_source_code(key) and not is_remote(key)
+        }
+        unseen = [*scripts]
+        for key in unseen if commands else ():
+            calls = calls_of(stamper.path(key), commands[0].folders[-1], scripts[key])
+            commands += [calls.words] if calls.words else ()
+            for called in map(stamper.key, calls.paths):
+                is_known = called in scripts or called in written or called in work.outputs
+                if not (is_known or called.startswith(_OF_THE_SYSTEM)) and (
+                    stamp := stamper.stamp_of_file(called)
+                ):
+                    scripts[called] = stamp
+                    unseen.append(called)
+                    if called not in work.inputs:
+                        programs[called] = stamp
+        for key in self._imported(commands, scripts):
+            if key not in work.inputs and (stamp := stamper.stamp_of_file(key)):
+                programs[key] = stamp
+
+    def _imported(self, commands: Sequence[CommandWords], files: Stamps) -> list[str]:
+        path = self.stamper.path
+        scripts = [path(key) for key, stamp in files.items() if is_python_script(path(key), stamp)]
         modules = [name for words in commands for name in words.modules]
         code = {text for words in commands for text in words.python_code}
         if not (scripts or modules or code):

@@ -13,7 +13,7 @@ from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE
 from dagman.results.assessment import Assessor
 from dagman.results.history import BEGAN, FAILED, NOOP, History
-from dagman.results.observing import is_source_code
+from dagman.results.programs.command_words import is_source_code
 from dagman.results.record import ABSENT, NOT_ASKED, REPLACED, TICK_NS, Stamp, is_remote
 from dagman.results.remote import as_it_was_read, is_same_version
 
@@ -47,6 +47,7 @@ class OwnChanges:
         history = self._history
         differing: dict[tuple[str, Stamp], Stamp] = {}
         made: set[tuple[str, Stamp]] = set()  # those of them that came about during the run that read them
+        there_before: set[str] = set()  # which a later reader may have seen after its user's edit
         remote: set[tuple[str, Stamp]] = set()
         looked_at: set[tuple[str, Stamp]] = set()  # only of the files that nodes share
         for name in filter(is_done, filter(history.stands, history.names())):
@@ -59,12 +60,14 @@ class OwnChanges:
                     remote.add((key, then))
                 elif now := self._if_different(key, then):
                     differing[key, then] = now
-                    if then.changed_ns >= history.time_of_run(name) * 1e9:
+                    if then.changed_ns < history.time_of_run(name) * 1e9:
+                        there_before.add(key)
+                    elif not is_source_code(key) or "scripts=" in result.parameters:  # PRE may write code
                         made.add((key, then))
         if differing or remote:
             self._note_what_nodes_write()
         for (key, then), now in differing.items():
-            if self._is_own(key, then, now, was_made=(key, then) in made):
+            if self._is_own(key, then, now, was_made=(key, then) in made and key not in there_before):
                 yield key, *self._latest(key, then)[:2], self._stamper.stamp(key)
         yield from self._of_remote_files(remote, seconds_to_ask)
 

@@ -18,12 +18,13 @@ from dagman.loading.jobs import RunNumbers
 from dagman.results.assessment import Assessor, Finding, Start
 from dagman.results.changes import NO_JOBS
 from dagman.results.history import BEGAN, FAILED, History
-from dagman.results.observing import Begun, is_source_code
+from dagman.results.observing import Begun
 from dagman.results.own_changes import Became, OwnChanges, done_in
 from dagman.results.own_files import OwnFiles
 from dagman.results.parents import NewerParents
 from dagman.results.plan import TOLERATED, Mode, Plan
 from dagman.results.preview import inner_start
+from dagman.results.programs.command_words import is_source_code
 from dagman.results.record import ABSENT, NO_FILES, Result, Stamp, Stamps, is_remote
 from dagman.results.remote import ASK_SECONDS
 from dagman.results.work import NodeWork, matches_files
@@ -82,7 +83,9 @@ class Recorder:
         for number, finding in enumerate(findings, 1):
             earlier = self.assessor.history.result(finding.name)
             if only_programs and finding.change and earlier:
-                programs = {key: now for key in earlier.programs if (now := self._stamper.stamp_of_file(key))}
+                programs = {
+                    key: now for key in earlier.programs if (now := self._stamper.stamp_of_program(key))
+                }
                 self._take(finding.name, earlier._replace(programs=programs, has_older_program=True))
             else:
                 self._take(finding.name, self._observer.take(finding.dag, finding.node, earlier))
@@ -186,7 +189,7 @@ class Recorder:
         work, result = self._attempt(dag, node)
         stamper, paths = self._stamper, []
         programs = (key for key in result.programs if any_word or key in work.programs or is_source_code(key))
-        for key in (*work.inputs, *programs):
+        for key in (*work.inputs, *(key for key in programs if "*" not in key)):
             if "*" in key and not is_remote(key) and not stamper.exists(key):
                 paths += [stamper.path(each) for each, _ in stamper.files_in(key)]
             elif os.path.exists(stamper.path(key)):
@@ -214,7 +217,7 @@ class Recorder:
             if key in work.inputs and key not in work.returning
         }
         programs = {
-            key: then for key, then in attempt.programs.items() if key in work.programs or is_source_code(key)
+            key: then for key, then in attempt.programs.items() if self._observer.is_never_written(key, work)
         }
         self.assessor.comparer.look_afresh()
         read = attempt._replace(inputs=inputs, programs=programs, outputs=NO_FILES)

@@ -73,6 +73,13 @@ class Stamper:
             else None
         )
 
+    def stamp_of_program(self, key: str) -> Stamp | None:
+        """None unless it is a plain file, or a pattern that some fit."""
+        if "*" not in key:
+            return self.stamp_of_file(key)
+        stamp = self.stamp(key)
+        return stamp if stamp.changed_ns else None
+
     def glance(self, key: str, since: float = float("inf")) -> Stamp:
         """Without reading a file. A folder is not walked again if it was after the time `since`."""
         try:
@@ -130,7 +137,10 @@ class Stamper:
         """Of a folder at any depth, or of all that a `*` stands for, by key and in a fixed order."""
         is_pattern = "*" in key and not self.exists(key)
         pattern = "*".join(map(glob.escape, key.split("*")))
-        unseen = sorted(glob.glob(pattern, root_dir=self._base, recursive=True)) if is_pattern else [key]
+        unseen = [key]
+        if is_pattern:
+            fitting = glob.glob(pattern, root_dir=self._base, recursive=True)
+            unseen = sorted(each for each in fitting if self._counts(os.path.basename(each)))
         entered = set()
         while unseen:
             with suppress(OSError):

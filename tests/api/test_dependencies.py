@@ -268,3 +268,20 @@ def test_the_folder_that_calls_write_to_is_an_input_only_of_the_one_that_reads_i
     assert reasons(add) == {}
     Path("out/more").touch()
     assert list(reasons(add)) == ["read"]
+
+
+def test_files_that_a_line_finds_through_its_variables_count():
+    Path("lib").mkdir()
+    for name in ("lib/model.py", "settings.txt"):
+        Path(name).write_text("")
+    Path("fit.py").write_text("import model\n")
+    wf = Workflow("w")
+    wf.shell('cat "$SETTINGS"', env={"SETTINGS": "settings.txt"}, name="line")
+    wf.shell(["true", "python", "fit.py"], env={"PYTHONPATH": "lib"}, name="words")
+    assert wf.run(quiet=True).ok and wf.plan() == {}
+    for name in ("lib/model.py", "settings.txt"):
+        Path(name).write_text("# edited\n")
+    assert wf.plan() == {
+        "line": "its program settings.txt changed",
+        "words": "its program lib/model.py changed",
+    }

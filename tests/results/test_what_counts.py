@@ -222,3 +222,80 @@ def test_a_submit_file_that_each_pre_script_writes_anew_is_no_change(lab):
     assert [lab.submit(), lab.submit()] == ["a b", ""]
     lab.edit("d.dag", "write B", "write C")
     assert [lab.submit(), lab.submit()] == ["b", ""]
+
+
+def test_files_count_through_patterns_scripts_and_search_paths(lab):
+    scripts = {
+        "sources": '#!/bin/sh\n# it\'s not unused.sh\n. "$(dirname "$0")/lib/common"\n. venv/bin/activate\n',
+        "lib/common": "",
+        "wraps.sh": "cd src\ntrue python \\\n  fit.py $1 >> log.txt\ncp fit.py copy.py; ../inner\n",
+        "inner": "#!/bin/bash\ntrue python3 -m tool\n",
+        "src/fit.py": "import model\n",
+        "main.R": '# source("unused.R")\nsource("util.R")\n',
+        "bin/path.py": "import sys\nsys.path.insert(0, str(Path(__file__).parent.parent / 'lib'))\nimport far\n",
+    }
+    lines = {
+        "lib/common": "./sources",
+        "src/model.py": "sh wraps.sh",
+        "tool.py": "./inner",
+        "util.R": "true Rscript main.R",
+        "lib/far.py": "true python bin/path.py",
+        "near.py": "true python -mnear",
+        "data/new.txt": "cat data/*.txt",
+        "part2.csv": "cat part?.csv",
+        "b.tsv": "true {a,b}.tsv",
+        "r09.tsv": "true r{08..10}.tsv",
+        "options.txt": "true @options.txt",
+        "sum.awk": "true -fsum.awk",
+        "default.cfg": "true ${CONFIG:-default.cfg}",
+        "n=1.cfg": "true --config=n=1.cfg",
+        "stdin.txt": "cat < stdin.txt",
+    }
+    others = ["venv/bin/activate", "unused.sh", "unused.R", "src/log.txt", "src/copy.py", "data/old.csv"]
+    for name, text in (dict.fromkeys([*lines, *others, "data/old.txt"], "") | scripts).items():
+        lab.write(name, text)
+    lab.remove("data/new.txt")
+    lab.write("d.dag", "".join(job(f"n{number}", line) for number, line in enumerate(lines.values())))
+    lab.submit()
+    for name in others:
+        lab.write(name, "# edited\n")
+    assert (lab.code, lab.reasons()) == (0, {})
+    for number, name in enumerate(lines):
+        assert f"n{number}" not in lab.reasons() or name == "tool.py"
+        lab.write(name, "# edited\n")
+        assert f"n{number}" in lab.reasons(), name
+
+
+def test_what_a_command_copies_or_builds_is_not_its_program(lab):
+    for name in ("template.py", "run.py", "sim", "old.tmp"):
+        lab.write(name, "#!/bin/sh\n")
+    lines = ["cp template.py run.py", "tee sim < template.py && ./sim", "rm *.tmp", "ls *.out d.* || true"]
+    lab.write("d.dag", "".join(job(f"n{number}", line) for number, line in enumerate(lines)))
+    lab.submit()
+    assert (lab.code, lab.reasons()) == (0, {})
+
+
+def test_programs_that_are_edited_again_and_again_during_the_run_are_changes(lab):
+    """`user` stands in for the user."""
+    lab.write(
+        "user", "#!/bin/sh\nfor f in in.txt late.py sim; do cp -p $f new; echo >> new; mv new $f; done\n"
+    )
+    lab.edit("user", "late.py", "late.p?")
+    for name in ("in.txt", "late.py", "sim"):
+        lab.write(name, "#!/bin/sh\n")
+    nodes = [
+        job("early", "true", "dag_inputs = in.txt"),
+        job("first", "./sim; ./user"),
+        job("reader", "true", "dag_inputs = in.txt"),
+        job("late", "true late.py"),
+        job("second", "./user"),
+        "PARENT early CHILD first\nPARENT first CHILD reader late\nPARENT reader late CHILD second\n",
+    ]
+    lab.write("d.dag", "".join(nodes))
+    lab.submit()
+    reasons = lab.reasons()
+    assert [reasons[name] for name in ("first", "reader", "late")] == [
+        "its program sim changed",
+        "its input in.txt changed",
+        "its program late.py changed",
+    ]

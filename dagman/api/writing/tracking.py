@@ -71,8 +71,10 @@ class TrackingLines:
             stated["dag_possible_inputs"] = _patterns(
                 [*given, *filterfalse(self._is_folder, work.function.paths)]
             )
-        elif not (quoting.is_plain_line(work) if isinstance(work, str) else quoting.plain_words(work)):
-            line = work if isinstance(work, str) else f"exec {shlex.join(work)}"
+        elif (setting := _variables_read(work, node.settings)) or not (
+            quoting.is_plain_line(work) if isinstance(work, str) else quoting.plain_words(work)
+        ):
+            line = setting + (work if isinstance(work, str) else f"exec {shlex.join(work)}")
             stated["dag_command"] = quoting.literal(_UNWRITABLE.sub(" ", line).strip())
             parameters["command"] = _short(digest_of_plain(work))
         spelled = " ".join([f"{name}={digest}" for name, digest in parameters.items() if digest])
@@ -166,3 +168,12 @@ def _names(paths: Iterable[str]) -> str:
 
 def _list(paths: list[str]) -> str:
     return " ".join(paths) if all(map(_is_plain_name, paths)) else quoting.submit_words(paths)
+
+
+def _variables_read(work: str | list[str], settings: NodeSettings) -> str:
+    """Those of `env=` through which a command finds files, as a shell would set them."""
+    return "".join(
+        f"{name}={shlex.quote(value)} "
+        for name, value in settings.environment
+        if name == "PYTHONPATH" or (isinstance(work, str) and (f"${name}" in work or f"${{{name}" in work))
+    )

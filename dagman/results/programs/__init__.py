@@ -1,1 +1,1 @@
-"""Finding the files that a command runs: its words, and the modules that a Python script imports."""
+"""Finding the files that a command runs: its words, what its scripts call, and the modules that they import."""

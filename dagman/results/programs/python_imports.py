@@ -3,33 +3,47 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import ast
 
 _LARGEST_SCRIPT = 4 << 20
 _Import = tuple[int, str]  # the number of leading dots, and the name after them
+
+
+class _Source(NamedTuple):
+    imports: Sequence[_Import] = ()
+    paths: Sequence[str] = ()  # that it may add to sys.path
 
 
 def own_modules(
     scripts: Iterable[str], modules: Iterable[str], code: Iterable[str], roots: Sequence[str]
 ) -> Iterator[str]:
     """The files of all that these import, in turn. A module is the user's own if it lies beside its script or in
-    one of the `roots`: the working folder and PYTHONPATH."""
+    one of the `roots`: the working folder and PYTHONPATH, or one that a script adds to `sys.path`."""
     scripts = list(scripts)
-    roots = [
-        root for root in (*map(os.path.dirname, map(os.path.realpath, scripts)), *roots) if _is_own(root)
+    homes = [os.path.dirname(os.path.realpath(script)) for script in scripts]
+    added = [
+        os.path.normpath(os.path.join(start, path))
+        for script, home in zip(scripts, homes, strict=True)
+        for path in _source_of(script).paths
+        for start in (home, *roots)
     ]
-    unseen = [(each, "") for text in code for each in _imports_in(text)]
+    roots = [root for root in dict.fromkeys((*homes, *added, *roots)) if _is_own(root)]
+    unseen = [(each, "") for text in code for each in _parsed(text).imports]
     unseen += [((0, f"{name}.__main__"), "") for name in modules]
-    unseen += [(each, script) for script in scripts for each in _imports_of(script)]
+    unseen += [(each, script) for script in scripts for each in _source_of(script).imports]
     seen, tried = set(scripts), set()
     while unseen:
         (dots, name), importer = unseen.pop()
-        homes = (os.path.normpath(os.path.join(importer, *[".."] * dots)),) if dots else tuple(roots)
-        if (homes, name) not in tried:
-            tried.add((homes, name))
-            for path in _files_of(name, homes):
+        places = (os.path.normpath(os.path.join(importer, *[".."] * dots)),) if dots else tuple(roots)
+        if (places, name) not in tried:
+            tried.add((places, name))
+            for path in _files_of(name, places):
                 if path not in seen:
                     seen.add(path)
-                    unseen += [(each, path) for each in _imports_of(path)]
+                    unseen += [(each, path) for each in _source_of(path).imports]
                     yield path
 
 
@@ -68,23 +82,23 @@ def _files_of(name: str, homes: Iterable[str]) -> list[str]:
     return []
 
 
-def _imports_of(path: str) -> Sequence[_Import]:
+def _source_of(path: str) -> _Source:
     try:
         found = os.stat(path)
         return (
-            _read_imports(path, (found.st_size, found.st_ctime_ns)) if found.st_size < _LARGEST_SCRIPT else ()
+            _read(path, (found.st_size, found.st_ctime_ns)) if found.st_size < _LARGEST_SCRIPT else _Source()
         )
     except OSError:
-        return ()
+        return _Source()
 
 
 @lru_cache(maxsize=1024)
-def _read_imports(path: str, _version: object) -> Sequence[_Import]:
+def _read(path: str, _version: object) -> _Source:
     with open(path, "rb") as file:
-        return _imports_in(file.read())
+        return _parsed(file.read())
 
 
-def _imports_in(code: str | bytes) -> Sequence[_Import]:
+def _parsed(code: str | bytes) -> _Source:
     import ast
     import warnings
 
@@ -92,12 +106,34 @@ def _imports_in(code: str | bytes) -> Sequence[_Import]:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(code)
     except (SyntaxError, ValueError, RecursionError):  # the job will say so
-        return ()
+        return _Source()
     found: list[_Import] = []
+    paths: list[str] = []
     for statement in ast.walk(tree):
         if isinstance(statement, ast.Import):
             found += [(0, each.name) for each in statement.names]
         elif isinstance(statement, ast.ImportFrom):
             package = f"{statement.module}." if statement.module else ""
             found += [(statement.level, package + each.name) for each in statement.names]
-    return found
+        elif (
+            isinstance(statement, ast.Call)
+            and isinstance(method := statement.func, ast.Attribute)
+            and method.attr in ("append", "insert")
+            and ast.unparse(method.value) == "sys.path"
+        ):
+            paths += _folders_meant_by(statement)
+    return _Source(found, paths)
+
+
+def _folders_meant_by(call: "ast.Call") -> list[str]:
+    """Guesses, since it may be computed: its texts joined, from the script's folder or one of the two above."""
+    import ast
+
+    texts = [
+        each for each in ast.walk(call) if isinstance(each, ast.Constant) and isinstance(each.value, str)
+    ]
+    texts.sort(key=lambda text: (text.lineno, text.col_offset))
+    path = "/".join(str(text.value) for text in texts) or "."
+    if call.args and isinstance(call.args[-1], ast.Constant):
+        return [path]
+    return [path, *(f"{up}/{path}" for up in (".", "..", "../.."))]
