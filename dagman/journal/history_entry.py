@@ -37,6 +37,12 @@ def write(folder: RunFolder, started: RunStarted, offset: int, account: object =
         )
 
 
+def load_accounts() -> None:
+    """Call it in an idle moment, so that `add_account` has nothing to import while the user waits for the end."""
+    with suppress(OSError, ImportError):
+        import dagman.journal.accounts  # noqa: F401
+
+
 def add_account(folder: RunFolder, started: RunStarted, offset: int) -> None:
     """Put the account of the run that begins at `offset` in its entry, so that it outlives the run's folder.
     After a great many jobs, or very short ones, the delay would show, and that is left to `dag history`."""

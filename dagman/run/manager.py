@@ -5,12 +5,13 @@ import select
 import time
 from collections import deque
 from contextlib import suppress
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from dagman.backend import Backend, Ended, Notice, Progress
 from dagman.engine import facts
 from dagman.engine.state.dag import DagState
 from dagman.folder.lock import Lock
+from dagman.journal import history_entry
 from dagman.journal.private import store_status
 from dagman.journal.redaction import redacted
 from dagman.journal.summary import VERSION, RunSummary, summarize
@@ -19,7 +20,9 @@ from dagman.run.executor import Executor, halt_file
 from dagman.run.notify import Notifier
 from dagman.run.stalls import StallWatch
 from dagman.run.steering.inbox import Inbox, Reply
-from dagman.run.steering.live import LiveSteering
+
+if TYPE_CHECKING:
+    from dagman.run.steering.live import LiveSteering
 
 _ACTIONS_PER_TURN = 5000  # so that a million NOOP nodes do not keep events and commands waiting
 _PERIOD_SECONDS = 0.25
@@ -63,7 +66,7 @@ class Manager:
     ) -> None:
         """With `wait_for_user`, held jobs stay held for ever, instead of being given up when nothing else moves."""
         self._executor = executor
-        self._steering = LiveSteering(executor)
+        self._steering: LiveSteering | None = None
         self._lock = lock
         self._stop_requests = stop_requests
         self._notifier = notifier
@@ -98,6 +101,9 @@ class Manager:
             self._send()
             if executor.engine.closed:
                 break
+            if self._steering is None:
+                self._load_steering()
+                history_entry.load_accounts()
             self._wait()
         executor.sync_files()
         executor.outboxes.close()
@@ -107,6 +113,14 @@ class Manager:
             executor.record(facts.RunReported(time.time()))
         self._store(summary)
         return summary
+
+    def _load_steering(self) -> "LiveSteering":
+        """While the first jobs start, which is not delayed by it. By the first command, weeks may have passed,
+        and dagman may have been upgraded."""
+        from dagman.run.steering.live import LiveSteering
+
+        self._steering = LiveSteering(self._executor)
+        return self._steering
 
     def _read_clock(self) -> float:
         """If the clock was set, the engine hears of it before any time by the new one."""
@@ -243,7 +257,7 @@ class Manager:
             if command is None:
                 reply = Reply("the manager runs another version of dagman. Use that one.", error=True)
             else:
-                reply = self._steering.obey(command, now)
+                reply = (self._steering or self._load_steering()).obey(command, now)
                 self._publish_due = 0
             with suppress(OSError):  # the sender notices, and the run must not suffer
                 self._inbox.answer(address, reply)
