@@ -1,6 +1,6 @@
 """How long to wait before another try. A thread that may simply sleep between tries uses tenacity."""
 
-import random
+import os
 
 _MOST_STEPS = 64  # beyond which the power could overflow, and any wait is the longest
 
@@ -12,4 +12,5 @@ def back_off(first: float, earlier_waits: int, longest: float, *, factor: int = 
 
 def jittered(wait: float) -> float:
     """Up to half shorter, so that what failed together does not come back together."""
-    return wait * random.uniform(0.5, 1)
+    share = int.from_bytes(os.urandom(2)) / 0xFFFF  # importing `random` would slow every start
+    return wait * (1 - share / 2)

@@ -26,7 +26,7 @@ _SEAL_LENGTH = len(_SEAL % 0)
 _writers: dict[type, Callable[..., bytes]] = {}
 _quote = json.encoder.encode_basestring_ascii
 _load = json.JSONDecoder().raw_decode
-_dump = json.JSONEncoder(separators=(",", ":"), default=dict).encode
+_dump = json.JSONEncoder(separators=(",", ":"), default=dict, check_circular=False).encode
 
 
 def opening_of(kind: type) -> bytes:

@@ -6,7 +6,6 @@ import errno
 import filecmp
 import os
 import re
-import shutil
 import stat
 from contextlib import suppress
 from typing import Iterable, Mapping, NamedTuple
@@ -135,6 +134,8 @@ def _check_likely_input(task: Task, command: str, path: str) -> None:
             cause = f"`{command}` is {path}, which the job's arguments name too, and it would be emptied"
             advice = f"Give `{command}` another name, or remove the file if it is only an old log."
             raise Hold(CANNOT_OPEN_OUTPUT, f"{cause} before the job could read it. {advice}", errno.EEXIST)
+        import shutil
+
         shutil.copy2(path, place_to_keep(path))  # the job gets its own copy, so its result is right
     claim.take(task.tag)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import shutil
 import stat
 from contextlib import suppress
 from typing import Callable, Iterator
@@ -31,6 +30,8 @@ def walk(top: str) -> Iterator[tuple[str, str, bool]]:
 
 def copy_file(source: str, target: str, rename: Callable[[str, str], None] = os.rename) -> int:
     """Copy a file so that its name never shows a part of it, and return its size."""
+    import shutil  # which loads three compressors, and most pools copy nothing
+
     target = os.path.realpath(target)
     if os.path.isdir(target):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), target)

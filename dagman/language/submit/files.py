@@ -11,7 +11,6 @@ from dagman.language.submit.context import NodeContext
 from dagman.language.submit.macros.scope import MacroScope
 from dagman.language.submit.parts.draft import TransferMode
 from dagman.language.submit.parts.plan import JobRecipe
-from dagman.language.submit.queue.items import queued_items
 from dagman.language.submit.reading import DefinitionsAtQueue, FilesAndPrograms
 
 _MOST_WARNINGS = 200
@@ -41,6 +40,8 @@ class SubmitFiles:
             plan = self._plan(source, context)
             if plan.queue is None:
                 return [plan.job(context)]
+            from dagman.language.submit.queue.items import queued_items  # with the readers of tables
+
             scope = MacroScope(plan.form.table, plan.form.source, context)
             return plan.jobs(queued_items(plan.queue, scope, external), context)
         except InvalidInput:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.job import Job
@@ -14,8 +14,10 @@ from dagman.language.submit.context import NodeContext
 from dagman.language.submit.macros.definitions import DefinedBy, declare
 from dagman.language.submit.parts import attributes, policy, program, tracking, transfer
 from dagman.language.submit.parts.draft import Draft, Form, SubmitCommands, TransferMode
-from dagman.language.submit.queue.items import Items
 from dagman.language.submit.reading import DefinitionsAtQueue
+
+if TYPE_CHECKING:
+    from dagman.language.submit.queue.items import Items
 
 _PARTS: dict[str, Callable[[Draft], Any]] = {
     "executable": program.executable,
@@ -63,7 +65,7 @@ class JobRecipe:
     def job(self, context: NodeContext) -> Job:
         return self._assembler.job(Draft(self.form, context))
 
-    def jobs(self, items: Items, context: NodeContext) -> list[Job]:
+    def jobs(self, items: "Items", context: NodeContext) -> list[Job]:
         assembler = self._assembler_for(items.names, items.path)
         jobs: list[Job] = []
         effort, count = 0, len(items.rows) * items.repeats
