@@ -150,6 +150,8 @@ class Assessor:
                 found.unfinished[node] = outdated[name]
             elif state == STANDS and (finished is None or node in finished):
                 is_plain = spec.kind is not Kind.SUBDAG and node not in suspects
+                if is_plain and spec.noop and not (spec.pre or spec.post) and history.was_noop(name):
+                    continue
                 if is_plain and is_untouched(dag, node, history.stored_result(name)):
                     continue
                 if (result := history.result(name)) and not self._is_of_old_wrapper(result):

@@ -116,6 +116,10 @@ class History:
         offset = self._records[self._rows[name]]
         return self._read_stored(offset) if offset > 0 else None
 
+    def was_noop(self, name: str) -> bool:
+        """Whether it last succeeded with nothing to run."""
+        return self._records[self._rows[name]] == _NO_RECORD
+
     def attempt(self, name: str) -> Result | None:
         """What was known when it last began."""
         row = self._rows.get(name)

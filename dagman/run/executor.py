@@ -246,8 +246,9 @@ class Executor:
 
     def _finish(self, fact: facts.NodeDone, now: float) -> None:
         if not fact.noop:
-            self.outputs.end(*self._node_of(fact), fact)
-            self.record(self.results.finish(*self._node_of(fact), fact))
+            dag, node = self._node_of(fact)
+            self.outputs.end(dag, node, fact)
+            self.record(self.results.finish(dag, node, fact))
         elif not (self.results.has_earlier_results and self._stays_done(*self._node_of(fact), now)):
             self.record(fact)
 
