@@ -194,7 +194,7 @@ class OutputGuard:
         elif cluster.descriptions is None and any(job.launches for job in cluster.jobs):  # as after a crash
             with suppress(InvalidInput):
                 self._attempt_of(cluster, self._describer.jobs(dag, node, cluster.submitted.cluster))
-        if attempt := self._attempts.get(_name_of(cluster)):
+        if self._attempts and (attempt := self._attempts.get(_name_of(cluster))):
             good = [job.process for job in cluster.jobs if job.status == COMPLETED and not job.code]
             if isinstance(fact, facts.NodeDone):
                 # A POST script may forgive a job. Without one, the node has only tolerated it.
@@ -221,14 +221,15 @@ class OutputGuard:
     def _end(self, attempt: _AttemptOutputs, succeeded: Iterable[int], *, done: bool = False) -> None:
         """`succeeded` are the jobs whose outputs stand."""
         cluster, good = attempt.cluster, set(succeeded)
+        bad = attempt.launched.keys() - good
         whole = {
             path
-            for process in good & attempt.launched.keys()
+            for process in (good & attempt.launched.keys() if bad else ())
             for path in _outputs_of(attempt.launched[process])
         }
         if done:
             self._places.discard_leftovers(_name_of(cluster))
-        for process in attempt.launched.keys() - good:
+        for process in bad:
             job = attempt.launched[process]
             for path in _outputs_of(job):
                 try:
@@ -346,10 +347,11 @@ class OutputGuard:
 
 
 def _outputs_of(job: Job) -> set[str]:
-    names = (
-        name for name in job.supervision.expected_outputs if name and "://" not in name and "$$(" not in name
-    )
-    return {_tidied(os.path.join(job.folder, name)) for name in names}
+    return {
+        _tidied(os.path.join(job.folder, name))
+        for name in job.supervision.expected_outputs
+        if name and "://" not in name and "$$(" not in name
+    }
 
 
 def _tidied(path: str) -> str:
