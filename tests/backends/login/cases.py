@@ -1,8 +1,9 @@
 """Play the recorded cases through a login to the Slurm test bed. Further words go to the runner.
 
-python -m tests.backends.login.cases
+[PACK=always] python -m tests.backends.login.cases
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,8 @@ from tests.conformance import runner
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as top:
         node, settings = LoginNode(Path(top, "sshd"), Cluster()).start(), Path(top, "dagman.toml")
-        settings.write_text(f'{node.settings()}[slurm]\nlogin = "node"\n')
+        pack = os.environ.get("PACK", "auto")
+        settings.write_text(f'{node.settings()}[slurm]\nlogin = "node"\npack = "{pack}"\n')
         words = [sys.executable, runner.__file__, "--flags=--backend slurm", "--settings", settings]
         try:
             sys.exit(subprocess.run([*words, *sys.argv[1:]]).returncode)
