@@ -271,9 +271,13 @@ class QueueWatcher:
             seconds = (
                 table.settings.retry_seconds(False) if of_all else _STUCK_POLLS * table.settings.poll_interval
             )
-            if now - since >= seconds:
+            # An allocation's jobs wait for it, and a smaller one may start at once.
+            is_allocation = entry.launch.cluster < 0
+            if now - since >= seconds or (is_allocation and not of_all):
                 reason = f"{table.system} would never start job {row.id} ({printable(row.reason)}). {advice}"
                 table.rule_out(Refused(time.time(), entry.tag, reason))
+                if is_allocation:  # so that the fate of the next is soon known
+                    self._gap = min(self._gap, _FIRST_GAP_SECONDS / 2)
 
 
 def _kinds_to_read(entry: BatchLaunch, names: set[str]) -> list[str]:

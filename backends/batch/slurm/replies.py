@@ -31,7 +31,8 @@ NODE = NodeConventions(
     r"|(StepId=|[Ss]tep ){id}\.\d+ exceeded (virtual )?memory limit",
     step_kill_words=("kill event", "memory limit"),
     cpu_count_variables=("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE"),
-    memory_variables=("SLURM_MEM_PER_NODE",),
+    memory_variable="SLURM_MEM_PER_NODE",
+    memory_per_cpu_variable="SLURM_MEM_PER_CPU",
 )
 
 # The script's path identifies a job: unlike its id it is never reused, and unlike its name never changed.

@@ -58,7 +58,9 @@ class AllocationPool(TaskPool):
         self._write: Timer | None = None
         self._written_at = self._write_seconds = 0.0
         self._evictions: dict[str, Timer] = {}  # of the tasks that have a grace period of their own
-        self._memory_limit_kib = 1024 * min(usable_memory_mib(), config.memory_mib or 1 << 40)
+        self._memory_limit_kib = 1024 * min(
+            usable_memory_mib(), config.memory_mib or node.granted_mib(config.cpus) or 1 << 40
+        )
         self._variables = node.variables_for_program()
         self._is_terminated = False
         self._continued_at = -_WARNED_SECONDS
@@ -147,7 +149,7 @@ class AllocationPool(TaskPool):
     def _own_value(self, name: str, shape: Shape) -> str:
         """Of one of the batch system's variables: a job that sizes itself by them must keep to its share."""
         value, conventions, cpus = self._variables[name], self._node.conventions, max(shape.cpus, 1)
-        if name in conventions.memory_variables and value.isdecimal():
+        if name == conventions.memory_variable and value.isdecimal():
             asked_mib = shape.memory_mib and max(shape.memory_mib, LEAST_SHARE_MIB)
             return str(asked_mib or int(value) * cpus // self.config.cpus)
         return str(cpus) if name in conventions.cpu_count_variables else value

@@ -53,9 +53,10 @@ class NodeConventions(NamedTuple):
     control_group: str = ""  # a pattern whose last matching group is the path of the job's own control group
     step_kill: str = ""  # a pattern for its report, in the job's streams, that a step was killed for memory
     step_kill_words: Sequence[str] = ()  # one of which is in each such report
-    #: A packed job finds its own CPUs in these, and its own MiB in the next, and not its allocation's.
+    #: A packed job finds its own CPUs in these, and not its allocation's.
     cpu_count_variables: Sequence[str] = ()
-    memory_variables: Sequence[str] = ()
+    memory_variable: str = ""  # holds the MiB of the job; a packed job finds its own share in it
+    memory_per_cpu_variable: str = ""  # holds the MiB for each of its CPUs
 
 
 class Evidence(NamedTuple):
@@ -95,6 +96,14 @@ class BatchNode:
     def variables_for_program(self) -> dict[str, str]:
         passed_on = re.compile(self.conventions.passed_on or "(?!)")
         return {name: value for name, value in os.environ.items() if passed_on.match(name)}
+
+    def granted_mib(self, cpus: int) -> int:
+        """0 if unknown. A batch system may enforce it by measuring, so that no control group shows it."""
+        conventions = self.conventions
+        for name, times in ((conventions.memory_variable, 1), (conventions.memory_per_cpu_variable, cpus)):
+            if os.environ.get(name, "").isdecimal():
+                return int(os.environ[name]) * times
+        return 0
 
     def cause_in(self, log: str) -> EndCause:
         """Lines about another job do not count. A launch that was submitted twice has one log for both."""

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -56,6 +57,27 @@ def test_an_allocation_that_is_refused_for_its_size_is_asked_for_smaller(calls, 
     driver.submit(*launches)
     assert {driver.last(launch).code for launch in launches} == {0} and all(map(driver.is_packed, launches))
     assert calls.options("--cpus-per-task") == ["8", "4", "2"]
+
+
+def test_an_allocation_that_would_stay_queued_for_its_time_is_replaced_at_once(calls, drive):
+    calls.spoil("sbatch", 'case "$*" in *--time=60*) set -- --hold "$@";; esac')
+    calls.spoil("squeue", '"$real" "$@" | sed -E "s/JobHeld[A-Za-z]+/PartitionTimeLimit/"; exit')
+    driver = drive(SlurmBackend, poll_interval=600)
+    assert driver.run().code == 0
+    assert calls.options("--time") == ["60", "30"]
+
+
+def test_jobs_that_state_no_memory_keep_within_what_slurm_gave_their_allocation(calls, drive):
+    driver = drive(SlurmBackend, setup="export SLURM_MEM_PER_CPU=100")
+    hog = ["-c", "import time; x = b'x' * (200 << 20); time.sleep(600)"]
+    greedy, modest = (
+        driver.launch(executable=sys.executable, arguments=hog),
+        driver.launch(driver.gate("gate")),
+    )
+    driver.submit(greedy, modest)
+    assert "more than its share of the memory" in driver.last(greedy).reason
+    driver.open_gate("gate")
+    assert driver.last(modest).code == 0
 
 
 def test_a_cancelled_allocation_evicts_even_a_script_that_exits_0(calls, cluster, drive):
