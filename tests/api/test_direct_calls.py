@@ -233,3 +233,93 @@ def test_calls_beyond_the_first_pack_go_into_parts(wf, monkeypatch):
     run = wf.run(quiet=True, transfer="always")
     assert [run[node] for node in nodes] == ["", "2", "33", "111", "4444", "22222"]
     assert len(list(Path("w.files").glob("part-*"))) > 1
+
+
+def test_what_arguments_and_the_function_share_is_one_object_in_the_job(wf):
+    missing, weights, rows = object(), [0], [[number] for number in range(20_000)]
+
+    def train(model, *, optimizer):
+        optimizer["weights"][0] += optimizer["step"]
+        return model["weights"], model["size"]
+
+    def build():
+        weights = [0]
+        return {"weights": weights, "size": 1}, {"weights": weights, "step": 4}
+
+    model = {"weights": weights, "size": wf.python(abs, -7)}
+    direct = wf.python(train, model, kwargs={"optimizer": {"weights": weights, "step": wf.python(abs, -2)}})
+    built = wf.python(build)
+    from_node = wf.python(train, built[0], kwargs={"optimizer": built[1]})
+    sentinel = wf.python(lambda given: given is missing, missing)
+    each = wf.map(lambda row, table: table[row[0]] is row, rows[:4], kwargs={"table": rows})
+    run = wf.run(quiet=True)
+    assert (run[direct], run[from_node], run[sentinel], run[each]) == (([2], 7), ([4], 1), True, [True] * 4)
+    assert sum(path.stat().st_size for path in Path("w.files").glob("*.pack")) < 400_000  # the table, once
+
+
+def test_variables_that_the_script_has_set_and_its_command_line_reach_the_job(script):
+    Path("config.py").write_text(
+        "import argparse, os\nMODE = os.environ.get('MODE', 'slow')\n"
+        "parser = argparse.ArgumentParser()\nparser.add_argument('size')\nSIZE = parser.parse_args().size\n"
+        "def report():\n    return MODE, SIZE\n"
+    )
+    flow = """
+        import os, sys
+        from dagman import Workflow
+
+        def read():
+            return os.getenv("MODE"), os.getenv("GIVEN")
+
+        wf = Workflow("w")
+        nodes = [wf.python(read, name="early")]
+        os.environ["MODE"] = os.environ["GIVEN"]
+        sys.argv[1:] = ["3"]
+        import config
+        nodes += wf.python(read), wf.python(read, env={"MODE": "own"}), wf.python(config.report)
+        nodes.append(wf.python(lambda: sys.argv[1:]))
+        run = wf.run(quiet=True)
+        print([run[node] for node in nodes])
+    """
+    for mode in ("fast", "faster"):
+        assert script(flow, GIVEN=mode) == str(
+            [(None, None), (mode, None), ("own", None), (mode, "3"), ["3"]]
+        )
+
+
+def test_a_generator_of_the_script_without_a_seed_differs_from_call_to_call(script):
+    flow = """
+        import random
+        from dagman import Workflow
+
+        free = random.Random()
+        seeded = random.Random(1)
+        later = random.Random()
+        later.seed(2)
+        wf = Workflow("w")
+        node = wf.map(lambda _: (free.random(), seeded.random(), later.random()), range(3))
+        run = wf.run(quiet=True)
+        print([len(set(each)) for each in zip(*run[node])], len(run.reasons))
+    """
+    assert script(flow) == "[3, 1, 1] 4"
+    assert script(flow) == "[3, 1, 1] 0"
+
+
+def test_subclasses_and_cases_that_were_added_elsewhere_reach_the_job(script):
+    Path("base.py").write_text(
+        "import functools\nclass Base: pass\n@functools.singledispatch\ndef show(x):\n    return 'any'\n"
+        "def report():\n    return show(1), show(''), [each.__name__ for each in Base.__subclasses__()]\n"
+    )
+    Path("plugin.py").write_text(
+        "import base\nclass Plugged(base.Base): pass\n@base.show.register\ndef _(x: str):\n    return 'str'\n"
+    )
+    flow = """
+        import base, plugin
+        from dagman import Workflow
+
+        class Mine(base.Base): pass
+        base.show.register(int, lambda x: "int")
+        wf = Workflow("w")
+        node = wf.python(base.report)
+        print(wf.run(quiet=True)[node])
+    """
+    assert script(flow) == "('int', 'str', ['Plugged', 'Mine'])"

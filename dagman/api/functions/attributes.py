@@ -13,7 +13,6 @@ import os
 import pickle
 import re
 import sys
-import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import EnumType
@@ -24,6 +23,7 @@ from typing import Any, NamedTuple
 
 from dagman.api.functions.fingerprint import SCALARS, Fingerprinter, is_found_by_name
 from dagman.api.functions.modules import Source, has_drifted, is_installed, source_of, with_imports
+from dagman.api.functions.script_state import texts_of_script
 
 _PROBE_VARIABLE = "_DAGMAN_FRESH_IMPORT"
 _PROBE = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import probe; probe()"
@@ -193,15 +193,7 @@ def _script_assigns(attribute: Attribute) -> bool:
     pattern = re.compile(
         "|".join([rf"\.{name}\s*=(?!=)", rf"\.{name}\.seed\(", *(rf"\b{each}\(" for each in setters)])
     )
-    files = {
-        frame.f_code.co_filename for frame, _ in traceback.walk_stack(None) if _is_users(frame.f_globals)
-    }
-    files.update(file for file in linecache.cache if not os.path.exists(file))
-    return any(pattern.search("".join(linecache.getlines(file))) for file in files)
-
-
-def _is_users(namespace: dict[str, Any]) -> bool:
-    return not is_installed(namespace.get("__name__"))
+    return any(map(pattern.search, texts_of_script()))
 
 
 def _text_of(function: FunctionType) -> str:

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import gc
 import linecache
 import marshal
 import pickle
@@ -9,8 +10,10 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from enum import Enum
 from operator import is_, itemgetter
-from types import CodeType, FunctionType, MappingProxyType
+from pathlib import PurePath
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -29,9 +32,10 @@ from dagman.api.functions.fingerprint import (
     references,
 )
 from dagman.api.functions.modules import Source, home_of_method, is_installed, with_imports
+from dagman.api.functions.script_state import ProcessUse, Setup, maker_of_unseeded, subclasses_of
 from dagman.api.functions.segments import Segments, SegmentStore, SegmentWriter
 from dagman.api.job.call import cached, register_all, value_of_node
-from dagman.api.nodes import Node
+from dagman.api.nodes import Node, NodeItem
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _MOST_REMEMBERED = 1000
@@ -39,6 +43,11 @@ _LONGEST_INLINE = 1000  # a longer text is stored once, however many nodes get i
 _SETS_VARIABLES = re.compile(
     rb"environ(\[.*\]\s*=(?!=)|\.(update|setdefault|pop|clear)\b)|del +\S*environ|putenv|load_dotenv"
 )
+# Two copies of one of these do as well as one.
+_CONSTANTS = (str, bytes, tuple, frozenset, type, Enum, PurePath, Node, NodeItem)
+_CODE = (FunctionType, BuiltinFunctionType, CodeType, ModuleType)
+
+Slot = int | str | None  # the position or keyword of an argument, or None for the function
 
 # The classes that no import can find, by fingerprint, so that stored values come back as instances of them.
 script_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
@@ -57,6 +66,7 @@ class Piece(NamedTuple):
     #: The installed modules that a fork server may import for it. None if it sets variables that they may read.
     libraries: tuple[str, ...] | None = ()
     data_files: Mapping[str, PackageData] = _NOTHING
+    is_settled: bool = True  # by its plain pickle. If not, it rests on what the script may yet change or set.
 
 
 class Call(NamedTuple):
@@ -64,6 +74,7 @@ class Call(NamedTuple):
     arguments: bytes  # a list and a dict, with None in the place of each piece
     digest: bytes  # of those
     pieces: tuple[tuple[int | str, Piece], ...]
+    together: tuple[Slot, ...] = ()  # the pieces that share objects, in the order in which they were pickled
 
     @property
     def nodes(self) -> list[Node]:
@@ -87,17 +98,19 @@ class Call(NamedTuple):
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: SegmentWriter, nodes: dict[Node, int], script: str) -> None:
         super().__init__(file)
-        self._nodes, self._script = nodes, script
+        self.nodes, self._script = nodes, script
         self.classes: list[type] = []
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Node:
-            return value_of_node, (self._nodes.setdefault(obj, len(self._nodes)),)
+            return value_of_node, (self.nodes.setdefault(obj, len(self.nodes)),)
         if type(obj) is CodeType:
             # cloudpickle would drop its file, which tracebacks need.
             return marshal.loads, (marshal.dumps(obj, 2),)
         if home := home_of_method(obj):
             return getattr, (home, obj.__name__)
+        if maker := maker_of_unseeded(obj):
+            return maker, ()
         # Pickle would name a cached function, and the job has no script to look it up in.
         if type(obj) is CACHED_FUNCTION and not self._is_importable(obj):
             own = {name: value for name, value in vars(obj).items() if name != "cache_parameters"}
@@ -129,6 +142,12 @@ class _Last(list[object]):
         return itemgetter(-1), (list(self),)
 
 
+class _Pickled(NamedTuple):
+    value: object
+    data: Segments
+    pickler: _Pickler
+
+
 class CallFreezer:
     """One for each workflow. What many nodes have in common is worked out and kept once."""
 
@@ -139,6 +158,7 @@ class CallFreezer:
         self._unchanging: dict[int, tuple[object, Piece, list[tuple[FunctionType, list[object]]]]] = {}
         self._changeable: set[int] = set()
         self._texts: dict[str, str] = {}
+        self._shared_data: dict[Segments, Segments] = {}
 
     def call(
         self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
@@ -150,6 +170,7 @@ class CallFreezer:
             raise refusal("kwargs must be a dict of names and values")
         positional, named = list(args), dict(kwargs)
         pieces: list[tuple[int | str, Piece]] = []
+        pickled: dict[Slot, _Pickled] = {}
         slots: Any
         for slots, keys in ((positional, range(len(args))), (named, kwargs)):
             for key in keys:
@@ -161,20 +182,42 @@ class CallFreezer:
                     isinstance(value, str | bytes) and len(value) > _LONGEST_INLINE
                 ):
                     slots[key] = None
-                    pieces.append((key, self._piece(value, "an argument")))
+                    piece, pickled[key] = self._piece(value, "an argument")
+                    pieces.append((key, piece))
         plain = positional, named
-        return Call(self._function(function), pickle.dumps(plain), digest_of_plain(plain), tuple(pieces))
+        piece, pickled_function = self._function(function)
+        if pickled_function:
+            pickled[None] = pickled_function
+        call = Call(piece, pickle.dumps(plain), digest_of_plain(plain), tuple(pieces))
+        sharing = _sharing_objects(pickled) if len(pickled) > 1 else None
+        return self._pickled_together(call, sharing) if sharing else call
 
-    def _function(self, function: object) -> Piece:
+    def _pickled_together(self, call: Call, sharing: Mapping[Slot, _Pickled]) -> Call:
+        """In `train(model, optimizer)`, the optimizer must hold that very model, and not a copy.
+
+        The largest piece comes first, since its pickle is then the same as in other calls, and is stored once."""
+        pieces: dict[Any, Piece] = {None: call.function, **dict(call.pieces)}
+        order = sorted(sharing, key=lambda slot: -_length(sharing[slot].data))
+        script, file = _script(), SegmentWriter(self._store)
+        pickler = _Pickler(file, {}, script)
+        with _sent_whole(script):
+            for slot in order:
+                pickler.nodes = {node: number for number, node in enumerate(pieces[slot].nodes)}
+                pickler.dump(sharing[slot].value)
+                data = file.take()
+                pieces[slot] = pieces[slot]._replace(data=self._shared_data.setdefault(data, data))
+        return call._replace(function=pieces.pop(None), pieces=tuple(pieces.items()), together=tuple(order))
+
+    def _function(self, function: object) -> tuple[Piece, _Pickled | None]:
         if known := self._unchanging.get(id(function)):
             _, piece, bindings = known
             if all(_are_identical(references(each), then) for each, then in bindings):
-                return piece
+                return piece, None
         # Its pickle tells whether it has changed, in a third of the time that a fingerprint takes.
         if id(function) in self._changeable:
             return self._piece(function, "the function")
         fingerprinter = Fingerprinter(_script(), self._store)
-        piece = self._piece(function, "the function", fingerprinter)
+        piece, pickled = self._piece(function, "the function", fingerprinter)
         if fingerprinter.met_mutable:
             self._changeable.add(id(function))
         else:
@@ -182,27 +225,39 @@ class CallFreezer:
                 self._unchanging.clear()
             bindings = [(each, references(each)) for each in fingerprinter.functions]
             self._unchanging[id(function)] = function, piece, bindings
-        return piece
+        return piece, pickled
 
-    def _piece(self, value: object, what: str, fingerprinter: Fingerprinter | None = None) -> Piece:
+    def _piece(
+        self, value: object, what: str, fingerprinter: Fingerprinter | None = None
+    ) -> tuple[Piece, _Pickled]:
         script = _script()
         nodes: dict[Node, int] = {}
         try:
             with _sent_whole(script):
-                data, classes = _pickled(value, nodes, self._store, script)
-                known = self._pieces.get((data, tuple(nodes)))
-                if known and not (known.modules or fingerprinter):
-                    return known
+                pickled = _pickled(value, nodes, self._store, script)
+                known = self._pieces.get((pickled.data, tuple(nodes)))
+                if known and known.is_settled and not fingerprinter:
+                    return known, pickled
                 fingerprinter = fingerprinter or Fingerprinter(script, self._store)
                 digest = fingerprinter.digest(value)
-                if changed := changed_attributes(fingerprinter):
+                registered = _registered(fingerprinter)
+                changed = changed_attributes(fingerprinter)
+                modules = with_imports(fingerprinter.modules)
+                use = ProcessUse(fingerprinter.functions, modules)
+                variables = use.variables()
+                setups = [*variables, *use.command_line(), *registered]
+                if counted := [each.counted for each in setups if each.counted]:
+                    digest += fingerprinter.digest(counted)
+                if changed:
                     names = ", ".join(".".join(filter(None, each.key)) for each in changed)
                     what = f"{what} uses what the script has changed ({names}), which"
-                    data, classes = _pickled(_Last([*changed, value]), nodes, self._store, script)
-                    known = self._pieces.get((data, tuple(nodes)))
                     digest += fingerprinter.digest([(each.key, each.value) for each in changed])
+                if setups or changed:
+                    pickled = _pickled(_Last([*setups, *changed, value]), nodes, self._store, script)
+                    known = self._pieces.get((pickled.data, tuple(nodes)))
+                classes = pickled.pickler.classes
                 table = {Fingerprinter(script, self._store).digest(each).hex(): each for each in classes}
-                class_data = _joined(_pickled(table, nodes, self._store, script)[0]) if table else b""
+                class_data = _joined(_pickled(table, nodes, self._store, script).data) if table else b""
         except (pickle.PicklingError, TypeError, ValueError, AttributeError, RecursionError) as error:
             hint = (
                 "Make files, locks and connections inside the function, and look at the globals that it uses."
@@ -211,16 +266,19 @@ class CallFreezer:
         script_classes.update(table)
         files = {each.__code__.co_filename for each in fingerprinter.functions}
         texts = {name: self._text(name) for name in sorted(files)}
-        modules = with_imports(fingerprinter.modules)
         data_files = self._data_files.of(modules)
         digest += fingerprinter.of_drifted_modules() + b"".join(
             each.digest for _, each in sorted(data_files.items())
         )
-        libraries, paths = _libraries(fingerprinter, modules), tuple(dict.fromkeys(fingerprinter.paths))
-        data = known.data if known else data
-        piece = Piece(data, class_data, digest, tuple(nodes), modules, texts, paths, libraries, data_files)
+        libraries = None if variables else _libraries(fingerprinter, modules)
+        data, paths = known.data if known else pickled.data, tuple(dict.fromkeys(fingerprinter.paths))
+        fingerprinter.met_mutable |= use.is_any
+        is_settled = not (modules or use.is_any or registered)
+        piece = Piece(
+            data, class_data, digest, tuple(nodes), modules, texts, paths, libraries, data_files, is_settled
+        )
         self._pieces[piece.data, piece.nodes] = piece
-        return piece
+        return piece, pickled
 
     def _text(self, file: str) -> str:
         if file not in self._texts:
@@ -228,13 +286,46 @@ class CallFreezer:
         return self._texts[file]
 
 
-def _pickled(
-    value: object, nodes: dict[Node, int], store: SegmentStore, script: str
-) -> tuple[Segments, list[type]]:
+def _pickled(value: object, nodes: dict[Node, int], store: SegmentStore, script: str) -> _Pickled:
     file = SegmentWriter(store)
     pickler = _Pickler(file, nodes, script)
     pickler.dump(value)
-    return file.segments(), pickler.classes
+    return _Pickled(value, file.take(), pickler)
+
+
+def _sharing_objects(pickled: Mapping[Slot, _Pickled]) -> dict[Slot, _Pickled]:
+    """Those that hold an object which another holds too, and which could be changed or compared with `is`."""
+    sharing: set[Slot] = set()
+    memos = {slot: each.pickler.memo.copy() for slot, each in pickled.items()}  # by the ids of the objects
+    largest = max(memos, key=lambda slot: len(memos[slot]))
+    holders: dict[int, Slot] = {}
+    for slot in memos.keys() - {largest}:
+        for key, (_, value) in memos[slot].items():
+            holder = largest if key in memos[largest] else holders.setdefault(key, slot)
+            if holder != slot and not isinstance(value, _CONSTANTS + _CODE):
+                sharing |= {slot, holder}
+    return {slot: each for slot, each in pickled.items() if slot in sharing}
+
+
+def _registered(fingerprinter: Fingerprinter) -> list[Setup]:
+    """What other modules, or the script, have added to the functions and classes that a job would import."""
+    setups = []
+    if ProcessUse(fingerprinter.functions, {}).functions_use("__subclasses__"):
+        below = (each for kind in list(fingerprinter.classes) for each in subclasses_of(kind))
+        subclasses = tuple(dict.fromkeys(below))
+        fingerprinter.digest(subclasses)
+        setups.append(Setup(len, (subclasses,), subclasses))  # to unpickle them is to define them
+        setups.append(Setup(gc.collect, ()))  # cloudpickle makes a second copy of each, and drops it
+    for function in filter(is_single_dispatch, fingerprinter.functions):
+        registry = vars(function)["registry"]
+        added = {kind: each for kind, each in registry.items() if each.__module__ != function.__module__}
+        if added and function.__module__ in fingerprinter.modules and is_found_by_name(function):
+            setups.append(Setup(register_all, (function, added)))
+    return setups
+
+
+def _length(segments: Segments) -> int:
+    return sum(len(each if isinstance(each, bytes) else each.data) for each in segments)
 
 
 def _joined(segments: Segments) -> bytes:
@@ -266,7 +357,7 @@ def _may_set_variables(code: CodeType) -> bool:
     return any(_may_set_variables(each) for each in code.co_consts if isinstance(each, CodeType))
 
 
-_JUST_A_NODE = _pickled(Node(), {}, SegmentStore(), "__main__")[0]
+_JUST_A_NODE = _pickled(Node(), {}, SegmentStore(), "__main__").data
 
 
 def _of_node(node: Node) -> Piece:

@@ -27,6 +27,7 @@ from dagman.api.functions.modules import (
     source_of,
     with_imports,
 )
+from dagman.api.functions.script_state import maker_of_unseeded
 from dagman.api.functions.segments import LARGE, SegmentStore
 from dagman.api.nodes import Node
 
@@ -151,6 +152,7 @@ class Fingerprinter:
         self.libraries: dict[str, None] = {}  # the installed modules that unpickling the value imports
         self.imported_by_functions: dict[str, None] = {}
         self.functions: list[FunctionType] = []
+        self.classes: list[type] = []
         self.paths: list[str] = []  # of the `Path` objects
         self.met_mutable = False
 
@@ -214,6 +216,9 @@ class Fingerprinter:
         if home := home_of_method(value):
             self.libraries[home.__name__] = None
             return "installed", home.__name__, value.__name__
+        if maker := maker_of_unseeded(value):
+            self.met_mutable = True  # the script may yet seed it
+            return "unseeded", maker
         if isinstance(value, Path):
             self.paths.append(str(value))
         return self._of_object(value)
@@ -257,6 +262,7 @@ class Fingerprinter:
 
     def _of_class(self, kind: type) -> Iterator[object]:
         self.met_mutable = True
+        self.classes.append(kind)
         yield from ("class", kind.__qualname__, type(kind), kind.__bases__)
         for name, member in sorted(vars(kind).items()):
             if name not in _BOOKKEEPING:

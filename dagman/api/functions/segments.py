@@ -53,7 +53,10 @@ class SegmentWriter:
         if len(data) < LARGE:
             self._small.append(bytes(data))
         else:
-            self._segments, self._small = (*self.segments(), self._store.segment(data)), []
+            self._segments = (*self.take(), self._store.segment(data))
 
-    def segments(self) -> Segments:
-        return self._segments + self._store.cut(b"".join(self._small))
+    def take(self) -> Segments:
+        """What has been written since the last time."""
+        taken = self._segments + self._store.cut(b"".join(self._small))
+        self._segments, self._small = (), []
+        return taken

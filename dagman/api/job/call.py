@@ -55,12 +55,18 @@ def register_all(dispatcher: Any, registry: dict[type, Callable[..., Any]]) -> N
         dispatcher.register(kind, function)
 
 
+def add_variables(variables: dict[str, str]) -> None:
+    """Those that the script has set. The node's `env`, and what the backend has set for the job, stand."""
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
+
+
 class Reader(pickle.Unpickler):
     def __init__(self, file: IO[bytes], classes: Classes, values: Callable[[int], Any] | None = None) -> None:
         super().__init__(file)
         self._classes = classes
         self._stand_ins: dict[str, Any] = {"value_of_node": values, "class_of_script": self._class}
-        self._stand_ins |= {"cached": cached, "register_all": register_all}
+        self._stand_ins |= {"cached": cached, "register_all": register_all, "add_variables": add_variables}
 
     def find_class(self, module: str, name: str) -> Any:
         if module in ("__main__", "dagman.api.job.call") and name in self._stand_ins:
@@ -128,6 +134,7 @@ class _Pack:
         self.context = self.read("", context_offset)
         self.modules: dict[str, tuple[str | None, list[str] | None, int]] = self.context["modules"]
         self.classes: Classes = {}
+        self._values: dict[str, Any] = {}  # by file, so that `node[0]` and `node[1]` can share objects
         self._code: dict[str, CodeType] = {}
         self._unpacked: dict[str, str] = {}
 
@@ -136,14 +143,26 @@ class _Pack:
             file.seek(offset)
             return pickle.load(file)
 
-    def piece(self, part: str, offset: int, sources: Sequence[tuple[str, Any]]) -> Any:
-        def value(number: int) -> Any:
-            return read_value(*sources[number], self.classes)
+    def load(self, pieces: Sequence[tuple[str, int, Sequence[tuple[str, Any]]]]) -> list[Any]:
+        """With one unpickler, so that each piece may refer to the objects of those before it."""
+        records = [self.read(part, offset) for part, offset, _ in pieces]
+        loaded: list[Any] = []
 
-        classes, segments = self.read(part, offset)
-        if classes:
-            self.classes.update(Reader(io.BytesIO(classes), self.classes, value).load())
-        return Reader(io.BytesIO(self._joined(segments)), self.classes, value).load()
+        def value(number: int) -> Any:
+            how, what = pieces[len(loaded)][2][number]
+            if how == "constant":
+                return what
+            if what not in self._values:
+                self._values[what] = read_value(how, what, self.classes)
+            return self._values[what]
+
+        data = self._joined([segment for _, segments in records for segment in segments])
+        reader = Reader(io.BytesIO(data), self.classes, value)
+        for classes, _ in records:
+            if classes:
+                self.classes.update(Reader(io.BytesIO(classes), self.classes, value).load())
+            loaded.append(reader.load())
+        return loaded
 
     def _beside(self, name: str) -> str:
         return os.path.join(os.path.dirname(self.path), name)
@@ -269,7 +288,7 @@ def main(path: str, context_offset: str, place: str) -> int:
 
 def _call(pack: _Pack, place: str) -> int:
     part, _, offset = place.rpartition(":")
-    target, function, arguments, pieces = pack.read(part, int(offset))
+    target, arguments, groups = pack.read(part, int(offset))
     if os.path.exists(target := os.path.abspath(target)):  # from an earlier attempt
         os.unlink(target)
     if sys.version_info[:2] != pack.context["python"]:
@@ -278,14 +297,15 @@ def _call(pack: _Pack, place: str) -> int:
         print(f"This function needs Python {wanted}, not {sys.executable}. {advice}", file=sys.stderr)
         return 1
 
-    def load(other: str | None, offset: int, sources: Sequence[tuple[str, Any]]) -> Any:
-        return pack.piece(part if other is None else other, offset, sources)
-
     try:
-        called = load(*function)
+        loaded: dict[Any, Any] = {}  # by position or keyword, and the function by None
+        for group in groups:
+            pieces = [(part if file is None else file, at, sources) for file, at, sources in group.values()]
+            loaded.update(zip(group, pack.load(pieces), strict=True))
+        called = loaded.pop(None)
         positional, named = pickle.loads(arguments)
-        for slot, *piece in pieces:
-            (named if isinstance(slot, str) else positional)[slot] = load(*piece)
+        for slot in loaded:
+            (named if isinstance(slot, str) else positional)[slot] = loaded[slot]
         value = called(*positional, **named)
         _store(target, b"value", lambda file: _dump_value(value, file, pack.classes))
     except SystemExit as error:

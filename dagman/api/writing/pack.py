@@ -15,7 +15,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
-from dagman.api.functions.calls import Call, Piece
+from dagman.api.functions.calls import Call, Piece, Slot
 from dagman.api.functions.modules import Source, is_installed_file, search_path, source_of_library
 from dagman.api.functions.segments import Segments
 from dagman.api.nodes import Node
@@ -75,8 +75,13 @@ class PackWriter:
             self._close_part()
         context, data_files = self._context(call)
         files = [*data_files]
-        pieces = [(slot, *self._piece(piece, files)) for slot, piece in call.pieces]
-        entry = self._paths.value(node)[1], self._piece(call.function, files), call.arguments, pieces
+        alone: dict[Slot, object] = {None: self._piece(call.function, files)}
+        alone |= {slot: self._piece(piece, files) for slot, piece in call.pieces}
+        together = {slot: alone.pop(slot) for slot in call.together}
+        groups = [{slot: piece} for slot, piece in alone.items()]
+        if together:  # the function comes first, with what the script has set for it
+            groups.insert(0 if None in together else 1, together)
+        entry = self._paths.value(node)[1], call.arguments, groups
         return context, self._part, self._part.add(entry), tuple(dict.fromkeys(files))
 
     def _close_part(self) -> None:
