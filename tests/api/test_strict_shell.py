@@ -12,6 +12,9 @@ FAILING = {
     "lines": ("echo a\nno_such_tool\necho b", "line 2 failed with 127"),
     "head": ("yes | head -1", "such as head, stopped reading"),
     "grep": ("echo a | grep b | wc -l", "grep exits with 1 when it finds nothing"),
+    "substituted": ("wc -l <(cat no-such-file)", "a command inside <(...) failed"),
+    "substituted_in_pipe": ("true\ncat <(seq 3; false; seq 3) | wc -l\necho b", "inside <(...) failed"),
+    "beside_substituted": ("true\ncat <(seq 3) | grep b", "line 2 failed: command 2 of the 2"),
     "unset": ('echo "${MAYBE:-} $HOME/$SAMPLE"', "SAMPLE is not set. Pass it with env="),
 }
 SOUND = {
@@ -19,6 +22,7 @@ SOUND = {
     "head": ("{ yes || [ $? = 141 ]; } | head -1", "y\n"),
     "grep": ("echo a | { grep b || [ $? = 1 ]; } | cat", ""),
     "bash": ("cat <(echo {a,b}) # no end", "a b\n"),
+    "forgiven": ('head -1 <(yes); cat <(false || true); echo "a$(false)"; (false) || true', "y\na\n"),
     "own_trap": ("trap 'echo last' EXIT; if false; then :; fi", "last\n"),
 }
 
@@ -51,7 +55,8 @@ def test_a_single_command_is_the_jobs_own_process_and_needs_no_path(wf):
 
 def test_only_the_last_command_counts_without_strict(wf):
     for name, (line, _) in FAILING.items():
-        wf.shell(line, name=name, strict=False)
+        if "<(" not in line:  # which /bin/sh may not know
+            wf.shell(line, name=name, strict=False)
     assert wf.run(quiet=True).ok
 
 

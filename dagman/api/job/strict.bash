@@ -33,10 +33,31 @@ dagman_explain_unset_variable() {
     done
 }
 
+# Bash ignores a failure inside <(...), and the reader takes half of the data for all. Inside $(...), -e is off.
+dagman_pass_failure_on() {
+    if [[ $BASH_SUBSHELL != 0 && $- == *e* && $1 != 141 ]]; then kill -USR1 $$; fi
+}
+
+dagman_end_after_inner_failure() {
+    [ "$1" = 0 ] || exit "$1"
+    echo 'dagman: a command inside <(...) failed. If that is fine, write: <(COMMAND || true)' >&2
+    trap - EXIT
+    exit 1
+}
+
 # A single command needs none of this, and without traps bash becomes that command, which then gets the job's signals.
 case $BASH_EXECUTION_STRING in
     *\;*[\|\;\&\$$'\n']*)
         trap 'dagman_explain_failure "$LINENO" "${PIPESTATUS[@]}"; trap - EXIT' ERR
         trap '[ $? = 0 ] || dagman_explain_unset_variable "$BASH_COMMAND"' EXIT
+        ;;
+esac
+case $BASH_EXECUTION_STRING in
+    *\<\(*)
+        set -E
+        trap 'dagman_codes=($? "${PIPESTATUS[@]}"); dagman_pass_failure_on "$dagman_codes"
+            [[ $BASH_SUBSHELL != 0 || $- != *e* ]] || dagman_explain_failure "$((LINENO - 1))" "${dagman_codes[@]:1}"
+            trap - EXIT' ERR
+        trap 'dagman_end_after_inner_failure $?' USR1
         ;;
 esac
