@@ -70,6 +70,24 @@ def test_a_file_is_built_once_and_counts_as_an_input(environment_file):
     assert len(list(Path("root/envs").glob("*/conda-meta"))) == 2
 
 
+def test_the_files_that_it_names_for_pip_count_as_a_part_of_it(tmp_path, monkeypatch):
+    """The tool is a stand-in, since pip would need an index."""
+    Path("envs").mkdir()
+    Path("envs/env.yml").write_text("dependencies:\r\n  - pip:\r\n    - -r requirements.txt\r\n")
+    Path("envs/requirements.txt").write_text("--constraint=../pins.txt")
+    Path("micromamba").write_text(
+        '#!/bin/sh\nif [ $1 = env ]; then mkdir "$4"; cp pins.txt "$4"; else echo "export ENV=$5"; fi\n'
+    )
+    Path("micromamba").chmod(0o755)
+    monkeypatch.setenv("MAMBA_EXE", str(tmp_path / "micromamba"))
+    monkeypatch.setenv("DAGMAN_CONDA_DIR", str(tmp_path / "built"))
+    for pin in ("numpy==1", "numpy==2"):
+        Path("pins.txt").write_text(pin)
+        wf = Workflow("w")
+        node = wf.shell("cat $ENV/pin*", conda="envs/env.yml")
+        assert wf.run(quiet=True)[node] == pin
+
+
 @needs_micromamba
 def test_names_folders_and_what_is_said_when_they_are_not_there(wf, environment_file):
     environment_file(1)

@@ -22,23 +22,35 @@ need_tool() {
     [ -n "$tool" ] || fail "$environment needs micromamba, mamba or conda, and none is on PATH on $HOSTNAME."
 }
 
-# The copy of the file is written last, and so marks an environment that is whole.
-is_built() { cmp -s -- "$environment" "$prefix.yml"; }
+# A file, and then those that it names for pip. building/conda.py finds the same ones.
+described() {
+    local row named depth=${2:-0}
+    local pattern='^[[:space:]]*(-[[:space:]]+)?["'\'']?(-[rc]|--requirement|--constraint)[[:space:]=]*(file:)?([^[:space:]"'\'']+)'
+    cat -- "$1" || return
+    while IFS= read -r row || [ -n "$row" ]; do
+        [[ $row =~ $pattern ]] && named=${BASH_REMATCH[4]} || continue
+        [[ $named == /* || $1 != */* ]] || named=${1%/*}/$named
+        [[ ! -f $named || $depth -ge 8 ]] || described "$named" $((depth + 1)) || return
+    done <"$1"
+}
+
+# The copy of the description is written last, and so marks an environment that is whole.
+is_built() { printf %s "$description" | cmp -s - "$prefix.yml"; }
 
 build() (
     mkdir -p -- "${prefix%/*}" && exec 9>"$prefix.lock" || exit
     python3 -c 'import fcntl; fcntl.flock(9, fcntl.LOCK_EX)' || fail "cannot lock $prefix.lock."
     is_built && exit
     rm -rf -- "$prefix"
-    content=$(cat -- "$environment" && echo .)
     CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$tool" env create --prefix "$prefix" --file "$environment" >&2 ||
         fail "the environment of $environment could not be built. The lines above say why."
-    printf %s "${content%.}" >"$prefix.yml"
+    printf %s "$description" >"$prefix.yml"
 )
 
 case $environment in
     *.[Yy][Mm][Ll] | *.[Yy][Aa][Mm][Ll])
-        checksum=$(cksum <"$environment") || exit
+        description=$(described "$environment" && echo .) && description=${description%.} || exit
+        checksum=$(printf %s "$description" | cksum)
         prefix=${DAGMAN_CONDA_DIR:-$HOME/.cache/dagman/conda}/$(uname -m)-${checksum// /-}
         if [ "$1" = --build-only ]; then
             [ -z "$tool" ] || is_built || build # without a tool here, the hosts of the jobs may have one
