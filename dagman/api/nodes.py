@@ -130,6 +130,10 @@ class NodeItem:
     def __format__(self, spec: str) -> str:
         return format(self.node, spec)
 
+    def __bool__(self) -> bool:
+        hint = "Its value exists only when it has run: decide in a Python function, or in that of expand()."
+        raise refusal(f"{self!r} is neither true nor false yet", hint)
+
 
 def place_of(node: Node) -> Place:
     line = next((line for start, end, line in node.code.co_lines() if start <= node.offset < end), 0)

@@ -281,7 +281,10 @@ class Run:
 
     def _bytes(self, node: Node, path: str) -> bytes:
         if not self._has(path):
-            hint = "Ask the latest run, or run the workflow again."
+            hint = (
+                "Ask the latest run, or run the workflow again. A function also leaves no value if it ends its"
+                " process, as os._exit and Fortran's STOP do."
+            )
             raise NodeError(f'the value of "{node.name}", in {path}, has been deleted or replaced. {hint}')
         return self._kept[path] if path in self._kept else Path(self._request.folder, path).read_bytes()
 

@@ -1,6 +1,7 @@
 """A node's default name does not change when other nodes come, go or move."""
 
 import shutil
+from ast import literal_eval
 from functools import partial
 from pathlib import Path
 
@@ -68,3 +69,15 @@ def test_stored_names_are_read_and_newer_ones_are_refused():
     stored.write_text(stored.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(InvalidInput, match="has format 2"):
         names(BY_MEMORY[0], [1])
+
+
+def test_a_call_that_was_alone_keeps_its_name_when_another_line_adds_a_twin_before_it(script):
+    def names(*terms):
+        lines = [f"names[{n}] = wf.python(sum, [wf.python(abs, {n})]).name" for n in terms]
+        start = "from dagman import Workflow\nwf, names = Workflow('w'), {}"
+        return literal_eval(script("\n".join([start, *lines, "wf.write('.')\nprint(names)"])))
+
+    assert names(1) == {1: "sum"}
+    assert names(2) == {2: "sum"}  # an edit, and no twin
+    assert (both := names(3, 2))[2] == "sum"
+    assert names(2, 3) == both

@@ -307,7 +307,7 @@ def test_a_generator_of_the_script_without_a_seed_differs_from_call_to_call(scri
 def test_subclasses_and_cases_that_were_added_elsewhere_reach_the_job(script):
     Path("base.py").write_text(
         "import functools\nclass Base: pass\n@functools.singledispatch\ndef show(x):\n    return 'any'\n"
-        "def report():\n    return show(1), show(''), [each.__name__ for each in Base.__subclasses__()]\n"
+        "def report():\n    return show(1), show(''), sorted(each.__name__ for each in Base.__subclasses__())\n"
     )
     Path("plugin.py").write_text(
         "import base\nclass Plugged(base.Base): pass\n@base.show.register\ndef _(x: str):\n    return 'str'\n"
@@ -322,4 +322,4 @@ def test_subclasses_and_cases_that_were_added_elsewhere_reach_the_job(script):
         node = wf.python(base.report)
         print(wf.run(quiet=True)[node])
     """
-    assert script(flow) == "('int', 'str', ['Plugged', 'Mine'])"
+    assert script(flow) == "('int', 'str', ['Mine', 'Plugged'])"

@@ -202,3 +202,18 @@ def test_another_key_is_another_argument():
         return wf.run(quiet=True)[node]
 
     assert [pick(0), pick(1)] == ["3", "1"]
+
+
+def test_an_item_that_no_name_can_show_leaves_the_name_of_the_map_free(wf):
+    items = [None, "", "/", (), [1]]
+    node = wf.map(repr, items, name="shown")
+    assert (node.name, wf.run(quiet=True)[node]) == ("shown", list(map(repr, items)))
+
+
+def test_an_item_of_a_node_is_no_condition(wf):
+    item = wf.python(dict)["converged"]
+    with pytest.raises(InvalidInput, match="neither true nor false yet"):
+        bool(item)
+    wf.shell("true", after=item)
+    wf.python(str, wf.python(list), after=item)
+    assert len(wf.to_networkx().edges) == 3

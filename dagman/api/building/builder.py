@@ -70,7 +70,7 @@ class Builder:
         if type(after) is Node:
             node.after = (after if nodes.get(after.name) is after else self.find(after),)
         else:
-            node.after = self.find_all(after) if after else ()
+            node.after = self.find_all(after) if type(after) is NodeItem or after else ()
         node.inputs = paths_from(inputs) if inputs else ()
         node.outputs = paths_from(outputs) if outputs else ()
         node.name, node.work, node.settings = name, work, settings

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from dagman.api.building.builder import Builder
 from dagman.api.building.conda import with_environment
-from dagman.api.building.names import check_name, describe_call, function_name
+from dagman.api.building.names import adds_nothing_to_a_name, check_name, describe_call, function_name
 from dagman.api.building.options import (
     DEFAULT_SETTINGS,
     ON_THIS_MACHINE,
@@ -72,7 +72,9 @@ class CallAdder:
         calls = []
         for item in sorted(items, key=repr) if isinstance(items, Set) else items:
             reads, makes = (each(item) if callable(each) else each for each in (inputs, outputs))
-            label = start, [*(item if isinstance(item, tuple) else [item]), *kwargs.values()]
+            shown = [*(item if isinstance(item, tuple) else [item]), *kwargs.values()]
+            # For an item such as None or "/", the call would take the name that is meant for the list.
+            label = f"{start} item" if name and adds_nothing_to_a_name(shown) else start, shown
             calls.append(self.add(function, [item], kwargs, settings, None, after, reads, makes, label))
         name, label = name_of_list or name, (f"map {start}", [])
         return self.add(
@@ -126,7 +128,7 @@ class CallAdder:
         if given := call.nodes:
             if (own := list(map(find, given))) != given:
                 call = call.with_nodes(find)
-            after = [after, own] if after else own
+            after = [after, own] if type(after) is NodeItem or after else own
         return call, after
 
 

@@ -1,6 +1,7 @@
 """The names of nodes: checking those that users give, and making the others."""
 
 import json
+import linecache
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -11,7 +12,7 @@ from types import FunctionType
 from typing import Any
 from zlib import crc32
 
-from dagman.api.errors import refusal
+from dagman.api.errors import refusal, users_frame
 from dagman.api.functions.calls import Call
 from dagman.api.functions.fingerprint import SCALARS
 from dagman.api.nodes import Expansion, Node, NodeItem, NodeSettings, StorkWork, Work, WorkFromFile
@@ -46,7 +47,8 @@ class Namer:
 
     A name is a text about the node's work, with a digest of the data that the text leaves out. Where two nodes get
     the same one all the same, the later gains a digest of what differs. NAME.files/names.json remembers which of
-    them had the plain name, for when the script adds them in another order.
+    them had the plain name, for when the script adds them in another order. For a call that has no such twin yet, it
+    remembers the line that added it: while the script still has that line, another line does not get the name.
     """
 
     def __init__(self, taken: Mapping[str, Node], prefix: str | None = None) -> None:
@@ -54,6 +56,9 @@ class Namer:
         self._taken, self._prefix = taken, prefix
         self._repeats: dict[str, int] = {}
         self._has_seen_data = False
+        # By plain name, digests of the line and the traits of the first call that each line has added.
+        self._lines: dict[str, tuple[str, dict[str, str]]] = {}
+        self._places: set[tuple[str, int]] = set()
 
     @cached_property
     def _stored(self) -> dict[str, Any]:
@@ -62,8 +67,9 @@ class Namer:
             with suppress(OSError, ValueError, TypeError, KeyError), open(path, "rb") as file:
                 stored = json.load(file)
                 refuse_newer("list of names", stored["version"], VERSION, Place(shown(path)))
-                return {"without digests": bool(stored["without digests"]), "plain": dict(stored["plain"])}
-        return {"without digests": self._was_run_by_first_release(), "plain": {}}
+                names = {"plain": dict(stored["plain"]), "lines": dict(stored.get("lines", {}))}
+                return {"without digests": bool(stored["without digests"]), **names}
+        return {"without digests": self._was_run_by_first_release(), "plain": {}, "lines": {}}
 
     def _was_run_by_first_release(self) -> bool:
         """Its results are stored under names without the digest of data. A workflow that has never run by itself
@@ -76,8 +82,9 @@ class Namer:
 
     def to_store(self) -> bytes:
         """The content of NAMES_FILE, or nothing if no name depends on it."""
-        is_needed = self._has_seen_data or self._stored["plain"]
-        return json.dumps({"version": VERSION, **self._stored}).encode() if is_needed else b""
+        is_needed = self._has_seen_data or self._stored["plain"] or self._lines
+        stored = {"version": VERSION, **self._stored, "lines": self._lines}
+        return json.dumps(stored).encode() if is_needed else b""
 
     def forget_repeats(self) -> None:
         """For when nodes have been taken away, and their numbers are free."""
@@ -127,6 +134,8 @@ class Namer:
         # By name, a digest of each trait in which others have differed from the node that had the plain name.
         remembered: dict[str, dict[str, str]] = self._stored["plain"]
         first = self._taken.get(stem)
+        if isinstance(work, Call) and not (first or stem in remembered):
+            self._note_line(stem, work, settings)
         if not (first or stem in remembered):
             return stem
         traits, plain = _traits(work, settings), remembered.get(stem, {})
@@ -137,6 +146,24 @@ class Namer:
             trait for kind, trait in traits.items() if kind in plain and plain[kind] != _digest(trait)
         ]
         return f"{stem}_{_digest(different)}" if different else stem
+
+    def _note_line(self, stem: str, work: Call, settings: NodeSettings) -> None:
+        """If another line had this name and is still there, this call is its twin, though it comes first."""
+        frame = users_frame()
+        file = frame.f_code.co_filename
+        place = file, frame.f_lasti
+        if place in self._places and stem not in self._stored["lines"]:
+            return
+        self._places.add(place)
+        lines = linecache.getlines(file)
+        line = _digest(linecache.getline(file, frame.f_lineno).strip())
+        traits = {kind: _digest(trait) for kind, trait in _traits(work, settings).items()}
+        owner, its_traits = self._stored["lines"].get(stem, (line, traits))
+        differing = {kind: digest for kind, digest in its_traits.items() if digest != traits.get(kind)}
+        if owner != line and differing and owner in (_digest(each.strip()) for each in lines):
+            self._stored["plain"][stem] = differing
+        else:
+            self._lines[stem] = line, traits
 
 
 def _digest(value: object) -> str:
@@ -172,6 +199,11 @@ def describe_call(
             is_all_shown = False
     data: list[object] = [] if is_all_shown else [each.digest for _, each in call.pieces if not each.nodes]
     return " ".join(words), data + _bound_values(function)
+
+
+def adds_nothing_to_a_name(arguments: Iterable[object]) -> bool:
+    words = (_word_for(each) or "" for each in arguments)
+    return not any(_NO_PART_OF_A_NAME.sub("", word).strip("_.-") for word in words)
 
 
 def function_name(function: object) -> str:
