@@ -62,6 +62,18 @@ def nodes_needed_for(graph: Graph, nodes: Iterable[int]) -> set[int]:
     return {vertex for vertex in reached if vertex < len(graph.names)}
 
 
+def relatives_of(graph: Graph, node: int) -> set[int]:
+    """The node, with all that comes before or after it."""
+    related = {node}
+    for neighbours in (graph.predecessors, graph.successors):
+        stack = [node]
+        while stack:
+            new = set(neighbours(stack.pop())) - related
+            related |= new
+            stack += new
+    return related
+
+
 def levels_of(graph: Graph) -> list[int]:
     """By node or junction: how many nodes stand before it on the longest chain to it."""
     size = len(graph.names)

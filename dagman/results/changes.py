@@ -7,6 +7,7 @@ from dagman.common.problems import InvalidInput
 from dagman.engine.state.dag import DagState
 from dagman.results.history import History
 from dagman.results.observing import Observer
+from dagman.results.programs.command_words import is_source_code
 from dagman.results.record import ABSENT, NO_FILES, NOT_ASKED, Result, Stamp, Stamps, is_remote, parts_of
 from dagman.results.remote import as_it_was_read, is_same_version, shown_key
 from dagman.results.work import NodeWork
@@ -23,6 +24,7 @@ _MOST_REMEMBERED = 10_000
 class NodeChange(NamedTuple):
     kind: ChangeKind
     why: str
+    lacks_input: bool = False
 
 
 class Comparer:
@@ -60,12 +62,26 @@ class Comparer:
         spec = dag.specs[node]
         if spec.noop and not (spec.pre or spec.post):
             return None  # which is how DAGMan's users switch finished work off
-        if why := self.other_parameters(dag, node, result) or self._other_files(result, since):
+        if why := self.other_parameters(dag, node, result):
+            return NodeChange("work", why)
+        for key, then in result.inputs.items():
+            if "://" not in key and not self._is_as(key, then, since):
+                lacks_input = self._stamper.glance(key, 0) == ABSENT
+                return NodeChange("work", self._what_became_of("input", key), lacks_input)
+        if why := self._other_outputs(result, since):
             return NodeChange("work", why)
         for key, then in result.programs.items():
             if not self._is_shared_as(key, then):
                 return NodeChange("program", self._what_became_of("program", key))
         return NodeChange("older program", "it ran an older program") if result.has_older_program else None
+
+    def change_of_final(self, dag: DagState, node: int, result: Result) -> str:
+        """Only of its parameters and code, since it mostly reads what the run goes on writing after it."""
+        code = (key for key in result.programs if is_source_code(key))
+        edited = next((key for key in code if not self._is_shared_as(key, result.programs[key])), None)
+        return self.other_parameters(dag, node, result) or (
+            self._what_became_of("program", edited) if edited else ""
+        )
 
     def ask_about(self, results: Iterable[Result]) -> None:
         self._remote.ask(key for result in results for key in _remote_keys(result))
@@ -146,10 +162,7 @@ class Comparer:
             if not (later.digest and later.digest == then.digest)
         )
 
-    def _other_files(self, result: Result, since: float) -> str:
-        for key, then in result.inputs.items():
-            if "://" not in key and not self._is_as(key, then, since):
-                return self._what_became_of("input", key)
+    def _other_outputs(self, result: Result, since: float) -> str:
         for key, then in result.outputs.items():
             if then.size < 0:  # a folder, a remote file, or one that it did not make
                 now = then if "://" in key or self._stamper.exists(key) else ABSENT

@@ -7,10 +7,12 @@ the run's own if the file is gone, if the workflow made it, or if a node that na
 import os
 import time
 from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from itertools import chain
 
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE
+from dagman.graph.analysis import relatives_of
 from dagman.results.assessment import Assessor
 from dagman.results.history import BEGAN, FAILED, NOOP, History
 from dagman.results.programs.command_words import is_source_code
@@ -25,11 +27,15 @@ def done_in(root: DagState, history: History) -> Callable[[str], bool]:
     opened = history.openings[""].offset
 
     def is_done(name: str) -> bool:
-        node = root.graph.index.get(name)
-        node = root.graph.index.get(name.partition("/")[0]) if node is None else node
+        node = _outermost(root, name)
         return node is not None and (root.nodes.states[node] == DONE or history.ended(name) > opened)
 
     return is_done
+
+
+def _outermost(root: DagState, name: str) -> int | None:
+    index = root.graph.index
+    return index.get(name, index.get(name.partition("/")[0]))
 
 
 class OwnChanges:
@@ -43,11 +49,14 @@ class OwnChanges:
         self._written = {"."}  # with the folders above them
         self._touched: set[str] = set()
 
-    def find(self, is_done: Callable[[str], bool], seconds_to_ask: float) -> Iterator[Became]:
+    def find(
+        self, is_done: Callable[[str], bool], seconds_to_ask: float, root: DagState | None = None
+    ) -> Iterator[Became]:
         history = self._history
         differing: dict[tuple[str, Stamp], Stamp] = {}
         made: set[tuple[str, Stamp]] = set()  # those of them that came about during the run that read them
         there_before: set[str] = set()  # which a later reader may have seen after its user's edit
+        earlier_readers: list[tuple[str, str, Stamp]] = []  # of those files: nodes that this run left alone
         remote: set[tuple[str, Stamp]] = set()
         looked_at: set[tuple[str, Stamp]] = set()  # only of the files that nodes share
         for name in filter(is_done, filter(history.stands, history.names())):
@@ -60,16 +69,41 @@ class OwnChanges:
                     remote.add((key, then))
                 elif now := self._if_different(key, then):
                     differing[key, then] = now
+                    if (
+                        now != ABSENT
+                        and key not in result.outputs
+                        and history.ended(name) < history.openings[""].offset
+                    ):
+                        earlier_readers.append((name, key, then))
                     if then.changed_ns < history.time_of_run(name) * 1e9:
                         there_before.add(key)
                     elif not is_source_code(key) or "scripts=" in result.parameters:  # PRE may write code
                         made.add((key, then))
         if differing or remote:
             self._note_what_nodes_write()
+        for file in self._made_anew_by_strangers(root, earlier_readers) if root and earlier_readers else ():
+            differing.pop(file, None)
         for (key, then), now in differing.items():
             if self._is_own(key, then, now, was_made=(key, then) in made and key not in there_before):
                 yield key, *self._latest(key, then)[:2], self._stamper.stamp(key)
         yield from self._of_remote_files(remote, seconds_to_ask)
+
+    def _made_anew_by_strangers(
+        self, root: DagState, readers: list[tuple[str, str, Stamp]]
+    ) -> Iterator[tuple[str, Stamp]]:
+        """An output that its node made anew is a change for a reader that no edge joins to that node."""
+        history, graph, keys = self._history, root.graph, {key for _, key, _ in readers}
+        opened, makers = history.openings[""].offset, dict[str, int | None]()
+        for name in history.names():
+            if history.ended(name) > opened and (result := history.result(name)):
+                makers |= dict.fromkeys(keys.intersection(result.outputs), _outermost(root, name))
+        relatives = lru_cache(maxsize=8)(partial(relatives_of, graph))
+        for name, key, then in readers:
+            reader, maker = _outermost(root, name), makers.get(key)
+            if reader is None or maker is None or maker in graph.special or maker in graph.successors(reader):
+                continue
+            if reader not in relatives(maker):
+                yield key, then
 
     def _latest(self, key: str, then: Stamp) -> Stamp:
         return [then, *self._history.later_stamps(key, then)][-1]

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from dagman.engine.state.dag import DagState
 from dagman.graph.spec import Kind, Role
 from dagman.results.assessment import FORCED, NEW, Assessment, Assessor, Finding, Start
 from dagman.results.changes import ChangeKind
+from dagman.results.history import NEVER_BEGAN
 from dagman.results.makers import Makers, Need
 
 # What becomes of finished nodes that have changed. "redo" and "keep" are the user's word. Without it, a run after
@@ -32,7 +34,7 @@ class Plan:
     dropped: dict[str, str] = field(default_factory=dict)  # those whose results are void from now on
     accepted: list[Finding] = field(default_factory=list)  # done, with a record that is yet to say so
     has_running_parent: set[int] = field(default_factory=set)
-    has_work: bool = True  # other than FINAL, SERVICE and PROVISIONER nodes
+    has_work: bool = True  # other than SERVICE and PROVISIONER nodes, and a FINAL node that is as it was
 
 
 def make_plan(assessor: Assessor, start: Start, mode: Mode) -> Plan:
@@ -73,6 +75,8 @@ def plan_from(assessor: Assessor, found: Assessment, mode: Mode, marked: list[st
     for node in dag.graph.special:
         if not (dag.specs[node].role is Role.PROVISIONER and names[node] in marked):
             runs[node] = f"a {dag.specs[node].role.value} node always runs"
+        if redoes and (why := _change_of_final(assessor, dag, node)):
+            runs[node], plan.has_work = why, True
     plan.reasons = {path + names[node]: runs[node] for node in sorted(runs) if not dag.is_left_out(node)}
     plan.may_stay = {name for name in plan.reasons if assessor.history.stands(name)} - plan.dropped.keys()
     plan.may_stay -= {path + names[node] for node in dag.graph.special}
@@ -84,6 +88,34 @@ def plan_from(assessor: Assessor, found: Assessment, mode: Mode, marked: list[st
         and each.name not in plan.dropped
     ]
     return plan
+
+
+def _change_of_final(assessor: Assessor, dag: DagState, node: int) -> str:
+    history, name = assessor.history, dag.path + dag.graph.names[node]
+    if dag.specs[node].role is not Role.FINAL or dag.specs[node].noop or dag.wanted is not None:
+        return ""
+    if history.state(name) == NEVER_BEGAN:
+        return NEW
+    result = history.result(name) if history.stands(name) else None
+    return assessor.comparer.change_of_final(dag, node, result) if result else ""
+
+
+def without_inputs(found: Assessment, plan: Plan) -> list[tuple[str, str]]:
+    """The finished nodes that would lose their results and then fail, since nothing makes an input that is gone."""
+
+    def may_get_files(dag: DagState, node: int) -> bool:
+        is_after_others = (
+            node in plan.has_running_parent if dag is found.dag else dag.graph.parent_counts[node]
+        )
+        return bool(is_after_others or dag.specs[node].pre)
+
+    return [
+        (each.name, each.change.why)
+        for each in found.findings
+        if each.change
+        and each.change.lacks_input
+        and not any(may_get_files(*outer) for outer in each.dag.with_outer_nodes(each.node))
+    ]
 
 
 class _Spread:

@@ -109,7 +109,9 @@ class Preview:
         """For a run that `began` then and whose manager died: of each of its open DAGs, the nodes that stay done."""
         assessor, history, options = self.assessor, self.assessor.history, self.assessor.loader.options
         own_changes = OwnChanges(assessor, began, os.path.getmtime(assessor.folder.journal))
-        history.take_in(FilesChanged(0, list(own_changes.find(done_in(dags[0], history), ASK_SECONDS))))
+        history.take_in(
+            FilesChanged(0, list(own_changes.find(done_in(dags[0], history), ASK_SECONDS, dags[0])))
+        )
         assessments = assess_open_dags(assessor, dags)
         stated = stated_mode(dags[0], options)
         self.needs_answer = stated is None and any(has_other_work(each.findings) for each in assessments)

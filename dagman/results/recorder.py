@@ -16,7 +16,7 @@ from dagman.job import Job
 from dagman.loading.dags import LoadedDag
 from dagman.loading.jobs import RunNumbers
 from dagman.results.assessment import Assessor, Finding, Start
-from dagman.results.changes import NO_JOBS
+from dagman.results.changes import NO_JOBS, NodeChange
 from dagman.results.history import BEGAN, FAILED, History
 from dagman.results.observing import Begun
 from dagman.results.own_changes import Became, OwnChanges, done_in
@@ -54,6 +54,7 @@ class Recorder:
         self._begun: dict[str, Begun] = {}
         self._large_outputs: dict[str, Stamps] = {}  # by node: with digests, as they were before it ran again
         self._reasons: dict[str, str] = {}
+        self._with_older_program: set[str] = set()  # unfinished nodes, some of whose jobs succeeded with one
         self._parents: dict[int, NewerParents] = {}  # by the DAG's id
         self._matching: dict[int, set[str]] = {}  # by the DAG's id: its nodes with `queue matching`
         self._shared_files: set[tuple[str, Stamp]] = (
@@ -134,9 +135,11 @@ class Recorder:
             why = self._why(name)
             self._read_large_outputs(dag, node, name)
         since = time.time() if dag.specs[node].pre else dag.ready_at[node]
-        self._note_beginning(
-            dag, node, self._observer.begin(spelling, self._work(dag, node, jobs), numbers, why, since)
-        )
+        work, result = self._observer.begin(spelling, self._work(dag, node, jobs), numbers, why, since)
+        if name in self._with_older_program:
+            self._with_older_program.remove(name)
+            result = result._replace(has_older_program=True)
+        self._note_beginning(dag, node, Begun(work, result))
         if (
             spelling.reads_more
             and jobs
@@ -153,7 +156,13 @@ class Recorder:
             work = self._work(dag, node, cluster.descriptions)
             numbers = RunNumbers.of(cluster, self._started.run_id)
             result = self._observer.begin(spelling or first, work, numbers, first.why, time.time()).result
-            self._note_beginning(dag, node, Begun(work, result._replace(outputs=first.outputs)))
+            self._note_beginning(
+                dag,
+                node,
+                Begun(
+                    work, result._replace(outputs=first.outputs, has_older_program=first.has_older_program)
+                ),
+            )
 
     def _work(self, dag: DagState, node: int, jobs: Sequence[Job]) -> NodeWork:
         try:
@@ -206,6 +215,21 @@ class Recorder:
         attempt = history.attempt(name)
         if attempt is None:
             return True
+        change = self._change_since(dag, node, attempt)
+        if change and change.kind not in TOLERATED["redo" if self.mode == "redo" else "go on"]:
+            return True
+        return (
+            NewerParents(dag, history, self._observer.reader).first_that_matters(node, name, attempt)
+            is not None
+        )
+
+    def keep_jobs(self, dag: DagState, node: int) -> None:
+        """Before `begin`, if jobs that succeeded in its last attempt count for the next."""
+        name = dag.path + dag.graph.names[node]
+        if (attempt := self.history.attempt(name)) and self._change_since(dag, node, attempt):
+            self._with_older_program.add(name)
+
+    def _change_since(self, dag: DagState, node: int, attempt: Result) -> NodeChange | None:
         try:
             work = self._observer.work_as_then(dag, node, attempt.numbers)
         except InvalidInput:
@@ -221,13 +245,7 @@ class Recorder:
         }
         self.assessor.comparer.look_afresh()
         read = attempt._replace(inputs=inputs, programs=programs, outputs=NO_FILES)
-        change = self.assessor.comparer.change(dag, node, read, time.time())
-        if change and change.kind not in TOLERATED["redo" if self.mode == "redo" else "go on"]:
-            return True
-        return (
-            NewerParents(dag, history, self._observer.reader).first_that_matters(node, name, attempt)
-            is not None
-        )
+        return self.assessor.comparer.change(dag, node, read, time.time())
 
     def done_with_other_parameters(self, dag: DagState) -> list[int]:
         """Of a live DAG. Files are not compared, since the run's own changes to them are noted only at its end."""
@@ -279,7 +297,7 @@ class Recorder:
         is_done = done_in(root, self.history)
         seconds = _ASK_SECONDS_WHEN_STOPPED if root.stop else ASK_SECONDS
         self.note_files(
-            OwnChanges(self.assessor, self._started.time, last_sign_of_life).find(is_done, seconds)
+            OwnChanges(self.assessor, self._started.time, last_sign_of_life).find(is_done, seconds, root)
         )
 
     def ask_about_remote_files(self) -> None:

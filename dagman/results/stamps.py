@@ -17,6 +17,7 @@ _LARGEST_FOLDER_READ = 32 << 20
 _LARGEST_GUESSABLE = 1024  # the digest of so short a text could be used to guess a password in it
 _SETTLED_NS = 50_000_000  # until a file is this old, it can change again within one tick of its clock
 _MOST_REMEMBERED = 20_000
+_LEFT_BY_TOOLS = ("__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints")  # no part of a folder
 _BLOCK = 1 << 18
 
 
@@ -131,7 +132,10 @@ class Stamper:
             return False
         if now.modified_ns == then.modified_ns and (now.changed_ns == then.changed_ns or not then.digest):
             return True
-        return bool(then.digest) and self.stamp(key, 0, then.size).digest == then.digest
+        if not then.digest:
+            return False
+        digest = self.stamp(key, 0, then.size).digest  # none if it has been made private since
+        return digest == then.digest if digest else now.modified_ns == then.modified_ns
 
     def files_in(self, key: str) -> Iterator[tuple[str, os.stat_result]]:
         """Of a folder at any depth, or of all that a `*` stands for, by key and in a fixed order."""
@@ -156,9 +160,7 @@ class Stamper:
 
     def _counts(self, name: str) -> bool:
         return not (
-            name in ("__pycache__", ".git")
-            or name.startswith(self._own_names)
-            or name.endswith(f".dag{SUFFIX}")
+            name in _LEFT_BY_TOOLS or name.startswith(self._own_names) or name.endswith(f".dag{SUFFIX}")
         )
 
     def _of_several(self, key: str, since: float) -> Stamp:

@@ -35,7 +35,10 @@ class KeptJobs:
             return []
         repeated = set(range(len(jobs))).difference(kept)
         emptied = {path for each in repeated for path in _declared(jobs[each]) if os.path.isdir(path)}
-        return [] if any(not emptied.isdisjoint(outputs[each]) for each in kept) else kept
+        if any(not emptied.isdisjoint(outputs[each]) for each in kept):
+            return []
+        self._recorder.keep_jobs(dag, node)
+        return kept
 
     def _from_journal(self, dag: DagState, node: int) -> Sequence[int]:
         """Of an earlier run, or of a sub-DAG that has closed in this one."""

@@ -190,3 +190,37 @@ def test_skip_if_dataflow(lab):
     assert (lab.submit(), lab.read("out")) == ("a", "new")
     os.utime(lab.folder / "out", (10, 10))
     assert lab.submit(force=True) == "a"
+
+
+def test_a_result_is_not_destroyed_for_an_input_that_is_gone(lab):
+    lab.write("in", "1")
+    lab.write("d.dag", job("a", "cp in out", "dag_inputs = in", "dag_expected_outputs = out"))
+    lab.submit()
+    lab.remove("in")
+    assert [lab.submit(), lab.code, lab.read("out")] == ["", "declined", "1"]
+    assert "a: its input in is gone" in lab.said and "--keep-finished" in lab.said
+    lab.write("in", "1")
+    assert lab.submit() == "" and "nothing is left to run" in lab.said
+
+
+def test_a_final_node_runs_by_itself_if_it_is_new_or_edited(lab):
+    lab.write("d.dag", job("a", "true"))
+    lab.submit()
+    lab.write("report.sh")
+    lab.write("end.sub", "shell = sh report.sh $(DAG_STATUS) d.dag.run/journal\nqueue\n")
+    lab.write("d.dag", job("a", "true") + "FINAL end end.sub\n")
+    assert [lab.submit(), lab.submit()] == ["end", ""]
+    lab.write("report.sh", "true")
+    assert lab.reasons() == {"end": "its program report.sh changed"}
+    lab.edit("end.sub", "sh report", "sh -e report")
+    assert [lab.submit(), lab.submit()] == ["end", ""]
+
+
+def test_jobs_that_were_kept_with_an_older_program_can_be_redone(lab):
+    lab.write("scan", "#!/bin/sh\ntest $1 = 0 && echo old > out$1\n")
+    lab.write("d.dag", job("a", "./scan $(Process)", "queue 2") + "TOLERANCE a 0 WAIT\n")
+    lab.submit()
+    lab.write("scan", "#!/bin/sh\necho new > out$1\n")
+    assert [lab.submit(), lab.read("out0"), lab.submit()] == ["a", "old\n", ""]
+    assert "1 finished node ran an older program" in lab.said
+    assert [lab.submit(changed="redo"), lab.read("out0"), lab.submit(changed="redo")] == ["a", "new\n", ""]

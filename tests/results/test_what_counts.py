@@ -299,3 +299,24 @@ def test_programs_that_are_edited_again_and_again_during_the_run_are_changes(lab
         "its input in.txt changed",
         "its program late.py changed",
     ]
+
+
+def test_an_output_that_is_made_anew_outdates_a_reader_with_no_edge_to_its_node(lab):
+    maker = job("make", "echo old > mid", "dag_outputs = mid")
+    lab.write("d.dag", maker)
+    lab.submit()
+    lab.write("d.dag", maker + job("read", "cp mid out", "dag_inputs = mid"))
+    lab.submit()
+    lab.edit("d.dag", "old", "newer")
+    assert [lab.submit(), lab.submit(), lab.read("out"), lab.submit()] == ["make", "read", "newer\n", ""]
+
+
+def test_permissions_and_what_other_tools_leave_in_a_folder_are_no_change(lab):
+    lab.write("in", "1")
+    lab.write("data/x", "1")
+    lab.write("d.dag", job("a", "true", "dag_inputs = in data"))
+    lab.submit()
+    (lab.folder / "in").chmod(0o600)
+    lab.write("data/.DS_Store", "x")
+    lab.write("data/.ipynb_checkpoints/x", "x")
+    assert lab.reasons() == {}
