@@ -9,6 +9,7 @@ A short call costs mostly the pages that it touches, each of which the kernel mu
 `threading`, which do work after every fork, are imported only if a library needs them.
 """
 
+import array
 import atexit
 import ctypes
 import gc
@@ -27,6 +28,7 @@ from typing import Any
 
 _MARK = b"_DAGMAN_LAUNCH"
 _LONGEST_MESSAGE = 100_000
+_ROOM_FOR_STREAMS = socket.CMSG_LEN(3 * 4)
 _CHECK_SECONDS = 1.0  # how long a look at all the imported files holds good
 _BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _HARMLESS_FILES = ("/dev/null", "/dev/urandom", "/dev/random")
@@ -67,8 +69,8 @@ class WarmProcess:
         self._files = _stamps([path for path in files if isinstance(path, str)])
         self._package_folders = _stamps([path for path in sys.path if path.endswith("-packages")])
         self._checked_at = time.monotonic()
-        gc.collect()
-        gc.freeze()  # a collection in a call would copy every page
+        # A collection in a call would copy every page. One now would scatter free places over many, for calls to fill.
+        gc.freeze()
 
     def is_outdated(self, within: float) -> bool:
         """Whether a library was installed or edited. An edit of the last `within` seconds may go unnoticed."""
@@ -79,15 +81,16 @@ class WarmProcess:
         self._checked_at = time.monotonic()
         return _stamps(self._files) != self._files
 
-    def become_call(self, connection: socket.socket) -> str:
+    def become_call(self, connection: int) -> str:
         """Wait for a job, take on its folder, streams and variables, and return its last argument."""
-        with connection:
-            message, descriptors, _, _ = socket.recv_fds(connection, _LONGEST_MESSAGE, 3)
+        message, descriptors = _receive(connection)
         if not message:
             os._exit(0)
         folder, numbers, count, *fields = message.split(b"\0")
         words = fields[: int(count)]
-        changes = {name: value for name, _, value in (each.partition(b"=") for each in fields[int(count) :])}
+        changes = {}
+        for assignment in fields[int(count) :]:
+            name, _, changes[name] = assignment.partition(b"=")
         # Other processes read the variables that this one was started with, and the pool knows its jobs by this one.
         if len(mark := changes[_MARK]) <= len(self._environment[_MARK]):
             ctypes.memmove(self._mark_address, mark + b"\0", len(mark) + 1)
@@ -148,10 +151,11 @@ class WarmProcess:
                 self._exit_code = 120  # as Python has it
         # The exit handlers of C libraries take long, and matter only while there is a file that they might finish.
         self._flush_c_streams(None)
-        with suppress(OSError):
+        try:
             if len(os.listdir("/proc/self/fd")) <= self._descriptors:
                 os._exit(self._exit_code)
-        self._libc.exit(self._exit_code)
+        finally:
+            self._libc.exit(self._exit_code)
 
 
 def serve(libraries: Sequence[str], own_modules: Collection[str]) -> tuple[str, WarmProcess]:
@@ -164,8 +168,9 @@ def serve(libraries: Sequence[str], own_modules: Collection[str]) -> tuple[str, 
     # With a descriptor for the signal there is no handler, which each call would have to undo.
     libc, child_signal = ctypes.CDLL(None), ctypes.create_string_buffer(128)  # a sigset_t
     libc.sigaddset(child_signal, signal.SIGCHLD.value)
-    libc.sigprocmask(signal.SIG_BLOCK.value, child_signal, None)
-    exits, unblock = libc.signalfd(-1, child_signal, 0), signal.SIG_UNBLOCK.value
+    block, unblock = signal.SIG_BLOCK.value, signal.SIG_UNBLOCK.value
+    libc.sigprocmask(block, child_signal, None)
+    exits = libc.signalfd(-1, child_signal, 0)
     while True:
         ready = select.select([pool.fileno(), exits], [], [])[0]
         if exits in ready:
@@ -181,20 +186,30 @@ def serve(libraries: Sequence[str], own_modules: Collection[str]) -> tuple[str, 
         ]
         descriptors = [pool.fileno(), exits, *(end for pair in pairs for end in pair)]
         pids = []
+        libc.sigprocmask(unblock, child_signal, None)
         for ours, _ in pairs:
             if (pid := os.fork()) == 0:
-                libc.sigprocmask(unblock, child_signal, None)
-                pool.detach()
+                socket.SocketType.detach(pool)
                 for descriptor in descriptors:
                     if descriptor != ours:
                         os.close(descriptor)
-                return warm.become_call(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, ours)), warm
+                return warm.become_call(ours), warm
             pids.append(pid)
+        libc.sigprocmask(block, child_signal, None)
         for pid, (ours, theirs) in zip(pids, pairs, strict=True):
             os.setpgid(pid, pid)
             socket.send_fds(pool, [b"spare %d" % pid], [theirs])
             os.close(ours)
             os.close(theirs)
+        _report_exits(pool)  # whose signal came while it was not blocked
+
+
+def _receive(descriptor: int) -> tuple[bytes, Sequence[int]]:
+    """One message and its descriptors, as `socket.recv_fds` gives them, but without its layers of Python."""
+    connection = socket.SocketType(-1, -1, -1, descriptor)
+    message, attached, _, _ = connection.recvmsg(_LONGEST_MESSAGE, _ROOM_FOR_STREAMS)
+    connection.close()
+    return message, array.array("i", attached[0][2] if attached else b"")
 
 
 def _report_exits(pool: socket.socket) -> None:
@@ -293,8 +308,10 @@ def _read(path: str) -> str:
 def _stamps(paths: Collection[str]) -> dict[str, int]:
     stamps = dict.fromkeys(paths, 0)
     for path in paths:
-        with suppress(OSError):
+        try:
             stamps[path] = os.stat(path).st_ctime_ns
+        except OSError:
+            continue
     return stamps
 
 
