@@ -161,3 +161,18 @@ def test_what_cannot_be_passed_on_is_refused_and_nothing_is_written(wf, add, rea
         wf.write("out")
     assert caught.value.problems[0].place[:2] == (__file__, add.__code__.co_firstlineno)
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"env": {"A": "b c"}}, {"retry": 2}, {"name": "Mixed.Case"}, {"noop": True}], ids=repr
+)
+def test_the_quick_way_to_write_a_call_gives_the_usual_text(options, tmp_path, monkeypatch):
+    wf = Workflow("w")
+    first = wf.python(abs, -1, **options)
+    for function in (abs, str):
+        for number in range(2):
+            wf.python(function, number, **{key: value for key, value in options.items() if key != "name"})
+    wf.python(abs, first)
+    quick = wf.write(tmp_path / "quick").read_text()
+    monkeypatch.setattr("dagman.api.writing.files._is_plain_call", lambda *_: False)
+    assert wf.write(tmp_path / "usual").read_text() == quick

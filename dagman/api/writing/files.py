@@ -149,7 +149,10 @@ class WorkflowFiles:
                     add(f'JOB {node.name} {program}\nVARS {node.name} words="{words}"\n')
                     continue
             try:
-                add(writers[type(work)](node, work) + tracking.of(node))
+                if type(work) is Call and _is_plain_call(node, work):
+                    add(self._plain_call(node, work, tracking))
+                else:
+                    add(writers[type(work)](node, work) + tracking.of(node))
             except Unwritable as error:
                 raise refusal_at(node, f'"{node.name}" cannot be written: {error}') from None
         lines += [f'VARS {node.name} twin="{log_suffix(node)}"\n' for node in self._wiring.case_twins]
@@ -205,6 +208,14 @@ class WorkflowFiles:
         ]
         makes = (*node.outputs, *filter(None, value(node)[1:]))
         return self._job(node, source, f'call="{packed.words}"', needs, makes)
+
+    def _plain_call(self, node: Node, call: Call, tracking: TrackingLines) -> str:
+        """What `_call` and `tracking.of` would write, in half the time."""
+        source, packed = self._python_file(node.settings), self._packed().calls[node]
+        value_file = self._paths.value_file(node.name)
+        needs = [f"{self._paths.files}/{name}" for name in packed.files]
+        lines = self._job(node, source, f'call="{packed.words}"', needs, (value_file,))
+        return lines + tracking.of_plain_call(node, call, value_file)
 
     def _packed(self) -> PackWriter:
         if not self._pack:
@@ -401,6 +412,11 @@ def _copy_if_absent(source: str, target: str) -> None:
     elif not filecmp.cmp(source, target):
         message = f"{shown(target)} exists, and is not the same as the input {shown(source)}"
         raise refusal(message, "Move it away, or write the workflow to another folder.")
+
+
+def _is_plain_call(node: Node, call: Call) -> bool:
+    has_files = node.inputs or node.outputs or call.function.nodes
+    return not (has_files or call.pieces or node.settings.expands or node.settings.spec.noop)
 
 
 def _interpreter(settings: NodeSettings, chosen: str | None) -> list[str]:

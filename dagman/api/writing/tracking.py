@@ -35,6 +35,7 @@ class TrackingLines:
         """When `adopting`, a call can count as done without its value, unless another node needs that."""
         self._wiring, self._paths, self._adopting = wiring, paths, adopting
         self._settings: dict[int, str] = {}  # digests, by id
+        self._around_arguments: dict[tuple[int, int], list[str]] = {}  # by the ids of function and settings
 
     def of(self, node: Node) -> str:
         """A VARS line, or nothing. A transfer needs none: its request tells all."""
@@ -49,6 +50,16 @@ class TrackingLines:
             stated = self._of_subdag(node)
         pairs = tuple([pair for pair in stated.items() if pair[1]])
         return f"VARS {node.name} APPEND {assignments(pairs)}\n" if pairs else ""
+
+    def of_plain_call(self, node: Node, call: Call, value_file: str) -> str:
+        """As `of`, but quicker, for a call that is given only numbers and short texts, and declares no files."""
+        if self._adopting or call.function.paths or not _is_plain_name(value_file):
+            return self.of(node)
+        arguments = f" arguments={_digest_of_arguments(call)}"
+        if (key := (id(call.function), id(node.settings))) not in self._around_arguments:
+            self._around_arguments[key] = self._of_wrapped(node, call)["dag_parameters"].split(arguments)
+        parameters = arguments.join(self._around_arguments[key])
+        return f'VARS {node.name} APPEND dag_parameters="{parameters}" dag_outputs="{value_file}"\n'
 
     def _of_wrapped(self, node: Node, work: Call | str | list[str]) -> dict[str, str]:
         """For work that runs behind start.sh, whose words and files must not count."""
@@ -145,12 +156,15 @@ def _parameters_of(call: Call) -> dict[str, str]:
     pieces = [call.function, *(piece for _, piece in call.pieces)]
     modules = {name: source for piece in pieces for name, source in piece.modules.items()}
     effects = sorted(filter(None, (digest_of_top_level(source.text) for source in modules.values())))
-    arguments = call.digest, [(slot, piece.digest) for slot, piece in call.pieces]
     return {
         "function": _short(call.function.digest),
-        "arguments": _short(digest_of_plain(arguments)),
+        "arguments": _digest_of_arguments(call),
         "modules": _short(b"".join(effects)) if effects else "",
     }
+
+
+def _digest_of_arguments(call: Call) -> str:
+    return _short(digest_of_plain((call.digest, [(slot, piece.digest) for slot, piece in call.pieces])))
 
 
 def _short(data: bytes) -> str:
