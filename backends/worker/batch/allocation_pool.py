@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple, Sequence
 
+from ..files.scratch import end_of_file
 from ..job.execution import Execution
 from ..job.runner import Verdict
 from ..pool.task_pool import TaskPool
@@ -17,7 +18,7 @@ from ..system import disks, processes
 from ..system.loop import Timer, close_descriptors
 from ..system.machine import usable_memory_mib
 from . import allocation_files as files
-from .node import BatchNode
+from .node import BatchNode, EndCause
 from .single import folders_read_by, folders_written_by, was_removed
 
 LEAST_SHARE_MIB = 128  # as a batch job of its own would get
@@ -65,6 +66,7 @@ class AllocationPool(TaskPool):
         self._is_terminated = False
         self._continued_at = -_WARNED_SECONDS
         self._is_paused = False
+        self._log_bytes = 0  # that were found to tell of no kill
         self._pid = os.getpid()  # its helper processes inherit its signal handlers
         for number in (*node.end_signals, signal.SIGCONT):
             signal.signal(number, self._note_signal)
@@ -130,7 +132,20 @@ class AllocationPool(TaskPool):
         is_suspect = code in _KILLED or time.monotonic() < self._continued_at + _WARNED_SECONDS
         if is_suspect and not self._is_terminated:
             time.sleep(_LATE_SIGNAL_SECONDS)
+        if not self._is_terminated and self._is_kill_logged():
+            self._is_terminated = True
+            self.loop.after(0, self.terminate)  # in case the signal never reaches this process
         return ("evicted", files.TERMINATED) if self._is_terminated else None
+
+    def _is_kill_logged(self) -> bool:
+        """These two can come with no CONT before them. Slurm logs them before it signals the first process."""
+        with suppress(OSError):
+            if (size := os.fstat(2).st_size) != self._log_bytes:
+                log = end_of_file("/proc/self/fd/2").decode(errors="replace")
+                if self._node.cause_in(log) in (EndCause.CANCELLED, EndCause.OUT_OF_MEMORY):
+                    return True
+                self._log_bytes = size
+        return False
 
     # Tasks
 

@@ -11,6 +11,7 @@ from dagman._backends.batch.slurm.dialect import SlurmBackend
 from dagman.backend import Started
 from dagman.job import Resources
 from dagman.testing import BackendContract
+from tests.backends.slurm.test_evidence import CANCELLED, OOM, logging
 from tests.backends.slurm.test_runs import SAMPLE
 from tests.conformance.batch import Batch, each_case
 from tests.conformance.runner import CASES, Player
@@ -87,6 +88,11 @@ def test_a_cancelled_allocation_evicts_even_a_script_that_exits_0(calls, cluster
     driver.until(lambda: driver.lines("ran"))
     cluster.call("scancel", driver.wait_for(launch, Started).backend_id)
     assert driver.last(launch).how == "evicted"
+
+
+@pytest.mark.parametrize("words", [CANCELLED.format(""), OOM], ids=["cancelled", "memory"])
+def test_a_script_that_exits_0_once_slurm_has_begun_to_kill_its_allocation_is_not_done(calls, drive, words):
+    assert drive(SlurmBackend).run(logging(words)).how == "evicted"
 
 
 def test_the_views_show_allocations_and_their_idle_time(calls, tmp_path, monkeypatch):
