@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -9,8 +10,11 @@ import sys
 def main() -> None:
     mode, *arguments = sys.argv[1:] or [""]
     if mode == "pool":
+        gc.disable()  # the first job waits for these imports, and what they make stays for good
         from .pool import server
 
+        gc.freeze()
+        gc.enable()
         server.main(*arguments)
         os._exit(0)  # the manager is waiting, and there is nothing left to flush
     elif mode == "single":

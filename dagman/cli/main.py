@@ -4,12 +4,14 @@ import atexit
 import gc
 import sys
 
-from dagman.cli import check, explain, graph, report, status, steer, submit
-from dagman.common.command_line import new_app, run_command
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # before the imports, whose objects would be searched 30 times
+
+from dagman.cli import check, explain, graph, report, status, steer, submit  # noqa: E402
+from dagman.common.command_line import new_app, run_command  # noqa: E402
 
 app = new_app("Run DAGMan workflows on this machine, Slurm, SSH hosts or HTCondor.", "dagman")
 
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 # typer would find a -h inside -maxhold, so for these commands `main` spells it out.
 _TAKES_CONDOR_FLAGS = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 app.command(context_settings=_TAKES_CONDOR_FLAGS, epilog=submit.EPILOG)(submit.submit)
@@ -20,7 +22,7 @@ for command in (*_VIEWS, *steer.COMMANDS):
 
 
 def main() -> None:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.freeze()  # what the imports made stays for good
     atexit.register(gc.freeze)  # or Python would search all that we made for garbage, only to exit
     # typer prepares every command that it knows, and one is enough.
     words = sys.argv[1:]

@@ -151,7 +151,8 @@ class WorkReader:
     def _add_jobs(self, work: NodeWork, jobs: Sequence[Job], env_set: Mapping[str, str]) -> None:
         key = self._stamper.key
         commands: list[object] = []
-        environments, variables, stated = [], [], dict[str, str]()
+        stated: dict[str, str] = {}
+        environments, variables = [], []
         for job in jobs:
             folder, tracking = job.folder, job.tracking
             if tracking.inputs:
