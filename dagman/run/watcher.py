@@ -1,12 +1,15 @@
 """Whoever shows a run while it goes on. This one shows nothing."""
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from dagman.common.problems import Problem
 from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact
 from dagman.journal.summary import RunSummary
-from dagman.results.plan import Plan
+
+if TYPE_CHECKING:
+    from dagman.results.plan import Plan
 
 
 class Watcher:
@@ -16,7 +19,7 @@ class Watcher:
         """Show the lines, and return the letter of one of the choices. "n" is always among them, and runs nothing."""
         return "n"
 
-    def planned(self, plan: Plan) -> None:
+    def planned(self, plan: "Plan") -> None:
         """Which nodes are to run, and why. It comes before `began`, unless this is the first run of a .dag file."""
 
     def began(self, summary: RunSummary) -> None:
