@@ -94,6 +94,10 @@ class History:
     def names(self) -> Iterator[str]:
         return iter(self._rows)
 
+    def names_with_records(self) -> Iterator[str]:
+        """Leaves out NOOP nodes, which may be millions, and those that have never succeeded."""
+        return (name for name, row in self._rows.items() if self._records[row] > 0)
+
     def state(self, name: str) -> int:
         row = self._rows.get(name)
         if row is None:

@@ -14,7 +14,7 @@ from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE
 from dagman.graph.analysis import relatives_of
 from dagman.results.assessment import Assessor
-from dagman.results.history import BEGAN, FAILED, NOOP, History
+from dagman.results.history import BEGAN, FAILED, History
 from dagman.results.programs.command_words import is_source_code
 from dagman.results.record import ABSENT, NOT_ASKED, REPLACED, TICK_NS, Stamp, is_remote
 from dagman.results.remote import as_it_was_read, is_same_version
@@ -59,8 +59,8 @@ class OwnChanges:
         earlier_readers: list[tuple[str, str, Stamp]] = []  # of those files: nodes that this run left alone
         remote: set[tuple[str, Stamp]] = set()
         looked_at: set[tuple[str, Stamp]] = set()  # only of the files that nodes share
-        for name in filter(is_done, filter(history.stands, history.names())):
-            if (result := history.result(name)) is None or result is NOOP:
+        for name in filter(is_done, filter(history.stands, history.names_with_records())):
+            if (result := history.result(name)) is None:
                 continue
             shared = {*result.description.items(), *result.programs.items()} - looked_at
             looked_at = looked_at | shared if shared and len(looked_at) < 1000 else looked_at
