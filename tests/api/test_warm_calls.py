@@ -156,6 +156,15 @@ def test_where_a_fork_is_not_safe_calls_start_afresh(wf, library, hazard):
     assert values(wf, [wf.python(lambda _: is_forked(), number) for number in range(3)]) == [False] * 3
 
 
+def test_the_first_of_a_crowd_of_calls_is_forked_too(wf, library):
+    assert all(values(wf, [wf.python(lambda _: is_forked(), number) for number in range(12)]))
+
+
+def test_a_crowd_of_calls_runs_although_every_server_is_killed(wf, library):
+    library("if sys.argv[-1] == 'serve': os.kill(os.getpid(), 9)")
+    assert not any(values(wf, [wf.python(lambda _: is_forked(), number) for number in range(10)]))
+
+
 def test_a_node_can_refuse_the_server(wf, library):
     commands = {"dag_fork_server": "false"}
     assert (

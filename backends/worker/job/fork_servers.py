@@ -22,6 +22,7 @@ import signal
 import socket
 import time
 from contextlib import ExitStack, suppress
+from itertools import islice
 from resource import struct_rusage
 from typing import Callable, Hashable, Mapping, Sequence
 
@@ -34,6 +35,7 @@ from .runner import Runner
 IDLE_SECONDS = 60.0  # after which a server gives its memory back
 _MOST_SERVERS = 16
 _MOST_KINDS = 4096
+_CROWD = 8  # so many waiting jobs of a kind make a server worth starting for the first
 _MOST_ORDERED = 12
 _CALLS_PER_SPARE = 8
 _LONGEST_ARGUMENTS = 20_000  # a job must fit one message
@@ -41,52 +43,65 @@ _MARK_LENGTH = 128  # a call writes its own mark over the server's
 
 
 class ForkServers:
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, queued: Mapping[str, Task]) -> None:
+        self._runner, self._queued = runner, queued
         self._servers: dict[Hashable, ForkServer] = {}
         self._met: set[Hashable] = set()
+        self._lost: set[Hashable] = set()  # the kinds that have had a server
         self._unsafe: set[Hashable] = set()
 
     def server_for(self, task: Task, folder: str, share: program.HostShare) -> ForkServer | None:
-        """The first job of a kind gets none, since it may be the only one."""
-        shape, arguments = task.shape, task.arguments
-        if "--" not in arguments or sum(map(len, arguments)) > _LONGEST_ARGUMENTS:
+        """The first job of a kind gets none, since it may be the only one, unless a crowd of them is queued."""
+        if "--" not in task.arguments or sum(map(len, task.arguments)) > _LONGEST_ARGUMENTS:
             return None
-        command = tuple(arguments[arguments.index("--") : -1])
-        place = None if shape.sandbox else shape.folder
-        kind = command, place, shape.universe, shape.cpus, tuple(share.gpus), *shape.environment.items()
+        kind = _kind_of(task, share)
         if kind in self._servers or kind in self._unsafe:
             return self._servers.get(kind)
         if kind not in self._met:
             if len(self._met) > _MOST_KINDS:
                 self._met.clear()
+                self._lost.clear()
             self._met.add(kind)
-            return None
+            alike = sum(_kind_of(each, share) == kind for each in islice(self._queued.values(), _CROWD))
+            if alike < _CROWD or kind in self._lost:
+                return None
         if len(self._servers) >= _MOST_SERVERS:
             idle = [server for server in self._servers.values() if not server.waiting]
             if idle:
                 min(idle, key=lambda server: server.used_at).end()
             return None
-        return self._start(kind, task, command, folder, share)
+        return self._start(kind, task, folder, share)
 
     def end_all(self) -> None:
         for server in self._servers.values():
             server.end()
 
-    def _start(
-        self, kind: Hashable, task: Task, command: Sequence[str], folder: str, share: program.HostShare
-    ) -> ForkServer | None:
+    def _start(self, kind: Hashable, task: Task, folder: str, share: program.HostShare) -> ForkServer | None:
         def ended(is_unsafe: bool) -> None:
             del self._servers[kind]
             self._met.discard(kind)  # so at least one job runs before the next server is tried
+            self._lost.add(kind)
             if is_unsafe:
                 self._unsafe.add(kind)
 
         shape = task.shape
         name = os.path.join(folder, os.path.basename(shape.executable)) if shape.sandbox else shape.executable
+        words = [name, *_command_of(task), "serve"]
         with suppress(OSError, Hold):  # the job meets the same fault, and reports it
-            self._servers[kind] = ForkServer(self._runner, task, [name, *command, "serve"], share, ended)
+            self._servers[kind] = ForkServer(self._runner, task, words, share, ended)
         return self._servers.get(kind)
+
+
+def _command_of(task: Task) -> tuple[str, ...]:
+    arguments = task.arguments
+    return tuple(arguments[arguments.index("--") : -1]) if "--" in arguments else ()
+
+
+def _kind_of(task: Task, share: program.HostShare) -> Hashable:
+    """What the jobs that share a server have in common."""
+    shape = task.shape
+    place = None if shape.sandbox else shape.folder
+    return _command_of(task), place, shape.universe, shape.cpus, tuple(share.gpus), *shape.environment.items()
 
 
 class ForkServer:

@@ -26,9 +26,9 @@ class TaskPool(Runner):
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)
         self.memory_kills = MemoryKills(self.loop)
-        self._fork_servers = ForkServers(self) if self.orphans.is_subreaper else None
         self._decoder = Decoder()
         self._packer = Packer(need_of_task)
+        self._fork_servers = ForkServers(self, self._packer.waiting) if self.orphans.is_subreaper else None
         self._gpus: list[str] | None = None
         self._gpus_lent: dict[Execution, list[str]] = {}
         self._running: dict[str, Execution] = {}
