@@ -11,7 +11,8 @@ class NodeContext(NamedTuple):
     cluster: int
     before: Mapping[str, str]  # set before the description is read
     after: Mapping[str, str]  # set after it, so these win
-    builtin: Callable[[str], str | None]  # for names that nothing else defines; its answers must never change
+    # For names that nothing else defines. Its answers must never change, and None must hold for every node.
+    builtin: Callable[[str], str | None]
     environment: Mapping[str, str]  # the manager's; one object for a whole DAG
     seed: str  # the same seed and cluster give the same $RANDOM_* values
     submitted_at: float = 0.0  # $(SUBMIT_TIME); 0 means now

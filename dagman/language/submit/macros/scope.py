@@ -137,10 +137,11 @@ class MacroScope:
         return f"{self.context.seed} {self.context.cluster}.{self.process} {self._open[0].name} {self.draws}"
 
     def _automatic(self, name: str) -> str | None:
-        self.varies = True
         self.is_numbered |= name in CLUSTER_MACROS
         predefined = PREDEFINED.get(name)
-        return predefined(self) if predefined else self.context.builtin(name)
+        text = predefined(self) if predefined else self.context.builtin(name)
+        self.varies |= predefined is not None or text is not None
+        return text
 
     def _render(self, template: Template) -> str:
         self._depth += 1
