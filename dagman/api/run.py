@@ -73,6 +73,7 @@ class Run:
         manager: "subprocess.Popen[bytes] | None" = None,
     ) -> None:
         self._wiring, self._paths, self._request, self._find = wiring, paths, request, find
+        self._run_folder = request.run_folder
         self._manager, self._run_id, self._planned = manager, beginning.run_id, beginning.reasons
         self._latest: Snapshot | None = None
         self._ended_ns = 0  # by the file system's clock. A value that is newer belongs to a later run
@@ -85,7 +86,7 @@ class Run:
     @property
     def file(self) -> str:
         """The DAG file, for `dag status` and the other commands."""
-        return self._request.run_folder.dag_file
+        return self._run_folder.dag_file
 
     @property
     def reasons(self) -> Mapping[str, str]:
@@ -274,7 +275,7 @@ class Run:
         if stamp is None or not self._ended_ns:
             return stamp is not None
         # The clock may have been set back, so times count only once a later run has begun, and seems later.
-        journal = _status_of_file(self._request.run_folder.journal)
+        journal = _status_of_file(self._run_folder.journal)
         if journal and journal.st_ctime_ns <= self._ended_ns:
             return journal.st_size == self._snapshot().length
         return min(stamp.st_mtime_ns, stamp.st_ctime_ns) <= self._ended_ns
@@ -286,11 +287,14 @@ class Run:
                 " process, as os._exit and Fortran's STOP do."
             )
             raise NodeError(f'the value of "{node.name}", in {path}, has been deleted or replaced. {hint}')
-        return self._kept[path] if path in self._kept else Path(self._request.folder, path).read_bytes()
+        if path in self._kept:
+            return self._kept[path]
+        with open(os.path.join(self._request.folder, path), "rb", buffering=0) as file:
+            return file.read()
 
     def _conclude(self) -> None:
         self._snapshot()
-        self._ended_ns = os.stat(self._request.run_folder.journal).st_ctime_ns
+        self._ended_ns = os.stat(self._run_folder.journal).st_ctime_ns
 
     def _keep_values(self) -> None:
         _runs.discard(self)
@@ -303,7 +307,7 @@ class Run:
     # The journal
 
     def _snapshot(self) -> Snapshot:
-        folder = self._request.run_folder
+        folder = self._run_folder
         if self._latest and (self._ended_ns or self._latest.length == os.path.getsize(folder.journal)):
             return self._latest
         found = survey(folder.journal)
@@ -346,7 +350,7 @@ class Run:
 
         display = None if quiet else display_for()
         watcher = display or Watcher()
-        watcher.began(read_status(self._request.run_folder))
+        watcher.began(read_status(self._run_folder))
         try:
             while manager.poll() is None:
                 if (left := deadline - time.monotonic()) <= 0:
@@ -354,8 +358,8 @@ class Run:
                 with suppress(subprocess.TimeoutExpired):
                     manager.wait(min(left, _REFRESH_SECONDS))
                 if display:
-                    display.refreshed(read_status(self._request.run_folder))
-            watcher.ended(read_status(self._request.run_folder))
+                    display.refreshed(read_status(self._run_folder))
+            watcher.ended(read_status(self._run_folder))
         finally:
             if display:
                 display.close()
