@@ -61,7 +61,7 @@ def test_children_retries_and_later_runs_replace_a_file(tmp_path):
     dag += "SCRIPT PRE A /bin/cp a.sub result\n"
     job = "shell = echo $(JOB) $$ >result; [ $(RETRY) = 1 -o $(JOB) = F ]\nmax_retries = 1\n"
     for _ in range(2):
-        assert FOLDER not in submit(tmp_path, dag, SANDBOX + job)
+        assert FOLDER not in submit(tmp_path, dag, SANDBOX + job, "-force")
         assert (kept(tmp_path), (tmp_path / "result").read_text()[0]) == ([], "F")
 
 

@@ -199,7 +199,7 @@ def test_a_large_job_is_not_held_for_the_memory_kill_of_the_job_beside_it(confin
 @pytest.mark.skipif(not processes.LINUX, reason="needs /proc")
 def test_a_memory_kill_in_version_2_is_laid_on_the_large_jobs_that_ran_meanwhile(tmp_path):
     class IdleLoop:
-        children = ()
+        children = grandchildren = ()
 
         def after(self, seconds, callback):
             pass
