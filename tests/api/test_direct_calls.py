@@ -323,3 +323,29 @@ def test_subclasses_and_cases_that_were_added_elsewhere_reach_the_job(script):
         print(wf.run(quiet=True)[node])
     """
     assert script(flow) == "('int', 'str', ['Mine', 'Plugged'])"
+
+
+def test_a_value_that_names_edited_code_or_a_changed_file_is_not_the_same(script):
+    flow = """
+        import os
+        from pathlib import Path
+        import models
+        from dagman import Workflow
+
+        def write(kind, text, _):
+            Path(f"{kind.__name__}.txt").write_text(text)
+            return kind(f"{kind.__name__}.txt")
+
+        wf = Workflow("w")
+        made = wf.map(models.train, [1], name="made")
+        nodes = [wf.python(lambda each: each[0].score(), made, name="scored")]
+        for kind in (Path, str):
+            path = wf.python(write, kind, os.environ["TEXT"], os.environ["IDLE"], name=f"write_{kind.__name__}")
+            nodes.append(wf.python(lambda path: Path(path).read_text(), path, name=f"read_{kind.__name__}"))
+        run = wf.run(quiet=True)
+        print(*(run[node] for node in nodes), sum(map(run.attempts, nodes)))
+    """
+    for text, idle, printed in (("a", "1", "a a a 3"), ("a", "2", "a a a 0"), ("b", "2", "b b b 3")):
+        model = f"class Model:\n    def score(self):\n        return {text!r}\n"
+        Path("models.py").write_text(f"{model}def train(_):\n    idle = {idle}\n    return Model()\n")
+        assert script(flow, TEXT=text, IDLE=idle) == printed

@@ -37,3 +37,14 @@ def test_on_another_host_nothing_that_a_job_made_or_replaced_is_lost(unshared): 
     assert [path.read_text() for path in hidden.glob(".dagman-kept/notes.*")] == ["old\n"]
     names = ("debug.log", "mine/file", "out", "everything")
     assert [os.path.lexists(hidden / name) for name in names] == [True, True, False, False]
+
+
+def test_on_another_host_a_call_has_the_classes_of_the_values_that_it_gets(unshared, monkeypatch):  # noqa: F811
+    server, hidden = unshared
+    (hidden / "dagman.toml").write_text(server.settings(node=""))
+    (hidden / "far_models.py").write_text("class Model:\n    score = 7\ndef train(_):\n    return Model()\n")
+    monkeypatch.syspath_prepend(hidden)
+    wf = Workflow("w", hidden)
+    models = wf.map(__import__("far_models").train, [1])
+    score = wf.python(lambda model: model.score, models[0])
+    assert wf.run(backend="ssh", quiet=True)[score] == 7

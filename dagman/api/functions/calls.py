@@ -67,6 +67,7 @@ class Piece(NamedTuple):
     libraries: tuple[str, ...] | None = ()
     data_files: Mapping[str, PackageData] = _NOTHING
     is_settled: bool = True  # by its plain pickle. If not, it rests on what the script may yet change or set.
+    versions: Mapping[str, str] = _NOTHING  # of the user's code that a returned value may name
 
 
 class Call(NamedTuple):
@@ -274,9 +275,8 @@ class CallFreezer:
         data, paths = known.data if known else pickled.data, tuple(dict.fromkeys(fingerprinter.paths))
         fingerprinter.met_mutable |= use.is_any
         is_settled = not (modules or use.is_any or registered)
-        piece = Piece(
-            data, class_data, digest, tuple(nodes), modules, texts, paths, libraries, data_files, is_settled
-        )
+        piece = Piece(data, class_data, digest, tuple(nodes), modules, texts, paths, libraries, data_files)
+        piece = piece._replace(is_settled=is_settled, versions=_versions(fingerprinter, modules))
         self._pieces[piece.data, piece.nodes] = piece
         return piece, pickled
 
@@ -322,6 +322,19 @@ def _registered(fingerprinter: Fingerprinter) -> list[Setup]:
         if added and function.__module__ in fingerprinter.modules and is_found_by_name(function):
             setups.append(Setup(register_all, (function, added)))
     return setups
+
+
+def _versions(fingerprinter: Fingerprinter, modules: Mapping[str, Source]) -> Mapping[str, str]:
+    """Of each class and function in these modules that was digested, and of each module for its other ones."""
+    if not modules:
+        return _NOTHING
+    of_all = digest_of_plain(sorted(each.digest for each in modules.values()))[:8].hex()
+    digested: list[type | FunctionType] = [*fingerprinter.classes, *fingerprinter.functions]
+    return dict.fromkeys(modules, of_all) | {
+        f"{each.__module__}:{each.__qualname__}": fingerprinter.digest(each)[:8].hex()
+        for each in digested
+        if each.__module__ in modules
+    }
 
 
 def _length(segments: Segments) -> int:

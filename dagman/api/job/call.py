@@ -13,12 +13,16 @@ import pickle
 import sys
 from collections.abc import Callable, MutableMapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import CodeType
+from itertools import islice
+from types import CodeType, FunctionType
 from typing import IO, Any, NamedTuple
 
 VERSION = 1
 HEADER = b"dagman %s %d\n"  # "value" or "error", and the version
+_MOST_BYTES_READ = 16 << 20  # of the files that one value names; the others go by size and time
+_MOST_TEXTS_TRIED = 10_000
 
+Versions = dict[str, str]  # by "MODULE", "MODULE:NAME" or "file PATH"
 Classes = MutableMapping[str, type]  # those that no import can find, by their fingerprints
 
 
@@ -91,22 +95,29 @@ def read_outcome(file: IO[bytes], classes: Classes) -> Any:
         return Raised(traceback, None)
 
 
-def read_value(how: str, what: Any, classes: Classes) -> Any:
-    if how == "constant":
-        return what
-    with open(what, "rb") as file:
+def read_value(how: str, path: str, classes: Classes, versions: Versions) -> Any:
+    """`versions` gains those that were stored with it."""
+    with open(path, "rb") as file:
         value = os.fsdecode(file.read()) if how == "text" else read_outcome(file, classes)
-    if isinstance(value, Raised):  # its POST script has forgiven that
-        raise ValueError(f"{os.path.basename(what)} has no value, because it raised an exception")
+        if isinstance(value, Raised):  # its POST script has forgiven that
+            raise ValueError(f"{os.path.basename(path)} has no value, because it raised an exception")
+        if rest := file.read():
+            versions.update(pickle.loads(rest))
     return value
 
 
-def _dump(value: object, file: IO[bytes], classes: Classes) -> None:
+def _dump(value: object, file: IO[bytes], classes: Classes, note: Callable[[object], None]) -> None:
+    """`note` is shown each object in it that is more than plain data."""
     if "cloudpickle" not in sys.modules:
         # Then no code of the script is here, and the import would take longer than a short call.
+        class PlainWriter(pickle.Pickler):
+            def reducer_override(self, obj: object) -> Any:
+                note(obj)
+                return NotImplemented
+
         start = file.tell()
         try:
-            pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+            PlainWriter(file, pickle.HIGHEST_PROTOCOL).dump(value)
             return
         except Exception:
             file.seek(start)
@@ -121,9 +132,54 @@ def _dump(value: object, file: IO[bytes], classes: Classes) -> None:
                 return NotImplemented
             if id(obj) in fingerprints:
                 return class_of_script, (fingerprints[id(obj)], cloudpickle.dumps(obj))
+            note(obj)
             return super().reducer_override(obj)
 
     Writer(file).dump(value)
+
+
+class _Named:
+    """The code and the files that a value only names. Their versions are stored after its pickle.
+
+    The nodes that get a value stay done if it comes out the same. But an instance of an edited class, or the path of
+    a file with new contents, is not the same."""
+
+    def __init__(self, of_code: Versions, of_parents: Versions) -> None:
+        self._of_code, self._of_parents = of_code, of_parents
+        self.versions: Versions = {}
+        self._bytes_left = _MOST_BYTES_READ
+
+    def note(self, obj: Any) -> None:
+        if isinstance(obj, type | FunctionType):
+            name = f"{obj.__module__}:{obj.__qualname__}"
+            exact = self._of_code.get(name) or self._of_parents.get(name)
+            if version := exact or self._of_code.get(obj.__module__):
+                self.versions[name] = version
+        elif type(obj).__module__ in ("pathlib", "pathlib._local") and hasattr(obj, "__fspath__"):
+            self._note_file(os.fspath(obj), may_be_folder=True)
+
+    def note_texts(self, value: Any) -> None:
+        """A text may be a path too, if it is the value or directly in it."""
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        for each in islice(items, _MOST_TEXTS_TRIED):
+            if type(each) is str and len(each) < 1024:
+                self._note_file(each, may_be_folder=False)
+
+    def _note_file(self, path: str, *, may_be_folder: bool) -> None:
+        name = f"file {path}"
+        if os.path.isfile(path) and os.access(path, os.R_OK):
+            if (status := os.stat(path)).st_size > self._bytes_left:
+                self.versions[name] = f"{status.st_size} {status.st_mtime_ns}"
+            else:
+                from hashlib import sha256
+
+                self._bytes_left -= max(status.st_size, 4096)
+                with open(path, "rb") as file:
+                    self.versions[name] = sha256(file.read()).hexdigest()
+        elif name in self._of_parents:  # which may have run on another host
+            self.versions[name] = self._of_parents[name]
+        elif may_be_folder and os.path.isdir(path):  # many calls may fill one, so it is not walked
+            self.versions[name] = os.urandom(8).hex()
 
 
 class _Pack:
@@ -134,6 +190,7 @@ class _Pack:
         self.context = self.read("", context_offset)
         self.modules: dict[str, tuple[str | None, list[str] | None, int]] = self.context["modules"]
         self.classes: Classes = {}
+        self.versions_of_parents: Versions = {}
         self._values: dict[str, Any] = {}  # by file, so that `node[0]` and `node[1]` can share objects
         self._code: dict[str, CodeType] = {}
         self._unpacked: dict[str, str] = {}
@@ -153,7 +210,7 @@ class _Pack:
             if how == "constant":
                 return what
             if what not in self._values:
-                self._values[what] = read_value(how, what, self.classes)
+                self._values[what] = read_value(how, what, self.classes, self.versions_of_parents)
             return self._values[what]
 
         data = self._joined([segment for _, segments in records for segment in segments])
@@ -264,7 +321,7 @@ def _store_error(path: str, error: BaseException, pack: _Pack) -> None:
     sys.stderr.write(text)
     stored = io.BytesIO()
     try:
-        _dump(error, stored, pack.classes)
+        _dump(error, stored, pack.classes, lambda _: None)
     except Exception:
         stored.truncate(0)
     _store(path, b"error", lambda file: file.write(pickle.dumps(text) + stored.getvalue()))
@@ -307,7 +364,7 @@ def _call(pack: _Pack, place: str) -> int:
         for slot in loaded:
             (named if isinstance(slot, str) else positional)[slot] = loaded[slot]
         value = called(*positional, **named)
-        _store(target, b"value", lambda file: _dump_value(value, file, pack.classes))
+        _store(target, b"value", lambda file: _dump_value(value, file, pack))
     except SystemExit as error:
         _store_error(target, error, pack)
         return error.code if isinstance(error.code, int) and error.code % 256 else 1
@@ -317,11 +374,15 @@ def _call(pack: _Pack, place: str) -> int:
     return 0
 
 
-def _dump_value(value: object, file: IO[bytes], classes: Classes) -> None:
+def _dump_value(value: object, file: IO[bytes], pack: _Pack) -> None:
+    named = _Named(pack.context["versions"], pack.versions_of_parents)
     try:
-        _dump(value, file, classes)
+        _dump(value, file, pack.classes, named.note)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"the function returned a value that cannot be stored: {error}") from None
+    named.note_texts(value)
+    if named.versions:
+        pickle.dump(sorted(named.versions.items()), file)
 
 
 if __name__ == "__main__":

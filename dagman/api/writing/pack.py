@@ -18,7 +18,7 @@ from typing import NamedTuple
 from dagman.api.functions.calls import Call, Piece, Slot
 from dagman.api.functions.modules import Source, is_installed_file, search_path, source_of_library
 from dagman.api.functions.segments import Segments
-from dagman.api.nodes import Node
+from dagman.api.nodes import Expansion, Node
 from dagman.api.writing.paths import WorkflowPaths
 
 _CLOUDPICKLE = ("cloudpickle", "cloudpickle.cloudpickle", "cloudpickle.cloudpickle_fast")
@@ -52,6 +52,8 @@ class PackWriter:
         self._offsets: dict[object, int] = {}  # in the pack
         self._pieces: dict[tuple[bytes, Segments], tuple[_PackFile, int, list[str]]] = {}
         self._contexts: dict[object, tuple[int, list[str]]] = {}
+        # The modules that a node's value may name, each set of them with one piece that has it.
+        self._carried: dict[Node, dict[frozenset[Source], Piece]] = {}
         # For a host whose Python lacks cloudpickle.
         spare = map(source_of_library, _CLOUDPICKLE)
         self._common = {
@@ -73,7 +75,7 @@ class PackWriter:
     def _add_call(self, node: Node, call: Call) -> tuple[int, _PackFile, int, Sequence[str]]:
         if self._part.length > _PART_BYTES:
             self._close_part()
-        context, data_files = self._context(call)
+        context, data_files = self._context(call, self._carried_to(node, call))
         files = [*data_files]
         alone: dict[Slot, object] = {None: self._piece(call.function, files)}
         alone |= {slot: self._piece(piece, files) for slot, piece in call.pieces}
@@ -83,6 +85,16 @@ class PackWriter:
             groups.insert(0 if None in together else 1, together)
         entry = self._paths.value(node)[1], call.arguments, groups
         return context, self._part, self._part.add(entry), tuple(dict.fromkeys(files))
+
+    def _carried_to(self, node: Node, call: Call) -> dict[frozenset[Source], Piece]:
+        """A call needs the modules of those before it, since their values may be instances of classes there."""
+        carried: dict[frozenset[Source], Piece] = {}
+        for parent in call.nodes if self._carried else ():
+            carried |= self._carried.get(parent.work.writer if type(parent.work) is Expansion else parent, {})
+        own = (call.function, *(piece for _, piece in call.pieces))
+        if passed_on := {frozenset(each.modules.values()): each for each in own if each.modules} | carried:
+            self._carried[node] = passed_on
+        return carried
 
     def _close_part(self) -> None:
         if self._part is not self._pack:
@@ -123,13 +135,13 @@ class PackWriter:
                 files.append(name)
         return tuple(stored)
 
-    def _context(self, call: Call) -> tuple[int, list[str]]:
+    def _context(self, call: Call, carried: Mapping[frozenset[Source], Piece]) -> tuple[int, list[str]]:
         """Its offset, and the large data files that it needs. Calls with the same context share a fork server."""
         pieces = [
             call.function,
             *(each for _, each in call.pieces if each.modules or each.texts or each.libraries),
         ]
-        if (key := tuple([id(piece.texts) for piece in pieces])) not in self._contexts:
+        if (key := (*[id(piece.texts) for piece in pieces], *carried)) not in self._contexts:
             large: list[str] = []
             sets_variables = any(piece.libraries is None for piece in pieces)
             libraries = [] if sets_variables else [name for piece in pieces for name in piece.libraries or ()]
@@ -137,18 +149,20 @@ class PackWriter:
             is_plain = all(name.partition(".")[0] in sys.stdlib_module_names for name in libraries)
             if not is_plain or any(_needs_cloudpickle(piece) for piece in pieces):
                 libraries.insert(0, "cloudpickle")
+            with_carried = [*carried.values(), *pieces]
             own = {
                 "modules": self._modules(
-                    {name: each for piece in pieces for name, each in piece.modules.items()}
+                    {name: each for piece in with_carried for name, each in piece.modules.items()}
                 ),
                 "texts": {name: self._once(text) for piece in pieces for name, text in piece.texts.items()},
+                "versions": {name: each for piece in pieces for name, each in piece.versions.items()},
                 "libraries": list(dict.fromkeys(libraries)),
                 "data files": {
                     folder: {
                         name: (mode, self._once(self._segments(segments, large)))
                         for name, (mode, segments) in package.files.items()
                     }
-                    for piece in pieces
+                    for piece in with_carried
                     for folder, package in piece.data_files.items()
                 },
             }
