@@ -48,3 +48,20 @@ def test_on_another_host_a_call_has_the_classes_of_the_values_that_it_gets(unsha
     models = wf.map(__import__("far_models").train, [1])
     score = wf.python(lambda model: model.score, models[0])
     assert wf.run(backend="ssh", quiet=True)[score] == 7
+
+
+def test_on_another_host_a_path_among_the_arguments_is_there(unshared):  # noqa: F811
+    server, hidden = unshared
+    (hidden / "dagman.toml").write_text(server.settings(node=""))
+    for name in ("ref/a.csv", "out/other", "top/one"):
+        (hidden / name).parent.mkdir()
+        (hidden / name).write_text("1")
+
+    def look(folder, file, out):
+        seen = [each.name for each in folder.glob("*")], file.exists(), os.listdir(out)
+        (out / "own").touch()
+        return seen
+
+    wf = Workflow("w", hidden)
+    node = wf.python(look, Path("ref"), Path("top/one"), Path("out"), outputs="out/own")
+    assert wf.run(backend="ssh", quiet=True)[node] == (["a.csv"], True, [])

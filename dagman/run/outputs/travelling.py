@@ -1,7 +1,7 @@
 """Giving a job whose sandbox stands for its folder (`dag_mirror_folder`) all the files that it is known to read."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from dagman.job import Job
@@ -14,7 +14,7 @@ def with_tracked_files(job: Job, reads: Iterable[str]) -> Job:
     folders = filter(
         os.path.isdir, (os.path.join(job.folder, name) for name in job.supervision.expected_outputs)
     )
-    paths = (os.path.normpath(path) for path in (*reads, *folders))
+    paths = (os.path.normpath(path) for path in (*reads, *_possible_inputs(job), *folders))
     names = [
         path.removeprefix(inside) for path in paths if path.startswith(inside) and path != job.executable
     ]
@@ -24,6 +24,15 @@ def with_tracked_files(job: Job, reads: Iterable[str]) -> Job:
     return (
         job if inputs == job.transfer.inputs else replace(job, transfer=job.transfer._replace(inputs=inputs))
     )
+
+
+def _possible_inputs(job: Job) -> Iterator[str]:
+    """Such as a `Path` among a function's arguments. One that is or holds a declared output is for writing."""
+    made = [os.path.join(job.folder, name, "") for name in job.supervision.expected_outputs]
+    for name in job.tracking.possible_inputs:
+        path = os.path.normpath(os.path.join(job.folder, name))
+        if os.path.exists(path) and not any(each.startswith(f"{path}/") for each in made):
+            yield path
 
 
 def _is_in_a_folder_of(name: str, listed: dict[str, None]) -> bool:
