@@ -17,7 +17,7 @@ from dagman.graph.spec import Kind, Role
 from dagman.language.dag import read_marks
 from dagman.loading.dags import Loader
 from dagman.loading.jobs import RunNumbers
-from dagman.results.changes import ChangeKind, Comparer, NodeChange
+from dagman.results.changes import UNREADABLE, ChangeKind, Comparer, NodeChange
 from dagman.results.history import BEGAN, DROPPED, FAILED, NEVER_BEGAN, STANDS, History, LastOpening
 from dagman.results.observing import Observer
 from dagman.results.parents import NewerParents
@@ -219,6 +219,10 @@ class Assessor:
                 if (inside := self._gravest(inner)) and (change is None or inside.kind == "work"):
                     change = inside
                     found.changed_inside.add(node)
+            elif is_subdag and self._is_broken_by_edit(dag, node, result):
+                change = NodeChange("work", UNREADABLE, would_fail=True)
+                found.findings.append(Finding(dag, node, change))
+                found.changed_inside.add(node)  # so its nodes keep their results
             elif parents and (
                 parent := parents.first_that_matters(node, dag.path + dag.graph.names[node], result)
             ):
@@ -264,6 +268,16 @@ class Assessor:
     def _inside_finished(self, dag: DagState, node: int, result: Result) -> Assessment | None:
         inner = None if self.comparer.was_rewritten(result.description) else self._inner(dag, node)
         return self.assess(inner, None, is_live=True) if inner else None
+
+    def _is_broken_by_edit(self, dag: DagState, node: int, result: Result) -> bool:
+        """Of a finished sub-DAG that cannot be looked into."""
+        comparer = self.comparer
+        return (
+            f"{dag.path}{dag.graph.names[node]}/" in self.history.openings
+            and not dag.specs[node].noop
+            and all(map(self.observer.stamper.exists, result.description))
+            and not (comparer.has_same_description(result) or comparer.was_rewritten(result.description))
+        )
 
     def _inside_unfinished(self, dag: DagState, node: int) -> list[Finding]:
         inner = self._inner(dag, node)

@@ -24,7 +24,7 @@ _MOST_REMEMBERED = 10_000
 class NodeChange(NamedTuple):
     kind: ChangeKind
     why: str
-    lacks_input: bool = False
+    would_fail: bool = False  # for want of a file, or of a description that can be read
 
 
 class Comparer:
@@ -63,16 +63,15 @@ class Comparer:
         if spec.noop and not (spec.pre or spec.post):
             return None  # which is how DAGMan's users switch finished work off
         if why := self.other_parameters(dag, node, result):
-            return NodeChange("work", why)
+            return NodeChange("work", why, would_fail=why == UNREADABLE)
         for key, then in result.inputs.items():
             if "://" not in key and not self._is_as(key, then, since):
-                lacks_input = self._stamper.glance(key, 0) == ABSENT
-                return NodeChange("work", self._what_became_of("input", key), lacks_input)
+                return self._of_file("work", "input", key)
         if why := self._other_outputs(result, since):
             return NodeChange("work", why)
         for key, then in result.programs.items():
             if not self._is_shared_as(key, then):
-                return NodeChange("program", self._what_became_of("program", key))
+                return self._of_file("program", "program", key)
         return NodeChange("older program", "it ran an older program") if result.has_older_program else None
 
     def change_of_final(self, dag: DagState, node: int, result: Result) -> str:
@@ -80,7 +79,7 @@ class Comparer:
         code = (key for key in result.programs if is_source_code(key))
         edited = next((key for key in code if not self._is_shared_as(key, result.programs[key])), None)
         return self.other_parameters(dag, node, result) or (
-            self._what_became_of("program", edited) if edited else ""
+            self._of_file("program", "program", edited).why if edited else ""
         )
 
     def ask_about(self, results: Iterable[Result]) -> None:
@@ -117,7 +116,7 @@ class Comparer:
         if (
             has_same_lines
             and not (result.reads_more or result.has_remote_files)
-            and self._has_same_description(result)
+            and self.has_same_description(result)
         ):
             return ""
         then = parts_of(result.parameters)
@@ -150,7 +149,7 @@ class Comparer:
         )
         return next((f"its output {shown_key(key)} is not there" for key in missing), "")
 
-    def _has_same_description(self, result: Result) -> bool:
+    def has_same_description(self, result: Result) -> bool:
         return all(map(self._is_shared_as, result.description, result.description.values()))
 
     def was_rewritten(self, description: Stamps) -> bool:
@@ -202,8 +201,9 @@ class Comparer:
             answer = self._shared[key, then] = self._is_as(key, then, 0)
         return answer
 
-    def _what_became_of(self, role: str, key: str) -> str:
-        return f"its {role} {key} {'changed' if self._stamper.glance(key, 0) != ABSENT else 'is gone'}"
+    def _of_file(self, kind: ChangeKind, role: str, key: str) -> NodeChange:
+        is_gone = self._stamper.glance(key, 0) == ABSENT
+        return NodeChange(kind, f"its {role} {key} {'is gone' if is_gone else 'changed'}", would_fail=is_gone)
 
 
 def _remote_keys(result: Result) -> Iterator[str]:

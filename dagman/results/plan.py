@@ -100,8 +100,8 @@ def _change_of_final(assessor: Assessor, dag: DagState, node: int) -> str:
     return assessor.comparer.change_of_final(dag, node, result) if result else ""
 
 
-def without_inputs(found: Assessment, plan: Plan) -> list[tuple[str, str]]:
-    """The finished nodes that would lose their results and then fail, since nothing makes an input that is gone."""
+def bound_to_fail(found: Assessment, plan: Plan) -> list[tuple[str, str]]:
+    """The finished nodes that would lose their results and then fail, since nothing brings the files they lack."""
 
     def may_get_files(dag: DagState, node: int) -> bool:
         is_after_others = (
@@ -113,7 +113,7 @@ def without_inputs(found: Assessment, plan: Plan) -> list[tuple[str, str]]:
         (each.name, each.change.why)
         for each in found.findings
         if each.change
-        and each.change.lacks_input
+        and each.change.would_fail
         and not any(may_get_files(*outer) for outer in each.dag.with_outer_nodes(each.node))
     ]
 

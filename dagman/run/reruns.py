@@ -12,7 +12,7 @@ from dagman.engine.state.nodes import ACTIVE, DONE, FAILED, WAITING
 from dagman.folder.layout import shown, typed
 from dagman.results.assessment import Assessment, Assessor, Finding, Start
 from dagman.results.changes import UNREADABLE, NodeChange
-from dagman.results.plan import TOLERATED, Mode, Plan, make_plan, plan_from, without_inputs
+from dagman.results.plan import TOLERATED, Mode, Plan, bound_to_fail, make_plan, plan_from
 from dagman.results.preview import assess_open_dags, has_other_work, needs_answer, stated_mode, usual_mode
 from dagman.results.recorder import Recorder
 from dagman.run.watcher import Watcher
@@ -41,15 +41,27 @@ def decide(assessor: Assessor, start: Start, watcher: Watcher) -> Plan:
             if answer == "n":
                 raise Declined("Nothing was run.")
             plan = make_plan(assessor, start, "keep") if answer == "k" else plan
-    elif mode is None and start.assessment and (lacking := without_inputs(start.assessment, plan)):
-        lines = [
-            f"error: {plural(len(lacking), 'finished node')} cannot run again:",
-            *_listed(lacking),
-            "Nothing was run, so the results are still there. Put the files back, or add --keep-finished to take all "
-            "finished nodes as they are, or --redo-changed to run them anyway.",
-        ]
-        raise Declined("\n".join(lines))
+    elif (
+        mode is None
+        and start.had_finished
+        and start.assessment
+        and (failing := bound_to_fail(start.assessment, plan))
+    ):
+        raise _cannot_run_again(start.dag, failing)
     return plan
+
+
+def _cannot_run_again(dag: DagState, failing: Sequence[tuple[str, str]]) -> Declined:
+    lines = [f"error: {plural(len(failing), 'finished node')} cannot run again:", *_listed(failing)]
+    if any(why == UNREADABLE for _, why in failing):
+        lines.append(
+            f'"dag check {typed(dag.dag.files[0])}" says why. Submit from the same folder as last time.'
+        )
+    lines.append(
+        "Nothing was run, so the results are still there. Mend the files, or add --keep-finished to take all "
+        "finished nodes as they are, or --redo-changed to run them anyway."
+    )
+    return Declined("\n".join(lines))
 
 
 def announce(start: Start, plan: Plan, watcher: Watcher) -> None:

@@ -192,15 +192,39 @@ def test_skip_if_dataflow(lab):
     assert lab.submit(force=True) == "a"
 
 
-def test_a_result_is_not_destroyed_for_an_input_that_is_gone(lab):
+@pytest.mark.parametrize(("declared", "role"), [("dag_inputs = in", "input"), ("", "program")])
+def test_a_result_is_not_destroyed_for_a_file_that_is_gone(lab, declared, role):
     lab.write("in", "1")
-    lab.write("d.dag", job("a", "cp in out", "dag_inputs = in", "dag_expected_outputs = out"))
+    lab.write("d.dag", job("a", "cp in out", declared, "dag_expected_outputs = out"))
     lab.submit()
     lab.remove("in")
     assert [lab.submit(), lab.code, lab.read("out")] == ["", "declined", "1"]
-    assert "a: its input in is gone" in lab.said and "--keep-finished" in lab.said
+    assert f"a: its {role} in is gone" in lab.said and "--keep-finished" in lab.said
     lab.write("in", "1")
     assert lab.submit() == "" and "nothing is left to run" in lab.said
+
+
+def test_a_slip_in_a_submit_file_does_not_void_its_results(lab):
+    lab.write("a.sub", "shell = true\nqueue\n")
+    lab.write("d.dag", "JOB a a.sub\nJOB b a.sub\n")
+    lab.submit()
+    lab.edit("a.sub", "queue", "request_memory 2G\nqueue")
+    assert [lab.submit(), lab.code] == ["", "declined"]
+    assert "2 finished nodes cannot run again" in lab.said and "dag check" in lab.said
+    lab.edit("a.sub", "memory ", "memory = ")
+    assert lab.submit() == "" and "nothing is left to run" in lab.said
+
+
+@pytest.mark.parametrize(("changed", "code"), [(None, "declined"), ("redo", 1)])
+def test_a_slip_in_a_sub_dag_is_told_of_and_voids_none_of_its_results(lab, changed, code):
+    lab.write("inner.dag", job("a", "true"))
+    lab.write("d.dag", "SUBDAG EXTERNAL S inner.dag\n")
+    lab.submit()
+    lab.write("inner.dag", job("a", "true") + job("b", "true") + "PARNT a CHILD b\n")
+    assert [lab.submit(changed=changed), lab.code] == ["", code]
+    assert "S: its description cannot be read" in lab.said
+    lab.edit("inner.dag", "PARNT", "PARENT")
+    assert [lab.submit(), lab.code] == ["S/b", 0]
 
 
 def test_a_final_node_runs_by_itself_if_it_is_new_or_edited(lab):
