@@ -229,6 +229,18 @@ class Recorder:
         if (attempt := self.history.attempt(name)) and self._change_since(dag, node, attempt):
             self._with_older_program.add(name)
 
+    def change_under_job(self, dag: DagState, node: int, attempt: Result) -> NodeChange | None:
+        """Of a node whose job is out. Jobs may be writing to its folders, and to the files that the run made."""
+        run_began_ns = self.history.time_of_run(dag.path + dag.graph.names[node]) * 1e9
+        inputs = {
+            key: then
+            for key, then in attempt.inputs.items()
+            if then.changed_ns < run_began_ns
+            and key not in attempt.touched
+            and self._stamper.stamp_of_file(key)
+        }
+        return self._change_since(dag, node, attempt._replace(inputs=inputs))
+
     def _change_since(self, dag: DagState, node: int, attempt: Result) -> NodeChange | None:
         try:
             work = self._observer.work_as_then(dag, node, attempt.numbers)

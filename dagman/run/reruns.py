@@ -11,7 +11,7 @@ from dagman.engine.state.dag import HELD, DagState
 from dagman.engine.state.nodes import ACTIVE, DONE, FAILED, WAITING
 from dagman.folder.layout import shown, typed
 from dagman.results.assessment import Assessment, Assessor, Finding, Start
-from dagman.results.changes import UNREADABLE, NodeChange
+from dagman.results.changes import UNREADABLE
 from dagman.results.plan import TOLERATED, Mode, Plan, bound_to_fail, make_plan, plan_from
 from dagman.results.preview import assess_open_dags, has_other_work, needs_answer, stated_mode, usual_mode
 from dagman.results.recorder import Recorder
@@ -137,7 +137,7 @@ def recheck_crashed_run(engine: Engine, recorder: Recorder, watcher: Watcher) ->
 
 def _begun_with_other_work(found: Assessment, recorder: Recorder) -> Iterator[Finding]:
     """Their jobs may have ended since the manager died, and would pass for the work that is now asked for."""
-    dag, comparer = found.dag, recorder.assessor.comparer
+    dag = found.dag
     for node, attempt in dag.attempts.items():
         began = recorder.history.attempt(dag.path + dag.graph.names[node])
         cluster = attempt.cluster
@@ -145,13 +145,10 @@ def _begun_with_other_work(found: Assessment, recorder: Recorder) -> Iterator[Fi
         is_out = cluster and (
             not cluster.unfinished or any(job.tag and job.status != HELD for job in cluster.jobs)
         )
-        if (
-            began
-            and is_out
-            and node in found.unfinished
-            and (why := comparer.other_parameters(dag, node, began)) not in ("", UNREADABLE)
-        ):
-            yield Finding(dag, node, NodeChange("work", why))
+        if began and is_out and node in found.unfinished:
+            change = recorder.change_under_job(dag, node, began)
+            if change and change.kind == "work" and not change.would_fail:
+                yield Finding(dag, node, change)
 
 
 def _to_reset(found: Assessment, plan: Plan, recorder: Recorder) -> list[str]:

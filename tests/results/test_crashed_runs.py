@@ -35,3 +35,21 @@ def test_a_change_needs_an_answer(crashed, edited, flag, twice):
     crashed.submit(flag)
     assert crashed.ran == {name: 1 + (name in twice) for name in "ABZ"}
     assert "nothing is left to run" in crashed.submit(exits=1)
+
+
+def test_an_input_that_changed_under_a_job_needs_an_answer(tmp_path):
+    project = Project(tmp_path)
+    project.write("in", "1")
+    project.write("gate.sub", "executable = gate.sh\narguments = $(JOB)\ndag_inputs = in\nqueue\n")
+    project.dag("A")
+    project.start()
+    try:
+        project.await_start("A")
+        project.crash()
+        project.write("in", "22")
+        assert "A: its input in changed" in project.submit(exits=1)
+        project.open("all")
+        project.submit("--redo-changed")
+        assert project.ran == {"A": 2}
+    finally:
+        project.tidy_up()
