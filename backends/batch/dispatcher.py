@@ -107,15 +107,17 @@ class BatchDispatcher:
         due = min(due, 0 if self._jobs.table.changed_at > self._jobs_stepped_at else self._jobs_due)
         return None if due == math.inf else due - time.monotonic()
 
-    def close(self) -> bool:
-        """Whether nothing is left for a later manager, so that the spool has been removed."""
+    def close(self, has_other_launches: bool = False) -> bool:
+        """Whether nothing is left for a later manager, so that the spool has been removed. That manager would
+        also look there for the launches that have not been handed to this dispatcher."""
         self._packing.wind_up()
         deadline = time.monotonic() + _WINDING_UP_SECONDS
         while not (self._packing.is_wound_up or self._has_failed_to_adopt) and time.monotonic() < deadline:
             self.step()
             time.sleep(0.005)
         self._jobs.close()
-        is_done = self._packing.close() and self._jobs.is_empty and not self._has_failed_to_adopt
+        is_needed = has_other_launches or self._has_failed_to_adopt
+        is_done = self._packing.close() and self._jobs.is_empty and not is_needed
         if is_done:
             self._spool.remove()
         return is_done

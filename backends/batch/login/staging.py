@@ -106,7 +106,7 @@ class StagingDispatcher:
     def close(self) -> None:
         self._staging.close()
         self._staging.join(time.monotonic() + _CLOSING_SECONDS)
-        if self._inner.close() and not (self.launches.live or self.launches.concluded):
+        if self._inner.close(has_other_launches=bool(self.launches.live or self.launches.concluded)):
             remove_record(self._context)
             for name in (TRANSIT, "checkpoints"):
                 with suppress(OSError):

@@ -1,6 +1,7 @@
 import pytest
 
-from dagman.testing import BackendContract
+from dagman._backends.pools.staging import HostStaging
+from dagman.testing import BackendContract, Driver
 
 
 @pytest.fixture(scope="module")
@@ -26,3 +27,18 @@ class TestPackedWithStaging(TestLoginWithASharedFolder):
     @pytest.fixture
     def make_backend(self, login_node):
         return lambda context: login_node.make_backend(context, shared_filesystem=False, pack="always")
+
+
+def test_a_launch_whose_files_were_still_on_their_way_is_unsent_after_a_restart(
+    login_node, tmp_path, monkeypatch
+):
+    on_their_way = []
+    monkeypatch.setattr(HostStaging, "send", lambda _, launch: on_their_way.append(launch))
+    driver = Driver(lambda context: login_node.make_backend(context, shared_filesystem=False), tmp_path, 60)
+    try:
+        driver.submit(launch := driver.launch())
+        driver.until(lambda: on_their_way)
+        driver.restart(launch)
+        assert driver.last(launch).how == "unsent"
+    finally:
+        driver.backend.close()
