@@ -71,7 +71,12 @@ class Relay(WebServer):
 
     def _forward(self, request):
         with closing(HTTPConnection("127.0.0.1", self._port)) as connection:
-            connection.request(request.method, request.target, request.body or None, dict(request.headers))
+            with suppress(
+                BrokenPipeError, ConnectionResetError
+            ):  # a refusal may come before the body is read
+                connection.request(
+                    request.method, request.target, request.body or None, dict(request.headers)
+                )
             response = connection.getresponse()
             body = response.read()
         headers = {name.lower().replace("-", "_"): value for name, value in response.getheaders()}

@@ -218,9 +218,10 @@ def test_keys_that_are_renewed_between_two_parts_cost_no_attempt(
             return forward(request)
         # These came with the older keys, which MinIO does not know.
         if request.method == "POST":
-            return reply(200, f"<Result><UploadId>{upload}</UploadId></Result>".encode())
+            return reply(200, f"<Result><UploadId>{upload}</UploadId></Result>".encode(), connection="close")
         return reply(
             200,
+            connection="close",
             etag=store.client.upload_part(**key, UploadId=upload, PartNumber=1, Body=request.body)["ETag"],
         )
 
