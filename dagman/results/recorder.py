@@ -205,6 +205,11 @@ class Recorder:
                 paths.append(stamper.path(key))
         return paths
 
+    def files_in(self, path: str) -> list[str]:
+        """The absolute paths of the files that a file's name, a folder or a pattern stands for."""
+        stamper = self._stamper
+        return [stamper.path(key) for key, _ in stamper.files_in(stamper.key(path))]
+
     def folders_at_start(self, dag: DagState, node: int) -> set[str]:
         """The absolute paths of the declared outputs that were folders when its present attempt began."""
         return set(map(self._stamper.path, self._attempt(dag, node).result.outputs))

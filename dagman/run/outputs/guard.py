@@ -62,6 +62,8 @@ class OutputGuard:
         self._attempts: dict[str, _AttemptOutputs] = {}  # by the full name of the node
         self._declared: Counter[str] = Counter()  # by output: how many of those attempts have it
         self._backed_up: set[str] = set()
+        self._looked_at: dict[str, set[str]] = {}  # by node: its `dag_outputs`, until it succeeds
+        self._walked: set[str] = set()  # the folders among those, which many nodes may share
         self._told: Counter[str] = Counter()
 
     # Before a launch
@@ -73,6 +75,8 @@ class OutputGuard:
             self._clear(self._attempt_of(job.cluster), job)
         if description.transfer.outputs and not description.transfer.mirrors_folder:
             self._back_up_delivered(job, backend)
+        if description.tracking.outputs:
+            self._back_up_edited(job)
 
     def with_backups(self, job: Job, cluster: Cluster) -> Job:
         """The job of a DATA node, told where to put the files that it replaces."""
@@ -181,6 +185,30 @@ class OutputGuard:
                     )
                     self._backed_up.add(path)
 
+    def _back_up_edited(self, job: JobState) -> None:
+        """`dag_outputs` stay where they are, since the job may go on from them. What was edited gets a copy."""
+        description, name = job.description, _name_of(job.cluster)
+        outputs = _paths_of(description.tracking.outputs, description.folder)
+        looked_at = self._looked_at.setdefault(name, set())
+        for output in outputs - looked_at - self._walked:
+            if not self._places.is_among_own_files(output):
+                for path in self._results.files_in(output):
+                    if self._is_edited(path, name):
+                        self._keep(job.cluster, path, kept_files.copy, os.path.dirname(output))
+                        self._backed_up.add(path)
+            if "*" in output or os.path.isdir(output):
+                self._walked.add(output)
+            looked_at.add(output)
+
+    def _is_edited(self, path: str, node: str) -> bool:
+        """Since this run began, a file that other nodes declare too may have been written by one of them."""
+        own = self._results.own
+        if not own.was_made(path) or own.is_own(path):
+            return False
+        return own.makers(path) == {node} or (
+            path not in self._backed_up and os.path.getmtime(path) < self._started
+        )
+
     # After an attempt
 
     def end(
@@ -189,6 +217,8 @@ class OutputGuard:
         cluster = (state := dag.attempts.get(node)) and state.cluster
         if not cluster:
             return
+        if self._looked_at and isinstance(fact, facts.NodeDone):
+            self._looked_at.pop(_name_of(cluster), None)
         if dag.specs[node].kind is Kind.DATA:
             self._sort_backups(cluster)
         elif cluster.descriptions is None and any(job.launches for job in cluster.jobs):  # as after a crash
@@ -347,9 +377,13 @@ class OutputGuard:
 
 
 def _outputs_of(job: Job) -> set[str]:
+    return _paths_of(job.supervision.expected_outputs, job.folder)
+
+
+def _paths_of(names: Iterable[str], folder: str) -> set[str]:
     return {
-        _tidied(os.path.join(job.folder, name))
-        for name in job.supervision.expected_outputs
+        _tidied(os.path.join(folder, name))
+        for name in names
         if name and "://" not in name and "$$(" not in name
     }
 

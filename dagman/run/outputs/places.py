@@ -29,6 +29,9 @@ class Places:
     def is_or_holds_own_files(self, path: str) -> bool:
         return self._files.startswith(os.path.join(path, "")) or path == self._files
 
+    def is_among_own_files(self, path: str) -> bool:
+        return path.startswith(f"{self._files}/")
+
     def keep(self, path: str, how: Keeper, nearby: str, source: str | None = None) -> str:
         """For good. `source` is where the file is now, if it has left `path`. Returns the folder."""
         name = self.key(path).lstrip("/")
