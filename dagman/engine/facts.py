@@ -184,6 +184,13 @@ class ResultsDropped(NamedTuple):
     nodes: Mapping[str, str]  # by full name: why each has to run again
 
 
+class NodesAbsent(NamedTuple):
+    """These nodes have results, but are no longer in their DAG."""
+
+    time: float
+    nodes: Sequence[str]  # by full name
+
+
 class FilesChanged(NamedTuple):
     """These files look otherwise than in their nodes' records, by the run's own doing."""
 
@@ -341,7 +348,7 @@ JobFact = JobHeld | JobReleased | JobRequeued | JobCompleted | JobRemoved
 DagFact = DagStopping | DagHalted | DagProvisioned | DagWindingUp | NodesUncounted
 SteeringFact = Throttled | NodesHeld | NodesReleased | NodesEdited | NodesReset | DagReloaded | TargetsChosen
 RunFact = RunStarted | ManagerStarted | RunReported | FilesSynced | ClockStepped | Paused | JobsSucceeded
-ResultFact = NodeBegan | ResultTaken | ResultsDropped | FilesChanged | FoldersMade
+ResultFact = NodeBegan | ResultTaken | ResultsDropped | NodesAbsent | FilesChanged | FoldersMade
 Fact = (
     RunFact
     | ResultFact

@@ -55,6 +55,7 @@ class Assessment:
         default_factory=set
     )  # the sub-DAGs among those that are themselves as before
     findings: list[Finding] = field(default_factory=list)  # node by node, of its sub-DAGs too
+    absent: list[str] = field(default_factory=list)  # by full name: finished nodes that the DAG no longer has
 
 
 class Start(NamedTuple):
@@ -142,6 +143,7 @@ class Assessor:
         with_remote_files: dict[int, Result] = {}
         self.comparer.look_afresh()
         began = time.time()
+        found.absent = history.absent_from(dag.path, dag.graph.index)
         for node, (own_name, spec) in enumerate(zip(dag.graph.names, dag.specs, strict=True)):
             if spec.done or spec.role is not Role.NORMAL:
                 continue
@@ -149,7 +151,9 @@ class Assessor:
             if outdated and name in outdated:
                 found.unfinished[node] = outdated[name]
             elif state == STANDS and (finished is None or node in finished):
-                is_plain = spec.kind is not Kind.SUBDAG and node not in suspects
+                is_plain = (
+                    spec.kind is not Kind.SUBDAG and node not in suspects and name not in history.absences
+                )
                 if is_plain and spec.noop and not (spec.pre or spec.post) and history.was_noop(name):
                     continue
                 if is_plain and is_untouched(dag, node, history.stored_result(name)):

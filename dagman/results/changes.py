@@ -8,7 +8,17 @@ from dagman.engine.state.dag import DagState
 from dagman.results.history import History
 from dagman.results.observing import Observer
 from dagman.results.programs.command_words import is_source_code
-from dagman.results.record import ABSENT, NO_FILES, NOT_ASKED, Result, Stamp, Stamps, is_remote, parts_of
+from dagman.results.record import (
+    ABSENT,
+    NO_FILES,
+    NOT_ASKED,
+    TICK_NS,
+    Result,
+    Stamp,
+    Stamps,
+    is_remote,
+    parts_of,
+)
 from dagman.results.remote import as_it_was_read, is_same_version, shown_key
 from dagman.results.work import NodeWork
 
@@ -67,7 +77,7 @@ class Comparer:
         for key, then in result.inputs.items():
             if "://" not in key and not self._is_as(key, then, since):
                 return self._of_file("work", "input", key)
-        if why := self._other_outputs(result, since):
+        if why := self._other_outputs(result, since) or self._replaced_in_its_absence(dag, node, result):
             return NodeChange("work", why)
         for key, then in result.programs.items():
             if not self._is_shared_as(key, then):
@@ -173,6 +183,31 @@ class Comparer:
             if now == ABSENT and ABSENT not in later:
                 return f"its output {key} is gone"
             if not any(now[:2] == each[:2] for each in later) and self._is_made_by_other(key, now, then):
+                return f"its output {key} was replaced by another node"
+        return ""
+
+    def _replaced_in_its_absence(self, dag: DagState, node: int, result: Result) -> str:
+        """Few nodes declare all that they write, so the time of a file tells whether a run without this one wrote it."""
+        if not (absences := self._history.absences.get(name := dag.path + dag.graph.names[node])):
+            return ""
+        try:
+            work = self._observer.work_as_then(dag, node, result.numbers)
+        except InvalidInput:
+            return ""
+        times = self._history.times(name)
+        ended_ns = times[1] * 1e9 if times else 0
+        logs = {*work.written}.difference(work.stdout)  # which nodes often share
+        others = {*logs, *result.inputs, *result.programs}
+        for key in (*result.outputs, *self._observer.written(work), *self._observer.named(work)):
+            if key in others or not (now := self._stamper.stamp_of_file(key)):
+                continue
+            if key in result.outputs and self._stamper.is_as(key, now, result.outputs[key]):
+                continue
+            if now.changed_ns > ended_ns and any(
+                each.time * 1e9 - TICK_NS <= at <= each.end_time * 1e9
+                for each in absences
+                for at in (now.modified_ns, now.changed_ns)
+            ):
                 return f"its output {key} was replaced by another node"
         return ""
 

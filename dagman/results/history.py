@@ -9,9 +9,11 @@ import mmap
 import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from math import inf
 from typing import Any, BinaryIO
 
 from dagman.engine import facts
@@ -27,7 +29,7 @@ RERUN = '"dag rerun" asked for it'
 _LINE = re.compile(
     rb'\{"e":"(?:(NodeBegan|NodeDone|NodeFailed|ResultTaken)","time":[\d.]++,"dag":(\d++),'
     rb'"node":"((?:[^"\\]++|\\.)*+)"(?:,"(kept|same|noop|as_begun)":true)?'
-    rb'|(DagOpened|DagClosed|NodesReset|ResultsDropped|FilesChanged)")'
+    rb'|(DagOpened|DagClosed|NodesReset|ResultsDropped|NodesAbsent|FilesChanged)")'
 )
 _FORCED = b',"forced":true'
 _NO_RECORD = -1  # the place of the record of a NOOP node
@@ -49,6 +51,16 @@ class LastOpening:
         return self.closed is not None and not (self.closed.code or self.closed.rescue_file)
 
 
+@dataclass(slots=True)
+class Absence:
+    """A run, or a taking of results without one, for which some finished nodes were out of their DAG."""
+
+    offset: int
+    time: float
+    end_offset: float = inf
+    end_time: float = inf
+
+
 class History:
     """Nodes go by their full names. A run that started over voids all before it, so that is read only if `whole`."""
 
@@ -64,6 +76,8 @@ class History:
         self._runs = [(0, 0.0)]  # where and when each began
         self.openings: dict[str, LastOpening] = {}  # by path
         self.dropped_for: dict[str, str] = {}  # by node: why it has to run
+        self.absences: dict[str, list[Absence]] = {}  # by node, since it last ran
+        self._open_absences: list[Absence] = []
         self._became: dict[tuple[str, int, int], Stamp] = {}
         self.altered: dict[str, Stamp] = {}  # the files that a run has changed or deleted, as it left them
         self.catch_up()
@@ -97,6 +111,26 @@ class History:
     def names_with_records(self) -> Iterator[str]:
         """Leaves out NOOP nodes, which may be millions, and those that have never succeeded."""
         return (name for name, row in self._rows.items() if self._records[row] > 0)
+
+    def absent_from(self, path: str, own_names: Mapping[str, int]) -> list[str]:
+        """The nodes whose results stand, and that the DAG with this path no longer has, at any depth."""
+        names = self._inner_names.get(path, ()) if path else self._rows.keys() - own_names.keys()
+        owns = ((name, name.removeprefix(path)) for name in names)
+        return sorted(
+            name
+            for name, own in owns
+            if own not in own_names and own.partition("/")[0] not in own_names and self.stands(name)
+        )
+
+    @cached_property
+    def _inner_names(self) -> dict[str, list[str]]:
+        """By the path of each sub-DAG around them. Those that come later are of this run, and so not absent."""
+        names: dict[str, list[str]] = {}
+        for name in self._rows:
+            end = 0
+            while end := name.find("/", end) + 1:
+                names.setdefault(name[:end], []).append(name)
+        return names
 
     def state(self, name: str) -> int:
         row = self._rows.get(name)
@@ -232,6 +266,8 @@ class History:
                 self._records[row] = (
                     _NO_RECORD if remark == b"noop" else self._began[row] if remark == b"as_begun" else offset
                 )
+                if self.absences:
+                    self.absences.pop(name, None)
                 if self.dropped_for:
                     self.dropped_for.pop(name, None)
                 if len(self.openings) > 1 and (inner := self.openings.get(f"{name}/")):
@@ -241,6 +277,7 @@ class History:
         if kind == b"DagOpened" and b',"parent":' not in line:  # which spares reading a million names
             if found := re.search(rb'"time":([\d.]+),"dag":(\d+)', line):
                 self._runs.append((offset, float(found[1])))
+                self._end_absences(offset, float(found[1]))
                 self._open(int(found[2]), "", offset, forced=_FORCED in line)
             return
         match fact := decode(line):
@@ -251,6 +288,14 @@ class History:
                 opening = self.openings[path_of]
                 opening.closed = fact
                 opening.starts_over = bool(path_of) and opening.finished
+                if not path_of:
+                    self._end_absences(offset, fact.time)
+            case facts.NodesAbsent():
+                is_running = (root := self.openings.get("")) and not root.closed
+                absence = Absence(offset, fact.time, end_time=inf if is_running else fact.time)
+                self._open_absences.append(absence)
+                for name in fact.nodes:
+                    self.absences.setdefault(name, []).append(absence)
             case facts.NodesReset(if_changed=False) if b"%d" % fact.dag in self._paths:
                 for node in fact.nodes:
                     self._drop(self._paths[b"%d" % fact.dag] + node, RERUN, offset)
@@ -259,6 +304,11 @@ class History:
                     self._drop(name, why, offset)
             case facts.FilesChanged():
                 self.take_in(fact)
+
+    def _end_absences(self, offset: int, time: float) -> None:
+        for absence in self._open_absences:
+            absence.end_offset, absence.end_time = offset, min(absence.end_time, time)
+        self._open_absences.clear()
 
     def _open(self, number: int, path: str, offset: int, *, forced: bool) -> None:
         self._paths[b"%d" % number] = path

@@ -33,6 +33,7 @@ class Plan:
     may_stay: set[str] = field(default_factory=set)  # those of them that are looked at again at their turn
     dropped: dict[str, str] = field(default_factory=dict)  # those whose results are void from now on
     accepted: list[Finding] = field(default_factory=list)  # done, with a record that is yet to say so
+    absent: list[str] = field(default_factory=list)  # finished nodes that the DAG no longer has
     has_running_parent: set[int] = field(default_factory=set)
     has_work: bool = True  # other than SERVICE and PROVISIONER nodes, and a FINAL node that is as it was
 
@@ -42,6 +43,7 @@ def make_plan(assessor: Assessor, start: Start, mode: Mode) -> Plan:
         return plan_from(assessor, start.assessment, mode, start.point.done)
     dag, history = start.dag, None if start.forced else assessor.history
     plan, marked = Plan(mode, start.point.done), set(start.point.done)
+    plan.absent = history.absent_from(dag.path, dag.graph.index) if history else []
     for node, (own_name, spec) in enumerate(zip(dag.graph.names, dag.specs, strict=True)):
         name = dag.path + own_name
         stands = history is not None and history.stands(name)
@@ -58,7 +60,7 @@ def make_plan(assessor: Assessor, start: Start, mode: Mode) -> Plan:
 
 def plan_from(assessor: Assessor, found: Assessment, mode: Mode, marked: list[str]) -> Plan:
     """`marked` is what a rescue file calls done. Only that can spare a PROVISIONER node."""
-    dag, plan, tolerated = found.dag, Plan(mode), TOLERATED[mode]
+    dag, plan, tolerated = found.dag, Plan(mode, absent=found.absent), TOLERATED[mode]
     names, path = dag.graph.names, dag.path
     runs = found.unfinished | dict.fromkeys(sorted(found.unreached), "the last run did not get to it")
     redoes = mode in ("redo", "update")

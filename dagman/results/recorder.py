@@ -76,6 +76,8 @@ class Recorder:
     # Before nodes run
 
     def follow(self, plan: Plan) -> None:
+        if plan.absent:
+            self._record(facts.NodesAbsent(time.time(), plan.absent))
         if plan.dropped:
             self._record(facts.ResultsDropped(time.time(), plan.dropped))
         self.accept(plan.accepted, only_programs=plan.mode == "go on")

@@ -23,3 +23,23 @@ def test_a_hand_edit_of_a_tracked_output_is_kept(lab, declared):
     lab.edit("d.dag", "two", "three")
     assert (lab.submit(), lab.read("out/x"), kept(lab)) == ("a", "three\n", ["by hand"])
     assert "has been edited" in lab.said
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("echo {} > x", "dag_outputs = x"),
+        ("echo {} > x", "dag_expected_outputs = x"),
+        ("echo {}", "output = x"),
+        ("echo {} | tee x",),
+    ],
+)
+def test_a_node_that_is_put_back_makes_again_what_another_wrote_over(lab, lines):
+    first = job("a", *lines).replace("{}", "A") + job("aside", "echo 1 | tee y", "error = shared")
+    lab.write("d.dag", first)
+    lab.submit()
+    lab.write("d.dag", job("b", "echo B > x", "error = shared"))
+    assert (lab.submit(), lab.read("x")) == ("b", "B\n")
+    lab.write("d.dag", first)
+    assert lab.reasons() == {"a": "its output x was replaced by another node"}
+    assert [lab.submit(), lab.read("x"), lab.submit()] == ["a", "A\n", ""]
