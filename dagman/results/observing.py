@@ -54,7 +54,7 @@ class Observer:
         self._large_folders: dict[str, str] = {}  # by key: the first node to have it as an output
         self._changed_by: Counter[tuple[str, str]] = Counter()  # by possible input and function
         self._names_listed: Counter[str] = Counter()  # by folder
-        self._last_description, self._it_reads_more = NO_FILES, False
+        self._last_description, self._its_text, self._it_reads_more = NO_FILES, "", False
 
     def work_as_then(self, dag: DagState, node: int, numbers: Sequence[object]) -> NodeWork:
         """By today's files, but with the $(Cluster) and other numbers of an earlier run. Raises `InvalidInput`."""
@@ -67,14 +67,26 @@ class Observer:
         """Look before its description is read, so that an edit in between cannot pass for what was read."""
         lines, is_open = self.reader.lines(dag, node)
         if (key := self.reader.description(dag, node)) is None:
-            return Result("", (), lines, NO_FILES, is_open)
+            source = dag.graph.sources[node]
+            inputs = (
+                self._read_by_programs(dag, node, source.text) if isinstance(source, Inline) else NO_FILES
+            )
+            return Result("", (), lines, NO_FILES, is_open, inputs)
         stamp = self.stamper.stamp(key)
         if self._last_description.get(key) is not stamp:  # most nodes share theirs with the one before
             self._last_description = {key: stamp} if stamp != ABSENT else NO_FILES
-            self._it_reads_more = dag.specs[node].kind is not Kind.SUBDAG and reads_more(
-                self.reader.text_of(key, stamp)
-            )
-        return Result("", (), lines, self._last_description, is_open or self._it_reads_more)
+            self._its_text = "" if dag.specs[node].kind is Kind.SUBDAG else self.reader.text_of(key, stamp)
+            self._it_reads_more = reads_more(self._its_text)
+        inputs = self._read_by_programs(dag, node, self._its_text)
+        return Result("", (), lines, self._last_description, is_open or self._it_reads_more, inputs)
+
+    def _read_by_programs(self, dag: DagState, node: int, text: str) -> Stamps:
+        if not (keys := self.reader.named_by_programs(dag, node, text)):
+            return NO_FILES
+        stamps = (
+            (key, self.stamper.stamp_of_file(key)) for key in keys if not key.startswith(_OF_THE_SYSTEM)
+        )
+        return {key: stamp for key, stamp in stamps if stamp}
 
     def description_text(self, dag: DagState, node: int, spelling: Result) -> str:
         source = dag.graph.sources[node]
@@ -85,7 +97,7 @@ class Observer:
         self, spelling: Result, work: NodeWork, numbers: Sequence[object], why: str, since: float
     ) -> Begun:
         """Folders are not walked again if they were after the time `since`."""
-        stamper, inputs, folders = self.stamper, {}, {}
+        stamper, inputs, folders = self.stamper, {**spelling.inputs}, {}
         possible, written = self._possible_inputs(work) if work.possible_inputs else ((), ())
         for key in (*work.inputs, *possible):
             stamp = Stamp(NOT_ASKED, time.time_ns()) if is_remote(key) else stamper.stamp(key, since)

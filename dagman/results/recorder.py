@@ -154,10 +154,12 @@ class Recorder:
         given if its description was read again."""
         dag, node = cluster.dag, cluster.node
         if cluster.descriptions and not any(job.status in (RUNNING, COMPLETED) for job in cluster.jobs):
-            first = self._attempt(dag, node).result
+            earlier, first = self._attempt(dag, node)
+            unlisted = {key: then for key, then in first.inputs.items() if key not in earlier.inputs}
+            spelling = spelling or first._replace(inputs=unlisted)
             work = self._work(dag, node, cluster.descriptions)
             numbers = RunNumbers.of(cluster, self._started.run_id)
-            result = self._observer.begin(spelling or first, work, numbers, first.why, time.time()).result
+            result = self._observer.begin(spelling, work, numbers, first.why, time.time()).result
             self._note_beginning(
                 dag,
                 node,
@@ -253,11 +255,10 @@ class Recorder:
             work = self._observer.work_as_then(dag, node, attempt.numbers)
         except InvalidInput:
             work = NodeWork()
+        listed = {*work.inputs, *self.spelling(dag, node).inputs}
         # Any other file that it names may have been changed by its own jobs.
         inputs = {
-            key: then
-            for key, then in attempt.inputs.items()
-            if key in work.inputs and key not in work.returning
+            key: then for key, then in attempt.inputs.items() if key in listed and key not in work.returning
         }
         programs = {
             key: then for key, then in attempt.programs.items() if self._observer.is_never_written(key, work)

@@ -26,6 +26,13 @@ _READS_MORE = re.compile(
     re.I | re.M,
 )
 _RUNS_PROGRAM = re.compile(r"^[ \t]*(?:include\b.*\bcommand\b|(?:include|queue)\b.*\|[ \t\r]*$)", re.I | re.M)
+_PROGRAM_LINE = re.compile(
+    r"^[ \t]*(?:queue\b.*?\bfrom\b(.*)\||include[ \t]*:(.*)\||include\b[^:\n]*\bcommand[ \t]*:(.*?))[ \t\r]*$",
+    re.I | re.M,
+)
+_ASSIGNMENT = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*(.*?)[ \t\r]*$", re.M)
+_MACRO = re.compile(r"\$\((\w+)\)")
+_MOST_NESTED_MACROS = 3
 _MATCHES_FILES = re.compile(r"^[ \t]*queue\b.*\bmatching\b", re.I | re.M)
 _LOCAL_URL = re.compile(r"file://(?:localhost)?(?=/)", re.I)
 _ENVIRONMENT_COMMANDS = ("environment", "env", "getenv", "get_env")
@@ -84,6 +91,19 @@ class WorkReader:
         if isinstance(source, Inline) or dag.specs[node].noop:
             return None
         return self._stamper.key(source, node_folder(dag, node))
+
+    def named_by_programs(self, dag: DagState, node: int, text: str) -> list[str]:
+        """The words of the commands in its description, as in `queue x from cat list |`. Looking must run nothing,
+        so the files among them stand for what the commands print. Only plain macros are filled in."""
+        if not (lines := _program_lines(text)):
+            return []
+        variables = ((name, value) for name, value, _ in dag.graph.variables(node))
+        assigned = (("job", dag.graph.names[node]), *_ASSIGNMENT.findall(text), *variables)
+        macros, folder = {name.lower(): value for name, value in assigned}, node_folder(dag, node)
+        line = "\n".join(lines)
+        for _ in range(_MOST_NESTED_MACROS):
+            line = _MACRO.sub(lambda found: macros.get(found[1].lower(), found[0]), line)
+        return [self._stamper.key(word, folder) for word in CommandWords((line,), folder, {}).named]
 
     def text_of(self, key: str, stamp: Stamp) -> str:
         return _text_of(self._stamper.path(key), stamp)
@@ -210,6 +230,11 @@ def _scripts(spec: NodeSpec) -> list[object]:
 @lru_cache(maxsize=256)
 def reads_more(text: str) -> bool:
     return bool(_READS_MORE.search(text)) and not _RUNS_PROGRAM.search(text)
+
+
+@lru_cache(maxsize=256)
+def _program_lines(text: str) -> tuple[str, ...]:
+    return tuple("".join(groups).strip() for groups in _PROGRAM_LINE.findall(text))
 
 
 def matches_files(text: str) -> bool:

@@ -43,3 +43,14 @@ def test_a_node_that_is_put_back_makes_again_what_another_wrote_over(lab, lines)
     lab.write("d.dag", first)
     assert lab.reasons() == {"a": "its output x was replaced by another node"}
     assert [lab.submit(), lab.read("x"), lab.submit()] == ["a", "A\n", ""]
+
+
+@pytest.mark.parametrize("command", ["cat list", "cat $(which)", "\"sh -c 'sort < list'\""])
+def test_the_files_of_a_program_that_lists_the_jobs_are_inputs(lab, command):
+    lab.write("list", "1\n")
+    lab.write("a.sub", f"shell = touch made.$(x)\nqueue x from {command} |\n")
+    lab.write("d.dag", 'JOB a a.sub\nVARS a which="list"\n')
+    assert [lab.submit(), lab.submit()] == ["a", ""]
+    lab.write("list", "1\n2\n")
+    assert lab.reasons() == {"a": "its input list changed"}
+    assert [lab.submit(), lab.read("made.2"), lab.submit()] == ["a", "", ""]
