@@ -100,7 +100,7 @@ class Observer:
         stamper, inputs, folders = self.stamper, {**spelling.inputs}, {}
         possible, written = self._possible_inputs(work) if work.possible_inputs else ((), ())
         for key in (*work.inputs, *possible):
-            stamp = Stamp(NOT_ASKED, time.time_ns()) if is_remote(key) else stamper.stamp(key, since)
+            stamp = Stamp(NOT_ASKED, time.time_ns()) if is_remote(key) else stamper.stamp_of_input(key, since)
             if stamp != ABSENT:
                 inputs[key] = stamp
         for key in work.outputs:
@@ -199,7 +199,7 @@ class Observer:
         return is_remote(key) or self.stamper.exists(key)
 
     def _late_input(self, key: str) -> Stamp:
-        return Stamp(NOT_ASKED, time.time_ns()) if is_remote(key) else self.stamper.stamp(key)
+        return Stamp(NOT_ASKED, time.time_ns()) if is_remote(key) else self.stamper.stamp_of_input(key)
 
     def _made(self, name: str, key: str, before: Stamp, earlier: Result | None) -> Stamps:
         """Of a folder, the files that are newer than all that it held before, or that were the node's already."""

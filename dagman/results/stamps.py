@@ -12,13 +12,15 @@ from typing import Any
 from dagman.folder.layout import SUFFIX, RunFolder
 from dagman.results.record import ABSENT, LOT, PRESENT, Stamp, digest_of
 
-LARGEST_READ = 4 << 20  # a larger file is known by its size and time
+LARGEST_READ = 4 << 20  # a larger file is known by its size and time, and as an input by samples too
 _LARGEST_FOLDER_READ = 32 << 20
 _LARGEST_GUESSABLE = 1024  # the digest of so short a text could be used to guess a password in it
 _SETTLED_NS = 50_000_000  # until a file is this old, it can change again within one tick of its clock
 _MOST_REMEMBERED = 20_000
 _LEFT_BY_TOOLS = ("__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints")  # no part of a folder
 _BLOCK = 1 << 18
+_SAMPLE = 1 << 14
+_SAMPLED = "~"  # before a digest that is not of all the content
 
 
 class Stamper:
@@ -33,6 +35,7 @@ class Stamper:
         self._own_names = (f"{name}.", f"{name.removesuffix('.dag')}.files", ".dagman-runs")
         self._journal = folder.journal
         self._digests: dict[str, Stamp] = {}
+        self._sampled: dict[str, Stamp] = {}
         self._folders: dict[str, tuple[float, Stamp]] = {}  # with when each was walked
 
     @property
@@ -69,7 +72,7 @@ class Stamper:
         """None unless it is a plain file."""
         path = self.path(key)
         return (
-            self.stamp(key)
+            self.stamp_of_input(key)
             if "\0" not in path and os.access(path, os.F_OK) and os.path.isfile(path)
             else None
         )
@@ -111,6 +114,33 @@ class Stamper:
             self._digests[key] = now
         return now
 
+    def stamp_of_input(self, key: str, since: float = float("inf")) -> Stamp:
+        """A large file may be swapped for one of the same size and time. Its inode would tell, but also differs
+        after a copy of the folder, so samples do, and the name that a link leads to."""
+        now = self.stamp(key, since)
+        if now.digest or now.size <= LARGEST_READ:
+            return now
+        if (known := self._sampled.get(key)) and known[:3] == now[:3]:
+            return known
+        now = now._replace(digest=self._digest_of_samples(key, now.size))
+        if time.time_ns() - now.changed_ns > _SETTLED_NS:
+            if len(self._sampled) >= _MOST_REMEMBERED:
+                self._sampled.clear()
+            self._sampled[key] = now
+        return now
+
+    def _digest_of_samples(self, key: str, size: int) -> str:
+        """Empty for a folder, and for a file that cannot be read."""
+        path = self.path(key)
+        try:
+            with open(path, "rb", buffering=0) as file:
+                places = (0, size // 2, size - _SAMPLE)
+                samples = [os.pread(file.fileno(), _SAMPLE, place) for place in places]
+        except OSError:
+            return ""
+        name = os.path.basename(os.path.realpath(path) if os.path.islink(path) else path)
+        return _SAMPLED + hashlib.sha256(b"".join([*samples, os.fsencode(name)])).hexdigest()[:20]
+
     def are_untouched(self, files: Mapping[str, Sequence[Any]]) -> bool:
         """Whether each is a plain file with the very size and times of its stamp."""
         try:
@@ -134,6 +164,11 @@ class Stamper:
             return True
         if not then.digest:
             return False
+        if then.digest.startswith(_SAMPLED):
+            return now.modified_ns == then.modified_ns and self._digest_of_samples(key, now.size) in (
+                "",
+                then.digest,
+            )
         digest = self.stamp(key, 0, then.size).digest  # none if it has been made private since
         return digest == then.digest if digest else now.modified_ns == then.modified_ns
 

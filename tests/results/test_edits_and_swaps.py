@@ -54,3 +54,26 @@ def test_the_files_of_a_program_that_lists_the_jobs_are_inputs(lab, command):
     lab.write("list", "1\n2\n")
     assert lab.reasons() == {"a": "its input list changed"}
     assert [lab.submit(), lab.read("made.2"), lab.submit()] == ["a", "", ""]
+
+
+def test_a_large_input_that_is_swapped_for_one_of_the_same_size_and_time_has_changed(lab):
+    zeros = "0" * LARGEST_READ
+    files = {
+        "one": f"00{zeros}",
+        "two": f"{zeros[:99999]}11{zeros[99999:]}",
+        "plain": f"1{zeros}",
+        "new": f"2{zeros}",
+    }
+    for name, text in files.items():
+        lab.write(name, text)
+        os.utime(lab.folder / name, (1e9, 1e9))
+    (lab.folder / "link").symlink_to("one")
+    lab.write("d.dag", job("a", "true", "dag_inputs = link") + job("b", "true", "dag_inputs = plain"))
+    lab.submit()
+    for name in ("one", "plain"):
+        (lab.folder / name).chmod(0o444)
+    assert lab.reasons() == {}
+    lab.remove("link")
+    (lab.folder / "link").symlink_to("two")
+    (lab.folder / "new").rename(lab.folder / "plain")
+    assert lab.reasons() == {"a": "its input link changed", "b": "its input plain changed"}
