@@ -1,6 +1,5 @@
 """Making a node's record: its files are looked at as it begins, and again when it has succeeded."""
 
-import os
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -13,12 +12,13 @@ from dagman.folder.layout import RunFolder
 from dagman.graph.spec import Inline, Kind
 from dagman.loading.dags import Loader
 from dagman.loading.jobs import Describer, RunNumbers
+from dagman.results.listings import folder_of
 from dagman.results.programs.called_scripts import calls_of
 from dagman.results.programs.command_words import CommandWords, is_source_code
 from dagman.results.programs.python_imports import is_python_script, own_modules
 from dagman.results.record import ABSENT, NO_FILES, NOT_ASKED, PRESENT, Result, Stamp, Stamps, is_remote
 from dagman.results.remote import RemoteFiles
-from dagman.results.stamps import Stamper
+from dagman.results.stamps import ANY_TIME, Stamper
 from dagman.results.work import NodeWork, WorkReader, reads_more
 
 # An upgrade of the system, or another login node, must not make weeks of work run again.
@@ -53,7 +53,6 @@ class Observer:
         self._describer = Describer(loader, "", lambda _: None, run_programs=False)
         self._large_folders: dict[str, str] = {}  # by key: the first node to have it as an output
         self._changed_by: Counter[tuple[str, str]] = Counter()  # by possible input and function
-        self._names_listed: Counter[str] = Counter()  # by folder
         self._last_description, self._its_text, self._it_reads_more = NO_FILES, "", False
 
     def work_as_then(self, dag: DagState, node: int, numbers: Sequence[object]) -> NodeWork:
@@ -138,7 +137,10 @@ class Observer:
             return result
         stamper, programs, touched = self.stamper, {}, list(result.touched)
         for key, then in result.programs.items():
-            if (
+            if self._is_crowded(key):
+                programs[key] = then
+                touched.append(folder_of(key))
+            elif (
                 key in work.programs
                 or stamper.glance(key)[:2] == then[:2]
                 or self.is_never_written(key, work)
@@ -261,14 +263,18 @@ class Observer:
         ]
 
     def _stamp_of_pattern(self, key: str) -> Stamp | None:
-        """Listing a folder of samples for the node of each would cost their number squared, so there is a limit."""
-        folder = os.path.dirname(key.partition("*")[0]) or "."
-        if key == "*" or self._names_listed[folder] > _MOST_NAMES_LISTED:  # a bare one mostly multiplies
+        if key == "*" or not self.stamper.is_folder(folder_of(key)):  # a bare one mostly multiplies
             return None
-        with suppress(OSError, ValueError):
-            self._names_listed[folder] += len(os.listdir(self.stamper.path(folder)))
-            return self.stamper.stamp_of_program(key)
-        return None
+        return (
+            self.stamper.glance(key, ANY_TIME)
+            if self._is_crowded(key)
+            else self.stamper.stamp_of_program(key)
+        )
+
+    def _is_crowded(self, key: str) -> bool:
+        """Looking at a folder of samples for the node of each would cost their number squared. Past a limit, the
+        last look stands for a pattern, and what has come since is taken in when the run ends."""
+        return "*" in key and self.stamper.listings.names_read[folder_of(key)] > _MOST_NAMES_LISTED
 
     def _add_called(self, work: NodeWork, programs: dict[str, Stamp], written: Collection[str]) -> None:
         """What its scripts run, load or import, in turn."""

@@ -1,6 +1,5 @@
 """Looking at the files and folders of this machine."""
 
-import glob
 import hashlib
 import os
 import stat
@@ -10,12 +9,13 @@ from contextlib import suppress
 from typing import Any
 
 from dagman.folder.layout import SUFFIX, RunFolder
+from dagman.results.listings import SETTLED_NS, Listings, folder_of
 from dagman.results.record import ABSENT, LOT, PRESENT, Stamp, digest_of
 
 LARGEST_READ = 4 << 20  # a larger file is known by its size and time, and as an input by samples too
 _LARGEST_FOLDER_READ = 32 << 20
 _LARGEST_GUESSABLE = 1024  # the digest of so short a text could be used to guess a password in it
-_SETTLED_NS = 50_000_000  # until a file is this old, it can change again within one tick of its clock
+ANY_TIME = -1.0  # as `since`: the last listing of a folder will do, even for another pattern
 _MOST_REMEMBERED = 20_000
 _LEFT_BY_TOOLS = ("__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints")  # no part of a folder
 _BLOCK = 1 << 18
@@ -33,6 +33,7 @@ class Stamper:
         name = os.path.basename(folder.dag_file)
         # What a run writes by itself is not part of a folder that happens to hold it.
         self._own_names = (f"{name}.", f"{name.removesuffix('.dag')}.files", ".dagman-runs")
+        self.listings = Listings(self._base)
         self._journal = folder.journal
         self._digests: dict[str, Stamp] = {}
         self._sampled: dict[str, Stamp] = {}
@@ -108,7 +109,7 @@ class Stamper:
         ):
             return known
         now = self._read(key, largest) or self._read_several(key, now)
-        if time.time_ns() - now.changed_ns > _SETTLED_NS:
+        if time.time_ns() - now.changed_ns > SETTLED_NS:
             if len(self._digests) >= _MOST_REMEMBERED:
                 self._digests.clear()
             self._digests[key] = now
@@ -123,7 +124,7 @@ class Stamper:
         if (known := self._sampled.get(key)) and known[:3] == now[:3]:
             return known
         now = now._replace(digest=self._digest_of_samples(key, now.size))
-        if time.time_ns() - now.changed_ns > _SETTLED_NS:
+        if time.time_ns() - now.changed_ns > SETTLED_NS:
             if len(self._sampled) >= _MOST_REMEMBERED:
                 self._sampled.clear()
             self._sampled[key] = now
@@ -172,13 +173,13 @@ class Stamper:
         digest = self.stamp(key, 0, then.size).digest  # none if it has been made private since
         return digest == then.digest if digest else now.modified_ns == then.modified_ns
 
-    def files_in(self, key: str) -> Iterator[tuple[str, os.stat_result]]:
+    def files_in(self, key: str, *, may_be_old: bool = False) -> Iterator[tuple[str, os.stat_result]]:
         """Of a folder at any depth, or of all that a `*` stands for, by key and in a fixed order."""
         is_pattern = "*" in key and not self.exists(key)
-        pattern = "*".join(map(glob.escape, key.split("*")))
         unseen = [key]
         if is_pattern:
-            fitting = glob.glob(pattern, root_dir=self._base, recursive=True)
+            fitting = self.listings.fitting(key, may_be_old=may_be_old)
+            self.listings.names_read[folder_of(key)] += len(fitting)
             unseen = sorted(each for each in fitting if self._counts(os.path.basename(each)))
         entered = set()
         while unseen:
@@ -202,7 +203,7 @@ class Stamper:
         if (known := self._folders.get(key)) and known[0] > since:
             return known[1]
         began, names, size, changed = time.time(), hashlib.blake2b(digest_size=6), 0, 0
-        for name, found in self.files_in(key):
+        for name, found in self.files_in(key, may_be_old=since == ANY_TIME):
             names.update(f"{name!a} {found.st_size} {found.st_mtime_ns}".encode())
             size, changed = size + found.st_size, max(changed, found.st_ctime_ns)
         stamp = Stamp(size, int.from_bytes(names.digest()), changed)

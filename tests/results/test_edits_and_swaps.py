@@ -77,3 +77,23 @@ def test_a_large_input_that_is_swapped_for_one_of_the_same_size_and_time_has_cha
     (lab.folder / "link").symlink_to("two")
     (lab.folder / "new").rename(lab.folder / "plain")
     assert lab.reasons() == {"a": "its input link changed", "b": "its input plain changed"}
+
+
+def test_patterns_are_tracked_however_often_their_folder_was_listed(lab, monkeypatch):
+    monkeypatch.setattr(observing, "_MOST_NAMES_LISTED", 0)
+    for name in ("a_1", "b_1", ".hidden_1"):
+        lab.write(f"reads/{name}")
+    lines = {
+        "a": "cat reads/a_*; touch reads/c_1",
+        "b": "cat reads/b_*",
+        "c": "cat reads/c_*",
+        "all": "cat reads/*_1",
+    }
+    lab.write("d.dag", "".join(map(job, lines, lines.values())) + "PARENT a CHILD b c all\n")
+    lab.submit()
+    lab.write("reads/.hidden_1", "edited")
+    assert (lab.code, lab.reasons()) == (0, {})
+    lab.write("reads/b_2")
+    assert lab.reasons() == {"b": "its program reads/b_* changed"}
+    lab.write("reads/c_1", "edited")
+    assert lab.reasons().keys() == {"b", "c", "all"}

@@ -1,0 +1,68 @@
+"""Finding the names that fit a pattern, without listing a folder of samples anew for the node of each."""
+
+import glob
+import os
+import time
+from collections import Counter
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+SETTLED_NS = 50_000_000  # until a file is this old, it can change again within one tick of its clock
+_MOST_FOLDERS = 100
+
+
+class _Listing(NamedTuple):
+    version: tuple[int, int, int] | None  # the folder's inode and times, unless it had only just changed
+    names: str  # each between two slashes. One text is searched far quicker than a list.
+
+
+class Listings:
+    def __init__(self, base: str) -> None:
+        self._base = base
+        self._listings: dict[str, _Listing] = {}
+        self.names_read: Counter[str] = Counter()  # by folder
+
+    def fitting(self, key: str, *, may_be_old: bool = False) -> list[str]:
+        """The keys that fit one in which only `*` is special."""
+        folder, last = os.path.split(key)
+        if "*" in folder or last == "**":
+            self.names_read[folder_of(key)] += self._names(folder_of(key), may_be_old=True).count("/")
+            return glob.glob(_escaped(key), root_dir=self._base, recursive=True)
+        names, pattern = self._names(folder or ".", may_be_old=may_be_old), _escaped(last)
+        piece, found, end = max(last.split("*"), key=len), [], 0
+        while end + 1 < len(names) and (place := names.find(piece, end + 1)) >= 0:
+            end = names.index("/", place)
+            name = names[names.rindex("/", 0, place) + 1 : end]
+            if fnmatchcase(name, pattern) and (name[0] != "." or last[0] == "."):
+                found.append(os.path.join(folder, name))
+        return found
+
+    def _names(self, folder: str, *, may_be_old: bool) -> str:
+        known, path = self._listings.get(folder), os.path.join(self._base, folder)
+        if known and may_be_old:
+            return known.names
+        try:
+            found = os.stat(path)
+            version = found.st_ino, found.st_mtime_ns, found.st_ctime_ns
+            if known and known.version == version:
+                return known.names
+            is_settled = time.time_ns() - found.st_ctime_ns > SETTLED_NS
+            names = os.listdir(path)
+        except (OSError, ValueError):
+            return ""
+        self.names_read[folder] += len(names)
+        if not known and len(self._listings) >= _MOST_FOLDERS:
+            self._listings.clear()
+        listing = self._listings[folder] = _Listing(
+            version if is_settled else None, "/".join(["", *names, ""])
+        )
+        return listing.names
+
+
+def folder_of(pattern: str) -> str:
+    """The deepest that holds all which fits it."""
+    return os.path.dirname(pattern.partition("*")[0]) or "."
+
+
+def _escaped(key: str) -> str:
+    return "*".join(map(glob.escape, key.split("*")))
