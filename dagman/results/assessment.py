@@ -19,6 +19,7 @@ from dagman.loading.dags import Loader
 from dagman.loading.jobs import RunNumbers
 from dagman.results.changes import UNREADABLE, ChangeKind, Comparer, NodeChange
 from dagman.results.history import BEGAN, DROPPED, FAILED, NEVER_BEGAN, STANDS, History, LastOpening
+from dagman.results.left_files import LeftFiles
 from dagman.results.observing import Observer
 from dagman.results.parents import NewerParents
 from dagman.results.record import ABSENT, Result, is_remote
@@ -74,6 +75,7 @@ class Assessor:
         self.loader = loader
         self.observer = Observer(loader)
         self.folder = RunFolder(loader.files[0])
+        self._left: dict[str, LeftFiles] = {}  # by the path of each DAG that had any when it was assessed
 
     @cached_property
     def history(self) -> History:
@@ -144,6 +146,9 @@ class Assessor:
         self.comparer.look_afresh()
         began = time.time()
         found.absent = history.absent_from(dag.path, dag.graph.index)
+        self._left.pop(dag.path, None)
+        if (left := LeftFiles(dag, found.absent, history, self.observer)).makers:
+            self._left[dag.path] = left
         for node, (own_name, spec) in enumerate(zip(dag.graph.names, dag.specs, strict=True)):
             if spec.done or spec.role is not Role.NORMAL:
                 continue
@@ -156,6 +161,7 @@ class Assessor:
                 )
                 if is_plain and spec.noop and not (spec.pre or spec.post) and history.was_noop(name):
                     continue
+                # A node that reads a folder or a pattern is never found untouched.
                 if is_plain and is_untouched(dag, node, history.stored_result(name)):
                     continue
                 if (result := history.result(name)) and not self._is_of_old_wrapper(result):
@@ -215,7 +221,7 @@ class Assessor:
         self, found: Assessment, node: int, result: Result, parents: NewerParents | None, since: float
     ) -> None:
         dag = found.dag
-        change = self.comparer.change(dag, node, result, since)
+        change = self._with_left_files(dag, node, result, self.comparer.change(dag, node, result, since))
         if not (change and change.kind == "work"):
             is_subdag = dag.specs[node].kind is Kind.SUBDAG
             if is_subdag and (inner := self._inside_finished(dag, node, result)):
@@ -233,6 +239,19 @@ class Assessor:
                 change = NodeChange("work", f"{parent} has run since it did")
         if change:
             found.changed[node] = change
+
+    def _with_left_files(
+        self, dag: DagState, node: int, result: Result, change: NodeChange | None
+    ) -> NodeChange | None:
+        left = self._left.get(dag.path)
+        keys = (
+            left.read_by(dag.path + dag.graph.names[node], (*result.inputs, *result.programs)) if left else []
+        )
+        if not (left and keys):
+            return change
+        if not (change and change.kind == "work"):
+            change = NodeChange("work", f"it read {keys[0]}, whose node {left.makers[keys[0]]} is gone")
+        return change._replace(left_files=tuple((key, left.makers[key]) for key in keys))
 
     def _take(self, found: Assessment, node: int) -> None:
         found.findings.append(Finding(found.dag, node, None))

@@ -35,6 +35,7 @@ class NodeChange(NamedTuple):
     kind: ChangeKind
     why: str
     would_fail: bool = False  # for want of a file, or of a description that can be read
+    left_files: tuple[tuple[str, str], ...] = ()  # that it would read again, each with its node that is gone
 
 
 class Comparer:

@@ -3,8 +3,11 @@
 import glob
 import os
 import time
+from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from typing import NamedTuple
 
 SETTLED_NS = 50_000_000  # until a file is this old, it can change again within one tick of its clock
@@ -62,6 +65,15 @@ class Listings:
 def folder_of(pattern: str) -> str:
     """The deepest that holds all which fits it."""
     return os.path.dirname(pattern.partition("*")[0]) or "."
+
+
+def within(key: str, in_order: Sequence[str]) -> Iterator[str]:
+    """Those that lie in this folder, or fit this pattern."""
+    start = key.partition("*")[0] if "*" in key else f"{key}/"
+    later = (in_order[place] for place in range(bisect_left(in_order, start), len(in_order)))
+    for each in takewhile(lambda each: each.startswith(start), later):
+        if "*" not in key or fnmatchcase(each, key) or fnmatchcase(each, f"{key}/*"):
+            yield each
 
 
 def _escaped(key: str) -> str:

@@ -1,11 +1,7 @@
 """Which finished nodes must make a file again, because it was deleted or altered and a node that runs needs it."""
 
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from functools import cached_property
-from itertools import takewhile
 from typing import NamedTuple
 
 from dagman.common.problems import InvalidInput
@@ -13,6 +9,7 @@ from dagman.engine.state.dag import DagState
 from dagman.graph.spec import Kind
 from dagman.loading.jobs import RunNumbers
 from dagman.results.assessment import Assessor
+from dagman.results.listings import within
 from dagman.results.record import ABSENT, LOT, TICK_NS, Result, Stamp, is_remote
 from dagman.results.remote import shown_key
 from dagman.results.work import NodeWork
@@ -70,7 +67,7 @@ class Makers:
         """For a file that no node declares, which `node` or one inside it needs."""
         history, parents = self._history, self._dag.graph.parents(node)
         began = history.began(need.reader)
-        keys = [need.key, *_within(need.key, self._written_keys)]
+        keys = [need.key, *within(need.key, self._written_keys)]
         writers = [
             name
             for key in keys
@@ -134,7 +131,7 @@ class Makers:
         return key in altered and key in self._declared and now[:2] == altered[key][:2]
 
     def _lost_within(self, key: str) -> list[str]:
-        return [each for each in _within(key, self._deleted) if not self._stamper.exists(each)]
+        return [each for each in within(key, self._deleted) if not self._stamper.exists(each)]
 
     @cached_property
     def _deleted(self) -> list[str]:
@@ -172,12 +169,3 @@ class Makers:
 
 def _read_by(result: Result) -> dict[str, Stamp]:
     return {**result.inputs, **result.programs, **result.description}
-
-
-def _within(key: str, in_order: Sequence[str]) -> Iterator[str]:
-    """Those that lie in this folder, or fit this pattern."""
-    start = key.partition("*")[0] if "*" in key else f"{key}/"
-    later = (in_order[place] for place in range(bisect_left(in_order, start), len(in_order)))
-    for each in takewhile(lambda each: each.startswith(start), later):
-        if "*" not in key or fnmatchcase(each, key) or fnmatchcase(each, f"{key}/*"):
-            yield each

@@ -97,3 +97,32 @@ def test_patterns_are_tracked_however_often_their_folder_was_listed(lab, monkeyp
     assert lab.reasons() == {"b": "its program reads/b_* changed"}
     lab.write("reads/c_1", "edited")
     assert lab.reasons().keys() == {"b", "c", "all"}
+
+
+def samples(*names, merge=("cat p/*.txt > all",)):
+    nodes = (
+        job(name, f"echo {name[0]} > p/{name[0]}.txt", f"dag_outputs = p/{name[0]}.txt") for name in names
+    )
+    others = job("merge", *merge) + job("one", "true", "dag_inputs = p/c.txt")
+    return f"{''.join(nodes)}{others}PARENT {' '.join(names)} CHILD merge one\n"
+
+
+@pytest.mark.parametrize("merge", [("cat p/*.txt > all",), ("cat p/* > all", "dag_inputs = p")])
+@pytest.mark.parametrize(("changed", "ran"), [(None, "merge"), ("keep", "")])
+def test_a_merge_has_changed_once_when_a_sample_is_dropped(lab, merge, changed, ran):
+    lab.write("p/.keep")
+    lab.write("d.dag", samples("a", "c", merge=merge))
+    lab.submit()
+    lab.write("d.dag", samples("a", merge=merge))
+    assert lab.reasons() == {"merge": "it read p/c.txt, whose node c is gone"}
+    assert lab.submit(changed=changed) == ran
+    assert changed or "p/c.txt is left from c, a node that is gone" in lab.said
+    assert lab.reasons() == {}
+
+
+def test_the_output_of_a_renamed_node_is_not_left_over(lab):
+    lab.write("p/.keep")
+    lab.write("d.dag", samples("a", "c"))
+    lab.submit()
+    lab.write("d.dag", samples("a", "c2"))
+    assert "c2" in lab.submit() and "is gone" not in lab.said
