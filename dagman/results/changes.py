@@ -188,7 +188,7 @@ class Comparer:
         return ""
 
     def _replaced_in_its_absence(self, dag: DagState, node: int, result: Result) -> str:
-        """Few nodes declare all that they write, so the time of a file tells whether a run without this one wrote it."""
+        """Few nodes declare all that they write, so times tell whether a run without this one wrote a file."""
         if not (absences := self._history.absences.get(name := dag.path + dag.graph.names[node])):
             return ""
         try:

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import NamedTuple
 
-SETTLED_NS = 50_000_000  # until a file is this old, it can change again within one tick of its clock
+_SETTLED_NS = 2_000_000_000  # some file systems keep the time of a folder only to the second
 _MOST_FOLDERS = 100
 
 
@@ -45,11 +45,12 @@ class Listings:
         if known and may_be_old:
             return known.names
         try:
+            os.close(os.open(path, os.O_RDONLY | os.O_DIRECTORY))  # which makes NFS ask its server
             found = os.stat(path)
             version = found.st_ino, found.st_mtime_ns, found.st_ctime_ns
             if known and known.version == version:
                 return known.names
-            is_settled = time.time_ns() - found.st_ctime_ns > SETTLED_NS
+            is_settled = time.time_ns() - found.st_ctime_ns > _SETTLED_NS
             names = os.listdir(path)
         except (OSError, ValueError):
             return ""

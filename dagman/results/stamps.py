@@ -9,12 +9,13 @@ from contextlib import suppress
 from typing import Any
 
 from dagman.folder.layout import SUFFIX, RunFolder
-from dagman.results.listings import SETTLED_NS, Listings, folder_of
+from dagman.results.listings import Listings, folder_of
 from dagman.results.record import ABSENT, LOT, PRESENT, Stamp, digest_of
 
 LARGEST_READ = 4 << 20  # a larger file is known by its size and time, and as an input by samples too
 _LARGEST_FOLDER_READ = 32 << 20
 _LARGEST_GUESSABLE = 1024  # the digest of so short a text could be used to guess a password in it
+_SETTLED_NS = 50_000_000  # until a file is this old, it can change again within one tick of its clock
 ANY_TIME = -1.0  # as `since`: the last listing of a folder will do, even for another pattern
 _MOST_REMEMBERED = 20_000
 _LEFT_BY_TOOLS = ("__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints")  # no part of a folder
@@ -109,7 +110,7 @@ class Stamper:
         ):
             return known
         now = self._read(key, largest) or self._read_several(key, now)
-        if time.time_ns() - now.changed_ns > SETTLED_NS:
+        if time.time_ns() - now.changed_ns > _SETTLED_NS:
             if len(self._digests) >= _MOST_REMEMBERED:
                 self._digests.clear()
             self._digests[key] = now
@@ -124,7 +125,7 @@ class Stamper:
         if (known := self._sampled.get(key)) and known[:3] == now[:3]:
             return known
         now = now._replace(digest=self._digest_of_samples(key, now.size))
-        if time.time_ns() - now.changed_ns > SETTLED_NS:
+        if time.time_ns() - now.changed_ns > _SETTLED_NS:
             if len(self._sampled) >= _MOST_REMEMBERED:
                 self._sampled.clear()
             self._sampled[key] = now

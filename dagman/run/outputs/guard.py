@@ -196,8 +196,8 @@ class OutputGuard:
                     if self._is_edited(path, name):
                         self._keep(job.cluster, path, kept_files.copy, os.path.dirname(output))
                         self._backed_up.add(path)
-            if "*" in output or os.path.isdir(output):
-                self._walked.add(output)
+                if "*" in output or os.path.isdir(output):
+                    self._walked.add(output)
             looked_at.add(output)
 
     def _is_edited(self, path: str, node: str) -> bool:
