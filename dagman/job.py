@@ -121,3 +121,9 @@ class Job:
     # Every line of the description by lower-case name, expanded when asked for.
     commands: Mapping[str, str] = field(default_factory=lambda: NOTHING)
     tracking: Tracking = Tracking()  # noqa: RUF009
+
+    @property
+    def value_file(self) -> str:
+        """Where a Python call must store its value, or nothing. Unlike an expected output, it may hold an exception."""
+        outputs = self.tracking.outputs if self.transfer.mirrors_folder else ()
+        return outputs[-1] if outputs and ".files/values/" in outputs[-1] else ""

@@ -121,7 +121,17 @@ class Tasks:
         checkpoints = checkpoint_folder(self._context, launch) if keeps else None
         streams = job.input, job.output, job.error
         ready_at = max(launch.ready_at, self._made_at) if shape.sandbox and launch.ready_at else 0
-        return Task(shape, launch.tag, job.arguments, *streams, ad, launch.order, checkpoints, ready_at)
+        return Task(
+            shape,
+            launch.tag,
+            job.arguments,
+            *streams,
+            ad,
+            launch.order,
+            checkpoints,
+            ready_at,
+            job.value_file,
+        )
 
     def _shape(self, launch: Launch, hooks: Hooks) -> Shape:
         job = launch.job

@@ -292,8 +292,8 @@ class CondorLaunches(LaunchTable[CondorLaunch]):
         self, entry: CondorLaunch, when: float, code: int, cpu_seconds: float, moved: int = 0
     ) -> None:
         job, reason = entry.launch.job, ""
-        expected = () if code else job.supervision.expected_outputs
-        if missing := [name for name in expected if not os.path.exists(os.path.join(job.folder, name))]:
+        expected = () if code else filter(None, (*job.supervision.expected_outputs, job.value_file))
+        if missing := [name for name in expected if not _has_appeared(os.path.join(job.folder, name))]:
             code, reason = 1, f"it exited with 0 but did not make {', '.join(missing[:10])}"
         when = max(when, entry.start.time) if entry.start else when
         usage = (cpu_seconds, entry.peak_memory_kib, moved)
@@ -310,6 +310,14 @@ class CondorLaunches(LaunchTable[CondorLaunch]):
             if entry.status == HELD and entry.hold:
                 reason = f"held: {entry.hold.reason}; then {reason}"
             self.end(Ended(when, tag, JOB_REMOVED, reason=reason, stderr=_stderr(entry)))
+
+
+def _has_appeared(path: str) -> bool:
+    """NFS remembers that a file was absent, until its folder is opened."""
+    if not os.path.exists(path):
+        with suppress(OSError):
+            os.close(os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY))
+    return os.path.exists(path)
 
 
 def _stderr(entry: CondorLaunch) -> str:

@@ -179,6 +179,7 @@ class StagedFiles:
         )
         return task._replace(
             shape=shape,
+            value_file="",
             input=input,
             output=task.output and f"{stage}/stdout",
             error=task.error and f"{stage}/{_STREAMS[task.error != task.output]}",

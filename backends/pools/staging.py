@@ -247,7 +247,11 @@ class HostStaging:
         else:
             if job.supervision.checkpoint_exit_code is not None:
                 remove_tree(checkpoint_folder(self._context, staged.launch))
-            reason = "" if last.code else missing_outputs(job.supervision.expected_outputs, job.folder)
+            reason = (
+                ""
+                if last.code
+                else missing_outputs(job.supervision.expected_outputs, job.folder, job.value_file)
+            )
             if job.supervision.fork_server and not (last.code or reason):
                 remove_empty_logs(job.output, job.error)
             last = last if last.code else last._replace(reason=staged.files.notice)

@@ -121,6 +121,7 @@ class Task(NamedTuple):
     order: Sequence[int] = (0, 0)
     checkpoints: str | None = None  # the folder that keeps this job's checkpoint between launches
     ready_at: float = 0  # as in `Launch`; given only with a sandbox
+    value_file: str = ""  # of a Python call, which has failed without it
 
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

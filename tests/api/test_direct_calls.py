@@ -282,7 +282,7 @@ def test_variables_that_the_script_has_set_and_its_command_line_reach_the_job(sc
     """
     for mode in ("fast", "faster"):
         assert script(flow, GIVEN=mode) == str(
-            [(None, None), (mode, None), ("own", None), (mode, "3"), ["3"]]
+            [(None, mode), (mode, mode), ("own", mode), (mode, "3"), ["3"]]
         )
 
 
@@ -349,3 +349,139 @@ def test_a_value_that_names_edited_code_or_a_changed_file_is_not_the_same(script
         model = f"class Model:\n    def score(self):\n        return {text!r}\n"
         Path("models.py").write_text(f"{model}def train(_):\n    idle = {idle}\n    return Model()\n")
         assert script(flow, TEXT=text, IDLE=idle) == printed
+
+
+@pytest.mark.parametrize("transfer", ["auto", "always"])
+def test_a_call_that_exits_without_a_value_fails(wf, transfer):
+    nodes = [wf.python(lambda: os._exit(0)), wf.python(lambda: os.execv("/bin/sh", ["sh", "-c", ":"]))]
+    run = wf.run(quiet=True, **({"transfer": transfer} if transfer == "always" else {}))
+    assert [run.state(node) for node in nodes] == ["failed"] * 2
+
+
+def test_inherited_variables_that_the_code_names_travel_and_count(script):
+    flow = """
+        import os
+        from dagman import Workflow
+        NAME = "SIZE"
+
+        def read():
+            return os.environ.get("MODE", "slow"), os.environ[NAME], os.getenv("SLURM_JOB_NAME")
+
+        wf = Workflow("w")
+        nodes = wf.python(read, name="plain"), wf.python(read, name="own", env={"MODE": "own"})
+        run = wf.run(quiet=True)
+        print(*run[nodes[0]], run[nodes[1]][0], *sorted(run.reasons))
+    """
+    given = {"SIZE": "3", "SLURM_JOB_NAME": "login"}
+    assert script(flow, MODE="fast", **given) == "fast 3 None own own plain"
+    assert script(flow, MODE="fast", UNNAMED="1", **given) == "fast 3 None own"
+    assert script(flow, MODE="other", **given) == "other 3 None own plain"
+
+
+def test_an_inherited_secret_is_not_stored_and_gives_no_default(script):
+    flow = """
+        import os
+        from dagman import Workflow
+        wf = Workflow("w")
+        node = wf.python(lambda: len(os.getenv("API_TOKEN", "")))
+        run = wf.run(quiet=True, include_env=os.environ["PASSED"].split())
+        print((run[node], len(run.reasons)) if run.ok else run.stderr(node).strip())
+    """
+    assert 'include_env=["API_TOKEN"]' in script(flow, API_TOKEN="hunter22", PASSED="")
+    assert not any(b"hunter22" in path.read_bytes() for path in Path().rglob("*") if path.is_file())
+    assert script(flow, API_TOKEN="hunter22", PASSED="API_TOKEN") == "(8, 1)"
+    assert script(flow, API_TOKEN="renewed", PASSED="API_TOKEN") == "(8, 0)"
+
+
+def test_roundabout_ways_to_the_scripts_globals_are_refused(script):
+    flow = """
+        import sys
+        import __main__ as me
+        from dagman import InvalidInput, Workflow
+        G = 1
+
+        def imported():
+            from __main__ import G
+            return G
+
+        refused = [lambda: globals().get("G"), lambda: eval("G + 1"), lambda: me.G, imported]
+        refused.append(lambda: getattr(sys.modules[__name__], "G", 0))
+        wf = Workflow("w")
+        for function in refused:
+            try:
+                wf.python(function)
+            except InvalidInput as error:
+                print(str(error).partition(" through ")[2].partition(",")[0], end=" ")
+        nodes = wf.python(lambda G: eval("G + 1"), 2), wf.python(lambda: G + eval("G"))
+        run = wf.run(quiet=True)
+        print(*(run[node] for node in nodes))
+    """
+    assert script(flow) == "globals() eval() __main__ __main__ __main__ 3 2"
+
+
+def test_a_file_beside_a_single_module_counts_for_the_functions_that_read_it(script):
+    Path("single.py").write_text(
+        "import os, pathlib\nTEXT = os.path.join(os.path.dirname(__file__), 'side.txt')\n"
+        "def direct():\n    return (pathlib.Path(__file__).parent / 'side.txt').read_text()\n"
+        "def named():\n    return open(TEXT).read()\n"
+        "def writes():\n    return pathlib.Path(__file__).with_name('made.txt').write_text('x')\n"
+    )
+    flow = """
+        import single
+        from dagman import Workflow
+        wf = Workflow("w")
+        nodes = [wf.python(each) for each in (single.direct, single.named, single.writes)]
+        run = wf.run(quiet=True)
+        print(run[nodes[0]], run[nodes[1]], *sorted(run.reasons))
+    """
+    Path("side.txt").write_text("a")
+    assert [script(flow), script(flow)] == ["a a direct named writes", "a a"]
+    Path("side.txt").write_text("b")
+    assert script(flow) == "b b direct named"
+
+
+def test_the_context_of_decimal_travels_and_counts(script):
+    flow = """
+        import decimal, os
+        from dagman import Workflow
+
+        def third(number):
+            return decimal.Decimal(number) / 3
+
+        wf = Workflow("w")
+        early = wf.python(third, 1)
+        decimal.getcontext().prec = int(os.environ["DIGITS"])
+        late = wf.python(third, 2)
+        run = wf.run(quiet=True)
+        print(len(str(run[early])), run[late], len(run.reasons))
+    """
+    assert [script(flow, DIGITS=each) for each in "23"] == ["30 0.67 2", "30 0.667 1"]
+
+
+def test_numpys_handling_of_errors_travels(wf):
+    numpy = pytest.importorskip("numpy")
+    with numpy.errstate(divide="raise"):
+        node = wf.python(lambda: numpy.ones(1) / 0)
+    with pytest.raises(FloatingPointError):
+        wf.run(quiet=True)[node]
+
+
+def test_in_a_sandbox_a_path_that_stayed_at_home_is_not_taken_for_absent(wf):
+    Path("ref").mkdir()
+    Path("ref/a").touch()
+    data = Path("ref")
+
+    def make():
+        Path("made").touch()
+        return Path("made")
+
+    made = wf.python(make)
+    blind = [wf.python(lambda path: path.exists(), made), wf.python(lambda: list(data.glob("*")))]
+    seeing = [
+        wf.python(lambda path: path.name, made),
+        wf.python(lambda: (data / "a").exists(), inputs="ref"),
+        wf.python(lambda: os.makedirs(data / "new") or data.exists()),
+    ]
+    run = wf.run(quiet=True, transfer="always")
+    assert [run[node] for node in seeing] == ["made", True, True]
+    assert 'inputs="made"' in run.stderr(blind[0]) and 'inputs="ref"' in run.stderr(blind[1])

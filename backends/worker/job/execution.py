@@ -420,7 +420,7 @@ class Execution:
         expected = self._shape.expected_outputs
         if verdict or self._lacked_memory:
             reason = _failure_words(code, self._lacked_memory, verdict)
-        elif expected and not code and (reason := missing_outputs(expected, self._shape.folder)):
+        elif not code and (reason := missing_outputs(expected, self._shape.folder, self.task.value_file)):
             code = 1
         else:
             reason = "" if code else self._notice
@@ -547,7 +547,9 @@ def remove_empty_logs(*paths: str | None) -> None:
                     os.unlink(path)
 
 
-def missing_outputs(names: Sequence[str], folder: str) -> str:
+def missing_outputs(names: Sequence[str], folder: str, value_file: str = "") -> str:
     """Why a job that exited with 0 has failed all the same, if it has."""
+    if value_file and not os.path.exists(os.path.join(folder, value_file)):
+        return "it exited with 0 before its function returned, as by os._exit or a library's exit"
     missing = [name for name in names if not os.path.exists(os.path.join(folder, name))]
     return f"it exited with 0 but did not make {', '.join(missing[:10])}" if missing else ""

@@ -5,12 +5,14 @@ import functools
 import gc
 import linecache
 import marshal
+import os
 import pickle
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum
+from itertools import filterfalse
 from operator import is_, itemgetter
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, ModuleType
@@ -32,9 +34,16 @@ from dagman.api.functions.fingerprint import (
     references,
 )
 from dagman.api.functions.modules import Source, home_of_method, is_installed, with_imports
-from dagman.api.functions.script_state import ProcessUse, Setup, maker_of_unseeded, subclasses_of
+from dagman.api.functions.script_state import (
+    ProcessUse,
+    Setup,
+    arithmetic_settings,
+    maker_of_unseeded,
+    subclasses_of,
+)
 from dagman.api.functions.segments import Segments, SegmentStore, SegmentWriter
-from dagman.api.job.call import cached, register_all, value_of_node
+from dagman.api.functions.side_files import side_files
+from dagman.api.job.call import Arithmetic, cached, register_all, value_of_node
 from dagman.api.nodes import Node, NodeItem
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -62,12 +71,15 @@ class Piece(NamedTuple):
     nodes: tuple[Node, ...]  # whose values belong in it
     modules: Mapping[str, Source]
     texts: Mapping[str, str]  # of the files and cells that define its functions, for tracebacks
-    paths: tuple[str, ...] = ()  # the `Path` objects in it
+    paths: tuple[str, ...] = ()  # the `Path` objects in it, and the files that it finds by `__file__`
     #: The installed modules that a fork server may import for it. None if it sets variables that they may read.
     libraries: tuple[str, ...] | None = ()
     data_files: Mapping[str, PackageData] = _NOTHING
     is_settled: bool = True  # by its plain pickle. If not, it rests on what the script may yet change or set.
     versions: Mapping[str, str] = _NOTHING  # of the user's code that a returned value may name
+    variables: Mapping[str, str | None] = (
+        _NOTHING  # that the script inherited and it names; None for a secret
+    )
 
 
 class Call(NamedTuple):
@@ -76,6 +88,12 @@ class Call(NamedTuple):
     digest: bytes  # of those
     pieces: tuple[tuple[int | str, Piece], ...]
     together: tuple[Slot, ...] = ()  # the pieces that share objects, in the order in which they were pickled
+    arithmetic: Arithmetic = ()
+
+    @property
+    def variables(self) -> dict[str, str | None]:
+        pieces = (self.function, *(piece for _, piece in self.pieces))
+        return {name: value for piece in pieces for name, value in piece.variables.items()}
 
     @property
     def nodes(self) -> list[Node]:
@@ -189,7 +207,9 @@ class CallFreezer:
         piece, pickled_function = self._function(function)
         if pickled_function:
             pickled[None] = pickled_function
-        call = Call(piece, pickle.dumps(plain), digest_of_plain(plain), tuple(pieces))
+        call = Call(
+            piece, pickle.dumps(plain), digest_of_plain(plain), tuple(pieces), (), arithmetic_settings()
+        )
         sharing = _sharing_objects(pickled) if len(pickled) > 1 else None
         return self._pickled_together(call, sharing) if sharing else call
 
@@ -245,6 +265,7 @@ class CallFreezer:
                 changed = changed_attributes(fingerprinter)
                 modules = with_imports(fingerprinter.modules)
                 use = ProcessUse(fingerprinter.functions, modules)
+                use.refuse_hidden_globals(script)
                 variables = use.variables()
                 setups = [*variables, *use.command_line(), *registered]
                 if counted := [each.counted for each in setups if each.counted]:
@@ -272,11 +293,20 @@ class CallFreezer:
             each.digest for _, each in sorted(data_files.items())
         )
         libraries = None if variables else _libraries(fingerprinter, modules)
-        data, paths = known.data if known else pickled.data, tuple(dict.fromkeys(fingerprinter.paths))
+        beside = side_files(fingerprinter.functions, texts, modules)
+        unpackaged = (
+            path for path in beside if not path.startswith(tuple(f"{each}/" for each in data_files))
+        )
+        data = known.data if known else pickled.data
+        paths = tuple(dict.fromkeys((*fingerprinter.paths, *filterfalse(os.path.isdir, unpackaged))))
         fingerprinter.met_mutable |= use.is_any
         is_settled = not (modules or use.is_any or registered)
         piece = Piece(data, class_data, digest, tuple(nodes), modules, texts, paths, libraries, data_files)
-        piece = piece._replace(is_settled=is_settled, versions=_versions(fingerprinter, modules))
+        piece = piece._replace(
+            is_settled=is_settled,
+            versions=_versions(fingerprinter, modules),
+            variables=use.inherited_variables(references),
+        )
         self._pieces[piece.data, piece.nodes] = piece
         return piece, pickled
 

@@ -24,6 +24,7 @@ _MOST_TEXTS_TRIED = 10_000
 
 Versions = dict[str, str]  # by "MODULE", "MODULE:NAME" or "file PATH"
 Classes = MutableMapping[str, type]  # those that no import can find, by their fingerprints
+Arithmetic = tuple[tuple[str, tuple[Any, ...]], ...]  # "numpy" or "decimal", each with its settings
 
 
 class Raised(NamedTuple):
@@ -63,6 +64,78 @@ def add_variables(variables: dict[str, str]) -> None:
     """Those that the script has set. The node's `env`, and what the backend has set for the job, stand."""
     for name, value in variables.items():
         os.environ.setdefault(name, value)
+
+
+def _inherit(variables: dict[str, str | None]) -> None:
+    """None stands for a secret, which was not stored. To read one that the job lacks must not give the default."""
+    add_variables({name: value for name, value in variables.items() if value is not None})
+    if withheld := [name for name in variables if name not in os.environ]:
+
+        class Environment(type(os.environ)):  # type: ignore[misc]
+            def __getitem__(self, name: str) -> Any:
+                if name in withheld and name not in list(self):
+                    raise RuntimeError(
+                        f"the variable {name} looks like a secret, so it was not stored with the call. "
+                        f'Pass it on with run(include_env=["{name}"]).'
+                    )
+                return super().__getitem__(name)
+
+        os.environ.__class__ = Environment
+
+
+def _set_arithmetic(settings: Arithmetic) -> None:
+    for library, values in settings:
+        try:
+            module = __import__(library)
+        except ModuleNotFoundError:  # so the function does not use it
+            continue
+        if library == "numpy":
+            module.seterr(**dict(values))
+        else:
+            traps = [getattr(module, name) for name in values[-1]]
+            module.setcontext(module.Context(*values[:-1], flags=[], traps=traps))
+
+
+def _left_at_home(pack: "_Pack") -> set[str]:
+    """The paths that the call knows of and that exist in the workflow's folder, but not in this sandbox."""
+    of_parents = (name[len("file ") :] for name in pack.versions_of_parents if name.startswith("file "))
+    paths = [path for path in (*pack.context["folders"], *of_parents) if not os.path.isabs(path)]
+    if not paths or os.path.exists(pack.context["dag"]):
+        return set()
+    return {os.path.abspath(path) for path in paths if not os.path.lexists(path)}
+
+
+def _refuse_looks_at(absent: set[str]) -> None:
+    """`exists` and `glob` would give another answer than at home, and no error. A call may still make such a path."""
+    lstat = os.lstat
+
+    def check(path: str) -> None:
+        while path not in absent and path != os.path.dirname(path):
+            path = os.path.dirname(path)
+        if path in absent:
+            try:
+                lstat(path)
+            except FileNotFoundError:
+                name = os.path.relpath(path)
+                raise RuntimeError(
+                    f"{name} was not sent to this job, which does not share the workflow's folder. "
+                    f'Give the node inputs="{name}", or outputs= for what it writes there.'
+                ) from None
+
+    def guarded(look: Callable[..., Any]) -> Callable[..., Any]:
+        def looking(path: Any = ".", **options: Any) -> Any:
+            try:
+                return look(path, **options)
+            except FileNotFoundError:
+                caller = sys._getframe(1).f_back
+                if not (caller and caller.f_code.co_name in ("makedirs", "resolve")):
+                    check(os.path.abspath(os.fsdecode(path)))
+                raise
+
+        return looking
+
+    for name in ("stat", "scandir", "listdir"):
+        setattr(os, name, guarded(getattr(os, name)))
 
 
 class Reader(pickle.Unpickler):
@@ -285,6 +358,7 @@ def _prepare(pack: _Pack) -> None:
     context = pack.context
     sys.path[:1] = context["path"]
     sys.meta_path.insert(0, pack)
+    _inherit(context["variables"])  # before a fork server imports the libraries, which may read them
     if not PathFinder.find_spec("cloudpickle"):
         pack.modules.update(context["spare modules"])
     if cells := [name for name in context["texts"] if not os.path.exists(name)]:
@@ -363,7 +437,13 @@ def _call(pack: _Pack, place: str) -> int:
         positional, named = pickle.loads(arguments)
         for slot in loaded:
             (named if isinstance(slot, str) else positional)[slot] = loaded[slot]
-        value = called(*positional, **named)
+        _set_arithmetic(pack.context["arithmetic"])
+        if absent := _left_at_home(pack):
+            _refuse_looks_at(absent)
+        try:
+            value = called(*positional, **named)
+        finally:
+            absent.clear()
         _store(target, b"value", lambda file: _dump_value(value, file, pack))
     except SystemExit as error:
         _store_error(target, error, pack)

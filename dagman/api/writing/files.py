@@ -220,7 +220,7 @@ class WorkflowFiles:
     def _packed(self) -> PackWriter:
         if not self._pack:
             calls = ((node, node.work) for node in self._wiring.nodes if type(node.work) is Call)
-            self._pack = PackWriter(self._paths, calls)
+            self._pack = PackWriter(self._paths, self._wiring.folder, calls)
             self._files |= {f"{self._paths.files}/{name}": parts for name, parts in self._pack.files.items()}
         return self._pack
 

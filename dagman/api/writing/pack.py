@@ -44,10 +44,10 @@ class _PackFile:
 
 
 class PackWriter:
-    def __init__(self, paths: WorkflowPaths, calls: Iterable[tuple[Node, Call]]) -> None:
+    def __init__(self, paths: WorkflowPaths, folder: str, calls: Iterable[tuple[Node, Call]]) -> None:
         self.files: dict[str, Sequence[bytes]] = {}  # by name, in the workflow's folder of files
         self.source_texts: dict[str, bytes] = {}  # of the user's files that the calls have code of, by path
-        self._paths = paths
+        self._paths, self._folder = paths, folder
         self._pack = self._part = _PackFile()
         self._offsets: dict[object, int] = {}  # in the pack
         self._pieces: dict[tuple[bytes, Segments], tuple[_PackFile, int, list[str]]] = {}
@@ -58,6 +58,7 @@ class PackWriter:
         spare = map(source_of_library, _CLOUDPICKLE)
         self._common = {
             "python": sys.version_info[:2],
+            "dag": paths.dag,
             "path": search_path(),
             "spare modules": self._modules({source.name: source for source in spare if source}),
             "fork server": self._once(_FORK_SERVER.read_bytes()),
@@ -141,10 +142,11 @@ class PackWriter:
             call.function,
             *(each for _, each in call.pieces if each.modules or each.texts or each.libraries),
         ]
-        if (key := (*[id(piece.texts) for piece in pieces], *carried)) not in self._contexts:
+        if (key := (*[id(piece.texts) for piece in pieces], *carried, call.arithmetic)) not in self._contexts:
             large: list[str] = []
             sets_variables = any(piece.libraries is None for piece in pieces)
             libraries = [] if sets_variables else [name for piece in pieces for name in piece.libraries or ()]
+            libraries += [] if sets_variables else [name for name, _ in call.arithmetic]
             # For the script's own code, and for values that plain pickles cannot hold.
             is_plain = all(name.partition(".")[0] in sys.stdlib_module_names for name in libraries)
             if not is_plain or any(_needs_cloudpickle(piece) for piece in pieces):
@@ -157,6 +159,11 @@ class PackWriter:
                 "texts": {name: self._once(text) for piece in pieces for name, text in piece.texts.items()},
                 "versions": {name: each for piece in pieces for name, each in piece.versions.items()},
                 "libraries": list(dict.fromkeys(libraries)),
+                "variables": call.variables,
+                "arithmetic": call.arithmetic,
+                "folders": [
+                    path for path in call.function.paths if os.path.isdir(os.path.join(self._folder, path))
+                ],
                 "data files": {
                     folder: {
                         name: (mode, self._once(self._segments(segments, large)))

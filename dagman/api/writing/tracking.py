@@ -35,7 +35,7 @@ class TrackingLines:
         """When `adopting`, a call can count as done without its value, unless another node needs that."""
         self._wiring, self._paths, self._adopting = wiring, paths, adopting
         self._settings: dict[int, str] = {}  # digests, by id
-        self._around_arguments: dict[tuple[int, int], list[str]] = {}  # by the ids of function and settings
+        self._around_arguments: dict[object, list[str]] = {}  # by what calls have in common
 
     def of(self, node: Node) -> str:
         """A VARS line, or nothing. A transfer needs none: its request tells all."""
@@ -56,7 +56,7 @@ class TrackingLines:
         if self._adopting or call.function.paths or not _is_plain_name(value_file):
             return self.of(node)
         arguments = f" arguments={_digest_of_arguments(call)}"
-        if (key := (id(call.function), id(node.settings))) not in self._around_arguments:
+        if (key := (id(call.function), id(node.settings), call.arithmetic)) not in self._around_arguments:
             self._around_arguments[key] = self._of_wrapped(node, call)["dag_parameters"].split(arguments)
         parameters = arguments.join(self._around_arguments[key])
         return f'VARS {node.name} APPEND dag_parameters="{parameters}" dag_outputs="{value_file}"\n'
@@ -74,7 +74,7 @@ class TrackingLines:
         if has_own_value or (how != "constant" and node in self._wiring.read_nodes):
             outputs.append(value_file)
         if isinstance(work, Call):
-            parameters |= _parameters_of(work)
+            parameters |= _parameters_of(work, node.settings)
             # A transfer's value is the file that it made.
             inputs += filter(None, (self._paths.value(each)[1] for each in dict.fromkeys(work.nodes)))
             given = filter(self._may_be_input, (path for _, piece in work.pieces for path in piece.paths))
@@ -152,14 +152,20 @@ def _only_places(name: str) -> bool:
     return name.startswith(_PLACING) and treatment(name) is not None
 
 
-def _parameters_of(call: Call) -> dict[str, str]:
+def _parameters_of(call: Call, settings: NodeSettings) -> dict[str, str]:
     pieces = [call.function, *(piece for _, piece in call.pieces)]
     modules = {name: source for piece in pieces for name, source in piece.modules.items()}
     effects = sorted(filter(None, (digest_of_top_level(source.text) for source in modules.values())))
+    given = dict(settings.environment)
+    variables = [
+        pair for pair in sorted(call.variables.items()) if pair[1] is not None and pair[0] not in given
+    ]
     return {
         "function": _short(call.function.digest),
         "arguments": _digest_of_arguments(call),
         "modules": _short(b"".join(effects)) if effects else "",
+        "variables": _short(digest_of_plain(variables)) if variables else "",
+        "arithmetic": _short(digest_of_plain(call.arithmetic)) if call.arithmetic else "",
     }
 
 
