@@ -12,7 +12,7 @@ _LARGEST_SCRIPT = 4 << 20
 _Import = tuple[int, str]  # the number of leading dots, and the name after them
 
 
-class _Source(NamedTuple):
+class _ParsedSource(NamedTuple):
     imports: Sequence[_Import] = ()
     paths: Sequence[str] = ()  # that it may add to sys.path
 
@@ -82,23 +82,23 @@ def _files_of(name: str, homes: Iterable[str]) -> list[str]:
     return []
 
 
-def _source_of(path: str) -> _Source:
+def _source_of(path: str) -> _ParsedSource:
     try:
         found = os.stat(path)
         return (
-            _read(path, (found.st_size, found.st_ctime_ns)) if found.st_size < _LARGEST_SCRIPT else _Source()
+            _read(path, (found.st_size, found.st_ctime_ns)) if found.st_size < _LARGEST_SCRIPT else _ParsedSource()
         )
     except OSError:
-        return _Source()
+        return _ParsedSource()
 
 
 @lru_cache(maxsize=1024)
-def _read(path: str, _version: object) -> _Source:
+def _read(path: str, _version: object) -> _ParsedSource:
     with open(path, "rb") as file:
         return _parsed(file.read())
 
 
-def _parsed(code: str | bytes) -> _Source:
+def _parsed(code: str | bytes) -> _ParsedSource:
     import ast
     import warnings
 
@@ -106,7 +106,7 @@ def _parsed(code: str | bytes) -> _Source:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(code)
     except (SyntaxError, ValueError, RecursionError):  # the job will say so
-        return _Source()
+        return _ParsedSource()
     found: list[_Import] = []
     paths: list[str] = []
     for statement in ast.walk(tree):
@@ -122,7 +122,7 @@ def _parsed(code: str | bytes) -> _Source:
             and ast.unparse(method.value) == "sys.path"
         ):
             paths += _folders_meant_by(statement)
-    return _Source(found, paths)
+    return _ParsedSource(found, paths)
 
 
 def _folders_meant_by(call: "ast.Call") -> list[str]:
