@@ -91,6 +91,8 @@ def _round(plan: Plan, top: Path, seed: int, most_kills: int) -> Counter:
     assert results_in(folder) == results_in(calm), folder
     lost = _lost(folder)
     repeated = starts_in(folder) - starts_in(calm)
+    if plan.python:  # running a script again also tries its failed nodes again
+        repeated = Counter({step: n for step, n in repeated.items() if (calm / "out" / step[0]).exists()})
     assert not starts_in(calm) - starts_in(folder), folder
     assert not repeated - lost, (folder, repeated, lost)
     if not plan.pool_too:
