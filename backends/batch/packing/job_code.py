@@ -1,5 +1,6 @@
-"""Searching the code that a job runs: its command line, its script, and the scripts that these name."""
+"""Searching the code that a job runs: its command line, its program or script, and the scripts that these name."""
 
+import mmap
 import os
 import re
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ _IMPORTED = re.compile(r"^[ \t]*(?:from|import) +\.?(\w[\w.]*)", re.MULTILINE)
 class CodeSearch:
     def __init__(self, pattern: str) -> None:
         self._pattern = re.compile(pattern)
+        self._pattern_in_bytes = re.compile(pattern.encode())
         self._verdicts: dict[tuple[str, str], bool] = {}
 
     def finds_in(self, job: Job) -> bool:
@@ -41,8 +43,21 @@ class CodeSearch:
         if key not in self._verdicts:
             if len(self._verdicts) >= _MOST_KEPT:
                 self._verdicts.clear()
-            self._verdicts[key] = any(map(self._pattern.search, _texts_from(*key)))
+            is_in_scripts = any(map(self._pattern.search, _texts_from(*key)))
+            self._verdicts[key] = is_in_scripts or self._finds_in_program(key[0])
         return self._verdicts[key]
+
+    def _finds_in_program(self, path: str) -> bool:
+        """A compiled program holds the names of the variables that it reads."""
+        if not (os.path.isfile(path) and os.access(path, os.X_OK)):
+            return False
+        with (
+            suppress(OSError, ValueError),  # the latter for an empty file
+            open(path, "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+        ):
+            return bool(self._pattern_in_bytes.search(content))
+        return False
 
 
 def _scripts_named_in(text: str) -> list[str]:

@@ -86,7 +86,9 @@ def _source_of(path: str) -> _ParsedSource:
     try:
         found = os.stat(path)
         return (
-            _read(path, (found.st_size, found.st_ctime_ns)) if found.st_size < _LARGEST_SCRIPT else _ParsedSource()
+            _read(path, (found.st_size, found.st_ctime_ns))
+            if found.st_size < _LARGEST_SCRIPT
+            else _ParsedSource()
         )
     except OSError:
         return _ParsedSource()
