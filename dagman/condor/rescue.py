@@ -23,6 +23,7 @@ from dagman.graph.model import Dag
 from dagman.graph.spec import Kind, Role
 from dagman.journal.private import without_private_commands
 from dagman.journal.records import VERSION, decode, encode
+from dagman.journal.resubmit import FOR_ONE_START
 from dagman.language.dag import read_marks
 from dagman.settings import Options, Settings
 
@@ -32,18 +33,7 @@ _MOST_LISTED = 500
 _FLAGS_COMMENT = "# Flags of the run: "
 _STARTS_OVER_COMMENT = "# Sub-DAG that starts over: "
 _CHECKSUM_COMMENT = "# DAG and checksum of the DONE lines: "
-_NOT_KEPT = (
-    "files",
-    "force",
-    "rescue_from",
-    "rescue_file",
-    "load_save",
-    "salvage",
-    "changed",
-    "by_records",
-    "adopt",
-    "only",
-)
+_NOT_KEPT = {"files", "only", *FOR_ONE_START}
 
 
 class StartingPoint(NamedTuple):

@@ -11,7 +11,7 @@ from dagman.settings import IN_A_NOTEBOOK
 
 SITE_BACKEND = "site_backend"  # among a run's stored options: the backend that dagman.toml named
 _SPELLED = {"files", "backend", "use_dag_dir", "only", "script"}
-_FOR_ONE_START = {
+FOR_ONE_START = {
     "force",
     "rescue_from",
     "rescue_file",
@@ -41,7 +41,7 @@ def resubmit_of(started: RunStarted) -> Resubmit:
         words.append("-usedagdir")
     words += (f"--only={shlex.quote(target)}" for target in options.get("only", ()))
     command = " ".join([*words, *map(as_word, options.get("files", ()))])
-    others = options.keys() - _SPELLED - _FOR_ONE_START - {"backend_settings", SITE_BACKEND}
+    others = options.keys() - _SPELLED - FOR_ONE_START - {"backend_settings", SITE_BACKEND}
     has_others = bool(others) or any(options.get("backend_settings", {}).values())
     resubmit = Resubmit(folder=started.folder, command=command, other_flags=has_others)
     if give_again := [flag for name, flag in _NOT_STORED.items() if name in options]:
