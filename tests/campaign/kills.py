@@ -8,7 +8,6 @@ python -m tests.campaign.kills --kills 100 --backend slurm --pause 2
 
 import argparse
 import json
-import os
 import random
 import shutil
 import signal
@@ -17,7 +16,6 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,7 +44,6 @@ class Plan(NamedTuple):
 def campaign(plan: Plan, top: Path) -> Counter:
     """Raises AssertionError at the first round that breaks a promise, and leaves its folder."""
     totals = Counter()
-    # On a busy machine, a round's kills can all come before the first job starts a pool.
     wanted = ["pool kills"] * plan.pool_too + ["server kills"] * plan.python
     while (left := plan.kills - totals["kills"]) > 0 or not all(totals[each] for each in wanted):
         seed = plan.seed * 10_000 + totals["rounds"]
@@ -76,7 +73,7 @@ def _round(plan: Plan, top: Path, seed: int, most_kills: int) -> Counter:
                 totals["server kills"] += _kill_fork_servers(manager, folder)
                 time.sleep(chance.choice([0, 0.05]))
             if plan.pool_too and totals["pool kills"] < MAX_LOSSES - 1 and chance.random() < 0.4:
-                totals["pool kills"] += _kill_pool(folder)
+                totals["pool kills"] += _kill_pool(manager, folder)
                 time.sleep(chance.choice([0, 0.05]))
             manager.kill()
         code = manager.wait()
@@ -137,14 +134,16 @@ def _lost(folder: Path) -> Counter:
     return lost
 
 
-def _kill_pool(folder: Path) -> int:
-    """The pool is the parent of a recent step, and was started by one of our managers."""
-    for pid in _parents_of_steps(folder)[::-1]:
-        with suppress(OSError):
-            if pid in processes_in(folder) and not _is_fork_server(pid, folder):
-                os.kill(pid, signal.SIGKILL)
-                return 1
-    return 0
+def _kill_pool(manager: subprocess.Popen, folder: Path) -> int:
+    """Once there is one: on a busy machine, a manager needs longer than its pause to start the first step."""
+    until(lambda: manager.poll() is not None or _pools(folder))
+    return sum(send(pid, signal.SIGKILL) for pid in _pools(folder)[-1:])
+
+
+def _pools(folder: Path) -> list[int]:
+    """A pool is the parent of a step, and was started by one of our managers."""
+    ours = processes_in(folder)
+    return [pid for pid in _parents_of_steps(folder) if pid in ours and not _is_fork_server(pid, folder)]
 
 
 def _kill_fork_servers(manager: subprocess.Popen, folder: Path) -> int:
