@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import dagman
+from tests.api.kernels import kernel_manager
 
 ROOT = Path(__file__).parents[2]
 PAGE = "".join((ROOT / "docs" / f"python{end}.md").read_text() for end in ("", "-map", "-jobs"))
@@ -49,7 +50,10 @@ def test_the_same_in_a_notebook(tmp_path, script):
     failing = "def broken():\n    return 1 / 0\nw = Workflow('w')\nnode = w.python(broken)\nw.run()[node]"
     sources = [definition, again, WORDS + STARTED, edit, again, EDITED + STARTED, "wf", "run", failing]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
-    nbclient.NotebookClient(notebook, kernel_name="python3", allow_errors=True, startup_timeout=200).execute()
+    with kernel_manager("AsyncKernelManager") as kernel:
+        nbclient.NotebookClient(notebook, kernel, allow_errors=True, startup_timeout=200).execute(
+            cleanup_kc=True
+        )
     outputs = [cell.outputs for cell in notebook.cells]
     assert [outputs[cell][-1].text.splitlines()[-1] for cell in (1, 2, 4, 5)] == EXPECTED
     assert '<progress value="10" max="10">' in outputs[1][0].data["text/html"]

@@ -5,16 +5,21 @@ from pathlib import Path
 
 import pytest
 
+from tests.api.kernels import kernel_manager
+
 EXAMPLES = Path(__file__).parents[2] / "examples" / "python"
 NAMES = "print(*sorted(node.name for node in wf))"
 
 
 @pytest.fixture(scope="module")
 def client():
-    kernel, client = pytest.importorskip("jupyter_client.manager").start_new_kernel(startup_timeout=200)
-    yield client
-    client.stop_channels()
-    kernel.shutdown_kernel(now=True)
+    with kernel_manager() as kernel:
+        kernel.start_kernel()
+        client = kernel.client()
+        client.start_channels()
+        client.wait_for_ready(timeout=200)
+        yield client
+        client.stop_channels()
 
 
 @pytest.fixture(params=["with ids", "without ids"])

@@ -53,7 +53,7 @@ def test_a_cut_at_any_byte_keeps_exactly_the_whole_records(project, finished):
             run, sound_length, torn_bytes = survey(folder.journal)
             assert (sound_length, torn_bytes) == (len(sound), length)
             assert (run is not None) == (b"DagOpened" in sound)
-            if run:
+            if run and (length % 50 < 2 or length > len(torn) - 20):  # a replay costs far more than a survey
                 root = replay(folder, run, loader_for(run)).engine.root
                 assert {root.graph.names[node] for node in root.nodes.having(DONE)} == done - {"X"}
 

@@ -55,8 +55,13 @@ class Server:
         (self.bin / "python3").symlink_to(os.path.realpath(sys.executable))
         for program in filter(None, map(shutil.which, ("sh", "cat", "mount", "unshare"))):
             (self.bin / os.path.basename(program)).symlink_to(program)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        # While this does not listen, Linux lets sshd bind the port too, and hands it out to nobody else.
+        self._port_holder = socket.socket()
+        self._port_holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._port_holder.bind(("127.0.0.1", 0))
+        self.port = self._port_holder.getsockname()[1]
+        if sys.platform != "linux":
+            self._port_holder.close()
         self.known_hosts.write_text(f"[127.0.0.1]:{self.port} {new_key(self.folder / 'host_key')}")
         new_key(self.folder / "key")
         self.config_file.write_text("Host behind\nProxyJump node\n" + self.client_settings("node* behind"))
