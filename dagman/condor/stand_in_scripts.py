@@ -1,0 +1,47 @@
+"""The scripts that `dag stand-ins` writes: one for each of HTCondor's commands that we answer for."""
+
+import os
+import shlex
+import sys
+
+from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.whole_files import replace_file
+
+# By command, the module of dagman.stand_ins whose `main(words) -> int` it runs.
+MODULES: dict[str, str] = {}
+
+FOLDER_VARIABLE = "DAGMAN_STAND_INS"  # each script names its folder here, for the runs that it starts
+_MARK = "# dagman's stand-in for"
+
+
+def write_stand_ins(folder: str) -> None:
+    """Earlier stand-ins are replaced, and nothing else is."""
+    folder = os.path.abspath(folder)
+    if os.pathsep in folder:
+        message = f'a folder with "{os.pathsep}" in its name cannot be on PATH'
+        raise InvalidInput(Problem(message, Place(folder), "Name another folder."))
+    paths = {name: os.path.join(folder, name) for name in MODULES}
+    for path in paths.values():
+        if os.path.lexists(path) and not is_stand_in(path):
+            hint = "Name a folder of its own, such as ~/condor-stand-ins. Nothing was written."
+            raise InvalidInput(Problem("this file is there already, and is no stand-in", Place(path), hint))
+    os.makedirs(folder, exist_ok=True)
+    for name, path in paths.items():
+        replace_file(path, [_script(name, folder)], mode=0o777, many_writers=True)
+
+
+def is_stand_in(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return _MARK.encode() in file.read(100)
+    except OSError:
+        return False
+
+
+def _script(name: str, folder: str) -> str:
+    # -P keeps the user's working folder, which may hold a dagman.py, from Python's path.
+    return (
+        f'#!/bin/sh\n{_MARK} {name}, written by "dag stand-ins".\n'
+        f"export {FOLDER_VARIABLE}={shlex.quote(folder)}\n"
+        f'exec {shlex.quote(sys.executable)} -P -m dagman.stand_ins.main {name} "$@"\n'
+    )
