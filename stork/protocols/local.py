@@ -8,22 +8,10 @@ from contextlib import suppress
 from dagman.common.site import Site
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError, reason_of
 from dagman.common.whole_files import sync
-from stork.protocols.driver import (
-    CHUNK,
-    Chunks,
-    Download,
-    Info,
-    InPlaceUpload,
-    RenamedUpload,
-    RenamingDriver,
-    Token,
-    Unsynced,
-    Upload,
-    already_there,
-    not_a_file,
-    source_changed,
-    start_of,
-)
+from stork.protocols.chunks import CHUNK, Chunks
+from stork.protocols.driver import Download, Info, Token, Unsynced, Upload, start_of
+from stork.protocols.errors import already_there, not_a_file, source_changed
+from stork.protocols.renaming import InPlaceUpload, RenamedUpload, RenamingDriver
 from stork.urls import Url
 
 _WRITE_BEHIND = 8 << 20

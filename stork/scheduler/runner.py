@@ -17,7 +17,8 @@ from dagman.common.transfer_errors import (
     TransferError,
     TransientError,
 )
-from stork.protocols.driver import Token, already_there
+from stork.protocols.driver import Token
+from stork.protocols.errors import already_there
 from stork.scheduler import retries
 from stork.scheduler.dispatcher import TransferDispatcher
 from stork.scheduler.log import describe_fault, log_error

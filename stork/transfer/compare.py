@@ -6,7 +6,8 @@ import time
 from typing import NamedTuple
 
 from dagman.common.transfer_errors import PermanentError
-from stork.protocols.driver import Info, already_there, folder_in_the_way, not_a_file
+from stork.protocols.driver import Info
+from stork.protocols.errors import already_there, folder_in_the_way, not_a_file
 from stork.transfer.driver_cache import BorrowedDrivers, DriverCache, End
 from stork.transfer.options import CopyOptions, parse_checksum
 from stork.urls import Url

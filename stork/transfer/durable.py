@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from dagman.common.transfer_errors import TransferError, TransientError
 from dagman.common.whole_files import sync
-from stork.protocols.driver import explain_os_error
+from stork.protocols.errors import explain_os_error
 from stork.protocols.local import rename
 from stork.transfer.options import CopyResult
 from stork.urls import Url

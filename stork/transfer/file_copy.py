@@ -7,20 +7,9 @@ from collections.abc import Callable
 from itertools import count
 
 from dagman.common.transfer_errors import Cancelled, PermanentError, TransientError
-from stork.protocols.driver import (
-    CHUNK,
-    Chunks,
-    Cutter,
-    Download,
-    Hash,
-    Info,
-    RangesRefused,
-    Token,
-    Unsynced,
-    Upload,
-    folder_in_the_way,
-    hashed,
-)
+from stork.protocols.chunks import CHUNK, Chunks, Cutter, Hash, hashed
+from stork.protocols.driver import Download, Info, Token, Unsynced, Upload
+from stork.protocols.errors import RangesRefused, folder_in_the_way
 from stork.transfer.backups import back_up
 from stork.transfer.compare import Comparison, state_of
 from stork.transfer.driver_cache import BorrowedDrivers, DriverCache

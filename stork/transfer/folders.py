@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from dagman.common.transfer_errors import NotFound, PermanentError
-from stork.protocols.driver import Info, ProtocolDriver, RenamingDriver, partial_of
+from stork.protocols.driver import Info, ProtocolDriver
+from stork.protocols.renaming import RenamingDriver, partial_of
 from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.patterns import Filters, fixed_part
 from stork.transfer.walk import Links, Walk, WalkEntry

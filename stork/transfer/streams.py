@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from dagman.common.transfer_errors import Cancelled, TransientError
-from stork.protocols.driver import Chunks, Cutter, Info, Upload
+from stork.protocols.chunks import Chunks, Cutter
+from stork.protocols.driver import Info, Upload
 from stork.transfer.driver_cache import BorrowedDrivers, DriverCache, End, cancelling_when
 from stork.transfer.options import CopyOptions
 

@@ -7,7 +7,8 @@ from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from dagman.common.transfer_errors import NotFound, NothingMatches, PermanentError
-from stork.protocols.driver import FOLDER, Info, ProtocolDriver, RenamingDriver, is_partial
+from stork.protocols.driver import FOLDER, Info, ProtocolDriver
+from stork.protocols.renaming import RenamingDriver, is_partial
 from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.patterns import Filters, Positions, Wildcards, fixed_part
 from stork.urls import Url

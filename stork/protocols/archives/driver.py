@@ -17,18 +17,9 @@ from dagman.common.transfer_errors import NotFound, PermanentError, TransferErro
 from stork.protocols import new_driver, read_only_archive
 from stork.protocols.archives.index import ArchiveIndex, Member
 from stork.protocols.archives.seekable import LocalCopy, RangeFile, decompressor_for
-from stork.protocols.driver import (
-    CHUNK,
-    Chunks,
-    Download,
-    Info,
-    ProtocolDriver,
-    RangesRefused,
-    Token,
-    Upload,
-    not_a_file,
-    start_of,
-)
+from stork.protocols.chunks import CHUNK, Chunks
+from stork.protocols.driver import Download, Info, ProtocolDriver, Token, Upload, start_of
+from stork.protocols.errors import RangesRefused, not_a_file
 from stork.urls import Url
 
 _UNVERSIONED_SECONDS = 60  # for which an archive is taken to be the same, if its server tells nothing of it

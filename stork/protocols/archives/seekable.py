@@ -13,7 +13,7 @@ from functools import partial
 from typing import IO, Any, ClassVar
 
 from dagman.common.transfer_errors import NoSpace, TransientError
-from stork.protocols.driver import CHUNK, Chunks
+from stork.protocols.chunks import CHUNK, Chunks
 
 Fetch = Callable[[int, int], bytes]  # the bytes from a start up to an end
 

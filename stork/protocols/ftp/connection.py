@@ -12,7 +12,8 @@ import pycurl
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import HostDown, NoSpace, PermanentError, TransferError, TransientError
-from stork.protocols.driver import Chunks, ProtocolDriver
+from stork.protocols.chunks import Chunks
+from stork.protocols.driver import ProtocolDriver
 from stork.protocols.web.credentials import netrc_options
 from stork.protocols.web.curl import Curl
 from stork.protocols.web.curlrc import read_curlrc

@@ -11,23 +11,12 @@ import pycurl
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
-from stork.protocols.driver import (
-    FOLDER,
-    Chunks,
-    Download,
-    Info,
-    RenamingDriver,
-    already_there,
-    cannot_rename,
-    folder_in_the_way,
-    is_partial,
-    not_a_file,
-    partial_of,
-    source_changed,
-    start_of,
-)
+from stork.protocols.chunks import Chunks
+from stork.protocols.driver import FOLDER, Download, Info, start_of
+from stork.protocols.errors import already_there, cannot_rename, folder_in_the_way, not_a_file, source_changed
 from stork.protocols.ftp.connection import FtpConnection, FtpRefused, FtpReply, NoTunnel
 from stork.protocols.ftp.listing import Entry, entry_in, entry_in_facts, number_in, seconds_in
+from stork.protocols.renaming import RenamingDriver, is_partial, partial_of
 from stork.urls import Url
 
 _PROBE_TAG = "is there room?"

@@ -16,23 +16,18 @@ import fsspec
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import HostDown, NotFound, PermanentError, TransferError, TransientError
-from stork.protocols.driver import (
-    CHUNK,
-    FOLDER,
-    Chunks,
-    Download,
-    Info,
-    RenamingDriver,
+from stork.protocols.chunks import CHUNK, Chunks
+from stork.protocols.driver import FOLDER, Download, Info, seconds_of, start_of
+from stork.protocols.errors import (
     already_there,
     cannot_rename,
     explain_os_error,
     folder_in_the_way,
     not_a_file,
-    seconds_of,
     source_changed,
-    start_of,
 )
 from stork.protocols.plugins.packages import file_system_class
+from stork.protocols.renaming import RenamingDriver
 from stork.protocols.settings import fsspec_options
 from stork.urls import Url
 

@@ -11,17 +11,9 @@ from fsspec.callbacks import Callback
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import HostDown, NotFound, PermanentError, TransferError, TransientError
-from stork.protocols.driver import (
-    CHUNK,
-    FOLDER,
-    Chunks,
-    Info,
-    Token,
-    Upload,
-    already_there,
-    digest_of,
-    folder_in_the_way,
-)
+from stork.protocols.chunks import CHUNK, Chunks, digest_of
+from stork.protocols.driver import FOLDER, Info, Token, Upload
+from stork.protocols.errors import already_there, folder_in_the_way
 from stork.protocols.plugins.generic import FsspecDriver, info_from
 from stork.urls import Url
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import HostDown, NoSpace, NotFound, PermanentError, TransientError
-from stork.protocols.driver import cannot_rename
+from stork.protocols.errors import cannot_rename
 from stork.protocols.plugins.generic import FsspecDriver
 from stork.urls import Url
 

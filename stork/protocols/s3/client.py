@@ -7,7 +7,8 @@ from xml.etree.ElementTree import Element
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
-from stork.protocols.driver import ProtocolDriver, already_there
+from stork.protocols.driver import ProtocolDriver
+from stork.protocols.errors import already_there
 from stork.protocols.s3.account import S3Account
 from stork.protocols.s3.listing import UnknownRequest
 from stork.protocols.web.http_client import Body, Headers, HttpClient, HttpOrigin, Response

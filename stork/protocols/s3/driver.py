@@ -7,18 +7,9 @@ from datetime import datetime
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
-from stork.protocols.driver import (
-    FOLDER,
-    Chunks,
-    Download,
-    Info,
-    RangesRefused,
-    Token,
-    Upload,
-    not_a_file,
-    seconds_of,
-    source_changed,
-)
+from stork.protocols.chunks import Chunks
+from stork.protocols.driver import FOLDER, Download, Info, Token, Upload, seconds_of
+from stork.protocols.errors import RangesRefused, not_a_file, source_changed
 from stork.protocols.s3.client import BucketClient
 from stork.protocols.s3.listing import Lister
 from stork.protocols.s3.upload import MTIME, S3Upload, md5_of

@@ -14,18 +14,9 @@ from typing import IO, NamedTuple, cast
 from xml.etree.ElementTree import Element
 
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
-from stork.protocols.driver import (
-    CHUNK,
-    Chunks,
-    Cutter,
-    Info,
-    ProtocolDriver,
-    Token,
-    Upload,
-    already_there,
-    digest_of,
-    hashed,
-)
+from stork.protocols.chunks import CHUNK, Chunks, Cutter, digest_of, hashed
+from stork.protocols.driver import Info, ProtocolDriver, Token, Upload
+from stork.protocols.errors import already_there
 from stork.protocols.s3.client import BucketClient
 from stork.protocols.s3.listing import UnknownRequest
 from stork.protocols.web.http_client import Body, Headers, Response

@@ -12,19 +12,10 @@ from dagman.common.site import Site
 from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
 from dagman.ssh.connect import connection_to
 from dagman.ssh.connection import Address
-from stork.protocols.driver import (
-    CHUNK,
-    Chunks,
-    Download,
-    Info,
-    RenamingDriver,
-    already_there,
-    cannot_rename,
-    folder_in_the_way,
-    not_a_file,
-    source_changed,
-    start_of,
-)
+from stork.protocols.chunks import CHUNK, Chunks
+from stork.protocols.driver import Download, Info, start_of
+from stork.protocols.errors import already_there, cannot_rename, folder_in_the_way, not_a_file, source_changed
+from stork.protocols.renaming import RenamingDriver
 from stork.protocols.sftp.stream import Stream
 from stork.protocols.sftp.wire import (
     Ask,

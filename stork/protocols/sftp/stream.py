@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from stork.protocols.driver import CHUNK
+from stork.protocols.chunks import CHUNK
 
 _SLICE = 128 << 10  # the most that is sent without the watchdog seeing it
 

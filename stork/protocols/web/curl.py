@@ -13,7 +13,8 @@ import pycurl
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import HostDown, PermanentError, TransferError, TransientError
-from stork.protocols.driver import CHUNK, Chunks, Cutter, ProtocolDriver
+from stork.protocols.chunks import CHUNK, Chunks, Cutter
+from stork.protocols.driver import ProtocolDriver
 from stork.protocols.web.curlrc import network_options, read_curlrc
 from stork.protocols.web.tls import tls_options
 

@@ -8,21 +8,10 @@ from contextlib import suppress
 from urllib.parse import quote
 
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
-from stork.protocols.driver import (
-    CHUNK,
-    Chunks,
-    Cutter,
-    Info,
-    InPlaceUpload,
-    RenamedUpload,
-    RenamingDriver,
-    Token,
-    Upload,
-    already_there,
-    cannot_rename,
-    folder_in_the_way,
-    partial_of,
-)
+from stork.protocols.chunks import CHUNK, Chunks, Cutter
+from stork.protocols.driver import Info, Token, Upload
+from stork.protocols.errors import already_there, cannot_rename, folder_in_the_way
+from stork.protocols.renaming import InPlaceUpload, RenamedUpload, RenamingDriver, partial_of
 from stork.protocols.web.http_client import Body, Headers, HttpOrigin, Response
 from stork.protocols.web.pages import Page, is_page, login_page
 from stork.protocols.web.reader import WebReader

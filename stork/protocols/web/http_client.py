@@ -14,7 +14,8 @@ import pycurl
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
-from stork.protocols.driver import Chunks, ProtocolDriver, seconds_of
+from stork.protocols.chunks import Chunks
+from stork.protocols.driver import ProtocolDriver, seconds_of
 from stork.protocols.web.curl import Curl
 from stork.protocols.web.curlrc import network_options
 from stork.urls import Url

@@ -6,19 +6,9 @@ from collections.abc import Iterator
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import NotFound, PermanentError, TransferError, TransientError
-from stork.protocols.driver import (
-    CHUNK,
-    FOLDER,
-    Chunks,
-    Cutter,
-    Download,
-    Info,
-    ProtocolDriver,
-    RangesRefused,
-    not_a_file,
-    seconds_of,
-    source_changed,
-)
+from stork.protocols.chunks import CHUNK, Chunks, Cutter
+from stork.protocols.driver import FOLDER, Download, Info, ProtocolDriver, seconds_of
+from stork.protocols.errors import RangesRefused, not_a_file, source_changed
 from stork.protocols.web.http_client import Body, Headers, Response
 from stork.protocols.web.pages import (
     Page,

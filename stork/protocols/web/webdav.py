@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
-from stork.protocols.driver import CHUNK, Chunks, Download, Info, not_a_file, source_changed
+from stork.protocols.chunks import CHUNK, Chunks
+from stork.protocols.driver import Download, Info
+from stork.protocols.errors import not_a_file, source_changed
 from stork.protocols.web.driver import HttpDriver
 from stork.protocols.web.http_client import Response
 from stork.protocols.web.pages import Page, is_page, login_page

@@ -2,9 +2,9 @@
 
 import pytest
 
-from stork.protocols.driver import partial_of
 from stork.protocols.ftp.driver import _PROBE_TAG
 from stork.protocols.local import _LocalUpload
+from stork.protocols.renaming import partial_of
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content
 from tests.stork.transfer.scripted import FtpServer

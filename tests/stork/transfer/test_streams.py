@@ -6,7 +6,7 @@ import pytest
 
 from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols import local
-from stork.protocols.driver import RangesRefused
+from stork.protocols.errors import RangesRefused
 from stork.transfer import file_copy
 from stork.transfer.file_copy import FileCopy
 from stork.transfer.options import CopyOptions

@@ -8,7 +8,7 @@ import pytest
 
 from dagman.common.transfer_errors import HostDown, NoSpace, NotFound, PermanentError, TransientError
 from stork.protocols import new_driver
-from stork.protocols.driver import RangesRefused
+from stork.protocols.errors import RangesRefused
 from stork.transfer.deleting import remove
 from stork.transfer.driver_cache import DriverCache
 from stork.transfer.folders import expand, stat
