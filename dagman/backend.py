@@ -156,6 +156,13 @@ class Progress(NamedTuple):
     bytes_total: int = 0
 
 
+class Checkpointed(NamedTuple):
+    """The job's work up to this time is saved where a later launch will find it."""
+
+    time: float
+    tag: str
+
+
 class HeldThere(NamedTuple):
     """A backend that applies job policy itself has put the job on hold. The launch goes on."""
 
@@ -208,7 +215,18 @@ class AllocationChanged(NamedTuple):
 #: The events that concern no single launch, and have no tag.
 RunEvent = Notice | AllocationChanged
 PolicyEvent = HeldThere | ReleasedThere | RequeuedThere
-Event = Started | Ended | Stopped | Interrupted | Refused | Waiting | Progress | PolicyEvent | RunEvent
+Event = (
+    Started
+    | Ended
+    | Stopped
+    | Interrupted
+    | Refused
+    | Waiting
+    | Progress
+    | Checkpointed
+    | PolicyEvent
+    | RunEvent
+)
 
 
 class Backend(ABC):

@@ -38,6 +38,9 @@ class Transfer(NamedTuple):
     # dag_mirror_folder: the sandbox stands for the job's folder. All that the job makes or changes comes back,
     # however it ends.
     mirrors_folder: bool = False
+    checkpoint_destination: str | None = None  # a folder, in which each job gets one for its checkpoints
+    saves_on_eviction: bool = False  # ON_EXIT_OR_EVICT: the sandbox of an evicted job becomes its checkpoint
+    common_inputs: tuple[str, ...] = ()  # those of `inputs` that a host should keep for other jobs
 
 
 class Supervision(NamedTuple):

@@ -224,6 +224,7 @@ class _MatchMacros:
                 checkpoint_files=transfer.checkpoint_files and self.in_files(transfer.checkpoint_files),
                 remaps=tuple((self.in_text(old), self.in_text(new)) for old, new in transfer.remaps),
                 destination=transfer.destination and self.in_text(transfer.destination),
+                common_inputs=self.in_files(transfer.common_inputs),
             ),
             container=job.container and job.container._replace(image=self.in_text(job.container.image)),
             attributes={name: self.in_attribute(text) for name, text in job.attributes.items()},

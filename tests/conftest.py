@@ -20,6 +20,7 @@ XDG_FOLDERS = {
 
 def live_in(home, patch):
     patch.setenv("HOME", str(home))
+    patch.setenv("DAGMAN_CACHE", str(home / ".cache/dagman"))
     for name, folder in XDG_FOLDERS.items():
         patch.setenv(name, str(home / folder))
 

@@ -25,11 +25,21 @@ class HostSettings(NamedTuple):
     kill_grace: float = 10.0
     enforce_memory: bool = False
     attributes: Mapping[str, str] = {}  # as ClassAd text
+    cache: str | None = None
+    cache_size: int | None = None  # bytes
 
     def config(self, found_cpus: int, found_memory_mib: int, gpus: list[str] | None) -> Config:
         cpus, memory_mib = self.cpus or found_cpus, self.memory or found_memory_mib
         return Config(
-            cpus, memory_mib, gpus, self.scratch, self.kill_grace, self.enforce_memory, sys.executable
+            cpus,
+            memory_mib,
+            gpus,
+            self.scratch,
+            self.kill_grace,
+            self.enforce_memory,
+            sys.executable,
+            self.cache,
+            self.cache_size,
         )
 
 
@@ -50,6 +60,11 @@ def gpu_ids(setting: int | list[str] | None, found: Callable[[], list[str]]) -> 
 def _memory(value: Any) -> int:
     mib = parse_size(str(required(value, type(value) in (int, float, str))), bare=_MIB) // _MIB
     return int(required(mib, mib > 0))
+
+
+def _cache_size(value: Any) -> int:
+    size = parse_size(str(required(value, type(value) in (int, float, str))), bare=_MIB)
+    return int(required(size, size >= 0))
 
 
 def _gpus(value: Any) -> int | list[str]:
@@ -79,6 +94,13 @@ READERS: Readers = {
         lambda value: os.path.normpath(required(value, isinstance(value, str) and value[:1] in ("/", "~"))),
         "the full path of a folder",
     ),
+    "cache": (
+        lambda value: required(
+            value, isinstance(value, str) and value[:1] in ("/", "~", "$") and "\0" not in value
+        ),
+        "the full path of a folder, which may begin with ~ or a variable of the host",
+    ),
+    "cache_size": (_cache_size, 'a number of MiB, a size such as "200G", or 0 for no cache'),
     "kill_grace": (
         lambda value: required(value, type(value) in (int, float) and 0 <= value < math.inf),
         "a number of seconds",

@@ -10,6 +10,7 @@ from dagman._backends.base.launches import LastEvent
 from dagman._backends.worker import reports
 from dagman._backends.worker.protocol import Shape, Task
 from dagman.backend import (
+    Checkpointed,
     Context,
     Ended,
     Event,
@@ -32,7 +33,7 @@ _SHAPES_KEPT = 256
 _NOT_FOR_THE_WORKER = ("disk_kib", "stream_output", "stream_error")
 _EVENTS: dict[object, Callable[..., Event]] = {
     reports.CLASS_OF_KIND[event.__name__.lower()]: event
-    for event in (Started, Ended, Stopped, Interrupted, Refused, Waiting, Progress)
+    for event in (Started, Ended, Stopped, Interrupted, Refused, Waiting, Progress, Checkpointed)
 }
 
 
@@ -117,7 +118,7 @@ class Tasks:
     def _task(self, launch: Launch, shape: Shape) -> Task:
         job = launch.job
         ad = "" if job.universe == "script" else job_ad_text(launch)
-        keeps = shape.sandbox and shape.checkpoint_exit_code is not None
+        keeps = shape.sandbox and (shape.checkpoint_exit_code is not None or shape.saves_on_eviction)
         checkpoints = checkpoint_folder(self._context, launch) if keeps else None
         streams = job.input, job.output, job.error
         ready_at = max(launch.ready_at, self._made_at) if shape.sandbox and launch.ready_at else 0

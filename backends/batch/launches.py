@@ -13,7 +13,7 @@ from dagman._backends.batch.spool import Batch, Spool
 from dagman._backends.worker.batch.node import Evidence
 from dagman._backends.worker.batch.single import AllocationTask
 from dagman._backends.worker.protocol import Task
-from dagman.backend import Event, Progress, Started
+from dagman.backend import Checkpointed, Event, Progress, Started
 
 COMMAND_SECONDS = (
     300  # the longest that a command may take; one may sleep for minutes while its controller is full
@@ -86,6 +86,7 @@ class BatchLaunch(LaunchEntry):
     )
     is_announced: bool = False  # whether the manager has been told that the program runs
     progress: Progress | None = None
+    checkpointed: Checkpointed | None = None
     shortage: str = ""  # what the worker waits for
     result: LastEvent | None = None
     evidence: Evidence = field(default_factory=Evidence)

@@ -44,6 +44,8 @@ class BatchSettings(NamedTuple):
     scratch: str | None = None
     kill_grace: float = 10
     attributes: Mapping[str, str] = NOTHING
+    cache: str | None = None
+    cache_size: int | None = None
 
     def retry_seconds(self, has_worked: bool) -> float:
         """For how long to try again after an error that may never pass."""
@@ -179,5 +181,5 @@ SETTINGS: Readers = {
     "max_pending": whole_number(1),
     "poll_interval": (_seconds, "a number of seconds above zero"),
     "file_wait": (_seconds, "a number of seconds above zero"),
-    **{key: READERS[key] for key in ("scratch", "kill_grace", "attributes")},
+    **{key: READERS[key] for key in ("scratch", "kill_grace", "attributes", "cache", "cache_size")},
 }

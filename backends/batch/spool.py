@@ -79,7 +79,13 @@ class Spool:
         batch = Batch(name, self.owner_on(cluster), by_index, len(tags))
         # Behind a login, only the host itself can say where a ~ leads.
         python = settings.python if settings.python and settings.python[0] != "~" else self.host.facts.python
-        config = Config(scratch=settings.scratch, kill_grace=settings.kill_grace, python=python)
+        config = Config(
+            scratch=settings.scratch,
+            kill_grace=settings.kill_grace,
+            python=python,
+            cache=settings.cache,
+            cache_bytes=settings.cache_size,
+        )
         index = f'"${dialect.node.index_variable}"' if batch.is_array else dialect.first_index
         start = shlex.join([python, "-I", "-S", self._worker, "single"])
         files = f"{shlex.quote(f'{self.batches}/{name}')}.{index}.task {shlex.quote(f'{self.top}/records')}"

@@ -13,7 +13,7 @@ from dagman._backends.batch.launches import COMMAND_SECONDS, BatchLaunch, BatchL
 from dagman._backends.batch.outcomes import Outcomes, is_success
 from dagman._backends.batch.spool import LaunchRecords
 from dagman._backends.worker.system.disks import refresh_folders
-from dagman.backend import Ended, Progress, Refused, Started, Waiting
+from dagman.backend import Checkpointed, Ended, Progress, Refused, Started, Waiting
 from dagman.common.problems import InvalidInput, Problem, printable
 
 _FIRST_GAP_SECONDS = 2  # between queries; it doubles up to poll_interval
@@ -116,6 +116,10 @@ class QueueWatcher:
                 Started((began or claim).time, entry.tag, claim.host, entry.job_id or claim.backend_id)
             )
             table.explain(entry, "")  # of a cancel that is under way
+        for event in records.latest:
+            if isinstance(event, Checkpointed) and event != entry.checkpointed:
+                entry.checkpointed = event
+                table.emit(event)
         for event in () if entry.result else records.latest:
             if isinstance(event, Waiting) and event.reason != entry.shortage:
                 entry.shortage = event.reason
@@ -286,7 +290,7 @@ def _kinds_to_read(entry: BatchLaunch, names: set[str]) -> list[str]:
     has_news = f"{entry.tag}.{'result' if entry.started else 'start'}" in names
     if not (has_news or entry.started):
         return []
-    kinds = [kind for kind in ("waiting", "progress") if f"{entry.tag}.{kind}" in names]
+    kinds = [kind for kind in ("waiting", "progress", "checkpointed") if f"{entry.tag}.{kind}" in names]
     if not entry.is_announced and (has_news or f"{entry.tag}.started" in names):
         kinds.append("started")
     return [*kinds, "result"] if has_news else kinds

@@ -14,7 +14,18 @@ from dagman._backends.pools.staging import HostStaging
 from dagman._backends.worker.pool.packing import NOTHING, Amount, minus
 from dagman._backends.worker.protocol import Task
 from dagman._backends.worker.system.disks import refresh_folders
-from dagman.backend import Context, Ended, Event, Interrupted, Launch, Notice, RunEvent, Started, Stopped
+from dagman.backend import (
+    Checkpointed,
+    Context,
+    Ended,
+    Event,
+    Interrupted,
+    Launch,
+    Notice,
+    RunEvent,
+    Started,
+    Stopped,
+)
 from dagman.common.units import spell_duration
 
 CONFIRM_SECONDS = 3.0  # after which the user is told that a cancel is not confirmed
@@ -196,6 +207,8 @@ class Host:
                 continue
             if isinstance(event, LastEvent):
                 self._take_last(placed, event, now)
+            elif isinstance(event, Checkpointed) and placed.travels:
+                self._staging.checkpointed(event)
             elif not isinstance(event, Started):
                 self._owner.emit(event)
             elif self.launches.note_started(placed, event.time):

@@ -21,7 +21,7 @@ from dagman._backends.worker.files.file_stream import Wire
 from dagman._backends.worker.files.scratch import remove_tree
 from dagman._backends.worker.job.execution import missing_outputs, remove_empty_logs
 from dagman._backends.worker.protocol import SHORTAGES, Hold, Task
-from dagman.backend import Context, Ended, HoldCode, Launch, Refused, Stopped
+from dagman.backend import Checkpointed, Context, Ended, HoldCode, Launch, Refused, Stopped
 from dagman.common.transfer_errors import PermanentError
 from dagman.job import Job
 
@@ -68,6 +68,8 @@ class _Staged:
     step: StagingStep | None = None
     last: LastEvent | None = None  # what the pool said, until the files are back
     due: float = 0.0
+    on_host: Checkpointed | None = None  # its last checkpoint, until that is safe from the loss of the host
+    being_fetched: Checkpointed | None = None  # what `on_host` was when the step began
     stalled_since: float | None = None  # since when no session has got its files across
 
 
@@ -121,6 +123,11 @@ class HostStaging:
         if not staged.step:
             self._fetch_last(staged)
 
+    def checkpointed(self, event: Checkpointed) -> None:
+        """Have this told once the checkpoint has left the host."""
+        if staged := self._staged.get(event.tag):
+            staged.on_host = event
+
     def abandon(self, tag: str) -> None:
         staged = self._staged.pop(tag, None)
         if staged and staged.step:
@@ -159,13 +166,17 @@ class HostStaging:
                 staged.due = time.monotonic() + FOLLOW_SECONDS
                 if isinstance(outcome, Exception) and not isinstance(outcome, Hold | OSError):
                     raise outcome
+                if staged.being_fetched and outcome is None:
+                    self._host.launches.emit(staged.being_fetched)
+                    if staged.on_host is staged.being_fetched:
+                        staged.on_host = None
                 then(staged, outcome)
 
         def delayed(fault: Exception) -> None:
             if staged.step is step:
                 self._stalled(staged, fault)
 
-        soon = self._owner.call_soon
+        soon, staged.being_fetched = self._owner.call_soon, staged.on_host
         step = staged.step = StagingStep(
             work, lambda outcome: soon(partial(done, outcome)), lambda fault: soon(partial(delayed, fault))
         )
@@ -245,7 +256,7 @@ class HostStaging:
             stopped = Stopped(time.time(), last.tag, HoldCode.OUTPUT_TRANSFER, reason, outcome.errno or 0)
             self._host.conclude(_own_failure_or(last, stopped, job))
         else:
-            if job.supervision.checkpoint_exit_code is not None:
+            if _has_checkpoints(job):
                 remove_tree(checkpoint_folder(self._context, staged.launch))
             reason = (
                 ""
@@ -259,7 +270,11 @@ class HostStaging:
 
 
 def _has_work_to_save(last: LastEvent, job: Job) -> bool:
-    return isinstance(last, Ended) or job.supervision.checkpoint_exit_code is not None
+    return isinstance(last, Ended) or _has_checkpoints(job)
+
+
+def _has_checkpoints(job: Job) -> bool:
+    return job.supervision.checkpoint_exit_code is not None or job.transfer.saves_on_eviction
 
 
 def _own_failure_or(ended: Ended, stopped: Stopped, job: Job) -> Ended | Stopped:

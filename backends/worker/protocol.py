@@ -57,6 +57,8 @@ class Config(NamedTuple):
     kill_grace: float = 10.0
     enforce_memory: bool = False
     python: str = "python3"  # an interpreter that can import stork, for URLs other than file://
+    cache: str | None = None  # the folder of the host's cache; None here and below: see `files.cache`
+    cache_bytes: int | None = None
 
 
 class Hook(NamedTuple):
@@ -108,6 +110,9 @@ class Shape(NamedTuple):
     claims_folder: str = ""  # see `claims`
     fork_server: bool = False
     mirrors_folder: bool = False
+    checkpoint_destination: str | None = None
+    saves_on_eviction: bool = False
+    common_inputs: Sequence[str] = ()
 
 
 class Task(NamedTuple):

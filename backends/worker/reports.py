@@ -62,6 +62,11 @@ class ProgressReport(NamedTuple):
     cpu_seconds: float
 
 
+class CheckpointedReport(NamedTuple):
+    time: float
+    tag: str
+
+
 class UnknownReport(NamedTuple):
     """A pool's answer to `adopt` for a task that never reached it. It has no event."""
 
@@ -70,7 +75,7 @@ class UnknownReport(NamedTuple):
 
 
 LastReport = Union[EndedReport, StoppedReport, InterruptedReport, RefusedReport]
-Report = Union[LastReport, StartedReport, WaitingReport, ProgressReport, UnknownReport]
+Report = Union[LastReport, StartedReport, WaitingReport, ProgressReport, CheckpointedReport, UnknownReport]
 
 #: For `isinstance`. Each task gets exactly one report of these classes.
 LAST = (EndedReport, StoppedReport, InterruptedReport, RefusedReport)
@@ -82,6 +87,7 @@ CLASS_OF_KIND: dict[str, Callable[..., Report]] = {
     "refused": RefusedReport,
     "waiting": WaitingReport,
     "progress": ProgressReport,
+    "checkpointed": CheckpointedReport,
     "unknown": UnknownReport,
 }
 KIND_OF_CLASS = {report_class: kind for kind, report_class in CLASS_OF_KIND.items()}

@@ -19,7 +19,7 @@ class Usage(TypedDict):
     starts: int
     useful_core_seconds: float
     failed_core_seconds: float  # by the job's own fault
-    lost_core_seconds: float  # to evictions and lost hosts
+    lost_core_seconds: float  # to evictions and lost hosts, since the last checkpoint
     cancelled_core_seconds: float
     cpu_seconds: float
     bytes_moved: int
@@ -122,7 +122,9 @@ class Tally:
                 row["cpu_seconds"] += step.cpu_seconds
                 row["bytes_moved"] += step.bytes_moved
                 if step.backend != STORK:
-                    row[_share_of(attempt, step)] += step.seconds(now) * step.cpus
+                    saved = _saved_seconds(attempt, step, now)
+                    row[_share_by_verdict(attempt)] += saved * step.cpus
+                    row[_share_of(attempt, step)] += (step.seconds(now) - saved) * step.cpus
                 if step.packed:
                     self._packed_core_seconds[step.backend] += step.seconds(now) * step.cpus
 
@@ -159,6 +161,16 @@ def _share_of(attempt: AttemptHistory, step: Step) -> Share:
         return "lost_core_seconds"
     if step.outcome == "cancelled":
         return "cancelled_core_seconds"
-    if step.outcome in ("failed", "stopped") or attempt.verdict in ("failed", "retried"):
-        return "failed_core_seconds"
-    return "useful_core_seconds"
+    return "failed_core_seconds" if step.outcome in ("failed", "stopped") else _share_by_verdict(attempt)
+
+
+def _share_by_verdict(attempt: AttemptHistory) -> Share:
+    return "failed_core_seconds" if attempt.verdict in ("failed", "retried") else "useful_core_seconds"
+
+
+def _saved_seconds(attempt: AttemptHistory, step: Step, now: float) -> float:
+    """The part of an interrupted launch that the next one did not have to do again."""
+    was_released = step.outcome in ("stopped", "cancelled") and attempt.verdict == "done"
+    if step.checkpointed and (was_released or step.outcome in ("evicted", "lost")):
+        return min(max(step.checkpointed - step.started, 0), step.seconds(now))
+    return 0

@@ -43,6 +43,7 @@ class Step:
     peak_memory_kib: int = 0
     bytes_moved: int = 0
     packed: bool = False  # it ran in an allocation, which `backend_id` names
+    checkpointed: float = 0  # when it last saved its work
 
     def seconds(self, now: float) -> float:
         return max((self.ended or now) - self.started, 0) if self.started else 0
@@ -103,6 +104,7 @@ class AttemptFold:
             facts.Launched: self._launched,
             backend.Started: self._started,
             backend.Waiting: self._waiting,
+            backend.Checkpointed: self._checkpointed,
             backend.AllocationChanged: lambda fact: self._allocation_ids.add((fact.backend, fact.backend_id)),
             **dict.fromkeys((facts.NodeDone, facts.NodeFailed, facts.NodeRetried), self._judged),
             **dict.fromkeys(_JOB_WORDS, self._job_changed),
@@ -141,8 +143,8 @@ class AttemptFold:
                 attempt.submitted = attempt.submitted._replace(time=moved(attempt.submitted.time))
             for step in attempt.steps:
                 if step.host in ("", self._manager_host):
-                    step.queued, step.started, step.ended = map(
-                        moved, (step.queued, step.started, step.ended)
+                    step.queued, step.started, step.ended, step.checkpointed = map(
+                        moved, (step.queued, step.started, step.ended, step.checkpointed)
                     )
 
     def _attempt(self, dag: int, node: str, time: float, *, starting: bool = False) -> AttemptHistory:
@@ -209,6 +211,10 @@ class AttemptFold:
     def _waiting(self, fact: backend.Waiting) -> None:
         if fact.backend_id and (live := self._live.get(fact.tag)):
             live[1].backend_id = fact.backend_id
+
+    def _checkpointed(self, fact: backend.Checkpointed) -> None:
+        if live := self._live.get(fact.tag):
+            live[1].checkpointed = fact.time
 
     def _launch_ended(
         self, fact: backend.Ended | backend.Stopped | backend.Interrupted | backend.Refused

@@ -21,7 +21,7 @@ from dagman._backends.worker.batch import login_server
 from dagman._backends.worker.files.scratch import remove_tree
 from dagman._backends.worker.protocol import Task
 from dagman._backends.worker.system.disks import refresh_folders
-from dagman.backend import Context, Ended, Event, Interrupted, Launch, Refused, Started, Stopped
+from dagman.backend import Checkpointed, Context, Ended, Event, Interrupted, Launch, Refused, Started, Stopped
 
 _TEND_SECONDS = 1.0
 _CLOSING_SECONDS = 2.0
@@ -126,9 +126,15 @@ class StagingDispatcher:
 
     def _describe(self, context: Context, dialect: Dialect) -> Machine:
         survey = self._host.facts.survey | BOUNDLESS
-        if dialect.settings.setup:  # which may bring one
+        settings = dialect.settings
+        if settings.setup:  # which may bring one
             survey["container_runtime"] = survey["container_runtime"] or "apptainer"
-        offered = HostSettings(gpus=BOUNDLESS_GPUS, attributes=dialect.settings.attributes)
+        offered = HostSettings(
+            gpus=BOUNDLESS_GPUS,
+            attributes=settings.attributes,
+            cache=settings.cache,
+            cache_size=settings.cache_size,
+        )
         facts = {"survey": survey, "gpus": [], "stages": self._host.stages}
         return Machine(self.name, offered, context, facts, is_shared=False)
 
@@ -150,7 +156,9 @@ class StagingDispatcher:
     def _hear(self, event: Event) -> None:
         if isinstance(event, Started):
             self.launches.live[event.tag].started_at = event.time
-        if not isinstance(event, LastEvent):
+        if isinstance(event, Checkpointed):
+            self._staging.checkpointed(event)
+        elif not isinstance(event, LastEvent):
             self._to_manager(event)
         elif self.launches.live[event.tag].started_at or isinstance(event, Ended | Stopped):
             self._ended.append(event)

@@ -211,6 +211,8 @@ class Allocations:
             settings.scratch,
             settings.kill_grace,
             python=settings.python or self._jobs.table.spool.host.facts.python,
+            cache=settings.cache,
+            cache_bytes=settings.cache_size,
         )
         seconds = allocation.seconds - min(_MARGIN_SECONDS, allocation.seconds / 10)
         terms = AllocationTerms(seconds, settings.packing.pack_idle, self._pool_pause)

@@ -40,6 +40,7 @@ _RUN = """
     transfer_output_files transferoutputfiles my.transferoutput
     transfer_output_remaps transferoutputremaps my.transferoutputremaps
     transfer_checkpoint_files transfercheckpoint
+    checkpoint_destination checkpointdestination my.checkpointdestination
     public_input_files publicinputfiles
     output_destination outputdestination
     output_directory outputdirectory
@@ -98,7 +99,7 @@ _PASSED_ON = """
     submit_event_notes_attrs ulog_execute_attrs want_graceful_removal want_io_proxy
 """
 _NO_EFFECT = """
-    aws_access_key_id_file aws_region aws_secret_access_key_file checkpoint_destination concurrency_limits
+    aws_access_key_id_file aws_region aws_secret_access_key_file concurrency_limits
     concurrency_limits_expr container_service_names cron_day_of_month cron_day_of_week cron_hour cron_minute
     cron_month cuda_version delegate_job_gsi_credentials_lifetime docker_network_type
     docker_override_entrypoint docker_pull_policy encrypt_execute_directory encrypt_input_files

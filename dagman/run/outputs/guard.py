@@ -134,7 +134,8 @@ class OutputGuard:
         paths = [
             path for path in _outputs_of(description) if attempt.is_fresh or attempt.declarers[path] <= 1
         ]
-        if earlier and description.supervision.checkpoint_exit_code is not None:
+        saves_itself = description.supervision.checkpoint_exit_code is not None
+        if earlier and (saves_itself or description.transfer.saves_on_eviction):
             paths = []  # it goes on from where it was
         for path in paths:
             if is_there := os.path.lexists(path):

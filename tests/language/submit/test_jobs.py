@@ -209,6 +209,7 @@ def test_transfer(node):
         preserve_relative_paths = True
         transfer_executable = false
         transfer_checkpoint_files = state
+        checkpoint_destination = s3://x/saved
         stream_error = true
     """
     assert node.job(text).transfer == Transfer(
@@ -220,6 +221,7 @@ def test_transfer(node):
         preserve_paths=True,
         only_on_exit_code=3,
         checkpoint_files=("state",),
+        checkpoint_destination="s3://x/saved",
         stream_error=True,
     )
 

@@ -47,7 +47,8 @@ def transfer(draft: Draft) -> Transfer:
         destination = directory
     if not whether and when == "ON_EXIT_OR_EVICT":
         whether = "YES"
-    names_files = bool(inputs or outputs is not None or remaps or destination)
+    checkpoint_destination = words.unquoted(draft.text("checkpoint_destination")) or None
+    names_files = bool(inputs or outputs is not None or remaps or destination or checkpoint_destination)
     success = draft.read("success_exit_code", expressions.integer) or 0
     mirrors = bool(draft.read("dag_mirror_folder", expressions.boolean))
     return Transfer(
@@ -62,6 +63,8 @@ def transfer(draft: Draft) -> Transfer:
         preserve_paths=mirrors or bool(draft.read("preserve_relative_paths", expressions.boolean)),
         only_on_exit_code=success if when == "ON_SUCCESS" else None,
         checkpoint_files=draft.read("transfer_checkpoint_files", words.file_list),
+        checkpoint_destination=checkpoint_destination,
+        saves_on_eviction=when == "ON_EXIT_OR_EVICT",
         stream_output=bool(draft.read("stream_output", expressions.boolean)),
         stream_error=bool(draft.read("stream_error", expressions.boolean)),
     )
