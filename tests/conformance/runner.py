@@ -12,6 +12,7 @@ that drives the case, and `expected` is its recorded output. `run` can call
 
     submit ARGS...    submit a DAG, wait for its end, print `exit N`
     marked FILE       print the DONE and RETRY lines of a rescue file, sorted
+    condor_*          HTCondor's commands: our stand-ins, or with --htcondor the real ones
 """
 
 import argparse
@@ -107,6 +108,18 @@ def environment_for(player: Player, top: Path) -> dict[str, str]:
     return environment | own
 
 
+def with_stand_ins(environment: dict[str, str], player: Player, top: Path) -> dict[str, str]:
+    """The stand-ins take no flags of ours, so the user's own dagman.toml says what the player's flags say."""
+    from dagman.condor.stand_in_scripts import write_stand_ins
+
+    write_stand_ins(str(top / "bin"))
+    backend = re.search(r"--backend[ =](\S+)", player.flags)
+    settings = top / ".config/dagman/dagman.toml"
+    settings.parent.mkdir(parents=True)
+    settings.write_text(f'backend = "{backend[1] if backend else "local"}"\n[local]\ncpus = 8\n')
+    return environment | {"PATH": f"{top / 'bin'}{os.pathsep}{environment['PATH']}"}
+
+
 def end_group(leader: subprocess.Popen[bytes]) -> None:
     """End a case that overran. TERM lets the manager remove its jobs."""
     with contextlib.suppress(ProcessLookupError):
@@ -118,6 +131,9 @@ def run_script(script: str, top: Path, player: Player) -> Outcome:
     """Run a case's script in the folder `top/case`."""
     folder = top / "case"
     (top / "submit.log").touch()
+    environment = environment_for(player, top)
+    if not player.htcondor and re.search(r"\bcondor_[a-z]", script):
+        environment = with_stand_ins(environment, player, top)
     if player.user:
         subprocess.run(["chown", "-R", player.user, top], check=True)
     manager = "submit_to_dagman" if player.htcondor else "submit_to_dag"
@@ -127,7 +143,7 @@ def run_script(script: str, top: Path, player: Player) -> Outcome:
         shell = subprocess.Popen(
             ["bash", "-c", prelude + script],
             cwd=folder,
-            env=environment_for(player, top),
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=printed,
             stderr=subprocess.STDOUT,
