@@ -87,6 +87,7 @@ class BatchLaunch(LaunchEntry):
     is_announced: bool = False  # whether the manager has been told that the program runs
     progress: Progress | None = None
     checkpointed: Checkpointed | None = None
+    chirp_updates: int = 0  # as far as the manager has been told
     shortage: str = ""  # what the worker waits for
     result: LastEvent | None = None
     evidence: Evidence = field(default_factory=Evidence)

@@ -5,7 +5,9 @@ On the wire and in records a report is the JSON list `[kind, time, tag, ...]`.
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple, Sequence, Union
+from typing import Any, Callable, Mapping, NamedTuple, Sequence, Union
+
+_MESSAGES_KEPT = 10_000
 
 
 class StartedReport(NamedTuple):
@@ -67,6 +69,23 @@ class CheckpointedReport(NamedTuple):
     tag: str
 
 
+class ChirpedReport(NamedTuple):
+    time: float
+    tag: str
+    updates: int
+    attributes: Mapping[str, str]
+    messages: Sequence[tuple[int, str]]
+
+    def after(self, earlier: ChirpedReport | None) -> ChirpedReport:
+        """One report for both, for a manager that may have heard neither."""
+        if not earlier:
+            return self
+        changed = {name.lower() for name in self.attributes}
+        kept = {name: text for name, text in earlier.attributes.items() if name.lower() not in changed}
+        messages = [*earlier.messages, *self.messages][-max(_MESSAGES_KEPT, len(self.messages)) :]
+        return self._replace(attributes={**kept, **self.attributes}, messages=messages)
+
+
 class UnknownReport(NamedTuple):
     """A pool's answer to `adopt` for a task that never reached it. It has no event."""
 
@@ -75,7 +94,9 @@ class UnknownReport(NamedTuple):
 
 
 LastReport = Union[EndedReport, StoppedReport, InterruptedReport, RefusedReport]
-Report = Union[LastReport, StartedReport, WaitingReport, ProgressReport, CheckpointedReport, UnknownReport]
+Report = Union[
+    LastReport, StartedReport, WaitingReport, ProgressReport, CheckpointedReport, ChirpedReport, UnknownReport
+]
 
 #: For `isinstance`. Each task gets exactly one report of these classes.
 LAST = (EndedReport, StoppedReport, InterruptedReport, RefusedReport)
@@ -88,6 +109,7 @@ CLASS_OF_KIND: dict[str, Callable[..., Report]] = {
     "waiting": WaitingReport,
     "progress": ProgressReport,
     "checkpointed": CheckpointedReport,
+    "chirped": ChirpedReport,
     "unknown": UnknownReport,
 }
 KIND_OF_CLASS = {report_class: kind for kind, report_class in CLASS_OF_KIND.items()}

@@ -98,6 +98,11 @@ class CondorFiles:
         if self._optional and subject is not None:
             self._note_for_optional_files(fact, subject)
 
+    def log_message(self, job: JobState, text: str, when: float) -> None:
+        """The job's own line for its event log."""
+        if path := joblog.log_of(job):
+            self._log(path, job, eventlog.generic(text), when)
+
     def closing(self, dag: DagState, closed: DagClosed) -> None:
         """Write each file for the last time, before the journal says that the DAG is over."""
         self._replace(f"{dag.dag.files[0]}.metrics", [metrics_text(dag, closed)], ())

@@ -20,7 +20,7 @@ from ..reports import from_message, to_message
 from ..system import disks
 from . import single
 
-_RECORD_KINDS = ("start", "result", "started", "waiting", "progress", "checkpointed", "cancel")
+_RECORD_KINDS = ("start", "result", "started", "waiting", "progress", "checkpointed", "chirped", "cancel")
 
 
 def install_worker(folder: str, packed: str) -> None:

@@ -68,6 +68,8 @@ class Followed:
             if found.is_unsynced(tag):
                 continue  # the pool syncs at its next heartbeat
             self.tags.remove(tag)
+            if tag in found.chirped:
+                reports.append(found.chirped[tag])
             reports.append(found.last.get(tag) or UnknownReport(time.time(), tag))
         return reports
 

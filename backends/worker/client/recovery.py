@@ -107,7 +107,8 @@ def _close_records(found: Records, reports: list[Report]) -> None:
 def _reports(found: Records, tag: str, complete: bool, cause: str) -> list[Report]:
     started = [found.started[tag]] if tag in found.started else []
     if tag in found.last:
-        return [*started, found.last[tag]]
+        chirped = [found.chirped[tag]] if tag in found.chirped else []
+        return [*started, *chirped, found.last[tag]]
     if tag in found.begun or not (complete or tag in found.unknown):
         return [*started, InterruptedReport(time.time(), tag, "lost", cause)]
     return [UnknownReport(time.time(), tag)]

@@ -14,7 +14,8 @@ and every report of a start or an end. Lines are only added, until most of them 
 manager has told the pool to forget: then the rest is written to a new file that takes this one's place.
 
 Colleagues who share the run read this file. A reason or a tail of stderr may hold a secret, so a report that has
-one stands here without it, and whole in a second file that only the pool's user can read.
+one stands here without it, and whole in a second file that only the pool's user can read. What a task has said
+through Chirp stands only there, as one report from before its end.
 """
 
 from __future__ import annotations
@@ -26,13 +27,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..protocol import refuse_newer, report_line
-from ..reports import LAST, EndedReport, LastReport, StartedReport, StoppedReport, from_message
+from ..reports import LAST, ChirpedReport, EndedReport, LastReport, StartedReport, StoppedReport, from_message
 from ..system import disks
 
 FORMAT = "dagman-pool"
 SUFFIX = ".jsonl"
 _REWRITE_BYTES = 1 << 20
-_WITH_TEXTS = (b'["ended"', b'["stopped"')
+_WITH_TEXTS = (b'["ended"', b'["stopped"', b'["chirped"')
 _NOT_KEPT = "its cause is known only to the user who ran it"
 
 
@@ -62,12 +63,14 @@ def remove(path: str) -> None:
 
 def without_texts(path: str, line: bytes) -> bytes:
     """The line for the records at `path`. If that leaves something out, the whole is kept privately."""
-    if not line.startswith(_WITH_TEXTS) or line.endswith(b',"",""]\n'):
+    if line.endswith(b',"",""]\n') or not line.startswith(_WITH_TEXTS):
         return line
     # On a full disk the texts still reach a manager that is there to hear them.
     with suppress(OSError), open(private_of(path), "ab", opener=partial(os.open, mode=0o600)) as file:
         file.write(line)
     report = from_message(json.loads(line))
+    if isinstance(report, ChirpedReport):
+        return b""
     assert isinstance(report, (EndedReport, StoppedReport))
     return report_line(report._replace(reason=report.reason and _NOT_KEPT, stderr=""))
 
@@ -145,6 +148,7 @@ class Records:
         self.folders: list[str] = []
         self.begun: dict[str, list[Spawn]] = {}
         self.started: dict[str, StartedReport] = {}
+        self.chirped: dict[str, ChirpedReport] = {}
         self.last: dict[str, LastReport] = {}
         self.unknown: set[str] = set()
         self.closed = False
@@ -165,7 +169,9 @@ class Records:
             for text in file:
                 with suppress(ValueError, LookupError, TypeError):
                     whole = from_message(json.loads(text))
-                    if isinstance(whole, LAST) and self.last[whole.tag].time == whole.time:
+                    if isinstance(whole, ChirpedReport):
+                        self.chirped[whole.tag] = whole
+                    elif isinstance(whole, LAST) and self.last[whole.tag].time == whole.time:
                         self.last[whole.tag] = whole
 
     def is_unsynced(self, tag: str) -> bool:

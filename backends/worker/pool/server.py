@@ -14,7 +14,7 @@ from ..files.scratch import remove_tree
 from ..job.execution import Execution
 from ..job.shortages import CannotRecord
 from ..protocol import Config, Decoder, line, report_line
-from ..reports import EndedReport, LastReport, Report, StartedReport, UnknownReport
+from ..reports import ChirpedReport, EndedReport, LastReport, Report, StartedReport, UnknownReport
 from ..system import disks, processes
 from ..system.loop import Timer, close_descriptors
 from . import records
@@ -38,6 +38,7 @@ class Pool(TaskPool):
         self._channel: PoolChannel | None = None
         self._last_channel: PoolChannel | None = None  # left open, so that a client can await the pool's end
         self._told: dict[str, bytes] = {}  # the starts and ends that `adopt` would tell again
+        self._chirped: dict[str, ChirpedReport] = {}  # all that each running task has said
         self._unsynced: set[str] = set()  # the ended tasks whose files only a client would get onto the disk
         self._is_syncing = False
         self._batch: Timer | None = None
@@ -97,12 +98,17 @@ class Pool(TaskPool):
     def report(self, report: Report) -> None:
         if isinstance(report, StartedReport):
             self._tell(report)
-        elif self._channel and report.tag in self._running:
+            return
+        if isinstance(report, ChirpedReport) and report.tag in self._running:
+            self._chirped[report.tag] = report.after(self._chirped.get(report.tag))
+        if self._channel and report.tag in self._running:
             self._channel.unsent += report_line(report)
 
     def concluded(self, execution: Execution, report: LastReport) -> None:
         if isinstance(report, EndedReport) and execution not in self._disowned:
             self._unsynced.add(report.tag)
+        if self._chirped and execution not in self._disowned and report.tag in self._chirped:
+            self._tell(self._chirped.pop(report.tag))
         super().concluded(execution, report)
         if execution.task.shape.universe != "vanilla":
             self._urgent = True  # the depth of the queue says nothing about who waits for these
@@ -129,6 +135,7 @@ class Pool(TaskPool):
         wanted = set(tags)
         for tag in self._running.keys() - wanted:
             self._records.forget(tag)
+            self._chirped.pop(tag, None)
         self._keep_only(wanted)
         self._forget([tag for tag in self._told if tag not in wanted])
         if self._channel:
@@ -137,6 +144,8 @@ class Pool(TaskPool):
             if tag in self._told:
                 if self._channel:
                     self._channel.unsent += self._told[tag]
+                    if tag in self._chirped:
+                        self._channel.unsent += report_line(self._chirped[tag])
             elif tag not in self._running and tag not in self._packer.waiting:
                 unknown = report_line(UnknownReport(time.time(), tag))
                 if self._channel:
