@@ -40,6 +40,7 @@ class Info(NamedTuple):
     problem: str | None = None  # in a listing: why this entry cannot be copied, as "is a link to nothing"
     group: int | None = None  # of a local file: whom the group's bits of `mode` are for
     changed: float | None = None  # of a local file: its ctime, which no program can set back
+    stated_md5: str | None = None  # of a whole download: what its server says that it sends
 
 
 FOLDER = Info(is_folder=True)

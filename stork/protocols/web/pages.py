@@ -150,6 +150,7 @@ def may_be_page(response: Response) -> bool:
 def is_folder_page(response: Response, asked: Url, found_at: Url) -> bool:
     """Of the answer to a GET for a file. Raises PermanentError for a page that stands in the file's place."""
     if not may_be_page(response):
+        _refuse_login_sent_as_data(response, asked, found_at)
         return False
     content = response.peek(_LOOKED_AT)
     if is_packed_on_the_way(response, asked):
@@ -177,6 +178,18 @@ def is_folder_page(response: Response, asked: Url, found_at: Url) -> bool:
             "under [http] in dagman.toml."
         )
     return False
+
+
+def _refuse_login_sent_as_data(response: Response, asked: Url, found_at: Url) -> None:
+    """nginx, for one, calls a page `application/octet-stream` if its own name has no ending."""
+    headers = response.headers
+    is_source_text = headers.get("content-type", "").startswith("text/") and _stem(found_at) == _stem(asked)
+    is_meant = _PAGE_NAME.search(asked.name) or "attachment" in headers.get("content-disposition", "").lower()
+    if is_source_text or is_meant or (asked.scheme.startswith("webdav") and _is_stored(response)):
+        return
+    is_whole_page = _PAGE_START.search(response.peek(200).decode("latin-1"), 0, 200)
+    if is_whole_page and Page(response.peek(_LOOKED_AT), found_at).has_login_form:
+        raise login_page(asked, found_at)
 
 
 def check_destination(asked: Url, found_at: Url) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from base64 import b64decode
 from collections.abc import Iterator
 
 from dagman.common.site import Site
@@ -26,6 +27,7 @@ from stork.urls import Url
 _UNKNOWN = Info()
 _LARGEST_INDEX = 64 << 20
 _MAX_INDEX_PAGES = 10_000
+_MD5 = re.compile(r"[A-Za-z0-9+/]{22}==")
 _SLASHES_FOLDERS = ("apache", "lighttpd", "nginx", "openresty", "simplehttp")
 
 
@@ -122,9 +124,10 @@ class WebReader(ProtocolDriver):
             raise not_a_file()
         if is_packed_on_the_way(response, url):
             return Download(Info(modified=_info(response, None).modified), 0, _unpacked(response))
-        return Download(
-            self._download_info(response, response.size, url), 0, self._chunks(response, url, found_at)
-        )
+        info = self._download_info(response, response.size, url)
+        if stated := _MD5.fullmatch(response.headers.get("content-md5", "")):
+            info = info._replace(stated_md5=b64decode(stated[0]).hex())
+        return Download(info, 0, self._chunks(response, url, found_at))
 
     def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
         response, found_at = self._follow("GET", url, _range_headers(start, end - 1, version))

@@ -1,6 +1,8 @@
 """Web servers answer 200 for data, for a folder's index and for a login page."""
 
 import gzip
+import hashlib
+from base64 import b64encode
 
 import pytest
 
@@ -102,6 +104,22 @@ def test_a_page_never_replaces_data(bare_pool, site, tmp_path, name, answers):
 def test_data_is_not_taken_for_a_page(bare_pool, site, target, name, answers):
     copy(bare_pool, f"{site(answers)}/{name}", target)
     assert target.read_bytes() == [*answers.values()][-1].partition(b"\r\n\r\n")[2]
+
+
+@pytest.mark.parametrize("answers", [{}, {"/a.nc4": "/start"}])
+def test_a_login_page_is_refused_under_the_type_of_data(bare_pool, site, target, answers):
+    login = page(FORM, content_type="application/octet-stream", last_modified=LONG_AGO)
+    with pytest.raises(PermanentError, match="login page"):
+        copy(bare_pool, f"{site({'/a.nc4': login, '/start': login, **answers})}/a.nc4", target)
+
+
+def test_a_download_must_have_the_md5_that_its_server_states(bare_pool, site, target):
+    md5 = b64encode(hashlib.md5(b"data").digest()).decode()
+    url = site({"/good": data(b"data", content_md5=md5), "/bad": data(b"dada", content_md5=md5)})
+    copy(bare_pool, f"{url}/good", target)
+    with pytest.raises(PermanentError, match="its md5 is"):
+        copy(bare_pool, f"{url}/bad", target)
+    assert target.read_bytes() == b"data"
 
 
 def test_a_page_under_the_name_of_data_can_be_asked_for(bare_pool, site, target):
