@@ -1,6 +1,7 @@
 """`python -m stork.fetch`: move a job's URL inputs and outputs, with no scheduler but under its limits.
 
 Standard input is JSON, `[[source, destination], ...]`, so that no password shows in a process list.
+An argument names the folder of the workflow's `Uploads`.
 The exit code is 0, or 1 with the cause as one line on standard error.
 """
 
@@ -36,10 +37,10 @@ _Value = TypeVar("_Value")
 class Fetcher:
     """Moves one file after another as the scheduler would, under the `[stork]` settings."""
 
-    def __init__(self, drivers: DriverCache, stated: dict[str, Any]) -> None:
+    def __init__(self, drivers: DriverCache, stated: dict[str, Any], uploads_folder: str = "") -> None:
         settings = StorkSettings(**stated)
         self._drivers, self._limits = drivers, MachineLimits(settings)
-        self._options = settings.options(settings.bandwidth)
+        self._options = settings.options(settings.bandwidth)._replace(uploads_folder=uploads_folder)
         self._attempts = stated.get("max_retry", _ATTEMPTS)
         self._sources: dict[Url, Url] = {}  # by destination
         drivers.stall_seconds = settings.stall_timeout
@@ -129,7 +130,7 @@ def main() -> int:
         pairs = _read_pairs(sys.stdin.buffer.read())
         site = read_site(os.getcwd())
         with DriverCache(site) as drivers:
-            fetcher = Fetcher(drivers, read_settings(site.get("stork", {}), os.getcwd())[1])
+            fetcher = Fetcher(drivers, read_settings(site.get("stork", {}), os.getcwd())[1], *sys.argv[1:2])
             for pair in pairs:
                 fetcher.fetch(*pair)
     except DagmanError as error:

@@ -58,6 +58,7 @@ class Request(NamedTuple):
     size_only: bool = False
     deletions: tuple[str, ...] | None = None  # all that a sync may delete; None for any extra
     backup_folder: str = ""  # set for a DATA node: it gets the local files that are replaced or deleted
+    uploads_folder: str = ""  # the same for files on servers
     # Set by the scheduler; see its `destinations`:
     shares_folder: str = ""  # names the group of requests that must not copy to the same file
     rival: int | None = None
@@ -74,13 +75,15 @@ class Request(NamedTuple):
         """Whether it writes, with no word from its user on what to do about a file that is there."""
         # A move would leave nothing of an older source.
         newest_wins = self.update and self.dap_type != "move"
-        return (
-            self.dap_type in ("transfer", "move", "sync") and self.if_exists == "replace" and not newest_wins
-        )
+        return self.writes and self.if_exists == "replace" and not newest_wins
+
+    @property
+    def writes(self) -> bool:
+        return self.dap_type in ("transfer", "move", "sync")
 
     @property
     def writes_here(self) -> bool:
-        return self.dap_type in ("transfer", "move", "sync") and Url.parse(self.dest_url).is_local
+        return self.writes and Url.parse(self.dest_url).is_local
 
     @property
     def leaves_same_files(self) -> bool:
@@ -108,6 +111,7 @@ class Request(NamedTuple):
             streams=self.streams or settings.max_streams,
             restart_in=self.restart_in,
             backups=self.backups(),
+            uploads_folder=self.uploads_folder,
         )
 
     def backups(self) -> tuple[str, ...]:

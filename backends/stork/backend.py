@@ -25,6 +25,7 @@ from dagman.backend import (
     Refused,
     Started,
 )
+from dagman.common.kept_files import UPLOADS
 from dagman.common.problems import InvalidInput, Problem, printable
 from dagman.job import Job
 from stork.client.batches import refuse_deleting_queue, refuse_shared_destinations
@@ -67,6 +68,7 @@ class StorkBackend(ThreadedBackend):
         shared, settings = read_settings(context.settings, here)
         self._is_shared = shared is not None
         self._queues = UserQueues(context.folder)
+        self._uploads_folder = os.path.join(os.path.dirname(context.folder), UPLOADS)
         self._client = QueueClient(shared or self._queues.own, context.site, settings, here)
         try:
             self._client.check()
@@ -135,6 +137,7 @@ class StorkBackend(ThreadedBackend):
                         priority=one.priority + job.priority,
                         node=launch.node,
                         backup_folder=job.data.backup_folder if one.writes_here else "",
+                        uploads_folder=self._uploads_folder if one.writes and not one.writes_here else "",
                     )
                     for one in requests
                 ]

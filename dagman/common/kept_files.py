@@ -8,6 +8,7 @@ from contextlib import suppress
 from dagman.common.whole_files import replacing, sync_folder
 
 NEARBY = ".dagman-kept"  # for a file on another file system than the place that it is kept in
+UPLOADS = "uploads"  # in the run's folder: which files on servers the workflow has made
 
 Keeper = Callable[[str, str], None]  # `os.rename`, `second_name` or `copy`
 
@@ -54,6 +55,11 @@ def copy(path: str, place: str) -> None:
         shutil.copyfileobj(source, target)
     with suppress(OSError):  # the file system keeps no modes
         shutil.copystat(path, place)
+
+
+def replaced_on_servers(uploads_folder: str) -> str:
+    """Where this user's transfers put the remote files that they replace, each in a folder of its own."""
+    return os.path.join(uploads_folder, f"replaced.{os.getuid()}")
 
 
 def discard(place: str) -> None:

@@ -265,6 +265,7 @@ class TaskRunner:
             request.filters(),
             only,
             request.backups(),
+            request.uploads_folder,
         )
         return Finished(task, deleted=sum(1 for _ in deleted))
 

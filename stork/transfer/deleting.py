@@ -13,6 +13,7 @@ from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.durable import sync_folders
 from stork.transfer.folders import find, folded, probe_in
 from stork.transfer.patterns import Filters, Wildcards, fixed_part
+from stork.transfer.uploads import Uploads
 from stork.transfer.walk import Links, Walk, all_entries, check_depth, entries_of, real_path
 from stork.urls import WEB_SCHEMES, Url
 
@@ -188,6 +189,7 @@ def prune(
     filters: Filters,
     only: Collection[str] | None,
     backups: Sequence[str] = (),
+    uploads_folder: str = "",
 ) -> Iterator[str]:
     """Delete the `extras`, or those of them that are in `only`, and yield each file that has gone."""
     trees = _compare_trees(drivers, source, destination, filters, "list")
@@ -195,9 +197,13 @@ def prune(
     _spare_source(drivers, source, destination, trees, to_delete)
     for path in to_delete:
         url = destination.below(path.removesuffix("/"))
-        with suppress(NotFound), BorrowedDrivers(drivers) as loan, loan.borrow(url) as driver:
+        with suppress(NotFound), BorrowedDrivers(drivers) as loan, (end := loan.borrow(url)) as driver:
             if not path.endswith("/"):
                 back_up(url, backups)
+                if uploads_folder and not url.is_local:
+                    uploads = Uploads(uploads_folder, end)
+                    if there := uploads.look():
+                        uploads.keep(there)
                 driver.remove(url)
             elif not all_entries(driver, url, was_listed=True):
                 driver.remove_folder(url)

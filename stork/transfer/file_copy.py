@@ -4,6 +4,7 @@ import hashlib
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 
 from dagman.common.transfer_errors import Cancelled, PermanentError, TransientError
@@ -16,6 +17,7 @@ from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.folders import ANY_MODE, folded, probe_in
 from stork.transfer.options import CopyOptions, CopyResult, parse_checksum
 from stork.transfer.streams import Slots, Streams, in_steps
+from stork.transfer.uploads import Uploads
 from stork.urls import WEB_SCHEMES, Url
 
 _WORTH_RESUMING = CHUNK
@@ -116,6 +118,10 @@ class FileCopy:
             return finished
         if options.in_place and "in_place" not in self._token:
             back_up(destination, options.backups, in_place=True)
+        uploads = None
+        if options.uploads_folder and not destination.is_local:
+            uploads = Uploads(options.uploads_folder, self._destination)
+            self._keep_remote_file(uploads, comparison)
         upload, info, offset = self._write()
         self._verify(upload, info)
         if self._token:
@@ -129,12 +135,21 @@ class FileCopy:
             upload.publish(self._may_replace)
         if options.is_move and self._there and not destination.is_local:
             self._check_replaced(comparison, self._there)
+        if uploads:
+            with suppress(TransientError):  # the file has arrived
+                uploads.note()
         result = CopyResult(self._position, self._position - offset, False, upload.unsynced)
         if options.sync_only:
             with self._destination as driver:
                 there = info if destination.is_local else driver.stat(destination)
             result = result._replace(stamp=comparison.stamp(there))
         return result._replace(source_state=state_of(comparison.source_info())) if options.is_move else result
+
+    def _keep_remote_file(self, uploads: Uploads, comparison: Comparison) -> None:
+        if self._may_replace and "in_place" not in self._token and (there := self._there or uploads.look()):
+            # A link on the web may be good for one request, which a comparison would use up.
+            can_compare = not (self._must_compare() or (self._source.url.query and not self._wanted))
+            uploads.keep(there, lambda: can_compare and comparison.is_same(there))
 
     def _check_replaced(self, comparison: Comparison, older: Info) -> None:
         """The source is about to be deleted, and an older file of the same size passes for its copy."""
@@ -355,9 +370,13 @@ class FileCopy:
             self._throw_away(upload)
         if info.version and (info.size or 0) >= _WORTH_RESUMING:
             self._token.update(source=str(self._source.url), version=info.version)
+            if info.stated_md5:  # which the answer to a request for the rest does not repeat
+                self._token["md5"] = info.stated_md5
             if self._options.streams > 1 and (part_size := self._part_size(upload, info)):
                 self._token["parts"] = [part_size, 0]
             self._save_token()
+        if info.stated_md5 and not self._options.checksum:
+            self._wanted = "md5", info.stated_md5
         is_hashed = self._wanted or (self._options.verify_checksum and self._source.url.is_local)
         if is_hashed and "parts" not in self._token:
             self._hash = hashlib.new(self._algorithm(info), usedforsecurity=False)
@@ -382,6 +401,8 @@ class FileCopy:
             yield chunk
 
     def _verify(self, upload: Upload, info: Info) -> None:
+        if "md5" in self._token and not self._wanted:
+            self._wanted = "md5", self._token["md5"]
         if not (self._options.verify_checksum or self._wanted):
             return
         algorithm = self._algorithm(info)

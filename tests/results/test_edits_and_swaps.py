@@ -25,6 +25,15 @@ def test_a_hand_edit_of_a_tracked_output_is_kept(lab, declared):
     assert "has been edited" in lab.said
 
 
+def test_a_tracked_output_that_the_workflow_never_made_is_kept_once(lab):
+    lab.write("out/x", "mine")
+    lab.write("out/y", "untouched")
+    lab.write("d.dag", job("a", "echo one > out/x", "dag_outputs = out"))
+    lab.submit()
+    lab.edit("d.dag", "one", "two")
+    assert (lab.submit(), sorted(kept(lab))) == ("a", ["mine", "untouched"])
+
+
 @pytest.mark.parametrize(
     "lines",
     [

@@ -105,3 +105,38 @@ def test_space_that_was_released_is_reserved_again_for_a_node_that_needs_it(lab)
     lab.submit()
     lab.write("in", "2")
     assert [lab.submit(), lab.read("room/in"), lab.submit()] == ["fetch release reserve", "2", ""]
+
+
+def kept(lab):
+    return sorted(path.read_text() for path in lab.folder.glob("d.files/kept/**/*") if path.is_file())
+
+
+@pytest.mark.parametrize("protocol", ["s3", "sftp", "ftp", "webdav"])
+def test_a_file_on_a_server_is_kept_unless_the_workflow_made_it(lab, storage, protocol):  # noqa: F811
+    store = storage.store(protocol)
+    for name, content in (("mine", b"a week of work"), ("same", b"1"), ("tree/extra", b"extra")):
+        store.put(name, content)
+    lab.write("tree/in", "1")
+    lab.write(
+        "sync.stork",
+        f'[ dap_type = sync; src_url = "tree/"; dest_url = "{store.url("tree/")}"; replace_newer = true ]',
+    )
+    nodes = (copy(name, "tree/in", store.url(name)) for name in ("mine", "same"))
+    lab.write("d.dag", "".join(nodes) + "DATA sync sync.stork\n")
+    lab.submit()
+    assert (lab.code, store.get("mine"), kept(lab)) == (0, b"1", ["a week of work", "extra"])
+    assert "which this workflow did not make" in lab.said
+    store.put("same", b"edited")
+    lab.write("tree/in", "22")
+    lab.submit()
+    assert (lab.code, store.get("same"), kept(lab)) == (0, b"22", ["a week of work", "edited", "extra"])
+
+
+def test_so_is_one_that_a_jobs_output_replaces(lab, storage):  # noqa: F811
+    store = storage.store("webdav")
+    store.put("out", b"mine")
+    remap = f'transfer_output_remaps = "out = {store.url("out")}"'
+    lab.write("d.dag", job("a", "echo one > out", "transfer_output_files = out", remap))
+    lab.submit()
+    lab.edit("d.dag", "one", "three")
+    assert (lab.submit(), store.get("out"), kept(lab)) == ("a", b"three\n", ["mine"])

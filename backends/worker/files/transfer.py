@@ -380,9 +380,9 @@ class Sandbox:
             return
         import subprocess
 
-        folder = self._shape.site_folder
+        folder, run_folder = self._shape.site_folder, os.path.dirname(self._shape.claims_folder)
         with subprocess.Popen(
-            [self._python, "-m", "stork.fetch"],
+            [self._python, "-m", "stork.fetch", run_folder and os.path.join(run_folder, "uploads")],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

@@ -76,7 +76,7 @@ class OutputGuard:
         if description.transfer.outputs and not description.transfer.mirrors_folder:
             self._back_up_delivered(job, backend)
         if description.tracking.outputs:
-            self._back_up_edited(job)
+            self._back_up_tracked(job)
 
     def with_backups(self, job: Job, cluster: Cluster) -> Job:
         """The job of a DATA node, told where to put the files that it replaces."""
@@ -186,29 +186,31 @@ class OutputGuard:
                     )
                     self._backed_up.add(path)
 
-    def _back_up_edited(self, job: JobState) -> None:
-        """`dag_outputs` stay where they are, since the job may go on from them. What was edited gets a copy."""
+    def _back_up_tracked(self, job: JobState) -> None:
+        """`dag_outputs` stay where they are, since the job may go on from them. What the workflow did not
+        make, or what was edited, gets a copy."""
         description, name = job.description, _name_of(job.cluster)
         outputs = _paths_of(description.tracking.outputs, description.folder)
         looked_at = self._looked_at.setdefault(name, set())
         for output in outputs - looked_at - self._walked:
             if not self._places.is_among_own_files(output):
                 for path in self._results.files_in(output):
-                    if self._is_edited(path, name):
+                    if self._needs_copy(path, name):
                         self._keep(job.cluster, path, kept_files.copy, os.path.dirname(output))
                         self._backed_up.add(path)
                 if "*" in output or os.path.isdir(output):
                     self._walked.add(output)
             looked_at.add(output)
 
-    def _is_edited(self, path: str, node: str) -> bool:
+    def _needs_copy(self, path: str, node: str) -> bool:
         """Since this run began, a file that other nodes declare too may have been written by one of them."""
         own = self._results.own
-        if not own.was_made(path) or own.is_own(path):
+        if own.is_own(path):
             return False
-        return own.makers(path) == {node} or (
-            path not in self._backed_up and os.path.getmtime(path) < self._started
-        )
+        if own.makers(path) == {node}:
+            return True
+        is_older = path not in self._backed_up and os.path.getmtime(path) < self._started
+        return is_older and not self._places.is_kept(path)
 
     # After an attempt
 
@@ -222,6 +224,7 @@ class OutputGuard:
             self._looked_at.pop(_name_of(cluster), None)
         if dag.specs[node].kind is Kind.DATA:
             self._sort_backups(cluster)
+            self._keep_remote_files()
         elif cluster.descriptions is None and any(job.launches for job in cluster.jobs):  # as after a crash
             with suppress(InvalidInput):
                 self._attempt_of(cluster, self._describer.jobs(dag, node, cluster.submitted.cluster))
@@ -245,6 +248,7 @@ class OutputGuard:
             good = [job.process for job in jobs if job.status == COMPLETED and not job.code]
             self._end(attempt, good if len(good) < len(jobs) else ())
         if dag.parent is None:
+            self._keep_remote_files()
             if (untold := self._told["kept"] - _MOST_TOLD) > 0:
                 self._say(f"{untold} more files that the workflow did not make were kept in the same way.")
             self._places.tidy()
@@ -312,6 +316,26 @@ class OutputGuard:
             self._say(Problem(message, hint=f"They are in {shown(top)}.", warning=True))
         else:
             discard_tree(top)
+
+    def _keep_remote_files(self) -> None:
+        """Those that transfers fetched before they replaced or deleted them. See Stork's `Uploads`."""
+        top = kept_files.replaced_on_servers(os.path.join(self._run.path, kept_files.UPLOADS))
+        try:
+            whole = [name for name in os.listdir(top) if name[0] != "."] if os.path.isdir(top) else []
+            for each in (os.path.join(top, name) for name in whole):
+                for copy in [
+                    os.path.join(above, name) for above, _, names in os.walk(each) for name in names
+                ]:
+                    name = os.path.relpath(copy, each)
+                    folder = self._places.keep(name, os.rename, top, copy)
+                    message = f"a transfer has replaced or deleted {name.replace('/', '://', 1)!r}"
+                    why = "which this workflow did not make, or which has been edited"
+                    hint = f"It is kept in {shown(folder)}."
+                    self._tell("kept", FileKept(f"{message}, {why}", hint=hint, warning=True))
+                discard_tree(each)
+        except OSError as error:
+            message = f"cannot sort the files that transfers replaced on servers: {error.strerror}"
+            self._say(Problem(message, hint=f"They are in {shown(top)}.", warning=True))
 
     # Both
 

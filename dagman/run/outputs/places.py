@@ -40,6 +40,23 @@ class Places:
         kept_files.keep(source or path, os.path.join(self._kept, name), how, nearby)
         return self._kept
 
+    def is_kept(self, path: str) -> bool:
+        """Whether an earlier run has kept a copy of the file as it is now."""
+        now, name = os.stat(path), self.key(path).lstrip("/")
+        for folder in self._of_earlier_runs:
+            with suppress(OSError):
+                then = os.stat(os.path.join(folder, name))
+                if (then.st_size, then.st_mtime_ns) == (now.st_size, now.st_mtime_ns):
+                    return True
+        return False
+
+    @cached_property
+    def _of_earlier_runs(self) -> list[str]:
+        try:
+            return [f"{self._files}/kept/{name}" for name in os.listdir(f"{self._files}/kept")]
+        except OSError:
+            return []
+
     def keep_leftover(self, node: str, path: str, nearby: str) -> str:
         """Until the node fails again or succeeds. Returns the folder."""
         name = self._failed_name(node)
