@@ -35,6 +35,7 @@ from dagman._backends.batch.dialect import (
 )
 from dagman._backends.worker.batch import allocation_files as files
 from dagman._backends.worker.batch.node import NodeConventions
+from dagman._backends.worker.batch.single import AllocationTask
 from dagman._backends.worker.protocol import VERSION, line
 
 LOOK_SECONDS = 0.5
@@ -88,7 +89,8 @@ class SimulatedBackend(BatchBackend):
 
 class SimulatedPool:
     def __init__(self, job, task_file, starts):
-        _, _, (_, self.tag, (self.stem, config, terms)), _ = json.loads(task_file.read_text())
+        task = AllocationTask(*json.loads(task_file.read_text())[2])
+        self.tag, (self.stem, config, terms) = task.tag, task.arguments
         self.job, self.cpus, self.idle_seconds, self.starts = job, config[0], terms[1], starts
         self.records = task_file.parents[1] / "records"
         self.waiting, self.running, self.offset = deque(), [], 0
