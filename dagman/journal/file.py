@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from dagman.backend import Event
+from dagman.backend import Ended, Event, Started
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.versions import refuse_newer
 from dagman.common.whole_files import sync_folder
@@ -18,9 +18,13 @@ from dagman.engine.facts import (
     DagReloaded,
     Fact,
     FilesSynced,
+    Launched,
     ManagerStarted,
+    NodeBegan,
+    NodeDone,
     RunReported,
     RunStarted,
+    Submitted,
 )
 from dagman.folder.layout import SUFFIX
 from dagman.journal.private import REFERENCE_MARK, PrivateWriter, reveal
@@ -28,6 +32,7 @@ from dagman.journal.records import VERSION, decode, decode_all, encode, opening_
 
 _SYNC_SECONDS = 0.5
 _BLOCK = 1 << 15
+_OF_EVERY_JOB = frozenset((NodeBegan, Submitted, Launched, Started, Ended, NodeDone))
 F = TypeVar("F")
 
 
@@ -38,6 +43,7 @@ class JournalWriter:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
         os.ftruncate(self._descriptor, sound_length)
         self.length = self._synced = sound_length
+        self._unencoded: list[Fact] = []
         self._pending = bytearray()
         self._private = PrivateWriter(path)
         self._closing = threading.Event()
@@ -46,10 +52,16 @@ class JournalWriter:
         self._path = path
 
     def add(self, fact: Fact) -> None:
-        self._pending += encode(self._private.hide(fact))
+        """The facts of every job are encoded many at a time, which takes half as long while the code is in the
+        processor's cache. Others are not kept waiting, since they may hold lists that change."""
+        self._unencoded.append(fact)
+        if type(fact) not in _OF_EVERY_JOB:
+            self._encode()
 
     def flush(self) -> None:
         """After an error such as a full disk, calling it again goes on where it stopped."""
+        if self._unencoded:
+            self._encode()
         self._private.flush()
         while self._pending:
             written = os.pwrite(self._descriptor, self._pending, self.length)
@@ -74,6 +86,10 @@ class JournalWriter:
             self._sync_written()
         os.close(self._descriptor)
         self._private.close()
+
+    def _encode(self) -> None:
+        self._pending += b"".join(map(encode, map(self._private.hide, self._unencoded)))
+        self._unencoded.clear()
 
     def _sync_written(self) -> None:
         if (length := self.length) > self._synced:

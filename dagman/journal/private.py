@@ -76,9 +76,12 @@ class PrivateWriter:
 
     def hide(self, fact: Fact) -> Fact:
         """The fact as the journal is to have it."""
-        if not _FIELDS_OF[type(fact)]:
-            return fact
+        for name in _FIELDS_OF[type(fact)]:
+            if getattr(fact, name):
+                return self._with_references(fact)
+        return fact
 
+    def _with_references(self, fact: Fact) -> Fact:
         def of_field(name: str, text: str) -> str:
             if name != "stderr":
                 return text if (public := redacted(text)) == text else public + self._reference(text)

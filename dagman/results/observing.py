@@ -19,7 +19,7 @@ from dagman.results.programs.python_imports import is_python_script, own_modules
 from dagman.results.record import ABSENT, NO_FILES, NOT_ASKED, PRESENT, Result, Stamp, Stamps, is_remote
 from dagman.results.remote import RemoteFiles
 from dagman.results.stamps import ANY_TIME, Stamper
-from dagman.results.work import NodeWork, WorkReader, reads_more
+from dagman.results.work import NodeWork, WorkReader, reads_more, runs_programs
 
 # An upgrade of the system, or another login node, must not make weeks of work run again.
 _OF_THE_SYSTEM = (
@@ -54,6 +54,7 @@ class Observer:
         self._large_folders: dict[str, str] = {}  # by key: the first node to have it as an output
         self._changed_by: Counter[tuple[str, str]] = Counter()  # by possible input and function
         self._last_description, self._its_text, self._it_reads_more = NO_FILES, "", False
+        self._last_look: object = None
 
     def work_as_then(self, dag: DagState, node: int, numbers: Sequence[object]) -> NodeWork:
         """By today's files, but with the $(Cluster) and other numbers of an earlier run. Raises `InvalidInput`."""
@@ -62,11 +63,15 @@ class Observer:
         jobs = self._describer.jobs_as_then(dag, node, RunNumbers(*numbers)) if has_jobs else ()  # type: ignore[arg-type]
         return self.reader.work(dag, node, jobs)
 
-    def spelling(self, dag: DagState, node: int) -> Result:
-        """Look before its description is read, so that an edit in between cannot pass for what was read."""
+    def spelling(self, dag: DagState, node: int, turn: float = 0) -> Result:
+        """Look before its description is read, so that an edit in between cannot pass for what was read.
+        Nodes that start in one `turn` of the manager, which goes by its time, share one look."""
         lines, is_open = self.reader.lines(dag, node)
+        source = dag.graph.sources[node]
+        look = turn, dag.id, source, dag.specs[node]
+        if turn and look == self._last_look:
+            return Result("", (), lines, self._last_description, is_open or self._it_reads_more)
         if (key := self.reader.description(dag, node)) is None:
-            source = dag.graph.sources[node]
             inputs = (
                 self._read_by_programs(dag, node, source.text) if isinstance(source, Inline) else NO_FILES
             )
@@ -77,6 +82,7 @@ class Observer:
             self._its_text = "" if dag.specs[node].kind is Kind.SUBDAG else self.reader.text_of(key, stamp)
             self._it_reads_more = reads_more(self._its_text)
         inputs = self._read_by_programs(dag, node, self._its_text)
+        self._last_look = None if runs_programs(self._its_text) else look
         return Result("", (), lines, self._last_description, is_open or self._it_reads_more, inputs)
 
     def _read_by_programs(self, dag: DagState, node: int, text: str) -> Stamps:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
+from typing import NamedTuple
 
 from dagman.common.problems import InvalidInput
 from dagman.engine import facts
@@ -36,6 +37,15 @@ _FILES_PER_FACT = 1000
 _ASK_SECONDS_WHEN_STOPPED = 3.0
 
 
+class _Submission(NamedTuple):
+    dag: DagState
+    node: int
+    spelling: Result
+    jobs: Sequence[Job]
+    numbers: Sequence[object]
+    ready_at: float
+
+
 class Recorder:
     def __init__(
         self,
@@ -52,6 +62,7 @@ class Recorder:
         self._started, self._record, self._flush = started, record, flush
         self._observer, self._stamper = assessor.observer, assessor.observer.stamper
         self._begun: dict[str, Begun] = {}
+        self._to_begin: list[_Submission] = []
         self._large_outputs: dict[str, Stamps] = {}  # by node: with digests, as they were before it ran again
         self._reasons: dict[str, str] = {}
         self._with_older_program: set[str] = set()  # unfinished nodes, some of whose jobs succeeded with one
@@ -64,6 +75,7 @@ class Recorder:
 
     @property
     def history(self) -> History:
+        self.begin_submitted()
         self._flush()
         self.assessor.history.catch_up()
         return self.assessor.history
@@ -119,24 +131,35 @@ class Recorder:
         self._reasons[name] = change.why
         return False
 
-    def spelling(self, dag: DagState, node: int) -> Result:
-        return self._observer.spelling(dag, node)
+    def spelling(self, dag: DagState, node: int, turn: float = 0) -> Result:
+        return self._observer.spelling(dag, node, turn)
 
-    def begin(
-        self,
-        dag: DagState,
-        node: int,
-        spelling: Result,
-        jobs: Sequence[Job] = (),
-        numbers: Sequence[object] = (),
+    def begin(self, dag: DagState, node: int, spelling: Result) -> None:
+        """Before its PRE script or its sub-DAG, or when it turns out to have no jobs."""
+        self.note_submitted(dag, node, spelling, (), ())
+        self.begin_submitted()
+
+    def note_submitted(
+        self, dag: DagState, node: int, spelling: Result, jobs: Sequence[Job], numbers: Sequence[object]
     ) -> None:
-        """Before its PRE script, and again before its jobs, whose files that may have written."""
+        """It begins, or begins again after a PRE script that may have written its files, at `begin_submitted`."""
+        self._to_begin.append(_Submission(dag, node, spelling, jobs, numbers, dag.ready_at[node]))
+
+    def begin_submitted(self) -> None:
+        """Call it before any job is launched. Many nodes in a row take half as long as each between the engine's
+        steps, since the code stays in the processor's cache."""
+        submissions, self._to_begin = self._to_begin, []
+        for submission in submissions:
+            self._begin(submission)
+
+    def _begin(self, submission: _Submission) -> None:
+        dag, node, spelling, jobs, numbers, ready_at = submission
         own_name = dag.graph.names[node]
         name, why = dag.path + own_name, ""
         if self.has_earlier_results:
             why = self._why(name)
             self._read_large_outputs(dag, node, name)
-        since = time.time() if dag.specs[node].pre else dag.ready_at[node]
+        since = time.time() if dag.specs[node].pre else ready_at
         work, result = self._observer.begin(spelling, self._work(dag, node, jobs), numbers, why, since)
         if name in self._with_older_program:
             self._with_older_program.remove(name)
@@ -180,8 +203,8 @@ class Recorder:
         self._record(facts.NodeBegan(time.time(), dag.id, name, begun.result.stored()))
 
     def is_dataflow(self, dag: DagState, node: int) -> bool:
-        """For skip_if_dataflow: whether all its outputs are newer than all that it reads. Call `begin` first."""
-        work, result = self._begun[dag.path + dag.graph.names[node]]
+        """For skip_if_dataflow: whether all its outputs are newer than all that it reads."""
+        work, result = self._attempt(dag, node)
         outputs = [*work.outputs] or work.stdout
         if not outputs or any(map(is_remote, (*work.inputs, *outputs))) or work.inputs.keys() - result.inputs:
             return False
@@ -233,7 +256,7 @@ class Recorder:
         )
 
     def keep_jobs(self, dag: DagState, node: int) -> None:
-        """Before `begin`, if jobs that succeeded in its last attempt count for the next."""
+        """Before `note_submitted`, if jobs that succeeded in its last attempt count for the next."""
         name = dag.path + dag.graph.names[node]
         if (attempt := self.history.attempt(name)) and self._change_since(dag, node, attempt):
             self._with_older_program.add(name)
@@ -300,11 +323,13 @@ class Recorder:
         return facts.NodeDone(done.time, done.dag, done.node, same=is_same, result=result.stored())
 
     def give_up(self, dag: DagState, name: str) -> None:
+        self.begin_submitted()
         self._begun.pop(dag.path + name, None)
         self._large_outputs.pop(dag.path + name, None)
 
     def close(self, dag: DagState) -> None:
         """So that the next run finds nothing changed unless somebody changes it."""
+        self.begin_submitted()
         self._parents.pop(dag.id, None)
         for name in dag.graph.index.keys() & self._matching.pop(dag.id, ()):
             self._accept_other_matches(dag, dag.graph.index[name])
@@ -351,6 +376,8 @@ class Recorder:
 
     def _attempt(self, dag: DagState, node: int) -> Begun:
         """After a restart, what was seen as it began is read back from the journal."""
+        if self._to_begin:
+            self.begin_submitted()
         name = dag.path + dag.graph.names[node]
         if name not in self._begun:
             result = self.history.attempt(name) if self.history.state(name) == BEGAN else None

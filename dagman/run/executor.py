@@ -181,7 +181,7 @@ class Executor:
         if dag.specs[node].kind is Kind.SUBDAG:
             self._open_inner(dag, node, now)
             return
-        name, spelling = dag.graph.names[node], self.results.spelling(dag, node)
+        name, spelling = dag.graph.names[node], self.results.spelling(dag, node, now)
         try:
             number, jobs = self.describer.new_jobs(dag, node, self.ids, now)
             queue = self.backends.queue_for(jobs[0], dag.specs[node].category)
@@ -196,7 +196,7 @@ class Executor:
             return
         first = jobs[0]
         kept = self._kept_jobs.of(dag, node, number, jobs) if len(jobs) > 1 else ()
-        self.results.begin(dag, node, spelling, jobs, self.describer.numbers(dag, node, number, now))
+        self.results.note_submitted(dag, node, spelling, jobs, self.describer.numbers(dag, node, number, now))
         if first.tracking.skip_if_dataflow and self.results.is_dataflow(dag, node):
             self.record(facts.Submitted(now, dag.id, name, number, jobs=0))
             return

@@ -142,6 +142,7 @@ class Manager:
             if action is None:
                 break
             perform(action, now)
+        self._executor.results.begin_submitted()
         while launched := engine.next_launch(now):
             perform(launched, now)
 

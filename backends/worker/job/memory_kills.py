@@ -12,6 +12,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..system.loop import Loop
@@ -105,15 +106,22 @@ class MemoryKills:
             self._snapshots = snapshots
 
     def _read(self) -> int:
-        with suppress(OSError, IndexError, ValueError):
-            if self._counter is not None:
-                return int(os.pread(self._counter, 4096, 0).partition(b"oom_kill ")[2].split()[0])
-        return 0
+        if self._counter is None:
+            return 0
+        try:
+            return _kills_in(os.pread(self._counter, 4096, 0))
+        except (OSError, IndexError, ValueError):
+            return 0
 
     def _least_victim_kib(self) -> int:
         """Half of the largest survivor, which may have grown since. Every job's peak is at least the pool's own."""
         pids = read_text(f"{self._group}/cgroup.procs").split()
         return max([_kib("self", b"VmHWM:") * 5 // 4, *(_kib(pid, b"VmRSS:") // 2 for pid in pids)])
+
+
+@lru_cache(maxsize=1)  # each job has it read twice, and it hardly ever changes
+def _kills_in(counters: bytes) -> int:
+    return int(counters.partition(b"oom_kill ")[2].split()[0])
 
 
 def _open_counter(root: str) -> tuple[str, int | None]:

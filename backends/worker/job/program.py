@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import signal
 from contextlib import suppress
 from typing import Mapping, NamedTuple, Sequence
 
@@ -15,6 +16,8 @@ from .containers import ContainerCommand, ContainerRun
 
 #: What `dagman.matching` makes of $$(CondorScratchDir), as HTCondor does.
 _SCRATCH_MARK = "#CoNdOrScRaTcHdIr#"
+# A job gets the default action for each. Saying so spares the C library 60 system calls to ask.
+_ALL_SIGNALS = [int(number) for number in signal.valid_signals()]
 _THREAD_COUNTS = (
     "CUBACORES",
     "GOMAXPROCS",
@@ -146,7 +149,9 @@ def _open(path: str, flags: int, command: str) -> int:
 def spawn(words: Sequence[str], environment: Mapping[bytes, bytes], streams: Mapping[int, int]) -> int:
     """Start a program as the leader of a process group. Streams not given are the worker's: /dev/null."""
     actions = [(os.POSIX_SPAWN_DUP2, descriptor, number) for number, descriptor in streams.items()]
-    return os.posix_spawn(words[0], list(words), environment, file_actions=actions, setpgroup=0)
+    return os.posix_spawn(
+        words[0], list(words), environment, file_actions=actions, setpgroup=0, setsigdef=_ALL_SIGNALS
+    )
 
 
 def lacks_run_bit(path: str) -> bool:

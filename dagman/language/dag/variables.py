@@ -58,6 +58,7 @@ class VariableTable:
         self._shared: list[tuple[range, Collection[int]]] = []
         self._from_the_start: list[tuple[range, Collection[int]]] = []
         self.exempt: Collection[int] = ()  # from ALL_NODES
+        self._last_asked: tuple[int, list[str]] = -1, []  # a node that starts is asked about twice in a row
 
     def add(self, text: str) -> int:
         self.recent.append(text)
@@ -85,6 +86,14 @@ class VariableTable:
         return [variable for line in self.lines_of(node) for variable in _parse(line)]
 
     def lines_of(self, node: int) -> list[str]:
+        """Ask only when the whole DAG has been read."""
+        asked, lines = self._last_asked
+        if asked != node:
+            lines = self._look_up(node)
+            self._last_asked = node, lines
+        return lines
+
+    def _look_up(self, node: int) -> list[str]:
         numbers = self._by_owner(node + 1) if node < self._last_owner else []
         if self._from_the_start or self._shared:
             stretch = bisect_right(self._starts, node)
