@@ -6,7 +6,9 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
+from dagman._backends.base.cards import card_attributes
 from dagman._backends.base.host_settings import gpu_ids, read_host_settings
 from dagman._backends.base.job_urls import url_problems
 from dagman._backends.base.tasks import Tasks, ad_of_survey, event_of, report_of
@@ -16,6 +18,7 @@ from dagman._backends.worker.job import containers
 from dagman._backends.worker.protocol import VERSION, Config, NewerRecords, Task
 from dagman._backends.worker.reports import LAST
 from dagman._backends.worker.system import disks, machine
+from dagman._backends.worker.system.gpus import describe_gpus
 from dagman.backend import Backend, Context, Event, Launch, Refused, Stopped
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.versions import newer_format
@@ -37,6 +40,7 @@ class LocalBackend(Backend):
         self._synced: list[str] = []
         self._to_forget: list[str] = []
         self._lock = threading.Lock()
+        self._cards: list[dict[str, Any]] | None = None  # until a job may care what they are like
 
     @cached_property
     def _client(self) -> PoolClient:
@@ -46,7 +50,8 @@ class LocalBackend(Backend):
     def _tasks(self) -> Tasks:
         config = self._config
         survey = machine.survey(config.scratch) | {"cpus": config.cpus, "memory_mib": config.memory_mib}
-        return Tasks(self.context, ad_of_survey(survey, len(config.gpus or ()), self._settings.attributes))
+        attributes = {**card_attributes(config.gpus or (), self._cards or ()), **self._settings.attributes}
+        return Tasks(self.context, ad_of_survey(survey, len(config.gpus or ()), attributes))
 
     def prepare(self) -> None:
         with _reading_records():
@@ -136,6 +141,9 @@ class LocalBackend(Backend):
         asks = job.resources.gpus or "requestgpus" in map(str.lower, job.attributes)
         if asks and self._config.gpus is None:
             self._configure(self._config._replace(gpus=machine.find_gpus()))
+        if asks and job.attributes and self._cards is None:
+            self._cards = describe_gpus()
+            vars(self).pop("_tasks", None)
 
 
 def _container_fault(job: Job) -> str | None:

@@ -76,6 +76,7 @@ class HoldCode(IntEnum):
 
 
 MEMORY_SUBCODE = 102  # HoldReasonSubCode of OUT_OF_RESOURCES
+DISK_SUBCODE = 104
 JOB_REMOVED = -1002  # the code of `Ended` when a backend that applies policy has removed the job
 
 
@@ -325,3 +326,7 @@ class Backend(ABC):
     def check(self, job: Job) -> list[Problem]:
         """All that can be known beforehand to keep this job from working here."""
         return []
+
+    def check_launch(self, launch: Launch) -> list[Problem]:
+        """What `dag check` calls, and no run does. So it may block, as to ask a cluster whether it would take it."""
+        return self.check(launch.job)

@@ -41,6 +41,7 @@ class Transfer(NamedTuple):
     checkpoint_destination: str | None = None  # a folder, in which each job gets one for its checkpoints
     saves_on_eviction: bool = False  # ON_EXIT_OR_EVICT: the sandbox of an evicted job becomes its checkpoint
     common_inputs: tuple[str, ...] = ()  # those of `inputs` that a host should keep for other jobs
+    plugins: tuple[tuple[str, str], ...] = ()  # each scheme with the one of `inputs` that moves its URLs
 
 
 class Supervision(NamedTuple):
@@ -55,16 +56,18 @@ class Supervision(NamedTuple):
     report_usage: bool = False  # its policy reads MemoryUsage or the like
     expected_outputs: tuple[str, ...] = ()  # exit 0 without these files is a failure
     fork_server: bool = False  # it is a Python call, which a pool may fork from a warm interpreter
+    enforce_disk: bool = False
 
 
 class Policy(NamedTuple):
     """The engine's part in a job's life. Expressions stand in `Job.attributes` under HTCondor's names
     (OnExitRemove, OnExitHold, PeriodicHold, PeriodicRelease, PeriodicRemove, their reasons and subcodes,
-    DeferralTime, DeferralWindow, IsNoopJob, NoopJobExitCode); `max_retries` and its kin are folded into
-    OnExitRemove, as condor_submit does."""
+    DeferralTime, DeferralWindow, CronMinute and its kin, IsNoopJob, NoopJobExitCode); `max_retries` and its kin
+    are folded into OnExitRemove, as condor_submit does."""
 
     starts_held: bool = False
     retry_memory_mib: tuple[int, ...] = ()  # the rising sizes to try after each memory kill
+    retry_disk_kib: tuple[int, ...] = ()  # likewise, after its scratch folder has outgrown its request
 
 
 class Container(NamedTuple):
@@ -124,6 +127,8 @@ class Job:
     # Every line of the description by lower-case name, expanded when asked for.
     commands: Mapping[str, str] = field(default_factory=lambda: NOTHING)
     tracking: Tracking = Tracking()  # noqa: RUF009
+    stated_seconds: int | None = None  # its run time by +MaxRuntime, +RequestRuntime or +JobFlavour
+    needs_htcondor: tuple[str, ...] = ()  # the commands that change its result, and that only HTCondor runs
 
     @property
     def value_file(self) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from dagman.backend import Launch
@@ -13,7 +13,7 @@ from dagman.language import classad
 from dagman.language.classad import ERROR, UNDEFINED, Ad, ClassAdSyntaxError, Expr, literal
 from dagman.language.classad.lexer import tokenize, unquoted
 from dagman.language.classad.spelling import expression_of, unparse_for_ad_file, unparse_for_string
-from dagman.language.classad.tree import attribute_reads
+from dagman.language.classad.tree import Constant, attribute_reads
 from dagman.language.platforms import platform_attributes
 
 # For each field of Resources: the machine's attribute, the submit command, and the unit.
@@ -36,6 +36,7 @@ _EMPTY = "\ud800"  # stands for an item that was empty from the start; no file c
 _SCRATCH_MARK = "#CoNdOrScRaTcHdIr#"  # HTCondor's own; the worker replaces it in the environment
 _SHOWN_LENGTH = 200
 _SHOWN_VALUES = 6
+_SHOWN_CLAUSES = 30
 
 
 class UnsettledMacro(DagmanError):
@@ -77,19 +78,38 @@ def machine_ad(
     return Ad({**{attribute: literal(value) for attribute, value in values.items()}, **extra})
 
 
-def mismatch(launch: Launch, machine: Ad, *, ignore_requirements: bool = False) -> str | None:
-    """Why the job can never run on this machine, and what to do about it; None if it can."""
+def mismatch(
+    launch: Launch, machine: Ad, *, ignore_requirements: bool = False, table: str = "local"
+) -> str | None:
+    """Why the job can never run on this machine, and what to do about it; None if it can.
+    `table` is the one of dagman.toml that describes the machine."""
     job = launch.job
+    reasons: list[str] = []
     if job.universe not in _SLOTLESS_UNIVERSES:
         try:
             request = _request(launch, machine) if job.needs_match else job.resources
         except UnsettledMacro as error:
             return str(error)
-        if excess := _excess(request, machine):
-            return excess
-    if ignore_requirements or not _states(launch, "requirements"):
+        reasons += _excesses(request, machine)
+        if request.gpus and not (reasons or ignore_requirements):
+            reasons += _unsuitable_gpus(launch, machine, request.gpus)
+    if not ignore_requirements and _states(launch, "requirements"):
+        reasons += _failing_clauses(job_ad(launch), machine, table)
+    return " Besides, ".join(reasons) if reasons else None
+
+
+def suitable_gpus(launch: Launch, machine: Ad) -> tuple[str, ...] | None:
+    """The ids of the cards that meet the job's require_gpus. None if it has none, or they are not known."""
+    if not (_states(launch, "requiregpus") and "AvailableGPUs" in machine):
         return None
-    return _failing_clause(job_ad(launch), machine)
+    ad = job_ad(launch)
+    constraint = ad.lookup("requiregpus")
+    assert constraint
+    return tuple(
+        str(card.evaluate("Id"))
+        for card in _cards(machine)
+        if classad.is_true(classad.evaluate(constraint, card, ad))
+    )
 
 
 def rank(launch: Launch, machine: Ad) -> float:
@@ -155,29 +175,81 @@ def _request(launch: Launch, machine: Ad) -> Resources:
     return Resources(*amounts)
 
 
-def _excess(request: Resources, machine: Ad) -> str | None:
+def _excesses(request: Resources, machine: Ad) -> Iterator[str]:
     for index, amount in enumerate(request):
         name, command, unit = _RESOURCES[index]
         if amount and amount > (most := _amount(machine, name)):
-            return (
+            yield (
                 f"the job asks for {amount:,} {unit if amount > 1 else unit.removesuffix('s')}, but "
                 f"{_machine_name(machine)} has {f'only {most:,}' if most else 'none'}. "
                 f"Lower {command}, or run it on a larger machine."
             )
-    return None
 
 
-def _failing_clause(ad: Ad, machine: Ad) -> str | None:
+def _cards(machine: Ad) -> list[Ad]:
+    listed = machine.evaluate("AvailableGPUs")
+    return (
+        [Ad(card.texts()) for card in listed if isinstance(card, Ad)]
+        if isinstance(listed, list | tuple)
+        else []
+    )
+
+
+def _unsuitable_gpus(launch: Launch, machine: Ad, count: int) -> Iterator[str]:
+    suitable = suitable_gpus(launch, machine)
+    if suitable is None or len(suitable) >= count:
+        return
+    ad = job_ad(launch)
+    constraint = ad.lookup("requiregpus")
+    unsuitable = [card for card in _cards(machine) if card.evaluate("Id") not in suitable]
+    if constraint and unsuitable:
+        yield (
+            f"it needs {count} of the GPUs of {_machine_name(machine)} to suit it, and {len(suitable) or 'none'} "
+            f"{'do' if len(suitable) > 1 else 'does'}: {_account(constraint, unsuitable[0], ad)}. "
+            "Change require_gpus or its gpus_ commands, or pass --ignore-requirements to run it anyway."
+        )
+
+
+def _failing_clauses(ad: Ad, machine: Ad, table: str) -> Iterator[str]:
     requirements = ad.lookup("requirements")
     if not requirements or classad.is_true(ad.evaluate("Requirements", machine)):
-        return None
+        return
     clauses = classad.clauses(requirements)
-    failing = (clause for clause in clauses if not classad.is_true(classad.evaluate(clause, ad, machine)))
-    return (
-        f"its requirements do not match {_machine_name(machine)}: "
-        f"{_account(next(failing, requirements), ad, machine)}. "
-        "Change the requirements, or pass --ignore-requirements to run it anyway."
+    failing = [each for each in clauses if not classad.is_true(classad.evaluate(each, ad, machine))]
+    accounts = [_account(clause, ad, machine) for clause in failing[:_SHOWN_CLAUSES] or [requirements]]
+    accounts += [f"and {len(failing) - _SHOWN_CLAUSES} more"] if len(failing) > _SHOWN_CLAUSES else []
+    mends = dict(
+        filter(None, (_mending_attribute(clause, ad, machine) for clause in failing[:_SHOWN_CLAUSES]))
     )
+    stated = ", ".join(f"{name} = {value}" for name, value in mends.items())
+    yield (
+        f"its requirements do not match {_machine_name(machine)}: {'; '.join(accounts)}. "
+        + (
+            f"If the machine has them, say so under [{table}] in dagman.toml: attributes = {{ {stated} }}. "
+            * bool(mends)
+        )
+        + 'Change the requirements, as by a rule with set = { requirements = "true" }, '
+        "or pass --ignore-requirements to run it anyway."
+    )
+
+
+def _mending_attribute(clause: Expr, ad: Ad, machine: Ad) -> tuple[str, str] | None:
+    """An attribute that the machine does not state, and a value for it that would meet the clause."""
+    pending, values = [clause], ["true", "false"]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Constant) and isinstance(part.value, str | int | float):
+            values.append(literal(part.value))
+            if isinstance(part.value, int | float) and not isinstance(part.value, bool):
+                values.append(literal(part.value + 1))
+        pending += part.parts()
+    for read in attribute_reads(clause):
+        if classad.evaluate(read, ad, machine) is UNDEFINED:
+            # `true` passes for the number 1, so the clause's own values come first.
+            for value in [*values[2:][:_SHOWN_VALUES], *values[:2]]:
+                if classad.is_true(classad.evaluate(clause, ad, Ad({read.name: value}, machine))):
+                    return read.name, _shown(value)
+    return None
 
 
 def _account(expr: Expr, ad: Ad, machine: Ad) -> str:

@@ -47,8 +47,9 @@ def test_the_failing_clause_is_named_with_what_it_reads():
     job = launch(
         attributes={"Requirements": "Cpus > 1 && (TARGET.Site == MY.Home) && false", "Home": '"south"'}
     )
-    assert 'TARGET.Site == MY.Home is false, where TARGET.Site is "north", MY.Home is "south".' in mismatch(
-        job, MACHINE
+    assert (
+        'TARGET.Site == MY.Home is false, where TARGET.Site is "north", MY.Home is "south"; false is false.'
+        in mismatch(job, MACHINE)
     )
     assert mismatch(job, MACHINE, ignore_requirements=True) is None
     assert ": HasIt is undefined." in mismatch(launch(attributes={"Requirements": "HasIt"}), MACHINE)

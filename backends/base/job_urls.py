@@ -12,6 +12,7 @@ def url_problems(job: Job) -> list[Problem]:
     written = [(name, True) for name in (transfer.destination or "", *dict(transfer.remaps).values())]
     # What $$() stands for is known only once the job has a machine.
     urls = [(name, writing) for name, writing in read + written if is_url(name) and "$$" not in name]
+    urls = [url for url in urls if url[0].partition(":")[0].lower() not in dict(transfer.plugins)]
     if not urls:
         return []
     from dagman.common.transfer_errors import PermanentError

@@ -26,11 +26,11 @@ from dagman.backend import (
 from dagman.job import NOTHING, Job, Transfer
 from dagman.jobad import ad_file_text, job_ad_text
 from dagman.language.classad import Ad, literal
-from dagman.matching import UnsettledMacro, machine_ad, mismatch, settle, slot_ad
+from dagman.matching import UnsettledMacro, machine_ad, mismatch, settle, slot_ad, suitable_gpus
 
 UNIVERSES = ("vanilla", "local", "scheduler", "script")
 _SHAPES_KEPT = 256
-_NOT_FOR_THE_WORKER = ("disk_kib", "stream_output", "stream_error")
+_NOT_FOR_THE_WORKER = ("stream_output", "stream_error")
 _EVENTS: dict[object, Callable[..., Event]] = {
     reports.CLASS_OF_KIND[event.__name__.lower()]: event
     for event in (Started, Ended, Stopped, Interrupted, Refused, Waiting, Progress, Checkpointed)
@@ -73,6 +73,7 @@ class Tasks:
     def __init__(self, context: Context, machine: Ad) -> None:
         self.machine = machine
         self._context = context
+        self._table = os.path.basename(context.folder)
         # After a power cut, a job whose launch the journal has lost may find its own outputs from before this time.
         self._made_at = time.time()
         # Holding the environment keeps its id from passing to another.
@@ -99,7 +100,9 @@ class Tasks:
     def why_not(self, launch: Launch) -> str | None:
         if launch.job.universe not in UNIVERSES:
             return f"only HTCondor runs the {launch.job.universe} universe. Use --backend htcondor."
-        reason = mismatch(launch, self.machine, ignore_requirements=self._context.ignore_requirements)
+        reason = mismatch(
+            launch, self.machine, ignore_requirements=self._context.ignore_requirements, table=self._table
+        )
         return reason or why_unreadable(launch, self.machine)
 
     def make(self, launch: Launch) -> Task:
@@ -108,11 +111,19 @@ class Tasks:
         hooks = hooks_of(launch)
         if hooks is not NO_HOOKS:
             likeness += hooks
+        usable_gpus = suitable_gpus(launch, self.machine) if job.resources.gpus else None
+        if self._context.ignore_requirements and len(usable_gpus or ()) < job.resources.gpus:
+            usable_gpus = None
+        if usable_gpus is not None:
+            likeness += (usable_gpus,)
         if likeness not in self._shapes:
             if len(self._shapes) >= _SHAPES_KEPT:
                 self._shapes.clear()
                 self._machine_ads.clear()
-            self._shapes[likeness] = self._shape(launch, hooks), job.environment
+            self._shapes[likeness] = (
+                self._shape(launch, hooks)._replace(usable_gpus=usable_gpus),
+                job.environment,
+            )
         return self._task(launch, self._shapes[likeness][0])
 
     def _task(self, launch: Launch, shape: Shape) -> Task:

@@ -11,11 +11,12 @@ from dagman._backends.base import bundle
 from dagman._backends.base.job_urls import url_problems
 from dagman._backends.base.tasks import UNIVERSES, Tasks
 from dagman._backends.base.threaded import ThreadedBackend
-from dagman._backends.batch.dialect import Dialect
+from dagman._backends.batch.dialect import BatchRequest, Dialect
 from dagman._backends.batch.dispatcher import BackendParts, BatchDispatcher, tasks_for
 from dagman._backends.batch.login.record import refuse_other_place
 from dagman._backends.batch.memory_fit import MemoryFit
 from dagman._backends.batch.packing.choice import Packable, PackChoice
+from dagman._backends.batch.request_check import RequestCheck
 from dagman._backends.batch.submit_host import LeftUnreached, ThisMachine
 from dagman._backends.worker.job import containers
 from dagman._backends.worker.system import machine
@@ -59,6 +60,14 @@ class BatchBackend(ThreadedBackend):
     # In the manager's thread
 
     def check(self, job: Job) -> list[Problem]:
+        return self._check(job, None)[0]
+
+    def check_launch(self, launch: Launch) -> list[Problem]:
+        problems, request = self._check(launch.job, launch.category)
+        can_ask = launch.job.universe in UNIVERSES and (self._login or not self._missing_command)
+        return [*problems, *self._request_check.problems(request)] if request and can_ask else problems
+
+    def _check(self, job: Job, category: str | None) -> tuple[list[Problem], BatchRequest | None]:
         # What a cluster behind a login offers is not known before the run.
         is_checked_later = self._login and job.universe in UNIVERSES
         reasons = [
@@ -70,11 +79,20 @@ class BatchBackend(ThreadedBackend):
             *self._dialect.settings.misspellings(job, self.dialect.node.system, self.dialect.programs[0]),
             *url_problems(job),
         ]
+        if "RequireGPUs" in job.attributes and not self._dialect.settings.chooses_cards(job, category):
+            message = (
+                f"{self.dialect.node.system} does not tell what its GPUs are like, so the job may get any"
+            )
+            hint = f"Choose them with {self.dialect.prefix}options or a type of GPU, as by a rule in dagman.toml."
+            problems.append(Problem(message, hint=hint, warning=True))
         try:
-            self._dialect.request(job, None)
+            return problems, self._dialect.request(job, category)
         except InvalidInput as error:
-            problems += error.problems
-        return problems
+            return [*problems, *error.problems], None
+
+    @cached_property
+    def _request_check(self) -> RequestCheck:
+        return RequestCheck(self._dialect, self._login.start_for_check if self._login else self._here.start)
 
     def packed_capacity(self, launch: Launch) -> Resources | None:
         self._pack_choice.launches_seen += 1

@@ -153,6 +153,20 @@ class Dialect(ABC):
         """The next step after this submit command was refused for good."""
         return f"Check the job's requests, and [{self.settings.table}] in dagman.toml."
 
+    # For `dag check`
+
+    def trial_command(self, request: BatchRequest) -> Sequence[str] | None:
+        """Submits nothing, and fails as the submit command would. None if the system has no such command."""
+        return None
+
+    def nodes_command(self) -> Sequence[str] | None:
+        """Lists the cluster's kinds of node. It is run at most once, after a trial has failed."""
+        return None
+
+    def advice_from_nodes(self, answer: Answer, request: BatchRequest) -> str | None:
+        """Which part of a refused request those nodes cannot meet, and what to change."""
+        return None
+
     # Watching
 
     @abstractmethod

@@ -128,8 +128,12 @@ class Outcomes:
             return Stopped(now, tag, HoldCode.OUT_OF_RESOURCES, reason, MEMORY_SUBCODE, peak, stderr)
         if cause is EndCause.TIMEOUT:
             limit = f" of {entry.fate.time_limit}" if entry.fate and entry.fate.time_limit else ""
-            advice = dialect.advice_on_time(launch.job, launch.category)
-            reason = f"{system} ended {job} at its time limit{limit}. {advice}"
+            ended = f"{system} ended {job} at its time limit{limit}"
+            if launch.job.supervision.checkpoint_exit_code is not None:
+                if entry.checkpointed:
+                    return Interrupted(now, tag, "evicted", f"{ended}, and it goes on from its checkpoint")
+                ended += ", before it had made a new checkpoint"
+            reason = f"{ended}. {dialect.advice_on_time(launch.job, launch.category)}"
             return Stopped(now, tag, HoldCode.JOB_DURATION, reason, 0, peak, stderr)
         if cause is EndCause.DEADLINE:
             return Stopped(

@@ -60,6 +60,11 @@ class BatchSettings(NamedTuple):
             asked[key] = asked[key] + value if key == "options" else value
         return asked
 
+    def chooses_cards(self, job: Job, category: str | None) -> bool:
+        """Whether the user has seen to the kind of GPU that the job gets, as far as we can tell."""
+        asked = self.asked(job, category)
+        return bool(asked.get("gpu_type") or asked["options"] or "partition" in dict(self._asked_by(job)))
+
     def place_of_option(self, pattern: str, job: Job, category: str | None) -> str | None:
         """Where the last of the job's options that match is written."""
         places = {
@@ -93,9 +98,11 @@ class BatchSettings(NamedTuple):
 
     def _asked_by(self, job: Job) -> Iterator[tuple[str, Any]]:
         limits = job.supervision
+        if job.stated_seconds:
+            yield "time", job.stated_seconds
         # allowed_execute_duration starts afresh at each checkpoint, so it does not bound such a job.
         if seconds := limits.job_seconds or (limits.checkpoint_exit_code is None and limits.execute_seconds):
-            yield "time", seconds + _MARGIN_SECONDS
+            yield "time", min(seconds + _MARGIN_SECONDS, job.stated_seconds or math.inf)
         given = {name: unquoted(text) for name in self.command_keys if (text := job.commands.get(name))}
         for name, value in read_table(given, "the submit file", self.command_readers).items():
             yield self.command_keys[name], value

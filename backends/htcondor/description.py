@@ -63,7 +63,12 @@ def commands_of(launch: Launch, defaults: Mapping[str, str]) -> dict[str, str]:
         "submit_event_user_notes": f"dag launch {launch.tag} {written.get('submit_event_user_notes', '')}".rstrip(),
         f"my.{TAG_ATTRIBUTE}": f'"{launch.tag}"',
     }
+    commands.pop("environment2", "")  # it is in `environment` now
     commands.pop("skip_if_dataflow", "")  # the manager has decided that this job runs
+    if commands.pop("transfer_common_input_files", "") or job.transfer.common_inputs:
+        # A pool before 25.14 would run the job without them.
+        commands = {name: text for name, text in commands.items() if name.lower() != "my.commoninputfiles"}
+        commands["transfer_input_files"] = ",".join(job.transfer.inputs)
     if job.transfer.mirrors_folder and written.get("should_transfer_files", "").upper() != "NO":
         listable = (name for name in job.transfer.inputs if "," not in name and not _BREAKS.search(name))
         commands |= {"transfer_input_files": ",".join(listable), "preserve_relative_paths": "true"}

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from dagman._backends.base.cards import card_attributes
 from dagman._backends.base.host_settings import HostSettings, gpu_ids
 from dagman._backends.base.tasks import Tasks, ad_of_survey
 from dagman._backends.worker.job import containers
@@ -39,7 +40,8 @@ class Machine:
         self.config = settings.config(survey["cpus"], survey["memory_mib"], gpus)
         self.size = packing.size_of(self.config.cpus, self.config.memory_mib, len(gpus))
         described = {**survey, "name": self.name, "cpus": self.size[0], "memory_mib": self.size[1]}
-        self.tasks = Tasks(context, ad_of_survey(described, len(gpus), settings.attributes))
+        attributes = {**card_attributes(gpus, facts.get("cards", ())), **settings.attributes}
+        self.tasks = Tasks(context, ad_of_survey(described, len(gpus), attributes))
         self._runtime = os.path.basename(survey["container_runtime"] or "")
         self._plain_offers: dict[object, Offer | str] = {}
 

@@ -122,6 +122,7 @@ def _survey(folder: str, request: "dict[str, Any]") -> "dict[str, object]":
     return {
         "survey": machine.survey(request["scratch"]),
         "gpus": machine.find_gpus() if request["find_gpus"] else [],
+        "cards": _worker("system.gpus").describe_gpus() if request["find_gpus"] else [],
         "shared": _sees(request["marker"], request["run_id"]),
         "stages": folder + "/files",
         "time": time.time(),

@@ -24,6 +24,7 @@ POST_CMD = 44
 JOB_DURATION = 46
 EXECUTE_DURATION = 47
 MEMORY_SUBCODE = 102
+DISK_SUBCODE = 104
 
 #: Errors that say nothing against the job, and pass: it waits and tries again.
 SHORTAGES = frozenset((errno.ENOSPC, errno.EDQUOT, errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE))
@@ -113,6 +114,10 @@ class Shape(NamedTuple):
     checkpoint_destination: str | None = None
     saves_on_eviction: bool = False
     common_inputs: Sequence[str] = ()
+    plugins: Sequence[Sequence[str]] = ()
+    enforce_disk: bool = False
+    disk_kib: int = 0
+    usable_gpus: Sequence[str] | None = None  # those of the host's cards that suit it; None: any
 
 
 class Task(NamedTuple):

@@ -43,7 +43,7 @@ def report_on(options: "Options", as_json: bool) -> int:
     import os
 
     from dagman.loading.check import check_dag
-    from dagman.views.check import check_report, check_verdict
+    from dagman.views.check import check_report, check_verdict, rule_lines
 
     checked = check_dag(options, os.getcwd())
     report = check_report(checked)
@@ -52,5 +52,7 @@ def report_on(options: "Options", as_json: bool) -> int:
     else:
         for problem in checked.problems:
             print(problem, file=sys.stderr)
+        for line in rule_lines(report):
+            print(printable(line))
         print(printable(f"{' '.join(options.files)}: {check_verdict(report)}"))
     return int(not report["ok"])

@@ -30,6 +30,8 @@ def read_site(folder: str) -> Site:
     texts = {}
     for path in paths:
         layer, texts[path] = _read(path)
+        if "rules" in layer:
+            layer["rules"] = [*site.get("rules", ()), *_placed_rules(layer["rules"], path, texts[path])]
         site = overlay(site, layer)
     _check(site, texts)
     return site
@@ -66,6 +68,18 @@ def _read(path: str) -> tuple[Site, str]:
     raise InvalidInput(problem)
 
 
+def _placed_rules(rules: Any, path: str, text: str) -> list[tuple[dict[str, Any], str, int]]:
+    """Each table with its file and line, by which messages name a rule."""
+    headings = re.finditer(r"""^[ \t]*\[\[?[ \t]*["']?rules["']?[ \t]*\]""", text, re.M)
+    lines = [text.count("\n", 0, found.start()) + 1 for found in headings]
+    if not (isinstance(rules, list) and all(isinstance(rule, dict) for rule in rules)):
+        hint = "Begin each rule with a line [[rules]], in two pairs of brackets."
+        raise InvalidInput(
+            Problem('"rules" must be a list of tables', Place(path, min(lines, default=0)), hint)
+        )
+    return [(rule, path, lines[n] if len(lines) == len(rules) else 0) for n, rule in enumerate(rules)]
+
+
 def _check(site: Site, texts: dict[str, str]) -> None:
     """A misspelt `backend` would run a cluster's jobs on its login node."""
 
@@ -89,6 +103,8 @@ def _faults(site: Site) -> Iterator[tuple[str, str, str]]:
         if key in _TEXT_SETTINGS:
             if not isinstance(value, str):
                 yield key, f"{key} must be text in quotes", f"Write {_TEXT_SETTINGS[key]}."
+        elif key == "rules":
+            continue
         elif key in tables:
             if not isinstance(value, dict):
                 yield key, f'"{key}" must be a table', f"Write its keys under [{key}]."
@@ -99,7 +115,7 @@ def _faults(site: Site) -> Iterator[tuple[str, str, str]]:
             yield (
                 key,
                 f'there is no setting "{key}"',
-                did_you_mean(key, {*_TEXT_SETTINGS, *tables}, otherwise),
+                did_you_mean(key, {*_TEXT_SETTINGS, *tables, "rules"}, otherwise),
             )
         elif "type" not in value and key not in (installed := _installed_backends()):
             otherwise = (

@@ -140,6 +140,7 @@ class Submitted(NamedTuple):
     requests: Sequence[int] = ()  # its Resources, if they are not the default
     category: str = ""  # for the accounts, which must not need the DAG file
     kept: Sequence[int] = ()  # the processes that succeeded in an earlier attempt, and do not run
+    rules: Sequence[str] = ()  # what the rules of dagman.toml did to its jobs
 
 
 class SubmitFailed(NamedTuple):
@@ -264,6 +265,7 @@ class JobRequeued(NamedTuple):
     process: int
     reason: str
     memory_mib: int = 0  # a larger request for the next launch
+    disk_kib: int = 0  # likewise
 
 
 class JobCompleted(NamedTuple):

@@ -6,6 +6,7 @@ from dagman.backend import Ended, HoldCode
 from dagman.engine.facts import JobCompleted, JobFact, JobHeld, JobReleased, JobRemoved, JobRequeued
 from dagman.engine.state.dag import HELD, RUNNING, JobState
 from dagman.jobad import UNSTATED_DISK_KIB, UNSTATED_MEMORY_MIB, clears_in_time, job_ad
+from dagman.language import cron
 from dagman.language.classad import Ad, is_true, literal
 
 _REASON_NAMES: dict[int, str] = {
@@ -41,6 +42,15 @@ def before_launch(job: JobState, now: float) -> JobFact | None:
         return JobHeld(*where, HoldCode.SUBMITTED_ON_HOLD, "submitted on hold at user's request")
     if is_true(ad.evaluate("IsNoopJob", now=now)):
         return JobCompleted(*where, int(_number(ad, "NoopJobExitCode", now) or 0))
+    if job.start_at is None and (schedule := _schedule(ad)):
+        # A start that fell while no manager ran is made up for only within the window.
+        since = max(job.entered, now - (_number(ad, "DeferralWindow", now) or 0))
+        try:
+            job.start_at = cron.next_start(schedule, since)
+        except ValueError:  # an attribute such as +CronHour, which was not checked as its command is
+            job.start_at = None
+        if job.start_at is None:
+            return JobHeld(*where, HoldCode.MISSED_DEFERRAL, "its cron_ commands give no time")
     if job.start_at is None and "DeferralTime" in ad:
         start_at = _number(ad, "DeferralTime", now)
         if start_at is None:
@@ -50,6 +60,10 @@ def before_launch(job: JobState, now: float) -> JobFact | None:
             return JobHeld(*where, HoldCode.MISSED_DEFERRAL, reason)
         job.start_at = start_at
     return None
+
+
+def _schedule(ad: Ad) -> dict[str, str]:
+    return {command: str(ad.evaluate(name)) for command, (name, _, _) in cron.FIELDS.items() if name in ad}
 
 
 def on_exit(job: JobState, ended: Ended, now: float) -> JobFact:

@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 
 from dagman.backend import Backend, Context
-from dagman.common.problems import InvalidInput, Problem, did_you_mean
+from dagman.common.problems import InvalidInput, Place, Problem, did_you_mean
 from dagman.common.site import BACKEND_ENTRY_POINTS, RUN_TABLES, TRANSFER_TABLES, Site
 from dagman.common.system_errors import installation_has_changed
 from dagman.common.tables import table_in
@@ -32,6 +32,11 @@ class Backends:
             self.get(name)
         for name in self._named_in_site() - self._made.keys():
             self._kind(name).check_settings(self._context(name, self._site))
+        for name, place in self._named_in_rules().items():
+            try:
+                self._kind(name)
+            except InvalidInput as error:
+                raise InvalidInput(*(problem._replace(place=place) for problem in error.problems)) from None
 
     def reconfigure(self, site: Site) -> None:
         """Take up a dagman.toml that was read again. The run's own backend stays."""
@@ -57,6 +62,13 @@ class Backends:
         names = {name for name, value in self._site.items() if isinstance(value, dict)} - RUN_TABLES
         return {STORK if name in TRANSFER_TABLES else name for name in names}
 
+    def _named_in_rules(self) -> dict[str, Place]:
+        if "rules" not in self._site:
+            return {}
+        from dagman.loading.rules import read_rules  # with the ClassAd language, which most runs never load
+
+        return {name: rule.place for rule in read_rules(self._site) for name in rule.backends}
+
     def _kind(self, name: str) -> type[Backend]:
         return _find(str(table_in(self._site, name).get("type", name)))
 
@@ -67,8 +79,16 @@ class Backends:
         return Context(self._run_id, self._folder.of_backend(name), settings, site, ignoring, beside)
 
     def queue_for(self, job: Job, category: str | None) -> BackendQueue:
-        if job.universe in ("local", "scheduler"):
-            return self._unslotted
+        """Raises `InvalidInput` if there is no such backend, or if it would leave out a command that matters."""
+        queue = self._unslotted if job.universe in ("local", "scheduler") else self._queue(job, category)
+        if job.needs_htcondor and not queue.applies_policy:
+            name = job.needs_htcondor[0]
+            message = f"only HTCondor runs {', '.join(job.needs_htcondor)}, and the result would differ without that"
+            hint = f'Use --backend htcondor, or do without it by a rule in dagman.toml: set = {{ "{name}" = "" }}.'
+            raise InvalidInput(Problem(message, hint=hint))
+        return queue
+
+    def _queue(self, job: Job, category: str | None) -> BackendQueue:
         name = (
             STORK
             if job.data

@@ -3,10 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
+from dagman.backend import Launch
 from dagman.common.problems import InvalidInput, Problem
 from dagman.common.site import FILE_NAME
 from dagman.engine.state.dag import DagState
@@ -15,16 +16,21 @@ from dagman.graph.model import Dag
 from dagman.graph.spec import Kind
 from dagman.job import Job
 from dagman.language.submit.clashes import sandbox_clashes
+from dagman.language.submit.parts.amending import amendments_of
+from dagman.language.submit.sources import MissingFile
 from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, Loader, node_folder
 from dagman.loading.jobs import Describer
+from dagman.loading.missing_files import NeededFiles, may_be_preceded
 from dagman.settings import LOCAL, Options
 
 NODES_IN_FULL = 5000  # past these, each submit file is tried with one node's VARS
-_JOBS_PER_NODE = 20
+_JOBS_PER_NODE = 5000
+_JOBS_LISTING_FOLDERS = 20  # of a node
 _MOST_PROBLEMS = 200
 _PREFLIGHT_FILES = 100
 _MISSPELLING_LIKENESS = 0.8  # "cpu" and "gpu" stay below it
+_IF_WRITTEN_EARLIER = "That is fine if an earlier node or a PRE script writes it."
 _BARE_KEY = re.compile(r"[\w-]+", re.ASCII)
 _DIGITS = re.compile(r"\d+")
 
@@ -33,6 +39,7 @@ class Checked(NamedTuple):
     dag: Dag | None  # None if it cannot be read
     problems: list[Problem]
     sampled: bool = False
+    rules: Mapping[str, Sequence[str]] = {}  # what each rule did, with the nodes that it did it to
 
 
 def check_dag(options: Options, folder: str) -> Checked:
@@ -43,7 +50,9 @@ def check_dag(options: Options, folder: str) -> Checked:
     except InvalidInput as error:
         return Checked(None, list(error.problems))
     checker.check(loaded)
-    return Checked(loaded.dag, list(checker.problems.values()), len(loaded.dag.graph.names) > NODES_IN_FULL)
+    rules = checker.rules_used() if "rules" in loader.site else {}
+    is_sampled = len(loaded.dag.graph.names) > NODES_IN_FULL
+    return Checked(loaded.dag, list(checker.problems.values()), is_sampled, rules)
 
 
 def refuse_what_cannot_run(loader: Loader, loaded: LoadedDag) -> None:
@@ -89,6 +98,10 @@ class _Checker:
         self._backends.check_settings()
         self._describer = Describer(loader, "check", self._note, run_programs=False)
         self._inner_files: set[str] = set()
+        self._needed_files = NeededFiles()
+        self._touched: dict[str, list[str]] = {}  # nodes, by what a rule did to their jobs
+        self._attributes: set[str] = set()  # that some job has, if there are rules
+        self._some_job: Job | None = None
         self.problems: dict[object, Problem] = {}
 
     def check(self, loaded: LoadedDag) -> None:
@@ -100,6 +113,19 @@ class _Checker:
             for node in _sample(dag, NODES_IN_FULL):
                 if len(self.problems) < _MOST_PROBLEMS and not dag.specs[node].done:
                     unchecked += self._check_node(dag, node)
+
+    def rules_used(self) -> dict[str, list[str]]:
+        """In the rules' order. Notes the likely cause of one that has touched no job."""
+        from dagman.loading.rules import misspelt_attributes
+
+        used: dict[str, list[str]] = {}
+        for rule in self._describer.rules.rules:
+            labels = [each.label for each in rule.amendments.values() if each.label in self._touched]
+            used |= {label: self._touched[label] for label in labels} or {rule.title: []}
+            if not labels and self._some_job:
+                for problem in misspelt_attributes(rule, self._some_job, self._attributes):
+                    self._note(problem)
+        return used
 
     def refuse_containers(self, loaded: LoadedDag) -> None:
         dag = self._open(loaded)
@@ -113,11 +139,11 @@ class _Checker:
                 continue
             if job.container:
                 plain = Job(job.executable, (), job.folder, universe=job.universe, backend=job.backend)
-                without = self._problems_of(dag, node, plain)
+                backend = self._backends.get(self._backends.queue_for(plain, spec.category).backend)
+                without = backend.check(plain)
                 plain.container = job.container
-                problems = self._problems_of(dag, node, plain)
-                if errors := [each for each in problems if not each.warning and each not in without]:
-                    raise InvalidInput(*errors)
+                if errors := [each for each in backend.check(plain) if not (each.warning or each in without)]:
+                    raise InvalidInput(*(_at_node(each, dag, node) for each in errors))
 
     def _open(self, loaded: LoadedDag, outer: DagState | None = None, node: str = "") -> DagState:
         for warning in loaded.dag.warnings:
@@ -137,40 +163,71 @@ class _Checker:
             return
         try:
             if spec.kind is not Kind.SUBDAG:
-                self._check_jobs(dag, node, self._describer.jobs(dag, node, 1))
+                self._check_jobs(dag, node, self._jobs(dag, node))
             elif path and path not in self._inner_files:
                 self._inner_files.add(path)
                 yield self._open(self._loader.inner(dag, node), dag, dag.graph.names[node])
         except InvalidInput as error:
             for problem in error.problems:
-                self._note(problem)
+                self._note(_at_node(problem, dag, node))
+
+    def _jobs(self, dag: DagState, node: int) -> Sequence[Job]:
+        """None where they depend on what is known only during the run."""
+        files = self._describer.files
+        try:
+            jobs = self._describer.jobs(dag, node, 1)
+        except InvalidInput as error:
+            may_change = isinstance(error, MissingFile) or files.found_no_items
+            if not (files.skipped_a_program or (may_change and _may_find_new_files(dag, node))):
+                raise
+            if isinstance(error, MissingFile):
+                message = "this file is not there yet, so the jobs that come of it are not checked"
+                self._note(Problem(message, error.problems[0].place, _IF_WRITTEN_EARLIER, warning=True))
+            return []
+        return [] if files.found_no_items and _may_find_new_files(dag, node) else jobs
 
     def _check_jobs(self, dag: DagState, node: int, jobs: Sequence[Job]) -> None:
-        for job in jobs[:_JOBS_PER_NODE]:
+        if not jobs:
+            return
+        name, category = dag.graph.names[node], dag.specs[node].category
+        if "rules" in self._loader.site:
+            self._note_rules(dag.path + name, jobs)
+        is_preceded = self._describer.files.skipped_a_program or _may_find_new_files(dag, node)
+        for process, job in enumerate(jobs[:_JOBS_PER_NODE]):
             # Folders are not listed for each job of a run, where the sandbox finds this out as it is filled.
-            if job.transfer.sandbox and (clash := next(sandbox_clashes(job, list_folders=True), None)):
+            lists_folders = job.transfer.sandbox and process < _JOBS_LISTING_FOLDERS
+            if lists_folders and (clash := next(sandbox_clashes(job, list_folders=True), None)):
                 self._note(Problem(clash.message, dag.graph.place(node), clash.hint))
                 continue
-            for problem in self._problems_of(dag, node, job):
-                self._note(problem)
+            backend = self._backends.queue_for(job, category).backend
+            for problem in self._backends.get(backend).check_launch(Launch("", job, name, category)):
+                if (problem.message, problem.place) not in self.problems:
+                    self._note(_at_node(problem, dag, node))
+            self._check_files(dag, node, job, backend, is_preceded)
+            if len(self.problems) >= _MOST_PROBLEMS:
+                break
 
-    def _problems_of(self, dag: DagState, node: int, job: Job) -> Iterable[Problem]:
-        backend = self._backends.get(self._backends.queue_for(job, dag.specs[node].category).backend)
-        problems = [each for each in backend.check(job) if (each.message, each.place) not in self.problems]
-        return [each._replace(place=each.place or dag.graph.place(node)) for each in problems]
+    def _check_files(self, dag: DagState, node: int, job: Job, backend: str, is_preceded: bool) -> None:
+        for path, what, fault, hint, is_read_there in self._needed_files.faults(job, is_preceded=is_preceded):
+            # A place outside the DAG's folder may be one that only another host has.
+            is_doubtful = is_read_there and backend != LOCAL and not path.startswith(dag.dag.folder + os.sep)
+            message = f'{what} {shown(path)} of the node "{dag.graph.names[node]}" {fault}'
+            if is_doubtful:
+                message, hint = f"{message} on this machine", f"That is fine if the job's host has it. {hint}"
+            self.problems.setdefault(path, Problem(message, dag.graph.place(node), hint, warning=is_doubtful))
+
+    def _note_rules(self, node: str, jobs: Sequence[Job]) -> None:
+        self._some_job = jobs[0]
+        self._attributes.update(jobs[0].attributes)
+        for label in {label for job in jobs for label in amendments_of(job)}:
+            self._touched.setdefault(label, []).append(node)
 
     def _is_there(self, dag: DagState, node: int, what: str, path: str) -> bool:
         if os.path.exists(path):
             return True
         if path not in self.problems:
-            may_come = bool(
-                dag.graph.parent_counts[node] or dag.parent or (what == "file" and dag.specs[node].pre)
-            )
-            hint = (
-                "That is fine if an earlier node or a PRE script writes it."
-                if may_come
-                else "Check the name and DIR."
-            )
+            may_come = _may_find_new_files(dag, node) if what == "file" else may_be_preceded(dag, node)
+            hint = _IF_WRITTEN_EARLIER if may_come else "Check the name and DIR."
             message = f'the {what} {shown(path)} of the node "{dag.graph.names[node]}" does not exist'
             self.problems[path] = Problem(message, dag.graph.place(node), hint, warning=may_come)
         return False
@@ -181,6 +238,14 @@ class _Checker:
             os.path.basename(self._loader.files[0])
         )
         self.problems.setdefault((problem.message, None if in_dag_file else problem.place), problem)
+
+
+def _at_node(problem: Problem, dag: DagState, node: int) -> Problem:
+    return problem._replace(place=problem.place or dag.graph.place(node))
+
+
+def _may_find_new_files(dag: DagState, node: int) -> bool:
+    return bool(dag.specs[node].pre) or may_be_preceded(dag, node)
 
 
 def _sample(dag: DagState, in_full: int) -> list[int]:

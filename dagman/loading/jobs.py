@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dagman.backend import Launch
 from dagman.common.problems import InvalidInput, Place, Problem
-from dagman.common.site import FILE_NAME
+from dagman.common.site import FILE_NAME, Site
 from dagman.engine.macros import SubmitMacros, script_arguments
 from dagman.engine.state.dag import Cluster, DagState, ScriptRun
 from dagman.engine.state.nodes import FAILED
@@ -22,6 +22,9 @@ from dagman.language.submit.cache import remember
 from dagman.language.submit.clashes import results
 from dagman.language.submit.parts.draft import SubmitCommands
 from dagman.loading.dags import Loader, node_folder
+
+if TYPE_CHECKING:
+    from dagman.loading.rules import Rules
 
 _MOST_NUMBERS_TRIED = 26  # ever further apart, so they reach past 60 million
 
@@ -61,7 +64,9 @@ class Describer:
         self._run_id = run_id
         self._dag_files: dict[int, frozenset[str]] = {}  # by the DAG's id
         on_htcondor = (loader.options.backend or loader.site.get("backend")) == "htcondor"
-        self._files = SubmitFiles(
+        self._warn = warn
+        self._rules: tuple[Site, Rules] | None = None
+        self.files = SubmitFiles(
             transfer=loader.options.transfer,
             warn=lambda problem: None if on_htcondor and problem.hint == ONLY_ON_HTCONDOR else warn(problem),
             run_programs=run_programs,
@@ -124,7 +129,7 @@ class Describer:
         context = NodeContext(
             folder, cluster, before, after, macros.value, environment, seed, submitted_at, dag_files
         )
-        jobs = self._files.describe(source, context)
+        jobs = self.files.describe(source, context)
         if not jobs:
             place = Place(source if isinstance(source, str) else source.file)
             raise InvalidInput(
@@ -133,7 +138,19 @@ class Describer:
         if len(jobs) > 1 and dag.settings.prohibit_multi_jobs:
             message = f"it gives {len(jobs)} jobs, and DAGMAN_PROHIBIT_MULTI_JOBS allows a node only one"
             raise InvalidInput(Problem(message, dag.graph.place(node), "Give each job a node of its own."))
+        if "rules" in self._loader.site:
+            return self.rules.applied(jobs, dag.graph.names[node], [*dag.edits.get(node, ()), *trial])
         return jobs
+
+    @property
+    def rules(self) -> "Rules":
+        """Those of dagman.toml as it was last read."""
+        site = self._loader.site
+        if not self._rules or self._rules[0] is not site:
+            from dagman.loading.rules import Rules  # with the ClassAd language, which most runs never load
+
+            self._rules = site, Rules(site, self._warn)
+        return self._rules[1]
 
     def forget_dag_files(self) -> None:
         self._dag_files.clear()

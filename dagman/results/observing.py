@@ -49,7 +49,11 @@ class Observer:
     def __init__(self, loader: Loader) -> None:
         self.stamper = Stamper(RunFolder(loader.files[0]))
         self.remote = RemoteFiles(loader.site)
-        self.reader = WorkReader(self.stamper, self.remote, loader.options.job_commands)
+        # A rule can change a job's work as an edit of its file can.
+        rules = (
+            {"[[rules]]": repr([rule[0] for rule in loader.site["rules"]])} if "rules" in loader.site else {}
+        )
+        self.reader = WorkReader(self.stamper, self.remote, {**loader.options.job_commands, **rules})
         self._describer = Describer(loader, "", lambda _: None, run_programs=False)
         self._large_folders: dict[str, str] = {}  # by key: the first node to have it as an output
         self._changed_by: Counter[tuple[str, str]] = Counter()  # by possible input and function

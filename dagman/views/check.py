@@ -1,10 +1,13 @@
 """What `dag check` tells."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from dagman.common.units import plural
 from dagman.graph.analysis import shape_of
 from dagman.loading.check import NODES_IN_FULL, Checked
+
+_MOST_NODES_NAMED = 3
 
 
 def check_report(checked: Checked) -> dict[str, Any]:
@@ -24,7 +27,23 @@ def check_report(checked: Checked) -> dict[str, Any]:
         "problems": problems,
         "shape": shape_of(checked.dag.graph)._asdict() if checked.dag else None,
         "sampled": checked.sampled,
+        "rules": [
+            {"rule": label, "nodes": len(nodes), "first_nodes": nodes[:_MOST_NODES_NAMED]}
+            for label, nodes in checked.rules.items()
+        ],
     }
+
+
+def rule_lines(report: dict[str, Any]) -> Iterator[str]:
+    tried = " of those tried" if report["sampled"] else ""
+    for use in report["rules"]:
+        rule, count, first = use["rule"][0].upper() + use["rule"][1:], use["nodes"], use["first_nodes"]
+        names = ", ".join([*first, *(["..."] if count > len(first) else [])])
+        yield (
+            f"{rule} for {plural(count, 'node')}{tried}: {names}"
+            if count
+            else f"{rule} changed no job{tried}."
+        )
 
 
 def check_verdict(report: dict[str, Any]) -> str:

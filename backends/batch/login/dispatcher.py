@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+from dagman._backends.base.commands import RunningCommand
 from dagman._backends.base.launches import LastEvent
 from dagman._backends.batch.dialect import Dialect
 from dagman._backends.batch.dispatcher import BackendParts, BatchDispatcher
@@ -49,6 +50,9 @@ class LoginDispatcher:
             raise InvalidInput(Problem(message, hint='Change them back, or use "dag stop" and "dag submit".'))
         self._host.change_target(context, dialect)
         self._parts = self._parts._replace(context=context, dialect=dialect)
+
+    def start_for_check(self, words: Sequence[str]) -> RunningCommand:
+        return self._host.start_for_check(words)
 
     def has_sent_jobs(self) -> bool:
         return bool(self._inner and self._inner.has_sent_jobs())

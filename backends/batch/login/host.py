@@ -5,6 +5,7 @@ import shlex
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -116,6 +117,18 @@ class LoginHost:
 
     def start(self, words: Sequence[str]) -> RemoteCommand:
         return RemoteCommand(self.wait_until_up(), words)
+
+    def start_for_check(self, words: Sequence[str]) -> RemoteCommand:
+        """For `dag check`, which has no run's folder there, and does not wait for the host. Raises TransferError."""
+        if not self._connection:
+            dialect = self._dialect
+            self._connection = connection = LoginConnection(self._target, self._context, lambda: None)
+            weakref.finalize(self, connection.close)
+            connection.open()
+            connection.ask(
+                login_server.prepare, dialect.programs, dialect.dropped_variables, sys.executable
+            )()
+        return RemoteCommand(self._connection, words)
 
     def new_session(self) -> SshSession:
         """From any thread, and without waiting."""

@@ -60,6 +60,7 @@ class PackChoice:
             launch.category,
             job.executable,
             job.resources,
+            job.stated_seconds,
             limits.job_seconds,
             limits.execute_seconds,
             limits.checkpoint_exit_code,
@@ -78,6 +79,8 @@ class PackChoice:
                 return Unpacked.ALONE
             if likely is None or likely > settings.pack_short:
                 return Unpacked.UNKNOWN if expected is None else Unpacked.ALONE
+        if stated is not None and limits.checkpoint_exit_code is not None:
+            return Unpacked.ALONE  # only a batch job of its own goes on after its time limit
         half = settings.pack_time / 2
         if likely is not None and likely > half:
             return Unpacked.UNKNOWN if expected is None else Unpacked.ALONE

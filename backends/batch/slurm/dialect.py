@@ -16,7 +16,7 @@ from dagman._backends.batch.dialect import (
     QueueRow,
 )
 from dagman._backends.batch.settings import options_reader, read_name
-from dagman._backends.batch.slurm import gpus, refusals, replies
+from dagman._backends.batch.slurm import gpus, partitions, refusals, replies
 from dagman.common.tables import Readers, required
 from dagman.job import Job
 
@@ -49,6 +49,12 @@ _REQUESTS: Readers = {
 }
 _OWN: Readers = {
     "cluster": (lambda value: required(read_name(value), "," not in str(value)), "the name of one cluster")
+}
+_SETTING_IN_COMPLAINT = {
+    "account": r"(?i)invalid account",
+    "qos": r"(?i)invalid qos",
+    "partition": r"(?i)invalid partition|no partition specified",
+    "time": r"(?i)time limit is invalid|MaxWall",
 }
 _STANDARD = {"batch_queue": "partition", "batch_project": "account", "batch_extra_submit_args": "options"}
 
@@ -138,7 +144,19 @@ class Slurm(Dialect):
             return (
                 f"Check request_memory. If this site forbids memory options, set send_memory = false {where}."
             )
+        for key, sign in _SETTING_IN_COMPLAINT.items():
+            if re.search(sign, complaint):
+                return f"Check slurm_{key}, or {key} {where}."
         return super().advice_on_refusal(complaint, words)
+
+    def trial_command(self, request: BatchRequest) -> list[str]:
+        return self._command("sbatch", *request.queue, *request.rest, "--test-only", "--wrap=true")
+
+    def nodes_command(self) -> list[str]:
+        return self._command("sinfo", "--all", "--exact", "--noheader", "-o", partitions.ROW_FORMAT)
+
+    def advice_from_nodes(self, answer: Answer, request: BatchRequest) -> str | None:
+        return partitions.advice(answer.output, request, self.settings.table)
 
     def queue_command(self, user_id: int, user_name: str) -> list[str]:
         everything = ("--states=all", "--all", "--array", "--noheader")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from functools import lru_cache
-from typing import Sequence
+from typing import Any, Sequence
 
 from .processes import read_text
 
@@ -53,6 +54,32 @@ def find_gpus() -> list[str]:
     return cards
 
 
+def describe_gpus() -> list[dict[str, Any]]:
+    """NVIDIA's cards, each with those of HTCondor's properties that the driver tells."""
+    listing = _nvidia_smi(
+        "--query-gpu=uuid,compute_cap,memory.total,driver_version,name", "--format=csv,noheader,nounits"
+    )
+    rows = re.findall(r"^(GPU-\S+), *([^,]*), *([^,]*), *([^,]*), *(.*?) *$", listing, re.M)
+    runtime = re.search(r"CUDA Version *: *(\d+)\.(\d+)", _nvidia_smi("--query")) if rows else None
+    cards = []
+    for uuid, capability, memory, driver, name in rows:
+        card: dict[str, Any] = {
+            "Id": uuid,
+            "DeviceUuid": uuid[4:],
+            "DeviceName": name,
+            "NvidiaDriver": driver,
+        }
+        if re.fullmatch(r"\d+\.\d+", capability):
+            card["Capability"] = float(capability)
+        if memory.isdigit():
+            card["GlobalMemoryMb"] = int(memory)
+        if runtime:
+            card["DriverVersion"] = float(f"{runtime[1]}.{runtime[2]}")
+            card["MaxSupportedVersion"] = int(runtime[1]) * 1000 + int(runtime[2]) * 10
+        cards.append(card)
+    return cards
+
+
 def variables_for(cards: Sequence[str]) -> dict[str, str]:
     """The variables that show a program these cards and no others."""
     listed = ",".join(cards)
@@ -96,11 +123,16 @@ def _pick(cards: list[str], numbers: list[str]) -> list[str]:
 
 def _nvidia_uuids() -> list[str]:
     """By UUID, because CUDA and nvidia-smi number the same cards differently."""
+    names = _nvidia_smi("--query-gpu=uuid", "--format=csv,noheader").split()
+    return [name for name in names if name.startswith(("GPU-", "MIG-"))]
+
+
+def _nvidia_smi(*options: str) -> str:
     import subprocess
 
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     try:
-        names = subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL, timeout=30).split()
+        return subprocess.check_output(
+            ["nvidia-smi", *options], text=True, stderr=subprocess.DEVNULL, timeout=30
+        )
     except (OSError, subprocess.SubprocessError):
-        return []
-    return [name for name in names if name.startswith(("GPU-", "MIG-"))]
+        return ""

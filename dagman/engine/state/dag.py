@@ -126,6 +126,7 @@ class JobState:
     progress: Progress | None = None
     peak_memory_kib = 0
     memory_mib = 0  # replaces its request, after a memory kill
+    disk_kib = 0  # likewise, after it has outgrown its disk
     outdated = False  # its description was edited after its live launch was made
 
     # Actions that it still needs. Each flag is cleared when its action is handed out.
@@ -152,12 +153,9 @@ class JobState:
         assert self.cluster.descriptions is not None
         job = self.cluster.descriptions[self.process]
         if self.memory_mib > job.resources.memory_mib:
-            attributes = {
-                name: text for name, text in job.attributes.items() if name.lower() != "requestmemory"
-            }
-            return replace(
-                job, resources=job.resources._replace(memory_mib=self.memory_mib), attributes=attributes
-            )
+            job = _with_request(job, "requestmemory", memory_mib=self.memory_mib)
+        if self.disk_kib > job.resources.disk_kib:
+            job = _with_request(job, "requestdisk", disk_kib=self.disk_kib)
         return job
 
     def stamp(self, now: float) -> tuple[float, int, int]:
@@ -467,3 +465,8 @@ class DagState:
         for name in filter(None, categories - self.throttles.keys()):
             self.throttles[name] = Throttle(name, None)
         return [self.throttles.get(spec.category or "") for spec in self.specs] if categories else None
+
+
+def _with_request(job: Job, attribute: str, **amount: int) -> Job:
+    attributes = {name: text for name, text in job.attributes.items() if name.lower() != attribute}
+    return replace(job, resources=job.resources._replace(**amount), attributes=attributes)

@@ -146,6 +146,8 @@ def requeued(table: JobTable, job: JobState, fact: JobRequeued) -> None:
     job.outcome = None
     if fact.memory_mib:
         job.memory_mib, job.static_ad = fact.memory_mib, None
+    if fact.disk_kib:
+        job.disk_kib, job.static_ad = fact.disk_kib, None
     if job.removal:
         _finish(table, job, REMOVED, JOB_REMOVED, fact.time)
     else:

@@ -1,20 +1,25 @@
 """Warnings about lines that will not do what their author expects."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 
-from dagman.common.problems import Problem, nearest
+from dagman.common.problems import Place, Problem, did_you_mean, nearest
 from dagman.language.submit.catalogue import ALIASES, COMMANDS, Treatment, treatment
 from dagman.language.submit.context import NodeContext
+from dagman.language.submit.macros.definitions import Table
 from dagman.language.submit.macros.templates import odd_default
+from dagman.language.submit.parts.draft import macros_read_in
+from dagman.language.submit.parts.sites import FLAVOURS
 from dagman.language.submit.reading import DefinitionsAtQueue
 from dagman.language.submit.syntax import COMMENT_HINT, has_comment, mentioned_names
+from dagman.language.submit.words import unquoted
 
-_NAMES = [name for name in COMMANDS if "*" not in name]
-_SHORT_FORMS = {"out": "output", "err": "error", "in": "input", "exe": "executable", "cmd": "executable"}
+_NAMES = [name for name in COMMANDS if "*" not in name and "." not in name]
+_SHORT_FORMS = {"out": "output", "err": "error", "in": "input", "exe": "executable"}
 _BACKEND_PREFIXES = ("slurm_", "gridengine_")  # those backends check these commands themselves
 ONLY_ON_HTCONDOR = "Anywhere else the job runs without it."
+_NO_COMMAND = '"{}" is not a submit command, and nothing uses it as a macro'
 _MOST_NAMES = 500  # finding a near spelling takes a millisecond
 
 
@@ -28,11 +33,30 @@ def warnings(reading: DefinitionsAtQueue, context: NodeContext) -> Iterator[Prob
         yield from (Problem(message, definition.place, hint, warning=True) for message, hint in notes)
 
 
+def about_added(names: Iterable[str], table: Table, place: Place | None) -> Iterator[Problem]:
+    """For names that a rule or `dag edit` adds to a description, and that seem to be misspelt commands."""
+    for name in names:
+        if name.startswith(("my.", *_BACKEND_PREFIXES)) or name in ALIASES or name in COMMANDS:
+            continue
+        if (meant := _meant(name, treatment(name))) and name not in macros_read_in(table):
+            yield Problem(_NO_COMMAND.format(name), place, f'Did you mean "{meant}"?', warning=True)
+
+
 def _about_text(name: str, text: str) -> Iterator[tuple[str, str]]:
     if odd := odd_default(text):
         start = odd.partition(":")[0][:60]
         message = f"{start}:...) stays as it is, as under HTCondor, because of a character in its default"
         yield message, "Put the default in a macro: $(name:$(fallback))."
+    if (
+        name == "my.jobflavour"
+        and "$" not in text
+        and (flavour := unquoted(text.strip()).lower()) not in FLAVOURS
+    ):
+        otherwise = f"Give +MaxRuntime in seconds, or one of {', '.join(FLAVOURS)}."
+        yield (
+            "this +JobFlavour is not known, so it sets no time limit",
+            did_you_mean(flavour, FLAVOURS, otherwise),
+        )
     if name in ALIASES and name != "shell" and has_comment(text):
         yield f'the value of "{name}" includes the "#" and what follows it', COMMENT_HINT
     if name in ALIASES and ALIASES[name][0] != "environment" and "$$(condorscratchdir" in text.lower():
@@ -43,10 +67,10 @@ def _about_text(name: str, text: str) -> Iterator[tuple[str, str]]:
 def _about_name(name: str, is_in_file: bool) -> Iterator[tuple[str, str]]:
     """A node's variables often serve several descriptions, so one that this does not use is no mistake."""
     treated = treatment(name)
-    if treated in (Treatment.RUN, Treatment.PASSED_ON):
+    if treated in (Treatment.RUN, Treatment.PASSED_ON, Treatment.ONLY_HTCONDOR):
         return
     if is_in_file and name not in COMMANDS and (meant := _meant(name, treated)):
-        yield f'"{name}" is not a submit command, and nothing uses it as a macro', f'Did you mean "{meant}"?'
+        yield _NO_COMMAND.format(name), f'Did you mean "{meant}"?'
     elif treated and (is_in_file or name in COMMANDS):
         yield f'"{name}" has an effect only on an HTCondor pool', ONLY_ON_HTCONDOR
 

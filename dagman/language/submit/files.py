@@ -35,7 +35,7 @@ class SubmitFiles:
     def describe(self, source: str | Inline, context: NodeContext) -> Sequence[Job]:
         """One job for each process. A file's name is absolute, or relative to the node's folder."""
         external = self._external
-        external.skipped_a_program = False
+        external.skipped_a_program = external.found_no_items = False
         try:
             plan = self._plan(source, context)
             if plan.queue is None:
@@ -48,6 +48,16 @@ class SubmitFiles:
             if external.skipped_a_program:  # whose output may supply what is missing
                 return []
             raise
+
+    @property
+    def skipped_a_program(self) -> bool:
+        """Whether the latest description lacked a program's output, so that its jobs are not the real ones."""
+        return self._external.skipped_a_program
+
+    @property
+    def found_no_items(self) -> bool:
+        """Whether the list of the latest description's `queue` was empty."""
+        return self._external.found_no_items
 
     def _plan(self, source: str | Inline, context: NodeContext) -> JobRecipe:
         sources = self._external.sources

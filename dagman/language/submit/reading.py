@@ -30,7 +30,7 @@ class FilesAndPrograms:
         self.sources = Sources()
         self.warn = warn
         self.run_programs = run_programs
-        self.skipped_a_program = False
+        self.skipped_a_program = self.found_no_items = False
 
     def output_of(self, command: str, context: NodeContext, place: Place) -> str | None:
         """What a command line prints, or None if programs are not to be run."""

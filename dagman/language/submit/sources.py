@@ -21,6 +21,10 @@ _USUAL_SIZE = 65_536
 _Signature = tuple[int, int, int, int]
 
 
+class MissingFile(InvalidInput):
+    """A description reads a file that is not there, as by `include` or `queue ... from`."""
+
+
 class _ParsedFile(NamedTuple):
     path: str
     signature: _Signature
@@ -137,5 +141,6 @@ def _cause(error: Exception) -> str:
 def _unreadable(path: str, error: Exception, asker: Place | None) -> InvalidInput:
     hint = "Check the name. A relative one starts from the node's folder."
     if asker:
-        return InvalidInput(Problem(f"cannot read {shown(path)[:300]}: {_cause(error)}", asker, hint))
+        kind = MissingFile if isinstance(error, FileNotFoundError) else InvalidInput
+        return kind(Problem(f"cannot read {shown(path)[:300]}: {_cause(error)}", asker, hint))
     return InvalidInput(Problem(f"cannot read the submit file: {_cause(error)}", Place(shown(path)), hint))

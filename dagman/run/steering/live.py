@@ -12,7 +12,9 @@ from dagman.engine.facts import Fact, NodesReleased, NodesReset
 from dagman.engine.state.dag import Cluster, DagState
 from dagman.engine.state.nodes import DONE, FAILED
 from dagman.job import NOTHING, Job
+from dagman.language.submit.advice import about_added
 from dagman.language.submit.catalogue import treatment
+from dagman.language.submit.parts.draft import SubmitCommands
 from dagman.loading.python_sources import edited_source
 from dagman.run.executor import Executor, in_one_line
 from dagman.run.steering.commands import interpret
@@ -166,6 +168,10 @@ class LiveSteering:
         except InvalidInput as error:
             problem = error.problems[0]
             raise DagmanError(f"nothing was changed: {problem.message}. {problem.hint}") from None
+        if isinstance(written := after[0].commands, SubmitCommands):
+            for problem in about_added(commands, written.draft.table, None):
+                if after[0] == replace(before[0], commands=written):  # no condition or include reads it
+                    raise DagmanError(f"nothing was changed: {problem.message}. {problem.hint}")
         # Other backends have submit commands of their own, such as slurm_partition.
         read = [name for name in commands if treatment(name) or (backend != LOCAL and "_" in name)]
 

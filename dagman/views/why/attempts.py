@@ -33,6 +33,7 @@ def record_of(attempt: AttemptHistory) -> dict[str, Any]:
         "verdict": attempt.verdict,
         "reason": attempt.reason,
         "steps": steps,
+        "rules": list(attempt.submitted.rules) if attempt.submitted else [],
         "notes": [{"time": when, "text": text} for when, text in attempt.notes],
     }
 
@@ -46,6 +47,7 @@ def attempt_lines(attempts: list[dict[str, Any]]) -> Iterator[str]:
         run = f"Run {runs[attempt['run_id']]}, attempt" if len(runs) > 1 else "Attempt"
         yield ""
         yield f"{run} {attempt['number']}, {moment(attempt['started'])}: {_VERDICTS[attempt['verdict']]}"
+        yield from (f"  {rule[0].upper()}{rule[1:]}." for rule in attempt["rules"])
         events = [(step["started"] or step["queued"], _step_line(step)) for step in attempt["steps"]]
         events += [(note["time"], note["text"]) for note in attempt["notes"]]
         if not events and attempt["reason"]:

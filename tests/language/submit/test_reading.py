@@ -159,7 +159,7 @@ def test_the_jobs_of_old_files_are_forgotten(node, monkeypatch):
         ("num_retries = 3", '"max_retries"'),
         ("request_cpu = 2", '"request_cpus"'),
         ("request_mem = 2", '"request_memory"'),
-        ("require_gpus = Capability > 7", "runs without it"),
+        ("cuda_version = 12.1", "runs without it"),
         ("request_licences = 1", "runs without it"),
         ("output = out # the output", "line of its own"),
         ("arguments = $(size:-1)", "in a macro"),

@@ -13,6 +13,7 @@ class DefinedBy(Enum):
     FILE = "file"
     AFTER = "after"
     QUEUE = "queue"
+    RULE = "rule"  # of dagman.toml
 
 
 @dataclass(slots=True, eq=False)

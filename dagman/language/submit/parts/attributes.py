@@ -6,10 +6,11 @@ from functools import partial
 from types import MappingProxyType
 
 from dagman.job import NOTHING
+from dagman.language import cron
 from dagman.language.submit import expressions, words
 from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.macros.definitions import DefinedBy, Definition
-from dagman.language.submit.parts import requests
+from dagman.language.submit.parts import gpus, requests
 from dagman.language.submit.parts.draft import Draft
 
 _DEFAULT_MAX_RETRIES = 2
@@ -29,12 +30,16 @@ _EXPRESSIONS = {
     "noop_job_exit_code": "NoopJobExitCode",
     "noop_job_exit_signal": "NoopJobExitSignal",
 }
-_STRINGS = {"accounting_group": "AcctGroup", "accounting_group_user": "AcctGroupUser"}
+_STRINGS = {
+    "accounting_group": "AcctGroup",
+    "accounting_group_user": "AcctGroupUser",
+    "project_name": "ProjectName",
+}
 
 
 def attributes(draft: Draft) -> Mapping[str, str]:
     """Built from pieces, so that one attribute that varies does not have the others parsed again."""
-    ad = {**draft.part(from_commands), **draft.part(_labels)}
+    ad = {**draft.part(from_commands), **draft.part(_labels), **draft.part(gpus.gpu_attributes)}
     if custom := draft.part(_custom_parts):
         spelled = {name.lower(): name for name in ad}
         for name, build in custom:
@@ -55,6 +60,7 @@ def _custom_parts(draft: Draft) -> list[tuple[str, "partial[str]"]]:
         for name, definition in draft.table.items()
         if name.startswith("my.")
         and name[3:] not in requests.REQUEST_ATTRIBUTES
+        and name != "my.environment"  # which may hold secrets
         and (name[3:] not in edited or definition.origin is DefinedBy.AFTER)
     ]
 
@@ -78,11 +84,33 @@ def from_commands(draft: Draft) -> dict[str, str]:
         for command, attribute in _EXPRESSIONS.items()
         if (text := draft.read(command, expressions.canonical))
     }
-    if "rank" in draft.table and (rank := draft.read_from(draft.table["rank"], expressions.canonical)):
+    ranking = draft.table.get("rank") or draft.table.get("preferences")
+    if ranking and (rank := draft.read_from(ranking, expressions.canonical)):
         ad["Rank"] = rank
-    if start := draft.read("deferral_time", _time):
-        ad |= {"DeferralTime": start, "DeferralWindow": draft.read("deferral_window", _time) or "0"}
+    if start := _start(draft):
+        ad |= {**start, "DeferralWindow": draft.read("deferral_window", _time) or "0"}
     return ad | _retries(draft, ad)
+
+
+def _start(draft: Draft) -> dict[str, str]:
+    """When the job may start. A schedule takes the place of `deferral_time`."""
+    texts = {name: text for name in cron.FIELDS if (text := draft.read(name, partial(_cron_field, name)))}
+    if not texts:
+        start = draft.read("deferral_time", _time)
+        return {"DeferralTime": start} if start else {}
+    if "cron_day_of_month" in texts and cron.next_start(texts, draft.submitted_at) is None:
+        raise draft.fault(
+            "cron_day_of_month", "no month of cron_month has such a day", "Change one of the two."
+        )
+    return {cron.FIELDS[name][0]: expressions.quoted(text) for name, text in texts.items()}
+
+
+def _cron_field(command: str, text: str) -> str:
+    try:
+        cron.values_of(command, words.unquoted(text))
+    except ValueError as error:
+        raise BadValue.quoting(text, str(error), "Write it as in a crontab: 5, 0-6, */10 or 1,15.") from None
+    return words.unquoted(text)
 
 
 def _time(text: str) -> str:

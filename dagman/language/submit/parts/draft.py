@@ -9,7 +9,7 @@ from dagman.language.submit.catalogue import ALIASES, treatment
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.macros.definitions import DefinedBy, Definition, Table
 from dagman.language.submit.macros.scope import MacroScope
-from dagman.language.submit.syntax import BLANKS
+from dagman.language.submit.syntax import BLANKS, mentioned_names
 
 T = TypeVar("T")
 TransferMode = Literal["always", "if-needed"] | None
@@ -38,18 +38,28 @@ class Form:
         self.source = source
         self.transfer_mode = transfer_mode
         self.commands = _commands(table)
+        self.amendments: tuple[str, ...] = ()  # see `amending`
         # The parts that read nothing of a particular job, each with whether it waits for a match.
         self.constants: dict[Callable[[Draft], Any], tuple[Any, bool]] = {}
 
 
 def _commands(table: Table) -> dict[str, Definition]:
-    """The winning spelling of each command. What a node sets last beats any spelling in the file."""
-    spelled = [
-        (definition.origin is DefinedBy.AFTER, -ALIASES[name][1], name)
-        for name, definition in table.items()
-        if name in ALIASES
-    ]
+    """The winning spelling of each command."""
+    spelled = [(_strength(name, table), -ALIASES[name][1], name) for name in table if name in ALIASES]
     return {ALIASES[name][0]: table[name] for *_, name in sorted(spelled)}
+
+
+def _strength(name: str, table: Table) -> int:
+    """What a node sets last beats any spelling in the file, unless it fills in a macro: `arguments = -v $(args)`."""
+    origin = table[name].origin
+    if origin is DefinedBy.AFTER:
+        is_other_spelling = ALIASES[name][1] > 0
+        return 0 if is_other_spelling and name in macros_read_in(table) else 1
+    return 2 if origin is DefinedBy.RULE else 0
+
+
+def macros_read_in(table: Table) -> set[str]:
+    return mentioned_names(" ".join(definition.text or "" for definition in table.values()))
 
 
 class Draft(MacroScope):
@@ -111,43 +121,43 @@ class SubmitCommands(Mapping[str, str]):
     Of the spellings of one command, the one that counts comes last. Values are expanded when asked for, but only
     from what was fixed when the job was made, so any thread gets the same ones at any time."""
 
-    __slots__ = ("_scope",)
+    __slots__ = ("draft",)
 
-    def __init__(self, scope: MacroScope) -> None:
-        self._scope = scope
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
 
     def __getitem__(self, name: str) -> str:
-        definition = self._scope.table[name.lower()]
+        definition = self.draft.table[name.lower()]
         if definition.text is not None and "$" not in definition.text:
             return definition.text.strip(BLANKS)
         try:
-            return self._scope.copy().value(definition).strip(BLANKS)
+            return self.draft.copy().value(definition).strip(BLANKS)
         except InvalidInput:
             if treatment(name.lower()):
                 raise
-            return self._scope.raw(definition)  # a macro that nothing uses may hold anything
+            return self.draft.raw(definition)  # a macro that nothing uses may hold anything
 
     @property
     def is_numbered(self) -> bool:
         """Whether another $(Cluster) may have made another job."""
-        return self._scope.is_numbered
+        return self.draft.is_numbered
 
     def attributes_from_variables(self) -> list[tuple[str, str]]:
         """The job's own attributes that a node's variables give or fill in, apart from those that ask for resources."""
         return [
             (name, self[name])
-            for name, definition in self._scope.table.items()
+            for name, definition in self.draft.table.items()
             if name.startswith("my.") and (definition.text is None or "$(" in definition.text)
             if not (treatment(name) or treatment(name[3:]) or name[3:].startswith(_PLACING_ATTRIBUTES))
         ]
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name.lower() in self._scope.table
+        return isinstance(name, str) and name.lower() in self.draft.table
 
     def __iter__(self) -> Iterator[str]:
-        table = self._scope.table
-        winners = [definition.name for definition in _commands(table).values()]
+        table = self.draft.table
+        winners = [definition.name for definition in self.draft.form.commands.values()]
         return iter([each.name for each in table.values() if each.name not in winners] + winners)
 
     def __len__(self) -> int:
-        return len(self._scope.table)
+        return len(self.draft.table)

@@ -12,7 +12,7 @@ from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.clashes import clash_between, clashes
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.macros.definitions import DefinedBy, declare
-from dagman.language.submit.parts import attributes, policy, program, tracking, transfer
+from dagman.language.submit.parts import attributes, policy, program, sites, tracking, transfer
 from dagman.language.submit.parts.draft import Draft, Form, SubmitCommands, TransferMode
 from dagman.language.submit.reading import DefinitionsAtQueue
 
@@ -36,6 +36,8 @@ _PARTS: dict[str, Callable[[Draft], Any]] = {
     "policy": policy.policy,
     "supervision": policy.supervision,
     "tracking": tracking.tracking,
+    "stated_seconds": sites.stated_seconds,
+    "needs_htcondor": sites.needs_htcondor,
 }
 _FILE_PARTS = ("executable", "folder", "input", "log", "output", "error", "container", "transfer")
 _SAMPLE_CHARACTERS = 2 * limits.MACRO_CHARACTERS  # enough to foresee what the rest of a queue will cost

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Mapping
 
 from dagman.job import Policy, Resources, Supervision
+from dagman.language import cron
 from dagman.language.submit import expressions, words
 from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.parts import program, requests
@@ -20,6 +21,7 @@ _CHECKS = {
     "periodicremove": _NEVER,
     "isnoopjob": _NEVER,
     "deferraltime": ("undefined",),
+    **{attribute.lower(): ("undefined",) for attribute, _, _ in cron.FIELDS.values()},
 }
 _USAGE = {
     "cpususage",
@@ -50,7 +52,8 @@ def policy(draft: Draft) -> Policy | None:
 
 def _memory_retries(draft: Draft) -> tuple[int, ...] | None:
     """None if the job does not ask for them."""
-    if not any(draft.text(f"retry_request_memory{ending}") for ending in ("", "_increase", "_max")):
+    has_command = any(draft.text(f"retry_request_memory{ending}") for ending in ("", "_increase", "_max"))
+    if not (has_command or requests.later_sizes(draft.text("request_memory"))):
         return None
     return requests.memory_retries(draft, draft.part(resources).memory_mib, draft.part(attributes))
 

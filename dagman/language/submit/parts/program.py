@@ -75,6 +75,11 @@ def _unless_false(text: str) -> bool:
     return text[0] not in "Ff" and expressions.maybe_boolean(text) is not False
 
 
+def _named_program(draft: Draft) -> str:
+    """`cmd` is a common name for a macro, so it is no spelling like the others: it counts only in the last resort."""
+    return draft.text("executable") or (draft.text_of(draft.table["cmd"]) if "cmd" in draft.table else "")
+
+
 def transfers_executable(draft: Draft) -> bool:
     if draft.text("shell"):
         return False
@@ -83,13 +88,13 @@ def transfers_executable(draft: Draft) -> bool:
         return chosen
     # In a container, a full path names a program of the image.
     has_image = draft.text("container_image") or draft.text("docker_image")
-    return not has_image or draft.text("executable")[:1] not in ("/", "")
+    return not has_image or _named_program(draft)[:1] not in ("/", "")
 
 
 def executable(draft: Draft) -> str:
     if draft.text("shell"):
         return "/bin/sh"
-    path = draft.text("executable")
+    path = _named_program(draft)
     if path and draft.part(transfers_executable):
         return absolute(path, draft.context.folder)
     if draft.part(container) or draft.part(universe) in ("grid", "vm"):
@@ -106,7 +111,9 @@ def arguments(draft: Draft) -> Sequence[str]:
         return tuple(
             draft.read_from(attribute, lambda text: words.quoted_words(expressions.string(text) or "")) or ()
         )
-    return tuple(draft.read("arguments", words.arguments) or ())
+    return tuple(
+        draft.read("arguments2", words.quoted_words) or draft.read("arguments", words.arguments) or ()
+    )
 
 
 def stream(command: str) -> Callable[[Draft], str | None]:
@@ -119,8 +126,14 @@ def stream(command: str) -> Callable[[Draft], str | None]:
 
 def environment(draft: Draft) -> Mapping[str, str]:
     inherited = draft.part(_inherited)
-    own = draft.read("environment", words.environment)
+    own = draft.read("environment2", words.environment) or draft.read("environment", words.environment)
+    if attribute := draft.table.get("my.environment"):  # which takes the place of getenv too
+        return MappingProxyType(draft.read_from(attribute, _environment_attribute) or {})
     return MappingProxyType({**inherited, **own}) if own else inherited
+
+
+def _environment_attribute(text: str) -> dict[str, str]:
+    return words.environment('"{}"'.format((expressions.string(text) or "").replace('"', '""')))
 
 
 def _inherited(draft: Draft) -> Mapping[str, str]:

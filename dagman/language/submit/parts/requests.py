@@ -30,6 +30,16 @@ _REQUESTS = (  # in the order of `Resources`
 REQUEST_ATTRIBUTES = frozenset(request.attribute.lower() for request in _REQUESTS)
 
 
+def later_sizes(text: str) -> str:
+    """Of a request such as `1GB, 4GB`, which stands for a request and its `retry_request_` command."""
+    first, _, rest = text.partition(",")
+    return rest.strip() if rest and expressions.size(first.strip(), MIB) is not None else ""
+
+
+def _first_quantity(unit: int | None, text: str) -> int | str:
+    return _quantity(unit, text.partition(",")[0].strip() if unit and later_sizes(text) else text)
+
+
 def _quantity(unit: int | None, text: str) -> int | str:
     """A number of units, or the canonical text of an expression that depends on attributes."""
     if unit and (size := expressions.size(text, unit)) is not None:
@@ -55,7 +65,7 @@ def stated(draft: Draft) -> dict[str, int | str]:
     """Each request by its attribute's name."""
     requests = {}
     for request in _REQUESTS:
-        quantity = draft.read(request.command, partial(_quantity, request.unit)) or 0
+        quantity = draft.read(request.command, partial(_first_quantity, request.unit)) or 0
         if isinstance(quantity, str):
             draft.needs_match = True
         requests[request.attribute] = quantity if isinstance(quantity, str) else max(quantity, request.least)
@@ -105,8 +115,10 @@ def memory_retries(draft: Draft, first_mib: int, attributes: Mapping[str, str]) 
         raise BadValue(f"this takes more than {limits.MEMORY_STEPS:,} steps", "Increase by more at a time.")
 
     most = draft.read("retry_request_memory_max", lambda text: after_kill(_quantity(MIB, text)))
-    is_given = draft.read("retry_request_memory", listed) or draft.read(
-        "retry_request_memory_increase", increased
+    is_given = (
+        draft.read("request_memory", lambda text: later_sizes(text) and listed(later_sizes(text)))
+        or draft.read("retry_request_memory", listed)
+        or draft.read("retry_request_memory_increase", increased)
     )
     if not is_given and most and most > sizes[-1]:
         sizes.append(most)

@@ -27,6 +27,9 @@ def transfer(draft: Draft) -> Transfer:
     whether = draft.read("should_transfer_files", _WHETHER)
     when = draft.read("when_to_transfer_output", _WHEN)
     inputs = draft.read("transfer_input_files", words.file_list) or ()
+    common = draft.read("transfer_common_input_files", words.file_list) or ()
+    if common:
+        inputs = tuple(dict.fromkeys((*common, *inputs)))
     outputs = draft.read("transfer_output_files", words.file_list)
     if whether == "NO" and (inputs or outputs or when):
         other = "transfer_input_files" if inputs else "transfer_output_files" if outputs else None
@@ -64,6 +67,7 @@ def transfer(draft: Draft) -> Transfer:
         only_on_exit_code=success if when == "ON_SUCCESS" else None,
         checkpoint_files=draft.read("transfer_checkpoint_files", words.file_list),
         checkpoint_destination=checkpoint_destination,
+        common_inputs=common,
         saves_on_eviction=when == "ON_EXIT_OR_EVICT",
         stream_output=bool(draft.read("stream_output", expressions.boolean)),
         stream_error=bool(draft.read("stream_error", expressions.boolean)),

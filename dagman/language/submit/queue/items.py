@@ -107,6 +107,7 @@ def _items(queue: QueueStatement, scope: MacroScope, external: FilesAndPrograms)
     chosen = range(len(rows))[selection]
     _within_limit(len(chosen) * repeats or repeats)
     if not chosen:
+        external.found_no_items = True
         warn_of_none()
     return Items(
         repeats, names, [(row, rows[row]) for row in chosen] or [(0, _NO_ROW)], listed.file, listed.path
