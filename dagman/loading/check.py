@@ -16,7 +16,7 @@ from dagman.graph.model import Dag
 from dagman.graph.spec import Kind
 from dagman.job import Job
 from dagman.language.submit.clashes import sandbox_clashes
-from dagman.language.submit.parts.amending import amendments_of
+from dagman.language.submit.parts.amending import amendments_in
 from dagman.language.submit.sources import MissingFile
 from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, Loader, node_folder
@@ -219,7 +219,7 @@ class _Checker:
     def _note_rules(self, node: str, jobs: Sequence[Job]) -> None:
         self._some_job = jobs[0]
         self._attributes.update(jobs[0].attributes)
-        for label in {label for job in jobs for label in amendments_of(job)}:
+        for label in amendments_in(jobs):
             self._touched.setdefault(label, []).append(node)
 
     def _is_there(self, dag: DagState, node: int, what: str, path: str) -> bool:

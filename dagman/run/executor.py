@@ -25,6 +25,7 @@ from dagman.graph.spec import Kind
 from dagman.job import Resources
 from dagman.journal.file import JournalWriter
 from dagman.journal.redaction import redacted
+from dagman.language.submit.parts.amending import amendments_in
 from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, node_folder
 from dagman.loading.jobs import Describer
@@ -204,9 +205,10 @@ class Executor:
         requests = () if first.resources == _USUAL_REQUESTS else first.resources
         streams = (first.output or "", first.error or "")
         category = dag.specs[node].category or ""
+        rules = amendments_in(jobs) if "rules" in self.loader.site else ()
         cluster = self.record(
             facts.Submitted(
-                now, dag.id, name, number, len(jobs), policy, *streams, requests, category, kept or ()
+                now, dag.id, name, number, len(jobs), policy, *streams, requests, category, kept or (), rules
             )
         )
         assert isinstance(cluster, Cluster)

@@ -1,12 +1,13 @@
-"""Sampling the memory and CPU time of running jobs, and stopping those that take more memory than they may."""
+"""Sampling the memory, CPU time and disk of running jobs, and stopping those that take more than they may."""
 
 from __future__ import annotations
 
+import os
 import time
 from contextlib import suppress
 from typing import Callable, Protocol
 
-from ..protocol import MEMORY_SUBCODE, OUT_OF_RESOURCES, Hold, Task
+from ..protocol import DISK_SUBCODE, MEMORY_SUBCODE, OUT_OF_RESOURCES, Hold, Task
 from ..reports import ProgressReport
 from ..system import processes
 from ..system.loop import Loop
@@ -14,6 +15,7 @@ from ..system.loop import Loop
 _SAMPLE_SECONDS = 0.5
 _SAMPLE_SHARE = 0.002  # of a core, at most: a host with many processes is sampled less often
 _PROGRESS_SECONDS = 30
+_DISK_SAMPLE_SHARE = 0.005  # of the time, at most, for each job
 
 
 class MeteredTask(Protocol):
@@ -70,3 +72,32 @@ class UsageMeter:
             used = f"the job used {-(-memory // 1024)} MiB of memory, and asked for {shape.memory_mib}"
             job.stop(Hold(OUT_OF_RESOURCES, f"{used}. Raise request_memory.", MEMORY_SUBCODE))
             job.kill()  # a grace period would let it grow on
+
+
+def watch_disk(loop: Loop, job: MeteredTask, folder: str) -> None:
+    """For as long as the job's present process runs. What it has finished between two looks is kept."""
+    pid, limit_kib = job.pid, job.task.shape.disk_kib
+
+    def look() -> None:
+        if job.pid != pid:
+            return
+        began = time.monotonic()
+        if (used_kib := _size_kib(folder)) > limit_kib:
+            used = f"the job used {used_kib:,} KiB of its scratch folder, and asked for {limit_kib:,}"
+            job.stop(Hold(OUT_OF_RESOURCES, f"{used}. Raise request_disk.", DISK_SUBCODE))
+            job.kill()
+        else:
+            loop.after(max(_SAMPLE_SECONDS, (time.monotonic() - began) / _DISK_SAMPLE_SHARE), look)
+
+    loop.after(_SAMPLE_SECONDS, look)
+
+
+def _size_kib(top: str) -> int:
+    """A file with several names counts once, and one with holes for the blocks that it has."""
+    sizes = {}
+    for folder, _, names in os.walk(top):
+        for name in names:
+            with suppress(OSError):
+                status = os.lstat(os.path.join(folder, name))
+                sizes[status.st_ino] = min(status.st_size, status.st_blocks * 512)
+    return sum(sizes.values()) // 1024

@@ -65,6 +65,7 @@ class Packer(Generic[Item]):
         self._queues: dict[Amount, list[tuple[Sequence[int], int, Item]]] = {}  # a heap for each size
         self._running: dict[str, tuple[int, Amount]] = {}  # when it started, and what it holds
         self._in_front_since: dict[str, int] = {}
+        self._put_off: list[Item] = []
         self._clock = 0
         self.size: Amount = NOTHING
         self.free: Amount = NOTHING
@@ -93,6 +94,7 @@ class Packer(Generic[Item]):
                 for need, queue in self._queues.items()
             }
             self._queues = {need: queue for need, queue in kept.items() if queue}
+            self._put_off = [item for item in self._put_off if item.tag in self.waiting]
         return withdrawn
 
     def take(self) -> Item | None:
@@ -113,6 +115,16 @@ class Packer(Generic[Item]):
 
     def release(self, tag: str) -> None:
         self.free = plus(self.free, self._running.pop(tag)[1])
+
+    def put_off(self, item: Item) -> None:
+        """Undo `take`. The job waits on, but is passed over until `reconsider`."""
+        self.release(item.tag)
+        self.waiting[item.tag] = item
+        self._put_off.append(item)
+
+    def reconsider(self) -> None:
+        while self._put_off:
+            self.add(self._put_off.pop(0))
 
     def first_need(self) -> Amount:
         """That of the job at the front. Some job must be waiting."""

@@ -46,10 +46,19 @@ class TaskPool(Runner):
     def _queue(self, task: Task) -> None:
         if task.shape.gpus and self._gpus is None:
             self._resize(find_gpus())
-        if self._packer.can_ever_fit(task):
+        if self._can_ever_run(task):
             self._packer.add(task)
         else:
             self._refuse(task.tag)
+
+    def _can_ever_run(self, task: Task) -> bool:
+        shape = task.shape
+        has_cards = shape.usable_gpus is None or len(self._cards_for(task)) >= need_of_task(task)[2]
+        return has_cards and self._packer.can_ever_fit(task)
+
+    def _cards_for(self, task: Task) -> list[str]:
+        usable = task.shape.usable_gpus
+        return [gpu for gpu in self._gpus or () if usable is None or gpu in usable]
 
     def _refuse(self, tag: str) -> None:
         size = f"{self.config.cpus} CPUs, {self.config.memory_mib} MiB and {len(self._gpus or ())} GPUs"
@@ -68,14 +77,18 @@ class TaskPool(Runner):
         gpus: list[str] = []
         if task.shape.gpus and task.shape.universe == "vanilla":
             lent = {gpu for held in self._gpus_lent.values() for gpu in held}
-            gpus = [gpu for gpu in self._gpus or () if gpu not in lent][: task.shape.gpus]
+            gpus = [gpu for gpu in self._cards_for(task) if gpu not in lent][: task.shape.gpus]
+            if len(gpus) < task.shape.gpus:  # the free ones do not suit it
+                self._packer.put_off(task)
+                return
         execution = self._running[task.tag] = Execution(self, task, gpus, self._fork_servers)
         if gpus:
             self._gpus_lent[execution] = gpus
         execution.start()
 
     def concluded(self, execution: Execution, report: LastReport) -> None:
-        self._gpus_lent.pop(execution, None)
+        if self._gpus_lent.pop(execution, None):
+            self._packer.reconsider()
         if execution in self._disowned:
             self._packer.release(self._disowned.pop(execution))
         else:
@@ -130,6 +143,7 @@ class TaskPool(Runner):
     def _resize(self, gpus: list[str] | None) -> None:
         self._gpus = gpus
         self._packer.resize(self.config.cpus, self.config.memory_mib, len(gpus or ()))
-        too_large = [tag for tag, task in self._packer.waiting.items() if not self._packer.can_ever_fit(task)]
+        self._packer.reconsider()
+        too_large = [tag for tag, task in self._packer.waiting.items() if not self._can_ever_run(task)]
         for tag in self._packer.withdraw(too_large):
             self._refuse(tag)

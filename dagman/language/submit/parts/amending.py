@@ -1,5 +1,6 @@
 """Making a job anew with further commands, which beat those of its description and its node."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from dagman.common.problems import Place
@@ -19,7 +20,7 @@ _OVERRIDING = {
 
 
 class Amendment(NamedTuple):
-    label: str  # what `amendments_of` tells of it
+    label: str  # what `amendments_in` tells of it
     place: Place
     commands: tuple[
         tuple[str, str], ...
@@ -40,9 +41,10 @@ def spellings_of(name: str) -> list[str]:
     return [*dict.fromkeys([*plain, *attributes, *_OVERRIDING.get(command, ())])]
 
 
-def amendments_of(job: Job) -> tuple[str, ...]:
-    """The labels of those that it was made with, in order."""
-    return job.commands.draft.form.amendments if isinstance(job.commands, SubmitCommands) else ()
+def amendments_in(jobs: Iterable[Job]) -> tuple[str, ...]:
+    """The labels of those that any of the jobs was made with."""
+    forms = dict.fromkeys(job.commands.draft.form for job in jobs if isinstance(job.commands, SubmitCommands))
+    return tuple(dict.fromkeys(label for form in forms for label in form.amendments))
 
 
 class Amender:
