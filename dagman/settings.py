@@ -74,3 +74,5 @@ class Options(NamedTuple):
     outdated: Mapping[str, str] = _EMPTY  # nodes to run whatever their records say, with why
     script: str | None = None  # the Python file that builds the DAG, from the working folder, for advice
     adopt: bool = False  # a node that has never run counts as done if its declared outputs are all there
+    # Set by condor_submit_dag, to the folder for NAME.dagman.out, or ".". It brings DAGMan's files and rules.
+    dagman_out: str = ""

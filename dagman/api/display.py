@@ -18,7 +18,7 @@ _MOST_REASONS = 10
 
 class Display(ProgressPrinter):
     def __init__(self) -> None:
-        super().__init__(lambda: None, None)
+        super().__init__(lambda _: None)
 
     def planned(self, plan: Plan) -> None:
         total = len(plan.done) + len(plan.reasons)

@@ -60,35 +60,42 @@ _FLAGS = {
     "lockfile": _Flag(3, "text"),
     "outfile_dir": _Flag(1, "text"),
     "submitmethod": _Flag(3, "count"),
+    "terse": _Flag(1),
     "update_submit": _Flag(2),
     "valgrind": _Flag(2),
     "verbose": _Flag(1),
 }
 _OWN_SPELLINGS = {"help": "dag submit --help", "version": "dag --version"}
 # Of the lines that -append gives DAGMan's own job, these pass on to the nodes.
-_INHERITED = ("accounting_group", "accounting_group_user")
+INHERITED = ("accounting_group", "accounting_group_user")
 
 
 def parse_condor_flags(words: Sequence[str]) -> CondorRequest:
     """Every word that is no flag, and no flag's value, is a DAG file."""
     files: list[str] = []
     fields: dict[str, Any] = {"overrides": {}, "include_env": (), "insert_env": {}, "job_commands": {}}
-    rest = iter(words)
-    for word in rest:
-        if word.startswith("-"):
-            flag = _find(word)
-            _set(fields, flag.field, _value(word, flag, rest), word)
+    for name, value, word in read_condor_flags(words):
+        if name:
+            _set(fields, _FLAGS[name].field, value, word)
         else:
             files.append(word)
     no_submit = fields.pop("no_submit", False)
     return CondorRequest(Options(tuple(files), **fields), no_submit)
 
 
-def _find(word: str) -> _Flag:
+def read_condor_flags(words: Sequence[str]) -> Iterator[tuple[str, str | int, str]]:
+    """The whole name of each flag, its value, and the word as it was typed. A file has no name."""
+    rest = iter(words)
+    for word in rest:
+        name = _find(word) if word.startswith("-") else ""
+        yield name, _value(word, _FLAGS[name], rest) if name else word, word
+
+
+def _find(word: str) -> str:
     typed = word.lstrip("-").lower().replace("-", "_")
     for name, flag in _FLAGS.items():
         if name.startswith(typed) and len(typed) >= flag.shortest:
-            return flag
+            return name
     if typed in _OWN_SPELLINGS:
         raise InvalidInput(Problem(f"there is no flag {word}", hint=f'Write "{_OWN_SPELLINGS[typed]}".'))
     guess = nearest(typed, _FLAGS)
@@ -125,7 +132,7 @@ def _set(fields: dict[str, Any], field: str, value: Any, word: str) -> None:
         fields["job_commands"][field] = value.strip('"')
     elif field == "append":
         name, _, text = value.partition("=")
-        if name.strip().lower() in _INHERITED:
+        if name.strip().lower() in INHERITED:
             fields["job_commands"][name.strip().lower()] = text.strip()
     elif field in Options._fields or field == "no_submit":
         fields[field] = value

@@ -15,7 +15,7 @@ from dagman.engine.engine import Subject
 from dagman.engine.facts import Fact
 from dagman.engine.state.dag import HELD_BY_USER, DagState, JobState
 from dagman.engine.status import order_for
-from dagman.folder.layout import RunFolder, shown, typed
+from dagman.folder.layout import RunFolder, shown
 from dagman.journal.summary import RunSummary
 from dagman.run.detach import redirect_output
 from dagman.run.watcher import Watcher
@@ -31,9 +31,10 @@ _MOST_TROUBLE_LINES = 20  # between two lines of totals
 
 
 class ProgressPrinter(Watcher):
-    def __init__(self, on_begin: Callable[[], None], on_detached: Callable[[], None] | None) -> None:
+    def __init__(self, on_begin: Callable[[RunSummary], None], *, begins_quietly: bool = False) -> None:
+        """With `begins_quietly`, what is no warning waits until the run has begun, and so goes to its output file."""
         self._on_begin = on_begin
-        self._on_detached = on_detached
+        self._held_back: list[str] | None = [] if begins_quietly else None
         self._live: LiveView | None = None
         self._output_file = ""
         self._name_each_node = False
@@ -60,16 +61,12 @@ class ProgressPrinter(Watcher):
                 return answer
 
     def began(self, summary: RunSummary) -> None:
-        self._on_begin()
+        self._on_begin(summary)
+        held_back, self._held_back = self._held_back, None
+        for message in held_back or ():
+            self.said(message)
         name = shown(summary["file"])
         self._output_file = RunFolder(summary["file"]).output
-        if self._on_detached:
-            word = typed(summary["file"])
-            self._print(
-                f'{name} runs in the background. See "dag status --watch {word}" or "dag wait {word}".'
-            )
-            redirect_output(self._output_file)
-            self._on_detached()
         if sys.stdout.isatty():
             from dagman.cli.live import LiveView
 
@@ -97,6 +94,9 @@ class ProgressPrinter(Watcher):
                 self._untold[line.split()[0]] += 1
 
     def said(self, message: str | Problem) -> None:
+        if self._held_back is not None and isinstance(message, str):
+            self._held_back.append(message)
+            return
         for line in str(message).split("\n") if isinstance(message, Problem) else [message]:
             self._print(line, sys.stderr)
 

@@ -1,8 +1,6 @@
 """`dag submit`."""
 
-import gc
 import os
-import signal
 import sys
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -17,7 +15,6 @@ from dagman.cli.options import (
     Words,
     request_from,
 )
-from dagman.common.command_line import drop_unwritten
 from dagman.folder.layout import RunFolder
 
 if TYPE_CHECKING:
@@ -35,7 +32,6 @@ Examples:
   dag submit survey.dag                       # run it here, or go on after a failure or crash
   dag submit -maxjobs 50 --backend slurm --detach survey.dag
 """
-_LEFT_RUNNING = 128 + signal.SIGTERM
 
 
 def submit(
@@ -119,7 +115,9 @@ def submit(
         from dagman.cli.check import report_on
 
         raise typer.Exit(report_on(_as_it_would_run(request.options), as_json=False))
-    raise typer.Exit(_run(request.options, detach))
+    from dagman.cli.running import run_from_terminal, say_where_to_look
+
+    raise typer.Exit(run_from_terminal(request.options, say_where_to_look if detach else None))
 
 
 def _as_it_would_run(options: "Options") -> "Options":
@@ -128,30 +126,3 @@ def _as_it_would_run(options: "Options") -> "Options":
 
     last = survey(RunFolder(os.path.abspath(options.files[0])).journal).last_run
     return with_kept_flags(options, os.getcwd(), last, lambda message: print(message, file=sys.stderr))
-
-
-def _run(options: "Options", detach: bool) -> int:
-    from dagman.cli.progress import ProgressPrinter
-    from dagman.run.detach import fork_manager
-    from dagman.run.manager import StopRequests
-    from dagman.run.submit import run_dag
-
-    ready = fork_manager() if detach else None
-    if isinstance(ready, int):
-        return ready
-    stop_requests = StopRequests()
-
-    def settle_in() -> None:
-        """Until the run has begun there is nothing to tidy up, and signals do what they always do."""
-        gc.freeze()  # the graph stays for good, and need not be searched for garbage
-        signal.signal(signal.SIGINT, lambda *_: stop_requests.add("interrupt"))
-        signal.signal(signal.SIGTERM, lambda *_: stop_requests.add("leave"))
-        signal.signal(signal.SIGHUP, lambda *_: progress.lose_terminal())
-
-    progress = ProgressPrinter(on_begin=settle_in, on_detached=ready)
-    try:
-        code = run_dag(options, os.getcwd(), progress, stop_requests, wait_for_user=detach)["exit_code"]
-    finally:
-        progress.close()
-        drop_unwritten()
-    return _LEFT_RUNNING if code is None else code

@@ -15,10 +15,10 @@ class LogEvent(NamedTuple):
     code: int
     lines: tuple[str, ...]
 
-    def render(self, cluster: int, process: int, when: float) -> str:
+    def render(self, cluster: int, process: int, when: float, part: int = 0) -> str:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
         body = "\n".join(map(printable, self.lines))
-        return f"{self.code:03} ({cluster:03}.{process:03}.000) {stamp} {body}\n...\n"
+        return f"{self.code:03} ({cluster:03}.{process:03}.{part:03}) {stamp} {body}\n...\n"
 
 
 def append(path: str, text: str) -> None:
@@ -48,14 +48,15 @@ def evicted(reason: str) -> LogEvent:
 
 def terminated(code: int, user_seconds: float = 0, system_seconds: float = 0) -> LogEvent:
     """`code` is the exit code, or minus the signal."""
-    if code >= 0:
-        how = [f"\t(1) Normal termination (return value {code})"]
-    else:
-        how = [f"\t(0) Abnormal termination (signal {-code})", "\t(0) No core file"]
+    how = [_termination(code)] if code >= 0 else [_termination(code), "\t(0) No core file"]
     for span in ("Run", "Total"):
         how += [_usage(user_seconds, system_seconds, f"{span} Remote"), _usage(0, 0, f"{span} Local")]
     how += [f"\t0  -  {span} Bytes {way} By Job" for span in ("Run", "Total") for way in ("Sent", "Received")]
     return LogEvent(5, ("Job terminated.", *how))
+
+
+def post_script_terminated(code: int, node: str) -> LogEvent:
+    return LogEvent(16, ("POST Script terminated.", _termination(code), f"    DAG Node: {node}"))
 
 
 def generic(text: str) -> LogEvent:
@@ -72,6 +73,12 @@ def held(reason: str, code: int, subcode: int) -> LogEvent:
 
 def released(reason: str) -> LogEvent:
     return LogEvent(13, ("Job was released.", f"\t{reason}"))
+
+
+def _termination(code: int) -> str:
+    if code >= 0:
+        return f"\t(1) Normal termination (return value {code})"
+    return f"\t(0) Abnormal termination (signal {-code})"
 
 
 def _usage(user_seconds: float, system_seconds: float, label: str) -> str:

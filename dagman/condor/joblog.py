@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
-from dagman.backend import Interrupted, Started
+from dagman.backend import HeldThere, Interrupted, ReleasedThere, RequeuedThere, Started
 from dagman.condor import eventlog
 from dagman.engine.facts import Fact, JobHeld, JobReleased, JobRequeued
 from dagman.engine.state.dag import COMPLETED, REMOVED, Cluster, JobState
@@ -39,11 +39,13 @@ def events_of(job: JobState, fact: Fact, log: str) -> Iterator[eventlog.LogEvent
         yield eventlog.aborted(told(job.removal.reason) if job.removal else "")
     elif isinstance(fact, Started):
         yield eventlog.executing(fact.host)
-    elif isinstance(fact, JobHeld):
+    elif isinstance(fact, JobHeld | HeldThere) and job.hold is fact:  # not its confirmation
         yield eventlog.held(told(fact.reason), fact.code, fact.subcode)
-    elif isinstance(fact, JobReleased):
-        yield eventlog.released(told(fact.reason))
-    elif isinstance(fact, JobRequeued) or (isinstance(fact, Interrupted) and fact.how in ("evicted", "lost")):
+    elif isinstance(fact, JobReleased | ReleasedThere):
+        yield eventlog.released(told(fact.reason) if isinstance(fact, JobReleased) else "")
+    elif isinstance(fact, JobRequeued | RequeuedThere) or (
+        isinstance(fact, Interrupted) and fact.how in ("evicted", "lost")
+    ):
         yield eventlog.evicted(told(fact.reason))
 
 

@@ -8,7 +8,13 @@ from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.whole_files import replace_file
 
 # By command, the module of dagman.stand_ins whose `main(words) -> int` it runs.
-MODULES: dict[str, str] = {}
+MODULES: dict[str, str] = {
+    "condor_submit_dag": "submit_dag",
+    "condor_version": "version",
+}
+
+# The release whose formats they have.
+VERSION_LINES = "$CondorVersion: 25.7.2 2026-03-16 dagman stand-in $\n$CondorPlatform: dagman $"
 
 FOLDER_VARIABLE = "DAGMAN_STAND_INS"  # each script names its folder here, for the runs that it starts
 _MARK = "# dagman's stand-in for"

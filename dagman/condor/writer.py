@@ -11,6 +11,7 @@ from dagman.backend import Ended
 from dagman.common.problems import Place, Problem
 from dagman.common.whole_files import replace_file
 from dagman.condor import eventlog, joblog
+from dagman.condor.dagman_logs import DagmanLogs
 from dagman.condor.debug import append_debug_output
 from dagman.condor.dot import dot_text
 from dagman.condor.jobstate import JobstateLog
@@ -49,12 +50,18 @@ class CondorFiles:
         self._folder = RunFolder(loader.files[0])
         self._warn = warn
         self._optional: dict[DagState, _OptionalFiles] = {}
+        self._logs: dict[DagState, DagmanLogs] = {}  # only under condor_submit_dag
         self._appends: dict[str, list[str]] = {}
         self._unwritable: set[str] = set()
         self.before_save_point: Callable[[], None] = lambda: None
 
     def follow(self, dag: DagState, now: float) -> None:
         """A DAG has opened, or has been recovered."""
+        if out_folder := self._loader.options.dagman_out:
+            logs = self._logs[dag] = DagmanLogs(dag, out_folder, self._append)
+            with self._warning_on_error(dag.dag.files[0]):
+                logs.begin(now, is_recovered=now != dag.opened.time)
+            self.flush()
         optional = _OptionalFiles(dag, self._loader)
         for node in (*dag.attempts, *dag.retries_used):
             optional.unsaved.pop(node, None)
@@ -72,6 +79,8 @@ class CondorFiles:
     def follow_instead(self, old: DagState, new: DagState) -> None:
         """The DAG has been reloaded. Its nodes may have other numbers."""
         self.flush()
+        if logs := self._logs.pop(old, None):
+            logs.dag, self._logs[new] = new, logs
         before, optional = self._optional.pop(old, None), _OptionalFiles(new, self._loader)
         for node in (*new.attempts, *new.retries_used):
             optional.unsaved.pop(node, None)
@@ -83,6 +92,8 @@ class CondorFiles:
 
     def described(self, cluster: Cluster) -> None:
         """A cluster that has just been submitted has its descriptions."""
+        if self._logs:
+            self._logs[cluster.dag].submitted(cluster)
         for job in cluster.jobs:
             if (path := joblog.log_of(job)) and not job.finished:
                 self._log(path, job, joblog.submit_event(cluster), cluster.submitted.time)
@@ -95,6 +106,10 @@ class CondorFiles:
         elif type(subject) is ScriptRun and type(fact) is Ended:
             with self._warning_on_error("a script's DEBUG file"):
                 append_debug_output(self._folder, subject, fact)
+        if self._logs and subject is not None:
+            dag, node = _whose(fact, subject)
+            if dag in self._logs and node is not None:
+                self._logs[dag].note(node, fact, subject)
         if self._optional and subject is not None:
             self._note_for_optional_files(fact, subject)
 
@@ -113,15 +128,22 @@ class CondorFiles:
             if dag.dag.dot and dag.dag.dot.update:
                 self._write_dot(dag, optional, closed.time)
             self._write_status(dag, optional, closed.time, closed)
+        if logs := self._logs.pop(dag, None):
+            self.flush()  # a tool that sees the end may read any other log
+            with self._warning_on_error(dag.dag.files[0]):
+                logs.end(closed)
+            self.flush()
 
     def flush(self) -> None:
-        while self._appends:
-            path, parts = self._appends.popitem()
+        appends, self._appends = self._appends, {}
+        for path, parts in appends.items():
             with self._warning_on_error(path):
                 eventlog.append(path, "".join(parts))
 
     def refresh(self, now: float) -> None:
         clock = time.monotonic()
+        for logs in self._logs.values():
+            logs.show_progress(now)
         for dag, optional in self._optional.items():
             if dag.dag.dot and dag.dag.dot.update and optional.dot_stale and clock >= optional.dot_due:
                 self._write_dot(dag, optional, now)

@@ -20,6 +20,7 @@ FOR_ONE_START = {
     "changed",
     "by_records",
     "adopt",
+    "dagman_out",
 }
 _NOT_STORED = {"inserted_names": "-insert_env", "notifies": "--notify"}
 

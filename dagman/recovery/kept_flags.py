@@ -164,6 +164,7 @@ def as_it_was_run(options: Options, run: LastRun) -> Loader:
     """A flag that a restart leaves out keeps its value. What the DAG is, and where it runs, cannot change."""
     then = options_to_keep(run)
     merged = laid_over(options, then)._replace(files=then.files, use_dag_dir=then.use_dag_dir)
+    merged = merged._replace(dagman_out=options.dagman_out or then.dagman_out)
     if not (options.only or "only" in options.turned_off):
         merged = merged._replace(only=then.only)
     return Loader(merged, run.started.folder)

@@ -9,6 +9,7 @@ submit_to_dag() {
 
 submit_to_dagman() {
   local answer cluster events
+  local -x PATH=$PATH:$(condor_config_val LIBEXEC) # jobs find condor_chirp there
   if ! answer=$(condor_submit_dag "$@" 2>&1); then
     echo "$answer" >>"$LOG"
     echo "exit 1"
@@ -20,4 +21,10 @@ submit_to_dagman() {
   until grep -qE "^00[459] \(0*$cluster\." "$events"; do sleep 0.2; done
   condor_rm "$cluster" &>/dev/null # HTCondor starts a DAGMan again if it exits with more than 2
   echo "exit $(grep -A6 -E "^00[45] \(0*$cluster\." "$events" | sed -n 's/.*(return value \([0-9]*\)).*/\1/p' | head -n 1)"
+}
+
+# Wait until the DAG that condor_submit_dag has started last is over, and print its exit code.
+await_dag() {
+  until grep -sE '^00[0159] ' "$1.dagman.log" | tail -n 1 | grep -qE '^00[59]'; do sleep 0.2; done
+  echo "exit $(sed -n 's/.*(return value \([0-9]*\)).*/\1/p' "$1.dagman.log" | tail -n 1)"
 }
