@@ -164,6 +164,16 @@ class Checkpointed(NamedTuple):
     tag: str
 
 
+class Chirped(NamedTuple):
+    """What a running job has said through Chirp. It may repeat what an earlier one told."""
+
+    time: float
+    tag: str
+    updates: int  # how many this launch has made so far
+    attributes: Mapping[str, str] = NOTHING  # as ClassAd text
+    messages: Sequence[tuple[int, str]] = ()  # for its event log, each with the number of its update
+
+
 class HeldThere(NamedTuple):
     """A backend that applies job policy itself has put the job on hold. The launch goes on."""
 
@@ -225,6 +235,7 @@ Event = (
     | Waiting
     | Progress
     | Checkpointed
+    | Chirped
     | PolicyEvent
     | RunEvent
 )

@@ -11,6 +11,7 @@ from dagman._backends.worker import reports
 from dagman._backends.worker.protocol import Shape, Task
 from dagman.backend import (
     Checkpointed,
+    Chirped,
     Context,
     Ended,
     Event,
@@ -33,7 +34,7 @@ _SHAPES_KEPT = 256
 _NOT_FOR_THE_WORKER = ("stream_output", "stream_error")
 _EVENTS: dict[object, Callable[..., Event]] = {
     reports.CLASS_OF_KIND[event.__name__.lower()]: event
-    for event in (Started, Ended, Stopped, Interrupted, Refused, Waiting, Progress, Checkpointed)
+    for event in (Started, Ended, Stopped, Interrupted, Refused, Waiting, Progress, Checkpointed, Chirped)
 }
 
 

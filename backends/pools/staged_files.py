@@ -15,6 +15,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from dagman._backends.pools.chirp_requests import ChirpRequests
 from dagman._backends.worker.files import file_stream
 from dagman._backends.worker.files.copying import walk
 from dagman._backends.worker.files.file_stream import CHECKPOINTS, Wire
@@ -43,6 +44,7 @@ class StagedFiles:
         self._transit = f"{transit}/{task.tag}"
         self._lock = threading.Lock()  # the step of a connection that is gone may not have noticed yet
         self.notice = ""  # for the user, of a job that has succeeded
+        self._chirp = ChirpRequests(task, self._stage) if "files" in task.shape.chirp else None
         self._inputs_seen: dict[str, float] = {}
         self._fetched = dict.fromkeys(_STREAMS, 0)
         places = Sandbox(task, f"{self._transit}/out", sys.executable).streams()[1:]
@@ -60,7 +62,7 @@ class StagedFiles:
     @property
     def is_followed(self) -> bool:
         """Whether something is to be fetched while the job runs."""
-        return bool(self._followed or self._task.checkpoints)
+        return bool(self._followed or self._task.checkpoints or self._chirp)
 
     def without_stage_paths(self, text: str) -> str:
         """A message from the host, without the stage's paths."""
@@ -94,6 +96,8 @@ class StagedFiles:
         """Fetch a new checkpoint, and what the followed streams have gained."""
         with self._in_transit():
             self._fetch(wire, self._followed, with_checkpoint=True)
+            if self._chirp:
+                self._chirp.answer(wire, self._transit)
 
     def collect(self, wire: Wire, is_finished: bool) -> None:
         """Bring back all that the launch has left. Raises Hold, or OSError where the stage or a disk is at fault."""
@@ -176,6 +180,7 @@ class StagedFiles:
             destination=None,
             expected_outputs=(),
             image=image,
+            chirp_mailbox=self._chirp.mailbox if self._chirp else "",
         )
         return task._replace(
             shape=shape,

@@ -12,6 +12,7 @@ From the bottom up, each part imports only those above it in this list:
     reports, protocol   what is sent
     system/             the operating system and the hardware
     files/              moving a task's files
+    chirp/              what a running job may ask for: its attributes, and files of its submit folder
     job/                the life of one task; start at `job.execution.Phase`
     pool/               one process that runs many tasks on a host, and outlives its client
     client/             starting a pool, finding it again, and settling what a dead one left behind

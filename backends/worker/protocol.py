@@ -111,6 +111,9 @@ class Shape(NamedTuple):
     claims_folder: str = ""  # see `claims`
     fork_server: bool = False
     mirrors_folder: bool = False
+    chirp: Sequence[str] = ()
+    chirp_folders: Sequence[str] = ()
+    chirp_mailbox: str = ""  # where the host lacks the job's folder; see `chirp.mailbox`
     checkpoint_destination: str | None = None
     saves_on_eviction: bool = False
     common_inputs: Sequence[str] = ()

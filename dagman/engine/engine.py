@@ -118,6 +118,7 @@ class Engine:
             backend.Started: on_launch(jobs.started),
             backend.Waiting: on_launch(jobs.waiting),
             backend.Progress: on_launch(jobs.progressed),
+            backend.Chirped: on_launch(jobs.chirped),
             backend.HeldThere: on_launch(jobs.held),
             backend.ReleasedThere: on_launch(jobs.released),
             backend.RequeuedThere: on_launch(jobs.requeued_there),

@@ -100,7 +100,8 @@ def _provisioning(dag: DagState, now: float) -> Action | None:
         return DagStopping(now, dag.id, "killed", reason)
     attempt = dag.attempts.get(dag.provisioner)
     if attempt and attempt.cluster and attempt.cluster.descriptions:
-        attributes = {name.lower(): text for name, text in attempt.cluster.descriptions[0].attributes.items()}
+        stated = {**attempt.cluster.descriptions[0].attributes, **attempt.cluster.jobs[0].chirped}
+        attributes = {name.lower(): text.strip() for name, text in stated.items()}
         if attributes.get("provisionerstate") == _PROVISIONING_COMPLETE:
             return DagProvisioned(now, dag.id)
     return None

@@ -8,6 +8,8 @@ from dagman.graph.spec import Kind
 
 # waiting: for parents. ready: for a limit. queued: for its backend. blocked: an ancestor failed.
 # stopping: a job of it was told to stop, and may still run.
+_MOST_ATTRIBUTES, _LONGEST_VALUE = 4, 40
+
 StateName = Literal[
     "waiting", "ready", "queued", "running", "stopping", "retrying", "held", "done", "failed", "blocked"
 ]
@@ -134,8 +136,14 @@ def _of_submitted(dag: DagState, node: int) -> NodeStatus:
     if (reason := hold_reason(dag, node)) is not None:
         return NodeStatus("held", reason)
     if running := next((job for job in jobs if job.status == RUNNING), None):
-        return NodeStatus("running", running.waiting_reason, running.started)
+        return NodeStatus("running", running.waiting_reason or _latest_attributes(running), running.started)
     return _of_idle(jobs[0]) if jobs else NodeStatus("running")
+
+
+def _latest_attributes(job: JobState) -> str:
+    """The last few that it has set through Chirp."""
+    latest = list(job.chirped.items())[-_MOST_ATTRIBUTES:]
+    return ", ".join(f"{name} = {text[:_LONGEST_VALUE]}" for name, text in sorted(latest))
 
 
 def _of_idle(job: JobState) -> NodeStatus:

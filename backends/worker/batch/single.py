@@ -29,7 +29,16 @@ from ..protocol import (
     Task,
     refuse_newer,
 )
-from ..reports import EndedReport, LastReport, Report, StartedReport, StoppedReport, from_message, to_message
+from ..reports import (
+    ChirpedReport,
+    EndedReport,
+    LastReport,
+    Report,
+    StartedReport,
+    StoppedReport,
+    from_message,
+    to_message,
+)
 from ..system import disks
 from ..system.disks import refresh_folders
 from ..system.machine import scratch_base
@@ -107,6 +116,7 @@ class Single(Runner):
         self._log = log
         self._node = node
         self._result: LastReport | None = None
+        self._chirped: ChirpedReport | None = None
         self._memory_kills = CgroupMemoryKills(node.pattern(node.conventions.control_group))
         self._step_kills = StepKillSearch(node)
         self._evidence = Evidence()
@@ -168,6 +178,8 @@ class Single(Runner):
         return None
 
     def report(self, report: Report) -> None:
+        if isinstance(report, ChirpedReport):
+            report = self._chirped = report.after(self._chirped)
         message = to_message(report)
         with suppress(OSError):
             _replace(_record_path(self._folder, report.tag, kind=message[0]), [message], durable=False)

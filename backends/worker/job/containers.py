@@ -106,6 +106,8 @@ class ContainerRun:
         words = [self.runtime, "run", "--rm", "--interactive", "--init"]
         # SELinux would bar the mounts. Relabelling them instead would change the user's files, and fail on NFS.
         words += ["--security-opt=label=disable", "--name", self._mark, "--workdir", folder]
+        if self._shape.chirp:
+            words.append("--network=host")  # its port is on the host's loopback
         is_rootless = self._kind == "podman" and os.getuid() != 0  # Podman 4 refuses keep-id otherwise
         words += ["--userns=keep-id"] if is_rootless else ["--user", f"{os.getuid()}:{os.getgid()}"]
         for source, target in mounts.items():

@@ -124,6 +124,8 @@ class JobState:
     refusal = ""
     waiting_reason = ""
     progress: Progress | None = None
+    chirped: Mapping[str, str] = MappingProxyType({})  # the attributes that it has set, the latest last
+    chirp_updates = 0  # of its live launch
     peak_memory_kib = 0
     memory_mib = 0  # replaces its request, after a memory kill
     disk_kib = 0  # likewise, after it has outgrown its disk

@@ -2,6 +2,7 @@
 
 from dagman.backend import (
     JOB_REMOVED,
+    Chirped,
     Ended,
     HeldThere,
     HoldCode,
@@ -31,6 +32,7 @@ def launched(table: JobTable, job: JobState, fact: Launched) -> None:
     job.tag, job.backend = fact.tag, fact.backend
     if job.launches:
         job.backend_id = ""  # that of its last launch
+        job.chirp_updates = 0
     job.launches = int(fact.tag.rpartition(".")[2])
     table.live[fact.tag] = job
     if queue := job.cluster.queue:
@@ -97,6 +99,15 @@ def waiting(table: JobTable, job: JobState, fact: Waiting) -> None:
 def progressed(table: JobTable, job: JobState, fact: Progress) -> None:
     job.progress = fact
     job.peak_memory_kib = max(job.peak_memory_kib, fact.memory_kib)
+
+
+def chirped(table: JobTable, job: JobState, fact: Chirped) -> None:
+    changed = {name.lower(): (name, text) for name, text in fact.attributes.items()}
+    kept = {name: text for name, text in job.chirped.items() if name.lower() not in changed}
+    job.chirped, job.chirp_updates = kept | dict(changed.values()), fact.updates
+    if "requestmemory" in changed and (mib := changed["requestmemory"][1]).isdecimal():
+        job.memory_mib, job.static_ad = int(mib), None
+    table.agenda.jobs[job] = table.agenda.dags[job.cluster.dag] = None
 
 
 def held(table: JobTable, job: JobState, fact: JobHeld | HeldThere) -> None:
