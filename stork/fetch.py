@@ -9,7 +9,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -19,13 +19,13 @@ from dagman.common.problems import DagmanError
 from dagman.common.site import read_site
 from dagman.common.transfer_errors import PermanentError, TransferError, TransientError
 from stork.machine_limits import MachineLimits
-from stork.protocols.driver import Token
+from stork.protocols.driver import Info, Token
 from stork.settings import StorkSettings, read_settings
 from stork.transfer.driver_cache import DriverCache
 from stork.transfer.durable import make_durable
 from stork.transfer.file_copy import FileCopy, discard
-from stork.transfer.folders import ListedFile, Pair, expand, pair_of
-from stork.transfer.options import CopyResult
+from stork.transfer.folders import ListedFile, Pair, expand, pair_of, stat
+from stork.transfer.options import CopyOptions, CopyResult
 from stork.urls import Url
 
 _ATTEMPTS = 5
@@ -39,7 +39,7 @@ class Fetcher:
 
     def __init__(self, drivers: DriverCache, stated: dict[str, Any], uploads_folder: str = "") -> None:
         settings = StorkSettings(**stated)
-        self._drivers, self._limits = drivers, MachineLimits(settings)
+        self.drivers, self._limits = drivers, MachineLimits(settings)
         self._options = settings.options(settings.bandwidth)._replace(uploads_folder=uploads_folder)
         self._attempts = stated.get("max_retry", _ATTEMPTS)
         self._sources: dict[Url, Url] = {}  # by destination
@@ -47,24 +47,41 @@ class Fetcher:
 
     def fetch(self, source: Url, destination: Url) -> None:
         """Copy a file, a local folder, a folder written with its `/`, or what `*` matches."""
-        results: list[CopyResult] = []
+        self.copy(self.files_of(source, destination))
+
+    def files_of(self, source: Url, destination: Url) -> list[Pair]:
         with self._limits.turn(source, destination):
+            return self.briefly(lambda: self._pairs(source, destination))
+
+    def stat(self, pair: Pair) -> Info:
+        """Of its source, in one try."""
+        with self._limits.turn(pair.source, pair.destination):
+            return stat(self.drivers, pair.source)
+
+    def copy(self, pairs: Sequence[Pair], tag: str = "", verify: bool = False) -> list[CopyResult]:
+        """Files that go from one server to one server. `tag` names their partial files, and `verify` has checksums
+        compared."""
+        if not pairs:
+            return []
+        options = self._options._replace(verify_checksum=True) if verify else self._options
+        results: list[CopyResult] = []
+        with self._limits.turn(pairs[0].source, pairs[0].destination):
             try:
-                for pair in self._briefly(lambda: self._pairs(source, destination)):
-                    results.append(self._copy(pair))
+                for pair in pairs:
+                    results.append(self._copy(pair, tag or os.urandom(8).hex(), options))
             finally:
                 failures = make_durable(results)
         for error in failures.values():
             raise error
+        return results
 
     def _pairs(self, source: Url, destination: Url) -> list[Pair]:
         if source.is_local and os.path.isfile(source.path):  # a `*` is then a part of its name
             return [pair_of(source, destination, ListedFile(""))]
         is_tree = source.is_folder or source.has_wildcard or source.is_local
-        return list(expand(self._drivers, source, destination, recursive=is_tree))
+        return list(expand(self.drivers, source, destination, recursive=is_tree))
 
-    def _copy(self, pair: Pair) -> CopyResult:
-        tag = os.urandom(8).hex()
+    def _copy(self, pair: Pair, tag: str, options: CopyOptions) -> CopyResult:
         token: Token = {}
 
         def save(newer: Token) -> None:
@@ -73,10 +90,10 @@ class Fetcher:
 
         def attempt() -> CopyResult:
             return FileCopy(
-                self._drivers,
+                self.drivers,
                 pair.source,
                 pair.destination,
-                self._options,
+                options,
                 tag=tag,
                 token=token,
                 save=save,
@@ -89,13 +106,13 @@ class Fetcher:
             other = self._sources[pair.destination]
             raise PermanentError(f"{other} and {pair.source} both go here. Rename one.", pair.destination)
         try:
-            return self._briefly(attempt)
+            return self.briefly(attempt)
         except BaseException:
             with suppress(TransferError):
-                discard(self._drivers, pair.destination, tag, token)
+                discard(self.drivers, pair.destination, tag, token)
             raise
 
-    def _briefly(self, action: Callable[[], _Value]) -> _Value:
+    def briefly(self, action: Callable[[], _Value]) -> _Value:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(
                 lambda error: isinstance(error, TransientError) and (error.retry_after or 0) <= _LONGEST_WAIT
@@ -124,15 +141,18 @@ def _read_pairs(text: bytes) -> list[tuple[Url, Url]]:
     raise PermanentError("standard input must be JSON of the form [[source, destination], ...]")
 
 
-def main() -> int:
+def _fetch_all(fetcher: Fetcher) -> None:
+    for pair in _read_pairs(sys.stdin.buffer.read()):
+        fetcher.fetch(*pair)
+
+
+def run_with_fetcher(work: Callable[[Fetcher], None]) -> int:
+    """As the whole of a process, under the settings of its folder. Returns the exit code."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a removed job leaves no partial file
     try:
-        pairs = _read_pairs(sys.stdin.buffer.read())
         site = read_site(os.getcwd())
         with DriverCache(site) as drivers:
-            fetcher = Fetcher(drivers, read_settings(site.get("stork", {}), os.getcwd())[1], *sys.argv[1:2])
-            for pair in pairs:
-                fetcher.fetch(*pair)
+            work(Fetcher(drivers, read_settings(site.get("stork", {}), os.getcwd())[1], *sys.argv[1:2]))
     except DagmanError as error:
         print(" ".join(str(error).splitlines()), file=sys.stderr)
     except KeyboardInterrupt:
@@ -143,4 +163,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_with_fetcher(_fetch_all))

@@ -10,6 +10,7 @@ def url_problems(job: Job) -> list[Problem]:
     transfer = job.transfer
     read = [(name, False) for name in transfer.inputs]
     written = [(name, True) for name in (transfer.destination or "", *dict(transfer.remaps).values())]
+    written.append((transfer.checkpoint_destination or "", True))
     # What $$() stands for is known only once the job has a machine.
     urls = [(name, writing) for name, writing in read + written if is_url(name) and "$$" not in name]
     urls = [url for url in urls if url[0].partition(":")[0].lower() not in dict(transfer.plugins)]

@@ -218,6 +218,8 @@ class Host:
     def _take_last(self, placed: Placed, event: LastEvent, now: float) -> None:
         self.launches.release(placed)
         if isinstance(event, Ended):
+            if event.bytes_moved and self.machine and not placed.travels:
+                self.machine.holdings.add_downloads(placed.launch.job, event.bytes_moved)
             if not event.code and event.time - placed.started_at < SHORT_SECONDS:
                 self._short_ends.append(now)
         elif isinstance(event, Interrupted) and event.how == "unsent":

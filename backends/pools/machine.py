@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from dagman._backends.base.cards import card_attributes
 from dagman._backends.base.host_settings import HostSettings, gpu_ids
 from dagman._backends.base.tasks import Tasks, ad_of_survey
+from dagman._backends.pools.holdings import Holdings
 from dagman._backends.worker.job import containers
 from dagman._backends.worker.pool import packing
 from dagman._backends.worker.pool.packing import Amount
@@ -30,11 +31,12 @@ class Machine:
     def __init__(
         self, name: str, settings: HostSettings, context: Context, facts: Mapping[str, Any], is_shared: bool
     ) -> None:
-        """`facts` are the host's own: its `survey`, its `gpus`, and the folder of its `stages`."""
+        """`facts` are the host's own: its `survey`, `gpus`, folder of `stages`, and what it has `cached`."""
         survey = facts["survey"]
         self.name = name
         self.is_shared = is_shared
         self.stages: str = facts["stages"]
+        self.holdings = Holdings(facts.get("cached", {}))
         gpus = gpu_ids(settings.gpus, lambda: facts["gpus"])
         # Its Python is ours, as only a host that shares our folders is given URLs to fetch.
         self.config = settings.config(survey["cpus"], survey["memory_mib"], gpus)

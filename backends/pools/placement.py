@@ -1,6 +1,7 @@
 """The launches that have no host yet, and the choice of one.
 
-A launch goes to the host that it ranks highest among those with room. The first launch that finds no room has
+A launch goes to the host that it ranks highest among those with room, and of equals to the one whose cache has
+most of its inputs. The first launch that finds no room has
 its share reserved on one host, so that smaller ones cannot keep it out for ever.
 """
 
@@ -155,5 +156,6 @@ def _preference(launch: Launch, rooms: dict[Host, _Room], option: tuple[Host, Of
         room.takes(offer.need),
         is_untried,
         offer.rank,
+        host.machine.holdings.bytes_for(launch.job) if host.machine else 0,
         room.free[0] / room.size[0],
     )

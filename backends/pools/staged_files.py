@@ -11,16 +11,23 @@ import errno
 import os
 import shutil
 import sys
+import tempfile
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
 from dagman._backends.pools.chirp_requests import ChirpRequests
+from dagman._backends.pools.holdings import Holdings
+from dagman._backends.pools.machine import Machine
 from dagman._backends.worker.files import file_stream
+from dagman._backends.worker.files.cache import CacheSettings, CacheSource, source_of_file
 from dagman._backends.worker.files.copying import walk
 from dagman._backends.worker.files.file_stream import CHECKPOINTS, Wire
 from dagman._backends.worker.files.scratch import remove_tree
 from dagman._backends.worker.files.transfer import Sandbox
+from dagman._backends.worker.files.url_process import UrlProcess
 from dagman._backends.worker.protocol import (
     BAD_CONTAINER,
     CANNOT_OPEN_OUTPUT,
@@ -35,12 +42,24 @@ from dagman.job import Job
 _STREAMS = ("stdout", "stderr")
 
 
+class UnsavedCheckpoint(Hold):
+    """It has come from the host, and the job's `checkpoint_destination` has not taken it."""
+
+
 class StagedFiles:
-    def __init__(self, task: Task, job: Job, stages: str, transit: str) -> None:
-        """`stages` is a folder on the host, and `transit` one on this machine."""
+    def __init__(
+        self, task: Task, job: Job, machine: Machine, transit: str, own_cache: CacheSettings
+    ) -> None:
+        """`transit` is a folder on this machine."""
+        self._machine = machine
+        self._own_cache = own_cache
+        self.cached_bytes: dict[str, int] = {}  # by origin, of what `send` has left in the host's cache
+        has_destination = task.checkpoints and task.shape.checkpoint_destination
+        self._destination = UrlProcess(sys.executable, task) if has_destination else None
+        self._saved_generation = 0  # the host's number for the checkpoint at that destination
         self._task = task
         self._job = job
-        self._stage = f"{stages}/{task.tag}"
+        self._stage = f"{machine.stages}/{task.tag}"
         self._transit = f"{transit}/{task.tag}"
         self._lock = threading.Lock()  # the step of a connection that is gone may not have noticed yet
         self.notice = ""  # for the user, of a job that has succeeded
@@ -76,13 +95,13 @@ class StagedFiles:
         """Fill the stage, and return the task for the host. Raises Hold, or OSError where a disk is at fault."""
         with self._in_transit():
             self._open_streams()
-            outbound = _Outbound(self._task, self._transit, wire)
-            wire.say("put", self._task.tag)
+            outbound = _Outbound(self._task, self._transit, wire, self._own_cache, self._machine.holdings)
+            wire.say("put", self._task.tag, self._machine.config.cache, self._machine.config.cache_bytes)
             wire.say("folder", "out", 0o700)
             try:
                 self._inputs_seen = outbound.fill()["seen"]
                 outbound.send_downloads()
-                image = self._send_image(wire)
+                image = self._send_image(outbound)
                 self._send_checkpoint(wire)
             except OSError as error:
                 reason = f"cannot transfer {error.filename}: {error.strerror}"
@@ -90,6 +109,7 @@ class StagedFiles:
             finally:
                 wire.say("end")
                 file_stream.receive(wire, self._transit)
+        self.cached_bytes = outbound.cached_bytes if self._machine.config.cache_bytes != 0 else {}
         return self._staged(outbound, image)
 
     def follow(self, wire: Wire) -> None:
@@ -119,7 +139,8 @@ class StagedFiles:
                 name if keeps_paths else os.path.basename(name) for name in task.shape.outputs or ()
             ]
             inbound.empty({}, True, False)
-            self.notice = inbound.kept.notice
+            leftover = self._destination.remove_checkpoint() if self._destination and is_finished else ""
+            self.notice = inbound.kept.notice or leftover
 
     @contextmanager
     def _in_transit(self) -> Iterator[None]:
@@ -144,20 +165,26 @@ class StagedFiles:
                     os.makedirs(os.path.dirname(path), exist_ok=True)
                     open(path, "ab").close()
 
-    def _send_image(self, wire: Wire) -> str | None:
+    def _send_image(self, outbound: "_Outbound") -> str | None:
         image = self._task.shape.image
         stays = self._job.commands.get("transfer_container", "").lower() in ("false", "f", "no", "0")
         if not image or stays or image.startswith("/cvmfs/") or not os.path.isfile(image):
             return image
         name = f"image/{os.path.basename(image)}"
         try:
-            file_stream.send(wire, image, name, cached=True)
+            outbound.send_through_cache(image, name)
         except OSError as error:
             raise Hold(BAD_CONTAINER, f"cannot read the image {image}: {error.strerror}") from None
         return f"{self._stage}/{name}"
 
     def _send_checkpoint(self, wire: Wire) -> None:
         folder = self._task.checkpoints
+        if self._destination:
+            folder = tempfile.mkdtemp(dir=self._transit)
+            os.mkdir(f"{folder}/1")
+            if self._destination.restore_checkpoint(f"{folder}/1", f"{folder}/work") is None:
+                return
+            self._saved_generation = 1
         if folder and (generation := file_stream.newest_generation(folder)):
             file_stream.send(wire, f"{folder}/{generation}", f"{CHECKPOINTS}/{generation}")
             for name in self._followed:  # the job adds to them
@@ -181,6 +208,8 @@ class StagedFiles:
             expected_outputs=(),
             image=image,
             chirp_mailbox=self._chirp.mailbox if self._chirp else "",
+            checkpoint_destination=None,
+            common_inputs=(),
         )
         return task._replace(
             shape=shape,
@@ -198,10 +227,13 @@ class StagedFiles:
 
     def _fetch(self, wire: Wire, names: list[str], with_checkpoint: bool) -> None:
         folder = self._task.checkpoints if with_checkpoint else None
-        known = file_stream.newest_generation(folder) if folder else None
+        known = None
+        if folder:
+            known = self._saved_generation if self._destination else file_stream.newest_generation(folder)
         wire.say("get", self._task.tag, {name: self._fetched.get(name, 0) for name in names}, known)
         file_stream.receive(wire, self._transit)
-        if folder and (generation := file_stream.newest_generation(f"{self._transit}/{CHECKPOINTS}")):
+        generation = file_stream.newest_generation(f"{self._transit}/{CHECKPOINTS}")
+        if folder and generation and not self._destination:
             os.makedirs(folder, 0o700, exist_ok=True)
             older = os.listdir(folder)
             disks.sync([self._transit], local_disks=False)  # a power cut must leave a whole one, old or new
@@ -219,6 +251,15 @@ class StagedFiles:
                         shutil.copyfileobj(source, target)
                 if name in self._followed:
                     self._fetched[name] = offset + os.path.getsize(piece)
+        if generation and self._destination:
+            found = walk(f"{self._transit}/{CHECKPOINTS}/{generation}")
+            try:
+                self._destination.save_checkpoint(
+                    [each[:2] for each in found if each[1]], f"{self._transit}/work"
+                )
+            except Hold as hold:
+                raise UnsavedCheckpoint(*hold.args) from None
+            self._saved_generation = generation
 
 
 @contextmanager
@@ -236,8 +277,13 @@ def _stream_fault(name: str, path: str) -> Iterator[None]:
 class _Outbound(Sandbox):
     """A sandbox whose files go down the wire. Only downloads from URLs rest in its folder."""
 
-    def __init__(self, task: Task, path: str, wire: Wire) -> None:
-        super().__init__(task._replace(checkpoints=None), path, sys.executable)
+    def __init__(
+        self, task: Task, path: str, wire: Wire, own_cache: CacheSettings, holdings: Holdings
+    ) -> None:
+        super().__init__(task._replace(checkpoints=None), path, sys.executable, own_cache)
+        self.cached_bytes: dict[str, int] = defaultdict(int)  # by origin
+        self._holdings = holdings
+        self._downloads: dict[int, CacheSource] = {}  # by inode, since those of a folder are moved
         self.names: set[str] = set()  # of what lies at its top
         self._wire = wire
 
@@ -250,13 +296,39 @@ class _Outbound(Sandbox):
     def send_downloads(self) -> None:
         self._copy(self._path, self._path)
 
+    def send_through_cache(self, source: str, name: str) -> None:
+        def find_source(path: str, file: BinaryIO) -> CacheSource | None:
+            if source == self._path:
+                found = self._downloads.get(os.fstat(file.fileno()).st_ino)
+            else:
+                found = source_of_file(source, path, file)
+            if found:
+                self.cached_bytes[found.origin] += found.size
+            return found
+
+        file_stream.send(self._wire, source, name, find_source=find_source)
+
+    def _download(self, pairs: list[tuple[str, str]]) -> None:
+        """What the host has as it is now, this machine need not fetch."""
+        likely = [url for url, target in pairs if url in self._holdings and not target.endswith("/")]
+        sources, needed = self._url_process.sources(likely) if likely else {}, []
+        for url, target in pairs:
+            name = os.path.relpath(target, self._path)
+            if url in sources and file_stream.offer(self._wire, f"in/{name}", sources[url]):
+                self.names.add(name)
+            else:
+                needed.append((url, target))
+        if needed:
+            found = self._url_process.download(needed, self._cache, will_be_sent=True)
+            self._downloads = {os.stat(path).st_ino: source for path, source in found.items()}
+
     def _copy(self, source: str, target: str) -> None:
         name = os.path.relpath(target, self._path)
         for path, _, is_folder in walk(source):
             if not is_folder:
                 self.kept.note_input(path)
         self.names.update(os.listdir(source) if name == "." else [name.partition("/")[0]])
-        file_stream.send(self._wire, source, os.path.normpath(f"in/{name}"), cached=True)
+        self.send_through_cache(source, os.path.normpath(f"in/{name}"))
 
 
 class _Inbound(Sandbox):

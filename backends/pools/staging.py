@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+from dagman._backends.base.host_settings import read_host_settings
 from dagman._backends.base.launches import LastEvent, LaunchTable
 from dagman._backends.base.tasks import checkpoint_folder
 from dagman._backends.pools.file_sessions import FileSessions, StagingStep
 from dagman._backends.pools.link import Session
 from dagman._backends.pools.machine import Machine, in_a_sandbox
 from dagman._backends.pools.placed import Placed, deadline_words
-from dagman._backends.pools.staged_files import StagedFiles
+from dagman._backends.pools.staged_files import StagedFiles, UnsavedCheckpoint
 from dagman._backends.worker.files.file_stream import Wire
 from dagman._backends.worker.files.scratch import remove_tree
 from dagman._backends.worker.job.execution import missing_outputs, remove_empty_logs
@@ -81,6 +82,8 @@ class HostStaging:
         self._sessions = FileSessions(host.new_session)
         self._staged: dict[str, _Staged] = {}
         self._to_drop: list[str] = []
+        here = read_host_settings(context.site.get("local", {}), "[local]")
+        self._own_cache = here.cache, here.cache_size  # since it is this machine that fetches URLs
 
     def open(self, machine: Machine) -> None:
         """The host is connected, and has dropped the stages that nobody needs."""
@@ -153,7 +156,9 @@ class HostStaging:
                 self._start(staged, staged.files.follow, self._followed)
 
     def _add(self, launch: Launch, task: Task, machine: Machine) -> _Staged:
-        files = StagedFiles(task, launch.job, machine.stages, os.path.join(self._context.folder, TRANSIT))
+        files = StagedFiles(
+            task, launch.job, machine, os.path.join(self._context.folder, TRANSIT), self._own_cache
+        )
         staged = self._staged[launch.tag] = _Staged(launch, files)
         return staged
 
@@ -215,6 +220,8 @@ class HostStaging:
     def _sent(self, staged: _Staged, outcome: Task | Hold | OSError) -> None:
         now, tag = time.time(), staged.launch.tag
         if isinstance(outcome, Task):
+            if machine := self._host.machine:
+                machine.holdings.add(staged.files.cached_bytes)
             self._explain(staged, "")
             self._host.send([outcome])
         elif isinstance(outcome, Hold):
@@ -231,9 +238,11 @@ class HostStaging:
             )
             self._host.conclude(Stopped(now, tag, HoldCode.INPUT_TRANSFER, reason, outcome.errno or 0))
 
-    def _followed(self, staged: _Staged, _: object) -> None:
+    def _followed(self, staged: _Staged, outcome: object) -> None:
         """A fault here is met again at the end, where it counts."""
-        self._explain(staged, "")
+        self._explain(
+            staged, f"{outcome.args[1]}; trying again" if isinstance(outcome, UnsavedCheckpoint) else ""
+        )
         if staged.last:
             self._fetch_last(staged)
 
@@ -246,6 +255,10 @@ class HostStaging:
         assert last
         if isinstance(outcome, OSError) and outcome.errno in SHORTAGES:  # finished work is worth waiting for
             self._explain(staged, f"cannot bring back its files: {outcome.strerror}; trying again")
+        elif isinstance(outcome, UnsavedCheckpoint):
+            self._host.conclude(
+                last._replace(reason=f"{last.reason or 'it was stopped'}. Besides, {outcome.args[1]}")
+            )
         elif not isinstance(last, Ended):
             self._host.conclude(last)
         elif isinstance(outcome, Hold):

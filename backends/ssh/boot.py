@@ -28,7 +28,7 @@ def main(request: "dict[str, Any]") -> None:
         if sys.version_info < (3, 8):  # noqa: UP036
             raise OSError(0, "its Python is older than 3.8. Name a newer one with `python`")
         folder = _prepare_folder(request)
-        facts = _survey(folder, request) if request["mode"] != "files" else {}
+        facts = _facts(folder, request)
     except OSError as error:
         advice = ". Make room there, or set `folder` to one that you can write" if error.errno else ""
         _greet({"fault": ": ".join(filter(None, (error.filename, error.strerror))) + advice})
@@ -117,7 +117,12 @@ def _install(base: str, request: "dict[str, Any]") -> str:
     return path
 
 
-def _survey(folder: str, request: "dict[str, Any]") -> "dict[str, object]":
+def _facts(folder: str, request: "dict[str, Any]") -> "dict[str, object]":
+    if request["mode"] == "files":
+        return {}
+    cache = _worker("files.cache").HostCache(*request["cache"])
+    if request["mode"] in ("cache", "clear-cache"):
+        return dict(cache.summary(request["mode"] == "clear-cache"))
     machine = _worker("system.machine")
     return {
         "survey": machine.survey(request["scratch"]),
@@ -125,6 +130,7 @@ def _survey(folder: str, request: "dict[str, Any]") -> "dict[str, object]":
         "cards": _worker("system.gpus").describe_gpus() if request["find_gpus"] else [],
         "shared": _sees(request["marker"], request["run_id"]),
         "stages": folder + "/files",
+        "cached": cache.bytes_by_origin(),
         "time": time.time(),
     }
 

@@ -33,7 +33,7 @@ _HOST_IS_SHORT = re.compile(r"Resource temporarily unavailable|Cannot allocate m
 
 _pace, _turn = RateLimit(0.06, burst=5), threading.Lock()
 
-Mode = Literal["survey", "pool", "files", "login"]
+Mode = Literal["survey", "pool", "files", "login", "cache", "clear-cache"]
 
 
 def _wait_for_turn() -> None:
@@ -116,6 +116,7 @@ class SshSession:
             "run_id": context.run_id,
             "marker": path_of(context),
             "scratch": target.worker.scratch,
+            "cache": (target.worker.cache, target.worker.cache_size),
             "find_gpus": target.worker.gpus != 0 and not isinstance(target.worker.gpus, list),
         }
 

@@ -7,7 +7,7 @@ import sys
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # before the imports, whose objects would be searched 30 times
 
-from dagman.cli import check, explain, graph, report, status, steer, submit  # noqa: E402
+from dagman.cli import cache, check, explain, graph, report, status, steer, submit  # noqa: E402
 from dagman.common.command_line import new_app, run_command  # noqa: E402
 
 app = new_app("Run DAGMan workflows on this machine, Slurm, SSH hosts or HTCondor.", "dagman")
@@ -17,7 +17,7 @@ _TAKES_CONDOR_FLAGS = {"ignore_unknown_options": True, "help_option_names": ["--
 app.command(context_settings=_TAKES_CONDOR_FLAGS, epilog=submit.EPILOG)(submit.submit)
 app.command(context_settings=_TAKES_CONDOR_FLAGS)(check.check)
 _VIEWS = (graph.graph, status.status, status.wait, explain.why, explain.logs, report.report, report.history)
-for command in (*_VIEWS, *steer.COMMANDS):
+for command in (*_VIEWS, *steer.COMMANDS, cache.cache):
     app.command()(command)
 
 

@@ -40,6 +40,7 @@ class Info(NamedTuple):
     problem: str | None = None  # in a listing: why this entry cannot be copied, as "is a link to nothing"
     group: int | None = None  # of a local file: whom the group's bits of `mode` are for
     changed: float | None = None  # of a local file: its ctime, which no program can set back
+    weak_version: str | None = None  # a weak ETag: it can show a change, but does not vouch for the bytes
     stated_md5: str | None = None  # of a whole download: what its server says that it sends
 
 

@@ -138,7 +138,7 @@ class FileCopy:
         if uploads:
             with suppress(TransientError):  # the file has arrived
                 uploads.note()
-        result = CopyResult(self._position, self._position - offset, False, upload.unsynced)
+        result = CopyResult(self._position, self._position - offset, False, upload.unsynced, source=info)
         if options.sync_only:
             with self._destination as driver:
                 there = info if destination.is_local else driver.stat(destination)

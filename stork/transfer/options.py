@@ -4,7 +4,7 @@ import re
 from typing import Literal, NamedTuple
 
 from dagman.common.transfer_errors import PermanentError
-from stork.protocols.driver import Unsynced
+from stork.protocols.driver import Info, Unsynced
 
 IfExists = Literal["replace", "skip", "fail"]
 
@@ -49,6 +49,7 @@ class CopyResult(NamedTuple):
     unsynced: Unsynced | None = None  # see `make_durable`
     stamp: bytes | None = None  # with `sync_only`; see `Comparison`
     source_state: str | None = None  # with `is_move`, if the destination is now a copy; see `delete_source`
+    source: Info | None = None  # as the server described the file that it sent
 
 
 def parse_checksum(text: str) -> tuple[str, str]:

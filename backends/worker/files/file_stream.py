@@ -1,8 +1,9 @@
 """Files and messages over one stream, to and from a host that shares no folder with the manager.
 
-A file set is any number of ["folder", NAME, MODE] and ["file", NAME, MODE, KEY], and then ["end"], or
+A file set is any number of ["folder", NAME, MODE] and ["file", NAME, MODE, SOURCE], and then ["end"], or
 ["end", ERRNO, TEXT, PATH] after a fault. A file's bytes follow it in pieces, each behind a ["data", SIZE], up to
-["whole"]. The receiver answers a file that has a KEY with [true] if it has it already, and then nothing follows.
+["whole", IS_UNCHANGED]. The receiver answers a file that has a SOURCE (a `CacheSource`) with [true] if it has it
+already, and then nothing follows. ["offer", NAME, MODE, SOURCE] is answered alike, and nothing follows either way.
 """
 
 from __future__ import annotations
@@ -11,16 +12,19 @@ import errno
 import json
 import os
 from contextlib import contextmanager, suppress
-from typing import Any, Callable, Iterator
+from typing import Any, BinaryIO, Callable, Iterator, Optional
 
 from ..protocol import LineSplitter, line
 from ..system.disks import write_all
+from .cache import CacheSource, Draft, HostCache, stamp_of
+from .checkpoints import generations_in
 from .copying import walk
-from .transfer import generations_in
 
 CHECKPOINTS = "checkpoints"
 _CHUNK = 1 << 20
-_CACHED_BYTES = 256 << 10  # below this, sending a file costs less than asking about it
+
+#: Takes a file's path and the open file, and says what it is known by in a cache, if it belongs in one.
+SourceFinder = Callable[[str, BinaryIO], Optional[CacheSource]]
 
 
 class StreamEnded(Exception):
@@ -88,7 +92,7 @@ def _ending_stream() -> Iterator[None]:
         raise StreamEnded from error
 
 
-def send(wire: Wire, source: str, name: str, offset: int = 0, cached: bool = False) -> int:
+def send(wire: Wire, source: str, name: str, offset: int = 0, find_source: SourceFinder | None = None) -> int:
     """Add a file or a folder to a file set, and return the bytes that it took."""
     moved = 0
     for path, below, is_folder in walk(source):
@@ -98,39 +102,46 @@ def send(wire: Wire, source: str, name: str, offset: int = 0, cached: bool = Fal
             continue
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
-            key = None
-            if cached and status.st_size >= _CACHED_BYTES:
-                key = f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
-            wire.say("file", inner, status.st_mode & 0o777, key)
-            if key and wire.hear()[0]:
+            cached_as = find_source(path, file) if find_source else None
+            wire.say("file", inner, status.st_mode & 0o777, cached_as)
+            if cached_as and wire.hear()[0]:
                 continue
             left = status.st_size - file.seek(offset)  # a file that is being written has no end
             while left > 0 and (data := file.read(min(left, _CHUNK))):
                 wire.say("data", len(data), data=data)
                 left -= len(data)
                 moved += len(data)
-            wire.say("whole")
+            wire.say("whole", stamp_of(os.fstat(file.fileno())) == stamp_of(status))
     return moved
 
 
-def receive(wire: Wire, root: str, cache: str = "") -> None:
-    """Unpack a file set. A fault at either end is raised as OSError, once the whole file set has been read."""
-    unpacker, fault = _Unpacker(root, cache), None
+def offer(wire: Wire, name: str, source: CacheSource) -> bool:
+    """Add a file that is not at hand to a file set, if the receiver has it already."""
+    wire.say("offer", name, 0, source)
+    return bool(wire.hear()[0])
+
+
+def receive(wire: Wire, root: str, links: str = "", cache: HostCache | None = None) -> None:
+    """Unpack a file set. A fault at either end is raised as OSError, once the whole file set has been read.
+    The folder `links` gets a hard link to each large file, so that the stages of a run share one copy."""
+    unpacker, fault = _Unpacker(root, links, cache), None
     try:
         while (message := wire.hear())[0] != "end":
             kind, body = message[0], message[1:]
             if kind == "data":
                 body = [wire.read(*body)]
-            elif kind == "file" and body[2]:
-                is_there = bool(fault) or unpacker.take_from_cache(body[0], body[2])
+            elif kind in ("file", "offer") and body[2]:
+                body[2] = CacheSource(*body[2])
+                is_there = bool(fault) or unpacker.take_from_cache(body[0], body[2], kind == "file")
                 wire.say(is_there)
-                if is_there:
+                if is_there or kind == "offer":
                     continue
             try:
                 if not fault:
                     unpacker.steps[kind](*body)
             except OSError as error:
                 fault = error
+                unpacker.close()
     finally:
         unpacker.close()
     if fault or message[1:]:
@@ -138,9 +149,11 @@ def receive(wire: Wire, root: str, cache: str = "") -> None:
 
 
 class _Unpacker:
-    def __init__(self, root: str, cache: str) -> None:
-        self._root, self._cache = root, cache
-        self._descriptor, self._path, self._key = -1, "", ""
+    def __init__(self, root: str, links: str, cache: HostCache | None) -> None:
+        self._root, self._links, self._cache = root, links, cache
+        self._descriptor, self._path = -1, ""
+        self._source: CacheSource | None = None
+        self._draft: Draft | None = None
         self.steps: dict[str, Callable[..., None]] = {
             "folder": self._make_folder,
             "file": self._open,
@@ -148,14 +161,28 @@ class _Unpacker:
             "whole": self._finish,
         }
 
-    def take_from_cache(self, name: str, key: str) -> bool:
+    def take_from_cache(self, name: str, source: CacheSource, will_come: bool) -> bool:
         try:
-            os.link(os.path.join(self._cache, key), self._make_way(name))  # without links, nothing is cached
+            path = self._make_way(name)
         except OSError:
             return False
-        return True
+        with suppress(OSError):
+            link = os.path.join(self._links, source.name)
+            if os.path.getsize(link) == source.size:
+                os.link(link, path)
+                return True
+            os.unlink(link)
+        if not self._cache:
+            return False
+        is_hit, self._draft = self._cache.look_up(source, path, will_come)
+        if is_hit:
+            self._share(path, source)
+        return is_hit
 
     def close(self) -> None:
+        if self._draft:
+            self._draft.close()
+            self._draft = None
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
             os.close(descriptor)
@@ -172,28 +199,35 @@ class _Unpacker:
         path = self._place(name)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with suppress(FileNotFoundError):
-            os.unlink(path)  # it may be a link into the cache
+            os.unlink(path)  # other stages may have links to it
         return path
 
-    def _open(self, name: str, mode: int, key: str | None) -> None:
-        self._path, self._key = self._make_way(name), key or ""
+    def _open(self, name: str, mode: int, source: CacheSource | None) -> None:
+        self._path, self._source = self._make_way(name), source
         self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         os.fchmod(self._descriptor, mode & 0o777 | 0o400)
 
     def _write(self, data: bytes) -> None:
+        if self._draft:
+            self._draft.show_life()
         try:
             write_all(self._descriptor, data)
         except OSError as error:
             error.filename = self._path
             raise
 
-    def _finish(self) -> None:
+    def _finish(self, is_unchanged: bool) -> None:
+        if self._source and is_unchanged:
+            self._share(self._path, self._source)
+            if self._draft:
+                self._draft.keep(self._path)
         self.close()
-        if self._key and self._cache:
-            with suppress(OSError), open(self._path, "rb") as file:
-                os.fsync(file.fileno())  # later jobs trust it, also after a restart of the host
-                os.makedirs(self._cache, exist_ok=True)
-                os.link(self._path, os.path.join(self._cache, self._key))
+
+    def _share(self, path: str, source: CacheSource) -> None:
+        with suppress(OSError), open(path, "rb") as file:
+            os.fsync(file.fileno())  # later jobs trust it, also after a restart of the host
+            os.makedirs(self._links, exist_ok=True)
+            os.link(path, os.path.join(self._links, source.name))
 
 
 def newest_generation(folder: str) -> int:

@@ -2,7 +2,8 @@
 
 The manager asks in lines of JSON, and each answer is a file set of `file_stream`:
 
-    ["put", TAG]                                 and sends a file set; the answer is empty
+    ["put", TAG, CACHE, CACHE_BYTES]             and sends a file set; the answer is empty. The last two are
+                                                 those of `Config`, and may be left out
     ["get", TAG, {NAME: OFFSET}, GENERATION]     the answer is what is there of these names, and a checkpoint
                                                  that is newer than GENERATION, unless that is null
     ["drop", [TAG, ...]]                         the answer is empty
@@ -17,16 +18,17 @@ from contextlib import suppress
 from typing import Iterable
 
 from ..system.disks import write_all
+from .cache import HostCache
 from .file_stream import CHECKPOINTS, StreamEnded, Wire, newest_generation, receive, send
 from .scratch import remove_tree
 
-_CACHE = "cache"  # no tag is spelled like this
-_CACHED_SECONDS = 30  # after the last job that used it
+_LINKS = "cache"  # no tag is spelled like this
+_LINKED_SECONDS = 30  # after the last job that used it
 
 
 def keep_only(root: str, tags: Iterable[str]) -> None:
     if os.path.isdir(root):
-        _drop(root, set(os.listdir(root)) - {*tags, _CACHE})
+        _drop(root, set(os.listdir(root)) - {*tags, _LINKS})
 
 
 def serve(root: str) -> None:
@@ -39,7 +41,9 @@ def serve(root: str) -> None:
             try:
                 if kind == "put":
                     remove_tree(os.path.join(root, subject))
-                    receive(wire, os.path.join(root, subject), os.path.join(root, _CACHE))
+                    receive(
+                        wire, os.path.join(root, subject), os.path.join(root, _LINKS), HostCache(*details)
+                    )
                 elif kind == "get":
                     _give(wire, os.path.join(root, subject), *details)
                 else:
@@ -81,7 +85,7 @@ def _drop(root: str, tags: Iterable[str]) -> None:
     for tag in tags:
         remove_tree(os.path.join(root, tag))
     with suppress(FileNotFoundError):
-        for entry in list(os.scandir(os.path.join(root, _CACHE))):
+        for entry in list(os.scandir(os.path.join(root, _LINKS))):
             status = entry.stat()  # removing a link to it sets its ctime
-            if status.st_nlink == 1 and time.time() - status.st_ctime > _CACHED_SECONDS:
+            if status.st_nlink == 1 and time.time() - status.st_ctime > _LINKED_SECONDS:
                 os.unlink(entry.path)

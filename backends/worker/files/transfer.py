@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import json
 import os
 import time
 from contextlib import contextmanager, suppress
@@ -11,12 +10,14 @@ from functools import cached_property
 from typing import Any, Callable, Iterator
 
 from ..protocol import INPUT_TRANSFER, OUTPUT_TRANSFER, SHORTAGES, Hold, Task
-from ..system import disks
 from . import mirror, urls
+from .cache import CacheSettings, HostCache
+from .checkpoints import Checkpoints, fingerprint
 from .clashes import Destinations, Move, check_streams, clash, contested, cut_name, identity
-from .copying import copy_file, make_folder, walk
+from .copying import copy_file, copy_through, make_folder, walk
 from .kept_files import KeptFiles
 from .scratch import FEW_BYTES, FEW_FILES, JOB_AD, MACHINE_AD, remove_tree
+from .url_process import UrlProcess
 from .urls import is_url, last_name, local, shown
 
 _STREAM_FILES = ("_condor_stdout", "_condor_stderr")
@@ -29,11 +30,14 @@ class TooSlow(Exception):
 
 
 class Sandbox:
-    def __init__(self, task: Task, path: str, python: str) -> None:
+    def __init__(self, task: Task, path: str, python: str, cache: CacheSettings = (None, None)) -> None:
         self._task = task
         self._shape = task.shape
         self._path = path
-        self._python = python
+        self._cache = cache
+        self._url_process = UrlProcess(python, task)
+        self._checkpoints = Checkpoints(task, path, self._url_process) if task.checkpoints else None
+        self.resumed_from: int | None = None  # the fingerprint of that checkpoint
         self._urls: list[tuple[str, str]] = []
         self._moved = 0
         self.kept = KeptFiles(task)
@@ -101,19 +105,19 @@ class Sandbox:
             self._fetch_urls(INPUT_TRANSFER)
             for folder, url in folders.items():
                 self._unpack(folder, url, places)
-            before = self._listing()
-            generations = generations_in(self._task.checkpoints)
-            if generations:
-                self._copy(f"{self._task.checkpoints}/{generations[-1]}", self._path)
+            before = self._listing(is_deep=shape.saves_on_eviction)
+            resumed_from = self._restore_checkpoint()
         return {
             "before": before,
             "moved": self._moved,
-            "resumed": bool(generations),
+            "resumed": resumed_from,
             "seen": self.kept.inputs_seen,
         }
 
     def empty(self, before: dict[str, Any], with_outputs: bool, insist: bool) -> int:
         """Deliver the outputs, and return their size. One that is missing does not keep back the others."""
+        if self._allowance and self._checkpoints and self._shape.checkpoint_destination:
+            raise TooSlow  # for `remove_checkpoint`, which follows
         if self._logs is None:  # only once: a second try finds outputs in the place of empty streams
             self._logs = self._written_logs()
         if self._shape.mirrors_folder:  # as in the folder itself, where a missing output is a failure
@@ -133,31 +137,48 @@ class Sandbox:
             raise Hold(OUTPUT_TRANSFER, reason, errno.ENOENT)
         return self._moved
 
-    def save_checkpoint(self, before: dict[str, Any]) -> None:
-        """The last checkpoint stays until the next one is whole."""
-        folder, older = self._task.checkpoints, generations_in(self._task.checkpoints)
-        if not folder:
-            return
+    def save_checkpoint(self, before: dict[str, Any], is_evicted: bool = False) -> bool:
+        """False if it holds just what the job began with."""
+        if not self._checkpoints:
+            return False
         names = self._shape.checkpoint_files
+        if names is None:
+            names = self._all_that_changed(before) if is_evicted else self._outputs(before)
+        streams = map(os.path.basename, self._travelling_streams().values())  # the next launch adds to them
+        files, places = [], Destinations()
         with _holding(OUTPUT_TRANSFER, "Check transfer_checkpoint_files."):
-            remove_tree(f"{folder}/new")
-            os.makedirs(folder, 0o700, exist_ok=True)  # as private as the sandbox
-            os.mkdir(f"{folder}/new")
-            places = Destinations()
-            for name in self._outputs(before) if names is None else names:
-                source = os.path.join(self._path, name)
+            for name in dict.fromkeys((*names, *streams)):
                 kept_as = name if _stays_inside(name) else last_name(name)
-                for path, below, is_folder in walk(source):
+                for path, below, is_folder in walk(os.path.join(self._path, name)):
                     place = os.path.normpath(os.path.join(kept_as, below))
                     if rival := places.rival(place, path, is_folder):
                         raise clash(OUTPUT_TRANSFER, self._path, rival, path, f"{place} in the checkpoint")
-                self._copy(source, os.path.join(folder, "new", kept_as))
-            disks.sync([folder], local_disks=False)
-            newest = f"{folder}/{max(older, default=0) + 1}"
-            os.rename(f"{folder}/new", newest)
-            disks.sync_name(newest)
-        for generation in older:
-            remove_tree(f"{folder}/{generation}")
+                    files.append((path, place))
+            self._checkpoints.save(files)
+            return self.resumed_from is None or self.resumed_from != fingerprint(files)
+
+    def remove_checkpoint(self) -> str:
+        """From its `checkpoint_destination`. Returns a notice if that failed."""
+        if not (self._checkpoints and self._shape.checkpoint_destination):
+            return ""
+        return self._url_process.remove_checkpoint()
+
+    def _restore_checkpoint(self) -> int | None:
+        """Returns its fingerprint."""
+        if not self._checkpoints:
+            return None
+        if self._allowance and self._checkpoints.may_have_one:
+            raise TooSlow
+        names = self._checkpoints.restore()
+        return (
+            None if names is None else fingerprint((os.path.join(self._path, name), name) for name in names)
+        )
+
+    def _all_that_changed(self, before: dict[str, Any]) -> list[str]:
+        """At any depth. A link to a file stands for that file. One to a folder may lead to a host's whole data."""
+        now = dict(mirror.entries(self._path, self._own_names()))
+        files = [name for name in now if os.path.isfile(os.path.join(self._path, name))]
+        return mirror.made(before, now, files)
 
     def _prepare_mirror(self) -> None:
         if self._shape.mirrors_folder:
@@ -216,9 +237,9 @@ class Sandbox:
                 raise TooSlow
             yield found
 
-    def _listing(self) -> dict[str, list[int]]:
+    def _listing(self, is_deep: bool = False) -> dict[str, list[int]]:
         """The size and time of each file at the top, or in a mirror at any depth."""
-        if self._shape.mirrors_folder:
+        if is_deep or self._shape.mirrors_folder:
             listing = {}
             for name, state in mirror.entries(self._path, self._own_names()):
                 listing[name] = state
@@ -368,7 +389,14 @@ class Sandbox:
             is_input = copy.startswith(f"{self._path}/")
             if is_input:
                 self.kept.note_input(path)
-            self._moved += copy_file(path, copy, self._rename)
+            if (
+                is_input
+                and not self._allowance
+                and source in map(local, map(self._outside, self._shape.common_inputs))
+            ):
+                self._moved += copy_through(HostCache(*self._cache), source, path, copy)
+            else:
+                self._moved += copy_file(path, copy, self._rename)
             if is_input:
                 # Or a change within one tick of the clock, to the same size, would not count as one.
                 earlier = time.time() - _BACKDATE_SECONDS
@@ -378,29 +406,14 @@ class Sandbox:
     def _fetch_urls(self, hold_code: int) -> None:
         if not self._urls:
             return
-        import subprocess
-
-        folder, run_folder = self._shape.site_folder, os.path.dirname(self._shape.claims_folder)
-        with subprocess.Popen(
-            [self._python, "-m", "stork.fetch", run_folder and os.path.join(run_folder, "uploads")],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            cwd=folder if os.path.isdir(folder) else "/",
-            env={**os.environ, "PYTHONSAFEPATH": "1"},  # no file of the user's may pass for a module
-        ) as fetch:
-            try:
-                complaint = fetch.communicate(json.dumps(self._urls).encode())[1]
-            finally:
-                fetch.terminate()  # if this work is given up, so that it removes its partial files
-        if fetch.returncode:
-            cause = complaint.decode(errors="replace").strip().rpartition("\n")[2]
-            if "No module named 'stork'" in cause:
-                cause = (
-                    f"a URL needs dagman on this host, and {self._python} cannot import it. Install it there."
-                )
-            raise Hold(hold_code, cause or f"the transfer ended with status {fetch.returncode}", 1)
+        if hold_code == INPUT_TRANSFER:
+            self._download(self._urls)
+        else:
+            self._url_process.upload(self._urls)
         self._moved += sum(os.path.getsize(end) for pair in self._urls for end in pair if os.path.isfile(end))
+
+    def _download(self, pairs: list[tuple[str, str]]) -> None:
+        self._url_process.download(pairs, self._cache, will_be_sent=False)
 
 
 @contextmanager
@@ -418,12 +431,6 @@ def _holding(code: int, advice: str) -> Iterator[None]:
         raise Hold(
             code, f"cannot transfer {where}: {error.strerror or error}. {advice}", error.errno
         ) from None
-
-
-def generations_in(folder: str | None) -> list[int]:
-    """The numbers of the whole checkpoints in a job's folder of checkpoints, oldest first."""
-    names = os.listdir(folder) if folder and os.path.isdir(folder) else []
-    return sorted(int(name) for name in names if name.isdigit())
 
 
 def _stays_inside(name: str) -> bool:

@@ -16,7 +16,15 @@ from ..files import clashes
 from ..files.scratch import Scratch, Tail, end_of_file, last_lines
 from ..files.transfer import Sandbox, TooSlow
 from ..protocol import Hold, Hook, Task
-from ..reports import EndedReport, InterruptedReport, LastReport, StartedReport, StoppedReport, WaitingReport
+from ..reports import (
+    CheckpointedReport,
+    EndedReport,
+    InterruptedReport,
+    LastReport,
+    StartedReport,
+    StoppedReport,
+    WaitingReport,
+)
 from ..system import processes
 from ..system.loop import GIVE_UP, OnExit, Timer
 from . import containers, hooks, program, shortages
@@ -27,6 +35,7 @@ from .runner import Runner, Verdict
 
 _BEGIN_SECONDS = 20.0  # for which a `begin` record holds good; `client.recovery` allows for more
 MEMORY_KILL = "the kernel killed a process for lack of memory while the job ran, most likely one of its own"
+_LAST_WORK_SECONDS = 600.0  # for saving the checkpoint of a job that is being stopped
 _GRACE_POLL_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 30.0  # for outputs, where each try may copy much
 _MAXRSS_PER_KIB = 1 if processes.LINUX else 1024
@@ -44,6 +53,7 @@ class Phase(IntEnum):
     STOPPING = auto()  # the program is gone after a verdict, and its other processes have the grace period
     SAVING_CHECKPOINT = auto()  # then it runs again
     REMOVING_CONTAINER = auto()  # from here on, the program has ended for good
+    SAVING_SANDBOX = auto()  # of an evicted job, under ON_EXIT_OR_EVICT
     POST_HOOK = auto()
     DELIVERING = auto()  # its outputs leave its sandbox
     OVER = auto()  # its last report is out
@@ -52,9 +62,11 @@ class Phase(IntEnum):
 _HOLD_CODES = {
     Phase.FETCHING: protocol.INPUT_TRANSFER,
     Phase.SAVING_CHECKPOINT: protocol.OUTPUT_TRANSFER,
+    Phase.SAVING_SANDBOX: protocol.OUTPUT_TRANSFER,
     Phase.REMOVING_CONTAINER: protocol.BAD_CONTAINER,
     Phase.DELIVERING: protocol.OUTPUT_TRANSFER,
 }
+_SAVING = (Phase.SAVING_CHECKPOINT, Phase.SAVING_SANDBOX)
 
 
 class Execution:
@@ -178,6 +190,9 @@ class Execution:
             code = _HOLD_CODES.get(self.phase, protocol.CANNOT_START)
             doing = "deliver the job's outputs" if code == protocol.OUTPUT_TRANSFER else "run the job"
             error = Hold(code, f"cannot {doing}: {cause}", getattr(error, "errno", 0))
+        if self.phase in _SAVING and isinstance(self._verdict, tuple):
+            how, reason = self._verdict
+            self._verdict = how, f"{reason or 'it was stopped'}. Besides, {error.args[1]}"
         self._verdict = self._verdict or error
         return Phase.OVER
 
@@ -195,8 +210,14 @@ class Execution:
         if self._code and not self._verdict and (fault := self._hidden_start_fault()):
             self._verdict, self._has_failed = fault, False
         if self._verdict:
-            return Phase.OVER
+            return Phase.SAVING_SANDBOX if self._has_sandbox_to_save() else Phase.OVER
         return Phase.POST_HOOK if self._shape.post else self._when_outputs_are_ready()
+
+    def _has_sandbox_to_save(self) -> bool:
+        """Not after a KILL, which may have come in the middle of a write."""
+        is_evicted = isinstance(self._verdict, tuple) and self._verdict[0] == "evicted"
+        is_wanted = self._shape.sandbox and self._shape.saves_on_eviction
+        return is_wanted and is_evicted and self._code != -signal.SIGKILL and not self._was_killed
 
     def _when_outputs_are_ready(self) -> Phase:
         return Phase.DELIVERING if self._shape.sandbox else Phase.OVER
@@ -232,13 +253,19 @@ class Execution:
 
     def _new_sandbox(self) -> Sandbox:
         assert self.scratch
-        return Sandbox(self.task, self.scratch.path, self._runner.config.python)
+        config = self._runner.config
+        return Sandbox(self.task, self.scratch.path, config.python, (config.cache, config.cache_bytes))
 
     def _fetch(self) -> Phase | None:
         sandbox = self._sandbox
 
         def fetched(result: dict[str, Any]) -> Phase:
-            self._before, self._moved, self._is_resumed = result["before"], result["moved"], result["resumed"]
+            self._before, self._moved, sandbox.resumed_from = (
+                result["before"],
+                result["moved"],
+                result["resumed"],
+            )
+            self._is_resumed = sandbox.resumed_from is not None
             sandbox.kept.inputs_seen = result["seen"]
             self._streams = sandbox.streams()
             if self._shape.transfer_executable and self._executable:
@@ -365,10 +392,17 @@ class Execution:
 
     def _save_checkpoint(self) -> Phase | None:
         self._is_resumed = True
-        if not self._shape.sandbox or self._lacked_memory:
-            return Phase.OVER if self._verdict else Phase.RUNNING
-        self._in_helper(lambda: self._sandbox.save_checkpoint(self._before), lambda _: Phase.RUNNING)
-        return None
+        if self._shape.sandbox and not self._lacked_memory:
+            self._in_helper(lambda: self._sandbox.save_checkpoint(self._before), lambda _: Phase.RUNNING)
+            return None
+        if not self._lacked_memory:
+            self._runner.report(CheckpointedReport(time.time(), self.task.tag))
+        return Phase.OVER if self._verdict else Phase.RUNNING
+
+    def _save_sandbox(self) -> None:
+        self._in_helper(
+            lambda: self._sandbox.save_checkpoint(self._before, is_evicted=True), lambda _: Phase.OVER
+        )
 
     def _remove_container(self) -> None:
         assert self._container
@@ -381,7 +415,9 @@ class Execution:
         sandbox, wanted = self._sandbox, self._shape.only_on_exit_code in (None, self._code)
 
         def work() -> tuple[int, str]:
-            return sandbox.empty(self._before, wanted, insist=not self._has_failed), sandbox.kept.notice
+            moved = sandbox.empty(self._before, wanted, insist=not self._has_failed)
+            leftover = sandbox.remove_checkpoint()
+            return moved, sandbox.kept.notice or leftover
 
         def delivered(result: tuple[int, str]) -> Phase:
             moved, self._notice = result
@@ -490,6 +526,8 @@ class Execution:
                 processes.send(-helper, signal.SIGKILL)
                 self._enter(self._after_error(result))
                 return
+            if self.phase in _SAVING and result:
+                self._runner.report(CheckpointedReport(self._busy_since, self.task.tag))
             if self.phase is Phase.DELIVERING:
                 self._verdict = None  # an order to stop has come too late: no work is left
             self._enter(Phase.OVER if self._verdict else then(result))
@@ -498,7 +536,7 @@ class Execution:
         self._busy_since = time.monotonic()
         self._runner.record_helper(self.task.tag, self._helper)
         if self._verdict:
-            self._after(60, self._end_helper)
+            self._after(_LAST_WORK_SECONDS, self._end_helper)
 
     def _end_helper(self) -> None:
         if helper := self._helper:
@@ -521,6 +559,7 @@ _STEPS: dict[Phase, Callable[[Execution], Phase | None]] = {
     Phase.STOPPING: Execution._await_other_processes,
     Phase.SAVING_CHECKPOINT: Execution._save_checkpoint,
     Phase.REMOVING_CONTAINER: Execution._remove_container,
+    Phase.SAVING_SANDBOX: Execution._save_sandbox,
     Phase.POST_HOOK: Execution._run_hook,
     Phase.DELIVERING: Execution._deliver,
     Phase.OVER: Execution._conclude,

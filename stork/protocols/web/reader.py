@@ -248,7 +248,8 @@ def _info(response: Response, size: int | None) -> Info:
     version = f"{size} {validator}" if validator and size is not None else None
     offers_ranges = response.status == 206 or "bytes" in headers.get("accept-ranges", "")
     has_ranges = offers_ranges and version is not None and not etag.startswith("W/")
-    return Info(size, seconds_of(modified), version, open_ended=response.open_ended, has_ranges=has_ranges)
+    info = Info(size, seconds_of(modified), version, open_ended=response.open_ended, has_ranges=has_ranges)
+    return info._replace(weak_version=etag) if etag.startswith("W/") else info
 
 
 def _unpacked(response: Response) -> Chunks:

@@ -256,7 +256,7 @@ def test_a_job_goes_on_from_its_checkpoint_on_another_host(
 
 @pytest.mark.parametrize("name", ["../outside", "a/../../outside"])
 def test_a_messages_stays_inside_its_folder(tmp_path, name):
-    messages = [line(["file", name, 0o644, None]), line(["whole"]), line(["end"])]
+    messages = [line(["file", name, 0o644, None]), line(["whole", True]), line(["end"])]
     wire = file_stream.Wire(lambda _: messages.pop(0), lambda _: None)
     with pytest.raises(OSError, match="leads out"):
         file_stream.receive(wire, str(tmp_path / "inside"))

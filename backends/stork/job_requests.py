@@ -1,0 +1,38 @@
+"""The process that `worker.files.url_process` starts: one request on standard input, and its answer in JSON."""
+
+import json
+import sys
+from typing import Any
+
+from dagman._backends.stork.cached_urls import CachedUrls
+from dagman._backends.worker.files.cache import HostCache
+from dagman.common.transfer_errors import PermanentError, TransferError
+from stork.fetch import Fetcher, run_with_fetcher
+from stork.urls import Url
+
+
+def _answer(fetcher: Fetcher, kind: str, *arguments: Any) -> Any:
+    if kind == "download":
+        pairs, cache, will_be_sent = arguments
+        return CachedUrls(fetcher).download(pairs, HostCache(*cache), will_be_sent)
+    if kind == "sources":
+        return CachedUrls(fetcher).sources(*arguments)
+    from dagman._backends.stork.checkpoints import CheckpointStore
+
+    (destination, folder, job), *details = arguments
+    try:
+        store = CheckpointStore(fetcher, Url.parse(destination, folder).child(job))
+        return getattr(store, kind)(*details)  # save, restore or remove
+    except TransferError as error:
+        cause = str(error)
+    except OSError as error:
+        cause = ": ".join(filter(None, (error.filename, error.strerror or str(error))))
+    raise PermanentError(f"cannot {kind} its checkpoint: {cause}")
+
+
+def _serve(fetcher: Fetcher) -> None:
+    print("\n" + json.dumps(_answer(fetcher, *json.load(sys.stdin))))
+
+
+if __name__ == "__main__":
+    sys.exit(run_with_fetcher(_serve))

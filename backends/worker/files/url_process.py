@@ -1,0 +1,83 @@
+"""Asking dagman's own Python, which has Stork, for what needs a URL."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from typing import Any, NamedTuple, Sequence
+
+from ..protocol import INPUT_TRANSFER, OUTPUT_TRANSFER, Hold, Task
+from .cache import CacheSettings, CacheSource
+
+
+class UrlProcess(NamedTuple):
+    """Each method starts one process, and raises Hold. `stork.job_requests` among the backends answers."""
+
+    python: str
+    task: Task
+
+    def upload(self, pairs: Sequence[tuple[str, str]]) -> None:
+        run_folder = os.path.dirname(self.task.shape.claims_folder)
+        self._run(["stork.fetch", run_folder and os.path.join(run_folder, "uploads")], pairs, OUTPUT_TRANSFER)
+
+    def download(
+        self, pairs: Sequence[tuple[str, str]], cache: CacheSettings, will_be_sent: bool
+    ) -> dict[str, CacheSource]:
+        """Returns, by path, the files that may be cached."""
+        sources = self._ask(INPUT_TRANSFER, "download", pairs, cache, will_be_sent)
+        return {path: CacheSource(*source) for path, source in sources.items()}
+
+    def sources(self, urls: Sequence[str]) -> dict[str, CacheSource]:
+        """What those of these URLs that are single files, and may be cached, are at this moment."""
+        return {url: CacheSource(*found) for url, found in self._ask(INPUT_TRANSFER, "sources", urls).items()}
+
+    def save_checkpoint(self, files: Sequence[tuple[str, str]], work: str) -> None:
+        """`files` has the path and the name of each file and folder. `work` is a free name for a folder."""
+        self._ask(OUTPUT_TRANSFER, "save", self._checkpoints, work, files)
+
+    def restore_checkpoint(self, folder: str, work: str) -> list[str] | None:
+        """Returns the names in it, or None if the job has none."""
+        names: list[str] | None = self._ask(INPUT_TRANSFER, "restore", self._checkpoints, work, folder)
+        return names
+
+    def remove_checkpoint(self) -> str:
+        """Returns a notice if that failed, which is no reason to give up the job's result."""
+        try:
+            self._ask(OUTPUT_TRANSFER, "remove", self._checkpoints)
+        except Hold as hold:
+            return str(hold.args[1])
+        return ""
+
+    @property
+    def _checkpoints(self) -> tuple[str | None, str, str]:
+        shape = self.task.shape
+        return shape.checkpoint_destination, shape.folder, os.path.basename(self.task.checkpoints or "")
+
+    def _ask(self, hold_code: int, *request: Any) -> Any:
+        answer = self._run(["dagman._backends.stork.job_requests"], request, hold_code)
+        return json.loads(answer.splitlines()[-1])  # a plug-in may have printed before it
+
+    def _run(self, words: list[str], request: Any, hold_code: int) -> bytes:
+        import subprocess
+
+        folder = self.task.shape.site_folder
+        with subprocess.Popen(
+            [self.python, "-m", *words],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=folder if os.path.isdir(folder) else "/",
+            env={**os.environ, "PYTHONSAFEPATH": "1"},  # no file of the user's may pass for a module
+        ) as process:
+            try:
+                answer, complaint = process.communicate(json.dumps(request).encode())
+            finally:
+                process.terminate()  # if this work is given up, so that it removes its partial files
+        if process.returncode:
+            cause = complaint.decode(errors="replace").strip().rpartition("\n")[2]
+            if re.search(r"No module named '?(stork|dagman)\b", cause):
+                advice = "Install the manager's version there."
+                cause = f"a URL needs dagman on this host, and {self.python} cannot import it. {advice}"
+            raise Hold(hold_code, cause or f"the transfer ended with status {process.returncode}", 1)
+        return answer
