@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from dagman._backends.base.commands import Answer
 from dagman._backends.batch.settings import BatchSettings, read_settings
 from dagman._backends.worker.batch.node import EndCause, NodeConventions, logged_cause
+from dagman.common.problems import Problem
 from dagman.common.tables import Readers
 from dagman.job import Job
 
@@ -160,12 +161,16 @@ class Dialect(ABC):
         return None
 
     def nodes_command(self) -> Sequence[str] | None:
-        """Lists the cluster's kinds of node. It is run at most once, after a trial has failed."""
+        """Lists the cluster's kinds of node. It is run at most once."""
         return None
 
-    def advice_from_nodes(self, answer: Answer, request: BatchRequest) -> str | None:
-        """Which part of a refused request those nodes cannot meet, and what to change."""
-        return None
+    def problem_of_trial(self, request: BatchRequest, trial: Answer, nodes: Answer | None) -> Problem | None:
+        """After a trial that has worked, or has been refused for good."""
+        if not trial.code:
+            return None
+        words = [*request.queue, *request.rest]
+        message = f"{self.node.system} would refuse {' '.join(words)}: {trial.complaint}"
+        return Problem(message, hint=self.advice_on_refusal(trial.complaint, words))
 
     # Watching
 

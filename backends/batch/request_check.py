@@ -34,24 +34,16 @@ class RequestCheck:
         try:
             answer = self._run(words)
             failure = dialect.failure_of(answer, 1, False) if answer.code else None
-            if failure is CommandFailure.FINAL:
-                return [self._refusal(request, answer.complaint, words)]
+            if failure in (None, CommandFailure.FINAL):
+                if self._nodes is None and (listing := dialect.nodes_command()):
+                    self._nodes = self._run(listing)
+                problem = dialect.problem_of_trial(request, answer, self._nodes)
+                return [problem] if problem else []
         except (TransferError, OSError) as error:
             return self._give_up(f"cannot ask {system} whether it would take the jobs: {error}")
-        if failure in (None, CommandFailure.FULL, CommandFailure.QUEUE_LIMIT):  # a run would wait
+        if failure in (CommandFailure.FULL, CommandFailure.QUEUE_LIMIT):  # a run would wait
             return []
         return self._give_up(f"cannot ask {system} whether it would take the jobs: {answer.complaint}")
-
-    def _refusal(self, request: BatchRequest, complaint: str, words: Sequence[str]) -> Problem:
-        dialect = self._dialect
-        if self._nodes is None and (listing := dialect.nodes_command()):
-            self._nodes = self._run(listing)
-        advice = self._nodes and dialect.advice_from_nodes(self._nodes, request)
-        asked = " ".join([*request.queue, *request.rest])
-        return Problem(
-            f"{dialect.node.system} would refuse {asked}: {complaint}",
-            hint=advice or dialect.advice_on_refusal(complaint, words),
-        )
 
     def _run(self, words: Sequence[str]) -> Answer:
         return self._start(words).wait(_ANSWER_SECONDS)

@@ -117,7 +117,10 @@ def read_settings(
     standard: Mapping[str, str],
 ) -> BatchSettings:
     """`name` is that of the table. The rest is the dialect's."""
-    requests = {**requests, "time": (_time, 'a time above zero, such as "90m", "12:00:00" or "2-00:00:00"')}
+    requests = {
+        **requests,
+        "time": (read_time, 'a time above zero, such as "90m", "12:00:00" or "2-00:00:00"'),
+    }
     by_category = table_of_tables, f"a table for each category, such as [{name}.categories.heavy]"
     values = read_table(
         table, f"[{name}]", {**requests, "categories": by_category, **own, **SETTINGS, **PACK_READERS}
@@ -154,7 +157,7 @@ def options_reader(is_reserved: Callable[[str], bool]) -> Callable[[Any], tuple[
     return read
 
 
-def _time(value: Any) -> float:
+def read_time(value: Any) -> float:
     """The seconds of a time such as 2-03:04:05, 10:01 or 2h. A bare number is minutes."""
     text = str(required(value, type(value) in (int, float, str))).strip()
     if found := _CLOCK_TIME.fullmatch(text):

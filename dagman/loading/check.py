@@ -31,6 +31,7 @@ _MOST_PROBLEMS = 200
 _PREFLIGHT_FILES = 100
 _MISSPELLING_LIKENESS = 0.8  # "cpu" and "gpu" stay below it
 _IF_WRITTEN_EARLIER = "That is fine if an earlier node or a PRE script writes it."
+_IF_PRINTED = "The program that its submit file runs may mend this: dag check runs none."
 _BARE_KEY = re.compile(r"[\w-]+", re.ASCII)
 _DIGITS = re.compile(r"\d+")
 
@@ -192,7 +193,8 @@ class _Checker:
         name, category = dag.graph.names[node], dag.specs[node].category
         if "rules" in self._loader.site:
             self._note_rules(dag.path + name, jobs)
-        is_preceded = self._describer.files.skipped_a_program or _may_find_new_files(dag, node)
+        is_guess = self._describer.files.skipped_a_program
+        is_preceded = is_guess or _may_find_new_files(dag, node)
         for process, job in enumerate(jobs[:_JOBS_PER_NODE]):
             # Folders are not listed for each job of a run, where the sandbox finds this out as it is filled.
             lists_folders = job.transfer.sandbox and process < _JOBS_LISTING_FOLDERS
@@ -201,6 +203,8 @@ class _Checker:
                 continue
             backend = self._backends.queue_for(job, category).backend
             for problem in self._backends.get(backend).check_launch(Launch("", job, name, category)):
+                if is_guess and not problem.warning:
+                    problem = problem._replace(hint=f"{problem.hint} {_IF_PRINTED}".lstrip(), warning=True)
                 if (problem.message, problem.place) not in self.problems:
                     self._note(_at_node(problem, dag, node))
             self._check_files(dag, node, job, backend, is_preceded)

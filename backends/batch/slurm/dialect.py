@@ -17,6 +17,7 @@ from dagman._backends.batch.dialect import (
 )
 from dagman._backends.batch.settings import options_reader, read_name
 from dagman._backends.batch.slurm import gpus, partitions, refusals, replies
+from dagman.common.problems import Problem
 from dagman.common.tables import Readers, required
 from dagman.job import Job
 
@@ -155,8 +156,11 @@ class Slurm(Dialect):
     def nodes_command(self) -> list[str]:
         return self._command("sinfo", "--all", "--exact", "--noheader", "-o", partitions.ROW_FORMAT)
 
-    def advice_from_nodes(self, answer: Answer, request: BatchRequest) -> str | None:
-        return partitions.advice(answer.output, request, self.settings.table)
+    def problem_of_trial(self, request: BatchRequest, trial: Answer, nodes: Answer | None) -> Problem | None:
+        known = partitions.Partitions(nodes.output if nodes else "", self.settings.table)
+        if not (refusal := super().problem_of_trial(request, trial, nodes)):
+            return known.endless_wait(request, trial.errors + trial.output)
+        return known.explained(refusal, request)
 
     def queue_command(self, user_id: int, user_name: str) -> list[str]:
         everything = ("--states=all", "--all", "--array", "--noheader")

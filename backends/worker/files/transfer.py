@@ -16,6 +16,7 @@ from .checkpoints import Checkpoints, fingerprint
 from .clashes import Destinations, Move, check_streams, clash, contested, cut_name, identity
 from .copying import copy_file, copy_through, make_folder, walk
 from .kept_files import KeptFiles
+from .plugins import move_by_plugins
 from .scratch import FEW_BYTES, FEW_FILES, JOB_AD, MACHINE_AD, remove_tree
 from .url_process import UrlProcess
 from .urls import is_url, last_name, local, shown
@@ -406,10 +407,11 @@ class Sandbox:
     def _fetch_urls(self, hold_code: int) -> None:
         if not self._urls:
             return
-        if hold_code == INPUT_TRANSFER:
-            self._download(self._urls)
-        else:
-            self._url_process.upload(self._urls)
+        pairs = move_by_plugins(self._urls, self._shape, self._path, hold_code)
+        if pairs and hold_code == INPUT_TRANSFER:
+            self._download(pairs)
+        elif pairs:
+            self._url_process.upload(pairs)
         self._moved += sum(os.path.getsize(end) for pair in self._urls for end in pair if os.path.isfile(end))
 
     def _download(self, pairs: list[tuple[str, str]]) -> None:

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from typing import Callable, Protocol
 
+from ..files.scratch import Scratch
 from ..protocol import DISK_SUBCODE, MEMORY_SUBCODE, OUT_OF_RESOURCES, Hold, Task
 from ..reports import ProgressReport
 from ..system import processes
@@ -21,6 +22,7 @@ _DISK_SAMPLE_SHARE = 0.005  # of the time, at most, for each job
 class MeteredTask(Protocol):
     task: Task
     pid: int
+    scratch: Scratch | None
     peak_memory_kib: int
 
     def stop(self, verdict: Hold) -> None: ...
@@ -37,6 +39,8 @@ class UsageMeter:
 
     def add(self, job: MeteredTask, limit_mib: int) -> None:
         self._limits[job], self._told[job] = limit_mib * 1024, (0.0, 0)
+        if job.task.shape.enforce_disk and job.scratch:
+            _watch_disk(self._loop, job, job.scratch.path)
         if not self._ticking:
             self._ticking = True
             self._loop.after(_SAMPLE_SECONDS, self._tick)
@@ -74,7 +78,7 @@ class UsageMeter:
             job.kill()  # a grace period would let it grow on
 
 
-def watch_disk(loop: Loop, job: MeteredTask, folder: str) -> None:
+def _watch_disk(loop: Loop, job: MeteredTask, folder: str) -> None:
     """For as long as the job's present process runs. What it has finished between two looks is kept."""
     pid, limit_kib = job.pid, job.task.shape.disk_kib
 

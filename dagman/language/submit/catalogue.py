@@ -40,6 +40,7 @@ _RUN = """
     retry_request_memory
     retry_request_memory_increase
     retry_request_memory_max
+    retry_request_disk
     requirements
     should_transfer_files shouldtransferfiles
     when_to_transfer_output whentotransferoutput
@@ -50,6 +51,7 @@ _RUN = """
     transfer_output_remaps transferoutputremaps my.transferoutputremaps
     transfer_checkpoint_files transfercheckpoint
     checkpoint_destination checkpointdestination my.checkpointdestination
+    transfer_plugins transferplugins my.transferplugins
     public_input_files publicinputfiles
     output_destination outputdestination
     output_directory outputdirectory
@@ -112,7 +114,7 @@ _PASSED_ON = """
     next_job_start_delay nice_user notification notify_user project_name rank rendezvousdir run_as_owner
     skip_filechecks starter_debug starter_log stream_input submit_event_notes submit_event_notes_attrs
     submit_event_user_notes transfer_container transfer_error transfer_input transfer_output
-    ulog_execute_attrs want_graceful_removal want_io_proxy retry_request_disk
+    ulog_execute_attrs want_graceful_removal want_io_proxy
 """
 _NO_EFFECT = """
     aws_access_key_id_file aws_region aws_secret_access_key_file concurrency_limits concurrency_limits_expr
@@ -126,7 +128,7 @@ _NO_EFFECT = """
 """
 _ONLY_HTCONDOR = """
     container_service_names docker_override_entrypoint exit_requirements log_xml manifest manifest_dir
-    mount_under_scratch primary_unix_group remote_initialdir suspend_job_at_exec tool_daemon_* transfer_plugins
+    mount_under_scratch primary_unix_group remote_initialdir suspend_job_at_exec tool_daemon_*
     my.cmd my.iwd my.in my.out my.err
 """
 _REFUSED = """

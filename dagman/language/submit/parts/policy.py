@@ -47,7 +47,17 @@ def resources(draft: Draft) -> Resources:
 def policy(draft: Draft) -> Policy | None:
     held = bool(draft.read("hold", expressions.boolean))
     sizes = draft.part(_memory_retries)
-    return Policy(held, sizes or ()) if held or sizes or draft.part(_checks) else None
+    disk_sizes = draft.part(_disk_retries)
+    has_any = held or sizes or disk_sizes or draft.part(_checks)
+    return Policy(held, sizes or (), disk_sizes) if has_any else None
+
+
+def _disk_retries(draft: Draft) -> tuple[int, ...]:
+    """As under HTCondor, they count only beside request_disk."""
+    if not (draft.text("retry_request_disk") or requests.later_sizes(draft.text("request_disk"))):
+        return ()
+    first_kib = draft.part(resources).disk_kib
+    return requests.disk_retries(draft, first_kib, draft.part(attributes)) if first_kib else ()
 
 
 def _memory_retries(draft: Draft) -> tuple[int, ...] | None:
@@ -88,6 +98,7 @@ def supervision(draft: Draft) -> Supervision:
         return expressions.seconds(text if amount is None else str(amount))
 
     checks = draft.part(_checks)
+    enforces_disk = bool(draft.part(_disk_retries))
     graces = [draft.read(command, seconds) for command in ("job_max_vacate_time", "kill_sig_timeout")]
     on_removal = draft.read("remove_kill_sig", _signal)
     is_scheduler_job = on_removal and draft.part(program.universe) == "scheduler"
@@ -99,7 +110,8 @@ def supervision(draft: Draft) -> Supervision:
         job_seconds=draft.read("allowed_job_duration", seconds),
         checkpoint_exit_code=draft.read("checkpoint_exit_code", expressions.integer),
         enforce_memory=draft.part(_memory_retries) is not None,
-        report_usage=bool(checks) and _reads_usage(checks, draft.part(attributes)),
+        enforce_disk=enforces_disk,
+        report_usage=enforces_disk or (bool(checks) and _reads_usage(checks, draft.part(attributes))),
         expected_outputs=tuple(draft.read("dag_expected_outputs", words.quoted_words) or ()),
         fork_server=bool(draft.read("dag_fork_server", expressions.boolean)),
     )

@@ -84,6 +84,26 @@ def first_values(requests: Mapping[str, int | str], attributes: Mapping[str, str
     return Resources(*amounts)
 
 
+def disk_retries(draft: Draft, first_kib: int, attributes: Mapping[str, str]) -> tuple[int, ...]:
+    """The rising sizes to try after each kill for disk."""
+    sizes = [first_kib]
+
+    def listed(text: str) -> bool:
+        for item in [text] if "(" in text else text.split(","):
+            quantity = _quantity(KIB, item.strip())
+            ad = {**_NEW_JOB, **attributes, **dict.fromkeys(("RequestDisk", "DiskUsage"), str(sizes[-1]))}
+            size = quantity if isinstance(quantity, int) else expressions.amount(quantity, ad)
+            if size is None:
+                raise BadValue.quoting(item, "gives no size", "Use RequestDisk and numbers in it.")
+            if size > sizes[-1]:
+                sizes.append(size)
+        return True
+
+    if not draft.read("request_disk", lambda text: later_sizes(text) and listed(later_sizes(text))):
+        draft.read("retry_request_disk", listed)
+    return tuple(sizes[1:])
+
+
 def memory_retries(draft: Draft, first_mib: int, attributes: Mapping[str, str]) -> tuple[int, ...]:
     """The rising sizes to try after each kill for memory."""
     sizes = [first_mib or _DEFAULT_MEMORY_MIB]

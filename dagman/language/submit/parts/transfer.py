@@ -23,6 +23,19 @@ _WHETHER = _one_of("YES", "NO", "IF_NEEDED", TRUE="YES", FALSE="NO")
 _WHEN = _one_of("ON_EXIT", "ON_EXIT_OR_EVICT", "ON_SUCCESS", NEVER="")
 
 
+def _plugins(text: str) -> tuple[tuple[str, str], ...]:
+    """`a,b = one.py; c = two.py` gives each scheme with its program."""
+    plugins: dict[str, str] = {}
+    for entry in filter(str.strip, words.unquoted(text).split(";")):
+        schemes, _, path = entry.partition("=")
+        if not (path.strip() and words.file_list(schemes)):
+            raise BadValue.quoting(
+                entry.strip(), "is not SCHEME=PROGRAM", "Write it as in tar,zip=unpack.py; box=box.sh."
+            )
+        plugins |= dict.fromkeys(words.file_list(schemes.lower()), path.strip())
+    return tuple(plugins.items())
+
+
 def transfer(draft: Draft) -> Transfer:
     whether = draft.read("should_transfer_files", _WHETHER)
     when = draft.read("when_to_transfer_output", _WHEN)
@@ -41,6 +54,8 @@ def transfer(draft: Draft) -> Transfer:
     if draft.part(program.universe) in ("local", "scheduler"):
         return Transfer()
     inputs += draft.read("public_input_files", words.file_list) or ()
+    if plugins := draft.read("transfer_plugins", _plugins) or ():
+        inputs = tuple(dict.fromkeys((*(path for _, path in plugins), *inputs)))
     remaps = draft.read("transfer_output_remaps", words.remaps) or ()
     destination = words.unquoted(draft.text("output_destination")) or None
     if directory := words.unquoted(draft.text("output_directory")):
@@ -68,6 +83,7 @@ def transfer(draft: Draft) -> Transfer:
         checkpoint_files=draft.read("transfer_checkpoint_files", words.file_list),
         checkpoint_destination=checkpoint_destination,
         common_inputs=common,
+        plugins=plugins,
         saves_on_eviction=when == "ON_EXIT_OR_EVICT",
         stream_output=bool(draft.read("stream_output", expressions.boolean)),
         stream_error=bool(draft.read("stream_error", expressions.boolean)),
