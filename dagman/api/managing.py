@@ -12,11 +12,12 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from dagman.api.errors import explaining_folder_errors, users_frame
+from dagman.api.snapshot import Snapshot, start_of
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.problems import DagmanError, Declined, Problem
 from dagman.common.system_errors import explaining_failures, installation_has_changed
 from dagman.engine.engine import Subject
-from dagman.engine.facts import DagOpened, Fact, ScriptLaunched, Submitted
+from dagman.engine.facts import Fact
 from dagman.engine.state.dag import Cluster, ScriptRun
 from dagman.folder.layout import RunFolder
 from dagman.folder.lock import Lock
@@ -45,24 +46,24 @@ class Beginning(NamedTuple):
     reasons: dict[str, str]
 
 
-def start_of(fact: Fact) -> tuple[int, str] | None:
-    """The DAG and the node that this fact sets to work."""
-    if type(fact) is Submitted or (type(fact) is ScriptLaunched and fact.kind == "pre"):
-        return fact.dag, fact.node
-    return (fact.parent, fact.node) if type(fact) is DagOpened and fact.parent else None
+class ManagedRun(NamedTuple):
+    was_interrupted: bool  # by Ctrl-C
+    witnessed: Snapshot | None  # unless it took over a run, or left one
 
 
 class _PythonWatcher(Watcher):
-    """Keeps the plan, deletes each node's old value as it begins, and passes everything on."""
+    """Keeps the plan and a snapshot, deletes each node's old value as it begins, and passes everything on."""
 
     def __init__(self, inner: Watcher, on_begin: Callable[[Beginning], None]) -> None:
         self._inner, self._on_begin = inner, on_begin
         self._reasons: dict[str, str] = {}
+        self.snapshot = Snapshot({})
         frame = users_frame()
         self._users_line = frame.f_code.co_filename, frame.f_lineno
 
     def planned(self, plan: Plan) -> None:
         self._reasons = plan.reasons
+        self.snapshot = Snapshot(plan.reasons)
         self._inner.planned(plan)
 
     def began(self, summary: RunSummary) -> None:
@@ -71,10 +72,11 @@ class _PythonWatcher(Watcher):
 
     def noted(self, fact: Fact, subject: Subject) -> None:
         # Or it would pass for the outcome of an attempt whose function is never called, as after PRE_SKIP.
-        if start_of(fact) and isinstance(subject, Cluster | ScriptRun):
+        if isinstance(subject, Cluster | ScriptRun) and start_of(fact):
             paths = WorkflowPaths(subject.dag.dag.files[0].removesuffix(".dag"))
             with suppress(OSError):
                 os.unlink(paths.value_file(subject.dag.graph.names[subject.node]))
+        self.snapshot.note(fact, subject)
         self._inner.noted(fact, subject)
 
     def said(self, message: str | Problem) -> None:
@@ -98,8 +100,8 @@ def manage(
     on_begin: Callable[[Beginning], None],
     *,
     detached: bool,
-) -> bool:
-    """Run it to its end, and say whether Ctrl-C was pressed."""
+) -> ManagedRun:
+    """Run it to its end."""
     stop_requests, interrupts = StopRequests(), []
 
     def interrupt(*_: object) -> None:
@@ -123,7 +125,7 @@ def manage(
         except Declined:  # nobody is asked, so it can only be that nothing is left to run
             watcher.said("All nodes are up to date.")
             on_begin(Beginning(None, {}))
-    return bool(interrupts)
+    return ManagedRun(bool(interrupts), watcher.snapshot if watcher.snapshot.code is not None else None)
 
 
 @explaining_failures("start the workflow again.")

@@ -1,4 +1,4 @@
-"""A run, as the script sees it. All that it tells is read from the journal and the workflow's folder."""
+"""A run, as the script sees it. All that it tells comes from the journal's facts and the workflow's folder."""
 
 import io
 import os
@@ -9,26 +9,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 from weakref import WeakSet
 
 from dagman.api.building.wiring import Wiring
 from dagman.api.errors import refusal
 from dagman.api.functions.calls import script_classes
 from dagman.api.job.call import NewerFormat, Raised, read_outcome
-from dagman.api.managing import Beginning, RunRequest, start_of
+from dagman.api.managing import Beginning, RunRequest
 from dagman.api.nodes import Node, NodeItem
+from dagman.api.snapshot import Snapshot
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.problems import DagmanError, printable
 from dagman.common.units import plural
-from dagman.engine.engine import Subject
-from dagman.engine.facts import Fact, NodeBegan, NodeDone, NodeFailed, NodeRetried, Submitted
 from dagman.engine.state.dag import DagState
 from dagman.engine.status import NodeStatus, StateName, status_of
 from dagman.folder.layout import shown
 from dagman.journal.file import survey
 from dagman.recovery.replay import loader_for, replay
-from dagman.results.assessment import NEW
 from dagman.run.watcher import Watcher
 from dagman.views.status import read_status
 
@@ -48,18 +46,6 @@ class _JobTraceback(Exception):
     """The cause of an exception that was raised in a job, so that Python prints where."""
 
 
-class Snapshot(NamedTuple):
-    """The run as it stood when its journal had this length."""
-
-    length: int
-    dag: DagState
-    code: int | None
-    attempts: dict[str, int]
-    streams: dict[str, tuple[str, str]]
-    end_times: dict[str, float]
-    reasons: dict[str, str]
-
-
 class Run:
     """What `Workflow.run` and `Workflow.start` return. Its methods take a node or the name of one."""
 
@@ -71,15 +57,19 @@ class Run:
         find: Callable[[Node | str], Node],
         beginning: Beginning,
         manager: "subprocess.Popen[bytes] | None" = None,
+        witnessed: Snapshot | None = None,
     ) -> None:
+        """What was `witnessed` of a run in this process, from its beginning to its end, spares a replay."""
         self._wiring, self._paths, self._request, self._find = wiring, paths, request, find
         self._run_folder = request.run_folder
         self._manager, self._run_id, self._planned = manager, beginning.run_id, beginning.reasons
-        self._latest: Snapshot | None = None
+        self._latest = witnessed
         self._ended_ns = 0  # by the file system's clock. A value that is newer belongs to a later run
         self._kept: dict[str, bytes] = {}
         self._completed: dict[str, StateName] = {}  # what `as_completed` has given out
         _runs.add(self)
+        if witnessed:
+            witnessed.length = os.path.getsize(self._run_folder.journal)
         if manager is None:
             self._conclude()
 
@@ -314,36 +304,16 @@ class Run:
         run = found.last_run
         if run is None or self._run_id not in (None, run.started.run_id):
             raise DagmanError(f"error: {shown(self.file)} has been run again since. Ask that run.")
-        attempts: dict[str, int] = {}
-        streams: dict[str, tuple[str, str]] = {}
-        end_times: dict[str, float] = {}
-        retries: dict[str, int] = {}
-        reasons, is_unplanned = dict(self._planned), not (self._planned or run.opened.done)
-        root = run.opened.dag
-
-        def listen(fact: Fact, _: Subject) -> None:
-            if self._run_id is None:  # the journal's last run is an earlier one
-                return
-            if (start := start_of(fact)) and start[0] == root:
-                attempts[start[1]] = retries.get(start[1], 0) + 1
-                if type(fact) is Submitted:
-                    streams[fact.node] = fact.output, fact.error
-            elif type(fact) is NodeRetried and fact.dag == root:
-                retries[fact.node] = retries.get(fact.node, 0) + 1
-            elif isinstance(fact, NodeDone | NodeFailed) and fact.dag == root:
-                end_times[fact.node] = fact.time
-                if type(fact) is NodeDone and fact.kept:
-                    reasons.pop(fact.node, None)
-            elif type(fact) is NodeBegan and fact.dag == root and is_unplanned:
-                reasons[fact.node] = NEW  # the first run of a DAG file needs no plan
-
+        snapshot = Snapshot(self._planned)
+        listener = snapshot.note if self._run_id else None  # else the journal's last run is an earlier one
         # A sub-DAG that has failed is read too, for the sake of the nodes that failed inside it.
         run = run._replace(closed_dags={dag: each for dag, each in run.closed_dags.items() if not each.code})
-        engine = replay(folder, run, loader_for(run), on_damage=lambda _: None, listener=listen).engine
+        engine = replay(folder, run, loader_for(run), on_damage=lambda _: None, listener=listener).engine
         assert engine.root
-        code = engine.closed.code if engine.closed else None
-        self._latest = Snapshot(found.sound_length, engine.root, code, attempts, streams, end_times, reasons)
-        return self._latest
+        snapshot.length, snapshot.dag = found.sound_length, engine.root
+        snapshot.code = engine.closed.code if engine.closed else None
+        self._latest = snapshot
+        return snapshot
 
     def _watch(self, manager: "subprocess.Popen[bytes]", deadline: float, quiet: bool) -> None:
         from dagman.api.display import display_for

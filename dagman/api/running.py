@@ -39,12 +39,13 @@ def run_here(plan: PreparedRun, quiet: bool) -> Run:
     with _prepared(plan) as (request, lock):
         display, begun = None if quiet else display_for(), list[Beginning]()
         try:
-            if manage(request, lock, display or Watcher(), begun.append, detached=False):
+            managed = manage(request, lock, display or Watcher(), begun.append, detached=False)
+            if managed.was_interrupted:
                 raise KeyboardInterrupt
         finally:
             if display:
                 display.close()
-        return Run(plan.wiring, plan.paths, request, plan.find, begun[0])
+        return Run(plan.wiring, plan.paths, request, plan.find, begun[0], witnessed=managed.witnessed)
 
 
 def run_detached(plan: PreparedRun) -> Run:

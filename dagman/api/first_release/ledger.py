@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from dagman.api.first_release.stamps import UNKNOWN, LedgerStamp, LedgerStamper
-from dagman.api.managing import start_of
+from dagman.api.snapshot import start_of
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.versions import refuse_newer
 from dagman.engine import facts
