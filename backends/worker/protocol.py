@@ -138,6 +138,7 @@ class Task(NamedTuple):
 
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+quoted = json.encoder.encode_basestring_ascii
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -147,9 +148,9 @@ def line(message: Sequence[Any]) -> bytes:
 
 def report_line(report: Report) -> bytes:
     """The two that every job gets are spelled out, which takes half the time that the encoder needs."""
-    head = f"{report.time!r},{_encode(report.tag)}"
+    head = f"{report.time!r},{quoted(report.tag)}"
     if type(report) is StartedReport:
-        return f'["started",{head},{_encode(report.host)},{_encode(report.backend_id)}]\n'.encode()
+        return f'["started",{head},{quoted(report.host)},{quoted(report.backend_id)}]\n'.encode()
     if type(report) is EndedReport and not (report.reason or report.stderr):
         usage = f"{report.cpu_seconds!r},{report.peak_memory_kib},{report.bytes_moved}"
         return f'["ended",{head},{report.code},{usage},"",""]\n'.encode()

@@ -105,6 +105,8 @@ def _overwrites(move: Move, sandbox: str, what: str) -> Hold:
 
 def check_streams(task: Task) -> None:
     """Hold a job whose `output` or `error` is, by whatever name, a file that it reads."""
+    if not (task.output or task.error):
+        return
     shape = task.shape
     for command, stream in (("output", task.output), ("error", task.error)):
         if not stream or urls.is_url(path := urls.local(stream)):
@@ -142,7 +144,7 @@ def _check_likely_input(task: Task, command: str, path: str) -> None:
 
 def _is_in_arguments(task: Task, path: str) -> bool:
     name, shape = os.path.basename(path), task.shape
-    for argument in task.arguments:
+    for argument in task.arguments if name in " ".join(task.arguments) else ():
         if name in argument:
             for word in (argument, *_WORD.findall(_REDIRECTION.sub("", argument))):
                 leads_here = os.path.basename(word) == name and (not shape.sandbox or os.path.isabs(word))
@@ -152,5 +154,7 @@ def _is_in_arguments(task: Task, path: str) -> bool:
 
 
 def _is_in_listed_folder(task: Task, path: str) -> bool:
+    if not task.shape.sandbox:
+        return False
     listed = (os.path.normpath(os.path.join(task.shape.folder, name)) for name in task.shape.inputs)
-    return task.shape.sandbox and any(path.startswith(f"{folder}/") for folder in listed)
+    return any(path.startswith(f"{folder}/") for folder in listed)

@@ -13,7 +13,7 @@ from typing import Any, Sequence
 from ..files.scratch import remove_tree
 from ..job.execution import Execution
 from ..job.shortages import CannotRecord
-from ..protocol import Config, Decoder, line, report_line
+from ..protocol import Config, Decoder, line, quoted, report_line
 from ..reports import ChirpedReport, EndedReport, LastReport, Report, StartedReport, UnknownReport
 from ..system import disks, processes
 from ..system.loop import Timer, close_descriptors
@@ -86,7 +86,8 @@ class Pool(TaskPool):
         try:
             if self._retry:
                 self._records.flush()  # adding a line for each try would only make things worse
-            self._records.add(tag, line(("begin", time.time(), tag, container_runtime)))
+            runtime = quoted(container_runtime) if container_runtime else "null"
+            self._records.add(tag, f'["begin",{time.time()!r},{quoted(tag)},{runtime}]\n'.encode())
             self._records.flush()
         except OSError as error:
             raise CannotRecord(error.errno, error.strerror, self._records.path) from None
