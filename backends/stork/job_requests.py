@@ -6,7 +6,7 @@ from typing import Any
 
 from dagman._backends.stork.cached_urls import CachedUrls
 from dagman._backends.worker.files.cache import HostCache
-from dagman.common.transfer_errors import PermanentError, TransferError
+from dagman.common.transfer_errors import NoSpace, PermanentError, TransferError, TransientError
 from stork.fetch import Fetcher, run_with_fetcher
 from stork.urls import Url
 
@@ -24,6 +24,8 @@ def _answer(fetcher: Fetcher, kind: str, *arguments: Any) -> Any:
         store = CheckpointStore(fetcher, Url.parse(destination, folder).child(job))
         return getattr(store, kind)(*details)  # save, restore or remove
     except TransferError as error:
+        if kind == "save" and isinstance(error, TransientError | NoSpace):
+            return f"cannot save its checkpoint: {error}"
         cause = str(error)
     except OSError as error:
         cause = ": ".join(filter(None, (error.filename, error.strerror or str(error))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple, Sequence
 
 from ..protocol import INPUT_TRANSFER, OUTPUT_TRANSFER, Hold, Task
 from .cache import CacheSettings, CacheSource
+
+SERVER_IS_AWAY = errno.EHOSTDOWN  # the subcode of a `Hold` for a checkpoint that a later try may save
 
 
 class UrlProcess(NamedTuple):
@@ -34,7 +37,8 @@ class UrlProcess(NamedTuple):
 
     def save_checkpoint(self, files: Sequence[tuple[str, str]], work: str) -> None:
         """`files` has the path and the name of each file and folder. `work` is a free name for a folder."""
-        self._ask(OUTPUT_TRANSFER, "save", self._checkpoints, work, files)
+        if passing_fault := self._ask(OUTPUT_TRANSFER, "save", self._checkpoints, work, files):
+            raise Hold(OUTPUT_TRANSFER, passing_fault, SERVER_IS_AWAY)
 
     def restore_checkpoint(self, folder: str, work: str) -> list[str] | None:
         """Returns the names in it, or None if the job has none."""

@@ -8,13 +8,16 @@ import signal
 import time
 from contextlib import suppress
 from enum import IntEnum, auto
+from functools import partial
 from resource import struct_rusage
 from typing import Any, Callable, Sequence
 
 from .. import protocol
 from ..files import clashes
+from ..files.cache import HostCache
 from ..files.scratch import Scratch, Tail, end_of_file, last_lines
 from ..files.transfer import Sandbox, TooSlow
+from ..files.url_process import SERVER_IS_AWAY
 from ..protocol import Hold, Hook, Task
 from ..reports import (
     CheckpointedReport,
@@ -30,6 +33,7 @@ from ..system.loop import GIVE_UP, OnExit, Timer
 from . import containers, hooks, program, shortages
 from .containers import ContainerRun
 from .fork_servers import ForkServer, ForkServers
+from .image_pulls import is_pulled_by_jobs, pull_once
 from .limits import Limits
 from .runner import Runner, Verdict
 
@@ -47,6 +51,7 @@ class Phase(IntEnum):
     PREPARING = auto()  # its streams are checked, and it gets a scratch folder
     FETCHING = auto()  # its inputs go into its sandbox
     COPYING_PROGRAM = auto()  # which cannot run where it is
+    PULLING_IMAGE = auto()
     PRE_HOOK = auto()
     AWAITING_FORK = auto()  # its fork server has no process ready for it
     RUNNING = auto()
@@ -99,6 +104,7 @@ class Execution:
     _interpreter: Sequence[str] = ()  # of a script that lacks the execute bit
     _before: Any = None  # what the sandbox held at the start
     _is_resumed = False  # from a checkpoint, so that its streams are added to
+    _is_unsaved = False  # its latest checkpoint has not reached its destination
     _has_failed = False  # by itself: nothing that goes wrong after that hides its exit code
     _was_killed = _lacked_memory = False
     _notice = ""  # what the user should hear although the job has succeeded
@@ -190,6 +196,10 @@ class Execution:
             code = _HOLD_CODES.get(self.phase, protocol.CANNOT_START)
             doing = "deliver the job's outputs" if code == protocol.OUTPUT_TRANSFER else "run the job"
             error = Hold(code, f"cannot {doing}: {cause}", getattr(error, "errno", 0))
+        if self.phase in _SAVING and not self._verdict and error.args[2] == SERVER_IS_AWAY:
+            self._is_unsaved = True  # the one before is still there, and a hold would lose all work since
+            self._runner.report(WaitingReport(time.time(), self.task.tag, f"it runs on, but {error.args[1]}"))
+            return Phase.RUNNING
         if self.phase in _SAVING and isinstance(self._verdict, tuple):
             how, reason = self._verdict
             self._verdict = how, f"{reason or 'it was stopped'}. Besides, {error.args[1]}"
@@ -197,6 +207,9 @@ class Execution:
         return Phase.OVER
 
     def _when_files_are_in(self) -> Phase:
+        container, image = self._container, self._shape.image or ""
+        if container and self.phase < Phase.PULLING_IMAGE and is_pulled_by_jobs(container.runtime, image):
+            return Phase.PULLING_IMAGE
         return Phase.PRE_HOOK if self._shape.pre and not self._hook_group else Phase.RUNNING
 
     def _when_processes_are_gone(self) -> Phase:
@@ -278,6 +291,14 @@ class Execution:
         sandbox = self._new_sandbox()
         self._executable = sandbox.executable
         self._in_helper(sandbox.fetch_executable, lambda _: self._when_files_are_in())
+
+    def _pull_image(self) -> None:
+        assert self._container and self.scratch and self._shape.image
+        cache = HostCache(self._runner.config.cache, self._runner.config.cache_bytes)
+        work = partial(
+            pull_once, cache, self._container.runtime, self._shape.image, f"{self.scratch.path}.mark"
+        )
+        self._in_helper(work, lambda _: self._when_files_are_in())
 
     # The program
 
@@ -526,8 +547,11 @@ class Execution:
                 processes.send(-helper, signal.SIGKILL)
                 self._enter(self._after_error(result))
                 return
+            if self._is_unsaved:
+                self._is_unsaved = False
+                self._runner.report(WaitingReport(time.time(), self.task.tag, ""))
             if self.phase in _SAVING and result:
-                self._runner.report(CheckpointedReport(self._busy_since, self.task.tag))
+                self._runner.report(CheckpointedReport(time.time(), self.task.tag))
             if self.phase is Phase.DELIVERING:
                 self._verdict = None  # an order to stop has come too late: no work is left
             self._enter(Phase.OVER if self._verdict else then(result))
@@ -553,6 +577,7 @@ _STEPS: dict[Phase, Callable[[Execution], Phase | None]] = {
     Phase.PREPARING: Execution._prepare,
     Phase.FETCHING: Execution._fetch,
     Phase.COPYING_PROGRAM: Execution._copy_program,
+    Phase.PULLING_IMAGE: Execution._pull_image,
     Phase.PRE_HOOK: Execution._run_hook,
     Phase.AWAITING_FORK: Execution._await_fork,
     Phase.RUNNING: Execution._run,

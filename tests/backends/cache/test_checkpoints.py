@@ -22,6 +22,7 @@ from stork.urls import Url
 from tests.backends.local.conftest import driver, pool  # noqa: F401
 from tests.backends.slurm.conftest import slurm_bed  # noqa: F401
 from tests.backends.ssh.conftest import new_server, unshared  # noqa: F401
+from tests.campaign.shared_url import Counting, serving
 from tests.run.project import Project
 from tests.stork.servers import PROTOCOLS, storage  # noqa: F401
 from tests.waiting import until
@@ -149,6 +150,27 @@ def test_a_destination_that_cannot_be_read_holds_the_job_instead_of_starting_it_
     last = driver.last(launch)
     assert (last.code, (driver.folder / "ran").exists()) == (HoldCode.INPUT_TRANSFER, False)
     assert f"{folder}/checkpoint-a.tar" in last.reason and "damaged" in last.reason
+
+
+class Away(Counting):
+    """Has no checkpoint when the job starts, and is down from then on."""
+
+    def do_HEAD(self):
+        self.server.requests.append(self.command)
+        self.send_error(404 if len(self.server.requests) <= 2 else 503)
+
+
+def test_a_job_runs_on_while_its_destination_is_away(driver, tmp_path, monkeypatch):  # noqa: F811
+    (tmp_path / "settings").write_text("[stork]\nmax_retry = 1\n")
+    monkeypatch.setenv("DAGMAN_SETTINGS", str(tmp_path / "settings"))
+    with serving(tmp_path, Away) as web:
+        last = driver.run(
+            "[ -e state ] && exit 0; touch state; exit 85",
+            transfer=Transfer(True, checkpoint_destination=web.url),
+            supervision=Supervision(checkpoint_exit_code=85),
+        )
+    assert (last.code, "cannot remove its checkpoint" in last.reason) == (0, True)
+    assert "it runs on, but cannot save" in str(driver.seen) and "Checkpointed" not in str(driver.seen)
 
 
 def test_only_the_time_since_the_last_checkpoint_is_lost():

@@ -228,7 +228,7 @@ def test_an_engine_gets_the_image_the_cards_and_no_secret_in_its_arguments(
         "resources": Resources(gpus=1),
     }
     assert driver.run(container=Container("docker://debian:12"), **fields).code == 0
-    words, environment = json.loads(driver.lines("calls")[0])
+    words, environment = json.loads(driver.lines("calls")[-1])
     image = "docker.io/library/debian:12" if name == "podman" else "debian:12"
     assert words[-3:] == [image, str(driver.folder / "job1.sh"), "--rm"]
     assert {card, "TOKEN", "--security-opt=label=disable"} <= set(words)
@@ -252,7 +252,7 @@ def test_a_runtime_gets_amds_cards(driver, engine, monkeypatch, name, option, va
         assert driver.run(container=Container("docker://debian"), resources=Resources(gpus=1)).code == 0
     finally:
         gpus.maker.cache_clear()
-    words, environment = json.loads(driver.lines("calls")[0])
+    words, environment = json.loads(driver.lines("calls")[-1])
     assert (option in words, "--nv" in words, environment[variable]) == (True, False, "3")
 
 
@@ -268,6 +268,21 @@ def test_a_stopped_engine_is_told_to_remove_its_container(driver, engine, on_ter
     assert driver.last(launch).how == "cancelled"
     (_, environment), _, (removal, _) = map(json.loads, driver.lines("calls"))
     assert removal == ["rm", "--force", environment[processes.MARK]]
+
+
+@pytest.mark.parametrize("name", ["apptainer", "podman"])
+def test_one_job_pulls_an_image_for_all(pool, engine, tmp_path, name):
+    then = f"""
+is_pull = sys.argv[-1] == "true" or sys.argv[1] == "pull"
+if is_pull:
+    open({str(tmp_path / "pulled")!r}, "x").close()
+sys.exit(not os.path.exists({str(tmp_path / "pulled")!r}))"""
+    engine(name, then)
+    driver = pool(cpus=3)
+    launches = [driver.launch(container=Container("docker://debian")) for _ in range(4)]
+    driver.submit(*launches)
+    assert [driver.last(launch).code for launch in launches] == [0] * 4
+    assert len(driver.lines("calls")) == 4 + (1 if name == "apptainer" else 2)
 
 
 def test_without_a_runtime_the_job_is_refused_before_the_run(driver, engine):
