@@ -15,16 +15,15 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from tests.backends.slurm.clusters import Cluster
+from tests.backends.slurm.clusters import Cluster, own_cluster
 from tests.campaign.kills import await_takeover
 from tests.waiting import processes_in, until
 
 _KILLS_PER_ROUND = 25
-_PREEMPTING = """PreemptType=preempt/partition_prio
+PREEMPTING = """PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 """
@@ -48,16 +47,6 @@ file_wait = 2
 """
 
 
-@contextmanager
-def preempting_cluster(top: Path, first_port: int) -> Iterator[Cluster]:
-    cluster = Cluster(TESTBED=str(top), FIRST_PORT=str(first_port), MORE_CONFIG=_PREEMPTING)
-    try:
-        cluster.bed("start")
-        yield cluster
-    finally:
-        cluster.bed("stop")
-
-
 def campaign(cluster: Cluster, top: Path, kills: int, seed: int = 1, size: int = 250) -> Counter:
     """Raises AssertionError at the first round that breaks a promise, and leaves its folder."""
     totals = Counter()
@@ -65,15 +54,15 @@ def campaign(cluster: Cluster, top: Path, kills: int, seed: int = 1, size: int =
         folder = top / f"round{totals['rounds']}"
         chance = random.Random(seed * 10_000 + totals["rounds"])
         _write_workflow(folder, chance, size)
-        totals += _disturb(cluster, folder, chance, min(left, _KILLS_PER_ROUND)) + _check(
-            cluster, folder, size
-        )
+        totals += _disturb(cluster, folder, chance, min(left, _KILLS_PER_ROUND))
+        totals += _check(cluster, folder, size)
         shutil.rmtree(folder)
     return totals
 
 
 def _write_workflow(folder: Path, chance: random.Random, size: int) -> None:
-    (folder / "locks").mkdir(parents=True)
+    for name in ("locks", "killed"):
+        (folder / name).mkdir(parents=True)
     (folder / "job.sh").write_text(_JOB)
     (folder / "job.sh").chmod(0o755)
     (folder / "job.sub").write_text(
@@ -105,7 +94,7 @@ def _disturb(cluster: Cluster, folder: Path, chance: random.Random, most_kills: 
             if chance.random() < 0.9:  # or else while it starts up and replays
                 await_takeover(manager, folder, managers_before)
             time.sleep(chance.uniform(0, 2.5))
-            totals.update(_harm_an_allocation(cluster, chance))
+            totals.update(_harm_an_allocation(cluster, folder, chance))
             time.sleep(chance.uniform(0, 0.5))
             manager.kill()
         if manager.wait() != -signal.SIGKILL or _count(folder, "RunReported"):
@@ -113,10 +102,10 @@ def _disturb(cluster: Cluster, folder: Path, chance: random.Random, most_kills: 
         totals["kills"] += 1
 
 
-def _harm_an_allocation(cluster: Cluster, chance: random.Random) -> list[str]:
+def _harm_an_allocation(cluster: Cluster, folder: Path, chance: random.Random) -> list[str]:
     """Jobs that run by themselves are never cancelled, since that would remove them."""
-    rows = [row.split() for row in cluster.call("squeue", "-h", "-r", "-t", "R", "-o", "%i %j").splitlines()]
-    allocations = [job for job, name in rows if name.startswith("dagman-pool")]
+    rows = map(str.split, cluster.call("squeue", "-h", "-r", "-t", "R", "-o", "%i %A %j").splitlines())
+    allocations = [(job, number) for job, number, name in rows if name.startswith("dagman-pool")]
     harm = chance.choice(["cancelled", "preempted", "killed", "", "", ""]) if allocations else ""
     with suppress(subprocess.CalledProcessError):  # it has ended meanwhile
         if harm == "preempted":
@@ -124,9 +113,11 @@ def _harm_an_allocation(cluster: Cluster, chance: random.Random) -> list[str]:
                 "sbatch", "--partition=urgent", "--cpus-per-task=8", "--output=/dev/null", "--wrap=true"
             )
         elif harm == "cancelled":
-            cluster.call("scancel", chance.choice(allocations))
+            cluster.call("scancel", chance.choice(allocations)[0])
         elif harm == "killed":  # as when its node dies
-            cluster.call("scancel", "--full", "--signal=KILL", chance.choice(allocations))
+            job, number = chance.choice(allocations)
+            (folder / "killed" / number).touch()
+            cluster.call("scancel", "--full", "--signal=KILL", job)
         return [harm] if harm else []
     return []
 
@@ -154,12 +145,22 @@ def _check(cluster: Cluster, folder: Path, size: int) -> Counter:
     until(lambda: not cluster.call("squeue", "-h"), "no allocation is left", seconds=60)
     until(lambda: not processes_in(folder), f"no process is left in {folder}")
     over = {record["name"]: record.get("reason", "") for record in records if record.get("state") == "over"}
+    killed = [f"job {path.name} on " for path in (folder / "killed").iterdir()]
+    of_killed = {
+        nodes[record["tag"].partition(".")[0]]
+        for record in interruptions
+        if any(words in record.get("reason", "") for words in killed)
+    }
+    repeats = Counter({node: ledger["end", node] - 1 for node in nodes.values()})
     return Counter(
         jobs=size,
         evictions=excused.total(),
         expired=sum("time was up" in reason for reason in over.values()),
-        # The signal came between its last line and its exit, or its node died before the end was on file.
-        **{"evicted after their last line": sum(ledger["end", node] - 1 for node in nodes.values())},
+        **{
+            "ended again as their node had died before the end was on file": sum(map(repeats.get, of_killed)),
+            # No test can rule these out: the signal may come between a job's last line and its exit.
+            "ended again otherwise": sum(repeats[node] for node in repeats.keys() - of_killed),
+        },
     )
 
 
@@ -170,11 +171,10 @@ def main() -> None:
     parser.add_argument("--kills", type=int, required=True)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--size", type=int, default=250, help="jobs in each round")
-    parser.add_argument("--first-port", type=int, default=16847)
     options = parser.parse_args()
     top = Path(tempfile.mkdtemp(prefix="allocations-"))
     top.chmod(0o755)
-    with preempting_cluster(top, options.first_port) as cluster:
+    with own_cluster(PREEMPTING) as cluster:
         totals = campaign(cluster, top, options.kills, options.seed, options.size)
     shutil.rmtree(top)
     print("Every promise held:", ", ".join(f"{count} {what}" for what, count in totals.items()))

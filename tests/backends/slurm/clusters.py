@@ -3,7 +3,10 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 BED = Path(__file__).parents[2] / "testbed" / "slurm"
@@ -39,6 +42,45 @@ class Cluster:
 
     def controller(self):
         return int(Path(self.config).with_name("slurmctld.pid").read_text())
+
+
+@contextmanager
+def own_cluster(rules):
+    """A further cluster, with these lines in its slurm.conf."""
+    with (
+        _claimed_ports() as port,
+        tempfile.TemporaryDirectory(prefix="slurm-") as top,
+    ):  # a socket's path is short
+        cluster = Cluster(TESTBED=top, FIRST_PORT=str(port), MORE_CONFIG=rules)
+        try:
+            cluster.bed("start")
+            yield cluster
+        finally:
+            cluster.bed("stop")
+
+
+@contextmanager
+def _claimed_ports():
+    """The first of two in a row, below those that the system hands out. Whoever has bound the third owns them."""
+    for port in range(16820, 17000, 3):
+        with socket.socket() as claim:
+            if _can_bind(claim, port + 2) and _are_unused(port, port + 1):
+                yield port
+                return
+    raise AssertionError("no port is free")
+
+
+def _are_unused(*ports):
+    """A cluster may have outlived the test that owned it."""
+    with ExitStack() as stack:
+        return all(_can_bind(stack.enter_context(socket.socket()), port) for port in ports)
+
+
+def _can_bind(unbound, port):
+    with suppress(OSError):
+        unbound.bind(("127.0.0.1", port))
+        return True
+    return False
 
 
 class Calls:

@@ -1,12 +1,9 @@
 """On a second real cluster, which the tests may stop, fill and break, and whose limits are tight."""
 
 import os
-import shutil
 import signal
-import socket
 import subprocess
 import sys
-import tempfile
 from contextlib import contextmanager
 
 import pytest
@@ -15,7 +12,7 @@ from dagman._backends.batch.slurm.dialect import SlurmBackend
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Refused, Started, Stopped
 from dagman.job import Resources
 from dagman.testing import Driver
-from tests.backends.slurm.clusters import QUICK, Cluster, told
+from tests.backends.slurm.clusters import QUICK, own_cluster, told
 from tests.waiting import until
 
 pytestmark = pytest.mark.xdist_group("strict-slurm")
@@ -35,25 +32,10 @@ PartitionName=urgent Nodes=ALL PriorityTier=10
 """
 
 
-def free_ports():
-    """The first of two in a row, below those that the system hands out."""
-    for port in range(16820, 17000, 2):
-        with socket.socket() as first, socket.socket() as second:
-            if first.connect_ex(("127.0.0.1", port)) and second.connect_ex(("127.0.0.1", port + 1)):
-                return port
-    raise AssertionError("no port is free")
-
-
 @pytest.fixture(scope="module")
 def cluster(slurm_bed):
-    top = tempfile.mkdtemp(prefix="slurm-")  # a socket's path must be short
-    cluster = Cluster(TESTBED=top, FIRST_PORT=str(free_ports()), MORE_CONFIG=RULES)
-    try:
-        cluster.bed("start")
+    with own_cluster(RULES) as cluster:
         yield cluster
-    finally:
-        cluster.bed("stop")
-        shutil.rmtree(top)
 
 
 def module_driver(folder):
