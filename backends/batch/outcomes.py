@@ -15,6 +15,7 @@ _FRESH_SECONDS = 300  # a job that was seen more lately than this has not just b
 _MOST_BAD_NODES = 20
 _SETUP_SECONDS = 60  # of its time limit, a job may have spent this much before its start record
 _SAME_SECONDS = 5
+_ALLOCATION_SECONDS = 3  # for the last processes of a killed allocation to die
 _FALSE_START_POLLS = (0, 1, 4)  # so many intervals pass before each further try to start a job
 _EVICTIONS = {
     EndCause.PREEMPTED: "{system} preempted {job}",
@@ -32,7 +33,7 @@ class Outcomes:
     def settle(self, entry: BatchLaunch, now: float, is_system_silent: bool) -> None:
         """Give the launch its last event, if enough is known."""
         table = self._table
-        has_waited_for_files = now - entry.since >= table.settings.file_wait
+        has_waited_for_files = now - entry.since >= self._file_wait(entry)
         if entry.last:
             if entry.state is State.GONE:
                 table.conclude(entry.last._replace(time=time.time()))
@@ -48,6 +49,13 @@ class Outcomes:
             table.conclude_once_gone(entry, self._after_start(entry))
         elif entry.state is State.OVER:
             table.explain(entry, f"it is over in {table.system}, and its result is not yet visible here")
+
+    def _file_wait(self, entry: BatchLaunch) -> float:
+        """An allocation's jobs wait for its end, and their own ends are in a file that needs no look-up in a folder,
+        which is what NFS keeps longest. One that is merely missing from the queue may still run."""
+        seconds = self._table.settings.file_wait
+        is_allocation_over = entry.launch.cluster < 0 and entry.fate is not None
+        return min(seconds, _ALLOCATION_SECONDS) if is_allocation_over else seconds
 
     def _by_result_alone(self, entry: BatchLaunch) -> LastEvent | None:
         """The last event, where the worker's result settles it. Most failures may be the system's doing."""
@@ -143,7 +151,9 @@ class Outcomes:
             return Interrupted(now, tag, "evicted", _EVICTIONS[cause].format(system=system, job=job))
         if cause is EndCause.CANCELLED:  # which removes it, as condor_rm does under DAGMan
             by_whom = f"with {self._table.cancel_program}, by you or an administrator"
-            doubt = ", or met its queue's own time limit" if dialect.hides_time_limits else ""
+            doubt = (
+                ", unless it met a time limit that its node did not log" if dialect.hides_time_limits else ""
+            )
             return Refused(now, tag, f"{system}'s {job} was cancelled {by_whom}{doubt}")
         return None
 
