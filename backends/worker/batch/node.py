@@ -10,9 +10,11 @@ from contextlib import suppress
 from enum import Enum
 from typing import Mapping, NamedTuple, Sequence
 
+from ..files.scratch import end_of_file
 from ..system import gpus
 from ..system.processes import libc, read_text
 
+_NODE_LOG_BYTES = 1 << 16
 _CARD = re.compile(r"[\d.]+|(GPU|MIG)-.+")  # and not -1 or NoDevFiles
 
 
@@ -57,6 +59,16 @@ class NodeConventions(NamedTuple):
     cpu_count_variables: Sequence[str] = ()
     memory_variable: str = ""  # holds the MiB of the job; a packed job finds its own share in it
     memory_per_cpu_variable: str = ""  # holds the MiB for each of its CPUs
+    #: A job that shares its batch job's id finds one of its own in `id_variable`, and in these.
+    id_aliases: Sequence[str] = ()
+    arrays_share_id: bool = False  # all the jobs of an array find the same in `id_variable`
+    #: Each names a file that the system's commands open first. A packed job that opens it gets a batch job of its own.
+    client_variables: Sequence[str] = ()
+    #: The path, with $VARIABLES, of a log of the node that alone tells why a warning signal came.
+    node_log: str = ""
+    node_log_line: str = (
+        ""  # a pattern for the lines of it that go to the job's log; {index} is the job's, or 1
+    )
 
 
 class Evidence(NamedTuple):
@@ -79,7 +91,8 @@ class BatchNode:
         self.conventions = conventions
         self.job_id = os.environ.get(conventions.id_variable, "")
         self._array_id = os.environ.get(conventions.array_id_variable, "")
-        index = os.environ.get(conventions.index_variable)
+        index = os.environ.get(conventions.index_variable, "")
+        self._index = index if index.isdecimal() else "1"
         in_array = conventions.array_task_id.format(array=self._array_id, index=index)
         self.end_signals = [signal.SIGTERM, *(signal.Signals[name] for name in conventions.warning_signals)]
         self._ids = [self.job_id, in_array] if self._array_id else [self.job_id]
@@ -96,6 +109,11 @@ class BatchNode:
     def variables_for_program(self) -> dict[str, str]:
         passed_on = re.compile(self.conventions.passed_on or "(?!)")
         return {name: value for name, value in os.environ.items() if passed_on.match(name)}
+
+    def lines_in_node_log(self) -> list[str]:
+        pattern = self.pattern(self.conventions.node_log_line).replace("{index}", self._index)
+        log = end_of_file(os.path.expandvars(self.conventions.node_log), _NODE_LOG_BYTES)
+        return [line for line in log.decode(errors="replace").splitlines() if re.search(pattern, line)]
 
     def granted_mib(self, cpus: int) -> int:
         """0 if unknown. A batch system may enforce it by measuring, so that no control group shows it."""

@@ -134,12 +134,12 @@ class Tail:
             self._kept = (self._kept + (self._pipe.read(_PIPE_BYTES) or b""))[-_TAIL_BYTES:]
 
 
-def end_of_file(path: str) -> bytes:
+def end_of_file(path: str, size: int = _TAIL_BYTES) -> bytes:
     with suppress(OSError):
         if stat.S_ISREG(os.stat(path).st_mode):
             with open(path, "rb") as file:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-                return file.read(_TAIL_BYTES)
+                file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+                return file.read(size)
     return b""
 
 

@@ -40,6 +40,7 @@ class HostShare(NamedTuple):
     gpus: Sequence[str] = ()  # by the ids that name them to the host
     gpu_variables: Mapping[str, str] | None = None  # from a batch system; None: they follow from `gpus`
     temporary_folder: str | None = None  # for TMPDIR; None: the scratch folder
+    own_variables: Mapping[str, str] = {}  # which no other job of its shape has
 
 
 def environment_of(shape: Shape, scratch: str, share: HostShare) -> dict[str, str]:
@@ -81,7 +82,11 @@ def command_for(
 ) -> tuple[list[str], dict[bytes, bytes]]:
     """The variables of a plain job are kept with its scratch folder, for the next job of its shape."""
     if share.gpus or container:
-        variables = {**environment_of(shape, scratch.path, share), processes.MARK: mark}
+        variables = {
+            **environment_of(shape, scratch.path, share),
+            **share.own_variables,
+            processes.MARK: mark,
+        }
         if container:
             words, variables = container.wrap(
                 ContainerCommand(words, variables), scratch.path, folder, share.gpus
@@ -91,7 +96,7 @@ def command_for(
         scratch.prepared = shape, encoded(environment_of(shape, scratch.path, share))
     environment = scratch.prepared[1]
     environment[processes.MARK.encode()] = mark.encode()
-    return words, environment
+    return words, {**environment, **encoded(share.own_variables)} if share.own_variables else environment
 
 
 def encoded(environment: Mapping[str, str]) -> dict[bytes, bytes]:

@@ -52,7 +52,8 @@ class WarmProcess:
         shared = _shared_state()
         with _capturing() as self._printed, _noting_generators(libraries) as self._unseeded:
             for name in libraries:
-                with suppress(ModuleNotFoundError):  # an optional one, or the name of a function in a module
+                # It may be an optional one, or the name of a function in a module.
+                with _refusing_own_variables(), suppress(ModuleNotFoundError):
                     import_module(name)
         if not set(own_modules).isdisjoint(sys.modules):
             sys.exit("a library imports a module of the user's")
@@ -239,6 +240,24 @@ def _capturing() -> Iterator[dict[int, bytes]]:
             file.seek(0)
             if text := file.read():
                 printed[number] = text
+
+
+@contextmanager
+def _refusing_own_variables() -> Iterator[None]:
+    """Each packed job has a SLURM_JOB_ID of its own, so calls must not share what an import has made of it."""
+    names, usual = os.environ.get("_DAGMAN_OWN_VARIABLES", "").split(), type(os.environ)
+
+    class Environment(usual):  # type: ignore[misc,valid-type]
+        def __getitem__(self, name: str) -> Any:
+            if name in names:
+                os._exit(1)
+            return super().__getitem__(name)
+
+    os.environ.__class__ = Environment if names else usual
+    try:
+        yield
+    finally:
+        os.environ.__class__ = usual
 
 
 @contextmanager
