@@ -35,6 +35,7 @@ from dagman.api.settings import RunSettings, options_from, script_from
 from dagman.api.targets import target_nodes
 from dagman.api.writing.expansion import Surroundings
 from dagman.api.writing.files import WorkflowFiles, write_folder
+from dagman.api.writing.inner_files import first_shared_file
 from dagman.api.writing.paths import VALUE_NODE, WorkflowPaths
 from dagman.common.garbage_collection import without_collection
 from dagman.graph.networkx import to_networkx
@@ -457,9 +458,12 @@ def _expand(function: Callable[..., object], /, *args: object, **kwargs: object)
     made._builder.limits = {**outer.limits, **made._builder.limits}
     wiring = made._builder.wiring()
     wiring.refuse_missing_inputs(wiring.folder)
-    files = WorkflowFiles(wiring, WorkflowPaths(outer.stem, is_expansion=True), made._python or outer.python)
+    paths = WorkflowPaths(outer.stem, is_expansion=True)
+    files = WorkflowFiles(wiring, paths, made._python or outer.python)
     files.save(wiring.folder)
     files.remove_leftovers(wiring.folder)
+    if shared := first_shared_file(paths.files):
+        raise refusal(*shared.complaint)
 
 
 def _map_workflow(

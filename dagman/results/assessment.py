@@ -247,11 +247,9 @@ class Assessor:
         keys = (
             left.read_by(dag.path + dag.graph.names[node], (*result.inputs, *result.programs)) if left else []
         )
-        if not (left and keys):
+        if not (left and keys) or (change and change.kind == "work"):
             return change
-        if not (change and change.kind == "work"):
-            change = NodeChange("work", f"it read {keys[0]}, whose node {left.makers[keys[0]]} is gone")
-        return change._replace(left_files=tuple((key, left.makers[key]) for key in keys))
+        return NodeChange("work", f"it read {keys[0]}, whose node {left.makers[keys[0]]} is gone")
 
     def _take(self, found: Assessment, node: int) -> None:
         found.findings.append(Finding(found.dag, node, None))

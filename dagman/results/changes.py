@@ -1,5 +1,6 @@
 """How a finished node differs from its record."""
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +21,7 @@ from dagman.results.record import (
     parts_of,
 )
 from dagman.results.remote import as_it_was_read, is_same_version, shown_key
+from dagman.results.stamps import LARGEST_READ
 from dagman.results.work import NodeWork
 
 # work: its parameters, inputs, outputs or parents. unchecked: a remote file that cannot be asked about.
@@ -35,7 +37,6 @@ class NodeChange(NamedTuple):
     kind: ChangeKind
     why: str
     would_fail: bool = False  # for want of a file, or of a description that can be read
-    left_files: tuple[tuple[str, str], ...] = ()  # that it would read again, each with its node that is gone
 
 
 class Comparer:
@@ -81,9 +82,19 @@ class Comparer:
         if why := self._other_outputs(result, since) or self._replaced_in_its_absence(dag, node, result):
             return NodeChange("work", why)
         for key, then in result.programs.items():
-            if not self._is_shared_as(key, then):
+            if not (self._is_shared_as(key, then) or self._is_uninstalled(dag, node, result, key)):
                 return self._of_file("program", "program", key)
         return NodeChange("older program", "it ran an older program") if result.has_older_program else None
+
+    def _is_uninstalled(self, dag: DagState, node: int, result: Result, key: str) -> bool:
+        """Whether it was found on PATH, in an environment that has been moved or deleted. That spoils no result."""
+        if os.path.basename(os.path.dirname(key)) != "bin" or "*" in key or self._stamper.exists(key):
+            return False
+        try:
+            work = self._observer.work_as_then(dag, node, result.numbers)
+        except InvalidInput:
+            return False
+        return key not in (*work.programs, *self._observer.named(work))
 
     def change_of_final(self, dag: DagState, node: int, result: Result) -> str:
         """Only of its parameters and code, since it mostly reads what the run goes on writing after it."""
@@ -224,11 +235,13 @@ class Comparer:
     def _is_as(self, key: str, then: Stamp, since: float) -> bool:
         stamper = self._stamper
         now = stamper.glance(key, since)
-        return (
-            now[:3] == then[:3]
-            or stamper.is_as(key, now, then)
-            or any(stamper.is_as(key, now, later) for later in self._history.later_stamps(key, then))
-        )
+        if now[:3] == then[:3]:
+            return True
+        if stamper.is_as(key, now, then):
+            is_large = now.size > LARGEST_READ
+            is_running = is_large and self._history.was_running(now.changed_ns / 1e9)
+            return not (is_large and stamper.was_swapped(key, then, during_a_run=is_running))
+        return any(stamper.is_as(key, now, later) for later in self._history.later_stamps(key, then))
 
     def _is_shared_as(self, key: str, then: Stamp) -> bool:
         if (answer := self._shared.get((key, then))) is None:

@@ -7,6 +7,7 @@ record is read when it is asked for.
 import json
 import mmap
 import re
+import sys
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
@@ -64,8 +65,9 @@ class Absence:
 class History:
     """Nodes go by their full names. A run that started over voids all before it, so that is read only if `whole`."""
 
-    def __init__(self, folder: RunFolder, *, whole: bool = False) -> None:
-        self._path = folder.journal
+    def __init__(self, folder: RunFolder, *, whole: bool = False, until: int = sys.maxsize) -> None:
+        """`until` is the place of the first record to leave out."""
+        self._path, self._until = folder.journal, until
         self._file: BinaryIO | None = None
         self._offset = 0 if whole else _last_start_over(folder.journal)
         self._rows: dict[str, int] = {}
@@ -74,6 +76,7 @@ class History:
         self._paths: dict[bytes, str] = {b"0": ""}  # of the DAGs, by id
         self._void_before: dict[str, int] = {}  # by the path of a DAG that started over
         self._runs = [(0, 0.0)]  # where and when each began
+        self._run_ends: dict[int, float] = {}  # by the place in `_runs`
         self.openings: dict[str, LastOpening] = {}  # by path
         self.dropped_for: dict[str, str] = {}  # by node: why it has to run
         self.absences: dict[str, list[Absence]] = {}  # by node, since it last ran
@@ -95,7 +98,7 @@ class History:
                 return
         self._file.seek(self._offset)
         while block := self._file.read(_BLOCK) + self._file.readline():
-            length = block.rfind(b"\n") + 1
+            length = min(block.rfind(b"\n") + 1, self._until - self._offset)
             self._fold(block, length)
             self._offset += length
             if length < len(block):
@@ -172,6 +175,11 @@ class History:
     def time_of_run(self, name: str) -> float:
         """When the run began in which the node last did."""
         return self._runs[bisect_left(self._runs, (self.began(name), 0.0)) - 1][1]
+
+    def was_running(self, time: float) -> bool:
+        """Whether a run was going on then. One whose manager died counts as going on until the next began."""
+        begun = [place for place, (_, began) in enumerate(self._runs) if place and began <= time]
+        return bool(begun) and time <= self._run_ends.get(begun[-1], inf)
 
     def times(self, name: str) -> tuple[float, float] | None:
         """When its latest job began and when the node ended, by the clock. None if its result was only taken."""
@@ -289,6 +297,7 @@ class History:
                 opening.closed = fact
                 opening.starts_over = bool(path_of) and opening.finished
                 if not path_of:
+                    self._run_ends[len(self._runs) - 1] = fact.time
                     self._end_absences(offset, fact.time)
             case facts.NodesAbsent():
                 is_running = (root := self.openings.get("")) and not root.closed

@@ -19,7 +19,7 @@ from dagman.results.programs.python_imports import is_python_script, own_modules
 from dagman.results.record import ABSENT, NO_FILES, NOT_ASKED, PRESENT, Result, Stamp, Stamps, is_remote
 from dagman.results.remote import RemoteFiles
 from dagman.results.stamps import ANY_TIME, Stamper
-from dagman.results.work import NodeWork, WorkReader, reads_more, runs_programs
+from dagman.results.work import NodeWork, WorkReader, is_listed_by_program, reads_more, runs_programs
 
 # An upgrade of the system, or another login node, must not make weeks of work run again.
 _OF_THE_SYSTEM = (
@@ -55,6 +55,7 @@ class Observer:
         )
         self.reader = WorkReader(self.stamper, self.remote, {**loader.options.job_commands, **rules})
         self._describer = Describer(loader, "", lambda _: None, run_programs=False)
+        self._listing_describer = Describer(loader, "", lambda _: None)  # for `queue from PROGRAM |`
         self._large_folders: dict[str, str] = {}  # by key: the first node to have it as an output
         self._changed_by: Counter[tuple[str, str]] = Counter()  # by possible input and function
         self._last_description, self._its_text, self._it_reads_more = NO_FILES, "", False
@@ -64,7 +65,9 @@ class Observer:
         """By today's files, but with the $(Cluster) and other numbers of an earlier run. Raises `InvalidInput`."""
         spec = dag.specs[node]
         has_jobs = not spec.noop and spec.kind is not Kind.SUBDAG
-        jobs = self._describer.jobs_as_then(dag, node, RunNumbers(*numbers)) if has_jobs else ()  # type: ignore[arg-type]
+        is_listed = has_jobs and is_listed_by_program(self._text_of_description(dag, node))
+        describer = self._listing_describer if is_listed else self._describer
+        jobs = describer.jobs_as_then(dag, node, RunNumbers(*numbers)) if has_jobs else ()  # type: ignore[arg-type]
         return self.reader.work(dag, node, jobs)
 
     def spelling(self, dag: DagState, node: int, turn: float = 0) -> Result:
@@ -96,6 +99,11 @@ class Observer:
             (key, self.stamper.stamp_of_file(key)) for key in keys if not key.startswith(_OF_THE_SYSTEM)
         )
         return {key: stamp for key, stamp in stamps if stamp}
+
+    def _text_of_description(self, dag: DagState, node: int) -> str:
+        if key := self.reader.description(dag, node):
+            return self.reader.text_of(key, self.stamper.stamp(key))
+        return self.description_text(dag, node, Result())
 
     def description_text(self, dag: DagState, node: int, spelling: Result) -> str:
         source = dag.graph.sources[node]
@@ -296,7 +304,13 @@ class Observer:
         for key in unseen if commands else ():
             calls = calls_of(stamper.path(key), commands[0].folders[-1], scripts[key])
             commands += [calls.words] if calls.words else ()
-            for called in map(stamper.key, calls.paths):
+            search_path = calls.words and not work.is_in_container and calls.words.search_path(commands[0])
+            on_path = (
+                self.reader.search_paths.programs(calls.words, search_path)
+                if calls.words and search_path
+                else ()
+            )
+            for called in map(stamper.key, (*calls.paths, *on_path)):
                 is_known = called in scripts or called in written or called in work.outputs
                 if not (is_known or called.startswith(_OF_THE_SYSTEM)) and (
                     stamp := stamper.stamp_of_file(called)

@@ -43,6 +43,9 @@ class Result(NamedTuple):
     touched: Sequence[str] = ()  # other files that it changed, and folders that it may have added to
     why: str = ""  # it ran again
     has_older_program: bool = False  # a rescue run went on with it after its program was edited
+    edited_meanwhile: Sequence[
+        str
+    ] = ()  # files that changed while it ran, and that it is thought only to read
 
     def stored(self) -> dict[str, Any]:
         return {name: value for name, value in zip(self._fields, self, strict=True) if value}

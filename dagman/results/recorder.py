@@ -18,6 +18,7 @@ from dagman.loading.dags import LoadedDag
 from dagman.loading.jobs import RunNumbers
 from dagman.results.assessment import Assessor, Finding, Start
 from dagman.results.changes import NO_JOBS, NodeChange
+from dagman.results.edited_meanwhile import with_users_edits
 from dagman.results.history import BEGAN, FAILED, History
 from dagman.results.observing import Begun
 from dagman.results.own_changes import Became, OwnChanges, done_in
@@ -61,6 +62,10 @@ class Recorder:
         )
         self._started, self._record, self._flush = started, record, flush
         self._observer, self._stamper = assessor.observer, assessor.observer.stamper
+        self.absent: set[str] = set()  # the finished nodes that their DAGs no longer have
+        # Called before a node's inputs are looked at, if any node may be absent. Tells whether it has moved any file.
+        self.before_reading: Callable[[DagState, str, NodeWork], bool] = lambda *_: False
+        self._is_forced = assessor.loader.options.force  # then it is not known which are absent
         self._begun: dict[str, Begun] = {}
         self._to_begin: list[_Submission] = []
         self._large_outputs: dict[str, Stamps] = {}  # by node: with digests, as they were before it ran again
@@ -89,6 +94,7 @@ class Recorder:
 
     def follow(self, plan: Plan) -> None:
         if plan.absent:
+            self.absent.update(plan.absent)
             self._record(facts.NodesAbsent(time.time(), plan.absent))
         if plan.dropped:
             self._record(facts.ResultsDropped(time.time(), plan.dropped))
@@ -159,8 +165,10 @@ class Recorder:
         if self.has_earlier_results:
             why = self._why(name)
             self._read_large_outputs(dag, node, name)
-        since = time.time() if dag.specs[node].pre else ready_at
-        work, result = self._observer.begin(spelling, self._work(dag, node, jobs), numbers, why, since)
+        work = self._work(dag, node, jobs)
+        has_moved_files = (self.absent or self._is_forced) and self.before_reading(dag, name, work)
+        since = time.time() if has_moved_files or dag.specs[node].pre else ready_at
+        work, result = self._observer.begin(spelling, work, numbers, why, since)
         if name in self._with_older_program:
             self._with_older_program.remove(name)
             result = result._replace(has_older_program=True)
@@ -309,6 +317,9 @@ class Recorder:
         del self._begun[name]
         earlier = self.history.result(name) if self.has_earlier_results and begun.work.outputs else None
         result = self._observer.finish(name, begun, earlier)
+        if len(result.touched) > len(begun.result.touched):
+            last = earlier or (self.history.result(name) if self.has_earlier_results else None)
+            result = with_users_edits(begun, result, last, self._stamper)
         is_same = earlier is not None and self._are_same(name, earlier.outputs, result.outputs)
         self._large_outputs.pop(name, None)
         if result.inputs or result.outputs or len(self._shared_files) > _FILES_PER_FACT:

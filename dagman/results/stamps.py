@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from dagman.folder.layout import SUFFIX, RunFolder
+from dagman.results import swaps
 from dagman.results.listings import Listings, folder_of
 from dagman.results.record import ABSENT, LOT, PRESENT, Stamp, digest_of
 
@@ -117,14 +118,17 @@ class Stamper:
         return now
 
     def stamp_of_input(self, key: str, since: float = float("inf")) -> Stamp:
-        """A large file may be swapped for one of the same size and time. Its inode would tell, but also differs
-        after a copy of the folder, so samples do, and the name that a link leads to."""
+        """A large file may be swapped for one of the same size and time. Samples tell most such, with the name
+        that a link leads to, and `was_swapped` the others."""
         now = self.stamp(key, since)
         if now.digest or now.size <= LARGEST_READ:
             return now
         if (known := self._sampled.get(key)) and known[:3] == now[:3]:
             return known
-        now = now._replace(digest=self._digest_of_samples(key, now.size))
+        if samples := self._digest_of_samples(key, now.size):
+            with suppress(OSError):
+                identity = swaps.identity_of(os.stat(self.path(key)), os.path.dirname(self._journal))
+                now = now._replace(digest=f"{samples} {identity}")
         if time.time_ns() - now.changed_ns > _SETTLED_NS:
             if len(self._sampled) >= _MOST_REMEMBERED:
                 self._sampled.clear()
@@ -169,10 +173,17 @@ class Stamper:
         if then.digest.startswith(_SAMPLED):
             return now.modified_ns == then.modified_ns and self._digest_of_samples(key, now.size) in (
                 "",
-                then.digest,
+                then.digest.partition(" ")[0],
             )
         digest = self.stamp(key, 0, then.size).digest  # none if it has been made private since
         return digest == then.digest if digest else now.modified_ns == then.modified_ns
+
+    def was_swapped(self, key: str, then: Stamp, *, during_a_run: bool) -> bool:
+        """Of a file that `is_as` it was, but for its ctime."""
+        identity, run_folder = then.digest.partition(" ")[2], os.path.dirname(self._journal)
+        return bool(identity) and swaps.was_swapped(
+            self.path(key), identity, run_folder, during_a_run=during_a_run
+        )
 
     def files_in(self, key: str, *, may_be_old: bool = False) -> Iterator[tuple[str, os.stat_result]]:
         """Of a folder at any depth, or of all that a `*` stands for, by key and in a fixed order."""

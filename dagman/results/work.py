@@ -15,17 +15,19 @@ from dagman.language.submit.parts.draft import SubmitCommands
 from dagman.language.submit.parts.tracking import file_names
 from dagman.loading.dags import node_folder
 from dagman.results.programs.command_words import CommandWords
+from dagman.results.programs.search_path import SearchPaths
 from dagman.results.record import LOT, Stamp, digest_of
 from dagman.results.remote import RemoteFiles
 from dagman.results.stamps import Stamper
 
-# What a description can read beyond its own text and the node's lines. The output of a program is not among it,
-# since looking must run nothing.
+# What a description can read beyond its own text and the node's lines. The output of a program that it includes
+# is not among it: that may be the date, or there for what it does.
 _READS_MORE = re.compile(
     r"\$ENV|dag_parent_names|\$read_from_file|^[ \t]*(?:include\b|queue\b.*\b(?:matching|from)\b(?![ \t]*\())",
     re.I | re.M,
 )
-_RUNS_PROGRAM = re.compile(r"^[ \t]*(?:include\b.*\bcommand\b|(?:include|queue)\b.*\|[ \t\r]*$)", re.I | re.M)
+_INCLUDES_PROGRAM = re.compile(r"^[ \t]*include\b.*(?:\bcommand\b|\|[ \t\r]*$)", re.I | re.M)
+_QUEUES_FROM_PROGRAM = re.compile(r"^[ \t]*queue\b.*\|[ \t\r]*$", re.I | re.M)
 _PROGRAM_LINE = re.compile(
     r"^[ \t]*(?:queue\b.*?\bfrom\b(.*)\||include[ \t]*:(.*)\||include\b[^:\n]*\bcommand[ \t]*:(.*?))[ \t\r]*$",
     re.I | re.M,
@@ -53,6 +55,7 @@ class NodeWork:
     # The inputs that a sandbox may bring back, with their inodes.
     returning: dict[str, int] = field(default_factory=dict)
     stdout: list[str] = field(default_factory=list)
+    is_in_container: bool = False
 
     @property
     def runs_python_code(self) -> bool:
@@ -70,6 +73,7 @@ class NodeWork:
 class WorkReader:
     def __init__(self, stamper: Stamper, remote: RemoteFiles, job_commands: Mapping[str, str]) -> None:
         self._stamper, self._remote = stamper, remote
+        self.search_paths = SearchPaths()
         self._job_commands = sorted(job_commands.items())
         self._shared_lines: dict[tuple[int, int], tuple[NodeSpec, str]] = {}  # by the ids of DAG and spec
 
@@ -93,8 +97,8 @@ class WorkReader:
         return self._stamper.key(source, node_folder(dag, node))
 
     def named_by_programs(self, dag: DagState, node: int, text: str) -> list[str]:
-        """The words of the commands in its description, as in `queue x from cat list |`. Looking must run nothing,
-        so the files among them stand for what the commands print. Only plain macros are filled in."""
+        """The words of the commands in its description, as in `queue x from cat list |`. The files among them
+        are inputs. Only plain macros are filled in."""
         if not (lines := _program_lines(text)):
             return []
         variables = ((name, value) for name, value, _ in dag.graph.variables(node))
@@ -195,7 +199,7 @@ class WorkReader:
             if tracking.parameters or tracking.command:
                 stated |= tracking.parameters
                 commands += [tracking.command] if tracking.command else []
-                work.commands.append(CommandWords((tracking.command,), folder, job.environment))
+                self._add_command(work, (tracking.command,), job)
                 continue
             if job.input or job.transfer.inputs:
                 work.inputs |= self._keys((job.input or "", *job.transfer.inputs), folder)
@@ -207,7 +211,7 @@ class WorkReader:
             executable = job.executable
             if executable[:1] == "/":
                 work.programs.append(executable := key(executable))
-            work.commands.append(CommandWords((job.executable, *job.arguments), folder, job.environment))
+            self._add_command(work, (job.executable, *job.arguments), job)
             stdin = job.input and self._key(job.input, folder)
             commands.append(
                 (executable, job.arguments, key(folder), stdin, stdout, image, job.transfer.remaps)
@@ -222,6 +226,14 @@ class WorkReader:
                 work.parameters[name] = digest_of(values)
         work.parameters |= stated
 
+    def _add_command(self, work: NodeWork, line: Sequence[str], job: Job) -> None:
+        """A container has programs of its own."""
+        work.commands.append(words := CommandWords(line, job.folder, job.environment))
+        if job.container:
+            work.is_in_container = True
+        elif search_path := words.search_path():
+            work.programs += map(self._stamper.key, self.search_paths.programs(words, search_path))
+
 
 def _scripts(spec: NodeSpec) -> list[object]:
     return [script and script[:2] for script in (spec.pre, spec.post)]
@@ -229,7 +241,7 @@ def _scripts(spec: NodeSpec) -> list[object]:
 
 @lru_cache(maxsize=256)
 def reads_more(text: str) -> bool:
-    return bool(_READS_MORE.search(text)) and not _RUNS_PROGRAM.search(text)
+    return bool(_READS_MORE.search(text)) and not _INCLUDES_PROGRAM.search(text)
 
 
 @lru_cache(maxsize=256)
@@ -242,8 +254,14 @@ def runs_programs(text: str) -> bool:
 
 
 def matches_files(text: str) -> bool:
-    """Whether its `queue` line lists a folder."""
-    return bool(_MATCHES_FILES.search(text))
+    """Whether its `queue` line lists a folder, or runs a program that may."""
+    return bool(_MATCHES_FILES.search(text)) or is_listed_by_program(text)
+
+
+@lru_cache(maxsize=256)
+def is_listed_by_program(text: str) -> bool:
+    """Whether only a program can tell its jobs, and no other would run with that one."""
+    return bool(_QUEUES_FROM_PROGRAM.search(text)) and not _INCLUDES_PROGRAM.search(text)
 
 
 @lru_cache(maxsize=256)

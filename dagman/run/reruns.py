@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 
 from dagman.common.problems import Declined
 from dagman.common.units import plural
@@ -73,18 +72,8 @@ def announce(start: Start, plan: Plan, watcher: Watcher) -> None:
             watcher.said(line)
         if current := len(plan.done):
             watcher.said(f"{plural(current, 'other node')} {'is' if current == 1 else 'are'} current.")
-    for line in (*remarks(start.assessment.findings, plan.mode), *_on_left_files(start.assessment.findings)):
+    for line in remarks(start.assessment.findings, plan.mode):
         watcher.said(line)
-
-
-def _on_left_files(findings: Sequence[Finding]) -> list[str]:
-    left = {key: maker for each in findings if each.change for key, maker in each.change.left_files}
-    lines = [
-        f"{key} is left from {maker}, a node that is gone. It is still read: delete it to leave it out."
-        for key, maker in islice(left.items(), _MOST_LISTED)
-    ]
-    more = len(left) - len(lines)
-    return [*lines, f"The same holds for {plural(more, 'more file')}."] if more else lines
 
 
 def remarks(findings: Sequence[Finding], mode: Mode) -> list[str]:

@@ -217,3 +217,33 @@ def test_an_item_of_a_node_is_no_condition(wf):
     wf.shell("true", after=item)
     wf.python(str, wf.python(list), after=item)
     assert len(wf.to_networkx().edges) == 3
+
+
+def test_an_inner_file_is_not_read_by_a_node_that_does_not_wait():
+    def inner(text):
+        wf = Workflow("inner")
+        wf.shell(f"echo {text} > x", outputs="x", name="make")
+        return wf
+
+    def run(text, reader=None):
+        wf = Workflow("w")
+        made = wf.expand(inner, text, name="e")
+        if reader:
+            wf.shell(
+                "cat x > y", inputs="x", outputs="y", name="read", after=made if reader == "waits" else ()
+            )
+        return wf.run(quiet=True)
+
+    assert run("old").ok
+    for text in ("old", "new"):  # an expansion that is otherwise current, and one that is not
+        refused = run(text, "at once")
+        assert not refused.ok and '"read" reads x, which a node in here makes' in refused.stderr("e.expand")
+    assert run("new", "waits").ok and Path("y").read_text() == "new\n"
+
+
+def test_a_path_argument_waits_for_the_earlier_node_that_makes_it():
+    wf = Workflow("w")
+    wf.python(str, Path("out/x"), name="before")
+    wf.shell("mkdir out; echo new > out/x", outputs="out", name="make")
+    wf.python(Path.read_text, Path("out/x"), name="read")
+    assert list(wf.to_networkx().edges) == [("make", "read")]

@@ -1,12 +1,13 @@
 """Edits, swapped files and nodes that come and go lose no file, and leave no stale result."""
 
 import os
+import shutil
 
 import pytest
 
 from dagman.results import observing
 from dagman.results.stamps import LARGEST_READ
-from tests.results.lab import job
+from tests.results.lab import Lab, job
 
 
 def kept(lab):
@@ -61,8 +62,73 @@ def test_the_files_of_a_program_that_lists_the_jobs_are_inputs(lab, command):
     lab.write("d.dag", 'JOB a a.sub\nVARS a which="list"\n')
     assert [lab.submit(), lab.submit()] == ["a", ""]
     lab.write("list", "1\n2\n")
-    assert lab.reasons() == {"a": "its input list changed"}
+    assert lab.reasons() == {"a": "its command changed"}
     assert [lab.submit(), lab.read("made.2"), lab.submit()] == ["a", "", ""]
+
+
+def test_a_program_that_lists_the_jobs_is_asked_again(lab):
+    lab.write("in/1")
+    lab.write("a.sub", "shell = touch made.$(x) in/added\nqueue x from ls in |\n")
+    lab.write("d.dag", "JOB a a.sub\n")
+    assert [lab.submit(), lab.submit()] == ["a", ""]
+    lab.write("in/2")
+    assert [lab.submit(), lab.read("made.2"), lab.submit()] == ["a", "", ""]
+
+
+def test_the_users_programs_on_path_count(lab, tmp_path):
+    lab.write("../env/bin/tool", "#!/bin/sh\necho 1")
+    lab.write("bin/inner", "#!/bin/sh\necho 1")
+    lab.write("run.sh", "#!/bin/sh\nexport PATH=./bin:$PATH\ninner")
+    path = f"environment = PATH={tmp_path}/env/bin:/usr/bin:/bin"
+    lines = {"a": "tool", "b": "echo | xargs tool", "c": "./run.sh", "d": "echo tool"}
+    lab.write("d.dag", "".join(job(name, line, path) for name, line in lines.items()))
+    lab.submit()
+    lab.edit("../env/bin/tool", "1", "2")
+    lab.edit("bin/inner", "1", "2")
+    assert (lab.code, lab.reasons().keys()) == (0, {"a", "b", "c"})
+    lab.remove("../env/bin/tool")
+    assert lab.reasons() == {"c": "its program bin/inner changed"}
+
+
+@pytest.mark.parametrize(("line", "file"), [("cat config.yaml", "config.yaml"), ("cat < table", "table")])
+def test_a_file_that_a_job_only_reads_was_edited_by_its_user(lab, line, file):
+    lab.write(file, "1")
+    lab.write("user", f"#!/bin/sh\necho 2 >> {file}")  # as an editor would, while the job runs
+    lab.write("d.dag", job("a", f"{line}; ./user"))
+    lab.submit()
+    assert lab.reasons() == {"a": f"its program {file} changed"}
+    assert [lab.submit(), lab.submit()] == ["a", ""]  # twice is the job's own doing
+
+
+def test_so_was_one_that_the_job_left_alone_last_time(lab):
+    lab.write("table", "1")
+    lab.write("user", "#!/bin/sh\n")
+    lab.write("d.dag", job("a", "cat table; ./user"))
+    lab.submit()
+    lab.write("user", "#!/bin/sh\necho 2 >> table")
+    assert (lab.submit(), lab.reasons()) == ("a", {"a": "its program table changed"})
+
+
+def test_a_swap_outside_the_samples_is_seen_and_a_copy_of_the_project_is_none(lab):
+    zeros = "0" * (LARGEST_READ + 2)
+    other = f"{zeros[:99999]}1{zeros[100000:]}"
+
+    def write(name, text):
+        lab.write(name, text)
+        os.utime(lab.folder / name, (1e9, 1e9))
+
+    names = ("renamed", "rewritten", "linked")
+    for name in names:
+        write(f"in/{name}", zeros)
+    lines = (job(name, "ln in/linked $(JOB); rm $(JOB)", f"dag_inputs = in/{name}") for name in names)
+    lab.write("d.dag", "".join(lines))
+    lab.submit()
+    shutil.copytree(lab.folder, lab.folder.parent / "copy")
+    assert (lab.reasons(), Lab(lab.folder.parent / "copy").reasons()) == ({}, {})
+    write("in/rewritten", other)
+    write("in/new", other)
+    (lab.folder / "in/new").rename(lab.folder / "in/renamed")
+    assert lab.reasons().keys() == {"renamed", "rewritten"}
 
 
 def test_a_large_input_that_is_swapped_for_one_of_the_same_size_and_time_has_changed(lab):
@@ -125,8 +191,30 @@ def test_a_merge_has_changed_once_when_a_sample_is_dropped(lab, merge, changed, 
     lab.write("d.dag", samples("a", merge=merge))
     assert lab.reasons() == {"merge": "it read p/c.txt, whose node c is gone"}
     assert lab.submit(changed=changed) == ran
-    assert changed or "p/c.txt is left from c, a node that is gone" in lab.said
-    assert lab.reasons() == {}
+    assert (lab.read("p/c.txt"), lab.reasons()) == ("c\n", {})  # since "one" reads it by name
+
+
+@pytest.mark.parametrize("merge", [("cat p/*.txt > all",), ("cat p/* > all", "dag_inputs = p")])
+@pytest.mark.parametrize("force", [False, True])
+def test_a_dropped_samples_file_is_moved_out_of_the_merges_way(lab, merge, force):
+    lab.write("p/.keep")
+    lab.write("d.dag", samples("a", "b", "c", merge=merge))
+    lab.submit()
+    lab.write("d.dag", samples("a", "c", merge=merge))
+    lab.submit(force=force)
+    assert (lab.read("all"), kept(lab), lab.reasons()) == ("a\nc\n", ["b\n"], {})
+    assert 'is left from "b", a node that is gone' in lab.said
+    lab.write("d.dag", samples("a", "b", "c", merge=merge))
+    lab.submit()
+    assert lab.read("all") == "a\nb\nc\n"
+
+
+def test_a_dag_that_is_written_with_only_what_is_missing_merges_all(lab):
+    lab.write("p/.keep")
+    for names in ("ab", "c"):
+        lab.write("d.dag", samples(*names))
+        lab.submit()
+    assert (lab.read("all"), kept(lab)) == ("a\nb\nc\n", [])
 
 
 def test_the_output_of_a_renamed_node_is_not_left_over(lab):

@@ -6,16 +6,18 @@ from collections.abc import Iterator, Sequence
 from fnmatch import translate
 from functools import cache, cached_property
 from glob import escape
+from typing import Generic, TypeVar
 
 from dagman.api.building.options import is_url
-from dagman.api.nodes import Node
+
+_Maker = TypeVar("_Maker")  # a node, or its name
 
 
-class OutputIndex:
+class OutputIndex(Generic[_Maker]):
     def __init__(self) -> None:
-        self.by_path: dict[str, list[Node]] = {}  # fill it before calling `of`, which caches
+        self.by_path: dict[str, list[_Maker]] = {}  # fill it before calling `of`, which caches
 
-    def of(self, path: str) -> Sequence[Node]:
+    def of(self, path: str) -> Sequence[_Maker]:
         """The nodes that make this file, a folder above it, files inside it, or files that its `*` stands for."""
         if exact := self.by_path.get(path):
             return exact
@@ -29,9 +31,12 @@ class OutputIndex:
             inside = [each for each in inside if all(map(re.Pattern.match, steps, each.split("/")))]
         return [*around, *(node for each in inside for node in self.by_path[each])]
 
-    def through_links(self, folder: str) -> "OutputIndex":
+    def through_links(self, folder: str) -> "OutputIndex[_Maker]":
         """The same, by real and absolute paths. An output that is itself a link stays what it is."""
-        real, resolved = cache(lambda path: os.path.realpath(os.path.join(folder, path))), OutputIndex()
+        real, resolved = (
+            cache(lambda path: os.path.realpath(os.path.join(folder, path))),
+            OutputIndex[_Maker](),
+        )
         for path, nodes in self.by_path.items():
             if not is_url(path):
                 above, name = os.path.split(path)

@@ -12,7 +12,7 @@ from dagman.api.building.options import DEFAULT_SETTINGS, image_file, is_url
 from dagman.api.building.output_index import OutputIndex, folders_above
 from dagman.api.building.transfers import base_name
 from dagman.api.functions.calls import Call
-from dagman.api.nodes import Edges, Node, StorkWork, WorkFromFile, place_of, refusal_at
+from dagman.api.nodes import Edges, Expansion, Node, StorkWork, WorkFromFile, place_of, refusal_at
 from dagman.common.problems import InvalidInput, Problem
 from dagman.graph.analysis import find_cycle
 from dagman.graph.model import Graph
@@ -47,7 +47,7 @@ class Wiring:
         self.parents = [node.after for node in self.nodes]
         self.outside: dict[str, Node] = {}  # the inputs that no node makes, each with its first reader
         self.removers: dict[str, Node] = {}
-        self._makers = OutputIndex()
+        self._makers = OutputIndex[Node]()
         self._samples: dict[object, Job | None] = {}
         self._may_have_cycle = bool(contents.edges)
         self._not_bare = [  # a bare command has no files, scripts or role, so the passes below skip it
@@ -67,6 +67,10 @@ class Wiring:
     @cached_property
     def subdags(self) -> list[tuple[Node, "Wiring"]]:
         return [(node, node.work) for node in self._not_bare if isinstance(node.work, Wiring)]
+
+    @cached_property
+    def expansions(self) -> list[Node]:
+        return [node for node in self._not_bare if isinstance(node.work, Expansion)]
 
     @cached_property
     def read_nodes(self) -> set[Node]:
@@ -124,7 +128,7 @@ class Wiring:
         return self._real_makers.of(os.path.realpath(os.path.join(self.folder, path)))
 
     @cached_property
-    def _real_makers(self) -> OutputIndex:
+    def _real_makers(self) -> OutputIndex[Node]:
         return self._makers.through_links(self.folder)
 
     def remover_of(self, path: str) -> Node | None:
@@ -240,6 +244,8 @@ class Wiring:
             conda_folder = [node.settings.conda] if "/" in node.settings.conda else []
             for tool in self.tools_of(node) + conda_folder if self._makers.by_path else ():
                 parents += (each for each in self.makers_of(tool) if each is not node)
+            if type(node.work) is Call and self._makers.by_path:
+                parents += self._makers_of_arguments(node, node.work)
             if isinstance(node.work, WorkFromFile) and not (parents or node.after or self.contents.edges):
                 self._require_source(node, node.work)
             if parents:
@@ -260,6 +266,15 @@ class Wiring:
                 self._may_have_cycle = self._may_have_cycle or any(
                     each.index >= node.index for each in parents
                 )
+
+    def _makers_of_arguments(self, node: Node, call: Call) -> Iterator[Node]:
+        """The earlier nodes whose output is, or holds, a `Path` that it is given. A direct call would follow them."""
+        for piece in (call.function, *(piece for _, piece in call.pieces)):
+            for key in map(self.key, piece.paths):
+                for path in (key, *folders_above(key)):
+                    yield from (
+                        each for each in self._makers.by_path.get(path, ()) if each.index < node.index
+                    )
 
     def _require_source(self, node: Node, work: WorkFromFile) -> None:
         """Count the submit or DAG file of a node without parents as an input, since no node can write it first."""

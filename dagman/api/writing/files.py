@@ -20,6 +20,7 @@ from dagman.api.nodes import Expansion, Node, NodeSettings, Pairs, StorkWork, Wo
 from dagman.api.quoting import Unwritable, is_listable, is_plain_line, plain_words, start_words, vars_value
 from dagman.api.writing.expansion import writer_as_job
 from dagman.api.writing.foreign_outputs import keep_foreign_outputs
+from dagman.api.writing.inner_files import LIST_NAME, file_list, holds_expansion, known_shared_files
 from dagman.api.writing.pack import PackWriter
 from dagman.api.writing.paths import WorkflowPaths, log_suffix
 from dagman.api.writing.statements import assignments, node_template, variable_lines
@@ -136,6 +137,10 @@ class WorkflowFiles:
         }
         shell = program = ""
         tracking, read = TrackingLines(self._wiring, self._paths, self._adopting), self._wiring.read_nodes
+        if self._paths.is_expansion or holds_expansion(self._wiring):
+            listed = file_list(self._wiring, self._paths)
+            self._files[f"{self._paths.files}/{LIST_NAME}"] = [listed.encoded()]
+            tracking.repeat_expansions(known_shared_files(listed, self._wiring.folder))
         for node in contents.nodes:
             work = node.work
             # The commonest nodes, as `_shell` and `_program` would write them, in a quarter of the time.
@@ -447,6 +452,6 @@ def _put(path: str, parts: Sequence[bytes]) -> None:
             if all(old.read(len(part)) == part for part in parts):
                 return
     # Commands, variables and arguments come from the script's memory, which may have them from anywhere.
-    is_private = path.endswith((".dag", ".pack"))
+    is_private = path.endswith((".dag", ".pack", LIST_NAME))
     mode = PRIVATE if is_private else 0o777 if path.endswith("/start.sh") else 0o666
     replace_file(path, parts, durable=True, mode=mode)

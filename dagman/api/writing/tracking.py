@@ -35,7 +35,12 @@ class TrackingLines:
         """When `adopting`, a call can count as done without its value, unless another node needs that."""
         self._wiring, self._paths, self._adopting = wiring, paths, adopting
         self._settings: dict[int, str] = {}  # digests, by id
+        self._clashing: set[str] = set()
         self._around_arguments: dict[object, list[str]] = {}  # by what calls have in common
+
+    def repeat_expansions(self, names: Iterable[str]) -> None:
+        """Their files have come to clash with another node's. Their jobs run again, and refuse if that is still so."""
+        self._clashing = {f"{name}.expand" for name in names}
 
     def of(self, node: Node) -> str:
         """A VARS line, or nothing. A transfer needs none: its request tells all."""
@@ -75,6 +80,8 @@ class TrackingLines:
             outputs.append(value_file)
         if isinstance(work, Call):
             parameters |= _parameters_of(work, node.settings)
+            if node.name in self._clashing:
+                parameters["neighbours"] = "1"
             # A transfer's value is the file that it made.
             inputs += filter(None, (self._paths.value(each)[1] for each in dict.fromkeys(work.nodes)))
             given = filter(self._may_be_input, (path for _, piece in work.pieces for path in piece.paths))
@@ -192,8 +199,10 @@ def _list(paths: list[str]) -> str:
 
 def _variables_read(work: str | list[str], settings: NodeSettings) -> str:
     """Those of `env=` through which a command finds files, as a shell would set them."""
+    conda = [("PATH", f"{settings.conda}/bin")] if settings.conda else []
     return "".join(
         f"{name}={shlex.quote(value)} "
-        for name, value in settings.environment
-        if name == "PYTHONPATH" or (isinstance(work, str) and (f"${name}" in work or f"${{{name}" in work))
+        for name, value in (*settings.environment, *conda)
+        if name in ("PATH", "PYTHONPATH")
+        or (isinstance(work, str) and (f"${name}" in work or f"${{{name}" in work))
     )

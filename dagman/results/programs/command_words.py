@@ -20,6 +20,8 @@ _WILDCARD = re.compile(r"(?:[*?]|\[[\w!^-]+\])+")
 _SHELLS = ("sh", "bash", "/bin/sh", "/bin/bash")
 _MOST_BRACES, _MOST_CHOICES = 8, 1000
 _COPIES = frozenset(("cp", "mv", "ln", "install", "rsync"))  # which write to their last word
+_EDITORS = frozenset(("tee", "sed", "perl", "yq"))
+_IS_IN_PLACE_FLAG = re.compile(r"-[a-zA-Z]*i|--in-?place").match
 _BEFORE_PROGRAM = frozenset(
     ("exec", "time", "env", "nice", "nohup", "srun", "if", "then", "else", "do", "!", "{")
 )
@@ -35,10 +37,12 @@ class CommandWords:
     __slots__ = (
         "_assigned",
         "_environment",
+        "edits_files",
         "folders",
         "modules",
         "named",
         "python_code",
+        "read",
         "run",
         "sourced",
         "written",
@@ -47,6 +51,8 @@ class CommandWords:
     def __init__(self, words: Sequence[str], folder: str, environment: Mapping[str, str]) -> None:
         self.named: list[str] = []
         self.written: list[str] = []  # what follows a `>`, and where a copy goes
+        self.read: list[str] = []  # what follows a `<`
+        self.edits_files = False  # it may write to any file that it names
         self.run: list[str] = []  # the first word of each command
         self.sourced: list[str] = []  # what follows `source` or `.`
         self.folders = [folder]  # where they may be: the job's folder, and each that it changes to
@@ -61,6 +67,15 @@ class CommandWords:
         listed = self._assigned.get("PYTHONPATH") or self._environment.get("PYTHONPATH", "")
         return [os.path.join(self.folders[-1], each) for each in listed.split(":") if each]
 
+    def search_path(self, caller: "CommandWords | None" = None) -> str:
+        """Its PATH. The words of a script have that of the command that is its `caller`."""
+        outer = caller or self
+        inherited = caller.search_path() if caller else self._environment.get("PATH", "")
+        if "PATH" not in self._assigned:
+            return inherited
+        known = {**outer._environment, "PATH": inherited}
+        return _VARIABLE.sub(lambda found: known.get(found[1] or found[3], found[0]), self._assigned["PATH"])
+
     @property
     def first_program(self) -> str:
         """Apart from the shell that reads the line."""
@@ -74,6 +89,8 @@ class CommandWords:
                 self.run.append(program := word)
             elif previous is program and program in (".", "source"):
                 self.sourced.append(word)
+            elif previous == "-c" and program in _SHELLS and _IS_PLAIN(word):
+                self.run.append(word)
             if previous in ("cd", "pushd"):
                 self.folders.append(os.path.join(self.folders[-1], word))
             elif is_python and previous == "-m":
@@ -91,6 +108,8 @@ class CommandWords:
                     self.named += [word[2:]] if word[0] == "-" else [word, word[1:]]
             if not _IS_PLAIN(word):
                 self._take_apart(word, depth)
+        if program in _EDITORS and (program == "tee" or any(map(_IS_IN_PLACE_FLAG, words))):
+            self.edits_files = True
         if program.rpartition("/")[2] in _COPIES and "-t" not in words:
             files = [word for word in words[words.index(program) + 1 :] if not word.startswith("-")]
             self.written += files[1:][-1:]
@@ -111,7 +130,9 @@ class CommandWords:
             self.named += _names_in(text) if len(text) < _LONGEST_PATH else ()
         elif depth < _MOST_NESTING:
             self._take(words, depth + 1)
-        self.named += filter(None, read)
+        if read := [word for word in read if word]:
+            self.named += read
+            self.read += read
 
     def _as_the_shell_reads(self, word: str) -> str:
         if _IS_PLAIN(word):

@@ -24,7 +24,9 @@ from dagman.journal.file import records_since
 from dagman.language.submit.clashes import declared_results
 from dagman.loading.jobs import Describer
 from dagman.results.recorder import Recorder
+from dagman.results.work import NodeWork
 from dagman.run.outputs.emptying import empty
+from dagman.run.outputs.left_over import LeftOver
 from dagman.run.outputs.places import Places, discard_tree
 
 _MOST_TOLD = 5  # of each kind of message, in one run
@@ -65,12 +67,41 @@ class OutputGuard:
         self._looked_at: dict[str, set[str]] = {}  # by node: its `dag_outputs`, until it succeeds
         self._walked: set[str] = set()  # the folders among those, which many nodes may share
         self._told: Counter[str] = Counter()
+        self._left_over = LeftOver(results)
+        self._unmoved: dict[str, dict[str, str]] = {}  # by node: the files left over that it would read
+        results.before_reading = self._set_aside_left_over
+
+    # Before a node begins
+
+    def _set_aside_left_over(self, dag: DagState, name: str, work: NodeWork) -> bool:
+        left = self._left_over.of_dropped_samples(dag, work)
+        try:
+            self._set_aside(left)
+        except OSError:  # its job is held for that
+            self._unmoved[name] = left
+        return bool(left)
+
+    def _set_aside(self, left: dict[str, str]) -> None:
+        for key, maker in left.items():
+            path = self._results.assessor.observer.stamper.path(key)
+            if os.path.isdir(path):
+                for inner, _, _ in os.walk(path, topdown=False):
+                    with suppress(OSError):  # it holds files of others
+                        os.rmdir(inner)
+            elif os.path.lexists(path):
+                folder = self._places.keep(path, os.rename, os.path.dirname(path))
+                message = (
+                    f'{shown(path)!r} is left from "{maker}", a node that is gone, and would still be read'
+                )
+                self._tell("kept", FileKept(message, hint=f"It is moved to {shown(folder)}.", warning=True))
 
     # Before a launch
 
     def make_way(self, job: JobState, backend: str) -> None:
         """Raises OSError if a file can be neither deleted nor kept. The job must then not start."""
         description = job.description
+        if self._unmoved:
+            self._set_aside(self._unmoved.get(_name_of(job.cluster), {}))
         if description.supervision.expected_outputs:
             self._clear(self._attempt_of(job.cluster), job)
         if description.transfer.outputs and not description.transfer.mirrors_folder:
@@ -250,7 +281,7 @@ class OutputGuard:
         if dag.parent is None:
             self._keep_remote_files()
             if (untold := self._told["kept"] - _MOST_TOLD) > 0:
-                self._say(f"{untold} more files that the workflow did not make were kept in the same way.")
+                self._say(f"{untold} more files were kept in the same way.")
             self._places.tidy()
 
     def _end(self, attempt: _AttemptOutputs, succeeded: Iterable[int], *, done: bool = False) -> None:

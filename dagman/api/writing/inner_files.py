@@ -1,0 +1,159 @@
+"""Finding the files that a node inside an expansion shares with one outside, though no edge puts them in order.
+
+Edges cannot follow from files that are known only at run time. So each workflow that is or holds an expansion lists
+its nodes' files, and the job that writes an expansion compares its own with those of the workflows around it.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from dagman.api.building.options import is_url
+from dagman.api.building.output_index import OutputIndex
+from dagman.api.building.transfers import base_name
+from dagman.api.building.wiring import Wiring
+from dagman.api.nodes import Expansion
+from dagman.api.writing.paths import WorkflowPaths
+from dagman.graph.spec import Role
+
+LIST_NAME = "_node_files.json"
+_Groups = dict[str, list[list[str]]]
+
+
+class FileList(NamedTuple):
+    """Of one workflow. Paths are as `Wiring.key` spells them."""
+
+    inputs: dict[str, list[str]]  # by node
+    outputs: dict[str, list[str]]
+    inner: dict[str, str]  # by node: the folder of its own list
+    edges: Sequence[tuple[list[str], list[str]]]
+
+    def encoded(self) -> bytes:
+        return json.dumps(self).encode()
+
+
+class SharedFile(NamedTuple):
+    path: str
+    outer_node: str
+    is_made_inside: bool
+
+    @property
+    def complaint(self) -> tuple[str, str]:
+        """A message and a hint."""
+        name = base_name(self.path) if is_url(self.path) else self.path
+        if self.is_made_inside:
+            message = (
+                f'"{self.outer_node}" reads {name}, which a node in here makes, and does not wait for it'
+            )
+            return message, "List the file in the outputs of expand() or map(), or give that node after=."
+        message = f'a node in here reads {name}, and does not wait for "{self.outer_node}", which makes it'
+        return message, "Give expand() or map() after=, or list the file in its inputs."
+
+
+def holds_expansion(wiring: Wiring) -> bool:
+    return bool(wiring.expansions) or any(holds_expansion(inner) for _, inner in wiring.subdags)
+
+
+def file_list(wiring: Wiring, paths: WorkflowPaths) -> FileList:
+    nodes = [node for node in wiring.nodes if node.settings.spec.role is Role.NORMAL]
+    inner = {node.name: paths.inner(node).files for node, each in wiring.subdags if holds_expansion(each)}
+    for node in wiring.expansions:
+        assert isinstance(node.work, Expansion)
+        inner[node.name] = paths.inner(node.work.writer).files
+    return FileList(
+        {node.name: [*map(wiring.key, node.inputs)] for node in nodes if node.inputs},
+        {node.name: [*map(wiring.key, node.outputs)] for node in nodes if node.outputs},
+        inner,
+        [
+            ([each.name for each in above], [each.name for each in below])
+            for above, below, _ in wiring.edges()
+        ],
+    )
+
+
+def first_shared_file(own_folder: str) -> SharedFile | None:
+    """For the job of `expand`, once it has saved its own list."""
+    own, folder = _read(own_folder), own_folder
+    if not (own.inputs or own.outputs):
+        return None
+    while outer_folder := os.path.dirname(folder):
+        around = _Outer(_read(outer_folder), "")
+        for name in (name for name, inner in around.files.inner.items() if inner == folder):
+            if shared := around.first_shared(name, own):
+                return shared
+        folder = outer_folder
+    return None
+
+
+def known_shared_files(files: FileList, folder: str) -> dict[str, SharedFile]:
+    """By node of `files`, from the lists that its expansions left when they were last written."""
+    around = _Outer(files, folder)
+    found = {name: around.first_shared(name, inner) for name, inner in around.inner_lists}
+    return {name: shared for name, shared in found.items() if shared}
+
+
+class _Outer:
+    def __init__(self, files: FileList, folder: str) -> None:
+        self.files = files
+        self.inner_lists = [(name, each) for name, top in files.inner.items() for each in _below(folder, top)]
+        self._readers, self._makers = OutputIndex[str](), OutputIndex[str]()
+        for whole, each in (("", files), *self.inner_lists):
+            for index, by_node in ((self._readers, each.inputs), (self._makers, each.outputs)):
+                for name, paths in by_node.items():
+                    for path in paths:
+                        index.by_path.setdefault(path, []).append(whole or name)
+        self._patterns = [path for path in self._readers.by_path if "*" in path]
+
+    def first_shared(self, name: str, inner: FileList) -> SharedFile | None:
+        made = OutputIndex[str]()
+        made.by_path = {path: [path] for paths in inner.outputs.values() for path in paths}
+        readers = [(path, self._readers.of(path)) for path in made.by_path]
+        readers += [
+            (path, self._readers.by_path[each]) for each in self._patterns for path in made.of(each)[:1]
+        ]
+        read = {path for paths in inner.inputs.values() for path in paths}
+        shared = [SharedFile(path, node, True) for path, nodes in readers for node in nodes]
+        shared += [SharedFile(path, node, False) for path in sorted(read) for node in self._makers.of(path)]
+        shared = [each for each in shared if each.outer_node != name]
+        related = self._relatives(name) if shared else set()
+        return next((each for each in shared if each.outer_node not in related), None)
+
+    def _relatives(self, name: str) -> set[str]:
+        related: set[str] = set()
+        for neighbours in self._neighbours:
+            unseen, passed = [name], set[int]()  # many nodes may share one list of neighbours
+            for node in unseen:
+                for group in neighbours.get(node, ()):
+                    if id(group) not in passed:
+                        passed.add(id(group))
+                        unseen += [each for each in group if each not in related]
+                        related.update(group)
+        return related
+
+    @cached_property
+    def _neighbours(self) -> tuple[_Groups, _Groups]:
+        """Each node's children, and its parents."""
+        children, parents = _Groups(), _Groups()
+        for above, below in self.files.edges:
+            for name in above:
+                children.setdefault(name, []).append(below)
+            for name in below:
+                parents.setdefault(name, []).append(above)
+        return children, parents
+
+
+def _below(folder: str, top: str) -> Iterator[FileList]:
+    yield (files := _read(os.path.join(folder, top)))
+    for inner in files.inner.values():
+        yield from _below(folder, inner)
+
+
+def _read(folder: str) -> FileList:
+    """Empty for an expansion that has not been written yet."""
+    try:
+        with open(os.path.join(folder, LIST_NAME), "rb") as file:
+            return FileList(*json.load(file))
+    except (OSError, ValueError, TypeError):
+        return FileList({}, {}, {}, [])

@@ -1,0 +1,89 @@
+"""Finding the outputs of dropped nodes that a pattern or a folder is about to hand to its reader.
+
+They belong to a dropped sample if the reader also gets a file whose node has stayed in the DAG. If none has, a whole
+stage was taken out, or the DAG is written anew each time with only what is missing. Then they are plain inputs.
+"""
+
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from functools import cached_property
+
+from dagman.common.problems import InvalidInput
+from dagman.engine.state.dag import DagState
+from dagman.loading.jobs import RunNumbers
+from dagman.results.history import History
+from dagman.results.listings import within
+from dagman.results.record import ABSENT, Stamp
+from dagman.results.recorder import Recorder
+from dagman.results.work import NodeWork
+
+
+class LeftOver:
+    """Files go by their keys, and nodes by their full names."""
+
+    def __init__(self, results: Recorder) -> None:
+        self._results, self._observer = results, results.assessor.observer
+        self._left: list[str] = []  # in order
+        self._absent_seen = -1
+        self._named: dict[int, set[str]] = {}  # by the DAG's id
+
+    def of_dropped_samples(self, dag: DagState, work: NodeWork) -> dict[str, str]:
+        """Each file with its node. Folders come after what is in them."""
+        patterns = [key for key in self._observer.named(work) if "*" in key and key != "*"]
+        found: dict[str, str] = {}
+        for read in (*work.inputs, *work.possible_inputs, *patterns):
+            keys = [key for key in within(read, self._left_by(dag)) if self._is_as_made(key)]
+            if keys and any(self._has_stayed(key, dag) for key in within(read, self._in_order)):
+                found |= {key: self._made[key][0] for key in keys if not self._is_named(key, dag)}
+        return dict(sorted(found.items(), reverse=True))
+
+    @cached_property
+    def _made(self) -> dict[str, tuple[str, Stamp]]:
+        """Before this run began: by which node last, and how it looked."""
+        began = self._results.history.openings[""].offset
+        with closing(History(self._results.assessor.folder, whole=True, until=began)) as history:
+            results = ((name, history.result(name)) for name in sorted(history.names(), key=history.ended))
+            return {
+                key: (name, stamp)
+                for name, result in results
+                for key, stamp in (result.outputs.items() if result else ())
+                if stamp != ABSENT
+            }
+
+    @cached_property
+    def _in_order(self) -> list[str]:
+        return sorted(self._made)
+
+    def _left_by(self, dag: DagState) -> list[str]:
+        if self._absent_seen != len(self._results.absent):
+            self._absent_seen = len(self._results.absent)
+            self._left = [key for key in self._in_order if self._is_gone(self._made[key][0], dag)]
+        return self._left
+
+    def _is_gone(self, name: str, dag: DagState) -> bool:
+        while dag.parent:
+            dag = dag.parent
+        is_outermost = name in dag.graph.index or name.partition("/")[0] in dag.graph.index
+        return name in self._results.absent or not is_outermost
+
+    def _is_as_made(self, key: str) -> bool:
+        stamper, then = self._observer.stamper, self._made[key][1]
+        return stamper.is_folder(key) if then.size < 0 else stamper.glance(key)[:2] == then[:2]
+
+    def _has_stayed(self, key: str, dag: DagState) -> bool:
+        """A node that is there to make a missing file again is no sign."""
+        name = self._made[key][0]
+        result = None if self._is_gone(name, dag) else self._results.history.result(name)
+        return result is not None and not result.why.endswith(f"its output {key} is gone")
+
+    def _is_named(self, key: str, dag: DagState) -> bool:
+        """Whether a node makes it, or reads it by its own name, so that it has to stay."""
+        if dag.id not in self._named:
+            self._named[dag.id] = {key for node in range(len(dag.specs)) for key in self._files_of(dag, node)}
+        return key in self._named[dag.id] or (dag.parent is not None and self._is_named(key, dag.parent))
+
+    def _files_of(self, dag: DagState, node: int) -> Iterable[str]:
+        with suppress(InvalidInput):
+            work = self._observer.work_as_then(dag, node, RunNumbers())
+            return *work.inputs, *work.possible_inputs, *work.outputs, *self._observer.named(work)
+        return ()
