@@ -121,6 +121,7 @@ class Assessor:
             or options.rescue_file
             or options.load_save
             or not settings.auto_rescue
+            or self.loader.options.dagman_out
         ):
             return Start(dag, rescue.starting_point(dag.dag, settings, options), options.force)
         last, newest = self.history.openings.get(dag.path), rescue.newest(dag.dag, settings)

@@ -218,6 +218,7 @@ class WorkReader:
             )
             if job.environment:
                 lines = [job.commands.get(name) for name in _ENVIRONMENT_COMMANDS]
+                lines += filter(None, map(job.commands.get, ("environment2", "my.environment")))
                 environments.append((lines, [pair for pair in env_set.items() if pair[0] in job.environment]))
             if job.attributes and isinstance(job.commands, SubmitCommands):
                 variables += job.commands.attributes_from_variables()
