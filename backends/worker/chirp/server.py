@@ -68,6 +68,8 @@ class ChirpServer:
         self.rights, self.calls, self.tell = rights, calls, tell
         lines = (row.partition(" = ") for row in job_ad.split("\n"))
         self.attributes = {name.lower(): value for name, _, value in lines}
+        # By path. HTCondor's condor_chirp exits 0 without hearing of these.
+        self.failed_puts: dict[str, OSError] = {}
         self.turn = threading.Lock()
         self._cookie = cookie
         self._strangers = threading.Semaphore(_MOST_STRANGERS)
@@ -259,9 +261,10 @@ class _Client:
                     file.write(start, data)
             except OSError as error:
                 fault = error
-                self._server.tell("", f"Chirp could not put {path}: {error.strerror}")
         if fault:
+            self._server.failed_puts[path] = fault
             raise fault
+        self._server.failed_puts.pop(path, None)
         file.close()
         self.answer(length)  # HTCondor leaves this out for an empty file, and htchirp then waits for ever
 

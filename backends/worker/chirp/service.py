@@ -18,7 +18,7 @@ from contextlib import suppress
 from typing import Callable
 
 from ..files.scratch import remove_tree
-from ..protocol import LineSplitter, Task, line
+from ..protocol import OUTPUT_TRANSFER, Hold, LineSplitter, Task, line
 from ..reports import ChirpedReport, Report
 from ..system import processes
 from ..system.disks import write_all
@@ -29,6 +29,7 @@ from .server import ChirpServer
 from .submit_folder import SubmitFolder
 
 _REPORT_SECONDS = 1.0  # the least between two reports, so that a talkative job does not swell the journal
+_FAULT = "!"  # in place of an attribute's name
 
 
 class ChirpService:
@@ -40,7 +41,8 @@ class ChirpService:
         self._attributes: dict[str, str] = {}  # these two are not yet reported
         self._messages: list[tuple[int, str]] = []
         self._pause: Timer | None = None
-        self._when_over: Callable[[], object] | None = None
+        self._fault: Hold | None = None
+        self._when_over: Callable[[Hold | None], object] | None = None
         cookie = os.urandom(16).hex()
         self._link, theirs = socket.socketpair()
         try:
@@ -56,14 +58,14 @@ class ChirpService:
         loop.watch(self._link.fileno(), self._read)
         loop.children[self._pid] = self._exited
 
-    def finish(self, then: Callable[[], object]) -> None:
-        """The job's processes are gone. Call `then` once what they have sent is written."""
+    def finish(self, then: Callable[[Hold | None], object]) -> None:
+        """The job's processes are gone. Call `then` once what they have sent is written, with any fault in that."""
         if self._pid:
             self._when_over = then
             with suppress(OSError):
                 self._link.shutdown(socket.SHUT_WR)
         else:
-            then()
+            then(self._fault)
 
     def close(self) -> None:
         """Report what is left, and end the server at once. It may be called again."""
@@ -99,7 +101,9 @@ class ChirpService:
         data = read_available(self._link.fileno()) if self._link.fileno() >= 0 else b""
         for name, text in self._lines.feed(data):
             self._updates += 1
-            if name:
+            if name == _FAULT:
+                self._fault = Hold(OUTPUT_TRANSFER, text)
+            elif name:
                 self._attributes.pop(name, None)  # the last spelling of a name must come last
                 self._attributes[name] = text
             else:
@@ -122,7 +126,7 @@ class ChirpService:
         self._pid, then = 0, self._when_over
         self.close()
         if then:
-            then()
+            then(self._fault)
 
 
 def _serve_and_exit(task: Task, cookie: str, listener: int, link: int) -> None:
@@ -142,6 +146,8 @@ def _serve_and_exit(task: Task, cookie: str, listener: int, link: int) -> None:
             os.read(1, 1)
         while not server.turn.acquire(timeout=1) and os.getppid() == worker:
             pass
+        for path, fault in server.failed_puts.items():
+            server.tell(_FAULT, f"cannot write {path}, which the job put through Chirp: {fault.strerror}")
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:
