@@ -8,6 +8,7 @@ import signal
 from contextlib import suppress
 from typing import Mapping, NamedTuple, Sequence
 
+from ..chirp import CHIRP_CONFIG, CHIRP_PROGRAMS
 from ..files.mirror import TEMPORARY
 from ..files.scratch import JOB_AD, MACHINE_AD, Scratch
 from ..protocol import BAD_FOLDER, CANNOT_OPEN_INPUT, CANNOT_OPEN_OUTPUT, CANNOT_START, SHORTAGES, Hold, Shape
@@ -18,6 +19,7 @@ from .containers import ContainerCommand, ContainerRun
 _SCRATCH_MARK = "#CoNdOrScRaTcHdIr#"
 # A job gets the default action for each. Saying so spares the C library 60 system calls to ask.
 _ALL_SIGNALS = [int(number) for number in signal.valid_signals()]
+_SHELL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # of a shell that is given none
 _THREAD_COUNTS = (
     "CUBACORES",
     "GOMAXPROCS",
@@ -57,6 +59,10 @@ def environment_of(shape: Shape, scratch: str, share: HostShare) -> dict[str, st
         defaults.update(dict.fromkeys(_THREAD_COUNTS, str(max(shape.cpus, 1))))
         if not (share.gpus or cards) and own.keys().isdisjoint(gpus.VARIABLES):
             defaults.update(gpus.variables_for(()))
+    if shape.chirp:
+        own["_CONDOR_CHIRP_CONFIG"] = f"{scratch}/{CHIRP_CONFIG}"
+        if not shape.image:  # which lacks the worker's Python
+            own["PATH"] = f"{own.get('PATH', _SHELL_PATH)}:{scratch}/{CHIRP_PROGRAMS}"
     temporary = () if shape.universe == "scheduler" else ("TMPDIR", "TMP", "TEMP")
     return {
         **defaults,
