@@ -27,6 +27,7 @@ from typing import Any, NamedTuple
 from dagman._backends.base.launches import LastEvent
 from dagman._backends.base.tasks import event_of, report_of
 from dagman._backends.batch.dialect import ClusterFacts, Dialect
+from dagman._backends.batch.own_ids import OwnIds
 from dagman._backends.batch.submit_host import SubmitHost
 from dagman._backends.worker import protocol
 from dagman._backends.worker.batch import single, spool_files
@@ -63,6 +64,7 @@ class LaunchRecords(NamedTuple):
 class Spool:
     def __init__(self, context: Context, host: SubmitHost, packed_worker: bytes) -> None:
         self.host = host
+        self.own_ids = OwnIds()
         self.top = os.path.join(host.facts.folder, context.run_id)
         self.batches = f"{self.top}/batches"
         #: The name of each batch of this run begins with it.
@@ -92,7 +94,8 @@ class Spool:
         # With `exec` the worker is the process that the system signals.
         texts = {"sh": f"#!/bin/bash\nset -e\n{settings.setup}\nexec {start} {files}\n"}
         for position, task in zip(by_index, tasks, strict=True):
-            texts[f"{position}.task"] = single.task_text(config, task, dialect.node)
+            own_id = self.own_ids.take(1) if batch.is_array and dialect.node.arrays_share_id else 0
+            texts[f"{position}.task"] = single.task_text(config, task, dialect.node, own_id)
             texts[f"{position}.log"] = ""  # the system would let everyone read it
         if self._worker_to_install:
             packed = base64.b64encode(self._worker_to_install).decode()

@@ -311,9 +311,17 @@ def test_on_a_host_without_a_shared_folder(unshared):  # noqa: F811
     assert os.listdir(hidden / "w.files/logs") == []
 
 
-def test_in_an_allocation(wf, library, slurm_bed, monkeypatch):  # noqa: F811
+@pytest.mark.parametrize("reads_id", [False, True], ids=["plain", "an import reads the job's id"])
+def test_in_an_allocation(wf, library, slurm_bed, monkeypatch, reads_id):  # noqa: F811
+    def look(_):
+        import lib
+
+        return is_forked(), lib.ID or os.environ["SLURM_JOB_ID"]
+
+    library(f"ID = {reads_id} and os.environ.get('SLURM_JOB_ID', 'none')")
     monkeypatch.setenv("SLURM_CONF", slurm_bed.config)
     Path("dagman.toml").write_text('[slurm]\npack = "always"\n')
-    nodes = [wf.python(lambda _: (is_forked(), "SLURM_JOB_ID" in os.environ), number) for number in range(12)]
+    nodes = [wf.python(look, number) for number in range(12)]
     run = wf.run(backend="slurm", quiet=True)
-    assert (True, True) in [run[node] for node in nodes]
+    forks, ids = zip(*(run[node] for node in nodes), strict=True)
+    assert (any(forks), len(set(ids))) == (not reads_id, 12)

@@ -8,8 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from dagman._backends.batch.dialect import Dialect
-from dagman._backends.batch.packing.job_code import CodeSearch
-from dagman._backends.batch.packing.lengths import JobLengths
+from dagman._backends.batch.packing.lengths import ENOUGH_NAMES, JobLengths, family_of, name_of
 from dagman.backend import Launch
 from dagman.common.problems import InvalidInput
 
@@ -17,7 +16,6 @@ SMALL_RUN = 10  # so few jobs trouble no queue, and gain little by sharing
 _MOST_STARTS = 3  # after which a job that keeps being evicted is packed no more
 _MARGIN = 3  # a job may be so many times longer than expected, and still end in time
 _MOST_KEPT = 1024
-_LAUNCHERS = r"\b(srun|mpirun|mpiexec|aprun|ibrun|qrsh)\b"
 
 
 class Packable(NamedTuple):
@@ -44,14 +42,22 @@ class PackChoice:
         self.launches_seen = 0
         self.lengths = JobLengths()
         self.strikes: Counter[tuple[int, int]] = Counter()  # by job; two send it to a batch job of its own
+        self._unshareable: dict[Hashable, set[str]] = {}  # the first words of names, by family
         self.configure(dialect)
 
     def configure(self, dialect: Dialect) -> None:
         self._dialect, self._settings = dialect, dialect.settings.packing
         self._rules: dict[Hashable, _Rules] = {}
-        # A job that speaks of these takes its batch job for its own: it may name files by its id, or use all its CPUs.
-        variables = dialect.node.id_variable, dialect.node.passed_on.replace("$", r"\b")
-        self._own_job_words = CodeSearch("|".join(filter(None, (_LAUNCHERS, *variables))))
+
+    def rule_out_like(self, launch: Launch) -> bool:
+        """It has turned out to need a batch job of its own. Returns whether that is news."""
+        is_known = self._is_ruled_out(launch)
+        self._unshareable.setdefault(family_of(launch), set()).add(name_of(launch))
+        return not is_known
+
+    def _is_ruled_out(self, launch: Launch) -> bool:
+        names = self._unshareable.get(family_of(launch)) if self._unshareable else None
+        return names is not None and (len(names) >= ENOUGH_NAMES or name_of(launch) in names)
 
     def of(self, launch: Launch) -> Packable | Unpacked:
         job, limits, settings = launch.job, launch.job.supervision, self._settings
@@ -70,12 +76,17 @@ class PackChoice:
             if len(self._rules) >= _MOST_KEPT:
                 self._rules.clear()
             rules = self._rules[key] = self._rules_for(launch)
-        if not rules.group or launch.is_service or self._has_had_its_chance(launch):
+        if (
+            not rules.group
+            or launch.is_service
+            or self._has_had_its_chance(launch)
+            or self._is_ruled_out(launch)
+        ):
             return Unpacked.ALONE
         stated, expected = rules.stated_seconds, self.lengths.expected(launch)
         likely = min((each for each in (stated, expected) if each is not None), default=None)
         if not rules.is_forced:
-            if self.launches_seen <= SMALL_RUN or self._own_job_words.finds_in(job):
+            if self.launches_seen <= SMALL_RUN:
                 return Unpacked.ALONE
             if likely is None or likely > settings.pack_short:
                 return Unpacked.UNKNOWN if expected is None else Unpacked.ALONE

@@ -30,7 +30,8 @@ class FileLink:
     def say(self, kind: str, body: object = None) -> None:
         self._messages.append(line((kind, body)))
 
-    def run(self, tasks: Sequence[Task]) -> None:
+    def run(self, tasks: Sequence[Task], first_id: int) -> None:
+        self.say("ids", first_id)
         self._messages.append(self._encoder.encode(tasks))
 
     def visit(self, is_final: bool) -> tuple[str, int, bool]:

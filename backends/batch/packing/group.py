@@ -16,7 +16,7 @@ from dagman._backends.batch.packing.choice import Packable
 from dagman._backends.batch.packing.ready import ReadyLaunch
 from dagman._backends.pools.machine import need_of
 from dagman._backends.pools.placed import Placed
-from dagman._backends.worker.batch.allocation_pool import LEAST_SHARE_MIB
+from dagman._backends.worker.batch.packed_variables import LEAST_SHARE_MIB
 from dagman._backends.worker.pool.packing import Amount, fits, minus
 from dagman.backend import Launch
 

@@ -4,7 +4,7 @@ from dagman._backends.base.launches import LastEvent
 from dagman._backends.batch.dialect import Dialect
 from dagman._backends.batch.packing.allocation import Allocation
 from dagman._backends.pools.placed import Placed
-from dagman._backends.worker.batch.allocation_files import EXPIRED, TOO_LARGE
+from dagman._backends.worker.batch.allocation_files import CALLED_SYSTEM, EXPIRED, MISSED_ITS_ID, TOO_LARGE
 from dagman._backends.worker.job.execution import MEMORY_KILL
 from dagman.backend import Ended, HoldCode, Interrupted, Refused, Stopped
 from dagman.common.problems import printable
@@ -28,6 +28,9 @@ def for_manager(
             return last._replace(reason=f"it outlasted {where}. {alone}"), 2
         if last.reason == TOO_LARGE:
             return last._replace(reason=f"it took more than its share of the memory of {where}. {alone}"), 2
+        if last.reason in (CALLED_SYSTEM, MISSED_ITS_ID):
+            deed = last.reason.replace("the batch system", system)
+            return last._replace(reason=f"{deed} while it shared {where}. {alone}, and so do like jobs"), 2
         batch_end = allocation.batch_end
         cause = batch_end.reason.removesuffix(".") if batch_end and batch_end.reason else last.reason
         was_killed = bool(placed.started_at) and not allocation.why_closed and batch_end is not None

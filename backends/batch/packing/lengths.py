@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from dagman.backend import Launch
 
 ENOUGH_JOBS = 3  # before like jobs are taken to be as long as these
-_ENOUGH_NAMES = 4
+ENOUGH_NAMES = 4
 _JOBS_AVERAGED = 16
 _MOST_KEPT = 10_000
 _FIRST_WORD = re.compile(r"[\d_.-]*[^\d_.+-]*")
@@ -33,7 +33,7 @@ def family_of(launch: Launch) -> Hashable:
     return launch.job.executable, launch.category, launch.job.resources.cpus
 
 
-def _name_of(launch: Launch) -> str:
+def name_of(launch: Launch) -> str:
     """What align_17 and align_liver have in common."""
     found = _FIRST_WORD.match(launch.node.rpartition("+")[2])
     return found[0].lstrip("0123456789_.-") if found else ""
@@ -52,15 +52,15 @@ class JobLengths:
                 del self._families[next(iter(self._families))]
             family = self._families[key] = _Family()
         family.longest = max(family.longest, seconds)
-        if (name := _name_of(launch)) in family.by_name or len(family.by_name) < _MOST_KEPT:
+        if (name := name_of(launch)) in family.by_name or len(family.by_name) < _MOST_KEPT:
             family.by_name.setdefault(name, _Mean()).add(seconds)
 
     def expected(self, launch: Launch) -> float | None:
         """The longer of what like jobs of this run took, and what it took itself in an earlier one."""
         family = self._families.get(family_of(launch))
-        mean = family.by_name.get(_name_of(launch)) if family else None
+        mean = family.by_name.get(name_of(launch)) if family else None
         if mean and mean.count >= ENOUGH_JOBS:
             return max(mean.seconds, launch.earlier_seconds or 0)
         if launch.earlier_seconds is not None:
             return launch.earlier_seconds
-        return family.longest if family and len(family.by_name) >= _ENOUGH_NAMES else None
+        return family.longest if family and len(family.by_name) >= ENOUGH_NAMES else None

@@ -17,6 +17,7 @@ from dagman._backends.batch.packing.trials import Trials
 from dagman._backends.pools.machine import need_of
 from dagman._backends.pools.placed import Placed
 from dagman._backends.pools.placement_log import Placement, Placements
+from dagman._backends.worker.batch.allocation_files import CALLED_SYSTEM, MISSED_ITS_ID
 from dagman._backends.worker.protocol import Shape, Task
 from dagman._backends.worker.system.disks import refresh_folders
 from dagman.backend import (
@@ -249,7 +250,8 @@ class Packing:
                 allocation.launches.add(
                     Placed(launch, need_of(launch), False, now, True, waiting=each.entry.waiting)
                 )
-            allocation.link.run([self._task_of(each) for each in share])
+            first_id = self._jobs.table.spool.own_ids.take(len(share))
+            allocation.link.run([self._task_of(each) for each in share], first_id)
 
     def _task_of(self, unplaced: QueuedLaunch) -> Task:
         """The batch system would have ended it at the time that it states, so its pool does."""
@@ -277,16 +279,21 @@ class Packing:
     def _conclude(self, allocation: Allocation, lasts: list[tuple[Placed, LastEvent]]) -> None:
         group, now = self._groups[allocation.record.group], time.monotonic()
         refresh_folders({placed.launch.job.folder for placed, last in lasts if isinstance(last, Ended)})
+        has_news = False
         for placed, last in lasts:
-            launch = placed.launch
+            launch, cannot_share = placed.launch, last.reason in (CALLED_SYSTEM, MISSED_ITS_ID)
+            has_news |= cannot_share and self._choice.rule_out_like(launch)
             last, strikes = for_manager(last, placed, allocation, self._jobs.table.dialect)
             if strikes:
                 self._choice.strikes[launch.cluster, launch.process] += strikes
             if placed.started_at:
                 group.note_end(now)
-                if (isinstance(last, Ended) and not last.code) or strikes > 1:
+                if (isinstance(last, Ended) and not last.code) or (strikes > 1 and not cannot_share):
                     self._choice.lengths.note(launch, last.time - placed.started_at)
             allocation.launches.conclude(last)
+        if has_news:
+            for entry in self._empty(group):
+                self._route(entry, now)
         if group.waiting:
             self._allocations.hurry()
 

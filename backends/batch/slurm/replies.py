@@ -33,6 +33,9 @@ NODE = NodeConventions(
     cpu_count_variables=("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE"),
     memory_variable="SLURM_MEM_PER_NODE",
     memory_per_cpu_variable="SLURM_MEM_PER_CPU",
+    id_aliases=("SLURM_JOBID", "SLURM_JOB_SLUID", "SLURM_TASK_PID"),
+    # Every command opens the first. A module may set that anew, and srun then still opens the second.
+    client_variables=("SLURM_CONF", "SLURM_HOSTFILE"),
 )
 
 # The script's path identifies a job: unlike its id it is never reused, and unlike its name never changed.

@@ -1,8 +1,9 @@
 """The link to a pool in an allocation: two files that only grow, each with one writer.
 
     NAME.orders     from the manager. Each line is [MANAGER, NUMBER, [MESSAGE, ...]], with the messages of any pool
-                    and ["end", null]. A write that may have failed is made again, so the pool passes over a line
-                    whose two numbers are not above those of the last. That also shuts out an earlier manager.
+                    and two more: ["ids", ID OF THE FIRST TASK] before each "run", and ["end", null]. A write that may
+                    have failed is made again, so the pool passes over a line whose two numbers are not above those
+                    of the last. That also shuts out an earlier manager.
     NAME.reports    from the pool: ["opened", TIME, VERSION, HOST, JOB ID, WHEN IT ENDS], the reports of its tasks,
                     and ["closed", TIME, WHY] once it has told the end of every task that it began.
 
@@ -26,6 +27,9 @@ EXPIRED = "its time was up"
 TERMINATED = "the batch system ended it"
 #: The reason of the eviction of a job that put its neighbours at risk.
 TOO_LARGE = "it took more than its share of the memory"
+#: The reasons of the eviction of a job that takes its batch job for its own.
+CALLED_SYSTEM = "it called the batch system"
+MISSED_ITS_ID = "it missed something that is named by its job id"
 
 _READ_BYTES = 1 << 20
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 from typing import Any, NamedTuple, Sequence
@@ -12,16 +13,18 @@ from ..files.scratch import end_of_file
 from ..job.execution import Execution
 from ..job.runner import Verdict
 from ..pool.task_pool import TaskPool
-from ..protocol import OUTPUT_TRANSFER, Config, Shape, Task, line, report_line
-from ..reports import EndedReport, LastReport, Report, StoppedReport, UnknownReport
+from ..protocol import OUTPUT_TRANSFER, Config, Task, line, report_line
+from ..reports import EndedReport, LastReport, Report, StartedReport, StoppedReport, UnknownReport
 from ..system import disks, processes
 from ..system.loop import Timer, close_descriptors
 from ..system.machine import usable_memory_mib
 from . import allocation_files as files
+from .exit_order import ExitOrder
 from .node import BatchNode, EndCause
+from .packed_variables import LEAST_SHARE_MIB, PackedVariables
 from .single import folders_read_by, folders_written_by, was_removed
 
-LEAST_SHARE_MIB = 128  # as a batch job of its own would get
+_LOG = "/proc/self/fd/2"
 _LONGEST_PAUSE_SECONDS = 1.0  # between two looks at the orders
 _BATCH_SECONDS = 0.1  # for which reports gather while no slot waits for the manager
 _WRITE_SHARE = 0.25  # of the time, at most, goes into syncing and writing
@@ -34,6 +37,7 @@ _CROWDED = 0.8  # of the allocation's memory
 _LATE_SIGNAL_SECONDS = 0.25
 _WARNED_SECONDS = 5.0
 _PAUSE_SECONDS = 2.0  # for which tasks stand still after a CONT, in case TERM follows
+_REPORT_SECONDS = 2.0  # for a fork server to tell of an exit
 _KILLED = {code for number in (signal.SIGTERM, signal.SIGKILL) for code in (-number, 128 + number)}
 
 
@@ -62,7 +66,10 @@ class AllocationPool(TaskPool):
         self._memory_limit_kib = 1024 * min(
             usable_memory_mib(), config.memory_mib or node.granted_mib(config.cpus) or 1 << 40
         )
-        self._variables = node.variables_for_program()
+        self._variables = PackedVariables(node, config.cpus, self.discard)
+        self._next_id = 0
+        self._exit_order = ExitOrder(_LOG)
+        self._early_exits: set[str] | None = None
         self._is_terminated = False
         self._continued_at = -_WARNED_SECONDS
         self._is_paused = False
@@ -70,6 +77,8 @@ class AllocationPool(TaskPool):
         self._pid = os.getpid()  # its helper processes inherit its signal handlers
         for number in (*node.end_signals, signal.SIGCONT):
             signal.signal(number, self._note_signal)
+        self._has_tripped = False
+        signal.signal(signal.SIGIO, self._note_trip)
 
     def serve(self) -> None:
         grace = min(self.config.kill_grace, self._terms.seconds / 4)
@@ -84,6 +93,10 @@ class AllocationPool(TaskPool):
             if self._is_paused and (self._ending or time.monotonic() > self._continued_at + _PAUSE_SECONDS):
                 self._is_paused = False
                 self._signal_tasks(signal.SIGCONT)
+            if self._has_tripped:
+                self._has_tripped = False
+                callers = list(filter(self._variables.has_called_system, self._running))
+                self._interrupt(callers, "evicted", files.CALLED_SYSTEM)
             if not self._is_paused:
                 self._start_tasks()
             self._write_soon()
@@ -109,6 +122,9 @@ class AllocationPool(TaskPool):
             if number != signal.SIGTERM:
                 os.kill(os.getpid(), signal.SIGTERM)  # at which the loop calls `terminate`
 
+    def _note_trip(self, *_: object) -> None:
+        self._has_tripped = True
+
     def _signal_tasks(self, number: int) -> None:
         for execution in self._running.values():
             if execution.pid:
@@ -126,34 +142,59 @@ class AllocationPool(TaskPool):
 
     def _evict(self, tags: list[str], why: str) -> None:
         self.loop.reap()  # a job that is already over keeps its result
-        self._interrupt(tags, "evicted", why)
+        unreported = [tag for tag in tags if self._has_exited_early(tag)]
+        self._interrupt([tag for tag in tags if tag not in unreported], "evicted", why)
+        self.loop.after(_REPORT_SECONDS, lambda: self._interrupt(unreported, "evicted", why))
 
-    def verdict_at_exit(self, code: int) -> Verdict | None:
+    def verdict_at_exit(self, execution: Execution, code: int) -> Verdict | None:
+        tag = execution.task.tag
+        is_cut_short = self._is_being_ended(code) and (code in _KILLED or not self._has_exited_early(tag))
+        self._exit_order.forget(tag)
+        if self._early_exits:
+            self._early_exits.discard(tag)  # its program may run again, after a checkpoint
+        if is_cut_short:
+            return "evicted", files.TERMINATED
+        if self._variables.has_called_system(tag):
+            return "evicted", files.CALLED_SYSTEM
+        if self._variables.has_missed_its_id(tag, execution.stderr()):
+            return "evicted", files.MISSED_ITS_ID
+        return None
+
+    def _has_exited_early(self, tag: str) -> bool:
+        """Whether its program is known to have been over before the batch system signalled anything."""
+        if self._early_exits is None and self._is_terminated:
+            early = self._exit_order.before_log_grew()
+            is_announced = self._logged_cause() not in (EndCause.NONE, EndCause.OUT_OF_MEMORY)
+            self._early_exits = early if is_announced else set()
+        return tag in (self._early_exits or ())
+
+    def _is_being_ended(self, code: int) -> bool:
+        """Asked as a program has exited with this code."""
         is_suspect = code in _KILLED or time.monotonic() < self._continued_at + _WARNED_SECONDS
         if is_suspect and not self._is_terminated:
             time.sleep(_LATE_SIGNAL_SECONDS)
         if not self._is_terminated and self._is_kill_logged():
             self._is_terminated = True
             self.loop.after(0, self.terminate)  # in case the signal never reaches this process
-        return ("evicted", files.TERMINATED) if self._is_terminated else None
+        return self._is_terminated
 
     def _is_kill_logged(self) -> bool:
         """These two can come with no CONT before them. Slurm logs them before it signals the first process."""
         with suppress(OSError):
             if (size := os.fstat(2).st_size) != self._log_bytes:
-                log = end_of_file("/proc/self/fd/2").decode(errors="replace")
-                if self._node.cause_in(log) in (EndCause.CANCELLED, EndCause.OUT_OF_MEMORY):
+                if self._logged_cause() in (EndCause.CANCELLED, EndCause.OUT_OF_MEMORY):
                     return True
                 self._log_bytes = size
         return False
+
+    def _logged_cause(self) -> EndCause:
+        return self._node.cause_in(end_of_file(_LOG).decode(errors="replace"))
 
     # Tasks
 
     def _start(self, task: Task) -> None:
         shape = task.shape
-        if not self._variables.keys() <= shape.environment.keys():  # like tasks share their shape
-            for name in self._variables:
-                shape.environment.setdefault(name, self._own_value(name, shape))
+        self._variables.add_common(shape)
         if (shape.kill_grace_seconds or 0) > self.config.kill_grace:
             seconds = self._deadline - (shape.kill_grace_seconds or 0) - time.monotonic()
             self._evictions[task.tag] = self.loop.after(
@@ -161,17 +202,14 @@ class AllocationPool(TaskPool):
             )
         super()._start(task)
 
-    def _own_value(self, name: str, shape: Shape) -> str:
-        """Of one of the batch system's variables: a job that sizes itself by them must keep to its share."""
-        value, conventions, cpus = self._variables[name], self._node.conventions, max(shape.cpus, 1)
-        if name == conventions.memory_variable and value.isdecimal():
-            asked_mib = shape.memory_mib and max(shape.memory_mib, LEAST_SHARE_MIB)
-            return str(asked_mib or int(value) * cpus // self.config.cpus)
-        return str(cpus) if name in conventions.cpu_count_variables else value
+    def own_variables(self, task: Task) -> dict[str, str]:
+        return self._variables.own(task)
 
     def concluded(self, execution: Execution, report: LastReport) -> None:
         if eviction := self._evictions.pop(report.tag, None):
             eviction.cancel()
+        self._exit_order.forget(report.tag)
+        self._variables.forget(report.tag)
         if isinstance(report, EndedReport):
             self._unsynced_folders.update(folders_written_by(execution.task))
         self._busy_at = time.monotonic()
@@ -245,8 +283,11 @@ class AllocationPool(TaskPool):
         if kind == "run" and not self._ending:
             tasks = self._decoder.decode(body)
             disks.refresh_folders({folder for task in tasks for folder in folders_read_by(task)})
-            for task in tasks:
+            for own_id, task in enumerate(tasks, self._next_id):
+                self._variables.ids[task.tag] = str(own_id)
                 self._queue(task)
+        elif kind == "ids":
+            self._next_id = body
         elif kind == "adopt":  # the new manager reads the reports from their start
             self._keep_only(set(body))
             for tag in body:
@@ -260,9 +301,12 @@ class AllocationPool(TaskPool):
     # Reports
 
     def report(self, report: Report) -> None:
-        self._tell(report)
+        if isinstance(report, StartedReport):
+            self._exit_order.watch(report.tag, int(report.backend_id))
+        self._unwritten.append(report)
 
     def _tell(self, report: Report) -> None:
+        self._variables.forget(report.tag)  # of a task that never began
         self._unwritten.append(report)
 
     def _write_soon(self) -> None:
@@ -331,6 +375,10 @@ def main(node: BatchNode, stem: str, config: Sequence[Any], terms: Sequence[Any]
     os.chdir("/")
     name = f"dagman-{os.urandom(6).hex()}"
     guard = _start_guard(name)
-    AllocationPool(name, node, stem, Config(*config), AllocationTerms(*terms)).serve()
+    try:
+        pool = AllocationPool(name, node, stem, Config(*config), AllocationTerms(*terms))
+    except OSError as error:
+        sys.exit(f"dagman: cannot pack jobs on this node, which needs a file lease in /dev/shm: {error}")
+    pool.serve()
     with suppress(OSError):
         os.write(guard, b".")

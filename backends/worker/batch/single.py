@@ -64,9 +64,11 @@ class AllocationTask(NamedTuple):
     arguments: Sequence[Any]
 
 
-def task_text(config: Config, task: Task | AllocationTask, conventions: NodeConventions | None = None) -> str:
-    """One line, for the file that `main` reads."""
-    return json.dumps([VERSION, config, task, conventions or ()]) + "\n"
+def task_text(
+    config: Config, task: Task | AllocationTask, conventions: NodeConventions | None = None, own_id: int = 0
+) -> str:
+    """One line, for the file that `main` reads. `own_id` is for a job whose batch job has none of its own."""
+    return json.dumps([VERSION, config, task, conventions or (), *([own_id] if own_id else [])]) + "\n"
 
 
 def read_reports(folder: str, tag: str) -> list[Report]:
@@ -152,10 +154,11 @@ class Single(Runner):
         self._signals.add(number)
         if number not in (signal.SIGTERM, signal.SIGCONT):
             with suppress(OSError):
-                os.write(2, f"dagman: got {signal.Signals(number).name}\n".encode())
+                lines = [*self._node.lines_in_node_log(), f"dagman: got {signal.Signals(number).name}", ""]
+                os.write(2, "\n".join(lines).encode())
             os.kill(os.getpid(), signal.SIGTERM)  # at which the loop ends the job
 
-    def verdict_at_exit(self, code: int) -> Hold | tuple[str, str] | None:
+    def verdict_at_exit(self, execution: Execution, code: int) -> Hold | tuple[str, str] | None:
         time.sleep(_LATE_SIGNAL_SECONDS)
         log = end_of_file(self._log).decode(errors="replace")
         cause = self._node.cause_in(log)
@@ -245,7 +248,7 @@ class Single(Runner):
 
 def main(task_file: str, folder: str) -> None:
     with open(task_file, encoding="ascii") as file:
-        version, config, (subject, *rest), conventions = json.load(file)
+        version, config, (subject, *rest), conventions, *own_id = json.load(file)
     refuse_newer(version, task_file)
     os.makedirs(folder, exist_ok=True)
     nothing = os.open(os.devnull, os.O_RDWR)
@@ -256,7 +259,11 @@ def main(task_file: str, folder: str) -> None:
         _run_allocation(AllocationTask(subject, *rest), node, folder, task_file)
         return
     task = Task(Shape(*subject), *rest)
-    for name, value in node.variables_for_program().items():
+    variables = node.variables_for_program()
+    if own_id and not node.has_other_nodes:  # which it reaches only by the real id
+        names = variables.keys() & {node.conventions.id_variable, *node.conventions.id_aliases}
+        variables.update(dict.fromkeys(names, str(*own_id)))
+    for name, value in variables.items():
         task.shape.environment.setdefault(name, value)
     task_file = os.path.abspath(task_file)
     log = os.path.splitext(task_file)[0] + ".log"

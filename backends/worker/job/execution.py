@@ -368,7 +368,7 @@ class Execution:
         self._cpu_seconds += usage.ru_utime + usage.ru_stime
         self.peak_memory_kib = max(self.peak_memory_kib, peak_kib)
         overrun = self._limits.program_ended() if self._limits else None
-        self._verdict = self._verdict or self._runner.verdict_at_exit(code)
+        self._verdict = self._verdict or self._runner.verdict_at_exit(self, code)
         if not self._verdict:
             self._has_failed = code not in (0, shape.only_on_exit_code, shape.checkpoint_exit_code)
             self._verdict = self._memory_fault(peak_kib) or overrun
@@ -392,7 +392,7 @@ class Execution:
 
     def _hidden_start_fault(self) -> Hold | None:
         """A failure that came from `env` or the container runtime, before the job's own program began."""
-        if self._container and (fault := self._container.start_fault(self._code, self._stderr())):
+        if self._container and (fault := self._container.start_fault(self._code, self.stderr())):
             return fault
         return program.crlf_fault(self._shape.executable) if self._code == 127 else None
 
@@ -472,7 +472,7 @@ class Execution:
             if not isinstance(verdict, Hold):
                 return InterruptedReport(now, tag, *verdict)
             code, reason, subcode = verdict.args
-            stderr = self._stderr() if self.has_run else ""
+            stderr = self.stderr() if self.has_run else ""
             return StoppedReport(now, tag, code, reason, subcode, self.peak_memory_kib, stderr)
         expected = self._shape.expected_outputs
         if verdict or self._lacked_memory:
@@ -482,9 +482,10 @@ class Execution:
         else:
             reason = "" if code else self._notice
         usage = round(self._cpu_seconds, 6), self.peak_memory_kib, self._moved
-        return EndedReport(now, tag, code, *usage, reason, self._stderr() if code else "")
+        return EndedReport(now, tag, code, *usage, reason, self.stderr() if code else "")
 
-    def _stderr(self) -> str:
+    def stderr(self) -> str:
+        """The last lines of it."""
         path = self._streams[2]
         return last_lines(end_of_file(path) if path else self.tail.peek() if self.tail else b"")
 
@@ -512,7 +513,9 @@ class Execution:
         self._runner.record_helper(self.task.tag, self.pid)
 
     def _share(self) -> program.HostShare:
-        return program.HostShare(self._gpus, self._runner.gpu_variables, self._runner.temporary_folder)
+        runner = self._runner
+        own = runner.own_variables(self.task)
+        return program.HostShare(self._gpus, runner.gpu_variables, runner.temporary_folder, own)
 
     def _record_begin(self) -> None:
         """One record serves several tries, or a long wait would swell the records."""

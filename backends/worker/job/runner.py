@@ -9,7 +9,7 @@ import time
 from typing import Any, Mapping, Sequence, Tuple, Union
 
 from ..files.scratch import Scratch, Tail, remove_tree
-from ..protocol import CANNOT_START, SHORTAGES, Config, Hold
+from ..protocol import CANNOT_START, SHORTAGES, Config, Hold, Task
 from ..reports import LastReport, Report
 from ..system import processes
 from ..system.loop import Loop
@@ -56,7 +56,11 @@ class Runner:
     def note(self, record: Sequence[object], tag: str = "") -> None:
         """Put on record what would have to be cleaned up if this process were killed."""
 
-    def verdict_at_exit(self, code: int) -> Verdict | None:
+    def own_variables(self, task: Task) -> Mapping[str, str]:
+        """What this task's program gets besides the variables of its shape. May raise OSError."""
+        return {}
+
+    def verdict_at_exit(self, execution: Any, code: int) -> Verdict | None:
         """The program has just ended by itself. Why that end does not count, if it does not."""
         return None
 

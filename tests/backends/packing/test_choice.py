@@ -36,7 +36,6 @@ CHOICES = {
     "short by the setting": ({"pack_short": "20m"}, {"earlier": 900}, "packed"),
     "wide": ({}, {"earlier": 3, "resources": Resources(5)}, "alone"),
     "large": ({}, {"earlier": 3, "resources": Resources(1, 20_000)}, "alone"),
-    "names its job id": ({}, {"earlier": 3, "arguments": ["-c", "mkdir /tmp/$SLURM_JOB_ID"]}, "alone"),
     "keeps being evicted": (ALWAYS, {"history": {"NumJobStarts": "3"}}, "alone"),
     "always": (ALWAYS, {"resources": Resources(8)}, "packed"),
     "always, with a long limit": ({**ALWAYS, "time": "12h"}, {}, "unknown"),
@@ -64,31 +63,14 @@ def test_a_small_run_is_not_packed():
     assert PackChoice(Slurm({}, "slurm")).of(launch_of(earlier=1)) is Unpacked.ALONE
 
 
-def test_a_script_that_calls_srun_keeps_its_own_job(tmp_path):
-    (tmp_path / "job.sh").write_text("#!/bin/sh\nsrun solver\n")
-    launch = launch_of(executable=str(tmp_path / "job.sh"), earlier=1)
-    assert choice_of({}).of(launch) is Unpacked.ALONE
-
-
-OWN = "mkdir /tmp/$SLURM_JOB_ID"
-HIDDEN = {
-    "behind its shell": (["/bin/sh", "job.sh"], {"job.sh": OWN}),
-    "without an ending": (["/bin/bash", "-e", "job"], {"job": OWN}),
-    "in a shell line": (["/bin/sh", "-c", "cd . && ./job 3 >out"], {"job": OWN}),
-    "in a library": (["/bin/sh", "a/job.sh"], {"a/job.sh": '. "$(dirname $0)/lib.sh"', "a/lib.sh": OWN}),
-    "in a module": (["/usr/bin/python3", "a/job.py"], {"a/job.py": "import util", "a/util.py": OWN}),
-    "in a function": (["/bin/sh", "w.files/calls-0a.pack"], {"w.files/calls-0a.pack": f"\0{OWN}"}),
-}
-
-
-@pytest.mark.parametrize(("words", "files"), HIDDEN.values(), ids=HIDDEN)
-def test_a_job_that_names_files_by_its_id_in_any_of_its_scripts_keeps_its_own_job(tmp_path, words, files):
-    launch = launch_of(executable=words[0], arguments=words[1:], folder=str(tmp_path), earlier=1)
-    for own, word in ((OWN, "alone"), ("sh job.sh; sh job; import util", "packed")):
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).write_text(text.replace(OWN, own))
-        assert word_for(choice_of({}).of(launch)) == word
+def test_a_job_that_cannot_share_speaks_for_like_jobs_and_no_others():
+    choice = choice_of(ALWAYS)
+    assert [choice.rule_out_like(launch_of(name)) for name in ("solve_1", "solve_2")] == [True, False]
+    assert [word_for(choice.of(launch_of(name))) for name in ("solve_9", "plot_1")] == ["alone", "packed"]
+    for name in ("liver", "heart", "lung"):
+        choice.rule_out_like(launch_of(name))
+    assert choice.of(launch_of("brain")) is Unpacked.ALONE
+    assert word_for(choice.of(launch_of("brain", executable="/bin/other"))) == "packed"
 
 
 def test_a_packed_job_has_the_whole_minutes_that_slurm_would_give_it():

@@ -2,8 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -40,12 +42,58 @@ def test_case(case, batch):
 
 def test_an_allocation_asks_for_what_its_jobs_need_and_each_sees_its_own_share(calls, drive):
     driver = drive(SlurmBackend, partition="main", time="5m", pack_time="30m")
-    script = f"echo $SLURM_CPUS_PER_TASK $SLURM_MEM_PER_NODE $SLURM_JOB_ID >>{driver.path('seen')}"
+    script = f"echo $SLURM_CPUS_PER_TASK $SLURM_MEM_PER_NODE >>{driver.path('seen')}"
     launches = [driver.launch(script, resources=Resources(1, 200)) for _ in range(2)]
     driver.submit(*launches)
     assert [driver.last(launch).code for launch in launches] == [0, 0]
-    assert driver.lines("seen") == [f"1 200 {driver.wait_for(launches[0], Started).backend_id}"] * 2
+    assert driver.lines("seen") == ["1 200"] * 2
     assert {"--partition=main", "--cpus-per-task=2", "--mem=464M", "--time=30"} <= set(calls.of("sbatch")[0])
+
+
+def test_each_job_has_an_id_and_a_site_folder_of_its_own(calls, drive, tmp_path):
+    (site := tmp_path / "site").mkdir()
+    driver = drive(SlurmBackend, setup=f"export SLURM_TMPDIR={site}", pack_cpus=2)
+    script = (
+        f"mkdir $SLURM_TMPDIR/work && echo $SLURM_JOB_ID $SLURM_JOBID $SLURM_TMPDIR >>{driver.path('seen')}"
+    )
+    first = driver.launch(script)
+    launches = [first, *(driver.like(first) for _ in range(5))]
+    driver.submit(*launches)
+    assert {driver.last(launch).code for launch in launches} == {0} and all(map(driver.is_packed, launches))
+    ids = {int(line.split()[0]) for line in driver.lines("seen")}
+    assert len(ids) == 6 and min(ids) >= 2**26 and max(ids) < 2**31
+    assert set(driver.lines("seen")) == {f"{each} {each} {site}/{each}" for each in ids}
+    until(lambda: not os.listdir(site))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "srun true 2>/dev/null & wait",
+        "SLURM_CONF={config} srun true",
+        "scontrol show job $SLURM_JOB_ID | cat",
+    ],
+    ids=["srun", "srun after a module", "scontrol"],
+)
+def test_a_job_that_calls_slurm_gets_no_further_and_like_jobs_run_alone(calls, cluster, drive, line):
+    driver = drive(SlurmBackend, pack_cpus=1, pack_allocations=1, kill_grace=1)
+    script = f"{line.format(config=cluster.config)}\necho $? $SLURM_JOB_ID >>{driver.path('passed')}"
+    first = driver.launch(f"export PATH=/usr/bin:/bin; {script}")
+    driver.submit(first, like := driver.like(first))
+    evicted = driver.last(first)
+    assert evicted.how == "evicted" and "it called Slurm while it shared its allocation" in evicted.reason
+    assert driver.last(like).code == 0 and not driver.is_packed(like)
+    assert driver.lines("passed") == [f"0 {driver.wait_for(like, Started).backend_id}"]
+
+
+def test_a_job_that_misses_the_folder_which_a_site_makes_for_each_job_is_not_done(calls, drive, tmp_path):
+    driver = drive(SlurmBackend, setup=f"mkdir {tmp_path}/$SLURM_JOB_ID")
+    assert driver.run(f"PATH=/bin; echo job $SLURM_JOB_ID >&2; rm {tmp_path}/$SLURM_JOB_ID; true").code == 0
+    driver.submit(launch := driver.launch(f"cd {tmp_path}/$SLURM_JOB_ID; touch out", error=f"{tmp_path}/err"))
+    assert "missed something that is named by its job id" in driver.last(launch).reason
+    driver.submit(again := driver.again(launch))
+    assert driver.last(again).code == 0
+    assert (tmp_path / driver.wait_for(again, Started).backend_id / "out").exists()
 
 
 def test_an_allocation_that_is_refused_for_its_size_is_asked_for_smaller(calls, drive):
@@ -90,9 +138,47 @@ def test_a_cancelled_allocation_evicts_even_a_script_that_exits_0(calls, cluster
     assert driver.last(launch).how == "evicted"
 
 
+def state_of(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
+def test_a_pool_that_was_stalled_still_tells_a_job_that_had_ended_from_one_that_was_cut_short(calls, drive):
+    """The test plays Slurm's part, whose own CONT would wake the pool too early."""
+    driver = drive(SlurmBackend)
+    ended, cut = (
+        driver.launch(f"echo $PPID >>{driver.path('pool')}; trap 'exit 0' TERM; {driver.gate(gate)}")
+        for gate in ("ended", "cut")
+    )
+    driver.submit(ended, cut)
+    job_id, _ = (driver.wait_for(launch, Started).backend_id for launch in (ended, cut))
+    driver.until(lambda: driver.lines("ended.ran") and driver.lines("cut.ran"))
+    pool, first, second = (int(driver.lines(name)[0]) for name in ("pool", "ended.ran", "cut.ran"))
+    os.kill(pool, signal.SIGSTOP)
+    try:
+        until(lambda: state_of(pool) == "T")
+        driver.open_gate("ended")
+        until(lambda: state_of(first) == "Z")
+        with open(f"/proc/{pool}/fd/2", "a") as log:
+            print(CANCELLED.format("").replace("$SLURM_JOB_ID", job_id), file=log)
+        os.kill(second, signal.SIGTERM)
+        until(lambda: state_of(second) == "Z")
+        os.kill(pool, signal.SIGTERM)
+    finally:
+        os.kill(pool, signal.SIGCONT)
+    assert (driver.last(ended).code, driver.last(cut).how) == (0, "evicted")
+
+
+def test_the_jobs_of_a_killed_allocation_do_not_wait_for_its_result(calls, cluster, drive):
+    driver = drive(SlurmBackend, file_wait=3600)
+    driver.submit(launch := driver.launch(driver.gate("gate")))
+    cluster.call("scancel", "--full", "--signal=KILL", driver.wait_for(launch, Started).backend_id)
+    assert driver.last(launch).how == "evicted"
+
+
 @pytest.mark.parametrize("words", [CANCELLED.format(""), OOM], ids=["cancelled", "memory"])
 def test_a_script_that_exits_0_once_slurm_has_begun_to_kill_its_allocation_is_not_done(calls, drive, words):
-    assert drive(SlurmBackend).run(logging(words)).how == "evicted"
+    driver = drive(SlurmBackend, setup="export SLURM_OF_POOL=$SLURM_JOB_ID")
+    assert driver.run(logging(words.replace("$SLURM_JOB_ID", "$SLURM_OF_POOL"))).how == "evicted"
 
 
 def test_the_views_show_allocations_and_their_idle_time(calls, tmp_path, monkeypatch):
