@@ -1,6 +1,6 @@
 """Grid Engine's settings and commands, and what they print.
 
-It forgets a job as the job ends, and writes nothing to its log. All that tells why it ended one is the warning signal
+It forgets a job as the job ends, and writes nothing to its log. What tells why it ended one is the warning signal
 that `-notify` asks for. Without that it would kill the worker, and leave the program's process group running."""
 
 import math
@@ -68,9 +68,14 @@ class GridEngine(Dialect):
         warning_signals=("SIGUSR1", "SIGUSR2", "SIGXCPU"),
         logged_causes={
             EndCause.OUT_OF_MEMORY: "dagman: got SIGXCPU",  # s_vmem
-            EndCause.CANCELLED: "dagman: got SIGUSR2",  # qdel, or h_rt
+            EndCause.TIMEOUT: "exceeded hard wallclock time",  # h_rt, be it the job's or its queue's
+            EndCause.CANCELLED: "dagman: got SIGUSR2",  # qdel, or h_rt where the node's log is out of reach
             EndCause.WARNED: "dagman: got SIGUSR1",  # a suspension, or a queue's s_rt
         },
+        arrays_share_id=True,
+        client_variables=("PE_HOSTFILE",),  # which would show a packed job all the slots of its allocation
+        node_log="$SGE_JOB_SPOOL_DIR/../../messages",
+        node_log_line=r"\|job {id}\.{index} exceeded hard wallclock time",
     )
     programs = ("qsub", "qstat", "qdel", "qconf")
     prefix, requests, standard_commands, own_settings = "gridengine_", _REQUESTS, _STANDARD, _OWN

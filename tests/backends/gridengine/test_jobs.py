@@ -46,12 +46,13 @@ def running(driver, **fields):
 def test_like_jobs_form_one_array_in_a_folder_of_any_name(grid_engine, tmp_path):
     (folder := tmp_path / "a b:c,d%j").mkdir()
     driver = grid_engine(folder)
-    launches = [driver.launch(f"exit {number}") for number in range(4)]
+    launches = [driver.launch(f"echo $JOB_ID >>{driver.path('ids')}; exit {number}") for number in range(4)]
     launches[0].node = "1st/é*"
     driver.submit(*launches)
     assert [driver.wait_for(launch, Ended).code for launch in launches] == [0, 1, 2, 3]
     ids = [driver.wait_for(launch, Started).backend_id.split(".") for launch in launches]
     assert ids == [[ids[0][0], index] for index in "1234"]
+    assert len(set(driver.lines("ids"))) == 4
 
 
 def test_requests_reach_the_queue_and_the_job(grid_engine):
@@ -96,6 +97,20 @@ def test_the_time_limit_is_told_from_qdel(grid_engine):
     stopped = grid_engine(time="8s").run("trap 'exit 0' TERM; sleep 600 & wait")
     assert (type(stopped), stopped.code) == (Stopped, HoldCode.JOB_DURATION)
     assert "Raise time in" in stopped.reason
+
+
+def test_a_queues_own_time_limit_is_told_from_qdel(grid_engine):
+    with in_queue("h_rt", "0:0:8"):
+        stopped = grid_engine().run("sleep 600")
+    assert (type(stopped), stopped.code) == (Stopped, HoldCode.JOB_DURATION)
+
+
+def test_packed_jobs_have_ids_of_their_own_and_one_that_reads_the_hosts_runs_alone(grid_engine):
+    driver = grid_engine(pack="always")
+    launches = [driver.launch(f"echo $JOB_ID >>{driver.path('ids')}") for _ in range(2)]
+    driver.submit(*launches, reader := driver.launch("read _ <$PE_HOSTFILE"))
+    assert [driver.last(launch).code for launch in launches] == [0, 0] and len(set(driver.lines("ids"))) == 2
+    assert "it called Grid Engine" in driver.last(reader).reason
 
 
 def test_a_suspension_is_an_eviction_and_leaves_nothing_running(grid_engine):
