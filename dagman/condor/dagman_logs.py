@@ -11,7 +11,7 @@ Tools read them. We never do, since the journal has all of it.
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from dagman.backend import Ended
@@ -43,6 +43,14 @@ _REMOVED_CODE = 2  # DAGMan's exit code after condor_rm
 def out_path(dag_file: str, folder: str) -> str:
     """`folder` is `Options.dagman_out`."""
     return (dag_file if folder == BESIDE else os.path.join(folder, os.path.basename(dag_file))) + OUT
+
+
+def tell_of_failed_start(dag_file: str, folder: str, error: str) -> None:
+    """Generators hide what condor_submit_dag prints, and their users look here."""
+    path = out_path(dag_file, folder)
+    with suppress(OSError):
+        create_like([dag_file], path)
+        eventlog.append(path, _stamped(time.time(), [*error.splitlines(), _last_line(0, 1)]))
 
 
 class DagmanLogs:
@@ -77,10 +85,11 @@ class DagmanLogs:
             lines.append(f"USING RESCUE DAG {rescue_path(dag.dag.files, number)}")
         self._say(now, *lines, f"Number of pre-completed nodes: {dag.done_at_start}")
         self.show_progress(now)
-        for path in (self._out, file + DAG_LOG, file + NODES_LOG):
-            create_like(dag.dag.files, path)
         with open(file + LOCK, "w") as lock:
             lock.write(f"PPID = {os.getppid()}\nPID = {os.getpid()}\n")
+        os.makedirs(os.path.dirname(self._out), exist_ok=True)
+        for path in (file + DAG_LOG, file + NODES_LOG, self._out):
+            create_like(dag.dag.files, path)
 
     def submitted(self, cluster: Cluster) -> None:
         submitted = cluster.submitted
@@ -146,8 +155,7 @@ class DagmanLogs:
         self._say(now, *self._verdict(closed))
         self._table_shown = None
         self.show_progress(now)
-        whom = f"condor_scheduniv_exec.{dag.id}.0 (condor_DAGMAN) pid {os.getpid()}"
-        self._say(now, f"**** {whom} EXITING WITH STATUS {code}")
+        self._say(now, _last_line(dag.id, code))
         was_aborted = code != closed.code
         self._log_own(
             eventlog.aborted(redacted(closed.reason)) if was_aborted else eventlog.terminated(code), now
@@ -179,8 +187,18 @@ class DagmanLogs:
         self._append(self._file + DAG_LOG, event.render(self.dag.id, 0, when))
 
     def _say(self, when: float, *lines: str) -> None:
-        stamp = time.strftime("%m/%d/%y %H:%M:%S", time.localtime(when))
-        self._append(self._out, "".join(f"{stamp} {printable(line)}\n" for line in lines))
+        self._append(self._out, _stamped(when, lines))
+
+
+def _stamped(when: float, lines: Iterable[str]) -> str:
+    stamp = time.strftime("%m/%d/%y %H:%M:%S", time.localtime(when))
+    return "".join(f"{stamp} {printable(line)}\n" for line in lines)
+
+
+def _last_line(dag_id: int, code: int) -> str:
+    return (
+        f"**** condor_scheduniv_exec.{dag_id}.0 (condor_DAGMAN) pid {os.getpid()} EXITING WITH STATUS {code}"
+    )
 
 
 def _is_turn_of_noop(fact: Fact) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from dagman.cli.condor_flags import INHERITED, parse_condor_flags, read_condor_flags
 from dagman.cli.running import run_from_terminal
 from dagman.common.problems import InvalidInput, Problem
-from dagman.condor.dagman_logs import BESIDE, DAG_LOG, LOCK, out_path
+from dagman.condor.dagman_logs import BESIDE, DAG_LOG, LOCK, out_path, tell_of_failed_start
 from dagman.condor.rescue import rescue_numbers, rescue_path, set_aside
 from dagman.condor.stand_in_scripts import VERSION_LINES
 from dagman.folder.layout import RunFolder
@@ -64,9 +64,13 @@ def main(words: Sequence[str]) -> int:
         _write_submit_file(options, words)
         print(_list_of_files(options, _NOT_SUBMITTED))
         return 0
-    if is_foreground:
-        return run_from_terminal(options)
-    return run_from_terminal(options, announce=partial(_announce, options, words, "terse" in given))
+    announce = None if is_foreground else partial(_announce, options, words, "terse" in given)
+    try:
+        return run_from_terminal(options, announce)
+    except InvalidInput as error:
+        if not (holder_of(folder) or os.path.exists(folder.dag_file + LOCK)):
+            tell_of_failed_start(folder.dag_file, options.dagman_out, str(error))
+        raise
 
 
 def _options(words: Sequence[str], given: Mapping[str, str | int]) -> Options:

@@ -98,3 +98,11 @@ def test_a_flag_that_is_not_built_is_refused_by_name(here, capsys, flag):
     assert run("condor_submit_dag", [*flag.split(), "d.dag"]) == 1
     assert flag.split()[0] in capsys.readouterr().err
     assert not list(here.folder.glob("d.dag.*"))
+
+
+def test_a_fault_in_the_dag_stands_in_dagman_out_too(here):
+    here.dag("A", "PARENT A CHILD nobody")
+    ended = subprocess.run(["condor_submit_dag", "d.dag"], capture_output=True, text=True)
+    out = (here.folder / "d.dag.dagman.out").read_text()
+    assert ended.returncode == 1 and "nobody" in ended.stderr
+    assert "nobody" in out and out.endswith("EXITING WITH STATUS 1\n")
