@@ -1,6 +1,5 @@
 """What to do next: follow the log, pass on orders, submit, and check the log against the queue."""
 
-import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -39,6 +38,7 @@ from dagman._backends.htcondor.settings import HTCondorSettings, read_settings
 from dagman.backend import JOB_REMOVED, Context, Ended, Event, HoldCode, Interrupted, Launch, Notice, Refused
 from dagman.common.back_off import back_off
 from dagman.common.problems import InvalidInput, Problem
+from dagman.common.stand_in_mark import real_command
 from dagman.job import Job
 from dagman.language.classad import literal
 from dagman.language.submit.clashes import sandbox_clashes
@@ -93,7 +93,7 @@ class HTCondorBackend(ThreadedBackend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._use(read_settings(context.settings))
-        if missing := next((tool for tool in TOOLS if not shutil.which(tool)), None):
+        if missing := next((tool for tool in TOOLS if not real_command(tool)), None):
             hint = "Run this on a pool's access point, with HTCondor's tools on PATH."
             raise InvalidInput(Problem(f"the htcondor backend needs {missing}, and finds none", hint=hint))
         self._folder = CondorFolder(context.folder, context.run_id)

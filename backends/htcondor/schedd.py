@@ -13,6 +13,7 @@ from dagman._backends.htcondor.folder import note_process
 from dagman._backends.htcondor.log import Record
 from dagman._backends.htcondor.settings import HTCondorSettings
 from dagman.common.problems import DagmanError
+from dagman.common.stand_in_mark import real_command
 from dagman.language.classad import literal
 
 Order = Literal["cancel", "withdraw", "hold", "release"]
@@ -183,7 +184,11 @@ class Schedd:
     def _run(self, words: list[str], text: str = "", lock: int | None = None) -> Answer:
         command = None
         try:
-            command = CommandProcess(words, given=text, pass_fds=() if lock is None else (lock,))
+            command = CommandProcess(
+                [real_command(words[0]) or words[0], *words[1:]],
+                given=text,
+                pass_fds=() if lock is None else (lock,),
+            )
             if lock is not None:
                 note_process(lock, command.pid)
             return command.wait(_TIMEOUT_SECONDS, self._meanwhile)

@@ -1,5 +1,7 @@
 """`condor_submit_dag`'s flags, which ignore case and may be shortened, so that typer cannot read them."""
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -65,13 +67,14 @@ _FLAGS = {
     "valgrind": _Flag(2),
     "verbose": _Flag(1),
 }
+_MACRO = re.compile(r"(\+?[\w.]+)\s*=(.*)", re.A | re.S)
 _OWN_SPELLINGS = {"help": "dag submit --help", "version": "dag --version"}
 # Of the lines that -append gives DAGMan's own job, these pass on to the nodes.
 INHERITED = ("accounting_group", "accounting_group_user")
 
 
 def parse_condor_flags(words: Sequence[str]) -> CondorRequest:
-    """Every word that is no flag, and no flag's value, is a DAG file."""
+    """Every word that is no flag, and no flag's value, is a file, or else a submit file's name=value."""
     files: list[str] = []
     fields: dict[str, Any] = {"overrides": {}, "include_env": (), "insert_env": {}, "job_commands": {}}
     for name, value, word in read_condor_flags(words):
@@ -79,8 +82,25 @@ def parse_condor_flags(words: Sequence[str]) -> CondorRequest:
             _set(fields, _FLAGS[name].field, value, word)
         else:
             files.append(word)
+    if any("=" in word for word in files) or "append" in (name for name, *_ in read_condor_flags(words)):
+        files = _without_macros(files, words, fields["job_commands"])
     no_submit = fields.pop("no_submit", False)
     return CondorRequest(Options(tuple(files), **fields), no_submit)
+
+
+def _without_macros(plain: list[str], words: Sequence[str], macros: dict[str, str]) -> list[str]:
+    """With a submit file, the words name=value go to `macros`."""
+    from dagman.language.submit.syntax import standard_name
+    from dagman.loading.root_files import is_submit_file
+
+    if not any(map(is_submit_file, plain)):
+        return plain
+    if appended := next((word for name, _, word in read_condor_flags(words) if name == "append"), None):
+        hint = "Give name=value, which counts as the file's first line."
+        raise InvalidInput(Problem(f"{appended} is not for a submit file", hint=hint))
+    found = {word: None if os.path.exists(word) else _MACRO.fullmatch(word) for word in plain}
+    macros.update((standard_name(each[1]), each[2].strip()) for each in found.values() if each)
+    return [word for word in plain if not found[word]]
 
 
 def read_condor_flags(words: Sequence[str]) -> Iterator[tuple[str, str | int, str]]:

@@ -49,14 +49,14 @@ def graph(
     """
     from dagman.graph.folding import MOST_BOXES, fold
     from dagman.graph.formats import WRITERS
-    from dagman.language.dag import read_dag
+    from dagman.loading.root_files import read_root
     from dagman.views.states import node_states
 
     by_name = _BY_SUFFIX.get(os.path.splitext(output)[1].lower()) if output else "dot"
     chosen = "json" if as_json else form or by_name
     if chosen is None:
         raise typer.BadParameter(f"end the name with one of {', '.join(_BY_SUFFIX)}, or give --format.")
-    dag = read_dag(files, os.getcwd(), use_dag_dir=use_dag_dir)
+    dag = read_root(files, os.getcwd(), use_dag_dir=use_dag_dir, run_programs=False)
     folding = chosen != "graphml" if folding is None else folding
     if chosen == "svg" and not folding and len(dag.graph.names) > _MOST_IN_A_PICTURE:
         raise DagmanError(

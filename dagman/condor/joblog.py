@@ -27,6 +27,8 @@ def log_of(job: JobState) -> str | None:
 
 
 def submit_event(cluster: Cluster) -> eventlog.LogEvent:
+    if cluster.dag.dag.is_queue or cluster.dag.dag.job_ids:
+        return eventlog.submitted()
     return eventlog.submitted(f"DAG Node: {cluster.submitted.node}")
 
 

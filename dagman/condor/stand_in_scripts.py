@@ -5,19 +5,26 @@ import shlex
 import sys
 
 from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.stand_in_mark import FOLDER_VARIABLE, MARK, is_stand_in
 from dagman.common.whole_files import replace_file
 
-# By command, the module of dagman.stand_ins whose `main(words) -> int` it runs.
+# By command, the module of dagman.stand_ins whose `main(words) -> int` it runs, or MODULE:FUNCTION.
 MODULES: dict[str, str] = {
+    "condor_history": "history",
+    "condor_hold": "steer:hold",
+    "condor_q": "q",
+    "condor_qedit": "qedit",
+    "condor_release": "steer:release",
+    "condor_rm": "steer:remove",
+    "condor_status": "status",
+    "condor_submit": "submit",
+    "condor_wait": "wait",
     "condor_submit_dag": "submit_dag",
     "condor_version": "version",
 }
 
 # The release whose formats they have.
 VERSION_LINES = "$CondorVersion: 25.7.2 2026-03-16 dagman stand-in $\n$CondorPlatform: dagman $"
-
-FOLDER_VARIABLE = "DAGMAN_STAND_INS"  # each script names its folder here, for the runs that it starts
-_MARK = "# dagman's stand-in for"
 
 
 def write_stand_ins(folder: str) -> None:
@@ -36,18 +43,10 @@ def write_stand_ins(folder: str) -> None:
         replace_file(path, [_script(name, folder)], mode=0o777, many_writers=True)
 
 
-def is_stand_in(path: str) -> bool:
-    try:
-        with open(path, "rb") as file:
-            return _MARK.encode() in file.read(100)
-    except OSError:
-        return False
-
-
 def _script(name: str, folder: str) -> str:
     # -P keeps the user's working folder, which may hold a dagman.py, from Python's path.
     return (
-        f'#!/bin/sh\n{_MARK} {name}, written by "dag stand-ins".\n'
+        f'#!/bin/sh\n{MARK} {name}, written by "dag stand-ins".\n'
         f"export {FOLDER_VARIABLE}={shlex.quote(folder)}\n"
         f'exec {shlex.quote(sys.executable)} -P -m dagman.stand_ins.main {name} "$@"\n'
     )

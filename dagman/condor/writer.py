@@ -199,7 +199,9 @@ class CondorFiles:
         return max(_LEAST_SECONDS, (time.monotonic() - began) / _MOST_BUSY)
 
     def _log(self, path: str, job: JobState, event: eventlog.LogEvent, when: float) -> None:
-        self._append(path, event.render(job.cluster.submitted.cluster, job.process, when))
+        cluster, dag = job.cluster, job.cluster.dag
+        ids = dag.dag.lone_job_id(dag.id, cluster.node) if dag.dag.job_ids else None
+        self._append(path, event.render(*(ids or (cluster.submitted.cluster, job.process)), when))
 
     def _append(self, path: str, text: str) -> None:
         self._appends.setdefault(path, []).append(text)

@@ -107,7 +107,7 @@ def launch_of(job: JobState) -> Launch:
     if job.cluster.descriptions is None:
         return job.as_launch(job.tag, Job("", (), job.cluster.dag.dag.folder))
     launch = job.as_launch(job.tag, job.description)
-    history = policy.history_text(job) if job.starts or job.holds else {}
+    history = policy.history_text(job) if job.starts or job.holds or job.cluster.dag.dag.job_ids else {}
     history["DAGParentNodeNames"] = literal(_parent_names(job.cluster.dag.graph, job.cluster.node))
     if status := job.cluster.dag.status_code:
         history["DAG_Status"] = str(status)

@@ -135,6 +135,8 @@ def _holds_by_reason(job: JobState) -> dict[str, str]:
 
 
 def _history(job: JobState) -> Iterator[tuple[str, bool | int | float | str]]:
+    if (dag := job.cluster.dag).dag.job_ids:
+        yield from zip(("ClusterId", "ProcId"), dag.dag.lone_job_id(dag.id, job.cluster.node), strict=True)
     yield "JobStatus", job.status
     yield "EnteredCurrentStatus", int(job.entered)
     yield "NumJobStarts", job.starts

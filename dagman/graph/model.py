@@ -158,3 +158,11 @@ class Dag:
     env_set: dict[str, str] = field(default_factory=dict)
     attributes: dict[str, str] = field(default_factory=dict)  # of SET_JOB_ATTR, by lower-case name
     warnings: list[Problem] = field(default_factory=list)
+    # Of a lone submit file, by node: which of the file's clusters its job is in, and its $(Process).
+    job_ids: Sequence[tuple[int, int]] = ()
+    is_queue: bool = False  # each node is a cluster that condor_submit has added
+
+    def lone_job_id(self, dag_id: int, node: int) -> tuple[int, int]:
+        """The file's first cluster has the id of the DAG."""
+        cluster, process = self.job_ids[node]
+        return dag_id + cluster, process

@@ -46,6 +46,7 @@ class Checked(NamedTuple):
 def check_dag(options: Options, folder: str) -> Checked:
     try:
         loader = Loader(options, folder)
+        loader.runs_programs = False
         loaded = loader.root()
         checker = _Checker(loader)
     except InvalidInput as error:

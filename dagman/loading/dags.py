@@ -17,6 +17,7 @@ from dagman.graph.model import Dag
 from dagman.language.dag import read_dag
 from dagman.loading.config import resolve_settings
 from dagman.loading.environment import manager_environment
+from dagman.loading.root_files import read_root
 from dagman.settings import Options, Settings
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ class LoadedDag(NamedTuple):
 
 
 class Loader:
+    runs_programs = True  # such as the one that lists the jobs of a lone submit file
+
     def __init__(self, options: Options, folder: str) -> None:
         self.options = options
         self.folder = folder
@@ -44,8 +47,18 @@ class Loader:
     def read(self, files: Sequence[str], folder: str) -> Dag:
         return read_dag(files, folder, use_dag_dir=self.options.use_dag_dir)
 
+    def read_root(self, files: Sequence[str]) -> Dag:
+        options = self.options
+        return read_root(
+            files,
+            self.folder,
+            use_dag_dir=options.use_dag_dir,
+            macros=options.job_commands,
+            run_programs=self.runs_programs,
+        )
+
     def root(self) -> LoadedDag:
-        dag = self.read(self.options.files, self.folder)
+        dag = self.read_root(self.options.files)
         dag.warnings += unread_settings(os.path.dirname(self.files[0]), self.folder)
         settings = resolve_settings(dag, self.options, self.site, os.environ)
         return self._finish(dag, settings, manager_environment(dag, self.options, os.environ, {}))

@@ -77,6 +77,11 @@ class Describer:
 
         People name results after that number, or after a random one, to keep runs apart. Results can come from
         another account or machine, whose numbers we do not know, so a number whose files exist is passed over."""
+        if dag.dag.is_queue:
+            from dagman.loading.submit_queue import cluster_of
+
+            number = cluster_of(str(dag.graph.sources[node]))
+            return number, self.jobs(dag, node, number, now=now)
         number = ids.take()
         earlier: list[str] = []
         jobs = self.jobs(dag, node, number, now=now)
@@ -112,9 +117,28 @@ class Describer:
     def jobs_as_then(
         self, dag: DagState, node: int, numbers: RunNumbers, trial: Mapping[str, str] = NOTHING
     ) -> Sequence[Job]:
+        if not (trial or dag.edits):
+            return self._jobs_with(dag, node, numbers, NOTHING)
+        edits = {**dag.edits.get(node, NOTHING), **trial}
+        of_node = {name: text for name, text in edits.items() if ":" not in name}
+        jobs = self._jobs_with(dag, node, numbers, of_node)
+        if len(of_node) == len(edits):
+            return jobs
+        from dagman.loading.process_edits import with_process_edits
+
+        return with_process_edits(jobs, edits)
+
+    def _jobs_with(
+        self, dag: DagState, node: int, numbers: RunNumbers, edits: Mapping[str, str]
+    ) -> Sequence[Job]:
+        if dag.dag.is_queue:
+            from dagman.loading.submit_queue import read_submission
+
+            submission = read_submission(str(dag.graph.sources[node]))
+            return self._by_rules(submission.jobs(edits), submission.file, edits)
         before, after = self._variables(dag, node)
-        if trial:
-            after = {**after, **trial}
+        if edits:
+            after = {**after, **edits}
         folder, source = node_folder(dag, node), dag.graph.sources[node]
         cluster, retry, dag_id, dag_status, failed_count, submitted_at, run_id = numbers
         macros = SubmitMacros(dag.graph, node, retry, dag_id, dag_status, failed_count)
@@ -125,6 +149,8 @@ class Describer:
             return [Job("", (), folder, universe="data", priority=dag.priority(node), data=data)]
         environment = self._loader.environments[dag.id]
         seed = f"{run_id}.{cluster}"
+        if dag.dag.job_ids:
+            cluster = dag.dag.lone_job_id(dag_id, node)[0]
         dag_files = self._dag_files.get(dag.id) or remember(self._dag_files, dag.id, self._files_of(dag))
         context = NodeContext(
             folder, cluster, before, after, macros.value, environment, seed, submitted_at, dag_files
@@ -138,9 +164,10 @@ class Describer:
         if len(jobs) > 1 and dag.settings.prohibit_multi_jobs:
             message = f"it gives {len(jobs)} jobs, and DAGMAN_PROHIBIT_MULTI_JOBS allows a node only one"
             raise InvalidInput(Problem(message, dag.graph.place(node), "Give each job a node of its own."))
-        if "rules" in self._loader.site:
-            return self.rules.applied(jobs, dag.graph.names[node], [*dag.edits.get(node, ()), *trial])
-        return jobs
+        return self._by_rules(jobs, dag.graph.names[node], edits)
+
+    def _by_rules(self, jobs: Sequence[Job], node: str, edits: Mapping[str, str]) -> Sequence[Job]:
+        return self.rules.applied(jobs, node, edits) if "rules" in self._loader.site else jobs
 
     @property
     def rules(self) -> "Rules":
@@ -189,8 +216,6 @@ class Describer:
             after["log"] = ""
         if dag.settings.record_retry:
             after["my.DAGManNodeRetry"] = str(dag.retries_used.get(node, 0))
-        if dag.edits:
-            after.update(dag.edits.get(node, NOTHING))
         return before, after
 
 

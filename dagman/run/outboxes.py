@@ -1,9 +1,11 @@
 """What the backends are to be told, once the journal has it."""
 
+import os
 from collections import deque
 from collections.abc import Callable
 
 from dagman.backend import Backend, Launch
+from dagman.common.stand_in_mark import FOLDER_VARIABLE
 from dagman.common.system_errors import installation_has_changed
 from dagman.loading.backends import Backends
 
@@ -18,6 +20,11 @@ class Outbox:
         self.cancels: list[str] = []
         self.holds: dict[str, bool] = {}  # by tag; False for a release
         self._has_launched = False
+        self._stand_ins = None
+        if FOLDER_VARIABLE in os.environ and not backend.applies_policy:  # which a real HTCondor does
+            from dagman.condor.job_environment import StandInEnvironment
+
+            self._stand_ins = StandInEnvironment()
 
     def admit(self, rounds_done: int) -> None:
         while self.after_sync and self.after_sync[0][0] <= rounds_done:
@@ -31,6 +38,9 @@ class Outbox:
                 raise ImportError("the worker's files are gone, or of another version")
             self._has_launched = True
             launches, self.launches = self.launches, []
+            if self._stand_ins:
+                for launch in launches:
+                    launch.job = self._stand_ins.added_to(launch.job)
             self.backend.submit(launches)
         if not (self.holds or self.withdrawals or self.cancels):
             return

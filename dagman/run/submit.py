@@ -11,6 +11,7 @@ from dagman.common.problems import DagmanError, InvalidInput, Place, Problem
 from dagman.common.system_errors import cause_of, explaining_failures
 from dagman.engine.facts import DagStopping, DagWindingUp
 from dagman.engine.state.dag import DagState
+from dagman.folder import register
 from dagman.folder.layout import RunFolder, shown
 from dagman.folder.lock import Lock, holder_of
 from dagman.folder.permissions import close_to_outsiders, group_that_may_write, mode_like
@@ -102,6 +103,7 @@ def run_dag(
         note_run(folder, run_folder)
         offset = crashed.offset if crashed else found.sound_length
         history_entry.write(run_folder, executor.started, offset)
+        register.enter(register.RegisteredRun(executor.started.run_id, run_folder, offset))
         try:
             summary = manager.run()
         except Exception as error:
@@ -110,6 +112,7 @@ def run_dag(
                 notifier.gave_up(f"the manager has ended before its run: {cause}")
             raise
     if summary["exit_code"] is not None:
+        register.mark_ended(executor.started.run_id)
         notifier.ended(
             summary["state"], summary["exit_code"], redacted(summary["reason"]) or "all nodes are done"
         )

@@ -1,9 +1,17 @@
 """Flags as HTCondor's tools read them: after one dash or two, and shortened at will."""
 
+import os
+import pwd
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from dagman.common.problems import InvalidInput, Problem
+
+if TYPE_CHECKING:
+    from dagman.language.classad import Expr
+
+NO_SCHEDD = "There is no other schedd or pool: jobs go to the backend that dagman.toml names."
 
 
 class Flag(NamedTuple):
@@ -50,6 +58,25 @@ def whole_number(given: Given) -> int:
     if not (given.value.isascii() and given.value.isdecimal() and len(given.value) < 19):
         raise InvalidInput(Problem(f'-{given.name} needs a whole number, not "{given.value}"'))
     return int(given.value)
+
+
+def expression(text: str) -> "Expr":
+    from dagman.language.classad import ClassAdSyntaxError, parse
+
+    try:
+        return parse(text)
+    except ClassAdSyntaxError as error:
+        hint = "A string needs double quotes, and those need single ones around them in a shell."
+        raise InvalidInput(Problem(f"{text[:200]} is no ClassAd expression: {error}", hint=hint)) from None
+
+
+@cache
+def user_name() -> str:
+    """The owner of every job."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # a container's user often has no name
+        return os.environ.get("USER") or str(os.getuid())
 
 
 def _is_flag(word: str) -> bool:

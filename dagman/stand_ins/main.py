@@ -15,7 +15,8 @@ def run(name: str, words: list[str]) -> int:
     """The stand-in's exit code. As HTCondor's tools do, it gives 1 for every error."""
     try:
         with explaining_failures("give the command again."):
-            code: int = import_module(f"dagman.stand_ins.{MODULES[name]}").main(words)
+            module, _, function = MODULES[name].partition(":")
+            code: int = getattr(import_module(f"dagman.stand_ins.{module}"), function or "main")(words)
             sys.stdout.flush()
             return code
     except HelpShown:

@@ -12,7 +12,6 @@ from dagman.folder.layout import RunFolder, shown
 from dagman.graph.model import Dag, Graph
 from dagman.graph.spec import Kind, NodeSpec
 from dagman.journal.file import LastRun, survey
-from dagman.language.dag import read_dag
 from dagman.loading.config import resolve_settings
 from dagman.loading.dags import LoadedDag, Loader
 from dagman.loading.environment import manager_environment
@@ -24,6 +23,8 @@ _MOST_GUESSES = 10_000
 
 class Rereader(Loader):
     """Reads the DAG as the run did, whatever has become of its files."""
+
+    runs_programs = False
 
     def __init__(self, folder: RunFolder, run: LastRun | None = None) -> None:
         run = run or survey(folder.journal).last_run
@@ -92,9 +93,9 @@ class Rereader(Loader):
     def _readings(self) -> Iterator[Dag]:
         if len(self.files) == 1 and not self.options.use_dag_dir:
             with suppress(InvalidInput):
-                yield read_dag([self._run_folder.dag_copy], self.folder)
+                yield self.read_root([self._run_folder.dag_copy])
         with suppress(InvalidInput):
-            yield read_dag(self.options.files, self.folder, use_dag_dir=self.options.use_dag_dir)
+            yield self.read_root(self.options.files)
 
     def _bare(self, names: Iterable[str]) -> Dag:
         """The nodes that the journal names, with no edges."""

@@ -28,3 +28,21 @@ await_dag() {
   until grep -sE '^00[0159] ' "$1.dagman.log" | tail -n 1 | grep -qE '^00[59]'; do sleep 0.2; done
   echo "exit $(sed -n 's/.*(return value \([0-9]*\)).*/\1/p' "$1.dagman.log" | tail -n 1)"
 }
+
+file_submit_to_dag() { submit_to_dag "$@" >/dev/null; }
+
+file_submit_to_dagman() {
+  local cluster
+  for cluster in $(condor_submit -terse "$@" 2>>"$LOG" | cut -d. -f1); do
+    while [ -n "$(condor_q "$cluster" -af ProcId)" ]; do sleep 0.2; done
+  done
+}
+
+# Call condor_submit, and set $id to the cluster.
+queue() { id=$(condor_submit -terse "$@" 2>>"$LOG" | cut -d. -f1); }
+
+# Run a command, and print its output with ID for that cluster and ME for the user, and then its exit code.
+said() {
+  "$@" 2>>"$LOG" | sed "s/\b0*${id:-none}\b/ID/g; s/\b$(id -un)\b/ME/g"
+  echo "exit ${PIPESTATUS[0]}"
+}

@@ -11,6 +11,7 @@ A file that starts with `#!` is made executable. Two names are special: `run` is
 that drives the case, and `expected` is its recorded output. `run` can call
 
     submit ARGS...    submit a DAG, wait for its end, print `exit N`
+    submit_file ARGS  the same for a lone submit file, with condor_submit's meaning; it prints nothing
     marked FILE       print the DONE and RETRY lines of a rescue file, sorted
     condor_*          HTCondor's commands: our stand-ins, or with --htcondor the real ones
 """
@@ -137,7 +138,9 @@ def run_script(script: str, top: Path, player: Player) -> Outcome:
     if player.user:
         subprocess.run(["chown", "-R", player.user, top], check=True)
     manager = "submit_to_dagman" if player.htcondor else "submit_to_dag"
-    prelude = f'{FUNCTIONS.read_text()}submit() {{ {manager} "$@"; }}\n'
+    prelude = (
+        f'{FUNCTIONS.read_text()}submit() {{ {manager} "$@"; }}\nsubmit_file() {{ file_{manager} "$@"; }}\n'
+    )
     ended = True
     with open(top / "printed", "wb") as printed:
         shell = subprocess.Popen(

@@ -104,7 +104,9 @@ class OutputGuard:
             self._set_aside(self._unmoved.get(_name_of(job.cluster), {}))
         if description.supervision.expected_outputs:
             self._clear(self._attempt_of(job.cluster), job)
-        if description.transfer.outputs and not description.transfer.mirrors_folder:
+        # The backups of condor_submit's queue would fill the user's home folder, where nobody would look for them.
+        is_queue = job.cluster.dag.dag.is_queue
+        if description.transfer.outputs and not (description.transfer.mirrors_folder or is_queue):
             self._back_up_delivered(job, backend)
         if description.tracking.outputs:
             self._back_up_tracked(job)

@@ -20,6 +20,7 @@ from dagman.folder.permissions import PRIVATE, close_to_outsiders, group_that_ma
 from dagman.job import NOTHING
 
 VERSION = 1
+UNSUBMITTED = "node "  # begins the address of a job that has no cluster yet
 _TIMEOUT_SECONDS = 120
 
 
@@ -34,8 +35,9 @@ class Selection(NamedTuple):
 
 class Command(NamedTuple):
     verb: Literal[
-        "stop", "drain", "kill", "pause", "resume", "throttle", "hold", "release", "edit", "rerun", "reload"
-    ]
+        "stop", "drain", "kill", "pause", "resume", "throttle", "hold", "release", "edit", "rerun", "reload",
+        "add clusters", "remove jobs", "hold jobs", "release jobs", "edit jobs",  # see `single_jobs`
+    ]  # fmt: skip
     selection: Selection = Selection()
     settings: Mapping[str, str] = NOTHING  # of edit: name to value; of throttle: category to limit
     max_jobs: int | None = None

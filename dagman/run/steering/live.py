@@ -20,6 +20,7 @@ from dagman.run.executor import Executor, in_one_line
 from dagman.run.steering.commands import interpret
 from dagman.run.steering.inbox import Command, Reply
 from dagman.run.steering.reloading import Reload, Reloader, has_not_begun
+from dagman.run.steering.single_jobs import VERBS, obey_for_jobs
 from dagman.settings import LOCAL
 
 _REREAD_SETTINGS = ("release", "rerun", "edit", "reload")  # the commands that follow the mending of a cause
@@ -34,6 +35,8 @@ class LiveSteering:
     def obey(self, command: Command, now: float) -> Reply:
         """Its facts are on the disk when this returns."""
         executor = self._executor
+        if command.verb in VERBS:
+            return obey_for_jobs(executor, command, now)
         try:
             if command.verb in _REREAD_SETTINGS and not command.dry_run:
                 self._reread_settings()

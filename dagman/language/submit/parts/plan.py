@@ -67,7 +67,7 @@ class JobRecipe:
     def job(self, context: NodeContext) -> Job:
         return self._assembler.job(Draft(self.form, context))
 
-    def jobs(self, items: "Items", context: NodeContext) -> list[Job]:
+    def jobs(self, items: "Items", context: NodeContext, first_process: int = 0) -> list[Job]:
         assembler = self._assembler_for(items.names, items.path)
         jobs: list[Job] = []
         effort, count = 0, len(items.rows) * items.repeats
@@ -75,7 +75,8 @@ class JobRecipe:
             variables = items.variables(row)
             for step in range(items.repeats):
                 draft = Draft(assembler.form, context)
-                draft.process, draft.row, draft.step, draft.item = len(jobs), index, step, variables
+                draft.process = first_process + len(jobs)
+                draft.row, draft.step, draft.item = index, step, variables
                 try:
                     jobs.append(assembler.job(draft))
                 except InvalidInput as error:

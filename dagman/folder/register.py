@@ -1,0 +1,62 @@
+"""Where the user's runs are: a small file for each, by which condor_q and condor_history find them."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from dagman.common.problems import Place
+from dagman.common.site import state_folder
+from dagman.common.versions import refuse_newer
+from dagman.common.whole_files import replace_file
+from dagman.folder.layout import RunFolder
+from dagman.folder.permissions import PRIVATE
+
+VERSION = 1
+Shelf = Literal["live", "ended"]  # a run whose manager has died stays "live", since its jobs may run on
+
+
+class RegisteredRun(NamedTuple):
+    run_id: str
+    folder: RunFolder
+    offset: int  # where it begins in the journal
+
+
+def enter(run: RegisteredRun) -> None:
+    with suppress(OSError):  # a full or read-only home folder must not stop a run
+        os.makedirs(_path("live"), mode=0o700, exist_ok=True)
+        entry = {"version": VERSION, "file": run.folder.dag_file, "offset": run.offset}
+        replace_file(_path("live", run.run_id), [json.dumps(entry)], mode=PRIVATE, many_writers=True)
+
+
+def mark_ended(run_id: str) -> None:
+    with suppress(OSError):
+        os.makedirs(_path("ended"), mode=0o700, exist_ok=True)
+        os.rename(_path("live", run_id), _path("ended", run_id))
+
+
+def forget(shelf: Shelf, run_id: str) -> None:
+    with suppress(OSError):
+        os.unlink(_path(shelf, run_id))
+
+
+def registered(shelf: Shelf) -> Iterator[RegisteredRun]:
+    try:
+        names = os.listdir(_path(shelf))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for run_id in names:
+        if run_id.startswith("."):
+            continue
+        try:
+            with open(path := _path(shelf, run_id), "rb") as file:
+                entry = json.load(file)
+        except (FileNotFoundError, ValueError):  # it has just ended, or a power cut has emptied its file
+            continue
+        refuse_newer("entry of a run", entry["version"], VERSION, Place(path))
+        yield RegisteredRun(run_id, RunFolder(entry["file"]), entry["offset"])
+
+
+def _path(shelf: Shelf, run_id: str = "") -> str:
+    return os.path.join(state_folder(), f"{shelf}-runs", run_id)

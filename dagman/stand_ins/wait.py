@@ -1,0 +1,105 @@
+"""condor_wait. Like the real one it reads only the log."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dagman.common.problems import InvalidInput, Problem
+from dagman.stand_ins.flags import Flag, read_flags, whole_number
+
+_FLAGS = (
+    Flag("wait", 1, 1),
+    Flag("num", 1, 1),
+    Flag("status", 1),
+    Flag("echo", 1),
+    Flag("debug", 1, refusal="Use -status."),
+)
+_HEAD = re.compile(r"^(\d{3}) \((\d+)\.(-?\d+)\.(-?\d+)\) (.*)", re.M)
+_END = b"\n...\n"
+_SUBMITTED, _EXECUTING = 0, 1
+_ENDS = {5: "completed", 9: "aborted"}
+_PAUSE_SECONDS = (0.02, 1.0)  # at first, and at most
+_REVIVE_SECONDS = 5.0
+
+
+class _Event(NamedTuple):
+    code: int
+    job: tuple[int, ...]
+    heading: str
+    text: str
+
+
+def main(words: list[str]) -> int:
+    given = list(read_flags("condor_wait", _FLAGS, words))
+    numbers = {each.name: whole_number(each) for each in given if each.name in ("wait", "num")}
+    flags, plain = {each.name for each in given}, [each.value for each in given if not each.name]
+    if not 1 <= len(plain) <= 2 or not re.fullmatch(
+        r"([0-9]{1,18}(\.[0-9]{1,18}){0,2})?", "".join(plain[1:])
+    ):
+        raise InvalidInput(
+            Problem("condor_wait needs a log file", hint="Write: condor_wait LOG [CLUSTER[.PROCESS]]")
+        )
+    wanted = tuple(int(part) for word in plain[1:] for part in word.split("."))
+    enough, ended, unfinished = numbers.get("num"), 0, set()
+    deadline = time.monotonic() + numbers.get("wait", float("inf"))
+    for events in _follow(plain[0]):
+        for event in (each for each in events if each.job[: len(wanted)] == wanted):
+            _show(event, flags)
+            if event.code == _SUBMITTED:
+                unfinished.add(event.job)
+            elif event.code in _ENDS:
+                unfinished.discard(event.job)
+                ended += 1
+            if enough and ended >= enough:
+                print(f"Specifed number of jobs ({enough}) done.")  # HTCondor's spelling
+                return 0
+        if not (enough or unfinished):
+            print("All jobs done.")
+            return 0
+        if time.monotonic() >= deadline:
+            break
+    print("Time expired.")
+    return 1
+
+
+def _show(event: _Event, flags: set[str]) -> None:
+    if "echo" in flags:
+        print(re.sub(r"\d{4}-(\d\d)-(\d\d) ", r"\1/\2 ", event.text, count=1), "...", sep="\n", flush=True)
+    words = {
+        _SUBMITTED: "submitted",
+        _EXECUTING: f"executing on host {event.heading.partition('host: ')[2]}",
+        **_ENDS,
+    }
+    if "status" in flags and event.code in words:
+        print(".".join(map(str, event.job)), words[event.code], flush=True)
+
+
+def _follow(path: str) -> Iterator[list[_Event]]:
+    """All the whole events that have come since the last time, for ever."""
+    offset, (pause, most) = 0, _PAUSE_SECONDS
+    revive_at = time.monotonic() + _REVIVE_SECONDS
+    while True:
+        with open(path, "rb") as file:  # opening makes NFS ask the server
+            file.seek(offset)
+            *whole, rest = file.read().split(_END)
+        offset += sum(len(text) + len(_END) for text in whole)
+        heads = [_HEAD.search(os.fsdecode(text)) for text in whole]
+        if not offset and any(mark in rest[:200] for mark in (b"<c>", b'"MyType"')):
+            raise InvalidInput(
+                Problem(f"{path} is a log in XML or JSON", hint="Leave log_xml out of the submit file.")
+            )
+        yield [
+            _Event(int(each[1]), tuple(map(int, each.group(2, 3, 4))), each[5], each.string)
+            for each in heads
+            if each
+        ]
+        sys.stdout.flush()
+        time.sleep(pause := min(pause * 1.2, most))
+        if time.monotonic() >= revive_at:  # a manager that has died would write no more events
+            from dagman.stand_ins.jobs.runs import revive_queues
+
+            revive_queues()
+            revive_at = time.monotonic() + _REVIVE_SECONDS
