@@ -31,7 +31,7 @@ _REASON_NAMES: dict[int, str] = {
 
 def history_text(job: JobState) -> dict[str, str]:
     """The attributes that its life so far adds to its ad, for the next launch."""
-    return {name: literal(value) for name, value in _history(job)} | _holds_by_reason(job)
+    return {**job.chirped, **{name: literal(value) for name, value in _history(job)}, **_holds_by_reason(job)}
 
 
 def before_launch(job: JobState, now: float) -> JobFact | None:
@@ -123,7 +123,7 @@ def _number(ad: Ad, name: str, now: float) -> float | None:
 def _ad(job: JobState) -> Ad:
     if job.static_ad is None:
         job.static_ad = job_ad(job.as_launch("", job.description))
-    ad = Ad(_holds_by_reason(job), parent=job.static_ad)
+    ad = Ad({**job.chirped, **_holds_by_reason(job)}, parent=job.static_ad)
     for name, value in _history(job):
         ad.set(name, value)
     return ad
