@@ -20,7 +20,7 @@ _LONGEST_NAME = 100
 _MOST_WARNINGS = 200
 
 
-class _QueuedJob(NamedTuple):
+class _LoneJob(NamedTuple):
     queued: QueuedJobs
     cluster: int  # 0 for the file's first
     process: int
@@ -59,7 +59,7 @@ def read_lone_file(file: str, folder: str, macros: Mapping[str, str], *, run_pro
     return dag
 
 
-def _jobs(clusters: Clusters) -> Iterator[_QueuedJob]:
+def _jobs(clusters: Clusters) -> Iterator[_LoneJob]:
     for number, cluster in enumerate(clusters):
         each_job = (
             (queued, row, step)
@@ -68,13 +68,13 @@ def _jobs(clusters: Clusters) -> Iterator[_QueuedJob]:
             for step in range(queued.items.repeats)
         )
         for process, (queued, row, step) in enumerate(each_job):
-            yield _QueuedJob(queued, number, process, row, step)
+            yield _LoneJob(queued, number, process, row, step)
 
 
-def _names(jobs: Sequence[_QueuedJob]) -> list[str]:
+def _names(jobs: Sequence[_LoneJob]) -> list[str]:
     """Its item names a job where that tells it from the others, so that a list may grow between two submits."""
 
-    def by_item(job: _QueuedJob, fields: int | None) -> str:
+    def by_item(job: _LoneJob, fields: int | None) -> str:
         items = job.queued.items
         text = "_".join(items.rows[job.row][1].fields[:fields])
         name = _NOT_IN_A_NAME.sub("_", text[-_LONGEST_NAME:])
@@ -109,7 +109,7 @@ def _inline(shared: Mapping[str, Assignment], file: str) -> Inline:
     return Inline(f"{text}queue\n", file, 1)
 
 
-def _variables(job: _QueuedJob, shared: Mapping[str, Assignment]) -> list[Variable]:
+def _variables(job: _LoneJob, shared: Mapping[str, Assignment]) -> list[Variable]:
     assignments, items, _ = job.queued
     index, row = items.rows[job.row]
     numbers = {

@@ -29,7 +29,7 @@ TAKEN = NodeSpec(tolerance=Tolerance(0, fail_fast=False))  # each job succeeds o
 _FREE = TAKEN._replace(done=True)
 
 
-class Submission(NamedTuple):
+class StoredCluster(NamedTuple):
     """One cluster. The user may rewrite the submit file and its lists as soon as condor_submit returns."""
 
     cluster: int
@@ -55,17 +55,17 @@ def cluster_of(submission_path: str) -> int:
     return int(os.path.basename(submission_path).removesuffix(".json"))
 
 
-def write_submission(queue_file: str, submission: Submission) -> None:
+def write_submission(queue_file: str, submission: StoredCluster) -> None:
     text = json.dumps({"version": VERSION, **submission._asdict()})
     replace_file(submission_file(queue_file, submission.cluster), [text], durable=True, mode=PRIVATE)
 
 
-def read_submission(path: str) -> Submission:
+def read_submission(path: str) -> StoredCluster:
     try:
         with open(path, "rb") as file:
             fields = json.load(file)
         refuse_newer("submission", fields.pop("version"), VERSION, Place(path))
-        return Submission(**{**fields, "queued": [_queued_jobs(*each) for each in fields["queued"]]})
+        return StoredCluster(**{**fields, "queued": [_queued_jobs(*each) for each in fields["queued"]]})
     except (OSError, ValueError, KeyError, TypeError) as error:
         message = f"cannot read what condor_submit stored: {getattr(error, 'strerror', error)}"
         raise InvalidInput(Problem(message, Place(path), "Remove the jobs, and submit them again.")) from None

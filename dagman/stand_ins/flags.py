@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 NO_SCHEDD = "There is no other schedd or pool: jobs go to the backend that dagman.toml names."
 
 
-class Flag(NamedTuple):
+class ToolFlag(NamedTuple):
     name: str
     shortest: int  # how many letters must be given. Where two flags fit a word, the earlier one wins
     takes: int | Literal["words"] = 0  # how many words follow; "words": all up to the next flag
@@ -36,7 +36,7 @@ class HelpShown(Exception):
     """The command has nothing more to do, and has succeeded."""
 
 
-def read_flags(command: str, flags: Sequence[Flag], words: Sequence[str]) -> Iterator[Given]:
+def read_flags(command: str, flags: Sequence[ToolFlag], words: Sequence[str]) -> Iterator[Given]:
     """The words in their order. A flag that is not built is refused by name, and -help lists those that are."""
     position = 0
     while position < len(words):
@@ -87,7 +87,7 @@ def _next_flag(words: Sequence[str], start: int) -> int:
     return next((index for index in range(start, len(words)) if _is_flag(words[index])), len(words))
 
 
-def _find(command: str, flags: Sequence[Flag], word: str) -> tuple[Flag, str]:
+def _find(command: str, flags: Sequence[ToolFlag], word: str) -> tuple[ToolFlag, str]:
     typed, colon, suffix = word.removeprefix("-").removeprefix("-").partition(":")
     for flag in flags:
         if flag.name.startswith(typed) and len(typed) >= flag.shortest and (flag.has_suffix or not colon):

@@ -5,21 +5,21 @@ import sys
 from operator import attrgetter
 
 from dagman.stand_ins import printing
-from dagman.stand_ins.flags import NO_SCHEDD, Flag, expression, read_flags, whole_number
+from dagman.stand_ins.flags import NO_SCHEDD, ToolFlag, expression, read_flags, whole_number
 from dagman.stand_ins.jobs import tables
 from dagman.stand_ins.jobs.choosing import Choice
 from dagman.stand_ins.jobs.records import JobRecord
 from dagman.stand_ins.jobs.runs import ListedRun, runs_for_history
 
 _FLAGS = (
-    Flag("forwards", 4),
-    Flag("backwards", 1),
+    ToolFlag("forwards", 4),
+    ToolFlag("backwards", 1),
     *printing.FLAGS,
-    Flag("constraint", 1, 1),
-    Flag("limit", 3, 1),
-    Flag("match", 1, 1),
-    Flag("completedsince", 3, 1),
-    *(Flag(name, 1, refusal=NO_SCHEDD) for name in ("name", "pool")),
+    ToolFlag("constraint", 1, 1),
+    ToolFlag("limit", 3, 1),
+    ToolFlag("match", 1, 1),
+    ToolFlag("completedsince", 3, 1),
+    *(ToolFlag(name, 1, refusal=NO_SCHEDD) for name in ("name", "pool")),
 )
 
 

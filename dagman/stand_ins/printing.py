@@ -12,24 +12,24 @@ from dagman.common.problems import InvalidInput, Problem
 from dagman.jobad import ad_file_text
 from dagman.language.classad import UNDEFINED, Ad, Expr, Value, parse, tree, unparse
 from dagman.language.classad.spelling import expression_of, unparse_for_ad_file
-from dagman.stand_ins.flags import Flag, Given, expression
+from dagman.stand_ins.flags import Given, ToolFlag, expression
 
 T = TypeVar("T")
 FLAGS = (
-    Flag("af", 2, "words", has_suffix=True),
-    Flag("autoformat", 5, "words", has_suffix=True),
-    Flag("attributes", 2, 1),
-    Flag("format", 1, 2),
-    Flag("long", 1),
-    Flag("json", 2),
-    Flag("wide", 1, has_suffix=True),  # nothing is ever cut short
+    ToolFlag("af", 2, "words", has_suffix=True),
+    ToolFlag("autoformat", 5, "words", has_suffix=True),
+    ToolFlag("attributes", 2, 1),
+    ToolFlag("format", 1, 2),
+    ToolFlag("long", 1),
+    ToolFlag("json", 2),
+    ToolFlag("wide", 1, has_suffix=True),  # nothing is ever cut short
 )
 _OPTIONS = "jlhVr,tng"
 _CONVERSION = re.compile(r"%%|%([-+ #0]*[0-9]{0,4}(?:\.[0-9]{0,3})?)(?:ll?|h)?([A-Za-z])")
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r", "\\\\": "\\", '\\"': '"'}
 
 
-class Source(NamedTuple, Generic[T]):
+class AdSource(NamedTuple, Generic[T]):
     """How to look at a job, or at a machine."""
 
     reader: Callable[[Expr], Callable[[T], Value]]
@@ -64,7 +64,7 @@ class Output:
         elif given.name == "json" or (given.name == "long" and self.form != "json"):
             self.form = given.name
 
-    def print(self, rows: Sequence[T], source: Source[T]) -> None:
+    def print(self, rows: Sequence[T], source: AdSource[T]) -> None:
         if self.form == "columns":
             if self._formats and self._columns:
                 raise InvalidInput(Problem("-format and -af cannot be mixed", hint="Use one of them."))
@@ -84,11 +84,11 @@ class Output:
         names = sorted(attributes, key=str.lower)
         return {name: attributes[name] for name in names if not wanted or name.lower() in wanted}
 
-    def _formatted(self, rows: Sequence[T], source: Source[T]) -> Iterator[str]:
+    def _formatted(self, rows: Sequence[T], source: AdSource[T]) -> Iterator[str]:
         formats = [(_with_escapes(text), source.reader(each)) for text, each in self._formats]
         return (_by_format(text, read(row)) for row in rows for text, read in formats)
 
-    def _table(self, rows: Sequence[T], source: Source[T]) -> Iterator[str]:
+    def _table(self, rows: Sequence[T], source: AdSource[T]) -> Iterator[str]:
         options, headings = self._options, list(self._columns)
         cells = [self._cell(column, source) for column in self._columns]
         if "j" in options and (ids := source.ids):
@@ -105,7 +105,7 @@ class Output:
         start = "\n" if "g" in options else ""
         return (f"{start}{between.join(line)}\n" for line in lines)
 
-    def _cell(self, column: str, source: Source[T]) -> Callable[[T], str]:
+    def _cell(self, column: str, source: AdSource[T]) -> Callable[[T], str]:
         parsed, label = expression(column), f"{column} = " if "l" in self._options else ""
         if "r" not in self._options:
             read, spell = source.reader(parsed), _quoted if "V" in self._options else _plain

@@ -5,7 +5,7 @@ import sys
 
 from dagman.engine.state.dag import HELD, IDLE, RUNNING
 from dagman.stand_ins import printing
-from dagman.stand_ins.flags import NO_SCHEDD, Flag, expression, read_flags, whole_number
+from dagman.stand_ins.flags import NO_SCHEDD, ToolFlag, expression, read_flags, whole_number
 from dagman.stand_ins.jobs import tables
 from dagman.stand_ins.jobs.choosing import Choice
 from dagman.stand_ins.jobs.runs import jobs_in_queue
@@ -13,21 +13,21 @@ from dagman.stand_ins.jobs.runs import jobs_in_queue
 _WHY = '"condor_q -hold" gives the reasons for holds, and "dag why FILE NODE" explains any node of a DAG.'
 _FLAGS = (
     *printing.FLAGS,
-    Flag("constraint", 1, 1),
-    Flag("nobatch", 3),
-    Flag("batch", 2),
-    Flag("dag", 2),
-    Flag("hold", 2),
-    Flag("held", 4),
-    Flag("run", 1),
-    Flag("idle", 2),
-    Flag("totals", 3),
-    Flag("limit", 3, 1),
-    Flag("submitter", 1, 1),
-    Flag("allusers", 2),  # these two add nothing, as there are only the user's own runs
-    Flag("global", 1),
-    *(Flag(name, 2, has_suffix=True, refusal=_WHY) for name in ("analyze", "better-analyze")),
-    *(Flag(name, 1, refusal=NO_SCHEDD) for name in ("name", "pool")),
+    ToolFlag("constraint", 1, 1),
+    ToolFlag("nobatch", 3),
+    ToolFlag("batch", 2),
+    ToolFlag("dag", 2),
+    ToolFlag("hold", 2),
+    ToolFlag("held", 4),
+    ToolFlag("run", 1),
+    ToolFlag("idle", 2),
+    ToolFlag("totals", 3),
+    ToolFlag("limit", 3, 1),
+    ToolFlag("submitter", 1, 1),
+    ToolFlag("allusers", 2),  # these two add nothing, as there are only the user's own runs
+    ToolFlag("global", 1),
+    *(ToolFlag(name, 2, has_suffix=True, refusal=_WHY) for name in ("analyze", "better-analyze")),
+    *(ToolFlag(name, 1, refusal=NO_SCHEDD) for name in ("name", "pool")),
 )
 _STATES = {"hold": HELD, "held": HELD, "run": RUNNING, "idle": IDLE}
 

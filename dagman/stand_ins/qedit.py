@@ -6,16 +6,16 @@ import sys
 from dagman.common.problems import InvalidInput, Problem
 from dagman.language.classad import evaluate, unparse
 from dagman.run.steering.inbox import Command
-from dagman.stand_ins.flags import NO_SCHEDD, Flag, expression, read_flags
+from dagman.stand_ins.flags import NO_SCHEDD, ToolFlag, expression, read_flags
 from dagman.stand_ins.jobs.ads import is_from_journal
 from dagman.stand_ins.jobs.choosing import Choice, job_id
 from dagman.stand_ins.jobs.runs import jobs_in_queue
 from dagman.stand_ins.jobs.steering import send
 
 _FLAGS = (
-    Flag("constraint", 1, 1),
-    Flag("owner", 1, 1),
-    *(Flag(name, 1, refusal=NO_SCHEDD) for name in ("name", "pool")),
+    ToolFlag("constraint", 1, 1),
+    ToolFlag("owner", 1, 1),
+    *(ToolFlag(name, 1, refusal=NO_SCHEDD) for name in ("name", "pool")),
 )
 _NEGATIVE = re.compile(r"-[0-9.]")
 _COMMANDS = {

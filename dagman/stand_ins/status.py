@@ -19,20 +19,20 @@ from dagman.loading.backends import Backends
 from dagman.matching import machine_ad
 from dagman.settings import LOCAL, Options
 from dagman.stand_ins import printing
-from dagman.stand_ins.flags import NO_SCHEDD, Flag, expression, read_flags
+from dagman.stand_ins.flags import NO_SCHEDD, ToolFlag, expression, read_flags
 from dagman.stand_ins.jobs.runs import jobs_in_queue, run_of
 
 _FLAGS = (
     *printing.FLAGS,
-    Flag("constraint", 3, 1),
-    Flag("total", 1),
-    Flag("available", 2),
-    Flag("claimed", 2),
-    Flag("compact", 3),  # a machine has one line anyway
-    *(Flag(name, 1, refusal=NO_SCHEDD) for name in ("pool", "schedd", "submitters")),
+    ToolFlag("constraint", 3, 1),
+    ToolFlag("total", 1),
+    ToolFlag("available", 2),
+    ToolFlag("claimed", 2),
+    ToolFlag("compact", 3),  # a machine has one line anyway
+    *(ToolFlag(name, 1, refusal=NO_SCHEDD) for name in ("pool", "schedd", "submitters")),
 )
 _STATES = ("Owner", "Claimed", "Unclaimed", "Matched", "Preempting", "Drain", "Backfill", "BkIdle")
-_MACHINES = printing.Source[Ad](lambda expr: lambda ad: evaluate(expr, ad), Ad.texts)
+_MACHINES = printing.AdSource[Ad](lambda expr: lambda ad: evaluate(expr, ad), Ad.texts)
 
 
 def main(words: list[str]) -> int:

@@ -7,22 +7,22 @@ from typing import Literal, NamedTuple
 from dagman.common.problems import InvalidInput, Problem
 from dagman.engine.state.dag import HELD, REMOVED
 from dagman.run.steering.inbox import Command, Selection
-from dagman.stand_ins.flags import NO_SCHEDD, Flag, Given, expression, read_flags, user_name
+from dagman.stand_ins.flags import NO_SCHEDD, Given, ToolFlag, expression, read_flags, user_name
 from dagman.stand_ins.jobs.choosing import Choice, job_id
 from dagman.stand_ins.jobs.records import JobRecord
 from dagman.stand_ins.jobs.runs import jobs_in_queue
 from dagman.stand_ins.jobs.steering import send
 
 _FLAGS = (
-    Flag("constraint", 1, 1),
-    Flag("all", 1),
-    Flag("reason", 1, 1),
-    Flag(
+    ToolFlag("constraint", 1, 1),
+    ToolFlag("all", 1),
+    ToolFlag("reason", 1, 1),
+    ToolFlag(
         "forcex",
         1,
         refusal='A removed job leaves once its backend has ended it. "dag status" says why it waits.',
     ),
-    *(Flag(name, 1, refusal=NO_SCHEDD) for name in ("name", "pool")),
+    *(ToolFlag(name, 1, refusal=NO_SCHEDD) for name in ("name", "pool")),
 )
 
 

@@ -18,22 +18,22 @@ from dagman.language.submit.sources import read_text
 from dagman.language.submit.syntax import Description, QueueStatement, Statement
 from dagman.loading.backends import Backends
 from dagman.loading.rules import Rules
-from dagman.loading.submit_queue import PLACES, Submission
+from dagman.loading.submit_queue import PLACES, StoredCluster
 from dagman.settings import LOCAL, Options
-from dagman.stand_ins.flags import NO_SCHEDD, Flag, read_flags
+from dagman.stand_ins.flags import NO_SCHEDD, ToolFlag, read_flags
 from dagman.stand_ins.queue.adding import add_to_queue
 
 _FLAGS = (
-    Flag("terse", 3),
-    Flag("append", 1, 1),
-    Flag("queue", 1, "words"),
-    Flag("batch-name", 1, 1),
-    Flag("file", 1, 1),
-    Flag("unused", 1),
-    Flag("disable", 3),
-    Flag("interactive", 1, refusal='Use the cluster\'s own command, such as "srun --pty bash".'),
-    Flag("dry-run", 3, has_suffix=True, refusal='"dag check FILE" checks a submit file.'),
-    *(Flag(name, 1, refusal=NO_SCHEDD) for name in ("name", "remote", "pool", "spool")),
+    ToolFlag("terse", 3),
+    ToolFlag("append", 1, 1),
+    ToolFlag("queue", 1, "words"),
+    ToolFlag("batch-name", 1, 1),
+    ToolFlag("file", 1, 1),
+    ToolFlag("unused", 1),
+    ToolFlag("disable", 3),
+    ToolFlag("interactive", 1, refusal='Use the cluster\'s own command, such as "srun --pty bash".'),
+    ToolFlag("dry-run", 3, has_suffix=True, refusal='"dag check FILE" checks a submit file.'),
+    *(ToolFlag(name, 1, refusal=NO_SCHEDD) for name in ("name", "remote", "pool", "spool")),
 )
 _MACRO = re.compile(r"[-+]?[\w.]+\s*=")
 _READS_ENVIRONMENT = re.compile(r"get_?env|\$ENV", re.I)
@@ -84,7 +84,7 @@ def _statements(text: str, origin: str) -> list[Statement]:
 
 def _read(
     file: str, first: Sequence[Statement], appended: Sequence[Statement], site: Site
-) -> list[Submission]:
+) -> list[StoredCluster]:
     told: set[str] = set()
 
     def warn(problem: Problem) -> None:
@@ -112,7 +112,7 @@ def _read(
         raise InvalidInput(Problem(f"this names more than {PLACES:,} executables", Place(file), hint))
     environment = dict(os.environ) if _reads_environment(clusters, site) else {}
     return [
-        Submission(ids.take() if index else context.cluster, now, folder, file, environment, cluster)
+        StoredCluster(ids.take() if index else context.cluster, now, folder, file, environment, cluster)
         for index, cluster in enumerate(clusters)
     ]
 
@@ -127,7 +127,7 @@ def _reads_environment(clusters: Clusters, site: Site) -> bool:
     return any(map(_READS_ENVIRONMENT.search, (repr(site.get("rules")), *texts)))
 
 
-def _check(submission: Submission, site: Site, checks_files: bool) -> int:
+def _check(submission: StoredCluster, site: Site, checks_files: bool) -> int:
     """The number of its jobs. One that could never start is refused now: later it would only leave the queue."""
     jobs = Rules(site, lambda _: None).applied(submission.jobs({}), submission.file, ())
     place = Place(submission.file)

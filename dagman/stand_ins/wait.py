@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dagman.common.problems import InvalidInput, Problem
-from dagman.stand_ins.flags import Flag, read_flags, whole_number
+from dagman.stand_ins.flags import ToolFlag, read_flags, whole_number
 
 _FLAGS = (
-    Flag("wait", 1, 1),
-    Flag("num", 1, 1),
-    Flag("status", 1),
-    Flag("echo", 1),
-    Flag("debug", 1, refusal="Use -status."),
+    ToolFlag("wait", 1, 1),
+    ToolFlag("num", 1, 1),
+    ToolFlag("status", 1),
+    ToolFlag("echo", 1),
+    ToolFlag("debug", 1, refusal="Use -status."),
 )
 _HEAD = re.compile(r"^(\d{3}) \((\d+)\.(-?\d+)\.(-?\d+)\) (.*)", re.M)
 _END = b"\n...\n"

@@ -1,13 +1,13 @@
 import pytest
 
 from dagman import InvalidInput
-from dagman.stand_ins.flags import Flag, Given, HelpShown, read_flags
+from dagman.stand_ins.flags import Given, HelpShown, ToolFlag, read_flags
 
 FLAGS = [
-    Flag("af", 2, "words", has_suffix=True),
-    Flag("format", 1, 2),
-    Flag("long", 1),
-    Flag("pool", 1, refusal="There is no pool."),
+    ToolFlag("af", 2, "words", has_suffix=True),
+    ToolFlag("format", 1, 2),
+    ToolFlag("long", 1),
+    ToolFlag("pool", 1, refusal="There is no pool."),
 ]
 
 

@@ -22,9 +22,9 @@ from dagman.stand_ins.jobs.ads import (
 )
 from dagman.stand_ins.jobs.records import JobRecord
 from dagman.stand_ins.jobs.runs import by_id, run_of
-from dagman.stand_ins.printing import Source
+from dagman.stand_ins.printing import AdSource
 
-JOBS = Source[JobRecord](value_reader, attributes_of, by_id)
+JOBS = AdSource[JobRecord](value_reader, attributes_of, by_id)
 _LETTERS = {IDLE: "I", RUNNING: "R", REMOVED: "X", COMPLETED: "C", HELD: "H"}
 
 

@@ -19,7 +19,7 @@ from dagman.folder.permissions import PRIVATE
 from dagman.journal.file import records_since, survey
 from dagman.journal.private import reveal
 from dagman.loading.root_files import QUEUE_FILE
-from dagman.loading.submit_queue import Submission, submission_file, write_queue, write_submission
+from dagman.loading.submit_queue import StoredCluster, submission_file, write_queue, write_submission
 from dagman.run.steering.inbox import Command, Selection, ask
 from dagman.settings import LOCAL
 from dagman.stand_ins.queue.starting import (
@@ -34,7 +34,7 @@ _PAUSE_SECONDS = 0.02
 _KEPT_SECONDS = 30 * 86400  # for condor_history
 
 
-def add_to_queue(submissions: Sequence[Submission], site: Site) -> None:
+def add_to_queue(submissions: Sequence[StoredCluster], site: Site) -> None:
     """When this returns, the jobs are in the journal and their logs. If it raises, they will not run."""
     settings = _settings_files()
     line = os.path.join(queues_folder(), _key(settings, site))
@@ -75,7 +75,7 @@ def _numbers(line: str) -> list[int]:
     return [int(name) for name in os.listdir(line) if name.isdecimal()]
 
 
-def _create(queue: RunFolder, submissions: Sequence[Submission], settings: dict[str, bytes]) -> bool:
+def _create(queue: RunFolder, submissions: Sequence[StoredCluster], settings: dict[str, bytes]) -> bool:
     """False if a rival was quicker."""
     folder = os.path.dirname(queue.dag_file)
     draft = tempfile.mkdtemp(prefix=".", dir=os.path.dirname(folder))
@@ -100,7 +100,7 @@ def _has_ended(queue: RunFolder) -> bool:
     return bool(last and last.ended)
 
 
-def _offer(queue: RunFolder, submissions: Sequence[Submission], is_written: bool) -> bool:
+def _offer(queue: RunFolder, submissions: Sequence[StoredCluster], is_written: bool) -> bool:
     """False if the queue is full or has ended without them."""
     for submission in () if is_written else submissions:
         write_submission(queue.dag_file, submission)
