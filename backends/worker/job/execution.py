@@ -10,7 +10,7 @@ from contextlib import suppress
 from enum import IntEnum, auto
 from functools import partial
 from resource import struct_rusage
-from typing import Any, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from .. import protocol
 from ..files import clashes
@@ -37,6 +37,9 @@ from .image_pulls import is_pulled_by_jobs, pull_once
 from .limits import Limits
 from .runner import Runner, Verdict
 
+if TYPE_CHECKING:
+    from ..chirp.service import ChirpService
+
 _BEGIN_SECONDS = 20.0  # for which a `begin` record holds good; `client.recovery` allows for more
 MEMORY_KILL = "the kernel killed a process for lack of memory while the job ran, most likely one of its own"
 _LAST_WORK_SECONDS = 600.0  # for saving the checkpoint of a job that is being stopped
@@ -60,6 +63,7 @@ class Phase(IntEnum):
     REMOVING_CONTAINER = auto()  # from here on, the program has ended for good
     SAVING_SANDBOX = auto()  # of an evicted job, under ON_EXIT_OR_EVICT
     POST_HOOK = auto()
+    ENDING_CHIRP = auto()  # what it has put through Chirp is written
     DELIVERING = auto()  # its outputs leave its sandbox
     OVER = auto()  # its last report is out
 
@@ -92,6 +96,7 @@ class Execution:
     _container: ContainerRun | None = None
     _server: ForkServer | None = None
     _limits: Limits | None = None
+    _chirp: ChirpService | None = None
     _timers: tuple[Timer, ...] = ()
     _retry: Timer | None = None  # from a shortage until a process of it starts
     _retry_seconds = 1.0
@@ -233,6 +238,8 @@ class Execution:
         return is_wanted and is_evicted and self._code != -signal.SIGKILL and not self._was_killed
 
     def _when_outputs_are_ready(self) -> Phase:
+        if self._chirp:
+            return Phase.ENDING_CHIRP
         return Phase.DELIVERING if self._shape.sandbox else Phase.OVER
 
     # The steps before the program
@@ -252,6 +259,12 @@ class Execution:
                     raise
                 folder = self.scratch.path if self.scratch else error.filename
                 raise shortages.ScratchFull(error.errno, error.strerror, folder) from None
+            if shape.chirp and not self._chirp:
+                from ..chirp.service import ChirpService
+
+                self._chirp = ChirpService(
+                    self._runner.loop, self.task, self.scratch.path, self._runner.report
+                )
         if shape.sandbox:
             self._sandbox = self._new_sandbox()
             return Phase.FETCHING
@@ -432,6 +445,16 @@ class Execution:
             lambda: containers.remove(runtime, self.mark), lambda _: self._when_program_has_ended()
         )
 
+    def _end_chirp(self) -> None:
+        def ended(fault: Hold | None) -> None:
+            self._chirp = None
+            if fault and not self._has_failed:
+                self._verdict = self._verdict or fault
+            self._enter(Phase.OVER if self._verdict else self._when_outputs_are_ready())
+
+        assert self._chirp
+        self._chirp.finish(ended)
+
     def _deliver(self) -> Phase | None:
         sandbox, wanted = self._sandbox, self._shape.only_on_exit_code in (None, self._code)
 
@@ -452,6 +475,8 @@ class Execution:
             timer.cancel()
         if self._limits:
             self._limits.close()
+        if self._chirp:
+            self._chirp.close()
         if self._container:
             self._container.close()
         if self._hook_group:
@@ -589,6 +614,7 @@ _STEPS: dict[Phase, Callable[[Execution], Phase | None]] = {
     Phase.REMOVING_CONTAINER: Execution._remove_container,
     Phase.SAVING_SANDBOX: Execution._save_sandbox,
     Phase.POST_HOOK: Execution._run_hook,
+    Phase.ENDING_CHIRP: Execution._end_chirp,
     Phase.DELIVERING: Execution._deliver,
     Phase.OVER: Execution._conclude,
 }
