@@ -96,6 +96,7 @@ class Tracking(NamedTuple):
     command: str = ""
     parameters: tuple[tuple[str, str], ...] = ()
     skip_if_dataflow: bool = False
+    temporary: tuple[str, ...] = ()  # the outputs that are deleted once all their readers have succeeded
 
 
 @dataclass(slots=True)

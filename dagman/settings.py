@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     max_pre: int = 20
     max_post: int = 20
     max_hold_scripts: int = 20
+    max_disk: int = 0  # bytes. Only that of the outermost DAG counts, for the whole run.
     starts_per_second: float = 0
     order: Order = "breadth-first"
     priority: int = 0  # added to every node's

@@ -35,6 +35,16 @@ def test_a_mended_run_repeats_only_what_failed(tmp_path):
     assert (tmp_path / "result.txt").read_text() == "1\t30\n2\t10\n3\t20\n"
 
 
+def test_staging_keeps_to_its_limit_and_leaves_only_results(tmp_path):
+    run_example("staging", tmp_path)
+    for field in ("north", "south", "east", "west"):
+        readings = (tmp_path / f"archive/{field}.txt").read_text().splitlines()
+        assert (tmp_path / f"results/{field}.txt").read_text().splitlines() == sorted(readings)
+    assert not any((tmp_path / "scratch").iterdir())
+    peaks = re.findall(r'"DiskUsed".*"peak":(\d+)', (tmp_path / "staging.dag.run/journal").read_text())
+    assert 1_800_000 <= max(map(int, peaks)) <= 3 << 20
+
+
 def test_the_demo_finds_the_periods_that_the_curves_were_made_with(tmp_path):
     periods = [float(text) for text in re.findall(r"([\d.]+) days", run_example("demo", tmp_path))]
     assert periods == pytest.approx([0.57, 5.37, 2.87, 1.21, 3.52, 7.9], abs=0.08)

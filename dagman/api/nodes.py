@@ -74,6 +74,7 @@ class Node:
         "offset",
         "outputs",
         "settings",
+        "temporary",
         "work",
     )
 
@@ -85,6 +86,7 @@ class Node:
     after: tuple["Node", ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    temporary: tuple[str, ...]  # among the outputs
     code: CodeType  # with `offset`, the place in the user's code that added the node
     offset: int
     has_case_twin: bool  # set only if another node's name differs from its own only in case

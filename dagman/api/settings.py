@@ -9,6 +9,7 @@ from dagman.api.building.options import Text, Word, macros_from, whole_number, w
 from dagman.api.errors import refusal, refuse_unknown, users_frame
 from dagman.api.functions.modules import is_installed_file
 from dagman.api.nodes import Node
+from dagman.common.units import MIB, parse_size
 from dagman.settings import IN_A_NOTEBOOK, Options, Order, Settings
 
 
@@ -23,6 +24,7 @@ class RunSettings(TypedDict, total=False):
     adopt: bool
     salvage: bool
     max_jobs: int
+    max_disk: int | str | None
     max_idle: int
     max_pre: int
     max_post: int
@@ -70,6 +72,11 @@ def _checked(name: str, value: Any) -> Any:
         raise refusal(f"{name} cannot be {value!r:.40}", f"Write {' or '.join(map(repr, _CHOICES[name]))}.")
     if name in ("starts_per_second", "retry_delay") and not (isinstance(value, int | float) and value >= 0):
         raise refusal(f"{name} must be a number, 0 or more")
+    if name == "max_disk":
+        try:
+            return parse_size(word_of(value), MIB)
+        except ValueError as wanted:
+            raise refusal(f"max_disk {wanted}, or a number of MiB") from None
     if name == "targets":
         listed = [value] if isinstance(value, Node | str | os.PathLike) else value
         return tuple(each.name if isinstance(each, Node) else word_of(each) for each in listed)

@@ -28,6 +28,7 @@ from dagman.api.building.options import (
     whole_number,
     word_of,
 )
+from dagman.api.building.temporary import with_temporary
 from dagman.api.building.transfers import TransferOptions, base_name, location
 from dagman.api.errors import refusal
 from dagman.api.nodes import After, Edges, Node, NodeItem, Part, StorkWork, WorkFromFile
@@ -79,6 +80,7 @@ class Workflow:
         after: After = (),
         inputs: Paths = (),
         outputs: Paths = (),
+        temporary: Paths | bool = False,
         strict: bool = True,
         **options: Unpack[JobOptions],
     ) -> Node:
@@ -97,7 +99,8 @@ class Workflow:
             name = self._builder.default_name(text, work, settings)
         if settings.conda:
             after, inputs = with_environment(self._builder, settings.conda, after, inputs)
-        return self._builder.add(work, settings, name, after, inputs, outputs)
+        node = self._builder.add(work, settings, name, after, inputs, outputs)
+        return with_temporary(node, temporary) if temporary else node
 
     def python(
         self,
@@ -109,12 +112,14 @@ class Workflow:
         after: After = (),
         inputs: Paths = (),
         outputs: Paths = (),
+        temporary: Paths | bool = False,
         **options: Unpack[JobOptions],
     ) -> Node:
         """Add the call `function(*args, **kwargs)`, as a job. The function and its arguments are taken as they are
         now. A node among them, at any depth, is waited for and arrives as its value."""
         settings = call_settings(options) if options else DEFAULT_SETTINGS
-        return self._calls.add(function, args, kwargs or {}, settings, name, after, inputs, outputs)
+        node = self._calls.add(function, args, kwargs or {}, settings, name, after, inputs, outputs)
+        return with_temporary(node, temporary) if temporary else node
 
     def map(
         self,
@@ -127,19 +132,23 @@ class Workflow:
         after: After = (),
         inputs: PathsByItem = (),
         outputs: PathsByItem = (),
+        temporary: PathsByItem | bool = False,
         **options: Unpack[JobOptions],
     ) -> Node:
         """Add the call `function(item, **kwargs)` for each item, and return a node whose value is the list of
         their values. If `items` is a node, the calls are added when it has run.
 
-        The options are for each call. `inputs` and `outputs` may be functions, which give them for one item.
+        The options are for each call. `inputs`, `outputs` and `temporary` may be functions of the item.
         """
         settings = call_settings(options) if options else DEFAULT_SETTINGS
         check_map(function, items, outputs)
+        check_map(function, items, () if isinstance(temporary, bool) else temporary)
         if not isinstance(items, Node | NodeItem):
-            return self._calls.add_map(function, items, kwargs or {}, settings, name, after, inputs, outputs)
+            return self._calls.add_map(
+                function, items, kwargs or {}, settings, name, after, inputs, outputs, None, temporary
+            )
         inputs = inputs if callable(inputs) else paths_from(inputs)
-        expander = partial(_expand, partial(_map_workflow, function, inputs, outputs, options))
+        expander = partial(_expand, partial(_map_workflow, function, inputs, outputs, temporary, options))
         shared: Paths = () if callable(inputs) else inputs
         after = stated = self._builder.find_all(after)
         if settings.conda:
@@ -185,6 +194,7 @@ class Workflow:
         after: After = (),
         inputs: Paths = (),
         outputs: Paths = (),
+        temporary: Paths | bool = False,
         **options: Unpack[JobOptions],
     ) -> Node:
         """Add the job of an HTCondor submit file, in which `$(x)` gives the text of `variables["x"]`."""
@@ -196,7 +206,8 @@ class Workflow:
         if name is None:
             text = " ".join([Path(path).stem, *(value for _, value in pairs)])
             name = self._builder.default_name(text, work, settings)
-        return self._builder.add(work, settings, name, after, inputs, outputs)
+        node = self._builder.add(work, settings, name, after, inputs, outputs)
+        return with_temporary(node, temporary) if temporary else node
 
     def transfer(
         self,
@@ -204,6 +215,7 @@ class Workflow:
         destination: Text,
         *,
         into: Node | None = None,
+        temporary: bool = False,
         name: str | None = None,
         after: After = (),
         **options: Unpack[TransferOptions],
@@ -215,7 +227,8 @@ class Workflow:
         work = transfers.transfer(start, location(destination), lot, transfers.take_attributes(options))
         made, settings = work.value or "", settings_from(options, Kind.DATA)
         name = builder.default_name(f"transfer {base_name(made)}", work, settings) if name is None else name
-        return builder.add(work, settings, name, [after, lot or ()], start, made)
+        node = builder.add(work, settings, name, [after, lot or ()], start, made)
+        return with_temporary(node, temporary) if temporary else node
 
     def reserve(
         self,
@@ -470,6 +483,7 @@ def _map_workflow(
     function: Callable[..., object],
     inputs: PathsByItem,
     outputs: PathsByItem,
+    temporary: PathsByItem | bool,
     options: JobOptions,
     items: Any,
     /,
@@ -477,7 +491,9 @@ def _map_workflow(
 ) -> Workflow:
     check_map(function, items, outputs)
     workflow, settings = Workflow("map"), settings_from(options)
-    workflow._calls.add_map(function, items, kwargs, settings, None, (), inputs, outputs, VALUE_NODE)
+    workflow._calls.add_map(
+        function, items, kwargs, settings, None, (), inputs, outputs, VALUE_NODE, temporary
+    )
     return workflow
 
 

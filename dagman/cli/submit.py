@@ -15,6 +15,7 @@ from dagman.cli.options import (
     Words,
     request_from,
 )
+from dagman.common.units import MIB, parse_size
 from dagman.folder.layout import RunFolder
 
 if TYPE_CHECKING:
@@ -39,6 +40,12 @@ def submit(
     backend: BackendName = None,
     cpus: Cpus = None,
     memory: Memory = None,
+    max_disk: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="Keep temporary files and the outputs of running nodes within this."
+        ),
+    ] = None,
     detach: Annotated[
         bool, typer.Option("--detach", help='Run in the background; "dag wait" comes back to it.')
     ] = False,
@@ -93,6 +100,10 @@ def submit(
     Ctrl-C removes the jobs and writes a rescue file.
     """
     overrides = {"order": order, "starts_per_second": starts_per_second, "retry_delay": retry_delay}
+    try:
+        overrides["max_disk"] = None if max_disk is None else parse_size(max_disk, MIB)
+    except ValueError as wanted:
+        raise typer.BadParameter(f"--max-disk {wanted}.") from None
     if redo_changed and keep_finished:
         raise typer.BadParameter("give --redo-changed or --keep-finished, not both.")
     fields = {

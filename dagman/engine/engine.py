@@ -98,6 +98,7 @@ class Engine:
             **dict.fromkeys(facts.ResultFact.__args__, lambda _: None),
             backend.AllocationChanged: self._allocation_changed,
             facts.FilesSynced: self._files_synced,
+            facts.DiskUsed: self._disk_used,
             facts.Paused: self._paused,
             facts.ClockStepped: self._clock_stepped,
             facts.DagOpened: self._dag_opened,
@@ -210,6 +211,11 @@ class Engine:
         return bool(self._agenda.jobs or self._agenda.dags or self._agenda.script_cancels)
 
     @property
+    def disk(self) -> facts.DiskUsed | None:
+        """The latest, with the peak and the deleted bytes of the whole run."""
+        return self._agenda.disk
+
+    @property
     def next_timer(self) -> float | None:
         return self._agenda.timers[0][0] if self._agenda.timers else None
 
@@ -226,6 +232,14 @@ class Engine:
 
     def _files_synced(self, fact: facts.FilesSynced) -> None:
         self.power_cut = fact.power_cut or self.power_cut
+
+    def _disk_used(self, fact: facts.DiskUsed) -> None:
+        before = self._agenda.disk
+        self._agenda.disk = (
+            fact._replace(peak=max(fact.peak, before.peak), deleted=fact.deleted + before.deleted)
+            if before
+            else fact
+        )
 
     def _clock_stepped(self, fact: facts.ClockStepped) -> None:
         self.clock_steps += fact.seconds

@@ -49,6 +49,18 @@ class FilesSynced(NamedTuple):
     power_cut: str = ""  # what to tell the user, if the journal was cut back to here after one
 
 
+class DiskUsed(NamedTuple):
+    """For the views, at most once a second. Sizes are in bytes, and count what running nodes are yet to write."""
+
+    time: float
+    used: int
+    peak: int  # since the last such fact
+    deleted: int  # likewise
+    limit: int = 0  # with none, the free space is the limit
+    has_temporary_files: bool = False
+    waiting: str = ""  # why nodes wait for room, if any do
+
+
 class ClockStepped(NamedTuple):
     """The manager's clock was set forward by this much, or back. `time` is by the new clock."""
 
@@ -200,6 +212,14 @@ class FilesChanged(NamedTuple):
         tuple[str, int, int, Sequence[Any]]
     ]  # the key, its size and time before, and its stamp now
     same_content: bool = False
+    temporary: bool = False  # they are temporary files, which are about to be deleted
+
+
+class DiskOrderChosen(NamedTuple):
+    """The nodes that are left, by full name, in an order that meets the disk limit where the usual ones may not."""
+
+    time: float
+    nodes: Sequence[str]
 
 
 class FoldersMade(NamedTuple):
@@ -349,8 +369,12 @@ NodeFact = ScriptLaunched | Submitted | SubmitFailed | NodeDone | NodeRetried | 
 JobFact = JobHeld | JobReleased | JobRequeued | JobCompleted | JobRemoved
 DagFact = DagStopping | DagHalted | DagProvisioned | DagWindingUp | NodesUncounted
 SteeringFact = Throttled | NodesHeld | NodesReleased | NodesEdited | NodesReset | DagReloaded | TargetsChosen
-RunFact = RunStarted | ManagerStarted | RunReported | FilesSynced | ClockStepped | Paused | JobsSucceeded
-ResultFact = NodeBegan | ResultTaken | ResultsDropped | NodesAbsent | FilesChanged | FoldersMade
+RunFact = (
+    RunStarted | ManagerStarted | RunReported | FilesSynced | DiskUsed | ClockStepped | Paused | JobsSucceeded
+)
+ResultFact = (
+    NodeBegan | ResultTaken | ResultsDropped | NodesAbsent | FilesChanged | FoldersMade | DiskOrderChosen
+)
 Fact = (
     RunFact
     | ResultFact

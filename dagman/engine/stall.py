@@ -1,5 +1,6 @@
 """A run that can never move again by itself, and how to end that stall."""
 
+from collections.abc import Iterable
 from itertools import chain
 
 from dagman.engine.dispatch import may_clear
@@ -22,7 +23,7 @@ def facts_to_end_stall(engine: Engine, now: float, *, wait_for_user: bool = Fals
     if halted and engine.jobs.awaiting_room:
         reason = "its halt file is there, and nothing runs any more"
         return [DagStopping(now, dag.id, "halted", reason) for dag in halted]
-    if freed := _free_slots(engine, now):
+    if freed := free_slots(now, ((job.cluster.dag, job.cluster.node) for job in engine.jobs.awaiting_room)):
         return freed
     stuck = _stuck_jobs(engine)
     if wait_for_user or any(dag.held_back for dag in dags) or any(may_clear(job, now) for job in stuck):
@@ -73,11 +74,10 @@ def _has_jobs_under_way(engine: Engine) -> bool:
     )
 
 
-def _free_slots(engine: Engine, now: float) -> list[Fact]:
+def free_slots(now: float, waiting: Iterable[tuple[DagState, int]]) -> list[Fact]:
     """A node that waits for room, or a sub-DAG around it, may hold the slot of the node that would make the room."""
     in_the_way: dict[DagState, dict[str, None]] = {}
-    clusters = (job.cluster for job in engine.jobs.awaiting_room)
-    for dag, node in chain.from_iterable(each.dag.with_outer_nodes(each.node) for each in clusters):
+    for dag, node in chain.from_iterable(dag.with_outer_nodes(node) for dag, node in waiting):
         if dag.nodes.states[node] != SUBMITTED or node in dag.nodes.uncounted:
             continue
         throttle = dag.throttles.get(dag.specs[node].category or "")

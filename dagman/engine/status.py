@@ -55,7 +55,7 @@ def status_of(dag: DagState, node: int) -> NodeStatus:
         )
     if state == READY:
         return NodeStatus("ready", why_not_started(dag, dag.specs[node].category, dag.specs[node].kind))
-    if state == PRE and dag.halted:
+    if state == PRE and (dag.halted or why_no_disk(dag)):
         return NodeStatus("ready", why_not_started(dag, None))
     return NodeStatus("ready", f"its {part} script waits for its turn (-max{part.lower()})")
 
@@ -81,9 +81,15 @@ def why_not_started(dag: DagState, category: str | None, kind: Kind = Kind.JOB) 
         return f"-maxjobs{whose} is reached ({dag.max_jobs_used} of {dag.max_jobs})"
     if kind is Kind.JOB and 0 < dag.settings.max_idle <= dag.idle_jobs:
         return f"{dag.idle_jobs} jobs wait for a slot already (-maxidle {dag.settings.max_idle})"
+    if waiting := why_no_disk(dag):
+        return waiting
     if dag.settings.starts_per_second:
         return f"at most {dag.settings.starts_per_second:g} nodes start each second"
     return "next in line"
+
+
+def why_no_disk(dag: DagState) -> str:
+    return dag.agenda.disk.waiting if dag.agenda.disk else ""
 
 
 def hold_reason(dag: DagState, node: int) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.site import FILE_NAME, Site
 from dagman.common.tables import Readers, read_table, required, table_in, whole_number
+from dagman.common.units import MIB, parse_size
 from dagman.graph.model import Dag
 from dagman.language.submit import NodeContext, expressions
 from dagman.language.submit.bad_value import BadValue
@@ -93,6 +94,10 @@ _AMOUNT = (lambda value: required(value, type(value) in (int, float) and value >
 _OF_SITE: Readers = {
     **dict.fromkeys(("max_jobs", "max_idle", "max_pre", "max_post"), whole_number(0)),
     **dict.fromkeys(("starts_per_second", "retry_delay"), _AMOUNT),
+    "max_disk": (
+        lambda value: parse_size(required(value, type(value) is str), MIB),
+        'a size such as "50 GB"',
+    ),
     "changed": (lambda value: required(value, value in get_args(Changed)), '"redo" or "keep"'),
     "order": (
         lambda value: required(value, value in get_args(Order)),

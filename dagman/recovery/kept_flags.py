@@ -7,6 +7,7 @@ from typing import Any
 
 from dagman.common.problems import InvalidInput, Problem
 from dagman.common.site import read_site
+from dagman.common.units import spell_size
 from dagman.condor.rescue import flags_in, rescue_numbers, rescue_path
 from dagman.engine.facts import DagOpened
 from dagman.journal.file import LastRun
@@ -154,6 +155,8 @@ def _spelled(options: Options) -> Iterator[str]:
     for name, value in (*local.items(), *options.overrides.items()):
         if name == "always_run_post":
             yield "-AlwaysRunPost" if value else "-DontAlwaysRunPost"
+        elif name == "max_disk":
+            yield spell("--max-disk", spell_size(value).replace(" ", ""))
         else:
             yield spell(_SETTING_FLAGS.get(name) or own_flag(name), value)
     for name, value in options.job_commands.items():

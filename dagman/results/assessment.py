@@ -56,6 +56,7 @@ class Assessment:
         default_factory=set
     )  # the sub-DAGs among those that are themselves as before
     findings: list[Finding] = field(default_factory=list)  # node by node, of its sub-DAGs too
+    asked_for: set[int] = field(default_factory=set)  # targets that run only to make a temporary file again
     absent: list[str] = field(default_factory=list)  # by full name: finished nodes that the DAG no longer has
 
 
@@ -106,11 +107,21 @@ class Assessor:
             start = start._replace(assessment=self.assess(dag, done))
         if found := start.assessment:
             _leave_out_changes(found, are_due=start.had_finished or options.by_records)
+            for node in map(dag.graph.index.__getitem__, targets) if self.history.temporary else ():
+                if node not in found.changed and (key := self._deleted_temporary_file(dag, node)):
+                    found.unfinished[node] = f"its temporary file {key} is asked for"
+                    found.asked_for.add(node)
             for node in dag.wanted.difference(found.unfinished, dag.graph.special) if options.force else ():
                 if not dag.specs[node].done:
                     found.changed[node] = NodeChange("work", FORCED)
                     found.changed_inside.discard(node)
         return start
+
+    def _deleted_temporary_file(self, dag: DagState, node: int) -> str:
+        history, name = self.history, dag.graph.names[node]
+        result = history.result(name) if history.stands(name) else None
+        keys = (key for key in (result.outputs if result else ()) if key in history.temporary)
+        return next((key for key in keys if not self.observer.stamper.exists(key)), "")
 
     def _start_of_all(self, dag: DagState, options: Options) -> Start:
         """DAGMan's flags keep their meaning, and so does a rescue file that is not as the last run wrote it."""

@@ -83,6 +83,7 @@ class History:
         self._open_absences: list[Absence] = []
         self._became: dict[tuple[str, int, int], Stamp] = {}
         self.altered: dict[str, Stamp] = {}  # the files that a run has changed or deleted, as it left them
+        self.temporary: set[str] = set()  # those of them that it deleted as temporary files
         self.catch_up()
 
     def close(self) -> None:
@@ -216,6 +217,8 @@ class History:
             self._became[key, size, modified_ns] = Stamp(*stamp)
             if not changed.same_content:
                 self.altered[key] = Stamp(*stamp)
+            if changed.temporary:
+                self.temporary.add(key)
 
     def _start_over_around(self, name: str) -> int:
         latest, end = self._void_before.get("", 0), 0

@@ -19,11 +19,14 @@ class Need(NamedTuple):
     reader: str  # a node's full name
     key: str
     seen: Stamp = ABSENT  # as the reader last saw it
+    is_temporary: bool = False
 
     @property
     def why(self) -> str:
         if self.key.startswith(LOT):
             return f"{self.reader} needs the space, which was released"
+        if self.is_temporary:
+            return f"{self.reader} needs the temporary file {self.key}"
         return f"{self.reader} needs {shown_key(self.key)}, which is no longer as it was made"
 
 
@@ -62,6 +65,14 @@ class Makers:
         keys = [need.key] if need.key in self._declared else self._lost_within(need.key)
         makers = dict.fromkeys(self._declared[key] for key in keys if key in self._declared)
         return [*makers]
+
+    def _is_temporary(self, key: str) -> bool:
+        """Whether all that is missing was deleted as temporary files."""
+        temporary = self._history.temporary
+        if not temporary or key in temporary:
+            return bool(temporary)
+        lost = self._lost_within(key)
+        return bool(lost) and temporary.issuperset(lost)
 
     def likely(self, need: Need, node: int) -> list[str]:
         """For a file that no node declares, which `node` or one inside it needs."""
@@ -113,7 +124,8 @@ class Makers:
         return None
 
     def _spoilt(self, reader: str, seen: dict[str, Stamp]) -> list[Need]:
-        return [Need(reader, key, then) for key, then in seen.items() if self._is_spoilt(key, then)]
+        spoilt = ((key, then) for key, then in seen.items() if self._is_spoilt(key, then))
+        return [Need(reader, key, then, self._is_temporary(key)) for key, then in spoilt]
 
     def _is_spoilt(self, key: str, seen: Stamp) -> bool:
         altered = self._history.altered

@@ -72,6 +72,7 @@ def plan_from(assessor: Assessor, found: Assessment, mode: Mode, marked: list[st
         sure = changed.keys() - found.changed_inside - plan.has_running_parent | spread.needed
         sure |= {node for node, why in changed.items() if why == FORCED}
         plan.dropped = {path + names[node]: runs[node] for node in sorted(sure)} | spread.needed_inside
+    plan.dropped |= {path + names[node]: runs[node] for node in found.asked_for}
     plan.dropped |= {name: why for name, why in assessor.loader.options.outdated.items() if not path}
     plan.has_work = not all(map(dag.is_left_out, runs))
     for node in dag.graph.special:
@@ -130,6 +131,7 @@ class _Spread:
         self._dag, self._makers = found.dag, Makers(assessor, found.dag)
         self.needed: set[int] = set()
         self.needed_inside: dict[str, str] = {}  # nodes of its sub-DAGs, by full name, with why
+        self._sure = runs.keys() - found.unreached  # the others may stay done, and then need nothing
         self.unmet: list[Need] = []  # what none of its nodes makes
         dag, graph, size = self._dag, self._dag.graph, len(self._dag.graph.names)
         self._unseen = unseen = [(node, node) for node in reversed(runs)]
@@ -156,7 +158,7 @@ class _Spread:
             if not (names := makers.declaring(need) or makers.likely(need, node)):
                 self.unmet.append(need)
             for name in names:
-                self._add_maker(name, need)
+                self._add_maker(name, need, is_sure=node in self._sure or not need.is_temporary)
 
     def _unmet_inside(self, node: int) -> list[Need]:
         assessor, found = self._assessor, self._found
@@ -168,16 +170,23 @@ class _Spread:
         nodes = [*inner.unfinished, *inner.changed] if is_in_part else range(len(inner.dag.specs))
         return _Spread(assessor, inner, dict.fromkeys(nodes, ""), set()).unmet
 
-    def _add_maker(self, name: str, need: Need) -> None:
+    def _add_maker(self, name: str, need: Need, *, is_sure: bool = True) -> None:
+        """If it is not sure, the manager has the file made again when its reader turns out to run."""
         dag, runs, node = self._dag, self._runs, self._makers.outermost(name)
         if node is None or name == need.reader or dag.specs[node].done:
             return
         if node in self.needed or name in self.needed_inside or not self._assessor.history.stands(name):
             return
-        if node not in runs:
+        if not is_sure:
+            if node not in runs:
+                runs[node] = need.why
+                self._unseen.append((node, node))
+            return
+        if node not in self._sure:
             self._unseen.append((node, node))
-        if node in self._reached or node not in runs:
+        if node in self._reached or node not in self._sure:
             runs[node] = need.why
+        self._sure.add(node)
         if name == dag.path + dag.graph.names[node]:
             self.needed.add(node)
             return

@@ -31,7 +31,7 @@ from dagman.results.record import ABSENT, NO_FILES, Result, Stamp, Stamps, is_re
 from dagman.results.remote import ASK_SECONDS
 from dagman.results.work import NodeWork, matches_files
 
-_LARGEST_COMPARED = (
+LARGEST_COMPARED = (
     256 << 20
 )  # of the outputs of a node that runs again; the manager does nothing else meanwhile
 _FILES_PER_FACT = 1000
@@ -99,6 +99,11 @@ class Recorder:
         if plan.dropped:
             self._record(facts.ResultsDropped(time.time(), plan.dropped))
         self.accept(plan.accepted, only_programs=plan.mode == "go on")
+
+    def expect_earlier_results(self) -> None:
+        """Nodes that are done are about to be looked at again, after a parent of theirs has run once more."""
+        self.has_earlier_results = True
+        self._parents.clear()
 
     def accept(self, findings: Iterable[Finding], *, only_programs: bool) -> None:
         for number, finding in enumerate(findings, 1):
@@ -415,7 +420,7 @@ class Recorder:
             if earlier
             else {}
         )
-        if large and sum(then.size for then in large.values()) <= _LARGEST_COMPARED:
+        if large and sum(then.size for then in large.values()) <= LARGEST_COMPARED:
             stamps = {key: self._stamper.stamp(key, largest=then.size) for key, then in large.items()}
             self._large_outputs[name] = {key: now for key, now in stamps.items() if now[:2] == large[key][:2]}
 

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from dagman.backend import HoldCode, Launch
 from dagman.common.full_disk import FullDiskRetry
@@ -22,7 +22,7 @@ from dagman.engine.status import order_for
 from dagman.folder.ids import ClusterIds
 from dagman.folder.layout import RunFolder, shown
 from dagman.graph.spec import Kind
-from dagman.job import Resources
+from dagman.job import Job, Resources
 from dagman.journal.file import JournalWriter
 from dagman.journal.redaction import redacted
 from dagman.language.submit.parts.amending import amendments_in
@@ -34,6 +34,7 @@ from dagman.recovery.replay import options_for_journal
 from dagman.results.assessment import Assessor
 from dagman.results.plan import Plan
 from dagman.results.recorder import Recorder
+from dagman.run.disk.free_space import DiskDemand
 from dagman.run.kept_jobs import KeptJobs
 from dagman.run.outboxes import Outboxes
 from dagman.run.outputs.guard import OutputGuard
@@ -41,6 +42,10 @@ from dagman.run.outputs.travelling import with_tracked_files
 from dagman.run.syncing import FileSyncer
 from dagman.run.watcher import Watcher
 from dagman.settings import LOCAL
+
+if TYPE_CHECKING:
+    from dagman.disk.workspace import LocalWorkspace
+    from dagman.run.disk.keeper import DiskKeeper
 
 _USUAL_REQUESTS = Resources()
 
@@ -76,6 +81,8 @@ class Executor:
         self.outputs = OutputGuard(
             self.folder, started.time, self.results, self.describer, self.record, watcher.said
         )
+        self.disk: DiskKeeper | None = None  # only once the run has a disk limit or temporary files
+        self._disk_demand = DiskDemand()
         self.on_trouble: Callable[[str], None] = lambda message: None
         self._performers: dict[type, Callable[[Any, float], object]] = {
             actions.Submit: self._submit,
@@ -99,7 +106,25 @@ class Executor:
         subject = self.engine.apply(fact)
         self.condor_files.note(fact, subject)
         self.watcher.noted(fact, subject)
+        if self.disk:
+            self.disk.note(fact)
         return subject
+
+    def plan_disk(self, workspace: "LocalWorkspace | None" = None) -> None:
+        from dagman.disk.workspace import LocalWorkspace
+        from dagman.run.disk.keeper import DiskKeeper
+
+        def write_journal(durable: bool) -> None:
+            self.results.begin_submitted()
+            self.retry_on_full_disk(self.journal.sync if durable else self.journal.flush)
+
+        assessor, root = self.results.assessor, self.engine.root
+        workspace = workspace or LocalWorkspace(
+            assessor, assessor.targets(root) if root and root.wanted else ()
+        )
+        self.disk = DiskKeeper(
+            self.engine, workspace, self.results, self.syncer, self.record, write_journal, self.watcher.said
+        )
 
     def sync_files(self) -> None:
         """Wait until no power cut can undo what is done: before a file or an exit code says that it is."""
@@ -152,6 +177,8 @@ class Executor:
         self.describer.forget_dag_files()
         self.outputs.follow_reload(engine)
         self.engine = engine
+        if self.disk:
+            self.disk.follow_reload(engine)
 
     def describe_again(self, cluster: Cluster) -> None:
         try:
@@ -177,7 +204,7 @@ class Executor:
         if self.late_files.is_awaited(dag, node, time.monotonic()):
             moves.postpone(dag, node, now + LOOK_AGAIN_SECONDS)
             return
-        if self._stays_done(dag, node, now):
+        if self._stays_done(dag, node, now) or (self.disk and not self.disk.admits(dag, node, now)):
             return
         if dag.specs[node].kind is Kind.SUBDAG:
             self._open_inner(dag, node, now)
@@ -196,6 +223,9 @@ class Executor:
             self.record(facts.SubmitFailed(now, dag.id, name, in_one_line(error)))
             return
         first = jobs[0]
+        may_use_disk = self.disk or first.tracking.temporary or first.resources.disk_kib or first.data
+        if may_use_disk and not self._has_disk(dag, node, jobs, queue.backend, now):
+            return
         kept = self._kept_jobs.of(dag, node, number, jobs) if len(jobs) > 1 else ()
         self.results.note_submitted(dag, node, spelling, jobs, self.describer.numbers(dag, node, number, now))
         if first.tracking.skip_if_dataflow and self.results.is_dataflow(dag, node):
@@ -217,6 +247,14 @@ class Executor:
         # Its policy may hold a job for days, and a backend should not be started for that.
         if queue.backend not in self.outboxes and not first.policy:
             self.outboxes[queue.backend].backend.prepare()
+
+    def _has_disk(self, dag: DagState, node: int, jobs: Sequence[Job], backend: str, now: float) -> bool:
+        if self.disk:
+            return self.disk.admits_jobs(dag, node, jobs, now)
+        if not self._disk_demand.calls_for_plan(self.engine, jobs, backend):
+            return True
+        self.plan_disk()  # and its turn comes again, with the plan
+        return False
 
     def _open_inner(self, dag: DagState, node: int, now: float) -> None:
         name, results = dag.graph.names[node], self.results
@@ -250,7 +288,8 @@ class Executor:
         if not fact.noop:
             dag, node = self._node_of(fact)
             self.outputs.end(dag, node, fact)
-            self.record(self.results.finish(dag, node, fact))
+            done = self.results.finish(dag, node, fact)
+            self.record(self.disk.with_digests(dag, done) if self.disk else done)
         elif not (self.results.has_earlier_results and self._stays_done(*self._node_of(fact), now)):
             self.record(fact)
 
@@ -302,7 +341,7 @@ class Executor:
     def _launch_script(self, fact: facts.ScriptLaunched, now: float) -> None:
         if fact.kind == "pre":
             dag, node = self._node_of(fact)
-            if self._stays_done(dag, node, now):
+            if self._stays_done(dag, node, now) or (self.disk and not self.disk.admits(dag, node, now)):
                 return
             self.results.begin(dag, node, self.results.spelling(dag, node))
         script = self.record(fact)
@@ -318,6 +357,8 @@ class Executor:
     def _close(self, action: actions.Close, now: float) -> None:
         dag = action.dag
         self.outputs.close(dag)
+        if self.disk and dag is self.engine.root:
+            self.disk.finish(now)
         self.results.close(dag)
         if dag is self.engine.root:
             self.retry_on_full_disk(self.journal.flush)

@@ -143,6 +143,8 @@ class Manager:
                 break
             perform(action, now)
         self._executor.results.begin_submitted()
+        if self._executor.disk and not engine.closed:
+            self._executor.disk.advance(now)
         while launched := engine.next_launch(now):
             perform(launched, now)
 
@@ -151,7 +153,7 @@ class Manager:
         executor = self._executor
         self._lock.confirm()
         outboxes = executor.outboxes.values()
-        is_awaited = False
+        is_awaited = bool(executor.disk and executor.disk.awaits_sync)
         for outbox in outboxes:
             if outbox.after_sync:
                 outbox.admit(executor.syncer.rounds_done)

@@ -29,6 +29,7 @@ from dagman.results.plan import Mode, Plan
 from dagman.results.preview import has_nothing_to_run
 from dagman.results.recorder import Recorder
 from dagman.run import reruns
+from dagman.run.disk.free_space import has_had_temporary_files
 from dagman.run.executor import Executor
 from dagman.run.outboxes import Outboxes
 from dagman.run.watcher import Watcher
@@ -60,6 +61,11 @@ class Startup:
             if last and last.ended and has_nothing_to_run(start, plan, loader.options):
                 self._accept_without_run(assessor, last, plan)
                 raise reruns.nothing_to_do(start, plan, last.ended.time)
+        workspace = None
+        if loaded.settings.max_disk:
+            from dagman.disk.preview import checked_workspace
+
+            workspace = checked_workspace(assessor, loaded, start, plan.done if plan else start.point.done)
         options = options_for_journal(loader.options)
         if backend := loader.site.get("backend"):
             options[SITE_BACKEND] = backend
@@ -80,6 +86,8 @@ class Startup:
         if start.targets:
             executor.record(facts.TargetsChosen(now, next(iter(executor.engine.dags)), start.targets))
         self._mark_synced(executor)
+        if workspace or (last and has_had_temporary_files(folder)):
+            executor.plan_disk(workspace)
         if self._found.last_run:
             from dagman.journal.past_runs import indexing
 
@@ -141,6 +149,8 @@ class Startup:
             executor.syncer.job_ended(backend)  # one may have, just before the last manager died
         self._mark_synced(executor)
         self._adopt(executor, unfinished)
+        if not engine.closed and (engine.root.settings.max_disk or has_had_temporary_files(folder)):
+            executor.plan_disk()
         return executor
 
     def _mark_synced(self, executor: Executor) -> None:
@@ -183,6 +193,7 @@ class Startup:
             engine, started, assessor, backends, journal, self._watcher, self._retry_on_full_disk
         )
         self._cleanup.callback(executor.syncer.close)
+        self._cleanup.callback(lambda: executor.disk and executor.disk.close())
         return executor
 
     def _adopt(self, executor: Executor, unfinished: dict[str, str]) -> None:

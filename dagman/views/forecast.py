@@ -23,6 +23,7 @@ from dagman.results.assessment import NEW
 from dagman.results.plan import STARTS_OVER
 from dagman.results.preview import Preview
 from dagman.settings import Options
+from dagman.views.disk_forecast import DiskForecast, disk_lines
 from dagman.views.replayed import ReplayedRun, replay_for_view
 from dagman.views.simulation import HeadStart, Simulation
 from dagman.views.words import abridged
@@ -52,6 +53,7 @@ class Forecast(TypedDict):
     binding_limit: str | None
     assumed_unlimited: list[str]
     packed: dict[str, int]  # by backend, the jobs that would run in allocations
+    disk: DiskForecast | None  # None with neither a limit nor a temporary file
 
 
 def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
@@ -88,6 +90,7 @@ def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
         binding_limit=limits[0][0] if limits else None,
         assumed_unlimited=sorted(simulation.unbounded),
         packed=dict(simulation.packed),
+        disk=simulation.disk.figures if simulation.disk else None,
     )
     return result, list(simulation.problems.values())
 
@@ -156,10 +159,12 @@ def forecast_lines(result: Forecast) -> Iterator[str]:
         yield "That is with --redo-changed. Without it or --keep-finished, you would be asked."
     for name, reason in list(result["would_fail"].items())[:_MOST_FAILURES]:
         yield f"{name} would fail: {reason}."
-    if result["would_not_run"]:
+    disk = result["disk"]
+    if result["would_not_run"] and not (disk and disk["limit"] and disk["least"] > disk["limit"]):
         check = f"dag check {typed(result['file'])}"
         yield f'{plural(result["would_not_run"], "node")} could not finish. See "{check}" and the MAXJOBS lines.'
     if not names:
+        yield from disk_lines(disk) if disk and result["would_not_run"] else ()
         return
     yield ""
     path, seconds = result["critical_path"], result["seconds"]
@@ -174,6 +179,7 @@ def forecast_lines(result: Forecast) -> Iterator[str]:
         chain = " > ".join(abridged([each["node"] for each in path], 7))
         yield f"Critical path:  {plural(len(path), 'node')}{length}: {chain}"
     yield f"Limited by:     {result['binding_limit'] or 'the critical path: higher limits would not help'}"
+    yield from disk_lines(disk) if disk else ()
     for backend, count in result["packed"].items():
         yield f"Packed:         {plural(count, 'job')}, into allocations on {backend}. Time in its queue comes on top."
     for backend in result["assumed_unlimited"]:

@@ -12,7 +12,7 @@ from dagman.backend import Ended, Interrupted, Refused, Started
 from dagman.common.problems import InvalidInput, Problem
 from dagman.engine import actions, facts
 from dagman.engine.actions import Action
-from dagman.engine.engine import Engine
+from dagman.engine.engine import Engine, Subject
 from dagman.engine.state.dag import BackendQueue, Cluster, DagState, JobState, ScriptRun
 from dagman.engine.state.nodes import READY
 from dagman.folder.layout import RunFolder
@@ -20,10 +20,12 @@ from dagman.graph.analysis import longest_chain
 from dagman.graph.spec import Kind
 from dagman.job import NOTHING, Job, Resources
 from dagman.journal.durations import Durations
+from dagman.language.submit.parts.tracking import temporary_names
 from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, Loader
 from dagman.loading.jobs import Describer
 from dagman.results.preview import Preview
+from dagman.views.disk_forecast import SimulatedDisk
 
 
 class HeadStart(NamedTuple):
@@ -70,6 +72,7 @@ class Simulation:
         self.unbounded: set[str] = set()  # backends that are taken to have room for all
         self.packed: Counter[str] = Counter()  # by backend: the jobs that would run in allocations
         self.critical_path: list[tuple[str, float]] = []
+        self.disk: SimulatedDisk | None = None  # once there is a limit, or a temporary file
         self._loader, self._durations, self._head_start = loader, durations, head_start
         self._backends = Backends(loader.options, loader.site, RunFolder(loader.files[0]), "forecast")
         self._backends.check_settings()
@@ -86,28 +89,46 @@ class Simulation:
         root = self._open(loaded, None)
         if self._head_start and self._head_start.limits:
             engine.apply(self._head_start.limits._replace(dag=root.id))
+        if root.settings.max_disk:
+            self._plan_disk()
         while not engine.closed:
             while action := engine.next_action(self.now) or engine.next_launch(self.now):
                 self._perform(action)
+            if self.disk and not engine.closed:
+                for fact in self.disk.advance(self.now):
+                    engine.apply(fact)
+                if engine.busy:
+                    continue
             if any(self._fill(pool) for pool in self._pools.values() if pool and pool.waiting):
                 continue  # a start makes room in the queues behind it
             if not engine.closed and not self._advance():
                 break
+        if self.disk:
+            self.disk.close()
         return root
+
+    def _plan_disk(self) -> None:
+        self.disk = SimulatedDisk(self.engine, self._preview.assessor)
+
+    def _apply(self, fact: facts.Fact) -> Subject:
+        subject = self.engine.apply(fact)
+        if self.disk:
+            self.disk.note(fact)
+        return subject
 
     # The engine's actions
 
     def _perform(self, action: Action) -> None:
-        engine = self.engine
         if isinstance(action, actions.Submit):
-            self._submit(*action)
+            if not self.disk or self.disk.gate.admits(*action):
+                self._submit(*action)
         elif isinstance(action, actions.Close):
             self._close(action)
         elif isinstance(action, actions.Cancel | actions.Withdraw | actions.Steer):
             self._end(Interrupted(self.now, action.tag, "cancelled"))
         else:
             assert not isinstance(action, actions.Describe)
-            subject = engine.apply(action)
+            subject = self._apply(action)
             if isinstance(action, facts.Launched) and isinstance(subject, JobState):
                 self._launch(subject, action.tag)
             elif isinstance(action, facts.ScriptLaunched) and isinstance(subject, ScriptRun):
@@ -129,7 +150,7 @@ class Simulation:
             self.now, next(self._ids), dag.files, dag.folder, 0, *place, done=done, forced=forced
         )
         self._loader.load_into(self.engine, opened, loaded)
-        self.engine.apply(opened)
+        self._apply(opened)
         state = self.engine.dags[opened.dag]
         state.reset_nodes.update(dag.graph.index[name] for name in starting_over)
         if not outer and (targets := self._preview.assessor.targets(state)):
@@ -157,7 +178,7 @@ class Simulation:
     def _submit(self, dag: DagState, node: int) -> None:
         name, number = dag.graph.names[node], next(self._ids)
         if self._head_start and dag.path + name in self._head_start.failed:
-            self.engine.apply(facts.NodeFailed(self.now, dag.id, name, 1, "it has failed"))
+            self._apply(facts.NodeFailed(self.now, dag.id, name, 1, "it has failed"))
             return
         is_subdag = dag.specs[node].kind is Kind.SUBDAG
         # What cannot be read may yet be written by an earlier node. It stands as one job.
@@ -170,6 +191,9 @@ class Simulation:
                 return
         except InvalidInput as error:
             self.problems.setdefault(error.problems[0].message, error.problems[0])
+        if not self.disk and temporary_names(jobs[0]):
+            self._plan_disk()  # and its turn comes again
+            return
         cluster = self.engine.apply(facts.Submitted(self.now, dag.id, name, number, len(jobs)))
         assert isinstance(cluster, Cluster)
         self.engine.describe(cluster, jobs, self._backends.queue_for(jobs[0], dag.specs[node].category))
@@ -276,6 +300,8 @@ class Simulation:
         for pool in self._pools.values():
             if pool and pool.waiting:
                 return pool.limit_on(pool.first_need(), pool.free)
+        if self.disk and self.disk.gate.has_waiting_nodes:
+            return "the disk limit"
         if script := engine.scripts.get(tag):
             queue = script.dag.ready_pre if script.kind == "pre" else script.dag.ready_post
             return f"-max{script.kind}" if queue.peek() else ""

@@ -74,7 +74,7 @@ class Builder:
         node.inputs = paths_from(inputs) if inputs else ()
         node.outputs = paths_from(outputs) if outputs else ()
         node.name, node.work, node.settings = name, work, settings
-        node.index = len(nodes)
+        node.index, node.temporary = len(nodes), ()
         caller = sys._getframe(2)
         if caller.f_code.co_filename.startswith(OUR_FOLDER):
             caller = users_frame()
@@ -141,6 +141,7 @@ class Builder:
             parents = after if is_first else [copies[each] for each in node.after]
             copy = self.copy(node, prefix + node.name, moved[id(node.settings)], parents, copies)
             copy.inputs, copy.outputs = _rebased(node.inputs, offset), _rebased(node.outputs, offset)
+            copy.temporary = _rebased(node.temporary, offset)
         for original, copy_there in other.copies.items():
             self.copies[original] = None if original in self.copies or not copy_there else copies[copy_there]
         for parents, children, weak in list(other.edges):
@@ -165,6 +166,7 @@ class Builder:
         work = _with_nodes(node.work, counterpart)
         copy = copies[node] = self.add(work, settings, name, after, (), ())
         copy.inputs, copy.outputs, copy.code, copy.offset = node.inputs, node.outputs, node.code, node.offset
+        copy.temporary = node.temporary
         self.copies[node] = None if node in self.copies else copy
         return copy
 

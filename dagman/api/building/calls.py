@@ -15,6 +15,7 @@ from dagman.api.building.options import (
     paths_from,
     settings_from,
 )
+from dagman.api.building.temporary import with_temporary
 from dagman.api.errors import refusal
 from dagman.api.functions.calls import Call, CallFreezer
 from dagman.api.nodes import After, Expansion, Node, NodeItem, NodeSettings
@@ -64,6 +65,7 @@ class CallAdder:
         inputs: PathsByItem,
         outputs: PathsByItem,
         name_of_list: str | None = None,
+        temporary: PathsByItem | bool = False,
     ) -> Node:
         if name is not None:
             check_name(name, "node")
@@ -76,6 +78,8 @@ class CallAdder:
             # For an item such as None or "/", the call would take the name that is meant for the list.
             label = f"{start} item" if name and adds_nothing_to_a_name(shown) else start, shown
             calls.append(self.add(function, [item], kwargs, settings, None, after, reads, makes, label))
+            if temporary:
+                with_temporary(calls[-1], temporary(item) if callable(temporary) else temporary)
         name, label = name_of_list or name, (f"map {start}", [])
         return self.add(
             list, [calls], {}, _to_read_values_of(settings), name, () if calls else after, (), (), label

@@ -43,16 +43,18 @@ class TrackingLines:
         self._clashing = {f"{name}.expand" for name in names}
 
     def of(self, node: Node) -> str:
-        """A VARS line, or nothing. A transfer needs none: its request tells all."""
+        """A VARS line, or nothing. A transfer's request tells all that it reads and makes."""
         work = node.work
         if isinstance(work, StorkWork):
-            return ""
-        if isinstance(work, Call | str | list):
+            stated = {}
+        elif isinstance(work, Call | str | list):
             stated = self._of_wrapped(node, work)
         elif isinstance(work, WorkFromFile) and node.settings.spec.kind is not Kind.SUBDAG:
             stated = self._of_submit_file(node)
         else:
             stated = self._of_subdag(node)
+        if node.temporary:
+            stated["dag_temporary_files"] = self._temporary_files(node)
         pairs = tuple([pair for pair in stated.items() if pair[1]])
         return f"VARS {node.name} APPEND {assignments(pairs)}\n" if pairs else ""
 
@@ -117,6 +119,11 @@ class TrackingLines:
             "dag_inputs": (inputs and f"$(dag_inputs) {_patterns(inputs)}") or "",
             "dag_outputs": (outputs and f"$(dag_outputs) {_names(outputs)}") or "",
         }
+
+    def _temporary_files(self, node: Node) -> str:
+        if not isinstance(node.work, WorkFromFile):
+            return _names(node.temporary)
+        return f"$(dag_temporary_files) {_names(self._from(None, node.temporary))}"
 
     def _of_subdag(self, node: Node) -> dict[str, str]:
         """Only what was declared for it as a whole. The nodes inside answer for their own files."""

@@ -18,6 +18,7 @@ from dagman.backend import Ended, HeldThere, Launch, Progress, Stopped
 from dagman.engine.facts import (
     DagOpened,
     DagStopping,
+    DiskUsed,
     JobHeld,
     JobRemoved,
     NodeFailed,
@@ -285,6 +286,7 @@ class Agenda:
         self.script_cancels: dict[str, None] = {}  # by tag
         self.timers: list[tuple[float, int, Callable[[], object]]] = []
         self.arrivals = itertools.count(1)  # orders the nodes of all DAGs by when they got ready
+        self.disk: DiskUsed | None = None  # which says why the ready nodes of any DAG wait for room
         self._timer_numbers = itertools.count()
 
     def at(self, due: float, wake: Callable[[], object]) -> None:

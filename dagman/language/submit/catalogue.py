@@ -97,6 +97,7 @@ _RUN = """
     dag_inputs
     dag_possible_inputs
     dag_outputs
+    dag_temporary_files
     dag_programs
     dag_command
     dag_parameters

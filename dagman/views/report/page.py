@@ -92,6 +92,10 @@ def _header(run: RunFigures, usage: list[Usage]) -> str:
     }
     if moved := sum(row["bytes_moved"] for row in usage):
         figures["moved"] = spell_size(moved)
+    if disk := run.replayed.engine.disk:
+        limit = f" <small>of {spell_size(disk.limit)}</small>" if disk.limit else ""
+        figures["disk at the peak"] = spell_size(disk.peak) + limit
+        figures["temporary files deleted"] = spell_size(disk.deleted)
     earlier = f" It includes the results of {plural(len(run.shifts), 'earlier run')}, without the pauses between runs."
     stopped = f" {summary['reason'].capitalize()}." if state == "stopped" else ""
     return (

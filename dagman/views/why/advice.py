@@ -26,6 +26,9 @@ _REMEDIES = {
     ),
     r"no slot is free|-maxidle": "It starts when other jobs end.{larger_pool}",
     r"in Slurm \(\w+\)$": 'Slurm decides when it starts: "squeue --me --start" gives its estimate.',
+    r"waits for disk space: .* runs alone": "A request_disk for such nodes would spare that wait.",
+    r"waits for disk space: .* disk limit": "It starts when temporary files go. A larger --max-disk lets more run.",
+    r"waits for disk space: .* free space": "It starts when other nodes end, or when you make room.",
     r"^no room in ": "It goes on when another lot is released or expires, or files make way.",
     r'PROVISIONER node "(?P<provisioner>.*)" is not ready': (
         'Once it is, "dag edit {file} {provisioner} +ProvisionerState=2" lets the other nodes start.'

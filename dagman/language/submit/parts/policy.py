@@ -10,6 +10,7 @@ from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.parts import program, requests
 from dagman.language.submit.parts.attributes import attributes, from_commands
 from dagman.language.submit.parts.draft import Draft
+from dagman.language.submit.parts.tracking import TEMPORARY_FILES, file_names, temporary_file_names
 
 _NEVER = ("false", "0", "undefined")
 # Each attribute that the engine evaluates, with the texts that ask nothing of it.
@@ -112,9 +113,18 @@ def supervision(draft: Draft) -> Supervision:
         enforce_memory=draft.part(_memory_retries) is not None,
         enforce_disk=enforces_disk,
         report_usage=enforces_disk or (bool(checks) and _reads_usage(checks, draft.part(attributes))),
-        expected_outputs=tuple(draft.read("dag_expected_outputs", words.quoted_words) or ()),
+        expected_outputs=_expected_outputs(draft),
         fork_server=bool(draft.read("dag_fork_server", expressions.boolean)),
     )
+
+
+def _expected_outputs(draft: Draft) -> tuple[str, ...]:
+    """Temporary files are among them, so that a file of the user's under such a name is kept, and never deleted."""
+    listed = draft.read("dag_expected_outputs", words.quoted_words) or ()
+    if not (temporary := draft.read(TEMPORARY_FILES, temporary_file_names)):
+        return tuple(listed)
+    resumed = draft.read("dag_outputs", file_names) or ()
+    return (*listed, *(name for name in temporary if name not in listed and name not in resumed))
 
 
 def _signal(text: str) -> int:

@@ -1,0 +1,129 @@
+"""Deleting temporary files: only what their node's record lists, and only while it is as the node made it."""
+
+import os
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from dagman.disk.model import Reading, TemporaryFile
+from dagman.results.history import History
+from dagman.results.own_changes import Became
+from dagman.results.record import ABSENT, PRESENT, Stamp
+from dagman.results.stamps import Stamper
+
+
+class Deletion(NamedTuple):
+    """It is written to the journal first, and carried out once that is safe on the disk."""
+
+    file: TemporaryFile
+    files: dict[str, Stamp]  # by key, each as it looked then
+    folder: Stamp | None  # likewise, if it is a folder
+    removes_folder: bool
+    changes: list[Became]
+    kept: list[str]  # sentences on what stays
+    link: str = ""  # the output that leads to it, if that is why
+
+
+class Deleter:
+    def __init__(self, history: History, stamper: Stamper) -> None:
+        self._history, self._stamper = history, stamper
+
+    def prepare(self, file: TemporaryFile, of_other_nodes: Container[str]) -> Deletion:
+        """Changes nothing. The history must be up to date."""
+        history, stamper, maker, top = self._history, self._stamper, file.maker.name, file.key
+        deletion = Deletion(file, {}, None, False, [], [])
+        result = (
+            history.result(maker) if history.ended(maker) else None
+        )  # one that was only adopted never ran
+        if result is None or top not in result.outputs:
+            deletion.kept.append(f"{top} is not known to be made by {maker}")
+            return deletion
+        if link := self._link_to(file):
+            deletion.kept.append(f"{top} is what the link {link} leads to")
+            return deletion._replace(link=link)
+        made_since_ns = history.time_of_run(maker) * 1e9 if top in file.maker.says.uncleared else 0
+        for key, then in result.outputs.items():
+            if then.size < 0 or not (key == top or key.startswith(f"{top}/")):
+                continue
+            now = stamper.glance(key)
+            if now == ABSENT:  # a reader has deleted it
+                deletion.changes.append((key, then.size, then.modified_ns, ABSENT))
+            elif self._is_behind_link(key, top) or self._is_of_other_node(key, top, of_other_nodes):
+                continue
+            elif then.changed_ns < made_since_ns:
+                deletion.kept.append(f"{key} was there before {maker} ran")
+            elif not stamper.is_as(key, now, then):
+                deletion.kept.append(f"{key} has been changed since {maker} made it")
+            else:
+                deletion.files[key] = now
+                deletion.changes.extend((key, *looks, ABSENT) for looks in {then[:2], now[:2]})
+        return self._with_folder(deletion) if result.outputs[top] == PRESENT else deletion
+
+    def carry_out(self, deletion: Deletion) -> tuple[list[Became], list[str]]:
+        """Returns how its folder has changed, and sentences on what stays."""
+        stamper, kept, top = self._stamper, [*deletion.kept], deletion.file.key
+        for key, then in deletion.files.items():
+            try:
+                if stamper.glance(key)[:2] in (then[:2], ABSENT[:2]):
+                    os.unlink(stamper.path(key))
+                else:
+                    kept.append(f"{key} has been changed since {deletion.file.maker.name} made it")
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                kept.append(f"{key} cannot be deleted: {error.strerror}")
+        if deletion.folder is None:
+            return [], kept
+        path = stamper.path(top)
+        for folder, _, _ in () if os.path.islink(path) else os.walk(path, topdown=False):
+            if deletion.removes_folder or folder != path:
+                with suppress(OSError):  # it holds a file that stays
+                    os.rmdir(folder)
+        now = stamper.stamp(top)
+        return ([] if now[:2] == deletion.folder[:2] else [(top, *deletion.folder[:2], now)]), kept
+
+    def _link_to(self, file: TemporaryFile) -> str:
+        """An output of one of its readers, or of its maker, that is only a link to it."""
+        path = self._stamper.path
+        real = os.path.join(os.path.realpath(os.path.dirname(path(file.key))), os.path.basename(file.key))
+        for key in self._outputs_near(file):
+            if os.path.islink(path(key)) and f"{os.path.realpath(path(key))}/".startswith(f"{real}/"):
+                return key
+        return ""
+
+    def _outputs_near(self, file: TemporaryFile) -> Iterator[str]:
+        groups = (group for group in file.groups if group.how is not Reading.POSSIBLE)
+        for step in {file.maker, *(step for group in groups for step in group.steps)}:
+            if step.says.outputs or step.says.temporary:
+                result = self._history.result(step.name)
+                keys = result.outputs if result else ()
+                yield from (key for key in keys if key != file.key and not key.startswith(f"{file.key}/"))
+
+    def _with_folder(self, deletion: Deletion) -> Deletion:
+        """A folder that was there when its job began stays, empty, since the job may count on it."""
+        top, stamper = deletion.file.key, self._stamper
+        began = self._history.attempt(deletion.file.maker.name)
+        removes_folder = began is not None and top not in began.outputs
+        if removes_folder or not stamper.exists(top):
+            deletion.changes.append((top, *PRESENT[:2], ABSENT))
+        if not stamper.is_folder(top):
+            return deletion
+        folder = stamper.glance(top)
+        if removes_folder and all(key in deletion.files for key, _ in stamper.files_in(top)):
+            deletion.changes.append((top, *folder[:2], ABSENT))
+        return deletion._replace(folder=folder, removes_folder=removes_folder)
+
+    def _is_behind_link(self, key: str, top: str) -> bool:
+        """A job may link to a folder of the user's, whose files its record then lists."""
+        while key != top:
+            key = key.rpartition("/")[0]
+            if os.path.islink(self._stamper.path(key)):
+                return True
+        return False
+
+    def _is_of_other_node(self, key: str, top: str, declared: Container[str]) -> bool:
+        while key != top:
+            if key in declared:
+                return True
+            key = key.rpartition("/")[0]
+        return False

@@ -1,0 +1,161 @@
+"""Which steps read each temporary file. In doubt a step counts, since a file that goes too early is lost."""
+
+from collections.abc import Iterable, Iterator
+
+from dagman.disk.model import NodeFiles, Progress, Readers, Reading, Step, TemporaryFile
+from dagman.disk.steps import RunSteps
+from dagman.results.listings import within
+
+
+class FileReaders:
+    """Making one gives the steps their `files` and `groups`."""
+
+    def __init__(self, steps: RunSteps) -> None:
+        self.files: dict[str, TemporaryFile] = {}
+        self.shared: list[str] = []  # called temporary, but also the output of another node
+        self.groups: list[Readers] = []
+        self.declared = {key for step in steps.all for key in step.says.outputs}  # all outputs, in the end
+        self._find_files(steps.all)
+        self._keys = sorted(self.files)
+        self._found: dict[str, list[TemporaryFile]] = {}
+        if self.files:
+            self._add_named(steps.all)
+            self._add_children(steps.all)
+            self._add_open_descendants(steps.all)
+            user = Step()
+            user.progress = Progress.LEFT_OUT
+            self._join(
+                Reading.POSSIBLE, [user], (file for file in self.files.values() if file.maker.says.is_target)
+            )
+            for subdag, inside in steps.repeating.items():
+                self._add_next_round(subdag, set(inside))
+
+    def keys_read(self, says: NodeFiles) -> list[str]:
+        """The files, folders and patterns by which a node reaches temporary files."""
+        own = {*says.temporary, *says.outputs}
+        exact = [key for key in (*says.inputs, *says.named) if key not in own and self._around(key)]
+        several = [key for key in says.inputs if key not in own and self.matching(key)]
+        for key in says.named:
+            # `sort -T tmp tmp/a` reads only tmp/a, while `merge tmp` may read all that is there.
+            if key not in own and key != "." and self.matching(key):
+                is_only_the_place = any(each.startswith(f"{key}/") for each in (*exact, *own))
+                several += [] if is_only_the_place else [key]
+        return [*dict.fromkeys([*exact, *several])]
+
+    def matching(self, key: str) -> list[TemporaryFile]:
+        """The temporary file or folder that holds it, or those that it holds or fits."""
+        if file := self._around(key):
+            return [file]
+        if key not in self._found:
+            keys = (each for each in self._keys if each[0] != "/") if key == "." else within(key, self._keys)
+            if not (found := [self.files[each] for each in keys] or self._with_fitting_files(key)):
+                return found
+            self._found[key] = found
+        return self._found[key]
+
+    def needed_by(self, step: Step, says: NodeFiles) -> list[TemporaryFile]:
+        """The files that must be there when it runs."""
+        named = [file for key in self.keys_read(says) for file in self.matching(key)]
+        likely = (file for group in step.groups if group.how is Reading.LIKELY for file in group.files)
+        needed = [*named, *(file for file in likely if not (named and file.has_named_reader))]
+        return [file for file in dict.fromkeys(needed) if file.maker is not step]
+
+    def _find_files(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            for key in step.says.temporary:
+                if key in self.declared:
+                    self.shared.append(key)
+                self.declared.add(key)
+                self.files[key] = TemporaryFile(key, step)
+        for key in self.shared:
+            self.files.pop(key, None)
+        for file in self.files.values():
+            file.maker.files.append(file)
+
+    def _around(self, key: str) -> TemporaryFile | None:
+        while key and key not in self.files:
+            key = key.rpartition("/")[0]
+        return self.files.get(key)
+
+    def _with_fitting_files(self, pattern: str) -> list[TemporaryFile]:
+        """The temporary folders in which a pattern such as `parts*/a.txt` may find files."""
+        folder = pattern.rpartition("/")[0]
+        return self.matching(folder) if "*" in folder else []
+
+    def _join(self, how: Reading, steps: list[Step], files: Iterable[TemporaryFile]) -> None:
+        group = Readers(how, steps)
+        group.files += files
+        if steps and group.files:
+            self.groups.append(group)
+            for step in steps:
+                step.groups.append(group)
+            for file in group.files:
+                file.groups.append(group)
+
+    def _add_named(self, steps: Iterable[Step]) -> None:
+        readers: dict[str, list[Step]] = {}
+        for step in steps:
+            for key in self.keys_read(step.says):
+                readers.setdefault(key, []).append(step)
+        for key, theirs in readers.items():
+            self._join(Reading.NAMED, theirs, self.matching(key))
+
+    def _add_children(self, steps: Iterable[Step]) -> None:
+        """A child may open a file without naming it. It is taken not to only if it names another output of that
+        parent, and some node names this one."""
+        for step in steps:
+            if makers := [parent for parent in step.parents if parent.files and step.name]:
+                named = {*step.says.inputs, *step.says.named}
+                named.update(file.key for key in [*named] if (file := self._around(key)))
+                files: list[TemporaryFile] = []
+                for maker in makers:
+                    names_another = not named.isdisjoint((*maker.says.temporary, *maker.says.outputs))
+                    is_told = names_another or _is_inside(maker, step)
+                    files += (file for file in maker.files if not (is_told and file.has_named_reader))
+                self._join(Reading.LIKELY, [step], files)
+            if not step.name and (files := [*_made_before(step)]):
+                # All of these are made before any child starts. A sub-DAG's nodes have told what they read.
+                if any(child.name.count("/") > files[0].maker.name.count("/") for child in step.children):
+                    files = [file for file in files if not file.has_named_reader]
+                self._join(Reading.LIKELY, [child for child in step.children if child.name], files)
+
+    def _add_open_descendants(self, steps: list[Step]) -> None:
+        """Of the open steps after a maker only the last ones count, since the others end before them. A file that
+        has its readers in its own sub-DAG does not wait for those outside."""
+        if not any(map(_is_open, steps)):
+            return
+        below: dict[Step, frozenset[Step]] = {}  # in the same DAG, or deeper
+        after: dict[Step, frozenset[Step]] = {}  # anywhere
+        held: dict[frozenset[Step], list[TemporaryFile]] = {}
+        for step in reversed(steps):
+            within_dag = [child for child in step.children if not _is_inside(step, child)]
+            last_below, last_after = _joined(below, within_dag), _joined(after, step.children)
+            itself = frozenset([step] if _is_open(step) else [])
+            below[step], after[step] = last_below or itself, last_after or itself
+            for file in step.files:
+                if last := last_below if file.has_named_reader else last_after:
+                    held.setdefault(last, []).append(file)
+        for last, files in held.items():
+            self._join(Reading.POSSIBLE, [*last], files)
+
+    def _add_next_round(self, subdag: Step, inside: set[Step]) -> None:
+        read = {file: None for step in inside for file in step.files_read() if file.maker not in inside}
+        self._join(Reading.POSSIBLE, [subdag], read)
+
+
+def _is_open(step: Step) -> bool:
+    return step.says.is_open and step.progress is not Progress.DONE
+
+
+def _made_before(point: Step) -> Iterator[TemporaryFile]:
+    for parent in point.parents:
+        yield from parent.files if parent.name else _made_before(parent)
+
+
+def _is_inside(step: Step, subdag: Step) -> bool:
+    return subdag.is_subdag and step.name.startswith(f"{subdag.name}/")
+
+
+def _joined(sets: dict[Step, frozenset[Step]], steps: Iterable[Step]) -> frozenset[Step]:
+    distinct = {sets[step] for step in steps if sets[step]}
+    return distinct.pop() if len(distinct) == 1 else frozenset().union(*distinct)

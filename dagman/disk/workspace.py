@@ -1,0 +1,220 @@
+"""What planning asks, answered from the nodes' descriptions, their records and the files of this machine."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from stat import S_ISDIR, S_ISREG
+
+from dagman.common.problems import InvalidInput
+from dagman.common.units import KIB
+from dagman.disk.model import NodeFiles, Sizes, Step
+from dagman.engine.facts import DiskOrderChosen
+from dagman.engine.state.dag import DagState
+from dagman.graph.spec import Inline, Kind
+from dagman.job import Job
+from dagman.journal.file import records_since
+from dagman.language.submit.parts.tracking import temporary_names
+from dagman.loading.jobs import Describer, RunNumbers
+from dagman.results.assessment import Assessor
+from dagman.results.history import History
+from dagman.results.record import ABSENT, LOT, Result, Stamp, is_remote
+from dagman.settings import LOCAL
+
+_QUEUES_FROM_FILES = re.compile(r"^[ \t]*queue\b.*\b(?:matching|from)\b(?![ \t]*\()", re.I | re.M)
+_VALUES = ".files/values/"  # of Python calls, which are no files of the user's
+
+
+class LocalWorkspace:
+    """Descriptions are read once, and again when their nodes begin. It changes nothing."""
+
+    def __init__(self, assessor: Assessor, targets: Collection[str]) -> None:
+        self.targets = frozenset(targets)
+        self._assessor, self._loader, self._observer = assessor, assessor.loader, assessor.observer
+        self.stamper = assessor.observer.stamper
+        self._describer = Describer(self._loader, "", lambda _: None, run_programs=False)
+        self.unusual_order: Sequence[str] = ()
+        with suppress(FileNotFoundError, ValueError):  # there is no journal yet, or it is empty
+            for _, fact in records_since(assessor.folder.journal, DiskOrderChosen, 0):
+                self.unusual_order = fact.nodes
+        self._files: dict[str, NodeFiles] = {}  # by full name
+        self._parameters: dict[str, str] = {}
+        self._sources: dict[str, list[str]] = {}  # of the transfers to this machine
+        self._inners: dict[str, DagState | None] = {}
+        self.runs_here = (self._loader.options.backend or self._loader.site.get("backend") or LOCAL) == LOCAL
+
+    @cached_property
+    def history(self) -> History:
+        """With the runs before the last that started over, whose sizes still count."""
+        return History(self._assessor.folder, whole=True)
+
+    def close(self) -> None:
+        if "history" in vars(self):
+            self.history.close()
+
+    def forget(self) -> None:
+        self._files.clear()
+        self._inners.clear()
+
+    def forget_inside(self, dag: DagState) -> None:
+        """Of a sub-DAG that has just opened. Costs only its own nodes."""
+        self._inners.pop(dag.path[:-1], None)
+        for name in map(dag.path.__add__, dag.graph.names):
+            self._files.pop(name, None)
+            self._inners.pop(name, None)
+
+    def files_of(self, dag: DagState, node: int) -> NodeFiles:
+        name = dag.path + dag.graph.names[node]
+        if name not in self._files:
+            spec, result = dag.specs[node], self.history.result(name)
+            numbers = RunNumbers(*result.numbers) if result else RunNumbers()
+            if (attempt := dag.attempts.get(node)) and attempt.cluster:
+                began = self.history.attempt(name)
+                numbers = RunNumbers(*began.numbers) if began else numbers
+            try:
+                has_jobs = not spec.noop and spec.kind is not Kind.SUBDAG
+                jobs = self._describer.jobs_as_then(dag, node, numbers) if has_jobs else ()
+                says = self._read(dag, node, jobs)
+                is_open = has_jobs and self._queues_from_files(dag, node)
+                self._files[name] = says._replace(is_open=is_open)
+            except InvalidInput:
+                self._files[name] = NodeFiles(is_open=True, is_unreadable=True)
+        return self._files[name]
+
+    def described(self, dag: DagState, node: int, jobs: Sequence[Job]) -> NodeFiles:
+        """By the jobs that are about to be submitted."""
+        name = dag.path + dag.graph.names[node]
+        with suppress(InvalidInput):  # a DATA node's file, which its backend will refuse
+            self._files[name] = self._read(dag, node, jobs)._replace(description="")
+        return self.files_of(dag, node)
+
+    def inner(self, dag: DagState, node: int) -> DagState | None:
+        own_name = dag.graph.names[node]
+        if (name := dag.path + own_name) not in self._inners:
+            self._inners[name] = None
+            with suppress(InvalidInput):
+                loaded = self._loader.inner(dag, node)
+                if all(outer.dag.files != loaded.dag.files for outer, _ in dag.with_outer_nodes(node)):
+                    self._inners[name] = self._loader.unopened(loaded, dag, own_name)
+        return self._inners[name]
+
+    def stays_done(self, name: str, after: Sequence[str]) -> bool:
+        history = self.history
+        opening = history.openings.get(f"{name.rpartition('/')[0]}/")
+        if not history.stands(name) or (opening and opening.starts_over):
+            return False
+        return all(history.ended(parent) < history.began(name) for parent in after)
+
+    def size_now(self, key: str) -> int | None:
+        path = self.stamper.path(key)
+        return sum(found.st_size for _, found in plain_files(path)) if os.path.lexists(path) else None
+
+    def size_of_sources(self, name: str) -> int | None:
+        if not (sources := self._sources.get(name)):
+            return None
+        answers, glance = self._observer.remote.answers, self.stamper.glance
+        if any(is_remote(key) and key not in answers for key in sources):
+            self._observer.remote.ask(
+                key for each in self._sources.values() for key in each if is_remote(key)
+            )
+        stamps = [answers.get(key) if is_remote(key) else glance(key, 0) for key in sources]
+        sizes = [stamp.size for stamp in stamps if isinstance(stamp, Stamp) and stamp.size > 0]
+        return sum(sizes) if len(sizes) == len(sources) else None
+
+    def earlier_sizes(self, step: Step) -> Sizes | None:
+        result = self.history.result(step.name)
+        if not result or result.parameters != self._parameters.get(step.name):
+            return None
+        stamper = self.stamper
+        for key, then in result.programs.items():
+            if (now := stamper.glance(key, 0)) != ABSENT and not stamper.is_as(key, now, then):
+                return None
+        for key, then in result.inputs.items():
+            if not is_remote(key) and (now := stamper.glance(key, 0)).size > then.size:
+                return None
+        return _sizes_in(result, step)
+
+    def sizes_made(self, step: Step) -> Sizes | None:
+        self.history.catch_up()
+        result = self.history.result(step.name)
+        return result and _sizes_in(result, step)
+
+    def _read(self, dag: DagState, node: int, jobs: Sequence[Job]) -> NodeFiles:
+        observer, name = self._observer, dag.path + dag.graph.names[node]
+        work = observer.reader.work(dag, node, jobs)
+        self._parameters[name] = work.spelled_parameters
+        outputs = [key for key in work.outputs if _is_file_here(key) and _VALUES not in key]
+        # An input that it updates is the user's, and a folder that jobs run in holds more than it made.
+        spared = {*work.updated, *work.programs}
+        listed = {key for job in jobs for key in self._temporary_of(job) if key not in spared}
+        temporary = tuple(key for key in outputs if key in listed)
+        expected = ((each, job.folder) for job in jobs for each in job.supervision.expected_outputs)
+        cleared = {self.stamper.key(*each) for each in expected if each[0]} if temporary else ()
+        description = observer.reader.description(dag, node) or ""
+        inputs = (description, *work.inputs, *work.updated, *work.programs)
+        if jobs and jobs[0].data and outputs:
+            self._sources[name] = [key for key in work.inputs if not key.startswith(LOT)]
+        return NodeFiles(
+            temporary,
+            tuple(key for key in outputs if key not in listed),
+            tuple(key for key in inputs if key and _is_file_here(key)),
+            tuple(dict.fromkeys([*work.possible_inputs, *observer.named(work), *work.written])),
+            self._requested(dag, jobs, has_temporary=bool(temporary)),
+            description,
+            uncleared=tuple(key for key in temporary if key not in cleared),
+            is_target=name in self.targets,
+        )
+
+    def _temporary_of(self, job: Job) -> Iterator[str]:
+        for name in temporary_names(job):
+            path = self.stamper.path(key := self.stamper.key(name, job.folder))
+            folders = (job.folder, os.path.dirname(self._loader.files[0]))
+            if key != "." and not any(f"{folder}/".startswith(os.path.join(path, "")) for folder in folders):
+                yield key
+
+    def _requested(self, dag: DagState, jobs: Sequence[Job], *, has_temporary: bool) -> int | None:
+        """Elsewhere, request_disk mostly means the scratch space of another host, which is not our free space."""
+        root = dag
+        while root.parent:
+            root = root.parent
+        if not (has_temporary or root.settings.max_disk or self.runs_here):
+            return None
+        return sum(job.resources.disk_kib for job in jobs) * KIB or None
+
+    def _queues_from_files(self, dag: DagState, node: int) -> bool:
+        source, key = dag.graph.sources[node], self._observer.reader.description(dag, node)
+        if isinstance(source, Inline):
+            return bool(_QUEUES_FROM_FILES.search(source.text))
+        return bool(
+            key and _QUEUES_FROM_FILES.search(self._observer.reader.text_of(key, self.stamper.glance(key)))
+        )
+
+
+def plain_files(top: str) -> Iterator[tuple[str, os.stat_result]]:
+    """The file itself, or those in a folder at any depth. No link is followed."""
+    unseen = [top]
+    while unseen:
+        with suppress(OSError):
+            found = os.lstat(path := unseen.pop())
+            if S_ISREG(found.st_mode):
+                yield path, found
+            elif S_ISDIR(found.st_mode):
+                unseen += [os.path.join(path, name) for name in os.listdir(path)]
+
+
+def _is_file_here(key: str) -> bool:
+    return not (is_remote(key) or key.startswith(LOT))
+
+
+def _sizes_in(result: Result, step: Step) -> Sizes:
+    temporary, lasting = dict.fromkeys((file.key for file in step.files), 0), 0
+    for key, stamp in result.outputs.items():
+        top = key
+        while top and top not in temporary:
+            top = top.rpartition("/")[0]
+        if top:
+            temporary[top] += max(stamp.size, 0)
+        elif _VALUES not in key:
+            lasting += max(stamp.size, 0)
+    return Sizes(tuple(temporary.values()), 0, lasting)

@@ -1,0 +1,1 @@
+"""The manager's part in temporary files and the disk limit."""

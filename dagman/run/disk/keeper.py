@@ -1,0 +1,274 @@
+"""Keeping a run within its disk: admitting nodes, deleting spent files when that is safe, and telling the journal.
+
+A file goes in three steps. The journal says that it is gone. Then the outputs of its readers, and the journal, reach
+the disk. Only then is it deleted. So no kill or power cut leaves it missing without a record, or takes back the
+success of a reader. One that is still there after a kill is found spent again.
+"""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import chain
+
+from dagman.common.problems import Problem
+from dagman.common.units import spell_size
+from dagman.disk.deleting import Deleter, Deletion
+from dagman.disk.gate import DiskGate
+from dagman.disk.model import NodeFiles, Step, TemporaryFile
+from dagman.disk.workspace import LocalWorkspace
+from dagman.engine import facts
+from dagman.engine.engine import Engine
+from dagman.engine.stall import stands_still
+from dagman.engine.state.dag import DagState
+from dagman.job import Job
+from dagman.results.own_changes import Became
+from dagman.results.recorder import LARGEST_COMPARED, Recorder
+from dagman.results.stamps import LARGEST_READ
+from dagman.run.disk.free_space import free_bytes
+from dagman.run.disk.remaking import Remaker
+from dagman.run.syncing import FileSyncer
+
+_LOOK_SECONDS = 1.0  # between two looks at the free space, and between two reports to the journal
+_LONGEST_DELETING_SECONDS = 0.2  # of one turn of the manager
+_FILES_PER_FACT = 1000
+_MOST_WARNINGS = 5
+
+
+class DiskKeeper:
+    def __init__(
+        self,
+        engine: Engine,
+        workspace: LocalWorkspace,
+        results: Recorder,
+        syncer: FileSyncer,
+        record: Callable[[facts.Fact], object],
+        write_journal: Callable[[bool], None],
+        say: Callable[[str | Problem], None],
+    ) -> None:
+        """`write_journal` is told whether the journal has to reach the disk."""
+        self._workspace, self._results, self._syncer = workspace, results, syncer
+        self._record, self._write_journal, self._say = record, write_journal, say
+        self._catch_up()
+        cpus = results.assessor.loader.options.backend_settings.get("local", {}).get("cpus")
+        self._gate = DiskGate(
+            engine, workspace, time.monotonic, 2 * (cpus or os.cpu_count() or 1) if workspace.runs_here else 0
+        )
+        self._remaker = Remaker(self._gate, workspace, results, record)
+        self._deleter = Deleter(workspace.history, workspace.stamper)
+        self._pending: deque[tuple[int, Deletion]] = (
+            deque()
+        )  # each with the round of syncing that it waits for
+        self._prepared: set[TemporaryFile] = set()
+        self._linked_to: list[str] = []  # the keys of files that stay while a temporary link leads to them
+        self._warned: set[str] = set()
+        self._recorded_order: Sequence[str] = ()
+        self._look_due = 0.0
+        self._peak = self._deleted = 0  # bytes, since the last report
+        self._reported: tuple[object, ...] = ()
+        self._look_at_free_space()
+        self._report(time.time())
+
+    @property
+    def awaits_sync(self) -> bool:
+        return bool(self._pending)
+
+    def close(self) -> None:
+        self._workspace.close()
+
+    # Before and after a node
+
+    def admits(self, dag: DagState, node: int, now: float) -> bool:
+        """If not, the node has been taken out of the engine's queue."""
+        gate = self._gate
+        if not (
+            gate.is_outdated
+            or self._remaker.has_its_files(dag, node, self._workspace.files_of(dag, node), now)
+        ):
+            return False
+        return gate.admits(dag, node)
+
+    def admits_jobs(self, dag: DagState, node: int, jobs: Sequence[Job], now: float) -> bool:
+        """For a node that is admitted. Its description may be another by now."""
+        plan, says = self._gate.plan, self._workspace.described(dag, node, jobs)
+        step = plan.steps.get(dag.path + dag.graph.names[node])
+        if step and not self._is_planned_as(step, says):
+            self._gate.outdate()
+            return self._remaker.has_its_files(dag, node, says, now)
+        return True
+
+    def with_digests(self, dag: DagState, done: facts.NodeDone) -> facts.NodeDone:
+        """A large file that several nodes read is hashed, so that making it again for one spares the others."""
+        step = self._gate.plan.steps.get(dag.path + done.node)
+        if not (step and step.files and done.result):
+            return done
+        outputs, stamper = dict(done.result.get("outputs", {})), self._workspace.stamper
+        tops = tuple(f"{file.key}/" for file in step.files)
+        large = [
+            key for key, stamp in outputs.items() if stamp.size > LARGEST_READ and f"{key}/".startswith(tops)
+        ]
+        if (
+            not large
+            or sum(outputs[key].size for key in large) > LARGEST_COMPARED
+            or not _has_several_readers(step)
+        ):
+            return done
+        outputs |= {key: stamper.stamp(key, largest=LARGEST_COMPARED) for key in large}
+        if done.same and (earlier := self._workspace.history.result(step.name)):
+            renewed = [(key, *earlier.outputs[key][:2], outputs[key]) for key in large]
+            self._results.note_files(iter(renewed), same_content=True)
+        return done._replace(result={**done.result, "outputs": outputs})
+
+    def note(self, fact: facts.Fact) -> None:
+        if isinstance(fact, facts.NodeDone | facts.NodeFailed):
+            self._catch_up()
+            self._remaker.note(fact)
+        elif isinstance(fact, facts.DagOpened):
+            self._workspace.forget_inside(self._gate.engine.dags[fact.dag])
+        elif isinstance(fact, facts.DagReloaded | facts.NodesEdited):
+            self._workspace.forget()
+            self._gate.outdate()
+        self._peak = max(self._peak, self._gate.plan.budget.used)
+        self._gate.note(fact)
+
+    def follow_reload(self, engine: Engine) -> None:
+        self._workspace.forget()
+        self._gate.follow(engine)
+
+    # Each turn of the manager
+
+    def advance(self, now: float) -> None:
+        gate = self._gate
+        self._remaker.advance(now)
+        if gate.is_outdated:
+            self._catch_up()
+        self._delete_what_is_safe(time.monotonic() + _LONGEST_DELETING_SECONDS)
+        if is_look_due := time.monotonic() >= self._look_due:
+            self._look_due = time.monotonic() + _LOOK_SECONDS
+            self._look_at_free_space()
+        gate.advance()
+        self._prepare_deletions(now)
+        if is_look_due and not gate.engine.busy and stands_still(gate.engine, now):
+            self._remaker.wake()
+        for fact in gate.end_stall(now):
+            self._record(fact)
+        if (order := self._workspace.unusual_order) is not self._recorded_order and order:
+            self._recorded_order = order
+            self._record(facts.DiskOrderChosen(now, order))
+        if is_look_due or bool(gate.why_waiting()) > bool(self._reported[-1]):
+            self._report(now)
+        self._warn_of_plan()
+
+    def finish(self, now: float) -> None:
+        """Before the run ends."""
+        gate = self._gate
+        self._catch_up()
+        if gate.is_outdated:
+            gate.replan()
+        while gate.spent:
+            self._prepare_deletions(now)
+            self._write_journal(False)
+            self._syncer.sync_now()
+            self._delete_what_is_safe(float("inf"))
+        self._report(now, is_last=True)
+
+    def _prepare_deletions(self, now: float) -> None:
+        gate = self._gate
+        if self._prepared.issuperset(gate.spent.values()):
+            return
+        self._catch_up()
+        declared = gate.plan.readers.declared
+        new = [
+            self._deleter.prepare(file, declared)
+            for file in gate.spent.values()
+            if file not in self._prepared
+        ]
+        self._prepared.update(each.file for each in new)
+        self._note_changes([*chain.from_iterable(each.changes for each in new)], now)
+        self._pending.extend((self._syncer.round_needed, each) for each in new)
+
+    def _delete_what_is_safe(self, deadline: float) -> None:
+        gate, pending = self._gate, self._pending
+        if not (pending and pending[0][0] <= self._syncer.rounds_done):
+            return
+        self._write_journal(True)
+        while pending and pending[0][0] <= self._syncer.rounds_done and time.monotonic() < deadline:
+            deletion = pending.popleft()[1]
+            self._prepared.discard(file := deletion.file)
+            if gate.spent.get(file.key) is not file:  # a command has changed the plan meanwhile
+                continue
+            changes, kept = self._deleter.carry_out(deletion)
+            self._note_changes(changes, time.time())
+            self._deleted += sum(stamp.size for stamp in deletion.files.values())
+            gate.release(file)
+            if deletion.link in gate.plan.readers.files:
+                self._linked_to.append(deletion.link)
+                continue
+            for sentence in kept:
+                self._warn(
+                    f"a temporary file is not deleted: {sentence}", "It no longer counts as temporary."
+                )
+            if file.key in self._linked_to:  # what it led to is found spent again
+                self._linked_to.remove(file.key)
+                gate.replan()
+
+    def _note_changes(self, changes: list[Became], now: float) -> None:
+        for start in range(0, len(changes), _FILES_PER_FACT):
+            self._record(facts.FilesChanged(now, changes[start : start + _FILES_PER_FACT], temporary=True))
+
+    def _catch_up(self) -> None:
+        self._write_journal(False)
+        self._workspace.history.catch_up()
+
+    def _is_planned_as(self, step: Step, says: NodeFiles) -> bool:
+        then, keys_read = step.says, self._gate.plan.readers.keys_read
+        has_same_files = (then.temporary, then.size) == (says.temporary, says.size)
+        return has_same_files and not then.is_open and keys_read(then) == keys_read(says)
+
+    def _look_at_free_space(self) -> None:
+        """What running nodes have written so far counts twice, which errs on the safe side."""
+        plan = self._gate.plan
+        if not plan.max_disk:
+            place = self._workspace.stamper.path(next(iter(plan.readers.files), "."))
+            plan.budget.limit = free_bytes(place) + plan.budget.finished_bytes
+
+    def _report(self, now: float, *, is_last: bool = False) -> None:
+        plan = self._gate.plan
+        used, waiting = plan.budget.used, "" if is_last else self._gate.why_waiting()
+        peak, has_files = max(self._peak, used), bool(plan.readers.files)
+        # The free space changes all the time, and a run that only waits must add nothing to its journal.
+        if (state := (used, has_files, bool(waiting))) != self._reported or self._deleted:
+            self._reported = state
+            self._record(facts.DiskUsed(now, used, peak, self._deleted, plan.max_disk, has_files, waiting))
+            self._peak = self._deleted = 0
+
+    def _warn_of_plan(self) -> None:
+        plan = self._gate.plan
+        for key in plan.readers.shared[:_MOST_WARNINGS]:
+            self._warn(
+                f"{key} is an output of several nodes, so it is not deleted", "Give each its own file."
+            )
+        if (
+            not plan.max_disk
+            and plan.readers.files
+            and plan.peak.size > plan.budget.limit
+            and "" not in self._warned
+        ):
+            self._warned.add("")
+            message = (
+                f'"{plan.peak.step}" needs {spell_size(plan.peak.size)} of disk with the temporary files then'
+            )
+            hint = f"Only {spell_size(plan.budget.limit)} is free. Make room meanwhile, or it will fail."
+            self._say(Problem(message, hint=hint, warning=True))
+
+    def _warn(self, message: str, hint: str) -> None:
+        if message not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(message)
+            self._say(Problem(message, hint=hint, warning=True))
+
+
+def _has_several_readers(maker: Step) -> bool:
+    readers = {*maker.children}
+    for group in (group for file in maker.files for group in file.groups):
+        readers.update(group.steps[:2])
+    return len(readers) > 1 or any(step.is_subdag or not step.name for step in readers)

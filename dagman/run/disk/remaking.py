@@ -1,0 +1,151 @@
+"""Making a deleted temporary file again, when a node that must run needs it."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from dagman.disk.gate import DiskGate, is_set_aside
+from dagman.disk.model import NodeFiles, Progress, Step, TemporaryFile
+from dagman.disk.workspace import LocalWorkspace
+from dagman.engine import facts
+from dagman.engine.state import moves
+from dagman.engine.state.dag import DagState
+from dagman.engine.state.nodes import DONE, PRE, READY, WAITING
+from dagman.graph.model import Graph
+from dagman.results.recorder import Recorder
+
+
+class Remaker:
+    """The nodes after a maker are looked at again at their turn, and stay done if its files come out the same.
+    Those that are under way go on, unless the files come out otherwise."""
+
+    def __init__(
+        self,
+        gate: DiskGate,
+        workspace: LocalWorkspace,
+        results: Recorder,
+        record: Callable[[facts.Fact], object],
+    ) -> None:
+        self._gate, self._workspace, self._results, self._record = gate, workspace, results, record
+        self._reasons: dict[str, str] = {}  # by maker, until it is told to run again
+        self._remaking: set[str] = set()
+        self._waiting: dict[str, tuple[DagState, int]] = {}  # the readers, by full name
+        self._has_maker_ended = False
+        self._came_out_otherwise: list[str] = []
+
+    def has_its_files(self, dag: DagState, node: int, says: NodeFiles, now: float) -> bool:
+        """If not, the node is taken out of the engine's queue, to wait for them or to fail."""
+        name, gate = dag.path + dag.graph.names[node], self._gate
+        step = gate.plan.steps.get(name)
+        if step is None or node in dag.graph.special or node in dag.attempts:
+            return True
+        lacking = [*self._lacking(step, says)]
+        for file in lacking:
+            if file.maker.name in self._remaking and self._has_failed(file.maker.name):
+                reason = (
+                    f"it needs the temporary file {file.key}, which {file.maker.name} failed to make again"
+                )
+                self._record(facts.NodeFailed(now, dag.id, dag.graph.names[node], 1, reason))
+                return False
+        if not lacking:
+            return True
+        unseen = [(name, file) for file in lacking]
+        for reader, file in unseen:
+            if (maker := file.maker).name not in self._reasons and maker.progress is Progress.DONE:
+                self._reasons[maker.name] = f"{reader} needs the temporary file {file.key}"
+                unseen += [(maker.name, each) for each in self._lacking(maker, maker.says)]
+        dag.queue_keys[node] = None
+        self._waiting[name] = dag, node
+        return False
+
+    def note(self, fact: facts.NodeDone | facts.NodeFailed) -> None:
+        if self._remaking and (name := self._gate.engine.dags[fact.dag].path + fact.node) in self._remaking:
+            self._has_maker_ended = True
+            if isinstance(fact, facts.NodeDone):
+                self._remaking.remove(name)
+                self._came_out_otherwise += [] if fact.same else [name]
+
+    def advance(self, now: float) -> None:
+        """Resets cost a pass over the graph, so all that one turn asks for go together."""
+        if self._came_out_otherwise:
+            makers, self._came_out_otherwise = self._came_out_otherwise, []
+            for dag, nodes in self._by_open_dag(makers).items():
+                begun = [node for node in _descendants(dag.graph, nodes) if _has_begun(dag, node)]
+                self._reset(dag, begun, now)
+        if self._reasons:
+            reasons, self._reasons = self._reasons, {}
+            self._remaking.update(reasons)
+            self._results.expect_earlier_results()
+            self._record(facts.ResultsDropped(now, reasons))
+            for dag, nodes in self._by_open_dag(reasons).items():
+                later = _descendants(dag.graph, nodes)
+                idle = [node for node in later if dag.nodes.states[node] in (DONE, READY, PRE)]
+                self._reset(dag, [node for node in {*nodes, *idle} if node not in dag.attempts], now)
+        if self._has_maker_ended:
+            self._has_maker_ended = False
+            self.wake()
+
+    def wake(self) -> bool:
+        """Let the readers ask again. False if there are none."""
+        waiting = [place for place in self._waiting.values() if is_set_aside(self._gate.engine, *place)]
+        self._waiting.clear()
+        for place in waiting:
+            moves.enqueue(*place)
+        return bool(waiting)
+
+    def _lacking(self, step: Step, says: NodeFiles) -> Iterator[TemporaryFile]:
+        workspace = self._workspace
+        for file in self._gate.plan.readers.needed_by(step, says):
+            maker = file.maker
+            if maker.name in self._remaking:
+                yield file
+            elif maker.progress is Progress.DONE and not file.takes_room:
+                result = workspace.history.result(maker.name)
+                made = (
+                    key for key in (result.outputs if result else ()) if f"{key}/".startswith(f"{file.key}/")
+                )
+                if not all(map(workspace.stamper.exists, made)) and self._can_run(maker.name):
+                    yield file
+
+    def _place_of(self, name: str) -> tuple[DagState, int]:
+        """The node itself, or the sub-DAG around it that is not open."""
+        dag = self._gate.engine.root
+        assert dag
+        while True:
+            own, index = name.removeprefix(dag.path), dag.graph.index
+            node = index[own] if own in index else index[own.partition("/")[0]]
+            if own in index or node not in dag.inners:
+                return dag, node
+            dag = dag.inners[node]
+
+    def _can_run(self, name: str) -> bool:
+        dag, node = self._place_of(name)
+        spec = dag.specs[node]
+        is_barred = spec.done or spec.noop or dag.winding_up or dag.is_left_out(node)
+        return dag.nodes.states[node] == DONE and not is_barred
+
+    def _has_failed(self, name: str) -> bool:
+        dag, node = self._place_of(name)
+        return dag.nodes.states[node] > DONE
+
+    def _by_open_dag(self, names: Iterable[str]) -> dict[DagState, list[int]]:
+        nodes: dict[DagState, list[int]] = {}
+        for dag, node in map(self._place_of, names):
+            nodes.setdefault(dag, []).append(node)
+        return nodes
+
+    def _reset(self, dag: DagState, nodes: Iterable[int], now: float) -> None:
+        if names := [dag.graph.names[node] for node in sorted(nodes) if not dag.specs[node].done]:
+            self._record(facts.NodesReset(now, dag.id, names, if_changed=True))
+
+
+def _has_begun(dag: DagState, node: int) -> bool:
+    return dag.nodes.states[node] == DONE or (node in dag.attempts and dag.nodes.states[node] != WAITING)
+
+
+def _descendants(graph: Graph, nodes: Iterable[int]) -> list[int]:
+    reached: set[int] = set()
+    stack = [*nodes]
+    while stack:
+        new = set(graph.successors(stack.pop())) - reached
+        reached |= new
+        stack += new
+    return [vertex for vertex in reached if vertex < len(graph.names)]
