@@ -56,6 +56,8 @@ class Supervision(NamedTuple):
     report_usage: bool = False  # its policy reads MemoryUsage or the like
     expected_outputs: tuple[str, ...] = ()  # exit 0 without these files is a failure
     fork_server: bool = False  # it is a Python call, which a pool may fork from a warm interpreter
+    chirp: tuple[str, ...] = ()  # what it may use Chirp for: files, updates, delayed
+    chirp_folders: tuple[str, ...] = ()  # those that Chirp reaches, if not the job's and the DAG's
     enforce_disk: bool = False
 
 

@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
-from dagman.backend import Backend, Ended, Notice, Progress
+from dagman.backend import Backend, Chirped, Ended, Notice, Progress
 from dagman.engine import facts
 from dagman.engine.state.dag import DagState
 from dagman.folder.lock import Lock
@@ -16,6 +16,7 @@ from dagman.journal.private import store_status
 from dagman.journal.redaction import redacted
 from dagman.journal.summary import VERSION, RunSummary, summarize
 from dagman.recovery.replay import LAST_EVENTS
+from dagman.run.chirp import take_chirp
 from dagman.run.executor import Executor, halt_file
 from dagman.run.notify import Notifier
 from dagman.run.stalls import StallWatch
@@ -214,18 +215,20 @@ class Manager:
             if type(event) is Progress:
                 engine.apply(event)  # samples stay out of the journal, so that waiting adds nothing to it
                 self._progressed = True
+            elif type(event) is Chirped:
+                take_chirp(self._executor, event, self._pass_on_notice)
             elif engine.is_news(event):
                 record(event)
                 if type(event) is Notice:
                     self._notifier.attention(redacted(event.text))
                 elif type(event) is Ended and event.reason and not event.code:
-                    self._pass_on_notice(event)
+                    self._pass_on_notice(Notice(event.time, event.reason))
 
-    def _pass_on_notice(self, ended: Ended) -> None:
-        """Show what a job that succeeded has reported, but each text once: a thousand jobs may report the same."""
-        if ended.reason not in self._notices and len(self._notices) < _MOST_JOB_NOTICES:
-            self._notices.add(ended.reason)
-            self._executor.record(Notice(ended.time, ended.reason))
+    def _pass_on_notice(self, notice: Notice) -> None:
+        """Show what a job has reported, but each text once: a thousand jobs may report the same."""
+        if notice.text not in self._notices and len(self._notices) < _MOST_JOB_NOTICES:
+            self._notices.add(notice.text)
+            self._executor.record(notice)
 
     def _obey_stop_requests(self) -> None:
         os.read(self._stop_requests.descriptor, 1024)

@@ -91,6 +91,7 @@ _RUN = """
     container_image containerimage
     docker_image dockerimage
     container_target_dir containertargetdir
+    want_io_proxy wantioproxy
     dag_backend
     dag_mirror_folder
     dag_expected_outputs
@@ -115,7 +116,7 @@ _PASSED_ON = """
     next_job_start_delay nice_user notification notify_user project_name rank rendezvousdir run_as_owner
     skip_filechecks starter_debug starter_log stream_input submit_event_notes submit_event_notes_attrs
     submit_event_user_notes transfer_container transfer_error transfer_input transfer_output
-    ulog_execute_attrs want_graceful_removal want_io_proxy
+    ulog_execute_attrs want_graceful_removal
 """
 _NO_EFFECT = """
     aws_access_key_id_file aws_region aws_secret_access_key_file concurrency_limits concurrency_limits_expr

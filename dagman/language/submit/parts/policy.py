@@ -7,7 +7,7 @@ from dagman.job import Policy, Resources, Supervision
 from dagman.language import cron
 from dagman.language.submit import expressions, words
 from dagman.language.submit.bad_value import BadValue
-from dagman.language.submit.parts import program, requests
+from dagman.language.submit.parts import chirp, program, requests
 from dagman.language.submit.parts.attributes import attributes, from_commands
 from dagman.language.submit.parts.draft import Draft
 from dagman.language.submit.parts.tracking import TEMPORARY_FILES, file_names, temporary_file_names
@@ -50,6 +50,7 @@ def policy(draft: Draft) -> Policy | None:
     sizes = draft.part(_memory_retries)
     disk_sizes = draft.part(_disk_retries)
     has_any = held or sizes or disk_sizes or draft.part(_checks)
+    has_any = has_any or bool(draft.part(chirp.rights))  # such a job may set its own expressions
     return Policy(held, sizes or (), disk_sizes) if has_any else None
 
 
@@ -115,6 +116,8 @@ def supervision(draft: Draft) -> Supervision:
         report_usage=enforces_disk or (bool(checks) and _reads_usage(checks, draft.part(attributes))),
         expected_outputs=_expected_outputs(draft),
         fork_server=bool(draft.read("dag_fork_server", expressions.boolean)),
+        chirp=draft.part(chirp.rights),
+        chirp_folders=draft.part(chirp.folders),
     )
 
 
