@@ -24,6 +24,7 @@ POST_CMD = 44
 JOB_DURATION = 46
 EXECUTE_DURATION = 47
 MEMORY_SUBCODE = 102
+SERVER_IS_AWAY = errno.EHOSTDOWN  # the subcode for a checkpoint that a later try may save
 DISK_SUBCODE = 104
 
 #: Errors that say nothing against the job, and pass: it waits and tries again.

@@ -4,7 +4,7 @@
     BASE/dagman-cache-UID/v1/ORIGIN-FILE-STAMP.N.draft  one that a process is filling, and others wait for
 
 The three parts of a name are digests, since a URL may be secret. An entry's time is that of its last use. A job gets
-a copy, which is checked as it is made, so nothing here needs a lock or a sync. No fault of the cache is ever raised.
+a copy, which is checked as it is made, so nothing here needs a lock or a sync. No fault of the cache is raised.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, BinaryIO, Callable, Iterator, NamedTuple, Optional, Tuple
 
 from ..system import processes
+from .copying import copy_file
 from .scratch import remove_tree
 
 VERSION = 1
@@ -366,6 +367,22 @@ class HostCache:
             remove_tree(self._path(name))
             excess -= size
         return has_room
+
+
+def copy_through(cache: HostCache, listed: str, source: str, target: str) -> int:
+    """Like `copy_file`. A large file on another file system, such as a server's, is read once for each host."""
+    with open(source, "rb") as file:
+        is_far = cache.is_usable() and os.fstat(file.fileno()).st_dev != os.stat(cache.folder).st_dev
+        cached_as = source_of_file(listed, source, file) if is_far else None
+    is_hit, draft = cache.look_up(cached_as, target) if cached_as else (False, None)
+    if not draft:
+        return os.path.getsize(target) if is_hit else copy_file(source, target)
+    with draft.filling():
+        size = copy_file(source, target)
+        with open(source, "rb") as file:
+            if source_of_file(listed, source, file) == cached_as:
+                draft.keep(target)
+    return size
 
 
 def _digest(text: str) -> str:

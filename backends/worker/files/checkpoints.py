@@ -44,8 +44,27 @@ class Checkpoints:
         for generation in older:
             remove_tree(f"{folder}/{generation}")
 
-    def restore(self) -> list[str] | None:
-        """Put the last whole one into the sandbox, and return the names in it. None if there is none."""
+    def restore(self) -> int | None:
+        """Put the last whole one into the sandbox, and return its fingerprint. None if there is none."""
+        names = self._bring_back()
+        return (
+            None if names is None else self.fingerprint((f"{self._sandbox}/{name}", name) for name in names)
+        )
+
+    @staticmethod
+    def fingerprint(files: Iterable[tuple[str, str]]) -> int:
+        """Of the names and contents, in any order. It tells whether a job has got on since its last checkpoint."""
+        total = 0
+        for path, name in files:
+            if os.path.isfile(path):
+                crc = zlib.crc32(os.fsencode(name))
+                with open(path, "rb") as file:
+                    while data := file.read(_CHUNK):
+                        crc = zlib.crc32(data, crc)
+                total += crc
+        return total
+
+    def _bring_back(self) -> list[str] | None:
         if self._destination:
             return self._destination.restore_checkpoint(self._sandbox, self._work)
         if not (generations := generations_in(self._folder)):
@@ -59,19 +78,6 @@ def generations_in(folder: str | None) -> list[int]:
     """The numbers of the whole checkpoints in a job's folder of checkpoints, oldest first."""
     names = os.listdir(folder) if folder and os.path.isdir(folder) else []
     return sorted(int(name) for name in names if name.isdigit())
-
-
-def fingerprint(files: Iterable[tuple[str, str]]) -> int:
-    """Of the names and contents, in any order. It tells whether a job has got on since its last checkpoint."""
-    total = 0
-    for path, name in files:
-        if os.path.isfile(path):
-            crc = zlib.crc32(os.fsencode(name))
-            with open(path, "rb") as file:
-                while data := file.read(_CHUNK):
-                    crc = zlib.crc32(data, crc)
-            total += crc
-    return total
 
 
 def _copy_all(files: Iterable[tuple[str, str]], folder: str) -> None:

@@ -8,8 +8,6 @@ import stat
 from contextlib import suppress
 from typing import Callable, Iterator
 
-from .cache import HostCache, source_of_file
-
 
 def walk(top: str) -> Iterator[tuple[str, str, bool]]:
     """Each path in and under `top`, its name below `top`, and whether it is a folder. Links are followed."""
@@ -61,22 +59,6 @@ def copy_file(source: str, target: str, rename: Callable[[str, str], None] = os.
             if 0 < disk.f_blocks * disk.f_frsize < status.st_size:  # no wait would help
                 raise OSError(errno.EFBIG, "it is larger than the whole disk there", target) from None
         raise
-    return size
-
-
-def copy_through(cache: HostCache, listed: str, source: str, target: str) -> int:
-    """Like `copy_file`. A large file on another file system, such as a server's, is read once for each host."""
-    with open(source, "rb") as file:
-        is_far = cache.is_usable() and os.fstat(file.fileno()).st_dev != os.stat(cache.folder).st_dev
-        cached_as = source_of_file(listed, source, file) if is_far else None
-    is_hit, draft = cache.look_up(cached_as, target) if cached_as else (False, None)
-    if not draft:
-        return os.path.getsize(target) if is_hit else copy_file(source, target)
-    with draft.filling():
-        size = copy_file(source, target)
-        with open(source, "rb") as file:
-            if source_of_file(listed, source, file) == cached_as:
-                draft.keep(target)
     return size
 
 

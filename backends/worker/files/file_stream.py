@@ -167,11 +167,10 @@ class _Unpacker:
         except OSError:
             return False
         with suppress(OSError):
-            link = os.path.join(self._links, source.name)
-            if os.path.getsize(link) == source.size:
-                os.link(link, path)
-                return True
-            os.unlink(link)
+            for link in (each for each in os.listdir(self._links) if each.startswith(source.name)):
+                if link == _link_name(source, os.stat(f"{self._links}/{link}")):
+                    os.link(f"{self._links}/{link}", path)
+                    return True
         if not self._cache:
             return False
         is_hit, self._draft = self._cache.look_up(source, path, will_come)
@@ -227,7 +226,12 @@ class _Unpacker:
         with suppress(OSError), open(path, "rb") as file:
             os.fsync(file.fileno())  # later jobs trust it, also after a restart of the host
             os.makedirs(self._links, exist_ok=True)
-            os.link(path, os.path.join(self._links, source.name))
+            os.link(path, os.path.join(self._links, _link_name(source, os.fstat(file.fileno()))))
+
+
+def _link_name(source: CacheSource, status: os.stat_result) -> str:
+    """A file that has been written to no longer fits its name."""
+    return f"{source.name}-{status.st_size}-{status.st_mtime_ns}"
 
 
 def newest_generation(folder: str) -> int:

@@ -7,19 +7,21 @@ import os
 import time
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, Callable, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from ..protocol import INPUT_TRANSFER, OUTPUT_TRANSFER, SHORTAGES, Hold, Task
 from . import mirror, urls
-from .cache import CacheSettings, HostCache
-from .checkpoints import Checkpoints, fingerprint
 from .clashes import Destinations, Move, check_streams, clash, contested, cut_name, identity
-from .copying import copy_file, copy_through, make_folder, walk
+from .copying import copy_file, make_folder, walk
 from .kept_files import KeptFiles
 from .plugins import move_by_plugins
 from .scratch import FEW_BYTES, FEW_FILES, JOB_AD, MACHINE_AD, remove_tree
-from .url_process import UrlProcess
 from .urls import is_url, last_name, local, shown
+
+if TYPE_CHECKING:  # most jobs need none of these, and a batch job compiles all that it imports
+    from .cache import CacheSettings
+    from .checkpoints import Checkpoints
+    from .url_process import UrlProcess
 
 _STREAM_FILES = ("_condor_stdout", "_condor_stderr")
 _DOWNLOADS = ".dagman-download"  # where a folder from a URL waits until its names are checked
@@ -36,8 +38,7 @@ class Sandbox:
         self._shape = task.shape
         self._path = path
         self._cache = cache
-        self._url_process = UrlProcess(python, task)
-        self._checkpoints = Checkpoints(task, path, self._url_process) if task.checkpoints else None
+        self._python = python
         self.resumed_from: int | None = None  # the fingerprint of that checkpoint
         self._urls: list[tuple[str, str]] = []
         self._moved = 0
@@ -47,6 +48,20 @@ class Sandbox:
         self._rename: Callable[[str, str], None] = os.rename
         self._logs: dict[str, str] | None = None  # see `_written_logs`
         self._allowance: tuple[int, int] | None = None  # the files and bytes that `if_small` has left
+
+    @cached_property
+    def _url_process(self) -> UrlProcess:
+        from .url_process import UrlProcess
+
+        return UrlProcess(self._python, self._task)
+
+    @cached_property
+    def _checkpoints(self) -> Checkpoints | None:
+        if not self._task.checkpoints:
+            return None
+        from .checkpoints import Checkpoints
+
+        return Checkpoints(self._task, self._path, self._url_process)
 
     def if_small(self, work: Callable[[], Any]) -> Any:
         """Do the work of another method here and now, or raise TooSlow. It can then be done again."""
@@ -156,7 +171,7 @@ class Sandbox:
                         raise clash(OUTPUT_TRANSFER, self._path, rival, path, f"{place} in the checkpoint")
                     files.append((path, place))
             self._checkpoints.save(files)
-            return self.resumed_from is None or self.resumed_from != fingerprint(files)
+            return self.resumed_from is None or self.resumed_from != self._checkpoints.fingerprint(files)
 
     def remove_checkpoint(self) -> str:
         """From its `checkpoint_destination`. Returns a notice if that failed."""
@@ -170,10 +185,7 @@ class Sandbox:
             return None
         if self._allowance and self._checkpoints.may_have_one:
             raise TooSlow
-        names = self._checkpoints.restore()
-        return (
-            None if names is None else fingerprint((os.path.join(self._path, name), name) for name in names)
-        )
+        return self._checkpoints.restore()
 
     def _all_that_changed(self, before: dict[str, Any]) -> list[str]:
         """At any depth. A link to a file stands for that file. One to a folder may lead to a host's whole data."""
@@ -395,6 +407,8 @@ class Sandbox:
                 and not self._allowance
                 and source in map(local, map(self._outside, self._shape.common_inputs))
             ):
+                from .cache import HostCache, copy_through
+
                 self._moved += copy_through(HostCache(*self._cache), source, path, copy)
             else:
                 self._moved += copy_file(path, copy, self._rename)

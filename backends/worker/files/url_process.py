@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 import re
 from typing import Any, NamedTuple, Sequence
 
-from ..protocol import INPUT_TRANSFER, OUTPUT_TRANSFER, Hold, Task
+from ..protocol import INPUT_TRANSFER, OUTPUT_TRANSFER, SERVER_IS_AWAY, Hold, Task
 from .cache import CacheSettings, CacheSource
-
-SERVER_IS_AWAY = errno.EHOSTDOWN  # the subcode of a `Hold` for a checkpoint that a later try may save
 
 
 class UrlProcess(NamedTuple):

@@ -51,6 +51,11 @@ class ContainerRun:
         self._kind = os.path.basename(runtime)
         self._variables_file: str | None = None
 
+    @property
+    def needs_pull(self) -> bool:
+        """Docker's daemon shares its pulls by itself."""
+        return "://" in self._image and self._kind != "docker"
+
     def close(self) -> None:
         if self._variables_file:
             with suppress(OSError):

@@ -14,10 +14,8 @@ from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from .. import protocol
 from ..files import clashes
-from ..files.cache import HostCache
 from ..files.scratch import Scratch, Tail, end_of_file, last_lines
 from ..files.transfer import Sandbox, TooSlow
-from ..files.url_process import SERVER_IS_AWAY
 from ..protocol import Hold, Hook, Task
 from ..reports import (
     CheckpointedReport,
@@ -33,7 +31,6 @@ from ..system.loop import GIVE_UP, OnExit, Timer
 from . import containers, hooks, program, shortages
 from .containers import ContainerRun
 from .fork_servers import ForkServer, ForkServers
-from .image_pulls import is_pulled_by_jobs, pull_once
 from .limits import Limits
 from .runner import Runner, Verdict
 
@@ -201,7 +198,7 @@ class Execution:
             code = _HOLD_CODES.get(self.phase, protocol.CANNOT_START)
             doing = "deliver the job's outputs" if code == protocol.OUTPUT_TRANSFER else "run the job"
             error = Hold(code, f"cannot {doing}: {cause}", getattr(error, "errno", 0))
-        if self.phase in _SAVING and not self._verdict and error.args[2] == SERVER_IS_AWAY:
+        if self.phase in _SAVING and not self._verdict and error.args[2] == protocol.SERVER_IS_AWAY:
             self._is_unsaved = True  # the one before is still there, and a hold would lose all work since
             self._runner.report(WaitingReport(time.time(), self.task.tag, f"it runs on, but {error.args[1]}"))
             return Phase.RUNNING
@@ -212,8 +209,7 @@ class Execution:
         return Phase.OVER
 
     def _when_files_are_in(self) -> Phase:
-        container, image = self._container, self._shape.image or ""
-        if container and self.phase < Phase.PULLING_IMAGE and is_pulled_by_jobs(container.runtime, image):
+        if self._container and self._container.needs_pull and self.phase < Phase.PULLING_IMAGE:
             return Phase.PULLING_IMAGE
         return Phase.PRE_HOOK if self._shape.pre and not self._hook_group else Phase.RUNNING
 
@@ -307,10 +303,10 @@ class Execution:
 
     def _pull_image(self) -> None:
         assert self._container and self.scratch and self._shape.image
-        cache = HostCache(self._runner.config.cache, self._runner.config.cache_bytes)
-        work = partial(
-            pull_once, cache, self._container.runtime, self._shape.image, f"{self.scratch.path}.mark"
-        )
+        from .image_pulls import pull_once
+
+        runtime, mark = self._container.runtime, f"{self.scratch.path}.mark"
+        work = partial(pull_once, self._runner.config, runtime, self._shape.image, mark)
         self._in_helper(work, lambda _: self._when_files_are_in())
 
     # The program

@@ -1,7 +1,7 @@
 """Having one job fetch a container image from its registry or URL, while the host's other jobs wait for it.
 
 The image then lies in the runtime's own store, which knows how to keep it current. The host's cache gets only an
-empty entry, which says that this has been done today. Docker's daemon shares its pulls by itself.
+empty entry, which says that this has been done today.
 """
 
 from __future__ import annotations
@@ -12,18 +12,16 @@ from contextlib import suppress
 
 from ..files import urls
 from ..files.cache import HostCache, source_of
+from ..protocol import Config
 from ..system.machine import APPTAINERS
 from .containers import full_name
 
 _DAY_SECONDS = 86400
 
 
-def is_pulled_by_jobs(runtime: str, image: str) -> bool:
-    return "://" in image and os.path.basename(runtime) != "docker"
-
-
-def pull_once(cache: HostCache, runtime: str, image: str, free_name: str) -> None:
+def pull_once(config: Config, runtime: str, image: str, free_name: str) -> None:
     """Any fault shows again when the job starts. `free_name` is a path to use meanwhile."""
+    cache = HostCache(config.cache, config.cache_bytes)
     shown = f"{urls.shown(image)} (kept by {os.path.basename(runtime)})"
     mark = source_of(image, f"{os.uname().nodename} {runtime}", str(time.time() // _DAY_SECONDS), 0, shown)
     try:

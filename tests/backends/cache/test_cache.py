@@ -14,8 +14,7 @@ from pathlib import Path
 import pytest
 
 from dagman._backends.worker.files import cache as cache_module
-from dagman._backends.worker.files.cache import LEAST_BYTES, HostCache, source_of
-from dagman._backends.worker.files.copying import copy_through
+from dagman._backends.worker.files.cache import LEAST_BYTES, HostCache, copy_through, source_of
 
 SAMPLE = Path(__file__).parents[2] / "formats" / "cache-1"
 SIZE = 10_000
