@@ -7,7 +7,7 @@ import sys
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # before the imports, whose objects would be searched 30 times
 
-from dagman.cli import cache, check, explain, graph, report, status, steer, submit  # noqa: E402
+from dagman.cli import cache, check, explain, graph, report, stand_ins, status, steer, submit  # noqa: E402
 from dagman.common.command_line import new_app, run_command  # noqa: E402
 
 app = new_app("Run DAGMan workflows on this machine, Slurm, SSH hosts or HTCondor.", "dagman")
@@ -17,7 +17,7 @@ _TAKES_CONDOR_FLAGS = {"ignore_unknown_options": True, "help_option_names": ["--
 app.command(context_settings=_TAKES_CONDOR_FLAGS, epilog=submit.EPILOG)(submit.submit)
 app.command(context_settings=_TAKES_CONDOR_FLAGS)(check.check)
 _VIEWS = (graph.graph, status.status, status.wait, explain.why, explain.logs, report.report, report.history)
-for command in (*_VIEWS, *steer.COMMANDS, cache.cache):
+for command in (*_VIEWS, *steer.COMMANDS, cache.cache, stand_ins.stand_ins):
     app.command()(command)
 
 
@@ -26,9 +26,8 @@ def main() -> None:
     atexit.register(gc.freeze)  # or Python would search all that we made for garbage, only to exit
     # typer prepares every command that it knows, and one is enough.
     words = sys.argv[1:]
-    asked = [
-        each for each in app.registered_commands if each.callback and each.callback.__name__ in words[:1]
-    ]
+    function = words[0].replace("-", "_") if words else ""
+    asked = [each for each in app.registered_commands if each.callback and each.callback.__name__ == function]
     app.registered_commands = asked or app.registered_commands
     if words[:1] in (["check"], ["graph"], ["report"]):
         gc.disable()  # they make millions of objects and no garbage, and then exit

@@ -12,7 +12,11 @@ if TYPE_CHECKING:
 
 Words = Annotated[
     list[str],
-    typer.Argument(metavar="FILE...", help="DAG files, and condor_submit_dag's flags.", show_default=False),
+    typer.Argument(
+        metavar="FILE...",
+        help="DAG files and condor_submit_dag's flags, or one submit file and name=value.",
+        show_default=False,
+    ),
 ]
 BackendName = Annotated[
     str | None,

@@ -24,6 +24,7 @@ from dagman.journal.summary import RunSummary
 from dagman.loading.check import refuse_what_cannot_run
 from dagman.loading.dags import LoadedDag, Loader
 from dagman.loading.python_sources import refuse_edited_sources
+from dagman.loading.root_files import QUEUE_FILE
 from dagman.recovery.kept_flags import (
     as_it_was_run,
     ask_for_what_was_not_kept,
@@ -102,7 +103,9 @@ def run_dag(
             manager = Manager(executor, lock, stop_requests, notifier, wait_for_user=wait_for_user)
         note_run(folder, run_folder)
         offset = crashed.offset if crashed else found.sound_length
-        history_entry.write(run_folder, executor.started, offset)
+        is_queue = os.path.basename(run_folder.dag_file) == QUEUE_FILE  # whose jobs are for condor_history
+        if not is_queue:
+            history_entry.write(run_folder, executor.started, offset)
         register.enter(register.RegisteredRun(executor.started.run_id, run_folder, offset))
         try:
             summary = manager.run()
@@ -116,7 +119,8 @@ def run_dag(
         notifier.ended(
             summary["state"], summary["exit_code"], redacted(summary["reason"]) or "all nodes are done"
         )
-        history_entry.add_account(run_folder, executor.started, offset)
+        if not is_queue:
+            history_entry.add_account(run_folder, executor.started, offset)
     return summary
 
 
