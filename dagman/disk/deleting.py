@@ -1,15 +1,21 @@
 """Deleting temporary files: only what their node's record lists, and only while it is as the node made it."""
 
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from dagman.disk.model import Reading, TemporaryFile
+from dagman.disk.model import Readers, Reading, Step, TemporaryFile
 from dagman.results.history import History
+from dagman.results.listings import within
 from dagman.results.own_changes import Became
-from dagman.results.record import ABSENT, PRESENT, Stamp
+from dagman.results.record import ABSENT, NO_FILES, PRESENT, Stamp, Stamps
 from dagman.results.stamps import Stamper
+
+Links = dict[str, list[str]]  # by real path: the outputs that are links to it, or into it
+_MOST_REMEMBERED = 64
 
 
 class Deletion(NamedTuple):
@@ -24,26 +30,33 @@ class Deletion(NamedTuple):
     link: str = ""  # the output that leads to it, if that is why
 
 
+class _Made(NamedTuple):
+    outputs: Stamps
+    keys: list[str]  # of those, in order
+    links: Links
+
+
 class Deleter:
     def __init__(self, history: History, stamper: Stamper) -> None:
         self._history, self._stamper = history, stamper
+        # One node may make thousands of files, and one group of thousands read them.
+        self._made = lru_cache(_MOST_REMEMBERED)(self._read_made)
+        self._group_links: WeakKeyDictionary[Readers, Links] = WeakKeyDictionary()
 
     def prepare(self, file: TemporaryFile, of_other_nodes: Container[str]) -> Deletion:
         """Changes nothing. The history must be up to date."""
         history, stamper, maker, top = self._history, self._stamper, file.maker.name, file.key
         deletion = Deletion(file, {}, None, False, [], [])
-        result = (
-            history.result(maker) if history.ended(maker) else None
-        )  # one that was only adopted never ran
-        if result is None or top not in result.outputs:
+        made = self._made(maker, history.ended(maker))
+        if not history.ended(maker) or top not in made.outputs:  # one that was only adopted never ran
             deletion.kept.append(f"{top} is not known to be made by {maker}")
             return deletion
         if link := self._link_to(file):
             deletion.kept.append(f"{top} is what the link {link} leads to")
             return deletion._replace(link=link)
         made_since_ns = history.time_of_run(maker) * 1e9 if top in file.maker.says.uncleared else 0
-        for key, then in result.outputs.items():
-            if then.size < 0 or not (key == top or key.startswith(f"{top}/")):
+        for key in (top, *within(top, made.keys)):
+            if (then := made.outputs[key]).size < 0:
                 continue
             now = stamper.glance(key)
             if now == ABSENT:  # a reader has deleted it
@@ -57,7 +70,7 @@ class Deleter:
             else:
                 deletion.files[key] = now
                 deletion.changes.extend((key, *looks, ABSENT) for looks in {then[:2], now[:2]})
-        return self._with_folder(deletion) if result.outputs[top] == PRESENT else deletion
+        return self._with_folder(deletion) if made.outputs[top] == PRESENT else deletion
 
     def carry_out(self, deletion: Deletion) -> tuple[list[Became], list[str]]:
         """Returns how its folder has changed, and sentences on what stays."""
@@ -86,18 +99,28 @@ class Deleter:
         """An output of one of its readers, or of its maker, that is only a link to it."""
         path = self._stamper.path
         real = os.path.join(os.path.realpath(os.path.dirname(path(file.key))), os.path.basename(file.key))
-        for key in self._outputs_near(file):
-            if os.path.islink(path(key)) and f"{os.path.realpath(path(key))}/".startswith(f"{real}/"):
-                return key
-        return ""
+        links = [self._links_of(file.maker)]
+        for group in (group for group in file.groups if group.how is not Reading.POSSIBLE):
+            if group not in self._group_links:
+                self._group_links[group] = _merged(map(self._links_of, group.steps))
+            links.append(self._group_links[group])
+        keys = (key for each in links for key in each.get(real, ()))
+        others = (key for key in keys if not f"{key}/".startswith(f"{file.key}/"))
+        return next((key for key in others if os.path.islink(path(key))), "")
 
-    def _outputs_near(self, file: TemporaryFile) -> Iterator[str]:
-        groups = (group for group in file.groups if group.how is not Reading.POSSIBLE)
-        for step in {file.maker, *(step for group in groups for step in group.steps)}:
-            if step.says.outputs or step.says.temporary:
-                result = self._history.result(step.name)
-                keys = result.outputs if result else ()
-                yield from (key for key in keys if key != file.key and not key.startswith(f"{file.key}/"))
+    def _links_of(self, step: Step) -> Links:
+        return self._made(step.name, self._history.ended(step.name)).links
+
+    def _read_made(self, name: str, _ended: int) -> _Made:
+        result, links = self._history.result(name), Links()
+        outputs = result.outputs if result else NO_FILES
+        for key in outputs:
+            if os.path.islink(path := self._stamper.path(key)):
+                target = os.path.realpath(path)
+                while target.strip("/"):
+                    links.setdefault(target, []).append(key)
+                    target = os.path.dirname(target)
+        return _Made(outputs, sorted(outputs), links)
 
     def _with_folder(self, deletion: Deletion) -> Deletion:
         """A folder that was there when its job began stays, empty, since the job may count on it."""
@@ -127,3 +150,11 @@ class Deleter:
                 return True
             key = key.rpartition("/")[0]
         return False
+
+
+def _merged(several: Iterable[Links]) -> Links:
+    merged = Links()
+    for links in several:
+        for target, keys in links.items():
+            merged.setdefault(target, []).extend(keys)
+    return merged

@@ -26,6 +26,7 @@ _CHANGE_THE_PLAN = (
     facts.NodesHeld,
     facts.TargetsChosen,
 )
+_CHANGE_NO_NODE = (facts.DiskUsed, facts.DiskOrderChosen, facts.FilesChanged)
 _MOST_BUSY = 0.2  # the share of the time that planning afresh may take
 
 
@@ -54,7 +55,7 @@ class DiskGate:
         self._replan_after = 0.0
         self.spent: dict[str, TemporaryFile] = {}  # by key
         self.is_outdated = False  # then nothing is admitted or deleted until there is a new plan
-        self._is_plan_new = True  # no node has ended since it was made
+        self._is_plan_new = True  # nothing has happened since it was made
         self.plan = DiskPlan(engine.root, workspace, self._estimates)
         self._take_up_plan()
 
@@ -64,7 +65,9 @@ class DiskGate:
         self._waiting.pop(name, None)
         if node in dag.attempts or node in dag.graph.special:
             return True
-        step = None if self.is_outdated else self.plan.steps[name]
+        step = self.plan.steps.get(name)
+        if self.is_outdated and step and step.progress is not Progress.ADMITTED:
+            step = None
         if step and step.progress is Progress.TO_RUN:
             self._look_at_sources(step)
             is_first = not any(self._queues)
@@ -79,8 +82,8 @@ class DiskGate:
         return False
 
     def note(self, fact: facts.Fact) -> None:
+        self._is_plan_new &= isinstance(fact, _CHANGE_NO_NODE)
         if isinstance(fact, facts.NodeDone | facts.NodeRetried | facts.NodeFailed):
-            self._is_plan_new = False
             if step := self.plan.steps.get(self.engine.dags[fact.dag].path + fact.node):
                 self._node_ended(step, fact)
         elif isinstance(fact, _CHANGE_THE_PLAN) or (isinstance(fact, facts.DagClosed) and fact.reason):

@@ -89,7 +89,7 @@ class Reading(Enum):
 class Readers:
     """Steps that all read the same files. So m files and n readers cost m + n."""
 
-    __slots__ = ("files", "how", "last_place", "steps", "unfinished")
+    __slots__ = ("__weakref__", "files", "how", "last_place", "steps", "unfinished")
 
     def __init__(self, how: Reading, steps: Sequence[Step]) -> None:
         self.how = how

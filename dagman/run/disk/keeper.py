@@ -80,13 +80,8 @@ class DiskKeeper:
 
     def admits(self, dag: DagState, node: int, now: float) -> bool:
         """If not, the node has been taken out of the engine's queue."""
-        gate = self._gate
-        if not (
-            gate.is_outdated
-            or self._remaker.has_its_files(dag, node, self._workspace.files_of(dag, node), now)
-        ):
-            return False
-        return gate.admits(dag, node)
+        says = self._workspace.files_of(dag, node)
+        return self._remaker.has_its_files(dag, node, says, now) and self._gate.admits(dag, node)
 
     def admits_jobs(self, dag: DagState, node: int, jobs: Sequence[Job], now: float) -> bool:
         """For a node that is admitted. Its description may be another by now."""
@@ -139,6 +134,7 @@ class DiskKeeper:
 
     def advance(self, now: float) -> None:
         gate = self._gate
+        self._catch_up()
         self._remaker.advance(now)
         if gate.is_outdated:
             self._catch_up()

@@ -12,6 +12,8 @@ from dagman.engine.state.nodes import DONE, PRE, READY, WAITING
 from dagman.graph.model import Graph
 from dagman.results.recorder import Recorder
 
+_NEEDS = "needs the temporary file"
+
 
 class Remaker:
     """The nodes after a maker are looked at again at their turn, and stay done if its files come out the same.
@@ -26,8 +28,10 @@ class Remaker:
     ) -> None:
         self._gate, self._workspace, self._results, self._record = gate, workspace, results, record
         self._reasons: dict[str, str] = {}  # by maker, until it is told to run again
-        self._remaking: set[str] = set()
+        # An earlier manager may have begun with some.
+        self._remaking = {name for name, why in workspace.history.dropped_for.items() if _NEEDS in why}
         self._waiting: dict[str, tuple[DagState, int]] = {}  # the readers, by full name
+        self._watched: set[str] = set()  # the children of those that came out otherwise, which may do so too
         self._has_maker_ended = False
         self._came_out_otherwise: list[str] = []
 
@@ -37,7 +41,7 @@ class Remaker:
         step = gate.plan.steps.get(name)
         if step is None or node in dag.graph.special or node in dag.attempts:
             return True
-        lacking = [*self._lacking(step, says)]
+        lacking = self._lacking(step, says)
         for file in lacking:
             if file.maker.name in self._remaking and self._has_failed(file.maker.name):
                 reason = (
@@ -50,26 +54,26 @@ class Remaker:
         unseen = [(name, file) for file in lacking]
         for reader, file in unseen:
             if (maker := file.maker).name not in self._reasons and maker.progress is Progress.DONE:
-                self._reasons[maker.name] = f"{reader} needs the temporary file {file.key}"
+                self._reasons[maker.name] = f"{reader} {_NEEDS} {file.key}"
                 unseen += [(maker.name, each) for each in self._lacking(maker, maker.says)]
         dag.queue_keys[node] = None
         self._waiting[name] = dag, node
         return False
 
     def note(self, fact: facts.NodeDone | facts.NodeFailed) -> None:
-        if self._remaking and (name := self._gate.engine.dags[fact.dag].path + fact.node) in self._remaking:
-            self._has_maker_ended = True
+        name = self._gate.engine.dags[fact.dag].path + fact.node
+        if name in self._remaking or name in self._watched:
+            self._has_maker_ended |= name in self._remaking
             if isinstance(fact, facts.NodeDone):
-                self._remaking.remove(name)
-                self._came_out_otherwise += [] if fact.same else [name]
+                self._remaking.discard(name)
+                self._watched.discard(name)
+                self._came_out_otherwise += [] if fact.same or fact.kept else [name]
 
     def advance(self, now: float) -> None:
         """Resets cost a pass over the graph, so all that one turn asks for go together."""
         if self._came_out_otherwise:
-            makers, self._came_out_otherwise = self._came_out_otherwise, []
-            for dag, nodes in self._by_open_dag(makers).items():
-                begun = [node for node in _descendants(dag.graph, nodes) if _has_begun(dag, node)]
-                self._reset(dag, begun, now)
+            changed, self._came_out_otherwise = self._came_out_otherwise, []
+            self._outdate_children(changed, now)
         if self._reasons:
             reasons, self._reasons = self._reasons, {}
             self._remaking.update(reasons)
@@ -91,11 +95,37 @@ class Remaker:
             moves.enqueue(*place)
         return bool(waiting)
 
-    def _lacking(self, step: Step, says: NodeFiles) -> Iterator[TemporaryFile]:
+    def _outdate_children(self, names: list[str], now: float) -> None:
+        for dag, nodes in self._by_open_dag(names).items():
+            children = _children(dag.graph, nodes)
+            self._watched.update(dag.path + dag.graph.names[child] for child in children)
+            history = self._workspace.history
+            ended = max(history.ended(dag.path + dag.graph.names[node]) for node in nodes)
+            stale = [
+                child
+                for child in children
+                if _has_begun(dag, child) and history.began(dag.path + dag.graph.names[child]) < ended
+            ]
+            later = [node for node in _descendants(dag.graph, stale) if _has_begun(dag, node)]
+            self._reset(dag, {*stale, *later}, now)
+
+    def _lacking(self, step: Step, says: NodeFiles) -> list[TemporaryFile]:
+        """Only of its ancestors. A node may name the files of later ones, as in `rm -f tmp/*`, and must not wait."""
+        missing = [*self._missing(step, says)]
+        others, seen, unseen = {file.maker for file in missing}, {step}, [step]
+        for each in unseen:
+            if not others:
+                break
+            others.difference_update(each.parents)
+            unseen += (parent for parent in each.parents if parent not in seen)
+            seen.update(each.parents)
+        return [file for file in missing if file.maker not in others]
+
+    def _missing(self, step: Step, says: NodeFiles) -> Iterator[TemporaryFile]:
         workspace = self._workspace
         for file in self._gate.plan.readers.needed_by(step, says):
             maker = file.maker
-            if maker.name in self._remaking:
+            if maker.name in self._remaking and maker.progress is not Progress.LEFT_OUT:
                 yield file
             elif maker.progress is Progress.DONE and not file.takes_room:
                 result = workspace.history.result(maker.name)
@@ -139,6 +169,11 @@ class Remaker:
 
 def _has_begun(dag: DagState, node: int) -> bool:
     return dag.nodes.states[node] == DONE or (node in dag.attempts and dag.nodes.states[node] != WAITING)
+
+
+def _children(graph: Graph, nodes: Iterable[int]) -> set[int]:
+    size, after = len(graph.names), {vertex for node in nodes for vertex in graph.successors(node)}
+    return {child for vertex in after for child in ([vertex] if vertex < size else graph.successors(vertex))}
 
 
 def _descendants(graph: Graph, nodes: Iterable[int]) -> list[int]:
