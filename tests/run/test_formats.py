@@ -19,7 +19,13 @@ def sample(project):
 
 
 @pytest.mark.parametrize(
-    "file", ["journal-1/every-record", "journal-2/new-records", "journal-2/result-records"]
+    "file",
+    [
+        "journal-1/every-record",
+        "journal-2/new-records",
+        "journal-2/result-records",
+        "journal-2/absent-records",
+    ],
 )
 def test_every_kind_of_record_keeps_its_fields(file):
     for line in (FORMATS / file).read_bytes().splitlines(keepends=True):
