@@ -37,6 +37,7 @@ _MACRO = re.compile(r"\$\((\w+)\)")
 _MOST_NESTED_MACROS = 3
 _MATCHES_FILES = re.compile(r"^[ \t]*queue\b.*\bmatching\b", re.I | re.M)
 _LOCAL_URL = re.compile(r"file://(?:localhost)?(?=/)", re.I)
+_PLAIN_VARIABLES = re.compile(r'"([^\'"$]*)"')
 _ENVIRONMENT_COMMANDS = ("environment", "env", "getenv", "get_env")
 
 
@@ -217,7 +218,7 @@ class WorkReader:
                 (executable, job.arguments, key(folder), stdin, stdout, image, job.transfer.remaps)
             )
             if job.environment:
-                lines = [job.commands.get(name) for name in _ENVIRONMENT_COMMANDS]
+                lines = [_in_order(job.commands.get(name)) for name in _ENVIRONMENT_COMMANDS]
                 lines += filter(None, map(job.commands.get, ("environment2", "my.environment")))
                 environments.append((lines, [pair for pair in env_set.items() if pair[0] in job.environment]))
             if job.attributes and isinstance(job.commands, SubmitCommands):
@@ -234,6 +235,14 @@ class WorkReader:
             work.is_in_container = True
         elif search_path := words.search_path():
             work.programs += map(self._stamper.key, self.search_paths.programs(words, search_path))
+
+
+@lru_cache(maxsize=256)
+def _in_order(line: str | None) -> str | None:
+    """The order of plain variables does not count, unless one is set twice."""
+    if not (line and (found := _PLAIN_VARIABLES.fullmatch(line))):
+        return line
+    return '"{}"'.format(" ".join(sorted(found[1].split(), key=lambda pair: pair.partition("=")[0])))
 
 
 def _scripts(spec: NodeSpec) -> list[object]:

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from dagman.api.functions.calls import CallFreezer
+from dagman.api.functions.fingerprint import Fingerprinter
+from dagman.results.programs.python_imports import own_modules
 
 PROGRAM = """
 import dataclasses, enum, functools, logging, math, re, typing
@@ -158,3 +160,20 @@ def test_an_edit_of_a_module_counts_however_it_is_reached(module, program, reloa
     if reloads:
         importlib.reload(importlib.import_module("beside"))
     assert fingerprint(program) != before
+
+
+@pytest.mark.parametrize("name", ['"plugins.one"', 'f"plugins.{name}"', '"plugins." + name'])
+def test_modules_that_importlib_loads_count(tmp_path, monkeypatch, name):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "plugins").mkdir()
+    (tmp_path / "plugins/__init__.py").touch()
+    text = f"import importlib\ndef load(name):\n    return importlib.import_module({name})"
+    (tmp_path / "script.py").write_text(text)
+    script = {"__name__": "__main__"}
+    exec(text, script)
+    digests = set()
+    for source in ("X = 1", "X = 22"):
+        (tmp_path / "plugins/one.py").write_text(source)
+        digests.add(Fingerprinter().digest(script["load"]))
+    assert len(digests) == 2
+    assert str(tmp_path / "plugins/one.py") in own_modules([str(tmp_path / "script.py")], (), (), ())

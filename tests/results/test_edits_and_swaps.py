@@ -223,3 +223,12 @@ def test_the_output_of_a_renamed_node_is_not_left_over(lab):
     lab.submit()
     lab.write("d.dag", samples("a", "c2"))
     assert "c2" in lab.submit() and "is gone" not in lab.said
+
+
+def test_the_order_of_variables_does_not_count(lab):
+    lab.write("d.dag", job("a", "true", 'environment = "B=1 A=2"'))
+    lab.submit()
+    lab.edit("d.dag", "B=1 A=2", "A=2  B=1")
+    assert lab.reasons() == {}
+    lab.edit("d.dag", "A=2", "A=3")
+    assert lab.reasons() == {"a": "its environment changed"}

@@ -8,6 +8,7 @@ file names, comments, the hash seed, and which equal objects happen to be the sa
 import dis
 import inspect
 import marshal
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from enum import Enum
@@ -24,6 +25,7 @@ from dagman.api.functions.modules import (
     home_of_method,
     imported_by,
     is_installed,
+    modules_in,
     source_of,
     with_imports,
 )
@@ -42,6 +44,10 @@ _BOOKKEEPING = frozenset(
     {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
     | {"_value2member_map_", "__annotations_cache__", "__annotate_func__", "__static_attributes__"}
 )
+_IMPORTERS = frozenset(("import_module", "__import__"))
+_IS_MODULE_NAME = re.compile(
+    r"(?:[A-Za-z_]\w*\.)*(?:[A-Za-z_]\w*\.?)"
+).fullmatch  # or its start, as in f"models.{name}"
 _REACH_ANY_GLOBAL = ("globals", "eval", "exec")
 _UNBOUND = "not bound to anything"
 
@@ -65,7 +71,7 @@ def _read(code: CodeType) -> _CodeSummary:
     chains: list[list[str]] = []
     imports: list[Any] = []
     loaded: list[Any] = []
-    in_chain = False
+    in_chain = follows_importer = False
     for step in dis.get_instructions(code):
         name, meaning = step.opname, step.argval
         if name == "EXTENDED_ARG":
@@ -90,6 +96,10 @@ def _read(code: CodeType) -> _CodeSummary:
             in_chain = False
         if name == "IMPORT_NAME":
             imports.append((meaning, loaded[-2], loaded[-1] or ()))
+        elif follows_importer and name == "LOAD_CONST" and type(meaning) is str and _IS_MODULE_NAME(meaning):
+            imports.append((meaning, 0, ()))
+        if name != "PUSH_NULL":
+            follows_importer = step.opcode in dis.hasname and meaning in _IMPORTERS
         loaded.append(meaning)
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
@@ -247,7 +257,11 @@ class Fingerprinter:
                     [function.__module__] if function.__module__ in self.modules else []
                 )
             for module, level, names in _read(function.__code__).imports:
-                imported = imported_by(module, level, names, package)
+                imported = (
+                    modules_in(module[:-1])
+                    if module.endswith(".")
+                    else imported_by(module, level, names, package)
+                )
                 self.imported_by_functions |= dict.fromkeys(imported)
                 yield from self._of_sources(imported)
 

@@ -10,6 +10,7 @@ from functools import lru_cache
 from hashlib import sha256
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
+from pkgutil import iter_modules
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import NamedTuple
 
@@ -137,6 +138,16 @@ def imported_by(module: str, level: int, names: Iterable[str], package: str | No
     except ImportError:
         return []
     return [module, *(f"{module}.{name}" for name in names)]
+
+
+def modules_in(package: str) -> list[str]:
+    """A package of the user's, and all that is directly in it."""
+    source = source_of(package)
+    return (
+        [package, *(f"{package}.{each.name}" for each in iter_modules(source.folders or ()))]
+        if source
+        else []
+    )
 
 
 def with_imports(names: Iterable[str]) -> dict[str, Source]:

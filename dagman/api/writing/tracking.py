@@ -156,7 +156,7 @@ class TrackingLines:
     def _digest_of_settings(self, settings: NodeSettings) -> str:
         if id(settings) not in self._settings:
             commands = sorted(pair for pair in settings.commands if not _only_places(pair[0].lower()))
-            counted = settings.environment, commands, settings.conda
+            counted = tuple(sorted(settings.environment)), commands, settings.conda
             self._settings[id(settings)] = _short(digest_of_plain(counted)) if any(counted) else ""
         return self._settings[id(settings)]
 

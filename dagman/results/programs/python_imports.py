@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     import ast
 
 _LARGEST_SCRIPT = 4 << 20
+_IMPORTERS = ("import_module", "__import__")
 _Import = tuple[int, str]  # the number of leading dots, and the name after them
 
 
@@ -70,6 +71,9 @@ def _files_of(name: str, homes: Iterable[str]) -> list[str]:
     for home in homes:
         files, path = [], home
         for part in name.split("."):
+            if part == "*" and name.index("*") > 1 and os.path.isdir(path):
+                files += sorted(f"{path}/{each}" for each in os.listdir(path) if each.endswith(".py"))
+                break
             path = os.path.join(path, part)
             if os.path.isfile(package := f"{path}/__init__.py"):
                 files.append(package)
@@ -116,7 +120,7 @@ def _parsed(code: str | bytes) -> _ParsedSource:
             found += [(0, each.name) for each in statement.names]
         elif isinstance(statement, ast.ImportFrom):
             package = f"{statement.module}." if statement.module else ""
-            found += [(statement.level, package + each.name) for each in statement.names]
+            found += [(statement.level, package + each.name.rstrip("*")) for each in statement.names]
         elif (
             isinstance(statement, ast.Call)
             and isinstance(method := statement.func, ast.Attribute)
@@ -124,7 +128,21 @@ def _parsed(code: str | bytes) -> _ParsedSource:
             and ast.unparse(method.value) == "sys.path"
         ):
             paths += _folders_meant_by(statement)
+        elif isinstance(statement, ast.Call) and ast.unparse(statement.func).endswith(_IMPORTERS):
+            found += [(0, name) for name in _module_meant_by(statement)]
     return _ParsedSource(found, paths)
+
+
+def _module_meant_by(call: "ast.Call") -> list[str]:
+    """Of `import_module("a")`, or `a.*` for a name that is put together as in `f"a.{name}"`."""
+    import ast
+
+    first = call.args[0] if call.args else None
+    start = first.values[0] if isinstance(first, ast.JoinedStr) and first.values else first
+    start = start.left if isinstance(start, ast.BinOp) else start
+    if not (isinstance(start, ast.Constant) and isinstance(start.value, str)):
+        return []
+    return [start.value if start is first else f"{start.value.rpartition('.')[0]}.*"]
 
 
 def _folders_meant_by(call: "ast.Call") -> list[str]:
