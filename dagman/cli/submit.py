@@ -31,6 +31,7 @@ condor_submit_dag's flags work in its own spelling. The common ones:
 \b
 Examples:
   dag submit survey.dag                       # run it here, or go on after a failure or crash
+  dag submit job.sub n=5                      # the jobs of a submit file, as condor_submit reads it
   dag submit -maxjobs 50 --backend slurm --detach survey.dag
 """
 

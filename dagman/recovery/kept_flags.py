@@ -14,6 +14,7 @@ from dagman.journal.file import LastRun
 from dagman.journal.private import is_unreadable
 from dagman.journal.resubmit import SITE_BACKEND
 from dagman.loading.dags import Loader
+from dagman.loading.root_files import is_submit_file
 from dagman.recovery.replay import options_of
 from dagman.settings import LOCAL, Options
 
@@ -159,8 +160,9 @@ def _spelled(options: Options) -> Iterator[str]:
             yield spell("--max-disk", spell_size(value).replace(" ", ""))
         else:
             yield spell(_SETTING_FLAGS.get(name) or own_flag(name), value)
+    append = "" if options.job_commands and is_submit_file(options.files[0]) else "-append "
     for name, value in options.job_commands.items():
-        yield spell("-batch-name", value) if name == "batch_name" else f"-append {name}=..."
+        yield spell("-batch-name", value) if name == "batch_name" else f"{append}{name}=..."
 
 
 def as_it_was_run(options: Options, run: LastRun) -> Loader:

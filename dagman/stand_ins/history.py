@@ -9,7 +9,7 @@ from dagman.stand_ins.flags import NO_SCHEDD, ToolFlag, expression, read_flags, 
 from dagman.stand_ins.jobs import tables
 from dagman.stand_ins.jobs.choosing import Choice
 from dagman.stand_ins.jobs.records import JobRecord
-from dagman.stand_ins.jobs.runs import ListedRun, runs_for_history
+from dagman.stand_ins.jobs.runs import ListedRun, may_have, runs_for_history
 
 _FLAGS = (
     ToolFlag("forwards", 4),
@@ -54,6 +54,8 @@ def _newest_first(choice: Choice, enough: int | None) -> list[JobRecord]:
     for changed, entry in runs_for_history():
         if enough and len(jobs) >= enough and jobs[enough - 1].entered > changed:
             break
+        if not may_have(entry, choice.clusters):
+            continue
         jobs += choice.of([job for job in reversed(ListedRun(entry, keep_gone=True).listed()) if job.is_gone])
         if enough:
             jobs.sort(key=attrgetter("entered"), reverse=True)

@@ -46,7 +46,7 @@ def main(words: list[str]) -> int:
             limit = whole_number(given)
     states = {state for name, state in _STATES.items() if name in flags}
     is_batched = not (output.form or states or "nobatch" in flags)
-    every_job = jobs_in_queue()
+    every_job = jobs_in_queue(choice.clusters if output.form else ())  # a table has the totals of all
     jobs = choice.of(every_job, with_nodes=is_batched or "dag" in flags)
     jobs = [job for job in jobs if not states or job.status in states][:limit]
     if output.form:

@@ -51,7 +51,9 @@ def main(words: list[str]) -> int:
             rest.append(given.value)
     edits = _pairs(rest)
     commands = dict(_as_command(name, value) for name, value in edits.items())
-    if not (reached := send(Command("edit jobs", settings=commands), choice.of(jobs_in_queue()))):
+    if not (
+        reached := send(Command("edit jobs", settings=commands), choice.of(jobs_in_queue(choice.clusters)))
+    ):
         print(f'Failed to set attribute "{next(iter(edits))}": no job matches.', file=sys.stderr)
         return 1
     for name in sorted(edits, key=str.lower):

@@ -33,6 +33,11 @@ class Choice:
         else:
             self.owners.add(word.partition("@")[0])
 
+    @property
+    def clusters(self) -> set[int]:
+        """Those that it is limited to, if it is."""
+        return set() if self.owners else {cluster for cluster, _ in self.ids}
+
     def of(self, jobs: Iterable[JobRecord], *, with_nodes: bool = False) -> list[JobRecord]:
         """`with_nodes`: the id of a DAG also means the jobs of its nodes."""
         if (self.ids or self.owners) and user_name() not in self.owners:

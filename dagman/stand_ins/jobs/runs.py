@@ -1,9 +1,10 @@
 """The user's runs, and the jobs that each has in the queue or in the history."""
 
 import json
+import mmap
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from operator import attrgetter
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from dagman.views.rereading import Rereader
 
 _KEPT_SECONDS = 30 * 86400
+_MOST_SEARCHED = 10
 by_id = attrgetter("cluster", "process")
 
 
@@ -167,15 +169,28 @@ def _show_held(job: JobRecord, code: int, reason: str) -> None:
         job.status, job.hold = HELD, JobHeld(job.entered, job.cluster, job.process, code, reason)
 
 
-def jobs_in_queue() -> list[JobRecord]:
-    """In the order of their ids. The manager of a queue that has died is started again."""
+def may_have(entry: RegisteredRun, clusters: Collection[int]) -> bool:
+    """Whether any of a few clusters may be of this run. Searching a long journal is far quicker than reading it."""
+    if not 0 < len(clusters) <= _MOST_SEARCHED or is_submit_file(entry.folder.dag_copy):
+        return True
+    with (
+        open(entry.folder.journal, "rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text,
+    ):
+        return any(text.find(b'":%d' % cluster, entry.offset) >= 0 for cluster in clusters)
+
+
+def jobs_in_queue(clusters: Collection[int] = ()) -> list[JobRecord]:
+    """In the order of their ids. If only some `clusters` matter, others may be left out.
+    The manager of a queue that has died is started again."""
     jobs: list[JobRecord] = []
     seen: set[str] = set()
     # A job may submit others just before it ends. So if a run has come meanwhile, it is read too.
     while entries := [entry for entry in _present("live") if entry.run_id not in seen]:
         for entry in entries:
             seen.add(entry.run_id)
-            jobs += _in_queue(ListedRun(entry))
+            if may_have(entry, clusters):
+                jobs += _in_queue(ListedRun(entry))
     return sorted(jobs, key=by_id)
 
 

@@ -28,7 +28,9 @@ def batch(request, slurm_bed, tmp_path_factory):
         yield batch
 
 
-@each_case([CASES / f"{name}.case" for name in SAMPLE.split()], group="slurm-cases")
+@each_case(
+    [CASES / f"{name}.case" for name in (*SAMPLE.split(), "stand-ins/shell-loop")], group="slurm-cases"
+)
 def test_case(case, batch):
     batch.check(case)
 

@@ -1,0 +1,74 @@
+"""`dag submit job.sub`. What the file means is in the recorded cases."""
+
+import json
+
+import pytest
+
+from dagman import InvalidInput
+from dagman.loading.check import check_dag
+from dagman.loading.root_files import is_submit_file, read_root
+from dagman.settings import Options
+
+
+def test_the_next_submit_runs_only_the_jobs_that_failed_or_are_new(project):
+    project.write(
+        "job.sub", "executable = gate.sh\narguments = $(x)\noutput = $(Cluster).$(x)\nqueue x from $(list)\n"
+    )
+    project.write("list", "a\nb\n")
+    project.write("b.fails")
+    project.open("all")
+    project.run("submit", "job.sub", "list=list", exits=1)
+    assert json.loads(project.run("why", "--json", "job.sub", "b"))["state"] == "failed"
+    (project.folder / "b.fails").unlink()
+    project.write("list", "c\na\nb\n")
+    project.run("submit", "job.sub")
+    assert project.ran == {"a": 1, "b": 2, "c": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("\ufeff# a\r\n\r\n  Executable=a\r\n", True),
+        ("+Attribute = 1", True),
+        ("include command : make", True),
+        ("if defined x", True),
+        ("# executable = a\nJOB a=b a.sub", False),
+        ("INCLUDE a:b.dag", False),
+        ("ENV SET a=b", False),
+        ("", False),
+    ],
+)
+def test_a_submit_file_is_known_by_its_first_statement(tmp_path, text, expected):
+    (tmp_path / "file").write_text(text)
+    assert is_submit_file(str(tmp_path / "file")) == expected
+
+
+@pytest.mark.parametrize(
+    ("queue", "names"),
+    [
+        ("queue 2", ["0", "1"]),
+        ("queue 2 x in in/a.txt", ["in_a.txt.0", "in_a.txt.1"]),
+        ("queue x, y from (\na 1\na 2\n)", ["a_1", "a_2"]),
+        ("queue x in a, a", ["0", "1"]),
+    ],
+)
+def test_a_job_is_named_after_its_item_if_that_tells_it_apart(tmp_path, queue, names):
+    (tmp_path / "job").write_text(f"executable = a\narguments = $(x) $(y)\n{queue}\n")
+    assert read_root(["job"], str(tmp_path)).graph.names == names
+
+
+def test_check_points_into_the_file_and_runs_no_program(tmp_path):
+    (tmp_path / "job").write_text(
+        "executable = /bin/true\n\nrequest_cpus = 1 1\nqueue x from /bin/touch ran |\n"
+    )
+    check_dag(Options(("job",)), str(tmp_path))
+    assert not (tmp_path / "ran").exists()
+    (tmp_path / "job").write_text("executable = /bin/true\n\nrequest_cpus = 1 1\nqueue 2\n")
+    problems = check_dag(Options(("job",)), str(tmp_path)).problems
+    assert [each.place[:2] for each in problems] == [("job", 3)]
+
+
+def test_a_file_with_no_job_is_no_success(tmp_path):
+    (tmp_path / "job").write_text("executable = /bin/true\nqueue x matching *.none\n")
+    with pytest.raises(InvalidInput, match="queues no job"):
+        read_root(["job"], str(tmp_path))

@@ -1,0 +1,116 @@
+"""What the recorded cases cannot show: how the stand-ins share a run, and what they do when a manager dies."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from dagman.common.stand_in_mark import real_command
+from dagman.folder import register
+from dagman.folder.layout import RunFolder
+from dagman.folder.lock import holder_of
+from dagman.loading.submit_queue import read_queue, read_submission
+from tests.waiting import until
+
+SAMPLE = Path(__file__).parents[1] / "formats" / "submit-queue-1"
+GATED = "executable = gate.sh\narguments = $(name)\nlog = job.log\nqueue\n"
+
+
+def queues(home):
+    return [RunFolder(str(path)) for path in home.glob(".local/state/dagman/queues/*/*/condor_submit.queue")]
+
+
+def test_rival_submits_share_one_pool_which_survives_its_manager(project, condor, isolated_home):
+    project.write("dagman.toml", "[local]\ncpus = 1\n")
+    project.write("job.sub", GATED)
+    commands = (["bin/condor_submit", "-terse", "job.sub", f"name={name}"] for name in "abc")
+    rivals = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
+    assert len({rival.communicate()[0] for rival in rivals} - {b""}) == 3
+    (project.folder / "job.sub").unlink()
+    until(lambda: sorted(condor("q", "-af", "JobStatus").split()) == ["1", "1", "2"], "just one job runs")
+    [queue] = queues(isolated_home)
+
+    os.kill(holder_of(queue).pid, signal.SIGKILL)
+    until(lambda: not holder_of(queue))
+    assert sorted(condor("q", "-af", "Args").split()) == ["a", "b", "c"]
+    project.open("all")
+    assert condor("wait", "job.log") == "All jobs done."
+    assert condor("q", "-af", "ProcId") == ""
+    assert project.ran == dict.fromkeys("abc", 1)
+    assert condor("history", "-af", "ExitCode").split() == ["0", "0", "0"]
+
+
+def test_a_job_finds_the_stand_ins_and_what_it_submits_outlives_its_run(project, condor):
+    project.write("job.sub", GATED)
+    project.write("a.sh", "#!/bin/sh\ncondor_submit job.sub name=inner\n").chmod(0o755)
+    project.write("d.dag", "JOB A {\nexecutable = a.sh\n}\n")
+    project.submit()
+    project.open("inner")
+    project.await_files("ended", "inner")
+    assert project.ran == {"inner": 1}
+
+
+def test_a_dag_stays_in_the_queue_when_its_manager_has_died(project, condor):
+    project.dag("AB", "PARENT A CHILD B")
+    project.start()
+    project.await_start("A")
+    dag_id = condor("q", "-constraint", "JobUniverse == 7", "-af", "ClusterId")
+    assert condor("q", dag_id, "-dag", "-af", "DAGNodeName", "Args").splitlines() == [
+        "undefined -Dag d.dag",
+        "A A",
+    ]
+    project.crash()
+    assert condor("q", dag_id, "-af", "JobStatus", "HoldReason").startswith("5 its manager is dead")
+    assert "dag submit d.dag" in condor("release", dag_id, exits=1)
+    condor("rm", dag_id)
+    assert condor("q", "-af", "ProcId") == ""
+    assert condor("history", "-af", "JobStatus").split() == ["3", "3"]
+
+
+def test_the_jobs_of_a_lone_file_have_its_ids_before_they_are_submitted(project, condor):
+    project.write("d.dag", "executable = gate.sh\narguments = $(name)\nqueue name in a, b, c\n")
+    manager = project.start("-maxjobs", "1")
+    project.await_start("a")
+    cluster = condor("q", "-limit", "1", "-af", "ClusterId")
+    assert condor("q", cluster, "-af", "ProcId", "Args").splitlines() == ["0 a", "1 b", "2 c"]
+    condor("rm", f"{cluster}.1")
+    condor("qedit", f"{cluster}.2", "Args", '"edited"')
+    project.open("all")
+    assert manager.wait() == 1
+    assert project.ran == {"a": 1, "edited": 1}
+
+
+@pytest.mark.parametrize(
+    ("lines", "said"),
+    [
+        ("request_cpus = 100000", "request_cpus"),
+        ("request_memory = lots and lots", "job.sub:2"),
+        ("queue\nexecutable = missing", "the executable missing does not exist"),
+    ],
+)
+def test_nothing_is_queued_if_any_job_could_never_start(project, condor, isolated_home, lines, said):
+    project.write("job.sub", f"executable = /bin/true\n{lines}\nqueue\n")
+    assert said in condor("submit", "job.sub", exits=1)
+    assert not queues(isolated_home)
+
+
+def test_no_real_command_is_replaced_or_shadowed_for_the_htcondor_backend(project, monkeypatch):
+    (project.folder / "real").mkdir()
+    (real := project.write("real/condor_q", "#!/bin/sh\n")).chmod(0o755)
+    assert "is no stand-in" in project.run("stand-ins", "real", exits=1)
+    assert os.listdir("real") == ["condor_q"]
+    monkeypatch.setenv("PATH", f"{project.folder}/bin:{real.parent}")
+    assert (real_command("condor_q"), real_command("condor_rm")) == (str(real), None)
+
+
+def test_the_first_formats_open(isolated_home):
+    dag = read_queue(str(SAMPLE / "condor_submit.queue"))
+    jobs = read_submission(dag.graph.sources[0]).jobs({})
+    assert [list(job.arguments) for job in jobs] == [["a", "0"], ["b", "1"], ["c", "2"]]
+    shutil.copytree(SAMPLE / "live-runs", isolated_home / ".local/state/dagman/live-runs")
+    [entry] = register.registered("live")
+    assert entry.folder.dag_file == json.loads((SAMPLE / "live-runs" / entry.run_id).read_text())["file"]
