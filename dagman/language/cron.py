@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Mapping
-from datetime import date, datetime, timedelta
 
 #: Each command with its attribute in the job's ad, and its least and greatest value.
 FIELDS = {
@@ -35,6 +34,8 @@ def values_of(command: str, text: str) -> list[int]:
 
 def next_start(texts: Mapping[str, str], after: float) -> float | None:
     """The first whole minute of local time after this one. None if there is none, as on the 30th of February."""
+    from datetime import date, datetime, timedelta  # which most runs never need
+
     minutes, hours, days, months, weekdays = (values_of(name, texts.get(name, "*")) for name in FIELDS)
     if texts.get("cron_day_of_week", "*").strip() == "*":
         weekdays = []

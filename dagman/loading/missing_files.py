@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -125,6 +124,8 @@ def _program_faults(job: Job, is_sent: bool) -> Iterator[FileFault]:
     if os.path.isdir(path):
         yield FileFault(path, "the program", "is a folder", "Name the program inside it.", not is_sent)
     elif not os.path.exists(path):
+        import shutil
+
         hint = "Check executable. A relative name starts from the node's folder."
         if on_path := shutil.which(os.path.basename(path)):
             hint = f"Programs are not looked up on PATH. Did you mean {shown(on_path)}?"
