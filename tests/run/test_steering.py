@@ -76,6 +76,7 @@ def test_held_nodes_are_edited_and_released_by_their_reason(project):
     project.submit("--detach")
     project.await_records("JobHeld", 2)
     assert "nothing was changed" in project.run("edit", "A", "request_memory=8 elephants(", exits=1)
+    assert 'Did you mean "request_memory"?' in project.run("edit", "A", "request_memroy=8G", exits=1)
     assert "2 nodes edited" in project.run("edit", "--reason", "absent", "input=present")
     assert json.loads(project.run("release", "--state", "held", "--json"))["nodes"] == ["A", "B"]
     project.run("wait")

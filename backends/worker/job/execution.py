@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import signal
 import time
 from contextlib import suppress
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 _BEGIN_SECONDS = 20.0  # for which a `begin` record holds good; `client.recovery` allows for more
 MEMORY_KILL = "the kernel killed a process for lack of memory while the job ran, most likely one of its own"
 _LAST_WORK_SECONDS = 600.0  # for saving the checkpoint of a job that is being stopped
+_FIRST_START = re.compile(r"^NumJobStarts = 0$", re.M)
 _GRACE_POLL_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 30.0  # for outputs, where each try may copy much
 _MAXRSS_PER_KIB = 1 if processes.LINUX else 1024
@@ -244,6 +246,10 @@ class Execution:
         shape = self._shape
         if not shape.sandbox:
             clashes.check_streams(self.task)
+            if (
+                shape.checkpoint_exit_code is not None
+            ):  # it goes on from what an earlier start left in its folder
+                self._is_resumed = not _FIRST_START.search(self.task.job_ad)
         if shape.image:
             self._container = ContainerRun(shape, self.mark)
         if shape.universe != "script":

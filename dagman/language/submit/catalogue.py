@@ -1,6 +1,7 @@
 """Every submit command, and what becomes of it. docs/submit-files.md has the same table."""
 
 from enum import Enum
+from functools import lru_cache
 
 
 class Treatment(Enum):
@@ -193,6 +194,7 @@ _BY_ATTRIBUTE = {
 _FAMILIES = [name for name in COMMANDS if "*" in name]
 
 
+@lru_cache(maxsize=1024)
 def treatment(name: str) -> Treatment | None:
     """What becomes of a lower-case name, or None if it is only a macro."""
     if name in ALIASES:

@@ -477,3 +477,13 @@ def test_a_job_that_is_released_before_its_hold_got_through_is_told_as_running(r
 )
 def test_only_a_failure_before_the_transfer_of_outputs_is_named_in_a_hold(ad, words):
     assert holds.own_failure({"HoldReasonCode": 12, **ad}) == words
+
+
+def test_common_files_go_as_plain_inputs_which_every_pool_knows():
+    written = {"transfer_common_input": "a", "transfer_input_files": "b"}
+    transfer = Transfer(sandbox=True, inputs=("a", "b"), common_inputs=("a",))
+    commands = commands_of(
+        Launch("1.0.1", Job("/bin/true", (), "/", transfer=transfer, commands=written), "A"), {}
+    )
+    assert commands["transfer_input_files"] == "a,b"
+    assert "transfer_common_input_files" not in commands

@@ -44,3 +44,13 @@ def test_two_clusters_serve_one_dag_through_the_users_own_ssh(new_login_node, tm
     assert [each["attempts"][0]["steps"][0]["backend"] for each in told] == ["east", "west"]
     assert east.logins() and west.logins()
     assert east.runs() == west.runs() == []
+
+
+def test_check_asks_the_cluster_through_one_login(new_login_node, tmp_path):
+    node = new_login_node()
+    (tmp_path / "dagman.toml").write_text(f'backend = "slurm"\n{node.settings()}[slurm]\nlogin = "node"\n')
+    (tmp_path / "w.dag").write_text("JOB a {\nshell = :\nrequest_cpus = 500 * $(Process)\nqueue 2\n}\n")
+    said = subprocess.run(["dag", "check", "w.dag"], cwd=tmp_path, capture_output=True, text=True)
+    assert "would refuse --nodes=1 --cpus-per-task=500" in said.stderr
+    assert "1 error." in said.stdout
+    assert not node.runs()

@@ -35,5 +35,6 @@ def test_every_command_that_is_said_to_run_is_read(node, monkeypatch):
 
     monkeypatch.setattr(Draft, "read", spying(Draft.read))
     monkeypatch.setattr(Draft, "text", spying(Draft.text))
-    node.job("container_image = a\ndeferral_time = 1\nretry_request_memory_max = 200")
+    node.job("container_image = a\ndeferral_time = 1\nretry_request_memory_max = 200\nrequest_gpus = 1")
+    node.job("\n".join(f"{name} = 1" for name in ALIASES if name.startswith("cron_")))
     assert asked == {command for command, _ in ALIASES.values()}

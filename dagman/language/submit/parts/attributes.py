@@ -94,7 +94,8 @@ def from_commands(draft: Draft) -> dict[str, str]:
 
 def _start(draft: Draft) -> dict[str, str]:
     """When the job may start. A schedule takes the place of `deferral_time`."""
-    texts = {name: text for name in cron.FIELDS if (text := draft.read(name, partial(_cron_field, name)))}
+    given = [name for name in cron.FIELDS if name in draft.form.commands]
+    texts = {name: text for name in given if (text := draft.read(name, partial(_cron_field, name)))}
     if not texts:
         start = draft.read("deferral_time", _time)
         return {"DeferralTime": start} if start else {}

@@ -31,6 +31,8 @@ _BOUNDS = {
 
 def gpu_attributes(draft: Draft) -> dict[str, str]:
     """A bound gives way to a `require_gpus` that speaks of the same property."""
+    if "request_gpus" not in draft.form.commands:
+        return {}
     required = draft.read("require_gpus", expressions.canonical)
     spoken_of = expressions.references(required) if required else frozenset()
     ad, clauses = {}, [f"({required})"] if required else []
