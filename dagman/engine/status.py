@@ -154,7 +154,9 @@ def _latest_attributes(job: JobState) -> str:
 
 def _of_idle(job: JobState) -> NodeStatus:
     if job.start_at and job.tag is None:
-        return NodeStatus("queued", "its deferral_time has not come", job.start_at)
+        return NodeStatus(
+            "queued", "the time of its deferral_time or cron_ commands has not come", job.start_at
+        )
     is_transfer = job.cluster.dag.specs[job.cluster.node].kind is Kind.DATA
     usual = "it waits for its turn in the Stork queue" if is_transfer else "no slot is free"
     return NodeStatus("queued", job.refusal or job.waiting_reason or usual)

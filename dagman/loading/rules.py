@@ -82,7 +82,7 @@ def read_rules(site: Site) -> list[Rule]:
 
 
 def _rule(table: Mapping[str, Any], place: Place) -> Rule:
-    values = read_table(table, "[[rules]]", _READERS, place)
+    values = read_table(table, "[[rules]]", READERS, place)
     settings = values.get("set", {})
     if "backend" in values:
         settings = {"dag_backend": values["backend"], **settings}
@@ -122,7 +122,7 @@ def _flattened(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-_READERS: Readers = {
+READERS: Readers = {
     "when": (_condition, ""),
     "backend": (lambda value: required(value, isinstance(value, str) and bool(value)), "a backend's name"),
     "default": (_commands, ""),

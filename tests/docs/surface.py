@@ -22,7 +22,7 @@ from dagman._backends.batch.gridengine.dialect import GridEngine
 from dagman._backends.batch.slurm.dialect import Slurm
 from dagman._backends.htcondor import settings as htcondor
 from dagman._backends.ssh import settings as ssh
-from dagman.loading import config
+from dagman.loading import config, rules
 from stork.protocols.settings import S3_SETTINGS, WebSettings
 from stork.settings import StorkSettings as StorkSettings
 from tests.docs.reference import commands
@@ -44,6 +44,7 @@ FILES = {
         MAXJOBS all 9
         SCRIPT PRE good /bin/true
     """,
+    "dagman.toml": "[[rules]]\ndefault = { request_disk = 1 }",
     "inner.dag": "JOB held {\n shell = true\n hold = true\n }",
     "copy.stork": '[ dap_type = transfer; src_url = "d.dag"; dest_url = "copied"; ]',
     "lot.stork": '[ dap_type = reserve; dest_host = "."; reserve_size = 1; reserve_id = "a"; ]',
@@ -60,7 +61,8 @@ def flags():
 
 def settings():
     return {
-        "dagman.toml": {"backend", "notify", "categories.NAME.backend", "NAME.type"},
+        "dagman.toml": {"backend", "notify", "categories.NAME.backend", "NAME.type", "rules"},
+        "[[rules]]": set(rules.READERS),
         "[dag]": set(config._OF_SITE),
         "[local]": set(READERS),
         "[slurm]": {

@@ -49,7 +49,7 @@ def policy(draft: Draft) -> Policy | None:
     held = bool(draft.read("hold", expressions.boolean))
     sizes = draft.part(_memory_retries)
     disk_sizes = draft.part(_disk_retries)
-    has_any = held or sizes or disk_sizes or draft.part(_checks)
+    has_any = bool(held or sizes or disk_sizes or draft.part(_checks))
     has_any = has_any or bool(draft.part(chirp.rights))  # such a job may set its own expressions
     return Policy(held, sizes or (), disk_sizes) if has_any else None
 
