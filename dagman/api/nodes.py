@@ -73,6 +73,7 @@ class Node:
         "name",
         "offset",
         "outputs",
+        "passes_values_on",
         "settings",
         "temporary",
         "work",
@@ -87,6 +88,7 @@ class Node:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     temporary: tuple[str, ...]  # among the outputs
+    passes_values_on: bool  # set only on the nodes that do nothing else, as the list of a map
     code: CodeType  # with `offset`, the place in the user's code that added the node
     offset: int
     has_case_twin: bool  # set only if another node's name differs from its own only in case

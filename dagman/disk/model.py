@@ -19,6 +19,7 @@ class NodeFiles(NamedTuple):
     is_open: bool = False  # an earlier node may yet write what it is, so it may read any file before it
     is_unreadable: bool = False
     uncleared: tuple[str, ...] = ()  # the temporary files whose names are not cleared before it starts
+    passes_values_on: bool = False  # so its children may get the names of its parents' files
     is_target: bool = False  # of --only, so that its files stay
 
 
@@ -45,8 +46,21 @@ class Step:
     """A node of the run or of a sub-DAG at any depth, or a nameless point where edges meet."""
 
     __slots__ = (
-        "children", "files", "groups", "is_doomed", "is_size_unknown", "is_subdag", "kind", "lasting", "name",
-        "parents", "place", "progress", "says", "undivided",
+        "children",
+        "files",
+        "groups",
+        "is_doomed",
+        "is_size_unknown",
+        "is_subdag",
+        "kind",
+        "lasting",
+        "name",
+        "parents",
+        "place",
+        "progress",
+        "says",
+        "subdag",
+        "undivided",
     )  # fmt: skip
 
     def __init__(self, name: str = "") -> None:
@@ -57,6 +71,7 @@ class Step:
         self.progress = Progress.TO_RUN
         self.is_doomed = False  # it, or a step that it needs, has failed
         self.is_subdag = False
+        self.subdag: Step | None = None  # if it is the point before the first nodes of that
         self.kind: object = None  # which like nodes share
         self.files: list[TemporaryFile] = []
         self.undivided: TemporaryFile | None = None  # stands for `Sizes.undivided` until it is done

@@ -1,6 +1,6 @@
 """Which steps read each temporary file. In doubt a step counts, since a file that goes too early is lost."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from dagman.disk.model import NodeFiles, Progress, Readers, Reading, Step, TemporaryFile
 from dagman.disk.steps import RunSteps
@@ -21,6 +21,7 @@ class FileReaders:
         if self.files:
             self._add_named(steps.all)
             self._add_children(steps.all)
+            self._add_heirs(steps.all)
             self._add_open_descendants(steps.all)
             user = Step()
             user.progress = Progress.LEFT_OUT
@@ -113,11 +114,27 @@ class FileReaders:
                     is_told = names_another or _is_inside(maker, step)
                     files += (file for file in maker.files if not (is_told and file.has_named_reader))
                 self._join(Reading.LIKELY, [step], files)
-            if not step.name and (files := [*_made_before(step)]):
-                # All of these are made before any child starts. A sub-DAG's nodes have told what they read.
-                if any(child.name.count("/") > files[0].maker.name.count("/") for child in step.children):
-                    files = [file for file in files if not file.has_named_reader]
-                self._join(Reading.LIKELY, [child for child in step.children if child.name], files)
+
+    def _add_heirs(self, steps: Iterable[Step]) -> None:
+        """Some steps stand between a maker and its true children: a point where edges meet, the two ends of a
+        sub-DAG, and a node that passes values on."""
+        passed: dict[Step, list[TemporaryFile]] = {}
+        for step in steps:
+            if step.is_subdag:
+                inside = [parent for parent in step.parents if _is_inside(parent, step)]
+                last = [parent for parent in inside if parent.children == [step]]
+                files = [file for each in last for file in each.files if not file.has_named_reader]
+                files += (file for each in last for file in passed.get(each, ()))
+            elif step.says.passes_values_on or not step.name:
+                files = [file for each in step.parents for file in (*each.files, *passed.get(each, ()))]
+            else:
+                continue
+            if step.subdag:  # whose nodes have told what they read, if they name it
+                unnamed = (file for file in dict.fromkeys(files) if not file.has_named_reader)
+                self._join(Reading.LIKELY, [step.subdag], unnamed)
+            elif files:
+                passed[step] = [*dict.fromkeys(files)]
+                self._join(Reading.LIKELY, [child for child in step.children if child.name], passed[step])
 
     def _add_open_descendants(self, steps: list[Step]) -> None:
         """Of the open steps after a maker only the last ones count, since the others end before them. A file that
@@ -145,11 +162,6 @@ class FileReaders:
 
 def _is_open(step: Step) -> bool:
     return step.says.is_open and step.progress is not Progress.DONE
-
-
-def _made_before(point: Step) -> Iterator[TemporaryFile]:
-    for parent in point.parents:
-        yield from parent.files if parent.name else _made_before(parent)
 
 
 def _is_inside(step: Step, subdag: Step) -> bool:

@@ -96,7 +96,7 @@ class RunSteps:
         if inner is None:
             return
         entry = Step()
-        entry.parents = step.parents
+        entry.parents, entry.subdag = step.parents, step
         _settle_meeting_point(entry)
         first = len(self.all)
         self.all.append(entry)

@@ -15,7 +15,7 @@ from dagman.engine.state.dag import DagState
 from dagman.graph.spec import Inline, Kind
 from dagman.job import Job
 from dagman.journal.file import records_since
-from dagman.language.submit.parts.tracking import temporary_names
+from dagman.language.submit.parts.tracking import PASSES_VALUES_ON, temporary_names
 from dagman.loading.jobs import Describer, RunNumbers
 from dagman.results.assessment import Assessor
 from dagman.results.history import History
@@ -163,6 +163,7 @@ class LocalWorkspace:
             self._requested(dag, jobs, has_temporary=bool(temporary)),
             description,
             uncleared=tuple(key for key in temporary if key not in cleared),
+            passes_values_on=bool(jobs) and PASSES_VALUES_ON in jobs[0].commands,
             is_target=name in self.targets,
         )
 

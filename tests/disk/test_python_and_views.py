@@ -35,6 +35,25 @@ def test_calls_made_at_run_time_have_temporary_files_within_the_limit(tmp_path):
     assert (tmp_path / "ran").read_text() == "\n" and len((tmp_path / "sizes").read_text().split()) == 3
 
 
+def test_a_file_whose_name_is_passed_on_as_a_value_waits_for_the_node_that_gets_it(tmp_path):
+    def make(number):
+        with open(f"t/{number}", "w") as file:
+            file.write(str(number))
+        return f"t/{number}"
+
+    def read(path):
+        with open(path) as file:
+            return file.read()
+
+    wf = Workflow("w", folder=tmp_path)
+    early = wf.map(make, [1], temporary=lambda number: f"t/{number}")
+    late = wf.map(make, wf.python(list, [2]), name="late", temporary=lambda number: f"t/{number}")
+    texts = wf.map(read, late)
+    first = wf.python(lambda paths, _: read(paths[0]), early, texts)
+    run = wf.run(max_disk="1 MB")
+    assert (run[first], run[texts]) == ("1", ["2"]) and not any((tmp_path / "t").iterdir())
+
+
 @pytest.mark.parametrize("given", [True, ["s3://bucket/a"], ["parts/*"]])
 def test_what_cannot_be_temporary_is_refused(given):
     with pytest.raises(InvalidInput, match="temporary"):

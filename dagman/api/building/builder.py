@@ -166,7 +166,7 @@ class Builder:
         work = _with_nodes(node.work, counterpart)
         copy = copies[node] = self.add(work, settings, name, after, (), ())
         copy.inputs, copy.outputs, copy.code, copy.offset = node.inputs, node.outputs, node.code, node.offset
-        copy.temporary = node.temporary
+        copy.temporary, copy.passes_values_on = node.temporary, getattr(node, "passes_values_on", False)
         self.copies[node] = None if node in self.copies else copy
         return copy
 

@@ -81,9 +81,11 @@ class CallAdder:
             if temporary:
                 with_temporary(calls[-1], temporary(item) if callable(temporary) else temporary)
         name, label = name_of_list or name, (f"map {start}", [])
-        return self.add(
+        listed = self.add(
             list, [calls], {}, _to_read_values_of(settings), name, () if calls else after, (), (), label
         )
+        listed.passes_values_on = True
+        return listed
 
     def add_expansion(
         self,
@@ -118,7 +120,7 @@ class CallAdder:
             )
             is_call = last is not None and isinstance(last.work, Call)
             settings = _to_read_values_of(last.settings) if last and is_call else DEFAULT_SETTINGS
-            self.add(itemgetter(0), [[last]], {}, settings, name, (), (), ())
+            self.add(itemgetter(0), [[last]], {}, settings, name, (), (), ()).passes_values_on = True
 
     def _freeze(
         self,

@@ -18,6 +18,7 @@ from dagman.api.writing.paths import WorkflowPaths
 from dagman.api.writing.statements import assignments
 from dagman.graph.spec import Kind
 from dagman.language.submit.catalogue import treatment
+from dagman.language.submit.parts.tracking import PASSES_VALUES_ON
 
 # What the submit files state for the commonest nodes, which so need no line of their own.
 PLAIN_COMMANDS = {"shell": "$(line)", "program": "exec $(words)", "python": ""}
@@ -53,6 +54,8 @@ class TrackingLines:
             stated = self._of_submit_file(node)
         else:
             stated = self._of_subdag(node)
+        if node.settings.expands or getattr(node, "passes_values_on", False):
+            stated[PASSES_VALUES_ON] = "1"
         if node.temporary:
             stated["dag_temporary_files"] = self._temporary_files(node)
         pairs = tuple([pair for pair in stated.items() if pair[1]])
