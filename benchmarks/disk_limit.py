@@ -7,6 +7,7 @@ listing the folders every few milliseconds. The exit code is 1 if dagman passes 
 """
 
 import argparse
+import json
 import os
 import shutil
 import sys
@@ -58,6 +59,13 @@ def bytes_in(folder: Path) -> int:
     return sum(size for path, size in sizes.items() if os.path.exists(path))
 
 
+def shortest_allowed(journal: Path) -> float:
+    """Each chain takes room for as long as its two jobs took. On a busy machine that is more than they sleep."""
+    records = map(json.loads, journal.read_text().splitlines())
+    seconds = sum({"Started": -1, "Ended": 1}.get(record["e"], 0) * record["time"] for record in records)
+    return seconds / (LIMIT_BYTES // FILE_BYTES)
+
+
 def run(command: str, again_code: int, chains: int, seconds: float) -> tuple[float, int, int]:
     """Its seconds, its peak, and how many jobs a second run started."""
     with new_folder() as folder:
@@ -74,6 +82,12 @@ def run(command: str, again_code: int, chains: int, seconds: float) -> tuple[flo
         is_over.set()
         watcher.join()
         assert len(os.listdir(folder / "out")) == chains and not bytes_in(folder / "tmp")
+        if "--max-disk" in command:
+            shortest = shortest_allowed(folder / "chains.dag.run/journal")
+            print(
+                f"The limit allows {shortest:.1f} s at best. The run took {cost.seconds / shortest:.2f} times that."
+            )
+            print("\n| | Peak | Time | Jobs when run again |\n| --- | --- | --- | --- |")
         measure(command, folder, code=again_code)
         return cost.seconds, peak, (folder / "ran").stat().st_size - 2 * chains
 
@@ -84,9 +98,6 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=1, help="that each job sleeps")
     parser.add_argument("--snakemake", default=shutil.which("snakemake"))
     given = parser.parse_args()
-    shortest = -(-given.chains // (LIMIT_BYTES // FILE_BYTES)) * 2 * given.seconds
-    print(f"The limit allows {shortest:g} s at best.\n")
-    print("| | Peak | Time | Jobs when run again |\n| --- | --- | --- | --- |")
     dag = f"dag submit --cpus {CPUS} chains.dag"
     commands = {
         "dagman, limit of 50 MB": (f"{dag} --max-disk {LIMIT_BYTES}B", 1),
