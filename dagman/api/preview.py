@@ -44,6 +44,9 @@ class _DraftLoader(Loader):
                 graph.sources[node] = in_place_of[source]
         return dag
 
+    def read_root(self, files: Sequence[str]) -> Dag:
+        return self.read(files, self.folder) if self._draft_of(files[0]) else super().read_root(files)
+
     def _draft_of(self, path: str) -> str | None:
         draft = os.path.normpath(os.path.join(self._drafts, path))
         return draft if draft.startswith(self._drafts + os.sep) and os.path.isfile(draft) else None

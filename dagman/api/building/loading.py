@@ -20,7 +20,7 @@ def load_into(builder: Builder, file: str) -> None:
     nodes = []
     for index, (name, spec, source) in enumerate(zip(graph.names, graph.specs, graph.sources, strict=True)):
         node = Node()
-        node.name, node.index = name.replace("+", "."), index
+        node.name, node.index, node.temporary = name.replace("+", "."), index, ()
         variables = graph.variables(index)
         if "+" in name:
             variables.insert(0, Variable("JOB", name, append=False))  # so that its files keep their names
