@@ -74,10 +74,10 @@ def relatives_of(graph: Graph, node: int) -> set[int]:
     return related
 
 
-def levels_of(graph: Graph) -> list[int]:
+def levels_of(graph: Graph) -> Sequence[int]:
     """By node or junction: how many nodes stand before it on the longest chain to it."""
     size = len(graph.names)
-    levels = [0] * graph.vertices
+    levels = array("i", [0]) * graph.vertices
     edges: Iterable[tuple[int, int]]
     if graph.is_in_order and all(map(le, graph.heads, islice(graph.heads, 1, None))):
         edges = zip(graph.tails, graph.heads, strict=True)
