@@ -179,18 +179,22 @@ def read_value(how: str, path: str, classes: Classes, versions: Versions) -> Any
     return value
 
 
+class _PlainWriter(pickle.Pickler):
+    note: Callable[[object], None]
+
+    def reducer_override(self, obj: object) -> Any:
+        self.note(obj)
+        return NotImplemented
+
+
 def _dump(value: object, file: IO[bytes], classes: Classes, note: Callable[[object], None]) -> None:
     """`note` is shown each object in it that is more than plain data."""
+    # Without cloudpickle no code of the script is here, and the import would take longer than a short call.
     if "cloudpickle" not in sys.modules:
-        # Then no code of the script is here, and the import would take longer than a short call.
-        class PlainWriter(pickle.Pickler):
-            def reducer_override(self, obj: object) -> Any:
-                note(obj)
-                return NotImplemented
-
-        start = file.tell()
+        start, writer = file.tell(), _PlainWriter(file, pickle.HIGHEST_PROTOCOL)
+        writer.note = note
         try:
-            PlainWriter(file, pickle.HIGHEST_PROTOCOL).dump(value)
+            writer.dump(value)
             return
         except Exception:
             file.seek(start)
@@ -411,10 +415,13 @@ def main(path: str, context_offset: str, place: str) -> int:
         pack.code_of(name)
     server: dict[str, Any] = {"__name__": "dagman_fork_server"}
     exec(compile(pack.read("", pack.context["fork server"]), "fork_server.py", "exec"), server)
-    sys.argv[-1], process = server["serve"](pack.context["libraries"], own_modules)
-    pack.path = os.path.abspath(path)
-    process.exit(code := _call(pack, sys.argv[-1]))
-    return code
+
+    def forked_call(place: str) -> int:
+        sys.argv[-1], pack.path = place, os.path.join(os.getcwd(), path)
+        return _call(pack, place)
+
+    serve: Callable[..., int] = server["serve"]
+    return serve(pack.context["libraries"], own_modules, forked_call)
 
 
 def _call(pack: _Pack, place: str) -> int:

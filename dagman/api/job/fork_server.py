@@ -24,12 +24,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 _MARK = b"_DAGMAN_LAUNCH"
 _LONGEST_MESSAGE = 100_000
 _ROOM_FOR_STREAMS = socket.CMSG_LEN(3 * 4)
 _CHECK_SECONDS = 1.0  # how long a look at all the imported files holds good
+_TWISTER_WORDS = 624  # the state of a Mersenne Twister
 _BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _HARMLESS_FILES = ("/dev/null", "/dev/urandom", "/dev/random")
 _HARMLESS_THREADS = ("jemalloc_bg_thd\n",)  # pyarrow's allocator, which prepares itself for a fork
@@ -159,8 +160,8 @@ class WarmProcess:
             self._libc.exit(self._exit_code)
 
 
-def serve(libraries: Sequence[str], own_modules: Collection[str]) -> tuple[str, WarmProcess]:
-    """Returns in each forked process that has got a job, with the job's last argument."""
+def serve(libraries: Sequence[str], own_modules: Collection[str], call: Callable[[str], int]) -> NoReturn:
+    """Each forked process that gets a job gives the job's last argument to `call`, and exits with its code."""
     pool = socket.socket(fileno=os.dup(0))
     os.dup2(nothing := os.open(os.devnull, os.O_RDWR), 0)
     os.close(nothing)
@@ -194,7 +195,7 @@ def serve(libraries: Sequence[str], own_modules: Collection[str]) -> tuple[str, 
                 for descriptor in descriptors:
                     if descriptor != ours:
                         os.close(descriptor)
-                return warm.become_call(ours), warm
+                warm.exit(call(warm.become_call(ours)))
             pids.append(pid)
         libc.sigprocmask(block, child_signal, None)
         for pid, (ours, theirs) in zip(pids, pairs, strict=True):
@@ -296,10 +297,19 @@ def _reseeders_of_libraries() -> list[Callable[[], object]]:
                     sys.exit("before version 1.25, NumPy does not tell whether a generator was seeded")
                 entropy = getattr(each.seed_seq, "entropy", None)
                 if isinstance(entropy, int) and entropy >> 64:  # 128 bits from the system
-                    found.append(lambda each=each: setattr(each, "state", type(each)().state))  # type: ignore[misc]
+                    found.append(partial(_reseed_numpy, each))
     if torch := sys.modules.get("torch"):
         found.append(lambda: torch.default_generator.seed())
     return found
+
+
+def _reseed_numpy(generator: Any) -> None:
+    """To make another of the default kind, only for its state, would take a call two milliseconds."""
+    if type(generator) is sys.modules["numpy.random"].MT19937:
+        key = array.array("I", os.urandom(4 * _TWISTER_WORDS))
+        generator.state = {"bit_generator": "MT19937", "state": {"key": key, "pos": _TWISTER_WORDS}}
+    else:
+        generator.state = type(generator)().state
 
 
 def _shared_state() -> set[object]:
