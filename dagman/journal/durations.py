@@ -1,9 +1,8 @@
 """How long nodes took before, for forecasts and for critical-path order."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from statistics import fmean
 from typing import NamedTuple
 
 from dagman.graph.analysis import work_behind
@@ -91,4 +90,9 @@ class Durations:
 
 def _mean(timings: list[Timing]) -> Timing:
     pres, jobs, posts, peaks = zip(*timings, strict=True)
-    return Timing(fmean(pres), (fmean(map(fmean, jobs)),), fmean(posts), max(peaks))
+    return Timing(_average(pres), (_average([*map(_average, jobs)]),), _average(posts), max(peaks))
+
+
+def _average(seconds: Sequence[float]) -> float:
+    """Importing `statistics` would add a fiftieth to the start of every run but the first."""
+    return sum(seconds) / len(seconds)
