@@ -49,6 +49,24 @@ def measure(command: str, folder: Path, *, code: int = 0) -> Cost:
     return Cost(seconds, usage.ru_maxrss / 1024)
 
 
+@contextmanager
+def started(command: str, folder: Path) -> Iterator["subprocess.Popen[bytes]"]:
+    """For a command that the benchmark watches and ends."""
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    with subprocess.Popen(shlex.split(command), cwd=folder, env=bare_environment(folder), **streams) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def wait_until(condition: Callable[[], bool], child: "subprocess.Popen[bytes]") -> None:
+    while not condition():
+        if child.poll() is not None:
+            sys.exit(f"{child.args}: ended too early, with {child.returncode}")
+        time.sleep(0.01)
+
+
 def medians(one_round: Callable[[], list[Cost]], rounds: int = 3) -> list[Cost]:
     """The median of each of a round's costs. Taking turns lets a busy moment hit them alike."""
     columns = zip(*(one_round() for _ in range(rounds)), strict=True)

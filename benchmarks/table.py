@@ -2,12 +2,13 @@
 """Print the tables of docs/benchmarks.md. `make bench` installs the peers and runs this.
 
 table.py             every section
-table.py jobs start  some of them: jobs, plan, current, noop, start, idle, held, shapes
+table.py jobs start  some of them: jobs, plan, first, current, noop, killed, start, idle, held, shapes
 """
 
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -18,9 +19,11 @@ from pathlib import Path
 import peers
 import reruns
 import shapes
-from measuring import Cost, bare_environment, measure, medians, new_folder, write_lines
+from measuring import Cost, bare_environment, measure, medians, new_folder, started, wait_until, write_lines
 
 Row = list[str]
+
+_NOOP_RECORD_BYTES = 100  # about
 
 
 def times(ours: float, theirs: float, name: str, unit: str = "s") -> str:
@@ -69,14 +72,69 @@ def plan() -> Iterator[Row]:
     ]
 
 
-def check_run_status_and_recovery() -> list[Cost]:
+def check_and_first_job() -> list[Cost]:
     with new_folder() as folder:
         peers.write_files("dag", "grid", 1_000_000, folder)
-        # A line at a time: a child's peak memory starts from ours.
-        with open((folder / "w.dag").rename(folder / "jobs.dag")) as lines:
-            write_lines(
-                folder / "w.dag", (line.rstrip() + " NOOP" * line.startswith("JOB") for line in lines)
-            )
+        check, began = measure("dag check w.dag", folder), time.perf_counter()
+        with started("dag submit --cpus 2 w.dag", folder) as manager:
+            wait_until(lambda: bool(os.listdir(folder / "out")), manager)
+            seconds = time.perf_counter() - began
+            manager.send_signal(signal.SIGINT)
+            manager.wait()
+    return [check, Cost(seconds, 0)]
+
+
+def first() -> Iterator[Row]:
+    check, job = (cost.seconds for cost in medians(check_and_first_job))
+    yield ["The first job of a million nodes", f"{job:.3g} s", times(job, check, "`dag check`")]
+
+
+def write_noop_grid(size: int, folder: Path) -> None:
+    peers.write_files("dag", "grid", size, folder)
+    # A line at a time: a child's peak memory starts from ours.
+    with open((folder / "w.dag").rename(folder / "jobs.dag")) as lines:
+        write_lines(folder / "w.dag", (line.rstrip() + " NOOP" * line.startswith("JOB") for line in lines))
+
+
+def killed_and_taken_up(size: int) -> tuple[Cost, float]:
+    """Both managers' time and the larger one's memory, and the time of `dag status` while the first is busy."""
+    with new_folder() as folder:
+        write_noop_grid(size, folder)
+        journal, began = folder / "w.dag.run" / "journal", time.perf_counter()
+
+        def has_done(share: float) -> bool:
+            return journal.exists() and journal.stat().st_size > share * size * _NOOP_RECORD_BYTES
+
+        with started("dag submit w.dag", folder) as manager:
+            wait_until(lambda: has_done(0.1), manager)
+            status = min(measure("dag status w.dag", folder).seconds for _ in range(3))
+            wait_until(lambda: has_done(0.5), manager)
+            manager.kill()
+            killed_mib = os.wait4(manager.pid, 0)[2].ru_maxrss / 1024
+        second = measure("dag submit w.dag", folder)
+        seconds = time.perf_counter() - began
+        with open(journal) as records:
+            assert sum('"NodeDone"' in record for record in records) == size
+    return Cost(seconds, max(killed_mib, second.mib)), status
+
+
+def killed(size: int = 1_000_000) -> Iterator[Row]:
+    (small, _), (large, status) = map(killed_and_taken_up, (size, 10 * size))
+    yield [
+        "Ten million NOOP nodes, killed half-way and taken up",
+        f"{large.seconds:.3g} s, {large.mib:.0f} MiB",
+        times(large.seconds, small.seconds, "a million"),
+    ]
+    with new_folder() as folder:
+        write_noop_grid(1000, folder)
+        measure("dag submit w.dag", folder)
+        thousand = min(measure("dag status w.dag", folder).seconds for _ in range(3))
+    yield ["`dag status` meanwhile", f"{status:.3g} s", times(status, thousand, "on a thousand")]
+
+
+def check_run_status_and_recovery() -> list[Cost]:
+    with new_folder() as folder:
+        write_noop_grid(1_000_000, folder)
         costs = [measure(f"dag {verb} w.dag", folder) for verb in ("check", "submit", "status")]
         # As if the manager had died a few records before the end.
         journal = folder / "w.dag.run" / "journal"
@@ -179,7 +237,9 @@ def print_table(header: Row, rows: Iterator[Row]) -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (jobs, plan, current, noop, start, idle, held)}
+    sections = {
+        section.__name__: section for section in (jobs, plan, first, current, noop, killed, start, idle, held)
+    }
     wanted = sys.argv[1:] or [*sections, "shapes"]
     if not {*wanted} <= {*sections, "shapes"}:
         sys.exit(__doc__)
