@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
+from itertools import compress
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -48,7 +49,8 @@ class Result(NamedTuple):
     ] = ()  # files that changed while it ran, and that it is thought only to read
 
     def stored(self) -> dict[str, Any]:
-        return {name: value for name, value in zip(self._fields, self, strict=True) if value}
+        """The fields that are not empty."""
+        return dict(compress(zip(self._fields, self, strict=True), self))
 
 
 def read_result(stored: Any) -> Result:
