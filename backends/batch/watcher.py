@@ -13,7 +13,7 @@ from dagman._backends.batch.launches import COMMAND_SECONDS, BatchLaunch, BatchL
 from dagman._backends.batch.outcomes import Outcomes, is_success
 from dagman._backends.batch.spool import LaunchRecords
 from dagman._backends.worker.system.disks import refresh_folders
-from dagman.backend import Checkpointed, Ended, Progress, Refused, Started, Waiting
+from dagman.backend import Checkpointed, Chirped, Ended, Progress, Refused, Started, Waiting
 from dagman.common.problems import InvalidInput, Problem, printable
 
 _FIRST_GAP_SECONDS = 2  # between queries; it doubles up to poll_interval
@@ -119,6 +119,10 @@ class QueueWatcher:
         for event in records.latest:
             if isinstance(event, Checkpointed) and event != entry.checkpointed:
                 entry.checkpointed = event
+                table.emit(event)
+        for event in records.latest:
+            if isinstance(event, Chirped) and entry.is_announced and event.updates > entry.chirp_updates:
+                entry.chirp_updates = event.updates
                 table.emit(event)
         for event in () if entry.result else records.latest:
             if isinstance(event, Waiting) and event.reason != entry.shortage:
@@ -293,4 +297,6 @@ def _kinds_to_read(entry: BatchLaunch, names: set[str]) -> list[str]:
     kinds = [kind for kind in ("waiting", "progress", "checkpointed") if f"{entry.tag}.{kind}" in names]
     if not entry.is_announced and (has_news or f"{entry.tag}.started" in names):
         kinds.append("started")
+    if entry.launch.job.supervision.chirp:  # whatever the listing says, which may be older than the result
+        kinds.append("chirped")
     return [*kinds, "result"] if has_news else kinds

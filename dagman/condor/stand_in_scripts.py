@@ -10,6 +10,7 @@ from dagman.common.whole_files import replace_file
 
 # By command, the module of dagman.stand_ins whose `main(words) -> int` it runs, or MODULE:FUNCTION.
 MODULES: dict[str, str] = {
+    "condor_chirp": "chirp",
     "condor_history": "history",
     "condor_hold": "steer:hold",
     "condor_q": "q",

@@ -20,8 +20,10 @@ from dagman.journal.file import survey
 from dagman.journal.summary import RunSummary
 from dagman.language.classad.words import join_words
 from dagman.settings import Options
+from dagman.stand_ins.calling_job import environment_for_manager, has_mark_of_job
 
 _SUBMIT_FILE, _LIBRARY_OUT, _LIBRARY_ERROR = ".condor.sub", ".lib.out", ".lib.err"
+_OWN_COMMAND = ("-P", "-m", "dagman.stand_ins.main", "condor_submit_dag")  # after the interpreter
 _FOREGROUND = "-foreground"  # ours, for NAME.condor.sub: run the DAG in this process, and exit with its code
 _NOT_BUILT = {
     "insert_sub_file": "The manager is no HTCondor job. Put the lines into the nodes' submit files.",
@@ -42,6 +44,8 @@ def main(words: Sequence[str]) -> int:
         print(VERSION_LINES if "version" in words[0] else usage)
         return 0
     is_foreground = _FOREGROUND in words
+    if has_mark_of_job() and not is_foreground:
+        os.execve(sys.executable, [sys.executable, *_OWN_COMMAND, *words], environment_for_manager())
     words = [word for word in words if word != _FOREGROUND]
     given = {name: value for name, value, _ in read_condor_flags(words) if name}
     options = _options(words, given)
@@ -159,7 +163,7 @@ def _list_of_files(options: Options, last_words: str = "") -> str:
 def _write_submit_file(options: Options, words: Sequence[str]) -> None:
     """One that works, for those who give it to condor_submit or make it a node of another DAG."""
     file = options.files[0]
-    command = ["-P", "-m", "dagman.stand_ins.main", "condor_submit_dag", _FOREGROUND]
+    command = [*_OWN_COMMAND, _FOREGROUND]
     for name, value, word in read_condor_flags(words):
         if name not in ("force", "no_submit"):  # with -force, each retry would start over
             command += [word] if not name or isinstance(value, bool) else [word, str(value)]

@@ -16,7 +16,7 @@ def blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/data.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/from-htcondor.md", "docs/data.md"])
 def test_its_commands_run_and_print_what_it_shows(name, tmp_path):
     said = None
     for language, text in blocks(ROOT / name):

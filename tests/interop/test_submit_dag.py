@@ -106,3 +106,12 @@ def test_a_fault_in_the_dag_stands_in_dagman_out_too(here):
     out = (here.folder / "d.dag.dagman.out").read_text()
     assert ended.returncode == 1 and "nobody" in ended.stderr
     assert "nobody" in out and out.endswith("EXITING WITH STATUS 1\n")
+
+
+def test_a_dag_that_a_job_submits_outlives_that_job(here):
+    here.write("next.dag", "JOB A gate.sub\n")
+    here.write("d.dag", "JOB first {\nshell = condor_submit_dag next.dag\ngetenv = true\n}\n")
+    here.submit()
+    here.open("all")
+    here.run("wait", "next.dag")
+    assert here.ran == {"A": 1}

@@ -24,6 +24,7 @@ def sample(project):
         "journal-1/every-record",
         "journal-2/new-records",
         "journal-2/result-records",
+        "journal-2/chirp-records",
         "journal-2/absent-records",
     ],
 )

@@ -36,6 +36,7 @@ class ChirpService:
     def __init__(self, loop: Loop, task: Task, scratch: str, report: Callable[[Report], None]) -> None:
         """Raises OSError, and can then be tried again."""
         self._loop, self._tag, self._scratch, self._report = loop, task.tag, scratch, report
+        self._awaits_manager = bool(task.shape.chirp_mailbox)
         self._lines = LineSplitter()
         self._updates = 0
         self._attributes: dict[str, str] = {}  # these two are not yet reported
@@ -68,7 +69,7 @@ class ChirpService:
             then(self._fault)
 
     def close(self) -> None:
-        """Report what is left, and end the server at once. It may be called again."""
+        """Report what is left. The server ends after the request that it is serving. It may be called again."""
         if self._link.fileno() < 0:
             return
         while self._read():
@@ -76,7 +77,7 @@ class ChirpService:
         self._send_report()
         if self._pause:
             self._pause.cancel()
-        if self._pid:
+        if self._pid and self._awaits_manager:  # which answers no more
             processes.send(self._pid, signal.SIGKILL)
         self._when_over = None
         self._loop.unwatch(self._link.fileno())
@@ -148,6 +149,8 @@ def _serve_and_exit(task: Task, cookie: str, listener: int, link: int) -> None:
             pass
         for path, fault in server.failed_puts.items():
             server.tell(_FAULT, f"cannot write {path}, which the job put through Chirp: {fault.strerror}")
+    except ConnectionError:
+        pass  # the job is over, and nobody listens
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:

@@ -12,11 +12,10 @@ from dagman.common.problems import DagmanError
 from dagman.common.site import state_folder
 from dagman.folder.layout import RunFolder
 from dagman.folder.permissions import open_private
+from dagman.stand_ins.calling_job import environment_for_manager
 
 NAMED_SETTINGS = "named.toml"  # the copy of the file that DAGMAN_SETTINGS named
 HOST_MARK = "@"  # in the KEY of a queue whose jobs run on the machine named after it
-# With the worker's mark of a job that has called condor_submit, the manager would be killed when that job ends.
-_OWN_MARK = {"_DAGMAN_LAUNCH": "queue"}
 
 
 def queues_folder() -> str:
@@ -31,11 +30,8 @@ def is_for_this_host(queue: RunFolder) -> bool:
 def start_manager(queue: RunFolder) -> "subprocess.Popen[bytes]":
     """It takes over the jobs of one that has died, and ends at once if it is not needed."""
     folder = os.path.dirname(queue.dag_file)
-    environment = {name: value for name, value in os.environ.items() if name != "DAGMAN_SETTINGS"} | _OWN_MARK
-    if "_CONDOR_SCRATCH_DIR" in environment:  # a job's temporary folder goes with it
-        environment = {
-            name: value for name, value in environment.items() if name not in ("TMPDIR", "TMP", "TEMP")
-        }
+    environment = environment_for_manager()
+    environment.pop("DAGMAN_SETTINGS", None)
     if os.path.exists(named := os.path.join(folder, NAMED_SETTINGS)):
         environment["DAGMAN_SETTINGS"] = named
     output = open_private(_output_of(queue), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
