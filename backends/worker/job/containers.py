@@ -10,6 +10,7 @@ from typing import NamedTuple, Sequence
 from ..protocol import BAD_CONTAINER, Hold, Shape
 from ..system.gpus import AMD, NVIDIA, VARIABLES, maker, render_nodes
 from ..system.machine import APPTAINERS, ENGINES, find_runtime
+from .container_kills import ContainerKills
 
 # The variables that steer Podman or Docker itself, and so must not reach it with a job's values.
 _OF_THE_CLIENT = re.compile(
@@ -50,6 +51,8 @@ class ContainerRun:
         self._mark = mark
         self._kind = os.path.basename(runtime)
         self._variables_file: str | None = None
+        self._id_file: str | None = None
+        self.memory_kills: ContainerKills | None = None  # Apptainer stays in our own control group
 
     @property
     def needs_pull(self) -> bool:
@@ -57,9 +60,11 @@ class ContainerRun:
         return "://" in self._image and self._kind != "docker"
 
     def close(self) -> None:
-        if self._variables_file:
+        if self.memory_kills:
+            self.memory_kills.close()
+        for path in filter(None, (self._variables_file, self._id_file)):
             with suppress(OSError):
-                os.unlink(self._variables_file)
+                os.unlink(path)
 
     def wrap(
         self, command: ContainerCommand, scratch: str, folder: str, gpus: Sequence[str]
@@ -72,6 +77,9 @@ class ContainerRun:
         environment = {name: value.replace(scratch, inside) for name, value in command.environment.items()}
         if self._kind in APPTAINERS:
             return self._for_apptainer(ContainerCommand(words, environment), mounts, mounts[folder], gpus)
+        self._id_file = f"{scratch}.id"
+        self.close()  # the runtime refuses the file of an earlier start
+        self.memory_kills = ContainerKills(self._id_file)
         self._variables_file = f"{scratch}.env"  # in the private folder that holds the scratch folders
         return self._for_engine(ContainerCommand(words, environment), mounts, mounts[folder], gpus)
 
@@ -111,6 +119,7 @@ class ContainerRun:
         words = [self.runtime, "run", "--rm", "--interactive", "--init"]
         # SELinux would bar the mounts. Relabelling them instead would change the user's files, and fail on NFS.
         words += ["--security-opt=label=disable", "--name", self._mark, "--workdir", folder]
+        words.append(f"--cidfile={self._id_file}")
         if self._shape.chirp:
             words.append("--network=host")  # its port is on the host's loopback
         is_rootless = self._kind == "podman" and os.getuid() != 0  # Podman 4 refuses keep-id otherwise

@@ -352,6 +352,8 @@ class Execution:
             self.has_run = True
             runner.report(StartedReport(time.time(), self.task.tag, runner.host, str(self.pid)))
         self._watch(self._exited)
+        if self._container and self._container.memory_kills:
+            self._container.memory_kills.watch(runner.loop)
         if self._limits:
             self._limits.program_started(self.pid)
         limit_mib = shape.memory_mib if shape.enforce_memory or runner.config.enforce_memory else 0
@@ -396,8 +398,9 @@ class Execution:
 
     def _memory_fault(self, peak_kib: int) -> Hold | None:
         """A script may go on after one of its programs was killed, and end as if all were well."""
-        kills = self._runner.memory_kills
-        if not (kills and kills.may_have_hit(self._memory_kills_before, self._code, peak_kib, self._group)):
+        kills, inside = self._runner.memory_kills, self._container and self._container.memory_kills
+        is_hit = kills and kills.may_have_hit(self._memory_kills_before, self._code, peak_kib, self._group)
+        if not (is_hit or (inside and inside.may_have_hit())):
             return None
         self._lacked_memory = True
         if self._has_failed:
