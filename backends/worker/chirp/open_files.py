@@ -10,12 +10,12 @@ CHUNK = 4 << 20  # the most data in one call
 _MODE, _SIZE = 2, 7  # in a line of status
 
 
-class Calls(Protocol):
+class FolderCalls(Protocol):
     def call(self, operation: str, arguments: Sequence[Any], data: bytes = b"") -> bytes: ...
 
 
 class OpenFile:
-    def __init__(self, calls: Calls, path: str, letters: str, mode: int) -> None:
+    def __init__(self, calls: FolderCalls, path: str, letters: str, mode: int) -> None:
         """`letters` are Chirp's: read, write, append, truncate, create, exclusive."""
         is_new, self.first_status = calls.call("open", (path, letters, mode)).split(b"\n", 1)
         self.path = path

@@ -12,7 +12,7 @@ import threading
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, Callable, Iterator, Sequence
 
-from .open_files import CHUNK, Calls, OpenFile
+from .open_files import CHUNK, FolderCalls, OpenFile
 
 _LONGEST_LINE = 5120
 _LONGEST_DELAYED_VALUE = 993
@@ -64,7 +64,9 @@ class ChirpServer:
     """As under HTCondor, one request is served at a time: condor_chirp does not await the end of a `put`, and
     its next command must find the whole file."""
 
-    def __init__(self, cookie: str, rights: Sequence[str], job_ad: str, calls: Calls, tell: Tell) -> None:
+    def __init__(
+        self, cookie: str, rights: Sequence[str], job_ad: str, calls: FolderCalls, tell: Tell
+    ) -> None:
         self.rights, self.calls, self.tell = rights, calls, tell
         lines = (row.partition(" = ") for row in job_ad.split("\n"))
         self.attributes = {name.lower(): value for name, _, value in lines}
