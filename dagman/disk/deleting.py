@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from dagman.disk.model import Readers, Reading, Step, TemporaryFile
+from dagman.disk.model import PlanStep, Readers, Reading, TemporaryFile
 from dagman.results.history import History
 from dagman.results.listings import within
 from dagman.results.own_changes import Became
@@ -108,7 +108,7 @@ class Deleter:
         others = (key for key in keys if not f"{key}/".startswith(f"{file.key}/"))
         return next((key for key in others if os.path.islink(path(key))), "")
 
-    def _links_of(self, step: Step) -> Links:
+    def _links_of(self, step: PlanStep) -> Links:
         return self._made(step.name, self._history.ended(step.name)).links
 
     def _read_made(self, name: str, _ended: int) -> _Made:

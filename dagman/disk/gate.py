@@ -9,7 +9,7 @@ from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 
 from dagman.common.units import spell_size
-from dagman.disk.model import Progress, Step, TemporaryFile, Workspace
+from dagman.disk.model import PlanStep, StepProgress, TemporaryFile, Workspace
 from dagman.disk.plan import DiskPlan, as_limit
 from dagman.disk.sizes import SizeEstimates
 from dagman.engine import facts
@@ -50,7 +50,9 @@ class DiskGate:
         # Their places in the order: of those that add no temporary file, and of those that do.
         self._queues: tuple[list[int], list[int]] = [], []
         self._unmeasured: Counter[object] = Counter()  # by kind
-        self._measured_first: dict[object, list[Step]] = {}  # by kind: they wait for the size of a like node
+        self._measured_first: dict[
+            object, list[PlanStep]
+        ] = {}  # by kind: they wait for the size of a like node
         self._ranked: set[DagState] = set()
         self._replan_after = 0.0
         self.spent: dict[str, TemporaryFile] = {}  # by key
@@ -66,14 +68,14 @@ class DiskGate:
         if node in dag.attempts or node in dag.graph.special:
             return True
         step = self.plan.steps.get(name)
-        if self.is_outdated and step and step.progress is not Progress.ADMITTED:
+        if self.is_outdated and step and step.progress is not StepProgress.ADMITTED:
             step = None
-        if step and step.progress is Progress.TO_RUN:
+        if step and step.progress is StepProgress.TO_RUN:
             self._look_at_sources(step)
             is_first = not any(self._queues)
             if self._may_start(step) and (is_first or not self.plan.budget.needs_room(step)):
                 self._admit(step)
-        if step and step.progress is not Progress.TO_RUN:
+        if step and step.progress is not StepProgress.TO_RUN:
             return True
         dag.queue_keys[node] = None
         self._waiting[name] = dag, node
@@ -190,7 +192,7 @@ class DiskGate:
         self._unmeasured = Counter(
             step.kind
             for step in plan.budget.order
-            if step.progress is Progress.ADMITTED and step.is_size_unknown
+            if step.progress is StepProgress.ADMITTED and step.is_size_unknown
         )
         self._queues = [], []
         for step in filter(self._is_waiting, self._waiting_steps()):
@@ -214,48 +216,50 @@ class DiskGate:
                 if dag.queue_keys[node] is not None:
                     moves.enqueue(dag, node)
 
-    def _waiting_steps(self) -> list[Step]:
+    def _waiting_steps(self) -> list[PlanStep]:
         return [self.plan.steps[name] for name in self._waiting if name in self.plan.steps]
 
-    def _is_waiting(self, step: Step) -> bool:
+    def _is_waiting(self, step: PlanStep) -> bool:
         """A stop or a command may have taken it away meanwhile."""
         if (place := self._waiting.get(step.name)) and is_set_aside(self.engine, *place):
-            return step.progress is Progress.TO_RUN
+            return step.progress is StepProgress.TO_RUN
         self._waiting.pop(step.name, None)
         return False
 
-    def _look_at_sources(self, step: Step) -> None:
+    def _look_at_sources(self, step: PlanStep) -> None:
         if sizes := self._estimates.look_at_sources(step):
             self.plan.budget.resize(step, sizes)
 
-    def _awaits_like_node(self, step: Step) -> bool:
+    def _awaits_like_node(self, step: PlanStep) -> bool:
         if self.plan.max_disk or not (step.is_size_unknown and step.files):
             return False
         return 0 < self._most_unmeasured <= self._unmeasured[step.kind]
 
-    def _may_start(self, step: Step) -> bool:
+    def _may_start(self, step: PlanStep) -> bool:
         budget = self.plan.budget
         if self._awaits_like_node(step) or (self.plan.max_disk and step.is_size_unknown and self.spent):
             return False
         return not budget.needs_room(step) or budget.allows(step)
 
-    def _admit(self, step: Step) -> None:
+    def _admit(self, step: PlanStep) -> None:
         self.plan.budget.admit(step)
         self._unmeasured[step.kind] += step.is_size_unknown
 
-    def _let_in(self, step: Step) -> None:
+    def _let_in(self, step: PlanStep) -> None:
         self._admit(step)
         moves.enqueue(*self._waiting.pop(step.name))
 
-    def _node_ended(self, step: Step, fact: facts.NodeDone | facts.NodeRetried | facts.NodeFailed) -> None:
+    def _node_ended(
+        self, step: PlanStep, fact: facts.NodeDone | facts.NodeRetried | facts.NodeFailed
+    ) -> None:
         budget = self.plan.budget
-        if step.progress is Progress.ADMITTED:
+        if step.progress is StepProgress.ADMITTED:
             self._unmeasured[step.kind] -= step.is_size_unknown
         there = [self._workspace.size_now(file.key) for file in step.files]
         if not isinstance(fact, facts.NodeDone):
-            if step.progress is Progress.ADMITTED:
+            if step.progress is StepProgress.ADMITTED:
                 budget.take_back(step, there)
-        elif step.progress is not Progress.DONE:
+        elif step.progress is not StepProgress.DONE:
             spent = budget.finish(step, there)
             self.spent.update({} if self.is_outdated else {file.key: file for file in spent})
             for other, sizes in () if fact.kept else self._estimates.learn(step):
@@ -263,7 +267,7 @@ class DiskGate:
         for other in self._measured_first.pop(step.kind, ()):
             heappush(self._queues[True], other.place)
 
-    def _last_resort(self, waiting: list[Step]) -> Step | None:
+    def _last_resort(self, waiting: list[PlanStep]) -> PlanStep | None:
         """The free space is no promise, and so no reason to end a run. Under a limit, a step that is not sure to
         leave a way to the end is still better than none, if the one before it is held up by something else."""
         budget = self.plan.budget

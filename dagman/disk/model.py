@@ -35,14 +35,14 @@ class Sizes(NamedTuple):
         return sum(self.temporary) + self.undivided + self.lasting
 
 
-class Progress(Enum):
+class StepProgress(Enum):
     TO_RUN = "to run"
     ADMITTED = "admitted"  # it has its room
     DONE = "done"
     LEFT_OUT = "left out"  # by --only, or it has a time of its own, as a FINAL node has
 
 
-class Step:
+class PlanStep:
     """A node of the run or of a sub-DAG at any depth, or a nameless point where edges meet."""
 
     __slots__ = (
@@ -66,12 +66,12 @@ class Step:
     def __init__(self, name: str = "") -> None:
         self.name = name
         self.says = NodeFiles()
-        self.parents: list[Step] = []
-        self.children: list[Step] = []
-        self.progress = Progress.TO_RUN
+        self.parents: list[PlanStep] = []
+        self.children: list[PlanStep] = []
+        self.progress = StepProgress.TO_RUN
         self.is_doomed = False  # it, or a step that it needs, has failed
         self.is_subdag = False
-        self.subdag: Step | None = None  # if it is the point before the first nodes of that
+        self.subdag: PlanStep | None = None  # if it is the point before the first nodes of that
         self.kind: object = None  # which like nodes share
         self.files: list[TemporaryFile] = []
         self.undivided: TemporaryFile | None = None  # stands for `Sizes.undivided` until it is done
@@ -106,11 +106,11 @@ class Readers:
 
     __slots__ = ("__weakref__", "files", "how", "last_place", "steps", "unfinished")
 
-    def __init__(self, how: Reading, steps: Sequence[Step]) -> None:
+    def __init__(self, how: Reading, steps: Sequence[PlanStep]) -> None:
         self.how = how
         self.steps = steps
         self.files: list[TemporaryFile] = []
-        self.unfinished = sum(step.progress is not Progress.DONE for step in steps)
+        self.unfinished = sum(step.progress is not StepProgress.DONE for step in steps)
         self.last_place = -1  # of those that are unfinished
 
 
@@ -119,7 +119,7 @@ class TemporaryFile:
 
     __slots__ = ("groups", "key", "last_place", "maker", "size", "takes_room")
 
-    def __init__(self, key: str, maker: Step) -> None:
+    def __init__(self, key: str, maker: PlanStep) -> None:
         self.key = key
         self.maker = maker
         self.groups: list[Readers] = []
@@ -129,13 +129,13 @@ class TemporaryFile:
 
     @property
     def is_spent(self) -> bool:
-        return self.maker.progress is Progress.DONE and not any(group.unfinished for group in self.groups)
+        return self.maker.progress is StepProgress.DONE and not any(group.unfinished for group in self.groups)
 
     @property
     def has_named_reader(self) -> bool:
         return any(group.how is Reading.NAMED for group in self.groups)
 
-    def readers(self) -> Iterator[Step]:
+    def readers(self) -> Iterator[PlanStep]:
         return (step for group in self.groups for step in group.steps)
 
 
@@ -158,8 +158,8 @@ class Workspace(Protocol):
     def size_of_sources(self, name: str) -> int | None:
         """Of a transfer whose turn has come."""
 
-    def earlier_sizes(self, step: Step) -> Sizes | None:
+    def earlier_sizes(self, step: PlanStep) -> Sizes | None:
         """What it wrote when it last succeeded, unless it has changed since."""
 
-    def sizes_made(self, step: Step) -> Sizes | None:
+    def sizes_made(self, step: PlanStep) -> Sizes | None:
         """What it wrote when it last succeeded."""

@@ -3,7 +3,7 @@
 from dagman.common.problems import InvalidInput, Problem
 from dagman.common.units import KIB, spell_size
 from dagman.disk.budget import Budget
-from dagman.disk.model import Progress, TemporaryFile, Workspace
+from dagman.disk.model import StepProgress, TemporaryFile, Workspace
 from dagman.disk.order import choose_order
 from dagman.disk.readers import FileReaders
 from dagman.disk.sizes import SizeEstimates
@@ -36,7 +36,7 @@ class DiskPlan:
         groups = (
             group
             for group in self.readers.groups
-            if any(step.is_doomed and step.progress is not Progress.DONE for step in group.steps)
+            if any(step.is_doomed and step.progress is not StepProgress.DONE for step in group.steps)
         )
         return sum(
             file.size for file in {file for group in groups for file in group.files} if file.takes_room
@@ -45,7 +45,7 @@ class DiskPlan:
     def why_too_small(self) -> str:
         return (
             f"the disk limit of {spell_size(self.max_disk)} cannot be met: the least that would do is "
-            f'{as_limit(self.peak.size)}, which "{self.peak.step}" needs with the temporary files that wait then'
+            f'{as_limit(self.peak.size)}, for "{self.peak.step}" and the temporary files that are kept meanwhile'
         )
 
     def refuse_too_small_limit(self) -> None:

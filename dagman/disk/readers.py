@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from dagman.disk.model import NodeFiles, Progress, Readers, Reading, Step, TemporaryFile
+from dagman.disk.model import NodeFiles, PlanStep, Readers, Reading, StepProgress, TemporaryFile
 from dagman.disk.steps import RunSteps
 from dagman.results.listings import within
 
@@ -23,8 +23,8 @@ class FileReaders:
             self._add_children(steps.all)
             self._add_heirs(steps.all)
             self._add_open_descendants(steps.all)
-            user = Step()
-            user.progress = Progress.LEFT_OUT
+            user = PlanStep()
+            user.progress = StepProgress.LEFT_OUT
             self._join(
                 Reading.POSSIBLE, [user], (file for file in self.files.values() if file.maker.says.is_target)
             )
@@ -54,14 +54,14 @@ class FileReaders:
             self._found[key] = found
         return self._found[key]
 
-    def needed_by(self, step: Step, says: NodeFiles) -> list[TemporaryFile]:
+    def needed_by(self, step: PlanStep, says: NodeFiles) -> list[TemporaryFile]:
         """The files that must be there when it runs."""
         named = [file for key in self.keys_read(says) for file in self.matching(key)]
         likely = (file for group in step.groups if group.how is Reading.LIKELY for file in group.files)
         needed = [*named, *(file for file in likely if not (named and file.has_named_reader))]
         return [file for file in dict.fromkeys(needed) if file.maker is not step]
 
-    def _find_files(self, steps: Iterable[Step]) -> None:
+    def _find_files(self, steps: Iterable[PlanStep]) -> None:
         for step in steps:
             for key in step.says.temporary:
                 if key in self.declared:
@@ -83,7 +83,7 @@ class FileReaders:
         folder = pattern.rpartition("/")[0]
         return self.matching(folder) if "*" in folder else []
 
-    def _join(self, how: Reading, steps: list[Step], files: Iterable[TemporaryFile]) -> None:
+    def _join(self, how: Reading, steps: list[PlanStep], files: Iterable[TemporaryFile]) -> None:
         group = Readers(how, steps)
         group.files += files
         if steps and group.files:
@@ -93,15 +93,15 @@ class FileReaders:
             for file in group.files:
                 file.groups.append(group)
 
-    def _add_named(self, steps: Iterable[Step]) -> None:
-        readers: dict[str, list[Step]] = {}
+    def _add_named(self, steps: Iterable[PlanStep]) -> None:
+        readers: dict[str, list[PlanStep]] = {}
         for step in steps:
             for key in self.keys_read(step.says):
                 readers.setdefault(key, []).append(step)
         for key, theirs in readers.items():
             self._join(Reading.NAMED, theirs, self.matching(key))
 
-    def _add_children(self, steps: Iterable[Step]) -> None:
+    def _add_children(self, steps: Iterable[PlanStep]) -> None:
         """A child may open a file without naming it. It is taken not to only if it names another output of that
         parent, and some node names this one."""
         for step in steps:
@@ -115,10 +115,10 @@ class FileReaders:
                     files += (file for file in maker.files if not (is_told and file.has_named_reader))
                 self._join(Reading.LIKELY, [step], files)
 
-    def _add_heirs(self, steps: Iterable[Step]) -> None:
+    def _add_heirs(self, steps: Iterable[PlanStep]) -> None:
         """Some steps stand between a maker and its true children: a point where edges meet, the two ends of a
         sub-DAG, and a node that passes values on."""
-        passed: dict[Step, list[TemporaryFile]] = {}
+        passed: dict[PlanStep, list[TemporaryFile]] = {}
         for step in steps:
             if step.is_subdag:
                 inside = [parent for parent in step.parents if _is_inside(parent, step)]
@@ -136,14 +136,14 @@ class FileReaders:
                 passed[step] = [*dict.fromkeys(files)]
                 self._join(Reading.LIKELY, [child for child in step.children if child.name], passed[step])
 
-    def _add_open_descendants(self, steps: list[Step]) -> None:
+    def _add_open_descendants(self, steps: list[PlanStep]) -> None:
         """Of the open steps after a maker only the last ones count, since the others end before them. A file that
         has its readers in its own sub-DAG does not wait for those outside."""
         if not any(map(_is_open, steps)):
             return
-        below: dict[Step, frozenset[Step]] = {}  # in the same DAG, or deeper
-        after: dict[Step, frozenset[Step]] = {}  # anywhere
-        held: dict[frozenset[Step], list[TemporaryFile]] = {}
+        below: dict[PlanStep, frozenset[PlanStep]] = {}  # in the same DAG, or deeper
+        after: dict[PlanStep, frozenset[PlanStep]] = {}  # anywhere
+        held: dict[frozenset[PlanStep], list[TemporaryFile]] = {}
         for step in reversed(steps):
             within_dag = [child for child in step.children if not _is_inside(step, child)]
             last_below, last_after = _joined(below, within_dag), _joined(after, step.children)
@@ -155,19 +155,19 @@ class FileReaders:
         for last, files in held.items():
             self._join(Reading.POSSIBLE, [*last], files)
 
-    def _add_next_round(self, subdag: Step, inside: set[Step]) -> None:
+    def _add_next_round(self, subdag: PlanStep, inside: set[PlanStep]) -> None:
         read = {file: None for step in inside for file in step.files_read() if file.maker not in inside}
         self._join(Reading.POSSIBLE, [subdag], read)
 
 
-def _is_open(step: Step) -> bool:
-    return step.says.is_open and step.progress is not Progress.DONE
+def _is_open(step: PlanStep) -> bool:
+    return step.says.is_open and step.progress is not StepProgress.DONE
 
 
-def _is_inside(step: Step, subdag: Step) -> bool:
+def _is_inside(step: PlanStep, subdag: PlanStep) -> bool:
     return subdag.is_subdag and step.name.startswith(f"{subdag.name}/")
 
 
-def _joined(sets: dict[Step, frozenset[Step]], steps: Iterable[Step]) -> frozenset[Step]:
+def _joined(sets: dict[PlanStep, frozenset[PlanStep]], steps: Iterable[PlanStep]) -> frozenset[PlanStep]:
     distinct = {sets[step] for step in steps if sets[step]}
     return distinct.pop() if len(distinct) == 1 else frozenset().union(*distinct)

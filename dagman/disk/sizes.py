@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from dagman.disk.budget import divided, lasting_of
-from dagman.disk.model import Progress, Sizes, Step, TemporaryFile, Workspace
+from dagman.disk.model import PlanStep, Sizes, StepProgress, TemporaryFile, Workspace
 from dagman.disk.steps import RunSteps
 from dagman.graph.folding import likeness
 
@@ -24,7 +24,7 @@ class SizeEstimates:
         self._outgrown: set[object] = set()  # kinds of which a node has written more than in an earlier run
         self._earlier: dict[str, Sizes | None] = {}
         self._of_sources: dict[str, int] = {}
-        self._members: dict[object, list[Step]] = {}
+        self._members: dict[object, list[PlanStep]] = {}
 
     def assign(self, steps: RunSteps) -> None:
         """Give the steps and their files their sizes, before there is a budget."""
@@ -41,20 +41,20 @@ class SizeEstimates:
         for step in writers:
             self._assign(step)
 
-    def of(self, step: Step) -> Sizes | None:
+    def of(self, step: PlanStep) -> Sizes | None:
         if (size := self._of_sources.get(step.name, step.says.size)) is not None:
             return Sizes(undivided=size)
         earlier = None if step.kind in self._outgrown else self._earlier.get(step.name)
         return earlier or self._of_kind.get(step.kind)
 
-    def look_at_sources(self, step: Step) -> Sizes | None:
+    def look_at_sources(self, step: PlanStep) -> Sizes | None:
         """Of a transfer whose source an earlier node has made."""
         if (size := self._workspace.size_of_sources(step.name)) is None:
             return None
         self._of_sources[step.name] = size
         return self.of(step)
 
-    def learn(self, step: Step) -> Iterator[tuple[Step, Sizes]]:
+    def learn(self, step: PlanStep) -> Iterator[tuple[PlanStep, Sizes]]:
         """From a step that has just succeeded. Yields those that are still to run and now have another size."""
         if step.kind is None or step.says.size is not None:
             return
@@ -70,30 +70,30 @@ class SizeEstimates:
         self._raises[kind] += 1
         self._of_kind[kind] = _with_margin(larger) if self._raises[kind] > _MOST_EXACT_RAISES else larger
         for each in self._members[kind]:
-            if each.progress is Progress.TO_RUN and (sizes := self.of(each)):
+            if each.progress is StepProgress.TO_RUN and (sizes := self.of(each)):
                 yield each, sizes
 
-    def _assign(self, step: Step) -> None:
+    def _assign(self, step: PlanStep) -> None:
         if len(step.files) > 1:
             step.undivided = TemporaryFile("", step)
-        if step.progress in (Progress.TO_RUN, Progress.ADMITTED):
+        if step.progress in (StepProgress.TO_RUN, StepProgress.ADMITTED):
             sizes = self.of(step)
             step.is_size_unknown, sizes = sizes is None, sizes or Sizes()
             step.lasting = lasting_of(step, sizes)
             for file, size in zip(step.claims, divided(step, sizes), strict=True):
-                file.size, file.takes_room = size, step.progress is Progress.ADMITTED
-        for file in step.files if step.progress is not Progress.ADMITTED else ():
+                file.size, file.takes_room = size, step.progress is StepProgress.ADMITTED
+        for file in step.files if step.progress is not StepProgress.ADMITTED else ():
             if (there := self._workspace.size_now(file.key)) is not None:
                 file.size = max(file.size, there)
-                file.takes_room = bool(there) or step.progress is Progress.DONE
+                file.takes_room = bool(there) or step.progress is StepProgress.DONE
 
 
-def _writes(step: Step) -> bool:
+def _writes(step: PlanStep) -> bool:
     says = step.says
     return says.is_unreadable or (not step.is_subdag and bool(says.temporary or says.outputs or says.size))
 
 
-def _kind_of(step: Step, stage: tuple[int, object], *, is_numbered: bool) -> object:
+def _kind_of(step: PlanStep, stage: tuple[int, object], *, is_numbered: bool) -> object:
     """Like nodes have names that differ only in numbers. Failing that, they have the same first word, level, submit
     file and kinds of outputs, as have align_north and align_south."""
     if is_numbered:

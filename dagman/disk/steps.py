@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dagman.disk.model import Progress, Step, Workspace
+from dagman.disk.model import PlanStep, StepProgress, Workspace
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, POST, SUBMITTED
 from dagman.graph.analysis import levels_of, topological_order
@@ -14,19 +14,23 @@ class RunSteps:
 
     def __init__(self, root: DagState, workspace: Workspace) -> None:
         self._workspace = workspace
-        self.all: list[Step] = []  # each after its parents
-        self.by_name: dict[str, Step] = {}
-        self.stage: dict[Step, tuple[int, object]] = {}  # each node's level in its DAG, and its file there
-        self.repeating: dict[Step, list[Step]] = {}  # sub-DAGs that may run twice, with the steps inside
+        self.all: list[PlanStep] = []  # each after its parents
+        self.by_name: dict[str, PlanStep] = {}
+        self.stage: dict[
+            PlanStep, tuple[int, object]
+        ] = {}  # each node's level in its DAG, and its file there
+        self.repeating: dict[
+            PlanStep, list[PlanStep]
+        ] = {}  # sub-DAGs that may run twice, with the steps inside
         self._written: set[str] = set()  # the outputs of the steps so far
-        self._free: set[Step] = set()  # they wait for no parent, though a WEAK one may have failed
+        self._free: set[PlanStep] = set()  # they wait for no parent, though a WEAK one may have failed
         self._add_dag(root, None, is_open=True, outer_done=False, after=())
         for step in self.all:
             for parent in step.parents:
                 parent.children.append(step)
             # A sub-DAG that is still open may be bound to fail, which the DAG around it has yet to hear.
-            is_ahead = step.progress is Progress.TO_RUN or (
-                step.is_subdag and step.progress is Progress.ADMITTED
+            is_ahead = step.progress is StepProgress.TO_RUN or (
+                step.is_subdag and step.progress is StepProgress.ADMITTED
             )
             if is_ahead and step not in self._free:
                 step.is_doomed |= any(parent.is_doomed for parent in step.parents)
@@ -34,17 +38,17 @@ class RunSteps:
     def _add_dag(
         self,
         dag: DagState,
-        entry: Step | None,
+        entry: PlanStep | None,
         *,
         is_open: bool,
         outer_done: bool,
         after: Sequence[str] | None,
-    ) -> list[Step]:
+    ) -> list[PlanStep]:
         """`after` is None if no node of a sub-DAG that is not open can be counted on to stay done."""
         graph, size, levels = dag.graph, len(dag.graph.names), levels_of(dag.graph)
-        steps: dict[int, Step] = {}
+        steps: dict[int, PlanStep] = {}
         for vertex in topological_order(graph):
-            step = steps[vertex] = Step(dag.path + graph.names[vertex] if vertex < size else "")
+            step = steps[vertex] = PlanStep(dag.path + graph.names[vertex] if vertex < size else "")
             step.parents = [steps[each] for each in dict.fromkeys(graph.predecessors(vertex))]
             if entry and not step.parents:
                 step.parents = [entry]
@@ -59,9 +63,9 @@ class RunSteps:
                     step.progress = _progress_in(dag, vertex)
                     step.is_doomed = dag.nodes.states[vertex] in (FAILED, FUTILE)
                 elif outer_done or spec.done or self._stays_done(step, after):
-                    step.progress = Progress.DONE
+                    step.progress = StepProgress.DONE
                 elif spec.role is not Role.NORMAL:
-                    step.progress = Progress.LEFT_OUT
+                    step.progress = StepProgress.LEFT_OUT
                 step.says = self._workspace.files_of(dag, vertex)
                 self._note_unwritten_description(step)
                 if spec.kind is Kind.SUBDAG and not spec.noop:
@@ -72,22 +76,22 @@ class RunSteps:
             self.all.append(step)
         return [*steps.values()]
 
-    def _stays_done(self, step: Step, after: Sequence[str] | None) -> bool:
+    def _stays_done(self, step: PlanStep, after: Sequence[str] | None) -> bool:
         return (
             after is not None
-            and all(parent.progress is Progress.DONE for parent in step.parents)
+            and all(parent.progress is StepProgress.DONE for parent in step.parents)
             and self._workspace.stays_done(step.name, after)
         )
 
-    def _note_unwritten_description(self, step: Step) -> None:
+    def _note_unwritten_description(self, step: PlanStep) -> None:
         """If another node writes its submit or DAG file, what is there now is of an earlier run."""
         if step.says.description in self._written:
             step.says = step.says._replace(is_open=True)
 
-    def _add_inside(self, dag: DagState, node: int, step: Step, *, is_open: bool) -> None:
+    def _add_inside(self, dag: DagState, node: int, step: PlanStep, *, is_open: bool) -> None:
         step.is_subdag = True
         inner = live = dag.inners.get(node) if is_open else None
-        is_done = step.progress is Progress.DONE
+        is_done = step.progress is StepProgress.DONE
         has_closed = is_open and not live and dag.nodes.states[node] in (SUBMITTED, POST, FAILED)
         is_final_text = is_done or has_closed or not (step.says.is_open or dag.specs[node].pre)
         if not live and is_final_text:
@@ -95,7 +99,7 @@ class RunSteps:
         step.says = step.says._replace(is_open=inner is None, is_unreadable=inner is None)
         if inner is None:
             return
-        entry = Step()
+        entry = PlanStep()
         entry.parents, entry.subdag = step.parents, step
         _settle_meeting_point(entry)
         first = len(self.all)
@@ -103,23 +107,23 @@ class RunSteps:
         goes_on = has_closed or not (dag.starts_over(node) or dag.retries_used.get(node))
         after = [dag.path + dag.graph.names[each] for each in dag.graph.parents(node)] if goes_on else None
         inside = self._add_dag(inner, entry, is_open=bool(live), outer_done=is_done, after=after)
-        step.parents = [entry, *(each for each in inside if each.progress is not Progress.LEFT_OUT)]
+        step.parents = [entry, *(each for each in inside if each.progress is not StepProgress.LEFT_OUT)]
         for each in self.all[first:]:
             each.is_doomed |= step.is_doomed
-            if step.progress is Progress.LEFT_OUT and each.progress is Progress.TO_RUN:
-                each.progress = Progress.LEFT_OUT
+            if step.progress is StepProgress.LEFT_OUT and each.progress is StepProgress.TO_RUN:
+                each.progress = StepProgress.LEFT_OUT
         if dag.specs[node].retries or dag.specs[node].post:
             self.repeating[step] = self.all[first:]
 
 
-def _progress_in(dag: DagState, node: int) -> Progress:
+def _progress_in(dag: DagState, node: int) -> StepProgress:
     if dag.nodes.states[node] == DONE:
-        return Progress.DONE
+        return StepProgress.DONE
     if dag.specs[node].role is not Role.NORMAL or dag.is_left_out(node):
-        return Progress.LEFT_OUT
-    return Progress.ADMITTED if node in dag.attempts else Progress.TO_RUN
+        return StepProgress.LEFT_OUT
+    return StepProgress.ADMITTED if node in dag.attempts else StepProgress.TO_RUN
 
 
-def _settle_meeting_point(step: Step) -> None:
-    if all(parent.progress is Progress.DONE for parent in step.parents):
-        step.progress = Progress.DONE
+def _settle_meeting_point(step: PlanStep) -> None:
+    if all(parent.progress is StepProgress.DONE for parent in step.parents):
+        step.progress = StepProgress.DONE

@@ -9,7 +9,7 @@ from stat import S_ISDIR, S_ISREG
 
 from dagman.common.problems import InvalidInput
 from dagman.common.units import KIB
-from dagman.disk.model import NodeFiles, Sizes, Step
+from dagman.disk.model import NodeFiles, PlanStep, Sizes
 from dagman.engine.facts import DiskOrderChosen
 from dagman.engine.state.dag import DagState
 from dagman.graph.spec import Inline, Kind
@@ -122,7 +122,7 @@ class LocalWorkspace:
         sizes = [stamp.size for stamp in stamps if isinstance(stamp, Stamp) and stamp.size > 0]
         return sum(sizes) if len(sizes) == len(sources) else None
 
-    def earlier_sizes(self, step: Step) -> Sizes | None:
+    def earlier_sizes(self, step: PlanStep) -> Sizes | None:
         result = self.history.result(step.name)
         if not result or result.parameters != self._parameters.get(step.name):
             return None
@@ -135,7 +135,7 @@ class LocalWorkspace:
                 return None
         return _sizes_in(result, step)
 
-    def sizes_made(self, step: Step) -> Sizes | None:
+    def sizes_made(self, step: PlanStep) -> Sizes | None:
         self.history.catch_up()
         result = self.history.result(step.name)
         return result and _sizes_in(result, step)
@@ -208,7 +208,7 @@ def _is_file_here(key: str) -> bool:
     return not (is_remote(key) or key.startswith(LOT))
 
 
-def _sizes_in(result: Result, step: Step) -> Sizes:
+def _sizes_in(result: Result, step: PlanStep) -> Sizes:
     temporary, lasting = dict.fromkeys((file.key for file in step.files), 0), 0
     for key, stamp in result.outputs.items():
         top = key

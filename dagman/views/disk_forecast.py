@@ -5,7 +5,7 @@ from typing import TypedDict
 
 from dagman.common.units import plural, spell_size
 from dagman.disk.gate import DiskGate
-from dagman.disk.model import Sizes, Step
+from dagman.disk.model import PlanStep, Sizes
 from dagman.disk.plan import as_limit
 from dagman.disk.workspace import LocalWorkspace
 from dagman.engine import facts
@@ -30,7 +30,7 @@ class _ExpectedFiles(LocalWorkspace):
     def size_now(self, key: str) -> int | None:
         return self.sizes[key] if key in self.sizes else super().size_now(key)
 
-    def sizes_made(self, step: Step) -> Sizes | None:
+    def sizes_made(self, step: PlanStep) -> Sizes | None:
         return Sizes(tuple(self.sizes[file.key] or 0 for file in step.files), 0, step.lasting)
 
 

@@ -15,7 +15,7 @@ from dagman.common.problems import Problem
 from dagman.common.units import spell_size
 from dagman.disk.deleting import Deleter, Deletion
 from dagman.disk.gate import DiskGate
-from dagman.disk.model import NodeFiles, Step, TemporaryFile
+from dagman.disk.model import NodeFiles, PlanStep, TemporaryFile
 from dagman.disk.workspace import LocalWorkspace
 from dagman.engine import facts
 from dagman.engine.engine import Engine
@@ -216,7 +216,7 @@ class DiskKeeper:
         self._write_journal(False)
         self._workspace.history.catch_up()
 
-    def _is_planned_as(self, step: Step, says: NodeFiles) -> bool:
+    def _is_planned_as(self, step: PlanStep, says: NodeFiles) -> bool:
         then, keys_read = step.says, self._gate.plan.readers.keys_read
         has_same_files = (then.temporary, then.size) == (says.temporary, says.size)
         return has_same_files and not then.is_open and keys_read(then) == keys_read(says)
@@ -251,9 +251,7 @@ class DiskKeeper:
             and "" not in self._warned
         ):
             self._warned.add("")
-            message = (
-                f'"{plan.peak.step}" needs {spell_size(plan.peak.size)} of disk with the temporary files then'
-            )
+            message = f'"{plan.peak.step}" needs {spell_size(plan.peak.size)} of disk, with the files kept meanwhile'
             hint = f"Only {spell_size(plan.budget.limit)} is free. Make room meanwhile, or it will fail."
             self._say(Problem(message, hint=hint, warning=True))
 
@@ -263,7 +261,7 @@ class DiskKeeper:
             self._say(Problem(message, hint=hint, warning=True))
 
 
-def _has_several_readers(maker: Step) -> bool:
+def _has_several_readers(maker: PlanStep) -> bool:
     readers = {*maker.children}
     for group in (group for file in maker.files for group in file.groups):
         readers.update(group.steps[:2])

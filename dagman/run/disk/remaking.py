@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from dagman.disk.gate import DiskGate, is_set_aside
-from dagman.disk.model import NodeFiles, Progress, Step, TemporaryFile
+from dagman.disk.model import NodeFiles, PlanStep, StepProgress, TemporaryFile
 from dagman.disk.workspace import LocalWorkspace
 from dagman.engine import facts
 from dagman.engine.state import moves
@@ -53,7 +53,7 @@ class Remaker:
             return True
         unseen = [(name, file) for file in lacking]
         for reader, file in unseen:
-            if (maker := file.maker).name not in self._reasons and maker.progress is Progress.DONE:
+            if (maker := file.maker).name not in self._reasons and maker.progress is StepProgress.DONE:
                 self._reasons[maker.name] = f"{reader} {_NEEDS} {file.key}"
                 unseen += [(maker.name, each) for each in self._lacking(maker, maker.says)]
         dag.queue_keys[node] = None
@@ -109,7 +109,7 @@ class Remaker:
             later = [node for node in _descendants(dag.graph, stale) if _has_begun(dag, node)]
             self._reset(dag, {*stale, *later}, now)
 
-    def _lacking(self, step: Step, says: NodeFiles) -> list[TemporaryFile]:
+    def _lacking(self, step: PlanStep, says: NodeFiles) -> list[TemporaryFile]:
         """Only of its ancestors. A node may name the files of later ones, as in `rm -f tmp/*`, and must not wait."""
         missing = [*self._missing(step, says)]
         others, seen, unseen = {file.maker for file in missing}, {step}, [step]
@@ -121,13 +121,13 @@ class Remaker:
             seen.update(each.parents)
         return [file for file in missing if file.maker not in others]
 
-    def _missing(self, step: Step, says: NodeFiles) -> Iterator[TemporaryFile]:
+    def _missing(self, step: PlanStep, says: NodeFiles) -> Iterator[TemporaryFile]:
         workspace = self._workspace
         for file in self._gate.plan.readers.needed_by(step, says):
             maker = file.maker
-            if maker.name in self._remaking and maker.progress is not Progress.LEFT_OUT:
+            if maker.name in self._remaking and maker.progress is not StepProgress.LEFT_OUT:
                 yield file
-            elif maker.progress is Progress.DONE and not file.takes_room:
+            elif maker.progress is StepProgress.DONE and not file.takes_room:
                 result = workspace.history.result(maker.name)
                 made = (
                     key for key in (result.outputs if result else ()) if f"{key}/".startswith(f"{file.key}/")
