@@ -193,7 +193,12 @@ class Startup:
             engine, started, assessor, backends, journal, self._watcher, self._retry_on_full_disk
         )
         self._cleanup.callback(executor.syncer.close)
-        self._cleanup.callback(lambda: executor.disk and executor.disk.close())
+
+        @self._cleanup.callback
+        def close_disk() -> None:
+            if executor.disk:
+                executor.disk.close()
+
         return executor
 
     def _adopt(self, executor: Executor, unfinished: dict[str, str]) -> None:
