@@ -69,7 +69,7 @@ def history(
     as_json: AsJson = False,
 ) -> None:
     """List your past runs and what they cost, with time lost to the system apart from your own failures."""
-    from dagman.views.history import hiattempt_lines, read_history
+    from dagman.views.history import history_lines, read_history
 
     paths = list(map(os.path.abspath, files or ()))
     start = since.timestamp() if since else 0
@@ -77,4 +77,4 @@ def history(
     if as_json:
         print_json(rows)
     else:
-        print_lines(map(printable, hiattempt_lines(rows, by)))
+        print_lines(map(printable, history_lines(rows, by)))

@@ -14,7 +14,7 @@ _SETTLED_NS = 2_000_000_000  # some file systems keep the time of a folder only 
 _MOST_FOLDERS = 100
 
 
-class _Listing(NamedTuple):
+class _FolderNames(NamedTuple):
     version: tuple[int, int, int] | None  # the folder's inode and times, unless it had only just changed
     names: str  # each between two slashes. One text is searched far quicker than a list.
 
@@ -22,7 +22,7 @@ class _Listing(NamedTuple):
 class Listings:
     def __init__(self, base: str) -> None:
         self._base = base
-        self._listings: dict[str, _Listing] = {}
+        self._listings: dict[str, _FolderNames] = {}
         self.names_read: Counter[str] = Counter()  # by folder
 
     def fitting(self, key: str, *, may_be_old: bool = False) -> list[str]:
@@ -57,7 +57,7 @@ class Listings:
         self.names_read[folder] += len(names)
         if not known and len(self._listings) >= _MOST_FOLDERS:
             self._listings.clear()
-        listing = self._listings[folder] = _Listing(
+        listing = self._listings[folder] = _FolderNames(
             version if is_settled else None, "/".join(["", *names, ""])
         )
         return listing.names

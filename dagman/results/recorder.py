@@ -38,7 +38,7 @@ _FILES_PER_FACT = 1000
 _ASK_SECONDS_WHEN_STOPPED = 3.0
 
 
-class _Submission(NamedTuple):
+class _SubmittedNode(NamedTuple):
     dag: DagState
     node: int
     spelling: Result
@@ -67,7 +67,7 @@ class Recorder:
         self.before_reading: Callable[[DagState, str, NodeWork], bool] = lambda *_: False
         self._is_forced = assessor.loader.options.force  # then it is not known which are absent
         self._begun: dict[str, Begun] = {}
-        self._to_begin: list[_Submission] = []
+        self._to_begin: list[_SubmittedNode] = []
         self._large_outputs: dict[str, Stamps] = {}  # by node: with digests, as they were before it ran again
         self._reasons: dict[str, str] = {}
         self._with_older_program: set[str] = set()  # unfinished nodes, some of whose jobs succeeded with one
@@ -154,7 +154,7 @@ class Recorder:
         self, dag: DagState, node: int, spelling: Result, jobs: Sequence[Job], numbers: Sequence[object]
     ) -> None:
         """It begins, or begins again after a PRE script that may have written its files, at `begin_submitted`."""
-        self._to_begin.append(_Submission(dag, node, spelling, jobs, numbers, dag.ready_at[node]))
+        self._to_begin.append(_SubmittedNode(dag, node, spelling, jobs, numbers, dag.ready_at[node]))
 
     def begin_submitted(self) -> None:
         """Call it before any job is launched. Many nodes in a row take half as long as each between the engine's
@@ -163,7 +163,7 @@ class Recorder:
         for submission in submissions:
             self._begin(submission)
 
-    def _begin(self, submission: _Submission) -> None:
+    def _begin(self, submission: _SubmittedNode) -> None:
         dag, node, spelling, jobs, numbers, ready_at = submission
         own_name = dag.graph.names[node]
         name, why = dag.path + own_name, ""

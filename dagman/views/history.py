@@ -85,7 +85,7 @@ def read_history(
         return rows
 
 
-def hiattempt_lines(rows: list[dict[str, Any]], by: Grouping) -> Iterator[str]:
+def history_lines(rows: list[dict[str, Any]], by: Grouping) -> Iterator[str]:
     if not rows:
         yield 'No runs yet. "dag history --rebuild FILE" takes in those of a DAG from its journal.'
         return

@@ -29,7 +29,7 @@ class Unpacked(Enum):
     UNKNOWN = auto()  # it could be packed, if it proves short
 
 
-class _Rules(NamedTuple):
+class _LikeJobs(NamedTuple):
     """What holds for all jobs with one program, category and request."""
 
     group: str  # empty if they are never packed
@@ -47,7 +47,7 @@ class PackChoice:
 
     def configure(self, dialect: Dialect) -> None:
         self._dialect, self._settings = dialect, dialect.settings.packing
-        self._rules: dict[Hashable, _Rules] = {}
+        self._rules: dict[Hashable, _LikeJobs] = {}
 
     def rule_out_like(self, launch: Launch) -> bool:
         """It has turned out to need a batch job of its own. Returns whether that is news."""
@@ -108,7 +108,7 @@ class PackChoice:
         is_restarted_often = starts.isdecimal() and int(starts) >= _MOST_STARTS
         return is_restarted_often or self.strikes[launch.cluster, launch.process] >= 2
 
-    def _rules_for(self, launch: Launch) -> _Rules:
+    def _rules_for(self, launch: Launch) -> _LikeJobs:
         job, dialect, settings = launch.job, self._dialect, self._settings
         mode = dialect.settings.categories.get(launch.category or "", {}).get("pack", settings.pack)
         try:
@@ -117,7 +117,7 @@ class PackChoice:
                 dialect.request(job, launch.category).gpus,
             )
         except InvalidInput:  # for which the core refuses it
-            return _Rules("")
+            return _LikeJobs("")
         has_own_options = any(map(re.compile(dialect.unshared_options).match, asked["options"]))
         share = 1 if mode == "always" else 2  # at least two jobs should fit
         is_wide = (
@@ -125,13 +125,13 @@ class PackChoice:
             or share * job.resources.memory_mib > settings.pack_memory
         )
         if mode == "never" or is_wide or gpus or job.resources.gpus or has_own_options:
-            return _Rules("")
+            return _LikeJobs("")
         alike = [
             sorted((key, value) for key, value in asked.items() if key not in ("time", "pack")),
             bool(job.resources.memory_mib),
             [getattr(dialect.settings, key) for key in ("setup", "python", "scratch", "kill_grace")],
         ]
-        return _Rules(
+        return _LikeJobs(
             hashlib.sha256(ascii(alike).encode()).hexdigest()[:12],
             mode == "always",
             dialect.time_limit(job, launch.category),

@@ -89,7 +89,7 @@ def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-class Draft:
+class CacheDraft:
     """The claim to fill an entry, with the room for it. Call `close` whether or not `keep` was."""
 
     def __init__(self, path: str, entry: str, source: CacheSource) -> None:
@@ -156,7 +156,7 @@ class Draft:
 
 class Lookup(NamedTuple):
     is_hit: bool
-    draft: Draft | None = None  # after a miss, if there is room: fetch the file, and `keep` it there
+    draft: CacheDraft | None = None  # after a miss, if there is room: fetch the file, and `keep` it there
 
 
 class HostCache:
@@ -328,11 +328,11 @@ class HostCache:
             return silence < _HEADER_SECONDS
         return False
 
-    def _claim(self, source: CacheSource, dead: list[str]) -> Draft | None:
+    def _claim(self, source: CacheSource, dead: list[str]) -> CacheDraft | None:
         """All who have found the same drafts dead try the same name, so one of them wins."""
         numbers = [int(found[3]) for found in map(_NAME.fullmatch, dead) if found]
         entry = self._path(source.name)
-        draft = Draft(f"{entry}.{max(numbers, default=0) + 1}.draft", entry, source)
+        draft = CacheDraft(f"{entry}.{max(numbers, default=0) + 1}.draft", entry, source)
         if os.path.lexists(entry):  # another has claimed, fetched and kept it since we looked
             draft.close()
             raise FileExistsError

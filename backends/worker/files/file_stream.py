@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, Callable, Iterator, Optional
 
 from ..protocol import LineSplitter, line
 from ..system.disks import write_all
-from .cache import CacheSource, Draft, HostCache, stamp_of
+from .cache import CacheDraft, CacheSource, HostCache, stamp_of
 from .checkpoints import generations_in
 from .copying import walk
 
@@ -153,7 +153,7 @@ class _Unpacker:
         self._root, self._links, self._cache = root, links, cache
         self._descriptor, self._path = -1, ""
         self._source: CacheSource | None = None
-        self._draft: Draft | None = None
+        self._draft: CacheDraft | None = None
         self.steps: dict[str, Callable[..., None]] = {
             "folder": self._make_folder,
             "file": self._open,

@@ -324,7 +324,7 @@ class _Pack:
         if origin is None and all(map(os.path.isdir, folders or ())):
             return None  # a folder without __init__.py, which Python finds as usual
         origin = origin and self._here(origin)
-        spec = ModuleSpec(name, _Loader(name, origin, self) if origin else None, origin=origin)
+        spec = ModuleSpec(name, _PackLoader(name, origin, self) if origin else None, origin=origin)
         spec.has_location = origin is not None
         spec.submodule_search_locations = folders and list(map(self._here, folders))
         return spec
@@ -347,7 +347,7 @@ class _Pack:
         return path
 
 
-class _Loader(SourceFileLoader):
+class _PackLoader(SourceFileLoader):
     """Its base class serves `importlib.resources` and `pkgutil.get_data`."""
 
     def __init__(self, name: str, path: str, pack: _Pack) -> None:

@@ -70,10 +70,11 @@ def interpret(engine: Engine, command: Command, now: float, try_edit: TryEdit) -
                 return _mark(facts.NodesHeld, "held", _only(with_inner_nodes(chosen), _can_be_held), now)
             case "release":
                 return _mark(facts.NodesReleased, "released", _only(with_inner_nodes(chosen), _is_held), now)
-            case _:
+            case "rerun":
                 if any(dag.stop or dag.winding_up for dag in chosen):
                     raise DagmanError("that DAG is about to end. Wait for its end, then try again.")
                 return rerun(chosen, now)
+        raise AssertionError(f"{command.verb} is not interpreted here")
     except DagmanError as error:
         return [], Reply(str(error).removeprefix("error: "), error=True)
 
