@@ -39,6 +39,9 @@ class LocalBackend(Backend):
         self._unsynced: list[str] = []
         self._synced: list[str] = []
         self._to_forget: list[str] = []
+        self._top = os.path.dirname(context.folder)
+        self._around_run = os.path.join(os.path.dirname(self._top), "")
+        self._elsewhere: dict[str, str] = {}  # by tag: the folder of a job that may be on another file system
         self._lock = threading.Lock()
         self._cards: list[dict[str, Any]] | None = None  # until a job may care what they are like
 
@@ -63,11 +66,17 @@ class LocalBackend(Backend):
             outcome = self._match(launch)
             if isinstance(outcome, Task):
                 tasks.append(outcome)
+                self._note_folder(launch)
             else:
                 self._client.end(report_of(outcome))
         if tasks:
             with _reading_records():
                 self._client.run(tasks)
+
+    def _note_folder(self, launch: Launch) -> None:
+        """All local disks are synced anyway, but no FUSE mount, and only a named folder's disk errors count."""
+        if not f"{launch.job.folder}/".startswith(self._around_run):
+            self._elsewhere[launch.tag] = launch.job.folder
 
     def cancel(self, tags: Sequence[str]) -> None:
         self._client.cancel(tags)
@@ -76,6 +85,8 @@ class LocalBackend(Backend):
         self._client.withdraw(tags)
 
     def adopt(self, launches: Sequence[Launch]) -> None:
+        for launch in launches:
+            self._note_folder(launch)
         with _reading_records():
             self._client.adopt([launch.tag for launch in launches])
 
@@ -111,7 +122,7 @@ class LocalBackend(Backend):
     def sync_files(self) -> None:
         with self._lock:
             tags, self._unsynced = self._unsynced, []
-        disks.sync([os.path.dirname(self.context.folder)])
+        disks.sync([self._top, *(self._elsewhere.pop(tag, self._top) for tag in tags)])
         with self._lock:
             self._to_forget += self._synced
             self._synced = tags

@@ -434,6 +434,12 @@ class Execution:
         if self._shape.sandbox and not self._lacked_memory:
             self._in_helper(lambda: self._sandbox.save_checkpoint(self._before), lambda _: Phase.RUNNING)
             return None
+        if self._verdict and not self._lacked_memory:
+            from .progress import has_saved_since
+
+            since = time.time() - (time.monotonic() - self._busy_since)
+            self._in_helper(lambda: has_saved_since(self.task, since), lambda _: Phase.OVER)
+            return None
         if not self._lacked_memory:
             self._runner.report(CheckpointedReport(time.time(), self.task.tag))
         return Phase.OVER if self._verdict else Phase.RUNNING
