@@ -203,12 +203,12 @@ class WorkReader:
                 self._add_command(work, (tracking.command,), job)
                 continue
             if job.input or job.transfer.inputs:
-                work.inputs |= self._keys((job.input or "", *job.transfer.inputs), folder)
+                work.inputs |= self._keys(_checkable((job.input or "", *job.transfer.inputs), job), folder)
             if job.transfer.sandbox and job.transfer.outputs is None:
                 beside = self._keys((name for name in job.transfer.inputs if "/" not in name), folder)
                 work.returning |= {each: self._stamper.inode(each) for each in beside}
             if job.transfer.outputs:
-                work.outputs |= self._keys(declared_results(job), folder)
+                work.outputs |= self._keys(_checkable(declared_results(job), job), folder)
             executable = job.executable
             if executable[:1] == "/":
                 work.programs.append(executable := key(executable))
@@ -217,6 +217,8 @@ class WorkReader:
             commands.append(
                 (executable, job.arguments, key(folder), stdin, stdout, image, job.transfer.remaps)
             )
+            if job.transfer.plugins:  # whose URLs are known by name alone
+                commands.append((job.transfer.plugins, job.transfer.inputs, job.transfer.destination))
             if job.environment:
                 lines = [_in_order(job.commands.get(name)) for name in _ENVIRONMENT_COMMANDS]
                 lines += filter(None, map(job.commands.get, ("environment2", "my.environment")))
@@ -235,6 +237,14 @@ class WorkReader:
             work.is_in_container = True
         elif search_path := words.search_path():
             work.programs += map(self._stamper.key, self.search_paths.programs(words, search_path))
+
+
+def _checkable(names: Sequence[str], job: Job) -> Sequence[str]:
+    """A job's own transfer plug-in can move its URLs, but cannot be asked about them."""
+    if not job.transfer.plugins:
+        return names
+    schemes = tuple(f"{scheme}://" for scheme, _ in job.transfer.plugins)
+    return [name for name in names if not name.lower().startswith(schemes)]
 
 
 @lru_cache(maxsize=256)

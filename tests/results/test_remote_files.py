@@ -140,3 +140,17 @@ def test_so_is_one_that_a_jobs_output_replaces(lab, storage):  # noqa: F811
     lab.submit()
     lab.edit("d.dag", "one", "three")
     assert (lab.submit(), store.get("out"), kept(lab)) == ("a", b"three\n", ["mine"])
+
+
+def test_the_urls_of_a_jobs_own_plug_in_count_by_name(lab):
+    script = """for file in $(grep -o 'LocalFileName = "[^"]*' "$2" | cut -d'"' -f2); do touch "$file"; done
+sed 's/Url =/TransferSuccess = true; TransferUrl =/' "$2" >"$4"
+"""
+    lab.write("shelf.sh", f"#!/bin/sh\n{script}")
+    (lab.folder / "shelf.sh").chmod(0o755)
+    lines = "transfer_plugins = shelf = shelf.sh\ntransfer_output_files = out\n"
+    lines += 'transfer_output_remaps = "out = shelf://b/out"\ntransfer_input_files = shelf://{}/in'
+    lab.write("d.dag", job("A", "touch out", lines.format("a")))
+    assert [lab.submit(), lab.submit()] == ["A", ""]
+    lab.write("d.dag", job("A", "touch out", lines.format("other")))
+    assert lab.submit() == "A"
