@@ -4,7 +4,7 @@
     condor_q.py [JOBS]        100,000 unless given
 
 The runs are real, and their jobs are held. Their managers are stopped while condor_q is timed: it answers
-without them, so it holds none up. Exits with 1 if a listing that scripts poll takes over 5 times `dag check`.
+without them, so it holds none up. Exits with 1 if any listing takes over 5 times `dag check`.
 """
 
 import json
@@ -20,8 +20,10 @@ from measuring import bare_environment, new_folder, write_lines
 
 RUNS = 10
 MOST_TIMES = 5
-POLLED = ["", "-totals", "-af ClusterId ProcId JobStatus", "-constraint JobStatus==5 -af:j HoldReasonCode"]
-DESCRIBED = ["-nobatch", "-af Cmd RequestMemory"]  # these read each node's submit file
+LISTINGS = [
+    *("", "-totals", "-af ClusterId ProcId JobStatus", "-constraint JobStatus==5 -af:j HoldReasonCode"),
+    *("-nobatch", "-af Cmd RequestMemory"),  # these read the DAG and submit files too
+]
 
 
 def run(command: str, folder: Path) -> tuple[float, str]:
@@ -54,12 +56,12 @@ def measure(folder: Path, jobs: int) -> bool:
     check = statistics.median(run("dag check whole.dag", folder)[0] for _ in range(3))
     print(f"{check:6.2f} s        dag check, {jobs:,} nodes", flush=True)
     ratios = {}
-    for flags in POLLED + DESCRIBED:
-        answers = [run(f"condor_q {flags}", folder) for _ in range(3 if flags in POLLED else 1)]
+    for flags in LISTINGS:
+        answers = [run(f"condor_q {flags}", folder) for _ in range(3)]
         seconds, lines = statistics.median(each for each, _ in answers), answers[0][1].count("\n")
         ratios[flags] = seconds / check
         print(f"{seconds:6.2f} s {ratios[flags]:5.1f}x condor_q {flags} ({lines:,} lines)", flush=True)
-    return all(ratios[flags] <= MOST_TIMES for flags in POLLED)
+    return max(ratios.values()) <= MOST_TIMES
 
 
 def main(jobs: int) -> int:

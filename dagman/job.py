@@ -72,6 +72,13 @@ class Policy(NamedTuple):
     retry_disk_kib: tuple[int, ...] = ()  # likewise, after its scratch folder has outgrown its request
 
 
+class ClusterLimits(NamedTuple):
+    """The most jobs of its cluster that a backend may have at a time. 0 means no limit."""
+
+    jobs: int = 0  # max_materialize
+    idle: int = 0  # max_idle
+
+
 class Container(NamedTuple):
     image: str  # a URL such as docker://debian, or an absolute path
     target_folder: str | None = None
@@ -132,6 +139,7 @@ class Job:
     tracking: Tracking = Tracking()  # noqa: RUF009
     stated_seconds: int | None = None  # its run time by +MaxRuntime, +RequestRuntime or +JobFlavour
     needs_htcondor: tuple[str, ...] = ()  # the commands that change its result, and that only HTCondor runs
+    cluster_limits: ClusterLimits | None = None
 
     @property
     def value_file(self) -> str:

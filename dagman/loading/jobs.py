@@ -136,7 +136,7 @@ class Describer:
 
             submission = read_submission(str(dag.graph.sources[node]))
             return self._by_rules(submission.jobs(edits), submission.file, edits)
-        before, after = self._variables(dag, node)
+        before, after = self.variables(dag, node)
         if edits:
             after = {**after, **edits}
         folder, source = node_folder(dag, node), dag.graph.sources[node]
@@ -204,7 +204,8 @@ class Describer:
             around = around.parent
         return frozenset(paths)
 
-    def _variables(self, dag: DagState, node: int) -> tuple[Mapping[str, str], Mapping[str, str]]:
+    def variables(self, dag: DagState, node: int) -> tuple[Mapping[str, str], Mapping[str, str]]:
+        """Those that are set before its description is read, and those after."""
         before = {**dag.settings.inherited, **self._loader.options.job_commands}
         after = {"dag_node_name": dag.graph.names[node].replace("$", "$(DOLLAR)")}
         if priority := dag.priority(node):

@@ -114,3 +114,38 @@ def test_the_first_formats_open(isolated_home):
     shutil.copytree(SAMPLE / "live-runs", isolated_home / ".local/state/dagman/live-runs")
     [entry] = register.registered("live")
     assert entry.folder.dag_file == json.loads((SAMPLE / "live-runs" / entry.run_id).read_text())["file"]
+
+
+def test_quick_columns_agree_with_whole_ads(project, condor):
+    lines = "executable = /bin/$(x)\narguments = $(JOB) $(x)\n+Tag = $(tag)\n+Twice = 2 * RequestMemory\nhold = true\n"
+    lines += "transfer_input_files = $(x).txt, /etc/passwd\n"
+    project.write("plain.sub", f"{lines}request_memory = $(mib:5)\nqueue\n")
+    project.write("if.sub", f"{lines}if $(tag)\nrequest_memory = 7\nendif\nqueue\n")
+    nodes = [(file, x, tag) for file in ("plain", "if") for x in ("echo", "true") for tag in (0, 1)]
+    project.write(
+        "d.dag",
+        "".join(
+            f'JOB n{n} {file}.sub\nVARS n{n} x="{x}" tag="{tag}" mib="{n + 1}"\nPRIORITY n{n} {n % 3}\n'
+            for n, (file, x, tag) in enumerate(nodes)
+        ),
+    )
+    project.run("submit", "--detach", "d.dag")
+    project.await_records("JobHeld", len(nodes))
+    names, jobs = (
+        ["Cmd", "Args", "RequestMemory", "JobPrio", "Tag", "TransferInput"],
+        ("-constraint", "JobUniverse == 5"),
+    )
+    ads = json.loads(condor("q", *jobs, "-json"))
+    assert len({ad["Args"] for ad in ads}) == len(nodes)
+    assert ads[0]["TransferInput"].endswith(".txt,/etc/passwd")
+    expected = [" ".join(map(str, [*map(ad.get, names), 2 * ad["RequestMemory"]])) for ad in ads]
+    assert condor("q", *jobs, "-af", *names, "Twice").splitlines() == expected
+    rows = [line.split()[-5:] for line in condor("q", *jobs, "-nobatch").splitlines() if " H " in line]
+    assert rows == [[str(ad["JobPrio"]), "0.0", ad["Cmd"][5:], *ad["Args"].split()] for ad in ads]
+
+
+def test_a_job_with_no_policy_is_not_told_that_it_has_got_one(project, condor):
+    project.write("job.sub", f"{GATED}queue\n")
+    cluster = condor("submit", "-terse", "job.sub", "name=a").partition(".")[0]
+    for jobs in (cluster, f"{cluster}.1"):
+        assert "no policy" in condor("qedit", jobs, "PeriodicRemove", "true", exits=1)

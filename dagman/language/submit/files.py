@@ -49,6 +49,14 @@ class SubmitFiles:
                 return []
             raise
 
+    def is_plain(self, source: str | Inline, context: NodeContext) -> bool:
+        """Whether it gives one job, by the same lines whatever the values of the node's variables."""
+        sources = self._external.sources
+        description = (
+            sources.load(source, context.folder) if isinstance(source, str) else sources.parse(source)
+        )
+        return description.is_straight and self._plan(source, context).queue is None
+
     @property
     def skipped_a_program(self) -> bool:
         """Whether the latest description lacked a program's output, so that its jobs are not the real ones."""

@@ -1,9 +1,11 @@
 """A listed job's ClassAd. Its submit file is read only for an attribute that the journal does not have."""
 
 import os
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 from dagman.backend import JOB_REMOVED, Launch
 from dagman.engine.state.dag import COMPLETED, HELD, RUNNING
@@ -94,6 +96,22 @@ _OF_JOURNAL: dict[str, Callable[[JobRecord], _Plain]] = {
     "LastHoldReasonSubCode": _of_hold("subcode", last=True),
     "RemoveReason": lambda job: job.removal_reason,
 }
+# The fields of a `Job` that these follow from. Any other attribute is stated, or the same for a whole DAG.
+_FIELDS_BEHIND = {
+    "cmd": ("executable",),
+    **dict.fromkeys(("args", "arguments"), ("arguments",)),
+    "iwd": ("folder",),
+    "in": ("input", "folder"),
+    "out": ("output", "folder"),
+    "err": ("error", "folder"),
+    "userlog": ("log",),
+    **dict.fromkeys(("transferinput", "transferoutput"), ("transfer",)),
+    "jobuniverse": ("universe",),
+    "jobprio": ("priority",),
+    **dict.fromkeys(("requestcpus", "requestmemory", "requestdisk", "requestgpus"), ("resources",)),
+}
+_PLAIN_VALUE = re.compile(r'-?[0-9.]+|"[^"\\]*"|true|false', re.I)
+_MOST_KEPT = 4096
 _BY_KEY = {name.lower(): value for name, value in _OF_JOURNAL.items()}
 
 
@@ -104,8 +122,10 @@ def is_from_journal(key: str) -> bool:
 def value_reader(expression: Expr) -> Callable[[JobRecord], Value]:
     """Where the journal has all that it reads, it is evaluated once for each combination of those values."""
     keys = sorted(references(expression))
-    if not keys or not _BY_KEY.keys() >= set(keys):
+    if not keys:
         return lambda job: evaluate(expression, ad_of(job))
+    if not _BY_KEY.keys() >= set(keys):
+        return _reader_of_description(expression, keys)
     readers = [_BY_KEY[key] for key in keys]
     if isinstance(expression, Name):
         return lambda job: UNDEFINED if (value := readers[0](job)) is None else value
@@ -117,6 +137,32 @@ def value_reader(expression: Expr) -> Callable[[JobRecord], Value]:
         )
 
     return lambda job: value_for(*[read(job) for read in readers])
+
+
+def _reader_of_description(expression: Expr, keys: Sequence[str]) -> Callable[[JobRecord], Value]:
+    """It is evaluated once for the jobs of a run that agree in all that it reads."""
+    fields = ["attributes", *{field for key in keys for field in _FIELDS_BEHIND.get(key, ())}]
+    readers = [_BY_KEY[key] for key in keys if key in _BY_KEY]
+    values: dict[Hashable, Value] = {}
+
+    def value(job: JobRecord) -> Value:
+        if job.attributes or job.memory_mib or job.is_dagman:
+            return evaluate(expression, ad_of(job))
+        attributes, *parts = run_of(job).parts(job, fields)
+        stated = [(name, text) for name, text in attributes.items() if name.lower() in keys]
+        likeness = (job.dag, *parts, *stated, *[read(job) for read in readers])
+        if likeness in values:
+            return values[likeness]
+        found = evaluate(expression, ad_of(job))
+        if len(values) < _MOST_KEPT and not any(_may_read_more(text) for _, text in stated):
+            values[likeness] = found
+        return found
+
+    return value
+
+
+def _may_read_more(text: str) -> bool:
+    return not _PLAIN_VALUE.fullmatch(text)
 
 
 _last_ad: dict[JobRecord, Ad] = {}
@@ -139,6 +185,13 @@ def description_of(job: JobRecord) -> Job:
     return Job("/usr/bin/condor_dagman", words, opened.folder, log=log, universe="scheduler")
 
 
+def parts_of(job: JobRecord, fields: Sequence[str]) -> Sequence[Any]:
+    """These fields of `description_of`."""
+    if job is job.dag.job:
+        return [getattr(description_of(job), field) for field in fields]
+    return run_of(job).parts(job, fields)
+
+
 def root_batch(job: JobRecord) -> tuple[str, int]:
     """The batch name and id that DAGMan gives to itself and to all below it."""
     run = run_of(job)
@@ -156,6 +209,9 @@ def attributes_of(job: JobRecord) -> dict[str, str]:
     for name in ("In", "Out", "Err"):  # HTCondor keeps these as they were written
         if texts.get(name, "").startswith(inside):
             texts[name] = f'"{texts[name][len(inside) :]}'
+    for name, files in (("Input", description.transfer.inputs), ("Output", description.transfer.outputs)):
+        if files:
+            texts[f"Transfer{name}"] = literal(",".join(files))
     if not run_of(job).is_dag:
         del texts["DAG_Status"]
     else:

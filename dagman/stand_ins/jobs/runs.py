@@ -4,7 +4,7 @@ import json
 import mmap
 import os
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from operator import attrgetter
@@ -24,6 +24,8 @@ from dagman.loading.root_files import QUEUE_FILE, is_submit_file
 from dagman.stand_ins.jobs.records import DagRecord, JobRecord, RunRecord
 
 if TYPE_CHECKING:
+    from dagman.language.submit.parts.draft import Draft
+    from dagman.loading.job_parts import NodeDrafts
     from dagman.loading.jobs import Describer
     from dagman.views.rereading import Rereader
 
@@ -40,6 +42,8 @@ class ListedRun(RunRecord):
         self.is_queue = os.path.basename(entry.folder.dag_file) == QUEUE_FILE
         self._states: dict[DagRecord, DagState | None] = {}
         self._described: tuple[object, Sequence[Job]] = (None, ())
+        self._drafts: dict[DagRecord, NodeDrafts | None] = {}
+        self._drafted: tuple[JobRecord | None, Draft | None] = (None, None)
 
     @property
     def has_ended(self) -> bool:
@@ -119,6 +123,41 @@ class ListedRun(RunRecord):
         return Job(
             "", (), job.dag.opened.folder, resources=Resources(*submitted.requests if submitted else ())
         )
+
+    def parts(self, job: JobRecord, names: Sequence[str]) -> list[Any]:
+        """These fields of its `description`, but quicker."""
+        try:
+            if self._drafted[0] is not job:
+                self._drafted = job, self._draft(job)
+            if draft := self._drafted[1]:
+                builders = self._builders
+                return [draft.part(builders[name]) for name in names]
+        except DagmanError:
+            self._drafted = job, None
+        description = self.description(job)
+        return [getattr(description, name) for name in names]
+
+    @cached_property
+    def _builders(self) -> Mapping[str, Callable[["Draft"], Any]]:
+        from dagman.language.submit.parts.plan import PARTS
+
+        return PARTS
+
+    def _draft(self, job: JobRecord) -> "Draft | None":
+        dag, name, submitted = job.dag, job.node_name, job.submitted
+        if dag not in self._drafts:
+            from dagman.loading.job_parts import NodeDrafts
+
+            state = None if self.is_queue else self._state_of(dag)
+            self._drafts[dag] = None
+            if state and "rules" not in self._loader.site:
+                self._drafts[dag] = NodeDrafts(self._describer, state, self.entry.run_id)
+        if not ((drafts := self._drafts[dag]) and (state := self._states[dag])) or name in dag.edits:
+            return None
+        if (node := state.graph.index.get(name)) is None or (submitted and submitted.jobs > 1):
+            return None
+        cluster, when = (submitted.cluster, submitted.time) if submitted else (0, job.entered)
+        return drafts.draft(node, cluster, job.retry, int(when))
 
     def _describe(self, job: JobRecord) -> Sequence[Job]:
         from dagman.loading.jobs import RunNumbers

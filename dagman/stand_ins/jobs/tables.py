@@ -16,6 +16,7 @@ from dagman.stand_ins.jobs.ads import (
     attributes_of,
     dag_around,
     description_of,
+    parts_of,
     queued_at,
     root_batch,
     value_reader,
@@ -93,16 +94,19 @@ def _id_range(jobs: Sequence[JobRecord]) -> str:
 
 
 def each_job(jobs: Sequence[JobRecord], *, by_dag: bool) -> Iterator[str]:
-    owners = "OWNER/NODENAME   " if by_dag else "OWNER         "
+    user, owners = user_name(), "OWNER/NODENAME   " if by_dag else "OWNER         "
     yield f"{_id_heading(jobs)} {owners}   SUBMITTED     RUN_TIME ST PRI SIZE CMD"
     for job in sorted(jobs, key=_place_under_dag) if by_dag else jobs:
-        owner, description = user_name(), description_of(job)
+        owner, (priority, executable, arguments) = (
+            user,
+            parts_of(job, ("priority", "executable", "arguments")),
+        )
         if by_dag and (dag := dag_around(job)):
             owner = f"{' ' * (dag.path.count('/') + 1)}|-{job.dag.opened.node if job.is_dagman else job.node_name}"
         size = job.ended.peak_memory_kib / 1024 if job.ended else 0
         yield (
             f"{_id(job)} {owner:<{len(owners)}} {_date(queued_at(job))} {_run_time(job)} {_LETTERS[job.status]}  "
-            f"{description.priority:<3} {size:4.1f} {_command(job, description.executable, description.arguments)}"
+            f"{priority:<3} {size:4.1f} {_command(job, executable, arguments)}"
         )
 
 
@@ -131,20 +135,19 @@ def running_jobs(jobs: Sequence[JobRecord]) -> Iterator[str]:
 def idle_jobs(jobs: Sequence[JobRecord]) -> Iterator[str]:
     yield f"{_id_heading(jobs)} OWNER          UNIVERSE  CPUS MEMORY STARTS LAST_HOST"
     for job in jobs:
-        description = description_of(job)
-        cpus, memory_mib = description.resources[:2]
+        universe, (cpus, memory_mib, *_) = parts_of(job, ("universe", "resources"))
         numbers = f"{cpus:4} {memory_mib or UNSTATED_MEMORY_MIB:6} {job.starts:6}"
-        yield f"{_id(job)} {user_name():<14} {description.universe.title():<9} {numbers} {job.host or 'undefined'}"
+        yield f"{_id(job)} {user_name():<14} {universe.title():<9} {numbers} {job.host or 'undefined'}"
 
 
 def past_jobs(jobs: Sequence[JobRecord]) -> Iterator[str]:
     yield " ID          OWNER            SUBMITTED   RUN_TIME   ST   COMPLETED CMD"
     for job in jobs:
-        description = description_of(job)
+        executable, arguments = parts_of(job, ("executable", "arguments"))
         completed = _date(int(job.entered)) if job.status == COMPLETED else ""
         yield (
             f"{f'{job.cluster}.{job.process}':<12} {user_name():<14} {_date(queued_at(job))} {_run_time(job)} "
-            f"{_LETTERS[job.status]}  {completed:<11} {_command(job, description.executable, description.arguments)}"
+            f"{_LETTERS[job.status]}  {completed:<11} {_command(job, executable, arguments)}"
         )
 
 
@@ -167,5 +170,9 @@ def _date(seconds: int) -> str:
 
 
 def _run_time(job: JobRecord) -> str:
-    seconds = int(job.wall_seconds + (max(0, time.time() - job.started) if job.status == RUNNING else 0))
+    return _span(int(job.wall_seconds + (max(0, time.time() - job.started) if job.status == RUNNING else 0)))
+
+
+@lru_cache(maxsize=4096)
+def _span(seconds: int) -> str:
     return f"{seconds // 86400:3}+{seconds // 3600 % 24:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"

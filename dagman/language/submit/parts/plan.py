@@ -19,7 +19,7 @@ from dagman.language.submit.reading import DefinitionsAtQueue
 if TYPE_CHECKING:
     from dagman.language.submit.queue.items import Items
 
-_PARTS: dict[str, Callable[[Draft], Any]] = {
+PARTS: dict[str, Callable[[Draft], Any]] = {
     "executable": program.executable,
     "arguments": program.arguments,
     "folder": program.folder,
@@ -35,6 +35,7 @@ _PARTS: dict[str, Callable[[Draft], Any]] = {
     "resources": policy.resources,
     "policy": policy.policy,
     "supervision": policy.supervision,
+    "cluster_limits": policy.cluster_limits,
     "tracking": tracking.tracking,
     "stated_seconds": sites.stated_seconds,
     "needs_htcondor": sites.needs_htcondor,
@@ -117,7 +118,7 @@ class Assembler:
 
     @property
     def files_vary(self) -> bool:
-        return any(_PARTS[name] not in self.form.constants for name in _FILE_PARTS)
+        return any(PARTS[name] not in self.form.constants for name in _FILE_PARTS)
 
     def job(self, draft: Draft) -> Job:
         if self._shared:
@@ -145,7 +146,7 @@ class Assembler:
     def _learn(self, draft: Draft) -> list[Any]:
         values = _DEFAULTS.copy()
         problems: dict[Problem, None] = {}
-        for name, build in _PARTS.items():
+        for name, build in PARTS.items():
             try:
                 values[_POSITIONS[name]] = draft.part(build)
             except InvalidInput as error:
@@ -153,9 +154,7 @@ class Assembler:
         if problems:
             raise InvalidInput(*sorted(problems, key=lambda problem: problem.place or ()))
         constants = self.form.constants
-        self._varying = [
-            (_POSITIONS[name], build) for name, build in _PARTS.items() if build not in constants
-        ]
-        self._needs_match = any(constants[build][1] for build in _PARTS.values() if build in constants)
+        self._varying = [(_POSITIONS[name], build) for name, build in PARTS.items() if build not in constants]
+        self._needs_match = any(constants[build][1] for build in PARTS.values() if build in constants)
         self._shared = values
         return values

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Mapping
 
-from dagman.job import Policy, Resources, Supervision
+from dagman.job import ClusterLimits, Policy, Resources, Supervision
 from dagman.language import cron
 from dagman.language.submit import expressions, words
 from dagman.language.submit.bad_value import BadValue
@@ -52,6 +52,11 @@ def policy(draft: Draft) -> Policy | None:
     has_any = bool(held or sizes or disk_sizes or draft.part(_checks))
     has_any = has_any or bool(draft.part(chirp.rights))  # such a job may set its own expressions
     return Policy(held, sizes or (), disk_sizes) if has_any else None
+
+
+def cluster_limits(draft: Draft) -> ClusterLimits | None:
+    limits = [max(draft.read(name, expressions.integer) or 0, 0) for name in ("max_materialize", "max_idle")]
+    return ClusterLimits(*limits) if any(limits) else None
 
 
 def _disk_retries(draft: Draft) -> tuple[int, ...]:
