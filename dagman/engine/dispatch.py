@@ -18,8 +18,9 @@ from dagman.engine.state.dag import (
     Cluster,
     JobState,
 )
+from dagman.engine.state.launch_limit import LaunchLimit
 from dagman.graph.model import Graph
-from dagman.job import Job
+from dagman.job import ClusterLimits, Job
 from dagman.language.classad import literal
 
 _NO_HOLD_CODE = 0
@@ -31,22 +32,46 @@ class Dispatcher:
     def __init__(self, agenda: Agenda) -> None:
         self._agenda = agenda
         self._queues: dict[BackendQueue, None] = {}
+        self._lone_limits: dict[int, LaunchLimit] = {}  # by the cluster's number in a lone submit file
 
     def describe(self, cluster: Cluster, descriptions: Sequence[Job], queue: BackendQueue) -> None:
         cluster.descriptions, cluster.queue = descriptions, queue
         self._queues[queue] = None
+        if descriptions[0].cluster_limits or cluster.limit:
+            self._set_limit(cluster, descriptions[0].cluster_limits or ClusterLimits(), queue)
+
+    def _set_limit(self, cluster: Cluster, limits: ClusterLimits, queue: BackendQueue) -> None:
+        """The jobs of a lone submit file are nodes, which share it. HTCondor applies that of a whole cluster itself."""
+        if job_ids := cluster.dag.dag.job_ids:
+            limit = self._lone_limits.setdefault(job_ids[cluster.node][0], LaunchLimit(limits))
+        else:
+            limit = cluster.limit or LaunchLimit(limits)
+        limit.limits = ClusterLimits() if queue.applies_policy and not job_ids else limits
+        cluster.limit = limit
+        for job in cluster.jobs:
+            if job.tag:  # from before a restart or an edit
+                limit.launched(job)
+                if job.status != IDLE:
+                    limit.started(job)
+        limit.offer_next()
 
     def next_launch(self, now: float) -> Launched | None:
         for queue in self._queues:
             while queue.heap and queue.waiting < queue.queue_length:
-                job = heappop(queue.heap)[-1]
-                job.queued = False
+                entry = heappop(queue.heap)
+                job = entry[-1]
                 cluster = job.cluster
+                if cluster.limit and cluster.limit.is_reached and cluster.queue is queue:
+                    cluster.limit.put_back(entry, queue.heap)
+                    continue
+                job.queued = False
                 if cluster.queue is queue and _may_launch(job) and job not in self._agenda.jobs:
                     tag = f"{cluster.submitted.cluster}.{job.process}.{job.launches + 1}"
                     return Launched(now, tag, queue.backend)
                 if not job.finished:
                     self._agenda.jobs[job] = None
+                if cluster.limit:
+                    cluster.limit.offer_next()
         return None
 
     def review(self, job: JobState, now: float) -> Action | None:

@@ -153,6 +153,7 @@ class Submitted(NamedTuple):
     category: str = ""  # for the accounts, which must not need the DAG file
     kept: Sequence[int] = ()  # the processes that succeeded in an earlier attempt, and do not run
     rules: Sequence[str] = ()  # what the rules of dagman.toml did to its jobs
+    lone_id: str = ""  # $(Cluster).$(Process), for the job of a lone submit file
 
 
 class SubmitFailed(NamedTuple):

@@ -31,12 +31,14 @@ class ClusterIds:
     def skip_past(self, used: int) -> None:
         self._last = max(self._last, used)
 
-    def take(self) -> int:
-        if self._last >= self._block_end:
+    def take(self, count: int = 1) -> int:
+        """The first of `count` numbers in a row."""
+        if self._last + count > self._block_end:
+            self._block = max(self._block, count)
             self._reserve()
             self._block = min(self._block * 2, _LARGEST_BLOCK)
-        self._last += 1
-        return self._last
+        self._last += count
+        return self._last - count + 1
 
     def _reserve(self) -> None:
         home, run = state_folder(), self._run and self._run.path

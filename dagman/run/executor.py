@@ -161,7 +161,8 @@ class Executor:
             self.watcher.said(f"Going on from {shown(found.file)}: {len(done)} of {size} nodes are done.")
         mode = plan.mode if plan and plan.mode != "go on" else ""
         start = (found.number, found.next_number, done, found.retries or None, forced, mode)
-        opened = facts.DagOpened(now, self.ids.take(), dag.files, dag.folder, size, parent, node, *start)
+        number = self.ids.take(dag.job_ids[-1][0] + 1 if dag.job_ids else 1)  # one for each of its clusters
+        opened = facts.DagOpened(now, number, dag.files, dag.folder, size, parent, node, *start)
         self.loader.load_into(self.engine, opened, loaded)
         self.record(opened)
         if plan:
@@ -236,11 +237,9 @@ class Executor:
         streams = (first.output or "", first.error or "")
         category = dag.specs[node].category or ""
         rules = amendments_in(jobs) if "rules" in self.loader.site else ()
-        cluster = self.record(
-            facts.Submitted(
-                now, dag.id, name, number, len(jobs), policy, *streams, requests, category, kept or (), rules
-            )
-        )
+        lone_id = "{}.{}".format(*dag.dag.lone_job_id(dag.id, node)) if dag.dag.job_ids else ""
+        details = (policy, *streams, requests, category, kept or (), rules, lone_id)
+        cluster = self.record(facts.Submitted(now, dag.id, name, number, len(jobs), *details))
         assert isinstance(cluster, Cluster)
         self.engine.describe(cluster, jobs, queue)
         self.condor_files.described(cluster)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dagman import InvalidInput
+from dagman.folder.ids import ClusterIds
 from dagman.loading.check import check_dag
 from dagman.loading.root_files import is_submit_file, read_root
 from dagman.settings import Options
@@ -19,6 +20,8 @@ def test_the_next_submit_runs_only_the_jobs_that_failed_or_are_new(project):
     project.open("all")
     project.run("submit", "job.sub", "list=list", exits=1)
     assert json.loads(project.run("why", "--json", "job.sub", "b"))["state"] == "failed"
+    [output] = project.folder.glob("[0-9]*.b")
+    assert f"job {output.stem}.1 (local" in project.run("why", "job.sub", "b")
     (project.folder / "b.fails").unlink()
     project.write("list", "c\na\nb\n")
     project.run("submit", "job.sub")
@@ -72,3 +75,23 @@ def test_a_file_with_no_job_is_no_success(tmp_path):
     (tmp_path / "job").write_text("executable = /bin/true\nqueue x matching *.none\n")
     with pytest.raises(InvalidInput, match="queues no job"):
         read_root(["job"], str(tmp_path))
+
+
+def test_the_clusters_of_a_file_have_numbers_that_no_other_run_gets(project):
+    ids = ClusterIds()
+    ids.take()
+    first = ids.take(250)
+    assert min(ClusterIds().take(), ids.take()) >= first + 250
+    project.write("d.dag", "executable = /bin/true\nqueue\nexecutable = /bin/echo\nqueue\n")
+    project.submit()
+    submitted = project.records("Submitted")
+    assert max(int(float(each["lone_id"])) for each in submitted) < min(each["cluster"] for each in submitted)
+
+
+def test_max_materialize_counts_across_the_nodes_of_a_file(project):
+    project.write("dagman.toml", "[local]\ncpus = 4\n")
+    project.write("job.sub", "shell = mkdir mine && rmdir mine\nmax_materialize = 1\nqueue 3\n")
+    project.run("submit", "job.sub")
+    journal = (project.folder / "job.sub.run/journal").read_text().splitlines()
+    kinds = [kind for line in journal if (kind := json.loads(line)["e"]) in ("Launched", "Ended")]
+    assert kinds == ["Launched", "Ended"] * 3

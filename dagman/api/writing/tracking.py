@@ -26,6 +26,7 @@ PLAIN_COMMANDS = {"shell": "$(line)", "program": "exec $(words)", "python": ""}
 _PLACING = (
     *("request", "retry_request_", "batch_", "periodic_", "accounting_", "allowed_", "requirements", "rank"),
     *("dag_backend", "max_retr", "priority", "concurrency_", "gpus_", "require_gpus", "nice_user", "notif"),
+    *("max_materialize", "max_idle"),
 )
 _UNWRITABLE = re.compile(r"[\0\n\r]|\$(?=\$\()")
 _is_plain_name = re.compile(r"[\w./+=@%-]+", re.ASCII).fullmatch

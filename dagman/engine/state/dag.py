@@ -26,6 +26,7 @@ from dagman.engine.facts import (
     StopKind,
     Submitted,
 )
+from dagman.engine.state.launch_limit import LaunchLimit
 from dagman.engine.state.nodes import DONE, FAILED, SUBMITTED, NodeTable
 from dagman.engine.state.ready import ReadyQueue, Throttle
 from dagman.graph.model import Dag
@@ -68,7 +69,7 @@ class Cluster:
 
     __slots__ = (
         "begun", "dag", "dag_status", "descriptions", "failed_count", "failures", "first_failure", "holds", "jobs",
-        "kept",
+        "kept", "limit",
         "node", "queue", "rank", "ready_at", "removal_reason", "submitted", "unfinished", "unreadable",
     )  # fmt: skip
 
@@ -93,6 +94,7 @@ class Cluster:
         # What the submit file says is not journalled: it is read again after a restart or an edit.
         self.descriptions: Sequence[Job] | None = None
         self.queue: BackendQueue | None = None
+        self.limit: LaunchLimit | None = None
         self.unreadable = ""
 
     @property

@@ -38,6 +38,9 @@ def launched(table: JobTable, job: JobState, fact: Launched) -> None:
     if queue := job.cluster.queue:
         queue.waiting += 1
         job.counted_in = queue
+    if limit := job.cluster.limit:
+        limit.launched(job)
+        limit.offer_next()
 
 
 def started(table: JobTable, job: JobState, fact: Started) -> None:
@@ -49,6 +52,8 @@ def started(table: JobTable, job: JobState, fact: Started) -> None:
     if table.awaiting_room:
         _stop_awaiting_room(table, job)
     _leave_queue(job)
+    if limit := job.cluster.limit:
+        limit.started(job)
     if job.status == IDLE:
         if not job.removal:
             job.cancel_owed = False  # it stood for a release, which the backend has carried out
@@ -195,6 +200,8 @@ def _end_launch(table: JobTable, job: JobState) -> None:
         table.unconfirmed.pop(job, None)
         _stop_awaiting_room(table, job)
     _leave_queue(job)
+    if limit := job.cluster.limit:
+        limit.ended(job)
     table.agenda.jobs[job] = None
 
 

@@ -63,6 +63,8 @@ _RUN = """
     allowed_execute_duration allowedexecuteduration my.allowedexecuteduration
     allowed_job_duration allowedjobduration my.allowedjobduration
     max_retries jobmaxretries
+    max_materialize jobmaterializelimit
+    max_idle materialize_max_idle jobmaterializemaxidle
     retry_until
     success_exit_code jobsuccessexitcode
     hold
@@ -113,7 +115,7 @@ _PASSED_ON = """
     dagman_log deferral_prep_time description disk_usage dont_encrypt_input_files dont_encrypt_output_files
     email_attributes fetch_files file_remaps image_size job_ad_information_attrs job_lease_duration
     job_machine_attrs job_machine_attrs_history_length jobset keep_claim_idle leave_in_queue load_profile
-    local_files match_list_length max_idle max_job_retirement_time max_materialize memory_usage
+    local_files match_list_length max_job_retirement_time memory_usage
     next_job_start_delay nice_user notification notify_user project_name rank rendezvousdir run_as_owner
     skip_filechecks starter_debug starter_log stream_input submit_event_notes submit_event_notes_attrs
     submit_event_user_notes transfer_container transfer_error transfer_input transfer_output
@@ -147,8 +149,6 @@ _OTHER_SPELLINGS = {
     "java_vm_arguments2": "java_vm_args",
     "jobbatchid": "batch_id",
     "jobdescription": "description",
-    "jobmaterializelimit": "max_materialize",
-    "jobmaterializemaxidle": "max_idle",
     "jobnotification": "notification",
     "jobsetname": "jobset",
     "jobstarterdebug": "starter_debug",
@@ -156,7 +156,6 @@ _OTHER_SPELLINGS = {
     "lastmatchlistlength": "match_list_length",
     "leavejobinqueue": "leave_in_queue",
     "manifestdesired": "manifest",
-    "materialize_max_idle": "max_idle",
     "node_count": "machine_count",
     "nodecount": "machine_count",
     "preferences": "rank",

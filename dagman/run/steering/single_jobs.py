@@ -21,6 +21,8 @@ VERBS = ("add clusters", "remove jobs", "hold jobs", "release jobs", "edit jobs"
 
 def obey_for_jobs(executor: Executor, command: Command, now: float) -> Reply:
     """When this returns, the journal and the jobs' logs tell of it, so the sender's next look sees it."""
+    if command.verb != "add clusters":
+        executor.sync_files()  # a power cut undoes all that follows an unsynced job, and a removed one would run
     try:
         if command.verb == "add clusters":
             reached, changes = _add_clusters(executor, command.selection.patterns, now)

@@ -34,6 +34,7 @@ def record_of(attempt: AttemptHistory) -> dict[str, Any]:
         "reason": attempt.reason,
         "steps": steps,
         "rules": list(attempt.submitted.rules) if attempt.submitted else [],
+        **({"job_id": attempt.submitted.lone_id} if attempt.submitted and attempt.submitted.lone_id else {}),
         "notes": [{"time": when, "text": text} for when, text in attempt.notes],
     }
 
@@ -48,7 +49,8 @@ def attempt_lines(attempts: list[dict[str, Any]]) -> Iterator[str]:
         yield ""
         yield f"{run} {attempt['number']}, {moment(attempt['started'])}: {_VERDICTS[attempt['verdict']]}"
         yield from (f"  {rule[0].upper()}{rule[1:]}." for rule in attempt["rules"])
-        events = [(step["started"] or step["queued"], _step_line(step)) for step in attempt["steps"]]
+        job_id = attempt.get("job_id")
+        events = [(step["started"] or step["queued"], _step_line(step, job_id)) for step in attempt["steps"]]
         events += [(note["time"], note["text"]) for note in attempt["notes"]]
         if not events and attempt["reason"]:
             events = [(attempt["started"], attempt["reason"])]
@@ -59,8 +61,8 @@ def attempt_lines(attempts: list[dict[str, Any]]) -> Iterator[str]:
         yield from (f"  {line}" for line in abridged(lines, _MOST_LINES))
 
 
-def _step_line(step: dict[str, Any]) -> str:
-    what = _PARTS.get(step["part"]) or f"job {step['tag'].rpartition('.')[0]}"
+def _step_line(step: dict[str, Any], job_id: str | None) -> str:
+    what = _PARTS.get(step["part"]) or f"job {job_id or step['tag'].rpartition('.')[0]}"
     if step["part"] == "job":
         where = f"{step['backend']} id {step['backend_id']}" if step["backend_id"] else step["backend"]
         where = f"packed in {where}" if step["packed"] else where
