@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,6 +12,9 @@ from dagman._backends.worker.batch.node import EndCause, NodeConventions, logged
 from dagman.common.problems import Problem
 from dagman.common.tables import Readers
 from dagman.job import Job
+
+#: Yields commands, is sent the answer to each, and returns what `Dialect.lasting_trouble` would.
+Inquiry = Generator[Sequence[str], Answer, str | None]
 
 
 class BatchRequest(NamedTuple):
@@ -192,6 +195,10 @@ class Dialect(ABC):
 
     def lasting_trouble(self, row: QueueRow) -> str | None:
         """What to do about a job that is queued for a reason which waiting does not remove."""
+        return None
+
+    def inquiry(self, row: QueueRow) -> Inquiry | None:
+        """The same, where only further commands can tell. It is made once for like jobs that have waited."""
         return None
 
     def trouble_of_all(self, rows: Sequence[QueueRow]) -> str | None:

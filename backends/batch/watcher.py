@@ -9,6 +9,7 @@ from functools import partial
 from dagman._backends.base.commands import Answer, CommandThread, RateLimit
 from dagman._backends.base.launches import LastEvent
 from dagman._backends.batch.dialect import CommandFailure, QueueRow, QueueState
+from dagman._backends.batch.inquiries import Inquiries
 from dagman._backends.batch.launches import COMMAND_SECONDS, BatchLaunch, BatchLaunches, News, State
 from dagman._backends.batch.outcomes import Outcomes, is_success
 from dagman._backends.batch.spool import LaunchRecords
@@ -41,6 +42,7 @@ class QueueWatcher:
         self._pace = RateLimit(self._table.settings.poll_interval / _HURRY, _QUERY_BURST)
         self._gap = min(_FIRST_GAP_SECONDS, self._table.settings.poll_interval)
         self._unreachable_since: float | None = None
+        self._inquiries = Inquiries(self._table, self._commands)
 
     def step(self, now: float) -> None:
         self._read_records(now)
@@ -273,7 +275,10 @@ class QueueWatcher:
         self, entry: BatchLaunch, row: QueueRow, since: float | None, of_all: str | None
     ) -> None:
         table, now = self._table, time.monotonic()
-        if advice := of_all or table.dialect.lasting_trouble(row):
+        advice = of_all or table.dialect.lasting_trouble(row)
+        if not advice and entry.queue_state is QueueState.QUEUED:
+            advice = self._inquiries.trouble_of(entry, row)
+        if advice:
             since = self._stuck_since[entry.tag] = since or now
             # A reason that all jobs share can lag behind the end of the user's last job.
             seconds = (

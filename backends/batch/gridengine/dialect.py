@@ -17,9 +17,11 @@ from dagman._backends.batch.dialect import (
     ClusterFacts,
     CommandFailure,
     Dialect,
+    Inquiry,
     QueueRow,
     QueueState,
 )
+from dagman._backends.batch.gridengine.suitable_queues import why_no_queue_suits
 from dagman._backends.batch.settings import options_reader, read_name
 from dagman._backends.worker.batch.node import EndCause, NodeConventions
 from dagman.common.problems import printable
@@ -53,7 +55,11 @@ _REQUESTS: Readers = {
         f'options of qsub, such as "-l arch=lx-amd64", other than {", ".join(_RESERVED)}, and h_rt or s_rt (set time)',
     ),
 }
-_OWN: Readers = {"memory_resource": _RESOURCE, "gpu_resource": _RESOURCE}
+_OWN: Readers = {
+    "memory_resource": _RESOURCE,
+    "gpu_resource": _RESOURCE,
+    "wait_for_queue": (lambda value: required(value, isinstance(value, bool)), "true or false"),
+}
 _STANDARD = {"batch_queue": "queue", "batch_project": "project", "batch_extra_submit_args": "options"}
 
 
@@ -198,6 +204,11 @@ class GridEngine(Dialect):
         return (
             "The compute nodes must see the DAG's folder, and may write there." if "E" in row.state else None
         )
+
+    def inquiry(self, row: QueueRow) -> Inquiry | None:
+        if row.state != "qw" or self.settings.own.get("wait_for_queue"):
+            return None
+        return why_no_queue_suits(row.number, self.settings.table)
 
     def cancel_command(self, ids: Sequence[str]) -> list[str]:
         return ["qdel", *ids]

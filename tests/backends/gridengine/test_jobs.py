@@ -148,6 +148,21 @@ def test_a_job_in_the_error_state_is_refused_and_removed(grid_engine):
     assert "Eqw" not in call("qstat")
 
 
+def test_a_job_that_no_queue_can_ever_take_is_refused_and_one_that_only_waits_is_not(grid_engine):
+    driver = grid_engine(pack="never")
+    fits, wide, large = (
+        driver.launch(resources=Resources(*asked)) for asked in ((2, 300), (9999, 300), (1, 1 << 30))
+    )
+    call("qmod", "-d", "main")
+    try:
+        driver.submit(fits, wide, large)
+        assert 'cannot run in PE "smp"' in driver.wait_for(wide, Refused).reason
+        assert "offers only hl:mem_total" in driver.wait_for(large, Refused).reason
+    finally:
+        call("qmod", "-e", "main")
+    assert driver.last(fits).code == 0
+
+
 def test_a_limit_on_the_users_jobs_is_a_wait(grid_engine, tmp_path):
     driver = grid_engine(arrays=False)
     first, second = driver.launch(driver.gate("gate")), driver.launch()
