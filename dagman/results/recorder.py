@@ -30,6 +30,7 @@ from dagman.results.programs.command_words import is_source_code
 from dagman.results.record import ABSENT, NO_FILES, Result, Stamp, Stamps, is_remote
 from dagman.results.remote import ASK_SECONDS
 from dagman.results.work import NodeWork, matches_files
+from dagman.settings import LOCAL
 
 LARGEST_COMPARED = (
     256 << 20
@@ -324,7 +325,7 @@ class Recorder:
         result = self._observer.finish(name, begun, earlier)
         if len(result.touched) > len(begun.result.touched):
             last = earlier or (self.history.result(name) if self.has_earlier_results else None)
-            result = with_users_edits(begun, result, last, self._stamper)
+            result = with_users_edits(begun, result, last, self._stamper, _end_of_jobs(dag, node))
         is_same = earlier is not None and self._are_same(name, earlier.outputs, result.outputs)
         self._large_outputs.pop(name, None)
         if result.inputs or result.outputs or len(self._shared_files) > _FILES_PER_FACT:
@@ -469,3 +470,14 @@ class Recorder:
         ]:
             if result := history.result(name):
                 self._take(name, result)
+
+
+def _end_of_jobs(dag: DagState, node: int) -> float | None:
+    """None if something of the node may have written later: a POST script, or the return of a sandbox's files."""
+    cluster = (attempt := dag.attempts.get(node)) and attempt.cluster
+    if not cluster or dag.specs[node].post:
+        return None
+    is_in_place = not any(each.transfer.sandbox for each in cluster.descriptions or ())
+    if not (is_in_place and all(job.backend == LOCAL for job in cluster.jobs)):
+        return None
+    return max((job.ended.time for job in cluster.jobs if job.ended), default=None)

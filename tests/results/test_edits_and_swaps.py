@@ -2,10 +2,13 @@
 
 import os
 import shutil
+import time
 
 import pytest
 
 from dagman.results import observing
+from dagman.results.record import TICK_NS
+from dagman.results.recorder import Recorder
 from dagman.results.stamps import LARGEST_READ
 from tests.results.lab import Lab, job
 
@@ -90,7 +93,10 @@ def test_the_users_programs_on_path_count(lab, tmp_path):
     assert lab.reasons() == {"c": "its program bin/inner changed"}
 
 
-@pytest.mark.parametrize(("line", "file"), [("cat config.yaml", "config.yaml"), ("cat < table", "table")])
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("cat config.yaml", "config.yaml"), ("cat < table", "table"), ("cat < table | tee log", "table")],
+)
 def test_a_file_that_a_job_only_reads_was_edited_by_its_user(lab, line, file):
     lab.write(file, "1")
     lab.write("user", f"#!/bin/sh\necho 2 >> {file}")  # as an editor would, while the job runs
@@ -107,6 +113,22 @@ def test_so_was_one_that_the_job_left_alone_last_time(lab):
     lab.submit()
     lab.write("user", "#!/bin/sh\necho 2 >> table")
     assert (lab.submit(), lab.reasons()) == ("a", {"a": "its program table changed"})
+
+
+def test_so_was_one_that_changed_after_the_job_had_ended(lab, monkeypatch):
+    monkeypatch.setattr("dagman.results.edited_meanwhile._CLOCK_SLACK_SECONDS", 0)
+    finish = Recorder.finish
+
+    def finish_late(*arguments):  # as the next manager would, if this one had died
+        time.sleep(2 * TICK_NS / 1e9)
+        lab.write("table", "22")
+        return finish(*arguments)
+
+    monkeypatch.setattr(Recorder, "finish", finish_late)
+    lab.write("table", "1")
+    lab.write("d.dag", job("a", "cat table"))
+    lab.submit()
+    assert lab.reasons() == {"a": "its program table changed"}
 
 
 def test_a_swap_outside_the_samples_is_seen_and_a_copy_of_the_project_is_none(lab):

@@ -37,7 +37,7 @@ class CommandWords:
     __slots__ = (
         "_assigned",
         "_environment",
-        "edits_files",
+        "edited",
         "folders",
         "modules",
         "named",
@@ -52,7 +52,9 @@ class CommandWords:
         self.named: list[str] = []
         self.written: list[str] = []  # what follows a `>`, and where a copy goes
         self.read: list[str] = []  # what follows a `<`
-        self.edits_files = False  # it may write to any file that it names
+        self.edited: list[
+            str
+        ] = []  # the words of a command such as `tee` or `sed -i`, which may write to any
         self.run: list[str] = []  # the first word of each command
         self.sourced: list[str] = []  # what follows `source` or `.`
         self.folders = [folder]  # where they may be: the job's folder, and each that it changes to
@@ -109,7 +111,7 @@ class CommandWords:
             if not _IS_PLAIN(word):
                 self._take_apart(word, depth)
         if program in _EDITORS and (program == "tee" or any(map(_IS_IN_PLACE_FLAG, words))):
-            self.edits_files = True
+            self.edited += words
         if program.rpartition("/")[2] in _COPIES and "-t" not in words:
             files = [word for word in words[words.index(program) + 1 :] if not word.startswith("-")]
             self.written += files[1:][-1:]
