@@ -34,6 +34,7 @@ from dagman._backends.htcondor.schedd import (
     Rejected,
     Schedd,
 )
+from dagman._backends.htcondor.server_files import ServerFiles
 from dagman._backends.htcondor.settings import HTCondorSettings, read_settings
 from dagman.backend import JOB_REMOVED, Context, Ended, Event, HoldCode, Interrupted, Launch, Notice, Refused
 from dagman.common.back_off import back_off
@@ -98,7 +99,8 @@ class HTCondorBackend(ThreadedBackend):
             raise InvalidInput(Problem(f"the htcondor backend needs {missing}, and finds none", hint=hint))
         self._folder = CondorFolder(context.folder, context.run_id)
         self._ends = SyncedEnds(anywhere=True)
-        self._table = CondorLaunches(self.emit, self._ends.add)
+        self._table = CondorLaunches(self.emit, self._has_exited)
+        self._server_files = ServerFiles(context)
         self._has_submitted = False  # the schedd has taken jobs of this run, so its silence is an outage
         self._unsent: dict[str, Submission] = {}
         self._fresh: list[Submission] = []  # those of the unsent that are in no cluster yet
@@ -209,27 +211,40 @@ class HTCondorBackend(ThreadedBackend):
 
     def step(self) -> float | None:
         self._follow_log()
-        self.emit(*self._ends.take())
         self._repeat_unconfirmed_orders()
         try:
+            self._tell_ends()
             if self._is_origin_in_doubt:
                 self._folder.check_origin(self._schedd_name)
                 self._is_origin_in_doubt = False
             for routine in self._routines:
                 if routine.is_due():
                     self._do(routine)
+            self._tell_ends()
         except _Closing:
             return None
         except NoAnswer as error:  # from asking which schedd we have, without which nothing may be done
             for entry in self._table.live.values():
                 self._table.wait(entry, f"waiting for HTCondor: {error}")
             return _LOG_SECONDS[1]
-        self.emit(*self._ends.take())
         if not self._table.live:
             return None
         least, most = _LOG_SECONDS
         pause = min(max(least, (time.monotonic() - self._news_at) / 50), most)
         return 0 if self._submitting.is_due() else pause
+
+    def _has_exited(self, ended: Ended, job: Job) -> None:
+        self._ends.add(ended, job)
+        self._server_files.has_ended(job)
+
+    def _tell_ends(self) -> None:
+        """After their uploads are noted, since the last end lets the manager leave."""
+        self._server_files.note(self._leave_if_closing)
+        self.emit(*self._ends.take())
+
+    def _leave_if_closing(self) -> None:
+        if self._closing:
+            raise _Closing
 
     def _take_up(self, settings: HTCondorSettings, is_another_schedd: bool) -> None:
         self._use(settings)
@@ -267,8 +282,7 @@ class HTCondorBackend(ThreadedBackend):
             raise InvalidInput(Problem(message, hint=f'{_RENEW}, then go on with "dag submit".'))
 
     def _while_a_tool_runs(self) -> None:
-        if self._closing:
-            raise _Closing
+        self._leave_if_closing()
         self._follow_log()
         self.emit(*self._ends.take())
 
@@ -368,7 +382,12 @@ class HTCondorBackend(ThreadedBackend):
         self._fresh = []
         while not (cluster := [each for each in self._clusters.popleft() if each.launch.tag in self._unsent]):
             pass
-        while True:
+        faults = self._server_files.keep([each.launch for each in cluster], self._while_a_tool_runs)
+        for tag, reason in faults.items():
+            del self._unsent[tag]
+            self._table.end(Refused(time.time(), tag, reason))
+        cluster = [each for each in cluster if each.launch.tag not in faults]
+        while cluster:
             try:
                 self._submit(cluster)
                 return

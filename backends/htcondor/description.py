@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from dagman._backends.htcondor import mirror
 from dagman.backend import Launch
 from dagman.job import Job
 from dagman.language.classad.spelling import string_in_ad_file
@@ -74,6 +75,15 @@ def commands_of(launch: Launch, defaults: Mapping[str, str]) -> dict[str, str]:
         commands |= {"transfer_input_files": ",".join(listable), "preserve_relative_paths": "true"}
     if commands.pop("shell", ""):  # older versions of condor_submit do not know it
         commands |= {"arguments": _words(job.arguments), "transfer_executable": "false"}
+    if mirror.is_gathered(job):
+        sent = job.executable if job.transfer.executable else ""
+        commands |= {
+            "executable": "/bin/sh",
+            "transfer_executable": "false",
+            "arguments": _words(mirror.shell_arguments(job, launch.tag)),
+            "transfer_input_files": ",".join(filter(None, (sent, commands["transfer_input_files"]))),
+            "transfer_output_files": ",".join((mirror.folder_for(launch.tag), *(job.transfer.outputs or ()))),
+        }
     if "NumHolds" in launch.history:  # it has been released once already
         commands.pop("hold", "")
     return {name: text for name, text in commands.items() if text}

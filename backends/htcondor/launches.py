@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from dagman._backends.base.launches import LastEvent, LaunchEntry, LaunchTable
+from dagman._backends.htcondor import mirror
 from dagman._backends.htcondor.description import TAG_ATTRIBUTE, TAG_IN_NOTES
 from dagman._backends.htcondor.log import Code, Record
 from dagman._backends.htcondor.schedd import CANCELLED, WITHDRAWN, Order
@@ -20,12 +21,14 @@ from dagman.backend import (
     HeldThere,
     HoldCode,
     Interrupted,
+    Notice,
     Progress,
     Refused,
     ReleasedThere,
     RequeuedThere,
     Started,
 )
+from dagman.common.kept_files import NEARBY
 from dagman.job import Job
 
 IDLE, RUNNING, REMOVED, COMPLETED, HELD = range(1, 6)  # JobStatus
@@ -291,7 +294,8 @@ class CondorLaunches(LaunchTable[CondorLaunch]):
     def _exited(
         self, entry: CondorLaunch, when: float, code: int, cpu_seconds: float, moved: int = 0
     ) -> None:
-        job, reason = entry.launch.job, ""
+        job, reason = entry.launch.job, self._take_undeclared_files(entry)
+        code = code or int(bool(reason))
         expected = () if code else filter(None, (*job.supervision.expected_outputs, job.value_file))
         if missing := [name for name in expected if not _has_appeared(os.path.join(job.folder, name))]:
             code, reason = 1, f"it exited with 0 but did not make {', '.join(missing[:10])}"
@@ -299,8 +303,26 @@ class CondorLaunches(LaunchTable[CondorLaunch]):
         usage = (cpu_seconds, entry.peak_memory_kib, moved)
         self.end(Ended(when, entry.tag, code, *usage, reason, _stderr(entry) if code else ""))
 
+    def _take_undeclared_files(self, entry: CondorLaunch) -> str:
+        """Returns why that failed."""
+        job = entry.launch.job
+        if not mirror.is_gathered(job):
+            return ""
+        try:
+            kept = mirror.put_in_place(job, entry.tag, entry.start.time if entry.start else 0)
+        except OSError as error:
+            where = os.path.join(job.folder, mirror.folder_for(entry.tag))
+            return f"cannot put its files in place: {error}. They are in {where}."
+        if kept:
+            what = f"it wrote {kept[0]}, and the earlier file of that name is in {NEARBY} beside it"
+            advice = "List the file among the node's outputs, or among its inputs if the job adds to it."
+            self._to_manager(Notice(time.time(), f"{entry.launch.node}: {what}. {advice}"))
+        return ""
+
     def _removed(self, entry: CondorLaunch, when: float, reason: str) -> None:
         tag = entry.tag
+        if fault := self._take_undeclared_files(entry):
+            self._to_manager(Notice(time.time(), f"{entry.launch.node}: {fault}"))
         if reason.startswith(WITHDRAWN):
             self.end(Interrupted(when, tag, "unsent"))
         elif reason.startswith(CANCELLED):

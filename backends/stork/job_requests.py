@@ -1,4 +1,4 @@
-"""The process that `worker.files.url_process` starts: one request on standard input, and its answer in JSON."""
+"""The process that moves URLs for a job: one request on standard input, and its answer in JSON."""
 
 import json
 import sys
@@ -17,6 +17,10 @@ def _answer(fetcher: Fetcher, kind: str, *arguments: Any) -> Any:
         return CachedUrls(fetcher).download(pairs, HostCache(*cache), will_be_sent)
     if kind == "sources":
         return CachedUrls(fetcher).sources(*arguments)
+    if kind in ("keep", "note"):
+        from dagman._backends.stork import foreign_files
+
+        return getattr(foreign_files, kind)(fetcher, *arguments)
     from dagman._backends.stork.checkpoints import CheckpointStore
 
     (destination, folder, job), *details = arguments

@@ -43,7 +43,7 @@ class Uploads:
 
     def keep(self, there: Info, is_copy_of_source: Callable[[], bool] = lambda: False) -> None:
         """Raises PermanentError if a file that would be lost cannot be kept."""
-        if self._is_noted(there) or is_copy_of_source():
+        if self.is_noted(there) or is_copy_of_source():
             return
         try:
             self._download(there)
@@ -90,7 +90,7 @@ class Uploads:
         facts = url.host_key, url.path, info.size, info.modified, info.version
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]
 
-    def _is_noted(self, there: Info) -> bool:
+    def is_noted(self, there: Info) -> bool:
         for mark in map(self._mark, (there, there._replace(version=None))):
             with suppress(OSError), open(os.path.join(self._folder, mark[:2]), "rb") as file:
                 if mark.encode() in file.read():

@@ -46,3 +46,18 @@ def test_an_ssh_host_that_does_not_share_the_folder(unshared):  # noqa: F811
 
 def test_htcondor_in_a_sandbox(folder):  # noqa: F811
     assert "dir_" in check(folder, "htcondor", commands={"should_transfer_files": "YES"})[1]
+
+
+def test_undeclared_files_come_back_from_htcondors_sandbox_and_replace_nothing_unseen(folder):  # noqa: F811
+    for name in ("mine", "got"):
+        (folder / name).write_text("old\n")
+    wf, sandbox = Workflow("w", folder), {"should_transfer_files": "YES"}
+    line = "mkdir -p a/b; echo new | tee -a out 'a/b/c d' $(echo mi)ne got $TMPDIR/junk; touch -d 2001-01-01 a/b/*"
+    wf.shell(line, inputs="got", outputs="out", commands=sandbox)
+    wf.shell("echo why >log; exit 3", commands=sandbox)
+    wf.run(backend="htcondor", quiet=True)
+    texts = [(folder / name).read_text() for name in ("out", "a/b/c d", "mine", "got", "log")]
+    assert texts == ["new\n", "new\n", "new\n", "old\nnew\n", "why\n"]
+    assert [each.read_text() for each in folder.glob(".dagman-kept/*")] == ["old\n"]
+    assert not any(each.read_text() for each in folder.glob("w.files/logs/*.err"))
+    assert not [*folder.rglob("junk"), *folder.glob(".dagman-made*"), *folder.glob("start.sh")]

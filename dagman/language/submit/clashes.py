@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -105,6 +106,12 @@ def declared_results(job: Job) -> list[str]:
     if not job.transfer.sandbox:
         return [_normal(_absolute(name, job.folder)) for name in job.transfer.outputs or ()]
     return [target for _, _, name, target in _outputs(job) if name and not target.startswith("/dev/")]
+
+
+def targets_on_servers(job: Job) -> list[str]:
+    """The URLs that its streams and named outputs go to, if it gets a sandbox."""
+    in_sandbox = replace(job, transfer=job.transfer._replace(sandbox=True))
+    return [target for *_, target in _outputs(in_sandbox) if _URL.match(target)]
 
 
 def _read(job: Job) -> dict[str, str]:

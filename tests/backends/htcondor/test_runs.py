@@ -7,6 +7,7 @@ import pytest
 
 from tests.conformance.runner import sections, unpack
 from tests.examples import run_example
+from tests.stork.servers import storage  # noqa: F401
 from tests.waiting import until
 
 GATED = """
@@ -85,6 +86,28 @@ def run(folder, tools):
 def test_the_example(folder):
     run_example("htcondor", folder)
     assert (folder / "ranking.txt").read_text() == "8 the\n6 job\n4 a\n"
+
+
+def test_a_servers_file_is_kept_before_htcondor_uploads_over_it_unless_the_workflow_made_it(run, storage):  # noqa: F811
+    store = storage.store("dav")
+    for name in ("named/a", "named/other", "any/a"):
+        store.put(name, b"theirs")
+    job = "JOB {0} {{\nshell = echo $(Cluster) >a\nshould_transfer_files = YES\noutput_destination = {1}\n{2}\n}}\n"
+    lines = (
+        job.format("A", store.url("named"), "transfer_output_files = a"),
+        job.format("B", store.url("any"), ""),
+    )
+    (run.folder / "d.dag").write_text("".join(lines))
+    for _ in range(2):
+        done = run.dag("submit", "--backend", "htcondor", "-force", "d.dag")
+        assert done.returncode == 0, done.stdout + done.stderr
+    kept = [
+        (each.parent.name, each.read_text())
+        for each in run.folder.glob("d.files/kept/**/*")
+        if each.is_file()
+    ]
+    assert sorted(kept) == [("any", "theirs"), ("named", "theirs")]
+    assert b"theirs" not in (store.get("named/a"), store.get("any/a"))
 
 
 def test_hold_release_and_a_killed_manager_leave_it_the_same_job(run):
