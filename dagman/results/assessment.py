@@ -18,7 +18,16 @@ from dagman.language.dag import read_marks
 from dagman.loading.dags import Loader
 from dagman.loading.jobs import RunNumbers
 from dagman.results.changes import UNREADABLE, ChangeKind, Comparer, NodeChange
-from dagman.results.history import BEGAN, DROPPED, FAILED, NEVER_BEGAN, STANDS, History, LastOpening
+from dagman.results.history import (
+    BEGAN,
+    DROPPED,
+    FAILED,
+    IS_ASKED_FOR,
+    NEVER_BEGAN,
+    STANDS,
+    History,
+    LastOpening,
+)
 from dagman.results.left_files import LeftFiles
 from dagman.results.observing import Observer
 from dagman.results.parents import NewerParents
@@ -109,7 +118,7 @@ class Assessor:
             _leave_out_changes(found, are_due=start.had_finished or options.by_records)
             for node in map(dag.graph.index.__getitem__, targets) if self.history.temporary else ():
                 if node not in found.changed and (key := self._deleted_temporary_file(dag, node)):
-                    found.unfinished[node] = f"its temporary file {key} is asked for"
+                    found.unfinished[node] = f"its temporary file {key} {IS_ASKED_FOR}"
                     found.asked_for.add(node)
             for node in dag.wanted.difference(found.unfinished, dag.graph.special) if options.force else ():
                 if not dag.specs[node].done:
@@ -159,7 +168,8 @@ class Assessor:
         began = time.time()
         found.absent = history.absent_from(dag.path, dag.graph.index)
         self._left.pop(dag.path, None)
-        if (left := LeftFiles(dag, found.absent, history, self.observer)).makers:
+        left = LeftFiles(dag, found.absent, history, self.observer)
+        if left.makers or left.returned:
             self._left[dag.path] = left
         for node, (own_name, spec) in enumerate(zip(dag.graph.names, dag.specs, strict=True)):
             if spec.done or spec.role is not Role.NORMAL:
@@ -256,12 +266,16 @@ class Assessor:
         self, dag: DagState, node: int, result: Result, change: NodeChange | None
     ) -> NodeChange | None:
         left = self._left.get(dag.path)
-        keys = (
-            left.read_by(dag.path + dag.graph.names[node], (*result.inputs, *result.programs)) if left else []
-        )
-        if not (left and keys) or (change and change.kind == "work"):
+        if not left or (change and change.kind == "work"):
             return change
-        return NodeChange("work", f"it read {keys[0]}, whose node {left.makers[keys[0]]} is gone")
+        name, read = dag.path + dag.graph.names[node], (*result.inputs, *result.programs)
+        if keys := left.read_by(name, read):
+            return NodeChange("work", f"it read {keys[0]}, whose node {left.makers[keys[0]]} is gone")
+        if keys := left.missed_by(name, read):
+            return NodeChange(
+                "work", f"it ran without {keys[0]}, whose node {left.returned[keys[0]]} is back"
+            )
+        return change
 
     def _take(self, found: Assessment, node: int) -> None:
         found.findings.append(Finding(found.dag, node, None))

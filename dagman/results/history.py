@@ -25,6 +25,8 @@ from dagman.results.record import ABSENT, Result, Stamp, read_result
 NEVER_BEGAN, BEGAN, FAILED, DROPPED, STANDS = range(5)
 NOOP = Result(parameters="noop=1")
 RERUN = '"dag rerun" asked for it'
+# In the reasons of a node that has not changed, and runs only to make a deleted file again.
+NEEDS_TEMPORARY_FILE, IS_ASKED_FOR = "needs the temporary file", "is asked for"
 
 # Quotes inside a string are escaped, so a user's text cannot pass for any of this.
 _LINE = re.compile(
@@ -73,6 +75,7 @@ class History:
         self._rows: dict[str, int] = {}
         self._states = bytearray()
         self._began, self._ended, self._differed, self._records = (array("q") for _ in range(4))
+        self._ended_before_remaking: dict[int, int] = {}  # by row
         self._paths: dict[bytes, str] = {b"0": ""}  # of the DAGs, by id
         self._void_before: dict[str, int] = {}  # by the path of a DAG that started over
         self._runs = [(0, 0.0)]  # where and when each began
@@ -173,6 +176,10 @@ class History:
     def ended(self, name: str) -> int:
         return self._ended[row] if (row := self._rows.get(name)) is not None else 0
 
+    def ended_anew(self, name: str) -> int:
+        """As `ended`, but for the times that it only made its temporary files again, and all came out the same."""
+        return self._ended_before_remaking.get(self._rows.get(name, -1)) or self.ended(name)
+
     def time_of_run(self, name: str) -> float:
         """When the run began in which the node last did."""
         return self._runs[bisect_left(self._runs, (self.began(name), 0.0)) - 1][1]
@@ -271,6 +278,10 @@ class History:
                 if states[row] != BEGAN or kind == b"ResultTaken":
                     self._began[row] = offset
                 if kind == b"NodeDone":
+                    if remark == b"same" and _is_remaking(self.dropped_for.get(name, "")):
+                        self._ended_before_remaking.setdefault(row, self._ended[row])
+                    elif self._ended_before_remaking:
+                        self._ended_before_remaking.pop(row, None)
                     self._ended[row] = offset
                     self._differed[row] = self._differed[row] if remark == b"same" else offset
                 states[row] = STANDS
@@ -334,6 +345,10 @@ class History:
         self._states[row], self.dropped_for[name] = DROPPED, why
         if inner := self.openings.get(f"{name}/"):
             inner.starts_over = inner.finished
+
+
+def _is_remaking(why: str) -> bool:
+    return NEEDS_TEMPORARY_FILE in why or why.endswith(IS_ASKED_FOR)
 
 
 def _last_start_over(journal: str) -> int:

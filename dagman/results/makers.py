@@ -9,6 +9,7 @@ from dagman.engine.state.dag import DagState
 from dagman.graph.spec import Kind
 from dagman.loading.jobs import RunNumbers
 from dagman.results.assessment import Assessor
+from dagman.results.history import NEEDS_TEMPORARY_FILE
 from dagman.results.listings import within
 from dagman.results.record import ABSENT, LOT, TICK_NS, Result, Stamp, is_remote
 from dagman.results.remote import shown_key
@@ -26,7 +27,7 @@ class Need(NamedTuple):
         if self.key.startswith(LOT):
             return f"{self.reader} needs the space, which was released"
         if self.is_temporary:
-            return f"{self.reader} needs the temporary file {self.key}"
+            return f"{self.reader} {NEEDS_TEMPORARY_FILE} {self.key}"
         return f"{self.reader} needs {shown_key(self.key)}, which is no longer as it was made"
 
 

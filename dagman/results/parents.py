@@ -42,12 +42,15 @@ class NewerParents:
         return {*first, *(head for tail, head in edges if head < size and ended[tail] > began[head])}
 
     def first_that_matters(self, node: int, name: str, result: Result) -> str | None:
-        """A parent does not matter if its declared outputs came out the same, and the child reads some of them."""
+        """A parent does not matter if its declared outputs came out the same, and the child reads some of them,
+        or the parent ran only to make temporary files again."""
         history, began = self._history, self._history.began(name)
         for parents in self._groups(node):
             for ended, parent in parents:
                 if ended < began:
                     break
+                if history.ended_anew(parent) < began:
+                    continue
                 made = history.result(parent) if history.differed(parent) < began else None
                 if not (made and self._reads(result, made)):
                     return parent

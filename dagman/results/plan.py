@@ -175,6 +175,10 @@ class _Spread:
         dag, runs, node = self._dag, self._runs, self._makers.outermost(name)
         if node is None or name == need.reader or dag.specs[node].done:
             return
+        if (
+            need.is_temporary and dag.specs[node].noop
+        ):  # its record must stay, to tell the reader what is missing
+            return
         if node in self.needed or name in self.needed_inside or not self._assessor.history.stands(name):
             return
         if not is_sure:
