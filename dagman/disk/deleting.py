@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from dagman.disk.links import passed_by, real_place
 from dagman.disk.model import PlanStep, Readers, Reading, TemporaryFile
 from dagman.results.history import History
 from dagman.results.listings import within
@@ -98,7 +99,7 @@ class Deleter:
     def _link_to(self, file: TemporaryFile) -> str:
         """An output of one of its readers, or of its maker, that is only a link to it."""
         path = self._stamper.path
-        real = os.path.join(os.path.realpath(os.path.dirname(path(file.key))), os.path.basename(file.key))
+        real = real_place(path(file.key))
         links = [self._links_of(file.maker)]
         for group in (group for group in file.groups if group.how is not Reading.POSSIBLE):
             if group not in self._group_links:
@@ -116,10 +117,8 @@ class Deleter:
         outputs = result.outputs if result else NO_FILES
         for key in outputs:
             if os.path.islink(path := self._stamper.path(key)):
-                target = os.path.realpath(path)
-                while target.strip("/"):
+                for target in passed_by(path):
                     links.setdefault(target, []).append(key)
-                    target = os.path.dirname(target)
         return _Made(outputs, sorted(outputs), links)
 
     def _with_folder(self, deletion: Deletion) -> Deletion:

@@ -1,6 +1,6 @@
 """A run as the disk sees it: steps that make temporary files, and groups of steps that read them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from typing import NamedTuple, Protocol
 
@@ -21,6 +21,11 @@ class NodeFiles(NamedTuple):
     uncleared: tuple[str, ...] = ()  # the temporary files whose names are not cleared before it starts
     passes_values_on: bool = False  # so its children may get the names of its parents' files
     is_target: bool = False  # of --only, so that its files stay
+    in_scripts: tuple[str, ...] = ()  # the words of the shell scripts that it runs
+    behind_links: tuple[
+        tuple[str, str], ...
+    ] = ()  # its keys and folders that are or pass links, with the real keys
+    read_value: Callable[[], bytes] | None = None  # what its Python function last returned, pickled
 
 
 class Sizes(NamedTuple):
@@ -52,6 +57,7 @@ class PlanStep:
         "is_doomed",
         "is_size_unknown",
         "is_subdag",
+        "is_switched_off",
         "kind",
         "lasting",
         "name",
@@ -71,6 +77,7 @@ class PlanStep:
         self.progress = StepProgress.TO_RUN
         self.is_doomed = False  # it, or a step that it needs, has failed
         self.is_subdag = False
+        self.is_switched_off = False  # by DONE or NOOP, also on a sub-DAG around it
         self.subdag: PlanStep | None = None  # if it is the point before the first nodes of that
         self.kind: object = None  # which like nodes share
         self.files: list[TemporaryFile] = []

@@ -53,7 +53,7 @@ class DiskPlan:
             there = f" {spell_size(self.budget.used)} of them are there already." if self.budget.used else ""
             hint = (
                 f"Give --max-disk {as_limit(self.peak.size).replace(' ', '')} or more (max_disk= in Python), or a "
-                f"request_disk to nodes that write less than like ones did.{there} Nothing was run."
+                f"request_disk to nodes that write less than they did before.{there} Nothing was run."
             )
             raise InvalidInput(Problem(self.why_too_small(), hint=hint))
 

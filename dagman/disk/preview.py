@@ -21,7 +21,8 @@ def checked_workspace(
     engine.apply(opened)
     engine.apply(facts.TargetsChosen(0, root.id, start.targets))
     try:
-        DiskPlan(root, workspace, SizeEstimates(workspace)).refuse_too_small_limit()
+        # One large sample must not turn a run away, since each of the others counts at its true size once it is made.
+        DiskPlan(root, workspace, SizeEstimates(workspace, by_like_nodes=False)).refuse_too_small_limit()
     except BaseException:
         workspace.close()
         raise

@@ -1,10 +1,15 @@
 """Which steps read each temporary file. In doubt a step counts, since a file that goes too early is lost."""
 
+import os
+import re
 from collections.abc import Iterable
 
+from dagman.disk.links import folders_around
 from dagman.disk.model import NodeFiles, PlanStep, Readers, Reading, StepProgress, TemporaryFile
 from dagman.disk.steps import RunSteps
 from dagman.results.listings import within
+
+_END_OF_NAME = rb"[/\x94]"  # in a pickle, the second follows each string
 
 
 class FileReaders:
@@ -18,6 +23,7 @@ class FileReaders:
         self._find_files(steps.all)
         self._keys = sorted(self.files)
         self._found: dict[str, list[TemporaryFile]] = {}
+        self._spelled = dict(pair for step in steps.all for pair in _linked_folders(step))
         if self.files:
             self._add_named(steps.all)
             self._add_children(steps.all)
@@ -34,9 +40,12 @@ class FileReaders:
     def keys_read(self, says: NodeFiles) -> list[str]:
         """The files, folders and patterns by which a node reaches temporary files."""
         own = {*says.temporary, *says.outputs}
-        exact = [key for key in (*says.inputs, *says.named) if key not in own and self._around(key)]
-        several = [key for key in says.inputs if key not in own and self.matching(key)]
-        for key in says.named:
+        inputs, named = self._spellings(says.inputs, says), self._spellings(says.named, says)
+        # A script mostly serves many nodes, so a folder that it names is taken to be only their place.
+        named += (key for key in self._spellings(says.in_scripts, says) if "*" in key or self._around(key))
+        exact = [key for key in (*inputs, *named) if key not in own and self._around(key)]
+        several = [key for key in inputs if key not in own and self.matching(key)]
+        for key in named:
             # `sort -T tmp tmp/a` reads only tmp/a, while `merge tmp` may read all that is there.
             if key not in own and key != "." and self.matching(key):
                 is_only_the_place = any(each.startswith(f"{key}/") for each in (*exact, *own))
@@ -58,8 +67,16 @@ class FileReaders:
         """The files that must be there when it runs."""
         named = [file for key in self.keys_read(says) for file in self.matching(key)]
         likely = (file for group in step.groups if group.how is Reading.LIKELY for file in group.files)
-        needed = [*named, *(file for file in likely if not (named and file.has_named_reader))]
-        return [file for file in dict.fromkeys(needed) if file.maker is not step]
+        return [file for file in dict.fromkeys((*named, *likely)) if file.maker is not step]
+
+    def _spellings(self, keys: Iterable[str], says: NodeFiles) -> list[str]:
+        """With the real keys of those that lead through links, and each as the makers of files there name it."""
+        real = dict(says.behind_links)
+        found = [each for key in keys for each in ((key, real[key]) if key in real else (key,))]
+        for key in [*found] if self._spelled else ():
+            if folder := next(filter(self._spelled.__contains__, (key, *folders_around(key))), None):
+                found.append(self._spelled[folder] + key.removeprefix(folder))
+        return found
 
     def _find_files(self, steps: Iterable[PlanStep]) -> None:
         for step in steps:
@@ -117,7 +134,7 @@ class FileReaders:
 
     def _add_heirs(self, steps: Iterable[PlanStep]) -> None:
         """Some steps stand between a maker and its true children: a point where edges meet, the two ends of a
-        sub-DAG, and a node that passes values on."""
+        sub-DAG, a node that passes values on, and a function that returns a file's name."""
         passed: dict[PlanStep, list[TemporaryFile]] = {}
         for step in steps:
             if step.is_subdag:
@@ -127,6 +144,8 @@ class FileReaders:
                 files += (file for each in last for file in passed.get(each, ()))
             elif step.says.passes_values_on or not step.name:
                 files = [file for each in step.parents for file in (*each.files, *passed.get(each, ()))]
+            elif step.says.read_value and step.groups:
+                files = named_in_value(step)
             else:
                 continue
             if step.subdag:  # whose nodes have told what they read, if they name it
@@ -158,6 +177,25 @@ class FileReaders:
     def _add_next_round(self, subdag: PlanStep, inside: set[PlanStep]) -> None:
         read = {file: None for step in inside for file in step.files_read() if file.maker not in inside}
         self._join(Reading.POSSIBLE, [subdag], read)
+
+
+def named_in_value(step: PlanStep) -> list[TemporaryFile]:
+    """Of the files that it reads. A pickled `Path` has its parts one by one, so only the last is looked for."""
+    if not (step.says.read_value and step.children and (files := dict.fromkeys(step.files_read()))):
+        return []
+    value = step.says.read_value()
+    names = ((file, os.fsencode(os.path.basename(file.key))) for file in files)
+    return [
+        file for file, name in names if name in value and re.search(re.escape(name) + _END_OF_NAME, value)
+    ]
+
+
+def _linked_folders(maker: PlanStep) -> list[tuple[str, str]]:
+    """The real key of each folder around its temporary files, with its own name for it, where the two differ."""
+    if not maker.says.behind_links:
+        return []
+    folders = {folder for file in maker.files for folder in folders_around(file.key)}
+    return [(real, key) for key, real in maker.says.behind_links if key in folders]
 
 
 def _is_open(step: PlanStep) -> bool:

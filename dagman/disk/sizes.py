@@ -17,8 +17,8 @@ _MARGIN = 1.1
 
 
 class SizeEstimates:
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(self, workspace: Workspace, *, by_like_nodes: bool = True) -> None:
+        self._workspace, self._by_like_nodes = workspace, by_like_nodes
         self._of_kind: dict[object, Sizes] = {}
         self._raises: Counter[object] = Counter()
         self._outgrown: set[object] = set()  # kinds of which a node has written more than in an earlier run
@@ -31,13 +31,12 @@ class SizeEstimates:
         writers = [step for step in steps.by_name.values() if _writes(step)]
         named_alike = Counter(likeness(step.name) for step in writers)
         self._members = {}
+        self._ask_for_earlier(steps)
         for step in writers:
             step.kind = _kind_of(step, steps.stage[step], is_numbered=named_alike[likeness(step.name)] > 1)
             self._members.setdefault(step.kind, []).append(step)
-            if step.says.size is None and step.name not in self._earlier:
-                earlier = self._earlier[step.name] = self._workspace.earlier_sizes(step)
-                if earlier:
-                    self._of_kind[step.kind] = _larger(self._of_kind.get(step.kind, earlier), earlier)
+            if step.says.size is None and (earlier := self._earlier[step.name]):
+                self._of_kind[step.kind] = _larger(self._of_kind.get(step.kind, earlier), earlier)
         for step in writers:
             self._assign(step)
 
@@ -45,7 +44,7 @@ class SizeEstimates:
         if (size := self._of_sources.get(step.name, step.says.size)) is not None:
             return Sizes(undivided=size)
         earlier = None if step.kind in self._outgrown else self._earlier.get(step.name)
-        return earlier or self._of_kind.get(step.kind)
+        return earlier or (self._of_kind.get(step.kind) if self._by_like_nodes else None)
 
     def look_at_sources(self, step: PlanStep) -> Sizes | None:
         """Of a transfer whose source an earlier node has made."""
@@ -72,6 +71,17 @@ class SizeEstimates:
         for each in self._members[kind]:
             if each.progress is StepProgress.TO_RUN and (sizes := self.of(each)):
                 yield each, sizes
+
+    def _ask_for_earlier(self, steps: RunSteps) -> None:
+        """What a step wrote before says little once one that it comes after has changed."""
+        changed: set[PlanStep] = set()
+        for step in steps.all:
+            is_ahead = step.progress is not StepProgress.DONE
+            is_after_changed = is_ahead and not changed.isdisjoint(step.parents)
+            if _writes(step) and step.name not in self._earlier:
+                self._earlier[step.name] = None if is_after_changed else self._workspace.earlier_sizes(step)
+            if is_after_changed or (is_ahead and _writes(step) and not self._earlier[step.name]):
+                changed.add(step)
 
     def _assign(self, step: PlanStep) -> None:
         if len(step.files) > 1:

@@ -66,6 +66,7 @@ class RunSteps:
                     step.progress = StepProgress.DONE
                 elif spec.role is not Role.NORMAL:
                     step.progress = StepProgress.LEFT_OUT
+                step.is_switched_off = spec.done or spec.noop
                 step.says = self._workspace.files_of(dag, vertex)
                 self._note_unwritten_description(step)
                 if spec.kind is Kind.SUBDAG and not spec.noop:
@@ -110,6 +111,7 @@ class RunSteps:
         step.parents = [entry, *(each for each in inside if each.progress is not StepProgress.LEFT_OUT)]
         for each in self.all[first:]:
             each.is_doomed |= step.is_doomed
+            each.is_switched_off |= step.is_switched_off
             if step.progress is StepProgress.LEFT_OUT and each.progress is StepProgress.TO_RUN:
                 each.progress = StepProgress.LEFT_OUT
         if dag.specs[node].retries or dag.specs[node].post:

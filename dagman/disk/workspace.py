@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from stat import S_ISDIR, S_ISREG
 
 from dagman.common.problems import InvalidInput
 from dagman.common.units import KIB
+from dagman.disk.links import RealKeys, folders_around
 from dagman.disk.model import NodeFiles, PlanStep, Sizes
 from dagman.engine.facts import DiskOrderChosen
 from dagman.engine.state.dag import DagState
@@ -19,11 +20,16 @@ from dagman.language.submit.parts.tracking import PASSES_VALUES_ON, temporary_na
 from dagman.loading.jobs import Describer, RunNumbers
 from dagman.results.assessment import Assessor
 from dagman.results.history import History
+from dagman.results.programs.called_scripts import calls_of
+from dagman.results.programs.command_words import is_source_code
 from dagman.results.record import ABSENT, LOT, Result, Stamp, is_remote
+from dagman.results.work import NodeWork
 from dagman.settings import LOCAL
 
 _QUEUES_FROM_FILES = re.compile(r"^[ \t]*queue\b.*\b(?:matching|from)\b(?![ \t]*\()", re.I | re.M)
 _VALUES = ".files/values/"  # of Python calls, which are no files of the user's
+_MOST_SCRIPTS = 256
+_LARGEST_VALUE_SEARCHED = 1 << 20
 
 
 class LocalWorkspace:
@@ -33,6 +39,8 @@ class LocalWorkspace:
         self.targets = frozenset(targets)
         self._assessor, self._loader, self._observer = assessor, assessor.loader, assessor.observer
         self.stamper = assessor.observer.stamper
+        self._real_keys = RealKeys(self.stamper)
+        self._keys_in_script = lru_cache(_MOST_SCRIPTS)(self._read_script)
         self._describer = Describer(self._loader, "", lambda _: None, run_programs=False)
         self.unusual_order: Sequence[str] = ()
         with suppress(FileNotFoundError, ValueError):  # there is no journal yet, or it is empty
@@ -56,6 +64,7 @@ class LocalWorkspace:
     def forget(self) -> None:
         self._files.clear()
         self._inners.clear()
+        self._real_keys.forget()
 
     def forget_inside(self, dag: DagState) -> None:
         """Of a sub-DAG that has just opened. Costs only its own nodes."""
@@ -76,6 +85,8 @@ class LocalWorkspace:
                 has_jobs = not spec.noop and spec.kind is not Kind.SUBDAG
                 jobs = self._describer.jobs_as_then(dag, node, numbers) if has_jobs else ()
                 says = self._read(dag, node, jobs)
+                if spec.noop and result:
+                    says = says._replace(temporary=self._deleted_of(result))
                 is_open = has_jobs and self._queues_from_files(dag, node)
                 self._files[name] = says._replace(is_open=is_open)
             except InvalidInput:
@@ -131,7 +142,9 @@ class LocalWorkspace:
             if (now := stamper.glance(key, 0)) != ABSENT and not stamper.is_as(key, now, then):
                 return None
         for key, then in result.inputs.items():
-            if not is_remote(key) and (now := stamper.glance(key, 0)).size > then.size:
+            now = ABSENT if is_remote(key) else stamper.glance(key, 0)
+            has_shrunk = 0 <= now.size < then.size / 2 and os.path.isfile(stamper.path(key))
+            if has_shrunk or (now != ABSENT and now.size > then.size):
                 return None
         return _sizes_in(result, step)
 
@@ -152,20 +165,53 @@ class LocalWorkspace:
         expected = ((each, job.folder) for job in jobs for each in job.supervision.expected_outputs)
         cleared = {self.stamper.key(*each) for each in expected if each[0]} if temporary else ()
         description = observer.reader.description(dag, node) or ""
-        inputs = (description, *work.inputs, *work.updated, *work.programs)
+        read = (description, *work.inputs, *work.updated, *work.programs)
+        inputs = tuple(key for key in read if key and _is_file_here(key))
+        named = tuple(dict.fromkeys([*work.possible_inputs, *observer.named(work), *work.written]))
+        folders = {folder: None for key in temporary for folder in folders_around(key)}
+        value = next((key for key in work.outputs if _VALUES in key), None)
         if jobs and jobs[0].data and outputs:
             self._sources[name] = [key for key in work.inputs if not key.startswith(LOT)]
         return NodeFiles(
             temporary,
             tuple(key for key in outputs if key not in listed),
-            tuple(key for key in inputs if key and _is_file_here(key)),
-            tuple(dict.fromkeys([*work.possible_inputs, *observer.named(work), *work.written])),
+            inputs,
+            named,
             self._requested(dag, jobs, has_temporary=bool(temporary)),
             description,
             uncleared=tuple(key for key in temporary if key not in cleared),
             passes_values_on=bool(jobs) and PASSES_VALUES_ON in jobs[0].commands,
             is_target=name in self.targets,
+            in_scripts=self._named_in_scripts(work, named),
+            behind_links=tuple(self._real_keys.behind_links((*inputs, *named, *folders))),
+            read_value=partial(_start_of_file, self.stamper.path(value)) if value else None,
         )
+
+    def _named_in_scripts(self, work: NodeWork, named: Sequence[str]) -> tuple[str, ...]:
+        if not work.commands:
+            return ()
+        words, stamper, folder = work.commands[0], self.stamper, work.commands[0].folders[-1]
+        run = (stamper.key(word, folder) for word in words.run if "/" in word)
+        scripts = (*work.programs, *run, *filter(is_source_code, (*named, *work.inputs)))
+        return tuple(
+            key
+            for script in dict.fromkeys(scripts)
+            if not is_remote(script) and (stamp := stamper.glance(script, 0)).size > 0
+            for key in self._keys_in_script(script, folder, stamp)
+        )
+
+    def _read_script(self, script: str, folder: str, stamp: Stamp) -> list[str]:
+        if not (words := calls_of(self.stamper.path(script), folder, stamp).words):
+            return []
+        # A pattern with no folder is mostly one of a `case`.
+        plain = (name for name in dict.fromkeys(words.named) if name and "$" not in name)
+        names = [name for name in plain if "*" not in name.partition("/")[0]]
+        return [self.stamper.key(name, each) for each in words.folders for name in names]
+
+    def _deleted_of(self, result: Result) -> tuple[str, ...]:
+        """A NOOP node has no description, but a reader may need what it once made."""
+        deleted = self.history.temporary
+        return tuple(key for key in result.outputs if key in deleted and not self.stamper.exists(key))
 
     def _temporary_of(self, job: Job) -> Iterator[str]:
         for name in temporary_names(job):
@@ -202,6 +248,12 @@ def plain_files(top: str) -> Iterator[tuple[str, os.stat_result]]:
                 yield path, found
             elif S_ISDIR(found.st_mode):
                 unseen += [os.path.join(path, name) for name in os.listdir(path)]
+
+
+def _start_of_file(path: str) -> bytes:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(_LARGEST_VALUE_SEARCHED)
+    return b""
 
 
 def _is_file_here(key: str) -> bool:

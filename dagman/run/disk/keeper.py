@@ -16,6 +16,7 @@ from dagman.common.units import spell_size
 from dagman.disk.deleting import Deleter, Deletion
 from dagman.disk.gate import DiskGate
 from dagman.disk.model import NodeFiles, PlanStep, TemporaryFile
+from dagman.disk.readers import named_in_value
 from dagman.disk.workspace import LocalWorkspace
 from dagman.engine import facts
 from dagman.engine.engine import Engine
@@ -118,6 +119,7 @@ class DiskKeeper:
         if isinstance(fact, facts.NodeDone | facts.NodeFailed):
             self._catch_up()
             self._remaker.note(fact)
+            self._follow_value(fact)
         elif isinstance(fact, facts.DagOpened):
             self._workspace.forget_inside(self._gate.engine.dags[fact.dag])
         elif isinstance(fact, facts.DagReloaded | facts.NodesEdited):
@@ -204,7 +206,7 @@ class DiskKeeper:
                 self._warn(
                     f"a temporary file is not deleted: {sentence}", "It no longer counts as temporary."
                 )
-            if file.key in self._linked_to:  # what it led to is found spent again
+            if file.key in self._linked_to and not kept:  # what it led to is found spent again
                 self._linked_to.remove(file.key)
                 gate.replan()
 
@@ -215,6 +217,13 @@ class DiskKeeper:
     def _catch_up(self) -> None:
         self._write_journal(False)
         self._workspace.history.catch_up()
+
+    def _follow_value(self, fact: facts.NodeDone | facts.NodeFailed) -> None:
+        """A function that returns a file's name makes its children readers."""
+        gate = self._gate
+        step = gate.plan.steps.get(gate.engine.dags[fact.dag].path + fact.node)
+        if step and isinstance(fact, facts.NodeDone) and not fact.kept and named_in_value(step):
+            gate.outdate()
 
     def _is_planned_as(self, step: PlanStep, says: NodeFiles) -> bool:
         then, keys_read = step.says, self._gate.plan.readers.keys_read

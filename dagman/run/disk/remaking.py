@@ -10,9 +10,8 @@ from dagman.engine.state import moves
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE, PRE, READY, WAITING
 from dagman.graph.model import Graph
+from dagman.results.history import NEEDS_TEMPORARY_FILE
 from dagman.results.recorder import Recorder
-
-_NEEDS = "needs the temporary file"
 
 
 class Remaker:
@@ -29,7 +28,9 @@ class Remaker:
         self._gate, self._workspace, self._results, self._record = gate, workspace, results, record
         self._reasons: dict[str, str] = {}  # by maker, until it is told to run again
         # An earlier manager may have begun with some.
-        self._remaking = {name for name, why in workspace.history.dropped_for.items() if _NEEDS in why}
+        self._remaking = {
+            name for name, why in workspace.history.dropped_for.items() if NEEDS_TEMPORARY_FILE in why
+        }
         self._waiting: dict[str, tuple[DagState, int]] = {}  # the readers, by full name
         self._watched: set[str] = set()  # the children of those that came out otherwise, which may do so too
         self._has_maker_ended = False
@@ -43,18 +44,21 @@ class Remaker:
             return True
         lacking = self._lacking(step, says)
         for file in lacking:
-            if file.maker.name in self._remaking and self._has_failed(file.maker.name):
-                reason = (
-                    f"it needs the temporary file {file.key}, which {file.maker.name} failed to make again"
-                )
+            if obstacle := self._obstacle(file.maker):
+                reason = f"it {NEEDS_TEMPORARY_FILE} {file.key}, which {file.maker.name} {obstacle}"
                 self._record(facts.NodeFailed(now, dag.id, dag.graph.names[node], 1, reason))
                 return False
         if not lacking:
             return True
         unseen = [(name, file) for file in lacking]
         for reader, file in unseen:
-            if (maker := file.maker).name not in self._reasons and maker.progress is StepProgress.DONE:
-                self._reasons[maker.name] = f"{reader} {_NEEDS} {file.key}"
+            maker = file.maker
+            if (
+                maker.name not in self._reasons
+                and maker.progress is StepProgress.DONE
+                and not maker.is_switched_off
+            ):
+                self._reasons[maker.name] = f"{reader} {NEEDS_TEMPORARY_FILE} {file.key}"
                 unseen += [(maker.name, each) for each in self._lacking(maker, maker.says)]
         dag.queue_keys[node] = None
         self._waiting[name] = dag, node
@@ -109,6 +113,12 @@ class Remaker:
             later = [node for node in _descendants(dag.graph, stale) if _has_begun(dag, node)]
             self._reset(dag, {*stale, *later}, now)
 
+    def _obstacle(self, maker: PlanStep) -> str:
+        """To making its files again. A reader must not run without one: by a pattern it would silently get less."""
+        if maker.is_switched_off:
+            return "cannot make again while it is marked DONE or NOOP. Take that mark away"
+        return "failed to make again" if maker.name in self._remaking and self._has_failed(maker.name) else ""
+
     def _lacking(self, step: PlanStep, says: NodeFiles) -> list[TemporaryFile]:
         """Only of its ancestors. A node may name the files of later ones, as in `rm -f tmp/*`, and must not wait."""
         missing = [*self._missing(step, says)]
@@ -125,7 +135,10 @@ class Remaker:
         workspace = self._workspace
         for file in self._gate.plan.readers.needed_by(step, says):
             maker = file.maker
-            if maker.name in self._remaking and maker.progress is not StepProgress.LEFT_OUT:
+            if maker.is_switched_off:
+                if file.key in workspace.history.temporary and not workspace.stamper.exists(file.key):
+                    yield file
+            elif maker.name in self._remaking and maker.progress is not StepProgress.LEFT_OUT:
                 yield file
             elif maker.progress is StepProgress.DONE and not file.takes_room:
                 result = workspace.history.result(maker.name)
@@ -148,8 +161,7 @@ class Remaker:
 
     def _can_run(self, name: str) -> bool:
         dag, node = self._place_of(name)
-        spec = dag.specs[node]
-        is_barred = spec.done or spec.noop or dag.winding_up or dag.is_left_out(node)
+        is_barred = dag.winding_up or dag.is_left_out(node)
         return dag.nodes.states[node] == DONE and not is_barred
 
     def _has_failed(self, name: str) -> bool:
