@@ -72,7 +72,7 @@ def _jobs(clusters: Clusters) -> Iterator[_LoneJob]:
 
 
 def _names(jobs: Sequence[_LoneJob]) -> list[str]:
-    """Its item names a job where that tells it from the others, so that a list may grow between two submits."""
+    """No name depends on a later job. So a list may grow between two submits, and its finished jobs stay done."""
 
     def by_item(job: _LoneJob, fields: int | None) -> str:
         items = job.queued.items
@@ -80,11 +80,15 @@ def _names(jobs: Sequence[_LoneJob]) -> list[str]:
         name = _NOT_IN_A_NAME.sub("_", text[-_LONGEST_NAME:])
         return f"{name}.{job.step}" if name and items.repeats > 1 else name
 
-    for fields in (1, None):
-        names = [by_item(job, fields) for job in jobs]
-        if all(names) and len(set(names)) == len(names):
-            return names
-    return [str(number) for number in range(len(jobs))]
+    uses: dict[str, int] = {}  # by name, in the order of the jobs: how many have wanted it
+    for number, job in enumerate(jobs):
+        if (name := by_item(job, 1) or str(number)) in uses:
+            name = wanted = by_item(job, None) or name
+            while name in uses:
+                uses[wanted] += 1
+                name = f"{wanted}-{uses[wanted]}"
+        uses[name] = 1
+    return list(uses)
 
 
 def _shared_assignments(clusters: Clusters, file: str) -> dict[str, Assignment]:

@@ -51,11 +51,12 @@ def test_a_submit_file_is_known_by_its_first_statement(tmp_path, text, expected)
     [
         ("queue 2", ["0", "1"]),
         ("queue 2 x in in/a.txt", ["in_a.txt.0", "in_a.txt.1"]),
-        ("queue x, y from (\na 1\na 2\n)", ["a_1", "a_2"]),
-        ("queue x in a, a", ["0", "1"]),
+        ("queue x, y from (\na 1\na 2\n)", ["a", "a_2"]),
+        ("queue x in a, b, a-2, a, a", ["a", "b", "a-2", "a-3", "a-4"]),
+        ("queue\nqueue x in 0, b", ["0", "0-2", "b"]),
     ],
 )
-def test_a_job_is_named_after_its_item_if_that_tells_it_apart(tmp_path, queue, names):
+def test_a_job_is_named_after_its_item_whatever_follows_it(tmp_path, queue, names):
     (tmp_path / "job").write_text(f"executable = a\narguments = $(x) $(y)\n{queue}\n")
     assert read_root(["job"], str(tmp_path)).graph.names == names
 
