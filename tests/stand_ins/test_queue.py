@@ -149,3 +149,26 @@ def test_a_job_with_no_policy_is_not_told_that_it_has_got_one(project, condor):
     cluster = condor("submit", "-terse", "job.sub", "name=a").partition(".")[0]
     for jobs in (cluster, f"{cluster}.1"):
         assert "no policy" in condor("qedit", jobs, "PeriodicRemove", "true", exits=1)
+
+
+def test_a_later_cluster_replaces_the_result_of_one_that_had_ended(project, condor):
+    project.write("keeps_queue.sub", "executable = /bin/true\nhold = true\nqueue\n")
+    condor("submit", "keeps_queue.sub")
+    lines = "should_transfer_files = YES\nperiodic_remove = JobStatus == 5\nlog = job.log\nqueue\n"
+    project.write("job.sub", f"shell = echo $(word) >result\n{lines}")
+    for word in ("first", "second"):
+        condor("submit", "job.sub", f"word={word}")
+        condor("wait", "job.log")
+    assert "held" not in (project.folder / "job.log").read_text()
+    assert (project.folder / "result").read_text() == "second\n"
+
+
+def test_an_edit_of_the_users_rules_counts_for_the_next_cluster(project, condor, isolated_home):
+    project.write("keeps_queue.sub", "executable = /bin/true\nhold = true\nqueue\n")
+    project.write("job.sub", "executable = /bin/echo\noutput = out\nlog = job.log\nqueue\n")
+    (folder := isolated_home / ".config/dagman").mkdir(parents=True, exist_ok=True)
+    for word, file in (("old", "keeps_queue.sub"), ("new", "job.sub")):
+        (folder / "dagman.toml").write_text(f'[[rules]]\nset = {{ arguments = "{word}" }}\n')
+        condor("submit", file)
+    condor("wait", "job.log")
+    assert (project.folder / "out").read_text() == "new\n"

@@ -12,9 +12,10 @@ def begin(dag: DagState) -> None:
     _start_first_nodes(dag)
 
 
-def open_to_all(dag: DagState) -> None:
+def open_to_all(dag: DagState, time: float = 0) -> None:
+    """The nodes count as ready since `time`, or since the DAG was opened. Older files are theirs to replace."""
     dag.provisioned = True
-    moves.start_nodes(dag, dag.nodes.free_nodes(), dag.opened.time)
+    moves.start_nodes(dag, dag.nodes.free_nodes(), time or dag.opened.time)
 
 
 def stopping(dag: DagState, fact: DagStopping) -> None:

@@ -175,7 +175,7 @@ def _reset(dag: DagState, nodes: list[int], fact: NodesReset) -> None:
     for node in active:
         moves.call_off(dag, node, "it is to run again", discard=True)
     if dag.provisioned:
-        open_to_all(dag)
+        open_to_all(dag, fact.time)
 
 
 def _choose_targets(dag: DagState, targets: list[int] | None) -> None:

@@ -65,9 +65,10 @@ def _settings_files() -> dict[str, bytes]:
 
 
 def _key(settings: dict[str, bytes], site: Site) -> str:
-    """Folders with equal settings share a queue. The rules are left out, since they name their file."""
+    """Folders with equal settings share a queue. The files and lines of the rules do not count."""
     tables = sorted((name, value) for name, value in site.items() if name != "rules")
-    key = hashlib.sha256(repr((settings, tables, len(site.get("rules", ())))).encode()).hexdigest()[:12]
+    rules = [table for table, _, _ in site.get("rules", ())]
+    key = hashlib.sha256(repr((settings, tables, rules)).encode()).hexdigest()[:12]
     return f"{key}{HOST_MARK}{os.uname().nodename}" if site.get("backend", LOCAL) == LOCAL else key
 
 
