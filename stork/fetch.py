@@ -11,9 +11,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
-
-import tenacity
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dagman.common.problems import DagmanError
 from dagman.common.site import read_site
@@ -27,6 +25,9 @@ from stork.transfer.file_copy import FileCopy, discard
 from stork.transfer.folders import ListedFile, Pair, expand, pair_of, stat
 from stork.transfer.options import CopyOptions, CopyResult
 from stork.urls import Url
+
+if TYPE_CHECKING:
+    from tenacity import RetryCallState
 
 _ATTEMPTS = 5
 _LONGEST_WAIT = 60  # seconds; a job holds its slot meanwhile
@@ -113,6 +114,17 @@ class Fetcher:
             raise
 
     def briefly(self, action: Callable[[], _Value]) -> _Value:
+        try:
+            return action()
+        except TransientError as error:
+            unseen_faults = [error]
+        import tenacity  # only now, since that is a quarter of all the work of a job that finds its URL cached
+
+        def attempt() -> _Value:
+            if unseen_faults:
+                raise unseen_faults.pop()
+            return action()
+
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(
                 lambda error: isinstance(error, TransientError) and (error.retry_after or 0) <= _LONGEST_WAIT
@@ -121,10 +133,12 @@ class Fetcher:
             wait=_pause,
             reraise=True,
         )
-        return retrying(action)
+        return retrying(attempt)
 
 
-def _pause(state: tenacity.RetryCallState) -> float:
+def _pause(state: "RetryCallState") -> float:
+    import tenacity
+
     asked = getattr(state.outcome and state.outcome.exception(), "retry_after", None)
     return max(
         asked or 0, tenacity.wait_random_exponential(multiplier=0.5, min=0.25, max=_LONGEST_WAIT)(state)
