@@ -28,14 +28,25 @@ class NodeDrafts:
                 numbers = RunNumbers(cluster, retry, dag.id, 0, 0, submitted_at, self._run_id)
                 remember(self._firsts, key, self._first(node, numbers))
             return self._firsts[key]
-        seed = f"{self._run_id}.{cluster}"
+        seed, like = f"{self._run_id}.{cluster}", first.context
         if dag.dag.job_ids:
             cluster = dag.dag.lone_job_id(dag.id, node)[0]
-        macros, like = SubmitMacros(dag.graph, node, retry, dag.id, 0, 0), first.context
-        context = NodeContext(
-            like.folder, cluster, before, after, macros.value, like.environment, seed, submitted_at
+
+        def builtin(name: str) -> str | None:
+            return SubmitMacros(dag.graph, node, retry, dag.id, 0, 0).value(name)
+
+        fields = (
+            like.folder,
+            cluster,
+            before,
+            after,
+            builtin,
+            like.environment,
+            seed,
+            submitted_at,
+            like.dag_files,
         )
-        return Draft(first.form, context)
+        return Draft(first.form, NodeContext._make(fields))
 
     def _first(self, node: int, numbers: RunNumbers) -> Draft | None:
         commands = self._describer.jobs_as_then(self._dag, node, numbers)[0].commands

@@ -1,7 +1,6 @@
 """condor_q."""
 
 import gc
-import sys
 
 from dagman.engine.state.dag import HELD, IDLE, RUNNING
 from dagman.stand_ins import printing
@@ -60,7 +59,7 @@ def main(words: list[str]) -> int:
             lines = tables.running_jobs(jobs) if RUNNING in states else tables.idle_jobs(jobs)
         else:
             lines = tables.batches(jobs) if is_batched else tables.each_job(jobs, by_dag="dag" in flags)
-        sys.stdout.writelines(f"{line}\n" for line in lines)
+        print("\n".join(lines))
         if states - {HELD}:
             return 0
         print()

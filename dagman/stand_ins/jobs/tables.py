@@ -26,6 +26,7 @@ from dagman.stand_ins.jobs.runs import by_id, run_of
 from dagman.stand_ins.printing import AdSource
 
 JOBS = AdSource[JobRecord](value_reader, attributes_of, by_id)
+_LISTED_FIELDS = ("priority", "executable", "arguments")
 _LETTERS = {IDLE: "I", RUNNING: "R", REMOVED: "X", COMPLETED: "C", HELD: "H"}
 
 
@@ -96,18 +97,17 @@ def _id_range(jobs: Sequence[JobRecord]) -> str:
 def each_job(jobs: Sequence[JobRecord], *, by_dag: bool) -> Iterator[str]:
     user, owners = user_name(), "OWNER/NODENAME   " if by_dag else "OWNER         "
     yield f"{_id_heading(jobs)} {owners}   SUBMITTED     RUN_TIME ST PRI SIZE CMD"
+    middles: dict[object, str] = {}  # most jobs agree in all between their id and their command
     for job in sorted(jobs, key=_place_under_dag) if by_dag else jobs:
-        owner, (priority, executable, arguments) = (
-            user,
-            parts_of(job, ("priority", "executable", "arguments")),
-        )
+        owner, (priority, executable, arguments) = user, parts_of(job, _LISTED_FIELDS)
         if by_dag and (dag := dag_around(job)):
             owner = f"{' ' * (dag.path.count('/') + 1)}|-{job.dag.opened.node if job.is_dagman else job.node_name}"
-        size = job.ended.peak_memory_kib / 1024 if job.ended else 0
-        yield (
-            f"{_id(job)} {owner:<{len(owners)}} {_date(queued_at(job))} {_run_time(job)} {_LETTERS[job.status]}  "
-            f"{priority:<3} {size:4.1f} {_command(job, executable, arguments)}"
-        )
+        queued, kib = queued_at(job), job.ended.peak_memory_kib if job.ended else 0
+        key = (owner, queued, job.wall_seconds, job.started, job.status, priority, kib)
+        if not (middle := middles.get(key)):
+            state = f"{_run_time(job)} {_LETTERS[job.status]}  {priority:<3} {kib / 1024:4.1f}"
+            middle = middles[key] = f"{owner:<{len(owners)}} {_date(queued)} {state}"
+        yield f"{_id(job)} {middle} {_command(job, executable, arguments)}"
 
 
 def _place_under_dag(job: JobRecord) -> list[tuple[int, int]]:
@@ -160,7 +160,8 @@ def _id(job: JobRecord) -> str:
 
 
 def _command(job: JobRecord, executable: str, arguments: Sequence[str]) -> str:
-    return printable(f"{executable.rpartition('/')[2] or job.node_name} {join_words(arguments)}".rstrip())
+    text = f"{executable.rpartition('/')[2] or job.node_name} {join_words(arguments)}".rstrip()
+    return text if text.isprintable() else printable(text)
 
 
 @lru_cache(maxsize=4096)
@@ -170,9 +171,5 @@ def _date(seconds: int) -> str:
 
 
 def _run_time(job: JobRecord) -> str:
-    return _span(int(job.wall_seconds + (max(0, time.time() - job.started) if job.status == RUNNING else 0)))
-
-
-@lru_cache(maxsize=4096)
-def _span(seconds: int) -> str:
+    seconds = int(job.wall_seconds + (max(0, time.time() - job.started) if job.status == RUNNING else 0))
     return f"{seconds // 86400:3}+{seconds // 3600 % 24:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
