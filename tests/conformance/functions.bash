@@ -41,8 +41,8 @@ file_submit_to_dagman() {
 # Call condor_submit, and set $id to the cluster.
 queue() { id=$(condor_submit -terse "$@" 2>>"$LOG" | cut -d. -f1); }
 
-# Run a command, and print its output with ID for that cluster and ME for the user, and then its exit code.
+# Run a command, and print its output with ID for that cluster and ME for the user (but not in a path), and then its exit code.
 said() {
-  "$@" 2>>"$LOG" | sed "s/\b0*${id:-none}\b/ID/g; s/\b$(id -un)\b/ME/g"
+  "$@" 2>>"$LOG" | sed "s/\b0*${id:-none}\b/ID/g; s,\(^\|[^-/[:alnum:]]\)$(id -un)\b,\1ME,g"
   echo "exit ${PIPESTATUS[0]}"
 }
