@@ -7,12 +7,12 @@ from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from dagman.disk.links import passed_by, real_place
+from dagman.disk.links import folders_around, passed_by, real_place
 from dagman.disk.model import PlanStep, Readers, Reading, TemporaryFile
 from dagman.results.history import History
 from dagman.results.listings import within
 from dagman.results.own_changes import Became
-from dagman.results.record import ABSENT, NO_FILES, PRESENT, Stamp, Stamps
+from dagman.results.record import ABSENT, NO_FILES, PRESENT, Result, Stamp, Stamps, is_remote
 from dagman.results.stamps import Stamper
 
 Links = dict[str, list[str]]  # by real path: the outputs that are links to it, or into it
@@ -35,6 +35,7 @@ class _Made(NamedTuple):
     outputs: Stamps
     keys: list[str]  # of those, in order
     links: Links
+    used_up: list[str]  # the files that were there for it to read, and are gone
 
 
 class Deleter:
@@ -55,7 +56,9 @@ class Deleter:
         if link := self._link_to(file):
             deletion.kept.append(f"{top} is what the link {link} leads to")
             return deletion._replace(link=link)
-        made_since_ns = history.time_of_run(maker) * 1e9 if top in file.maker.says.uncleared else 0
+        run_began_ns = history.time_of_run(maker) * 1e9
+        made_since_ns = run_began_ns if top in file.maker.says.uncleared else 0
+        used_up = next((key for key in made.used_up if self._is_users(key, file.maker, of_other_nodes)), "")
         for key in (top, *within(top, made.keys)):
             if (then := made.outputs[key]).size < 0:
                 continue
@@ -66,6 +69,8 @@ class Deleter:
                 continue
             elif then.changed_ns < made_since_ns:
                 deletion.kept.append(f"{key} was there before {maker} ran")
+            elif used_up and then.modified_ns < run_began_ns:  # as after `mv` or `gzip`
+                deletion.kept.append(f"{key} may be all that is left of {used_up}")
             elif not stamper.is_as(key, now, then):
                 deletion.kept.append(f"{key} has been changed since {maker} made it")
             else:
@@ -119,7 +124,16 @@ class Deleter:
             if os.path.islink(path := self._stamper.path(key)):
                 for target in passed_by(path):
                     links.setdefault(target, []).append(key)
-        return _Made(outputs, sorted(outputs), links)
+        began = self._history.attempt(name) or Result()
+        read = (
+            key
+            for key, then in {**began.inputs, **began.programs}.items()
+            if then.size > 0 and not is_remote(key)
+        )
+        lasting = (key for key in read if key not in self._history.temporary)
+        return _Made(
+            outputs, sorted(outputs), links, [key for key in lasting if self._stamper.glance(key).size <= 0]
+        )
 
     def _with_folder(self, deletion: Deletion) -> Deletion:
         """A folder that was there when its job began stays, empty, since the job may count on it."""
@@ -134,6 +148,12 @@ class Deleter:
         if removes_folder and all(key in deletion.files for key, _ in stamper.files_in(top)):
             deletion.changes.append((top, *folder[:2], ABSENT))
         return deletion._replace(folder=folder, removes_folder=removes_folder)
+
+    def _is_users(self, read: str, reader: PlanStep, declared: Container[str]) -> bool:
+        """A folder or a pattern may have been emptied of temporary files."""
+        if reader.groups and ("*" in read or self._stamper.is_folder(read)):
+            return False
+        return not any(key in declared for key in (read, *folders_around(read)))
 
     def _is_behind_link(self, key: str, top: str) -> bool:
         """A job may link to a folder of the user's, whose files its record then lists."""

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 from dagman.common.problems import InvalidInput
 from dagman.engine.state.dag import DagState
 from dagman.results.history import History
+from dagman.results.listings import within
 from dagman.results.observing import Observer
 from dagman.results.programs.command_words import is_source_code
 from dagman.results.record import (
@@ -71,20 +73,57 @@ class Comparer:
 
     def change(self, dag: DagState, node: int, result: Result, since: float) -> NodeChange | None:
         """Apart from its parents and remote files. A folder is not walked again if it was after `since`."""
-        spec = dag.specs[node]
+        spec, name = dag.specs[node], dag.path + dag.graph.names[node]
         if spec.noop and not (spec.pre or spec.post):
             return None  # which is how DAGMan's users switch finished work off
         if why := self.other_parameters(dag, node, result):
             return NodeChange("work", why, would_fail=why == UNREADABLE)
         for key, then in result.inputs.items():
-            if "://" not in key and not self._is_as(key, then, since):
+            if "://" not in key and not (
+                self._is_as(key, then, since) or self._is_only_remade(name, key, then)
+            ):
                 return self._of_file("work", "input", key)
         if why := self._other_outputs(result, since) or self._replaced_in_its_absence(dag, node, result):
             return NodeChange("work", why)
         for key, then in result.programs.items():
-            if not (self._is_shared_as(key, then) or self._is_uninstalled(dag, node, result, key)):
+            is_as_then = self._is_shared_as(key, then) or self._is_only_remade(name, key, then)
+            if not (is_as_then or self._is_uninstalled(dag, node, result, key)):
                 return self._of_file("program", "program", key)
         return NodeChange("older program", "it ran an older program") if result.has_older_program else None
+
+    def _is_only_remade(self, reader: str, key: str, then: Stamp) -> bool:
+        """Whether a folder or a pattern differs only in that some of its temporary files are back, and are the same."""
+        history = self._history
+        if not history.temporary or not ("*" in key or self._stamper.is_folder(key)):
+            return False
+        there = dict(self._stamper.files_in(key))
+        if history.temporary.isdisjoint(there):
+            return False
+        size, began, result_of = 0, history.began(reader), lru_cache(1)(history.result)
+        for each in filter(history.temporary.__contains__, within(key, self._output_keys)):
+            maker, found = self._makers[each], there.pop(each, None)
+            made = (result_of(maker) or Result()).outputs.get(each, ABSENT)
+            if found and (found.st_size, found.st_mtime_ns) != made[:2]:
+                return False
+            if maker not in history.absences:
+                if history.differed(maker) > began:
+                    return False
+                size += max(made.size, 0)
+            elif found:
+                return False
+        are_others_older = all(found.st_ctime_ns <= then.changed_ns for found in there.values())
+        return are_others_older and size + sum(found.st_size for found in there.values()) == then.size
+
+    @cached_property
+    def _makers(self) -> dict[str, str]:
+        """By output: the node that made it last."""
+        history = self._history
+        results = ((name, history.result(name)) for name in sorted(history.names(), key=history.ended))
+        return {key: name for name, result in results if result for key in result.outputs}
+
+    @cached_property
+    def _output_keys(self) -> list[str]:
+        return sorted(self._makers)
 
     def _is_uninstalled(self, dag: DagState, node: int, result: Result, key: str) -> bool:
         """Whether it was found on PATH, in an environment that has been moved or deleted. That spoils no result."""

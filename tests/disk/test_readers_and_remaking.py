@@ -1,5 +1,6 @@
 """Readers that reach a temporary file by a detour, and what making one again must neither skip nor repeat."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -143,3 +144,38 @@ def test_sizes_of_a_larger_input_do_not_count_for_the_nodes_after_it(lab):
     lab.submit()
     lab.write("input", "x" * 100)
     assert lab.submit(overrides={"max_disk": 1000}) == "first second" and lab.code == 0
+
+
+@pytest.mark.parametrize("read", ["t", "t/*"])
+def test_one_sample_is_made_again_without_the_merge_of_all(lab, read):
+    lab.write("t/header", "0\n")
+    lab.write(
+        "d.dag",
+        makers(1, 2)
+        + job("merge", "cat t/* > merged", f"dag_inputs = {read}")
+        + job("check", "wc t/1.tmp")
+        + "PARENT m1 m2 CHILD merge\nPARENT m1 CHILD check\n",
+    )
+    lab.submit()
+    lab.edit("d.dag", "wc", "wc -l")
+    assert lab.submit() == "check m1" and not left(lab, "t")
+    assert lab.submit(only=("t/1.tmp",)) == "m1" and lab.submit() == ""
+    lab.write("t/1.tmp", "3\n")
+    assert lab.submit() == "check m2 merge" and lab.read("merged") == "3\n2\n0\n"
+
+
+def test_a_file_of_the_users_that_a_job_only_moved_or_packed_stays(lab):
+    for name in ("moved", "packed", "copied"):
+        lab.write(name, "precious")
+        os.utime(lab.folder / name, (1e9, 1e9))
+    lab.write(
+        "d.dag",
+        job("move", "mv moved moved.tmp", temporary("moved.tmp"))
+        + job("pack", "gzip -S .tmp packed", temporary("packed.tmp"))
+        + job("copy", "cp -p copied a.tmp", temporary("a.tmp"))
+        + job("rename", "mv a.tmp b.tmp", temporary("b.tmp"))
+        + "PARENT copy CHILD rename\n",
+    )
+    lab.submit()
+    assert lab.code == 0 and left(lab) == ["moved.tmp", "packed.tmp"]
+    assert "moved.tmp may be all that is left of moved" in lab.said
