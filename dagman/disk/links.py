@@ -15,7 +15,7 @@ class RealKeys:
     def __init__(self, stamper: Stamper) -> None:
         self._stamper = stamper
         self._base = os.path.realpath(stamper.path("."))
-        self._real_folder = lru_cache(_MOST_REMEMBERED)(os.path.realpath)
+        self._real_folder = lru_cache(_MOST_REMEMBERED)(_real_path)
 
     def forget(self) -> None:
         self._real_folder.cache_clear()
@@ -31,6 +31,10 @@ class RealKeys:
             )
             if (real := "." if real == self._base else real.removeprefix(f"{self._base}/")) != key:
                 yield key, real
+
+
+def _real_path(path: str) -> str:
+    return os.path.realpath(path)
 
 
 def folders_around(key: str) -> Iterator[str]:

@@ -21,7 +21,7 @@ class NodeFiles(NamedTuple):
     uncleared: tuple[str, ...] = ()  # the temporary files whose names are not cleared before it starts
     passes_values_on: bool = False  # so its children may get the names of its parents' files
     is_target: bool = False  # of --only, so that its files stay
-    in_scripts: tuple[str, ...] = ()  # the words of the shell scripts that it runs
+    in_scripts: tuple[tuple[str, ...], ...] = ()  # the words of each shell script that it runs
     behind_links: tuple[
         tuple[str, str], ...
     ] = ()  # its keys and folders that are or pass links, with the real keys

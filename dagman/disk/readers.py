@@ -23,6 +23,7 @@ class FileReaders:
         self._find_files(steps.all)
         self._keys = sorted(self.files)
         self._found: dict[str, list[TemporaryFile]] = {}
+        self._of_scripts: dict[tuple[str, ...], list[str]] = {}
         self._spelled = dict(pair for step in steps.all for pair in _linked_folders(step))
         if self.files:
             self._add_named(steps.all)
@@ -41,8 +42,7 @@ class FileReaders:
         """The files, folders and patterns by which a node reaches temporary files."""
         own = {*says.temporary, *says.outputs}
         inputs, named = self._spellings(says.inputs, says), self._spellings(says.named, says)
-        # A script mostly serves many nodes, so a folder that it names is taken to be only their place.
-        named += (key for key in self._spellings(says.in_scripts, says) if "*" in key or self._around(key))
+        named += (key for script in says.in_scripts for key in self._read_by_script(script))
         exact = [key for key in (*inputs, *named) if key not in own and self._around(key)]
         several = [key for key in inputs if key not in own and self.matching(key)]
         for key in named:
@@ -68,6 +68,13 @@ class FileReaders:
         named = [file for key in self.keys_read(says) for file in self.matching(key)]
         likely = (file for group in step.groups if group.how is Reading.LIKELY for file in group.files)
         return [file for file in dict.fromkeys((*named, *likely)) if file.maker is not step]
+
+    def _read_by_script(self, words: tuple[str, ...]) -> list[str]:
+        """A script mostly serves many nodes, so a folder that it names is taken to be only their place."""
+        if (keys := self._of_scripts.get(words)) is None:
+            spellings = self._spellings(words, NodeFiles())
+            keys = self._of_scripts[words] = [key for key in spellings if "*" in key or self._around(key)]
+        return keys
 
     def _spellings(self, keys: Iterable[str], says: NodeFiles) -> list[str]:
         """With the real keys of those that lead through links, and each as the makers of files there name it."""

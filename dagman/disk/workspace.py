@@ -187,26 +187,26 @@ class LocalWorkspace:
             read_value=partial(_start_of_file, self.stamper.path(value)) if value else None,
         )
 
-    def _named_in_scripts(self, work: NodeWork, named: Sequence[str]) -> tuple[str, ...]:
+    def _named_in_scripts(self, work: NodeWork, named: Sequence[str]) -> tuple[tuple[str, ...], ...]:
         if not work.commands:
             return ()
         words, stamper, folder = work.commands[0], self.stamper, work.commands[0].folders[-1]
         run = (stamper.key(word, folder) for word in words.run if "/" in word)
         scripts = (*work.programs, *run, *filter(is_source_code, (*named, *work.inputs)))
         return tuple(
-            key
+            self._keys_in_script(script, folder, stamp)
             for script in dict.fromkeys(scripts)
             if not is_remote(script) and (stamp := stamper.glance(script, 0)).size > 0
-            for key in self._keys_in_script(script, folder, stamp)
         )
 
-    def _read_script(self, script: str, folder: str, stamp: Stamp) -> list[str]:
+    def _read_script(self, script: str, folder: str, stamp: Stamp) -> tuple[str, ...]:
         if not (words := calls_of(self.stamper.path(script), folder, stamp).words):
-            return []
+            return ()
         # A pattern with no folder is mostly one of a `case`.
         plain = (name for name in dict.fromkeys(words.named) if name and "$" not in name)
         names = [name for name in plain if "*" not in name.partition("/")[0]]
-        return [self.stamper.key(name, each) for each in words.folders for name in names]
+        keys = [self.stamper.key(name, each) for each in words.folders for name in names]
+        return (*keys, *(real for _, real in self._real_keys.behind_links(keys)))
 
     def _deleted_of(self, result: Result) -> tuple[str, ...]:
         """A NOOP node has no description, but a reader may need what it once made."""
