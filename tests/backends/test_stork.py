@@ -2,11 +2,11 @@
 
 import os
 import re
-import shutil
 import sqlite3
 import subprocess
 import time
 from contextlib import closing, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -355,9 +355,35 @@ def bytes_at_once(folder):
     return sum(min(size, looks[1].get(path, 0)) for path, size in looks[0].items())
 
 
+def write_staging_with_lots(fields):
+    """Each field is fetched into a lot of its own, and sorted there. The quota has room for two."""
+    requests = {
+        "reserve": 'dap_type = reserve; dest_host = "scratch/$(field)"; reserve_size = 2 MB; duration = 1 hour',
+        "fetch": 'dap_type = transfer; src_url = "archive/$(field).txt"; dest_url = "scratch/$(field)/raw"',
+        "store": 'dap_type = transfer; src_url = "scratch/$(field)/sorted"; dest_url = "results/$(field).txt"',
+        "clean": 'dap_type = remove; dest_url = "scratch/$(field)"; recursive_copy = true',
+        "release": "dap_type = release",
+    }
+    for step, request in requests.items():
+        lot = 'reserve_id = "$(field)";' * (step in ("reserve", "fetch", "release"))
+        Path(f"{step}.stork").write_text(f"[ {request}; {lot} ]")
+    Path("sort.sub").write_text("shell = sort -o scratch/$(field)/sorted scratch/$(field)/raw\nqueue\n")
+    Path("dagman.toml").write_text('[stork.quotas]\nscratch = "4 MB"\n')
+    subprocess.run([EXAMPLE / "archive.sh", *fields], check=True)
+    steps, lines = ("reserve", "fetch", "sort", "store", "clean", "release"), []
+    for field in fields:
+        for step in steps:
+            lines.append(
+                f"JOB sort_{field} sort.sub" if step == "sort" else f"DATA {step}_{field} {step}.stork"
+            )
+            lines.append(f'VARS {step}_{field} field="{field}"')
+        lines += [f"PARENT {parent}_{field} CHILD {child}_{field}" for parent, child in pairwise(steps)]
+    Path("staging.dag").write_text("\n".join(lines))
+
+
 @pytest.mark.parametrize("flags", [[], ["-maxidle", "1"]])
-def test_the_staging_example_never_holds_more_than_its_space(start, flags):
-    shutil.copytree(EXAMPLE, ".", dirs_exist_ok=True)
+def test_staging_with_lots_never_holds_more_than_its_space(start, flags):
+    write_staging_with_lots(["north", "south", "east", "west"])
     manager, most = start("staging.dag", *flags), 0
     while manager.poll() is None:
         most = max(most, bytes_at_once("scratch"))

@@ -196,6 +196,6 @@ def rows_of(section):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for section in (flags(), json_keys(Path(folder)), settings(), python_names()):
             print(*rows_of(section), "", sep="\n")

@@ -81,7 +81,7 @@ def dagman():
 
 @pytest.fixture
 def top():
-    with tempfile.TemporaryDirectory(dir=POOL_SCRATCH) as folder:
+    with tempfile.TemporaryDirectory(dir=POOL_SCRATCH, ignore_cleanup_errors=True) as folder:
         yield Path(folder).resolve()
 
 

@@ -51,7 +51,8 @@ class Lab:
 @pytest.fixture
 def lab():
     interpreter()
-    with tempfile.TemporaryDirectory() as name:  # pytest's own folders are closed to other users
+    # pytest's own folders are closed to other users
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         os.chown(name, OWNER.uid, OWNER.gid)
         os.chmod(name, 0o755)
         yield Lab(Path(name))

@@ -17,8 +17,12 @@ def pool(isolated_session, tmp_path_factory):
 
 @pytest.fixture
 def folder(pool, isolated_home):
-    """One that jobs can reach. It is the home folder too, where the wrappers look."""
-    with tempfile.TemporaryDirectory(dir=POOL_SCRATCH) as path, pytest.MonkeyPatch.context() as patch:
+    """One that jobs can reach. It is the home folder too, where the wrappers look.
+    The schedd may still write a removed job's log in it while it is deleted."""
+    with (
+        tempfile.TemporaryDirectory(dir=POOL_SCRATCH, ignore_cleanup_errors=True) as path,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         for name, value in {**pool, "HOME": path}.items():
             patch.setenv(name, value)
         yield Path(path)

@@ -17,7 +17,7 @@ SAMPLE = """
 
 @pytest.fixture(scope="module")
 def batch(request, pool):
-    with tempfile.TemporaryDirectory(dir=POOL_SCRATCH) as scratch:
+    with tempfile.TemporaryDirectory(dir=POOL_SCRATCH, ignore_cleanup_errors=True) as scratch:
         os.chmod(scratch, 0o755)
         player = Player(flags="--backend htcondor", scratch=scratch, environment=os.environ | pool)
         with Batch(request, player, at_a_time=5) as batch:

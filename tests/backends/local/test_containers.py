@@ -97,7 +97,7 @@ def podman_environment(image):
     """A Podman with its own storage and no network, which knows `image` as Docker Hub's `dagman-test`."""
     if not shutil.which("podman"):
         pytest.skip("podman is not on PATH")
-    with tempfile.TemporaryDirectory() as folder:  # Podman refuses a long path
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Podman refuses a long path
         top = Path(folder)
         (top / "bin").mkdir()
         (top / "bin/podman").symlink_to(shutil.which("podman"))

@@ -49,7 +49,7 @@ def own_cluster(rules):
     """A further cluster, with these lines in its slurm.conf."""
     with (
         _claimed_ports() as port,
-        tempfile.TemporaryDirectory(prefix="slurm-") as top,
+        tempfile.TemporaryDirectory(prefix="slurm-", ignore_cleanup_errors=True) as top,
     ):  # a socket's path is short
         cluster = Cluster(TESTBED=top, FIRST_PORT=str(port), MORE_CONFIG=rules)
         try:
