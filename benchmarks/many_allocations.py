@@ -156,7 +156,7 @@ def write_run(top, options):
     }
     lines = "".join(f"{key} = {value}\n" for key, value in settings.items())
     (top / "dagman.toml").write_text(
-        f'[dag]\nmax_idle = 0\n[simulated]\npack = "always"\npoll_interval = 2\n{lines}'
+        f'[dag]\nmax_idle = {options.max_pending}\n[simulated]\npack = "always"\npoll_interval = 2\n{lines}'
     )
 
 
