@@ -76,6 +76,7 @@ class History:
         self._states = bytearray()
         self._began, self._ended, self._differed, self._records = (array("q") for _ in range(4))
         self._ended_before_remaking: dict[int, int] = {}  # by row
+        self._has_only_remade: dict[str, bool] = {}  # by the path of a sub-DAG: since its node last ended
         self._paths: dict[bytes, str] = {b"0": ""}  # of the DAGs, by id
         self._void_before: dict[str, int] = {}  # by the path of a DAG that started over
         self._runs = [(0, 0.0)]  # where and when each began
@@ -278,10 +279,8 @@ class History:
                 if states[row] != BEGAN or kind == b"ResultTaken":
                     self._began[row] = offset
                 if kind == b"NodeDone":
-                    if remark == b"same" and _is_remaking(self.dropped_for.get(name, "")):
-                        self._ended_before_remaking.setdefault(row, self._ended[row])
-                    elif self._ended_before_remaking:
-                        self._ended_before_remaking.pop(row, None)
+                    if self.temporary:
+                        self._fold_remaking(name, paths[dag], is_same=remark == b"same")
                     self._ended[row] = offset
                     self._differed[row] = self._differed[row] if remark == b"same" else offset
                 states[row] = STANDS
@@ -294,6 +293,17 @@ class History:
                     self.dropped_for.pop(name, None)
                 if len(self.openings) > 1 and (inner := self.openings.get(f"{name}/")):
                     inner.starts_over = False
+
+    def _fold_remaking(self, name: str, path: str, *, is_same: bool) -> None:
+        """Of a node that has just succeeded. A sub-DAG has only made files again if all that ran in it did."""
+        row, inside = self._rows[name], self._has_only_remade.pop(f"{name}/", None)
+        is_remaking = is_same and _is_remaking(self.dropped_for.get(name, "")) if inside is None else inside
+        is_remaking &= name not in self.absences  # the readers that ran meanwhile have gone without its files
+        self._has_only_remade[path] = is_remaking and self._has_only_remade.get(path, True)
+        if is_remaking:
+            self._ended_before_remaking.setdefault(row, self._ended[row])
+        else:
+            self._ended_before_remaking.pop(row, None)
 
     def _fold_other(self, kind: bytes, line: bytes, offset: int) -> None:
         if kind == b"DagOpened" and b',"parent":' not in line:  # which spares reading a million names
@@ -318,6 +328,8 @@ class History:
                 absence = Absence(offset, fact.time, end_time=inf if is_running else fact.time)
                 self._open_absences.append(absence)
                 for name in fact.nodes:
+                    if name not in self.absences:
+                        self._has_only_remade[name[: name.rfind("/") + 1]] = False
                     self.absences.setdefault(name, []).append(absence)
             case facts.NodesReset(if_changed=False) if b"%d" % fact.dag in self._paths:
                 for node in fact.nodes:

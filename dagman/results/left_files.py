@@ -42,7 +42,7 @@ class LeftFiles:
             key
             for each in read
             for key in within(each, self._keys)
-            if history.ended(maker := self.makers[key]) < began
+            if history.differed(maker := self.makers[key]) < began
             and not self._was_absent(maker, began)
             and (key not in self._deleted or self._has_other_files(each))
         ]
@@ -70,7 +70,11 @@ class LeftFiles:
 def _deleted_of_returned_nodes(dag: DagState, absent: Collection[str], history: History) -> dict[str, str]:
     """Each temporary file with its node, which was out of the DAG for a run and has not run since."""
     names = history.absences.keys() - absent if history.temporary else set()
-    results = ((name, history.result(name)) for name in names if name.startswith(dag.path))
+    results = (
+        (name, history.result(name))
+        for name in names
+        if name.startswith(dag.path) and name.removeprefix(dag.path) in dag.graph.index
+    )
     return {
         key: name for name, result in results if result for key in result.outputs if key in history.temporary
     }

@@ -117,6 +117,39 @@ def test_a_merge_follows_a_sample_that_is_dropped_and_put_back(lab):
     assert lab.submit() == "" and lab.read("merged") == "1\n2\n"
 
 
+def test_a_sample_that_was_made_again_after_the_merge_is_dropped_from_it_too(lab):
+    lab.write("d.dag", makers(1, 2) + merge(1, 2))
+    lab.submit()
+    assert lab.submit(only=("t/2.tmp",)) == "m2"
+    lab.remove("t/2.tmp")
+    lab.write("d.dag", makers(1) + merge(1))
+    assert lab.submit() == "m1 merge" and lab.read("merged") == "1\n"
+
+
+def test_making_a_file_again_inside_a_sub_dag_spares_the_other_children_of_that(lab):
+    lab.write("inner.dag", makers(1, 2))
+    readers = job("one", "cat t/1.tmp") + job("two", "cat t/2.tmp")
+    lab.write("d.dag", f"SUBDAG EXTERNAL all inner.dag\n{readers}PARENT all CHILD one two\n")
+    lab.submit()
+    lab.edit("d.dag", "cat t/1", "wc t/1")
+    assert lab.submit() == "all/m1 one" and lab.submit() == ""
+    lab.edit("inner.dag", "echo 2 >", "echo 3 >")
+    assert "two" in lab.submit() and lab.submit() == ""
+
+
+def test_a_merge_that_runs_without_a_sample_of_a_sub_dag_does_so_once(lab):
+    lab.write("inner.dag", makers(1, 2))
+    lab.write(
+        "d.dag",
+        "SUBDAG EXTERNAL m0 inner.dag\n" + merge(0) + job("one", "cat t/1.tmp") + "PARENT m0 CHILD one\n",
+    )
+    lab.submit()
+    lab.write("inner.dag", makers(1))
+    lab.edit("d.dag", "cat t/1", "wc t/1")
+    assert lab.submit() == "m0/m1 merge one" and lab.read("merged") == "1\n"
+    assert lab.submit() == ""
+
+
 def test_one_large_sample_does_not_have_the_next_run_refused(lab):
     sizes = [10_000, 100, 100, 100]
     line = "head -c {1} /dev/zero > {0}.tmp; test {0} != 1 -o -d mended"
