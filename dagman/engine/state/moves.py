@@ -217,7 +217,10 @@ def begin_part(dag: DagState, node: int, state: int) -> Attempt:
 
 def _close_attempt(dag: DagState, node: int) -> None:
     _leave_queues(dag, node)
-    dag.attempts.pop(node, None)
+    attempt = dag.attempts.pop(node, None)
+    if attempt and (cluster := attempt.cluster) and not (cluster.unfinished or cluster.failures):
+        # Jobs and cluster name each other. Left to the garbage collector, they cost a large run a fifth of its time.
+        cluster.jobs = []
 
 
 def abandon(dag: DagState, node: int) -> None:
