@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -53,6 +54,8 @@ def cause_of(error: BaseException) -> str | None:
         return _SHORTAGES[error.errno]
     if isinstance(error, RuntimeError) and str(error).startswith("can't start new thread"):
         return _THREADS
+    if isinstance(error, UnicodeEncodeError) and error.encoding == sys.getfilesystemencoding() != "utf-8":
+        return f"this locale ({error.encoding}) cannot spell a name in the workflow. Set LC_ALL=C.UTF-8"
     # Modules of two versions can fail together in any way.
     if installation_has_changed():
         return _CHANGED

@@ -59,4 +59,5 @@ def is_submit_file(path: str) -> bool:
             with open_text(path) as file:
                 if found := _FIRST_STATEMENT.search(file.read(_PEEKED_CHARACTERS)):
                     return bool(_OF_A_SUBMIT_FILE.match(found[1]))
+            return path.endswith((".sub", ".submit"))  # as an empty DAG, it would succeed
     return False

@@ -96,3 +96,17 @@ def test_max_materialize_counts_across_the_nodes_of_a_file(project):
     journal = (project.folder / "job.sub.run/journal").read_text().splitlines()
     kinds = [kind for line in journal if (kind := json.loads(line)["e"]) in ("Launched", "Ended")]
     assert kinds == ["Launched", "Ended"] * 3
+
+
+def test_an_empty_submit_file_is_no_success(project):
+    project.write("job.sub", "# the export failed\n")
+    assert "executable" in project.run("submit", "job.sub", exits=1)
+
+
+def test_a_locale_that_cannot_spell_a_name_is_named(project, monkeypatch):
+    project.write("job.sub", "executable = /bin/echo\narguments = $(x)\nqueue x in Zoë\n")
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert "Set LC_ALL=C.UTF-8" in project.run("submit", "job.sub", exits=1)
+    monkeypatch.setenv("LC_ALL", "C.UTF-8")
+    project.run("submit", "job.sub")
