@@ -88,6 +88,8 @@ class DiskGate:
         if isinstance(fact, facts.NodeDone | facts.NodeRetried | facts.NodeFailed):
             if step := self.plan.steps.get(self.engine.dags[fact.dag].path + fact.node):
                 self._node_ended(step, fact)
+                if step.is_subdag and step.says.is_open and isinstance(fact, facts.NodeDone) and fact.kept:
+                    self.outdate()  # its file was yet to be written, so the plan lacks its nodes
         elif isinstance(fact, _CHANGE_THE_PLAN) or (isinstance(fact, facts.DagClosed) and fact.reason):
             self.outdate()
 

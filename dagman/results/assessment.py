@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -85,7 +85,11 @@ class Assessor:
         self.loader = loader
         self.observer = Observer(loader)
         self.folder = RunFolder(loader.files[0])
-        self._left: dict[str, LeftFiles] = {}  # by the path of each DAG that had any when it was assessed
+        # By the full name of a finished sub-DAG: the finished nodes that it no longer has, at any depth.
+        self.absent_inside: dict[str, list[str]] = {}
+        self._compared: list[str] | None = (
+            None  # during `assess`: nodes that no left file has outdated so far
+        )
 
     @cached_property
     def history(self) -> History:
@@ -94,6 +98,10 @@ class Assessor:
     @cached_property
     def comparer(self) -> Comparer:
         return Comparer(self.observer, self.history)
+
+    @cached_property
+    def _left(self) -> LeftFiles:
+        return LeftFiles(self.history, self.observer)
 
     def close(self) -> None:
         if "history" in vars(self):
@@ -158,7 +166,27 @@ class Assessor:
 
     def assess(self, dag: DagState, finished: Collection[int] | None, *, is_live: bool = False) -> Assessment:
         """With no word on which nodes are `finished`, they are those whose results stand."""
-        history, found = self.history, Assessment(dag)
+        left, history = self._left, self.history
+        absent = history.absent_from(dag.path, dag.graph.index)
+        left.look_at(dag, absent)
+        if self._compared is not None:  # a sub-DAG of the one that is being assessed
+            return self._assess_nodes(Assessment(dag, absent=absent), finished, is_live=is_live)
+        self._compared, version = [], left.version
+        try:
+            found = self._assess_nodes(Assessment(dag, absent=absent), finished, is_live=is_live)
+            # A reader may have been compared before the sub-DAG that its files are left from.
+            if left.version != version and any(
+                left.why_outdated(name, history.result(name) or Result()) for name in self._compared
+            ):
+                found = self._assess_nodes(Assessment(dag, absent=absent), finished, is_live=is_live)
+        finally:
+            self._compared = None
+        return found
+
+    def _assess_nodes(
+        self, found: Assessment, finished: Collection[int] | None, *, is_live: bool
+    ) -> Assessment:
+        history, dag = self.history, found.dag
         parents, last = NewerParents(dag, history, self.observer.reader), history.openings.get(dag.path)
         suspects, is_untouched = parents.children(), self.comparer.is_untouched
         outdated = self.loader.options.outdated
@@ -166,11 +194,6 @@ class Assessor:
         with_remote_files: dict[int, Result] = {}
         self.comparer.look_afresh()
         began = time.time()
-        found.absent = history.absent_from(dag.path, dag.graph.index)
-        self._left.pop(dag.path, None)
-        left = LeftFiles(dag, found.absent, history, self.observer)
-        if left.makers or left.returned:
-            self._left[dag.path] = left
         for node, (own_name, spec) in enumerate(zip(dag.graph.names, dag.specs, strict=True)):
             if spec.done or spec.role is not Role.NORMAL:
                 continue
@@ -265,16 +288,13 @@ class Assessor:
     def _with_left_files(
         self, dag: DagState, node: int, result: Result, change: NodeChange | None
     ) -> NodeChange | None:
-        left = self._left.get(dag.path)
-        if not left or (change and change.kind == "work"):
+        if change and change.kind == "work":
             return change
-        name, read = dag.path + dag.graph.names[node], (*result.inputs, *result.programs)
-        if keys := left.read_by(name, read):
-            return NodeChange("work", f"it read {keys[0]}, whose node {left.makers[keys[0]]} is gone")
-        if keys := left.missed_by(name, read):
-            return NodeChange(
-                "work", f"it ran without {keys[0]}, whose node {left.returned[keys[0]]} is back"
-            )
+        name = dag.path + dag.graph.names[node]
+        if why := self._left.why_outdated(name, result):
+            return NodeChange("work", why)
+        if self._compared is not None:
+            self._compared.append(name)
         return change
 
     def _take(self, found: Assessment, node: int) -> None:
@@ -314,7 +334,19 @@ class Assessor:
 
     def _inside_finished(self, dag: DagState, node: int, result: Result) -> Assessment | None:
         inner = None if self.comparer.was_rewritten(result.description) else self._inner(dag, node)
-        return self.assess(inner, None, is_live=True) if inner else None
+        name = dag.path + dag.graph.names[node]
+        self.absent_inside.pop(name, None)
+        if inner is None:
+            return None
+        found = self.assess(inner, None, is_live=True)
+        if absent := found.absent + self.absent_in(inner, inner.graph.names):
+            self.absent_inside[name] = absent
+        return found
+
+    def absent_in(self, dag: DagState, own_names: Iterable[str]) -> list[str]:
+        """The finished nodes that the sub-DAGs among these nodes no longer had when they were last assessed."""
+        inside = self.absent_inside
+        return [name for own in own_names for name in inside.get(dag.path + own, ())] if inside else []
 
     def _is_broken_by_edit(self, dag: DagState, node: int, result: Result) -> bool:
         """Of a finished sub-DAG that cannot be looked into."""

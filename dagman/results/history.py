@@ -122,13 +122,13 @@ class History:
 
     def absent_from(self, path: str, own_names: Mapping[str, int]) -> list[str]:
         """The nodes whose results stand, and that the DAG with this path no longer has, at any depth."""
+        return sorted(filter(self.stands, self.former_nodes(path, own_names)))
+
+    def former_nodes(self, path: str, own_names: Mapping[str, int]) -> Iterator[str]:
+        """As `absent_from`, whether or not their results stand."""
         names = self._inner_names.get(path, ()) if path else self._rows.keys() - own_names.keys()
         owns = ((name, name.removeprefix(path)) for name in names)
-        return sorted(
-            name
-            for name, own in owns
-            if own not in own_names and own.partition("/")[0] not in own_names and self.stands(name)
-        )
+        return (name for name, own in owns if own not in own_names and own.partition("/")[0] not in own_names)
 
     @cached_property
     def _inner_names(self) -> dict[str, list[str]]:

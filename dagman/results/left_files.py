@@ -7,35 +7,72 @@ from functools import cached_property
 from dagman.common.problems import InvalidInput
 from dagman.engine.state.dag import DagState
 from dagman.loading.jobs import RunNumbers
-from dagman.results.history import NEVER_BEGAN, History
+from dagman.results.history import NEVER_BEGAN, Absence, History
 from dagman.results.listings import within
 from dagman.results.observing import Observer
+from dagman.results.record import Result
 
 
 class LeftFiles:
-    """For one DAG. A file that its reader names by itself is none of them: it has become a plain input."""
+    """Of all the DAGs that were looked at, since a reader may be in another DAG than the node that left.
+    A file that its reader names by itself is none of them: it has become a plain input."""
 
-    def __init__(self, dag: DagState, absent: Collection[str], history: History, observer: Observer) -> None:
-        self._history = history
+    def __init__(self, history: History, observer: Observer) -> None:
+        self._history, self._observer = history, observer
         self.makers: dict[str, str] = {}  # by key
         self._deleted: set[str] = set()  # those of them that were temporary
-        self.returned = _deleted_of_returned_nodes(dag, absent, history)
-        self._returned_keys = sorted(self.returned)
-        self._absences = dict(history.absences)  # which the history forgets once a node has run again
+        self.returned: dict[str, str] = {}
+        self._absences: dict[str, list[Absence]] = {}  # which the history forgets once a node has run again
+        self._by_dag: dict[
+            str, tuple[dict[str, str], dict[str, str]]
+        ] = {}  # its makers and returned, by path
+        self.version = 0  # goes up whenever they change
+
+    def look_at(self, dag: DagState, absent: Collection[str]) -> None:
+        """What is found replaces what was known of this DAG."""
+        history = self._history
+        makers, returned = self._left_by(dag, absent), _deleted_of_returned_nodes(dag, absent, history)
+        for name in (*makers.values(), *returned.values()):
+            self._absences[name] = history.absences.get(name, [])
+        earlier = self._by_dag.get(dag.path, ({}, {}))
+        if (makers, returned) == earlier:
+            return
+        self._by_dag[dag.path] = makers, returned
+        for of_all, then, now in zip((self.makers, self.returned), earlier, (makers, returned), strict=True):
+            for key in then:
+                of_all.pop(key, None)
+            of_all.update(now)
+        self.version += 1
+        for cached in ("_keys", "_returned_keys", "_other_temporary_files"):
+            vars(self).pop(cached, None)
+
+    def _left_by(self, dag: DagState, absent: Collection[str]) -> dict[str, str]:
+        history, stamper, makers = self._history, self._observer.stamper, {}
         for name in absent:
             for key, then in result.outputs.items() if (result := history.result(name)) else ():
-                if then.size >= 0 and observer.stamper.glance(key)[:2] == then[:2]:
-                    self.makers[key] = name
-                elif key in history.temporary and not observer.stamper.exists(key):
-                    self.makers[key] = name
+                if then.size >= 0 and stamper.glance(key)[:2] == then[:2]:
+                    makers[key] = name
+                elif key in history.temporary and not stamper.exists(key):
+                    makers[key] = name
                     self._deleted.add(key)
-        self._keys = sorted(self.makers)
-        for output in _outputs_of_new_nodes(dag, history, observer) if self.makers else ():
-            for key in (output, *within(output, self._keys)):  # as when a node is only renamed
-                self.makers.pop(key, None)
-        self._keys = sorted(self.makers)
+        keys = sorted(makers)
+        for output in _outputs_of_new_nodes(dag, history, self._observer) if makers else ():
+            for key in (output, *within(output, keys)):  # as when a node is only renamed
+                makers.pop(key, None)
+        return makers
 
-    def read_by(self, name: str, read: Iterable[str]) -> list[str]:
+    def why_outdated(self, name: str, result: Result) -> str:
+        """Empty unless the node read a file whose node is gone, or went without one whose node is back."""
+        if not (self.makers or self.returned):
+            return ""
+        read = (*result.inputs, *result.programs)
+        if keys := self._read_by(name, read):
+            return f"it read {keys[0]}, whose node {self.makers[keys[0]]} is gone"
+        if keys := self._missed_by(name, read):
+            return f"it ran without {keys[0]}, whose node {self.returned[keys[0]]} is back"
+        return ""
+
+    def _read_by(self, name: str, read: Iterable[str]) -> list[str]:
         """Those among the folders and patterns that a node `read` while their makers were still in the DAG."""
         history, began = self._history, self._history.began(name)
         return [
@@ -47,7 +84,7 @@ class LeftFiles:
             and (key not in self._deleted or self._has_other_files(each))
         ]
 
-    def missed_by(self, name: str, read: Iterable[str]) -> list[str]:
+    def _missed_by(self, name: str, read: Iterable[str]) -> list[str]:
         """The temporary files that were not made again for it, since their nodes were out of the DAG then."""
         began, keys = (
             self._history.began(name),
@@ -61,6 +98,14 @@ class LeftFiles:
     def _has_other_files(self, read: str) -> bool:
         """If a whole stage was taken out, its reader would have nothing to read, and so keeps its result."""
         return any(within(read, self._other_temporary_files))
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        return sorted(self.makers)
+
+    @cached_property
+    def _returned_keys(self) -> list[str]:
+        return sorted(self.returned)
 
     @cached_property
     def _other_temporary_files(self) -> list[str]:

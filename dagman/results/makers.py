@@ -36,7 +36,7 @@ class Makers:
 
     def __init__(self, assessor: Assessor, dag: DagState) -> None:
         self._dag, self._history, self._observer = dag, assessor.history, assessor.observer
-        self._stamper = assessor.observer.stamper
+        self._stamper, self._absent_inside = assessor.observer.stamper, assessor.absent_inside
 
     def needs(self, node: int) -> list[Need]:
         """By its files as they are now, so a script that was renamed, or a sample that was dropped, is none."""
@@ -154,7 +154,8 @@ class Makers:
     def _declared(self) -> dict[str, str]:
         """Of two nodes with one output, the first makes it, and the other updates it."""
         history = self._history
-        names = [name for name in history.names() if self.outermost(name) is not None]
+        absent = {name for names in self._absent_inside.values() for name in names}
+        names = [name for name in history.names() if self.outermost(name) is not None and name not in absent]
         results = ((name, history.result(name)) for name in sorted(names, key=history.began, reverse=True))
         return {key: name for name, result in results if result for key in result.outputs}
 

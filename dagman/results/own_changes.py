@@ -27,6 +27,8 @@ def done_in(root: DagState, history: History) -> Callable[[str], bool]:
     opened = history.openings[""].offset
 
     def is_done(name: str) -> bool:
+        if (absences := history.absences.get(name)) and absences[-1].offset > opened:
+            return False  # it has left its sub-DAG
         node = _outermost(root, name)
         return node is not None and (root.nodes.states[node] == DONE or history.ended(name) > opened)
 

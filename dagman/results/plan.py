@@ -60,7 +60,7 @@ def make_plan(assessor: Assessor, start: Start, mode: Mode) -> Plan:
 
 def plan_from(assessor: Assessor, found: Assessment, mode: Mode, marked: list[str]) -> Plan:
     """`marked` is what a rescue file calls done. Only that can spare a PROVISIONER node."""
-    dag, plan, tolerated = found.dag, Plan(mode, absent=found.absent), TOLERATED[mode]
+    dag, plan, tolerated = found.dag, Plan(mode), TOLERATED[mode]
     names, path = dag.graph.names, dag.path
     runs = found.unfinished | dict.fromkeys(sorted(found.unreached), "the last run did not get to it")
     redoes = mode in ("redo", "update")
@@ -84,6 +84,7 @@ def plan_from(assessor: Assessor, found: Assessment, mode: Mode, marked: list[st
     plan.may_stay = {name for name in plan.reasons if assessor.history.stands(name)} - plan.dropped.keys()
     plan.may_stay -= {path + names[node] for node in dag.graph.special}
     plan.done = [name for node, name in enumerate(names) if node not in runs and not dag.specs[node].done]
+    plan.absent = found.absent + assessor.absent_in(dag, plan.done)  # the other sub-DAGs tell at their turn
     plan.accepted = [
         each
         for each in found.findings

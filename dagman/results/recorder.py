@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
@@ -94,12 +94,15 @@ class Recorder:
     # Before nodes run
 
     def follow(self, plan: Plan) -> None:
-        if plan.absent:
-            self.absent.update(plan.absent)
-            self._record(facts.NodesAbsent(time.time(), plan.absent))
+        self._note_absent(plan.absent)
         if plan.dropped:
             self._record(facts.ResultsDropped(time.time(), plan.dropped))
         self.accept(plan.accepted, only_programs=plan.mode == "go on")
+
+    def _note_absent(self, names: list[str]) -> None:
+        if names:
+            self.absent.update(names)
+            self._record(facts.NodesAbsent(time.time(), names))
 
     def expect_earlier_results(self) -> None:
         """Nodes that are done are about to be looked at again, after a parent of theirs has run once more."""
@@ -126,7 +129,15 @@ class Recorder:
         start, plan = inner_start(self.assessor, loaded, dag, node, self.mode)
         if plan and start.assessment:
             self.has_earlier_results |= bool(plan.may_stay)
+        if start.forced and node not in dag.opened_nodes:  # it has no plan to tell which nodes have left it
+            self.absent.update(self._all_runs.former_nodes(start.dag.path, start.dag.graph.index))
         return start, plan
+
+    @cached_property
+    def _all_runs(self) -> History:
+        """Only for the names of nodes."""
+        with closing(History(self.assessor.folder, whole=True)) as history:
+            return history
 
     def stays(self, dag: DagState, node: int) -> bool:
         """Whether its earlier result is current after all, now that its parents are done."""
@@ -137,11 +148,25 @@ class Recorder:
             self._parents[dag.id] = NewerParents(dag, self.assessor.history, self._observer.reader)
         change, is_inside = self.assessor.change(dag, node, self._parents[dag.id], dag.ready_at[node])
         if change is None or change.kind in TOLERATED["redo" if self.mode == "redo" else "update"]:
+            if dag.specs[node].kind is Kind.SUBDAG:
+                self._keep_sub_dag(dag, node)
             return True
         if dag.specs[node].kind is Kind.SUBDAG and not is_inside:  # then all of it runs again
             self._record(facts.ResultsDropped(time.time(), {name: change.why}))
         self._reasons[name] = change.why
         return False
+
+    def _keep_sub_dag(self, dag: DagState, node: int) -> None:
+        """It does not open, though a parent may have written its file anew, with fewer nodes."""
+        own_name, comparer = dag.graph.names[node], self.assessor.comparer
+        self._note_absent(self.assessor.absent_in(dag, [own_name]))
+        result = self.assessor.history.result(dag.path + own_name)
+        if (
+            result
+            and not comparer.has_same_description(result)
+            and all(map(self._stamper.exists, result.description))
+        ):
+            self._take(dag.path + own_name, result._replace(description=self.spelling(dag, node).description))
 
     def spelling(self, dag: DagState, node: int, turn: float = 0) -> Result:
         return self._observer.spelling(dag, node, turn)

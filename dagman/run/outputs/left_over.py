@@ -11,7 +11,7 @@ from functools import cached_property
 from dagman.common.problems import InvalidInput
 from dagman.engine.state.dag import DagState
 from dagman.loading.jobs import RunNumbers
-from dagman.results.history import History
+from dagman.results.history import NEVER_BEGAN, History
 from dagman.results.listings import within
 from dagman.results.record import ABSENT, Stamp
 from dagman.results.recorder import Recorder
@@ -34,7 +34,11 @@ class LeftOver:
         for read in (*work.inputs, *work.possible_inputs, *patterns):
             keys = [key for key in within(read, self._left_by(dag)) if self._is_as_made(key)]
             if keys and any(self._has_stayed(key, dag) for key in within(read, self._in_order)):
-                found |= {key: self._made[key][0] for key in keys if not self._is_named(key, dag)}
+                found |= {
+                    key: self._made[key][0]
+                    for key in keys
+                    if not (self._is_named(key, dag) or self._is_read_elsewhere(key, dag))
+                }
         return dict(sorted(found.items(), reverse=True))
 
     @cached_property
@@ -81,6 +85,23 @@ class LeftOver:
         if dag.id not in self._named:
             self._named[dag.id] = {key for node in range(len(dag.specs)) for key in self._files_of(dag, node)}
         return key in self._named[dag.id] or (dag.parent is not None and self._is_named(key, dag.parent))
+
+    def _is_read_elsewhere(self, key: str, dag: DagState) -> bool:
+        """By its own name, in a sub-DAG that is not around this node. That may not be open, so records tell."""
+        return any(
+            not (dag.path.startswith(name[: name.rfind("/") + 1]) or self._is_gone(name, dag))
+            for name in self._inner_readers.get(key, ())
+        )
+
+    @cached_property
+    def _inner_readers(self) -> dict[str, list[str]]:
+        history = self._results.history
+        readers: dict[str, list[str]] = {}
+        for name in history.names():
+            if "/" in name and history.state(name) != NEVER_BEGAN and (result := history.result(name)):
+                for key in filter(self._made.__contains__, (*result.inputs, *result.programs)):
+                    readers.setdefault(key, []).append(name)
+        return readers
 
     def _files_of(self, dag: DagState, node: int) -> Iterable[str]:
         with suppress(InvalidInput):
