@@ -51,7 +51,9 @@ def test_a_wait_before_a_retry_survives(project):
     project.await_records("NodeRetried")
     project.crash()
     project.start()
-    until(lambda: project.status()["state"] == "running")
+    project.await_records("ManagerStarted", 2)
+    # Until the new manager has published its own, the status may be an early one of the old manager.
+    until(lambda: [group["state"] for group in project.status()["groups"]] == ["retrying"])
     (group,) = project.status()["groups"]
     assert (group["state"], project.ran) == ("retrying", {"A": 1})
     assert group["until"] > time.time() + 3000

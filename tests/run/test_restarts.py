@@ -21,7 +21,7 @@ def test_flags_that_are_left_out_keep_their_latest_value(project):
     project.crash()
     manager = project.start("-insert_env", "KEY=hunter2")
     project.await_records("ManagerStarted", 3)
-    assert [group["reason"] for group in project.status()["groups"]] == ["-maxjobs is reached (2 of 2)"]
+    until(lambda: [each["reason"] for each in project.status()["groups"]] == ["-maxjobs is reached (2 of 2)"])
     project.open("all")
     assert manager.wait() == 0
     assert "goes on without it" in project.said
