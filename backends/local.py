@@ -32,7 +32,7 @@ class LocalBackend(Backend):
         super().__init__(context)
         settings = self._settings = read_host_settings(context.settings, "[local]")
         gpus = None if settings.gpus is None else gpu_ids(settings.gpus, machine.find_gpus)
-        self._config = settings.config(machine.usable_cpus(), machine.usable_memory_mib(), gpus)
+        self._config = settings.config(context, machine.usable_cpus(), machine.usable_memory_mib(), gpus)
         self.queue_length = 120 + 4 * self._config.cpus
         # The tags of the last events that were delivered. Their records are the only evidence of how they ended,
         # until their files are on the disk and the journal says so, which it does by the time of the next sync.

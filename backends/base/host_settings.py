@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from dagman._backends.worker.protocol import Config
+from dagman._backends.worker.protocol import Config, Sharing
+from dagman._backends.worker.system.processes import MARK
+from dagman.backend import Context
 from dagman.common.tables import SWITCH, Readers, read_table, required, whole_number
 from dagman.common.units import parse_size
 from dagman.language.classad import literal
@@ -27,8 +29,11 @@ class HostSettings(NamedTuple):
     attributes: Mapping[str, str] = {}  # as ClassAd text
     cache: str | None = None
     cache_size: int | None = None  # bytes
+    share: bool = True
 
-    def config(self, found_cpus: int, found_memory_mib: int, gpus: list[str] | None) -> Config:
+    def config(
+        self, context: Context, found_cpus: int, found_memory_mib: int, gpus: list[str] | None
+    ) -> Config:
         cpus, memory_mib = self.cpus or found_cpus, self.memory or found_memory_mib
         return Config(
             cpus,
@@ -40,7 +45,13 @@ class HostSettings(NamedTuple):
             sys.executable,
             self.cache,
             self.cache_size,
+            self._sharing(context),
         )
+
+    def _sharing(self, context: Context) -> Sharing:
+        name = os.path.basename(os.path.dirname(context.folder)).removesuffix(".run")
+        parent = os.environ.get(MARK, "")
+        return Sharing(context.run_id, name, not self.share, self.cpus or 0, self.memory or 0, parent)
 
 
 def read_host_settings(table: Mapping[str, Any], where: str) -> HostSettings:
@@ -106,6 +117,7 @@ READERS: Readers = {
         "a number of seconds",
     ),
     "enforce_memory": SWITCH,
+    "share": SWITCH,
     "attributes": (
         _attributes,
         'a table of names with numbers, strings or booleans, such as { Site = "lab" }',

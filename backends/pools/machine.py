@@ -39,7 +39,7 @@ class Machine:
         self.holdings = Holdings(facts.get("cached", {}))
         gpus = gpu_ids(settings.gpus, lambda: facts["gpus"])
         # Its Python is ours, as only a host that shares our folders is given URLs to fetch.
-        self.config = settings.config(survey["cpus"], survey["memory_mib"], gpus)
+        self.config = settings.config(context, survey["cpus"], survey["memory_mib"], gpus)
         self.size = packing.size_of(self.config.cpus, self.config.memory_mib, len(gpus))
         described = {**survey, "name": self.name, "cpus": self.size[0], "memory_mib": self.size[1]}
         attributes = {**card_attributes(gpus, facts.get("cards", ())), **settings.attributes}

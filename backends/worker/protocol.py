@@ -49,6 +49,17 @@ def refuse_newer(version: int, path: str) -> None:
         raise NewerRecords(path, version)
 
 
+class Sharing(NamedTuple):
+    """Who a pool is to the account of its machine."""
+
+    run_id: str = ""
+    run_name: str = ""  # of its DAG file, without the folder
+    has_own_budget: bool = False  # its CPUs and memory are not the account's business
+    stated_cpus: int = 0  # what the settings say, here and below; 0: the pool's size was found out
+    stated_memory_mib: int = 0
+    parent: str = ""  # the mark of the job that started the run, if one did
+
+
 class Config(NamedTuple):
     """What a host offers. A single task does not look at `cpus` and `memory_mib`."""
 
@@ -61,6 +72,7 @@ class Config(NamedTuple):
     python: str = "python3"  # an interpreter that can import stork, for URLs other than file://
     cache: str | None = None  # the folder of the host's cache; None here and below: see `files.cache`
     cache_bytes: int | None = None
+    sharing: Sharing | None = None  # it arrives as a plain list; None: the pool knows of no other
 
 
 class Hook(NamedTuple):

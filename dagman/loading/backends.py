@@ -73,7 +73,10 @@ class Backends:
         return _find(str(table_in(self._site, name).get("type", name)))
 
     def _context(self, name: str, site: Site) -> Context:
-        settings = {**table_in(site, name), **self._options.backend_settings.get(name, {})}
+        flags = self._options.backend_settings.get(name, {})
+        settings = {**table_in(site, name), **flags}
+        if name == "local" and flags.get("cpus"):  # --cpus is a budget of the run's own
+            settings["share"] = False
         settings.pop("type", None)
         ignoring, beside = self._options.ignore_requirements, os.path.dirname(self._folder.dag_file)
         return Context(self._run_id, self._folder.of_backend(name), settings, site, ignoring, beside)

@@ -102,7 +102,7 @@ class Pool(TaskPool):
             return
         if isinstance(report, ChirpedReport) and report.tag in self._running:
             self._chirped[report.tag] = report.after(self._chirped.get(report.tag))
-        if self._channel and report.tag in self._running:
+        if self._channel and (report.tag in self._running or report.tag in self._packer.waiting):
             self._channel.unsent += report_line(report)
 
     def concluded(self, execution: Execution, report: LastReport) -> None:

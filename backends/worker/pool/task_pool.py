@@ -13,6 +13,7 @@ from ..protocol import Config, Decoder, Task
 from ..reports import InterruptedReport, LastReport, RefusedReport, Report
 from ..system.machine import find_gpus
 from .packing import Amount, Packer, need_of
+from .waiting_reasons import WaitingReasons
 
 _STARTING_SECONDS = 0.1  # the longest that it starts tasks without looking for signals and messages
 
@@ -34,10 +35,20 @@ class TaskPool(Runner):
         self._running: dict[str, Execution] = {}
         self._disowned: dict[Execution, str] = {}  # still dying, under another name in the packer
         self._ending = False
+        self._reasons = WaitingReasons(self._packer.waiting, self.report)
+        self._why_barred = ""
 
     @property
     def has_tasks(self) -> bool:
         return bool(self._running or self._disowned or self._packer.waiting)
+
+    def bar_jobs(self, reason: str, are_suspended: bool = False) -> None:
+        """While there is a reason, no job of the vanilla universe starts, and those that wait are told it.
+        `are_suspended` says that the running ones stand still, so that other runs may have their CPUs."""
+        self._why_barred = reason
+        self._reasons.tell(reason)
+        if not reason:
+            self._packer.reconsider()
 
     def _tell(self, report: Report) -> None:
         """Pass on a task's last report."""
@@ -74,6 +85,9 @@ class TaskPool(Runner):
                 return
 
     def _start(self, task: Task) -> None:
+        if self._why_barred and task.shape.universe == "vanilla":
+            self._packer.put_off(task)
+            return
         gpus: list[str] = []
         if task.shape.gpus and task.shape.universe == "vanilla":
             lent = {gpu for held in self._gpus_lent.values() for gpu in held}
@@ -120,6 +134,7 @@ class TaskPool(Runner):
         """Drop every other task, since nobody would hear how it ends."""
         self._end_fork_servers()  # a new manager may have brought other environments under the old names
         self._packer.withdraw([tag for tag in self._packer.waiting if tag not in wanted])
+        self._reasons.tell_afresh()
         for tag in [tag for tag in self._running if tag not in wanted]:
             execution = self._running.pop(tag)
             self._disowned[execution] = f"disowned {id(execution)}"
@@ -139,6 +154,8 @@ class TaskPool(Runner):
         elif kind == "configure":
             self.config = Config(*body)
             self._resize(self._gpus if self.config.gpus is None else list(self.config.gpus))
+        if self._why_barred:
+            self._reasons.tell(self._why_barred)
 
     def _resize(self, gpus: list[str] | None) -> None:
         self._gpus = gpus
