@@ -32,7 +32,7 @@ build/peers:
 	-micromamba create --quiet --yes --prefix $(CURDIR)/build/conda -c conda-forge ndcctools htcondor-utils
 
 docs: .venv/installed-for-tests
-	$(BIN)/python -m tests.docs.reference > docs/commands.md
+	$(BIN)/python -m tests.docs.reference > docs/reference/commands.md
 
 # Needs uv.
 lock:

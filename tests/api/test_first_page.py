@@ -1,4 +1,4 @@
-"""The script at the top of docs/python.md, from a file and from a notebook; the rest of those pages; the examples."""
+"""The script at the top of docs/how-to/python.md, from a file and from a notebook; the other Python in the manual."""
 
 import re
 import shutil
@@ -12,7 +12,7 @@ import dagman
 from tests.api.kernels import kernel_manager
 
 ROOT = Path(__file__).parents[2]
-PAGE = "".join((ROOT / "docs" / f"python{end}.md").read_text() for end in ("", "-map", "-jobs"))
+PAGE = "".join((ROOT / "docs" / part / "python.md").read_text() for part in ("how-to", "reference"))
 BLOCKS = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 WORDS = BLOCKS[0]
 EDITED = WORDS.replace(".split())", ".split()) * 2")

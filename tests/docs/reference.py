@@ -1,17 +1,30 @@
-"""docs/commands.md, made from the commands themselves. `make docs` writes it."""
-
-import inspect
+"""docs/reference/commands.md, made from the commands themselves. `make docs` writes it."""
 
 import typer
 
 from dagman.cli.main import app as dag
 from stork.cli.main import app as stork
 
-HEAD = """\
-# Command reference
+PAGE = """\
+# Commands
 
-Made from the code by `make docs`. Results go to stdout and diagnostics to stderr. `dag --install-completion` and
-`stork --install-completion` set up completion for your shell.
+`--help` after a command explains its flags, with examples. Results go to stdout, and diagnostics to stderr.
+`dag --install-completion` and `stork --install-completion` set up completion for your shell.
+
+{commands}
+
+## Exit codes
+
+| Code | `dag` | `stork` |
+| --- | --- | --- |
+| 0 | Success. | Success. |
+| 1 | The DAG failed, was stopped or cannot be read, or the command could not be carried out. \
+| A request that was waited for failed or was removed. |
+| 2 | Bad usage, but for a bad flag of `condor_submit_dag`, which gives 1. \
+| Bad usage or input, or a queue that cannot be used. |
+| 130 | Ctrl-C, in a command that only watches. | Ctrl-C, which ends the wait and not the transfers. |
+| 143 | SIGTERM: the manager left, and the jobs run on. | |
+| Other | The code of an `ABORT-DAG-ON`. | |
 """
 
 
@@ -27,11 +40,8 @@ def commands():
 
 
 def page():
-    parts = [HEAD]
-    for name, command in commands().items():
-        context = typer.Context(command, info_name=name, terminal_width=120, max_content_width=120)
-        parts.append(f"## {name}\n\n```text\n{inspect.cleandoc(command.get_help(context))}\n```\n")
-    return "\n".join(parts)
+    lines = [f"- `{name}`: {command.help.splitlines()[0]}" for name, command in commands().items()]
+    return PAGE.format(commands="\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""The public surface as the code has it today, to compare with docs/public-surface.md.
+"""The public surface as the code has it today, to compare with promised.txt.
 
-`python -m tests.docs.surface` prints the rows of that page.
+`python -m tests.docs.surface` prints the lines of that file.
 """
 
 import dataclasses
@@ -189,13 +189,14 @@ def _keys(value, path):
                 yield from _keys(item, f"{path}.{key}")
 
 
-def rows_of(section):
-    return [
-        f"| `{name}` | {' '.join(f'`{item}`' for item in sorted(items))} |" for name, items in section.items()
-    ]
+def promised():
+    lines = Path(__file__).with_name("promised.txt").read_text().splitlines()
+    rows = (line.partition(":") for line in lines if not line.startswith("#"))
+    return {name: {item.strip() for item in items.split(";") if item} for name, _, items in rows}
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for section in (flags(), json_keys(Path(folder)), settings(), python_names()):
-            print(*rows_of(section), "", sep="\n")
+            for name, items in section.items():
+                print(f"{name}: {'; '.join(sorted(items))}".rstrip())

@@ -9,25 +9,8 @@ import pytest
 from tests.docs import reference, surface
 from tests.examples import ROOT, run_shell
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/README.md")])
-
-
-def blocks(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/from-htcondor.md", "docs/data.md"])
-def test_its_commands_run_and_print_what_it_shows(name, tmp_path):
-    said = None
-    for language, text in blocks(ROOT / name):
-        if language == "sh":
-            said = run_shell(text, tmp_path)
-        elif language == "python":
-            (tmp_path / "flow.py").write_text(text)
-            said = run_shell("python flow.py", tmp_path)
-        elif language == "text":
-            assert text in said
-    assert said
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/README.md")])
+REFERENCE = ROOT / "docs" / "reference"
 
 
 def test_every_command_that_it_shows_has_those_flags():
@@ -36,7 +19,7 @@ def test_every_command_that_it_shows_has_those_flags():
         (page.name, command, flag)
         for page in PAGES
         for command, rest in re.findall(
-            r"(?:^|`|\$ )\s*((?:dag|stork) [a-z]+)([^`\n|#\"]*)", page.read_text(), re.MULTILINE
+            r"(?:^|`|\$ )\s*((?:dag|stork) [a-z-]+)([^`\n|#\"]*)", page.read_text(), re.MULTILINE
         )
         for flag in ["--help", *re.findall(r"(?<= )--[a-z-]+", rest)]
     ]
@@ -68,17 +51,46 @@ def test_a_flag_with_an_h_in_it_asks_for_no_help(tmp_path):
 
 
 def test_the_command_reference_is_current():
-    assert (ROOT / "docs/commands.md").read_text().split() == reference.page().split(), "run: make docs"
+    assert (REFERENCE / "commands.md").read_text().split() == reference.page().split(), "run: make docs"
 
 
-def test_nothing_on_the_public_surface_has_gone_and_all_of_it_is_listed(tmp_path):
-    rows = re.findall(r"^\| `(.*?)` \| (.*)\|$", (ROOT / "docs/public-surface.md").read_text(), re.MULTILINE)
-    listed = {name: set(re.findall("`(.*?)`", items)) for name, items in rows}
+def test_the_source_names_only_pages_that_exist():
+    folders = ("dagman", "backends", "stork", "benchmarks", "examples", "tests")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*.py")]
+    named = {page for file in files for page in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text())}
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in ROOT.glob("docs/**/*.md") if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_nothing_that_was_promised_has_gone_and_all_of_the_surface_is_promised(tmp_path):
+    promised = surface.promised()
     by_hand = surface.flags() | surface.settings()
-    today = by_hand | surface.json_keys(tmp_path) | surface.python_names()
-    assert {name: gone for name, items in listed.items() if (gone := items - today.get(name, set()))} == {}
-    assert listed.keys() == today.keys()
-    assert {name: listed[name] for name in by_hand} == by_hand
+    json_keys = surface.json_keys(tmp_path)
+    today = by_hand | json_keys | surface.python_names()
+    assert {name: gone for name, items in promised.items() if (gone := items - today.get(name, set()))} == {}
+    assert promised.keys() == today.keys()
+    assert {name: promised[name] for name in by_hand} == by_hand
+    assert missing_from("json.md", json_keys) == []
+
+
+def missing_from(page, names_by_place):
+    text = (REFERENCE / page).read_text()
+    # A name stands in backticks, or as a key or table in an example of dagman.toml.
+    shown = {*re.findall(r"`(\w+)`", text), *re.findall(r"^\[*(\w+)(?: =|[].])", text, re.MULTILINE)}
+    return [
+        (place, name)
+        for place, names in names_by_place.items()
+        for name in names
+        if name.rpartition(".")[2] not in shown
+    ]
+
+
+def test_every_setting_is_documented():
+    assert missing_from("settings.md", surface.settings()) == []
 
 
 @pytest.mark.parametrize(

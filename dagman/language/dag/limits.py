@@ -1,4 +1,4 @@
-"""How much a DAG may hold. docs/dag-files.md states these."""
+"""How much a DAG may hold."""
 
 LINE_CHARACTERS = 1 << 28  # one PARENT line may name ten million nodes
 NODES = 100_000_000

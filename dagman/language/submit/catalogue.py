@@ -1,4 +1,4 @@
-"""Every submit command, and what becomes of it. docs/submit-files.md has the same table."""
+"""Every submit command, and what becomes of it. docs/reference/submit-files.md lists those that matter to users."""
 
 from enum import Enum
 from functools import lru_cache

@@ -1,4 +1,4 @@
-"""How much a description may ask for. docs/submit-files.md states each of these."""
+"""How much a description may ask for."""
 
 FILE_CHARACTERS = 64_000_000  # of one file, or of what one program prints
 LINES = 2_000_000  # of one file, and of all that one reading includes

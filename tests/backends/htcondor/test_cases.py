@@ -1,4 +1,4 @@
-"""A sample of the recorded cases, on the pool. docs/htcondor.md says how to play them all."""
+"""A sample of the recorded cases, on the pool. tests/conformance/README.md says how to play them all."""
 
 import os
 import tempfile

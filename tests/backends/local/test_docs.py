@@ -46,5 +46,6 @@ def test_the_contract_suite_finds_what_the_first_backend_leaves_out(run_beside_t
 
 
 def test_the_settings_are_accepted(pool):
-    driver = pool(**tomllib.loads(blocks("local-pool.md", "toml")[0])["local"])
+    (example,) = (text for text in blocks("reference/settings.md", "toml") if text.startswith("[local]"))
+    driver = pool(**tomllib.loads(example)["local"])
     assert driver.backend.check(driver.launch(attributes={"Requirements": 'Site == "lab"'}).job) == []

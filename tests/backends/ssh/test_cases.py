@@ -1,4 +1,4 @@
-"""A sample of the recorded cases. docs/ssh.md says how to play them all."""
+"""A sample of the recorded cases. tests/conformance/README.md says how to play them all."""
 
 import pytest
 

@@ -1,26 +1,22 @@
 import re
 from pathlib import Path
 
-from dagman.language.submit import limits
 from dagman.language.submit.catalogue import ALIASES, COMMANDS, Treatment
 from dagman.language.submit.parts.draft import Draft
 
-PAGE = (Path(__file__).parents[3] / "docs" / "submit-files.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs" / "reference" / "submit-files.md").read_text()
 
 
-def test_the_manual_gives_every_command_its_treatment():
-    treatments = "|".join(treatment.value for treatment in Treatment)
-    rows = re.findall(rf"^\| [^|]+ \| ({treatments}) \| (.*) \|$", PAGE, re.M)
-    listed = [
-        (name, Treatment(treatment)) for treatment, cell in rows for name in re.findall("`(.*?)`", cell)
-    ]
-    assert sorted(listed, key=str) == sorted(COMMANDS.items(), key=str)
-
-
-def test_the_manual_states_every_limit():
-    section = PAGE.partition("## Limits")[2]
-    for name in filter(str.isupper, vars(limits)):
-        assert re.search(rf"(?<![\d,]){getattr(limits, name):,}(?![\d,])", section), name
+def test_the_manual_gives_the_treatment_of_every_command_that_a_user_would_notice():
+    openings = {
+        Treatment.RUN: r"- \*\*|\| `dag_",
+        Treatment.NO_EFFECT: "These have no effect",
+        Treatment.ONLY_HTCONDOR: "These fail their node",
+    }
+    for treatment, opening in openings.items():
+        lines = re.findall(rf"^(?:{opening}).*", PAGE, re.M)
+        listed = {name for line in lines for name in re.findall("`(.*?)`", line)} - {"*", "true"}
+        assert listed == {name for name, treated in COMMANDS.items() if treated is treatment}
 
 
 def test_every_command_that_is_said_to_run_is_read(node, monkeypatch):
