@@ -12,6 +12,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 from ..files.scratch import end_of_file
 from ..system import gpus
+from ..system.kill_counter import kills_in
 from ..system.processes import libc, read_text
 
 _NODE_LOG_BYTES = 1 << 16
@@ -197,7 +198,7 @@ class CgroupMemoryKills:
     def _choose(self, mount: str, path: str, file_name: str, own_group: str) -> None:
         found = re.match(own_group, path)
         folder = mount + (found[found.lastindex or 0] if found else path)
-        if _kills_in(f"{folder}/{file_name}") is not None:  # Linux counts them since 4.13
+        if kills_in(read_text(f"{folder}/{file_name}")) is not None:
             members = set(read_text(f"{folder}/cgroup.procs").split())
             worker, parent = str(os.getpid()), str(os.getppid())
             self._folder, self._file_name = folder, file_name
@@ -205,7 +206,9 @@ class CgroupMemoryKills:
 
     def _counts(self) -> dict[str, int]:
         folders = [folder for folder, _, _ in os.walk(self._folder)] if self._is_split else [self._folder]
-        return {folder: _kills_in(f"{folder}/{self._file_name}") or 0 for folder in folders if folder}
+        return {
+            folder: kills_in(read_text(f"{folder}/{self._file_name}")) or 0 for folder in folders if folder
+        }
 
 
 def _memory_alarm(folder: str) -> select.poll | None:
@@ -218,8 +221,3 @@ def _memory_alarm(folder: str) -> select.poll | None:
         alarm.register(event, select.POLLIN)
         return alarm
     return None
-
-
-def _kills_in(path: str) -> int | None:
-    found = re.search(r"^oom_kill (\d+)$", read_text(path), re.MULTILINE)
-    return int(found[1]) if found else None

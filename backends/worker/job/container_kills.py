@@ -7,8 +7,8 @@ comes too late for that is laid on the container: a needless hold is better than
 from __future__ import annotations
 
 import os
-import re
 
+from ..system.kill_counter import kills_in
 from ..system.loop import Loop, Timer
 from ..system.processes import read_text
 
@@ -20,7 +20,7 @@ class ContainerKills:
     def __init__(self, id_file: str, root: str = "") -> None:
         """The runtime writes the container's id to `id_file`."""
         self._id_file, self._root = id_file, root
-        self._on_host = _kills_in(f"{root}/proc/vmstat")
+        self._on_host = self._kills_on_host()
         self._counter = ""
         self._searches = 0
         self._was_hit = False
@@ -32,12 +32,12 @@ class ContainerKills:
             self._timer = loop.after(_LOOK_SECONDS, lambda: self.watch(loop))
 
     def look(self) -> None:
-        on_host = _kills_in(f"{self._root}/proc/vmstat")
+        on_host = self._kills_on_host()
         if not self._counter and (container := read_text(self._id_file).strip()):
             self._searches += 1
             self._counter = _counter_of(container, f"{self._root}/sys/fs/cgroup")
         if on_host != self._on_host and self._counter:
-            self._was_hit = self._was_hit or _kills_in(self._counter) != 0
+            self._was_hit = self._was_hit or kills_in(read_text(self._counter)) != 0
         if self._counter or not self._searches:  # until its group is found, a kill stays in doubt
             self._on_host = on_host
 
@@ -45,13 +45,14 @@ class ContainerKills:
         """Ask once the container has ended."""
         self.close()
         has_own_group = self._counter or self._searches < _MOST_SEARCHES
-        return self._was_hit or bool(
-            has_own_group and _kills_in(f"{self._root}/proc/vmstat") != self._on_host
-        )
+        return self._was_hit or bool(has_own_group and self._kills_on_host() != self._on_host)
 
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
+
+    def _kills_on_host(self) -> int | None:
+        return kills_in(read_text(f"{self._root}/proc/vmstat"))
 
 
 def _counter_of(container: str, mount: str) -> str:
@@ -61,8 +62,3 @@ def _counter_of(container: str, mount: str) -> str:
             for name in {"memory.events", "memory.oom_control"}.intersection(names):
                 return os.path.join(folder, name)
     return ""
-
-
-def _kills_in(path: str) -> int | None:
-    found = re.search(r"^oom_kill (\d+)$", read_text(path), re.MULTILINE)
-    return int(found[1]) if found else None

@@ -12,9 +12,9 @@ import os
 import signal
 import time
 from contextlib import suppress
-from functools import lru_cache
 from typing import NamedTuple
 
+from ..system.kill_counter import kills_in
 from ..system.loop import Loop
 from ..system.machine import control_groups, usable_memory_mib
 from ..system.processes import children_of, read_proc, read_text
@@ -109,19 +109,14 @@ class MemoryKills:
         if self._counter is None:
             return 0
         try:
-            return _kills_in(os.pread(self._counter, 4096, 0))
-        except (OSError, IndexError, ValueError):
+            return kills_in(os.pread(self._counter, 4096, 0).decode()) or 0
+        except OSError:
             return 0
 
     def _least_victim_kib(self) -> int:
         """Half of the largest survivor, which may have grown since. Every job's peak is at least the pool's own."""
         pids = read_text(f"{self._group}/cgroup.procs").split()
         return max([_kib("self", b"VmHWM:") * 5 // 4, *(_kib(pid, b"VmRSS:") // 2 for pid in pids)])
-
-
-@lru_cache(maxsize=1)  # each job has it read twice, and it hardly ever changes
-def _kills_in(counters: bytes) -> int:
-    return int(counters.partition(b"oom_kill ")[2].split()[0])
 
 
 def _open_counter(root: str) -> tuple[str, int | None]:
