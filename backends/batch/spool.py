@@ -28,6 +28,7 @@ from dagman._backends.base.launches import LastEvent
 from dagman._backends.base.tasks import event_of, report_of
 from dagman._backends.batch.dialect import ClusterFacts, Dialect
 from dagman._backends.batch.own_ids import OwnIds
+from dagman._backends.batch.settings import BatchSettings
 from dagman._backends.batch.submit_host import SubmitHost
 from dagman._backends.worker import protocol
 from dagman._backends.worker.batch import single, spool_files
@@ -75,21 +76,24 @@ class Spool:
     def owner_on(self, cluster: ClusterFacts) -> str:
         return f"user {self.host.facts.user_id} on the cluster {cluster.name}"
 
-    def write(self, dialect: Dialect, cluster: ClusterFacts, tasks: Sequence[Task | AllocationTask]) -> Batch:
-        settings, tags = dialect.settings, [task.tag for task in tasks]
-        name, by_index = f"{self.mark}-{os.urandom(6).hex()}", dict(enumerate(tags, dialect.first_index))
-        batch = Batch(name, self.owner_on(cluster), by_index, len(tags))
+    def worker_config(self, settings: BatchSettings) -> Config:
         # Behind a login, only the host itself can say where a ~ leads.
         python = settings.python if settings.python and settings.python[0] != "~" else self.host.facts.python
-        config = Config(
+        return Config(
             scratch=settings.scratch,
             kill_grace=settings.kill_grace,
             python=python,
             cache=settings.cache,
             cache_bytes=settings.cache_size,
         )
+
+    def write(self, dialect: Dialect, cluster: ClusterFacts, tasks: Sequence[Task | AllocationTask]) -> Batch:
+        settings, tags = dialect.settings, [task.tag for task in tasks]
+        name, by_index = f"{self.mark}-{os.urandom(6).hex()}", dict(enumerate(tags, dialect.first_index))
+        batch = Batch(name, self.owner_on(cluster), by_index, len(tags))
+        config = self.worker_config(settings)
         index = f'"${dialect.node.index_variable}"' if batch.is_array else dialect.first_index
-        start = shlex.join([python, "-I", "-S", self._worker, "single"])
+        start = shlex.join([config.python, "-I", "-S", self._worker, "single"])
         files = f"{shlex.quote(f'{self.batches}/{name}')}.{index}.task {shlex.quote(f'{self.top}/records')}"
         # With `exec` the worker is the process that the system signals.
         texts = {"sh": f"#!/bin/bash\nset -e\n{settings.setup}\nexec {start} {files}\n"}

@@ -14,7 +14,6 @@ from dagman._backends.batch.packing.file_link import Exchanged, Exchanges, FileL
 from dagman._backends.batch.packing.group import AllocationRequest
 from dagman._backends.pools.placed import Placed
 from dagman._backends.worker.batch.allocation_pool import AllocationTerms
-from dagman._backends.worker.protocol import Config
 from dagman.backend import AllocationChanged, Context, Event, Launch, Started, Waiting
 from dagman.common.problems import printable
 from dagman.job import Job, Resources
@@ -204,16 +203,8 @@ class Allocations:
     def _submit(self, allocation: Allocation) -> None:
         assert allocation.like
         record, settings = allocation.record, self._jobs.table.settings
-        config = Config(
-            record.cpus,
-            record.memory_mib,
-            (),
-            settings.scratch,
-            settings.kill_grace,
-            python=settings.python or self._jobs.table.spool.host.facts.python,
-            cache=settings.cache,
-            cache_bytes=settings.cache_size,
-        )
+        config = self._jobs.table.spool.worker_config(settings)
+        config = config._replace(cpus=record.cpus, memory_mib=record.memory_mib, gpus=())
         seconds = allocation.seconds - min(_MARGIN_SECONDS, allocation.seconds / 10)
         terms = AllocationTerms(seconds, settings.packing.pack_idle, self._pool_pause)
         resources = Resources(record.cpus, record.memory_mib and record.memory_mib + _POOL_MIB)
