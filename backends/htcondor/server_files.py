@@ -1,20 +1,16 @@
 """Keeping the files on servers that HTCondor's own uploads would replace. `stork.foreign_files` does the work."""
 
-import json
 import os
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
-from dagman._backends.base.commands import Answer
+from dagman._backends.worker.files.url_process import StorkFailed, StorkProcess
 from dagman._backends.worker.files.urls import for_upload, is_url
 from dagman.backend import Context, Launch
 from dagman.common.kept_files import UPLOADS
+from dagman.common.problems import printable
 from dagman.job import Job
 from dagman.language.submit.clashes import targets_on_servers
-
-_GLANCE_SECONDS = 0.2
 
 
 class ServerFiles:
@@ -44,29 +40,13 @@ class ServerFiles:
             self._ask("note", urls, meanwhile)
 
     def _ask(self, kind: str, urls: set[str], meanwhile: Callable[[], None]) -> dict[str, str]:
-        """Stork's watchdog ends it if a server falls silent."""
-        given: str | None = json.dumps([kind, self._uploads, sorted(urls)])
+        process = StorkProcess(sys.executable, self._site_folder, meanwhile, has_own_session=True)
         try:
-            with subprocess.Popen(
-                [sys.executable, "-P", "-m", "dagman._backends.stork.job_requests"],
-                stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE,
-                cwd=self._site_folder, text=True, errors="replace", start_new_session=True,
-            ) as process:  # fmt: skip
-                try:
-                    while True:
-                        with suppress(subprocess.TimeoutExpired):
-                            output, errors = process.communicate(given, _GLANCE_SECONDS)
-                            break
-                        given = None
-                        meanwhile()
-                finally:
-                    process.terminate()
+            return dict(process.ask(kind, self._uploads, sorted(urls)))
         except OSError as error:
             cause = error.strerror
-        else:
-            if not process.returncode:
-                return dict(json.loads(output.splitlines()[-1]))  # a plug-in may have printed before it
-            cause = Answer(process.returncode, "", errors).complaint
+        except StorkFailed as failure:
+            cause = printable(str(failure))
         return dict.fromkeys(urls, f"cannot look for files that its uploads would replace: {cause}")
 
 

@@ -5,21 +5,79 @@ from __future__ import annotations
 import json
 import os
 import re
-from typing import Any, NamedTuple, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from ..protocol import INPUT_TRANSFER, OUTPUT_TRANSFER, SERVER_IS_AWAY, Hold, Task
 from .cache import CacheSettings, CacheSource
 
+_GLANCE_SECONDS = 0.2
+
+
+class StorkFailed(Exception):
+    """With the last line that its process wrote."""
+
+
+class StorkProcess(NamedTuple):
+    """Each request starts one. Stork's watchdog ends it if a server falls silent."""
+
+    python: str
+    site_folder: str
+    meanwhile: Callable[[], object] | None = None  # is called again and again while it runs, and may raise
+    has_own_session: bool = False  # so that a Ctrl-C for the caller does not reach it
+
+    def ask(self, *request: Any) -> Any:
+        """`stork.job_requests` among the backends answers."""
+        answer = self.run(["dagman._backends.stork.job_requests"], request)
+        return json.loads(answer.splitlines()[-1])  # a plug-in may have printed before it
+
+    def run(self, words: list[str], request: Any) -> bytes:
+        """`words` are a module and its arguments."""
+        import subprocess
+
+        with subprocess.Popen(
+            [self.python, "-m", *words],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=self.site_folder if os.path.isdir(self.site_folder) else "/",
+            env={**os.environ, "PYTHONSAFEPATH": "1"},  # no file of the user's may pass for a module
+            start_new_session=self.has_own_session,
+        ) as process:
+            assert process.stdin
+            try:
+                # Once `communicate` has timed out, it sends no more of its input.
+                with suppress(BrokenPipeError):
+                    process.stdin.write(json.dumps(request).encode())
+                while True:
+                    with suppress(subprocess.TimeoutExpired):
+                        answer, errors = process.communicate(
+                            None, _GLANCE_SECONDS if self.meanwhile else None
+                        )
+                        break
+                    if self.meanwhile:
+                        self.meanwhile()
+            finally:
+                process.terminate()  # if this work is given up, so that it removes its partial files
+        if not process.returncode:
+            return answer
+        cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        if re.search(r"No module named '?(stork|dagman)\b", cause):
+            advice = "Install the manager's version there."
+            cause = f"a URL needs dagman on this host, and {self.python} cannot import it. {advice}"
+        raise StorkFailed(cause or f"the transfer ended with status {process.returncode}")
+
 
 class UrlProcess(NamedTuple):
-    """Each method starts one process, and raises Hold. `stork.job_requests` among the backends answers."""
+    """A task's requests. Each method starts one process, and raises Hold."""
 
     python: str
     task: Task
 
     def upload(self, pairs: Sequence[tuple[str, str]]) -> None:
         run_folder = os.path.dirname(self.task.shape.claims_folder)
-        self._run(["stork.fetch", run_folder and os.path.join(run_folder, "uploads")], pairs, OUTPUT_TRANSFER)
+        with _holding(OUTPUT_TRANSFER):
+            self._process.run(["stork.fetch", run_folder and os.path.join(run_folder, "uploads")], pairs)
 
     def download(
         self, pairs: Sequence[tuple[str, str]], cache: CacheSettings, will_be_sent: bool
@@ -56,29 +114,17 @@ class UrlProcess(NamedTuple):
         return shape.checkpoint_destination, shape.folder, os.path.basename(self.task.checkpoints or "")
 
     def _ask(self, hold_code: int, *request: Any) -> Any:
-        answer = self._run(["dagman._backends.stork.job_requests"], request, hold_code)
-        return json.loads(answer.splitlines()[-1])  # a plug-in may have printed before it
+        with _holding(hold_code):
+            return self._process.ask(*request)
 
-    def _run(self, words: list[str], request: Any, hold_code: int) -> bytes:
-        import subprocess
+    @property
+    def _process(self) -> StorkProcess:
+        return StorkProcess(self.python, self.task.shape.site_folder)
 
-        folder = self.task.shape.site_folder
-        with subprocess.Popen(
-            [self.python, "-m", *words],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            cwd=folder if os.path.isdir(folder) else "/",
-            env={**os.environ, "PYTHONSAFEPATH": "1"},  # no file of the user's may pass for a module
-        ) as process:
-            try:
-                answer, complaint = process.communicate(json.dumps(request).encode())
-            finally:
-                process.terminate()  # if this work is given up, so that it removes its partial files
-        if process.returncode:
-            cause = complaint.decode(errors="replace").strip().rpartition("\n")[2]
-            if re.search(r"No module named '?(stork|dagman)\b", cause):
-                advice = "Install the manager's version there."
-                cause = f"a URL needs dagman on this host, and {self.python} cannot import it. {advice}"
-            raise Hold(hold_code, cause or f"the transfer ended with status {process.returncode}", 1)
-        return answer
+
+@contextmanager
+def _holding(code: int) -> Iterator[None]:
+    try:
+        yield
+    except StorkFailed as failure:
+        raise Hold(code, str(failure), 1) from None

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import subprocess
+import sys
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -20,6 +21,7 @@ from dagman._backends.htcondor.launches import CondorLaunch, CondorLaunches
 from dagman._backends.htcondor.log import Log
 from dagman._backends.htcondor.schedd import TOOLS
 from dagman._backends.htcondor.settings import read_settings
+from dagman._backends.worker.files import url_process
 from dagman._backends.worker.system import disks
 from dagman.backend import (
     Context,
@@ -487,3 +489,13 @@ def test_common_files_go_as_plain_inputs_which_every_pool_knows():
     )
     assert commands["transfer_input_files"] == "a,b"
     assert "transfer_common_input_files" not in commands
+
+
+def test_a_request_larger_than_a_pipe_reaches_a_process_that_is_slow_to_read(tmp_path, monkeypatch):
+    (tmp_path / "slow.py").write_text(
+        "import os, sys, time\nprint(len(sys.stdin.read()))\nwhile not os.path.exists('gate'): time.sleep(0.01)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(url_process, "_GLANCE_SECONDS", 0.001)
+    process = url_process.StorkProcess(sys.executable, str(tmp_path), (tmp_path / "gate").touch)
+    assert int(process.run(["slow"], "x" * 200_000)) == 200_002
