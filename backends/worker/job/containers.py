@@ -120,6 +120,7 @@ class ContainerRun:
         # SELinux would bar the mounts. Relabelling them instead would change the user's files, and fail on NFS.
         words += ["--security-opt=label=disable", "--name", self._mark, "--workdir", folder]
         words.append(f"--cidfile={self._id_file}")
+        words.append("--log-driver=none")  # or all that the job prints is also kept in the host's journal
         if self._shape.chirp:
             words.append("--network=host")  # its port is on the host's loopback
         is_rootless = self._kind == "podman" and os.getuid() != 0  # Podman 4 refuses keep-id otherwise

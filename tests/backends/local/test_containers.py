@@ -231,7 +231,7 @@ def test_an_engine_gets_the_image_the_cards_and_no_secret_in_its_arguments(
     words, environment = json.loads(driver.lines("calls")[-1])
     image = "docker.io/library/debian:12" if name == "podman" else "debian:12"
     assert words[-3:] == [image, str(driver.folder / "job1.sh"), "--rm"]
-    assert {card, "TOKEN", "--security-opt=label=disable"} <= set(words)
+    assert {card, "TOKEN", "--security-opt=label=disable", "--log-driver=none"} <= set(words)
     assert "secret" not in " ".join(words)
     assert [name for name, value in environment.items() if value == "secret"] == ["TOKEN"]
 
