@@ -21,8 +21,9 @@ from dagman.ssh.connection import (
 
 # Settings meant for a login at a terminal must not apply, and a vanished host must be noticed.
 _OPTIONS = (
-    *("ClearAllForwardings=yes", "ForwardX11=no", "PermitLocalCommand=no", "RemoteCommand=none"),
-    *("RequestTTY=no", f"ConnectTimeout={CONNECT_SECONDS}", f"ServerAliveInterval={KEEPALIVE_SECONDS}"),
+    *("ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no"),
+    *("PermitLocalCommand=no", "RemoteCommand=none", "RequestTTY=no"),
+    *(f"ConnectTimeout={CONNECT_SECONDS}", f"ServerAliveInterval={KEEPALIVE_SECONDS}"),
 )
 
 

@@ -20,6 +20,7 @@ class KnownHost:
         host, port = config.host.lower(), config.port
         self._name = config.get("hostkeyalias") or (host if port == 22 else f"[{host}]:{port}")
         self._accept_new = config.get("stricthostkeychecking") in ("accept-new", "false", "no")
+        self._hides_names = config.get("hashknownhosts") == "yes"
         self._own_files = config.paths("userknownhostsfile")
         self._keys: dict[str, list[tuple[str, str]]] = {"": [], "@revoked": [], "@cert-authority": []}
         for path in (*self._own_files, *config.paths("globalknownhostsfile")):
@@ -49,10 +50,11 @@ class KnownHost:
             raise PermanentError(f"{about} has a certificate, which only ssh can check. Log in with a key.")
         if not self._accept_new:
             raise PermanentError(f"{about} is not known. Log in once with ssh to accept it.")
+        name = paramiko.HostKeys.hash_host(self._name) if self._hides_names else self._name
         with suppress(OSError, IndexError):
             os.makedirs(os.path.dirname(self._own_files[0]), 0o700, exist_ok=True)
             with open(self._own_files[0], "a", encoding="utf-8") as file:
-                file.write(f"\n{self._name} {' '.join(offered)}\n")
+                file.write(f"\n{name} {' '.join(offered)}\n")
 
     def _is_named_by(self, names: str) -> bool:
         if names.startswith("|1|"):

@@ -192,6 +192,22 @@ def test_a_new_host_key_is_accepted_where_the_user_says_so_and_a_changed_one_is_
         log_in(*lines)
 
 
+def test_a_new_hosts_name_is_hashed_where_the_user_says_so(log_in, server):
+    server.known_hosts.unlink()
+    log_in("StrictHostKeyChecking accept-new", "HashKnownHosts yes", server.client_settings("node"))
+    assert "127.0.0.1" not in server.known_hosts.read_text()
+    assert log_in(server.client_settings("node")) == "paramiko"
+
+
+def test_a_server_gets_no_way_to_the_users_agent(server, agent, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSH_AUTH_SOCK", str(agent))
+    lines = "ForwardAgent yes", f"IdentityAgent {agent}", server.client_settings("node")
+    (tmp_path / "config").write_text("\n".join(lines))
+    site = {"ssh": {"config_file": str(tmp_path / "config"), "ssh_command": "ssh"}}
+    with closing(connection_to("node", site)) as login:
+        assert login.run('echo "[$SSH_AUTH_SOCK]"').recv(100) == b"[]\n"
+
+
 def test_a_look_up_that_hangs_can_be_ended(tmp_path):
     (tmp_path / "config").write_text(f'Match exec "touch {tmp_path}/begun; sleep 600"\nHost *\nPort 1\n')
     login = connection_to("127.0.0.1", {"ssh": {"config_file": str(tmp_path / "config")}})
