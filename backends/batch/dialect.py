@@ -163,12 +163,14 @@ class Dialect(ABC):
         """Submits nothing, and fails as the submit command would. None if the system has no such command."""
         return None
 
-    def nodes_command(self) -> Sequence[str] | None:
-        """Lists the cluster's kinds of node. It is run at most once."""
-        return None
+    def limits_commands(self) -> Sequence[Sequence[str]]:
+        """They list the cluster's kinds of node and its limits. Each is run at most once."""
+        return ()
 
-    def problem_of_trial(self, request: BatchRequest, trial: Answer, nodes: Answer | None) -> Problem | None:
-        """After a trial that has worked, or has been refused for good."""
+    def problem_of_trial(
+        self, request: BatchRequest, trial: Answer, limits: Sequence[Answer]
+    ) -> Problem | None:
+        """After a trial that has worked, or has been refused for good. `limits` has the answers to those commands."""
         if not trial.code:
             return None
         words = [*request.queue, *request.rest]

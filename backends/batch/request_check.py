@@ -17,7 +17,7 @@ class RequestCheck:
         self._dialect, self._start = dialect, start
         self._asked: set[BatchRequest] = set()
         self._has_given_up = False
-        self._nodes: Answer | None = None
+        self._limits: list[Answer] | None = None
 
     def problems(self, request: BatchRequest) -> list[Problem]:
         """Only the first job that makes a request hears of its faults."""
@@ -35,9 +35,9 @@ class RequestCheck:
             answer = self._run(words)
             failure = dialect.failure_of(answer, 1, False) if answer.code else None
             if failure in (None, CommandFailure.FINAL):
-                if self._nodes is None and (listing := dialect.nodes_command()):
-                    self._nodes = self._run(listing)
-                problem = dialect.problem_of_trial(request, answer, self._nodes)
+                if self._limits is None:
+                    self._limits = [self._run(command) for command in dialect.limits_commands()]
+                problem = dialect.problem_of_trial(request, answer, self._limits)
                 return [problem] if problem else []
         except (TransferError, OSError) as error:
             return self._give_up(f"cannot ask {system} whether it would take the jobs: {error}")

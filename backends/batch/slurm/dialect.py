@@ -153,17 +153,26 @@ class Slurm(Dialect):
     def trial_command(self, request: BatchRequest) -> list[str]:
         return self._command("sbatch", *request.queue, *request.rest, "--test-only", "--wrap=true")
 
-    def nodes_command(self) -> list[str]:
-        return self._command("sinfo", "--all", "--exact", "--noheader", "-o", partitions.ROW_FORMAT)
+    def limits_commands(self) -> list[list[str]]:
+        return [
+            self._command("sinfo", "--all", "--exact", "--noheader", "-o", partitions.ROW_FORMAT),
+            self._command("scontrol", "--all", "--oneliner", "show", "partition"),
+            self.cluster_command(),
+        ]
 
-    def problem_of_trial(self, request: BatchRequest, trial: Answer, nodes: Answer | None) -> Problem | None:
-        known = partitions.Partitions(nodes.output if nodes else "", self.settings.table)
-        if not (refusal := super().problem_of_trial(request, trial, nodes)):
+    def problem_of_trial(
+        self, request: BatchRequest, trial: Answer, limits: Sequence[Answer]
+    ) -> Problem | None:
+        nodes, settings, config = (answer.output for answer in limits)
+        known = partitions.Partitions(nodes, partitions.memory_limits(settings, config), self.settings.table)
+        if not (refusal := super().problem_of_trial(request, trial, limits)):
             return known.endless_wait(request, trial.errors + trial.output)
         return known.explained(refusal, request)
 
     def queue_command(self, user_id: int, user_name: str) -> list[str]:
-        everything = ("--states=all", "--all", "--array", "--noheader")
+        """A federation's joint list silently lacks the jobs of any cluster that does not answer, even this one.
+        The local list has them all, and shows as REVOKED those that another cluster has taken."""
+        everything = ("--states=all", "--all", "--local", "--array", "--noheader")
         return self._command("squeue", f"--user={user_id}", *everything, "-o", replies.ROW_FORMAT)
 
     def rows_in(self, answer: Answer) -> list[QueueRow] | None:

@@ -1,8 +1,8 @@
-"""What `sinfo` adds to the answer of `sbatch --test-only`, which does not say which part of a request is too large,
-takes a job that is too long for its partition, and refuses one whose nodes are only down for now."""
+"""What `sinfo` and `scontrol` add to the answer of `sbatch --test-only`, which does not say which part of a request is
+too large, takes a job that breaks its partition's limits, and refuses one whose nodes are only down for now."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from dagman._backends.batch.dialect import BatchRequest
@@ -16,6 +16,7 @@ _GPUS = re.compile(r"\bgpu:(?:([^:,(]+):)?(\d+)")
 _USABLE_STATE = re.compile(r"(idle|mixed|allocated|completing|planned)[+~#%-]?")
 _NO_FITTING_NODE = "node configuration is not available"
 _MOST_NAMED = 8
+_MIB_IN = {"K": 1 / 1024, "": 1, "M": 1, "G": 1 << 10, "T": 1 << 20}
 # For each amount of a kind of node: the submit command that asks for it, and its unit.
 _AMOUNTS = {
     "gpus": ("request_gpus", "GPUs"),
@@ -38,9 +39,18 @@ class _NodeKind(NamedTuple):
         return all(getattr(self, key) >= amount for key, amount in asked.items())
 
 
+def memory_limits(settings: str, config: str) -> dict[str, int]:
+    """MaxMemPerNode in MiB, for the partitions that have one. The cluster's counts where a partition sets neither
+    that nor MaxMemPerCPU, which only makes Slurm add CPUs."""
+    usual = re.search(r"^MaxMemPerNode *= (\d+)", config, re.M)
+    found = re.findall(r"^PartitionName=(\S+) .* MaxMemPerNode=(\d*)", settings, re.M)
+    return {name: limit for name, own in found if (limit := int(own or (usual[1] if usual else 0)))}
+
+
 class Partitions:
-    def __init__(self, listing: str, table: str) -> None:
+    def __init__(self, listing: str, memory_limits: Mapping[str, int], table: str) -> None:
         self._kinds = [_kind(*row) for row in _ROW.findall(listing)]
+        self._memory_limits = memory_limits
         self._table = table
 
     def explained(self, refusal: Problem, request: BatchRequest) -> Problem:
@@ -56,6 +66,8 @@ class Partitions:
         asked = _amounts(request)
         if hint := self._too_large(own, asked) or self._wrong_gpu_type(own, options):
             return refusal._replace(hint=hint)
+        if excess := self._over_memory_limit(own, asked):
+            return refusal._replace(hint=f"{excess.message}. {excess.hint}")
         if _NO_FITTING_NODE in refusal.message and any(kind.fits(asked) and not kind.is_up for kind in own):
             hint = "Nodes that may fit it are down or drained. If one does, the job will wait for it."
             return refusal._replace(hint=hint, warning=True)
@@ -64,10 +76,28 @@ class Partitions:
     def endless_wait(self, request: BatchRequest, acceptance: str) -> Problem | None:
         """`acceptance` names the partition that the job would get, after the site's filters."""
         options, found = _options(request), re.search(r" in partition (\S+)", acceptance)
-        seconds = _seconds(options.get("--time", ""))
         names = {found[1], *options.get("--partition", "").split(",")} if found else set()
-        own = [kind for kind in self._kinds if kind.partition in names]
-        if not (seconds and own) or any(seconds <= (kind.most_seconds or seconds) for kind in own):
+        if not (own := [kind for kind in self._kinds if kind.partition in names]):
+            return None
+        return self._over_memory_limit(own, _amounts(request)) or self._over_time_limit(own, options)
+
+    def _over_memory_limit(self, own: list[_NodeKind], asked: dict[str, int]) -> Problem | None:
+        limits, mib = self._memory_limits, asked["memory_mib"]
+        allowing = [kind for kind in self._kinds if mib <= limits.get(kind.partition, mib)]
+        if any(kind in allowing for kind in own):
+            return None
+        most = max(limits[kind.partition] for kind in own)
+        message = (
+            f"Slurm would never start a job with {mib:,} MiB of memory, "
+            f"since {own[0].partition} allows {most:,} MiB (MaxMemPerNode)"
+        )
+        if fitting := _names(kind for kind in allowing if kind.fits(asked)):
+            return Problem(message, hint=f"Choose {_listed(fitting)} with {self._setting('partition')}.")
+        return Problem(message, hint="Lower request_memory.")
+
+    def _over_time_limit(self, own: list[_NodeKind], options: dict[str, str]) -> Problem | None:
+        seconds = _seconds(options.get("--time", ""))
+        if not seconds or any(seconds <= (kind.most_seconds or seconds) for kind in own):
             return None
         most = max(kind.most_seconds or 0 for kind in own)
         longer = _names(kind for kind in self._kinds if seconds <= (kind.most_seconds or seconds))
@@ -116,14 +146,16 @@ def _options(request: BatchRequest) -> dict[str, str]:
     text = re.sub(r"(?m)^(-p\n?|--partition\n)", "--partition=", text)
     text = re.sub(r"(?m)^(-t\n?|--time\n)", "--time=", text)
     text = re.sub(r"(?m)^(-q\n?|--qos\n)", "--qos=", text)
+    text = re.sub(r"(?m)^--mem\n", "--mem=", text)
     return dict(word.partition("=")[::2] for word in text.split("\n"))
 
 
 def _amounts(request: BatchRequest) -> dict[str, int]:
     options = _options(request)
-    texts = options.get("--cpus-per-task", ""), options.get("--mem", "").removesuffix("M")
-    cpus, memory_mib = (int(text) if text.isdecimal() else 0 for text in texts)
-    return {"cpus": cpus, "memory_mib": memory_mib, "gpus": request.gpus}
+    cpus = options.get("--cpus-per-task", "")
+    memory = re.fullmatch(r"([0-9]{1,15})([KMGT]?)B?", options.get("--mem", "").upper())
+    memory_mib = int(int(memory[1]) * _MIB_IN[memory[2]]) if memory else 0
+    return {"cpus": int(cpus) if cpus.isdecimal() else 0, "memory_mib": memory_mib, "gpus": request.gpus}
 
 
 def _seconds(text: str) -> float | None:

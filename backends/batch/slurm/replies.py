@@ -44,7 +44,7 @@ _ROW = re.compile(
     r"(\d+)\|(\d+(?:_(\d+))?)\|([^|]*)\|([^|]*)\|([^|]*)\|([^|]*)\|(?:.*/([\w-]+)\.sh|.*)", re.DOTALL
 )
 _STATE_NAMES = {
-    QueueState.QUEUED: "PENDING REQUEUED REQUEUE_HOLD REQUEUE_FED RESV_DEL_HOLD SPECIAL_EXIT",
+    QueueState.QUEUED: "PENDING REQUEUED REQUEUE_HOLD REQUEUE_FED RESV_DEL_HOLD SPECIAL_EXIT EXPEDITING",
     QueueState.SUSPENDED: "SUSPENDED STOPPED",
     QueueState.ENDING: "COMPLETING",
     QueueState.SUCCEEDED: "COMPLETED",
@@ -104,7 +104,7 @@ def breaks_limit_alone(rows: Sequence[QueueRow]) -> bool:
 
 
 def why_waiting(row: QueueRow) -> str:
-    if row.state in ("RUNNING", "COMPLETING"):
+    if row.state in ("RUNNING", "COMPLETING", "REVOKED"):  # the last runs on another cluster of a federation
         return ""
     reason = "" if row.reason == "None" else f" ({printable(row.reason)})"
     said = f"{printable(row.state.lower())} in Slurm{reason}"

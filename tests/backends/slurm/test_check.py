@@ -17,7 +17,19 @@ NODES = Answer(
     "gpu|16|128000|8:00:00|up|idle|gpu:a100:4(S:0-1),gpu:v100:2\n",
     "",
 )
+PARTITIONS = Answer(
+    0,
+    "PartitionName=main Default=YES DefMemPerNode=UNLIMITED MaxMemPerNode=UNLIMITED TRES=cpu=32\n"
+    "PartitionName=big Default=NO DefMemPerNode=UNLIMITED MaxMemPerCPU=8000 TRES=cpu=64\n"
+    "PartitionName=gpu Default=NO DefMemPerNode=UNLIMITED MaxMemPerNode=100000 TRES=cpu=16\n",
+    "",
+)
+LIMITS = NODES, PARTITIONS, Answer(0, "MaxJobCount = 10000\nMaxMemPerNode           = 32000\n", "")
 NO_NODE = Answer(1, "", "allocation failure: Requested node configuration is not available\n")
+
+
+def taken(partition):
+    return Answer(0, "", f"sbatch: Job 5 to start in partition {partition}")
 
 
 def job(resources=Resources(), **commands):  # noqa: B008
@@ -66,16 +78,17 @@ def test_only_a_refusal_for_good_is_an_error(calls, said, words):
         (job(Resources(gpus=1)), NO_NODE, "error.*No node of main has GPUs. Choose gpu with slurm_partition"),
         (job(Resources(gpus=1), slurm_partition="gpu", slurm_gpu_type="h100"), NO_NODE, "types a100, v100"),
         (job(Resources(memory_mib=99000), slurm_options="-p big"), NO_NODE, "warning.*down or drained"),
-        (
-            job(slurm_time="2d"),
-            Answer(0, "", "sbatch: Job 5 to start in partition main"),
-            "error.*partition big",
-        ),
+        (job(slurm_time="2d"), taken("main"), "error.*partition big"),
+        (job(Resources(memory_mib=32001)), taken("main"), "error.*main allows 32,000 MiB.*Choose big, gpu"),
+        (job(slurm_options="-p gpu --mem 100g"), taken("gpu"), "error.*allows 100,000 MiB.*Choose big with"),
+        (job(Resources(memory_mib=40000)), NO_NODE, "error.*would refuse.*MaxMemPerNode"),
+        (job(Resources(memory_mib=32000)), taken("main"), "^None$"),
+        (job(Resources(memory_mib=40000), slurm_partition="main,big"), taken("main"), "^None$"),
     ],
 )
 def test_the_partitions_tell_what_the_trial_does_not(asked, trial, words):
     dialect = Slurm({}, "slurm")
-    assert re.search(words, str(dialect.problem_of_trial(dialect.request(asked, None), trial, NODES)), re.S)
+    assert re.search(words, str(dialect.problem_of_trial(dialect.request(asked, None), trial, LIMITS)), re.S)
 
 
 @pytest.mark.parametrize(

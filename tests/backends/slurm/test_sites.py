@@ -229,6 +229,19 @@ def test_an_squeue_that_fails_with_exit_0_loses_no_job(driver, calls, stream):
     assert driver.wait_for(launch, Ended).code == 0
 
 
+def test_a_job_that_another_cluster_of_a_federation_runs_is_not_lost(driver, calls):
+    launch = driver.launch(driver.gate("gate"))
+    driver.submit(launch)
+    driver.wait_for(launch, Started)
+    # The joint list leaves out a cluster that does not answer, and says nothing of that.
+    calls.spoil("squeue", '[[ "$*" = *--local* ]] && "$real" "$@" | sed "s/|RUNNING|/|REVOKED|/"; exit 0')
+    asked = len(calls.of("squeue"))
+    driver.until(lambda: len(calls.of("squeue")) > asked + 2)
+    assert not any("is over in Slurm" in getattr(event, "reason", "") for event in driver.seen[launch.tag])
+    driver.open_gate("gate")
+    assert driver.last(launch).code == 0
+
+
 def test_a_job_that_was_given_up_as_lost_ends_itself(driver, calls, cluster):
     launch = driver.launch("sleep 600")
     driver.submit(launch)
