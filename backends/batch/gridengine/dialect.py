@@ -36,9 +36,13 @@ _RESERVED = (
 )
 _TIME_LIMIT = re.compile(r"\b[hs]_rt=")
 _FAILURES = {
-    CommandFailure.OUTAGE: r"commlib error|unable to (send message to|contact) qmaster|failed receiving gdi request",
+    CommandFailure.OUTAGE: r"commlib error|unable to (send message to|contact) qmaster"
+    r"|failed (sending|receiving) gdi request",
     CommandFailure.QUEUE_LIMIT: r"jobs are allowed per user|with more than \d+ tasks",
     CommandFailure.FULL: r"jobs are allowed per cluster",
+    # A site's script for checking jobs (JSV), the master's disk, MUNGE, and a limit on requests for each second.
+    CommandFailure.TROUBLE: r"no response from JSV|send data to JSV|JSV (is not ready|temporarily rejected)"
+    r"|rejected cause it (can't|couldn't) be written|failed to munge|request limit .* exceeded",
     CommandFailure.FINAL: r"Unable to run job|^qsub: |^ERROR!|invalid option",
 }
 

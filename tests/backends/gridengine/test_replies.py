@@ -3,7 +3,7 @@
 import pytest
 
 from dagman._backends.batch.gridengine.dialect import GridEngine
-from dagman.batch import Answer, QueueRow
+from dagman.batch import Answer, CommandFailure, QueueRow
 from dagman.common.problems import InvalidInput
 from dagman.job import Job, Resources
 
@@ -54,3 +54,18 @@ def test_only_a_whole_listing_counts():
 )
 def test_a_job_that_is_gone_already_is_no_failure_of_qdel(said, has_failed):
     assert DIALECT.has_cancel_failed(Answer(1, said, "")) == has_failed
+
+
+@pytest.mark.parametrize(
+    ("cause", "failure"),
+    [
+        ('got no response from JSV script "/site/check"', CommandFailure.TROUBLE),
+        ("JSV temporarily rejected job", CommandFailure.TROUBLE),
+        ("job 7 was rejected cause it can't be written: No space left on device", CommandFailure.TROUBLE),
+        ('request limit "*:add:job:*:*=50" exceeded', CommandFailure.TROUBLE),
+        ("failed sending gdi request", CommandFailure.OUTAGE),
+        ("JSV rejected job", CommandFailure.FINAL),
+    ],
+)
+def test_a_fault_of_the_master_is_no_refusal_for_good(cause, failure):
+    assert DIALECT.failure_of(Answer(1, "", f"Unable to run job: {cause}.\nExiting.\n"), 1, False) is failure
