@@ -17,6 +17,8 @@ from stork.urls import Url
 _PASSING = {"BadDigest", "ExpiredToken", "IncompleteBody", "InternalError", "RequestTimeout", "SlowDown"}
 _PASSING |= {"ConditionalRequestConflict", "InvalidPart", "NoSuchUpload", "OperationAborted", "InvalidDigest"}
 _PASSING |= {"KMS.ThrottlingException", "TokenRefreshRequired", "XAmzContentSHA256Mismatch"}
+_PASSING |= {"BandwidthLimitExceeded", "RequestLimitExceeded", "RequestThrottled", "ThrottlingException"}
+_PASSING |= {"ClientDisconnected", "PriorRequestNotComplete", "Throttling"}
 _ABOUT_KEYS = {"", "AccessDenied", "ExpiredToken", "InvalidAccessKeyId", "InvalidToken", "InvalidTokenId"}
 _ABOUT_KEYS |= {"SignatureDoesNotMatch", "TokenRefreshRequired"}
 _ADVICE = {

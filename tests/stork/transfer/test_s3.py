@@ -101,6 +101,8 @@ def test_a_bucket_in_another_region_is_followed(bare_pool, scripted, tmp_path):
     [
         (503, "SlowDown", TransientError),
         (400, "RequestTimeout", TransientError),
+        (400, "ThrottlingException", TransientError),
+        (499, "ClientDisconnected", TransientError),
         (400, "EntityTooSmall", PermanentError),
         (404, "NoSuchBucket", NotFound),
     ],
