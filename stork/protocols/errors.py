@@ -32,10 +32,10 @@ _LASTING = {
 
 
 class RangesRefused(TransientError):
-    """The file has to be read as one stream after all."""
+    """The file has to move as one stream after all."""
 
     def __init__(self) -> None:
-        super().__init__("the server does not send parts of a file")
+        super().__init__("the server does not send or take parts of a file")
 
 
 def source_changed() -> TransientError:

@@ -63,6 +63,12 @@ class RenamingDriver(ProtocolDriver):
             raise
         self.remove(aside)
 
+    def removes_own_file(self, url: Url) -> bool:
+        """For a server that writes over no file: delete `url` if it is a partial one. Whether it was."""
+        if is_own := is_partial(url.name) and self.find(url) is not None:
+            self.remove(url)
+        return is_own
+
     def may_be_link(self, url: Url) -> bool:
         return True
 

@@ -24,6 +24,7 @@ _UNKNOWN_COMMAND = (500, 502, 504)
 _NO_FILES = re.compile("(?i)no files|is empty")
 # vsftpd and Pure-FTPd end a failed listing with a success code and one of these texts.
 _NOT_WHOLE = re.compile("(?i)failed to open|truncated")
+_CONTROL_CHARACTER = re.compile("[\0-\x1f\x7f]")
 _LOOKS_BEFORE_LISTING = 20
 _LISTED_MODES_SECONDS = 60
 
@@ -49,11 +50,23 @@ class FtpDriver(RenamingDriver):
 
     def _path(self, url: Url) -> str:
         path = url.path.rstrip("/")
+        if _CONTROL_CHARACTER.search(path) and self._is_pure_ftpd:
+            raise _other_name("a control character in")
         if f"{path}/".startswith("/~/"):
             if not self._connection.home:
                 self._ask("NOOP")
             path = self._connection.home + path[2:]
         return path or "/"
+
+    def _new_path(self, url: Url) -> str:
+        if (path := self._path(url)).endswith(" ") and self._is_pure_ftpd:
+            raise _other_name("a space at the end of")
+        return path
+
+    @property
+    def _is_pure_ftpd(self) -> bool:
+        """Its greeting may not say so."""
+        return "ESTA" in self._features
 
     def stat(self, url: Url) -> Info:
         if not self._is_behind_proxy:
@@ -259,7 +272,8 @@ class FtpDriver(RenamingDriver):
                 yield chunk
 
         mode = source.mode if self.has_modes else None
-        if mode is not None and mode & 0o044 != 0o044 and not offset:
+        is_private = mode is not None and mode & 0o044 != 0o044
+        if mode is not None and is_private and not offset:
             self._store(url, iter(()))  # so that it is private before it holds anything
             self._narrow(url, mode)
         if offset:
@@ -276,7 +290,8 @@ class FtpDriver(RenamingDriver):
                 held = self._look(url).size
         if held not in (None, size):
             raise TransientError(f"the server holds {held} of {size} bytes")
-        if mode is not None and mode & 0o100:
+        # Some servers put the content in a new file, as with ProFTPD's HiddenStores and Pure-FTPd's NoTruncate.
+        if mode is not None and (is_private or mode & 0o100):
             self._narrow(url, mode)
         if source.modified is not None:
             self.set_modified(url, source.modified)
@@ -293,7 +308,8 @@ class FtpDriver(RenamingDriver):
                 raise
         if (there := self.find(url)) and there.is_folder:
             raise folder_in_the_way()
-        self.make_folders(url.parent)
+        if not self.removes_own_file(url):
+            self.make_folders(url.parent)
         return self._send(url, chunks)
 
     def _resume(self, url: Url, chunks: Chunks, offset: int) -> None:
@@ -311,7 +327,7 @@ class FtpDriver(RenamingDriver):
 
     def _send(self, url: Url, chunks: Chunks, offset: int = 0, append: bool = False) -> None:
         try:
-            self._connection.upload(self._path(url), chunks, offset, append)
+            self._connection.upload(self._new_path(url), chunks, offset, append)
         except pycurl.error as error:
             if error.args[0] == pycurl.E_SEND_ERROR and is_partial(url.name):
                 self._ask_whether_full(url)
@@ -348,10 +364,11 @@ class FtpDriver(RenamingDriver):
             )
 
     def make_folder(self, url: Url) -> None:
-        if (reply := self._ask(f"MKD {self._path(url)}")[0]).code >= 300 and not self.find(url):
+        if (reply := self._ask(f"MKD {self._new_path(url)}")[0]).code >= 300 and not self.find(url):
             raise reply.refusal()
 
     def rename(self, old: Url, new: Url, replace: bool) -> None:
+        self._new_path(new)
         if not replace and self.find(new):
             raise already_there()
         try:
@@ -419,6 +436,10 @@ def _parsed(lines: list[str], entries: list[Entry | None]) -> tuple[dict[str, In
 def _leads_elsewhere(folder: str, name: str, real_path: str | None) -> bool:
     expected = f"{folder.rstrip('/')}/{name}"
     return real_path is not None and real_path.rstrip("/").casefold() != expected.casefold()
+
+
+def _other_name(what: str) -> PermanentError:
+    return PermanentError(f"Pure-FTPd takes {what} a name for _, and so means another file. Rename it.")
 
 
 def _missing(reply: FtpReply) -> TransferError:

@@ -14,7 +14,14 @@ from dagman.ssh.connect import connection_to
 from dagman.ssh.connection import Address
 from stork.protocols.chunks import CHUNK, Chunks
 from stork.protocols.driver import Download, Info, start_of
-from stork.protocols.errors import already_there, cannot_rename, folder_in_the_way, not_a_file, source_changed
+from stork.protocols.errors import (
+    RangesRefused,
+    already_there,
+    cannot_rename,
+    folder_in_the_way,
+    not_a_file,
+    source_changed,
+)
 from stork.protocols.renaming import RenamingDriver
 from stork.protocols.sftp.stream import Stream
 from stork.protocols.sftp.wire import (
@@ -220,7 +227,7 @@ class SftpDriver(RenamingDriver):
     def write(self, url: Url, chunks: Chunks, offset: int, source: Info) -> None:
         try:
             self._write(url, self._create(url, offset, source), chunks, offset, source)
-        except Refusal:
+        except (Refusal, NotFound):
             if not offset:
                 raise
             with suppress(NotFound):
@@ -230,8 +237,8 @@ class SftpDriver(RenamingDriver):
     def write_range(self, url: Url, chunks: Chunks, start: int) -> None:
         try:
             handle = self._session.call(Ask.OPEN, self._path(url), _WRITE, 0).string()
-        except NotFound:
-            raise TransientError("the partial file has vanished") from None
+        except (Refusal, NotFound):  # ProFTPD's answers without AllowOverwrite, and with HiddenStores
+            raise RangesRefused from None
         self._write(url, handle, chunks, start, None)
 
     def _write(self, url: Url, handle: bytes, chunks: Chunks, offset: int, source: Info | None) -> None:
@@ -283,12 +290,17 @@ class SftpDriver(RenamingDriver):
                 session.answer(timed)
 
     def _create(self, url: Url, offset: int, source: Info) -> bytes:
-        flags = _WRITE | _CREATE | (0 if offset else _TRUNCATE)
+        # ProFTPD's HiddenStores would make a new file for the rest, with zeros for what came before.
+        flags = _WRITE if offset else _WRITE | _CREATE | _TRUNCATE
         mode = None if source.mode is None else source.mode | 0o600  # the owner must be able to resume
         try:
-            with suppress(NotFound, SftpFailure):
+            try:
                 return self._open_to_write(url, flags, mode)
-            self.make_folders(url.parent)
+            except (NotFound, SftpFailure):
+                self.make_folders(url.parent)
+            except Refusal:
+                if offset or not self.removes_own_file(url):
+                    raise
             return self._open_to_write(url, flags, mode)
         except SftpFailure as failure:
             if (there := self.find(url)) and there.is_folder:

@@ -1,9 +1,11 @@
 """FTP and FTPS on real servers: the test beds' two, and pyftpdlib with the quirks that a test gives it."""
 
 import os
+import re
 import subprocess
 import threading
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -200,6 +202,46 @@ def test_a_server_that_resumes_no_upload_gets_it_again(bare_pool, quirky, tmp_pa
         transfer.run()
     transfer.run()
     assert (tmp_path / "there/b").read_bytes() == content(4 * MIB)
+
+
+def into_a_new_file(handler, path, mode="w"):
+    """As ProFTPD with HiddenStores, and Pure-FTPd with NoTruncate."""
+    Path(path).unlink(missing_ok=True)
+    return FTPHandler.ftp_STOR(handler, path, mode)
+
+
+def over_no_file(handler, path, mode="w"):
+    """As ProFTPD without AllowOverwrite."""
+    if os.path.exists(path):
+        return handler.respond(f"550 {handler.fs.fs2ftp(path)}: Overwrite permission denied")
+    return FTPHandler.ftp_STOR(handler, path, mode)
+
+
+@pytest.mark.parametrize("habit", [into_a_new_file, over_no_file])
+def test_a_private_file_stays_so_on_a_server_that_writes_into_no_existing_one(
+    bare_pool, quirky, tmp_path, habit
+):
+    (tmp_path / "a").chmod(0o600)
+    copy(bare_pool, tmp_path / "a", f"{quirky(ftp_STOR=habit)}/b")
+    assert os.listdir(tmp_path / "there") == ["b"]
+    assert ((tmp_path / "there/b").read_bytes(), (tmp_path / "there/b").stat().st_mode & 0o777) == (
+        b"new",
+        0o600,
+    )
+
+
+@pytest.mark.parametrize(("name", "taken_for"), [("b%20", "b_"), ("b%09c", "b_c"), ("b%7F", "b_")])
+def test_a_name_that_pure_ftpd_would_change_spares_the_other_file(
+    bare_pool, quirky, tmp_path, name, taken_for
+):
+    def rename_to(handler, path):
+        return FTPHandler.ftp_RNTO(handler, re.sub("[\t\x7f]| $", "_", path))
+
+    (tmp_path / "there" / taken_for).write_bytes(b"old")
+    url = quirky(ftp_RNTO=rename_to, ftp_FEAT=answering("211-Extensions\r\n ESTA\r\n211 End"))
+    with pytest.raises(PermanentError, match="another file"):
+        copy(bare_pool, tmp_path / "a", f"{url}/{name}")
+    assert (tmp_path / "there" / taken_for).read_bytes() == b"old"
 
 
 def test_a_quota_is_told_apart(bare_pool, quirky, tmp_path):

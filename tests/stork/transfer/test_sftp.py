@@ -12,7 +12,10 @@ import pytest
 from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.driver import Info
+from stork.protocols.renaming import partial_of
+from stork.protocols.sftp.driver import SftpDriver
 from stork.protocols.sftp.wire import Ask, SftpSession
+from stork.transfer import file_copy
 from stork.transfer.driver_cache import DriverCache
 from stork.transfer.folders import stat
 from stork.urls import Url
@@ -182,6 +185,43 @@ def test_a_server_that_writes_only_whole_files_gets_a_cut_upload_again(quirky, t
         transfer.run()
     transfer.run()
     assert (tmp_path / "there/b").read_bytes() == content(8 * MIB)
+
+
+def into_a_new_file(self, path, flags, attr):
+    """As ProFTPD with HiddenStores: what is written goes to a file of its own, which then takes the name."""
+    if not flags & os.O_WRONLY:
+        return Files.open(self, path, flags, attr)
+    handle = Files.open(self, f"{path}.new", flags, attr)
+    if isinstance(handle, paramiko.SFTPHandle):
+        handle.close = lambda: handle.writefile.close() or os.rename(f"{path}.new", path)
+    return handle
+
+
+def over_no_file(self, path, flags, attr):
+    """As ProFTPD without AllowOverwrite."""
+    is_refused = flags & os.O_WRONLY and os.path.exists(path)
+    return paramiko.SFTP_PERMISSION_DENIED if is_refused else Files.open(self, path, flags, attr)
+
+
+@pytest.mark.parametrize("habit", [into_a_new_file, over_no_file])
+def test_a_server_that_writes_into_no_existing_file_gets_the_whole_in_one_go(
+    quirky, tmp_path, monkeypatch, habit
+):
+    pool, url = quirky(open=habit)
+    partial, data = partial_of(Url.parse(f"{url}/b"), "test"), content(3 * MIB)
+    (tmp_path / "a").write_bytes(data)
+    transfer = Transfer(pool, tmp_path / "a", f"{url}/b")
+    transfer.run()
+    (tmp_path / "there" / partial.name).write_bytes(data[: 2 * MIB])
+    del transfer.token["verified"]
+    with pytest.raises(TransientError, match="starts over"):
+        transfer.run()
+    (tmp_path / "there" / partial.name).write_bytes(b"of an earlier attempt")
+    monkeypatch.setattr(SftpDriver, "can_write_ranges", True)
+    monkeypatch.setattr(file_copy, "_WORTH_STREAMS", MIB)
+    (tmp_path / "there/b").unlink()
+    copy(pool, tmp_path / "a", f"{url}/b", streams=2)
+    assert (os.listdir(tmp_path / "there"), (tmp_path / "there/b").read_bytes()) == (["b"], data)
 
 
 def test_a_listing_of_bare_names_is_completed(quirky, tmp_path):
