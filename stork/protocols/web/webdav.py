@@ -1,6 +1,7 @@
 """WebDAV: a web server that can also describe its files and folders."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
@@ -16,6 +17,7 @@ from stork.urls import Url
 
 _FACTS = "<resourcetype/><getcontentlength/><getlastmodified/>"
 _SPACE = "<quota-available-bytes/>"
+_APACHES_OWN = re.compile(r"\.DAV$|\.davfs\.")  # its folder of properties, and uploads under way
 
 
 class WebDavDriver(HttpDriver):
@@ -27,8 +29,36 @@ class WebDavDriver(HttpDriver):
         return self._describe_one(url, _FACTS).info
 
     def entries(self, folder: Url) -> Iterator[tuple[str, Info]]:
+        listed = self._listing(folder)
+        if self._server.startswith("dcache") and not listed:
+            self._confirm_empty(folder)
+        elif self._server.startswith("apache"):
+            listed |= self._unlisted_links(folder, listed)
+        return iter(listed.items())
+
+    def _listing(self, folder: Url) -> dict[str, Info]:
         response, found_at = self._describe(as_folder(folder), _FACTS, depth=1)
-        return entries_in(response, found_at.path, has_raw_links=self._is_xrootd)
+        return dict(entries_in(response, found_at.path, has_raw_links=self._is_xrootd))
+
+    def _confirm_empty(self, folder: Url) -> None:
+        """dCache lists as empty a folder that it may not or cannot list. Only for the folder's page does it say why."""
+        if self._found_among(folder, self._index_page(as_folder(folder)).index().names):
+            raise TransientError("the server listed this folder as empty, though it has entries")
+
+    def _unlisted_links(self, folder: Url, listed: dict[str, Info]) -> dict[str, Info]:
+        """Apache leaves links out of a listing. Its index page, where it has one, shows those that it follows."""
+        try:
+            page = self._index_page(as_folder(folder))
+        except PermanentError:
+            return {}
+        shown = page.index().names.keys() if page.has_index_title else set()
+        if not (names := [name for name in shown - listed.keys() if not _APACHES_OWN.match(name)]):
+            return {}
+        found, since = self._found_among(folder, names), self._listing(folder)  # others may be new
+        return {name: info._replace(is_link=True) for name, info in found.items() if name not in since}
+
+    def _found_among(self, folder: Url, names: Iterable[str]) -> dict[str, Info]:
+        return {name: info for name in names if (info := self._find_quietly(folder.below(name)))}
 
     def free_space(self, folder: Url) -> int | None:
         return self._describe_one(as_folder(self.missing_folders(folder)[0]), _SPACE).free_space

@@ -1,7 +1,7 @@
 """The habits of WebDAV servers: on the real one where it runs here, or else put in front of Apache."""
 
 import os
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 
@@ -338,3 +338,35 @@ def test_a_stored_file_may_look_like_any_page(pool, here, storage, kind, text):
     copy(pool, here.url("a"), store.url("saved.txt"), verify_checksum=True)
     copy(pool, store.url("saved.txt"), here.url("b"))
     assert here.get("b") == text
+
+
+def test_links_that_apache_leaves_out_of_a_listing_are_found_on_its_page(pool, here, with_habit):
+    def without_links(request, forward):
+        if request.headers["depth"] != "1":
+            return forward(request)
+        return edited(forward(request), rb"(?s)<D:response[^>]*>\s*<D:href>[^<]*/link-.*?</D:response>", b"")
+
+    store = with_habit(without_links)
+    for name in ("d/a", "d/link-file", "d/.DAV/properties", "d/.davfs.tmp1a2b3c", "e/link-folder/b"):
+        store.put(name, b"x")
+    copy_tree(pool, store.url("d"), here.url("out"))
+    assert here.names() == ["out/a", "out/link-file"]
+    with pytest.raises(PermanentError, match="link to a folder"):
+        copy_tree(pool, store.url("e"), here.url("out"))
+
+
+@pytest.mark.parametrize(
+    ("status", "links", "failure"),
+    [(403, "", PermanentError), (500, "", TransientError), (200, "/d/a", TransientError), (200, "/", None)],
+)
+def test_an_empty_listing_of_dcache_needs_the_word_of_its_page(serve, status, links, failure):
+    def answer(request):
+        if request.method == "GET":
+            page = f'<html><a href="{links}">a</a></html>'.encode()
+            return reply(status, page, content_type="text/html", server="dCache/10.2")
+        itself = folder("/d/") if request.target == "/d/" else described(request.target)
+        return reply(207, f'<multistatus xmlns="DAV:">{itself}</multistatus>'.encode(), server="dCache/10.2")
+
+    url = Url.parse(f"webdav://127.0.0.1:{serve(WebServer(answer)).port}/d/")
+    with closing(new_driver(url, {})) as driver, pytest.raises(failure) if failure else nullcontext():
+        assert list(driver.entries(url)) == []
