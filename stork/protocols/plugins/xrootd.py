@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
@@ -18,6 +19,9 @@ _CLIENT_SETTINGS = {"ConnectionRetry": 1, "ConnectionWindow": 30, "StreamErrorWi
 # The server's error numbers (XProtocol.hh).
 _MISSING, _FULL, _DENIED = 3011, (3009, 3021), (3010, 3030)
 _LASTING = (3000, 3001, 3002, 3013, 3015, 3016, 3018, 3025)
+_IS_DATA_SERVER = 0x1  # kXR_isServer
+_FOR_A_LISTING = 0x1 | 0x100 | 0x400  # kXR_compress, kXR_prefname and kXR_4dirlist: each host once, by name
+_PARTIAL = 3  # the client's code for a success that lacks some answers
 _UNREACHABLE = re.compile("Connection error|Invalid address|Socket (?:error|timeout)|Hand shake failed")
 
 
@@ -26,6 +30,7 @@ class XrootdDriver(FsspecDriver):
 
     def __init__(self, url: Url, site: Site) -> None:
         super().__init__(url, site)
+        self._stores: dict[str, Any] = {}  # of a redirector's data servers, by address
         client = import_module("XRootD.client")
         for name, value in _CLIENT_SETTINGS.items():
             if f"XRD_{name.upper()}" not in os.environ:
@@ -37,11 +42,43 @@ class XrootdDriver(FsspecDriver):
         return "/" + url.path.strip("/") + url.query
 
     def _list(self, folder: Url) -> list[dict[str, Any]]:
-        listing, path = super()._list(folder), self._path(folder)
-        if [facts["type"] for facts in listing if facts["name"] == path] == ["directory"]:
+        path = self._path(folder)
+        listings = []
+        for store in self._data_servers(path) if self._is_redirector else [self._store]:
+            with suppress(NotFound):  # in a cluster, a server has only the folders of its own files
+                listings.append(self._call(store.ls, path, detail=True))
+        if not listings:
+            raise NotFound
+        found = {facts["name"]: facts for listing in listings for facts in listing}
+        if path in found and found[path]["type"] == "directory":
             raise PermanentError("the server cannot open this folder")  # and the plug-in lists it in itself
         top = path.partition("?")[0].rstrip("/")
-        return [{**facts, "name": top + facts["name"].removeprefix(path)} for facts in listing]
+        return [{**facts, "name": top + name.removeprefix(path)} for name, facts in found.items()]
+
+    @cached_property
+    def _is_redirector(self) -> bool:
+        """Asked for a listing, one tells what its own disk holds, or sends us to just one of its servers."""
+        return not self._ask_client("protocol").hostinfo & _IS_DATA_SERVER
+
+    def _data_servers(self, path: str) -> list[Any]:
+        """All that may hold files of this folder, as `xrdfs ls` finds them."""
+        addresses = [place.address for place in self._ask_client("deeplocate", f"*{path}", _FOR_A_LISTING)]
+        self._stores |= {one: self._new_store(hostid=one) for one in addresses if one not in self._stores}
+        return [self._stores[one] for one in addresses]
+
+    def _ask_client(self, method: str, *arguments: object) -> Any:
+        """For what the plug-in does not offer."""
+        file_system = import_module("XRootD.client").FileSystem(f"root://{self._store.hostid}")
+
+        def ask() -> Any:
+            status, answer = getattr(file_system, method)(*arguments)
+            if not status.ok:
+                raise OSError(status.message)
+            if status.code == _PARTIAL:
+                raise OSError("a part of the cluster does not answer")
+            return answer
+
+        return self._call(ask)
 
     def hides_links(self) -> bool:
         return True

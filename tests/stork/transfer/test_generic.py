@@ -8,8 +8,10 @@ import time
 import tomllib
 import uuid
 import zipfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import fsspec
 import pytest
@@ -264,6 +266,34 @@ def test_a_token_in_an_xrootd_url_goes_with_every_name_and_is_not_shown(pool, he
     with pytest.raises(NotFound) as caught:
         copy(pool, store.url("missing?authz=s3cr3t"), here.url("b"))
     assert "s3cr3t" not in str(caught.value)
+
+
+@pytest.mark.parametrize("is_partial", [False, True])
+def test_a_folder_of_an_xrootd_cluster_is_what_all_its_servers_hold(
+    pool, here, storage, monkeypatch, is_partial
+):
+    store = storage.store("root")
+    for name in ("d/a", "d/b", "d/both"):
+        store.put(name, b"x")
+    plug_in = fsspec.get_filesystem_class("root")
+    port, whole = urlsplit(store.url()).port, plug_in._ls
+    holdings = {f"{user}@127.0.0.1:{port}": names for user, names in (("one", "a both"), ("two", "b both"))}
+    places = [SimpleNamespace(address=address) for address in (*holdings, f"none@127.0.0.1:{port}")]
+
+    async def own_files(self, path, **options):
+        if self.hostid.startswith("none@"):
+            return await whole(self, f"{path}-not-here", **options)
+        names = holdings.get(self.hostid, "").split()
+        return [one for one in await whole(self, path, **options) if one["name"].rpartition("/")[2] in names]
+
+    status = SimpleNamespace(ok=True, code=0)
+    located = SimpleNamespace(ok=True, code=3 if is_partial else 0), places
+    monkeypatch.setattr(plug_in, "_ls", own_files)
+    monkeypatch.setattr("XRootD.client.FileSystem.protocol", lambda _: (status, SimpleNamespace(hostinfo=2)))
+    monkeypatch.setattr("XRootD.client.FileSystem.deeplocate", lambda *_: located)
+    with pytest.raises(TransientError, match="does not answer") if is_partial else nullcontext():
+        copy_tree(pool, store.url("d/"), here.url("out"))
+    assert here.names() == ([] if is_partial else ["out/a", "out/b", "out/both"])
 
 
 def test_a_folder_that_xrootd_cannot_open_is_not_empty(pool, here, storage):
