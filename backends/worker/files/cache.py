@@ -17,6 +17,7 @@ import threading
 import time
 import zlib
 from contextlib import contextmanager, nullcontext, suppress
+from io import BufferedReader
 from typing import Any, BinaryIO, Callable, Iterator, NamedTuple, Optional, Tuple
 
 from ..system import processes
@@ -28,7 +29,7 @@ LEAST_BYTES = 256 << 10  # below this, moving a file costs less than asking abou
 SILENCE_SECONDS = 120.0  # after which a filler that shows no life is passed over
 _HEADER_BYTES = 4096
 _SHOWN_LETTERS = 300  # which fit the header even if each is escaped
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18  # stays in the processor's cache from its reading to its writing
 _MOST_ENTRIES = 2000  # each new one costs a look at all
 _MOST_BYTES = 100 << 30  # by default, or else a tenth of the disk
 _MOST_SPARED_BYTES = 5 << 30  # of the disk's free space, or else a tenth of the disk
@@ -403,7 +404,7 @@ def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK, 0o600)
 
 
-def _open_entry(path: str) -> BinaryIO:
+def _open_entry(path: str) -> BufferedReader:
     return open(path, "rb", opener=_open_private)
 
 
@@ -420,9 +421,9 @@ def _first_crc(source: CacheSource, facts: dict[str, Any]) -> int:
     return zlib.crc32(f"{source.name} {facts['mode']!r} {facts['modified_ns']!r}".encode())
 
 
-def _copy_content(source: BinaryIO, target: BinaryIO, crc: int) -> tuple[int, int]:
-    size = 0
-    while data := source.read(_CHUNK):
+def _copy_content(source: BufferedReader, target: BinaryIO, crc: int) -> tuple[int, int]:
+    size, buffer = 0, memoryview(bytearray(_CHUNK))
+    while data := buffer[: source.readinto(buffer)]:
         size, crc = size + len(data), zlib.crc32(data, crc)
         while data:
             data = data[target.write(data) :]
