@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
@@ -14,6 +15,8 @@ from dagman.folder.layout import RunFolder
 from dagman.folder.permissions import PRIVATE
 
 VERSION = 1
+KEPT_SECONDS = 30 * 86400  # after its end, for condor_history
+_PRUNING_SECONDS = 86400
 Shelf = Literal["live", "ended"]  # a run whose manager has died stays "live", since its jobs may run on
 
 
@@ -33,7 +36,21 @@ def enter(run: RegisteredRun) -> None:
 def mark_ended(run_id: str) -> None:
     with suppress(OSError):
         os.makedirs(_path("ended"), mode=0o700, exist_ok=True)
+        os.utime(_path("live", run_id))
         os.rename(_path("live", run_id), _path("ended", run_id))
+        _prune_daily()
+
+
+def _prune_daily() -> None:
+    """Not with each run, whose cost would grow with the number of runs before it."""
+    mark, now = _path("ended", ".pruned"), time.time()
+    if os.path.exists(mark) and abs(now - os.path.getmtime(mark)) < _PRUNING_SECONDS:
+        return
+    open(mark, "wb").close()
+    for entry in list(os.scandir(_path("ended"))):
+        with suppress(FileNotFoundError):  # another run is pruning too
+            if now - entry.stat().st_mtime > KEPT_SECONDS:
+                os.unlink(entry)
 
 
 def forget(shelf: Shelf, run_id: str) -> None:

@@ -6,7 +6,8 @@ Fields that have their default value are left out.
 """
 
 import json
-from collections.abc import Callable, Sequence
+import mmap
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, get_args
 from zlib import crc32
 
@@ -80,3 +81,11 @@ def decode_all(lines: Sequence[bytes]) -> list[Fact] | None:
         return [_KINDS[fields.pop("e")](**fields) for fields in records]
     except (ValueError, KeyError, TypeError):
         return None
+
+
+def records_backwards(
+    text: mmap.mmap, mark: bytes, start: int, end: int
+) -> Iterator[tuple[int, Fact | None]]:
+    """Those that hold `mark`, each with its place, the latest first. None stands for a damaged one."""
+    while (end := text.rfind(mark, start, end)) >= 0:
+        yield end, decode(text[text.rfind(b"\n", 0, end) + 1 : text.find(b"\n", end) + 1])

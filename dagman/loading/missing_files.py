@@ -63,9 +63,7 @@ class NeededFiles:
             if not (is_preceded and _can_be_written(fault.path)):
                 yield fault
 
-    def _faults(self, job: Job) -> Iterator[FileFault]:
-        if job.data or job.universe in ("grid", "vm") or _starts_later(job):
-            return
+    def folder_and_program(self, job: Job) -> Iterator[FileFault]:
         if self._is_new(job.folder) and not os.path.isdir(job.folder):
             hint = "Make it, or check initialdir and DIR."
             yield FileFault(job.folder, "the folder", "does not exist", hint, is_read_there=True)
@@ -73,6 +71,11 @@ class NeededFiles:
         is_elsewhere = (job.container and not job.transfer.executable) or "my.precmd" in job.commands
         if (is_sent or not is_elsewhere) and self._is_new(job.executable):
             yield from _program_faults(job, is_sent)
+
+    def _faults(self, job: Job) -> Iterator[FileFault]:
+        if job.data or job.universe in ("grid", "vm") or _starts_later(job):
+            return
+        yield from self.folder_and_program(job)
         image = job.container.image if job.container else ""
         if self._is_new(image) and not os.path.exists(image):
             hint = "Check the path. An image in a registry begins with docker://."

@@ -17,6 +17,7 @@ from dagman.language.submit.lone import Clusters, read_clusters
 from dagman.language.submit.sources import read_text
 from dagman.language.submit.syntax import Description, QueueStatement, Statement
 from dagman.loading.backends import Backends
+from dagman.loading.missing_files import NeededFiles
 from dagman.loading.rules import Rules
 from dagman.loading.submit_queue import PLACES, StoredCluster
 from dagman.settings import LOCAL, Options
@@ -147,11 +148,7 @@ def _check(submission: StoredCluster, site: Site, checks_files: bool) -> int:
 
 
 def _refuse_missing_files(job: Job, place: Place) -> None:
-    if "$$(" not in job.folder and not os.path.isdir(job.folder):
-        raise InvalidInput(
-            Problem(f"the folder {shown(job.folder)} does not exist", place, "Check initialdir.")
-        )
-    is_read_here = job.transfer.executable and "://" not in job.executable and "$$(" not in job.executable
-    if is_read_here and job.executable and not os.path.exists(job.executable):
-        hint = "Give its path: programs are not looked up on PATH."
-        raise InvalidInput(Problem(f"the executable {shown(job.executable)} does not exist", place, hint))
+    """As HTCondor's does: the folder, and a program that is to be read from here. Inputs may still come."""
+    for fault in NeededFiles().folder_and_program(job):
+        if fault.path == job.folder or (fault.path == job.executable and job.transfer.executable):
+            raise InvalidInput(Problem(f"{fault.what} {shown(fault.path)} {fault.fault}", place, fault.hint))

@@ -5,14 +5,18 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from dagman.common.site import state_folder
 from dagman.common.stand_in_mark import real_command
 from dagman.folder import register
 from dagman.folder.layout import RunFolder
 from dagman.folder.lock import holder_of
+from dagman.journal import records
 from dagman.loading.submit_queue import read_queue, read_submission
 from tests.waiting import until
 
@@ -42,6 +46,20 @@ def test_rival_submits_share_one_pool_which_survives_its_manager(project, condor
     assert condor("q", "-af", "ProcId") == ""
     assert project.ran == dict.fromkeys("abc", 1)
     assert condor("history", "-af", "ExitCode").split() == ["0", "0", "0"]
+
+
+def test_a_job_has_the_umask_of_its_own_submit(project, condor):
+    project.write("job.sub", GATED)
+    project.write("secret.sub", "shell = touch secret\nlog = secret.log\nqueue\n")
+    usual = os.umask(0o022)
+    try:
+        condor("submit", "job.sub", "name=a")
+        os.umask(0o077)
+        condor("submit", "secret.sub")
+    finally:
+        os.umask(usual)
+    condor("wait", "secret.log")
+    assert (project.folder / "secret").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_job_finds_the_stand_ins_and_what_it_submits_outlives_its_run(project, condor):
@@ -89,7 +107,7 @@ def test_the_jobs_of_a_lone_file_have_its_ids_before_they_are_submitted(project,
     [
         ("request_cpus = 100000", "request_cpus"),
         ("request_memory = lots and lots", "job.sub:2"),
-        ("queue\nexecutable = missing", "the executable missing does not exist"),
+        ("queue\nexecutable = missing", "the program missing does not exist"),
     ],
 )
 def test_nothing_is_queued_if_any_job_could_never_start(project, condor, isolated_home, lines, said):
@@ -172,3 +190,28 @@ def test_an_edit_of_the_users_rules_counts_for_the_next_cluster(project, condor,
         condor("submit", file)
     condor("wait", "job.log")
     assert (project.folder / "out").read_text() == "new\n"
+
+
+def test_the_entries_of_runs_that_ended_long_ago_go_without_condor_history(project, monkeypatch):
+    def end(run_id, days_from_now):
+        register.enter(register.RegisteredRun(run_id, RunFolder("/d.dag"), 0))
+        with monkeypatch.context() as patch:
+            patch.setattr(register, "time", Mock(time=lambda: time.time() + days_from_now * 86400))
+            register.mark_ended(run_id)
+        return {run.run_id for run in register.registered("ended")}
+
+    assert end("old", 0) == {"old"}
+    os.utime(Path(state_folder(), "ended-runs", "old"), (time.time() - 29 * 86400,) * 2)
+    assert end("second", 0) == {"old", "second"}
+    assert end("third", 2) == {"second", "third"}
+
+
+def test_a_submit_decodes_no_record_of_the_clusters_before_it(project, condor, monkeypatch):
+    project.write("job.sub", GATED.replace("queue", "hold = true\nqueue"))
+    for name in "abc":
+        condor("submit", "job.sub", f"name={name}")
+    monkeypatch.setattr(records, "decode_all", decoding := Mock(wraps=records.decode_all))
+    cluster = condor("submit", "-terse", "job.sub", "name=d").partition(".")[0]
+    lines = [line for call in decoding.call_args_list for line in call.args[0]]
+    assert lines
+    assert all(f'"cluster":{cluster},'.encode() in line for line in lines)

@@ -3,7 +3,6 @@
 import json
 import mmap
 import os
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
     from dagman.loading.jobs import Describer
     from dagman.views.rereading import Rereader
 
-_KEPT_SECONDS = 30 * 86400
 _MOST_SEARCHED = 10
 by_id = attrgetter("cluster", "process")
 
@@ -258,18 +256,10 @@ def _start_again(queue: RunFolder) -> None:
         start_manager(queue)
 
 
-def runs_for_history() -> Iterator[tuple[float, RegisteredRun]]:
+def runs_for_history() -> list[tuple[float, RegisteredRun]]:
     """Each with the time after which it has ended no job, the latest first."""
-    found = {}
-    shelves: tuple[register.Shelf, ...] = ("live", "ended")
-    for shelf in shelves:
-        for entry in _present(shelf):
-            changed = os.path.getmtime(entry.folder.journal)
-            if shelf == "ended" and time.time() - changed > _KEPT_SECONDS:
-                register.forget(shelf, entry.run_id)
-            else:
-                found[entry] = changed
-    return iter(sorted(((changed, entry) for entry, changed in found.items()), reverse=True))
+    entries = {*_present("live"), *_present("ended")}
+    return sorted(((os.path.getmtime(entry.folder.journal), entry) for entry in entries), reverse=True)
 
 
 def _present(shelf: register.Shelf) -> Iterator[RegisteredRun]:

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import mmap
 import os
 import shutil
 import tempfile
@@ -16,8 +17,10 @@ from dagman.engine.facts import SubmitFailed, Submitted
 from dagman.folder.layout import RunFolder
 from dagman.folder.lock import holder_of
 from dagman.folder.permissions import PRIVATE
+from dagman.folder.register import KEPT_SECONDS
 from dagman.journal.file import records_since, survey
 from dagman.journal.private import reveal
+from dagman.journal.records import records_backwards
 from dagman.loading.root_files import QUEUE_FILE
 from dagman.loading.submit_queue import StoredCluster, submission_file, write_queue, write_submission
 from dagman.run.steering.inbox import Command, Selection, ask
@@ -31,7 +34,6 @@ from dagman.stand_ins.queue.starting import (
 )
 
 _PAUSE_SECONDS = 0.02
-_KEPT_SECONDS = 30 * 86400  # for condor_history
 
 
 def add_to_queue(submissions: Sequence[StoredCluster], site: Site) -> None:
@@ -39,18 +41,18 @@ def add_to_queue(submissions: Sequence[StoredCluster], site: Site) -> None:
     settings = _settings_files()
     line = os.path.join(queues_folder(), _key(settings, site))
     os.makedirs(line, mode=0o700, exist_ok=True)
-    number = max(_numbers(line), default=0)
+    number, clusters = max(_numbers(line), default=0), {each.cluster for each in submissions}
     while True:
         queue = RunFolder(os.path.join(line, str(number), QUEUE_FILE))
         is_new = not os.path.exists(queue.dag_file) and _create(queue, submissions, settings)
         if is_new:
             _delete_old(line, number)
         try:
-            if (is_new or not _has_ended(queue)) and _offer(queue, submissions, is_new):
+            if (is_new or holder_of(queue) or not _has_ended(queue)) and _offer(queue, submissions, is_new):
                 return
         finally:
             # Without its file, a cluster that the queue lists cannot start later, behind the user's back.
-            for cluster in {each.cluster for each in submissions} - _submitted_to(queue):
+            for cluster in clusters - _submitted_to(queue, clusters):
                 with suppress(FileNotFoundError):
                     os.unlink(submission_file(queue.dag_file, cluster))
         number += 1
@@ -65,10 +67,12 @@ def _settings_files() -> dict[str, bytes]:
 
 
 def _key(settings: dict[str, bytes], site: Site) -> str:
-    """Folders with equal settings share a queue. The files and lines of the rules do not count."""
+    """Folders with equal settings share a queue. The files and lines of the rules do not count.
+    Jobs inherit their manager's umask, so a call with another needs a queue of its own."""
+    os.umask(umask := os.umask(0o077))
     tables = sorted((name, value) for name, value in site.items() if name != "rules")
     rules = [table for table, _, _ in site.get("rules", ())]
-    key = hashlib.sha256(repr((settings, tables, rules)).encode()).hexdigest()[:12]
+    key = hashlib.sha256(repr((settings, tables, rules, umask)).encode()).hexdigest()[:12]
     return f"{key}{HOST_MARK}{os.uname().nodename}" if site.get("backend", LOCAL) == LOCAL else key
 
 
@@ -116,14 +120,14 @@ def _offer(queue: RunFolder, submissions: Sequence[StoredCluster], is_written: b
                 raise
     if reply and reply.error:
         raise DagmanError(f"error: {reply.message}")
-    if (submitted := _submitted_to(queue)) >= clusters:
+    if (submitted := _submitted_to(queue, clusters)) == clusters:
         return True
-    if not (is_written or (reply and reply.nodes) or submitted & clusters):
+    if not (is_written or (reply and reply.nodes) or submitted):
         return False
     failures = [
         reveal(fact, queue.journal).reason for _, fact in records_since(queue.journal, SubmitFailed, 0)
     ]
-    others = "".join(f" Cluster {cluster} was submitted." for cluster in sorted(submitted & clusters))
+    others = "".join(f" Cluster {cluster} was submitted." for cluster in sorted(submitted))
     raise DagmanError(f"error: {failures[-1] if failures else 'the queue was stopped.'}{others}")
 
 
@@ -141,17 +145,24 @@ def _await_manager(queue: RunFolder) -> bool:
     return True
 
 
-def _submitted_to(queue: RunFolder) -> set[int]:
+def _submitted_to(queue: RunFolder, clusters: set[int]) -> set[int]:
+    """Those of these clusters that its journal has. They are near its end, however many came before."""
     if not (queue.has_run() and os.path.getsize(queue.journal)):
         return set()
-    return {fact.cluster for _, fact in records_since(queue.journal, Submitted, 0)}
+    found = set()
+    with open(queue.journal, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        for cluster in clusters:
+            about = records_backwards(text, b',"cluster":%d,' % cluster, 0, len(text))
+            if any(isinstance(fact, Submitted) for _, fact in about):
+                found.add(cluster)
+    return found
 
 
 def _delete_old(line: str, newest: int) -> None:
     for number in sorted(_numbers(line)):
         queue = RunFolder(os.path.join(line, str(number), QUEUE_FILE))
         with suppress(OSError, DagmanError):
-            if number >= newest or time.time() - os.path.getmtime(queue.journal) < _KEPT_SECONDS:
+            if number >= newest or time.time() - os.path.getmtime(queue.journal) < KEPT_SECONDS:
                 return
             if _has_ended(queue):
                 shutil.rmtree(os.path.dirname(queue.dag_file))

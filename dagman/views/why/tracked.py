@@ -10,7 +10,7 @@ from dagman.folder.layout import RunFolder
 from dagman.journal.attempts import AttemptHistory
 from dagman.journal.file import LastRun
 from dagman.journal.past_runs import RunSpan, earlier_runs
-from dagman.journal.records import decode
+from dagman.journal.records import records_backwards
 from dagman.results.record import ABSENT, Result, parts_of, read_result
 from dagman.results.remote import shown_key
 from dagman.views.words import abridged
@@ -81,6 +81,4 @@ def _success(records: Iterator[tuple[int, Fact | None]]) -> tuple[int, Fact | No
 
 def _records_about(text: mmap.mmap, span: RunSpan, dag: int, node: str) -> Iterator[tuple[int, Fact | None]]:
     """With their places, the latest first."""
-    mark, end = f',"dag":{dag},"node":{json.dumps(node)},'.encode(), span.end
-    while (end := text.rfind(mark, span.start, end)) >= 0:
-        yield end, decode(text[text.rfind(b"\n", 0, end) + 1 : text.find(b"\n", end) + 1])
+    return records_backwards(text, f',"dag":{dag},"node":{json.dumps(node)},'.encode(), span.start, span.end)
