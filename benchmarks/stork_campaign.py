@@ -74,7 +74,7 @@ class Campaign:
             one for one in (*self.sources.values(), *self.destinations.values()) if one.protocol in protocols
         ]
 
-    def run(self, files, kills, restart_server, longest_life=4.0, patience=3600):
+    def run(self, files, kills, restart_server, longest_life=4.0, timeout=3600):
         """Raises AssertionError with all that went wrong, or returns what happened."""
         sizes = [files // kills + (number < files % kills) for number in range(kills)]
         waves = [self.prepare_wave(number, size) for number, size in enumerate(sizes)]
@@ -91,7 +91,7 @@ class Campaign:
                 self.kill_scheduler()
                 if self.disk and self.counts["kills"] % 2:
                     self.cut_power()
-            statuses = self.queue.wait(ids, timeout=patience)
+            statuses = self.queue.wait(ids, timeout=timeout)
         self.counts.update(
             seconds=round(time.monotonic() - began),
             files=len(self.files),

@@ -103,7 +103,7 @@ class Queue:
         With a list, a source is the folder in which its relative paths lie."""
         return self._add(_requests(action, sources, destination, from_list, attributes), True)
 
-    def preview(
+    def plan(
         self,
         action: Literal["copy", "move", "sync"],
         sources: Iterable[Path],

@@ -53,7 +53,7 @@ class Request(NamedTuple):
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     bwlimit: int = 0  # bytes a second, over all the requests that were submitted with it
-    streams: int | None = None
+    multi_thread_streams: int | None = None
     one_way: bool = False
     size_only: bool = False
     deletions: tuple[str, ...] | None = None  # all that a sync may delete; None for any extra
@@ -108,7 +108,7 @@ class Request(NamedTuple):
             if_exists="fail" if self.rival else self.if_exists,
             is_move=self.dap_type == "move",
             in_place=self.inplace,
-            streams=self.streams or settings.max_streams,
+            streams=self.multi_thread_streams or settings.multi_thread_streams,
             restart_in=self.restart_in,
             backups=self.backups(),
             uploads_folder=self.uploads_folder,
@@ -133,7 +133,9 @@ _FOR_ALL = {"priority", "log", "max_retry"}
 _FOR_TWO_ENDS = {"src_url", "dest_url", "include", "exclude"}
 _FOR_VERIFYING = {"verify_filesize", "verify_checksum"}
 _FOR_REPLACING = {"update", "replace_newer", "inplace"}
-_FOR_WRITING = _FOR_TWO_ENDS | _FOR_VERIFYING | _FOR_REPLACING | {"restart_in", "bwlimit", "streams"}
+_FOR_WRITING = (
+    _FOR_TWO_ENDS | _FOR_VERIFYING | _FOR_REPLACING | {"restart_in", "bwlimit", "multi_thread_streams"}
+)
 _FOR_COPYING = _FOR_WRITING | {"checksum", "sync_only", "recursive_copy", "if_exists", "reserve_id"}
 _ATTRIBUTES = {
     "transfer": _FOR_COPYING | {"mirrors", "alt_protocols"},
@@ -339,7 +341,7 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "include": _patterns,
     "exclude": _patterns,
     "bwlimit": _bandwidth,
-    "streams": lambda value, _: max(1, values.count(value)),
+    "multi_thread_streams": lambda value, _: max(1, values.count(value)),
     "log": _path,
     "output_file": _path,
     "reserve_id": lambda value, _: values.text(value),

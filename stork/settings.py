@@ -24,7 +24,7 @@ class StorkSettings(NamedTuple):
 
     max_transfers: int = 10
     max_per_host: int = 4
-    max_streams: int = 4  # for one large file
+    multi_thread_streams: int = 4  # for one large file
     max_uploads: int = 0
     max_downloads: int = 0
     bandwidth: int = 0  # a second, over all transfers
@@ -41,7 +41,7 @@ class StorkSettings(NamedTuple):
         from stork.transfer.options import CopyOptions
 
         return CopyOptions(
-            streams=self.max_streams,
+            streams=self.multi_thread_streams,
             stall_seconds=self.stall_timeout,
             trickle_seconds=self.trickle_timeout,
             trickle_bytes=self.trickle_size,
@@ -98,7 +98,7 @@ def _positive(read: Callable[[object], float]) -> Callable[[object], float]:
 _READERS: dict[str, Callable[[object], object]] = {
     "max_transfers": _positive(values.count),
     "max_per_host": values.count,
-    "max_streams": _positive(values.count),
+    "multi_thread_streams": _positive(values.count),
     "max_uploads": values.count,
     "max_downloads": values.count,
     "bandwidth": lambda value: values.size(str(value).removesuffix("/s")),

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 from dagman._backends.base.host_settings import READERS
 from dagman._backends.batch.pack_settings import PACK, PACK_READERS, PackSettings
 from dagman.common.problems import Problem, nearest
-from dagman.common.tables import SWITCH, Readers, read_table, required, table_of_tables, whole_number
+from dagman.common.tables import (
+    SWITCH,
+    Readers,
+    duration,
+    read_table,
+    required,
+    table_of_tables,
+    whole_number,
+)
 from dagman.common.units import parse_duration
 from dagman.job import NOTHING, Job
 from dagman.language.submit.words import unquoted
@@ -169,10 +177,6 @@ def read_time(value: Any) -> float:
     return float(required(seconds, 0 < seconds < math.inf))
 
 
-def _seconds(value: Any) -> float:
-    return float(required(value, type(value) in (int, float) and 0 < value < math.inf))
-
-
 SETTINGS: Readers = {
     "python": (
         read_name,
@@ -189,7 +193,7 @@ SETTINGS: Readers = {
     "send_memory": SWITCH,
     "fit_memory": SWITCH,
     "max_pending": whole_number(1),
-    "poll_interval": (_seconds, "a number of seconds above zero"),
-    "file_wait": (_seconds, "a number of seconds above zero"),
+    "poll_interval": duration(may_be_least=False),
+    "file_wait": duration(may_be_least=False),
     **{key: READERS[key] for key in ("scratch", "kill_grace", "attributes", "cache", "cache_size")},
 }

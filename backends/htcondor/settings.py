@@ -1,11 +1,10 @@
 """The `[htcondor]` table of dagman.toml."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dagman.common.tables import Readers, read_table, required
+from dagman.common.tables import Readers, duration, read_table, required
 from dagman.job import NOTHING
 
 
@@ -36,9 +35,6 @@ def _commands(table: Any) -> dict[str, str]:
 _READERS: Readers = {
     "schedd": (_name, 'a name as "condor_status -schedd" shows it'),
     "pool": (_name, "the host of a central manager"),
-    "check_interval": (
-        lambda value: required(value, type(value) in (int, float) and 1 <= value < math.inf),
-        "a number of seconds, 1 or more",
-    ),
+    "check_interval": duration(1),
     "commands": (_commands, 'a table of submit commands, such as { accounting_group = "lab" }'),
 }

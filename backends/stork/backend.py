@@ -238,7 +238,7 @@ class StorkBackend(ThreadedBackend):
             "keys": list(map(self._key, tags)),
             # One at first, since a POST script or a WEAK child may answer its failure by freeing room.
             "most_failures": self._failures_in_a_row + 1,
-            "patience": _EXPIRY_WAIT_SECONDS if run_has_failed else None,
+            "expiry_wait": _EXPIRY_WAIT_SECONDS if run_has_failed else None,
             "abandoned": [each for (each,) in holders if each not in ("", owner) and is_abandoned(each)],
         }
         self._posted.append((self._client.post("unblock", stall=stall), []))

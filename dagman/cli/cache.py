@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from dagman.cli.common import print_json, print_lines
+from dagman.common.command_line import AsJson
 
 _THIS_MACHINE = "this machine"
 
@@ -22,16 +23,16 @@ def cache(
             help="Use this backend's settings. For SSH, show the caches of its hosts.",
         ),
     ] = "local",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Show or clear the large inputs that this machine keeps for your jobs."""
+    """Show or clear the large inputs that are kept for your jobs."""
     from dagman._backends.ssh.caches import cache_here, caches_of_hosts
     from dagman.common.problems import printable
-    from dagman.common.site import read_site
+    from dagman.common.site import BUNDLED_BACKENDS, read_site
     from dagman.common.tables import table_in
 
     site = read_site(os.getcwd())
-    if backend not in (*site, "local", "slurm", "gridengine", "ssh"):
+    if backend not in (*site, *BUNDLED_BACKENDS):
         raise typer.BadParameter(f"dagman.toml has no table [{backend}].", param_hint="--backend")
     table = dict(table_in(site, backend))
     if table.pop("type", backend) == "ssh":

@@ -31,9 +31,10 @@ def check(
     ignore_requirements: IgnoreRequirements = False,
     as_json: AsJson = False,
 ) -> None:
-    """List every error in a DAG and its submit files, then its size and shape. Runs nothing.
+    """List every error in a DAG and its submit files. Runs nothing.
 
-    Takes condor_submit_dag's flags too. Exits with 1 if there is an error; warnings alone give 0.
+    It also tells the DAG's size and shape, and takes condor_submit_dag's flags.
+    Exits with 1 if there is an error; warnings alone give 0.
     """
     fields = {"backend": backend, "transfer": transfer, "ignore_requirements": ignore_requirements}
     raise typer.Exit(report_on(request_from(words, cpus, memory, {}, **fields).options, as_json))

@@ -23,7 +23,10 @@ FileAndNode = Annotated[
 
 
 def why(words: FileAndNode = None, as_json: AsJson = False) -> None:
-    """Tell why a node waits or failed, and list its attempts. With no node, why the run ended or stands still."""
+    """Tell why a node waits or failed, and what to do next.
+
+    It also lists the node's attempts. With no node, it tells why the run ended or stands still.
+    """
     from dagman.views.status import read_status
     from dagman.views.why.answer import why_lines, why_node, why_run
 
@@ -49,7 +52,7 @@ def logs(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object for each line.")] = False,
 ) -> None:
-    """Print what a node's latest attempt wrote: its scripts, and its jobs' stdout and stderr."""
+    """Print what a node's jobs and scripts wrote in its latest attempt."""
     import json
 
     from dagman.views.logs import Logs
@@ -72,7 +75,6 @@ def logs(
 
 
 def _file_and_node(words: list[str]) -> tuple[str | None, str]:
-
     if len(words) > 2:
         raise typer.BadParameter("name one DAG file and one node.")
     if len(words) == 2:

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from dagman.common.problems import InvalidInput
+from dagman.common.site import BUNDLED_BACKENDS
 
 if TYPE_CHECKING:
     from dagman.cli.condor_flags import CondorRequest
+
+WHERE = "The pool"  # a heading in the help
 
 Words = Annotated[
     list[str],
@@ -23,22 +26,38 @@ BackendName = Annotated[
     typer.Option(
         "--backend",
         metavar="NAME",
-        help="Where jobs run: local (the default), slurm, gridengine, ssh or htcondor.",
+        help=f"Where jobs run: {', '.join(BUNDLED_BACKENDS)}, or a name from dagman.toml. Default: local.",
     ),
 ]
 Cpus = Annotated[
     int | None,
-    typer.Option("--cpus", min=1, metavar="N", help="CPUs of the local pool. Default: all that we may use."),
+    typer.Option(
+        "--cpus",
+        min=1,
+        metavar="N",
+        help="CPUs of the local pool. Default: all that we may use.",
+        rich_help_panel=WHERE,
+    ),
 ]
 Memory = Annotated[
-    str | None, typer.Option("--memory", metavar="SIZE", help="Memory of the local pool, such as 8G.")
+    str | None,
+    typer.Option(
+        "--memory", metavar="SIZE", help="Memory of the local pool, such as 8G.", rich_help_panel=WHERE
+    ),
 ]
 TransferMode = Annotated[
     Literal["always", "if-needed"] | None,
-    typer.Option("--transfer", help="Whether jobs get a sandbox, for files written for one kind of pool."),
+    typer.Option(
+        "--transfer",
+        help="Whether jobs get a sandbox, or run in place, unless their should_transfer_files is YES or NO.",
+        rich_help_panel=WHERE,
+    ),
 ]
 IgnoreRequirements = Annotated[
-    bool, typer.Option("--ignore-requirements", help="Run jobs whose requirements no machine meets.")
+    bool,
+    typer.Option(
+        "--ignore-requirements", help="Run jobs whose requirements no machine meets.", rich_help_panel=WHERE
+    ),
 ]
 
 

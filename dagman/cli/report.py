@@ -31,7 +31,10 @@ def report(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write each node's latest result, across runs, as one HTML page that needs no network."""
+    """Write an HTML page on where a DAG's time and memory went.
+
+    It has each node's latest result, across runs, and needs no network.
+    """
     from dagman.views.report.figures import figures_as_json, gather, has_private_texts
     from dagman.views.report.page import page_of
     from dagman.views.report.trace import trace_of
@@ -68,7 +71,10 @@ def history(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List your past runs and what they cost, with time lost to the system apart from your own failures."""
+    """List your past runs and what they cost.
+
+    Time lost to the system is told apart from your own failures.
+    """
     from dagman.views.history import history_lines, read_history
 
     paths = list(map(os.path.abspath, files or ()))

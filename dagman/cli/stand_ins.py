@@ -10,9 +10,10 @@ import typer
 def stand_ins(
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="Where to write them.", show_default=False)],
 ) -> None:
-    """Write condor_submit, condor_q and their kin into a folder, for tools and scripts that call them.
+    """Write condor_submit, condor_q and their kin into a folder.
 
-    They count only once you put the folder on PATH. They use the backend that dagman.toml names.
+    They are for tools and scripts that call them, and count only once you put the folder on PATH.
+    They use the backend that dagman.toml names.
     """
     from dagman.condor.stand_in_scripts import MODULES, write_stand_ins
 

@@ -26,7 +26,10 @@ def status(
     state: Annotated[
         str | None,
         typer.Option(
-            "--state", metavar="STATE", help="List every node in this state, such as failed, with its VARS."
+            "--state",
+            metavar="STATE",
+            help="List every node in one state, with its VARS: waiting, ready, queued, running, stopping, retrying, "
+            "held, done, failed or blocked.",
         ),
     ] = None,
     as_json: AsJson = False,

@@ -44,7 +44,7 @@ HeldFor = Annotated[
     typer.Option("--reason", metavar="TEXT", help="Only nodes held with this code, or for these words."),
 ]
 DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Show which nodes it would touch, and change nothing.")
+    bool, typer.Option("--dry-run", "-n", help="Show which nodes it would touch, and change nothing.")
 ]
 
 
@@ -105,7 +105,7 @@ def pause(file: RunFile = None, as_json: AsJson = False) -> None:
 
 
 def resume(file: RunFile = None, as_json: AsJson = False) -> None:
-    """Go on after "dag pause". To go on with a run that has ended, use "dag submit"."""
+    """Go on after a pause. To go on with a run that has ended, use "dag submit"."""
     from dagman.run.steering.inbox import Command
 
     _tell(_send(find_run(file), Command("resume")), as_json)
@@ -184,7 +184,9 @@ def edit(
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Change a submit command, the priority or the retry count of nodes, for the rest of this run.
+    """Change the submit commands, priority or retries of nodes.
+
+    The change lasts for the rest of this run.
 
     \b
     Examples:
@@ -205,7 +207,9 @@ def rerun(
     category: InCategory = None,
     state: InState = None,
     dry_run: DryRun = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask before results are discarded.")] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Do not ask before results are discarded.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Run nodes again, with all their descendants. With no nodes named, those that failed."""
@@ -222,16 +226,17 @@ def rerun(
 
 
 def reload(file: RunFile = None, dry_run: DryRun = False, as_json: AsJson = False) -> None:
-    """Make a live run take up its edited files: new nodes, edges, VARS, limits and the rest.
+    """Make a live run take up its edited files.
 
-    No running job is disturbed, and nodes that are done stay done. "dag rerun" runs those again.
+    New nodes, edges, VARS and limits count at once. No running job is disturbed, and nodes that are done stay done.
+    "dag rerun" runs those again.
     """
     from dagman.run.steering.inbox import Command
 
     _tell(_send(find_run(file), Command("reload", dry_run=dry_run)), as_json, dry_run)
 
 
-COMMANDS = (stop, pause, resume, throttle, hold, release, edit, rerun, reload)
+COMMANDS = (pause, resume, throttle, hold, release, edit, rerun, reload)
 
 
 def _about_nodes(

@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+from typer import Option
 
 from dagman.cli.options import (
     BackendName,
@@ -21,84 +22,112 @@ from dagman.folder.layout import RunFolder
 if TYPE_CHECKING:
     from dagman.settings import Options
 
+_WHAT, _WHEN = "What runs", "When nodes start"  # headings in the help
 EPILOG = """\b
 condor_submit_dag's flags work in its own spelling. The common ones:
   -maxjobs N, -maxidle N, -maxpre N, -maxpost N    limits
   -force                  start over, and set rescue files aside
   -DoRescueFrom N, -AutoRescue 0, -load_save FILE  where to start from
   -priority N, -config FILE, -import_env, -usedagdir
-
-\b
-Examples:
-  dag submit survey.dag                       # run it here, or go on after a failure or crash
-  dag submit job.sub n=5                      # the jobs of a submit file, as condor_submit reads it
-  dag submit -maxjobs 50 --backend slurm --detach survey.dag
 """
 
 
 def submit(
     words: Words,
     backend: BackendName = None,
-    cpus: Cpus = None,
-    memory: Memory = None,
-    max_disk: Annotated[
+    detach: Annotated[
+        bool, Option("--detach", help='Run in the background; "dag wait" comes back to it.')
+    ] = False,
+    dry_run: Annotated[
+        bool,
+        Option(
+            "--dry-run", help="Or -n. Start nothing: show what would run, why, and how long it would take."
+        ),
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="With --dry-run: print JSON.")] = False,
+    notify: Annotated[
         str | None,
-        typer.Option(
-            metavar="SIZE", help="Keep temporary files and the outputs of running nodes within this."
+        Option(
+            metavar="COMMAND",
+            help="A shell line to call when the run ends or needs attention. It gets $DAG_FILE, $DAG_EVENT and "
+            "$DAG_MESSAGE.",
         ),
     ] = None,
-    detach: Annotated[
-        bool, typer.Option("--detach", help='Run in the background; "dag wait" comes back to it.')
+    only: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NODES",
+            help="Run only these, and what they need: names, patterns or output files, with commas. Repeatable.",
+            rich_help_panel=_WHAT,
+        ),
+    ] = None,
+    redo_changed: Annotated[
+        bool,
+        Option(
+            "--redo-changed",
+            help="Run finished nodes that have changed again, without asking.",
+            rich_help_panel=_WHAT,
+        ),
     ] = False,
+    keep_finished: Annotated[
+        bool,
+        Option(
+            "--keep-finished", help="Take finished nodes as they are, changed or not.", rich_help_panel=_WHAT
+        ),
+    ] = False,
+    forget_flags: Annotated[
+        bool,
+        Option(
+            "--forget-flags",
+            help="Go on without the backend and flags of the last run.",
+            rich_help_panel=_WHAT,
+        ),
+    ] = False,
+    cpus: Cpus = None,
+    memory: Memory = None,
+    transfer: TransferMode = None,
+    ignore_requirements: IgnoreRequirements = False,
+    max_disk: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE",
+            help="Keep temporary files and the outputs of running nodes within this, such as 500G.",
+            rich_help_panel=_WHEN,
+        ),
+    ] = None,
     order: Annotated[
         Literal["breadth-first", "depth-first", "critical-path"] | None,
-        typer.Option(help="Which of the ready nodes of equal priority start first."),
+        Option(
+            metavar="ORDER",
+            help="Which of the ready nodes of equal priority start first: breadth-first (the default), depth-first, "
+            "or critical-path for those with the longest work behind them.",
+            rich_help_panel=_WHEN,
+        ),
     ] = None,
     starts_per_second: Annotated[
-        float | None, typer.Option(min=0, metavar="N", help="Start at most N nodes a second.")
+        float | None,
+        Option(min=0, metavar="N", help="Start at most N nodes a second.", rich_help_panel=_WHEN),
     ] = None,
     retry_delay: Annotated[
         float | None,
-        typer.Option(
-            min=0, metavar="SECONDS", help="Wait this long before a retry, and twice as long each time."
+        Option(
+            min=0,
+            metavar="SECONDS",
+            help="Wait this long before a node's first retry, and twice as long each time, up to an hour.",
+            rich_help_panel=_WHEN,
         ),
     ] = None,
-    notify: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="Call this when the run ends or needs attention.")
-    ] = None,
-    transfer: TransferMode = None,
-    ignore_requirements: IgnoreRequirements = False,
-    forget_flags: Annotated[
-        bool,
-        typer.Option("--forget-flags", help="Go on from a rescue file without the flags of the last run."),
-    ] = False,
-    redo_changed: Annotated[
-        bool,
-        typer.Option("--redo-changed", help="Run finished nodes that have changed again, without asking."),
-    ] = False,
-    keep_finished: Annotated[
-        bool, typer.Option("--keep-finished", help="Take finished nodes as they are, changed or not.")
-    ] = False,
-    only: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NODES",
-            help="Run only these nodes, or the makers of these files, and what they need. Repeatable.",
-        ),
-    ] = None,
-    dry_run: Annotated[
-        bool,
-        typer.Option(
-            "--dry-run", help="Start nothing: show what would run, why, and how long it would take."
-        ),
-    ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print JSON.")] = False,
 ) -> None:
-    """Run a DAG, go on after a failure or a crash, or bring a finished DAG up to date.
+    """Run a DAG, go on after a failure, or bring it up to date.
 
-    Going on keeps the backend and flags of the run before, unless others are given.
+    Going on, after a crash too, keeps the backend and flags of the run before, unless others are given.
     Exits with 0 if the DAG succeeds, with the code of an ABORT-DAG-ON, or else with 1, also if nothing is left to run.
     Ctrl-C removes the jobs and writes a rescue file.
+
+    \b
+      dag submit survey.dag     # run it here, or go on with it
+      dag submit job.sub n=5    # the jobs of one submit file
+      dag submit -maxjobs 50 --backend slurm --detach survey.dag
     """
     overrides = {"order": order, "starts_per_second": starts_per_second, "retry_delay": retry_delay}
     try:

@@ -6,9 +6,10 @@ import os
 import select
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from dagman.common.problems import DagmanError, Declined, InvalidInput, printable
 from dagman.common.system_errors import explaining_failures
@@ -19,9 +20,41 @@ if TYPE_CHECKING:
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+class GroupedCommand(TyperCommand):
+    """Its help lists each flag under its `rich_help_panel`, which typer does only with rich."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            if row := parameter.get_help_record(ctx):
+                usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                sections.setdefault(getattr(parameter, "rich_help_panel", None) or usual, []).append(row)
+        _write_sections(formatter, sections)
+
+
+class _GroupedProgram(TyperGroup):
+    """The same for its commands, which come before its own flags."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for name, command in self.commands.items():
+            heading = getattr(command, "rich_help_panel", None) or "Commands"
+            sections.setdefault(heading, []).append((name, command.get_short_help_str(formatter.width)))
+        sections["Options"] = [row for flag in self.get_params(ctx) if (row := flag.get_help_record(ctx))]
+        _write_sections(formatter, sections)
+
+
+def _write_sections(formatter: Any, sections: dict[str, list[tuple[str, str]]]) -> None:
+    for heading, rows in sections.items():
+        if rows:
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+
 def new_app(purpose: str, name_in_version: str) -> typer.Typer:
     """Its help is plain text, since loading rich would slow it."""
     app = typer.Typer(
+        cls=_GroupedProgram,
         help=purpose,
         no_args_is_help=True,
         rich_markup_mode=None,

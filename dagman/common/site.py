@@ -11,7 +11,9 @@ FILE_NAME = "dagman.toml"
 BACKEND_ENTRY_POINTS = "dagman.backends"
 RUN_TABLES = frozenset(("dag", "categories"))
 TRANSFER_TABLES = frozenset(("http", "s3", "fsspec"))
-_BUNDLED_BACKENDS = frozenset(("local", "slurm", "gridengine", "ssh", "htcondor", "stork"))
+# The backends of ours that run jobs. They are known without reading the entry points, which would slow each start.
+BUNDLED_BATCH_SYSTEMS = ("slurm", "gridengine")
+BUNDLED_BACKENDS = ("local", *BUNDLED_BATCH_SYSTEMS, "ssh", "htcondor")
 _TEXT_SETTINGS = {"backend": 'backend = "slurm"', "notify": 'notify = "COMMAND"'}
 
 Site = dict[str, Any]
@@ -98,7 +100,7 @@ def _check(site: Site, texts: dict[str, str]) -> None:
 
 def _faults(site: Site) -> Iterator[tuple[str, str, str]]:
     """For each: the key, what is wrong with it, and the next step."""
-    tables = RUN_TABLES | TRANSFER_TABLES | _BUNDLED_BACKENDS
+    tables = {*RUN_TABLES, *TRANSFER_TABLES, *BUNDLED_BACKENDS, "stork"}
     for key, value in site.items():
         if key in _TEXT_SETTINGS:
             if not isinstance(value, str):

@@ -1,5 +1,6 @@
 """Checking one table of `dagman.toml`, so that every part refuses a bad setting in the same words."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from dagman.common.problems import InvalidInput, Place, Problem, did_you_mean
 from dagman.common.site import FILE_NAME
 from dagman.common.transfer_errors import PermanentError
+from dagman.common.units import parse_duration
 
 #: For each key: what reads its value or raises ValueError, and what the value should be, in words.
 #: Without those words, the ValueError's own are used, and the value is not repeated: it may be a secret.
@@ -62,6 +64,18 @@ def whole_number(least: int) -> Reader:
         lambda value: required(value, type(value) is int and value >= least),
         f"a whole number, {least} or more",
     )
+
+
+def duration(least: float = 0, *, may_be_least: bool = True) -> Reader:
+    """A length of time, with a unit or as a number of seconds."""
+
+    def read(value: Any) -> float:
+        is_number = type(value) in (int, float)
+        amount: float = value if is_number else parse_duration(required(value, isinstance(value, str)))
+        return float(required(amount, least < amount < math.inf or (may_be_least and amount == least)))
+
+    bound = f"{least:g} or more" if may_be_least else f"above {least:g}"
+    return read, f'a number of seconds, {bound}, or a time such as "5 min"'
 
 
 SWITCH: Reader = (lambda value: required(value, isinstance(value, bool)), "true or false")

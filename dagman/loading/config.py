@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.site import FILE_NAME, Site
-from dagman.common.tables import Readers, read_table, required, table_in, whole_number
+from dagman.common.tables import Readers, duration, read_table, required, table_in, whole_number
 from dagman.common.units import MIB, parse_size
 from dagman.graph.model import Dag
 from dagman.language.submit import NodeContext, expressions
@@ -93,7 +93,8 @@ _KNOWN = {*_SETTINGS, *_NOT_FOLLOWED, _PER_INTERVAL, _INTERVAL, _INHERIT, _INHER
 _AMOUNT = (lambda value: required(value, type(value) in (int, float) and value >= 0), "a number, 0 or more")
 _OF_SITE: Readers = {
     **dict.fromkeys(("max_jobs", "max_idle", "max_pre", "max_post"), whole_number(0)),
-    **dict.fromkeys(("starts_per_second", "retry_delay"), _AMOUNT),
+    "starts_per_second": _AMOUNT,
+    "retry_delay": duration(),
     "max_disk": (
         lambda value: parse_size(required(value, type(value) is str), MIB),
         'a size such as "50 GB"',

@@ -7,7 +7,7 @@ from dagman.engine.state.dag import DagState
 from dagman.loading.dags import node_folder
 
 LOOK_AGAIN_SECONDS = 0.5
-PATIENCE_SECONDS = 10.0
+AWAITED_SECONDS = 10.0
 
 
 class LateFiles:
@@ -30,6 +30,6 @@ class LateFiles:
             with suppress(OSError, ValueError):
                 os.listdir(os.path.dirname(path))  # which makes NFS forget that it was missing
             if not os.path.exists(path):
-                return now < self._deadlines.setdefault(path, self._last_report + PATIENCE_SECONDS)
+                return now < self._deadlines.setdefault(path, self._last_report + AWAITED_SECONDS)
         self._deadlines.pop(path, None)
         return False

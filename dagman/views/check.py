@@ -28,7 +28,7 @@ def check_report(checked: Checked) -> dict[str, Any]:
         "shape": shape_of(checked.dag.graph)._asdict() if checked.dag else None,
         "sampled": checked.sampled,
         "rules": [
-            {"rule": label, "nodes": len(nodes), "first_nodes": nodes[:_MOST_NODES_NAMED]}
+            {"rule": label, "count": len(nodes), "nodes": nodes[:_MOST_NODES_NAMED]}
             for label, nodes in checked.rules.items()
         ],
     }
@@ -37,7 +37,7 @@ def check_report(checked: Checked) -> dict[str, Any]:
 def rule_lines(report: dict[str, Any]) -> Iterator[str]:
     tried = " of those tried" if report["sampled"] else ""
     for use in report["rules"]:
-        rule, count, first = use["rule"][0].upper() + use["rule"][1:], use["nodes"], use["first_nodes"]
+        rule, count, first = use["rule"][0].upper() + use["rule"][1:], use["count"], use["nodes"]
         names = ", ".join([*first, *(["..."] if count > len(first) else [])])
         yield (
             f"{rule} for {plural(count, 'node')}{tried}: {names}"

@@ -2,12 +2,13 @@
 
 import sys
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from dagman.common.command_line import AsJson, new_app, run_command
+from dagman.common.command_line import AsJson, GroupedCommand, new_app, run_command
 from dagman.common.problems import InvalidInput, printable
 from stork.cli import transfers, words
 from stork.cli.flags import Folder, SomeIds, Wait
@@ -22,7 +23,6 @@ def main() -> None:
     run_command(app, "stork", error_code=BAD_INPUT)
 
 
-@app.command()
 def submit(
     files: Annotated[list[str], Argument(metavar="FILE...")],
     var: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="A value for $(NAME).")] = None,
@@ -52,11 +52,6 @@ def submit(
         after_adding(opened, ids, wait, as_json, bool(variables))
 
 
-for function in (transfers.copy, transfers.move, transfers.sync, transfers.check, transfers.ls):
-    app.command()(function)
-
-
-@app.command()
 def status(
     ids: SomeIds = None,
     everything: Annotated[bool, Option("--all", help="List every request.")] = False,
@@ -83,7 +78,6 @@ def status(
             print(*map(printable, lines), sep="\n")
 
 
-@app.command()
 def wait(ids: SomeIds = None, queue: Folder = None, as_json: AsJson = False) -> None:
     """Wait for the given requests, or for all that are unfinished.
 
@@ -94,7 +88,6 @@ def wait(ids: SomeIds = None, queue: Folder = None, as_json: AsJson = False) -> 
         wait_for(opened, ids or None, as_json)
 
 
-@app.command()
 def rm(
     ids: SomeIds = None,
     everything: Annotated[bool, Option("--all", help="Every request that is unfinished or failed.")] = False,
@@ -109,7 +102,6 @@ def rm(
         show(opened.remove(_chosen(opened, ids, everything, ("done", "removed"))), as_json)
 
 
-@app.command()
 def retry(
     ids: SomeIds = None,
     everything: Annotated[bool, Option("--all", help="Every request that failed or waits.")] = False,
@@ -129,7 +121,6 @@ def retry(
         show(statuses, as_json)
 
 
-@app.command()
 def serve(queue: Folder = None) -> None:
     """Run the scheduler in the foreground until Ctrl-C.
 
@@ -144,3 +135,13 @@ def _chosen(queue: Queue, ids: list[int] | None, everything: bool, passed_over: 
     if (ids and everything) or not (ids or everything):
         raise typer.BadParameter("give either ids or --all")
     return ids or [status.id for status in queue.status() if status.state not in passed_over]
+
+
+_SECTIONS: dict[str, Sequence[Callable[..., None]]] = {
+    "Start here": (transfers.copy, status, wait),
+    "More with files": (transfers.move, transfers.sync, transfers.check, transfers.ls),
+    "The queue": (submit, retry, rm, serve),
+}
+for heading, functions in _SECTIONS.items():
+    for function in functions:
+        app.command(cls=GroupedCommand, rich_help_panel=heading)(function)

@@ -48,11 +48,11 @@ def copy(
     checksum: flags.Checksum = None,
     inplace: flags.Inplace = False,
     bwlimit: flags.Bwlimit = None,
-    streams: flags.Streams = None,
-    mirror: Annotated[list[str] | None, Option(metavar="URL", help="Another source; repeatable.")] = None,
-    alt_protocols: Annotated[str | None, Option(metavar="PAIRS", help='As "ftp-file, http-file".')] = None,
+    multi_thread_streams: flags.MultiThreadStreams = None,
+    mirror: flags.Mirror = None,
+    alt_protocols: flags.AltProtocols = None,
     max_retry: flags.MaxRetry = None,
-    restart_in: Annotated[str | None, Option(metavar="TIME", help="The longest attempt.")] = None,
+    restart_in: flags.RestartIn = None,
     priority: flags.Priority = 0,
     reserve_id: flags.ReserveId = None,
     log: flags.Log = None,
@@ -61,7 +61,7 @@ def copy(
 ) -> None:
     """Queue the transfer of files, folders, or what * matches.
 
-    It goes on in the background, through outages and after you log out.
+    It goes on in the background, through outages and after you log out. A remote folder ends in /.
 
     \b
       stork copy https://example.org/a.dat data/ --wait
@@ -89,7 +89,7 @@ def move(
     checksum: flags.Checksum = None,
     inplace: flags.Inplace = False,
     bwlimit: flags.Bwlimit = None,
-    streams: flags.Streams = None,
+    multi_thread_streams: flags.MultiThreadStreams = None,
     max_retry: flags.MaxRetry = None,
     priority: flags.Priority = 0,
     reserve_id: flags.ReserveId = None,
@@ -116,19 +116,19 @@ def sync(
     dry_run: flags.DryRun = False,
     include: flags.Include = None,
     exclude: flags.Exclude = None,
-    update: Annotated[bool, Option("--update", "-u", help="Keep the files that are newer at DEST.")] = False,
-    replace_newer: Annotated[bool, Option("--replace-newer", help="Replace them if they differ.")] = False,
+    update: flags.Update = False,
+    replace_newer: flags.ReplaceNewer = False,
     verify_checksum: flags.VerifyChecksum = False,
     inplace: flags.Inplace = False,
     bwlimit: flags.Bwlimit = None,
-    streams: flags.Streams = None,
+    multi_thread_streams: flags.MultiThreadStreams = None,
     max_retry: flags.MaxRetry = None,
     priority: flags.Priority = 0,
     log: flags.Log = None,
     queue: flags.Folder = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make the folder DEST the same as SRC: copy what differs, and delete what SRC lacks.
+    """Make the folder DEST the same as SRC, deleting what SRC lacks.
 
     It shows what it would delete, and asks. Nothing is deleted unless every file has arrived.
     To delete nothing, use "stork copy --sync-only".
@@ -164,9 +164,9 @@ def check(
     queue: flags.Folder = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare the contents of SRC and DEST, and name each file that differs or is missing.
+    """Compare the contents of SRC and DEST.
 
-    It changes nothing, and exits 1 if they differ.
+    It names each file that differs or is missing, changes nothing, and exits 1 if they differ.
 
     \b
       stork check results/ sftp://archive/run7/
@@ -181,7 +181,7 @@ def ls(
     exclude: flags.Exclude = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the size and path of each file in a folder and below it, or of what * matches.
+    """List the files in a folder and below it, or what * matches.
 
     \b
       stork ls s3://bucket/raw/ --include '*.fq'
@@ -192,11 +192,11 @@ def ls(
         if as_json:
             listed = list(files)
             print(json.dumps({"files": [file._asdict() for file in listed]}))
-            files = iter([file for file in listed if file.problem])
+            files = iter([file for file in listed if file.error])
         for file in files:
-            if file.problem:
+            if file.error:
                 problems += 1
-                print(f"error: {file.problem}", file=sys.stderr)
+                print(f"error: {file.error}", file=sys.stderr)
             else:
                 print(f"{-1 if file.size is None else file.size:9} {printable(file.path)}")
     raise typer.Exit(FAILED if problems else 0)
@@ -231,13 +231,13 @@ def _preview(
     as_json: bool,
 ) -> None:
     with _failing_with_the_cause():
-        changes = list(queue.preview(action, ends[:-1], ends[-1], from_list, **attributes))
+        changes = list(queue.plan(action, ends[:-1], ends[-1], from_list, **attributes))
     counts = Counter(change.action for change in changes)
     if as_json:
         print(json.dumps({"changes": [change._asdict() for change in changes]}))
     else:
         for change in changes:
-            subject = change.problem or " -> ".join(filter(None, (change.source, change.destination)))
+            subject = change.error or " -> ".join(filter(None, (change.source, change.destination)))
             if change.action != "skip":
                 print(printable(f"{change.action:<6} {subject}"))
         size = sum(change.size or 0 for change in changes if change.action in ("copy", "move"))

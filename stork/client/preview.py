@@ -19,7 +19,7 @@ class File(NamedTuple):
     path: str  # below the folder that was listed
     size: int | None
     modified: float | None
-    problem: str = ""  # why it could not be copied
+    error: str = ""  # why it could not be copied
 
 
 class Change(NamedTuple):
@@ -29,7 +29,7 @@ class Change(NamedTuple):
     source: str
     destination: str
     size: int | None = None
-    problem: str = ""
+    error: str = ""
 
 
 def files_in(drivers: DriverCache, url: Url, filters: Filters) -> Iterator[File]:

@@ -48,6 +48,7 @@ def test_help_has_a_short_flag(command):
 def test_a_flag_with_an_h_in_it_asks_for_no_help(tmp_path):
     (tmp_path / "d.dag").write_text("JOB a a.sub NOOP\n")
     assert "no errors" in run_shell("dag check -maxhold 1 -batch-name b d.dag", tmp_path)
+    assert "would run" in run_shell("dag submit -n -notification never d.dag", tmp_path)
 
 
 def test_the_command_reference_is_current():
@@ -104,3 +105,13 @@ def test_the_shell_is_offered_completions(typed, offered):
         "COMP_CWORD": str(len(words)),
     }
     assert subprocess.check_output([program], env=os.environ | asking, text=True).split() == [offered]
+
+
+@pytest.mark.parametrize(("program", "first"), [("dag", "submit"), ("stork", "copy")])
+def test_help_begins_with_the_few_commands_that_matter_and_cuts_no_line_short(program, first):
+    said = subprocess.check_output([program, "--help"], text=True, env=os.environ | {"COLUMNS": "80"})
+    opening = said.partition("Start here:\n")[2].partition("\n\n")[0].splitlines()
+    assert opening[0].split()[0] == first
+    assert len(opening) <= 5
+    assert "Commands:" not in said, "each command belongs under a heading"
+    assert not re.search(r"\w\.\.\.$", said, re.MULTILINE)

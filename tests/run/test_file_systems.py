@@ -103,7 +103,7 @@ def test_a_file_from_another_host_is_looked_for_afresh_and_awaited_for_a_while(t
     files.remote_backend_reported(100)
     assert files.is_awaited(dag, 1, 101)
     files.remote_backend_reported(105)
-    assert not files.is_awaited(dag, 1, 100 + late_files.PATIENCE_SECONDS)
+    assert not files.is_awaited(dag, 1, 100 + late_files.AWAITED_SECONDS)
     # As on NFS, the file appears once its folder is listed.
     monkeypatch.setattr(os, "listdir", lambda folder: (tmp_path / "late.sub").touch())
     assert not files.is_awaited(dag, 1, 101)

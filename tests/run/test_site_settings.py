@@ -1,6 +1,12 @@
 """dagman.toml does what it says, or is refused."""
 
+from importlib.metadata import distribution
+
 import pytest
+
+from dagman.common.problems import InvalidInput
+from dagman.common.site import BACKEND_ENTRY_POINTS, BUNDLED_BACKENDS
+from dagman.common.tables import duration, read_table
 
 
 @pytest.mark.parametrize(
@@ -90,3 +96,21 @@ def test_a_release_takes_up_changed_settings_and_refuses_bad_ones(project):
     project.run("release", "d.dag", "A")
     project.run("wait", "d.dag")
     assert project.ran == {"A": 1}
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"), [(90, 90), (0.5, 0.5), ("90s", 90), ("1.5 min", 90), ("90", 90)]
+)
+def test_a_time_is_seconds_or_has_a_unit(given, seconds):
+    assert read_table({"wait": given}, "[t]", {"wait": duration()}) == {"wait": seconds}
+
+
+@pytest.mark.parametrize("given", [0, "0s", -1, True, "soon", float("inf"), float("nan"), [1]])
+def test_what_is_no_time_is_refused(given):
+    with pytest.raises(InvalidInput, match='above 0, or a time such as "5 min"'):
+        read_table({"wait": given}, "[t]", {"wait": duration(may_be_least=False)})
+
+
+def test_the_bundled_backends_are_those_that_are_installed_with_us():
+    ours = distribution("dagman").entry_points.select(group=BACKEND_ENTRY_POINTS)
+    assert ours.names == {*BUNDLED_BACKENDS, "stork"}

@@ -5,6 +5,7 @@ from functools import lru_cache
 from itertools import islice
 
 from dagman.common.problems import Place, Problem, did_you_mean, nearest
+from dagman.common.site import BUNDLED_BATCH_SYSTEMS
 from dagman.language.submit.catalogue import ALIASES, COMMANDS, Treatment, treatment
 from dagman.language.submit.context import NodeContext
 from dagman.language.submit.macros.definitions import Table
@@ -17,7 +18,7 @@ from dagman.language.submit.words import unquoted
 
 _NAMES = [name for name in COMMANDS if "*" not in name and "." not in name]
 _SHORT_FORMS = {"out": "output", "err": "error", "in": "input", "exe": "executable"}
-_BACKEND_PREFIXES = ("slurm_", "gridengine_")  # those backends check these commands themselves
+_BACKEND_PREFIXES = [f"{name}_" for name in BUNDLED_BATCH_SYSTEMS]  # they check these commands themselves
 ONLY_ON_HTCONDOR = "Anywhere else the job runs without it."
 _NO_COMMAND = '"{}" is not a submit command, and nothing uses it as a macro'
 _MOST_NAMES = 500  # finding a near spelling takes a millisecond

@@ -24,7 +24,7 @@ class Stall(NamedTuple):
     owner: str
     keys: list[str]  # of all the requests that its run has left
     most_failures: int  # how many lots to refuse at once
-    patience: float | None  # the seconds to wait for its own lots to expire; None for however long
+    expiry_wait: float | None  # the seconds to wait for its own lots to expire; None for however long
     abandoned: list[str]  # other owners, who have no run that could release their lots
 
 
@@ -72,7 +72,7 @@ def refusals(
     stuck = {each.owner: lots for each in (*others, stall) if (lots := stalled_lots(transaction, each))}
     stuck = {owner: lots for owner, lots in stuck.items() if all(lot["area"] in rooms for lot in lots)}
     while stall.owner in stuck:
-        kept = _kept_lots(transaction, {*stuck, *stall.abandoned}, stall.patience)
+        kept = _kept_lots(transaction, {*stuck, *stall.abandoned}, stall.expiry_wait)
         hopeful = [owner for owner, lots in stuck.items() if not _are_hopeless(lots, kept, rooms)]
         if not hopeful:
             reserves = {
@@ -88,9 +88,9 @@ def refusals(
     return []
 
 
-def _kept_lots(transaction: Transaction, owners: set[str], patience: float | None) -> dict[str, list[Row]]:
+def _kept_lots(transaction: Transaction, owners: set[str], expiry_wait: float | None) -> dict[str, list[Row]]:
     """By area, those of these owners that do not expire in time."""
-    latest = float("inf") if patience is None else transaction.now + patience
+    latest = float("inf") if expiry_wait is None else transaction.now + expiry_wait
     kept = defaultdict(list)
     for lot in transaction.run("SELECT * FROM lots WHERE granted AND coalesce(expires > ?, true)", latest):
         if lot["owner"] in owners:

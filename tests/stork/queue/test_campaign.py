@@ -27,7 +27,7 @@ def campaign(storage, tmp_path):  # noqa: F811
 
 
 def test_every_file_arrives_through_faults_outages_and_kills(campaign):
-    counts = campaign.run(files=150, kills=6, restart_server=go_down_briefly, longest_life=1, patience=240)
+    counts = campaign.run(files=150, kills=6, restart_server=go_down_briefly, longest_life=1, timeout=240)
     assert len({(file.source, file.destination) for file in campaign.files}) >= 25
     assert counts["kills"] == 6
     assert counts["proxy_faults"] > 0
@@ -43,7 +43,7 @@ def test_and_through_power_cuts(storage, tmp_path):  # noqa: F811
     campaign.destinations = {"file": campaign.destinations["file"]}
     try:
         counts = campaign.run(
-            files=120, kills=8, restart_server=go_down_briefly, longest_life=0.6, patience=240
+            files=120, kills=8, restart_server=go_down_briefly, longest_life=0.6, timeout=240
         )
     finally:
         campaign.queue.close()
