@@ -20,7 +20,7 @@ from dagman._backends.pools.placed import Placed, deadline_words
 from dagman._backends.pools.staged_files import StagedFiles, UnsavedCheckpoint
 from dagman._backends.worker.files.file_stream import Wire
 from dagman._backends.worker.files.scratch import remove_tree
-from dagman._backends.worker.job.execution import missing_outputs, remove_empty_logs
+from dagman._backends.worker.job.endings import missing_outputs, remove_empty_logs
 from dagman._backends.worker.protocol import SHORTAGES, Hold, Task
 from dagman.backend import Checkpointed, Context, Ended, HoldCode, Launch, Refused, Stopped
 from dagman.common.transfer_errors import PermanentError

@@ -5,7 +5,7 @@ from dagman._backends.batch.dialect import Dialect
 from dagman._backends.batch.packing.allocation import Allocation
 from dagman._backends.pools.placed import Placed
 from dagman._backends.worker.batch.allocation_files import CALLED_SYSTEM, EXPIRED, MISSED_ITS_ID, TOO_LARGE
-from dagman._backends.worker.job.execution import MEMORY_KILL
+from dagman._backends.worker.job.endings import MEMORY_KILL
 from dagman.backend import Ended, HoldCode, Interrupted, Refused, Stopped
 from dagman.common.problems import printable
 from dagman.common.units import spell_duration

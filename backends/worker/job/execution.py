@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import signal
 import time
-from contextlib import suppress
 from enum import IntEnum, auto
 from functools import partial
 from resource import struct_rusage
@@ -19,7 +17,6 @@ from ..files.scratch import Scratch, Tail, end_of_file, last_lines
 from ..files.transfer import Sandbox, TooSlow
 from ..protocol import Hold, Hook, Task
 from ..reports import (
-    CheckpointedReport,
     EndedReport,
     InterruptedReport,
     LastReport,
@@ -30,7 +27,9 @@ from ..reports import (
 from ..system import processes
 from ..system.loop import GIVE_UP, OnExit, Timer
 from . import containers, hooks, program, shortages
+from .checkpointing import Checkpointing
 from .containers import ContainerRun
+from .endings import MEMORY_KILL, failure_words, missing_outputs, remove_empty_logs
 from .fork_servers import ForkServer, ForkServers
 from .limits import Limits
 from .runner import Runner, Verdict
@@ -39,9 +38,7 @@ if TYPE_CHECKING:
     from ..chirp.service import ChirpService
 
 _BEGIN_SECONDS = 20.0  # for which a `begin` record holds good; `client.recovery` allows for more
-MEMORY_KILL = "the kernel killed a process for lack of memory while the job ran, most likely one of its own"
 _LAST_WORK_SECONDS = 600.0  # for saving the checkpoint of a job that is being stopped
-_FIRST_START = re.compile(r"^NumJobStarts = 0$", re.M)
 _GRACE_POLL_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 30.0  # for outputs, where each try may copy much
 _MAXRSS_PER_KIB = 1 if processes.LINUX else 1024
@@ -95,6 +92,7 @@ class Execution:
     _container: ContainerRun | None = None
     _server: ForkServer | None = None
     _limits: Limits | None = None
+    _checkpointing: Checkpointing | None = None
     _chirp: ChirpService | None = None
     _timers: tuple[Timer, ...] = ()
     _retry: Timer | None = None  # from a shortage until a process of it starts
@@ -107,8 +105,6 @@ class Execution:
     _busy_since = 0.0  # when its latest process was started
     _interpreter: Sequence[str] = ()  # of a script that lacks the execute bit
     _before: Any = None  # what the sandbox held at the start
-    _is_resumed = False  # from a checkpoint, so that its streams are added to
-    _is_unsaved = False  # its latest checkpoint has not reached its destination
     _has_failed = False  # by itself: nothing that goes wrong after that hides its exit code
     _was_killed = _lacked_memory = False
     _notice = ""  # what the user should hear although the job has succeeded
@@ -127,6 +123,8 @@ class Execution:
 
     def start(self) -> None:
         self._runner.shortages.began(self)
+        if self._shape.checkpoint_exit_code is not None or self._shape.saves_on_eviction:
+            self._checkpointing = Checkpointing(self.task, self._runner.report)
         if self._shape.job_seconds or self._shape.execute_seconds:
             self._limits = Limits(
                 self._runner.loop,
@@ -200,10 +198,10 @@ class Execution:
             code = _HOLD_CODES.get(self.phase, protocol.CANNOT_START)
             doing = "deliver the job's outputs" if code == protocol.OUTPUT_TRANSFER else "run the job"
             error = Hold(code, f"cannot {doing}: {cause}", getattr(error, "errno", 0))
-        if self.phase in _SAVING and not self._verdict and error.args[2] == protocol.SERVER_IS_AWAY:
-            self._is_unsaved = True  # the one before is still there, and a hold would lose all work since
-            self._runner.report(WaitingReport(time.time(), self.task.tag, f"it runs on, but {error.args[1]}"))
-            return Phase.RUNNING
+        if self.phase in _SAVING and not self._verdict:
+            assert self._checkpointing
+            if self._checkpointing.may_run_on_after(error):
+                return Phase.RUNNING
         if self.phase in _SAVING and isinstance(self._verdict, tuple):
             how, reason = self._verdict
             self._verdict = how, f"{reason or 'it was stopped'}. Besides, {error.args[1]}"
@@ -231,9 +229,11 @@ class Execution:
 
     def _has_sandbox_to_save(self) -> bool:
         """Not after a KILL, which may have come in the middle of a write."""
-        is_evicted = isinstance(self._verdict, tuple) and self._verdict[0] == "evicted"
         is_wanted = self._shape.sandbox and self._shape.saves_on_eviction
-        return is_wanted and is_evicted and self._code != -signal.SIGKILL and not self._was_killed
+        return is_wanted and self._is_evicted() and self._code != -signal.SIGKILL and not self._was_killed
+
+    def _is_evicted(self) -> bool:
+        return isinstance(self._verdict, tuple) and self._verdict[0] == "evicted"
 
     def _when_outputs_are_ready(self) -> Phase:
         if self._chirp:
@@ -246,10 +246,6 @@ class Execution:
         shape = self._shape
         if not shape.sandbox:
             clashes.check_streams(self.task)
-            if (
-                shape.checkpoint_exit_code is not None
-            ):  # it goes on from what an earlier start left in its folder
-                self._is_resumed = not _FIRST_START.search(self.task.job_ad)
         if shape.image:
             self._container = ContainerRun(shape, self.mark)
         if shape.universe != "script":
@@ -293,7 +289,8 @@ class Execution:
                 result["moved"],
                 result["resumed"],
             )
-            self._is_resumed = sandbox.resumed_from is not None
+            if self._checkpointing:
+                self._checkpointing.is_resumed = sandbox.resumed_from is not None
             sandbox.kept.inputs_seen = result["seen"]
             self._streams = sandbox.streams()
             if self._shape.transfer_executable and self._executable:
@@ -334,7 +331,7 @@ class Execution:
             environment = program.encoded(shape.environment)
         if not self._streams[2]:
             self.tail = self.tail or runner.lend_tail()
-        appending = self._is_resumed or not self.scratch
+        appending = self._checkpointing.is_resumed if self._checkpointing else not self.scratch
         streams = program.open_streams(*self._streams, appending) if any(self._streams) else {}
         try:
             self._record_begin()
@@ -430,24 +427,25 @@ class Execution:
         look()
 
     def _save_checkpoint(self) -> Phase | None:
-        self._is_resumed = True
-        if self._shape.sandbox and not self._lacked_memory:
-            self._in_helper(lambda: self._sandbox.save_checkpoint(self._before), lambda _: Phase.RUNNING)
-            return None
-        if self._verdict and not self._lacked_memory:
-            from .progress import has_saved_since
+        checkpointing = self._checkpointing
+        assert checkpointing
+        checkpointing.is_resumed = True
 
-            since = time.time() - (time.monotonic() - self._busy_since)
-            self._in_helper(lambda: has_saved_since(self.task, since), lambda _: Phase.OVER)
-            return None
-        if not self._lacked_memory:
-            self._runner.report(CheckpointedReport(time.time(), self.task.tag))
-        return Phase.OVER if self._verdict else Phase.RUNNING
+        def saved(has_progress: bool) -> Phase:
+            checkpointing.saved(has_progress)
+            return Phase.OVER if self._verdict else Phase.RUNNING
 
-    def _save_sandbox(self) -> None:
-        self._in_helper(
-            lambda: self._sandbox.save_checkpoint(self._before, is_evicted=True), lambda _: Phase.OVER
-        )
+        is_whole_sandbox = self.phase is Phase.SAVING_SANDBOX
+        if self._lacked_memory and not is_whole_sandbox:
+            return Phase.OVER if self._verdict else Phase.RUNNING
+        if self._shape.sandbox:
+            work = partial(self._sandbox.save_checkpoint, self._before, is_whole_sandbox)
+        elif self._verdict:
+            work = partial(checkpointing.has_saved_in_place, self._busy_since)
+        else:
+            return saved(True)
+        self._in_helper(work, saved)
+        return None
 
     def _remove_container(self) -> None:
         assert self._container
@@ -512,7 +510,7 @@ class Execution:
             return StoppedReport(now, tag, code, reason, subcode, self.peak_memory_kib, stderr)
         expected = self._shape.expected_outputs
         if verdict or self._lacked_memory:
-            reason = _failure_words(code, self._lacked_memory, verdict)
+            reason = failure_words(code, self._lacked_memory, verdict)
         elif not code and (reason := missing_outputs(expected, self._shape.folder, self.task.value_file)):
             code = 1
         else:
@@ -586,14 +584,10 @@ class Execution:
                 processes.send(-helper, signal.SIGKILL)
                 self._enter(self._after_error(result))
                 return
-            if self._is_unsaved:
-                self._is_unsaved = False
-                self._runner.report(WaitingReport(time.time(), self.task.tag, ""))
-            if self.phase in _SAVING and result:
-                self._runner.report(CheckpointedReport(time.time(), self.task.tag))
             if self.phase is Phase.DELIVERING:
                 self._verdict = None  # an order to stop has come too late: no work is left
-            self._enter(Phase.OVER if self._verdict else then(result))
+            is_cut_short = self._verdict and self.phase not in _SAVING
+            self._enter(Phase.OVER if is_cut_short else then(result))
 
         self._helper = self._runner.loop.in_helper(work, done)
         self._busy_since = time.monotonic()
@@ -623,37 +617,9 @@ _STEPS: dict[Phase, Callable[[Execution], Phase | None]] = {
     Phase.STOPPING: Execution._await_other_processes,
     Phase.SAVING_CHECKPOINT: Execution._save_checkpoint,
     Phase.REMOVING_CONTAINER: Execution._remove_container,
-    Phase.SAVING_SANDBOX: Execution._save_sandbox,
+    Phase.SAVING_SANDBOX: Execution._save_checkpoint,
     Phase.POST_HOOK: Execution._run_hook,
     Phase.ENDING_CHIRP: Execution._end_chirp,
     Phase.DELIVERING: Execution._deliver,
     Phase.OVER: Execution._conclude,
 }
-
-
-def _failure_words(code: int, lacked_memory: bool, verdict: Verdict | None) -> str:
-    """How a program failed, and then what else went wrong."""
-    words = f"killed by signal {-code}" if code < 0 else f"exit {code}"
-    if lacked_memory:
-        words += f": {MEMORY_KILL}"
-    if isinstance(verdict, Hold):
-        _, reason, _ = verdict.args
-        return f"{words}. Besides, {reason}"
-    return f"{words}. It was stopped before its outputs were delivered" if verdict else words
-
-
-def remove_empty_logs(*paths: str | None) -> None:
-    """A Python call that has printed nothing leaves only its value. A file that the user named may be shared."""
-    for path in paths:
-        if path and os.path.dirname(path).endswith(".files/logs"):
-            with suppress(OSError):
-                if not os.path.getsize(path):
-                    os.unlink(path)
-
-
-def missing_outputs(names: Sequence[str], folder: str, value_file: str = "") -> str:
-    """Why a job that exited with 0 has failed all the same, if it has."""
-    if value_file and not os.path.exists(os.path.join(folder, value_file)):
-        return "it exited with 0 before its function returned, as by os._exit or a library's exit"
-    missing = [name for name in names if not os.path.exists(os.path.join(folder, name))]
-    return f"it exited with 0 but did not make {', '.join(missing[:10])}" if missing else ""
