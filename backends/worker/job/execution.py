@@ -6,7 +6,6 @@ import errno
 import os
 import signal
 import time
-from enum import IntEnum, auto
 from functools import partial
 from resource import struct_rusage
 from typing import TYPE_CHECKING, Any, Callable, Sequence
@@ -32,6 +31,7 @@ from .containers import ContainerRun
 from .endings import MEMORY_KILL, failure_words, missing_outputs, remove_empty_logs
 from .fork_servers import ForkServer, ForkServers
 from .limits import Limits
+from .phases import HOLD_CODES, SAVING, Phase
 from .runner import Runner, Verdict
 
 if TYPE_CHECKING:
@@ -42,36 +42,6 @@ _LAST_WORK_SECONDS = 600.0  # for saving the checkpoint of a job that is being s
 _GRACE_POLL_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 30.0  # for outputs, where each try may copy much
 _MAXRSS_PER_KIB = 1 if processes.LINUX else 1024
-
-
-class Phase(IntEnum):
-    """Where a task is in its life, in the usual order. It skips the phases that it has no work for."""
-
-    PREPARING = auto()  # its streams are checked, and it gets a scratch folder
-    FETCHING = auto()  # its inputs go into its sandbox
-    COPYING_PROGRAM = auto()  # which cannot run where it is
-    PULLING_IMAGE = auto()
-    PRE_HOOK = auto()
-    AWAITING_FORK = auto()  # its fork server has no process ready for it
-    RUNNING = auto()
-    STOPPING = auto()  # the program is gone after a verdict, and its other processes have the grace period
-    SAVING_CHECKPOINT = auto()  # then it runs again
-    REMOVING_CONTAINER = auto()  # from here on, the program has ended for good
-    SAVING_SANDBOX = auto()  # of an evicted job, under ON_EXIT_OR_EVICT
-    POST_HOOK = auto()
-    ENDING_CHIRP = auto()  # what it has put through Chirp is written
-    DELIVERING = auto()  # its outputs leave its sandbox
-    OVER = auto()  # its last report is out
-
-
-_HOLD_CODES = {
-    Phase.FETCHING: protocol.INPUT_TRANSFER,
-    Phase.SAVING_CHECKPOINT: protocol.OUTPUT_TRANSFER,
-    Phase.SAVING_SANDBOX: protocol.OUTPUT_TRANSFER,
-    Phase.REMOVING_CONTAINER: protocol.BAD_CONTAINER,
-    Phase.DELIVERING: protocol.OUTPUT_TRANSFER,
-}
-_SAVING = (Phase.SAVING_CHECKPOINT, Phase.SAVING_SANDBOX)
 
 
 class Execution:
@@ -97,6 +67,8 @@ class Execution:
     _timers: tuple[Timer, ...] = ()
     _retry: Timer | None = None  # from a shortage until a process of it starts
     _retry_seconds = 1.0
+    _is_suspended = False
+    _awaits_resume = False  # to start the process of its phase
 
     # What has happened
     has_run = False  # its program has been started
@@ -153,14 +125,42 @@ class Execution:
             self._retry.cancel()
             self._enter(self.phase)
 
+    @property
+    def may_be_suspended(self) -> bool:
+        """Not once it is being stopped, or has only its results to deliver."""
+        is_at_work = not self._verdict and self.phase < Phase.REMOVING_CONTAINER
+        return is_at_work and self._shape.universe == "vanilla"
+
+    @property
+    def process_groups(self) -> list[int]:
+        return [group for group in (self.pid, self._hook_group) if group]
+
+    def suspend(self, since: float) -> None:
+        """Its processes have stood still since that time of the monotonic clock. Until `resume` it starts no
+        other, and its time limits rest."""
+        self._is_suspended = True
+        if self._limits:
+            self._limits.pause(since)
+
+    def resume(self) -> None:
+        self._is_suspended = False
+        if self._limits:
+            self._limits.resume()
+        if self._awaits_resume:
+            self._awaits_resume = False
+            self._enter(self.phase)
+
     def _stop_now(self, verdict: Verdict) -> None:
         if self._verdict:
             return
         self._verdict = verdict
+        self._runner.stopping(self)
         if self.pid:
             processes.send(-self.pid, self._shape.kill_signal)
             processes.send(-self.pid, signal.SIGCONT)
-            self._after(self._grace_seconds(), self.kill)
+            self._after(self._grace_seconds(), self._end_grace)
+        elif self._helper and self.phase in SAVING and self._is_evicted():
+            self._after(_LAST_WORK_SECONDS, self._end_helper)
         elif self._helper:
             self._end_helper()
         else:
@@ -169,6 +169,12 @@ class Execution:
     def _grace_seconds(self) -> float:
         own = self._shape.kill_grace_seconds
         return self._runner.config.kill_grace if own is None else own
+
+    def _end_grace(self) -> None:
+        if seconds := self._runner.more_grace(self):
+            self._after(seconds, self._end_grace)
+        else:
+            self.kill()
 
     # From phase to phase
 
@@ -195,14 +201,14 @@ class Execution:
                 return None
             cause += f", and that has not passed. {shortages.advice_for(error)}"
         if not isinstance(error, Hold):
-            code = _HOLD_CODES.get(self.phase, protocol.CANNOT_START)
+            code = HOLD_CODES.get(self.phase, protocol.CANNOT_START)
             doing = "deliver the job's outputs" if code == protocol.OUTPUT_TRANSFER else "run the job"
             error = Hold(code, f"cannot {doing}: {cause}", getattr(error, "errno", 0))
-        if self.phase in _SAVING and not self._verdict:
+        if self.phase in SAVING and not self._verdict:
             assert self._checkpointing
             if self._checkpointing.may_run_on_after(error):
                 return Phase.RUNNING
-        if self.phase in _SAVING and isinstance(self._verdict, tuple):
+        if self.phase in SAVING and isinstance(self._verdict, tuple):
             how, reason = self._verdict
             self._verdict = how, f"{reason or 'it was stopped'}. Besides, {error.args[1]}"
         self._verdict = self._verdict or error
@@ -251,7 +257,7 @@ class Execution:
         if shape.universe != "script":
             try:
                 self.scratch = self.scratch or self._runner.lend_scratch()
-                self.scratch.write_ads(self.task.job_ad, shape.machine_ad)
+                self.scratch.write_ads(self.task.job_ad, self._runner.machine_ad_of(shape))
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
@@ -315,6 +321,9 @@ class Execution:
     # The program
 
     def _run(self) -> Phase | None:
+        if self._is_suspended:
+            self._awaits_resume = True
+            return None
         shape, runner = self._shape, self._runner
         folder = self.scratch.path if self.scratch and shape.sandbox else shape.folder
         program.enter(folder)
@@ -528,6 +537,9 @@ class Execution:
     def _run_hook(self) -> None:
         """What a +PreCmd leaves running may serve the job, and so lasts as long."""
         is_pre = self.phase is Phase.PRE_HOOK
+        if is_pre and self._is_suspended:
+            self._awaits_resume = True
+            return
         fields = self._shape.pre if is_pre else self._shape.post
         assert fields and self.scratch
         hook = Hook(*fields)
@@ -586,7 +598,7 @@ class Execution:
                 return
             if self.phase is Phase.DELIVERING:
                 self._verdict = None  # an order to stop has come too late: no work is left
-            is_cut_short = self._verdict and self.phase not in _SAVING
+            is_cut_short = self._verdict and self.phase not in SAVING
             self._enter(Phase.OVER if is_cut_short else then(result))
 
         self._helper = self._runner.loop.in_helper(work, done)

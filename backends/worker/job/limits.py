@@ -30,21 +30,46 @@ class Limits:
         self._stop = stop
         self._job: _JobTimer | None = None
         self._program: Timer | None = None
+        self._pid = 0  # of the program, while it runs
+        self._program_seconds = 0.0  # what was left of `execute_seconds` when it started or was paused
         self._deadline: tuple[_Deadline, int] | None = None  # with the hold code of the nearer limit
         if shape.job_seconds:
             self._job = _JobTimer(loop, shape.job_seconds, busy_since, lambda: stop(self._hold(JOB_DURATION)))
 
     def program_started(self, pid: int) -> None:
+        self._pid, self._program_seconds = pid, self._shape.execute_seconds or 0
+        self._watch_program()
+
+    def pause(self, since: float) -> None:
+        """The job has stood still since that time of the monotonic clock."""
+        if self._job:
+            self._job.pause(since)
+        if self._program:
+            self._program_seconds = self._program.due - since
+        self._unwatch_program()
+
+    def resume(self) -> None:
+        if self._job:
+            self._job.arm()
+        if self._pid:
+            self._watch_program()
+
+    def _watch_program(self) -> None:
         limits = [(self._job.seconds_left(), JOB_DURATION)] if self._job else []
-        if seconds := self._shape.execute_seconds:
+        if self._shape.execute_seconds:
+            seconds = self._program_seconds
             limits.append((seconds, EXECUTE_DURATION))
             self._program = self._loop.after(seconds, lambda: self._stop(self._hold(EXECUTE_DURATION)))
         if has_descriptors(_Deadline.DESCRIPTORS):
             seconds, code = min(limits)
-            self._deadline = _Deadline(pid, seconds), code
+            self._deadline = _Deadline(self._pid, seconds), code
 
     def program_ended(self) -> Hold | None:
         """The hold for a program that ran over while the worker was not looking."""
+        self._pid = 0
+        return self._unwatch_program()
+
+    def _unwatch_program(self) -> Hold | None:
         if self._program:
             self._program.cancel()
         deadline, self._deadline = self._deadline, None
@@ -73,7 +98,7 @@ class _JobTimer:
         self._longest_step = max(seconds / _STEPS, 0.01)
         self._busy_since = busy_since
         self._expired = expired
-        self._arm()
+        self.arm()
 
     def seconds_left(self) -> float:
         return self._left - self._step + max(0, self._timer.due - time.monotonic())
@@ -81,7 +106,11 @@ class _JobTimer:
     def cancel(self) -> None:
         self._timer.cancel()
 
-    def _arm(self) -> None:
+    def pause(self, since: float) -> None:
+        self._left = self.seconds_left() + time.monotonic() - since
+        self.cancel()
+
+    def arm(self) -> None:
         self._step = min(self._left, self._longest_step)
         self._timer = self._loop.after(self._step, self._tick)
 
@@ -90,7 +119,7 @@ class _JobTimer:
         if since is not None:
             self._left -= self._step + time.monotonic() - max(self._timer.due, since)
         if self._left > 0:
-            self._arm()
+            self.arm()
         else:
             self._expired()
 

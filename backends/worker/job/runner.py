@@ -9,7 +9,7 @@ import time
 from typing import Any, Mapping, Sequence, Tuple, Union
 
 from ..files.scratch import Scratch, Tail, remove_tree
-from ..protocol import CANNOT_START, SHORTAGES, Config, Hold, Task
+from ..protocol import CANNOT_START, SHORTAGES, Config, Hold, Shape, Task
 from ..reports import LastReport, Report
 from ..system import processes
 from ..system.loop import Loop
@@ -63,6 +63,16 @@ class Runner:
     def verdict_at_exit(self, execution: Any, code: int) -> Verdict | None:
         """The program has just ended by itself. Why that end does not count, if it does not."""
         return None
+
+    def machine_ad_of(self, shape: Shape) -> str:
+        return shape.machine_ad
+
+    def stopping(self, execution: Any) -> None:
+        """It is about to get its kill signal."""
+
+    def more_grace(self, execution: Any) -> float:
+        """Its grace period is over. The seconds that it gets besides, after which this is asked again."""
+        return 0
 
     def concluded(self, execution: Any, report: LastReport) -> None:
         """Take the last report of one of its executions."""
