@@ -11,6 +11,7 @@ from typing import Any
 from dagman._backends.base.cards import card_attributes
 from dagman._backends.base.host_settings import gpu_ids, read_host_settings
 from dagman._backends.base.job_urls import url_problems
+from dagman._backends.base.lend_settings import promised_attributes
 from dagman._backends.base.tasks import Tasks, ad_of_survey, event_of, report_of
 from dagman._backends.worker.client import recovery
 from dagman._backends.worker.client.pool_client import PoolClient
@@ -54,6 +55,7 @@ class LocalBackend(Backend):
         config = self._config
         survey = machine.survey(config.scratch) | {"cpus": config.cpus, "memory_mib": config.memory_mib}
         attributes = {**card_attributes(config.gpus or (), self._cards or ()), **self._settings.attributes}
+        attributes |= promised_attributes(config.lend)
         return Tasks(self.context, ad_of_survey(survey, len(config.gpus or ()), attributes))
 
     def prepare(self) -> None:

@@ -164,6 +164,17 @@ class Checkpointed(NamedTuple):
     tag: str
 
 
+class Suspended(NamedTuple):
+    """The running job stands still for this reason, or with an empty one goes on. That time counts against no limit."""
+
+    time: float
+    tag: str
+    reason: str
+    seconds: float = (
+        0.0  # of all this launch's suspensions that are over, so that a missed event does no harm
+    )
+
+
 class Chirped(NamedTuple):
     """What a running job has said through Chirp. It may repeat what an earlier one told."""
 
@@ -235,6 +246,7 @@ Event = (
     | Waiting
     | Progress
     | Checkpointed
+    | Suspended
     | Chirped
     | PolicyEvent
     | RunEvent

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from dagman._backends.base.lend_settings import read_lend
 from dagman._backends.worker.protocol import Config, Sharing
 from dagman._backends.worker.system.processes import MARK
 from dagman.backend import Context
@@ -30,6 +31,7 @@ class HostSettings(NamedTuple):
     cache: str | None = None
     cache_size: int | None = None  # bytes
     share: bool = True
+    lend: Mapping[str, Any] | None = None
 
     def config(
         self, context: Context, found_cpus: int, found_memory_mib: int, gpus: list[str] | None
@@ -46,6 +48,7 @@ class HostSettings(NamedTuple):
             self.cache,
             self.cache_size,
             self._sharing(context),
+            self.lend,
         )
 
     def _sharing(self, context: Context) -> Sharing:
@@ -118,6 +121,7 @@ READERS: Readers = {
     ),
     "enforce_memory": SWITCH,
     "share": SWITCH,
+    "lend": (read_lend, 'true, false, or conditions such as { keyboard_idle = "15 min", other_load = 0.5 }'),
     "attributes": (
         _attributes,
         'a table of names with numbers, strings or booleans, such as { Site = "lab" }',

@@ -18,10 +18,12 @@ from dagman.backend import (
     HoldCode,
     Interrupted,
     Launch,
+    Notice,
     Progress,
     Refused,
     Started,
     Stopped,
+    Suspended,
     Waiting,
 )
 from dagman.job import NOTHING, Job, Transfer
@@ -34,8 +36,22 @@ _SHAPES_KEPT = 256
 _NOT_FOR_THE_WORKER = ("stream_output", "stream_error")
 _EVENTS: dict[object, Callable[..., Event]] = {
     reports.CLASS_OF_KIND[event.__name__.lower()]: event
-    for event in (Started, Ended, Stopped, Interrupted, Refused, Waiting, Progress, Checkpointed, Chirped)
+    for event in (
+        Started,
+        Ended,
+        Stopped,
+        Interrupted,
+        Refused,
+        Waiting,
+        Progress,
+        Checkpointed,
+        Suspended,
+        Chirped,
+    )
 }
+_EVENTS[reports.LendingReport] = lambda when, _, reason, *rest: Notice(
+    when, f"Jobs wait, as {reports.NOT_FREE}{reason}."
+)
 
 
 def event_of(report: reports.Report) -> Event:

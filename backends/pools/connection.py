@@ -9,6 +9,7 @@ from typing import Protocol
 from dagman._backends.pools.link import Greeting, Link, News
 from dagman._backends.worker.client.relay import ALIVE_SECONDS
 from dagman._backends.worker.protocol import Encoder, Task, line
+from dagman._backends.worker.reports import LendingReport
 from dagman.backend import Event
 from dagman.common.back_off import back_off, jittered
 from dagman.common.transfer_errors import HostDown, PermanentError, TransferError
@@ -31,6 +32,8 @@ class Listener(Protocol):
 
     def reported(self, events: list[Event]) -> None: ...
 
+    def reported_lending(self, report: LendingReport) -> None: ...
+
     def lost(self) -> None:
         """The link has ended, or could not be made."""
 
@@ -43,6 +46,7 @@ class PoolConnection:
         self.down_since = time.monotonic()
         self.fault = ""  # why the host is out of reach, once a try to connect has failed
         self.is_refused = False  # waiting will not mend the fault
+        self.is_resting = False  # we have let go of the host, so that it can sleep
         self._name = name
         self._call_soon = call_soon
         self._listener = listener
@@ -73,8 +77,22 @@ class PoolConnection:
         if self.is_up:
             self.down_since = time.monotonic()
         self._link, self._tries, self._connect_at = None, 0, 0.0
-        self.is_up, self.fault, self.is_refused = False, "", False
+        self.is_up, self.fault, self.is_refused, self.is_resting = False, "", False, False
         self._listener.lost()
+
+    def rest(self) -> None:
+        """Leave in good order, and stay away until `end_rest`."""
+        self.let_go()
+        self._link, self._connect_at, self.down_since = None, math.inf, time.monotonic()
+        self.is_up, self.is_resting = False, True
+        self._listener.lost()
+
+    def end_rest(self) -> None:
+        self.is_resting, self._tries, self._connect_at, self.down_since = False, 0, 0.0, time.monotonic()
+
+    def connect_by(self, time_due: float) -> None:
+        if not self.is_refused:
+            self._connect_at = min(self._connect_at, time_due)
 
     def say(self, kind: str, body: object) -> None:
         """While the host is away, it goes unsaid."""
@@ -102,6 +120,8 @@ class PoolConnection:
         if isinstance(news, list):
             self._tries = 0
             self._listener.reported(news)
+        elif isinstance(news, LendingReport):
+            self._listener.reported_lending(news)
         elif isinstance(news, Greeting):
             self.is_up, self.fault, self.is_refused = True, "", False
             self._listener.greeted(news)

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable
 from dagman._backends.base.launches import LastEvent
 from dagman._backends.pools.connection import PoolConnection
 from dagman._backends.pools.health import Health
+from dagman._backends.pools.lending.power import HostPower
+from dagman._backends.pools.lending.state import LendingState
 from dagman._backends.pools.link import Endpoint, Greeting, Link, News, Session
 from dagman._backends.pools.machine import Machine, need_of
 from dagman._backends.pools.placed import Owner, Placed, PoolLaunches, deadline_words
 from dagman._backends.pools.staging import HostStaging
 from dagman._backends.worker.pool.packing import NOTHING, Amount, minus
 from dagman._backends.worker.protocol import Task
+from dagman._backends.worker.reports import LendingReport
 from dagman._backends.worker.system.disks import refresh_folders
 from dagman.backend import (
     Checkpointed,
@@ -48,17 +51,32 @@ class Host:
         self.health = Health()
         self.launches = PoolLaunches(self._emit)
         self.connection = PoolConnection(self.name, owner.call_soon, self)
+        self.lending = LendingState()
+        self.power = HostPower(self.name, self.connection, context.site_folder, self._order_sleep)
         self._staging = HostStaging(self, context, owner)
         self._owner = owner
         self._unconfirmed: dict[str, Placed] = {}  # cancelled, and not yet seen to be over
         self._is_missed = False  # the user has been told
+        self._reviewed = "", ""  # `why_unavailable` and the failure to wake it, as the owner was last told
         self._short_ends: deque[float] = deque(maxlen=_LONGEST_BACKLOG)
 
     # For the choice of a host
 
     @property
     def is_untried(self) -> bool:
-        return not (self.machine or self.connection.fault)
+        return not (self.machine or self.connection.fault) or self.lending.is_awaited
+
+    @property
+    def takes_launches(self) -> bool:
+        return self.connection.is_up and self.lending.is_free
+
+    @property
+    def can_be_woken(self) -> bool:
+        return bool(self.endpoint.power.wake) and not (self.connection.is_refused or self.is_retired)
+
+    @property
+    def is_out_of_hours(self) -> bool:
+        return bool(self.machine and self.machine.why_out_of_hours())
 
     @property
     def has_launches(self) -> bool:
@@ -77,11 +95,24 @@ class Host:
         """Negative while launches wait in its backlog."""
         return minus(self.size, self.launches.used)
 
+    def why_unavailable(self) -> str:
+        """Why it takes no launch for now, if that is worth telling."""
+        if self.lending.reason:
+            return f"{self.name} is not free: {self.lending.reason}"
+        if self.can_be_woken and not self.connection.is_up:
+            if self.machine and (hours := self.machine.why_out_of_hours()):
+                return f"{self.name} is not free: {hours}"
+            if self.power.tries:
+                return f"{self.name} is being woken"
+        return self.connection.fault
+
     def why_barred(self) -> str:
         """Why no launch should wait for it: it has never let us in and will not, or has been away too long."""
         connection = self.connection
         if not connection.fault:
             return ""
+        if self.can_be_woken:
+            return self.power.failure
         fault, away = connection.fault.removesuffix("."), time.monotonic() - connection.down_since
         if not (self.machine or self.has_launches):
             if connection.is_refused:
@@ -100,10 +131,14 @@ class Host:
             if is_changed:
                 self.machine = None  # no launch is to be refused for what it used to offer
             self.connection.start_over()
+        if self.power.failure:
+            self.power.start_over()
         self._staging.retry_now()
 
     def is_worth_waiting_for(self, now: float) -> bool:
-        return self.connection.is_up or now - self.connection.down_since < _AWAITED_SECONDS
+        if self.connection.is_up:
+            return not self.lending.reason
+        return not self.connection.is_resting and now - self.connection.down_since < _AWAITED_SECONDS
 
     def room_in_backlog(self, now: float) -> int:
         """How many more launches may go there to wait for a slot."""
@@ -169,8 +204,12 @@ class Host:
         self._unconfirmed.pop(event.tag, None)
         self.launches.conclude(event)
 
-    def tend(self, now: float, has_other_hosts: bool) -> None:
-        """Called about once a second."""
+    def tend(self, now: float, has_other_hosts: bool, is_wanted: bool) -> None:
+        """Called about once a second. `is_wanted` says that launches wait for a host that can be woken."""
+        self.lending.tend(now)
+        if self.can_be_woken:
+            self.power.tend(self.endpoint.power, is_wanted or self.has_launches, now)
+        self._ask_for_review()
         self._explain_cancels(now)
         if not self.connection.is_up:
             self._give_up_overdue(now)
@@ -182,6 +221,19 @@ class Host:
             ]
             stale = [placed.tag for placed in waiting if now - placed.placed_at > STALE_SECONDS]
             self.recall("withdraw", stale)
+
+    def _ask_for_review(self) -> None:
+        state = self.why_unavailable(), self.power.failure
+        if state != self._reviewed:
+            if self.power.failure and not self._reviewed[1]:
+                self._owner.emit(Notice(time.time(), self.power.failure))
+            self._reviewed = state
+            self._owner.host_changed([])
+
+    def _order_sleep(self) -> None:
+        assert self.machine
+        if (power := self.endpoint.power).sleep:
+            self.connection.say("sleep", (power.sleep, power.sleep_after, self.machine.config.lend or {}))
 
     def _emit(self, event: Event) -> None:
         if isinstance(event, Ended) and (placed := self.launches.concluded[event.tag]).travels:
@@ -215,6 +267,18 @@ class Host:
                 self._owner.emit(Started(event.time, event.tag, self.name, event.backend_id))
         self._say("forget", strays)
 
+    def reported_lending(self, report: LendingReport) -> None:
+        assert self.machine
+        self.machine.set_state(report.reason, report.keyboard_idle, report.load)
+        if self.lending.take(report, time.monotonic()):
+            self._owner.emit(Notice(time.time(), f"{self.why_unavailable()}."))
+        if report.reason:
+            self.recall(
+                "withdraw", [tag for tag, placed in self.launches.unstarted.items() if not placed.recall]
+            )
+        self._owner.ad_changed()
+        self._ask_for_review()
+
     def _take_last(self, placed: Placed, event: LastEvent, now: float) -> None:
         self.launches.release(placed)
         if isinstance(event, Ended):
@@ -243,13 +307,21 @@ class Host:
         return self.endpoint.new_session(self.own_name)
 
     def greeted(self, greeting: Greeting) -> None:
-        self.machine, self.own_name = greeting
+        self.machine, self.own_name, sleep_fault = greeting
         # The pool ends and forgets all but these. So those that are over stay until the journal has them.
         kept = [placed for placed in self._all() if placed.is_sent and not placed.is_given_up]
-        self.connection.say("configure", self.machine.config)
+        self.connection.say("configure", self.machine.config._replace(is_guest=True))
         self.connection.say("adopt", [placed.tag for placed in kept])
         for how in ("cancel", "withdraw"):
             self._say(how, [placed.tag for placed in kept if placed.recall == how])
+        if self.machine.is_lent:
+            self.lending.await_report(time.monotonic())
+            self.connection.run([])  # which starts the pool that reports
+        self.power.look_whether_woken(time.monotonic())
+        if sleep_fault:
+            self._owner.emit(
+                Notice(time.time(), f"the `sleep` command of {self.name} has failed: {sleep_fault}")
+            )
         self._staging.open(self.machine)
         self._explain("")
         if self._is_missed:
@@ -258,6 +330,7 @@ class Host:
         self._owner.host_changed([])
 
     def lost(self) -> None:
+        self.lending.forget()
         self._staging.close()
         unsent = [placed for placed in self.launches.live.values() if not placed.is_sent]
         for placed in unsent:
@@ -268,7 +341,8 @@ class Host:
         fault, until = self.connection.fault, self._until()
         if fault:
             self._explain(f"unknown until {self.name} answers{until}: {fault}")
-        if self.connection.is_worth_a_notice and not self._is_missed:
+        may_sleep = self.can_be_woken and not self.has_launches
+        if self.connection.is_worth_a_notice and not (self._is_missed or may_sleep):
             self._is_missed = True
             count = len(self.launches.live)
             jobs = f"Its {count} jobs are" if count > 1 else "Its job is"
@@ -276,6 +350,8 @@ class Host:
             self._owner.emit(Notice(time.time(), f"{fault.removesuffix('.')}.{fate}"))
 
     def let_go(self) -> None:
+        self.power.look_whether_woken(time.monotonic())
+        self.power.close()
         self._staging.close()
         self.connection.let_go()
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from dagman._backends.pools.machine import Machine
 from dagman._backends.worker.files.file_stream import Wire
+from dagman._backends.worker.reports import LendingReport
 from dagman.backend import Event
 from dagman.common.transfer_errors import HostDown, TransferError
 
@@ -13,10 +14,19 @@ from dagman.common.transfer_errors import HostDown, TransferError
 class Greeting(NamedTuple):
     machine: Machine
     own_name: str = ""  # what the machine calls itself, since one name can lead to several
+    sleep_fault: str = ""  # the last words of its `sleep` command, if that has failed since the last login
 
 
-#: What a link tells, from any thread: a greeting, then the pool's events, and in the end a fault.
-News = Greeting | list[Event] | TransferError
+class Power(NamedTuple):
+    """The shell commands that wake a host and put it to sleep."""
+
+    wake: str = ""  # runs on this machine
+    sleep: str = ""  # runs there, if we woke it
+    sleep_after: float = 600.0  # seconds for which nobody must have used it
+
+
+#: What a link tells, from any thread: a greeting, then the pool's events and state, and in the end a fault.
+News = Greeting | list[Event] | LendingReport | TransferError
 
 
 class Link(Protocol):
@@ -53,6 +63,7 @@ class Endpoint(Protocol):
     name: str
     folder: str  # the setting under which the pool's records lie
     lost_after: float  # seconds out of reach, after which its launches are given up
+    power: Power
     session_word: str  # what users call a session, in messages
 
     def connect(self, own_name: str | None, stages: tuple[str, ...], tell: Callable[[News], None]) -> Link:

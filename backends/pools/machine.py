@@ -1,6 +1,8 @@
 """What a host offers, from its own survey and the user's settings, and whether a job fits it."""
 
 import os
+import re
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,16 +12,20 @@ from dagman._backends.base.host_settings import HostSettings, gpu_ids
 from dagman._backends.base.tasks import Tasks, ad_of_survey
 from dagman._backends.pools.holdings import Holdings
 from dagman._backends.worker.job import containers
+from dagman._backends.worker.lending.conditions import Conditions, machine_attributes
 from dagman._backends.worker.pool import packing
 from dagman._backends.worker.pool.packing import Amount
 from dagman._backends.worker.system.machine import runtimes_for
 from dagman.backend import Context, Launch
 from dagman.job import Job
+from dagman.language.classad import Ad
 from dagman.language.submit.clashes import sandbox_clashes
-from dagman.matching import UnsettledMacro, rank, settle
+from dagman.matching import UnsettledMacro, mismatch, rank, settle
 
 _REASONS_SHOWN = 4
 _OFFERS_KEPT = 256
+_LEFT_ALONE = machine_attributes("Unclaimed", 2**31 - 1, 0)  # the most that a lent host can come to offer
+_STATE_ATTRIBUTE = re.compile(rf"\b({'|'.join(_LEFT_ALONE)})\b", re.IGNORECASE)
 
 
 class Offer(NamedTuple):
@@ -43,7 +49,12 @@ class Machine:
         self.size = packing.size_of(self.config.cpus, self.config.memory_mib, len(gpus))
         described = {**survey, "name": self.name, "cpus": self.size[0], "memory_mib": self.size[1]}
         attributes = {**card_attributes(gpus, facts.get("cards", ())), **settings.attributes}
-        self.tasks = Tasks(context, ad_of_survey(described, len(gpus), attributes))
+        has_owner_files = facts.get("has_owner_files", False)
+        self.is_lent = settings.lend is not None or has_owner_files
+        self._own_ad = ad_of_survey(described, len(gpus), attributes)
+        self.tasks = Tasks(context, Ad(_LEFT_ALONE, self._own_ad) if self.is_lent else self._own_ad)
+        self._known_conditions = Conditions() if has_owner_files else Conditions(**settings.lend or {})
+        self._utc_offset: int = facts.get("utc_offset", 0)
         self._runtime = os.path.basename(survey["container_runtime"] or "")
         self._plain_offers: dict[object, Offer | str] = {}
 
@@ -67,6 +78,21 @@ class Machine:
             self._plain_offers[likeness] = self._offer(launch)
         return self._plain_offers[likeness]
 
+    def set_state(self, reason: str, keyboard_idle: float | None, load: float | None) -> None:
+        self.is_lent = True
+        state = machine_attributes("Owner" if reason else "Unclaimed", keyboard_idle, load)
+        self.tasks.machine = Ad(state, self._own_ad)
+
+    def may_come_to_suit(self, launch: Launch) -> bool:
+        """Whether it is only the host's present state that keeps this launch out."""
+        if not (self.is_lent and reads_state(launch.job) and self.tasks.why_not(launch)):
+            return False
+        return not mismatch(launch, Ad(_LEFT_ALONE, self._own_ad))
+
+    def why_out_of_hours(self) -> str:
+        """As far as we can tell while it sleeps."""
+        return self._known_conditions.why_out_of_hours(time.gmtime(time.time() + self._utc_offset))
+
     def settled(self, launch: Launch) -> Launch:
         """With its requests and `$$()` as they are here. Where one has no value, `Tasks` holds the job."""
         try:
@@ -82,6 +108,11 @@ class Machine:
         if job.container and self._runtime not in runtimes_for(job.container.image):
             return f"on {self.name}, {containers.why_no_runtime(job.container.image)}"
         return Offer(need_of(settled), rank(launch, self.tasks.machine))
+
+
+def reads_state(job: Job) -> bool:
+    """Whether its match with a lent host may change from one report to the next."""
+    return any(map(_STATE_ATTRIBUTE.search, job.attributes.values()))
 
 
 def need_of(launch: Launch) -> Amount:

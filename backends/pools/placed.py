@@ -21,6 +21,9 @@ class Owner(Protocol):
     def host_changed(self, unsent: list[Launch]) -> None:
         """It has come or gone, and gives these launches back."""
 
+    def ad_changed(self) -> None:
+        """A lent host has told its state anew."""
+
 
 @dataclass(eq=False, slots=True)
 class Placed(LaunchEntry):

@@ -13,7 +13,7 @@ from typing import Literal
 
 from dagman._backends.base.launches import LaunchEntry, LaunchTable
 from dagman._backends.pools.host import Host
-from dagman._backends.pools.machine import Machine, Offer, in_one_reason
+from dagman._backends.pools.machine import Machine, Offer, in_one_reason, reads_state
 from dagman._backends.worker.pool.packing import NOTHING, Amount, fits, minus
 from dagman.backend import Event, Interrupted, Launch, Refused
 
@@ -37,6 +37,7 @@ class _Room:
 class _Unplaced(LaunchEntry):
     verdicts: dict[Machine, Offer | str] = field(default_factory=dict)
     offers: list[tuple[Host, Offer]] = field(default_factory=list)
+    awaited: list[Host] = field(default_factory=list)  # those that suit it, or may yet
     needs: frozenset[tuple[Host, Amount]] = frozenset()  # alike for launches that fit the same places
 
 
@@ -44,6 +45,7 @@ class UnplacedLaunches:
     def __init__(self, hosts: Sequence[Host], emit: Callable[[Event], None]) -> None:
         self.hosts = hosts
         self._table: LaunchTable[_Unplaced] = LaunchTable(emit)
+        self.may_read_state = False  # some launch has asked about the state of lent hosts
         self._is_sorted = True
         self._last_order = (0, 0)  # no launch here comes after it
 
@@ -69,7 +71,7 @@ class UnplacedLaunches:
 
     def choose(self, now: float) -> list[tuple[Launch, Host, Amount]]:
         """Take out the launches that a host has room for."""
-        rooms = {host: _Room(host, now) for host in self.hosts if host.connection.is_up}
+        rooms = {host: _Room(host, now) for host in self.hosts if host.takes_launches}
         open_hosts = {host for host, room in rooms.items() if room.is_open}
         if open_hosts and not self._is_sorted:
             self._table.live = dict(sorted(self._table.live.items(), key=lambda item: item[1].launch.order))
@@ -98,32 +100,58 @@ class UnplacedLaunches:
             del self._table.live[launch.tag]
         return chosen
 
+    def hosts_to_keep_awake(self) -> set[Host]:
+        """Of those that can be woken: the awake ones that launches wait for, and as many others as these need."""
+        hosts = {host for host in self.hosts if host.can_be_woken and not host.is_out_of_hours}
+        wanted: set[Host] = set()
+        room = {
+            host: host.size[0] or 1 for host in hosts if host.lending.is_awaited or not host.connection.is_up
+        }
+        for entry in self._table.live.values():
+            if len(wanted) == len(hosts):
+                break
+            suitable = [host for host in entry.awaited if host in hosts]
+            wanted.update(host for host in suitable if host.connection.is_up)
+            for host in sorted(suitable, key=lambda host: not (host.connection.is_up or host.power.tries)):
+                if room.get(host, 0) > 0:
+                    wanted.add(host)
+                    if host.power.tries <= 1:  # or it may never come, and the next is woken too
+                        room[host] -= max(entry.launch.job.resources.cpus, 1)
+                        break
+        return wanted
+
     def _find_hosts(self, entry: _Unplaced) -> None:
         """Find the hosts that suit it, and refuse it if there will never be one."""
         launch, known = entry.launch, entry.verdicts
+        if launch.job.attributes and reads_state(launch.job):
+            known, self.may_read_state = {}, True
         entry.verdicts = {
             host.machine: known.get(host.machine) or host.machine.offer(launch)
             for host in self.hosts
             if host.machine
         }
         entry.offers = []
-        awaited, reasons = [], []
+        awaited = entry.awaited = []
+        reasons, delays = [], []
         for host in self.hosts:
             verdict = entry.verdicts[host.machine] if host.machine else None
-            if isinstance(verdict, str):
+            is_unmatched = isinstance(verdict, str)
+            if isinstance(verdict, str) and not (host.machine and host.machine.may_come_to_suit(launch)):
                 reasons.append(verdict)
             elif reason := host.why_barred():
                 reasons.append(reason)
             else:
                 awaited.append(host)
-                entry.offers += [(host, verdict)] if verdict else []
+                entry.offers += [(host, verdict)] if isinstance(verdict, Offer) else []
+                unmatched = f"its requirements do not match the present state of {host.name}" * is_unmatched
+                delays.append(host.why_unavailable() or unmatched)
         entry.needs = frozenset((host, offer.need) for host, offer in entry.offers)
         if not awaited:
             del self._table.live[launch.tag]
             self._table.emit(Refused(time.time(), launch.tag, in_one_reason(reasons)))
-        elif all(host.connection.fault for host in awaited):
+        elif all(delays):
             others = f" (and {len(awaited) - 1} more that might suit it)" if awaited[1:] else ""
-            self._table.tell_waiting(entry, f"{awaited[0].connection.fault}{others}")
+            self._table.tell_waiting(entry, f"{delays[0]}{others}")
         else:
             self._table.tell_waiting(entry, "")
 

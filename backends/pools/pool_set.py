@@ -85,6 +85,9 @@ class PoolSet(ThreadedBackend):
         self._queue.add(unsent)
         self._must_review = True
 
+    def ad_changed(self) -> None:
+        self._must_review |= self._queue.may_read_state
+
     def emit_when_synced(self, ended: Ended, job: Job) -> None:
         self._ends.add(ended, job)
 
@@ -97,8 +100,9 @@ class PoolSet(ThreadedBackend):
         due = min(host.connection.keep_up(now) for host in hosts if host.has_launches or not host.is_retired)
         if now >= self._tend_at:
             self._tend_at = now + TEND_SECONDS
+            wanted = self._queue.hosts_to_keep_awake()
             for host in hosts:
-                host.tend(now, has_other_hosts=len(hosts) > 1)
+                host.tend(now, has_other_hosts=len(hosts) > 1, is_wanted=host in wanted)
         if self._must_review:
             self._must_review = False
             self._queue.review()

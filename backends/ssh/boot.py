@@ -123,7 +123,7 @@ def _facts(folder: str, request: "dict[str, Any]") -> "dict[str, object]":
     cache = _worker("files.cache").HostCache(*request["cache"])
     if request["mode"] in ("cache", "clear-cache"):
         return dict(cache.summary(request["mode"] == "clear-cache"))
-    machine = _worker("system.machine")
+    machine, is_survey = _worker("system.machine"), request["mode"] == "survey"
     return {
         "survey": machine.survey(request["scratch"]),
         "gpus": machine.find_gpus() if request["find_gpus"] else [],
@@ -131,8 +131,16 @@ def _facts(folder: str, request: "dict[str, Any]") -> "dict[str, object]":
         "shared": _sees(request["marker"], request["run_id"]),
         "stages": folder + "/files",
         "cached": cache.bytes_by_origin(),
+        "has_owner_files": bool(_worker("lending.owner_files").OwnerFiles().read()),
+        "lending": _worker("lending.status").describe(request["lend"], True) if is_survey else None,
+        "sleep_fault": _take_sleep_fault(folder) if request["mode"] == "pool" else "",
+        "utc_offset": time.localtime().tm_gmtoff,
         "time": time.time(),
     }
+
+
+def _take_sleep_fault(folder: str) -> str:
+    return str(_worker("lending.sleeper").take_fault(os.path.dirname(folder)))
 
 
 def _sees(marker: str, run_id: str) -> bool:

@@ -12,7 +12,7 @@ from dagman._backends.pools.link import Greeting, News, out_of_resources
 from dagman._backends.ssh.session import SshSession
 from dagman._backends.ssh.settings import Target
 from dagman._backends.worker.files.file_stream import StreamEnded
-from dagman._backends.worker.reports import from_message
+from dagman._backends.worker.reports import LendingReport, from_message
 from dagman.backend import Context
 from dagman.common.transfer_errors import HostDown, TransferError
 
@@ -28,6 +28,7 @@ class SshEndpoint:
 
     def __init__(self, target: Target, context: Context) -> None:
         self.name, self.folder, self.lost_after = target.name, target.folder, target.lost_after
+        self.power = target.power
         self._target, self._context = target, context
 
     def __eq__(self, other: object) -> bool:
@@ -80,13 +81,16 @@ class SshLink:
             session.wire.say(*stages)  # it drops every other
             session.wire.hear()  # the relay's hello
             threading.Thread(target=self._write, daemon=True).start()
-            self._tell(Greeting(session.machine(facts), facts["survey"]["name"]))
+            self._tell(Greeting(session.machine(facts), facts["survey"]["name"], facts["sleep_fault"]))
             while True:
                 reports = [from_message(each) for each in session.wire.hear_many() if each != ["alive"]]
                 self.heard_at = time.monotonic()
                 if abs(skew) > _SKEW_SECONDS:
                     reports = [report._replace(time=report.time + skew) for report in reports]
-                self._tell([event_of(report) for report in reports])
+                self._tell([event_of(report) for report in reports if not isinstance(report, LendingReport)])
+                for report in reports:
+                    if isinstance(report, LendingReport):
+                        self._tell(report)
         except TransferError as error:
             self._tell(error)
         except (RuntimeError, OSError, MemoryError) as error:

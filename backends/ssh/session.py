@@ -115,6 +115,7 @@ class SshSession:
             "run_folder": f"{context.run_id}-{re.sub(r'[^A-Za-z0-9.]', '-', target.name)[:60]}-{owner}",
             "run_id": context.run_id,
             "marker": path_of(context),
+            "lend": target.worker.lend,
             "scratch": target.worker.scratch,
             "cache": (target.worker.cache, target.worker.cache_size),
             "find_gpus": target.worker.gpus != 0 and not isinstance(target.worker.gpus, list),

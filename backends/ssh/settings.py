@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from dagman._backends.base.host_settings import READERS, HostSettings
+from dagman._backends.pools.link import Power
 from dagman.backend import Context
 from dagman.common.problems import InvalidInput, Place, Problem, nearest
 from dagman.common.site import FILE_NAME, Site
@@ -27,6 +28,7 @@ class Target(NamedTuple):
     folder: str = DEFAULT_FOLDER
     python: str = "python3"
     lost_after: float = 12 * 3600.0
+    power: Power = Power()
 
 
 def read_targets(context: Context, *, may_be_none: bool = False) -> list[Target]:
@@ -48,6 +50,13 @@ def _read_target(name: str, table: Mapping[str, Any], common: Mapping[str, Any],
             raise _fault(f'{where} has no setting "{key}"', hint)
     values = {**common, **read_table(table, where, _OF_A_HOST)}
     values["attributes"] = {**common.get("attributes", {}), **values.get("attributes", {})}
+    if isinstance(table.get("lend"), Mapping):
+        values["lend"] = {**(common.get("lend") or {}), **values["lend"]}
+    values["power"] = power = Power(**{key: values[key] for key in Power._fields if key in values})
+    if "sleep" in table and power.sleep and not power.wake:
+        raise _fault(
+            f"{where} has `sleep` without `wake`", "Add `wake`: only a host that we woke is put to sleep."
+        )
     try:
         connection_to(name, site)  # which checks the name, and opens nothing
     except TransferError as error:
@@ -88,4 +97,12 @@ _OF_A_HOST: Readers = {
         'the command that starts Python on the host, such as "/opt/python/bin/python3"',
     ),
     "lost_after": (_duration, 'a time such as "2 hours", or "never"'),
+    **dict.fromkeys(
+        ("wake", "sleep"),
+        (
+            lambda value: required(value, isinstance(value, str) and "\0" not in value),
+            "a shell command, in quotes",
+        ),
+    ),
+    "sleep_after": (_duration, 'a time such as "10 min"'),
 }

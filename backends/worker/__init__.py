@@ -13,7 +13,8 @@ From the bottom up, each part imports only those above it in this list:
     system/             the operating system and the hardware
     files/              moving a task's files
     chirp/              what a running job may ask for: its attributes, and files of its submit folder
-    job/                the life of one task; start at `job.execution.Phase`
+    job/                the life of one task; start at `job.phases`
+    lending/            giving way to the owner of a borrowed machine
     pool/               one process that runs many tasks on a host, and outlives its client
     client/             starting a pool, finding it again, and settling what a dead one left behind
     batch/              one task as the job of a batch system
@@ -31,6 +32,7 @@ Send it these lines, made by `protocol.line`, starting with the first two:
     ["cancel", [TAG, ...]]
     ["withdraw", [TAG, ...]]
     ["forget", [TAG, ...]]    their last reports are safe with you; until then, `adopt` tells them again
+    ["sleep", [COMMAND, SECONDS, CONDITIONS]]     see `lending.sleeper`
 
 At the end of its input the relay lets go: tasks run on, and with none left the pool ends and cleans up.
 """

@@ -25,5 +25,9 @@ def main() -> None:
         from .client import relay
 
         relay.main(*arguments)
+    elif mode == "sleep":
+        from .lending import sleeper
+
+        sleeper.main()
     else:
         sys.exit("usage: worker single TASK_FILE RECORDS_FOLDER | relay FOLDER RUN_ID")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import json
-from typing import Any, Iterable, NamedTuple, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 from .reports import EndedReport, Report, StartedReport, to_message
 
@@ -73,6 +73,8 @@ class Config(NamedTuple):
     cache: str | None = None  # the folder of the host's cache; None here and below: see `files.cache`
     cache_bytes: int | None = None
     sharing: Sharing | None = None  # it arrives as a plain list; None: the pool knows of no other
+    lend: Mapping[str, Any] | None = None  # the borrower's `lending.conditions`, if it states any
+    is_guest: bool = False  # it was started from another machine, and so obeys the files of this one's owners
 
 
 class Hook(NamedTuple):

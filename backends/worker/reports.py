@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Mapping, NamedTuple, Sequence, Union
 
+NOT_FREE = "the machine is not free: "  # begins the reason of a job that gives way to its owner
 _MESSAGES_KEPT = 10_000
 
 
@@ -69,6 +70,13 @@ class CheckpointedReport(NamedTuple):
     tag: str
 
 
+class SuspendedReport(NamedTuple):
+    time: float
+    tag: str
+    reason: str
+    seconds: float = 0.0
+
+
 class ChirpedReport(NamedTuple):
     time: float
     tag: str
@@ -93,9 +101,28 @@ class UnknownReport(NamedTuple):
     tag: str
 
 
+class LendingReport(NamedTuple):
+    """The state of a lent host. It concerns no task, so its tag is empty."""
+
+    time: float
+    tag: str
+    reason: str  # why it is not free
+    is_fault: bool  # somebody may have to act before that passes
+    keyboard_idle: float | None
+    load: float | None
+
+
 LastReport = Union[EndedReport, StoppedReport, InterruptedReport, RefusedReport]
 Report = Union[
-    LastReport, StartedReport, WaitingReport, ProgressReport, CheckpointedReport, ChirpedReport, UnknownReport
+    LastReport,
+    StartedReport,
+    WaitingReport,
+    ProgressReport,
+    CheckpointedReport,
+    SuspendedReport,
+    ChirpedReport,
+    UnknownReport,
+    LendingReport,
 ]
 
 #: For `isinstance`. Each task gets exactly one report of these classes.
@@ -109,6 +136,8 @@ CLASS_OF_KIND: dict[str, Callable[..., Report]] = {
     "waiting": WaitingReport,
     "progress": ProgressReport,
     "checkpointed": CheckpointedReport,
+    "suspended": SuspendedReport,
+    "lending": LendingReport,
     "chirped": ChirpedReport,
     "unknown": UnknownReport,
 }

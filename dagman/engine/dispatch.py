@@ -113,7 +113,7 @@ class Dispatcher:
                 return verdict
             if job.start_at is not None and not deferred_before:
                 self._agenda.review_at(job.start_at, job)
-        if not policy.is_periodic(job):
+        if job.why_suspended or not policy.is_periodic(job):
             return None
         # Checks thin out as a job stays the same, so that a long wait costs next to nothing.
         least, most = _CHECK_SECONDS

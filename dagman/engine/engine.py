@@ -118,6 +118,7 @@ class Engine:
             facts.JobRemoved: on_job(jobs.removed),
             backend.Started: on_launch(jobs.started),
             backend.Waiting: on_launch(jobs.waiting),
+            backend.Suspended: on_launch(jobs.suspended),
             backend.Progress: on_launch(jobs.progressed),
             backend.Chirped: on_launch(jobs.chirped),
             backend.HeldThere: on_launch(jobs.held),
@@ -167,6 +168,9 @@ class Engine:
             case backend.Waiting():
                 known = (job.waiting_reason, job.backend_id, job in self.jobs.awaiting_room)
                 return (event.reason, event.backend_id or job.backend_id, event.for_room) != known
+            case backend.Suspended():
+                last = job.suspension
+                return not last or (event.seconds, bool(event.reason)) > (last.seconds, bool(last.reason))
             case backend.HeldThere():
                 return job.status != HELD or (job in self.jobs.unconfirmed and not job.removal)
             case backend.ReleasedThere():

@@ -142,8 +142,13 @@ def _of_submitted(dag: DagState, node: int) -> NodeStatus:
     if (reason := hold_reason(dag, node)) is not None:
         return NodeStatus("held", reason)
     if running := next((job for job in jobs if job.status == RUNNING), None):
-        return NodeStatus("running", running.waiting_reason or _latest_attributes(running), running.started)
+        reason = running.waiting_reason or _suspension(running) or _latest_attributes(running)
+        return NodeStatus("running", reason, running.started)
     return _of_idle(jobs[0]) if jobs else NodeStatus("running")
+
+
+def _suspension(job: JobState) -> str:
+    return job.why_suspended and f"suspended on {job.host}, as {job.why_suspended}"
 
 
 def _latest_attributes(job: JobState) -> str:

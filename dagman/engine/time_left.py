@@ -24,7 +24,9 @@ def is_predictable(engine: Engine) -> bool:
         if not is_starting_nodes or is_holding or is_deferring or closed_categories(dag):
             return False
     jobs = [job for job in engine.jobs.live.values() if job.cluster.node not in job.cluster.dag.services]
-    if any(job.waiting_reason and not _IN_LINE.search(job.waiting_reason) for job in jobs):
+    if any(
+        job.why_suspended or (job.waiting_reason and not _IN_LINE.search(job.waiting_reason)) for job in jobs
+    ):
         return False
     # A queue whose end is in sight is one that starts our jobs. The local pool and Stork start them at once.
     moving = {job.backend for job in jobs if job.status == RUNNING} | {"local"}

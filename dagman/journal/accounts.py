@@ -19,7 +19,7 @@ class Usage(TypedDict):
     starts: int
     useful_core_seconds: float
     failed_core_seconds: float  # by the job's own fault
-    lost_core_seconds: float  # to evictions and lost hosts, since the last checkpoint
+    lost_core_seconds: float  # to suspensions, and since the last checkpoint to evictions and lost hosts
     cancelled_core_seconds: float
     cpu_seconds: float
     bytes_moved: int
@@ -125,6 +125,7 @@ class Tally:
                     saved = _saved_seconds(attempt, step, now)
                     row[_share_by_verdict(attempt)] += saved * step.cpus
                     row[_share_of(attempt, step)] += (step.seconds(now) - saved) * step.cpus
+                    row["lost_core_seconds"] += step.seconds_suspended(now) * step.cpus
                 if step.packed:
                     self._packed_core_seconds[step.backend] += step.seconds(now) * step.cpus
 

@@ -44,9 +44,21 @@ class Step:
     bytes_moved: int = 0
     packed: bool = False  # it ran in an allocation, which `backend_id` names
     checkpointed: float = 0  # when it last saved its work
+    suspended: float = 0  # since when it stands still, or did at its end
+    suspended_seconds: float = 0  # before that
 
     def seconds(self, now: float) -> float:
-        return max((self.ended or now) - self.started, 0) if self.started else 0
+        """For how long it really ran."""
+        return (
+            max((self.suspended or self.ended or now) - self.started - self.suspended_seconds, 0)
+            if self.started
+            else 0
+        )
+
+    def seconds_suspended(self, now: float) -> float:
+        return self.suspended_seconds + (
+            max((self.ended or now) - self.suspended, 0) if self.suspended else 0
+        )
 
 
 @dataclass(slots=True)
@@ -105,6 +117,7 @@ class AttemptFold:
             backend.Started: self._started,
             backend.Waiting: self._waiting,
             backend.Checkpointed: self._checkpointed,
+            backend.Suspended: self._suspended,
             backend.AllocationChanged: lambda fact: self._allocation_ids.add((fact.backend, fact.backend_id)),
             **dict.fromkeys((facts.NodeDone, facts.NodeFailed, facts.NodeRetried), self._judged),
             **dict.fromkeys(_JOB_WORDS, self._job_changed),
@@ -143,8 +156,8 @@ class AttemptFold:
                 attempt.submitted = attempt.submitted._replace(time=moved(attempt.submitted.time))
             for step in attempt.steps:
                 if step.host in ("", self._manager_host):
-                    step.queued, step.started, step.ended, step.checkpointed = map(
-                        moved, (step.queued, step.started, step.ended, step.checkpointed)
+                    step.queued, step.started, step.ended, step.checkpointed, step.suspended = map(
+                        moved, (step.queued, step.started, step.ended, step.checkpointed, step.suspended)
                     )
 
     def _attempt(self, dag: int, node: str, time: float, *, starting: bool = False) -> AttemptHistory:
@@ -215,6 +228,10 @@ class AttemptFold:
     def _checkpointed(self, fact: backend.Checkpointed) -> None:
         if live := self._live.get(fact.tag):
             live[1].checkpointed = fact.time
+
+    def _suspended(self, fact: backend.Suspended) -> None:
+        if live := self._live.get(fact.tag):
+            live[1].suspended, live[1].suspended_seconds = fact.time if fact.reason else 0, fact.seconds
 
     def _launch_ended(
         self, fact: backend.Ended | backend.Stopped | backend.Interrupted | backend.Refused

@@ -64,6 +64,7 @@ class Followed:
             found.started[tag] for tag in self.tags.intersection(found.started) - self._started
         ]
         self._started.update(report.tag for report in reports)
+        reports += (found.suspended[tag] for tag in self.tags.intersection(found.suspended))
         for tag in self.tags & (found.last.keys() | found.unknown):
             if found.is_unsynced(tag):
                 continue  # the pool syncs at its next heartbeat
@@ -162,9 +163,13 @@ def reap(child: int, wait: bool) -> int:
     return os.WEXITSTATUS(status) if os.WIFEXITED(status) else 0
 
 
-def _spawn(link: socket.socket, path: str) -> int:
+def worker_command(*arguments: str) -> list[str]:
     package_parent = os.path.abspath(os.path.join(__file__, "../../.."))
-    words = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, package_parent, "pool", path]
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, package_parent, *arguments]
+
+
+def _spawn(link: socket.socket, path: str) -> int:
+    words = worker_command("pool", path)
     actions = [
         (os.POSIX_SPAWN_DUP2, link.fileno(), 0),
         (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_RDWR, 0),

@@ -20,6 +20,7 @@ from ..protocol import VERSION, Config, Task, line
 from ..reports import (
     LAST,
     InterruptedReport,
+    LendingReport,
     RefusedReport,
     Report,
     UnknownReport,
@@ -232,7 +233,7 @@ class PoolClient:
         asked = self._asked
         for report in reports:
             tag = report.tag
-            if tag not in asked:
+            if tag not in asked and not isinstance(report, LendingReport):
                 continue
             if isinstance(report, UnknownReport):
                 asked[tag] -= 1

@@ -105,7 +105,8 @@ def _close_records(found: Records, reports: list[Report]) -> None:
 
 
 def _reports(found: Records, tag: str, complete: bool, cause: str) -> list[Report]:
-    started = [found.started[tag]] if tag in found.started else []
+    started: list[Report] = [found.started[tag]] if tag in found.started else []
+    started += [found.suspended[tag]] if tag in found.suspended else []
     if tag in found.last:
         chirped = [found.chirped[tag]] if tag in found.chirped else []
         return [*started, *chirped, found.last[tag]]

@@ -9,11 +9,13 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from typing import Any
 
 from ..protocol import VERSION, Config, Decoder, LineSplitter, NewerRecords, line, report_line
 from ..reports import EndedReport
 from ..system import disks, processes
 from ..system.machine import survey
+from .links import worker_command
 from .pool_client import PoolClient
 
 ALIVE_SECONDS = 15.0  # the longest that it is silent, so that the manager can tell a dead connection
@@ -63,12 +65,26 @@ def _relay(client: PoolClient, folder: str) -> None:
                     client.run(decoder.decode(body))
                 elif kind == "configure":
                     client.configure(Config(*body))
+                elif kind == "sleep":
+                    _start_sleeper([*body, os.path.dirname(os.path.dirname(folder))])
                 else:
                     getattr(client, kind)(body)  # adopt, cancel, withdraw or forget
         reports = client.receive()
         if any(isinstance(report, EndedReport) for report in reports):
             _sync_files(folder)
         disks.write_all(1, b"".join(map(report_line, reports)))
+
+
+def _start_sleeper(order: list[Any]) -> None:
+    from subprocess import DEVNULL, PIPE, Popen
+
+    with suppress(OSError):  # the machine then stays awake
+        sleeper = Popen(
+            worker_command("sleep"), stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+        )
+        assert sleeper.stdin
+        with sleeper.stdin:
+            sleeper.stdin.write(line(order))
 
 
 def _sync_files(folder: str) -> None:

@@ -10,7 +10,7 @@
     ["synced", time, tag]               the files of that ended task are on the disk; written while it has no client
     ["closed", time]                    it ended in good order, with all files on the disk
 
-and every report of a start or an end. Lines are only added, until most of them concern tasks that the
+and every report of a start, a suspension or an end. Lines are only added, until most of them concern tasks that the
 manager has told the pool to forget: then the rest is written to a new file that takes this one's place.
 
 Colleagues who share the run read this file. A reason or a tail of stderr may hold a secret, so a report that has
@@ -27,7 +27,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..protocol import refuse_newer, report_line
-from ..reports import LAST, ChirpedReport, EndedReport, LastReport, StartedReport, StoppedReport, from_message
+from ..reports import (
+    LAST,
+    ChirpedReport,
+    EndedReport,
+    LastReport,
+    StartedReport,
+    StoppedReport,
+    SuspendedReport,
+    from_message,
+)
 from ..system import disks
 
 FORMAT = "dagman-pool"
@@ -148,6 +157,7 @@ class Records:
         self.folders: list[str] = []
         self.begun: dict[str, list[Spawn]] = {}
         self.started: dict[str, StartedReport] = {}
+        self.suspended: dict[str, SuspendedReport] = {}  # the latest
         self.chirped: dict[str, ChirpedReport] = {}
         self.last: dict[str, LastReport] = {}
         self.unknown: set[str] = set()
@@ -203,6 +213,8 @@ class Records:
             self.closed = True
         elif isinstance(report := from_message(record), StartedReport):
             self.started[report.tag] = report
+        elif isinstance(report, SuspendedReport):
+            self.suspended[report.tag] = report
         elif isinstance(report, LAST):
             self.last[report.tag] = report
         elif kind == "unknown":

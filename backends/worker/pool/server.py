@@ -8,18 +8,30 @@ import signal
 import socket
 import time
 from contextlib import suppress
-from typing import Any, Sequence
+from typing import TYPE_CHECKING, Any, Collection, Sequence
 
 from ..files.scratch import remove_tree
 from ..job.execution import Execution
 from ..job.shortages import CannotRecord
-from ..protocol import Config, Decoder, line, quoted, report_line
-from ..reports import ChirpedReport, EndedReport, LastReport, Report, StartedReport, UnknownReport
+from ..protocol import Config, Decoder, Shape, line, quoted, report_line
+from ..reports import (
+    ChirpedReport,
+    EndedReport,
+    LastReport,
+    LendingReport,
+    Report,
+    StartedReport,
+    SuspendedReport,
+    UnknownReport,
+)
 from ..system import disks, processes
 from ..system.loop import Timer, close_descriptors
 from . import records
 from .channel import PoolChannel
 from .task_pool import TaskPool
+
+if TYPE_CHECKING:
+    from ..lending.loan import Loan
 
 HEARTBEAT_SECONDS = 3.0  # while no client is attached
 _BATCH_SECONDS = 0.03
@@ -37,7 +49,7 @@ class Pool(TaskPool):
         self._is_listening = False
         self._channel: PoolChannel | None = None
         self._last_channel: PoolChannel | None = None  # left open, so that a client can await the pool's end
-        self._told: dict[str, bytes] = {}  # the starts and ends that `adopt` would tell again
+        self._told: dict[str, bytes] = {}  # the starts, suspensions and ends that `adopt` would tell again
         self._chirped: dict[str, ChirpedReport] = {}  # all that each running task has said
         self._unsynced: set[str] = set()  # the ended tasks whose files only a client would get onto the disk
         self._is_syncing = False
@@ -46,6 +58,7 @@ class Pool(TaskPool):
         self._retry: Timer | None = None
         self._heartbeat: Timer | None = None
         self._inbox_read = 0
+        self._loan: Loan | None = None  # if the machine is lent, or an owner may yet say so
         self.note(["process", time.time(), os.getpid(), processes.identity(os.getpid())])
         self.note(["mount", time.time(), disks.mount_id(path)])
         disks.sync_name(path)  # or after a power cut nothing would tell that tasks may have run
@@ -62,11 +75,15 @@ class Pool(TaskPool):
             # Once the last job has ended the next often comes at once, and waking up would take as long again.
             just_idle, was_busy = was_busy and not self._running, bool(self._running)
             self.loop.turn(_AWAKE_SECONDS if just_idle else 0)
+            if self._loan:
+                self._loan.signal_processes()
             self._start_tasks()
             self._send()
             self._flush_records()
             self.check_scratches()
         self._stop_listening()
+        if self._loan:
+            self._loan.close()
         self.clean_up()
         if self._unsynced:
             disks.sync([self._records.path])
@@ -97,15 +114,18 @@ class Pool(TaskPool):
         self._flush_records()
 
     def report(self, report: Report) -> None:
-        if isinstance(report, StartedReport):
+        if isinstance(report, (StartedReport, SuspendedReport)):
             self._tell(report)
             return
         if isinstance(report, ChirpedReport) and report.tag in self._running:
             self._chirped[report.tag] = report.after(self._chirped.get(report.tag))
-        if self._channel and (report.tag in self._running or report.tag in self._packer.waiting):
+        is_open = report.tag in self._running or report.tag in self._packer.waiting
+        if self._channel and (is_open or isinstance(report, LendingReport)):
             self._channel.unsent += report_line(report)
 
     def concluded(self, execution: Execution, report: LastReport) -> None:
+        if self._loan:
+            self._loan.concluding(execution)
         if isinstance(report, EndedReport) and execution not in self._disowned:
             self._unsynced.add(report.tag)
         if self._chirped and execution not in self._disowned and report.tag in self._chirped:
@@ -113,6 +133,34 @@ class Pool(TaskPool):
         super().concluded(execution, report)
         if execution.task.shape.universe != "vanilla":
             self._urgent = True  # the depth of the queue says nothing about who waits for these
+
+    # The machine's owner
+
+    @property
+    def executions(self) -> Collection[Execution]:
+        return self._running.values()
+
+    def vacate(self, tags: list[str], reason: str) -> None:
+        self._end_fork_servers()  # for their memory
+        self._interrupt(tags, "evicted", reason)
+
+    def machine_ad_of(self, shape: Shape) -> str:
+        return self._loan.machine_ad(shape.machine_ad) if self._loan else shape.machine_ad
+
+    def stopping(self, execution: Execution) -> None:
+        if self._loan:
+            self._loan.stopping(execution)
+
+    def more_grace(self, execution: Execution) -> float:
+        return self._loan.more_grace(execution) if self._loan else 0
+
+    def _configure_loan(self) -> None:
+        if not self._loan and (self.config.is_guest or self.config.lend is not None):
+            from ..lending.loan import Loan
+
+            self._loan = Loan(self)
+        if self._loan:
+            self._loan.configure()
 
     # Messages
 
@@ -123,6 +171,8 @@ class Pool(TaskPool):
             self._adopt(body)
         else:
             super()._obey(kind, body)
+        if kind == "configure":
+            self._configure_loan()
 
     def _forget(self, tags: list[str]) -> None:
         for tag in tags:
@@ -153,6 +203,8 @@ class Pool(TaskPool):
                     self._channel.unsent += unknown
                 else:
                     self._records.unwritten += unknown
+        if self._loan:
+            self._loan.tell_state()
         self._urgent = True
 
     # Reports

@@ -14,7 +14,7 @@ from heapq import heappop, heappush
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from dagman.backend import Ended, HeldThere, Launch, Progress, Stopped
+from dagman.backend import Ended, HeldThere, Launch, Progress, Stopped, Suspended
 from dagman.engine.facts import (
     DagOpened,
     DagStopping,
@@ -126,6 +126,7 @@ class JobState:
     removal: JobRemoved | None = None
     refusal = ""
     waiting_reason = ""
+    suspension: Suspended | None = None  # the latest of its live launch
     progress: Progress | None = None
     chirped: Mapping[str, str] = MappingProxyType({})  # the attributes that it has set, the latest last
     chirp_updates = 0  # of its live launch
@@ -152,6 +153,10 @@ class JobState:
     @property
     def finished(self) -> bool:
         return self.status in (REMOVED, COMPLETED)
+
+    @property
+    def why_suspended(self) -> str:
+        return self.suspension.reason if self.suspension else ""
 
     @property
     def description(self) -> Job:

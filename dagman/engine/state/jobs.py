@@ -13,6 +13,7 @@ from dagman.backend import (
     RequeuedThere,
     Started,
     Stopped,
+    Suspended,
     Waiting,
 )
 from dagman.engine.facts import JobCompleted, JobHeld, JobReleased, JobRemoved, JobRequeued, Launched
@@ -99,6 +100,16 @@ def waiting(table: JobTable, job: JobState, fact: Waiting) -> None:
             job.cluster.dag.set_counted(job.cluster.node, False)
     else:
         _stop_awaiting_room(table, job)
+
+
+def suspended(table: JobTable, job: JobState, fact: Suspended) -> None:
+    """Its start moves on by the time that it stood still, so that no expression or forecast counts that."""
+    seconds = fact.seconds - (job.suspension.seconds if job.suspension else 0)
+    job.suspension = fact
+    job.started, job.first_started = job.started + seconds, job.first_started + seconds
+    if job.status == RUNNING:
+        job.entered += seconds
+    table.agenda.jobs[job] = None
 
 
 def progressed(table: JobTable, job: JobState, fact: Progress) -> None:
@@ -193,7 +204,7 @@ def removed(table: JobTable, job: JobState, fact: JobRemoved) -> None:
 def _end_launch(table: JobTable, job: JobState) -> None:
     assert job.tag is not None
     del table.live[job.tag]
-    job.tag = job.progress = job.start_at = None
+    job.tag = job.progress = job.suspension = job.start_at = None
     job.cancel_owed = job.withdraw_owed = job.outdated = False
     job.waiting_reason = ""
     if table.unconfirmed or table.awaiting_room:

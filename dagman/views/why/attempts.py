@@ -22,7 +22,7 @@ _VERDICTS = {
 
 def record_of(attempt: AttemptHistory) -> dict[str, Any]:
     steps = [
-        asdict(step) | {"started": step.started or None, "ended": step.ended or None}
+        asdict(step) | {name: getattr(step, name) or None for name in ("started", "ended", "suspended")}
         for step in attempt.steps
     ]
     return {
@@ -71,7 +71,9 @@ def _step_line(step: dict[str, Any], job_id: str | None) -> str:
     if step["started"] and step["started"] - step["queued"] >= 1:
         details.append(f"queued {spell_duration(step['started'] - step['queued'])}")
     if step["started"] and step["ended"]:
-        details.append(f"ran {spell_duration(step['ended'] - step['started'])}")
+        details.append(f"ran {spell_duration(step['ended'] - step['started'] - step['suspended_seconds'])}")
+    if step["suspended_seconds"]:
+        details.append(f"suspended {spell_duration(step['suspended_seconds'])}")
     if step["part"] == "job" and step["cpu_seconds"]:
         details.append(f"CPU {spell_duration(step['cpu_seconds'])}")
     if step["part"] == "job" and step["peak_memory_kib"]:
@@ -83,4 +85,5 @@ def _step_line(step: dict[str, Any], job_id: str | None) -> str:
         end = step["reason"]
     else:
         end = ": ".join(filter(None, [step["outcome"], step["reason"]]))
-    return ", ".join([what, *details]) + f": {end or ('running' if step['started'] else 'queued')}"
+    state = "suspended" if step["suspended"] else "running" if step["started"] else "queued"
+    return ", ".join([what, *details]) + f": {end or state}"

@@ -71,7 +71,8 @@ class Server:
             f"AuthorizedKeysFile {self.folder}/key.pub",
             f"AllowUsers {getpass.getuser()}",
             f"PermitOpen 127.0.0.1:{self.port}",
-            f"SetEnv HOME={self.home} PATH={self.bin} DAGMAN_CACHE={self.folder}/cache",
+            f"SetEnv HOME={self.home} PATH={self.bin} DAGMAN_CACHE={self.folder}/cache"
+            f" DAGMAN_LEND_FOLDER={self.folder}",
             *("AuthenticationMethods publickey", "PidFile none", "StrictModes no", "UsePAM no"),
             *("PermitUserRC no", "LogLevel VERBOSE", "Subsystem sftp internal-sftp", *options),
         ]
