@@ -102,6 +102,7 @@ def test_a_foreign_load_suspends_the_whole_job_with_no_manager_and_it_goes_on(de
         until(lambda: "T" not in map(desk.state_of, pids))
 
     driver.restart(launch, meanwhile=owner_comes_and_goes)
+    driver.until(lambda: suspensions(driver, launch)[1:])
     driver.open_gate("go")
     assert driver.wait_for(launch, Ended).code == 0
     stopped, resumed = suspensions(driver, launch)[:2]

@@ -1,0 +1,88 @@
+"""Time in which a job stands still counts against no limit, and in the history as the system's."""
+
+import pytest
+
+from dagman._backends.worker.job import limits
+from dagman._backends.worker.protocol import Shape
+from dagman._backends.worker.system.loop import Timer
+from dagman.backend import Ended, Suspended
+from dagman.engine.time_left import is_predictable
+from dagman.job import Job, Policy
+from dagman.journal.accounts import Tally
+from dagman.journal.attempts import attempts_in
+from dagman.journal.durations import Durations
+from tests.engine.simulation import Simulation
+
+
+class Clock:
+    """Stands for the loop, and for the module `time`."""
+
+    def __init__(self):
+        self.now, self.timers = 0.0, []
+
+    def monotonic(self):
+        return self.now
+
+    def after(self, seconds, callback):
+        self.timers.append(Timer(self.now + seconds, callback))
+        return self.timers[-1]
+
+    def pass_time(self, seconds):
+        until = self.now + seconds
+        while due := [timer for timer in self.timers if timer.callback and timer.due <= until]:
+            self.timers.remove(timer := min(due))
+            self.now = timer.due
+            timer.callback()
+        self.now = until
+
+
+@pytest.mark.parametrize("limit", ["job_seconds", "execute_seconds"])
+def test_the_limits_of_the_host_rest(monkeypatch, limit):
+    clock, holds = Clock(), []
+    monkeypatch.setattr(limits, "time", clock)
+    monkeypatch.setattr(limits, "has_descriptors", lambda _: False)
+    timed = limits.Limits(clock, Shape("", "", {}, **{limit: 100}), lambda: 0, holds.append)
+    timed.program_started(1)
+    clock.pass_time(65)
+    timed.pause(since=60)  # the pool hears of it late
+    clock.pass_time(1000)
+    timed.resume()
+    clock.pass_time(39)
+    assert not holds
+    clock.pass_time(2)
+    assert len(holds) == 1
+
+
+def suspended_job(tmp_path, attributes):
+    job = Job("/bin/true", (), "/", policy=Policy(), attributes=attributes)
+    simulation = Simulation(tmp_path, "JOB a a.sub\n", jobs={"a": [job]})
+    simulation.settle()
+    simulation.start(tag := simulation.tag_of("a"))
+    simulation.wait(60)
+    simulation.record(stopped := Suspended(simulation.now, tag, "the owner is there"))
+    simulation.wait(1000)
+    assert simulation.words() == {"a": "running"} and not is_predictable(simulation.engine)
+    simulation.record(Suspended(simulation.now, tag, "", 1000))
+    assert not simulation.engine.is_news(stopped)  # which a pool tells each new manager again
+    return simulation, tag
+
+
+@pytest.mark.parametrize("since", ["JobCurrentStartDate", "EnteredCurrentStatus"])
+def test_periodic_expressions_do_not_see_it(tmp_path, since):
+    simulation, _ = suspended_job(tmp_path, {"PeriodicHold": f"time() - {since} > 100"})
+    simulation.wait(39)
+    assert simulation.words() == {"a": "running"}
+    simulation.wait(60)
+    assert simulation.words() == {"a": "stopping"}
+
+
+def test_the_history_counts_it_as_lost_and_forecasts_leave_it_out(tmp_path):
+    simulation, tag = suspended_job(tmp_path, {})
+    simulation.wait(40)
+    simulation.end(tag, Ended(simulation.now, tag, 0))
+    simulation.settle()
+    (attempt,), tally = attempts_in(simulation.journal), Tally()
+    tally.add(attempt, simulation.now)
+    (row,) = tally.rows()
+    assert (row["useful_core_seconds"], row["lost_core_seconds"]) == (100, 1000)
+    assert Durations([attempt]).of("a").jobs == (100,)
