@@ -61,6 +61,11 @@ class ThreadedBackend(Backend):
                 self.__emitted += events
                 self.__wake_manager()
 
+    def ask_for_journalled(self) -> None:
+        """Have `on_journalled` called soon. Otherwise that waits for the next event."""
+        with self.__lock:
+            self.__wake_manager()
+
     def call_soon(self, call: Callable[[], object]) -> None:
         """Have the backend's thread make a call. From any thread. After `close` it is never made."""
         self.__calls.put(call)

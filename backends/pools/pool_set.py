@@ -100,6 +100,8 @@ class PoolSet(ThreadedBackend):
         due = min(host.connection.keep_up(now) for host in hosts if host.has_launches or not host.is_retired)
         if now >= self._tend_at:
             self._tend_at = now + TEND_SECONDS
+            if any(host.can_be_woken and host.launches.concluded for host in hosts):
+                self.ask_for_journalled()  # until then they keep their host awake
             wanted = self._queue.hosts_to_keep_awake()
             for host in hosts:
                 host.tend(now, has_other_hosts=len(hosts) > 1, is_wanted=host in wanted)

@@ -35,13 +35,14 @@ def test_a_host_is_woken_for_a_job_and_sleeps_once_nobody_uses_it(new_desk, driv
     assert driver.wait_for(launch, Ended).code == 0
     driver.until(lambda: len(desk.processes_with('exec(o["boot"])')) < logins)
     assert other.run("sleep 1.5").code == 0 and not driver.lines("slept")
-    other.restart(meanwhile=lambda: until(lambda: not desk.processes_with(SLEEPER)))
+    other.backend.close()
+    until(lambda: not desk.processes_with(SLEEPER))
     assert driver.lines("slept") == [""]
 
     # It has not really slept, so this time it is not we who wake it.
     assert driver.run().code == 0
     assert not desk.processes_with(SLEEPER)
-    assert "the `sleep` command of desk has failed: exit 3" in driver.notices + other.notices or other.notices
+    assert "the `sleep` command of desk has failed: exit 3" in driver.notices
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ class Server:
             f"AllowUsers {getpass.getuser()}",
             f"PermitOpen 127.0.0.1:{self.port}",
             f"SetEnv HOME={self.home} PATH={self.bin} DAGMAN_CACHE={self.folder}/cache"
-            f" DAGMAN_LEND_FOLDER={self.folder}",
+            f" DAGMAN_LEND_FOLDER={self.folder} DAGMAN_ACCOUNT={self.folder}/account",
             *("AuthenticationMethods publickey", "PidFile none", "StrictModes no", "UsePAM no"),
             *("PermitUserRC no", "LogLevel VERBOSE", "Subsystem sftp internal-sftp", *options),
         ]
