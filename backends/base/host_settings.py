@@ -1,6 +1,5 @@
 """The settings that describe one host to the worker: the `[local]` table of dagman.toml."""
 
-import math
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -10,7 +9,7 @@ from dagman._backends.base.lend_settings import read_lend
 from dagman._backends.worker.protocol import Config, Sharing
 from dagman._backends.worker.system.processes import MARK
 from dagman.backend import Context
-from dagman.common.tables import SWITCH, Readers, read_table, required, whole_number
+from dagman.common.tables import SWITCH, Readers, duration, read_table, required, whole_number
 from dagman.common.units import parse_size
 from dagman.language.classad import literal
 
@@ -115,10 +114,7 @@ READERS: Readers = {
         "the full path of a folder, which may begin with ~ or a variable of the host",
     ),
     "cache_size": (_cache_size, 'a number of MiB, a size such as "200G", or 0 for no cache'),
-    "kill_grace": (
-        lambda value: required(value, type(value) in (int, float) and 0 <= value < math.inf),
-        "a number of seconds",
-    ),
+    "kill_grace": duration(),
     "enforce_memory": SWITCH,
     "share": SWITCH,
     "lend": (read_lend, 'true, false, or conditions such as { keyboard_idle = "15 min", other_load = 0.5 }'),

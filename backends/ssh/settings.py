@@ -9,7 +9,7 @@ from dagman._backends.pools.link import Power
 from dagman.backend import Context
 from dagman.common.problems import InvalidInput, Place, Problem, nearest
 from dagman.common.site import FILE_NAME, Site
-from dagman.common.tables import SWITCH, Readers, read_table, required, table_of_tables
+from dagman.common.tables import SWITCH, Readers, duration, read_table, required, table_of_tables
 from dagman.common.transfer_errors import TransferError
 from dagman.common.units import parse_duration
 from dagman.ssh.connect import connection_to
@@ -104,5 +104,5 @@ _OF_A_HOST: Readers = {
             "a shell command, in quotes",
         ),
     ),
-    "sleep_after": (_duration, 'a time such as "10 min"'),
+    "sleep_after": duration(may_be_least=False),
 }

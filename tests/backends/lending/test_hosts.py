@@ -21,9 +21,6 @@ done
 """
 
 
-LEND = sys.executable, "-c", "import typer, dagman.cli.lend as m; typer.run(m.lend)"
-
-
 def dag(folder, *words):
     return " ".join(
         subprocess.run(["dag", *words], cwd=folder, capture_output=True, text=True).stdout.split()
@@ -129,14 +126,14 @@ def test_an_owners_file_that_comes_in_mid_run_binds_a_borrower_who_stated_nothin
     assert (desk.root / f"proc/{pid}/stat").read_text().split()[18] == "19"
     assert any("keybord_idle" in notice for notice in driver.notices)
 
-    said, code = desk.run(*LEND, "--close")
+    said, code = desk.run("dag", "lend", "--close")
     assert code == 0 and "has closed it" in said and not desk.state_of(pid), said
     assert driver.last(vacated).how == "evicted"
     path.unlink()
     later = driver.launch()
     driver.submit(later)
     driver.until(lambda: waits_for(driver, later, "node is not free: root has closed it"))
-    assert desk.run(*LEND, "--open")[1] == 0
+    assert desk.run("dag", "lend", "--open")[1] == 0
     assert driver.wait_for(later, Ended).code == 0
 
 
