@@ -51,11 +51,12 @@ class WebDavDriver(HttpDriver):
             page = self._index_page(as_folder(folder))
         except PermanentError:
             return {}
-        shown = page.index().names.keys() if page.has_index_title else set()
-        if not (names := [name for name in shown - listed.keys() if not _APACHES_OWN.match(name)]):
+        shown = page.index().names if page.has_index_title else {}
+        if not (names := [name for name in shown if name not in listed and not _APACHES_OWN.match(name)]):
             return {}
-        found, since = self._found_among(folder, names), self._listing(folder)  # others may be new
-        return {name: info._replace(is_link=True) for name, info in found.items() if name not in since}
+        found = self._found_among(folder, names)
+        listed_now = self._listing(folder)  # which has those that are no links, and were only just made
+        return {name: info._replace(is_link=True) for name, info in found.items() if name not in listed_now}
 
     def _found_among(self, folder: Url, names: Iterable[str]) -> dict[str, Info]:
         return {name: info for name in names if (info := self._find_quietly(folder.below(name)))}
