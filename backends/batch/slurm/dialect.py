@@ -66,7 +66,7 @@ class Slurm(Dialect):
     prefix, requests, standard_commands, own_settings = "slurm_", _REQUESTS, _STANDARD, _OWN
     dropped_variables = (
         r"(?!(SLURM_(CONF|CONF_SERVER|JWT)|SBATCH_(ACCOUNT|PARTITION|QOS))$)"
-        r"(SLURMD?|SBATCH|SQUEUE|SCANCEL|SCONTROL|SRUN|SALLOC)_"
+        r"(SLURMD?|SBATCH|SINFO|SQUEUE|SCANCEL|SCONTROL|SRUN|SALLOC)_"
     )
     unshared_options = (
         r"-[NnctGdb]|--(nodes|ntasks|cpus-per|mem(=|$|-per)|time|gres|gpus|tres|exclusive|begin|deadline|dependency|hold"
