@@ -51,7 +51,7 @@ class FtpDriver(RenamingDriver):
     def _path(self, url: Url) -> str:
         path = url.path.rstrip("/")
         if _CONTROL_CHARACTER.search(path) and self._is_pure_ftpd:
-            raise _other_name("a control character in")
+            raise _changed_name()
         if f"{path}/".startswith("/~/"):
             if not self._connection.home:
                 self._ask("NOOP")
@@ -60,7 +60,7 @@ class FtpDriver(RenamingDriver):
 
     def _new_path(self, url: Url) -> str:
         if (path := self._path(url)).endswith(" ") and self._is_pure_ftpd:
-            raise _other_name("a space at the end of")
+            raise _changed_name()
         return path
 
     @property
@@ -368,7 +368,7 @@ class FtpDriver(RenamingDriver):
             raise reply.refusal()
 
     def rename(self, old: Url, new: Url, replace: bool) -> None:
-        self._new_path(new)
+        self._new_path(new)  # which refuses a name that the server would change
         if not replace and self.find(new):
             raise already_there()
         try:
@@ -438,8 +438,11 @@ def _leads_elsewhere(folder: str, name: str, real_path: str | None) -> bool:
     return real_path is not None and real_path.rstrip("/").casefold() != expected.casefold()
 
 
-def _other_name(what: str) -> PermanentError:
-    return PermanentError(f"Pure-FTPd takes {what} a name for _, and so means another file. Rename it.")
+def _changed_name() -> PermanentError:
+    return PermanentError(
+        "Pure-FTPd reads a control character in a name, or a space at its end, as _. "
+        "That would be another file, so choose another name."
+    )
 
 
 def _missing(reply: FtpReply) -> TransferError:
