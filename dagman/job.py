@@ -106,6 +106,9 @@ class Tracking(NamedTuple):
     parameters: tuple[tuple[str, str], ...] = ()
     skip_if_dataflow: bool = False
     temporary: tuple[str, ...] = ()  # the outputs that are deleted once all their readers have succeeded
+    value_file: str = (
+        ""  # the output in which a Python call stores its value, and which is no file of the user's
+    )
 
 
 @dataclass(slots=True)
@@ -144,5 +147,4 @@ class Job:
     @property
     def value_file(self) -> str:
         """Where a Python call must store its value, or nothing. Unlike an expected output, it may hold an exception."""
-        outputs = self.tracking.outputs if self.transfer.mirrors_folder else ()
-        return outputs[-1] if outputs and ".files/values/" in outputs[-1] else ""
+        return self.tracking.value_file if self.transfer.mirrors_folder else ""

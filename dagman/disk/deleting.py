@@ -7,7 +7,8 @@ from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from dagman.disk.links import folders_around, passed_by, real_place
+from dagman.common.paths import folders_above
+from dagman.disk.links import passed_by, real_place
 from dagman.disk.model import PlanStep, Readers, Reading, TemporaryFile
 from dagman.results.history import History
 from dagman.results.listings import within
@@ -153,7 +154,7 @@ class Deleter:
         """A folder or a pattern may have been emptied of temporary files."""
         if reader.groups and ("*" in read or self._stamper.is_folder(read)):
             return False
-        return not any(key in declared for key in (read, *folders_around(read)))
+        return not any(key in declared for key in (read, *folders_above(read)))
 
     def _is_behind_link(self, key: str, top: str) -> bool:
         """A job may link to a folder of the user's, whose files its record then lists."""

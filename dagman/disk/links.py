@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 
+from dagman.common.paths import folders_above
 from dagman.results.stamps import Stamper
 
 _MOST_REMEMBERED = 4096
@@ -15,7 +16,7 @@ class RealKeys:
     def __init__(self, stamper: Stamper) -> None:
         self._stamper = stamper
         self._base = os.path.realpath(stamper.path("."))
-        self._real_folder = lru_cache(_MOST_REMEMBERED)(_real_path)
+        self._real_folder = lru_cache(_MOST_REMEMBERED)(os.path.realpath)
 
     def forget(self) -> None:
         self._real_folder.cache_clear()
@@ -33,16 +34,6 @@ class RealKeys:
                 yield key, real
 
 
-def _real_path(path: str) -> str:
-    return os.path.realpath(path)
-
-
-def folders_around(key: str) -> Iterator[str]:
-    """The innermost first."""
-    while key := key.rpartition("/")[0]:
-        yield key
-
-
 def passed_by(link: str) -> set[str]:
     """The real paths of all that a link needs: the links on its way, its target, and the folders around those."""
     needed: set[str] = set()
@@ -52,11 +43,11 @@ def passed_by(link: str) -> set[str]:
             break
         with suppress(OSError):
             target = os.path.join(os.path.dirname(path), os.readlink(path)).rstrip("/")
-            for each in (target, *folders_around(target)):
+            for each in (target, *folders_above(target)):
                 if os.path.islink(each) and (real := real_place(each)) not in unseen:
                     unseen.append(real)
     for path in (os.path.realpath(link), *unseen[1:]):
-        needed.update((path, *folders_around(path)))
+        needed.update((path, *folders_above(path)))
     return needed
 
 

@@ -25,6 +25,7 @@ class NodeFiles(NamedTuple):
     behind_links: tuple[
         tuple[str, str], ...
     ] = ()  # its keys and folders that are or pass links, with the real keys
+    value: str = ""  # the output in which its Python function stores its value, and which does not count
     read_value: Callable[[], bytes] | None = None  # what its Python function last returned, pickled
 
 
@@ -95,6 +96,11 @@ class PlanStep:
     def new_bytes(self) -> int:
         """What starting it adds to the temporary files."""
         return sum(file.size for file in self.claims if not file.takes_room)
+
+    @property
+    def claimed_bytes(self) -> int:
+        """Until it is done: all that it is expected to write."""
+        return self.lasting + sum(file.size for file in self.claims)
 
     def files_read(self) -> Iterator["TemporaryFile"]:
         return (file for group in self.groups for file in group.files)

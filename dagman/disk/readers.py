@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from dagman.disk.links import folders_around
+from dagman.common.paths import folders_above
 from dagman.disk.model import NodeFiles, PlanStep, Readers, Reading, StepProgress, TemporaryFile
 from dagman.disk.steps import RunSteps
 from dagman.results.listings import within
@@ -81,7 +81,7 @@ class FileReaders:
         real = dict(says.behind_links)
         found = [each for key in keys for each in ((key, real[key]) if key in real else (key,))]
         for key in [*found] if self._spelled else ():
-            if folder := next(filter(self._spelled.__contains__, (key, *folders_around(key))), None):
+            if folder := next(filter(self._spelled.__contains__, (key, *folders_above(key))), None):
                 found.append(self._spelled[folder] + key.removeprefix(folder))
         return found
 
@@ -201,7 +201,7 @@ def _linked_folders(maker: PlanStep) -> list[tuple[str, str]]:
     """The real key of each folder around its temporary files, with its own name for it, where the two differ."""
     if not maker.says.behind_links:
         return []
-    folders = {folder for file in maker.files for folder in folders_around(file.key)}
+    folders = {folder for file in maker.files for folder in folders_above(file.key)}
     return [(real, key) for key, real in maker.says.behind_links if key in folders]
 
 

@@ -7,9 +7,10 @@ from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from stat import S_ISDIR, S_ISREG
 
+from dagman.common.paths import folders_above
 from dagman.common.problems import InvalidInput
 from dagman.common.units import KIB
-from dagman.disk.links import RealKeys, folders_around
+from dagman.disk.links import RealKeys
 from dagman.disk.model import NodeFiles, PlanStep, Sizes
 from dagman.engine.facts import DiskOrderChosen
 from dagman.engine.state.dag import DagState
@@ -27,7 +28,6 @@ from dagman.results.work import NodeWork
 from dagman.settings import LOCAL
 
 _QUEUES_FROM_FILES = re.compile(r"^[ \t]*queue\b.*\b(?:matching|from)\b(?![ \t]*\()", re.I | re.M)
-_VALUES = ".files/values/"  # of Python calls, which are no files of the user's
 _MOST_SCRIPTS = 256
 _LARGEST_VALUE_SEARCHED = 1 << 20
 
@@ -121,6 +121,14 @@ class LocalWorkspace:
         path = self.stamper.path(key)
         return sum(found.st_size for _, found in plain_files(path)) if os.path.lexists(path) else None
 
+    def bytes_written(self, step: PlanStep, since_ns: int) -> int:
+        """By a step that runs. A folder that stays is left out, since many nodes may share it."""
+        path, lasting = self.stamper.path, map(self.stamper.path, step.says.outputs)
+        tops = (*(path(file.key) for file in step.files), *filter(os.path.isfile, lasting))
+        return sum(
+            found.st_size for top in tops for _, found in plain_files(top) if found.st_ctime_ns >= since_ns
+        )
+
     def size_of_sources(self, name: str) -> int | None:
         if not (sources := self._sources.get(name)):
             return None
@@ -157,7 +165,9 @@ class LocalWorkspace:
         observer, name = self._observer, dag.path + dag.graph.names[node]
         work = observer.reader.work(dag, node, jobs)
         self._parameters[name] = work.spelled_parameters
-        outputs = [key for key in work.outputs if _is_file_here(key) and _VALUES not in key]
+        value_file = jobs[0].tracking.value_file if jobs else ""
+        value = value_file and self.stamper.key(value_file, jobs[0].folder)
+        outputs = [key for key in work.outputs if _is_file_here(key) and key != value]
         # An input that it updates is the user's, and a folder that jobs run in holds more than it made.
         spared = {*work.updated, *work.programs}
         listed = {key for job in jobs for key in self._temporary_of(job) if key not in spared}
@@ -168,8 +178,7 @@ class LocalWorkspace:
         read = (description, *work.inputs, *work.updated, *work.programs)
         inputs = tuple(key for key in read if key and _is_file_here(key))
         named = tuple(dict.fromkeys([*work.possible_inputs, *observer.named(work), *work.written]))
-        folders = {folder: None for key in temporary for folder in folders_around(key)}
-        value = next((key for key in work.outputs if _VALUES in key), None)
+        folders = {folder: None for key in temporary for folder in folders_above(key)}
         if jobs and jobs[0].data and outputs:
             self._sources[name] = [key for key in work.inputs if not key.startswith(LOT)]
         return NodeFiles(
@@ -184,6 +193,7 @@ class LocalWorkspace:
             is_target=name in self.targets,
             in_scripts=self._named_in_scripts(work, named),
             behind_links=tuple(self._real_keys.behind_links((*inputs, *named, *folders))),
+            value=value,
             read_value=partial(_start_of_file, self.stamper.path(value)) if value else None,
         )
 
@@ -268,6 +278,6 @@ def _sizes_in(result: Result, step: PlanStep) -> Sizes:
             top = top.rpartition("/")[0]
         if top:
             temporary[top] += max(stamp.size, 0)
-        elif _VALUES not in key:
+        elif key != step.says.value:
             lasting += max(stamp.size, 0)
     return Sizes(tuple(temporary.values()), 0, lasting)

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import translate
 from functools import cache, cached_property
 from glob import escape
 from typing import Generic, TypeVar
 
 from dagman.api.building.options import is_url
+from dagman.common.paths import folders_above
 
 _Maker = TypeVar("_Maker")  # a node, or its name
 
@@ -50,8 +51,3 @@ class OutputIndex(Generic[_Maker]):
             for folder in (*folders_above(path), ""):
                 below.setdefault(folder, []).append(path)
         return below
-
-
-def folders_above(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path

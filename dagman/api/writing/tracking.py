@@ -70,7 +70,7 @@ class TrackingLines:
         if (key := (id(call.function), id(node.settings), call.arithmetic)) not in self._around_arguments:
             self._around_arguments[key] = self._of_wrapped(node, call)["dag_parameters"].split(arguments)
         parameters = arguments.join(self._around_arguments[key])
-        return f'VARS {node.name} APPEND dag_parameters="{parameters}" dag_outputs="{value_file}"\n'
+        return f'VARS {node.name} APPEND dag_parameters="{parameters}" dag_value_file="{value_file}"\n'
 
     def _of_wrapped(self, node: Node, work: Call | str | list[str]) -> dict[str, str]:
         """For work that runs behind start.sh, whose words and files must not count."""
@@ -83,7 +83,10 @@ class TrackingLines:
         # The writer of an expansion declares only its DAG file, so that the nodes in that may stay done.
         has_own_value = how == "pickle" and not (self._adopting or node.settings.expands)
         if has_own_value or (how != "constant" and node in self._wiring.read_nodes):
-            outputs.append(value_file)
+            if how == "pickle":
+                stated["dag_value_file"] = _names([value_file])
+            else:
+                outputs.append(value_file)
         if isinstance(work, Call):
             parameters |= _parameters_of(work, node.settings)
             if node.name in self._clashing:

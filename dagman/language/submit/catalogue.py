@@ -102,6 +102,7 @@ _RUN = """
     dag_possible_inputs
     dag_outputs
     dag_temporary_files
+    dag_value_file
     dag_programs
     dag_command
     dag_parameters

@@ -56,13 +56,15 @@ def temporary_names(job: Job) -> tuple[str, ...]:
 
 def tracking(draft: Draft) -> Tracking:
     temporary = draft.read(TEMPORARY_FILES, temporary_file_names) or ()
+    value = (draft.read("dag_value_file", file_names) or ())[:1]
     return Tracking(
         inputs=draft.read("dag_inputs", file_names) or (),
         possible_inputs=draft.read("dag_possible_inputs", file_names) or (),
-        outputs=draft.read("dag_outputs", file_names) or (),
+        outputs=(draft.read("dag_outputs", file_names) or ()) + value,
         temporary=temporary,
         programs=draft.read("dag_programs", file_names) or (),
         command=draft.text("dag_command"),
         parameters=draft.read("dag_parameters", _named_digests) or (),
         skip_if_dataflow=bool(draft.read("skip_if_dataflow", expressions.boolean)) and not temporary,
+        value_file="".join(value),
     )
