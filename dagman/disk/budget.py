@@ -22,7 +22,7 @@ class Budget:
         self.order, self.limit, self._is_strict = order, limit, is_strict
         self._levels = Levels(put_in_order(order, readers)[0], [*map(self._extra, order)])
         self._first_to_run = 0  # no step before this place is still to run
-        self._with_files: set[PlanStep] = set()  # the admitted steps that write or read files which count
+        self.steps_with_files: set[PlanStep] = set()  # admitted, and writing or reading files that count
         self._measuring: set[PlanStep] = set()  # those of unknown size
         makers = {file.maker for file in readers.files.values()}
         self.used = sum(file.size for maker in makers for file in maker.claims if file.takes_room)
@@ -43,9 +43,7 @@ class Budget:
     @property
     def finished_bytes(self) -> int:
         """Of the temporary files whose makers do not run."""
-        return self.used - sum(
-            step.lasting + sum(file.size for file in step.claims) for step in self._with_files
-        )
+        return self.used - sum(step.claimed_bytes for step in self.steps_with_files)
 
     @property
     def measured(self) -> PlanStep | None:
@@ -62,7 +60,7 @@ class Budget:
         if self._measuring or not self.fits_now(step):
             return False
         if self._runs_alone(step):
-            return not self._with_files and step is self.next_in_order
+            return not self.steps_with_files and step is self.next_in_order
         highest = self._levels.highest_before(step.place) if (new := step.new_bytes) else None
         return highest is None or highest + new <= self.limit
 
@@ -108,6 +106,15 @@ class Budget:
         step.lasting, step.is_size_unknown = lasting_of(step, sizes), False
         self._levels.set_extra(step.place, self._extra(step))
 
+    def enlarge(self, step: PlanStep, more: int) -> None:
+        """Of an admitted step that has written more than it has claimed."""
+        if step.files:
+            self._set(step.claims[-1], step.claims[-1].size + more, takes_room=True)
+        else:
+            self.used += more
+            step.lasting += more
+            self._levels.set_extra(step.place, self._extra(step))
+
     def _runs_alone(self, step: PlanStep) -> bool:
         return self._is_strict and step.is_size_unknown and not step.is_subdag
 
@@ -116,14 +123,14 @@ class Budget:
 
     def _note_admitted(self, step: PlanStep) -> None:
         if not step.is_subdag and (step.lasting or step.files or step.groups or step.is_size_unknown):
-            self._with_files.add(step)
+            self.steps_with_files.add(step)
         if self._runs_alone(step):
             self._measuring.add(step)
 
     def _end(self, step: PlanStep, progress: StepProgress) -> None:
         if step.progress is StepProgress.ADMITTED:
             self.used -= step.lasting
-            self._with_files.discard(step)
+            self.steps_with_files.discard(step)
             self._measuring.discard(step)
         step.progress = progress
 

@@ -26,7 +26,7 @@ _CHANGE_THE_PLAN = (
     facts.NodesHeld,
     facts.TargetsChosen,
 )
-_CHANGE_NO_NODE = (facts.DiskUsed, facts.DiskOrderChosen, facts.FilesChanged)
+_CHANGE_NO_NODE = (facts.DiskUsed, facts.DiskOrderChosen, facts.FilesChanged, facts.DigestsTaken)
 _MOST_BUSY = 0.2  # the share of the time that planning afresh may take
 
 
@@ -56,6 +56,8 @@ class DiskGate:
         self._ranked: set[DagState] = set()
         self._replan_after = 0.0
         self.spent: dict[str, TemporaryFile] = {}  # by key
+        # The running nodes that write far more than was expected. No temporary file is begun until they end.
+        self.outgrowing: set[str] = set()
         self.is_outdated = False  # then nothing is admitted or deleted until there is a new plan
         self._is_plan_new = True  # nothing has happened since it was made
         self.plan = DiskPlan(engine.root, workspace, self._estimates)
@@ -106,6 +108,16 @@ class DiskGate:
     def release(self, file: TemporaryFile) -> None:
         del self.spent[file.key]
         self.plan.budget.release(file)
+
+    def take_back(self, name: str) -> None:
+        """The room of a node that has not started after all. It has to ask again."""
+        if (step := self.plan.steps.get(name)) and step.progress is StepProgress.ADMITTED:
+            self.plan.budget.take_back(step, [None] * len(step.files))
+        self.outdate()
+
+    def expected_bytes(self, step: PlanStep) -> int:
+        """By all that is known now, which may be more than when it was admitted."""
+        return sizes.total if (sizes := self._estimates.of(step)) else 0
 
     def advance(self) -> None:
         """Give room to the nodes that wait: first to those that finish a branch, then by the order."""
@@ -180,6 +192,8 @@ class DiskGate:
         step = budget.order[min(places)]
         if first := budget.measured or (step if step.is_size_unknown and self.plan.max_disk else None):
             return f"it waits for disk space: {first.name} runs alone, as the first of its kind, to show its size"
+        if self.outgrowing and step.new_bytes:
+            return f"it waits for disk space: {min(self.outgrowing)} writes more than was expected"
         limit = "the disk limit" if self.plan.max_disk else "the free space"
         return (
             f"it waits for disk space: {spell_size(budget.used)} of {limit} of {spell_size(budget.limit)} is taken, "
@@ -240,6 +254,8 @@ class DiskGate:
     def _may_start(self, step: PlanStep) -> bool:
         budget = self.plan.budget
         if self._awaits_like_node(step) or (self.plan.max_disk and step.is_size_unknown and self.spent):
+            return False
+        if self.outgrowing and step.new_bytes:
             return False
         return not budget.needs_room(step) or budget.allows(step)
 

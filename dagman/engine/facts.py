@@ -216,6 +216,13 @@ class FilesChanged(NamedTuple):
     temporary: bool = False  # they are temporary files, which are about to be deleted
 
 
+class DigestsTaken(NamedTuple):
+    """Of large temporary files, whose nodes' records have none."""
+
+    time: float
+    files: Mapping[str, Sequence[Any]]  # stamps by key
+
+
 class DiskOrderChosen(NamedTuple):
     """The nodes that are left, by full name, in an order that meets the disk limit where the usual ones may not."""
 
@@ -374,7 +381,14 @@ RunFact = (
     RunStarted | ManagerStarted | RunReported | FilesSynced | DiskUsed | ClockStepped | Paused | JobsSucceeded
 )
 ResultFact = (
-    NodeBegan | ResultTaken | ResultsDropped | NodesAbsent | FilesChanged | FoldersMade | DiskOrderChosen
+    NodeBegan
+    | ResultTaken
+    | ResultsDropped
+    | NodesAbsent
+    | FilesChanged
+    | DigestsTaken
+    | FoldersMade
+    | DiskOrderChosen
 )
 Fact = (
     RunFact

@@ -32,7 +32,7 @@ NEEDS_TEMPORARY_FILE, IS_ASKED_FOR = "needs the temporary file", "is asked for"
 _LINE = re.compile(
     rb'\{"e":"(?:(NodeBegan|NodeDone|NodeFailed|ResultTaken)","time":[\d.]++,"dag":(\d++),'
     rb'"node":"((?:[^"\\]++|\\.)*+)"(?:,"(kept|same|noop|as_begun)":true)?'
-    rb'|(DagOpened|DagClosed|NodesReset|ResultsDropped|NodesAbsent|FilesChanged)")'
+    rb'|(DagOpened|DagClosed|NodesReset|ResultsDropped|NodesAbsent|FilesChanged|DigestsTaken)")'
 )
 _FORCED = b',"forced":true'
 _NO_RECORD = -1  # the place of the record of a NOOP node
@@ -86,6 +86,7 @@ class History:
         self.absences: dict[str, list[Absence]] = {}  # by node, since it last ran
         self._open_absences: list[Absence] = []
         self._became: dict[tuple[str, int, int], Stamp] = {}
+        self._with_digests: dict[str, Stamp] = {}  # of large temporary files
         self.altered: dict[str, Stamp] = {}  # the files that a run has changed or deleted, as it left them
         self.temporary: set[str] = set()  # those of them that it deleted as temporary files
         self.catch_up()
@@ -220,6 +221,11 @@ class History:
             stamps.append(stamp := later)
         return stamps
 
+    def with_digest(self, key: str, stamp: Stamp) -> Stamp:
+        """The stamp with the digest that was taken later, if any was."""
+        later = self._with_digests.get(key)
+        return later if later and later[:2] == stamp[:2] and later.changed_ns >= stamp.changed_ns else stamp
+
     def take_in(self, changed: facts.FilesChanged) -> None:
         for key, size, modified_ns, stamp in changed.files:
             self._became[key, size, modified_ns] = Stamp(*stamp)
@@ -339,6 +345,8 @@ class History:
                     self._drop(name, why, offset)
             case facts.FilesChanged():
                 self.take_in(fact)
+            case facts.DigestsTaken():
+                self._with_digests |= {key: Stamp(*stamp) for key, stamp in fact.files.items()}
 
     def _end_absences(self, offset: int, time: float) -> None:
         for absence in self._open_absences:

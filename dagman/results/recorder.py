@@ -29,12 +29,12 @@ from dagman.results.preview import inner_start
 from dagman.results.programs.command_words import is_source_code
 from dagman.results.record import ABSENT, NO_FILES, Result, Stamp, Stamps, is_remote
 from dagman.results.remote import ASK_SECONDS
+from dagman.results.stamps import LARGEST_READ
 from dagman.results.work import NodeWork, matches_files
 from dagman.settings import LOCAL
 
-LARGEST_COMPARED = (
-    256 << 20
-)  # of the outputs of a node that runs again; the manager does nothing else meanwhile
+# Of the lasting outputs of a node that runs again. The manager does nothing else while it reads them.
+_LARGEST_COMPARED = 256 << 20
 _FILES_PER_FACT = 1000
 _ASK_SECONDS_WHEN_STOPPED = 3.0
 
@@ -440,13 +440,13 @@ class Recorder:
         """A large file is read only once there is a reason to: its node runs again, and children may be spared."""
         if name in self._large_outputs or not dag.graph.successors(node):
             return
-        earlier = self.assessor.history.result(name)
-        large = (
-            {key: then for key, then in earlier.outputs.items() if then.size > 0 and not then.digest}
-            if earlier
-            else {}
-        )
-        if large and sum(then.size for then in large.values()) <= LARGEST_COMPARED:
+        history = self.assessor.history
+        large = {
+            key: then
+            for key, then in (history.result(name) or Result()).outputs.items()
+            if then.size > 0 and not history.with_digest(key, then).digest and self._stamper.exists(key)
+        }
+        if large and sum(then.size for then in large.values()) <= _LARGEST_COMPARED:
             stamps = {key: self._stamper.stamp(key, largest=then.size) for key, then in large.items()}
             self._large_outputs[name] = {key: now for key, now in stamps.items() if now[:2] == large[key][:2]}
 
@@ -455,14 +455,14 @@ class Recorder:
             return False
         large, renewed = self._large_outputs.get(name, NO_FILES), []
         for key, now in after.items():
-            then = large.get(key, before[key])
+            then = large.get(key) or self.assessor.history.with_digest(key, before[key])
             if then[:2] == now[:2] and then.digest in ("", now.digest) and now != ABSENT:
                 continue
             if then.size != now.size or (now.size >= 0 and not then.digest):
                 return False
             if now.size >= 0 and self._stamper.stamp(key, largest=now.size).digest != then.digest:
                 return False
-            if key in large:
+            if key in large or now.size > LARGEST_READ:  # its readers know it by its time
                 renewed.append((key, then.size, then.modified_ns, now))
         self.note_files(iter(renewed), same_content=True)
         return any(stamp != ABSENT for stamp in after.values())

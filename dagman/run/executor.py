@@ -287,8 +287,7 @@ class Executor:
         if not fact.noop:
             dag, node = self._node_of(fact)
             self.outputs.end(dag, node, fact)
-            done = self.results.finish(dag, node, fact)
-            self.record(self.disk.with_digests(dag, done) if self.disk else done)
+            self.record(self.results.finish(dag, node, fact))
         elif not (self.results.has_earlier_results and self._stays_done(*self._node_of(fact), now)):
             self.record(fact)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from dagman import Workflow
+from dagman.results.stamps import LARGEST_READ
 from tests.disk.test_temporary_files import left, temporary
 from tests.results.lab import job
 
@@ -212,3 +213,18 @@ def test_a_file_of_the_users_that_a_job_only_moved_or_packed_stays(lab):
     lab.submit()
     assert lab.code == 0 and left(lab) == ["moved.tmp", "packed.tmp"]
     assert "moved.tmp may be all that is left of moved" in lab.said
+
+
+@pytest.mark.parametrize("fill, again", [("/dev/zero", "make second"), ("/dev/urandom", "first make second")])
+def test_a_new_reader_of_a_large_file_costs_the_first_a_rerun_only_if_it_differs(lab, fill, again):
+    def reader(name):
+        return job(name, f"cksum <a.tmp >{name}", f"dag_outputs = {name}") + f"PARENT make CHILD {name}\n"
+
+    dag = job("make", f"head -c {LARGEST_READ + 1} {fill} >a.tmp", temporary("a.tmp")) + reader("first")
+    lab.write("d.dag", dag)
+    lab.submit()
+    lab.write("d.dag", dag + reader("second"))
+    assert lab.submit() == again and lab.read("first") == lab.read("second")
+    lab.write("d.dag", dag + reader("second") + reader("third"))
+    assert ("first" in lab.submit()) == ("first" in again) and lab.read("first") == lab.read("third")
+    assert lab.submit() == "" and not left(lab)

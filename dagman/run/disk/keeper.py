@@ -11,11 +11,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain
 
+from dagman.common.paths import folders_above
 from dagman.common.problems import Problem
 from dagman.common.units import spell_size
 from dagman.disk.deleting import Deleter, Deletion
 from dagman.disk.gate import DiskGate
-from dagman.disk.model import NodeFiles, PlanStep, TemporaryFile
+from dagman.disk.model import NodeFiles, PlanStep, StepProgress, TemporaryFile
 from dagman.disk.readers import named_in_value
 from dagman.disk.workspace import LocalWorkspace
 from dagman.engine import facts
@@ -24,9 +25,11 @@ from dagman.engine.stall import stands_still
 from dagman.engine.state.dag import DagState
 from dagman.job import Job
 from dagman.results.own_changes import Became
-from dagman.results.recorder import LARGEST_COMPARED, Recorder
-from dagman.results.stamps import LARGEST_READ
+from dagman.results.recorder import Recorder
+from dagman.results.stamps import Stamper
+from dagman.run.disk.digests import Digester
 from dagman.run.disk.free_space import free_bytes
+from dagman.run.disk.growth import GrowthWatch
 from dagman.run.disk.remaking import Remaker
 from dagman.run.syncing import FileSyncer
 
@@ -48,7 +51,7 @@ class DiskKeeper:
         say: Callable[[str | Problem], None],
     ) -> None:
         """`write_journal` is told whether the journal has to reach the disk."""
-        self._workspace, self._results, self._syncer = workspace, results, syncer
+        self._workspace, self._syncer = workspace, syncer
         self._record, self._write_journal, self._say = record, write_journal, say
         self._catch_up()
         cpus = results.assessor.loader.options.backend_settings.get("local", {}).get("cpus")
@@ -57,9 +60,10 @@ class DiskKeeper:
         )
         self._remaker = Remaker(self._gate, workspace, results, record)
         self._deleter = Deleter(workspace.history, workspace.stamper)
-        self._pending: deque[tuple[int, Deletion]] = (
-            deque()
-        )  # each with the round of syncing that it waits for
+        self._digester = Digester(Stamper(results.assessor.folder), workspace.history, record)
+        self._growth = GrowthWatch(self._gate, workspace, record, self._warn)
+        # Each with the round of syncing that it waits for.
+        self._pending: deque[tuple[int, Deletion]] = deque()
         self._prepared: set[TemporaryFile] = set()
         self._linked_to: list[str] = []  # the keys of files that stay while a temporary link leads to them
         self._warned: set[str] = set()
@@ -75,6 +79,7 @@ class DiskKeeper:
         return bool(self._pending)
 
     def close(self) -> None:
+        self._digester.close()
         self._workspace.close()
 
     # Before and after a node
@@ -93,33 +98,11 @@ class DiskKeeper:
             return self._remaker.has_its_files(dag, node, says, now)
         return True
 
-    def with_digests(self, dag: DagState, done: facts.NodeDone) -> facts.NodeDone:
-        """A large file that several nodes read is hashed, so that making it again for one spares the others."""
-        step = self._gate.plan.steps.get(dag.path + done.node)
-        if not (step and step.files and done.result):
-            return done
-        outputs, stamper = dict(done.result.get("outputs", {})), self._workspace.stamper
-        tops = tuple(f"{file.key}/" for file in step.files)
-        large = [
-            key for key, stamp in outputs.items() if stamp.size > LARGEST_READ and f"{key}/".startswith(tops)
-        ]
-        if (
-            not large
-            or sum(outputs[key].size for key in large) > LARGEST_COMPARED
-            or not _has_several_readers(step)
-        ):
-            return done
-        outputs |= {key: stamper.stamp(key, largest=LARGEST_COMPARED) for key in large}
-        if done.same and (earlier := self._workspace.history.result(step.name)):
-            renewed = [(key, *earlier.outputs[key][:2], outputs[key]) for key in large]
-            self._results.note_files(iter(renewed), same_content=True)
-        return done._replace(result={**done.result, "outputs": outputs})
-
     def note(self, fact: facts.Fact) -> None:
         if isinstance(fact, facts.NodeDone | facts.NodeFailed):
             self._catch_up()
             self._remaker.note(fact)
-            self._follow_value(fact)
+            self._node_ended(fact)
         elif isinstance(fact, facts.DagOpened):
             self._workspace.forget_inside(self._gate.engine.dags[fact.dag])
         elif isinstance(fact, facts.DagReloaded | facts.NodesEdited):
@@ -136,6 +119,7 @@ class DiskKeeper:
 
     def advance(self, now: float) -> None:
         gate = self._gate
+        self._digester.collect(now)
         self._catch_up()
         self._remaker.advance(now)
         if gate.is_outdated:
@@ -144,7 +128,10 @@ class DiskKeeper:
         if is_look_due := time.monotonic() >= self._look_due:
             self._look_due = time.monotonic() + _LOOK_SECONDS
             self._look_at_free_space()
+        if gate.plan.max_disk:
+            self._growth.look()
         gate.advance()
+        self._growth.take_back_recalled(now)
         self._prepare_deletions(now)
         if is_look_due and not gate.engine.busy and stands_still(gate.engine, now):
             self._remaker.wake()
@@ -158,7 +145,7 @@ class DiskKeeper:
         self._warn_of_plan()
 
     def finish(self, now: float) -> None:
-        """Before the run ends."""
+        """Before the run ends. One that is stopped leaves a file that is still being read to the next."""
         gate = self._gate
         self._catch_up()
         if gate.is_outdated:
@@ -167,7 +154,10 @@ class DiskKeeper:
             self._prepare_deletions(now)
             self._write_journal(False)
             self._syncer.sync_now()
+            self._digester.collect(now, _LOOK_SECONDS)
             self._delete_what_is_safe(float("inf"))
+            if gate.engine.root and gate.engine.root.stop and self._prepared.issuperset(gate.spent.values()):
+                break
         self._report(now, is_last=True)
 
     def _prepare_deletions(self, now: float) -> None:
@@ -182,16 +172,21 @@ class DiskKeeper:
             if file not in self._prepared
         ]
         self._prepared.update(each.file for each in new)
+        for each in (each for each in new if each.file.maker.children):
+            self._digester.ask(each.files)  # an earlier manager may not have got to it
         self._note_changes([*chain.from_iterable(each.changes for each in new)], now)
         self._pending.extend((self._syncer.round_needed, each) for each in new)
 
     def _delete_what_is_safe(self, deadline: float) -> None:
         gate, pending = self._gate, self._pending
-        if not (pending and pending[0][0] <= self._syncer.rounds_done):
-            return
-        self._write_journal(True)
+        being_read, is_journal_safe = [], False
         while pending and pending[0][0] <= self._syncer.rounds_done and time.monotonic() < deadline:
             deletion = pending.popleft()[1]
+            if self._digester.is_reading(deletion.files):
+                being_read.append((0, deletion))
+                continue
+            if not is_journal_safe:
+                self._write_journal(is_journal_safe := True)
             self._prepared.discard(file := deletion.file)
             if gate.spent.get(file.key) is not file:  # a command has changed the plan meanwhile
                 continue
@@ -209,6 +204,7 @@ class DiskKeeper:
             if file.key in self._linked_to and not kept:  # what it led to is found spent again
                 self._linked_to.remove(file.key)
                 gate.replan()
+        pending.extendleft(reversed(being_read))
 
     def _note_changes(self, changes: list[Became], now: float) -> None:
         for start in range(0, len(changes), _FILES_PER_FACT):
@@ -218,11 +214,23 @@ class DiskKeeper:
         self._write_journal(False)
         self._workspace.history.catch_up()
 
-    def _follow_value(self, fact: facts.NodeDone | facts.NodeFailed) -> None:
-        """A function that returns a file's name makes its children readers."""
+    def _node_ended(self, fact: facts.NodeDone | facts.NodeFailed) -> None:
         gate = self._gate
         step = gate.plan.steps.get(gate.engine.dags[fact.dag].path + fact.node)
-        if step and isinstance(fact, facts.NodeDone) and not fact.kept and named_in_value(step):
+        if not (step and isinstance(fact, facts.NodeDone)) or fact.kept:
+            return
+        if gate.plan.max_disk and step.progress is StepProgress.ADMITTED:
+            self._growth.measure(step)
+        if step.files and step.children and fact.result:
+            tops, outputs = {file.key for file in step.files}, fact.result.get("outputs", {})
+            self._digester.ask(
+                {
+                    key: made
+                    for key, made in outputs.items()
+                    if not tops.isdisjoint((key, *folders_above(key)))
+                }
+            )
+        if named_in_value(step):  # a function that returns a file's name makes its children readers
             gate.outdate()
 
     def _is_planned_as(self, step: PlanStep, says: NodeFiles) -> bool:
@@ -268,10 +276,3 @@ class DiskKeeper:
         if message not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(message)
             self._say(Problem(message, hint=hint, warning=True))
-
-
-def _has_several_readers(maker: PlanStep) -> bool:
-    readers = {*maker.children}
-    for group in (group for file in maker.files for group in file.groups):
-        readers.update(group.steps[:2])
-    return len(readers) > 1 or any(step.is_subdag or not step.name for step in readers)
