@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import glob
+import math
 import os
 import subprocess
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 _PROPERTIES = ("Name", "Type", "Class", "State", "Seat", "IdleHint", "IdleSinceHint")
@@ -14,7 +16,7 @@ _FRESH_SECONDS = 1.0
 
 
 class Desktop(NamedTuple):
-    user: str
+    name: str  # for messages
     is_at_the_machine: bool  # and not a remote desktop, whose input passes no device here
     idle_since: float | None = None  # None: it is in use, or is of a kind that never tells
 
@@ -22,28 +24,26 @@ class Desktop(NamedTuple):
 class Desktops:
     def __init__(self, root: str = "") -> None:
         self._folder = f"{root}/run/systemd/sessions"
-        self._listed_at: int | None = None  # the time of that folder
-        self._asked_at = 0.0
-        # Without logind. Looked for only once, since a later display may be a job's own.
-        self._found = [Desktop("an X display", True) for _ in glob.glob(f"{root}/tmp/.X11-unix/X*")]
+        self._sessions: set[str] = set()  # the names in that folder, when logind last answered
+        self._found: list[Desktop] | None = None
+        self._asked_at = -math.inf
+        # For a machine without logind. Looked for only once, since a later display may be a job's own.
+        self._displays = [Desktop("an X display", True) for _ in glob.glob(f"{root}/tmp/.X11-unix/X*")]
 
-    def list(self, is_fresh: bool) -> tuple[Desktop, ...]:
+    def find(self, is_fresh: bool) -> list[Desktop]:
         """Asking takes two processes. Without `is_fresh`, that is done only after a login or a logout."""
-        if os.path.isdir(self._folder):
-            changed = os.stat(self._folder).st_mtime_ns
-            if changed != self._listed_at or (
-                is_fresh and time.monotonic() - self._asked_at >= _FRESH_SECONDS
-            ):
-                try:
-                    self._found, self._listed_at = _ask_logind(), changed
-                except (OSError, subprocess.SubprocessError):
-                    if self._listed_at is None:
-                        self._found, self._listed_at = (
-                            [Desktop("a user that loginctl does not name", False)],
-                            0,
-                        )
-                self._asked_at = time.monotonic()
-        return tuple(self._found)
+        sessions = set(os.listdir(self._folder)) if os.path.isdir(self._folder) else set()
+        if not sessions:
+            return self._displays
+        if (is_fresh or sessions != self._sessions) and time.monotonic() - self._asked_at >= _FRESH_SECONDS:
+            with suppress(OSError, subprocess.SubprocessError):  # as when a session has just ended
+                self._found, self._sessions = _ask_logind(), sessions
+            self._asked_at = time.monotonic()
+        return (
+            [Desktop("a session about which loginctl gives no answer", False)]
+            if self._found is None
+            else self._found
+        )
 
 
 def _ask_logind() -> list[Desktop]:
@@ -57,7 +57,9 @@ def _ask_logind() -> list[Desktop]:
         is_graphical = session.get("Type") in ("x11", "wayland", "mir")
         if is_graphical and session.get("Class") == "user" and session.get("State") != "closing":
             since = int(session.get("IdleSinceHint") or 0) / 1e6 if session.get("IdleHint") == "yes" else None
-            desktops.append(Desktop(session.get("Name", ""), bool(session.get("Seat")), since))
+            desktops.append(
+                Desktop(f"the desktop of {session.get('Name')}", bool(session.get("Seat")), since)
+            )
     return desktops
 
 

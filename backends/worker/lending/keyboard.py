@@ -38,13 +38,11 @@ class Keyboard:
         """Counters say nothing of the time before we began to watch. For that, and for a desktop whose devices
         have no counters, there is only the session's own word."""
         latest = now if self._devices.were_touched() else 0
-        desktops = self._desktops.list(is_fresh=self._has_unseen_desktop)
+        desktops = self._desktops.find(is_fresh=self._has_unseen_desktop)
         unseen = [each for each in desktops if not (each.is_at_the_machine and self._devices.are_all_seen)]
         for desktop in desktops if self._is_new else unseen:
             latest = max(latest, now if desktop.idle_since is None else desktop.idle_since)
-        if silent := [desktop.user for desktop in unseen if desktop.idle_since is None]:
-            self.why_unseen = (
-                f"the desktop of {silent[0]} does not say that it is idle, and its input cannot be seen"
-            )
+        if silent := [desktop.name for desktop in unseen if desktop.idle_since is None]:
+            self.why_unseen = f"{silent[0]} does not say that it is idle, and its input cannot be seen"
         self._is_new, self._has_unseen_desktop = False, bool(unseen)
         return latest

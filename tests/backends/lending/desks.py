@@ -67,11 +67,12 @@ class Desk:
         process = self.start(*words, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         return process.communicate()[0], process.returncode
 
-    def load(self):
-        """Short-lived programs keep a CPU busy, until the function that this returns is called."""
+    def load(self, cpus=1):
+        """Short-lived programs keep CPUs busy, until the function that this returns is called."""
         flag = self.folder / "loaded"
         flag.touch()
-        self.start("sh", "-c", f"while [ -e {flag} ]; do /bin/true; done")
+        for _ in range(cpus):
+            self.start("sh", "-c", f"while [ -e {flag} ]; do /bin/true; done")
         return flag.unlink
 
     def open_terminal(self):

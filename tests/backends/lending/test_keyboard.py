@@ -90,3 +90,11 @@ def test_a_desktop_whose_input_cannot_be_seen_is_idle_only_while_it_says_so(mach
 def test_terminals_that_cannot_be_listed_do_not_pass_for_idle(tmp_path):
     keyboard = Keyboard(str(tmp_path))
     assert keyboard.idle_seconds() == 0 and "dev/pts" in keyboard.why_unseen
+
+
+def test_a_logind_that_does_not_answer_matters_only_where_there_are_sessions(machine, tmp_path):
+    keyboard = machine(["usb"], session())
+    machine.write("bin/loginctl", "#!/bin/sh\nexit 1")
+    assert keyboard.idle_seconds() == 0 and "loginctl" in keyboard.why_unseen
+    (tmp_path / "run/systemd/sessions/2").unlink()
+    assert is_left_alone(Keyboard(str(tmp_path)))
