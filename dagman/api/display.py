@@ -11,14 +11,20 @@ from dagman.common.units import plural
 from dagman.journal.summary import RunSummary
 from dagman.results.assessment import NEW
 from dagman.results.plan import STARTS_OVER, Plan
+from dagman.settings import Options
+from dagman.views.python_words import in_python
 from dagman.views.status import next_step, status_lines
 
 _MOST_REASONS = 10
 
 
 class Display(ProgressPrinter):
-    def __init__(self) -> None:
+    def __init__(self, options: Options) -> None:
         super().__init__(lambda _: None)
+        self._is_built = options.by_records
+
+    def _reworded(self, line: str) -> str:
+        return in_python(line, is_built=self._is_built)
 
     def planned(self, plan: Plan) -> None:
         total = len(plan.done) + len(plan.reasons)
@@ -33,8 +39,8 @@ class Display(ProgressPrinter):
 
 
 class NotebookDisplay(Display):
-    def __init__(self, show: Callable[..., Any]) -> None:
-        super().__init__()
+    def __init__(self, options: Options, show: Callable[..., Any]) -> None:
+        super().__init__(options)
         self._show = show
         self._handle: Any = None
         self._shown: dict[str, str] = {}
@@ -53,11 +59,11 @@ class NotebookDisplay(Display):
             super().ended(summary)
 
 
-def display_for() -> Display:
+def display_for(options: Options) -> Display:
     ipython = sys.modules.get("IPython")
     if ipython and hasattr(ipython.get_ipython(), "kernel"):
-        return NotebookDisplay(sys.modules["IPython.core.display_functions"].display)
-    return Display()
+        return NotebookDisplay(options, sys.modules["IPython.core.display_functions"].display)
+    return Display(options)
 
 
 def _bundle(summary: RunSummary) -> dict[str, str]:

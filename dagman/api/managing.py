@@ -178,7 +178,7 @@ def serve() -> None:
             lock = Lock(request.run_folder)
         try:
             redirect_output(request.run_folder.output)
-            manage(request, lock, Display(), answer, detached=True)
+            manage(request, lock, Display(request.options), answer, detached=True)
         finally:
             lock.release()
     except DagmanError as error:

@@ -28,6 +28,7 @@ from dagman.folder.layout import shown
 from dagman.journal.file import survey
 from dagman.recovery.replay import loader_for, replay
 from dagman.run.watcher import Watcher
+from dagman.views.python_words import in_python
 from dagman.views.status import read_status
 
 _KEPT_BYTES = 64 * 2**20  # of stored values, the smallest first, are read before a later run can replace them
@@ -225,15 +226,20 @@ class Run:
                 return NodeError(f'{start}"{dag.graph.names[index]}" failed')
         elif now.state != "failed":
             return NodeError(
-                printable(f'"{node.name}" did not finish: {now.reason or "its manager is gone"}')
+                printable(
+                    f'"{node.name}" did not finish: {self._in_python(now.reason) or "its manager is gone"}'
+                )
             )
         own = dag.graph.names[index] if start else node.name, dag.failures[index]
         name, failure = next(iter(dag.inner_failures.get(index, ())), own)
         lines = [
-            f'{start}"{name}" failed: {failure.reason}',
+            f'{start}"{name}" failed: {self._in_python(failure.reason)}',
             *(f"  | {line}" for line in failure.stderr.splitlines()),
         ]
         return NodeError("\n".join(map(printable, lines)))
+
+    def _in_python(self, reason: str) -> str:
+        return in_python(reason, is_built=self._request.options.by_records)
 
     # Files
 
@@ -318,7 +324,7 @@ class Run:
     def _watch(self, manager: "subprocess.Popen[bytes]", deadline: float, quiet: bool) -> None:
         from dagman.api.display import display_for
 
-        display = None if quiet else display_for()
+        display = None if quiet else display_for(self._request.options)
         watcher = display or Watcher()
         watcher.began(read_status(self._run_folder))
         try:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from dagman.api.building.wiring import Wiring
@@ -17,6 +18,7 @@ from dagman.api.void_results import nodes_without_values, replaced_nodes
 from dagman.api.writing.files import WorkflowFiles, refuse_to_overwrite
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.garbage_collection import without_collection
+from dagman.common.problems import DagmanError, InvalidInput
 from dagman.condor import rescue
 from dagman.folder.layout import RunFolder
 from dagman.folder.lock import Lock
@@ -25,6 +27,7 @@ from dagman.recovery.power_cut import drop_unsynced_results
 from dagman.results.history import History
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
+from dagman.views.python_words import in_python
 
 
 class PreparedRun(NamedTuple):
@@ -36,8 +39,8 @@ class PreparedRun(NamedTuple):
 
 
 def run_here(plan: PreparedRun, quiet: bool) -> Run:
-    with _prepared(plan) as (request, lock):
-        display, begun = None if quiet else display_for(), list[Beginning]()
+    with _speaking_python(plan.options), _prepared(plan) as (request, lock):
+        display, begun = None if quiet else display_for(plan.options), list[Beginning]()
         try:
             managed = manage(request, lock, display or Watcher(), begun.append, detached=False)
             if managed.was_interrupted:
@@ -49,18 +52,34 @@ def run_here(plan: PreparedRun, quiet: bool) -> Run:
 
 
 def run_detached(plan: PreparedRun) -> Run:
-    with _prepared(plan) as (request, _):
-        pass
-    manager, beginning = detach(request)
+    with _speaking_python(plan.options):
+        with _prepared(plan) as (request, _):
+            pass
+        manager, beginning = detach(request)
     return Run(plan.wiring, plan.paths, request, plan.find, beginning, manager)
 
 
 def reasons_to_run(plan: PreparedRun) -> dict[str, str]:
     from dagman.api.preview import planned_reasons
 
-    with explaining_folder_errors(plan.wiring.folder), without_collection():
+    with _speaking_python(plan.options), explaining_folder_errors(plan.wiring.folder), without_collection():
         files = _checked_files(plan)
         return planned_reasons(_with_outdated(plan), plan.wiring.folder, files)
+
+
+@contextmanager
+def _speaking_python(options: Options) -> Iterator[None]:
+    reworded = partial(in_python, is_built=options.by_records)
+    try:
+        yield
+    except InvalidInput as error:
+        error.problems = error.args = tuple(
+            each._replace(message=reworded(each.message), hint=reworded(each.hint)) for each in error.problems
+        )
+        raise
+    except DagmanError as error:
+        error.args = tuple(reworded(each) if isinstance(each, str) else each for each in error.args)
+        raise
 
 
 @contextmanager

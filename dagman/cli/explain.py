@@ -42,7 +42,7 @@ def why(words: FileAndNode = None, as_json: AsJson = False) -> None:
     if as_json:
         print_json(answer)
     else:
-        print_lines(map(printable, why_lines(answer, summary)))
+        print_lines(map(printable, why_lines(answer, folder, summary)))
 
 
 def logs(

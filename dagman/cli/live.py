@@ -8,6 +8,7 @@ from rich.text import Text
 
 from dagman.common.problems import printable
 from dagman.journal.summary import Running, RunSummary
+from dagman.views.python_words import wording_for
 from dagman.views.status import group_line, headline, part_lines, running_line, totals, transfer_progress
 from dagman.views.unconfirmed import unconfirmed_lines
 
@@ -54,7 +55,7 @@ def render(summary: RunSummary) -> RenderableType:
     rows += (_line(line, "yellow") for line in unconfirmed_lines(summary["unconfirmed"][:_MOST_RUNNING]))
     rows += map(_running, summary["running"][:_MOST_RUNNING])
     rows += (
-        _line(group_line(group), _COLOURS.get(group["state"], ""))
+        _line(wording_for(summary["resubmit"])(group_line(group)), _COLOURS.get(group["state"], ""))
         for group in summary["groups"][:_MOST_GROUPS]
         if group["state"] != "stopping"
     )

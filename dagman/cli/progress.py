@@ -136,8 +136,11 @@ class ProgressPrinter(Watcher):
             self._print(f"{word:<9} and {count:,} more{again}", sys.stderr)
         self._untold.clear()
 
+    def _reworded(self, line: str) -> str:
+        return line
+
     def _print(self, line: str, stream: TextIO | None = None) -> None:
-        stream, line = stream or sys.stdout, without_passwords(line)
+        stream, line = stream or sys.stdout, self._reworded(without_passwords(line))
         # A reader that has gone, or a full disk under our output, must not end the run.
         with suppress(OSError):
             if self._live and stream.isatty():

@@ -52,7 +52,7 @@ class DiskPlan:
         if 0 < self.max_disk < self.peak.size:
             there = f" {spell_size(self.budget.used)} of them are there already." if self.budget.used else ""
             hint = (
-                f"Give --max-disk {as_limit(self.peak.size).replace(' ', '')} or more (max_disk= in Python), or a "
+                f"Give --max-disk {as_limit(self.peak.size).replace(' ', '')} or more, or a "
                 f"request_disk to nodes that write less than they did before.{there} Nothing was run."
             )
             raise InvalidInput(Problem(self.why_too_small(), hint=hint))

@@ -38,7 +38,6 @@ _SETTING_FLAGS = {
     "priority": "-priority",
     "auto_rescue": "-AutoRescue",
 }
-_FORGET = "--forget-flags (forget_flags=True in Python)"
 
 Say = Callable[[str | Problem], None]
 
@@ -57,11 +56,11 @@ def with_kept_flags(options: Options, folder: str, last: LastRun | None, say: Sa
     if not then.overrides.get("auto_rescue", True):  # that was meant for one start
         then = then._replace(overrides={k: v for k, v in then.overrides.items() if k != "auto_rescue"})
     merged = laid_over(options, then)
-    ask_for_what_was_not_kept(merged, last, say, f" Or drop all its flags with {_FORGET}.")
+    ask_for_what_was_not_kept(merged, last, say, " Or drop all its flags with --forget-flags.")
     given = set(_spelled(options))
     if kept := [flag for flag in _spelled(merged) if flag not in given]:
         say(
-            f"Keeping the flags of the last run: {' '.join(kept)}. Give others to replace them, or {_FORGET}."
+            f"Keeping the flags of the last run: {' '.join(kept)}. Give others to replace them, or --forget-flags."
         )
     return merged
 

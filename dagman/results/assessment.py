@@ -36,7 +36,7 @@ from dagman.results.targets import targets_in
 from dagman.settings import Options
 
 NEW = "it has not run before"
-FORCED = "-force asked for it"
+FORCED = "starting over was asked for"
 _WHY_UNFINISHED = {NEVER_BEGAN: NEW, BEGAN: "it did not finish last time", FAILED: "it failed last time"}
 _GRAVITY: list[ChangeKind] = ["work", "unchecked", "program", "older program"]
 

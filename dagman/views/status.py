@@ -22,6 +22,7 @@ from dagman.journal.summary import (
     RunSummary,
     without_manager,
 )
+from dagman.views.python_words import wording_for
 from dagman.views.unconfirmed import unconfirmed_lines
 from dagman.views.words import node_word
 
@@ -146,6 +147,8 @@ def group_line(group: NodeGroup) -> str:
 
 def transfer_progress(node: Running) -> str:
     done, total = node["bytes_done"], node["bytes_total"]
+    if node["detail"]:  # it says why nothing moves
+        return spell_size(done) + (f" of {spell_size(total)}" if total else "")
     rate = done / max(time.time() - node["since"], 1e-3)
     left = f" of {spell_size(total)}, {spell_duration((total - done) / rate)} left" if total else ""
     return f"{spell_size(done)}{left}, {spell_size(rate)}/s"
@@ -201,7 +204,7 @@ def status_lines(summary: RunSummary) -> Iterator[str]:
         rows += part_lines(summary)
     if rows:
         yield ""
-        yield from rows
+        yield from map(wording_for(summary["resubmit"]), rows)
     step, name = next_step(summary), typed(summary["file"])
     if step or troubles:
         yield ""
@@ -219,6 +222,7 @@ def stderr_lines(stderr: str, file: str) -> Iterator[str]:
 
 def ending_lines(summary: RunSummary) -> Iterator[str]:
     """What a run says last: each failure with its cause, then the totals and the next step."""
+    reworded = wording_for(summary["resubmit"])
     failures = [group for group in summary["groups"] if group["state"] == "failed"]
     for group in failures:
         more = (
@@ -227,10 +231,10 @@ def ending_lines(summary: RunSummary) -> Iterator[str]:
             else ""
         )
         tries = f", after {group['attempts']} attempts" if group.get("attempts", 1) > 1 else ""
-        yield printable(f"error: {group['nodes'][0]} failed: {group['reason']}{tries}{more}")
+        yield printable(f"error: {group['nodes'][0]} failed: {reworded(group['reason'])}{tries}{more}")
         yield from stderr_lines(group.get("stderr", ""), group.get("error_file", ""))
     if summary["reason"] and (summary["state"] == "stopped" or summary["reason"].startswith("aborted")):
-        yield printable(f"{summary['reason'][0].upper()}{summary['reason'][1:]}.")
+        yield printable(reworded(f"{summary['reason'][0].upper()}{summary['reason'][1:]}."))
     yield from unconfirmed_lines(summary["unconfirmed"])
     if summary["exit_code"] is None:
         summary = {**summary, "state": "dead"}
@@ -242,7 +246,7 @@ def ending_lines(summary: RunSummary) -> Iterator[str]:
 
 def next_step(summary: RunSummary) -> str:
     last_words = _last_error(summary) if summary["state"] == "dead" else ""
-    return f"{last_words} {_next_step(summary)}".strip()
+    return wording_for(summary["resubmit"])(f"{last_words} {_next_step(summary)}".strip())
 
 
 def _last_error(summary: RunSummary) -> str:
@@ -258,7 +262,7 @@ def _last_error(summary: RunSummary) -> str:
 
 def _next_step(summary: RunSummary) -> str:
     name, state = printable(typed(summary["file"])), summary["state"]
-    script = script_of(summary["resubmit"]) if "resubmit" in summary else None
+    script = script_of(summary["resubmit"])
     if state == "dead":
         going_on = f"Running {printable(script)} again" if script else f'"dag submit {name}"'
         if summary["unconfirmed"] and summary["reason"] not in ("", HALTED):

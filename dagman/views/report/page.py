@@ -54,7 +54,7 @@ def page_of(run: RunFigures) -> str:
         "Timeline": _timeline(run),
         "Slots": _slots(run),
         "Transfers": _transfers(run),
-        "Resources": _resources(resource_use_of(run)),
+        "Resources": _resources(resource_use_of(run), in_python="script" in run.summary["resubmit"]),
         "Cost": _cost(usage) + _allocations(allocations_of(run)),
         "Nodes": _nodes(run),
     }
@@ -195,15 +195,19 @@ def _meter(used: float, asked: float | None, words: str) -> str:
     return f'<span class="meter"><i class="{look}" style="width:{percent:.0f}%"></i></span>{words}'
 
 
-def _resources(uses: list[ResourceUse]) -> str:
+def _resources(uses: list[ResourceUse], *, in_python: bool) -> str:
+    for_cpus, for_memory = (
+        ("cpus={}", "memory={}") if in_python else ("request_cpus = {}", "request_memory = {}M")
+    )
+
     def cells(each: ResourceUse) -> list[str]:
         asked, cpus, used_cpus = each["requested_memory_mib"], each["requested_cpus"], each["used_cpus"]
         kills = f" {_badge('failed', f'{killed:,} killed')}" if (killed := each["killed_for_memory"]) else ""
         of_asked = f" of {memory(asked)}" if asked else ", none requested"
-        changes = [f"request_cpus = {each['suggested_cpus']}"] * (each["suggested_cpus"] != cpus)
+        changes = [for_cpus.format(each["suggested_cpus"])] * (each["suggested_cpus"] != cpus)
         fits = asked and each["used_memory_mib"] <= asked <= _TOLERATED_WASTE * each["suggested_memory_mib"]
         if killed or not fits:
-            changes.append(f"request_memory = {each['suggested_memory_mib']}M")
+            changes.append(for_memory.format(each["suggested_memory_mib"]))
         return [
             text(each["nodes"]),
             f"{each['jobs']:,}",

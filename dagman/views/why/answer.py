@@ -11,9 +11,12 @@ from dagman.engine.state.nodes import DONE, FAILED, FUTILE, WAITING
 from dagman.engine.status import status_of
 from dagman.folder.layout import RunFolder
 from dagman.journal.attempts import AttemptHistory
+from dagman.journal.file import survey
 from dagman.journal.past_runs import earlier_attempts
+from dagman.journal.resubmit import resubmit_of
 from dagman.journal.summary import RunSummary, Unconfirmed
 from dagman.views.jobs import command_for
+from dagman.views.python_words import wording_for
 from dagman.views.replayed import ReplayedRun, replay_for_view
 from dagman.views.status import group_subject, headline, next_step, stderr_lines, totals
 from dagman.views.unconfirmed import unconfirmed_lines
@@ -144,7 +147,17 @@ def why_node(folder: RunFolder, name: str) -> Why:
     )
 
 
-def why_lines(why: Why, summary: RunSummary | None = None) -> Iterator[str]:
+def why_lines(why: Why, folder: RunFolder, summary: RunSummary | None) -> Iterator[str]:
+    """`summary` goes with an answer about the run as a whole."""
+    run = survey(folder.journal).last_run
+    yield from map(wording_for(resubmit_of(run.started)) if run else str, _explanation(why, summary))
+    if why["command"]:
+        yield ""
+        yield "To repeat it by hand:"
+        yield f"  {why['command']}"
+
+
+def _explanation(why: Why, summary: RunSummary | None) -> Iterator[str]:
     yield why["answer"]
     yield from stderr_lines(why["stderr"], why["error_file"])
     if len(why["unconfirmed"]) > 1 or "may still run" not in why["answer"]:
@@ -170,10 +183,6 @@ def why_lines(why: Why, summary: RunSummary | None = None) -> Iterator[str]:
             yield summary["power_cut"]
     yield from tracked_lines(why["tracked"])
     yield from attempt_lines(why["attempts"])
-    if why["command"]:
-        yield ""
-        yield "To repeat it by hand:"
-        yield f"  {why['command']}"
 
 
 def _cause(replayed: ReplayedRun, dag: DagState, node: int) -> Cause:
