@@ -71,7 +71,7 @@ def _inherit(variables: dict[str, str | None]) -> None:
     add_variables({name: value for name, value in variables.items() if value is not None})
     if withheld := [name for name in variables if name not in os.environ]:
 
-        class Environment(type(os.environ)):  # type: ignore[misc]
+        class EnvironmentWithoutSecrets(type(os.environ)):  # type: ignore[misc]
             def __getitem__(self, name: str) -> Any:
                 if name in withheld and name not in list(self):
                     raise RuntimeError(
@@ -80,7 +80,7 @@ def _inherit(variables: dict[str, str | None]) -> None:
                     )
                 return super().__getitem__(name)
 
-        os.environ.__class__ = Environment
+        os.environ.__class__ = EnvironmentWithoutSecrets
 
 
 def _set_arithmetic(settings: Arithmetic) -> None:
@@ -103,39 +103,6 @@ def _left_at_home(pack: "_Pack") -> set[str]:
     if not paths or os.path.exists(pack.context["dag"]):
         return set()
     return {os.path.abspath(path) for path in paths if not os.path.lexists(path)}
-
-
-def _refuse_looks_at(absent: set[str]) -> None:
-    """`exists` and `glob` would give another answer than at home, and no error. A call may still make such a path."""
-    lstat = os.lstat
-
-    def check(path: str) -> None:
-        while path not in absent and path != os.path.dirname(path):
-            path = os.path.dirname(path)
-        if path in absent:
-            try:
-                lstat(path)
-            except FileNotFoundError:
-                name = os.path.relpath(path)
-                raise RuntimeError(
-                    f"{name} was not sent to this job, which does not share the workflow's folder. "
-                    f'Give the node inputs="{name}", or outputs= for what it writes there.'
-                ) from None
-
-    def guarded(look: Callable[..., Any]) -> Callable[..., Any]:
-        def looking(path: Any = ".", **options: Any) -> Any:
-            try:
-                return look(path, **options)
-            except FileNotFoundError:
-                caller = sys._getframe(1).f_back
-                if not (caller and caller.f_code.co_name in ("makedirs", "resolve")):
-                    check(os.path.abspath(os.fsdecode(path)))
-                raise
-
-        return looking
-
-    for name in ("stat", "scandir", "listdir"):
-        setattr(os, name, guarded(getattr(os, name)))
 
 
 class Reader(pickle.Unpickler):
@@ -298,6 +265,12 @@ class _Pack:
             loaded.append(reader.load())
         return loaded
 
+    def helper(self, name: str) -> dict[str, Any]:
+        """The globals of one of the files beside this one, which only some calls need and so must compile."""
+        found: dict[str, Any] = {"__name__": f"dagman_{name}"}
+        exec(compile(self.read("", self.context["helpers"][name]), f"{name}.py", "exec"), found)
+        return found
+
     def _beside(self, name: str) -> str:
         return os.path.join(os.path.dirname(self.path), name)
 
@@ -413,14 +386,12 @@ def main(path: str, context_offset: str, place: str) -> int:
     own_modules = pack.modules.keys() - pack.context["spare modules"].keys()
     for name in own_modules:
         pack.code_of(name)
-    server: dict[str, Any] = {"__name__": "dagman_fork_server"}
-    exec(compile(pack.read("", pack.context["fork server"]), "fork_server.py", "exec"), server)
 
     def forked_call(place: str) -> int:
         sys.argv[-1], pack.path = place, os.path.join(os.getcwd(), path)
         return _call(pack, place)
 
-    serve: Callable[..., int] = server["serve"]
+    serve: Callable[..., int] = pack.helper("fork_server")["serve"]
     return serve(pack.context["libraries"], own_modules, forked_call)
 
 
@@ -446,7 +417,7 @@ def _call(pack: _Pack, place: str) -> int:
             (named if isinstance(slot, str) else positional)[slot] = loaded[slot]
         _set_arithmetic(pack.context["arithmetic"])
         if absent := _left_at_home(pack):
-            _refuse_looks_at(absent)
+            pack.helper("unsent_paths")["refuse_looks_at"](absent)
         try:
             value = called(*positional, **named)
         finally:

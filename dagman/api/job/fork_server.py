@@ -248,13 +248,13 @@ def _refusing_own_variables() -> Iterator[None]:
     """Each packed job has a SLURM_JOB_ID of its own, so calls must not share what an import has made of it."""
     names, usual = os.environ.get("_DAGMAN_OWN_VARIABLES", "").split(), type(os.environ)
 
-    class Environment(usual):  # type: ignore[misc,valid-type]
+    class WatchedEnvironment(usual):  # type: ignore[misc,valid-type]
         def __getitem__(self, name: str) -> Any:
             if name in names:
                 os._exit(1)
             return super().__getitem__(name)
 
-    os.environ.__class__ = Environment if names else usual
+    os.environ.__class__ = WatchedEnvironment if names else usual
     try:
         yield
     finally:

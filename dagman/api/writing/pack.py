@@ -22,7 +22,8 @@ from dagman.api.nodes import Expansion, Node
 from dagman.api.writing.paths import WorkflowPaths
 
 _CLOUDPICKLE = ("cloudpickle", "cloudpickle.cloudpickle", "cloudpickle.cloudpickle_fast")
-_FORK_SERVER = Path(__file__).parents[1] / "job" / "fork_server.py"
+_JOB = Path(__file__).parents[1] / "job"
+_HELPERS = ("fork_server", "unsent_paths")
 _PART_BYTES = 1 << 20
 
 
@@ -61,7 +62,7 @@ class PackWriter:
             "dag": paths.dag,
             "path": search_path(),
             "spare modules": self._modules({source.name: source for source in spare if source}),
-            "fork server": self._once(_FORK_SERVER.read_bytes()),
+            "helpers": {name: self._once((_JOB / f"{name}.py").read_bytes()) for name in _HELPERS},
         }
         added = [(node, *self._add_call(node, call)) for node, call in calls]
         self._close_part()
