@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,7 +17,7 @@ from dagman.graph.spec import Kind, Role
 from dagman.language.dag import read_marks
 from dagman.loading.dags import Loader
 from dagman.loading.jobs import RunNumbers
-from dagman.results.changes import UNREADABLE, ChangeKind, Comparer, NodeChange
+from dagman.results.changes import GRAVITY, UNREADABLE, Comparer, NodeChange, RenewedStamps, graver
 from dagman.results.history import (
     BEGAN,
     DROPPED,
@@ -38,7 +38,6 @@ from dagman.settings import Options
 NEW = "it has not run before"
 FORCED = "starting over was asked for"
 _WHY_UNFINISHED = {NEVER_BEGAN: NEW, BEGAN: "it did not finish last time", FAILED: "it failed last time"}
-_GRAVITY: list[ChangeKind] = ["work", "unchecked", "program", "older program"]
 
 
 class Finding(NamedTuple):
@@ -87,9 +86,12 @@ class Assessor:
         self.folder = RunFolder(loader.files[0])
         # By the full name of a finished sub-DAG: the finished nodes that it no longer has, at any depth.
         self.absent_inside: dict[str, list[str]] = {}
-        self._compared: list[str] | None = (
-            None  # during `assess`: nodes that no left file has outdated so far
-        )
+        self.renewed: RenewedStamps = {}
+        # By path, if a run has started over: the nodes of each DAG that was looked at. The history does not have
+        # those that left it before that run.
+        self.nodes_after_start_over: dict[str, Mapping[str, int]] = {}
+        # During `assess`: nodes that no left file has outdated so far.
+        self._compared: list[str] | None = None
 
     @cached_property
     def history(self) -> History:
@@ -97,13 +99,14 @@ class Assessor:
 
     @cached_property
     def comparer(self) -> Comparer:
-        return Comparer(self.observer, self.history)
+        return Comparer(self.observer, self.history, self.renewed)
 
     @cached_property
     def _left(self) -> LeftFiles:
         return LeftFiles(self.history, self.observer)
 
     def close(self) -> None:
+        self.observer.early_answers.stop()
         if "history" in vars(self):
             self.history.close()
 
@@ -164,10 +167,16 @@ class Assessor:
             return Start(dag, point, False, self.assess(dag, {dag.graph.index[name] for name in point.done}))
         return Start(dag, point)
 
+    def absent_from(self, dag: DagState) -> list[str]:
+        """The finished nodes that it no longer has."""
+        if self.history.has_started_over:
+            self.nodes_after_start_over[dag.path] = dag.graph.index
+        return self.history.absent_from(dag.path, dag.graph.index)
+
     def assess(self, dag: DagState, finished: Collection[int] | None, *, is_live: bool = False) -> Assessment:
         """With no word on which nodes are `finished`, they are those whose results stand."""
         left, history = self._left, self.history
-        absent = history.absent_from(dag.path, dag.graph.index)
+        absent = self.absent_from(dag)
         left.look_at(dag, absent)
         if self._compared is not None:  # a sub-DAG of the one that is being assessed
             return self._assess_nodes(Assessment(dag, absent=absent), finished, is_live=is_live)
@@ -235,8 +244,7 @@ class Assessor:
                         found.findings += self._inside_unfinished(dag, node)
         self.comparer.ask_about(with_remote_files.values())
         for node, result in with_remote_files.items():
-            change, known = self.comparer.remote_change(result), found.changed.get(node)
-            if change and not (known and known.kind == "work"):
+            if change := graver(found.changed.get(node), self.comparer.remote_change(result)):
                 found.changed[node] = change
         if finished is not None:
             for node, parent in self._with_new_parents(found):
@@ -259,7 +267,7 @@ class Assessor:
         change = found.changed.get(node)
         if not (change and change.kind == "work"):
             self.comparer.ask_about([result])
-            change = self.comparer.remote_change(result) or change
+            change = graver(change, self.comparer.remote_change(result))
         return change, node in found.changed_inside
 
     def _compare(
@@ -271,7 +279,7 @@ class Assessor:
             is_subdag = dag.specs[node].kind is Kind.SUBDAG
             if is_subdag and (inner := self._inside_finished(dag, node, result)):
                 found.findings += inner.findings
-                if (inside := self._gravest(inner)) and (change is None or inside.kind == "work"):
+                if (inside := self._gravest(inner)) and graver(change, inside) is inside:
                     change = inside
                     found.changed_inside.add(node)
             elif is_subdag and self._is_broken_by_edit(dag, node, result):
@@ -315,7 +323,7 @@ class Assessor:
             changes |= {node: NodeChange("work", why) for node, why in inner.unfinished.items()}
         if not changes:
             return None
-        node = min(changes, key=lambda each: _GRAVITY.index(changes[each].kind))
+        node = min(changes, key=lambda each: GRAVITY.index(changes[each].kind))
         return NodeChange(changes[node].kind, f"{dag.path}{dag.graph.names[node]}: {changes[node].why}")
 
     def _inner(self, dag: DagState, node: int) -> DagState | None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from dagman.common.problems import InvalidInput
 from dagman.engine.state.dag import DagState
@@ -22,13 +22,18 @@ from dagman.results.record import (
     is_remote,
     parts_of,
 )
-from dagman.results.remote import as_it_was_read, is_same_version, shown_key
-from dagman.results.stamps import LARGEST_READ
+from dagman.results.remote import as_it_was_read, is_fetched_by_plug_in, is_same_version, shown_key
+from dagman.results.stamps import is_sampled
 from dagman.results.work import NodeWork
 
 # work: its parameters, inputs, outputs or parents. unchecked: a remote file that cannot be asked about.
+# unknown: nothing can tell, at any time, as of a file that the job's own plug-in fetches.
 # older program: its program changed before a rescue run, which went on with the result.
-ChangeKind = Literal["work", "unchecked", "program", "older program"]
+ChangeKind = Literal["work", "unchecked", "program", "unknown", "older program"]
+GRAVITY: tuple[ChangeKind, ...] = get_args(ChangeKind)  # the gravest first
+# Large inputs that were copied or got another mode, by key, size and time. A swap after that shows only if the
+# journal has them as they are now.
+RenewedStamps = dict[tuple[str, int, int], Stamp]
 UNREADABLE = "its description cannot be read"
 NO_JOBS = "command=none"  # the parameters of a node whose `queue` line matches nothing since it ran
 _NEEDS_CLOSER_LOOK = frozenset(("reads_more", "has_remote_files", "has_older_program"))
@@ -41,8 +46,12 @@ class NodeChange(NamedTuple):
     would_fail: bool = False  # for want of a file, or of a description that can be read
 
 
+def graver(first: NodeChange | None, second: NodeChange | None) -> NodeChange | None:
+    return min(filter(None, (first, second)), key=lambda each: GRAVITY.index(each.kind), default=None)
+
+
 class Comparer:
-    def __init__(self, observer: Observer, history: History) -> None:
+    def __init__(self, observer: Observer, history: History, renewed: RenewedStamps) -> None:
         self._observer, self._history = observer, history
         self._stamper, self._remote = observer.stamper, observer.remote
         self._shared: dict[tuple[str, Stamp], bool] = {}  # submit files and programs serve many nodes
@@ -50,6 +59,7 @@ class Comparer:
             str, Any
         ] = {}  # by field of a record: the shared files that were last seen to be so
         self._made: set[int] | None = None  # a hash for each output of all nodes, once one is needed
+        self._renewed = renewed
 
     def look_afresh(self) -> None:
         self._shared.clear()
@@ -78,18 +88,27 @@ class Comparer:
             return None  # which is how DAGMan's users switch finished work off
         if why := self.other_parameters(dag, node, result):
             return NodeChange("work", why, would_fail=why == UNREADABLE)
+        unknown = [key for key in result.perhaps_written if self._changed_last_in_a_run(key, result)]
         for key, then in result.inputs.items():
             if "://" not in key and not (
-                self._is_as(key, then, since) or self._is_only_remade(name, key, then)
+                key in unknown or self._is_as(key, then, since) or self._is_only_remade(name, key, then)
             ):
                 return self._of_file("work", "input", key)
         if why := self._other_outputs(result, since) or self._replaced_in_its_absence(dag, node, result):
             return NodeChange("work", why)
         for key, then in result.programs.items():
             is_as_then = self._is_shared_as(key, then) or self._is_only_remade(name, key, then)
-            if not (is_as_then or self._is_uninstalled(dag, node, result, key)):
+            if not (is_as_then or key in unknown or self._is_uninstalled(dag, node, result, key)):
                 return self._of_file("program", "program", key)
+        if unknown:
+            return NodeChange("unknown", f"{unknown[0]} changed while it ran, by its job or by you")
         return NodeChange("older program", "it ran an older program") if result.has_older_program else None
+
+    def _changed_last_in_a_run(self, key: str, result: Result) -> bool:
+        then, now = result.programs.get(key) or result.inputs.get(key), self._stamper.glance(key)
+        return bool(
+            then and self._history.was_running(now.modified_ns / 1e9) and not self._is_as(key, then, 0)
+        )
 
     def _is_only_remade(self, reader: str, key: str, then: Stamp) -> bool:
         """Whether a folder or a pattern differs only in that some of its temporary files are back, and are the same."""
@@ -155,7 +174,10 @@ class Comparer:
                     continue
                 now, shown = self._remote.answers.get(key, "its URL is not known"), shown_key(key)
                 known = [then, *self._history.later_stamps(key, then)]
-                if isinstance(now, str):
+                if is_fetched_by_plug_in(key):
+                    why = f"its input {shown} cannot be checked, since its own plug-in fetches it"
+                    unchecked = unchecked or NodeChange("unknown", why)
+                elif isinstance(now, str):
                     unchecked = NodeChange("unchecked", f"its {role} {shown} cannot be checked: {now}")
                 elif now == ABSENT and ABSENT not in known:
                     return NodeChange("work", f"its {role} {shown} is gone")
@@ -272,15 +294,16 @@ class Comparer:
         return hash((key, now[:2])) in self._made and not self._stamper.is_as(key, now, then)
 
     def _is_as(self, key: str, then: Stamp, since: float) -> bool:
-        stamper = self._stamper
+        stamper, history = self._stamper, self._history
         now = stamper.glance(key, since)
-        if now[:3] == then[:3]:
+        if stamper.is_untouched(key, now, then):
             return True
-        if stamper.is_as(key, now, then):
-            is_large = now.size > LARGEST_READ
-            is_running = is_large and self._history.was_running(now.changed_ns / 1e9)
-            return not (is_large and stamper.was_swapped(key, then, during_a_run=is_running))
-        return any(stamper.is_as(key, now, later) for later in self._history.later_stamps(key, then))
+        for known in history.valid_stamps(key, then):
+            if stamper.is_same_input(key, now, known, history.was_running):
+                if is_sampled(known) and not stamper.is_untouched(key, now, known):
+                    self._renewed[key, *known[:2]] = stamper.stamp_of_input(key, 0)
+                return True
+        return False
 
     def _is_shared_as(self, key: str, then: Stamp) -> bool:
         if (answer := self._shared.get((key, then))) is None:

@@ -114,6 +114,11 @@ class History:
     def is_empty(self) -> bool:
         return not self._rows
 
+    @property
+    def has_started_over(self) -> bool:
+        """Whether any DAG has, so that results from before it are void."""
+        return bool(self._void_before)
+
     def names(self) -> Iterator[str]:
         return iter(self._rows)
 
@@ -122,11 +127,13 @@ class History:
         return (name for name, row in self._rows.items() if self._records[row] > 0)
 
     def absent_from(self, path: str, own_names: Mapping[str, int]) -> list[str]:
-        """The nodes whose results stand, and that the DAG with this path no longer has, at any depth."""
-        return sorted(filter(self.stands, self.former_nodes(path, own_names)))
+        """The nodes that have succeeded, and that the DAG with this path no longer has, at any depth. One that
+        failed when it ran again may still have left the files of that success."""
+        former = (name for name in self.former_nodes(path, own_names) if self.state(name) != NEVER_BEGAN)
+        return sorted(name for name in former if self._records[self._rows[name]])
 
     def former_nodes(self, path: str, own_names: Mapping[str, int]) -> Iterator[str]:
-        """As `absent_from`, whether or not their results stand."""
+        """As `absent_from`, whether or not they have succeeded since a run started over."""
         names = self._inner_names.get(path, ()) if path else self._rows.keys() - own_names.keys()
         owns = ((name, name.removeprefix(path)) for name in names)
         return (name for name, own in owns if own not in own_names and own.partition("/")[0] not in own_names)
@@ -225,6 +232,11 @@ class History:
         """The stamp with the digest that was taken later, if any was."""
         later = self._with_digests.get(key)
         return later if later and later[:2] == stamp[:2] and later.changed_ns >= stamp.changed_ns else stamp
+
+    def valid_stamps(self, key: str, stamp: Stamp) -> list[Stamp]:
+        """It and the later ones, but of those with one size and time only the last to be taken."""
+        by_age = sorted([stamp, *self.later_stamps(key, stamp)], key=lambda each: each.changed_ns)
+        return [*{each[:2]: each for each in by_age}.values()]
 
     def take_in(self, changed: facts.FilesChanged) -> None:
         for key, size, modified_ns, stamp in changed.files:

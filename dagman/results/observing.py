@@ -12,6 +12,7 @@ from dagman.folder.layout import RunFolder
 from dagman.graph.spec import Inline, Kind
 from dagman.loading.dags import Loader
 from dagman.loading.jobs import Describer, RunNumbers
+from dagman.results.early_answers import EarlyAnswers
 from dagman.results.listings import folder_of
 from dagman.results.programs.called_scripts import calls_of
 from dagman.results.programs.command_words import CommandWords, is_source_code
@@ -49,6 +50,7 @@ class Observer:
     def __init__(self, loader: Loader) -> None:
         self.stamper = Stamper(RunFolder(loader.files[0]))
         self.remote = RemoteFiles(loader.site)
+        self.early_answers = EarlyAnswers(self.remote)
         # A rule can change a job's work as an edit of its file can.
         rules = (
             {"[[rules]]": repr([rule[0] for rule in loader.site["rules"]])} if "rules" in loader.site else {}

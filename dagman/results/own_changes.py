@@ -14,6 +14,7 @@ from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE
 from dagman.graph.analysis import relatives_of
 from dagman.results.assessment import Assessor
+from dagman.results.edited_meanwhile import is_like_an_output
 from dagman.results.history import BEGAN, FAILED, History
 from dagman.results.programs.command_words import is_source_code
 from dagman.results.record import ABSENT, NOT_ASKED, REPLACED, TICK_NS, Stamp, is_remote
@@ -44,7 +45,7 @@ class OwnChanges:
     def __init__(self, assessor: Assessor, began: float, last_sign_of_life: float | None = None) -> None:
         """For a run that `began` then. If its manager died, what came after its last sign of life is the user's."""
         self._history, self._stamper = assessor.history, assessor.observer.stamper
-        self._remote = assessor.observer.remote
+        self._remote, self._early = assessor.observer.remote, assessor.observer.early_answers
         self._began_ns = int(began * 1e9)
         self._until_ns = None if last_sign_of_life is None else int(last_sign_of_life * 1e9) + TICK_NS
         self._now = time.time()
@@ -87,7 +88,7 @@ class OwnChanges:
             differing.pop(file, None)
         for (key, then), now in differing.items():
             if self._is_own(key, then, now, was_made=(key, then) in made and key not in there_before):
-                yield key, *self._latest(key, then)[:2], self._stamper.stamp(key)
+                yield key, *self._latest(key, then)[:2], self._stamper.stamp_of_input(key)
         yield from self._of_remote_files(remote, seconds_to_ask)
 
     def _made_anew_by_strangers(
@@ -114,10 +115,8 @@ class OwnChanges:
         if then.size < 0:
             return None if then == ABSENT or self._stamper.exists(key) else ABSENT
         now = self._stamper.glance(key, self._now)
-        is_known = self._stamper.is_as(key, now, then) or self._stamper.is_as(
-            key, now, self._latest(key, then)
-        )
-        return None if is_known else now
+        is_as = partial(self._stamper.is_same_input, key, now, was_running=self._history.was_running)
+        return None if is_as(then) or is_as(self._latest(key, then)) else now
 
     def _note_what_nodes_write(self) -> None:
         history = self._history
@@ -125,12 +124,19 @@ class OwnChanges:
             has_ended_badly = history.state(name) in (BEGAN, FAILED)
             if result := history.attempt(name) if has_ended_badly else history.result(name):
                 # Of a node that did not finish, it is not known which of the files that it names it changed.
-                named = [key for key in result.programs if has_ended_badly and not is_source_code(key)]
+                programs = result.programs.items() if has_ended_badly else ()
+                named = [key for key, then in programs if self._may_be_written(key, then)]
                 self._touched.update(result.touched, named)
                 for key in chain(result.outputs, result.touched, named):
                     while key and key not in self._written:
                         self._written.add(key)
                         key = "" if is_remote(key) or key in (".", "/") else os.path.dirname(key) or "."
+
+    def _may_be_written(self, key: str, then: Stamp) -> bool:
+        """Any other file is more likely what its user has edited, to mend the failure."""
+        if is_source_code(key):
+            return False
+        return "*" in key or is_like_an_output(key, then) or not self._stamper.exists(key)
 
     def _is_own(self, key: str, then: Stamp, now: Stamp, *, was_made: bool) -> bool:
         if self._latest(key, then) == ABSENT:
@@ -155,7 +161,13 @@ class OwnChanges:
 
     def _of_remote_files(self, files: set[tuple[str, Stamp]], seconds: float) -> Iterator[Became]:
         latest = {(key, self._latest(key, then)) for key, then in files}
-        unsure = [(key, then) for key, then in latest if then.size == NOT_ASKED or key in self._touched]
+        self._early.stop()
+        unsure = []
+        for key, then in latest:
+            if key not in self._written and (early := self._early.answers.get((key, then))):
+                yield key, *then[:2], as_it_was_read(early, then)
+            elif then.size == NOT_ASKED or key in self._touched:
+                unsure.append((key, then))
         for key, _ in unsure:
             self._remote.answers.pop(key, None)
         self._remote.ask((key for key, _ in unsure), seconds)

@@ -16,8 +16,8 @@ Mode = Literal["redo", "update", "go on", "keep"]
 TOLERATED: dict[Mode, tuple[ChangeKind, ...]] = {
     "redo": (),
     "update": ("older program",),
-    "go on": ("older program", "program", "unchecked"),
-    "keep": ("older program", "program", "unchecked", "work"),
+    "go on": ("older program", "program", "unchecked", "unknown"),
+    "keep": ("older program", "program", "unchecked", "unknown", "work"),
 }
 NOT_MARKED_DONE = "the run was told to start from before it"
 STARTS_OVER = "the run starts over"
@@ -34,6 +34,7 @@ class Plan:
     dropped: dict[str, str] = field(default_factory=dict)  # those whose results are void from now on
     accepted: list[Finding] = field(default_factory=list)  # done, with a record that is yet to say so
     absent: list[str] = field(default_factory=list)  # finished nodes that the DAG no longer has
+    unknown: dict[str, str] = field(default_factory=dict)  # done, though nothing can tell if they changed
     has_running_parent: set[int] = field(default_factory=set)
     has_work: bool = True  # other than SERVICE and PROVISIONER nodes, and a FINAL node that is as it was
 
@@ -43,7 +44,7 @@ def make_plan(assessor: Assessor, start: Start, mode: Mode) -> Plan:
         return plan_from(assessor, start.assessment, mode, start.point.done)
     dag, history = start.dag, None if start.forced else assessor.history
     plan, marked = Plan(mode, start.point.done), set(start.point.done)
-    plan.absent = history.absent_from(dag.path, dag.graph.index) if history else []
+    plan.absent = assessor.absent_from(dag) if history else []
     for node, (own_name, spec) in enumerate(zip(dag.graph.names, dag.specs, strict=True)):
         name = dag.path + own_name
         stands = history is not None and history.stands(name)
@@ -66,6 +67,8 @@ def plan_from(assessor: Assessor, found: Assessment, mode: Mode, marked: list[st
     redoes = mode in ("redo", "update")
     if redoes and not assessor.history.is_empty:
         changed = {node: change.why for node, change in found.changed.items() if change.kind not in tolerated}
+        if mode == "update" and _has_only_unknown_changes(found, runs, changed):
+            plan.unknown, changed = {path + names[node]: why for node, why in changed.items()}, {}
         runs |= changed
         spread = _Spread(assessor, found, runs, plan.has_running_parent)
         # A parent that runs may yet put a file back as it was.
@@ -92,6 +95,12 @@ def plan_from(assessor: Assessor, found: Assessment, mode: Mode, marked: list[st
         and each.name not in plan.dropped
     ]
     return plan
+
+
+def _has_only_unknown_changes(found: Assessment, runs: dict[int, str], changed: dict[int, str]) -> bool:
+    """A DAG that nobody is known to have touched is neither repeated nor asked about. It does not succeed either."""
+    has_other_work = found.dag.parent is not None or not all(map(found.dag.is_left_out, runs))
+    return not has_other_work and all(found.changed[node].kind == "unknown" for node in changed)
 
 
 def _change_of_final(assessor: Assessor, dag: DagState, node: int) -> str:

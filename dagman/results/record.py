@@ -44,9 +44,8 @@ class Result(NamedTuple):
     touched: Sequence[str] = ()  # other files that it changed, and folders that it may have added to
     why: str = ""  # it ran again
     has_older_program: bool = False  # a rescue run went on with it after its program was edited
-    edited_meanwhile: Sequence[
-        str
-    ] = ()  # files that changed while it ran, and that it is thought only to read
+    edited_meanwhile: Sequence[str] = ()  # files that changed while it ran, with no sign that it wrote them
+    perhaps_written: Sequence[str] = ()  # those of them with no sign either that it only read them
 
     def stored(self) -> dict[str, Any]:
         """The fields that are not empty."""

@@ -18,7 +18,7 @@ from dagman.loading.dags import LoadedDag
 from dagman.loading.jobs import RunNumbers
 from dagman.results.assessment import Assessor, Finding, Start
 from dagman.results.changes import NO_JOBS, NodeChange
-from dagman.results.edited_meanwhile import with_users_edits
+from dagman.results.edited_meanwhile import EditedMeanwhile
 from dagman.results.history import BEGAN, FAILED, History
 from dagman.results.observing import Begun
 from dagman.results.own_changes import Became, OwnChanges, done_in
@@ -67,6 +67,7 @@ class Recorder:
         # Called before a node's inputs are looked at, if any node may be absent. Tells whether it has moved any file.
         self.before_reading: Callable[[DagState, str, NodeWork], bool] = lambda *_: False
         self._is_forced = assessor.loader.options.force  # then it is not known which are absent
+        self._edits = EditedMeanwhile(self._stamper, lambda at: self._all_runs.was_running(at))
         self._begun: dict[str, Begun] = {}
         self._to_begin: list[_SubmittedNode] = []
         self._large_outputs: dict[str, Stamps] = {}  # by node: with digests, as they were before it ran again
@@ -98,6 +99,9 @@ class Recorder:
         if plan.dropped:
             self._record(facts.ResultsDropped(time.time(), plan.dropped))
         self.accept(plan.accepted, only_programs=plan.mode == "go on")
+        renewed = self.assessor.renewed
+        self.note_files(((*file, now) for file, now in renewed.items()), same_content=True)
+        renewed.clear()
 
     def _note_absent(self, names: list[str]) -> None:
         if names:
@@ -135,7 +139,8 @@ class Recorder:
 
     @cached_property
     def _all_runs(self) -> History:
-        """Only for the names of nodes."""
+        """Only for the names of nodes and the times of runs."""
+        self._flush()
         with closing(History(self.assessor.folder, whole=True)) as history:
             return history
 
@@ -197,6 +202,8 @@ class Recorder:
             why = self._why(name)
             self._read_large_outputs(dag, node, name)
         work = self._work(dag, node, jobs)
+        if self.assessor.nodes_after_start_over:
+            self._note_absent_before_start_over()
         has_moved_files = (self.absent or self._is_forced) and self.before_reading(dag, name, work)
         since = time.time() if has_moved_files or dag.specs[node].pre else ready_at
         work, result = self._observer.begin(spelling, work, numbers, why, since)
@@ -210,6 +217,13 @@ class Recorder:
             and matches_files(self._observer.description_text(dag, node, spelling))
         ):
             self._matching.setdefault(dag.id, set()).add(own_name)
+
+    def _note_absent_before_start_over(self) -> None:
+        """The run that started over may have ended before it got to the readers of their files."""
+        dags, stands = self.assessor.nodes_after_start_over, self.assessor.history.stands
+        former = (name for path, own in dags.items() for name in self._all_runs.former_nodes(path, own))
+        self.absent.update(name for name in former if not stands(name))
+        dags.clear()
 
     def begin_again(self, cluster: Cluster, spelling: Result | None = None) -> None:
         """A job that was held or evicted starts anew, and its user may have mended it meanwhile. `spelling` is
@@ -350,7 +364,9 @@ class Recorder:
         result = self._observer.finish(name, begun, earlier)
         if len(result.touched) > len(begun.result.touched):
             last = earlier or (self.history.result(name) if self.has_earlier_results else None)
-            result = with_users_edits(begun, result, last, self._stamper, _end_of_jobs(dag, node))
+            result = self._edits.with_users_edits(begun, result, last or Result(), _end_of_jobs(dag, node))
+        if result.has_remote_files:
+            self._observer.early_answers.ask_soon(result.inputs.items())
         is_same = earlier is not None and self._are_same(name, earlier.outputs, result.outputs)
         self._large_outputs.pop(name, None)
         if result.inputs or result.outputs or len(self._shared_files) > _FILES_PER_FACT:

@@ -9,6 +9,7 @@ from dagman.results.record import ABSENT, NOT_ASKED, REPLACED, Stamp, digest_of
 from dagman.transfers import TRANSFERS_ENTRY_POINTS, RemoteFile, TransferInspector
 
 ASK_SECONDS = 20.0
+_BY_PLUG_IN = "-plug-in"
 _HOST_AND_NAME = re.compile(r"(\w[\w+.-]*://)(?:[^/?#]*@)?([\w.:\[\]-]*)[^?#]*?([^/?#]*/?)(?:[?#].*)?", re.S)
 
 
@@ -29,16 +30,33 @@ class RemoteFiles:
         return found
 
     def key(self, url: str) -> str:
-        parts = _HOST_AND_NAME.fullmatch(url)
-        shown = f"{parts[1]}{parts[2]}/.../{parts[3]}" if parts and "@" not in parts[3] else "...://..."
-        self._urls[key := f"{shown}#{digest_of(url)}"] = url
+        self._urls[key := _key_of(url)] = url
         return key
 
     def ask(self, keys: Iterable[str], seconds: float = ASK_SECONDS) -> None:
         """About those that have no answer yet, all at once. A server may be silent for so many seconds."""
-        wanted = {self._urls[key]: key for key in keys if key in self._urls and key not in self.answers}
-        for url, answer in self.transfers.ask(wanted, seconds).items() if wanted else ():
-            self.answers[wanted[url]] = answer if isinstance(answer, str) else _stamp_of(answer)
+        self.answers |= self.ask_afresh((key for key in keys if key not in self.answers), seconds)
+
+    def ask_afresh(self, keys: Iterable[str], seconds: float = ASK_SECONDS) -> dict[str, Stamp | str]:
+        """It remembers nothing, so any thread may call it."""
+        wanted = {self._urls[key]: key for key in keys if key in self._urls}
+        answers = self.transfers.ask(wanted, seconds).items() if wanted else ()
+        return {wanted[url]: each if isinstance(each, str) else _stamp_of(each) for url, each in answers}
+
+
+def _key_of(url: str) -> str:
+    parts = _HOST_AND_NAME.fullmatch(url)
+    shown = f"{parts[1]}{parts[2]}/.../{parts[3]}" if parts and "@" not in parts[3] else "...://..."
+    return f"{shown}#{digest_of(url)}"
+
+
+def key_for_plug_in(url: str) -> str:
+    """A job's own transfer plug-in can fetch its URLs, but nothing can be asked about them."""
+    return _key_of(url) + _BY_PLUG_IN
+
+
+def is_fetched_by_plug_in(key: str) -> bool:
+    return key.endswith(_BY_PLUG_IN)
 
 
 def _stamp_of(file: RemoteFile | None) -> Stamp:

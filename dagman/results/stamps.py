@@ -4,14 +4,14 @@ import hashlib
 import os
 import stat
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from dagman.folder.layout import SUFFIX, RunFolder
-from dagman.results import swaps
 from dagman.results.listings import Listings, folder_of
 from dagman.results.record import ABSENT, LOT, PRESENT, Stamp, digest_of
+from dagman.results.swaps import FileIdentities, project_identity
 
 LARGEST_READ = 4 << 20  # a larger file is known by its size and time, and as an input by samples too
 _LARGEST_FOLDER_READ = 32 << 20
@@ -22,7 +22,14 @@ _MOST_REMEMBERED = 20_000
 _LEFT_BY_TOOLS = ("__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints")  # no part of a folder
 _BLOCK = 1 << 18
 _SAMPLE = 1 << 14
+_MOST_FILES_SAMPLED = 100  # of one folder
 _SAMPLED = "~"  # before a digest that is not of all the content
+
+
+class _FolderWalk(NamedTuple):
+    began: float
+    stamp: Stamp
+    identities: FileIdentities
 
 
 class Stamper:
@@ -39,7 +46,7 @@ class Stamper:
         self._journal = folder.journal
         self._digests: dict[str, Stamp] = {}
         self._sampled: dict[str, Stamp] = {}
-        self._folders: dict[str, tuple[float, Stamp]] = {}  # with when each was walked
+        self._folders: dict[str, _FolderWalk] = {}
 
     @property
     def has_walked_folders(self) -> bool:
@@ -84,7 +91,7 @@ class Stamper:
         """None unless it is a plain file, or a pattern that some fit."""
         if "*" not in key:
             return self.stamp_of_file(key)
-        stamp = self.stamp(key)
+        stamp = self.stamp_of_input(key)
         return stamp if stamp.changed_ns else None
 
     def glance(self, key: str, since: float = float("inf")) -> Stamp:
@@ -118,34 +125,57 @@ class Stamper:
         return now
 
     def stamp_of_input(self, key: str, since: float = float("inf")) -> Stamp:
-        """A large file may be swapped for one of the same size and time. Samples tell most such, with the name
-        that a link leads to, and `was_swapped` the others."""
+        """A large file, or one in a folder, may be swapped for one of the same size and time. Samples tell most
+        such, and `is_same_input` the others, by what follows a blank in the digest."""
         now = self.stamp(key, since)
-        if now.digest or now.size <= LARGEST_READ:
+        is_known_by_content = now.digest or now.size <= LARGEST_READ
+        if now.size < 0 or (is_known_by_content and key not in self._folders):
             return now
+        content = now.digest or self._samples(key, now)
+        if content and (identities := self._identities(key, now)):
+            return now._replace(digest=f"{content} {identities.spelled(project_identity(self._journal))}")
+        return now
+
+    def _identities(self, key: str, now: Stamp) -> FileIdentities | None:
+        """Of what `now` is a glance at."""
+        if (walk := self._folders.get(key)) and walk.stamp[:3] == now[:3]:
+            return walk.identities
+        with suppress(OSError):
+            identities = FileIdentities()
+            identities.add(path := self.path(key), os.stat(path))
+            return identities
+        return None
+
+    def _samples(self, key: str, now: Stamp) -> str:
+        """Their digest, which is empty for a file that cannot be read."""
         if (known := self._sampled.get(key)) and known[:3] == now[:3]:
-            return known
-        if samples := self._digest_of_samples(key, now.size):
-            with suppress(OSError):
-                identity = swaps.identity_of(os.stat(self.path(key)), os.path.dirname(self._journal))
-                now = now._replace(digest=f"{samples} {identity}")
+            return known.digest
+        if key in self._folders and not os.path.isfile(self.path(key)):
+            names = [name for name, found in self.files_in(key) if not self._may_be_secret(found)]
+            samples = digest_of(
+                [*map(self._samples_of_file, names[:: len(names) // _MOST_FILES_SAMPLED + 1])]
+            )
+        else:
+            samples = self._samples_of_file(key)
+        digest = samples and _SAMPLED + samples
         if time.time_ns() - now.changed_ns > _SETTLED_NS:
             if len(self._sampled) >= _MOST_REMEMBERED:
                 self._sampled.clear()
-            self._sampled[key] = now
-        return now
+            self._sampled[key] = now._replace(digest=digest)
+        return digest
 
-    def _digest_of_samples(self, key: str, size: int) -> str:
-        """Empty for a folder, and for a file that cannot be read."""
+    def _samples_of_file(self, key: str) -> str:
+        """With the name that a link leads to."""
         path = self.path(key)
         try:
             with open(path, "rb", buffering=0) as file:
-                places = (0, size // 2, size - _SAMPLE)
+                size = os.fstat(file.fileno()).st_size
+                places = (0, size // 2, max(size - _SAMPLE, 0))
                 samples = [os.pread(file.fileno(), _SAMPLE, place) for place in places]
         except OSError:
             return ""
         name = os.path.basename(os.path.realpath(path) if os.path.islink(path) else path)
-        return _SAMPLED + hashlib.sha256(b"".join([*samples, os.fsencode(name)])).hexdigest()[:20]
+        return hashlib.sha256(b"".join([*samples, os.fsencode(name)])).hexdigest()[:20]
 
     def are_untouched(self, files: Mapping[str, Sequence[Any]]) -> bool:
         """Whether each is a plain file with the very size and times of its stamp."""
@@ -162,27 +192,34 @@ class Stamper:
             return False
         return True
 
+    def is_untouched(self, key: str, now: Stamp, then: Stamp) -> bool:
+        """`now` is a glance at the file. A folder keeps its latest ctime when an older one is moved into it."""
+        if now[:3] != then[:3]:
+            return False
+        walk, identity = self._folders.get(key), then.digest.partition(" ")[2]
+        return not (walk and identity) or walk.identities.are_untouched_since(identity)
+
     def is_as(self, key: str, now: Stamp, then: Stamp) -> bool:
         """`now` is a glance at the file. One that was only touched or copied counts as the same."""
         if now.size != then.size:
             return False
-        if now.modified_ns == then.modified_ns and (now.changed_ns == then.changed_ns or not then.digest):
-            return True
-        if not then.digest:
-            return False
-        if then.digest.startswith(_SAMPLED):
-            return now.modified_ns == then.modified_ns and self._digest_of_samples(key, now.size) in (
-                "",
-                then.digest.partition(" ")[0],
-            )
+        content, has_same_time = then.digest.partition(" ")[0], now.modified_ns == then.modified_ns
+        if not content or self.is_untouched(key, now, then):
+            return has_same_time
+        if is_sampled(then):
+            return has_same_time and self._samples(key, now) in ("", content)
         digest = self.stamp(key, 0, then.size).digest  # none if it has been made private since
-        return digest == then.digest if digest else now.modified_ns == then.modified_ns
+        return digest == content if digest else has_same_time
 
-    def was_swapped(self, key: str, then: Stamp, *, during_a_run: bool) -> bool:
-        """Of a file that `is_as` it was, but for its ctime."""
-        identity, run_folder = then.digest.partition(" ")[2], os.path.dirname(self._journal)
-        return bool(identity) and swaps.was_swapped(
-            self.path(key), identity, run_folder, during_a_run=during_a_run
+    def is_same_input(self, key: str, now: Stamp, then: Stamp, was_running: Callable[[float], bool]) -> bool:
+        """As `is_as`, and it was not swapped. `was_running` tells whether a run was going on at some time."""
+        if not self.is_as(key, now, then):
+            return False
+        if not is_sampled(then) or self.is_untouched(key, now, then):
+            return True
+        identities, during_a_run = self._identities(key, now), was_running(now.changed_ns / 1e9)
+        return identities is None or not identities.were_swapped_since(
+            then.digest.partition(" ")[2], project_identity(self._journal), during_a_run=during_a_run
         )
 
     def files_in(self, key: str, *, may_be_old: bool = False) -> Iterator[tuple[str, os.stat_result]]:
@@ -212,23 +249,27 @@ class Stamper:
         )
 
     def _of_several(self, key: str, since: float) -> Stamp:
-        if (known := self._folders.get(key)) and known[0] > since:
-            return known[1]
-        began, names, size, changed = time.time(), hashlib.blake2b(digest_size=6), 0, 0
+        if (known := self._folders.get(key)) and known.began > since:
+            return known.stamp
+        began, names, size, identities = time.time(), hashlib.blake2b(digest_size=6), 0, FileIdentities()
         for name, found in self.files_in(key, may_be_old=since == ANY_TIME):
             names.update(f"{name!a} {found.st_size} {found.st_mtime_ns}".encode())
-            size, changed = size + found.st_size, max(changed, found.st_ctime_ns)
-        stamp = Stamp(size, int.from_bytes(names.digest()), changed)
+            size += found.st_size
+            identities.add(self.path(name), found)
+        stamp = Stamp(size, int.from_bytes(names.digest()), identities.changed_ns)
+        if not (known and identities.are_untouched_since(known.identities.spelled(""))):
+            self._digests.pop(key, None)
+            self._sampled.pop(key, None)
         if len(self._folders) >= _MOST_REMEMBERED:
             self._folders.clear()
-        self._folders[key] = began, stamp
+        self._folders[key] = _FolderWalk(began, stamp, identities)
         return stamp
 
     def _read_several(self, key: str, glance: Stamp) -> Stamp:
         if glance.size > _LARGEST_FOLDER_READ:
             return glance
         stamps = (
-            (name, self._read(name, LARGEST_READ) or Stamp(at.st_size, at.st_mtime_ns))
+            (name, self._read(name, _LARGEST_FOLDER_READ) or Stamp(at.st_size, at.st_mtime_ns))
             for name, at in self.files_in(key)
         )
         return glance._replace(digest=digest_of([(name, each.digest or each[:2]) for name, each in stamps]))
@@ -262,3 +303,7 @@ class Stamper:
         if not closed_to or found.st_size > _LARGEST_GUESSABLE or not os.path.exists(self._journal):
             return False
         return bool(closed_to & os.stat(self._journal).st_mode)
+
+
+def is_sampled(stamp: Stamp) -> bool:
+    return stamp.digest.startswith(_SAMPLED)

@@ -1,5 +1,6 @@
 """What a node's lines and files say that it does: its parameters, and the files that it names."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -17,7 +18,7 @@ from dagman.loading.dags import node_folder
 from dagman.results.programs.command_words import CommandWords
 from dagman.results.programs.search_path import SearchPaths
 from dagman.results.record import LOT, Stamp, digest_of
-from dagman.results.remote import RemoteFiles
+from dagman.results.remote import RemoteFiles, key_for_plug_in
 from dagman.results.stamps import Stamper
 
 # What a description can read beyond its own text and the node's lines. The output of a program that it includes
@@ -197,6 +198,8 @@ class WorkReader:
             image = job.container and job.container.image
             if image and image[0] == "/":
                 work.programs.append(image := key(image))
+            if job.transfer.plugins:
+                self._add_fetched_by_plug_ins(work, job)
             if tracking.parameters or tracking.command:
                 stated |= tracking.parameters
                 commands += [tracking.command] if tracking.command else []
@@ -217,8 +220,8 @@ class WorkReader:
             commands.append(
                 (executable, job.arguments, key(folder), stdin, stdout, image, job.transfer.remaps)
             )
-            if job.transfer.plugins:  # whose URLs are known by name alone
-                commands.append((job.transfer.plugins, job.transfer.inputs, job.transfer.destination))
+            if job.transfer.plugins:
+                commands.append((job.transfer.plugins, job.transfer.destination))
             if job.environment:
                 lines = [_in_order(job.commands.get(name)) for name in _ENVIRONMENT_COMMANDS]
                 lines += filter(None, map(job.commands.get, ("environment2", "my.environment")))
@@ -230,6 +233,14 @@ class WorkReader:
                 work.parameters[name] = digest_of(values)
         work.parameters |= stated
 
+    def _add_fetched_by_plug_ins(self, work: NodeWork, job: Job) -> None:
+        """Some plug-ins unpack or convert a local file, as in `tar://data.tar`. A change of that one is sure."""
+        names = (job.input or "", *job.transfer.inputs)
+        for url in sorted({*names}.difference(_checkable(names, job))):
+            work.inputs[key_for_plug_in(url)] = True
+            if os.path.isfile(path := os.path.join(job.folder, url.partition("://")[2])):
+                work.possible_inputs.append(self._stamper.key(path))
+
     def _add_command(self, work: NodeWork, line: Sequence[str], job: Job) -> None:
         """A container has programs of its own."""
         work.commands.append(words := CommandWords(line, job.folder, job.environment))
@@ -240,7 +251,7 @@ class WorkReader:
 
 
 def _checkable(names: Sequence[str], job: Job) -> Sequence[str]:
-    """A job's own transfer plug-in can move its URLs, but cannot be asked about them."""
+    """All but the URLs of the job's own transfer plug-ins."""
     if not job.transfer.plugins:
         return names
     schemes = tuple(f"{scheme}://" for scheme, _ in job.transfer.plugins)

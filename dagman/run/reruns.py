@@ -68,7 +68,7 @@ def announce(start: Start, plan: Plan, watcher: Watcher) -> None:
     if start.assessment is None:
         return
     if plan.mode in ("redo", "update") and (start.had_finished or start.assessment.changed):
-        for line in _listed(plan.reasons.items()):
+        for line in _listed((plan.reasons | plan.unknown).items()):
             watcher.said(line)
         if current := len(plan.done):
             watcher.said(f"{plural(current, 'other node')} {'is' if current == 1 else 'are'} current.")
@@ -81,16 +81,15 @@ def remarks(findings: Sequence[Finding], mode: Mode) -> list[str]:
     kept = [
         (each.name, each.change) for each in findings if each.change and each.change.kind in TOLERATED[mode]
     ]
-    if mode == "keep":
-        return (
-            [f"{plural(len(kept), 'finished node')} changed, and {_count_as(len(kept))} current from now on."]
-            if kept
-            else []
-        )
-    lines = _listed([(name, change.why) for name, change in kept if change.kind == "unchecked"])
-    if older := sum(change.kind != "unchecked" for _, change in kept):
+    unsure = [(name, change.why) for name, change in kept if change.kind in ("unchecked", "unknown")]
+    lines, changed = _listed(unsure), len(kept) - len(unsure)
+    if changed and mode == "keep":
         lines.append(
-            f"{plural(older, 'finished node')} ran an older program. --redo-changed would run such nodes again."
+            f"{plural(changed, 'finished node')} changed, and {_count_as(changed)} current from now on."
+        )
+    elif changed:
+        lines.append(
+            f"{plural(changed, 'finished node')} ran an older program. --redo-changed would run such nodes again."
         )
     return lines
 
@@ -98,6 +97,11 @@ def remarks(findings: Sequence[Finding], mode: Mode) -> list[str]:
 def nothing_to_do(start: Start, plan: Plan, ended: float) -> Declined:
     assert start.assessment
     file, when = start.dag.dag.files[0], time.strftime("%Y-%m-%d %H:%M", time.localtime(ended))
+    if plan.unknown:
+        headline = (
+            f"{shown(file)} finished on {when}, but {plural(len(plan.unknown), 'node')} may have changed:"
+        )
+        return Declined("\n".join([headline, *_listed(plan.unknown.items()), f"Nothing was run. {_FLAGS}"]))
     if start.targets:
         return Declined(
             "All that --only needs is done and current, so nothing is left to run. -force repeats it."

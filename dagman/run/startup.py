@@ -168,8 +168,9 @@ class Startup:
         return assessor
 
     def _accept_without_run(self, assessor: Assessor, last: LastRun, plan: Plan) -> None:
-        """Results of the first release get their records, so that the next change is noticed."""
-        if plan.accepted:
+        """Results of the first release get their records, and the large inputs of a copied project new stamps,
+        so that the next change is noticed."""
+        if plan.accepted or assessor.renewed:
             with closing(JournalWriter(assessor.folder.journal, self._found.sound_length)) as journal:
                 recorder = Recorder(assessor, last.started, journal.add, journal.flush)
                 recorder.follow(plan)

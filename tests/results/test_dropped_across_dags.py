@@ -61,3 +61,24 @@ def test_a_file_stays_for_a_node_of_a_sub_dag_that_names_it(lab):
         lab.write("s.dag", lab.read("s.dag") + f"PARENT {' '.join(names)} CHILD one\n")
         ran = lab.submit()
     assert (ran, lab.read("p/b.txt"), lab.submit()) == ("merge", "b\n", "")
+
+
+@pytest.mark.parametrize("layout", ["flat", "sub-DAG"])
+@pytest.mark.parametrize(("force", "when_it_fails"), [(True, "a"), (True, "ab"), (False, "ab")])
+def test_a_run_that_goes_on_leaves_no_dropped_sample_to_the_merge(lab, layout, force, when_it_fails):
+    def write_with(names, line):
+        samples = job("a", "echo a > p/a.txt", "dag_outputs = p/a.txt")
+        samples += job("b", f"{line} && echo b > p/b.txt", "dag_outputs = p/b.txt") * ("b" in names)
+        lab.write("s.dag", samples)
+        nodes, parents = (samples, " ".join(names)) if layout == "flat" else (INNER, "s")
+        lab.write("d.dag", f"{nodes}{job('check', line)}{MERGE}PARENT {parents} check CHILD merge\n")
+
+    lab.write("p/.keep")
+    write_with("ab", "true")
+    lab.submit()
+    write_with(when_it_fails, "false")
+    lab.submit(force=force)
+    assert lab.code == 1
+    write_with("a", "true")
+    lab.submit()
+    assert (lab.code, lab.read("all"), lab.submit()) == (0, "a\n", "")

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from dagman.results import observing
+from dagman.results import observing, stamps
 from dagman.results.record import TICK_NS
 from dagman.results.recorder import Recorder
 from dagman.results.stamps import LARGEST_READ
@@ -15,6 +15,12 @@ from tests.results.lab import Lab, job
 
 def kept(lab):
     return [path.read_text() for path in lab.folder.glob("d.files/kept/**/*") if path.is_file()]
+
+
+def let_user_edit(lab, file):
+    """`./user` stands in for an editor that saves while the job runs, so its text must not show the file."""
+    lab.write(".edited", file)
+    lab.write("user", "#!/bin/sh\necho 2 | xargs -a .edited -I % sh -c 'tee -a %'")
 
 
 @pytest.mark.parametrize("declared", ["out/x", "out"])
@@ -95,15 +101,59 @@ def test_the_users_programs_on_path_count(lab, tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "file"),
-    [("cat config.yaml", "config.yaml"), ("cat < table", "table"), ("cat < table | tee log", "table")],
+    [
+        ("true config.yaml", "config.yaml"),
+        ("cat < table", "table"),
+        ("cat < table | tee log", "table"),
+        ("sort -o sorted table", "table"),
+        ("./count copy table", "table"),
+        ("cat data/*", "data/*"),
+    ],
 )
 def test_a_file_that_a_job_only_reads_was_edited_by_its_user(lab, line, file):
-    lab.write(file, "1")
-    lab.write("user", f"#!/bin/sh\necho 2 >> {file}")  # as an editor would, while the job runs
+    lab.write(file.replace("*", "table"), "1")
+    lab.write("count", '#!/bin/sh\nsource=$2\nwc -l "$source" > $1')
+    let_user_edit(lab, file)
     lab.write("d.dag", job("a", f"{line}; ./user"))
     lab.submit()
     assert lab.reasons() == {"a": f"its program {file} changed"}
     assert [lab.submit(), lab.submit()] == ["a", ""]  # twice is the job's own doing
+
+
+OPAQUE = '#!/bin/sh\nfor last; do :; done; echo 2 | dd conv=notrunc oflag=append "of=$last"'
+
+
+def test_a_change_that_either_may_have_made_is_not_taken_for_the_jobs(lab):
+    lab.write("table", "1")
+    lab.write("tool", OPAQUE)
+    lab.write("d.dag", job("a", "./tool table") + job("b", "true 1"))
+    lab.submit()
+    assert (lab.submit(answer="y"), lab.code, lab.was_asked) == ("", "declined", False)
+    assert "a: table changed while it ran, by its job or by you" in lab.said
+    lab.edit("d.dag", "true 1", "true 2")
+    assert [lab.submit(), lab.submit()] == ["a b", ""] and "nothing is left to run" in lab.said
+
+
+def test_what_a_job_shows_that_it_writes_is_no_change(lab):
+    lab.write("tool", OPAQUE)
+    lab.write("append", '#!/bin/sh\ncat "$1" >> "$2"')
+    lines = ["./tool -o a", "./append tool b", "./tool shared.log", "./tool empty", "./tool made"]
+    for name in ("a", "b", "shared.log"):
+        lab.write(name, "1")
+    lab.write("empty")
+    lab.write("d.dag", "".join(job(f"n{number}", line) for number, line in enumerate(lines)))
+    for force in (False, True):
+        lab.submit(force=force)
+        assert (lab.code, lab.submit()) == (0, "") and "nothing is left to run" in lab.said
+
+
+@pytest.mark.parametrize("line", ["true table; ./user", "true table; ./user; false"])
+def test_an_edit_under_one_job_outdates_the_nodes_that_read_the_file_before(lab, line):
+    lab.write("table", "1")
+    let_user_edit(lab, "table")
+    lab.write("d.dag", job("early", "true table") + job("late", line) + "PARENT early CHILD late\n")
+    lab.submit()
+    assert lab.reasons(changed="redo")["early"] == "its program table changed"
 
 
 def test_so_was_one_that_the_job_left_alone_last_time(lab):
@@ -111,7 +161,7 @@ def test_so_was_one_that_the_job_left_alone_last_time(lab):
     lab.write("user", "#!/bin/sh\n")
     lab.write("d.dag", job("a", "cat table; ./user"))
     lab.submit()
-    lab.write("user", "#!/bin/sh\necho 2 >> table")
+    let_user_edit(lab, "table")
     assert (lab.submit(), lab.reasons()) == ("a", {"a": "its program table changed"})
 
 
@@ -151,6 +201,46 @@ def test_a_swap_outside_the_samples_is_seen_and_a_copy_of_the_project_is_none(la
     write("in/new", other)
     (lab.folder / "in/new").rename(lab.folder / "in/renamed")
     assert lab.reasons().keys() == {"renamed", "rewritten"}
+
+
+@pytest.mark.parametrize("read", ["dag_inputs = {}", "dag_command = cat {}/*/*"])
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_swap_in_a_folder_is_seen_also_after_a_copy_of_the_project(lab, monkeypatch, read, is_large):
+    monkeypatch.setattr(stamps, "LARGEST_READ", 1000)
+    monkeypatch.setattr(stamps, "_LARGEST_FOLDER_READ", 1000 if is_large else 10**6)
+    monkeypatch.setattr("dagman.results.swaps._SAME_COMMAND_NS", 0)
+    zeros = "0" * 200_000
+    other = f"{zeros[:50_000]}1{zeros[50_001:]}"  # where no sample is taken
+
+    def write(name, text):
+        lab.write(name, text)
+        os.utime(lab.folder / name, (1e9, 1e9))
+
+    names = ("renamed", "rewritten", "moved", "alone")
+    for name in names:
+        for file, text in {"a/x": zeros, "b/x": other, "c/newest": ""}.items():
+            write(f"in/{name}/{file}", text)
+    lab.write("d.dag", "".join(job(name, "true", read.format(f"in/{name}")) for name in names))
+    lab.submit()
+    lab = Lab(shutil.copytree(lab.folder, lab.folder.parent / "copy"))
+    assert lab.submit() == ""
+    (lab.folder / "in/alone/a/x").chmod(0o444)
+    time.sleep(TICK_NS / 1e9)
+    write("in/rewritten/a/x", other)
+    write("in/new", other)
+    (lab.folder / "in/new").rename(lab.folder / "in/renamed/a/x")
+    for old, new in ("at", "ba", "tb"):
+        (lab.folder / "in/moved" / old).rename(lab.folder / "in/moved" / new)
+    assert lab.reasons().keys() == {"renamed", "rewritten", "moved"}
+
+
+def test_a_folder_that_the_run_itself_has_unpacked_again_is_no_change(lab, monkeypatch):
+    monkeypatch.setattr(stamps, "LARGEST_READ", 1)
+    monkeypatch.setattr(stamps, "_LARGEST_FOLDER_READ", 1)
+    lab.write("data/x", "text")
+    again = job("again", "cp -p data/x new; mv new data/x")
+    lab.write("d.dag", job("a", "true", "dag_inputs = data") + again + "PARENT a CHILD again\n")
+    assert [lab.submit(), lab.submit()] == ["a again", ""]
 
 
 def test_a_large_input_that_is_swapped_for_one_of_the_same_size_and_time_has_changed(lab):

@@ -1,10 +1,12 @@
 """Remote inputs and outputs, on real servers."""
 
+import os
 from contextlib import closing
 
 import pytest
 
 from dagman._backends.stork import remote_files
+from dagman.results.early_answers import EarlyAnswers
 from dagman.results.remote import RemoteFiles
 from tests.results.lab import job
 from tests.stork.queue.support import Web, kill_scheduler
@@ -39,6 +41,24 @@ def test_a_replaced_download_is_fetched_again_and_its_secrets_stay_out_of_the_jo
     assert lab.reasons()["get"] == f"its input http://{web.host}/.../in.txt changed"
     assert [lab.submit(), lab.read("out"), lab.submit()] == ["get use", "two", ""]
     assert "hunter" not in lab.read("d.dag.run/journal")
+
+
+def test_a_file_that_is_replaced_by_an_older_one_during_a_long_run_has_changed(lab, storage, monkeypatch):  # noqa: F811
+    store, ask = storage.store("webdav"), EarlyAnswers._ask
+
+    def ask_and_then_replace(self):
+        ask(self)
+        store.put("in", b"22")
+        os.utime(store.folder / "in", (1e9, 1e9))
+        lab.write("replaced")
+
+    monkeypatch.setattr("dagman.results.early_answers._PAUSE_SECONDS", 0)
+    monkeypatch.setattr(EarlyAnswers, "_ask", ask_and_then_replace)
+    store.put("in", b"1")
+    nodes = job("a", "true", f"dag_inputs = {store.url('in')}")
+    lab.write("d.dag", nodes + job("long", "until test -e replaced; do sleep 0.02; done"))
+    lab.submit()
+    assert lab.code == 0 and lab.reasons()["a"].endswith("/in changed")
 
 
 def test_a_server_that_cannot_be_asked_is_not_taken_for_unchanged(lab, web):
@@ -142,15 +162,38 @@ def test_so_is_one_that_a_jobs_output_replaces(lab, storage):  # noqa: F811
     assert (lab.submit(), store.get("out"), kept(lab)) == ("a", b"three\n", ["mine"])
 
 
-def test_the_urls_of_a_jobs_own_plug_in_count_by_name(lab):
-    script = """for file in $(grep -o 'LocalFileName = "[^"]*' "$2" | cut -d'"' -f2); do touch "$file"; done
+PLUG_IN = """#!/bin/sh
+sed 's/.*Name = "\\(.*\\)"; Url = "shelf:..\\(.*\\)".*/\\1 \\2/' "$2" | while read -r file name; do
+    [ "$5" = -upload ] || (cd {}; cp "$name" "$file")
+done
 sed 's/Url =/TransferSuccess = true; TransferUrl =/' "$2" >"$4"
 """
-    lab.write("shelf.sh", f"#!/bin/sh\n{script}")
-    (lab.folder / "shelf.sh").chmod(0o755)
-    lines = "transfer_plugins = shelf = shelf.sh\ntransfer_output_files = out\n"
-    lines += 'transfer_output_remaps = "out = shelf://b/out"\ntransfer_input_files = shelf://{}/in'
-    lab.write("d.dag", job("A", "touch out", lines.format("a")))
-    assert [lab.submit(), lab.submit()] == ["A", ""]
-    lab.write("d.dag", job("A", "touch out", lines.format("other")))
-    assert lab.submit() == "A"
+
+
+def fetch_by_plug_in(lab, url):
+    lab.write("shelf.sh", PLUG_IN.format(lab.folder / "store"))
+    lab.write("store/in", "1")
+    lines = "transfer_plugins = shelf = shelf.sh", f"transfer_input_files = {url}"
+    sent = "transfer_output_files = out, sent", 'transfer_output_remaps = "sent = shelf://sent"'
+    lab.write("d.dag", job("a", "cp in out; touch sent", *lines, *sent) + job("b", "true 1"))
+    assert (lab.submit(), lab.code) == ("a b", 0)
+
+
+def test_what_a_jobs_own_plug_in_fetches_is_never_taken_for_unchanged(lab):
+    fetch_by_plug_in(lab, "shelf://in")
+    assert (lab.submit(answer="y"), lab.code, lab.was_asked) == ("", "declined", False)
+    assert "a: its input shelf://in" in lab.said and "its own plug-in fetches it" in lab.said
+    assert "fsspec" not in lab.said and "--redo-changed" in lab.said
+    lab.write("store/in", "2")
+    assert (lab.submit(changed="redo"), lab.read("out")) == ("a", "2")
+    lab.write("store/in", "3")
+    lab.edit("d.dag", "true 1", "false")
+    assert (lab.submit(), lab.read("out")) == ("a b", "3")
+    lab.edit("d.dag", "false", "true 2")
+    assert (lab.submit(), lab.code) == ("b", 0) and "its own plug-in fetches it" in lab.said
+
+
+def test_a_local_file_that_a_plug_in_fetches_is_an_input(lab):
+    fetch_by_plug_in(lab, f"shelf://{lab.folder}/store/in")
+    lab.write("store/in", "2")
+    assert (lab.submit(), lab.read("out")) == ("a", "2")

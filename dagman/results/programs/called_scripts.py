@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -29,13 +29,12 @@ class Calls(NamedTuple):
 @lru_cache(maxsize=1024)
 def calls_of(path: str, folder: str, _version: object) -> Calls:
     """Of a script that is run from `folder`. Its data files are left out, since it may write them."""
-    text, home = _text_of(path), os.path.dirname(os.path.realpath(path))
+    home = os.path.dirname(os.path.realpath(path))
     if path.endswith(_LOADS_FILES):
-        names = [name for name in _LOAD.findall(_COMMENT.sub("", text)) if is_source_code(name)]
+        names = [name for name in _LOAD.findall(_COMMENT.sub("", _text_of(path))) if is_source_code(name)]
         return Calls([os.path.join(each, name) for name in names for each in (folder, os.path.dirname(path))])
-    if not (path.endswith((".sh", ".bash")) or _SHELL_LINE(text)):
+    if (words := shell_words(path, folder, {})) is None:
         return Calls()
-    words = CommandWords([_COMMENT.sub("", text).replace("\\\n", "")], folder, {})
     run = (name for name in words.run if "/" in name)
     left_out = {*words.written, *(name for name in words.sourced if _sets_up_shell(name, folder))}
     names = [*filter(is_source_code, words.named), *words.sourced, *run]
@@ -43,6 +42,14 @@ def calls_of(path: str, folder: str, _version: object) -> Calls:
     paths = [os.path.join(each, name) for name in names for each in words.folders[:_MOST_FOLDERS]]
     paths += [os.path.join(home, found[1]) for name in names if (found := _AFTER_UNKNOWN_FOLDER(name))]
     return Calls([*dict.fromkeys(paths)], words)
+
+
+def shell_words(path: str, folder: str, variables: Mapping[str, str]) -> CommandWords | None:
+    """None unless it is a shell script."""
+    text = _text_of(path)
+    if not (path.endswith((".sh", ".bash")) or _SHELL_LINE(text)):
+        return None
+    return CommandWords([_COMMENT.sub("", text).replace("\\\n", "")], folder, variables)
 
 
 def _sets_up_shell(name: str, folder: str) -> bool:

@@ -17,11 +17,9 @@ _QUOTING = re.compile(r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)\"""", re.S)
 _VARIABLE = re.compile(r"\$\{(\w+)(?::?[-=]([^{}]*))?\}|\$(\w+)")
 _CHOICE = re.compile(r"(?<!\$)\{(?:([^{},]*,[^{}]*)|(\d{1,9})\.\.(\d{1,9}))\}")
 _WILDCARD = re.compile(r"(?:[*?]|\[[\w!^-]+\])+")
-_SHELLS = ("sh", "bash", "/bin/sh", "/bin/bash")
+SHELLS = ("sh", "bash", "/bin/sh", "/bin/bash")
 _MOST_BRACES, _MOST_CHOICES = 8, 1000
 _COPIES = frozenset(("cp", "mv", "ln", "install", "rsync"))  # which write to their last word
-_EDITORS = frozenset(("tee", "sed", "perl", "yq"))
-_IS_IN_PLACE_FLAG = re.compile(r"-[a-zA-Z]*i|--in-?place").match
 _BEFORE_PROGRAM = frozenset(
     ("exec", "time", "env", "nice", "nohup", "srun", "if", "then", "else", "do", "!", "{")
 )
@@ -37,7 +35,7 @@ class CommandWords:
     __slots__ = (
         "_assigned",
         "_environment",
-        "edited",
+        "commands",
         "folders",
         "modules",
         "named",
@@ -52,9 +50,7 @@ class CommandWords:
         self.named: list[str] = []
         self.written: list[str] = []  # what follows a `>`, and where a copy goes
         self.read: list[str] = []  # what follows a `<`
-        self.edited: list[
-            str
-        ] = []  # the words of a command such as `tee` or `sed -i`, which may write to any
+        self.commands: list[Sequence[str]] = []  # each a program with its arguments
         self.run: list[str] = []  # the first word of each command
         self.sourced: list[str] = []  # what follows `source` or `.`
         self.folders = [folder]  # where they may be: the job's folder, and each that it changes to
@@ -81,7 +77,7 @@ class CommandWords:
     @property
     def first_program(self) -> str:
         """Apart from the shell that reads the line."""
-        return next((word for word in self.run if _IS_PLAIN(word) and word not in _SHELLS), "")
+        return next((word for word in self.run if _IS_PLAIN(word) and word not in SHELLS), "")
 
     def _take(self, words: Sequence[str], depth: int) -> None:
         """Those of one command."""
@@ -91,7 +87,7 @@ class CommandWords:
                 self.run.append(program := word)
             elif previous is program and program in (".", "source"):
                 self.sourced.append(word)
-            elif previous == "-c" and program in _SHELLS and _IS_PLAIN(word):
+            elif previous == "-c" and program in SHELLS and _IS_PLAIN(word):
                 self.run.append(word)
             if previous in ("cd", "pushd"):
                 self.folders.append(os.path.join(self.folders[-1], word))
@@ -110,8 +106,8 @@ class CommandWords:
                     self.named += [word[2:]] if word[0] == "-" else [word, word[1:]]
             if not _IS_PLAIN(word):
                 self._take_apart(word, depth)
-        if program in _EDITORS and (program == "tee" or any(map(_IS_IN_PLACE_FLAG, words))):
-            self.edited += words
+        if program:
+            self.commands.append(words[words.index(program) :])
         if program.rpartition("/")[2] in _COPIES and "-t" not in words:
             files = [word for word in words[words.index(program) + 1 :] if not word.startswith("-")]
             self.written += files[1:][-1:]
@@ -129,7 +125,7 @@ class CommandWords:
                 words = []
             previous = token.lastgroup or ""
         if words == [text]:
-            self.named += _names_in(text) if len(text) < _LONGEST_PATH else ()
+            self.named += names_in(text) if len(text) < _LONGEST_PATH else ()
         elif depth < _MOST_NESTING:
             self._take(words, depth + 1)
         if read := [word for word in read if word]:
@@ -152,7 +148,7 @@ class CommandWords:
         return self._assigned.get(name) or self._environment.get(name) or found[2] or found[0]
 
 
-def _names_in(word: str) -> list[str]:
+def names_in(word: str) -> list[str]:
     """Each of `a,b`, `--out=a` or `{a,b}.txt`. All wildcards become `*`."""
     names = [word, word.partition("=")[2], *_INNER_SEPARATORS.split(word)]
     if 0 < word.count("{") <= _MOST_BRACES:
