@@ -38,7 +38,7 @@ _OF_THE_SYSTEM = (
 )
 _MOST_FILES_OF_SHARED_FOLDER = 1000
 _MOST_NAMES_LISTED = 300_000  # of one folder in one run, for the patterns in commands
-_CALLS_THAT_SHOW_A_HABIT = 20  # of one function, that each changed a file or folder that they were given
+_CALLS_THAT_SHOW_A_HABIT = 20  # of one function, that each changed a folder that they were given
 
 
 class Begun(NamedTuple):
@@ -175,7 +175,7 @@ class Observer:
                 inputs[key] = result.inputs[key]
             else:
                 touched.append(key)
-                if function := work.parameters.get("function"):
+                if (function := work.parameters.get("function")) and stamper.is_folder(key):
                     self._changed_by[key, function] += 1
         for key, inode in work.returning.items():
             if inode != stamper.inode(key):  # the job changed it, and its sandbox brought it back

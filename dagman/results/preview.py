@@ -90,6 +90,7 @@ class Preview:
         self.assessor = Assessor(loader)
         self.reasons: dict[str, str] = {}  # by full name, of all the DAGs that were looked at
         self.may_stay: set[str] = set()
+        self.unknown: dict[str, str] = {}  # as in `Plan`
         self.needs_answer = False
         self._mode: Mode = "go on"
         self._after_parents: set[str] = set()  # the sub-DAGs that come after a node that runs
@@ -138,6 +139,7 @@ class Preview:
     def _noted(self, dag: DagState, plan: Plan) -> Plan:
         self.reasons |= plan.reasons
         self.may_stay |= plan.may_stay
+        self.unknown |= plan.unknown
         nodes = (node for node in plan.has_running_parent if node < len(dag.specs))
         self._after_parents.update(
             dag.path + dag.graph.names[node] for node in nodes if dag.specs[node].kind is Kind.SUBDAG

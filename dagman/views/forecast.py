@@ -44,6 +44,7 @@ class Forecast(TypedDict):
     would_run: list[Timed]  # with when each would start
     reasons: dict[str, str]  # by node: why it would run
     may_stay: list[str]  # those that are looked at again when their parents are done
+    may_have_changed: dict[str, str]  # by node that would not run for it: what nothing can check
     needs_answer: bool  # whether this is what --redo-changed would do, and a submit without it would ask
     would_not_run: int
     would_fail: dict[str, str]
@@ -81,6 +82,7 @@ def forecast(options: Options, folder: str) -> tuple[Forecast, list[Problem]]:
         would_run=timed(simulation.started),
         reasons=preview.reasons,
         may_stay=[name for name in preview.reasons if name in preview.may_stay],
+        may_have_changed=preview.unknown,
         needs_answer=preview.needs_answer,
         would_not_run=root.nodes.size - len(root.services) - root.count(DONE) - root.count_left_out(),
         would_fail={name: failure.reason for name, failure in root.all_failures()},
@@ -155,6 +157,8 @@ def forecast_lines(result: Forecast) -> Iterator[str]:
     yield from _what_would_run(names, reasons if not reasons else dict.fromkeys(names, NEW) | reasons)
     if may_stay := len(result["may_stay"]):
         yield f"{may_stay:,} of them may stay done, if what they read comes out the same."
+    for name, why in list(result["may_have_changed"].items())[:_MOST_ROWS]:
+        yield f"{name} would run with --redo-changed: {why}."
     if result["needs_answer"]:
         yield "That is with --redo-changed. Without it or --keep-finished, you would be asked."
     for name, reason in list(result["would_fail"].items())[:_MOST_FAILURES]:

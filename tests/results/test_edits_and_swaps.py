@@ -344,3 +344,14 @@ def test_the_order_of_variables_does_not_count(lab):
     assert lab.reasons() == {}
     lab.edit("d.dag", "A=2", "A=3")
     assert lab.reasons() == {"a": "its environment changed"}
+
+
+def test_an_edit_under_many_calls_does_not_become_their_functions_habit(lab, monkeypatch):
+    monkeypatch.setattr(observing, "_CALLS_THAT_SHOW_A_HABIT", 1)
+    lab.write("table", "1")
+    let_user_edit(lab, "table")
+    call = "dag_parameters = function=1", "dag_possible_inputs = table"
+    nodes = job("a", "true", *call) + job("b", "./user", *call) + job("c", "true", *call)
+    lab.write("d.dag", f"{nodes}PARENT a CHILD b\nPARENT b CHILD c\n")
+    lab.submit()
+    assert lab.reasons()["a"] == "its input table changed"

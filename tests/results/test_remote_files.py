@@ -8,6 +8,7 @@ import pytest
 from dagman._backends.stork import remote_files
 from dagman.results.early_answers import EarlyAnswers
 from dagman.results.remote import RemoteFiles
+from dagman.views.forecast import forecast, forecast_lines
 from tests.results.lab import job
 from tests.stork.queue.support import Web, kill_scheduler
 from tests.stork.servers import storage  # noqa: F401
@@ -184,6 +185,8 @@ def test_what_a_jobs_own_plug_in_fetches_is_never_taken_for_unchanged(lab):
     assert (lab.submit(answer="y"), lab.code, lab.was_asked) == ("", "declined", False)
     assert "a: its input shelf://in" in lab.said and "its own plug-in fetches it" in lab.said
     assert "fsspec" not in lab.said and "--redo-changed" in lab.said
+    dry_run = forecast(lab.options(), str(lab.folder))[0]
+    assert not dry_run["would_run"] and "a would run with --redo-changed" in "".join(forecast_lines(dry_run))
     lab.write("store/in", "2")
     assert (lab.submit(changed="redo"), lab.read("out")) == ("a", "2")
     lab.write("store/in", "3")
