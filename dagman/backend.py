@@ -38,7 +38,7 @@ class Launch:
     node: str
     category: str | None = None
     cluster: int = 0
-    process: int = 0  # launches with the same cluster and process are the same job, and share checkpoints
+    process: int = 0  # launches with the same cluster and process are the same job
     order: tuple[int, int] = (0, 0)  # of the launches that wait, the lowest should start first
     dag_id: int = 0  # DAGManJobId
     queued_at: float = 0.0  # QDate
@@ -51,6 +51,11 @@ class Launch:
     # How long it, or else like nodes, ran in earlier runs. Told only to a backend that `uses_earlier_runs`.
     earlier_seconds: float | None = None
     earlier_memory_mib: int | None = None  # likewise, the most that it and like nodes used
+    checkpoint_number: int = 0  # the launches of one job share a checkpoint if they have the same
+
+
+def checkpoint_name(run_id: str, cluster: int, process: int, number: int) -> str:
+    return f"{run_id}-{cluster}.{process}" + (f"-{number}" if number else "")
 
 
 class HoldCode(IntEnum):
@@ -183,6 +188,12 @@ class Chirped(NamedTuple):
     updates: int  # how many this launch has made so far
     attributes: Mapping[str, str] = NOTHING  # as ClassAd text
     messages: Sequence[tuple[int, str]] = ()  # for its event log, each with the number of its update
+
+    def laid_over(self, earlier: Mapping[str, str]) -> dict[str, str]:
+        """The attributes of both, the latest last. The case of a name does not count."""
+        changed = {name.lower(): (name, text) for name, text in self.attributes.items()}
+        kept = {name: text for name, text in earlier.items() if name.lower() not in changed}
+        return kept | dict(changed.values())
 
 
 class HeldThere(NamedTuple):

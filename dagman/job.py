@@ -145,6 +145,10 @@ class Job:
     cluster_limits: ClusterLimits | None = None
 
     @property
+    def keeps_checkpoints(self) -> bool:
+        return self.supervision.checkpoint_exit_code is not None or self.transfer.saves_on_eviction
+
+    @property
     def value_file(self) -> str:
         """Where a Python call must store its value, or nothing. Unlike an expected output, it may hold an exception."""
         return self.tracking.value_file if self.transfer.mirrors_folder else ""

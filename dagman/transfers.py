@@ -1,4 +1,4 @@
-"""What the manager asks of Stork in order to tell whether a result is current."""
+"""What the manager asks of Stork itself, as opposed to what it launches as DATA nodes."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple, Protocol
@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 from dagman.job import Job
 
 TRANSFERS_ENTRY_POINTS = "dagman.transfers"
+
+CheckpointPlace = tuple[str, str]  # a `checkpoint_destination`, and the name of a job's folder there
 
 
 class RemoteFile(NamedTuple):
@@ -34,3 +36,8 @@ class TransferInspector(Protocol):
 
     def ask(self, urls: Collection[str], seconds: float) -> Mapping[str, RemoteFile | str | None]:
         """For each: the file, None if the server says that there is none, or else why that is not known."""
+
+    def remove_checkpoints(
+        self, places: Collection[CheckpointPlace], seconds: float
+    ) -> Mapping[CheckpointPlace, str]:
+        """For each that may still be there: why."""

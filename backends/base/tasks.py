@@ -25,6 +25,7 @@ from dagman.backend import (
     Stopped,
     Suspended,
     Waiting,
+    checkpoint_name,
 )
 from dagman.job import NOTHING, Job, Transfer
 from dagman.jobad import ad_file_text, job_ad_text
@@ -81,7 +82,8 @@ def ad_of_survey(survey: Mapping[str, Any], gpus: int, attributes: Mapping[str, 
 
 def checkpoint_folder(context: Context, launch: Launch) -> str:
     """Where a job's checkpoint is kept between its launches, as this machine sees it."""
-    return os.path.join(context.folder, "checkpoints", f"{context.run_id}-{launch.cluster}.{launch.process}")
+    name = checkpoint_name(context.run_id, launch.cluster, launch.process, launch.checkpoint_number)
+    return os.path.join(context.folder, "checkpoints", name)
 
 
 class Tasks:
@@ -146,7 +148,7 @@ class Tasks:
     def _task(self, launch: Launch, shape: Shape) -> Task:
         job = launch.job
         ad = "" if job.universe == "script" else job_ad_text(launch)
-        keeps = shape.sandbox and (shape.checkpoint_exit_code is not None or shape.saves_on_eviction)
+        keeps = shape.sandbox and job.keeps_checkpoints
         checkpoints = checkpoint_folder(self._context, launch) if keeps else None
         streams = job.input, job.output, job.error
         ready_at = max(launch.ready_at, self._made_at) if shape.sandbox and launch.ready_at else 0

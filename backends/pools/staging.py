@@ -269,7 +269,7 @@ class HostStaging:
             stopped = Stopped(time.time(), last.tag, HoldCode.OUTPUT_TRANSFER, reason, outcome.errno or 0)
             self._host.conclude(_own_failure_or(last, stopped, job))
         else:
-            if _has_checkpoints(job):
+            if job.keeps_checkpoints:
                 remove_tree(checkpoint_folder(self._context, staged.launch))
             reason = (
                 ""
@@ -283,11 +283,7 @@ class HostStaging:
 
 
 def _has_work_to_save(last: LastEvent, job: Job) -> bool:
-    return isinstance(last, Ended) or _has_checkpoints(job)
-
-
-def _has_checkpoints(job: Job) -> bool:
-    return job.supervision.checkpoint_exit_code is not None or job.transfer.saves_on_eviction
+    return isinstance(last, Ended) or job.keeps_checkpoints
 
 
 def _own_failure_or(ended: Ended, stopped: Stopped, job: Job) -> Ended | Stopped:

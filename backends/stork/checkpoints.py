@@ -11,16 +11,18 @@ import re
 import shutil
 import tarfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
 
 from dagman._backends.worker.files.scratch import remove_tree
+from dagman.common.problems import DagmanError
 from dagman.common.transfer_errors import NotFound, PermanentError, TransferError
+from dagman.transfers import CheckpointPlace
 from stork.fetch import Fetcher
 from stork.protocols.chunks import CHUNK
-from stork.transfer.driver_cache import BorrowedDrivers
+from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.file_copy import discard
 from stork.transfer.folders import Pair, find
 from stork.urls import Url
@@ -90,6 +92,24 @@ class CheckpointStore:
                 driver.remove(url)
 
         self._fetcher.briefly(delete)
+
+
+def remove_all(
+    drivers: DriverCache, places: Collection[CheckpointPlace], seconds: float
+) -> dict[CheckpointPlace, str]:
+    """Returns why for each that stays. A destination that has failed is not waited for again."""
+    fetcher = Fetcher(drivers, {"max_retry": 1, "stall_timeout": seconds})
+    faults: dict[str, str] = {}  # by destination
+    left = {}
+    for destination, name in places:
+        try:
+            if destination not in faults:
+                CheckpointStore(fetcher, Url.parse(destination).child(name)).remove()
+        except DagmanError as error:
+            faults[destination] = str(error)
+        if destination in faults:
+            left[destination, name] = faults[destination]
+    return left
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Stork's part in telling whether a result is current: a DATA node's files, and what servers have now."""
+"""Stork's answers to the manager itself: a DATA node's files, what servers have now, and removing checkpoints."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -10,7 +10,7 @@ from dagman._backends.stork.backend import parsed
 from dagman.common.site import Site
 from dagman.common.transfer_errors import HostDown, NotFound, TransferError, TransientError
 from dagman.job import Job
-from dagman.transfers import DataWork, RemoteFile
+from dagman.transfers import CheckpointPlace, DataWork, RemoteFile
 from stork.protocols.driver import Info
 from stork.requests import WITH_SOURCE
 from stork.transfer.driver_cache import DriverCache
@@ -57,6 +57,14 @@ class StorkTransfers:
         with DriverCache(self._site) as drivers, ThreadPoolExecutor(_AT_ONCE) as threads:
             drivers.stall_seconds = seconds
             return _Questions(drivers).answers(urls, threads)
+
+    def remove_checkpoints(
+        self, places: Collection[CheckpointPlace], seconds: float
+    ) -> dict[CheckpointPlace, str]:
+        from dagman._backends.stork.checkpoints import remove_all
+
+        with DriverCache(self._site) as drivers:
+            return remove_all(drivers, places, seconds)
 
 
 class _Questions:

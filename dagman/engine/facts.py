@@ -271,6 +271,25 @@ class Launched(NamedTuple):
     backend: str = "local"
 
 
+class CheckpointChosen(NamedTuple):
+    """The job's launches from here on share a checkpoint with those that had the same parameters, and no others."""
+
+    time: float
+    run: str
+    cluster: int
+    process: int
+    parameters: str  # a digest
+    number: int = 0  # of those parameters, among the job's
+    destination: str = ""
+
+
+class CheckpointsRemoved(NamedTuple):
+    """All that were chosen so far are gone, but for these names."""
+
+    time: float
+    left: Sequence[str] = ()
+
+
 class JobHeld(NamedTuple):
     time: float
     cluster: int
@@ -398,6 +417,8 @@ Fact = (
     | DagFact
     | NodeFact
     | Launched
+    | CheckpointChosen
+    | CheckpointsRemoved
     | JobFact
     | SteeringFact
     | Event

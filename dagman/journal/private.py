@@ -30,7 +30,7 @@ _UNREADABLE = re.compile(r" \[(the rest is private to [^\]]+|the rest is lost)\]
 _SIZE = re.compile(r"[\d.]+ ?[KMGT]?i?B?", re.IGNORECASE)
 # A batch system shows these to everyone who lists its queue.
 _PUBLIC_COMMANDS = ("batch_name", "accounting_group", "accounting_group_user")
-_TEXT_FIELDS = ("reason", "stderr", "text", "detail", "commands", "attributes", "options")
+_TEXT_FIELDS = ("reason", "stderr", "text", "detail", "destination", "commands", "attributes", "options")
 _FIELDS_OF: dict[type, tuple[str, ...]] = {
     kind: tuple(name for name in kind._fields if name in _TEXT_FIELDS) for kind in get_args(Fact)
 }

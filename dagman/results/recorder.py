@@ -236,6 +236,11 @@ class Recorder:
             work = self._work(dag, node, cluster.descriptions)
             numbers = RunNumbers.of(cluster, self._started.run_id)
             result = self._observer.begin(spelling, work, numbers, first.why, time.time()).result
+            if any(job.has_checkpoint for job in cluster.jobs):  # which was made of the files as they were
+                result = result._replace(
+                    inputs={key: first.inputs.get(key, now) for key, now in result.inputs.items()},
+                    programs={key: first.programs.get(key, now) for key, now in result.programs.items()},
+                )
             self._note_beginning(
                 dag,
                 node,

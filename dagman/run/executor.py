@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from dagman.backend import HoldCode, Launch
@@ -23,7 +24,7 @@ from dagman.folder.ids import ClusterIds
 from dagman.folder.layout import RunFolder, shown
 from dagman.graph.spec import Kind
 from dagman.job import Job, Resources
-from dagman.journal.file import JournalWriter
+from dagman.journal.file import JournalWriter, records_since
 from dagman.journal.redaction import redacted
 from dagman.language.submit.parts.amending import amendments_in
 from dagman.loading.backends import Backends
@@ -45,6 +46,7 @@ from dagman.settings import LOCAL
 
 if TYPE_CHECKING:
     from dagman.disk.workspace import LocalWorkspace
+    from dagman.run.checkpoints import CheckpointKeeper
     from dagman.run.disk.keeper import DiskKeeper
 
 _USUAL_REQUESTS = Resources()
@@ -83,6 +85,9 @@ class Executor:
         )
         self.disk: DiskKeeper | None = None  # only once the run has a disk limit or temporary files
         self._disk_demand = DiskDemand()
+        self._has_checkpoints = bool(
+            journal.length and next(records_since(self.folder.journal, facts.CheckpointChosen, 0), None)
+        )
         self.on_trouble: Callable[[str], None] = lambda message: None
         self._performers: dict[type, Callable[[Any, float], object]] = {
             actions.Submit: self._submit,
@@ -125,6 +130,14 @@ class Executor:
         self.disk = DiskKeeper(
             self.engine, workspace, self.results, self.syncer, self.record, write_journal, self.watcher.said
         )
+
+    @cached_property
+    def _checkpoints(self) -> "CheckpointKeeper":
+        from dagman.run.checkpoints import CheckpointKeeper
+
+        self.retry_on_full_disk(self.journal.flush)
+        self._has_checkpoints = True
+        return CheckpointKeeper(self.folder, self.started.run_id, self.results.assessor.observer, self.record)
 
     def sync_files(self) -> None:
         """Wait until no power cut can undo what is done: before a file or an exit code says that it is."""
@@ -302,6 +315,8 @@ class Executor:
     def _launch(self, fact: facts.Launched, now: float) -> None:
         number, process, _ = map(int, fact.tag.split("."))
         job = self.engine.jobs.clusters[number].jobs[process]
+        if job.description.keeps_checkpoints and not (job.cluster.queue and job.cluster.queue.applies_policy):
+            self._checkpoints.choose(job, now)
         try:
             self.outputs.make_way(job, fact.backend)
         except OSError as error:
@@ -361,6 +376,8 @@ class Executor:
         if dag is self.engine.root:
             self.retry_on_full_disk(self.journal.flush)
             self.syncer.sync_now()
+            if self._has_checkpoints:
+                self._checkpoints.remove_old(now)
         path = self._write_rescue(dag) if action.rescue else ""
         if succeeded := {
             dag.path + dag.graph.names[node]: each.processes for node, each in dag.succeeded_jobs.items()

@@ -130,6 +130,9 @@ class JobState:
     progress: Progress | None = None
     chirped: Mapping[str, str] = MappingProxyType({})  # the attributes that it has set, the latest last
     chirp_updates = 0  # of its live launch
+    checkpoint_number = 0  # as in `CheckpointChosen`
+    has_checkpoint = False  # of that number
+    starts_afresh = False  # its next launch has other parameters than its last
     peak_memory_kib = 0
     memory_mib = 0  # replaces its request, after a memory kill
     disk_kib = 0  # likewise, after it has outgrown its disk
@@ -186,6 +189,7 @@ class JobState:
             dag.id,
             submitted.time,
             ready_at=self.entered if self.starts or self.losses or self.holds else cluster.ready_at,
+            checkpoint_number=self.checkpoint_number,
         )
 
 

@@ -2,6 +2,7 @@
 
 from dagman.backend import (
     JOB_REMOVED,
+    Checkpointed,
     Chirped,
     Ended,
     HeldThere,
@@ -16,7 +17,15 @@ from dagman.backend import (
     Suspended,
     Waiting,
 )
-from dagman.engine.facts import JobCompleted, JobHeld, JobReleased, JobRemoved, JobRequeued, Launched
+from dagman.engine.facts import (
+    CheckpointChosen,
+    JobCompleted,
+    JobHeld,
+    JobReleased,
+    JobRemoved,
+    JobRequeued,
+    Launched,
+)
 from dagman.engine.state import moves
 from dagman.engine.state.dag import (
     COMPLETED,
@@ -33,7 +42,7 @@ def launched(table: JobTable, job: JobState, fact: Launched) -> None:
     job.tag, job.backend = fact.tag, fact.backend
     if job.launches:
         job.backend_id = ""  # that of its last launch
-        job.chirp_updates = 0
+        job.chirp_updates, job.starts_afresh = 0, False
     job.launches = int(fact.tag.rpartition(".")[2])
     table.live[fact.tag] = job
     if queue := job.cluster.queue:
@@ -117,12 +126,20 @@ def progressed(table: JobTable, job: JobState, fact: Progress) -> None:
     job.peak_memory_kib = max(job.peak_memory_kib, fact.memory_kib)
 
 
+def checkpoint_chosen(table: JobTable, job: JobState, fact: CheckpointChosen) -> None:
+    if fact.number != job.checkpoint_number:
+        job.checkpoint_number, job.has_checkpoint, job.starts_afresh = fact.number, False, True
+
+
+def checkpointed(table: JobTable, job: JobState, fact: Checkpointed) -> None:
+    job.has_checkpoint = True
+
+
 def chirped(table: JobTable, job: JobState, fact: Chirped) -> None:
-    changed = {name.lower(): (name, text) for name, text in fact.attributes.items()}
-    kept = {name: text for name, text in job.chirped.items() if name.lower() not in changed}
-    job.chirped, job.chirp_updates = kept | dict(changed.values()), fact.updates
-    if "requestmemory" in changed and (mib := changed["requestmemory"][1]).isdecimal():
-        job.memory_mib, job.static_ad = int(mib), None
+    job.chirped, job.chirp_updates = fact.laid_over(job.chirped), fact.updates
+    for name, text in fact.attributes.items():
+        if name.lower() == "requestmemory" and text.isdecimal():
+            job.memory_mib, job.static_ad = int(text), None
     table.agenda.jobs[job] = table.agenda.dags[job.cluster.dag] = None
 
 

@@ -167,8 +167,7 @@ class OutputGuard:
         paths = [
             path for path in _outputs_of(description) if attempt.is_fresh or attempt.declarers[path] <= 1
         ]
-        saves_itself = description.supervision.checkpoint_exit_code is not None
-        if earlier and (saves_itself or description.transfer.saves_on_eviction):
+        if earlier and description.keeps_checkpoints and not job.starts_afresh:
             paths = []  # it goes on from where it was
         for path in paths:
             if is_there := os.path.lexists(path):

@@ -252,8 +252,7 @@ def _started(job: JobRecord, fact: backend.Started) -> None:
 
 
 def _chirped(job: JobRecord, fact: backend.Chirped) -> None:
-    both = (*job.attributes.items(), *fact.attributes.items())
-    job.attributes = dict({name.lower(): (name, text) for name, text in both}.values())
+    job.attributes = fact.laid_over(job.attributes)
 
 
 def _held(job: JobRecord, fact: facts.JobHeld | backend.HeldThere) -> None:
