@@ -269,6 +269,8 @@ class Backend(ABC):
 
     #: How many launches it wants to have waiting. The engine keeps the rest, in order of priority.
     queue_length: int = 1000
+    #: The key of its table in dagman.toml that sets that length, if one does. `dag status` then names it.
+    queue_length_key: str = ""
     #: True if it takes the submit description whole: the engine then leaves policy and the `log` file to it.
     applies_policy: bool = False
     #: True if its jobs survive a power cut on this machine: the journal is then synced before `submit`.

@@ -34,6 +34,8 @@ class BatchBackend(ThreadedBackend):
     dialect: ClassVar[type[Dialect]]
     uses_earlier_runs = True
 
+    queue_length_key = "max_pending"
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._name = os.path.basename(context.folder)

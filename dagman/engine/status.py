@@ -2,20 +2,24 @@
 
 from typing import Literal, NamedTuple
 
-from dagman.engine.state.dag import HELD, HELD_BY_USER, IDLE, RUNNING, DagState, JobState
+from dagman.engine.state.dag import HELD, HELD_BY_USER, IDLE, RUNNING, Cluster, DagState, JobState
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, PRE, READY, SUBMITTED, WAITING
 from dagman.graph.spec import Kind
+from dagman.settings import LOCAL, STORK
+
+_MOST_ATTRIBUTES, _LONGEST_VALUE = 4, 40
 
 # waiting: for parents. ready: for a limit. queued: for its backend. blocked: an ancestor failed.
 # stopping: a job of it was told to stop, and may still run.
-_MOST_ATTRIBUTES, _LONGEST_VALUE = 4, 40
-
 StateName = Literal[
     "waiting", "ready", "queued", "running", "stopping", "retrying", "held", "done", "failed", "blocked"
 ]
 
 
 LEFT_OUT = "left out by --only"
+PAUSED = "the run is paused"
+# The journal does not tell which limit or time it waits for, so only the live manager can say more.
+NOT_HANDED_OVER = "it has not gone to its backend yet"
 
 
 class NodeStatus(NamedTuple):
@@ -80,7 +84,7 @@ def why_not_started(dag: DagState, category: str | None, kind: Kind = Kind.JOB) 
         whose = f' of the sub-DAG "{dag.path[:-1]}"' if dag.parent else ""
         return f"-maxjobs{whose} is reached ({dag.max_jobs_used} of {dag.max_jobs})"
     if kind is Kind.JOB and 0 < dag.settings.max_idle <= dag.idle_jobs:
-        return f"{dag.idle_jobs} jobs wait for a slot already (-maxidle {dag.settings.max_idle})"
+        return f"-maxidle is reached ({dag.idle_jobs} of {dag.settings.max_idle} jobs wait to start)"
     if waiting := why_no_disk(dag):
         return waiting
     if dag.settings.starts_per_second:
@@ -162,6 +166,22 @@ def _of_idle(job: JobState) -> NodeStatus:
         return NodeStatus(
             "queued", "the time of its deferral_time or cron_ commands has not come", job.start_at
         )
-    is_transfer = job.cluster.dag.specs[job.cluster.node].kind is Kind.DATA
-    usual = "it waits for its turn in the Stork queue" if is_transfer else "no slot is free"
+    usual = _in_line_at(job.backend) if job.tag else _why_not_handed_over(job.cluster)
     return NodeStatus("queued", job.refusal or job.waiting_reason or usual)
+
+
+def _why_not_handed_over(cluster: Cluster) -> str:
+    if (queue := cluster.queue) is None:
+        return NOT_HANDED_OVER
+    if cluster.limit and cluster.limit.is_reached:
+        return cluster.limit.why_reached()
+    if queue.length_key and queue.waiting >= queue.queue_length:
+        return f"{queue.length_key} of [{queue.backend}] is reached ({queue.waiting} of {queue.queue_length})"
+    return _in_line_at(queue.backend)
+
+
+def _in_line_at(backend: str) -> str:
+    """For a job of which its backend has said nothing. Only the local pool is known to start a job once it can."""
+    if backend == STORK:
+        return "it waits for its turn in the Stork queue"
+    return "no slot is free" if backend == LOCAL else f"it waits for its turn at {backend}"

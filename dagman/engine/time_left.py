@@ -24,6 +24,8 @@ def is_predictable(engine: Engine) -> bool:
         if not is_starting_nodes or is_holding or is_deferring or closed_categories(dag):
             return False
     jobs = [job for job in engine.jobs.live.values() if job.cluster.node not in job.cluster.dag.services]
+    if engine.disk and engine.disk.waiting and not jobs:  # nothing runs that could make room
+        return False
     if any(
         job.why_suspended or (job.waiting_reason and not _IN_LINE.search(job.waiting_reason)) for job in jobs
     ):

@@ -68,6 +68,7 @@ _WORDS = """
     verify_filesize version violates virtual visible wait waiting waits was well went were what when where
     which while whole why wider will with withdrawn within without words worker works would write writes
     writing written wrong yet you your yours zero
+    [gridengine] [slurm] +precmd cron_ fetching gridengine max_idle max_materialize max_pending pulling
 """
 _VOCABULARY = frozenset(_WORDS.split())
 

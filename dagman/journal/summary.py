@@ -14,11 +14,13 @@ from dagman.engine.state.nodes import DONE, FAILED, FUTILE, POST, PRE, READY, WA
 from dagman.engine.state.steering import live_cluster
 from dagman.engine.status import (
     LEFT_OUT,
+    PAUSED,
     NodeStatus,
     StateName,
     host_of,
     order_for,
     status_of,
+    why_no_disk,
     why_not_started,
     why_waiting,
 )
@@ -296,7 +298,7 @@ def _count_nodes(dag: DagState, paused: bool, groups: _Groups, running: list[Run
         if state == READY and (category := dag.specs[node].category) is not None:
             in_category[category] -= 1
         if status.state != "running":
-            reason = "the run is paused" if paused and status.state in ("queued", "ready") else status.reason
+            reason = PAUSED if paused and status.state in ("queued", "ready") else status.reason
             if status.state == "stopping":
                 reason = "told to stop, and may still run"  # `unconfirmed` has the particulars
             group = groups.add(status.state, reason, [dag.path + dag.graph.names[node]])
@@ -310,7 +312,7 @@ def _count_nodes(dag: DagState, paused: bool, groups: _Groups, running: list[Run
         groups.add_failure(name, failure)
     for word, reason, count in _reasons_to_wait(dag, unseen, in_category):
         if count > 0:
-            groups.add(word, "the run is paused" if paused and word == "ready" else reason, count=count)
+            groups.add(word, PAUSED if paused and word == "ready" else reason, count=count)
     return counts
 
 
@@ -321,7 +323,7 @@ def _reasons_to_wait(
         yield "ready", why_not_started(dag, category), count
     yield "ready", why_not_started(dag, None), unseen[READY] - sum(in_category.values())
     scripts_wait = "their scripts wait for their turn (-maxpre, -maxpost)"
-    yield "ready", why_not_started(dag, None) if dag.halted else scripts_wait, unseen[PRE]
+    yield "ready", why_not_started(dag, None) if dag.halted or why_no_disk(dag) else scripts_wait, unseen[PRE]
     yield "ready", scripts_wait, unseen[POST]
     left_out = min(dag.count_left_out(), unseen[WAITING])
     yield "waiting", why_waiting(dag), unseen[WAITING] - left_out

@@ -99,7 +99,9 @@ class Backends:
         )
         if name not in self._queues:
             backend = self.get(name)
-            self._queues[name] = BackendQueue(name, backend.queue_length, backend.applies_policy)
+            self._queues[name] = BackendQueue(
+                name, backend.queue_length, backend.applies_policy, backend.queue_length_key
+            )
         return self._queues[name]
 
 

@@ -7,8 +7,8 @@ from typing import TypedDict
 
 from dagman.common.problems import printable, without_passwords
 from dagman.engine.state.dag import DagState
-from dagman.engine.status import status_of
 from dagman.folder.layout import RunFolder
+from dagman.views.node_statuses import NodeStatuses
 from dagman.views.replayed import replay_for_view
 
 # VARS are shown only to those who can read the DAG file. Still, a list like this gets pasted into mails.
@@ -31,6 +31,8 @@ class ListedNode(TypedDict):
 
 def nodes_in_state(folder: RunFolder, state: str) -> list[ListedNode]:
     """In the order of the DAG file. The nodes of a sub-DAG that runs or has failed follow that of the DAG."""
+    replayed = replay_for_view(folder)
+    statuses = NodeStatuses(replayed)
     return [
         ListedNode(
             node=dag.path + name,
@@ -38,9 +40,9 @@ def nodes_in_state(folder: RunFolder, state: str) -> list[ListedNode]:
             reason=without_passwords(status.reason),
             variables=_variables(dag, node),
         )
-        for dag in replay_for_view(folder).dags.values()
+        for dag in replayed.dags.values()
         for node, name in enumerate(dag.graph.names)
-        if (status := status_of(dag, node)).state == state
+        if (status := statuses.of(dag, node)).state == state
     ]
 
 

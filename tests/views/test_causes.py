@@ -3,10 +3,13 @@
 import os
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from dagman.journal.summary import Running
+from dagman.views.status import transfer_progress
 from tests.backends.slurm.clusters import Cluster
 from tests.waiting import until
 
@@ -173,3 +176,19 @@ def test_a_dead_manager(project):
         assert '"dag submit d.dag" takes them up' in said
     assert project.data("status")["state"] == "dead"
     assert [run["state"] for run in project.data("history")] == ["dead"]
+
+
+def test_a_wait_that_only_the_live_manager_knows_of(project):
+    project.write("d.dag", "JOB A {\nexecutable = /bin/true\ndeferral_time = time() + 9000\n}\n")
+    project.start()
+    project.await_records("Submitted")
+    until(lambda: "deferral_time" in project.view("status"))
+    cause = "the time of its deferral_time or cron_ commands has not come"
+    assert project.view("why", "A").startswith(f"A is queued: {cause}, in 2h")
+    assert project.view("status", "--state", "queued") == f"A\t{cause}\n"
+
+
+def test_a_transfer_that_stands_still_promises_no_time():
+    moving = Running(node="A", since=time.time() - 10, detail="", transfer=True, bytes_done=1, bytes_total=9)
+    assert "left" in transfer_progress(moving)
+    assert transfer_progress({**moving, "detail": "connection refused"}) == "1 B of 9 B"

@@ -31,7 +31,7 @@ from .containers import ContainerRun
 from .endings import MEMORY_KILL, failure_words, missing_outputs, remove_empty_logs
 from .fork_servers import ForkServer, ForkServers
 from .limits import Limits
-from .phases import HOLD_CODES, SAVING, Phase
+from .phases import HOLD_CODES, SAVING, SLOW_STARTS, Phase
 from .runner import Runner, Verdict
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 _BEGIN_SECONDS = 20.0  # for which a `begin` record holds good; `client.recovery` allows for more
 _LAST_WORK_SECONDS = 600.0  # for saving the checkpoint of a job that is being stopped
+_SLOW_START_SECONDS = 10.0  # after which the manager is told what keeps a job from starting
 _GRACE_POLL_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 30.0  # for outputs, where each try may copy much
 _MAXRSS_PER_KIB = 1 if processes.LINUX else 1024
@@ -67,6 +68,7 @@ class Execution:
     _timers: tuple[Timer, ...] = ()
     _retry: Timer | None = None  # from a shortage until a process of it starts
     _retry_seconds = 1.0
+    _slow_start: Timer | None = None  # during one of the SLOW_STARTS
     _is_suspended = False
     _awaits_resume = False  # to start the process of its phase
 
@@ -179,6 +181,8 @@ class Execution:
     # From phase to phase
 
     def _enter(self, phase: Phase | None) -> None:
+        if self._slow_start:
+            self._end_slow_start(self._slow_start)
         while phase:
             self.phase = phase
             try:
@@ -187,6 +191,19 @@ class Execution:
                 if phase is Phase.OVER:
                     raise
                 phase = self._after_error(error)
+        if self.phase in SLOW_STARTS and (self._helper or self.pid):
+            self._slow_start = self._after(
+                _SLOW_START_SECONDS, partial(self._tell_waiting, SLOW_STARTS[self.phase])
+            )
+
+    def _end_slow_start(self, timer: Timer) -> None:
+        if not timer.callback:  # it has been told
+            self._tell_waiting("")
+        timer.cancel()
+        self._slow_start = None
+
+    def _tell_waiting(self, reason: str) -> None:
+        self._runner.report(WaitingReport(time.time(), self.task.tag, reason))
 
     def _after_error(self, error: Exception) -> Phase | None:
         """Try the phase again later if the host is short of something. Otherwise the job is held."""
@@ -194,7 +211,7 @@ class Execution:
         if isinstance(error, OSError) and shortages.may_pass(error) and not self._verdict:
             if self._runner.shortages.wait(self, error):
                 if not self._retry:
-                    self._runner.report(WaitingReport(time.time(), self.task.tag, f"{cause}; trying again"))
+                    self._tell_waiting(f"{cause}; trying again")
                 self._retry = self._after(self._retry_seconds, lambda: self._enter(self.phase))
                 if self.phase >= Phase.REMOVING_CONTAINER:
                     self._retry_seconds = min(1.5 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
@@ -576,7 +593,7 @@ class Execution:
         self._begun_until, self._busy_since = 0.0, time.monotonic()
         if self._retry:
             self._retry = None
-            self._runner.report(WaitingReport(time.time(), self.task.tag, ""))
+            self._tell_waiting("")
 
     def _move(self, work: Callable[[], Any], then: Callable[[Any], Phase]) -> Phase | None:
         """Move a few small files at once, and others in a helper process."""

@@ -33,4 +33,10 @@ HOLD_CODES = {
     Phase.REMOVING_CONTAINER: protocol.BAD_CONTAINER,
     Phase.DELIVERING: protocol.OUTPUT_TRANSFER,
 }
+#: The phases before the start that can take long, in words for `dag status`.
+SLOW_STARTS = {
+    Phase.FETCHING: "it is fetching its input files",
+    Phase.PULLING_IMAGE: "it is pulling its container_image",
+    Phase.PRE_HOOK: "its +PreCmd is running",
+}
 SAVING = (Phase.SAVING_CHECKPOINT, Phase.SAVING_SANDBOX)

@@ -54,11 +54,14 @@ MAX_LOSSES = 5  # of one job or script, before it is held or fails
 class BackendQueue:
     """A backend as the engine sees it: the jobs that wait to be handed over, best first."""
 
-    __slots__ = ("applies_policy", "backend", "heap", "queue_length", "waiting")
+    __slots__ = ("applies_policy", "backend", "heap", "length_key", "queue_length", "waiting")
 
-    def __init__(self, backend: str, queue_length: int, applies_policy: bool = False) -> None:
+    def __init__(
+        self, backend: str, queue_length: int, applies_policy: bool = False, length_key: str = ""
+    ) -> None:
         self.backend = backend
         self.queue_length = queue_length
+        self.length_key = length_key  # the setting behind it
         self.applies_policy = applies_policy
         self.heap: list[tuple[tuple[int, int], int, int, JobState]] = []
         self.waiting = 0  # handed over, and not yet running

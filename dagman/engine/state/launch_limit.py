@@ -23,6 +23,12 @@ class LaunchLimit:
         jobs, idle = self.limits
         return 0 < jobs <= len(self._launched) or 0 < idle <= len(self._idle)
 
+    def why_reached(self) -> str:
+        jobs, idle = self.limits
+        if 0 < jobs <= len(self._launched):
+            return f"max_materialize is reached ({len(self._launched)} of {jobs})"
+        return f"max_idle is reached ({len(self._idle)} of {idle})"
+
     def launched(self, job: Hashable) -> None:
         self._launched.add(job)
         self._idle.add(job)

@@ -1,14 +1,13 @@
 """`dag why`: the root cause first, then the next step, then the node's attempts."""
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple, TypedDict
 
 from dagman.common.problems import without_passwords
 from dagman.common.units import plural, spell_duration
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE, FAILED, FUTILE, WAITING
-from dagman.engine.status import status_of
 from dagman.folder.layout import RunFolder
 from dagman.journal.attempts import AttemptHistory
 from dagman.journal.file import survey
@@ -16,6 +15,7 @@ from dagman.journal.past_runs import earlier_attempts
 from dagman.journal.resubmit import resubmit_of
 from dagman.journal.summary import RunSummary, Unconfirmed
 from dagman.views.jobs import command_for
+from dagman.views.node_statuses import NodeStatuses
 from dagman.views.python_words import wording_for
 from dagman.views.replayed import ReplayedRun, replay_for_view
 from dagman.views.status import group_subject, headline, next_step, stderr_lines, totals
@@ -114,8 +114,8 @@ def why_node(folder: RunFolder, name: str) -> Why:
     summary, place = replayed.summary(), replayed.find(name)
     run_id = replayed.run.started.run_id
     if place:
-        itself = _cause(replayed, *place)
-        causes = _causes_of(replayed, *place)
+        cause_of = partial(_cause, replayed, NodeStatuses(replayed))
+        itself, causes = cause_of(*place), _causes_of(cause_of, *place)
     else:
         itself = _outside_the_graph(replayed, name, own)
         causes = [itself]
@@ -185,11 +185,9 @@ def _explanation(why: Why, summary: RunSummary | None) -> Iterator[str]:
     yield from attempt_lines(why["attempts"])
 
 
-def _cause(replayed: ReplayedRun, dag: DagState, node: int) -> Cause:
-    word, reason, since = status_of(dag, node)
-    if word in ("ready", "queued") and replayed.engine.paused:
-        reason = "the run is paused"
-    elif word == "running" and since:
+def _cause(replayed: ReplayedRun, statuses: NodeStatuses, dag: DagState, node: int) -> Cause:
+    word, reason, since = statuses.of(dag, node)
+    if word == "running" and since:
         reason = ", ".join(filter(None, [reason, f"for {spell_duration(replayed.now - since)}"]))
     elif since:
         reason += f", in {spell_duration(since - replayed.now)}"
@@ -200,7 +198,7 @@ def _cause(replayed: ReplayedRun, dag: DagState, node: int) -> Cause:
     return Cause(dag.path + dag.graph.names[node], word, without_passwords(reason))
 
 
-def _causes_of(replayed: ReplayedRun, dag: DagState, node: int) -> list[Cause]:
+def _causes_of(cause_of: Callable[[DagState, int], Cause], dag: DagState, node: int) -> list[Cause]:
     """Walk up through the nodes that only wait, and down into running sub-DAGs, to those that do something."""
     found, seen, stack = [], {(dag, node)}, [(dag, node)]
     blocked = dag.nodes.states[node] == FUTILE
@@ -222,12 +220,10 @@ def _causes_of(replayed: ReplayedRun, dag: DagState, node: int) -> list[Cause]:
         if vertex < owner.nodes.size and (
             not nearer or (states[vertex] == WAITING and vertex in owner.held_nodes)
         ):
-            found.append(_cause(replayed, owner, vertex))
+            found.append(cause_of(owner, vertex))
         stack += [each for each in reversed(nearer) if each not in seen]
         seen.update(nearer)
-    found = [cause for cause in found if not blocked or cause.state == "failed"] or [
-        _cause(replayed, dag, node)
-    ]
+    found = [cause for cause in found if not blocked or cause.state == "failed"] or [cause_of(dag, node)]
     return sorted(found, key=lambda cause: _URGENCY.index(cause.state))
 
 

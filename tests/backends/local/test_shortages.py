@@ -27,11 +27,27 @@ def in_the_pool(monkeypatch):
 
     def patch(code=""):
         impatience = "from worker.job import shortages as s; s.IDLE_SECONDS = s.BUSY_FILE_SECONDS = 0.5"
+        # On a busy machine, word of a slow start could come before that of a shortage.
+        impatience += "; from worker.job import execution; execution._SLOW_START_SECONDS = 3600"
         monkeypatch.setattr(
             links, "_BOOT", links._BOOT.replace("; main()", f"; {impatience}\n{code}\nmain()")
         )
 
     return patch
+
+
+def test_a_job_says_what_keeps_it_from_starting_and_takes_that_back(pool, in_the_pool):
+    in_the_pool("execution._SLOW_START_SECONDS = 0")
+    driver = pool()
+    hook = driver.launch(driver.gate("go")).job.executable
+    launch = driver.launch("true", attributes={"PreCmd": f'"{hook}"'})
+    driver.submit(launch)
+    try:
+        assert driver.wait_for(launch, Waiting).reason == "its +PreCmd is running"
+    finally:
+        driver.open_gate("go")
+    assert driver.last(launch).code == 0
+    assert [event.reason for event in driver.seen[launch.tag] if isinstance(event, Waiting)][1:] == [""]
 
 
 def limit_descriptors(driver, count):
