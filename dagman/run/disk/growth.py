@@ -104,7 +104,7 @@ class GrowthWatch:
             self._told.add(name)
             self._warn(
                 f"{sentence}, so the disk limit of {spell_size(self._gate.plan.max_disk)} may be passed",
-                "Other nodes wait for room. To rule this out, give such nodes a request_disk (disk= in Python).",
+                "Other nodes wait for room. To rule this out, give such nodes a request_disk.",
             )
 
     def _recall(self, sizes: dict[PlanStep, int], excess: int) -> None:
