@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from dagman import Workflow
+from dagman.results import recorder
 from dagman.results.stamps import LARGEST_READ
 from tests.disk.test_temporary_files import left, temporary
 from tests.results.lab import job
@@ -213,6 +214,21 @@ def test_a_file_of_the_users_that_a_job_only_moved_or_packed_stays(lab):
     lab.submit()
     assert lab.code == 0 and left(lab) == ["moved.tmp", "packed.tmp"]
     assert "moved.tmp may be all that is left of moved" in lab.said
+
+
+def test_the_reader_of_a_large_output_that_stays_is_spared_too(lab, monkeypatch):
+    monkeypatch.setattr(recorder, "_LARGEST_COMPARED", 0)
+    line = f"head -c {LARGEST_READ + 1} /dev/zero | tee a.tmp >large"
+    lab.write(
+        "d.dag",
+        job("make", line, temporary("a.tmp"), "dag_outputs = large")
+        + job("of_large", "cksum large", "dag_inputs = large")
+        + job("of_temporary", "wc a.tmp")
+        + "PARENT make CHILD of_large of_temporary\n",
+    )
+    lab.submit()
+    lab.edit("d.dag", "wc", "wc -c")
+    assert lab.submit() == "make of_temporary" and lab.submit() == ""
 
 
 @pytest.mark.parametrize("fill, again", [("/dev/zero", "make second"), ("/dev/urandom", "first make second")])

@@ -1,4 +1,4 @@
-"""Reading large temporary files before they are deleted, so that one that is made again can be told to be the same."""
+"""Reading the large outputs of a node that makes temporary files, to tell later whether it has made the same again."""
 
 import threading
 import time

@@ -186,7 +186,8 @@ class DiskKeeper:
                 being_read.append((0, deletion))
                 continue
             if not is_journal_safe:
-                self._write_journal(is_journal_safe := True)
+                self._write_journal(True)
+                is_journal_safe = True
             self._prepared.discard(file := deletion.file)
             if gate.spent.get(file.key) is not file:  # a command has changed the plan meanwhile
                 continue
@@ -223,13 +224,9 @@ class DiskKeeper:
             self._growth.measure(step)
         if step.files and step.children and fact.result:
             tops, outputs = {file.key for file in step.files}, fact.result.get("outputs", {})
-            self._digester.ask(
-                {
-                    key: made
-                    for key, made in outputs.items()
-                    if not tops.isdisjoint((key, *folders_above(key)))
-                }
-            )
+            # Making one file again makes all. Those that stay are read first, since a deletion waits only for its own.
+            keys = sorted(outputs, key=lambda key: not tops.isdisjoint((key, *folders_above(key))))
+            self._digester.ask({key: outputs[key] for key in keys})
         if named_in_value(step):  # a function that returns a file's name makes its children readers
             gate.outdate()
 
