@@ -3,13 +3,12 @@
 The environment stays out of it, because it may hold secrets.
 """
 
-import os
-import pwd
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 
 from dagman.backend import Launch
+from dagman.common.users import own_name
 from dagman.language.classad import Ad, ClassAdSyntaxError, is_true, literal, parse
 from dagman.language.classad.spelling import string_in_ad_file, unparse_for_ad_file
 from dagman.language.classad.words import join_words
@@ -58,14 +57,7 @@ _OWN_NAMES = (
 )
 
 
-def _user_name() -> str:
-    try:
-        return os.environ.get("USER") or pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:  # a container's user often has no name
-        return str(os.getuid())
-
-
-_AT_SUBMISSION["Owner"] = literal(_user_name())
+_AT_SUBMISSION["Owner"] = literal(own_name())
 
 
 def job_attributes(launch: Launch) -> dict[str, str]:

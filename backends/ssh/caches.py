@@ -31,7 +31,7 @@ def caches_of_hosts(table: Mapping[str, Any], site: Site, clear: bool) -> dict[s
         try:
             return session.open("clear-cache" if clear else "cache")
         except TransferError as error:
-            return {"folder": "", "limit": 0, "problem": str(error), "entries": []}
+            return {"folder": "", "limit": 0, "error": str(error), "entries": []}
         finally:
             session.close()
 

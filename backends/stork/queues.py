@@ -5,9 +5,8 @@ and each further one `queue.UID`. From then on, the file `last-user` belongs to 
 """
 
 import os
-import pwd
-from contextlib import suppress
 
+from dagman.common.users import user_name
 from dagman.common.whole_files import replace_file
 
 
@@ -24,11 +23,7 @@ class UserQueues:
         user = _owner(self._last_user)
         if user is None and self.own != self._first:
             user = _owner(self._first)
-        if user is None or user == os.geteuid():
-            return None
-        with suppress(KeyError):
-            return pwd.getpwuid(user).pw_name
-        return f"user {user}"
+        return None if user is None or user == os.geteuid() else user_name(user)
 
     def note_use(self) -> None:
         """Call it before queueing a transfer."""

@@ -8,7 +8,7 @@ from dagman.api.building.options import paths_from
 from dagman.api.building.wiring import Wiring
 from dagman.api.errors import refusal
 from dagman.api.nodes import Node
-from dagman.common.problems import nearest
+from dagman.common.problems import did_you_mean
 
 _MOST_GUESSES = 5000
 
@@ -28,8 +28,7 @@ def target_nodes(given: Any, wiring: Wiring, find: Callable[[Node], Node]) -> li
             nodes += makers
         else:
             known = [word for node in wiring.nodes[:_MOST_GUESSES] for word in (node.name, *node.outputs)]
-            guess = nearest(path, known)
-            hint = f'Did you mean "{guess}"?' if guess else f"Paths start from {wiring.folder}."
+            hint = did_you_mean(path, known, f"Paths start from {wiring.folder}.")
             raise refusal(f"the target {path!r:.200} is neither a node nor the output of one", hint)
     if not nodes:
         raise refusal("targets names no node", "Leave it out to run the whole workflow.")

@@ -42,11 +42,11 @@ def cache(
     if as_json:
         print_json({"caches": [{"host": host, **found} for host, found in caches.items()]})
     for host, found in caches.items():
-        if found["problem"]:
-            print(printable(f"error: cannot use the cache of {host}: {found['problem']}"), file=sys.stderr)
+        if found["error"]:
+            print(printable(f"error: cannot use the cache of {host}: {found['error']}"), file=sys.stderr)
         elif not as_json:
             print_lines(map(printable, _lines(host, found)))
-    raise typer.Exit(int(any(found["problem"] for found in caches.values())))
+    raise typer.Exit(int(any(found["error"] for found in caches.values())))
 
 
 def _lines(host: str, found: dict[str, Any]) -> Iterator[str]:

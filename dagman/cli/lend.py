@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from dagman.cli.common import print_json, print_lines
+from dagman.common.command_line import AsJson
 
 _YEAR_SECONDS = 365 * 86400
 
@@ -34,7 +35,7 @@ def lend(
     reset: Annotated[
         bool, typer.Option("--reset", help="Take back all that you have stated before.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """State on what conditions others' jobs may use this machine.
 

@@ -165,7 +165,7 @@ _TROUBLES = {
 def _trouble(fact: Fact, subject: Subject) -> str | None:
     name = ""
     if isinstance(subject, JobState):
-        name = subject.cluster.dag.path + subject.cluster.submitted.node
+        name = subject.cluster.node_name
     match fact:
         case facts.NodeFailed() | facts.NodeRetried() if isinstance(subject, DagState):
             word = "failed" if isinstance(fact, facts.NodeFailed) else "retrying"

@@ -1,6 +1,13 @@
 """Paths as text, with no look at the disk."""
 
+import re
 from collections.abc import Iterator
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*://")
+
+
+def is_url(text: str) -> bool:
+    return "://" in text and _URL.match(text) is not None
 
 
 def folders_above(path: str) -> Iterator[str]:

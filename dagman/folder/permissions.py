@@ -69,15 +69,6 @@ def open_private(path: str, flags: int) -> int:
     return descriptor
 
 
-def user_name(user: int) -> str:
-    import pwd
-
-    try:
-        return pwd.getpwuid(user).pw_name
-    except KeyError:
-        return f"user {user}"
-
-
 def _readers_of(path: str) -> int:
     """If it is not there yet, anyone may come to read it."""
     try:

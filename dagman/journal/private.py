@@ -17,10 +17,11 @@ from functools import lru_cache
 from typing import Any, TypeVar, cast, get_args
 
 from dagman.common.problems import InvalidInput, Problem
+from dagman.common.users import user_name
 from dagman.common.whole_files import replace_file, sync_folder
 from dagman.engine.facts import Fact, NodeFailed, NodesEdited
 from dagman.folder.layout import RunFolder, typed
-from dagman.folder.permissions import PRIVATE, open_private, user_name
+from dagman.folder.permissions import PRIVATE, open_private
 from dagman.journal.records import decode, opening_of
 from dagman.journal.redaction import LEFT_OUT, is_shared_stderr, redacted, redacted_summary
 

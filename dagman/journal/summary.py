@@ -245,7 +245,7 @@ def _job_counts(engine: Engine, dags: list[DagState]) -> Iterator[JobCounts]:
             )
     for cluster in engine.jobs.clusters.values():
         if (total := len(cluster.jobs)) > 1:
-            name, left = cluster.dag.path + cluster.submitted.node, cluster.unfinished
+            name, left = cluster.node_name, cluster.unfinished
             yield JobCounts(
                 node=name, total=total, succeeded=total - left - cluster.failures, unfinished=left
             )
@@ -349,7 +349,7 @@ def _unconfirmed(engine: Engine, now: float) -> Iterator[Unconfirmed]:
     for tag, job in engine.jobs.live.items():
         if order := order_for(job):
             yield Unconfirmed(
-                node=job.cluster.dag.path + job.cluster.submitted.node,
+                node=job.cluster.node_name,
                 tag=tag,
                 order=order,
                 since=engine.jobs.unconfirmed.get(job, now),

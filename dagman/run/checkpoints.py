@@ -49,7 +49,7 @@ class CheckpointKeeper:
         if earlier and (earlier[-1].number, earlier[-1].destination) == (number, destination):
             return
         if job.has_checkpoint and parameters not in numbers:
-            name = job.cluster.dag.path + job.cluster.submitted.node
+            name = job.cluster.node_name
             cause = "its command, environment or list of inputs has changed since its checkpoint"
             self._record(Notice(now, f"{name} starts afresh: {cause}. Undo that to go on from there."))
         earlier.append(

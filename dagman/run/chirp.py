@@ -19,7 +19,7 @@ def take_chirp(executor: Executor, event: Chirped, warn: Callable[[Notice], None
         if _is_expression(text):
             changed[name] = text
         else:
-            node = job.cluster.dag.path + job.cluster.submitted.node
+            node = job.cluster.node_name
             cause = f"{text[:_LONGEST_QUOTE]} is no ClassAd expression. A string needs double quotes."
             warn(Notice(event.time, f"{node} could not set the attribute {name}: {cause}"))
     for number, text in event.messages:

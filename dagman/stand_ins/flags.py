@@ -1,9 +1,6 @@
 """Flags as HTCondor's tools read them: after one dash or two, and shortened at will."""
 
-import os
-import pwd
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from dagman.common.problems import InvalidInput, Problem
@@ -68,15 +65,6 @@ def expression(text: str) -> "Expr":
     except ClassAdSyntaxError as error:
         hint = "A string needs double quotes, and those need single ones around them in a shell."
         raise InvalidInput(Problem(f"{text[:200]} is no ClassAd expression: {error}", hint=hint)) from None
-
-
-@cache
-def user_name() -> str:
-    """The owner of every job."""
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:  # a container's user often has no name
-        return os.environ.get("USER") or str(os.getuid())
 
 
 def _is_flag(word: str) -> bool:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from dagman.common.problems import InvalidInput, Problem
+from dagman.common.users import own_name
 from dagman.engine.state.dag import HELD, REMOVED
 from dagman.run.steering.inbox import Command, Selection
-from dagman.stand_ins.flags import NO_SCHEDD, Given, ToolFlag, expression, read_flags, user_name
+from dagman.stand_ins.flags import NO_SCHEDD, Given, ToolFlag, expression, read_flags
 from dagman.stand_ins.jobs.choosing import Choice, job_id
 from dagman.stand_ins.jobs.records import JobRecord
 from dagman.stand_ins.jobs.runs import jobs_in_queue
@@ -63,7 +64,7 @@ def _act(tool: _Tool, words: list[str]) -> int:
     every_job = jobs_in_queue()
     matches = [choice.of(every_job) for _, choice in requests]
     suited = dict.fromkeys(job for jobs in matches for job in jobs if tool.suits(job))
-    reached = send(Command(tool.verb, Selection(reason=f"{reason} (by user {user_name()})")), suited)
+    reached = send(Command(tool.verb, Selection(reason=f"{reason} (by user {own_name()})")), suited)
     code = 0
     for (request, _), jobs in zip(requests, matches, strict=True):
         has_acted = not reached.isdisjoint(jobs)

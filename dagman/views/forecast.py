@@ -128,7 +128,7 @@ def _head_start(replayed: ReplayedRun) -> HeadStart:
         done={dag.path: [dag.graph.names[node] for node in dag.nodes.having(DONE)] for dag in dags},
         failed={dag.path + failure.node for dag in dags for failure in dag.failures.values()},
         seconds_run={
-            job.cluster.dag.path + job.cluster.submitted.node: replayed.now - job.started
+            job.cluster.node_name: replayed.now - job.started
             for job in replayed.engine.jobs.live.values()
             if job.status == RUNNING and job.cluster.node not in job.cluster.dag.services
         },

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from dagman.common.paths import is_url
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.transfer_errors import PermanentError
 from stork.requests import Request, make_request, refuse_star_in_folder
@@ -15,7 +16,6 @@ _LARGEST_LIST = 256 << 20
 _DIGITS = r"[0-9A-Fa-f]{128}|[0-9A-Fa-f]{64}|[0-9A-Fa-f]{40}|[0-9A-Fa-f]{32}"
 _GNU_LINE = re.compile(rf"(?P<escaped>\\?)(?P<digits>{_DIGITS})(?: [ *]|[ \t])(?P<name>.+)")
 _BSD_LINE = re.compile(rf"(?P<escaped>\\?)(?:MD5|SHA[0-9-]+) ?\((?P<name>.+)\) ?= (?P<digits>{_DIGITS})")
-_REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*://")
 _ESCAPES = {"n": "\n", "r": "\r"}
 
 
@@ -116,7 +116,7 @@ def _marked(end: str, is_folder: bool) -> str:
 
 def _ends(name: str, folder: str | None, destination: str) -> tuple[str, str]:
     """A URL or an absolute path goes into the destination by its name. A relative path keeps its folders."""
-    if _REMOTE.match(name) or (name.startswith("/") and folder is None):
+    if is_url(name) or (name.startswith("/") and folder is None):
         return name, destination
     source, target = Url.parse(_marked(folder or ".", True)), Url.parse(destination)
     path = "/".join(source.checked(part) for part in name.split("/") if part not in ("", "."))

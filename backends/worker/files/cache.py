@@ -245,7 +245,7 @@ class HostCache:
         return {
             "folder": self.folder,
             "limit": 0 if problem else self.limit(),
-            "problem": problem,
+            "error": problem,
             "entries": entries,
         }
 

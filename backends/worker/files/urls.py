@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://")
 _MEMBER = re.compile(r"(?:zip|tar)://(.*?)::", re.IGNORECASE | re.DOTALL)  # of an archive
 _WEB = ("http", "https", "webdav", "webdavs", "dav", "davs")  # here ? begins a query and # a fragment
 _ESCAPING = (*_WEB, "ftp", "ftps", "ftpes", "sftp", "ssh")  # here %XX stands for a byte

@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from dagman.api.building.cells import notebook_cells
 from dagman.api.building.names import RESERVED, Namer, check_name
-from dagman.api.building.options import Paths, is_url, paths_from
+from dagman.api.building.options import Paths, paths_from
 from dagman.api.building.wiring import Wiring, WorkflowContents
 from dagman.api.errors import OUR_FOLDER, refusal, users_frame
 from dagman.api.functions.calls import Call
@@ -24,7 +24,8 @@ from dagman.api.nodes import (
     place_of,
     refusal_at,
 )
-from dagman.common.problems import nearest
+from dagman.common.paths import is_url
+from dagman.common.problems import did_you_mean
 from dagman.graph.spec import Role
 
 
@@ -95,8 +96,7 @@ class Builder:
         if isinstance(node, str):
             if found := self.nodes.get(node) or self.nodes.get(node.replace("+", ".")):
                 return found
-            guess = nearest(node, list(self.nodes)[:5000])
-            raise refusal(f"no node is named {node!r:.80}", f'Did you mean "{guess}"?' if guess else "")
+            raise refusal(f"no node is named {node!r:.80}", did_you_mean(node, list(self.nodes)[:5000]))
         if isinstance(node, NodeItem):
             node = node.node
         if not isinstance(node, Node):

@@ -10,6 +10,7 @@ from dagman.api import quoting
 from dagman.api.building.names import check_name
 from dagman.api.errors import refusal, refuse_unknown
 from dagman.api.nodes import Node, NodeItem, NodeSettings, Pairs
+from dagman.common.paths import is_url
 from dagman.graph.spec import Kind, NodeSpec, Role, Script
 
 Text: TypeAlias = str | os.PathLike[str]
@@ -36,7 +37,6 @@ _ONLY_FOR_ORDINARY = ("retry", "priority", "category", "abort_on")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _MACRO_NAME = re.compile(r"(?!queue)\+?[A-Za-z_][\w.]*", re.ASCII | re.IGNORECASE)
 _is_normal_path = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)*").fullmatch
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*://")
 
 
 class NodeOptions(TypedDict, total=False):
@@ -238,7 +238,3 @@ def _path(given: object) -> str:
     if is_url(path):
         return path
     return os.path.normpath(os.path.expanduser(path) if path.startswith("~/") else path)
-
-
-def is_url(text: str) -> bool:
-    return "://" in text and _URL.match(text) is not None

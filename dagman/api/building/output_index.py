@@ -8,8 +8,7 @@ from functools import cache, cached_property
 from glob import escape
 from typing import Generic, TypeVar
 
-from dagman.api.building.options import is_url
-from dagman.common.paths import folders_above
+from dagman.common.paths import folders_above, is_url
 
 _Maker = TypeVar("_Maker")  # a node, or its name
 

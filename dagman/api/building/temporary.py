@@ -1,7 +1,8 @@
 """The keyword `temporary`: outputs that are deleted once all their readers have succeeded."""
 
-from dagman.api.building.options import Paths, is_url, paths_from
+from dagman.api.building.options import Paths, paths_from
 from dagman.api.nodes import Node, StorkWork, refusal_at
+from dagman.common.paths import is_url
 
 
 def with_temporary(node: Node, given: Paths | bool) -> Node:

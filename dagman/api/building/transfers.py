@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 from urllib.parse import unquote
 
-from dagman.api.building.options import NodeOptions, Text, is_url, word_of
+from dagman.api.building.options import NodeOptions, Text, word_of
 from dagman.api.errors import refusal, refuse_unknown
 from dagman.api.nodes import Node, Pairs, StorkWork
+from dagman.common.paths import is_url
 
 
 class _TransferAttributes(TypedDict, total=False):

@@ -8,12 +8,12 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from dagman.api.building.options import DEFAULT_SETTINGS, image_file, is_url
+from dagman.api.building.options import DEFAULT_SETTINGS, image_file
 from dagman.api.building.output_index import OutputIndex
 from dagman.api.building.transfers import base_name
 from dagman.api.functions.calls import Call
 from dagman.api.nodes import Edges, Expansion, Node, StorkWork, WorkFromFile, place_of, refusal_at
-from dagman.common.paths import folders_above
+from dagman.common.paths import folders_above, is_url
 from dagman.common.problems import InvalidInput, Problem
 from dagman.graph.analysis import find_cycle
 from dagman.graph.model import Graph

@@ -5,7 +5,6 @@ import mmap
 import os
 from collections.abc import Iterator
 
-from dagman.api.building.options import is_url
 from dagman.api.building.wiring import Wiring, scripts_of
 from dagman.api.first_release.ledger import LedgerEntry, PythonLedger
 from dagman.api.first_release.stamps import ABSENT, LedgerStamper
@@ -13,6 +12,7 @@ from dagman.api.functions.calls import Call, Piece
 from dagman.api.functions.fingerprint import digest_of_plain
 from dagman.api.nodes import Node, StorkWork, WorkFromFile
 from dagman.api.writing.paths import WorkflowPaths
+from dagman.common.paths import is_url
 from dagman.folder.layout import RunFolder
 from dagman.graph.spec import Kind, Role
 from dagman.journal.file import survey

@@ -12,7 +12,7 @@ from typing import Any
 
 from dagman.api import quoting
 from dagman.api.building.names import NAMES_FILE
-from dagman.api.building.options import DEFAULT_SETTINGS, is_url
+from dagman.api.building.options import DEFAULT_SETTINGS
 from dagman.api.building.wiring import Wiring, matches
 from dagman.api.errors import explaining_folder_errors, refusal
 from dagman.api.functions.calls import Call
@@ -25,6 +25,7 @@ from dagman.api.writing.pack import PackWriter
 from dagman.api.writing.paths import WorkflowPaths, log_suffix
 from dagman.api.writing.statements import assignments, node_template, variable_lines
 from dagman.api.writing.tracking import PLAIN_COMMANDS, TrackingLines
+from dagman.common.paths import is_url
 from dagman.common.whole_files import replace_file, replacing
 from dagman.folder.layout import RunFolder, shown
 from dagman.folder.lock import refuse_if_held

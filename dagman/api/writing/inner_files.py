@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from dagman.api.building.options import is_url
 from dagman.api.building.output_index import OutputIndex
 from dagman.api.building.transfers import base_name
 from dagman.api.building.wiring import Wiring
 from dagman.api.nodes import Expansion
 from dagman.api.writing.paths import WorkflowPaths
+from dagman.common.paths import is_url
 from dagman.graph.spec import Role
 
 LIST_NAME = "_node_files.json"

@@ -8,7 +8,6 @@ from hashlib import blake2b
 from itertools import filterfalse
 
 from dagman.api import quoting
-from dagman.api.building.options import is_url
 from dagman.api.building.wiring import Wiring
 from dagman.api.functions.calls import Call
 from dagman.api.functions.fingerprint import digest_of_plain
@@ -16,6 +15,7 @@ from dagman.api.functions.top_level import digest_of_top_level
 from dagman.api.nodes import Expansion, Node, NodeSettings, StorkWork, WorkFromFile
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.api.writing.statements import assignments
+from dagman.common.paths import is_url
 from dagman.graph.spec import Kind
 from dagman.language.submit.catalogue import treatment
 from dagman.language.submit.parts.tracking import PASSES_VALUES_ON

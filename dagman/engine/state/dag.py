@@ -101,6 +101,11 @@ class Cluster:
         self.unreadable = ""
 
     @property
+    def node_name(self) -> str:
+        """In full, as OUTER/INNER for a node of a sub-DAG."""
+        return self.dag.path + self.submitted.node
+
+    @property
     def failed(self) -> bool:
         tolerance = self.dag.specs[self.node].tolerance
         if tolerance is None:

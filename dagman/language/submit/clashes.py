@@ -9,11 +9,11 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
+from dagman.common.paths import is_url
 from dagman.common.problems import without_passwords
 from dagman.job import Job
 from dagman.language.text import shown
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _FILE_URL = re.compile(r"file://(?:localhost)?(?=/)", re.I)
 _ARCHIVE_MEMBER = re.compile(r"(?:zip|tar)://(.*?)::", re.I | re.S)
 _SANDBOX_FILES = ("_condor_stdout", "_condor_stderr", ".job.ad", ".machine.ad")
@@ -111,7 +111,7 @@ def declared_results(job: Job) -> list[str]:
 def targets_on_servers(job: Job) -> list[str]:
     """The URLs that its streams and named outputs go to, if it gets a sandbox."""
     in_sandbox = replace(job, transfer=job.transfer._replace(sandbox=True))
-    return [target for *_, target in _outputs(in_sandbox) if _URL.match(target)]
+    return [target for *_, target in _outputs(in_sandbox) if is_url(target)]
 
 
 def _read(job: Job) -> dict[str, str]:
@@ -172,7 +172,7 @@ def _outputs(job: Job) -> Iterator[tuple[str, str, str, str]]:
     streams = {"output": job.output, "error": job.error if job.error != job.output else None}
     for command, path in streams.items():
         if path:
-            travels = _streams_travel(job) and not _URL.match(path)
+            travels = _streams_travel(job) and not is_url(path)
             target = _target(job, os.path.basename(path), remaps) if travels else _normal(path)
             yield command, f'its "{command}"', "", target
     if job.log and job.log not in streams.values():
@@ -216,7 +216,7 @@ def _absolute(name: str, folder: str) -> str:
 
 
 def _is_full(name: str) -> bool:
-    return name.startswith("/") or bool(_URL.match(name))
+    return name.startswith("/") or is_url(name)
 
 
 def _name_after_transfer(job: Job, listed: str) -> str:
@@ -231,7 +231,7 @@ def _name_after_transfer(job: Job, listed: str) -> str:
 def _last_name(path: str) -> str:
     if member := _ARCHIVE_MEMBER.match(path):
         path = member[1]
-    name = os.path.basename(path.partition("?")[0] if _URL.match(path) else path)
+    name = os.path.basename(path.partition("?")[0] if is_url(path) else path)
     return "" if name in (".", "..") else name
 
 

@@ -70,7 +70,7 @@ class GrowthWatch:
                 continue
             self._recalled.remove(number)
             if cluster and is_unstarted:
-                gate.take_back(_name_of(cluster))
+                gate.take_back(cluster.node_name)
                 names.setdefault(cluster.dag.id, []).append(cluster.submitted.node)
         for dag, nodes in names.items():
             self._record(facts.NodesReset(now, dag, nodes, if_changed=True))
@@ -110,7 +110,7 @@ class GrowthWatch:
     def _recall(self, sizes: dict[PlanStep, int], excess: int) -> None:
         """The last in the order go first. A PRE script must not run twice."""
         gate = self._gate
-        clusters = {_name_of(cluster): cluster for cluster in gate.engine.jobs.clusters.values()}
+        clusters = {cluster.node_name: cluster for cluster in gate.engine.jobs.clusters.values()}
         begun = {
             dag.path + dag.graph.names[node] for dag in gate.engine.dags.values() for node in dag.attempts
         }
@@ -127,10 +127,6 @@ class GrowthWatch:
             else:
                 continue
             excess -= sizes[step]
-
-
-def _name_of(cluster: Cluster) -> str:
-    return cluster.dag.path + cluster.submitted.node
 
 
 def _can_be_recalled(cluster: Cluster) -> bool:

@@ -101,7 +101,7 @@ class OutputGuard:
         """Raises OSError if a file can be neither deleted nor kept. The job must then not start."""
         description = job.description
         if self._unmoved:
-            self._set_aside(self._unmoved.get(_name_of(job.cluster), {}))
+            self._set_aside(self._unmoved.get(job.cluster.node_name, {}))
         if description.supervision.expected_outputs:
             self._clear(self._attempt_of(job.cluster), job)
         # The backups of condor_submit's queue would fill the user's home folder, where nobody would look for them.
@@ -114,7 +114,7 @@ class OutputGuard:
     def with_backups(self, job: Job, cluster: Cluster) -> Job:
         """The job of a DATA node, told where to put the files that it replaces."""
         assert job.data
-        folder = self._places.backups(cluster.dag.path + cluster.submitted.node)
+        folder = self._places.backups(cluster.node_name)
         return replace(job, data=job.data._replace(backup_folder=folder))
 
     def follow(self, cluster: Cluster) -> None:
@@ -143,7 +143,7 @@ class OutputGuard:
 
     def _attempt_of(self, cluster: Cluster, jobs: Iterable[Job] | None = None) -> _AttemptOutputs:
         dag, node = cluster.dag, cluster.node
-        attempt = self._attempts.get(_name_of(cluster))
+        attempt = self._attempts.get(cluster.node_name)
         if attempt and attempt.cluster.submitted.cluster == cluster.submitted.cluster:
             return attempt
         if attempt:  # it was called off
@@ -157,7 +157,7 @@ class OutputGuard:
         attempt.is_fresh = not any(job.launches or job.finished for job in cluster.jobs)
         if attempt.launched:
             attempt.absent = attempt.declarers.keys() - self._results.folders_at_start(dag, node)
-        self._attempts[_name_of(cluster)] = attempt
+        self._attempts[cluster.node_name] = attempt
         return attempt
 
     def _clear(self, attempt: _AttemptOutputs, job: JobState) -> None:
@@ -221,7 +221,7 @@ class OutputGuard:
     def _back_up_tracked(self, job: JobState) -> None:
         """`dag_outputs` stay where they are, since the job may go on from them. What the workflow did not
         make, or what was edited, gets a copy."""
-        description, name = job.description, _name_of(job.cluster)
+        description, name = job.description, job.cluster.node_name
         outputs = _paths_of(description.tracking.outputs, description.folder)
         looked_at = self._looked_at.setdefault(name, set())
         for output in outputs - looked_at - self._walked:
@@ -253,14 +253,14 @@ class OutputGuard:
         if not cluster:
             return
         if self._looked_at and isinstance(fact, facts.NodeDone):
-            self._looked_at.pop(_name_of(cluster), None)
+            self._looked_at.pop(cluster.node_name, None)
         if dag.specs[node].kind is Kind.DATA:
             self._sort_backups(cluster)
             self._keep_remote_files()
         elif cluster.descriptions is None and any(job.launches for job in cluster.jobs):  # as after a crash
             with suppress(InvalidInput):
                 self._attempt_of(cluster, self._describer.jobs(dag, node, cluster.submitted.cluster))
-        if self._attempts and (attempt := self._attempts.get(_name_of(cluster))):
+        if self._attempts and (attempt := self._attempts.get(cluster.node_name)):
             good = [job.process for job in cluster.jobs if job.status == COMPLETED and not job.code]
             if isinstance(fact, facts.NodeDone):
                 # A POST script may forgive a job. Without one, the node has only tolerated it.
@@ -295,7 +295,7 @@ class OutputGuard:
             for path in _outputs_of(attempt.launched[process])
         }
         if done:
-            self._places.discard_leftovers(_name_of(cluster))
+            self._places.discard_leftovers(cluster.node_name)
         for process in bad:
             job = attempt.launched[process]
             for path in _outputs_of(job):
@@ -308,13 +308,13 @@ class OutputGuard:
                         self._take_leftovers(attempt, job, path)
                 except OSError as error:
                     message = (
-                        f'cannot move {shown(path)} aside, which "{_name_of(cluster)}" left: {error.strerror}'
+                        f'cannot move {shown(path)} aside, which "{cluster.node_name}" left: {error.strerror}'
                     )
                     self._say(Problem(message, hint="It may be incomplete.", warning=True))
         if made := [path for path in attempt.absent if os.path.isdir(path)]:
             self._note_made_by_jobs(made, cluster.submitted.time)
         self._declare(attempt, ())
-        del self._attempts[_name_of(cluster)]
+        del self._attempts[cluster.node_name]
 
     def _take_leftovers(
         self, attempt: _AttemptOutputs, job: Job, output: str, held_at: float | None = None
@@ -325,7 +325,7 @@ class OutputGuard:
             if held_at and os.lstat(path).st_ctime > held_at:  # by its user, meanwhile
                 self._keep(cluster, path, os.rename, nearby)
                 return
-            name, is_first = _name_of(cluster), not attempt.has_leftovers
+            name, is_first = cluster.node_name, not attempt.has_leftovers
             if is_first:
                 self._places.discard_leftovers(name)
             folder, attempt.has_leftovers = self._places.keep_leftover(name, path, nearby), True
@@ -336,7 +336,7 @@ class OutputGuard:
 
     def _sort_backups(self, cluster: Cluster) -> None:
         """Of what a DATA node's transfers have replaced, keep what would otherwise be lost."""
-        top = self._places.backups(_name_of(cluster))
+        top = self._places.backups(cluster.node_name)
         try:
             for folder, _, names in os.walk(top):
                 for backup in (os.path.join(folder, name) for name in names):
@@ -344,7 +344,7 @@ class OutputGuard:
                     if not (self._results.own.is_own(path, at=backup) or _are_alike(path, backup)):
                         self._keep(cluster, path, os.rename, folder, source=backup)
         except OSError as error:
-            message = f'cannot sort the files that "{_name_of(cluster)}" replaced: {error.strerror}'
+            message = f'cannot sort the files that "{cluster.node_name}" replaced: {error.strerror}'
             self._say(Problem(message, hint=f"They are in {shown(top)}.", warning=True))
         else:
             discard_tree(top)
@@ -378,7 +378,7 @@ class OutputGuard:
             f"{output}/"
         ):
             return
-        dag, name = attempt.cluster.dag, _name_of(attempt.cluster)
+        dag, name = attempt.cluster.dag, attempt.cluster.node_name
         listed = (
             job.executable,
             job.input,
@@ -406,7 +406,7 @@ class OutputGuard:
     ) -> None:
         folder = self._places.keep(path, how, nearby, source)
         why = "has been edited" if self._results.own.was_made(path) else "this workflow did not make"
-        message = f'"{_name_of(cluster)}" {"has replaced" if source else "will replace"} {shown(path)!r}, which {why}'
+        message = f'"{cluster.node_name}" {"has replaced" if source else "will replace"} {shown(path)!r}, which {why}'
         self._tell("kept", FileKept(message, hint=f"It is kept in {shown(folder)}.", warning=True))
 
     def _tell(self, kind: str, message: str | Problem) -> None:
@@ -451,10 +451,6 @@ def _tidied(path: str) -> str:
         return os.path.normpath(path)
     head, name = os.path.split(path.rstrip("/"))
     return os.path.normpath(os.path.join(os.path.realpath(head), name))
-
-
-def _name_of(cluster: Cluster) -> str:
-    return cluster.dag.path + cluster.submitted.node
 
 
 def _is_in_workflow(name: str, dag: DagState) -> bool:

@@ -13,10 +13,11 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from dagman.common.problems import DagmanError
+from dagman.common.users import user_name
 from dagman.common.whole_files import replacing
 from dagman.folder.layout import RunFolder, shown, typed
 from dagman.folder.lock import holder_of, newest_lock
-from dagman.folder.permissions import PRIVATE, close_to_outsiders, group_that_may_write, user_name
+from dagman.folder.permissions import PRIVATE, close_to_outsiders, group_that_may_write
 from dagman.job import NOTHING
 
 VERSION = 1

@@ -72,7 +72,7 @@ class LiveSteering:
     def _reload(self, reload: Reload, command: Command, now: float) -> tuple[list[Fact], Reply]:
         outdated = list(self._reloader.outdated_clusters(reload))
         names = [*_names(reload, "added"), *_names(reload, "removed"), *_names(reload, "edited")]
-        names = list(dict.fromkeys([*names, *map(_name_of, outdated)]))
+        names = list(dict.fromkeys([*names, *(cluster.node_name for cluster in outdated)]))
         if not (reload.edits or outdated):
             message = "Nothing has changed in the DAG's files. A submit file is read when its node starts."
             return [], Reply(" ".join([message, *self._what_stays(reload, (), (), command)]))
@@ -99,7 +99,7 @@ class LiveSteering:
         outdated = [
             cluster
             for cluster in self._reloader.outdated_clusters(reload)
-            if _name_of(cluster) in chosen or cluster.dag.id in reload.edits
+            if cluster.node_name in chosen or cluster.dag.id in reload.edits
         ]
         if reload.edits or outdated:
             first, sentences = self._take_up(reload, outdated, chosen, command, now)
@@ -112,19 +112,19 @@ class LiveSteering:
         """The facts that go with a reload, and what to say of it. `chosen` are released, or run again, anyway."""
         renewed, restarted, running = [], [], []
         for cluster in outdated:
-            is_chosen = _name_of(cluster) in chosen
+            is_chosen = cluster.node_name in chosen
             if is_chosen and command.verb == "rerun":
                 continue
             if not has_not_begun(cluster):
                 if is_chosen:  # its held jobs get the edit, as they were released for it
                     renewed.append(cluster)
                 else:
-                    running.append(_name_of(cluster))
+                    running.append(cluster.node_name)
             elif self._reloader.must_start_over(cluster):
                 restarted.append(cluster)
             else:
                 renewed.append(cluster)
-        edited = {*_names(reload, "edited"), *map(_name_of, outdated)}
+        edited = {*_names(reload, "edited"), *(cluster.node_name for cluster in outdated)}
         sentences = [*_what_changed(reload, edited), *self._what_stays(reload, running, chosen, command)]
         if command.dry_run:
             return [], sentences
@@ -206,10 +206,6 @@ def _names(reload: Reload, how: str) -> list[str]:
     return [
         dags[each].path + name for each, edits in reload.edits.items() for name in sorted(getattr(edits, how))
     ]
-
-
-def _name_of(cluster: Cluster) -> str:
-    return cluster.dag.path + cluster.submitted.node
 
 
 def _as_words(names: Collection[str]) -> str:

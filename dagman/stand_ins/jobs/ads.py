@@ -8,12 +8,12 @@ from functools import cache
 from typing import Any
 
 from dagman.backend import JOB_REMOVED, Launch
+from dagman.common.users import own_name
 from dagman.engine.state.dag import COMPLETED, HELD, RUNNING
 from dagman.job import Job
 from dagman.jobad import job_attributes
 from dagman.language.classad import UNDEFINED, Ad, Expr, Value, evaluate, literal, references
 from dagman.language.classad.tree import Name
-from dagman.stand_ins.flags import user_name
 from dagman.stand_ins.jobs.records import DagRecord, JobRecord
 from dagman.stand_ins.jobs.runs import run_of
 
@@ -61,8 +61,8 @@ _OF_JOURNAL: dict[str, Callable[[JobRecord], _Plain]] = {
     "ClusterId": lambda job: job.cluster,
     "ProcId": lambda job: job.process,
     "JobStatus": lambda job: job.status,
-    "Owner": lambda _: user_name(),
-    "User": lambda _: f"{user_name()}@{os.uname().nodename}",
+    "Owner": lambda _: own_name(),
+    "User": lambda _: f"{own_name()}@{os.uname().nodename}",
     "GlobalJobId": lambda job: f"{os.uname().nodename}#{job.cluster}.{job.process}#{queued_at(job)}",
     "QDate": queued_at,
     "ServerTime": lambda _: int(time.time()),

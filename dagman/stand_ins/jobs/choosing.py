@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dagman.common.problems import InvalidInput, Problem
+from dagman.common.users import own_name
 from dagman.language.classad import Expr, is_true
-from dagman.stand_ins.flags import user_name
 from dagman.stand_ins.jobs.ads import dag_around, value_reader
 from dagman.stand_ins.jobs.records import JobRecord
 
@@ -40,7 +40,7 @@ class Choice:
 
     def of(self, jobs: Iterable[JobRecord], *, with_nodes: bool = False) -> list[JobRecord]:
         """`with_nodes`: the id of a DAG also means the jobs of its nodes."""
-        if (self.ids or self.owners) and user_name() not in self.owners:
+        if (self.ids or self.owners) and own_name() not in self.owners:
             jobs = [job for job in jobs if self._names(job) or (with_nodes and self._names_its_dag(job))]
         for read in map(value_reader, self.constraints):
             jobs = [job for job in jobs if is_true(read(job))]

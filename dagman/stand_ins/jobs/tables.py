@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from dagman.common.problems import printable
+from dagman.common.users import own_name
 from dagman.engine.state.dag import COMPLETED, HELD, IDLE, REMOVED, RUNNING
 from dagman.jobad import UNSTATED_MEMORY_MIB
 from dagman.language.classad import Ad
 from dagman.language.classad.words import join_words
-from dagman.stand_ins.flags import user_name
 from dagman.stand_ins.jobs.ads import (
     attributes_of,
     dag_around,
@@ -56,7 +56,7 @@ def batches(jobs: Sequence[JobRecord]) -> Iterator[str]:
         (key if isinstance(key, str) else root_batch(group[0])[0], group) for key, group in groups.items()
     ]
     states = [RUNNING, IDLE, *[HELD] * any(job.status == HELD for job in jobs)]
-    owner, width = user_name() if jobs else "", max([11 if jobs else 13, *(len(name) for name, _ in named)])
+    owner, width = own_name() if jobs else "", max([11 if jobs else 13, *(len(name) for name, _ in named)])
     held = "   HOLD" if HELD in states or not jobs else ""
     yield f"{'OWNER':<{len(owner)}} {'BATCH_NAME':<{width}}   SUBMITTED   DONE   RUN    IDLE{held}  TOTAL JOB_IDS"
     for name, group in named:
@@ -95,7 +95,7 @@ def _id_range(jobs: Sequence[JobRecord]) -> str:
 
 
 def each_job(jobs: Sequence[JobRecord], *, by_dag: bool) -> Iterator[str]:
-    user, owners = user_name(), "OWNER/NODENAME   " if by_dag else "OWNER         "
+    user, owners = own_name(), "OWNER/NODENAME   " if by_dag else "OWNER         "
     yield f"{_id_heading(jobs)} {owners}   SUBMITTED     RUN_TIME ST PRI SIZE CMD"
     middles: dict[object, str] = {}  # most jobs agree in all between their id and their command
     for job in sorted(jobs, key=_place_under_dag) if by_dag else jobs:
@@ -123,13 +123,13 @@ def held_jobs(jobs: Sequence[JobRecord]) -> Iterator[str]:
     for job in jobs:
         if hold := job.hold:
             codes = f"{int(hold.code):4}{f'/{hold.subcode}' if hold.subcode else '':<4}"
-            yield f"{_id(job)} {user_name():<14} {_date(int(job.entered))} {codes} {printable(hold.reason)}"
+            yield f"{_id(job)} {own_name():<14} {_date(int(job.entered))} {codes} {printable(hold.reason)}"
 
 
 def running_jobs(jobs: Sequence[JobRecord]) -> Iterator[str]:
     yield f"{_id_heading(jobs)} OWNER            SUBMITTED     RUN_TIME HOST(S)"
     for job in jobs:
-        yield f"{_id(job)} {user_name():<14} {_date(queued_at(job))} {_run_time(job)} {job.host or os.uname().nodename}"
+        yield f"{_id(job)} {own_name():<14} {_date(queued_at(job))} {_run_time(job)} {job.host or os.uname().nodename}"
 
 
 def idle_jobs(jobs: Sequence[JobRecord]) -> Iterator[str]:
@@ -137,7 +137,7 @@ def idle_jobs(jobs: Sequence[JobRecord]) -> Iterator[str]:
     for job in jobs:
         universe, (cpus, memory_mib, *_) = parts_of(job, ("universe", "resources"))
         numbers = f"{cpus:4} {memory_mib or UNSTATED_MEMORY_MIB:6} {job.starts:6}"
-        yield f"{_id(job)} {user_name():<14} {universe.title():<9} {numbers} {job.host or 'undefined'}"
+        yield f"{_id(job)} {own_name():<14} {universe.title():<9} {numbers} {job.host or 'undefined'}"
 
 
 def past_jobs(jobs: Sequence[JobRecord]) -> Iterator[str]:
@@ -146,7 +146,7 @@ def past_jobs(jobs: Sequence[JobRecord]) -> Iterator[str]:
         executable, arguments = parts_of(job, ("executable", "arguments"))
         completed = _date(int(job.entered)) if job.status == COMPLETED else ""
         yield (
-            f"{f'{job.cluster}.{job.process}':<12} {user_name():<14} {_date(queued_at(job))} {_run_time(job)} "
+            f"{f'{job.cluster}.{job.process}':<12} {own_name():<14} {_date(queued_at(job))} {_run_time(job)} "
             f"{_LETTERS[job.status]}  {completed:<11} {_command(job, executable, arguments)}"
         )
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from types import MappingProxyType
 
+from dagman.common.paths import is_url
 from dagman.common.problems import did_you_mean
 from dagman.job import NOTHING, Container
 from dagman.language.submit import expressions, words
 from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.parts.draft import Draft
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _IDLE_STEP = re.compile(r"/(?:\.?/)+")
 _UNIVERSES = ("vanilla", "local", "scheduler", "container", "docker", "grid", "parallel", "vm", "java")
 _UNIVERSE_NUMBERS = {
@@ -27,7 +27,7 @@ _UNIVERSE_NUMBERS = {
 
 def absolute(path: str, folder: str) -> str:
     """Unlike normpath, this keeps `..`, whose meaning depends on symbolic links. A URL stays as it is."""
-    if "://" in path and _URL.match(path):
+    if is_url(path):
         return path
     if path[0] != "/":
         path = f"{folder}/{path}"
