@@ -21,6 +21,7 @@ from tests.backends.lending.desks import Desk, type_at, why_no_desk
 from tests.waiting import until
 
 LIMIT_SECONDS = 2.0
+STEPS = {"a load on every CPU": ":", "the same of short-lived programs": "/bin/true"}
 JOB = "echo $$ >>pids; setsid sh -c 'echo $$ >>pids; exec sleep 9999' & sh -c 'echo $$ >>pids; while :; do :; done'"
 
 
@@ -30,7 +31,7 @@ def campaign(desk, folder, rounds):
     settings = {"config_file": str(desk.server.config_file), "hosts": {"node": {"cpus": cpus, "lend": lend}}}
     driver = Driver(lambda context: SshBackend(context._replace(settings=settings)), folder)
     launches = [driver.launch(JOB) for _ in range(cpus)]
-    seconds = {"a key": [], "a load on every CPU": []}
+    seconds = {cause: [] for cause in ("a key", *STEPS)}
 
     def are_all(is_stopped):
         return all((desk.state_of(pid) == "T") == is_stopped for pid in driver.lines("pids"))
@@ -40,7 +41,7 @@ def campaign(desk, folder, rounds):
             time.sleep(random.random())
             assert are_all(False), "they were suspended without a cause"
             began = time.monotonic()
-            leave = type_at(terminal) if cause == "a key" else desk.load(cpus)
+            leave = type_at(terminal) if cause == "a key" else desk.load(cpus, STEPS[cause])
             until(lambda: are_all(True))
             taken.append(time.monotonic() - began)
             if leave:

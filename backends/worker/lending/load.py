@@ -2,7 +2,8 @@
 
 The load average lags by a minute. The machine's CPU time less that of the jobs would leave the errors of both,
 and the kernel's work for the jobs. So this adds up the CPU time of all other processes. A parent's count includes
-the children that it has reaped, so those that live for less than one look are not missed.
+the children that it has reaped, so those that live for less than one look are not missed. As in the load
+average, waiting for a CPU counts too: an owner whom the jobs crowd out must not pass for a modest one.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ class _Counted:
     is_owners = True
     clock = -1  # nanoseconds of its own, when `ticks` was read
     ticks = 0
+    waited = 0.0  # seconds, by then
 
 
 def why_unseen() -> str:
@@ -47,12 +49,13 @@ class OtherLoad:
         self._own, self._on_young = own, on_young
         self._counted: dict[int, _Counted] = {}
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
-        self._before = time.monotonic(), self._total_ticks()
+        self._waited = 0.0  # by all, those that have gone included
+        self._before = time.monotonic(), self._total_seconds()
 
     def look(self) -> None:
-        then, ticks_then = self._before
-        now, ticks = self._before = time.monotonic(), self._total_ticks()
-        self._samples.append(max(ticks - ticks_then, 0) / _TICKS / (now - then))
+        then, total_then = self._before
+        now, total = self._before = time.monotonic(), self._total_seconds()
+        self._samples.append(max(total - total_then, 0) / (now - then))
 
     @property
     def average(self) -> float:
@@ -64,10 +67,10 @@ class OtherLoad:
         """In the last two samples, or on average."""
         return min(list(self._samples)[-2:]) > limit or self.average > limit
 
-    def _total_ticks(self) -> int:
+    def _total_seconds(self) -> float:
         pids = [int(name) for name in os.listdir("/proc") if name.isdigit()] if LINUX else []
         self._counted = {pid: self._counted.get(pid) or _Counted() for pid in pids}
-        total = 0
+        ticks = 0
         for pid, counted in self._counted.items():
             with suppress(OSError, IndexError):  # it has gone
                 if counted.looks < _YOUNG_LOOKS:
@@ -78,8 +81,10 @@ class OtherLoad:
                     # Most processes have not run since the last look, and their clock says so at a tenth of the cost.
                     if (clock := time.clock_gettime_ns(_cpu_clock_of(pid))) != counted.clock:
                         counted.clock, counted.ticks = clock, sum(map(int, _status(pid)[11:15]))
-                    total += counted.ticks
-        return total
+                        waited = max(priority.seconds_without_cpu(pid), counted.waited)
+                        self._waited, counted.waited = self._waited + waited - counted.waited, waited
+                    ticks += counted.ticks
+        return ticks / _TICKS + self._waited
 
 
 def _may_be_owners(pid: int) -> bool:

@@ -82,7 +82,7 @@ class Loan:
 
     def stopping(self, execution: Execution) -> None:
         if self._is_lent:
-            self._starved[execution] = time.monotonic(), suspension.seconds_without_cpu(_roots([execution]))
+            self._starved[execution] = time.monotonic(), _seconds_without_cpu(execution)
             self._end_suspension(execution)
 
     def more_grace(self, execution: Execution) -> float:
@@ -90,7 +90,7 @@ class Loan:
         if execution not in self._starved:
             return 0
         began, before = self._starved[execution]
-        after = suspension.seconds_without_cpu(_roots([execution]))
+        after = _seconds_without_cpu(execution)
         self._starved[execution] = began, after
         seconds = max((waited - before.get(pid, 0) for pid, waited in after.items()), default=0)
         seconds = min(seconds, began + _LONGEST_GRACE_SECONDS - time.monotonic())
@@ -220,6 +220,10 @@ class Loan:
             self._pool.vacate(list(waiting), f"it made way for the machine's owner: {reason}")
         elif left < math.inf:
             self._vacate = self._pool.loop.after(left, self._vacate_when_due)
+
+
+def _seconds_without_cpu(execution: Execution) -> dict[int, float]:
+    return {pid: priority.seconds_without_cpu(pid) for pid in suspension.families(_roots([execution]))}
 
 
 def _roots(executions: Collection[Execution]) -> suspension.Roots:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from ..system.processes import LINUX, libc
+from ..system.processes import LINUX, libc, read_proc
 
 _NICEST = 19
 _IOPRIO_SET = {"x86_64": 251, "aarch64": 30, "riscv64": 30, "ppc64le": 273}  # else it follows from SCHED_IDLE
@@ -43,3 +43,9 @@ def is_lowest(pid: int) -> bool:
         return LINUX and os.sched_getscheduler(pid) == os.SCHED_IDLE
     except OSError:
         return False
+
+
+def seconds_without_cpu(pid: int) -> float:
+    """How long in all its life its first thread was ready to run, and had to wait. Only Linux tells."""
+    fields = read_proc(f"{pid}/schedstat").split()
+    return int(fields[1]) / 1e9 if fields else 0

@@ -51,9 +51,3 @@ def resume(roots: Roots, but: set[int]) -> None:
     for pid in reversed(families(roots)):
         if pid not in but:
             processes.send(pid, signal.SIGCONT)
-
-
-def seconds_without_cpu(roots: Roots) -> dict[int, float]:
-    """For each process, how long in all its life it was ready to run and had to wait. Only Linux tells."""
-    rows = {pid: processes.read_proc(f"{pid}/schedstat").split() for pid in families(roots)}
-    return {pid: int(row[1]) / 1e9 for pid, row in rows.items() if row}

@@ -67,12 +67,12 @@ class Desk:
         process = self.start(*words, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         return process.communicate()[0], process.returncode
 
-    def load(self, cpus=1):
-        """Short-lived programs keep CPUs busy, until the function that this returns is called."""
+    def load(self, cpus=1, step="/bin/true"):
+        """Programs keep CPUs busy, until the function that this returns is called."""
         flag = self.folder / "loaded"
         flag.touch()
         for _ in range(cpus):
-            self.start("sh", "-c", f"while [ -e {flag} ]; do /bin/true; done")
+            self.start("sh", "-c", f"while [ -e {flag} ]; do {step}; done")
         return flag.unlink
 
     def open_terminal(self):
