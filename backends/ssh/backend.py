@@ -35,9 +35,11 @@ class SshBackend(PoolSet):
         machines = [found for found in self._survey.values() if isinstance(found, Machine)]
         faults = {name: found for name, found in self._survey.items() if isinstance(found, TransferError)}
         may_come = not all(isinstance(fault, PermanentError) for fault in faults.values())
+        can_be_woken = {target.name for target in self._targets if target.power.wake}
         problems = [
             Problem(f"cannot use {name}: {fault}", warning=bool(machines) or may_come)
             for name, fault in faults.items()
+            if name not in can_be_woken or isinstance(fault, PermanentError)
         ]
         offers = [machine.offer(Launch("", job, "")) for machine in machines]
         reasons = [offer for offer in offers if isinstance(offer, str)]

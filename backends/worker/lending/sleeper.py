@@ -19,6 +19,7 @@ from .status import is_pool
 
 _LOGIN = b'exec(o["boot"])'  # in the command line of a manager's login
 _LONGEST_LOOK_SECONDS = 5.0
+_TAKEN_OVER_SECONDS = 300.0  # of input, which is more than a look at what the machine is doing
 
 
 class SleepOrder(NamedTuple):
@@ -57,26 +58,27 @@ def _fault_file(folder: str) -> str:
 
 
 def _wait_until_unused(order: SleepOrder) -> bool:
-    """False if the machine has slept meanwhile, for then it was not we who woke it."""
-    observer, slept, used_at = Observer(Keyboard(), OtherLoad()), _seconds_slept(), time.monotonic()
+    """False if it is no longer ours to put to sleep: it has slept meanwhile, or its owner has taken it over."""
+    observer, slept = Observer(Keyboard(), OtherLoad()), _seconds_slept()
+    pause = min(max(order.after / 10, LOOK_SECONDS), _LONGEST_LOOK_SECONDS)
+    used_at, seconds_of_input = time.monotonic(), 0.0
     while True:
-        time.sleep(min(max(order.after / 10, LOOK_SECONDS), _LONGEST_LOOK_SECONDS))
-        if _seconds_slept() > slept + 1:
-            return False
+        time.sleep(pause)
         observer.look(order.lend)
-        keyboard_idle, other_load, _, _ = observer.conditions
-        is_loaded = observer.load is None or observer.load > (
-            USUAL["other_load"] if other_load is None else other_load
-        )
-        if (
-            is_loaded
-            or _serves_a_run()
-            or any(file.fault or file.values.get("closed") for file in observer.files)
-        ):
+        seconds_of_input += pause if observer.keyboard_idle < pause else 0
+        is_closed = any(file.fault or file.values.get("closed") for file in observer.files)
+        if is_closed or seconds_of_input > _TAKEN_OVER_SECONDS or _seconds_slept() > slept + 1:
+            return False
+        if _is_loaded(observer) or _serves_a_run():
             used_at = time.monotonic()
-        is_left_alone = observer.keyboard_idle >= max(order.after, keyboard_idle or 0)
+        is_left_alone = observer.keyboard_idle >= max(order.after, observer.conditions.keyboard_idle or 0)
         if is_left_alone and time.monotonic() - used_at >= order.after:
             return True
+
+
+def _is_loaded(observer: Observer) -> bool:
+    limit = observer.conditions.other_load
+    return observer.load is None or observer.load > (USUAL["other_load"] if limit is None else limit)
 
 
 def _serves_a_run() -> bool:

@@ -5,6 +5,7 @@ import glob
 import os
 import shlex
 import shutil
+import signal
 import struct
 import subprocess
 from contextlib import suppress
@@ -95,9 +96,14 @@ class Desk:
         return draft.replace(self.folder / "dagman-lend-ana.toml")
 
     def state_of(self, pid):
-        """T for a stopped process, and nothing for one that has gone."""
+        """T for a stopped process, and nothing for one that has gone. One that waits in vfork for a stopped child
+        stands still too, with its own signal pending."""
         with suppress(OSError):
-            return (self.root / f"proc/{pid}/stat").read_text().rpartition(")")[2].split()[0].strip("ZX")
+            status = dict(
+                row.split(":", 1) for row in (self.root / f"proc/{pid}/status").read_text().splitlines()
+            )
+            is_pending = int(status["ShdPnd"], 16) >> (signal.SIGSTOP - 1) & 1
+            return "T" if is_pending else status["State"].split()[0].strip("ZX")
         return ""
 
     def processes_with(self, text):

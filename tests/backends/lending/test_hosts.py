@@ -19,6 +19,21 @@ while [ $step -lt 4 ]; do
   if [ $step -lt $(cat "$1/allowed") ]; then step=$((step + 1)); echo $step $2 >>"$1/steps"; else sleep 0.1; fi
 done
 """
+CALLS = """
+import os, pathlib, time
+from dagman import Workflow
+
+def call(folder, is_second):
+    if not is_second:  # the first of a kind is not forked
+        return True
+    pathlib.Path(folder, "pids").write_text(f"{os.getpid()} {os.getppid()}")
+    while not os.path.exists(f"{folder}/go"):
+        time.sleep(0.1)
+
+wf = Workflow("calls")
+wf.python(call, os.getcwd(), wf.python(call, os.getcwd(), False))
+raise SystemExit(not wf.run(quiet=True).ok)
+"""
 
 
 def dag(folder, *words):
@@ -72,8 +87,10 @@ def test_typing_suspends_a_job_which_then_finishes_elsewhere_with_each_step_run_
     assert manager.returncode == 0 and "made way for the machine's owner" in said
     assert steps.read_text().splitlines() == ["1 desk7", "2 desk7", "3 desk8", "4 desk8"]
     (attempt,) = json.loads(dag(tmp_path, "why", "w.dag", "a", "--json"))["attempts"]
-    assert [step["outcome"] for step in attempt["steps"] if step["started"]] == ["evicted", "succeeded"]
-    assert attempt["steps"][0]["suspended_seconds"] > 0
+    first, second = (step for step in attempt["steps"] if step["started"])
+    assert (first["outcome"], second["outcome"]) == ("evicted", "succeeded") and first[
+        "suspended_seconds"
+    ] > 0
 
 
 def test_a_foreign_load_suspends_the_whole_job_with_no_manager_and_it_goes_on(desk, drive):
@@ -124,7 +141,7 @@ def test_an_owners_file_that_comes_in_mid_run_binds_a_borrower_who_stated_nothin
     assert driver.last(cancelled).how == "cancelled" and driver.lines("told")
     until(lambda: desk.state_of(pid) == "T")
     assert (desk.root / f"proc/{pid}/stat").read_text().split()[18] == "19"
-    assert any("keybord_idle" in notice for notice in driver.notices)
+    driver.until(lambda: any("keybord_idle" in notice for notice in driver.notices))
 
     said, code = desk.run("dag", "lend", "--close")
     assert code == 0 and "has closed it" in said and not desk.state_of(pid), said
@@ -137,18 +154,22 @@ def test_an_owners_file_that_comes_in_mid_run_binds_a_borrower_who_stated_nothin
     assert driver.wait_for(later, Ended).code == 0
 
 
-def test_a_pool_that_is_killed_leaves_nothing_stopped(desk, drive):
+def test_a_killed_watcher_is_replaced_and_a_killed_pool_leaves_nothing_stopped(desk, drive):
     terminal, driver = desk.open_terminal(), drive(desk.server, lend={"keyboard_idle": "1 h"})
     launch = driver.launch(f"echo $PPID >pool; trap '' HUP; setsid sh -c '{driver.gate('go')}' & wait")
     driver.submit(launch)
     driver.until(lambda: driver.lines("go.ran"))
-    (pid,) = driver.lines("go.ran")
+    (pid,), (pool,) = driver.lines("go.ran"), driver.lines("pool")
+    (watcher,) = set(desk.processes_with("\0pool\0")) - {int(pool)}
+    desk.run("sh", "-c", f"kill -KILL {watcher}")
+    driver.until(lambda: suspensions(driver, launch)[1:])
+    assert "no process watches" in suspensions(driver, launch)[0].reason
     type_at(terminal)
-    driver.wait_for(launch, Suspended)
+    until(lambda: desk.state_of(pid) == "T")
 
     def kill_the_pool():
         until(lambda: not desk.processes_with('exec(o["boot"])'))
-        desk.run("sh", "-c", f"kill -KILL {driver.lines('pool')[0]}")
+        desk.run("sh", "-c", f"kill -KILL {pool}")
         until(lambda: not desk.state_of(pid))
 
     driver.restart(launch, meanwhile=kill_the_pool)
@@ -168,13 +189,19 @@ def test_requirements_on_the_state_wait_for_it_and_are_not_refused(desk, drive):
     assert not any(isinstance(event, Started) for event in driver.seen[patient.tag])
 
 
-def test_on_ones_own_laptop_scripts_run_and_jobs_wait(desk, tmp_path):
-    (tmp_path / "dagman.toml").write_text("[local]\nlend = true\n")
+def test_on_ones_own_laptop_a_forked_call_is_suspended_and_scripts_run_on(desk, tmp_path):
+    (tmp_path / "dagman.toml").write_text('[local]\nlend = { keyboard_idle = "15 min" }\n')
+    (tmp_path / "calls.py").write_text(CALLS)
     (tmp_path / "w.dag").write_text("JOB a {\nshell = touch ran\n}\nSCRIPT PRE a /bin/touch pre\n")
+    managers, pids = [desk.start(sys.executable, "calls.py", cwd=tmp_path)], tmp_path / "pids"
+    call, parent = until(lambda: pids.exists() and pids.read_text().split())
+    assert int(parent) in desk.processes_with("\0serve\0")
     type_at(desk.open_terminal())
-    manager = desk.start("dag", "submit", "w.dag", cwd=tmp_path)
+    until(lambda: desk.state_of(call) == "T")
+    managers.append(desk.start("dag", "submit", "w.dag", cwd=tmp_path))
     until((tmp_path / "pre").exists)
     until(lambda: "its keyboard has been used in the last 15 min" in dag(tmp_path, "why", "w.dag", "a"))
     assert not (tmp_path / "ran").exists()
-    desk.write_owners_file(b"lend = { keyboard_idle = 0, other_load = 999 }")
-    assert manager.wait(120) == 0 and (tmp_path / "ran").exists()
+    (tmp_path / "go").touch()
+    desk.write_owners_file(b"lend = { keyboard_idle = 0 }")
+    assert [manager.wait(120) for manager in managers] == [0, 0] and (tmp_path / "ran").exists()

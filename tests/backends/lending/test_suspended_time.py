@@ -1,9 +1,12 @@
 """Time in which a job stands still counts against no limit, and in the history as the system's."""
 
+from unittest.mock import MagicMock
+
 import pytest
 
 from dagman._backends.worker.job import limits
-from dagman._backends.worker.protocol import Shape
+from dagman._backends.worker.lending import loan
+from dagman._backends.worker.protocol import Config, Shape
 from dagman._backends.worker.system.loop import Timer
 from dagman.backend import Ended, Suspended
 from dagman.engine.time_left import is_predictable
@@ -86,3 +89,15 @@ def test_the_history_counts_it_as_lost_and_forecasts_leave_it_out(tmp_path):
     (row,) = tally.rows()
     assert (row["useful_core_seconds"], row["lost_core_seconds"]) == (100, 1000)
     assert Durations([attempt]).of("a").jobs == (100,)
+
+
+def test_the_grace_period_is_made_up_for_the_time_without_a_cpu(monkeypatch):
+    waits = iter([{1: 3.0}, {1: 12.0, 2: 4.0}, {1: 12.5}])
+    monkeypatch.setattr(loan, "_seconds_without_cpu", lambda _: next(waits))
+    monkeypatch.setattr(loan, "time", Clock())
+    monkeypatch.setattr(loan.priority, "lower", lambda _: None)
+    monkeypatch.setattr(loan.watcher, "start", lambda *_: (1, 0, 0))
+    lent, job = loan.Loan(MagicMock(config=Config(lend={}))), object()
+    lent.configure()
+    lent.stopping(job)
+    assert [lent.more_grace(job), lent.more_grace(job)] == [9, 0]
