@@ -143,9 +143,8 @@ def rclone_place(storage, store):
         return f":s3,provider=SeaweedFS,env_auth,endpoint='{endpoint}':{url.netloc}{url.path}"
     server = f"host=127.0.0.1,port={url.port},user={url.username}"
     if store.protocol == "sftp":
-        known = (
-            "" if store.proxy else f",known_hosts_file={values['SSH_KNOWN_HOSTS']}"
-        )  # it names the real port
+        # The known_hosts file names the real port, and not the proxy's.
+        known = "" if store.proxy else f",known_hosts_file={values['SSH_KNOWN_HOSTS']}"
         return f":sftp,{server},key_file={values['SSH_KEY']}{known}:{url.path}"
     if store.protocol.startswith("http"):
         return f":http,url='{url.scheme}://127.0.0.1:{url.port}':{url.path}/"

@@ -175,9 +175,8 @@ class Suspended(NamedTuple):
     time: float
     tag: str
     reason: str
-    seconds: float = (
-        0.0  # of all this launch's suspensions that are over, so that a missed event does no harm
-    )
+    # The sum of this launch's suspensions that are over, so that a missed event does no harm.
+    seconds: float = 0.0
 
 
 class Chirped(NamedTuple):

@@ -106,9 +106,8 @@ class Tracking(NamedTuple):
     parameters: tuple[tuple[str, str], ...] = ()
     skip_if_dataflow: bool = False
     temporary: tuple[str, ...] = ()  # the outputs that are deleted once all their readers have succeeded
-    value_file: str = (
-        ""  # the output in which a Python call stores its value, and which is no file of the user's
-    )
+    # The output in which a Python call stores its value, and which is no file of the user's.
+    value_file: str = ""
 
 
 @dataclass(slots=True)

@@ -15,9 +15,8 @@ from dagman._backends.worker.batch.single import AllocationTask
 from dagman._backends.worker.protocol import Task
 from dagman.backend import Checkpointed, Event, Progress, Started
 
-COMMAND_SECONDS = (
-    300  # the longest that a command may take; one may sleep for minutes while its controller is full
-)
+# The longest that a command may take; one may sleep for minutes while its controller is full.
+COMMAND_SECONDS = 300
 
 
 class State(Enum):
@@ -81,9 +80,8 @@ class BatchLaunch(LaunchEntry):
     time_limit: str = ""  # likewise
     fate: QueueRow | None = None  # the row that showed it over
 
-    started: Started | None = (
-        None  # its start record, which the worker makes before it fetches the job's files
-    )
+    # Its start record, which the worker makes before it fetches the job's files.
+    started: Started | None = None
     is_announced: bool = False  # whether the manager has been told that the program runs
     progress: Progress | None = None
     checkpointed: Checkpointed | None = None
@@ -102,9 +100,8 @@ class BatchLaunch(LaunchEntry):
     def note(self, news: News) -> None:
         """The one place where the state changes."""
         if state := _NEXT_STATE[self.state].get(news):
-            is_requeued = (
-                state is State.GONE and self.queue_state is QueueState.QUEUED
-            )  # over, and not yet gone
+            # Over, and not yet gone.
+            is_requeued = state is State.GONE and self.queue_state is QueueState.QUEUED
             self.state, self.since = State.LEAVING if is_requeued else state, time.monotonic()
 
     @property
@@ -140,9 +137,8 @@ class BatchLaunches(LaunchTable[BatchLaunch]):
         self.bad_nodes: dict[str, float] = {}  # each with the time when it was set aside
         # By job: how often in a row its script has failed before the program, and when to send it again.
         self.false_starts: dict[tuple[int, int], tuple[int, float]] = {}
-        self.warned_after: dict[
-            tuple[int, int], float
-        ] = {}  # by job: how long it ran until `EndCause.WARNED`
+        # By job: how long it ran until `EndCause.WARNED`.
+        self.warned_after: dict[tuple[int, int], float] = {}
         self.changed_at = time.monotonic()
 
     @property

@@ -27,9 +27,8 @@ class MemoryFit:
 
     def __init__(self) -> None:
         self._uses: dict[Hashable, _Use] = {}
-        self._live: dict[
-            str, tuple[_Use, bool]
-        ] = {}  # by tag, with whether its request may have been lowered
+        # By tag, with whether its request may have been lowered.
+        self._live: dict[str, tuple[_Use, bool]] = {}
 
     def fitted(self, launch: Launch, emit: Callable[[Event], None]) -> Launch:
         job, asked = launch.job, launch.job.resources.memory_mib

@@ -40,9 +40,8 @@ class Outcomes:
         elif last := self._by_result_alone(entry):
             table.conclude(last)
         elif entry.state is State.REPORTED and is_system_silent and has_waited_for_files:
-            table.conclude(
-                self._after_start(entry)
-            )  # by now the job's log shows all that the system has to say
+            # By now the job's log shows all that the system has to say.
+            table.conclude(self._after_start(entry))
         elif entry.state is State.DROPPED:
             table.rule_out(self._never_begun(entry, now))
         elif entry.state is State.OVER and (entry.result or has_waited_for_files):

@@ -27,9 +27,8 @@ _LARGEST_ARRAY = 1000
 _CALL_SECONDS, _CALL_BURST = 0.2, 20
 _SLOW_SECONDS = 3
 _FIRST_PAUSE_SECONDS = 0.5
-_CLOSED_SECONDS = (
-    7 * 24 * 3600
-)  # for which a cluster may take no job of the user's, as maintenance can last days
+# For so long a cluster may take no job of the user's, as maintenance can last days.
+_CLOSED_SECONDS = 7 * 24 * 3600
 _GATHER_SHARE = 4
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _BEFORE_TAKEN = (State.UNSENT, State.SENDING, State.UNSURE)
@@ -191,9 +190,8 @@ class Submitter:
         settings = self._table.settings
         if failure is CommandFailure.FINAL:
             return 0
-        if (
-            failure is CommandFailure.OUTAGE
-        ):  # the queue answers between two tries, so these may be a filter's words
+        # The queue answers between two tries, so these may be a filter's words.
+        if failure is CommandFailure.OUTAGE:
             return settings.retry_seconds(has_worked=True)
         if failure in (CommandFailure.UNSURE, CommandFailure.TROUBLE):
             return settings.retry_seconds(has_worked)

@@ -253,9 +253,8 @@ class QueueWatcher:
             table.touch()
         if news is News.ENDED:
             entry.fate = entry.fate or row
-        elif row and not (
-            entry.started and entry.queue_state is QueueState.QUEUED
-        ):  # it started since we asked
+        elif row and not (entry.started and entry.queue_state is QueueState.QUEUED):
+            # Not for one that has started since we asked.
             table.explain(entry, table.dialect.why_waiting(row) or entry.shortage)
         return news
 

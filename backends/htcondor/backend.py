@@ -56,9 +56,8 @@ _NO_ACCESS_HINT = (
     'Check schedd and pool under [htcondor] in dagman.toml, and that "condor_submit" works for you here.'
 )
 _NO_CREDENTIAL_SECONDS = 60.0  # in which something else may renew it
-_LOCKED_OUT_SECONDS = (
-    3600.0  # for which a schedd that has taken our jobs may refuse the login, or each submission
-)
+# For so long a schedd that has taken our jobs may refuse the login, or each submission.
+_LOCKED_OUT_SECONDS = 3600.0
 _RENEW = "Renew your token, ticket or proxy"
 _MOST_FIRST_FAILURES = 5  # of a condor_submit that has never worked, and does not say why
 

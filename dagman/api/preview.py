@@ -36,9 +36,8 @@ class _DraftLoader(Loader):
         graph, in_place_of = dag.graph, dict[str, str]()
         for node, source in enumerate(graph.sources):
             if isinstance(source, str) and graph.specs[node].kind is not Kind.SUBDAG:
-                if (
-                    source not in in_place_of
-                ):  # they are named by their content, so one that is there is right
+                # They are named by their content, so one that is there is right.
+                if source not in in_place_of:
                     is_there = os.path.exists(os.path.join(folder, source))
                     in_place_of[source] = source if is_there else self._draft_of(source) or source
                 graph.sources[node] = in_place_of[source]

@@ -50,9 +50,8 @@ class DiskGate:
         # Their places in the order: of those that add no temporary file, and of those that do.
         self._queues: tuple[list[int], list[int]] = [], []
         self._unmeasured: Counter[object] = Counter()  # by kind
-        self._measured_first: dict[
-            object, list[PlanStep]
-        ] = {}  # by kind: they wait for the size of a like node
+        # By kind: they wait for the size of a like node.
+        self._measured_first: dict[object, list[PlanStep]] = {}
         self._ranked: set[DagState] = set()
         self._replan_after = 0.0
         self.spent: dict[str, TemporaryFile] = {}  # by key

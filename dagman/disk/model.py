@@ -22,9 +22,8 @@ class NodeFiles(NamedTuple):
     passes_values_on: bool = False  # so its children may get the names of its parents' files
     is_target: bool = False  # of --only, so that its files stay
     in_scripts: tuple[tuple[str, ...], ...] = ()  # the words of each shell script that it runs
-    behind_links: tuple[
-        tuple[str, str], ...
-    ] = ()  # its keys and folders that are or pass links, with the real keys
+    # Its keys and folders that are or pass links, with the real keys.
+    behind_links: tuple[tuple[str, str], ...] = ()
     value: str = ""  # the output in which its Python function stores its value, and which does not count
     read_value: Callable[[], bytes] | None = None  # what its Python function last returned, pickled
 

@@ -16,12 +16,10 @@ class RunSteps:
         self._workspace = workspace
         self.all: list[PlanStep] = []  # each after its parents
         self.by_name: dict[str, PlanStep] = {}
-        self.stage: dict[
-            PlanStep, tuple[int, object]
-        ] = {}  # each node's level in its DAG, and its file there
-        self.repeating: dict[
-            PlanStep, list[PlanStep]
-        ] = {}  # sub-DAGs that may run twice, with the steps inside
+        # Each node's level in its DAG, and its file there.
+        self.stage: dict[PlanStep, tuple[int, object]] = {}
+        # Sub-DAGs that may run twice, with the steps inside.
+        self.repeating: dict[PlanStep, list[PlanStep]] = {}
         self._written: set[str] = set()  # the outputs of the steps so far
         self._free: set[PlanStep] = set()  # they wait for no parent, though a WEAK one may have failed
         self._add_dag(root, None, is_open=True, outer_done=False, after=())

@@ -81,9 +81,8 @@ class DagOpened(NamedTuple):
     done: Sequence[str] = ()  # before this run
     retries: Mapping[str, int] | None = None  # left from an earlier run
     forced: bool = False  # it started over, and so do its sub-DAGs
-    changed: str = (
-        ""  # what it does about finished nodes that have changed, if not to go on: a `results.plan.Mode`
-    )
+    # What it does about finished nodes that have changed, if not to go on: a `results.plan.Mode`.
+    changed: str = ""
 
 
 class DagStopping(NamedTuple):
@@ -209,9 +208,8 @@ class FilesChanged(NamedTuple):
     """These files look otherwise than in their nodes' records, by the run's own doing."""
 
     time: float
-    files: Sequence[
-        tuple[str, int, int, Sequence[Any]]
-    ]  # the key, its size and time before, and its stamp now
+    # The key, its size and time before, and its stamp now.
+    files: Sequence[tuple[str, int, int, Sequence[Any]]]
     same_content: bool = False
     temporary: bool = False  # they are temporary files, which are about to be deleted
 

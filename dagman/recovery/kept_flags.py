@@ -132,9 +132,8 @@ def _goes_on(options: Options, folder: str, last: LastRun) -> bool:
         return False
     if options.rescue_from or options.load_save:
         return True
-    if (
-        options.by_records or options.rescue_file
-    ):  # a Python workflow always has one, to name the nodes that are up to date
+    # A Python workflow always has one, to name the nodes that are up to date.
+    if options.by_records or options.rescue_file:
         return not _succeeded(last)
     files = [os.path.join(folder, file) for file in options.files]
     return bool(options.overrides.get("auto_rescue", True) and (_succeeded(last) or rescue_numbers(files)))

@@ -56,13 +56,11 @@ class Assessment:
 
     dag: DagState
     unfinished: dict[int, str] = field(default_factory=dict)  # with why each has to run
-    unreached: set[int] = field(
-        default_factory=set
-    )  # their results stand, but the last run was to look again
+    # Their results stand, but the last run was to look again.
+    unreached: set[int] = field(default_factory=set)
     changed: dict[int, NodeChange] = field(default_factory=dict)
-    changed_inside: set[int] = field(
-        default_factory=set
-    )  # the sub-DAGs among those that are themselves as before
+    # The sub-DAGs among those that are themselves as before.
+    changed_inside: set[int] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)  # node by node, of its sub-DAGs too
     asked_for: set[int] = field(default_factory=set)  # targets that run only to make a temporary file again
     absent: list[str] = field(default_factory=list)  # by full name: finished nodes that the DAG no longer has

@@ -55,9 +55,8 @@ class Comparer:
         self._observer, self._history = observer, history
         self._stamper, self._remote = observer.stamper, observer.remote
         self._shared: dict[tuple[str, Stamp], bool] = {}  # submit files and programs serve many nodes
-        self._untouched: dict[
-            str, Any
-        ] = {}  # by field of a record: the shared files that were last seen to be so
+        # By field of a record: the shared files that were last seen to be so.
+        self._untouched: dict[str, Any] = {}
         self._made: set[int] | None = None  # a hash for each output of all nodes, once one is needed
         self._renewed = renewed
 

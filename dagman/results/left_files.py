@@ -23,9 +23,8 @@ class LeftFiles:
         self._deleted: set[str] = set()  # those of them that were temporary
         self.returned: dict[str, str] = {}
         self._absences: dict[str, list[Absence]] = {}  # which the history forgets once a node has run again
-        self._by_dag: dict[
-            str, tuple[dict[str, str], dict[str, str]]
-        ] = {}  # its makers and returned, by path
+        # The makers and the returned files of each DAG, by path.
+        self._by_dag: dict[str, tuple[dict[str, str], dict[str, str]]] = {}
         self.version = 0  # goes up whenever they change
 
     def look_at(self, dag: DagState, absent: Collection[str]) -> None:

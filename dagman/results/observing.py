@@ -230,9 +230,8 @@ class Observer:
             return {key: Stamp(NOT_ASKED, time.time_ns())}
         if not stamper.is_folder(key):
             return {key: stamper.stamp(key)}
-        if (
-            self._large_folders.get(key, name) != name
-        ):  # walking it for each node would cost their number squared
+        # Walking it for each node would cost their number squared.
+        if self._large_folders.get(key, name) != name:
             return {key: PRESENT}
         own = earlier.outputs if earlier else NO_FILES
         found = list(stamper.files_in(key))

@@ -154,9 +154,8 @@ class _Spread:
                     reached.add(child)
                     if child >= size:
                         unseen.append((child, cause))
-                    elif (
-                        child not in runs or dag.specs[child].kind is Kind.SUBDAG
-                    ):  # more of that may run now
+                    elif child not in runs or dag.specs[child].kind is Kind.SUBDAG:
+                        # Of a sub-DAG, more may run now.
                         runs.setdefault(child, f"{dag.path}{graph.names[cause]} runs again")
                         unseen.append((child, child))
 
@@ -185,9 +184,8 @@ class _Spread:
         dag, runs, node = self._dag, self._runs, self._makers.outermost(name)
         if node is None or name == need.reader or dag.specs[node].done:
             return
-        if (
-            need.is_temporary and dag.specs[node].noop
-        ):  # its record must stay, to tell the reader what is missing
+        # Its record must stay, to tell the reader what is missing.
+        if need.is_temporary and dag.specs[node].noop:
             return
         if node in self.needed or name in self.needed_inside or not self._assessor.history.stands(name):
             return

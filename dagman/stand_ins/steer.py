@@ -69,9 +69,8 @@ def _act(tool: _Tool, words: list[str]) -> int:
     for (request, _), jobs in zip(requests, matches, strict=True):
         has_acted = not reached.isdisjoint(jobs)
         named = None if request.name else job_id(request.value)
-        if (
-            tool.name == "condor_hold" and named and named[1] is None
-        ):  # as under HTCondor, held ones count here
+        # As under HTCondor, held ones count here.
+        if tool.name == "condor_hold" and named and named[1] is None:
             has_acted |= any(job.status == HELD for job in jobs)
         if has_acted:
             print(_success(tool, request))

@@ -140,9 +140,8 @@ def _head_start_of_takeover(replayed: ReplayedRun, preview: Preview) -> HeadStar
     head_start = _head_start(replayed)
     if replayed.alive:
         return head_start
-    today = replay(
-        replayed.folder, replayed.run, preview.assessor.loader
-    ).engine  # a view has the DAG as it ran
+    # A view has the DAG as it ran.
+    today = replay(replayed.folder, replayed.run, preview.assessor.loader).engine
     still_done = preview.crashed(list(today.dags.values()), replayed.run.started.time)
     return head_start._replace(done={**head_start.done, **still_done})
 

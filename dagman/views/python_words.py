@@ -55,9 +55,8 @@ _NODE_PHRASES = {
 }
 
 _END = r"(?![\w/=-]|\.\w)"
-_LEFT_ALONE = (
-    r'"dag (?!submit)[^"]*"|\s\| .*'  # a command to paste, and what the user's own program or file says
-)
+# A command to paste, and what the user's own program or file says.
+_LEFT_ALONE = r'"dag (?!submit)[^"]*"|\s\| .*'
 _OF_THE_RUN = re.compile(
     rf'{_LEFT_ALONE}|(?P<submit>"dag submit[^"]*")|(?P<phrase>{"|".join(_PHRASES)})|(?<![^\s(])(?:'
     rf"(?P<switch>{'|'.join(_SWITCHES)}){_END}"

@@ -37,9 +37,8 @@ class CopyOptions(NamedTuple):
     sync_in_groups: bool = False
     # The folder that keeps a local file which is replaced, and one for a file on another file system. See `back_up`.
     backups: tuple[str, ...] = ()
-    uploads_folder: str = (
-        ""  # of a workflow, which keeps the remote files that it did not make. See `Uploads`.
-    )
+    # That of a workflow, which keeps the remote files that it did not make. See `Uploads`.
+    uploads_folder: str = ""
 
 
 class CopyResult(NamedTuple):

@@ -36,9 +36,8 @@ class Plan(NamedTuple):
     backend: str = "local"
     pause: float = 0.08  # the longest that a manager lives once it has taken over
     size: int = 30
-    ledgers: str = (
-        ""  # a folder for them, if the working folder is on NFS, where appends overwrite each other
-    )
+    # A folder for them, if the working folder is on NFS, where appends overwrite each other.
+    ledgers: str = ""
 
 
 def campaign(plan: Plan, top: Path) -> Counter:

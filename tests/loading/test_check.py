@@ -61,9 +61,8 @@ def test_a_file_that_may_yet_come_is_no_error(workflow, earlier):
 
 
 def test_no_parent_can_write_where_the_user_cannot(workflow, monkeypatch):
-    monkeypatch.setattr(
-        os, "access", lambda path, _: path.startswith(str(workflow.folder))
-    )  # root may write anywhere
+    # Root may write anywhere.
+    monkeypatch.setattr(os, "access", lambda path, _: path.startswith(str(workflow.folder)))
     workflow.nodes("PARENT B CHILD A", A="executable = /usr/bin/pyhton\ninput = absent", B="")
     (problem,) = workflow.problems()
     assert "error: the program /usr/bin/pyhton" in problem

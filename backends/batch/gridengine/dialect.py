@@ -103,9 +103,8 @@ class GridEngine(Dialect):
         values = dict(re.findall(r"(?m)^(\w+) +(\S+)", answer.output))
         if answer.code or not (values.get("max_aj_tasks", "").isdecimal() and "execd_spool_dir" in values):
             return None
-        return ClusterFacts(
-            values["execd_spool_dir"], int(values["max_aj_tasks"]) or 2**31
-        )  # 0 sets no limit
+        # A max_aj_tasks of 0 sets no limit.
+        return ClusterFacts(values["execd_spool_dir"], int(values["max_aj_tasks"]) or 2**31)
 
     def request(self, job: Job, category: str | None) -> BatchRequest:
         asked, own = self.settings.asked(job, category), self.settings.own

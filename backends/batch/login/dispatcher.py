@@ -29,9 +29,8 @@ class LoginDispatcher:
         )
         self._inner: BatchDispatcher | StagingDispatcher | None = None  # from the first connection on
         self._early: dict[str, Launch] = {}  # the launches that came before it
-        self._reasons: dict[
-            str, Waiting | None
-        ] = {}  # of each launch that is not over: why it waits on the cluster
+        # Of each launch that is not over: why it waits on the cluster.
+        self._reasons: dict[str, Waiting | None] = {}
         self._fault: TransferError | None = None
         self._outage = ""  # as the launches have been told
         self._failed_tries, self._failing_since = 0, 0.0

@@ -46,9 +46,8 @@ class Allocations:
         self._exchanges = Exchanges(jobs.table.spool.host, wake)
         self._told: dict[str, AllocationChanged] = {}
         self._over: set[str] = set()
-        self.unjournalled: set[str] = (
-            set()
-        )  # of those that are closed, the ones that the journal may not know to be
+        # Of those that are closed, the ones that the journal may not know to be.
+        self.unjournalled: set[str] = set()
         self._finished: list[str] = []  # whose files are to be removed
         self._is_listed = True
         self._has_list = False  # that this version could read, or has written
@@ -111,9 +110,8 @@ class Allocations:
             self.hurry()
         elif isinstance(event, Started):
             self.hurry()
-        elif (
-            isinstance(event, Waiting) and not allocation.opened_at
-        ):  # from then on it has the id that its pool gave
+        elif isinstance(event, Waiting) and not allocation.opened_at:
+            # Once it is open, it has the id that its pool gave.
             allocation.why_waiting, allocation.job_id = event.reason, event.backend_id or allocation.job_id
             self._tell(allocation)
 

@@ -9,9 +9,8 @@ import re
 from dagman._backends.base.commands import Answer
 from dagman._backends.batch.dialect import CommandFailure
 
-_VERDICT = re.compile(
-    r"(?:Batch job submission failed|allocation failure): (.*)"
-)  # the second of --test-only
+# The second form is that of --test-only.
+_VERDICT = re.compile(r"(?:Batch job submission failed|allocation failure): (.*)")
 # With these, the cause is in the lines before: those of a site's plugin, or the name of a limit.
 _VAGUE = re.compile(r"Unspecified error|Access/permission denied|violates accounting/QOS policy")
 _OUTAGE = re.compile(

@@ -254,9 +254,8 @@ class AllocationPool(TaskPool):
         try:
             data, has_more = files.read_lines(self._stem + files.ORDERS, self._orders_read)
         except OSError:
-            if was_removed(
-                self._stem + files.ORDERS
-            ):  # the manager has given it up, and runs its tasks again
+            # The manager has given it up, and runs its tasks again.
+            if was_removed(self._stem + files.ORDERS):
                 self._end(files.TERMINATED)
         else:
             self._orders_read += len(data)

@@ -67,9 +67,8 @@ class NodeConventions(NamedTuple):
     client_variables: Sequence[str] = ()
     #: The path, with $VARIABLES, of a log of the node that alone tells why a warning signal came.
     node_log: str = ""
-    node_log_line: str = (
-        ""  # a pattern for the lines of it that go to the job's log; {index} is the job's, or 1
-    )
+    # A pattern for the lines of it that go to the job's log; {index} is the job's, or 1.
+    node_log_line: str = ""
 
 
 class Evidence(NamedTuple):

@@ -51,9 +51,8 @@ class PoolClient:
         self._pool: Attached | None = None
         self._followed: list[Followed] = []
         self._settling: list[threading.Thread] = []
-        self._settled: dict[
-            str, set[str]
-        ] = {}  # the records of dead pools, and the tasks that still need them
+        # The records of dead pools, and the tasks that still need them.
+        self._settled: dict[str, set[str]] = {}
         self._asked: dict[str, int] = {}  # the open tasks, and how many pools may yet have each
         self._unplaced: list[Task] = []  # while no pool can be started
         self._unplaced_since = 0.0

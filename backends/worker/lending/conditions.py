@@ -55,9 +55,8 @@ def with_owners(borrowers: Mapping[str, Any], owners: Sequence[Mapping[str, Any]
 
 def is_within(hours: str, now: time.struct_time) -> bool:
     """`hours` lists spans of any day and whole days, as in "19:00-07:00, Sat, Sun". Raises ValueError."""
-    verdicts = [
-        _is_within_part(part.strip().lower(), now) for part in hours.split(",")
-    ]  # which checks them all
+    # A list, so that all of them are checked.
+    verdicts = [_is_within_part(part.strip().lower(), now) for part in hours.split(",")]
     return any(verdicts)
 
 

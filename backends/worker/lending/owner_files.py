@@ -56,9 +56,8 @@ def _counts(user: str, administrators: OwnerFile | None) -> bool:
 
 
 def _users_folder() -> str:
-    return (
-        os.environ.get(FOLDER_VARIABLE) or "/var/tmp"
-    )  # which is each machine's own, and outlasts a restart
+    # /var/tmp is each machine's own, and outlasts a restart.
+    return os.environ.get(FOLDER_VARIABLE) or "/var/tmp"
 
 
 class OwnerFiles:

@@ -77,9 +77,8 @@ class Piece(NamedTuple):
     data_files: Mapping[str, PackageData] = _NOTHING
     is_settled: bool = True  # by its plain pickle. If not, it rests on what the script may yet change or set.
     versions: Mapping[str, str] = _NOTHING  # of the user's code that a returned value may name
-    variables: Mapping[str, str | None] = (
-        _NOTHING  # that the script inherited and it names; None for a secret
-    )
+    # Those that the script inherited and the function names; None for a secret.
+    variables: Mapping[str, str | None] = _NOTHING
 
 
 class Call(NamedTuple):

@@ -45,9 +45,8 @@ _BOOKKEEPING = frozenset(
     | {"_value2member_map_", "__annotations_cache__", "__annotate_func__", "__static_attributes__"}
 )
 _IMPORTERS = frozenset(("import_module", "__import__"))
-_IS_MODULE_NAME = re.compile(
-    r"(?:[A-Za-z_]\w*\.)*(?:[A-Za-z_]\w*\.?)"
-).fullmatch  # or its start, as in f"models.{name}"
+# A module's name or its start, as in f"models.{name}".
+_IS_MODULE_NAME = re.compile(r"(?:[A-Za-z_]\w*\.)*(?:[A-Za-z_]\w*\.?)").fullmatch
 _REACH_ANY_GLOBAL = ("globals", "eval", "exec")
 _UNBOUND = "not bound to anything"
 

@@ -139,9 +139,8 @@ def _way_to_globals(code: CodeType, of_script: Mapping[str, object] | None) -> s
         name, operand = step.argval, following.argval
         is_looked_up = name == "modules" and (operand == "__main__" or (of_script and operand == "__name__"))
         is_imported = step.opname == "IMPORT_NAME" and name == "__main__"
-        if (is_looked_up or is_imported) and "__file__" not in _words_of_code(
-            code
-        ):  # which only asks where it is
+        # Code that names __file__ only asks where the module is.
+        if (is_looked_up or is_imported) and "__file__" not in _words_of_code(code):
             return "__main__"
         if of_script and step.opname == "LOAD_GLOBAL" and name not in of_script:
             if name == "globals":

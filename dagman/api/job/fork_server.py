@@ -47,9 +47,8 @@ class WarmProcess:
         self._libc.getenv.restype = ctypes.c_void_p
         self._mark_address = self._libc.getenv(_MARK)
         atexit.register(self._exit_quickly)  # before any library's, so it runs after them
-        os.putenv(
-            "GFORTRAN_UNBUFFERED_PRECONNECTED", "y"
-        )  # or only its exit handler would flush what Fortran prints
+        # Otherwise only its exit handler would flush what Fortran prints.
+        os.putenv("GFORTRAN_UNBUFFERED_PRECONNECTED", "y")
         shared = _shared_state()
         with _capturing() as self._printed, _noting_generators(libraries) as self._unseeded:
             for name in libraries:

@@ -309,9 +309,8 @@ class WorkflowFiles:
             if name == "escaped_outputs" and (named := [*filter(quoting.fits_submit_file, local)]):
                 pairs = (("dag_expected_outputs", quoting.submit_words(named)),)
                 appended = f"VARS {node.name} APPEND {assignments(pairs)}\n"
-        if any(
-            map(is_url, node.inputs)
-        ):  # in a sandbox of its own, where no other node's download has its name
+        # It runs in a sandbox of its own, where no other node's download has its name.
+        if any(map(is_url, node.inputs)):
             variables += ' sandbox="YES"'
         if needs and (listed := ", ".join(filter(is_listable, needs))):
             variables += f' needs="{listed}"'

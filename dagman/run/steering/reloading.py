@@ -65,9 +65,8 @@ class Reloader:
         if new is old:
             return
         for dag in new.dags.values():
-            dag.stop_owed = old.dags[
-                dag.id
-            ].stop_owed  # a new ABORT-DAG-ON is not about nodes that have ended
+            # A new ABORT-DAG-ON is not about nodes that have ended.
+            dag.stop_owed = old.dags[dag.id].stop_owed
         for queue in {cluster.queue for cluster in old.jobs.clusters.values() if cluster.queue}:
             queue.heap.clear()
         for number, cluster in new.jobs.clusters.items():

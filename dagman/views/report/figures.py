@@ -170,9 +170,8 @@ def _results_of_earlier_runs(
         if any(attempt.steps for attempt in attempts.get(name, ())):
             return False
         inner = name
-        while not (
-            place := replayed.find(inner)
-        ):  # it lies in a sub-DAG that is not read, as it has succeeded
+        # It lies in a sub-DAG that is not read, as it has succeeded.
+        while not (place := replayed.find(inner)):
             if not (inner := inner.rpartition("/")[0]):
                 return False
         dag, node = place

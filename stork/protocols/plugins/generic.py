@@ -88,9 +88,8 @@ class FsspecDriver(RenamingDriver):
             raise NotFound
         for facts in found:
             above, _, name = facts["name"].strip("/").rpartition("/")
-            if not (
-                above.startswith(path) and above != path
-            ):  # or it merely starts as the folder's name does
+            # Otherwise it merely starts as the folder's name does.
+            if not (above.startswith(path) and above != path):
                 yield name, self._entry(folder, name, facts)
 
     def _list(self, folder: Url) -> list[dict[str, Any]]:

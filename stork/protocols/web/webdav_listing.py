@@ -68,9 +68,8 @@ def entries_in(response: Response, folder: str, has_raw_links: bool) -> Iterator
             yield "/".join(parts), Info(problem="is listed in this folder, and lies outside it")
         elif one.status >= 300:
             yield parts[-1], Info(problem=f"is listed with the status {one.status}")
-        elif (
-            len(parts) == len(top) + 1 or parts[: len(top) + 1] not in found
-        ):  # else it went deeper than asked
+        elif len(parts) == len(top) + 1 or parts[: len(top) + 1] not in found:
+            # Any other entry lies deeper than was asked for.
             yield "/".join(parts[len(top) :]), one.info
 
 

@@ -71,9 +71,8 @@ class Relay(WebServer):
 
     def _forward(self, request):
         with closing(HTTPConnection("127.0.0.1", self._port)) as connection:
-            with suppress(
-                BrokenPipeError, ConnectionResetError
-            ):  # a refusal may come before the body is read
+            # A refusal may come before the body is read.
+            with suppress(BrokenPipeError, ConnectionResetError):
                 connection.request(
                     request.method, request.target, request.body or None, dict(request.headers)
                 )

@@ -85,9 +85,8 @@ def test_a_source_that_changed_between_attempts_starts_over(prepare, here, stora
     store.put("a", content(SIZE))
     transfer = Transfer(pool, store.url("a"), here.url("b"))
     transfer.stop_at(3 * MIB)
-    changed = (
-        b"new" + content(SIZE)[3:]
-    )  # at the same size, and only where the resumed part would not show it
+    # It changes at the same size, and only where the resumed part would not show it.
+    changed = b"new" + content(SIZE)[3:]
     store.put("a", changed)
     assert transfer.run().moved == SIZE
     assert (here.names(), here.get("b")) == (["b"], changed)

@@ -22,9 +22,8 @@ _OVERRIDING = {
 class Amendment(NamedTuple):
     label: str  # what `amendments_in` tells of it
     place: Place
-    commands: tuple[
-        tuple[str, str], ...
-    ]  # names in lower case, or `my.Name`, with texts that may hold macros
+    # Names in lower case, or `my.Name`, with texts that may hold macros.
+    commands: tuple[tuple[str, str], ...]
 
 
 def command_of(name: str) -> str:

@@ -221,9 +221,8 @@ def _find_header(
         raise _fault(
             "the table is empty", file, 0, "Give it a header with the names, and a row for each job."
         )
-    if not max(
-        score[0] for score, _, _ in candidates
-    ):  # without a name to go by, a title is a row of one cell
+    # Without a name to go by, a title is a row of one cell.
+    if not max(score[0] for score, _, _ in candidates):
         candidates = [each for each in candidates if each[0][2]] or candidates
     _, separator, header = max(candidates, key=lambda candidate: candidate[0])
     return separator, header
