@@ -56,6 +56,7 @@ class Loan:
         self._suspended: dict[Execution, float] = {}  # since when, by the monotonic clock
         self._seconds_suspended: dict[Execution, float] = {}  # before that
         self._starved: dict[Execution, tuple[float, dict[int, float]]] = {}  # see `more_grace`
+        self._just_told: list[Execution] = []  # to stop, in this turn
         self._must_signal = False
 
     def configure(self) -> None:
@@ -82,7 +83,7 @@ class Loan:
 
     def stopping(self, execution: Execution) -> None:
         if self._is_lent:
-            self._starved[execution] = time.monotonic(), _seconds_without_cpu(execution)
+            self._just_told.append(execution)
             self._end_suspension(execution)
 
     def more_grace(self, execution: Execution) -> float:
@@ -90,7 +91,7 @@ class Loan:
         if execution not in self._starved:
             return 0
         began, before = self._starved[execution]
-        after = _seconds_without_cpu(execution)
+        after = _seconds_without_cpu([execution])
         self._starved[execution] = began, after
         seconds = max((waited - before.get(pid, 0) for pid, waited in after.items()), default=0)
         seconds = min(seconds, began + _LONGEST_GRACE_SECONDS - time.monotonic())
@@ -100,9 +101,14 @@ class Loan:
         self._end_suspension(execution)
         self._seconds_suspended.pop(execution, None)
         self._starved.pop(execution, None)
+        if execution in self._just_told:
+            self._just_told.remove(execution)
 
-    def signal_processes(self) -> None:
+    def end_turn(self) -> None:
         """Called after each turn of the pool's loop, so that many changes share one search of the processes."""
+        if told := self._just_told:
+            self._just_told = []
+            self._starved.update(dict.fromkeys(told, (time.monotonic(), _seconds_without_cpu(told))))
         if self._must_signal:
             self._must_signal = False
             suspended = [execution for execution in self._suspended if execution.may_be_suspended]
@@ -120,7 +126,7 @@ class Loan:
     def _take_last_signals(self) -> None:
         """The watcher may just have stopped a helper of the pool, or what a script has left running."""
         self._must_signal = True
-        self.signal_processes()
+        self.end_turn()
 
     # The watcher
 
@@ -222,8 +228,8 @@ class Loan:
             self._vacate = self._pool.loop.after(left, self._vacate_when_due)
 
 
-def _seconds_without_cpu(execution: Execution) -> dict[int, float]:
-    return {pid: priority.seconds_without_cpu(pid) for pid in suspension.families(_roots([execution]))}
+def _seconds_without_cpu(executions: Collection[Execution]) -> dict[int, float]:
+    return {pid: priority.seconds_without_cpu(pid) for pid in suspension.families(_roots(executions))}
 
 
 def _roots(executions: Collection[Execution]) -> suspension.Roots:

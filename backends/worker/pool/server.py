@@ -76,7 +76,7 @@ class Pool(TaskPool):
             just_idle, was_busy = was_busy and not self._running, bool(self._running)
             self.loop.turn(_AWAKE_SECONDS if just_idle else 0)
             if self._loan:
-                self._loan.signal_processes()
+                self._loan.end_turn()
             self._start_tasks()
             self._send()
             self._flush_records()

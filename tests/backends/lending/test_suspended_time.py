@@ -100,4 +100,5 @@ def test_the_grace_period_is_made_up_for_the_time_without_a_cpu(monkeypatch):
     lent, job = loan.Loan(MagicMock(config=Config(lend={}))), object()
     lent.configure()
     lent.stopping(job)
+    lent.end_turn()
     assert [lent.more_grace(job), lent.more_grace(job)] == [9, 0]
