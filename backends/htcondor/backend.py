@@ -19,6 +19,7 @@ from dagman._backends.htcondor.description import (
     why_unwritable,
 )
 from dagman._backends.htcondor.folder import CondorFolder
+from dagman._backends.htcondor.giving_up import LOCKED_OUT_SECONDS, RENEW, SubmitFailures
 from dagman._backends.htcondor.launches import HELD, CondorLaunch, CondorLaunches
 from dagman._backends.htcondor.log import Code, Record
 from dagman._backends.htcondor.schedd import (
@@ -26,7 +27,6 @@ from dagman._backends.htcondor.schedd import (
     TOOLS,
     LoginRefused,
     MaybeSubmitted,
-    NoAccess,
     NoAnswer,
     NoCredential,
     Order,
@@ -48,18 +48,6 @@ _LOG_SECONDS = (0.02, 1.0)  # the least and most between two looks at the log
 _FIRST_RETRY_SECONDS = 0.5
 _LAG_SECONDS = 10  # by which log, queue and history may lag behind each other
 _CONFIRM_SECONDS = 3.0  # after which an order that has shown no effect is given again
-# For how long a schedd that has never taken a job of ours may be unknown or refuse us: by a name from the settings,
-# which is likely a slip, and as this machine's own, which may be starting.
-_WRONG_NAME_SECONDS = 15.0
-_NO_SCHEDD_SECONDS = 120.0
-_NO_ACCESS_HINT = (
-    'Check schedd and pool under [htcondor] in dagman.toml, and that "condor_submit" works for you here.'
-)
-_NO_CREDENTIAL_SECONDS = 60.0  # in which something else may renew it
-# For so long a schedd that has taken our jobs may refuse the login, or each submission.
-_LOCKED_OUT_SECONDS = 3600.0
-_RENEW = "Renew your token, ticket or proxy"
-_MOST_FIRST_FAILURES = 5  # of a condor_submit that has never worked, and does not say why
 
 
 class _Closing(Exception):
@@ -121,11 +109,7 @@ class HTCondorBackend(ThreadedBackend):
         self._defaults = {"batch_name": batch_name, **settings.commands}
         self._lag = min(_LAG_SECONDS, settings.check_interval)
         self._schedd = Schedd(settings, self.context.run_id, self._while_a_tool_runs)
-        self._no_access_since: float | None = None
-        self._no_credential_since: float | None = None
-        self._failed_submits = 0  # in a row, without a clear answer
-        self._failing_since = 0.0
-        self._submit_error = ""
+        self._failures = SubmitFailures()
 
     def _why_refused(self, job: Job) -> str | None:
         # The pool decides on sandboxes, so any job may get one unless it says otherwise.
@@ -258,7 +242,7 @@ class HTCondorBackend(ThreadedBackend):
         except NoAnswer as error:
             is_refused = isinstance(error, LoginRefused) and routine is not self._submitting
             routine.refused_since = (routine.refused_since or time.monotonic()) if is_refused else None
-            if routine.refused_since and time.monotonic() - routine.refused_since >= _LOCKED_OUT_SECONDS:
+            if routine.refused_since and time.monotonic() - routine.refused_since >= LOCKED_OUT_SECONDS:
                 self._leave_if_stuck(error)
             routine.postpone(back_off(_FIRST_RETRY_SECONDS, routine.failures, self._settings.check_interval))
             routine.failures += 1
@@ -278,7 +262,7 @@ class HTCondorBackend(ThreadedBackend):
         entries = [entry for tag, entry in self._table.live.items() if tag not in self._unsent]
         if self._table.orders or any(entry.cluster is None or entry.status == HELD for entry in entries):
             message = f"HTCondor keeps refusing your login, and this run's jobs stay with it: {error}"
-            raise InvalidInput(Problem(message, hint=f'{_RENEW}, then go on with "dag submit".'))
+            raise InvalidInput(Problem(message, hint=f'{RENEW}, then go on with "dag submit".'))
 
     def _while_a_tool_runs(self) -> None:
         self._leave_if_closing()
@@ -406,50 +390,29 @@ class HTCondorBackend(ThreadedBackend):
         try:
             number = self._run_condor_submit(cluster)
         except MaybeSubmitted as error:
-            if not self._failed_submits:
-                self._failing_since = time.monotonic()
-            self._failed_submits, self._submit_error = self._failed_submits + 1, str(error)
+            self._failures.note_unclear(error)
             self._doubtful |= {each.launch.tag: self._unsent.pop(each.launch.tag) for each in cluster}
             self._checking.postpone(0)
             raise
         except NoCredential as error:
-            longest_wait = _NO_CREDENTIAL_SECONDS if self._has_submitted else _WRONG_NAME_SECONDS
-            self._no_credential_since = self._no_credential_since or time.monotonic()
-            if time.monotonic() - self._no_credential_since >= longest_wait:
-                self._refuse(cluster, f"{error}. {_RENEW}.")
+            if reason := self._failures.why_no_credential(error, self._has_submitted):
+                self._refuse(cluster, reason)
                 return
             self._clusters.append(cluster)  # the others may not need it
             raise
         except NoAnswer as error:
-            if self._has_waited_enough_for_access(error):
-                hint = f"{_RENEW}." if self._has_submitted else _NO_ACCESS_HINT
-                self._refuse(list(self._unsent.values()), f"{error}. {hint}")
+            if reason := self._failures.why_no_access(error, self._has_submitted, lambda: self._schedd_name):
+                self._refuse(list(self._unsent.values()), reason)
                 return
             self._clusters.appendleft(cluster)
             raise
-        self._has_submitted, self._failed_submits = True, 0
-        self._no_access_since = self._no_credential_since = None
+        self._has_submitted, self._failures = True, SubmitFailures()
         self._news_at = time.monotonic()
         self._follow_log()  # which tells whether the cluster is a factory
         for process, (launch, _) in enumerate(cluster):
             del self._unsent[launch.tag]
             if entry := self._table.live.get(launch.tag):
                 self._table.accepted(entry, number, process)
-
-    def _has_waited_enough_for_access(self, error: NoAnswer) -> bool:
-        if not isinstance(error, LoginRefused if self._has_submitted else NoAccess):
-            self._no_access_since = None
-            return False
-        self._no_access_since = self._no_access_since or time.monotonic()
-        at_first = _WRONG_NAME_SECONDS if self._schedd_name else _NO_SCHEDD_SECONDS
-        longest_wait = _LOCKED_OUT_SECONDS if self._has_submitted else at_first
-        return time.monotonic() - self._no_access_since >= longest_wait
-
-    def _is_submitting_hopeless(self) -> bool:
-        """The schedd answers questions, and yet condor_submit keeps failing with no clear cause."""
-        if self._failed_submits < _MOST_FIRST_FAILURES:
-            return False
-        return not self._has_submitted or time.monotonic() - self._failing_since >= _LOCKED_OUT_SECONDS
 
     def _refuse(self, unsent: list[Submission], reason: str) -> None:
         for launch, _ in unsent:
@@ -544,10 +507,10 @@ class HTCondorBackend(ThreadedBackend):
         if entry.order == "cancel":
             table.end(Interrupted(time.time(), tag, "cancelled"))
         elif entry.cluster is None and tag in self._doubtful and entry.order in (None, "release"):
-            if not self._is_submitting_hopeless():
-                self._line_up(self._doubtful[tag])
+            if reason := self._failures.why_hopeless(self._has_submitted):
+                table.end(Refused(time.time(), tag, reason))
             else:
-                table.end(Refused(time.time(), tag, f"{self._submit_error}. {_NO_ACCESS_HINT}"))
+                self._line_up(self._doubtful[tag])
         elif entry.cluster is None:
             table.end(Interrupted(time.time(), tag, "unsent"))
         elif not entry.missed:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from dagman._backends.htcondor import HTCondorBackend, holds
+from dagman._backends.htcondor import HTCondorBackend, giving_up, holds
 from dagman._backends.htcondor import backend as htcondor
 from dagman._backends.htcondor.description import Submission, clusters_of, commands_of
 from dagman._backends.htcondor.folder import CondorFolder, note_process
@@ -357,7 +357,7 @@ def test_completed_without_an_exit_code_is_no_success(follower):
 def test_a_schedd_that_has_never_taken_a_job_is_not_awaited_for_ever(
     tmp_path, stand_ins, monkeypatch, answer, cause
 ):
-    monkeypatch.setattr(htcondor, "_WRONG_NAME_SECONDS", 0.1)
+    monkeypatch.setattr(giving_up, "_WRONG_NAME_SECONDS", 0.1)
     monkeypatch.setattr(htcondor, "_FIRST_RETRY_SECONDS", 0.01)
     (stand_ins / "condor_submit").write_text(
         f'#!/bin/sh\n[ "$2" = ap7 ] && echo "1.0 - 1.0" && exit\n{answer}\n'
@@ -409,8 +409,9 @@ LOCKED_OUT = """printf '%s\\n' 'ERROR: Failed to connect to local queue manager'
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for name in ("_NO_CREDENTIAL_SECONDS", "_LOCKED_OUT_SECONDS"):
-        monkeypatch.setattr(htcondor, name, 0.2)
+    for name in ("_NO_CREDENTIAL_SECONDS", "LOCKED_OUT_SECONDS"):
+        monkeypatch.setattr(giving_up, name, 0.2)
+    monkeypatch.setattr(htcondor, "LOCKED_OUT_SECONDS", 0.2)
     monkeypatch.setattr(htcondor, "_FIRST_RETRY_SECONDS", 0.01)
 
 
