@@ -17,6 +17,7 @@ StateName = Literal[
 
 
 LEFT_OUT = "left out by --only"
+RUNS_LAST = "it is the FINAL node, and runs when the others have ended"
 PAUSED = "the run is paused"
 # The journal does not tell which limit or time it waits for, so only the live manager can say more.
 NOT_HANDED_OVER = "it has not gone to its backend yet"
@@ -47,7 +48,7 @@ def status_of(dag: DagState, node: int) -> NodeStatus:
     if state == WAITING and dag.is_left_out(node):
         return NodeStatus("waiting", LEFT_OUT)
     if state == WAITING:
-        return NodeStatus("waiting", why_waiting(dag))
+        return NodeStatus("waiting", RUNS_LAST if node == dag.final and not dag.stop else why_waiting(dag))
     part = "PRE" if state == PRE else "POST"
     if due := dag.delayed.get(node):
         if state == READY and (attempt or node not in dag.retries_used):

@@ -288,7 +288,8 @@ def _count_nodes(dag: DagState, paused: bool, groups: _Groups, running: list[Run
     counts["done"], counts["failed"], counts["blocked"] = map(dag.count, (DONE, FAILED, FUTILE))
     unseen = {state: dag.count(state) for state in (WAITING, READY, PRE, POST)}
     in_category = {name: throttle.waiting for name, throttle in dag.throttles.items() if throttle.waiting}
-    for node in {**dag.attempts, **dag.delayed, **dict.fromkeys(dag.held_nodes)}:
+    final = [dag.final] if dag.final is not None and dag.nodes.states[dag.final] == WAITING else []
+    for node in {**dag.attempts, **dag.delayed, **dict.fromkeys([*dag.held_nodes, *final])}:
         state, status = dag.nodes.states[node], status_of(dag, node)
         if state in (DONE, FAILED, FUTILE) or node in dag.services:
             continue

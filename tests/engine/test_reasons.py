@@ -68,6 +68,7 @@ def test_the_limits_of_a_lone_submit_file(tmp_path, limits, told):
         (f"{TWO}CATEGORY ALL_NODES c\nMAXJOBS c 1\n", Settings(), 'category "c" is full (1 of 1)'),
         (SCRIPTS, Settings(max_pre=1), "their scripts wait for their turn (-maxpre, -maxpost)"),
         (f"{TWO}PARENT a CHILD b\n", Settings(), "parents still to finish"),
+        ("JOB a j\nFINAL f j\n", Settings(), "it is the FINAL node, and runs when the others have ended"),
     ],
 )
 def test_the_limits_of_a_dag(tmp_path, text, settings, told):

@@ -191,8 +191,6 @@ def _cause(replayed: ReplayedRun, statuses: NodeStatuses, dag: DagState, node: i
         reason = ", ".join(filter(None, [reason, f"for {spell_duration(replayed.now - since)}"]))
     elif since:
         reason += f", in {spell_duration(since - replayed.now)}"
-    elif word == "waiting" and node == dag.final and not dag.stop:
-        reason = "it is the FINAL node, and runs when the others have ended"
     elif word == "waiting" and dag.stop:
         reason += f" ({dag.stop.reason})"
     return Cause(dag.path + dag.graph.names[node], word, without_passwords(reason))
