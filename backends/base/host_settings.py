@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dagman._backends.base.lend_settings import read_lend
 from dagman._backends.worker.protocol import Config, Sharing
-from dagman._backends.worker.system.processes import MARK
+from dagman._backends.worker.system.processes import enclosing_mark
 from dagman.backend import Context
 from dagman.common.tables import SWITCH, Readers, duration, read_table, required, whole_number
 from dagman.common.units import parse_size
@@ -52,8 +52,8 @@ class HostSettings(NamedTuple):
 
     def _sharing(self, context: Context) -> Sharing:
         name = os.path.basename(os.path.dirname(context.folder)).removesuffix(".run")
-        parent = os.environ.get(MARK, "")
-        return Sharing(context.run_id, name, not self.share, self.cpus or 0, self.memory or 0, parent)
+        stated = self.cpus or 0, self.memory or 0
+        return Sharing(context.run_id, name, not self.share, *stated, parent=enclosing_mark())
 
 
 def read_host_settings(table: Mapping[str, Any], where: str) -> HostSettings:

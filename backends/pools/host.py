@@ -14,6 +14,7 @@ from dagman._backends.pools.machine import Machine, need_of
 from dagman._backends.pools.placed import Owner, Placed, PoolLaunches, deadline_words
 from dagman._backends.pools.staging import HostStaging
 from dagman._backends.worker.pool.packing import NOTHING, Amount, minus
+from dagman._backends.worker.pool.waiting_reasons import ROOM_IS_TAKEN
 from dagman._backends.worker.protocol import Task
 from dagman._backends.worker.reports import LendingReport
 from dagman._backends.worker.system.disks import refresh_folders
@@ -28,6 +29,7 @@ from dagman.backend import (
     RunEvent,
     Started,
     Stopped,
+    Waiting,
 )
 from dagman.common.units import spell_duration
 
@@ -38,6 +40,7 @@ _AWAITED_SECONDS = 60.0  # for which a launch waits for a better host that has g
 SHORT_SECONDS = 1.0
 _LONGEST_BACKLOG = 256
 STALE_SECONDS = 3.0  # after which a launch in a backlog is taken back, for another host may be free
+_CROWDED_SECONDS = 30.0  # for which a host counts as full of other runs' jobs, once none of ours waits there
 
 
 class Host:
@@ -59,6 +62,8 @@ class Host:
         self._is_missed = False  # the user has been told
         self._reviewed = "", ""  # `why_unavailable` and the failure to wake it, as the owner was last told
         self._short_ends: deque[float] = deque(maxlen=_LONGEST_BACKLOG)
+        self._kept_waiting: set[str] = set()  # told that other runs have the room
+        self._crowded_until = 0.0
 
     # For the choice of a host
 
@@ -139,6 +144,20 @@ class Host:
         if self.connection.is_up:
             return not self.lending.reason
         return not self.connection.is_resting and now - self.connection.down_since < _AWAITED_SECONDS
+
+    def kept_waiting(self) -> list[Placed]:
+        """The launches that wait there because other runs have the room."""
+        self._kept_waiting.intersection_update(self.launches.unstarted)
+        return [
+            each
+            for tag, each in self.launches.unstarted.items()
+            if tag in self._kept_waiting and not each.recall
+        ]
+
+    def is_crowded(self, now: float) -> bool:
+        if self._kept_waiting and self.kept_waiting():
+            self._crowded_until = now + _CROWDED_SECONDS
+        return now < self._crowded_until
 
     def room_in_backlog(self, now: float) -> int:
         """How many more launches may go there to wait for a slot."""
@@ -262,10 +281,19 @@ class Host:
             elif isinstance(event, Checkpointed) and placed.travels:
                 self._staging.checkpointed(event)
             elif not isinstance(event, Started):
+                if isinstance(event, Waiting):
+                    event = self._note_waiting(event)
                 self._owner.emit(event)
             elif self.launches.note_started(placed, event.time):
                 self._owner.emit(Started(event.time, event.tag, self.name, event.backend_id))
         self._say("forget", strays)
+
+    def _note_waiting(self, event: Waiting) -> Waiting:
+        if not event.reason.startswith(ROOM_IS_TAKEN):
+            self._kept_waiting.discard(event.tag)
+            return event
+        self._kept_waiting.add(event.tag)
+        return event._replace(reason=f"on {self.name}, {event.reason}")
 
     def reported_lending(self, report: LendingReport) -> None:
         assert self.machine

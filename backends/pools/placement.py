@@ -23,6 +23,7 @@ class _Room:
 
     def __init__(self, host: Host, now: float) -> None:
         self.size, self.free, self.backlog = host.size, host.free, host.room_in_backlog(now)
+        self.is_crowded = host.is_crowded(now)  # then `free` is not all free
         self.has_reserved = False
 
     @property
@@ -180,6 +181,7 @@ def _preference(launch: Launch, rooms: dict[Host, _Room], option: tuple[Host, Of
     host, offer = option
     room, is_untried = rooms[host], not host.health.has_failed_node(launch)
     return (
+        fits(offer.need, room.free) and not room.is_crowded,
         fits(offer.need, room.free),
         room.takes(offer.need),
         is_untried,

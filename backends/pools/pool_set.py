@@ -9,6 +9,7 @@ from functools import partial
 from dagman._backends.base.launches import LastEvent
 from dagman._backends.base.synced_ends import SyncedEnds
 from dagman._backends.base.threaded import ThreadedBackend
+from dagman._backends.pools.crowding import Crowding
 from dagman._backends.pools.host import Host, given_up
 from dagman._backends.pools.link import Endpoint
 from dagman._backends.pools.placement import UnplacedLaunches
@@ -30,6 +31,7 @@ class PoolSet(ThreadedBackend):
         """`format_name` heads the file of placements."""
         super().__init__(context)
         self._hosts = {endpoint.name: Host(endpoint, context, self) for endpoint in endpoints}
+        self._crowding = Crowding()
         self._queue = UnplacedLaunches(list(self._hosts.values()), self.emit)
         self._placements = Placements(context, format_name)
         self._has_read = self._must_review = False
@@ -105,6 +107,7 @@ class PoolSet(ThreadedBackend):
             wanted = self._queue.hosts_to_keep_awake()
             for host in hosts:
                 host.tend(now, has_other_hosts=len(hosts) > 1, is_wanted=host in wanted)
+            self._crowding.relieve(hosts, now)
         if self._must_review:
             self._must_review = False
             self._queue.review()

@@ -133,6 +133,7 @@ def _facts(folder: str, request: "dict[str, Any]") -> "dict[str, object]":
         "cached": cache.bytes_by_origin(),
         "has_owner_files": bool(_worker("lending.owner_files").OwnerFiles().read()),
         "lending": _worker("lending.status").describe(request["lend"], True) if is_survey else None,
+        "account": _worker("account.overview").overview() if is_survey else None,
         "sleep_fault": _take_sleep_fault(folder) if request["mode"] == "pool" else "",
         "utc_offset": time.localtime().tm_gmtoff,
         "time": time.time(),

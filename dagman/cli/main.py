@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # before the imports, whose objects would be searched 30 times
 
-from dagman.cli import cache, check, explain, graph, lend, report, stand_ins, status, steer, submit  # noqa: E402
+from dagman.cli import cache, check, explain, graph, lend, pool, report, stand_ins, status, steer, submit  # noqa: E402
 from dagman.common.command_line import GroupedCommand, new_app, run_command  # noqa: E402
 
 app = new_app("Run DAGMan workflows on this machine, Slurm, SSH hosts or HTCondor.", "dagman")
@@ -20,7 +20,7 @@ _SECTIONS: dict[str, Sequence[Callable[..., None]]] = {
     "Start here": (submit.submit, status.status, explain.why, explain.logs, steer.stop),
     "Look closer": (check.check, graph.graph, status.wait, report.report, report.history),
     "Steer a run": steer.COMMANDS,
-    "This machine": (lend.lend, cache.cache, stand_ins.stand_ins),
+    "This machine": (pool.pool, lend.lend, cache.cache, stand_ins.stand_ins),
 }
 for heading, commands in _SECTIONS.items():
     for command in commands:

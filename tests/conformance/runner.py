@@ -106,7 +106,7 @@ def environment_for(player: Player, top: Path) -> dict[str, str]:
     if player.settings:
         environment["DAGMAN_SETTINGS"] = str(player.settings.resolve())
     own = {"HOME": str(top), "LC_ALL": "C", "FLAGS": player.flags, "LOG": str(top / "submit.log")}
-    return environment | own
+    return environment | own | {"DAGMAN_ACCOUNT": str(top / "account")}  # cases run side by side
 
 
 def with_stand_ins(environment: dict[str, str], player: Player, top: Path) -> dict[str, str]:

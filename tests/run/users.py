@@ -20,20 +20,22 @@ class User(NamedTuple):
     gid: int
     groups: tuple = ()
 
-    def call(self, *words, cwd="/", umask=0o022, **variables):
-        """It has no home folder, and no entry in the user database."""
+    def popen_options(self, **variables):
+        """It has no home folder, no entry in the user database, and no part in the machine's own account."""
         libraries = os.pathsep.join([str(ROOT), sysconfig.get_path("purelib")])
+        usual = {"PATH": os.defpath, "PYTHONPATH": libraries, "PYTHONDONTWRITEBYTECODE": "1"}
+        environment = {**usual, "DAGMAN_ACCOUNT": os.devnull, **variables}
+        return {"env": environment, "user": self.uid, "group": self.gid, "extra_groups": self.groups}
+
+    def call(self, *words, cwd="/", umask=0o022, **variables):
         return subprocess.run(
             list(map(str, words)),
             cwd=cwd,
-            env={"PATH": os.defpath, "PYTHONPATH": libraries, "PYTHONDONTWRITEBYTECODE": "1", **variables},
-            user=self.uid,
-            group=self.gid,
-            extra_groups=self.groups,
             umask=umask,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
+            **self.popen_options(**variables),
         )
 
     def python(self, *words, exits=0, **options):

@@ -10,7 +10,7 @@ may take only what it does not need. So it waits for at most one round of the jo
 from __future__ import annotations
 
 import heapq
-from typing import Callable, Generic, Protocol, Sequence, Tuple, TypeVar
+from typing import Callable, Generic, Iterator, Protocol, Sequence, Tuple, TypeVar
 
 MAX_LOCAL_JOBS = 200  # of the local and scheduler universes at a time, as in HTCondor
 
@@ -60,7 +60,7 @@ Item = TypeVar("Item", bound=Queued)
 
 class Packer(Generic[Item]):
     def __init__(self, need_of_item: Callable[[Item], Amount]) -> None:
-        self._need_of = need_of_item
+        self.need_of = need_of_item
         self.waiting: dict[str, Item] = {}
         self._queues: dict[Amount, list[tuple[Sequence[int], int, Item]]] = {}  # a heap for each size
         self._running: dict[str, tuple[int, Amount]] = {}  # when it started, and what it holds
@@ -69,6 +69,33 @@ class Packer(Generic[Item]):
         self._clock = 0
         self.size: Amount = NOTHING
         self.free: Amount = NOTHING
+        # Where the pool shares its machine: the part of its size that it may not use for now, and whether the
+        # older jobs of other pools leave no room for an item.
+        self.withheld: Amount | None = None
+        self.is_kept_out_elsewhere: Callable[[Item], bool] = lambda _: False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self._running)
+
+    @property
+    def state(self) -> object:
+        """It differs once a job has come, started or gone."""
+        return self._clock, len(self.waiting), len(self._running)
+
+    def sizes(self) -> set[Amount]:
+        """Those of the jobs that wait or run."""
+        return {
+            *self._queues,
+            *map(self.need_of, self._put_off),
+            *(need for _, need in self._running.values()),
+        }
+
+    def in_line(self) -> list[tuple[Item, int]]:
+        """For each size that could start if nothing were withheld, in order: its first job, and how many wait."""
+        queues = [self._queues[need] for need in self._fitting_sizes(self.free)]
+        put_off = [(item, 1) for item in self._put_off[:1] if fits(self.need_of(item), self.free)]
+        return put_off + [(queue[0][2], len(queue)) for queue in queues]
 
     def resize(self, cpus: int, memory_mib: int, gpus: int) -> None:
         used = minus(self.size, self.free)
@@ -76,12 +103,12 @@ class Packer(Generic[Item]):
         self.free = minus(self.size, used)
 
     def can_ever_fit(self, item: Item) -> bool:
-        return fits(self._need_of(item), self.size)
+        return fits(self.need_of(item), self.size)
 
     def add(self, item: Item) -> None:
         self._clock += 1
         self.waiting[item.tag] = item
-        heapq.heappush(self._queues.setdefault(self._need_of(item), []), (item.order, self._clock, item))
+        heapq.heappush(self._queues.setdefault(self.need_of(item), []), (item.order, self._clock, item))
 
     def withdraw(self, tags: Sequence[str]) -> list[str]:
         """Take out those of these jobs that wait, and return their tags."""
@@ -134,24 +161,27 @@ class Packer(Generic[Item]):
         self._running[new_tag] = self._running.pop(tag)
 
     def _next_size(self) -> Amount | None:
-        queues, room = self._queues, self.free
+        queues, room = self._queues, minus(self.free, self.withheld) if self.withheld else self.free
         if len(queues) == 1:
             (need,) = queues
             return need if fits(need, room) else None
+        return next(self._fitting_sizes(room), None) if queues else None
+
+    def _fitting_sizes(self, room: Amount) -> Iterator[Amount]:
+        queues = self._queues
         if not any(fits(need, room) for need in queues):
-            return None
+            return
         reserved = False
         for need in sorted(queues, key=lambda need: queues[need][0][:2]):
             if fits(need, room):
-                return need
-            if not reserved and not need[3] and self._only_passers_keep_out(queues[need][0][2].tag, need):
+                yield need
+            elif not reserved and not need[3] and self._only_passers_keep_out(queues[need][0][2], need):
                 room, reserved = minus(room, need), True
-        return None
 
-    def _only_passers_keep_out(self, tag: str, need: Amount) -> bool:
-        since = self._in_front_since.setdefault(tag, self._clock)
+    def _only_passers_keep_out(self, item: Item, need: Amount) -> bool:
+        since = self._in_front_since.setdefault(item.tag, self._clock)
         room = self.size
         for started, held in self._running.values():
             if started <= since:
                 room = minus(room, held)
-        return fits(need, room)
+        return fits(need, room) and not self.is_kept_out_elsewhere(item)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..job.execution import Execution
 from ..job.fork_servers import ForkServers
@@ -14,6 +14,9 @@ from ..reports import InterruptedReport, LastReport, RefusedReport, Report
 from ..system.machine import find_gpus
 from .packing import Amount, Packer, need_of
 from .waiting_reasons import WaitingReasons
+
+if TYPE_CHECKING:
+    from .share import PoolShare
 
 _STARTING_SECONDS = 0.1  # the longest that it starts tasks without looking for signals and messages
 
@@ -37,6 +40,7 @@ class TaskPool(Runner):
         self._ending = False
         self._reasons = WaitingReasons(self._packer.waiting, self.report)
         self._why_barred = ""
+        self._share: PoolShare | None = None  # an allocation's pool has its own budget, and none
 
     @property
     def has_tasks(self) -> bool:
@@ -47,6 +51,9 @@ class TaskPool(Runner):
         `are_suspended` says that the running ones stand still, so that other runs may have their CPUs."""
         self._why_barred = reason
         self._reasons.tell(reason)
+        if self._share:
+            self._share.demand.are_suspended = are_suspended
+            self._share.look_again()
         if not reason:
             self._packer.reconsider()
 
@@ -57,6 +64,8 @@ class TaskPool(Runner):
     def _queue(self, task: Task) -> None:
         if task.shape.gpus and self._gpus is None:
             self._resize(find_gpus())
+        if task.shape.gpus and self._share:
+            self._share.look_again()  # even a pool that is alone has claimed no card
         if self._can_ever_run(task):
             self._packer.add(task)
         else:
@@ -77,6 +86,15 @@ class TaskPool(Runner):
 
     def _start_tasks(self) -> None:
         self.shortages.retry_if_eased()
+        share = self._share
+        if not share:
+            self._start_fitting()
+            return
+        is_open = not (self._ending or self._why_barred) and self.shortages.admits_more
+        if share.start_within(self._start_fitting, is_open) and not self._why_barred:
+            self._reasons.tell(share.reason.text)
+
+    def _start_fitting(self) -> None:
         until = time.monotonic() + _STARTING_SECONDS
         while not self._ending and self.shortages.admits_more and (task := self._packer.take()):
             self._start(task)
@@ -91,7 +109,8 @@ class TaskPool(Runner):
         gpus: list[str] = []
         if task.shape.gpus and task.shape.universe == "vanilla":
             lent = {gpu for held in self._gpus_lent.values() for gpu in held}
-            gpus = [gpu for gpu in self._cards_for(task) if gpu not in lent][: task.shape.gpus]
+            free = [gpu for gpu in self._cards_for(task) if gpu not in lent]
+            gpus = [gpu for gpu in free if not self._share or self._share.may_use(gpu)][: task.shape.gpus]
             if len(gpus) < task.shape.gpus:  # the free ones do not suit it
                 self._packer.put_off(task)
                 return
@@ -111,6 +130,8 @@ class TaskPool(Runner):
             self._tell(report)
 
     def clean_up(self) -> None:
+        if self._share:
+            self._share.leave()
         self._end_fork_servers()
         super().clean_up()
 
@@ -153,14 +174,25 @@ class TaskPool(Runner):
             self._interrupt([tag for tag in body if tag in self._packer.waiting], "unsent", "")
         elif kind == "configure":
             self.config = Config(*body)
+            if self.config.sharing and not self._share:
+                self._share = self._new_share()
             self._resize(self._gpus if self.config.gpus is None else list(self.config.gpus))
         if self._why_barred:
             self._reasons.tell(self._why_barred)
+
+    def _new_share(self) -> PoolShare:
+        from .demand import PoolDemand
+        from .share import PoolShare
+
+        demand = PoolDemand(self._packer, lambda: (*self._running.values(), *self._disowned), self._gpus_lent)
+        return PoolShare(self.name, self.loop, self._packer, demand)
 
     def _resize(self, gpus: list[str] | None) -> None:
         self._gpus = gpus
         self._packer.resize(self.config.cpus, self.config.memory_mib, len(gpus or ()))
         self._packer.reconsider()
+        if self._share:
+            self._share.configure(self.config, gpus or ())
         too_large = [tag for tag, task in self._packer.waiting.items() if not self._can_ever_run(task)]
         for tag in self._packer.withdraw(too_large):
             self._refuse(tag)

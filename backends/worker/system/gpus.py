@@ -19,6 +19,7 @@ VARIABLES = (
     "ZE_AFFINITY_MASK",
 )
 _NO_INTEL_CARD = "9999"  # an empty mask would show them all
+_UUID_LENGTH = 40
 
 
 @lru_cache(maxsize=None)
@@ -52,6 +53,17 @@ def find_gpus() -> list[str]:
         # Where a batch system constrains devices, their numbers start from 0 and would name other cards to Podman.
         return _pick(_nvidia_uuids(), cards) or cards
     return cards
+
+
+def true_names(cards: Sequence[str]) -> list[str]:
+    """For each card a name that is the same in every run, whether it was given by number or by part of its UUID."""
+    uuids = _nvidia_uuids() if maker() == NVIDIA and any(len(card) < _UUID_LENGTH for card in cards) else []
+
+    def name_of(card: str) -> str:
+        found = _pick(uuids, [card]) or [uuid for uuid in uuids if uuid.startswith(card)]
+        return card if card in uuids or len(found) != 1 else found[0]
+
+    return list(map(name_of, cards))
 
 
 def describe_gpus() -> list[dict[str, Any]]:

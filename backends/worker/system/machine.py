@@ -61,24 +61,42 @@ def scratch_base(setting: str | None) -> str:
 
 
 def usable_cpus(root: str = "") -> int:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([len(allowed_cpus()), *cpu_limits(root).values()])
+
+
+def usable_memory_mib(root: str = "") -> int:
+    return min([installed_memory_mib(), *memory_limits_mib(root).values()])
+
+
+def allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def installed_memory_mib() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _MIB
+
+
+def cpu_limits(root: str = "") -> dict[str, int]:
+    """By the folder of each control group around this process that sets one."""
+    limits = {}
     for group in control_groups("cpu", root):
         files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # of version 2, and the two of version 1
         limit = "".join(read_text(f"{group}/{name}") for name in files)
         with suppress(ValueError):  # "max", or no such file
             quota, period = map(int, limit.split())
             if quota > 0:
-                cpus = min(cpus, math.ceil(quota / period))
-    return cpus
+                limits[group] = math.ceil(quota / period)
+    return limits
 
 
-def usable_memory_mib(root: str = "") -> int:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def memory_limits_mib(root: str = "") -> dict[str, int]:
+    limits: dict[str, int] = {}
     for group in control_groups("memory", root):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             with suppress(ValueError):
-                memory = min(memory, int(read_text(f"{group}/{name}")))
-    return memory // _MIB
+                mib = int(read_text(f"{group}/{name}")) // _MIB
+                limits[group] = min(mib, limits.get(group, mib))
+    return limits
 
 
 def control_groups(controller: str, root: str) -> Iterator[str]:

@@ -66,6 +66,11 @@ def identity(pid: int) -> str | None:
     return started.strip() if state and not state.startswith("Z") else None
 
 
+def is_stopped(pid: int) -> bool:
+    """By a signal or a debugger. Only Linux tells."""
+    return _status(str(pid))[:1] in ([b"T"], [b"t"])
+
+
 def boot_id() -> str:
     if LINUX:
         return read_proc("sys/kernel/random/boot_id").decode().strip()
@@ -75,6 +80,14 @@ def boot_id() -> str:
 def mark_of(pid: int) -> str | None:
     _, found, rest = (b"\0" + read_proc(f"{pid}/environ")).partition(f"\0{MARK}=".encode())
     return os.fsdecode(rest.partition(b"\0")[0]) if found else None
+
+
+def enclosing_mark() -> str:
+    """That of the job which this process is a part of, even if its variables were cleared on the way."""
+    mark, pid = os.environ.get(MARK), os.getppid()
+    while not mark and pid > 1 and (fields := _status(str(pid))):
+        mark, pid = mark_of(pid), int(fields[1])
+    return mark or ""
 
 
 def shared_out_memory_kib(process: Process) -> int:

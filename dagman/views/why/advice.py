@@ -25,6 +25,7 @@ _REMEDIES = {
         'Wait, or raise the limit: "dag throttle {file} --subdag {subdag} --maxjobs N".'
     ),
     r"no slot is free|-maxidle": "It starts when other jobs end.{larger_pool}",
+    r"other runs have the room": 'It gets its share as their jobs end. "dag pool" shows who has how much.',
     r"in Slurm \(\w+\)$": 'Slurm decides when it starts: "squeue --me --start" gives its estimate.',
     r"waits for disk space: .* runs alone": "A request_disk for such nodes would spare that wait.",
     r"waits for disk space: .* disk limit": "It starts when temporary files go. A larger --max-disk lets more run.",

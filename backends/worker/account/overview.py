@@ -1,0 +1,54 @@
+"""The account as `dag pool` shows it."""
+
+from __future__ import annotations
+
+import math
+import pwd
+from functools import lru_cache
+from typing import Any
+
+from .entry import HALF_LIFE_SECONDS, clock
+from .folder import AccountFolder, find_place
+from .members import ACTIVE, KILLED, AccountMember, Members
+
+
+def overview() -> dict[str, Any]:
+    """Its `account` is None if no folder can be used."""
+    place, now = find_place(), clock()
+    try:
+        members = Members(AccountFolder(place)).read(now) if place else []
+    except OSError:
+        place, members = None, []
+    runs = [_row(each, now) for each in members if each.state != KILLED or any(each.entry.claim)]
+    runs.sort(key=lambda run: (run["user"], -run["cpus"], run["name"]))
+    return {"account": place and place.path, "is_lab": bool(place and place.is_lab), "runs": runs}
+
+
+def run_of(member: AccountMember) -> str:
+    return member.entry.run_name or f"run {member.entry.run_id}"
+
+
+@lru_cache(maxsize=None)
+def user_of(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"user {uid}"
+
+
+def _row(member: AccountMember, now: float) -> dict[str, Any]:
+    entry = member.entry
+    state = "running" if any(entry.using) else "waiting" if entry.queued else "idle"
+    return {
+        "name": run_of(member),
+        "run_id": entry.run_id,
+        "user": user_of(member.uid),
+        "pid": entry.pid,
+        "state": state if member.state == ACTIVE else member.state,
+        "has_own_budget": entry.has_own_budget,
+        "cpus": entry.using.cpus,
+        "memory_mib": entry.using.memory_mib,
+        "gpus": list(entry.using.cards),
+        "queued": entry.queued if member.state != KILLED else 0,
+        "recent_use": round(entry.past.at(now).seconds * math.log(2) / HALF_LIFE_SECONDS, 4),
+    }
