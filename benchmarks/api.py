@@ -11,9 +11,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-REPEATS = 5
+from measuring import can_import, print_beside, skip
+
+REPEATS = 3
+LARGEST_REPEATED = 100_000  # and above that, only the first row is measured
 
 
 def shell_nodes(pairs, folder):
@@ -94,6 +96,15 @@ WAYS = {
     way.__name__: way
     for way in (htcondor2_dags, shell_nodes, argument_lists, htcondor2_files, nodes_with_files, python_nodes)
 }
+ROWS = {  # ours, and the peer's way to the same
+    "shell lines": ("shell_nodes", "htcondor2_dags"),
+    "argument lists with `after=`": ("argument_lists", "htcondor2_dags"),
+    "nodes with files, from which we work out the edges that the peer is given": (
+        "nodes_with_files",
+        "htcondor2_files",
+    ),
+    "Python calls": ("python_nodes",),
+}
 
 
 def measure(way, nodes):
@@ -103,23 +114,26 @@ def measure(way, nodes):
         began = time.process_time()
         next(steps, None)
         seconds = time.process_time() - began
-        files = sum(path.is_file() for path in Path(folder).rglob("*"))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    print(seconds, files, peak)
+    print(seconds, peak)
+
+
+def measured_apart(way, nodes):
+    """Its CPU seconds and MiB."""
+    command = [sys.executable, "-W", "ignore", __file__, "--one", way, str(nodes)]
+    return tuple(map(float, subprocess.check_output(command).split()))
 
 
 def compare(sizes):
-    print(f"{'':<18}{'nodes':>10}{'CPU s':>8}{'files':>7}{'MiB':>7}")
+    if not can_import(sys.executable, "htcondor2"):
+        skip("htcondor2 is not installed")
     for nodes in sizes:
-        results = {way: [] for way in WAYS}
-        for repeat in range(REPEATS if nodes <= 100_000 else 1):
-            for way in list(WAYS)[: 3 if nodes > 100_000 else -1 if repeat else None]:
-                command = [sys.executable, "-W", "ignore", __file__, "--one", way, str(nodes)]
-                results[way].append(tuple(map(float, subprocess.check_output(command).split())))
-        for way, runs in results.items():
-            if runs:
-                seconds, files, peak = min(runs)
-                print(f"{way:<18}{nodes:>10}{seconds:>8.2f}{files:>7.0f}{peak:>7.0f}", flush=True)
+        is_large = nodes > LARGEST_REPEATED
+        for title, ways in list(ROWS.items())[: 1 if is_large else None]:
+            rounds = [[measured_apart(way, nodes) for way in ways] for _ in range(1 if is_large else REPEATS)]
+            (seconds, mib), *peer = map(min, zip(*rounds, strict=True))
+            beside = {"`htcondor2.dags`": peer[0][0]} if peer else {}
+            print_beside(f"{nodes:,} {title}", {"dagman": seconds, **beside}, mib)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,25 @@
 #!/usr/bin/env python3
 """Time Python calls under dagman beside other executors, two at a time, in one run.
 
-    calls.py empty 2000 parsl pool dag     a function that does nothing
-    calls.py fit 200 pool parsl dag        a small scikit-learn fit, about 50 ms of work
+    calls.py empty 2000 dag parsl pool     a function that does nothing
+    calls.py fit 200 dag pool parsl        a small scikit-learn fit, about 50 ms of work
     calls.py empty 2000,20000 dag          how the cost grows
 
 `pool` is the standard library's ProcessPoolExecutor, which keeps no result and so stands for the limit.
-Times are medians, of whole scripts, and a run counts only if it gives the first tool's answer. This interpreter
-must have parsl and scikit-learn where they are named. Parsl listens on loopback and reports no usage.
+Times are medians, of whole scripts, and a run counts only if it gives the first tool's answer. They run under
+$PEERS_PYTHON, or else this interpreter, which needs dagman, parsl and scikit-learn.
+Parsl listens on loopback and reports no usage.
 """
 
 import argparse
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import time
 from typing import NamedTuple
 
-from measuring import new_folder
+from measuring import PEERS_PYTHON, can_import, leave_out, new_folder, print_beside, skip
 
 WORK = {
     "empty": "def work(i):\n    return i\n",
@@ -33,6 +33,8 @@ def work(i):
     return round(1000 * forest.score(x[200:], y[200:]))
 """,
 }
+TITLES = {"empty": "empty calls", "fit": "small scikit-learn fits"}
+NAMES = {"pool": "`ProcessPoolExecutor`", "parsl": "Parsl", "dag": "dagman"}
 TOOLS = {
     "pool": """\
 from concurrent.futures import ProcessPoolExecutor
@@ -59,7 +61,6 @@ print(sum(run[node] for node in nodes))
 
 class Timing(NamedTuple):
     seconds: float
-    cpu_seconds: float  # of the processes that the script has waited for
     answer: str
 
 
@@ -69,24 +70,24 @@ def once(tool: str, work: str, calls: int) -> Timing:
         (folder / "flow.py").write_text(f"from tasks import work\nN = {calls}\n{TOOLS[tool]}")
         variables = {
             "PATH": os.pathsep.join(
-                [os.path.dirname(sys.executable), os.environ["PATH"]]
+                [os.path.dirname(PEERS_PYTHON), os.environ["PATH"]]
             ),  # for Parsl's workers
             "PYTHONPATH": str(folder),
             "XDG_STATE_HOME": f"{folder}/state",
             "OMP_NUM_THREADS": "1",
         }
-        before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
+        start = time.perf_counter()
         done = subprocess.run(
-            [sys.executable, "flow.py"],
+            [PEERS_PYTHON, "flow.py"],
             cwd=folder,
             env=os.environ | variables,
             capture_output=True,
             text=True,
         )
-        seconds, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+        seconds = time.perf_counter() - start
     if done.returncode:
         sys.exit(f"{done.stderr[-2000:]}\n{tool}: exit {done.returncode}")
-    return Timing(seconds, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, done.stdout)
+    return Timing(seconds, done.stdout)
 
 
 def main() -> None:
@@ -98,16 +99,20 @@ def main() -> None:
     parser.add_argument("tools", nargs="+", choices=TOOLS, metavar="tool")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
-    first = 0.0
+    if options.work == "fit" and not can_import(PEERS_PYTHON, "sklearn"):
+        skip(f"{PEERS_PYTHON} lacks scikit-learn")
+    if "parsl" in options.tools and not can_import(PEERS_PYTHON, "parsl"):
+        leave_out("parsl", f"{PEERS_PYTHON} lacks it")
+        options.tools.remove("parsl")
     for calls in options.calls:
         rounds = [[once(tool, options.work, calls) for tool in options.tools] for _ in range(options.runs)]
         if len(answers := {timing.answer for timings in rounds for timing in timings}) > 1:
             sys.exit(f"the answers differ: {answers}")
-        for tool, timings in zip(options.tools, zip(*rounds, strict=True), strict=True):
-            seconds = statistics.median(timing.seconds for timing in timings)
-            cpu_seconds = statistics.median(timing.cpu_seconds for timing in timings)
-            first = first or seconds
-            print(f"{tool:6} {calls:7} {seconds:9.2f} s {seconds / first:7.2f} x {cpu_seconds:9.2f} s of CPU")
+        seconds = {
+            NAMES[tool]: statistics.median(timing.seconds for timing in timings)
+            for tool, timings in zip(options.tools, zip(*rounds, strict=True), strict=True)
+        }
+        print_beside(f"{calls:,} {TITLES[options.work]}", seconds)
 
 
 if __name__ == "__main__":

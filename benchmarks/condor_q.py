@@ -4,7 +4,7 @@
     condor_q.py [JOBS]        100,000 unless given
 
 The runs are real, and their jobs are held. Their managers are stopped while condor_q is timed: it answers
-without them, so it holds none up. Exits with 1 if any listing takes over 5 times `dag check`.
+without them, so it holds none up.
 """
 
 import json
@@ -16,10 +16,9 @@ import sys
 import time
 from pathlib import Path
 
-from measuring import bare_environment, new_folder, write_lines
+from measuring import bare_environment, new_folder, print_beside, write_lines
 
 RUNS = 10
-MOST_TIMES = 5
 LISTINGS = [
     *("", "-totals", "-af ClusterId ProcId JobStatus", "-constraint JobStatus==5 -af:j HoldReasonCode"),
     *("-nobatch", "-af Cmd RequestMemory"),  # these read the DAG and submit files too
@@ -48,23 +47,18 @@ def managers_in(folder: Path) -> list[int]:
     return [json.loads(line)["pid"] for line in lines if line.startswith('{"e":"ManagerStarted"')]
 
 
-def measure(folder: Path, jobs: int) -> bool:
+def measure(folder: Path, jobs: int) -> None:
     while f"{jobs} held" not in run("condor_q -totals", folder)[1]:
         time.sleep(5)
     for manager in managers_in(folder):
         os.kill(manager, signal.SIGSTOP)
     check = statistics.median(run("dag check whole.dag", folder)[0] for _ in range(3))
-    print(f"{check:6.2f} s        dag check, {jobs:,} nodes", flush=True)
-    ratios = {}
-    for flags in LISTINGS:
-        answers = [run(f"condor_q {flags}", folder) for _ in range(3)]
-        seconds, lines = statistics.median(each for each, _ in answers), answers[0][1].count("\n")
-        ratios[flags] = seconds / check
-        print(f"{seconds:6.2f} s {ratios[flags]:5.1f}x condor_q {flags} ({lines:,} lines)", flush=True)
-    return max(ratios.values()) <= MOST_TIMES
+    for command in (f"condor_q {flags}".rstrip() for flags in LISTINGS):
+        seconds = statistics.median(run(command, folder)[0] for _ in range(3))
+        print_beside(f"`{command}`, {jobs:,} jobs", {"condor_q": seconds, "`dag check`": check})
 
 
-def main(jobs: int) -> int:
+def main(jobs: int) -> None:
     with new_folder() as folder:
         (folder / "job.sub").write_text("executable = /bin/echo\narguments = $(sample)\nhold = true\nqueue\n")
         write_dag(folder / "whole.dag", jobs)
@@ -73,11 +67,11 @@ def main(jobs: int) -> int:
             for number in range(RUNS):
                 write_dag(folder / f"{number}.dag", jobs // RUNS)
                 run(f"dag submit --detach -maxidle 0 {number}.dag", folder)
-            return 0 if measure(folder, jobs // RUNS * RUNS) else 1
+            measure(folder, jobs // RUNS * RUNS)
         finally:
             for manager in managers_in(folder):
                 os.kill(manager, signal.SIGKILL)  # no job has begun, so there is nothing else to end
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 100_000))
+    main(int(sys.argv[1]) if sys.argv[1:] else 100_000)

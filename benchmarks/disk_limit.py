@@ -15,7 +15,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from measuring import measure, new_folder, write_lines
+from measuring import leave_out, measure, new_folder, print_row, spelled, times, write_lines
 
 FILE_BYTES, LIMIT_BYTES, CPUS = 10_000_000, 50_000_000 + 1000, 16  # the limit has room for the checksums
 MAKE = "head -c {size} /dev/zero > {raw}; sleep {seconds}; echo >> ran"
@@ -66,8 +66,8 @@ def shortest_allowed(journal: Path) -> float:
     return seconds / (LIMIT_BYTES // FILE_BYTES)
 
 
-def run(command: str, again_code: int, chains: int, seconds: float) -> tuple[float, int, int]:
-    """Its seconds, its peak, and how many jobs a second run started."""
+def run(command: str, again_code: int, chains: int, seconds: float) -> tuple[str, int, int]:
+    """Its time in words, its peak, and how many jobs a second run started."""
     with new_folder() as folder:
         write_workflows(folder, chains, seconds)
         peak, is_over = 0, threading.Event()
@@ -82,14 +82,12 @@ def run(command: str, again_code: int, chains: int, seconds: float) -> tuple[flo
         is_over.set()
         watcher.join()
         assert len(os.listdir(folder / "out")) == chains and not bytes_in(folder / "tmp")
+        took = spelled(cost.seconds)
         if "--max-disk" in command:
             shortest = shortest_allowed(folder / "chains.dag.run/journal")
-            print(
-                f"The limit allows {shortest:.1f} s at best. The run took {cost.seconds / shortest:.2f} times that."
-            )
-            print("\n| | Peak | Time | Jobs when run again |\n| --- | --- | --- | --- |")
+            took += f", {times(cost.seconds, shortest, 'the shortest that the limit allows')}"
         measure(command, folder, code=again_code)
-        return cost.seconds, peak, (folder / "ran").stat().st_size - 2 * chains
+        return took, peak, (folder / "ran").stat().st_size - 2 * chains
 
 
 def main() -> int:
@@ -105,10 +103,12 @@ def main() -> int:
     }
     if given.snakemake:
         commands["Snakemake"] = f"{given.snakemake} --cores {CPUS} --quiet all", 0
+    else:
+        leave_out("snakemake", "not on PATH")
     is_sound = True
     for name, (command, again_code) in commands.items():
-        seconds, peak, again = run(command, again_code, given.chains, given.seconds)
-        print(f"| {name} | {peak / 1e6:,.0f} MB | {seconds:.1f} s | {again} |", flush=True)
+        took, peak, again = run(command, again_code, given.chains, given.seconds)
+        print_row(name, f"{peak / 1e6:,.0f} MB", took, str(again))
         is_sound &= "--max-disk" not in command or (peak <= LIMIT_BYTES and not again)
     return int(not is_sound)
 

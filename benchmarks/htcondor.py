@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Time one DAG under condor_dagman and under dag, on the pool of `tests/testbed/htcondor`, which should be idle.
 
-    python -m benchmarks.htcondor 300            jobs side by side
-    python -m benchmarks.htcondor 20 --chain     one after the other
+    htcondor.py 300            jobs side by side
+    htcondor.py 20 --chain     one after the other
 
 Every job is `touch out/N`, and a run counts only if every file was made. Each time runs from the command to the
 manager's exit. The test bed has cut DAGMan's wait between two looks at its log from five seconds to one.
@@ -17,10 +17,14 @@ import tempfile
 import time
 from pathlib import Path
 
+from measuring import print_beside, skip
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
 from tests.backends.htcondor.pool import pool_environment
 from tests.conformance.runner import POOL_SCRATCH, Player, pool_player, run_script
 
-PLAYERS = {"condor_dagman": pool_player(), "dag": Player(flags="--backend htcondor")}
+PLAYERS = {"dag": Player(flags="--backend htcondor"), "`condor_dagman`": pool_player()}
 
 
 def timed(player, count, chain):
@@ -56,16 +60,15 @@ def main():
     parser.add_argument("--runs", type=int, default=1)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as wrappers:
-        os.environ |= pool_environment(Path(wrappers)) or parser.error(
-            "run tests/testbed/htcondor start first"
+        os.environ |= pool_environment(Path(wrappers)) or skip(
+            "start the pool first: tests/testbed/htcondor start"
         )
-        first = None
-        for name, player in PLAYERS.items():
-            seconds = statistics.median(
-                timed(player, options.count, options.chain) for _ in range(options.runs)
-            )
-            first = first or seconds
-            print(f"{name:14} {seconds:7.1f} s {seconds / first:6.2f}x", flush=True)
+        seconds = {
+            name: statistics.median(timed(player, options.count, options.chain) for _ in range(options.runs))
+            for name, player in PLAYERS.items()
+        }
+    work = f"A chain of {options.count:,}" if options.chain else f"{options.count:,} side by side"
+    print_beside(f"{work} on HTCondor", seconds)
 
 
 if __name__ == "__main__":

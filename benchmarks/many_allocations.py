@@ -202,7 +202,6 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="many-allocations-") as top:
         write_run(Path(top), options)
-        began = time.time()
         code, opened, starts = simulate(Path(top), options)
         if code or len(starts) != options.jobs:
             sys.exit(
@@ -211,17 +210,15 @@ def main():
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     count = min(len(opened), options.allocations)
     first, last = opened[count - 1], max(at for at, _ in starts)
-    print(
-        f"{options.jobs:,} jobs in {time.time() - began:.0f} s; {count} allocations after {first - began:.0f} s"
-    )
+    share = "all began before the last allocation"
     if last > first:
         busy = sum(max(min(at + seconds, last) - max(at, first), 0) for at, seconds in starts)
         rate = sum(at >= first for at, _ in starts) / (last - first)
-        print(f"then {busy / (last - first) / count / options.cores:.1%} busy, at {rate:,.0f} jobs a second")
+        share = f"{busy / (last - first) / count / options.cores:.1%} busy, at {rate:,.0f} jobs a second"
+    work = f"{options.jobs:,} jobs of {options.seconds:g} s in {count:,} simulated allocations of {options.cores} cores"
     cpu = usage.ru_utime + usage.ru_stime
-    print(
-        f"the manager took {usage.ru_maxrss / 1024:,.0f} MiB and {cpu:.0f} s of CPU ({options.jobs / cpu:,.0f} jobs/s)"
-    )
+    cost = f"{usage.ru_maxrss / 1024:,.0f} MiB, and {options.jobs / cpu:,.0f} jobs to a second of CPU time"
+    print(f"| {work} | {share} | {cost} |")
 
 
 if __name__ == "__main__":

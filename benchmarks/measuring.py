@@ -1,4 +1,4 @@
-"""Timing one whole process."""
+"""Timing one whole process, and printing the rows of docs/benchmarks.md."""
 
 import os
 import shlex
@@ -7,10 +7,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
+
+SKIPPED = 77  # the exit code of a benchmark that cannot run here
+# The peers stay out of our own environment. `make bench` names the Python of theirs.
+PEERS_PYTHON = os.environ.get("PEERS_PYTHON", sys.executable)
 
 
 class Cost(NamedTuple):
@@ -32,6 +36,7 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 def bare_environment(folder: Path) -> dict[str, str]:
     """As DAG jobs get: loading a locale would slow the other tools' jobs."""
     places = {"PATH": os.environ["PATH"], "HOME": str(folder), "PYTHONPATH": str(folder)}
+    places["DAGMAN_ACCOUNT"] = str(folder / "account")  # so that it waits for nobody's runs
     return places | {"LC_ALL": "C", "CONDOR_CONFIG": "ONLY_ENV"}
 
 
@@ -71,3 +76,36 @@ def medians(one_round: Callable[[], list[Cost]], rounds: int = 3) -> list[Cost]:
     """The median of each of a round's costs. Taking turns lets a busy moment hit them alike."""
     columns = zip(*(one_round() for _ in range(rounds)), strict=True)
     return [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in columns]
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def spelled(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:,.0f} s"
+
+
+def times(ours: float, theirs: float, name: str, unit: str = "s") -> str:
+    amount = spelled(theirs) if unit == "s" else f"{theirs:,.0f} {unit}"
+    return f"{ours / theirs:.2f} × {name} ({amount})"  # noqa: RUF001
+
+
+def print_beside(work: str, seconds: Mapping[str, float], mib: float = 0) -> None:
+    """The first of `seconds`, beside each of the others. `mib` is its memory."""
+    (_, ours), *others = seconds.items()
+    cost = spelled(ours) + (f", {mib:,.0f} MiB" if mib else "")
+    print_row(work, cost, ", ".join(times(ours, theirs, name) for name, theirs in others))
+
+
+def leave_out(what: str, why: str) -> None:
+    print(f"Left out {what}: {why}", file=sys.stderr, flush=True)
+
+
+def skip(why: str) -> NoReturn:
+    leave_out(" ".join([Path(sys.argv[0]).name, *sys.argv[1:]]), why)
+    sys.exit(SKIPPED)
+
+
+def can_import(python: str, module: str) -> bool:
+    return not subprocess.run([python, "-c", f"import {module}"], capture_output=True).returncode

@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""Compare critical-path order with DAGMan's on simulated graphs, and print a table for docs/benchmarks.md.
+"""Compare critical-path order with DAGMan's on simulated graphs.
+
+    order.py [SEEDS]    5 unless given
 
 The real engine runs on a simulated clock, so the figures do not depend on the machine. Each is the mean over
 several seeds of the run's length divided by the lower bound: the critical path, or all the work shared evenly
@@ -8,15 +10,17 @@ among the CPUs, whichever is longer. The earlier run that gives the durations is
 
 import random
 import statistics
+import sys
 import tempfile
 from pathlib import Path
+
+from measuring import print_row
 
 from dagman.journal.durations import Durations, Timing
 from dagman.loading.dags import Loader
 from dagman.settings import Options
 from dagman.views.simulation import Simulation
 
-SEEDS = 5
 CPUS = (16, 64, 256)
 
 
@@ -91,22 +95,18 @@ def ratios(flow, cpus, folder):
         yield simulation.now / max(path, sum(flow.seconds.values()) / cpus)
 
 
-def main():
-    print(
-        "| Graph | Nodes | CPUs | DAGMan's order | Critical path, by depth | Critical path, by past durations |"
-    )
-    print("| --- | ---: | ---: | ---: | ---: | ---: |")
+def main(seeds=5):
     for title, build in {"Montage-like": montage, "LIGO-like": ligo, "Long-tailed": long_tailed}.items():
-        flows = list(map(Workflow, range(SEEDS)))
+        flows = list(map(Workflow, range(seeds)))
         for flow in flows:
             build(flow)
         nodes = statistics.mean(len(flow.seconds) for flow in flows)
         for cpus in CPUS:
             with tempfile.TemporaryDirectory() as folder:
                 rows = [list(ratios(flow, cpus, Path(folder))) for flow in flows]
-            means = " | ".join(f"{statistics.mean(column):.2f}" for column in zip(*rows, strict=True))
-            print(f"| {title} | {nodes:,.0f} | {cpus} | {means} |", flush=True)
+            means = (f"{statistics.mean(column):.2f}" for column in zip(*rows, strict=True))
+            print_row(title, f"{nodes:,.0f}", str(cpus), *means)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

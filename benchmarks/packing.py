@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Time short jobs, packed and not, on the cluster of `tests/testbed/slurm`, which must be running and otherwise idle.
 
-    packing.py 2000 local always auto lagging parsl
-    packing.py 300 never auto
-    packing.py 200 never always --chain
+    packing.py 2000 always local auto lagging parsl
+    packing.py 300 auto never
+    packing.py 200 always never --chain
 
 Every job is `touch out/N`, and a run counts only if every file was made. Each run has a new folder, so none knows
 how long its jobs take. The tools:
@@ -13,7 +13,7 @@ how long its jobs take. The tools:
     lagging                 always, while the jobs see the folder through tests/testbed/laggy, 1 s late. Needs root
     parsl                   Parsl's HighThroughputExecutor in one allocation, with everything on loopback
 
-Install Parsl outside the project's environment, and name its Python with --parsl-python.
+Install Parsl outside the project's environment, and name its Python in $PEERS_PYTHON.
 """
 
 import argparse
@@ -26,6 +26,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from measuring import PEERS_PYTHON, can_import, leave_out, print_beside, skip
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.backends.slurm.clusters import Cluster
@@ -33,6 +35,12 @@ from tests.backends.slurm.lagging import LAGGY
 from tests.waiting import until
 
 CPUS = 8
+NAMES = {
+    "local": "the local pool",
+    **{value: f'`pack = "{value}"`' for value in ("always", "auto", "never")},
+    "lagging": "through a folder that lags by 1 s",
+    "parsl": "Parsl in one allocation",
+}
 PARSL = """
 import os, sys
 import parsl
@@ -66,8 +74,8 @@ with parsl.load(parsl.Config(executors=[executor], usage_tracking=0, initialize_
 def command_for(tool, folder, options):
     if tool == "parsl":
         (folder / "run.py").write_text(PARSL)
-        path = shlex.quote(os.path.dirname(options.parsl_python))
-        return f"PATH={path}:$PATH {shlex.quote(options.parsl_python)} run.py {options.count} {options.chain} {CPUS}"
+        path = shlex.quote(os.path.dirname(PEERS_PYTHON))
+        return f"PATH={path}:$PATH {shlex.quote(PEERS_PYTHON)} run.py {options.count} {options.chain} {CPUS}"
     lines = [f"JOB {number} j.sub" for number in range(options.count)]
     lines += [f"PARENT {number - 1} CHILD {number}" for number in range(1, options.count) if options.chain]
     (folder / "w.dag").write_text("\n".join(lines))
@@ -103,19 +111,23 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("count", type=int)
-    parser.add_argument("tools", nargs="+", choices=("local", "always", "auto", "never", "lagging", "parsl"))
+    parser.add_argument("tools", nargs="+", choices=NAMES)
     parser.add_argument("--chain", action="store_true", help="each job waits for the one before")
-    parser.add_argument("--parsl-python", default=sys.executable, metavar="PATH")
     options = parser.parse_args()
     bed = Cluster()
     if not bed.is_running():
-        parser.error("start the cluster first: tests/testbed/slurm start")
+        skip("start the cluster first: tests/testbed/slurm start")
     os.environ["SLURM_CONF"] = bed.config
-    first = None
-    for tool in options.tools:
-        seconds = timed(tool, options)
-        first = first or seconds
-        print(f"{tool:10} {seconds:7.1f} s {seconds / first:6.2f}x", flush=True)
+    if "parsl" in options.tools and not can_import(PEERS_PYTHON, "parsl"):
+        leave_out("parsl", f"{PEERS_PYTHON} lacks it")
+        options.tools.remove("parsl")
+    if "lagging" in options.tools and os.geteuid():
+        leave_out("lagging", "it needs root")
+        options.tools.remove("lagging")
+    work = f"A chain of {options.count:,}" if options.chain else f"{options.count:,} jobs"
+    print_beside(
+        f"{work}, {NAMES[options.tools[0]]}", {NAMES[tool]: timed(tool, options) for tool in options.tools}
+    )
 
 
 if __name__ == "__main__":

@@ -7,17 +7,18 @@
     peers.py --plan grid 1000000 dag ninja   load and check the graph, run nothing
 
 Every job is `touch out/NAME`, two run at a time, and a run counts only if every file was made.
-Prints the median wall time, the largest process's peak memory, and the ratio to the first tool.
+Prints the median wall time of the first tool, beside that of each other.
 Tools come from PATH: dag, make, ninja, makeflow, doit, luigi, snakemake, and dagman
 (condor_dag_checker, with --plan only).
 """
 
 import argparse
 import os
+import shutil
 import sys
 from pathlib import Path
 
-from measuring import Cost, measure, medians, new_folder, write_lines
+from measuring import Cost, leave_out, measure, medians, new_folder, print_beside, write_lines
 
 PARENTS = {
     "wide": "[]",
@@ -125,7 +126,15 @@ def once(tool: str, shape: str, jobs: int, plan: bool) -> Cost:
     return cost
 
 
+def installed(tools: list[str]) -> list[str]:
+    found = [tool for tool in tools if shutil.which((TOOLS[tool][1] or TOOLS[tool][2]).split()[0])]
+    if missing := [tool for tool in tools if tool not in found]:
+        leave_out(", ".join(missing), "not on PATH")
+    return found
+
+
 def compare(shape: str, jobs: int, tools: list[str], *, plan: bool = False, runs: int = 3) -> dict[str, Cost]:
+    tools = installed(tools)
     costs = medians(lambda: [once(tool, shape, jobs, plan) for tool in tools], runs)
     return dict(zip(tools, costs, strict=True))
 
@@ -139,10 +148,9 @@ def main() -> None:
     parser.add_argument("tools", nargs="+", choices=TOOLS, metavar="tool")
     parser.add_argument("--plan", action="store_true")
     parser.add_argument("--runs", type=int, default=3)
-    costs = compare(**vars(parser.parse_args()))
-    first = next(iter(costs.values()))
-    for tool, cost in costs.items():
-        print(f"{tool:10} {cost.seconds:9.2f} s {cost.mib:8.0f} MiB {cost.seconds / first.seconds:8.2f} x")
+    given = parser.parse_args()
+    costs = compare(**vars(given))
+    print_beside(f"`{given.shape} {given.jobs}`", {tool: cost.seconds for tool, cost in costs.items()})
 
 
 if __name__ == "__main__":

@@ -1,19 +1,19 @@
 #!/usr/bin/env python3
 """Time finding that a finished workflow is current, beside make and Snakemake.
 
-    reruns.py [NODES]   100,000 unless given, each with an input and an output. Snakemake is timed at a tenth of that.
+    reruns.py 100000 make
+    reruns.py 10000 snakemake
 
-The workflow is first run for real, which takes minutes.
+Each node has an input and an output. The workflow is first run for real, which takes minutes.
 """
 
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
-from measuring import Cost, bare_environment, measure, medians, new_folder, write_lines
+from measuring import Cost, bare_environment, measure, medians, new_folder, print_beside, skip, write_lines
 
 COMMANDS = {"dag": "dag submit w.dag", "make": "make -r", "snakemake": "snakemake -c1 -q all"}
 SUBMIT_FILE = [
@@ -56,16 +56,17 @@ def compare(nodes: int, tools: list[str]) -> dict[str, Cost]:
     return dict(zip(tools, costs, strict=True))
 
 
-def comparisons(nodes: int = 100_000) -> Iterator[tuple[str, dict[str, Cost]]]:
-    for size, peer in ((nodes, "make"), (nodes // 10, "snakemake")):
-        if shutil.which(peer):
-            yield f"Finding {size:,} finished nodes current", compare(size, ["dag", peer])
+def main() -> None:
+    if len(sys.argv) != 3 or sys.argv[2] not in COMMANDS:
+        sys.exit(__doc__)
+    nodes, peer = int(sys.argv[1]), sys.argv[2]
+    if not shutil.which(peer):
+        skip(f"{peer} is not on PATH")
+    costs = compare(nodes, ["dag", peer])
+    print_beside(
+        f"{nodes:,} finished nodes", {tool: cost.seconds for tool, cost in costs.items()}, costs["dag"].mib
+    )
 
 
 if __name__ == "__main__":
-    for title, costs in comparisons(*map(int, sys.argv[1:])):
-        print(
-            title,
-            *(f"{tool} {cost.seconds:.2f} s, {cost.mib:.0f} MiB" for tool, cost in costs.items()),
-            sep="; ",
-        )
+    main()

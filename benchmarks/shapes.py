@@ -1,9 +1,13 @@
-"""DAGs of awkward shapes, each at two sizes. Nodes are NOOP unless the shape needs a job."""
+"""DAGs of awkward shapes, each at two sizes. Nodes are NOOP unless the shape needs a job.
 
+shapes.py [DEPTH]    of the smaller chain, 10,000 unless given. The other shapes are in proportion.
+"""
+
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from measuring import measure, new_folder, write_lines
+from measuring import measure, new_folder, print_row, write_lines
 
 NO_WORK = ["executable = /bin/true", "queue"]
 
@@ -53,9 +57,10 @@ def queue(size: int, folder: Path) -> Iterator[str]:
     yield "JOB n j.sub"
 
 
+USUAL_DEPTH = 10_000
 SHAPES = {
     "{0:,} parents joined to {0:,} children": (join, 3000),
-    "a chain {:,} deep": (chain, 10_000),
+    "a chain {:,} deep": (chain, USUAL_DEPTH),
     "{:,} categories of ten nodes": (categories, 1000),
     "{:,} sub-DAGs of 100 nodes": (subdags, 100),
     "splices nested {:,} deep": (splices, 100),
@@ -64,8 +69,9 @@ SHAPES = {
 }
 
 
-def rows() -> Iterator[list[str]]:
-    for title, (write, small) in SHAPES.items():
+def main(depth: int = USUAL_DEPTH) -> None:
+    for title, (write, usual) in SHAPES.items():
+        small = max(1, usual * depth // USUAL_DEPTH)
         cells, costs = [title.format(small)], []
         for size in (small, 10 * small):
             with new_folder() as folder:
@@ -73,8 +79,9 @@ def rows() -> Iterator[list[str]]:
                 costs.append(measure("dag submit --cpus 2 w.dag", folder))
                 kept = sum(path.is_file() for path in (folder / "w.dag.run").rglob("*"))
             cells.append(f"{costs[-1].seconds:.2f} s, {costs[-1].mib:.0f} MiB")
-        yield [
-            *cells,
-            f"{costs[1].seconds / costs[0].seconds:.1f}, {costs[1].mib / costs[0].mib:.1f}",
-            str(kept),
-        ]
+        growth = f"{costs[1].seconds / costs[0].seconds:.1f}, {costs[1].mib / costs[0].mib:.1f}"
+        print_row(*cells, growth, str(kept))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time short jobs on the cluster of `tests/testbed/slurm`, which must be running and otherwise idle.
 
-    slurm.py 300 sbatch dag snakemake
+    slurm.py 300 dag sbatch snakemake
 
 Every job is `touch out/N`, and a run counts only if every file was made. The tools:
 
@@ -21,6 +21,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from measuring import leave_out, print_beside, skip
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -95,14 +97,16 @@ def main():
     options = parser.parse_args()
     bed = Cluster()
     if not bed.is_running():
-        parser.error("start the cluster first: tests/testbed/slurm start")
+        skip("start the cluster first: tests/testbed/slurm start")
     os.environ["SLURM_CONF"] = bed.config
-    first = None
+    seconds = {}
     for name in options.tools:
-        seconds, made = timed(name, options.count, options.patience, bed)
-        first = first or seconds
-        note = f"  interrupted with {made} of {options.count} done" if seconds == options.patience else ""
-        print(f"{name:10} {seconds:7.1f} s {seconds / first:6.2f}x{note}", flush=True)
+        took, made = timed(name, options.count, options.patience, bed)
+        if made < options.count:
+            leave_out(name, f"interrupted with {made} of {options.count} done")
+        else:
+            seconds["a bare `sbatch --array`" if name == "sbatch" else name] = took
+    print_beside(f"{options.count:,} short jobs on Slurm, not packed", seconds)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,14 @@ host is this machine, so it shares its cores with the manager and with both ends
 
 import argparse
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from measuring import print_beside, skip
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -29,8 +30,7 @@ WAYS = {
 }
 
 
-def run(way: str, options: argparse.Namespace, server: Server) -> tuple[float, float]:
-    """The seconds that it took, and the CPU seconds of the manager and its children."""
+def run(way: str, options: argparse.Namespace, server: Server) -> float:
     backend, lines, commands = WAYS[way]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -45,15 +45,11 @@ def run(way: str, options: argparse.Namespace, server: Server) -> tuple[float, f
         (folder / "w.dag").write_text("".join(nodes + edges * options.chain))
         command = ["dag", "submit", "--backend", backend, "--cpus", str(options.cpus), "w.dag"]
         environment = {**os.environ, "DAGMAN_SETTINGS": str(folder / "dagman.toml"), "XDG_STATE_HOME": name}
-        began, used = time.perf_counter(), cpu_seconds()
+        began = time.perf_counter()
         subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
         seconds = time.perf_counter() - began
         assert len(list(folder.glob("*.done"))) == options.jobs
-    return seconds, cpu_seconds() - used
-
-
-def cpu_seconds() -> float:
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    return seconds
 
 
 def main() -> None:
@@ -65,18 +61,15 @@ def main() -> None:
     parser.add_argument("--chain", action="store_true", help="each job waits for the one before")
     options = parser.parse_args()
     if reason := why_no_server():
-        sys.exit(reason)
+        skip(reason)
     with tempfile.TemporaryDirectory() as folder:
         server = Server(folder).start()
         try:
             rounds = [{way: run(way, options, server) for way in options.ways} for _ in range(options.rounds)]
         finally:
             server.stop()
-    print(f"{options.jobs} jobs on {options.cpus} CPUs, median of {options.rounds}")
-    for way in options.ways:
-        seconds, cpu = map(statistics.median, zip(*(each[way] for each in rounds), strict=True))
-        ratio = statistics.median(each[way][0] / each[options.ways[0]][0] for each in rounds)
-        print(f"{way:13} {seconds:6.2f} s  {ratio:5.2f} x {options.ways[0]}  ({cpu:.2f} s of CPU under dag)")
+    seconds = {f"`{way}`": statistics.median(each[way] for each in rounds) for way in options.ways}
+    print_beside(f"{options.jobs:,} short jobs, `{options.ways[0]}`", seconds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What a submit, a status and the next start cost with 100 requests queued, and with 100,000.
 
-    python -m benchmarks.stork_queue [--requests 100000]
+    stork_queue.py [--requests 100000]
 
 The requests wait for a loopback port that refuses connections. Commands are timed as whole processes, the two
 queues taking turns, and the medians are printed. The next start runs from a killed scheduler to the end of a
@@ -9,7 +9,6 @@ new transfer.
 
 import argparse
 import os
-import resource
 import signal
 import socket
 import statistics
@@ -19,6 +18,8 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+
+from measuring import print_beside, print_row, times
 
 from stork import Queue
 
@@ -31,9 +32,7 @@ def fill(folder, count, port):
         for number in range(count)
     )
     queue = Queue(Path(folder, f"queue-{count}"))
-    began = time.perf_counter()
     queue.submit(requests)
-    print(f"{count} requests queued in {time.perf_counter() - began:.2f} s; {peak_memory(queue)}")
     return queue
 
 
@@ -43,26 +42,25 @@ def scheduler_of(queue):
     return int(scheduler.partition("@")[0])
 
 
-def peak_memory(queue):
-    """Read from Linux's /proc."""
+def peak_mib(queue):
+    """Of its scheduler. Read from Linux's /proc."""
     lines = Path(f"/proc/{scheduler_of(queue)}/status").read_text().splitlines()
     kib = next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
-    return f"its scheduler has used at most {kib // 1024} MiB"
+    return kib / 1024
 
 
 def timed(queue, *arguments):
-    """Seconds on the clock, and of the command's own CPU."""
-    began, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    began = time.perf_counter()
     command = [sys.executable, "-m", "stork", *arguments, "--queue", queue.folder]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - began, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
+    return time.perf_counter() - began
 
 
-def measure(queue, file, times):
-    times["submit"].append(timed(queue, "copy", file, f"{file}.copy"))
-    times["status"].append(timed(queue, "status"))
+def measure(queue, file, seconds):
+    seconds["A submit"].append(timed(queue, "copy", file, f"{file}.copy"))
+    seconds["A status"].append(timed(queue, "status"))
     os.kill(scheduler_of(queue), signal.SIGKILL)
-    times["next start"].append(timed(queue, "copy", file, f"{file}.copy", "--wait"))
+    seconds["The next start"].append(timed(queue, "copy", file, f"{file}.copy", "--wait"))
 
 
 def main():
@@ -78,15 +76,12 @@ def main():
         for _ in range(ROUNDS):
             measure(queues[0], str(file), few)
             measure(queues[1], str(file), many)
-        print(f"{'seconds (CPU)':14}{counts[0]:>16}{counts[1]:>16}   ratio")
         for name in few:
-            medians = [
-                [statistics.median(part) for part in zip(*one[name], strict=True)] for one in (few, many)
-            ]
-            cells = "".join(f"{f'{clock:.3f} ({cpu:.3f})':>16}" for clock, cpu in medians)
-            print(f"{name:14}{cells}{medians[1][0] / medians[0][0]:8.2f}")
-        for count, queue in zip(counts, queues, strict=True):
-            print(f"After a restart with {count}, {peak_memory(queue)}")
+            medians = {"many": statistics.median(many[name]), "with 100": statistics.median(few[name])}
+            print_beside(f"{name} with {counts[1]:,} requests queued", medians)
+        least, most = map(peak_mib, queues)
+        print_row("The scheduler's memory", f"{most:.0f} MiB", times(most, least, "with 100", "MiB"))
+        for queue in queues:
             os.kill(scheduler_of(queue), signal.SIGKILL)
 
 

@@ -13,7 +13,7 @@ A case is `file`, or a protocol and a direction such as `sftp-up`; the default i
 Each time is that of a whole command, `stork copy --wait` with a new queue or `rclone copy`, and counts only
 if every file arrived whole. Both use one stream for a file (but in `capped`), compare sizes, keep times,
 and hash only what they send to S3. Stork syncs what it writes to the local disk, so the same is done for rclone
-by a `sync` after its end; the last column leaves that out, and sets our durable copy against one that is still
+by a `sync` after its end; the speed in brackets leaves that out, and sets our durable copy against one that is still
 in memory.
 
 Start the servers with `sudo SERVED=/dev/shm/served tests/testbed/storage start`. A real server has a disk of its
@@ -36,6 +36,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
+
+from measuring import print_row, skip
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -69,14 +71,13 @@ with contextlib.suppress(ChildProcessError):
     while True:
         os.wait()
 used = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(json.dumps([seconds, synced, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024]))
+print(json.dumps([seconds, synced, used.ru_maxrss / 1024]))
 """
 
 
 class Cost(NamedTuple):
     seconds: float
     synced_seconds: float
-    cpu_seconds: float
     peak_mib: float  # of the largest process
 
 
@@ -199,26 +200,21 @@ def measure(case, tools, count, size, runs, at_once=4, is_capped=False):
 
 
 def compare(cases, count, size, runs, is_capped=False):
-    print(f"{count} x {size} bytes, median of {runs}; a speed above 1 is ours being faster")
-    print(f"{'':12}  stork s  CPU s   MiB  rclone s  CPU s   MiB     speed  unsynced")
-    figures = "{:9.2f}{:7.2f}{:6.0f} ".format
     for case in cases:
         measure(case, ["stork"], 1, 1, runs=1)  # compiles the bytecode
         ours, theirs = measure(case, ["stork", "rclone"], count, size, runs, is_capped=is_capped)
         alike = theirs.seconds if case.endswith("-up") else theirs.synced_seconds
-        speeds = f"{alike / ours.seconds:9.2f}{theirs.seconds / ours.seconds:10.2f}"
-        print(f"{case:12}{figures(ours.seconds, *ours[2:])}{figures(alike, *theirs[2:])}{speeds}", flush=True)
+        unsynced = "" if case.endswith("-up") else f" ({theirs.seconds / ours.seconds:.2f})"
+        work = f"{case}, {count:,} files" if count > 1 else f"{case}, {size // MIB:,} MiB"
+        cost = f"{ours.seconds:.2f} s, {ours.peak_mib:.0f} MiB"
+        print_row(work, cost, f"{alike:.2f} s", f"{alike / ours.seconds:.2f}{unsynced}")
 
 
 def memory(cases, size):
     for case in cases:
         sizes = (size // 10, size)
         peaks = {one: measure(case, ["stork"], 10, one, runs=1, at_once=10)[0].peak_mib for one in sizes}
-        print(
-            f"{case:12}",
-            *(f"{peak:5.0f} MiB for 10 x {one // MIB} MiB" for one, peak in peaks.items()),
-            flush=True,
-        )
+        print_row(case, *(f"{peak:.0f} MiB for files of {one / MIB:g} MiB" for one, peak in peaks.items()))
 
 
 def resume(cases, size):
@@ -227,7 +223,7 @@ def resume(cases, size):
         if f"{protocol}-{direction}" in cases:
             with tempfile.TemporaryDirectory() as folder, Storage(folder) as storage:
                 share = share_moved_after_a_kill(storage, Path(folder, "queue"), protocol, direction, data)
-            print(f"{f'{protocol}-{direction}':12} the next run moved {share:.1%}", flush=True)
+            print_row(f"{protocol}-{direction}", f"{share:.1%}")
 
 
 def main():
@@ -243,7 +239,7 @@ def main():
     if unknown := set(given.cases) - set(CASES):
         parser.error(f"no case is named {unknown.pop()}; choose from {', '.join(CASES)}")
     if not bed():
-        parser.error("start the servers first: sudo SERVED=/dev/shm/served tests/testbed/storage start")
+        skip("start the servers first: sudo SERVED=/dev/shm/served tests/testbed/storage start")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its large files are deleted
     if given.what == "large":
         compare(given.cases, 1, (given.mib or 2048) * MIB, given.runs)

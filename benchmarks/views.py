@@ -18,6 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from measuring import print_row
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from dagman.engine.facts import RunReported
@@ -49,11 +51,13 @@ def measure_chain(folder, depth):
 
 
 def measure_runs(folder, runs):
-    """`old` ran in the first run alone, and `never` in none."""
+    """By command: its CPU time after whole runs or after rescued ones, whichever is more.
+    `old` ran in the first run alone, and `never` in none."""
     nodes = "".join(f"JOB n{number} j.sub\n" for number in range(3000))
     rest = "JOB bad bad.sub\nJOB never j.sub\nPARENT bad CHILD never\n"
     commands = ["status", "why n5", "why old", "why never", "logs old", "logs never", "graph d.dag -o d.svg"]
     commands += ["submit --dry-run -force d.dag", "submit --dry-run -force --order critical-path d.dag"]
+    slowest = {}
     for kind, done in (("whole", ""), ("rescued", " DONE")):
         (place := folder / kind).mkdir()
         (place / "bad.sub").write_text("executable = /bin/false\nqueue\n")
@@ -75,7 +79,13 @@ def measure_runs(folder, runs):
             if command == "submit -force d.dag":
                 (place / "d.dag").write_text(rest)
             seconds = min(cpu_seconds(place, command) for _ in range(3 if command in commands else 1))
-            print(f"{runs:>4} {kind:<7} runs  {seconds:5.2f} s  dag {command}", flush=True)
+            slowest[command] = max(seconds, slowest.get(command, 0))
+    return slowest
+
+
+def print_runs(columns):
+    for command in columns[0]:
+        print_row(f"`dag {command}`", *(f"{column[command]:.2f} s" for column in columns))
 
 
 def cpu_seconds(folder, command):
@@ -133,10 +143,13 @@ def main():
     }
     if len(sys.argv) < 2 or sys.argv[1] not in measures:
         sys.exit(__doc__)
+    results = []
     for sizes in [[int(word)] for word in sys.argv[2:]] or [[]]:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["XDG_STATE_HOME"] = folder
-            measures[sys.argv[1]](Path(folder), *sizes)
+            results.append(measures[sys.argv[1]](Path(folder), *sizes))
+    if sys.argv[1] == "runs":
+        print_runs(results)
 
 
 if __name__ == "__main__":
