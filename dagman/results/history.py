@@ -6,6 +6,7 @@ record is read when it is asked for.
 
 import json
 import mmap
+import os
 import re
 import sys
 from array import array
@@ -14,11 +15,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import filterfalse
 from math import inf
 from typing import Any, BinaryIO
 
 from dagman.engine import facts
 from dagman.folder.layout import RunFolder
+from dagman.graph.model import Graph
 from dagman.journal.records import decode, decode_last_field, opening_of
 from dagman.results.record import ABSENT, Result, Stamp, read_result
 
@@ -67,9 +70,11 @@ class Absence:
 class History:
     """Nodes go by their full names. A run that started over voids all before it, so that is read only if `whole`."""
 
-    def __init__(self, folder: RunFolder, *, whole: bool = False, until: int = sys.maxsize) -> None:
-        """`until` is the place of the first record to leave out."""
-        self._path, self._until = folder.journal, until
+    def __init__(
+        self, folder: RunFolder, *, whole: bool = False, until: int = sys.maxsize, graph: Graph | None = None
+    ) -> None:
+        """`until` is the place of the first record to leave out. The names in `graph` are not stored twice."""
+        self._path, self._until, self._graph = folder.journal, until, graph
         self._file: BinaryIO | None = None
         self._offset = 0 if whole else _last_start_over(folder.journal)
         self._rows: dict[str, int] = {}
@@ -103,12 +108,18 @@ class History:
             except (FileNotFoundError, NotADirectoryError):
                 return
         self._file.seek(self._offset)
-        while block := self._file.read(_BLOCK) + self._file.readline():
+        size = os.fstat(self._file.fileno()).st_size  # making room for a whole block costs as much as a job
+        while self._offset < size and (block := self._read_lines(min(_BLOCK, size - self._offset))):
             length = min(block.rfind(b"\n") + 1, self._until - self._offset)
             self._fold(block, length)
             self._offset += length
             if length < len(block):
                 return
+
+    def _read_lines(self, least: int) -> bytes:
+        assert self._file
+        block = self._file.read(least)
+        return block if block.endswith(b"\n") else block + self._file.readline()
 
     @property
     def is_empty(self) -> bool:
@@ -134,7 +145,9 @@ class History:
 
     def former_nodes(self, path: str, own_names: Mapping[str, int]) -> Iterator[str]:
         """As `absent_from`, whether or not they have succeeded since a run started over."""
-        names = self._inner_names.get(path, ()) if path else self._rows.keys() - own_names.keys()
+        names = (
+            self._inner_names.get(path, ()) if path else [*filterfalse(own_names.__contains__, self._rows)]
+        )
         owns = ((name, name.removeprefix(path)) for name in names)
         return (name for name, own in owns if own not in own_names and own.partition("/")[0] not in own_names)
 
@@ -205,13 +218,14 @@ class History:
             return began.time, ended.time
         return None
 
-    def spans(self, names: Iterable[str]) -> tuple[list[int], list[int]]:
+    def spans(self, names: Iterable[str]) -> tuple["array[int]", "array[int]"]:
         """`began` and `ended`, for many."""
         rows = list(map(self._rows.get, names))
         began, ended = self._began, self._ended
-        return [0 if row is None else began[row] for row in rows], [
-            0 if row is None else ended[row] for row in rows
-        ]
+        return (
+            array("q", (0 if row is None else began[row] for row in rows)),
+            array("q", (0 if row is None else ended[row] for row in rows)),
+        )
 
     def differed(self, name: str) -> int:
         """When it last ended with other outputs than the time before."""
@@ -269,6 +283,8 @@ class History:
         return decode_last_field(self._file.readline(), b"result")
 
     def _add_row(self, name: str) -> int:
+        if self._graph and (node := self._graph.index.get(name)) is not None:
+            name = self._graph.names[node]
         row = self._rows[name] = len(self._states)
         self._states.append(NEVER_BEGAN)
         for column in (self._began, self._ended, self._differed, self._records):

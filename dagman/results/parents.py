@@ -33,7 +33,7 @@ class NewerParents:
             return set()
         graph, size = self.dag.graph, len(self.dag.graph.names)
         began, ended = self._history.spans(map(self.dag.path.__add__, graph.names))
-        ended += [0] * graph.junctions
+        ended.extend([0] * graph.junctions)
         for tail, head in zip(graph.tails, graph.heads, strict=True) if graph.junctions else ():
             if head >= size:
                 ended[head] = max(ended[head], ended[tail])

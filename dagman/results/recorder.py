@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
 from itertools import islice
@@ -113,7 +113,7 @@ class Recorder:
         self.has_earlier_results = True
         self._parents.clear()
 
-    def accept(self, findings: Iterable[Finding], *, only_programs: bool) -> None:
+    def accept(self, findings: Sequence[Finding], *, only_programs: bool) -> None:
         for number, finding in enumerate(findings, 1):
             earlier = self.assessor.history.result(finding.name)
             if only_programs and finding.change and earlier:
@@ -125,6 +125,8 @@ class Recorder:
                 self._take(finding.name, self._observer.take(finding.dag, finding.node, earlier))
             if number % _FILES_PER_FACT == 0:
                 self._flush()
+        if findings:
+            self.history.catch_up()
 
     def inner_start(self, loaded: LoadedDag, dag: DagState, node: int) -> tuple[Start, Plan | None]:
         """A sub-DAG may have run before in this very run."""
@@ -147,7 +149,11 @@ class Recorder:
     def stays(self, dag: DagState, node: int) -> bool:
         """Whether its earlier result is current after all, now that its parents are done."""
         name = dag.path + dag.graph.names[node]
-        if node in dag.attempts or dag.specs[node].role is not Role.NORMAL or not self.history.stands(name):
+        if node in dag.attempts or dag.specs[node].role is not Role.NORMAL:
+            return False
+        # Only a node that has had a turn can have got a result since the journal was last read.
+        is_first_turn = dag.parent is None and not dag.was_reset
+        if (is_first_turn and not self.assessor.history.stands(name)) or not self.history.stands(name):
             return False
         if dag.id not in self._parents or self._parents[dag.id].dag is not dag:  # as after `dag reload`
             self._parents[dag.id] = NewerParents(dag, self.assessor.history, self._observer.reader)

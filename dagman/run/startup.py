@@ -25,6 +25,7 @@ from dagman.loading.dags import LoadedDag, Loader
 from dagman.recovery.dag_copy import copy_dag, differences
 from dagman.recovery.replay import LAST_EVENTS, options_for_journal, replay, unfinished_launches
 from dagman.results.assessment import Assessor
+from dagman.results.history import History
 from dagman.results.plan import Mode, Plan
 from dagman.results.preview import has_nothing_to_run
 from dagman.results.recorder import Recorder
@@ -108,8 +109,10 @@ class Startup:
         )
         _refuse_emptied_dags(engine)
         last_sign_of_life = os.path.getmtime(folder.journal)
-        executor = self._executor(engine, run.started, self._assessor(loader))
         assert engine.root
+        assessor = self._assessor(loader)
+        assessor.history = History(folder, graph=engine.root.graph)
+        executor = self._executor(engine, run.started, assessor)
         executor.results.has_earlier_results = True
         executor.results.mode = cast(Mode, engine.root.opened.changed or "go on")
         resets = []

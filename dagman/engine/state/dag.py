@@ -372,6 +372,7 @@ class DagState:
         self.max_jobs = settings.max_jobs
         self.held_nodes: set[int] = set()
         self.edits: dict[int, dict[str, str]] = {}
+        self.was_reset = False  # whether any node was sent back to waiting
         self.reset_nodes: set[int] = set()  # sub-DAGs among these ignore their rescue files
         self.opened_nodes: set[int] = set()  # sub-DAGs whose rescue files, if any, are of this run
         self.steered_categories: set[str] = set()

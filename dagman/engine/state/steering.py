@@ -164,6 +164,7 @@ def _reset(dag: DagState, nodes: list[int], fact: NodesReset) -> None:
         dag.wanted is not None and not fact.if_changed
     ):  # a result that the user discards is made again, despite --only
         dag.wanted |= nodes_needed_for(dag.graph, (node for node in nodes if dag.nodes.states[node] == DONE))
+    dag.was_reset = True
     dag.reset_nodes.update(() if fact.if_changed else outdated_subdags(dag, nodes))
     for node in nodes:
         dag.retries_used.pop(node, None)
