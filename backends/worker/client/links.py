@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from contextlib import ExitStack, suppress
+from typing import ContextManager
 
 from ..files.scratch import remove_tree
 from ..pool import records
@@ -17,6 +18,7 @@ from ..protocol import VERSION, Encoder, line
 from ..reports import Report, UnknownReport
 from ..system import disks, processes
 from ..system.machine import scratch_base
+from . import spare
 
 SILENCE_SECONDS = 300.0  # after which a pool on another host counts as dead
 _SOCKET_PATH_BYTES = 100  # Linux allows 107, and macOS 103
@@ -130,7 +132,8 @@ def start(folder: str, run_id: str) -> Attached:
         with pools_end:
             with disks.replacing(path) as file:
                 file.write(line((records.FORMAT, VERSION, header)))
-            return Attached(path, connection, _spawn(pools_end, path))
+            child = spare.make_a_pool(pools_end, path) or _spawn(pools_end, records.log_of(path), path)
+            return Attached(path, connection, child)
     except OSError:
         connection.close()
         records.remove(path)
@@ -168,11 +171,16 @@ def worker_command(*arguments: str) -> list[str]:
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, package_parent, *arguments]
 
 
-def _spawn(link: socket.socket, path: str) -> int:
-    words = worker_command("pool", path)
+def spare_pool(title: str) -> ContextManager[None]:
+    """Within it, `start` is quick. `title` tells in a list of processes what the pool is for."""
+    return spare.keeping(lambda connection: _spawn(connection, os.devnull, "--for", title))
+
+
+def _spawn(link: socket.socket, log: str, *arguments: str) -> int:
+    words = worker_command("pool", *arguments)
     actions = [
         (os.POSIX_SPAWN_DUP2, link.fileno(), 0),
         (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_RDWR, 0),
-        (os.POSIX_SPAWN_OPEN, 2, records.log_of(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
+        (os.POSIX_SPAWN_OPEN, 2, log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
     ]
     return os.posix_spawn(words[0], words, os.environ, file_actions=actions, setsigmask=_TERMINAL_SIGNALS)
