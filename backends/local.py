@@ -15,7 +15,6 @@ from dagman._backends.base.lend_settings import promised_attributes
 from dagman._backends.base.tasks import Tasks, ad_of_survey, event_of, report_of
 from dagman._backends.worker.client import recovery
 from dagman._backends.worker.client.pool_client import PoolClient
-from dagman._backends.worker.job import containers
 from dagman._backends.worker.protocol import VERSION, Config, NewerRecords, Task
 from dagman._backends.worker.reports import LAST
 from dagman._backends.worker.system import disks, machine
@@ -162,6 +161,8 @@ class LocalBackend(Backend):
 def _container_fault(job: Job) -> str | None:
     if not job.container or machine.find_runtime(job.container.image):
         return None
+    from dagman._backends.worker.job import containers
+
     return containers.why_no_runtime(job.container.image)
 
 

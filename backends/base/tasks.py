@@ -3,10 +3,9 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dagman._backends.base.hooks import NO_HOOKS, Hooks, hooks_of, why_unreadable
-from dagman._backends.base.launches import LastEvent
 from dagman._backends.worker import reports
 from dagman._backends.worker.protocol import Shape, Task
 from dagman.backend import (
@@ -31,6 +30,9 @@ from dagman.job import NOTHING, Job, Transfer
 from dagman.jobad import ad_file_text, job_ad_text
 from dagman.language.classad import Ad, literal
 from dagman.matching import UnsettledMacro, machine_ad, mismatch, settle, slot_ad, suitable_gpus
+
+if TYPE_CHECKING:
+    from dagman._backends.base.launches import LastEvent
 
 UNIVERSES = ("vanilla", "local", "scheduler", "script")
 _SHAPES_KEPT = 256
@@ -59,7 +61,7 @@ def event_of(report: reports.Report) -> Event:
     return _EVENTS[type(report)](*report)
 
 
-def report_of(last: LastEvent) -> reports.Report:
+def report_of(last: "LastEvent") -> reports.Report:
     """For a launch that ends on the manager's side, and is put on record as if the worker had told it."""
     return reports.from_message((type(last).__name__.lower(), *last))
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_URL_SECRETS = re.compile(r"""(?<=://)(?:[^\s/"']*@)?([^\s?"']*)(\?[^\s"']*[^\s"':,;.)])?""")
+_CONTROL = r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+_URL_SECRETS = r"""(?<=://)(?:[^\s/"']*@)?([^\s?"']*)(\?[^\s"']*[^\s"':,;.)])?"""
 _EXCERPT_WIDTH = 100
 
 
@@ -61,14 +61,14 @@ class InvalidInput(DagmanError):
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a user's text cannot steer a terminal or forge a line."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text if text.isprintable() else re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], text)
 
 
 def without_passwords(text: str) -> str:
     """The login and the query of a URL may hold a password, a token or a signature."""
     if "://" not in text:
         return text
-    return _URL_SECRETS.sub(lambda found: found[1] + ("?..." if found[2] else ""), text)
+    return re.sub(_URL_SECRETS, lambda found: found[1] + ("?..." if found[2] else ""), text)
 
 
 def nearest(word: str, candidates: Iterable[str]) -> str | None:

@@ -6,17 +6,14 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from dagman.backend import Ended
 from dagman.common.problems import Place, Problem
 from dagman.common.whole_files import replace_file
 from dagman.condor import eventlog, joblog
-from dagman.condor.dagman_logs import DagmanLogs
 from dagman.condor.debug import append_debug_output
-from dagman.condor.dot import dot_text
-from dagman.condor.jobstate import JobstateLog
 from dagman.condor.metrics import metrics_text
-from dagman.condor.node_status import node_status_text
 from dagman.condor.rescue import write_save_point
 from dagman.engine import facts
 from dagman.engine.engine import Subject
@@ -25,6 +22,9 @@ from dagman.engine.state.dag import Cluster, DagState, JobState, ScriptRun
 from dagman.folder.layout import RunFolder, shown
 from dagman.folder.permissions import create_like, mode_like
 from dagman.loading.dags import Loader
+
+if TYPE_CHECKING:
+    from dagman.condor.dagman_logs import DagmanLogs
 
 _NODE_STARTS = (facts.ScriptLaunched, facts.Submitted, facts.SubmitFailed, facts.NodeDone, facts.DagOpened)
 _LEAST_SECONDS = 1.0
@@ -35,8 +35,11 @@ class _OptionalFiles:
     """What one DAG has asked for, beyond the files that every DAG gets."""
 
     def __init__(self, dag: DagState, loader: Loader) -> None:
-        path = dag.dag.jobstate_log
-        self.jobstate = JobstateLog(dag, path, loader) if path else None
+        self.jobstate = None
+        if path := dag.dag.jobstate_log:
+            from dagman.condor.jobstate import JobstateLog
+
+            self.jobstate = JobstateLog(dag, path, loader)
         specs = dag.specs if any(dag.specs[node].save_point for node in dag.graph.samples) else ()
         self.unsaved = {node: spec.save_point for node, spec in enumerate(specs) if spec.save_point}
         self.dot_numbers = itertools.count()
@@ -58,6 +61,8 @@ class CondorFiles:
     def follow(self, dag: DagState, now: float) -> None:
         """A DAG has opened, or has been recovered."""
         if out_folder := self._loader.options.dagman_out:
+            from dagman.condor.dagman_logs import DagmanLogs
+
             logs = self._logs[dag] = DagmanLogs(dag, out_folder, self._append)
             with self._warning_on_error(dag.dag.files[0]):
                 logs.begin(now, is_recovered=now != dag.opened.time)
@@ -169,6 +174,8 @@ class CondorFiles:
 
     def _write_dot(self, dag: DagState, optional: _OptionalFiles, now: float) -> None:
         if wanted := dag.dag.dot:
+            from dagman.condor.dot import dot_text
+
             numbered = (f"{wanted.path}.{number}" for number in optional.dot_numbers)
             path = (
                 wanted.path
@@ -184,6 +191,8 @@ class CondorFiles:
         self, dag: DagState, optional: _OptionalFiles, now: float, closed: DagClosed | None = None
     ) -> None:
         if wanted := dag.dag.status_file:
+            from dagman.condor.node_status import node_status_text
+
             pause = self._replace(wanted.path, node_status_text(dag, wanted, now, closed), dag.dag.files)
             optional.status_due = time.monotonic() + max(pause, wanted.min_seconds)
             optional.status_stale = False

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _ACTIONS_PER_TURN = 5000  # so that a million NOOP nodes do not keep events and commands waiting
 _PERIOD_SECONDS = 0.25
 _PUBLISH_SECONDS = 1.0
+_SHORT_RUN_SECONDS = 1.0  # such a run should not wait for code that it does not need
 _QUICK_SECONDS = 0.002
 _MOST_JOB_NOTICES = 10
 _MOST_BUSY = 0.02  # the share of our time that summaries may take
@@ -68,6 +69,7 @@ class Manager:
         """With `wait_for_user`, held jobs stay held for ever, instead of being given up when nothing else moves."""
         self._executor = executor
         self._steering: LiveSteering | None = None
+        self._steering_due = time.monotonic() + (0 if wait_for_user else _SHORT_RUN_SECONDS)
         self._lock = lock
         self._stop_requests = stop_requests
         self._notifier = notifier
@@ -103,8 +105,9 @@ class Manager:
             if executor.engine.closed:
                 break
             if self._steering is None:
-                self._load_steering()
                 history_entry.load_accounts()
+                if time.monotonic() >= self._steering_due:
+                    self._load_steering()
             self._wait()
         executor.sync_files()
         executor.outboxes.close()
@@ -116,8 +119,7 @@ class Manager:
         return summary
 
     def _load_steering(self) -> "LiveSteering":
-        """While the first jobs start, which is not delayed by it. By the first command, weeks may have passed,
-        and dagman may have been upgraded."""
+        """Early in the run: by the first command, weeks may have passed, and dagman may have been upgraded."""
         from dagman.run.steering.live import LiveSteering
 
         self._steering = LiveSteering(self._executor)

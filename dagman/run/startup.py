@@ -38,6 +38,7 @@ from dagman.settings import LOCAL
 
 _ABANDON_SECONDS = 120
 _CLOCK_SKEW_SECONDS = 2
+_UNINDEXED_BYTES = 100_000  # of earlier runs, which a view indexes in an unnoticed moment
 
 
 class Startup:
@@ -89,7 +90,7 @@ class Startup:
         self._mark_synced(executor)
         if workspace or (last and has_had_temporary_files(folder)):
             executor.plan_disk(workspace)
-        if self._found.last_run:
+        if self._found.sound_length > _UNINDEXED_BYTES:
             from dagman.journal.past_runs import indexing
 
             self._cleanup.enter_context(indexing(folder))

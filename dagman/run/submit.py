@@ -30,7 +30,6 @@ from dagman.recovery.kept_flags import (
     ask_for_what_was_not_kept,
     with_kept_flags,
 )
-from dagman.recovery.power_cut import drop_unsynced_results
 from dagman.recovery.replay import facts_of
 from dagman.results.assessment import Assessor
 from dagman.run.manager import Manager, StopRequests
@@ -77,13 +76,12 @@ def run_dag(
             _restrict_access(run_folder, loader)
             found = survey(run_folder.journal)
             refuse_copy_of_live_run(run_folder, found.last_run)
-            if (
-                found.last_run
-                and not found.last_run.ended
-                and (power_cut := drop_unsynced_results(run_folder))
-            ):
-                watcher.said(power_cut)
-                found = survey(run_folder.journal)
+            if found.last_run and not found.last_run.ended:
+                from dagman.recovery.power_cut import drop_unsynced_results
+
+                if power_cut := drop_unsynced_results(run_folder):
+                    watcher.said(power_cut)
+                    found = survey(run_folder.journal)
             startup = Startup(found, watcher, retry_on_full_disk, cleanup)
             if crashed := _to_recover(found, options, folder):
                 loader = as_it_was_run(options, crashed)

@@ -57,13 +57,14 @@ _NODE_PHRASES = {
 _END = r"(?![\w/=-]|\.\w)"
 # A command to paste, and what the user's own program or file says.
 _LEFT_ALONE = r'"dag (?!submit)[^"]*"|\s\| .*'
-_OF_THE_RUN = re.compile(
+# Not compiled here, since every command would wait for that.
+_OF_THE_RUN = (
     rf'{_LEFT_ALONE}|(?P<submit>"dag submit[^"]*")|(?P<phrase>{"|".join(_PHRASES)})|(?<![^\s(])(?:'
     rf"(?P<switch>{'|'.join(_SWITCHES)}){_END}"
     rf"|(?P<flag>{'|'.join(_WITH_A_WORD)}) (?P<word>\S*[^\s,.)])"
     rf"|(?P<other>{'|'.join(_KEYWORDS)}){_END}(?: (?P<amount>-?\d(?:[\w.]*\w)?))?)"
 )
-_OF_A_NODE = re.compile(
+_OF_A_NODE = (
     rf"{_LEFT_ALONE}|(?P<phrase>{'|'.join(_NODE_PHRASES)})"
     rf"|(?<!\S)request_(?P<resource>cpus|memory|disk|gpus){_END}(?! =|:)"
     r'|(?P<command>\w+_(?:time|options)),? with "dag edit"'
@@ -72,8 +73,8 @@ _OF_A_NODE = re.compile(
 
 def in_python(text: str, *, is_built: bool = True) -> str:
     """Flags become keywords of `run`. Unless the nodes were loaded from files, submit commands become their options."""
-    text = _OF_THE_RUN.sub(_keyword, text)
-    return _OF_A_NODE.sub(_option, text) if is_built else text
+    text = re.sub(_OF_THE_RUN, _keyword, text)
+    return re.sub(_OF_A_NODE, _option, text) if is_built else text
 
 
 def wording_for(resubmit: Resubmit) -> Callable[[str], str]:

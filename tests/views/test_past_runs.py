@@ -80,7 +80,8 @@ def test_views_work_where_the_index_cannot_be_written(project, folder, monkeypat
 
 
 def test_each_run_indexes_the_one_before_and_old_logs_stay_in_reach(project):
-    project.dag("AB", "PARENT A CHILD B")
+    enough_to_index = (f"JOB n{number} none.sub NOOP" for number in range(1500))
+    project.dag("AB", "PARENT A CHILD B", *enough_to_index)
     project.open("all")
     project.write("B.fails")
     for _ in range(3):

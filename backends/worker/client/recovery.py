@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Iterable, Sequence
 
 from ..files.scratch import end_of_file, last_lines, remove_tree
-from ..job import containers
 from ..pool import records
 from ..pool.records import Records
 from ..protocol import VERSION, line
@@ -158,4 +157,6 @@ def _end_processes(found: Records) -> None:
         processes.kill_families(roots, _EXIT_TIMEOUT_SECONDS)
     for tag, begun in lost.items():
         for runtime in {spawn.runtime for spawn in begun if spawn.runtime}:
+            from ..job import containers
+
             containers.remove(runtime, f"{found.header['name']}-{tag}")

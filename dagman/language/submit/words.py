@@ -5,33 +5,34 @@ import re
 from dagman.language.submit.bad_value import BadValue
 from dagman.language.submit.syntax import BLANKS
 
+# Most texts need none of these patterns, so they are compiled when they are first used.
 _LATE = r"\$\$\((?:\[(?:(?!\$\$\().)*?\]|[^()]*)\)"
 _BLANK = r" \t\r\n"
-_OLD_WORD = re.compile(rf"(?:{_LATE}|[^{_BLANK}])+")
-_NEW_TOKEN = re.compile(rf"({_LATE}|[^{_BLANK}'$]+|\$)|'((?:{_LATE}|''|[^'])*+)'|([{_BLANK}]+)|'")
-_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
-_LIST_ITEM = re.compile(rf"(?:{_LATE}|[^,\n])+")
-_OLD_ENTRY = re.compile(rf"(?:{_LATE}|[^;\n])+")
-_REMAP = re.compile(rf"(?:{_LATE}|\\.|[^;])+")
-_REMAP_SIDES = re.compile(r"((?:\\.|[^=])*+)=(.*)", re.DOTALL)
+_OLD_WORD = rf"(?:{_LATE}|[^{_BLANK}])+"
+_NEW_TOKEN = rf"({_LATE}|[^{_BLANK}'$]+|\$)|'((?:{_LATE}|''|[^'])*+)'|([{_BLANK}]+)|'"
+_QUOTED = r'"((?:[^"]|"")*+)"'
+_LIST_ITEM = rf"(?:{_LATE}|[^,\n])+"
+_OLD_ENTRY = rf"(?:{_LATE}|[^;\n])+"
+_REMAP = rf"(?:{_LATE}|\\.|[^;])+"
+_REMAP_SIDES = r"(?s)((?:\\.|[^=])*+)=(.*)"
 
 
 def arguments(text: str) -> list[str]:
     """Either syntax: the new one if the text starts with a double quote."""
     if '"' not in text:
-        return text.split() if text.isprintable() and "$$(" not in text else _OLD_WORD.findall(text)
+        return text.split() if text.isprintable() and "$$(" not in text else re.findall(_OLD_WORD, text)
     if text[0] == '"':
         return quoted_words(text)
     if text.count('"') > text.count('\\"'):
         hint = "To group words, put double quotes around the whole value and single quotes around the group."
         raise BadValue("a double quote stands inside unquoted arguments", hint)
-    return _OLD_WORD.findall(text.replace('\\"', '"'))
+    return re.findall(_OLD_WORD, text.replace('\\"', '"'))
 
 
 def quoted_words(text: str) -> list[str]:
     """The new syntax, in which single quotes group. The double quotes around it all may be left out."""
     if text.startswith('"'):
-        found = _QUOTED.fullmatch(text)
+        found = re.fullmatch(_QUOTED, text)
         if not found:
             hint = 'The value must end with a double quote, and any inside it must be doubled ("").'
             raise BadValue("the double quotes do not match", hint)
@@ -39,7 +40,7 @@ def quoted_words(text: str) -> list[str]:
     if "'" not in text and "$$(" not in text and text.isprintable():
         return text.split()
     words: list[list[str]] = [[]]
-    for token in _NEW_TOKEN.finditer(text):
+    for token in re.finditer(_NEW_TOKEN, text):
         plain, grouped, blank = token.groups()
         if blank:
             words.append([])
@@ -54,7 +55,7 @@ def environment(text: str) -> dict[str, str]:
     if text.startswith('"'):
         entries = quoted_words(text)
     else:
-        entries = [entry.lstrip(BLANKS) for entry in _OLD_ENTRY.findall(text) if entry.strip(BLANKS)]
+        entries = [entry.lstrip(BLANKS) for entry in re.findall(_OLD_ENTRY, text) if entry.strip(BLANKS)]
     variables = {}
     for entry in entries:
         name, equals, value = entry.partition("=")
@@ -69,14 +70,14 @@ def environment(text: str) -> dict[str, str]:
 def file_list(text: str) -> tuple[str, ...]:
     """Names between commas, which may hold blanks."""
     text = unquoted(text)
-    items = _LIST_ITEM.findall(text) if "$$(" in text or "\n" in text else text.split(",")
+    items = re.findall(_LIST_ITEM, text) if "$$(" in text or "\n" in text else text.split(",")
     return tuple(name for item in items if (name := item.strip(BLANKS)))
 
 
 def remaps(text: str) -> tuple[tuple[str, str], ...]:
     pairs = []
-    for entry in _REMAP.findall(unquoted(text)):
-        if found := _REMAP_SIDES.fullmatch(entry):
+    for entry in re.findall(_REMAP, unquoted(text)):
+        if found := re.fullmatch(_REMAP_SIDES, entry):
             name, target = (re.sub(r"\\([;=\\])", r"\1", side.strip(BLANKS)) for side in found.groups())
             if name and target:
                 pairs.append((name, target))
