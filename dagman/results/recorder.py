@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -27,14 +27,12 @@ from dagman.results.parents import NewerParents
 from dagman.results.plan import TOLERATED, Mode, Plan
 from dagman.results.preview import inner_start
 from dagman.results.programs.command_words import is_source_code
-from dagman.results.record import ABSENT, NO_FILES, Result, Stamp, Stamps, is_remote
+from dagman.results.record import NO_FILES, Result, Stamp, is_remote
 from dagman.results.remote import ASK_SECONDS
-from dagman.results.stamps import LARGEST_READ
+from dagman.results.same_outputs import SameOutputs
 from dagman.results.work import NodeWork, matches_files
 from dagman.settings import LOCAL
 
-# Of the lasting outputs of a node that runs again. The manager does nothing else while it reads them.
-_LARGEST_COMPARED = 256 << 20
 _FILES_PER_FACT = 1000
 _ASK_SECONDS_WHEN_STOPPED = 3.0
 
@@ -70,7 +68,7 @@ class Recorder:
         self._edits = EditedMeanwhile(self._stamper, lambda at: self._all_runs.was_running(at))
         self._begun: dict[str, Begun] = {}
         self._to_begin: list[_SubmittedNode] = []
-        self._large_outputs: dict[str, Stamps] = {}  # by node: with digests, as they were before it ran again
+        self._outputs = SameOutputs(assessor, partial(self.note_files, same_content=True))
         self._reasons: dict[str, str] = {}
         self._with_older_program: set[str] = set()  # unfinished nodes, some of whose jobs succeeded with one
         self._parents: dict[int, NewerParents] = {}  # by the DAG's id
@@ -206,7 +204,7 @@ class Recorder:
         name, why = dag.path + own_name, ""
         if self.has_earlier_results:
             why = self._why(name)
-            self._read_large_outputs(dag, node, name)
+            self._outputs.read_large_ones(dag, node, name)
         work = self._work(dag, node, jobs)
         if self.assessor.nodes_after_start_over:
             self._note_absent_before_start_over()
@@ -378,8 +376,9 @@ class Recorder:
             result = self._edits.with_users_edits(begun, result, last or Result(), _end_of_jobs(dag, node))
         if result.has_remote_files:
             self._observer.early_answers.ask_soon(result.inputs.items())
-        is_same = earlier is not None and self._are_same(name, earlier.outputs, result.outputs)
-        self._large_outputs.pop(name, None)
+        is_same = earlier is not None and self._outputs.are_same(name, earlier.outputs, result.outputs)
+        if self.has_earlier_results:
+            self._outputs.forget(name)
         if result.inputs or result.outputs or len(self._shared_files) > _FILES_PER_FACT:
             self._has_many_files = True
         elif result.programs or result.description is not self._last_description:
@@ -394,7 +393,8 @@ class Recorder:
     def give_up(self, dag: DagState, name: str) -> None:
         self.begin_submitted()
         self._begun.pop(dag.path + name, None)
-        self._large_outputs.pop(dag.path + name, None)
+        if self.has_earlier_results:
+            self._outputs.forget(dag.path + name)
 
     def close(self, dag: DagState) -> None:
         """So that the next run finds nothing changed unless somebody changes it."""
@@ -462,37 +462,6 @@ class Recorder:
             if not is_recorded:  # it began under the first release
                 self._note_beginning(dag, node, self._begun[name])
         return self._begun[name]
-
-    def _read_large_outputs(self, dag: DagState, node: int, name: str) -> None:
-        """A large file is read only once there is a reason to: its node runs again, and children may be spared."""
-        if name in self._large_outputs or not dag.graph.successors(node):
-            return
-        history = self.assessor.history
-        large = {
-            key: then
-            for key, then in (history.result(name) or Result()).outputs.items()
-            if then.size > 0 and not history.with_digest(key, then).digest and self._stamper.exists(key)
-        }
-        if large and sum(then.size for then in large.values()) <= _LARGEST_COMPARED:
-            stamps = {key: self._stamper.stamp(key, largest=then.size) for key, then in large.items()}
-            self._large_outputs[name] = {key: now for key, now in stamps.items() if now[:2] == large[key][:2]}
-
-    def _are_same(self, name: str, before: Stamps, after: Stamps) -> bool:
-        if before.keys() != after.keys() or any(map(is_remote, after)):
-            return False
-        large, renewed = self._large_outputs.get(name, NO_FILES), []
-        for key, now in after.items():
-            then = large.get(key) or self.assessor.history.with_digest(key, before[key])
-            if then[:2] == now[:2] and then.digest in ("", now.digest) and now != ABSENT:
-                continue
-            if then.size != now.size or (now.size >= 0 and not then.digest):
-                return False
-            if now.size >= 0 and self._stamper.stamp(key, largest=now.size).digest != then.digest:
-                return False
-            if key in large or now.size > LARGEST_READ:  # its readers know it by its time
-                renewed.append((key, then.size, then.modified_ns, now))
-        self.note_files(iter(renewed), same_content=True)
-        return any(stamp != ABSENT for stamp in after.values())
 
     def _accept_other_matches(self, dag: DagState, node: int) -> None:
         """`queue matching` finds other files once the run has added or removed some."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dagman import Workflow
-from dagman.results import recorder
+from dagman.results import same_outputs
 from dagman.results.stamps import LARGEST_READ
 from tests.disk.test_temporary_files import left, temporary
 from tests.results.lab import job
@@ -217,7 +217,7 @@ def test_a_file_of_the_users_that_a_job_only_moved_or_packed_stays(lab):
 
 
 def test_the_reader_of_a_large_output_that_stays_is_spared_too(lab, monkeypatch):
-    monkeypatch.setattr(recorder, "_LARGEST_COMPARED", 0)
+    monkeypatch.setattr(same_outputs, "_LARGEST_COMPARED", 0)
     line = f"head -c {LARGEST_READ + 1} /dev/zero | tee a.tmp >large"
     lab.write(
         "d.dag",
