@@ -59,6 +59,6 @@ def _lines(host: str, found: dict[str, Any]) -> Iterator[str]:
         when = (
             "being fetched"
             if entry["is_filling"]
-            else time.strftime("%b %d %H:%M", time.localtime(entry["used"]))
+            else time.strftime("%b %d %H:%M", time.localtime(entry["last_used"]))
         )
         yield f"  {spell_size(entry['size']):>10}  {when:13}  {entry['source']}"

@@ -74,5 +74,5 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         yield f"Conditions: {found['conditions'] or 'none'} (in {', '.join(found['files'])})"
     idle = found["keyboard_idle"]
     keyboard = "no input seen" if idle > _YEAR_SECONDS else f"keyboard idle for {spell_duration(idle)}"
-    load = "unknown" if found["load"] is None else f"{found['load']:.2f}"
+    load = "unknown" if found["other_load"] is None else f"{found['other_load']:.2f}"
     yield f"Now: {keyboard}, other load {load}, processes of borrowers' jobs: {found['processes']}"

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from dagman.views.why.advice import remedy
 from tests.waiting import until
 
 NEEDS_INPUT = "executable = /bin/cat\ninput = absent\noutput = out\n"
@@ -200,3 +201,17 @@ def test_submit_after_a_rerun_of_an_ended_run(project):
     project.submit()
     follow(project, project.run("rerun", "d.dag", "A", "--yes"), "submit")
     assert project.ran == {"A": 2, "B": 1}
+
+
+@pytest.mark.parametrize(
+    ("reason", "words"),
+    [
+        ("no slot is free", "CPUs, memory and GPUs"),
+        ("max_pending of [slurm] is reached (2 of 2)", "dagman.toml"),
+        ("max_materialize is reached (2 of 2)", "Its submit file"),
+        ("-maxidle is reached (2 of 2 jobs wait to start)", "one of those has started"),
+    ],
+)
+def test_each_limit_on_queued_jobs_has_its_own_advice(reason, words):
+    summary = {"file": "d.dag", "backend": "slurm", "state": "running"}
+    assert words in remedy(summary, "queued", reason, "A")

@@ -57,7 +57,7 @@ class CacheSource(NamedTuple):
 class CacheEntry(NamedTuple):
     source: str
     size: int
-    used: float
+    last_used: float
     is_filling: bool
 
 

@@ -27,7 +27,7 @@ def describe(lend: Mapping[str, Any] | None, is_guest: bool) -> dict[str, Any] |
         "state": "Owner" if reason else "Unclaimed",
         "reason": reason,
         "keyboard_idle": int(observer.keyboard_idle),
-        "load": observer.load,
+        "other_load": observer.load,
         "conditions": ", ".join(f"{key} = {text}" for key, text in observer.conditions.spelled().items()),
         "files": [file.path for file in observer.files],
     }

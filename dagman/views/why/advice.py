@@ -24,7 +24,10 @@ _REMEDIES = {
     r'-maxjobs of the sub-DAG "(?P<subdag>.*)" is reached': (
         'Wait, or raise the limit: "dag throttle {file} --subdag {subdag} --maxjobs N".'
     ),
-    r"no slot is free|-maxidle": "It starts when other jobs end.{larger_pool}",
+    r"no slot is free": "It starts when other jobs leave it the CPUs, memory and GPUs that it asks for.{larger_pool}",
+    r"-maxidle": "It is submitted when one of those has started.",
+    r"^max_pending of": "It is sent when one of those starts. Raise that in dagman.toml, if the site allows more.",
+    r"^(max_materialize|max_idle) is reached": "Its submit file sets that limit, so it waits for its other jobs.",
     r"other runs have the room": 'It gets its share as their jobs end. "dag pool" shows who has how much.',
     r"in Slurm \(\w+\)$": 'Slurm decides when it starts: "squeue --me --start" gives its estimate.',
     r"waits for disk space: .* runs alone": "A request_disk for such nodes would spare that wait.",
