@@ -19,7 +19,7 @@ from measuring import print_row
 from dagman.journal.durations import Durations, Timing
 from dagman.loading.dags import Loader
 from dagman.settings import Options
-from dagman.views.simulation import Simulation
+from dagman.views.forecasting.simulation import Simulation
 
 CPUS = (16, 64, 256)
 

@@ -6,7 +6,7 @@ import sys
 from dagman.cli.common import print_json, print_lines
 from dagman.common.problems import printable
 from dagman.settings import Options
-from dagman.views.forecast import forecast, forecast_lines
+from dagman.views.forecasting.forecast import forecast, forecast_lines
 
 _MOST_WARNINGS = 5
 

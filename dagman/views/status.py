@@ -84,7 +84,7 @@ def with_forecast(summary: RunSummary, folder: RunFolder) -> RunSummary:
 
     run, length, _ = survey(folder.journal)
     if run and length - run.offset <= _MOST_BYTES_TO_FORECAST:
-        from dagman.views.forecast import seconds_left
+        from dagman.views.forecasting.forecast import seconds_left
 
         with suppress(DagmanError):  # its files are being edited
             return {**summary, "updated": time.time(), "seconds_left": seconds_left(folder)}

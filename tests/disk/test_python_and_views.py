@@ -4,7 +4,7 @@ import pytest
 
 from dagman import Workflow
 from dagman.common.problems import InvalidInput
-from dagman.views.forecast import forecast, forecast_lines
+from dagman.views.forecasting.forecast import forecast, forecast_lines
 from tests.disk.test_temporary_files import chains
 
 

@@ -6,7 +6,7 @@ from dagman.run.manager import StopRequests
 from dagman.run.submit import run_dag
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
-from dagman.views.forecast import forecast
+from dagman.views.forecasting.forecast import forecast
 
 
 class Listener(Watcher):

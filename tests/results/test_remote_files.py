@@ -8,7 +8,7 @@ import pytest
 from dagman._backends.stork import remote_files
 from dagman.results.early_answers import EarlyAnswers
 from dagman.results.remote import RemoteFiles
-from dagman.views.forecast import forecast, forecast_lines
+from dagman.views.forecasting.forecast import forecast, forecast_lines
 from tests.results.lab import job
 from tests.stork.queue.support import Web, kill_scheduler
 from tests.stork.servers import storage  # noqa: F401

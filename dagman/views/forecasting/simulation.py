@@ -25,7 +25,7 @@ from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, Loader
 from dagman.loading.jobs import Describer
 from dagman.results.preview import Preview
-from dagman.views.disk_forecast import SimulatedDisk
+from dagman.views.forecasting.disk import SimulatedDisk
 
 
 class HeadStart(NamedTuple):

@@ -23,9 +23,9 @@ from dagman.results.assessment import NEW
 from dagman.results.plan import STARTS_OVER
 from dagman.results.preview import Preview
 from dagman.settings import Options
-from dagman.views.disk_forecast import DiskForecast, disk_lines
+from dagman.views.forecasting.disk import DiskForecast, disk_lines
+from dagman.views.forecasting.simulation import HeadStart, Simulation
 from dagman.views.replayed import ReplayedRun, replay_for_view
-from dagman.views.simulation import HeadStart, Simulation
 from dagman.views.words import abridged
 
 _NOTICEABLE = 1.05  # a limit binds if the run takes this much longer than its critical path
