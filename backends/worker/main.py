@@ -39,8 +39,11 @@ def _wait_as_spare() -> str:
     client has gone. See `client.spare`."""
     import socket
 
+    from .pool import share  # noqa: F401 - which a local pool needs for its first job
     from .pool.records import log_of
+    from .system.processes import libc
 
+    libc()
     with socket.socket(fileno=os.dup(0)) as client:
         path, descriptors, _, _ = client.recvmsg(1 << 16, socket.CMSG_SPACE(4))
     if path:
