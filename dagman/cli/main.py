@@ -3,43 +3,62 @@
 import atexit
 import gc
 import sys
-from collections.abc import Callable, Sequence
+from importlib import import_module
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # before the imports, whose objects would be searched 30 times
 
-from dagman.cli import cache, check, explain, graph, lend, pool, report, stand_ins, status, steer, submit  # noqa: E402
-from dagman.common.command_line import GroupedCommand, new_app, run_command  # noqa: E402
+import typer  # noqa: E402
 
-app = new_app("Run DAGMan workflows on this machine, Slurm, SSH hosts or HTCondor.", "dagman")
+from dagman.common.command_line import GroupedCommand, new_app, run_command  # noqa: E402
 
 # typer would find a -h inside -maxhold, so for these commands `main` spells out our short flags.
 _TAKES_CONDOR_FLAGS = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 _SHORT_FLAGS = {"submit": {"-h": "--help", "-n": "--dry-run"}, "check": {"-h": "--help"}}
-_SECTIONS: dict[str, Sequence[Callable[..., None]]] = {
-    "Start here": (submit.submit, status.status, explain.why, explain.logs, steer.stop),
-    "Look closer": (check.check, graph.graph, status.wait, report.report, report.history),
-    "Steer a run": steer.COMMANDS,
-    "This machine": (pool.pool, lend.lend, cache.cache, stand_ins.stand_ins),
+_STEERING = ("pause", "resume", "throttle", "hold", "release", "edit", "rerun", "reload")
+# Under each heading of the help: the function of each command, and the module of this folder that has it.
+_SECTIONS = {
+    "Start here": {
+        "submit": "submit",
+        "status": "status",
+        "why": "explain",
+        "logs": "explain",
+        "stop": "steer",
+    },
+    "Look closer": {
+        "check": "check",
+        "graph": "graph",
+        "wait": "status",
+        "report": "report",
+        "history": "report",
+    },
+    "Steer a run": dict.fromkeys(_STEERING, "steer"),
+    "This machine": {"pool": "pool", "lend": "lend", "cache": "cache", "stand_ins": "stand_ins"},
 }
-for heading, commands in _SECTIONS.items():
-    for command in commands:
+
+
+def dag_app(asked: str = "") -> typer.Typer:
+    """With the command that is asked for, or else with all. Loading and preparing the others would slow it."""
+    app = new_app("Run DAGMan workflows on this machine, Slurm, SSH hosts or HTCondor.", "dagman")
+    commands = {name: (heading, home) for heading, homes in _SECTIONS.items() for name, home in homes.items()}
+    for name in [asked] if asked in commands else commands:
+        heading, home = commands[name]
+        module = import_module(f"dagman.cli.{home}")
         app.command(
             cls=GroupedCommand,
             rich_help_panel=heading,
-            context_settings=_TAKES_CONDOR_FLAGS if command.__name__ in _SHORT_FLAGS else None,
-            epilog=submit.EPILOG if command is submit.submit else None,
-        )(command)
+            context_settings=_TAKES_CONDOR_FLAGS if name in _SHORT_FLAGS else None,
+            epilog=module.EPILOG if name == "submit" else None,
+        )(getattr(module, name))
+    return app
 
 
 def main() -> None:
-    gc.freeze()  # what the imports made stays for good
-    atexit.register(gc.freeze)  # or Python would search all that we made for garbage, only to exit
-    # typer prepares every command that it knows, and one is enough.
     words = sys.argv[1:]
     function = words[0].replace("-", "_") if words else ""
-    asked = [each for each in app.registered_commands if each.callback and each.callback.__name__ == function]
-    app.registered_commands = asked or app.registered_commands
+    app = dag_app(function)
+    gc.freeze()  # what the imports made stays for good
+    atexit.register(gc.freeze)  # or Python would search all that we made for garbage, only to exit
     if words[:1] in (["check"], ["graph"], ["report"]):
         gc.disable()  # they make millions of objects and no garbage, and then exit
     if spelled_out := _SHORT_FLAGS.get(function):

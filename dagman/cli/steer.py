@@ -236,9 +236,6 @@ def reload(file: RunFile = None, dry_run: DryRun = False, as_json: AsJson = Fals
     _tell(_send(find_run(file), Command("reload", dry_run=dry_run)), as_json, dry_run)
 
 
-COMMANDS = (pause, resume, throttle, hold, release, edit, rerun, reload)
-
-
 def _about_nodes(
     verb: Literal["hold", "release", "edit", "rerun"],
     words: list[str] | None,

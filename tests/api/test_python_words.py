@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from dagman import InvalidInput, NodeError, Workflow
 from dagman.api.settings import RunSettings
-from dagman.cli.main import app
+from dagman.cli.main import dag_app
 from dagman.views.python_words import in_python
 from tests.docs.surface import flags
 
@@ -27,7 +27,7 @@ def test_a_failure_and_the_kept_settings_are_told_in_python(wf, capsys):
     }
     assert "forget_flags=True" in said
     for words in (["status"], ["why"], ["why", "wide"]):
-        shown = CliRunner().invoke(app, words).output.partition("To repeat it by hand")[0]
+        shown = CliRunner().invoke(dag_app(), words).output.partition("To repeat it by hand")[0]
         assert "Lower cpus=" in shown
         said += shown
     assert not NOT_PYTHON.search(said), said

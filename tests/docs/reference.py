@@ -2,7 +2,7 @@
 
 import typer
 
-from dagman.cli.main import app as dag
+from dagman.cli.main import dag_app
 from stork.cli.main import app as stork
 
 PAGE = """\
@@ -30,7 +30,7 @@ PAGE = """\
 
 def commands():
     """Each command by its full name."""
-    programs = {"dag": dag, "stork": stork}
+    programs = {"dag": dag_app(), "stork": stork}
     groups = {program: typer.main.get_command(app) for program, app in programs.items()}
     return {
         f"{program} {name}": each

@@ -3,7 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from dagman.cli.main import app
+from dagman.cli.main import dag_app
 from tests.run.project import Project
 
 
@@ -11,12 +11,12 @@ class Viewed(Project):
     """Runs are real processes, and views run in this one, which saves starting Python for each."""
 
     def view(self, *words, exits=0):
-        result = CliRunner().invoke(app, words, catch_exceptions=False)
+        result = CliRunner().invoke(dag_app(words[0]), words, catch_exceptions=False)
         assert result.exit_code == exits, result.output
         return result.output
 
     def data(self, *words, exits=0):
-        result = CliRunner().invoke(app, [*words, "--json"], catch_exceptions=False)
+        result = CliRunner().invoke(dag_app(words[0]), [*words, "--json"], catch_exceptions=False)
         assert result.exit_code == exits, result.output
         return json.loads(result.stdout)
 
