@@ -223,11 +223,9 @@ class Host:
         self._unconfirmed.pop(event.tag, None)
         self.launches.conclude(event)
 
-    def tend(self, now: float, has_other_hosts: bool, is_wanted: bool) -> None:
-        """Called about once a second. `is_wanted` says that launches wait for a host that can be woken."""
+    def tend(self, now: float, has_other_hosts: bool) -> None:
+        """Called about once a second."""
         self.lending.tend(now)
-        if self.can_be_woken:
-            self.power.tend(self.endpoint.power, is_wanted or self.has_launches, now)
         self._ask_for_review()
         self._explain_cancels(now)
         if not self.connection.is_up:
@@ -240,6 +238,11 @@ class Host:
             ]
             stale = [placed.tag for placed in waiting if now - placed.placed_at > STALE_SECONDS]
             self.recall("withdraw", stale)
+
+    def tend_power(self, now: float, is_wanted: bool) -> None:
+        """For a host that can be woken. `is_wanted` says that launches wait for it."""
+        self.power.tend(self.endpoint.power, is_wanted or self.has_launches, now)
+        self._ask_for_review()
 
     def _ask_for_review(self) -> None:
         state = self.why_unavailable(), self.power.failure

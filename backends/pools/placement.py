@@ -104,22 +104,22 @@ class UnplacedLaunches:
     def hosts_to_keep_awake(self) -> set[Host]:
         """Of those that can be woken: the awake ones that launches wait for, and as many others as these need."""
         hosts = {host for host in self.hosts if host.can_be_woken and not host.is_out_of_hours}
+        coming = [
+            host for host in self.hosts if host.is_untried or (host in hosts and not host.connection.is_up)
+        ]
+        coming.sort(key=lambda host: not (host.is_untried or host.power.tries))  # first those on their way
+        room = {host: host.size[0] or 1 for host in coming}
         wanted: set[Host] = set()
-        room = {
-            host: host.size[0] or 1 for host in hosts if host.lending.is_awaited or not host.connection.is_up
-        }
         for entry in self._table.live.values():
-            if len(wanted) == len(hosts):
+            if hosts <= wanted:
                 break
-            suitable = [host for host in entry.awaited if host in hosts]
-            wanted.update(host for host in suitable if host.connection.is_up)
-            for host in sorted(suitable, key=lambda host: not (host.connection.is_up or host.power.tries)):
-                if room.get(host, 0) > 0:
-                    wanted.add(host)
-                    if host.power.tries <= 1:  # or it may never come, and the next is woken too
-                        room[host] -= max(entry.launch.job.resources.cpus, 1)
-                        break
-        return wanted
+            wanted.update(host for host in entry.awaited if host.connection.is_up)
+            for host in (host for host in coming if room[host] > 0 and host in entry.awaited):
+                wanted.add(host)
+                if host.power.tries <= 1:  # or it may never come, and the next is woken too
+                    room[host] -= max(entry.launch.job.resources.cpus, 1)
+                    break
+        return wanted & hosts
 
     def _find_hosts(self, entry: _Unplaced) -> None:
         """Find the hosts that suit it, and refuse it if there will never be one."""

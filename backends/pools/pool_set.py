@@ -100,13 +100,10 @@ class PoolSet(ThreadedBackend):
             return TEND_SECONDS
         self._began = self._began or now
         due = min(host.connection.keep_up(now) for host in hosts if host.has_launches or not host.is_retired)
-        if now >= self._tend_at:
+        if is_tending := now >= self._tend_at:
             self._tend_at = now + TEND_SECONDS
-            if any(host.can_be_woken and host.launches.concluded for host in hosts):
-                self.ask_for_journalled()  # until then they keep their host awake
-            wanted = self._queue.hosts_to_keep_awake()
             for host in hosts:
-                host.tend(now, has_other_hosts=len(hosts) > 1, is_wanted=host in wanted)
+                host.tend(now, has_other_hosts=len(hosts) > 1)
             self._crowding.relieve(hosts, now)
         if self._must_review:
             self._must_review = False
@@ -115,6 +112,8 @@ class PoolSet(ThreadedBackend):
         is_gathering = now < self._began + _GATHER_SECONDS and any(host.is_untried for host in hosts)
         if self._queue and not is_gathering and now >= self._blocked_until:
             self._place(now)
+        if is_tending and not is_gathering:  # only what no awake host has taken is worth waking one for
+            self._tend_power(now)
         return min(self._tend_at, due) - now
 
     def on_close(self) -> None:
@@ -171,6 +170,15 @@ class PoolSet(ThreadedBackend):
             return
         for host, share in shares.items():
             host.run(share, now)
+
+    def _tend_power(self, now: float) -> None:
+        if not (hosts := [host for host in self._hosts.values() if host.can_be_woken]):
+            return
+        if any(host.launches.concluded for host in hosts):
+            self.ask_for_journalled()  # until then they keep their host awake
+        wanted = self._queue.hosts_to_keep_awake()
+        for host in hosts:
+            host.tend_power(now, is_wanted=host in wanted)
 
     def _record(self, placed: dict[str, Placement], now: float) -> bool:
         try:

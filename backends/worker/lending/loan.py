@@ -16,9 +16,9 @@ from ..system import processes
 from ..system.loop import Loop, Timer, read_available
 from . import priority, suspension, watcher
 from .conditions import machine_attributes
-from .observer import LOOK_SECONDS, Finding
+from .observer import LOOK_SECONDS, Availability
 from .owner_files import OwnerFiles
-from .watcher import Reading
+from .watcher import OwnerReading
 
 # Where nobody states `vacate_after`. A job of the local pool has nowhere to go, and would only lose its work.
 _GUEST_VACATE_SECONDS = 600.0
@@ -50,7 +50,7 @@ class Loan:
         self._owner_files = OwnerFiles()
         self._is_lent = False
         self._watcher = self._conditions = self._readings = 0  # its id and its two pipes
-        self._reading: Reading | None = None
+        self._reading: OwnerReading | None = None
         self._timer: Timer | None = None  # for the next look for an owner's file, or the next watcher
         self._vacate: Timer | None = None
         self._suspended: dict[Execution, float] = {}  # since when, by the monotonic clock
@@ -145,8 +145,8 @@ class Loan:
         loop, lines = self._pool.loop, LineSplitter()
 
         def read() -> None:
-            for finding, *rest in lines.feed(read_available(self._readings)) if self._watcher else ():
-                self._take(Reading(Finding(*finding), *rest))
+            for availability, *rest in lines.feed(read_available(self._readings)) if self._watcher else ():
+                self._take(OwnerReading(Availability(*availability), *rest))
 
         def exited(*_: object) -> None:
             self._watcher = 0
@@ -166,15 +166,15 @@ class Loan:
 
     def _do_without_watcher(self, cause: str) -> None:
         self._timer = self._pool.loop.after(_RESTART_SECONDS, self._start_watcher)
-        known = self._reading.finding if self._reading else Finding()
+        known = self._reading.availability if self._reading else Availability()
         reason = f"no process watches for its owner: {cause}"
-        self._take(Reading(known._replace(reason=reason, must_suspend=True), time.monotonic()))
+        self._take(OwnerReading(known._replace(reason=reason, must_suspend=True), time.monotonic()))
 
     # The jobs
 
-    def _take(self, reading: Reading) -> None:
-        before, self._reading = self._reading or Reading(Finding(reason="?")), reading
-        reason = reading.finding.reason
+    def _take(self, reading: OwnerReading) -> None:
+        before, self._reading = self._reading or OwnerReading(Availability(reason="?")), reading
+        reason = reading.availability.reason
         self._must_signal |= reading.stopped_at != before.stopped_at
         self._pool.loop.reap()  # a job that was over before it was stopped keeps its result
         for execution in list(self._pool.executions):
@@ -184,7 +184,7 @@ class Loan:
                 self._end_suspension(execution)
                 execution.resume()
         self._vacate_when_due()
-        is_changed = reading.finding != before.finding
+        is_changed = reading.availability != before.availability
         if is_changed or self._pool.config.is_guest:
             self.tell_state()
         if is_changed:
@@ -218,7 +218,7 @@ class Loan:
         waiting = {each.task.tag: since for each, since in self._suspended.items() if each.may_be_suspended}
         if not (waiting and self._reading):
             return
-        reason, _, _, seconds = self._reading.finding
+        reason, _, _, seconds = self._reading.availability
         if seconds is None:
             seconds = _GUEST_VACATE_SECONDS if self._pool.config.is_guest else math.inf
         left = min(waiting.values()) + seconds - time.monotonic()

@@ -20,7 +20,7 @@ _RESUME_SECONDS = 300.0
 _CALM_SECONDS = 3.0  # for which the load must have been low
 
 
-class Finding(NamedTuple):
+class Availability(NamedTuple):
     """Its reason holds no measured value, so that it stays the same while the owner is there."""
 
     reason: str = ""  # why no job may start
@@ -29,7 +29,7 @@ class Finding(NamedTuple):
     vacate_after: float | None = None
 
 
-class Observer:
+class OwnerObserver:
     def __init__(self, keyboard: Keyboard, other_load: OtherLoad) -> None:
         self._keyboard, self._load = keyboard, other_load
         self._why_load_unseen = load.why_unseen()
@@ -41,7 +41,7 @@ class Observer:
         self.keyboard_idle = 0.0
         self.load: float | None = None
 
-    def look(self, borrowers: Mapping[str, Any]) -> Finding:
+    def look(self, borrowers: Mapping[str, Any]) -> Availability:
         self.files = self._owner_files.read()
         conditions = self.conditions = with_owners(borrowers, [file.values for file in self.files])
         self.keyboard_idle = self._keyboard.idle_seconds()
@@ -49,27 +49,31 @@ class Observer:
         self.load = None if self._why_load_unseen else round(self._load.average, 2)
         for file in self.files:
             if file.values.get("closed"):
-                return Finding(f"{file.user} has closed it ({file.path})", True, True, 0)
-        findings = [
-            *(Finding(file.fault, True, True) for file in self.files if file.fault),
+                return Availability(f"{file.user} has closed it ({file.path})", True, True, 0)
+        by_condition = [
+            *(Availability(file.fault, True, True) for file in self.files if file.fault),
             self._of("hours", conditions.why_out_of_hours(time.localtime())),
             self._of_keyboard(conditions.keyboard_idle),
             self._of_load(conditions.other_load),
         ]
-        gravest = max(findings, key=lambda finding: (finding.must_suspend, bool(finding.reason)))
+        gravest = max(
+            by_condition, key=lambda availability: (availability.must_suspend, bool(availability.reason))
+        )
         return gravest._replace(vacate_after=conditions.vacate_after)
 
-    def _of_keyboard(self, seconds: float | None) -> Finding:
+    def _of_keyboard(self, seconds: float | None) -> Availability:
         if not seconds or self.keyboard_idle >= seconds:
-            return Finding()
+            return Availability()
         if cause := self._keyboard.why_unseen:
             return self._of("keyboard_idle", f"{cause}. To do without, take out keyboard_idle", is_fault=True)
-        finding = self._of("keyboard_idle", f"its keyboard has been used in the last {spell_time(seconds)}")
-        return finding._replace(must_suspend=self.keyboard_idle < _RESUME_SECONDS)
+        availability = self._of(
+            "keyboard_idle", f"its keyboard has been used in the last {spell_time(seconds)}"
+        )
+        return availability._replace(must_suspend=self.keyboard_idle < _RESUME_SECONDS)
 
-    def _of_load(self, limit: float | None) -> Finding:
+    def _of_load(self, limit: float | None) -> Availability:
         if limit is None:
-            return Finding()
+            return Availability()
         if cause := self._why_load_unseen:
             return self._of("other_load", f"{cause}. To do without, take out other_load", is_fault=True)
         if self._load.exceeds(limit):
@@ -79,8 +83,8 @@ class Observer:
             "other_load", f"other programs use more than {limit:g} of its CPUs" if is_loaded else ""
         )
 
-    def _of(self, key: str, reason: str, is_fault: bool = False) -> Finding:
+    def _of(self, key: str, reason: str, is_fault: bool = False) -> Availability:
         if not reason:
-            return Finding()
+            return Availability()
         paths = [file.path for file in self.files if key in file.values]
-        return Finding(f"{reason} ({key} in {', '.join(paths)})" if paths else reason, True, is_fault)
+        return Availability(f"{reason} ({key} in {', '.join(paths)})" if paths else reason, True, is_fault)

@@ -14,7 +14,7 @@ from ..system import processes
 from .conditions import USUAL
 from .keyboard import Keyboard
 from .load import OtherLoad
-from .observer import LOOK_SECONDS, Observer
+from .observer import LOOK_SECONDS, OwnerObserver
 from .status import is_pool
 
 _LOGIN = b'exec(o["boot"])'  # in the command line of a manager's login
@@ -59,7 +59,7 @@ def _fault_file(folder: str) -> str:
 
 def _wait_until_unused(order: SleepOrder) -> bool:
     """False if it is no longer ours to put to sleep: it has slept meanwhile, or its owner has taken it over."""
-    observer, slept = Observer(Keyboard(), OtherLoad()), _seconds_slept()
+    observer, slept = OwnerObserver(Keyboard(), OtherLoad()), _seconds_slept()
     pause = min(max(order.after / 10, LOOK_SECONDS), _LONGEST_LOOK_SECONDS)
     used_at, seconds_of_input = time.monotonic(), 0.0
     while True:
@@ -76,7 +76,7 @@ def _wait_until_unused(order: SleepOrder) -> bool:
             return True
 
 
-def _is_loaded(observer: Observer) -> bool:
+def _is_loaded(observer: OwnerObserver) -> bool:
     limit = observer.conditions.other_load
     return observer.load is None or observer.load > (USUAL["other_load"] if limit is None else limit)
 

@@ -10,7 +10,7 @@ from ..system import processes
 from . import priority
 from .keyboard import Keyboard
 from .load import OtherLoad
-from .observer import FIRST_LOOK_SECONDS, Observer
+from .observer import FIRST_LOOK_SECONDS, OwnerObserver
 from .owner_files import OwnerFiles
 
 _POOL = re.compile(rb"from worker\.main import main; main\(\)\0[^\0]*\0pool\0")
@@ -20,7 +20,7 @@ def describe(lend: Mapping[str, Any] | None, is_guest: bool) -> dict[str, Any] |
     """As a pool with these two fields in its `Config` would find it. None if it is not lent."""
     if lend is None and not (is_guest and OwnerFiles().read()):
         return None
-    observer = Observer(Keyboard(), OtherLoad())
+    observer = OwnerObserver(Keyboard(), OtherLoad())
     time.sleep(FIRST_LOOK_SECONDS)
     reason = observer.look(lend or {}).reason
     return {

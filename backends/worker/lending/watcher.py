@@ -1,7 +1,7 @@
 """The process that watches for the owner, at normal priority and in a session of its own.
 
 When the owner comes it stops all that the pool has started, without asking whose it is, and then tells the pool,
-which continues what should run on. It reads the borrower's conditions as lines of JSON, and writes `Reading`s.
+which continues what should run on. It reads the borrower's conditions as lines of JSON, and writes `OwnerReading`s.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ from ..system.loop import close_descriptors
 from . import priority, suspension
 from .keyboard import Keyboard
 from .load import OtherLoad
-from .observer import FIRST_LOOK_SECONDS, LOOK_SECONDS, Finding, Observer
+from .observer import FIRST_LOOK_SECONDS, LOOK_SECONDS, Availability, OwnerObserver
 
-REPEAT_SECONDS = 10.0  # after which it tells a reading although the finding is the same
+REPEAT_SECONDS = 10.0  # after which it tells a reading although the availability is the same
 
 
-class Reading(NamedTuple):
-    finding: Finding
+class OwnerReading(NamedTuple):
+    availability: Availability
     stopped_at: float = 0  # by the monotonic clock, while jobs must be suspended
     keyboard_idle: float | None = None
     load: float | None = None
@@ -50,7 +50,7 @@ def start(pool_name: str, borrowers: Mapping[str, Any]) -> tuple[int, int, int]:
             os.dup2(ends[0], 0)
             os.dup2(ends[3], 1)
             close_descriptors(3)  # a pool counts as alive for as long as anyone holds its socket
-            _Watcher(pool, pool_name, client, borrowers).serve()
+            _OwnerWatcher(pool, pool_name, client, borrowers).serve()
         except Exception:
             sys.excepthook(*sys.exc_info())
         finally:
@@ -61,7 +61,7 @@ def start(pool_name: str, borrowers: Mapping[str, Any]) -> tuple[int, int, int]:
     return pid, ends[1], ends[2]
 
 
-class _Watcher:
+class _OwnerWatcher:
     def __init__(self, pool: int, pool_name: str, client: int, borrowers: Mapping[str, Any]) -> None:
         self._pool, self._prefix = pool, f"{pool_name}-"
         self._borrowers = borrowers
@@ -69,9 +69,9 @@ class _Watcher:
         self._sessions = {pool}  # whose priority is still to be lowered
         for pid in suspension.families(self._jobs):  # an owner's file may have come while they ran
             priority.lower(pid)
-        self._observer = Observer(Keyboard(), OtherLoad([client], self._lower_if_ours))
+        self._observer = OwnerObserver(Keyboard(), OtherLoad([client], self._lower_if_ours))
         self._lines = LineSplitter()
-        self._told = Reading(Finding())
+        self._told = OwnerReading(Availability())
         self._repeat_at = 0.0
         self._unsent = b""
 
@@ -96,13 +96,15 @@ class _Watcher:
 
     def _look(self) -> None:
         observer = self._observer
-        finding = observer.look(self._borrowers)
-        stopped_at = self._told.stopped_at if finding.must_suspend else 0
-        if finding.must_suspend and not stopped_at:
+        availability = observer.look(self._borrowers)
+        stopped_at = self._told.stopped_at if availability.must_suspend else 0
+        if availability.must_suspend and not stopped_at:
             stopped_at = time.monotonic()
             suspension.stop(self._jobs)
-        if finding != self._told.finding or (time.monotonic() >= self._repeat_at and not self._unsent):
-            self._told = Reading(finding, stopped_at, observer.keyboard_idle, observer.load)
+        if availability != self._told.availability or (
+            time.monotonic() >= self._repeat_at and not self._unsent
+        ):
+            self._told = OwnerReading(availability, stopped_at, observer.keyboard_idle, observer.load)
             self._unsent += line(self._told)
             self._repeat_at = time.monotonic() + REPEAT_SECONDS
         if self._unsent:

@@ -24,7 +24,8 @@ def test_a_host_is_woken_for_a_job_and_sleeps_once_nobody_uses_it(new_desk, driv
     launch = driver.launch(driver.gate("go"))
     driver.submit(launch)
     driver.until(lambda: driver.lines("woken"))
-    assert driver.lines("woken")[0] == "desk"
+    (name,) = driver.lines("woken")  # one is enough for one job
+    desk = {"desk": desk, "spare": spare}[name]
     desk.server.start()
     driver.until(lambda: driver.lines("go.ran") and desk.processes_with(SLEEPER))
 
@@ -42,7 +43,14 @@ def test_a_host_is_woken_for_a_job_and_sleeps_once_nobody_uses_it(new_desk, driv
     # It has not really slept, so this time it is not we who wake it.
     assert driver.run().code == 0
     assert not desk.processes_with(SLEEPER)
-    assert "the `sleep` command of desk has failed: exit 3" in driver.notices
+    assert f"the `sleep` command of {name} has failed: exit 3" in driver.notices
+
+
+def test_no_host_is_woken_for_a_job_that_an_awake_one_can_take(new_desk, drive, tmp_path):
+    asleep, awake = new_desk(is_awake=False), new_desk()
+    hosts = {"asleep": {"wake": f"echo >>{tmp_path}/woken"}, "awake": {}}
+    driver = drive(awake.server, hosts, config_file=str(ssh_config_for(tmp_path, asleep=asleep, awake=awake)))
+    assert driver.run().code == 0 and not driver.lines("woken")
 
 
 @pytest.mark.parametrize(
