@@ -21,6 +21,7 @@ XDG_FOLDERS = {
 def live_in(home, patch):
     patch.setenv("HOME", str(home))
     patch.setenv("DAGMAN_CACHE", str(home / ".cache/dagman"))
+    patch.setenv("DAGMAN_LEND_FOLDER", str(home))
     patch.setenv(
         "DAGMAN_ACCOUNT", f"{home}-account"
     )  # or tests that run side by side would wait for each other
