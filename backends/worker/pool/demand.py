@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Iterable, Mapping, Sequence
+from typing import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ..account.entry import MOST_WANTS, Portion, RunningJob, Want, clock
 from ..job.execution import Execution
@@ -27,6 +27,7 @@ class PoolDemand:
         self._cards: Sequence[str] = ()
         self._true_names: dict[str, str] | None = None
         self._started: dict[Execution, float] = {}  # when each was first listed
+        self._listed: tuple[object, tuple[RunningJob, ...]] = None, ()  # with what they were made from
         self._in_front_since: dict[str, float] = {}
         self._used_before = Portion()
         self._lingering = Portion()  # what it used before its latest jobs ended
@@ -52,15 +53,20 @@ class PoolDemand:
         return Portion(cards=portion.cards) if self.has_own_budget else portion
 
     def jobs(self, now: float) -> tuple[RunningJob, ...]:
-        self._started = {each: self._started.get(each, now) for each in self._executions()}
-        jobs = []
+        groups = [(execution, execution.pid) for execution in self._executions()]
+        basis = groups, self.are_suspended, self.has_own_budget
+        if basis != self._listed[0]:
+            self._started = {execution: self._started.get(execution, now) for execution, _ in groups}
+            self._listed = basis, tuple(self._list_jobs())
+        return self._listed[1]
+
+    def _list_jobs(self) -> Iterator[RunningJob]:
         for execution, started in self._started.items():
             cpus, memory_mib, _, _ = self._packer.need_of(execution.task)
             cards = self._named(self._lent.get(execution, ()))
             holds = self.counted(Portion(0 if self.are_suspended else cpus, memory_mib, cards))
             if any(holds):
-                jobs.append(RunningJob(execution.task.tag, execution.pid, started, holds))
-        return tuple(jobs)
+                yield RunningJob(execution.task.tag, execution.pid, started, holds)
 
     def widest(self) -> Portion:
         sizes = self._packer.sizes()

@@ -24,7 +24,7 @@ from .packing import NOTHING, Packer
 from .room_reason import RoomReason
 
 _LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 0.5, 5.0  # between two looks at the account, when nothing happens
-_LOOK_SHARE = 0.002  # of a core, at most, goes into those
+_LOOK_SHARE = 0.002  # of a core goes into the first half of those, at most
 _REUSE_SECONDS = 0.05  # for which a pool whose turn it was may give a freed slot to its next job unasked
 _FIRST_RETRY_SECONDS = 0.01
 _STALL_SECONDS, _PASSED_OVER_SECONDS = 3.0, 30.0  # for a pool that does not take the room that is kept for it
@@ -120,9 +120,12 @@ class PoolShare:
             self._presence.note_progress()
             self._retry_seconds = _FIRST_RETRY_SECONDS
         self._carefully(lambda presence: self._settle(presence, before, may_reuse))
-        self._seen = self._packer.state
+        seen, self._seen = self._seen, self._packer.state
         self.demand.note_use()
-        if self._packer.has_work:
+        is_at_rest = not self._packer.has_work or (self._presence and seen == self._seen)
+        if is_at_rest and not (any(self._entry.claim) or self._entry.wants):
+            self._good_until = 0.0  # nobody depends on its entry, so it looks again only when its jobs change
+        else:
             self._look_in(min(max(_LOOK_SECONDS, cost / _LOOK_SHARE), _LONGEST_LOOK_SECONDS))
 
     def _carefully(self, step: Callable[[Presence], bool]) -> bool:
@@ -133,7 +136,7 @@ class PoolShare:
             if self._presence:
                 self._presence.leave()
         self._presence, self._others, self._reckoning = None, [], None
-        self._entry, self._written_at = self._entry._replace(is_alone=True), 0.0
+        self._entry, self._written_at = self._entry._replace(claim=Portion(), wants=(), is_alone=True), 0.0
         self._good_until = clock() + _LONGEST_LOOK_SECONDS
         self._packer.withheld = None
         self.reason.update([], clock(), is_kept_waiting=False)
