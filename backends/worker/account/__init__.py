@@ -7,7 +7,8 @@ same moment, at least one sees the other. All pools work out the same order of w
 
     entry       what a pool says of itself, and reading that from a stranger
     folder      where the account is, and the files in it
-    members     what each entry counts for, once its pool is stopped or killed, or its word is in doubt
+    members     what each entry counts for, once its pool is stopped or killed
+    doubt       not waiting for ever on the word of another
     fair_share  whose turn it is, and how much room that leaves a pool
     presence    one pool's files, and waking it
     overview    the account as `dag pool` shows it

@@ -161,7 +161,8 @@ class AccountFolder:
         """Remove this user's files that no pool will come back to, and that `read` does not show."""
         with suppress(OSError), os.scandir(self.place.path) as listing:
             for each in islice(listing, _MOST_NAMES):
-                if each.name.endswith((_ENTRY, _WAKE)) and each.name[8:].startswith("-dagman-"):
+                endings = (_WAKE,) if each.name.startswith(self.prefix) else (_WAKE, _ENTRY)
+                if each.name.endswith(endings) and each.name[8:].startswith("-dagman-"):
                     with suppress(OSError):
                         found, name = each.stat(follow_symlinks=False), each.name.rpartition(".")[0]
                         is_old = time.time() - found.st_mtime > _OTHER_BOOT_SECONDS

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Iterable, NamedTuple, Sequence
 
 from ..system import processes
-from .entry import Entry, Portion, RunningJob
+from .entry import Entry, Portion, RunningJob, clock
 from .folder import AccountFolder, Filed
 
 ACTIVE, STOPPED, KILLED = "active", "stopped", "killed"
@@ -18,8 +18,6 @@ _STOPPED_SECONDS = CLAIM_SECONDS + 0.5
 _SILENT_SECONDS = 15.0  # for a pool that hangs, is frozen, or cannot be seen to be stopped
 _START_SLACK_SECONDS = 0.05  # the system tells a process's age only so well
 _SCAN_SHARE = 0.003  # of a core, at most, goes into listing the machine's processes
-DOUBT_SECONDS = 1800.0
-_LEAST_LOAD_PER_CPU = 0.25
 
 
 class AccountMember(NamedTuple):
@@ -94,7 +92,7 @@ class Members:
 
     def _scan(self, now: float) -> None:
         before = time.process_time()
-        self._table, self._scanned_at = processes.table(), now
+        self._scanned_at, self._table = clock(), processes.table()
         self._next_scan = now + (time.process_time() - before) / _SCAN_SHARE
 
     def _what_lives_on(self, filed: Filed, state: str) -> Entry:
@@ -135,61 +133,3 @@ def _are_stopped(members: Sequence[processes.Process]) -> bool:
 def _standing_still(job: RunningJob) -> RunningJob:
     """It keeps its memory and its cards."""
     return job._replace(holds=job.holds._replace(cpus=0))
-
-
-class Doubt:
-    """Another user's entry may claim the machine for ever, with nothing behind it. Once a pool has waited long
-    while the machine's load showed little of what other users claim, it counts only what can be seen to be used."""
-
-    def __init__(self) -> None:
-        self._since: float | None = None
-
-    def applied_to(
-        self, members: list[AccountMember], now: float, own_cpus: int, is_waiting: bool
-    ) -> list[AccountMember]:
-        uid = os.getuid()
-        strangers = [member.entry for member in members if member.uid != uid]
-        is_in_doubt = self._since is not None and now - self._since >= DOUBT_SECONDS
-        if not (strangers and (is_waiting or is_in_doubt)):
-            self._since = None
-            return members
-        own_cpus += sum(member.entry.using.cpus for member in members if member.uid == uid)
-        claimed = max(1, sum(entry.claim.cpus for entry in strangers))
-        if os.getloadavg()[1] - own_cpus >= _LEAST_LOAD_PER_CPU * claimed:
-            self._since = None
-            return members
-        self._since = now if self._since is None else self._since
-        if not is_in_doubt:
-            return members
-        each_mib = _memory_in_use_mib() // max(1, sum(bool(entry.claim.memory_mib) for entry in strangers))
-        return [member if member.uid == uid else _as_seen(member, each_mib) for member in members]
-
-
-def _as_seen(member: AccountMember, most_mib: int) -> AccountMember:
-    """A card stays taken while its job has a process, since two jobs must never get the same."""
-    entry = member.entry
-    cards = [
-        card
-        for job in entry.jobs
-        if job.holds.cards and _has_processes(job.group)
-        for card in job.holds.cards
-    ]
-    claim = Portion(0, min(entry.claim.memory_mib, most_mib), cards)
-    return member._replace(entry=entry._replace(claim=claim, using=claim, jobs=(), wants=()))
-
-
-def _has_processes(group: int) -> bool:
-    try:
-        if group > 1:
-            os.killpg(group, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
-    return group > 1
-
-
-def _memory_in_use_mib() -> int:
-    rows = (row.split() for row in processes.read_proc("meminfo").splitlines())
-    kib = {row[0]: int(row[1]) for row in rows}
-    return (kib.get(b"MemTotal:", 0) - kib.get(b"MemAvailable:", 0)) // 1024

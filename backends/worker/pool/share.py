@@ -11,10 +11,11 @@ import time
 from contextlib import suppress
 from typing import Callable, Sequence
 
+from ..account.doubt import UntakenRoom, UnusedClaims
 from ..account.entry import Entry, PastUse, Portion, Want, clock
-from ..account.fair_share import FairShare, FreeRoom, Turn
+from ..account.fair_share import FairShare, FreeRoom
 from ..account.folder import find_place
-from ..account.members import ACTIVE, CLAIM_SECONDS, AccountMember, Doubt, pid_space
+from ..account.members import ACTIVE, CLAIM_SECONDS, AccountMember, pid_space
 from ..account.presence import Presence, own_bounds
 from ..protocol import Config, Sharing, Task
 from ..system import processes
@@ -27,7 +28,6 @@ _LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 0.5, 5.0  # between two looks at the acco
 _LOOK_SHARE = 0.002  # of a core goes into the first half of those, at most
 _REUSE_SECONDS = 0.05  # for which a pool whose turn it was may give a freed slot to its next job unasked
 _FIRST_RETRY_SECONDS = 0.01
-_STALL_SECONDS, _PASSED_OVER_SECONDS = 3.0, 30.0  # for a pool that does not take the room that is kept for it
 _CAUTION_GAP_SECONDS = 60.0
 
 
@@ -42,7 +42,7 @@ class PoolShare:
         self._others: list[AccountMember] = []
         self._reckoning: tuple[FairShare, AccountMember] | None = None
         self._past = PastUse()
-        self._doubt = Doubt()
+        self._untaken_room, self._unused_claims = UntakenRoom(), UnusedClaims()
         self.reason = RoomReason()
         self._is_open = True
         self._is_due = True
@@ -52,8 +52,6 @@ class PoolShare:
         self._place_checked_at = 0.0
         self._cautious_until = -_CAUTION_GAP_SECONDS
         self._retry_seconds = _FIRST_RETRY_SECONDS
-        self._stalled_since: float | None = None
-        self._passed_over: dict[object, float] = {}  # until when, by `_culprit`
         packer.is_kept_out_elsewhere = self._is_kept_out
 
     def configure(self, config: Config, cards: Sequence[str]) -> None:
@@ -152,7 +150,7 @@ class PoolShare:
         if presence and is_intact and place == presence.place:
             return presence
         if presence:
-            self._presence = None
+            self._presence, self._written_at = None, 0.0
             presence.leave()
             if now > self._cautious_until + _CAUTION_GAP_SECONDS:  # the others have to come back too
                 self._cautious_until = now + CLAIM_SECONDS
@@ -167,7 +165,7 @@ class PoolShare:
         entry = self._present_entry(now)
         self._read(presence, now)
         fair, own = self._reckon(presence, entry, now)
-        turn = fair.turn_of(own, self._passed_over_names(now))
+        turn = fair.turn_of(own, self._untaken_room.passed_over(self._others, now))
         is_alone = self._is_alone(entry)
         # The first job of a size may need cards that are taken, and the next one not.
         wants = [want._replace(cards=self._own_cards()) if want.gpus else want for want in entry.wants]
@@ -181,7 +179,8 @@ class PoolShare:
             if clock() < now + CLAIM_SECONDS:
                 kept = Portion(min(claim.cpus, left.cpus), min(claim.memory_mib, left.memory_mib), cards)
                 entry = entry._replace(claim=kept, is_alone=is_alone)
-        self._note_stall(turn, not is_served and any(map(fair.free_for(own).jobs_that_fit, entry.wants)), now)
+        gives_way = not is_served and any(map(fair.free_for(own).jobs_that_fit, entry.wants))
+        self._untaken_room.note(turn.served if gives_way else (), now)
         self._entry = entry
         self._withhold_all_but(entry.claim)
         return not turn.ahead
@@ -218,19 +217,6 @@ class PoolShare:
         )
         self._packer.withheld = None if (*parts, 0) == NOTHING else (*parts, 0)
 
-    def _note_stall(self, turn: Turn, is_deferring: bool, now: float) -> None:
-        if not (is_deferring and turn.served):
-            self._stalled_since = None
-        elif self._stalled_since is None:
-            self._stalled_since = now
-        elif now > self._stalled_since + _STALL_SECONDS:
-            self._passed_over.update(dict.fromkeys(map(_culprit, turn.served), now + _PASSED_OVER_SECONDS))
-            self._stalled_since = None
-
-    def _passed_over_names(self, now: float) -> set[str]:
-        self._passed_over = {key: until for key, until in self._passed_over.items() if until > now}
-        return {member.name for member in self._others if _culprit(member) in self._passed_over}
-
     # After they have started
 
     def _settle(self, presence: Presence, before: Entry, may_reuse: bool) -> bool:
@@ -242,10 +228,7 @@ class PoolShare:
             entry = entry._replace(claim=claimed.claim, is_alone=not entry.wants)
         elif self._is_open and not entry.wants and self._others:
             entry = entry._replace(wants=self.demand.lingering_wants(now))
-        is_news = (entry.claim, entry.wants) != (
-            before.claim,
-            before.wants,
-        ) or self._written.claim != entry.claim
+        is_news = entry.wants != before.wants or not (entry.claim == before.claim == self._written.claim)
         self._write(presence, entry, now)
         self._withhold_all_but(entry.claim)
         if is_news or entry.is_alone != before.is_alone:
@@ -308,7 +291,7 @@ class PoolShare:
     def _read(self, presence: Presence, now: float) -> None:
         others = presence.others(now)
         self._past = presence.inherit(self._past, others, self._entry.run_id)
-        self._others = self._doubt.applied_to(others, now, self._entry.using.cpus, bool(self._wants()))
+        self._others = self._unused_claims.set_aside(others, now, self._entry.using.cpus, bool(self._wants()))
 
     def _reckon(self, presence: Presence, entry: Entry, now: float) -> tuple[FairShare, AccountMember]:
         own = AccountMember(presence.name, os.getuid(), ACTIVE, entry)
@@ -327,8 +310,3 @@ class PoolShare:
             if timer:
                 timer.cancel()
             self._timer = self._loop.after(seconds, self.look_again)
-
-
-def _culprit(member: AccountMember) -> object:
-    """Another user could give a pool a new name at any time."""
-    return member.name if member.uid == os.getuid() else member.uid

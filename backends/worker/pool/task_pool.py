@@ -117,6 +117,8 @@ class TaskPool(Runner):
         execution = self._running[task.tag] = Execution(self, task, gpus, self._fork_servers)
         if gpus:
             self._gpus_lent[execution] = gpus
+        if task.shape.sandbox or task.shape.image:  # its start, which ends any wait, may be long in coming
+            self._reasons.take_back(task.tag)
         execution.start()
 
     def concluded(self, execution: Execution, report: LastReport) -> None:

@@ -27,6 +27,10 @@ class WaitingReasons:
                 self._report(WaitingReport(time.time(), tag, reason))
         self._told = dict.fromkeys(tags, reason) if reason else {}
 
+    def take_back(self, tag: str) -> None:
+        if self._told.pop(tag, None):
+            self._report(WaitingReport(time.time(), tag, ""))
+
     def tell_afresh(self) -> None:
         """A new client may have missed some."""
         self._told = dict.fromkeys(self._told, "unknown")

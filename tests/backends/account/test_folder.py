@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from dagman._backends.worker.account import folder, members
-from dagman._backends.worker.account.entry import Portion, body_of, entry_of, with_header, without_header
+from dagman._backends.worker.account import folder
+from dagman._backends.worker.account.doubt import DOUBT_SECONDS, UnusedClaims
+from dagman._backends.worker.account.entry import body_of, entry_of, with_header, without_header
 from dagman._backends.worker.account.fair_share import FairShare
 from dagman._backends.worker.account.folder import AccountFolder, EntryFiles, find_place
-from dagman._backends.worker.account.members import DOUBT_SECONDS, Doubt
 from tests.backends.account.entries import NOW, job, member, want
 
 SAMPLE = Path(__file__).parents[2] / "formats" / "account-1" / "0a1b2c3d-dagman-0123456789ab-01234567.entry"
@@ -112,10 +112,16 @@ def test_no_value_in_an_entry_breaks_the_reckoning():
             entry_of(body)
 
 
-@pytest.mark.parametrize(("load", "counted"), [(4.0, Portion(4, 0, ("GPU-a",))), (0.1, Portion(0, 0, []))])
-def test_another_users_claim_that_the_load_does_not_show_is_set_aside_in_the_end(monkeypatch, load, counted):
-    monkeypatch.setattr(members.os, "getloadavg", lambda: (load, load, load))
-    stranger, doubt = member("stranger", uid=os.getuid() + 1, jobs=[job(4, cards=("GPU-a",))]), Doubt()
-    for now in (0, DOUBT_SECONDS - 1):
-        assert doubt.applied_to([stranger], now, 0, is_waiting=True) == [stranger]
-    assert doubt.applied_to([stranger], DOUBT_SECONDS, 0, is_waiting=True)[0].entry.claim == counted
+@pytest.mark.parametrize("stranger", [0, 1], ids=["own", "another user's"])
+@pytest.mark.parametrize(("load", "own_cpus", "cpus"), [(0.1, 0, 0), (1.0, 0, 3), (0.1, 1, 3)])
+def test_a_claim_is_set_aside_in_the_end_if_it_starves_a_run_on_an_idle_machine(
+    monkeypatch, stranger, load, own_cpus, cpus
+):
+    monkeypatch.setattr(os, "getloadavg", lambda: (load, load, load))
+    monkeypatch.setattr(os, "killpg", lambda group, number: None)  # its job has processes
+    sleeping = job(3, cards=("GPU-a",))._replace(group=4242)
+    holder, claims = member("holder", uid=os.getuid() + stranger, jobs=[sleeping]), UnusedClaims()
+    for now in (NOW, NOW + DOUBT_SECONDS - 1):
+        assert claims.set_aside([holder], now, own_cpus, is_waiting=True) == [holder]
+    (counted,) = claims.set_aside([holder], NOW + DOUBT_SECONDS, own_cpus, is_waiting=True)
+    assert (counted.entry.claim.cpus, list(counted.entry.claim.cards)) == (cpus, ["GPU-a"])
