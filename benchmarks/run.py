@@ -95,6 +95,7 @@ TABLES = [
             "allocations": ["many_allocations.py --allocations {1000} --jobs {1000000} --seconds {60}"],
         },
     ),
+    Table("Sharing a machine", BESIDE, {"sharing": ["sharing.py {10000}"]}),
     Table("condor_q", BESIDE, {"condor_q": ["condor_q.py {100000}"]}),
     Table("One large file", BESIDE_RCLONE, {"large": ["transfers.py large --runs 1 --mib {2048}"]}),
     Table(
