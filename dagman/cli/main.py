@@ -33,7 +33,7 @@ _SECTIONS = {
         "history": "report",
     },
     "Steer a run": dict.fromkeys(_STEERING, "steer"),
-    "This machine": {"pool": "pool", "lend": "lend", "cache": "cache", "stand_ins": "stand_ins"},
+    "This machine": {name: f"machine.{name}" for name in ("pool", "lend", "cache", "stand_ins")},
 }
 
 

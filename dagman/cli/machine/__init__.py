@@ -1,0 +1,1 @@
+"""The commands about a machine, rather than about one run."""
