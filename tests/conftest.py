@@ -22,9 +22,8 @@ def live_in(home, patch):
     patch.setenv("HOME", str(home))
     patch.setenv("DAGMAN_CACHE", str(home / ".cache/dagman"))
     patch.setenv("DAGMAN_LEND_FOLDER", str(home))
-    patch.setenv(
-        "DAGMAN_ACCOUNT", f"{home}-account"
-    )  # or tests that run side by side would wait for each other
+    # Otherwise tests that run side by side would wait for each other.
+    patch.setenv("DAGMAN_ACCOUNT", f"{home}-account")
     for name, folder in XDG_FOLDERS.items():
         patch.setenv(name, str(home / folder))
 

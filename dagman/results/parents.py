@@ -11,9 +11,8 @@ class NewerParents:
 
     def __init__(self, dag: DagState, history: History, reader: WorkReader) -> None:
         self.dag, self._history, self._reader = dag, history, reader
-        self._joined: dict[
-            int, list[tuple[int, str]]
-        ] = {}  # by junction: when each parent ended, the latest first
+        # By junction: when each parent ended, the latest first.
+        self._joined: dict[int, list[tuple[int, str]]] = {}
         self._outer: list[tuple[int, str]] = []  # a sub-DAG's first nodes have the parents of its node
         inner = dag
         while outer := inner.parent:

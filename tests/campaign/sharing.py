@@ -223,9 +223,8 @@ def _kill(run: Run, chance: random.Random, plan: Plan) -> Counter:
     if "manager" in victims:
         run.manager.kill()
         killed["managers killed"] += run.manager.wait() == -signal.SIGKILL
-    if (
-        "pool" in victims and run.pool_kills < MAX_LOSSES - 1
-    ):  # or a job could be lost so often that it is held
+    # Otherwise a job could be lost so often that it is held.
+    if "pool" in victims and run.pool_kills < MAX_LOSSES - 1:
         with suppress(OSError):
             killed["pools killed"] += sum(processes.send(pid, signal.SIGKILL) for pid in run.pools())
         run.pool_kills += killed["pools killed"]

@@ -56,9 +56,8 @@ class FairShare:
             if member.state == ACTIVE and any(member.entry.stated):
                 run = member.uid, member.entry.run_id
                 self._stated[run] = total([self._stated.get(run, Portion()), member.entry.stated])
-        self._parents: dict[
-            str, list[tuple[AccountMember, RunningJob]]
-        ] = {}  # by nested pool, the nearest first
+        # By nested pool, the nearest first.
+        self._parents: dict[str, list[tuple[AccountMember, RunningJob]]] = {}
         self._borrowed: dict[tuple[str, str], Portion] = {}  # by pool and tag: what a job's nested runs claim
         if any(member.entry.parent for member in members):
             self._find_nested_runs()
@@ -193,9 +192,8 @@ class FairShare:
                 if (member.uid, pool) not in pools:
                     break
                 inner = pools[member.uid, pool]
-                parents += [
-                    (inner, job) for job in inner.entry.jobs if job.tag == tag
-                ]  # a script holds nothing
+                # A script holds nothing.
+                parents += [(inner, job) for job in inner.entry.jobs if job.tag == tag]
             if parents:
                 self._parents[member.name] = parents
                 for outer, job in parents:

@@ -187,9 +187,8 @@ class EntryFiles:
             self.woken = os.open(folder.path_of(self.name, _WAKE), os.O_RDWR | _SAFELY)
             undo.callback(os.close, self.woken)
             found = os.fstat(self.woken)
-            if not (
-                stat.S_ISFIFO(found.st_mode) and found.st_nlink == 1
-            ):  # the folder's owner has swapped it
+            # If it is no such pipe, the folder's owner has swapped it.
+            if not (stat.S_ISFIFO(found.st_mode) and found.st_nlink == 1):
                 raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))
             os.fchmod(self.woken, 0o622)
             self._entry = os.open(

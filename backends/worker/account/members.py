@@ -49,9 +49,8 @@ class Members:
         self._pid_space = pid_space()
         self._table: list[processes.Process] = []
         self._scanned_at = self._next_scan = 0.0
-        self._counted: dict[
-            str, tuple[float, AccountMember]
-        ] = {}  # those not at work, with when they last wrote
+        # Those not at work, with when they last wrote.
+        self._counted: dict[str, tuple[float, AccountMember]] = {}
 
     def read(self, now: float, but: str = "") -> list[AccountMember]:
         """Raises OSError if it cannot tell."""
@@ -68,9 +67,8 @@ class Members:
         is_listening = self._folder.is_listening(filed.name, filed.uid)
         if is_listening is False or (is_listening is None and silence > _SILENT_SECONDS):
             return KILLED
-        if silence <= _STOPPED_SECONDS or not (
-            any(entry.claim) or entry.wants
-        ):  # an idle pool does not write
+        # An idle pool does not write.
+        if silence <= _STOPPED_SECONDS or not (any(entry.claim) or entry.wants):
             return ACTIVE
         is_stopped = entry.pid_space == self._pid_space and processes.is_stopped(entry.pid)
         return STOPPED if is_stopped or silence > _SILENT_SECONDS else ACTIVE

@@ -160,9 +160,8 @@ def _edit(dag: DagState, nodes: list[int], fact: NodesEdited) -> None:
 
 def _reset(dag: DagState, nodes: list[int], fact: NodesReset) -> None:
     active = [node for node in nodes if dag.nodes.states[node] in ACTIVE]
-    if (
-        dag.wanted is not None and not fact.if_changed
-    ):  # a result that the user discards is made again, despite --only
+    # A result that the user discards is made again, despite --only.
+    if dag.wanted is not None and not fact.if_changed:
         dag.wanted |= nodes_needed_for(dag.graph, (node for node in nodes if dag.nodes.states[node] == DONE))
     dag.was_reset = True
     dag.reset_nodes.update(() if fact.if_changed else outdated_subdags(dag, nodes))
