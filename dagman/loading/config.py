@@ -134,7 +134,9 @@ def resolve_settings(
 def _one_config(dag: Dag, options: Options) -> str | None:
     flagged = options.config and os.path.normpath(os.path.join(dag.folder, options.config))
     if flagged and dag.config and flagged != dag.config:
-        message = f"a DAG has one file of settings, but -config names {flagged} and CONFIG names {dag.config}"
+        message = (
+            f"a DAG has one file of settings, but -config {flagged} and CONFIG {dag.config} are both given"
+        )
         raise InvalidInput(Problem(message, hint="Leave out one of them, or merge the two files."))
     return flagged or dag.config
 
