@@ -16,7 +16,7 @@ from tests.backends.ssh.conftest import new_server, server  # noqa: F401
 from tests.examples import ROOT, run_shell
 
 HOW_TO = ROOT / "docs" / "how-to"
-WITH_SERVERS = ("slurm.md", "cluster-login.md", "ssh.md", "htcondor.md")
+WITH_SERVERS = ("slurm.md", "cluster-login.md", "ssh.md", "share.md", "htcondor.md")
 IN_TESTS_OF_THE_API = "python.md"  # see tests/api/test_first_page.py
 QUICK_SLURM = "[slurm]\npoll_interval = 0.5\n"
 
@@ -84,6 +84,12 @@ def test_through_a_login(new_login_node, tmp_path):  # noqa: F811
 def test_on_ssh_hosts(server, tmp_path):  # noqa: F811
     set_users_settings(server.settings())
     play(HOW_TO / "ssh.md", tmp_path)
+
+
+def test_on_lent_desktops(server, tmp_path):  # noqa: F811
+    (tmp_path / "ssh_config").write_text(server.client_settings("desk*"))
+    set_users_settings(f'[ssh]\nconfig_file = "{tmp_path}/ssh_config"\n')
+    play(HOW_TO / "share.md", tmp_path)
 
 
 def test_on_htcondor(folder):  # noqa: F811
