@@ -304,10 +304,11 @@ def finishes_the_transfer(begin, go_on, old, new, top, stack):
 
 
 def checks(source):
+    manual = source / "docs"
     programs = {
         "README": partial(follow_page, source / "README.md"),
-        "tutorial": partial(follow_page, source / "docs/tutorial.md"),
-        "python page": partial(follow_python_page, source / "docs/python.md"),
+        "tutorial": partial(follow_page, manual / "tutorial.md"),
+        "python page": partial(follow_python_page, manual / "python.md"),
         **{path.name: partial(run_python_example, path) for path in source.glob("examples/python/*.py")},
         **{path.name: partial(run_dag_example, path) for path in source.glob("examples/dags/*")},
     }
