@@ -304,7 +304,7 @@ def test_ranges_come_from_one_version_or_not_at_all(storage, kind):
         for driver, start, end in ((first, 5, MIB + 9), (second, 0, 1), (second, MIB, 2 * MIB)):
             assert b"".join(driver.read_range(url, start, end, info.version)) == content(2 * MIB)[start:end]
         store.put("a", content(2 * MIB, seed=1))
-        with pytest.raises(TransientError, match=r"changed while|does not send parts"):
+        with pytest.raises(TransientError, match=r"changed while|does not send or take parts"):
             list(second.read_range(url, 5, 10, info.version))
 
 
