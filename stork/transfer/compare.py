@@ -2,7 +2,6 @@
 
 import hashlib
 import struct
-import time
 from typing import NamedTuple
 
 from dagman.common.transfer_errors import PermanentError
@@ -10,6 +9,7 @@ from stork.protocols.driver import Info
 from stork.protocols.errors import already_there, folder_in_the_way, not_a_file
 from stork.transfer.driver_cache import BorrowedDrivers, DriverCache, End
 from stork.transfer.options import CopyOptions, parse_checksum
+from stork.transfer.whole_seconds import may_change_unseen
 from stork.urls import Url
 
 _SAME_TIME = 2e-6  # seconds: what a float loses of a time
@@ -41,16 +41,14 @@ class Comparison:
                 info = driver.stat(self._source.url)
                 if info.is_folder:
                     raise not_a_file()
-            age = time.time() - (info.modified or 0)
-            # It could change again within the same step of its store's clock.
-            self._is_too_fresh = not info.md5 and driver.time_step > 0 and abs(age) < 2 * driver.time_step
+            self._is_too_fresh = may_change_unseen(driver, info)
             self._info = info
         return self._info
 
     def seconds_until_changes_show(self) -> float:
         """A source that is rewritten within the same step of its store's clock keeps its time."""
-        left = (self.source_info().modified or 0) + self._source.driver.time_step - time.time()
-        return max(left, 0) if self._is_too_fresh else 0
+        self.source_info()
+        return self._source.driver.time_step if self._is_too_fresh else 0
 
     def decide(self, there: Info) -> Decision:
         """Raises PermanentError where the user has yet to say which file wins."""
@@ -106,8 +104,9 @@ class Comparison:
             return False
         return abs(info.modified - there.modified) < _SAME_TIME
 
-    def stamp(self, there: Info) -> bytes:
-        return _STAMP.pack(*self._marks(there), self.source_info().modified or 0)
+    def stamp(self, there: Info, was_read_too_fresh: bool = False) -> bytes:
+        source, copy = self._marks(there)
+        return _STAMP.pack(_NO_MARK if was_read_too_fresh else source, copy, self.source_info().modified or 0)
 
     def _marks(self, there: Info) -> tuple[bytes, bytes]:
         info = self.source_info()

@@ -18,6 +18,7 @@ from stork.transfer.folders import ANY_MODE, folded, probe_in
 from stork.transfer.options import CopyOptions, CopyResult, parse_checksum
 from stork.transfer.streams import Slots, Streams, in_steps
 from stork.transfer.uploads import Uploads
+from stork.transfer.whole_seconds import dated_earlier, may_change_unseen
 from stork.urls import WEB_SCHEMES, Url
 
 _WORTH_RESUMING = CHUNK
@@ -80,6 +81,7 @@ class FileCopy:
         self._hash: Hash | None = None  # of the stream, when it is the whole file
         self._source_digests: dict[str, str] = {}  # by algorithm
         self._position = 0
+        self._was_read_too_fresh = "fresh" in self._token  # see `may_change_unseen`
 
     def run(self) -> CopyResult:
         """Call once. After a failure the partial file stays, for the next attempt or for `discard`."""
@@ -141,8 +143,8 @@ class FileCopy:
         result = CopyResult(self._position, self._position - offset, False, upload.unsynced, source=info)
         if options.sync_only:
             with self._destination as driver:
-                there = info if destination.is_local else driver.stat(destination)
-            result = result._replace(stamp=comparison.stamp(there))
+                there = self._dated(info) if destination.is_local else driver.stat(destination)
+            result = result._replace(stamp=comparison.stamp(there, self._was_read_too_fresh))
         return result._replace(source_state=state_of(comparison.source_info())) if options.is_move else result
 
     def _keep_remote_file(self, uploads: Uploads, comparison: Comparison) -> None:
@@ -268,9 +270,12 @@ class FileCopy:
         self._is_resumed = offset > 0
         return upload, info, offset
 
+    def _dated(self, info: Info) -> Info:
+        return dated_earlier(info) if self._was_read_too_fresh else info
+
     def _as_written(self, info: Info) -> Info:
         """The source's facts, with a mode that shows nobody more than the source or the older file did."""
-        widest, there = self._widest_mode, self._there
+        info, widest, there = self._dated(info), self._widest_mode, self._there
         if there and there.mode is not None:
             widest &= there.mode | 0o700
             if there.group is not None and not there.mode & 0o004:
@@ -360,6 +365,7 @@ class FileCopy:
         with self._source as driver:
             download = download or driver.read(self._source.url)
         info = download.info
+        self._was_read_too_fresh = may_change_unseen(driver, info)
         if info.open_ended and self._options.verify_size and not self._wanted:
             raise PermanentError(
                 "the server tells no size to verify. Give a checksum, or do without verify_filesize.",
@@ -370,6 +376,8 @@ class FileCopy:
             self._throw_away(upload)
         if info.version and (info.size or 0) >= _WORTH_RESUMING:
             self._token.update(source=str(self._source.url), version=info.version)
+            if self._was_read_too_fresh:
+                self._token["fresh"] = True
             if info.stated_md5:  # which the answer to a request for the rest does not repeat
                 self._token["md5"] = info.stated_md5
             if self._options.streams > 1 and (part_size := self._part_size(upload, info)):
