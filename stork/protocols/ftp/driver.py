@@ -3,7 +3,7 @@ so sizes decide, and a folder is asked for in two ways."""
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
@@ -12,11 +12,11 @@ import pycurl
 from dagman.common.site import Site
 from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.chunks import Chunks
-from stork.protocols.driver import FOLDER, Download, Info, start_of
+from stork.protocols.driver import FOLDER, Download, Info, Token, Upload, start_of
 from stork.protocols.errors import already_there, cannot_rename, folder_in_the_way, not_a_file, source_changed
 from stork.protocols.ftp.connection import FtpConnection, FtpRefused, FtpReply, NoTunnel
 from stork.protocols.ftp.listing import Entry, entry_in, entry_in_facts, number_in, seconds_in
-from stork.protocols.renaming import RenamingDriver, is_partial, partial_of
+from stork.protocols.renaming import RenamedUpload, RenamingDriver, is_partial, partial_of
 from stork.urls import Url
 
 _PROBE_TAG = "is there room?"
@@ -38,6 +38,7 @@ class FtpDriver(RenamingDriver):
         self._is_behind_proxy = False  # one that fetches files for us, and allows nothing else
         self._takes_times = True
         self._last_folder: Url | None = None  # that was written to
+        self._mode_trial: tuple[Url, bool] | None = None  # the last folder that was tried, and the outcome
         self._looks = (url, 0)  # how often in a row a mode was asked for in this folder
         self._listed_modes: tuple[Url, float, dict[str, int | None]] | None = None
 
@@ -262,6 +263,33 @@ class FtpDriver(RenamingDriver):
         size, modified = curl.info(pycurl.CONTENT_LENGTH_DOWNLOAD_T), curl.info(pycurl.INFO_FILETIME)
         return Info(size if size >= 0 else None, modified if modified > 0 else None, open_ended=size < 0)
 
+    def upload(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> Upload:
+        return _FtpUpload(self, url, tag, token, save)
+
+    def loses_mode(self, partial: Url) -> bool:
+        """Whether an upload here goes into a new file, which others can read, though we made a private one for it.
+        ProFTPD does so with HiddenStores or without AllowOverwrite, and Pure-FTPd with NoTruncate."""
+        if not self._mode_trial or self._mode_trial[0] != partial.parent:
+            self._store(partial, iter(()))
+            if is_lost := self._changes_mode(partial, 0o600):  # else the server has no modes to lose
+                self._store(partial, iter(()))
+                self._listed_modes = None
+                is_lost = self._with_mode(partial, Info()).mode != 0o600
+            with suppress(PermanentError):  # an account may be allowed to upload and not to delete
+                self.remove(partial)
+            self._mode_trial = partial.parent, is_lost
+        return self._mode_trial[1]
+
+    def make_private_folder(self, folder: Url) -> None:
+        with suppress(PermanentError):
+            self.make_folder(folder)
+            if self._changes_mode(folder, 0o700):
+                return
+        raise PermanentError(
+            "others could read this private file while it is on its way, since the server lets us make neither "
+            "a private file nor a private folder for it. Use sftp://, or chmod a+r the source."
+        )
+
     def write(self, url: Url, chunks: Chunks, offset: int, source: Info) -> None:
         path, size = self._path(url), offset
 
@@ -272,7 +300,7 @@ class FtpDriver(RenamingDriver):
                 yield chunk
 
         mode = source.mode if self.has_modes else None
-        is_private = mode is not None and mode & 0o044 != 0o044
+        is_private = _is_private(mode)
         if mode is not None and is_private and not offset:
             self._store(url, iter(()))  # so that it is private before it holds anything
             self._narrow(url, mode)
@@ -353,7 +381,10 @@ class FtpDriver(RenamingDriver):
         self.set_mode(url, (has | (has & 0o444) >> 2) & mode | 0o600)
 
     def set_mode(self, url: Url, mode: int) -> None:
-        self._ask(f"SITE CHMOD {mode:03o} {self._path(url)}")
+        self._changes_mode(url, mode)
+
+    def _changes_mode(self, url: Url, mode: int) -> bool:
+        return self._ask(f"SITE CHMOD {mode:03o} {self._path(url)}")[0].code < 300
 
     def set_modified(self, url: Url, seconds: float) -> None:
         if self._takes_times and 0 <= seconds < 1 << 37:
@@ -418,6 +449,44 @@ class FtpDriver(RenamingDriver):
 
     def close(self) -> None:
         self._connection.curl.close()
+
+
+class _FtpUpload(RenamedUpload):
+    """Where the server `loses_mode`, a private file is written in a private folder, as its token then tells."""
+
+    def __init__(self, driver: FtpDriver, url: Url, tag: str, token: Token, save: Callable[[], None]) -> None:
+        super().__init__(driver, url, tag)
+        self._ftp, self._token, self._save = driver, token, save
+        self._in_the_open, self._folder = self._written, partial_of(url, f"{tag} folder")
+        if "private_folder" in token:
+            self._written = self._folder.child(self._in_the_open.name)
+
+    def write(self, chunks: Chunks, offset: int, source: Info) -> None:
+        ftp = self._ftp
+        if not offset and ftp.has_modes and _is_private(source.mode) and ftp.loses_mode(self._in_the_open):
+            self._token["private_folder"] = True
+            self._save()
+            self._written = self._folder.child(self._in_the_open.name)
+            ftp.make_private_folder(self._folder)
+        super().write(chunks, offset, source)
+
+    def publish(self, replace: bool) -> None:
+        super().publish(replace)
+        self._leave_folder()
+
+    def discard(self) -> None:
+        super().discard()
+        self._leave_folder()
+
+    def _leave_folder(self) -> None:
+        if self._written != self._in_the_open:
+            with suppress(FtpRefused):  # it was never made, or the server is still busy in it
+                self._ftp.remove_folder(self._folder)
+            self._written = self._in_the_open
+
+
+def _is_private(mode: int | None) -> bool:
+    return mode is not None and mode & 0o044 != 0o044
 
 
 def _file_info(size: int | None, changed: FtpReply) -> Info:

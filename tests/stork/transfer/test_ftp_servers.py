@@ -212,7 +212,8 @@ def into_a_new_file(handler, path, mode="w"):
 
 def over_no_file(handler, path, mode="w"):
     """As ProFTPD without AllowOverwrite."""
-    if os.path.exists(path):
+    if os.path.exists(path) and mode != "a":
+        handler._restart_position = 0
         return handler.respond(f"550 {handler.fs.fs2ftp(path)}: Overwrite permission denied")
     return FTPHandler.ftp_STOR(handler, path, mode)
 
@@ -221,13 +222,54 @@ def over_no_file(handler, path, mode="w"):
 def test_a_private_file_stays_so_on_a_server_that_writes_into_no_existing_one(
     bare_pool, quirky, tmp_path, habit
 ):
+    there, open_to_others = tmp_path / "there", []
+
+    def received(handler, path):
+        if (
+            os.path.getsize(path)
+            and os.stat(path).st_mode & 0o044
+            and Path(path).parent.stat().st_mode & 0o011
+        ):
+            open_to_others.append(path)
+
+    there.chmod(0o755)
     (tmp_path / "a").chmod(0o600)
-    copy(bare_pool, tmp_path / "a", f"{quirky(ftp_STOR=habit)}/b")
+    copy(bare_pool, tmp_path / "a", f"{quirky(ftp_STOR=habit, on_file_received=received)}/b")
+    assert not open_to_others
     assert os.listdir(tmp_path / "there") == ["b"]
     assert ((tmp_path / "there/b").read_bytes(), (tmp_path / "there/b").stat().st_mode & 0o777) == (
         b"new",
         0o600,
     )
+
+
+@pytest.mark.parametrize("is_given_up", [False, True])
+def test_a_private_folder_goes_when_its_cut_upload_ends(bare_pool, quirky, tmp_path, is_given_up):
+    url, data = quirky(ftp_STOR=over_no_file), content(3 * MIB)
+    (tmp_path / "a").write_bytes(data)
+    (tmp_path / "a").chmod(0o600)
+    transfer = Transfer(bare_pool, tmp_path / "a", f"{url}/b")
+    transfer.stop_at(2 * MIB)
+    (folder,) = (tmp_path / "there").iterdir()
+    assert (folder.is_dir(), folder.stat().st_mode & 0o777) == (True, 0o700)
+    if is_given_up:
+        transfer.discard()
+    else:
+        (partial,) = folder.iterdir()
+        partial.unlink()  # the server may still be writing to it
+        partial.write_bytes(data[:MIB])
+        assert transfer.run().moved == 2 * MIB
+    assert {path.name: path.read_bytes() for path in folder.parent.iterdir()} == (
+        {} if is_given_up else {"b": data}
+    )
+
+
+def test_a_private_file_is_not_sent_where_nothing_can_hide_it(bare_pool, quirky, tmp_path):
+    (tmp_path / "a").chmod(0o600)
+    url = quirky(ftp_STOR=into_a_new_file, ftp_MKD=answering("550 Permission denied"))
+    with pytest.raises(PermanentError, match="others could read"):
+        copy(bare_pool, tmp_path / "a", f"{url}/b")
+    assert os.listdir(tmp_path / "there") == []
 
 
 @pytest.mark.parametrize(("name", "taken_for"), [("b%20", "b_"), ("b%09c", "b_c"), ("b%7F", "b_")])
