@@ -127,6 +127,14 @@ class ProtocolDriver(ABC):
         """Whether the last listing came from a kind of server that leaves out names with a leading dot."""
         return False
 
+    def may_list_short(self) -> bool:
+        """Whether the last listing came from a kind of server that can leave out any name, and not say so."""
+        return False
+
+    def doubt_of_listing(self) -> str:
+        """For the user: what the last listing may lack, if its server gave cause to think so."""
+        return ""
+
     def real_path(self, folder: Url) -> str | None:
         """The folder's path with every link resolved, by which a walk sees that it goes in a circle."""
         return None

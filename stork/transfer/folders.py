@@ -127,6 +127,8 @@ class Listing:
             notes.append(
                 "nginx lists no names that begin with a dot: if the source has such files, name them"
             )
+        if self._walk.doubt:
+            notes.append(self._walk.doubt)
         return "; ".join(notes)
 
     def _lands_in_source(self, path: str) -> PermanentError | None:

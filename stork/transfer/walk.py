@@ -40,8 +40,8 @@ class _OpenFolder(NamedTuple):
 
 class Walk:
     """`avoid` is the other end of the transfer. It is not entered, so that a copy within its source is not
-    copied into itself. With `looks_for_hidden`, a server that lists no dot files is asked for those that
-    the other end has."""
+    copied into itself. With `looks_for_hidden`, a server that may leave names out of its listings is asked
+    for those that the other end has."""
 
     def __init__(
         self,
@@ -56,6 +56,7 @@ class Walk:
     ) -> None:
         self._looks_for_hidden = looks_for_hidden
         self._may_hide, self._shows_dot_files = False, False
+        self.doubt = ""  # what the listings so far may lack
         self._drivers, self._source, self._recursive = drivers, source, recursive
         self._filters, self._links, self._avoid = filters or Filters(), links, avoid
         self._wildcards = Wildcards(source) if source.has_wildcard else None
@@ -87,18 +88,25 @@ class Walk:
         with BorrowedDrivers(self._drivers) as loan, loan.borrow(folder.url) as driver:
             listed = _in_order(all_entries(driver, folder.url, bool(folder.parent), self._links != "follow"))
             self._may_hide = driver.hides_dot_files()
+            # What is found by its name may be a link, through which nothing may be deleted.
+            may_lack_any = driver.may_list_short() and self._links == "follow"
+            self.doubt = self.doubt or driver.doubt_of_listing()
         self._shows_dot_files = self._shows_dot_files or any(name.startswith(".") for name, _ in listed)
-        if not (self.may_miss_dot_files and self._looks_for_hidden and self._avoid):
+        if not ((may_lack_any or self.may_miss_dot_files) and self._looks_for_hidden and self._avoid):
             return listed
         theirs = []
         with suppress(PermanentError):  # the files that go there will say what is wrong with it
             theirs = entries_of(self._drivers, self._avoid.below(folder.path))
+        shown = {name for name, _ in listed}
         with BorrowedDrivers(self._drivers) as loan, loan.borrow(folder.url) as driver:
             for name, _ in theirs:
                 # Many servers refuse every name with a leading dot, whether they have it or not.
                 with suppress(PermanentError):
-                    if name.startswith("."):
+                    if name not in shown and (may_lack_any or name.startswith(".")):
                         listed.append((name, driver.stat(folder.url.child(name))))
+                        if may_lack_any and not self.doubt:
+                            left_out = posixpath.join(folder.path, name)
+                            self.doubt = f"the source's listing left out {left_out}, and may lack more"
         return _in_order(listed)
 
     def _top(self) -> _OpenFolder:

@@ -10,7 +10,7 @@ from dagman.common.transfer_errors import NotFound, PermanentError, TransferErro
 from stork.protocols.chunks import CHUNK, Chunks, Cutter
 from stork.protocols.driver import FOLDER, Download, Info, ProtocolDriver, seconds_of
 from stork.protocols.errors import RangesRefused, not_a_file, source_changed
-from stork.protocols.web.http_client import Body, Headers, Response
+from stork.protocols.web.http_client import Body, Headers, HttpOrigin, Response
 from stork.protocols.web.pages import (
     Page,
     check_destination,
@@ -29,12 +29,16 @@ _LARGEST_INDEX = 64 << 20
 _MAX_INDEX_PAGES = 10_000
 _MD5 = re.compile(r"[A-Za-z0-9+/]{22}==")
 _SLASHES_FOLDERS = ("apache", "lighttpd", "nginx", "openresty", "simplehttp")
+_ONE_OF_CLUSTER = (
+    "one server of an XRootD cluster gave the listing, and the others may have more files: use root://"
+)
 
 
 class WebReader(ProtocolDriver):
     def __init__(self, url: Url, site: Site) -> None:
         super().__init__(url, site)
         self._session = WebSession(self, url, site)
+        self._doubt = ""  # of the last listing
         self._takes_pages = bool({url.host.lower(), url.host_key} & set(self._session.settings.html_hosts))
 
     def stat(self, url: Url) -> Info:
@@ -77,6 +81,17 @@ class WebReader(ProtocolDriver):
     def hides_dot_files(self) -> bool:
         return self._server.startswith(("nginx", "openresty"))
 
+    def may_list_short(self) -> bool:
+        """dCache ends a listing where its own database fails it. An XRootD redirector lists one disk of many."""
+        return bool(self._doubt) or self._is_xrootd or self._server.startswith("dcache")
+
+    def doubt_of_listing(self) -> str:
+        return self._doubt
+
+    def _doubt_if_redirected(self, asked: Url, found_at: Url) -> None:
+        is_one_of_cluster = self._is_xrootd and HttpOrigin.of(found_at) != HttpOrigin.of(asked)
+        self._doubt = _ONE_OF_CLUSTER if is_one_of_cluster else ""
+
     def _first_index_page(self, folder: Url) -> Page:
         try:
             return self._index_page(as_folder(folder))
@@ -91,6 +106,7 @@ class WebReader(ProtocolDriver):
         if is_later and response.status in (404, 410):
             raise TransientError("a later page of the folder's index is missing")
         self._check_whole(response, found_at)
+        self._doubt_if_redirected(url, found_at)
         if not is_page(response) and "content-type" in response.headers:
             raise no_index()
         content = bytearray()

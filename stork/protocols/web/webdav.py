@@ -38,6 +38,7 @@ class WebDavDriver(HttpDriver):
 
     def _listing(self, folder: Url) -> dict[str, Info]:
         response, found_at = self._describe(as_folder(folder), _FACTS, depth=1)
+        self._doubt_if_redirected(folder, found_at)
         return dict(entries_in(response, found_at.path, has_raw_links=self._is_xrootd))
 
     def _confirm_empty(self, folder: Url) -> None:
@@ -47,11 +48,13 @@ class WebDavDriver(HttpDriver):
 
     def _unlisted_links(self, folder: Url, listed: dict[str, Info]) -> dict[str, Info]:
         """Apache leaves links out of a listing. Its index page, where it has one, shows those that it follows."""
-        try:
+        page = None
+        with suppress(PermanentError):
             page = self._index_page(as_folder(folder))
-        except PermanentError:
+        if not (page and page.has_index_title):
+            self._doubt = "Apache lists no symbolic links here: if the source has any, name them"
             return {}
-        shown = page.index().names if page.has_index_title else {}
+        shown = page.index().names
         if not (names := [name for name in shown if name not in listed and not _APACHES_OWN.match(name)]):
             return {}
         found = self._found_among(folder, names)

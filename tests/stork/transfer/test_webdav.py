@@ -8,7 +8,9 @@ import pytest
 from dagman.common.transfer_errors import PermanentError, TransientError
 from stork.protocols import new_driver
 from stork.protocols.web import driver as web
-from stork.transfer.folders import stat
+from stork.transfer.deleting import extras
+from stork.transfer.folders import Listing, stat
+from stork.transfer.patterns import Filters
 from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
 from tests.stork.transfer.scripted import Relay, WebServer, edited, reply
@@ -370,3 +372,37 @@ def test_an_empty_listing_of_dcache_needs_the_word_of_its_page(serve, status, li
     url = Url.parse(f"webdav://127.0.0.1:{serve(WebServer(answer)).port}/d/")
     with closing(new_driver(url, {})) as driver, pytest.raises(failure) if failure else nullcontext():
         assert list(driver.entries(url)) == []
+
+
+@pytest.mark.parametrize(
+    ("server", "doubt"),
+    [("Apache", "no symbolic links"), ("dCache/10.2", "left out b"), ("XrootD/v5", "left out b")],
+)
+def test_what_a_listing_leaves_out_is_kept_fresh_and_never_deleted(pool, here, serve, server, doubt):
+    def answer(request):
+        if request.method != "PROPFIND" or request.target.endswith("gone"):
+            return reply(404, server=server)
+        found = folder("/d/") + described("/d/a") if request.target == "/d/" else described(request.target)
+        return reply(207, f'<multistatus xmlns="DAV:">{found}</multistatus>'.encode(), server=server)
+
+    source, copies = (
+        Url.parse(f"webdav://127.0.0.1:{serve(WebServer(answer)).port}/d/"),
+        Url.parse(here.url()),
+    )
+    for name in ("a", "b", "gone"):
+        here.put(name, b"older")
+    listing = Listing(pool, source, copies, True, looks_for_hidden=True)
+    assert [file.name for file in listing] == ["a", "b"]
+    assert doubt in listing.note()
+    assert extras(pool, source, copies, Filters()) == ["gone"]
+
+
+def test_a_listing_by_one_server_of_an_xrootd_cluster_is_doubted(pool, here, serve):
+    listed = f'<multistatus xmlns="DAV:">{folder("/d/")}{described("/d/a")}</multistatus>'.encode()
+    port = serve(WebServer(lambda _: reply(207, listed, server="XrootD/v5"))).port
+    redirector = serve(
+        WebServer(lambda _: reply(307, location=f"http://127.0.0.1:{port}/d/", server="XrootD/v5"))
+    )
+    for asked, is_doubted in ((port, False), (redirector.port, True)):
+        listing = Listing(pool, Url.parse(f"webdav://127.0.0.1:{asked}/d/"), Url.parse(here.url()), True)
+        assert ([file.name for file in listing], "use root://" in listing.note()) == (["a"], is_doubted)
