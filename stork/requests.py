@@ -263,7 +263,7 @@ def _unfit_for_sync(request: Request) -> str | None:
     if source.has_wildcard:
         return "a sync takes a folder, not a pattern. Choose files in it with include."
     if source.is_local and os.path.isfile(source.path.rstrip("/")):
-        return "a sync takes a folder, not a file. To copy one unless it is there, use sync_only."
+        return "a sync takes a folder, not a file. To copy one, use copy --sync-only (sync_only = true)."
     while source.archive:
         source = source.archive
     if source.host_key == destination.host_key and place_of(source).startswith(place_of(destination)):

@@ -1,6 +1,8 @@
 """The commands that work on files: copy, move, sync, check and ls."""
 
 import json
+import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,6 +23,9 @@ from stork.urls import Url
 
 _NOT_ATTRIBUTES = {"source", "destination", "from_list", "wait", "yes", "dry_run", "queue", "as_json"}
 _ATTRIBUTE_NAMES = {"recursive": "recursive_copy", "mirror": "mirrors"}
+_NAMED_REMOTE = re.compile(
+    r"(?!file:)([a-z][\w.-]*:[a-z_.][^/]*)", re.IGNORECASE
+)  # remote:bucket, host:folder
 _SUMS = {
     "copy": "to copy",
     "move": "to move",
@@ -136,6 +141,7 @@ def sync(
     \b
       stork sync results/ s3://bucket/results/ --exclude '*.tmp'
     """
+    _refuse_named_remotes([source, destination])
     attributes = _attributes(context.params)
     with Queue(queue) as opened:
         if dry_run:
@@ -186,6 +192,7 @@ def ls(
     \b
       stork ls s3://bucket/raw/ --include '*.fq'
     """
+    _refuse_named_remotes([url])
     problems = 0
     with Queue() as opened, _failing_with_the_cause():
         files = opened.ls(url, include or (), exclude or ())
@@ -202,6 +209,19 @@ def ls(
     raise typer.Exit(FAILED if problems else 0)
 
 
+def _refuse_named_remotes(ends: Iterable[str]) -> None:
+    """As rclone and scp write them. Taken for a path, an upload would stay on this machine, and pass."""
+    for end in ends:
+        if (found := _NAMED_REMOTE.match(end)) and not os.path.lexists(found[1]):
+            name = end.partition(":")[0]  # a password may follow
+            hint = (
+                "Write a URL, as in s3://bucket/path or sftp://host/~/path. For a local file, begin with ./"
+            )
+            raise InvalidInput(
+                Problem(f'"{name}:" looks like a remote of rclone or scp, and is no URL', hint=hint)
+            )
+
+
 def _attributes(given: Mapping[str, Any]) -> dict[str, object]:
     """The attributes of a request, from a command's parameters, most of which bear their names."""
     return {
@@ -212,6 +232,7 @@ def _attributes(given: Mapping[str, Any]) -> dict[str, object]:
 
 
 def _carry_out(action: Literal["copy", "move", "check"], ends: Sequence[str], **given: Any) -> None:
+    _refuse_named_remotes(ends)
     attributes, from_list, as_json = _attributes(given), given["from_list"], given["as_json"]
     with Queue(given["queue"]) as opened:
         if action != "check" and given["dry_run"]:

@@ -47,7 +47,9 @@ def not_a_file() -> PermanentError:
 
 
 def folder_in_the_way() -> PermanentError:
-    return PermanentError("is a folder, not a file. End its name with / to copy into it.")
+    return PermanentError(
+        "is a folder, not a file. End its name with / to copy into it, or delete it if a file is to take its place."
+    )
 
 
 def cannot_rename(said: str) -> PermanentError:

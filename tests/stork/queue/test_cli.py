@@ -145,3 +145,12 @@ def test_a_password_does_not_stay_in_the_process_list(web):
         assert b"hunter2" not in arguments.read_bytes()
         gate.set()
         assert process.wait(PATIENCE) == 0
+
+
+def test_a_remote_as_rclone_writes_it_is_not_taken_for_a_local_folder():
+    put("in/a")
+    done = stork("move", "in/", "archive:bucket/run7", "--wait")
+    assert (done.returncode, "s3://bucket/path" in done.stderr) == (2, True)
+    assert (os.listdir("in"), os.path.exists("archive:bucket")) == (["a"], False)
+    put("chr:x/a")
+    assert stork("copy", "chr:x/a", "chr1:100-200.fa", "--dry-run").returncode == 0
