@@ -1,7 +1,7 @@
 """Launches that wait on a host because other runs have its room. One moves if another host is free for it.
 Otherwise it stays, since only a waiting job earns its run a share of that host."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from dagman._backends.pools.host import Host
 from dagman._backends.pools.machine import Offer
@@ -17,7 +17,7 @@ class Crowding:
     def __init__(self) -> None:
         self._stays: dict[tuple[int, int], float] = {}  # how long each job that was moved stays next
 
-    def relieve(self, hosts: Sequence[Host], now: float) -> None:
+    def relieve(self, hosts: Collection[Host], now: float) -> None:
         crowded = [host for host in hosts if host.is_crowded(now)]
         free = {host: host.free for host in hosts if host.takes_launches and host not in crowded}
         for host in crowded if free else ():

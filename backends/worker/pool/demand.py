@@ -70,7 +70,8 @@ class PoolDemand:
 
     def widest(self) -> Portion:
         sizes = self._packer.sizes()
-        return self.counted(Portion(*(max((size[part] for size in sizes), default=0) for part in (0, 1))))
+        cpus, memory_mib = (max((size[part] for size in sizes), default=0) for part in (0, 1))
+        return self.counted(Portion(cpus, memory_mib))
 
     def wants(self) -> tuple[Want, ...]:
         waiting = self._packer.waiting
