@@ -1,5 +1,7 @@
 """Nodes that write more than like nodes did, under a disk limit."""
 
+import json
+
 from dagman.settings import Options
 from tests.disk.test_temporary_files import left, temporary
 from tests.results.lab import job
@@ -32,6 +34,8 @@ def test_jobs_that_have_not_started_give_way_to_one_that_outgrows_its_kind(lab):
     assert sorted(number for number, _ in starts) == [0, 1, 2, 3, 4]
     assert max(there for _, there in starts) + 600 <= 1000
     assert '"make_1" has written 600 B where 100 B was expected, so the disk limit' in lab.said
+    metrics = json.loads(lab.read("d.dag.metrics"))
+    assert [metrics[f"jobs_{which}"] for which in ("submitted", "succeeded", "failed")] == [10, 10, 0]
     assert lab.submit() == ""
 
 

@@ -109,6 +109,10 @@ def jobs_ended(dag: DagState, cluster: Cluster) -> None:
     attempt = dag.attempts.get(cluster.node)
     if attempt is None or attempt.cluster is not cluster:
         return
+    if attempt.discarded:  # Jobs that were taken back unstarted count when they are submitted again.
+        taken_back = sum(job.code == JOB_REMOVED and not job.starts for job in cluster.jobs)
+        dag.jobs_submitted -= taken_back
+        dag.jobs_failed -= taken_back
     if (job := cluster.first_failure) and cluster.failed:
         attempt.given_up = bool(job.removal and job.removal.give_up)
         attempt.called_off |= job.code == JOB_REMOVED and dag.stops(cluster.node)
