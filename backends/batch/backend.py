@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, ClassVar
@@ -20,7 +20,7 @@ from dagman._backends.batch.request_check import RequestCheck
 from dagman._backends.batch.submit_host import LeftUnreached, ThisMachine
 from dagman._backends.worker.job import containers
 from dagman._backends.worker.system import machine
-from dagman.backend import Context, Event, Launch, Refused
+from dagman.backend import Context, Event, Launch, Notice, Refused
 from dagman.common.problems import InvalidInput, Problem
 from dagman.job import Job, Resources
 
@@ -44,6 +44,7 @@ class BatchBackend(ThreadedBackend):
         self._packed_worker = bundle.zip_bytes()  # now, as the package may be upgraded under a live run
         self.queue_length = self._dialect.settings.max_pending
         self._memory_fit = MemoryFit()
+        self._warned: set[str] = set()
         self._login: LoginDispatcher | None = None
         if self._dialect.settings.login:
             from dagman._backends.batch.login import dispatcher  # which takes long, with its SSH client
@@ -78,19 +79,23 @@ class BatchBackend(ThreadedBackend):
         ]
         problems = [
             *(Problem(reason) for reason in reasons if reason),
-            *self._dialect.settings.misspellings(job, self.dialect.node.system, self.dialect.programs[0]),
+            *self._ignored_requests(job, category),
             *url_problems(job),
         ]
-        if "RequireGPUs" in job.attributes and not self._dialect.settings.chooses_cards(job, category):
-            message = (
-                f"{self.dialect.node.system} does not tell what its GPUs are like, so the job may get any"
-            )
-            hint = f"Choose them with {self.dialect.prefix}options or a type of GPU, as by a rule in dagman.toml."
-            problems.append(Problem(message, hint=hint, warning=True))
         try:
             return problems, self._dialect.request(job, category)
         except InvalidInput as error:
             return [*problems, *error.problems], None
+
+    def _ignored_requests(self, job: Job, category: str | None) -> Iterator[Problem]:
+        """Warnings about what the job asks for, and would run without."""
+        settings, system = self._dialect.settings, self.dialect.node.system
+        yield from settings.misspellings(job, system, self.dialect.programs[0])
+        with suppress(InvalidInput):  # for which the job is refused
+            if "RequireGPUs" in job.attributes and not settings.chooses_cards(job, category):
+                message = f"{system} does not tell what its GPUs are like, so the job may get any"
+                hint = f"Choose them with {self.dialect.prefix}options or a type of GPU, as by a rule in dagman.toml."
+                yield Problem(message, hint=hint, warning=True)
 
     @cached_property
     def _request_check(self) -> RequestCheck:
@@ -164,7 +169,15 @@ class BatchBackend(ThreadedBackend):
     def emit(self, *events: Event) -> None:
         super().emit(*map(self._memory_fit.heard, events))
 
+    def _warn_of_ignored_requests(self, launch: Launch) -> None:
+        for problem in self._ignored_requests(launch.job, launch.category):
+            if problem.message not in self._warned:
+                self._warned.add(problem.message)
+                self.emit(Notice(time.time(), f"{launch.node}: {problem.message}. {problem.hint}"))
+
     def on_submit(self, launches: list[Launch]) -> None:
+        for launch in launches:
+            self._warn_of_ignored_requests(launch)
         if self._dialect.settings.fit_memory:
             launches = [self._memory_fit.fitted(launch, self.emit) for launch in launches]
         reasons = {each.tag: reason for each in launches if (reason := self._missing_program(each.job))}

@@ -7,10 +7,11 @@ from dagman._backends.batch.dialect import QueueRow
 from dagman._backends.batch.slurm import refusals, replies
 from dagman._backends.batch.slurm.dialect import Slurm, SlurmBackend
 from dagman._backends.batch.slurm.replies import cluster_in, job_id_in, rows_in
-from dagman.backend import Context, Launch, Refused
+from dagman.backend import Context, Launch, Notice, Refused
 from dagman.common.problems import InvalidInput
 from dagman.job import Container, Job, Resources, Supervision
 from dagman.testing import Driver
+from tests.waiting import until
 
 NEEDED = ("sbatch", "squeue", "scancel", "scontrol")
 
@@ -181,7 +182,7 @@ def test_request_memory_is_not_advised_where_it_would_do_nothing():
         ({"options": "--comment='open"}, "options of sbatch"),
         ({"cluster": "a,b"}, "one cluster"),
         ({"arrays": "no"}, "true or false"),
-        ({"poll_interval": 0}, "above zero"),
+        ({"poll_interval": 0}, "above 0"),
         ({"categories": {"big": 3}}, "a table for each category"),
         ({"categories": {"big": {"python": "x"}}}, '[slurm.categories.big] has no setting "python"'),
     ],
@@ -229,6 +230,19 @@ def test_without_slurm_a_job_is_refused(tmp_path, monkeypatch):
     driver = Driver(SlurmBackend, tmp_path)
     assert isinstance(driver.run(), Refused)
     driver.finish()
+
+
+def test_a_run_warns_once_of_each_request_that_slurm_does_not_get(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    backend, events = SlurmBackend(Context("r", str(tmp_path / "slurm"), {}, {})), []
+    monkeypatch.setattr(backend, "emit", lambda *more: events.extend(more))
+    asking = job(commands={"slurm_acount": "lab"}, attributes={"RequireGPUs": "Capability > 8"})
+    backend.submit([Launch(f"1.{process}.1", asking, "A") for process in range(2)])
+    until(lambda: sum(isinstance(event, Refused) for event in events) == 2)
+    backend.close()
+    misspelt, cards = (event.text for event in events if isinstance(event, Notice))
+    assert misspelt == 'A: "slurm_acount" is not passed on to Slurm. Did you mean "slurm_account"?'
+    assert "so the job may get any" in cards
 
 
 @pytest.mark.parametrize(("text", "words"), [('[2, "", []]', "newer version"), ("\0\0", "damaged")])
