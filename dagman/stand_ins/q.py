@@ -1,13 +1,14 @@
 """condor_q."""
 
 import gc
+import sys
 
 from dagman.engine.state.dag import HELD, IDLE, RUNNING
 from dagman.stand_ins import printing
 from dagman.stand_ins.flags import NO_SCHEDD, ToolFlag, expression, read_flags, whole_number
 from dagman.stand_ins.jobs import tables
 from dagman.stand_ins.jobs.choosing import Choice
-from dagman.stand_ins.jobs.runs import jobs_in_queue
+from dagman.stand_ins.jobs.runs import jobs_in_queue, run_of
 
 _WHY = '"condor_q -hold" gives the reasons for holds, and "dag why FILE NODE" explains any node of a DAG.'
 _FLAGS = (
@@ -51,6 +52,9 @@ def main(words: list[str]) -> int:
     if output.form:
         output.print(jobs, tables.JOBS)
         return 0
+    for run in dict.fromkeys(map(run_of, jobs)):
+        if run.is_dead:  # The usual table leaves out the DAG's own job, which alone shows as held.
+            print(run.warning_of_death(), file=sys.stderr)
     print(tables.banner())
     if "totals" not in flags:
         if HELD in states:

@@ -1,4 +1,4 @@
-"""condor_wait. Like the real one it reads only the log."""
+"""condor_wait. Like the real one it goes by the log alone."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _END = b"\n...\n"
 _SUBMITTED, _EXECUTING = 0, 1
 _ENDS = {5: "completed", 9: "aborted"}
 _PAUSE_SECONDS = (0.02, 1.0)  # at first, and at most
-_REVIVE_SECONDS = 5.0
+_LOOK_SECONDS = 5.0  # between two looks for dead managers
 
 
 class _Event(NamedTuple):
@@ -45,6 +45,7 @@ def main(words: list[str]) -> int:
     wanted = tuple(int(part) for word in plain[1:] for part in word.split("."))
     enough, ended, unfinished = numbers.get("num"), 0, set()
     deadline = time.monotonic() + numbers.get("wait", float("inf"))
+    look_at, deaths_seen = time.monotonic() + _LOOK_SECONDS, set[tuple[str, int]]()
     for events in _follow(plain[0]):
         for event in (each for each in events if each.job[: len(wanted)] == wanted):
             _show(event, flags)
@@ -59,6 +60,9 @@ def main(words: list[str]) -> int:
         if not (enough or unfinished):
             print("All jobs done.")
             return 0
+        if time.monotonic() >= look_at:
+            _look_after_managers({job[0] for job in unfinished}, deaths_seen)
+            look_at = time.monotonic() + _LOOK_SECONDS
         if time.monotonic() >= deadline:
             break
     print("Time expired.")
@@ -80,7 +84,6 @@ def _show(event: _Event, flags: set[str]) -> None:
 def _follow(path: str) -> Iterator[list[_Event]]:
     """All the whole events that have come since the last time, for ever."""
     offset, (pause, most) = 0, _PAUSE_SECONDS
-    revive_at = time.monotonic() + _REVIVE_SECONDS
     while True:
         with open(path, "rb") as file:  # opening makes NFS ask the server
             file.seek(offset)
@@ -98,8 +101,12 @@ def _follow(path: str) -> Iterator[list[_Event]]:
         ]
         sys.stdout.flush()
         time.sleep(pause := min(pause * 1.2, most))
-        if time.monotonic() >= revive_at:  # a manager that has died would write no more events
-            from dagman.stand_ins.jobs.runs import revive_queues
 
-            revive_queues()
-            revive_at = time.monotonic() + _REVIVE_SECONDS
+
+def _look_after_managers(clusters: set[int], deaths_seen: set[tuple[str, int]]) -> None:
+    """One that has died writes no more events. The wait goes on, as for a held job, since the next one will."""
+    from dagman.stand_ins.jobs.runs import dead_runs, revive_queues
+
+    revive_queues()
+    for run in dead_runs(clusters, deaths_seen):
+        print(run.warning_of_death(), file=sys.stderr, flush=True)

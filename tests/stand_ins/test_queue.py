@@ -18,6 +18,7 @@ from dagman.folder.layout import RunFolder
 from dagman.folder.lock import holder_of
 from dagman.journal import records
 from dagman.loading.submit_queue import read_queue, read_submission
+from dagman.stand_ins.main import run
 from tests.waiting import until
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "submit-queue-1"
@@ -72,7 +73,7 @@ def test_a_job_finds_the_stand_ins_and_what_it_submits_outlives_its_run(project,
     assert project.ran == {"inner": 1}
 
 
-def test_a_dag_stays_in_the_queue_when_its_manager_has_died(project, condor):
+def test_a_dag_stays_in_the_queue_when_its_manager_has_died(project, condor, capsys, monkeypatch):
     project.dag("AB", "PARENT A CHILD B")
     project.start()
     project.await_start("A")
@@ -83,6 +84,11 @@ def test_a_dag_stays_in_the_queue_when_its_manager_has_died(project, condor):
     ]
     project.crash()
     assert condor("q", dag_id, "-af", "JobStatus", "HoldReason").startswith("5 its manager is dead")
+    assert run("condor_q", []) == 0 and "the manager of d.dag is dead" in capsys.readouterr().err
+    monkeypatch.setattr("dagman.stand_ins.wait._LOOK_SECONDS", 0)
+    for cluster, warnings in ((dag_id, 1), (1, 0)):
+        project.write("some.log", f"000 ({cluster}.000.000) 2026-01-01 00:00:00 Job submitted\n...\n")
+        assert condor("wait", "-wait", "1", "some.log", exits=1).count('"dag submit d.dag"') == warnings
     assert "dag submit d.dag" in condor("release", dag_id, exits=1)
     condor("rm", dag_id)
     assert condor("q", "-af", "ProcId") == ""

@@ -10,12 +10,12 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from dagman.backend import HoldCode
-from dagman.common.problems import DagmanError
+from dagman.common.problems import DagmanError, Problem
 from dagman.engine.facts import JobHeld
 from dagman.engine.state.dag import HELD, HELD_BY_USER, DagState
 from dagman.folder import register
 from dagman.folder.layout import RunFolder, typed
-from dagman.folder.lock import holder_of
+from dagman.folder.lock import holder_of, newest_lock
 from dagman.folder.register import RegisteredRun
 from dagman.job import NOTHING, Job, Resources
 from dagman.journal.file import all_runs, run_id_at, survey
@@ -47,6 +47,16 @@ class ListedRun(RunRecord):
     def has_ended(self) -> bool:
         return self.is_superseded or self.root is None or self.root.job.is_gone
 
+    @property
+    def is_dead(self) -> bool:
+        """Whether it waits for its user to start another manager. That of a queue is started unasked."""
+        return not (self.is_alive or self.has_ended or self.is_queue)
+
+    def warning_of_death(self) -> Problem:
+        file = typed(self.entry.folder.dag_file)
+        message = f"the manager of {file} is dead, so nothing starts, and no job's end is noticed"
+        return Problem(message, hint=f'"dag submit {file}" takes up its jobs and goes on.', warning=True)
+
     @cached_property
     def is_dag(self) -> bool:
         return not self.is_queue and not self._lone_ids
@@ -69,7 +79,7 @@ class ListedRun(RunRecord):
             jobs += [dag.job for dag in self.dags.values()]
         else:
             jobs = self._with_lone_ids(jobs, root)
-        if not (self.is_alive or self.has_ended):
+        if self.is_dead:
             reason = f'its manager is dead. "dag submit {typed(self.entry.folder.dag_file)}" goes on with it'
             for job in [root.job] if self.is_dag else jobs:
                 _show_held(job, 0, reason)
@@ -247,6 +257,16 @@ def revive_queues() -> None:
     for entry in _present("live"):
         if os.path.basename(entry.folder.dag_file) == QUEUE_FILE and not holder_of(entry.folder):
             _in_queue(ListedRun(entry))
+
+
+def dead_runs(clusters: Collection[int], seen: set[tuple[str, int]]) -> Iterator[ListedRun]:
+    """Those that have any of the clusters. `seen` gains each death, so that its journal is read only once."""
+    for entry in _present("live"):
+        if not holder_of(entry.folder) and (death := (entry.run_id, newest_lock(entry.folder))) not in seen:
+            seen.add(death)
+            run = ListedRun(entry) if may_have(entry, clusters) else None
+            if run and run.is_dead and any(job.cluster in clusters for job in run.listed()):
+                yield run
 
 
 def _start_again(queue: RunFolder) -> None:
