@@ -14,7 +14,7 @@ TRANSFER_TABLES = frozenset(("http", "s3", "fsspec"))
 # The backends of ours that run jobs. They are known without reading the entry points, which would slow each start.
 BUNDLED_BATCH_SYSTEMS = ("slurm", "gridengine")
 BUNDLED_BACKENDS = ("local", *BUNDLED_BATCH_SYSTEMS, "ssh", "htcondor")
-_TEXT_SETTINGS = {"backend": 'backend = "slurm"', "notify": 'notify = "COMMAND"'}
+TOP_SETTINGS = {"backend": 'backend = "slurm"', "notify": 'notify = "COMMAND"'}
 
 Site = dict[str, Any]
 
@@ -102,9 +102,9 @@ def _faults(site: Site) -> Iterator[tuple[str, str, str]]:
     """For each: the key, what is wrong with it, and the next step."""
     tables = {*RUN_TABLES, *TRANSFER_TABLES, *BUNDLED_BACKENDS, "stork"}
     for key, value in site.items():
-        if key in _TEXT_SETTINGS:
+        if key in TOP_SETTINGS:
             if not isinstance(value, str):
-                yield key, f"{key} must be text in quotes", f"Write {_TEXT_SETTINGS[key]}."
+                yield key, f"{key} must be text in quotes", f"Write {TOP_SETTINGS[key]}."
         elif key == "rules":
             continue
         elif key in tables:
@@ -117,7 +117,7 @@ def _faults(site: Site) -> Iterator[tuple[str, str, str]]:
             yield (
                 key,
                 f'there is no setting "{key}"',
-                did_you_mean(key, {*_TEXT_SETTINGS, *tables, "rules"}, otherwise),
+                did_you_mean(key, {*TOP_SETTINGS, *tables, "rules"}, otherwise),
             )
         elif "type" not in value and key not in (installed := _installed_backends()):
             otherwise = (

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from dagman.common.problems import InvalidInput, Place, Problem, did_you_mean
-from dagman.common.site import FILE_NAME
+from dagman.common.site import FILE_NAME, TOP_SETTINGS
 from dagman.common.transfer_errors import PermanentError
 from dagman.common.units import parse_duration
 
@@ -34,6 +34,8 @@ def read_table(
     for key, value in table.items():
         if key not in readers:
             hint = did_you_mean(key, readers, f"The settings are {', '.join(readers)}.")
+            if key in TOP_SETTINGS:  # TOML gives a line to the last heading above it
+                hint = f"Move that line to the top of {FILE_NAME}, above the first heading in brackets."
             problems.append(Problem(f'{where} has no setting "{key}"', place, hint))
             continue
         read, wanted = readers[key]

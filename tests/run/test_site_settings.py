@@ -20,7 +20,8 @@ from dagman.common.tables import duration, read_table
         ("max_jobs = 3", ['"max_jobs"', "[dag]"]),
         ('slurm = "yes"', ["must be a table"]),
         ("backend = 3", ['backend = "slurm"']),
-        ('[dag]\nbackend = "slurm"', ['[dag] has no setting "backend"']),
+        ('[dag]\nbackend = "slurm"', ['[dag] has no setting "backend"', "to the top"]),
+        ('[slurm]\npartition = "a"\n\nnotify = "mail"', ['[slurm] has no setting "notify"', "to the top"]),
         ('[categories.big]\nbakend = "slurm"', ["dagman.toml:2", 'Did you mean "backend"?']),
         ('[categories]\nbig = "slurm"', ["[categories.big]"]),
         # These tables are of no use to this run.
