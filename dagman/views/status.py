@@ -108,7 +108,8 @@ def _published(folder: RunFolder, *, trust: bool) -> RunSummary | None:
 def headline(summary: RunSummary, now: float | None = None) -> str:
     name, state = shown(summary["file"]), summary["state"]
     if state == "dead":
-        return f"{name}  not running: its manager died or left {spell_duration(time.time() - summary['updated'])} ago"
+        age = spell_duration(time.time() - summary["updated"])  # it may have lived on for days without news
+        return f"{name}  not running: its manager died or left, with its last news {age} ago"
     if summary["exit_code"] is not None:
         return f"{name}  {state} after {spell_duration(summary['updated'] - summary['started'])}"
     seconds = _seconds_left(summary) if state == "running" else None

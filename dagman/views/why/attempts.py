@@ -84,6 +84,7 @@ def _step_line(step: dict[str, Any], job_id: str | None) -> str:
     if step["outcome"] in ("succeeded", "failed"):
         end = step["reason"]
     else:
-        end = ": ".join(filter(None, [step["outcome"], step["reason"]]))
+        outcome = "taken back before it started" if step["outcome"] == "unsent" else step["outcome"]
+        end = ": ".join(filter(None, [outcome, step["reason"]]))
     state = "suspended" if step["suspended"] else "running" if step["started"] else "queued"
     return ", ".join([what, *details]) + f": {end or state}"
