@@ -27,6 +27,17 @@ def mode_like(sources: Iterable[str], target: str) -> int:
     return mode
 
 
+def mode_for_writers(folder: str, target: str) -> int:
+    """The mode to create `target` with, so that only those can read it who may replace any file in `folder`."""
+    inside = os.path.dirname(os.path.realpath(target))
+    try:
+        if os.stat(folder).st_mode & stat.S_ISVTX:
+            return PRIVATE
+        return PRIVATE | _READ & _classes_with(_WRITE, folder, _group_of_new_files(inside), inside)
+    except OSError:
+        return PRIVATE
+
+
 def create_like(sources: Iterable[str], target: str) -> None:
     """Make an empty file to append to, unless it is there."""
     if not os.path.exists(target):

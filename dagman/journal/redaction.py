@@ -18,6 +18,10 @@ _PUNCTUATION = ".,:;()\"'`"
 _HARMLESS = re.compile(
     r"-?\d{1,4}([.,]\d{1,3})?([KMGT](i?B)?|[smhd%]|ms)?|SIG[A-Z]{3,6}[12]?|[-+*/%<>=!?&|]{1,3}|"
 )
+_SECRET_NAME = (
+    r"(?i)^env(ironment)?$|passw|passphrase|secret|token|credential|auth(?!or)"
+    r"|(^|[._]|api|access|private)(key|pass|pwd?)$"
+)
 _TAIL_BYTES = 1 << 16
 # Nodes in other states wait for limits and for other nodes, which the engine tells in words of its own.
 _STATES_WITH_CAUSES = ("failed", "held", "stopping", "retrying", "queued")
@@ -86,6 +90,10 @@ def redacted(text: str) -> str:
         elif kept[-1:] != [LEFT_OUT]:
             kept.append(LEFT_OUT)
     return " ".join(kept)
+
+
+def is_name_of_a_secret(variable: str) -> bool:
+    return bool(re.search(_SECRET_NAME, variable))
 
 
 def private_words(text: str) -> list[str]:

@@ -23,6 +23,7 @@ from dagman.results.record import (
     parts_of,
 )
 from dagman.results.remote import as_it_was_read, is_fetched_by_plug_in, is_same_version, shown_key
+from dagman.results.salts import NO_SALT
 from dagman.results.stamps import is_sampled
 from dagman.results.work import NodeWork
 
@@ -101,6 +102,8 @@ class Comparer:
                 return self._of_file("program", "program", key)
         if unknown:
             return NodeChange("unknown", f"{unknown[0]} changed while it ran, by its job or by you")
+        if result.reads_more and not self._observer.salts.named(result.salt):
+            return NodeChange("unknown", f"its command cannot be checked, since {_lack_of(result.salt)}")
         return NodeChange("older program", "it ran an older program") if result.has_older_program else None
 
     def _changed_last_in_a_run(self, key: str, result: Result) -> bool:
@@ -203,8 +206,9 @@ class Comparer:
             return ""
         then = parts_of(result.parameters)
         is_own_text = has_same_lines and self.was_rewritten(result.description)
+        salt = self._observer.salts.named(result.salt)
         try:
-            work = self._observer.work_as_then(dag, node, result.numbers)
+            work = self._observer.work_as_then(dag, node, result.numbers, salt or NO_SALT)
         except InvalidInput:
             is_gone = not all(map(self._stamper.exists, result.description))
             if has_same_lines and (
@@ -212,6 +216,9 @@ class Comparer:
             ):
                 return ""
             return UNREADABLE
+        if salt is None:
+            is_as_then = is_own_text or (has_same_lines and self.has_same_description(result))
+            return "" if is_as_then else f"its description may have changed, and {_lack_of(result.salt)}"
         # Nothing is known of the job of a node that its PRE script skipped, and none is left of a NOOP node's.
         only_scripts = then.keys() <= {"scripts"} or dag.specs[node].noop
         names = ["scripts"] if only_scripts else list(work.parameters | then)
@@ -314,6 +321,10 @@ class Comparer:
     def _of_file(self, kind: ChangeKind, role: str, key: str) -> NodeChange:
         is_gone = self._stamper.glance(key, 0) == ABSENT
         return NodeChange(kind, f"its {role} {key} {'is gone' if is_gone else 'changed'}", would_fail=is_gone)
+
+
+def _lack_of(salt: str) -> str:
+    return f"you cannot read {salt} in the run's folder"
 
 
 def _remote_keys(result: Result) -> Iterator[str]:

@@ -19,6 +19,7 @@ from dagman.results.programs.command_words import CommandWords, is_source_code
 from dagman.results.programs.python_imports import is_python_script, own_modules
 from dagman.results.record import ABSENT, NO_FILES, NOT_ASKED, PRESENT, Result, Stamp, Stamps, is_remote
 from dagman.results.remote import RemoteFiles
+from dagman.results.salts import Salt, Salts
 from dagman.results.stamps import ANY_TIME, Stamper
 from dagman.results.work import NodeWork, WorkReader, is_listed_by_program, reads_more, runs_programs
 
@@ -55,7 +56,10 @@ class Observer:
         rules = (
             {"[[rules]]": repr([rule[0] for rule in loader.site["rules"]])} if "rules" in loader.site else {}
         )
-        self.reader = WorkReader(self.stamper, self.remote, {**loader.options.job_commands, **rules})
+        self.salts = Salts(loader.files, loader.options.job_commands)
+        self.reader = WorkReader(
+            self.stamper, self.remote, self.salts, {**loader.options.job_commands, **rules}
+        )
         self._describer = Describer(loader, "", lambda _: None, run_programs=False)
         self._listing_describer = Describer(loader, "", lambda _: None)  # for `queue from PROGRAM |`
         self._large_folders: dict[str, str] = {}  # by key: the first node to have it as an output
@@ -63,14 +67,16 @@ class Observer:
         self._last_description, self._its_text, self._it_reads_more = NO_FILES, "", False
         self._last_look: object = None
 
-    def work_as_then(self, dag: DagState, node: int, numbers: Sequence[object]) -> NodeWork:
+    def work_as_then(
+        self, dag: DagState, node: int, numbers: Sequence[object], salt: Salt | None = None
+    ) -> NodeWork:
         """By today's files, but with the $(Cluster) and other numbers of an earlier run. Raises `InvalidInput`."""
         spec = dag.specs[node]
         has_jobs = not spec.noop and spec.kind is not Kind.SUBDAG
         is_listed = has_jobs and is_listed_by_program(self._text_of_description(dag, node))
         describer = self._listing_describer if is_listed else self._describer
         jobs = describer.jobs_as_then(dag, node, RunNumbers(*numbers)) if has_jobs else ()  # type: ignore[arg-type]
-        return self.reader.work(dag, node, jobs)
+        return self.reader.work(dag, node, jobs, salt)
 
     def spelling(self, dag: DagState, node: int, turn: float = 0) -> Result:
         """Look before its description is read, so that an edit in between cannot pass for what was read.
@@ -137,6 +143,8 @@ class Observer:
             folders,
             touched=[*touched, *written],
             why=why,
+            salt=work.salt.name,
+            declared=tuple(work.outputs),
         )
         return Begun(work, result)
 

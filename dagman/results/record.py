@@ -46,6 +46,8 @@ class Result(NamedTuple):
     has_older_program: bool = False  # a rescue run went on with it after its program was edited
     edited_meanwhile: Sequence[str] = ()  # files that changed while it ran, with no sign that it wrote them
     perhaps_written: Sequence[str] = ()  # those of them with no sign either that it only read them
+    salt: str = ""  # the name of the one in its parameters and in the keys of its URLs
+    declared: Sequence[str] = ()  # until it succeeds: the outputs that it is to make
 
     def stored(self) -> dict[str, Any]:
         """The fields that are not empty."""

@@ -268,6 +268,7 @@ class Recorder:
         """For skip_if_dataflow: whether all its outputs are newer than all that it reads."""
         work, result = self._attempt(dag, node)
         outputs = [*work.outputs] or work.stdout
+        self._observer.salts.store()
         if not outputs or any(map(is_remote, (*work.inputs, *outputs))) or work.inputs.keys() - result.inputs:
             return False
         earlier = self.history.result(dag.path + dag.graph.names[node]) if self.has_earlier_results else None
@@ -439,6 +440,7 @@ class Recorder:
             return begun.result.why
         history = self.history
         if why := self._reasons.pop(name, None) or history.dropped_for.get(name):
+        self._observer.salts.store()
             return why
         attempt = history.attempt(name) if history.state(name) in (BEGAN, FAILED) else None
         return attempt.why if attempt else ""
@@ -458,7 +460,7 @@ class Recorder:
                     result = (
                         result or self._observer.begin(self.spelling(dag, node), work, numbers, "", 0).result
                     )
-            self._begun[name] = Begun(work, result or Result(work.spelled_parameters))
+            self._begun[name] = Begun(work, result or Result(work.spelled_parameters, salt=work.salt.name))
             if not is_recorded:  # it began under the first release
                 self._note_beginning(dag, node, self._begun[name])
         return self._begun[name]
@@ -468,10 +470,10 @@ class Recorder:
         name = dag.path + dag.graph.names[node]
         result = self.history.result(name) if dag.nodes.states[node] == DONE else None
         if result and self.spelling(dag, node)[2:4] == result[2:4]:
-            parameters = NO_JOBS
+            parameters, salt = NO_JOBS, self._observer.salts.named(result.salt)
             with suppress(InvalidInput):
-                parameters = self._observer.work_as_then(dag, node, result.numbers).spelled_parameters
-            if parameters != result.parameters:
+                parameters = self._observer.work_as_then(dag, node, result.numbers, salt).spelled_parameters
+            if salt and parameters != result.parameters:
                 self._take(name, result._replace(parameters=parameters))
 
     def _accept_later_parents(self, dag: DagState) -> None:

@@ -29,8 +29,8 @@ class RemoteFiles:
         found: TransferInspector = entry_points(group=TRANSFERS_ENTRY_POINTS)["stork"].load()(self._site)
         return found
 
-    def key(self, url: str) -> str:
-        self._urls[key := _key_of(url)] = url
+    def key(self, url: str, salt: bytes = b"") -> str:
+        self._urls[key := _key_of(url, salt)] = url
         return key
 
     def ask(self, keys: Iterable[str], seconds: float = ASK_SECONDS) -> None:
@@ -44,15 +44,16 @@ class RemoteFiles:
         return {wanted[url]: each if isinstance(each, str) else _stamp_of(each) for url, each in answers}
 
 
-def _key_of(url: str) -> str:
+def _key_of(url: str, salt: bytes) -> str:
+    """Only a login or a query gets the salt, so that nodes with different salts know a plain URL by one key."""
     parts = _HOST_AND_NAME.fullmatch(url)
     shown = f"{parts[1]}{parts[2]}/.../{parts[3]}" if parts and "@" not in parts[3] else "...://..."
-    return f"{shown}#{digest_of(url)}"
+    return f"{shown}#{digest_of((salt, url) if salt and ('@' in url or '?' in url) else url)}"
 
 
-def key_for_plug_in(url: str) -> str:
+def key_for_plug_in(url: str, salt: bytes) -> str:
     """A job's own transfer plug-in can fetch its URLs, but nothing can be asked about them."""
-    return _key_of(url) + _BY_PLUG_IN
+    return _key_of(url, salt) + _BY_PLUG_IN
 
 
 def is_fetched_by_plug_in(key: str) -> bool:

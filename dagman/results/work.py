@@ -19,6 +19,7 @@ from dagman.results.programs.command_words import CommandWords
 from dagman.results.programs.search_path import SearchPaths
 from dagman.results.record import LOT, Stamp, digest_of
 from dagman.results.remote import RemoteFiles, key_for_plug_in
+from dagman.results.salts import NO_SALT, Salt, Salts, includes_program
 from dagman.results.stamps import Stamper
 
 # What a description can read beyond its own text and the node's lines. The output of a program that it includes
@@ -27,7 +28,6 @@ _READS_MORE = re.compile(
     r"\$ENV|dag_parent_names|\$read_from_file|^[ \t]*(?:include\b|queue\b.*\b(?:matching|from)\b(?![ \t]*\())",
     re.I | re.M,
 )
-_INCLUDES_PROGRAM = re.compile(r"^[ \t]*include\b.*(?:\bcommand\b|\|[ \t\r]*$)", re.I | re.M)
 _QUEUES_FROM_PROGRAM = re.compile(r"^[ \t]*queue\b.*\|[ \t\r]*$", re.I | re.M)
 _PROGRAM_LINE = re.compile(
     r"^[ \t]*(?:queue\b.*?\bfrom\b(.*)\||include[ \t]*:(.*)\||include\b[^:\n]*\bcommand[ \t]*:(.*?))[ \t\r]*$",
@@ -58,6 +58,7 @@ class NodeWork:
     returning: dict[str, int] = field(default_factory=dict)
     stdout: list[str] = field(default_factory=list)
     is_in_container: bool = False
+    salt: Salt = NO_SALT
 
     @property
     def runs_python_code(self) -> bool:
@@ -73,8 +74,10 @@ class NodeWork:
 
 
 class WorkReader:
-    def __init__(self, stamper: Stamper, remote: RemoteFiles, job_commands: Mapping[str, str]) -> None:
-        self._stamper, self._remote = stamper, remote
+    def __init__(
+        self, stamper: Stamper, remote: RemoteFiles, salts: Salts, job_commands: Mapping[str, str]
+    ) -> None:
+        self._stamper, self._remote, self._salts = stamper, remote, salts
         self.search_paths = SearchPaths()
         self._job_commands = sorted(job_commands.items())
         self._shared_lines: dict[tuple[int, int], tuple[NodeSpec, str]] = {}  # by the ids of DAG and spec
@@ -85,7 +88,8 @@ class WorkReader:
         if (shared := self._shared_lines.get((dag.id, id(spec)))) is None:
             settings = dag.settings.append_vars, sorted(dag.settings.inherited.items()), self._job_commands
             own = spec.kind.value, spec.noop, self._stamper.key(node_folder(dag, node)), _scripts(spec)
-            shared = spec, digest_of((own, settings, sorted(dag.dag.env_set.items())))
+            digest = digest_of((own, settings, sorted(dag.dag.env_set.items())))
+            shared = spec, digest + self._salts.of_dag(dag).secret.hex()
             self._shared_lines[dag.id, id(spec)] = shared
         text = f"{shared[1]} {source if type(source) is str else source[0]} {dag.graph.variable_lines(node)}"
         is_inline = type(source) is not str
@@ -114,9 +118,10 @@ class WorkReader:
     def text_of(self, key: str, stamp: Stamp) -> str:
         return _text_of(self._stamper.path(key), stamp)
 
-    def work(self, dag: DagState, node: int, jobs: Sequence[Job]) -> NodeWork:
-        """With no `jobs`, only its scripts are known. Raises `InvalidInput` for a fault in a DATA node's file."""
-        work, spec = NodeWork(), dag.specs[node]
+    def work(self, dag: DagState, node: int, jobs: Sequence[Job], salt: Salt | None = None) -> NodeWork:
+        """With no `jobs`, only its scripts are known. Raises `InvalidInput` for a fault in a DATA node's file.
+        `salt` is that of a record to compare with."""
+        work, spec = NodeWork(salt=salt or self._salt_for(dag, node, jobs)), dag.specs[node]
         if spec.noop:
             work.parameters["noop"] = "1"
         elif spec.kind is Kind.SUBDAG:
@@ -141,36 +146,51 @@ class WorkReader:
                 work.returning.pop(key, None)
         if work.inputs:
             work.parameters["inputs"] = digest_of(sorted(work.inputs))
+        if secret := work.salt.secret:
+            for name in work.parameters.keys() - {"noop", "sub-DAG"}:
+                work.parameters[name] = digest_of((secret, work.parameters[name]))
         return work
 
-    def _key(self, name: str, folder: str) -> str:
+    def _salt_for(self, dag: DagState, node: int, jobs: Sequence[Job]) -> Salt:
+        files: Iterable[str] = ()
+        if jobs and jobs[0].data:
+            files = [jobs[0].data.path]
+        elif jobs and isinstance(jobs[0].commands, SubmitCommands):
+            files = jobs[0].commands.files
+        return self._salts.of_node(dag, node, files)
+
+    def _key(self, work: NodeWork, name: str, folder: str) -> str:
         if "://" in name:
             if not (local := _LOCAL_URL.match(name)):
-                return self._remote.key(name)
+                return self._remote.key(name, work.salt.secret)
             name = name[local.end() :]
         return self._stamper.key(name, folder)
 
-    def _keys(self, names: Iterable[str], folder: str) -> dict[str, bool]:
+    def _keys(self, work: NodeWork, names: Iterable[str], folder: str) -> dict[str, bool]:
         """A name with $$() is not known before its job has a machine."""
-        return {self._key(name, folder): True for name in names if name and "$$(" not in name}
+        return {self._key(work, name, folder): True for name in names if name and "$$(" not in name}
 
     def _add_declared_by_variables(self, work: NodeWork, dag: DagState, node: int) -> None:
         """A sub-DAG has no submit file, so it declares its files in VARS."""
         for name, value, _ in dag.graph.variables(node):
             if name.lower() in ("dag_inputs", "dag_outputs"):
                 with suppress(BadValue):
-                    keys = self._keys(file_names(value), node_folder(dag, node))
+                    keys = self._keys(work, file_names(value), node_folder(dag, node))
                     (work.inputs if name.lower() == "dag_inputs" else work.outputs).update(keys)
 
     def _add_transfers(self, work: NodeWork, job: Job) -> None:
         data = self._remote.transfers.work_of(job)
-        work.inputs = self._keys(data.sources, job.folder) | {LOT + lot: True for lot in data.lots_used}
-        work.outputs = self._keys(data.destinations, job.folder) | {
+        work.inputs = self._keys(work, data.sources, job.folder) | {LOT + lot: True for lot in data.lots_used}
+        work.outputs = self._keys(work, data.destinations, job.folder) | {
             LOT + lot: True for lot in data.lots_reserved
         }
-        work.written = [*self._keys(data.removed, job.folder), *(LOT + lot for lot in data.lots_released)]
+        work.written = [
+            *self._keys(work, data.removed, job.folder),
+            *(LOT + lot for lot in data.lots_released),
+        ]
         ends = [
-            [self._key(name, job.folder) for name in names] for names in (data.sources, data.destinations)
+            [self._key(work, name, job.folder) for name in names]
+            for names in (data.sources, data.destinations)
         ]
         work.parameters["request"] = digest_of((data.settings, ends, work.written))
 
@@ -182,18 +202,20 @@ class WorkReader:
         for job in jobs:
             folder, tracking = job.folder, job.tracking
             if tracking.inputs:
-                work.inputs |= self._keys(tracking.inputs, folder)
+                work.inputs |= self._keys(work, tracking.inputs, folder)
             if tracking.possible_inputs:
-                work.possible_inputs += self._keys(tracking.possible_inputs, folder)
+                work.possible_inputs += self._keys(work, tracking.possible_inputs, folder)
             if tracking.outputs:
-                work.outputs |= dict.fromkeys(self._keys(tracking.outputs, folder), False)
+                work.outputs |= dict.fromkeys(self._keys(work, tracking.outputs, folder), False)
             if job.supervision.expected_outputs:
-                work.outputs |= self._keys(job.supervision.expected_outputs, folder)
+                work.outputs |= self._keys(work, job.supervision.expected_outputs, folder)
             if tracking.programs:
-                work.programs += self._keys(tracking.programs, folder)
-            stdout = job.output and self._key(job.output, folder)
+                work.programs += self._keys(work, tracking.programs, folder)
+            stdout = job.output and self._key(work, job.output, folder)
             if stdout or job.error or job.log:
-                work.written += [self._key(path, folder) for path in (job.output, job.error, job.log) if path]
+                work.written += [
+                    self._key(work, path, folder) for path in (job.output, job.error, job.log) if path
+                ]
                 work.stdout += [stdout] if stdout else ()
             image = job.container and job.container.image
             if image and image[0] == "/":
@@ -206,17 +228,19 @@ class WorkReader:
                 self._add_command(work, (tracking.command,), job)
                 continue
             if job.input or job.transfer.inputs:
-                work.inputs |= self._keys(_checkable((job.input or "", *job.transfer.inputs), job), folder)
+                work.inputs |= self._keys(
+                    work, _checkable((job.input or "", *job.transfer.inputs), job), folder
+                )
             if job.transfer.sandbox and job.transfer.outputs is None:
-                beside = self._keys((name for name in job.transfer.inputs if "/" not in name), folder)
+                beside = self._keys(work, (name for name in job.transfer.inputs if "/" not in name), folder)
                 work.returning |= {each: self._stamper.inode(each) for each in beside}
             if job.transfer.outputs:
-                work.outputs |= self._keys(_checkable(declared_results(job), job), folder)
+                work.outputs |= self._keys(work, _checkable(declared_results(job), job), folder)
             executable = job.executable
             if executable[:1] == "/":
                 work.programs.append(executable := key(executable))
             self._add_command(work, (job.executable, *job.arguments), job)
-            stdin = job.input and self._key(job.input, folder)
+            stdin = job.input and self._key(work, job.input, folder)
             commands.append(
                 (executable, job.arguments, key(folder), stdin, stdout, image, job.transfer.remaps)
             )
@@ -237,7 +261,7 @@ class WorkReader:
         """Some plug-ins unpack or convert a local file, as in `tar://data.tar`. A change of that one is sure."""
         names = (job.input or "", *job.transfer.inputs)
         for url in sorted({*names}.difference(_checkable(names, job))):
-            work.inputs[key_for_plug_in(url)] = True
+            work.inputs[key_for_plug_in(url, work.salt.secret)] = True
             if os.path.isfile(path := os.path.join(job.folder, url.partition("://")[2])):
                 work.possible_inputs.append(self._stamper.key(path))
 
@@ -272,7 +296,7 @@ def _scripts(spec: NodeSpec) -> list[object]:
 
 @lru_cache(maxsize=256)
 def reads_more(text: str) -> bool:
-    return bool(_READS_MORE.search(text)) and not _INCLUDES_PROGRAM.search(text)
+    return bool(_READS_MORE.search(text)) and not includes_program(text)
 
 
 @lru_cache(maxsize=256)
@@ -292,7 +316,7 @@ def matches_files(text: str) -> bool:
 @lru_cache(maxsize=256)
 def is_listed_by_program(text: str) -> bool:
     """Whether only a program can tell its jobs, and no other would run with that one."""
-    return bool(_QUEUES_FROM_PROGRAM.search(text)) and not _INCLUDES_PROGRAM.search(text)
+    return bool(_QUEUES_FROM_PROGRAM.search(text)) and not includes_program(text)
 
 
 @lru_cache(maxsize=256)

@@ -14,6 +14,7 @@ from dagman.journal.file import records_since
 from dagman.journal.private import is_unreadable, reveal
 from dagman.results.observing import Observer
 from dagman.results.record import digest_of
+from dagman.results.salts import Salt
 from dagman.transfers import CheckpointPlace
 
 _SILENCE_SECONDS = 5.0  # of a server. The next run tries again.
@@ -45,6 +46,9 @@ class CheckpointKeeper:
         parameters = self._parameters_of(job)
         earlier = self._chosen.setdefault((self._run_id, cluster, process), [])
         numbers = {each.parameters: each.number for each in earlier}
+        if numbers and parameters not in numbers:  # a chmod of its submit file may have changed its salt
+            with_each_salt = (self._parameters_of(job, salt) for salt in self._observer.salts.readable())
+            parameters = next(filter(numbers.__contains__, with_each_salt), parameters)
         number = numbers.get(parameters, len(numbers))
         if earlier and (earlier[-1].number, earlier[-1].destination) == (number, destination):
             return
@@ -93,12 +97,12 @@ class CheckpointKeeper:
             if os.path.basename(path) in names:
                 shutil.rmtree(path, ignore_errors=True)
 
-    def _parameters_of(self, job: JobState) -> str:
+    def _parameters_of(self, job: JobState, salt: Salt | None = None) -> str:
         """As for its result, but without where its outputs go, which is what a hold often asks to mend."""
         whole = job.description
         transfer = whole.transfer._replace(outputs=None, remaps=(), destination=None)
         work = self._observer.reader.work(
-            job.cluster.dag, job.cluster.node, [replace(whole, output=None, transfer=transfer)]
+            job.cluster.dag, job.cluster.node, [replace(whole, output=None, transfer=transfer)], salt
         )
         return digest_of([pair for pair in work.parameters.items() if pair[0] != "scripts"])
 

@@ -8,14 +8,11 @@ from typing import TypedDict
 from dagman.common.problems import printable, without_passwords
 from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder
+from dagman.journal.redaction import is_name_of_a_secret
 from dagman.views.node_statuses import NodeStatuses
 from dagman.views.replayed import replay_for_view
 
 # VARS are shown only to those who can read the DAG file. Still, a list like this gets pasted into mails.
-_SECRET_NAME = re.compile(
-    r"^env(ironment)?$|passw|passphrase|secret|token|credential|auth(?!or)|(^|[._]|api|access|private)(key|pass|pwd?)$",
-    re.IGNORECASE,
-)
 _SECRET_OPTION = re.compile(
     r"""((?:passw\w*|secret\w*|token|(?:api|access)[-_]?key|bearer)["']?[=:\s]\s*["']?)[^\s"']+""",
     re.IGNORECASE,
@@ -55,6 +52,6 @@ def node_lines(nodes: list[ListedNode]) -> Iterator[str]:
 
 def _variables(dag: DagState, node: int) -> dict[str, str]:
     return {
-        name: "..." if _SECRET_NAME.search(name) else _SECRET_OPTION.sub(r"\1...", without_passwords(value))
+        name: "..." if is_name_of_a_secret(name) else _SECRET_OPTION.sub(r"\1...", without_passwords(value))
         for name, value, _ in dag.graph.variables(node)
     }

@@ -138,6 +138,11 @@ class SubmitCommands(Mapping[str, str]):
             return self.draft.raw(definition)  # a macro that nothing uses may hold anything
 
     @property
+    def files(self) -> frozenset[str]:
+        """The paths of the submit file, of those that it includes, and of its list of items."""
+        return self.draft.form.own_files
+
+    @property
     def is_numbered(self) -> bool:
         """Whether another $(Cluster) may have made another job."""
         return self.draft.is_numbered
