@@ -63,7 +63,9 @@ class Assessment:
     changed_inside: set[int] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)  # node by node, of its sub-DAGs too
     asked_for: set[int] = field(default_factory=set)  # targets that run only to make a temporary file again
-    absent: list[str] = field(default_factory=list)  # by full name: finished nodes that the DAG no longer has
+    absent: list[str] = field(
+        default_factory=list
+    )  # by full name: nodes that ran, and that the DAG no longer has
 
 
 class Start(NamedTuple):
@@ -160,13 +162,16 @@ class Assessor:
             if last and last.starts_over:
                 return Start(dag, point, forced=True)
             return Start(dag, point, False, self.assess(dag, None), had_finished)
-        point = rescue.starting_point(dag.dag, settings, options)
         if last and newest and rescue.written_by(newest) == last.id:
+            # A DONE line that names no node is then no slip of the pen: that node has left the DAG.
+            point = rescue.starting_point(dag.dag, settings._replace(strictness=0), options)._replace(
+                warnings=[]
+            )
             return Start(dag, point, False, self.assess(dag, {dag.graph.index[name] for name in point.done}))
-        return Start(dag, point)
+        return Start(dag, rescue.starting_point(dag.dag, settings, options))
 
     def absent_from(self, dag: DagState) -> list[str]:
-        """The finished nodes that it no longer has."""
+        """The nodes that ran, and that it no longer has."""
         if self.history.has_started_over:
             self.nodes_after_start_over[dag.path] = dag.graph.index
         return self.history.absent_from(dag.path, dag.graph.index)

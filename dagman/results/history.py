@@ -11,7 +11,7 @@ import re
 import sys
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -138,10 +138,9 @@ class History:
         return (name for name, row in self._rows.items() if self._records[row] > 0)
 
     def absent_from(self, path: str, own_names: Mapping[str, int]) -> list[str]:
-        """The nodes that have succeeded, and that the DAG with this path no longer has, at any depth. One that
-        failed when it ran again may still have left the files of that success."""
+        """The nodes that may have left files, and that the DAG with this path no longer has, at any depth."""
         former = (name for name in self.former_nodes(path, own_names) if self.state(name) != NEVER_BEGAN)
-        return sorted(name for name in former if self._records[self._rows[name]])
+        return sorted(name for name in former if self._records[self._rows[name]] or self.unmade_outputs(name))
 
     def former_nodes(self, path: str, own_names: Mapping[str, int]) -> Iterator[str]:
         """As `absent_from`, whether or not they have succeeded since a run started over."""
@@ -191,6 +190,11 @@ class History:
         """What was known when it last began."""
         row = self._rows.get(name)
         return self._read_result(self._began[row]) if row is not None and self._began[row] else None
+
+    def unmade_outputs(self, name: str) -> Sequence[str]:
+        """Those that it declared when it last began, if it did not succeed then."""
+        attempt = self.attempt(name) if self.began(name) > self.ended(name) else None
+        return attempt.declared if attempt else ()
 
     def began(self, name: str) -> int:
         return self._began[row] if (row := self._rows.get(name)) is not None else 0

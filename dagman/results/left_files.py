@@ -49,7 +49,7 @@ class LeftFiles:
         history, stamper, makers = self._history, self._observer.stamper, {}
         for name in absent:
             for key, then in result.outputs.items() if (result := history.result(name)) else ():
-                if then.size >= 0 and stamper.glance(key)[:2] == then[:2]:
+                if then.size >= 0 and stamper.is_as(key, stamper.glance(key), then):
                     makers[key] = name
                 elif key in history.temporary and not stamper.exists(key):
                     makers[key] = name

@@ -161,7 +161,7 @@ class Observer:
 
     def finish(self, name: str, begun: Begun, earlier: Result | None) -> Result:
         work, result = begun
-        if not (work.inputs or work.outputs or result.inputs or result.programs):
+        if not (work.inputs or work.outputs or result.inputs or result.programs or result.declared):
             return result
         stamper, programs, touched = self.stamper, {}, list(result.touched)
         for key, then in result.programs.items():
@@ -197,6 +197,7 @@ class Observer:
             programs=programs,
             outputs=outputs,
             touched=touched,
+            declared=(),
             has_remote_files=any(map(is_remote, (*inputs, *work.outputs))),
         )
 

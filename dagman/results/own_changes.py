@@ -51,6 +51,7 @@ class OwnChanges:
         self._now = time.time()
         self._written = {"."}  # with the folders above them
         self._touched: set[str] = set()
+        self.edited: set[str] = set()  # after `find`: what nodes read, and others changed during the run
 
     def find(
         self, is_done: Callable[[str], bool], seconds_to_ask: float, root: DagState | None = None
@@ -58,6 +59,7 @@ class OwnChanges:
         history = self._history
         differing: dict[tuple[str, Stamp], Stamp] = {}
         made: set[tuple[str, Stamp]] = set()  # those of them that came about during the run that read them
+        read: set[tuple[str, Stamp]] = set()  # those that a node surely did not write
         there_before: set[str] = set()  # which a later reader may have seen after its user's edit
         earlier_readers: list[tuple[str, str, Stamp]] = []  # of those files: nodes that this run left alone
         remote: set[tuple[str, Stamp]] = set()
@@ -72,6 +74,8 @@ class OwnChanges:
                     remote.add((key, then))
                 elif now := self._if_different(key, then):
                     differing[key, then] = now
+                    if (key in result.inputs or key in result.programs) and key not in result.perhaps_written:
+                        read.add((key, then))
                     if (
                         now != ABSENT
                         and key not in result.outputs
@@ -89,6 +93,8 @@ class OwnChanges:
         for (key, then), now in differing.items():
             if self._is_own(key, then, now, was_made=(key, then) in made and key not in there_before):
                 yield key, *self._latest(key, then)[:2], self._stamper.stamp_of_input(key)
+            elif (key, then) in read and now.changed_ns > self._began_ns:
+                self.edited.add(key)
         yield from self._of_remote_files(remote, seconds_to_ask)
 
     def _made_anew_by_strangers(

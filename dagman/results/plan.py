@@ -33,7 +33,7 @@ class Plan:
     may_stay: set[str] = field(default_factory=set)  # those of them that are looked at again at their turn
     dropped: dict[str, str] = field(default_factory=dict)  # those whose results are void from now on
     accepted: list[Finding] = field(default_factory=list)  # done, with a record that is yet to say so
-    absent: list[str] = field(default_factory=list)  # finished nodes that the DAG no longer has
+    absent: list[str] = field(default_factory=list)  # nodes that ran, and that the DAG no longer has
     unknown: dict[str, str] = field(default_factory=dict)  # done, though nothing can tell if they changed
     has_running_parent: set[int] = field(default_factory=set)
     has_work: bool = True  # other than SERVICE and PROVISIONER nodes, and a FINAL node that is as it was
@@ -156,8 +156,14 @@ class _Spread:
                         unseen.append((child, cause))
                     elif child not in runs or dag.specs[child].kind is Kind.SUBDAG:
                         # Of a sub-DAG, more may run now.
-                        runs.setdefault(child, f"{dag.path}{graph.names[cause]} runs again")
+                        runs.setdefault(child, self._because_of(cause))
                         unseen.append((child, child))
+
+    def _because_of(self, parent: int) -> str:
+        name = self._dag.path + self._dag.graph.names[parent]
+        return (
+            f"it comes after {name}, which is new" if self._runs.get(parent) == NEW else f"{name} runs again"
+        )
 
     def _meet_needs(self, node: int) -> None:
         dag, makers = self._dag, self._makers

@@ -8,7 +8,9 @@ from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple
 
+from dagman.backend import Notice
 from dagman.common.problems import InvalidInput
+from dagman.common.units import plural
 from dagman.engine import facts
 from dagman.engine.state.dag import COMPLETED, RUNNING, Cluster, DagState
 from dagman.engine.state.nodes import DONE
@@ -61,11 +63,11 @@ class Recorder:
         )
         self._started, self._record, self._flush = started, record, flush
         self._observer, self._stamper = assessor.observer, assessor.observer.stamper
-        self.absent: set[str] = set()  # the finished nodes that their DAGs no longer have
+        self.absent: set[str] = set()  # the nodes that have run, and that their DAGs no longer have
         # Called before a node's inputs are looked at, if any node may be absent. Tells whether it has moved any file.
         self.before_reading: Callable[[DagState, str, NodeWork], bool] = lambda *_: False
         self._is_forced = assessor.loader.options.force  # then it is not known which are absent
-        self._edits = EditedMeanwhile(self._stamper, lambda at: self._all_runs.was_running(at))
+        self._edits = EditedMeanwhile(self._stamper, self.was_running)
         self._begun: dict[str, Begun] = {}
         self._to_begin: list[_SubmittedNode] = []
         self._outputs = SameOutputs(assessor, partial(self.note_files, same_content=True))
@@ -143,6 +145,10 @@ class Recorder:
         self._flush()
         with closing(History(self.assessor.folder, whole=True)) as history:
             return history
+
+    def was_running(self, at: float) -> bool:
+        """Whether this run or any earlier one was going on at that time."""
+        return self._all_runs.was_running(at)
 
     def stays(self, dag: DagState, node: int) -> bool:
         """Whether its earlier result is current after all, now that its parents are done."""
@@ -262,13 +268,13 @@ class Recorder:
     def _note_beginning(self, dag: DagState, node: int, begun: Begun) -> None:
         name = dag.graph.names[node]
         self._begun[dag.path + name] = begun
+        self._observer.salts.store()
         self._record(facts.NodeBegan(time.time(), dag.id, name, begun.result.stored()))
 
     def is_dataflow(self, dag: DagState, node: int) -> bool:
         """For skip_if_dataflow: whether all its outputs are newer than all that it reads."""
         work, result = self._attempt(dag, node)
         outputs = [*work.outputs] or work.stdout
-        self._observer.salts.store()
         if not outputs or any(map(is_remote, (*work.inputs, *outputs))) or work.inputs.keys() - result.inputs:
             return False
         earlier = self.history.result(dag.path + dag.graph.names[node]) if self.has_earlier_results else None
@@ -406,14 +412,17 @@ class Recorder:
         if dag.opened.done and dag.opened.changed not in ("redo", "update"):
             self._accept_later_parents(dag)
         if dag.parent is None and (self.has_earlier_results or self._has_files_to_look_at()):
-            self.note_own_changes(dag, None)
+            edited = self.note_own_changes(dag, None)
+            if edited and not (dag.stop or dag.failures):
+                self._record(Notice(time.time(), _outdated_by(edited)))
 
-    def note_own_changes(self, root: DagState, last_sign_of_life: float | None) -> None:
+    def note_own_changes(self, root: DagState, last_sign_of_life: float | None) -> set[str]:
+        """Returns the files that finished nodes read, and that others changed during the run."""
         is_done = done_in(root, self.history)
         seconds = _ASK_SECONDS_WHEN_STOPPED if root.stop else ASK_SECONDS
-        self.note_files(
-            OwnChanges(self.assessor, self._started.time, last_sign_of_life).find(is_done, seconds, root)
-        )
+        changes = OwnChanges(self.assessor, self._started.time, last_sign_of_life)
+        self.note_files(changes.find(is_done, seconds, root))
+        return changes.edited
 
     def ask_about_remote_files(self) -> None:
         """For results that were taken with no run to follow."""
@@ -431,6 +440,7 @@ class Recorder:
         )
 
     def _take(self, name: str, result: Result) -> None:
+        self._observer.salts.store()
         self._record(facts.ResultTaken(time.time(), 0, name, result.stored()))
         if "own" in vars(self):
             self.own.add(name, result)
@@ -440,7 +450,6 @@ class Recorder:
             return begun.result.why
         history = self.history
         if why := self._reasons.pop(name, None) or history.dropped_for.get(name):
-        self._observer.salts.store()
             return why
         attempt = history.attempt(name) if history.state(name) in (BEGAN, FAILED) else None
         return attempt.why if attempt else ""
@@ -493,6 +502,11 @@ class Recorder:
         ]:
             if result := history.result(name):
                 self._take(name, result)
+
+
+def _outdated_by(edited: set[str]) -> str:
+    files = min(edited) + (f" and {plural(len(edited) - 1, 'other file')}" if len(edited) > 1 else "")
+    return f"{files} changed during this run, so some results are out of date. The next run makes them again."
 
 
 def _end_of_jobs(dag: DagState, node: int) -> float | None:

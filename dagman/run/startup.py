@@ -133,9 +133,12 @@ class Startup:
                 f"The last manager did not finish. Taking over its run, with {plural(len(unfinished), 'job')} out."
             )
         if changes := differences(folder, loader.files):
-            say("The DAG was edited meanwhile. Nodes are matched by name:")
-            for line in changes:
-                say(f"  {line}")
+            if loader.options.by_records:  # its user has never seen those lines
+                say("The workflow was changed meanwhile. Nodes are matched by name.")
+            else:
+                say("The DAG was edited meanwhile. Nodes are matched by name:")
+                for line in changes:
+                    say(f"  {line}")
             with suppress(OSError):
                 copy_dag(folder, loader.files)
         if (step := now - time_of_last_decision(folder.journal)) < -_CLOCK_SKEW_SECONDS:

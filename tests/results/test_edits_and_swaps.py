@@ -156,6 +156,18 @@ def test_an_edit_under_one_job_outdates_the_nodes_that_read_the_file_before(lab,
     assert lab.reasons(changed="redo")["early"] == "its program table changed"
 
 
+def test_a_run_that_succeeds_names_a_file_that_was_edited_after_a_node_read_it(lab):
+    lab.write("table", "1")
+    let_user_edit(lab, "table")
+    lab.write("d.dag", job("early", "true table") + job("late", "./user") + "PARENT early CHILD late\n")
+    lab.submit()
+    assert (lab.code, lab.read("d.dag.run/journal").count('"Notice"'), [*lab.reasons()]) == (
+        0,
+        1,
+        ["early", "late"],
+    )
+
+
 def test_so_was_one_that_the_job_left_alone_last_time(lab):
     lab.write("table", "1")
     lab.write("user", "#!/bin/sh\n")
