@@ -9,8 +9,8 @@ from dagman.cli.progress import ProgressPrinter
 from dagman.common.problems import printable
 from dagman.common.units import plural
 from dagman.journal.summary import RunSummary
-from dagman.results.assessment import NEW
-from dagman.results.plan import STARTS_OVER, Plan
+from dagman.results.comparing.assessment import NEW
+from dagman.results.planning.plan import STARTS_OVER, Plan
 from dagman.settings import Options
 from dagman.views.python_words import in_python
 from dagman.views.status import next_step, status_lines

@@ -22,7 +22,7 @@ from dagman.engine.state.dag import Cluster, ScriptRun
 from dagman.folder.layout import RunFolder
 from dagman.folder.lock import Lock
 from dagman.journal.summary import RunSummary
-from dagman.results.plan import Plan
+from dagman.results.planning.plan import Plan
 from dagman.run.manager import StopRequests
 from dagman.run.outputs.guard import FileKept
 from dagman.run.submit import run_dag

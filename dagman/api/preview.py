@@ -8,7 +8,7 @@ from dagman.api.writing.files import WorkflowFiles
 from dagman.graph.model import Dag
 from dagman.graph.spec import Kind
 from dagman.loading.dags import Loader
-from dagman.results.preview import preview
+from dagman.results.planning.preview import preview
 from dagman.settings import Options
 
 

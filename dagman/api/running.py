@@ -24,7 +24,7 @@ from dagman.folder.layout import RunFolder
 from dagman.folder.lock import Lock
 from dagman.journal.file import survey
 from dagman.recovery.power_cut import drop_unsynced_results
-from dagman.results.history import History
+from dagman.results.records.history import History
 from dagman.run.watcher import Watcher
 from dagman.settings import Options
 from dagman.views.python_words import in_python

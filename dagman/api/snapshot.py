@@ -15,7 +15,7 @@ from dagman.engine.facts import (
     Submitted,
 )
 from dagman.engine.state.dag import DagState
-from dagman.results.assessment import NEW
+from dagman.results.comparing.assessment import NEW
 
 
 def start_of(fact: Fact) -> tuple[int, str] | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dagman.api.building.wiring import Wiring
 from dagman.api.job.call import HEADER, VERSION
 from dagman.api.writing.paths import WorkflowPaths
-from dagman.results.history import History
+from dagman.results.records.history import History
 
 _SIZE_OF_NONE = len(HEADER % (b"value", VERSION) + pickle.dumps(None))
 

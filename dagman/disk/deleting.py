@@ -10,11 +10,11 @@ from weakref import WeakKeyDictionary
 from dagman.common.paths import folders_above
 from dagman.disk.links import passed_by, real_place
 from dagman.disk.model import PlanStep, Readers, Reading, TemporaryFile
-from dagman.results.history import History
-from dagman.results.listings import within
-from dagman.results.own_changes import Became
-from dagman.results.record import ABSENT, NO_FILES, PRESENT, Result, Stamp, Stamps, is_remote
-from dagman.results.stamps import Stamper
+from dagman.results.comparing.own_changes import Became
+from dagman.results.files.listings import within
+from dagman.results.files.stamps import Stamper
+from dagman.results.records.history import History
+from dagman.results.records.record import ABSENT, NO_FILES, PRESENT, Result, Stamp, Stamps, is_remote
 
 Links = dict[str, list[str]]  # by real path: the outputs that are links to it, or into it
 _MOST_REMEMBERED = 64

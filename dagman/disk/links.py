@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from dagman.common.paths import folders_above
-from dagman.results.stamps import Stamper
+from dagman.results.files.stamps import Stamper
 
 _MOST_REMEMBERED = 4096
 _MOST_HOPS = 40  # after which Linux, too, gives up

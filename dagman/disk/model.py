@@ -8,7 +8,7 @@ from dagman.engine.state.dag import DagState
 
 
 class NodeFiles(NamedTuple):
-    """What a node's description says of its files on this machine. They go by the keys of `results.stamps`."""
+    """What a node's description says of its files on this machine. They go by the keys of `results.files.stamps`."""
 
     temporary: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()  # those that stay

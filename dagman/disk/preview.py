@@ -8,7 +8,7 @@ from dagman.disk.workspace import LocalWorkspace
 from dagman.engine import facts
 from dagman.engine.engine import Engine
 from dagman.loading.dags import LoadedDag
-from dagman.results.assessment import Assessor, Start
+from dagman.results.comparing.assessment import Assessor, Start
 
 
 def checked_workspace(

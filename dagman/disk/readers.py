@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dagman.common.paths import folders_above
 from dagman.disk.model import NodeFiles, PlanStep, Readers, Reading, StepProgress, TemporaryFile
 from dagman.disk.steps import RunSteps
-from dagman.results.listings import within
+from dagman.results.files.listings import within
 
 _END_OF_NAME = rb"[/\x94]"  # in a pickle, the second follows each string
 

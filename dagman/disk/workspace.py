@@ -19,12 +19,12 @@ from dagman.job import Job
 from dagman.journal.file import records_since
 from dagman.language.submit.parts.tracking import PASSES_VALUES_ON, temporary_names
 from dagman.loading.jobs import Describer, RunNumbers
-from dagman.results.assessment import Assessor
-from dagman.results.history import History
+from dagman.results.comparing.assessment import Assessor
+from dagman.results.nodes.work import NodeWork
 from dagman.results.programs.called_scripts import calls_of
 from dagman.results.programs.command_words import is_source_code
-from dagman.results.record import ABSENT, LOT, Result, Stamp, is_remote
-from dagman.results.work import NodeWork
+from dagman.results.records.history import History
+from dagman.results.records.record import ABSENT, LOT, Result, Stamp, is_remote
 from dagman.settings import LOCAL
 
 _QUEUES_FROM_FILES = re.compile(r"^[ \t]*queue\b.*\b(?:matching|from)\b(?![ \t]*\()", re.I | re.M)

@@ -81,7 +81,7 @@ class DagOpened(NamedTuple):
     done: Sequence[str] = ()  # before this run
     retries: Mapping[str, int] | None = None  # left from an earlier run
     forced: bool = False  # it started over, and so do its sub-DAGs
-    # What it does about finished nodes that have changed, if not to go on: a `results.plan.Mode`.
+    # What it does about finished nodes that have changed, if not to go on: a `results.planning.plan.Mode`.
     changed: str = ""
 
 
@@ -169,7 +169,7 @@ class NodeBegan(NamedTuple):
     time: float
     dag: int
     node: str
-    result: Mapping[str, Any]  # what is known so far of a `results.record.Result`
+    result: Mapping[str, Any]  # what is known so far of a `results.records.record.Result`
 
 
 class NodeDone(NamedTuple):

@@ -12,9 +12,9 @@ from dagman.engine.state.dag import JobState
 from dagman.folder.layout import RunFolder
 from dagman.journal.file import records_since
 from dagman.journal.private import is_unreadable, reveal
-from dagman.results.observing import Observer
-from dagman.results.record import digest_of
-from dagman.results.salts import Salt
+from dagman.results.nodes.observing import Observer
+from dagman.results.records.record import digest_of
+from dagman.results.records.salts import Salt
 from dagman.transfers import CheckpointPlace
 
 _SILENCE_SECONDS = 5.0  # of a server. The next run tries again.

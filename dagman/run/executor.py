@@ -32,9 +32,9 @@ from dagman.loading.dags import LoadedDag, node_folder
 from dagman.loading.jobs import Describer
 from dagman.loading.late_files import LOOK_AGAIN_SECONDS, LateFiles
 from dagman.recovery.replay import options_for_journal
-from dagman.results.assessment import Assessor
-from dagman.results.plan import Plan
-from dagman.results.recorder import Recorder
+from dagman.results.comparing.assessment import Assessor
+from dagman.results.planning.plan import Plan
+from dagman.results.recording.recorder import Recorder
 from dagman.run.disk.free_space import DiskDemand
 from dagman.run.kept_jobs import KeptJobs
 from dagman.run.outboxes import Outboxes

@@ -10,8 +10,8 @@ from dagman.journal.file import records_since
 from dagman.language.submit.clashes import declared_results, results
 from dagman.language.submit.parts.draft import SubmitCommands
 from dagman.loading.jobs import Describer
-from dagman.results.history import NEVER_BEGAN
-from dagman.results.recorder import Recorder
+from dagman.results.recording.recorder import Recorder
+from dagman.results.records.history import NEVER_BEGAN
 
 
 class KeptJobs:

@@ -10,11 +10,17 @@ from dagman.engine.engine import Engine
 from dagman.engine.state.dag import HELD, DagState
 from dagman.engine.state.nodes import ACTIVE, DONE, FAILED, WAITING
 from dagman.folder.layout import shown, typed
-from dagman.results.assessment import Assessment, Assessor, Finding, Start
-from dagman.results.changes import UNREADABLE
-from dagman.results.plan import TOLERATED, Mode, Plan, bound_to_fail, make_plan, plan_from
-from dagman.results.preview import assess_open_dags, has_other_work, needs_answer, stated_mode, usual_mode
-from dagman.results.recorder import Recorder
+from dagman.results.comparing.assessment import Assessment, Assessor, Finding, Start
+from dagman.results.comparing.changes import UNREADABLE
+from dagman.results.planning.plan import TOLERATED, Mode, Plan, bound_to_fail, make_plan, plan_from
+from dagman.results.planning.preview import (
+    assess_open_dags,
+    has_other_work,
+    needs_answer,
+    stated_mode,
+    usual_mode,
+)
+from dagman.results.recording.recorder import Recorder
 from dagman.run.watcher import Watcher
 
 _MOST_LISTED = 20

@@ -24,11 +24,11 @@ from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, Loader
 from dagman.recovery.dag_copy import copy_dag, differences
 from dagman.recovery.replay import LAST_EVENTS, options_for_journal, replay, unfinished_launches
-from dagman.results.assessment import Assessor
-from dagman.results.history import History
-from dagman.results.plan import Mode, Plan
-from dagman.results.preview import has_nothing_to_run
-from dagman.results.recorder import Recorder
+from dagman.results.comparing.assessment import Assessor
+from dagman.results.planning.plan import Mode, Plan
+from dagman.results.planning.preview import has_nothing_to_run
+from dagman.results.recording.recorder import Recorder
+from dagman.results.records.history import History
 from dagman.run import reruns
 from dagman.run.disk.free_space import has_had_temporary_files
 from dagman.run.executor import Executor

@@ -25,13 +25,9 @@ from dagman.loading.check import refuse_what_cannot_run
 from dagman.loading.dags import LoadedDag, Loader
 from dagman.loading.python_sources import refuse_edited_sources
 from dagman.loading.root_files import QUEUE_FILE
-from dagman.recovery.kept_flags import (
-    as_it_was_run,
-    ask_for_what_was_not_kept,
-    with_kept_flags,
-)
+from dagman.recovery.kept_flags import as_it_was_run, ask_for_what_was_not_kept, with_kept_flags
 from dagman.recovery.replay import facts_of
-from dagman.results.assessment import Assessor
+from dagman.results.comparing.assessment import Assessor
 from dagman.run.manager import Manager, StopRequests
 from dagman.run.notify import Notifier
 from dagman.run.startup import Startup

@@ -9,7 +9,7 @@ from dagman.engine.facts import Fact
 from dagman.journal.summary import RunSummary
 
 if TYPE_CHECKING:
-    from dagman.results.plan import Plan
+    from dagman.results.planning.plan import Plan
 
 
 class Watcher:

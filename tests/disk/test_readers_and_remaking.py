@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from dagman import Workflow
-from dagman.results import same_outputs
-from dagman.results.stamps import LARGEST_READ
+from dagman.results.files.stamps import LARGEST_READ
+from dagman.results.recording import same_outputs
 from tests.disk.test_temporary_files import left, temporary
 from tests.results.lab import job
 

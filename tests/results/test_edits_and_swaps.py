@@ -6,10 +6,11 @@ import time
 
 import pytest
 
-from dagman.results import observing, stamps
-from dagman.results.record import TICK_NS
-from dagman.results.recorder import Recorder
-from dagman.results.stamps import LARGEST_READ
+from dagman.results.files import stamps
+from dagman.results.files.stamps import LARGEST_READ
+from dagman.results.nodes import observing
+from dagman.results.recording.recorder import Recorder
+from dagman.results.records.record import TICK_NS
 from tests.results.lab import Lab, job
 
 
@@ -178,7 +179,7 @@ def test_so_was_one_that_the_job_left_alone_last_time(lab):
 
 
 def test_so_was_one_that_changed_after_the_job_had_ended(lab, monkeypatch):
-    monkeypatch.setattr("dagman.results.edited_meanwhile._CLOCK_SLACK_SECONDS", 0)
+    monkeypatch.setattr("dagman.results.nodes.edited_meanwhile._CLOCK_SLACK_SECONDS", 0)
     finish = Recorder.finish
 
     def finish_late(*arguments):  # as the next manager would, if this one had died
@@ -220,7 +221,7 @@ def test_a_swap_outside_the_samples_is_seen_and_a_copy_of_the_project_is_none(la
 def test_a_swap_in_a_folder_is_seen_also_after_a_copy_of_the_project(lab, monkeypatch, read, is_large):
     monkeypatch.setattr(stamps, "LARGEST_READ", 1000)
     monkeypatch.setattr(stamps, "_LARGEST_FOLDER_READ", 1000 if is_large else 10**6)
-    monkeypatch.setattr("dagman.results.swaps._SAME_COMMAND_NS", 0)
+    monkeypatch.setattr("dagman.results.files.swaps._SAME_COMMAND_NS", 0)
     zeros = "0" * 200_000
     other = f"{zeros[:50_000]}1{zeros[50_001:]}"  # where no sample is taken
 

@@ -1,6 +1,6 @@
 """A run that goes on from an earlier one must not pay for that at each node."""
 
-from dagman.results.history import History
+from dagman.results.records.history import History
 from tests.results.lab import job
 
 

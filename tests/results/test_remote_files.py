@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from dagman._backends.stork import remote_files
-from dagman.results.early_answers import EarlyAnswers
-from dagman.results.remote import RemoteFiles
+from dagman.results.files.early_answers import EarlyAnswers
+from dagman.results.files.remote import RemoteFiles
 from dagman.views.forecasting.forecast import forecast, forecast_lines
 from tests.results.lab import job
 from tests.stork.queue.support import Web, kill_scheduler
@@ -53,7 +53,7 @@ def test_a_file_that_is_replaced_by_an_older_one_during_a_long_run_has_changed(l
         os.utime(store.folder / "in", (1e9, 1e9))
         lab.write("replaced")
 
-    monkeypatch.setattr("dagman.results.early_answers._PAUSE_SECONDS", 0)
+    monkeypatch.setattr("dagman.results.files.early_answers._PAUSE_SECONDS", 0)
     monkeypatch.setattr(EarlyAnswers, "_ask", ask_and_then_replace)
     store.put("in", b"1")
     nodes = job("a", "true", f"dag_inputs = {store.url('in')}")

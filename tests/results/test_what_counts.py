@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from dagman.folder.layout import RunFolder
-from dagman.results.own_files import OwnFiles
+from dagman.results.files.stamps import LARGEST_READ
 from dagman.results.programs.command_words import CommandWords
-from dagman.results.stamps import LARGEST_READ
+from dagman.results.recording.own_files import OwnFiles
 from tests.results.lab import Lab, job
 
 

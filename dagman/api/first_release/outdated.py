@@ -16,8 +16,8 @@ from dagman.common.paths import is_url
 from dagman.folder.layout import RunFolder
 from dagman.graph.spec import Kind, Role
 from dagman.journal.file import survey
-from dagman.results.assessment import NEW
-from dagman.results.history import History
+from dagman.results.comparing.assessment import NEW
+from dagman.results.records.history import History
 
 # The beginnings of the names that its digests left out.
 _NOT_DIGESTED = (

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
 from dagman.engine import facts
-from dagman.results.history import History
-from dagman.results.record import Stamp, Stamps
-from dagman.results.stamps import LARGEST_READ, Stamper
+from dagman.results.files.stamps import LARGEST_READ, Stamper
+from dagman.results.records.history import History
+from dagman.results.records.record import Stamp, Stamps
 
 # The manager may run on a login node, through which all of a cluster's data must not pass.
 BYTES_PER_HOUR = 64 << 30

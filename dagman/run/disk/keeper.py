@@ -24,9 +24,9 @@ from dagman.engine.engine import Engine
 from dagman.engine.stall import stands_still
 from dagman.engine.state.dag import DagState
 from dagman.job import Job
-from dagman.results.own_changes import Became
-from dagman.results.recorder import Recorder
-from dagman.results.stamps import Stamper
+from dagman.results.comparing.own_changes import Became
+from dagman.results.files.stamps import Stamper
+from dagman.results.recording.recorder import Recorder
 from dagman.run.disk.digests import Digester
 from dagman.run.disk.free_space import free_bytes
 from dagman.run.disk.growth import GrowthWatch

@@ -10,8 +10,8 @@ from dagman.engine.state import moves
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE, PRE, READY, WAITING
 from dagman.graph.model import Graph
-from dagman.results.history import NEEDS_TEMPORARY_FILE
-from dagman.results.recorder import Recorder
+from dagman.results.recording.recorder import Recorder
+from dagman.results.records.history import NEEDS_TEMPORARY_FILE
 
 
 class Remaker:

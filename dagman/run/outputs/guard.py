@@ -23,8 +23,8 @@ from dagman.job import Job
 from dagman.journal.file import records_since
 from dagman.language.submit.clashes import declared_results
 from dagman.loading.jobs import Describer
-from dagman.results.recorder import Recorder
-from dagman.results.work import NodeWork
+from dagman.results.nodes.work import NodeWork
+from dagman.results.recording.recorder import Recorder
 from dagman.run.outputs.emptying import empty
 from dagman.run.outputs.left_over import LeftOver
 from dagman.run.outputs.places import Places, discard_tree

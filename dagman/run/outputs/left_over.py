@@ -14,11 +14,11 @@ from typing import NamedTuple
 from dagman.common.problems import InvalidInput
 from dagman.engine.state.dag import DagState
 from dagman.loading.jobs import RunNumbers
-from dagman.results.history import NEVER_BEGAN, History
-from dagman.results.listings import within
-from dagman.results.record import ABSENT, Stamp, is_remote
-from dagman.results.recorder import Recorder
-from dagman.results.work import NodeWork
+from dagman.results.files.listings import within
+from dagman.results.nodes.work import NodeWork
+from dagman.results.recording.recorder import Recorder
+from dagman.results.records.history import NEVER_BEGAN, History
+from dagman.results.records.record import ABSENT, Stamp, is_remote
 
 
 class _HalfWritten(NamedTuple):

@@ -10,7 +10,7 @@ from dagman.disk.plan import as_limit
 from dagman.disk.workspace import LocalWorkspace
 from dagman.engine import facts
 from dagman.engine.engine import Engine
-from dagman.results.assessment import Assessor
+from dagman.results.comparing.assessment import Assessor
 
 
 class DiskForecast(TypedDict):

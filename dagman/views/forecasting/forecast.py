@@ -19,9 +19,9 @@ from dagman.journal.past_runs import earlier_durations
 from dagman.loading.dags import Loader
 from dagman.recovery.kept_flags import as_it_was_run
 from dagman.recovery.replay import loader_for, replay
-from dagman.results.assessment import NEW
-from dagman.results.plan import STARTS_OVER
-from dagman.results.preview import Preview
+from dagman.results.comparing.assessment import NEW
+from dagman.results.planning.plan import STARTS_OVER
+from dagman.results.planning.preview import Preview
 from dagman.settings import Options
 from dagman.views.forecasting.disk import DiskForecast, disk_lines
 from dagman.views.forecasting.simulation import HeadStart, Simulation

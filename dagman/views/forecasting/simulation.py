@@ -24,7 +24,7 @@ from dagman.language.submit.parts.tracking import temporary_names
 from dagman.loading.backends import Backends
 from dagman.loading.dags import LoadedDag, Loader
 from dagman.loading.jobs import Describer
-from dagman.results.preview import Preview
+from dagman.results.planning.preview import Preview
 from dagman.views.forecasting.disk import SimulatedDisk
 
 

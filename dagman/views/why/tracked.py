@@ -11,8 +11,8 @@ from dagman.journal.attempts import AttemptHistory
 from dagman.journal.file import LastRun
 from dagman.journal.past_runs import RunSpan, earlier_runs
 from dagman.journal.records import records_backwards
-from dagman.results.record import ABSENT, Result, parts_of, read_result
-from dagman.results.remote import shown_key
+from dagman.results.files.remote import shown_key
+from dagman.results.records.record import ABSENT, Result, parts_of, read_result
 from dagman.views.words import abridged
 
 _MOST_FILES = 12

@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from dagman.results.record import NOT_ASKED, Stamp
-from dagman.results.remote import RemoteFiles
+from dagman.results.files.remote import RemoteFiles
+from dagman.results.records.record import NOT_ASKED, Stamp
 
 _PAUSE_SECONDS = 60.0  # in which the files of many nodes gather, to be asked for in bulk
 _PAUSE_PER_SECOND_ASKED = 20  # so that a folder of millions is not listed all the time

@@ -9,8 +9,8 @@ from dagman.common.problems import InvalidInput, Problem, nearest
 from dagman.engine.state.dag import DagState
 from dagman.graph.spec import Kind
 from dagman.loading.jobs import RunNumbers
-from dagman.results.observing import Observer
-from dagman.results.record import is_remote
+from dagman.results.nodes.observing import Observer
+from dagman.results.records.record import is_remote
 
 _MOST_GUESSES = 10_000
 

@@ -13,12 +13,12 @@ from itertools import chain
 from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE
 from dagman.graph.analysis import relatives_of
-from dagman.results.assessment import Assessor
-from dagman.results.edited_meanwhile import is_like_an_output
-from dagman.results.history import BEGAN, FAILED, History
+from dagman.results.comparing.assessment import Assessor
+from dagman.results.files.remote import as_it_was_read, is_same_version
+from dagman.results.nodes.edited_meanwhile import is_like_an_output
 from dagman.results.programs.command_words import is_source_code
-from dagman.results.record import ABSENT, NOT_ASKED, REPLACED, TICK_NS, Stamp, is_remote
-from dagman.results.remote import as_it_was_read, is_same_version
+from dagman.results.records.history import BEGAN, FAILED, History
+from dagman.results.records.record import ABSENT, NOT_ASKED, REPLACED, TICK_NS, Stamp, is_remote
 
 Became = tuple[str, int, int, Stamp]  # as in `FilesChanged`
 

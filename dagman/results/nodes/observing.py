@@ -12,16 +12,25 @@ from dagman.folder.layout import RunFolder
 from dagman.graph.spec import Inline, Kind
 from dagman.loading.dags import Loader
 from dagman.loading.jobs import Describer, RunNumbers
-from dagman.results.early_answers import EarlyAnswers
-from dagman.results.listings import folder_of
+from dagman.results.files.early_answers import EarlyAnswers
+from dagman.results.files.listings import folder_of
+from dagman.results.files.remote import RemoteFiles
+from dagman.results.files.stamps import ANY_TIME, Stamper
+from dagman.results.nodes.work import NodeWork, WorkReader, is_listed_by_program, reads_more, runs_programs
 from dagman.results.programs.called_scripts import calls_of
 from dagman.results.programs.command_words import CommandWords, is_source_code
 from dagman.results.programs.python_imports import is_python_script, own_modules
-from dagman.results.record import ABSENT, NO_FILES, NOT_ASKED, PRESENT, Result, Stamp, Stamps, is_remote
-from dagman.results.remote import RemoteFiles
-from dagman.results.salts import Salt, Salts
-from dagman.results.stamps import ANY_TIME, Stamper
-from dagman.results.work import NodeWork, WorkReader, is_listed_by_program, reads_more, runs_programs
+from dagman.results.records.record import (
+    ABSENT,
+    NO_FILES,
+    NOT_ASKED,
+    PRESENT,
+    Result,
+    Stamp,
+    Stamps,
+    is_remote,
+)
+from dagman.results.records.salts import Salt, Salts
 
 # An upgrade of the system, or another login node, must not make weeks of work run again.
 _OF_THE_SYSTEM = (

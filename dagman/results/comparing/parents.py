@@ -1,9 +1,9 @@
 """Whether a parent has run since its child did, in a way that matters to the child."""
 
 from dagman.engine.state.dag import DagState
-from dagman.results.history import History
-from dagman.results.record import Result
-from dagman.results.work import WorkReader
+from dagman.results.nodes.work import WorkReader
+from dagman.results.records.history import History
+from dagman.results.records.record import Result
 
 
 class NewerParents:

@@ -6,7 +6,7 @@ Only a ctime shows that. But a change of mode or owner, a new link and a copy of
 import os
 from contextlib import suppress
 
-from dagman.results.record import digest_of
+from dagman.results.records.record import digest_of
 
 _SAME_COMMAND_NS = 60 * 10**9
 _PRIME = 2**61 - 1

@@ -8,12 +8,12 @@ from dagman.common.problems import InvalidInput
 from dagman.engine.state.dag import DagState
 from dagman.graph.spec import Kind
 from dagman.loading.jobs import RunNumbers
-from dagman.results.assessment import Assessor
-from dagman.results.history import NEEDS_TEMPORARY_FILE
-from dagman.results.listings import within
-from dagman.results.record import ABSENT, LOT, TICK_NS, Result, Stamp, is_remote
-from dagman.results.remote import shown_key
-from dagman.results.work import NodeWork
+from dagman.results.comparing.assessment import Assessor
+from dagman.results.files.listings import within
+from dagman.results.files.remote import shown_key
+from dagman.results.nodes.work import NodeWork
+from dagman.results.records.history import NEEDS_TEMPORARY_FILE
+from dagman.results.records.record import ABSENT, LOT, TICK_NS, Result, Stamp, is_remote
 
 
 class Need(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from dagman.engine.state.dag import DagState
-from dagman.results.assessment import Assessor
-from dagman.results.own_changes import Became
-from dagman.results.record import ABSENT, NO_FILES, Result, Stamps, is_remote
-from dagman.results.stamps import LARGEST_READ
+from dagman.results.comparing.assessment import Assessor
+from dagman.results.comparing.own_changes import Became
+from dagman.results.files.stamps import LARGEST_READ
+from dagman.results.records.record import ABSENT, NO_FILES, Result, Stamps, is_remote
 
 # Of the lasting outputs of a node that runs again. The manager does nothing else while it reads them.
 _LARGEST_COMPARED = 256 << 20

@@ -17,8 +17,12 @@ from dagman.graph.spec import Kind, Role
 from dagman.language.dag import read_marks
 from dagman.loading.dags import Loader
 from dagman.loading.jobs import RunNumbers
-from dagman.results.changes import GRAVITY, UNREADABLE, Comparer, NodeChange, RenewedStamps, graver
-from dagman.results.history import (
+from dagman.results.comparing.changes import GRAVITY, UNREADABLE, Comparer, NodeChange, RenewedStamps, graver
+from dagman.results.comparing.left_files import LeftFiles
+from dagman.results.comparing.parents import NewerParents
+from dagman.results.nodes.observing import Observer
+from dagman.results.nodes.targets import targets_in
+from dagman.results.records.history import (
     BEGAN,
     DROPPED,
     FAILED,
@@ -28,11 +32,7 @@ from dagman.results.history import (
     History,
     LastOpening,
 )
-from dagman.results.left_files import LeftFiles
-from dagman.results.observing import Observer
-from dagman.results.parents import NewerParents
-from dagman.results.record import ABSENT, Result, is_remote
-from dagman.results.targets import targets_in
+from dagman.results.records.record import ABSENT, Result, is_remote
 from dagman.settings import Options
 
 NEW = "it has not run before"

@@ -23,7 +23,7 @@ from dagman.engine import facts
 from dagman.folder.layout import RunFolder
 from dagman.graph.model import Graph
 from dagman.journal.records import decode, decode_last_field, opening_of
-from dagman.results.record import ABSENT, Result, Stamp, read_result
+from dagman.results.records.record import ABSENT, Result, Stamp, read_result
 
 NEVER_BEGAN, BEGAN, FAILED, DROPPED, STANDS = range(5)
 NOOP = Result(parameters="noop=1")

@@ -18,21 +18,21 @@ from dagman.graph.spec import Kind, Role
 from dagman.job import Job
 from dagman.loading.dags import LoadedDag
 from dagman.loading.jobs import RunNumbers
-from dagman.results.assessment import Assessor, Finding, Start
-from dagman.results.changes import NO_JOBS, NodeChange
-from dagman.results.edited_meanwhile import EditedMeanwhile
-from dagman.results.history import BEGAN, FAILED, History
-from dagman.results.observing import Begun
-from dagman.results.own_changes import Became, OwnChanges, done_in
-from dagman.results.own_files import OwnFiles
-from dagman.results.parents import NewerParents
-from dagman.results.plan import TOLERATED, Mode, Plan
-from dagman.results.preview import inner_start
+from dagman.results.comparing.assessment import Assessor, Finding, Start
+from dagman.results.comparing.changes import NO_JOBS, NodeChange
+from dagman.results.comparing.own_changes import Became, OwnChanges, done_in
+from dagman.results.comparing.parents import NewerParents
+from dagman.results.files.remote import ASK_SECONDS
+from dagman.results.nodes.edited_meanwhile import EditedMeanwhile
+from dagman.results.nodes.observing import Begun
+from dagman.results.nodes.work import NodeWork, matches_files
+from dagman.results.planning.plan import TOLERATED, Mode, Plan
+from dagman.results.planning.preview import inner_start
 from dagman.results.programs.command_words import is_source_code
-from dagman.results.record import NO_FILES, Result, Stamp, is_remote
-from dagman.results.remote import ASK_SECONDS
-from dagman.results.same_outputs import SameOutputs
-from dagman.results.work import NodeWork, matches_files
+from dagman.results.recording.own_files import OwnFiles
+from dagman.results.recording.same_outputs import SameOutputs
+from dagman.results.records.history import BEGAN, FAILED, History
+from dagman.results.records.record import NO_FILES, Result, Stamp, is_remote
 from dagman.settings import LOCAL
 
 _FILES_PER_FACT = 1000

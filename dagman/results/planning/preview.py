@@ -10,10 +10,10 @@ from dagman.engine.state.dag import DagState
 from dagman.engine.state.nodes import DONE
 from dagman.graph.spec import Kind
 from dagman.loading.dags import LoadedDag, Loader
-from dagman.results.assessment import Assessment, Assessor, Finding, Start
-from dagman.results.own_changes import OwnChanges, done_in
-from dagman.results.plan import Mode, Plan, make_plan, plan_from
-from dagman.results.remote import ASK_SECONDS
+from dagman.results.comparing.assessment import Assessment, Assessor, Finding, Start
+from dagman.results.comparing.own_changes import OwnChanges, done_in
+from dagman.results.files.remote import ASK_SECONDS
+from dagman.results.planning.plan import Mode, Plan, make_plan, plan_from
 from dagman.settings import Options
 
 

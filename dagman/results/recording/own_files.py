@@ -3,9 +3,9 @@
 from contextlib import closing
 
 from dagman.folder.layout import RunFolder
-from dagman.results.history import History
-from dagman.results.record import ABSENT, Result, Stamp
-from dagman.results.stamps import Stamper
+from dagman.results.files.stamps import Stamper
+from dagman.results.records.history import History
+from dagman.results.records.record import ABSENT, Result, Stamp
 
 
 class OwnFiles:

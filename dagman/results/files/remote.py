@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from dagman.common.site import Site
-from dagman.results.record import ABSENT, NOT_ASKED, REPLACED, Stamp, digest_of
+from dagman.results.records.record import ABSENT, NOT_ASKED, REPLACED, Stamp, digest_of
 from dagman.transfers import TRANSFERS_ENTRY_POINTS, RemoteFile, TransferInspector
 
 ASK_SECONDS = 20.0

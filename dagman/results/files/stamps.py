@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from dagman.folder.layout import SUFFIX, RunFolder
-from dagman.results.listings import Listings, folder_of
-from dagman.results.record import ABSENT, LOT, PRESENT, Stamp, digest_of
-from dagman.results.swaps import FileIdentities, project_identity
+from dagman.results.files.listings import Listings, folder_of
+from dagman.results.files.swaps import FileIdentities, project_identity
+from dagman.results.records.record import ABSENT, LOT, PRESENT, Stamp, digest_of
 
 LARGEST_READ = 4 << 20  # a larger file is known by its size and time, and as an input by samples too
 _LARGEST_FOLDER_READ = 32 << 20

@@ -7,10 +7,10 @@ from functools import cached_property
 from dagman.common.problems import InvalidInput
 from dagman.engine.state.dag import DagState
 from dagman.loading.jobs import RunNumbers
-from dagman.results.history import NEVER_BEGAN, Absence, History
-from dagman.results.listings import within
-from dagman.results.observing import Observer
-from dagman.results.record import Result
+from dagman.results.files.listings import within
+from dagman.results.nodes.observing import Observer
+from dagman.results.records.history import NEVER_BEGAN, Absence, History
+from dagman.results.records.record import Result
 
 
 class LeftFiles:

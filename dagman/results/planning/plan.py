@@ -5,10 +5,10 @@ from typing import Literal
 
 from dagman.engine.state.dag import DagState
 from dagman.graph.spec import Kind, Role
-from dagman.results.assessment import FORCED, NEW, Assessment, Assessor, Finding, Start
-from dagman.results.changes import ChangeKind
-from dagman.results.history import NEVER_BEGAN
-from dagman.results.makers import Makers, Need
+from dagman.results.comparing.assessment import FORCED, NEW, Assessment, Assessor, Finding, Start
+from dagman.results.comparing.changes import ChangeKind
+from dagman.results.planning.makers import Makers, Need
+from dagman.results.records.history import NEVER_BEGAN
 
 # What becomes of finished nodes that have changed. "redo" and "keep" are the user's word. Without it, a run after
 # one that finished is an "update", and one after a failure is to "go on".

@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable
 from typing import Literal
 
-from dagman.results.observing import Begun
+from dagman.results.files.stamps import Stamper
+from dagman.results.nodes.observing import Begun
 from dagman.results.programs.file_uses import FileUses
-from dagman.results.record import Result, Stamp
-from dagman.results.stamps import Stamper
+from dagman.results.records.record import Result, Stamp
 
 Writer = Literal["job", "user", "either"]
 

@@ -7,11 +7,14 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from dagman.common.problems import InvalidInput
 from dagman.engine.state.dag import DagState
-from dagman.results.history import History
-from dagman.results.listings import within
-from dagman.results.observing import Observer
+from dagman.results.files.listings import within
+from dagman.results.files.remote import as_it_was_read, is_fetched_by_plug_in, is_same_version, shown_key
+from dagman.results.files.stamps import is_sampled
+from dagman.results.nodes.observing import Observer
+from dagman.results.nodes.work import NodeWork
 from dagman.results.programs.command_words import is_source_code
-from dagman.results.record import (
+from dagman.results.records.history import History
+from dagman.results.records.record import (
     ABSENT,
     NO_FILES,
     NOT_ASKED,
@@ -22,10 +25,7 @@ from dagman.results.record import (
     is_remote,
     parts_of,
 )
-from dagman.results.remote import as_it_was_read, is_fetched_by_plug_in, is_same_version, shown_key
-from dagman.results.salts import NO_SALT
-from dagman.results.stamps import is_sampled
-from dagman.results.work import NodeWork
+from dagman.results.records.salts import NO_SALT
 
 # work: its parameters, inputs, outputs or parents. unchecked: a remote file that cannot be asked about.
 # unknown: nothing can tell, at any time, as of a file that the job's own plug-in fetches.

@@ -15,12 +15,12 @@ from dagman.language.submit.clashes import declared_results
 from dagman.language.submit.parts.draft import SubmitCommands
 from dagman.language.submit.parts.tracking import file_names
 from dagman.loading.dags import node_folder
+from dagman.results.files.remote import RemoteFiles, key_for_plug_in
+from dagman.results.files.stamps import Stamper
 from dagman.results.programs.command_words import CommandWords
 from dagman.results.programs.search_path import SearchPaths
-from dagman.results.record import LOT, Stamp, digest_of
-from dagman.results.remote import RemoteFiles, key_for_plug_in
-from dagman.results.salts import NO_SALT, Salt, Salts, includes_program
-from dagman.results.stamps import Stamper
+from dagman.results.records.record import LOT, Stamp, digest_of
+from dagman.results.records.salts import NO_SALT, Salt, Salts, includes_program
 
 # What a description can read beyond its own text and the node's lines. The output of a program that it includes
 # is not among it: that may be the date, or there for what it does.

@@ -1,0 +1,1 @@
+"""Whether finished nodes have changed since their records."""

@@ -1,0 +1,1 @@
+"""Looking at files, here and on servers."""

@@ -1,0 +1,1 @@
+"""Looking at a node: what it does, and which files it reads and makes."""

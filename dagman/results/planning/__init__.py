@@ -1,0 +1,1 @@
+"""What a run is to do about the nodes that have changed."""

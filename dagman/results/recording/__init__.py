@@ -1,0 +1,1 @@
+"""Writing the records of results while a run goes on."""

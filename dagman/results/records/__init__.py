@@ -1,0 +1,1 @@
+"""A result as the journal keeps it, and the history of all results."""
