@@ -4,11 +4,12 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
 from dagman.backend import Launch
-from dagman.common.problems import InvalidInput, Problem
+from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.site import FILE_NAME
 from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder, shown
@@ -29,6 +30,7 @@ _JOBS_PER_NODE = 5000
 _JOBS_LISTING_FOLDERS = 20  # of a node
 _MOST_PROBLEMS = 200
 _PREFLIGHT_FILES = 100
+_LOCK_BYTES = 1000
 _MISSPELLING_LIKENESS = 0.8  # "cpu" and "gpu" stay below it
 _IF_WRITTEN_EARLIER = "That is fine if an earlier node or a PRE script writes it."
 _IF_PRINTED = "The program that its submit file runs may mend this: dag check runs none."
@@ -58,15 +60,32 @@ def check_dag(options: Options, folder: str) -> Checked:
 
 
 def refuse_what_cannot_run(loader: Loader, loaded: LoadedDag) -> None:
-    """A glance before a run, for bad settings and containers that nothing here can start.
+    """A glance before a run, for bad settings, a rival DAGMan and containers that nothing here can start.
 
     Other faults fail only their own node.
     """
     checker = _Checker(loader)  # which checks the settings of the backends
-    if misspelt := list(_misspelt_categories(loader, loaded.dag)):
-        raise InvalidInput(*misspelt)
+    if faults := _faults_of_the_run(loader, loaded.dag):
+        raise InvalidInput(*faults)
     if not loader.options.ignore_requirements:
         checker.refuse_containers(loaded)
+
+
+def _faults_of_the_run(loader: Loader, dag: Dag) -> list[Problem]:
+    return [*_unfinished_under_htcondor(loader.files[0]), *_misspelt_categories(loader, dag)]
+
+
+def _unfinished_under_htcondor(dag_file: str) -> Iterator[Problem]:
+    """condor_dagman's lock file holds the birthday of its process, which that of our stand-in does not."""
+    lock = dag_file + ".lock"
+    with suppress(OSError), open(lock, "rb") as file:
+        if b"\nBDAY = " in file.read(_LOCK_BYTES):
+            message = "HTCondor's DAGMan has not ended its run of this DAG, so jobs would run twice"
+            hint = (
+                "Remove it with that pool's condor_rm. It then writes a rescue file, from which a run here goes on. "
+                "If it is gone for good, delete this file, and all that no rescue file has as DONE runs again."
+            )
+            yield Problem(message, Place(shown(lock)), hint)
 
 
 def _misspelt_categories(loader: Loader, dag: Dag) -> Iterator[Problem]:
@@ -107,7 +126,7 @@ class _Checker:
         self.problems: dict[object, Problem] = {}
 
     def check(self, loaded: LoadedDag) -> None:
-        for problem in _misspelt_categories(self._loader, loaded.dag):
+        for problem in _faults_of_the_run(self._loader, loaded.dag):
             self._note(problem)
         unchecked = [self._open(loaded)]
         while unchecked and len(self.problems) < _MOST_PROBLEMS:

@@ -10,11 +10,13 @@ import time
 
 import pytest
 
-from dagman.common.problems import DagmanError
+from dagman.common.problems import DagmanError, InvalidInput
 from dagman.folder import lock
 from dagman.folder.layout import RunFolder
 from dagman.folder.lock import Busy, Lock, holder_of
+from dagman.loading.check import check_dag
 from dagman.run.steering import inbox
+from tests.results.lab import Lab, job
 from tests.waiting import until
 
 
@@ -185,3 +187,16 @@ def test_a_holder_stays_the_same_through_its_heartbeats(folder):
     until(lambda: holder_of(folder).touched != first.touched)
     assert holder_of(folder) == first
     held.release()
+
+
+def test_a_dag_that_htcondors_dagman_still_has_is_not_run_beside_it(tmp_path):
+    lab = Lab(tmp_path)
+    lab.write("d.dag", job("A", "true"))
+    lab.write("d.dag.lock", "PPID = 7\nPID = 8\nPRECISION = 100\nTIME_UNITS_IN_SECS = 100.000000\nBDAY = 9\n")
+    assert "condor_rm" in check_dag(lab.options(), str(tmp_path)).problems[0].hint
+    for force in (False, True):
+        with pytest.raises(InvalidInput, match="would run twice"):
+            lab.submit(force=force)
+    assert not (tmp_path / "d.dag.run").exists()
+    lab.write("d.dag.lock", "PPID = 7\nPID = 8\n")  # as our own condor_submit_dag writes it
+    assert lab.submit() == "A"
