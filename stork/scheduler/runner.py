@@ -300,10 +300,10 @@ class _StreamSlots(NamedTuple):
 
 
 def _only(listed: Iterable[ListedFile], paths: set[str]) -> Iterator[ListedFile]:
-    """The entries at these paths and below them."""
+    """The entries at these paths and below them. All are below the empty path."""
     with suppress(NothingMatches):
         for one in listed:
-            if not paths.isdisjoint(accumulate(one.name.split("/"), "{}/{}".format)):
+            if "" in paths or not paths.isdisjoint(accumulate(one.name.split("/"), "{}/{}".format)):
                 yield one
 
 

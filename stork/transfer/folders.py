@@ -114,6 +114,18 @@ class Listing:
                 widest = self._prepare(entry)
                 first = self._folders.setdefault(folded(entry.path), entry.path)
                 self._files, self._twin_folder = {}, None if first == entry.path else first
+        if self._walk.left_out:
+            yield ListedFile("", problem=self._short_listing())
+
+    def _short_listing(self) -> PermanentError:
+        first, *others = self._walk.left_out
+        names = f"{first} and {len(others)} more" if others else first
+        return PermanentError(
+            f"its server's listing is incomplete: it lacks {names}, which the server has, so other files may have "
+            "been missed. Try again, or by another protocol. If nothing else is missing, exclude what the listing "
+            "lacks, and copy that by name.",
+            self._source,
+        )
 
     def note(self) -> str:
         """Once it is over: what it has left out, or may have."""

@@ -57,6 +57,8 @@ class Walk:
         self._looks_for_hidden = looks_for_hidden
         self._may_hide, self._shows_dot_files = False, False
         self.doubt = ""  # what the listings so far may lack
+        self.left_out: list[str] = []  # wanted paths that the source has, though its listings lack them
+        self._found_by_name: set[str] = set()
         self._drivers, self._source, self._recursive = drivers, source, recursive
         self._filters, self._links, self._avoid = filters or Filters(), links, avoid
         self._wildcards = Wildcards(source) if source.has_wildcard else None
@@ -98,15 +100,15 @@ class Walk:
         with suppress(PermanentError):  # the files that go there will say what is wrong with it
             theirs = entries_of(self._drivers, self._avoid.below(folder.path))
         shown = {name for name, _ in listed}
+        in_any_case = {name.casefold() for name in shown}  # some servers answer to any spelling
         with BorrowedDrivers(self._drivers) as loan, loan.borrow(folder.url) as driver:
             for name, _ in theirs:
                 # Many servers refuse every name with a leading dot, whether they have it or not.
                 with suppress(PermanentError):
                     if name not in shown and (may_lack_any or name.startswith(".")):
                         listed.append((name, driver.stat(folder.url.child(name))))
-                        if may_lack_any and not self.doubt:
-                            left_out = posixpath.join(folder.path, name)
-                            self.doubt = f"the source's listing left out {left_out}, and may lack more"
+                        if may_lack_any and name.casefold() not in in_any_case:
+                            self._found_by_name.add(posixpath.join(folder.path, name))
         return _in_order(listed)
 
     def _top(self) -> _OpenFolder:
@@ -146,6 +148,8 @@ class Walk:
             if filters and not (filters.enters(path) if is_folder else filters.takes(path)):
                 self._has_filtered = True
                 continue
+            if path in self._found_by_name:
+                self.left_out.append(path)
             try:
                 if info.problem and self._links != "list":
                     raise PermanentError(info.problem, folder.url.below(name))

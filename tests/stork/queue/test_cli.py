@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 
 from stork import Status
-from tests.stork.queue.support import MIB, PATIENCE, Gate, noise, put, stork, when, when_waiting
+from tests.stork.queue.support import MIB, PATIENCE, Gate, noise, put, stork, tree, when, when_waiting
+from tests.stork.transfer.scripted import WebServer, reply
+from tests.stork.transfer.test_webdav import described, folder
 from tests.waiting import until
 
 
@@ -154,3 +156,24 @@ def test_a_remote_as_rclone_writes_it_is_not_taken_for_a_local_folder():
     assert (os.listdir("in"), os.path.exists("archive:bucket")) == (["a"], False)
     put("chr:x/a")
     assert stork("copy", "chr:x/a", "chr1:100-200.fa", "--dry-run").returncode == 0
+
+
+def test_a_sync_from_a_listing_that_is_proved_short_fails_until_it_is_whole():
+    listed = ["a"]
+
+    def answer(request):
+        if request.method != "PROPFIND":
+            return reply(200, b"new", server="dCache/10.2")
+        found = described(request.target)
+        if request.target.rstrip("/") == "/d":
+            found = folder("/d/") + "".join(described(f"/d/{name}") for name in listed)
+        return reply(207, f'<multistatus xmlns="DAV:">{found}</multistatus>'.encode(), server="dCache/10.2")
+
+    put("out/b", "older")
+    with WebServer(answer) as server:
+        short = stork("sync", f"webdav://127.0.0.1:{server.port}/d/", "out/", "--wait", "--replace-newer")
+        assert short.returncode == 1 and "it lacks b, which the server has" in short.stderr, short
+        assert tree("out") == {"a": b"new", "b": b"new"}
+        listed += ["b", "c"]
+        assert stork("retry", "--all", "--wait").returncode == 0
+        assert tree("out").keys() == {"a", "b", "c"}

@@ -374,11 +374,8 @@ def test_an_empty_listing_of_dcache_needs_the_word_of_its_page(serve, status, li
         assert list(driver.entries(url)) == []
 
 
-@pytest.mark.parametrize(
-    ("server", "doubt"),
-    [("Apache", "no symbolic links"), ("dCache/10.2", "left out b"), ("XrootD/v5", "left out b")],
-)
-def test_what_a_listing_leaves_out_is_kept_fresh_and_never_deleted(pool, here, serve, server, doubt):
+@pytest.mark.parametrize("server", ["Apache", "dCache/10.2", "XrootD/v5"])
+def test_what_a_listing_leaves_out_is_kept_fresh_and_fails_the_request(pool, here, serve, server):
     def answer(request):
         if request.method != "PROPFIND" or request.target.endswith("gone"):
             return reply(404, server=server)
@@ -392,8 +389,11 @@ def test_what_a_listing_leaves_out_is_kept_fresh_and_never_deleted(pool, here, s
     for name in ("a", "b", "gone"):
         here.put(name, b"older")
     listing = Listing(pool, source, copies, True, looks_for_hidden=True)
-    assert [file.name for file in listing] == ["a", "b"]
-    assert doubt in listing.note()
+    *files, last = listing
+    assert [file.name for file in files] == ["a", "b"] and "incomplete: it lacks b," in str(last.problem)
+    assert ("no symbolic links" in listing.note()) == (server == "Apache")
+    others = Listing(pool, source, copies, True, Filters(exclude=("b",)), looks_for_hidden=True)
+    assert [(file.name, file.problem) for file in others] == [("a", None)]
     assert extras(pool, source, copies, Filters()) == ["gone"]
 
 
