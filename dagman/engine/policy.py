@@ -67,6 +67,12 @@ def _schedule(ad: Ad) -> dict[str, str]:
 
 
 def on_exit(job: JobState, ended: Ended, now: float) -> JobFact:
+    """It is judged as of its exit, so that a limit on its time does not count how late the news of that came."""
+    exited = (job.ended or ended).time  # which moves when the clock is set
+    return _verdict_on_exit(job, ended, min(exited, now))._replace(time=now)
+
+
+def _verdict_on_exit(job: JobState, ended: Ended, now: float) -> JobFact:
     if verdict := periodic(job, now):
         return verdict
     ad, where = _ad(job), job.stamp(now)

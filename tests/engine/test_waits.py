@@ -137,3 +137,17 @@ def test_a_duration_spans_a_step_of_the_clock(tmp_path):
     simulation.end(tag, Ended(simulation.now, tag, 0))
     [attempt] = attempts_in(simulation.journal)
     assert attempt.steps[0].seconds(0) == 12
+
+
+@pytest.mark.parametrize(("ran", "word"), [(50, "done"), (150, "failed")])
+def test_a_job_that_ended_while_no_manager_ran_is_judged_as_of_its_exit(tmp_path, ran, word):
+    limited = with_policy(PeriodicRemove="JobStatus == 2 && time() - JobCurrentStartDate > 100")
+    simulation = Simulation(tmp_path, "JOB a j\n", jobs={"a": limited})
+    simulation.settle()
+    simulation.start(tag := simulation.tag_of("a"))
+    ended = Ended(simulation.now + ran, tag, 0)
+    simulation.now += 10_000
+    simulation.end(tag, ended)
+    simulation.crash()
+    simulation.settle()
+    assert simulation.words() == {"a": word}
