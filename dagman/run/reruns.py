@@ -94,8 +94,11 @@ def remarks(findings: Sequence[Finding], mode: Mode) -> list[str]:
             f"{plural(changed, 'finished node')} changed, and {_count_as(changed)} current from now on."
         )
     elif changed:
+        # A data file that a command only names counts as a program too, which its user would not guess.
+        example = next((f" ({name}: {change.why})" for name, change in kept if change.kind == "program"), "")
         lines.append(
-            f"{plural(changed, 'finished node')} ran an older program. --redo-changed would run such nodes again."
+            f"{plural(changed, 'finished node')} ran an older program{example}. "
+            "--redo-changed would run such nodes again."
         )
     return lines
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from dagman.results.files.remote import RemoteFiles
 from tests.results.lab import Lab
 
 OPEN, PRIVATE = 0o644, 0o600
@@ -65,6 +66,12 @@ def test_commands_from_the_command_line_are_salted_in_the_digest_of_the_lines_to
     for name in ("command=", '"lines":"'):
         assert digests(lab, name) and digests(lab, name).isdisjoint(digests(guess, name))
     assert lab.reasons(**options) == {}
+
+
+def test_a_url_with_a_login_or_a_query_is_salted_and_a_plain_one_is_not():
+    remote = RemoteFiles({})
+    urls = ["ftp://ana:1234@host/a", "https://host/a?pin=1234", "https://host/a"]
+    assert [remote.key(url, b"salt") == remote.key(url) for url in urls] == [False, False, True]
 
 
 def test_open_files_need_no_salt(tmp_path):

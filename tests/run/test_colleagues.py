@@ -163,3 +163,15 @@ assert wf.run(quiet=True).ok
     assert "3 of 3 done" in lab.dag(COLLEAGUE, "status")
     assert "a is done" in lab.dag(COLLEAGUE, "why", "a")
     COLLEAGUE.python("-c", script, cwd=lab.folder, umask=0o002, T="other")
+
+
+def test_a_colleague_can_check_a_salted_command_and_a_stranger_cannot_read_the_salt(lab):
+    lab.share("umask 002")
+    lab.write("a.sub", "shell = true $ENV(PIN)\nqueue\n", 0o640)
+    lab.write("d.dag", "ENV GET PIN\nJOB a a.sub\n")
+    lab.dag(OWNER, "submit", "d.dag", PIN="1234")
+    (salt,) = (lab.folder / "d.dag.run").glob("salt.*")
+    assert STRANGER.finds("command=", lab.folder) == {"journal"}
+    assert STRANGER.call("test", "-r", salt).returncode == 1
+    assert "nothing is left to run" in lab.dag(COLLEAGUE, "submit", "d.dag", PIN="1234", exits=1)
+    assert "a: its command changed" in lab.dag(COLLEAGUE, "submit", "d.dag", PIN="4321")
