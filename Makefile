@@ -24,11 +24,12 @@ lint: .venv/installed-for-tests
 	$(BIN)/lint-imports
 
 # The peers stay out of our own environment. Makeflow and DAGMan's checker are not on PyPI.
-bench: .venv/installed build/peers
-	PATH="$$PATH:$(CURDIR)/build/peers/bin:$(CURDIR)/build/conda/bin" $(BIN)/python benchmarks/table.py $(ARGS)
+bench: .venv/installed-for-tests build/peers
+	PATH="$$PATH:$(CURDIR)/build/peers/bin:$(CURDIR)/build/conda/bin" PEERS_PYTHON=$(CURDIR)/build/peers/bin/python \
+		$(BIN)/python benchmarks/run.py $(ARGS)
 
 build/peers:
-	$(PYTHON) -m venv $@ && $@/bin/pip install --quiet doit luigi ninja snakemake
+	$(PYTHON) -m venv $@ && $@/bin/pip install --quiet doit luigi ninja snakemake parsl scikit-learn --editable .
 	-micromamba create --quiet --yes --prefix $(CURDIR)/build/conda -c conda-forge ndcctools htcondor-utils
 
 docs: .venv/installed-for-tests
