@@ -1,4 +1,4 @@
-"""What a pool says of itself in the account. Other users read it, so it holds no path, command or variable.
+"""What a pool says of itself in the account. It holds no command or variable, and no path where others read it.
 
     dagman-account VERSION TIME CRC
     {"pool": ...}
@@ -101,6 +101,8 @@ class Entry(NamedTuple):
     wants: Sequence[Want] = ()  # in the pool's own order
     queued: int = 0
     past: PastUse = PastUse()
+    is_lent: bool = False  # it and its jobs have the lowest priority
+    run_folder: str = ""  # of its DAG file, if that is on this machine and the account is not a lab's
 
 
 def body_of(entry: Entry) -> bytes:
@@ -127,7 +129,7 @@ def entry_of(body: bytes) -> Entry:
         raise ValueError("a number is too long")
     try:
         fields = json.loads(body)
-        return Entry(**{name: read(fields[name]) for name, read in _READERS.items()})
+        return Entry(**{name: read(fields[name]) for name, read in _READERS.items() if name in fields})
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError("not an entry") from error
 
@@ -176,12 +178,13 @@ def _bounds(fields: Any) -> Bounds:
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("pool", "identity", "pid_space", "run_id", "run_name", "parent"), _text),
+    **dict.fromkeys(("pool", "identity", "pid_space", "run_id", "run_name", "run_folder", "parent"), _text),
     **dict.fromkeys(("size", "stated", "claim", "using", "widest"), _portion),
     "pid": _pid,
     "bounds": _bounds,
     "has_own_budget": bool,
     "is_alone": bool,
+    "is_lent": bool,
     "jobs": lambda jobs: tuple(map(_job, jobs)),
     "wants": lambda wants: tuple(map(_want, wants[:MOST_WANTS])),
     "queued": _whole,

@@ -5,6 +5,8 @@ waited takes a second of the whole machine off that use, so that every want come
 the wants ahead, also for one that does not fit yet. As within a pool, none is kept while the jobs that ran before it
 came to the front would keep it out anyway.
 
+The owner comes first: the CPUs of a lent pool do not count against a pool that is not, whose load then suspends it.
+
 A job that runs `dag submit` lends its slot to that NESTED run. To other runs it counts for its request or for what the
 nested run has, whichever is more. To nested runs no such job counts, and one that has nothing running comes first,
 so no circle of them can wait for one another.
@@ -105,6 +107,15 @@ class FairShare:
         older = self._holdings(member, started_by=want.since)
         return not self._room(member, older, self._least_size(member)).jobs_that_fit(want)
 
+    def lent_by(self, member: AccountMember) -> Portion:
+        """What its jobs hold that their nested runs count for."""
+        loans = (
+            (job.holds, self._borrowed.get((member.name, job.tag), Portion())) for job in member.entry.jobs
+        )
+        return total(
+            Portion(min(own.cpus, loan.cpus), min(own.memory_mib, loan.memory_mib)) for own, loan in loans
+        )
+
     def _keep_room(self, member: AccountMember, want: Want, kept: list[_Holding]) -> bool:
         """Add to `kept` what its jobs would take now, or else what the first one needs. True if any can start."""
         room = self._room(member, self._holdings(member) + kept, self._least_size(member))
@@ -162,7 +173,10 @@ class FairShare:
 
     def _room(self, member: AccountMember, holdings: list[_Holding], least: Portion) -> FreeRoom:
         own = member.entry.bounds
-        cpus = [(each.member.entry.bounds, each.portion.cpus) for each in holdings]
+        rivals = (
+            holdings if member.entry.is_lent else [each for each in holdings if not each.member.entry.is_lent]
+        )
+        cpus = [(each.member.entry.bounds, each.portion.cpus) for each in rivals]
         memory = [(each.member.entry.bounds, each.portion.memory_mib) for each in holdings]
         free_cpus = [
             max(bin(mask).count("1"), least.cpus)

@@ -43,6 +43,11 @@ class AccountPlace(NamedTuple):
     is_lab: bool  # other users can write there
 
 
+def follow_parent() -> None:
+    """For the pool of a nested run, which belongs in its parent's account although a job inherits no variables."""
+    os.environ[VARIABLE] = processes.nearest_variable(VARIABLE)
+
+
 def find_place() -> AccountPlace | None:
     """The first folder that this user can use. It depends on nothing that differs from shell to shell."""
     named, uid = os.environ.get(VARIABLE), os.getuid()

@@ -37,6 +37,12 @@ def total(portions: Iterable[Portion]) -> Portion:
     return Portion(cpus, memory_mib, tuple(cards))
 
 
+def run_folder_of(pid: int, run_name: str) -> str:
+    """The folder of the DAG file, from the command line of a local pool."""
+    last_word = os.fsdecode(processes.read_proc(f"{pid}/cmdline")).rstrip("\0").rpartition("\0")[2]
+    return last_word.rpartition(f"/{run_name}.run/")[0]
+
+
 def pid_space() -> str:
     with suppress(OSError):
         return os.readlink("/proc/self/ns/pid")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import os
 import pwd
 from functools import lru_cache
 from typing import Any
 
-from .entry import HALF_LIFE_SECONDS, clock
+from .entry import HALF_LIFE_SECONDS, Portion, clock
+from .fair_share import FairShare
 from .folder import AccountFolder, find_place
-from .members import ACTIVE, KILLED, AccountMember, Members
+from .members import ACTIVE, KILLED, AccountMember, Members, run_folder_of
 
 
 def overview() -> dict[str, Any]:
@@ -19,13 +21,22 @@ def overview() -> dict[str, Any]:
         members = Members(AccountFolder(place)).read(now) if place else []
     except OSError:
         place, members = None, []
-    runs = [_row(each, now) for each in members if each.state != KILLED or any(each.entry.claim)]
+    fair = FairShare(members, now)
+    runs = [
+        _row(each, fair.lent_by(each), now)
+        for each in members
+        if each.state != KILLED or any(each.entry.claim)
+    ]
     runs.sort(key=lambda run: (run["user"], -run["cpus"], run["name"]))
     return {"account": place and place.path, "is_lab": bool(place and place.is_lab), "runs": runs}
 
 
 def run_of(member: AccountMember) -> str:
-    return member.entry.run_name or f"run {member.entry.run_id}"
+    """One of the user's own is named by its path, since many DAGs have the same name."""
+    entry = member.entry
+    is_own = member.uid == os.getuid()
+    folder = (entry.run_folder or run_folder_of(entry.pid, entry.run_name)) if is_own else ""
+    return os.path.join(folder, entry.run_name) if entry.run_name else f"run {entry.run_id}"
 
 
 @lru_cache(maxsize=None)
@@ -36,7 +47,7 @@ def user_of(uid: int) -> str:
         return f"user {uid}"
 
 
-def _row(member: AccountMember, now: float) -> dict[str, Any]:
+def _row(member: AccountMember, lent: Portion, now: float) -> dict[str, Any]:
     entry = member.entry
     state = "running" if any(entry.using) else "waiting" if entry.queued else "idle"
     return {
@@ -46,8 +57,8 @@ def _row(member: AccountMember, now: float) -> dict[str, Any]:
         "pid": entry.pid,
         "state": state if member.state == ACTIVE else member.state,
         "has_own_budget": entry.has_own_budget,
-        "cpus": entry.using.cpus,
-        "memory_mib": entry.using.memory_mib,
+        "cpus": max(0, entry.using.cpus - lent.cpus),
+        "memory_mib": max(0, entry.using.memory_mib - lent.memory_mib),
         "gpus": list(entry.using.cards),
         "queued": entry.queued if member.state != KILLED else 0,
         "recent_use": round(entry.past.at(now).seconds * math.log(2) / HALF_LIFE_SECONDS, 4),

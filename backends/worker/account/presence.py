@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from contextlib import suppress
 from typing import Callable
 
@@ -45,9 +44,8 @@ class Presence:
         return self._files.are_there()
 
     def write(self, entry: Entry, now: float) -> None:
-        # `ps` shows a local pool's folder, but on an SSH host nothing tells other users the DAG's name.
-        if self.place.is_lab and f"/{entry.run_name}.run/" not in sys.argv[-1]:
-            entry = entry._replace(run_name="")
+        if self.place.is_lab:  # `ps` shows the name of a local pool's DAG, but not that of an SSH host's
+            entry = entry._replace(run_name=entry.run_name if entry.run_folder else "", run_folder="")
         self._files.write(entry, now)
 
     def others(self, now: float) -> list[AccountMember]:

@@ -14,9 +14,10 @@ from typing import Callable, Sequence
 from ..account.doubt import UntakenRoom, UnusedClaims
 from ..account.entry import Entry, PastUse, Portion, Want, clock
 from ..account.fair_share import FairShare, FreeRoom
-from ..account.folder import find_place
-from ..account.members import ACTIVE, CLAIM_SECONDS, AccountMember, pid_space
+from ..account.folder import find_place, follow_parent
+from ..account.members import ACTIVE, CLAIM_SECONDS, AccountMember, pid_space, run_folder_of
 from ..account.presence import Presence, own_bounds
+from ..lending.priority import is_lowest
 from ..protocol import Config, Sharing, Task
 from ..system import processes
 from ..system.loop import Loop, Timer
@@ -58,9 +59,12 @@ class PoolShare:
         sharing = Sharing(*config.sharing or ())
         self.demand.has_own_budget = sharing.has_own_budget
         self.demand.set_cards(cards)
+        if sharing.parent:
+            follow_parent()
         self._entry = self._entry._replace(
             run_id=sharing.run_id,
             run_name=sharing.run_name,
+            run_folder=run_folder_of(os.getpid(), sharing.run_name),
             parent=sharing.parent,
             size=Portion(config.cpus, config.memory_mib),
             stated=self.demand.counted(Portion(sharing.stated_cpus, sharing.stated_memory_mib)),
@@ -281,6 +285,7 @@ class PoolShare:
             queued=len(self._packer.waiting),
             past=self._past,
             is_alone=False,
+            is_lent=is_lowest(entry.pid),
         )
 
     def _write(self, presence: Presence, entry: Entry, now: float) -> None:

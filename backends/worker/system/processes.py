@@ -78,16 +78,25 @@ def boot_id() -> str:
 
 
 def mark_of(pid: int) -> str | None:
-    _, found, rest = (b"\0" + read_proc(f"{pid}/environ")).partition(f"\0{MARK}=".encode())
+    return _variable_of(pid, MARK)
+
+
+def _variable_of(pid: int, name: str) -> str | None:
+    _, found, rest = (b"\0" + read_proc(f"{pid}/environ")).partition(f"\0{name}=".encode())
     return os.fsdecode(rest.partition(b"\0")[0]) if found else None
 
 
 def enclosing_mark() -> str:
     """That of the job which this process is a part of, even if its variables were cleared on the way."""
-    mark, pid = os.environ.get(MARK), os.getppid()
-    while not mark and pid > 1 and (fields := _status(str(pid))):
-        mark, pid = mark_of(pid), int(fields[1])
-    return mark or ""
+    return nearest_variable(MARK)
+
+
+def nearest_variable(name: str) -> str:
+    """Of this process, or else of the nearest ancestor that has it."""
+    value, pid = os.environ.get(name), os.getppid()
+    while not value and pid > 1 and (fields := _status(str(pid))):
+        value, pid = _variable_of(pid, name), int(fields[1])
+    return value or ""
 
 
 def shared_out_memory_kib(process: Process) -> int:

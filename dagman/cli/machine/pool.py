@@ -38,7 +38,7 @@ def _lines(host: Mapping[str, Any]) -> Iterator[str]:
         yield f"{name}  {'asleep or away' if host['state'] == 'asleep' else 'away'}: {host['error']}"
         return
     lending, runs = host["lending"], host["runs"]
-    state = "not to be had" if host["state"] == "owner" else host["state"]
+    state = "not free" if host["state"] == "owner" else host["state"]
     yield f"{name}  {state}: {_use(host)}"
     if lending:
         yield f"  lent on conditions: {lending['conditions']}" if lending["conditions"] else "  lent"

@@ -46,16 +46,16 @@ def servers(tmp_path_factory):
 
 def test_a_job_that_submits_a_run_lends_it_its_slot_and_others_are_told_who_has_the_room(new_project):
     outer, inner, other = new_project("outer", "A"), new_project("inner", "B"), new_project("other", "C")
-    clean = 'env -i PATH="$PATH" HOME="$HOME" DAGMAN_ACCOUNT="$DAGMAN_ACCOUNT"'
+    clean = 'env -i PATH="$PATH" HOME="$HOME"'
     outer.write("gate.sh", f"#!/bin/sh\ncd ../inner && {clean} dag submit d.dag\n")
     outer.write("gate.sub", f"executable = gate.sh\ngetenv = true\nrequest_cpus = {ALL}\nqueue\n")
     outer.run("submit", "--detach", "d.dag")
     inner.await_start("B")
     other.run("submit", "--detach", "d.dag")
     until(lambda: "other runs have the room" in other.journal.read_text())
-    until(lambda: "other runs have the room: d.dag of " in other.run("status"))
+    until(lambda: f"{outer.folder}/d.dag of " in other.run("status"))
     assert '"dag pool" shows' in other.run("why", "C")
-    assert f" busy: {ALL} of {ALL} CPUs" in other.run("pool")
+    until(lambda: f" busy: {ALL} of {ALL} CPUs" in other.run("pool"))
     assert not other.ran
 
 

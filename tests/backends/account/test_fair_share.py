@@ -94,6 +94,12 @@ def test_a_run_that_names_the_machine_as_two_hosts_has_both_but_starves_no_other
     assert starts(first, second, member("plain", wants=[want()])) == {"second": 0, "plain": 0}
 
 
+def test_a_lent_pool_holds_no_cpus_against_the_owner_but_does_against_another_guest():
+    guest = member("guest", jobs=[job(4, memory_mib=600)], is_lent=True)
+    assert starts(guest, member("owner", wants=[want(jobs=9, memory_mib=150)])) == {"owner": 2}
+    assert starts(guest, member("second", wants=[want()], is_lent=True)) == {"second": 0}
+
+
 def test_nested_runs_get_their_parents_slots_one_after_the_other():
     outer = member("outer", jobs=[job(2, tag="1.0.1"), job(2, tag="2.0.1")])
     inner = [member(f"in{n}", wants=[want(4)], used=n, parent=f"outer-{n}.0.1") for n in (1, 2)]

@@ -69,7 +69,7 @@ def test_a_second_run_waits_until_jobs_of_the_first_end_and_is_told_for_whom(run
     large, small, apart = run("large"), run("small"), run("apart", share=False)
     running(large, "first")
     second, launch = gated(large, "second"), gated(small, "only")
-    await_reason(small, launch, "other runs have the room: large of ")
+    await_reason(small, launch, f"other runs have the room: {large.folder.parent}/large of ")
     assert small.run("true", universe="script").code == 0
     assert apart.run("true", resources=Resources(ALL)).code == 0
 
