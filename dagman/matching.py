@@ -24,6 +24,7 @@ _RESOURCES = (
     ("GPUs", "request_gpus", "GPUs"),
 )
 _SLOTLESS_UNIVERSES = ("local", "scheduler", "script", "data")
+_OF_LENT_HOSTS = ("keyboardidle", "loadavg")
 _MEMORY_STEP_MIB = 128
 _DISK_STEP_KIB = 1024
 
@@ -221,13 +222,15 @@ def _failing_clauses(ad: Ad, machine: Ad, table: str) -> Iterator[str]:
     mends = dict(
         filter(None, (_mending_attribute(clause, ad, machine) for clause in failing[:_SHOWN_CLAUSES]))
     )
-    stated = ", ".join(f"{name} = {value}" for name, value in mends.items())
+    measured = [name for name in mends if name.lower() in _OF_LENT_HOSTS]
+    stated = ", ".join(f"{name} = {value}" for name, value in mends.items() if name not in measured)
     yield (
         f"its requirements do not match {_machine_name(machine)}: {'; '.join(accounts)}. "
         + (
             f"If the machine has them, say so under [{table}] in dagman.toml: attributes = {{ {stated} }}. "
-            * bool(mends)
+            * bool(stated)
         )
+        + f"Only an SSH host with `lend` in dagman.toml has {' and '.join(measured)}. " * bool(measured)
         + 'Change the requirements, as by a rule with set = { requirements = "true" }, '
         "or pass --ignore-requirements to run it anyway."
     )

@@ -105,3 +105,9 @@ def test_a_macro_without_a_value_says_what_to_do(macro, words):
     with pytest.raises(UnsettledMacro) as caught:
         settle(launch([macro], attributes={"Own": "1"}, needs_match=True), MACHINE)
     assert words in str(caught.value)
+
+
+def test_what_only_a_lent_host_measures_is_not_to_be_stated_by_hand():
+    reason = mismatch(launch(attributes={"requirements": "LoadAvg < 0.3 && HasMatlab"}), MACHINE)
+    assert "attributes = { HasMatlab = true }" in reason
+    assert "with `lend` in dagman.toml has LoadAvg" in reason

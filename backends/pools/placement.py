@@ -16,6 +16,7 @@ from dagman._backends.pools.host import Host
 from dagman._backends.pools.machine import Machine, Offer, in_one_reason, reads_state
 from dagman._backends.worker.pool.packing import NOTHING, Amount, fits, minus
 from dagman.backend import Event, Interrupted, Launch, Refused
+from dagman.common.units import plural
 
 
 class _Room:
@@ -151,7 +152,7 @@ class UnplacedLaunches:
             del self._table.live[launch.tag]
             self._table.emit(Refused(time.time(), launch.tag, in_one_reason(reasons)))
         elif all(delays):
-            others = f" (and {len(awaited) - 1} more that might suit it)" if awaited[1:] else ""
+            others = f" (nor can {plural(len(awaited) - 1, 'other host')} take it now)" if awaited[1:] else ""
             self._table.tell_waiting(entry, f"{delays[0]}{others}")
         else:
             self._table.tell_waiting(entry, "")

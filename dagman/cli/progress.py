@@ -1,5 +1,6 @@
 """What `dag submit` prints while a run goes on: a live view on a terminal, plain lines in a pipe."""
 
+import re
 import sys
 import time
 from collections import Counter
@@ -19,7 +20,7 @@ from dagman.folder.layout import RunFolder, shown
 from dagman.journal.summary import RunSummary
 from dagman.run.detach import redirect_output
 from dagman.run.watcher import Watcher
-from dagman.views.status import ending_lines, totals
+from dagman.views.status import ending_lines, group_line, totals
 from dagman.views.unconfirmed import ConfirmationWatch
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 _SMALL_DAG = 100  # up to this size, a pipe gets a line for each node
 _TOTALS_SECONDS = (5.0, 600.0)  # between two lines of totals: at first, and at most
 _MOST_TROUBLE_LINES = 20  # between two lines of totals
+_WAITS_FOR_OTHERS = re.compile("other runs have the room|is not free: ")
 
 
 class ProgressPrinter(Watcher):
@@ -40,6 +42,7 @@ class ProgressPrinter(Watcher):
         self._name_each_node = False
         self._last_totals = ""
         self._totals_due = time.monotonic() + _TOTALS_SECONDS[0]
+        self._told_waits: set[str] = set()
         self._trouble_lines = 0
         self._untold: Counter[str] = Counter()  # troubles beyond the limit of lines, by their first word
         self._confirmations = ConfirmationWatch()
@@ -115,6 +118,8 @@ class ProgressPrinter(Watcher):
             if not (self._live or self._name_each_node) and (line := totals(summary)) != self._last_totals:
                 self._last_totals = line
                 self._print(line)
+            if not self._live:
+                self._tell_wait(summary)
 
     def ended(self, summary: RunSummary) -> None:
         self.close()
@@ -129,6 +134,13 @@ class ProgressPrinter(Watcher):
             self._live = None
             with suppress(OSError):
                 live.close()
+
+    def _tell_wait(self, summary: RunSummary) -> None:
+        """A run that waits for other people may print nothing else for days."""
+        for group in () if summary["running"] else summary["groups"]:
+            if _WAITS_FOR_OTHERS.search(group["reason"]) and group["reason"] not in self._told_waits:
+                self._told_waits.add(group["reason"])
+                self._print(group_line(group))
 
     def _count_untold(self) -> None:
         for word, count in self._untold.items():

@@ -170,7 +170,7 @@ class Execution:
 
     def _grace_seconds(self) -> float:
         own = self._shape.kill_grace_seconds
-        return self._runner.config.kill_grace if own is None else own
+        return self._runner.grace_allowed(self._runner.config.kill_grace if own is None else own)
 
     def _end_grace(self) -> None:
         if seconds := self._runner.more_grace(self):

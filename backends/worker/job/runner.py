@@ -70,6 +70,10 @@ class Runner:
     def stopping(self, execution: Any) -> None:
         """It is about to get its kill signal."""
 
+    def grace_allowed(self, seconds: float) -> float:
+        """How long a grace period is here, of a job that asks for this."""
+        return seconds
+
     def more_grace(self, execution: Any) -> float:
         """Its grace period is over. The seconds that it gets besides, after which this is asked again."""
         return 0

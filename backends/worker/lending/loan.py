@@ -86,6 +86,12 @@ class Loan:
             self._just_told.append(execution)
             self._end_suspension(execution)
 
+    def grace_allowed(self, seconds: float) -> float:
+        """A job is not suspended in its grace period, so the length of that cannot be left to a borrower."""
+        return (
+            min(seconds, _LONGEST_GRACE_SECONDS) if self._is_lent and self._pool.config.is_guest else seconds
+        )
+
     def more_grace(self, execution: Execution) -> float:
         """Beside a busy owner a job gets no CPU with which to save its work, so that time is made up for."""
         if execution not in self._starved:

@@ -25,6 +25,7 @@ _MOST_BYTES = 1 << 16
 _SETTLE_SECONDS = 2  # a folder that has changed so lately may change again under the same time
 _PAIR = r"""\s*([\w-]+)\s*=\s*("[^"]*"|'[^']*'|\[[^\]]*\]|[^\s"'\[,{}#][^"',{}#]*)\s*,?"""
 _WRAPPING = r"^\s*(?:\[lend\]|lend\s*=\s*\{)"
+_STRAIGHT_QUOTES = str.maketrans("\u201c\u201d\u201e\u2018\u2019", '"""\'\'')  # as mail and editors bend them
 _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     **READERS,
     "closed": (lambda text: bool(("false", "true").index(text.lower())), "true or false"),
@@ -129,10 +130,10 @@ def _parse(data: bytes) -> dict[str, Any]:
 
 
 def _pairs(row: str, number: int) -> Iterator[tuple[str, str]]:
-    """The line `lend = { ... }` of a borrower's settings may be pasted as it is."""
-    rest = re.sub(_WRAPPING, "", row)
+    """The line `lend = { ... }` of a borrower's settings may be pasted as it is, and a key spelled as its flag is."""
+    rest = re.sub(_WRAPPING, "", row.translate(_STRAIGHT_QUOTES))
     while pair := re.match(_PAIR, rest):
-        yield pair[1].lower(), pair[2].strip().strip("\"'")
+        yield pair[1].lower().replace("-", "_"), pair[2].strip().strip("\"'")
         rest = rest[pair.end() :]
     if rest.partition("#")[0].strip() not in ("", "}"):
         raise ValueError(f':{number}: a line must look like keyboard_idle = "15 min"')

@@ -151,6 +151,9 @@ class Pool(TaskPool):
         if self._loan:
             self._loan.stopping(execution)
 
+    def grace_allowed(self, seconds: float) -> float:
+        return self._loan.grace_allowed(seconds) if self._loan else seconds
+
     def more_grace(self, execution: Execution) -> float:
         return self._loan.more_grace(execution) if self._loan else 0
 

@@ -28,7 +28,10 @@ _REMEDIES = {
     r"-maxidle": "It is submitted when one of those has started.",
     r"^max_pending of": "It is sent when one of those starts. Raise that in dagman.toml, if the site allows more.",
     r"^(max_materialize|max_idle) is reached": "Its submit file sets that limit, so it waits for its other jobs.",
-    r"other runs have the room": 'It gets its share as their jobs end. "dag pool" shows who has how much.',
+    r"other runs have the room": (
+        'It gets its share as their jobs end. "dag pool" shows who has how much. '
+        "A run that is given --cpus waits only for GPUs."
+    ),
     r"in Slurm \(\w+\)$": 'Slurm decides when it starts: "squeue --me --start" gives its estimate.',
     r"waits for disk space: .* runs alone": "A request_disk for such nodes would spare that wait.",
     r"waits for disk space: .* disk limit": "It starts when temporary files go. A larger --max-disk lets more run.",

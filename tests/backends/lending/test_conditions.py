@@ -3,14 +3,16 @@
 import math
 import os
 import time
+from unittest.mock import MagicMock
 
 import pytest
 
 from dagman._backends.ssh import owner
 from dagman._backends.ssh.settings import read_targets
-from dagman._backends.worker.lending import owner_files
+from dagman._backends.worker.lending import loan, owner_files
 from dagman._backends.worker.lending.conditions import Conditions, is_within, with_owners
 from dagman._backends.worker.lending.owner_files import OwnerFiles
+from dagman._backends.worker.protocol import Config
 from dagman.backend import Context
 from dagman.common.problems import InvalidInput
 
@@ -44,8 +46,9 @@ def test_hours_cross_midnight_and_take_whole_days(moment, is_inside):
         TEXT.encode("utf-16"),
         f"[lend]\n\n{TEXT.upper().replace('SAT', 'Sat')}".encode(),
         b"lend = { keyboard_idle = '15 min', other_load=0.5, hours = \"19:00-07:00, Sat\" }",
+        TEXT.replace("_", "-").replace(' "', " \u201c").replace('"', "\u201d").encode(),
     ],
-    ids=["plain", "windows", "wide", "table", "pasted"],
+    ids=["plain", "windows", "wide", "table", "pasted", "mailed"],
 )
 def test_an_owners_file_is_read_however_it_was_saved(tmp_path, data):
     (tmp_path / "dagman-lend-ana.toml").write_bytes(data)
@@ -89,6 +92,17 @@ def test_owners_beat_the_borrower_and_the_strictest_of_them_counts():
         {"keyboard_idle": 30, "hours": ["1-2"], "vacate_after": 5},
     ]
     assert with_owners(VALUES, owners) == Conditions(60, 0.5, ["Sat", "1-2"], 5)
+
+
+@pytest.mark.parametrize(
+    ("lend", "is_guest", "seconds"), [({}, True, 600), ({}, False, 86400), (None, True, 86400)]
+)
+def test_a_borrower_cannot_stay_on_by_a_long_grace_period(monkeypatch, lend, is_guest, seconds):
+    monkeypatch.setattr(loan.priority, "lower", lambda _: None)
+    monkeypatch.setattr(loan.watcher, "start", lambda *_: (1, 0, 0))
+    lent = loan.Loan(MagicMock(config=Config(lend=lend, is_guest=is_guest)))
+    lent.configure()
+    assert [lent.grace_allowed(10), lent.grace_allowed(86400)] == [10, seconds]
 
 
 def test_the_owners_command_changes_only_what_it_is_told(tmp_path):
