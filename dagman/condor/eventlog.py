@@ -67,6 +67,15 @@ def aborted(reason: str) -> LogEvent:
     return LogEvent(9, ("Job was aborted.", f"\t{reason}"))
 
 
+def suspended() -> LogEvent:
+    """Readers insist on a number here. We have none, so the job counts as one process."""
+    return LogEvent(10, ("Job was suspended.", "\tNumber of processes actually suspended: 1"))
+
+
+def unsuspended() -> LogEvent:
+    return LogEvent(11, ("Job was unsuspended.",))
+
+
 def held(reason: str, code: int, subcode: int) -> LogEvent:
     return LogEvent(12, ("Job was held.", f"\t{reason}", f"\tCode {code} Subcode {subcode}"))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
-from dagman.backend import HeldThere, Interrupted, ReleasedThere, RequeuedThere, Started
+from dagman.backend import HeldThere, Interrupted, ReleasedThere, RequeuedThere, Started, Suspended
 from dagman.condor import eventlog
 from dagman.engine.facts import Fact, JobHeld, JobReleased, JobRequeued
 from dagman.engine.state.dag import COMPLETED, REMOVED, Cluster, JobState
@@ -41,6 +41,8 @@ def events_of(job: JobState, fact: Fact, log: str) -> Iterator[eventlog.LogEvent
         yield eventlog.aborted(told(job.removal.reason) if job.removal else "")
     elif isinstance(fact, Started):
         yield eventlog.executing(fact.host)
+    elif isinstance(fact, Suspended):
+        yield eventlog.suspended() if fact.reason else eventlog.unsuspended()
     elif isinstance(fact, JobHeld | HeldThere) and job.hold is fact:  # not its confirmation
         yield eventlog.held(told(fact.reason), fact.code, fact.subcode)
     elif isinstance(fact, JobReleased | ReleasedThere):

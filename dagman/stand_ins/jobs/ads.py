@@ -60,7 +60,7 @@ def _node_name(job: JobRecord) -> str | None:
 _OF_JOURNAL: dict[str, Callable[[JobRecord], _Plain]] = {
     "ClusterId": lambda job: job.cluster,
     "ProcId": lambda job: job.process,
-    "JobStatus": lambda job: job.status,
+    "JobStatus": lambda job: job.shown_status,
     "Owner": lambda _: own_name(),
     "User": lambda _: f"{own_name()}@{os.uname().nodename}",
     "GlobalJobId": lambda job: f"{os.uname().nodename}#{job.cluster}.{job.process}#{queued_at(job)}",
@@ -75,6 +75,7 @@ _OF_JOURNAL: dict[str, Callable[[JobRecord], _Plain]] = {
     "JobRunCount": lambda job: job.starts or None,
     "NumJobCompletions": lambda job: job.completions,
     "NumHolds": lambda job: job.holds or None,
+    "TotalSuspensions": lambda job: job.suspensions,
     "JobStartDate": lambda job: int(job.first_started or job.started) or None,
     "JobCurrentStartDate": lambda job: int(job.started) or None,
     "JobCurrentStartExecutingDate": lambda job: int(job.started) or None,

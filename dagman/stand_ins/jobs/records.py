@@ -12,6 +12,7 @@ from dagman.job import NOTHING
 from dagman.journal.private import REFERENCE_MARK, reveal
 from dagman.journal.records import decode, decode_all, opening_of
 
+SUSPENDED = 7  # a JobStatus that is only shown: to the engine, such a job is running
 _BLOCK = 1 << 18
 
 
@@ -32,9 +33,9 @@ class JobRecord:
 
     status = IDLE
     is_gone = False  # it has left the queue
-    is_launched = False
+    is_launched = is_suspended = False
     node = ""  # only where there is no `submitted` to tell
-    retry = starts = completions = holds = 0
+    retry = starts = completions = holds = suspensions = 0
     first_started = started = wall_seconds = 0.0
     host = ""
     ended: backend.Ended | None = None
@@ -57,6 +58,10 @@ class JobRecord:
         return self is self.dag.job
 
     @property
+    def shown_status(self) -> int:
+        return SUSPENDED if self.is_suspended else self.status
+
+    @property
     def node_name(self) -> str:
         return self.submitted.node if self.submitted else self.node
 
@@ -67,6 +72,7 @@ class JobRecord:
     def move(self, status: int, time: float) -> None:
         if self.status == RUNNING:
             self.wall_seconds += max(0.0, time - self.started)
+            self.is_suspended = False
         self.status, self.entered = status, time
 
     def leave(self, status: int, time: float) -> None:
@@ -142,6 +148,7 @@ class RunRecord:
             **dict.fromkeys((facts.NodeDone, facts.NodeFailed), of_dag(self._node_ended)),
             facts.Launched: self._launched,
             backend.Started: of_launch(_started),
+            backend.Suspended: of_launch(_suspended),
             backend.Chirped: of_launch(_chirped),
             backend.Ended: of_launch(self._ended),
             **dict.fromkeys(
@@ -249,6 +256,12 @@ def _started(job: JobRecord, fact: backend.Started) -> None:
         job.move(RUNNING, fact.time)
     job.starts += 1
     job.started, job.first_started, job.host = fact.time, job.first_started or fact.time, fact.host
+
+
+def _suspended(job: JobRecord, fact: backend.Suspended) -> None:
+    if job.status == RUNNING:
+        job.is_suspended, job.entered = bool(fact.reason), fact.time
+        job.suspensions += job.is_suspended
 
 
 def _chirped(job: JobRecord, fact: backend.Chirped) -> None:

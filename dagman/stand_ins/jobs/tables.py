@@ -21,13 +21,13 @@ from dagman.stand_ins.jobs.ads import (
     root_batch,
     value_reader,
 )
-from dagman.stand_ins.jobs.records import JobRecord
+from dagman.stand_ins.jobs.records import SUSPENDED, JobRecord
 from dagman.stand_ins.jobs.runs import by_id, run_of
 from dagman.stand_ins.printing import AdSource
 
 JOBS = AdSource[JobRecord](value_reader, attributes_of, by_id)
 _LISTED_FIELDS = ("priority", "executable", "arguments")
-_LETTERS = {IDLE: "I", RUNNING: "R", REMOVED: "X", COMPLETED: "C", HELD: "H"}
+_LETTERS = {IDLE: "I", RUNNING: "R", REMOVED: "X", COMPLETED: "C", HELD: "H", SUSPENDED: "S"}
 
 
 def banner() -> str:
@@ -36,10 +36,10 @@ def banner() -> str:
 
 def totals(whose: str, jobs: Iterable[JobRecord]) -> str:
     """As under HTCondor, the job that stands for a DAG does not count."""
-    counts = Counter([job.status for job in jobs if job is not job.dag.job])
+    counts = Counter([job.shown_status for job in jobs if job is not job.dag.job])
     return (
         f"Total for {whose}: {counts.total()} jobs; {counts[COMPLETED]} completed, {counts[REMOVED]} removed, "
-        f"{counts[IDLE]} idle, {counts[RUNNING]} running, {counts[HELD]} held, 0 suspended"
+        f"{counts[IDLE]} idle, {counts[RUNNING]} running, {counts[HELD]} held, {counts[SUSPENDED]} suspended"
     )
 
 
@@ -103,9 +103,9 @@ def each_job(jobs: Sequence[JobRecord], *, by_dag: bool) -> Iterator[str]:
         if by_dag and (dag := dag_around(job)):
             owner = f"{' ' * (dag.path.count('/') + 1)}|-{job.dag.opened.node if job.is_dagman else job.node_name}"
         queued, kib = queued_at(job), job.ended.peak_memory_kib if job.ended else 0
-        key = (owner, queued, job.wall_seconds, job.started, job.status, priority, kib)
+        key = (owner, queued, job.wall_seconds, job.started, job.shown_status, priority, kib)
         if not (middle := middles.get(key)):
-            state = f"{_run_time(job)} {_LETTERS[job.status]}  {priority:<3} {kib / 1024:4.1f}"
+            state = f"{_run_time(job)} {_LETTERS[job.shown_status]}  {priority:<3} {kib / 1024:4.1f}"
             middle = middles[key] = f"{owner:<{len(owners)}} {_date(queued)} {state}"
         yield f"{_id(job)} {middle} {_command(job, executable, arguments)}"
 

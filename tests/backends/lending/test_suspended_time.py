@@ -9,11 +9,17 @@ from dagman._backends.worker.lending import loan
 from dagman._backends.worker.protocol import Config, Shape
 from dagman._backends.worker.system.loop import Timer
 from dagman.backend import Ended, Suspended
+from dagman.condor.joblog import events_of
 from dagman.engine.time_left import is_predictable
+from dagman.folder.layout import RunFolder
+from dagman.folder.register import RegisteredRun
 from dagman.job import Job, Policy
 from dagman.journal.accounts import Tally
 from dagman.journal.attempts import attempts_in
 from dagman.journal.durations import Durations
+from dagman.journal.records import encode
+from dagman.stand_ins.jobs.records import RunRecord
+from dagman.stand_ins.jobs.tables import totals
 from tests.engine.simulation import Simulation
 
 
@@ -89,6 +95,20 @@ def test_the_history_counts_it_as_lost_and_forecasts_leave_it_out(tmp_path):
     (row,) = tally.rows()
     assert (row["useful_core_seconds"], row["lost_core_seconds"]) == (100, 1000)
     assert Durations([attempt]).of("a").jobs == (100,)
+
+
+def test_the_log_and_condor_q_show_it(tmp_path):
+    simulation, tag = suspended_job(tmp_path, {})
+    journal, job = simulation.journal, simulation.engine.jobs.live[tag]
+    ends = [end for end, fact in enumerate(journal, 1) if isinstance(fact, Suspended)]
+    assert [event.code for end in ends for event in events_of(job, journal[end - 1], "log")] == [10, 11]
+    (tmp_path / "d.dag.run").mkdir()
+    for end, status, words in zip(
+        ends, (7, 2), ("0 running, 0 held, 1 susp", "1 running, 0 held, 0 susp"), strict=True
+    ):
+        (tmp_path / "d.dag.run/journal").write_bytes(b"".join(map(encode, journal[:end])))
+        (listed,) = RunRecord(RegisteredRun("", RunFolder(str(tmp_path / "d.dag")), 0)).jobs
+        assert (listed.shown_status, listed.suspensions) == (status, 1) and words in totals("query", [listed])
 
 
 def test_the_grace_period_is_made_up_for_the_time_without_a_cpu(monkeypatch):
