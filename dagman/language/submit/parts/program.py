@@ -1,12 +1,14 @@
 """The parts of a job that say what runs, where, and with which streams and environment."""
 
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from types import MappingProxyType
 
 from dagman.common.paths import is_url
-from dagman.common.problems import did_you_mean
+from dagman.common.problems import InvalidInput, did_you_mean
 from dagman.job import NOTHING, Container
 from dagman.language.submit import expressions, words
 from dagman.language.submit.bad_value import BadValue
@@ -95,6 +97,8 @@ def executable(draft: Draft) -> str:
     if draft.text("shell"):
         return "/bin/sh"
     path = _named_program(draft)
+    if path.rpartition("/")[2] == "condor_dagman" and draft.part(universe) in ("scheduler", "local"):
+        raise _refusal_of_dagman(draft)
     if path and draft.part(transfers_executable):
         return absolute(path, draft.context.folder)
     if draft.part(container) or draft.part(universe) in ("grid", "vm"):
@@ -102,6 +106,18 @@ def executable(draft: Draft) -> str:
     if not path:
         raise draft.fault("executable", "the job has no executable", 'Add a line "executable = PROGRAM".')
     return absolute(path, draft.part(folder))
+
+
+def _refusal_of_dagman(draft: Draft) -> InvalidInput:
+    """Started by us, it would be no schedd's job. It would fail, or submit jobs that nothing here sees or stops."""
+    files = [file for flag, file in pairwise(arguments(draft)) if flag.lower() == "-dag"] or ["FILE.dag"]
+    hint = (
+        f'In a DAG, write "SUBDAG EXTERNAL NAME {files[0]}" in place of the JOB line. '
+        f'By itself, run "dag submit {shlex.join(files)}".'
+    )
+    return draft.fault(
+        "executable", "this file starts HTCondor's own DAGMan, which only a schedd can run", hint
+    )
 
 
 def arguments(draft: Draft) -> Sequence[str]:
