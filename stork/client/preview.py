@@ -1,6 +1,7 @@
 """What a client finds out by itself, with no scheduler: listings, and what a request would do."""
 
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 from dagman.common.transfer_errors import NotFound, PermanentError
@@ -55,6 +56,7 @@ def changes_of(
     source, destination = Url.parse(request.src_url), Url.parse(request.dest_url)
     options, is_move = request.options(settings), request.dap_type == "move"
     links = request.links()
+    why_no_folder = cache(partial(folders.why_no_folder, drivers))
     for listed in folders.Listing(
         drivers,
         source,
@@ -72,6 +74,8 @@ def changes_of(
         try:
             if not listed.name:
                 size = _size_of_file(drivers, one)
+            if not other.query and (cause := why_no_folder(other.parent)):
+                raise PermanentError(cause.reason, other)
             is_copied = compare.would_copy(
                 drivers, one, other, options, known(other) if options.sync_only else None
             )

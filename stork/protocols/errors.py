@@ -52,6 +52,10 @@ def folder_in_the_way() -> PermanentError:
     )
 
 
+def file_in_the_way(name: str) -> PermanentError:
+    return PermanentError(f"{name} is a file, not a folder. Delete it if a folder is to take its place.")
+
+
 def cannot_rename(said: str) -> PermanentError:
     return PermanentError(
         f"the server took the file, and does not rename it: {said}. To write under the final name, "

@@ -126,7 +126,7 @@ class LocalDriver(RenamingDriver):
         mode = 0o666 if source.mode is None else source.mode | 0o600
         try:
             return os.open(url.path, flags, mode)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             self.make_folders(url.parent)
             return os.open(url.path, flags, mode)
 

@@ -15,6 +15,7 @@ from dagman.common.transfer_errors import (
 )
 from stork.protocols.chunks import CHUNK, Chunks
 from stork.protocols.driver import Info, ProtocolDriver, Token, Upload
+from stork.protocols.errors import file_in_the_way
 from stork.urls import Url
 
 _SMALLEST_PART, _LARGEST_PART = 2 << 20, 32 << 20
@@ -83,8 +84,28 @@ class RenamingDriver(ProtocolDriver):
             missing.insert(0, folder)
             folder = folder.parent
         if folder.name and found and not found.is_folder:
-            raise PermanentError(f"{folder.name} is a file, not a folder")
+            raise file_in_the_way(folder.name)
+        if missing and self._is_file(missing[0]):
+            raise file_in_the_way(missing[0].name)
         return folder, missing
+
+    def why_no_folder(self, folder: Url) -> PermanentError | None:
+        """For a file that has the name of this folder, or of one above it."""
+        while folder.name:
+            with suppress(PermanentError):  # as some servers answer for a path through a file
+                if found := self.find(folder):
+                    return None if found.is_folder else file_in_the_way(folder.name)
+            if self._is_file(folder):
+                return file_in_the_way(folder.name)
+            folder = folder.parent
+        return None
+
+    def _is_file(self, folder: Url) -> bool:
+        """Of a folder that was not found. Most stores do not find a file by its name with a slash."""
+        with suppress(PermanentError):
+            found = self.find(folder.with_path(folder.written_path.rstrip("/")))
+            return found is not None and not found.is_folder
+        return False
 
     def upload(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> Upload:
         return RenamedUpload(self, url, tag) if self.can_rename else InPlaceUpload(self, url, token, save)

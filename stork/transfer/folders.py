@@ -49,6 +49,13 @@ def free_space(drivers: DriverCache, folder: Url) -> int | None:
         return driver.free_space(folder)
 
 
+def why_no_folder(drivers: DriverCache, folder: Url) -> PermanentError | None:
+    """For a file that stands where this folder is needed. In a bucket, the two can share a name."""
+    with BorrowedDrivers(drivers) as loan, loan.borrow(folder) as driver:
+        cause = driver.why_no_folder(folder) if isinstance(driver, RenamingDriver) else None
+    return PermanentError(cause.reason, folder) if cause else None
+
+
 def is_tree(drivers: DriverCache, source: Url, recursive: bool) -> bool:
     """Whether it is a folder or a pattern. No server is asked, unless `recursive`."""
     return source.has_wildcard or source.is_folder or (recursive and stat(drivers, source).is_folder)
@@ -110,12 +117,19 @@ class Listing:
                 yield ListedFile(entry.path, problem=entry.problem)
             elif entry.kind == "circle":
                 self._circles.append(entry.path)
+            elif entry.kind == "empty folder" and (problem := self._why_no_empty_folder(entry.path)):
+                yield ListedFile(entry.path, problem=problem)
             elif self._make_folders:
                 widest = self._prepare(entry)
                 first = self._folders.setdefault(folded(entry.path), entry.path)
                 self._files, self._twin_folder = {}, None if first == entry.path else first
         if self._walk.left_out:
             yield ListedFile("", problem=self._short_listing())
+
+    def _why_no_empty_folder(self, path: str) -> PermanentError | None:
+        """No file's copy would find this out."""
+        is_made = path and not self._filters
+        return why_no_folder(self._drivers, self._destination.below(path)) if is_made else None
 
     def _short_listing(self) -> PermanentError:
         first, *others = self._walk.left_out

@@ -19,6 +19,7 @@ from stork.protocols.web.session import as_folder, escaped
 from stork.protocols.web.webdav_listing import described_in
 from stork.urls import Url
 
+_FOR_A_FILE_IN_THE_WAY = (400, 403, 404, 405, 409, 500)  # of a PUT's folder. nginx says 500.
 _LEGAL_IN_PATH = "/!$&'()*,=:@"  # and read alike by all, as + and ; are not
 _SIGNED = re.compile(r"(?i)[?&](?:x-amz-|x-goog-|temp_url_)?sig(?:nature)?=")
 _NEXTCLOUD = re.compile(r"(.*/dav)/files/([^/]+)/")
@@ -54,7 +55,7 @@ class HttpDriver(WebReader, RenamingDriver):
                 response.drain()
                 self.make_folders(url.parent)
                 response, found_at = self._follow("PUT", url, headers, content)
-            self._check_change(response, url, found_at)
+            self._check_put(response, url, found_at)
             return
         if not is_signed:
             self.make_folders(url.parent)
@@ -72,7 +73,7 @@ class HttpDriver(WebReader, RenamingDriver):
         if not (nextcloud and origin in _limits_requests):
             response, found_at = self._follow("PUT", url, headers, Body(chunks, size))
             if not (nextcloud and response.status == 413):
-                self._check_change(response, url, found_at)
+                self._check_put(response, url, found_at)
                 return
             _limits_requests.add(origin)
             if response.has_used_body:
@@ -117,7 +118,7 @@ class HttpDriver(WebReader, RenamingDriver):
             return
         response, found_at = self._follow("PUT", url, headers, Body(counted(), None))
         if response.status not in (411, 501):
-            self._check_change(response, url, found_at)
+            self._check_put(response, url, found_at)
             if self.stat(url).size in (None, size):
                 return
         _needs_length.add(origin)
@@ -129,7 +130,19 @@ class HttpDriver(WebReader, RenamingDriver):
 
     def _put(self, url: Url, headers: Headers, body: Body) -> None:
         response, found_at = self._follow("PUT", url, headers, body)
-        self._check_change(response, url, found_at)
+        self._check_put(response, url, found_at)
+
+    def _check_put(self, response: Response, url: Url, found_at: Url) -> None:
+        try:
+            self._check_change(response, url, found_at)
+        except (PermanentError, TransientError):
+            if response.status in _FOR_A_FILE_IN_THE_WAY and not url.query:
+                cause = None
+                with suppress(TransientError):
+                    cause = self.why_no_folder(url.parent)
+                if cause:
+                    raise cause from None
+            raise
 
     def make_folders(self, folder: Url) -> None:
         if folder.name and self._make(folder) in (404, 409):

@@ -212,6 +212,23 @@ def test_sync_deletes_only_what_was_agreed_and_only_once_all_has_arrived(queue):
     assert (sorted(os.listdir("out")), os.listdir("elsewhere")) == (["a", "b", "new"], ["precious"])
 
 
+@pytest.mark.parametrize("protocol", [one for one in PROTOCOLS if one not in ("http", "s3")])
+def test_a_file_and_a_folder_of_one_name_fail_as_the_dry_run_says(storage, open_queue, protocol):  # noqa: F811
+    queue, store = open_queue(), storage.store(protocol)
+    fill("in", ["was-folder", "was-file/deep/a"])
+    os.mkdir("in/empty")
+    there = ["empty", "was-file", "was-folder/b"]
+    for name in there:
+        store.put(name, b"x")
+    foreseen = [each.error for each in queue.plan("sync", ["in"], store.url()) if each.action == "fail"]
+    number = queue.sync("in", store.url())
+    assert end_of(queue, number).files_failed == len(foreseen) == 3
+    for said in (foreseen, queue.failures(number)):
+        for cause in ("empty is a file, not", "was-file is a file, not", "was-folder: is a folder, not"):
+            assert any(cause in each for each in said), said
+    assert store.names() == there
+
+
 def test_a_sync_that_would_eat_its_source_or_has_none_deletes_nothing(queue):
     fill("out", ["a", "in/b"])
     with pytest.raises(InvalidInput, match="within its destination"):
