@@ -7,6 +7,7 @@ from typing import Any
 from dagman._backends.base.host_settings import read_host_settings
 from dagman._backends.worker.files.cache import HostCache
 from dagman.backend import Context
+from dagman.common.setting_places import only
 from dagman.common.site import Site
 from dagman.common.transfer_errors import TransferError
 
@@ -15,7 +16,7 @@ _MOST_LOGINS = 16
 
 def cache_here(table: Mapping[str, Any], name: str, clear: bool) -> dict[str, Any]:
     """Under the settings of a backend's table."""
-    own = {key: table[key] for key in ("cache", "cache_size") if key in table}
+    own = only(table, lambda key: key in ("cache", "cache_size"))
     settings = read_host_settings(own, f"[{name}]")
     return HostCache(settings.cache, settings.cache_size).summary(clear)
 

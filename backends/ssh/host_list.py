@@ -12,6 +12,7 @@ from dagman._backends.worker.account.overview import overview
 from dagman._backends.worker.lending.status import describe
 from dagman._backends.worker.system import machine
 from dagman.backend import Context
+from dagman.common.setting_places import only
 from dagman.common.site import Site
 from dagman.common.tables import table_in
 from dagman.common.transfer_errors import HostDown, TransferError
@@ -38,7 +39,7 @@ def list_hosts(site: Site) -> list[HostRow]:
     sessions: dict[SshSession, tuple[Target, str]] = {}
     for backend, table in site.items():
         if isinstance(table, dict) and table.get("type", backend) == "ssh":
-            context = Context("pool", "", {key: table[key] for key in table.keys() - {"type"}}, site)
+            context = Context("pool", "", only(table, lambda key: key != "type"), site)
             targets = read_targets(context, may_be_none=True)
             sessions |= {SshSession(target, context): (target, backend) for target in targets}
     with ThreadPoolExecutor(len(sessions) or 1) as threads:

@@ -8,6 +8,7 @@ from dagman._backends.base.host_settings import READERS, HostSettings
 from dagman._backends.pools.link import Power
 from dagman.backend import Context
 from dagman.common.problems import InvalidInput, Place, Problem, nearest
+from dagman.common.setting_places import overlay, place_of
 from dagman.common.site import FILE_NAME, Site
 from dagman.common.tables import SWITCH, Readers, duration, read_table, required, table_of_tables
 from dagman.common.transfer_errors import TransferError
@@ -36,18 +37,23 @@ def read_targets(context: Context, *, may_be_none: bool = False) -> list[Target]
     if not common.get("hosts") and may_be_none:  # the table serves Stork too
         return []
     if not common.get("hosts"):
-        raise _fault("the SSH backend has no hosts", "Add a table for each, such as [ssh.hosts.node1].")
-    reach = {**context.site.get("ssh", {}), **common}  # a backend of another name connects as `[ssh]` says
+        place = place_of(context.site, "ssh") or place_of(context.site, "backend")
+        raise _fault(
+            "the SSH backend has no hosts", place, "Add a table for each, such as [ssh.hosts.node1]."
+        )
+    # A backend of another name connects as `[ssh]` says.
+    reach = overlay(context.site.get("ssh", {}), context.settings)
     if reach.get("config_file") == _DEFAULT_CONFIG:  # which need not exist
         del reach["config_file"]
-    return [_read_target(name, table, common, {"ssh": reach}) for name, table in common["hosts"].items()]
+    return [_read_target(name, common, {"ssh": reach}) for name in common["hosts"]]
 
 
-def _read_target(name: str, table: Mapping[str, Any], common: Mapping[str, Any], site: Site) -> Target:
+def _read_target(name: str, common: Mapping[str, Any], site: Site) -> Target:
+    table = common["hosts"][name]
     where = f"[ssh.hosts.{name}]" if name.replace("-", "_").isidentifier() else f'[ssh.hosts."{name}"]'
     for key in table.keys() - _OF_A_HOST.keys():
         if hint := _where_it_belongs(key, table[key]):
-            raise _fault(f'{where} has no setting "{key}"', hint)
+            raise _fault(f'{where} has no setting "{key}"', place_of(table, key), hint)
     values = {**common, **read_table(table, where, _OF_A_HOST)}
     values["attributes"] = {**common.get("attributes", {}), **values.get("attributes", {})}
     if isinstance(table.get("lend"), Mapping):
@@ -55,12 +61,14 @@ def _read_target(name: str, table: Mapping[str, Any], common: Mapping[str, Any],
     values["power"] = power = Power(**{key: values[key] for key in Power._fields if key in values})
     if "sleep" in table and power.sleep and not power.wake:
         raise _fault(
-            f"{where} has `sleep` without `wake`", "Add `wake`: only a host that we woke is put to sleep."
+            f"{where} has `sleep` without `wake`",
+            place_of(table, "sleep"),
+            "Add `wake`: only a host that we woke is put to sleep.",
         )
     try:
         connection_to(name, site)  # which checks the name, and opens nothing
     except TransferError as error:
-        raise _fault(f"cannot use {where}: {error}") from None
+        raise _fault(f"cannot use {where}: {error}", place_of(common["hosts"], name)) from None
     worker = HostSettings(**{key: values[key] for key in READERS if key in values})
     return Target(name, site, worker, **{key: values[key] for key in Target._field_defaults if key in values})
 
@@ -80,8 +88,8 @@ def _duration(value: Any) -> float:
     return float(required(seconds, seconds > 0))
 
 
-def _fault(message: str, hint: str = "") -> InvalidInput:
-    return InvalidInput(Problem(message, Place(FILE_NAME), hint))
+def _fault(message: str, place: Place | None, hint: str = "") -> InvalidInput:
+    return InvalidInput(Problem(message, place or Place(FILE_NAME), hint))
 
 
 _OF_ALL: Readers = {

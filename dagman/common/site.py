@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dagman.common.problems import InvalidInput, Place, Problem, did_you_mean
+from dagman.common.setting_places import overlay, place_of, placed
 
 FILE_NAME = "dagman.toml"
 BACKEND_ENTRY_POINTS = "dagman.backends"
@@ -29,13 +30,13 @@ def read_site(folder: str) -> Site:
         usual = os.path.join(config_home, "dagman", FILE_NAME), os.path.join(folder, FILE_NAME)
         paths = [path for path in usual if os.path.lexists(path)]
     site: Site = {}
-    texts = {}
     for path in paths:
-        layer, texts[path] = _read(path)
+        layer, text = _read(path)
         if "rules" in layer:
-            layer["rules"] = [*site.get("rules", ()), *_placed_rules(layer["rules"], path, texts[path])]
-        site = overlay(site, layer)
-    _check(site, texts)
+            layer["rules"] = [*site.get("rules", ()), *_placed_rules(layer["rules"], path, text)]
+        site = overlay(site, placed(layer, path, text))
+    if faults := list(_faults(site)):
+        raise InvalidInput(*faults)
     return site
 
 
@@ -82,59 +83,49 @@ def _placed_rules(rules: Any, path: str, text: str) -> list[tuple[dict[str, Any]
     return [(rule, path, lines[n] if len(lines) == len(rules) else 0) for n, rule in enumerate(rules)]
 
 
-def _check(site: Site, texts: dict[str, str]) -> None:
+def _faults(site: Site) -> Iterator[Problem]:
     """A misspelt `backend` would run a cluster's jobs on its login node."""
-
-    def place_of(key: str) -> Place:
-        spelling = re.compile(
-            rf"""^[ \t]*+(?:\[[^\n#]*?)?(?<![\w-])["']?{re.escape(key)}["']?[ \t]*+[]=.]""", re.M
-        )
-        for path, text in reversed(texts.items()):
-            if found := spelling.search(text):
-                return Place(path, text.count("\n", 0, found.start()) + 1)
-        return Place(next(reversed(texts)))
-
-    if faults := [Problem(message, place_of(key), hint) for key, message, hint in _faults(site)]:
-        raise InvalidInput(*faults)
-
-
-def _faults(site: Site) -> Iterator[tuple[str, str, str]]:
-    """For each: the key, what is wrong with it, and the next step."""
     tables = {*RUN_TABLES, *TRANSFER_TABLES, *BUNDLED_BACKENDS, "stork"}
     for key, value in site.items():
         if key in TOP_SETTINGS:
             if not isinstance(value, str):
-                yield key, f"{key} must be text in quotes", f"Write {TOP_SETTINGS[key]}."
+                yield Problem(
+                    f"{key} must be text in quotes", place_of(site, key), f"Write {TOP_SETTINGS[key]}."
+                )
         elif key == "rules":
             continue
         elif key in tables:
             if not isinstance(value, dict):
-                yield key, f'"{key}" must be a table', f"Write its keys under [{key}]."
+                yield Problem(
+                    f'"{key}" must be a table', place_of(site, key), f"Write its keys under [{key}]."
+                )
         elif not isinstance(value, dict):
             otherwise = (
                 "Only backend and notify stand at the top. Put it under its table, such as [dag] or [slurm]."
             )
-            yield (
-                key,
+            yield Problem(
                 f'there is no setting "{key}"',
+                place_of(site, key),
                 did_you_mean(key, {*TOP_SETTINGS, *tables, "rules"}, otherwise),
             )
         elif "type" not in value and key not in (installed := _installed_backends()):
             otherwise = (
                 'For a backend under a name of your own, give the table a type, such as type = "slurm".'
             )
-            yield key, f"there is no table [{key}]", did_you_mean(key, {*tables, *installed}, otherwise)
+            hint = did_you_mean(key, {*tables, *installed}, otherwise)
+            yield Problem(f"there is no table [{key}]", place_of(site, key), hint)
     categories = site.get("categories")
     for name, table in categories.items() if isinstance(categories, dict) else ():
         example = f'Write backend = "local" under [categories.{name}].'
         if not isinstance(table, dict) or not isinstance(table.get("backend", ""), str):
-            yield name, f"categories.{name} must be a table that names a backend", example
+            message = f"categories.{name} must be a table that names a backend"
+            yield Problem(message, place_of(site["categories"], name), example)
             continue
         for key in table.keys() - {"backend"}:
             otherwise = "It takes only backend. A category's limit is MAXJOBS in the DAG file."
-            yield (
-                key,
+            yield Problem(
                 f'[categories.{name}] has no setting "{key}"',
+                place_of(table, key),
                 did_you_mean(key, ["backend"], otherwise),
             )
 
@@ -143,11 +134,3 @@ def _installed_backends() -> set[str]:
     from importlib.metadata import entry_points
 
     return entry_points(group=BACKEND_ENTRY_POINTS).names
-
-
-def overlay(below: Site, above: Site) -> Site:
-    merged = dict(below)
-    for key, value in above.items():
-        both_tables = isinstance(value, dict) and isinstance(below.get(key), dict)
-        merged[key] = overlay(below[key], value) if both_tables else value
-    return merged

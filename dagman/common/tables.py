@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from dagman.common.problems import InvalidInput, Place, Problem, did_you_mean
+from dagman.common.setting_places import place_of
 from dagman.common.site import FILE_NAME, TOP_SETTINGS
 from dagman.common.transfer_errors import PermanentError
 from dagman.common.units import parse_duration
@@ -20,32 +21,35 @@ def table_in(outer: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     """An empty one, if it is left out."""
     table = outer.get(key, {})
     if not isinstance(table, Mapping):
-        raise InvalidInput(
-            Problem(f'"{key}" must be a table', Place(FILE_NAME), f"Write its keys under [{key}].")
-        )
+        place = place_of(outer, key) or Place(FILE_NAME)
+        raise InvalidInput(Problem(f'"{key}" must be a table', place, f"Write its keys under [{key}]."))
     return table
 
 
 def read_table(
     table: Mapping[str, Any], where: str, readers: Readers, place: Place | None = None
 ) -> dict[str, Any]:
-    """The checked values of a table, which `where` names in messages."""
+    """The checked values of a table, which `where` names in messages. `place` is for a key whose own is unknown."""
     values, problems = {}, []
+
+    def note(key: str, message: str, hint: str = "") -> None:
+        problems.append(Problem(message, place_of(table, key) or place, hint))
+
     for key, value in table.items():
         if key not in readers:
             hint = did_you_mean(key, readers, f"The settings are {', '.join(readers)}.")
             if key in TOP_SETTINGS:  # TOML gives a line to the last heading above it
                 hint = f"Move that line to the top of {FILE_NAME}, above the first heading in brackets."
-            problems.append(Problem(f'{where} has no setting "{key}"', place, hint))
+            note(key, f'{where} has no setting "{key}"', hint)
             continue
         read, wanted = readers[key]
         try:
             values[key] = read(value)
         except (ValueError, OverflowError) as error:
             if wanted:
-                problems.append(Problem(f"{key} in {where} cannot be {value!r}", place, f"Give {wanted}."))
+                note(key, f"{key} in {where} cannot be {value!r}", f"Give {wanted}.")
             else:
-                problems.append(Problem(f"{key} under {where} {error}", place))
+                note(key, f"{key} under {where} {error}")
     if problems:
         raise InvalidInput(*problems)
     return values
@@ -91,4 +95,6 @@ def failing_the_transfer() -> Iterator[None]:
     except InvalidInput as error:
         problem = error.problems[0]
         where = "" if FILE_NAME in problem.message else f"{FILE_NAME}: "
+        if problem.place and problem.place.line:
+            where = f"{problem.place}: "
         raise PermanentError(where + ". ".join(filter(None, (problem.message, problem.hint)))) from None

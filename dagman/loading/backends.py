@@ -5,6 +5,7 @@ from importlib import import_module
 
 from dagman.backend import Backend, Context
 from dagman.common.problems import InvalidInput, Place, Problem, did_you_mean
+from dagman.common.setting_places import only, overlay, place_of
 from dagman.common.site import BACKEND_ENTRY_POINTS, RUN_TABLES, TRANSFER_TABLES, Site
 from dagman.common.system_errors import installation_has_changed
 from dagman.common.tables import table_in
@@ -70,11 +71,24 @@ class Backends:
         return {name: rule.place for rule in read_rules(self._site) for name in rule.backends}
 
     def _kind(self, name: str) -> type[Backend]:
-        return _find(str(table_in(self._site, name).get("type", name)))
+        try:
+            return _find(str(table_in(self._site, name).get("type", name)))
+        except InvalidInput as error:
+            place = self._where_named(name)
+            raise InvalidInput(
+                *(each._replace(place=each.place or place) for each in error.problems)
+            ) from None
+
+    def _where_named(self, name: str) -> Place | None:
+        """None for a name that only a flag or a submit file gives."""
+        if isinstance(table := self._site.get(name), dict):
+            return place_of(table, "type")
+        tables = self._site, *self._site.get("categories", {}).values()
+        return next((place_of(table, "backend") for table in tables if table.get("backend") == name), None)
 
     def _context(self, name: str, site: Site) -> Context:
         flags = self._options.backend_settings.get(name, {})
-        settings = {**table_in(site, name), **flags}
+        settings = overlay(only(table_in(site, name), lambda key: key not in flags), flags)
         if name == "local" and flags.get("cpus"):  # --cpus is a budget of the run's own
             settings["share"] = False
         settings.pop("type", None)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from dagman.backend import Launch
 from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.setting_places import place_of
 from dagman.common.site import FILE_NAME
 from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder, shown
@@ -107,7 +108,8 @@ def _misspelt_categories(loader: Loader, dag: Dag) -> Iterator[Problem]:
                 key = name if _BARE_KEY.fullmatch(name) else json.dumps(name)
                 yield Problem(
                     f'[categories.{table}] in {FILE_NAME} is for no category of this DAG, which has "{name}"',
-                    hint=f"Did you mean [categories.{key}]? If not, add that as an empty table.",
+                    place_of(tables, table),
+                    f"Did you mean [categories.{key}]? If not, add that as an empty table.",
                 )
 
 

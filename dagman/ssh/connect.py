@@ -20,6 +20,7 @@ import re
 import shlex
 from contextlib import suppress
 
+from dagman.common.setting_places import only
 from dagman.common.site import FILE_NAME, Site
 from dagman.common.tables import Readers, failing_the_transfer, read_table, table_in
 from dagman.common.transfer_errors import PermanentError
@@ -47,7 +48,7 @@ def connection_to(address: Address | str, site: Site, password: str | None = Non
 @failing_the_transfer()
 def _settings(site: Site) -> tuple[str | None, list[str]]:
     """The configuration file, and the words of the user's own client. The SSH backend checks the other keys."""
-    table = {key: value for key, value in table_in(site, "ssh").items() if key in _READERS}
+    table = only(table_in(site, "ssh"), lambda key: key in _READERS)
     values = read_table(table, f"[ssh] in {FILE_NAME}", _READERS)
     return values.get("config_file"), values.get("ssh_command", [])
 

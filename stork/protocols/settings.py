@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from dagman.common.setting_places import only
 from dagman.common.site import FILE_NAME, Site
 from dagman.common.tables import SWITCH, Readers, failing_the_transfer, read_table, required, table_in
 from dagman.common.transfer_errors import PermanentError
@@ -109,7 +110,7 @@ def fsspec_options(site: Site, scheme: str) -> dict[str, Any]:
 
 
 def _without_tables(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in table.items() if not isinstance(value, dict)}
+    return only(table, lambda name: not isinstance(table[name], dict))
 
 
 def _is_host(value: object) -> bool:

@@ -6,7 +6,8 @@ import time
 from dataclasses import dataclass
 
 from dagman.common.problems import printable
-from dagman.common.site import Site, overlay
+from dagman.common.setting_places import overlay
+from dagman.common.site import Site
 from dagman.common.transfer_errors import NotFound, PermanentError
 from dagman.condor import eventlog
 from stork import access

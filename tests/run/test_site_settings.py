@@ -7,6 +7,8 @@ import pytest
 from dagman.common.problems import InvalidInput
 from dagman.common.site import BACKEND_ENTRY_POINTS, BUNDLED_BACKENDS
 from dagman.common.tables import duration, read_table
+from dagman.loading.check import check_dag
+from dagman.settings import Options
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,34 @@ def test_an_unknown_name_anywhere_is_refused_before_a_job_runs(project, settings
         said = project.run(command, "d.dag", exits=1)
         assert all(word in said for word in words), said
     assert not project.ran
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        'backend = "slrum" #!',
+        '[categories.a]\nbackend = "local"\n[categories.b]\nbackend = "slrum" #!',
+        '[big]\ntype = "slrum" #!',
+        '[gridengine]\ntime = "1h"\n# time = 1\n[slurm]\nsetup = """\ntime = 2\n"""\ntime = "soon" #!',
+        '[slurm]\r\ntime = "1h"\r\n[slurm.categories.a]\r\n"time" = [ #!\r\n1]',
+        "local.cpus = 1\nhtcondor.check_interval = 0 #!",
+        "[local]\nlend = { other_load = true } #!",
+        "[ssh.hosts]\na = { cpus = 1 }\n'b.org' = { cpus = 0 } #!",
+        '[ssh.hosts.a]\nsleep = "true" #!',
+        '[ssh]\nconfig_file = "/no/such/file" #!\n[ssh.hosts.a]',
+        "[dag]\nmax_jobs = -1 #!",
+        "[stork]\nmax_transfers = 0 #!",
+        "[s3]\nregion = 1 #!\n[s3.bucket]",
+    ],
+)
+def test_a_bad_value_is_named_by_its_file_and_line(tmp_path, isolated_home, settings):
+    (own := isolated_home / ".config" / "dagman" / "dagman.toml").parent.mkdir(parents=True)
+    own.write_text(f"# mine\n{settings}\n")
+    (tmp_path / "dagman.toml").write_text("[slurm]\narrays = false\n")
+    (tmp_path / "d.dag").write_text("JOB A a.sub NOOP\n")
+    (problem,) = check_dag(Options((str(tmp_path / "d.dag"),)), str(tmp_path)).problems
+    line = 2 + settings.partition("#!")[0].count("\n")
+    assert f"{own}:{line}: " in str(problem)
 
 
 def test_a_table_that_all_but_names_a_category_is_refused(project):

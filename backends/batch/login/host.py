@@ -22,6 +22,7 @@ from dagman._backends.ssh.settings import Target
 from dagman._backends.worker.batch import login_server
 from dagman.backend import Context
 from dagman.common.problems import InvalidInput, Place, Problem
+from dagman.common.setting_places import place_of
 from dagman.common.site import FILE_NAME
 from dagman.common.transfer_errors import HostDown, PermanentError, TransferError
 from dagman.ssh.connect import connection_to
@@ -62,9 +63,8 @@ class LoginHost:
         try:
             connection_to(settings.login, dict(context.site))  # which checks the name, and opens nothing
         except TransferError as error:
-            raise InvalidInput(
-                Problem(f"cannot use login in [{settings.table}]: {error}", Place(FILE_NAME))
-            ) from None
+            place = place_of(context.settings, "login") or Place(FILE_NAME)
+            raise InvalidInput(Problem(f"cannot use login in [{settings.table}]: {error}", place)) from None
         self._target = Target(
             settings.login, dict(context.site), HostSettings(gpus=0), folder=settings.folder, python=python
         )

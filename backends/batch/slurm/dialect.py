@@ -18,6 +18,7 @@ from dagman._backends.batch.dialect import (
 from dagman._backends.batch.settings import options_reader, read_name
 from dagman._backends.batch.slurm import gpus, partitions, refusals, replies
 from dagman.common.problems import Problem
+from dagman.common.setting_places import overlay
 from dagman.common.tables import Readers, required
 from dagman.job import Job
 
@@ -85,7 +86,7 @@ class Slurm(Dialect):
     def __init__(self, table: Mapping[str, Any], name: str) -> None:
         # Slurm's commands obey this variable, so it is the default. Naming it keeps all of them to one cluster.
         inherited = {"cluster": os.environ["SLURM_CLUSTERS"]} if os.environ.get("SLURM_CLUSTERS") else {}
-        super().__init__(table if "login" in table else {**inherited, **table}, name)
+        super().__init__(table if "login" in table else overlay(inherited, table), name)
 
     @property
     def cluster(self) -> str | None:

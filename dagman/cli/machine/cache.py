@@ -28,15 +28,16 @@ def cache(
     """Show or clear the large inputs that are kept for your jobs."""
     from dagman._backends.ssh.caches import cache_here, caches_of_hosts
     from dagman.common.problems import printable
+    from dagman.common.setting_places import only
     from dagman.common.site import BUNDLED_BACKENDS, read_site
     from dagman.common.tables import table_in
 
     site = read_site(os.getcwd())
     if backend not in (*site, *BUNDLED_BACKENDS):
         raise typer.BadParameter(f"dagman.toml has no table [{backend}].", param_hint="--backend")
-    table = dict(table_in(site, backend))
-    if table.pop("type", backend) == "ssh":
-        caches = caches_of_hosts(table, site, clear)
+    table = table_in(site, backend)
+    if table.get("type", backend) == "ssh":
+        caches = caches_of_hosts(only(table, lambda key: key != "type"), site, clear)
     else:
         caches = {_THIS_MACHINE: cache_here(table, backend, clear)}
     if as_json:
