@@ -70,27 +70,10 @@ class UnusedClaims:
 
 
 def _as_seen(member: AccountMember, most_mib: int) -> AccountMember:
-    """A card stays taken while its job has a process, since two jobs must never get the same."""
+    """Its cards stay taken, since two jobs must never get the same, and one may only be fetching its inputs."""
     entry = member.entry
-    cards = [
-        card
-        for job in entry.jobs
-        if job.holds.cards and _has_processes(job.group)
-        for card in job.holds.cards
-    ]
-    claim = Portion(0, min(entry.claim.memory_mib, most_mib), cards)
+    claim = Portion(0, min(entry.claim.memory_mib, most_mib), entry.claim.cards)
     return member._replace(entry=entry._replace(claim=claim, using=claim, jobs=(), wants=()))
-
-
-def _has_processes(group: int) -> bool:
-    try:
-        if group > 1:
-            os.killpg(group, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
-    return group > 1
 
 
 def _memory_in_use_mib() -> int:

@@ -102,6 +102,7 @@ class Entry(NamedTuple):
     queued: int = 0
     past: PastUse = PastUse()
     is_lent: bool = False  # it and its jobs have the lowest priority
+    is_suspended: bool = False  # its jobs stand still for the machine's owner
     run_folder: str = ""  # of its DAG file, if that is on this machine and the account is not a lab's
 
 
@@ -185,6 +186,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "has_own_budget": bool,
     "is_alone": bool,
     "is_lent": bool,
+    "is_suspended": bool,
     "jobs": lambda jobs: tuple(map(_job, jobs)),
     "wants": lambda wants: tuple(map(_want, wants[:MOST_WANTS])),
     "queued": _whole,

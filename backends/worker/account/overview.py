@@ -10,7 +10,7 @@ from typing import Any
 
 from .entry import HALF_LIFE_SECONDS, Portion, clock
 from .fair_share import FairShare
-from .folder import AccountFolder, find_place
+from .folder import LAB_FOLDERS, VARIABLE, AccountFolder, find_place
 from .members import ACTIVE, KILLED, AccountMember, Members, run_folder_of
 
 
@@ -27,8 +27,15 @@ def overview() -> dict[str, Any]:
         for each in members
         if each.state != KILLED or any(each.entry.claim)
     ]
+    is_lab = bool(place and place.is_lab)
+    labs = [] if is_lab or os.environ.get(VARIABLE) else LAB_FOLDERS
     runs.sort(key=lambda run: (run["user"], -run["cpus"], run["name"]))
-    return {"account": place and place.path, "is_lab": bool(place and place.is_lab), "runs": runs}
+    return {
+        "account": place and place.path,
+        "is_lab": is_lab,
+        "unusable_lab": next(filter(os.path.lexists, labs), None),
+        "runs": runs,
+    }
 
 
 def run_of(member: AccountMember) -> str:
@@ -50,6 +57,8 @@ def user_of(uid: int) -> str:
 def _row(member: AccountMember, lent: Portion, now: float) -> dict[str, Any]:
     entry = member.entry
     state = "running" if any(entry.using) else "waiting" if entry.queued else "idle"
+    if entry.is_suspended:
+        state = "suspended"
     return {
         "name": run_of(member),
         "run_id": entry.run_id,

@@ -286,6 +286,7 @@ class PoolShare:
             past=self._past,
             is_alone=False,
             is_lent=is_lowest(entry.pid),
+            is_suspended=demand.are_suspended and self._packer.free != self._packer.size,
         )
 
     def _write(self, presence: Presence, entry: Entry, now: float) -> None:

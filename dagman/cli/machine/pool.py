@@ -48,6 +48,8 @@ def _lines(host: Mapping[str, Any]) -> Iterator[str]:
         yield "  its runs cannot count each other: no folder for the account can be written there"
     elif host["is_lab"]:
         yield f"  its users share it through {host['account']}"
+    elif lab := host["unusable_lab"]:
+        yield f'  {lab} is passed over: it must be a folder that all can write, as after "chmod 1777"'
     if runs:
         rows = [_HEADINGS, *map(_cells, runs)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dagman._backends.worker.account import folder
+from dagman._backends.worker.account import folder, overview
 from dagman._backends.worker.account.doubt import DOUBT_SECONDS, UnusedClaims
 from dagman._backends.worker.account.entry import body_of, entry_of, with_header, without_header
 from dagman._backends.worker.account.fair_share import FairShare
@@ -36,6 +36,9 @@ def test_a_labs_folder_comes_first_and_one_that_is_not_safe_never(tmp_path, monk
     assert find_place() == (str(second), False)
     lab.unlink()
     lab.mkdir()
+    monkeypatch.setattr(overview, "LAB_FOLDERS", [str(lab)])
+    lab.chmod(0o755)
+    assert overview.overview()["unusable_lab"] == str(lab)
     lab.chmod(0o1777)
     assert find_place() == (str(lab), True)
 
@@ -118,8 +121,7 @@ def test_a_claim_is_set_aside_in_the_end_if_it_starves_a_run_on_an_idle_machine(
     monkeypatch, stranger, load, own_cpus, cpus
 ):
     monkeypatch.setattr(os, "getloadavg", lambda: (load, load, load))
-    monkeypatch.setattr(os, "killpg", lambda group, number: None)  # its job has processes
-    sleeping = job(3, cards=("GPU-a",))._replace(group=4242)
+    sleeping = job(3, cards=("GPU-a",))
     holder, claims = member("holder", uid=os.getuid() + stranger, jobs=[sleeping]), UnusedClaims()
     for now in (NOW, NOW + DOUBT_SECONDS - 1):
         assert claims.set_aside([holder], now, own_cpus, is_waiting=True) == [holder]
