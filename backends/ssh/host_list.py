@@ -31,6 +31,9 @@ class HostRow(TypedDict):
     lending: dict[str, Any] | None  # None if it is not lent
     account: str | None  # the folder
     is_lab: bool
+    unusable_lab: (
+        str | None
+    )  # a lab's folder that is there, but not for this user to write together with others
     runs: list[dict[str, Any]]
 
 
@@ -91,6 +94,7 @@ def _row(name: str, backend: str, settings: HostSettings, facts: Mapping[str, An
         lending=lending,
         account=account["account"],
         is_lab=account["is_lab"],
+        unusable_lab=account["unusable_lab"],
         runs=account["runs"],
     )
 
@@ -107,5 +111,6 @@ def _silent_row(target: Target, backend: str, error: TransferError) -> HostRow:
         lending=None,
         account=None,
         is_lab=False,
+        unusable_lab=None,
         runs=[],
     )
