@@ -34,8 +34,11 @@ class TransferInspector(Protocol):
     def work_of(self, job: Job) -> DataWork:
         """Raises `InvalidInput` if its file is missing or wrong."""
 
-    def ask(self, urls: Collection[str], seconds: float) -> Mapping[str, RemoteFile | str | None]:
-        """For each: the file, None if the server says that there is none, or else why that is not known."""
+    def ask(
+        self, urls: Collection[str], seconds: float, *, may_list: bool
+    ) -> Mapping[str, RemoteFile | str | None]:
+        """For each: the file, None if the server says that there is none, or else why that is not known.
+        With `may_list`, one listing of a folder, however large, may answer for many of its files."""
 
     def remove_checkpoints(
         self, places: Collection[CheckpointPlace], seconds: float

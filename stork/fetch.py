@@ -9,7 +9,6 @@ import json
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -25,7 +24,6 @@ from stork.transfer.durable import make_durable
 from stork.transfer.file_copy import FileCopy, discard
 from stork.transfer.folders import ListedFile, Pair, expand, pair_of, stat
 from stork.transfer.options import CopyOptions, CopyResult
-from stork.transfer.whole_seconds import wait_for_next_second
 from stork.urls import Url
 
 if TYPE_CHECKING:
@@ -46,7 +44,6 @@ class Fetcher:
         self._options = settings.options(settings.bandwidth)._replace(uploads_folder=uploads_folder)
         self._attempts = stated.get("max_retry", _ATTEMPTS)
         self._sources: dict[Url, Url] = {}  # by destination
-        self._began = time.time()
         drivers.stall_seconds = settings.stall_timeout
 
     def fetch(self, source: Url, destination: Url) -> None:
@@ -54,13 +51,11 @@ class Fetcher:
         self.copy(self.files_of(source, destination))
 
     def files_of(self, source: Url, destination: Url) -> list[Pair]:
-        wait_for_next_second(source, self._began)
         with self._limits.turn(source, destination):
             return self.briefly(lambda: self._pairs(source, destination))
 
     def stat(self, pair: Pair) -> Info:
         """Of its source, in one try."""
-        wait_for_next_second(pair.source, self._began)
         with self._limits.turn(pair.source, pair.destination):
             return stat(self.drivers, pair.source)
 

@@ -10,7 +10,6 @@ from dagman.common.transfer_errors import PermanentError
 WEB_SCHEMES = ("http", "https", "webdav", "webdavs")
 ARCHIVE_SCHEMES = ("zip", "tar")
 _LOGIN_PORTS = {"ftp": 21, "ftpes": 21, "ftps": 990, "sftp": 22}
-LOGIN_SCHEMES = tuple(_LOGIN_PORTS)
 _PORTS = {"http": 80, "https": 443, "webdav": 80, "webdavs": 443, **_LOGIN_PORTS}
 _ALIASES = {"dav": "webdav", "davs": "webdavs", "ssh": "sftp", "s3a": "s3", "xroot": "root"}
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://([^/]*)(.*)", re.DOTALL)

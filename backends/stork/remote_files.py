@@ -53,10 +53,10 @@ class StorkTransfers:
                 (work.lots_reserved if kind == "reserve" else work.lots_released).extend(lot)
         return work
 
-    def ask(self, urls: Collection[str], seconds: float) -> dict[str, Answer]:
+    def ask(self, urls: Collection[str], seconds: float, *, may_list: bool) -> dict[str, Answer]:
         with DriverCache(self._site) as drivers, ThreadPoolExecutor(_AT_ONCE) as threads:
             drivers.stall_seconds = seconds
-            return _Questions(drivers).answers(urls, threads)
+            return _Questions(drivers).answers(urls, threads, may_list)
 
     def remove_checkpoints(
         self, places: Collection[CheckpointPlace], seconds: float
@@ -74,7 +74,9 @@ class _Questions:
         self._failures: defaultdict[str, list[str]] = defaultdict(list)
         self._worth_repeating: set[Url] = set()
 
-    def answers(self, texts: Collection[str], threads: ThreadPoolExecutor) -> dict[str, Answer]:
+    def answers(
+        self, texts: Collection[str], threads: ThreadPoolExecutor, may_list: bool
+    ) -> dict[str, Answer]:
         answers: dict[str, Answer] = {}
         by_folder: defaultdict[Url, dict[str, Url]] = defaultdict(dict)
         for text in texts:
@@ -83,7 +85,7 @@ class _Questions:
                 by_folder[url.parent][text] = url
             except TransferError as error:
                 answers[text] = error.reason
-        for listed in threads.map(self._by_listing, by_folder, by_folder.values()):
+        for listed in threads.map(self._by_listing, by_folder, by_folder.values()) if may_list else ():
             answers |= listed
         left = {text: url for urls in by_folder.values() for text, url in urls.items() if text not in answers}
         answers |= zip(left, threads.map(self._alone, left.values()), strict=True)

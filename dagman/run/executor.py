@@ -35,6 +35,7 @@ from dagman.recovery.replay import options_for_journal
 from dagman.results.comparing.assessment import Assessor
 from dagman.results.planning.plan import Plan
 from dagman.results.recording.recorder import Recorder
+from dagman.results.recording.remote_inputs import Question
 from dagman.run.disk.free_space import DiskDemand
 from dagman.run.kept_jobs import KeptJobs
 from dagman.run.outboxes import Outboxes
@@ -79,6 +80,8 @@ class Executor:
         self.condor_files = CondorFiles(loader, watcher.said)
         self.condor_files.before_save_point = self.sync_files
         self.results = Recorder(assessor, started, self.record, lambda: retry_on_full_disk(journal.flush))
+        # Launches that wait for the stamps of their remote inputs, each with its backend.
+        self.awaiting_stamps: list[tuple[list[Question], str, Launch]] = []
         self._kept_jobs = KeptJobs(self.results, self.describer)
         self.outputs = OutputGuard(
             self.folder, started.time, self.results, self.describer, self.record, watcher.said
@@ -340,7 +343,25 @@ class Executor:
             name = cluster.dag.path + launch.node
             launch.earlier_seconds = self.loader.durations.of_job(name, launch.process)
             launch.earlier_memory_mib = self.loader.durations.peak_memory_mib(name)
-        self._post(fact.backend, launch)
+        if questions := self.results.remote_inputs.before_launch(cluster.dag.path, launch.node):
+            self.awaiting_stamps.append((questions, fact.backend, launch))
+        else:
+            self._post(fact.backend, launch)
+
+    def post_stamped(self) -> None:
+        """Call it before the outboxes are sent. An order about a launch does not wait for any server."""
+        self.results.note_files(self.results.remote_inputs.take_answers(), same_content=True)
+        ordered = {
+            tag for box in self.outboxes.values() for tag in (*box.cancels, *box.withdrawals, *box.holds)
+        }
+        waiting, self.awaiting_stamps = self.awaiting_stamps, []
+        for questions, backend, launch in waiting:
+            if launch.tag in ordered or all(question.is_settled() for question in questions):
+                for question in questions:
+                    question.is_overtaken = True
+                self._post(backend, launch)
+            else:
+                self.awaiting_stamps.append((questions, backend, launch))
 
     def _post(self, backend: str, launch: Launch) -> None:
         outbox, syncer = self.outboxes[backend], self.syncer

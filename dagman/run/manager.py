@@ -30,6 +30,7 @@ _PERIOD_SECONDS = 0.25
 _PUBLISH_SECONDS = 1.0
 _SHORT_RUN_SECONDS = 1.0  # such a run should not wait for code that it does not need
 _QUICK_SECONDS = 0.002
+_STAMP_SECONDS = 0.05  # between looks for the answers of servers
 _MOST_JOB_NOTICES = 10
 _MOST_BUSY = 0.02  # the share of our time that summaries may take
 _STEP_SECONDS = 2.0
@@ -155,6 +156,8 @@ class Manager:
         """Nothing reaches a backend before the journal has it."""
         executor = self._executor
         self._lock.confirm()
+        if executor.awaiting_stamps:
+            executor.post_stamped()
         outboxes = executor.outboxes.values()
         is_awaited = bool(executor.disk and executor.disk.awaits_sync)
         for outbox in outboxes:
@@ -174,6 +177,8 @@ class Manager:
     def _wait(self) -> None:
         engine = self._executor.engine
         seconds = min(self._periodic_work_due - time.monotonic(), self._sync_due_in or _PERIOD_SECONDS)
+        if self._executor.awaiting_stamps:
+            seconds = min(seconds, _STAMP_SECONDS)
         if timer := engine.next_timer:
             seconds = min(seconds, timer - time.time())
         news = self._poll_for_events(0 if engine.busy else max(0, seconds))

@@ -30,7 +30,6 @@ from stork.transfer.driver_cache import cancelling_when
 from stork.transfer.file_copy import FileCopy, discard
 from stork.transfer.folders import ListedFile, Listing
 from stork.transfer.options import CopyOptions, CopyResult
-from stork.transfer.whole_seconds import wait_for_next_second
 from stork.urls import Url
 
 _LISTED_AT_ONCE = 5000
@@ -72,8 +71,6 @@ class TaskRunner:
         try:
             if task.is_unwanted:
                 raise Cancelled("removed")
-            if task.work.request.node and (source := task.work.routes[task.route].source):
-                wait_for_next_second(source, task.work.submitted)
             if task.action == "copy":
                 return Finished(task, self._copy(task))
             with cancelling_when(lambda: task.is_unwanted):

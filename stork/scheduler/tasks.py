@@ -57,7 +57,6 @@ class Work:
         self.id = number
         self.key = key  # shared by the requests that were submitted together
         self.request = request
-        self.submitted = submitted
         self.waiting_since = time.monotonic() - max(time.time() - submitted, 0)
         self.started = self.removed = False
         self.routes = _routes(request)

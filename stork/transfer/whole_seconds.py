@@ -1,13 +1,10 @@
 """Sources whose times are whole seconds: a file that is written twice within one second shows no change."""
 
-import math
 import time
 
 from stork.protocols.driver import Info, ProtocolDriver
-from stork.urls import LOGIN_SCHEMES, Url
 
 _CLOCK_ERROR = 10.0  # seconds by which a server's clock may differ from ours
-_TICK = 0.02  # seconds by which a file's time can lag behind its server's clock
 _MOMENT = 1e-4  # seconds
 
 
@@ -21,11 +18,3 @@ def may_change_unseen(driver: ProtocolDriver, info: Info) -> bool:
 def dated_earlier(info: Info) -> Info:
     """For the copy of such a file. As its time is then not its source's, any later sync compares their contents."""
     return info if info.modified is None else info._replace(modified=info.modified - _MOMENT)
-
-
-def wait_for_next_second(source: Url, began: float) -> None:
-    """Before a node reads from FTP or SFTP. The rerun rule takes a file for the one that a node read unless its
-    time is later than the node's start. Any write after this wait has such a time."""
-    if (source.archive or source).scheme in LOGIN_SCHEMES:
-        left = math.floor(began) + 1 + _TICK - time.time()
-        time.sleep(min(max(left, 0), 1 + _TICK))

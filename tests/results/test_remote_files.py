@@ -1,6 +1,8 @@
 """Remote inputs and outputs, on real servers."""
 
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -12,6 +14,7 @@ from dagman.views.forecasting.forecast import forecast, forecast_lines
 from tests.results.lab import job
 from tests.stork.queue.support import Web, kill_scheduler
 from tests.stork.servers import storage  # noqa: F401
+from tests.waiting import until
 
 COPY = '[ dap_type = transfer; src_url = "$(from)"; dest_url = "$(to)"; max_retry = 0 ]'
 
@@ -44,8 +47,71 @@ def test_a_replaced_download_is_fetched_again_and_its_secrets_stay_out_of_the_jo
     assert "hunter" not in lab.read("d.dag.run/journal")
 
 
-def test_a_file_that_is_replaced_by_an_older_one_during_a_long_run_has_changed(lab, storage, monkeypatch):  # noqa: F811
-    store, ask = storage.store("webdav"), EarlyAnswers._ask
+@pytest.mark.parametrize("protocol", ["http", "s3"])
+def test_a_file_that_is_replaced_while_its_reader_runs_has_changed_whatever_its_time(lab, storage, protocol):  # noqa: F811
+    store = storage.store(protocol)
+    for name in ("in", "untouched"):
+        store.put(name, b"1")
+
+    def replace():
+        until((lab.folder / "read").exists)
+        store.put("in", b"22")
+        if protocol != "s3":
+            os.utime(store.folder / "in", (1e9, 1e9))
+        lab.write("replaced")
+
+    reader = "touch read; until test -e replaced; do sleep 0.02; done"
+    nodes = job("a", reader, f"dag_inputs = {store.url('in')}")
+    lab.write("d.dag", nodes + job("b", "true", f"dag_inputs = {store.url('untouched')}"))
+    with ThreadPoolExecutor() as threads:
+        threads.submit(replace)
+        lab.submit()
+    assert lab.code == 0 and lab.reasons().keys() == {"a"} and lab.reasons()["a"].endswith("/in changed")
+
+
+def test_a_write_in_the_second_of_the_last_one_is_read_or_noticed(lab, storage):  # noqa: F811
+    store = storage.store("ftp")
+    lab.write("rewrite.sh", f"cd {store.folder}; printf 2 > in")
+    lab.write("d.dag", job("a", "sh rewrite.sh", f"dag_inputs = {store.url('in')}"))
+    store.put("in", b"1")
+    lab.submit()
+    assert store.get("in") == b"2" and lab.reasons()["a"].endswith("/in changed")
+
+
+def test_what_a_later_node_uploads_or_deletes_has_not_changed(lab, storage):  # noqa: F811
+    store = storage.store("s3")
+    for name in ("tree/log", "scratch/part"):
+        store.put(name, b"1")
+    lab.write("remove.stork", f'[ dap_type = remove; url = "{store.url("scratch/*")}" ]')
+    lab.write("new", "22")
+    inputs = ", ".join(map(store.url, ("tree/log", "tree/", "scratch/part")))
+    nodes = job("a", "true", f"dag_inputs = {inputs}") + copy("up", "new", store.url("tree/log"))
+    lab.write("d.dag", f"{nodes}DATA tidy remove.stork\nPARENT a CHILD up tidy\n")
+    assert [lab.submit(), lab.code, lab.reasons()] == ["a tidy up", 0, {}]
+
+
+def test_a_silent_server_holds_up_neither_other_nodes_nor_the_end_of_the_run(lab, web, monkeypatch):
+    may_answer, ask = threading.Event(), RemoteFiles.ask_afresh
+
+    def ask_slowly(self, keys, *rest, may_list=True):
+        if not may_list:
+            may_answer.wait()
+        return ask(self, keys, *rest, may_list=may_list)
+
+    monkeypatch.setattr(RemoteFiles, "ask_afresh", ask_slowly)
+    nodes = job("a", "sleep 600", f"dag_inputs = {web.offer('in')}") + job("b", "exit 7")
+    lab.write("d.dag", f"{nodes}ABORT-DAG-ON b 7\n")
+    try:
+        lab.submit()
+    finally:
+        may_answer.set()
+    assert lab.code == 7
+
+
+def test_a_link_that_may_be_good_for_one_request_is_asked_about_soon_after_its_node(
+    lab, storage, monkeypatch
+):  # noqa: F811
+    store, ask = storage.store("http"), EarlyAnswers._ask
 
     def ask_and_then_replace(self):
         ask(self)
@@ -56,7 +122,7 @@ def test_a_file_that_is_replaced_by_an_older_one_during_a_long_run_has_changed(l
     monkeypatch.setattr("dagman.results.files.early_answers._PAUSE_SECONDS", 0)
     monkeypatch.setattr(EarlyAnswers, "_ask", ask_and_then_replace)
     store.put("in", b"1")
-    nodes = job("a", "true", f"dag_inputs = {store.url('in')}")
+    nodes = job("a", "true", f"dag_inputs = {store.url('in')}?ticket=1")
     lab.write("d.dag", nodes + job("long", "until test -e replaced; do sleep 0.02; done"))
     lab.submit()
     assert lab.code == 0 and lab.reasons()["a"].endswith("/in changed")

@@ -166,13 +166,22 @@ class OwnChanges:
         return os.stat(folder).st_ctime_ns <= self._until_ns or key in self._touched
 
     def _of_remote_files(self, files: set[tuple[str, Stamp]], seconds: float) -> Iterator[Became]:
-        latest = {(key, self._latest(key, then)) for key, then in files}
+        """Those of this run are asked about once more, since a later node may have written or deleted them."""
+        self._written |= self._remote.folders_holding(self._written)
+        of_this_run = {
+            (key, then)
+            for key, then in files
+            if then.size == NOT_ASKED and then.modified_ns >= self._began_ns
+        }
+        rewritten = {(key, then) for key, then in of_this_run if key in self._written}
+        latest = rewritten | {(key, self._latest(key, then)) for key, then in files - rewritten}
+        may_be_gone = self._touched | {key for key, _ in of_this_run}
         self._early.stop()
         unsure = []
         for key, then in latest:
             if key not in self._written and (early := self._early.answers.get((key, then))):
                 yield key, *then[:2], as_it_was_read(early, then)
-            elif then.size == NOT_ASKED or key in self._touched:
+            elif then.size == NOT_ASKED or key in may_be_gone:
                 unsure.append((key, then))
         for key, _ in unsure:
             self._remote.answers.pop(key, None)

@@ -1,4 +1,4 @@
-"""Asking servers about a node's inputs soon after it has ended, while the run goes on.
+"""Asking servers about the inputs that got no stamp before their node ran, soon after it has ended.
 
 By the end of a long run, a file may have been replaced by one with an older time, or with no time at all. It would
 then pass for the one that the node read.

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import accumulate
 
 from dagman.common.site import Site
 from dagman.results.records.record import ABSENT, NOT_ASKED, REPLACED, Stamp, digest_of
@@ -10,6 +11,10 @@ from dagman.transfers import TRANSFERS_ENTRY_POINTS, RemoteFile, TransferInspect
 
 ASK_SECONDS = 20.0
 _BY_PLUG_IN = "-plug-in"
+# A signature is good until it expires, and the others only choose what is sent.
+_REUSABLE_QUERY = re.compile(
+    r"(.*&)?([\w-]*signature|sig)=.*|((download|dl|raw|version\w*)(=[^&]*)?(&|$))*", re.I
+)
 _HOST_AND_NAME = re.compile(r"(\w[\w+.-]*://)(?:[^/?#]*@)?([\w.:\[\]-]*)[^?#]*?([^/?#]*/?)(?:[?#].*)?", re.S)
 
 
@@ -33,14 +38,31 @@ class RemoteFiles:
         self._urls[key := _key_of(url, salt)] = url
         return key
 
+    @property
+    def has_urls(self) -> bool:
+        return bool(self._urls)
+
+    def may_be_used_up(self, key: str) -> bool:
+        """A link with a query may be good for one request, which must be its job's."""
+        url = self._urls.get(key, "")
+        return url.lower().startswith("http") and not _REUSABLE_QUERY.fullmatch(url.partition("?")[2])
+
+    def folders_holding(self, keys: Iterable[str]) -> set[str]:
+        """The keys of the known folders that any of these files is in, at any depth."""
+        urls = (self._urls[key] for key in keys if key in self._urls)
+        above = {folder for url in urls for folder in accumulate(url.split("/")[:-1], "{}/{}".format)}
+        return {key for key, url in self._urls.items() if url.rstrip("/") in above}
+
     def ask(self, keys: Iterable[str], seconds: float = ASK_SECONDS) -> None:
         """About those that have no answer yet, all at once. A server may be silent for so many seconds."""
         self.answers |= self.ask_afresh((key for key in keys if key not in self.answers), seconds)
 
-    def ask_afresh(self, keys: Iterable[str], seconds: float = ASK_SECONDS) -> dict[str, Stamp | str]:
+    def ask_afresh(
+        self, keys: Iterable[str], seconds: float = ASK_SECONDS, *, may_list: bool = True
+    ) -> dict[str, Stamp | str]:
         """It remembers nothing, so any thread may call it."""
         wanted = {self._urls[key]: key for key in keys if key in self._urls}
-        answers = self.transfers.ask(wanted, seconds).items() if wanted else ()
+        answers = self.transfers.ask(wanted, seconds, may_list=may_list).items() if wanted else ()
         return {wanted[url]: each if isinstance(each, str) else _stamp_of(each) for url, each in answers}
 
 
@@ -72,7 +94,7 @@ def shown_key(key: str) -> str:
 
 
 def as_it_was_read(now: Stamp, then: Stamp) -> Stamp:
-    """Servers are asked after a node has run, not before. What they have then is what it read, unless it is newer."""
+    """A file that got no stamp before its node ran is taken for the one that was read, unless it is newer."""
     if then.size != NOT_ASKED:
         return then
     return REPLACED if now.modified_ns > then.modified_ns else now

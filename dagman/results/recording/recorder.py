@@ -30,6 +30,7 @@ from dagman.results.planning.plan import TOLERATED, Mode, Plan
 from dagman.results.planning.preview import inner_start
 from dagman.results.programs.command_words import is_source_code
 from dagman.results.recording.own_files import OwnFiles
+from dagman.results.recording.remote_inputs import RemoteInputs
 from dagman.results.recording.same_outputs import SameOutputs
 from dagman.results.records.history import BEGAN, FAILED, History
 from dagman.results.records.record import NO_FILES, Result, Stamp, is_remote
@@ -69,6 +70,7 @@ class Recorder:
         self._is_forced = assessor.loader.options.force  # then it is not known which are absent
         self._edits = EditedMeanwhile(self._stamper, self.was_running)
         self._begun: dict[str, Begun] = {}
+        self.remote_inputs = RemoteInputs(self._observer.remote)
         self._to_begin: list[_SubmittedNode] = []
         self._outputs = SameOutputs(assessor, partial(self.note_files, same_content=True))
         self._reasons: dict[str, str] = {}
@@ -221,6 +223,8 @@ class Recorder:
             self._with_older_program.remove(name)
             result = result._replace(has_older_program=True)
         self._note_beginning(dag, node, Begun(work, result))
+        if self._observer.remote.has_urls:
+            self.remote_inputs.expect(name, result.inputs, since)
         if (
             spelling.reads_more
             and jobs
@@ -251,6 +255,8 @@ class Recorder:
                     inputs={key: first.inputs.get(key, now) for key, now in result.inputs.items()},
                     programs={key: first.programs.get(key, now) for key, now in result.programs.items()},
                 )
+            fresh = {key: now for key, now in result.inputs.items() if now != first.inputs.get(key)}
+            self.remote_inputs.expect(dag.path + dag.graph.names[node], fresh, time.time())
             self._note_beginning(
                 dag,
                 node,
@@ -382,7 +388,10 @@ class Recorder:
             last = earlier or (self.history.result(name) if self.has_earlier_results else None)
             result = self._edits.with_users_edits(begun, result, last or Result(), _end_of_jobs(dag, node))
         if result.has_remote_files:
-            self._observer.early_answers.ask_soon(result.inputs.items())
+            unanswered = self.remote_inputs.forget(name)
+            self._observer.early_answers.ask_soon(
+                (result.inputs if unanswered is None else unanswered).items()
+            )
         is_same = earlier is not None and self._outputs.are_same(name, earlier.outputs, result.outputs)
         if self.has_earlier_results:
             self._outputs.forget(name)
@@ -400,6 +409,7 @@ class Recorder:
     def give_up(self, dag: DagState, name: str) -> None:
         self.begin_submitted()
         self._begun.pop(dag.path + name, None)
+        self.remote_inputs.forget(dag.path + name)
         if self.has_earlier_results:
             self._outputs.forget(dag.path + name)
 

@@ -5,10 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from stork.fetch import Fetcher
 from stork.transfer import whole_seconds
 from stork.transfer.file_copy import FileCopy
-from stork.urls import Url
 from tests.stork.transfer.copying import MIB, Transfer, content, copy
 
 WRITTEN = 1e9
@@ -16,12 +14,8 @@ WRITTEN = 1e9
 
 @pytest.fixture
 def clock(monkeypatch):
-    """It stands within the second in which `write` writes, and moves only by sleeping."""
-
-    def sleep(seconds):
-        clock.now += seconds
-
-    clock = SimpleNamespace(now=WRITTEN + 0.5, time=lambda: clock.now, sleep=sleep)
+    """It stands within the second in which `write` writes."""
+    clock = SimpleNamespace(now=WRITTEN + 0.5, time=lambda: clock.now)
     monkeypatch.setattr(whole_seconds, "time", clock)
     return clock
 
@@ -56,16 +50,3 @@ def test_a_resumed_copy_remembers_that_it_began_in_that_second(pool, here, stora
     stamp = transfer.run().stamp
     FileCopy(pool, transfer.source, transfer.destination, transfer.options, tag="test", known=stamp).run()
     assert here.get("b") == source.get("a")
-
-
-@pytest.mark.parametrize(("kind", "waits"), [("ftp", True), ("sftp", True), ("http", False)])
-def test_a_job_reads_from_ftp_and_sftp_only_in_a_later_second(
-    pool, here, storage, clock, monkeypatch, kind, waits
-):
-    monkeypatch.setattr("stork.fetch.time", clock)
-    source = storage.store(kind)
-    write(source, b"first")
-    fetcher = Fetcher(pool, {})
-    for name in ("b", "c"):
-        fetcher.fetch(Url.parse(source.url("a")), Url.parse(here.url(name)))
-    assert clock.now - WRITTEN == pytest.approx(1.02 if waits else 0.5, abs=1e-3)
