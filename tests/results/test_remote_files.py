@@ -90,6 +90,18 @@ def test_what_a_later_node_uploads_or_deletes_has_not_changed(lab, storage):  # 
     assert [lab.submit(), lab.code, lab.reasons()] == ["a tidy up", 0, {}]
 
 
+def test_jobs_that_succeeded_are_repeated_only_if_a_remote_input_was_replaced(lab, web):
+    shell = "echo $(Process) >> processes; test $(Process) = 0"
+    lab.write("a.sub", f"shell = {shell}\ndag_inputs = {web.offer('in', b'one')}\nqueue 2\n")
+    lab.write("d.dag", "JOB a a.sub\nTOLERANCE a 0 WAIT\n")
+    lab.submit()
+    lab.submit()
+    assert lab.read("processes").count("0") == 1
+    web.offer("in", b"two")
+    lab.submit()
+    assert lab.read("processes").count("0") == 2
+
+
 def test_a_silent_server_holds_up_neither_other_nodes_nor_the_end_of_the_run(lab, web, monkeypatch):
     may_answer, ask = threading.Event(), RemoteFiles.ask_afresh
 
@@ -108,9 +120,7 @@ def test_a_silent_server_holds_up_neither_other_nodes_nor_the_end_of_the_run(lab
     assert lab.code == 7
 
 
-def test_a_link_that_may_be_good_for_one_request_is_asked_about_soon_after_its_node(
-    lab, storage, monkeypatch
-):  # noqa: F811
+def test_a_link_for_one_request_is_asked_about_soon_after_its_node(lab, storage, monkeypatch):  # noqa: F811
     store, ask = storage.store("http"), EarlyAnswers._ask
 
     def ask_and_then_replace(self):

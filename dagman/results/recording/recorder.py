@@ -22,7 +22,7 @@ from dagman.results.comparing.assessment import Assessor, Finding, Start
 from dagman.results.comparing.changes import NO_JOBS, NodeChange
 from dagman.results.comparing.own_changes import Became, OwnChanges, done_in
 from dagman.results.comparing.parents import NewerParents
-from dagman.results.files.remote import ASK_SECONDS
+from dagman.results.files.remote import ASK_SECONDS, is_same_version
 from dagman.results.nodes.edited_meanwhile import EditedMeanwhile
 from dagman.results.nodes.observing import Begun
 from dagman.results.nodes.work import NodeWork, matches_files
@@ -325,9 +325,18 @@ class Recorder:
         change = self._change_since(dag, node, attempt)
         if change and change.kind not in TOLERATED["redo" if self.mode == "redo" else "go on"]:
             return True
-        return (
-            NewerParents(dag, history, self._observer.reader).first_that_matters(node, name, attempt)
-            is not None
+        parents = NewerParents(dag, history, self._observer.reader)
+        return parents.first_that_matters(node, name, attempt) is not None or self._is_any_url_replaced(
+            attempt
+        )
+
+    def _is_any_url_replaced(self, attempt: Result) -> bool:
+        """Of the remote inputs that got a stamp before it was launched."""
+        later_stamps = self.assessor.history.later_stamps
+        known = {key: later_stamps(key, then) for key, then in attempt.inputs.items() if is_remote(key)}
+        return any(
+            isinstance(now, Stamp) and not any(is_same_version(now, each) for each in known[key])
+            for key, now in self._observer.remote.ask_afresh(key for key in known if known[key]).items()
         )
 
     def keep_jobs(self, dag: DagState, node: int) -> None:
