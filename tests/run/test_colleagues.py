@@ -127,7 +127,7 @@ def test_nobody_takes_over_the_transfers_in_a_colleague_s_queue(lab):
     for user, other in (OWNER, COLLEAGUE), (COLLEAGUE, OWNER):
         with socket.create_server(("127.0.0.1", 0)) as silent:
             silent.settimeout(60)
-            source = f"http://127.0.0.1:{silent.getsockname()[1]}/a"
+            source = f"http://127.0.0.1:{silent.getsockname()[1]}/a?once"  # so the first to call is Stork
             lab.write("d.stork", f'[dap_type=transfer; src_url="{source}"; dest_url="copy";]\n')
             lab.dag(user, "submit", "--detach", "d.dag")
             with silent.accept()[0]:

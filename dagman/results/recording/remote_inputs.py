@@ -37,7 +37,7 @@ class Question:
         return not self.awaited and time.monotonic() >= self.launch_at
 
 
-class _Answer(NamedTuple):
+class _Told(NamedTuple):
     stamp: Stamp | None  # None if the server told of no file
     asked_at: float
     # These two are by the monotonic clock. Until the first, the file could be written again and keep its stamp.
@@ -53,8 +53,8 @@ class RemoteInputs:
         self._questions: dict[str, Question] = {}  # by node
         self._lock = threading.Lock()
         self._unasked: dict[str, deque[tuple[Question, str]]] = {}  # by server, while it has a thread
-        self._recent: dict[str, dict[str, _Answer]] = {}  # by server and key
-        self._answered: deque[tuple[Question, str, _Answer]] = deque()
+        self._recent: dict[str, dict[str, _Told]] = {}  # by server and key
+        self._answered: deque[tuple[Question, str, _Told]] = deque()
 
     def expect(self, name: str, inputs: Stamps, since: float) -> None:
         """For a node that begins."""
@@ -106,7 +106,7 @@ class RemoteInputs:
                     threading.Thread(target=self._ask_all, args=[server], name="ask", daemon=True).start()
                 except RuntimeError:  # no thread is to be had
                     del self._unasked[server]
-                    self._answered.append((question, key, _Answer(None, 0, _next_step(), 0)))
+                    self._answered.append((question, key, _Told(None, 0, _next_step(), 0)))
 
     def _ask_all(self, server: str) -> None:
         while True:
@@ -124,7 +124,7 @@ class RemoteInputs:
             self._recent[server] = known
             self._answered.extend((question, key, known[key]) for question, key in files)
 
-    def _ask(self, keys: set[str]) -> dict[str, _Answer]:
+    def _ask(self, keys: set[str]) -> dict[str, _Told]:
         asked_at, began, told = time.time(), time.monotonic(), {}
         with suppress(Exception):  # whatever went wrong, no job may wait for ever
             told = self._remote.ask_afresh(keys, _SILENT_SECONDS, may_list=False)
@@ -135,9 +135,9 @@ class RemoteInputs:
             now = told.get(key)
             if isinstance(now, Stamp) and now != ABSENT:
                 settled_at = ended + _STEP_SECONDS * _may_change_unseen(key, now)
-                answers[key] = _Answer(now, asked_at, settled_at, good_until)
+                answers[key] = _Told(now, asked_at, settled_at, good_until)
             else:
-                answers[key] = _Answer(None, asked_at, _next_step(), 0)
+                answers[key] = _Told(None, asked_at, _next_step(), 0)
         return answers
 
 
