@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
+from functools import reduce
 from typing import Any
 
 from dagman._backends.base.launches import LastEvent
@@ -11,9 +12,10 @@ from dagman._backends.batch.packing.allocation_list import AllocationRecord
 from dagman._backends.batch.packing.file_link import FileLink
 from dagman._backends.pools.placed import Placed, PoolLaunches
 from dagman._backends.worker.batch import allocation_files
-from dagman._backends.worker.pool.packing import Amount, minus, size_of
+from dagman._backends.worker.job.phases import SLOW_STARTS
+from dagman._backends.worker.pool.packing import Amount, fits, minus, plus, size_of
 from dagman._backends.worker.reports import UnknownReport, from_message
-from dagman.backend import Ended, Event, Interrupted, Launch, Started
+from dagman.backend import Ended, Event, Interrupted, Launch, Started, Waiting
 from dagman.common.problems import Place
 from dagman.common.versions import refuse_newer
 
@@ -94,11 +96,31 @@ class Allocation:
                 if isinstance(event, LastEvent):
                     self._note_end(placed, event)
                     lasts.append((placed, event))
+                elif isinstance(event, Waiting):
+                    has_slot = event.reason in SLOW_STARTS.values()
+                    self.launches.tell_waiting(placed, event.reason, self.job_id if has_slot else "")
                 elif not isinstance(event, Started):
                     self.launches.emit(event)
                 elif self.launches.note_started(placed, at):
                     self.launches.emit(Started(at, placed.tag, self.host, self.job_id))
         return lasts
+
+    def explain_slow_starts(self, placed_before: float) -> None:
+        """Of the launches that have their slots, and have neither started nor been explained by the pool.
+        With the id of our batch job, their CPUs count as in use."""
+        unstarted = self.launches.unstarted.values()
+        if not (self.takes_launches and unstarted and next(iter(unstarted)).placed_at < placed_before):
+            return
+        room = reduce(plus, (placed.need for placed in unstarted), self.free)
+        for placed in unstarted:
+            if placed.placed_at >= placed_before or not fits(placed.need, room):
+                break
+            room = minus(room, placed.need)
+            if not placed.waiting:
+                reason = (
+                    f"it has its slot in an allocation (job {self.job_id}), and its files are being prepared"
+                )
+                self.launches.tell_waiting(placed, reason, self.job_id)
 
     def close(self) -> list[tuple[Placed, LastEvent]]:
         """All its reports are read. Returns the last events of the launches that they do not account for."""

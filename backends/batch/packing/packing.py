@@ -246,10 +246,10 @@ class Packing:
         for allocation, share in shares.items():
             for each in share:
                 launch = each.entry.launch
+                if each.entry.waiting:
+                    self._unplaced.tell_waiting(each.entry, "")
                 del self._unplaced.live[launch.tag], self._group_of[launch.tag]
-                allocation.launches.add(
-                    Placed(launch, need_of(launch), False, now, True, waiting=each.entry.waiting)
-                )
+                allocation.launches.add(Placed(launch, need_of(launch), False, now, True))
             first_id = self._jobs.table.spool.own_ids.take(len(share))
             allocation.link.run([self._task_of(each) for each in share], first_id)
 
@@ -368,6 +368,8 @@ class Packing:
         for each in group.waiting.values():
             if (reason or each.entry.waiting) and now - each.since > _EXPLAIN_SECONDS:
                 self._unplaced.tell_waiting(each.entry, reason)
+        for allocation in group.allocations.values():
+            allocation.explain_slow_starts(now - _EXPLAIN_SECONDS - self._allocations.round_trip)
 
     def _allocation_over(self, allocation: Allocation) -> None:
         group, last = self._groups[allocation.record.group], allocation.batch_end

@@ -10,7 +10,7 @@ from dagman._backends.batch.packing.allocation_list import AllocationList, Alloc
 from dagman._backends.batch.packing.file_link import FileLink
 from dagman._backends.pools.placed import Placed
 from dagman._backends.worker.batch import allocation_files
-from dagman.backend import Context, Ended, Launch, Started
+from dagman.backend import Context, Ended, Launch, Started, Waiting
 from dagman.common.problems import InvalidInput
 from dagman.job import Job
 
@@ -35,6 +35,23 @@ def test_the_sample_of_version_1_is_read(tmp_path):
     assert [(type(each), each.host, each.backend_id) for each in events] == [(Started, "node7", "4711")] * 2
     assert [(type(last), last[2]) for _, last in lasts] == [(Ended, 0), (Ended, 3)]
     assert allocation.why_closed == allocation_files.IDLE
+
+
+def test_a_job_that_fetches_its_inputs_is_said_to_have_its_slot_and_one_in_the_backlog_is_not():
+    events, fetching = [], "it is fetching its input files"
+    allocation = Allocation(AllocationRecord("pool.a", "", 2, 0), FileLink(0, True), None, events.append)
+    allocation.read([["opened", 0, allocation_files.VERSION, "node7", "4711", 1e12]], 0)
+    for tag in "abc":
+        allocation.launches.add(Placed(Launch(tag, Job("", (), ""), tag), (1, 0, 0, 0), False, 10))
+    allocation.explain_slow_starts(placed_before=9)
+    assert not events
+    allocation.read([["waiting", 0, "a", fetching]], 0)
+    for _ in range(2):
+        allocation.explain_slow_starts(placed_before=11)
+    assert [(type(each), each.tag, each.backend_id) for each in events] == [
+        (Waiting, tag, "4711") for tag in "ab"
+    ]
+    assert events[0].reason == fetching and "has its slot" in events[1].reason
 
 
 @pytest.mark.parametrize(
