@@ -149,6 +149,7 @@ class Waiting(NamedTuple):
     backend_id: str = ""
     for_room: bool = False  # it waits for space that a later node of the run may have to free; see `unblock`
     takes_slot: bool = True  # False if it has no work to do after the wait: no limit of the DAG counts it
+    is_unknown: bool = False  # it may have ended or been suspended, so its periodic expressions rest
 
 
 class Progress(NamedTuple):

@@ -44,9 +44,9 @@ class LaunchTable(Generic[Entry]):
         """The live launches among these, each once."""
         return [self.live[tag] for tag in dict.fromkeys(tags) if tag in self.live]
 
-    def tell_waiting(self, entry: Entry, reason: str, backend_id: str = "", **room: bool) -> None:
-        """Say why a launch does not get on, if that is news. `room` holds the further fields of `Waiting`."""
-        event, told = Waiting(time.time(), entry.tag, reason, backend_id, **room), entry.waiting
+    def tell_waiting(self, entry: Entry, reason: str, backend_id: str = "", **flags: bool) -> None:
+        """Say why a launch does not get on, if that is news. `flags` holds the further fields of `Waiting`."""
+        event, told = Waiting(time.time(), entry.tag, reason, backend_id, **flags), entry.waiting
         is_news = event[1:] != told[1:] if told else bool(reason)
         if is_news and entry.tag in self.live:
             entry.waiting = event if reason else None

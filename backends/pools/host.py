@@ -187,7 +187,9 @@ class Host:
 
     def adopt(self, launch: Launch, travels: bool, own_name: str) -> None:
         self.own_name = own_name or self.own_name
-        self.launches.add(Placed(launch, need_of(launch), travels, time.monotonic(), is_sent=True))
+        self.launches.add(placed := Placed(launch, need_of(launch), travels, time.monotonic(), is_sent=True))
+        if not self.connection.is_up:
+            self.launches.tell_waiting(placed, f"unknown until {self.name} answers", is_unknown=True)
 
     def recall(self, how: str, tags: Iterable[str]) -> None:
         """`how` is "cancel" or "withdraw". Tags that it does not have are passed over."""
@@ -400,7 +402,7 @@ class Host:
     def _explain(self, reason: str) -> None:
         for tag, placed in self.launches.live.items():
             if tag not in self._unconfirmed:
-                self.launches.tell_waiting(placed, reason)
+                self.launches.tell_waiting(placed, reason, is_unknown=bool(reason))
 
     def _explain_cancels(self, now: float) -> None:
         fault = self.connection.fault.removesuffix(".")

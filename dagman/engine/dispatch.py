@@ -113,6 +113,9 @@ class Dispatcher:
                 return verdict
             if job.start_at is not None and not deferred_before:
                 self._agenda.review_at(job.start_at, job)
+        if job.is_unknown:
+            job.check_at = 0  # so the next check comes after a pause, in which its host tells what was missed
+            return None
         if job.why_suspended or not policy.is_periodic(job):
             return None
         # Checks thin out as a job stays the same, so that a long wait costs next to nothing.

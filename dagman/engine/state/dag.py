@@ -134,6 +134,7 @@ class JobState:
     removal: JobRemoved | None = None
     refusal = ""
     waiting_reason = ""
+    is_unknown = False  # as in `Waiting`
     suspension: Suspended | None = None  # the latest of its live launch
     progress: Progress | None = None
     chirped: Mapping[str, str] = MappingProxyType({})  # the attributes that it has set, the latest last

@@ -58,7 +58,7 @@ def started(table: JobTable, job: JobState, fact: Started) -> None:
     job.started, job.host, job.backend_id = fact.time, fact.host, fact.backend_id
     job.first_started = job.first_started or fact.time
     job.cluster.begun = True
-    job.waiting_reason = ""
+    job.waiting_reason, job.is_unknown = "", False
     if table.awaiting_room:
         _stop_awaiting_room(table, job)
     _leave_queue(job)
@@ -102,6 +102,9 @@ def refused(table: JobTable, job: JobState, fact: Refused) -> None:
 
 def waiting(table: JobTable, job: JobState, fact: Waiting) -> None:
     job.waiting_reason = fact.reason
+    if job.is_unknown != fact.is_unknown:
+        job.is_unknown = fact.is_unknown
+        table.agenda.jobs[job] = None
     job.backend_id = fact.backend_id or job.backend_id
     if fact.for_room:
         table.awaiting_room[job] = None
@@ -222,7 +225,7 @@ def _end_launch(table: JobTable, job: JobState) -> None:
     assert job.tag is not None
     del table.live[job.tag]
     job.tag = job.progress = job.suspension = job.start_at = None
-    job.cancel_owed = job.withdraw_owed = job.outdated = False
+    job.cancel_owed = job.withdraw_owed = job.outdated = job.is_unknown = False
     job.waiting_reason = ""
     if table.unconfirmed or table.awaiting_room:
         table.unconfirmed.pop(job, None)

@@ -8,7 +8,7 @@ from dagman._backends.worker.job import limits
 from dagman._backends.worker.lending import loan
 from dagman._backends.worker.protocol import Config, Shape
 from dagman._backends.worker.system.loop import Timer
-from dagman.backend import Ended, Suspended
+from dagman.backend import Ended, Suspended, Waiting
 from dagman.condor.joblog import events_of
 from dagman.engine.time_left import is_predictable
 from dagman.folder.layout import RunFolder
@@ -82,6 +82,24 @@ def test_periodic_expressions_do_not_see_it(tmp_path, since):
     simulation.wait(39)
     assert simulation.words() == {"a": "running"}
     simulation.wait(60)
+    assert simulation.words() == {"a": "stopping"}
+
+
+def test_nor_while_its_host_is_cut_off(tmp_path):
+    job = Job(
+        "/bin/true", (), "/", policy=Policy(), attributes={"PeriodicHold": "time() - JobStartDate > 100"}
+    )
+    simulation = Simulation(tmp_path, "JOB a a.sub\n", jobs={"a": [job]})
+    simulation.settle()
+    simulation.start(tag := simulation.tag_of("a"))
+    simulation.record(Waiting(simulation.now, tag, "unknown until desk answers", is_unknown=True))
+    simulation.wait(1000)
+    simulation.record(Waiting(simulation.now, tag, ""))
+    simulation.wait(0.5)
+    simulation.record(Suspended(simulation.now, tag, "", 990))
+    simulation.wait(80)
+    assert simulation.words() == {"a": "running"}
+    simulation.wait(80)
     assert simulation.words() == {"a": "stopping"}
 
 

@@ -166,6 +166,7 @@ def test_an_unreachable_hosts_jobs_are_unknown_while_the_rest_goes_on(drive, ser
     assert driver.run().code == 0
     driver.until(lambda: driver.notices)
     assert reason_of(driver, far).startswith("unknown until far answers, or until ")
+    assert all(event.is_unknown for event in driver.seen[far.tag] if isinstance(event, Waiting))
     assert "cannot reach far" in driver.notices[0] and "Its job is unknown" in driver.notices[0]
     driver.open_gate("gate")
     other.start()
