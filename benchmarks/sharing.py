@@ -19,7 +19,6 @@ from measuring import (
     Cost,
     bare_environment,
     measure,
-    medians,
     new_folder,
     print_beside,
     print_row,
@@ -31,6 +30,7 @@ from tests.campaign.sharing import Plan, small_beside_large, three_together
 from tests.waiting import processes_in, until
 
 _WATCHED_SECONDS = 30
+_PAIRS = 16
 
 
 def alone(size: int) -> None:
@@ -39,10 +39,13 @@ def alone(size: int) -> None:
             peers.write_files("dag", "wide", size, folder)
             return measure(f"env {prefix} dag submit w.dag", folder)
 
-    shared, without = medians(lambda: [once(""), once("DAGMAN_ACCOUNT=/dev/null/account")], rounds=7)
-    print_beside(
-        f"{size:,} jobs, alone on the machine", {"dag": shared.seconds, "no account": without.seconds}
-    )
+    # Single runs differ by more than the cost that is sought, so this takes means, with each kind first in turn.
+    prefixes = {"dag": "", "no account": "DAGMAN_ACCOUNT=/dev/null/account"}
+    seconds = dict.fromkeys(prefixes, 0.0)
+    for number in range(_PAIRS):
+        for name in sorted(prefixes, reverse=bool(number % 2)):
+            seconds[name] += once(prefixes[name]).seconds / _PAIRS
+    print_beside(f"{size:,} jobs, alone on the machine", seconds)
 
 
 def waiting() -> None:

@@ -14,6 +14,7 @@ from ..reports import CheckpointedReport, Report, WaitingReport
 
 _FIRST_START = re.compile(r"^NumJobStarts = 0$", re.M)
 _MOST_FILES = 100_000
+_TICK_SECONDS = 0.02  # by which the time of a file can lag behind the clock
 # What its neighbours and the manager write all the time.
 _LOG_ENDINGS = (".out", ".err", ".log", ".stdout", ".stderr", ".run", ".lock", ".metrics", ".status", ".dot")
 
@@ -46,7 +47,7 @@ class Checkpointing:
         """Whether a job that exits with its checkpoint code on being stopped has saved anything since that time of
         the monotonic clock. Some programs answer every signal with that code, and sending such a job again after
         each time limit would never end."""
-        return _has_saved_since(self._task, time.time() - (time.monotonic() - started_at))
+        return _has_saved_since(self._task, time.time() - (time.monotonic() - started_at) - _TICK_SECONDS)
 
 
 def _has_saved_since(task: Task, since: float) -> bool:
