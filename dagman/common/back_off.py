@@ -12,5 +12,5 @@ def back_off(first: float, earlier_waits: int, longest: float, *, factor: int = 
 
 def jittered(wait: float) -> float:
     """Up to half shorter, so that what failed together does not come back together."""
-    share = int.from_bytes(os.urandom(2)) / 0xFFFF  # importing `random` would slow every start
+    share = int.from_bytes(os.urandom(8)) / 2**64  # importing `random` would slow every start
     return wait * (1 - share / 2)

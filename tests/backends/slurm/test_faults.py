@@ -140,10 +140,10 @@ def test_while_squeue_fails_jobs_are_unknown_and_results_still_arrive(driver, ca
 
 
 def test_an_unfamiliar_state_is_alive_and_shown(driver, calls):
-    calls.spoil("squeue", '"$real" "$@" | sed "s/|RUNNING|/|EXPEDITING|/"; exit')
+    calls.spoil("squeue", '"$real" "$@" | sed "s/|RUNNING|/|UNHEARD_OF|/"; exit')
     launch = driver.launch(driver.gate("gate"))
     driver.submit(launch)
-    told(driver, launch, "expediting in Slurm")
+    told(driver, launch, "unheard_of in Slurm")
     driver.open_gate("gate")
     assert driver.last(launch).code == 0
 
