@@ -27,7 +27,7 @@ class KeptJobs:
             return []  # a PRE script may prepare all the jobs anew, and RETRY repeats the whole node
         in_this_dag = dag.succeeded_jobs.get(node)
         succeeded = in_this_dag.processes if in_this_dag else self._from_journal(dag, node)
-        if not succeeded or self._recorder.has_changed_since_it_began(dag, node):
+        if not succeeded or self._recorder.changes.outdate_attempt(dag, node, self._recorder.mode):
             return []
         outputs = list(map(_outputs, jobs))
         kept = [each for each in succeeded if each < len(jobs) and all(map(os.path.lexists, outputs[each]))]

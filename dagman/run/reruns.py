@@ -159,7 +159,7 @@ def _begun_with_other_work(found: Assessment, recorder: Recorder) -> Iterator[Fi
             not cluster.unfinished or any(job.tag and job.status != HELD for job in cluster.jobs)
         )
         if began and is_out and node in found.unfinished:
-            change = recorder.change_under_job(dag, node, began)
+            change = recorder.changes.under_job(dag, node, began)
             if change and change.kind == "work" and not change.would_fail:
                 yield Finding(dag, node, change)
 
@@ -181,7 +181,7 @@ def _to_reset(found: Assessment, plan: Plan, recorder: Recorder) -> list[str]:
         if state in ACTIVE:
             # A job that the first release started has no record to compare with.
             is_recorded = node in dag.attempts and recorder.history.attempt(dag.path + dag.graph.names[node])
-            return bool(is_recorded) and recorder.has_changed_since_it_began(dag, node)
+            return bool(is_recorded) and recorder.changes.outdate_attempt(dag, node, recorder.mode)
         return state == FAILED and retries_failures
 
     names = (name.removeprefix(dag.path) for name in plan.reasons)

@@ -19,13 +19,14 @@ from dagman.job import Job
 from dagman.loading.dags import LoadedDag
 from dagman.loading.jobs import RunNumbers
 from dagman.results.comparing.assessment import Assessor, Finding, Start
-from dagman.results.comparing.changes import NO_JOBS, NodeChange
+from dagman.results.comparing.changes import NO_JOBS
 from dagman.results.comparing.own_changes import Became, OwnChanges, done_in
 from dagman.results.comparing.parents import NewerParents
-from dagman.results.files.remote import ASK_SECONDS, is_same_version
+from dagman.results.files.remote import ASK_SECONDS
 from dagman.results.nodes.edited_meanwhile import EditedMeanwhile
 from dagman.results.nodes.observing import Begun
 from dagman.results.nodes.work import NodeWork, matches_files
+from dagman.results.planning.live_changes import LiveChanges
 from dagman.results.planning.plan import TOLERATED, Mode, Plan
 from dagman.results.planning.preview import inner_start
 from dagman.results.programs.command_words import is_source_code
@@ -71,6 +72,7 @@ class Recorder:
         self._edits = EditedMeanwhile(self._stamper, self.was_running)
         self._begun: dict[str, Begun] = {}
         self.remote_inputs = RemoteInputs(self._observer.remote)
+        self.changes = LiveChanges(assessor, lambda: self.history)
         self._to_begin: list[_SubmittedNode] = []
         self._outputs = SameOutputs(assessor, partial(self.note_files, same_content=True))
         self._reasons: dict[str, str] = {}
@@ -316,74 +318,10 @@ class Recorder:
         """The absolute paths of the declared outputs that were folders when its present attempt began."""
         return set(map(self._stamper.path, self._attempt(dag, node).result.outputs))
 
-    def has_changed_since_it_began(self, dag: DagState, node: int) -> bool:
-        """Of a node that did not finish. Its program counts only if the run redoes what has changed."""
-        name, history = dag.path + dag.graph.names[node], self.history
-        attempt = history.attempt(name)
-        if attempt is None:
-            return True
-        change = self._change_since(dag, node, attempt)
-        if change and change.kind not in TOLERATED["redo" if self.mode == "redo" else "go on"]:
-            return True
-        parents = NewerParents(dag, history, self._observer.reader)
-        return parents.first_that_matters(node, name, attempt) is not None or self._is_any_url_replaced(
-            attempt
-        )
-
-    def _is_any_url_replaced(self, attempt: Result) -> bool:
-        """Of the remote inputs that got a stamp before it was launched."""
-        later_stamps = self.assessor.history.later_stamps
-        known = {key: later_stamps(key, then) for key, then in attempt.inputs.items() if is_remote(key)}
-        return any(
-            isinstance(now, Stamp) and not any(is_same_version(now, each) for each in known[key])
-            for key, now in self._observer.remote.ask_afresh(key for key in known if known[key]).items()
-        )
-
     def keep_jobs(self, dag: DagState, node: int) -> None:
         """Before `note_submitted`, if jobs that succeeded in its last attempt count for the next."""
-        name = dag.path + dag.graph.names[node]
-        if (attempt := self.history.attempt(name)) and self._change_since(dag, node, attempt):
-            self._with_older_program.add(name)
-
-    def change_under_job(self, dag: DagState, node: int, attempt: Result) -> NodeChange | None:
-        """Of a node whose job is out. Jobs may be writing to its folders, and to the files that the run made."""
-        run_began_ns = self.history.time_of_run(dag.path + dag.graph.names[node]) * 1e9
-        inputs = {
-            key: then
-            for key, then in attempt.inputs.items()
-            if then.changed_ns < run_began_ns
-            and key not in attempt.touched
-            and self._stamper.stamp_of_file(key)
-        }
-        return self._change_since(dag, node, attempt._replace(inputs=inputs))
-
-    def _change_since(self, dag: DagState, node: int, attempt: Result) -> NodeChange | None:
-        try:
-            work = self._observer.work_as_then(dag, node, attempt.numbers)
-        except InvalidInput:
-            work = NodeWork()
-        listed = {*work.inputs, *self.spelling(dag, node).inputs}
-        # Any other file that it names may have been changed by its own jobs.
-        inputs = {
-            key: then for key, then in attempt.inputs.items() if key in listed and key not in work.returning
-        }
-        programs = {
-            key: then for key, then in attempt.programs.items() if self._observer.is_never_written(key, work)
-        }
-        self.assessor.comparer.look_afresh()
-        read = attempt._replace(inputs=inputs, programs=programs, outputs=NO_FILES)
-        return self.assessor.comparer.change(dag, node, read, time.time())
-
-    def done_with_other_parameters(self, dag: DagState) -> list[int]:
-        """Of a live DAG. Files are not compared, since the run's own changes to them are noted only at its end."""
-        history, comparer = self.history, self.assessor.comparer
-        comparer.look_afresh()
-        results = (
-            (node, history.result(dag.path + dag.graph.names[node]))
-            for node in dag.nodes.having(DONE)
-            if not dag.specs[node].noop
-        )
-        return [node for node, result in results if result and comparer.other_parameters(dag, node, result)]
+        if self.changes.since_it_began(dag, node):
+            self._with_older_program.add(dag.path + dag.graph.names[node])
 
     # After
 

@@ -147,7 +147,7 @@ class LiveSteering:
                 if node in dag.edits and dag.graph.names[node] in edits.other_work:
                     overridden.append(name)
         for dag in reload.engine.dags.values() if command.verb == "reload" else ():  # submit files count too
-            nodes = self._executor.results.done_with_other_parameters(dag)
+            nodes = self._executor.results.changes.done_with_other_parameters(dag)
             by_state[DONE] = list(
                 dict.fromkeys([*by_state[DONE], *(dag.path + dag.graph.names[n] for n in nodes)])
             )
