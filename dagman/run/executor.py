@@ -226,7 +226,7 @@ class Executor:
         if dag.specs[node].kind is Kind.SUBDAG:
             self._open_inner(dag, node, now)
             return
-        name, spelling = dag.graph.names[node], self.results.spelling(dag, node, now)
+        name, spelling = dag.graph.names[node], self.results.spelling(dag, node)
         try:
             number, jobs = self.describer.new_jobs(dag, node, self.ids, now)
             queue = self.backends.queue_for(jobs[0], dag.specs[node].category)

@@ -16,7 +16,7 @@ from dagman.results.files.early_answers import EarlyAnswers
 from dagman.results.files.listings import folder_of
 from dagman.results.files.remote import RemoteFiles
 from dagman.results.files.stamps import ANY_TIME, Stamper
-from dagman.results.nodes.work import NodeWork, WorkReader, is_listed_by_program, reads_more, runs_programs
+from dagman.results.nodes.work import NodeWork, WorkReader, is_listed_by_program, reads_more
 from dagman.results.programs.called_scripts import calls_of
 from dagman.results.programs.command_words import CommandWords, is_source_code
 from dagman.results.programs.python_imports import is_python_script, own_modules
@@ -74,7 +74,6 @@ class Observer:
         self._large_folders: dict[str, str] = {}  # by key: the first node to have it as an output
         self._changed_by: Counter[tuple[str, str]] = Counter()  # by possible input and function
         self._last_description, self._its_text, self._it_reads_more = NO_FILES, "", False
-        self._last_look: object = None
 
     def work_as_then(
         self, dag: DagState, node: int, numbers: Sequence[object], salt: Salt | None = None
@@ -87,15 +86,11 @@ class Observer:
         jobs = describer.jobs_as_then(dag, node, RunNumbers(*numbers)) if has_jobs else ()  # type: ignore[arg-type]
         return self.reader.work(dag, node, jobs, salt)
 
-    def spelling(self, dag: DagState, node: int, turn: float = 0) -> Result:
-        """Look before its description is read, so that an edit in between cannot pass for what was read.
-        Nodes that start in one `turn` of the manager, which goes by its time, share one look."""
+    def spelling(self, dag: DagState, node: int) -> Result:
+        """Look before its description is read, so that an edit in between cannot pass for what was read."""
         lines, is_open = self.reader.lines(dag, node)
-        source = dag.graph.sources[node]
-        look = turn, dag.id, source, dag.specs[node]
-        if turn and look == self._last_look:
-            return Result("", (), lines, self._last_description, is_open or self._it_reads_more)
         if (key := self.reader.description(dag, node)) is None:
+            source = dag.graph.sources[node]
             inputs = (
                 self._read_by_programs(dag, node, source.text) if isinstance(source, Inline) else NO_FILES
             )
@@ -106,7 +101,6 @@ class Observer:
             self._its_text = "" if dag.specs[node].kind is Kind.SUBDAG else self.reader.text_of(key, stamp)
             self._it_reads_more = reads_more(self._its_text)
         inputs = self._read_by_programs(dag, node, self._its_text)
-        self._last_look = None if runs_programs(self._its_text) else look
         return Result("", (), lines, self._last_description, is_open or self._it_reads_more, inputs)
 
     def _read_by_programs(self, dag: DagState, node: int, text: str) -> Stamps:

@@ -304,10 +304,6 @@ def _program_lines(text: str) -> tuple[str, ...]:
     return tuple("".join(groups).strip() for groups in _PROGRAM_LINE.findall(text))
 
 
-def runs_programs(text: str) -> bool:
-    return bool(_program_lines(text))
-
-
 def matches_files(text: str) -> bool:
     """Whether its `queue` line lists a folder, or runs a program that may."""
     return bool(_MATCHES_FILES.search(text)) or is_listed_by_program(text)

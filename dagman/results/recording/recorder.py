@@ -187,8 +187,8 @@ class Recorder:
         ):
             self._take(dag.path + own_name, result._replace(description=self.spelling(dag, node).description))
 
-    def spelling(self, dag: DagState, node: int, turn: float = 0) -> Result:
-        return self._observer.spelling(dag, node, turn)
+    def spelling(self, dag: DagState, node: int) -> Result:
+        return self._observer.spelling(dag, node)
 
     def begin(self, dag: DagState, node: int, spelling: Result) -> None:
         """Before its PRE script or its sub-DAG, or when it turns out to have no jobs."""
