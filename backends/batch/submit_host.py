@@ -1,7 +1,6 @@
 """The host on which a batch system's commands run, and which sees the files of its nodes."""
 
 import os
-import pwd
 import re
 import shutil
 import sys
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from dagman._backends.base.commands import CommandProcess, RunningCommand
 from dagman._backends.batch.dialect import Dialect
 from dagman._backends.worker.system import gpus, machine
+from dagman._backends.worker.system.users import user_name
 from dagman.backend import Context
 
 
@@ -56,11 +56,8 @@ class ThisMachine:
 
     @cached_property
     def facts(self) -> HostFacts:
-        try:
-            user_name = pwd.getpwuid(os.getuid()).pw_name
-        except KeyError:  # as in a container that has no entry for the user
-            user_name = str(os.getuid())
-        return HostFacts(self._folder, os.getuid(), user_name, sys.executable, machine.survey())
+        uid = os.getuid()
+        return HostFacts(self._folder, uid, user_name(uid), sys.executable, machine.survey())
 
     def missing_program(self) -> str | None:
         return next((name for name in self._programs if not shutil.which(name)), None)

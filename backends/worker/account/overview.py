@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-import pwd
-from functools import lru_cache
 from typing import Any
 
+from ..system.users import user_name
 from .entry import HALF_LIFE_SECONDS, Portion, clock
 from .fair_share import FairShare
 from .folder import LAB_FOLDERS, VARIABLE, AccountFolder, find_place
@@ -46,14 +45,6 @@ def run_of(member: AccountMember) -> str:
     return os.path.join(folder, entry.run_name) if entry.run_name else f"run {entry.run_id}"
 
 
-@lru_cache(maxsize=None)
-def user_of(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"user {uid}"
-
-
 def _row(member: AccountMember, lent: Portion, now: float) -> dict[str, Any]:
     entry = member.entry
     state = "running" if any(entry.using) else "waiting" if entry.queued else "idle"
@@ -62,7 +53,7 @@ def _row(member: AccountMember, lent: Portion, now: float) -> dict[str, Any]:
     return {
         "name": run_of(member),
         "run_id": entry.run_id,
-        "user": user_of(member.uid),
+        "user": user_name(member.uid),
         "pid": entry.pid,
         "state": state if member.state == ACTIVE else member.state,
         "has_own_budget": entry.has_own_budget,

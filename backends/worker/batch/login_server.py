@@ -9,7 +9,6 @@ from __future__ import annotations
 import importlib
 import json
 import os
-import pwd
 import re
 import shutil
 import signal
@@ -23,6 +22,7 @@ from typing import Any, Sequence
 
 from ..protocol import line
 from ..system import processes
+from ..system.users import user_name
 
 ALIVE_SECONDS = 5.0
 _CANNOT_RUN = 127  # as a shell has it
@@ -56,7 +56,7 @@ def prepare(programs: Sequence[str], dropped_variables: str, managers_python: st
             (name for name in programs if not shutil.which(name, path=_variables.get("PATH"))), None
         ),
         "user_id": os.getuid(),
-        "user_name": pwd.getpwuid(os.getuid()).pw_name,
+        "user_name": user_name(os.getuid()),
         "python": sys.executable,
         "has_our_python": os.path.exists(managers_python),
     }

@@ -10,13 +10,13 @@ from __future__ import annotations
 
 import codecs
 import os
-import pwd
 import re
 import stat
 import time
 from contextlib import suppress
 from typing import Any, Callable, Iterator, NamedTuple
 
+from ..system.users import user_name
 from .conditions import READERS
 
 FOLDER_VARIABLE = "DAGMAN_LEND_FOLDER"  # holds both kinds of file instead
@@ -45,11 +45,11 @@ def administrators_path() -> str:
 
 
 def own_path() -> str:
-    return os.path.join(_users_folder(), _PREFIX + _user_name(os.getuid()) + _SUFFIX)
+    return os.path.join(_users_folder(), _PREFIX + user_name(os.getuid()) + _SUFFIX)
 
 
 def may_be_stated_by_us() -> bool:
-    return _counts(_user_name(os.getuid()), read_file(administrators_path()))
+    return _counts(user_name(os.getuid()), read_file(administrators_path()))
 
 
 def _counts(user: str, administrators: OwnerFile | None) -> bool:
@@ -90,7 +90,7 @@ def read_file(path: str) -> OwnerFile | None:
     user = "root"
     try:
         status = os.stat(path) if path == administrators_path() else os.lstat(path)
-        user = _user_name(status.st_uid)
+        user = user_name(status.st_uid)
         if not stat.S_ISREG(status.st_mode):
             return OwnerFile(path, user, {}, f"{path} is no plain file. Ask {user} to make it one")
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
@@ -137,10 +137,3 @@ def _pairs(row: str, number: int) -> Iterator[tuple[str, str]]:
         rest = rest[pair.end() :]
     if rest.partition("#")[0].strip() not in ("", "}"):
         raise ValueError(f':{number}: a line must look like keyboard_idle = "15 min"')
-
-
-def _user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)

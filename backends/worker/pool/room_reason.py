@@ -6,7 +6,8 @@ from __future__ import annotations
 from typing import Sequence
 
 from ..account.members import ACTIVE, AccountMember
-from ..account.overview import run_of, user_of
+from ..account.overview import run_of
+from ..system.users import user_name
 from .waiting_reasons import ROOM_IS_TAKEN
 
 _WORTH_TELLING_SECONDS = 1.0
@@ -40,4 +41,4 @@ class RoomReason:
 
 def _described(member: AccountMember) -> str:
     state = "" if member.state == ACTIVE else f" (its pool is {member.state}, but jobs of it live on)"
-    return f"{run_of(member)} of {user_of(member.uid)}{state}"
+    return f"{run_of(member)} of {user_name(member.uid)}{state}"
