@@ -105,6 +105,7 @@ class Loan:
 
     def concluding(self, execution: Execution) -> None:
         self._end_suspension(execution)
+        self._must_signal |= self._is_owner_there  # see `_orphans_stand_still`
         self._seconds_suspended.pop(execution, None)
         self._starved.pop(execution, None)
         if execution in self._just_told:
@@ -119,15 +120,31 @@ class Loan:
             self._must_signal = False
             suspended = [execution for execution in self._suspended if execution.may_be_suspended]
             stopped = suspension.stop(_roots(suspended)) if suspended else set()
+            if self._orphans_stand_still():
+                stopped |= suspension.stop(suspension.adopted_by(os.getpid(), self._pool.loop.children))
             suspension.resume(suspension.started_by(os.getpid(), self._pool.name), but=stopped)
+
+    @property
+    def _is_owner_there(self) -> bool:
+        return bool(self._reading and self._reading.stopped_at)
+
+    def _orphans_stand_still(self) -> bool:
+        """A daemon that has left its parent, its group and its variables cannot be told to be any one job's. So it
+        stands still when all jobs do: one that is being stopped may need it to save its work. In a local pool it may
+        be a script's, and scripts run on."""
+        is_due = self._pool.config.is_guest and self._is_owner_there
+        return is_due and all(execution.may_be_suspended for execution in self._pool.executions)
 
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
+        self._reading = None  # nobody would continue what stayed stopped
         if self._watcher:
             self._pool.loop.children[self._watcher] = lambda *_: self._take_last_signals()
             self._pool.loop.unwatch(self._readings)
             processes.send(self._watcher, signal.SIGKILL)
+        elif self._is_lent:
+            self._take_last_signals()
 
     def _take_last_signals(self) -> None:
         """The watcher may just have stopped a helper of the pool, or what a script has left running."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from typing import Callable, Iterable, List
+from typing import Callable, Collection, Iterable, List
 
 from ..system import processes
 from ..system.processes import Process
@@ -26,6 +26,11 @@ def started_by(pool: int, pool_name: str) -> Roots:
         return [*children, *marked(table, lambda mark: mark.startswith(f"{pool_name}-"))]
 
     return roots
+
+
+def adopted_by(pool: int, own_children: Collection[int]) -> Roots:
+    """On Linux, a process whose parent has ended becomes the child of the pool."""
+    return lambda table: [each.pid for each in table if each.parent == pool and each.pid not in own_children]
 
 
 def families(roots: Roots) -> list[int]:

@@ -74,6 +74,7 @@ class _OwnerWatcher:
         self._told = OwnerReading(Availability())
         self._repeat_at = 0.0
         self._unsent = b""
+        self._stopped: set[int] = set()  # when the owner last came
 
     def serve(self) -> None:
         os.set_blocking(1, False)  # a pool that does not read must not keep us from looking
@@ -100,7 +101,7 @@ class _OwnerWatcher:
         stopped_at = self._told.stopped_at if availability.must_suspend else 0
         if availability.must_suspend and not stopped_at:
             stopped_at = time.monotonic()
-            suspension.stop(self._jobs)
+            self._stopped = suspension.stop(self._jobs)
         if availability != self._told.availability or (
             time.monotonic() >= self._repeat_at and not self._unsent
         ):
@@ -124,4 +125,7 @@ class _OwnerWatcher:
     def _end_jobs(self) -> None:
         """The jobs of a dead pool are lost, and nobody else would make them give way, or continue them."""
         processes.kill_families(lambda table: suspension.marked(table, self._is_ours), timeout=0)
-        suspension.resume(lambda table: [each.pid for each in table if each.session == self._pool], but=set())
+        suspension.resume(
+            lambda table: [*self._stopped, *(each.pid for each in table if each.session == self._pool)],
+            but=set(),
+        )

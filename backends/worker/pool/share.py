@@ -2,6 +2,10 @@
 
 A pool that is alone claims the whole machine, and so pays nothing for each job. Another that wants room wakes it.
 Where the account cannot be used, the pool goes on as if it were alone, and keeps trying.
+
+A pool that is stopped just as it starts a job starts it when it is continued, though others may have taken the room
+since. Only keeping its claim for it could prevent that, and then a Ctrl-Z would block the machine. It is one job at
+most, and never a card, since those are kept for a stopped pool.
 """
 
 from __future__ import annotations

@@ -19,6 +19,8 @@ while [ $step -lt 4 ]; do
   if [ $step -lt $(cat "$1/allowed") ]; then step=$((step + 1)); echo $step $2 >>"$1/steps"; else sleep 0.1; fi
 done
 """
+# It sheds its parent, its group and its variables, so that nothing tells whose it is.
+DAEMON = "(setsid env -i /bin/sh -c 'echo $$ >daemon; exec /bin/sleep 999' &); until [ -s daemon ]; do sleep 0.1; done"
 CALLS = """
 import os, pathlib, time
 from dagman import Workflow
@@ -130,16 +132,18 @@ def test_a_foreign_load_suspends_the_whole_job_with_no_manager_and_it_goes_on(de
 def test_an_owners_file_that_comes_in_mid_run_binds_a_borrower_who_stated_nothing(desk, drive):
     driver = drive(desk.server, kill_grace=120)
     cancelled = driver.launch(f"trap 'echo >told; exit' TERM; {driver.gate('a')}")
-    vacated = driver.launch(driver.gate("b"), supervision=Supervision(job_seconds=3600, execute_seconds=3600))
+    limits = Supervision(job_seconds=3600, execute_seconds=3600)
+    vacated = driver.launch(f"{DAEMON}; {driver.gate('b')}", supervision=limits)
     driver.submit(cancelled, vacated)
     driver.until(lambda: driver.lines("a.ran") and driver.lines("b.ran"))
-    (pid,) = driver.lines("b.ran")
+    (pid,), (daemon,) = driver.lines("b.ran"), driver.lines("daemon")
 
     path = desk.write_owners_file(b'\xef\xbb\xbf# mine\r\nkeybord_idle = "15 min"\r\n')
     assert f'{path}:2: there is no setting "keybord_idle"' in driver.wait_for(cancelled, Suspended).reason
     driver.backend.cancel([cancelled.tag])
     assert driver.last(cancelled).how == "cancelled" and driver.lines("told")
-    until(lambda: desk.state_of(pid) == "T")
+    until(lambda: desk.state_of(pid) == desk.state_of(daemon) == "T")
+    desk.run("sh", "-c", f"kill -KILL {daemon}")  # or closing the machine would wait for it
     assert (desk.root / f"proc/{pid}/stat").read_text().split()[18] == "19"
     driver.until(lambda: any("keybord_idle" in notice for notice in driver.notices))
 
@@ -156,7 +160,9 @@ def test_an_owners_file_that_comes_in_mid_run_binds_a_borrower_who_stated_nothin
 
 def test_a_killed_watcher_is_replaced_and_a_killed_pool_leaves_nothing_stopped(desk, drive):
     terminal, driver = desk.open_terminal(), drive(desk.server, lend={"keyboard_idle": "1 h"})
-    launch = driver.launch(f"echo $PPID >pool; trap '' HUP; setsid sh -c '{driver.gate('go')}' & wait")
+    launch = driver.launch(
+        f"{DAEMON}; echo $PPID >pool; trap '' HUP; setsid sh -c '{driver.gate('go')}' & wait"
+    )
     driver.submit(launch)
     driver.until(lambda: driver.lines("go.ran"))
     (pid,), (pool,) = driver.lines("go.ran"), driver.lines("pool")
@@ -170,7 +176,7 @@ def test_a_killed_watcher_is_replaced_and_a_killed_pool_leaves_nothing_stopped(d
     def kill_the_pool():
         until(lambda: not desk.processes_with('exec(o["boot"])'))
         desk.run("sh", "-c", f"kill -KILL {pool}")
-        until(lambda: not desk.state_of(pid))
+        until(lambda: not desk.state_of(pid) and desk.state_of(*driver.lines("daemon")) != "T")
 
     driver.restart(launch, meanwhile=kill_the_pool)
     assert driver.wait_for(launch, Interrupted).how == "lost"
