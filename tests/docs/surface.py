@@ -15,6 +15,7 @@ import dagman
 import dagman.backend
 import dagman.batch
 import dagman.job
+import dagman.problems
 import stork
 from dagman._backends.base.host_settings import READERS
 from dagman._backends.batch import settings as batch
@@ -96,7 +97,7 @@ def python_names():
     """For a class: its fields and properties, and its methods with their arguments."""
     exported = {
         f"{module.__name__}.{name}": getattr(module, name)
-        for module in (dagman, stork, dagman.batch)
+        for module in (dagman, stork, dagman.batch, dagman.problems)
         for name in module.__all__
     }
     for module in (dagman.backend, dagman.job):
