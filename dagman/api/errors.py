@@ -1,10 +1,10 @@
 """Errors that point at the user's line."""
 
+import contextlib
 import linecache
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from types import FrameType
 
 from dagman.common.problems import InvalidInput, Place, Problem, nearest
@@ -12,12 +12,13 @@ from dagman.common.system_errors import explaining_failures
 from dagman.folder.layout import shown
 
 OUR_FOLDER = os.path.dirname(__file__) + os.sep
+_NOT_THE_USERS = (OUR_FOLDER, contextlib.__file__)  # whose frames stand between those of our context managers
 
 
 def users_frame() -> FrameType:
     """The innermost frame outside this package."""
     frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(OUR_FOLDER) and frame.f_back:
+    while frame.f_code.co_filename.startswith(_NOT_THE_USERS) and frame.f_back:
         frame = frame.f_back
     return frame
 
@@ -40,7 +41,7 @@ def refuse_unknown(given: Mapping[str, object], known: frozenset[str], what: str
         raise refusal(f'there is no {what} "{name}"', hint)
 
 
-@contextmanager
+@contextlib.contextmanager
 def explaining_folder_errors(folder: str) -> Iterator[None]:
     try:
         with explaining_failures("run the workflow again."):

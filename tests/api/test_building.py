@@ -132,8 +132,9 @@ def test_errors_point_at_the_users_line_and_leave_nothing_behind(wf, build, mess
 def test_a_dag_file_of_the_users_is_never_overwritten(wf):
     Path("w.dag").write_text("JOB mine mine.sub\n")
     for act in (wf.run, lambda: wf.write(".")):
-        with pytest.raises(InvalidInput, match="was not written by a Python workflow"):
+        with pytest.raises(InvalidInput, match="was not written by a Python workflow") as caught:
             act()
+        assert caught.value.problems[0].place.file == __file__
     assert os.listdir() == ["w.dag"] and Path("w.dag").read_text() == "JOB mine mine.sub\n"
 
 
