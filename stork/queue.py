@@ -155,7 +155,10 @@ class Queue:
     def submit(
         self, requests: Path | Iterable[Mapping[str, object]], variables: Mapping[str, str] | None = None
     ) -> list[int]:
-        """Queue all the requests of a submit file, or of a list of attributes, or else none of them."""
+        """Queue all the requests of a submit file, or of a list of attributes, or else none of them.
+
+        This is the fast way to add many.
+        """
         if not isinstance(requests, (str, os.PathLike)):
             here = os.getcwd()
             return self._add([make_request(attributes, here) for attributes in requests])

@@ -54,12 +54,31 @@ class Workflow:
 
     Every method that adds a node takes `name`, `after` (nodes to wait for), and the options of DAG commands, such
     as `retry`, `priority` and `category`. A node also waits for those that make its `inputs`, and fails if it does
-    not make its `outputs`.
+    not make its `outputs`, whose folders are made for it. A `*` in an input stands for the files that fit, also
+    those that nodes have yet to make. In an output it is a plain character. A name holds only letters, digits
+    and `_ . -`.
+
+    Shell, Python and submit nodes also take:
+
+    - `cpus`, `gpus`, `memory`, `disk` and `backend`: `request_cpus` and its kin, and `dag_backend`.
+    - `env`: environment variables. For a submit file they replace its `environment`. Of the script's own, a job
+      gets only a few, such as PATH and HOME, unless `run` is given `include_env` or `import_env`.
+    - `container`: "docker://NAME", or an image file or folder, which counts as an input.
+    - `conda`, but not for a submit file: an environment's name, its folder (with a slash, as in "./env"), or a
+      file to build it from, which counts as an input. With `container`, a name or folder inside the image.
+    - `commands`: further submit commands, in which macros are expanded. All other text reaches the job unchanged.
+    - `role`: "final", "service" or "provisioner".
+
+    `pre`, `post` and `hold` take a text, a list of words or a `Script`. Words such as `$RETURN` are macros.
+
+    A workflow has `name`, `folder`, `len`, `in`, iteration over its nodes, and `wf[name]`. At the end of a
+    notebook's cell it draws itself, and so does a run.
     """
 
     def __init__(self, name: str, folder: Text = ".", *, python: Text | None = None) -> None:
         """Jobs run in `folder`, relative paths start there, and it gets the files NAME.dag, NAME.files/ and
-        NAME.dag.run/. `python` is the interpreter for Python nodes, if not the one that runs this."""
+        NAME.dag.run/. `python` is the interpreter for Python nodes. By default that is the one that runs this,
+        or `python3.N` of the same version on a host that lacks its path."""
         check_name(name, "workflow")
         self.name = name
         self.folder = Path(os.path.abspath(folder))
@@ -88,7 +107,8 @@ class Workflow:
         value is what it prints.
 
         The line runs with `-euo pipefail`, so the first command that fails ends it, inside a pipe too. With
-        `strict=False` it runs under /bin/sh, and only its last command counts.
+        `strict=False` it runs under /bin/sh, which suits an image without bash, and only its last command counts.
+        Changing `strict` repeats no node.
         """
         work = command if type(command) is str else _command(command)
         settings = settings_from(options) if options else DEFAULT_SETTINGS
@@ -116,7 +136,12 @@ class Workflow:
         **options: Unpack[JobOptions],
     ) -> Node:
         """Add the call `function(*args, **kwargs)`, as a job. The function and its arguments are taken as they are
-        now. A node among them, at any depth, is waited for and arrives as its value."""
+        now. A node among them, at any depth, is waited for and arrives as its value. An earlier node that makes
+        a `Path` among them is waited for too.
+
+        Data files in a package of yours travel and count as its code, if that code mentions their name, ending or
+        folder. Past 64 MiB for a package they stay behind, as they do if the workflow runs inside its folder.
+        """
         settings = call_settings(options) if options else DEFAULT_SETTINGS
         node = self._calls.add(function, args, kwargs or {}, settings, name, after, inputs, outputs)
         return with_temporary(node, temporary) if temporary else node
@@ -138,7 +163,8 @@ class Workflow:
         """Add the call `function(item, **kwargs)` for each item, and return a node whose value is the list of
         their values. If `items` is a node, the calls are added when it has run.
 
-        The options are for each call. `inputs`, `outputs` and `temporary` may be functions of the item.
+        Each call is a node, named after its item. The options are for each call, and `kwargs` may hold nodes.
+        `inputs`, `outputs` and `temporary` may be functions of the item.
         """
         settings = call_settings(options) if options else DEFAULT_SETTINGS
         check_map(function, items, outputs)
@@ -177,7 +203,11 @@ class Workflow:
     ) -> Node:
         """Add a part of the graph that is known only at run time. When the nodes among the arguments have run,
         `function(*args, **kwargs)` is called with their values, on this machine, and the `Workflow` that it
-        returns runs as a sub-DAG. The node's value is that of the last node that the function added."""
+        returns runs as a sub-DAG. The node's value is that of the last node that the function added.
+
+        The function runs in the node NAME.expand, and again when it, its arguments or its `inputs` change. The
+        logs of the inner nodes are in WORKFLOW.files/NAME.expand.files/logs/.
+        """
         check_function(function)
         settings = settings_from(options, Kind.SUBDAG)
         expander, label = partial(_expand, function), function_name(function)
@@ -241,7 +271,7 @@ class Workflow:
         **options: Unpack[NodeOptions],
     ) -> Node:
         """Add a node that waits until there is room in a folder or on a host, and holds it. `size` is a number of
-        MiB, or a text such as "20 GB"."""
+        MiB, or a text such as "20 GB". Without a `duration`, such as "2 days", it is held until its release."""
         pairs = macros_from({"dest_host": location(place), "reserve_size": size})
         work = StorkWork("reserve", pairs + ((("duration", word_of(duration)),) if duration else ()))
         name = self._builder.default_name(f"reserve {base_name(pairs[0][1])}") if name is None else name
@@ -293,8 +323,8 @@ class Workflow:
         outputs: Paths = (),
         **options: Unpack[NodeOptions],
     ) -> Node:
-        """Add another workflow as one node, which is retried and repeated as a whole. It may also be a DAG file,
-        which is read when its turn comes."""
+        """Add another workflow as one node. Its unchanged nodes stay done in later runs. It may also be a DAG
+        file, which is read when its turn comes."""
         builder, settings = self._builder, settings_from(options, Kind.SUBDAG)
         if not isinstance(workflow, Workflow):
             name = builder.default_name(Path(workflow).stem) if name is None else name
@@ -387,7 +417,11 @@ class Workflow:
 
     @classmethod
     def load(cls, file: Text, folder: Text | None = None) -> "Workflow":
-        """Read a DAG file. Its relative paths start from `folder`, which by default is the file's own."""
+        """Read a DAG file. Its relative paths start from `folder`, which by default is the file's own.
+
+        A dot takes the place of `+` in the names of spliced nodes. Left as it is, it runs as under `dag submit
+        --redo-changed`, and having nothing to do is a success. Once extended, it runs as NAME-extended.dag.
+        """
         from dagman.api.building.loading import load_into
 
         path = os.path.abspath(file)
@@ -400,7 +434,10 @@ class Workflow:
 
     def write(self, folder: Text) -> Path:
         """Write NAME.dag and NAME.files/ into a folder, with a copy of the inputs that have relative paths, and
-        return the DAG file. It is to be submitted from that folder, which may be moved first."""
+        return the DAG file. It is to be submitted from that folder, which may be moved first.
+
+        It keeps the code that it was written with. The first time, no file that differs is replaced.
+        """
         paths, target = WorkflowPaths(self.name), os.path.abspath(folder)
         with without_collection():
             write_folder(self._builder.wiring(), paths, self._python, target, tidy=self._origin is None)
@@ -413,19 +450,31 @@ class Workflow:
 
         A node that fails raises nothing here: look at `ok`. Ctrl-C removes the jobs, and then raises
         `KeyboardInterrupt`.
+
+        After a run that did not succeed, its backend and settings are kept, but for `insert_env` and `notify`. A
+        keyword that you give replaces the kept one, even with False, and `forget_flags=True` drops them all.
+
+        `targets` are nodes, names or output files, to run with what they need. With `adopt=True`, a node that has
+        never run counts as done if all its outputs are there, unless a function needs its value.
         """
         from dagman.api.running import run_here
 
         return run_here(self._prepared(settings), quiet)
 
     def start(self, **settings: Unpack[RunSettings]) -> "Run":
-        """As `run`, but return as soon as the run has begun. It goes on when this script or notebook has ended."""
+        """As `run`, but return as soon as the run has begun. It goes on when this script or notebook has ended.
+
+        As under `dag submit --detach`, a held job waits for `dag release`.
+        """
         from dagman.api.running import run_detached
 
         return run_detached(self._prepared(settings))
 
     def plan(self, **settings: Unpack[RunSettings]) -> dict[str, str]:
-        """By name, the nodes that `run` would run with these settings, and why. It runs and changes nothing."""
+        """By name, the nodes that `run` would run with these settings, and why. It runs and changes nothing.
+
+        It lists descendants that may yet stay done, if their parents' results come out the same.
+        """
         from dagman.api.running import reasons_to_run
 
         return reasons_to_run(self._prepared(settings))

@@ -25,7 +25,8 @@ FileAndNode = Annotated[
 def why(words: FileAndNode = None, as_json: AsJson = False) -> None:
     """Tell why a node waits or failed, and what to do next.
 
-    It also lists the node's attempts. With no node, it tells why the run ended or stands still.
+    It also lists the node's attempts, in earlier runs too, and a shell line that repeats its job from today's
+    submit file. With no node, it tells why the run ended or stands still.
     """
     from dagman.views.status import read_status
     from dagman.views.why.answer import why_lines, why_node, why_run
@@ -52,7 +53,10 @@ def logs(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object for each line.")] = False,
 ) -> None:
-    """Print what a node's jobs and scripts wrote in its latest attempt."""
+    """Print what a node's jobs and scripts wrote in its latest attempt.
+
+    A script's output shows once it has ended, and so does that of a job whose files come back only at its end.
+    """
     import json
 
     from dagman.views.logs import Logs

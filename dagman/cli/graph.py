@@ -25,7 +25,12 @@ def graph(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="DAG files.", show_default=False)],
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="PATH", help="Write here. Its ending tells the format."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help=f"Write here. Its ending tells the format: {', '.join(_BY_SUFFIX)}.",
+        ),
     ] = None,
     form: Annotated[
         Literal["dot", "mermaid", "graphml", "svg"] | None, typer.Option("--format", help="Default: dot.")
@@ -42,6 +47,9 @@ def graph(
     as_json: AsJson = False,
 ) -> None:
     """Draw a DAG, with its nodes' states if it has run. The SVG picture needs no Graphviz.
+
+    Nodes are alike if their names differ only in numbers. A dashed edge is WEAK, a loop means that the nodes of
+    a box wait for each other, and a dot joins the ends of a wide PARENT line.
 
     \b
       dag graph survey.dag -o survey.svg

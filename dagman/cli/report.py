@@ -33,7 +33,8 @@ def report(
 ) -> None:
     """Write an HTML page on where a DAG's time and memory went.
 
-    It has each node's latest result, across runs, and needs no network.
+    It has each node's latest result, across runs, and needs no network. The memory that it suggests is the highest
+    peak plus a quarter, or twice a request that got a job killed.
     """
     from dagman.views.report.figures import figures_as_json, gather, has_private_texts
     from dagman.views.report.page import page_of

@@ -34,7 +34,11 @@ def status(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a run's totals, and what needs attention."""
+    """Show a run's totals, and what needs attention.
+
+    The time left is a forecast for up to 2,000 nodes. For more, and with --watch, it goes by the pace so far.
+    It is left out while something waits for an unknown time, such as a held node.
+    """
     from dagman.views.status import read_status, status_lines, with_forecast
 
     if state is not None:

@@ -117,7 +117,10 @@ def throttle(
         int | None, typer.Option(min=0, metavar="N", help="Nodes with jobs at one time; 0 for no limit.")
     ] = None,
     category: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=N", help="A category's limit; 0 starts none.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=N", help="A category's limit; 0 starts none. That of a sub-DAG is OUTER/NAME."
+        ),
     ] = None,
     subdag: Annotated[
         str | None, typer.Option(metavar="NODE", help="Set the --maxjobs of this running sub-DAG instead.")
@@ -165,7 +168,10 @@ def release(
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Let held nodes go on."""
+    """Let held nodes go on.
+
+    It first reloads their DAG, so you can mend a file and release them. With no nodes, it only reads dagman.toml.
+    """
     _tell(_send(*_about_nodes("release", words, category, state, reason, dry_run)), as_json, dry_run)
 
 

@@ -41,7 +41,9 @@ def submit(
     dry_run: Annotated[
         bool,
         Option(
-            "--dry-run", help="Or -n. Start nothing: show what would run, why, and how long it would take."
+            "--dry-run",
+            help="Or -n. Start nothing: show what would run, why, and how long it would take. "
+            "With -force, for the whole DAG.",
         ),
     ] = False,
     as_json: Annotated[bool, Option("--json", help="With --dry-run: print JSON.")] = False,
@@ -72,7 +74,9 @@ def submit(
     keep_finished: Annotated[
         bool,
         Option(
-            "--keep-finished", help="Take finished nodes as they are, changed or not.", rich_help_panel=_WHAT
+            "--keep-finished",
+            help="Take finished nodes as they are, changed or not. They count as current from then on.",
+            rich_help_panel=_WHAT,
         ),
     ] = False,
     forget_flags: Annotated[

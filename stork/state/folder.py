@@ -1,4 +1,12 @@
-"""The layout of a queue's folder."""
+"""The layout of a queue's folder. It needs no file locks or shared memory, so it can lie on NFS or Lustre.
+
+queue.db        SQLite, with a rollback journal. Its `user_version` is the format. The tables are private.
+inbox/          Orders from clients. One that cannot be carried out is renamed *.refused.
+scheduler/      Numbered leases. The highest names the scheduler.
+listeners/      Named pipes that wake the clients on the scheduler's machine.
+progress.json   Live figures.
+scheduler.log   Faults of Stork's own.
+"""
 
 import os
 from contextlib import suppress

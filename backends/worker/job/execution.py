@@ -415,7 +415,7 @@ class Execution:
         if self._verdict:
             self._enter(Phase.STOPPING)
             return
-        if self.scratch:
+        if self.scratch:  # a script has none, and what a script leaves running is left alone
             self._runner.kill_leftovers(self._group, self.mark)
         self._enter(self._when_processes_are_gone())
 

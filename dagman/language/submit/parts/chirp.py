@@ -7,7 +7,8 @@ from dagman.language.submit.parts.draft import Draft
 
 def rights(draft: Draft) -> tuple[str, ...]:
     """Any of files, updates and delayed. HTCondor gives the last to every job. Here a job has it if it asks for
-    any, or if its policy reads an attribute that only a delayed update would set."""
+    any, or if its policy reads an attribute that only a delayed update would set: a port would cost every
+    job time."""
     files = _wish(draft, "my.wantioproxy")
     if files is None:
         files = bool(draft.read("want_io_proxy", expressions.boolean))
@@ -21,7 +22,8 @@ def rights(draft: Draft) -> tuple[str, ...]:
 
 
 def folders(draft: Draft) -> tuple[str, ...]:
-    """Those of +LimitDirectoryAccess, which take the place of the job's own."""
+    """Those of +LimitDirectoryAccess, which take the place of the job's own. HTCondor lets Chirp reach all the
+    user's files, which a job's host should not."""
     definition = draft.table.get("my.limitdirectoryaccess")
     text = draft.read_from(definition, expressions.string) if definition else None
     return tuple(filter(None, map(str.strip, (text or "").split(","))))
