@@ -30,6 +30,7 @@ from stork.protocols.sftp.wire import (
     Field,
     Refusal,
     SftpAttributes,
+    SftpDisk,
     SftpFailure,
     SftpSession,
     wide,
@@ -90,12 +91,17 @@ class SftpDriver(RenamingDriver):
 
     @property
     def _serves_a_disk(self) -> bool:
-        """Gateways to object stores and mailboxes take one stream for a file, from its start to its end."""
+        """Gateways to object stores and mailboxes move one stream for a file, from its start to its end.
+        A read-only OpenSSH offers no fsync."""
+        return self._can_sync or _LIMITS in self._session.extensions
+
+    @property
+    def _can_sync(self) -> bool:
         return _SYNC in self._session.extensions
 
     @property
     def can_write_ranges(self) -> bool:  # type: ignore[override]
-        return self._serves_a_disk
+        return self._can_sync
 
     @cached_property
     def _home(self) -> bytes:
@@ -252,7 +258,7 @@ class SftpDriver(RenamingDriver):
                 try:
                     session.answer(request)
                 except (*_DECLINED, NoSpace) as failure:
-                    interruption = self._full_or(failure, url)
+                    interruption = self._cause_of(failure, url)
                     if source:
                         self._cut_back(url, start)
                     raise interruption from None
@@ -268,7 +274,7 @@ class SftpDriver(RenamingDriver):
                 session.flush()
                 confirm(all_but=_IN_FLIGHT // block)
         # The content is on the server's disk before the name is, or a power cut could leave a torn file.
-        synced = session.ask(Ask.EXTENDED, _SYNC, handle) if self._serves_a_disk else None
+        synced = session.ask(Ask.EXTENDED, _SYNC, handle) if self._can_sync else None
         closed = session.ask(Ask.CLOSE, handle)
         times = source and source.modified is not None and _times(source.modified)
         timed = session.ask(Ask.SETSTAT, self._path(url), *times) if times else None
@@ -280,7 +286,7 @@ class SftpDriver(RenamingDriver):
                     session.answer(synced)
             session.answer(closed)
         except (*_DECLINED, NoSpace) as failure:  # any of the writes may be the one that was lost
-            interruption = self._full_or(failure, url)
+            interruption = self._cause_of(failure, url)
             if source:
                 self._cut_back(url, first)
             raise interruption from None
@@ -305,7 +311,7 @@ class SftpDriver(RenamingDriver):
         except SftpFailure as failure:
             if (there := self.find(url)) and there.is_folder:
                 raise folder_in_the_way() from None
-            raise self._full_or(failure, url) from None
+            raise self._cause_of(failure, url) from None
 
     def _open_to_write(self, url: Url, flags: int, mode: int | None) -> bytes:
         session = self._session
@@ -327,9 +333,21 @@ class SftpDriver(RenamingDriver):
             with suppress(NotFound):
                 self.remove(url)
 
-    def _full_or(self, failure: TransferError, url: Url) -> TransferError:
-        free = self.free_space(url.parent)
-        return NoSpace("no space left on the server") if free is not None and free < CHUNK else failure
+    def _cause_of(self, failure: TransferError, url: Url) -> TransferError:
+        """Of a failure to write. The disk's figures tell some of what the protocol has no code for."""
+        if not (disk := self._disk(url.parent)):
+            return failure
+        if disk.is_read_only:
+            return PermanentError("the server's file system is read-only")
+        if disk.free_bytes is not None and disk.free_bytes < CHUNK:
+            return NoSpace("no space left on the server")
+        if isinstance(failure, SftpFailure) and disk.free_files == 0:
+            return NoSpace("the server's file system can hold no more files")
+        if isinstance(failure, SftpFailure):
+            return TransientError(
+                f"{failure.reason}. Its disk has room, so see whether your quota there is full."
+            )
+        return failure
 
     def set_modified(self, url: Url, seconds: float) -> None:
         if times := _times(seconds):
@@ -347,7 +365,7 @@ class SftpDriver(RenamingDriver):
             self._session.call(Ask.MKDIR, self._path(url), 0)
         except _DECLINED as failure:
             if not self.find(url):  # or another transfer was first
-                raise self._full_or(failure, url) from None
+                raise self._cause_of(failure, url) from None
 
     def rename(self, old: Url, new: Url, replace: bool) -> None:
         if replace and _RENAME in self._session.extensions:
@@ -367,7 +385,10 @@ class SftpDriver(RenamingDriver):
                     raise already_there() from None
                 self.replace_in_steps(old, new, self._rename)
         except _DECLINED as failure:
-            raise self._full_or(cannot_rename(failure.reason), new) from None
+            # On a disk, a failure without a code is a full quota or a fault of the moment, as of NFS.
+            may_pass = isinstance(failure, SftpFailure) and self._serves_a_disk
+            refusal = cannot_rename(failure.reason)
+            raise self._cause_of(TransientError(refusal.reason) if may_pass else refusal, new) from None
 
     def _rename(self, old: Url, new: Url) -> None:
         self._session.call(Ask.RENAME, self._path(old), self._path(new))
@@ -396,11 +417,13 @@ class SftpDriver(RenamingDriver):
         self._session.call(Ask.RMDIR, self._path(url))
 
     def free_space(self, folder: Url) -> int | None:
+        return disk.free_bytes if (disk := self._disk(folder)) else None
+
+    def _disk(self, folder: Url) -> SftpDisk | None:
         if _SPACE in self._session.extensions:
             with suppress(*_DECLINED):
-                reply = self._session.call(Ask.EXTENDED, _SPACE, self._path(self.missing_folders(folder)[0]))
-                _, unit, total, _, available = (reply.number(8) for _ in range(5))
-                return unit * available if total else None
+                path = self._path(self.missing_folders(folder)[0])
+                return self._session.call(Ask.EXTENDED, _SPACE, path).disk()
         return None
 
     def digest(self, url: Url, algorithm: str) -> str:

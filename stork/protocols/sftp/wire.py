@@ -65,6 +65,14 @@ class SftpAttributes(NamedTuple):
         return stat.S_IFMT(self.mode) in (0, stat.S_IFREG, stat.S_IFDIR)
 
 
+class SftpDisk(NamedTuple):
+    """None is what the file system does not count."""
+
+    free_bytes: int | None
+    free_files: int | None
+    is_read_only: bool
+
+
 def wide(number: int) -> tuple[int, int]:
     """A 64-bit field."""
     return divmod(number, 1 << 32)
@@ -103,6 +111,13 @@ class SftpReply:
             return SftpAttributes(Info(is_folder=True, mode=permissions), mode)
         version = None if modified is None else f"{size} {modified}"
         return SftpAttributes(Info(size, modified, version, mode=permissions), mode)
+
+    def disk(self) -> SftpDisk:
+        """The answer to statvfs@openssh.com."""
+        _, unit, blocks, _, free_blocks, files, _, free_files, _, flags = (self.number(8) for _ in range(10))
+        return SftpDisk(
+            unit * free_blocks if blocks else None, free_files if files else None, bool(flags & 1)
+        )
 
     def _take(self, size: int) -> bytes:
         start, self._at = self._at, self._at + size
