@@ -9,6 +9,9 @@ from dagman.common.transfer_errors import PermanentError
 
 WEB_SCHEMES = ("http", "https", "webdav", "webdavs")
 ARCHIVE_SCHEMES = ("zip", "tar")
+TENANT_MARK = (
+    "%3A"  # in Ceph's `tenant:bucket`. With a plain colon, a key and a part of its secret would fit too.
+)
 _LOGIN_PORTS = {"ftp": 21, "ftpes": 21, "ftps": 990, "sftp": 22}
 _PORTS = {"http": 80, "https": 443, "webdav": 80, "webdavs": 443, **_LOGIN_PORTS}
 _ALIASES = {"dav": "webdav", "davs": "webdavs", "ssh": "sftp", "s3a": "s3", "xroot": "root"}
@@ -17,6 +20,7 @@ _MEMBER = re.compile(rf"({'|'.join(ARCHIVE_SCHEMES)})://(.*?)::(.*)", re.DOTALL 
 _CHAIN = re.compile(r"[\w+.-]+::[\w+.-]+:(?://|:)")  # fsspec's, as in simplecache::s3://
 _MAX_NESTING = 4  # of archives
 _HOST_AND_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|(\w[\w.-]*))(?::([0-9]{0,5}))?")
+_TENANTS_BUCKET = re.compile(rf"([\w.-]*){TENANT_MARK}([\w.-]+)", re.ASCII | re.IGNORECASE)
 # A URL with a slip in it, or what scp takes: `http:/host`, ` ftp://host`, `host:/a`, `host:~`, `me@host:a`.
 _NEARLY_A_URL = re.compile(
     r"""[\s"'<]*(?:[A-Za-z][\w.+-]*:(?:[/\\~]|$)|[\w.-]+@[\w.-]+:|(?:https?|s?ftp|s3)//)"""
@@ -194,8 +198,11 @@ def _remote(scheme: str, authority: str, path: str) -> Url:
     login, _, address = authority.rpartition("@")
     if scheme not in _PORTS and scheme != "s3":
         return Url(scheme, path, address, None, login, query)
+    if scheme == "s3" and (found := _TENANTS_BUCKET.fullmatch(address)):
+        return Url(scheme, path or "/", found[1] + TENANT_MARK + found[2], None, login)
     found = _HOST_AND_PORT.fullmatch(address)
     if not found or int(found[3] or 0) > 65535:
         # The text is not repeated: a password is the likely cause.
-        raise PermanentError(f"a {scheme}:// URL has no valid host and port. {_ESCAPING}")
+        tenant = f" Write the bucket of a Ceph tenant as TENANT{TENANT_MARK}BUCKET." if scheme == "s3" else ""
+        raise PermanentError(f"a {scheme}:// URL has no valid host and port. {_ESCAPING}{tenant}")
     return Url(scheme, path or "/", found[1] or found[2], int(found[3] or 0) or None, login, query)

@@ -21,7 +21,7 @@ from dagman.common.site import Site
 from dagman.common.transfer_errors import PermanentError, TransientError, reason_of
 from stork.protocols.settings import s3_settings
 from stork.protocols.web.http_client import Headers
-from stork.urls import Url
+from stork.urls import TENANT_MARK, Url
 
 _CREATION_HEADERS = {
     "acl": "x-amz-acl",
@@ -29,6 +29,7 @@ _CREATION_HEADERS = {
     "server_side_encryption": "x-amz-server-side-encryption",
     "sse_kms_key_id": "x-amz-server-side-encryption-aws-kms-key-id",
 }
+_PATH_ONLY_BUCKET = "_"  # a name that no host can have, so that botocore puts it in the path
 _UNSIGNED_CONTENT = Config(s3={"payload_signing_enabled": False})
 
 _lock = threading.Lock()  # so that a program that hands out keys is run once
@@ -79,8 +80,12 @@ class S3Account:
         endpoint = self.settings.get("endpoint_url")
         if endpoint and not endpoint.lower().startswith(("http://", "https://")):
             raise PermanentError("the S3 endpoint URL must begin with http:// or https://")
+        has_tenant = TENANT_MARK in self._bucket  # which botocore refuses
+        bucket = _PATH_ONLY_BUCKET if has_tenant else self._bucket
         with _lock, _aws_errors():
-            url = Url.parse(_address(self._profile.session, endpoint, self.region, self._bucket))
+            url = Url.parse(_address(self._profile.session, endpoint, self.region, bucket))
+        if has_tenant:
+            url = url.with_path(url.parent.written_path + self._bucket)
         return url.with_path(url.written_path.removesuffix("/"))
 
     def signed(self, method: str, url: str, headers: Headers, content: bytes) -> Headers:

@@ -18,7 +18,7 @@ _PASSING = {"BadDigest", "ExpiredToken", "IncompleteBody", "InternalError", "Req
 _PASSING |= {"ConditionalRequestConflict", "InvalidPart", "NoSuchUpload", "OperationAborted", "InvalidDigest"}
 _PASSING |= {"KMS.ThrottlingException", "TokenRefreshRequired", "XAmzContentSHA256Mismatch"}
 _PASSING |= {"BandwidthLimitExceeded", "RequestLimitExceeded", "RequestThrottled", "ThrottlingException"}
-_PASSING |= {"ClientDisconnected", "PriorRequestNotComplete", "Throttling"}
+_PASSING |= {"ClientDisconnected", "ConcurrentModification", "PriorRequestNotComplete", "Throttling"}
 _ABOUT_KEYS = {"", "AccessDenied", "ExpiredToken", "InvalidAccessKeyId", "InvalidToken", "InvalidTokenId"}
 _ABOUT_KEYS |= {"SignatureDoesNotMatch", "TokenRefreshRequired"}
 _ADVICE = {
@@ -103,7 +103,7 @@ class BucketClient(ProtocolDriver):
         return self._explained(response, code, message)
 
     def _explained(self, response: Response, code: str, message: str) -> TransferError:
-        said = f"{code}: {message[:200].rstrip('.')}" if code else ""
+        said = f"{code}: {message[:200].rstrip('.')}" if code and message else code
         said += f". {_ADVICE[code]}" if code in _ADVICE else ""
         if code == "NoSuchBucket":
             return NotFound("no such bucket")

@@ -76,9 +76,10 @@ class S3Driver(BucketClient):
             yield key[len(prefix) :], info
 
     def read(self, url: Url, offset: int = 0, version: str | None = None) -> Download:
-        headers = {"Range": f"bytes={offset}-", "If-Match": version} if offset and version else {}
+        # No If-Match: for a large object that came by Swift, Ceph tests it on another ETag than it sends.
+        headers = {"Range": f"bytes={offset}-"} if offset and version else {}
         response = self._ask_for_object("GET", url, headers)
-        if headers and response.status in (206, 412, 416):
+        if headers and response.status in (206, 416):
             span = response.span
             if not span or span[:2] != (offset, span.total) or response.headers.get("etag") != version:
                 return self.read(url)
@@ -95,10 +96,8 @@ class S3Driver(BucketClient):
         return Download(_info(response, response.size), 0, response.chunks())
 
     def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
-        response = self._ask_for_object(
-            "GET", url, {"Range": f"bytes={start}-{end - 1}", "If-Match": version}
-        )
-        if response.status in (412, 416) or self.check(response).headers.get("etag") != version:
+        response = self._ask_for_object("GET", url, {"Range": f"bytes={start}-{end - 1}"})
+        if response.status == 416 or self.check(response).headers.get("etag") != version:
             raise source_changed()
         if not response.span or response.span[:2] != (start, end):
             raise RangesRefused

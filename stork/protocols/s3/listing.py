@@ -80,6 +80,8 @@ class Lister:
 
 def _listed(entry: Element) -> Info:
     size = entry.findtext("{*}Size", "")
+    if size == "0" and entry.find("{*}Type") is not None:
+        return Info(0)  # Ceph lists a large object that came by Swift as its manifest, which is always empty
     info = Info(
         int(size) if size.isdecimal() and len(size) < 20 else None, version=entry.findtext("{*}ETag") or None
     )
