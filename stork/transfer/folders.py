@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from stork.transfer.walk import Links, Walk, WalkEntry
 from stork.urls import Url
 
 ANY_MODE = 0o777
+_BYTES_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(128, 256)}  # of those that `os.fsdecode` escapes
 
 
 class ListedFile(NamedTuple):
@@ -198,38 +199,57 @@ class Listing:
         return widest
 
     def _clash(self, path: str) -> PermanentError | None:
-        """Two names that differ only in case are one file on macOS and Windows."""
+        """Two names that differ only in case are one file on macOS and Windows. So are two ways to encode
+        an accent, on macOS and Nextcloud."""
         if not self._make_folders:
             return None
         other = self._twin_folder or self._files.setdefault(folded(path), path)
-        if other == path or not self._destination_folds_case:
+        if other == path:
+            return None
+        if _composed(other) == _composed(path.rpartition("/")[0] if self._twin_folder else path):
+            ignored = self._destination_folds_accents and "how accents are encoded"
+        else:
+            ignored = self._destination_folds_case and "case"
+        if not ignored:
             return None
         return PermanentError(
-            f"would clash with {other}, since the destination ignores case. Copy it to another name.",
+            f"would clash with {other}, since the destination ignores {ignored}. Copy it to another name.",
             source_of(self._source, path),
         )
 
     @cached_property
     def _destination_folds_case(self) -> bool:
+        return self._finds_probe(str.upper)
+
+    @cached_property
+    def _destination_folds_accents(self) -> bool:
+        return self._finds_probe(_composed, ending="-e\N{COMBINING ACUTE ACCENT}")
+
+    def _finds_probe(self, respell: Callable[[str], str], ending: str = "") -> bool:
         with (
             BorrowedDrivers(self._drivers) as loan,
             loan.borrow(self._destination) as driver,
-            probe_in(driver, self._destination) as name,
+            probe_in(driver, self._destination, ending) as name,
         ):
-            return bool(name and driver.find(self._destination.child(name.upper())))
+            return bool(name and driver.find(self._destination.child(respell(name))))
 
 
 def folded(path: str) -> str:
-    return unicodedata.normalize("NFC", path).casefold()
+    return _composed(path).casefold()
+
+
+def _composed(path: str) -> str:
+    """As Nextcloud would list it, which reads a name that is not UTF-8 as Latin-1."""
+    return path if path.isascii() else unicodedata.normalize("NFC", path.translate(_BYTES_AS_LATIN_1))
 
 
 @contextmanager
-def probe_in(driver: ProtocolDriver, folder: Url) -> Iterator[str | None]:
+def probe_in(driver: ProtocolDriver, folder: Url, ending: str = "") -> Iterator[str | None]:
     """The name of an empty file that stands in the folder meanwhile. None in a store without folders."""
     if not isinstance(driver, RenamingDriver):
         yield None
         return
-    probe = partial_of(folder.child("probe"), os.urandom(8).hex())
+    probe = folder.child(partial_of(folder.child("probe"), os.urandom(8).hex()).name + ending)
     driver.write(probe, iter(()), 0, Info(size=0))
     yield probe.name
     with suppress(NotFound):

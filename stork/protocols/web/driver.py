@@ -15,6 +15,7 @@ from stork.protocols.renaming import InPlaceUpload, RenamedUpload, RenamingDrive
 from stork.protocols.web.http_client import Body, Headers, HttpOrigin, Response
 from stork.protocols.web.pages import Page, is_page, login_page
 from stork.protocols.web.reader import WebReader
+from stork.protocols.web.sabre import NameRefused, explained_refusal, got_short_upload
 from stork.protocols.web.session import as_folder, escaped
 from stork.protocols.web.webdav_listing import described_in
 from stork.urls import Url
@@ -24,6 +25,7 @@ _LEGAL_IN_PATH = "/!$&'()*,=:@"  # and read alike by all, as + and ; are not
 _SIGNED = re.compile(r"(?i)[?&](?:x-amz-|x-goog-|temp_url_)?sig(?:nature)?=")
 _NEXTCLOUD = re.compile(r"(.*/dav)/files/([^/]+)/")
 _PIECE = 10 << 20
+_EARLIEST_TIME = 24 * 3600 + 1  # Nextcloud fails an upload that is dated before it
 _JUST_NOW = 5  # seconds
 _NO_RAW_SPELLING = re.compile(r"[^ -~]|[?#]| \Z")
 
@@ -46,7 +48,7 @@ class HttpDriver(WebReader, RenamingDriver):
         headers = {}
         if is_signed := _SIGNED.search(url.query) is not None:
             headers["x-ms-blob-type"] = "BlockBlob"  # Azure needs it
-        elif source.modified is not None and source.modified >= 0:
+        elif source.modified is not None and source.modified >= _EARLIEST_TIME:
             headers["X-OC-Mtime"] = str(int(source.modified))  # Nextcloud, ownCloud and rclone keep it
         if source.size is not None and source.size <= CHUNK:
             content = b"".join(chunks)
@@ -72,13 +74,13 @@ class HttpDriver(WebReader, RenamingDriver):
         origin, nextcloud = HttpOrigin.of(url), _NEXTCLOUD.match(url.written_path)
         if not (nextcloud and origin in _limits_requests):
             response, found_at = self._follow("PUT", url, headers, Body(chunks, size))
-            if not (nextcloud and response.status == 413):
+            if not (nextcloud and (response.status == 413 or got_short_upload(response))):
                 self._check_put(response, url, found_at)
                 return
             _limits_requests.add(origin)
             if response.has_used_body:
                 raise TransientError(
-                    "the server takes a file of this size only in pieces, as the next attempt will send it"
+                    "the server did not take the file in one piece, so the next attempt will send several"
                 )
         name = partial_of(url, url.written_path).name
         pieces = url.with_path(f"{nextcloud[1]}/uploads/{nextcloud[2]}/{name}")
@@ -133,6 +135,8 @@ class HttpDriver(WebReader, RenamingDriver):
         self._check_put(response, url, found_at)
 
     def _check_put(self, response: Response, url: Url, found_at: Url) -> None:
+        if got_short_upload(response):
+            raise TransientError(explained_refusal(response).reason)
         try:
             self._check_change(response, url, found_at)
         except (PermanentError, TransientError):
@@ -153,9 +157,17 @@ class HttpDriver(WebReader, RenamingDriver):
         self._make(url)
 
     def _make(self, folder: Url) -> int:
-        """Servers have many answers for a folder that exists. If it does not, the write that follows fails."""
+        """Servers have many answers for a folder that exists. If it does not, the write that follows fails,
+        and would not tell that the cause may pass."""
         response = self._follow("MKCOL", as_folder(folder))[0]
         response.drain()
+        refusal = explained_refusal(response)
+        if isinstance(refusal, NameRefused):
+            raise refusal
+        if response.may_pass and response.status not in _FOR_A_FILE_IN_THE_WAY:
+            with suppress(PermanentError):  # a server that shows no folders
+                if not self.find(as_folder(folder)):
+                    raise refusal
         return response.status
 
     def rename(self, old: Url, new: Url, replace: bool) -> None:
@@ -232,7 +244,9 @@ class HttpDriver(WebReader, RenamingDriver):
 
     def _check_move(self, response: Response, old: Url, found_at: Url) -> None:
         if response.status in (400, 403, 405, 501):
-            raise cannot_rename(f"it answered {response.status} {response.reason}")
+            if isinstance(refusal := explained_refusal(response), NameRefused | TransientError):
+                raise refusal
+            raise cannot_rename(refusal.reason)
         if response.status in (404, 410):
             raise TransientError("the server has lost the file that it had just taken")
         self._check_change(response, old, found_at)
@@ -271,8 +285,8 @@ class HttpDriver(WebReader, RenamingDriver):
     def _spare_folder(self, url: Url) -> None:
         """Told to delete or overwrite what we take for a file, a server would do it to a whole folder."""
         response = self._follow("PROPFIND", url, {"Depth": "0"}, b"")[0]
-        if response.status >= 500 and response.status != 501:
-            raise response.refusal()
+        if response.may_pass:
+            raise explained_refusal(response)
         if response.status != 207:
             response.drain()
         elif any([one.info.is_folder for one in described_in(response)]):  # noqa: C419 - read to its end

@@ -118,6 +118,11 @@ class Response:
         found = self.status == 206 and _RANGE.fullmatch(self.headers.get("content-range", ""))
         return Span(int(found[1]), int(found[2]) + 1, int(found[3])) if found else None
 
+    @property
+    def may_pass(self) -> bool:
+        """Whether it is a refusal that a later request may not get."""
+        return self.status in _PASSING or (self.status >= 500 and self.status not in (501, 505, 511))
+
     def chunks(self) -> Chunks:
         if self._peeked:
             peeked, self._peeked = self._peeked, b""
@@ -185,7 +190,7 @@ class Response:
             return NotFound()
         if status == 507:
             return NoSpace(said)
-        if status in _PASSING or (status >= 500 and status not in (501, 505, 511)):
+        if self.may_pass:
             return TransientError(said, retry_after=self.retry_after())
         if status in (401, 403, 407, 511):
             return PermanentError(f"{'access denied' if status == 403 else 'login refused'}: {said}")

@@ -40,6 +40,7 @@ _SHORT_PAGE = 4096  # in a longer one, that may be what a button does
 _BOT_CHECK = re.compile(r"(?i)<title\b[^<>]{0,200}>\s*(?:just a moment|making sure you.{1,6}re not a bot)")
 _LOGIN_SENTENCE = re.compile(rf"(?i)[\w .,!]{{0,80}}\b(?:{_LOGIN_WORDS})\b[\w\s.,!]{{0,200}}")
 _INDEX_TITLE = re.compile(r"(?i)<(?:title|h[12])\b[^<>]{0,200}>\s*(?:index of|directory listing|listing of)")
+_NEXTCLOUD_FOLDER = "This is the WebDAV interface."  # how its answer to a GET for any folder begins
 _TITLE = re.compile(r"(?i)<(?:title|h[12])\b[^<>]{0,200}>([^<]{1,4096})")
 _VALUE = r"""\s*=\s*(?:"([^"<]+)"|'([^'<]+)'|([^\s"'<>]+))"""
 _LINK = re.compile(rf"(?i)<a\s(?:[^<>]{{0,1000}}?\s)?href{_VALUE}[^<>]{{0,1000}}(?:>([^<]{{0,40}}))?")
@@ -157,6 +158,8 @@ def is_folder_page(response: Response, asked: Url, found_at: Url) -> bool:
         with suppress(zlib.error):
             content = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(content, _LOOKED_AT)
     page = Page(content, found_at)
+    if page.text.startswith(_NEXTCLOUD_FOLDER) and not _is_stored(response):
+        return True
     is_moved = _stem(found_at) != _stem(asked)
     if not page.is_markup:  # scripts call their data HTML unless they are told not to
         if is_moved and _LOGIN_SENTENCE.fullmatch(page.text):

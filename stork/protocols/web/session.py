@@ -14,9 +14,11 @@ from stork.protocols.settings import WebSettings
 from stork.protocols.web.credentials import environment_token, netrc_options, read_token
 from stork.protocols.web.curlrc import read_curlrc
 from stork.protocols.web.http_client import Body, Headers, HttpClient, HttpOrigin, Response
+from stork.protocols.web.sabre import explained_refusal
 from stork.urls import Url
 
 _MAX_REDIRECTS = 20
+_PUBLIC_SHARE = re.compile(r"/public\.php/(?:web)?dav\b")
 _UNSAFE = re.compile(r"[^\w!$&'()*+,;=:@/?%~.-]+|%(?![0-9A-Fa-f]{2})", re.ASCII)
 
 
@@ -58,6 +60,8 @@ class WebSession:
         login = self._logins[origin]
         if not (self._home_url.login and self._is_home(origin)) and (token := self._token(origin)):
             headers = {**headers, "Authorization": f"Bearer {token}"}
+        if _PUBLIC_SHARE.search(url.written_path):  # or Nextcloud may allow nothing but GET
+            headers = {**headers, "X-Requested-With": "XMLHttpRequest"}
         user = self._home_url.user if self._is_home(origin) else ""
         target = escaped(url.written_path + url.query)
         response = self.client.request(method, origin, target, headers, body, login, user)
@@ -66,7 +70,7 @@ class WebSession:
 
     def refusal(self, response: Response, url: Url) -> TransferError:
         """The error that an answer from `url` stands for, with what the user can do about a login."""
-        error, origin = response.refusal(), HttpOrigin.of(url)
+        error, origin = explained_refusal(response), HttpOrigin.of(url)
         if response.status not in (401, 403) or self._token(origin):
             return error
         if "negotiate" in response.headers.get("www-authenticate", "").lower() and not self._uses_kerberos:
