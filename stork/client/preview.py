@@ -40,7 +40,8 @@ def files_in(drivers: DriverCache, url: Url, filters: Filters) -> Iterator[File]
         return
     for entry in Walk(drivers, url, True, filters):
         info, problem = entry.info, entry.problem
-        if entry.kind == "file" and info.size is None:
+        is_described = info.size is not None and (info.size or info.modified is not None)
+        if entry.kind == "file" and not is_described:
             try:
                 info = folders.stat(drivers, folders.source_of(url, entry.path))
             except PermanentError as error:
