@@ -15,7 +15,14 @@ from stork.protocols.renaming import InPlaceUpload, RenamedUpload, RenamingDrive
 from stork.protocols.web.http_client import Body, Headers, HttpOrigin, Response
 from stork.protocols.web.pages import Page, is_page, login_page
 from stork.protocols.web.reader import WebReader
-from stork.protocols.web.sabre import NameRefused, explained_refusal, got_short_upload
+from stork.protocols.web.sabre import (
+    SHARING_QUESTION,
+    NameRefused,
+    explained_refusal,
+    got_short_upload,
+    is_sabre_refusal,
+    tells_of_share,
+)
 from stork.protocols.web.session import as_folder, escaped
 from stork.protocols.web.webdav_listing import described_in
 from stork.urls import Url
@@ -178,9 +185,13 @@ class HttpDriver(WebReader, RenamingDriver):
         response, found_at = self._move(old, new, "F")
         if is_replacing := response.status in (409, 412):
             response.drain()
+            may_be_shared = is_sabre_refusal(response)
             self._spare_folder(new)
             if not replace and self.find(new):
                 raise already_there()
+            if may_be_shared and self._is_shared(new):
+                self._write_over(old, new)
+                return
             response, found_at = self._move(old, new, "T")
         if response.status >= 400:
             response.drain()
@@ -189,6 +200,23 @@ class HttpDriver(WebReader, RenamingDriver):
         # The older file may have the new one's size, so that finding it proves nothing.
         if is_replacing and self.find(old):
             raise TransientError("the server reported success, but has not renamed the file")
+
+    def _is_shared(self, url: Url) -> bool:
+        headers = {"Depth": "0", "Content-Type": "application/xml"}
+        response = self._follow("PROPFIND", url, headers, SHARING_QUESTION)[0]
+        if response.may_pass:
+            raise explained_refusal(response)
+        return response.status == 207 and tells_of_share(response)
+
+    def _write_over(self, partial: Url, shared: Url) -> None:
+        """Nextcloud deletes the file that a MOVE replaces, and its shares with it. A PUT keeps them."""
+        download = self.read(partial)
+        with tempfile.TemporaryFile() as file:
+            file.writelines(download.chunks)
+            info = download.info._replace(size=file.tell())
+            file.seek(0)
+            self.write(shared, iter(lambda: file.read(CHUNK), b""), 0, info)
+        self._delete(partial)
 
     def rename_and_find(self, old: Url, new: Url, replace: bool) -> Info | None:
         there = super().rename_and_find(old, new, replace)

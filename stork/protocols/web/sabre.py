@@ -1,4 +1,4 @@
-"""The reasons that sabre/dav, and so Nextcloud and ownCloud, send with a refusal. The status alone can mislead."""
+"""What sabre/dav, and so Nextcloud and ownCloud, say beyond a status: why they refuse, and what is shared."""
 
 import re
 from html import unescape
@@ -6,6 +6,10 @@ from html import unescape
 from dagman.common.transfer_errors import PermanentError, TransferError, TransientError
 from stork.protocols.web.http_client import Response
 
+SHARING_QUESTION = (
+    b'<?xml version="1.0"?><propfind xmlns="DAV:"><prop><share-types xmlns="http://owncloud.org/ns"/>'
+    b'<is-mount-root xmlns="http://nextcloud.org/ns"/></prop></propfind>'
+)
 _LONGEST_MESSAGE = 300
 
 
@@ -26,6 +30,16 @@ def explained_refusal(response: Response) -> TransferError:
 def got_short_upload(response: Response) -> bool:
     """Of the answer to a PUT: fewer bytes were stored than announced, as after a cut or a limit on the way."""
     return _field(response, "s:exception") == "Sabre\\DAV\\Exception\\BadRequest"
+
+
+def is_sabre_refusal(response: Response) -> bool:
+    return bool(_field(response, "s:exception"))
+
+
+def tells_of_share(response: Response) -> bool:
+    """Of the answer to SHARING_QUESTION: the file itself is shared, by its owner or with us."""
+    facts = response.document()
+    return facts.find(".//{*}share-type") is not None or facts.findtext(".//{*}is-mount-root") == "true"
 
 
 def _field(response: Response, name: str) -> str:

@@ -40,10 +40,12 @@ def path_of(target):
 
 
 class Nextcloud(WebServer):
-    """`files` has None for a folder. What `fault(request)` returns, if anything, is the answer."""
+    """`files` has None for a folder, and `shares` the facts of those that are shared.
+    What `fault(request)` returns, if anything, is the answer."""
 
     def __init__(self):
         self.files, self.fault = dict.fromkeys([HOME, UPLOADS, SHARE]), lambda _: None
+        self.shares = {}
         super().__init__(lambda request: self.fault(request) or self._answer(request))
         self.home = f"webdav://127.0.0.1:{self.port}{HOME}"
 
@@ -89,6 +91,7 @@ class Nextcloud(WebServer):
             return answer(200, self.files[path], last_modified=formatdate(1e9, usegmt=True))
         if method == "MOVE" and new in self.files and headers["overwrite"] == "F":
             return refusal(412)
+        self.shares.pop(new, None)
         self.files = {one: data for one, data in self.files.items() if not f"{one}/".startswith(f"{new}/")}
         if method == "MOVE":
             self.files[new] = self.files.pop(path)
@@ -101,6 +104,7 @@ class Nextcloud(WebServer):
         data = self.files[path]
         facts = "<resourcetype><collection/></resourcetype>"
         facts = facts if data is None else f"<getcontentlength>{len(data)}</getcontentlength>"
+        facts += self.shares.get(path, "<share-types/><is-mount-root>false</is-mount-root>")
         return f"<response><href>{quote(path)}</href><propstat><prop>{facts}</prop></propstat></response>"
 
 
@@ -211,3 +215,15 @@ def test_a_sync_keeps_the_copy_of_a_name_in_latin_1(bare_pool, cloud, tmp_path):
     copy_tree(bare_pool, tmp_path, cloud.home)
     assert cloud.held()["caf\u00e9"] == b"new"
     assert extras(bare_pool, Url.parse(f"{tmp_path}/"), Url.parse(f"{cloud.home}/"), Filters()) == []
+
+
+@pytest.mark.parametrize(
+    "facts",
+    ["", "<share-types><share-type>3</share-type></share-types>", "<is-mount-root>true</is-mount-root>"],
+    ids=["private", "by us", "with us"],
+)
+def test_a_file_that_is_replaced_keeps_its_shares(bare_pool, cloud, tmp_path, facts):
+    cloud.files[f"{HOME}/a"], cloud.shares[f"{HOME}/a"] = b"old", facts
+    copy(bare_pool, tmp_path / "a", f"{cloud.home}/a", verify_checksum=True)
+    assert (cloud.held(), cloud.shares.get(f"{HOME}/a", "")) == ({"a": b"new"}, facts)
+    assert sum(request.method == "PUT" for request in cloud.requests) == 1 + bool(facts)
