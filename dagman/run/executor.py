@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from dagman.backend import HoldCode, Launch
-from dagman.common.full_disk import FullDiskRetry
 from dagman.common.problems import DagmanError, InvalidInput, Problem
 from dagman.condor import rescue
 from dagman.condor.writer import CondorFiles
@@ -25,6 +24,7 @@ from dagman.folder.layout import RunFolder, shown
 from dagman.graph.spec import Kind
 from dagman.job import Job, Resources
 from dagman.journal.file import JournalWriter, records_since
+from dagman.journal.full_disk import FullDiskRetry
 from dagman.journal.redaction import redacted
 from dagman.language.submit.parts.amending import amendments_in
 from dagman.loading.backends import Backends

@@ -9,7 +9,6 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any, cast
 
 from dagman.backend import Event, Launch
-from dagman.common.full_disk import FullDiskRetry
 from dagman.common.problems import DagmanError, InvalidInput, Place, Problem
 from dagman.common.units import plural
 from dagman.engine import facts
@@ -18,6 +17,7 @@ from dagman.engine.engine import Engine
 from dagman.folder.layout import RunFolder, shown
 from dagman.job import Job
 from dagman.journal.file import JournalWriter, LastRun, Survey, time_of_last_decision
+from dagman.journal.full_disk import FullDiskRetry
 from dagman.journal.records import VERSION
 from dagman.journal.resubmit import SITE_BACKEND
 from dagman.loading.backends import Backends

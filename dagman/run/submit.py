@@ -5,7 +5,6 @@ import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from dagman.common.full_disk import FullDiskRetry
 from dagman.common.garbage_collection import without_collection
 from dagman.common.problems import DagmanError, InvalidInput, Place, Problem
 from dagman.common.system_errors import cause_of, explaining_failures
@@ -18,6 +17,7 @@ from dagman.folder.permissions import close_to_outsiders, group_that_may_write, 
 from dagman.journal import history_entry
 from dagman.journal.file import LastRun, Survey, survey
 from dagman.journal.finding import note_run
+from dagman.journal.full_disk import FullDiskRetry
 from dagman.journal.private import is_unreadable, refuse_unreadable_edits
 from dagman.journal.redaction import redacted
 from dagman.journal.summary import RunSummary

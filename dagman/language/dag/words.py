@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
-from dagman.common.masking import masked
 from dagman.common.problems import InvalidInput, Place, Problem, nearest
+from dagman.language.masking import masked
 
 USAGE = {
     "JOB": "JOB name file [DIR folder] [NOOP] [DONE]",

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dagman.common.masking import masked
 from dagman.common.problems import Place, Problem, nearest
+from dagman.language.masking import masked
 from dagman.language.submit.catalogue import treatment
 
 BLANKS = " \t\r\n\f\v"
