@@ -18,7 +18,7 @@ from dagman._backends.worker.client.pool_client import PoolClient
 from dagman._backends.worker.protocol import VERSION, Config, NewerRecords, Task
 from dagman._backends.worker.reports import LAST
 from dagman._backends.worker.system import disks, machine
-from dagman._backends.worker.system.gpus import describe_gpus
+from dagman._backends.worker.system.gpus import describe_gpus, find_gpus
 from dagman.backend import Backend, Context, Event, Launch, Refused, Stopped
 from dagman.common.problems import InvalidInput, Place, Problem
 from dagman.common.versions import newer_format
@@ -31,7 +31,7 @@ class LocalBackend(Backend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         settings = self._settings = read_host_settings(context.settings, "[local]")
-        gpus = None if settings.gpus is None else gpu_ids(settings.gpus, machine.find_gpus)
+        gpus = None if settings.gpus is None else gpu_ids(settings.gpus, find_gpus)
         self._config = settings.config(context, machine.usable_cpus(), machine.usable_memory_mib(), gpus)
         self.queue_length = 120 + 4 * self._config.cpus
         # The tags of the last events that were delivered. Their records are the only evidence of how they ended,
@@ -152,7 +152,7 @@ class LocalBackend(Backend):
         """Looking can take seconds, so it waits until a job asks."""
         asks = job.resources.gpus or "requestgpus" in map(str.lower, job.attributes)
         if asks and self._config.gpus is None:
-            self._configure(self._config._replace(gpus=machine.find_gpus()))
+            self._configure(self._config._replace(gpus=find_gpus()))
         if asks and job.attributes and self._cards is None:
             self._cards = describe_gpus()
             vars(self).pop("_tasks", None)

@@ -126,7 +126,7 @@ def _facts(folder: str, request: "dict[str, Any]") -> "dict[str, object]":
     machine, is_survey = _worker("system.machine"), request["mode"] == "survey"
     return {
         "survey": machine.survey(request["scratch"]),
-        "gpus": machine.find_gpus() if request["find_gpus"] else [],
+        "gpus": _worker("system.gpus").find_gpus() if request["find_gpus"] else [],
         "cards": _worker("system.gpus").describe_gpus() if request["find_gpus"] else [],
         "shared": _sees(request["marker"], request["run_id"]),
         "stages": folder + "/files",

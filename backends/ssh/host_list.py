@@ -11,6 +11,7 @@ from dagman._backends.ssh.settings import Target, read_targets
 from dagman._backends.worker.account.overview import overview
 from dagman._backends.worker.lending.status import describe
 from dagman._backends.worker.system import machine
+from dagman._backends.worker.system.gpus import find_gpus
 from dagman.backend import Context
 from dagman.common.setting_places import only
 from dagman.common.site import Site
@@ -73,7 +74,7 @@ def _ask(session: SshSession) -> dict[str, Any] | TransferError:
 def _facts_here(settings: HostSettings) -> dict[str, Any]:
     return {
         "survey": machine.survey(),
-        "gpus": machine.find_gpus() if settings.gpus is None else [],
+        "gpus": find_gpus() if settings.gpus is None else [],
         "lending": describe(settings.lend, is_guest=False),
         "account": overview(),
     }

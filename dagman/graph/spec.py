@@ -73,3 +73,8 @@ class NodeSpec(NamedTuple):
 
     def script(self, kind: str) -> Script | None:
         return self.pre if kind == "pre" else self.post if kind == "post" else self.hold
+
+
+def category_named(name: str, prefix: str) -> str:
+    """In full, inside the splice whose nodes have that prefix."""
+    return name if name.startswith("+") else prefix + name

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import os
 import time
-from contextlib import suppress
 from typing import Iterable, NamedTuple, Sequence
 
 from ..system import processes
@@ -43,16 +42,10 @@ def run_folder_of(pid: int, run_name: str) -> str:
     return last_word.rpartition(f"/{run_name}.run/")[0]
 
 
-def pid_space() -> str:
-    with suppress(OSError):
-        return os.readlink("/proc/self/ns/pid")
-    return ""
-
-
 class Members:
     def __init__(self, folder: AccountFolder) -> None:
         self._folder = folder
-        self._pid_space = pid_space()
+        self._pid_space = processes.pid_space()
         self._table: list[processes.Process] = []
         self._scanned_at = self._next_scan = 0.0
         # Those not at work, with when they last wrote.

@@ -394,10 +394,7 @@ def _digest(text: str) -> str:
 
 def _pid_space() -> str:
     """Among which processes an id counts. The folder may be shared with other hosts and containers."""
-    namespace = ""
-    with suppress(OSError):
-        namespace = os.readlink("/proc/self/ns/pid")
-    return f"{os.uname().nodename} {namespace}"
+    return f"{os.uname().nodename} {processes.pid_space()}"
 
 
 def _open_private(path: str, flags: int) -> int:

@@ -19,7 +19,7 @@ from ..account.doubt import UntakenRoom, UnusedClaims
 from ..account.entry import Entry, PastUse, Portion, Want, clock
 from ..account.fair_share import FairShare, FreeRoom
 from ..account.folder import find_place, follow_parent
-from ..account.members import ACTIVE, CLAIM_SECONDS, AccountMember, pid_space, run_folder_of
+from ..account.members import ACTIVE, CLAIM_SECONDS, AccountMember, run_folder_of
 from ..account.presence import Presence, own_bounds
 from ..lending.priority import is_lowest
 from ..protocol import Config, Sharing, Task
@@ -41,7 +41,7 @@ class PoolShare:
         self._loop, self._packer, self.demand = loop, packer, demand
         pid = os.getpid()
         identity = processes.identity(pid) or ""
-        self._entry = Entry(name, pid, identity, pid_space(), "", "", "", own_bounds(), Portion())
+        self._entry = Entry(name, pid, identity, processes.pid_space(), "", "", "", own_bounds(), Portion())
         self._written, self._written_at = self._entry, 0.0  # which for a moment may claim more than `_entry`
         self._presence: Presence | None = None
         self._others: list[AccountMember] = []

@@ -11,7 +11,7 @@ from ..job.memory_kills import MemoryKills
 from ..job.runner import Runner
 from ..protocol import Config, Decoder, Task
 from ..reports import InterruptedReport, LastReport, RefusedReport, Report
-from ..system.machine import find_gpus
+from ..system.gpus import find_gpus
 from .packing import Amount, Packer, need_of
 from .waiting_reasons import WaitingReasons
 

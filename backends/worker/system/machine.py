@@ -7,7 +7,6 @@ import os
 from contextlib import suppress
 from typing import Any, Iterator
 
-from .gpus import find_gpus as find_gpus
 from .processes import read_text
 from .processor import features
 

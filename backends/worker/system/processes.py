@@ -77,6 +77,13 @@ def boot_id() -> str:
     return identity(1) or ""
 
 
+def pid_space() -> str:
+    """Among which processes of this host our ids count. A container has its own."""
+    with suppress(OSError):
+        return os.readlink("/proc/self/ns/pid")
+    return ""
+
+
 def mark_of(pid: int) -> str | None:
     return _variable_of(pid, MARK)
 

@@ -26,7 +26,7 @@ from dagman.api.nodes import (
 )
 from dagman.common.paths import is_url
 from dagman.common.problems import did_you_mean
-from dagman.graph.spec import Role
+from dagman.graph.spec import Role, category_named
 
 
 class Builder:
@@ -148,7 +148,9 @@ class Builder:
             self.add_edges(
                 Edges(tuple(map(copies.__getitem__, parents)), tuple(map(copies.__getitem__, children)), weak)
             )
-        self.limits.update({_in_splice(category, prefix): limit for category, limit in other.limits.items()})
+        self.limits.update(
+            {category_named(category, prefix): limit for category, limit in other.limits.items()}
+        )
         return {node.name: copy for node, copy in copies.items()}
 
     def copy(
@@ -248,13 +250,9 @@ def _flat(given: Sequence[object]) -> Iterator[Node]:
             yield each  # type: ignore[misc]
 
 
-def _in_splice(category: str, prefix: str) -> str:
-    return category if category.startswith("+") else prefix + category
-
-
 def _moved(settings: NodeSettings, prefix: str, offset: str) -> NodeSettings:
     spec = settings.spec
-    category = spec.category and _in_splice(spec.category, prefix)
+    category = spec.category and category_named(spec.category, prefix)
     folder = spec.folder if offset == "." else os.path.normpath(os.path.join(offset, spec.folder))
     if (category, folder) == (spec.category, spec.folder):
         return settings

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from dagman.common.problems import InvalidInput, Problem, nearest
 from dagman.graph.model import Graph
-from dagman.graph.spec import NodeSpec, Role
-from dagman.language.dag.settings import ONE_NODE_ONLY, SpecChange, category_named, check_role
+from dagman.graph.spec import NodeSpec, Role, category_named
+from dagman.language.dag.settings import ONE_NODE_ONLY, SpecChange, check_role
 from dagman.language.dag.variables import VariableTable
 from dagman.language.dag.words import DagLine
 

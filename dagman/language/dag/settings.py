@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dagman.graph.spec import Role, Script, Tolerance
+from dagman.graph.spec import Role, Script, Tolerance, category_named
 from dagman.language.dag.words import DagLine
 
 
@@ -40,10 +40,6 @@ def read_change(line: DagLine, category_prefix: str) -> SpecChange:
 
 def read_category(line: DagLine, prefix: str) -> str:
     return category_named(line.word("the category"), prefix)
-
-
-def category_named(name: str, prefix: str) -> str:
-    return name if name.startswith("+") else prefix + name
 
 
 def check_role(line: DagLine, name: str, role: Role) -> None:

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from dagman._backends.worker.system import machine, processes
+from dagman._backends.worker.system import gpus, machine, processes
 
 
 def lay_out(root, files):
@@ -54,7 +54,7 @@ def test_gpus_are_those_granted_or_else_all(tmp_path, monkeypatch, visible, foun
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert machine.find_gpus() == found
+    assert gpus.find_gpus() == found
 
 
 @pytest.mark.parametrize("linux", [processes.LINUX, False], ids=["native", "by ps, as on macOS"])
