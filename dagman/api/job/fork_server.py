@@ -223,11 +223,19 @@ def _report_exits(pool: socket.socket) -> None:
             pool.send(b"usage %d %f %d" % (pid, usage.ru_utime + usage.ru_stime, usage.ru_maxrss))
 
 
+def _nameless_file() -> int:
+    """`tempfile` would import `random`, and conda's builds of Python lack `os.memfd_create`."""
+    path = os.path.join(os.environ["_CONDOR_SCRATCH_DIR"], "printed")
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    os.unlink(path)
+    return descriptor
+
+
 @contextmanager
 def _capturing() -> Iterator[dict[int, bytes]]:
     """Yields what will have been printed, by the number of the stream."""
     printed: dict[int, bytes] = {}
-    captures = {number: os.memfd_create("printed") for number in (1, 2)}
+    captures = {number: _nameless_file() for number in (1, 2)}
     for number, capture in captures.items():
         os.dup2(capture, number)
     yield printed
