@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from itertools import filterfalse
-from operator import is_, itemgetter
+from operator import is_, itemgetter, methodcaller
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
@@ -24,6 +24,15 @@ import cloudpickle
 from dagman.api.errors import refusal, users_frame
 from dagman.api.functions.attributes import changed_attributes
 from dagman.api.functions.data_files import DataFiles, PackageData
+from dagman.api.functions.deferred import (
+    FORWARD_REFERENCE,
+    LAZY_IMPORT,
+    TYPE_ALIAS,
+    settle_annotations,
+    text_of_reference,
+    through_lazy_import,
+    value_of_alias,
+)
 from dagman.api.functions.fingerprint import (
     CACHED_FUNCTION,
     SCALARS,
@@ -31,6 +40,7 @@ from dagman.api.functions.fingerprint import (
     digest_of_plain,
     is_found_by_name,
     is_single_dispatch,
+    make_lazy_imports_of,
     references,
 )
 from dagman.api.functions.modules import Source, home_of_method, is_installed, with_imports
@@ -53,7 +63,7 @@ _SETS_VARIABLES = re.compile(
     rb"environ(\[.*\]\s*=(?!=)|\.(update|setdefault|pop|clear)\b)|del +\S*environ|putenv|load_dotenv"
 )
 # Two copies of one of these do as well as one.
-_CONSTANTS = (str, bytes, tuple, frozenset, type, Enum, PurePath, Node, NodeItem)
+_CONSTANTS = (str, bytes, tuple, frozenset, slice, type, Enum, PurePath, Node, NodeItem)
 _CODE = (FunctionType, BuiltinFunctionType, CodeType, ModuleType)
 
 Slot = int | str | None  # the position or keyword of an argument, or None for the function
@@ -79,6 +89,7 @@ class Piece(NamedTuple):
     versions: Mapping[str, str] = _NOTHING  # of the user's code that a returned value may name
     # Those that the script inherited and the function names; None for a secret.
     variables: Mapping[str, str | None] = _NOTHING
+    has_setups: bool = False  # to unpickle it sets what the script has set, such as an attribute of a module
 
 
 class Call(NamedTuple):
@@ -118,13 +129,30 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.nodes, self._script = nodes, script
         self.classes: list[type] = []
+        self._aliases: set[object] = set()
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Node:
             return value_of_node, (self.nodes.setdefault(obj, len(self.nodes)),)
         if type(obj) is CodeType:
-            # cloudpickle would drop its file, which tracebacks need.
-            return marshal.loads, (marshal.dumps(obj, 2),)
+            return _recipe_of_code(obj)
+        if type(obj) is LAZY_IMPORT:
+            if (value := through_lazy_import(obj)) is obj:
+                raise TypeError(
+                    f"{obj!r} fails in the script. If only jobs can import it, do so in the function"
+                )
+            return _Last([value]).__reduce__()
+        if type(obj) is FORWARD_REFERENCE:
+            return type(obj), (text_of_reference(obj),)
+        if type(obj) is TYPE_ALIAS and obj.__module__ in ("__main__", self._script):
+            # Pickle would name it. It is met a second time only if it contains itself, as no pickle can.
+            value = Any if obj in self._aliases else value_of_alias(obj)
+            self._aliases.add(obj)
+            return _Last([value]).__reduce__()
+        if isinstance(obj, type | FunctionType) and not self._is_importable(obj):
+            settle_annotations(obj)
+            if isinstance(obj, FunctionType):
+                make_lazy_imports_of(obj)
         if home := home_of_method(obj):
             return getattr, (home, obj.__name__)
         if maker := maker_of_unseeded(obj):
@@ -151,6 +179,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _is_importable(self, function: Any) -> bool:
         return function.__module__ not in ("__main__", self._script) and is_found_by_name(function)
+
+
+def _recipe_of_code(code: CodeType) -> tuple[Any, ...]:
+    """cloudpickle would drop its file, which tracebacks need. Later versions of marshal than 2 give bytes that
+    vary with reference counts."""
+    try:
+        return marshal.loads, (marshal.dumps(code, 2),)
+    except ValueError:  # it knows no slices, which are constants since Python 3.14
+        return methodcaller("replace", co_consts=code.co_consts), (code.replace(co_consts=()),)
 
 
 class _Last(list[object]):
@@ -305,6 +342,7 @@ class CallFreezer:
             is_settled=is_settled,
             versions=_versions(fingerprinter, modules),
             variables=use.inherited_variables(references),
+            has_setups=bool(setups or changed),
         )
         self._pieces[piece.data, piece.nodes] = piece
         return piece, pickled

@@ -20,6 +20,16 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import cloudpickle
 
+from dagman.api.functions.deferred import (
+    FORWARD_REFERENCE,
+    LAZY_IMPORT,
+    TYPE_ALIAS,
+    deferred_annotations,
+    make_lazy_imports,
+    text_of_reference,
+    through_lazy_import,
+    value_of_alias,
+)
 from dagman.api.functions.modules import (
     has_drifted,
     home_of_method,
@@ -43,6 +53,7 @@ _SINGLE_DISPATCH = cast(FunctionType, singledispatch(len)).__code__
 _BOOKKEEPING = frozenset(
     {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
     | {"_value2member_map_", "__annotations_cache__", "__annotate_func__", "__static_attributes__"}
+    | {"__classdictcell__"}  # in a named tuple since Python 3.14, with the number of its first line
 )
 _IMPORTERS = frozenset(("import_module", "__import__"))
 # A module's name or its start, as in f"models.{name}".
@@ -106,10 +117,17 @@ def _read(code: CodeType) -> _CodeSummary:
     return _CodeSummary(digest_of_plain(shape), tuple(dict.fromkeys(map(tuple, chains))), tuple(imports))
 
 
+def make_lazy_imports_of(function: FunctionType) -> None:
+    if LAZY_IMPORT and not is_installed(function.__globals__.get("__name__")):
+        for chain in _read(function.__code__).globals:
+            make_lazy_imports(function.__globals__, chain)
+
+
 def references(
     function: FunctionType, attributes: list[tuple[Any, str | None]] | None = None
 ) -> list[object]:
     """All that a function's behaviour rests on. Those that it takes from modules are added to `attributes`."""
+    make_lazy_imports_of(function)
     found: list[object] = [function.__code__, function.__defaults__]
     for mapping in (function.__kwdefaults__, function.__dict__):
         for pair in mapping.items() if mapping else ():
@@ -166,6 +184,8 @@ class Fingerprinter:
         self.met_mutable = False
 
     def digest(self, value: object) -> bytes:
+        if type(value) is LAZY_IMPORT:
+            value = through_lazy_import(value)
         if type(value) is bytes and len(value) >= LARGE and self._store:
             return self._store.segment(value).digest
         if type(value) in SCALARS:
@@ -213,6 +233,14 @@ class Fingerprinter:
             return "cached property", value.func
         if kind is TypeVar:
             return "type variable", value.__name__
+        if kind is TYPE_ALIAS and not is_installed(value.__module__):
+            return "type alias", value_of_alias(value)
+        if kind is FORWARD_REFERENCE:
+            return "forward reference", text_of_reference(value)
+        if (
+            kind is LAZY_IMPORT
+        ):  # which has failed here, so only the text of its module tells what it leads to
+            return "lazy import", *self._of_sources(sorted(self.modules))
         if isinstance(value, ModuleType):
             return self._of_module(value)
         if kind is FunctionType or isinstance(value, type):
@@ -280,6 +308,8 @@ class Fingerprinter:
         for name, member in sorted(vars(kind).items()):
             if name not in _BOOKKEEPING:
                 yield from (name, member)
+        if annotations := deferred_annotations(kind):
+            yield annotations
 
     def _of_module(self, module: ModuleType) -> Iterator[object]:
         """For one that is used in some other way than `module.name`."""
@@ -304,7 +334,7 @@ class Fingerprinter:
             self.met_mutable = True
             return "opaque", kind, getattr(value, "__dict__", None)
         if not isinstance(recipe, str):
-            self.met_mutable |= kind.__module__ != "pathlib"
+            self.met_mutable |= kind.__module__.partition(".")[0] != "pathlib"
             maker, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
             return "object", maker, arguments, state, items and tuple(items), pairs and tuple(pairs)
         module = getattr(value, "__module__", None)

@@ -21,6 +21,7 @@ VERSION = 1
 HEADER = b"dagman %s %d\n"  # "value" or "error", and the version
 _MOST_BYTES_READ = 16 << 20  # of the files that one value names; the others go by size and time
 _MOST_TEXTS_TRIED = 10_000
+_CALL_VARIABLE = "_DAGMAN_CALL"  # tells the children of a call where it is stored
 
 Versions = dict[str, str]  # by "MODULE", "MODULE:NAME" or "file PATH"
 Classes = MutableMapping[str, type]  # those that no import can find, by their fingerprints
@@ -231,7 +232,7 @@ class _Pack:
 
     def __init__(self, path: str, context_offset: int) -> None:
         self.path = os.path.abspath(path)
-        self.context = self.read("", context_offset)
+        self.context_offset, self.context = context_offset, self.read("", context_offset)
         self.modules: dict[str, tuple[str | None, list[str] | None, int]] = self.context["modules"]
         self.classes: Classes = {}
         self.versions_of_parents: Versions = {}
@@ -244,8 +245,9 @@ class _Pack:
             file.seek(offset)
             return pickle.load(file)
 
-    def load(self, pieces: Sequence[tuple[str, int, Sequence[tuple[str, Any]]]]) -> list[Any]:
+    def load(self, own_part: str, group: dict[Any, tuple[str | None, int, Any]]) -> dict[Any, Any]:
         """With one unpickler, so that each piece may refer to the objects of those before it."""
+        pieces = [(own_part if part is None else part, at, sources) for part, at, sources in group.values()]
         records = [self.read(part, offset) for part, offset, _ in pieces]
         loaded: list[Any] = []
 
@@ -263,7 +265,7 @@ class _Pack:
             if classes:
                 self.classes.update(Reader(io.BytesIO(classes), self.classes, value).load())
             loaded.append(reader.load())
-        return loaded
+        return dict(zip(group, loaded, strict=True))
 
     def helper(self, name: str) -> dict[str, Any]:
         """The globals of one of the files beside this one, which only some calls need and so must compile."""
@@ -397,7 +399,8 @@ def main(path: str, context_offset: str, place: str) -> int:
 
 def _call(pack: _Pack, place: str) -> int:
     part, _, offset = place.rpartition(":")
-    target, arguments, groups = pack.read(part, int(offset))
+    target, arguments, groups, _ = pack.read(part, int(offset))
+    os.environ[_CALL_VARIABLE] = pickle.dumps((os.getcwd(), pack.path, pack.context_offset, place)).hex()
     if os.path.exists(target := os.path.abspath(target)):  # from an earlier attempt
         os.unlink(target)
     if sys.version_info[:2] != pack.context["python"]:
@@ -409,8 +412,7 @@ def _call(pack: _Pack, place: str) -> int:
     try:
         loaded: dict[Any, Any] = {}  # by position or keyword, and the function by None
         for group in groups:
-            pieces = [(part if file is None else file, at, sources) for file, at, sources in group.values()]
-            loaded.update(zip(group, pack.load(pieces), strict=True))
+            loaded |= pack.load(part, group)
         called = loaded.pop(None)
         positional, named = pickle.loads(arguments)
         for slot in loaded:
@@ -432,6 +434,23 @@ def _call(pack: _Pack, place: str) -> int:
     return 0
 
 
+def _prepare_child() -> None:
+    """A process that `multiprocessing` starts afresh, as it does by default on macOS and since Python 3.14, runs
+    this file in the script's place. It must get the call's modules, with what the script has set in them."""
+    from contextlib import chdir
+
+    folder, path, context_offset, place = pickle.loads(bytes.fromhex(os.environ[_CALL_VARIABLE]))
+    pack = _Pack(path, context_offset)
+    _prepare(pack)
+    part, _, offset = place.rpartition(":")
+    _, _, groups, with_setups = pack.read(part, int(offset))
+    with chdir(folder):  # which the call may have left
+        for group in groups:
+            if not group.keys().isdisjoint(with_setups):
+                pack.load(part, group)
+    _set_arithmetic(pack.context["arithmetic"])
+
+
 def _dump_value(value: object, file: IO[bytes], pack: _Pack) -> None:
     named = _Named(pack.context["versions"], pack.versions_of_parents)
     try:
@@ -445,3 +464,5 @@ def _dump_value(value: object, file: IO[bytes], pack: _Pack) -> None:
 
 if __name__ == "__main__":
     sys.exit(main(*sys.argv[1:]))
+elif __name__ == "__mp_main__" and _CALL_VARIABLE in os.environ:
+    _prepare_child()

@@ -85,7 +85,8 @@ class PackWriter:
         groups = [{slot: piece} for slot, piece in alone.items()]
         if together:  # the function comes first, with what the script has set for it
             groups.insert(0 if None in together else 1, together)
-        entry = self._paths.value(node)[1], call.arguments, groups
+        with_setups = [slot for slot, piece in ((None, call.function), *call.pieces) if piece.has_setups]
+        entry = self._paths.value(node)[1], call.arguments, groups, with_setups
         return context, self._part, self._part.add(entry), tuple(dict.fromkeys(files))
 
     def _carried_to(self, node: Node, call: Call) -> dict[frozenset[Source], Piece]:

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterable
 from hashlib import blake2b
 from itertools import filterfalse
@@ -28,6 +29,7 @@ _PLACING = (
     *("dag_backend", "max_retr", "priority", "concurrency_", "gpus_", "require_gpus", "nice_user", "notif"),
     *("max_materialize", "max_idle"),
 )
+_THIS_PYTHON = "{}_{}".format(*sys.version_info)
 _UNWRITABLE = re.compile(r"[\0\n\r]|\$(?=\$\()")
 _is_plain_name = re.compile(r"[\w./+=@%-]+", re.ASCII).fullmatch
 
@@ -184,6 +186,8 @@ def _parameters_of(call: Call, settings: NodeSettings) -> dict[str, str]:
     return {
         "function": _short(call.function.digest),
         "arguments": _digest_of_arguments(call),
+        # A stored value may hold byte code, which no other version can run.
+        "Python": _THIS_PYTHON if any(piece.texts for piece in pieces) else "",
         "modules": _short(b"".join(effects)) if effects else "",
         "variables": _short(digest_of_plain(variables)) if variables else "",
         "arithmetic": _short(digest_of_plain(call.arithmetic)) if call.arithmetic else "",
