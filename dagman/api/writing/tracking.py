@@ -29,7 +29,8 @@ _PLACING = (
     *("dag_backend", "max_retr", "priority", "concurrency_", "gpus_", "require_gpus", "nice_user", "notif"),
     *("max_materialize", "max_idle"),
 )
-_THIS_PYTHON = "{}_{}".format(*sys.version_info)
+# Stored results that name no version are of 3.11.
+_THIS_PYTHON = "{}_{}".format(*sys.version_info) if sys.version_info >= (3, 12) else ""
 _UNWRITABLE = re.compile(r"[\0\n\r]|\$(?=\$\()")
 _is_plain_name = re.compile(r"[\w./+=@%-]+", re.ASCII).fullmatch
 
