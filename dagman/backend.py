@@ -52,6 +52,7 @@ class Launch:
     earlier_seconds: float | None = None
     earlier_memory_mib: int | None = None  # likewise, the most that it and like nodes used
     checkpoint_number: int = 0  # the launches of one job share a checkpoint if they have the same
+    inherited_checkpoint: str = ""  # the name of that checkpoint, if a job of an earlier run began it
 
 
 def checkpoint_name(run_id: str, cluster: int, process: int, number: int) -> str:

@@ -85,7 +85,7 @@ def ad_of_survey(survey: Mapping[str, Any], gpus: int, attributes: Mapping[str, 
 def checkpoint_folder(context: Context, launch: Launch) -> str:
     """Where a job's checkpoint is kept between its launches, as this machine sees it."""
     name = checkpoint_name(context.run_id, launch.cluster, launch.process, launch.checkpoint_number)
-    return os.path.join(context.folder, "checkpoints", name)
+    return os.path.join(context.folder, "checkpoints", launch.inherited_checkpoint or name)
 
 
 class Tasks:

@@ -94,6 +94,7 @@ class Engine:
             facts.RunReported: lambda _: None,
             facts.JobsSucceeded: lambda _: None,
             backend.Notice: lambda _: None,
+            facts.CheckpointsKept: lambda _: None,
             facts.CheckpointsRemoved: lambda _: None,
             **dict.fromkeys(facts.ResultFact.__args__, lambda _: None),
             backend.AllocationChanged: self._allocation_changed,

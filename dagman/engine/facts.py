@@ -279,6 +279,17 @@ class CheckpointChosen(NamedTuple):
     parameters: str  # a digest
     number: int = 0  # of those parameters, among the job's
     destination: str = ""
+    node: str = ""  # its full name
+    inherited: str = ""  # the name of the checkpoint, if a job of an earlier run began it
+
+
+class CheckpointsKept(NamedTuple):
+    """As a run ends: a later one may go on from these checkpoints of the node's interrupted jobs."""
+
+    time: float
+    node: str  # its full name
+    names: Sequence[str]
+    attempt: Mapping[str, Any]  # what they were made from, as in `NodeBegan`
 
 
 class CheckpointsRemoved(NamedTuple):
@@ -416,6 +427,7 @@ Fact = (
     | NodeFact
     | Launched
     | CheckpointChosen
+    | CheckpointsKept
     | CheckpointsRemoved
     | JobFact
     | SteeringFact

@@ -140,7 +140,7 @@ class Executor:
 
         self.retry_on_full_disk(self.journal.flush)
         self._has_checkpoints = True
-        return CheckpointKeeper(self.folder, self.started.run_id, self.results.assessor.observer, self.record)
+        return CheckpointKeeper(self.folder, self.started.run_id, self.results, self.record)
 
     def sync_files(self) -> None:
         """Wait until no power cut can undo what is done: before a file or an exit code says that it is."""
@@ -319,7 +319,7 @@ class Executor:
         number, process, _ = map(int, fact.tag.split("."))
         job = self.engine.jobs.clusters[number].jobs[process]
         if job.description.keeps_checkpoints and not (job.cluster.queue and job.cluster.queue.applies_policy):
-            self._checkpoints.choose(job, now)
+            self._checkpoints.choose(job, fact.backend, now)
         try:
             self.outputs.make_way(job, fact.backend)
         except OSError as error:
@@ -398,7 +398,9 @@ class Executor:
             self.retry_on_full_disk(self.journal.flush)
             self.syncer.sync_now()
             if self._has_checkpoints:
-                self._checkpoints.remove_old(now)
+                self._checkpoints.remove_old(
+                    now, is_all_done=not (dag.stop or dag.failures) and dag.wanted is None
+                )
         path = self._write_rescue(dag) if action.rescue else ""
         if succeeded := {
             dag.path + dag.graph.names[node]: each.processes for node, each in dag.succeeded_jobs.items()

@@ -27,6 +27,7 @@ def sample(project):
         "journal-2/chirp-records",
         "journal-2/absent-records",
         "journal-2/data-records",
+        "journal-2/kept-records",
     ],
 )
 def test_every_kind_of_record_keeps_its_fields(file):

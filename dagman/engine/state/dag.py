@@ -140,6 +140,7 @@ class JobState:
     chirped: Mapping[str, str] = MappingProxyType({})  # the attributes that it has set, the latest last
     chirp_updates = 0  # of its live launch
     checkpoint_number = 0  # as in `CheckpointChosen`
+    inherited_checkpoint = ""  # likewise
     has_checkpoint = False  # of that number
     starts_afresh = False  # its next launch has other parameters than its last
     peak_memory_kib = 0
@@ -199,6 +200,7 @@ class JobState:
             submitted.time,
             ready_at=self.entered if self.starts or self.losses or self.holds else cluster.ready_at,
             checkpoint_number=self.checkpoint_number,
+            inherited_checkpoint=self.inherited_checkpoint,
         )
 
 

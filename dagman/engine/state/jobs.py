@@ -132,6 +132,8 @@ def progressed(table: JobTable, job: JobState, fact: Progress) -> None:
 def checkpoint_chosen(table: JobTable, job: JobState, fact: CheckpointChosen) -> None:
     if fact.number != job.checkpoint_number:
         job.checkpoint_number, job.has_checkpoint, job.starts_afresh = fact.number, False, True
+    job.inherited_checkpoint = fact.inherited
+    job.has_checkpoint |= bool(fact.inherited)
 
 
 def checkpointed(table: JobTable, job: JobState, fact: Checkpointed) -> None:

@@ -43,7 +43,11 @@ class NewerParents:
     def first_that_matters(self, node: int, name: str, result: Result) -> str | None:
         """A parent does not matter if its declared outputs came out the same, and the child reads some of them,
         or the parent ran only to make temporary files again."""
-        history, began = self._history, self._history.began(name)
+        return self.first_since(self._history.began(name), node, result)
+
+    def first_since(self, began: int, node: int, result: Result) -> str | None:
+        """Likewise, for a child that began at this place in the journal."""
+        history = self._history
         for parents in self._groups(node):
             for ended, parent in parents:
                 if ended < began:

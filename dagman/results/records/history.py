@@ -88,6 +88,7 @@ class History:
         self._run_ends: dict[int, float] = {}  # by the place in `_runs`
         self.openings: dict[str, LastOpening] = {}  # by path
         self.dropped_for: dict[str, str] = {}  # by node: why it has to run
+        self._dropped_at: dict[str, int] = {}  # by node, until it succeeds
         self.absences: dict[str, list[Absence]] = {}  # by node, since it last ran
         self._open_absences: list[Absence] = []
         self._became: dict[tuple[str, int, int], Stamp] = {}
@@ -201,6 +202,13 @@ class History:
 
     def ended(self, name: str) -> int:
         return self._ended[row] if (row := self._rows.get(name)) is not None else 0
+
+    def is_unfinished_since(self, name: str, offset: int) -> bool:
+        """Whether it has neither succeeded since that place, nor been told to start over, alone or with its sub-DAG."""
+        around = (name[:end] for end, letter in enumerate(f"{name}/") if letter == "/")
+        dropped = max(self._dropped_at.get(each, 0) for each in around)
+        is_unfinished = self.state(name) in (BEGAN, FAILED)
+        return is_unfinished and max(dropped, self.ended(name), self._start_over_around(name)) < offset
 
     def ended_anew(self, name: str) -> int:
         """As `ended`, but for the times that it only made its temporary files again, and all came out the same."""
@@ -329,6 +337,7 @@ class History:
                     self.absences.pop(name, None)
                 if self.dropped_for:
                     self.dropped_for.pop(name, None)
+                    self._dropped_at.pop(name, None)
                 if len(self.openings) > 1 and (inner := self.openings.get(f"{name}/")):
                     inner.starts_over = False
 
@@ -394,7 +403,7 @@ class History:
     def _drop(self, name: str, why: str, offset: int) -> None:
         row = self._rows[name] if name in self._rows else self._add_row(name)
         self._began[row] = self._began[row] or offset
-        self._states[row], self.dropped_for[name] = DROPPED, why
+        self._states[row], self.dropped_for[name], self._dropped_at[name] = DROPPED, why, offset
         if inner := self.openings.get(f"{name}/"):
             inner.starts_over = inner.finished
 

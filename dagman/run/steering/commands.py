@@ -81,7 +81,8 @@ def interpret(engine: Engine, command: Command, now: float, try_edit: TryEdit) -
 
 def rerun(chosen: Chosen, now: float) -> Outcome:
     affected = {dag: with_descendants(dag, nodes) for dag, nodes in chosen.items()}
-    affected = _only(affected, lambda dag, node: dag.nodes.states[node] != WAITING)
+    # A node that a stop has cut short waits again, but would go on from its checkpoint.
+    affected = _only(affected, lambda dag, node: dag.nodes.states[node] != WAITING or node in dag.cut_short)
     discards = sum(
         dag.nodes.states[node] in (DONE, SUBMITTED, POST) for dag, nodes in affected.items() for node in nodes
     )

@@ -12,7 +12,7 @@ until [ -e FOLDER/all.open ]; do [ -e FOLDER/found ] || exit 9; sleep 0.05; done
 """
 
 
-def test_a_job_goes_on_only_with_the_same_parameters_and_a_stop_leaves_no_checkpoint(project):  # noqa: F811
+def test_a_job_goes_on_only_with_the_same_parameters_and_a_stop_leaves_only_the_last(project):  # noqa: F811
     folder, expected = project.folder, []
 
     def then_finds(line):
@@ -35,16 +35,16 @@ def test_a_job_goes_on_only_with_the_same_parameters_and_a_stop_leaves_no_checkp
     then_finds("one from one")
     relaunch("arguments=two")
     then_finds("two from two")
-    assert "A starts afresh" in project.said
+    until(lambda: "A starts afresh" in project.said)
     project.run("rerun", "--yes", "d.dag", "A")
     then_finds("two from two")
     assert len(list(folder.glob("saved/*/*.tar"))) == 3
     project.run("stop", "d.dag")
     assert manager.wait() == 1
-    assert not list(folder.glob("saved/*"))
+    assert len(list(folder.glob("saved/*"))) == 1
 
 
-def test_a_held_job_that_is_given_up_keeps_its_checkpoint_until_the_next_run(lab):  # noqa: F811
+def test_a_held_job_that_is_given_up_keeps_its_checkpoint_for_the_next_run(lab):  # noqa: F811
     lab.write(
         "d.dag",
         "JOB A {\nshell = [ -e state ] && exit 0; touch state; exit 85\ncheckpoint_exit_code = 85\n"
