@@ -100,25 +100,13 @@ def take_runs(notes):
     return runs
 
 
-def test_runs_each_job_once_and_merges(dag_file, notes, dag_submit, tmp_path):
-    dag_submit(dag_file, exits=0)
-    assert (tmp_path / "total.txt").read_text() == TOTAL
-    assert take_runs(notes) == ["add", "square 2", "square 3", "square 4", "square 5"]
-
-
-def test_a_retry_gets_past_a_passing_fault(dag_file, notes, dag_submit, tmp_path):
+def test_it_retries_fails_and_once_mended_runs_only_what_is_left(dag_file, notes, dag_submit, tmp_path):
     (notes / "flaky.3").touch()
-    dag_submit(dag_file, exits=0)
-    assert (tmp_path / "total.txt").read_text() == TOTAL
-    assert take_runs(notes) == ["add", "square 2", "square 3", "square 3", "square 4", "square 5"]
-
-
-def test_fails_and_once_mended_runs_only_what_is_left(dag_file, notes, dag_submit, tmp_path):
     (notes / "broken.4").touch()
-    dag_submit(dag_file, exits=1)
+    assert "cannot square 4" in dag_submit(dag_file, exits=1)
     runs = take_runs(notes)
     assert runs.count("square 4") >= 2  # ezdag's jobs have retries of their own, besides the node's
-    assert [run for run in runs if run != "square 4"] == ["square 2", "square 3", "square 5"]
+    assert [run for run in runs if run != "square 4"] == ["square 2", "square 3", "square 3", "square 5"]
     assert not (tmp_path / "total.txt").exists()
     assert Path(f"{dag_file}.rescue001").read_text().count("\nDONE ") == 3
 
@@ -128,11 +116,7 @@ def test_fails_and_once_mended_runs_only_what_is_left(dag_file, notes, dag_submi
     assert (tmp_path / "total.txt").read_text() == TOTAL
 
 
-def test_a_failure_shows_what_the_job_said(notes, dag_submit, tmp_path):
-    (notes / "broken.4").touch()
-    assert "cannot square 4" in dag_submit(write_with_htcondor_dags(tmp_path), exits=1)
-
-
 def test_the_category_of_htcondor_dags_is_throttled(notes, dag_submit, tmp_path):
     dag_submit(write_with_htcondor_dags(tmp_path), exits=0)
+    assert take_runs(notes) == ["add", "square 2", "square 3", "square 4", "square 5"]
     assert max(map(int, (notes / "at-once").read_text().split())) <= 2

@@ -19,19 +19,9 @@ from tests.conformance.runner import (
     unpack,
 )
 
-JOB = """
--- j.sub --
-executable = j.sh
-arguments = $(JOB)
-queue
--- j.sh --
-#!/bin/sh
-echo "$1" >>ran
-[ ! -e "fail.$1" ]
-"""
-
-# For a PARENT line with several on both sides DAGMan adds a hidden node, which its rescue files name.
-MANY_TO_MANY = """
+# Four parts that do not wait for each other, in each of which one job fails. For a PARENT line with several on both
+# sides DAGMan adds a hidden node, which its rescue files name: the first part fails below one, and the second above.
+FILES = """
 -- d.dag --
 JOB P1 j.sub
 JOB P2 j.sub
@@ -42,29 +32,44 @@ PARENT P1 P2 CHILD C1 C2
 PARENT C1 C2 CHILD Last
 RETRY P1 2 UNLESS-EXIT 9
 RETRY Last 1
-"""
 
-SPLICES = """
--- d.dag --
+JOB Q1 j.sub
+JOB Q2 j.sub
+JOB D1 j.sub
+JOB D2 j.sub
+PARENT Q1 Q2 CHILD D1 D2
+
 SPLICE L part.dag
 SPLICE R part.dag
 PARENT L CHILD R
--- part.dag --
-JOB X j.sub
-JOB Y j.sub
-"""
 
-SUBDAG = """
--- d.dag --
 JOB A j.sub
 SUBDAG EXTERNAL S inner.dag
 JOB B j.sub
 PARENT A CHILD S
 PARENT S CHILD B
+-- part.dag --
+JOB X j.sub
+JOB Y j.sub
 -- inner.dag --
 JOB X j.sub
 JOB Y j.sub
+-- j.sub --
+executable = j.sh
+arguments = $(JOB)
+queue
+-- j.sh --
+#!/bin/sh
+echo "$1" >>ran
+! grep -qxF "$1" broken
+-- broken --
+C2
+Q2
+R+Y
+Y
 """
+BEFORE = "P1 P2 C1 C2   Q1 Q2   L+X L+Y R+X R+Y   A X Y"
+AFTER = "C2 Last   Q2 D1 D2   R+Y   Y B"
 
 
 @pytest.fixture(scope="module")
@@ -96,20 +101,9 @@ def submit(top, player, exits):
 
 
 @pytest.mark.parametrize("first", ["dag", "condor_submit_dag"])
-@pytest.mark.parametrize(
-    ("files", "broken", "before", "after"),
-    [
-        pytest.param(MANY_TO_MANY, "C2", "C1 C2 P1 P2", "C2 Last", id="below-a-join"),
-        pytest.param(MANY_TO_MANY, "P2", "P1 P2", "C1 C2 Last P2", id="above-a-join"),
-        pytest.param(SPLICES, "R+Y", "L+X L+Y R+X R+Y", "R+Y", id="splices"),
-        pytest.param(SUBDAG, "Y", "A X Y", "B Y", id="subdag"),
-    ],
-)
-def test_the_other_manager_runs_only_what_is_left(dagman, top, first, files, broken, before, after):
+def test_the_other_manager_runs_only_what_is_left(dagman, top, first):
     starter, finisher = (Player(), dagman) if first == "dag" else (dagman, Player())
-    unpack(sections(files) | sections(JOB), top / "case")
-    fault = top / "case" / f"fail.{broken}"
-    fault.touch()
-    assert submit(top, starter, exits=1) == before.split()
-    fault.unlink()
-    assert submit(top, finisher, exits=0) == after.split()
+    unpack(sections(FILES), top / "case")
+    assert submit(top, starter, exits=1) == sorted(BEFORE.split())
+    (top / "case" / "broken").write_text("")
+    assert submit(top, finisher, exits=0) == sorted(AFTER.split())

@@ -62,6 +62,7 @@ def test_a_run_whose_manager_was_killed_is_taken_over_and_htcondor_reads_its_log
     assert f"submitted to cluster {cluster}." in printed("condor_submit_dag", "d.dag")
     here.open("all")
     here.run("wait", "d.dag")
+    until(lambda: not processes_in(here.folder), "the manager has written its last lines")
     assert here.ran == {"A": 1, "B": 1} and not (here.folder / "d.dag.lock").exists()
 
     def events(name):
