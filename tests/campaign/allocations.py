@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from tests.backends.slurm.clusters import Cluster, own_cluster
@@ -142,7 +143,11 @@ def _check(cluster: Cluster, folder: Path, size: int) -> Counter:
     for node in nodes.values():
         assert not ledger["twice", node], (folder, node)
         assert 1 <= ledger["end", node] <= ledger["start", node] <= 1 + excused[node], (folder, node)
-    until(lambda: not cluster.call("squeue", "-h"), "no allocation is left", seconds=60)
+    for job_id in cluster.call("squeue", "-h", "-r", "-o", "%i").split():
+        is_over = partial(
+            cluster.has_state, job_id, "COMPLETED", "FAILED", "CANCELLED", "PREEMPTED", "TIMEOUT", None
+        )
+        until(is_over, "no allocation is left", seconds=60)
     until(lambda: not processes_in(folder), f"no process is left in {folder}")
     over = {record["name"]: record.get("reason", "") for record in records if record.get("state") == "over"}
     killed = [f"job {path.name} on " for path in (folder / "killed").iterdir()]

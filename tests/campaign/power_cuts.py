@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from dagman.engine.state.dag import MAX_LOSSES
 from tests.campaign.disk import Disk, write_back
+from tests.campaign.kills import await_takeover
 from tests.campaign.workflow import FLAGS, ledger_of, results_in, starts_in, write_workflow
 from tests.waiting import until
 
@@ -38,11 +39,12 @@ class Plan(NamedTuple):
 def campaign(plan: Plan, top: Path) -> Counter:
     """Raises AssertionError at the first round that breaks a promise, and leaves its image."""
     totals = Counter()
-    while (left := plan.cuts - totals["cuts"]) > 0:
+    # On the local pool, cuts that cost no work have proved little.
+    while (left := plan.cuts - totals["cuts"]) > 0 or (plan.backend == "local" and not totals["repeated"]):
         seed = plan.seed * 10_000 + totals["rounds"]
         disk = Disk(top / str(seed))
         try:
-            totals += _round(plan, disk, seed, min(left, MAX_LOSSES - 1))
+            totals += _round(plan, disk, seed, min(left if left > 0 else plan.cuts, MAX_LOSSES - 1))
         finally:
             disk.unmount()
         shutil.rmtree(top / str(seed))
@@ -66,7 +68,9 @@ def _round(plan: Plan, disk: Disk, seed: int, most_cuts: int) -> Counter:
         local_starts_before = _local_starts(folder, plan.backend)
         manager = _submit(folder, plan.backend, said)
         if totals["cuts"] < most_cuts:
-            _await_takeover(manager, folder, managers_before)
+            await_takeover(manager, folder, managers_before)
+            if must_announce:
+                _await_announcement(manager, said)
             time.sleep(chance.uniform(0, plan.pause))
         else:
             manager.wait(_RUN_SECONDS)
@@ -107,8 +111,8 @@ def _submit(folder: Path, backend: str, said: Path) -> subprocess.Popen:
         )
 
 
-def _await_takeover(manager: subprocess.Popen, folder: Path, managers_before: int) -> None:
-    until(lambda: manager.poll() is not None or _count(folder, "ManagerStarted") > managers_before)
+def _await_announcement(manager: subprocess.Popen, said: Path) -> None:
+    until(lambda: manager.poll() is not None or ANNOUNCEMENT in said.read_text())
 
 
 def _records(folder: Path) -> list[dict]:

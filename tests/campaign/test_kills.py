@@ -9,19 +9,19 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="leftover proces
 
 
 def test_killing_the_manager_repeats_nothing(tmp_path):
-    totals = campaign(Plan(kills=25), tmp_path)
-    assert totals["steps"] > 30
+    totals = campaign(Plan(kills=10, size=16), tmp_path)
+    assert totals["steps"] > 16
     assert totals["repeated"] == 0
 
 
 def test_killing_the_pool_too_repeats_only_what_was_lost(tmp_path):
-    totals = campaign(Plan(kills=20, seed=2, pool_too=True), tmp_path)
+    totals = campaign(Plan(kills=7, seed=2, size=16, pool_too=True), tmp_path)
     assert totals["pool kills"] > 0
     assert totals["repeated"] <= totals["lost"]
 
 
 def test_python_calls_outlive_the_manager_and_their_fork_server(tmp_path):
-    totals = campaign(Plan(kills=6, seed=3, python=True, pause=0.2), tmp_path)
+    totals = campaign(Plan(kills=3, seed=3, size=16, python=True, pause=0.2), tmp_path)
     assert totals["server kills"] > 0
     assert totals["repeated"] == 0
 

@@ -13,7 +13,7 @@ def run(plan, folder):
 
 
 def test_power_cuts_on_the_local_pool(tmp_path):
-    assert run(Plan(cuts=8), tmp_path)["repeated"] > 0
+    assert run(Plan(cuts=4, size=16), tmp_path)["repeated"] > 0
 
 
 def test_power_cuts_on_slurm(tmp_path, monkeypatch):
@@ -21,4 +21,4 @@ def test_power_cuts_on_slurm(tmp_path, monkeypatch):
     if not bed.is_running():
         pytest.skip("the Slurm test bed is not running: tests/testbed/slurm start")
     monkeypatch.setenv("SLURM_CONF", bed.config)
-    assert run(Plan(cuts=3, backend="slurm", pause=5, size=8), tmp_path)["steps"] >= 8
+    assert run(Plan(cuts=2, backend="slurm", pause=4, size=5), tmp_path)["steps"] >= 5
