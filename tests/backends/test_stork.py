@@ -243,20 +243,6 @@ def test_scripts_retry_vars_and_dir(start, web):
     assert Path("sub/events").read_text().count("DAG Node: get") == 2
 
 
-def test_vars_may_name_other_vars_and_the_node(start):
-    put("in/x-get.0")
-    put("a.dag", 'DATA get copy.stork\nVARS get stem="x-$(JOB)" from="in/$(stem).$(RETRY)"')
-    finish(start("a.dag"))
-    assert tree("out") == {"get": b"content"}
-
-
-def test_a_misspelt_attribute_is_told_once(start):
-    put("a")
-    put("copy.stork", COPY.replace("max_retry", "max_rerty"))
-    put("a.dag", 'DATA x copy.stork\nDATA y copy.stork\nVARS ALL_NODES from="a"')
-    assert finish(start("a.dag")).count("Did you mean max_retry?") == 1
-
-
 def test_priority_orders_transfers_within_the_queue(start, web):
     put("dagman.toml", "[stork]\nmax_transfers = 1")
     nodes = {"plain": 0, "low": -5, "high": 9, "middle": 3}
@@ -268,12 +254,16 @@ def test_priority_orders_transfers_within_the_queue(start, web):
     assert web.asked_for() == ["high", "middle", "plain", "low"]
 
 
-def test_a_category_limits_its_data_nodes(start):
-    put("a")
-    nodes = "".join(f"DATA n{number} copy.stork\n" for number in range(4))
-    put("a.dag", f'{nodes}VARS ALL_NODES from="a"\nCATEGORY ALL_NODES wan\nMAXJOBS wan 1')
-    finish(start("a.dag"))
-    assert re.findall(r"(?m)^00([05]) ", Path("events").read_text()) == ["0", "5"] * 4
+def test_vars_name_other_vars_a_category_limits_data_nodes_and_a_misspelling_is_told_once(start):
+    for node in "abc":
+        put(f"in/x-{node}.0", node)
+    put("copy.stork", COPY.replace("max_retry", "max_rerty"))
+    nodes = "".join(f"DATA {node} copy.stork\n" for node in "abc")
+    variables = 'VARS ALL_NODES stem="x-$(JOB)" from="in/$(stem).$(RETRY)"'
+    put("a.dag", f"{nodes}{variables}\nCATEGORY ALL_NODES wan\nMAXJOBS wan 1")
+    assert finish(start("a.dag")).count("Did you mean max_retry?") == 1
+    assert tree("out") == {node: node.encode() for node in "abc"}
+    assert re.findall(r"(?m)^00([05]) ", Path("events").read_text()) == ["0", "5"] * 3
 
 
 def test_a_rescued_run_repeats_no_transfer_and_finds_its_lot(start, web):
@@ -367,7 +357,9 @@ def write_staging_with_lots(fields):
     for step, request in requests.items():
         lot = 'reserve_id = "$(field)";' * (step in ("reserve", "fetch", "release"))
         Path(f"{step}.stork").write_text(f"[ {request}; {lot} ]")
-    Path("sort.sub").write_text("shell = sort -o scratch/$(field)/sorted scratch/$(field)/raw\nqueue\n")
+    Path("sort.sub").write_text(
+        "shell = sort -o scratch/$(field)/sorted scratch/$(field)/raw; until [ -e gate ]; do sleep 0.1; done\nqueue\n"
+    )
     Path("dagman.toml").write_text('[stork.quotas]\nscratch = "4 MB"\n')
     subprocess.run([EXAMPLE / "archive.sh", *fields], check=True)
     steps, lines = ("reserve", "fetch", "sort", "store", "clean", "release"), []
@@ -383,11 +375,16 @@ def write_staging_with_lots(fields):
 
 @pytest.mark.parametrize("flags", [[], ["-maxidle", "1"]])
 def test_staging_with_lots_never_holds_more_than_its_space(start, flags):
-    write_staging_with_lots(["north", "south", "east", "west"])
-    manager, most = start("staging.dag", *flags), 0
+    write_staging_with_lots(["north", "south", "east"])
+    manager = start("staging.dag", *flags)
+    try:
+        until(lambda: len(list(Path().glob("scratch/*/raw"))) >= 2)
+        most = bytes_at_once("scratch")
+    finally:
+        put("gate")
     while manager.poll() is None:
         most = max(most, bytes_at_once("scratch"))
-        time.sleep(0.002)
+        time.sleep(0.02)
     finish(manager)
     archive = tree("archive")
     assert tree("results") == {name: b"".join(sorted(raw.splitlines(True))) for name, raw in archive.items()}

@@ -111,7 +111,7 @@ def test_attributes_show_in_status_stay_private_and_outlive_the_manager(project)
     project.start()
     until(lambda: (project.folder / "log").exists() and " before\n" in (project.folder / "log").read_text())
     until(lambda: 'Token = "swordfish"' in project.run("status"))
-    assert "A could not set the attribute Phase: warming up is no ClassAd expression" in project.said
+    until(lambda: "A could not set the attribute Phase: warming up is no ClassAd expression" in project.said)
     assert (
         "swordfish" not in project.journal.read_text() + (project.journal.parent / "status.json").read_text()
     )

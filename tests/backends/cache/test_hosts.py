@@ -16,7 +16,6 @@ from tests.campaign.shared_url import damage
 def test_a_later_run_goes_to_the_host_that_has_its_file(drive, unshared, tmp_path, monkeypatch):  # noqa: F811
     sent, send = [], file_stream.send
     monkeypatch.setattr(file_stream, "send", lambda *words, **more: sent.append(send(*words, **more)))
-    monkeypatch.setattr("dagman._backends.pools.pool_set._GATHER_SECONDS", 120)
     server, folder = unshared[0], Path(tempfile.mkdtemp(dir=unshared[1]))
     hosts = {name: {"cache": str(tmp_path / name), "cpus": 3} for name in ("node1", "node2")}
     (folder / "big").write_bytes(os.urandom(1 << 20))

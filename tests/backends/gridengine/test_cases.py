@@ -14,6 +14,7 @@ def batch(request, grid_engine_bed, tmp_path_factory):
         yield batch
 
 
-@each_case([CASES / f"{name}.case" for name in SAMPLE.split()], group="gridengine-cases")
+# The other half is played packed.
+@each_case([CASES / f"{name}.case" for name in SAMPLE.split()[::2]], group="gridengine-cases")
 def test_case(case, batch):
     batch.check(case)

@@ -86,7 +86,7 @@ def test_qdel_by_the_user_ends_the_program_and_fails_the_launch(grid_engine):
 def test_a_cancel_sends_the_jobs_own_signal(grid_engine):
     driver = grid_engine()
     script = f"trap 'echo HUP >{driver.path('got')}; exit' HUP; {driver.gate('gate')}"
-    launch = driver.launch(script, supervision=Supervision(kill_signal=1))
+    launch = driver.launch(script, supervision=Supervision(kill_signal=1, kill_grace_seconds=600))
     driver.submit(launch)
     driver.until(lambda: driver.lines("gate.ran"))
     driver.backend.cancel([launch.tag])

@@ -72,7 +72,7 @@ class Tools:
         (self.home / "new.fault").rename(self.home / f"{name}.fault")
 
     def mend(self, name):
-        (self.home / f"{name}.fault").unlink()
+        self.spoil(name, 'real "$@"')  # a call may have found the file, and be about to read it
 
     def calls(self, name):
         path = self.home / "tools-called"

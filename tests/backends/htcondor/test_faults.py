@@ -40,7 +40,7 @@ def notices():
 
 
 @pytest.fixture
-def driver(folder, notices):
+def driver(folder, tools, notices):
     class Overheard(HTCondorBackend):
         def emit(self, *events):
             notices.extend(event.text for event in events if isinstance(event, Notice))
@@ -48,8 +48,8 @@ def driver(folder, notices):
 
     driver = Driver(lambda context: Overheard(context._replace(settings={"check_interval": 1})), folder, 120)
     yield driver
-    for fault in folder.glob("*.fault"):
-        fault.unlink()
+    for fault in list(folder.glob("condor_*.fault")):
+        tools.mend(fault.stem)
     driver.finish()
 
 

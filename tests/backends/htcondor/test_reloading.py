@@ -36,7 +36,9 @@ def test_only_the_failed_job_and_the_new_node_are_submitted(folder):
     unpack(sections(FILES), folder)
     dag("submit", "--backend", "htcondor", "--detach", "d.dag")
     try:
-        until(lambda: dag("status", "--state", "failed") and "K" in ran(), "A has failed, and K runs")
+        journal = folder / "d.dag.run/journal"
+        until(lambda: journal.exists() and '"e":"NodeFailed"' in journal.read_text(), "A has failed")
+        until(lambda: "K" in ran())
         (folder / "mended").touch()
         (folder / "d.dag").write_text("JOB N gated.sub\n" + (folder / "d.dag").read_text())
         assert "1 node to run again. 1 node added." in dag("rerun")

@@ -78,7 +78,7 @@ class Run:
 def run(folder, tools):
     run = Run(folder, tools)
     yield run
-    if run.manager:
+    if run.manager and run.manager.poll() is None:
         run.dag("stop")
         run.exit_code()
 
@@ -116,7 +116,9 @@ def test_hold_release_and_a_killed_manager_leave_it_the_same_job(run):
     job = run.in_queue("ClusterId", "JobBatchName", "DAGNodeName")
     assert job.split()[1:] == ["d.dag", "A"]
     run.steer("hold", "A")
+    until(lambda: '"e":"HeldThere"' in (run.folder / "d.dag.run/journal").read_text(), "the pool confirms it")
     until(lambda: run.in_queue("JobStatus", "HoldReasonCode") == "5 1")
+    until(lambda: "0 of 1 done: 1 held" in run.dag("status").stdout)
     run.steer("release", "A")
     until(lambda: len(run.lines("ran")) == 2)
     run.manager.kill()
@@ -154,6 +156,15 @@ def test_a_hold_shows_with_its_reason_and_an_edit_reaches_the_job(run):
     run.steer("release", "A")
     assert run.exit_code() == 0
     assert run.lines("out") == ["mended"]
+
+
+def test_a_release_takes_up_the_edited_submit_file(run):
+    run.start(LACKS_INPUT)
+    until(lambda: any(line.startswith("held") for line in run.lines("said")))
+    (run.folder / "other").write_text("mended")
+    (run.folder / "j.sub").write_text((run.folder / "j.sub").read_text().replace("data", "other"))
+    run.steer("release", "A")
+    assert (run.exit_code(), run.lines("out")) == (0, ["mended"])
 
 
 def test_a_hold_that_nothing_will_clear_ends_a_run_in_the_foreground(run):

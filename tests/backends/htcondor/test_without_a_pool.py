@@ -280,6 +280,10 @@ class Pool:
         (self.tools / "new").chmod(0o755)
         (self.tools / "new").rename(self.tools / name)
 
+    def ends(self):
+        with open(self.log, "a") as log:
+            log.write(TERMINATED)
+
     def logs(self, event):
         return f"printf '%s' '{event}' >>'{self.log}'"
 
@@ -330,7 +334,7 @@ def test_a_hold_is_given_again_until_it_is_seen(running, answer, cause):
 def test_an_end_is_told_only_after_its_files_are_synced(running, monkeypatch):
     synced = threading.Event()
     monkeypatch.setattr(disks, "sync", lambda *_, **__: synced.set())
-    running.log.write_text(SUBMITTED + EXECUTING + TERMINATED)
+    running.ends()
     running.next(Ended)
     assert synced.is_set()
 
@@ -340,7 +344,7 @@ def test_a_job_whose_files_the_disk_lost_runs_again(running, monkeypatch):
         raise OSError(errno.EIO, "Input/output error", "/data")
 
     monkeypatch.setattr(disks, "sync", fail)
-    running.log.write_text(SUBMITTED + EXECUTING + TERMINATED)
+    running.ends()
     assert running.next(Interrupted).how == "lost"
     assert Ended not in running.kinds()
 
@@ -434,7 +438,7 @@ def test_a_submit_that_cannot_work_fails_its_job_and_no_other(impatient, running
     refused = running.next(Refused)
     assert (refused.tag, cause in refused.reason) == ("2.0.1", True)
     assert "private" not in str(running.told)
-    running.log.write_text(SUBMITTED + EXECUTING + TERMINATED)
+    running.ends()
     assert running.next(Ended).code == 3
     assert Interrupted not in running.kinds()
 

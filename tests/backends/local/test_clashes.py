@@ -1,6 +1,7 @@
 """No file is destroyed, or laid open, by what a job brings in and sends out."""
 
 import os
+from itertools import product
 
 import pytest
 
@@ -188,21 +189,16 @@ def test_an_input_that_is_changed_at_once_and_keeps_its_size_comes_back(driver):
     assert driver.lines("data") == ["new"]
 
 
-@pytest.mark.parametrize("sandbox", [False, True])
-@pytest.mark.parametrize("stream", ["output", "error"])
-@pytest.mark.parametrize("way", ["data", "link", "hard", "job1.sh"])
-def test_a_stream_does_not_truncate_what_the_job_reads(driver, sandbox, stream, way):
+def test_a_stream_does_not_truncate_what_the_job_reads(driver):
     write(driver, {"data": "kept"})
     (driver.folder / "link").symlink_to("data")
     os.link(driver.folder / "data", driver.folder / "hard")
-    reads = (
-        {"transfer": Transfer(sandbox=True, inputs=("data",))}
-        if sandbox
-        else {"input": str(driver.folder / "data")}
-    )
-    last = driver.run("true", **reads, **{stream: str(driver.folder / way)})
-    assert_held(last, HoldCode.CANNOT_OPEN_OUTPUT, f"`{stream}`", "which the job reads")
-    assert (driver.lines("data"), driver.lines("job1.sh")) == (["kept"], ["#!/bin/sh", "true"])
+    program = driver.launch("true").job.executable
+    readers = {"transfer": Transfer(sandbox=True, inputs=("data",))}, {"input": str(driver.folder / "data")}
+    for reads, stream, way in product(readers, ("output", "error"), ("data", "link", "hard", "job1.sh")):
+        last = driver.run(executable=program, **reads, **{stream: str(driver.folder / way)})
+        assert_held(last, HoldCode.CANNOT_OPEN_OUTPUT, f"`{stream}`", "which the job reads")
+        assert (driver.lines("data"), driver.lines("job1.sh")) == (["kept"], ["#!/bin/sh", "true"])
 
 
 def test_checkpoint_files_that_would_share_a_name_hold_the_job(driver):

@@ -18,6 +18,8 @@ from dagman.backend import HoldCode, Refused, Stopped
 from dagman.job import Container, Resources, Transfer
 from tests.backends.local.pools import is_alive, pid_in
 
+# A kill for memory anywhere on the machine is laid on each container of Podman or Docker that ends just then.
+pytestmark = apart_from_memory_kills = pytest.mark.xdist_group("memory-kills")
 needs_apptainer = pytest.mark.skipif(not shutil.which("apptainer"), reason="apptainer is not on PATH")
 
 

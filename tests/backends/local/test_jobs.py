@@ -182,17 +182,19 @@ def test_time_limits(driver, limit, code):
     assert (type(stopped), stopped.code) == (Stopped, code)
 
 
-def test_the_kill_signal_comes_first_and_kill_after_the_grace(driver):
-    supervision = Supervision(kill_signal=signal.SIGUSR1, kill_grace_seconds=2)
-    launch = driver.launch(
-        "trap ': >got' USR1; echo $$ >pid; while :; do sleep 0.05; done", supervision=supervision
-    )
-    driver.submit(launch)
-    pid = pid_in(driver, "pid")
-    driver.backend.cancel([launch.tag])
-    assert driver.wait_for(launch, Interrupted).how == "cancelled"
+def test_a_jobs_own_signal_comes_first_and_kill_after_its_own_grace(pool):
+    driver = pool(kill_grace=600)
+    for name, trap, grace in (("obedient", ": >got; exit", 600), ("deaf", "", 0.1)):
+        launch = driver.launch(
+            f"trap '{trap}' USR1; echo $$ >{name}; while :; do sleep 0.05; done",
+            supervision=Supervision(kill_signal=signal.SIGUSR1, kill_grace_seconds=grace),
+        )
+        driver.submit(launch)
+        pid = pid_in(driver, name)
+        driver.backend.cancel([launch.tag])
+        assert driver.wait_for(launch, Interrupted).how == "cancelled"
+        assert not is_alive(pid)
     assert (driver.folder / "got").exists()
-    assert not is_alive(pid)
 
 
 @pytest.mark.parametrize("way", ["", pytest.param("setsid", marks=linux_only)])

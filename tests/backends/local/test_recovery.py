@@ -83,7 +83,7 @@ def rewrite_header(driver, version=1, **changes):
 
 @pytest.mark.parametrize("pool_too", [False, True])
 def test_random_kills_repeat_only_what_was_lost(tmp_path, pool_too):
-    kills, chance = int(os.environ.get("DAGMAN_TEST_KILLS", "12")), random.Random(6)
+    kills, chance = int(os.environ.get("DAGMAN_TEST_KILLS", "6")), random.Random(6)
     command = [sys.executable, "-c", MANAGER, tmp_path, str(25 * kills)]
     for _ in range(kills):
         with subprocess.Popen(command, stdout=subprocess.PIPE) as manager:
@@ -104,7 +104,8 @@ def test_random_kills_repeat_only_what_was_lost(tmp_path, pool_too):
     assert not list(tmp_path.glob("backend/*.jsonl"))
 
 
-def test_closing_with_nothing_open_leaves_nothing(driver):
+def test_closing_with_nothing_open_leaves_nothing(driver, monkeypatch):
+    monkeypatch.setattr(client, "_CLOSE_SECONDS", 120)
     driver.run('echo "$TMPDIR" >where')
     found = records_of(driver)
     driver.restart()

@@ -15,9 +15,12 @@ from dagman._backends.worker.system import machine, processes
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Started, Stopped
 from dagman.job import Supervision, Transfer
 from tests.backends.local.pools import is_alive, pid_in, records_of
+from tests.backends.local.test_containers import apart_from_memory_kills
 from tests.backends.local.test_hooks import shell
 
-LIMIT = 2.0
+LIMIT = 1.0
+# Time limits for a job that has to end within one. The next is tried only if the machine was too slow for that.
+EVER_LONGER = (LIMIT, 5, 40)
 LIMITS = [("execute_seconds", HoldCode.EXECUTE_DURATION), ("job_seconds", HoldCode.JOB_DURATION)]
 
 
@@ -34,8 +37,7 @@ def suspended(driver):
 def start(driver, then="", **fields):
     launch = driver.launch(f"{driver.gate('gate')}; {then}", **fields)
     driver.submit(launch)
-    driver.wait_for(launch, Started)
-    return launch, pid_in(driver, "gate.ran")
+    return launch, int(driver.wait_for(launch, Started).backend_id)
 
 
 def let_end(driver, pid):
@@ -59,13 +61,6 @@ def test_an_exit_code_that_means_success_still_needs_its_outputs(driver):
         ({"transfer": Transfer(sandbox=True, destination="/dev/null/there")}, "cannot transfer"),
         ({"attributes": shell("Post", "exit 1") | {"SuccessPostExitCode": "0"}}, "+PostCmd"),
         ({"attributes": {"PostCmd": '"/absent"'}}, "+PostCmd"),
-        (
-            {
-                "attributes": shell("Post", "exec /bin/sleep 600"),
-                "supervision": Supervision(job_seconds=LIMIT),
-            },
-            "allowed_job_duration",
-        ),
     ],
 )
 def test_what_goes_wrong_after_a_failure_comes_second(driver, fields, later):
@@ -75,18 +70,36 @@ def test_what_goes_wrong_after_a_failure_comes_second(driver, fields, later):
     assert later in ended.reason
 
 
+def test_a_time_limit_that_is_met_after_a_failure_comes_second(driver):
+    hook = shell("Post", ": >began; exec /bin/sleep 600")
+    for seconds in EVER_LONGER:
+        supervision = Supervision(job_seconds=seconds)
+        ended = driver.run("echo the cause >&2; exit 3", attributes=hook, supervision=supervision)
+        if (driver.folder / "began").exists():
+            break
+    assert (type(ended), ended.code, ended.stderr) == (Ended, 3, "the cause")
+    assert ended.reason.startswith("exit 3") and "allowed_job_duration" in ended.reason
+
+
 @pytest.mark.parametrize("limit", dict(LIMITS))
 def test_a_job_that_ended_in_time_is_done_however_late_the_pool_looks(driver, limit):
-    launch, pid = start(
-        driver,
-        f"head -c {2 * FEW_BYTES} /dev/zero >result",
-        supervision=Supervision(**{limit: LIMIT}),
-        transfer=Transfer(sandbox=True),
-    )
-    with suspended(driver):
-        let_end(driver, pid)
-        time.sleep(LIMIT)
-    ended = driver.last(launch)
+    driver.run()  # so that the pool's own start takes none of the time
+    for seconds in EVER_LONGER:
+        (driver.folder / "gate").unlink(missing_ok=True)
+        deadline = time.monotonic() + seconds
+        launch, pid = start(
+            driver,
+            f"head -c {2 * FEW_BYTES} /dev/zero >result",
+            supervision=Supervision(**{limit: seconds}),
+            transfer=Transfer(sandbox=True),
+        )
+        with suspended(driver):
+            let_end(driver, pid)
+            if was_in_time := time.monotonic() < deadline:
+                time.sleep(seconds)
+        ended = driver.last(launch)
+        if was_in_time:
+            break
     assert (type(ended), ended.code) == (Ended, 0)
     assert (driver.folder / "result").stat().st_size == 2 * FEW_BYTES
 
@@ -151,6 +164,7 @@ def confine():
     group.rmdir()
 
 
+@apart_from_memory_kills
 def test_a_job_whose_child_the_kernel_killed_for_memory_is_held_and_no_other(confine, driver):
     confine(inside=True)
     try:
@@ -172,6 +186,7 @@ def test_a_job_whose_child_the_kernel_killed_for_memory_is_held_and_no_other(con
     assert (type(driver.last(bystander)), type(driver.run())) == (Ended, Ended)
 
 
+@apart_from_memory_kills
 @pytest.mark.parametrize("form", ["exec {}", "{} | cat"])
 def test_a_large_job_is_not_held_for_the_memory_kill_of_the_job_beside_it(confine, driver, form):
     confine(inside=True)

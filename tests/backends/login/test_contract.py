@@ -1,7 +1,8 @@
 import pytest
 
 from dagman._backends.pools.staging import HostStaging
-from dagman.testing import BackendContract, Driver
+from dagman.testing import Driver
+from tests.backends.short_contract import ShortContract
 
 
 @pytest.fixture(scope="module")
@@ -9,13 +10,13 @@ def login_node(new_login_node):
     return new_login_node()
 
 
-class TestLoginWithASharedFolder(BackendContract):
+class TestLoginWithASharedFolder(ShortContract):
     @pytest.fixture
     def make_backend(self, login_node):
         return login_node.make_backend
 
 
-class TestLoginWithStaging(BackendContract):
+class TestLoginWithStaging(ShortContract):
     """The contract's jobs write to the test's folder, which the test bed's nodes do see."""
 
     @pytest.fixture
@@ -23,10 +24,12 @@ class TestLoginWithStaging(BackendContract):
         return lambda context: login_node.make_backend(context, shared_filesystem=False)
 
 
-class TestPackedWithStaging(TestLoginWithASharedFolder):
+class TestPackedWithStaging(ShortContract):
     @pytest.fixture
     def make_backend(self, login_node):
-        return lambda context: login_node.make_backend(context, shared_filesystem=False, pack="always")
+        return lambda context: login_node.make_backend(
+            context, shared_filesystem=False, pack="always", pack_cpus=3
+        )
 
 
 def test_a_launch_whose_files_were_still_on_their_way_is_unsent_after_a_restart(

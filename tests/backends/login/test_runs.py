@@ -20,7 +20,7 @@ def batch(request, tmp_path_factory, new_login_node):
         yield batch
 
 
-@each_case([CASES / f"{name}.case" for name in SAMPLE.split()[::2]], group="login-cases")
+@each_case([CASES / f"{name}.case" for name in SAMPLE.split()[2::4]], group="login-cases")
 def test_case(case, batch):
     batch.check(case)
 

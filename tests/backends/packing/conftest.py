@@ -1,6 +1,7 @@
 """Most of packing is the same on any batch system, so it is tested on the toy one, which has no queue to wait in."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,44 @@ def drive(tmp_path):
 @pytest.fixture
 def toy(toy_system, drive):  # noqa: F811
     return lambda **settings: drive(ToyBackend, **settings)
+
+
+class PoolClock:
+    """A `python` for the settings, whose clock the test can put forward. So no test races with a short time."""
+
+    _PROGRAM = """#!/bin/sh
+shift 2
+exec {python} -I -S -c '
+import os, signal, sys, time
+time.monotonic = lambda real=time.monotonic: real() + int(os.readlink("{link}"))
+del sys.argv[0]
+sys.path.insert(0, sys.argv[0])
+from worker.batch import allocation_pool
+{code}
+from worker.main import main
+main()
+' "$@"
+"""
+
+    def __init__(self, folder):
+        self._program, self._link = folder / "python", folder / "seconds-ahead"
+        self.put_forward(0)
+
+    def python(self, code=""):
+        """The worker runs this code first."""
+        self._program.write_text(self._PROGRAM.format(python=sys.executable, link=self._link, code=code))
+        self._program.chmod(0o755)
+        return str(self._program)
+
+    def put_forward(self, seconds):
+        draft = self._link.with_name("draft")
+        draft.symlink_to(str(seconds))
+        draft.replace(self._link)
+
+
+@pytest.fixture
+def clock(tmp_path):
+    return PoolClock(tmp_path)
 
 
 @pytest.fixture

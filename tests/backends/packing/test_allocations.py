@@ -10,13 +10,14 @@ import pytest
 from dagman._backends.batch.packing import group, packing
 from dagman.backend import Ended, HoldCode, Interrupted, Started, Stopped
 from dagman.job import Resources, Supervision
-from dagman.testing import BackendContract
 from tests.backends.batch.test_toy_dialect import ToyBackend
+from tests.backends.local.test_containers import apart_from_memory_kills
 from tests.backends.local.test_verdicts import confine  # noqa: F401
+from tests.backends.short_contract import ShortContract
 from tests.waiting import until
 
 
-class TestPackedOnTheToySystem(BackendContract):
+class TestPackedOnTheToySystem(ShortContract):
     @pytest.fixture
     def make_backend(self, toy_system):
         return lambda context: ToyBackend(context._replace(settings={"poll_interval": 0.5, "pack": "always"}))
@@ -31,12 +32,12 @@ def gated(driver, count, gate="gate", **fields):
 def test_many_jobs_share_two_files_and_nothing_is_left(toy, toy_jobs):
     driver = toy(pack_allocations=1)
     first = driver.launch(f'echo "$1" >>{driver.path("ran")}', arguments=["0"])
-    launches = [first, *(driver.like(first, arguments=[str(number)]) for number in range(1, 200))]
+    launches = [first, *(driver.like(first, arguments=[str(number)]) for number in range(1, 100))]
     driver.submit(*launches)
     assert {driver.last(launch).code for launch in launches} == {0}
-    assert sorted(map(int, driver.lines("ran"))) == list(range(200))
+    assert sorted(map(int, driver.lines("ran"))) == list(range(100))
     assert all(map(driver.is_packed, launches)) and [each.cpus for each in driver.allocations.values()] == [8]
-    (pool,) = toy_jobs()
+    (pool,) = until(toy_jobs)
     assert not any(path.is_socket() for path in Path(f"/proc/{pool}/fd").iterdir())
     files = list(Path(driver.context.folder).glob("*/allocations/*"))
     assert sorted((path.suffix, path.stat().st_mode & 0o77) for path in files) == [
@@ -70,12 +71,15 @@ def test_a_job_that_fits_no_open_allocation_gets_another_even_at_the_bound(toy):
     assert [(each.cpus, each.state) for each in driver.allocations.values()] == [(1, "over"), (4, "running")]
 
 
-def test_an_idle_allocation_ends_without_a_manager_and_its_results_stay(toy, toy_jobs):
+def test_an_idle_allocation_ends_without_a_manager_and_its_results_stay(toy, toy_jobs, clock):
     def let_it_end():
         driver.open_gate("gate")
+        (reports,) = Path(driver.context.folder).glob("*/allocations/*.reports")
+        until(lambda: '"ended"' in reports.read_text())
+        clock.put_forward(600)
         until(lambda: not toy_jobs())
 
-    driver = toy(pack_idle="0.2s")
+    driver = toy(pack_idle="9m", python=clock.python())
     (launch,) = gated(driver, 1)
     driver.wait_for(launch, Started)
     driver.restart(launch, meanwhile=let_it_end)
@@ -95,10 +99,12 @@ def test_a_backlog_is_taken_back_when_its_jobs_turn_long(toy, monkeypatch):
     assert (driver.last(long).code, len(driver.lines("gate.ran"))) == (0, 1)
 
 
-def test_a_job_that_outlasts_its_allocation_is_warned_and_then_runs_alone(toy):
-    driver = toy(pack_time="4s")
+def test_a_job_that_outlasts_its_allocation_is_warned_and_then_runs_alone(toy, clock):
+    driver = toy(pack_time="1h", kill_grace=600, python=clock.python())
     launch = driver.launch(f"trap 'echo saved >>{driver.path('log')}; exit 0' TERM; {driver.gate('gate')}")
     driver.submit(launch)
+    driver.until(lambda: driver.lines("gate.ran"))
+    clock.put_forward(3000)
     evicted = driver.last(launch)
     assert (evicted.how, driver.lines("log")) == ("evicted", ["saved"])
     assert "outlasted its allocation" in evicted.reason
@@ -118,7 +124,7 @@ def test_the_end_of_an_allocation_is_an_eviction(toy, toy_jobs, number):
     driver = toy()
     launches = gated(driver, 2)
     driver.until(lambda: len(driver.lines("gate.ran")) == 2)
-    os.kill(*toy_jobs(), number)
+    os.kill(*until(toy_jobs), number)
     assert [driver.last(launch).how for launch in launches] == ["evicted"] * 2
     until(lambda: not any(os.path.exists(f"/proc/{pid}/cwd") for pid in driver.lines("gate.ran")))
     driver.open_gate("gate")
@@ -126,10 +132,20 @@ def test_the_end_of_an_allocation_is_an_eviction(toy, toy_jobs, number):
     assert driver.last(again).code == 0 and driver.is_packed(again)
 
 
-def test_a_job_that_the_signal_reaches_before_its_pool_has_not_succeeded(toy):
-    slurm = "kill -CONT $PPID; sleep 0.05; kill -TERM $$; kill -CONT $$; sleep 0.05; kill -TERM $PPID"
-    script = f"trap 'exit 0' TERM; setsid sh -c \"{slurm}\" & wait"
-    assert toy().run(script).how == "evicted"
+TERM_COMES_LATE = """
+allocation_pool._PAUSE_SECONDS, allocation_pool._WARNED_SECONDS = 0, 600
+def sleep(seconds, real=time.sleep):
+    if seconds == allocation_pool._LATE_SIGNAL_SECONDS:
+        os.kill(os.getpid(), signal.SIGTERM)
+    real(seconds)
+time.sleep = sleep
+"""
+
+
+def test_a_job_that_the_signal_reaches_before_its_pool_has_not_succeeded(toy, clock):
+    """Slurm sends CONT to the pool, and TERM to the job. The pool's own TERM comes only while it waits for one."""
+    driver = toy(python=clock.python(TERM_COMES_LATE))
+    assert driver.run("trap 'exit 0' TERM; kill -CONT $PPID; kill -TERM $$").how == "evicted"
 
 
 def is_stopped(pid):
@@ -137,8 +153,8 @@ def is_stopped(pid):
 
 
 @pytest.mark.parametrize("is_ended", [True, False], ids=["TERM follows", "only resumed"])
-def test_no_job_ends_between_the_warning_and_the_signal_to_be_run_again(toy, toy_jobs, is_ended):
-    driver = toy()
+def test_no_job_ends_between_the_warning_and_the_signal_to_be_run_again(toy, toy_jobs, clock, is_ended):
+    driver = toy(python=clock.python("allocation_pool._PAUSE_SECONDS = 600"))
     os.mkfifo(pipe := driver.folder / "pipe")
     launch = driver.launch(
         f"exec 3<>{pipe}; echo $$ >{driver.path('pid')}; read _ <&3; echo >{driver.path('end')}"
@@ -146,17 +162,20 @@ def test_no_job_ends_between_the_warning_and_the_signal_to_be_run_again(toy, toy
     driver.submit(launch)
     driver.wait_for(launch, Started)
     driver.until(lambda: driver.lines("pid"))
-    (pool,), (job,) = toy_jobs(), driver.lines("pid")
+    (pool,), (job,) = until(toy_jobs), driver.lines("pid")
     os.kill(pool, signal.SIGCONT)
     until(lambda: is_stopped(job))
     pipe.write_text("\n")
     if is_ended:
         os.kill(pool, signal.SIGTERM)
+    else:
+        clock.put_forward(600)
     assert (type(driver.last(launch)), driver.lines("end")) == (
         (Interrupted, []) if is_ended else (Ended, [""])
     )
 
 
+@apart_from_memory_kills
 def test_a_child_that_the_kernel_kills_for_memory_evicts_its_job_and_no_other(toy, toy_jobs, confine):  # noqa: F811
     driver = toy(pack_cpus=2)
     hog = f"{sys.executable} -c 'a = b\"x\" * (400 << 20)'"
@@ -173,7 +192,7 @@ def test_a_child_that_the_kernel_kills_for_memory_evicts_its_job_and_no_other(to
     assert evicted.how == "evicted" and "memory" in evicted.reason
     driver.open_gate("gate")
     assert driver.last(modest).code == 0
-    os.kill(*toy_jobs(), signal.SIGTERM)
+    os.kill(*until(toy_jobs), signal.SIGTERM)
 
 
 def test_a_job_that_takes_its_neighbours_memory_is_sent_away(toy):

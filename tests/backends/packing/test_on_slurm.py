@@ -12,7 +12,7 @@ import pytest
 from dagman._backends.batch.slurm.dialect import SlurmBackend
 from dagman.backend import Started
 from dagman.job import Resources
-from dagman.testing import BackendContract
+from tests.backends.short_contract import ShortContract
 from tests.backends.slurm.test_evidence import CANCELLED, OOM, logging
 from tests.backends.slurm.test_runs import SAMPLE
 from tests.conformance.batch import Batch, each_case
@@ -20,10 +20,12 @@ from tests.conformance.runner import CASES, Player
 from tests.waiting import until
 
 
-class TestPackedOnSlurm(BackendContract):
+class TestPackedOnSlurm(ShortContract):
     @pytest.fixture
     def make_backend(self, calls):
-        return lambda context: SlurmBackend(context._replace(settings={"poll_interval": 2, "pack": "always"}))
+        # One that needs the whole test bed would hold up the other tests' jobs, and wait for those that run.
+        settings = {"poll_interval": 2, "pack": "always", "pack_cpus": 3}
+        return lambda context: SlurmBackend(context._replace(settings=settings))
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +37,8 @@ def batch(request, slurm_bed, tmp_path_factory):
         yield batch
 
 
-@each_case([CASES / f"{name}.case" for name in SAMPLE.split()], group="packed-cases")
+# The other half is played packed through a login.
+@each_case([CASES / f"{name}.case" for name in SAMPLE.split()[::2]], group="packed-cases")
 def test_case(case, batch):
     batch.check(case)
 
@@ -192,6 +195,8 @@ def test_the_views_show_allocations_and_their_idle_time(calls, tmp_path, monkeyp
     (tmp_path / "dagman.toml").write_text('backend = "slurm"\n[slurm]\npack = "always"\n')
     dag("submit", "--detach", "w.dag")
     try:
+        journal = tmp_path / "w.dag.run/journal"
+        until(lambda: journal.exists() and '"e":"NodeDone"' in journal.read_text())
         until(lambda: "allocations: 1 running, with 1 of 2 CPUs in use" in dag("status"))
     finally:
         (tmp_path / "go").touch()

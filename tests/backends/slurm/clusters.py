@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -39,6 +40,12 @@ class Cluster:
         """One of squeue's fields, or nothing for a job that Slurm does not know."""
         rows = self.call("squeue", "-h", "-r", "--all", "--states=all", "-o", f"%i %{code}").splitlines()
         return dict(row.split(" ", 1) for row in rows).get(job_id)
+
+    def has_state(self, job_id, *states):
+        """For waiting: it pauses before a no, as each look starts a program. None stands for a forgotten job."""
+        if not (is_so := self.field(job_id, "T") in states):
+            time.sleep(0.2)
+        return is_so
 
     def controller(self):
         return int(Path(self.config).with_name("slurmctld.pid").read_text())
@@ -114,7 +121,7 @@ class Calls:
         draft.rename(self.folder / f"{name}.fault")
 
     def mend(self, name):
-        (self.folder / f"{name}.fault").unlink()
+        self.spoil(name, "")  # a call may have found the file, and be about to read it
 
 
 def failing(*lines):

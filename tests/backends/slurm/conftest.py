@@ -4,7 +4,7 @@ import pytest
 
 from dagman._backends.batch.slurm.dialect import SlurmBackend
 from dagman.testing import Driver
-from tests.backends.slurm.clusters import QUICK, Calls, Cluster
+from tests.backends.slurm.clusters import COMMANDS, QUICK, Calls, Cluster
 
 
 @pytest.fixture(scope="session")
@@ -41,8 +41,8 @@ def slurm(calls, tmp_path):
         return drivers[-1]
 
     yield make
-    for fault in calls.folder.glob("*.fault"):
-        fault.unlink()
+    for name in COMMANDS:
+        calls.mend(name)
     for driver in drivers:
         driver.finish()
 

@@ -13,6 +13,7 @@ from dagman._backends.batch.slurm.replies import NODE
 from dagman._backends.worker.batch import node
 from dagman.backend import MEMORY_SUBCODE, Ended, HoldCode, Interrupted, Refused, Started, Stopped
 from dagman.job import Resources, Transfer
+from tests.backends.local.test_containers import apart_from_memory_kills
 from tests.waiting import until
 
 CANCELLED = "slurmstepd: error: *** JOB $SLURM_JOB_ID ON n1 CANCELLED AT 2030-01-01T00:00:00{} ***"
@@ -47,7 +48,7 @@ def ended_unwatched(driver, cluster, script=""):
     job_id = driver.wait_for(launch, Started).backend_id
     driver.backend.close()
     driver.open_gate("gate")
-    driver.until(lambda: cluster.field(job_id, "T") == "COMPLETED", listening=False)
+    driver.until(lambda: cluster.has_state(job_id, "COMPLETED"), listening=False)
     return launch
 
 
@@ -110,7 +111,7 @@ def test_a_real_scancel_is_never_a_success(driver, cluster):
 def test_slurm_is_asked_for_what_the_node_cannot_see(slurm, calls, config, setup, script, state, kind):
     calls.spoil("scontrol", config)
     calls.spoil("squeue", ending_as(state))
-    assert kind_of(slurm(setup=setup).run(script)) == kind
+    assert kind_of(slurm(setup=setup, file_wait=600).run(script)) == kind
 
 
 def test_a_success_that_the_node_can_vouch_for_needs_no_query(slurm, calls):
@@ -161,6 +162,7 @@ def control_group():
     step.parent.rmdir()
 
 
+@apart_from_memory_kills
 @pytest.mark.parametrize("then", ["exit 0", "sleep 600"])
 def test_a_child_that_the_kernel_kills_for_memory_holds_the_job(control_group, slurm, calls, then):
     calls.spoil("squeue", "exit 1")
@@ -172,6 +174,7 @@ def test_a_child_that_the_kernel_kills_for_memory_holds_the_job(control_group, s
     assert driver.run().code == 0  # the group's earlier kills are not its own
 
 
+@apart_from_memory_kills
 def test_a_silent_kill_in_a_step_whose_group_is_gone_holds_the_job(control_group, slurm):
     job, step = control_group.parent, control_group.with_name("step_0")
     for limit in sorted(job.glob("memory.[lm]*imit_in_bytes")):  # memory first, then with swap

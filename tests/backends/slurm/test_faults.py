@@ -45,7 +45,7 @@ def test_a_job_that_arrives_after_it_was_sent_again_does_not_run(driver, calls, 
     driver.submit(launch)
     driver.wait_for(launch, Started)
     late = cluster.call("sbatch", *calls.of("sbatch")[0])
-    driver.until(lambda: cluster.field(late, "T") == "FAILED")
+    driver.until(lambda: cluster.has_state(late, "FAILED"))
     wait_for_queries(driver, calls)
     driver.open_gate("gate")
     assert driver.last(launch).code == 3
@@ -63,14 +63,14 @@ def test_a_job_that_arrives_while_a_limit_holds_back_its_second_sending_is_follo
 
 def test_an_sbatch_that_outlives_its_manager_runs_nothing(driver, calls, cluster, monkeypatch):
     monkeypatch.setattr("dagman._backends.batch.jobs._CLOSING_SECONDS", 0)
-    calls.spoil("sbatch", 'cp "${@: -1}" script; exec sleep 600', once=True)
+    calls.spoil("sbatch", 'cp "${@: -1}" copy; mv copy script; exec sleep 600', once=True)
     (launch,) = counting(driver)
     driver.submit(launch)
     driver.until((calls.folder / "script").exists)
     driver.restart(launch)
     assert driver.last(launch).how == "unsent"
     late = cluster.call("sbatch", *calls.of("sbatch")[0][:-1], calls.folder / "script")
-    driver.until(lambda: cluster.field(late, "T") == "FAILED", listening=False)
+    driver.until(lambda: cluster.has_state(late, "FAILED"), listening=False)
     assert driver.lines("ran") == []
 
 
@@ -234,7 +234,7 @@ def test_no_job_is_given_up_while_its_records_cannot_be_read(slurm, calls, clust
     with monkeypatch.context() as patch:
         patch.setattr(f"dagman._backends.{reader}", stale)
         driver.open_gate("gate")
-        driver.until(lambda: cluster.field(job_id, "T") == "COMPLETED")
+        driver.until(lambda: cluster.has_state(job_id, "COMPLETED"))
         wait_for_queries(driver, calls)
     assert driver.last(launch).code == 0
 

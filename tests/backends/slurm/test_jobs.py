@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import stat
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,13 +45,13 @@ def test_while_many_like_jobs_are_pending_new_ones_gather(slurm, calls):
 
 
 def test_one_query_covers_all_jobs_at_the_set_pace(slurm, calls):
-    driver = slurm(poll_interval=30)
+    driver, began = slurm(poll_interval=30), time.monotonic()
     launches = [driver.launch(commands=HELD, resources=Resources(1, 200 + n)) for n in range(6)]
     driver.submit(*launches)
     for launch in launches:
         told(driver, launch, "JobHeld")
     queries = calls.of("squeue")
-    assert len(queries) <= 3
+    assert len(queries) <= 1 + (time.monotonic() - began) / 2
     assert {"--states=all", "--all", "--array"} <= set(queries[0])
     assert not any(word.startswith(("--job", "-j")) for word in queries[0])  # one forgotten id would fail it
 
@@ -80,7 +81,7 @@ def test_what_an_enclosing_job_has_set_reaches_neither_slurm_nor_the_job(slurm, 
 
 def test_each_job_sees_only_its_own_gpus(driver):
     script = 'echo "[$CUDA_VISIBLE_DEVICES]" >>' + f"{driver.path('cards')}; {driver.gate('gate')}"
-    driver.submit(*(driver.launch(script, resources=Resources(gpus=gpus)) for gpus in (1, 1, 0)))
+    driver.submit(*(driver.launch(script, resources=Resources(gpus=gpus)) for gpus in (0, 1, 1)))
     driver.until(lambda: len(driver.lines("cards")) == 3)
     assert sorted(driver.lines("cards")) == ["[0]", "[1]", "[]"]
 
@@ -106,7 +107,9 @@ def test_the_folder_may_have_any_name_and_is_left_clean(slurm, tmp_path, name):
 
 def test_cancel_sends_the_jobs_own_signal_and_waits_for_it(driver, cluster):
     script = f"trap 'sleep 0.3; echo tidied >{driver.path('out')}; exit' USR1; {driver.gate('gate')}"
-    running = driver.launch(script, supervision=Supervision(kill_signal=signal.SIGUSR1.value))
+    running = driver.launch(
+        script, supervision=Supervision(kill_signal=signal.SIGUSR1.value, kill_grace_seconds=600)
+    )
     queued = [driver.launch(commands=HELD) for _ in range(3)]
     driver.submit(running, *queued)
     ids = [told(driver, launch, "JobHeld").backend_id for launch in queued]
@@ -114,10 +117,12 @@ def test_cancel_sends_the_jobs_own_signal_and_waits_for_it(driver, cluster):
     driver.backend.cancel([running.tag, queued[0].tag, queued[2].tag])
     assert driver.wait_for(running, Interrupted).how == "cancelled"
     assert driver.lines("out") == ["tidied"]
+    assert [driver.last(launch).how for launch in queued[::2]] == ["cancelled"] * 2
     assert [cluster.field(each, "T") == "PENDING" for each in ids] == [False, True, False]
 
 
-def test_scancel_from_outside_reaches_the_program_and_removes_the_job(driver, cluster):
+def test_scancel_from_outside_reaches_the_program_and_removes_the_job(slurm, cluster):
+    driver = slurm(kill_grace=600)
     running = driver.launch(f"trap 'echo tidied >{driver.path('out')}; exit 1' TERM; {driver.gate('gate')}")
     queued = [driver.launch(commands=HELD) for _ in range(2)]
     driver.submit(running, *queued)

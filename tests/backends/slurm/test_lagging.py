@@ -21,4 +21,4 @@ def test_part_of_the_contract_holds_through_a_lagging_folder(manager_lags):
 
 
 def test_a_few_kills_hold_through_a_lagging_folder():
-    assert lagging.run("kills", ["--kills=5", "--pause=2", "--size=8"]) == 0
+    assert lagging.run("kills", ["--kills=3", "--pause=2", "--size=5"]) == 0

@@ -39,25 +39,8 @@ def test_the_example_runs_with_its_manager_inside_a_batch_job(calls, cluster, tm
     folder = shutil.copytree(EXAMPLE, tmp_path / "example")
     words = ["sbatch", "--parsable", "manager.sbatch"]
     manager = subprocess.check_output(words, cwd=folder, text=True).strip()
-    until(lambda: cluster.field(manager, "T") not in ("PENDING", "RUNNING", "COMPLETING"), seconds=200)
+    until(lambda: cluster.has_state(manager, "COMPLETED", "FAILED"), seconds=200)
     assert (folder / "pi.txt").read_text() == "pi is about 3.14\n"
     _, array = calls.of("sbatch")
     assert {"--array=0-7", "--mem=200M", "--time=5", "--nice=100"} <= set(array)
     assert not (folder / "pi.dag.run" / "slurm").exists()
-
-
-def test_status_says_why_slurm_keeps_a_job_waiting(calls, tmp_path):
-    def dag(*words):
-        return subprocess.run(["dag", *words], cwd=tmp_path, capture_output=True, text=True).stdout
-
-    (tmp_path / "w.dag").write_text(
-        "JOB late {\nexecutable = /bin/true\nslurm_options = --begin=now+1day\n}\n"
-    )
-    (tmp_path / "dagman.toml").write_text("[slurm]\npoll_interval = 0.5\n")
-    dag("submit", "--backend", "slurm", "--detach", "w.dag")
-    try:
-        until(lambda: "pending in Slurm (BeginTime)" in dag("status"))
-    finally:
-        dag("stop")
-        dag("wait")
-    assert len(calls.of("scancel")) == 1

@@ -1,6 +1,7 @@
 """Orders that fail, sites that refuse, and settings that change, on the test bed."""
 
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from dagman.backend import Ended, Refused, Started
 from dagman.common.problems import InvalidInput
 from dagman.job import Resources, Supervision
 from tests.backends.slurm.clusters import QUICK, failing, told
+from tests.run.project import Project
 from tests.waiting import until
 
 HELD = {"slurm_options": "--hold"}
@@ -88,7 +90,7 @@ def test_a_queued_job_that_slurm_does_not_cancel_is_named_and_never_runs(
     assert driver.last(launch).how == "cancelled"
     assert any(f'"scancel {job_id}"' in text for text in notices)
     cluster.call("scontrol", "release", job_id)
-    driver.until(lambda: cluster.field(job_id, "T") == "FAILED")
+    driver.until(lambda: cluster.has_state(job_id, "FAILED"))
     assert not driver.lines("ran")
 
 
@@ -127,9 +129,10 @@ def test_a_limit_in_a_filters_own_words_means_smaller_arrays(driver, calls):
 def test_an_error_that_does_not_pass_fails_the_launch(impatient, driver, calls, command, fault, words):
     calls.spoil("squeue", "exit 0")  # the user has no jobs
     calls.spoil(command, fault)
+    began = time.monotonic()
     refused = driver.run()
     assert (type(refused), words in refused.reason) == (Refused, True)
-    assert 1 < len(calls.of(command)) < 10
+    assert 1 < len(calls.of(command)) <= 2 + (time.monotonic() - began) / QUICK["poll_interval"]
 
 
 @pytest.mark.parametrize("words", ["The licence check timed out", "AssocGrpSubmitJobsLimit"])
@@ -198,24 +201,26 @@ def test_a_batch_is_on_disk_before_sbatch_sees_it(driver, calls, monkeypatch):
     assert ".json" not in synced
 
 
-def test_status_names_a_job_that_stop_could_not_cancel(calls, tmp_path):
-    def dag(*words):
-        done = subprocess.run(["dag", *words], cwd=tmp_path, capture_output=True, text=True)
-        return " ".join(done.stdout.split())
+def test_status_says_why_a_job_waits_and_that_stop_could_not_cancel_it(calls, tmp_path):
+    def await_status(words):
+        until(lambda: project.journal.exists() and words in project.journal.read_text())
+        until(lambda: words in " ".join(project.run("status").split()))
 
-    (tmp_path / "w.dag").write_text("JOB held {\nexecutable = /bin/true\nslurm_options = --hold\n}\n")
-    (tmp_path / "dagman.toml").write_text("[slurm]\npoll_interval = 0.5\n")
-    dag("submit", "--backend", "slurm", "--detach", "w.dag")
+    project = Project(tmp_path)
+    project.write("d.dag", "JOB late {\nexecutable = /bin/true\nslurm_options = --begin=now+1day\n}\n")
+    project.write("dagman.toml", "[slurm]\npoll_interval = 0.5\n")
+    manager = project.start("--backend", "slurm")
     try:
-        until(lambda: "JobHeld" in dag("status"))
+        await_status("pending in Slurm (BeginTime)")
         calls.spoil("scancel", TIMED_OUT)
-        with subprocess.Popen(["dag", "stop"], cwd=tmp_path, stdout=subprocess.DEVNULL):
-            until(lambda: "scancel failed" in dag("status"))
-            calls.mend("scancel")
+        stop = subprocess.Popen(["dag", "stop"], cwd=tmp_path)
+        await_status("scancel failed")
+        calls.mend("scancel")
+        assert (stop.wait(), manager.wait()) == (0, 1)
     finally:
-        calls.spoil("scancel", "")
-        dag("stop")
-        dag("wait")
+        calls.mend("scancel")
+        manager.terminate()
+        manager.wait()
 
 
 @pytest.mark.parametrize("stream", [1, 2])
@@ -250,4 +255,4 @@ def test_a_job_that_was_given_up_as_lost_ends_itself(driver, calls, cluster):
     assert driver.last(launch).how == "lost"
     calls.mend("squeue")
     assert driver.run().code == 0
-    driver.until(lambda: cluster.field(job_id, "T") == "COMPLETED")
+    driver.until(lambda: cluster.has_state(job_id, "COMPLETED"))

@@ -28,7 +28,12 @@ def campaign(server, folder, ledger, kills, length):
     """Chains of jobs, each of which adds its name to its parent's file. Returns the kills that were made."""
     chance, start = random.Random(kills), "x" * 300_000 + "\n"
     chains = [[f"n{chain}_{step}" for step in range(length)] for chain in range(CHAINS)]
-    lines = []
+    # So that the run cannot end before its first kill.
+    lines = (
+        ["JOB wait {\nuniverse = local\nshell = until [ -e killed ]; do /bin/sleep 0.2; done\n}"]
+        if kills
+        else []
+    )
     for chain in chains:
         for before, name in zip(["start", *chain], chain, strict=False):
             lines += [f"JOB {name} step.sub", f'VARS {name} before="{before}"']
@@ -49,6 +54,7 @@ def campaign(server, folder, ledger, kills, length):
             until(lambda: manager.poll() is not None or count("Ended") > ends)  # noqa: B023
             time.sleep(chance.uniform(0, 0.08))
             manager.kill()
+            (folder / "killed").touch()
         assert manager.wait() in (0, -signal.SIGKILL)
         made += manager.returncode != 0
     assert sorted(ledger.read_text().split()) == sorted(name for chain in chains for name in chain)

@@ -119,7 +119,10 @@ class Server:
 
     def signal_connections(self, number):
         """Signal the processes of sshd that serve a connection, and none that a login started."""
-        table, parents, found = processes.table(), {self._process.pid}, set()
+        table = processes.table()
+        # A child of the listener has no command line for a moment, as it starts sshd anew.
+        parents = {each.pid for each in table if each.parent == self._process.pid}
+        found = set(parents)
         while parents:
             parents = {each.pid for each in table if each.parent in parents and _is_sshd(each.pid)}
             found |= parents

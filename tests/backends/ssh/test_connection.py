@@ -49,14 +49,14 @@ def with_config(driver, tmp_path, text):
 
 
 @both_clients
-def test_aliases_keys_and_jump_hosts_are_honoured(drive, server, client):
+def test_aliases_keys_and_jump_hosts_are_honoured(drive, new_server, client):
+    server = new_server()  # the shared one may yet log a login of the test before
     driver = drive(server, {"behind": {"shared_filesystem": False}}, **client)
-    logins = server.logins()
     launch = driver.launch("echo made >result")
     driver.submit(launch)
     assert driver.last(launch).code == 0
     assert (driver.wait_for(launch, Started).host, driver.lines("result")) == ("behind", ["made"])
-    assert server.logins() - logins == 4  # one for the pool and one for files, each through the jump host
+    assert server.logins() == 4  # one for the pool and one for files, each through the jump host
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -70,15 +70,15 @@ def test_leaving_through_a_jump_host_prints_no_traceback(server):
 
 @both_clients
 @pytest.mark.parametrize("known", ["another", "none"])
-def test_a_host_with_an_unknown_key_gets_no_job(drive, server, tmp_path, client, known):
-    known_hosts = tmp_path / "known"
+def test_a_host_with_an_unknown_key_gets_no_job(drive, new_server, tmp_path, client, known):
+    server, known_hosts = new_server(), tmp_path / "known"
     known_hosts.write_text(f"[127.0.0.1]:{server.port} {new_key(tmp_path / 'other')}" * (known == "another"))
     text = f"UserKnownHostsFile {known_hosts}\n{server.client_settings('node')}"
-    driver, logins = with_config(drive(server, **client), tmp_path, text), server.logins()
+    driver = with_config(drive(server, **client), tmp_path, text)
     refused = driver.run("echo >ran")
     assert isinstance(refused, Refused)
     assert "cannot use node" in refused.reason and "host key" in refused.reason.lower()
-    assert server.logins() == logins
+    assert server.logins() == 0
 
 
 def test_a_refused_login_is_named_and_other_hosts_go_on(drive, server, tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from dagman._backends.ssh.backend import SshBackend
-from dagman.testing import BackendContract
+from tests.backends.short_contract import ShortContract
 
 
 def maker(server, shared):
@@ -10,13 +10,13 @@ def maker(server, shared):
     return lambda context: SshBackend(context._replace(settings=settings))
 
 
-class TestWithASharedFolder(BackendContract):
+class TestWithASharedFolder(ShortContract):
     @pytest.fixture
     def make_backend(self, server):
         return maker(server, shared=True)
 
 
-class TestWithFilesThatTravel(BackendContract):
+class TestWithFilesThatTravel(ShortContract):
     """These jobs leave their traces by full path, so the folder stays in sight. `test_files.py` hides it."""
 
     @pytest.fixture

@@ -20,6 +20,7 @@ from dagman._backends.worker.system import disks, processes
 from dagman.backend import Ended, HoldCode, Refused, Started, Stopped, Waiting
 from dagman.common.transfer_errors import PermanentError
 from dagman.job import Container, Supervision, Transfer
+from tests.waiting import until
 
 
 @pytest.fixture
@@ -173,18 +174,21 @@ def test_outputs_made_while_no_manager_ran_are_brought_back(driver, folder, gate
 
 
 @pytest.mark.parametrize("step", ["send", "receive"])
-def test_a_transfer_that_is_cut_is_done_again(drive, new_server, folder, monkeypatch, step):
+def test_a_transfer_that_is_cut_is_done_again(drive, new_server, folder, gate, monkeypatch, step):
     server, original, cuts = new_server(hidden=folder), getattr(file_stream, step), []
 
     def cutting(wire, *words, **more):
-        if not cuts and (step == "send" or driver.seen):
+        if not cuts and (step == "send" or gate[0].exists()):
             cuts.append(server.drop_connections())
         return original(wire, *words, **more)
 
     monkeypatch.setattr(file_stream, step, cutting)
     (folder / "data").write_bytes(os.urandom(1 << 20))
     driver = drive(server, folder=folder)
-    assert driver.run("sleep 0.2; cp data copy", transfer=Transfer(inputs=("data",))).code == 0
+    driver.submit(launch := driver.launch(f"{gate[1]}; cp data copy", transfer=Transfer(inputs=("data",))))
+    driver.wait_for(launch, Started)
+    gate[0].touch()
+    assert driver.last(launch).code == 0
     assert cuts and (folder / "copy").read_bytes() == (folder / "data").read_bytes()
 
 
@@ -203,7 +207,9 @@ def test_a_wiped_stage_is_a_hold_and_no_success(driver, unshared, gate):
     launch = driver.launch(f"{gate[1]}; echo lost", output=str(driver.folder / "out"))
     driver.submit(launch)
     driver.wait_for(launch, Started)
-    (stage,) = (path for run in unshared[0].runs() for path in run.glob(f"files/{launch.tag}"))
+    (stage,) = unshared[0].home.glob(
+        f".local/state/dagman/hosts/{driver.context.run_id}-*/files/{launch.tag}"
+    )
     shutil.rmtree(stage)
     gate[0].touch()
     assert driver.last(launch).code == HoldCode.OUTPUT_TRANSFER
@@ -334,7 +340,12 @@ def locked_out_while_running(driver, logins, gate, script):
     return launch
 
 
-def test_one_login_for_files_is_enough(driver, logins):
+def test_one_login_for_files_is_enough(driver, logins, monkeypatch):
+    def send_late(*words, real=file_stream.send, **more):
+        until(lambda: logins.refusals, "a second login has been tried")
+        return real(*words, **more)
+
+    monkeypatch.setattr(file_stream, "send", send_late)
     logins.left = 1
     launches = [driver.launch() for _ in range(6)]
     driver.submit(*launches)

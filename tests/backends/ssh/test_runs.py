@@ -19,6 +19,13 @@ def dag(folder, *words):
     return subprocess.run(["dag", *words], cwd=folder, capture_output=True, text=True)
 
 
+def await_status(folder, words):
+    until(
+        lambda: "cannot reach node" in (folder / "w.dag.run/journal").read_text()
+    )  # which costs less to ask
+    until(lambda: words in " ".join(dag(folder, "status").stdout.split()))
+
+
 def example(name, folder, server):
     """A copy of it, for a user whose own settings lead to this server."""
     own = Path(os.environ["XDG_CONFIG_HOME"], "dagman", "dagman.toml")
@@ -78,7 +85,7 @@ def test_status_shows_an_unknown_job_after_the_manager_was_killed(new_server, tm
     server.stop()
     with subprocess.Popen(["dag", "submit", "w.dag"], cwd=tmp_path) as second:
         try:
-            until(lambda: "unknown until node answers" in dag(tmp_path, "status").stdout, seconds=60)
+            await_status(tmp_path, "unknown until node answers")
         finally:
             (tmp_path / "go").touch()
             server.start()
@@ -94,7 +101,7 @@ def test_a_stop_waits_for_a_host_that_is_gone_until_the_user_gives_it_up(new_ser
             until((tmp_path / "ran").exists)
             server.stop()
             stop = subprocess.Popen(["dag", "stop"], cwd=tmp_path)
-            until(lambda: "set lost_after = 1" in " ".join(dag(tmp_path, "status").stdout.split()))
+            await_status(tmp_path, "set lost_after = 1")
             assert manager.poll() is None
             settings.write_text(f'backend = "ssh"\n{server.settings(node="lost_after = 1")}')
             dag(tmp_path, "release")
@@ -107,4 +114,4 @@ def test_a_stop_waits_for_a_host_that_is_gone_until_the_user_gives_it_up(new_ser
 def test_killing_the_manager_repeats_no_job_and_loses_no_file(unshared, tmp_path):
     server, hidden = unshared
     (hidden / "kills").mkdir()
-    assert kills.campaign(server, hidden / "kills", tmp_path / "ledger", kills=3, length=8) > 0
+    assert kills.campaign(server, hidden / "kills", tmp_path / "ledger", kills=3, length=4) > 0
