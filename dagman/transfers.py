@@ -16,6 +16,7 @@ class RemoteFile(NamedTuple):
     size: int | None
     modified: float | None
     version: str | None  # differs once the content does
+    settled_at: float  # by the monotonic clock. Until then it could be written again and keep these facts.
 
 
 class DataWork(NamedTuple):

@@ -101,6 +101,7 @@ class Fetcher:
                 progress=lambda position, size, moved: self._limits.spend(moved),
                 widest_mode=pair.widest_mode,
                 slots=self._limits,
+                is_scratch=True,  # the manager has let a job's inputs settle
             ).run()
 
         if self._sources.setdefault(pair.destination, pair.source) != pair.source:

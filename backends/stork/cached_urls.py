@@ -15,8 +15,6 @@ from stork.protocols.driver import Info
 from stork.transfer.folders import ANY_MODE, Pair
 from stork.urls import Url
 
-_TICK_SECONDS = 2.0  # the longest step of a server's file times
-_SKEW_SECONDS = 300.0  # by which its clock may be behind
 _MOST_OF_UNKNOWN_SIZE = 100  # files in a folder that are each worth a question
 
 
@@ -79,15 +77,14 @@ class CachedUrls:
         mode = None if (info.mode, pair.widest_mode) == (None, ANY_MODE) else (info.mode, pair.widest_mode)
         stamp = f"{info.version} {info.modified} {info.changed} {info.weak_version} {mode}"
         source = source_of(listed, url.text, stamp, info.size, _shown(url))
-        is_old = info.modified is not None and info.modified < time.time() - _SKEW_SECONDS
-        is_settled = is_old or url.scheme == "s3"  # whose version changes with every write
-        return _Stamped(source, info, 0 if is_settled else time.monotonic() + _TICK_SECONDS)
+        return _Stamped(source, info, self._fetcher.drivers.seen_times.settled_at(url, info))
 
     def _bring_unasked(self, listed: str, pair: Pair, cache: HostCache) -> dict[str, CacheSource]:
         """A link with a query may be good for one request, so its stamp is asked for only afterwards."""
+        began = time.monotonic()
         (result,) = self._fetcher.copy([pair])
         stamped = self._stamp(listed, pair) if result.size >= LEAST_BYTES else None
-        if not stamped or stamped.settled_at or not _agree(result.source, stamped.info):
+        if not stamped or stamped.settled_at > began or not _agree(result.source, stamped.info):
             return {}
         if draft := cache.look_up(stamped.source, pair.destination.path).draft:
             with draft.filling():

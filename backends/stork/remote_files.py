@@ -16,6 +16,7 @@ from stork.requests import WITH_SOURCE
 from stork.transfer.driver_cache import DriverCache
 from stork.transfer.folders import source_of, stat
 from stork.transfer.walk import Walk, entries_of
+from stork.transfer.whole_seconds import LONG_AGO, SeenTimes
 from stork.urls import Url
 
 Answer = RemoteFile | str | None
@@ -30,6 +31,7 @@ _NO_FACTS = "its server tells neither a time nor an ETag"
 class StorkTransfers:
     def __init__(self, site: Site) -> None:
         self._site = site
+        self._seen_times = SeenTimes()
 
     def work_of(self, job: Job) -> DataWork:
         assert job.data
@@ -54,7 +56,7 @@ class StorkTransfers:
         return work
 
     def ask(self, urls: Collection[str], seconds: float, *, may_list: bool) -> dict[str, Answer]:
-        with DriverCache(self._site) as drivers, ThreadPoolExecutor(_AT_ONCE) as threads:
+        with DriverCache(self._site, self._seen_times) as drivers, ThreadPoolExecutor(_AT_ONCE) as threads:
             drivers.stall_seconds = seconds
             return _Questions(drivers).answers(urls, threads, may_list)
 
@@ -99,7 +101,7 @@ class _Questions:
             return {}
         with suppress(TransferError):  # its files may be open to us though the folder is not
             files = {name: info for name, info in entries_of(self._drivers, folder) if _is_told(info)}
-            return {text: _file(files[url.name]) for text, url in urls.items() if url.name in files}
+            return {text: self._file(url, files[url.name]) for text, url in urls.items() if url.name in files}
         return {}
 
     def _alone(self, url: Url) -> Answer:
@@ -120,7 +122,7 @@ class _Questions:
     def _ask(self, url: Url) -> Answer:
         if url.has_wildcard or url.is_folder or (info := stat(self._drivers, url)).is_folder:
             return self._tree(url)
-        return _file(info) if _is_told(info) else _NO_FACTS
+        return self._file(url, info) if _is_told(info) else _NO_FACTS
 
     def _tree(self, top: Url) -> Answer:
         files = list(self._files_below(top))
@@ -131,7 +133,12 @@ class _Questions:
             sum(info.size or 0 for _, info in files),
             max((info.modified or 0 for _, info in files), default=0),
             sha256(ascii(listing).encode()).hexdigest(),
+            max((self._drivers.seen_times.settled_at(top, info) for _, info in files), default=LONG_AGO),
         )
+
+    def _file(self, url: Url, info: Info) -> RemoteFile:
+        settled_at = self._drivers.seen_times.settled_at(url, info)
+        return RemoteFile(info.size, info.modified, info.version, settled_at)
 
     def _files_below(self, top: Url) -> Iterator[tuple[str, Info]]:
         for entry in Walk(self._drivers, top, recursive=True):
@@ -142,10 +149,6 @@ class _Questions:
 
 def _is_told(info: Info) -> bool:
     return not info.is_folder and bool(info.modified or info.version)
-
-
-def _file(info: Info) -> RemoteFile:
-    return RemoteFile(info.size, info.modified, info.version)
 
 
 def _text(url: Url) -> str:

@@ -68,6 +68,7 @@ class ProtocolDriver(ABC):
     has raised is closed, unless the error was NotFound."""
 
     time_step = 1.0  # seconds: how finely `modified` is told and kept
+    server_time: float | None = None  # what the server's clock showed at its last answer, if it tells
     has_modes = False  # whether `stat` tells permission bits, and uploads and `set_mode` apply them
 
     def __init__(self, url: Url, site: Site) -> None:
@@ -89,6 +90,12 @@ class ProtocolDriver(ABC):
     @abstractmethod
     def read(self, url: Url, offset: int = 0, version: str | None = None) -> Download:
         """From `offset` if the file is still that `version` and the server can; otherwise from the start."""
+
+    def read_unless(self, url: Url, is_too_soon: Callable[[Info], bool]) -> Download | Info:
+        """From the start, or only the file's facts if they say to wait. The driver is then ready for more.
+        As it stands, it suits a `read` that fetches nothing and leaves nothing open until its chunks are taken."""
+        download = self.read(url)
+        return download.info if is_too_soon(download.info) else download
 
     def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
         """The bytes from `start` up to `end`, of a file that `has_ranges`. Once they are all taken the

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -23,6 +23,7 @@ from stork.scheduler.tasks import (
     Work,
 )
 from stork.settings import StorkSettings
+from stork.urls import Url
 
 _FIRST_WINDOW, _WIDEST_WINDOW = 16, 4096
 _WIDENING_WHEN_DRY = 16  # small files would wait for a commit at each doubling
@@ -143,6 +144,18 @@ class TransferDispatcher:
             self._count(task.routes[task.route], -1)
             self._start_threads()
 
+    def upcoming_sources(self, task: QueueTask) -> Iterator[Url]:
+        """Of the copies that wait for the same hosts, each to one caller. More are loaded for the next caller."""
+        with self._lock:
+            if not (queue := self._queues.get(task.hosts_key)):
+                return
+            waiting, queue.window = list(queue.tasks), _WIDEST_WINDOW
+            self._refill_if_low(queue)
+        for other in waiting:
+            if other.action == "copy" and not other.was_previewed:
+                other.was_previewed = True
+                yield other.source()
+
     def ask(self, run: Callable[[], Any]) -> Any:
         """From a task's thread: have `run` called in the next transaction, and wait for its commit."""
         call = DatabaseCall(run)
@@ -239,10 +252,13 @@ class TransferDispatcher:
         if not task.work.started and not task.work.removed:
             task.work.started = True
             self._tell(Began(task.work, time.time()), urgent=False)
-        if best.has_backlog and len(best.tasks) <= best.window // 2:
-            best.has_backlog = False
-            self._wake_once()
+        self._refill_if_low(best)
         return task
+
+    def _refill_if_low(self, queue: HostQueue) -> None:
+        if queue.has_backlog and len(queue.tasks) <= queue.window // 2:
+            queue.has_backlog = False
+            self._wake_once()
 
     def _can_go(self, queue: HostQueue) -> bool:
         """Whether the first task may start, by the route that this chooses for it."""

@@ -143,6 +143,7 @@ class TaskRunner:
             known=task.known,
             slots=_StreamSlots(self.dispatcher, task),
             may_have_begun=task.touched or bool(task.token),
+            upcoming=partial(self.dispatcher.upcoming_sources, task),
         )
         try:
             if work.removed:  # since `_try` looked, and before there was an attempt to cancel

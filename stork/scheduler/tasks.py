@@ -164,6 +164,7 @@ class QueueTask:
         self.routes = [work.cleanup_route] if action == "discard" else work.routes
         self.route = self.history.route
         self.probes: tuple[str, ...] = ()  # the hosts, thought to be down, that it tries for all
+        self.was_previewed = False  # its source was looked at while another task waited
         self.attempt: FileCopy | None = None
         self.errors: list[TransferError] = []
         self.began = 0.0

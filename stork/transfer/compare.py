@@ -2,6 +2,8 @@
 
 import hashlib
 import struct
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from dagman.common.transfer_errors import PermanentError
@@ -9,10 +11,10 @@ from stork.protocols.driver import Info
 from stork.protocols.errors import already_there, folder_in_the_way, not_a_file
 from stork.transfer.driver_cache import BorrowedDrivers, DriverCache, End
 from stork.transfer.options import CopyOptions, parse_checksum
-from stork.transfer.whole_seconds import may_change_unseen
 from stork.urls import Url
 
 _SAME_TIME = 2e-6  # seconds: what a float loses of a time
+_JUST_NOW = 10.0  # seconds
 _STAMP = struct.Struct("<12s12sd")  # the source's mark, the destination's, and the source's time
 _NO_MARK = bytes(12)  # for a file that could change without a sign
 
@@ -25,13 +27,21 @@ class Decision(NamedTuple):
 
 class Comparison:
     """A stamp sums up the sizes and times of two files that were found to have the same content. Whoever
-    keeps it, and gives it to the next Comparison as `known`, spares that one the reading of both."""
+    keeps it, and gives it to the next Comparison as `known`, spares that one the reading of both.
+
+    `has_settled` is asked before the source is read for a stamp, and may wait. See `whole_seconds`."""
 
     def __init__(
-        self, source: End, destination: End, options: CopyOptions, known: bytes | None = None
+        self,
+        source: End,
+        destination: End,
+        options: CopyOptions,
+        known: bytes | None = None,
+        has_settled: Callable[[Info], bool] = lambda _: True,
     ) -> None:
         self._source, self._destination, self._options, self._known = source, destination, options, known
         self._info: Info | None = None
+        self._has_settled = has_settled
         self._is_too_fresh = False
 
     def source_info(self) -> Info:
@@ -41,14 +51,8 @@ class Comparison:
                 info = driver.stat(self._source.url)
                 if info.is_folder:
                     raise not_a_file()
-            self._is_too_fresh = may_change_unseen(driver, info)
             self._info = info
         return self._info
-
-    def seconds_until_changes_show(self) -> float:
-        """A source that is rewritten within the same step of its store's clock keeps its time."""
-        self.source_info()
-        return self._source.driver.time_step if self._is_too_fresh else 0
 
     def decide(self, there: Info) -> Decision:
         """Raises PermanentError where the user has yet to say which file wins."""
@@ -86,6 +90,7 @@ class Comparison:
         must_read = options.verify_checksum or options.is_move or not options.sync_only
         if not must_read and not (info.md5 and there.md5) and self._times_agree(there):
             return True
+        self._is_too_fresh = options.sync_only and not self._has_settled(info)
         algorithm = "md5" if info.md5 or there.md5 else "sha256"
         # A store's MD5 that agrees is proof. One that differs is not: it may be an ETag that only looks like an MD5.
         if there.md5 and there.md5 == info.md5:
@@ -100,8 +105,10 @@ class Comparison:
         info = self.source_info()
         if self._known:
             return self._known == self.stamp(there) and _NO_MARK not in self._marks(there)
-        if info.size is None or not info.modified or not there.modified or self._is_too_fresh:
+        if info.size is None or not info.modified or not there.modified:
             return False
+        if self._source.driver.time_step >= 1 and abs(time.time() - info.modified) < _JUST_NOW:
+            return False  # two files that were just written may share their second by chance
         return abs(info.modified - there.modified) < _SAME_TIME
 
     def stamp(self, there: Info, was_read_too_fresh: bool = False) -> bytes:

@@ -20,6 +20,7 @@ from dagman.common.transfer_errors import (
 from stork.protocols import new_driver
 from stork.protocols.driver import ProtocolDriver
 from stork.transfer.options import CopyOptions
+from stork.transfer.whole_seconds import SeenTimes
 from stork.urls import Url
 
 _IDLE_SECONDS = 60  # after which a firewall may have forgotten the connection
@@ -44,7 +45,8 @@ def cancelling_when(is_unwanted: Callable[[], bool]) -> Iterator[None]:
 class DriverCache:
     """Thread-safe. It sets no limit: it holds as many connections as were lately in use at once."""
 
-    def __init__(self, site: Site | None = None) -> None:
+    def __init__(self, site: Site | None = None, seen_times: SeenTimes | None = None) -> None:
+        self.seen_times = seen_times or SeenTimes()
         self.stall_seconds = CopyOptions().stall_seconds  # for work without options: listing and deleting
         self._site = site or {}
         self._lock = threading.Lock()
@@ -165,12 +167,11 @@ class BorrowedDrivers:
             raise self.interruption
         return end
 
-    def renew(self, end: "End") -> "End":
+    def renew(self, end: "End") -> None:
         """Swap a driver that was left in the middle of a read for another."""
         with self._lock:
-            self._ends[self._ends.index(end)] = fresh = End(end.url, new_driver(end.url, self._drivers._site))
-        end.driver.close()
-        return fresh
+            used, end.driver = end.driver, new_driver(end.url, self._drivers._site)
+        used.close()
 
     def end(self, interruption: TransferError) -> None:
         """Make the work fail with `interruption`, from any thread."""

@@ -3,22 +3,23 @@
 import hashlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count
 
 from dagman.common.transfer_errors import Cancelled, PermanentError, TransientError
 from stork.protocols.chunks import CHUNK, Chunks, Cutter, Hash, hashed
 from stork.protocols.driver import Download, Info, Token, Unsynced, Upload
-from stork.protocols.errors import RangesRefused, folder_in_the_way
+from stork.protocols.errors import RangesRefused, folder_in_the_way, source_changed
 from stork.transfer.backups import back_up
 from stork.transfer.compare import Comparison, state_of
 from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.folders import ANY_MODE, folded, probe_in
 from stork.transfer.options import CopyOptions, CopyResult, parse_checksum
+from stork.transfer.settling import Settling
 from stork.transfer.streams import Slots, Streams, in_steps
 from stork.transfer.uploads import Uploads
-from stork.transfer.whole_seconds import dated_earlier, may_change_unseen
+from stork.transfer.whole_seconds import dated_earlier
 from stork.urls import WEB_SCHEMES, Url
 
 _WORTH_RESUMING = CHUNK
@@ -49,6 +50,9 @@ class FileCopy:
     `widest_mode` holds the permission bits that the copy may have at most. `known` is the stamp of the last
     CopyResult for this destination. `slots` grant further streams. Without `may_have_begun`, no partial file
     is looked for beside a destination that is left alone.
+
+    `upcoming` gives the sources of the next copies; see `Settling`. The copy for a job `is_scratch`: no sync will
+    trust its time, and so it does not wait for its source to settle.
     """
 
     def __init__(
@@ -66,7 +70,10 @@ class FileCopy:
         known: bytes | None = None,
         slots: Slots | None = None,
         may_have_begun: bool = True,
+        upcoming: Callable[[], Iterable[Url]] = tuple,
+        is_scratch: bool = False,
     ) -> None:
+        self._upcoming, self._is_scratch = upcoming, is_scratch
         self._drivers, self._slots, self._known = drivers, slots, known
         self._widest_mode, self._may_have_begun = widest_mode, may_have_begun
         self._is_resumed = False
@@ -81,7 +88,7 @@ class FileCopy:
         self._hash: Hash | None = None  # of the stream, when it is the whole file
         self._source_digests: dict[str, str] = {}  # by algorithm
         self._position = 0
-        self._was_read_too_fresh = "fresh" in self._token  # see `may_change_unseen`
+        self._was_read_too_fresh = "fresh" in self._token  # before it had settled
 
     def run(self) -> CopyResult:
         """Call once. After a failure the partial file stays, for the next attempt or for `discard`."""
@@ -110,11 +117,14 @@ class FileCopy:
         self._wanted = parse_checksum(options.checksum) if options.checksum else None
         self._source = self._loan.borrow(source)
         self._destination = self._loan.borrow(destination)
-        comparison = Comparison(self._source, self._destination, options, self._known)
+        self._settling = Settling(self._drivers.seen_times, self._loan, self._source, self._upcoming)
+        comparison = Comparison(
+            self._source, self._destination, options, self._known, self._settling.wait_if_shared
+        )
         if options.is_move or options.sync_only:
             comparison.source_info()  # before it is read, so that a change meanwhile shows later
         if options.is_move:
-            time.sleep(comparison.seconds_until_changes_show())
+            self._settling.wait(comparison.source_info())
         self._there = self._look_at_destination()
         if self._there and (finished := self._already_done(comparison, self._there)):
             return finished
@@ -124,7 +134,13 @@ class FileCopy:
         if options.uploads_folder and not destination.is_local:
             uploads = Uploads(options.uploads_folder, self._destination)
             self._keep_remote_file(uploads, comparison)
-        upload, info, offset = self._write()
+        try:
+            upload, info, offset = self._write()
+        except TransientError as error:
+            # A write within one second keeps the version, so the next attempt would build on the mixed bytes.
+            if error.reason == source_changed().reason and self._token.pop("version", None):
+                self._save_token()
+            raise
         self._verify(upload, info)
         if self._token:
             self._token["verified"] = self._position
@@ -252,14 +268,15 @@ class FileCopy:
     def _write(self) -> tuple[Upload, Info, int]:
         """Also returns the source's facts, and how many bytes were there already."""
         upload = self._new_upload()
+        self._reading_since = time.monotonic()
         info, offset, chunks = self._resume(upload) or self._start(upload)
         if "parts" in self._token:
             try:
                 return upload, info, self._write_parts(upload, info, chunks)
             except RangesRefused:
                 self._options = self._options._replace(streams=1)
-                self._source = self._loan.renew(self._source)
-                self._destination = self._loan.renew(self._destination)
+                self._loan.renew(self._source)
+                self._loan.renew(self._destination)
                 upload = self._new_upload()
                 info, offset, chunks = self._start(upload)
         stream = self._stream(info, offset, chunks)
@@ -309,7 +326,7 @@ class FileCopy:
 
         goes_on = self._source.url.scheme in WEB_SCHEMES and not noted
         if not goes_on:
-            self._source = self._loan.renew(self._source)  # it has begun to read the whole file
+            self._loan.renew(self._source)  # it has begun to read the whole file
         with self._destination:
             written = self._as_written(info)
             stored = upload.begin_parts(written, noted)
@@ -358,14 +375,13 @@ class FileCopy:
             cutter = Cutter(download.chunks)
             if b"".join(cutter.take(len(overlap))) == overlap:
                 return Download(download.info, held, cutter.rest())
-        self._source = self._loan.renew(self._source)
+        self._loan.renew(self._source)
         return None
 
     def _start(self, upload: Upload, download: Download | None = None) -> Download:
-        with self._source as driver:
-            download = download or driver.read(self._source.url)
+        download = download or self._read_settled()
         info = download.info
-        self._was_read_too_fresh = may_change_unseen(driver, info)
+        self._was_read_too_fresh = self._is_too_fresh(info)
         if info.open_ended and self._options.verify_size and not self._wanted:
             raise PermanentError(
                 "the server tells no size to verify. Give a checksum, or do without verify_filesize.",
@@ -389,6 +405,20 @@ class FileCopy:
         if is_hashed and "parts" not in self._token:
             self._hash = hashlib.new(self._algorithm(info), usedforsecurity=False)
         return download
+
+    def _read_settled(self) -> Download:
+        """From the start. It may be too fresh even so, if it was written again or is on the web."""
+        with self._source as driver:
+            found = driver.read_unless(self._source.url, self._is_too_fresh)
+        if isinstance(found, Download):
+            return found
+        self._settling.wait(found)
+        self._reading_since = time.monotonic()
+        with self._source as driver:
+            return driver.read(self._source.url)
+
+    def _is_too_fresh(self, info: Info) -> bool:
+        return self._settling.ends_at(info) > self._reading_since and not self._is_scratch
 
     def _stream(self, info: Info, offset: int, chunks: Chunks) -> Chunks:
         self._position = offset

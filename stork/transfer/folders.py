@@ -36,7 +36,9 @@ class Pair(NamedTuple):
 def stat(drivers: DriverCache, url: Url) -> Info:
     """Fresh facts about a file or folder. Raises NotFound, and never for a server that is down."""
     with BorrowedDrivers(drivers) as loan, loan.borrow(url) as driver:
-        return driver.stat(url)
+        info = driver.stat(url)
+        drivers.seen_times.note(driver, url, info)
+        return info
 
 
 def find(drivers: DriverCache, url: Url) -> Info | None:

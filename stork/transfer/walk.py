@@ -89,6 +89,7 @@ class Walk:
     def _entries(self, folder: _OpenFolder) -> list[tuple[str, Info]]:
         with BorrowedDrivers(self._drivers) as loan, loan.borrow(folder.url) as driver:
             listed = _in_order(all_entries(driver, folder.url, bool(folder.parent), self._links != "follow"))
+            _note_times(self._drivers, driver, folder.url, listed)
             self._may_hide = driver.hides_dot_files()
             # What is found by its name may be a link, through which nothing may be deleted.
             may_lack_any = driver.may_list_short() and self._links == "follow"
@@ -209,7 +210,17 @@ def entries_of(
     drivers: DriverCache, folder: Url, was_listed: bool = False, to_delete: bool = False
 ) -> list[tuple[str, Info]]:
     with BorrowedDrivers(drivers) as loan, loan.borrow(folder) as driver:
-        return _in_order(all_entries(driver, folder, was_listed, to_delete))
+        listed = _in_order(all_entries(driver, folder, was_listed, to_delete))
+        _note_times(drivers, driver, folder, listed)
+        return listed
+
+
+def _note_times(
+    drivers: DriverCache, driver: ProtocolDriver, folder: Url, entries: list[tuple[str, Info]]
+) -> None:
+    """So that the files settle together, and not each as its turn comes."""
+    for _, info in entries:
+        drivers.seen_times.note(driver, folder, info)
 
 
 def _in_order(entries: list[tuple[str, Info]]) -> list[tuple[str, Info]]:

@@ -8,7 +8,6 @@ from contextlib import closing
 import pytest
 
 from dagman._backends.stork import remote_files
-from dagman.results.files.early_answers import EarlyAnswers
 from dagman.results.files.remote import RemoteFiles
 from dagman.views.forecasting.forecast import forecast, forecast_lines
 from tests.results.lab import job
@@ -103,14 +102,13 @@ def test_jobs_that_succeeded_are_repeated_only_if_a_remote_input_was_replaced(la
 
 
 def test_a_silent_server_holds_up_neither_other_nodes_nor_the_end_of_the_run(lab, web, monkeypatch):
-    may_answer, ask = threading.Event(), RemoteFiles.ask_afresh
+    may_answer, ask = threading.Event(), RemoteFiles.ask_before_reading
 
-    def ask_slowly(self, keys, *rest, may_list=True):
-        if not may_list:
-            may_answer.wait()
-        return ask(self, keys, *rest, may_list=may_list)
+    def ask_slowly(*arguments):
+        may_answer.wait()
+        return ask(*arguments)
 
-    monkeypatch.setattr(RemoteFiles, "ask_afresh", ask_slowly)
+    monkeypatch.setattr(RemoteFiles, "ask_before_reading", ask_slowly)
     nodes = job("a", "sleep 600", f"dag_inputs = {web.offer('in')}") + job("b", "exit 7")
     lab.write("d.dag", f"{nodes}ABORT-DAG-ON b 7\n")
     try:
@@ -120,22 +118,25 @@ def test_a_silent_server_holds_up_neither_other_nodes_nor_the_end_of_the_run(lab
     assert lab.code == 7
 
 
-def test_a_link_for_one_request_is_asked_about_soon_after_its_node(lab, storage, monkeypatch):  # noqa: F811
-    store, ask = storage.store("http"), EarlyAnswers._ask
+def test_a_link_that_was_not_asked_about_first_is_not_taken_for_the_one_read(lab, storage):  # noqa: F811
+    store = storage.store("http")
+    for path in (store.folder / "in", store.folder / "older"):
+        store.put(path.name, path.name.encode())
+        os.utime(path, (1e9 - len(path.name),) * 2)
+    shell = f"cp in out; test ! -e {store.folder}/older || mv {store.folder}/older {store.folder}/in"
+    files = f"transfer_input_files = {store.url('in')}?ticket=1", "transfer_output_files = out"
+    lab.write("d.dag", job("a", shell, *files))
+    assert (lab.submit(), lab.code, lab.read("out")) == ("a", 0, "in")
+    assert lab.submit() == "" and "was not asked before the job" in lab.said
+    assert (lab.submit(changed="redo"), lab.read("out")) == ("a", "older")
+    assert lab.reasons(changed="redo") == {}  # it had proved good for more than one request
 
-    def ask_and_then_replace(self):
-        ask(self)
-        store.put("in", b"22")
-        os.utime(store.folder / "in", (1e9, 1e9))
-        lab.write("replaced")
 
-    monkeypatch.setattr("dagman.results.files.early_answers._PAUSE_SECONDS", 0)
-    monkeypatch.setattr(EarlyAnswers, "_ask", ask_and_then_replace)
-    store.put("in", b"1")
-    nodes = job("a", "true", f"dag_inputs = {store.url('in')}?ticket=1")
-    lab.write("d.dag", nodes + job("long", "until test -e replaced; do sleep 0.02; done"))
+def test_a_server_that_was_silent_before_the_job_vouches_for_nothing(lab, web, monkeypatch):
+    monkeypatch.setattr(RemoteFiles, "ask_before_reading", lambda *_: {})
+    lab.write("d.dag", job("a", "true", f"dag_inputs = {web.offer('in')}"))
     lab.submit()
-    assert lab.code == 0 and lab.reasons()["a"].endswith("/in changed")
+    assert "was not asked before the job" in lab.reasons(changed="redo")["a"]
 
 
 def test_a_server_that_cannot_be_asked_is_not_taken_for_unchanged(lab, web):

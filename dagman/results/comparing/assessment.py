@@ -106,7 +106,6 @@ class Assessor:
         return LeftFiles(self.history, self.observer)
 
     def close(self) -> None:
-        self.observer.early_answers.stop()
         if "history" in vars(self):
             self.history.close()
 

@@ -8,7 +8,13 @@ from typing import Any, Literal, NamedTuple, get_args
 from dagman.common.problems import InvalidInput
 from dagman.engine.state.dag import DagState
 from dagman.results.files.listings import within
-from dagman.results.files.remote import as_it_was_read, is_fetched_by_plug_in, is_same_version, shown_key
+from dagman.results.files.remote import (
+    as_it_was_read,
+    is_fetched_by_plug_in,
+    is_same_version,
+    shown_key,
+    was_launched_unasked,
+)
 from dagman.results.files.stamps import is_sampled
 from dagman.results.nodes.observing import Observer
 from dagman.results.nodes.work import NodeWork
@@ -194,6 +200,11 @@ class Comparer:
                         unchecked = NodeChange(
                             "unchecked", f"its input {shown} cannot be checked: no ETag was recorded"
                         )
+                if now != ABSENT and was_launched_unasked(known):
+                    why = (
+                        f"its input {shown} cannot be checked, since its server was not asked before the job"
+                    )
+                    unchecked = unchecked or NodeChange("unknown", why)
         return unchecked
 
     def other_parameters(self, dag: DagState, node: int, result: Result) -> str:

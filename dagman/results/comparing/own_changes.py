@@ -45,7 +45,7 @@ class OwnChanges:
     def __init__(self, assessor: Assessor, began: float, last_sign_of_life: float | None = None) -> None:
         """For a run that `began` then. If its manager died, what came after its last sign of life is the user's."""
         self._history, self._stamper = assessor.history, assessor.observer.stamper
-        self._remote, self._early = assessor.observer.remote, assessor.observer.early_answers
+        self._remote = assessor.observer.remote
         self._began_ns = int(began * 1e9)
         self._until_ns = None if last_sign_of_life is None else int(last_sign_of_life * 1e9) + TICK_NS
         self._now = time.time()
@@ -176,13 +176,7 @@ class OwnChanges:
         rewritten = {(key, then) for key, then in of_this_run if key in self._written}
         latest = rewritten | {(key, self._latest(key, then)) for key, then in files - rewritten}
         may_be_gone = self._touched | {key for key, _ in of_this_run}
-        self._early.stop()
-        unsure = []
-        for key, then in latest:
-            if key not in self._written and (early := self._early.answers.get((key, then))):
-                yield key, *then[:2], as_it_was_read(early, then)
-            elif then.size == NOT_ASKED or key in may_be_gone:
-                unsure.append((key, then))
+        unsure = [(key, then) for key, then in latest if then.size == NOT_ASKED or key in may_be_gone]
         for key, _ in unsure:
             self._remote.answers.pop(key, None)
         self._remote.ask((key for key, _ in unsure), seconds)

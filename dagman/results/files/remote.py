@@ -10,6 +10,7 @@ from dagman.results.records.record import ABSENT, NOT_ASKED, REPLACED, Stamp, di
 from dagman.transfers import TRANSFERS_ENTRY_POINTS, RemoteFile, TransferInspector
 
 ASK_SECONDS = 20.0
+_LAUNCHED_UNASKED = "launched"  # in place of a digest
 _BY_PLUG_IN = "-plug-in"
 # A signature is good until it expires, and the others only choose what is sent.
 _REUSABLE_QUERY = re.compile(
@@ -26,6 +27,7 @@ class RemoteFiles:
         self._site = site
         self._urls: dict[str, str] = {}
         self.answers: dict[str, Stamp | str] = {}  # by key: the file, or why it cannot be checked
+        self._reusable: set[str] = set()  # URLs that were still good after their jobs
 
     @cached_property
     def transfers(self) -> TransferInspector:
@@ -45,6 +47,8 @@ class RemoteFiles:
     def may_be_used_up(self, key: str) -> bool:
         """A link with a query may be good for one request, which must be its job's."""
         url = self._urls.get(key, "")
+        if url in self._reusable:
+            return False
         return url.lower().startswith("http") and not _REUSABLE_QUERY.fullmatch(url.partition("?")[2])
 
     def folders_holding(self, keys: Iterable[str]) -> set[str]:
@@ -54,16 +58,30 @@ class RemoteFiles:
         return {key for key, url in self._urls.items() if url.rstrip("/") in above}
 
     def ask(self, keys: Iterable[str], seconds: float = ASK_SECONDS) -> None:
-        """About those that have no answer yet, all at once. A server may be silent for so many seconds."""
-        self.answers |= self.ask_afresh((key for key in keys if key not in self.answers), seconds)
+        """About files of finished nodes that have no answer yet. A server may be silent for so many seconds."""
+        answers = self.ask_afresh((key for key in keys if key not in self.answers), seconds)
+        self.answers |= answers
+        self._reusable.update(
+            self._urls[key]
+            for key, now in answers.items()
+            if isinstance(now, Stamp) and now != ABSENT and self.may_be_used_up(key)
+        )
 
-    def ask_afresh(
-        self, keys: Iterable[str], seconds: float = ASK_SECONDS, *, may_list: bool = True
-    ) -> dict[str, Stamp | str]:
-        """It remembers nothing, so any thread may call it."""
+    def ask_afresh(self, keys: Iterable[str], seconds: float = ASK_SECONDS) -> dict[str, Stamp | str]:
+        told = self._told(keys, seconds, may_list=True)
+        return {key: each if isinstance(each, str) else _stamp_of(each) for key, each in told.items()}
+
+    def ask_before_reading(self, keys: Iterable[str], seconds: float) -> dict[str, tuple[Stamp, float]]:
+        """The files that are there, each with its `RemoteFile.settled_at`. Any thread may call it."""
+        told = self._told(keys, seconds, may_list=False).items()
+        return {key: (_stamp_of(each), each.settled_at) for key, each in told if isinstance(each, RemoteFile)}
+
+    def _told(
+        self, keys: Iterable[str], seconds: float, *, may_list: bool
+    ) -> dict[str, RemoteFile | str | None]:
         wanted = {self._urls[key]: key for key in keys if key in self._urls}
         answers = self.transfers.ask(wanted, seconds, may_list=may_list).items() if wanted else ()
-        return {wanted[url]: each if isinstance(each, str) else _stamp_of(each) for url, each in answers}
+        return {wanted[url]: each for url, each in answers}
 
 
 def _key_of(url: str, salt: bytes) -> str:
@@ -93,8 +111,18 @@ def shown_key(key: str) -> str:
     return key.rpartition("#")[0] if "://" in key else key
 
 
+def launched_unasked(then: Stamp) -> Stamp:
+    """What an input becomes if a job is launched while it has no stamp. A later answer can show that the file has
+    changed, but never that it is the one that was read. The time differs, since later stamps are found by it."""
+    return Stamp(NOT_ASKED, then.modified_ns + 1, digest=_LAUNCHED_UNASKED)
+
+
+def was_launched_unasked(known: Iterable[Stamp]) -> bool:
+    return any(each.digest == _LAUNCHED_UNASKED for each in known)
+
+
 def as_it_was_read(now: Stamp, then: Stamp) -> Stamp:
-    """A file that got no stamp before its node ran is taken for the one that was read, unless it is newer."""
+    """A file that got no stamp before its node ran was replaced if it is newer."""
     if then.size != NOT_ASKED:
         return then
     return REPLACED if now.modified_ns > then.modified_ns else now

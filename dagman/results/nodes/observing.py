@@ -12,7 +12,6 @@ from dagman.folder.layout import RunFolder
 from dagman.graph.spec import Inline, Kind
 from dagman.loading.dags import Loader
 from dagman.loading.jobs import Describer, RunNumbers
-from dagman.results.files.early_answers import EarlyAnswers
 from dagman.results.files.listings import folder_of
 from dagman.results.files.remote import RemoteFiles
 from dagman.results.files.stamps import ANY_TIME, Stamper
@@ -60,7 +59,6 @@ class Observer:
     def __init__(self, loader: Loader) -> None:
         self.stamper = Stamper(RunFolder(loader.files[0]))
         self.remote = RemoteFiles(loader.site)
-        self.early_answers = EarlyAnswers(self.remote)
         # A rule can change a job's work as an edit of its file can.
         rules = (
             {"[[rules]]": repr([rule[0] for rule in loader.site["rules"]])} if "rules" in loader.site else {}

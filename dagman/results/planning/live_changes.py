@@ -9,7 +9,7 @@ from dagman.engine.state.nodes import DONE
 from dagman.results.comparing.assessment import Assessor
 from dagman.results.comparing.changes import NodeChange
 from dagman.results.comparing.parents import NewerParents
-from dagman.results.files.remote import is_same_version
+from dagman.results.files.remote import is_same_version, was_launched_unasked
 from dagman.results.nodes.work import NodeWork
 from dagman.results.planning.plan import TOLERATED, Mode
 from dagman.results.records.history import History
@@ -83,7 +83,8 @@ class LiveChanges:
         """Of the remote inputs that got a stamp before it was launched."""
         later_stamps = self._assessor.history.later_stamps
         known = {key: later_stamps(key, then) for key, then in attempt.inputs.items() if is_remote(key)}
+        stamped = (key for key, stamps in known.items() if stamps and not was_launched_unasked(stamps))
         return any(
             isinstance(now, Stamp) and not any(is_same_version(now, each) for each in known[key])
-            for key, now in self._observer.remote.ask_afresh(key for key in known if known[key]).items()
+            for key, now in self._observer.remote.ask_afresh(stamped).items()
         )

@@ -335,10 +335,7 @@ class Recorder:
             last = earlier or (self.history.result(name) if self.has_earlier_results else None)
             result = self._edits.with_users_edits(begun, result, last or Result(), _end_of_jobs(dag, node))
         if result.has_remote_files:
-            unanswered = self.remote_inputs.forget(name)
-            self._observer.early_answers.ask_soon(
-                (result.inputs if unanswered is None else unanswered).items()
-            )
+            self.remote_inputs.forget(name)
         is_same = earlier is not None and self._outputs.are_same(name, earlier.outputs, result.outputs)
         if self.has_earlier_results:
             self._outputs.forget(name)

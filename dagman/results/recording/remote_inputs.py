@@ -3,7 +3,6 @@
 Whatever replaces a file after that has another stamp, whichever time it bears and however wrong its server's clock is.
 """
 
-import math
 import threading
 import time
 from collections import deque
@@ -13,21 +12,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dagman.results.comparing.own_changes import Became
-from dagman.results.files.remote import RemoteFiles, as_it_was_read, is_fetched_by_plug_in
-from dagman.results.records.record import ABSENT, NOT_ASKED, Stamp, Stamps
+from dagman.results.files.remote import RemoteFiles, is_fetched_by_plug_in, launched_unasked
+from dagman.results.records.record import NOT_ASKED, Stamp, Stamps
 
 _SILENT_SECONDS = 10.0  # after which the jobs start without their server's answer
 _FILES_PER_ROUND = 200  # so that the first jobs do not wait for the files of thousands
 _REUSE_PER_SECOND_ASKED = 20  # so that a folder of millions is not listed for each of its readers
-_STEP_SECONDS = 1.02  # of a server's file times, with the tick by which they can lag behind its clock
-_CLOCK_ERROR_SECONDS = 86400.0  # a wrong time zone makes hours
+_LEAST_REUSE_SECONDS = 1.0
 
 
 @dataclass(slots=True, eq=False)
 class Question:
     """About the remote inputs of one node."""
 
-    inputs: dict[str, Stamp]  # those without an answer so far, as its record has them
+    inputs: dict[str, Stamp]  # as its record has them
     since: float  # an answer to what was asked before this time does not serve
     awaited: int | None = None  # how many files; None until its first launch
     launch_at: float = 0.0  # by the monotonic clock
@@ -43,6 +41,9 @@ class _Told(NamedTuple):
     # These two are by the monotonic clock. Until the first, the file could be written again and keep its stamp.
     settled_at: float
     good_until: float
+
+
+_NOTHING = _Told(None, 0, 0, 0)
 
 
 class RemoteInputs:
@@ -65,10 +66,9 @@ class RemoteInputs:
         }:
             self._questions[name] = Question(unknown, since)
 
-    def forget(self, name: str) -> Stamps | None:
-        """For a node that has ended. Returns its inputs that got no stamp, unless it was never expected."""
-        question = self._questions.pop(name, None)
-        return question.inputs if question else None
+    def forget(self, name: str) -> None:
+        """For a node that has ended."""
+        self._questions.pop(name, None)
 
     def before_launch(self, path: str, node: str) -> list[Question]:
         """What a job of the node must wait for. That includes the inputs of the sub-DAG nodes around it."""
@@ -87,16 +87,15 @@ class RemoteInputs:
             assert question.awaited
             question.awaited -= 1
             question.launch_at = max(question.launch_at, settled_at)
-            if now:
-                then = question.inputs.pop(key)
-                yield key, *then[:2], as_it_was_read(now, then) if question.is_overtaken else now
+            then = question.inputs[key]
+            yield key, *then[:2], now if now and not question.is_overtaken else launched_unasked(then)
 
     def _pose(self, question: Question) -> None:
-        keys = [key for key in question.inputs if not self._remote.may_be_used_up(key)]
-        question.awaited = len(keys)
-        if len(keys) < len(question.inputs):
-            question.launch_at = _next_step()
-        for key in keys:
+        question.awaited = len(question.inputs)
+        for key in question.inputs:
+            if self._remote.may_be_used_up(key):
+                self._answered.append((question, key, _NOTHING))
+                continue
             server = key.partition("/.../")[0]
             with self._lock:
                 has_thread = server in self._unasked
@@ -106,7 +105,7 @@ class RemoteInputs:
                     threading.Thread(target=self._ask_all, args=[server], name="ask", daemon=True).start()
                 except RuntimeError:  # no thread is to be had
                     del self._unasked[server]
-                    self._answered.append((question, key, _Told(None, 0, _next_step(), 0)))
+                    self._answered.append((question, key, _NOTHING))
 
     def _ask_all(self, server: str) -> None:
         while True:
@@ -127,27 +126,9 @@ class RemoteInputs:
     def _ask(self, keys: set[str]) -> dict[str, _Told]:
         asked_at, began, told = time.time(), time.monotonic(), {}
         with suppress(Exception):  # whatever went wrong, no job may wait for ever
-            told = self._remote.ask_afresh(keys, _SILENT_SECONDS, may_list=False)
+            told = self._remote.ask_before_reading(keys, _SILENT_SECONDS)
         ended = time.monotonic()
-        good_until = ended + max((ended - began) * _REUSE_PER_SECOND_ASKED, _STEP_SECONDS)
-        answers = {}
-        for key in keys:
-            now = told.get(key)
-            if isinstance(now, Stamp) and now != ABSENT:
-                settled_at = ended + _STEP_SECONDS * _may_change_unseen(key, now)
-                answers[key] = _Told(now, asked_at, settled_at, good_until)
-            else:
-                answers[key] = _Told(None, asked_at, _next_step(), 0)
-        return answers
-
-
-def _may_change_unseen(key: str, now: Stamp) -> bool:
-    """Most servers tell times in whole seconds, and many make their ETags of those. S3's follow the content."""
-    return not key.startswith("s3://") and abs(time.time() - now.modified_ns / 1e9) < _CLOCK_ERROR_SECONDS
-
-
-def _next_step() -> float:
-    """By the monotonic clock, when the next second begins. A file with no stamp is judged by `as_it_was_read`,
-    and only what is written from then on has a later time than its node's start."""
-    now = time.time()
-    return time.monotonic() + math.floor(now) + _STEP_SECONDS - now
+        good_until = ended + max((ended - began) * _REUSE_PER_SECOND_ASKED, _LEAST_REUSE_SECONDS)
+        return dict.fromkeys(keys, _NOTHING) | {
+            key: _Told(now, asked_at, settled_at, good_until) for key, (now, settled_at) in told.items()
+        }

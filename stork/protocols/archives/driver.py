@@ -112,6 +112,7 @@ class ArchiveDriver(ProtocolDriver):
         with self._reaching() as store:
             if (facts := store.stat(url.archive)).is_folder:
                 raise PermanentError("is a folder, not an archive")
+        self.server_time = facts.modified  # its members were written before that
         is_recent = time.monotonic() < self._indexed_at + _UNVERSIONED_SECONDS
         if not self._index or facts != self._facts or not (facts.version or is_recent):
             self._index, self._spool, self._facts = None, None, facts

@@ -228,7 +228,14 @@ class FtpDriver(RenamingDriver):
         return lines
 
     def read(self, url: Url, offset: int = 0, version: str | None = None) -> Download:
-        if (info := self.stat(url)).is_folder:
+        return self._read(url, self.stat(url), offset, version)
+
+    def read_unless(self, url: Url, is_too_soon: Callable[[Info], bool]) -> Download | Info:
+        info = self.stat(url)
+        return info if is_too_soon(info) else self._read(url, info, 0, None)
+
+    def _read(self, url: Url, info: Info, offset: int, version: str | None) -> Download:
+        if info.is_folder:
             raise not_a_file()
         if self._is_behind_proxy:
             return Download(self._start_at_proxy(url, only_head=False), 0, self._connection.curl.chunks())

@@ -4,7 +4,7 @@ import os
 import re
 import stat
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import cached_property
 
@@ -167,7 +167,16 @@ class SftpDriver(RenamingDriver):
         return [entry for entry in found if entry[0] not in (b".", b"..")]
 
     def read(self, url: Url, offset: int = 0, version: str | None = None) -> Download:
+        return self._read(url, *self._open_to_read(url), offset, version)
+
+    def read_unless(self, url: Url, is_too_soon: Callable[[Info], bool]) -> Download | Info:
         handle, info = self._open_to_read(url)
+        if not is_too_soon(info):
+            return self._read(url, handle, info, 0, None)
+        self._session.call(Ask.CLOSE, handle)
+        return info
+
+    def _read(self, url: Url, handle: bytes, info: Info, offset: int, version: str | None) -> Download:
         assert info.size is not None
         offset = start_of(info, offset, version)
         has_ranges = info.version is not None and self._serves_a_disk

@@ -3,7 +3,9 @@
 import re
 import zlib
 from base64 import b64decode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+import pycurl
 
 from dagman.common.site import Site
 from dagman.common.transfer_errors import NotFound, PermanentError, TransferError, TransientError
@@ -145,6 +147,10 @@ class WebReader(ProtocolDriver):
             info = info._replace(stated_md5=b64decode(stated[0]).hex())
         return Download(info, 0, self._chunks(response, url, found_at))
 
+    def read_unless(self, url: Url, is_too_soon: Callable[[Info], bool]) -> Download | Info:
+        """A link may be good for one request, so its answer is always taken."""
+        return self.read(url)
+
     def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
         response, found_at = self._follow("GET", url, _range_headers(start, end - 1, version))
         if response.status >= 400 and isinstance(refusal := response.refusal(), TransientError):
@@ -164,8 +170,7 @@ class WebReader(ProtocolDriver):
     def _chunks(self, response: Response, url: Url, found_at: Url) -> Chunks:
         if response.open_ended and response.status != 206:
             return self._counted_chunks(response, found_at)
-        is_checked = ((response.size or 0) >= CHUNK or response.status == 206) and "etag" in response.headers
-        return self._checked_chunks(response, found_at) if is_checked else response.chunks()
+        return self._checked_chunks(response, found_at) if _marks_of(response) else response.chunks()
 
     def _counted_chunks(self, response: Response, url: Url) -> Chunks:
         """A cut looks like the end of a body that has no stated length, so the server is asked again."""
@@ -187,12 +192,45 @@ class WebReader(ProtocolDriver):
                 raise TransientError(f"the data ended after {size} bytes, and the server has more")
 
     def _checked_chunks(self, response: Response, url: Url) -> Chunks:
-        """A file that is rewritten in place comes as old and new bytes, with nothing to show for it."""
-        yield from response.chunks()
-        now = self._session.send("HEAD", url, {})
-        marks = ("etag", "last-modified")
-        if now.status == 200 and all(now.headers.get(one) != response.headers.get(one) for one in marks):
+        """A file that is rewritten in place comes as old and new bytes, with nothing to show for it. That holds
+        however small it is, since a server sends its headers before it reads. So the server is asked again."""
+        marks, crc = _marks_of(response), 0
+        is_whole = response.status != 206
+        may_keep_marks = is_whole and _offers_ranges(response) and _is_of_this_second(response)
+        # Machines behind one name may differ in their marks for one file. Only both marks condemn a large one.
+        needs_content = is_whole and (may_keep_marks or len(marks) == 1 or (response.size or 0) < CHUNK)
+        for chunk in response.chunks():
+            crc = zlib.crc32(chunk, crc) if needs_content else 0
+            yield chunk
+        is_in_doubt = may_keep_marks or self._has_other_marks(response, url)
+        if is_in_doubt and (not needs_content or self._has_other_content(response, url, crc)):
             raise source_changed()
+
+    def _has_other_marks(self, first: Response, url: Url) -> bool:
+        now, marks = self._ask_again("HEAD", first, url), _marks_of(first)
+        return now is not None and all(now.headers.get(name, mark) != mark for name, mark in marks.items())
+
+    def _has_other_content(self, first: Response, url: Url, crc: int) -> bool:
+        if not (now := self._ask_again("GET", first, url)):
+            return False
+        crc_now = 0
+        for chunk in now.chunks():
+            crc_now = zlib.crc32(chunk, crc_now)
+        return crc_now != crc
+
+    def _ask_again(self, method: str, first: Response, url: Url) -> Response | None:
+        """None unless it tells of the file, as a link that was good for one request does not."""
+        try:
+            response = self._session.send(method, url, {})
+        except (pycurl.error, TransientError):
+            if url.query:  # another attempt could not fetch it again
+                return None
+            raise
+        is_alike = is_page(response) == is_page(first) and not is_packed_on_the_way(response, url)
+        if response.status == 200 and is_alike:
+            return response
+        response.drain()
+        return None
 
     def explain(self, error: Exception) -> TransferError | None:
         return self._session.client.explain(error) or super().explain(error)
@@ -222,6 +260,7 @@ class WebReader(ProtocolDriver):
     ) -> tuple[Response, Url]:
         self._check_name(url)
         response, found_at = self._session.follow(method, url, headers, body)
+        self.server_time = seconds_of(response.headers.get("date", ""))
         if response.status < 300 and not self._takes_pages:
             check_destination(url, found_at)
         return response, found_at
@@ -262,10 +301,27 @@ def _info(response: Response, size: int | None) -> Info:
     etag, modified = headers.get("etag", ""), headers.get("last-modified", "")
     validator = modified if not etag or etag.startswith("W/") else etag
     version = f"{size} {validator}" if validator and size is not None else None
-    offers_ranges = response.status == 206 or "bytes" in headers.get("accept-ranges", "")
-    has_ranges = offers_ranges and version is not None and not etag.startswith("W/")
+    has_ranges = _offers_ranges(response) and version is not None and not etag.startswith("W/")
     info = Info(size, seconds_of(modified), version, open_ended=response.open_ended, has_ranges=has_ranges)
     return info._replace(weak_version=etag) if etag.startswith("W/") else info
+
+
+def _offers_ranges(response: Response) -> bool:
+    return response.status == 206 or "bytes" in response.headers.get("accept-ranges", "")
+
+
+def _is_of_this_second(response: Response) -> bool:
+    """Whether it could be written again and keep its marks. For a small file, a second of doubt costs nothing."""
+    doubt = 1 if (response.size or 0) < CHUNK else 0
+    now, modified = (seconds_of(response.headers.get(name, "")) for name in ("date", "last-modified"))
+    return now is not None and modified is not None and modified - 1 <= now <= modified + doubt
+
+
+def _marks_of(response: Response) -> Headers:
+    """The headers that change with the file. None for what may be a script's output, which can differ each time."""
+    marks = {name: response.headers[name] for name in ("etag", "last-modified") if name in response.headers}
+    has_past = "last-modified" in marks and not _is_of_this_second(response)
+    return marks if has_past or len(marks) == 2 or _offers_ranges(response) else {}
 
 
 def _unpacked(response: Response) -> Chunks:

@@ -113,8 +113,7 @@ class WebDavDriver(HttpDriver):
 
     def _chunks(self, response: Response, url: Url, found_at: Url) -> Chunks:
         yield from super()._chunks(response, url, found_at)
-        is_checked = (response.size or 0) >= CHUNK or response.status == 206
-        if self._version and is_checked and _version_of(self.stat(url)) != self._version:
+        if self._version and _version_of(self.stat(url)) != self._version:
             raise source_changed()
 
     def _find_quietly(self, url: Url) -> Info | None:

@@ -11,6 +11,7 @@ from dagman._backends.stork.cached_urls import CachedUrls
 from dagman._backends.worker.files.cache import LEAST_BYTES, HostCache
 from dagman.common.transfer_errors import NotFound
 from stork.fetch import Fetcher
+from stork.transfer import whole_seconds
 from stork.transfer.driver_cache import DriverCache
 from tests.campaign.shared_url import Counting, serving
 from tests.stork.servers import storage  # noqa: F401
@@ -59,7 +60,7 @@ def download(tmp_path):
 
 @pytest.mark.parametrize("protocol", ["http", "webdav", "ftp", "sftp", "s3"])
 def test_each_protocol_is_cached_until_the_file_changes(storage, download, monkeypatch, protocol):  # noqa: F811
-    monkeypatch.setattr(cached_urls, "_TICK_SECONDS", 0)  # `put` moves the time on
+    monkeypatch.setattr(whole_seconds, "_SECONDS_PER_STEP", 0)  # `put` moves the time on
     copies, copy = [], Fetcher.copy
     monkeypatch.setattr(Fetcher, "copy", lambda self, pairs: copies.extend(pairs) or copy(self, pairs))
     store = storage.store(protocol)
@@ -103,7 +104,7 @@ def test_a_write_within_the_second_of_the_stamp_is_not_missed(web, download, mon
         waits.append(seconds)
         web.put("data", B, modified)
 
-    monkeypatch.setattr(cached_urls, "_TICK_SECONDS", 3600)
+    monkeypatch.setattr(whole_seconds, "_SECONDS_PER_STEP", 3600)
     monkeypatch.setattr(cached_urls, "sleep", meanwhile)
     assert [download(f"{web.url}/data") == B for _ in range(2)] == [True, True]
     assert len(waits) == 1 and waits[0] > 0
@@ -129,7 +130,7 @@ def test_the_large_files_of_a_folder_are_cached(web, download):
 def test_a_link_with_a_query_is_downloaded_before_it_is_asked_about(web, download):
     web.put("data", A)
     assert [download(f"{web.url}/data?ticket=1") == A for _ in range(2)] == [True, True]
-    assert web.requests == ["GET", "HEAD", "HEAD"]
+    assert web.requests == ["GET", "HEAD", "HEAD", "HEAD"]
 
 
 def test_secrets_reach_no_name_and_no_entry(web, download):

@@ -85,3 +85,13 @@ def test_waits_grow_to_a_ceiling_and_are_spread():
         waits = {retries.retry_wait(1, 3, count, 600) for _ in range(50)}
         assert len(waits) == 50
         assert longest / 2 <= min(waits) <= max(waits) <= longest
+
+
+def test_a_task_that_waits_is_told_each_upcoming_source_of_its_hosts_once(bench):
+    bench = bench(max_transfers=1)
+    for source in ("ftp://a/1", "ftp://a/2", "ftp://b/3", "ftp://a/4"):
+        bench.add(source, "/out/")
+    assert bench.running() == [1]
+    (task,) = bench.dispatcher.running()
+    told = [[url.name for url in bench.dispatcher.upcoming_sources(task)] for _ in range(2)]
+    assert told == [["2", "4"], []]

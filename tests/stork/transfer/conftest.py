@@ -4,8 +4,15 @@ from contextlib import ExitStack
 
 import pytest
 
+from stork.transfer import whole_seconds
 from stork.transfer.driver_cache import DriverCache
 from tests.stork.servers import storage  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def files_have_settled(monkeypatch):
+    """Or each first copy from a server would wait a second. See test_whole_seconds.py."""
+    monkeypatch.setattr(whole_seconds, "_SECONDS_PER_STEP", -3600)
 
 
 @pytest.fixture

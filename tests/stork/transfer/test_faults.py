@@ -153,6 +153,7 @@ def test_a_download_for_s3_that_was_damaged_is_not_published(pool, storage):
     source, destination = storage.store("http", proxied=True), storage.store("s3")
     source.put("a", content(SIZE))
     source.proxy.inject(Fault("damage", MIB, "down"))
+    os.utime(source.folder / "a", (1e9, 1e9))  # one of this second is read twice anyway
     with pytest.raises(TransientError, match="checksum differs"):
         copy(pool, source.url("a"), destination.url("b"), verify_checksum=True)
     assert destination.names() == []
