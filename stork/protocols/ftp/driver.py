@@ -12,11 +12,12 @@ import pycurl
 from dagman.common.site import Site
 from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.chunks import Chunks
-from stork.protocols.driver import FOLDER, Download, Info, Token, Upload, start_of
+from stork.protocols.driver import FOLDER, Download, Info, start_of
 from stork.protocols.errors import already_there, cannot_rename, folder_in_the_way, not_a_file, source_changed
 from stork.protocols.ftp.connection import FtpConnection, FtpRefused, FtpReply, NoTunnel
 from stork.protocols.ftp.listing import Entry, entry_in, entry_in_facts, number_in, seconds_in
-from stork.protocols.renaming import RenamedUpload, RenamingDriver, is_partial, partial_of
+from stork.protocols.ftp.private_upload import PrivateUploader, is_private
+from stork.protocols.renaming import is_partial, partial_of
 from stork.urls import Url
 
 _PROBE_TAG = "is there room?"
@@ -29,7 +30,7 @@ _LOOKS_BEFORE_LISTING = 20
 _LISTED_MODES_SECONDS = 60
 
 
-class FtpDriver(RenamingDriver):
+class FtpDriver(PrivateUploader):
     def __init__(self, url: Url, site: Site) -> None:
         super().__init__(url, site)
         self._connection = FtpConnection(self, url, site)
@@ -38,7 +39,6 @@ class FtpDriver(RenamingDriver):
         self._is_behind_proxy = False  # one that fetches files for us, and allows nothing else
         self._takes_times = True
         self._last_folder: Url | None = None  # that was written to
-        self._mode_trial: tuple[Url, bool] | None = None  # the last folder that was tried, and the outcome
         self._looks = (url, 0)  # how often in a row a mode was asked for in this folder
         self._listed_modes: tuple[Url, float, dict[str, int | None]] | None = None
 
@@ -99,6 +99,10 @@ class FtpDriver(RenamingDriver):
             if entry and entry[1]:  # it also knows the folders to which some servers give a SIZE
                 return entry[1] if entry[1].is_folder else info._replace(mode=entry[1].mode)
         return info if info.is_folder else info._replace(mode=self._mode_by_listing(url))
+
+    def _mode_now(self, url: Url) -> int | None:
+        self._listed_modes = None
+        return self._with_mode(url, Info()).mode
 
     def _mode_by_listing(self, url: Url) -> int | None:
         """For each STAT a server reads the whole folder, so many files share one listing."""
@@ -270,33 +274,6 @@ class FtpDriver(RenamingDriver):
         size, modified = curl.info(pycurl.CONTENT_LENGTH_DOWNLOAD_T), curl.info(pycurl.INFO_FILETIME)
         return Info(size if size >= 0 else None, modified if modified > 0 else None, open_ended=size < 0)
 
-    def upload(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> Upload:
-        return _FtpUpload(self, url, tag, token, save)
-
-    def loses_mode(self, partial: Url) -> bool:
-        """Whether an upload here goes into a new file, which others can read, though we made a private one for it.
-        ProFTPD does so with HiddenStores or without AllowOverwrite, and Pure-FTPd with NoTruncate."""
-        if not self._mode_trial or self._mode_trial[0] != partial.parent:
-            self._store(partial, iter(()))
-            if is_lost := self._changes_mode(partial, 0o600):  # else the server has no modes to lose
-                self._store(partial, iter(()))
-                self._listed_modes = None
-                is_lost = self._with_mode(partial, Info()).mode != 0o600
-            with suppress(PermanentError):  # an account may be allowed to upload and not to delete
-                self.remove(partial)
-            self._mode_trial = partial.parent, is_lost
-        return self._mode_trial[1]
-
-    def make_private_folder(self, folder: Url) -> None:
-        with suppress(PermanentError):
-            self.make_folder(folder)
-            if self._changes_mode(folder, 0o700):
-                return
-        raise PermanentError(
-            "others could read this private file while it is on its way, since the server lets us make neither "
-            "a private file nor a private folder for it. Use sftp://, or chmod a+r the source."
-        )
-
     def write(self, url: Url, chunks: Chunks, offset: int, source: Info) -> None:
         path, size = self._path(url), offset
 
@@ -307,8 +284,7 @@ class FtpDriver(RenamingDriver):
                 yield chunk
 
         mode = source.mode if self.has_modes else None
-        is_private = _is_private(mode)
-        if mode is not None and is_private and not offset:
+        if mode is not None and is_private(mode) and not offset:
             self._store(url, iter(()))  # so that it is private before it holds anything
             self._narrow(url, mode)
         if offset:
@@ -326,7 +302,7 @@ class FtpDriver(RenamingDriver):
         if held not in (None, size):
             raise TransientError(f"the server holds {held} of {size} bytes")
         # Some servers put the content in a new file, as with ProFTPD's HiddenStores and Pure-FTPd's NoTruncate.
-        if mode is not None and (is_private or mode & 0o100):
+        if mode is not None and (is_private(mode) or mode & 0o100):
             self._narrow(url, mode)
         if source.modified is not None:
             self.set_modified(url, source.modified)
@@ -456,44 +432,6 @@ class FtpDriver(RenamingDriver):
 
     def close(self) -> None:
         self._connection.curl.close()
-
-
-class _FtpUpload(RenamedUpload):
-    """Where the server `loses_mode`, a private file is written in a private folder, as its token then tells."""
-
-    def __init__(self, driver: FtpDriver, url: Url, tag: str, token: Token, save: Callable[[], None]) -> None:
-        super().__init__(driver, url, tag)
-        self._ftp, self._token, self._save = driver, token, save
-        self._in_the_open, self._folder = self._written, partial_of(url, f"{tag} folder")
-        if "private_folder" in token:
-            self._written = self._folder.child(self._in_the_open.name)
-
-    def write(self, chunks: Chunks, offset: int, source: Info) -> None:
-        ftp = self._ftp
-        if not offset and ftp.has_modes and _is_private(source.mode) and ftp.loses_mode(self._in_the_open):
-            self._token["private_folder"] = True
-            self._save()
-            self._written = self._folder.child(self._in_the_open.name)
-            ftp.make_private_folder(self._folder)
-        super().write(chunks, offset, source)
-
-    def publish(self, replace: bool) -> None:
-        super().publish(replace)
-        self._leave_folder()
-
-    def discard(self) -> None:
-        super().discard()
-        self._leave_folder()
-
-    def _leave_folder(self) -> None:
-        if self._written != self._in_the_open:
-            with suppress(FtpRefused):  # it was never made, or the server is still busy in it
-                self._ftp.remove_folder(self._folder)
-            self._written = self._in_the_open
-
-
-def _is_private(mode: int | None) -> bool:
-    return mode is not None and mode & 0o044 != 0o044
 
 
 def _file_info(size: int | None, changed: FtpReply) -> Info:
