@@ -296,7 +296,7 @@ def test_a_generator_of_the_script_without_a_seed_differs_from_call_to_call(scri
         later = random.Random()
         later.seed(2)
         wf = Workflow("w")
-        node = wf.map(lambda _: (free.random(), seeded.random(), later.random()), range(3))
+        node = wf.map(lambda _: (free.random(), seeded.getstate(), later.getstate()), range(3))
         run = wf.run(quiet=True)
         print([len(set(each)) for each in zip(*run[node])], len(run.reasons))
     """

@@ -43,6 +43,7 @@ from dagman.api.functions.fingerprint import (
     make_lazy_imports_of,
     references,
 )
+from dagman.api.functions.generators import SentGenerator, not_seeded_anew, sent_generators, ways_of_seeding
 from dagman.api.functions.modules import Source, home_of_method, is_installed, with_imports
 from dagman.api.functions.script_state import (
     ProcessUse,
@@ -89,6 +90,8 @@ class Piece(NamedTuple):
     versions: Mapping[str, str] = _NOTHING  # of the user's code that a returned value may name
     # Those that the script inherited and the function names; None for a secret.
     variables: Mapping[str, str | None] = _NOTHING
+    generators: tuple[SentGenerator, ...] = ()
+    seeding: frozenset[str] = frozenset()  # the ways in which its code seeds generators
     has_setups: bool = False  # to unpickle it sets what the script has set, such as an attribute of a module
 
 
@@ -99,6 +102,7 @@ class Call(NamedTuple):
     pieces: tuple[tuple[int | str, Piece], ...]
     together: tuple[Slot, ...] = ()  # the pieces that share objects, in the order in which they were pickled
     arithmetic: Arithmetic = ()
+    generators: tuple[SentGenerator, ...] = ()  # whose numbers it would get from its copy
 
     @property
     def variables(self) -> dict[str, str | None]:
@@ -246,6 +250,11 @@ class CallFreezer:
         call = Call(
             piece, pickle.dumps(plain), digest_of_plain(plain), tuple(pieces), (), arithmetic_settings()
         )
+        if piece.generators or (pieces and any(each.generators for _, each in pieces)):
+            every = [piece, *(each for _, each in pieces)]
+            generators = (generator for each in every for generator in each.generators)
+            seeding = (way for each in every for way in each.seeding)
+            call = call._replace(generators=not_seeded_anew(generators, seeding))
         sharing = _sharing_objects(pickled) if len(pickled) > 1 else None
         return self._pickled_together(call, sharing) if sharing else call
 
@@ -336,12 +345,15 @@ class CallFreezer:
         data = known.data if known else pickled.data
         paths = tuple(dict.fromkeys((*fingerprinter.paths, *filterfalse(os.path.isdir, unpackaged))))
         fingerprinter.met_mutable |= use.is_any
-        is_settled = not (modules or use.is_any or registered)
+        generators = sent_generators(fingerprinter.generators, modules)
+        is_settled = not (modules or use.is_any or registered or generators)
         piece = Piece(data, class_data, digest, tuple(nodes), modules, texts, paths, libraries, data_files)
         piece = piece._replace(
             is_settled=is_settled,
             versions=_versions(fingerprinter, modules),
             variables=use.inherited_variables(references),
+            generators=generators,
+            seeding=ways_of_seeding(fingerprinter.functions),
             has_setups=bool(setups or changed),
         )
         self._pieces[piece.data, piece.nodes] = piece

@@ -30,6 +30,7 @@ from dagman.api.functions.deferred import (
     through_lazy_import,
     value_of_alias,
 )
+from dagman.api.functions.generators import may_be_generator
 from dagman.api.functions.modules import (
     has_drifted,
     home_of_method,
@@ -181,6 +182,7 @@ class Fingerprinter:
         self.functions: list[FunctionType] = []
         self.classes: list[type] = []
         self.paths: list[str] = []  # of the `Path` objects
+        self.generators: list[object] = []  # the objects that may be random generators
         self.met_mutable = False
 
     def digest(self, value: object) -> bytes:
@@ -256,6 +258,8 @@ class Fingerprinter:
         if maker := maker_of_unseeded(value):
             self.met_mutable = True  # the script may yet seed it
             return "unseeded", maker
+        if may_be_generator(value):
+            self.generators.append(value)
         if isinstance(value, Path):
             self.paths.append(str(value))
         return self._of_object(value)

@@ -25,6 +25,7 @@ _CALL_VARIABLE = "_DAGMAN_CALL"  # tells the children of a call where it is stor
 
 Versions = dict[str, str]  # by "MODULE", "MODULE:NAME" or "file PATH"
 Classes = MutableMapping[str, type]  # those that no import can find, by their fingerprints
+Objects = dict[str, list[object]]  # by the file of the value that has them
 Arithmetic = tuple[tuple[str, tuple[Any, ...]], ...]  # "numpy" or "decimal", each with its settings
 
 
@@ -110,25 +111,30 @@ class Reader(pickle.Unpickler):
     def __init__(self, file: IO[bytes], classes: Classes, values: Callable[[int], Any] | None = None) -> None:
         super().__init__(file)
         self._classes = classes
+        self.has_met_generators = False
         self._stand_ins: dict[str, Any] = {"value_of_node": values, "class_of_script": self._class}
         self._stand_ins |= {"cached": cached, "register_all": register_all, "add_variables": add_variables}
 
     def find_class(self, module: str, name: str) -> Any:
         if module in ("__main__", "dagman.api.job.call") and name in self._stand_ins:
             return self._stand_ins[name]
+        self.has_met_generators |= module.startswith(("random", "numpy.random"))
         return super().find_class(module, name)
 
     def _class(self, fingerprint: str, copy: bytes) -> type:
         return self._classes.get(fingerprint) or self._classes.setdefault(fingerprint, pickle.loads(copy))
 
 
-def read_outcome(file: IO[bytes], classes: Classes) -> Any:
-    """The value, or `Raised`."""
+def read_outcome(file: IO[bytes], classes: Classes, objects: Objects | None = None) -> Any:
+    """The value, or `Raised`. `objects` gains those of a value that may hold a random generator."""
     _, kind, version = file.readline(100).split()
     if int(version) > VERSION:
         raise NewerFormat(f"it has format {int(version)}, and this dagman reads up to {VERSION}")
     if kind == b"value":
-        return Reader(file, classes).load()
+        value = (reader := Reader(file, classes)).load()
+        if reader.has_met_generators and objects is not None:
+            objects[file.name] = [*reader.memo.copy().values()]
+        return value
     traceback = pickle.load(file)
     try:
         return Raised(traceback, Reader(file, classes).load())
@@ -136,10 +142,12 @@ def read_outcome(file: IO[bytes], classes: Classes) -> Any:
         return Raised(traceback, None)
 
 
-def read_value(how: str, path: str, classes: Classes, versions: Versions) -> Any:
+def read_value(
+    how: str, path: str, classes: Classes, versions: Versions, objects: Objects | None = None
+) -> Any:
     """`versions` gains those that were stored with it."""
     with open(path, "rb") as file:
-        value = os.fsdecode(file.read()) if how == "text" else read_outcome(file, classes)
+        value = os.fsdecode(file.read()) if how == "text" else read_outcome(file, classes, objects)
         if isinstance(value, Raised):  # its POST script has forgiven that
             raise ValueError(f"{os.path.basename(path)} has no value, because it raised an exception")
         if rest := file.read():
@@ -236,6 +244,7 @@ class _Pack:
         self.modules: dict[str, tuple[str | None, list[str] | None, int]] = self.context["modules"]
         self.classes: Classes = {}
         self.versions_of_parents: Versions = {}
+        self.objects_of_parents: Objects = {}
         self._values: dict[str, Any] = {}  # by file, so that `node[0]` and `node[1]` can share objects
         self._code: dict[str, CodeType] = {}
         self._unpacked: dict[str, str] = {}
@@ -256,7 +265,9 @@ class _Pack:
             if how == "constant":
                 return what
             if what not in self._values:
-                self._values[what] = read_value(how, what, self.classes, self.versions_of_parents)
+                self._values[what] = read_value(
+                    how, what, self.classes, self.versions_of_parents, self.objects_of_parents
+                )
             return self._values[what]
 
         data = self._joined([segment for _, segments in records for segment in segments])
@@ -399,7 +410,7 @@ def main(path: str, context_offset: str, place: str) -> int:
 
 def _call(pack: _Pack, place: str) -> int:
     part, _, offset = place.rpartition(":")
-    target, arguments, groups, _ = pack.read(part, int(offset))
+    target, arguments, groups, _, *generators = pack.read(part, int(offset))
     os.environ[_CALL_VARIABLE] = pickle.dumps((os.getcwd(), pack.path, pack.context_offset, place)).hex()
     if os.path.exists(target := os.path.abspath(target)):  # from an earlier attempt
         os.unlink(target)
@@ -418,12 +429,15 @@ def _call(pack: _Pack, place: str) -> int:
         for slot in loaded:
             (named if isinstance(slot, str) else positional)[slot] = loaded[slot]
         _set_arithmetic(pack.context["arithmetic"])
+        watch = _watch_draws(pack, target, generators) if generators or pack.objects_of_parents else None
         if absent := _left_at_home(pack):
             pack.helper("unsent_paths")["refuse_looks_at"](absent)
         try:
             value = called(*positional, **named)
         finally:
             absent.clear()
+        if watch:
+            watch.check()
         _store(target, b"value", lambda file: _dump_value(value, file, pack))
     except SystemExit as error:
         _store_error(target, error, pack)
@@ -443,12 +457,21 @@ def _prepare_child() -> None:
     pack = _Pack(path, context_offset)
     _prepare(pack)
     part, _, offset = place.rpartition(":")
-    _, _, groups, with_setups = pack.read(part, int(offset))
+    _, _, groups, with_setups, *_ = pack.read(part, int(offset))
     with chdir(folder):  # which the call may have left
         for group in groups:
             if not group.keys().isdisjoint(with_setups):
                 pack.load(part, group)
     _set_arithmetic(pack.context["arithmetic"])
+
+
+def _watch_draws(pack: _Pack, target: str, generators: Sequence[Any]) -> Any:
+    watch = pack.helper("draws")["DrawWatch"](pack.context["dag"])
+    if generators:
+        watch.add_sent(*generators, lambda offset: pack.read("", offset))
+    watch.add_returned(target, pack.objects_of_parents)
+    pack.objects_of_parents.clear()
+    return watch
 
 
 def _dump_value(value: object, file: IO[bytes], pack: _Pack) -> None:

@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dagman.api.nodes import Node
@@ -18,6 +18,7 @@ class Surroundings(NamedTuple):
     stem: str  # of the inner workflow's files
     python: str | None
     limits: Mapping[str, int]
+    shared_generators: Sequence[str]  # the states of the random generators that other calls get too
 
     @classmethod
     def of_this_job(cls) -> "Surroundings | None":
@@ -25,10 +26,16 @@ class Surroundings(NamedTuple):
         return cls(*json.loads(os.environ[_VARIABLE])) if _VARIABLE in os.environ else None
 
 
-def writer_as_job(writer: Node, paths: WorkflowPaths, python: str | None, limits: Mapping[str, int]) -> Node:
+def writer_as_job(
+    writer: Node,
+    paths: WorkflowPaths,
+    python: str | None,
+    limits: Mapping[str, int],
+    shared_generators: Sequence[str],
+) -> Node:
     """A copy of the node, with its `Surroundings` in its environment and the inner DAG file as its output."""
     inner, job = paths.inner(writer), copy.copy(writer)
-    variable = _VARIABLE, json.dumps(Surroundings(inner.stem, python, limits))
+    variable = _VARIABLE, json.dumps(Surroundings(inner.stem, python, limits, shared_generators))
     job.settings = writer.settings._replace(environment=(variable,))
     job.outputs = (inner.dag,)
     return job

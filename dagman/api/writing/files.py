@@ -20,6 +20,7 @@ from dagman.api.nodes import Expansion, Node, NodeSettings, Pairs, StorkWork, Wo
 from dagman.api.quoting import Unwritable, is_listable, is_plain_line, plain_words, start_words, vars_value
 from dagman.api.writing.expansion import writer_as_job
 from dagman.api.writing.foreign_outputs import keep_foreign_outputs
+from dagman.api.writing.generator_users import GeneratorUsers
 from dagman.api.writing.inner_files import LIST_NAME, file_list, holds_expansion, known_shared_files
 from dagman.api.writing.pack import PackWriter
 from dagman.api.writing.paths import WorkflowPaths, log_suffix
@@ -70,8 +71,17 @@ class WorkflowFiles:
     """The text of every file is made at once, so that nothing is written for a workflow with a fault in it."""
 
     def __init__(
-        self, wiring: Wiring, paths: WorkflowPaths, python: str | None, *, adopting: bool = False
+        self,
+        wiring: Wiring,
+        paths: WorkflowPaths,
+        python: str | None,
+        *,
+        adopting: bool = False,
+        outer: "WorkflowFiles | None" = None,
     ) -> None:
+        self._generator_users: GeneratorUsers = (
+            outer._generator_users if outer else GeneratorUsers(wiring, paths)
+        )
         self._wiring, self._paths, self._python, self._adopting = wiring, paths, python, adopting
         self._files: dict[str, Sequence[bytes]] = {}
         self._folders = {paths.logs}
@@ -205,7 +215,12 @@ class WorkflowFiles:
         source, value = self._python_file(node.settings), self._paths.value
         packed = self._packed().calls[node]
         if node.settings.expands:
-            node = writer_as_job(node, self._paths, self._python, self._wiring.contents.limits)
+            shared = (
+                []
+                if node.settings.spec.noop
+                else self._generator_users.shared_by(self._paths.value_file(node.name), call)
+            )
+            node = writer_as_job(node, self._paths, self._python, self._wiring.contents.limits, shared)
         values = [what for how, what in map(value, call.nodes) if how != "constant"]
         needs = [
             *node.inputs,
@@ -226,7 +241,7 @@ class WorkflowFiles:
     def _packed(self) -> PackWriter:
         if not self._pack:
             calls = ((node, node.work) for node in self._wiring.nodes if type(node.work) is Call)
-            self._pack = PackWriter(self._paths, self._wiring.folder, calls)
+            self._pack = PackWriter(self._paths, self._wiring.folder, calls, self._generator_users)
             self._files |= {f"{self._paths.files}/{name}": parts for name, parts in self._pack.files.items()}
         return self._pack
 
@@ -275,7 +290,7 @@ class WorkflowFiles:
 
     def _subdag(self, node: Node, inner: Wiring) -> str:
         paths = self._paths.inner(node)
-        self._inners.append(WorkflowFiles(inner, paths, self._python, adopting=self._adopting))
+        self._inners.append(WorkflowFiles(inner, paths, self._python, adopting=self._adopting, outer=self))
         return self._declaration(node, paths.dag)
 
     def _expansion(self, node: Node, expansion: Expansion) -> str:

@@ -18,12 +18,14 @@ from typing import NamedTuple
 from dagman.api.functions.calls import Call, Piece, Slot
 from dagman.api.functions.modules import Source, is_installed_file, search_path, source_of_library
 from dagman.api.functions.segments import Segments
+from dagman.api.job.draws import ALONE, SHARED_OUTSIDE
 from dagman.api.nodes import Expansion, Node
+from dagman.api.writing.generator_users import GeneratorUsers
 from dagman.api.writing.paths import WorkflowPaths
 
 _CLOUDPICKLE = ("cloudpickle", "cloudpickle.cloudpickle", "cloudpickle.cloudpickle_fast")
 _JOB = Path(__file__).parents[1] / "job"
-_HELPERS = ("fork_server", "unsent_paths")
+_HELPERS = ("draws", "fork_server", "unsent_paths")
 _PART_BYTES = 1 << 20
 
 
@@ -45,10 +47,16 @@ class _PackFile:
 
 
 class PackWriter:
-    def __init__(self, paths: WorkflowPaths, folder: str, calls: Iterable[tuple[Node, Call]]) -> None:
+    def __init__(
+        self,
+        paths: WorkflowPaths,
+        folder: str,
+        calls: Iterable[tuple[Node, Call]],
+        generator_users: GeneratorUsers,
+    ) -> None:
         self.files: dict[str, Sequence[bytes]] = {}  # by name, in the workflow's folder of files
         self.source_texts: dict[str, bytes] = {}  # of the user's files that the calls have code of, by path
-        self._paths, self._folder = paths, folder
+        self._paths, self._folder, self._generator_users = paths, folder, generator_users
         self._pack = self._part = _PackFile()
         self._offsets: dict[object, int] = {}  # in the pack
         self._pieces: dict[tuple[bytes, Segments], tuple[_PackFile, int, list[str]]] = {}
@@ -86,8 +94,26 @@ class PackWriter:
         if together:  # the function comes first, with what the script has set for it
             groups.insert(0 if None in together else 1, together)
         with_setups = [slot for slot, piece in ((None, call.function), *call.pieces) if piece.has_setups]
-        entry = self._paths.value(node)[1], call.arguments, groups, with_setups
+        entry: tuple[object, ...] = self._paths.value(node)[1], call.arguments, groups, with_setups
+        if call.generators and not node.settings.spec.noop:
+            entry += self._generator_users.folder, self._generators(node, call)
         return context, self._part, self._part.add(entry), tuple(dict.fromkeys(files))
+
+    def _generators(self, node: Node, call: Call) -> list[tuple[str, str, int]]:
+        """As `DrawWatch.add_sent` takes them."""
+        users = self._generator_users
+        return [
+            (
+                state,
+                own,
+                SHARED_OUTSIDE
+                if state in users.shared_outside
+                else ALONE
+                if marks == own
+                else self._once(marks),
+            )
+            for state, own, marks in users.of(self._paths.value_file(node.name), call)
+        ]
 
     def _carried_to(self, node: Node, call: Call) -> dict[frozenset[Source], Piece]:
         """A call needs the modules of those before it, since their values may be instances of classes there."""
