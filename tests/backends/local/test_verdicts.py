@@ -107,7 +107,7 @@ def test_a_job_that_ended_in_time_is_done_however_late_the_pool_looks(driver, li
 @pytest.mark.parametrize(("limit", "code"), LIMITS)
 @pytest.mark.parametrize("has_ended", [False, True])
 def test_a_job_that_ran_over_while_the_pool_did_not_look_is_held(driver, limit, code, has_ended):
-    if has_ended and not hasattr(os, "pidfd_open"):
+    if has_ended and sys.platform != "linux":
         pytest.skip("only Linux tells which came first")
     launch, pid = start(driver, supervision=Supervision(**{limit: LIMIT}))
     with suspended(driver):
