@@ -24,6 +24,7 @@ def manager(tmp_path):
     (tmp_path / "job.sh").write_text(JOB)
     (tmp_path / "job.sub").write_text("executable = job.sh\nqueue\n")
     (tmp_path / "a.dag").write_text("JOB a job.sub\n")
+    (tmp_path / "dagman.toml").write_text("[local]\nkill_grace = 600\n")
     pids = tmp_path / "pids"
     with subprocess.Popen(["dag", "submit", "a.dag"], cwd=tmp_path, start_new_session=True) as process:
         try:
