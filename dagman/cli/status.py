@@ -83,12 +83,17 @@ def _list_nodes(file: str | None, state: str, as_json: bool) -> None:
 
 
 def _follow(folder: RunFolder, show: "Callable[[RunSummary], None]" = lambda _: None) -> "RunSummary":
+    """Until the run has ended and its manager has let go, so that a `dag submit` which follows is not refused."""
+    from dagman.folder.lock import holder_of
     from dagman.views.status import read_status
 
-    while (summary := read_status(folder))["state"] in ("running", "paused", "stopping"):
-        show(summary)
+    while True:
+        is_held = holder_of(folder) is not None
+        if (summary := read_status(folder))["state"] in ("running", "paused", "stopping"):
+            show(summary)
+        elif not is_held:
+            return summary
         time.sleep(_LOOK_SECONDS)
-    return summary
 
 
 def _watch(folder: RunFolder) -> "RunSummary":
