@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -39,10 +40,17 @@ def isolated_session(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session")
+def unused_homes(tmp_path_factory):
+    """Numbered here, since `mktemp` lists all the folders that it has ever made."""
+    homes = tmp_path_factory.mktemp("homes")
+    return (homes / str(number) for number in count())
+
+
 @pytest.fixture(autouse=True)
-def isolated_home(isolated_session, tmp_path_factory):
+def isolated_home(isolated_session, unused_homes):
     """An empty home folder for each test, so that none sees the history or settings of another."""
-    home = tmp_path_factory.mktemp("home")
+    (home := next(unused_homes)).mkdir(mode=0o700)
     with pytest.MonkeyPatch.context() as patch:
         live_in(home, patch)
         yield home

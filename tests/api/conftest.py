@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from dagman import Workflow
+from tests.warm_dag import run_dag_command
 
 
 @pytest.fixture(autouse=True)
@@ -37,10 +38,8 @@ def script(tmp_path):
 def dag():
     """Run a `dag` command, check its exit code, and return what it printed."""
 
-    def run(*arguments, exits=0, cwd=None):
-        ended = subprocess.run(
-            ["dag", *arguments], cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True
-        )
+    def run(*arguments, exits=0, cwd="."):
+        ended = run_dag_command(arguments, cwd)
         assert ended.returncode == exits, ended.stdout + ended.stderr
         return ended.stdout
 

@@ -5,50 +5,22 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from random import Random
 
 import pytest
 
 from dagman import Workflow
+from tests.api.edited_workflow import SPREAD, fill
 from tests.waiting import until
 
 SEEDS = range(int(os.environ.get("DAGMAN_TEST_SEEDS", 3)))
 STEPS = 8
-SPREAD = 3  # so few different results that a node often makes the same one again
 TOOL = 'factor={}; sum=$1; shift; for each in $(cat "$@"); do sum=$((sum + factor * each)); done; echo $((sum % {}))\n'
 
 
-def call(name, number, source, files, values):
-    with open("ran", "a") as log:
-        print(name, file=log)
-    while os.path.exists(f"{name}.waits"):
-        time.sleep(0.01)
-    if os.path.exists(f"{name}.fails"):
-        raise ValueError(name)
-    result = (number + sum(int(Path(each).read_text()) for each in (source, *files)) + sum(values)) % SPREAD
-    Path(f"out/{name}").write_text(f"{result}\n")
-    return result
-
-
 def build(nodes):
-    """`nodes` are by name, parents first. A call takes the values of calls, and the files of shell nodes."""
-    wf, made = Workflow("w"), {}
-    for name, node in nodes.items():
-        is_call = node["is call"]
-        valued = [each for each in node["parents"] if is_call and nodes[each]["is call"]]
-        files = [f"out/{each}" for each in node["parents"] if each not in valued]
-        options = {"name": name, "outputs": f"out/{name}", "priority": node["priority"]}
-        if is_call:
-            arguments = name, node["number"], Path(node["source"]), files, [made[each] for each in valued]
-            made[name] = wf.python(call, *arguments, inputs=files, **options)
-        else:
-            line = f"echo {name} >> ran; while test -e $W.waits; do sleep 0.01; done; test ! -e $W.fails && "
-            line += f"sh tool.sh {node['number']} {node['source']} {' '.join(files)} > out/{name}"
-            line = line.replace("$W", f"$(echo {name})")  # or the markers would be files that it names
-            made[name] = wf.shell(line, inputs=[node["source"], *files], **options)
-    return wf
+    return fill(Workflow("w"), nodes)
 
 
 class Model:
@@ -155,7 +127,8 @@ def run_with_failure(model, victim):
 def run_until_killed(model, victim):
     """The jobs that it leaves are taken up, so the next run's account covers both."""
     Path(f"{victim}.waits").touch()
-    code = f"import json, sys; from {__name__} import build; build(json.loads(sys.argv[1])).run(quiet=True)"
+    code = f"import dagman, json, sys; from {fill.__module__} import fill\n"
+    code += "fill(dagman.Workflow('w'), json.loads(sys.argv[1])).run(quiet=True)"
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     script = subprocess.Popen([sys.executable, "-c", code, json.dumps(model.nodes)], env=environment)
     until(lambda: os.path.exists("ran") and victim in Path("ran").read_text().split())

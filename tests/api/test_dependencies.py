@@ -1,7 +1,6 @@
 """What a Python workflow's results depend on, looking before running, and the advice after a failure."""
 
 import os
-import subprocess
 import threading
 from dataclasses import dataclass
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +10,7 @@ import pytest
 
 from dagman import InvalidInput, NodeError, Workflow
 from tests.waiting import until
+from tests.warm_dag import run_dag_command
 
 
 def reasons(add, **settings):
@@ -57,16 +57,18 @@ def test_dropping_an_input_counts():
     assert reasons(joining("a")) == {"join": "b.txt is no longer its input"}
 
 
-@pytest.mark.parametrize("name", ["a,b", "it's", '"x"', "$(JOB)", "$$(x)", "a\nb", "é\\"], ids=range(7))
-def test_an_input_of_any_name_counts(name):
-    def add(wf):
-        wf.shell("true", name="a", inputs=[name])
+def test_an_input_of_any_name_counts():
+    names = ["a,b", "it's", '"x"', "$(JOB)", "$$(x)", "a\nb", "é\\"]
 
-    Path(name).write_text("1")
-    reasons(add)
-    assert reasons(add) == {}
-    Path(name).write_text("2")
-    assert list(reasons(add)) == ["a"]
+    def add(wf):
+        for number, name in enumerate(names):
+            wf.shell("true", name=f"n{number}", inputs=[name])
+
+    for text in "12":
+        for name in names:
+            Path(name).write_text(text)
+        assert len(reasons(add)) == len(names)
+        assert reasons(add) == {}
 
 
 def test_variables_count_whatever_they_are_called_and_resources_do_not():
@@ -227,7 +229,7 @@ def test_the_advice_names_the_script_and_dag_submit_runs_no_edited_function(scri
     dag("submit", "w.dag", exits=1)
     assert "run script.py again" in dag("status", "w.dag")
     Path("in").write_text("1"), Path("script.py").write_text(edited := FAILING.replace("* 2", "* 9"))
-    refused = subprocess.run(["dag", "submit", "w.dag"], capture_output=True, text=True)
+    refused = run_dag_command(["submit", "w.dag"])
     assert "script.py has been edited" in refused.stderr and not os.path.exists("out")
     assert (script(edited), Path("out").read_text()) == ("True", "9")
 

@@ -115,7 +115,9 @@ def make_image(root):
     shutil.copytree(
         library := Path(re.__file__).parents[1],
         root / library.relative_to("/"),
-        ignore=shutil.ignore_patterns("site-packages", "test", "config-*", "idlelib", "*.opt-?.pyc"),
+        ignore=shutil.ignore_patterns(
+            "site-packages", "test", "config-*", "idlelib", "*.opt-?.pyc", "*.pyc.*"
+        ),
     )
     for program in (*map(shutil.which, ("sh", "bash", "cat", "mkdir")), python):
         needed = re.findall(r"/\S+", subprocess.check_output(["ldd", program], text=True))

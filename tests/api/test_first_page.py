@@ -51,16 +51,19 @@ def test_the_same_in_a_notebook(tmp_path, script):
     sources = [definition, again, WORDS + STARTED, edit, again, EDITED + STARTED, "wf", "run", failing]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
     with kernel_manager("AsyncKernelManager") as kernel:
-        nbclient.NotebookClient(notebook, kernel, allow_errors=True, startup_timeout=200).execute(
-            cleanup_kc=True
-        )
+        patience = {"startup_timeout": 200, "iopub_timeout": 200}
+        nbclient.NotebookClient(notebook, kernel, allow_errors=True, **patience).execute(cleanup_kc=True)
     outputs = [cell.outputs for cell in notebook.cells]
-    assert [outputs[cell][-1].text.splitlines()[-1] for cell in (1, 2, 4, 5)] == EXPECTED
-    assert '<progress value="10" max="10">' in outputs[1][0].data["text/html"]
+    # A kernel sends what was printed by a timer, and so can cut a line anywhere.
+    printed = ["".join(each.text for each in cell if each.get("name") == "stdout") for cell in outputs]
+    assert [printed[cell].splitlines()[-1] for cell in (1, 2, 4, 5)] == EXPECTED
+    shown = next(each.data for each in outputs[1] if "data" in each)
+    assert '<progress value="10" max="10">' in shown["text/html"]
     assert "lower_a" in outputs[6][0].data["image/svg+xml"]
     assert "done" in outputs[7][0].data["image/svg+xml"]
-    assert outputs[8][-1].ename == "ZeroDivisionError"
-    assert "return 1 / 0" in "".join(outputs[8][-1].traceback)
+    (error,) = (each for each in outputs[8] if each.output_type == "error")
+    assert error.ename == "ZeroDivisionError"
+    assert "return 1 / 0" in "".join(error.traceback)
 
 
 def test_the_tutorial_prints_what_it_says(script):

@@ -7,6 +7,8 @@ import pytest
 
 from tests.api.kernels import kernel_manager
 
+pytestmark = pytest.mark.xdist_group("kernel")  # so that they share one
+
 EXAMPLES = Path(__file__).parents[2] / "examples" / "python"
 NAMES = "print(*sorted(node.name for node in wf))"
 
@@ -35,7 +37,8 @@ def cell(request, client, tmp_path):
             reply = client.get_iopub_msg(timeout=300)
             if reply["parent_header"].get("msg_id") == message["header"]["msg_id"]:
                 assert reply["msg_type"] != "error", "\n".join(reply["content"]["traceback"])
-                printed += reply["content"].get("text", "")
+                if reply["content"].get("name") == "stdout":
+                    printed += reply["content"]["text"]
                 if reply["content"].get("execution_state") == "idle":
                     return printed.strip().rpartition("\n")[2]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from dagman import NodeError, Workflow
+from tests.api.forked import is_forked
 from tests.backends.slurm.conftest import slurm_bed  # noqa: F401
 from tests.backends.ssh.conftest import new_server, unshared  # noqa: F401
 
@@ -44,12 +45,6 @@ def library(tmp_path, monkeypatch):
 def values(wf, nodes, **options):
     run = wf.run(quiet=True, **{"cpus": 1, "include_env": ["PYTHONDONTWRITEBYTECODE"], **options})
     return [run[node] for node in nodes]
-
-
-def is_forked():
-    import lib
-
-    return os.getpid() != lib.PID
 
 
 def test_calls_share_an_import_and_nothing_else(wf, library):

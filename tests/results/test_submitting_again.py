@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from tests.results.lab import Lab, job
+from tests.warm_dag import run_dag_command
 
 
 @pytest.fixture
@@ -71,11 +72,12 @@ def test_a_real_terminal_can_answer_before_the_manager_detaches(failed):
     os.write(ours, b"what?\nr\n")
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs, "cwd": failed.folder}
     assert subprocess.run(["dag", "submit", "--detach", "d.dag"], **streams).returncode == 0
-    assert os.read(ours, 10_000).decode().count("[r] redo them") == 2
-    assert subprocess.run(["dag", "wait", "d.dag"], cwd=failed.folder, capture_output=True).returncode == 0
-    why = subprocess.run(
-        ["dag", "why", "d.dag", "a"], cwd=failed.folder, capture_output=True, text=True
-    ).stdout
+    shown = b""
+    while b"runs in the background" not in shown:
+        shown += os.read(ours, 10_000)
+    assert shown.count(b"[r] redo them") == 2
+    assert run_dag_command(["wait", "d.dag"], failed.folder).returncode == 0
+    why = run_dag_command(["why", "d.dag", "a"], failed.folder).stdout
     assert "It ran again because its command changed." in why and "step.sh" in why
     os.close(ours)
     os.close(theirs)

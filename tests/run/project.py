@@ -1,10 +1,13 @@
 """A folder with a DAG whose steps wait at gates, driven through the `dag` command as a user would."""
 
 import json
-import subprocess
 from collections import Counter
+from contextlib import suppress
 
+from dagman.folder.layout import RunFolder
+from dagman.folder.lock import holder_of
 from tests.waiting import until
+from tests.warm_dag import run_dag_command, start_dag
 
 # A step notes that it ran, waits for its gate or for all gates to open, and fails if it is told to.
 GATE = """#!/bin/sh
@@ -21,6 +24,7 @@ class Project:
         self.folder = folder
         self.journal = folder / "d.dag.run" / "journal"
         self.managers = []
+        self.constants = {}  # as in `DagServer.start`
         self.write("gate.sh", GATE).chmod(0o755)
         self.write("gate.sub", "executable = gate.sh\narguments = $(JOB)\nerror = $(JOB).err\nqueue\n")
 
@@ -33,9 +37,8 @@ class Project:
 
     def start(self, *flags, **options):
         with open(self.folder / "said", "a") as said:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": said, "stderr": said}
-            command = ["dag", "submit", "--cpus", "8", *flags, "d.dag"]
-            self.managers.append(subprocess.Popen(command, cwd=self.folder, **streams | options))
+            words = ["submit", "--cpus", "8", *flags, "d.dag"]
+            self.managers.append(start_dag(words, self.folder, said, self.constants, **options))
         return self.managers[-1]
 
     def crash(self):
@@ -44,9 +47,7 @@ class Project:
 
     def run(self, *words, exits=0):
         """What the command printed, on both streams."""
-        ended = subprocess.run(
-            ["dag", *words], cwd=self.folder, stdin=subprocess.DEVNULL, capture_output=True, text=True
-        )
+        ended = run_dag_command(words, self.folder, self.constants)
         said = ended.stdout + ended.stderr
         assert "Traceback" not in said, said
         assert ended.returncode == exits, said
@@ -71,6 +72,26 @@ class Project:
     def await_records(self, kind, count=1):
         until(lambda: len(self.records(kind)) >= count, f"the journal has {count} of {kind}")
 
+    def await_running(self, *nodes):
+        """Until the manager knows of their start, which can be long after `await_start`."""
+
+        def started():
+            names = {str(record["cluster"]): record["node"] for record in self.records("Submitted")}
+            return {names.get(record["tag"].partition(".")[0]) for record in self.records("Started")}
+
+        until(lambda: started().issuperset(nodes), f"the journal has the start of {nodes}")
+
+    def await_published(self):
+        """Until a live manager's summary, which `dag status` shows, has all that is in the journal now."""
+        run = RunFolder(str(self.journal.parent.with_suffix("")))
+        length = self.journal.stat().st_size if self.journal.exists() else 0
+
+        def is_published():
+            with suppress(FileNotFoundError), open(run.status) as file:
+                return json.load(file)["journal_length"] >= length
+
+        until(lambda: not holder_of(run) or is_published(), "the manager has published its summary")
+
     def pids_of(self, name):
         """The step's process, and the pool's."""
         self.await_start(name)
@@ -90,6 +111,7 @@ class Project:
         return Counter(ledger.read_text().split() if ledger.exists() else ())
 
     def status(self):
+        self.await_published()
         return json.loads(self.run("status", "--json"))
 
     def marked_done(self, number=1):

@@ -15,6 +15,8 @@ import pytest
 from tests.run.users import COLLEAGUE, LAB, OWNER, STRANGER, interpreter
 from tests.waiting import until
 
+pytestmark = pytest.mark.xdist_group("colleagues")  # so that each user's `DagServer` starts once
+
 WAITS = "shell = touch $(JOB).began; until [ -e open ] || [ ! -e d.dag ]; do sleep 0.1; done; echo $K >>$(JOB).got\n"
 
 
@@ -42,6 +44,9 @@ class Lab:
     def dag(self, user, *words, **options):
         return user.dag(*words, cwd=self.folder, umask=self.umask, **options)
 
+    def counts(self):
+        return json.loads((self.folder / "d.dag.run/status.json").read_text())["counts"]
+
     def kill_manager(self):
         (lock,) = (self.folder / "d.dag.run").glob("lock.*")
         os.kill(json.loads(lock.read_text())["pid"], signal.SIGKILL)
@@ -56,7 +61,7 @@ def lab():
         os.chown(name, OWNER.uid, OWNER.gid)
         os.chmod(name, 0o755)
         yield Lab(Path(name))
-        OWNER.call(interpreter(), "-c", "from dagman.cli.main import main; main()", "stop", cwd=name)
+        OWNER.try_dag("stop", cwd=name)
 
 
 @pytest.mark.parametrize("how", ["umask 002", "setgid alone", "acl"])
@@ -70,7 +75,8 @@ def test_a_colleague_sees_and_steers_and_reads_no_secret(lab, how):
     lab.write("d.dag", "JOB A fails.sub\nJOB H held.sub\nNODE_STATUS_FILE nodes\n")
     notify = 'echo "$DAG_MESSAGE" >>told'
     owner("submit", "--detach", "--notify", notify, "-include_env", "T", "d.dag", T="SECRETvariable")
-    until(lambda: "1 held, 1 failed" in colleague("status"))
+    until(lambda: lab.counts() == {"held": 1, "failed": 1})
+    assert "1 held, 1 failed" in colleague("status")
     owner("edit", "H", "environment=K=SECRETedited")
     assert "1 node edited" in colleague("edit", "H", "arguments=SECRETcolleague")
     assert "Paused" in colleague("pause")

@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from tests.waiting import until
+
 
 def test_a_failed_run_ends_with_cause_stderr_and_next_step(project):
     project.dag("ABC", "PARENT A CHILD B", "RETRY A 1")
@@ -123,4 +125,4 @@ def test_a_release_of_no_nodes_only_takes_up_the_settings(project):
     assert "backned" in project.run("release", exits=1)
     project.write("dagman.toml")
     assert "No node was released" in project.run("release")
-    assert project.status()["counts"]["held"] == 1
+    until(lambda: project.status()["counts"] == {"held": 1})

@@ -60,8 +60,10 @@ def test_a_rescue_file_waits_for_room_and_is_never_seen_in_part(tmp_path, small_
     with open(tmp_path / "said", "w") as said:
         manager = subprocess.Popen(["dag", "submit", "disk/d.dag"], cwd=tmp_path, stdout=said, stderr=said)
     project.managers.append(manager)
+    project.journal = small_disk / "d.dag.run" / "journal"
     try:
-        project.await_start("A")
+        project.await_running("A")
+        project.await_published()  # a summary that is being replaced would free some room
         fill(small_disk)
         project.open("A")
         until(lambda: "No space left on device" in project.said)

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -48,12 +49,14 @@ def test_a_cut_at_any_byte_keeps_exactly_the_whole_records(project, finished):
     for count, torn in enumerate(finished):
         sound = b"".join(finished[:count])
         done = {record["node"] for record in map(json.loads, finished[:count]) if record["e"] == "NodeDone"}
-        for length in range(len(torn)):
-            project.journal.write_bytes(sound + torn[:length])
+        project.journal.write_bytes(sound + torn)
+        for length in reversed(range(len(torn))):
+            os.truncate(project.journal, len(sound) + length)
             run, sound_length, torn_bytes = survey(folder.journal)
             assert (sound_length, torn_bytes) == (len(sound), length)
             assert (run is not None) == (b"DagOpened" in sound)
-            if run and (length % 50 < 2 or length > len(torn) - 20):  # a replay costs far more than a survey
+            # A replay costs far more than a survey. The last cuts are in the checksum and just after it.
+            if run and length in (0, 1, len(torn) // 2, *(len(torn) - lost for lost in (8, 2, 1))):
                 root = replay(folder, run, loader_for(run)).engine.root
                 assert {root.graph.names[node] for node in root.nodes.having(DONE)} == done - {"X"}
 

@@ -7,9 +7,12 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
+import typer
 
+from dagman.cli import status
 from dagman.common.problems import DagmanError, InvalidInput
 from dagman.folder import lock
 from dagman.folder.layout import RunFolder
@@ -59,6 +62,18 @@ def test_a_second_manager_names_the_first_and_touches_nothing(project):
     assert (first.wait(), project.ran) == (0, {"A": 1})
 
 
+def test_dag_wait_returns_only_when_the_next_submit_can_have_the_lock(tmp_path, monkeypatch):
+    lab = Lab(tmp_path)
+    lab.write("d.dag", "JOB A a.sub NOOP\n")
+    lab.submit()
+    run = RunFolder(str(lab.folder / "d.dag"))
+    ending = Lock(run)  # as a manager's, between its last summary and its exit
+    monkeypatch.setattr(status, "time", SimpleNamespace(sleep=lambda _: ending.release()))
+    with pytest.raises(typer.Exit) as ended:
+        status.wait(run.dag_file)
+    assert (ended.value.exit_code, holder_of(run)) == (0, None)
+
+
 def test_a_lock_that_names_a_reused_process_id_is_taken_over(folder):
     leave_lock(folder, os.uname().nodename, os.getppid())
     Lock(folder).release()
@@ -67,19 +82,20 @@ def test_a_lock_that_names_a_reused_process_id_is_taken_over(folder):
 
 @pytest.mark.parametrize("lag", [100, 3600, -3600])
 def test_a_holder_on_another_host_is_alive_while_it_beats_whatever_its_clock_says(folder, monkeypatch, lag):
-    monkeypatch.setattr(lock, "BEAT_SECONDS", 1)
-    path, over = leave_lock(folder, "login2", 42), threading.Event()
+    path, slept = leave_lock(folder, "login2", 42), []
 
-    def beat():
-        while not over.wait(0.02):
-            os.utime(path, (time.time() - lag,) * 2)
+    def beat(seconds):
+        """The holder beats whenever its watcher sleeps, and only then does time pass."""
+        slept.append(seconds)
+        os.utime(path, (time.time() - lag + len(slept),) * 2)
 
-    os.utime(path, (time.time() - lag,) * 2)
-    threading.Thread(target=beat, daemon=True).start()
+    monkeypatch.setattr(
+        lock, "time", SimpleNamespace(time=time.time, monotonic=lambda: sum(slept), sleep=beat)
+    )
+    beat(0)
     assert holder_of(folder).host == "login2"
     with pytest.raises(Busy, match="process 42 on login2"):
         Lock(folder)
-    over.set()
 
 
 def test_a_holder_whose_folder_was_deleted_and_made_anew_stands_down(folder, monkeypatch):
@@ -150,10 +166,10 @@ def test_a_command_left_for_an_earlier_manager_is_not_obeyed(project):
 
 
 def test_a_sender_does_not_wait_for_ever_for_a_manager_that_took_its_command(folder, monkeypatch):
-    monkeypatch.setattr(inbox, "_TIMEOUT_SECONDS", 1)
-    held, box = Lock(folder), inbox.Inbox(folder)
-    threading.Thread(target=until, args=[lambda: list(box.take())], daemon=True).start()
-    with pytest.raises(DagmanError, match="does not answer"):
+    held, box, post = Lock(folder), inbox.Inbox(folder), inbox._post
+    monkeypatch.setattr(inbox, "_TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(inbox, "_post", lambda *arguments: (post(*arguments), list(box.take())))
+    with pytest.raises(DagmanError, match="took the command, and does not answer"):
         inbox.ask(folder, inbox.Command("pause"))
     held.release()
 

@@ -160,6 +160,7 @@ def test_the_lot_of_another_dag_is_waited_for_only_while_that_runs(project):
     project.run("submit", "--detach", "other.dag")
     project.await_start("a")
     project.dag("", branch("b"))
+    project.constants["dagman.run.stalls._NOTICE_SECONDS"] = 1
     manager = project.start()
     until(lambda: "Nothing runs, with 1 node waiting" in project.said)
     project.write("a.fails")

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 from dagman._backends.worker.system.processes import identity
 from dagman.engine.state.dag import MAX_LOSSES
@@ -137,13 +138,19 @@ def test_force_after_a_crash_removes_the_old_jobs_first(project):
     assert manager.wait() == 0
 
 
+def copy_unless_gone(source, target):
+    with suppress(FileNotFoundError):  # a draft of the live manager's
+        shutil.copy2(source, target)
+
+
 def test_a_copied_run_goes_on_where_it_is_now_unless_the_original_still_runs(project, tmp_path_factory):
     project.open("all")
     project.write("B.sub", "executable = gate.sh\narguments = B\nhold = true\nqueue\n")
     project.write("d.dag", "JOB A gate.sub\nJOB B B.sub\nPARENT A CHILD B\n")
     project.submit("--detach")
     project.await_records("JobHeld")
-    copy = Project(shutil.copytree(project.folder, tmp_path_factory.mktemp("elsewhere") / "copy"))
+    elsewhere = tmp_path_factory.mktemp("elsewhere") / "copy"
+    copy = Project(shutil.copytree(project.folder, elsewhere, copy_function=copy_unless_gone))
     assert "which still goes on" in copy.submit("-force", exits=1)
     project.run("stop")
     copy.run("release", "B")

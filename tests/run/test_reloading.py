@@ -20,7 +20,7 @@ def test_new_nodes_join_a_live_run_whose_jobs_go_on_and_views_follow(project):
     preview = json.loads(project.run("reload", "--dry-run", "--json"))
     assert (sorted(preview["nodes"]), project.status()["total"]) == (["B", "M", "N", "X"], 3)
     assert "2 nodes added, 1 node removed." in project.run("reload")
-    project.await_start("N")
+    project.await_running("N")
     project.write("d.dag", "nonsense\n")  # views go by what the run read
     project.open("A")
     project.await_records("NodeDone")
@@ -80,13 +80,16 @@ def test_edits_reach_queued_jobs_and_the_reply_names_those_that_they_do_not(proj
     project.write("e.sub", ECHO)
     write("old", "PRIORITY D 2", "PRIORITY R 1")
     manager = project.start("--cpus", "1")
-    project.await_start("R")
+    project.await_running("R")
+    project.await_records("NodeDone")
     write("new", "JOB N e.sub", "PRIORITY N -1", "PARENT N CHILD P")
     said = project.run("reload")
     assert 'will stay running: "dag rerun d.dag R"' in said and 'will stay done: "dag rerun d.dag D"' in said
+    project.await_records("Interrupted", 2)  # the pool has given back Q and P
     project.open("all")
     assert manager.wait() == 0
-    assert (echoed(project), project.ran) == (["D=old", "Q=new", "N=", "P=new"], {"R": 1})
+    assert (sorted(echoed(project)), project.ran) == (["D=old", "N=", "P=new", "Q=new"], {"R": 1})
+    assert echoed(project).index("N=") < echoed(project).index("P=new")
 
 
 def test_a_running_sub_dag_is_reloaded_and_a_raised_limit_counts(project):
@@ -136,10 +139,12 @@ def test_an_edited_submit_file_reaches_a_queued_node_even_with_another_number_of
     project.write("e.sub", ECHO)
     project.dag("R", "JOB D e.sub", "JOB Q e.sub", "PRIORITY D 2", "PRIORITY R 1")
     manager = project.start("--cpus", "1")
-    project.await_start("R")
+    project.await_running("R")
+    project.await_records("NodeDone")
     project.write("e.sub", ECHO.replace("$(p)", "$(Process)").replace("queue", "queue 2"))
     said = project.run("reload")
     assert "count for 1 node" in said and 'will stay done: "dag rerun d.dag D"' in said
+    project.await_records("Interrupted")  # the pool has given back Q
     project.open("all")
     assert manager.wait() == 0
     assert echoed(project) == ["D=", "Q=0", "Q=1"]

@@ -21,6 +21,12 @@ def shell(project, line, **options):
     return ended
 
 
+def install_copy(project):
+    drafts = shutil.ignore_patterns("*.pyc.*")  # of byte code that another test is writing just now
+    for package in ("dagman", "stork"):
+        shutil.copytree(ROOT / package, project.folder / "lib" / package, ignore=drafts)
+
+
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 @pytest.mark.parametrize(
     "command", ["dag graph --no-fold d.dag", "dag --help", "dag check d.dag", "stork --version"]
@@ -92,8 +98,7 @@ def test_a_run_with_few_descriptors_ends_by_itself(project, limit):
     ids=["removed", "upgraded"],
 )
 def test_a_changed_installation_is_named_and_the_next_submit_finishes_the_run(project, change):
-    for package in ("dagman", "stork"):
-        shutil.copytree(ROOT / package, project.folder / "lib" / package)
+    install_copy(project)
     project.write("source", "data")
     project.write("d.stork", '[dap_type=transfer; src_url="source"; dest_url="copy";]')
     project.write(
@@ -118,12 +123,12 @@ def test_runs_without_a_home_keep_each_other_s_outputs(project):
 
 
 def test_a_first_job_after_the_installation_is_gone_does_not_fail_for_it(project):
-    for package in ("dagman", "stork"):
-        shutil.copytree(ROOT / package, project.folder / "lib" / package)
+    install_copy(project)
     project.dag("A", "CATEGORY A later", "MAXJOBS later 0")
     project.open("A")
     notify = """--notify 'echo "$DAG_MESSAGE" >told'"""
     assert shell(project, f"PYTHONPATH=$PWD/lib dag submit --detach {notify} d.dag").returncode == 0
+    project.run("throttle", "--maxjobs", "5")  # once it has answered, it has loaded what a command needs
     shutil.rmtree(project.folder / "lib")
     project.run("throttle", "--category", "later=1")
     project.run("wait", exits=1)

@@ -37,6 +37,7 @@ def test_hold_status_and_why_name_the_job_until_it_has_stopped(project, monkeypa
         assert capsys.readouterr().out.startswith(
             f"1 node to be held.\n  A\nstopping  A             {MAY_RUN}"
         )
+        project.await_published()
         for words in (["status"], ["why"], ["why", "A"]):
             said = project.run(*words)
             assert said.count(MAY_RUN) == 1
@@ -57,6 +58,7 @@ def test_a_hold_with_no_manager_says_that_the_job_runs_on(project):
 
 
 def test_a_run_that_is_interrupted_three_times_names_what_it_leaves(project):
+    project.constants["dagman.views.unconfirmed._QUIET_SECONDS"] = 0.5
     with frozen_pool(project) as manager:
         for count in (1, 2):
             manager.send_signal(signal.SIGINT)
@@ -73,7 +75,7 @@ def test_a_run_that_is_interrupted_three_times_names_what_it_leaves(project):
 @pytest.mark.parametrize("has_manager", [True, False])
 def test_a_stop_that_gets_nowhere_ends_with_an_error(project, monkeypatch, has_manager):
     monkeypatch.chdir(project.folder)
-    monkeypatch.setattr(unconfirmed.ConfirmationWatch, "is_stuck", True)
+    monkeypatch.setattr(unconfirmed.ConfirmationWatch, "is_stuck", property(lambda watch: bool(watch._tags)))
     with frozen_pool(project):
         if not has_manager:
             project.crash()

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.warm_dag import DagServer
+
 ROOT = Path(__file__).parents[2]
 LAB = 61000
 
@@ -39,14 +41,13 @@ class User(NamedTuple):
         )
 
     def python(self, *words, exits=0, **options):
-        ended = self.call(interpreter(), *words, **options)
-        said = ended.stdout + ended.stderr
-        assert "Traceback" not in said, said
-        assert ended.returncode == exits, said
-        return said
+        return checked(self.call(interpreter(), *words, **options), exits)
 
-    def dag(self, *words, **options):
-        return self.python("-c", "from dagman.cli.main import main; main()", *words, **options)
+    def dag(self, *words, exits=0, **options):
+        return checked(self.try_dag(*words, **options), exits)
+
+    def try_dag(self, *words, cwd="/", umask=0o022, **variables):
+        return server_of(self).run(words, cwd=cwd, umask=umask, env=self.popen_options(**variables)["env"])
 
     def finds(self, text, folder):
         """The names of the files under `folder` in which this user can read `text`."""
@@ -54,6 +55,19 @@ class User(NamedTuple):
 
 
 OWNER, COLLEAGUE, STRANGER = User(61001, 61001, (LAB,)), User(61002, 61002, (LAB,)), User(61003, 61003)
+
+
+def checked(ended, exits):
+    """What it printed, on both streams."""
+    said = ended.stdout + ended.stderr
+    assert "Traceback" not in said, said
+    assert ended.returncode == exits, said
+    return said
+
+
+@cache
+def server_of(user):
+    return DagServer(interpreter(), **user.popen_options())
 
 
 @cache

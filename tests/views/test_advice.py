@@ -7,6 +7,7 @@ import pytest
 
 from dagman.views.why.advice import remedy
 from tests.waiting import until
+from tests.warm_dag import run_dag_command
 
 NEEDS_INPUT = "executable = /bin/cat\ninput = absent\noutput = out\n"
 
@@ -17,6 +18,11 @@ def beside_another_dag(project):
     (project.folder / "other.dag.run").mkdir()
     project.write("other.dag.run/journal")
     project.write("present", "mended")
+
+
+@pytest.fixture
+def prompt_notices(project):
+    project.constants["dagman.run.stalls._NOTICE_SECONDS"] = 0.5
 
 
 def follow(project, said, verb, number=""):
@@ -33,7 +39,7 @@ def why(project, node, words):
     project.await_records("DagOpened")
 
     def answer():
-        said = subprocess.run(["dag", "why", "d.dag", "--", node], capture_output=True, text=True).stdout
+        said = run_dag_command(["why", "d.dag", "--", node]).stdout
         return words in said and said
 
     return until(answer)
@@ -117,7 +123,7 @@ def test_raising_a_limit(project, limit, inside):
     project.await_start("B")
 
 
-def test_a_detached_run_tells_how_to_open_a_closed_category(project):
+def test_a_detached_run_tells_how_to_open_a_closed_category(project, prompt_notices):
     project.dag("A", "CATEGORY A c", "MAXJOBS c 0")
     project.open("all")
     project.submit("--detach")
@@ -161,12 +167,13 @@ def test_the_halt_file_of_a_sub_dag_is_the_one_to_delete(project):
     project.await_start("B")
 
 
-def test_a_provisioner_is_told_to_be_ready(project):
+def test_a_provisioner_is_told_to_be_ready(project, prompt_notices):
     project.dag("A", "PROVISIONER P gate.sub")
     project.start()
     project.await_start("P")
     until(lambda: "dag edit" in project.said)
     command = re.search('"dag edit.*"', project.said)[0]
+    project.await_published()
     assert command in project.view("why", "d.dag")
     follow(project, command, "edit")
     project.await_start("A")

@@ -132,7 +132,8 @@ def test_a_live_run_with_scripts_and_a_sub_dag(project, open_report):
     project.write("inner.dag", "JOB X gate.sub\nJOB Y gate.sub\nPARENT X CHILD Y\n")
     project.dag("A", "SUBDAG EXTERNAL S inner.dag", "SCRIPT PRE A /bin/true")
     project.start()
-    project.await_records("Started", 2)
+    project.await_running("A", "X")
+    project.await_published()
     page = open_report()
     page.click(".box:has-text('sub-DAG')")
     assert page.locator("#opened a").all_text_contents() == ["▸ S", "▸ S/X", "○ S/Y"]

@@ -128,7 +128,8 @@ def test_a_misspelled_node_gets_a_suggestion(project):
         assert 'no node "mrege". Did you mean "merge"?' in project.run(command, "mrege", exits=1)
 
 
-def test_a_live_run_tells_of_holds_pauses_sub_dags_and_the_time_left(project):
+def test_a_live_run_tells_of_holds_pauses_sub_dags_and_the_time_left(project, monkeypatch):
+    monkeypatch.setattr("dagman.engine.time_left._OVERDUE_SECONDS", 3600)  # however slow the test is
     project.write("inner.dag", "JOB X gate.sub\n")
     project.dag("ABC", "SUBDAG EXTERNAL S inner.dag", "PARENT A CHILD B S", "PARENT S CHILD C")
     project.start()
@@ -147,6 +148,7 @@ def test_a_live_run_tells_of_holds_pauses_sub_dags_and_the_time_left(project):
     assert project.data("status")["seconds_left"] is None
     project.run("release", "B")
     project.await_records("Started", 3)
+    project.await_published()
     # C, and what is left of X, will each take as long as A did.
     assert 0.99 <= project.data("status")["seconds_left"] / (end["time"] - start["time"]) <= 2.01
 
