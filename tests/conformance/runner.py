@@ -21,6 +21,7 @@ import contextlib
 import difflib
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -48,6 +49,7 @@ class Player(NamedTuple):
     scratch: Path | None = None  # where the cases' folders are made
     environment: Mapping[str, str] | None = None  # in place of that of this process
     timeout: float = 180
+    python: str | None = None  # runs `dag` and the stand-ins, in place of the one that they name
 
 
 class Outcome(NamedTuple):
@@ -114,6 +116,8 @@ def with_stand_ins(environment: dict[str, str], player: Player, top: Path) -> di
     from dagman.condor.stand_in_scripts import write_stand_ins
 
     write_stand_ins(str(top / "bin"))
+    for script in (top / "bin").iterdir() if player.python else ():
+        script.write_text(script.read_text().replace(shlex.quote(sys.executable), player.python))
     backend = re.search(r"--backend[ =](\S+)", player.flags)
     settings = top / ".config/dagman/dagman.toml"
     settings.parent.mkdir(parents=True)
@@ -141,6 +145,8 @@ def run_script(script: str, top: Path, player: Player) -> Outcome:
     prelude = (
         f'{FUNCTIONS.read_text()}submit() {{ {manager} "$@"; }}\nsubmit_file() {{ file_{manager} "$@"; }}\n'
     )
+    if player.python:
+        prelude += f'dag() {{ {player.python} "$(type -P dag)" "$@"; }}\n'
     ended = True
     with open(top / "printed", "wb") as printed:
         shell = subprocess.Popen(

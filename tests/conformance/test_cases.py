@@ -4,11 +4,13 @@ import pytest
 
 from tests.conformance.batch import Batch, each_case
 from tests.conformance.runner import Player, find_cases
+from tests.warm.python import DAG, warm_python
 
 
 @pytest.fixture(scope="module")
 def batch(request, tmp_path_factory):
-    with Batch(request, Player(scratch=tmp_path_factory.mktemp("cases"))) as batch:
+    player = Player(scratch=tmp_path_factory.mktemp("cases"), python=warm_python(DAG, LC_ALL="C"))
+    with Batch(request, player) as batch:
         yield batch
 
 
