@@ -195,13 +195,15 @@ class Streams:
             self._note_stored(loan, destination)
 
     def _note_stored(self, loan: BorrowedDrivers, destination: End) -> None:
-        if not self._saving.acquire(blocking=False):
+        # Near the end no later part would make up for a note that is left out.
+        loan.paused = True
+        if not self._saving.acquire(blocking=not self._left):
+            loan.paused = False
             return
         try:
             with self._changed:
                 stored = set(self._stored)
             if len(stored) > self._saved_parts and not self._failed_sync:
-                loan.paused = True
                 try:
                     with destination:
                         self._upload.sync_parts()
