@@ -6,6 +6,7 @@
 import dataclasses
 import inspect
 import json
+import shutil
 import subprocess
 import tempfile
 from enum import Enum
@@ -27,6 +28,8 @@ from dagman.loading import config, rules
 from stork.protocols.settings import S3_SETTINGS, WebSettings
 from stork.settings import StorkSettings as StorkSettings
 from tests.docs.reference import commands
+from tests.waiting import until
+from tests.warm.python import DAG, STORK, warm_python
 
 # A run with something of everything in it, so that every list in the JSON has an item.
 FILES = {
@@ -133,10 +136,10 @@ def _members(kind):
 
 
 def json_keys(folder):
-    from tests.waiting import until
-
     def output(line):
-        ended = subprocess.run([*line.split(), "--json"], cwd=folder, capture_output=True, text=True)
+        program, *words = line.split()
+        command = [warm_python(DAG if program == "dag" else STORK), shutil.which(program), *words, "--json"]
+        ended = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         return json.loads(ended.stdout.splitlines()[0] if " logs " in line else ended.stdout)
 
     for name, text in FILES.items():

@@ -23,6 +23,7 @@ class Simulation:
         self.queue_length = queue_length
         self.now = 1000.0
         self.journal = []
+        self._read_back = []  # the journal's start, as the disk gives it
         self.last_id = 0
         self.queued, self.running, self.cancelled = [], [], set()
         self.before_action = lambda action: None
@@ -48,7 +49,8 @@ class Simulation:
     def replayed(self):
         """A new engine that has seen only the journal, as it would come back from the disk."""
         engine = Engine()
-        for fact in (decode(encode(each)) for each in self.journal):
+        self._read_back += (decode(encode(fact)) for fact in self.journal[len(self._read_back) :])
+        for fact in self._read_back:
             if isinstance(fact, facts.DagOpened):
                 engine.load(fact, self.inner if fact.parent else self.dag, self.settings)
             engine.apply(fact)
