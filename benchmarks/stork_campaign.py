@@ -29,6 +29,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from stork import Queue
 from tests.campaign.disk import Disk
 from tests.stork.servers import PROTOCOLS, TESTBED, Fault, FolderStore, Storage
+from tests.waiting import until
 
 KIB, MIB = 2**10, 2**20
 OLDER = b"an older file, which must stay whole until it is replaced"
@@ -91,6 +92,7 @@ class Campaign:
                 self.kill_scheduler()
                 if self.disk and self.counts["kills"] % 2:
                     self.cut_power()
+            until(lambda: self.counts["restarts"] or self.wrong, "a server has been restarted", timeout)
             statuses = self.queue.wait(ids, timeout=timeout)
         self.counts.update(
             seconds=round(time.monotonic() - began),
@@ -148,7 +150,8 @@ class Campaign:
         while not summary.scheduler:
             self.queue.wait(self.queue.delete(Path(self.queue.folder, "nothing")))
             summary = self.queue.summary()
-        os.kill(int(summary.scheduler.partition("@")[0]), signal.SIGKILL)
+        with suppress(ProcessLookupError):  # an idle one may have left by itself since
+            os.kill(int(summary.scheduler.partition("@")[0]), signal.SIGKILL)
         self.counts.update(kills=1, kills_with_work_under_way=bool(summary.totals["unfinished"]))
 
     def cut_power(self):

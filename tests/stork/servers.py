@@ -22,6 +22,7 @@ import subprocess
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
@@ -50,13 +51,14 @@ class Fault(NamedTuple):
     """What befalls a connection once `after` bytes have passed in `direction`: "down", "up" or "any".
 
     cut: a reset.  close: a clean end for the receiver, while the sender notices nothing.  stall: silence.
-    trickle: `rate` bytes a second.  damage: one byte is changed."""
+    trickle: `rate` bytes a second.  damage: one byte is changed.  pause: silence until `is_over()`."""
 
     kind: str
     after: int = 0
     direction: str = "any"
     rate: float = 20
     lasts: float | None = None  # seconds until a stall or trickle ends in a cut, as by the server's timeout
+    is_over: Callable[[], bool] | None = None
 
 
 class FaultProxy:
@@ -72,10 +74,12 @@ class FaultProxy:
         self._armed = _Fuse(None)
         self._lock = threading.Lock()
         self._links = set()
-        with socket.create_server(("127.0.0.1", 0)) as probe:
+        # Bound by its number, a socket keeps the port while it does not listen. The probe holds it until then.
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
-        # Bound by its number, a socket keeps the port while it does not listen.
-        self._listener = socket.create_server(("127.0.0.1", self.port))
+            self._listener = socket.create_server(("127.0.0.1", self.port))
         self.come_up()
 
     def inject(self, fault):
@@ -103,8 +107,9 @@ class FaultProxy:
     def _accept(self):
         with suppress(OSError):
             while True:
-                self._join(self._listener.accept()[0], self._target, self._is_ftp)
+                client = self._listener.accept()[0]
                 self.connections += 1
+                self._join(client, self._target, self._is_ftp)
 
     def _join(self, client, port, is_control):
         try:
@@ -160,6 +165,8 @@ class FaultProxy:
             while source.recv(1 << 18):
                 pass
             return b""
+        while fault.kind == "pause" and not (fault.is_over() or link.is_cut.wait(0.01)):
+            pass
         if fault.kind == "cut":
             link.cut()
         if fault.lasts:

@@ -3,13 +3,14 @@ from pathlib import Path
 import pytest
 
 from stork import Queue
-from tests.stork.queue.support import QUICK, Web, kill_scheduler
+from tests.stork.queue.support import QUICK, Web, kill_scheduler, start_schedulers_warm
 
 
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    start_schedulers_warm(monkeypatch)
 
 
 @pytest.fixture

@@ -6,22 +6,25 @@ import random
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections import Counter, defaultdict, deque
 from contextlib import suppress
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 from stork.state import lease
 from tests.waiting import until
+from tests.warm.python import STORK, warm_python
 
 MIB = 2**20
 PATIENCE = 120
 QUICK = {"retry_delay": 0.02}
 
 
+@lru_cache(4)
 def noise(size, seed=0):
     return random.Random(seed).randbytes(size)
 
@@ -68,8 +71,13 @@ def kill_scheduler(folder):
         until(lambda: scheduler_of(folder) != pid)
 
 
+def start_schedulers_warm(monkeypatch):
+    """Those that this process starts. The ones that the `stork` command starts are as users get them."""
+    monkeypatch.setattr("stork.client.connection.sys", SimpleNamespace(executable=warm_python(STORK)))
+
+
 def stork(*arguments, **options):
-    command = [sys.executable, "-m", "stork", *map(str, arguments)]
+    command = [warm_python(STORK), "-m", "stork", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
 
 

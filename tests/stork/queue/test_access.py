@@ -4,9 +4,8 @@ import os
 from base64 import b64encode
 
 from stork import access
-from tests.stork.queue.support import PATIENCE, Gate, end_of, kill_scheduler, put, stork
+from tests.stork.queue.support import PATIENCE, Gate, end_of, kill_scheduler, put, stork, when
 from tests.stork.servers import storage  # noqa: F401
-from tests.waiting import until
 
 
 def keep_busy(queue, web):
@@ -58,8 +57,8 @@ def test_each_request_keeps_its_s3_endpoint_and_corrected_keys_count_at_once(
     assert end_of(queue, refused.id).ok
     assert bucket.names() == ["here"]
     attempts = queue.status(elsewhere)[0].attempts
-    until(lambda: queue.status(elsewhere)[0].attempts > attempts)
-    assert "refused" in queue.status(elsewhere)[0].error
+    later = when(queue, elsewhere, lambda status: status.attempts > attempts + 1 or status.finished)
+    assert "refused" in later.error
 
 
 def test_a_new_key_does_not_keep_the_session_token_of_the_old(monkeypatch):

@@ -135,6 +135,7 @@ def test_so_do_two_nodes_that_start_together_even_with_a_retry():
 def test_requests_of_one_program_do_not_replace_each_others_files_by_chance(queue, web):
     gate = Gate()
     first = queue.copy(web.offer("1/a", b"one", gate), "out/")
+    assert gate.reached.wait(PATIENCE)
     assert (
         "request 1 is copying another source"
         in end_of(queue, queue.copy(web.offer("2/a", b"two"), "out/")).error

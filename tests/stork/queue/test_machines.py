@@ -50,6 +50,10 @@ NO_THREADS = """
 import os, threading
 start = threading.Thread.start
 def limited(thread):
+    if "_work" in thread.name and len(thread._target.__self__._running) == 1:
+        for other in threading.enumerate():
+            if "_work" in other.name:
+                other.join()  # it has done its last task, and may be slow to end
     if os.path.exists("threads") and threading.active_count() >= int(open("threads").read()):
         raise RuntimeError("can't start new thread")
     start(thread)
@@ -109,21 +113,26 @@ def test_without_a_usable_home_the_queue_is_on_this_machine(tmp_path, monkeypatc
     assert settings.default_queue().startswith(str(tmp_path))
 
 
+def has_failed_once(status):
+    """On a slow machine the wait may be over before we look."""
+    return status.state == "waiting" or status.finished
+
+
 def test_a_clock_that_is_set_back_does_not_lengthen_a_wait(open_queue, web):
-    queue = open_queue(retry_delay=2, max_retry=3)
+    queue = open_queue(retry_delay=1, max_retry=3)
     with serving(queue, SETTABLE_CLOCK):
         number = queue.copy(web.offer("a", b"x", 500), "a")
-        when_waiting(queue, number)
+        when(queue, number, has_failed_once)
         os.symlink("-36000", "step")
         assert end_of(queue, number).ok
 
 
 def test_nor_does_one_that_is_set_back_between_two_schedulers(open_queue, web):
-    queue = open_queue(retry_delay=2, max_retry=3)
+    queue = open_queue(retry_delay=1, max_retry=3)
     os.symlink("36000", "step")
     with serving(queue, SETTABLE_CLOCK):
         number = queue.copy(web.offer("a", b"x", 500), "a")
-        when_waiting(queue, number)
+        when(queue, number, has_failed_once)
     assert end_of(queue, number).ok
 
 
@@ -185,7 +194,8 @@ def test_a_scheduler_that_keeps_crashing_is_not_started_for_ever(in_every_proces
 
 def test_a_scheduler_whose_package_is_replaced_goes_on_as_the_new_one(open_queue, web, monkeypatch, tmp_path):
     def install():
-        shutil.copytree(Path(package.__file__).parent, "lib/stork", copy_function=shutil.copy)
+        for name in ("stork", "dagman"):
+            shutil.copytree(Path(package.__file__).parents[1] / name, f"lib/{name}")
 
     install()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "lib"))
@@ -200,10 +210,10 @@ def test_a_scheduler_whose_package_is_replaced_goes_on_as_the_new_one(open_queue
     install()
     # The new module needs something that the loaded ones lack.
     for path, line in (
-        ("errors.py", "NEW = 1"),
-        ("protocols/web.py", "from dagman.common.transfer_errors import NEW"),
+        ("dagman/common/system_errors.py", "NEW = 1"),
+        ("stork/protocols/web/driver.py", "from dagman.common.system_errors import NEW"),
     ):
-        with open(f"lib/stork/{path}", "a") as file:
+        with open(f"lib/{path}", "a") as file:
             file.write(f"\n{line}\n")
     status = end_of(queue, queue.copy(web.offer("b"), "b"))
     assert (status.state, status.attempts) == ("done", 1)
@@ -227,16 +237,18 @@ def test_a_client_is_told_that_the_queues_disk_is_full(queue, web, monkeypatch):
 
 
 ORDER_OF_CALLS = """
-import os, sys
+import os
 from stork.transfer import durable
+def say(name, path):
+    os.write(2, f"{name} {path}\\n".encode())  # in one piece, since several threads do
 def noting(name, call, path_of):
     def noted(*arguments):
         call(*arguments)
-        print(name, path_of(arguments[-1]), file=sys.stderr, flush=True)
+        say(name, path_of(arguments[-1]))
     return noted
 os.fsync = noting("sync", os.fsync, lambda file: os.readlink(f"/proc/self/fd/{file}"))
 replace = os.replace
-os.replace = lambda old, new: (replace(old, new), print("rename", old, file=sys.stderr, flush=True))
+os.replace = lambda old, new: (replace(old, new), say("rename", old))
 durable._MANY = 10**9
 """
 

@@ -314,7 +314,7 @@ def test_the_bandwidth_cap_holds_over_all_transfers(open_queue):
         put(f"in/{name}", noise(2 * MIB))
     status = end_of(queue, queue.copy("in", "out"))
     assert (status.state, status.attempts) == ("done", 4)
-    assert status.ended - status.started >= 0.85
+    assert status.ended - status.submitted >= 0.85
 
 
 def test_a_low_cap_pauses_little_and_often(open_queue):

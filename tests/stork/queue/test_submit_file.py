@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from dagman.common.problems import InvalidInput
@@ -231,7 +231,7 @@ damaged = st.builds(
 
 
 @seed(4)
-@settings(max_examples=600, deadline=None, database=None)
+@settings(max_examples=600, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])
 @given(records | damaged, st.text(max_size=5))
 def test_any_text_is_refused_with_a_place_or_gives_requests_that_the_scheduler_can_take(text, variable):
     try:

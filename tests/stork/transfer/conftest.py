@@ -30,6 +30,18 @@ def bare_pool():
 
 
 @pytest.fixture
+def let_pass(monkeypatch):
+    """The watchdog looks only when the test says that some seconds have passed for a pool."""
+    monkeypatch.setattr("stork.transfer.driver_cache._WATCH_SECONDS", 3600)
+
+    def passing(pool, seconds):
+        for loan in pool._loans.copy():
+            loan.inspect(loan._inspected + seconds)
+
+    return passing
+
+
+@pytest.fixture
 def here(storage):  # noqa: F811
     return storage.store("file")
 

@@ -8,6 +8,7 @@ from stork.transfer.file_copy import FileCopy, discard
 from stork.transfer.folders import expand
 from stork.transfer.options import CopyOptions
 from stork.urls import Url
+from tests.waiting import until
 
 MIB = 1 << 20
 REMOTE = ("http", "webdav", "ftp", "sftp", "s3")
@@ -16,6 +17,10 @@ REMOTE = ("http", "webdav", "ftp", "sftp", "s3")
 @cache
 def content(size, seed=0):
     return random.Random(seed).randbytes(size)
+
+
+def holds_a_mib(folder):
+    return lambda: any(path.stat().st_size >= MIB for path in folder.iterdir())
 
 
 def sha256(data):
@@ -40,9 +45,12 @@ class Transfer:
     def run(self, progress=None):
         return self.attempt(progress).run()
 
-    def stop_at(self, limit):
+    def stop_at(self, limit, once=lambda: True):
+        """`once` holds when a server has stored enough, as it may lag behind what was sent."""
+
         def progress(position, size, moved):
             if position > limit:
+                until(once)
                 raise InterruptedError
 
         try:

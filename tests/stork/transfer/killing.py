@@ -1,19 +1,28 @@
 """Kill a scheduler 80% of the way through a file. The tests use a small one, and the benchmark 1 GiB."""
 
+import json
 import os
 import subprocess
 import sys
-import time
 
+from stork.client.connection import QueueClient
 from stork.state import lease
 from stork.state.folder import QueueFolder
 from tests.stork.servers import Fault
 from tests.stork.transfer.copying import MIB
 from tests.waiting import until
+from tests.warm.python import STORK, warm_python
 
-STORK = [sys.executable, "-m", "stork"]
 RESUMABLE = [(protocol, "down") for protocol in ("http", "webdav", "ftp", "sftp", "s3")]
 RESUMABLE += [(protocol, "up") for protocol in ("ftp", "sftp", "s3")]
+
+
+def lacks_only_one_part(queue, size):
+    """By what the scheduler has committed of the queue's one transfer."""
+    client = QueueClient(str(queue), {}, {}, "/")
+    (token,) = client.read(lambda database: database.execute("SELECT token FROM tasks").fetchone())
+    part_size, first_gap, *beyond = json.loads(token)["parts"]
+    return first_gap + (len(beyond) + 1) * part_size >= size
 
 
 def share_moved_after_a_kill(storage, queue, protocol, direction, data, streams=1):
@@ -26,18 +35,22 @@ def share_moved_after_a_kill(storage, queue, protocol, direction, data, streams=
     where, environment = ["--queue", str(queue)], os.environ | storage.environment
 
     def stork(*arguments):
-        subprocess.run([*STORK, *arguments, *where], env=environment, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            [warm_python(STORK), "-m", "stork", *arguments, *where],
+            env=environment,
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
 
     def has_arrived():
         if streams > 1:  # the other streams go on until only the stalled part is left
-            before = proxy.bytes[direction]
-            time.sleep(1)
-            return proxy.bytes[direction] == before
+            return lacks_only_one_part(queue, len(data))
         if destination.protocol == "s3":
             return True  # each part was confirmed before the next one left
         return any(path.stat().st_size > mark - 2 * MIB for path in destination.folder.iterdir())
 
-    with subprocess.Popen([*STORK, "serve", *where], env=environment, stderr=subprocess.DEVNULL) as scheduler:
+    serve = [sys.executable, "-m", "stork", "serve", *where]
+    with subprocess.Popen(serve, env=environment, stderr=subprocess.DEVNULL) as scheduler:
         try:
             until(
                 lambda: (

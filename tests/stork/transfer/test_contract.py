@@ -10,6 +10,7 @@ from stork.transfer.folders import free_space, stat
 from stork.urls import Url
 from tests.stork.servers import PROTOCOLS
 from tests.stork.transfer.copying import MIB, REMOTE, Transfer, content, copy, copy_tree, sha256
+from tests.waiting import until
 
 ODD_NAMES = [
     "a b",
@@ -153,7 +154,7 @@ def test_a_copy_that_raises_half_way_publishes_nothing_and_can_be_discarded(pool
     assert store.get("b") is None
     transfer.discard()
     transfer.discard()
-    assert store.names() == []
+    until(lambda: not store.names(), "nothing is left")  # Apache deletes its own draft once it sees the cut
 
 
 def test_a_destination_that_exists_follows_the_policy(pool, here, store):

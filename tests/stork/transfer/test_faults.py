@@ -9,8 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dagman.common.transfer_errors import Cancelled, HostDown, NoSpace, TransientError
+from stork.transfer.driver_cache import BorrowedDrivers
 from tests.stork.servers import Fault
 from tests.stork.transfer.copying import MIB, REMOTE, Transfer, content, copy, sha256
+from tests.stork.transfer.scripted import Server, reply
 from tests.waiting import until
 
 SIZE = 4 * MIB
@@ -167,6 +169,16 @@ def test_an_s3_upload_that_has_expired_starts_over(prepare):
     assert (destination.names(), destination.get("b")) == (["b"], content(SIZE))
 
 
+def give_up_only_when(monkeypatch, is_waiting_for_server):
+    """With limits so short, the watchdog would otherwise also end a transfer that our own machine holds up."""
+    give_up = BorrowedDrivers._give_up
+    monkeypatch.setattr(
+        BorrowedDrivers,
+        "_give_up",
+        lambda loan, reason: is_waiting_for_server(loan) and give_up(loan, reason),
+    )
+
+
 def in_background(attempt):
     executor = ThreadPoolExecutor(1)
     running = executor.submit(attempt.run)
@@ -176,7 +188,11 @@ def in_background(attempt):
 
 @pytest.mark.parametrize(("protocol", "direction"), [*BOTH_WAYS, ("ssh", "down"), ("ssh", "up")])
 @pytest.mark.parametrize("ender", ["watchdog", "cancel"])
-def test_a_stalled_transfer_can_be_ended(prepare, storage, protocol, direction, ender):
+def test_a_stalled_transfer_can_be_ended(prepare, storage, monkeypatch, protocol, direction, ender):
+    def is_waiting_for_server(loan):
+        source, destination = loan._ends  # the source is read from within the destination's write
+        return source.depth if direction == "down" else destination.depth and not source.depth
+
     if protocol == "ssh":
         storage.configure(ssh={"ssh_command": "ssh"})
     size = 12 * MIB  # more than the sockets hold
@@ -188,6 +204,7 @@ def test_a_stalled_transfer_can_be_ended(prepare, storage, protocol, direction, 
     if ender == "cancel":
         attempt.cancel()
     else:  # only now, since a loaded machine can take this long to connect
+        give_up_only_when(monkeypatch, is_waiting_for_server)
         attempt._loan._options = transfer.options._replace(stall_seconds=0.15)
     error = running.exception(timeout=60)
     assert type(error) is (Cancelled if ender == "cancel" else TransientError)
@@ -196,9 +213,10 @@ def test_a_stalled_transfer_can_be_ended(prepare, storage, protocol, direction, 
 
 
 @pytest.mark.parametrize("protocol", ["https", "ftp", "sftp"])
-def test_a_server_that_accepts_and_never_greets_is_down(prepare, protocol):
+def test_a_server_that_accepts_and_never_greets_is_down(prepare, monkeypatch, protocol):
     transfer, proxy, _, _ = prepare(protocol, "down", size=1, stall_seconds=0.2)
     proxy.inject(Fault("stall", 0, "down"))
+    give_up_only_when(monkeypatch, lambda _: proxy.faults)
     with pytest.raises(HostDown, match="no answer"):
         transfer.run()
 
@@ -211,17 +229,28 @@ def test_a_trickle_is_ended(prepare, protocol):
         transfer.run()
 
 
-def test_a_slow_and_healthy_transfer_outlasts_both_limits(prepare):
+def test_a_slow_and_healthy_transfer_outlasts_both_limits(bare_pool, serve, target, let_pass):
+    def traffic():
+        return sum(end.driver.traffic for loan in bare_pool._loans for end in loan._ends)
+
+    class Slow(Server):
+        def talk(self, connection):
+            connection.recv(MIB)
+            connection.sendall(reply(200, content_length=30_000))
+            for start in range(0, 30_000, 2000):
+                let_pass(bare_pool, 0.4)
+                before = traffic()
+                connection.sendall(content(30_000)[start : start + 2000])
+                until(lambda before=before: traffic() >= before + 2000 or not bare_pool._loans)
+
     limits = {"stall_seconds": 1, "trickle_seconds": 1, "trickle_bytes": 1000}
-    transfer, proxy, _, destination = prepare("http", "down", size=30_000, **limits)
-    proxy.inject(Fault("trickle", 0, "down", rate=20_000))
-    transfer.run()
-    assert destination.get("b") == content(30_000)
+    copy(bare_pool, f"http://127.0.0.1:{serve(Slow()).port}/a", target, **limits)
+    assert target.read_bytes() == content(30_000)
 
 
-def test_time_spent_under_a_bandwidth_cap_is_no_stall(prepare):
+def test_time_spent_under_a_bandwidth_cap_is_no_stall(prepare, pool, let_pass):
     transfer, _, _, destination = prepare("http", "down", size=10, stall_seconds=0.5, trickle_seconds=0.5)
-    transfer.run(lambda position, size, moved: moved and time.sleep(0.9))
+    transfer.run(lambda *_: [let_pass(pool, 1) for _ in range(3)])
     assert destination.get("b") == content(10)
 
 
@@ -234,11 +263,12 @@ def test_restart_in_ends_an_attempt(prepare):
 
 @pytest.mark.parametrize("protocol", REMOTE)
 def test_a_connection_that_died_while_idle_costs_no_attempt(prepare, protocol):
+    earlier = set(threading.enumerate())
     transfer, proxy, _, _ = prepare(protocol, "down", size=10)
     transfer.run()
     proxy.cut_all()
     time.sleep(0.06)  # the pool trusts a connection that was used a moment ago
-    until(lambda: protocol != "sftp" or not any("paramiko" in repr(one) for one in threading.enumerate()))
+    until(lambda: not any("paramiko" in repr(one) for one in set(threading.enumerate()) - earlier))
     assert transfer.run().size == 10
 
 

@@ -15,7 +15,7 @@ from stork.protocols.driver import Info
 from stork.transfer.deleting import remove
 from stork.transfer.driver_cache import DriverCache
 from stork.urls import Url
-from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree
+from tests.stork.transfer.copying import MIB, Transfer, content, copy, copy_tree, holds_a_mib
 from tests.waiting import until
 
 pytest.importorskip("pyftpdlib")
@@ -183,7 +183,7 @@ def test_a_server_without_rest_is_appended_to(bare_pool, quirky, tmp_path):
     stopped = threading.Event()
     url = quirky(ftp_REST=rest, on_disconnect=lambda _: stopped.set())
     transfer = Transfer(bare_pool, tmp_path / "a", f"{url}/b")
-    transfer.stop_at(3 * MIB)
+    transfer.stop_at(3 * MIB, holds_a_mib(tmp_path / "there"))
     until(stopped.is_set)
     assert transfer.run().moved < 4 * MIB
     assert (tmp_path / "there/b").read_bytes() == content(4 * MIB)
@@ -197,7 +197,7 @@ def test_a_server_that_resumes_no_upload_gets_it_again(bare_pool, quirky, tmp_pa
 
     (tmp_path / "a").write_bytes(content(4 * MIB))
     transfer = Transfer(bare_pool, tmp_path / "a", f"{quirky(ftp_STOR=store)}/b")
-    transfer.stop_at(3 * MIB)
+    transfer.stop_at(3 * MIB, holds_a_mib(tmp_path / "there"))
     with pytest.raises(TransientError, match="starts over"):
         transfer.run()
     transfer.run()
@@ -360,7 +360,7 @@ def test_a_cut_transfer_resumes_under_tls(pool, here, storage, direction):
     source, destination = (store, here) if direction == "down" else (here, store)
     source.put("a", content(4 * MIB))
     transfer = Transfer(pool, source.url("a"), destination.url("b"))
-    transfer.stop_at(3 * MIB)
+    transfer.stop_at(3 * MIB, holds_a_mib(destination.folder))
     assert transfer.run().moved < 4 * MIB
     assert destination.get("b") == content(4 * MIB)
 

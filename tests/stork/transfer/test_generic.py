@@ -4,7 +4,6 @@ import gc
 import os
 import re
 import threading
-import time
 import tomllib
 import uuid
 import zipfile
@@ -92,9 +91,10 @@ def test_a_call_that_hangs_inside_a_library_is_left_behind(bare_pool, tmp_path, 
     release.set()
 
 
-def test_a_listing_of_many_pages_is_not_taken_for_silence(bare_pool, tmp_path, folder):
+def test_a_listing_of_many_pages_is_not_taken_for_silence(bare_pool, tmp_path, folder, let_pass):
     def slowly(store, *arguments, **options):
-        time.sleep(1.5)
+        for _ in range(3):
+            let_pass(bare_pool, 1)
         return MemoryFileSystem.ls(store, *arguments, **options)
 
     source = Url.parse(f"{plug_in(ls=slowly)}:/{folder}/")

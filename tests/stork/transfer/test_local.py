@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +16,7 @@ from stork.transfer.options import parse_checksum
 from stork.urls import Url
 from tests.stork.transfer.copying import Transfer, copy, copy_tree
 from tests.stork.transfer.scripted import WebServer, reply
+from tests.warm.python import STORK, warm_python
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_an_attempt_can_be_cancelled_before_it_runs(bare_pool, tmp_path):
 
 
 def fetch(folder, pairs):
-    command = [sys.executable, "-m", "stork.fetch"]
+    command = [warm_python(STORK), "-m", "stork.fetch"]
     done = subprocess.run(command, input=json.dumps(pairs), cwd=folder, capture_output=True, text=True)
     return done.returncode, done.stderr
 
@@ -131,18 +132,22 @@ def test_the_fetches_of_several_jobs_share_the_hosts_limit(serve, tmp_path):
     assert (len(os.listdir(tmp_path / "in")), max(most) <= 2) == (5, True)
 
 
-def test_fetch_keeps_the_queues_bandwidth_timeout_and_attempts(serve, tmp_path):
-    (tmp_path / "dagman.toml").write_text('[stork]\nbandwidth = "100 KB"\nstall_timeout = 2\nmax_retry = 1\n')
-    server = serve(
-        WebServer(
-            lambda request: time.sleep(20) if "silent" in request.target else reply(200, b"x" * 200_000)
-        )
-    )
+def test_fetch_keeps_the_queues_bandwidth(serve, tmp_path):
+    (tmp_path / "dagman.toml").write_text('[stork]\nbandwidth = "200 KB"\n')
+    server = serve(WebServer(lambda _: reply(200, b"x" * 250_000)))
     began = time.monotonic()
     assert fetch(tmp_path, [[f"{server.url}/a", "in/"]]) == (0, "")
-    assert time.monotonic() - began > 1.8
-    assert "no answer for 2 s" in fetch(tmp_path, [[f"{server.url}/silent", "in/"]])[1]
-    assert len(server.requests) == 2
+    assert time.monotonic() - began > 1
+
+
+def test_fetch_keeps_the_queues_timeout_and_attempts(serve, tmp_path):
+    (tmp_path / "dagman.toml").write_text("[stork]\nstall_timeout = 0.3\nmax_retry = 1\n")
+    is_over = threading.Event()
+    server = serve(WebServer(lambda _: is_over.wait() and b""))
+    said = fetch(tmp_path, [[f"{server.url}/a", "in/"]])[1]
+    is_over.set()
+    assert "no answer for 0.3 s" in said
+    assert len(server.requests) <= 1  # none, if the time was up before it could ask
 
 
 def test_fetch_refuses_bad_input(tmp_path):

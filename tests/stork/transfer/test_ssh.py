@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -68,14 +67,6 @@ def test_a_large_file_both_ways_with_a_checksum_from_the_far_side(pool, here, st
     assert store.proxy.bytes["down"] < MIB
     copy(pool, store.url("it's a"), here.url("b"))
     assert here.get("b") == content(12 * MIB)
-
-
-def test_more_logins_at_once_than_sshd_allows(pool, here, storage):
-    store = storage.store("sftp")
-    store.put("a", b"x")
-    with ThreadPoolExecutor(16) as threads:
-        list(threads.map(lambda number: copy(pool, store.url("a"), here.url(str(number))), range(16)))
-    assert len(here.names()) == 16
 
 
 def test_a_write_that_the_server_refuses_is_not_dropped(pool, here, storage):

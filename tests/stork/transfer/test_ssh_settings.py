@@ -59,9 +59,8 @@ def agent(tmp_path_factory, server):
     """The socket of an agent that holds the server's key, of which only the public half stays in a file."""
     address = tmp_path_factory.mktemp("a") / "s"
     with subprocess.Popen(["ssh-agent", "-D", "-a", address], stdout=subprocess.DEVNULL) as process:
-        until(address.exists)
-        key = server.folder / "key"
-        subprocess.run(["ssh-add", "-q", key], check=True, env={**os.environ, "SSH_AUTH_SOCK": str(address)})
+        key, environment = server.folder / "key", {**os.environ, "SSH_AUTH_SOCK": str(address)}
+        until(lambda: subprocess.run(["ssh-add", "-q", key], env=environment).returncode == 0)
         key.unlink()
         yield address
         process.terminate()
@@ -153,6 +152,18 @@ def test_a_master_connection_stands_in_for_a_login_that_cannot_be_repeated(log_i
         finally:
             master.terminate()
     assert server.logins() == 1
+
+
+def test_more_logins_at_once_than_sshd_allows(new_server):
+    site = {"ssh": {"config_file": str(new_server("MaxStartups 12").config_file)}}
+
+    def printed(_):
+        with closing(connection_to("node", site)) as login:
+            login.open()
+            return login.run("echo in").recv(10)
+
+    with ThreadPoolExecutor(20) as threads:
+        assert list(threads.map(printed, range(20))) == [b"in\n"] * 20
 
 
 def test_a_chain_of_jump_hosts(log_in, server):

@@ -1,5 +1,6 @@
 """One large file over several connections, and a file that is written in place."""
 
+import os
 import threading
 
 import pytest
@@ -23,6 +24,7 @@ def ends(tmp_path, monkeypatch):
     monkeypatch.setattr(file_copy, "_WORTH_STREAMS", 4 * MIB)
     monkeypatch.setattr(file_copy, "_gains_by_streams", lambda *_: True)
     (tmp_path / "a").write_bytes(content(SIZE))
+    os.utime(tmp_path / "a", (1e9, 1e9))  # so that a rewrite shows, however soon it comes
     return tmp_path / "a", tmp_path / "b"
 
 

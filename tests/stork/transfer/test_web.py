@@ -177,7 +177,8 @@ def test_a_folder_that_passes_for_a_file_is_neither_replaced_nor_deleted(bare_po
     assert not any(one.method == "DELETE" or one.headers["overwrite"] == "T" for one in server.requests)
 
 
-def test_a_large_upload_is_refused_before_it_is_sent(pool, here, storage):
+def test_a_large_upload_is_refused_before_it_is_sent(pool, here, storage, monkeypatch):
+    monkeypatch.setattr("stork.protocols.web.http_client._CONTINUE_MS", 120_000)
     store = storage.store("webdav", proxied=True)
     here.put("a", content(4 * MIB))
     with pytest.raises(PermanentError, match="login refused"):
