@@ -37,7 +37,6 @@ def warm_python(modules, **variables):
     """The path of the program. `variables` are those that Python reads as it starts, such as LC_ALL: a caller
     with other values than the server's gets the real Python. The server ends with this process."""
     folder = Path(tempfile.mkdtemp(prefix="warm-", dir="/tmp"))  # the path of a socket must be short
-    atexit.register(shutil.rmtree, folder)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(folder / "socket"))
         listener.listen(128)
@@ -50,8 +49,15 @@ def warm_python(modules, **variables):
             pass_fds=[listener.fileno()],
             start_new_session=True,
         )
-    atexit.register(server.communicate)
+    atexit.register(_end, server, folder, os.getpid())
     source = (_HERE / "client.py").read_text()
     (folder / "python").write_text(f"#!{sys.executable} -IS\n{source}\nrun({str(folder / 'socket')!r})\n")
     (folder / "python").chmod(0o755)
     return str(folder / "python")
+
+
+def _end(server, folder, owner):
+    if os.getpid() == owner:  # and not a fork of it
+        with server:
+            server.kill()
+        shutil.rmtree(folder)
