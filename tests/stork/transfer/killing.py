@@ -11,8 +11,9 @@ from stork.state.folder import QueueFolder
 from tests.stork.servers import Fault
 from tests.stork.transfer.copying import MIB
 from tests.waiting import until
-from tests.warm.python import STORK, warm_python
+from tests.warm import python as warm
 
+STORK = [sys.executable, "-m", "stork"]
 RESUMABLE = [(protocol, "down") for protocol in ("http", "webdav", "ftp", "sftp", "s3")]
 RESUMABLE += [(protocol, "up") for protocol in ("ftp", "sftp", "s3")]
 
@@ -36,7 +37,7 @@ def share_moved_after_a_kill(storage, queue, protocol, direction, data, streams=
 
     def stork(*arguments):
         subprocess.run(
-            [warm_python(STORK), "-m", "stork", *arguments, *where],
+            [warm.warm_python(warm.STORK), "-m", "stork", *arguments, *where],
             env=environment,
             check=True,
             stdout=subprocess.DEVNULL,
@@ -49,7 +50,7 @@ def share_moved_after_a_kill(storage, queue, protocol, direction, data, streams=
             return True  # each part was confirmed before the next one left
         return any(path.stat().st_size > mark - 2 * MIB for path in destination.folder.iterdir())
 
-    serve = [sys.executable, "-m", "stork", "serve", *where]
+    serve = [*STORK, "serve", *where]
     with subprocess.Popen(serve, env=environment, stderr=subprocess.DEVNULL) as scheduler:
         try:
             until(
