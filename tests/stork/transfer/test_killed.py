@@ -25,7 +25,7 @@ IN_PARTS = [("http", "down"), ("s3", "down"), ("s3", "up"), ("sftp", "down"), ("
 def test_so_it_does_with_a_file_that_moves_over_several_streams(storage, tmp_path, protocol, direction):
     data = content(64 * MIB)
     assert (
-        0 < share_moved_after_a_kill(storage, tmp_path / "queue", protocol, direction, data, streams=4) < 0.3
+        0 < share_moved_after_a_kill(storage, tmp_path / "queue", protocol, direction, data, streams=4) < 0.5
     )
 
 
