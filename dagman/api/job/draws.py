@@ -23,7 +23,7 @@ _ADVICE = (
 )
 
 
-class _Use(NamedTuple):
+class _GeneratorUse(NamedTuple):
     """Of one generator by this call."""
 
     mark: str
@@ -60,7 +60,7 @@ class DrawWatch:
     def __init__(self, dag: str) -> None:
         self._dag = os.path.abspath(dag)  # which a sandbox lacks
         # By the folder of their marks, and their state.
-        self._watched: list[tuple[str, str, list[object], list[_Use]]] = []
+        self._watched: list[tuple[str, str, list[object], list[_GeneratorUse]]] = []
 
     def add_sent(self, folder: str, sent: Iterable[tuple[str, str, int]], read: Callable[[int], str]) -> None:
         """Those of the script and of the user's modules. Each has its state, this call's mark, and the offset of
@@ -68,7 +68,7 @@ class DrawWatch:
         copies: dict[str, list[object]] = {}
         for each in _generators_among(gc.get_objects()):
             copies.setdefault(state_of(each), []).append(each)
-        uses: dict[str, list[_Use]] = {}
+        uses: dict[str, list[_GeneratorUse]] = {}
         for state, mark, offset in sent:
             if state in DEFAULT_GENERATORS:
                 if state not in sys.modules:
@@ -76,7 +76,7 @@ class DrawWatch:
                 default = sys.modules[state].random.__self__
                 copies[state := state_of(default)] = [default]
             is_rival = partial(_is_listed, cache(partial(read, offset))) if offset > 0 else None
-            uses.setdefault(state, []).append(_Use(mark, offset != ALONE, is_rival))
+            uses.setdefault(state, []).append(_GeneratorUse(mark, offset != ALONE, is_rival))
         for state in uses.keys() & copies.keys():
             self._watched.append((os.path.abspath(folder), state, copies[state], uses[state]))
 
@@ -86,7 +86,7 @@ class DrawWatch:
         for file, found in objects.items():
             for number, each in enumerate(_generators_among(found)):
                 prefix = f"{short_digest((file, number))}."
-                use = _Use(prefix + name, False, partial(self._is_reader, file, prefix))
+                use = _GeneratorUse(prefix + name, False, partial(self._is_reader, file, prefix))
                 self._watched.append((f"{os.path.dirname(values)}/draws", state_of(each), [each], [use]))
 
     def _is_reader(self, file: str, prefix: str, mark: str) -> bool:
@@ -112,7 +112,7 @@ class DrawWatch:
                     )
 
 
-def _leave_mark(folder: str, use: _Use, *, has_drawn: bool) -> None:
+def _leave_mark(folder: str, use: _GeneratorUse, *, has_drawn: bool) -> None:
     """It looks only after its own is there, so of two calls at once, at least one sees the other's."""
     path = os.path.join(folder, use.mark)
     if has_drawn:
