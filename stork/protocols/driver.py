@@ -93,9 +93,13 @@ class ProtocolDriver(ABC):
 
     def read_unless(self, url: Url, is_too_soon: Callable[[Info], bool]) -> Download | Info:
         """From the start, or only the file's facts if they say to wait. The driver is then ready for more.
-        As it stands, it suits a `read` that fetches nothing and leaves nothing open until its chunks are taken."""
+        As it stands, it suits a `read` whose chunks may be left untaken."""
         download = self.read(url)
-        return download.info if is_too_soon(download.info) else download
+        return download.info if self.can_wait_for(url) and is_too_soon(download.info) else download
+
+    def can_wait_for(self, url: Url) -> bool:
+        """Whether a file may be looked at first, and read only once it has settled."""
+        return True
 
     def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
         """The bytes from `start` up to `end`, of a file that `has_ranges`. Once they are all taken the

@@ -8,25 +8,23 @@ from dagman.common.transfer_errors import NotFound, TransferError
 from stork.protocols.driver import Info
 from stork.transfer.driver_cache import BorrowedDrivers, End
 from stork.transfer.whole_seconds import SeenTimes
-from stork.urls import WEB_SCHEMES, Url
+from stork.urls import Url
 
 
 class Settling:
-    """While it waits, it looks at the sources that `upcoming` gives, so that those need no wait of their own.
-    It cannot on the web, where a link may be good for one request."""
+    """While it waits, it looks at the sources that `upcoming` gives, so that those need no wait of their own."""
 
     def __init__(
         self, seen: SeenTimes, loan: BorrowedDrivers, source: End, upcoming: Callable[[], Iterable[Url]]
     ) -> None:
         self._seen, self._loan, self._source, self._upcoming = seen, loan, source, upcoming
-        self._can_look_ahead = source.url.scheme not in WEB_SCHEMES
 
     def ends_at(self, info: Info) -> float:
         """By the monotonic clock."""
         return self._seen.note(self._source.driver, self._source.url, info)
 
     def wait(self, info: Info) -> None:
-        if self._can_look_ahead and self._seconds_left(info):
+        if self._seconds_left(info):
             self._look_ahead(info)
         if seconds := self._seconds_left(info):
             self._loan.paused = True
@@ -35,7 +33,7 @@ class Settling:
 
     def wait_if_shared(self, info: Info) -> bool:
         """Not if each of many files would have a wait of its own. Returns whether the source has settled."""
-        if self._can_look_ahead:
+        if self._source.driver.can_wait_for(self._source.url):
             self.wait(info)
         return not self._seconds_left(info)
 
@@ -44,7 +42,9 @@ class Settling:
 
     def _look_ahead(self, awaited: Info) -> None:
         for url in self._upcoming():
-            if _connection_of(url) != _connection_of(self._source.url):
+            if _connection_of(url) != _connection_of(
+                self._source.url
+            ) or not self._source.driver.can_wait_for(url):
                 continue
             try:
                 with suppress(NotFound), self._source as driver:

@@ -3,7 +3,7 @@
 import re
 import zlib
 from base64 import b64decode
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import pycurl
 
@@ -147,9 +147,9 @@ class WebReader(ProtocolDriver):
             info = info._replace(stated_md5=b64decode(stated[0]).hex())
         return Download(info, 0, self._chunks(response, url, found_at))
 
-    def read_unless(self, url: Url, is_too_soon: Callable[[Info], bool]) -> Download | Info:
+    def can_wait_for(self, url: Url) -> bool:
         """A link may be good for one request, so its answer is always taken."""
-        return self.read(url)
+        return False
 
     def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
         response, found_at = self._follow("GET", url, _range_headers(start, end - 1, version))

@@ -96,6 +96,10 @@ class WebDavDriver(HttpDriver):
         info = download.info._replace(modified=download.info.modified or before.modified)
         return Download(info, download.offset, download.chunks)
 
+    def can_wait_for(self, url: Url) -> bool:
+        """XRootD tells no time of day, so only a wait shows that a file is old."""
+        return self.server_time is None and not url.query
+
     def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
         if _is_described(version):
             self._tells_no_version, self._version = True, version

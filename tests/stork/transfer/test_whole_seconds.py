@@ -43,7 +43,9 @@ def write(store, data, name="a", modified=WRITTEN):
     os.utime(store.folder / name, (modified, modified))
 
 
-@pytest.mark.parametrize(("kind", "to"), [("ftp", "file"), ("sftp", "file"), ("ftp", "sftp")])
+@pytest.mark.parametrize(
+    ("kind", "to"), [("ftp", "file"), ("sftp", "file"), ("xrootd-dav", "file"), ("ftp", "sftp")]
+)
 def test_a_copy_has_the_last_write_of_its_second(pool, storage, clock, kind, to):
     source, copies = storage.store(kind), storage.store(to)
     write(source, b"first")
