@@ -171,7 +171,21 @@ def become_command(order_file, stdout, stderr):
         assert hasattr(import_module(module), name), full_name
         setattr(import_module(module), name, value)
     sys.argv = ["dag", *order["words"]]
-    import_module("dagman.cli.main").main()
+    codes = []
+    atexit.register(lambda: codes and exit_at_once(*codes))  # before the command's own, so it runs after them
+    try:
+        import_module("dagman.cli.main").main()
+    except SystemExit as ending:
+        if isinstance(ending.code, int):
+            codes.append(ending.code)
+        raise
+
+
+def exit_at_once(code):
+    """Python has waited for the threads by now. Taking its modules apart would cost more than most commands do."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 if __name__ == "__main__":
