@@ -104,6 +104,17 @@ def test_edits(program, old, new, counts):
     assert (fingerprint(program.replace(old, new)) != fingerprint(program)) == counts
 
 
+def test_an_edit_counts_in_a_plain_folder_of_a_package_that_is_not_imported(tmp_path, monkeypatch):
+    """Python refuses to look there, with another error since 3.15."""
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("tools/plain").mkdir(parents=True)
+    digests = set()
+    for number in (1, 22):
+        Path("tools/plain/inner.py").write_text(f"NUMBER = {number}\n")
+        digests.add(fingerprint("def main():\n    from tools.plain.inner import NUMBER\n    return NUMBER"))
+    assert len(digests) == 2
+
+
 @since(15)
 def test_an_edit_behind_lazy_imports_counts(script):
     Path("tools").mkdir()

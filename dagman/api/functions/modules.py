@@ -5,7 +5,6 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
 from importlib.machinery import ModuleSpec, PathFinder
@@ -69,10 +68,16 @@ def _spec_of(name: str) -> ModuleSpec | None:
     if not package:
         return find_spec(name)
     outer = _spec_of(package)
-    if outer and outer.submodule_search_locations and not _is_installed(outer):
-        with suppress(KeyError):  # a folder without __init__.py, in a package that is not imported
-            return PathFinder.find_spec(name, list(outer.submodule_search_locations))
-    return None
+    if not (outer and outer.submodule_search_locations) or _is_installed(outer):
+        return None
+    homes = list(outer.submodule_search_locations)
+    try:
+        return PathFinder.find_spec(name, homes)
+    except (KeyError, ModuleNotFoundError):  # a folder without __init__.py, in a package that is not imported
+        spec = ModuleSpec(name, None)
+        folders = (os.path.join(home, name.rpartition(".")[2]) for home in homes)
+        spec.submodule_search_locations = list(filter(os.path.isdir, folders))
+        return spec
 
 
 def source_of_library(name: str) -> Source | None:
