@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from dagman import Workflow
-from tests.warm_dag import run_dag_command
+from tests.warm.dag import run_dag_command
 
 
 @pytest.fixture(autouse=True)

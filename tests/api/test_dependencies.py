@@ -10,7 +10,7 @@ import pytest
 
 from dagman import InvalidInput, NodeError, Workflow
 from tests.waiting import until
-from tests.warm_dag import run_dag_command
+from tests.warm.dag import run_dag_command
 
 
 def reasons(add, **settings):

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.results.lab import Lab, job
-from tests.warm_dag import run_dag_command
+from tests.warm.dag import run_dag_command
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dagman.folder.layout import RunFolder
 from dagman.folder.lock import holder_of
 from tests.waiting import until
-from tests.warm_dag import run_dag_command, start_dag
+from tests.warm.dag import run_dag_command, start_dag
 
 # A step notes that it ran, waits for its gate or for all gates to open, and fails if it is told to.
 GATE = """#!/bin/sh

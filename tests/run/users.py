@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.warm_dag import DagServer
+from tests.warm.dag import DagServer
 
 ROOT = Path(__file__).parents[2]
 LAB = 61000
+LOCALE = {"LC_CTYPE": "C.UTF-8"}  # Python would set it by itself, and the server then differ from its clients
 
 
 class User(NamedTuple):
@@ -47,7 +48,8 @@ class User(NamedTuple):
         return checked(self.try_dag(*words, **options), exits)
 
     def try_dag(self, *words, cwd="/", umask=0o022, **variables):
-        return server_of(self).run(words, cwd=cwd, umask=umask, env=self.popen_options(**variables)["env"])
+        environment = self.popen_options(**LOCALE, **variables)["env"]
+        return server_of(self).run(words, cwd=cwd, umask=umask, env=environment)
 
     def finds(self, text, folder):
         """The names of the files under `folder` in which this user can read `text`."""
@@ -67,7 +69,7 @@ def checked(ended, exits):
 
 @cache
 def server_of(user):
-    return DagServer(interpreter(), **user.popen_options())
+    return DagServer(interpreter(), **user.popen_options(**LOCALE))
 
 
 @cache

@@ -7,7 +7,7 @@ import pytest
 
 from dagman.views.why.advice import remedy
 from tests.waiting import until
-from tests.warm_dag import run_dag_command
+from tests.warm.dag import run_dag_command
 
 NEEDS_INPUT = "executable = /bin/cat\ninput = absent\noutput = out\n"
 

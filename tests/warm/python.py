@@ -2,9 +2,9 @@
 
     subprocess.run([warm_python(STORK), "-m", "stork", "status"])
 
-It takes a script or `-m MODULE`, and runs it in a fork of one server, with the caller's folder, environment, umask
+It takes a script, `-c` or `-m`, and runs it in a fork of one server, with the caller's folder, environment, umask
 and standard streams. The process that the caller sees only waits: it passes on INT, TERM and HUP, and ends as the
-program did. So a test that kills a command by its id, gives it a terminal or is about its start uses the real one.
+program did. So a test that kills a command by its id uses `warm.dag`, and one about a terminal or a start the real one.
 """
 
 import atexit
@@ -35,25 +35,32 @@ _ENVIRONMENT = dict(os.environ)  # before any test changes it
 @cache
 def warm_python(modules, **variables):
     """The path of the program. `variables` are those that Python reads as it starts, such as LC_ALL: a caller
-    with other values than the server's gets the real Python. The server ends with this process."""
+    with other values than the server's gets the real Python."""
+    address = start_server(modules, sys.executable, env=_ENVIRONMENT | variables)
+    program, source = address.with_name("python"), (_HERE / "client.py").read_text()
+    program.write_text(f"#!{sys.executable} -IS\n{source}\nrun({str(address)!r})\n")
+    program.chmod(0o755)
+    return str(program)
+
+
+def start_server(modules, python, env=_ENVIRONMENT, **options):
+    """The path of its socket. It ends with this process. `options` are those of `Popen`."""
     folder = Path(tempfile.mkdtemp(prefix="warm-", dir="/tmp"))  # the path of a socket must be short
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(folder / "socket"))
         listener.listen(128)
         server = subprocess.Popen(
-            [sys.executable, "-P", _HERE / "server.py", str(listener.fileno()), *modules],
+            [python, "-P", _HERE / "server.py", str(listener.fileno()), *modules],
             cwd="/",
-            env=_ENVIRONMENT | variables,
+            env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],
             start_new_session=True,
+            **options,
         )
     atexit.register(_end, server, folder, os.getpid())
-    source = (_HERE / "client.py").read_text()
-    (folder / "python").write_text(f"#!{sys.executable} -IS\n{source}\nrun({str(folder / 'socket')!r})\n")
-    (folder / "python").chmod(0o755)
-    return str(folder / "python")
+    return folder / "socket"
 
 
 def _end(server, folder, owner):

@@ -1,9 +1,12 @@
-"""`server.py LISTENER MODULE...` loads the modules, and then forks for each client until its input is closed."""
+"""`server.py LISTENER MODULE...` loads the modules, and then forks for each client until its input is closed.
+`PACKAGE.*` stands for all the modules of a package."""
 
+import atexit
 import gc
 import io
 import marshal
 import os
+import pkgutil
 import runpy
 import select
 import signal
@@ -11,7 +14,14 @@ import socket
 import sys
 from importlib import import_module
 
-READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ")
+READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_", "TZ")
+
+
+def load(name):
+    package = import_module(name.removesuffix(".*"))
+    if name.endswith(".*"):
+        for module in pkgutil.walk_packages(package.__path__, name.removesuffix("*")):
+            import_module(module.name)
 
 
 def next_client(listener):
@@ -70,12 +80,27 @@ def run(arguments):
     if sys.argv[0] == "-m":
         del sys.argv[0]
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    elif sys.argv[0] == "-c":
+        exec(sys.argv.pop(1), {"__name__": "__main__"})
     else:
         runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+def exit_at_once(codes):
+    """Python has waited for the threads by now. Taking its modules apart would cost more than most commands do."""
+    if codes and isinstance(codes[0], int):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(codes[0])
+
+
 if __name__ == "__main__":
+    atexit.register(exit_at_once, codes := [])  # before any other, so that it runs after them
     for name in sys.argv[2:]:
-        import_module(name)
+        load(name)
     gc.freeze()  # or each fork would copy the pages that a collection touches
-    run(become_program(next_client(socket.socket(fileno=int(sys.argv[1])))))
+    try:
+        run(become_program(next_client(socket.socket(fileno=int(sys.argv[1])))))
+    except SystemExit as ending:
+        codes.append(ending.code)
+        raise
