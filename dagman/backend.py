@@ -106,6 +106,9 @@ class Ended(NamedTuple):
     bytes_moved: int = 0
     reason: str = ""  # why it failed, where the code alone does not say; with code 0, a notice for the user
     stderr: str = ""  # the last lines, after a failure
+    # The size, time and version of what Stork fetched from web URLs with a query. No URL is in it, as that may be a
+    # secret: each is known by its file's name in the sandbox, or by its request's place in a DATA node's file.
+    links_read: Mapping[str, Sequence[Any]] | None = None
 
 
 class Stopped(NamedTuple):

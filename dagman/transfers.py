@@ -1,13 +1,14 @@
 """What the manager asks of Stork itself, as opposed to what it launches as DATA nodes."""
 
-from collections.abc import Collection, Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from dagman.job import Job
 
 TRANSFERS_ENTRY_POINTS = "dagman.transfers"
 
 CheckpointPlace = tuple[str, str]  # a `checkpoint_destination`, and the name of a job's folder there
+LinksRead = Mapping[str, Sequence[Any]]  # as in the event `Ended`
 
 
 class RemoteFile(NamedTuple):
@@ -40,6 +41,10 @@ class TransferInspector(Protocol):
     ) -> Mapping[str, RemoteFile | str | None]:
         """For each: the file, None if the server says that there is none, or else why that is not known.
         With `may_list`, one listing of a folder, however large, may answer for many of its files."""
+
+    def files_read(self, job: Job, links_read: LinksRead) -> Mapping[str, RemoteFile | None]:
+        """For each URL that the job reads: the file that it fetched, if `links_read` tells.
+        Raises as `work_of` does."""
 
     def remove_checkpoints(
         self, places: Collection[CheckpointPlace], seconds: float

@@ -14,9 +14,9 @@ import sys
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from dagman._backends.pools.chirp_requests import ChirpRequests
 from dagman._backends.pools.holdings import Holdings
@@ -27,7 +27,7 @@ from dagman._backends.worker.files.copying import walk
 from dagman._backends.worker.files.file_stream import CHECKPOINTS, Wire
 from dagman._backends.worker.files.scratch import remove_tree
 from dagman._backends.worker.files.transfer import Sandbox
-from dagman._backends.worker.files.url_process import UrlProcess
+from dagman._backends.worker.files.url_process import UrlInputs, UrlProcess
 from dagman._backends.worker.protocol import (
     BAD_CONTAINER,
     CANNOT_OPEN_OUTPUT,
@@ -63,6 +63,7 @@ class StagedFiles:
         self._transit = f"{transit}/{task.tag}"
         self._lock = threading.Lock()  # the step of a connection that is gone may not have noticed yet
         self.notice = ""  # for the user, of a job that has succeeded
+        self.links_read: Mapping[str, Sequence[Any]] | None = None  # for its `Ended`
         self._chirp = ChirpRequests(task, self._stage) if "files" in task.shape.chirp else None
         self._inputs_seen: dict[str, float] = {}
         self._fetched = dict.fromkeys(_STREAMS, 0)
@@ -99,7 +100,8 @@ class StagedFiles:
             wire.say("put", self._task.tag, self._machine.config.cache, self._machine.config.cache_bytes)
             wire.say("folder", "out", 0o700)
             try:
-                self._inputs_seen = outbound.fill()["seen"]
+                filled = outbound.fill()
+                self._inputs_seen, self.links_read = filled["seen"], filled["links"] or None
                 outbound.send_downloads()
                 image = self._send_image(outbound)
                 self._send_checkpoint(wire)
@@ -311,15 +313,19 @@ class _Outbound(Sandbox):
     def _download(self, pairs: list[tuple[str, str]]) -> None:
         """What the host has as it is now, this machine need not fetch."""
         likely = [url for url, target in pairs if url in self._holdings and not target.endswith("/")]
-        sources, needed = self._url_process.sources(likely) if likely else {}, []
+        sources, link_facts = self._url_process.sources(likely) if likely else UrlInputs({}, {})
+        needed = []
         for url, target in pairs:
             name = os.path.relpath(target, self._path)
             if url in sources and file_stream.offer(self._wire, f"in/{name}", sources[url]):
                 self.names.add(name)
+                if url in link_facts:
+                    self._link_facts[url] = link_facts[url]
             else:
                 needed.append((url, target))
         if needed:
-            found = self._url_process.download(needed, self._cache, will_be_sent=True)
+            found, link_facts = self._url_process.download(needed, self._cache, will_be_sent=True)
+            self._link_facts |= link_facts
             self._downloads = {os.stat(path).st_ino: source for path, source in found.items()}
 
     def _copy(self, source: str, target: str) -> None:

@@ -279,6 +279,7 @@ class HostStaging:
             if job.supervision.fork_server and not (last.code or reason):
                 remove_empty_logs(job.output, job.error)
             last = last if last.code else last._replace(reason=staged.files.notice)
+            last = last._replace(links_read=staged.files.links_read)
             self._host.conclude(last._replace(code=1, reason=reason) if reason else last)
 
 

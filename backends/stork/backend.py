@@ -346,7 +346,9 @@ class _DataLaunch(LaunchEntry):
         if (others := sum(status.files_failed or 1 for status in failures) - 1) > 0:
             reason += f" (and {others} more)"
         moved = sum(status.bytes_moved for status in statuses)
-        return Ended(ended, self.tag, 1 if failures else 0, bytes_moved=moved, reason=reason)
+        links = {str(place): one.link_facts for place, one in enumerate(statuses) if one.link_facts}
+        code = 1 if failures else 0
+        return Ended(ended, self.tag, code, bytes_moved=moved, reason=reason, links_read=links or None)
 
 
 def parsed(path: str) -> SubmitFile:

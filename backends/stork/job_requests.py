@@ -12,11 +12,12 @@ from stork.urls import Url
 
 
 def _answer(fetcher: Fetcher, kind: str, *arguments: Any) -> Any:
+    inputs = CachedUrls(fetcher)
     if kind == "download":
         pairs, cache, will_be_sent = arguments
-        return CachedUrls(fetcher).download(pairs, HostCache(*cache), will_be_sent)
+        return inputs.download(pairs, HostCache(*cache), will_be_sent), inputs.link_facts
     if kind == "sources":
-        return CachedUrls(fetcher).sources(*arguments)
+        return inputs.sources(*arguments), inputs.link_facts
     if kind in ("keep", "note"):
         from dagman._backends.stork import foreign_files
 

@@ -7,10 +7,11 @@ from contextlib import suppress
 from hashlib import sha256
 
 from dagman._backends.stork.backend import parsed
+from dagman._backends.worker.files.urls import is_url, last_name
 from dagman.common.site import Site
 from dagman.common.transfer_errors import HostDown, NotFound, TransferError, TransientError
 from dagman.job import Job
-from dagman.transfers import CheckpointPlace, DataWork, RemoteFile
+from dagman.transfers import CheckpointPlace, DataWork, LinksRead, RemoteFile
 from stork.protocols.driver import Info
 from stork.requests import WITH_SOURCE
 from stork.transfer.driver_cache import DriverCache
@@ -59,6 +60,14 @@ class StorkTransfers:
         with DriverCache(self._site, self._seen_times) as drivers, ThreadPoolExecutor(_AT_ONCE) as threads:
             drivers.stall_seconds = seconds
             return _Questions(drivers).answers(urls, threads, may_list)
+
+    def files_read(self, job: Job, links_read: LinksRead) -> dict[str, RemoteFile | None]:
+        files: dict[str, RemoteFile | None] = {}
+        for name, url in _named_sources(job):
+            facts = links_read.get(name)
+            file = RemoteFile._make((*facts, LONG_AGO)) if facts else None
+            files[url] = file if files.get(url, file) == file else None
+        return dict.fromkeys(job.tracking.inputs) | files
 
     def remove_checkpoints(
         self, places: Collection[CheckpointPlace], seconds: float
@@ -145,6 +154,18 @@ class _Questions:
             if entry.kind == "file":
                 info = entry.info
                 yield entry.path, info if _is_told(info) else stat(self._drivers, source_of(top, entry.path))
+
+
+def _named_sources(job: Job) -> list[tuple[str, str]]:
+    """What it fetches, each after its name in `Ended.links_read`."""
+    if not job.data:
+        declared = job.tracking.inputs if job.transfer.mirrors_folder else ()  # which its sandbox gets too
+        listed = (job.input, *job.transfer.inputs, *declared)
+        return [(last_name(url), url) for url in listed if url and is_url(url)]
+    requests = enumerate(parsed(job.data.path).requests(job.folder, job.data.variables)[0])
+    return [
+        (str(place), _text(Url.parse(one.src_url))) for place, one in requests if one.dap_type in WITH_SOURCE
+    ]
 
 
 def _is_told(info: Info) -> bool:

@@ -166,7 +166,7 @@ def report_line(report: Report) -> bytes:
     head = f"{report.time!r},{quoted(report.tag)}"
     if type(report) is StartedReport:
         return f'["started",{head},{quoted(report.host)},{quoted(report.backend_id)}]\n'.encode()
-    if type(report) is EndedReport and not (report.reason or report.stderr):
+    if type(report) is EndedReport and not (report.reason or report.stderr or report.links_read):
         usage = f"{report.cpu_seconds!r},{report.peak_memory_kib},{report.bytes_moved}"
         return f'["ended",{head},{report.code},{usage},"",""]\n'.encode()
     return line(to_message(report))

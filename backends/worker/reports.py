@@ -27,6 +27,7 @@ class EndedReport(NamedTuple):
     bytes_moved: int = 0
     reason: str = ""
     stderr: str = ""
+    links_read: Mapping[str, Sequence[Any]] | None = None
 
 
 class StoppedReport(NamedTuple):

@@ -202,6 +202,8 @@ class TaskStore:
             if result.skipped:
                 sums["files_skipped"] += 1
                 sums["bytes_skipped"] += result.size
+            if result.link_facts and not (task.name or task.route):  # of its one file, and from no mirror
+                self._transaction.update(task.work.id, "link_facts = ?", json.dumps(result.link_facts))
             if result.stamp and result.stamp != task.known:
                 self._transaction.run(
                     "REPLACE INTO stamps VALUES (?, ?)", key_of(task.destination()), result.stamp

@@ -80,6 +80,7 @@ ALTER TABLE requests ADD COLUMN files_deleted INTEGER DEFAULT 0;
 ALTER TABLE requests ADD COLUMN note TEXT DEFAULT '';
 ALTER TABLE requests ADD COLUMN target BLOB;
 ALTER TABLE requests ADD COLUMN origin BLOB;
+ALTER TABLE requests ADD COLUMN link_facts TEXT;
 CREATE INDEX requests_by_target ON requests (target) WHERE target IS NOT NULL;
 ALTER TABLE tasks ADD COLUMN widest_mode INTEGER;
 

@@ -40,6 +40,7 @@ class Status(NamedTuple):
     bytes_skipped: int = 0
     files_deleted: int = 0  # by a sync
     note: str = ""  # what it left out, and why
+    link_facts: Sequence[Any] | None = None  # the `LinkFacts` of its source, once that is copied
 
     @property
     def finished(self) -> bool:
@@ -132,6 +133,8 @@ def status_of(row: Row, live: Live) -> Status:
     columns = row.keys()
     fields: dict[str, Any] = {name: row[name] for name in Status._fields if name in columns}
     fields.update(bytes_per_second=0.0, error=printable(row["error"]))
+    if fields.get("link_facts"):
+        fields["link_facts"] = json.loads(fields["link_facts"])
     running = live.get(str(row["id"]))
     if row["state"] == "queued" and running:
         done, total, rate = running

@@ -15,11 +15,12 @@ from stork.transfer.backups import back_up
 from stork.transfer.compare import Comparison, state_of
 from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
 from stork.transfer.folders import ANY_MODE, folded, probe_in
+from stork.transfer.links import link_facts
 from stork.transfer.options import CopyOptions, CopyResult, parse_checksum
 from stork.transfer.settling import Settling
 from stork.transfer.streams import Slots, Streams, in_steps
 from stork.transfer.uploads import Uploads
-from stork.transfer.whole_seconds import dated_earlier
+from stork.transfer.whole_seconds import LONG_AGO, dated_earlier
 from stork.urls import WEB_SCHEMES, Url
 
 _WORTH_RESUMING = CHUNK
@@ -157,6 +158,8 @@ class FileCopy:
             with suppress(TransientError):  # the file has arrived
                 uploads.note()
         result = CopyResult(self._position, self._position - offset, False, upload.unsynced, source=info)
+        if source.query:
+            result = result._replace(link_facts=link_facts(source, info, had_settled=self._had_settled(info)))
         if options.sync_only:
             with self._destination as driver:
                 there = self._dated(info) if destination.is_local else driver.stat(destination)
@@ -419,6 +422,11 @@ class FileCopy:
 
     def _is_too_fresh(self, info: Info) -> bool:
         return self._settling.ends_at(info) > self._reading_since and not self._is_scratch
+
+    def _had_settled(self, info: Info) -> bool:
+        """Before its first byte was read, which an earlier attempt may have done."""
+        first_read = LONG_AGO if self._is_resumed else self._reading_since
+        return self._settling.ends_at(info) <= first_read and not self._was_read_too_fresh
 
     def _stream(self, info: Info, offset: int, chunks: Chunks) -> Chunks:
         self._position = offset

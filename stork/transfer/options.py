@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from dagman.common.transfer_errors import PermanentError
 from stork.protocols.driver import Info, Unsynced
+from stork.transfer.links import LinkFacts
 
 IfExists = Literal["replace", "skip", "fail"]
 
@@ -49,6 +50,9 @@ class CopyResult(NamedTuple):
     stamp: bytes | None = None  # with `sync_only`; see `Comparison`
     source_state: str | None = None  # with `is_move`, if the destination is now a copy; see `delete_source`
     source: Info | None = None  # as the server described the file that it sent
+    link_facts: LinkFacts | None = (
+        None  # if the source is a link, and any later change of it would show in them
+    )
 
 
 def parse_checksum(text: str) -> tuple[str, str]:

@@ -39,7 +39,7 @@ def copy(name, source, destination):
 def test_a_replaced_download_is_fetched_again_and_its_secrets_stay_out_of_the_journal(lab, web):
     url = web.offer("hunter1/in.txt", b"one").replace("//", "//ana:hunter2@") + "?token=hunter3"
     lab.write("d.dag", copy("get", url, "in.txt") + job("use", "cat in.txt > out") + "PARENT get CHILD use\n")
-    assert [lab.submit(), lab.submit()] == ["get use", ""]
+    assert [lab.submit(), lab.submit(changed="redo")] == ["get use", ""]
     web.offer("hunter1/in.txt", b"two")
     assert lab.reasons()["get"] == f"its input http://{web.host}/.../in.txt changed"
     assert [lab.submit(), lab.read("out"), lab.submit()] == ["get use", "two", ""]
@@ -118,18 +118,32 @@ def test_a_silent_server_holds_up_neither_other_nodes_nor_the_end_of_the_run(lab
     assert lab.code == 7
 
 
-def test_a_link_that_was_not_asked_about_first_is_not_taken_for_the_one_read(lab, storage):  # noqa: F811
+def test_a_link_that_was_not_asked_about_first_is_known_by_what_its_job_fetched(lab, storage):  # noqa: F811
     store = storage.store("http")
     for path in (store.folder / "in", store.folder / "older"):
         store.put(path.name, path.name.encode())
         os.utime(path, (1e9 - len(path.name),) * 2)
     shell = f"cp in out; test ! -e {store.folder}/older || mv {store.folder}/older {store.folder}/in"
     files = f"transfer_input_files = {store.url('in')}?ticket=1", "transfer_output_files = out"
-    lab.write("d.dag", job("a", shell, *files))
-    assert (lab.submit(), lab.code, lab.read("out")) == ("a", 0, "in")
-    assert lab.submit() == "" and "was not asked before the job" in lab.said
-    assert (lab.submit(changed="redo"), lab.read("out")) == ("a", "older")
-    assert lab.reasons(changed="redo") == {}  # it had proved good for more than one request
+    store.put("untouched", b"1")
+    os.utime(store.folder / "untouched", (1e9, 1e9))
+    mirrored = "dag_mirror_folder = true", "should_transfer_files = YES"  # as Python's nodes are
+    declared = f"dag_inputs = {store.url('untouched')}?ticket=hunter2"
+    lab.write("d.dag", job("a", shell, *files) + job("b", "test -s untouched", declared, *mirrored))
+    assert (lab.submit(), lab.code, lab.read("out")) == ("a b", 0, "in")
+    assert lab.reasons(changed="redo").keys() == {"a"}
+    assert (lab.submit(), lab.read("out"), lab.reasons(changed="redo")) == ("a", "older", {})
+    assert "hunter" not in lab.read("d.dag.run/journal")
+
+
+def test_a_link_cannot_be_checked_unless_all_its_readers_fetched_one_file(lab, web):
+    web.offer("in", b"one")
+    link = f"{web.url('in')}?ticket=1"
+    lab.write("a.sub", f"shell = true\ndag_inputs = {link}\nqueue\ntransfer_input_files = {link}\nqueue\n")
+    lab.write("d.dag", "JOB a a.sub\n")
+    lab.submit()
+    assert "was not asked before the job" in lab.reasons(changed="redo")["a"]
+    assert (lab.submit(changed="redo"), lab.reasons(changed="redo")) == ("a", {})  # it was asked this time
 
 
 def test_a_server_that_was_silent_before_the_job_vouches_for_nothing(lab, web, monkeypatch):

@@ -41,6 +41,7 @@ class Sandbox:
         self._python = python
         self.resumed_from: int | None = None  # the fingerprint of that checkpoint
         self._urls: list[tuple[str, str]] = []
+        self._link_facts: dict[str, list[Any]] = {}  # by URL
         self._moved = 0
         self.kept = KeptFiles(task)
         self.named_outputs = task.shape.outputs or ()  # by the user, where the task lists what it has found
@@ -128,6 +129,7 @@ class Sandbox:
             "moved": self._moved,
             "resumed": resumed_from,
             "seen": self.kept.inputs_seen,
+            "links": {last_name(url): facts for url, facts in self._link_facts.items()},
         }
 
     def empty(self, before: dict[str, Any], with_outputs: bool, insist: bool) -> int:
@@ -429,7 +431,7 @@ class Sandbox:
         self._moved += sum(os.path.getsize(end) for pair in self._urls for end in pair if os.path.isfile(end))
 
     def _download(self, pairs: list[tuple[str, str]]) -> None:
-        self._url_process.download(pairs, self._cache, will_be_sent=False)
+        self._link_facts = self._url_process.download(pairs, self._cache, will_be_sent=False).link_facts
 
 
 @contextmanager

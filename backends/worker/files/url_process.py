@@ -68,6 +68,11 @@ class StorkProcess(NamedTuple):
         raise StorkFailed(cause or f"the transfer ended with status {process.returncode}")
 
 
+class UrlInputs(NamedTuple):
+    cacheable: dict[str, CacheSource]
+    link_facts: dict[str, list[Any]]  # Stork's `LinkFacts`, by URL
+
+
 class UrlProcess(NamedTuple):
     """A task's requests. Each method starts one process, and raises Hold."""
 
@@ -81,14 +86,13 @@ class UrlProcess(NamedTuple):
 
     def download(
         self, pairs: Sequence[tuple[str, str]], cache: CacheSettings, will_be_sent: bool
-    ) -> dict[str, CacheSource]:
-        """Returns, by path, the files that may be cached."""
-        sources = self._ask(INPUT_TRANSFER, "download", pairs, cache, will_be_sent)
-        return {path: CacheSource(*source) for path, source in sources.items()}
+    ) -> UrlInputs:
+        """Its `cacheable` files are by path."""
+        return self._ask_for_inputs("download", pairs, cache, will_be_sent)
 
-    def sources(self, urls: Sequence[str]) -> dict[str, CacheSource]:
-        """What those of these URLs that are single files, and may be cached, are at this moment."""
-        return {url: CacheSource(*found) for url, found in self._ask(INPUT_TRANSFER, "sources", urls).items()}
+    def sources(self, urls: Sequence[str]) -> UrlInputs:
+        """What those of these URLs that are single files, and may be cached, are at this moment. All by URL."""
+        return self._ask_for_inputs("sources", urls)
 
     def save_checkpoint(self, files: Sequence[tuple[str, str]], work: str) -> None:
         """`files` has the path and the name of each file and folder. `work` is a free name for a folder."""
@@ -112,6 +116,10 @@ class UrlProcess(NamedTuple):
     def _checkpoints(self) -> tuple[str | None, str, str]:
         shape = self.task.shape
         return shape.checkpoint_destination, shape.folder, os.path.basename(self.task.checkpoints or "")
+
+    def _ask_for_inputs(self, *request: Any) -> UrlInputs:
+        sources, link_facts = self._ask(INPUT_TRANSFER, *request)
+        return UrlInputs({name: CacheSource(*source) for name, source in sources.items()}, link_facts)
 
     def _ask(self, hold_code: int, *request: Any) -> Any:
         with _holding(hold_code):

@@ -79,6 +79,7 @@ class Execution:
     _busy_since = 0.0  # when its latest process was started
     _interpreter: Sequence[str] = ()  # of a script that lacks the execute bit
     _before: Any = None  # what the sandbox held at the start
+    _links_read: Any = None  # for its `EndedReport`
     _has_failed = False  # by itself: nothing that goes wrong after that hides its exit code
     _was_killed = _lacked_memory = False
     _notice = ""  # what the user should hear although the job has succeeded
@@ -315,6 +316,7 @@ class Execution:
             if self._checkpointing:
                 self._checkpointing.is_resumed = sandbox.resumed_from is not None
             sandbox.kept.inputs_seen = result["seen"]
+            self._links_read = result["links"] or None
             self._streams = sandbox.streams()
             if self._shape.transfer_executable and self._executable:
                 self._executable = sandbox.executable
@@ -542,7 +544,7 @@ class Execution:
         else:
             reason = "" if code else self._notice
         usage = round(self._cpu_seconds, 6), self.peak_memory_kib, self._moved
-        return EndedReport(now, tag, code, *usage, reason, self.stderr() if code else "")
+        return EndedReport(now, tag, code, *usage, reason, self.stderr() if code else "", self._links_read)
 
     def stderr(self) -> str:
         """The last lines of it."""

@@ -6,8 +6,9 @@ from functools import cached_property
 from itertools import accumulate
 
 from dagman.common.site import Site
+from dagman.job import Job
 from dagman.results.records.record import ABSENT, NOT_ASKED, REPLACED, Stamp, digest_of
-from dagman.transfers import TRANSFERS_ENTRY_POINTS, RemoteFile, TransferInspector
+from dagman.transfers import TRANSFERS_ENTRY_POINTS, LinksRead, RemoteFile, TransferInspector
 
 ASK_SECONDS = 20.0
 _LAUNCHED_UNASKED = "launched"  # in place of a digest
@@ -76,6 +77,12 @@ class RemoteFiles:
         told = self._told(keys, seconds, may_list=False).items()
         return {key: (_stamp_of(each), each.settled_at) for key, each in told if isinstance(each, RemoteFile)}
 
+    def stamps_read(self, job: Job, links_read: LinksRead, salt: bytes) -> dict[str, Stamp | None]:
+        """By key, for each of its inputs that `may_be_used_up`: the file that it fetched, if it has told."""
+        files = self.transfers.files_read(job, links_read).items()
+        stamps = {_key_of(url, salt): file and _stamp_of(file) for url, file in files}
+        return {key: stamp for key, stamp in stamps.items() if self.may_be_used_up(key)}
+
     def _told(
         self, keys: Iterable[str], seconds: float, *, may_list: bool
     ) -> dict[str, RemoteFile | str | None]:
@@ -113,7 +120,7 @@ def shown_key(key: str) -> str:
 
 def launched_unasked(then: Stamp) -> Stamp:
     """What an input becomes if a job is launched while it has no stamp. A later answer can show that the file has
-    changed, but never that it is the one that was read. The time differs, since later stamps are found by it."""
+    changed, but only its jobs can tell which one they read. The time differs, since later stamps are found by it."""
     return Stamp(NOT_ASKED, then.modified_ns + 1, digest=_LAUNCHED_UNASKED)
 
 

@@ -336,6 +336,8 @@ class Recorder:
             result = self._edits.with_users_edits(begun, result, last or Result(), _end_of_jobs(dag, node))
         if result.has_remote_files:
             self.remote_inputs.forget(name)
+            if (attempt := dag.attempts.get(node)) and attempt.cluster:
+                self.note_files(self.remote_inputs.as_fetched(attempt.cluster, begun), same_content=True)
         is_same = earlier is not None and self._outputs.are_same(name, earlier.outputs, result.outputs)
         if self.has_earlier_results:
             self._outputs.forget(name)

@@ -1,18 +1,22 @@
 """Asking servers for the stamps of a node's inputs before its jobs are launched, off the manager's loop.
 
 Whatever replaces a file after that has another stamp, whichever time it bears and however wrong its server's clock is.
+A link that may be good for one request is not asked about: the jobs that fetch it tell its stamp.
 """
 
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dagman.common.problems import InvalidInput
+from dagman.engine.state.dag import Cluster, JobState
 from dagman.results.comparing.own_changes import Became
 from dagman.results.files.remote import RemoteFiles, is_fetched_by_plug_in, launched_unasked
+from dagman.results.nodes.observing import Begun
 from dagman.results.records.record import NOT_ASKED, Stamp, Stamps
 
 _SILENT_SECONDS = 10.0  # after which the jobs start without their server's answer
@@ -90,6 +94,26 @@ class RemoteInputs:
             then = question.inputs[key]
             yield key, *then[:2], now if now and not question.is_overtaken else launched_unasked(then)
 
+    def as_fetched(self, cluster: Cluster, begun: Begun) -> Iterator[Became]:
+        """For a node that has succeeded: the links that were not asked about, if all that read one got the same."""
+        if not (cluster.descriptions and any(job.ended and job.ended.links_read for job in cluster.jobs)):
+            return
+        salt = begun.work.salt.secret
+        read: defaultdict[str, set[Stamp | None]] = defaultdict(set)
+        for job in cluster.jobs:
+            if not job.ended or _may_have_resumed(job):
+                return
+            try:
+                stamps = self._remote.stamps_read(job.description, job.ended.links_read or {}, salt)
+            except InvalidInput:  # a DATA node's file, which has changed since
+                return
+            for key, stamp in stamps.items():
+                read[key].add(stamp)
+        for key, (stamp, *others) in read.items():
+            then = begun.result.inputs.get(key)
+            if then and stamp and not others:
+                yield key, *then[:2], stamp
+
     def _pose(self, question: Question) -> None:
         question.awaited = len(question.inputs)
         for key in question.inputs:
@@ -132,3 +156,8 @@ class RemoteInputs:
         return dict.fromkeys(keys, _NOTHING) | {
             key: _Told(now, asked_at, settled_at, good_until) for key, (now, settled_at) in told.items()
         }
+
+
+def _may_have_resumed(job: JobState) -> bool:
+    """From a checkpoint, which was made of whatever an earlier launch had fetched."""
+    return job.description.keeps_checkpoints and bool(job.launches > 1 or job.inherited_checkpoint)

@@ -138,3 +138,15 @@ def test_secrets_reach_no_name_and_no_entry(web, download):
     download(web.url.replace("//", "//ana:hunter2@") + "/data?token=sesame")
     (entry,) = Path(HostCache().folder).iterdir()
     assert not any(secret in entry.name.encode() + entry.read_bytes() for secret in (b"hunter2", b"sesame"))
+
+
+def test_a_link_that_comes_from_the_cache_has_the_facts_of_its_download(web, tmp_path):
+    web.put("data", A)
+    link = f"{web.url}/data?ticket=1"
+    with DriverCache(None) as drivers:
+        first, second, asked = (CachedUrls(Fetcher(drivers, {})) for _ in range(3))
+        first.download([(link, f"{tmp_path}/first")], HostCache(), False)
+        second.download([(link, f"{tmp_path}/second")], HostCache(), False)
+        asked.sources([link])
+    assert first.link_facts[link][:2] == (len(A), LONG_AGO)
+    assert first.link_facts == second.link_facts == asked.link_facts

@@ -103,13 +103,15 @@ def test_a_destination_takes_the_streams_too(driver, folder):
 
 def test_urls_are_fetched_by_the_manager(driver, folder):
     write(folder, {"served/data": "from afar\n"})
+    os.utime(folder / "served/data", (1e9, 1e9))
     handler = partial(SimpleHTTPRequestHandler, directory=folder / "served")
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
         threading.Thread(target=web.serve_forever, args=[0.01], daemon=True).start()
-        transfer = Transfer(inputs=(f"http://127.0.0.1:{web.server_port}/data",))
+        transfer = Transfer(inputs=(f"http://127.0.0.1:{web.server_port}/data?id=5",))
         ended = driver.run("cp data copy", transfer=transfer)
         web.shutdown()
     assert (ended.code, driver.lines("copy"), driver.lines("data")) == (0, ["from afar"], [])
+    assert ended.links_read["data"][:2] == [10, 1e9]
 
 
 def test_faults_hold_the_job_in_the_users_own_words(driver, folder):
