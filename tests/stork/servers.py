@@ -241,7 +241,8 @@ class FolderStore:
         return f"{self.base}/{name if self.protocol in ('file', 'root') else quote(name, safe='/*')}"
 
     def put(self, name, content):
-        """A file that is replaced gets a later time, as it would if the test were not so quick."""
+        """A file that is replaced gets a later time, as it would if the test were not so quick. A large new one on
+        the web gets an earlier one, since a download in the second of its file's time is not resumed or split."""
         path = self.folder / name
         self._make(path.parent)
         earlier = path.stat().st_mtime if path.exists() else 0
@@ -249,6 +250,8 @@ class FolderStore:
         path.chmod(0o666)
         if earlier > time.time() - 2:
             os.utime(path, (earlier + 2, earlier + 2))
+        elif not earlier and len(content) >= 1 << 20 and self.protocol not in ("file", "ftp", "ftps", "sftp"):
+            os.utime(path, (time.time() - 3,) * 2)
 
     def get(self, name):
         """None if there is no such file."""

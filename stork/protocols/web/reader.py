@@ -143,6 +143,10 @@ class WebReader(ProtocolDriver):
         if is_packed_on_the_way(response, url):
             return Download(Info(modified=_info(response, None).modified), 0, _unpacked(response))
         info = self._download_info(response, response.size, url)
+        if _is_of_this_second(
+            response
+        ):  # only one unbroken stream can be checked, so none is resumed or split
+            info = info._replace(version=None, has_ranges=False)
         if stated := _MD5.fullmatch(response.headers.get("content-md5", "")):
             info = info._replace(stated_md5=b64decode(stated[0]).hex())
         return Download(info, 0, self._chunks(response, url, found_at))

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from dagman.common.transfer_errors import TransientError
 from stork.transfer import compare, file_copy, settling, whole_seconds
 from stork.transfer.file_copy import FileCopy
 from stork.transfer.options import CopyOptions
@@ -113,10 +114,11 @@ def web(serve):
             content_range=f"bytes {first}-{size - 1}/{size}" if first else None,
             last_modified=formatdate(WRITTEN, usegmt=True),
             date=server.now and formatdate(server.now, usegmt=True),
+            **server.headers,
         )
 
     server = serve(WebServer(answer))
-    server.data, server.now = b"first", WRITTEN
+    server.data, server.now, server.headers = b"first", WRITTEN, {}
     return server
 
 
@@ -135,8 +137,45 @@ def test_a_web_servers_own_clock_tells_that_a_file_is_old(bare_pool, web, target
     assert target.stat().st_mtime == WRITTEN
 
 
-def test_a_resumed_copy_remembers_that_it_began_in_that_second(bare_pool, web, target, clock):
-    web.data = content(3 * MIB)
+@pytest.mark.parametrize("age", [0, 1])
+def test_a_download_that_began_in_that_second_is_not_resumed(bare_pool, web, target, age):
+    web.data, web.now = content(3 * MIB), WRITTEN + age
+    transfer = Transfer(bare_pool, f"{web.url}/a", target)
+    transfer.stop_at(2 * MIB)
+    web.now = WRITTEN + 5
+    assert (transfer.run().moved == 3 * MIB, target.read_bytes()) == (age == 0, web.data)
+
+
+def test_nor_is_it_split_so_that_a_second_write_is_found(bare_pool, web, target, monkeypatch):
+    def rewrite(*_):
+        web.data = b"other" + web.data[5:]
+
+    monkeypatch.setattr(file_copy, "_WORTH_STREAMS", MIB)
+    web.data, web.headers = content(9 * MIB), {"accept_ranges": "bytes"}
+    with pytest.raises(TransientError, match="changed while"):
+        Transfer(bare_pool, f"{web.url}/a", target, streams=2).run(rewrite)
+    assert not any(request.headers["range"] for request in web.requests)
+
+
+@pytest.mark.parametrize(
+    ("query", "age", "etag", "is_told"),
+    [
+        ("?id=5", 60, None, True),
+        ("?id=5", 30, None, False),
+        ("?id=5", 30, '"1"', True),
+        ("?id=5", 30, 'W/"1"', False),
+        ("?id=5", 0, '"1"', False),  # many servers make it of the time
+        ("", 60, '"1"', False),
+    ],
+)
+def test_a_links_facts_are_told_if_a_change_would_show(bare_pool, web, target, query, age, etag, is_told):
+    web.now, web.headers = WRITTEN + age, {"etag": etag}
+    facts = copy(bare_pool, f"{web.url}/a{query}", target).link_facts
+    assert (facts and facts[:2]) == ((5, WRITTEN) if is_told else None)
+
+
+def test_a_resumed_copy_remembers_that_its_source_had_not_settled(bare_pool, web, target, clock):
+    web.data, web.now = content(3 * MIB), WRITTEN + 30
     transfer = Transfer(bare_pool, f"{web.url}/a", target, sync_only=True)
     transfer.stop_at(2 * MIB)
     web.data, web.now, clock.now = b"other" + web.data[5:], WRITTEN + 3600, 3600
