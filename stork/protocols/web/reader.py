@@ -323,7 +323,9 @@ def _is_of_this_second(response: Response) -> bool:
 
 def _marks_of(response: Response) -> Headers:
     """The headers that change with the file. None for what may be a script's output, which can differ each time."""
-    marks = {name: response.headers[name] for name in ("etag", "last-modified") if name in response.headers}
+    marks: Headers = {
+        name: response.headers[name] for name in ("etag", "last-modified") if name in response.headers
+    }
     has_past = "last-modified" in marks and not _is_of_this_second(response)
     return marks if has_past or len(marks) == 2 or _offers_ranges(response) else {}
 
