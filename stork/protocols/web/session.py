@@ -18,6 +18,7 @@ from stork.protocols.web.sabre import explained_refusal
 from stork.urls import Url
 
 _MAX_REDIRECTS = 20
+_HEAD_MS = 30_000  # after which the server is taken for one that never answers HEAD
 _PUBLIC_SHARE = re.compile(r"/public\.php/(?:web)?dav\b")
 _UNSAFE = re.compile(r"[^\w!$&'()*+,;=:@/?%~.-]+|%(?![0-9A-Fa-f]{2})", re.ASCII)
 
@@ -27,6 +28,7 @@ class WebSession:
         self.client = HttpClient(driver, site)
         self.settings = WebSettings.of(site)
         self.server = ""  # what the last one to answer called itself
+        self._driver = driver
         self._home = HttpOrigin.of(url)
         self._home_url = url
         self._logins: dict[HttpOrigin, dict[int, Any]] = {}
@@ -54,17 +56,26 @@ class WebSession:
         raise PermanentError(f"the server redirected more than {_MAX_REDIRECTS} times; is there a loop?")
 
     def send(self, method: str, url: Url, headers: Headers, body: bytes | Body | None = None) -> Response:
+        """A server that hangs up on HEAD, or never answers it, is asked for the same headers by GET."""
+        try:
+            return self._send(method, url, headers, body)
+        except pycurl.error:
+            if method != "HEAD" or self._driver.connecting:
+                raise
+        return self._send("GET", url, headers, body)
+
+    def _send(self, method: str, url: Url, headers: Headers, body: bytes | Body | None) -> Response:
         origin = HttpOrigin.of(url)
         if origin not in self._logins:
             self._logins[origin] = self._login(origin)
-        login = self._logins[origin]
+        options = self._logins[origin] | {pycurl.TIMEOUT_MS: _HEAD_MS if method == "HEAD" else 0}
         if not (self._home_url.login and self._is_home(origin)) and (token := self._token(origin)):
             headers = {**headers, "Authorization": f"Bearer {token}"}
         if _PUBLIC_SHARE.search(url.written_path):  # or Nextcloud may allow nothing but GET
             headers = {**headers, "X-Requested-With": "XMLHttpRequest"}
         user = self._home_url.user if self._is_home(origin) else ""
         target = escaped(url.written_path + url.query)
-        response = self.client.request(method, origin, target, headers, body, login, user)
+        response = self.client.request(method, origin, target, headers, body, options, user)
         self.server = response.headers.get("server", "")
         return response
 
