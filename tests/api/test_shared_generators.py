@@ -52,6 +52,18 @@ def test_generators_made_apart_or_seeded_anew_or_drawn_from_once_are_fine(wf):
     assert run[anew] == [Random(1).random(), Random(2).random()]
 
 
+def test_a_draw_by_the_script_does_not_set_two_calls_apart_and_a_new_seed_does(wf):
+    drawn, reseeded, shifted, apart = Random(1), Random(1), [], []
+    for number in range(2):
+        shifted.append(wf.python(Random.sample, drawn, range(1000), 9, name=f"shifted{number}"))
+        drawn.random()
+        reseeded.seed(number)
+        apart.append(wf.python(Random.getrandbits, reseeded, 32, name=f"apart{number}"))
+    run = wf.run(quiet=True)
+    assert is_caught(run, shifted)
+    assert [run[node] for node in apart] == [Random(number).getrandbits(32) for number in range(2)]
+
+
 def test_a_call_of_an_earlier_run_counts_while_it_is_in_the_workflow():
     def run(*sizes):
         wf, rng = Workflow("w"), Random(1)

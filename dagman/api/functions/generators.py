@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 from typing import NamedTuple
 
 from dagman.api.functions.modules import Source
-from dagman.api.job.draws import generator_kinds, state_of
+from dagman.api.job.draws import generator_kinds, state_of, stream_of
 
 _SEEDS_AT_IMPORT = re.compile(rb"^(np\.|numpy\.)?random\.seed\(\s*(?!None\b)[^\s)]", re.MULTILINE)
 _SEEDING_METHODS = ("seed", "setstate", "set_state")
@@ -20,6 +20,7 @@ _DEFAULT, _BY_METHOD, _BY_STATE = "default", "by method", "by state"
 class SentGenerator(NamedTuple):
     original: object  # which is told from others by its identity. None for a module's default generator.
     state: str  # for a default generator, the name of its module
+    stream: str  # the same for a default generator
     seeded: str  # how a function would seed it
 
 
@@ -31,7 +32,8 @@ def sent_generators(objects: Iterable[object], modules: Mapping[str, Source]) ->
         if isinstance(original, generator_kinds()) and (state := state_of(original)):
             # A RandomState's method also seeds the MT19937 inside it.
             has_method = hasattr(original, "seed") or type(original).__name__ == "MT19937"
-            found.append(SentGenerator(original, state, _BY_METHOD if has_method else _BY_STATE))
+            seeded = _BY_METHOD if has_method else _BY_STATE
+            found.append(SentGenerator(original, state, stream_of(original), seeded))
     return tuple(found)
 
 
@@ -70,4 +72,4 @@ def _ways_in(code: CodeType) -> frozenset[str]:
 @lru_cache(maxsize=1024)
 def _seeded_at_import(text: bytes) -> tuple[SentGenerator, ...]:
     modules = ("numpy.random" if prefix else "random" for prefix in _SEEDS_AT_IMPORT.findall(text))
-    return tuple(SentGenerator(None, module, _DEFAULT) for module in modules)
+    return tuple(SentGenerator(None, module, module, _DEFAULT) for module in modules)

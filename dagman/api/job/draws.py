@@ -1,10 +1,11 @@
 """Makes a call fail if it has drawn the very numbers that another call has, from a copy of the same generator.
 
 It travels inside the pack, and call.py runs it for the calls that get a random generator. Only running a call tells
-whether it draws. One that has drawn leaves a mark, an empty file in a folder named by the state that it began with,
+whether it draws. One that has drawn leaves a mark, an empty file in a folder named by the stream that it drew from,
 and then looks there for the marks of the generator's other calls.
 """
 
+import copy
 import gc
 import json
 import os
@@ -56,6 +57,21 @@ def state_of(generator: Any) -> str:
     return ""
 
 
+def stream_of(generator: Any) -> str:
+    """A digest of the part of its state that a few draws leave alone, and that another seed changes.
+
+    Copies with one stream give the same numbers, a few places apart."""
+    if type(generator) is getattr(sys.modules.get("random"), "Random", None):
+        twin = copy.copy(generator)
+        twin.getrandbits(32)  # the first draw after seeding renews all its words
+        return short_digest(twin.getstate()[1][:-1])
+    if type(generator).__module__.startswith("numpy.random"):
+        state = generator.get_state(False) if hasattr(generator, "get_state") else generator.state
+        for lasting in {"inc", "key"} & state.get("state", {}).keys():
+            return short_digest(state["state"][lasting])
+    return state_of(generator)
+
+
 class DrawWatch:
     def __init__(self, dag: str) -> None:
         self._dag = os.path.abspath(dag)  # which a sandbox lacks
@@ -78,7 +94,8 @@ class DrawWatch:
             is_rival = partial(_is_listed, cache(partial(read, offset))) if offset > 0 else None
             uses.setdefault(state, []).append(_GeneratorUse(mark, offset != ALONE, is_rival))
         for state in uses.keys() & copies.keys():
-            self._watched.append((os.path.abspath(folder), state, copies[state], uses[state]))
+            marks = os.path.abspath(os.path.join(folder, stream_of(copies[state][0])))
+            self._watched.append((marks, state, copies[state], uses[state]))
 
     def add_returned(self, target: str, objects: Mapping[str, Sequence[object]]) -> None:
         """Those among the objects in the values of other nodes, which are given by the file of each value."""
@@ -87,7 +104,8 @@ class DrawWatch:
             for number, each in enumerate(_generators_among(found)):
                 prefix = f"{short_digest((file, number))}."
                 use = _GeneratorUse(prefix + name, False, partial(self._is_reader, file, prefix))
-                self._watched.append((f"{os.path.dirname(values)}/draws", state_of(each), [each], [use]))
+                state = state_of(each)
+                self._watched.append((f"{os.path.dirname(values)}/draws/{state}", state, [each], [use]))
 
     def _is_reader(self, file: str, prefix: str, mark: str) -> bool:
         """A call's line in the DAG file lists the values that it needs, and ends with its own."""
@@ -104,7 +122,7 @@ class DrawWatch:
             drawn = sum(state_of(each) != state for each in copies)
             for place, use in enumerate(uses):
                 if has_folder and (use.is_rival or not use.is_shared):
-                    _leave_mark(os.path.join(folder, state), use, has_drawn=place < drawn)
+                    _leave_mark(folder, use, has_drawn=place < drawn)
                 elif place < drawn and use.is_shared:  # and the others' marks are out of reach
                     raise RuntimeError(
                         "this call drew from a random generator that other calls get a copy of, "

@@ -1,4 +1,4 @@
-"""Which calls of a workflow and of its sub-DAGs get the same random generator in the same state."""
+"""Which calls of a workflow and of its sub-DAGs get the same random generator, with no new seed in between."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -21,7 +21,8 @@ class GeneratorUsers:
 
     def of(self, value_file: str, call: Call) -> list[tuple[str, str, str]]:
         """For each of its generators, the least shared first: the state, its own mark, and those of all who get it."""
-        found = [(identity[1], mark, self._marks[identity]) for identity, mark in _marks_of(value_file, call)]
+        marks = zip(call.generators, _marks_of(value_file, call), strict=True)
+        found = [(each.state, mark, self._marks[identity]) for each, (identity, mark) in marks]
         return sorted(found, key=lambda each: len(each[2]))
 
     def shared_by(self, value_file: str, call: Call) -> list[str]:
@@ -53,4 +54,4 @@ def _marks_of(value_file: str, call: Call) -> Iterator[tuple[_Identity, str]]:
         *(piece.digest.hex() for _, piece in call.pieces),
     ]
     for number, each in enumerate(call.generators):
-        yield (id(each.original), each.state), short_digest((value_file, digests, number))
+        yield (id(each.original), each.stream), short_digest((value_file, digests, number))
