@@ -230,6 +230,8 @@ class WebReader(ProtocolDriver):
             if url.query:  # another attempt could not fetch it again
                 return None
             raise
+        if method == "HEAD" and response.status in (405, 501):
+            return self._ask_again("GET", first, url)
         is_alike = is_page(response) == is_page(first) and not is_packed_on_the_way(response, url)
         if response.status == 200 and is_alike:
             return response
@@ -323,6 +325,8 @@ def _is_of_this_second(response: Response) -> bool:
 
 def _marks_of(response: Response) -> Headers:
     """The headers that change with the file. None for what may be a script's output, which can differ each time."""
+    if "content-disposition" in response.headers and _is_of_this_second(response):
+        return {}  # an application has made a file for this request, and sends it as if it were stored
     marks: Headers = {
         name: response.headers[name] for name in ("etag", "last-modified") if name in response.headers
     }

@@ -10,6 +10,7 @@ from tests.stork.transfer.scripted import WebServer, reply
 
 NOW, EARLIER = formatdate(1e9, usegmt=True), formatdate(1e9 - 1000, usegmt=True)
 STORED = {"accept_ranges": "bytes"}
+EXPORTED = {"etag": '"1"', "last_modified": NOW, "content_disposition": "inline; filename=a", **STORED}
 BEFORE_AND_AFTER = {
     "both marks": ({"etag": '"1"', "last_modified": EARLIER}, {"etag": '"2"', "last_modified": NOW}),
     "only a time": ({"last_modified": EARLIER}, {"last_modified": NOW}),
@@ -63,7 +64,18 @@ def test_a_link_for_one_request_is_delivered(bare_pool, serve, target, marks, re
     assert target.read_bytes() == b"data"
 
 
-@pytest.mark.parametrize("headers", [{}, {"last_modified": NOW}, {"etag": 'W/"1"'}], ids=str)
+def test_a_server_that_refuses_head_is_asked_again_by_get(bare_pool, serve, target):
+    def answer(request):
+        is_later = len(server.requests) > 1
+        body, headers = b"new" if is_later else b"old", BEFORE_AND_AFTER["both marks"][is_later]
+        return reply(405) if request.method == "HEAD" else answer_with(request, body, headers)
+
+    server = serve(WebServer(answer))
+    with pytest.raises(TransientError, match="changed while"):
+        copy(bare_pool, f"{server.url}/a", target)
+
+
+@pytest.mark.parametrize("headers", [{}, {"last_modified": NOW}, {"etag": 'W/"1"'}, EXPORTED], ids=str)
 def test_a_scripts_output_is_asked_for_once(bare_pool, serve, target, headers):
     server = serve(WebServer(lambda request: answer_with(request, b"%d" % len(server.requests), headers)))
     copy(bare_pool, f"{server.url}/a", target)
