@@ -8,6 +8,7 @@ import pytest
 
 from dagman.api.functions.calls import CallFreezer
 from dagman.api.functions.fingerprint import Fingerprinter
+from dagman.api.functions.modules import is_installed_file
 from dagman.results.programs.python_imports import own_modules
 
 PROGRAM = """
@@ -177,3 +178,13 @@ def test_modules_that_importlib_loads_count(tmp_path, monkeypatch, name):
         digests.add(Fingerprinter().digest(script["load"]))
     assert len(digests) == 2
     assert str(tmp_path / "plugins/one.py") in own_modules([str(tmp_path / "script.py")], (), (), ())
+
+
+def test_a_compiled_library_counts_as_installed_in_any_folder(tmp_path, monkeypatch):
+    for name, is_pure in ("fast", "false"), ("plain", "true"):
+        (record := tmp_path / f"{name}-1.dist-info").mkdir()
+        (record / "WHEEL").write_text(f"Root-Is-Purelib: {is_pure}\n")
+        (record / "RECORD").write_text(f"{name}/__init__.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    paths = "fast/inner.py", "fast", "fast_steps.py", "plain/__init__.py"
+    assert [is_installed_file(str(tmp_path / each)) for each in paths] == [True, True, False, False]

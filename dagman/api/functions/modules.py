@@ -5,10 +5,12 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
+from pathlib import Path
 from pkgutil import iter_modules
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import NamedTuple
@@ -57,7 +59,23 @@ def _is_installed(spec: ModuleSpec) -> bool:
 
 
 def is_installed_file(path: str) -> bool:
-    return path.startswith(_STANDARD_LIBRARY) or "/site-packages/" in path or "/dist-packages/" in path
+    if path.startswith(_STANDARD_LIBRARY) or "/site-packages/" in path or "/dist-packages/" in path:
+        return True
+    return f"{path}/".startswith(_compiled_libraries(tuple(sys.path)))
+
+
+@lru_cache(maxsize=1)
+def _compiled_libraries(_sys_path: object) -> tuple[str, ...]:
+    """The packages with compiled code that `pip install --target` has put among the user's folders.
+    They cannot travel as source. Each path ends with a slash."""
+    found: set[str] = set()
+    for folder in search_path():
+        for wheel in Path(folder).glob("*.dist-info/WHEEL"):
+            with suppress(OSError):
+                if b"root-is-purelib: false" in wheel.read_bytes().lower():
+                    files = os.fsdecode(wheel.with_name("RECORD").read_bytes()).splitlines()
+                    found.update(f"{folder}/{each.partition(',')[0].partition('/')[0]}/" for each in files)
+    return tuple(found)
 
 
 def _spec_of(name: str) -> ModuleSpec | None:
