@@ -1,9 +1,10 @@
 """A graph small enough to look at: like nodes share a box."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import takewhile
+from operator import eq
 from typing import NamedTuple
 
 from dagman.graph.analysis import levels_of
@@ -90,8 +91,8 @@ def _label(graph: Graph, nodes: Sequence[int]) -> str:
     lowest, highest = min(names), max(names)
     if likeness(lowest) == likeness(highest):
         return likeness(lowest)
-    if start := os.path.commonprefix([lowest, highest]):  # noqa: RUF071 (names, not paths)
-        return f"{start}*"
+    if shared := sum(takewhile(bool, map(eq, lowest, highest))):
+        return f"{lowest[:shared]}*"
     source = graph.sources[nodes[0]]
     if isinstance(source, str) and all(graph.sources[node] == source for node in nodes):
         return source
