@@ -63,7 +63,8 @@ def test_a_single_task_runs_once_and_leaves_its_result(command, tmp_path):
 
 
 def test_a_single_task_passes_term_on_and_is_evicted(command, tmp_path):
-    task = task_of(tmp_path, "trap ': >told; exit' TERM; : >ready; sleep 600 & wait", kill_grace_seconds=600)
+    # The trap comes after the fork, since a child that has inherited it can swallow the signal.
+    task = task_of(tmp_path, "sleep 600 & trap ': >told; exit' TERM; : >ready; wait", kill_grace_seconds=600)
     with subprocess.Popen(single_command(command, tmp_path, task)) as process:
         while not (tmp_path / "ready").exists() and process.poll() is None:
             time.sleep(0.01)

@@ -169,7 +169,7 @@ def test_podman_mounts_a_sandbox(podman, driver):
 @pytest.mark.parametrize("trap", ["exit 0", ""])
 def test_cancel_leaves_no_podman_container(podman, pool, trap):
     driver = pool(kill_grace=1)
-    launch = driver.launch(f"trap '{trap}' TERM; : >ready; /bin/sleep 600 & wait", container=podman)
+    launch = driver.launch(f"/bin/sleep 600 & trap '{trap}' TERM; : >ready; wait", container=podman)
     driver.submit(launch)
     driver.until(lambda: (driver.folder / "ready").exists() or len(driver.seen.get(launch.tag, ())) > 1)
     driver.backend.cancel([launch.tag])

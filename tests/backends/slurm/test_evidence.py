@@ -90,7 +90,7 @@ def test_a_step_that_was_killed_for_memory_holds_the_job(driver):
 
 def test_a_real_scancel_is_never_a_success(driver, cluster):
     launches = [
-        driver.launch(f"sleep 600 & echo >>{driver.path('ran')}; trap 'exit 0' TERM; wait") for _ in range(4)
+        driver.launch(f"sleep 600 & trap 'exit 0' TERM; echo >>{driver.path('ran')}; wait") for _ in range(4)
     ]
     driver.submit(*launches)
     driver.until(lambda: len(driver.lines("ran")) == 4)

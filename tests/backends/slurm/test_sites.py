@@ -61,7 +61,7 @@ def test_an_scancel_that_does_nothing_is_not_believed(driver, calls, cluster, mo
 
 def test_a_running_job_is_ended_while_slurm_is_down_and_not_called_cancelled_before(driver, calls):
     launch = driver.launch(
-        f"trap '{driver.gate('gate')}; exit' TERM; echo >>{driver.path('ran')}; sleep 600 & wait",
+        f"sleep 600 & trap '{driver.gate('gate')}; exit' TERM; echo >>{driver.path('ran')}; wait",
         supervision=Supervision(kill_grace_seconds=600),
     )
     driver.submit(launch)
