@@ -80,7 +80,6 @@ ALTER TABLE requests ADD COLUMN files_deleted INTEGER DEFAULT 0;
 ALTER TABLE requests ADD COLUMN note TEXT DEFAULT '';
 ALTER TABLE requests ADD COLUMN target BLOB;
 ALTER TABLE requests ADD COLUMN origin BLOB;
-ALTER TABLE requests ADD COLUMN link_facts TEXT;
 CREATE INDEX requests_by_target ON requests (target) WHERE target IS NOT NULL;
 ALTER TABLE tasks ADD COLUMN widest_mode INTEGER;
 
@@ -91,7 +90,9 @@ CREATE TABLE stamps (target BLOB PRIMARY KEY, stamp BLOB) WITHOUT ROWID;
 UPDATE tasks SET tag = '1:' || tag WHERE touched OR token IS NOT NULL OR state = 'loaded';
 """
 
-_STEPS = (_FORMAT_1, _FORMAT_2)  # each leads from the format before it
+_FORMAT_3 = "ALTER TABLE requests ADD COLUMN link_facts TEXT;"
+
+_STEPS = (_FORMAT_1, _FORMAT_2, _FORMAT_3)  # each leads from the format before it
 
 
 def open_for_writing(folder: QueueFolder) -> Connection:

@@ -15,7 +15,7 @@ from dagman.common.problems import DagmanError, printable
 from dagman.common.versions import UPGRADE
 from stork.state.files import discard, open_private, token
 
-FORMAT = 2  # of everything in the folder
+FORMAT = 3  # of everything in the folder
 
 
 class QueueError(DagmanError):

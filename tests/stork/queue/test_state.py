@@ -160,8 +160,9 @@ def test_transfers_that_format_1_left_half_done_are_finished(queue, web):
     }
 
 
-def test_a_queue_of_format_2_goes_on(queue):
-    moved_here("stork-queue-2", queue)
+@pytest.mark.parametrize("sample", ["stork-queue-2", "stork-queue-3"])
+def test_a_queue_of_a_later_format_goes_on(queue, sample):
+    moved_here(sample, queue)
     put("missing")
     queue.retry(2)
     statuses = queue.wait([1, 2], PATIENCE)
