@@ -18,7 +18,7 @@ _MAX_ERRORS = 50
 _MAX_VALUE_LENGTH = 100_000
 _VARIABLE = re.compile(r"\$\(([\w.]{1,200})\)")
 _FROM_FILE = re.compile(r"\$read_from_file\(([^,]*),([^,]*)\)")
-_BARE_WORD = re.compile(r"(?:[\w./ \t+-]|\$\([\w.]+\))++")
+_BARE_WORD = re.compile(r"(?>(?:[\w./ \t+-]|\$\([\w.]+\))+)")
 # Whatever may be a password, a token or the signature in a query, even in a URL that is broken.
 _SECRET = re.compile(r'(?<=://)[^"\s]{0,2000}@|(?<=\?)[^"\s]+')
 

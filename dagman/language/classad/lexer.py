@@ -8,14 +8,14 @@ from typing import NamedTuple
 from dagman.common.problems import DagmanError, printable
 from dagman.language.classad.values import from_bytes, to_bytes
 
-_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_STRING = r'"(?>(?:[^"\\]++|\\.)*)"'
 # In a submit file \" is a quote, except at the very end, so that "C:\dir\" is whole.
-_SUBMIT_STRING = r'"(?:[^"\\]++|\\"(?!\s*+\Z)|\\)*+"'
-_TOKEN = r"""(?:\s++|//[^\n]*+|/\*.*?\*/)*+(?:
+_SUBMIT_STRING = r'"(?>(?:[^"\\]++|\\"(?!\s*+\Z)|\\)*)"'
+_TOKEN = r"""(?>(?:\s++|//[^\n]*+|/\*.*?\*/)*)(?:
     (?P<name>[A-Za-z_]\w*+)
   | (?P<number>0[xX][0-9a-fA-F]++|(?:\d*+\.)?\d++(?:[eE][-+]?\d++)?)
   | (?P<string>%s)
-  | (?P<quoted_name>'(?:[^'\\]++|\\.)*+')
+  | (?P<quoted_name>'(?>(?:[^'\\]++|\\.)*)')
   | (?P<unclosed>["']|/\*)
   | (?P<symbol>=[?!]=|>>>|<<|>>|[<>=!]=|&&|\|\||\?\s*+:|.)
   | (?P<end>\Z))"""

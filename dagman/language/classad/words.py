@@ -17,8 +17,10 @@ def split_words(text: str) -> list[str] | None:
     """The words again, or None if a quote is never closed."""
     if text.count("'") % 2:
         return None
-    words = re.findall(r"(?:[^ \t\n\r']++|'[^']*+')++", text)
-    return [re.sub(r"'((?:[^']|'')*+)'", lambda found: found[1].replace("''", "'"), word) for word in words]
+    words = re.findall(r"(?>(?:[^ \t\n\r']++|'[^']*+')+)", text)
+    return [
+        re.sub(r"'((?>(?:[^']|'')*))'", lambda found: found[1].replace("''", "'"), word) for word in words
+    ]
 
 
 def _quoted(found: re.Match[str]) -> str:

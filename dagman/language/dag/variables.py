@@ -11,15 +11,15 @@ from dagman.graph.spec import Variable
 from dagman.language.dag.words import DagLine
 
 _NAME = r"""(?![Qq][Uu][Ee][Uu][Ee])\+?[^\s="'+]++"""
-_QUOTED = r""""[^"\\]*+(?:\\.[^"\\]*+)*+"|'[^'\\]*+(?:\\.[^'\\]*+)*+'"""
-_VALUE = rf"""(?:{_QUOTED}|[^\s"']++(?:{_QUOTED}|[^\s"']++)*+)"""
+_QUOTED = r""""[^"\\]*+(?>(?:\\.[^"\\]*+)*)"|'[^'\\]*+(?>(?:\\.[^'\\]*+)*)'"""
+_VALUE = rf"""(?:{_QUOTED}|[^\s"']++(?>(?:{_QUOTED}|[^\s"']++)*))"""
 _SIDE = re.compile(r"(PREPEND|APPEND)\s++(?!=)", re.IGNORECASE)
 _PAIR = re.compile(rf"({_NAME})\s*+=\s*+({_VALUE})(?:\s++|\Z)")
 _ESCAPE = re.compile(r"\\(.)")
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 _LINES_PER_BUNDLE = 16
 
-is_sound = re.compile(rf"(?:(?i:{_SIDE.pattern}))?+(?:{_NAME}\s*+=\s*+{_VALUE}(?:\s++|\Z))++").fullmatch
+is_sound = re.compile(rf"(?>(?:(?i:{_SIDE.pattern}))?)(?>(?:{_NAME}\s*+=\s*+{_VALUE}(?:\s++|\Z))+)").fullmatch
 NO_OWNER = 0
 
 

@@ -9,12 +9,12 @@ from dagman.language.submit.syntax import BLANKS
 _LATE = r"\$\$\((?:\[(?:(?!\$\$\().)*?\]|[^()]*)\)"
 _BLANK = r" \t\r\n"
 _OLD_WORD = rf"(?:{_LATE}|[^{_BLANK}])+"
-_NEW_TOKEN = rf"({_LATE}|[^{_BLANK}'$]+|\$)|'((?:{_LATE}|''|[^'])*+)'|([{_BLANK}]+)|'"
-_QUOTED = r'"((?:[^"]|"")*+)"'
+_NEW_TOKEN = rf"({_LATE}|[^{_BLANK}'$]+|\$)|'((?>(?:{_LATE}|''|[^'])*))'|([{_BLANK}]+)|'"
+_QUOTED = r'"((?>(?:[^"]|"")*))"'
 _LIST_ITEM = rf"(?:{_LATE}|[^,\n])+"
 _OLD_ENTRY = rf"(?:{_LATE}|[^;\n])+"
 _REMAP = rf"(?:{_LATE}|\\.|[^;])+"
-_REMAP_SIDES = r"(?s)((?:\\.|[^=])*+)=(.*)"
+_REMAP_SIDES = r"(?s)((?>(?:\\.|[^=])*))=(.*)"
 
 
 def arguments(text: str) -> list[str]:

@@ -10,7 +10,7 @@ is_source_code = re.compile(r"[^*]*\.(?:py|sh|bash|[rR]|jl|pl|rb|m|awk|C|js|lua|
 _IS_PLAIN = re.compile(r"[\w./+@%-]*").fullmatch
 _TOKEN = re.compile(
     r"""(?P<redirect>[0-9&]?>>?[|&]?)|(?P<end>[;&|\n()`])"""
-    r"""|(?P<word>(?:[^\s;&|<>()`'"\\]++|\\.|'[^']*+'|"(?:[^"\\]|\\.)*+")++)""",
+    r"""|(?P<word>(?>(?:[^\s;&|<>()`'"\\]++|\\.|'[^']*+'|"(?>(?:[^"\\]|\\.)*)")+))""",
     re.S,
 )
 _QUOTING = re.compile(r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)\"""", re.S)

@@ -34,7 +34,7 @@ NEEDS_TEMPORARY_FILE, IS_ASKED_FOR = "needs the temporary file", "is asked for"
 # Quotes inside a string are escaped, so a user's text cannot pass for any of this.
 _LINE = re.compile(
     rb'\{"e":"(?:(NodeBegan|NodeDone|NodeFailed|ResultTaken)","time":[\d.]++,"dag":(\d++),'
-    rb'"node":"((?:[^"\\]++|\\.)*+)"(?:,"(kept|same|noop|as_begun)":true)?'
+    rb'"node":"((?>(?:[^"\\]++|\\.)*))"(?:,"(kept|same|noop|as_begun)":true)?'
     rb'|(DagOpened|DagClosed|NodesReset|ResultsDropped|NodesAbsent|FilesChanged|DigestsTaken)")'
 )
 _FORCED = b',"forced":true'

@@ -19,7 +19,7 @@ _SECONDS = 1.0  # of processor time for one match
 _STEPS_PER_SECOND = 500_000  # so that all the matches of an evaluation get no more
 _LARGEST_UNROLLED = 100_000  # the compiler copies what is repeated, at some 300 bytes for each piece
 _PIECE = re.compile(
-    rb"(?s)\\Q(?P<quoted>.*?)(?:\\E|\Z)|\\[pP]\{\w*+\}|\\.|\[\^?+\]?+(?:\[:\^?[a-z]++:\]|\\.|[^\]])*+\]?"
+    rb"(?s)\\Q(?P<quoted>.*?)(?:\\E|\Z)|\\[pP]\{\w*+\}|\\.|\[\^?+\]?+(?>(?:\[:\^?[a-z]++:\]|\\.|[^\]])*)\]?"
     rb"|\{(?=,?\d)(?P<fewest>\d*+),?\d*+\}|(?P<recursion>\(\?(?:[R&]|P[>&]|[-+]?\d))|."
 )
 # What `regex` reads otherwise than PCRE does. To it, a{e} is an approximate match.

@@ -12,7 +12,9 @@ from dagman.language.submit.macros.predefined import JobMacros
 from dagman.language.submit.macros.templates import RunawayExpansion, reference
 
 # Text, one printf conversion of a bounded width, and text.
-_FORMAT = re.compile(r"((?:[^%]|%%)*+)(%[-+ #0]{0,5}\d{0,3}(?:\.\d{0,3})?)[lh]{0,2}([a-zA-Z])((?:[^%]|%%)*+)")
+_FORMAT = re.compile(
+    r"((?>(?:[^%]|%%)*))(%[-+ #0]{0,5}\d{0,3}(?:\.\d{0,3})?)[lh]{0,2}([a-zA-Z])((?>(?:[^%]|%%)*))"
+)
 _READS_CLOCK_OR_DICE = re.compile(r"(?:time|random)\s*\(|currenttime", re.I)
 
 
@@ -56,7 +58,7 @@ def _environment(inside: str, scope: JobMacros) -> str:
 def _with_format(inside: str) -> tuple[str, str]:
     """Split at the first comma outside brackets and strings."""
     depth = 0
-    for token in re.finditer(r'"(?:[^"\\]|\\.)*+"?|[][(){},]', inside):
+    for token in re.finditer(r'"(?>(?:[^"\\]|\\.)*)"?|[][(){},]', inside):
         if token[0] == "," and not depth:
             return inside[: token.start()], inside[token.end() :]
         depth += (token[0] in "([{") - (token[0] in ")]}")

@@ -32,7 +32,7 @@ _FUNCTIONS = "ENV|INT|REAL|STRING|EVAL|SUBSTR|CHOICE|RANDOM_CHOICE|RANDOM_INTEGE
 _TOKEN = re.compile(rf"\$\$\(?|\$({_FUNCTIONS}|F(?i:[fpdnxbqauw]*)|)\(|[()]")
 _NAME = r"[A-Za-z0-9_./]*"
 # HTCondor takes no other characters in a default, and leaves the whole reference as text if it meets one.
-_DEFAULT = r"(?:[A-Za-z0-9_./$ ,\\:]|\([^()]*\))*+"
+_DEFAULT = r"(?>(?:[A-Za-z0-9_./$ ,\\:]|\([^()]*\))*)"
 _INSIDE = re.compile(rf"({_NAME})(?::({_DEFAULT}))?")
 _NAME_AND_COLON = re.compile(rf"{_NAME}:")
 _PLAIN_REFERENCE = re.compile(rf"(?<!\$)\$\((?={_INSIDE.pattern}(\)))")

@@ -11,7 +11,7 @@ from dagman.language.submit.parts.draft import Draft
 TEMPORARY_FILES = "dag_temporary_files"
 # A variable of the nodes that hand their parents' values to their children. A value may be a temporary file's name.
 PASSES_VALUES_ON = "passes_values_on"
-_QUOTED_OR_NOT = re.compile(r'"(?:[^"]|"")*+"?|[^"]++')
+_QUOTED_OR_NOT = re.compile(r'"(?>(?:[^"]|"")*)"?|[^"]++')
 _NAMED_DIGEST = re.compile(r"[\w-]+=\w+", re.ASCII)
 
 
