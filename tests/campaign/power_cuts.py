@@ -157,8 +157,9 @@ def _unsynced_local_steps(before_cut: list[dict], after_cut: list[dict]) -> Coun
 
 
 def _lost_elsewhere(records: list[dict]) -> Counter:
+    """Those that the run has said it repeats. A packed job counts as evicted when its allocation is lost."""
     launches = _launches(records)
-    lost = [launches[each["tag"]] for each in records if each["e"] == "Interrupted" and each["how"] == "lost"]
+    lost = [launches[each["tag"]] for each in records if each.get("how") in ("lost", "evicted")]
     return Counter(step for where, step in lost if where != "local")
 
 
