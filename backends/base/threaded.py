@@ -5,7 +5,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 
 from dagman.backend import Backend, Context, Event, Launch
 
@@ -20,7 +20,8 @@ class ThreadedBackend(Backend):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.__calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        # Not a SimpleQueue: before Python 3.13 its `get` waits for ever if the timeout ends at the wrong moment.
+        self.__calls: Queue[Callable[[], object] | None] = Queue()
         self.__thread: threading.Thread | None = None
         self.__lock = threading.Lock()
         self.__pipe: tuple[int, int] | None = None
