@@ -103,7 +103,7 @@ class ProtocolDriver(ABC):
 
     def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
         """The bytes from `start` up to `end`, of a file that `has_ranges`. Once they are all taken the
-        driver is ready for more. Raises `source_changed()` unless the file is still that `version`, and
+        driver is ready for more. Raises `SourceChanged` unless the file is still that `version`, and
         RangesRefused if the server sends something other than the range."""
         raise RangesRefused
 

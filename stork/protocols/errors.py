@@ -38,8 +38,11 @@ class RangesRefused(TransientError):
         super().__init__("the server does not send or take parts of a file")
 
 
-def source_changed() -> TransientError:
-    return TransientError("the file changed while it was being read")
+class SourceChanged(TransientError):
+    """What has arrived may mix two versions of the file."""
+
+    def __init__(self) -> None:
+        super().__init__("the file changed while it was being read")
 
 
 def not_a_file() -> PermanentError:

@@ -10,7 +10,7 @@ from dagman.common.transfer_errors import NotFound, PermanentError, TransientErr
 from dagman.common.whole_files import sync
 from stork.protocols.chunks import CHUNK, Chunks
 from stork.protocols.driver import Download, Info, Token, Unsynced, Upload, start_of
-from stork.protocols.errors import already_there, not_a_file, source_changed
+from stork.protocols.errors import SourceChanged, already_there, not_a_file
 from stork.protocols.renaming import InPlaceUpload, RenamedUpload, RenamingDriver
 from stork.urls import Url
 
@@ -71,7 +71,7 @@ class LocalDriver(RenamingDriver):
     def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
         file, info = self._open(url)
         if info.version != version:
-            raise source_changed()
+            raise SourceChanged()
         return self._chunks(file, start, end, info)
 
     def _open(self, url: Url) -> tuple[int, Info]:
@@ -93,7 +93,7 @@ class LocalDriver(RenamingDriver):
             self.traffic += len(chunk)
             yield chunk
         if _info(os.fstat(file)).version != info.version:
-            raise source_changed()
+            raise SourceChanged()
         self.close()
 
     def upload(self, url: Url, tag: str, token: Token, save: Callable[[], None]) -> Upload:

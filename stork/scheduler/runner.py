@@ -18,7 +18,7 @@ from dagman.common.transfer_errors import (
     TransientError,
 )
 from stork.protocols.driver import Token
-from stork.protocols.errors import already_there
+from stork.protocols.errors import SourceChanged, already_there
 from stork.scheduler import retries
 from stork.scheduler.dispatcher import TransferDispatcher
 from stork.scheduler.log import describe_fault, log_error
@@ -100,7 +100,7 @@ class TaskRunner:
             return False
         task, error = outcome.task, outcome.error
         return (
-            type(error) is TransientError
+            type(error) in (TransientError, SourceChanged)
             and not retries.asked_wait(error)
             and len(task.routes) == 1
             and not task.probes

@@ -10,7 +10,7 @@ from itertools import count
 from dagman.common.transfer_errors import Cancelled, PermanentError, TransientError
 from stork.protocols.chunks import CHUNK, Chunks, Cutter, Hash, hashed
 from stork.protocols.driver import Download, Info, Token, Unsynced, Upload
-from stork.protocols.errors import RangesRefused, folder_in_the_way, source_changed
+from stork.protocols.errors import RangesRefused, SourceChanged, folder_in_the_way
 from stork.transfer.backups import back_up
 from stork.transfer.compare import Comparison, state_of
 from stork.transfer.driver_cache import BorrowedDrivers, DriverCache
@@ -137,9 +137,9 @@ class FileCopy:
             self._keep_remote_file(uploads, comparison)
         try:
             upload, info, offset = self._write()
-        except TransientError as error:
+        except SourceChanged:
             # A write within one second keeps the version, so the next attempt would build on the mixed bytes.
-            if error.reason == source_changed().reason and self._token.pop("version", None):
+            if self._token.pop("version", None):
                 self._save_token()
             raise
         self._verify(upload, info)

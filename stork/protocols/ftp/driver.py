@@ -13,7 +13,7 @@ from dagman.common.site import Site
 from dagman.common.transfer_errors import NoSpace, NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.chunks import Chunks
 from stork.protocols.driver import FOLDER, Download, Info, start_of
-from stork.protocols.errors import already_there, cannot_rename, folder_in_the_way, not_a_file, source_changed
+from stork.protocols.errors import SourceChanged, already_there, cannot_rename, folder_in_the_way, not_a_file
 from stork.protocols.ftp.connection import FtpConnection, FtpRefused, FtpReply, NoTunnel
 from stork.protocols.ftp.listing import Entry, entry_in, entry_in_facts, number_in, seconds_in
 from stork.protocols.ftp.private_upload import PrivateUploader, is_private
@@ -254,7 +254,7 @@ class FtpDriver(PrivateUploader):
         def chunks() -> Chunks:
             yield from begun
             if self._look(url)[:3] != info[:3]:
-                raise source_changed()
+                raise SourceChanged()
 
         return chunks()
 

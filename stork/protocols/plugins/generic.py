@@ -19,12 +19,12 @@ from dagman.common.transfer_errors import HostDown, NotFound, PermanentError, Tr
 from stork.protocols.chunks import CHUNK, Chunks
 from stork.protocols.driver import FOLDER, Download, Info, seconds_of, start_of
 from stork.protocols.errors import (
+    SourceChanged,
     already_there,
     cannot_rename,
     explain_os_error,
     folder_in_the_way,
     not_a_file,
-    source_changed,
 )
 from stork.protocols.plugins.packages import file_system_class
 from stork.protocols.renaming import RenamingDriver
@@ -130,7 +130,7 @@ class FsspecDriver(RenamingDriver):
             yield chunk
         self._close_file()
         if self.stat(url).version != version:  # each block may have been a request of its own
-            raise source_changed()
+            raise SourceChanged()
 
     def write(self, url: Url, chunks: Chunks, offset: int, source: Info) -> None:
         self.make_folders(url.parent)

@@ -9,7 +9,7 @@ from dagman.common.site import Site
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
 from stork.protocols.chunks import Chunks
 from stork.protocols.driver import FOLDER, Download, Info, Token, Upload, seconds_of
-from stork.protocols.errors import RangesRefused, not_a_file, source_changed
+from stork.protocols.errors import RangesRefused, SourceChanged, not_a_file
 from stork.protocols.s3.client import BucketClient
 from stork.protocols.s3.listing import Lister
 from stork.protocols.s3.upload import MTIME, S3Upload, md5_of
@@ -98,7 +98,7 @@ class S3Driver(BucketClient):
     def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
         response = self._ask_for_object("GET", url, {"Range": f"bytes={start}-{end - 1}"})
         if response.status == 416 or self.check(response).headers.get("etag") != version:
-            raise source_changed()
+            raise SourceChanged()
         if not response.span or response.span[:2] != (start, end):
             raise RangesRefused
         return response.chunks()

@@ -16,11 +16,11 @@ from stork.protocols.chunks import CHUNK, Chunks
 from stork.protocols.driver import Download, Info, start_of
 from stork.protocols.errors import (
     RangesRefused,
+    SourceChanged,
     already_there,
     cannot_rename,
     folder_in_the_way,
     not_a_file,
-    source_changed,
 )
 from stork.protocols.renaming import RenamingDriver
 from stork.protocols.sftp.stream import Stream
@@ -186,7 +186,7 @@ class SftpDriver(RenamingDriver):
     def read_range(self, url: Url, start: int, end: int, version: str) -> Chunks:
         handle, info = self._open_to_read(url)
         if info.version != version:
-            raise source_changed()
+            raise SourceChanged()
         return self._chunks(url, handle, start, end, version)
 
     def _open_to_read(self, url: Url) -> tuple[bytes, Info]:
@@ -224,7 +224,7 @@ class SftpDriver(RenamingDriver):
                 try:
                     data = session.answer(request).string()
                 except EndOfData:
-                    raise source_changed() from None
+                    raise SourceChanged() from None
                 if not 0 < len(data) <= length:
                     raise TransientError("the server's answer is not valid SFTP")
                 if len(data) < length:
@@ -237,7 +237,7 @@ class SftpDriver(RenamingDriver):
         if now is None:  # the server tells nothing of open files
             now = self.stat(url).version
         if now != version:
-            raise source_changed()
+            raise SourceChanged()
 
     def write(self, url: Url, chunks: Chunks, offset: int, source: Info) -> None:
         try:

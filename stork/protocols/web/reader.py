@@ -11,7 +11,7 @@ from dagman.common.site import Site
 from dagman.common.transfer_errors import NotFound, PermanentError, TransferError, TransientError
 from stork.protocols.chunks import CHUNK, Chunks, Cutter
 from stork.protocols.driver import FOLDER, Download, Info, ProtocolDriver, seconds_of
-from stork.protocols.errors import RangesRefused, not_a_file, source_changed
+from stork.protocols.errors import RangesRefused, SourceChanged, not_a_file
 from stork.protocols.web.http_client import Body, Headers, HttpOrigin, Response
 from stork.protocols.web.pages import (
     Page,
@@ -208,7 +208,7 @@ class WebReader(ProtocolDriver):
             yield chunk
         is_in_doubt = may_keep_marks or self._has_other_marks(response, url)
         if is_in_doubt and (not needs_content or self._has_other_content(response, url, crc)):
-            raise source_changed()
+            raise SourceChanged()
 
     def _has_other_marks(self, first: Response, url: Url) -> bool:
         now, marks = self._ask_again("HEAD", first, url), _marks_of(first)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dagman.common.transfer_errors import NotFound, PermanentError, TransientError
 from stork.protocols.chunks import CHUNK, Chunks
 from stork.protocols.driver import Download, Info
-from stork.protocols.errors import not_a_file, source_changed
+from stork.protocols.errors import SourceChanged, not_a_file
 from stork.protocols.web.driver import HttpDriver
 from stork.protocols.web.http_client import Response
 from stork.protocols.web.pages import Page, is_page, login_page
@@ -118,7 +118,7 @@ class WebDavDriver(HttpDriver):
     def _chunks(self, response: Response, url: Url, found_at: Url) -> Chunks:
         yield from super()._chunks(response, url, found_at)
         if self._version and _version_of(self.stat(url)) != self._version:
-            raise source_changed()
+            raise SourceChanged()
 
     def _find_quietly(self, url: Url) -> Info | None:
         with suppress(PermanentError):
