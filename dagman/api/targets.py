@@ -8,8 +8,6 @@ from dagman.api.building.options import paths_from
 from dagman.api.building.wiring import Wiring
 from dagman.api.errors import refusal
 from dagman.api.nodes import Node
-from dagman.api.writing.inner_files import file_list, holds_expansion, known_shared_files
-from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.problems import did_you_mean
 
 _MOST_GUESSES = 5000
@@ -35,14 +33,6 @@ def target_nodes(given: Any, wiring: Wiring, find: Callable[[Node], Node]) -> li
     if not nodes:
         raise refusal("targets names no node", "Leave it out to run the whole workflow.")
     return nodes
-
-
-def with_clashing_expansions(wiring: Wiring, paths: WorkflowPaths, names: list[str]) -> list[str]:
-    """Adds those known to make a file that the targets need and do not wait for. Their jobs then refuse that."""
-    shared = known_shared_files(file_list(wiring, paths), wiring.folder) if holds_expansion(wiring) else {}
-    needed = {node.name for node in with_ancestors(wiring, names)} if shared else set()
-    clashing = (name for name, each in shared.items() if each.is_made_inside and each.outer_node in needed)
-    return [*names, *clashing]
 
 
 def with_ancestors(wiring: Wiring, names: Iterable[str]) -> list[Node]:

@@ -33,7 +33,7 @@ from dagman.api.building.transfers import TransferOptions, base_name, location
 from dagman.api.errors import refusal
 from dagman.api.nodes import After, Edges, Node, NodeItem, Part, StorkWork, WorkFromFile
 from dagman.api.settings import RunSettings, options_from, script_from
-from dagman.api.targets import target_nodes, with_clashing_expansions
+from dagman.api.targets import target_nodes
 from dagman.api.writing.expansion import Surroundings
 from dagman.api.writing.files import WorkflowFiles, write_folder
 from dagman.api.writing.inner_files import first_shared_file
@@ -488,7 +488,7 @@ class Workflow:
         wiring = self._builder.wiring()
         if (targets := settings.get("targets")) is not None and not is_untouched:
             names = [node.name for node in target_nodes(targets, wiring, self._builder.find)]
-            settings = {**settings, "targets": with_clashing_expansions(wiring, paths, names)}
+            settings = {**settings, "targets": names}
         if file and is_untouched:
             options = options_from(file, settings)._replace(changed="redo")
         else:

@@ -1,23 +1,79 @@
 """A target does not take an old copy of a file that a node inside an expansion makes."""
 
+from pathlib import Path
+
+import pytest
+
 from dagman import Workflow
 
 
+def inner(text, makes="x", reads=()):
+    wf = Workflow("inner")
+    wf.shell(f"echo {text} > {makes}", inputs=reads, outputs=makes, name="make")
+    return wf
+
+
+def expanding(text, name="w"):
+    wf = Workflow(name)
+    wf.expand(inner, text, name="e")
+    return wf
+
+
+def add_readers(wf):
+    for name in "yz":
+        wf.shell(f"cat x > {name}", inputs="x", outputs=name, name=f"read_{name}")
+    return wf
+
+
 def test_a_target_that_reads_an_inner_nodes_file_without_waiting_is_refused():
-    def inner(text):
-        wf = Workflow("inner")
-        wf.shell(f"echo {text} > x", outputs="x", name="make")
-        return wf
+    assert expanding("old").run(quiet=True).ok
+    wf = add_readers(expanding("new"))
+    assert wf.run(quiet=True, targets=wf.shell("true")).ok
+    refused = wf.run(quiet=True, targets="z")
+    assert not refused.ok and "reads x, which a node in here makes" in refused.stderr("e.expand")
+    assert not Path("z").exists()
 
-    def workflow(text):
+
+@pytest.mark.parametrize("folder", [".", "elsewhere"])
+def test_it_is_refused_under_the_only_flag_too(dag, folder):
+    expanding("old").write(folder)
+    dag("submit", "w.dag", cwd=folder)
+    add_readers(expanding("new")).write(folder)
+    dag("submit", "--only", "z", "w.dag", cwd=folder, exits=1)
+    assert "reads x, which a node in here makes" in dag("logs", "w.dag", "e.expand", cwd=folder)
+    assert not Path(folder, "z").exists()
+
+
+def test_a_later_reader_waits_for_an_expansion_in_a_subdag():
+    def workflow():
+        part = Workflow("part")
+        part.expand(copying, name="e")
         wf = Workflow("w")
-        wf.expand(inner, text, name="e")
+        wf.subdag(part)
         return wf
 
-    assert workflow("old").run(quiet=True).ok
-    wf = workflow("new")
-    wf.shell("cat x > y", inputs="x", outputs="y", name="read")
-    other = wf.shell("true")
-    assert wf.run(quiet=True, targets=other).ok
-    refused = wf.run(quiet=True, targets="y")
-    assert not refused.ok and '"read" reads x, which a node in here makes' in refused.stderr("e.expand")
+    def copying():
+        wf = Workflow("inner")
+        wf.shell("cp source x", inputs="source", outputs="x", name="make")
+        return wf
+
+    Path("source").write_text("old")
+    assert workflow().run(quiet=True).ok
+    Path("source").write_text("newer")
+    assert add_readers(workflow()).run(quiet=True, targets="z").ok
+    assert Path("z").read_text() == "newer"
+
+
+@pytest.mark.filterwarnings("ignore:.*will replace")
+def test_expansions_that_have_read_each_others_files_can_be_mended():
+    def run(*reads):
+        wf = Workflow("w")
+        wf.expand(inner, "text", "a", reads[:1], name="first")
+        wf.expand(inner, "text", "b", reads[1:], name="second")
+        return wf.run(quiet=True)
+
+    for name in "ab":
+        Path(name).touch()
+    assert not run("b", "a").ok
+    run()  # one may still meet the other's old list
+    assert run().ok

@@ -21,7 +21,7 @@ from dagman.api.quoting import Unwritable, is_listable, is_plain_line, plain_wor
 from dagman.api.writing.expansion import writer_as_job
 from dagman.api.writing.foreign_outputs import keep_foreign_outputs
 from dagman.api.writing.generator_users import GeneratorUsers
-from dagman.api.writing.inner_files import LIST_NAME, file_list, holds_expansion, known_shared_files
+from dagman.api.writing.inner_files import LIST_NAME, file_list, holds_expansion, known_clashes
 from dagman.api.writing.pack import PackWriter
 from dagman.api.writing.paths import WorkflowPaths, log_suffix
 from dagman.api.writing.statements import assignments, node_template, variable_lines
@@ -78,7 +78,10 @@ class WorkflowFiles:
         *,
         adopting: bool = False,
         outer: "WorkflowFiles | None" = None,
+        destination: str | None = None,
     ) -> None:
+        """`destination` is the folder that it will be saved and run in, if not the workflow's own."""
+        self._destination: str = outer._destination if outer else destination or wiring.folder
         self._generator_users: GeneratorUsers = (
             outer._generator_users if outer else GeneratorUsers(wiring, paths)
         )
@@ -147,11 +150,16 @@ class WorkflowFiles:
             Expansion: self._expansion,
         }
         shell = program = ""
+        clash_edges: list[str] = []
         tracking, read = TrackingLines(self._wiring, self._paths, self._adopting), self._wiring.read_nodes
         if self._paths.is_expansion or holds_expansion(self._wiring):
             listed = file_list(self._wiring, self._paths)
             self._files[f"{self._paths.files}/{LIST_NAME}"] = [listed.encoded()]
-            tracking.repeat_expansions(known_shared_files(listed, self._wiring.folder))
+            clashes = known_clashes(listed, self._destination)
+            tracking.repeat_expansions(clashes.nodes)
+            clash_edges = [
+                f"PARENT {' '.join(above)} CHILD {' '.join(below)}\n" for above, below in clashes.edges
+            ]
         for node in contents.nodes:
             work = node.work
             # The commonest nodes, as `_shell` and `_program` would write them, in a quarter of the time.
@@ -176,6 +184,7 @@ class WorkflowFiles:
             above = parents[0].name if len(parents) == 1 else " ".join([each.name for each in parents])
             below = children[0].name if len(children) == 1 else " ".join([each.name for each in children])
             add(f"WEAK PARENT {above} CHILD {below}\n" if weak else f"PARENT {above} CHILD {below}\n")
+        lines += clash_edges
         described = [
             f"SUBMIT-DESCRIPTION {name} @={name}\n{inline.text}\n@{name}\n"
             for inline, name in self._descriptions.items()
@@ -371,7 +380,7 @@ def write_folder(
     """With `tidy`, what earlier versions of the workflow have left there goes."""
     run_folder = RunFolder(os.path.join(folder, paths.dag))
     wiring.refuse_missing_inputs(wiring.folder, folder)
-    writing = WorkflowFiles(wiring, paths, python)
+    writing = WorkflowFiles(wiring, paths, python, destination=folder)
     with explaining_folder_errors(folder):
         refuse_to_overwrite(run_folder.dag_file)
         if has_run := run_folder.has_run():

@@ -7,7 +7,6 @@ its nodes' files, and the job that writes an expansion compares its own with tho
 import json
 import os
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from dagman.api.building.output_index import OutputIndex
@@ -20,6 +19,7 @@ from dagman.graph.spec import Role
 
 LIST_NAME = "_node_files.json"
 _Groups = dict[str, list[list[str]]]
+_Edge = tuple[list[str], list[str]]  # parents and children
 
 
 class FileList(NamedTuple):
@@ -28,7 +28,7 @@ class FileList(NamedTuple):
     inputs: dict[str, list[str]]  # by node
     outputs: dict[str, list[str]]
     inner: dict[str, str]  # by node: the folder of its own list
-    edges: Sequence[tuple[list[str], list[str]]]
+    edges: Sequence[_Edge]
 
     def encoded(self) -> bytes:
         return json.dumps(self).encode()
@@ -58,10 +58,12 @@ def holds_expansion(wiring: Wiring) -> bool:
 
 def file_list(wiring: Wiring, paths: WorkflowPaths) -> FileList:
     nodes = [node for node in wiring.nodes if node.settings.spec.role is Role.NORMAL]
-    inner = {node.name: paths.inner(node).files for node, each in wiring.subdags if holds_expansion(each)}
-    for node in wiring.expansions:
-        assert isinstance(node.work, Expansion)
-        inner[node.name] = paths.inner(node.work.writer).files
+    inner = {}
+    for node in nodes:
+        if isinstance(node.work, Expansion):
+            inner[node.name] = paths.inner(node.work.writer).files
+        elif isinstance(node.work, Wiring) and holds_expansion(node.work):
+            inner[node.name] = paths.inner(node).files
     return FileList(
         {node.name: [*map(wiring.key, node.inputs)] for node in nodes if node.inputs},
         {node.name: [*map(wiring.key, node.outputs)] for node in nodes if node.outputs},
@@ -81,17 +83,29 @@ def first_shared_file(own_folder: str) -> SharedFile | None:
     while outer_folder := os.path.dirname(folder):
         around = _Outer(_read(outer_folder), "")
         for name in (name for name, inner in around.files.inner.items() if inner == folder):
-            if shared := around.first_shared(name, own):
-                return shared
+            if shared := around.shared_with(name, own):
+                return shared[0]
         folder = outer_folder
     return None
 
 
-def known_shared_files(files: FileList, folder: str) -> dict[str, SharedFile]:
-    """By node of `files`, from the lists that its expansions left when they were last written."""
-    around = _Outer(files, folder)
-    found = {name: around.first_shared(name, inner) for name, inner in around.inner_lists}
-    return {name: shared for name, shared in found.items() if shared}
+class Clashes(NamedTuple):
+    nodes: set[str]  # those whose inner nodes share a file with an outer one
+    edges: list[_Edge]  # which put each maker before its readers, so that running only a reader runs it too
+
+
+def known_clashes(files: FileList, folder: str) -> Clashes:
+    """By the lists that the expansions of `files` left when they were last written."""
+    around, clashes = _Outer(files, folder), Clashes(set(), [])
+    for name, shared in [(name, around.shared_with(name, inner)) for name, inner in around.inner_lists]:
+        for is_made_inside in sorted({each.is_made_inside for each in shared}):
+            clashes.nodes.add(name)
+            outer_nodes = {each.outer_node for each in shared if each.is_made_inside == is_made_inside}
+            # Another of these edges may have put them in order, and a second could close a circle.
+            if unrelated := sorted(outer_nodes - around.relatives(name)):
+                clashes.edges.append(edge := ([name], unrelated) if is_made_inside else (unrelated, [name]))
+                around.add_edge(*edge)
+    return clashes
 
 
 class _Outer:
@@ -105,8 +119,11 @@ class _Outer:
                     for path in paths:
                         index.by_path.setdefault(path, []).append(whole or name)
         self._patterns = [path for path in self._readers.by_path if "*" in path]
+        self._children, self._parents = _Groups(), _Groups()
+        for edge in files.edges:
+            self.add_edge(*edge)
 
-    def first_shared(self, name: str, inner: FileList) -> SharedFile | None:
+    def shared_with(self, name: str, inner: FileList) -> list[SharedFile]:
         made = OutputIndex[str]()
         made.by_path = {path: [path] for paths in inner.outputs.values() for path in paths}
         readers = [(path, self._readers.of(path)) for path in made.by_path]
@@ -117,12 +134,18 @@ class _Outer:
         shared = [SharedFile(path, node, True) for path, nodes in readers for node in nodes]
         shared += [SharedFile(path, node, False) for path in sorted(read) for node in self._makers.of(path)]
         shared = [each for each in shared if each.outer_node != name]
-        related = self._relatives(name) if shared else set()
-        return next((each for each in shared if each.outer_node not in related), None)
+        related = self.relatives(name) if shared else set()
+        return [each for each in shared if each.outer_node not in related]
 
-    def _relatives(self, name: str) -> set[str]:
+    def add_edge(self, above: list[str], below: list[str]) -> None:
+        for name in above:
+            self._children.setdefault(name, []).append(below)
+        for name in below:
+            self._parents.setdefault(name, []).append(above)
+
+    def relatives(self, name: str) -> set[str]:
         related: set[str] = set()
-        for neighbours in self._neighbours:
+        for neighbours in (self._children, self._parents):
             unseen, passed = [name], set[int]()  # many nodes may share one list of neighbours
             for node in unseen:
                 for group in neighbours.get(node, ()):
@@ -131,17 +154,6 @@ class _Outer:
                         unseen += [each for each in group if each not in related]
                         related.update(group)
         return related
-
-    @cached_property
-    def _neighbours(self) -> tuple[_Groups, _Groups]:
-        """Each node's children, and its parents."""
-        children, parents = _Groups(), _Groups()
-        for above, below in self.files.edges:
-            for name in above:
-                children.setdefault(name, []).append(below)
-            for name in below:
-                parents.setdefault(name, []).append(above)
-        return children, parents
 
 
 def _below(folder: str, top: str) -> Iterator[FileList]:
