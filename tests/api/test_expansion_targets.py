@@ -1,4 +1,4 @@
-"""A target does not take an old copy of a file that a node inside an expansion makes."""
+"""No node takes an old copy of a file that it shares with a node inside an expansion."""
 
 from pathlib import Path
 
@@ -77,3 +77,50 @@ def test_expansions_that_have_read_each_others_files_can_be_mended():
     assert not run("b", "a").ok
     run()  # one may still meet the other's old list
     assert run().ok
+
+
+def test_an_outdated_list_in_a_subdag_does_not_block_the_workflow():
+    def run(reads):
+        wf, part = Workflow("w"), Workflow("part")
+        maker = wf.expand(inner, "text", name="e")
+        part.expand(inner, "text", "y", reads)
+        wf.subdag(part, after=maker if reads else ())
+        return wf.run(quiet=True)
+
+    assert run("x").ok
+    assert run(()).ok
+
+
+@pytest.mark.parametrize(
+    ("files", "is_earlier", "complaint"),
+    [
+        ({"outputs": "source"}, False, 'reads source, and does not wait for "outer"'),
+        ({"inputs": "x"}, True, '"outer" reads x, which a node in here makes'),
+        ({"outputs": "x"}, True, 'makes x, and so does "outer"'),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*will replace")
+def test_an_order_that_does_not_put_the_one_maker_first_is_refused(wf, files, is_earlier, complaint):
+    for name in ("source", "x"):
+        Path(name).touch()
+    outer = wf.shell("touch source x", name="outer", **files) if is_earlier else ()
+    expansion = wf.expand(inner, "text", "x", "source", name="e", after=outer)
+    if not is_earlier:
+        wf.shell("touch source", name="outer", after=expansion, **files)
+    refused = wf.run(quiet=True)
+    assert not refused.ok and complaint in refused.stderr("e.expand")
+
+
+def test_nodes_inside_and_outside_may_share_a_folder(wf):
+    def filling():
+        wf = inner("text", "data/index")
+        wf.transfer("second/", "copies/")
+        return wf
+
+    for name in ("data", "first", "second"):
+        Path(name).mkdir()
+        Path(name, name).touch()
+    wf.transfer("first/", "copies/")
+    wf.expand(filling, after=wf.shell("ls data", inputs="data"))
+    assert wf.run(quiet=True).ok
+    assert sorted(each.name for each in Path("copies").iterdir()) == ["first", "second"]

@@ -212,7 +212,7 @@ class Wiring:
             for path in node.outputs:
                 makers = self._makers.by_path.setdefault(self.key(path), [])
                 first = makers[0] if makers else node
-                if first is not node and not (_fills_folder(node) and _fills_folder(first)):
+                if first is not node and not (fills_folder(node) and fills_folder(first)):
                     message = (
                         f'"{node.name}" makes {_shown(path)}, and so does "{first.name}" ({place_of(first)})'
                     )
@@ -352,7 +352,7 @@ def _ignores_case(folder: str) -> bool:
     return False
 
 
-def _fills_folder(node: Node) -> bool:
+def fills_folder(node: Node) -> bool:
     """Whether it copies many files into a folder, which other transfers may do too."""
     return isinstance(node.work, StorkWork) and (node.work.value or "").endswith("/")
 

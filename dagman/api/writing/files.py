@@ -150,16 +150,9 @@ class WorkflowFiles:
             Expansion: self._expansion,
         }
         shell = program = ""
-        clash_edges: list[str] = []
         tracking, read = TrackingLines(self._wiring, self._paths, self._adopting), self._wiring.read_nodes
-        if self._paths.is_expansion or holds_expansion(self._wiring):
-            listed = file_list(self._wiring, self._paths)
-            self._files[f"{self._paths.files}/{LIST_NAME}"] = [listed.encoded()]
-            clashes = known_clashes(listed, self._destination)
-            tracking.repeat_expansions(clashes.nodes)
-            clash_edges = [
-                f"PARENT {' '.join(above)} CHILD {' '.join(below)}\n" for above, below in clashes.edges
-            ]
+        lists_files = self._paths.is_expansion or holds_expansion(self._wiring)
+        clash_edges = self._list_files(tracking) if lists_files else []
         for node in contents.nodes:
             work = node.work
             # The commonest nodes, as `_shell` and `_program` would write them, in a quarter of the time.
@@ -193,6 +186,15 @@ class WorkflowFiles:
         if "conda.bash" in self._copies:
             lines.append(f"ENV GET {_CONDA_VARIABLES}\n")
         return lines
+
+    def _list_files(self, tracking: TrackingLines) -> list[str]:
+        """For the jobs that write expansions. Returns the edges that the files of earlier expansions call for."""
+        listed = file_list(self._wiring, self._paths)
+        clashes = known_clashes(listed, self._destination)
+        tracking.repeat_expansions(clashes.nodes)
+        listed = listed._replace(edges=[*listed.edges, *clashes.accepted_edges])
+        self._files[f"{self._paths.files}/{LIST_NAME}"] = [listed.encoded()]
+        return [f"PARENT {' '.join(above)} CHILD {' '.join(below)}\n" for above, below in clashes.edges]
 
     # Each kind of work
 

@@ -1,4 +1,4 @@
-"""Finding the files that a node inside an expansion shares with one outside, though no edge puts them in order.
+"""Finding the files that a node inside an expansion shares with one outside, where no edge puts its maker first.
 
 Edges cannot follow from files that are known only at run time. So each workflow that is or holds an expansion lists
 its nodes' files, and the job that writes an expansion compares its own with those of the workflows around it.
@@ -7,11 +7,11 @@ its nodes' files, and the job that writes an expansion compares its own with tho
 import json
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from dagman.api.building.output_index import OutputIndex
 from dagman.api.building.transfers import base_name
-from dagman.api.building.wiring import Wiring
+from dagman.api.building.wiring import Wiring, fills_folder
 from dagman.api.nodes import Expansion
 from dagman.api.writing.paths import WorkflowPaths
 from dagman.common.paths import is_url
@@ -29,6 +29,7 @@ class FileList(NamedTuple):
     outputs: dict[str, list[str]]
     inner: dict[str, str]  # by node: the folder of its own list
     edges: Sequence[_Edge]
+    filled_folders: Sequence[str] = ()  # the outputs that several transfers may have
 
     def encoded(self) -> bytes:
         return json.dumps(self).encode()
@@ -37,17 +38,19 @@ class FileList(NamedTuple):
 class SharedFile(NamedTuple):
     path: str
     outer_node: str
-    is_made_inside: bool
+    made: Literal["inside", "outside", "twice"]
 
     @property
     def complaint(self) -> tuple[str, str]:
         """A message and a hint."""
         name = base_name(self.path) if is_url(self.path) else self.path
-        if self.is_made_inside:
+        if self.made == "twice":
+            return f'a node in here makes {name}, and so does "{self.outer_node}"', "Give each its own file."
+        if self.made == "inside":
             message = (
                 f'"{self.outer_node}" reads {name}, which a node in here makes, and does not wait for it'
             )
-            return message, "List the file in the outputs of expand() or map(), or give that node after=."
+            return message, "List the file, or its folder, in the outputs of expand() or map()."
         message = f'a node in here reads {name}, and does not wait for "{self.outer_node}", which makes it'
         return message, "Give expand() or map() after=, or list the file in its inputs."
 
@@ -72,6 +75,7 @@ def file_list(wiring: Wiring, paths: WorkflowPaths) -> FileList:
             ([each.name for each in above], [each.name for each in below])
             for above, below, _ in wiring.edges()
         ],
+        [wiring.key(path) for node in nodes if fills_folder(node) for path in node.outputs],
     )
 
 
@@ -92,19 +96,27 @@ def first_shared_file(own_folder: str) -> SharedFile | None:
 class Clashes(NamedTuple):
     nodes: set[str]  # those whose inner nodes share a file with an outer one
     edges: list[_Edge]  # which put each maker before its readers, so that running only a reader runs it too
+    # Those of the edges that join two nodes with inner lists. They count as the user's own: a maker that was
+    # refused for an outdated list would keep the node that renews the list from ever running.
+    accepted_edges: list[_Edge]
 
 
 def known_clashes(files: FileList, folder: str) -> Clashes:
     """By the lists that the expansions of `files` left when they were last written."""
-    around, clashes = _Outer(files, folder), Clashes(set(), [])
+    around, clashes = _Outer(files, folder), Clashes(set(), [], [])
     for name, shared in [(name, around.shared_with(name, inner)) for name, inner in around.inner_lists]:
-        for is_made_inside in sorted({each.is_made_inside for each in shared}):
+        groups: dict[tuple[str, bool], set[str]] = {}
+        for each in shared:
             clashes.nodes.add(name)
-            outer_nodes = {each.outer_node for each in shared if each.is_made_inside == is_made_inside}
-            # Another of these edges may have put them in order, and a second could close a circle.
-            if unrelated := sorted(outer_nodes - around.relatives(name)):
-                clashes.edges.append(edge := ([name], unrelated) if is_made_inside else (unrelated, [name]))
+            groups.setdefault((each.made, each.outer_node in files.inner), set()).add(each.outer_node)
+        for (made, have_lists), outer_nodes in groups.items():
+            # Those that are in some order, maybe by another of these edges, could close a circle.
+            if unrelated := sorted(outer_nodes - around.ancestors(name) - around.descendants(name)):
+                edge = (unrelated, [name]) if made == "outside" else ([name], unrelated)
                 around.add_edge(*edge)
+                clashes.edges.append(edge)
+                if have_lists:
+                    clashes.accepted_edges.append(edge)
     return clashes
 
 
@@ -131,11 +143,27 @@ class _Outer:
             (path, self._readers.by_path[each]) for each in self._patterns for path in made.of(each)[:1]
         ]
         read = {path for paths in inner.inputs.values() for path in paths}
-        shared = [SharedFile(path, node, True) for path, nodes in readers for node in nodes]
-        shared += [SharedFile(path, node, False) for path in sorted(read) for node in self._makers.of(path)]
-        shared = [each for each in shared if each.outer_node != name]
-        related = self.relatives(name) if shared else set()
-        return [each for each in shared if each.outer_node not in related]
+        shared = [SharedFile(path, node, "inside") for path, nodes in readers for node in nodes]
+        shared += [
+            SharedFile(path, node, "outside") for path in sorted(read) for node in self._makers.of(path)
+        ]
+        for path in sorted(made.by_path.keys() - set(inner.filled_folders)):
+            shared += [SharedFile(path, node, "twice") for node in self._makers.by_path.get(path, ())]
+        if not (shared := [each for each in shared if each.outer_node != name]):
+            return []
+        before, after = self.ancestors(name), self.descendants(name)
+        return [each for each in shared if not self._is_allowed(each, before, after)]
+
+    def _is_allowed(self, shared: SharedFile, before: set[str], after: set[str]) -> bool:
+        node = shared.outer_node
+        if node in after and node in self.files.inner:
+            return True  # its list may be outdated, and is compared once its turn has come
+        if shared.made == "inside":
+            # An earlier node may list a folder in which inner nodes then make files.
+            return node in after or (
+                node in before and node not in self._readers.by_path.get(shared.path, ())
+            )
+        return shared.made == "outside" and node in before
 
     def add_edge(self, above: list[str], below: list[str]) -> None:
         for name in above:
@@ -143,17 +171,22 @@ class _Outer:
         for name in below:
             self._parents.setdefault(name, []).append(above)
 
-    def relatives(self, name: str) -> set[str]:
-        related: set[str] = set()
-        for neighbours in (self._children, self._parents):
-            unseen, passed = [name], set[int]()  # many nodes may share one list of neighbours
-            for node in unseen:
-                for group in neighbours.get(node, ()):
-                    if id(group) not in passed:
-                        passed.add(id(group))
-                        unseen += [each for each in group if each not in related]
-                        related.update(group)
-        return related
+    def ancestors(self, name: str) -> set[str]:
+        return _reached(name, self._parents)
+
+    def descendants(self, name: str) -> set[str]:
+        return _reached(name, self._children)
+
+
+def _reached(name: str, neighbours: _Groups) -> set[str]:
+    reached, unseen, passed = set[str](), [name], set[int]()  # many nodes may share one list of neighbours
+    for node in unseen:
+        for group in neighbours.get(node, ()):
+            if id(group) not in passed:
+                passed.add(id(group))
+                unseen += [each for each in group if each not in reached]
+                reached.update(group)
+    return reached
 
 
 def _below(folder: str, top: str) -> Iterator[FileList]:
