@@ -16,6 +16,7 @@ from dagman.language.submit.macros.scope import MacroScope
 from dagman.language.submit.reading import DefinitionsAtQueue, FilesAndPrograms
 from dagman.language.submit.sources import read_text
 from dagman.language.submit.syntax import Description
+from dagman.language.submit.words import unquoted
 from dagman.settings import Changed, Options, Order, Settings
 
 _Texts = dict[str, tuple[str, Place]]  # by the setting's name in capitals
@@ -165,7 +166,9 @@ def _inherited(dag: Dag, texts: _Texts) -> Iterator[tuple[str, str]]:
     wanted = {f"my.{prefix}{name}": name.lower() for name in listed.replace(",", " ").split()}
     for command, name in (_ALWAYS_INHERITED | wanted).items():
         if name in dag.attributes:
-            yield command, dag.attributes[name].replace("$", "$(DOLLAR)")
+            # The three commands take bare text, and condor_submit would keep the quotes of a group in its name.
+            text = dag.attributes[name] if command in wanted else unquoted(dag.attributes[name])
+            yield command, text.replace("$", "$(DOLLAR)")
 
 
 def _converted(texts: _Texts, warnings: list[Problem]) -> Iterator[tuple[str, Any]]:
