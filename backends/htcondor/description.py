@@ -35,7 +35,13 @@ _MAY_DIFFER = frozenset(
 )
 # condor_submit trims a path, and folds its line breaks and any slashes and backslashes that stand together.
 _CHANGED_IN_A_PATH = re.compile(r"[\n\r]|[ \t]\Z|\\[\\/]|/\\")
-_READS_JOB_ID = re.compile(r"\b(?:ProcId|ClusterId)\b", re.I)
+_READS_JOB_ID = re.compile(r"\b(?:(?:Dag)?ProcId|ClusterId)\b", re.I)
+_STRING_OR_PROC_ID = re.compile(r'("(?:\\.|[^"\\])*")|(?:(?<=\bMY\.)|(?<![\w.]))ProcId\b', re.I)
+_MATCH_TIME_MACRO = re.compile(r"\$\$\((?:\[.*?\]|[^)]*)\)")
+_EXPRESSION_PREFIXES = (
+    *("my.", "require", "rank", "preferences", "request_", "retry_until", "on_exit_", "periodic_"),
+    *("noop_job", "deferral_", "leave_in_queue"),
+)
 _LIMITS_OF_A_CLUSTER = frozenset(("max_materialize", "max_idle", "materialize_max_idle", "machine_count"))
 
 
@@ -86,7 +92,28 @@ def commands_of(launch: Launch, defaults: Mapping[str, str]) -> dict[str, str]:
         }
     if "NumHolds" in launch.history:  # it has been released once already
         commands.pop("hold", "")
-    return {name: text for name, text in commands.items() if text}
+    return _with_own_process({name: text for name, text in commands.items() if text}, launch)
+
+
+def _with_own_process(commands: dict[str, str], launch: Launch) -> dict[str, str]:
+    """Has expressions read $(Process) for ProcId. HTCondor numbers the jobs anew when only some of a node's run
+    again, and each job of a lone submit file is a node."""
+
+    def renamed(expression: str) -> str:
+        return _STRING_OR_PROC_ID.sub(lambda found: found[1] or "DagProcId", expression)
+
+    changed = {}
+    for name, text in commands.items():
+        if "procid" in text.lower():
+            is_expression = name.startswith(_EXPRESSION_PREFIXES)
+            new = (
+                renamed(text)
+                if is_expression
+                else _MATCH_TIME_MACRO.sub(lambda found: renamed(found[0]), text)
+            )
+            if new != text:
+                changed |= {name: new, "my.DagProcId": launch.history.get("ProcId", str(launch.process))}
+    return commands | changed
 
 
 def why_unwritable(job: Job, own_folder: str) -> str | None:

@@ -9,7 +9,8 @@ from tests.conformance.batch import Batch, each_case
 from tests.conformance.runner import CASES, POOL_SCRATCH, Player
 
 SAMPLE = """
-    files/jobstate-holds language/job-ad-names-the-node policy/each-job-has-its-own policy/max-job-holds
+    files/jobstate-holds language/job-ad-names-the-node language/set-job-attr-reaches-nodes
+    policy/each-job-has-its-own policy/max-job-holds
     policy/submitted-on-hold retry/abort-not-by-removal submit/getenv-list submit/multi-line-value
     transfer/output-remaps
 """

@@ -88,6 +88,13 @@ def test_the_example(folder):
     assert (folder / "ranking.txt").read_text() == "8 the\n6 job\n4 a\n"
 
 
+def test_each_job_of_a_lone_file_is_judged_by_its_own_proc_id(run):
+    (run.folder / "j.sub").write_text("shell = touch ran.$(Process)\nnoop_job = ProcId == 1\nqueue 3\n")
+    done = run.dag("submit", "--backend", "htcondor", "j.sub")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert sorted(each.name for each in run.folder.glob("ran.*")) == ["ran.0", "ran.2"]
+
+
 def test_a_servers_file_is_kept_before_htcondor_uploads_over_it_unless_the_workflow_made_it(run, storage):  # noqa: F811
     store = storage.store("dav")
     for name in ("named/a", "named/other", "any/a"):

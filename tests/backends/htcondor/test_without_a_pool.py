@@ -163,6 +163,23 @@ def test_the_description_beats_the_settings_in_any_spelling():
     assert [text for name, text in commands.items() if name.lower() == "my.site"][-1] == '"b"'
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "sent"),
+    [
+        ("noop_job", "ProcId == 1 || my.procid > 5", "DagProcId == 1 || my.DagProcId > 5"),
+        ("my.Label", 'strcat("ProcId \\"ProcId", ProcId)', 'strcat("ProcId \\"ProcId", DagProcId)'),
+        ("arguments", '"ProcId $$([(ProcId + 1) * 2])"', '"ProcId $$([(DagProcId + 1) * 2])"'),
+        ("requirements", "TARGET.ProcId > OtherProcId", "TARGET.ProcId > OtherProcId"),
+        ("arguments", "ProcId", "ProcId"),
+    ],
+)
+def test_an_expression_reads_the_jobs_own_number_for_proc_id(name, text, sent):
+    job = Job("/bin/true", (), "/", commands={name: text})
+    for launch in (Launch("1.2.1", job, "A", process=2), Launch("3.0.1", job, "2", history={"ProcId": "2"})):
+        commands = commands_of(launch, {})
+        assert (commands[name], commands.get("my.DagProcId")) == (sent, "2" if sent != text else None)
+
+
 def test_a_log_goes_when_its_jobs_are_over(tmp_path):
     folder, many = CondorFolder(str(tmp_path), "run"), [str(number) for number in range(5000)]
     old, new = folder.log_for(many, None), folder.log_for(["last"], None)
