@@ -102,7 +102,7 @@ def _with_own_process(commands: dict[str, str], launch: Launch) -> dict[str, str
     def renamed(expression: str) -> str:
         return _STRING_OR_PROC_ID.sub(lambda found: found[1] or "DagProcId", expression)
 
-    changed = {}
+    changed: dict[str, str] = {}
     for name, text in commands.items():
         if "procid" in text.lower():
             is_expression = name.startswith(_EXPRESSION_PREFIXES)
