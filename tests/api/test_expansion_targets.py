@@ -13,8 +13,8 @@ def inner(text, makes="x", reads=()):
     return wf
 
 
-def expanding(text, name="w"):
-    wf = Workflow(name)
+def expanding(text):
+    wf = Workflow("w")
     wf.expand(inner, text, name="e")
     return wf
 
@@ -30,7 +30,7 @@ def test_a_target_that_reads_an_inner_nodes_file_without_waiting_is_refused():
     wf = add_readers(expanding("new"))
     assert wf.run(quiet=True, targets=wf.shell("true")).ok
     refused = wf.run(quiet=True, targets="z")
-    assert not refused.ok and "reads x, which a node in here makes" in refused.stderr("e.expand")
+    assert not refused.ok and '"read_y" reads x, which a node in here makes' in refused.stderr("e.expand")
     assert not Path("z").exists()
 
 
@@ -40,7 +40,7 @@ def test_it_is_refused_under_the_only_flag_too(dag, folder):
     dag("submit", "w.dag", cwd=folder)
     add_readers(expanding("new")).write(folder)
     dag("submit", "--only", "z", "w.dag", cwd=folder, exits=1)
-    assert "reads x, which a node in here makes" in dag("logs", "w.dag", "e.expand", cwd=folder)
+    assert '"read_y" reads x, which a node in here makes' in dag("logs", "w.dag", "e.expand", cwd=folder)
     assert not Path(folder, "z").exists()
 
 
