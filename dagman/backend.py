@@ -142,6 +142,7 @@ class Refused(NamedTuple):
     time: float
     tag: str
     reason: str
+    by_condor_submit: bool = False  # then, as under DAGMan, the node's $RETURN is -1001 and it is not retried
 
 
 class Waiting(NamedTuple):

@@ -382,8 +382,8 @@ class HTCondorBackend(ThreadedBackend):
                     self._clusters.appendleft(cluster)
                     raise NoAnswer(str(error)) from None
                 else:
-                    del self._unsent[cluster[0].launch.tag]
-                    self._table.end(Refused(time.time(), cluster[0].launch.tag, str(error)))
+                    del self._unsent[tag := cluster[0].launch.tag]
+                    self._table.end(Refused(time.time(), tag, str(error), by_condor_submit=True))
                     return
 
     def _submit(self, cluster: list[Submission]) -> None:

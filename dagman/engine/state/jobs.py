@@ -95,7 +95,7 @@ def interrupted(table: JobTable, job: JobState, fact: Interrupted) -> None:
 
 
 def refused(table: JobTable, job: JobState, fact: Refused) -> None:
-    job.refusal = fact.reason
+    job.refusal, job.is_refused_by_condor_submit = fact.reason, fact.by_condor_submit
     table.stuck[job] = None
     _end_launch_without_exit(table, job, fact.time)
 

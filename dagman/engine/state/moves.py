@@ -53,10 +53,14 @@ def submit_failed(dag: DagState, node: int, fact: SubmitFailed) -> None:
     dag.succeeded_jobs.pop(node, None)
     attempt.number = dag.retries_used.get(node, 0) + 1
     if not fact.bad_dag:
-        # As under DAGMan there is no retry, and $RETRY says so.
-        dag.retries_used[node] = dag.specs[node].retries
+        _forfeit_retries(dag, node)
     attempt.end_part(1 if fact.bad_dag else NOT_SUBMITTED, fact.reason)
     _job_part_ended(dag, node, attempt)
+
+
+def _forfeit_retries(dag: DagState, node: int) -> None:
+    """As under DAGMan, a node whose job could not be submitted is not retried, and $RETRY says so."""
+    dag.retries_used[node] = dag.specs[node].retries
 
 
 def inner_opened(dag: DagState, node: int, fact: DagOpened) -> None:
@@ -117,7 +121,11 @@ def jobs_ended(dag: DagState, cluster: Cluster) -> None:
         attempt.given_up = bool(job.removal and job.removal.give_up)
         attempt.called_off |= job.code == JOB_REMOVED and dag.stops(cluster.node)
         error_file = cluster.descriptions[job.process].error if cluster.descriptions else None
-        attempt.end_part(job.code, *failure_of(job), error_file or "")
+        code = job.code
+        if job.refusal and job.is_refused_by_condor_submit and not attempt.called_off:
+            code = NOT_SUBMITTED
+            _forfeit_retries(dag, cluster.node)
+        attempt.end_part(code, *failure_of(job), error_file or "")
         if len(cluster.jobs) > 1 and not attempt.discarded:
             processes = [each.process for each in cluster.jobs if each.status == COMPLETED and not each.code]
             dag.succeeded_jobs[cluster.node] = SucceededJobs(processes, len(cluster.jobs))
