@@ -23,6 +23,7 @@ from dagman.loading.submit_queue import PLACES, StoredCluster
 from dagman.settings import LOCAL, Options
 from dagman.stand_ins.flags import NO_SCHEDD, ToolFlag, read_flags
 from dagman.stand_ins.queue.adding import add_to_queue
+from dagman.stand_ins.queue.schedd import await_schedd
 
 _FLAGS = (
     ToolFlag("terse", 3),
@@ -63,9 +64,13 @@ def main(words: list[str]) -> int:
         raise InvalidInput(Problem("condor_submit takes one submit file", hint="Call it once for each."))
     file, site = files[0] if files else "-", read_site(os.getcwd())
     submissions = _read(file, first, before_queue, site)
-    sizes = [_check(submission, site, checks_files) for submission in submissions]
+    checked = [_checked_jobs(submission, site, checks_files) for submission in submissions]
+    sizes = [len(jobs) for jobs, _ in checked]
     if submissions:
-        add_to_queue(submissions, site)
+        queue = add_to_queue(submissions, site)
+        for submission, (jobs, backend) in zip(submissions, checked, strict=True):
+            if backend == "htcondor":
+                await_schedd(queue, submission.cluster, jobs)
     else:
         print(f'warning: "{file}" has only empty "queue" commands, so no job is queued', file=sys.stderr)
     if not is_terse:
@@ -128,8 +133,8 @@ def _reads_environment(clusters: Clusters, site: Site) -> bool:
     return any(map(_READS_ENVIRONMENT.search, (repr(site.get("rules")), *texts)))
 
 
-def _check(submission: StoredCluster, site: Site, checks_files: bool) -> int:
-    """The number of its jobs. One that could never start is refused now: later it would only leave the queue."""
+def _checked_jobs(submission: StoredCluster, site: Site, checks_files: bool) -> tuple[Sequence[Job], str]:
+    """With their backend. One that could never start is refused now: later it would only leave the queue."""
     jobs = Rules(site, lambda _: None).applied(submission.jobs({}), submission.file, ())
     place = Place(submission.file)
     backends = Backends(
@@ -144,7 +149,7 @@ def _check(submission: StoredCluster, site: Site, checks_files: bool) -> int:
     for job in list(kinds.values())[:_MOST_CHECKED]:
         if errors := [each for each in backends.get(name).check(job) if not each.warning]:
             raise InvalidInput(*(each._replace(place=each.place or place) for each in errors))
-    return len(jobs)
+    return jobs, name
 
 
 def _refuse_missing_files(job: Job, place: Place) -> None:

@@ -1,4 +1,4 @@
-"""condor_wait. Like the real one it goes by the log alone."""
+"""condor_wait. Like the real one it goes by the log."""
 
 import os
 import re
@@ -57,7 +57,7 @@ def main(words: list[str]) -> int:
             if enough and ended >= enough:
                 print(f"Specifed number of jobs ({enough}) done.")  # HTCondor's spelling
                 return 0
-        if not (enough or unfinished):
+        if not (enough or unfinished or (wanted and not ended and _is_queued(wanted))):
             print("All jobs done.")
             return 0
         if time.monotonic() >= look_at:
@@ -101,6 +101,13 @@ def _follow(path: str) -> Iterator[list[_Event]]:
         ]
         sys.stdout.flush()
         time.sleep(pause := min(pause * 1.2, most))
+
+
+def _is_queued(wanted: tuple[int, ...]) -> bool:
+    """A real pool writes the log with ids of its own, so the log does not tell of a job by ours."""
+    from dagman.stand_ins.jobs.runs import by_id, jobs_in_queue
+
+    return any(by_id(job)[: len(wanted)] == wanted[:2] for job in jobs_in_queue(wanted[:1]))
 
 
 def _look_after_managers(clusters: set[int], deaths_seen: set[tuple[str, int]]) -> None:

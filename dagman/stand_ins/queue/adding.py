@@ -36,8 +36,8 @@ from dagman.stand_ins.queue.starting import (
 _PAUSE_SECONDS = 0.02
 
 
-def add_to_queue(submissions: Sequence[StoredCluster], site: Site) -> None:
-    """When this returns, the jobs are in the journal and their logs. If it raises, they will not run."""
+def add_to_queue(submissions: Sequence[StoredCluster], site: Site) -> RunFolder:
+    """Returns the queue, whose journal then has the jobs. If this raises, they will not run."""
     settings = _settings_files()
     line = os.path.join(queues_folder(), _key(settings, site))
     os.makedirs(line, mode=0o700, exist_ok=True)
@@ -49,7 +49,7 @@ def add_to_queue(submissions: Sequence[StoredCluster], site: Site) -> None:
             _delete_old(line, number)
         try:
             if (is_new or holder_of(queue) or not _has_ended(queue)) and _offer(queue, submissions, is_new):
-                return
+                return queue
         finally:
             # Without its file, a cluster that the queue lists cannot start later, behind the user's back.
             for cluster in clusters - _submitted_to(queue, clusters):

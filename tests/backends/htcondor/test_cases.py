@@ -12,7 +12,7 @@ SAMPLE = """
     files/jobstate-holds language/job-ad-names-the-node language/set-job-attr-reaches-nodes
     policy/each-job-has-its-own policy/max-job-holds
     policy/submitted-on-hold retry/abort-not-by-removal submit/getenv-list submit/multi-line-value
-    transfer/output-remaps
+    stand-ins/hold-and-release submit/refused-at-submission transfer/output-remaps
 """
 
 

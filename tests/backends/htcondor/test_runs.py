@@ -95,6 +95,29 @@ def test_each_job_of_a_lone_file_is_judged_by_its_own_proc_id(run):
     assert sorted(each.name for each in run.folder.glob("ran.*")) == ["ran.0", "ran.2"]
 
 
+def test_a_node_that_condor_submit_refuses_is_not_retried(run):
+    job = "JOB A {\nexecutable = /bin/true\ninitialdir = nowhere\n}\nRETRY A 2\n"
+    run.start(
+        f'-- d.dag --\n{job}SCRIPT POST A post.sh $RETURN $RETRY\n-- post.sh --\n#!/bin/sh\necho "$*" >>ran; false\n'
+    )
+    assert (run.exit_code(), run.lines("ran")) == (1, ["-1001 2"])
+
+
+def test_the_stand_ins_wait_for_what_the_pool_does(run):
+    (run.folder / "j.sub").write_text("shell = sleep 2; touch ran\nlog = j.log\nqueue\n")
+    script = """
+        dag stand-ins bin >&2; PATH=$PWD/bin:$PATH
+        unset XDG_STATE_HOME  # so that the queue is in the home folder, which the pool can write in
+        condor_submit -disable initialdir=nowhere j.sub >&2; echo refused $?
+        id=$(condor_submit -terse j.sub | cut -d. -f1); grep -c 'Job submitted' j.log
+        condor_wait j.log $id; ls ran
+    """
+    (run.folder / "dagman.toml").write_text('backend = "htcondor"\n')
+    done = subprocess.run(["sh", "-c", script], cwd=run.folder, capture_output=True, text=True)
+    assert done.stdout == "refused 1\n1\nAll jobs done.\nran\n", done.stderr
+    assert "condor_submit refused it" in done.stderr
+
+
 def test_a_servers_file_is_kept_before_htcondor_uploads_over_it_unless_the_workflow_made_it(run, storage):  # noqa: F811
     store = storage.store("dav")
     for name in ("named/a", "named/other", "any/a"):
