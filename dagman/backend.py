@@ -142,7 +142,9 @@ class Refused(NamedTuple):
     time: float
     tag: str
     reason: str
-    by_condor_submit: bool = False  # then, as under DAGMan, the node's $RETURN is -1001 and it is not retried
+    is_submit_failure: bool = (
+        False  # DAGMan could not submit it either: $RETURN is -1001, and there is no retry
+    )
 
 
 class Waiting(NamedTuple):

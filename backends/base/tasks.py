@@ -63,6 +63,8 @@ def event_of(report: reports.Report) -> Event:
 
 def report_of(last: "LastEvent") -> reports.Report:
     """For a launch that ends on the manager's side, and is put on record as if the worker had told it."""
+    if isinstance(last, Refused):  # which has a field more than a worker knows of
+        return reports.RefusedReport(last.time, last.tag, last.reason)
     return reports.from_message((type(last).__name__.lower(), *last))
 
 

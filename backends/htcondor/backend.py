@@ -25,6 +25,7 @@ from dagman._backends.htcondor.log import Code, Record
 from dagman._backends.htcondor.schedd import (
     ORDERS,
     TOOLS,
+    FailedFileCheck,
     LoginRefused,
     MaybeSubmitted,
     NoAnswer,
@@ -383,7 +384,8 @@ class HTCondorBackend(ThreadedBackend):
                     raise NoAnswer(str(error)) from None
                 else:
                     del self._unsent[tag := cluster[0].launch.tag]
-                    self._table.end(Refused(time.time(), tag, str(error), by_condor_submit=True))
+                    is_submit_failure = not isinstance(error, FailedFileCheck)
+                    self._table.end(Refused(time.time(), tag, str(error), is_submit_failure))
                     return
 
     def _submit(self, cluster: list[Submission]) -> None:

@@ -47,6 +47,7 @@ _LOGIN_REFUSED = re.compile(r"AUTHENTICATE:|DENIED")
 # The tools say this whether no job matched or they failed. A failure also has a line such as "CEDAR:6001:...".
 _NOT_ALL_FOUND = re.compile(r"Couldn't find/\w+ all jobs matching constraint")
 _ERROR_WITH_CODE = re.compile(r"^[\w:]+:-?[1-9]\d*:", re.M)
+_FILE_CHECK = re.compile(r"executable file|Can't open \"", re.I)
 _OVER_A_LIMIT = re.compile(r"would exceed MAX_JOBS_\w+")
 # What condor_submit says when the connection breaks. If the schedd refuses, a further line gives its reason.
 _CUT_OFF = re.compile(
@@ -78,6 +79,10 @@ class MaybeSubmitted(NoAnswer):
 
 class Rejected(Exception):
     """None of the jobs was taken, because of at least one of them."""
+
+
+class FailedFileCheck(Rejected):
+    """DAGMan submits such a job, since it checks no files. The pool then holds it."""
 
 
 class OverLimit(Rejected):
@@ -121,7 +126,8 @@ class Schedd:
         errors = re.sub(r"(?m)^WARNING.*", "", answer.errors)
         if answer.code != 1 or _CUT_OFF.fullmatch(errors):
             raise MaybeSubmitted(f"condor_submit: {_words(answer)}")
-        raise Rejected(f"condor_submit refused it: {_words(answer._replace(errors=errors))}")
+        rejection = FailedFileCheck if _FILE_CHECK.search(errors) else Rejected
+        raise rejection(f"condor_submit refused it: {_words(answer._replace(errors=errors))}")
 
     def order(self, order: Order, tags: Sequence[str]) -> None:
         program, reason, condition = ORDERS[order]

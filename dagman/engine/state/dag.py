@@ -133,7 +133,7 @@ class JobState:
     hold_stderr = ""
     removal: JobRemoved | None = None
     refusal = ""
-    is_refused_by_condor_submit = False  # what its latest refusal was
+    is_submit_failure = False  # as in its latest `Refused`
     waiting_reason = ""
     is_unknown = False  # as in `Waiting`
     suspension: Suspended | None = None  # the latest of its live launch

@@ -95,7 +95,7 @@ def interrupted(table: JobTable, job: JobState, fact: Interrupted) -> None:
 
 
 def refused(table: JobTable, job: JobState, fact: Refused) -> None:
-    job.refusal, job.is_refused_by_condor_submit = fact.reason, fact.by_condor_submit
+    job.refusal, job.is_submit_failure = fact.reason, fact.is_submit_failure
     table.stuck[job] = None
     _end_launch_without_exit(table, job, fact.time)
 

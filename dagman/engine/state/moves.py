@@ -122,7 +122,7 @@ def jobs_ended(dag: DagState, cluster: Cluster) -> None:
         attempt.called_off |= job.code == JOB_REMOVED and dag.stops(cluster.node)
         error_file = cluster.descriptions[job.process].error if cluster.descriptions else None
         code = job.code
-        if job.refusal and job.is_refused_by_condor_submit and not attempt.called_off:
+        if job.refusal and job.is_submit_failure and not attempt.called_off:
             code = NOT_SUBMITTED
             _forfeit_retries(dag, cluster.node)
         attempt.end_part(code, *failure_of(job), error_file or "")

@@ -11,7 +11,8 @@ from tests.conformance.runner import CASES, POOL_SCRATCH, Player
 SAMPLE = """
     files/jobstate-holds language/job-ad-names-the-node language/set-job-attr-reaches-nodes
     policy/each-job-has-its-own policy/max-job-holds
-    policy/submitted-on-hold retry/abort-not-by-removal submit/getenv-list submit/multi-line-value
+    policy/submitted-on-hold retry/abort-not-by-removal retry/missing-executable
+    submit/getenv-list submit/multi-line-value
     stand-ins/hold-and-release submit/refused-at-submission transfer/output-remaps
 """
 
