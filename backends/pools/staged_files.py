@@ -23,7 +23,7 @@ from dagman._backends.pools.holdings import Holdings
 from dagman._backends.pools.machine import Machine
 from dagman._backends.worker.files import file_stream
 from dagman._backends.worker.files.cache import CacheSettings, CacheSource, source_of_file
-from dagman._backends.worker.files.copying import walk
+from dagman._backends.worker.files.copying import is_device, walk
 from dagman._backends.worker.files.file_stream import CHECKPOINTS, Wire
 from dagman._backends.worker.files.scratch import remove_tree
 from dagman._backends.worker.files.transfer import Sandbox
@@ -162,7 +162,7 @@ class StagedFiles:
     def _open_streams(self) -> None:
         """Find out now, and not when the work is done, whether its output can be kept."""
         for name, path in self._places.items():
-            if not path.startswith((self._transit, "/dev/")):
+            if not (path.startswith(self._transit) or is_device(path)):
                 with _stream_fault(name, path):
                     os.makedirs(os.path.dirname(path), exist_ok=True)
                     open(path, "ab").close()
@@ -198,7 +198,7 @@ class StagedFiles:
         executable, input = task.shape.executable, task.input
         if task.shape.transfer_executable and executable:
             executable = f"{stage}/in/{os.path.basename(executable)}"
-        if input and not input.startswith("/dev/"):
+        if input and not is_device(input):
             input = f"{stage}/in/{os.path.basename(outbound.streams()[0] or '')}"
         inputs = [f"{stage}/in/{name}" for name in sorted(outbound.names)]
         shape = task.shape._replace(

@@ -10,6 +10,11 @@ def is_url(text: str) -> bool:
     return "://" in text and _URL.match(text) is not None
 
 
+def is_device(path: str) -> bool:
+    """Such as /dev/null. The files in /dev/shm are ordinary ones, and many keep their data there."""
+    return path.startswith("/dev/") and not path.startswith("/dev/shm/")
+
+
 def folders_above(path: str) -> Iterator[str]:
     """The innermost first, and not the root."""
     while path := path.rpartition("/")[0]:

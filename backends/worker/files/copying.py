@@ -9,6 +9,11 @@ from contextlib import suppress
 from typing import Callable, Iterator
 
 
+def is_device(path: str) -> bool:
+    """As in `dagman.common.paths`, which the worker is shipped without."""
+    return path.startswith("/dev/") and not path.startswith("/dev/shm/")
+
+
 def walk(top: str) -> Iterator[tuple[str, str, bool]]:
     """Each path in and under `top`, its name below `top`, and whether it is a folder. Links are followed."""
     ahead: list[tuple[str, str, tuple[tuple[int, int], ...]]] = [(top, "", ())]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator
 from ..protocol import INPUT_TRANSFER, OUTPUT_TRANSFER, SHORTAGES, Hold, Task
 from . import mirror, urls
 from .clashes import Destinations, Move, check_streams, clash, contested, cut_name, identity
-from .copying import copy_file, make_folder, walk
+from .copying import copy_file, is_device, make_folder, walk
 from .kept_files import KeptFiles
 from .plugins import move_by_plugins
 from .scratch import FEW_BYTES, FEW_FILES, JOB_AD, MACHINE_AD, remove_tree
@@ -87,7 +87,7 @@ class Sandbox:
         followed, unless that place is elsewhere."""
         task = self._task
         input = task.input
-        if input and not input.startswith("/dev/"):
+        if input and not is_device(input):
             input = os.path.join(self._path, last_name(input))
         output, error = (
             os.path.join(self._path, _STREAM_FILES[path != task.output])
@@ -108,7 +108,7 @@ class Sandbox:
         with _holding(INPUT_TRANSFER, "Check executable, input and transfer_input_files."):
             places = self._check_inputs()
             self._prepare_mirror()
-            if input and not input.startswith("/dev/"):
+            if input and not is_device(input):
                 self._send(input, os.path.join(self._path, last_name(input)))
             folders = {}
             for number, name in enumerate(shape.inputs):
@@ -203,7 +203,7 @@ class Sandbox:
         """Each file and folder that comes in, with its name in the sandbox. A folder at a URL is not looked into."""
         shape, input = self._shape, self._task.input
         listed = [(local(self._outside(name)), self._arrives_as(name)) for name in shape.inputs]
-        if input and not input.startswith("/dev/"):
+        if input and not is_device(input):
             listed.insert(0, (local(input), last_name(input)))
         if shape.transfer_executable and shape.executable:
             listed.insert(0, (shape.executable, os.path.basename(shape.executable)))

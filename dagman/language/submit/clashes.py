@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
-from dagman.common.paths import is_url
+from dagman.common.paths import is_device, is_url
 from dagman.common.problems import without_passwords
 from dagman.job import Job
 from dagman.language.text import shown
@@ -59,7 +59,7 @@ def sandbox_clashes(
     read = _read(job)
     senders: dict[str, str] = {}  # what goes to each target
     for command, what, name, target in _outputs(job):
-        if target.startswith("/dev/"):
+        if is_device(target):
             continue
         if (other := senders.setdefault(target, what)) != what:
             message = f"{other} and {what} would both be written to {_shown(target)}, and one would be lost"
@@ -98,14 +98,14 @@ def _can_merge(first: str, second: str) -> bool:
 def results(job: Job) -> list[str]:
     """The files on this machine that the job is known to replace."""
     targets = [target for *_, target in _outputs(job)] if job.transfer.sandbox else [job.output, job.error]
-    return [path for path in targets if path and path != job.log and path[0] == "/" and path[:5] != "/dev/"]
+    return [path for path in targets if path and path != job.log and path[0] == "/" and not is_device(path)]
 
 
 def declared_results(job: Job) -> list[str]:
     """Where the files of transfer_output_files end up."""
     if not job.transfer.sandbox:
         return [_normal(_absolute(name, job.folder)) for name in job.transfer.outputs or ()]
-    return [target for _, _, name, target in _outputs(job) if name and not target.startswith("/dev/")]
+    return [target for _, _, name, target in _outputs(job) if name and not is_device(target)]
 
 
 def targets_on_servers(job: Job) -> list[str]:
@@ -127,7 +127,7 @@ def _read(job: Job) -> dict[str, str]:
 
 def _streams(job: Job) -> Iterator[tuple[str, str]]:
     for command, path in (("output", job.output), ("error", job.error), ("log", job.log)):
-        if path and not path.startswith("/dev/") and (command == "log" or not _streams_travel(job)):
+        if path and not is_device(path) and (command == "log" or not _streams_travel(job)):
             yield command, _normal(path)
 
 
@@ -152,7 +152,7 @@ def _inputs(job: Job, list_folders: bool) -> Iterator[tuple[str, str, str]]:
     """The command that sends each input, its source, and its name in the sandbox."""
     if job.transfer.executable and job.executable:
         yield "executable", _normal(job.executable), os.path.basename(job.executable)
-    if job.input and not job.input.startswith("/dev/"):
+    if job.input and not is_device(job.input):
         yield "input", _normal(job.input), _last_name(job.input)
     for listed in job.transfer.inputs:
         source, name = _normal(_absolute(listed, job.folder)), _name_after_transfer(job, listed)

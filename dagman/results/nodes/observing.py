@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from dagman.common.paths import is_device
 from dagman.common.problems import InvalidInput
 from dagman.engine.state.dag import DagState
 from dagman.folder.layout import RunFolder
@@ -41,13 +42,16 @@ _OF_THE_SYSTEM = (
     "/lib/",
     "/lib64/",
     "/etc/",
-    "/dev/",
     "/proc/",
     "/sys/",
 )
 _MOST_FILES_OF_SHARED_FOLDER = 1000
 _MOST_NAMES_LISTED = 300_000  # of one folder in one run, for the patterns in commands
 _CALLS_THAT_SHOW_A_HABIT = 20  # of one function, that each changed a folder that they were given
+
+
+def _is_of_the_system(path: str) -> bool:
+    return path.startswith(_OF_THE_SYSTEM) or is_device(path)
 
 
 class Begun(NamedTuple):
@@ -104,9 +108,7 @@ class Observer:
     def _read_by_programs(self, dag: DagState, node: int, text: str) -> Stamps:
         if not (keys := self.reader.named_by_programs(dag, node, text)):
             return NO_FILES
-        stamps = (
-            (key, self.stamper.stamp_of_file(key)) for key in keys if not key.startswith(_OF_THE_SYSTEM)
-        )
+        stamps = ((key, self.stamper.stamp_of_file(key)) for key in keys if not _is_of_the_system(key))
         return {key: stamp for key, stamp in stamps if stamp}
 
     def _text_of_description(self, dag: DagState, node: int) -> str:
@@ -260,7 +262,7 @@ class Observer:
         written = self.written(work)
         others = {*written, *work.inputs, *work.outputs}
         for key in work.programs + self.named(work):
-            if key not in others and not key.startswith(_OF_THE_SYSTEM):
+            if key not in others and not _is_of_the_system(key):
                 others.add(key)
                 if stamp := self._stamp_of_pattern(key) if "*" in key else stamper.stamp_of_file(key):
                     programs[key] = stamp
@@ -323,9 +325,7 @@ class Observer:
             )
             for called in map(stamper.key, (*calls.paths, *on_path)):
                 is_known = called in scripts or called in written or called in work.outputs
-                if not (is_known or called.startswith(_OF_THE_SYSTEM)) and (
-                    stamp := stamper.stamp_of_file(called)
-                ):
+                if not (is_known or _is_of_the_system(called)) and (stamp := stamper.stamp_of_file(called)):
                     scripts[called] = stamp
                     unseen.append(called)
                     if called not in work.inputs:
