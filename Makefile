@@ -48,6 +48,7 @@ clean:
 	$(BIN)/pip install --quiet --constraint requirements.lock --editable .
 	touch $@
 
+# The tests import little of these packages, so compiling them whole would double the wait.
 .venv/installed-for-tests: .venv/installed
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[test,lint]'
+	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock --editable '.[test,lint]'
 	touch $@
