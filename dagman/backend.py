@@ -142,9 +142,8 @@ class Refused(NamedTuple):
     time: float
     tag: str
     reason: str
-    is_submit_failure: bool = (
-        False  # DAGMan could not submit it either: $RETURN is -1001, and there is no retry
-    )
+    # DAGMan could not submit it either, so $RETURN is -1001 and there is no retry.
+    is_submit_failure: bool = False
 
 
 class Waiting(NamedTuple):
